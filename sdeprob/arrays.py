@@ -1,0 +1,93 @@
+"""Helpers for code that runs on NumPy float64 when it can, and on JAX when it is being traced."""
+
+import numbers
+from typing import Any, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+# A NumPy array, a JAX array or a tracer. Their stubs share too little for a union to be useful.
+Array: TypeAlias = Any
+
+
+def is_traced(*trees: Any) -> bool:
+    """Whether any leaf stands for a value that a JAX transformation has yet to supply."""
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees))
+
+
+def is_staging() -> bool:
+    """Whether an enclosing `jit` or `scan` records operations, even those on concrete values."""
+    return is_traced(jax.lax.stop_gradient(jax.device_put(np.float32(0))))
+
+
+def namespace(*trees: Any) -> Any:
+    """`jax.numpy` if anything is traced, else `numpy`, which keeps float64 and compiles nothing."""
+    return jnp if is_traced(*trees) else np
+
+
+def as_float(value: Any) -> Array:
+    """Numbers or nested lists as one float array."""
+    xp = namespace(value)
+    array = xp.asarray(value)
+    if array.dtype.kind not in "biuf":
+        raise TypeError(f"{value!r} is not real and numeric")
+    return array.astype(float)
+
+
+def divide(numerator: Array, denominator: Array, otherwise: Array = 0.0) -> Array:
+    """The quotient where the denominator is positive, with no NaN in values or gradients."""
+    xp = namespace(numerator, denominator, otherwise)
+    usable = denominator > 0
+    return xp.where(usable, numerator / xp.where(usable, denominator, 1), otherwise)
+
+
+def root(value: Array) -> Array:
+    """The square root of the positive part, with a finite gradient at 0."""
+    xp = namespace(value)
+    return xp.where(value > 0, xp.sqrt(xp.where(value > 0, value, 1)), 0)
+
+
+def count_below(rows: Array, values: Array, *, inclusive: bool) -> Array:
+    """`searchsorted` along the last axis, for rows and values that share their leading axes."""
+    xp = namespace(rows, values)
+    if rows.ndim == 1:
+        return xp.searchsorted(rows, values, side="right" if inclusive else "left")
+    size = rows.shape[-1]
+    count = xp.zeros(values.shape, int)
+    for bit in reversed(range(size.bit_length())):
+        trial = xp.minimum(count + (1 << bit), size)
+        entry = xp.take_along_axis(rows, trial - 1, axis=-1)
+        count = xp.where(entry <= values if inclusive else entry < values, trial, count)
+    return count
+
+
+def whole_number(name: str, value: Any, *, least: int = 1) -> int:
+    """A count given by the user. `1e6` is accepted, since people write sizes that way."""
+    is_real = isinstance(value, numbers.Real) and not isinstance(value, bool)
+    if not (is_real and float(value).is_integer() and value >= least):
+        raise ValueError(f"{name} must be a whole number of at least {least}; got {value!r}.")
+    return int(value)
+
+
+def positive_number(name: str, value: Any) -> float:
+    """A positive, finite number given by the user."""
+    is_real = np.ndim(value) == 0 and np.asarray(value).dtype.kind in "iuf"
+    if not (is_real and 0 < value < np.inf):
+        raise ValueError(f"{name} must be a positive, finite number; got {value!r}.")
+    return float(value)
+
+
+def key_words(seed: Any) -> Array:
+    """Two 32-bit words from an integer seed or a JAX key of either style."""
+    if isinstance(seed, numbers.Integral):
+        return np.array(divmod(int(seed) % 2**64, 2**32), np.uint32)
+    if isinstance(seed, jax.Array | np.ndarray):
+        if jax.dtypes.issubdtype(seed.dtype, jax.dtypes.prng_key) and seed.ndim == 0:
+            return key_words(jax.random.key_data(seed)[-2:])
+        xp = namespace(seed)
+        if seed.shape == (2,) and seed.dtype == np.uint32:
+            return xp.asarray(seed)
+        if seed.ndim == 0 and jax.dtypes.issubdtype(seed.dtype, np.integer):
+            return xp.stack([0, seed]).astype(np.uint32) if xp is jnp else key_words(int(seed))
+    raise ValueError(f"seed must be an integer or one JAX key; got {seed!r}.")

@@ -1,0 +1,1 @@
+"""Probability laws on the line: their statistics, distances, plots and files."""

@@ -1,0 +1,41 @@
+"""One law split into its atoms and a smooth density."""
+
+import numpy as np
+
+from sdeprob.laws.quantiles import QuantileFunction
+
+
+def atoms(law: QuantileFunction, draws: int | None) -> tuple[np.ndarray, np.ndarray]:
+    """The places and masses of the atoms. A lone draw is no evidence of one."""
+    flat = law.low == law.high
+    places, index = np.unique(law.low[flat], return_inverse=True)
+    masses = np.bincount(index, law.mass[flat], len(places))
+    enough = masses > (1.5 / draws if draws else 1e-9)
+    return places[enough], masses[enough]
+
+
+def density(law: QuantileFunction, draws: int | None, z: np.ndarray) -> np.ndarray:
+    """The density of all but the atoms: the slope of a monotone spline through the CDF.
+
+    The spline has as many knots as the number of draws can resolve, so it integrates to the right mass.
+    """
+    from scipy.interpolate import PchipInterpolator
+
+    keep = (law.mass > 0) & ~((law.low == law.high) & np.isin(law.low, atoms(law, draws)[0]))
+    if not keep.any():
+        return np.where(np.isnan(z), np.nan, 0.0)
+    total = law.mass[keep].sum()
+    rest = QuantileFunction(np.r_[0, np.cumsum(law.mass[keep])] / total, law.low[keep], law.high[keep])
+    pieces = max(int(1.5 * (draws * total) ** 0.27), 2) if draws else 200
+    even = np.linspace(0, 1, pieces + 1)
+    knots = rest.quantile(even**2 / (even**2 + (1 - even) ** 2))
+    # A gap that fills most of the distance between two knots gets knots of its own.
+    starts, ends = rest.high[:-1], rest.low[1:]
+    piece = np.clip(np.searchsorted(knots, starts, "right") - 1, 0, pieces - 1)
+    wide = (ends - starts > np.diff(knots)[piece] / 4) & (piece > 0) & (piece < pieces - 1)
+    knots = np.unique(np.r_[knots, starts[wide], ends[wide]])
+    if len(knots) < 2:
+        return np.where(np.isnan(z), np.nan, 0.0)
+    spline = PchipInterpolator(knots, np.r_[0, rest.cdf(knots[1:])])
+    inside = np.clip(z, knots[0], knots[-1])
+    return np.where((z < knots[0]) | (z > knots[-1]), 0.0, total * np.maximum(spline(inside, 1), 0))

@@ -1,0 +1,105 @@
+"""Laws made from draws, or from a quantile function's values."""
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+
+from sdeprob.arrays import Array, is_traced, namespace, root
+from sdeprob.laws.quantiles import QuantileFunction
+
+_MOST_CELLS = 2048
+_ROUNDING = 1e-12  # relative: what thousands of float64 steps can add up to
+
+
+def from_draws(draws: Array) -> QuantileFunction:
+    """The law of the draws on the last axis.
+
+    Many draws are pooled into cells that keep their mean, are finest in the tails, and end at
+    atoms and at wide gaps.
+    """
+    xp = namespace(draws)
+    ordered, count = xp.sort(draws, axis=-1), draws.shape[-1]
+    if not is_traced(draws):
+        _join_rounded_atoms(ordered.reshape(-1, count))
+    cells = int(np.clip(2**22 // math.prod(draws.shape[:-1]), 256, _MOST_CELLS))
+    if count <= cells or is_traced(draws):
+        edges = xp.broadcast_to(xp.arange(count + 1) / count, (*draws.shape[:-1], count + 1))
+        return QuantileFunction(edges, ordered, ordered)
+    pooled = [_pooled(row, cells) for row in ordered.reshape(-1, count)]
+    return QuantileFunction(*(np.reshape(part, (*draws.shape[:-1], -1)) for part in zip(*pooled, strict=True)))
+
+
+def from_quantiles(quantile: Callable[[np.ndarray], Array]) -> QuantileFunction:
+    """The law with this quantile function, which is never asked for its ends, even in float32."""
+    edges = graded_levels(2 * _MOST_CELLS)
+    centres = np.clip((edges[1:] + edges[:-1]) / 2, 1e-7, 1 - 1e-7)
+    values = np.maximum.accumulate(np.asarray(quantile(centres), float))
+    steps = np.diff(values, prepend=values[0], append=values[-1])
+    reach = np.minimum(steps[1:], steps[:-1]) / 2
+    return QuantileFunction(edges, values - reach, values + reach)
+
+
+def paired_distance(first: Array, second: Array) -> Array:
+    """W₁ between the laws behind two samples whose draws come in pairs, less what chance explains.
+
+    At each `z` the two CDFs differ by the mean of a variable in {-1, 0, 1}, whose variance follows
+    from the share of pairs that straddle `z`.
+    """
+    xp, count = namespace(first, second), first.shape[-1]
+    places = xp.concatenate([first, second], axis=-1)
+    order = xp.argsort(places, axis=-1)
+    widths = xp.diff(xp.take_along_axis(places, order, axis=-1), axis=-1)
+    opens = xp.where(first < second, 1, -1).astype(np.int8)
+    straddling = xp.cumsum(xp.take_along_axis(xp.concatenate([opens, -opens], axis=-1), order, axis=-1), axis=-1)
+    difference = xp.cumsum(xp.where(order < count, 1, -1), axis=-1)[..., :-1] / count
+    observed = (abs(difference) * widths).sum(-1)
+    chance = (root((straddling[..., :-1] / count - difference**2) / count) * widths).sum(-1)
+    return root(observed - chance) * root(observed + chance)
+
+
+def _join_rounded_atoms(rows: np.ndarray) -> None:
+    """Make equal, in place, each crowd of sorted draws that differ only by rounding."""
+    run = min(max(rows.shape[1] // 256, 2), rows.shape[1] - 1)
+    if run == 0:
+        return
+    probes = rows[:, ::run]
+    near = np.diff(probes) <= _ROUNDING * np.abs(probes[:, 1:])
+    for index in np.flatnonzero(near.any(axis=1)):
+        row = rows[index]
+        for value in np.unique(probes[index, 1:][near[index]]):
+            reach = np.array([-1, 1]) * abs(value) * _ROUNDING
+            start, stop = np.searchsorted(row, value + reach)
+            # A continuous law far from 0 is crowded too, but its crowd has no edge.
+            if np.ptp(np.searchsorted(row, value + 8 * reach)) < 1.5 * (stop - start):
+                row[start:stop] = row[(start + stop) // 2]
+
+
+def _pooled(ordered: np.ndarray, cells: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    count, chosen = len(ordered), cells // 8
+    ranks = np.rint(count * graded_levels(cells - chosen)).astype(int)
+    ranks = np.sort(np.concatenate([ranks, _natural_edges(ordered, chosen)]))
+    sizes = np.diff(ranks)
+    first = np.minimum(ranks[:-1], count - 1)
+    lowest, highest = ordered[first], ordered[np.maximum(ranks[1:] - 1, first)]
+    centre = ordered[count // 2]
+    means = np.clip(centre + np.add.reduceat(ordered - centre, first) / np.maximum(sizes, 1), lowest, highest)
+    reach = np.minimum(means - lowest, highest - means)
+    return ranks / count, np.maximum(means - reach, lowest), np.minimum(means + reach, highest)
+
+
+def _natural_edges(ordered: np.ndarray, wanted: int) -> np.ndarray:
+    """The ranks at which atoms begin and end, then those of the widest gaps."""
+    run = max(4 * len(ordered) // wanted, 2)
+    probes = ordered[:: run // 2]
+    atoms = np.unique(probes[1:][probes[1:] == probes[:-1]])
+    ends = [np.searchsorted(ordered, atoms, side) for side in ("left", "right")]  # type: ignore[call-overload]
+    gaps = np.diff(ordered)
+    widest = np.argpartition(gaps, -wanted)[-wanted:]
+    return np.concatenate([*ends, widest[np.argsort(-gaps[widest])] + 1])[:wanted]
+
+
+def graded_levels(cells: int) -> np.ndarray:
+    """Edges from 0 to 1 whose cells shrink towards both ends, where quantiles change fastest."""
+    even = np.linspace(0, 1, cells + 1)
+    return even**3 / (even**3 + (1 - even) ** 3)

@@ -1,0 +1,48 @@
+"""A computed law, together with what is known of its error."""
+
+from typing import Any
+
+import equinox as eqx
+import jax
+import numpy as np
+
+from sdeprob.arrays import Array, namespace
+from sdeprob.laws.quantiles import QuantileFunction
+
+
+class Estimate(eqx.Module):
+    """Every array has the batch's axes first."""
+
+    law: QuantileFunction
+    bias: Array  # [source, cell]: how far each source of bias may have moved each cell
+    error: Array
+    converged: Array
+    draws: Array | None  # independent and unsorted, where the law was made from draws
+    starts: Array  # flat
+    names: tuple[str, ...] = eqx.field(static=True)  # of the flat state's components
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.law.batch_shape
+
+    @property
+    def draw_count(self) -> int | None:
+        return None if self.draws is None else self.draws.shape[-1]
+
+    def in_numpy(self) -> "Estimate":
+        return jax.tree.map(lambda array: np.asarray(array, bool if array.dtype == bool else float), self)
+
+    def reshape(self, shape: tuple[int, ...]) -> "Estimate":
+        return jax.tree.map(lambda array: array.reshape(shape + array.shape[len(self.shape) :]), self)
+
+    def select(self, index: Any) -> "Estimate":
+        """Index the batch's axes alone."""
+        size = int(np.prod(self.shape))
+        chosen = namespace(index).arange(size).reshape(self.shape)[index]
+        return jax.tree.map(lambda array: namespace(array, chosen).asarray(array)[chosen], self.reshape((size,)))
+
+    def start_labels(self) -> list[str]:
+        """A short text for each start, naming the components in which the starts differ."""
+        starts = self.starts.reshape(-1, len(self.names))
+        shown = np.flatnonzero(np.ptp(starts, axis=0) > 0)[:3].tolist() or [0]
+        return [", ".join(f"{self.names[index]}={start[index]:.6g}" for index in shown) for start in starts]

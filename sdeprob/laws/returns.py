@@ -1,0 +1,182 @@
+"""`Returns`: the law that every solver gives back."""
+
+import os
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any, Literal
+
+import equinox as eqx
+import jax
+import numpy as np
+
+from sdeprob.arrays import Array, is_traced, key_words, namespace, root, whole_number
+from sdeprob.laws import density, display, export, files, plots
+from sdeprob.laws.empirical import from_draws, from_quantiles
+from sdeprob.laws.estimate import Estimate
+from sdeprob.laws.quantiles import QuantileFunction, relative, wasserstein
+from sdeprob.laws.statistics import check_levels, check_tail, tail_mean
+
+if TYPE_CHECKING:
+    import pandas as pd
+    from matplotlib.figure import Figure
+
+
+class Returns(eqx.Module):
+    """The law of the discounted return, or a batch of them, one for each start.
+
+    A batch is indexed like an array. Results have shape `batch + the argument's shape`, and are
+    NumPy float64 unless a JAX transformation is tracing them.
+
+    Attributes:
+        solver: The solver with every size filled in, ready to pass back.
+    """
+
+    _stored: Estimate
+    solver: Any = eqx.field(static=True)
+
+    @property
+    def _estimate(self) -> Estimate:
+        # Arrays that come out of `jit` are float32, in which sums over many cells lose digits.
+        return self._stored if is_traced(self._stored) else self._stored.in_numpy()
+
+    @property
+    def _law(self) -> QuantileFunction:
+        return self._estimate.law
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The batch's shape: `()` for one law."""
+        return self._stored.law.batch_shape
+
+    @property
+    def error(self) -> Array:
+        """The estimated `distance` from the true law, from all sources together."""
+        return self._estimate.error[()]
+
+    @property
+    def converged(self) -> Array:
+        """Whether `error` met the tolerance."""
+        converged = self._estimate.converged
+        return converged if self.shape or is_traced(converged) else bool(converged)
+
+    def mean(self) -> Array:
+        """The mean."""
+        return self._law.mean()[()]
+
+    def var(self) -> Array:
+        """The variance."""
+        return self._law.central_moment(2)[()]
+
+    def std(self) -> Array:
+        """The standard deviation."""
+        return root(self.var())[()]
+
+    def quantile(self, u: Any) -> Array:
+        """The least return `z` with `cdf(z) >= u`."""
+        check_levels("u", u)
+        return self._at(QuantileFunction.quantile, u)
+
+    def cdf(self, z: Any) -> Array:
+        """The chance that the return is at most `z`."""
+        return self._at(QuantileFunction.cdf, z)
+
+    def pdf(self, z: Any) -> Array:
+        """A smooth estimate of the density at `z`. It leaves out the `atoms`."""
+        z = np.asarray(z, float)
+        laws = [self._estimate.select(index) for index in np.ndindex(self.shape)]
+        values = [density.density(one.law, one.draw_count, z) for one in laws]
+        return np.reshape(values, self.shape + z.shape)[()]
+
+    def atoms(self) -> tuple[np.ndarray, np.ndarray]:
+        """The returns that have a probability of their own, and those probabilities. For one law."""
+        if self.shape:
+            raise ValueError(f"atoms needs one law, and this is a batch of shape {self.shape}: index it.")
+        return density.atoms(self._law, self._estimate.draw_count)
+
+    def cvar(self, alpha: Any, tail: Literal["lower", "upper"] = "lower") -> Array:
+        """The mean of the worst share `alpha` of returns: the lowest, or for costs `tail="upper"`."""
+        check_tail(alpha, tail)
+        return self._at(lambda law, share: tail_mean(law, share, tail), alpha)
+
+    def expect(self, f: Callable[[Array], Array]) -> Array:
+        """The mean of `f(G)`. `f` is given an array, and acts on each entry."""
+        return self._law.expect(f)[()]
+
+    def sample(self, n: int, seed: Any = 0) -> Array:
+        """`n` independent draws from each law, on a last axis."""
+        shape, words = (*self.shape, whole_number("n", n, least=0)), key_words(seed)
+        if is_traced(words):
+            levels = jax.random.uniform(jax.random.wrap_key_data(words, impl="threefry2x32"), shape)
+        else:
+            levels = np.random.default_rng(words).random(shape)
+        return self._law.quantile(levels)
+
+    def summary(self) -> "pd.DataFrame":
+        """Statistics with error bars: three standard errors of sampling, plus the estimated bias.
+
+        The columns are `value` and `error`. A batch has its starts as the first level of the index.
+        """
+        return display.summary(self._estimate)
+
+    def plot(self, *, alpha: float = 0.05, tail: Literal["lower", "upper"] = "lower") -> "Figure":
+        """The density and the CDF, with the quantile and CVaR of the worst share `alpha` marked."""
+        check_tail(alpha, tail)
+        return plots.plot_laws(self._estimate, alpha, tail)
+
+    def to_arviz(self) -> Any:
+        """Draws in four chains, as the variable `returns` of the group `posterior`."""
+        return export.returns_to_arviz(self._estimate, repr(self.solver))
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write a netCDF file for `sp.load`. If that fails, an older file at `path` stays whole."""
+        files.write(path, "returns", files.estimate_arrays(self._estimate), self._stored.names, self.solver)
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise TypeError("This is one law, not a batch: it has no length.")
+        return self.shape[0]
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __iter__(self) -> Iterator["Returns"]:
+        return (self[index] for index in range(len(self)))
+
+    def __getitem__(self, index: Any) -> "Returns":
+        if not self.shape:
+            raise IndexError("This is one law, not a batch: it cannot be indexed.")
+        return Returns(self._stored.select(index), self.solver)
+
+    def __repr__(self) -> str:
+        if is_traced(self._stored):
+            return f"Returns(shape={self.shape}, traced)"
+        return display.as_text(self._estimate, repr(self.solver))
+
+    def _repr_html_(self) -> str:
+        return display.as_html(self._estimate, repr(self.solver))
+
+    def _at(self, method: Callable[[QuantileFunction, Array], Array], argument: Any) -> Array:
+        law, argument = self._law, namespace(argument).asarray(argument, float)
+        return method(law, law.for_each_law(argument)).reshape(self.shape + argument.shape)[()]
+
+
+def distance(ours: Any, truth: Any) -> Array:
+    """`W₁(ours, truth) / E|G - median G|`: the share of `truth`'s spread that `ours` gets wrong.
+
+    A point mass at the median scores 1. Where `truth` has no spread the scale is `|mean|`, and 0/0
+    is 0. Each law is a `Returns`, an array of draws on its last axis, or an object with a method
+    `quantile`, `ppf` or `icdf`, such as a SciPy or NumPyro distribution.
+    """
+    first, second = _as_law("ours", ours), _as_law("truth", truth)
+    return relative(wasserstein(first, second), second.scale())[()]
+
+
+def _as_law(name: str, law: Any) -> QuantileFunction:
+    if isinstance(law, Returns):
+        return law._law
+    for method in () if hasattr(law, "__array__") else ("quantile", "ppf", "icdf"):
+        if hasattr(law, method):
+            return from_quantiles(getattr(law, method))
+    draws = namespace(law).atleast_1d(namespace(law).asarray(law, float))
+    if not is_traced(draws) and not (draws.size and np.isfinite(draws).all()):
+        raise ValueError(f"{name} must hold at least one draw, and no NaN or infinity.")
+    return from_draws(draws)

@@ -1,0 +1,178 @@
+"""`Model`: the front door."""
+
+import contextlib
+import dataclasses
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, Literal, Self
+
+import jax
+
+from sdeprob.arrays import Array, is_staging, is_traced, key_words, positive_number, whole_number
+from sdeprob.errors import AccuracyWarning, ModelError, SolverError
+from sdeprob.laws.estimate import Estimate
+from sdeprob.laws.returns import Returns
+from sdeprob.paths.simulation import Paths, simulate
+from sdeprob.problem import values
+from sdeprob.problem.build import build_problem, check_starts
+from sdeprob.problem.declaration import Declaration
+from sdeprob.problem.generator import generator_of
+from sdeprob.problem.problem import Problem
+from sdeprob.problem.state import Layout
+from sdeprob.solvers import choice
+from sdeprob.solvers.base import Solver, Task
+from sdeprob.solvers.refiner import DEFAULT_BUDGET
+
+
+class Model(Declaration):
+    """A state SDE and a reward: `dX = drift dt + diffusion dW`, `G = ∫ D(t) reward dt + D(τ) g`.
+
+    `D` is the discount so far, τ the first of absorption and the horizon, and `g` what that ending
+    pays. A model is immutable, and a JAX pytree. Each coefficient is a constant, or a function of
+    one state whose arguments are bound by name: `x`, `t`, `action`, a key of `params`, or a key of a
+    dict state.
+
+    Args:
+        x0: The default start. It fixes the state's form: a number, an array, or a dict of those.
+        t0: The start time.
+        drift: In the state's form. A number is broadcast, and a missing key means 0.
+        diffusion: A number or the state's form, giving each component its own Brownian motion; or,
+            for a state of shape `(d,)`, a `(d, m)` matrix.
+        correlation: Between the Brownian motions: a number for every pair, a matrix in the order of
+            `x0`, a dict such as `{("s", "v"): -0.7}`, or a function of parameters giving one of those.
+        calculus: How the diffusion is meant. No integrator changes the law.
+        reward: Per unit time.
+        discount_rate: β, which may be a function.
+        discount_factor: `exp(-β)` per unit time, instead. It is stored as the rate.
+        horizon: The end time.
+        terminal_reward: What reaching the horizon pays. It may be, or give, a NumPyro distribution.
+        boundaries: A list of `Absorb` and `Reflect`.
+        nonnegative: `True`, or the names or indices of components that cannot go below 0.
+        params: Names for numbers and arrays. Changing them compiles nothing.
+        actions: A list of actions, or an `Interval`.
+        policy: A function giving the action. It may also name `accrued` and `discount`.
+    """
+
+    def __check_init__(self) -> None:
+        with jax.enable_x64(True):
+            build_problem(self, check=True)
+
+    def replace(self, **changes: Any) -> Self:
+        """A changed copy. `params={...}` changes only the parameters that it names."""
+        arguments = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+        keys = arguments.pop("_layout").keys
+        for name in changes.keys() - {*arguments, "discount_factor"}:
+            raise ModelError(f"replace got {name!r}, which is no argument of Model. {values.suggestion(name, arguments)}")
+        if "discount_factor" in changes:
+            del arguments["discount_rate"]
+        arguments |= changes
+        if isinstance(changes.get("params"), Mapping):
+            arguments["params"] = {**self.params, **changes["params"]}
+        if isinstance(arguments["x0"], Mapping) and set(arguments["x0"]) == set(keys):
+            arguments["x0"] = {key: arguments["x0"][key] for key in keys}
+        model = type(self)(**arguments)
+        if self.params and changes.keys() == {"params"}:
+            # With no new function, a new name can only be a misspelling.
+            for name in model.params.keys() - self.params.keys():
+                raise ModelError(f"params has no {name!r} to replace. {values.suggestion(name, self.params)}")
+        return model
+
+    def evaluate_returns(
+        self,
+        x0: Any = None,
+        *,
+        solver: Solver | None = None,
+        tol: float = 0.01,
+        seed: Any = 0,
+        progress: bool | None = None,
+        budget: float = DEFAULT_BUDGET,
+    ) -> Returns:
+        """The law of the return.
+
+        Args:
+            x0: The start, in the state's form with any leading batch axes.
+            solver: By default the cheapest that applies. Under `jit`, `vmap` and `grad` its sizes
+                must be fixed, as those of `returns.solver` are.
+            tol: The error to reach, as `distance` measures it.
+            seed: An integer or a JAX key.
+            progress: Whether to show a bar. By default it appears for long work.
+            budget: The most work to spend on reaching `tol`, in nominal seconds on two CPU cores.
+                If that is too little, `converged` is false and an `AccuracyWarning` says why.
+        """
+        tol, budget = positive_number("tol", tol), positive_number("budget", budget)
+        starts, key = self._starts(x0), key_words(seed)
+        with self._problem(starts, key) as (problem, traced):
+            task = Task(problem, starts.reshape(-1, problem.dimension), tol, key, traced)
+            outcome = choice.solve(solver, task, budget, progress)
+        if outcome.complaint:
+            warnings.warn(outcome.complaint, AccuracyWarning, stacklevel=2)
+        attempt, error = outcome.attempt, outcome.attempt.error
+        estimate = Estimate(attempt.law, attempt.bias, error, error <= tol, attempt.draws, task.starts, self._layout.names)
+        return Returns(estimate.reshape(starts.shape[:-1]), outcome.solver)
+
+    def simulate(self, times: Any, *, paths: int, x0: Any = None, seed: Any = 0) -> Paths:
+        """The states and the return so far at `times`, with steps between them as fine as accuracy needs."""
+        paths, starts, key = whole_number("paths", paths), self._starts(x0), key_words(seed)
+        with self._problem(starts, key, times) as (problem, traced):
+            if traced:
+                raise SolverError("simulate chooses its own steps, so it cannot run under jit, vmap or grad: use to_diffrax.")
+            return simulate(problem, starts, times, paths, key)
+
+    def generator(self, f: Callable[..., Any]) -> Callable[..., Array]:
+        """The function `(x, t=t0) ↦ (L f)(x)`, where `L f = b·∇f + ½ tr(σσᵀ ∇²f)` in Itô form.
+
+        `f` names its arguments like a coefficient. `x` may have leading batch axes.
+        """
+        return generator_of(self, build_problem(self._closed()), f)
+
+    def to_diffrax(self, brownian_path: Any, *, calculus: Literal["ito", "stratonovich"] | None = None) -> Any:
+        """The state's drift and diffusion as terms for `diffeqsolve`, without boundaries or rewards.
+
+        Args:
+            brownian_path: Of shape `(m,)`, for the model's `m` independent Brownian motions.
+            calculus: That of the solver you will use: `"ito"` for `Euler` and `ItoMilstein`, and
+                `"stratonovich"` for `Heun` and the rest. By default the model's own.
+        """
+        from sdeprob.paths.diffrax_bridge import to_terms
+
+        if calculus not in (None, "ito", "stratonovich"):
+            raise ValueError(f"calculus must be 'ito' or 'stratonovich'; got {calculus!r}.")
+        stratonovich = (calculus or self.calculus) == "stratonovich"
+        return to_terms(build_problem(self._closed()), brownian_path, stratonovich=stratonovich)
+
+    @classmethod
+    def from_diffrax(
+        cls, terms: Any, *, x0: Any, calculus: Literal["ito", "stratonovich"], args: Any = None, **rest: Any
+    ) -> Self:
+        """A model from Diffrax terms. `rest` takes the other arguments of `Model`.
+
+        In Diffrax the solver decides the calculus: give `"ito"` if you used `Euler` or `ItoMilstein`,
+        and `"stratonovich"` otherwise.
+        """
+        from sdeprob.paths.diffrax_bridge import from_terms
+
+        for name in rest.keys() & {"drift", "diffusion"}:
+            raise ModelError(f"from_diffrax takes {name} from terms: leave {name}= out.")
+        drift, diffusion = from_terms(terms, Layout.of(values.constant("x0", x0)), args)
+        return cls(x0=x0, drift=drift, diffusion=diffusion, calculus=calculus, **rest)
+
+    def _closed(self) -> Self:
+        if self.actions is not None and self.policy is None:
+            raise ModelError("The model has actions but no policy to choose among them: give policy=.")
+        return self
+
+    def _starts(self, x0: Any) -> Array:
+        return self._layout.flatten_batch("x0", self.x0 if x0 is None else x0)
+
+    @contextlib.contextmanager
+    def _problem(self, starts: Array, *inputs: Any) -> Iterator[tuple[Problem, bool]]:
+        """The problem, and whether it is being traced. If not, the block computes in float64."""
+        traced = is_staging() or is_traced(self, starts, inputs)
+        if not traced:
+            with jax.enable_x64(True):
+                problem = build_problem(self._closed())
+                if not is_traced(problem):  # a function may have closed over a tracer
+                    check_starts(problem, starts)
+                    yield problem, False
+                    return
+        yield build_problem(self._closed()), True

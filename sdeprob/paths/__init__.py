@@ -1,0 +1,1 @@
+"""Simulating paths: noise, schemes, time grids, boundaries and the bridge to Diffrax."""

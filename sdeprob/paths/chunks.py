@@ -1,0 +1,90 @@
+"""Running any number of paths through the kernel, in chunks that fit the cache."""
+
+import os
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from sdeprob.arrays import Array
+from sdeprob.paths.kernel import Observer, Walk, channels, walk_chunk
+from sdeprob.paths.scheme import Scheme
+from sdeprob.problem.problem import Problem
+
+_CHUNKS_IN_FLIGHT = 4  # for each thread
+
+
+def chunk_size(problem: Problem) -> int:
+    """It depends on the problem alone, so that other sizes and starts compile nothing."""
+    if not problem.is_random:
+        return 32
+    numbers = 2**13 if jax.default_backend() == "cpu" else 2**18
+    return max(numbers >> max((problem.dimension - 1).bit_length() - 1, 0), 64)
+
+
+def step_seconds(problem: Problem, scheme: Scheme) -> float:
+    """The nominal time of one step of one path, twin included, on two CPU cores."""
+    drawn = channels(problem, scheme)
+    operations = 2 * problem.declared_drift.program.cost + problem.reward.program.cost + 6 * problem.dimension
+    if problem.noise is not None and not problem.noise.amplitude.is_constant:
+        evaluations = 3 if problem.noise.is_componentwise else 2 + 2 * drawn.increments
+        operations += evaluations * (problem.noise.amplitude.program.cost + 4 * problem.dimension)
+    boundaries = len(problem.absorbers) + len(problem.reflectors)
+    return 1e-9 * (2 * drawn.total + 0.2 * operations + boundaries * (8 + problem.dimension))
+
+
+def walk_chunks(
+    walk: Walk, starts: np.ndarray, paths: int, scheme: Scheme, observe: Observer, size: int
+) -> Iterator[tuple[slice, Any]]:
+    """Each chunk's place among all `len(starts) * paths` paths, and its observations, in float64.
+
+    Every start gets the same random numbers, so that differences between starts are sharp.
+    """
+    total, device = len(starts) * paths, jax.config.jax_default_device
+    with jax.enable_x64(True):
+        walk = jax.device_put(walk)
+
+    def run(first: int) -> tuple[slice, Any]:
+        start, path = np.divmod(np.minimum(np.arange(first, first + size), total - 1), paths)
+        with jax.enable_x64(True), jax.default_device(device):  # both settings belong to a thread
+            seen = walk_chunk(walk, starts[start].T, path.astype(np.uint32), scheme, observe)
+        used = min(size, total - first)
+        return slice(first, first + used), jax.tree.map(lambda array: np.asarray(array)[..., :used], seen)
+
+    yield from _in_threads(run, range(0, total, size))
+
+
+def walk_traced(
+    walk: Walk, starts: Array, paths: int, scheme: Scheme, observe: Observer, marks: tuple[int, ...]
+) -> Any:
+    """The observations of all paths, as one computation that JAX can transform."""
+    total = len(starts) * paths
+    size = min(chunk_size(walk.problem), total)
+    lanes = jnp.minimum(jnp.arange(-(-total // size) * size), total - 1).reshape(-1, size)
+
+    @jax.checkpoint
+    def run(lanes: Array) -> Any:
+        chosen = jnp.asarray(starts)[lanes // paths].T
+        return walk_chunk(walk, chosen, (lanes % paths).astype(np.uint32), scheme, observe, marks)
+
+    def joined(array: Array) -> Array:
+        return jnp.moveaxis(array, 0, -2).reshape(*array.shape[1:-1], -1)[..., :total]
+
+    return jax.tree.map(joined, jax.lax.map(run, lanes))
+
+
+def _in_threads(run: Callable[[int], Any], firsts: range) -> Iterator[Any]:
+    """XLA leaves a chunk on one core and releases the GIL, so threads fill the other cores."""
+    threads = min(os.cpu_count() or 1, 32)
+    wave = threads * _CHUNKS_IN_FLIGHT
+    with ThreadPoolExecutor(threads) as pool:
+        pending = []
+        for first in firsts:
+            pending.append(pool.submit(run, first))
+            if len(pending) > wave:
+                yield pending.pop(0).result()
+        for future in pending:
+            yield future.result()

@@ -1,0 +1,91 @@
+"""The default step of the state: explicit, free of derivatives, and of weak order 2."""
+
+import math
+from typing import Protocol
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from sdeprob.arrays import Array
+from sdeprob.paths.shocks import Shock
+from sdeprob.problem.problem import Noise, Problem
+from sdeprob.problem.tracing import Point
+
+_UNROLLED = 4  # Brownian motions; more are handled by one batched evaluation, to compile quickly
+
+
+class Scheme(Protocol):
+    def objection(self, problem: Problem) -> str | None: ...
+
+    def uses_areas(self, problem: Problem) -> bool: ...
+
+    def step(self, problem: Problem, start: Point, ahead: Point, length: Array, shock: Shock) -> Array:
+        """The next state. `ahead` is the point at the step's end, but with the old state."""
+
+
+class Platen(eqx.Module):
+    """Platen's scheme (Kloeden and Platen, 1992, section 15.1), with the terms a model lacks left out.
+
+    With additive noise it is Heun's. Otherwise it evaluates the diffusion twice more if that is
+    componentwise, and twice per Brownian motion if not.
+    """
+
+    def objection(self, problem: Problem) -> str | None:
+        return None
+
+    def uses_areas(self, problem: Problem) -> bool:
+        noise = problem.noise
+        return noise is not None and noise.count > 1 and _is_coupled(noise)
+
+    def step(self, problem: Problem, start: Point, ahead: Point, length: Array, shock: Shock) -> Array:
+        noise, inside = problem.noise, problem.floored(start)
+        drift = problem.drift(inside)
+        drifted = ahead._replace(x=start.x + length * drift)
+        kick = refinement = 0.0
+        if noise is not None:
+            amplitude, scale = noise.amplitude(inside), jnp.sqrt(length)
+            kick = noise.apply(amplitude, scale * shock.increment)
+            refinement = scale * _noise_refinement(problem, noise, amplitude, drifted, scale, shock)
+        predicted = problem.confined(drifted._replace(x=drifted.x + kick))
+        return start.x + (length / 2 * (drift + problem.drift(predicted)) + kick + refinement)
+
+
+def _is_coupled(noise: Noise) -> bool:
+    return noise.amplitude.reads("x") and not noise.is_componentwise
+
+
+def _noise_refinement(
+    problem: Problem, noise: Noise, amplitude: Array, drifted: Point, scale: Array, shock: Shock
+) -> Array:
+    """The terms that come from the diffusion's change over the step, over `√h`."""
+    if noise.amplitude.is_constant:
+        return 0.0
+    normal = shock.increment
+
+    def shifted(direction: Array) -> Array:
+        return noise.amplitude(problem.confined(drifted._replace(x=drifted.x + scale * direction)))
+
+    if not noise.amplitude.reads("x"):
+        return noise.apply(noise.amplitude(drifted) - amplitude, normal) / 2
+    if noise.is_componentwise:
+        up, down, own = shifted(amplitude), shifted(-amplitude), noise.mix(normal)
+        return ((up + down - 2 * amplitude) * own + (up - down) * (own * own - 1)) / 4
+
+    centre = shifted(0.0) if noise.count > 1 else amplitude
+
+    def along(unit: Array, own: Array, own_area: Array) -> Array:
+        column = noise.apply(amplitude, unit)
+        up, down = shifted(column), shifted(-column)
+        iterated = own * normal - unit
+        if shock.area.size:  # a stand-in for the Lévy area, with its variance
+            iterated += (own_area * normal - own * shock.area) / math.sqrt(2)
+        return (noise.apply(up + down - 2 * centre, normal) + noise.apply(up - down, iterated)) / 4
+
+    rows = (np.eye(noise.count), normal, shock.area if shock.area.size else normal)
+    if noise.count > _UNROLLED:
+        total = jax.vmap(along)(*rows).sum(0)
+    else:
+        total = sum(along(*(row[index] for row in rows)) for index in range(noise.count))
+    return total + noise.apply(centre - amplitude, normal) / 2 if noise.count > 1 else total

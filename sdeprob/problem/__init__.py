@@ -1,0 +1,1 @@
+"""The user's declaration, checked and made uniform for the solvers."""

@@ -1,0 +1,87 @@
+"""The boundaries that a user declares."""
+
+from typing import Any
+
+import equinox as eqx
+
+from sdeprob.errors import ModelError
+from sdeprob.problem.values import Function, coefficient
+
+
+class Absorb(eqx.Module):
+    """Ends the path, and pays `reward`. Give one of `below`, `above` and `where`.
+
+    A diffusion that starts on the boundary ends at once. Ties follow the order of `boundaries`.
+
+    Args:
+        below: The path ends when component `on` first goes below this level: a number, or a
+            function of `t` and parameters.
+        above: The same, above the level.
+        where: A function of the state. The path ends when it turns positive.
+        on: The name or index of the component, if the state has several.
+        reward: A number, a NumPyro distribution, or a function giving either.
+        name: A label for this ending.
+    """
+
+    below: Any
+    above: Any
+    where: Any
+    reward: Any
+    on: str | int | None = eqx.field(static=True)
+    name: str | None = eqx.field(static=True)
+
+    def __init__(
+        self,
+        *,
+        below: Any = None,
+        above: Any = None,
+        where: Any = None,
+        on: str | int | None = None,
+        reward: Any = 0.0,
+        name: str | None = None,
+    ):
+        _require_one("Absorb", below=below, above=above, where=where)
+        self.below = coefficient("Absorb's below", below)
+        self.above = coefficient("Absorb's above", above)
+        self.where = coefficient("Absorb's where", where)
+        self.reward = coefficient("Absorb's reward", reward, may_be_random=True)
+        self.on, self.name = on, name
+        if where is not None and not isinstance(self.where, Function):
+            raise ModelError("Absorb's where must be a function. For a level, use below= or above=.")
+        if where is not None and on is not None:
+            raise ModelError("Absorb's on goes with below or above. Remove it: where sees the whole state.")
+        if name is not None and (not isinstance(name, str) or name in ("horizon", "never")):
+            raise ModelError(f"Absorb's name must be a string other than 'horizon' and 'never'; got {name!r}.")
+
+
+class Reflect(eqx.Module):
+    """Pushes the path back at a level, and pays `reward` per unit pushed. Give `below` or `above`.
+
+    A path that starts beyond the level is moved onto it, and paid for the move, at once.
+
+    Args:
+        below: Component `on` is kept from going below this level: a number, or a function of `t`
+            and parameters.
+        above: The same, above the level.
+        on: The name or index of the component, if the state has several.
+        reward: A number or a function.
+    """
+
+    below: Any
+    above: Any
+    reward: Any
+    on: str | int | None = eqx.field(static=True)
+
+    def __init__(
+        self, *, below: Any = None, above: Any = None, on: str | int | None = None, reward: Any = 0.0
+    ):
+        _require_one("Reflect", below=below, above=above)
+        self.below = coefficient("Reflect's below", below)
+        self.above = coefficient("Reflect's above", above)
+        self.reward = coefficient("Reflect's reward", reward)
+        self.on = on
+
+
+def _require_one(kind: str, **choices: Any) -> None:
+    if sum(value is not None for value in choices.values()) != 1:
+        raise ModelError(f"{kind} takes exactly one of {', '.join(choices)}. Use one {kind} for each side.")

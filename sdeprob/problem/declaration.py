@@ -1,0 +1,136 @@
+"""A model's arguments, stored as a pytree, with the checks that need no tracing."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal
+
+import equinox as eqx
+import numpy as np
+
+from sdeprob.arrays import Array, is_traced, namespace
+from sdeprob.errors import ModelError
+from sdeprob.problem import values
+from sdeprob.problem.actions import action_set
+from sdeprob.problem.boundaries import Absorb, Reflect
+from sdeprob.problem.correlation import declared_correlation
+from sdeprob.problem.state import Layout
+
+
+class Declaration(eqx.Module):
+    """The fields of `Model`, which documents them."""
+
+    x0: Any
+    t0: Array
+    drift: Any
+    diffusion: Any
+    correlation: Any
+    reward: Any
+    discount_rate: Any
+    horizon: Array | None
+    terminal_reward: Any
+    boundaries: tuple[Absorb | Reflect, ...]
+    params: dict[str, Any]
+    actions: Any
+    policy: Any
+    calculus: Literal["ito", "stratonovich"] = eqx.field(static=True)
+    nonnegative: bool | tuple[str | int, ...] = eqx.field(static=True)
+    _layout: Layout = eqx.field(static=True, repr=False)
+
+    def __init__(
+        self,
+        *,
+        x0: Any,
+        t0: Any = 0.0,
+        drift: Any = 0.0,
+        diffusion: Any = None,
+        correlation: Any = None,
+        calculus: Literal["ito", "stratonovich"] = "ito",
+        reward: Any = 0.0,
+        discount_rate: Any = None,
+        discount_factor: Any = None,
+        horizon: Any = None,
+        terminal_reward: Any = None,
+        boundaries: Sequence[Absorb | Reflect] = (),
+        nonnegative: bool | str | int | Sequence[str | int] = False,
+        params: Mapping[str, Any] | None = None,
+        actions: Any = None,
+        policy: Any = None,
+    ):
+        self.x0 = values.constant("x0", x0)
+        self._layout = Layout.of(self.x0)
+        self.t0 = values.number("t0", t0)
+        self.drift = values.coefficient("drift", 0.0 if drift is None else drift)
+        self.diffusion = values.coefficient("diffusion", diffusion)
+        self.correlation = declared_correlation(correlation)
+        self.reward = values.coefficient("reward", 0.0 if reward is None else reward)
+        self.discount_rate = _discount_rate(discount_rate, discount_factor)
+        self.horizon = _horizon(horizon, self.t0)
+        self.terminal_reward = values.coefficient("terminal_reward", terminal_reward, may_be_random=True)
+        self.boundaries = _boundaries(boundaries)
+        self.actions = action_set(actions)
+        self.policy = values.coefficient("policy", policy)
+        self.params = _params(params)
+        self.calculus = calculus
+        if isinstance(nonnegative, bool | np.bool_):
+            self.nonnegative = bool(nonnegative)
+        else:
+            self.nonnegative = tuple(np.atleast_1d(np.asarray(nonnegative, object)))
+
+        if calculus not in ("ito", "stratonovich"):
+            raise ModelError(f"calculus must be 'ito' or 'stratonovich'; got {calculus!r}.")
+        if self.horizon is None and terminal_reward is not None:
+            raise ModelError(
+                "terminal_reward is paid at the horizon, and there is none: give horizon=, "
+                "or pay at a boundary with Absorb(reward=)."
+            )
+        _check_names(self._layout.keys, self.params, has_policy=policy is not None)
+
+
+def _discount_rate(rate: Any, factor: Any) -> Any:
+    if factor is None:
+        return values.coefficient("discount_rate", rate)
+    if rate is not None:
+        raise ModelError("Give discount_rate or discount_factor, not both: the factor is exp(-rate).")
+    if callable(factor):
+        raise ModelError("discount_factor must be a number. For a function, use discount_rate.")
+    factor = values.number("discount_factor", factor)
+    if not is_traced(factor) and not 0 < factor <= 1:
+        raise ModelError(f"discount_factor must be above 0 and at most 1; got {factor:g}.")
+    return values.number("discount_factor", -namespace(factor).log(factor))
+
+
+def _horizon(horizon: Any, t0: Array) -> Array | None:
+    if horizon is None or (isinstance(horizon, float) and horizon == np.inf):
+        return None
+    horizon = values.number("horizon", horizon)
+    if not is_traced(horizon, t0) and horizon < t0:
+        raise ModelError(f"horizon is the end time, so it must be at least t0 = {t0:g}; got {horizon:g}.")
+    return horizon
+
+
+def _boundaries(boundaries: Any) -> tuple[Absorb | Reflect, ...]:
+    listed = tuple(boundaries) if isinstance(boundaries, list | tuple) else (boundaries,)
+    if not all(isinstance(boundary, Absorb | Reflect) for boundary in listed):
+        raise ModelError(f"boundaries must be a list of sp.Absorb and sp.Reflect; got {boundaries!r}.")
+    names = [boundary.name for boundary in listed if isinstance(boundary, Absorb) and boundary.name]
+    if len(set(names)) < len(names):
+        raise ModelError(f"boundaries repeat a name: make each of {names} different.")
+    return listed
+
+
+def _params(params: Any) -> dict[str, Any]:
+    if params is None:
+        return {}
+    if not isinstance(params, Mapping) or not all(isinstance(name, str) for name in params):
+        raise ModelError(f"params must be a dict from names to values; got {params!r}.")
+    return {name: values.parameter(name, value) for name, value in params.items()}
+
+
+def _check_names(keys: Sequence[str], params: Mapping[str, Any], *, has_policy: bool) -> None:
+    taken = {"t": "the time", "action": "the action"}
+    if has_policy:
+        taken |= {"accrued": "the return so far", "discount": "the discount so far"}
+    for argument, names in (("x0", keys), ("params", params)):
+        for name in names:
+            if name in taken:
+                raise ModelError(f"{argument} has the key {name!r}, which clashes with {taken[name]}: rename it.")
+        taken |= {"x": "the state"} | dict.fromkeys(keys, "a key of x0")

@@ -1,0 +1,194 @@
+"""The uniform problem that solvers see: a flat state, Itô form, policy and parameters applied."""
+
+from collections.abc import Iterator
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from sdeprob.arrays import Array
+from sdeprob.problem.state import Layout
+from sdeprob.problem.tracing import Point, Traced
+
+_UNROLLED = 8  # up to this many columns, XLA fuses sums of products better than a matrix product
+
+
+class Noise(eqx.Module):
+    """The noise term `σ dW`, for `count` independent Brownian motions.
+
+    An `amplitude` of shape `(d,)` means `σ = diag(amplitude) @ mixing`; one of shape `(d, m)` means
+    `σ = amplitude @ mixing`. No `mixing` means the identity.
+    """
+
+    amplitude: Traced
+    mixing: Array | None
+
+    @property
+    def count(self) -> int:
+        return self.amplitude.shape[-1] if self.mixing is None else self.mixing.shape[1]
+
+    @property
+    def is_diagonal(self) -> bool:
+        return len(self.amplitude.shape) == 1
+
+    @property
+    def is_componentwise(self) -> bool:
+        """Whether each component has one Brownian motion, scaled by a function of itself alone."""
+        return self.is_diagonal and (self.amplitude.shape == (1,) or self.amplitude.is_elementwise)
+
+    def mix(self, increment: Array) -> Array:
+        return increment if self.mixing is None else _product(self.mixing, increment)
+
+    def apply(self, amplitude: Array, increment: Array) -> Array:
+        """`σ @ increment`, given the amplitude at some point."""
+        mixed = self.mix(increment)
+        return amplitude * mixed if self.is_diagonal else _product(amplitude, mixed)
+
+    def loading(self, amplitude: Array, direction: Array) -> Array:
+        """`σᵀ @ direction`: how each Brownian motion moves the state along a direction."""
+        mixed = amplitude * direction if self.is_diagonal else _product(amplitude.T, direction)
+        return mixed if self.mixing is None else _product(self.mixing.T, mixed)
+
+    def matrix(self, point: Point) -> Array:
+        """`σ` in full, with shape `(d, count)`."""
+        amplitude = self.amplitude(point)
+        return jax.vmap(lambda unit: self.apply(amplitude, unit), out_axes=1)(jnp.eye(self.count))
+
+    def ito_correction(self, point: Point) -> Array:
+        """`½ Σⱼ (∂σⱼ/∂x) σⱼ`: the Itô drift less the Stratonovich drift."""
+        amplitude = self.amplitude(point)
+
+        def slope(direction: Array) -> Array:
+            change = jax.jvp(lambda x: self.amplitude(point._replace(x=x)), (point.x,), (direction,))[1]
+            # A square root has an infinite slope where it vanishes, and there the noise does not move.
+            return jnp.where(jnp.isfinite(change), change, 0)
+
+        if self.is_componentwise:
+            return slope(amplitude) / 2
+        columns = jax.vmap(lambda unit: self.apply(slope(self.apply(amplitude, unit)), unit))
+        return columns(jnp.eye(self.count)).sum(0) / 2
+
+
+class Level(eqx.Module):
+    """A bound on one component. `sign` is 1 for an upper bound and -1 for a lower one."""
+
+    position: Traced
+    component: int = eqx.field(static=True)
+    sign: int = eqx.field(static=True)
+
+    def __call__(self, point: Point) -> Array:
+        """How far the point is beyond the bound."""
+        return self.sign * (point.x[self.component] - self.position(point))
+
+    def normal(self, dimension: int) -> np.ndarray:
+        return self.sign * np.eye(1, dimension, self.component)[0]
+
+    def onto(self, point: Point, where: Array = True) -> Point:
+        """The point moved exactly onto the bound."""
+        chosen = (np.arange(point.x.size) == self.component) & where
+        return point._replace(x=jnp.where(chosen, self.position(point), point.x))
+
+
+class Payment(eqx.Module):
+    """What an ending pays."""
+
+    draw: Traced  # of a point and two words of a key
+
+    @property
+    def is_random(self) -> bool:
+        return self.draw.reads("extra")
+
+
+class Absorber(eqx.Module):
+    excess: Level | Traced  # the path ends when this turns positive
+    payment: Payment
+    name: str = eqx.field(static=True)
+
+    def normal(self, point: Point) -> Array:
+        if isinstance(self.excess, Level):
+            return self.excess.normal(point.x.size)
+        gradient = jax.grad(lambda x: self.excess(point._replace(x=x)))(point.x)
+        return jnp.where(jnp.isfinite(gradient), gradient, 0)  # a norm has no gradient at its centre
+
+
+class Reflector(eqx.Module):
+    level: Level
+    reward: Traced
+
+
+class Problem(eqx.Module):
+    """`dX = drift dt + σ dW`, with its rewards and endings. `None` stands for "there is none"."""
+
+    t0: Array
+    horizon: Array | None
+    declared_drift: Traced
+    noise: Noise | None
+    reward: Traced
+    discount_rate: Traced | None
+    terminal: Payment | None
+    absorbers: tuple[Absorber, ...]
+    reflectors: tuple[Reflector, ...]
+    layout: Layout = eqx.field(static=True)
+    nonnegative: tuple[int, ...] = eqx.field(static=True)
+    is_stratonovich: bool = eqx.field(static=True)
+
+    @property
+    def dimension(self) -> int:
+        return self.layout.size
+
+    @property
+    def levels(self) -> list[Level]:
+        absorbing = [absorber.excess for absorber in self.absorbers if isinstance(absorber.excess, Level)]
+        return absorbing + [reflector.level for reflector in self.reflectors]
+
+    @property
+    def payments(self) -> list[Payment]:
+        ends = [absorber.payment for absorber in self.absorbers]
+        return ends + ([] if self.terminal is None else [self.terminal])
+
+    @property
+    def is_random(self) -> bool:
+        return self.noise is not None or any(payment.is_random for payment in self.payments)
+
+    @property
+    def has_constant_discount(self) -> bool:
+        return self.discount_rate is None or self.discount_rate.is_constant
+
+    def coefficients(self) -> Iterator[Traced]:
+        nodes = jax.tree.leaves(self, is_leaf=lambda node: isinstance(node, Traced))
+        return (node for node in nodes if isinstance(node, Traced))
+
+    def reads(self, *names: str) -> bool:
+        """Whether any coefficient reads one of these fields of `Point`."""
+        return any(coefficient.reads(*names) for coefficient in self.coefficients())
+
+    def drift(self, point: Point, *, stratonovich: bool = False) -> Array:
+        """The drift in Itô's calculus, or in Stratonovich's."""
+        drift = self.declared_drift(point)
+        if self.noise is None or not self.noise.amplitude.reads("x") or stratonovich == self.is_stratonovich:
+            return drift
+        return drift + (-1 if stratonovich else 1) * self.noise.ito_correction(point)
+
+    def rate(self, point: Point) -> Array:
+        """The discount rate."""
+        return jnp.zeros(()) if self.discount_rate is None else self.discount_rate(point)
+
+    def floored(self, point: Point) -> Point:
+        """The point with its nonnegative components raised to 0."""
+        if not self.nonnegative:
+            return point
+        floored = np.isin(np.arange(self.dimension), self.nonnegative)
+        return point._replace(x=jnp.where(floored & (point.x <= 0), 0, point.x))
+
+    def confined(self, point: Point) -> Point:
+        """The nearest point within all levels, outside which coefficients may be undefined."""
+        for level in self.levels:
+            point = level.onto(point, level(point) > 0)
+        return self.floored(point)
+
+
+def _product(matrix: Array, vector: Array) -> Array:
+    if matrix.shape[1] > _UNROLLED:
+        return matrix @ vector
+    return sum(matrix[:, column] * vector[column] for column in range(matrix.shape[1]))

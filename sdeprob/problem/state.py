@@ -1,0 +1,133 @@
+"""The state's form, and its map to and from one flat vector."""
+
+import math
+import numbers
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from sdeprob.arrays import Array, as_float, namespace
+from sdeprob.errors import ModelError
+from sdeprob.problem import values
+
+
+@dataclass(frozen=True)
+class Layout:
+    """The parts of a state in the order first typed, which JAX would otherwise sort."""
+
+    keys: tuple[str, ...]  # empty unless the state is a dict
+    shapes: tuple[tuple[int, ...], ...]
+
+    @classmethod
+    def of(cls, x0: Any) -> "Layout":
+        is_dict = isinstance(x0, Mapping)
+        if is_dict and not all(isinstance(key, str) for key in x0):
+            raise ModelError(f"x0's keys must be strings, so that functions can name them; got {list(x0)}.")
+        parts = list(x0.values()) if is_dict else [x0]
+        if not parts or any(part.size == 0 for part in parts):
+            raise ModelError("x0 is empty: give a number, an array or a dict of those.")
+        return cls(tuple(x0) if is_dict else (), tuple(part.shape for part in parts))
+
+    @property
+    def size(self) -> int:
+        return sum(map(math.prod, self.shapes))
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        """A label for each flat component."""
+        return tuple(
+            key + (str(list(index)) if index else "")
+            for key, shape in zip(self.keys or ("x",), self.shapes, strict=True)
+            for index in np.ndindex(shape)
+        )
+
+    def unflatten(self, flat: Array) -> Any:
+        """The user's form of flat states. Leading axes are kept."""
+        parts, start = [], 0
+        for shape in self.shapes:
+            stop = start + math.prod(shape)
+            parts.append(flat[..., start:stop].reshape(flat.shape[:-1] + shape))
+            start = stop
+        return dict(zip(self.keys, parts, strict=True)) if self.keys else parts[0]
+
+    def flatten(self, argument: str, value: Any) -> Array:
+        """A coefficient with the state's form. A number is broadcast; a missing key means 0."""
+        xp = namespace(value)
+        if isinstance(value, Mapping):
+            self._check_keys(argument, value)
+            parts = [as_float(value.get(key, 0.0)) for key in self.keys]
+        else:
+            parts = [as_float(value)] * len(self.shapes)
+            if self.keys and parts[0].ndim:
+                raise ModelError(f"{argument} must be a number or a dict with keys among {list(self.keys)}.")
+        flat = []
+        for part, shape, key in zip(parts, self.shapes, self.keys or (None,), strict=True):
+            is_number = part.ndim == 0 or (part.size == 1 and math.prod(shape) == 1)
+            if part.shape != shape and not is_number:
+                where = "" if key is None else f"[{key!r}]"
+                raise ModelError(
+                    f"{argument}{where} has shape {part.shape}, but x0{where} has shape {shape}: "
+                    "give that shape, or one number."
+                )
+            flat.append(xp.broadcast_to(part.reshape(-1), (math.prod(shape),)))
+        return flat[0] if len(flat) == 1 else xp.concatenate(flat)
+
+    def flatten_batch(self, argument: str, states: Any) -> Array:
+        """Whole states with any leading axes, as an array of shape `batch + (size,)`."""
+        states = values.constant(argument, states)
+        if isinstance(states, Mapping):
+            self._check_keys(argument, states)
+        if self.keys and (not isinstance(states, Mapping) or len(states) < len(self.keys)):
+            raise ModelError(f"{argument} must be a dict with all of the keys {list(self.keys)}.")
+        parts = [states[key] for key in self.keys] if self.keys else [states]
+        batches = []
+        for part, shape in zip(parts, self.shapes, strict=True):
+            batches.append(part.shape[: max(part.ndim - len(shape), 0)])
+            if part.shape != batches[-1] + shape:
+                raise ModelError(
+                    f"{argument} has shape {part.shape}, which must end with the state's shape {shape}. "
+                    "Batch axes come first."
+                )
+        try:
+            batch = np.broadcast_shapes(*batches)
+        except ValueError:
+            raise ModelError(f"The batch axes of {argument}'s entries, {batches}, must broadcast.") from None
+        if 0 in batch:
+            raise ModelError(f"{argument} is empty: give at least one state.")
+        xp = namespace(parts)
+        pairs = zip(parts, self.shapes, strict=True)
+        return xp.concatenate(
+            [xp.broadcast_to(part, batch + shape).reshape(*batch, -1) for part, shape in pairs], axis=-1
+        )
+
+    def components(self, argument: str, name: Any) -> range:
+        """The flat components that a key or an index stands for."""
+        if isinstance(name, numbers.Integral) and not isinstance(name, bool):
+            if not -self.size <= int(name) < self.size:
+                raise ModelError(f"{argument} is {name}, but the state's indices are 0 to {self.size - 1}.")
+            return range(int(name) % self.size, int(name) % self.size + 1)
+        keys = self.keys or ("x",)
+        if name not in keys:
+            raise ModelError(
+                f"{argument} names {name!r}, which is no key or index of x0. {values.suggestion(name, keys)}"
+            )
+        sizes = [math.prod(shape) for shape in self.shapes[: keys.index(name) + 1]]
+        return range(sum(sizes[:-1]), sum(sizes))
+
+    def component(self, argument: str, name: Any) -> int:
+        """The one flat component that a key or an index stands for. `None` serves a single one."""
+        found = range(self.size) if name is None else self.components(argument, name)
+        if len(found) > 1:
+            example = self.keys[0] if self.keys and name is None else found[0]
+            raise ModelError(f"{argument} must pick one of {len(found)} components, such as {example!r}.")
+        return found[0]
+
+    def _check_keys(self, argument: str, value: Mapping[str, Any]) -> None:
+        if not self.keys:
+            raise ModelError(f"{argument} is a dict, but the state is not: give it the form of x0.")
+        for key in value:
+            if key not in self.keys:
+                hint = values.suggestion(key, self.keys)
+                raise ModelError(f"{argument} has the key {key!r}, which the state lacks. {hint}")

@@ -1,0 +1,184 @@
+"""Coefficients traced once, and compared by what they compute.
+
+A compile cache keyed on a function's identity goes stale when a global changes, and misses for
+each equal lambda. A `Traced` is keyed on its operations, and holds its numbers as leaves.
+"""
+
+import hashlib
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import Literal, jaxprs_in_params
+
+from sdeprob.arrays import Array
+
+_JUMPS = {"gt", "ge", "lt", "le", "eq", "ne", "sign", "floor", "ceil", "round", "rem", "argmax", "argmin"}
+_KINKS = {"max", "min", "abs", "clamp", "reduce_max", "reduce_min"}
+_ELEMENTWISE = (
+    _JUMPS - {"argmax", "argmin"}
+    | {"add", "sub", "mul", "div", "neg", "pow", "integer_pow", "square", "sqrt", "rsqrt", "exp", "expm1"}
+    | {"log", "log1p", "sin", "cos", "tanh", "logistic", "max", "min", "abs", "clamp", "select_n"}
+    | {"convert_element_type", "reshape", "broadcast_in_dim", "copy"}
+)
+
+
+class Point(NamedTuple):
+    """All that a coefficient can depend on. Only a policy reads the last two."""
+
+    t: Array
+    x: Array
+    accrued: Array = 0.0
+    discount: Array = 1.0
+
+
+@dataclass(frozen=True)
+class Program:
+    """A jaxpr, with what solvers need to know about it. Equal fingerprints mean equal programs."""
+
+    fingerprint: str
+    jaxpr: Any = field(compare=False, repr=False)
+    reads: frozenset[str] = field(compare=False)  # fields of `Point`, and "extra"
+    operations: frozenset[str] = field(compare=False)  # primitives applied to anything but constants
+    cost: int = field(compare=False)  # rough count of arithmetic operations
+
+
+class Traced(eqx.Module):
+    """A function of a `Point`, and perhaps of one extra array, that gives one array."""
+
+    constants: list[Array | None]
+    program: Program = eqx.field(static=True)
+
+    def __call__(self, point: Point, *extra: Array) -> Array:
+        jaxpr = self.program.jaxpr
+        pairs = zip((*self.constants, *point, *extra), jaxpr.invars, strict=True)
+        return jax.core.eval_jaxpr(jaxpr, (), *(_cast(value, slot.aval) for value, slot in pairs))[0]
+
+    def reads(self, *names: str) -> bool:
+        return not self.program.reads.isdisjoint(names)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.program.jaxpr.outvars[0].aval.shape
+
+    @property
+    def is_constant(self) -> bool:
+        return not self.program.reads
+
+    @property
+    def follows_path(self) -> bool:
+        return self.reads("x", "accrued", "discount")
+
+    @property
+    def may_jump(self) -> bool:
+        return not self.program.operations.isdisjoint(_JUMPS | {"to_integer"})
+
+    @property
+    def is_piecewise(self) -> bool:
+        return self.may_jump or not self.program.operations.isdisjoint(_KINKS)
+
+    @property
+    def is_elementwise(self) -> bool:
+        """Whether output `i` is sure to read no component of the state but `i`."""
+        return self.program.operations <= _ELEMENTWISE
+
+
+def trace(function: Callable[..., Array], inputs: Any, dimension: int, *extra: Any) -> Traced:
+    """Trace `function(inputs, point, *extra)`. New values in `inputs` give an equal program."""
+    leaves, structure = jax.tree.flatten(inputs)
+    scalar = jax.ShapeDtypeStruct((), jnp.result_type(float))
+    point = Point(scalar, jax.ShapeDtypeStruct((dimension,), scalar.dtype), scalar, scalar)
+    closed = jax.make_jaxpr(lambda leaves, *rest: function(structure.unflatten(leaves), *rest))(
+        leaves, point, *extra
+    )
+    constants, jaxpr = [*closed.consts, *leaves], closed.jaxpr
+    if closed.consts:  # arrays and tracers that the function closed over become inputs too
+
+        def opened(consts: list[Array], *rest: Any) -> Any:
+            return jax.core.eval_jaxpr(closed.jaxpr, consts, *jax.tree.leaves(rest))
+
+        jaxpr = jax.make_jaxpr(opened)(list(closed.consts), leaves, point, *extra).jaxpr
+    variables = jaxpr.invars[len(constants) :]
+    live = _needed(jaxpr)
+    names = (*Point._fields, *("extra" for _ in extra))
+    program = Program(
+        _fingerprint(jaxpr),
+        jaxpr,
+        frozenset(name for name, slot in zip(names, variables, strict=True) if slot in live),
+        frozenset(_operations_on(jaxpr, set(variables))),
+        sum(map(_cost, _equations(jaxpr))),
+    )
+    # Unused numbers are dropped, since each leaf adds to the cost of calling compiled code.
+    kept = [value if slot in live else None for value, slot in zip(constants, jaxpr.invars, strict=False)]
+    return Traced(kept, program)
+
+
+def _cast(value: Any, slot: Any) -> Array:
+    if value is None:
+        return jnp.zeros(slot.shape, slot.dtype)
+    is_ready = isinstance(value, jax.Array) and value.dtype == slot.dtype
+    return value if is_ready else jnp.asarray(value, slot.dtype)
+
+
+def _variables(atoms: Any) -> set[Any]:
+    return {atom for atom in atoms if not isinstance(atom, Literal)}
+
+
+def _equations(jaxpr: Any) -> Iterator[Any]:
+    for equation in jaxpr.eqns:
+        yield equation
+        for inner in jaxprs_in_params(equation.params):
+            yield from _equations(inner)
+
+
+def _needed(jaxpr: Any) -> set[Any]:
+    """The variables that the outputs are computed from."""
+    needed = _variables(jaxpr.outvars)
+    for equation in reversed(jaxpr.eqns):
+        if not needed.isdisjoint(equation.outvars):
+            needed |= _variables(equation.invars)
+    return needed
+
+
+def _operations_on(jaxpr: Any, reached: set[Any]) -> Iterator[str]:
+    """The primitives that lie between the variables in `reached` and the outputs."""
+    needed = _needed(jaxpr)
+    for equation in jaxpr.eqns:
+        if reached.isdisjoint(_variables(equation.invars)) or needed.isdisjoint(equation.outvars):
+            continue
+        reached |= set(equation.outvars)
+        name, inner = equation.primitive.name, list(jaxprs_in_params(equation.params))
+        if name == "custom_jvp_call":
+            # Its author vouches for its derivative, whatever branches compute it (softplus, relu).
+            inside = _operations_on(inner[0], set(inner[0].invars))
+            yield from ("max" if operation in _JUMPS else operation for operation in inside)
+        elif inner:
+            for body in inner:
+                yield from _operations_on(body, set(body.invars))
+        elif name == "convert_element_type" and np.dtype(equation.params["new_dtype"]).kind in "biu":
+            yield "to_integer"
+        else:
+            yield name
+
+
+def _cost(equation: Any) -> int:
+    size = sum(math.prod(getattr(slot.aval, "shape", ())) for slot in equation.outvars)
+    if equation.primitive.name == "dot_general":
+        (contracted, _), _ = equation.params["dimension_numbers"]
+        return size * math.prod(equation.invars[0].aval.shape[axis] for axis in contracted)
+    return size
+
+
+def _fingerprint(jaxpr: Any) -> str:
+    digest = hashlib.sha256(str(jaxpr).encode())
+    # The printed form hides the arrays that an inner `jit` closed over.
+    for equation in _equations(jaxpr):
+        for inner in jax.tree.leaves(equation.params):
+            for array in getattr(inner, "consts", ()):
+                digest.update(np.asarray(array).tobytes())
+    return digest.hexdigest()

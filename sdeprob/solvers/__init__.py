@@ -1,0 +1,1 @@
+"""The solvers, the refiner that sizes them, and the choice among them."""

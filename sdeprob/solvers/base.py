@@ -1,0 +1,89 @@
+"""What every solver offers the refiner."""
+
+import abc
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple, Self
+
+from sdeprob.arrays import Array
+from sdeprob.laws.quantiles import QuantileFunction
+from sdeprob.problem.problem import Problem
+
+Report = Callable[[float], Any]  # called with each further share of the work that is done
+
+
+class Task(NamedTuple):
+    problem: Problem
+    starts: Array  # shape (n, d)
+    tol: float
+    key: Array
+    is_traced: bool = False
+
+
+class Attempt(NamedTuple):
+    """The outcome of one run at fixed sizes. Arrays have one row for each start."""
+
+    law: QuantileFunction
+    errors: dict[str, Array]  # by source, in the measure of `distance`
+    bias: Array  # as in `Estimate`
+    draws: Array | None = None
+    findings: Any = None  # whatever else helps the same solver choose its next sizes
+
+    @property
+    def error(self) -> Array:
+        return sum(self.errors.values())
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Solver(abc.ABC):
+    """A method and its sizes. A size left as `None` is chosen to meet the tolerance.
+
+    Work is counted in nominal seconds on two CPU cores, computed from sizes and never from a clock,
+    so that results repeat.
+    """
+
+    @abc.abstractmethod
+    def _objection(self, task: Task) -> str | None:
+        """Why this solver cannot take the task, found without allocating."""
+
+    @abc.abstractmethod
+    def _first(self, task: Task, budget: float) -> Self:
+        """The sizes to try first, all filled in."""
+
+    @abc.abstractmethod
+    def _seconds(self, task: Task) -> float:
+        """The work of one run."""
+
+    @abc.abstractmethod
+    def _run(self, task: Task, report: Report) -> Attempt:
+        """Solve at these sizes."""
+
+    @abc.abstractmethod
+    def _next(self, given: Self, task: Task, attempt: Attempt, budget: float) -> Self | None:
+        """Better sizes that keep the user's `given` ones and fit the work left, if there are any."""
+
+    @abc.abstractmethod
+    def _advice(self, given: Self, task: Task, attempt: Attempt) -> str:
+        """What to change, when the last attempt missed the tolerance."""
+
+    def _describe(self) -> dict[str, Any]:
+        """The solver as JSON, for files."""
+        return {"name": type(self).__name__, "arguments": self._arguments()}
+
+    @classmethod
+    def _from_arguments(cls, arguments: dict[str, Any]) -> Self:
+        return cls(**arguments)
+
+    def _arguments(self) -> dict[str, Any]:
+        values = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+        return {name: value for name, value in values.items() if value is not None}
+
+    def _check(self, check: Callable[..., Any], *names: str, **limits: Any) -> None:
+        """Check and normalise the arguments that were given."""
+        for name in names:
+            if getattr(self, name) is not None:
+                object.__setattr__(self, name, check(name, getattr(self, name), **limits))
+
+    def __repr__(self) -> str:
+        shown = (f"{name}={value:g}" if isinstance(value, float) else f"{name}={value}" for name, value in self._arguments().items())
+        return f"{type(self).__name__}({', '.join(shown)})"

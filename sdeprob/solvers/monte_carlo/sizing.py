@@ -1,0 +1,219 @@
+"""Choosing Monte Carlo's sizes: a first guess, then what each run's errors ask for."""
+
+import math
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from sdeprob.arrays import Array
+from sdeprob.errors import ModelError, SolverError
+from sdeprob.paths.chunks import chunk_size, step_seconds
+from sdeprob.paths.scheme import Scheme
+from sdeprob.problem.problem import Problem
+from sdeprob.problem.tracing import Point
+from sdeprob.solvers.base import Attempt, Task
+from sdeprob.solvers.monte_carlo.sampling import Findings, Sizes
+
+FEWEST_PATHS = 16
+_PILOT_PATHS = 8192
+_MOST_DRAWS = 10**7
+_MOST_TO_FIND_RARE_EVENTS = 2**20
+_FIRST_STEPS = 46  # twice a prime, so that no round period hides between the steps of both twins
+_STEP_SHARE, _CUT_SHARE = 0.3, 0.1  # of the tolerance
+_DRAW_SECONDS, _LOOP_SECONDS = 3e-7, 5e-6
+
+
+class Pace(NamedTuple):
+    """Rates at the starts."""
+
+    discount: float
+    drift: float
+
+
+def seconds(sizes: Sizes, task: Task, scheme: Scheme) -> float:
+    draws, size = sizes.paths * len(task.starts), chunk_size(task.problem)
+    per_step = max(size * step_seconds(task.problem, scheme), _LOOP_SECONDS)
+    return math.ceil(draws / size) * per_step * sizes.steps + draws * _DRAW_SECONDS
+
+
+def first(given: Sizes, task: Task, scheme: Scheme, budget: float) -> Sizes:
+    problem = task.problem
+    if task.is_traced:
+        return _fixed(given, problem)
+    pace = _pace(task)
+    if problem.horizon is None and not problem.absorbers and problem.has_constant_discount and pace.discount <= 0:
+        raise ModelError(f"With no horizon, discount_rate must be positive; got {pace.discount:g}.")
+    until = None
+    if problem.horizon is None:
+        # What depends on the clock alone can start late, and shows nothing of that before.
+        lifetimes = 5 if problem.noise is not None and not problem.reads("t") else 30
+        until = given.until or _tidy(lifetimes / pace.discount if pace.discount > 0 else 1.0)
+    span = _span(problem, until)
+    pilot = min(_PILOT_PATHS, max(_MOST_DRAWS // 16 // len(task.starts), FEWEST_PATHS))
+    plain_steps = _FIRST_STEPS * (1 if problem.noise is not None else 8)
+    sizes = Sizes(
+        given.paths or (pilot if problem.is_random else 1),
+        given.steps or plain_steps,
+        until,
+        given.growth or _growth(span, pace.discount, math.inf),
+    )
+    stable = span * pace.drift / 0.9  # the twin's double steps must be stable too
+    if given.steps is None and stable * _last_step(sizes.growth) > sizes.steps:
+        if stable > 4 * plain_steps:
+            sizes = sizes._replace(growth=given.growth or 1.0)
+        wanted = _even(stable * _last_step(sizes.growth))
+        if given.paths is None:
+            sizes = _affordable(sizes._replace(steps=wanted), "paths", task, scheme, budget / 8, min(sizes.paths, 256))
+        sizes = _affordable(sizes._replace(steps=wanted), "steps", task, scheme, budget / 8, plain_steps)
+    return sizes
+
+
+def improved(sizes: Sizes, given: Sizes, task: Task, scheme: Scheme, attempt: Attempt, budget: float) -> Sizes | None:
+    """Mend the biases on few paths, and only then buy many."""
+    findings: Findings = attempt.findings
+    if findings.failure is not None:
+        finer = sizes._replace(steps=4 * sizes.steps)
+        if given.steps or seconds(finer, task, scheme) > budget / 10:
+            raise SolverError(findings.failure())
+        return finer
+
+    most_paths = sizes.paths
+    if given.paths is None and task.problem.is_random:
+        most = sizes._replace(paths=max(_MOST_DRAWS // len(task.starts), sizes.paths))
+        most_paths = _affordable(most, "paths", task, scheme, budget, sizes.paths).paths
+    errors = attempt.errors
+    # Biases far below the least sampling error within reach are not worth their cost.
+    floor = errors["sampling"].max() * math.sqrt(sizes.paths / most_paths)
+    goal = min(task.tol, 2.4 * (task.tol - floor)) if floor < 0.9 * task.tol else floor
+
+    better = _less_biased(sizes, given, task, attempt, goal)
+    if better != sizes:
+        fitted = _affordable(better, "steps", task, scheme, budget, sizes.steps)
+        if seconds(fitted, task, scheme) <= budget and fitted.steps >= min(better.steps, 1.4 * sizes.steps):
+            return fitted
+
+    if errors["unseen outcomes"].any():
+        wanted = min(16 * sizes.paths, _MOST_TO_FIND_RARE_EVENTS)
+    else:
+        room = np.maximum(task.tol - (attempt.error - errors["sampling"]), task.tol / 2)
+        factor = 1.2 * np.max(errors["sampling"] / room) ** 2
+        # Go in stages, since each larger run can reveal a bias that the last one could not resolve.
+        wanted = math.ceil(sizes.paths * (30 if factor > 60 else max(factor, 1.5 * (factor > 0.6))))
+    paths = min(-(-wanted // 64) * 64, most_paths)
+    return sizes._replace(paths=paths) if paths > 1.2 * sizes.paths else None
+
+
+def advice(sizes: Sizes, given: Sizes, attempt: Attempt) -> str:
+    source = max(attempt.errors, key=lambda name: attempt.errors[name].max())
+    size = {"time step": "steps", "horizon cut": "until"}.get(source, "paths")
+    text = f"Raise {size}, or leave it out." if getattr(given, size) else "Raise budget or tol."
+    if size == "paths" and given.paths is None and sizes.paths * len(attempt.error) > 0.8 * _MOST_DRAWS:
+        text = "Raise tol, or ask for more with solver=sp.MonteCarlo(paths=...)."
+    if source == "unseen outcomes":
+        return f"All {sizes.paths} paths gave one return, but the model may allow others that are rarer. {text}"
+    if source == "horizon cut":
+        share = 100 * attempt.findings.unfinished
+        return f"At the cut {share:.3g}% of paths were unfinished, and the return had not settled. Give a horizon or more discount. {text}"
+    if source == "sampling" and attempt.errors[source].max() * math.sqrt(sizes.paths) > 30:
+        return f"The law has a heavy tail or a rare large outcome; central quantiles are better than this. {text}"
+    return text
+
+
+def _less_biased(sizes: Sizes, given: Sizes, task: Task, attempt: Attempt, goal: float) -> Sizes:
+    problem, findings = task.problem, attempt.findings
+    step, cut = attempt.errors["time step"].max(), np.max(attempt.errors.get("horizon cut", 0.0))
+    discount, until = _pace(task).discount, sizes.until
+    if until is not None and given.until is None:
+        is_quiet = attempt.errors["unseen outcomes"].any() and findings.weight > 1e-12
+        # Unstable steps look like a return that does not settle, so they are mended first.
+        if (cut > _CUT_SHARE * goal or is_quiet) and (step < 0.5 or step < cut == math.inf or given.steps):
+            if findings.is_growing and discount > 0 and findings.weight < 1e-15:
+                raise SolverError(
+                    "The return diverges: rewards grow faster than the discount shrinks them. "
+                    "Raise discount_rate, or give a horizon."
+                )
+            if until * max(discount, 1e-12) < 300:
+                until = _tidy(until * (1.6 if findings.weight < 0.02 else 4))
+        elif findings.unfinished == 0 and 0 < 8 * findings.last_end < until:
+            until = _tidy(2 * findings.last_end)
+
+    growth, steps = sizes.growth, sizes.steps
+    if given.growth is None:
+        proposed = _growth(_span(problem, until), discount, findings.typical_end)
+        if problem.absorbers and not 1 / 3 < proposed / growth < 3 and step > _STEP_SHARE * goal:
+            growth = proposed
+        elif until != sizes.until and (growth > 1 or problem.absorbers):
+            growth = _tidy(max(growth * until / sizes.until, 1))
+    if given.steps is None:
+        if until is not None and until > sizes.until:
+            steps *= min(until / sizes.until, math.log1p(growth) / math.log1p(sizes.growth) if growth > sizes.growth else math.inf)
+        if step > _STEP_SHARE * goal and (cut < 10 * step or until == sizes.until or step > 0.1):
+            steps *= min(max(1.1 * math.sqrt(step / (_STEP_SHARE * goal)), 1.5), 4)
+        steps = sizes.steps if steps == sizes.steps else _even(steps)
+    return Sizes(sizes.paths, steps, until, growth)
+
+
+def _fixed(given: Sizes, problem: Problem) -> Sizes:
+    needs_cut = problem.horizon is None and not (problem.discount_rate is not None and problem.has_constant_discount)
+    needed = {"paths": problem.is_random, "steps": True, "until": needs_cut}
+    if missing := [name for name, is_needed in needed.items() if is_needed and getattr(given, name) is None]:
+        raise SolverError(
+            f"Under jit, vmap or grad the solver's sizes must be fixed, and it lacks {' and '.join(missing)}. "
+            "Evaluate once outside the transformation and pass solver=returns.solver, "
+            f"or give sp.MonteCarlo({', '.join(f'{name}=...' for name in missing)})."
+        )
+    return given._replace(paths=given.paths or 1, growth=given.growth or (4.0 if problem.horizon is None else 1.0))
+
+
+def _affordable(sizes: Sizes, name: str, task: Task, scheme: Scheme, budget: float, least: int) -> Sizes:
+    """The sizes, with one of them lowered to fit the budget."""
+    share = min(max(budget, 0) / seconds(sizes, task, scheme), 1)
+    return sizes._replace(**{name: max(int(getattr(sizes, name) * share) // 2 * 2, least)})
+
+
+def _span(problem: Problem, until: float | None) -> float:
+    return float(problem.horizon - problem.t0) if problem.horizon is not None else until or 0.0
+
+
+def _growth(span: float, discount: float, typical_end: float) -> float:
+    """Steps grow once most of the return has been decided."""
+    return _tidy(max(span * discount / 1.5, span / (2 * typical_end), 1))
+
+
+def _last_step(growth: float) -> float:
+    """The last step over the mean one."""
+    return growth * math.log(growth) / (growth - 1) if growth > 1 else 1.0
+
+
+def _even(steps: float) -> int:
+    return 2 * math.ceil(steps / 2)
+
+
+def _tidy(value: float) -> float:
+    return float(f"{value:.3g}")
+
+
+def _pace(task: Task) -> Pace:
+    picked = task.starts[np.linspace(0, len(task.starts) - 1, 4).astype(int)]
+    discount, drift = (np.nan_to_num(rate, nan=0.0, posinf=0.0) for rate in _rates(task.problem, picked))
+    return Pace(float(discount.min()), float(drift.max()))
+
+
+@jax.jit
+def _rates(problem: Problem, starts: Array) -> tuple[Array, Array]:
+    """The discount rate, and the largest eigenvalue of the drift's Jacobian by power iteration."""
+
+    def at(x: Array) -> tuple[Array, Array]:
+        point = problem.confined(Point(problem.t0, x))
+
+        def stretch(direction: Array, _: None) -> tuple[Array, Array]:
+            image = jax.jvp(lambda x: problem.declared_drift(point._replace(x=x)), (point.x,), (direction,))[1]
+            size = abs(image).max()
+            return image / size, jnp.log(size)
+
+        logs = jax.lax.scan(stretch, np.cos(np.arange(problem.dimension)), length=12)[1]
+        return problem.rate(point), jnp.exp(logs[4:].mean())
+
+    return jax.vmap(at)(starts)

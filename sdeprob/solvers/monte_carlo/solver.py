@@ -1,0 +1,111 @@
+"""The Monte Carlo solver's public face."""
+
+import dataclasses
+from typing import Any, Self
+
+from sdeprob.arrays import positive_number, whole_number
+from sdeprob.paths.scheme import Platen, Scheme
+from sdeprob.solvers.base import Attempt, Report, Solver, Task
+from sdeprob.solvers.monte_carlo import sizing
+from sdeprob.solvers.monte_carlo.sampling import Sizes, sample
+
+MOST_DRAWS = 2**26
+MOST_STEPS = 2**30
+
+
+@dataclasses.dataclass(frozen=True, repr=False, kw_only=True)
+class MonteCarlo(Solver):
+    """Simulates paths. It takes every model, in any dimension; each further digit costs a hundredfold.
+
+    The step is Platen's, of weak order 2, with Brownian bridges at boundaries. A twin of each path
+    takes double steps through the same noise, and the distance between their laws estimates the bias.
+
+    Args:
+        paths: The number of paths from each start.
+        steps: The number of steps of each path.
+        integrator: A Diffrax SDE solver to step with instead. The law stays the same.
+        until: With no horizon, for how long paths are followed. The rest of the return is
+            extrapolated, and counted in the error.
+        growth: The last step's length over the first's.
+    """
+
+    paths: int | None = None
+    steps: int | None = None
+    integrator: Any = None
+    until: float | None = None
+    growth: float | None = None
+
+    def __post_init__(self) -> None:
+        self._check(whole_number, "paths", "steps")
+        self._check(positive_number, "until", "growth")
+        if self.growth is not None and self.growth < 1:
+            raise ValueError(f"growth must be at least 1, which gives equal steps; got {self.growth:g}.")
+        if self.integrator is not None and not isinstance(self.integrator, _Unavailable):
+            from sdeprob.paths.diffrax_bridge import check_integrator
+
+            check_integrator(self.integrator)
+
+    @property
+    def _scheme(self) -> Scheme:
+        if self.integrator is None:
+            return Platen()
+        from sdeprob.paths.diffrax_bridge import DiffraxScheme
+
+        return DiffraxScheme(self.integrator)
+
+    @property
+    def _sizes(self) -> Sizes:
+        return Sizes(self.paths, self.steps, self.until, self.growth)
+
+    def _with(self, sizes: Sizes) -> Self:
+        return dataclasses.replace(self, **sizes._asdict())
+
+    def _objection(self, task: Task) -> str | None:
+        draws = len(task.starts) * (self.paths or sizing.FEWEST_PATHS)
+        if draws > MOST_DRAWS:
+            return f"paths times starts is {draws:.3g}, and the limit is {MOST_DRAWS:.3g}; lower paths, or split x0"
+        if (self.steps or 0) > MOST_STEPS:
+            return f"steps is {self.steps:.3g}, and the limit is {MOST_STEPS:.3g}"
+        if isinstance(self.integrator, _Unavailable):
+            return f"a file does not hold the integrator {self.integrator} itself; pass it again as integrator="
+        return self._scheme.objection(task.problem)
+
+    def _first(self, task: Task, budget: float) -> Self:
+        return self._with(sizing.first(self._sizes, task, self._scheme, budget))
+
+    def _seconds(self, task: Task) -> float:
+        return sizing.seconds(self._sizes, task, self._scheme)
+
+    def _run(self, task: Task, report: Report) -> Attempt:
+        return sample(task, self._sizes, self._scheme, report)
+
+    def _next(self, given: Self, task: Task, attempt: Attempt, budget: float) -> Self | None:
+        sizes = sizing.improved(self._sizes, given._sizes, task, self._scheme, attempt, budget)
+        return None if sizes is None else self._with(sizes)
+
+    def _advice(self, given: Self, task: Task, attempt: Attempt) -> str:
+        return sizing.advice(self._sizes, given._sizes, attempt)
+
+    def _arguments(self) -> dict[str, Any]:
+        arguments = super()._arguments()
+        if self.integrator is not None and not isinstance(self.integrator, _Unavailable):
+            arguments["integrator"] = f"{type(self.integrator).__name__}()"
+        return arguments
+
+    @classmethod
+    def _from_arguments(cls, arguments: dict[str, Any]) -> Self:
+        if "integrator" not in arguments:
+            return cls(**arguments)
+        import diffrax
+
+        name = arguments["integrator"]
+        kind = getattr(diffrax, name.removesuffix("()"), None)
+        try:
+            is_solver = isinstance(kind, type) and issubclass(kind, diffrax.AbstractSolver)
+            return cls(**{**arguments, "integrator": kind() if kind and is_solver else _Unavailable(name)})
+        except TypeError:  # it took arguments, which the file lacks
+            return cls(**{**arguments, "integrator": _Unavailable(name)})
+
+
+class _Unavailable(str):
+    """The name of an integrator that a file mentions, and that Diffrax cannot supply."""
