@@ -51,9 +51,9 @@ def root(value: Array) -> Array:
 def count_below(rows: Array, values: Array, *, inclusive: bool) -> Array:
     """`searchsorted` along the last axis, for rows and values that share their leading axes."""
     xp = namespace(rows, values)
-    if rows.ndim == 1:
-        return xp.searchsorted(rows, values, side="right" if inclusive else "left")
     size = rows.shape[-1]
+    if rows.size == size:
+        return xp.searchsorted(rows.reshape(-1), values, side="right" if inclusive else "left")
     count = xp.zeros(values.shape, int)
     for bit in reversed(range(size.bit_length())):
         trial = xp.minimum(count + (1 << bit), size)

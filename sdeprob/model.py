@@ -62,7 +62,9 @@ class Model(Declaration):
         arguments = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
         keys = arguments.pop("_layout").keys
         for name in changes.keys() - {*arguments, "discount_factor"}:
-            raise ModelError(f"replace got {name!r}, which is no argument of Model. {values.suggestion(name, arguments)}")
+            raise ModelError(
+                f"replace got {name!r}, which is no argument of Model. {values.suggestion(name, arguments)}"
+            )
         if "discount_factor" in changes:
             del arguments["discount_rate"]
         arguments |= changes
@@ -107,7 +109,9 @@ class Model(Declaration):
         if outcome.complaint:
             warnings.warn(outcome.complaint, AccuracyWarning, stacklevel=2)
         attempt, error = outcome.attempt, outcome.attempt.error
-        estimate = Estimate(attempt.law, attempt.bias, error, error <= tol, attempt.draws, task.starts, self._layout.names)
+        estimate = Estimate(
+            attempt.law, attempt.bias(), error, error <= tol, attempt.draws, task.starts, self._layout.names
+        )
         return Returns(estimate.reshape(starts.shape[:-1]), outcome.solver)
 
     def simulate(self, times: Any, *, paths: int, x0: Any = None, seed: Any = 0) -> Paths:
@@ -115,7 +119,9 @@ class Model(Declaration):
         paths, starts, key = whole_number("paths", paths), self._starts(x0), key_words(seed)
         with self._problem(starts, key, times) as (problem, traced):
             if traced:
-                raise SolverError("simulate chooses its own steps, so it cannot run under jit, vmap or grad: use to_diffrax.")
+                raise SolverError(
+                    "simulate chooses its own steps, so it cannot run under jit, vmap or grad: use to_diffrax."
+                )
             return simulate(problem, starts, times, paths, key)
 
     def generator(self, f: Callable[..., Any]) -> Callable[..., Array]:
@@ -125,7 +131,9 @@ class Model(Declaration):
         """
         return generator_of(self, build_problem(self._closed()), f)
 
-    def to_diffrax(self, brownian_path: Any, *, calculus: Literal["ito", "stratonovich"] | None = None) -> Any:
+    def to_diffrax(
+        self, brownian_path: Any, *, calculus: Literal["ito", "stratonovich"] | None = None
+    ) -> Any:
         """The state's drift and diffusion as terms for `diffeqsolve`, without boundaries or rewards.
 
         Args:

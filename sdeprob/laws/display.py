@@ -35,7 +35,9 @@ def summary(estimate: Estimate) -> "pd.DataFrame":
 
 
 def as_text(estimate: Estimate, solver: str) -> str:
-    return "\n".join([_title(estimate), *("  " + line for line in aligned(_rows(estimate))), *_notes(estimate, solver)])
+    return "\n".join(
+        [_title(estimate), *("  " + line for line in aligned(_rows(estimate))), *_notes(estimate, solver)]
+    )
 
 
 def as_html(estimate: Estimate, solver: str) -> str:
@@ -73,7 +75,11 @@ def _rows(estimate: Estimate) -> list[list[str]]:
     shown = estimate.reshape((size,)).select(slice(_MOST_ROWS))
     columns = statistics(shown)
     rows = [["start", *columns, "error"]] + [
-        [label, *(rounded(value[row], bar[row]) for value, bar in columns.values()), f"{shown.error[row]:.2g}"]
+        [
+            label,
+            *(rounded(value[row], bar[row]) for value, bar in columns.values()),
+            f"{shown.error[row]:.2g}",
+        ]
         for row, label in enumerate(shown.start_labels())
     ]
     return rows + [[f"and {size - _MOST_ROWS} more"] + [""] * (len(columns) + 1)] * (size > _MOST_ROWS)

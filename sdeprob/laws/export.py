@@ -18,7 +18,11 @@ def returns_to_arviz(estimate: Estimate, solver: str) -> Any:
     if draws is None or draws.shape[-1] < _CHAINS:
         draws = estimate.law.quantile(np.random.default_rng(0).random((*estimate.shape, _FRESH_DRAWS)))
     dims, coords = start_axes(estimate.starts, estimate.names)
-    attrs = {"solver": solver, "error": float(estimate.error.max()), "converged": int(estimate.converged.all())}
+    attrs = {
+        "solver": solver,
+        "error": float(estimate.error.max()),
+        "converged": int(estimate.converged.all()),
+    }
     return posterior({"returns": (dims, np.moveaxis(draws[..., :_MOST_DRAWS], -1, 0))}, coords, attrs)
 
 
@@ -46,7 +50,10 @@ def posterior(
     length = count // chains
     dataset = xr.Dataset(
         {
-            name: (["chain", "draw", *dims], draws[: chains * length].reshape(chains, length, *draws.shape[1:]))
+            name: (
+                ["chain", "draw", *dims],
+                draws[: chains * length].reshape(chains, length, *draws.shape[1:]),
+            )
             for name, (dims, draws) in variables.items()
         },
         {"chain": np.arange(chains), "draw": np.arange(length), **coords},

@@ -69,7 +69,9 @@ def crossing_chance(problem: Problem, start: Point, end: Point, length: Array) -
     return jnp.exp(-_least(exponents))
 
 
-def crossing(problem: Problem, start: Point, end: Point, length: Array, luck: Luck) -> tuple[Array, Array, Array]:
+def crossing(
+    problem: Problem, start: Point, end: Point, length: Array, luck: Luck
+) -> tuple[Array, Array, Array]:
     """Given a crossing: which absorber, after what share of the step, and at what state."""
     ranks, shares, states = [], [], []
     for absorber in problem.absorbers:
@@ -112,9 +114,7 @@ def _passage_share(before: Array, after: Array, variance: Array, luck: Luck) -> 
     jitter = variance * ndtri(luck.timing[0] / 2) ** 2 / 2
     larger = product + jitter + root(jitter * (jitter + 2 * product))
     early = luck.timing[1] * (larger + product) <= larger
-    return jnp.where(
-        early, divide(before**2, before**2 + larger), divide(larger, larger + after**2)
-    )
+    return jnp.where(early, divide(before**2, before**2 + larger), divide(larger, larger + after**2))
 
 
 def _projected(problem: Problem, absorber: Absorber, point: Point) -> Array:

@@ -37,20 +37,20 @@ def step_seconds(problem: Problem, scheme: Scheme) -> float:
 
 
 def walk_chunks(
-    walk: Walk, starts: np.ndarray, paths: int, scheme: Scheme, observe: Observer, size: int
+    walk: Walk, starts: np.ndarray, paths: range, scheme: Scheme, observe: Observer, size: int
 ) -> Iterator[tuple[slice, Any]]:
-    """Each chunk's place among all `len(starts) * paths` paths, and its observations, in float64.
+    """Each chunk's place among all `len(starts) * len(paths)` paths, and its observations, in float64.
 
     Every start gets the same random numbers, so that differences between starts are sharp.
     """
-    total, device = len(starts) * paths, jax.config.jax_default_device
+    total, device = len(starts) * len(paths), jax.config.jax_default_device
     with jax.enable_x64(True):
         walk = jax.device_put(walk)
 
     def run(first: int) -> tuple[slice, Any]:
-        start, path = np.divmod(np.minimum(np.arange(first, first + size), total - 1), paths)
+        start, path = np.divmod(np.minimum(np.arange(first, first + size), total - 1), len(paths))
         with jax.enable_x64(True), jax.default_device(device):  # both settings belong to a thread
-            seen = walk_chunk(walk, starts[start].T, path.astype(np.uint32), scheme, observe)
+            seen = walk_chunk(walk, starts[start].T, (path + paths.start).astype(np.uint32), scheme, observe)
         used = min(size, total - first)
         return slice(first, first + used), jax.tree.map(lambda array: np.asarray(array)[..., :used], seen)
 

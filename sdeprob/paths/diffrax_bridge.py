@@ -29,7 +29,9 @@ def to_terms(problem: Problem, brownian_path: Any, *, stratonovich: bool) -> dif
     def at(t: Array, state: Any) -> Point:
         return problem.floored(Point(t, layout.flatten("y0", state)))
 
-    drift = diffrax.ODETerm(lambda t, y, _: layout.unflatten(problem.drift(at(t, y), stratonovich=stratonovich)))
+    drift = diffrax.ODETerm(
+        lambda t, y, _: layout.unflatten(problem.drift(at(t, y), stratonovich=stratonovich))
+    )
     if noise is None:
         return drift
     shape = getattr(getattr(brownian_path, "shape", None), "shape", None)
@@ -56,7 +58,11 @@ def from_terms(terms: Any, layout: Layout, args: Any) -> tuple[OfTimeAndState, O
             continue
         if not isinstance(getattr(term, "control", None), diffrax.AbstractBrownianPath):
             raise ModelError(f"terms may hold ODETerms, and ControlTerms on Brownian paths; got {term!r}.")
-        shared = [group for group in groups if eqx.tree_equal(_keys_as_data(group[0].control), _keys_as_data(term.control))]
+        shared = [
+            group
+            for group in groups
+            if eqx.tree_equal(_keys_as_data(group[0].control), _keys_as_data(term.control))
+        ]
         if shared:
             shared[0].append(term)
         else:

@@ -39,7 +39,12 @@ def channels(problem: Problem, scheme: Scheme) -> Channels:
 
 @partial(jax.jit, static_argnames=("scheme", "observe", "fixed_marks"))
 def walk_chunk(
-    walk: Walk, starts: Array, paths: Array, scheme: Scheme, observe: Observer, fixed_marks: tuple[int, ...] = ()
+    walk: Walk,
+    starts: Array,
+    paths: Array,
+    scheme: Scheme,
+    observe: Observer,
+    fixed_marks: tuple[int, ...] = (),
 ) -> Any:
     """Observations with axes `(mark, twin, ..., path)`, where twin 0 is the fine path.
 
@@ -59,7 +64,9 @@ def walk_chunk(
         early, late = times[1] - times[0], times[2] - times[1]
         fine = advance(problem, scheme, twins[0], times[0], early, first, luck)
         fine = advance(problem, scheme, fine, times[1], late, second, luck)
-        return fine, advance(problem, scheme, twins[1], times[0], early + late, merged(first, second, early, late), luck)
+        return fine, advance(
+            problem, scheme, twins[1], times[0], early + late, merged(first, second, early, late), luck
+        )
 
     def body(pair: Array, carry: Any) -> Any:
         twins, drawn = carry

@@ -59,7 +59,9 @@ class Paths:
         panels = [*zip(self._layout.names, np.moveaxis(self._flat, -1, 0), strict=True)][: _MOST_PANELS - 1]
         panels.append(("accrued return", self.accrued))
         order = np.argsort(self.times)
-        figure, rows = plt.subplots(len(panels), sharex=True, figsize=(7, 1.8 * len(panels)), layout="constrained")
+        figure, rows = plt.subplots(
+            len(panels), sharex=True, figsize=(7, 1.8 * len(panels)), layout="constrained"
+        )
         for axes, (name, values) in zip(rows, panels, strict=True):
             lines = values.reshape(-1, len(order))
             shown = lines[:: max(len(lines) // _MOST_LINES, 1)][:_MOST_LINES]
@@ -82,7 +84,9 @@ class Paths:
 
     def __repr__(self) -> str:
         *batch, paths, times = self.accrued.shape
-        return f"Paths({paths} paths at {times} times" + (f", from starts of shape {tuple(batch)})" if batch else ")")
+        return f"Paths({paths} paths at {times} times" + (
+            f", from starts of shape {tuple(batch)})" if batch else ")"
+        )
 
 
 def simulate(problem: Problem, starts: np.ndarray, times: Any, paths: int, key: Array) -> Paths:
@@ -90,13 +94,17 @@ def simulate(problem: Problem, starts: np.ndarray, times: Any, paths: int, key: 
     flat_starts = starts.reshape(-1, problem.dimension)
     numbers = len(flat_starts) * paths * len(times) * (problem.dimension + 1)
     if numbers > MOST_NUMBERS:
-        raise ValueError(f"simulate would return {numbers:.3g} numbers, and its limit is {MOST_NUMBERS:.3g}: lower paths or times.")
+        raise ValueError(
+            f"simulate would return {numbers:.3g} numbers, and its limit is {MOST_NUMBERS:.3g}: lower paths or times."
+        )
     elapsed, order = np.unique(times - problem.t0, return_inverse=True)
     step = _accurate_step(problem, flat_starts, elapsed, key)
     walk = _walk(problem, elapsed, step, key)
     values = _run(walk, flat_starts, paths, twins=1)[:, 0]
     if not np.isfinite(values).all():
-        raise SolverError(explain_failure(walk, flat_starts, paths, Platen(), np.isfinite(values).all((0, 1))))
+        raise SolverError(
+            explain_failure(walk, flat_starts, paths, Platen(), np.isfinite(values).all((0, 1)))
+        )
     values = np.moveaxis(values[order], -1, 0).reshape(*starts.shape[:-1], paths, len(times), -1)
     return Paths(times, values[..., -1], values[..., :-1], starts, problem.layout)
 
@@ -110,7 +118,9 @@ def _checked_times(problem: Problem, times: Any) -> np.ndarray:
     for end in (first, last):  # jnp.linspace gives its ends in float32
         exact[np.isclose(exact, end, rtol=2e-7 if given.dtype == np.float32 else 1e-14, atol=0)] = end
     if exact.min() < first or exact.max() > last:
-        raise ValueError(f"times must lie from t0 = {first:g} to the horizon, {last:g}; got {exact.min():g} to {exact.max():g}.")
+        raise ValueError(
+            f"times must lie from t0 = {first:g} to the horizon, {last:g}; got {exact.min():g} to {exact.max():g}."
+        )
     return exact
 
 
@@ -133,7 +143,7 @@ def _run(walk: Walk, starts: np.ndarray, paths: int, twins: int) -> np.ndarray:
     shape = (len(walk.marks), twins, walk.problem.dimension + 1)
     size = min(chunk_size(walk.problem), _PILOT_PATHS, max(2**21 // (shape[0] * shape[2]), 1))
     values = np.empty((*shape, len(starts) * paths))
-    for place, seen in walk_chunks(walk, starts, paths, Platen(), _observe, size):
+    for place, seen in walk_chunks(walk, starts, range(paths), Platen(), _observe, size):
         values[..., place] = seen[:, :twins]
     return values
 

@@ -47,7 +47,9 @@ def launch(problem: Problem, x0: Array) -> Walker:
     x, paid = barriers.pushed_inside(problem, start)
     last = None
     if problem.absorbers:
-        ended = jnp.stack([barriers.is_beyond(problem, absorber, start) for absorber in problem.absorbers]).any()
+        ended = jnp.stack(
+            [barriers.is_beyond(problem, absorber, start) for absorber in problem.absorbers]
+        ).any()
         x, paid = jnp.where(ended, x0, x), jnp.where(ended, 0, paid)
         last = LastStep(jnp.where(ended, zero, one), x, zero, zero)
     return Walker(x, paid, one, problem.reward(problem.confined(start._replace(x=x, accrued=paid))), last)
@@ -100,7 +102,9 @@ def read(problem: Problem, walker: Walker, elapsed: Array, luck: Luck) -> Readin
     gain = jnp.where(lived > 0, lived * sum(_weights(decay)) * walker.reward, 0)
     at = Point(start.t + lived, x, walker.accrued + walker.discount * gain, walker.discount * jnp.exp(-decay))
     words = jnp.stack(luck.words)
-    payments = jnp.stack([absorber.payment.draw(problem.floored(at), words) for absorber in problem.absorbers])
+    payments = jnp.stack(
+        [absorber.payment.draw(problem.floored(at), words) for absorber in problem.absorbers]
+    )
     paid = at._replace(accrued=at.accrued + at.discount * payments[which])
     return _choose(last.survival == 0, Reading(paid, walker.reward, which.astype(jnp.int32)), now)
 
@@ -117,7 +121,11 @@ def _weights(decay: Array) -> tuple[Array, Array]:
     """`∫₀¹ exp(-decay s) (1 - s, s) ds`: a rule that is exact for a constant reward at any step."""
     is_small = abs(decay) < 1e-3
     safe = jnp.where(is_small, 1, decay)
-    whole = jnp.where(is_small, 1 - decay / 2 * (1 - decay / 3 * (1 - decay / 4 * (1 - decay / 5))), -jnp.expm1(-safe) / safe)
+    whole = jnp.where(
+        is_small,
+        1 - decay / 2 * (1 - decay / 3 * (1 - decay / 4 * (1 - decay / 5))),
+        -jnp.expm1(-safe) / safe,
+    )
     late = jnp.where(is_small, 1 / 2 - decay / 3 + decay**2 / 8, (whole - jnp.exp(-safe)) / safe)
     return whole - late, late
 

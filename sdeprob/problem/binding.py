@@ -81,7 +81,9 @@ def _requests(argument: str, function: Any, scope: Scope) -> tuple[list[str], li
     if unknown:
         raise ModelError(f"{argument} asks for {unknown[0]!r}, {_why_unknown(unknown[0], scope)}")
     fixed = getattr(function, "keywords", {})
-    wanted = [parameter for parameter in parameters if parameter.name in scope and parameter.name not in fixed]
+    wanted = [
+        parameter for parameter in parameters if parameter.name in scope and parameter.name not in fixed
+    ]
     return (
         [parameter.name for parameter in wanted if parameter.kind is parameter.POSITIONAL_ONLY],
         [parameter.name for parameter in wanted if parameter.kind is not parameter.POSITIONAL_ONLY],

@@ -51,7 +51,9 @@ class Absorb(eqx.Module):
         if where is not None and on is not None:
             raise ModelError("Absorb's on goes with below or above. Remove it: where sees the whole state.")
         if name is not None and (not isinstance(name, str) or name in ("horizon", "never")):
-            raise ModelError(f"Absorb's name must be a string other than 'horizon' and 'never'; got {name!r}.")
+            raise ModelError(
+                f"Absorb's name must be a string other than 'horizon' and 'never'; got {name!r}."
+            )
 
 
 class Reflect(eqx.Module):

@@ -25,7 +25,7 @@ class Attempt(NamedTuple):
 
     law: QuantileFunction
     errors: dict[str, Array]  # by source, in the measure of `distance`
-    bias: Array  # as in `Estimate`
+    bias: Callable[[], Array]  # as in `Estimate`; only the last attempt's is needed
     draws: Array | None = None
     findings: Any = None  # whatever else helps the same solver choose its next sizes
 
@@ -55,8 +55,8 @@ class Solver(abc.ABC):
         """The work of one run."""
 
     @abc.abstractmethod
-    def _run(self, task: Task, report: Report) -> Attempt:
-        """Solve at these sizes."""
+    def _run(self, task: Task, report: Report, previous: Attempt | None) -> Attempt:
+        """Solve at these sizes. The attempt before, if any, may be built on."""
 
     @abc.abstractmethod
     def _next(self, given: Self, task: Task, attempt: Attempt, budget: float) -> Self | None:
@@ -85,5 +85,8 @@ class Solver(abc.ABC):
                 object.__setattr__(self, name, check(name, getattr(self, name), **limits))
 
     def __repr__(self) -> str:
-        shown = (f"{name}={value:g}" if isinstance(value, float) else f"{name}={value}" for name, value in self._arguments().items())
+        shown = (
+            f"{name}={value:g}" if isinstance(value, float) else f"{name}={value}"
+            for name, value in self._arguments().items()
+        )
         return f"{type(self).__name__}({', '.join(shown)})"

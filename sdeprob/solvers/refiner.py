@@ -21,11 +21,12 @@ class Outcome(NamedTuple):
 def refine(given: Solver, task: Task, budget: float, progress: bool | None) -> Outcome:
     plan, spent = given._first(task, budget), 0.0
     if task.is_traced:
-        return Outcome(plan, plan._run(task, lambda share: None), spent, None)
+        return Outcome(plan, plan._run(task, lambda share: None, None), spent, None)
+    attempt = None
     while True:
         seconds = plan._seconds(task)
         with progress_bar(repr(plan), seconds, progress) as bar:
-            attempt = plan._run(task, bar.update)
+            attempt = plan._run(task, bar.update, attempt)
         spent += seconds + _OVERHEAD
         if np.all(attempt.error <= task.tol):
             return Outcome(plan, attempt, spent, None)
@@ -33,12 +34,13 @@ def refine(given: Solver, task: Task, budget: float, progress: bool | None) -> O
         if successor is None:
             return Outcome(plan, attempt, spent, _complaint(given, plan, task, attempt))
         plan = successor
-        del attempt  # its draws may be large
 
 
 def _complaint(given: Solver, plan: Solver, task: Task, attempt: Attempt) -> str:
     worst = np.argmax(attempt.error)
-    parts = ", ".join(f"{source} {error[worst]:.2g}" for source, error in attempt.errors.items() if error[worst])
+    parts = ", ".join(
+        f"{source} {error[worst]:.2g}" for source, error in attempt.errors.items() if error[worst]
+    )
     return (
         f"{plan!r} missed tol={task.tol:g}: its estimated error is {attempt.error[worst]:.2g} ({parts}). "
         + plan._advice(given, task, attempt)

@@ -49,6 +49,8 @@ class Seen(NamedTuple):
 class Findings(NamedTuple):
     """What a run shows about the sizes that the next one needs."""
 
+    sizes: Sizes
+    seen: Seen
     failure: Callable[[], str] | None = None  # explains NaN paths, if there were any
     unfinished: float = 0.0  # the largest share of paths still going at the end
     weight: float = 0.0  # their mean discount
@@ -57,7 +59,7 @@ class Findings(NamedTuple):
     is_growing: bool = False  # whether a typical path's return changes ever faster
 
 
-def sample(task: Task, sizes: Sizes, scheme: Scheme, report: Report) -> Attempt:
+def sample(task: Task, sizes: Sizes, scheme: Scheme, report: Report, previous: Attempt | None) -> Attempt:
     problem, count = task.problem, len(task.starts)
     walk = _walk(task, sizes)
     if task.is_traced:
@@ -69,15 +71,30 @@ def sample(task: Task, sizes: Sizes, scheme: Scheme, report: Report) -> Attempt:
         law = from_draws(draws)
         return Attempt(law, *_errors(*jax.lax.stop_gradient((problem, law, seen)), sizes.paths), draws)
 
-    draws, seen = _collect(walk, task.starts, sizes.paths, scheme, report)
+    studied = min(sizes.paths, max(min(max(sizes.paths // 4, 2**15), _STUDIED // count), 2**11))
+    if previous is not None and previous.findings.sizes == sizes._replace(
+        paths=previous.findings.sizes.paths
+    ):
+        known = (previous.draws, previous.findings.seen)
+        fresh = range(known[0].shape[-1], sizes.paths)
+        more = _collect(walk, task.starts, fresh, studied - known[1].value.shape[-1], scheme, report)
+        draws, seen = jax.tree.map(lambda *parts: np.concatenate(parts, axis=-1), known, more)
+    else:
+        draws, seen = _collect(walk, task.starts, range(sizes.paths), studied, scheme, report)
     is_finite = np.isfinite(draws).reshape(-1)
     if not is_finite.all():
         explain = partial(explain_failure, walk, task.starts, sizes.paths, scheme, is_finite)
-        return Attempt(from_draws(np.zeros((count, 1))), {"failure": np.full(count, np.inf)}, None, None, Findings(explain))
+        return Attempt(
+            from_draws(np.zeros((count, 1))),
+            {"failure": np.full(count, np.inf)},
+            list,
+            None,
+            Findings(sizes, seen, explain),
+        )
     law = from_draws(draws)
     with np.errstate(all="ignore"):  # twins may have overflowed, which counts as an infinite error
         errors, bias = _errors(problem, law, seen, sizes.paths)
-        return Attempt(law, errors, bias, draws if problem.is_random else None, _findings(seen))
+        return Attempt(law, errors, bias, draws if problem.is_random else None, _findings(sizes, seen))
 
 
 def _walk(task: Task, sizes: Sizes) -> Walk:
@@ -90,9 +107,16 @@ def _walk(task: Task, sizes: Sizes) -> Walk:
     pairs = -(-sizes.steps // 2)
     late_share = math.log(2 / (1 + 1 / sizes.growth)) / math.log(sizes.growth) if sizes.growth > 1 else 0.5
     window = max(round(pairs * late_share / 2), 1)
-    marks = np.array([pairs] if problem.horizon is not None else [max(pairs - k * window, 0) for k in (2, 1, 0)])
+    marks = np.array(
+        [pairs] if problem.horizon is not None else [max(pairs - k * window, 0) for k in (2, 1, 0)]
+    )
     as_float = namespace(span).asarray
-    return Walk(problem, GradedClock(*(as_float(v, float) for v in (span, sizes.steps, sizes.growth))), marks, task.key)
+    return Walk(
+        problem,
+        GradedClock(*(as_float(v, float) for v in (span, sizes.steps, sizes.growth))),
+        marks,
+        task.key,
+    )
 
 
 def _observe(problem: Problem, reading: Reading, start: Array, luck: Luck) -> Seen:
@@ -115,48 +139,62 @@ def _observe(problem: Problem, reading: Reading, start: Array, luck: Luck) -> Se
     return Seen(value, reading.absorber, point.t - problem.t0, weight, stake, abs(point.x).sum())
 
 
-def _collect(walk: Walk, starts: np.ndarray, paths: int, scheme: Scheme, report: Report) -> tuple[np.ndarray, Seen]:
-    """Every path's return, and all that was seen of the first few from each start."""
-    count = len(starts)
-    studied = min(paths, max(_STUDIED // count, 2**11))
+def _collect(
+    walk: Walk, starts: np.ndarray, numbers: range, studied: int, scheme: Scheme, report: Report
+) -> tuple[np.ndarray, Seen]:
+    """The return of each numbered path, and all that was seen of the first few from each start."""
+    count, paths, studied = len(starts), len(numbers), min(studied, len(numbers))
     draws, values = np.empty(count * paths), np.empty((len(walk.marks), 2, count * studied))
-    others = np.empty((len(Seen._fields) - 1, 1, 1, count * studied), np.float32)
+    others = np.empty((len(Seen._fields) - 1, 1, 1, count * studied))
     filled = 0
-    for place, seen in walk_chunks(walk, starts, paths, scheme, _observe, chunk_size(walk.problem)):
+    for place, seen in walk_chunks(walk, starts, numbers, scheme, _observe, chunk_size(walk.problem)):
         draws[place] = seen.value[-1, 0]
         kept = np.flatnonzero(np.arange(place.start, place.stop) % paths < studied)
         into = slice(filled, filled + len(kept))
-        values[..., into] = seen.value[..., kept]
-        with np.errstate(over="ignore"):
-            others[:, 0, 0, into] = [array[-1, 0, kept] for array in seen[1:]]
+        values[..., into] = seen.value.take(kept, axis=-1)
+        others[:, 0, 0, into] = [array[-1, 0, kept] for array in seen[1:]]
         filled += len(kept)
         report((place.stop - place.start) / draws.size)
-    return draws.reshape(count, paths), Seen(*(a.reshape(*a.shape[:-1], count, studied) for a in (values, *others)))
+    return draws.reshape(count, paths), Seen(
+        *(a.reshape(*a.shape[:-1], count, studied) for a in (values, *others))
+    )
 
 
-def _errors(problem: Problem, law: QuantileFunction, seen: Seen, paths: int) -> tuple[dict[str, Array], Array]:
+def _errors(
+    problem: Problem, law: QuantileFunction, seen: Seen, paths: int
+) -> tuple[dict[str, Array], Callable[[], Array]]:
     xp, scale = namespace(law, seen), law.scale()
     fine, coarse = seen.value[-1]
-    studied = law if fine.shape[-1] == paths else from_draws(fine)
+    rivals = []
 
-    def against(other: Array, factor: Array) -> tuple[Array, Array]:
+    def against(other: Array, factor: Array) -> Array:
         is_sound = xp.isfinite(other).all(-1)
         other = xp.where(is_sound[:, None], other, fine)
         distance = xp.where(is_sound, factor * paired_distance(fine, other), xp.inf)
-        return relative(distance, scale), factor[:, None] * law.cell_shifts(studied, from_draws(other))
+        rivals.append((other, factor))
+        return relative(distance, scale)
+
+    def bias() -> Array:
+        studied = from_draws(fine)
+        return xp.stack(
+            [factor[:, None] * law.cell_shifts(studied, from_draws(other)) for other, factor in rivals],
+            axis=-2,
+        )
 
     errors = {"sampling": relative(law.sampling_distance(paths), scale)}
     # The twin's distance equals the bias at order 1, which barriers have, and triples it at order 2.
-    errors["time step"], step_bias = against(coarse, xp.ones_like(scale))
-    bias = [step_bias]
+    errors["time step"] = against(coarse, xp.ones_like(scale))
     if problem.horizon is None:
         early, middle = seen.value[:2, 0]
-        fading = xp.minimum(divide(abs(fine - middle).mean(-1), abs(middle - early).mean(-1), 1.0), _SLOWEST_FADING)
-        extrapolated, cut_bias = against(middle, fading / (1 - fading))
+        fading = xp.minimum(
+            divide(abs(fine - middle).mean(-1), abs(middle - early).mean(-1), 1.0), _SLOWEST_FADING
+        )
+        extrapolated = against(middle, fading / (1 - fading))
         errors["horizon cut"] = xp.maximum(extrapolated, _unsettled(problem, seen, scale))
-        bias.append(cut_bias)
-    errors["unseen outcomes"] = xp.where((law.spread() == 0) & _may_hide_outcomes(problem, seen, paths), 1.0, 0.0)
-    return errors, xp.stack(bias, axis=-2)
+    errors["unseen outcomes"] = xp.where(
+        (law.spread() == 0) & _may_hide_outcomes(problem, seen, paths), 1.0, 0.0
+    )
+    return errors, bias
 
 
 def _unsettled(problem: Problem, seen: Seen, scale: Array) -> Array:
@@ -180,14 +218,19 @@ def _may_hide_outcomes(problem: Problem, seen: Seen, paths: int) -> Array:
     return (hidden & paths_differ) | has_lottery | (problem.is_random and paths < 16)
 
 
-def _findings(seen: Seen) -> Findings:
+def _findings(sizes: Sizes, seen: Seen) -> Findings:
     is_going, elapsed = seen.absorber[-1, 0] < 0, seen.elapsed[-1, 0]
     ends = np.where(is_going | (elapsed == 0), np.inf, elapsed)
     ended = np.isfinite(ends).sum(-1, keepdims=True)
     medians = np.take_along_axis(np.sort(ends), ended // 2 * (ended > 1), axis=-1) if ended.any() else np.inf
     changes = np.median(np.abs(np.diff(seen.value[:, 0, :, :2048], axis=0)), axis=-1)
-    is_growing = len(changes) == 2 and np.any((changes[1] > changes[0]) & (changes[1] > 1e-6 * np.median(np.abs(seen.value[-1, 0, :, :2048]), axis=-1)))
+    is_growing = len(changes) == 2 and np.any(
+        (changes[1] > changes[0])
+        & (changes[1] > 1e-6 * np.median(np.abs(seen.value[-1, 0, :, :2048]), axis=-1))
+    )
     return Findings(
+        sizes,
+        seen,
         None,
         float(is_going.mean(-1).max()),
         float(seen.weight[-1, 0].mean(-1).max()),

@@ -43,7 +43,12 @@ def first(given: Sizes, task: Task, scheme: Scheme, budget: float) -> Sizes:
     if task.is_traced:
         return _fixed(given, problem)
     pace = _pace(task)
-    if problem.horizon is None and not problem.absorbers and problem.has_constant_discount and pace.discount <= 0:
+    if (
+        problem.horizon is None
+        and not problem.absorbers
+        and problem.has_constant_discount
+        and pace.discount <= 0
+    ):
         raise ModelError(f"With no horizon, discount_rate must be positive; got {pace.discount:g}.")
     until = None
     if problem.horizon is None:
@@ -65,12 +70,16 @@ def first(given: Sizes, task: Task, scheme: Scheme, budget: float) -> Sizes:
             sizes = sizes._replace(growth=given.growth or 1.0)
         wanted = _even(stable * _last_step(sizes.growth))
         if given.paths is None:
-            sizes = _affordable(sizes._replace(steps=wanted), "paths", task, scheme, budget / 8, min(sizes.paths, 256))
+            sizes = _affordable(
+                sizes._replace(steps=wanted), "paths", task, scheme, budget / 8, min(sizes.paths, 256)
+            )
         sizes = _affordable(sizes._replace(steps=wanted), "steps", task, scheme, budget / 8, plain_steps)
     return sizes
 
 
-def improved(sizes: Sizes, given: Sizes, task: Task, scheme: Scheme, attempt: Attempt, budget: float) -> Sizes | None:
+def improved(
+    sizes: Sizes, given: Sizes, task: Task, scheme: Scheme, attempt: Attempt, budget: float
+) -> Sizes | None:
     """Mend the biases on few paths, and only then buy many."""
     findings: Findings = attempt.findings
     if findings.failure is not None:
@@ -112,7 +121,9 @@ def advice(sizes: Sizes, given: Sizes, attempt: Attempt) -> str:
     if size == "paths" and given.paths is None and sizes.paths * len(attempt.error) > 0.8 * _MOST_DRAWS:
         text = "Raise tol, or ask for more with solver=sp.MonteCarlo(paths=...)."
     if source == "unseen outcomes":
-        return f"All {sizes.paths} paths gave one return, but the model may allow others that are rarer. {text}"
+        return (
+            f"All {sizes.paths} paths gave one return, but the model may allow others that are rarer. {text}"
+        )
     if source == "horizon cut":
         share = 100 * attempt.findings.unfinished
         return f"At the cut {share:.3g}% of paths were unfinished, and the return had not settled. Give a horizon or more discount. {text}"
@@ -148,7 +159,10 @@ def _less_biased(sizes: Sizes, given: Sizes, task: Task, attempt: Attempt, goal:
             growth = _tidy(max(growth * until / sizes.until, 1))
     if given.steps is None:
         if until is not None and until > sizes.until:
-            steps *= min(until / sizes.until, math.log1p(growth) / math.log1p(sizes.growth) if growth > sizes.growth else math.inf)
+            steps *= min(
+                until / sizes.until,
+                math.log1p(growth) / math.log1p(sizes.growth) if growth > sizes.growth else math.inf,
+            )
         if step > _STEP_SHARE * goal and (cut < 10 * step or until == sizes.until or step > 0.1):
             steps *= min(max(1.1 * math.sqrt(step / (_STEP_SHARE * goal)), 1.5), 4)
         steps = sizes.steps if steps == sizes.steps else _even(steps)
@@ -156,7 +170,9 @@ def _less_biased(sizes: Sizes, given: Sizes, task: Task, attempt: Attempt, goal:
 
 
 def _fixed(given: Sizes, problem: Problem) -> Sizes:
-    needs_cut = problem.horizon is None and not (problem.discount_rate is not None and problem.has_constant_discount)
+    needs_cut = problem.horizon is None and not (
+        problem.discount_rate is not None and problem.has_constant_discount
+    )
     needed = {"paths": problem.is_random, "steps": True, "until": needs_cut}
     if missing := [name for name, is_needed in needed.items() if is_needed and getattr(given, name) is None]:
         raise SolverError(
@@ -164,7 +180,9 @@ def _fixed(given: Sizes, problem: Problem) -> Sizes:
             "Evaluate once outside the transformation and pass solver=returns.solver, "
             f"or give sp.MonteCarlo({', '.join(f'{name}=...' for name in missing)})."
         )
-    return given._replace(paths=given.paths or 1, growth=given.growth or (4.0 if problem.horizon is None else 1.0))
+    return given._replace(
+        paths=given.paths or 1, growth=given.growth or (4.0 if problem.horizon is None else 1.0)
+    )
 
 
 def _affordable(sizes: Sizes, name: str, task: Task, scheme: Scheme, budget: float, least: int) -> Sizes:
@@ -209,7 +227,9 @@ def _rates(problem: Problem, starts: Array) -> tuple[Array, Array]:
         point = problem.confined(Point(problem.t0, x))
 
         def stretch(direction: Array, _: None) -> tuple[Array, Array]:
-            image = jax.jvp(lambda x: problem.declared_drift(point._replace(x=x)), (point.x,), (direction,))[1]
+            image = jax.jvp(lambda x: problem.declared_drift(point._replace(x=x)), (point.x,), (direction,))[
+                1
+            ]
             size = abs(image).max()
             return image / size, jnp.log(size)
 

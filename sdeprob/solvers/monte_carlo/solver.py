@@ -67,7 +67,9 @@ class MonteCarlo(Solver):
         if (self.steps or 0) > MOST_STEPS:
             return f"steps is {self.steps:.3g}, and the limit is {MOST_STEPS:.3g}"
         if isinstance(self.integrator, _Unavailable):
-            return f"a file does not hold the integrator {self.integrator} itself; pass it again as integrator="
+            return (
+                f"a file does not hold the integrator {self.integrator} itself; pass it again as integrator="
+            )
         return self._scheme.objection(task.problem)
 
     def _first(self, task: Task, budget: float) -> Self:
@@ -76,8 +78,8 @@ class MonteCarlo(Solver):
     def _seconds(self, task: Task) -> float:
         return sizing.seconds(self._sizes, task, self._scheme)
 
-    def _run(self, task: Task, report: Report) -> Attempt:
-        return sample(task, self._sizes, self._scheme, report)
+    def _run(self, task: Task, report: Report, previous: Attempt | None) -> Attempt:
+        return sample(task, self._sizes, self._scheme, report, previous)
 
     def _next(self, given: Self, task: Task, attempt: Attempt, budget: float) -> Self | None:
         sizes = sizing.improved(self._sizes, given._sizes, task, self._scheme, attempt, budget)

@@ -1,0 +1,152 @@
+"""The `sdeprob` command."""
+
+import argparse
+import ast
+import json
+import math
+import runpy
+import sys
+import traceback
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from sdeprob.errors import AccuracyWarning, SolverError
+from sdeprob.laws.display import statistics
+from sdeprob.laws.returns import Returns
+from sdeprob.model import Model
+from sdeprob.problem.values import suggestion
+from sdeprob.solvers.choice import SOLVERS
+from sdeprob.solvers.refiner import DEFAULT_BUDGET
+
+_FAILED, _NOT_CONVERGED = 1, 3  # argparse exits with 2
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    options = _parser().parse_args(arguments)
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("always", AccuracyWarning)
+            warnings.showwarning = lambda message, *_, **__: print(f"warning: {message}", file=sys.stderr)
+            return options.command(_load_model(options.file, options.param), options)
+    except (ValueError, SolverError, OSError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        return _FAILED
+
+
+def _parser() -> argparse.ArgumentParser:
+    common = argparse.ArgumentParser(add_help=False)
+    common.add_argument("file", type=Path, metavar="FILE.py", help="a Python file that defines `model`")
+    common.add_argument("--tol", type=float, default=0.01, help="the error to reach (default: 0.01)")
+    common.add_argument(
+        "--x0", type=_literal, metavar="X", help="""the start: 1.5, [0,1] or '{"s":90,"v":0.04}'"""
+    )
+    common.add_argument(
+        "--param", type=_assignment, action="append", default=[], metavar="K=V", help="may be repeated"
+    )
+    common.add_argument("--seed", type=int, default=0, help="default: 0")
+    common.add_argument(
+        "--budget", type=float, default=DEFAULT_BUDGET, metavar="SECONDS", help="the most work to spend"
+    )
+
+    parser = argparse.ArgumentParser(prog="sdeprob", description="The law of an SDE's discounted return.")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    run = commands.add_parser(
+        "run",
+        parents=[common],
+        help="evaluate a model",
+        epilog="The exit status is 3 if the result is not converged.",
+    )
+    run.set_defaults(command=_run)
+    run.add_argument("--solver", type=_solver, metavar="NAME", help=f"one of {', '.join(SOLVERS)}")
+    run.add_argument("--plot", type=_new_file, metavar="PNG", help="draw the law to this file")
+    run.add_argument("--save", type=_new_file, metavar="NC", help="write the result, for sdeprob.load")
+    run.add_argument("--json", action="store_true", help="print JSON instead of a table")
+    return parser
+
+
+def _run(model: Model, options: argparse.Namespace) -> int:
+    returns = _evaluate(model, options.solver, options)
+    print(json.dumps(_as_json(returns), indent=2) if options.json else returns)
+    if options.save:
+        returns.save(options.save)
+    if options.plot:
+        returns.plot().savefig(options.plot, dpi=150)
+    return 0 if np.all(returns.converged) else _NOT_CONVERGED
+
+
+def _evaluate(model: Model, solver: Any, options: argparse.Namespace) -> Returns:
+    return model.evaluate_returns(
+        options.x0, solver=solver, tol=options.tol, seed=options.seed, budget=options.budget
+    )
+
+
+def _as_json(returns: Returns) -> Any:
+    if returns.shape:
+        return [_as_json(one) for one in returns]
+
+    def number(value: Any) -> float | None:
+        return float(value) if math.isfinite(value) else None
+
+    table = statistics(returns._estimate)
+    return {
+        **{name: number(value) for name, (value, _) in table.items()},
+        "error_bars": {name: number(bar) for name, (_, bar) in table.items()},
+        "error": number(returns.error),
+        "converged": returns.converged,
+        "solver": repr(returns.solver),
+    }
+
+
+def _load_model(path: Path, params: list[tuple[str, Any]]) -> Model:
+    if not path.is_file():
+        raise FileNotFoundError(f"{path} is not a file.")
+    sys.path.insert(0, str(path.resolve().parent))  # so that it can import its neighbours, as a script can
+    try:
+        model = runpy.run_path(str(path)).get("model")
+    except Exception as error:
+        lines = [
+            frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)
+        ]
+        place = f"{path}, line {lines[-1]}" if lines else path
+        raise ValueError(f"{place}: {type(error).__name__}: {error}") from error
+    if not isinstance(model, Model):
+        raise ValueError(f"{path} must define a variable `model` that is an sp.Model.")
+    for name, _ in params:
+        if name not in model.params:
+            raise ValueError(
+                f"--param names {name!r}, which is not in params. {suggestion(name, model.params)}"
+            )
+    return model.replace(params=dict(params)) if params else model
+
+
+def _literal(text: str) -> Any:
+    try:
+        return ast.literal_eval(text)
+    except (ValueError, SyntaxError):
+        raise argparse.ArgumentTypeError(
+            f"{text!r} is not a number, a list or a dict with quoted keys"
+        ) from None
+
+
+def _assignment(text: str) -> tuple[str, Any]:
+    name, equals, value = text.partition("=")
+    if not equals:
+        raise argparse.ArgumentTypeError(f"{text!r} must have the form name=value")
+    return name.strip(), _literal(value.strip())
+
+
+def _solver(text: str) -> Any:
+    for name, solver in SOLVERS.items():
+        if name.lower() == text.lower().replace("-", "").replace("_", ""):
+            return solver()
+    raise argparse.ArgumentTypeError(f"{text!r} is not one of {', '.join(SOLVERS)}")
+
+
+def _new_file(text: str) -> Path:
+    if not Path(text).resolve().parent.is_dir():
+        raise argparse.ArgumentTypeError(f"the folder of {text} does not exist")
+    return Path(text)

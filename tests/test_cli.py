@@ -1,0 +1,89 @@
+"""The command line, and the gallery that it runs."""
+
+import json
+import math
+from pathlib import Path
+
+import pytest
+
+import sdeprob as sp
+from sdeprob.cli import main
+
+GALLERY = Path(__file__).parents[1] / "models"
+OU = str(GALLERY / "ou.py")
+
+
+def dividends_until_ruin(drift=0.5, rate=0.1, barrier=2.5, surplus=1.0):
+    up, down = (-drift + sign * math.sqrt(drift**2 + 2 * rate) for sign in (1, -1))
+    return (math.exp(up * surplus) - math.exp(down * surplus)) / (
+        up * math.exp(up * barrier) - down * math.exp(down * barrier)
+    )
+
+
+MEANS = {
+    "asian": 2 * math.expm1(0.05) / 0.05,
+    "cir": 0.2 + 0.02 * math.expm1(-2.5),
+    "decision": 0.73286,
+    "dividends": dividends_until_ruin(),
+    "heston": 100 * math.expm1(0.02) / 0.02,
+    "munos": 2 * math.sqrt(0.3),
+    "ou": 2 / 3,
+    "perpetuity": 12.5,
+    "quadratic_cost": -0.6,
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("path", sorted(GALLERY.glob("*.py")), ids=lambda path: path.stem)
+def test_each_gallery_model_has_its_exact_mean(path, capsys):
+    assert main(["run", str(path), "--json"]) == 0
+    result = json.loads(capsys.readouterr().out)
+    assert abs(result["mean"] - MEANS[path.stem]) <= result["error_bars"]["mean"] < 0.03 * result["std"]
+
+
+def test_every_option(tmp_path, capsys):
+    plot, saved = tmp_path / "a.png", tmp_path / "a.nc"
+    options = ["--x0", "[-3, 3]", "--param", "theta=2.5", "--tol", "0.03", "--solver", "monte-carlo"]
+    assert main(["run", OU, *options, "--plot", str(plot), "--save", str(saved)]) == 0
+    assert capsys.readouterr().out == f"{sp.load(saved)}\n"
+    assert sp.load(saved).mean() == pytest.approx([-1, 1], abs=0.02)
+    assert plot.read_bytes().startswith(b"\x89PNG")
+
+
+def test_a_missed_tolerance_has_its_own_status(capsys):
+    assert main(["run", OU, "--tol", "1e-7", "--budget", "0.2"]) == 3
+    output = capsys.readouterr()
+    assert "NOT converged" in output.out
+    assert "warning:" in output.err
+
+
+@pytest.mark.parametrize(
+    ("source", "options", "message"),
+    [
+        (None, [], "is not a file"),
+        ("x = 1", [], "must define a variable `model`"),
+        (
+            "import sdeprob as sp\nmodel = sp.Model(x0=0, reward=lambda y: y)",
+            [],
+            "line 2: ModelError: reward",
+        ),
+        ("model = (", [], "SyntaxError"),
+        (Path(OU).read_text(), ["--param", "teta=1"], "Did you mean 'theta'"),
+        (Path(OU).read_text(), ["--x0", "{'s': 1}"], "x0 is a dict"),
+    ],
+)
+def test_errors_are_one_message(source, options, message, tmp_path, capsys):
+    path = tmp_path / "model.py"
+    if source:
+        path.write_text(source)
+    assert main(["run", str(path), *options]) == 1
+    assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "options", [["--solver", "guess"], ["--param", "theta"], ["--x0", "one"], ["--save", "no/such/a.nc"]]
+)
+def test_bad_options_are_refused_before_any_work(options, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main(["run", OU, *options])
+    assert options[0] in capsys.readouterr().err

@@ -1,0 +1,84 @@
+"""Saving and loading."""
+
+from pathlib import Path
+
+import diffrax
+import numpy as np
+import pytest
+import xarray as xr
+
+import sdeprob as sp
+from tests import families
+
+DATA = Path(__file__).parent / "data"
+
+
+@pytest.fixture(scope="module")
+def returns():
+    return families.case("ou")[0].evaluate_returns([0.0, 1.0], solver=sp.MonteCarlo(), tol=0.05)
+
+
+@pytest.mark.parametrize("index", [0, slice(None)])
+def test_a_round_trip_keeps_everything_and_can_overwrite_its_file(returns, index, tmp_path):
+    path, original = tmp_path / "résultat 1.nc", returns[index]
+    original.save(path)
+    sp.load(path).save(str(path))
+    loaded = sp.load(path)
+    assert (str(loaded), loaded.solver) == (str(original), original.solver)
+    assert loaded.summary().equals(original.summary())
+    np.testing.assert_array_equal(
+        loaded.to_arviz().posterior["returns"], original.to_arviz().posterior["returns"]
+    )
+
+
+def test_an_integrator_comes_back(returns, tmp_path):
+    sp.Returns(returns._stored, sp.MonteCarlo(integrator=diffrax.Heun())).save(tmp_path / "a.nc")
+    assert isinstance(sp.load(tmp_path / "a.nc").solver.integrator, diffrax.Heun)
+
+
+def test_format_1_opens():
+    loaded = sp.load(DATA / "returns_format_1.nc")
+    assert loaded.solver == sp.MonteCarlo(paths=200, steps=46, until=10, growth=3.33)
+    np.testing.assert_allclose(loaded.mean(), [0, 2 / 3], atol=3 * (2 / 3) / np.sqrt(200))
+    assert loaded.to_arviz().posterior["start"].values.tolist() == [0, 1]
+
+
+def test_a_failed_save_leaves_the_old_file_whole(returns, tmp_path, monkeypatch):
+    path = tmp_path / "a.nc"
+    returns[0].save(path)
+
+    def fill_the_disk(dataset, target, **_):
+        Path(target).write_bytes(b"half")
+        raise OSError("No space left on device")
+
+    monkeypatch.setattr(xr.Dataset, "to_netcdf", fill_the_disk)
+    with pytest.raises(OSError, match="No space"):
+        returns[1].save(path)
+    assert list(tmp_path.iterdir()) == [path]
+    assert sp.load(path).mean() == returns[0].mean()
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda data: b"",
+        lambda data: b"mean,std\n1,2\n",
+        lambda data: data[: len(data) // 2],
+        lambda data: data[:-5000] + bytes(8) + data[-4992:],
+    ],
+)
+def test_a_damaged_file_is_named(returns, damage, tmp_path):
+    path = tmp_path / "a.nc"
+    returns.save(path)
+    path.write_bytes(damage(path.read_bytes()))
+    with pytest.raises(ValueError, match=r"a\.nc is damaged"):
+        sp.load(path)
+
+
+@pytest.mark.parametrize(
+    ("attrs", "message"), [({"sdeprob_format": 99}, "upgrade"), ({}, "not saved by sdeprob")]
+)
+def test_a_newer_or_foreign_file_is_refused(attrs, message, tmp_path):
+    xr.Dataset(attrs=attrs).to_netcdf(tmp_path / "a.nc", engine="h5netcdf")
+    with pytest.raises(ValueError, match=message):
+        sp.load(tmp_path / "a.nc")
