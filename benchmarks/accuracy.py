@@ -40,9 +40,8 @@ def main():
         ratios += [error / max(returns.error, 1e-12) for error, returns in zip(errors, runs, strict=True)]
         worst, shown = max(worst, *errors), runs[np.argmax(errors)]
         flag = "" if all(returns.converged for returns in runs) else "  NOT CONVERGED"
-        print(
-            f"{name:20} {max(errors):8.5f} {shown.error:8.5f} {seconds[0]:8.2f} {seconds[-1]:7.2f}  {shown.solver}{flag}"
-        )
+        figures = f"{max(errors):8.5f} {shown.error:8.5f} {seconds[0]:8.2f} {seconds[-1]:7.2f}"
+        print(f"{name:20} {figures}  {shown.solver}{flag}")
     print(
         f"{len(ratios)} runs; worst true error {worst:.5f}; true over estimated: median {np.median(ratios):.2f}, "
         f"at most 2 in {100 * np.mean(np.array(ratios) <= 2):.0f}%"

@@ -41,12 +41,8 @@ def _parser() -> argparse.ArgumentParser:
     common = argparse.ArgumentParser(add_help=False)
     common.add_argument("file", type=Path, metavar="FILE.py", help="a Python file that defines `model`")
     common.add_argument("--tol", type=float, default=0.01, help="the error to reach (default: 0.01)")
-    common.add_argument(
-        "--x0", type=_literal, metavar="X", help="""the start: 1.5, [0,1] or '{"s":90,"v":0.04}'"""
-    )
-    common.add_argument(
-        "--param", type=_assignment, action="append", default=[], metavar="K=V", help="may be repeated"
-    )
+    common.add_argument("--x0", type=_literal, metavar="X", help="""the start: 1.5, [0,1] or '{"s":90,"v":0.04}'""")
+    common.add_argument("--param", type=_assignment, action="append", default=[], metavar="K=V", help="may be repeated")
     common.add_argument("--seed", type=int, default=0, help="default: 0")
     common.add_argument(
         "--budget", type=float, default=DEFAULT_BUDGET, metavar="SECONDS", help="the most work to spend"
@@ -79,9 +75,7 @@ def _run(model: Model, options: argparse.Namespace) -> int:
 
 
 def _evaluate(model: Model, solver: Any, options: argparse.Namespace) -> Returns:
-    return model.evaluate_returns(
-        options.x0, solver=solver, tol=options.tol, seed=options.seed, budget=options.budget
-    )
+    return model.evaluate_returns(options.x0, solver=solver, tol=options.tol, seed=options.seed, budget=options.budget)
 
 
 def _as_json(returns: Returns) -> Any:
@@ -108,18 +102,14 @@ def _load_model(path: Path, params: list[tuple[str, Any]]) -> Model:
     try:
         model = runpy.run_path(str(path)).get("model")
     except Exception as error:
-        lines = [
-            frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)
-        ]
+        lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)]
         place = f"{path}, line {lines[-1]}" if lines else path
         raise ValueError(f"{place}: {type(error).__name__}: {error}") from error
     if not isinstance(model, Model):
         raise ValueError(f"{path} must define a variable `model` that is an sp.Model.")
     for name, _ in params:
         if name not in model.params:
-            raise ValueError(
-                f"--param names {name!r}, which is not in params. {suggestion(name, model.params)}"
-            )
+            raise ValueError(f"--param names {name!r}, which is not in params. {suggestion(name, model.params)}")
     return model.replace(params=dict(params)) if params else model
 
 
@@ -127,9 +117,7 @@ def _literal(text: str) -> Any:
     try:
         return ast.literal_eval(text)
     except (ValueError, SyntaxError):
-        raise argparse.ArgumentTypeError(
-            f"{text!r} is not a number, a list or a dict with quoted keys"
-        ) from None
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number, a list or a dict with quoted keys") from None
 
 
 def _assignment(text: str) -> tuple[str, Any]:

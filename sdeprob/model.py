@@ -131,9 +131,7 @@ class Model(Declaration):
         """
         return generator_of(self, build_problem(self._closed()), f)
 
-    def to_diffrax(
-        self, brownian_path: Any, *, calculus: Literal["ito", "stratonovich"] | None = None
-    ) -> Any:
+    def to_diffrax(self, brownian_path: Any, *, calculus: Literal["ito", "stratonovich"] | None = None) -> Any:
         """The state's drift and diffusion as terms for `diffeqsolve`, without boundaries or rewards.
 
         Args:

@@ -8,6 +8,7 @@ import pytest
 
 import sdeprob as sp
 from sdeprob.cli import main
+from tests.exact.barriers import two_barrier
 
 GALLERY = Path(__file__).parents[1] / "models"
 OU = str(GALLERY / "ou.py")
@@ -23,7 +24,7 @@ def dividends_until_ruin(drift=0.5, rate=0.1, barrier=2.5, surplus=1.0):
 MEANS = {
     "asian": 2 * math.expm1(0.05) / 0.05,
     "cir": 0.2 + 0.02 * math.expm1(-2.5),
-    "decision": 0.73286,
+    "decision": two_barrier().mean,
     "dividends": dividends_until_ruin(),
     "heston": 100 * math.expm1(0.02) / 0.02,
     "munos": 2 * math.sqrt(0.3),

@@ -177,9 +177,7 @@ def test_correlation_skips_components_without_noise_and_may_name_parameters():
 
 
 def test_a_shared_noise_cancels_and_batch_axes_come_first():
-    model = sp.Model(
-        x0=[0.0, 0.0], diffusion=[[1.0, 0.0], [1.0, 0.0]], reward=lambda x: x[0] - x[1], horizon=1.0
-    )
+    model = sp.Model(x0=[0.0, 0.0], diffusion=[[1.0, 0.0], [1.0, 0.0]], reward=lambda x: x[0] - x[1], horizon=1.0)
     returns = model.evaluate_returns([[0.0, 0.0], [1.0, 0.0]])
     np.testing.assert_allclose(returns.quantile([0, 1]), [[0, 0], [1, 1]], atol=1e-12)
     assert returns.converged.all()
@@ -210,7 +208,7 @@ def test_a_square_root_needs_nonnegative():
         reward=lambda x: x,
         discount_rate=1.0,
     )
-    mean = model.evaluate_returns(tol=0.03).summary().loc["mean"]
+    mean = model.evaluate_returns(tol=0.02).summary().loc["mean"]
     assert abs(mean.value - 0.04) < mean.error < 0.002
     with pytest.raises(sp.SolverError, match="nonnegative"):
         model.replace(nonnegative=False).evaluate_returns()
@@ -229,9 +227,7 @@ def test_replace_changes_only_what_it_names():
         model.x0 = 2
 
 
-@pytest.mark.parametrize(
-    "x0", [{"s": 1.0}, {"s": [1.0, 2.0], "v": [1.0, 2.0, 3.0]}, 1.0, {"s": [], "v": 1.0}]
-)
+@pytest.mark.parametrize("x0", [{"s": 1.0}, {"s": [1.0, 2.0], "v": [1.0, 2.0, 3.0]}, 1.0, {"s": [], "v": 1.0}])
 def test_a_start_must_have_the_states_form(x0):
     with pytest.raises(sp.ModelError, match="x0"):
         sp.Model(**PAIR, horizon=1.0).evaluate_returns(x0)

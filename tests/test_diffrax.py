@@ -71,9 +71,7 @@ def test_a_model_from_terms_keeps_their_calculus(calculus, mean):
         diffrax.ODETerm(lambda t, y, args: 0 * y),
         diffrax.ControlTerm(lambda t, y, args: args * y, brownian(())),
     )
-    model = sp.Model.from_diffrax(
-        terms, x0=1.0, calculus=calculus, args=0.5, reward=lambda x: x, discount_rate=0.5
-    )
+    model = sp.Model.from_diffrax(terms, x0=1.0, calculus=calculus, args=0.5, reward=lambda x: x, discount_rate=0.5)
     assert model.evaluate_returns().mean() == pytest.approx(mean, abs=0.03)
 
 

@@ -26,9 +26,7 @@ def test_a_round_trip_keeps_everything_and_can_overwrite_its_file(returns, index
     loaded = sp.load(path)
     assert (str(loaded), loaded.solver) == (str(original), original.solver)
     assert loaded.summary().equals(original.summary())
-    np.testing.assert_array_equal(
-        loaded.to_arviz().posterior["returns"], original.to_arviz().posterior["returns"]
-    )
+    np.testing.assert_array_equal(loaded.to_arviz().posterior["returns"], original.to_arviz().posterior["returns"])
 
 
 def test_an_integrator_comes_back(returns, tmp_path):
@@ -75,9 +73,7 @@ def test_a_damaged_file_is_named(returns, damage, tmp_path):
         sp.load(path)
 
 
-@pytest.mark.parametrize(
-    ("attrs", "message"), [({"sdeprob_format": 99}, "upgrade"), ({}, "not saved by sdeprob")]
-)
+@pytest.mark.parametrize(("attrs", "message"), [({"sdeprob_format": 99}, "upgrade"), ({}, "not saved by sdeprob")])
 def test_a_newer_or_foreign_file_is_refused(attrs, message, tmp_path):
     xr.Dataset(attrs=attrs).to_netcdf(tmp_path / "a.nc", engine="h5netcdf")
     with pytest.raises(ValueError, match=message):

@@ -22,7 +22,7 @@ def test_it_sees_time_and_parameters_and_can_be_differentiated():
     model = sp.Model(x0=0.0, drift=lambda x, t: t * x, diffusion=2.0, params={"k": 3.0})
     generated = model.generator(lambda x, k: k * x**2)
     assert generated(2.0, t=0.5) == pytest.approx(3 * (4 + 4))
-    assert jax.jit(jax.grad(generated))(2.0, 0.5) == pytest.approx(6)
+    assert jax.jit(jax.grad(generated))(2.0, 0.5) == pytest.approx(12)
 
 
 def test_low_rank_noise_forms_no_hessian():

@@ -66,9 +66,7 @@ def test_sizes_past_the_limits_are_refused(sizes):
         families.case("ou")[0].evaluate_returns(solver=sp.MonteCarlo(**sizes))
 
 
-@pytest.mark.parametrize(
-    "arguments", [{"tol": 0}, {"tol": "small"}, {"seed": 1.5}, {"budget": -1}, {"solver": "mc"}]
-)
+@pytest.mark.parametrize("arguments", [{"tol": 0}, {"tol": "small"}, {"seed": 1.5}, {"budget": -1}, {"solver": "mc"}])
 def test_bad_arguments_are_named(arguments):
     with pytest.raises(ValueError, match=next(iter(arguments))):
         families.case("ou")[0].evaluate_returns(**arguments)

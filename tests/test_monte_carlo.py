@@ -72,9 +72,7 @@ def test_sampling_error_falls_as_the_root_of_the_paths_and_is_estimated():
     model, quantiles = families.case("ou")
     paths, errors = [500, 2000, 8000, 32000], []
     for count in paths:
-        runs = [
-            model.evaluate_returns(solver=sp.MonteCarlo(paths=count, steps=200), seed=s) for s in range(12)
-        ]
+        runs = [model.evaluate_returns(solver=sp.MonteCarlo(paths=count, steps=200), seed=s) for s in range(12)]
         errors.append(np.mean([families.true_error(run, quantiles) for run in runs]))
         assert 0.4 < errors[-1] / np.mean([run.error for run in runs]) < 1.2
     assert np.polyfit(np.log(paths), np.log(errors), 1)[0] == pytest.approx(-0.5, abs=0.1)
@@ -93,9 +91,7 @@ def test_each_source_of_error_is_covered_and_named(sizes, advice):
 
 @pytest.mark.parametrize(("calculus", "mean"), [("ito", 2), ("stratonovich", 8 / 3)])
 def test_the_model_owns_the_calculus(calculus, mean):
-    model = sp.Model(
-        x0=1.0, diffusion=lambda x: 0.5 * x, reward=lambda x: x, discount_rate=0.5, calculus=calculus
-    )
+    model = sp.Model(x0=1.0, diffusion=lambda x: 0.5 * x, reward=lambda x: x, discount_rate=0.5, calculus=calculus)
     assert_within_bar(evaluate(model), "mean", mean)
 
 
@@ -231,8 +227,5 @@ def test_seeds_repeat_and_differ():
     import jax
 
     model = families.case("asian")[0]
-    means = [
-        evaluate(model, seed=seed, tol=0.05).mean()
-        for seed in (1, jax.random.key(1), jax.random.PRNGKey(1), 2)
-    ]
+    means = [evaluate(model, seed=seed, tol=0.05).mean() for seed in (1, jax.random.key(1), jax.random.PRNGKey(1), 2)]
     assert means[0] == means[1] == means[2] != means[3]

@@ -17,9 +17,7 @@ def law_of(draws, names=("x",)):
     draws = np.asarray(draws, float)
     law, shape = from_draws(draws), draws.shape[:-1]
     starts = np.arange(np.prod(shape, dtype=float)).reshape(*shape, 1) / 2
-    estimate = Estimate(
-        law, 0 * law.low[..., None, :], np.zeros(shape), np.ones(shape, bool), draws, starts, names
-    )
+    estimate = Estimate(law, 0 * law.low[..., None, :], np.zeros(shape), np.ones(shape, bool), draws, starts, names)
     return sp.Returns(estimate, sp.MonteCarlo(paths=draws.shape[-1]))
 
 
@@ -53,9 +51,7 @@ def test_a_law_keeps_its_draws_mean_and_atoms(draws):
     assert returns.quantile([0, 1]).tolist() == [draws.min(), draws.max()]
     for place, count in zip(*np.unique(draws, return_counts=True), strict=True):
         if count > 0.02 * len(draws):
-            assert returns.cdf(place) - returns.cdf(np.nextafter(place, -9)) == pytest.approx(
-                count / len(draws)
-            )
+            assert returns.cdf(place) - returns.cdf(np.nextafter(place, -9)) == pytest.approx(count / len(draws))
 
 
 @given(samples())
@@ -73,17 +69,13 @@ def test_quantiles_invert_a_monotone_cdf(draws):
 def test_distance_agrees_with_scipy(ours, truth):
     scale = np.abs(truth - np.median(truth)).mean() or abs(truth[0])
     if scale:
-        assert sp.distance(ours, truth) == pytest.approx(
-            stats.wasserstein_distance(ours, truth) / scale, rel=0.01
-        )
+        assert sp.distance(ours, truth) == pytest.approx(stats.wasserstein_distance(ours, truth) / scale, rel=0.01)
 
 
 def test_distance_at_its_special_cases(gaussian):
     assert sp.distance(gaussian.quantile(0.5), gaussian) == pytest.approx(1)
     assert (sp.distance(3.0, 2.0), sp.distance(0.0, 0.0), sp.distance(1.0, 0.0)) == (0.5, 0, np.inf)
-    assert sp.distance(stats.norm(0.1, 1), Normal(0.0, 1.0)) == pytest.approx(
-        0.1 / np.sqrt(2 / np.pi), rel=1e-3
-    )
+    assert sp.distance(stats.norm(0.1, 1), Normal(0.0, 1.0)) == pytest.approx(0.1 / np.sqrt(2 / np.pi), rel=1e-3)
     with pytest.raises(ValueError, match="truth"):
         sp.distance(gaussian, [1.0, np.nan])
 
@@ -99,9 +91,7 @@ def test_statistics_of_a_gaussian_lie_within_their_bars(gaussian):
     cvar = 1 - 2 * stats.norm.pdf(stats.norm.ppf(0.05)) / 0.05
     table = gaussian.summary()
     assert (abs(table.value - [1, 2, *exact.ppf([0.05, 0.5, 0.95]), cvar]) < table.error).all()
-    np.testing.assert_allclose(
-        table.error * np.sqrt(1e5) / 3 / 2, [1, 0.707, 2.11, 1.25, 2.11, 2.46], rtol=0.2
-    )
+    np.testing.assert_allclose(table.error * np.sqrt(1e5) / 3 / 2, [1, 0.707, 2.11, 1.25, 2.11, 2.46], rtol=0.2)
     assert gaussian.cvar(0.05, tail="upper") == pytest.approx(2 - cvar, abs=0.05)
     assert gaussian.expect(lambda z: z**2) == pytest.approx(gaussian.var() + gaussian.mean() ** 2)
     z = np.linspace(-5, 7, 50)

@@ -53,9 +53,7 @@ def test_one_step_matches_the_semigroup_to_third_order(name):
         @jax.jit
         def local_error(h):
             def step(normal):
-                return probe(
-                    Platen().step(problem, Point(t0, x0), Point(t0 + h, x0), h, layout.shock(normal))
-                )
+                return probe(Platen().step(problem, Point(t0, x0), Point(t0 + h, x0), h, layout.shock(normal)))
 
             series = probe(x0) + h * with_time(probe)(x0, t0) + h**2 / 2 * with_time(with_time(probe))(x0, t0)
             return jnp.linalg.norm(chances @ jax.vmap(step)(normals) - series)
@@ -72,9 +70,7 @@ def test_the_hash_is_threefry():
 def normals(count, channel_count):
     key = threefry.scrambled(jnp.array([0, 1], np.uint32))
     numbers = np.arange(channel_count, dtype=np.uint32)[:, None]
-    pairs = np.asarray(
-        jax.jit(threefry.normal_pairs)(key, numbers, np.arange(count, dtype=np.uint32), np.uint32(3))
-    )
+    pairs = np.asarray(jax.jit(threefry.normal_pairs)(key, numbers, np.arange(count, dtype=np.uint32), np.uint32(3)))
     return pairs.real, pairs.imag
 
 
@@ -99,4 +95,5 @@ def test_a_merged_shock_has_the_law_of_a_fresh_one():
     rows = np.array(jax.jit(jax.vmap(merge, in_axes=-1))(*normals(100_000, layout.total)))
     for row, law in zip(rows, ("norm", "norm", "expon"), strict=True):
         assert stats.kstest(row, law).pvalue > 1e-3
-    assert_independent([*rows, rows[0] ** 2])
+    for row in rows[1:]:
+        assert_independent([row, rows[0], rows[0] ** 2])

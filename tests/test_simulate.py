@@ -17,10 +17,7 @@ def test_far_apart_unsorted_times_get_the_exact_law():
     assert (paths.states[:, 0] == paths.states[:, 3]).all()
     for column in (0, 2):
         t = times[column]
-        assert (
-            sp.distance(paths.states[:, column], stats.norm(np.exp(-t), np.sqrt((1 - np.exp(-2 * t)) / 2)))
-            < 0.025
-        )
+        assert sp.distance(paths.states[:, column], stats.norm(np.exp(-t), np.sqrt((1 - np.exp(-2 * t)) / 2))) < 0.025
 
 
 def test_absorbed_paths_stay_put_and_endings_are_paid():
@@ -35,9 +32,7 @@ def test_absorbed_paths_stay_put_and_endings_are_paid():
     absorbed = paths.states == 1
     assert (np.diff(absorbed.astype(int)) >= 0).all()
     np.testing.assert_array_equal(paths.accrued, np.where(absorbed, 2, [0, 0, 0, 0, -1]))
-    np.testing.assert_allclose(
-        absorbed.mean(0)[1:], 2 * stats.norm.sf(1 / np.sqrt(paths.times[1:])), atol=0.012
-    )
+    np.testing.assert_allclose(absorbed.mean(0)[1:], 2 * stats.norm.sf(1 / np.sqrt(paths.times[1:])), atol=0.012)
 
 
 def test_a_dict_state_from_a_batch_of_starts():

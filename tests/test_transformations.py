@@ -48,9 +48,7 @@ def test_a_changed_global_is_seen(kind, monkeypatch):
 
 def test_arrays_hidden_in_an_inner_jit_are_told_apart():
     def mean(weights):
-        return (
-            sp.Model(x0=[1, 1], reward=jax.jit(lambda x: weights @ x), horizon=1.0).evaluate_returns().mean()
-        )
+        return sp.Model(x0=[1, 1], reward=jax.jit(lambda x: weights @ x), horizon=1.0).evaluate_returns().mean()
 
     assert (mean(jnp.array([1.0, 2.0])), mean(jnp.array([3.0, 4.0]))) == pytest.approx((3, 7))
 
@@ -72,9 +70,7 @@ def test_jit_and_vmap_reproduce_the_eager_result():
 
 def test_gradients_in_the_start_and_in_a_closed_over_value():
     def statistics(x0, sigma):
-        model = sp.Model(
-            x0=x0, drift=lambda x: -x, diffusion=lambda: sigma, reward=lambda x: x, discount_rate=0.5
-        )
+        model = sp.Model(x0=x0, drift=lambda x: -x, diffusion=lambda: sigma, reward=lambda x: x, discount_rate=0.5)
         returns = model.evaluate_returns(solver=SIZES)
         return returns.mean() + returns.std()
 

@@ -35,9 +35,7 @@ def summary(estimate: Estimate) -> "pd.DataFrame":
 
 
 def as_text(estimate: Estimate, solver: str) -> str:
-    return "\n".join(
-        [_title(estimate), *("  " + line for line in aligned(_rows(estimate))), *_notes(estimate, solver)]
-    )
+    return "\n".join([_title(estimate), *("  " + line for line in aligned(_rows(estimate))), *_notes(estimate, solver)])
 
 
 def as_html(estimate: Estimate, solver: str) -> str:
@@ -50,9 +48,7 @@ def as_html(estimate: Estimate, solver: str) -> str:
 def aligned(rows: list[list[str]]) -> list[str]:
     """Lines with the first column set left and the others right."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return [
-        "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]).rstrip() for row in rows
-    ]
+    return ["  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]).rstrip() for row in rows]
 
 
 def rounded(value: float, bar: float) -> str:

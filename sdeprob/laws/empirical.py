@@ -27,9 +27,7 @@ def from_draws(draws: Array) -> QuantileFunction:
         edges = xp.broadcast_to(xp.arange(count + 1) / count, (*draws.shape[:-1], count + 1))
         return QuantileFunction(edges, ordered, ordered)
     pooled = [_pooled(row, cells) for row in ordered.reshape(-1, count)]
-    return QuantileFunction(
-        *(np.reshape(part, (*draws.shape[:-1], -1)) for part in zip(*pooled, strict=True))
-    )
+    return QuantileFunction(*(np.reshape(part, (*draws.shape[:-1], -1)) for part in zip(*pooled, strict=True)))
 
 
 def from_quantiles(quantile: Callable[[np.ndarray], Array]) -> QuantileFunction:
@@ -52,10 +50,8 @@ def paired_distance(first: Array, second: Array) -> Array:
     places = xp.concatenate([first, second], axis=-1)
     order = xp.argsort(places, axis=-1)
     widths = xp.diff(xp.take_along_axis(places, order, axis=-1), axis=-1)
-    opens = xp.where(first < second, 1, -1).astype(np.int8)
-    straddling = xp.cumsum(
-        xp.take_along_axis(xp.concatenate([opens, -opens], axis=-1), order, axis=-1), axis=-1
-    )
+    opens = xp.where(first < second, 1, -1)
+    straddling = xp.cumsum(xp.take_along_axis(xp.concatenate([opens, -opens], axis=-1), order, axis=-1), axis=-1)
     difference = xp.cumsum(xp.where(order < count, 1, -1), axis=-1)[..., :-1] / count
     observed = (abs(difference) * widths).sum(-1)
     chance = (root((straddling[..., :-1] / count - difference**2) / count) * widths).sum(-1)

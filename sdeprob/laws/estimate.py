@@ -39,9 +39,7 @@ class Estimate(eqx.Module):
         """Index the batch's axes alone."""
         size = int(np.prod(self.shape))
         chosen = namespace(index).arange(size).reshape(self.shape)[index]
-        return jax.tree.map(
-            lambda array: namespace(array, chosen).asarray(array)[chosen], self.reshape((size,))
-        )
+        return jax.tree.map(lambda array: namespace(array, chosen).asarray(array)[chosen], self.reshape((size,)))
 
     def start_labels(self) -> list[str]:
         """A short text for each start, naming the components in which the starts differ."""

@@ -52,16 +52,12 @@ def estimate_from(contents: Contents) -> Estimate:
     )
 
 
-def write(
-    path: str | os.PathLike[str], kind: str, variables: Variables, names: tuple[str, ...], solver: Any
-) -> None:
+def write(path: str | os.PathLike[str], kind: str, variables: Variables, names: tuple[str, ...], solver: Any) -> None:
     import xarray as xr
 
     header = json.dumps({"kind": kind, "names": names, "solver": solver._describe()})
     checksum = _checksum(header, {name: array for name, (_, array) in variables.items()})
-    dataset = xr.Dataset(
-        variables, attrs={"sdeprob_format": FORMAT_VERSION, "header": header, "sha256": checksum}
-    )
+    dataset = xr.Dataset(variables, attrs={"sdeprob_format": FORMAT_VERSION, "header": header, "sha256": checksum})
     target = Path(path).resolve()
     if not target.parent.is_dir():
         raise FileNotFoundError(f"Cannot save to {path}: the folder {target.parent} does not exist.")

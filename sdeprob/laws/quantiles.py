@@ -135,8 +135,7 @@ def wasserstein(first: QuantileFunction, second: QuantileFunction) -> Array:
     edges = xp.sort(xp.concatenate([first.edges, second.edges], axis=-1), axis=-1)
     mass = edges[..., 1:] - edges[..., :-1]
     early, late = (
-        first.quantile(u) - second.quantile(u)
-        for u in (edges[..., :-1] + mass / 4, edges[..., 1:] - mass / 4)
+        first.quantile(u) - second.quantile(u) for u in (edges[..., :-1] + mass / 4, edges[..., 1:] - mass / 4)
     )
     overhang = (late - early) / 2
     return (mass * mean_magnitude(early - overhang, late + overhang)).sum(-1)

@@ -104,6 +104,7 @@ class Returns(eqx.Module):
     def sample(self, n: int, seed: Any = 0) -> Array:
         """`n` independent draws from each law, on a last axis."""
         shape, words = (*self.shape, whole_number("n", n, least=0)), key_words(seed)
+        levels: Array
         if is_traced(words):
             levels = jax.random.uniform(jax.random.wrap_key_data(words, impl="threefry2x32"), shape)
         else:

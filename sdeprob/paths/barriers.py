@@ -69,9 +69,7 @@ def crossing_chance(problem: Problem, start: Point, end: Point, length: Array) -
     return jnp.exp(-_least(exponents))
 
 
-def crossing(
-    problem: Problem, start: Point, end: Point, length: Array, luck: Luck
-) -> tuple[Array, Array, Array]:
+def crossing(problem: Problem, start: Point, end: Point, length: Array, luck: Luck) -> tuple[Array, Array, Array]:
     """Given a crossing: which absorber, after what share of the step, and at what state."""
     ranks, shares, states = [], [], []
     for absorber in problem.absorbers:

@@ -43,7 +43,7 @@ def walk_chunks(
 
     Every start gets the same random numbers, so that differences between starts are sharp.
     """
-    total, device = len(starts) * len(paths), jax.config.jax_default_device
+    total, device = len(starts) * len(paths), jax.config.values["jax_default_device"]
     with jax.enable_x64(True):
         walk = jax.device_put(walk)
 

@@ -29,9 +29,7 @@ def to_terms(problem: Problem, brownian_path: Any, *, stratonovich: bool) -> dif
     def at(t: Array, state: Any) -> Point:
         return problem.floored(Point(t, layout.flatten("y0", state)))
 
-    drift = diffrax.ODETerm(
-        lambda t, y, _: layout.unflatten(problem.drift(at(t, y), stratonovich=stratonovich))
-    )
+    drift = diffrax.ODETerm(lambda t, y, _: layout.unflatten(problem.drift(at(t, y), stratonovich=stratonovich)))
     if noise is None:
         return drift
     shape = getattr(getattr(brownian_path, "shape", None), "shape", None)
@@ -45,7 +43,14 @@ def to_terms(problem: Problem, brownian_path: Any, *, stratonovich: bool) -> dif
         columns = layout.unflatten(noise.matrix(at(t, state)).T)
         return jax.tree.map(lambda part: jnp.moveaxis(part, 0, -1).reshape(part.shape[1:] + shape), columns)
 
-    return diffrax.MultiTerm(drift, diffrax.ControlTerm(diffusion, brownian_path))
+    return diffrax.MultiTerm(drift, _SharedControlTerm(diffusion, brownian_path))
+
+
+class _SharedControlTerm(diffrax.ControlTerm):
+    """Drives every part of a dict state with one array of noise, which `ControlTerm` cannot."""
+
+    def prod(self, vf: Any, control: Array) -> Any:
+        return jax.tree.map(lambda part: jnp.tensordot(part, control, jnp.ndim(control)), vf)
 
 
 def from_terms(terms: Any, layout: Layout, args: Any) -> tuple[OfTimeAndState, OfTimeAndState | None]:
@@ -59,9 +64,7 @@ def from_terms(terms: Any, layout: Layout, args: Any) -> tuple[OfTimeAndState, O
         if not isinstance(getattr(term, "control", None), diffrax.AbstractBrownianPath):
             raise ModelError(f"terms may hold ODETerms, and ControlTerms on Brownian paths; got {term!r}.")
         shared = [
-            group
-            for group in groups
-            if eqx.tree_equal(_keys_as_data(group[0].control), _keys_as_data(term.control))
+            group for group in groups if eqx.tree_equal(_keys_as_data(group[0].control), _keys_as_data(term.control))
         ]
         if shared:
             shared[0].append(term)
@@ -161,7 +164,9 @@ class DiffraxScheme(eqx.Module):
             increment, area = jnp.sqrt(length) * shock.increment, jnp.sqrt(length / 12) * shock.area
             diffusion = field(noise.matrix)
         kind = diffrax.SpaceTimeLevyArea if self.uses_areas(problem) else diffrax.BrownianIncrement
-        terms = diffrax.MultiTerm(drift, diffrax.ControlTerm(diffusion, _OneIncrement(increment, area, kind)))
+        terms: Any = diffrax.MultiTerm(
+            drift, diffrax.ControlTerm(diffusion, _OneIncrement(increment=increment, area=area, levy_area=kind))
+        )
         arguments = (terms, start.t, start.t + length, start.x, None)
         return self.solver.step(*arguments, self.solver.init(*arguments), False)[0]
 

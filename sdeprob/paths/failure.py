@@ -19,9 +19,7 @@ def explain_failure(walk: Walk, starts: np.ndarray, paths: int, scheme: Scheme, 
     replay = walk._replace(marks=np.rint(np.linspace(0, walk.marks[-1], _LOOKS)).astype(int))
     seen = walk_chunk(replay, starts[start][:, None], np.array([path], np.uint32), scheme, _observe)
     times, states, accrued = (np.asarray(array)[:, 0, ..., 0] for array in seen)
-    opening = (
-        f"{100 * (1 - is_finite.mean()):.3g}% of paths became NaN or infinite, and none may be dropped. "
-    )
+    opening = f"{100 * (1 - is_finite.mean()):.3g}% of paths became NaN or infinite, and none may be dropped. "
 
     is_sound = np.isfinite(states).all(1) & np.isfinite(accrued)
     if is_sound.all():
@@ -35,12 +33,8 @@ def explain_failure(walk: Walk, starts: np.ndarray, paths: int, scheme: Scheme, 
             f"The state explodes {when}. If the model does so, end it earlier with a horizon or an Absorb. "
             "If its drift is stiff, raise the steps or the budget."
         )
-    where = ", ".join(
-        f"{name}={value:.3g}" for name, value in zip(walk.problem.layout.names[:6], last, strict=False)
-    )
-    culprit = (
-        "A reward or the discount" if np.isfinite(states[failed]).all() else "The drift or the diffusion"
-    )
+    where = ", ".join(f"{name}={value:.3g}" for name, value in zip(walk.problem.layout.names[:6], last, strict=False))
+    culprit = "A reward or the discount" if np.isfinite(states[failed]).all() else "The drift or the diffusion"
     return opening + (
         f"{culprit} is not finite {when}, close to {where}. If it takes the root or logarithm of a component "
         "that cannot go below 0, declare that with nonnegative=."

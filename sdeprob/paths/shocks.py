@@ -10,7 +10,7 @@ from sdeprob.arrays import Array, divide, root
 
 
 class Shock(NamedTuple):
-    """What one step draws. All are standardised, and independent of each other."""
+    """What one step draws. All are standardised, and the last two are independent of the first."""
 
     increment: Array  # of the Brownian motions
     area: Array  # their space-time Lévy areas, where the scheme uses them

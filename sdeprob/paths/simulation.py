@@ -59,9 +59,7 @@ class Paths:
         panels = [*zip(self._layout.names, np.moveaxis(self._flat, -1, 0), strict=True)][: _MOST_PANELS - 1]
         panels.append(("accrued return", self.accrued))
         order = np.argsort(self.times)
-        figure, rows = plt.subplots(
-            len(panels), sharex=True, figsize=(7, 1.8 * len(panels)), layout="constrained"
-        )
+        figure, rows = plt.subplots(len(panels), sharex=True, figsize=(7, 1.8 * len(panels)), layout="constrained")
         for axes, (name, values) in zip(rows, panels, strict=True):
             lines = values.reshape(-1, len(order))
             shown = lines[:: max(len(lines) // _MOST_LINES, 1)][:_MOST_LINES]
@@ -84,9 +82,7 @@ class Paths:
 
     def __repr__(self) -> str:
         *batch, paths, times = self.accrued.shape
-        return f"Paths({paths} paths at {times} times" + (
-            f", from starts of shape {tuple(batch)})" if batch else ")"
-        )
+        return f"Paths({paths} paths at {times} times" + (f", from starts of shape {tuple(batch)})" if batch else ")")
 
 
 def simulate(problem: Problem, starts: np.ndarray, times: Any, paths: int, key: Array) -> Paths:
@@ -102,9 +98,7 @@ def simulate(problem: Problem, starts: np.ndarray, times: Any, paths: int, key: 
     walk = _walk(problem, elapsed, step, key)
     values = _run(walk, flat_starts, paths, twins=1)[:, 0]
     if not np.isfinite(values).all():
-        raise SolverError(
-            explain_failure(walk, flat_starts, paths, Platen(), np.isfinite(values).all((0, 1)))
-        )
+        raise SolverError(explain_failure(walk, flat_starts, paths, Platen(), np.isfinite(values).all((0, 1))))
     values = np.moveaxis(values[order], -1, 0).reshape(*starts.shape[:-1], paths, len(times), -1)
     return Paths(times, values[..., -1], values[..., :-1], starts, problem.layout)
 

@@ -47,9 +47,7 @@ def launch(problem: Problem, x0: Array) -> Walker:
     x, paid = barriers.pushed_inside(problem, start)
     last = None
     if problem.absorbers:
-        ended = jnp.stack(
-            [barriers.is_beyond(problem, absorber, start) for absorber in problem.absorbers]
-        ).any()
+        ended = jnp.stack([barriers.is_beyond(problem, absorber, start) for absorber in problem.absorbers]).any()
         x, paid = jnp.where(ended, x0, x), jnp.where(ended, 0, paid)
         last = LastStep(jnp.where(ended, zero, one), x, zero, zero)
     return Walker(x, paid, one, problem.reward(problem.confined(start._replace(x=x, accrued=paid))), last)
@@ -102,9 +100,7 @@ def read(problem: Problem, walker: Walker, elapsed: Array, luck: Luck) -> Readin
     gain = jnp.where(lived > 0, lived * sum(_weights(decay)) * walker.reward, 0)
     at = Point(start.t + lived, x, walker.accrued + walker.discount * gain, walker.discount * jnp.exp(-decay))
     words = jnp.stack(luck.words)
-    payments = jnp.stack(
-        [absorber.payment.draw(problem.floored(at), words) for absorber in problem.absorbers]
-    )
+    payments = jnp.stack([absorber.payment.draw(problem.floored(at), words) for absorber in problem.absorbers])
     paid = at._replace(accrued=at.accrued + at.discount * payments[which])
     return _choose(last.survival == 0, Reading(paid, walker.reward, which.astype(jnp.int32)), now)
 

@@ -49,8 +49,7 @@ def evaluate(argument: str, value: Any, scope: Scope) -> Any:
         ) from error
     except Exception as error:
         raise ModelError(
-            f"{argument} raised {type(error).__name__}: {error}\n"
-            "It is called with one state, in the form of x0."
+            f"{argument} raised {type(error).__name__}: {error}\nIt is called with one state, in the form of x0."
         ) from error
     if result is None:
         raise ModelError(f"{argument} returned None: add a return statement.")
@@ -81,9 +80,7 @@ def _requests(argument: str, function: Any, scope: Scope) -> tuple[list[str], li
     if unknown:
         raise ModelError(f"{argument} asks for {unknown[0]!r}, {_why_unknown(unknown[0], scope)}")
     fixed = getattr(function, "keywords", {})
-    wanted = [
-        parameter for parameter in parameters if parameter.name in scope and parameter.name not in fixed
-    ]
+    wanted = [parameter for parameter in parameters if parameter.name in scope and parameter.name not in fixed]
     return (
         [parameter.name for parameter in wanted if parameter.kind is parameter.POSITIONAL_ONLY],
         [parameter.name for parameter in wanted if parameter.kind is not parameter.POSITIONAL_ONLY],

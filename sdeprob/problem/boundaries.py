@@ -51,9 +51,7 @@ class Absorb(eqx.Module):
         if where is not None and on is not None:
             raise ModelError("Absorb's on goes with below or above. Remove it: where sees the whole state.")
         if name is not None and (not isinstance(name, str) or name in ("horizon", "never")):
-            raise ModelError(
-                f"Absorb's name must be a string other than 'horizon' and 'never'; got {name!r}."
-            )
+            raise ModelError(f"Absorb's name must be a string other than 'horizon' and 'never'; got {name!r}.")
 
 
 class Reflect(eqx.Module):
@@ -74,9 +72,7 @@ class Reflect(eqx.Module):
     reward: Any
     on: str | int | None = eqx.field(static=True)
 
-    def __init__(
-        self, *, below: Any = None, above: Any = None, on: str | int | None = None, reward: Any = 0.0
-    ):
+    def __init__(self, *, below: Any = None, above: Any = None, on: str | int | None = None, reward: Any = 0.0):
         _require_one("Reflect", below=below, above=above)
         self.below = coefficient("Reflect's below", below)
         self.above = coefficient("Reflect's above", above)

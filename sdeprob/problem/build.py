@@ -36,9 +36,7 @@ def build_problem(model: Declaration, *, check: bool = False) -> Problem:
     if isinstance(model.nonnegative, bool):
         nonnegative = set(range(layout.size if model.nonnegative else 0))
     else:
-        nonnegative = {
-            index for name in model.nonnegative for index in layout.components("nonnegative", name)
-        }
+        nonnegative = {index for name in model.nonnegative for index in layout.components("nonnegative", name)}
     has_discount = model.discount_rate is not None and not _is_zero(model.discount_rate)
     terminal = model.terminal_reward
     problem = Problem(
@@ -154,9 +152,7 @@ class _Builder(NamedTuple):
         model, layout = self.model, self.model._layout
         if model.diffusion is None or _is_zero(model.diffusion):
             if model.diffusion is None and model.correlation is not None:
-                raise ModelError(
-                    "correlation is between Brownian motions, and there are none: give diffusion=."
-                )
+                raise ModelError("correlation is between Brownian motions, and there are none: give diffusion=.")
             return None
         noisy: list[int] = []
 
@@ -179,9 +175,7 @@ class _Builder(NamedTuple):
 
         traced = self.traced("diffusion", model.diffusion, amplitude)
         correlation = evaluate("correlation", model.correlation, parameter_scope(model))
-        mixing = mixing_matrix(
-            correlation, layout if len(traced.shape) == 1 else None, noisy, traced.shape[-1]
-        )
+        mixing = mixing_matrix(correlation, layout if len(traced.shape) == 1 else None, noisy, traced.shape[-1])
         return Noise(traced, mixing) if noisy else None
 
     def payment(self, argument: str, value: Any) -> Payment:
@@ -199,9 +193,7 @@ class _Builder(NamedTuple):
             if boundary.where is None
             else self.traced(f"{argument}.where", boundary.where, _signed_number, state_scope)
         )
-        return Absorber(
-            excess, self.payment(f"{argument}.reward", boundary.reward), boundary.name or argument
-        )
+        return Absorber(excess, self.payment(f"{argument}.reward", boundary.reward), boundary.name or argument)
 
     def reflector(self, argument: str, boundary: Any) -> Reflector:
         return Reflector(self.level(argument, boundary), self.traced(f"{argument}.reward", boundary.reward))

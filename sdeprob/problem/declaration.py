@@ -132,7 +132,5 @@ def _check_names(keys: Sequence[str], params: Mapping[str, Any], *, has_policy: 
     for argument, names in (("x0", keys), ("params", params)):
         for name in names:
             if name in taken:
-                raise ModelError(
-                    f"{argument} has the key {name!r}, which clashes with {taken[name]}: rename it."
-                )
+                raise ModelError(f"{argument} has the key {name!r}, which clashes with {taken[name]}: rename it.")
         taken |= {"x": "the state"} | dict.fromkeys(keys, "a key of x0")

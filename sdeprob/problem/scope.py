@@ -39,6 +39,7 @@ def coefficient_scope(model: Declaration, point: Point) -> Scope:
 def policy_action(model: Declaration, point: Point) -> Array:
     """The policy's action. With no policy it is any allowed action, which serves to check shapes."""
     scope, actions = state_scope(model, point), model.actions
+    example: Array
     if isinstance(actions, Interval):
         low = as_float(evaluate("Interval's low", actions.low, scope))
         high = as_float(evaluate("Interval's high", actions.high, scope))

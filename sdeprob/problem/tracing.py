@@ -51,7 +51,7 @@ class Program:
 class Traced(eqx.Module):
     """A function of a `Point`, and perhaps of one extra array, that gives one array."""
 
-    constants: list[Array | None]
+    constants: list[Array]  # `None` where unused
     program: Program = eqx.field(static=True)
 
     def __call__(self, point: Point, *extra: Array) -> Array:
@@ -93,7 +93,7 @@ def trace(function: Callable[..., Array], inputs: Any, dimension: int, *extra: A
     leaves, structure = jax.tree.flatten(inputs)
     scalar = jax.ShapeDtypeStruct((), jnp.result_type(float))
     point = Point(scalar, jax.ShapeDtypeStruct((dimension,), scalar.dtype), scalar, scalar)
-    closed = jax.make_jaxpr(lambda leaves, *rest: function(structure.unflatten(leaves), *rest))(
+    closed = jax.make_jaxpr(lambda leaves, *rest: function(jax.tree.unflatten(structure, leaves), *rest))(
         leaves, point, *extra
     )
     constants, jaxpr = [*closed.consts, *leaves], closed.jaxpr

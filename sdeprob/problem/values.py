@@ -43,9 +43,7 @@ def numbers(argument: str, value: Any) -> Array:
     try:
         array = as_float(value)
     except (TypeError, ValueError) as error:
-        raise ModelError(
-            f"{argument} must be a real number or a rectangular array of them; got {value!r}."
-        ) from error
+        raise ModelError(f"{argument} must be a real number or a rectangular array of them; got {value!r}.") from error
     if not is_traced(array) and not np.isfinite(array).all():
         raise ModelError(f"{argument} must be finite; got {value!r}.")
     return array

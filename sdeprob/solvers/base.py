@@ -26,7 +26,7 @@ class Attempt(NamedTuple):
     law: QuantileFunction
     errors: dict[str, Array]  # by source, in the measure of `distance`
     bias: Callable[[], Array]  # as in `Estimate`; only the last attempt's is needed
-    draws: Array | None = None
+    draws: Array = None
     findings: Any = None  # whatever else helps the same solver choose its next sizes
 
     @property

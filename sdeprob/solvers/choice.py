@@ -15,14 +15,10 @@ def solve(solver: Any, task: Task, budget: float, progress: bool | None) -> Outc
     problem = task.problem
     never_fades = problem.horizon is None and problem.discount_rate is None and not problem.absorbers
     if never_fades:
-        raise ModelError(
-            "The return has no end: give a horizon, a positive discount_rate, or an Absorb in boundaries."
-        )
+        raise ModelError("The return has no end: give a horizon, a positive discount_rate, or an Absorb in boundaries.")
     solver = MonteCarlo() if solver is None else solver
     if not isinstance(solver, Solver):
-        raise ValueError(
-            f"solver must be one of {', '.join(f'sp.{name}()' for name in SOLVERS)}; got {solver!r}."
-        )
+        raise ValueError(f"solver must be one of {', '.join(f'sp.{name}()' for name in SOLVERS)}; got {solver!r}.")
     if objection := solver._objection(task):
         raise SolverError(f"{type(solver).__name__} cannot take this: {objection}.")
     return refine(solver, task, budget, progress)
@@ -31,7 +27,5 @@ def solve(solver: Any, task: Task, budget: float, progress: bool | None) -> Outc
 def restore(description: dict[str, Any]) -> Solver:
     """The solver that a file describes."""
     if description["name"] not in SOLVERS:
-        raise ValueError(
-            f"The file names the solver {description['name']!r}, which is unknown: upgrade sdeprob."
-        )
+        raise ValueError(f"The file names the solver {description['name']!r}, which is unknown: upgrade sdeprob.")
     return SOLVERS[description["name"]]._from_arguments(description["arguments"])

@@ -38,9 +38,7 @@ def refine(given: Solver, task: Task, budget: float, progress: bool | None) -> O
 
 def _complaint(given: Solver, plan: Solver, task: Task, attempt: Attempt) -> str:
     worst = np.argmax(attempt.error)
-    parts = ", ".join(
-        f"{source} {error[worst]:.2g}" for source, error in attempt.errors.items() if error[worst]
-    )
+    parts = ", ".join(f"{source} {error[worst]:.2g}" for source, error in attempt.errors.items() if error[worst])
     return (
         f"{plan!r} missed tol={task.tol:g}: its estimated error is {attempt.error[worst]:.2g} ({parts}). "
         + plan._advice(given, task, attempt)

@@ -18,9 +18,7 @@ def _passage(t: Array, a: float, m: float, log_weight: float = 0.0) -> Array:
     return np.exp(log_weight + np.logaddexp(direct, mirror))
 
 
-def first_passage(
-    *, mu: float = 0.5, s: float = 1.0, beta: float = 0.5, x0: float = 0.0, barrier: float = 1.0
-) -> Law:
+def first_passage(*, mu: float = 0.5, s: float = 1.0, beta: float = 0.5, x0: float = 0.0, barrier: float = 1.0) -> Law:
     """dX = mu dt + s dW, r = 0, g = 1: G = e^{-beta tau}. Drift away gives an atom at 0."""
     require(s > 0 and beta > 0 and x0 != barrier, "need s > 0, beta > 0 and x0 != barrier")
     a, m = abs(barrier - x0) / s, math.copysign(1, barrier - x0) * mu / s

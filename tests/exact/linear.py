@@ -10,9 +10,7 @@ from scipy import linalg, stats
 from tests.exact.law import INF, Array, Complex, Law, frozen, invert, log_0f1, normal, require
 
 
-def ou_linear(
-    *, theta: float = 1.0, level: float = 0.0, s: float = 1.0, beta: float = 0.5, x0: float = 1.0
-) -> Law:
+def ou_linear(*, theta: float = 1.0, level: float = 0.0, s: float = 1.0, beta: float = 0.5, x0: float = 1.0) -> Law:
     """dX = theta (level - X) dt + s dW, r = x, no horizon. Gaussian."""
     require(beta > 0 and beta + theta > 0, "need beta > 0 and beta + theta > 0")
     mean = level / beta + (x0 - level) / (beta + theta)

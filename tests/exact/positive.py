@@ -10,9 +10,7 @@ from scipy import linalg, stats
 from tests.exact.law import INF, Array, Complex, Law, frozen, invert, require
 
 
-def dufresne(
-    *, mu: float = 0.0, s: float = 0.8, beta: float = 1.0, x0: float = 1.0, weight: float = 1.0
-) -> Law:
+def dufresne(*, mu: float = 0.0, s: float = 0.8, beta: float = 1.0, x0: float = 1.0, weight: float = 1.0) -> Law:
     """dX = mu X dt + s X dW, r = weight x. Inverse gamma with tail index 1 + 2 (beta - mu) / s^2."""
     require(s != 0 and x0 > 0 and weight != 0, "need s != 0, x0 > 0 and weight != 0")
     index = 1 + 2 * (beta - mu) / s**2
@@ -20,9 +18,7 @@ def dufresne(
     dist = stats.invgamma(index, scale=2 * x0 * abs(weight) / s**2)
     if weight > 0:
         return frozen(dist)
-    return Law(
-        lambda z: dist.sf(-z), -float(dist.mean()), float(dist.std()), (-INF, 0.0), (), lambda u: -dist.isf(u)
-    )
+    return Law(lambda z: dist.sf(-z), -float(dist.mean()), float(dist.std()), (-INF, 0.0), (), lambda u: -dist.isf(u))
 
 
 def _affine(
@@ -65,9 +61,7 @@ def _affine(
     return invert(log_cf, shift + float(moments[2]), math.sqrt(moments[5] - moments[2] ** 2), lower)
 
 
-def cir_integral(
-    *, kappa: float = 1.0, level: float = 0.5, s: float = 0.5, x0: float = 0.5, T: float = 1.0
-) -> Law:
+def cir_integral(*, kappa: float = 1.0, level: float = 0.5, s: float = 0.5, x0: float = 0.5, T: float = 1.0) -> Law:
     """dX = kappa (level - X) dt + s sqrt(X) dW, r = x, beta = 0. Feller holds if 2 kappa level >= s^2."""
     return _affine(kappa, level, s, x0, T, m=1.0, c=0.0, rho=0.0, shift=0.0, lower=0.0)
 

@@ -63,18 +63,17 @@ def sample(task: Task, sizes: Sizes, scheme: Scheme, report: Report, previous: A
     problem, count = task.problem, len(task.starts)
     walk = _walk(task, sizes)
     if task.is_traced:
-        seen = walk_traced(walk, task.starts, sizes.paths, scheme, _observe, tuple(walk.marks.tolist()))
+        guarded = _refusing_biased_gradients(problem, (walk, task.starts))
+        seen = walk_traced(guarded[0], guarded[1], sizes.paths, scheme, _observe, tuple(walk.marks.tolist()))
         seen = jax.tree.map(lambda array: array.reshape(*array.shape[:-1], count, sizes.paths), seen)
-        draws = _refusing_biased_gradients(problem, seen.value[-1, 0])
+        draws = seen.value[-1, 0]
         # Sorting would move NaN paths to the top, where quantiles would not show them.
         draws = jnp.where(jnp.isfinite(draws).all(-1, keepdims=True), draws, jnp.nan)
         law = from_draws(draws)
         return Attempt(law, *_errors(*jax.lax.stop_gradient((problem, law, seen)), sizes.paths), draws)
 
     studied = min(sizes.paths, max(min(max(sizes.paths // 4, 2**15), _STUDIED // count), 2**11))
-    if previous is not None and previous.findings.sizes == sizes._replace(
-        paths=previous.findings.sizes.paths
-    ):
+    if previous is not None and previous.findings.sizes == sizes._replace(paths=previous.findings.sizes.paths):
         known = (previous.draws, previous.findings.seen)
         fresh = range(known[0].shape[-1], sizes.paths)
         more = _collect(walk, task.starts, fresh, studied - known[1].value.shape[-1], scheme, report)
@@ -107,9 +106,7 @@ def _walk(task: Task, sizes: Sizes) -> Walk:
     pairs = -(-sizes.steps // 2)
     late_share = math.log(2 / (1 + 1 / sizes.growth)) / math.log(sizes.growth) if sizes.growth > 1 else 0.5
     window = max(round(pairs * late_share / 2), 1)
-    marks = np.array(
-        [pairs] if problem.horizon is not None else [max(pairs - k * window, 0) for k in (2, 1, 0)]
-    )
+    marks = np.array([pairs] if problem.horizon is not None else [max(pairs - k * window, 0) for k in (2, 1, 0)])
     as_float = namespace(span).asarray
     return Walk(
         problem,
@@ -155,9 +152,7 @@ def _collect(
         others[:, 0, 0, into] = [array[-1, 0, kept] for array in seen[1:]]
         filled += len(kept)
         report((place.stop - place.start) / draws.size)
-    return draws.reshape(count, paths), Seen(
-        *(a.reshape(*a.shape[:-1], count, studied) for a in (values, *others))
-    )
+    return draws.reshape(count, paths), Seen(*(a.reshape(*a.shape[:-1], count, studied) for a in (values, *others)))
 
 
 def _errors(
@@ -186,14 +181,10 @@ def _errors(
     errors["time step"] = against(coarse, xp.ones_like(scale))
     if problem.horizon is None:
         early, middle = seen.value[:2, 0]
-        fading = xp.minimum(
-            divide(abs(fine - middle).mean(-1), abs(middle - early).mean(-1), 1.0), _SLOWEST_FADING
-        )
+        fading = xp.minimum(divide(abs(fine - middle).mean(-1), abs(middle - early).mean(-1), 1.0), _SLOWEST_FADING)
         extrapolated = against(middle, fading / (1 - fading))
         errors["horizon cut"] = xp.maximum(extrapolated, _unsettled(problem, seen, scale))
-    errors["unseen outcomes"] = xp.where(
-        (law.spread() == 0) & _may_hide_outcomes(problem, seen, paths), 1.0, 0.0
-    )
+    errors["unseen outcomes"] = xp.where((law.spread() == 0) & _may_hide_outcomes(problem, seen, paths), 1.0, 0.0)
     return errors, bias
 
 
@@ -225,8 +216,7 @@ def _findings(sizes: Sizes, seen: Seen) -> Findings:
     medians = np.take_along_axis(np.sort(ends), ended // 2 * (ended > 1), axis=-1) if ended.any() else np.inf
     changes = np.median(np.abs(np.diff(seen.value[:, 0, :, :2048], axis=0)), axis=-1)
     is_growing = len(changes) == 2 and np.any(
-        (changes[1] > changes[0])
-        & (changes[1] > 1e-6 * np.median(np.abs(seen.value[-1, 0, :, :2048]), axis=-1))
+        (changes[1] > changes[0]) & (changes[1] > 1e-6 * np.median(np.abs(seen.value[-1, 0, :, :2048]), axis=-1))
     )
     return Findings(
         sizes,
@@ -240,13 +230,13 @@ def _findings(sizes: Sizes, seen: Seen) -> Findings:
     )
 
 
-def _refusing_biased_gradients(problem: Problem, draws: Array) -> Array:
-    """The draws, which refuse to be differentiated where a path's derivative misses a term."""
+def _refusing_biased_gradients(problem: Problem, inputs: Any) -> Any:
+    """The inputs, which refuse to be differentiated where a path's derivative misses a term."""
     if not (problem.absorbers or any(coefficient.may_jump for coefficient in problem.coefficients())):
-        return draws
+        return inputs
 
     @jax.custom_jvp
-    def guarded(values: Array) -> Array:
+    def guarded(values: Any) -> Any:
         return values
 
     @guarded.defjvp
@@ -257,4 +247,4 @@ def _refusing_biased_gradients(problem: Problem, draws: Array) -> Array:
             "use jnp.maximum for a kink, or take finite differences with a fixed seed."
         )
 
-    return guarded(draws)
+    return guarded(inputs)

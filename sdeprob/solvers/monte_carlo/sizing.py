@@ -43,12 +43,7 @@ def first(given: Sizes, task: Task, scheme: Scheme, budget: float) -> Sizes:
     if task.is_traced:
         return _fixed(given, problem)
     pace = _pace(task)
-    if (
-        problem.horizon is None
-        and not problem.absorbers
-        and problem.has_constant_discount
-        and pace.discount <= 0
-    ):
+    if problem.horizon is None and not problem.absorbers and problem.has_constant_discount and pace.discount <= 0:
         raise ModelError(f"With no horizon, discount_rate must be positive; got {pace.discount:g}.")
     until = None
     if problem.horizon is None:
@@ -70,16 +65,12 @@ def first(given: Sizes, task: Task, scheme: Scheme, budget: float) -> Sizes:
             sizes = sizes._replace(growth=given.growth or 1.0)
         wanted = _even(stable * _last_step(sizes.growth))
         if given.paths is None:
-            sizes = _affordable(
-                sizes._replace(steps=wanted), "paths", task, scheme, budget / 8, min(sizes.paths, 256)
-            )
+            sizes = _affordable(sizes._replace(steps=wanted), "paths", task, scheme, budget / 8, min(sizes.paths, 256))
         sizes = _affordable(sizes._replace(steps=wanted), "steps", task, scheme, budget / 8, plain_steps)
     return sizes
 
 
-def improved(
-    sizes: Sizes, given: Sizes, task: Task, scheme: Scheme, attempt: Attempt, budget: float
-) -> Sizes | None:
+def improved(sizes: Sizes, given: Sizes, task: Task, scheme: Scheme, attempt: Attempt, budget: float) -> Sizes | None:
     """Mend the biases on few paths, and only then buy many."""
     findings: Findings = attempt.findings
     if findings.failure is not None:
@@ -121,12 +112,11 @@ def advice(sizes: Sizes, given: Sizes, attempt: Attempt) -> str:
     if size == "paths" and given.paths is None and sizes.paths * len(attempt.error) > 0.8 * _MOST_DRAWS:
         text = "Raise tol, or ask for more with solver=sp.MonteCarlo(paths=...)."
     if source == "unseen outcomes":
-        return (
-            f"All {sizes.paths} paths gave one return, but the model may allow others that are rarer. {text}"
-        )
+        return f"All {sizes.paths} paths gave one return, but the model may allow others that are rarer. {text}"
     if source == "horizon cut":
         share = 100 * attempt.findings.unfinished
-        return f"At the cut {share:.3g}% of paths were unfinished, and the return had not settled. Give a horizon or more discount. {text}"
+        cause = f"At the cut {share:.3g}% of paths were unfinished, and the return had not settled."
+        return f"{cause} Give a horizon or more discount. {text}"
     if source == "sampling" and attempt.errors[source].max() * math.sqrt(sizes.paths) > 30:
         return f"The law has a heavy tail or a rare large outcome; central quantiles are better than this. {text}"
     return text
@@ -170,9 +160,7 @@ def _less_biased(sizes: Sizes, given: Sizes, task: Task, attempt: Attempt, goal:
 
 
 def _fixed(given: Sizes, problem: Problem) -> Sizes:
-    needs_cut = problem.horizon is None and not (
-        problem.discount_rate is not None and problem.has_constant_discount
-    )
+    needs_cut = problem.horizon is None and not (problem.discount_rate is not None and problem.has_constant_discount)
     needed = {"paths": problem.is_random, "steps": True, "until": needs_cut}
     if missing := [name for name, is_needed in needed.items() if is_needed and getattr(given, name) is None]:
         raise SolverError(
@@ -180,9 +168,7 @@ def _fixed(given: Sizes, problem: Problem) -> Sizes:
             "Evaluate once outside the transformation and pass solver=returns.solver, "
             f"or give sp.MonteCarlo({', '.join(f'{name}=...' for name in missing)})."
         )
-    return given._replace(
-        paths=given.paths or 1, growth=given.growth or (4.0 if problem.horizon is None else 1.0)
-    )
+    return given._replace(paths=given.paths or 1, growth=given.growth or (4.0 if problem.horizon is None else 1.0))
 
 
 def _affordable(sizes: Sizes, name: str, task: Task, scheme: Scheme, budget: float, least: int) -> Sizes:
@@ -227,9 +213,7 @@ def _rates(problem: Problem, starts: Array) -> tuple[Array, Array]:
         point = problem.confined(Point(problem.t0, x))
 
         def stretch(direction: Array, _: None) -> tuple[Array, Array]:
-            image = jax.jvp(lambda x: problem.declared_drift(point._replace(x=x)), (point.x,), (direction,))[
-                1
-            ]
+            image = jax.jvp(lambda x: problem.declared_drift(point._replace(x=x)), (point.x,), (direction,))[1]
             size = abs(image).max()
             return image / size, jnp.log(size)
 

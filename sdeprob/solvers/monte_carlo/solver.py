@@ -67,9 +67,7 @@ class MonteCarlo(Solver):
         if (self.steps or 0) > MOST_STEPS:
             return f"steps is {self.steps:.3g}, and the limit is {MOST_STEPS:.3g}"
         if isinstance(self.integrator, _Unavailable):
-            return (
-                f"a file does not hold the integrator {self.integrator} itself; pass it again as integrator="
-            )
+            return f"a file does not hold the integrator {self.integrator} itself; pass it again as integrator="
         return self._scheme.objection(task.problem)
 
     def _first(self, task: Task, budget: float) -> Self:

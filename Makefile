@@ -1,0 +1,24 @@
+PYTHON ?= python3
+VENV ?= .venv
+
+.PHONY: demo test quick lint
+
+demo: $(VENV)/.installed
+	$(VENV)/bin/sdeprob run models/quadratic_cost.py --plot returns.png
+
+test: $(VENV)/.installed
+	$(VENV)/bin/pytest -q -n 2 --dist loadfile
+
+quick: $(VENV)/.installed
+	$(VENV)/bin/pytest -q -n 2 --dist loadfile -m "not slow"
+
+lint: $(VENV)/.installed
+	$(VENV)/bin/ruff check .
+	$(VENV)/bin/ruff format --check .
+	$(VENV)/bin/mypy
+	$(VENV)/bin/lint-imports
+
+$(VENV)/.installed: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(VENV)/bin/python -m pip install -q -e ".[dev]"
+	touch $@

@@ -1,0 +1,30 @@
+"""Timing and memory, measured the same way in every benchmark."""
+
+import subprocess
+import sys
+import time
+
+import jax
+
+
+def first_and_best(run, repeats=3):
+    """The time of a first call, which compiles, and the least of several later ones."""
+    seconds = []
+    for _ in range(1 + repeats):
+        start = time.perf_counter()
+        jax.block_until_ready(run())
+        seconds.append(time.perf_counter() - start)
+    return seconds[0], min(seconds[1:])
+
+
+def in_new_process(script):
+    """The wall time and the peak memory in MB of a script, in a fresh interpreter."""
+    report = "\nimport resource; print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)"
+    start = time.perf_counter()
+    output = subprocess.run([sys.executable, "-c", script + report], check=True, stdout=subprocess.PIPE).stdout
+    unit = 2**20 if sys.platform == "darwin" else 2**10
+    return time.perf_counter() - start, int(output.split()[-1]) / unit
+
+
+def machine():
+    return f"JAX {jax.__version__} on {jax.devices()[0].device_kind}"

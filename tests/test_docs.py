@@ -1,0 +1,20 @@
+"""The manual's snippets run."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+PAGES = {
+    page.name: re.findall(r"```python\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)
+    for page in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [name for name, snippets in PAGES.items() if snippets])
+def test_the_snippets_run_and_print(name, capsys, monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    exec("\n".join(PAGES[name]), {"__name__": "snippet"})
+    assert capsys.readouterr().out
