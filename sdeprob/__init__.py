@@ -6,9 +6,11 @@ from sdeprob.loading import load
 from sdeprob.model import Model
 from sdeprob.problem.actions import Interval
 from sdeprob.problem.boundaries import Absorb, Reflect
+from sdeprob.solvers.hjb import HJB
 from sdeprob.solvers.monte_carlo import MonteCarlo
 
 __all__ = [
+    "HJB",
     "Absorb",
     "AccuracyWarning",
     "Interval",

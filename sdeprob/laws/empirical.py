@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from sdeprob.arrays import Array, is_traced, namespace, root
+from sdeprob.arrays import Array, divide, is_traced, namespace, root
 from sdeprob.laws.quantiles import QuantileFunction
 
 _MOST_CELLS = 2048
@@ -38,6 +38,22 @@ def from_quantiles(quantile: Callable[[np.ndarray], Array]) -> QuantileFunction:
     steps = np.diff(values, prepend=values[0], append=values[-1])
     reach = np.minimum(steps[1:], steps[:-1]) / 2
     return QuantileFunction(edges, values - reach, values + reach)
+
+
+def repooled(laws: QuantileFunction, cells: int) -> QuantileFunction:
+    """A batch of laws in at most so many cells, which keep their means. The heaviest atoms stay whole."""
+    if laws.low.shape[-1] <= cells:
+        return laws
+    kept = cells // 16
+    heaviest = np.argpartition(laws.mass * (laws.low == laws.high), -kept)[..., -kept:]
+    ends = np.take_along_axis(laws.edges, np.concatenate([heaviest, heaviest + 1], -1), -1)
+    edges = np.sort(np.concatenate([laws.for_each_law(graded_levels(cells - 2 * kept)), ends], -1))
+    centre, mass = laws.median(), np.diff(edges)
+    lowest, highest = laws.quantile(edges[..., :-1] + 1e-6 * mass), laws.quantile(edges[..., 1:] - 1e-6 * mass)
+    means = np.clip(centre[..., None] + divide(np.diff(laws.integral(edges, centre)), mass), lowest, highest)
+    reach = np.minimum(means - lowest, highest - means)
+    low = np.maximum.accumulate(means - reach, axis=-1)
+    return QuantileFunction(edges, low, np.maximum(means + reach, low))
 
 
 def paired_distance(first: Array, second: Array) -> Array:

@@ -1,6 +1,6 @@
 """The one representation of a law: a piecewise-linear quantile function."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -89,6 +89,10 @@ class QuantileFunction(NamedTuple):
     def negated(self) -> "QuantileFunction":
         return QuantileFunction(1 - self.edges[..., ::-1], -self.high[..., ::-1], -self.low[..., ::-1])
 
+    def shifted(self, by: Array) -> "QuantileFunction":
+        """Each law moved by its own amount."""
+        return QuantileFunction(self.edges, self.low + by[..., None], self.high + by[..., None])
+
     def spread(self) -> Array:
         """`E|G - median G|`."""
         centre = self.median()[..., None]
@@ -118,6 +122,22 @@ class QuantileFunction(NamedTuple):
         xp = namespace(self, u)
         cell = xp.minimum(count_below(self.edges[..., 1:], u, inclusive=False), self.low.shape[-1] - 1)
         return cell, xp.clip(divide(u - _pick(self.edges, cell), _pick(self.mass, cell)), 0, 1)
+
+
+def point_masses(places: np.ndarray) -> QuantileFunction:
+    return QuantileFunction(np.tile([0.0, 1.0], (*places.shape, 1)), places[..., None], places[..., None])
+
+
+def concatenated(batches: Sequence[QuantileFunction]) -> QuantileFunction:
+    """Batches joined on their first axis, with empty cells added where they have too few."""
+    cells = max(law.low.shape[-1] for law in batches)
+
+    def padded(law: QuantileFunction) -> QuantileFunction:
+        widths = [(0, 0)] * len(law.batch_shape) + [(0, cells - law.low.shape[-1])]
+        edges, high = np.pad(law.edges, widths, "edge"), np.pad(law.high, widths, "edge")
+        return QuantileFunction(edges, np.concatenate([law.low, high[..., law.low.shape[-1] :]], -1), high)
+
+    return QuantileFunction(*map(np.concatenate, zip(*map(padded, batches), strict=True)))
 
 
 def mean_magnitude(start: Array, end: Array) -> Array:

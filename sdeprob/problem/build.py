@@ -107,6 +107,15 @@ def _draw(argument: str, value: Any, words: Array) -> Array:
     return _one_number(argument, value)
 
 
+def _weighed_draw(argument: str, value: Any, words: Array) -> Array:
+    draw = value.sample(jax.random.wrap_key_data(words, impl="threefry2x32"))
+    try:
+        log_density = value.log_prob(draw)
+    except NotImplementedError:
+        log_density = np.nan
+    return jnp.stack([_one_number(argument, draw), _one_number(argument, log_density)])
+
+
 def _is_zero(value: Any) -> bool:
     return isinstance(value, np.ndarray) and value.ndim == 0 and value == 0
 
@@ -180,7 +189,10 @@ class _Builder(NamedTuple):
 
     def payment(self, argument: str, value: Any) -> Payment:
         words = jax.ShapeDtypeStruct((2,), np.uint32)
-        return Payment(self.traced(argument, value, _draw, coefficient_scope, words))
+        draw = self.traced(argument, value, _draw, coefficient_scope, words)
+        if not draw.reads("extra"):
+            return Payment(draw)
+        return Payment(draw, self.traced(argument, value, _weighed_draw, coefficient_scope, words))
 
     def level(self, argument: str, boundary: Absorb | Reflect) -> Level:
         side, sign = ("below", -1) if boundary.above is None else ("above", 1)

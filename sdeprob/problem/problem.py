@@ -94,6 +94,7 @@ class Payment(eqx.Module):
     """What an ending pays."""
 
     draw: Traced  # of a point and two words of a key
+    weighed: Traced | None = None  # if random: that draw, and its log density
 
     @property
     def is_random(self) -> bool:
@@ -150,6 +151,11 @@ class Problem(eqx.Module):
     @property
     def is_random(self) -> bool:
         return self.noise is not None or any(payment.is_random for payment in self.payments)
+
+    @property
+    def is_unhurried(self) -> bool:
+        """Whether only absorption limits the return."""
+        return self.horizon is None and self.discount_rate is None
 
     @property
     def has_constant_discount(self) -> bool:

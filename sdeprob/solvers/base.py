@@ -5,6 +5,8 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
+import numpy as np
+
 from sdeprob.arrays import Array
 from sdeprob.laws.quantiles import QuantileFunction
 from sdeprob.problem.problem import Problem
@@ -18,6 +20,11 @@ class Task(NamedTuple):
     tol: float
     key: Array
     is_traced: bool = False
+    times: Array = None  # of the starts, where they are not all at t0
+
+    @property
+    def start_times(self) -> Array:
+        return np.full(len(self.starts), self.problem.t0) if self.times is None else self.times
 
 
 class Attempt(NamedTuple):

@@ -4,17 +4,17 @@ from typing import Any
 
 from sdeprob.errors import ModelError, SolverError
 from sdeprob.solvers.base import Solver, Task
+from sdeprob.solvers.hjb import HJB
 from sdeprob.solvers.monte_carlo import MonteCarlo
 from sdeprob.solvers.refiner import Outcome, refine
 
-SOLVERS: dict[str, type[Solver]] = {solver.__name__: solver for solver in (MonteCarlo,)}
+SOLVERS: dict[str, type[Solver]] = {solver.__name__: solver for solver in (MonteCarlo, HJB)}
 
 
 def solve(solver: Any, task: Task, budget: float, progress: bool | None) -> Outcome:
     """Run the given solver, or with `None` the one that suits the task."""
     problem = task.problem
-    never_fades = problem.horizon is None and problem.discount_rate is None and not problem.absorbers
-    if never_fades:
+    if problem.is_unhurried and not problem.absorbers:
         raise ModelError("The return has no end: give a horizon, a positive discount_rate, or an Absorb in boundaries.")
     solver = MonteCarlo() if solver is None else solver
     if not isinstance(solver, Solver):

@@ -1,0 +1,117 @@
+"""The atoms of the return, each from a linear equation of its own.
+
+A path has a return known in advance while it stays on a plateau of the reward, and then meets a
+fixed payment or never ends. The chance of that solves `L m = 0` on the plateau, with `m = 0` off it.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from sdeprob.arrays import divide
+from sdeprob.grid.chain import Chain, Ending
+from sdeprob.grid.marching import Factors, Grid
+
+_MOST_PLATEAUS, _MOST_ATOMS = 4, 32
+_ROUNDING = 1e-11
+_NEVER = 1e-9  # of the discount rate: a path that outlives this clock counts as never ending
+
+
+class Atoms(NamedTuple):
+    places: np.ndarray  # [time, atom]
+    masses: np.ndarray  # [time, node, atom]
+
+
+def find_atoms(grid: Grid) -> Atoms:
+    """At `grid.kept_times`."""
+    places, guides = _candidates(grid)
+    size, factors = grid.mesh.size, [Factors() for _ in places]
+
+    def resolve(t: float, shift: float, values: np.ndarray) -> np.ndarray:
+        """The last row holds the places, which move as the return of a path that stays on the plateau."""
+        chain, solved = grid.chain(t), np.empty_like(values)
+        forever = _forever(chain) if grid.is_stationary else np.zeros(size)
+        for which, guide in enumerate(guides):
+            place, speed = values[-1, which], 0.0
+            if shift:
+                place = (shift * place + chain.reward[guide]) / (shift + chain.rate[guide])
+                speed = chain.reward[guide] - chain.rate[guide] * place
+            on_plateau = _is_close(chain.reward, chain.rate * place + speed) | (~chain.is_free & (chain.pushing == 0))
+            source = shift * values[:-1, which] + forever + chain.lost * (place == 0)
+            source += sum(_mass_at(ending, place) for ending in chain.endings)
+            killing = 1e12 * (abs(chain.generator.diagonal()) + shift + chain.rate) * ~on_plateau
+            solved[:-1, which] = factors[which].solve(chain.generator, shift + forever + killing, source * on_plateau)
+            solved[-1, which] = place
+        return solved
+
+    if not len(places):
+        return Atoms(np.zeros((len(grid.kept_times), 0)), np.zeros((len(grid.kept_times), size, 0)))
+    final = grid.final()
+    kept = grid.march(np.array([[*_mass_at(final, place), place] for place in places]).T, resolve)
+    return Atoms(kept[:, -1], kept[:, :-1])
+
+
+def fixed_payments(grid: Grid) -> np.ndarray:
+    """The amounts that absorbers pay with a probability of their own."""
+    chain, amounts = grid.chain(grid.times[0]), [np.zeros(0)]
+    for absorber, ending in zip(grid.problem.absorbers, chain.endings, strict=True):
+        if ending.weights.nnz and not absorber.payment.draw.reads("t"):
+            amounts.append(_common(ending, 1 if grid.problem.dimension == 1 else len(ending.laws.low) / 8))
+    return np.unique(np.concatenate(amounts))
+
+
+def _candidates(grid: Grid) -> tuple[np.ndarray, np.ndarray]:
+    """Where atoms may lie at the last time, and for each a node on its plateau."""
+    chain = grid.chain(grid.times[-1])
+    guides, paid = _plateaus(grid, chain), fixed_payments(grid)
+    reward, rate = chain.reward[guides], chain.rate[guides]
+    if grid.is_stationary:
+        ends = np.r_[paid, np.zeros(int(chain.lost.any()))] if ((rate == 0) & (reward == 0)).any() else []
+        places = np.union1d(divide(reward, rate)[rate > 0], ends)[:_MOST_ATOMS]
+        return places, np.zeros(len(places), int)
+    final = grid.final()
+    at_the_end = _common(final, 1 if len(final.laws.low) == 1 else 3 * len(final.laws.low) / min(grid.mesh.shape))
+    pairs = [
+        (place, guide)
+        for which, guide in enumerate(guides)
+        for place in np.union1d(at_the_end, paid[_is_close(rate[which] * paid, reward[which])])
+    ][:_MOST_ATOMS]
+    return np.array([place for place, _ in pairs]), np.array([guide for _, guide in pairs], int)
+
+
+def _plateaus(grid: Grid, chain: Chain) -> np.ndarray:
+    """A node for each of the commonest pairs of reward and discount that hold over a whole cell."""
+    mesh, pairs = grid.mesh, np.c_[chain.reward, chain.rate]
+    is_flat = chain.is_free.copy()
+    for unit in np.eye(len(mesh.axes), dtype=int):
+        for offset in (unit, -unit):
+            beside = mesh.number(np.clip(mesh.indices + offset, 0, np.array(mesh.shape) - 1))
+            is_flat &= (pairs[beside] == pairs).all(-1) & chain.is_free[beside]
+    _, first, counts = np.unique(pairs[is_flat], axis=0, return_index=True, return_counts=True)
+    return np.flatnonzero(is_flat)[first[np.argsort(-counts)[:_MOST_PLATEAUS]]]
+
+
+def _common(ending: Ending, least: float) -> np.ndarray:
+    """The amounts that at least so many of an ending's laws pay as atoms, commonest first."""
+    laws = ending.laws
+    is_atom = (laws.low == laws.high) & (laws.mass > 0)
+    amounts, index, counts = np.unique(laws.low[is_atom], return_inverse=True, return_counts=True)
+    masses = np.bincount(index, laws.mass[is_atom], len(amounts))
+    lone_draw = 1 / laws.low.shape[-1] if laws.low.shape[-1] > 1 else 0
+    order = np.argsort(-masses)
+    return amounts[order][((counts >= least) & (masses > 1.5 * lone_draw))[order]][:_MOST_ATOMS]
+
+
+def _forever(chain: Chain) -> np.ndarray:
+    """The rate at which a discounted path is taken never to leave its plateau."""
+    is_outward = np.array([chain.table.drift < 0, chain.table.drift > 0])
+    return (_NEVER * chain.rate + (chain.escape * is_outward).sum((0, 2))) * (chain.rate > 0)
+
+
+def _mass_at(ending: Ending, place: float) -> np.ndarray:
+    laws = ending.laws
+    return ending.weights @ (laws.mass * (laws.low == laws.high) * _is_close(laws.low, place)).sum(-1)
+
+
+def _is_close(one: np.ndarray, other: np.ndarray | float) -> np.ndarray:
+    return abs(one - other) <= _ROUNDING * (abs(one) + abs(other))

@@ -1,0 +1,81 @@
+"""A problem's coefficients at many points, as NumPy arrays."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from sdeprob.arrays import Array
+from sdeprob.problem.problem import Problem
+from sdeprob.problem.tracing import Point
+
+_CHUNK = 1024  # one size, so that finer meshes compile nothing
+
+
+class Table(NamedTuple):
+    """Each array has one row for each point."""
+
+    drift: Array
+    loading: Array  # σ, of shape (d, m)
+    reward: Array
+    rate: Array
+    excess: Array  # for each absorber
+    outward: Array  # for each absorber: whether a path on it would cross at once
+    levels: Array  # the position of each of `problem.levels`
+    push_reward: Array  # for each reflector
+    terminal: Array  # one draw of what the horizon pays
+
+    @property
+    def covariance(self) -> np.ndarray:
+        return self.loading @ self.loading.swapaxes(-1, -2)
+
+    @property
+    def variance(self) -> np.ndarray:
+        return (self.loading**2).sum(-1)
+
+    @property
+    def is_finite(self) -> np.ndarray:
+        return np.isfinite(self.drift + self.variance).all(-1) & np.isfinite(self.reward + self.rate)
+
+    @property
+    def is_livable(self) -> np.ndarray:
+        """Whether a path could be here at any time."""
+        return self.is_finite & np.isfinite(self.terminal)
+
+
+def tabulate(problem: Problem, t: Array, points: np.ndarray) -> Table:
+    """The coefficients at the rows of `points`, at one time or at one time each."""
+    return Table(*in_chunks(_table, problem, np.broadcast_to(np.asarray(t, float), len(points)), points))
+
+
+def in_chunks(function: Callable[..., Array], fixed: object, *rows: np.ndarray) -> list[np.ndarray]:
+    """The arrays of a compiled `function(fixed, *rows)`, for any number of rows."""
+    count = len(rows[0])
+    padded = [row[np.minimum(np.arange(-(-count // _CHUNK) * _CHUNK), count - 1)] for row in rows]
+    parts = [function(fixed, *(row[at : at + _CHUNK] for row in padded)) for at in range(0, count, _CHUNK)]
+    return [np.concatenate(column)[:count] for column in zip(*parts, strict=True)]
+
+
+@jax.jit
+def _table(problem: Problem, times: Array, points: Array) -> Table:
+    def at(t: Array, x: Array) -> Table:
+        point = Point(t, x)
+        inside = problem.confined(point)
+        drift, final = problem.drift(inside), inside._replace(t=problem.horizon)
+        loading = jnp.zeros((problem.dimension, 1)) if problem.noise is None else problem.noise.matrix(inside)
+        normals = [absorber.normal(point) for absorber in problem.absorbers]
+        return Table(
+            drift,
+            loading,
+            problem.reward(inside),
+            problem.rate(inside),
+            jnp.array([absorber.excess(point) for absorber in problem.absorbers]),
+            jnp.array([(normal @ loading != 0).any() | (normal @ drift > 0) for normal in normals], bool),
+            jnp.array([level.position(point) for level in problem.levels]),
+            jnp.array([reflector.reward(reflector.level.onto(inside)) for reflector in problem.reflectors]),
+            0.0 if problem.terminal is None else problem.terminal.draw(final, jnp.zeros(2, np.uint32)),
+        )
+
+    return jax.vmap(at)(times, points)

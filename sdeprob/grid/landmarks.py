@@ -1,0 +1,82 @@
+"""Places on each axis that a mesh must respect: where the state cannot go, and where a coefficient jumps."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from sdeprob.grid.coefficients import Table, tabulate
+from sdeprob.problem.problem import Problem
+
+_LOOKS, _ZOOMS = 1024, 4
+_MOST_BREAKS = 8
+
+Line = Callable[[np.ndarray], Table]  # the coefficients at places along one axis
+
+
+def line_through(problem: Problem, point: np.ndarray, axis: int, t: float) -> Line:
+    return lambda places: tabulate(problem, t, np.where(np.arange(len(point)) == axis, places[:, None], point))
+
+
+def declared_walls(problem: Problem, start: np.ndarray, times: np.ndarray) -> tuple[np.ndarray, list[np.ndarray]]:
+    """`[side, axis]`: the furthest that levels let the state go; and for each axis, where its levels begin."""
+    walls = np.array([[-np.inf], [np.inf]]).repeat(problem.dimension, 1)
+    positions = tabulate(problem, times, np.tile(start, (len(times), 1))).levels
+    for level, track in zip(problem.levels, positions.T, strict=True):
+        side = (level.sign + 1) // 2
+        furthest = (level.sign * track).max() + 0.05 * np.ptp(track)  # it may peak between the times seen
+        walls[side, level.component] = level.sign * min(furthest, level.sign * walls[side, level.component])
+    axes = np.array([level.component for level in problem.levels])
+    return walls, [positions[0, axes == axis] for axis in range(problem.dimension)]
+
+
+def natural_wall(line: Line, axis: int, inner: float, outer: float) -> float:
+    """The first place from `inner` to `outer` where the noise vanishes or a coefficient stops being finite.
+
+    It is infinite if there is none.
+    """
+    reference = line(np.array([inner])).loading[0, axis]
+    places = np.linspace(inner, outer, _LOOKS - 1)
+    if inner * outer < 0:
+        places = np.sort(np.r_[places, 0])[:: 1 if outer > inner else -1]
+    for _ in range(_ZOOMS):
+        table = line(places[1:])
+        is_stopped = ~table.is_livable | ((table.loading[:, axis] @ reference <= 0) & reference.any())
+        if not is_stopped.any():
+            return np.inf * np.sign(outer - inner)
+        bracket = places[is_stopped.argmax() :][:2]
+        places = np.linspace(*bracket, _LOOKS)
+    return _roundest(*bracket)
+
+
+def breaks(problem: Problem, line: Line, nodes: np.ndarray) -> list[float]:
+    """Where along the nodes a coefficient jumps, or an absorbing region begins."""
+    has_region = len(problem.levels) < len(problem.absorbers) + len(problem.reflectors)
+    if not ((has_region and problem.dimension == 1) or any(one.may_jump for one in problem.coefficients())):
+        return []
+
+    def changes(places: np.ndarray) -> np.ndarray:
+        table = line(places)
+        is_beyond = (table.excess > 0) & (problem.dimension == 1)
+        return np.nan_to_num(abs(np.diff(np.c_[table.drift, table.variance, table.reward, table.rate, is_beyond].T)))
+
+    places = np.interp(np.linspace(0, len(nodes) - 1, _LOOKS), np.arange(len(nodes)), nodes)
+    seen = changes(places)
+    beside = np.pad(seen, ((0, 0), (1, 1)), "reflect")
+    columns, cells = np.nonzero(seen > 4 * np.maximum(beside[:, 2:], beside[:, :-2]) + 1e-9 * seen.max(-1)[:, None])
+    found = []
+    for cell, column in list(dict(zip(cells, columns, strict=True)).items())[:_MOST_BREAKS]:
+        bracket = places[cell : cell + 2]
+        for _ in range(_ZOOMS - 1):
+            closer = np.linspace(*bracket, _LOOKS)
+            sizes = changes(closer)[column]
+            bracket = closer[sizes.argmax() :][:2]
+        if sizes.max() > seen[column, cell] / 2:
+            found.append(_roundest(*bracket))
+    return found
+
+
+def _roundest(one: float, other: float) -> float:
+    """The number with the fewest digits between two close ones."""
+    low, high = min(one, other), max(one, other)
+    candidates = (0.0, *(float(f"{(low + high) / 2:.{digits}g}") for digits in range(1, 18)))
+    return next(value for value in candidates if low <= value <= high)

@@ -1,0 +1,184 @@
+"""Solving backwards in time on a mesh, or at once where time does not matter."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+from scipy import sparse
+from scipy.sparse.linalg import splu
+
+from scipy.special import exprel
+
+from sdeprob.arrays import divide
+from sdeprob.errors import SolverError
+from sdeprob.grid.chain import Chain, Ending, build_chain, final_ending
+from sdeprob.grid.mesh import Mesh
+from sdeprob.problem.problem import Problem
+
+_GAMMA = 1 - 0.5**0.5
+SLICES = 16  # a solution that depends on time is kept at the ends of this many spans
+NEVER_FADES = "Some paths never end, and no discount shrinks them. Give a horizon, or raise discount_rate."
+
+# From a time, a shift s and values u, gives the v with `(s - A(t)) v = s u + source(t)`.
+Resolvent = Callable[[float, float, np.ndarray], np.ndarray]
+# From a time, a duration and values, gives the values that much earlier, were the state to stand still.
+Carrier = Callable[[float, float, np.ndarray], np.ndarray]
+
+
+@dataclass(frozen=True)
+class Grid:
+    """A problem on a mesh.
+
+    Attributes:
+        is_cut: `[side, axis]`: the edges that the true state can pass.
+        times: The ends of the time steps. A stationary problem has `t0` alone.
+    """
+
+    problem: Problem
+    mesh: Mesh
+    is_cut: np.ndarray
+    times: np.ndarray
+    _chains: dict[tuple[float, bool], Chain] = field(default_factory=dict, init=False)
+
+    @property
+    def is_stationary(self) -> bool:
+        return len(self.times) == 1
+
+    @property
+    def reaches_horizon(self) -> bool:
+        return self.problem.horizon is not None and self.times[-1] == self.problem.horizon
+
+    @property
+    def kept_times(self) -> np.ndarray:
+        return self.times[np.unique(np.linspace(0, len(self.times) - 1, SLICES + 1).round().astype(int))]
+
+    def chain(self, t: float, *, monotone: bool = False) -> Chain:
+        key = (self.chain_time(t), monotone)
+        if key not in self._chains:
+            if len(self._chains) * self.mesh.size > 2**19:
+                self._chains.clear()
+            self._chains[key] = build_chain(self.problem, self.mesh, key[0], self.is_cut, monotone=monotone)
+        return self._chains[key]
+
+    def chain_time(self, t: float) -> float:
+        """The same for all times that share a chain."""
+        return t if self.is_changing else self.times[0]
+
+    @cached_property
+    def is_changing(self) -> bool:
+        return changes_in_time(self.problem)
+
+    def interpolation(self, points: np.ndarray) -> sparse.csr_array:
+        # With no noise to smooth it, a solution can jump where a coefficient does.
+        return self.mesh.interpolation(points, one_sided=self.problem.noise is None)
+
+    def final(self) -> Ending:
+        """What a path is paid if it lasts until the last time."""
+        payment = self.problem.terminal if self.reaches_horizon else None
+        return final_ending(self.problem, self.mesh, self.times[-1], payment, self.chain(self.times[-1]).is_free)
+
+    def march(self, values: np.ndarray, resolve: Resolvent, carry: Carrier | None = None) -> np.ndarray:
+        """The solution at `kept_times`, from its `values` at the last time.
+
+        `resolve` is stepped by the L-stable scheme of order 2 with two implicit stages (Alexander, 1977).
+        `carry` is split off symmetrically, and acts around the ends of the steps.
+        """
+        if self.is_stationary:
+            return resolve(self.times[0], 0.0, values)[None]
+        wanted, kept, owed = set(self.kept_times), [values], 0.0
+        for late, early, length in self.steps():
+            values = carry(late, owed + length / 2, values) if carry else values
+            shift, owed = 1 / (_GAMMA * length), length / 2
+            inner = resolve(stage_times(late, early)[0], shift, values)
+            values = resolve(early, shift, values + (inner - values) * (1 / _GAMMA - 1))
+            if early in wanted:
+                kept.append(carry(early, owed, values) if carry else values)
+        return np.array(kept[::-1])
+
+    def steps(self) -> Iterator[tuple[float, float, float]]:
+        """Each step's ends and length, from the last. Equal steps get equal lengths, and can share factors."""
+        lengths = np.diff(self.times)
+        if np.ptp(lengths) < 1e-9 * lengths[0]:
+            lengths[:] = lengths.mean()
+        return zip(self.times[:0:-1], self.times[-2::-1], lengths[::-1], strict=True)
+
+
+class Factors:
+    """Solves `(diagonal - generator) v = u`, and keeps the factors while the matrix stays the same."""
+
+    def __init__(self) -> None:
+        self._generator, self._diagonal = None, np.zeros(0)
+
+    def solve(self, generator: sparse.csr_array, diagonal: np.ndarray, values: np.ndarray, trans: str = "N") -> np.ndarray:
+        if generator is not self._generator or not np.array_equal(diagonal, self._diagonal):
+            self._generator, self._diagonal = generator, diagonal
+            self._factors = factorised(sparse.diags_array(diagonal) - generator)
+        return self._factors.solve(values, trans)
+
+
+class Moments(NamedTuple):
+    """Of the return from each node. They are finite even where the true ones are not."""
+
+    mean: np.ndarray
+    variance: np.ndarray
+
+
+def stage_times(late: float, early: float) -> list[float]:
+    return [late - _GAMMA * (late - early), early]
+
+
+def changes_in_time(problem: Problem) -> bool:
+    """Whether the chain depends on time. What the horizon pays is no part of it."""
+    final = [] if problem.terminal is None else [problem.terminal.draw, problem.terminal.weighed]
+    return any(one.reads("t") and not any(one is other for other in final) for one in problem.coefficients())
+
+
+def factorised(matrix: sparse.sparray) -> "sparse.linalg.SuperLU":
+    try:
+        return splu(sparse.csc_array(matrix), "MMD_AT_PLUS_A", 0.01, options={"SymmetricMode": True})
+    except RuntimeError as error:
+        raise SolverError(NEVER_FADES) from error
+
+
+def paid_on_ending(chain: Chain) -> np.ndarray:
+    """The mean rate at which endings pay, from each node."""
+    return sum((ending.mean() for ending in chain.endings), np.zeros(len(chain.reward)))
+
+
+def support(grid: Grid) -> np.ndarray:
+    """At each of `grid.kept_times`, the least and the greatest return that any node allows."""
+
+    def extremes(endings: list[Ending]) -> np.ndarray:
+        laws = [ending.laws for ending in endings if ending.weights.nnz]
+        return np.array([[-law.low.min(), law.high.max()] for law in laws]).reshape(-1, 2)
+
+    def widest(chain: Chain, later: np.ndarray, length: float) -> np.ndarray:
+        reward, rate = np.outer(chain.reward[chain.is_free], [-1, 1]), chain.rate[chain.is_free, None]
+        if length < np.inf:
+            held = later + (reward - rate * later) * length * exprel(-rate * length)
+        else:
+            held = divide(reward, rate, np.where((reward > 0) | (rate < 0), np.inf, -np.inf))
+        return np.r_[held, extremes(chain.endings), np.zeros((int(chain.lost.any()), 2))].max(0)
+
+    bounds = [extremes([grid.final()]).max(0)]
+    if grid.is_stationary:
+        return widest(grid.chain(grid.times[0]), bounds[0], np.inf)[None] * [-1, 1]
+    for late, early, length in grid.steps():
+        chains = [grid.chain(t) for t in (stage_times(late, early) if grid.is_changing else [early])]
+        # A path may end at any time within the step.
+        later = np.concatenate([bounds[-1][None], *(extremes(chain.endings) for chain in chains)]).max(0)
+        bounds.append(np.max([widest(chain, later, length) for chain in chains], axis=0))
+    return np.array(bounds[::-1])[np.searchsorted(grid.times, grid.kept_times)] * [-1, 1]
+
+
+def means(grid: Grid) -> np.ndarray:
+    """The mean return at `grid.kept_times`."""
+    factors = Factors()
+
+    def resolve(t: float, shift: float, values: np.ndarray) -> np.ndarray:
+        chain = grid.chain(t)
+        return factors.solve(chain.generator, shift + chain.rate, shift * values + chain.reward + paid_on_ending(chain))
+
+    return grid.march(grid.final().mean(), resolve)

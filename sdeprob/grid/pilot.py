@@ -1,0 +1,132 @@
+"""One coarse solve on a trial mesh: where paths go, and what is at stake there."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from sdeprob.arrays import divide, root
+from sdeprob.errors import SolverError
+from sdeprob.grid.chain import Chain
+from sdeprob.grid.marching import NEVER_FADES, Factors, Grid, Moments, paid_on_ending
+
+
+class Pilot(NamedTuple):
+    """Arrays over `[time, node]`, from the monotone chain and implicit Euler steps.
+
+    Visits are discounted, and summed over the starts with each divided by the scale of its law.
+    """
+
+    grid: Grid
+    moments: Moments
+    visits: np.ndarray  # time spent, in the step that begins at each time
+    present: np.ndarray  # mass, at each time
+    scales: np.ndarray  # for each start
+
+    @property
+    def deviation(self) -> np.ndarray:
+        return root(self.moments.variance)
+
+    @property
+    def lifetime(self) -> float:
+        return float(self.visits.sum() / (1 / self.scales).sum())
+
+    def chains(self) -> list[Chain]:
+        return [_chain(self.grid, t) for t in self.grid.times[: len(self.visits)]]
+
+    def escapes(self) -> np.ndarray:
+        """`[side, axis]`: how often a path runs into each cut edge."""
+        counts = sum(np.einsum("sna,n->sa", chain.escape, spent) for chain, spent in zip(self.chains(), self.visits, strict=True))
+        return counts / (1 / self.scales).sum()
+
+    def cut_errors(self, axis: int) -> np.ndarray:
+        """`[side, node]`: the error, over all starts, of ending the mesh at each node of an axis.
+
+        To first order it is the number of jumps that this stops, times the change that each would bring.
+        """
+        mesh, size = self.grid.mesh, self.grid.mesh.shape[axis]
+
+        def lines(values: np.ndarray) -> np.ndarray:
+            return np.moveaxis(values.reshape(-1, *mesh.shape), axis + 1, 1).reshape(len(values), size, -1)
+
+        mean, deviation = (lines(values[: len(self.visits)]) for values in (self.moments.mean, self.deviation))
+        if self.grid.problem.is_unhurried:  # a stopped path ends, unpaid
+            stakes = np.maximum(*(abs(mean[:, part]) + deviation[:, part] for part in (np.s_[1:], np.s_[:-1])))
+        else:
+            stakes = abs(np.diff(mean, axis=1)) + abs(np.diff(deviation, axis=1))
+        errors, index = np.zeros((2, size)), mesh.indices[:, axis]
+        for time, (chain, spent) in enumerate(zip(self.chains(), self.visits, strict=True)):
+            links = chain.generator.tocoo()
+            for side, is_crossing in enumerate((index[links.col] < index[links.row], index[links.col] > index[links.row])):
+                rates = np.bincount(links.row, abs(links.data) * is_crossing, mesh.size) + chain.escape[side, :, axis]
+                # An edge flattens the values beside it, so it takes the largest stake nearby.
+                at_edge = 2 * (stakes[time, -4:] if side else stakes[time, :4]).max(0, keepdims=True)
+                ahead = np.r_[stakes[time], at_edge] if side else np.r_[at_edge, stakes[time]]
+                errors[side] += (lines((spent * rates * chain.is_free)[None])[0] * ahead).sum(-1)
+        return np.array([np.maximum.accumulate(errors[0]), np.maximum.accumulate(errors[1, ::-1])[::-1]])
+
+    def late_errors(self) -> np.ndarray:
+        """For each time, the error over all starts of paying nothing from then on."""
+        errors = (self.present * (abs(self.moments.mean) + self.deviation)).sum(-1)
+        return np.maximum.accumulate(errors[::-1])[::-1]
+
+
+def run_pilot(grid: Grid, starts: np.ndarray, times: np.ndarray) -> Pilot:
+    moments, factors = _moments(grid), Factors()
+    placement = grid.mesh.interpolation(starts, 2)
+    first = np.clip(np.searchsorted(grid.times, times, "right") - 1, 0, max(len(grid.times) - 2, 0))
+    mean, variance = ((placement @ array.T)[np.arange(len(starts)), first] for array in moments)
+    scales = np.where(root(variance) > 1e-12 * abs(mean), root(variance), abs(mean))
+    scales = np.maximum(scales, 1e-3 * scales.max()) if scales.max() > 1e-150 else np.ones(len(starts))
+
+    mass, visits, present = np.zeros(grid.mesh.size), [], []
+    for index, (t, shift) in enumerate(_implicit_steps(grid)):
+        chain = _chain(grid, t)
+        present.append(mass + placement.T @ ((first == index) / scales))
+        visits.append(factors.solve(chain.generator, shift + chain.rate, present[-1], "T"))
+        leaving = shift + chain.rate + chain.lost + sum(ending.weights.sum(1) for ending in chain.endings)
+        if visits[-1].min() < -visits[-1].max() or not np.isclose(leaving @ visits[-1], present[-1].sum(), 1e-3, 1e-200):
+            raise SolverError(NEVER_FADES)
+        mass = shift * visits[-1]
+    present += [] if grid.is_stationary else [mass]
+    return Pilot(grid, moments, np.abs(visits), np.abs(present), scales)
+
+
+def _chain(grid: Grid, t: float) -> Chain:
+    """On a coarse plane, the diffusion that a monotone chain adds would fatten the tails without end."""
+    return grid.chain(t, monotone=grid.problem.dimension == 1)
+
+
+def _implicit_steps(grid: Grid) -> list[tuple[float, float]]:
+    """The start of each step, and one over its length."""
+    if grid.is_stationary:
+        return [(grid.times[0], 0.0)]
+    return [(early, 1 / length) for _, early, length in grid.steps()][::-1]
+
+
+def _moments(grid: Grid) -> Moments:
+    """`(β - L) V = r`, and `(2β - L) Var = |σᵀ∇V|²` without the diffusion that the chain added."""
+    final, for_mean, for_variance = grid.final(), Factors(), Factors()
+    mean = final.mean()
+    history = [(mean, final.mean_square_from(mean))]
+    for t, shift in _implicit_steps(grid)[::-1]:
+        chain, (later_mean, later_variance) = _chain(grid, t), history[-1]
+        source = shift * later_mean + chain.reward + paid_on_ending(chain)
+        mean = for_mean.solve(chain.generator, shift + chain.rate, source)
+        links = chain.generator.tocoo()
+        source = np.bincount(links.row, links.data * (mean[links.col] - mean[links.row]) ** 2, len(mean))
+        source = chain.fidelity * (source + chain.lost * mean**2) + shift * later_variance
+        for ending in chain.endings:
+            drawn = ending.weights @ ending.laws.central_moment(2)
+            source += drawn + np.where(chain.is_free, chain.fidelity, 0) * (ending.mean_square_from(mean) - drawn)
+        history.append((mean, for_variance.solve(chain.generator, shift + 2 * chain.rate, source)))
+    means, variances = zip(*history[:: -1][: len(grid.times)], strict=True)
+    return Moments(np.array(means), np.maximum(variances, 0))
+
+
+def marginal(pilot: Pilot, axis: int) -> np.ndarray:
+    """The share of visits at each node of an axis, with the horizon counted where it pays."""
+    weight = divide(pilot.visits.sum(0), pilot.visits.sum())
+    if pilot.grid.reaches_horizon and pilot.grid.problem.terminal is not None:
+        weight = weight + pilot.present[-1] / (1 / pilot.scales).sum()
+    shares = np.bincount(pilot.grid.mesh.indices[:, axis], weight)
+    return divide(shares, shares.sum())

@@ -1,0 +1,42 @@
+"""Starts as a grid takes them: some have ended already, and some are pushed inside first."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from sdeprob.grid.chain import not_finite
+from sdeprob.grid.coefficients import tabulate
+from sdeprob.grid.payouts import payout
+from sdeprob.laws.quantiles import QuantileFunction
+from sdeprob.problem.problem import Problem
+
+
+class Placed(NamedTuple):
+    points: np.ndarray
+    paid: np.ndarray  # for the push
+    ending: np.ndarray  # an index into `problem.absorbers`, one more for the horizon, or -1
+
+
+def place(problem: Problem, starts: np.ndarray, times: np.ndarray) -> Placed:
+    table = tabulate(problem, times, starts)
+    is_late = times >= (np.inf if problem.horizon is None else problem.horizon)
+    has_ended = np.c_[(table.excess > 0) | ((table.excess == 0) & table.outward), is_late]
+    ending = np.where(has_ended.any(-1), has_ended.argmax(-1), -1)
+    points, paid = starts.copy(), np.zeros(len(starts))
+    positions = table.levels[:, len(problem.levels) - len(problem.reflectors) :]
+    for which, reflector in enumerate(problem.reflectors):
+        axis = reflector.level.component
+        push = reflector.level.sign * (points[:, axis] - positions[:, which])
+        is_pushed = (push > 0) & ~has_ended[:, :-1].any(-1)
+        points[is_pushed, axis] = positions[is_pushed, which]
+        paid[is_pushed] += (push * table.push_reward[:, which])[is_pushed]
+    return Placed(points, paid, ending)
+
+
+def ended_laws(problem: Problem, ending: int, t: float, points: np.ndarray, draws: int) -> QuantileFunction:
+    """What is paid at once, at each point."""
+    payment = [*(absorber.payment for absorber in problem.absorbers), problem.terminal][ending]
+    laws = payout(problem, payment, t, points, draws)
+    if not (is_finite := np.isfinite(laws.low).all(-1)).all():
+        raise not_finite(problem, points[is_finite.argmin()], "What an ending pays")
+    return laws.map(lambda array: np.broadcast_to(array, (len(points), array.shape[-1])))

@@ -1,0 +1,171 @@
+"""Choosing the region and the mesh from the model alone.
+
+Trial meshes grow until paths hardly reach their edges, and are graded by where paths spend their time.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+from scipy.ndimage import gaussian_filter1d
+from scipy.special import ndtri
+
+from sdeprob.errors import SolverError
+from sdeprob.grid import landmarks
+from sdeprob.grid.coefficients import tabulate
+from sdeprob.grid.marching import SLICES, Grid, changes_in_time
+from sdeprob.grid.mesh import Grading, Mesh
+from sdeprob.grid.pilot import Pilot, marginal, run_pilot
+from sdeprob.grid.region import OUTWARD, Region
+from sdeprob.paths.clocks import GradedClock
+from sdeprob.problem.problem import Problem
+
+_PILOT_NODES = {1: 96, 2: 36}
+_PILOT_STEPS = {1: 24, 2: 12}
+_NEGLIGIBLE = {1: 1e-9, 2: 1e-6}
+_MOST_ROUNDS = 24
+_STEEPEST = 16
+
+
+class Survey(NamedTuple):
+    pilot: Pilot
+    gradings: tuple[Grading, ...]
+    cut_errors: tuple[np.ndarray, ...]  # for each axis, `[side, node]`: the error of ending the mesh there
+    starts: np.ndarray
+    times: np.ndarray  # of the starts
+
+    @property
+    def is_timed(self) -> bool:
+        """Whether some starts are later than `t0`."""
+        return bool((self.times > self.pilot.grid.times[0]).any())
+
+    def grid(self, nodes: int, steps: int | None) -> tuple[Grid, float]:
+        """A grid whose region widens as it gets finer, and the error of its cuts, in units of `pilot.scales`."""
+        trial, allowed = self.pilot.grid, 0.05 / nodes**2
+        axes, is_cut = [], trial.is_cut.copy()
+        times, error = self._times(steps or 1, allowed)
+        for axis, (known, errors) in enumerate(zip(trial.mesh.axes, self.cut_errors, strict=True)):
+            # The errors fall towards each edge, so the nodes that are good enough form a run there.
+            spare_below = ((known <= self.starts[:, axis].min()) & (errors[0] <= allowed)).sum()
+            spare_above = ((known >= self.starts[:, axis].max()) & (errors[1] <= allowed)).sum()
+            low, high = max(spare_below - 2, 0), len(known) - 1 - max(spare_above - 2, 0)
+            is_cut[:, axis] |= [low > 0, high < len(known) - 1]
+            error += errors[0, low] + errors[1, high]
+            axes.append(self.gradings[axis].nodes(known[low], known[high], nodes, trial.mesh.breaks[axis]))
+        return Grid(trial.problem, Mesh(tuple(axes), trial.mesh.breaks), is_cut, times), error
+
+    def _times(self, steps: int, allowed: float) -> tuple[np.ndarray, float]:
+        """The ends of the steps, which stop early once nothing is at stake, and the error of that."""
+        trial = self.pilot.grid
+        if trial.is_stationary:
+            return trial.times, 0.0
+        errors, is_over = self.pilot.late_errors(), _is_over(self.pilot, allowed)
+        if is_over[:-1].any() and not self.is_timed:
+            end, error = trial.times[is_over.argmax()], errors[is_over.argmax()]
+        else:
+            end, error = trial.times[-1], 0.0 if trial.reaches_horizon else errors[-3]
+        span, steps = end - trial.times[0], -(-steps // SLICES) * SLICES if self.is_timed else steps
+        # Unequal steps cannot share factors, but nor can those of a chain that changes.
+        growth = max(span / self.pilot.lifetime, 1) if trial.is_changing and not self.is_timed else 1.0
+        return np.r_[trial.times[0] + GradedClock(span, steps, growth)(np.arange(steps)), end], error
+
+
+def take_survey(problem: Problem, starts: np.ndarray, times: np.ndarray) -> Survey:
+    """For starts that are within all boundaries, at their times."""
+    dimension, t0 = problem.dimension, float(problem.t0)
+    longest = np.inf if problem.horizon is None else float(problem.horizon) - t0
+    is_timed, lifetime = bool((times > t0).any()), _lifetime(problem, starts[len(starts) // 2], longest)
+    span = longest if longest < np.inf else 40 * lifetime * changes_in_time(problem)
+    region = Region(problem, starts, lifetime)
+    hull, is_short = region.edges.copy(), np.ones((2, dimension), bool)
+    gradings = [Grading(np.array([place]), np.ones(1)) for place in region.centre]
+    jumps: list[list[float]] = [[]] * dimension
+    calm_rounds = 0
+
+    for attempt in range(_MOST_ROUNDS):
+        clock = np.linspace(t0, problem.horizon if span == longest else t0 + span, _PILOT_STEPS[dimension] * (span > 0) + 1)
+        declared, levels = landmarks.declared_walls(problem, region.centre, np.linspace(t0, t0 + span, 257))
+        region.grow(is_short, declared)
+        breaks = tuple(np.unique([*found, *fixed]) for found, fixed in zip(jumps, levels, strict=True))
+        axes = tuple(
+            _extended(grading, ends, poles).nodes(*ends, _PILOT_NODES[dimension], anchors)
+            for grading, ends, poles, anchors in zip(gradings, region.edges.T, region.poles.T, breaks, strict=True)
+        )
+        is_cut = OUTWARD[:, None] * region.edges < OUTWARD[:, None] * declared
+        pilot = run_pilot(Grid(problem, Mesh(axes, breaks), is_cut, clock), starts, times)
+        escapes = pilot.escapes()
+        errors = tuple(map(pilot.cut_errors, range(dimension)))
+        at_edges = np.array([[error[0, 0], error[1, -1]] for error in errors]).T
+        # Where escaping ends a path, its cost is known once the region has been tried at several sizes.
+        is_short = np.maximum(at_edges, escapes * (not problem.is_unhurried or attempt < 6)) > _NEGLIGIBLE[dimension]
+        region.pass_walls(is_short)
+        gradings = [_grading(pilot, axis, hull[:, axis], region.poles[:, axis], tails=1.0) for axis in range(dimension)]
+        tried, span = span, _better_span(pilot, span, longest) if span and not is_timed else span
+        calm_rounds = 0 if is_short.any() or span != tried else calm_rounds + 1
+        if calm_rounds == 2:
+            break
+        if calm_rounds:
+            lines = [landmarks.line_through(problem, region.centre, axis, t0) for axis in range(dimension)]
+            jumps = [landmarks.breaks(problem, line, nodes) for line, nodes in zip(lines, axes, strict=True)]
+    if (escapes > 1e-3).any() and not problem.is_unhurried:
+        raise SolverError(
+            "No region holds the paths: the state explodes, or runs off faster than the discount shrinks. "
+            "End it earlier with a horizon or an Absorb."
+        )
+    gradings = [_grading(pilot, axis, hull[:, axis], region.poles[:, axis], tails=0.1) for axis in range(dimension)]
+    return Survey(pilot, tuple(gradings), errors, starts, times)
+
+
+def _lifetime(problem: Problem, start: np.ndarray, longest: float) -> float:
+    """A first guess at the time over which a path matters and its drift stays the same."""
+    nudge = 1e-4 * np.where(start == 0, 1, abs(start))
+    table = tabulate(problem, problem.t0, np.r_[start[None], start + np.diag(nudge)])
+    stiffness = abs(np.diag(table.drift[1:] - table.drift[0]) / nudge).max()
+    return 1 / (np.nanmax([table.rate[0], stiffness, 1 / longest]) or 1.0)
+
+
+def _is_over(pilot: Pilot, allowed: float) -> np.ndarray:
+    """For each time, whether so few paths are left that the rest may be ignored."""
+    return (pilot.present.sum(-1) < allowed * pilot.present[0].sum()) & (pilot.late_errors() < allowed)
+
+
+def _better_span(pilot: Pilot, span: float, longest: float) -> float:
+    is_over = _is_over(pilot, 1e-7)
+    if not is_over[-3]:
+        return min(3 * span, longest)
+    share = is_over.argmax() / (len(is_over) - 1)
+    return 1.5 * span * share if share < 0.4 else span
+
+
+def _extended(grading: Grading, ends: np.ndarray, poles: np.ndarray) -> Grading:
+    """The grading, continued to new ends with cells that grow steadily, or shrink towards a pole."""
+    knots = np.union1d(grading.knots, ends)
+    if len(grading.knots) == 1:
+        spacing = np.full(len(knots), np.ptp(ends))
+    else:
+        spacing = np.interp(knots, *grading) + 12 * abs(knots - np.clip(knots, *grading.knots[[0, -1]]))
+    return Grading(knots, np.minimum(spacing, _STEEPEST * abs(knots[:, None] - poles).min(-1)))
+
+
+def _grading(pilot: Pilot, axis: int, hull: np.ndarray, poles: np.ndarray, tails: float) -> Grading:
+    """Mostly even in the normal score of the visits, which no change of the state's coordinate alters.
+
+    So geometric Brownian motion gets a logarithmic mesh. `tails` is the weight left to scores far out.
+    """
+    nodes, shares = pilot.grid.mesh.axes[axis], marginal(pilot, axis)
+    cells = (shares[1:] + shares[:-1]) / 2
+    cells[[0, -1]] += shares[[0, -1]] / 2
+    below, above = np.r_[0, np.cumsum(cells)], np.r_[np.cumsum(cells[::-1])[::-1], 0]
+    core = np.r_[hull, np.interp([0.07, 0.93], below, nodes)]
+    # Beside an edge that paths reach the scores would crowd without end, but solutions stay smooth there.
+    margin = np.ptp(core) / 8
+    below += np.clip(np.interp(nodes[0] + margin, nodes, below), 1e-14, 0.15)
+    above += np.clip(np.interp(nodes[-1] - margin, nodes, above), 1e-14, 0.15)
+    scores = np.where(below < above, ndtri(below / (below + above)), -ndtri(above / (below + above)))
+    middle = (scores[1:] + scores[:-1]) / 2
+    by_score = np.maximum(np.diff(scores), 0) * (tails + (1 - tails) * np.exp(-(middle**2) / 8))
+    evenly = np.diff(np.clip(nodes, core.min(), core.max()))
+    shares = by_score / (by_score.sum() or 1) + 0.3 * evenly / (evenly.sum() or 1) + 0.02 / len(evenly)
+    # Visits peak at a start, where solutions are smooth too.
+    density = np.exp(gaussian_filter1d(np.log(shares / np.diff(nodes)), len(nodes) / 24, mode="nearest"))
+    spacing = Grading.sharing(nodes, density * np.diff(nodes), _STEEPEST).spacing
+    return Grading(nodes, np.minimum(spacing, _STEEPEST * abs(nodes[:, None] - poles).min(-1)))
