@@ -1,25 +1,36 @@
 """The probability law of an SDE's discounted return, with an honest error estimate."""
 
+from sdeprob import sketch
 from sdeprob.errors import AccuracyWarning, ModelError, SolverError
+from sdeprob.fields.field import ReturnField
 from sdeprob.laws.returns import Returns, distance
 from sdeprob.loading import load
+from sdeprob.markov_chain import MarkovChain
 from sdeprob.model import Model
 from sdeprob.problem.actions import Interval
 from sdeprob.problem.boundaries import Absorb, Reflect
+from sdeprob.solvers.finite import CategoricalDP, SketchTD
 from sdeprob.solvers.hjb import HJB
 from sdeprob.solvers.monte_carlo import MonteCarlo
+from sdeprob.solvers.sketch_dp import SketchDP
 
 __all__ = [
     "HJB",
     "Absorb",
     "AccuracyWarning",
+    "CategoricalDP",
     "Interval",
+    "MarkovChain",
     "Model",
     "ModelError",
     "MonteCarlo",
     "Reflect",
+    "ReturnField",
     "Returns",
+    "SketchDP",
+    "SketchTD",
     "SolverError",
     "distance",
     "load",
+    "sketch",
 ]

@@ -1,13 +1,23 @@
 """Opening saved results."""
 
 import os
+from typing import Any
 
+from sdeprob.fields.field import ReturnField
 from sdeprob.laws import files
 from sdeprob.laws.returns import Returns
+from sdeprob.sketch.report import Sketch
 from sdeprob.solvers.choice import restore
 
+_DIAGNOSTICS: dict[str, Any] = {kind.__name__: kind for kind in (Sketch,)}
 
-def load(path: str | os.PathLike[str]) -> Returns:
-    """What `save` wrote. A damaged file, or one of a newer format, raises `ValueError`."""
+
+def load(path: str | os.PathLike[str]) -> Any:
+    """The `Returns` or `ReturnField` that `save` wrote. A damaged file, or a newer one, raises `ValueError`."""
     contents = files.read(path)
-    return Returns(files.estimate_from(contents), restore(contents.solver))
+    solver, diagnostics = restore(contents.header["solver"]), None
+    if described := contents.header.get("diagnostics"):
+        diagnostics = _DIAGNOSTICS[described["kind"]]._restored(described, files.diagnostic_arrays(contents))
+    if contents.header["kind"] == "field":
+        return ReturnField._from_contents(contents, solver, diagnostics)
+    return Returns(files.estimate_from(contents), solver, diagnostics)

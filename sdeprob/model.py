@@ -2,15 +2,16 @@
 
 import contextlib
 import dataclasses
-import warnings
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Literal, Self
 
 import jax
 
 from sdeprob.arrays import Array, is_staging, is_traced, key_words, positive_number, whole_number
-from sdeprob.errors import AccuracyWarning, ModelError, SolverError
-from sdeprob.laws.estimate import Estimate
+from sdeprob.errors import ModelError, SolverError
+from sdeprob.fields import building
+from sdeprob.fields.field import ReturnField
+from sdeprob.grid.marching import depends_on_time
 from sdeprob.laws.returns import Returns
 from sdeprob.paths.simulation import Paths, simulate
 from sdeprob.problem import values
@@ -19,6 +20,7 @@ from sdeprob.problem.declaration import Declaration
 from sdeprob.problem.generator import generator_of
 from sdeprob.problem.problem import Problem
 from sdeprob.problem.state import Layout
+from sdeprob.results import as_field, as_returns
 from sdeprob.solvers import choice
 from sdeprob.solvers.base import Solver, Task
 from sdeprob.solvers.refiner import DEFAULT_BUDGET
@@ -106,13 +108,36 @@ class Model(Declaration):
         with self._problem(starts, key) as (problem, traced):
             task = Task(problem, starts.reshape(-1, problem.dimension), tol, key, traced)
             outcome = choice.solve(solver, task, budget, progress)
-        if outcome.complaint:
-            warnings.warn(outcome.complaint, AccuracyWarning, stacklevel=2)
-        attempt, error = outcome.attempt, outcome.attempt.error
-        estimate = Estimate(
-            attempt.law, attempt.bias(), error, error <= tol, attempt.draws, task.starts, self._layout.names
-        )
-        return Returns(estimate.reshape(starts.shape[:-1]), outcome.solver)
+        return as_returns(outcome, task, self._layout.names, starts.shape[:-1])
+
+    def solve(
+        self,
+        solver: Solver | None = None,
+        *,
+        over: tuple[Any, Any] | None = None,
+        tol: float = 0.01,
+        seed: Any = 0,
+        progress: bool | None = None,
+        budget: float = DEFAULT_BUDGET,
+    ) -> ReturnField:
+        """The law of the return at every start in a region, and at every time up to the horizon.
+
+        Args:
+            over: `(low, high)`, each a number or in the state's form. By default, where paths from `x0` go.
+
+        The rest is as for `evaluate_returns`.
+        """
+        tol, budget = positive_number("tol", tol), positive_number("budget", budget)
+        start, key = self._starts(None), key_words(seed)
+        region = None if over is None else self._layout.flatten_region("over", over)
+        with self._problem(start if region is None else region, key) as (problem, traced):
+            if traced:
+                raise SolverError("solve chooses its own sizes, so it cannot run under jit, vmap or grad.")
+            building.require_few_dimensions(problem)
+            choice.require_an_end(problem)
+            region = building.default_region(problem, start) if region is None else region
+            built = building.build(solver, Task(problem, region, tol, key), region, budget, progress)
+        return as_field(built, tol, self._layout, start, is_stationary=not depends_on_time(problem))
 
     def simulate(self, times: Any, *, paths: int, x0: Any = None, seed: Any = 0) -> Paths:
         """The states and the return so far at `times`, with steps between them as fine as accuracy needs."""

@@ -114,4 +114,4 @@ def _mass_at(ending: Ending, place: float) -> np.ndarray:
 
 
 def _is_close(one: np.ndarray, other: np.ndarray | float) -> np.ndarray:
-    return abs(one - other) <= _ROUNDING * (abs(one) + abs(other))
+    return abs(one - other) <= _ROUNDING * (abs(one) + np.abs(other))

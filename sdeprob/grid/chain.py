@@ -69,7 +69,9 @@ def build_chain(problem: Problem, mesh: Mesh, t: float, is_cut: np.ndarray, *, m
         is_outside = (inward[axis] * (room.last[side, axis] - mesh.indices[:, axis]) > 0) & (absorbed < 0)
         index = mesh.indices + inward * is_outside[:, None]
         step = mesh.at(index) - mesh.points
-        arms.append((stencils.Arm(mesh.number(index), step, np.full(mesh.size, -1), ~is_outside), 1e3 * fastest * is_outside))
+        arms.append(
+            (stencils.Arm(mesh.number(index), step, np.full(mesh.size, -1), ~is_outside), 1e3 * fastest * is_outside)
+        )
         pushed = jumps.push[side, :, axis] + arms[-1][1] * abs(step[:, axis])
         pushing += np.where(pushed > 0, pushed * table.push_reward[:, which], 0)
         is_cut = is_cut & ~((np.arange(2) == side)[:, None] & (inward != 0))
@@ -178,13 +180,16 @@ def _room(problem: Problem, mesh: Mesh, table: Table) -> tuple[stencils.Room, np
         within = sign * (position - nodes) >= -stencils.ON_BOUNDARY * np.gradient(nodes)
         index = np.flatnonzero(within)[-side] if within.any() else (len(nodes) - 1) * (1 - side)
         distance = max(sign * (position - nodes[index]), 0)
-        is_nearest = (sign * index, distance) <= (sign * last[side, axis], gap[side, axis] if (side, axis) in walls else np.inf)
+        is_nearest = (sign * index, distance) <= (
+            sign * last[side, axis],
+            gap[side, axis] if (side, axis) in walls else np.inf,
+        )
         if distance <= 2 * np.gradient(nodes)[index] and is_nearest:
             last[side, axis], gap[side, axis], walls[side, axis] = index, distance, which
 
     excess = table.excess.reshape(*mesh.shape, -1)
-    slack = stencils.ON_BOUNDARY * sum(abs(np.gradient(excess, axis=axis)) for axis in range(problem.dimension))
-    slack = np.reshape(slack, table.excess.shape)
+    slope = sum(abs(np.gradient(excess, axis=axis)) for axis in range(problem.dimension))
+    slack = stencils.ON_BOUNDARY * np.reshape(slope, table.excess.shape)
     is_beyond = (table.excess > slack) | ((table.excess >= -slack) & table.outward)
     absorbed = np.where(is_beyond.any(-1), np.c_[is_beyond, np.ones(mesh.size, bool)].argmax(-1), -1)
     is_free = (absorbed < 0) & ((mesh.indices >= last[0]) & (mesh.indices <= last[1])).all(-1)

@@ -55,7 +55,8 @@ def in_chunks(function: Callable[..., Array], fixed: object, *rows: np.ndarray) 
     count = len(rows[0])
     padded = [row[np.minimum(np.arange(-(-count // _CHUNK) * _CHUNK), count - 1)] for row in rows]
     parts = [function(fixed, *(row[at : at + _CHUNK] for row in padded)) for at in range(0, count, _CHUNK)]
-    return [np.concatenate(column)[:count] for column in zip(*parts, strict=True)]
+    columns = [np.concatenate(column)[:count] for column in zip(*parts, strict=True)]
+    return [column if column.dtype == bool else column.astype(float) for column in columns]
 
 
 @jax.jit

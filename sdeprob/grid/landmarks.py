@@ -44,7 +44,7 @@ def natural_wall(line: Line, axis: int, inner: float, outer: float) -> float:
         if not is_stopped.any():
             return np.inf * np.sign(outer - inner)
         bracket = places[is_stopped.argmax() :][:2]
-        places = np.linspace(*bracket, _LOOKS)
+        places = np.linspace(bracket[0], bracket[1], _LOOKS)
     return _roundest(*bracket)
 
 
@@ -67,7 +67,7 @@ def breaks(problem: Problem, line: Line, nodes: np.ndarray) -> list[float]:
     for cell, column in list(dict(zip(cells, columns, strict=True)).items())[:_MOST_BREAKS]:
         bracket = places[cell : cell + 2]
         for _ in range(_ZOOMS - 1):
-            closer = np.linspace(*bracket, _LOOKS)
+            closer = np.linspace(bracket[0], bracket[1], _LOOKS)
             sizes = changes(closer)[column]
             bracket = closer[sizes.argmax() :][:2]
         if sizes.max() > seen[column, cell] / 2:

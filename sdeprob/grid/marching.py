@@ -9,9 +9,6 @@ import numpy as np
 from scipy import sparse
 from scipy.sparse.linalg import splu
 
-from scipy.special import exprel
-
-from sdeprob.arrays import divide
 from sdeprob.errors import SolverError
 from sdeprob.grid.chain import Chain, Ending, build_chain, final_ending
 from sdeprob.grid.mesh import Mesh
@@ -111,7 +108,9 @@ class Factors:
     def __init__(self) -> None:
         self._generator, self._diagonal = None, np.zeros(0)
 
-    def solve(self, generator: sparse.csr_array, diagonal: np.ndarray, values: np.ndarray, trans: str = "N") -> np.ndarray:
+    def solve(
+        self, generator: sparse.csr_array, diagonal: np.ndarray, values: np.ndarray, trans: str = "N"
+    ) -> np.ndarray:
         if generator is not self._generator or not np.array_equal(diagonal, self._diagonal):
             self._generator, self._diagonal = generator, diagonal
             self._factors = factorised(sparse.diags_array(diagonal) - generator)
@@ -135,6 +134,10 @@ def changes_in_time(problem: Problem) -> bool:
     return any(one.reads("t") and not any(one is other for other in final) for one in problem.coefficients())
 
 
+def depends_on_time(problem: Problem) -> bool:
+    return problem.horizon is not None or changes_in_time(problem)
+
+
 def factorised(matrix: sparse.sparray) -> "sparse.linalg.SuperLU":
     try:
         return splu(sparse.csc_array(matrix), "MMD_AT_PLUS_A", 0.01, options={"SymmetricMode": True})
@@ -145,32 +148,6 @@ def factorised(matrix: sparse.sparray) -> "sparse.linalg.SuperLU":
 def paid_on_ending(chain: Chain) -> np.ndarray:
     """The mean rate at which endings pay, from each node."""
     return sum((ending.mean() for ending in chain.endings), np.zeros(len(chain.reward)))
-
-
-def support(grid: Grid) -> np.ndarray:
-    """At each of `grid.kept_times`, the least and the greatest return that any node allows."""
-
-    def extremes(endings: list[Ending]) -> np.ndarray:
-        laws = [ending.laws for ending in endings if ending.weights.nnz]
-        return np.array([[-law.low.min(), law.high.max()] for law in laws]).reshape(-1, 2)
-
-    def widest(chain: Chain, later: np.ndarray, length: float) -> np.ndarray:
-        reward, rate = np.outer(chain.reward[chain.is_free], [-1, 1]), chain.rate[chain.is_free, None]
-        if length < np.inf:
-            held = later + (reward - rate * later) * length * exprel(-rate * length)
-        else:
-            held = divide(reward, rate, np.where((reward > 0) | (rate < 0), np.inf, -np.inf))
-        return np.r_[held, extremes(chain.endings), np.zeros((int(chain.lost.any()), 2))].max(0)
-
-    bounds = [extremes([grid.final()]).max(0)]
-    if grid.is_stationary:
-        return widest(grid.chain(grid.times[0]), bounds[0], np.inf)[None] * [-1, 1]
-    for late, early, length in grid.steps():
-        chains = [grid.chain(t) for t in (stage_times(late, early) if grid.is_changing else [early])]
-        # A path may end at any time within the step.
-        later = np.concatenate([bounds[-1][None], *(extremes(chain.endings) for chain in chains)]).max(0)
-        bounds.append(np.max([widest(chain, later, length) for chain in chains], axis=0))
-    return np.array(bounds[::-1])[np.searchsorted(grid.times, grid.kept_times)] * [-1, 1]
 
 
 def means(grid: Grid) -> np.ndarray:

@@ -35,7 +35,9 @@ class Pilot(NamedTuple):
 
     def escapes(self) -> np.ndarray:
         """`[side, axis]`: how often a path runs into each cut edge."""
-        counts = sum(np.einsum("sna,n->sa", chain.escape, spent) for chain, spent in zip(self.chains(), self.visits, strict=True))
+        counts = sum(
+            np.einsum("sna,n->sa", chain.escape, spent) for chain, spent in zip(self.chains(), self.visits, strict=True)
+        )
         return counts / (1 / self.scales).sum()
 
     def cut_errors(self, axis: int) -> np.ndarray:
@@ -56,7 +58,9 @@ class Pilot(NamedTuple):
         errors, index = np.zeros((2, size)), mesh.indices[:, axis]
         for time, (chain, spent) in enumerate(zip(self.chains(), self.visits, strict=True)):
             links = chain.generator.tocoo()
-            for side, is_crossing in enumerate((index[links.col] < index[links.row], index[links.col] > index[links.row])):
+            for side, is_crossing in enumerate(
+                (index[links.col] < index[links.row], index[links.col] > index[links.row])
+            ):
                 rates = np.bincount(links.row, abs(links.data) * is_crossing, mesh.size) + chain.escape[side, :, axis]
                 # An edge flattens the values beside it, so it takes the largest stake nearby.
                 at_edge = 2 * (stakes[time, -4:] if side else stakes[time, :4]).max(0, keepdims=True)
@@ -84,7 +88,9 @@ def run_pilot(grid: Grid, starts: np.ndarray, times: np.ndarray) -> Pilot:
         present.append(mass + placement.T @ ((first == index) / scales))
         visits.append(factors.solve(chain.generator, shift + chain.rate, present[-1], "T"))
         leaving = shift + chain.rate + chain.lost + sum(ending.weights.sum(1) for ending in chain.endings)
-        if visits[-1].min() < -visits[-1].max() or not np.isclose(leaving @ visits[-1], present[-1].sum(), 1e-3, 1e-200):
+        if visits[-1].min() < -visits[-1].max() or not np.isclose(
+            leaving @ visits[-1], present[-1].sum(), 1e-3, 1e-200
+        ):
             raise SolverError(NEVER_FADES)
         mass = shift * visits[-1]
     present += [] if grid.is_stationary else [mass]
@@ -119,7 +125,7 @@ def _moments(grid: Grid) -> Moments:
             drawn = ending.weights @ ending.laws.central_moment(2)
             source += drawn + np.where(chain.is_free, chain.fidelity, 0) * (ending.mean_square_from(mean) - drawn)
         history.append((mean, for_variance.solve(chain.generator, shift + 2 * chain.rate, source)))
-    means, variances = zip(*history[:: -1][: len(grid.times)], strict=True)
+    means, variances = zip(*history[::-1][: len(grid.times)], strict=True)
     return Moments(np.array(means), np.maximum(variances, 0))
 
 

@@ -117,7 +117,9 @@ def _reach(room: Room, covariance: np.ndarray) -> np.ndarray:
     cell = np.stack([np.gradient(axis)[index] for axis, index in zip(mesh.axes, mesh.indices.T, strict=True)], -1)
     slope = (cell[:, 0] / cell[:, 1])[:, None] * offsets[:, 0] / offsets[:, 1]
     cross = abs(covariance[:, 0, 1, None])
-    taken = np.maximum(divide(cross * slope, covariance[:, 0, 0, None]), divide(cross / slope, covariance[:, 1, 1, None]))
+    taken = np.maximum(
+        divide(cross * slope, covariance[:, 0, 0, None]), divide(cross / slope, covariance[:, 1, 1, None])
+    )
     space = np.maximum(np.minimum(mesh.indices - room.last[0], room.last[1] - mesh.indices), 1)
     fits = (offsets <= space[:, None]).all(-1)
     return offsets[np.where(fits, np.maximum(taken, 1) + 1e-6 * offsets.sum(-1), np.inf).argmin(-1)]

@@ -9,6 +9,7 @@ import numpy as np
 from scipy.ndimage import gaussian_filter1d
 from scipy.special import ndtri
 
+from sdeprob.arrays import Array
 from sdeprob.errors import SolverError
 from sdeprob.grid import landmarks
 from sdeprob.grid.coefficients import tabulate
@@ -82,12 +83,13 @@ def take_survey(problem: Problem, starts: np.ndarray, times: np.ndarray) -> Surv
     calm_rounds = 0
 
     for attempt in range(_MOST_ROUNDS):
-        clock = np.linspace(t0, problem.horizon if span == longest else t0 + span, _PILOT_STEPS[dimension] * (span > 0) + 1)
+        end: Array = problem.horizon if span == longest else t0 + span
+        clock = np.linspace(t0, end, _PILOT_STEPS[dimension] * (span > 0) + 1)
         declared, levels = landmarks.declared_walls(problem, region.centre, np.linspace(t0, t0 + span, 257))
         region.grow(is_short, declared)
         breaks = tuple(np.unique([*found, *fixed]) for found, fixed in zip(jumps, levels, strict=True))
         axes = tuple(
-            _extended(grading, ends, poles).nodes(*ends, _PILOT_NODES[dimension], anchors)
+            _extended(grading, ends, poles).nodes(ends[0], ends[1], _PILOT_NODES[dimension], anchors)
             for grading, ends, poles, anchors in zip(gradings, region.edges.T, region.poles.T, breaks, strict=True)
         )
         is_cut = OUTWARD[:, None] * region.edges < OUTWARD[:, None] * declared

@@ -20,6 +20,7 @@ class Estimate(eqx.Module):
     draws: Array | None  # independent and unsorted, where the law was made from draws
     starts: Array  # flat
     names: tuple[str, ...] = eqx.field(static=True)  # of the flat state's components
+    particles: Array | None = None  # sorted, where a flow made the law
 
     @property
     def shape(self) -> tuple[int, ...]:

@@ -14,28 +14,31 @@ from sdeprob.laws.estimate import Estimate
 from sdeprob.laws.quantiles import QuantileFunction
 
 FORMAT_VERSION = 1
+_DIAGNOSTIC = "diagnostics_"
 
 Variables = Mapping[str, tuple[list[str], np.ndarray]]
 
 
 class Contents(NamedTuple):
-    kind: str
+    header: dict[str, Any]
     arrays: dict[str, np.ndarray]
-    names: tuple[str, ...]
-    solver: dict[str, Any]
+
+
+def law_arrays(law: QuantileFunction, batch: list[str]) -> dict[str, tuple[list[str], np.ndarray]]:
+    cells = [*batch, "cell"]
+    return {"edges": ([*batch, "edge"], law.edges), "low": (cells, law.low), "high": (cells, law.high)}
 
 
 def estimate_arrays(estimate: Estimate) -> Variables:
     batch = [f"start_{axis}" for axis in range(len(estimate.shape))]
     return {
-        "edges": ([*batch, "edge"], estimate.law.edges),
-        "low": ([*batch, "cell"], estimate.law.low),
-        "high": ([*batch, "cell"], estimate.law.high),
+        **law_arrays(estimate.law, batch),
         "bias": ([*batch, "source", "cell"], estimate.bias),
         "error": (batch, estimate.error),
         "converged": (batch, estimate.converged.astype(np.int8)),
         "starts": ([*batch, "component"], estimate.starts),
         **({} if estimate.draws is None else {"draws": ([*batch, "draw"], estimate.draws)}),
+        **({} if estimate.particles is None else {"particles": ([*batch, "particle"], estimate.particles)}),
     }
 
 
@@ -48,14 +51,34 @@ def estimate_from(contents: Contents) -> Estimate:
         converged=arrays["converged"].astype(bool),
         draws=arrays.get("draws"),
         starts=arrays["starts"],
-        names=contents.names,
+        names=tuple(contents.header["names"]),
+        particles=arrays.get("particles"),
     )
 
 
-def write(path: str | os.PathLike[str], kind: str, variables: Variables, names: tuple[str, ...], solver: Any) -> None:
+def diagnostic_arrays(contents: Contents) -> dict[str, np.ndarray]:
+    arrays = contents.arrays.items()
+    return {name.removeprefix(_DIAGNOSTIC): array for name, array in arrays if name.startswith(_DIAGNOSTIC)}
+
+
+def write(
+    path: str | os.PathLike[str],
+    kind: str,
+    variables: Variables,
+    names: tuple[str, ...],
+    solver: Any,
+    diagnostics: Any = None,
+    extra: Mapping[str, Any] = {},
+) -> None:
     import xarray as xr
 
-    header = json.dumps({"kind": kind, "names": names, "solver": solver._describe()})
+    fields, variables = {"kind": kind, "names": names, "solver": solver._describe(), **extra}, dict(variables)
+    if diagnostics is not None:
+        described, arrays = diagnostics._stored()
+        fields["diagnostics"] = {"kind": type(diagnostics).__name__, **described}
+        for name, array in arrays.items():
+            variables[_DIAGNOSTIC + name] = ([f"{name}_{axis}" for axis in range(np.ndim(array))], np.asarray(array))
+    header = json.dumps(fields)
     checksum = _checksum(header, {name: array for name, (_, array) in variables.items()})
     dataset = xr.Dataset(variables, attrs={"sdeprob_format": FORMAT_VERSION, "header": header, "sha256": checksum})
     target = Path(path).resolve()
@@ -88,8 +111,7 @@ def read(path: str | os.PathLike[str]) -> Contents:
     header = str(dataset.attrs.get("header"))
     if _checksum(header, arrays) != dataset.attrs.get("sha256"):
         raise ValueError(f"{path} is damaged: its contents do not match its checksum.")
-    fields = json.loads(header)
-    return Contents(fields["kind"], arrays, tuple(fields["names"]), fields["solver"])
+    return Contents(json.loads(header), arrays)
 
 
 def _checksum(header: str, arrays: Mapping[str, np.ndarray]) -> str:

@@ -128,16 +128,24 @@ def point_masses(places: np.ndarray) -> QuantileFunction:
     return QuantileFunction(np.tile([0.0, 1.0], (*places.shape, 1)), places[..., None], places[..., None])
 
 
+def padded(law: QuantileFunction, cells: int) -> QuantileFunction:
+    """With empty cells added at the top."""
+    widths = [(0, 0)] * len(law.batch_shape) + [(0, cells - law.low.shape[-1])]
+    edges, high = np.pad(law.edges, widths, "edge"), np.pad(law.high, widths, "edge")
+    return QuantileFunction(edges, np.concatenate([law.low, high[..., law.low.shape[-1] :]], -1), high)
+
+
 def concatenated(batches: Sequence[QuantileFunction]) -> QuantileFunction:
-    """Batches joined on their first axis, with empty cells added where they have too few."""
+    """Batches joined on their first axis."""
     cells = max(law.low.shape[-1] for law in batches)
+    return QuantileFunction(*map(np.concatenate, zip(*(padded(law, cells) for law in batches), strict=True)))
 
-    def padded(law: QuantileFunction) -> QuantileFunction:
-        widths = [(0, 0)] * len(law.batch_shape) + [(0, cells - law.low.shape[-1])]
-        edges, high = np.pad(law.edges, widths, "edge"), np.pad(law.high, widths, "edge")
-        return QuantileFunction(edges, np.concatenate([law.low, high[..., law.low.shape[-1] :]], -1), high)
 
-    return QuantileFunction(*map(np.concatenate, zip(*map(padded, batches), strict=True)))
+def stretches(law: QuantileFunction, error: Array) -> Array:
+    """`[source, cell]`: a shift and a dilation of this size, for an error whose form is not known."""
+    xp, away = namespace(law, error), law.middle - law.median()[..., None]
+    moves = xp.stack([0 * away + law.scale()[..., None], away], axis=-2)
+    return xp.minimum(error, 1e6)[..., None, None] * moves
 
 
 def mean_magnitude(start: Array, end: Array) -> Array:

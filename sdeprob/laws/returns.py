@@ -28,10 +28,13 @@ class Returns(eqx.Module):
 
     Attributes:
         solver: The solver with every size filled in, ready to pass back.
+        diagnostics: What the solver shows of its work: the embeddings and matrices of a sketch, or
+            the history of a particle flow. Other solvers leave `None`.
     """
 
     _stored: Estimate
     solver: Any = eqx.field(static=True)
+    diagnostics: Any = None
 
     @property
     def _estimate(self) -> Estimate:
@@ -129,7 +132,8 @@ class Returns(eqx.Module):
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a netCDF file for `sp.load`. If that fails, an older file at `path` stays whole."""
-        files.write(path, "returns", files.estimate_arrays(self._estimate), self._stored.names, self.solver)
+        arrays = files.estimate_arrays(self._estimate)
+        files.write(path, "returns", arrays, self._stored.names, self.solver, self.diagnostics)
 
     def __len__(self) -> int:
         if not self.shape:
@@ -145,7 +149,7 @@ class Returns(eqx.Module):
     def __getitem__(self, index: Any) -> "Returns":
         if not self.shape:
             raise IndexError("This is one law, not a batch: it cannot be indexed.")
-        return Returns(self._stored.select(index), self.solver)
+        return Returns(self._stored.select(index), self.solver, self.diagnostics)
 
     def __repr__(self) -> str:
         if is_traced(self._stored):

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from sdeprob.arrays import Array, as_float, namespace
+from sdeprob.arrays import Array, as_float, is_traced, namespace
 from sdeprob.errors import ModelError
 from sdeprob.problem import values
 
@@ -101,6 +101,19 @@ class Layout:
         return xp.concatenate(
             [xp.broadcast_to(part, batch + shape).reshape(*batch, -1) for part, shape in pairs], axis=-1
         )
+
+    def flatten_region(self, argument: str, region: Any) -> Array:
+        """`(low, high)`, each a number or a whole state, as an array `[side, component]`."""
+        if isinstance(region, Mapping) or not hasattr(region, "__len__") or len(region) != 2:
+            raise ModelError(f"{argument} must be (low, high), each a number or in the state's form; got {region!r}.")
+        ends = [values.constant(argument, end) for end in region]
+        ends = [
+            self.flatten_batch(argument, end) if isinstance(end, Mapping) else self.flatten(argument, end)
+            for end in ends
+        ]
+        if any(end.shape != (self.size,) for end in ends) or not (is_traced(ends) or np.all(ends[0] < ends[1])):
+            raise ModelError(f"{argument} must be (low, high), with low below high in each component; got {region!r}.")
+        return namespace(ends).stack(ends)
 
     def components(self, argument: str, name: Any) -> range:
         """The flat components that a key or an index stands for."""

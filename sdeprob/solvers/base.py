@@ -3,19 +3,22 @@
 import abc
 import dataclasses
 from collections.abc import Callable
-from typing import Any, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 
 from sdeprob.arrays import Array
 from sdeprob.laws.quantiles import QuantileFunction
-from sdeprob.problem.problem import Problem
 
 Report = Callable[[float], Any]  # called with each further share of the work that is done
 
 
+def part_of(report: Report, weight: float, share: float) -> None:
+    report(weight * share)
+
+
 class Task(NamedTuple):
-    problem: Problem
+    problem: Any  # a `Problem`, or the `FiniteProblem` of a Markov chain
     starts: Array  # shape (n, d)
     tol: float
     key: Array
@@ -35,6 +38,8 @@ class Attempt(NamedTuple):
     bias: Callable[[], Array]  # as in `Estimate`; only the last attempt's is needed
     draws: Array = None
     findings: Any = None  # whatever else helps the same solver choose its next sizes
+    particles: Array = None
+    diagnostics: Any = None
 
     @property
     def error(self) -> Array:
@@ -49,6 +54,11 @@ class Solver(abc.ABC):
     so that results repeat.
     """
 
+    _name: ClassVar[str]
+
+    def __init_subclass__(cls) -> None:
+        cls._name = cls.__dict__.get("_name", cls.__name__)
+
     @abc.abstractmethod
     def _objection(self, task: Task) -> str | None:
         """Why this solver cannot take the task, found without allocating."""
@@ -62,6 +72,10 @@ class Solver(abc.ABC):
         """The work of one run."""
 
     @abc.abstractmethod
+    def _forecast(self, task: Task) -> float:
+        """The work that reaching the tolerance is likely to take."""
+
+    @abc.abstractmethod
     def _run(self, task: Task, report: Report, previous: Attempt | None) -> Attempt:
         """Solve at these sizes. The attempt before, if any, may be built on."""
 
@@ -73,9 +87,16 @@ class Solver(abc.ABC):
     def _advice(self, given: Self, task: Task, attempt: Attempt) -> str:
         """What to change, when the last attempt missed the tolerance."""
 
+    def _lacking(self, sizes: list[str]) -> str:
+        return (
+            f"Under jit, vmap or grad the solver's sizes must be fixed, and it lacks {' and '.join(sizes)}. "
+            "Evaluate once outside the transformation and pass solver=returns.solver, "
+            f"or give sp.{self._name}({', '.join(f'{name}=...' for name in sizes)})."
+        )
+
     def _describe(self) -> dict[str, Any]:
         """The solver as JSON, for files."""
-        return {"name": type(self).__name__, "arguments": self._arguments()}
+        return {"name": self._name, "arguments": self._arguments()}
 
     @classmethod
     def _from_arguments(cls, arguments: dict[str, Any]) -> Self:
@@ -96,4 +117,4 @@ class Solver(abc.ABC):
             f"{name}={value:g}" if isinstance(value, float) else f"{name}={value}"
             for name, value in self._arguments().items()
         )
-        return f"{type(self).__name__}({', '.join(shown)})"
+        return f"{self._name}({', '.join(shown)})"

@@ -4,29 +4,29 @@ from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
-from scipy.special import exprel
 
-from sdeprob.arrays import Array, divide
+from sdeprob.arrays import divide
 from sdeprob.grid.atoms import find_atoms, fixed_payments
 from sdeprob.grid.chain import Chain, Ending
-from sdeprob.grid.marching import Grid, support
+from sdeprob.grid.marching import Grid, means
 from sdeprob.grid.mesh import Grading
 from sdeprob.grid.pilot import Pilot
+from sdeprob.grid.ranges import Annuity, accrual, return_range, support
 from sdeprob.laws.cdfs import with_atoms
-from sdeprob.laws.quantiles import QuantileFunction
+from sdeprob.laws.quantiles import QuantileFunction, point_masses
 from sdeprob.solvers.base import Report
-from sdeprob.solvers.gridded import Solution, certain
+from sdeprob.solvers.gridded import Solution
 from sdeprob.solvers.hjb import cells
 from sdeprob.solvers.hjb.sweeps import Sweeps
 
-_DEVIATIONS = 12
 _PASSES = 2
+_MOMENTS = 8  # of a step, at which an ending pays
 
 
 class Axis(NamedTuple):
-    """The return's axis. It measures from the annuity of `income`, so that laws hardly move in time."""
+    """The return's axis."""
 
-    income: float
+    origin: Annuity
     grading: Grading
     low: float
     high: float
@@ -48,14 +48,19 @@ def choose_axis(pilot: Pilot, grid: Grid, count: int, starts: np.ndarray, times:
     for _ in range(_PASSES):
         edges = axis.edges(count)
         # The size of the highest mode falls as the width to this power, where the CDF is smooth.
-        highest, widths = _cdfs(grid, axis.income, edges, bool, 1e-5)[..., -1], np.diff(edges)
+        highest, widths = _cdfs(grid, axis.origin, edges, bool, 1e-5)[..., -1], np.diff(edges)
         needs = [
-            sum(abs(at_starts[slices == time] @ highest[time]).T @ (1 / pilot.scales[slices == time]) for time in set(slices)),
-            np.einsum("tnc,tn->c", abs(highest[:-1] if len(highest) > 1 else highest), visits[: max(len(highest) - 1, 1)]),
+            sum(
+                abs(at_starts[slices == time] @ highest[time]).T @ (1 / pilot.scales[slices == time])
+                for time in set(slices)
+            ),
+            np.einsum(
+                "tnc,tn->c", abs(highest[:-1] if len(highest) > 1 else highest), visits[: max(len(highest) - 1, 1)]
+            ),
         ]
         shares = [(need * widths) ** (1 / cells.MODES) for need in needs]
         total = sum(weight * share / (share.sum() or 1) for weight, share in zip((0.65, 0.3), shares, strict=True))
-        axis = axis._replace(grading=Grading.sharing(edges, total + 0.05 / count, steepest=max(count / 1.5, 12)))
+        axis = axis._replace(grading=Grading.sharing(edges, np.add(total, 0.05 / count), steepest=max(count / 1.5, 12)))
     return axis
 
 
@@ -63,10 +68,10 @@ def solve_cdfs(grid: Grid, axis: Axis, count: int, report: Report) -> Solution:
     if axis.low == axis.high:
         return certain(grid)
     edges, atoms, bounds = axis.edges(count), find_atoms(grid), support(grid)
-    modes = _cdfs(grid, axis.income, edges, report, 1e-4 / count**2)
+    modes = _cdfs(grid, axis.origin, edges, report, 1e-4 / count**2)
 
     def solution(points: np.ndarray, time: int) -> QuantileFunction:
-        weights, origin = grid.interpolation(points), _annuity(grid, axis.income, grid.kept_times[time])
+        weights, origin = grid.interpolation(points), axis.origin(grid.kept_times[time])
         at_points = (weights @ modes[time].reshape(grid.mesh.size, -1)).reshape(len(points), count, -1)
         laws = cells.as_laws(edges + origin, axis.anchors + origin, at_points, bounds[time])
         return with_atoms(laws, atoms.places[time], weights @ atoms.masses[time])
@@ -74,10 +79,18 @@ def solve_cdfs(grid: Grid, axis: Axis, count: int, report: Report) -> Solution:
     return solution
 
 
-def _cdfs(grid: Grid, income: float, edges: np.ndarray, report: Report, accuracy: float) -> np.ndarray:
+def certain(grid: Grid) -> Solution:
+    """With nothing random, the equation of the law is that of its mean."""
+    values = means(grid)
+    return lambda points, time: point_masses(grid.interpolation(points) @ values[time])
+
+
+def _cdfs(grid: Grid, origin: Annuity, edges: np.ndarray, report: Report, accuracy: float) -> np.ndarray:
     """Axes `[time, node, cell, degree]`."""
-    equation = _Equation(grid, income, edges, report, accuracy)
-    return grid.march(cells.projected(edges, grid.final()), equation.resolve, equation.carry)
+    equation = _Equation(grid, origin, edges, report, accuracy)
+    weights, paid = grid.final()
+    final = Ending(weights, paid.shifted(np.array([-origin(grid.times[-1])])))
+    return grid.march(cells.projected(edges, final), equation.resolve, equation.carry)
 
 
 class _Equation:
@@ -87,8 +100,8 @@ class _Equation:
     in a stationary problem.
     """
 
-    def __init__(self, grid: Grid, income: float, edges: np.ndarray, report: Report, accuracy: float):
-        self._grid, self._income, self._edges, self._report, self._accuracy = grid, income, edges, report, accuracy
+    def __init__(self, grid: Grid, origin: Annuity, edges: np.ndarray, report: Report, accuracy: float):
+        self._grid, self._origin, self._edges, self._report, self._accuracy = grid, origin, edges, report, accuracy
         self._sweeps = lru_cache(1)(self._new_sweeps)
         self._remap = lru_cache(1 if grid.is_changing else 2)(self._new_remap)
 
@@ -104,13 +117,15 @@ class _Equation:
         return values if remap is None else remap(values)
 
     def _as_seen(self, ending: Ending, chain: Chain, t: float) -> Ending:
-        """The payment on the axis, as of the middle of its step. Otherwise all would be paid there."""
+        """Payments spread over their step, as of its middle. Paid at the stages, their law would be a comb."""
         times, usage = self._grid.times, ending.weights.sum(1) * chain.is_free
-        step = np.searchsorted(times, t, "right")
+        step, count = np.searchsorted(times, t, "right"), _MOMENTS if ending.laws.low.shape[-1] == 1 else 1
+        offsets = ((np.arange(count) + 0.5) / count - 0.5) * (times[step] - times[step - 1])
         reward, rate = (divide(usage @ array, usage.sum()) for array in (chain.reward - chain.pushing, chain.rate))
-        gain, factor = _accrual(reward - self._income, rate, t - (times[step - 1] + times[step]) / 2)
-        gain -= factor * _annuity(self._grid, self._income, t)
+        gain, factor = accrual(reward - self._origin.income, rate, offsets)
+        gain -= factor * self._origin((times[step - 1] + times[step]) / 2 + offsets)
         edges, low, high = ending.laws
+        edges = edges if count == 1 else np.tile(np.linspace(0, 1, count + 1), (len(low), 1))
         return Ending(ending.weights, QuantileFunction(edges, gain + factor * low, gain + factor * high))
 
     def _new_sweeps(self, t: float, shift: float) -> Sweeps:
@@ -121,19 +136,13 @@ class _Equation:
 
     def _new_remap(self, t: float, duration: float) -> cells.Remap | None:
         chain = self._grid.chain(t)
-        gain, factor = _accrual(chain.reward - chain.pushing - self._income, chain.rate, duration)
+        gain, factor = accrual(chain.reward - chain.pushing - self._origin.income, chain.rate, duration)
         return cells.Remap.of(self._edges, gain, factor) if gain.any() or chain.rate.any() else None
 
 
-def _accrual(reward: Array, rate: Array, duration: Array) -> tuple[Array, Array]:
-    """What a state that stands still earns, and how it discounts what follows."""
-    return reward * duration * exprel(-rate * duration), np.exp(-rate * duration)
-
-
-def _annuity(grid: Grid, income: float, t: float | np.ndarray) -> np.ndarray:
-    """What `income` is worth from `t` to the last time."""
-    chain, left = grid.chain(grid.times[0]), grid.times[-1] - t
-    return income * left * exprel(-chain.rate[chain.is_free.argmax()] * left * (income != 0))
+def _origin(pilot: Pilot) -> Annuity:
+    chain = pilot.chains()[0]
+    return Annuity(_income(pilot), chain.rate[chain.is_free.argmax()], pilot.grid.times[-1])
 
 
 def _income(pilot: Pilot) -> float:
@@ -152,19 +161,6 @@ def _income(pilot: Pilot) -> float:
 
 
 def _first_axis(pilot: Pilot, grid: Grid, starts: np.ndarray) -> Axis:
-    income, points = _income(pilot), pilot.grid.mesh.points
-    mean = pilot.moments.mean - _annuity(grid, income, np.minimum(pilot.grid.times, grid.times[-1]))[:, None]
-    bounds = support(grid)
-    if np.ptp(bounds[0]) <= 1e-13 * abs(bounds[0]).min():
-        return Axis(income, Grading(np.zeros(1), np.ones(1)), 0.0, 0.0, np.zeros(0))
-    bounds = bounds - _annuity(grid, income, grid.kept_times)[:, None]
-    inside = ((points >= grid.mesh.points[0]) & (points <= grid.mesh.points[-1])).all(-1)
-    reach = _DEVIATIONS * pilot.deviation[:, inside] + pilot.scales.min()
-    low, high = (mean[:, inside] - reach).min(), (mean[:, inside] + reach).max()
-    margin = 0.05 * pilot.scales.min()
-    low, high = max(low, bounds[:, 0].min() - margin), min(high, bounds[:, 1].max() + margin)
-    centres = pilot.grid.mesh.interpolation(starts, 2) @ mean[0]
-    knots = np.unique([low, high, *np.clip([centres.min(), centres.max()], low, high)])
-    spacing = np.median(pilot.scales) + abs(knots - np.clip(knots, centres.min(), centres.max()))
-    anchors = fixed_payments(grid)[:8] - _annuity(grid, income, grid.times[0])
-    return Axis(income, Grading(knots, spacing), low, high, anchors)
+    origin = _origin(pilot)
+    low, high, grading = return_range(pilot, grid, starts, origin)
+    return Axis(origin, grading, low, high, fixed_payments(grid)[:8] - origin(grid.times[0]))

@@ -5,14 +5,14 @@ import math
 from typing import Any
 
 from sdeprob.arrays import whole_number
-from sdeprob.grid.marching import SLICES, Grid, changes_in_time
+from sdeprob.grid.marching import SLICES, Grid, changes_in_time, depends_on_time
 from sdeprob.grid.survey import Survey
-from sdeprob.problem.problem import Problem
 from sdeprob.solvers.base import Report, Task
-from sdeprob.solvers.gridded import GridSolver, Size, Solution, depends_on_time
+from sdeprob.solvers.gridded import Found, GridSolver
 from sdeprob.solvers.hjb.cells import MODES
-from sdeprob.solvers.hjb.equation import Axis, choose_axis, solve_cdfs
+from sdeprob.solvers.hjb.equation import Axis, certain, choose_axis, solve_cdfs
 from sdeprob.solvers.hjb.sweeps import RESTART
+from sdeprob.solvers.ladder import Cost, Size
 
 
 @dataclasses.dataclass(frozen=True, repr=False, kw_only=True)
@@ -29,8 +29,9 @@ class HJB(GridSolver):
     """
 
     cells: int | None = None
+    steps: int | None = None
 
-    _SIZES = (Size("nodes", "mesh", 2, 16), Size("cells", "return grid", 2.5, 8), Size("steps", "time step", 2, 2))
+    _SIZES = (Size("nodes", "mesh", 2.2, 8), Size("cells", "return grid", 2.5, 4), Size("steps", "time step", 2, 1))
 
     def __post_init__(self) -> None:
         self._check(whole_number, "nodes", least=8)
@@ -39,28 +40,38 @@ class HJB(GridSolver):
 
     def _first_sizes(self, task: Task) -> dict[str, Any]:
         problem, digits = task.problem, min(math.sqrt(0.01 / task.tol), 4)
-        nodes, cells = (48, 24) if problem.dimension == 1 else (28, 14)
+        nodes, cells = (48, 24) if problem.dimension == 1 else (32, 18)
+        steps = 2 * SLICES if task.times is not None else 2 * round(11 * max(digits, 1))
         return {
             "nodes": 2 * round(nodes * max(digits if problem.dimension == 1 else digits**0.5, 0.7) / 2),
             "cells": 2 * round(cells * max(digits, 0.7) ** 0.5 / 2) if problem.is_random else None,
-            "steps": 2 * round(11 * max(digits, 1)) if depends_on_time(problem) else None,
+            "steps": steps if depends_on_time(problem) else None,
         }
 
-    def _cost(self, problem: Problem) -> tuple[float, float]:
+    def _cost(self, task: Task) -> Cost:
+        problem = task.problem
         nodes, cells, solves = (self.nodes or 0) ** problem.dimension, self.cells or 1, 2 * (self.steps or 0) or 1
-        is_flat = problem.reward.is_constant and problem.discount_rate is None and not problem.reflectors
         # Nanoseconds for each node of each cell, and entries in the factors.
-        factor, sweep, fill = (500, 150, 60) if problem.dimension == 1 else (2e3 * nodes**0.3, 200 * nodes**0.2, 90 * nodes**0.2)
+        factor, sweep, fill = 500.0, 150.0, 60.0
+        if problem.dimension == 2:
+            factor, sweep, fill = 3e3 * nodes**0.3, 300 * nodes**0.2, 90 * nodes**0.2
         factorings = solves if changes_in_time(problem) else 1
-        sweeps = 25 if not self.steps else 4 if problem.reflectors else 0.6
-        seconds = 1e-9 * cells * (nodes + 60) * (factorings * factor * (not is_flat) + solves * sweeps * sweep)
+        has_transport = not self.steps or bool(problem.reflectors)
+        sweeps = 25 if not self.steps else 4 if problem.reflectors else 0.3
+        seconds = 1e-9 * cells * (nodes + 60) * (factorings * factor * has_transport + solves * sweeps * sweep)
+        seconds += factorings * (5e-3 + 1e-6 * nodes * cells) + 5e-4 * solves
         kept = SLICES + 1 if self.steps else 1
-        return seconds + 2e-3 * factorings + 5e-4 * solves, 8 * nodes * cells * (1.5 * fill + MODES * (RESTART + 20 + 2 * kept))
+        return Cost(seconds, 8 * nodes * cells * (1.5 * fill + MODES * (RESTART + 20 + 2 * kept)))
 
-    def _prepare(self, survey: Survey, task: Task) -> Axis:
+    def _grid(self, survey: Survey) -> tuple[Grid, float]:
+        return survey.grid(self.nodes or 0, self.steps)
+
+    def _prepare(self, survey: Survey, task: Task) -> Axis | None:
+        if not task.problem.is_random:
+            return None
         nodes = min(self.nodes or 0, max((self.nodes or 0) // 3, 32 // task.problem.dimension))
         grid, _ = survey.grid(nodes, self.steps and max(self.steps // 4, 8))
         return choose_axis(survey.pilot, grid, max((self.cells or 0) // 2, 12), survey.starts, survey.times)
 
-    def _solve(self, grid: Grid, prepared: Axis, report: Report) -> Solution:
-        return solve_cdfs(grid, prepared, self.cells or 0, report)
+    def _solve(self, grid: Grid, prepared: Axis | None, report: Report) -> Found:
+        return Found(certain(grid) if prepared is None else solve_cdfs(grid, prepared, self.cells or 0, report))

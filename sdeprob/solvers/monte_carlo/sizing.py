@@ -159,15 +159,21 @@ def _less_biased(sizes: Sizes, given: Sizes, task: Task, attempt: Attempt, goal:
     return Sizes(sizes.paths, steps, until, growth)
 
 
-def _fixed(given: Sizes, problem: Problem) -> Sizes:
+def lacking(given: Sizes, problem: Problem) -> list[str]:
+    """The sizes that a traced run needs and does not have."""
     needs_cut = problem.horizon is None and not (problem.discount_rate is not None and problem.has_constant_discount)
     needed = {"paths": problem.is_random, "steps": True, "until": needs_cut}
-    if missing := [name for name, is_needed in needed.items() if is_needed and getattr(given, name) is None]:
-        raise SolverError(
-            f"Under jit, vmap or grad the solver's sizes must be fixed, and it lacks {' and '.join(missing)}. "
-            "Evaluate once outside the transformation and pass solver=returns.solver, "
-            f"or give sp.MonteCarlo({', '.join(f'{name}=...' for name in missing)})."
-        )
+    return [name for name, is_needed in needed.items() if is_needed and getattr(given, name) is None]
+
+
+def forecast(task: Task, scheme: Scheme) -> float:
+    """For a law that is a little skewed, and a bias of order 2."""
+    paths = math.ceil((2.6 / task.tol) ** 2) if task.problem.is_random else 1
+    steps = _FIRST_STEPS * (1 if task.problem.horizon is not None else 2) * max(0.01 / task.tol, 1) ** 0.5
+    return 1.5 * seconds(Sizes(paths, steps, None, 1.0), task, scheme)
+
+
+def _fixed(given: Sizes, problem: Problem) -> Sizes:
     return given._replace(paths=given.paths or 1, growth=given.growth or (4.0 if problem.horizon is None else 1.0))
 
 

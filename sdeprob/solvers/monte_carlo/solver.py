@@ -4,6 +4,7 @@ import dataclasses
 from typing import Any, Self
 
 from sdeprob.arrays import positive_number, whole_number
+from sdeprob.errors import SolverError
 from sdeprob.paths.scheme import Platen, Scheme
 from sdeprob.solvers.base import Attempt, Report, Solver, Task
 from sdeprob.solvers.monte_carlo import sizing
@@ -71,10 +72,15 @@ class MonteCarlo(Solver):
         return self._scheme.objection(task.problem)
 
     def _first(self, task: Task, budget: float) -> Self:
+        if task.is_traced and (missing := sizing.lacking(self._sizes, task.problem)):
+            raise SolverError(self._lacking(missing))
         return self._with(sizing.first(self._sizes, task, self._scheme, budget))
 
     def _seconds(self, task: Task) -> float:
         return sizing.seconds(self._sizes, task, self._scheme)
+
+    def _forecast(self, task: Task) -> float:
+        return sizing.forecast(task, self._scheme)
 
     def _run(self, task: Task, report: Report, previous: Attempt | None) -> Attempt:
         return sample(task, self._sizes, self._scheme, report, previous)

@@ -1,0 +1,1 @@
+"""The law of the return at every start in a region."""

@@ -1,0 +1,158 @@
+"""Solving over a region, and tabulating the solution finely enough to interpolate."""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import numpy as np
+
+from sdeprob.errors import ModelError, SolverError
+from sdeprob.fields.table import Table
+from sdeprob.grid import landmarks
+from sdeprob.grid.marching import SLICES
+from sdeprob.grid.mesh import Mesh
+from sdeprob.grid.pilot import marginal
+from sdeprob.grid.starts import place
+from sdeprob.grid.survey import take_survey
+from sdeprob.laws.empirical import repooled
+from sdeprob.laws.quantiles import QuantileFunction, concatenated, padded, relative, wasserstein
+from sdeprob.problem.problem import Problem
+from sdeprob.solvers import choice
+from sdeprob.solvers.base import Attempt, Task
+from sdeprob.solvers.gridded import Findings
+from sdeprob.solvers.hjb import HJB
+from sdeprob.solvers.monte_carlo import MonteCarlo
+from sdeprob.solvers.refiner import Outcome
+
+_FIRST_POINTS = {1: 17, 2: 7}
+_MOST_POINTS = {1: 160, 2: 26}
+_SOLVER_SHARE = 0.7  # of the tolerance; interpolation has the rest
+_CHECKED = 4  # the tolerance is met at every so many of the times kept, up to three quarters of the way
+
+
+class Built(NamedTuple):
+    table: Table
+    error: float
+    outcome: Outcome
+
+
+def build(solver: Any, task: Task, over: np.ndarray, budget: float, progress: bool | None) -> Built:
+    problem, tol = task.problem, task.tol
+    has_span = problem.horizon is not None and problem.horizon > problem.t0
+    times = np.linspace(problem.t0, problem.horizon, SLICES + 1) if has_span else np.array([problem.t0], float)
+    breaks = (np.zeros(0), *(_breaks(problem, over, axis) for axis in range(problem.dimension)))
+    even = np.linspace(*over, _FIRST_POINTS[problem.dimension]).T
+    axes = [times, *(_with_breaks(nodes, found) for nodes, found in zip(even, breaks[1:], strict=True))]
+    checked = times[: max(len(times) - 1, 1) : _CHECKED]
+    first = _lattice([checked, *even])
+    task = task._replace(starts=first[:, 1:], times=first[:, 0] if has_span else None, tol=_SOLVER_SHARE * tol)
+    cells = 512 if tol < 0.004 else 256 if problem.dimension == 1 else 128
+
+    if isinstance(solver, MonteCarlo):
+        axes[0] = times[::_CHECKED]
+        starts = _lattice(axes[1:])
+        outcomes = [choice.solve(solver, _restarted(task, t, starts), budget / len(axes[0]), progress) for t in axes[0]]
+        table = _table(axes, breaks, [outcome.attempt for outcome in outcomes], cells)
+        outcome = max(outcomes, key=lambda outcome: outcome.attempt.error.max())
+    else:
+        outcome = choice.solve(solver or HJB(), task, budget, progress)
+        findings: Findings = outcome.attempt.findings
+
+        def tabulated(axes: list[np.ndarray]) -> Table:
+            starts = _lattice(axes[1:])
+            return _table(axes, breaks, [findings.read(starts, np.full(len(starts), t)) for t in axes[0]], cells)
+
+        axes = [times, *_refined([checked[[0, -1]] if has_span else checked, *axes[1:]], tabulated, tol)[1:]]
+        table = tabulated(axes)
+    # Just inside a boundary the spread vanishes, and with it any hope of a small relative error.
+    middles = _lattice([checked, *((nodes[1:] + nodes[:-1]) / 2 for nodes in even)])
+    _, solved, added = table.at(middles)
+    return Built(table, float((solved + added).max()), outcome)
+
+
+def default_region(problem: Problem, start: np.ndarray) -> np.ndarray:
+    """`[side, axis]`: where paths from the start spend 99% of their discounted time, out to any boundary near that."""
+    times = np.array([problem.t0], float)
+    placed = place(problem, start[None], times)
+    if placed.ending[0] >= 0:
+        raise ModelError("A path from x0 ends at once, so x0 suggests no region: give over=(low, high).")
+    pilot = take_survey(problem, placed.points, times).pilot
+    region = np.empty((2, problem.dimension))
+    for axis, nodes in enumerate(pilot.grid.mesh.axes):
+        visited = np.interp([0.005, 0.995], np.cumsum(marginal(pilot, axis)), nodes)
+        low, high = min(visited[0], start[axis]), max(visited[1], start[axis])
+        width = high - low if high - low > 1e-3 * np.ptp(nodes) or problem.noise is not None else np.ptp(nodes)
+        unit = 10.0 ** (math.floor(math.log10(width)) - 1)
+        tidy = np.clip(
+            np.round([math.floor(low / unit) - 1, math.ceil(high / unit) + 1], 0) * unit, nodes[0], nodes[-1]
+        )
+        is_wall = ~pilot.grid.is_cut[:, axis] & (abs(nodes[[0, -1]] - [low, high]) < 3 * width)
+        region[:, axis] = np.where(is_wall, nodes[[0, -1]], [min(tidy[0], low), max(tidy[1], high)])
+    return region
+
+
+def require_few_dimensions(problem: Problem) -> None:
+    if problem.dimension > 2:
+        raise SolverError(
+            f"solve tabulates one or two state dimensions, and there are {problem.dimension}. "
+            "Give evaluate_returns a batch of starts instead."
+        )
+
+
+def _restarted(task: Task, t: float, starts: np.ndarray) -> Task:
+    problem = eqx.tree_at(lambda problem: problem.t0, task.problem, np.asarray(t))
+    return task._replace(problem=problem, starts=starts, times=None)
+
+
+def _lattice(axes: list[np.ndarray]) -> np.ndarray:
+    return Mesh(tuple(axes), ()).points
+
+
+def _breaks(problem: Problem, over: np.ndarray, axis: int) -> np.ndarray:
+    """Each level and each jump of a coefficient, with a place just to either side of it."""
+    centre, (low, high) = over.mean(0), over[:, axis]
+    line = landmarks.line_through(problem, centre, axis, problem.t0)
+    levels = landmarks.declared_walls(problem, centre, np.array([problem.t0]))[1][axis]
+    places = np.add.outer([*levels, *landmarks.breaks(problem, line, over[:, axis])], [0.0])
+    if problem.noise is None:  # nothing smooths the law, so it may itself jump
+        places = places + 1e-9 * (high - low) * np.array([-1, 0, 1])
+    return np.unique(places[(places >= low) & (places <= high)])
+
+
+def _with_breaks(nodes: np.ndarray, breaks: np.ndarray) -> np.ndarray:
+    """Each piece between breaks has nodes enough for a cubic."""
+    ends, spacing = np.union1d(nodes[[0, -1]], breaks), nodes[1] - nodes[0]
+    counts = np.where(np.diff(ends) < 1e-6 * spacing, 1, np.maximum(np.ceil(np.diff(ends) / spacing - 1e-6), 3))
+    return np.unique([*np.concatenate(list(map(np.linspace, ends, ends[1:], counts.astype(int) + 1)))])
+
+
+def _table(axes: list[np.ndarray], breaks: tuple[np.ndarray, ...], attempts: list[Attempt], cells: int) -> Table:
+    laws: list[QuantileFunction] = [padded(repooled(attempt.law, cells), cells) for attempt in attempts]
+    errors = [
+        attempt.error + relative(wasserstein(law, attempt.law), law.scale())
+        for law, attempt in zip(laws, attempts, strict=True)
+    ]
+    shape = tuple(map(len, axes))
+    return Table(
+        tuple(axes), breaks, concatenated(laws).map(lambda a: a.reshape(*shape, -1)), np.reshape(errors, shape)
+    )
+
+
+def _refined(axes: list[np.ndarray], tabulated: Callable[[list[np.ndarray]], Table], tol: float) -> list[np.ndarray]:
+    """The axes, with each cell halved until its middle interpolates well."""
+    for _ in range(4):
+        table, finer = tabulated(axes), list(axes)
+        for axis, nodes in list(enumerate(axes))[1:]:
+            probes = [other[:: len(other) // 4 + 1] for other in axes]
+            probes[axis] = (nodes[1:] + nodes[:-1]) / 2
+            added = table.at(_lattice(probes))[2].reshape(list(map(len, probes)))
+            worst = np.moveaxis(added, axis, 0).reshape(len(nodes) - 1, -1).max(-1) * (
+                np.diff(nodes) > 1e-6 * np.ptp(nodes)
+            )
+            chosen = np.argsort(-worst)[: max(_MOST_POINTS[len(axes) - 1] - len(nodes), 0)]
+            finer[axis] = np.union1d(nodes, probes[axis][chosen[worst[chosen] > 0.7 * (1 - _SOLVER_SHARE) * tol]])
+        if list(map(len, finer)) == list(map(len, axes)):
+            break
+        axes = finer
+    return axes

@@ -1,0 +1,167 @@
+"""`ReturnField`: the law of the return as a function of the start."""
+
+import os
+import warnings
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from sdeprob.arrays import is_traced
+from sdeprob.errors import AccuracyWarning
+from sdeprob.fields import plots
+from sdeprob.fields.table import Table
+from sdeprob.grid.mesh import Mesh
+from sdeprob.laws import files
+from sdeprob.laws.estimate import Estimate
+from sdeprob.laws.quantiles import QuantileFunction, stretches
+from sdeprob.laws.returns import Returns
+from sdeprob.problem.state import Layout
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+_EXPORTED = {1: 9, 2: 4}  # starts along each axis
+_MOST_STARTS = 2**15
+
+
+class Facts(NamedTuple):
+    """What a field knows beside its laws. All of it is JSON."""
+
+    tol: float
+    error: float
+    centre: list[float]  # the model's x0, flat
+    is_stationary: bool
+    is_discrete: bool = False
+    particles: int | None = None
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class ReturnField:
+    """The law of the return at every start in a region, and at every time up to the horizon.
+
+    Attributes:
+        solver: The solver with every size filled in.
+        diagnostics: As for `Returns`.
+    """
+
+    _table: Table
+    _layout: Layout
+    _facts: Facts
+    solver: Any
+    diagnostics: Any = None
+
+    @property
+    def over(self) -> tuple[Any, Any]:
+        """The region's lowest and highest corner, each in the state's form."""
+        low, high = self._corners
+        return self._layout.unflatten(low), self._layout.unflatten(high)
+
+    @property
+    def error(self) -> float:
+        """The largest estimated error at evenly spread starts. Each `Returns` from the field has its own."""
+        return self._facts.error
+
+    @property
+    def converged(self) -> bool:
+        """Whether `error` met the tolerance."""
+        return self.error <= self._facts.tol
+
+    def __call__(self, x: Any, t: float | None = None) -> Returns:
+        """The law from `x`, which may have leading batch axes, at time `t`. Returns are discounted to `t`."""
+        if is_traced(x, t):
+            raise ValueError("A field is read on the host, so x and t cannot come from jit, vmap or grad.")
+        starts = self._layout.flatten_batch("x", x)
+        returns = self._returns(self._inside(starts), t)
+        if not np.all(returns.converged) and self.converged:
+            warnings.warn(
+                f"The field's estimated error here is {np.max(returns.error):.2g}, above tol={self._facts.tol:g}. "
+                "Close to an ending, or to the horizon, use evaluate_returns at that start.",
+                AccuracyWarning,
+                stacklevel=2,
+            )
+        return returns
+
+    def plot(self, t: float | None = None) -> "Figure":
+        """A fan chart of the quantiles against the start. With several components, each varies in turn about `x0`."""
+        axes = self._table.axes[1:]
+        centre = [nodes[abs(nodes - place).argmin()] for nodes, place in zip(axes, self._facts.centre, strict=True)]
+        lines = []
+        for axis, nodes in enumerate(axes):
+            nodes = nodes if self._facts.is_discrete else np.union1d(nodes, np.linspace(nodes[0], nodes[-1], 65))
+            starts = np.where(np.arange(len(axes)) == axis, nodes[:, None], centre)
+            lines.append(self._returns(starts, t)._estimate)
+        return plots.fan_chart(lines, is_discrete=self._facts.is_discrete, error=None if self.converged else self.error)
+
+    def to_arviz(self, t: float | None = None) -> Any:
+        """Draws at evenly spread starts, which are the coordinates. For others, use `field(x).to_arviz()`."""
+        axes = self._table.axes[1:]
+        if not self._facts.is_discrete:
+            axes = tuple(np.linspace(*self._corners, _EXPORTED[len(axes)] + 2)[1:-1].T)
+        return self._returns(Mesh(axes, ()).points, t).to_arviz()
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write a netCDF file for `sp.load`. If that fails, an older file at `path` stays whole."""
+        table, dims = self._table, [f"axis_{axis}" for axis in range(len(self._table.axes))]
+        variables = {**files.law_arrays(table.laws, dims), "error": (dims, table.errors)}
+        for dim, nodes, breaks in zip(dims, table.axes, table.breaks, strict=True):
+            variables |= {
+                f"{dim}_nodes": ([dim], nodes),
+                f"{dim}_is_break": ([dim], np.isin(nodes, breaks).astype("i1")),
+            }
+        extra = {"facts": self._facts._asdict(), "keys": self._layout.keys, "shapes": self._layout.shapes}
+        files.write(path, "field", variables, self._layout.names, self.solver, self.diagnostics, extra)
+
+    @classmethod
+    def _from_contents(cls, contents: files.Contents, solver: Any, diagnostics: Any) -> "ReturnField":
+        arrays, header = contents.arrays, contents.header
+        axes = tuple(arrays[f"axis_{axis}_nodes"] for axis in range(arrays["error"].ndim))
+        breaks = tuple(nodes[arrays[f"axis_{axis}_is_break"] > 0] for axis, nodes in enumerate(axes))
+        table = Table(axes, breaks, QuantileFunction(arrays["edges"], arrays["low"], arrays["high"]), arrays["error"])
+        layout = Layout(tuple(header["keys"]), tuple(map(tuple, header["shapes"])))
+        return cls(table, layout, Facts(**header["facts"]), solver, diagnostics)
+
+    def __repr__(self) -> str:
+        times, verdict = self._table.axes[0], "converged" if self.converged else "NOT converged"
+        spans = self._spans() + (f", t from {times[0]:g} to {times[-1]:g}" if len(times) > 1 else "")
+        return f"ReturnField over {spans}\nerror   {self.error:.2g} of the spread, {verdict}\nsolver  {self.solver!r}"
+
+    @property
+    def _corners(self) -> np.ndarray:
+        return np.array([nodes[[0, -1]] for nodes in self._table.axes[1:]]).T
+
+    def _spans(self) -> str:
+        ends = zip(self._layout.names, *self._corners, strict=True)
+        return ", ".join(f"{name} from {low:g} to {high:g}" for name, low, high in ends)
+
+    def _inside(self, starts: np.ndarray) -> np.ndarray:
+        low, high = self._corners
+        inside = np.clip(starts, low, high)
+        if self._facts.is_discrete and not np.isin(starts, self._table.axes[1]).all():
+            raise ValueError(f"x must be a state's index, from 0 to {high[0]:g}, or several.")
+        if not np.allclose(starts, inside, rtol=2e-7, atol=0):  # jnp.linspace gives its ends in float32
+            raise ValueError(f"x lies outside the solved region, {self._spans()}: solve again with a wider over=.")
+        if starts.size > _MOST_STARTS * starts.shape[-1]:
+            raise ValueError(f"x holds more than {_MOST_STARTS} starts, which is the limit: read them in parts.")
+        return inside
+
+    def _time(self, t: Any) -> float:
+        times = self._table.axes[0]
+        if t is not None and (np.ndim(t) or np.asarray(t).dtype.kind not in "iuf" or not np.isfinite(t)):
+            raise ValueError(f"t must be one finite number; got {t!r}.")
+        if t is None or self._facts.is_stationary:
+            return times[0]
+        if not np.isclose(t, np.clip(t, times[0], times[-1]), rtol=2e-7, atol=0):
+            raise ValueError(
+                f"t is {t:g}, and the field covers t from {times[0]:g} to {times[-1]:g}: solve model.replace(t0={t:g})."
+            )
+        return float(np.clip(t, times[0], times[-1]))
+
+    def _returns(self, starts: np.ndarray, t: float | None) -> Returns:
+        flat, count = starts.reshape(-1, starts.shape[-1]), self._facts.particles
+        law, solved, added = self._table.at(np.c_[np.full(len(flat), self._time(t)), flat])
+        error = solved + added
+        particles = law.quantile(law.for_each_law((np.arange(count) + 0.5) / count)) if count else None
+        converged = error <= self._facts.tol
+        estimate = Estimate(law, stretches(law, error), error, converged, None, flat, self._layout.names, particles)
+        return Returns(estimate.reshape(starts.shape[:-1]), self.solver, self.diagnostics)

@@ -1,0 +1,89 @@
+"""`MarkovChain`: a finite Markov reward process in discrete time."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import numpy as np
+
+from sdeprob.arrays import is_staging, is_traced, key_words, positive_number
+from sdeprob.errors import SolverError
+from sdeprob.fields.building import Built
+from sdeprob.fields.field import ReturnField
+from sdeprob.fields.table import Table
+from sdeprob.laws.returns import Returns
+from sdeprob.problem.finite import FiniteProblem, finite_problem
+from sdeprob.problem.state import Layout
+from sdeprob.results import as_field, as_returns
+from sdeprob.solvers import choice
+from sdeprob.solvers.base import Solver, Task
+from sdeprob.solvers.refiner import DEFAULT_BUDGET, Outcome
+
+_LAYOUT = Layout((), ((),))
+
+
+@dataclass(frozen=True, eq=False)
+class MarkovChain:
+    """The return is `Σ γⁿ reward[Xₙ]`, until the chain ends.
+
+    Args:
+        transition: A dense or SciPy sparse matrix: `[i, j]` is the chance of going from `i` to `j`.
+            What a row lacks of 1 is the chance of ending.
+        reward: What is paid on leaving each state: a number or a NumPyro distribution.
+        discount_factor: γ, for each step.
+    """
+
+    transition: Any
+    reward: Any
+    discount_factor: float
+    _problem: FiniteProblem = field(init=False, repr=False)
+
+    def __post_init__(self) -> None:
+        _require_concrete(is_traced(self.transition, self.reward, self.discount_factor))
+        object.__setattr__(self, "_problem", finite_problem(self.transition, self.reward, self.discount_factor))
+
+    def evaluate_returns(
+        self,
+        x0: Any = 0,
+        *,
+        solver: Solver | None = None,
+        tol: float = 0.01,
+        seed: Any = 0,
+        progress: bool | None = None,
+        budget: float = DEFAULT_BUDGET,
+    ) -> Returns:
+        """The law of the return from the state with index `x0`, or from each of several. The rest is as for `Model`."""
+        _require_concrete(is_traced(x0))
+        starts = self._problem.indices("x0", x0)
+        task, outcome = self._solved(starts, solver, tol, seed, progress, budget)
+        return as_returns(outcome, task, _LAYOUT.names, starts.shape)
+
+    def solve(
+        self,
+        solver: Solver | None = None,
+        *,
+        tol: float = 0.01,
+        seed: Any = 0,
+        progress: bool | None = None,
+        budget: float = DEFAULT_BUDGET,
+    ) -> ReturnField:
+        """The law of the return from every state."""
+        states = np.arange(self._problem.size, dtype=float)
+        task, outcome = self._solved(states, solver, tol, seed, progress, budget)
+        laws, errors = outcome.attempt.law.map(lambda array: array[None]), outcome.attempt.error[None]
+        table = Table((np.zeros(1), states), (np.zeros(0),) * 2, laws, errors)
+        built = Built(table, float(errors.max()), outcome)
+        return as_field(built, task.tol, _LAYOUT, np.zeros(1), is_stationary=True, is_discrete=True)
+
+    def _solved(
+        self, starts: np.ndarray, solver: Any, tol: float, seed: Any, progress: bool | None, budget: float
+    ) -> tuple[Task, Outcome]:
+        _require_concrete(is_staging() or is_traced(seed))
+        task = Task(self._problem, starts.reshape(-1, 1).astype(float), positive_number("tol", tol), key_words(seed))
+        with jax.enable_x64(True):
+            return task, choice.solve(solver, task, positive_number("budget", budget), progress)
+
+
+def _require_concrete(is_transformed: bool) -> None:
+    if is_transformed:
+        raise SolverError("A MarkovChain is solved on the host: use it outside jit, vmap and grad.")

@@ -1,0 +1,39 @@
+"""From a solver's outcome to what the user gets, with the warning if it missed the tolerance."""
+
+import warnings
+from typing import Any
+
+import numpy as np
+
+from sdeprob.errors import AccuracyWarning
+from sdeprob.fields.building import Built
+from sdeprob.fields.field import Facts, ReturnField
+from sdeprob.laws.estimate import Estimate
+from sdeprob.laws.returns import Returns
+from sdeprob.problem.state import Layout
+from sdeprob.solvers.base import Task
+from sdeprob.solvers.refiner import Outcome
+
+
+def as_returns(outcome: Outcome, task: Task, names: tuple[str, ...], shape: tuple[int, ...]) -> Returns:
+    _warn(outcome.complaint)
+    attempt, error = outcome.attempt, outcome.attempt.error
+    estimate = Estimate(
+        attempt.law, attempt.bias(), error, error <= task.tol, attempt.draws, task.starts, names, attempt.particles
+    )
+    return Returns(estimate.reshape(shape), outcome.solver, attempt.diagnostics)
+
+
+def as_field(built: Built, tol: float, layout: Layout, centre: np.ndarray, **facts: Any) -> ReturnField:
+    attempt = built.outcome.attempt
+    if built.error > tol:
+        cause = built.outcome.complaint or "Its laws change too sharply to interpolate: give a smaller over=."
+        _warn(f"The field missed tol={tol:g}, with an estimated error of {built.error:.2g}. {cause}")
+    particles = None if attempt.particles is None else attempt.particles.shape[-1]
+    known = Facts(tol, built.error, centre.tolist(), particles=particles, **facts)
+    return ReturnField(built.table, layout, known, built.outcome.solver, attempt.diagnostics)
+
+
+def _warn(complaint: str | None) -> None:
+    if complaint:
+        warnings.warn(complaint, AccuracyWarning, stacklevel=4)

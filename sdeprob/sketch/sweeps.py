@@ -1,0 +1,40 @@
+"""The sweep `U(x) ← B(x) (Σ P(x, x') U(x') + ended(x))`, in JAX."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from sdeprob.arrays import Array
+
+_MOST_ROUNDS = 100
+
+
+class Backup(NamedTuple):
+    matrices: Array  # [state, feature, feature]
+    transition: Array
+    ended: Array  # the chance of ending, times the embedding of what is then paid
+
+    def __call__(self, embeddings: Array) -> Array:
+        return applied(self.matrices, self.transition @ embeddings + self.ended)
+
+
+def applied(matrices: Array, embeddings: Array) -> Array:
+    return (matrices * embeddings[:, None, :]).sum(-1)
+
+
+def fixed_point(backup: Backup, embeddings: np.ndarray, sweeps: int, accuracy: float) -> tuple[np.ndarray, float]:
+    """Rounds of so many sweeps, until one changes little. Also gives the last round's relative change."""
+    backup = jax.device_put(backup)
+    for _ in range(_MOST_ROUNDS):
+        before, embeddings = embeddings, np.asarray(swept(backup, embeddings, sweeps))
+        change = (abs(embeddings - before) / np.maximum(abs(embeddings).max(0), 1)).max()
+        if not change > accuracy:
+            break
+    return embeddings, float(change)
+
+
+@jax.jit
+def swept(backup: Backup, embeddings: Array, sweeps: Array) -> Array:
+    return jax.lax.fori_loop(0, sweeps, lambda _, values: backup(values), jnp.asarray(embeddings))

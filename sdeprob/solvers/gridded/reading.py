@@ -1,0 +1,119 @@
+"""Reading a grid solver's runs at any starts and times, with the error at each."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from sdeprob.grid.marching import Grid, means
+from sdeprob.grid.starts import Placed, ended_laws, place
+from sdeprob.grid.survey import Survey
+from sdeprob.laws.empirical import repooled
+from sdeprob.laws.quantiles import QuantileFunction, concatenated, relative
+from sdeprob.problem.problem import Problem
+from sdeprob.solvers.base import Attempt
+
+_MOST_NUMBERS = 2**23  # cells of all the laws together
+_BLOCK = 2048  # starts read at a time
+
+# The laws at points within the boundaries, at one of `Grid.kept_times`.
+Solution = Callable[[np.ndarray, int], QuantileFunction]
+
+
+class Found(NamedTuple):
+    """The outcome of one solve."""
+
+    solution: Solution
+    errors: Mapping[str, float] = {}  # those that no coarser run would show
+    diagnostics: Any = None
+    particles: int | None = None  # if each law is so many cells of equal mass
+
+
+class Run(NamedTuple):
+    """No grid is needed if every start has ended."""
+
+    nodes: int
+    grid: Any = None
+    found: Any = None
+    cut_error: float = 0.0
+
+
+@dataclass(frozen=True)
+class Findings:
+    problem: Problem
+    survey: Survey | None
+    runs: dict[str, Run]  # the rungs of the ladder
+    compared: Callable[[QuantileFunction, dict[str, QuantileFunction]], Attempt]
+
+    def read(self, starts: np.ndarray, times: np.ndarray) -> Attempt:
+        distinct, index = np.unique(np.c_[starts, times], axis=0, return_inverse=True)
+        cells = int(np.clip(_MOST_NUMBERS // len(starts), 64, 2048))
+        blocks = np.split(distinct, range(_BLOCK, len(distinct), _BLOCK))
+        parts = [self._read_block(block[:, :-1], block[:, -1], cells) for block in blocks]
+        law = concatenated([part.law for part in parts]).map(lambda array: array[index])
+        errors = {
+            source: np.concatenate([part.errors.get(source, 0 * part.error) for part in parts])[index]
+            for part in parts
+            for source in part.errors
+        }
+
+        def bias() -> np.ndarray:
+            shifts = [part.bias() for part in parts]
+            widths = [((0, 0), (0, 0), (0, law.low.shape[-1] - shift.shape[-1])) for shift in shifts]
+            return np.concatenate([np.pad(shift, width) for shift, width in zip(shifts, widths, strict=True)])[index]
+
+        particles = None if parts[0].particles is None else np.concatenate([part.particles for part in parts])[index]
+        found = self.runs[""].found
+        return Attempt(law, errors, bias, None, self, particles, found and found.diagnostics)
+
+    @cached_property
+    def _means(self) -> np.ndarray:
+        return means(self.runs[""].grid)
+
+    def _read_block(self, starts: np.ndarray, times: np.ndarray, cells: int) -> Attempt:
+        placed, finest = place(self.problem, starts, times), self.runs[""]
+        rungs = {source: self._laws(run, placed, times) for source, run in self.runs.items()}
+        attempt = self.compared(repooled(rungs[""], cells), rungs)
+        if finest.grid is None:
+            return attempt
+        law, errors, is_going = attempt.law, dict(attempt.errors), placed.ending < 0
+        errors |= {source: error * is_going for source, error in finest.found.errors.items()}
+        errors["region"] = relative(finest.cut_error * is_going, law.scale())
+        errors["unseen outcomes"] = 1.0 * ((law.spread() == 0) & is_going & _may_hide_outcomes(finest.grid))
+        # The mean has a linear equation of its own, which catches a fault that all rungs share.
+        weights = finest.grid.interpolation(placed.points)
+        expected = (weights @ self._means.T)[np.arange(len(times)), _slices(finest.grid, times)] + placed.paid
+        miss = np.maximum(abs(law.mean() - expected) - 1e-9 * abs(expected), 0) * is_going
+        with np.errstate(invalid="ignore"):
+            errors["mean"] = np.fmax(relative(miss, law.scale()) - sum(errors.values()), 0)
+        shift = np.broadcast_to((finest.cut_error * is_going + miss)[:, None, None], law.low[:, None].shape)
+        count, particles = finest.found.particles, None
+        if count:
+            particles = rungs[""].quantile(law.for_each_law((np.arange(count) + 0.5) / count))
+        return Attempt(law, errors, lambda: np.concatenate([attempt.bias(), shift], -2), particles=particles)
+
+    def _laws(self, run: Run, placed: Placed, times: np.ndarray) -> QuantileFunction:
+        groups, member = np.unique(np.c_[placed.ending, times], axis=0, return_inverse=True)
+        parts = []
+        for group, (ending, t) in enumerate(groups):
+            points = placed.points[member == group]
+            if ending >= 0:
+                parts.append(ended_laws(self.problem, int(ending), t, points, draws=min(256 * run.nodes, 2**17)))
+            else:
+                parts.append(run.found.solution(points, int(_slices(run.grid, np.array([t]))[0])))
+        back = np.argsort(np.argsort(member, kind="stable"))
+        return concatenated(parts).map(lambda array: array[back]).shifted(placed.paid)
+
+
+def _slices(grid: Grid, times: np.ndarray) -> np.ndarray:
+    return abs(grid.kept_times[:, None] - times).argmin(0)
+
+
+def _may_hide_outcomes(grid: Grid) -> bool:
+    """Whether something that pays could lie beyond the mesh, or between its nodes."""
+    problem = grid.problem
+    paying = [problem.reward, *(payment.draw for payment in problem.payments)]
+    is_cut_off = (problem.absorbers or problem.reflectors) and grid.is_cut.any()
+    return bool(problem.noise is not None and (is_cut_off or any(one.follows_path for one in paying)))

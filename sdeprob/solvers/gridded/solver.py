@@ -1,0 +1,82 @@
+"""The base of the solvers that work on a grid of states."""
+
+import abc
+import dataclasses
+from collections.abc import Mapping
+from functools import partial
+from typing import Any, ClassVar
+
+import numpy as np
+
+from sdeprob.grid.marching import SLICES, Grid
+from sdeprob.grid.starts import place
+from sdeprob.grid.survey import Survey, take_survey
+from sdeprob.solvers.base import Attempt, Report, Task, part_of
+from sdeprob.solvers.gridded.reading import Findings, Found, Run
+from sdeprob.solvers.ladder import LadderSolver
+
+_MOST_STARTS = 2**17
+_SURVEY_SECONDS = {1: 0.1, 2: 0.5}
+
+
+@dataclasses.dataclass(frozen=True, repr=False, kw_only=True)
+class GridSolver(LadderSolver):
+    """Solves for all starts at once."""
+
+    nodes: int | None = None
+
+    _FINE_IN_TIME: ClassVar[bool] = True  # whether `steps` are those of the grid
+    _DEAD_ENDS: ClassVar[Mapping[str, str]] = {
+        "unseen outcomes": "The grid gave one return, but the model may allow others that are rarer than it can see.",
+        "region": "Far states matter too much: the mean return may be infinite. Give a horizon or more discount.",
+    }
+
+    @abc.abstractmethod
+    def _prepare(self, survey: Survey, task: Task) -> Any:
+        """Whatever the solves at all sizes share."""
+
+    @abc.abstractmethod
+    def _solve(self, grid: Grid, prepared: Any, report: Report) -> Found: ...
+
+    @abc.abstractmethod
+    def _grid(self, survey: Survey) -> tuple[Grid, float]:
+        """As `Survey.grid` gives it, at this solver's sizes."""
+
+    def _objection(self, task: Task) -> str | None:
+        problem = task.problem
+        if problem.dimension > 2:
+            return f"a grid needs one or two state dimensions, and there are {problem.dimension}"
+        if problem.reads("accrued", "discount"):
+            return "the policy reads accrued or discount, so the state alone does not fix the law"
+        if len(task.starts) > _MOST_STARTS:
+            return f"there are {len(task.starts)} starts, and the limit is {_MOST_STARTS}; use model.solve()"
+        if task.times is not None and (getattr(self, "steps", None) or np.inf) <= SLICES and self._FINE_IN_TIME:
+            return f"a field over time needs more than {SLICES} steps"
+        return super()._objection(task)
+
+    def _forecast(self, task: Task) -> float:
+        return _SURVEY_SECONDS[task.problem.dimension] + super()._forecast(task)
+
+    def _climb(self, task: Task, report: Report, previous: Attempt | None) -> Attempt:
+        placed = place(task.problem, task.starts, task.start_times)
+        is_going = placed.ending < 0
+        going = task._replace(starts=placed.points[is_going], times=task.start_times[is_going])
+        survey = previous.findings.survey if previous else None
+        if survey is None and is_going.any():
+            survey = take_survey(task.problem, *_some(going))
+        runs = {source: Run(plan.nodes or 0) for source, plan in self._ladder().items()}
+        if survey is not None:
+            prepared, total = self._prepare(survey, going), self._seconds(task)
+            for source, plan in self._ladder().items():
+                grid, cut_error = plan._grid(survey)
+                found = plan._solve(grid, prepared, partial(part_of, report, plan._cost(task).seconds / total))
+                runs[source] = Run(plan.nodes or 0, grid, found, cut_error * survey.pilot.scales.min())
+        return Findings(task.problem, survey, runs, self._compared).read(task.starts, task.start_times)
+
+
+def _some(task: Task) -> tuple[np.ndarray, np.ndarray]:
+    """Few enough starts for a survey, with the outermost among them."""
+    starts = task.starts
+    chosen = np.r_[starts.argmin(0), starts.argmax(0), np.linspace(0, len(starts) - 1, 128).astype(int)]
+    distinct = np.unique(np.c_[starts, task.start_times][chosen], axis=0)
+    return distinct[:, :-1], distinct[:, -1]

@@ -1,0 +1,44 @@
+"""Running a solver that computes on the host from under `jit` and `vmap`."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from sdeprob.errors import SolverError
+from sdeprob.laws.empirical import repooled
+from sdeprob.laws.quantiles import QuantileFunction, padded, stretches
+from sdeprob.solvers.base import Attempt, Task
+
+_CELLS = 512
+
+
+def on_the_host(name: str, run: Callable[[Task], Attempt], task: Task) -> Attempt:
+    dtype, count = jnp.result_type(float), len(task.starts)
+    inputs = (task.problem, task.starts, task.key)
+
+    def solve(problem: Any, starts: Any, key: Any) -> Any:
+        problem, starts = jax.tree.map(_widened, (problem, starts))
+        with jax.enable_x64(True):
+            attempt = run(task._replace(problem=problem, starts=starts, key=np.asarray(key), is_traced=False))
+        law = padded(repooled(attempt.law, _CELLS), _CELLS)
+        return jax.tree.map(lambda array: np.asarray(array, dtype), (law, attempt.error))
+
+    @jax.custom_jvp
+    def call(inputs: Any) -> Any:
+        law = QuantileFunction(*(jax.ShapeDtypeStruct((count, _CELLS + extra), dtype) for extra in (1, 0, 0)))
+        return jax.pure_callback(solve, (law, jax.ShapeDtypeStruct((count,), dtype)), *inputs, vmap_method="sequential")
+
+    @call.defjvp
+    def refuse(primals: Any, tangents: Any) -> Any:
+        raise SolverError(f"{name} has no gradient: differentiate sp.MonteCarlo, with its sizes fixed.")
+
+    law, error = call(inputs)
+    return Attempt(law, {"all sources": error}, lambda: stretches(law, error))
+
+
+def _widened(leaf: Any) -> np.ndarray:
+    array = np.asarray(leaf)
+    return array.astype(float) if array.dtype.kind == "f" else array

@@ -1,0 +1,128 @@
+"""Sketch-DP on a grid of states."""
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+
+from sdeprob.arrays import whole_number
+from sdeprob.grid.chain import Chain, Ending
+from sdeprob.grid.marching import SLICES, Grid, changes_in_time, depends_on_time
+from sdeprob.grid.ranges import Annuity, Range, accrual, has_one_return, return_range
+from sdeprob.grid.survey import Survey
+from sdeprob.grid.transitions import transition
+from sdeprob.laws.empirical import repooled
+from sdeprob.laws.quantiles import QuantileFunction, point_masses
+from sdeprob.sketch.basis import Basis
+from sdeprob.sketch.report import Sketch
+from sdeprob.sketch.sweeps import Backup, applied, fixed_point, swept
+from sdeprob.solvers.base import Report, Task
+from sdeprob.solvers.gridded import Found, GridSolver
+from sdeprob.solvers.ladder import Cost, Size
+from sdeprob.solvers.sketching import FEATURES, Sketching, focused
+
+_SETTLED = 1e-6
+_LIFETIMES = 16  # that sweeps typically take to settle
+
+
+@dataclasses.dataclass(frozen=True, repr=False, kw_only=True)
+class SketchDP(Sketching, GridSolver):
+    """Dynamic programming on `U(x) = E φ(G(x))`, the means of some features (Wenliang and others, 2024).
+
+    Each sweep is `U(x) ← E[B U(X')]`, where regression gives the `B` with `φ(r + γz) ≈ B φ(z)`. A step
+    of an SDE is half its reward, the state's transition, and the other half. Choose it for a
+    `MarkovChain`, or to see the embeddings in `returns.diagnostics`; on an SDE, `HJB` is quicker.
+
+    Args:
+        features: A family from `sp.sketch`, or a number of sigmoids.
+        nodes: The number of nodes along each axis of the state.
+        steps: The number of time steps to the horizon, or with none in the mean discounted life of a path.
+    """
+
+    steps: int | None = None
+
+    _SIZES = (Size("nodes", "mesh", 2.2, 8), FEATURES, Size("steps", "time step", 1.5, 1, share=0.7))
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._check(whole_number, "nodes", least=8)
+        self._check(whole_number, "steps")
+
+    def _first_sizes(self, task: Task) -> dict[str, Any]:
+        nodes = 48 if task.problem.dimension == 1 else 30
+        return {"nodes": nodes, "features": self._family._FIRST, "steps": 2 * SLICES}
+
+    def _cost(self, task: Task) -> Cost:
+        problem, size, steps = task.problem, self._size("features") + 1, self.steps or 1
+        nodes = (self.nodes or 0) ** problem.dimension
+        setups = steps if changes_in_time(problem) else 1
+        sweeps = steps * (1 if depends_on_time(problem) else _LIFETIMES)
+        setup = 5e-3 + 5e-10 * nodes**3 + nodes * size**2 * (1e-7 + 1.5e-9 * size)
+        seconds = setups * setup + sweeps * nodes * size * (5e-11 * nodes + 1e-9 * size) + 0.1
+        return Cost(seconds + 6e-9 * size**3 * len(task.starts), 8 * (6 * nodes**2 + 5 * nodes * size**2))
+
+    def _grid(self, survey: Survey) -> tuple[Grid, float]:
+        return survey.grid(self.nodes or 0, self.steps)
+
+    def _prepare(self, survey: Survey, task: Task) -> tuple[Range, float]:
+        nodes = 32 if task.problem.dimension == 1 else 18
+        trial = SketchDP(nodes=min(self.nodes or 0, nodes), features=40, steps=SLICES)
+        grid, pilot = trial._grid(survey)[0], survey.pilot
+        span = return_range(pilot, grid, survey.starts, Annuity())
+        if span.low == span.high or not task.problem.is_random:
+            reach = np.ptp(pilot.moments.mean) + abs(pilot.moments.mean).max() or 1.0
+            return span._replace(low=-2 * reach, high=2 * reach), pilot.lifetime
+        solution = trial._solve(grid, (span, pilot.lifetime), bool).solution
+        return focused(span, solution(survey.starts[:: len(survey.starts) // 16 + 1], 0)), pilot.lifetime
+
+    def _solve(self, grid: Grid, prepared: tuple[Range, float], report: Report) -> Found:
+        basis, steps = self._basis(prepared[0]), self.steps or 1
+        if grid.is_stationary:
+            embeddings, matrices, residual, unsettled = _stationary(grid, basis, prepared[1] / steps, steps)
+        else:
+            (embeddings, matrices, residual), unsettled = _marched(grid, basis), 0.0
+        report(1.0)
+        is_certain = not grid.problem.is_random or has_one_return(grid)
+
+        def solution(points: np.ndarray, time: int) -> QuantileFunction:
+            at_points = np.nan_to_num(grid.interpolation(points) @ embeddings[time], posinf=0, neginf=0)
+            return point_masses(at_points @ basis.readout) if is_certain else basis.imputed(at_points)
+
+        sketch = Sketch(basis.features, grid.mesh.points, embeddings[0], matrices, basis.readout, residual)
+        return Found(solution, {"sweeps": 10 * unsettled if unsettled < 1 else np.inf}, sketch)
+
+
+def _stationary(grid: Grid, basis: Basis, length: float, steps: int) -> tuple[np.ndarray, np.ndarray, float, float]:
+    """The halves of two steps in a row are taken as one."""
+    chain = grid.chain(grid.times[0])
+    (whole, residual), (half, _) = _matrices(chain, basis, length), _matrices(chain, basis, length / 2)
+    backup = Backup(whole, *_motion(chain, basis, length))
+    embeddings, unsettled = fixed_point(backup, basis.at(np.zeros(grid.mesh.size)), steps, _SETTLED)
+    return backup._replace(matrices=half)(embeddings)[None], whole, residual, unsettled
+
+
+def _marched(grid: Grid, basis: Basis) -> tuple[np.ndarray, np.ndarray, float]:
+    embeddings = _paid(grid.final(), basis)
+    kept, wanted, residual, built = [embeddings], set(grid.kept_times), 0.0, None
+    for late, early, length in grid.steps():
+        if built != (key := (grid.chain_time((late + early) / 2), length)):
+            chain, built = grid.chain(key[0]), key
+            half, error = _matrices(chain, basis, length / 2)
+            backup, residual = Backup(half, *_motion(chain, basis, length)), max(residual, error)
+        embeddings = np.asarray(swept(backup, applied(half, embeddings), 1))
+        if early in wanted:
+            kept.append(embeddings)
+    return np.array(kept[::-1]), half @ half, residual
+
+
+def _matrices(chain: Chain, basis: Basis, length: float) -> tuple[np.ndarray, float]:
+    return basis.matrices(*accrual(chain.reward, chain.rate, length * chain.is_free))
+
+
+def _motion(chain: Chain, basis: Basis, length: float) -> tuple[np.ndarray, np.ndarray]:
+    paid = sum(_paid(ending, basis) for ending in [*chain.endings, Ending.unpaid(chain.lost)])
+    return transition(chain.generator, np.asarray(paid), length)
+
+
+def _paid(ending: Ending, basis: Basis) -> np.ndarray:
+    return ending.weights @ basis.embedded(repooled(ending.laws, max(2**12 // len(ending.laws.low), 32)))

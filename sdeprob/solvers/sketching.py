@@ -1,0 +1,58 @@
+"""What the solvers that work on sketches share."""
+
+import dataclasses
+from typing import Any, Self
+
+import numpy as np
+
+from sdeprob.grid.mesh import Grading
+from sdeprob.grid.ranges import Range
+from sdeprob.laws.quantiles import QuantileFunction
+from sdeprob.sketch import features
+from sdeprob.sketch.basis import Basis
+from sdeprob.solvers.ladder import LadderSolver, Size
+
+FEATURES = Size("features", "features", 1.3, 2, share=0.8)
+_STEEPEST = 10
+
+
+@dataclasses.dataclass(frozen=True, repr=False, kw_only=True)
+class Sketching(LadderSolver):
+    """Its size "features" is their count."""
+
+    features: Any = None
+
+    def __post_init__(self) -> None:
+        self._check(lambda _, given: features.checked(given), "features")
+
+    @property
+    def _family(self) -> Any:
+        return features.checked(self.features)
+
+    def _basis(self, span: Range) -> Basis:
+        return Basis(self._family, lambda count: span.grading.nodes(span.low, span.high, count))
+
+    def _size(self, name: str) -> Any:
+        return self._family.count if name == "features" else super()._size(name)
+
+    def _resized(self, sizes: dict[str, Any]) -> Self:
+        if "features" in sizes:
+            sizes = {**sizes, "features": self._family._resized(sizes["features"])}
+        return super()._resized(sizes)
+
+    def _describe(self) -> dict[str, Any]:
+        description = super()._describe()
+        description["arguments"]["features"] = features.describe(self._family)
+        return description
+
+    @classmethod
+    def _from_arguments(cls, arguments: dict[str, Any]) -> Self:
+        return cls(**{**arguments, "features": features.restore(arguments["features"])})
+
+
+def focused(span: Range, laws: QuantileFunction) -> Range:
+    """The range, with more than half of its anchors moved to where these laws have their mass."""
+    knots = span.grading.nodes(span.low, span.high, 129)
+    masses = np.diff(laws.cdf(laws.for_each_law(knots)))
+    shares = np.sqrt((masses / np.maximum(laws.scale(), 1e-9 * np.ptp(knots))[:, None]).sum(0) * np.diff(knots))
+    return span._replace(grading=Grading.sharing(knots, shares / (shares.sum() or 1) + 0.6 / len(shares), _STEEPEST))
