@@ -42,7 +42,7 @@ def build(solver: Any, task: Task, over: np.ndarray, budget: float, progress: bo
     has_span = problem.horizon is not None and problem.horizon > problem.t0
     times = np.linspace(problem.t0, problem.horizon, SLICES + 1) if has_span else np.array([problem.t0], float)
     breaks = (np.zeros(0), *(_breaks(problem, over, axis) for axis in range(problem.dimension)))
-    even = np.linspace(*over, _FIRST_POINTS[problem.dimension]).T
+    even = np.linspace(over[0], over[1], _FIRST_POINTS[problem.dimension]).T
     axes = [times, *(_with_breaks(nodes, found) for nodes, found in zip(even, breaks[1:], strict=True))]
     checked = times[: max(len(times) - 1, 1) : _CHECKED]
     first = _lattice([checked, *even])

@@ -97,7 +97,7 @@ class ReturnField:
         """Draws at evenly spread starts, which are the coordinates. For others, use `field(x).to_arviz()`."""
         axes = self._table.axes[1:]
         if not self._facts.is_discrete:
-            axes = tuple(np.linspace(*self._corners, _EXPORTED[len(axes)] + 2)[1:-1].T)
+            axes = tuple(np.linspace(nodes[0], nodes[-1], _EXPORTED[len(axes)] + 2)[1:-1] for nodes in axes)
         return self._returns(Mesh(axes, ()).points, t).to_arviz()
 
     def save(self, path: str | os.PathLike[str]) -> None:

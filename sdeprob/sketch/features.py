@@ -21,7 +21,7 @@ class Features(abc.ABC):
 
     count: int | None = None
 
-    _FIRST: ClassVar[int] = 48
+    _FIRST: ClassVar[int] = 64
     _MOST: ClassVar[int] = 512
 
     def __post_init__(self) -> None:
@@ -155,7 +155,7 @@ class Tanh(_Translated):
     """`tanh(y)`, with the arguments of `Sigmoid`."""
 
     _STEEPNESS = 0.5
-    _shape = staticmethod(np.tanh)
+    _shape = staticmethod(lambda y: np.tanh(y))
 
 
 class Erf(_Translated):
@@ -209,7 +209,7 @@ class Indicators(_Anchored):
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Sinusoids(Features):
-    """A sine and a cosine at each multiple of the frequency `2π / period`. The period must exceed the returns' range."""
+    """A sine and a cosine at each multiple of the frequency `2π / period`. It must exceed the returns' range."""
 
     period: float | None = dataclasses.field(default=None, kw_only=True)
 
@@ -262,7 +262,7 @@ def checked(features: Any) -> Features:
     if isinstance(features, Features):
         return features
     if isinstance(features, int | np.integer | None):
-        return Sigmoid(features)
+        return Sigmoid(None if features is None else int(features))
     raise ValueError(f"features must be a count, or a family such as sp.sketch.Gaussian(30); got {features!r}.")
 
 

@@ -18,7 +18,7 @@ from sdeprob.solvers.sketch_dp import SketchDP
 _FOR_MODELS: tuple[type[Solver], ...] = (MonteCarlo, HJB, SketchDP)
 _FOR_CHAINS: tuple[type[Solver], ...] = (ChainMonteCarlo, ChainSketchDP, CategoricalDP, SketchTD)
 _AUTOMATIC = 2  # of each list; the later ones were never the cheapest in the benchmarks
-SOLVERS: dict[str, type[Solver]] = {kind._name: kind for kind in (*_FOR_MODELS, CategoricalDP, SketchTD)}
+SOLVERS = {kind._name: kind for kind in _FOR_MODELS + _FOR_CHAINS[_AUTOMATIC:]}
 
 
 def applicable(task: Task) -> list[Solver]:

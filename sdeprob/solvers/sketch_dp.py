@@ -10,7 +10,7 @@ from sdeprob.grid.chain import Chain, Ending
 from sdeprob.grid.marching import SLICES, Grid, changes_in_time, depends_on_time
 from sdeprob.grid.ranges import Annuity, Range, accrual, has_one_return, return_range
 from sdeprob.grid.survey import Survey
-from sdeprob.grid.transitions import transition
+from sdeprob.grid.transitions import spread_over_step, transition
 from sdeprob.laws.empirical import repooled
 from sdeprob.laws.quantiles import QuantileFunction, point_masses
 from sdeprob.sketch.basis import Basis
@@ -120,7 +120,8 @@ def _matrices(chain: Chain, basis: Basis, length: float) -> tuple[np.ndarray, fl
 
 
 def _motion(chain: Chain, basis: Basis, length: float) -> tuple[np.ndarray, np.ndarray]:
-    paid = sum(_paid(ending, basis) for ending in [*chain.endings, Ending.unpaid(chain.lost)])
+    endings = [*chain.endings, Ending.unpaid(chain.lost)]
+    paid = sum(_paid(spread_over_step(ending, chain, 0.0, length, Annuity()), basis) for ending in endings)
     return transition(chain.generator, np.asarray(paid), length)
 
 

@@ -12,7 +12,7 @@ from sdeprob.sketch import features
 from sdeprob.sketch.basis import Basis
 from sdeprob.solvers.ladder import LadderSolver, Size
 
-FEATURES = Size("features", "features", 1.3, 2, share=0.8)
+FEATURES = Size("features", "features", 3, 2, share=0.6)
 _STEEPEST = 10
 
 

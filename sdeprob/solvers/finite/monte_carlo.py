@@ -61,11 +61,10 @@ class ChainMonteCarlo(LadderSolver):
             report(1 / steps)
         draws[going] += problem.factor**steps * known.mean[state]
         unknown = problem.factor**steps * np.bincount(going // paths, known.deviation[state], len(task.starts)) / paths
-        draws = draws.reshape(-1, paths)
-        law = from_draws(draws)
+        law = from_draws(draws.reshape(-1, paths))
         cut = relative(unknown, law.scale())
         errors = {"sampling": relative(law.sampling_distance(paths), law.scale()), "horizon cut": cut}
-        return checked(Attempt(law, errors, lambda: stretches(law, cut), draws), task, known)
+        return checked(Attempt(law, errors, lambda: stretches(law, cut), draws.reshape(-1, paths)), task, known)
 
 
 def moves(problem: FiniteProblem) -> tuple[np.ndarray, np.ndarray]:

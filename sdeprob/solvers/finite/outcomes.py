@@ -48,7 +48,7 @@ def cumulative(groups: np.ndarray, chances: np.ndarray) -> np.ndarray:
 def outcomes(problem: FiniteProblem, count: int) -> Outcomes:
     """A random reward becomes at most `count` outcomes."""
     state = np.setdiff1d(np.arange(problem.size), [s for lottery in problem.lotteries for s in lottery.states])
-    parts = [(state, problem.fixed[state], np.ones(len(state)))]
+    parts: list[Any] = [(state, problem.fixed[state], np.ones(len(state)))]
     for states, distribution in problem.lotteries:
         tables = (np.broadcast_to(table, (len(states), count)) for table in _tabled(distribution, count))
         for state, values, chances in zip(states, *tables, strict=True):

@@ -5,13 +5,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sdeprob.arrays import divide
 from sdeprob.grid.atoms import find_atoms, fixed_payments
 from sdeprob.grid.chain import Chain, Ending
 from sdeprob.grid.marching import Grid, means
 from sdeprob.grid.mesh import Grading
 from sdeprob.grid.pilot import Pilot
 from sdeprob.grid.ranges import Annuity, accrual, return_range, support
+from sdeprob.grid.transitions import spread_over_step
 from sdeprob.laws.cdfs import with_atoms
 from sdeprob.laws.quantiles import QuantileFunction, point_masses
 from sdeprob.solvers.base import Report
@@ -20,7 +20,6 @@ from sdeprob.solvers.hjb import cells
 from sdeprob.solvers.hjb.sweeps import Sweeps
 
 _PASSES = 2
-_MOMENTS = 8  # of a step, at which an ending pays
 
 
 class Axis(NamedTuple):
@@ -117,16 +116,9 @@ class _Equation:
         return values if remap is None else remap(values)
 
     def _as_seen(self, ending: Ending, chain: Chain, t: float) -> Ending:
-        """Payments spread over their step, as of its middle. Paid at the stages, their law would be a comb."""
-        times, usage = self._grid.times, ending.weights.sum(1) * chain.is_free
-        step, count = np.searchsorted(times, t, "right"), _MOMENTS if ending.laws.low.shape[-1] == 1 else 1
-        offsets = ((np.arange(count) + 0.5) / count - 0.5) * (times[step] - times[step - 1])
-        reward, rate = (divide(usage @ array, usage.sum()) for array in (chain.reward - chain.pushing, chain.rate))
-        gain, factor = accrual(reward - self._origin.income, rate, offsets)
-        gain -= factor * self._origin((times[step - 1] + times[step]) / 2 + offsets)
-        edges, low, high = ending.laws
-        edges = edges if count == 1 else np.tile(np.linspace(0, 1, count + 1), (len(low), 1))
-        return Ending(ending.weights, QuantileFunction(edges, gain + factor * low, gain + factor * high))
+        step = np.searchsorted(self._grid.times, t, "right")
+        early, late = self._grid.times[step - 1 : step + 1]
+        return spread_over_step(ending, chain, (early + late) / 2, late - early, self._origin)
 
     def _new_sweeps(self, t: float, shift: float) -> Sweeps:
         chain = self._grid.chain(t)
