@@ -231,6 +231,9 @@ CASES = {
     "regulator": partial(regulator, s=0.7, x0=1.0),
 }
 
+NOT_ON_A_LINE = ("oscillator", "linear-3d", "quadratic-50d", "heston", "ball")
+ON_A_LINE = [name for name in CASES if not name.startswith(NOT_ON_A_LINE)]
+
 
 @cache
 def case(name):

@@ -51,6 +51,15 @@ def test_every_option(tmp_path, capsys):
     assert plot.read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.slow
+def test_compare_shows_every_solver_and_their_distances(capsys):
+    assert main(["compare", OU, "--tol", "0.05"]) == 0
+    header, *lines = capsys.readouterr().out.splitlines()
+    assert {"MonteCarlo", "HJB", "SketchDP"} <= set(header.split())
+    distances = [float(word) for line in lines if line.startswith("distance") for word in line.split()[3:]]
+    assert 0 < min(distances) <= max(distances) < 0.1
+
+
 def test_a_missed_tolerance_has_its_own_status(capsys):
     assert main(["run", OU, "--tol", "1e-7", "--budget", "0.2"]) == 3
     output = capsys.readouterr()

@@ -38,6 +38,19 @@ class Built(NamedTuple):
 
 
 def build(solver: Any, task: Task, over: np.ndarray, budget: float, progress: bool | None) -> Built:
+    """With no solver: the equation, and then paths if it cannot converge."""
+    if solver is not None:
+        return _built(solver, task, over, budget, progress)
+    if HJB()._objection(task):
+        return _built(MonteCarlo(), task, over, budget, progress)
+    first = _built(HJB(), task, over, budget / 2, progress)
+    if first.error <= task.tol:
+        return first
+    second = _built(MonteCarlo(), task, over, budget - first.outcome.seconds, progress)
+    return min(first, second, key=lambda built: built.error)
+
+
+def _built(solver: Any, task: Task, over: np.ndarray, budget: float, progress: bool | None) -> Built:
     problem, tol = task.problem, task.tol
     has_span = problem.horizon is not None and problem.horizon > problem.t0
     times = np.linspace(problem.t0, problem.horizon, SLICES + 1) if has_span else np.array([problem.t0], float)
@@ -45,34 +58,34 @@ def build(solver: Any, task: Task, over: np.ndarray, budget: float, progress: bo
     even = np.linspace(over[0], over[1], _FIRST_POINTS[problem.dimension]).T
     axes = [times, *(_with_breaks(nodes, found) for nodes, found in zip(even, breaks[1:], strict=True))]
     checked = times[: max(len(times) - 1, 1) : _CHECKED]
-    first = _lattice([checked, *even])
-    task = task._replace(starts=first[:, 1:], times=first[:, 0] if has_span else None, tol=_SOLVER_SHARE * tol)
+    # Just inside a boundary the spread vanishes, and with it any hope of a small relative error.
+    middles = _lattice([checked, *((nodes[1:] + nodes[:-1]) / 2 for nodes in even)])
+    task = task._replace(tol=_SOLVER_SHARE * tol)
     cells = 512 if tol < 0.004 else 256 if problem.dimension == 1 else 128
 
     if isinstance(solver, MonteCarlo):
-        axes[0] = times[::_CHECKED]
-        starts = _lattice(axes[1:])
+        axes[0], starts = times[:: _CHECKED // 2], _lattice(axes[1:])
         outcomes = [choice.solve(solver, _restarted(task, t, starts), budget / len(axes[0]), progress) for t in axes[0]]
         table = _table(axes, breaks, [outcome.attempt for outcome in outcomes], cells)
         outcome = max(outcomes, key=lambda outcome: outcome.attempt.error.max())
     else:
-        outcome = choice.solve(solver or HJB(), task, budget, progress)
+        task = task._replace(starts=middles[:, 1:], times=middles[:, 0] if has_span else None)
+        outcome = choice.solve(solver, task._replace(corners=_lattice(list(over.T))), budget, progress)
         findings: Findings = outcome.attempt.findings
 
         def tabulated(axes: list[np.ndarray]) -> Table:
             starts = _lattice(axes[1:])
             return _table(axes, breaks, [findings.read(starts, np.full(len(starts), t)) for t in axes[0]], cells)
 
-        axes = [times, *_refined([checked[[0, -1]] if has_span else checked, *axes[1:]], tabulated, tol)[1:]]
+        if outcome.complaint is None:
+            axes = [times, *_refined([checked[[0, -1]] if has_span else checked, *axes[1:]], tabulated, tol)[1:]]
         table = tabulated(axes)
-    # Just inside a boundary the spread vanishes, and with it any hope of a small relative error.
-    middles = _lattice([checked, *((nodes[1:] + nodes[:-1]) / 2 for nodes in even)])
     _, solved, added = table.at(middles)
     return Built(table, float((solved + added).max()), outcome)
 
 
 def default_region(problem: Problem, start: np.ndarray) -> np.ndarray:
-    """`[side, axis]`: where paths from the start spend 99% of their discounted time, out to any boundary near that."""
+    """`[side, axis]`: where paths from the start spend 95% of their discounted time, out to any boundary near that."""
     times = np.array([problem.t0], float)
     placed = place(problem, start[None], times)
     if placed.ending[0] >= 0:
@@ -80,13 +93,13 @@ def default_region(problem: Problem, start: np.ndarray) -> np.ndarray:
     pilot = take_survey(problem, placed.points, times).pilot
     region = np.empty((2, problem.dimension))
     for axis, nodes in enumerate(pilot.grid.mesh.axes):
-        visited = np.interp([0.005, 0.995], np.cumsum(marginal(pilot, axis)), nodes)
+        visited = np.interp([0.025, 0.975], np.cumsum(marginal(pilot, axis)), nodes)
         low, high = min(visited[0], start[axis]), max(visited[1], start[axis])
         width = high - low if high - low > 1e-3 * np.ptp(nodes) or problem.noise is not None else np.ptp(nodes)
-        unit = 10.0 ** (math.floor(math.log10(width)) - 1)
-        tidy = np.clip(
-            np.round([math.floor(low / unit) - 1, math.ceil(high / unit) + 1], 0) * unit, nodes[0], nodes[-1]
-        )
+        # The ends are rounded outwards, by little beside the width and beside the way left to a wall.
+        room = np.clip(abs(nodes[[0, -1]] - [low, high]), 1e-9 * width, width)
+        unit = 10.0 ** (np.floor(np.log10(room)) - 1)
+        tidy = np.clip([math.floor(low / unit[0]), math.ceil(high / unit[1])] * unit, nodes[0], nodes[-1])
         is_wall = ~pilot.grid.is_cut[:, axis] & (abs(nodes[[0, -1]] - [low, high]) < 3 * width)
         region[:, axis] = np.where(is_wall, nodes[[0, -1]], [min(tidy[0], low), max(tidy[1], high)])
     return region

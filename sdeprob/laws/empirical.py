@@ -47,7 +47,10 @@ def repooled(laws: QuantileFunction, cells: int) -> QuantileFunction:
     kept = cells // 16
     heaviest = np.argpartition(laws.mass * (laws.low == laws.high), -kept)[..., -kept:]
     ends = np.take_along_axis(laws.edges, np.concatenate([heaviest, heaviest + 1], -1), -1)
-    edges = np.sort(np.concatenate([laws.for_each_law(graded_levels(cells - 2 * kept)), ends], -1))
+    # Edges that are even in the return fall into any wide gap, so that no cell straddles it.
+    core = laws.quantile(laws.for_each_law([1e-3, 1 - 1e-3]))
+    across = laws.cdf(np.linspace(core[..., 0], core[..., 1], 4 * kept, axis=-1))
+    edges = np.sort(np.concatenate([laws.for_each_law(graded_levels(cells - 6 * kept)), ends, across], -1))
     centre, mass = laws.median(), np.diff(edges)
     lowest, highest = laws.quantile(edges[..., :-1] + 1e-6 * mass), laws.quantile(edges[..., 1:] - 1e-6 * mass)
     means = np.clip(centre[..., None] + divide(np.diff(laws.integral(edges, centre)), mass), lowest, highest)

@@ -15,7 +15,9 @@ _MOST_DRAWS = 200_000  # ArviZ's diagnostics get slow beyond this
 
 def returns_to_arviz(estimate: Estimate, solver: str) -> Any:
     draws = estimate.draws
-    if draws is None or draws.shape[-1] < _CHAINS:
+    if estimate.particles is not None:  # in their sorted order they would look like a chain that has not mixed
+        draws = np.random.default_rng(0).permuted(estimate.particles, axis=-1)
+    elif draws is None or draws.shape[-1] < _CHAINS:
         draws = estimate.law.quantile(np.random.default_rng(0).random((*estimate.shape, _FRESH_DRAWS)))
     dims, coords = start_axes(estimate.starts, estimate.names)
     attrs = {

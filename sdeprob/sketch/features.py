@@ -23,6 +23,7 @@ class Features(abc.ABC):
 
     _FIRST: ClassVar[int] = 64
     _MOST: ClassVar[int] = 512
+    _IS_SMOOTH: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
         if self.count is not None:
@@ -178,6 +179,8 @@ class Gaussian(_Translated):
 class Parabolic(_Translated):
     """`1 - y²` where that is positive, with the arguments of `Sigmoid`."""
 
+    _IS_SMOOTH = False
+
     @staticmethod
     def _shape(y: np.ndarray) -> np.ndarray:
         return np.maximum(1 - y**2, 0)
@@ -186,6 +189,8 @@ class Parabolic(_Translated):
 class Quartic(_Translated):
     """`(1 - y²)²` for `|y| < 1`, with the arguments of `Sigmoid`."""
 
+    _IS_SMOOTH = False
+
     @staticmethod
     def _shape(y: np.ndarray) -> np.ndarray:
         return np.maximum(1 - y**2, 0) ** 2
@@ -193,6 +198,8 @@ class Quartic(_Translated):
 
 class Indicators(_Anchored):
     """Whether the return is at least each of `anchors`. The error falls only as one over `count`."""
+
+    _IS_SMOOTH = False
 
     def _values(self, z: np.ndarray) -> np.ndarray:
         return 1.0 * (z >= self.anchors)
@@ -232,7 +239,7 @@ class Sinusoids(Features):
 class Polynomials(Features):
     """`z, z², ...` up to the power `count`. Their means are the moments, and no regression error touches them."""
 
-    _FIRST, _MOST = 6, 12
+    _FIRST, _MOST, _IS_SMOOTH = 6, 12, False
 
     def _values(self, z: np.ndarray) -> np.ndarray:
         return z ** np.arange(1, (self.count or 0) + 1)

@@ -24,6 +24,7 @@ class Task(NamedTuple):
     key: Array
     is_traced: bool = False
     times: Array = None  # of the starts, where they are not all at t0
+    corners: Array = None  # further starts at t0 that a grid must cover, though not to the tolerance
 
     @property
     def start_times(self) -> Array:

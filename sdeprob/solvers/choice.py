@@ -15,10 +15,10 @@ from sdeprob.solvers.monte_carlo import MonteCarlo
 from sdeprob.solvers.refiner import Outcome, refine
 from sdeprob.solvers.sketch_dp import SketchDP
 
-_FOR_MODELS: tuple[type[Solver], ...] = (MonteCarlo, HJB, SketchDP)
+FOR_MODELS: tuple[type[Solver], ...] = (MonteCarlo, HJB, SketchDP)
 _FOR_CHAINS: tuple[type[Solver], ...] = (ChainMonteCarlo, ChainSketchDP, CategoricalDP, SketchTD)
 _AUTOMATIC = 2  # of each list; the later ones were never the cheapest in the benchmarks
-SOLVERS = {kind._name: kind for kind in _FOR_MODELS + _FOR_CHAINS[_AUTOMATIC:]}
+SOLVERS = {kind._name: kind for kind in FOR_MODELS + _FOR_CHAINS[_AUTOMATIC:]}
 
 
 def applicable(task: Task) -> list[Solver]:
@@ -57,7 +57,7 @@ def restore(description: dict[str, Any]) -> Solver:
 
 
 def _kinds(task: Task) -> tuple[type[Solver], ...]:
-    return _FOR_CHAINS if isinstance(task.problem, FiniteProblem) else _FOR_MODELS
+    return _FOR_CHAINS if isinstance(task.problem, FiniteProblem) else FOR_MODELS
 
 
 def _as(kind: type[Solver], solver: Solver) -> Solver:

@@ -34,8 +34,11 @@ class Cost(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, repr=False, kw_only=True)
 class LadderSolver(Solver):
-    _SIZES: ClassVar[tuple[Size, ...]]
     _DEAD_ENDS: ClassVar[Mapping[str, str]] = {}  # sources of error that no size mends, with the advice for each
+
+    @property
+    @abc.abstractmethod
+    def _SIZES(self) -> tuple[Size, ...]: ...
 
     @abc.abstractmethod
     def _first_sizes(self, task: Task) -> dict[str, Any]:

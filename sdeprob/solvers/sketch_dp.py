@@ -7,7 +7,7 @@ import numpy as np
 
 from sdeprob.arrays import whole_number
 from sdeprob.grid.chain import Chain, Ending
-from sdeprob.grid.marching import SLICES, Grid, changes_in_time, depends_on_time
+from sdeprob.grid.marching import SLICES, Grid, changes_in_time, depends_on_time, means
 from sdeprob.grid.ranges import Annuity, Range, accrual, has_one_return, return_range
 from sdeprob.grid.survey import Survey
 from sdeprob.grid.transitions import spread_over_step, transition
@@ -19,10 +19,10 @@ from sdeprob.sketch.sweeps import Backup, applied, fixed_point, swept
 from sdeprob.solvers.base import Report, Task
 from sdeprob.solvers.gridded import Found, GridSolver
 from sdeprob.solvers.ladder import Cost, Size
-from sdeprob.solvers.sketching import FEATURES, Sketching, focused
+from sdeprob.solvers.sketching import Sketching, focused
 
-_SETTLED = 1e-6
-_LIFETIMES = 16  # that sweeps typically take to settle
+_SETTLED = 2e-5
+_LIFETIMES = 7  # that sweeps typically take to settle
 
 
 @dataclasses.dataclass(frozen=True, repr=False, kw_only=True)
@@ -41,7 +41,10 @@ class SketchDP(Sketching, GridSolver):
 
     steps: int | None = None
 
-    _SIZES = (Size("nodes", "mesh", 2.2, 8), FEATURES, Size("steps", "time step", 1.5, 1, share=0.7))
+    @property
+    def _SIZES(self) -> tuple[Size, ...]:
+        features = self._count_of_features(expects_atoms=False)
+        return Size("nodes", "mesh", 2.2, 8, share=0.4), features, Size("steps", "time step", 2, 1, share=0.4)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -57,8 +60,8 @@ class SketchDP(Sketching, GridSolver):
         nodes = (self.nodes or 0) ** problem.dimension
         setups = steps if changes_in_time(problem) else 1
         sweeps = steps * (1 if depends_on_time(problem) else _LIFETIMES)
-        setup = 5e-3 + 5e-10 * nodes**3 + nodes * size**2 * (1e-7 + 1.5e-9 * size)
-        seconds = setups * setup + sweeps * nodes * size * (5e-11 * nodes + 1e-9 * size) + 0.1
+        setup = 5e-3 + 2e-10 * nodes**3 + nodes * size**2 * (5e-8 + 5e-10 * size)
+        seconds = setups * setup + sweeps * nodes * size * (3e-11 * nodes + 7e-10 * size) + 0.1
         return Cost(seconds + 6e-9 * size**3 * len(task.starts), 8 * (6 * nodes**2 + 5 * nodes * size**2))
 
     def _grid(self, survey: Survey) -> tuple[Grid, float]:
@@ -93,11 +96,11 @@ class SketchDP(Sketching, GridSolver):
 
 
 def _stationary(grid: Grid, basis: Basis, length: float, steps: int) -> tuple[np.ndarray, np.ndarray, float, float]:
-    """The halves of two steps in a row are taken as one."""
+    """The halves of two steps in a row are taken as one. From point masses at the means, half the sweeps serve."""
     chain = grid.chain(grid.times[0])
     (whole, residual), (half, _) = _matrices(chain, basis, length), _matrices(chain, basis, length / 2)
     backup = Backup(whole, *_motion(chain, basis, length))
-    embeddings, unsettled = fixed_point(backup, basis.at(np.zeros(grid.mesh.size)), steps, _SETTLED)
+    embeddings, unsettled = fixed_point(backup, basis.at(means(grid)[0]), steps, _SETTLED)
     return backup._replace(matrices=half)(embeddings)[None], whole, residual, unsettled
 
 

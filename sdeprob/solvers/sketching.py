@@ -12,7 +12,6 @@ from sdeprob.sketch import features
 from sdeprob.sketch.basis import Basis
 from sdeprob.solvers.ladder import LadderSolver, Size
 
-FEATURES = Size("features", "features", 3, 2, share=0.6)
 _STEEPEST = 10
 
 
@@ -28,6 +27,11 @@ class Sketching(LadderSolver):
     @property
     def _family(self) -> Any:
         return features.checked(self.features)
+
+    def _count_of_features(self, *, expects_atoms: bool) -> Size:
+        """Smooth features converge fast, but only on smooth laws."""
+        is_smooth = self._family._IS_SMOOTH and not expects_atoms
+        return Size("features", "features", 3 if is_smooth else 1.3, 2, share=0.45 if is_smooth else 1.0)
 
     def _basis(self, span: Range) -> Basis:
         return Basis(self._family, lambda count: span.grading.nodes(span.low, span.high, count))

@@ -18,7 +18,7 @@ from sdeprob.solvers.finite.base import FiniteSolver, Solved, states
 from sdeprob.solvers.finite.monte_carlo import moves
 from sdeprob.solvers.finite.outcomes import Outcomes, lifetime, outcomes
 from sdeprob.solvers.ladder import Cost, Size
-from sdeprob.solvers.sketching import FEATURES, Sketching, focused
+from sdeprob.solvers.sketching import Sketching, focused
 
 
 @dataclasses.dataclass(frozen=True, repr=False, kw_only=True)
@@ -46,7 +46,10 @@ class ChainSketchDP(_OnChain):
     steps: int | None = None
 
     _name = "SketchDP"
-    _SIZES = (FEATURES,)
+
+    @property
+    def _SIZES(self) -> tuple[Size, ...]:
+        return (self._count_of_features(expects_atoms=True),)
 
     def _first_sizes(self, task: Task) -> dict[str, Any]:
         return {"features": self._family._FIRST, "nodes": None, "steps": None}
@@ -87,7 +90,9 @@ class SketchTD(_OnChain):
 
     transitions: int | None = None
 
-    _SIZES = (FEATURES, Size("transitions", "sampling", 0.5, 4, share=0.7))
+    @property
+    def _SIZES(self) -> tuple[Size, ...]:
+        return self._count_of_features(expects_atoms=True), Size("transitions", "sampling", 0.5, 4, share=0.7)
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -58,9 +58,12 @@ class GridSolver(LadderSolver):
         return _SURVEY_SECONDS[task.problem.dimension] + super()._forecast(task)
 
     def _climb(self, task: Task, report: Report, previous: Attempt | None) -> Attempt:
-        placed = place(task.problem, task.starts, task.start_times)
+        starts, times = task.starts, task.start_times
+        if task.corners is not None:
+            starts, times = np.r_[task.corners, starts], np.r_[np.full(len(task.corners), task.problem.t0), times]
+        placed = place(task.problem, starts, times)
         is_going = placed.ending < 0
-        going = task._replace(starts=placed.points[is_going], times=task.start_times[is_going])
+        going = task._replace(starts=placed.points[is_going], times=times[is_going])
         survey = previous.findings.survey if previous else None
         if survey is None and is_going.any():
             survey = take_survey(task.problem, *_some(going))

@@ -1,4 +1,4 @@
-"""The `sdeprob` command."""
+"""The commands, their options, and the model file."""
 
 import argparse
 import ast
@@ -14,14 +14,16 @@ from typing import Any
 
 import numpy as np
 
+from sdeprob.cli.comparison import compare
 from sdeprob.errors import AccuracyWarning, SolverError
 from sdeprob.laws.display import statistics
 from sdeprob.laws.returns import Returns
 from sdeprob.model import Model
 from sdeprob.problem.values import suggestion
-from sdeprob.solvers.choice import SOLVERS
+from sdeprob.solvers.choice import FOR_MODELS
 from sdeprob.solvers.refiner import DEFAULT_BUDGET
 
+SOLVERS = {kind._name: kind for kind in FOR_MODELS}
 _FAILED, _NOT_CONVERGED = 1, 3  # argparse exits with 2
 
 
@@ -61,6 +63,9 @@ def _parser() -> argparse.ArgumentParser:
     run.add_argument("--plot", type=_new_file, metavar="PNG", help="draw the law to this file")
     run.add_argument("--save", type=_new_file, metavar="NC", help="write the result, for sdeprob.load")
     run.add_argument("--json", action="store_true", help="print JSON instead of a table")
+    commands.add_parser("compare", parents=[common], help="run every solver that applies").set_defaults(
+        command=_compare
+    )
     return parser
 
 
@@ -72,6 +77,11 @@ def _run(model: Model, options: argparse.Namespace) -> int:
     if options.plot:
         returns.plot().savefig(options.plot, dpi=150)
     return 0 if np.all(returns.converged) else _NOT_CONVERGED
+
+
+def _compare(model: Model, options: argparse.Namespace) -> int:
+    print(compare(lambda solver: _evaluate(model, solver, options)))
+    return 0
 
 
 def _evaluate(model: Model, solver: Any, options: argparse.Namespace) -> Returns:
