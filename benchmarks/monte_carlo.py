@@ -10,12 +10,11 @@ import numpy as np
 
 import sdeprob as sp
 from benchmarks import peers
-from benchmarks.timing import first_and_best, in_new_process, machine
+from benchmarks.timing import SETUP, first_and_best, in_new_process, machine
 from models.quadratic_cost import model
 
 PATHS, STEPS, UNTIL = 2**17, 256, 12.0
 TREE_PATHS = 2**12  # it would take minutes at full size
-SETUP = "import sdeprob as sp; from models.quadratic_cost import model; "
 
 
 def main():

@@ -6,6 +6,8 @@ import time
 
 import jax
 
+SETUP = "import sdeprob as sp; from models.quadratic_cost import model; "
+
 
 def first_and_best(run, repeats=3):
     """The time of a first call, which compiles, and the least of several later ones."""
@@ -18,12 +20,12 @@ def first_and_best(run, repeats=3):
 
 
 def in_new_process(script):
-    """The wall time and the peak memory in MB of a script, in a fresh interpreter."""
-    report = "\nimport resource; print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)"
+    """The wall time and the peak memory in MB of a script, in a fresh interpreter on Linux."""
+    # getrusage would report the parent's peak, which a child inherits.
+    report = "\nprint(open('/proc/self/status').read().split('VmHWM:')[1].split()[0])"
     start = time.perf_counter()
     output = subprocess.run([sys.executable, "-c", script + report], check=True, stdout=subprocess.PIPE).stdout
-    unit = 2**20 if sys.platform == "darwin" else 2**10
-    return time.perf_counter() - start, int(output.split()[-1]) / unit
+    return time.perf_counter() - start, int(output.split()[-1]) / 2**10
 
 
 def machine():

@@ -9,5 +9,9 @@ class SolverError(RuntimeError):
     """A solver cannot take this model, or cannot go on with it."""
 
 
+class UndefinedCoefficientError(SolverError):
+    """A path went where a coefficient is NaN. The declaration needs mending, so no other solver is tried."""
+
+
 class AccuracyWarning(UserWarning):
     """A result missed its tolerance. The message says what to raise."""

@@ -4,6 +4,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from sdeprob.arrays import Array
+from sdeprob.errors import SolverError, UndefinedCoefficientError
 from sdeprob.paths.barriers import Luck
 from sdeprob.paths.kernel import Walk, walk_chunk
 from sdeprob.paths.scheme import Scheme
@@ -13,8 +14,8 @@ from sdeprob.problem.problem import Problem
 _LOOKS = 256
 
 
-def explain_failure(walk: Walk, starts: np.ndarray, paths: int, scheme: Scheme, is_finite: np.ndarray) -> str:
-    """Replay the first failed path, and say what happened to it."""
+def explain_failure(walk: Walk, starts: np.ndarray, paths: int, scheme: Scheme, is_finite: np.ndarray) -> SolverError:
+    """Replay the first failed path, and say what happened to it, in an error to raise."""
     start, path = divmod(int(np.argmin(is_finite)), paths)
     replay = walk._replace(marks=np.rint(np.linspace(0, walk.marks[-1], _LOOKS)).astype(int))
     seen = walk_chunk(replay, starts[start][:, None], np.array([path], np.uint32), scheme, _observe)
@@ -23,21 +24,21 @@ def explain_failure(walk: Walk, starts: np.ndarray, paths: int, scheme: Scheme, 
 
     is_sound = np.isfinite(states).all(1) & np.isfinite(accrued)
     if is_sound.all():
-        return opening + "The path itself is finite: check terminal_reward, and reward at the start."
+        return SolverError(opening + "The path itself is finite: check terminal_reward, and reward at the start.")
     failed = int(np.argmin(is_sound))
     last = states[max(failed - 1, 0)]
     when = f"near t = {np.fmin.reduce([times[failed], walk.problem.t0 + walk.clock(2 * replay.marks[failed])]):.3g}"
     sizes = np.abs(states[: failed + 1]).max(1)
     if np.isinf(sizes).any() or np.nanmax(sizes) > 30 * (1 + sizes[0]):
-        return opening + (
-            f"The state explodes {when}. If the model does so, end it earlier with a horizon or an Absorb. "
+        return SolverError(
+            f"{opening}The state explodes {when}. If the model does so, end it earlier with a horizon or an Absorb. "
             "If its drift is stiff, raise the steps or the budget."
         )
     where = ", ".join(f"{name}={value:.3g}" for name, value in zip(walk.problem.layout.names[:6], last, strict=False))
     culprit = "A reward or the discount" if np.isfinite(states[failed]).all() else "The drift or the diffusion"
-    return opening + (
-        f"{culprit} is not finite {when}, close to {where}. If it takes the root or logarithm of a component "
-        "that cannot go below 0, declare that with nonnegative=."
+    return UndefinedCoefficientError(
+        f"{opening}{culprit} is not finite {when}, close to {where}. If it takes the root or logarithm of a "
+        "component that cannot go below 0, declare that with nonnegative=."
     )
 
 

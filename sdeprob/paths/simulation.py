@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from sdeprob.arrays import Array
-from sdeprob.errors import AccuracyWarning, SolverError
+from sdeprob.errors import AccuracyWarning
 from sdeprob.laws import export
 from sdeprob.laws.empirical import paired_distance
 from sdeprob.laws.plots import literal
@@ -98,7 +98,7 @@ def simulate(problem: Problem, starts: np.ndarray, times: Any, paths: int, key: 
     walk = _walk(problem, elapsed, step, key)
     values = _run(walk, flat_starts, paths, twins=1)[:, 0]
     if not np.isfinite(values).all():
-        raise SolverError(explain_failure(walk, flat_starts, paths, Platen(), np.isfinite(values).all((0, 1))))
+        raise explain_failure(walk, flat_starts, paths, Platen(), np.isfinite(values).all((0, 1)))
     values = np.moveaxis(values[order], -1, 0).reshape(*starts.shape[:-1], paths, len(times), -1)
     return Paths(times, values[..., -1], values[..., :-1], starts, problem.layout)
 

@@ -77,6 +77,7 @@ class Basis:
         for row, embedding in enumerate(embeddings):
             goal[: 1 + self._whitening.shape[1]] = np.r_[1e3, embedding[1:] @ self._whitening / scale]
             masses[row] = nnls(system, goal, maxiter=50 * len(edges))[0]
+        masses[~masses.any(-1)] = 1  # sweeps that diverged, whose error says so
         levels = np.pad(np.cumsum(masses, -1), ((0, 0), (1, 0)))
         levels /= levels[:, -1:]
         first, last = edges[(levels == 0).sum(-1) - 1], edges[-(levels == 1).sum(-1)]

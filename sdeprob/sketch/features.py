@@ -99,7 +99,8 @@ class _Translated(_Anchored):
 
     slope: Any = dataclasses.field(default=None, kw_only=True)
 
-    _STEEPNESS: ClassVar[float | None] = None  # slope times spacing
+    _STEEPNESS: ClassVar[float]  # slope times spacing
+    _IS_EVEN: ClassVar[bool] = False
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -114,17 +115,21 @@ class _Translated(_Anchored):
     @abc.abstractmethod
     def _shape(y: np.ndarray) -> np.ndarray: ...
 
+    def _steepness(self, count: int) -> float:
+        """Bumps with edges leave ripples, which fade only if each spans more anchors as the count grows."""
+        return self._STEEPNESS
+
     def _values(self, z: np.ndarray) -> np.ndarray:
         return self._shape(np.asarray(self.slope) * (z - self.anchors))
 
     def _placed(self, spacer: Spacer) -> Self:
         count, anchors = self.count or self._FIRST, self.anchors
-        # Bumps with edges leave ripples, which fade only if each spans more anchors as the count grows.
-        steepness = self._STEEPNESS or 1 / math.ceil(count**0.5 / 2 + 1)
+        steepness = self._steepness(count)
         if anchors is None:
-            beyond = min(count // 6, round(2 / steepness))
+            beyond = min(count // 6, round(2 / steepness)) if self._IS_SMOOTH else min(count // 4, int(1 / steepness))
             inner = max(count - 2 * beyond, 2)
-            inside = spacer(inner) if self.slope is None else np.linspace(spacer(2)[0], spacer(2)[1], inner)
+            is_even = self._IS_EVEN or self.slope is not None
+            inside = np.linspace(spacer(2)[0], spacer(2)[1], inner) if is_even else spacer(inner)
             anchors = np.pad(inside, beyond, "reflect", reflect_type="odd")
         slope = steepness / np.gradient(anchors) if self.slope is None else self.slope
         return dataclasses.replace(self, count=None, anchors=anchors, slope=slope)
@@ -177,9 +182,12 @@ class Gaussian(_Translated):
 
 
 class Parabolic(_Translated):
-    """`1 - y²` where that is positive, with the arguments of `Sigmoid`."""
+    """`1 - y²` where that is positive, with the arguments of `Sigmoid`. Its automatic anchors are even."""
 
-    _IS_SMOOTH = False
+    _IS_SMOOTH, _IS_EVEN = False, True
+
+    def _steepness(self, count: int) -> float:
+        return 1 / (math.ceil(count / 4) + 0.37)  # edges that miss the anchors spread the ripples
 
     @staticmethod
     def _shape(y: np.ndarray) -> np.ndarray:
@@ -190,6 +198,9 @@ class Quartic(_Translated):
     """`(1 - y²)²` for `|y| < 1`, with the arguments of `Sigmoid`."""
 
     _IS_SMOOTH = False
+
+    def _steepness(self, count: int) -> float:
+        return 1 / math.ceil(count**0.5)
 
     @staticmethod
     def _shape(y: np.ndarray) -> np.ndarray:

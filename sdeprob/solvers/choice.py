@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from sdeprob.errors import ModelError, SolverError
+from sdeprob.errors import ModelError, SolverError, UndefinedCoefficientError
 from sdeprob.problem.finite import FiniteProblem
 from sdeprob.problem.problem import Problem
 from sdeprob.solvers.base import Solver, Task
@@ -81,6 +81,8 @@ def _first_to_converge(solvers: list[Solver], task: Task, budget: float, progres
     for solver in solvers:
         try:
             outcome = refine(solver, task, budget * (1 if solver is solvers[-1] else 0.7), progress)
+        except UndefinedCoefficientError:
+            raise
         except SolverError as error:
             failures.append((solver, error))
             continue

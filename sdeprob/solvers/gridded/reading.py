@@ -54,7 +54,7 @@ class Findings:
         parts = [self._read_block(block[:, :-1], block[:, -1], cells) for block in blocks]
         law = concatenated([part.law for part in parts]).map(lambda array: array[index])
         errors = {
-            source: np.concatenate([part.errors.get(source, 0 * part.error) for part in parts])[index]
+            source: np.concatenate([part.errors.get(source, np.zeros_like(part.error)) for part in parts])[index]
             for part in parts
             for source in part.errors
         }

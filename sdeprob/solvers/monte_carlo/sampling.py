@@ -51,7 +51,7 @@ class Findings(NamedTuple):
 
     sizes: Sizes
     seen: Seen
-    failure: Callable[[], str] | None = None  # explains NaN paths, if there were any
+    failure: Callable[[], SolverError] | None = None  # explains NaN paths, if there were any
     unfinished: float = 0.0  # the largest share of paths still going at the end
     weight: float = 0.0  # their mean discount
     typical_end: float = math.inf

@@ -76,7 +76,7 @@ def improved(sizes: Sizes, given: Sizes, task: Task, scheme: Scheme, attempt: At
     if findings.failure is not None:
         finer = sizes._replace(steps=4 * sizes.steps)
         if given.steps or seconds(finer, task, scheme) > budget / 10:
-            raise SolverError(findings.failure())
+            raise findings.failure()
         return finer
 
     most_paths = sizes.paths

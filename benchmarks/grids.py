@@ -1,0 +1,88 @@
+"""The HJB solver beside a Diffrax loop, its Asian prices, its agreement with PyDDM, and its growth with the mesh.
+
+python -m benchmarks.grids        (needs the `bench` extra)
+"""
+
+import math
+import warnings
+from functools import partial
+
+import jax
+import numpy as np
+import pyddm
+
+import sdeprob as sp
+from benchmarks import peers
+from benchmarks.timing import SETUP, first_and_best, in_new_process, machine
+from tests import families
+from tests.exact import linear, positive
+
+TOL, STARTS = 0.001, np.linspace(-2, 2, 100)
+LOOP_PATHS, LOOP_STEPS, UNTIL = 2**16, 512, 16.0  # the bias of these steps is near the tolerance
+
+
+def against_the_loop():
+    model, quantiles = families.case("quadratic")
+    solve = partial(model.evaluate_returns, solver=sp.HJB(), tol=TOL, progress=False)
+    first, one = first_and_best(solve)
+    print(f"one start: {one:.2f} s, first call {first:.1f} s, true error {families.true_error(solve(), quantiles):.5f}")
+    many, batch = first_and_best(partial(solve, STARTS))[1], solve(STARTS)
+    worst = max(sp.distance(batch[index], linear.lq_cost(s=0.5, x0=STARTS[index])) for index in range(0, 100, 9))
+    print(f"100 starts: {many:.2f} s, worst true error of twelve {worst:.5f}")
+
+    loop = peers.diffrax_loop(LOOP_PATHS, LOOP_STEPS, UNTIL)
+    seconds = first_and_best(partial(loop, jax.random.key(0)))[1]
+    # The sampling error is measured on small independent runs, where it dwarfs the bias.
+    small = -np.asarray(loop(jax.random.key(1))).reshape(64, -1)
+    error = np.mean([sp.distance(draws, quantiles) for draws in small])
+    paths = small.shape[1] * (error / TOL) ** 2
+    scaled = len(STARTS) * seconds * paths / LOOP_PATHS
+    print(f"Diffrax, scaled from {LOOP_PATHS} paths to {paths:.2g} for each start: {scaled:.0f} s")
+    print(f"ratio {scaled / many:.0f}")
+
+
+def asian_prices():
+    misses = []
+    for case in positive.ASIAN_TABLE:
+        model = families.geometric(case.rate, case.s, case.x0, horizon=case.T)
+        returns = model.evaluate_returns(solver=sp.HJB(), tol=TOL, progress=False)
+        payoff = returns.expect(lambda total, case=case: np.maximum(total / case.T - case.strike, 0))
+        misses.append(abs(math.exp(-case.rate * case.T) * payoff - case.price))
+    print(f"seven Asian prices: largest miss {max(misses):.1e}")
+
+
+def against_pyddm():
+    """The return is the time of the decision, with the sign of the choice."""
+    for name, bound in [("fixed", lambda t: 1 + 0 * t), ("collapsing", lambda t: 1 / (1 + t))]:
+        model = sp.Model(
+            x0=0.0,
+            drift=0.5,
+            diffusion=1.0,
+            boundaries=[
+                sp.Absorb(above=bound, reward=lambda t: t),
+                sp.Absorb(below=lambda t, bound=bound: -bound(t), reward=lambda t: -t),
+            ],
+        )
+        ours = partial(model.evaluate_returns, solver=sp.HJB(), tol=0.003, progress=False)
+        theirs = pyddm.gddm(drift=0.5, noise=1.0, bound=bound, mixture_coef=0, dx=0.001, dt=0.0005, T_dur=12.0)
+        solution, times = theirs.solve(), theirs.t_domain()
+        levels = np.cumsum(np.r_[solution.pdf("error")[::-1], solution.pdf("correct")])
+        quantiles = np.interp(families.LEVELS, levels / levels[-1], np.r_[-times[::-1], times])
+        seconds = [first_and_best(run, 1)[1] for run in (ours, lambda theirs=theirs: theirs.solve().prob("correct"))]
+        distance = families.true_error(ours(), quantiles)
+        print(f"{name} bounds: distance to PyDDM {distance:.4f}; {seconds[0]:.1f} s against its {seconds[1]:.1f} s")
+
+
+def growth():
+    for nodes, cells in [(150, 40), (1500, 40), (1500, 400)]:
+        solver = sp.HJB(nodes=nodes, cells=cells)
+        seconds = first_and_best(partial(families.case("quadratic")[0].evaluate_returns, solver=solver, progress=False))
+        script = SETUP + f"model.evaluate_returns(solver=sp.{solver}, progress=False)"
+        print(f"{solver}: {seconds[1]:.2f} s, {in_new_process(script)[1]:.0f} MB for the whole process")
+
+
+if __name__ == "__main__":
+    warnings.simplefilter("ignore", sp.AccuracyWarning)
+    print(machine())
+    for part in (against_the_loop, asian_prices, against_pyddm, growth):
+        part()
