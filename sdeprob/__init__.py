@@ -9,6 +9,7 @@ from sdeprob.markov_chain import MarkovChain
 from sdeprob.model import Model
 from sdeprob.problem.actions import Interval
 from sdeprob.problem.boundaries import Absorb, Reflect
+from sdeprob.problem.jumps import Jumps
 from sdeprob.solvers.finite import CategoricalDP, SketchTD
 from sdeprob.solvers.hjb import HJB
 from sdeprob.solvers.monte_carlo import MonteCarlo
@@ -20,6 +21,7 @@ __all__ = [
     "AccuracyWarning",
     "CategoricalDP",
     "Interval",
+    "Jumps",
     "MarkovChain",
     "Model",
     "ModelError",

@@ -70,8 +70,8 @@ WRONG = [
     ("only a policy", {**BM, "reward": lambda accrued: accrued}),
     ("policy gives shape", {**BM, "actions": [0.0, 1.0], "policy": lambda x: jnp.ones(2)}),
     (
-        "policy gives a distribution",
-        {**BM, "actions": [0, 1], "policy": lambda: Categorical(jnp.ones(2) / 2)},
+        "there are 2 actions",
+        {**BM, "actions": [0, 1], "policy": lambda: Categorical(jnp.ones(3) / 3)},
     ),
 ]
 

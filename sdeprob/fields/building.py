@@ -4,7 +4,6 @@ import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import equinox as eqx
 import numpy as np
 
 from sdeprob.errors import ModelError, SolverError
@@ -114,8 +113,7 @@ def require_few_dimensions(problem: Problem) -> None:
 
 
 def _restarted(task: Task, t: float, starts: np.ndarray) -> Task:
-    problem = eqx.tree_at(lambda problem: problem.t0, task.problem, np.asarray(t))
-    return task._replace(problem=problem, starts=starts, times=None)
+    return task._replace(problem=task.problem.restarted(t), starts=starts, times=None)
 
 
 def _lattice(axes: list[np.ndarray]) -> np.ndarray:

@@ -16,7 +16,10 @@ class Luck(NamedTuple):
 
     threshold: Array  # it is absorbed when its chance of having survived falls below this
     timing: tuple[Array, Array]  # two uniforms that place the crossing within its step
-    words: tuple[Array, Array]  # the key for a random payment
+    words: tuple[Array, Array]  # the key for a random payment, and for jumps
+    patience: Array  # a uniform that sets the wait for its first jump
+    level: Array  # a uniform that the path itself does not use
+    params: dict[str, Array]  # its draws of the uncertain ones
 
 
 def loading(problem: Problem, point: Point, normal: Array) -> Array:

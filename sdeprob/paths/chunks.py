@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from sdeprob.arrays import Array
 from sdeprob.paths.kernel import Observer, Walk, channels, walk_chunk
@@ -25,36 +26,54 @@ def chunk_size(problem: Problem) -> int:
     return max(numbers >> max((problem.dimension - 1).bit_length() - 1, 0), 64)
 
 
-def step_seconds(problem: Problem, scheme: Scheme) -> float:
-    """The nominal time of one step of one path, twin included, on two CPU cores."""
+def step_seconds(problem: Problem, scheme: Scheme, jumps: float = 0.0) -> float:
+    """The nominal time of one step of one path, twin included, on two CPU cores, with so many jumps in it."""
     drawn = channels(problem, scheme)
     operations = 2 * problem.declared_drift.program.cost + problem.reward.program.cost + 6 * problem.dimension
     if problem.noise is not None and not problem.noise.amplitude.is_constant:
         evaluations = 3 if problem.noise.is_componentwise else 2 + 2 * drawn.increments
         operations += evaluations * (problem.noise.amplitude.program.cost + 4 * problem.dimension)
     boundaries = len(problem.absorbers) + len(problem.reflectors)
-    return 1e-9 * (2 * drawn.total + 0.2 * operations + boundaries * (8 + problem.dimension))
+    seconds = 1e-9 * (2 * drawn.total + 0.2 * operations + boundaries * (8 + problem.dimension))
+    # A chunk takes as many turns as its busiest path needs.
+    return (seconds + 2e-8 * len(problem.jumps)) * (2 + jumps + 4 * jumps**0.5) if problem.jumps else seconds
 
 
 def walk_chunks(
-    walk: Walk, starts: np.ndarray, paths: range, scheme: Scheme, observe: Observer, size: int
+    walk: Walk, starts: np.ndarray, paths: range, scheme: Scheme, observe: Observer, size: int, *, has_twin: bool = True
 ) -> Iterator[tuple[slice, Any]]:
     """Each chunk's place among all `len(starts) * len(paths)` paths, and its observations, in float64.
 
-    Every start gets the same random numbers, so that differences between starts are sharp.
+    Every start gets the same random numbers, so that differences between starts are sharp. A chunk
+    has `size` paths for each device of this host.
     """
-    total, device = len(starts) * len(paths), jax.config.values["jax_default_device"]
+    chosen = jax.config.values["jax_default_device"]
+    devices = jax.local_devices(backend=chosen) if isinstance(chosen, str | None) else [chosen]
+    mesh, total, size = Mesh(np.array(devices), ("paths",)), len(starts) * len(paths), size * len(devices)
+    shardings = (NamedSharding(mesh, PartitionSpec(None, "paths")), NamedSharding(mesh, PartitionSpec("paths")))
     with jax.enable_x64(True):
-        walk = jax.device_put(walk)
+        walk = jax.device_put(walk, NamedSharding(mesh, PartitionSpec()))
 
     def run(first: int) -> tuple[slice, Any]:
         start, path = np.divmod(np.minimum(np.arange(first, first + size), total - 1), len(paths))
-        with jax.enable_x64(True), jax.default_device(device):  # both settings belong to a thread
-            seen = walk_chunk(walk, starts[start].T, (path + paths.start).astype(np.uint32), scheme, observe)
+        with jax.enable_x64(True):  # the setting belongs to a thread
+            lanes = jax.device_put((starts[start].T, (path + paths.start).astype(np.uint32)), shardings)
+            seen = walk_chunk(walk, *lanes, scheme, observe, has_twin=has_twin)
         used = min(size, total - first)
         return slice(first, first + used), jax.tree.map(lambda array: np.asarray(array)[..., :used], seen)
 
-    yield from _in_threads(run, range(0, total, size))
+    # Programs that span devices must start in one order, or their collectives could wait for each other.
+    yield from _in_threads(run, range(0, total, size), min(os.cpu_count() or 1, 32) if len(devices) == 1 else 1)
+
+
+def walk_all(walk: Walk, starts: np.ndarray, paths: range, scheme: Scheme, observe: Observer) -> Any:
+    """The fine paths at the last mark, with axes `(..., start, path)`."""
+    chunks = walk_chunks(walk, starts, paths, scheme, observe, chunk_size(walk.problem), has_twin=False)
+
+    def joined(*parts: np.ndarray) -> np.ndarray:
+        return np.concatenate(parts, axis=-1)[-1, 0].reshape(*parts[0].shape[2:-1], len(starts), len(paths))
+
+    return jax.tree.map(joined, *(seen for _, seen in chunks))
 
 
 def walk_traced(
@@ -76,9 +95,8 @@ def walk_traced(
     return jax.tree.map(joined, jax.lax.map(run, lanes))
 
 
-def _in_threads(run: Callable[[int], Any], firsts: range) -> Iterator[Any]:
+def _in_threads(run: Callable[[int], Any], firsts: range, threads: int) -> Iterator[Any]:
     """XLA leaves a chunk on one core and releases the GIL, so threads fill the other cores."""
-    threads = min(os.cpu_count() or 1, 32)
     wave = threads * _CHUNKS_IN_FLIGHT
     with ThreadPoolExecutor(threads) as pool:
         pending = []

@@ -20,6 +20,21 @@ class GradedClock(NamedTuple):
         return self.span * xp.where(share < 1, divide(xp.expm1(rate * share), xp.expm1(rate), share), 1)
 
 
+class LeadClock(NamedTuple):
+    """Equal steps up to a time at which coefficients jump, two tiny ones across it, and then another clock."""
+
+    lead: Array
+    steps: Array
+    rest: GradedClock
+
+    def __call__(self, index: Array) -> Array:
+        xp = namespace(self, index)
+        across = xp.clip(index - self.steps, 0, 2) - 1
+        early = self.lead * xp.minimum(index / self.steps, 1) * (1 + 1e-6 * across * (self.rest.span > 0))
+        later = self.rest(xp.maximum(index - self.steps - 2, 0))
+        return xp.where(later > 0, self.lead + later, early)
+
+
 class TabledClock(NamedTuple):
     """Equal steps between given times, which fall on given indices."""
 
@@ -30,4 +45,4 @@ class TabledClock(NamedTuple):
         return jnp.interp(index, self.indices, self.times)
 
 
-Clock = GradedClock | TabledClock
+Clock = GradedClock | LeadClock | TabledClock

@@ -36,6 +36,11 @@ def explain_failure(walk: Walk, starts: np.ndarray, paths: int, scheme: Scheme, 
         )
     where = ", ".join(f"{name}={value:.3g}" for name, value in zip(walk.problem.layout.names[:6], last, strict=False))
     culprit = "A reward or the discount" if np.isfinite(states[failed]).all() else "The drift or the diffusion"
+    if walk.problem.jumps and np.isfinite(states[failed]).all():
+        return SolverError(
+            f"{opening}A reward is not finite {when}, close to {where}; or a rate of jumps is negative there, or too "
+            "high to follow. Many small jumps are better declared as diffusion."
+        )
     return UndefinedCoefficientError(
         f"{opening}{culprit} is not finite {when}, close to {where}. If it takes the root or logarithm of a "
         "component that cannot go below 0, declare that with nonnegative=."

@@ -1,5 +1,6 @@
 """The compiled loop: a chunk of paths, each shadowed by a twin that takes double steps."""
 
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
@@ -9,12 +10,15 @@ import jax.numpy as jnp
 import numpy as np
 
 from sdeprob.arrays import Array
-from sdeprob.paths import threefry
+from sdeprob.paths import sobol, threefry
 from sdeprob.paths.barriers import Luck
 from sdeprob.paths.clocks import Clock
+from sdeprob.paths.guide import RESERVED, Guide, block_count, block_sums, steered
+from sdeprob.paths.jumps import advance_with_jumps, first_wait
 from sdeprob.paths.scheme import Scheme
 from sdeprob.paths.shocks import Channels, merged
 from sdeprob.paths.walker import Reading, Walker, advance, launch, read
+from sdeprob.problem import priors
 from sdeprob.problem.problem import Problem
 
 # Gives what to keep of one path at one mark, from the problem, its reading, its start and its luck.
@@ -28,6 +32,16 @@ class Walk(NamedTuple):
     clock: Clock
     marks: Array  # paths are read after this many pairs of steps; increasing
     key: Array
+    guide: Guide | None = None  # with none, paths are independent
+    sharing: "Sharing | None" = None  # with none, each path draws its own parameters
+
+
+class Sharing(NamedTuple):
+    """So many paths in a row share a draw of the parameters, and each such group has the same noise."""
+
+    key: Array
+    paths: Array
+    period: Array
 
 
 def channels(problem: Problem, scheme: Scheme) -> Channels:
@@ -37,7 +51,7 @@ def channels(problem: Problem, scheme: Scheme) -> Channels:
     return Channels(count, count * scheme.uses_areas(problem), len(problem.reflectors))
 
 
-@partial(jax.jit, static_argnames=("scheme", "observe", "fixed_marks"))
+@partial(jax.jit, static_argnames=("scheme", "observe", "fixed_marks", "has_twin"))
 def walk_chunk(
     walk: Walk,
     starts: Array,
@@ -45,46 +59,58 @@ def walk_chunk(
     scheme: Scheme,
     observe: Observer,
     fixed_marks: tuple[int, ...] = (),
+    has_twin: bool = True,
 ) -> Any:
     """Observations with axes `(mark, twin, ..., path)`, where twin 0 is the fine path.
 
     `starts` has shape `(d, n)`, and `paths` numbers the paths. `fixed_marks` repeats `walk.marks`
     where the loop must have a fixed length, as it must for reverse-mode gradients.
     """
-    problem, clock = walk.problem, walk.clock
-    layout, key = channels(problem, scheme), threefry.scrambled(walk.key)
-    luck = _luck(key, paths)
+    clock, guide = walk.clock, walk.guide
+    layout, key = channels(walk.problem, scheme), threefry.scrambled(walk.key)
+    params = parameter_draws(walk, paths)
+    paths = paths if walk.sharing is None else paths % walk.sharing.period
+    luck, sums = _luck(walk, key, paths, params, layout.increments)
 
     def normals(pair: Array) -> Array:
         numbers = np.arange(layout.total, dtype=np.uint32)[:, None]
         return threefry.normal_pairs(key, numbers, paths, jnp.asarray(pair, jnp.uint32))
 
-    def double_step(times: tuple[Array, ...], twins: tuple[Walker, Walker], drawn: Array, luck: Luck) -> Any:
+    def double_step(times: tuple[Array, ...], walkers: tuple[Walker, ...], drawn: Array, luck: Luck) -> Any:
+        problem = walk.problem.given(luck.params)
+        step: Any = partial(advance, problem, scheme)
+        if problem.jumps:
+            step = partial(advance_with_jumps, problem, scheme, layout)
         first, second = (layout.shock(part.astype(starts.dtype)) for part in (drawn.real, drawn.imag))
         early, late = times[1] - times[0], times[2] - times[1]
-        fine = advance(problem, scheme, twins[0], times[0], early, first, luck)
-        fine = advance(problem, scheme, fine, times[1], late, second, luck)
-        return fine, advance(
-            problem, scheme, twins[1], times[0], early + late, merged(first, second, early, late), luck
-        )
+        fine = step(step(walkers[0], times[0], early, first, luck), times[1], late, second, luck)
+        if len(walkers) == 1:
+            return (fine,)
+        return fine, step(walkers[1], times[0], early + late, merged(first, second, early, late), luck)
 
     def body(pair: Array, carry: Any) -> Any:
-        twins, drawn = carry
+        walkers, drawn, owed = carry
+        if guide is not None and sums is not None:
+            drawn, owed = steered(guide, sums, pair, owed, drawn)
         times = tuple(clock(2 * pair + offset) for offset in range(3))
         # Numbers are drawn a turn ahead. Drawn in place, XLA would compute them again for each use.
-        return _each(partial(double_step, times))(twins, drawn, luck), normals(pair + 1)
+        return _each(partial(double_step, times))(walkers, drawn, luck), normals(pair + 1), owed
 
     def segment(carry: Any, bounds: Any) -> Any:
-        carry = jax.lax.fori_loop(bounds[0], bounds[1], body, carry)
+        carry = (_fixed if fixed_marks else jax.lax.fori_loop)(bounds[0], bounds[1], body, carry)
 
         def look(walker: Walker, start: Array, luck: Luck) -> Any:
+            problem = walk.problem.given(luck.params)
             return observe(problem, read(problem, walker, clock(2 * bounds[1]), luck), start, luck)
 
         both = jax.tree.map(lambda *twins: jnp.stack(twins), *carry[0])
         return carry, jax.vmap(lambda walker: _each(look)(walker, starts, luck))(both)
 
-    walker = _each(partial(launch, problem))(starts)
-    carry = ((walker, walker), normals(0))
+    def begin(start: Array, luck: Luck) -> Walker:
+        walker = launch(walk.problem.given(luck.params), start)
+        return walker._replace(waiting=first_wait(luck)) if walk.problem.jumps else walker
+
+    carry = ((_each(begin)(starts, luck),) * (1 + has_twin), normals(0), None if sums is None else sums[0])
     if not fixed_marks:
         return jax.lax.scan(segment, carry, (jnp.append(0, walk.marks[:-1]), walk.marks))[1]
     seen = []
@@ -94,13 +120,44 @@ def walk_chunk(
     return jax.tree.map(lambda *marks: jnp.stack(marks), *seen)
 
 
+def parameter_draws(walk: Walk, paths: Array) -> dict[str, Array]:
+    """Each with the paths on its last axis."""
+    if not walk.problem.priors:
+        return {}
+    key, groups = (walk.key, paths) if walk.sharing is None else (walk.sharing.key, paths // walk.sharing.paths)
+    words = jnp.stack(threefry.hashed(threefry.scrambled(key), groups, np.uint32(2**32 - 4)))
+    return _each(partial(priors.drawn, walk.problem.priors))(words)
+
+
+def _fixed(first: int, last: int, body: Callable[[Array, Any], Any], carry: Any) -> Any:
+    """A loop whose gradient keeps about twice the square root of its turns, and computes the others again."""
+    stride = max(math.isqrt(last - first), 1)
+    strides, extra = divmod(last - first, stride)
+
+    def turns(carry: Any, indices: Array) -> tuple[Any, None]:
+        return jax.lax.scan(jax.checkpoint(lambda carry, pair: (body(pair, carry), None)), carry, indices)
+
+    indices = np.arange(first, last)
+    carry = jax.lax.scan(jax.checkpoint(turns), carry, indices[: strides * stride].reshape(strides, stride))[0]
+    return turns(carry, indices[strides * stride :])[0] if extra else carry
+
+
 def _each(function: Callable[..., Any]) -> Callable[..., Any]:
     """Batch over paths on the last axis, along which XLA vectorises."""
     return jax.vmap(function, in_axes=-1, out_axes=-1)
 
 
-def _luck(key: tuple[Array, Array], paths: Array) -> Luck:
-    """Drawn from the three highest counters, which no step reaches."""
+def _luck(walk: Walk, key: tuple[Array, Array], paths: Array, params: Any, motions: int) -> tuple[Luck, Array | None]:
+    """Drawn from the highest counters, which no step reaches; and the sums that the guide steers through."""
     first, second, words = (threefry.hashed(key, paths, np.uint32(2**32 - offset)) for offset in (1, 2, 3))
-    threshold, *timing = (threefry.uniform(bits).astype(float) for bits in (first[0], *second))
-    return Luck(threshold, (timing[0], timing[1]), words)
+    chances, sums = [threefry.uniform(bits) for bits in (first[0], first[1], first[1])], None
+    if walk.guide is not None:
+        count = block_count(motions) * motions
+        points = sobol.uniforms(key, paths, walk.guide.scrambles, RESERVED + count)
+        # The earliest dimensions are the most even, so the path's first direction comes before the rarer needs.
+        chances = [points[min(2, 1 + count)], points[min(3, 2 + count)], points[0]]
+        if count:
+            sums = block_sums(walk.guide, jnp.concatenate([points[1:2], points[4:]]))
+    threshold, patience, level = (chance.astype(float) for chance in chances)
+    early, late = (threefry.uniform(bits).astype(float) for bits in second)
+    return Luck(threshold, (early, late), words, patience, level, params), sums

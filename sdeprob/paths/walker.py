@@ -31,6 +31,7 @@ class Walker(NamedTuple):
     discount: Array
     reward: Array  # the rate at `x`
     last: LastStep | None
+    waiting: Any = None  # for the next jump
 
 
 class Reading(NamedTuple):
@@ -42,15 +43,21 @@ class Reading(NamedTuple):
 
 
 def launch(problem: Problem, x0: Array) -> Walker:
+    return land(problem, jnp.zeros(()), x0, jnp.zeros(()), jnp.ones(()))
+
+
+def land(problem: Problem, elapsed: Array, x0: Array, accrued: Array, discount: Array) -> Walker:
+    """A path that starts at, or jumps to, a state that may be beyond a boundary."""
     zero, one = jnp.zeros(()), jnp.ones(())
-    start = Point(problem.t0, x0, zero, one)
+    start = Point(problem.t0 + elapsed, x0, accrued, discount)
     x, paid = barriers.pushed_inside(problem, start)
     last = None
     if problem.absorbers:
         ended = jnp.stack([barriers.is_beyond(problem, absorber, start) for absorber in problem.absorbers]).any()
         x, paid = jnp.where(ended, x0, x), jnp.where(ended, 0, paid)
-        last = LastStep(jnp.where(ended, zero, one), x, zero, zero)
-    return Walker(x, paid, one, problem.reward(problem.confined(start._replace(x=x, accrued=paid))), last)
+        last = LastStep(jnp.where(ended, zero, one), x, elapsed, zero)
+    accrued += discount * paid
+    return Walker(x, accrued, discount, problem.reward(problem.confined(start._replace(x=x, accrued=accrued))), last)
 
 
 def advance(
@@ -82,8 +89,8 @@ def advance(
     was_alive = walker.last.survival != 0
     survival = walker.last.survival * (1 - barriers.crossing_chance(problem, start, end, length))
     ended = ~was_alive | (survival < luck.threshold)
-    last = _choose(was_alive, LastStep(survival, x, elapsed, length), walker.last)
-    kept = _choose(ended, walker._replace(last=None), moved)
+    last = choose(was_alive, LastStep(survival, x, elapsed, length), walker.last)
+    kept = choose(ended, walker._replace(last=None), moved)
     return kept._replace(last=last._replace(survival=jnp.where(ended, 0, survival)))
 
 
@@ -102,7 +109,7 @@ def read(problem: Problem, walker: Walker, elapsed: Array, luck: Luck) -> Readin
     words = jnp.stack(luck.words)
     payments = jnp.stack([absorber.payment.draw(problem.floored(at), words) for absorber in problem.absorbers])
     paid = at._replace(accrued=at.accrued + at.discount * payments[which])
-    return _choose(last.survival == 0, Reading(paid, walker.reward, which.astype(jnp.int32)), now)
+    return choose(last.survival == 0, Reading(paid, walker.reward, which.astype(jnp.int32)), now)
 
 
 def terminal_payment(problem: Problem, reading: Reading, luck: Luck) -> Array:
@@ -126,5 +133,5 @@ def _weights(decay: Array) -> tuple[Array, Array]:
     return whole - late, late
 
 
-def _choose(condition: Array, chosen: Any, otherwise: Any) -> Any:
+def choose(condition: Array, chosen: Any, otherwise: Any) -> Any:
     return jax.tree.map(lambda one, other: jnp.where(condition, one, other), chosen, otherwise)

@@ -93,6 +93,8 @@ def _why_unknown(name: str, scope: Scope) -> str:
         return f"which it cannot depend on. {suggestion(name, known)}"
     if name == "action":
         return "but only coefficients of a model with actions= or policy= see an action."
+    if name == "size":
+        return "which only the reward of a jump sees."
     if name in ("accrued", "discount"):
         return "which only a policy sees."
     return f"which is not a known name. {suggestion(name, known)} To add one, declare it in params."

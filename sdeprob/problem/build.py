@@ -2,22 +2,32 @@
 
 import itertools
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any, NamedTuple
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from sdeprob.arrays import Array, as_float, is_traced
+from sdeprob.arrays import Array, as_float, is_traced, namespace, root
 from sdeprob.errors import ModelError
+from sdeprob.problem import finishing, priors
 from sdeprob.problem.binding import evaluate
 from sdeprob.problem.boundaries import Absorb, Reflect
 from sdeprob.problem.correlation import mixing_matrix
 from sdeprob.problem.declaration import Declaration
-from sdeprob.problem.problem import Absorber, Level, Noise, Payment, Problem, Reflector
-from sdeprob.problem.scope import coefficient_scope, parameter_scope, policy_action, state_scope, time_scope
+from sdeprob.problem.jumps import Jumps
+from sdeprob.problem.policy import Choices, Steering, choices
+from sdeprob.problem.problem import Absorber, Jump, Level, Noise, Payment, Problem, Reflector
+from sdeprob.problem.scope import given, parameter_scope, state_scope, time_scope
 from sdeprob.problem.tracing import Point, Traced, trace
-from sdeprob.problem.values import Function, is_distribution
+from sdeprob.problem.values import Function
+
+_WORDS = jax.ShapeDtypeStruct((2,), np.uint32)
+
+# Makes one coefficient from its values under several actions.
+Blend = Callable[[str, Choices, list[Array]], Array]
 
 
 class NoiseMatrix(NamedTuple):
@@ -26,12 +36,15 @@ class NoiseMatrix(NamedTuple):
     matrix: Array
 
 
-def build_problem(model: Declaration, *, check: bool = False) -> Problem:
+def build_problem(model: Declaration, steering: Steering | None = None, *, check: bool = False) -> Problem:
     """The problem, in JAX's current precision. `check` also refuses functions that are not pure."""
-    builder = _Builder(model, check)
-    layout = model._layout
+    uncertain, layout = priors.uncertain(model.params), model._layout
+    if uncertain:
+        opened = {name: priors.opened(name, prior) for name, prior in uncertain.items()}
+        model = eqx.tree_at(lambda model: model.params, model, {**model.params, **opened})
+    builder = _Builder(model, steering, check)
     if check and model.policy is not None:
-        builder.pure("policy", policy_action, model)
+        builder.pure("policy", _all_of_the_policy, model)
     listed = [(f"boundaries[{index}]", boundary) for index, boundary in enumerate(model.boundaries)]
     if isinstance(model.nonnegative, bool):
         nonnegative = set(range(layout.size if model.nonnegative else 0))
@@ -49,6 +62,9 @@ def build_problem(model: Declaration, *, check: bool = False) -> Problem:
         terminal=None if terminal is None else builder.payment("terminal_reward", terminal),
         absorbers=tuple(builder.absorber(*entry) for entry in listed if isinstance(entry[1], Absorb)),
         reflectors=tuple(builder.reflector(*entry) for entry in listed if isinstance(entry[1], Reflect)),
+        jumps=tuple(builder.jump(f"jumps[{n}]", jump) for n, jump in enumerate(model.jumps) if not _is_zero(jump.rate)),
+        priors=uncertain,
+        hold=None if steering is None else steering.hold,
         layout=layout,
         nonnegative=tuple(sorted(nonnegative)),
         is_stratonovich=model.calculus == "stratonovich",
@@ -83,70 +99,73 @@ def _check_levels(model: Declaration) -> None:
             )
 
 
-def _one_number(argument: str, value: Any) -> Array:
-    if is_distribution(value):
-        raise ModelError(f"{argument} cannot give a distribution: only what an ending pays may be random.")
-    if isinstance(value, Mapping) or as_float(value).size != 1:
-        found = "a dict" if isinstance(value, Mapping) else f"shape {as_float(value).shape}"
-        raise ModelError(f"{argument} must be one number, and gives {found}: sum it, or pick a component.")
-    return as_float(value).reshape(())
-
-
-def _signed_number(argument: str, value: Any) -> Array:
-    if getattr(value, "dtype", type(value)) == np.dtype(bool):
-        raise ModelError(
-            f"{argument} gives True or False, which does not say how near the boundary is. Give a number "
-            "that turns positive: for x > 1 write x - 1, and for `a or b` write jnp.maximum(a, b)."
-        )
-    return _one_number(argument, value)
-
-
-def _draw(argument: str, value: Any, words: Array) -> Array:
-    if is_distribution(value):
-        value = value.sample(jax.random.wrap_key_data(words, impl="threefry2x32"))
-    return _one_number(argument, value)
-
-
-def _weighed_draw(argument: str, value: Any, words: Array) -> Array:
-    draw = value.sample(jax.random.wrap_key_data(words, impl="threefry2x32"))
-    try:
-        log_density = value.log_prob(draw)
-    except NotImplementedError:
-        log_density = np.nan
-    return jnp.stack([_one_number(argument, draw), _one_number(argument, log_density)])
-
-
 def _is_zero(value: Any) -> bool:
     return isinstance(value, np.ndarray) and value.ndim == 0 and value == 0
 
 
+def _all_of_the_policy(model: Declaration, point: Point) -> Array:
+    taken = choices(model, point)
+    return jnp.hstack([jnp.ravel(part) for part in (*taken.actions, *taken.shares)])
+
+
+def _averaged(argument: str, taken: Choices, results: list[Array]) -> Array:
+    return sum(jnp.where(share > 0, share * result, 0) for share, result in zip(taken.shares, results, strict=True))
+
+
+def _at_an_instant(argument: str, taken: Choices, results: list[Array]) -> Array:
+    if taken.is_random:
+        raise ModelError(f"{argument} names action, but a random policy has none at any one instant: leave it out.")
+    return _averaged(argument, taken, results)
+
+
 class _Builder(NamedTuple):
     model: Declaration
+    steering: Steering | None
     check: bool
 
     def traced(
         self,
         argument: str,
         value: Any,
-        finish: Callable[..., Array] = _one_number,
-        scope: Callable[[Declaration, Point], Any] = coefficient_scope,
+        finish: Callable[..., Array] = finishing.one_number,
         *extra: Any,
+        scope: Callable[[Declaration, Point], Any] | None = None,
+        blend: Blend = _averaged,
     ) -> Traced:
-        """Trace a coefficient. `finish` checks what it gives, and makes that an array."""
+        """Trace a coefficient. `finish` checks what it gives, and makes that an array.
 
-        def function(inputs: tuple[Declaration, Any], point: Point, *extra: Array) -> Array:
-            model, value = inputs
-            result = evaluate(argument, value, scope(model, point))
-            try:
-                return jnp.asarray(finish(argument, result, *extra))
-            except ModelError:
-                raise
-            except (TypeError, ValueError) as error:
-                raise ModelError(f"{argument} must give real numbers in a regular shape: {error}") from error
+        With no `scope` it sees the state, the action, and any size among `extra`.
+        """
 
+        def function(inputs: tuple[Declaration, Any, Steering | None], point: Point, *extra: Array) -> Array:
+            (model, value, steering), taken = inputs, list[Choices]()
+            names = dict((scope or state_scope)(model, point))
+            for size in extra[1:]:
+                names |= given({"size": model._layout.unflatten(size) if size.ndim else size})
+
+            def action(which: int) -> Array:
+                taken[:] = taken or [choices(model, point, steering)]
+                return taken[0].actions[which]
+
+            def under(which: int) -> Array:
+                sees_action = scope is None and not (model.actions is None and model.policy is None)
+                result = evaluate(argument, value, names | {"action": partial(action, which)} if sees_action else names)
+                try:
+                    return jnp.asarray(finish(argument, result, *extra))
+                except ModelError:
+                    raise
+                except (TypeError, ValueError) as error:
+                    raise ModelError(f"{argument} must give real numbers in a regular shape: {error}") from error
+
+            first = under(0)
+            if not taken or len(taken[0].actions) == 1:
+                return first
+            return blend(argument, taken[0], [first, *map(under, range(1, len(taken[0].actions)))])
+
+        inputs = (self.model, value, self.steering)
         if self.check and isinstance(value, Function):
-            return self.pure(argument, function, (self.model, value), *extra)
-        return trace(function, (self.model, value), self.model._layout.size, *extra)
+            return self.pure(argument, function, inputs, *extra)
+        return trace(function, inputs, self.model._layout.size, *extra)
 
     def pure(self, argument: str, function: Callable[..., Array], inputs: Any, *extra: Any) -> Traced:
         first, second = (trace(function, inputs, self.model._layout.size, *extra) for _ in range(2))
@@ -182,37 +201,69 @@ class _Builder(NamedTuple):
             noisy[:] = sorted(index for key in keys for index in layout.components(argument, key))
             return flat
 
-        traced = self.traced("diffusion", model.diffusion, amplitude)
-        correlation = evaluate("correlation", model.correlation, parameter_scope(model))
-        mixing = mixing_matrix(correlation, layout if len(traced.shape) == 1 else None, noisy, traced.shape[-1])
-        return Noise(traced, mixing) if noisy else None
+        def blend(argument: str, taken: Choices, amplitudes: list[Array]) -> Array:
+            """Covariances are averaged, so each action gets Brownian motions of its own."""
+            if model.calculus == "stratonovich" and taken.is_random:
+                raise ModelError("diffusion names action under a random policy, which needs calculus='ito'.")
+            if not taken.is_random:
+                return _averaged(argument, taken, amplitudes)
+            if amplitudes[0].ndim == 1 and model.correlation is None:
+                return root(_averaged(argument, taken, [amplitude**2 for amplitude in amplitudes]))
+            copies[:] = [len(amplitudes), amplitudes[0].shape]
+            matrices = [jnp.diag(amplitude) if amplitude.ndim == 1 else amplitude for amplitude in amplitudes]
+            return jnp.hstack([root(share) * matrix for share, matrix in zip(taken.shares, matrices, strict=True)])
 
-    def payment(self, argument: str, value: Any) -> Payment:
-        words = jax.ShapeDtypeStruct((2,), np.uint32)
-        draw = self.traced(argument, value, _draw, coefficient_scope, words)
-        if not draw.reads("extra"):
+        copies: list[Any] = []
+        traced = self.traced("diffusion", model.diffusion, amplitude, blend=blend)
+        count, shape = copies or (1, traced.shape)
+
+        def mixing(model: Declaration, *_: Point) -> Array | None:
+            correlation = evaluate("correlation", model.correlation, parameter_scope(model))
+            matrix = mixing_matrix(correlation, layout if len(shape) == 1 else None, noisy, shape[-1])
+            return matrix if matrix is None or count == 1 else namespace(matrix).kron(np.eye(count), matrix)
+
+        typical = mixing(model)
+        if isinstance(model.correlation, Function) and any(map(priors.is_open, model.params.values())):
+            typical = trace(lambda *arguments: jnp.asarray(mixing(*arguments)), model, layout.size)
+        return Noise(traced, typical) if noisy else None
+
+    def payment(self, argument: str, value: Any, *size: Any) -> Payment:
+        draw = self.traced(argument, value, finishing.draw, _WORDS, *size, blend=_at_an_instant)
+        if not draw.reads("words"):
             return Payment(draw)
-        return Payment(draw, self.traced(argument, value, _weighed_draw, coefficient_scope, words))
+        return Payment(draw, self.traced(argument, value, finishing.weighed_draw, _WORDS, *size, blend=_at_an_instant))
 
     def level(self, argument: str, boundary: Absorb | Reflect) -> Level:
         side, sign = ("below", -1) if boundary.above is None else ("above", 1)
-        position = self.traced(f"{argument}.{side}", getattr(boundary, side), _one_number, time_scope)
+        position = self.traced(f"{argument}.{side}", getattr(boundary, side), scope=time_scope)
         return Level(position, self.model._layout.component(f"{argument}: on=", boundary.on), sign)
 
     def absorber(self, argument: str, boundary: Any) -> Absorber:
         excess = (
             self.level(argument, boundary)
             if boundary.where is None
-            else self.traced(f"{argument}.where", boundary.where, _signed_number, state_scope)
+            else self.traced(f"{argument}.where", boundary.where, finishing.signed_number, scope=state_scope)
         )
         return Absorber(excess, self.payment(f"{argument}.reward", boundary.reward), boundary.name or argument)
 
     def reflector(self, argument: str, boundary: Any) -> Reflector:
         return Reflector(self.level(argument, boundary), self.traced(f"{argument}.reward", boundary.reward))
 
+    def jump(self, argument: str, jump: Jumps) -> Jump:
+        layout, name, component = self.model._layout, f"{argument}.size", None
+        if jump.on is None and (layout.keys or layout.shapes[0]):
+            draw = self.traced(name, jump.size, partial(finishing.state_draw, layout), _WORDS, blend=_at_an_instant)
+            is_weighed = draw.reads("words") and layout.size == 1
+            size = Payment(draw, self.traced(name, jump.size, finishing.weighed_draw, _WORDS) if is_weighed else None)
+        else:
+            size, component = self.payment(name, jump.size), layout.component(f"{argument}: on=", jump.on)
+        like = jax.ShapeDtypeStruct(size.draw.shape, jnp.result_type(float))
+        reward = self.payment(f"{argument}.reward", jump.reward, like)
+        return Jump(self.traced(f"{argument}.rate", jump.rate), size, reward, component)
+
 
 def _same(first: Traced, second: Traced) -> bool:
     return first.program == second.program and all(
         one is other or is_traced(one, other) or np.array_equal(one, other, equal_nan=True)
-        for one, other in zip(first.constants, second.constants, strict=True)
+        for one, other in zip(jax.tree.leaves(first), jax.tree.leaves(second), strict=True)
     )

@@ -12,6 +12,8 @@ from sdeprob.problem import values
 from sdeprob.problem.actions import action_set
 from sdeprob.problem.boundaries import Absorb, Reflect
 from sdeprob.problem.correlation import declared_correlation
+from sdeprob.problem.jumps import Jumps
+from sdeprob.problem.priors import Draws
 from sdeprob.problem.state import Layout
 
 
@@ -28,6 +30,7 @@ class Declaration(eqx.Module):
     horizon: Array | None
     terminal_reward: Any
     boundaries: tuple[Absorb | Reflect, ...]
+    jumps: tuple[Jumps, ...]
     params: dict[str, Any]
     actions: Any
     policy: Any
@@ -51,6 +54,7 @@ class Declaration(eqx.Module):
         terminal_reward: Any = None,
         boundaries: Sequence[Absorb | Reflect] = (),
         nonnegative: bool | str | int | Sequence[str | int] = False,
+        jumps: Sequence[Jumps] = (),
         params: Mapping[str, Any] | None = None,
         actions: Any = None,
         policy: Any = None,
@@ -66,6 +70,7 @@ class Declaration(eqx.Module):
         self.horizon = _horizon(horizon, self.t0)
         self.terminal_reward = values.coefficient("terminal_reward", terminal_reward, may_be_random=True)
         self.boundaries = _boundaries(boundaries)
+        self.jumps = _jumps(jumps)
         self.actions = action_set(actions)
         self.policy = values.coefficient("policy", policy)
         self.params = _params(params)
@@ -82,7 +87,7 @@ class Declaration(eqx.Module):
                 "terminal_reward is paid at the horizon, and there is none: give horizon=, "
                 "or pay at a boundary with Absorb(reward=)."
             )
-        _check_names(self._layout.keys, self.params, has_policy=policy is not None)
+        _check_names(self._layout.keys, self.params, has_policy=policy is not None, has_jumps=bool(self.jumps))
 
 
 def _discount_rate(rate: Any, factor: Any) -> Any:
@@ -117,18 +122,29 @@ def _boundaries(boundaries: Any) -> tuple[Absorb | Reflect, ...]:
     return listed
 
 
+def _jumps(jumps: Any) -> tuple[Jumps, ...]:
+    listed = tuple(jumps) if isinstance(jumps, list | tuple) else (jumps,)
+    if not all(isinstance(jump, Jumps) for jump in listed):
+        raise ModelError(f"jumps must be a list of sp.Jumps; got {jumps!r}.")
+    return listed
+
+
 def _params(params: Any) -> dict[str, Any]:
     if params is None:
         return {}
     if not isinstance(params, Mapping) or not all(isinstance(name, str) for name in params):
         raise ModelError(f"params must be a dict from names to values; got {params!r}.")
-    return {name: values.parameter(name, value) for name, value in params.items()}
+    return {
+        name: value if isinstance(value, Draws) else values.parameter(name, value) for name, value in params.items()
+    }
 
 
-def _check_names(keys: Sequence[str], params: Mapping[str, Any], *, has_policy: bool) -> None:
+def _check_names(keys: Sequence[str], params: Mapping[str, Any], *, has_policy: bool, has_jumps: bool) -> None:
     taken = {"t": "the time", "action": "the action"}
     if has_policy:
         taken |= {"accrued": "the return so far", "discount": "the discount so far"}
+    if has_jumps:
+        taken |= {"size": "the size of a jump"}
     for argument, names in (("x0", keys), ("params", params)):
         for name in names:
             if name in taken:

@@ -1,6 +1,7 @@
 """The uniform problem that solvers see: a flat state, Itô form, policy and parameters applied."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 import equinox as eqx
 import jax
@@ -8,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from sdeprob.arrays import Array
+from sdeprob.problem.priors import is_open
 from sdeprob.problem.state import Layout
 from sdeprob.problem.tracing import Point, Traced
 
@@ -22,11 +24,15 @@ class Noise(eqx.Module):
     """
 
     amplitude: Traced
-    mixing: Array | None
+    correlated: Array | Traced | None  # the mixing; traced if it depends on uncertain parameters
+
+    @property
+    def mixing(self) -> Array | None:
+        return self.correlated(Point(0.0, None)) if isinstance(self.correlated, Traced) else self.correlated
 
     @property
     def count(self) -> int:
-        return self.amplitude.shape[-1] if self.mixing is None else self.mixing.shape[1]
+        return self.amplitude.shape[-1] if self.correlated is None else self.correlated.shape[1]
 
     @property
     def is_diagonal(self) -> bool:
@@ -91,14 +97,14 @@ class Level(eqx.Module):
 
 
 class Payment(eqx.Module):
-    """What an ending pays."""
+    """What an ending or a jump pays, or the size of a jump."""
 
     draw: Traced  # of a point and two words of a key
     weighed: Traced | None = None  # if random: that draw, and its log density
 
     @property
     def is_random(self) -> bool:
-        return self.draw.reads("extra")
+        return self.draw.reads("words")
 
 
 class Absorber(eqx.Module):
@@ -118,6 +124,21 @@ class Reflector(eqx.Module):
     reward: Traced
 
 
+class Jump(eqx.Module):
+    rate: Traced
+    size: Payment  # of one component, or with none of the whole state
+    reward: Payment  # which also takes the size
+    component: int | None = eqx.field(static=True)
+
+    def displacement(self, size: Array, dimension: int) -> Array:
+        return size if self.component is None else size * np.eye(1, dimension, self.component)[0]
+
+    def outcome(self, point: Point, words: Array) -> tuple[Array, Array]:
+        """One draw of the displacement and of the reward, from two words for each."""
+        size = self.size.draw(point, words[:2])
+        return self.displacement(size, point.x.size), self.reward.draw(point, words[2:], size)
+
+
 class Problem(eqx.Module):
     """`dX = drift dt + σ dW`, with its rewards and endings. `None` stands for "there is none"."""
 
@@ -130,6 +151,9 @@ class Problem(eqx.Module):
     terminal: Payment | None
     absorbers: tuple[Absorber, ...]
     reflectors: tuple[Reflector, ...]
+    jumps: tuple[Jump, ...]
+    priors: dict[str, Any]  # of the parameters that coefficients hold open
+    hold: Array | None  # the time after which a held action gives way to the policy
     layout: Layout = eqx.field(static=True)
     nonnegative: tuple[int, ...] = eqx.field(static=True)
     is_stratonovich: bool = eqx.field(static=True)
@@ -150,7 +174,7 @@ class Problem(eqx.Module):
 
     @property
     def is_random(self) -> bool:
-        return self.noise is not None or any(payment.is_random for payment in self.payments)
+        return bool(self.noise is not None or self.jumps or self.priors or any(one.is_random for one in self.payments))
 
     @property
     def is_unhurried(self) -> bool:
@@ -160,6 +184,15 @@ class Problem(eqx.Module):
     @property
     def has_constant_discount(self) -> bool:
         return self.discount_rate is None or self.discount_rate.is_constant
+
+    def given(self, values: Mapping[str, Array]) -> "Problem":
+        """With these open numbers supplied."""
+        if not values:
+            return self
+        return jax.tree.map(lambda node: values.get(node.name, node) if is_open(node) else node, self, is_leaf=is_open)
+
+    def restarted(self, t: float) -> "Problem":
+        return eqx.tree_at(lambda problem: problem.t0, self, np.asarray(t, float))
 
     def coefficients(self) -> Iterator[Traced]:
         nodes = jax.tree.leaves(self, is_leaf=lambda node: isinstance(node, Traced))
@@ -179,6 +212,9 @@ class Problem(eqx.Module):
     def rate(self, point: Point) -> Array:
         """The discount rate."""
         return jnp.zeros(()) if self.discount_rate is None else self.discount_rate(point)
+
+    def jump_rates(self, point: Point) -> Array:
+        return jnp.array([jump.rate(point) for jump in self.jumps])
 
     def floored(self, point: Point) -> Point:
         """The point with its nonnegative components raised to 0."""

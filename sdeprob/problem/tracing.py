@@ -17,6 +17,7 @@ import numpy as np
 from jax.extend.core import Literal, jaxprs_in_params
 
 from sdeprob.arrays import Array
+from sdeprob.problem.priors import Open, is_open
 
 _JUMPS = {"gt", "ge", "lt", "le", "eq", "ne", "sign", "floor", "ceil", "round", "rem", "argmax", "argmin"}
 _KINKS = {"max", "min", "abs", "clamp", "reduce_max", "reduce_min"}
@@ -43,15 +44,15 @@ class Program:
 
     fingerprint: str
     jaxpr: Any = field(compare=False, repr=False)
-    reads: frozenset[str] = field(compare=False)  # fields of `Point`, and "extra"
+    reads: frozenset[str] = field(compare=False)  # fields of `Point`, "words" and "size"
     operations: frozenset[str] = field(compare=False)  # primitives applied to anything but constants
     cost: int = field(compare=False)  # rough count of arithmetic operations
 
 
 class Traced(eqx.Module):
-    """A function of a `Point`, and perhaps of one extra array, that gives one array."""
+    """A function of a `Point` that gives one array. It may also take two words of a key, and a jump's size."""
 
-    constants: list[Array]  # `None` where unused
+    constants: list[Array]  # `None` where unused, and `Open` where supplied later
     program: Program = eqx.field(static=True)
 
     def __call__(self, point: Point, *extra: Array) -> Array:
@@ -96,7 +97,7 @@ def trace(function: Callable[..., Array], inputs: Any, dimension: int, *extra: A
     closed = jax.make_jaxpr(lambda leaves, *rest: function(jax.tree.unflatten(structure, leaves), *rest))(
         leaves, point, *extra
     )
-    constants, jaxpr = [*closed.consts, *leaves], closed.jaxpr
+    constants, jaxpr = [*closed.consts, *jax.tree.leaves(inputs, is_leaf=is_open)], closed.jaxpr
     if closed.consts:  # arrays and tracers that the function closed over become inputs too
 
         def opened(consts: list[Array], *rest: Any) -> Any:
@@ -105,7 +106,7 @@ def trace(function: Callable[..., Array], inputs: Any, dimension: int, *extra: A
         jaxpr = jax.make_jaxpr(opened)(list(closed.consts), leaves, point, *extra).jaxpr
     variables = jaxpr.invars[len(constants) :]
     live = _needed(jaxpr)
-    names = (*Point._fields, *("extra" for _ in extra))
+    names = (*Point._fields, *("words", "size")[: len(extra)])
     program = Program(
         _fingerprint(jaxpr),
         jaxpr,
@@ -121,6 +122,7 @@ def trace(function: Callable[..., Array], inputs: Any, dimension: int, *extra: A
 def _cast(value: Any, slot: Any) -> Array:
     if value is None:
         return jnp.zeros(slot.shape, slot.dtype)
+    value = value.typical if isinstance(value, Open) else value
     is_ready = isinstance(value, jax.Array) and value.dtype == slot.dtype
     return value if is_ready else jnp.asarray(value, slot.dtype)
 

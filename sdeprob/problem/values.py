@@ -83,7 +83,7 @@ def parameter(name: str, value: Any) -> Any:
     """A value in `params`. Integer arrays keep their type, so that they can index."""
     if eqx.is_array(value) and value.ndim > 0 and value.dtype.kind in "biu":
         return value
-    return coefficient(f"params[{name!r}]", value)
+    return coefficient(f"params[{name!r}]", value, may_be_random=True)
 
 
 def suggestion(name: Any, known: Iterable[str]) -> str:

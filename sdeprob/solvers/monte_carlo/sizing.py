@@ -1,18 +1,14 @@
 """Choosing Monte Carlo's sizes: a first guess, then what each run's errors ask for."""
 
 import math
-from typing import NamedTuple
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 
-from sdeprob.arrays import Array
 from sdeprob.errors import ModelError, SolverError
 from sdeprob.paths.chunks import chunk_size, step_seconds
+from sdeprob.paths.pace import pace_of
 from sdeprob.paths.scheme import Scheme
 from sdeprob.problem.problem import Problem
-from sdeprob.problem.tracing import Point
 from sdeprob.solvers.base import Attempt, Task
 from sdeprob.solvers.monte_carlo.sampling import Findings, Sizes
 
@@ -25,16 +21,10 @@ _STEP_SHARE, _CUT_SHARE = 0.3, 0.1  # of the tolerance
 _DRAW_SECONDS, _LOOP_SECONDS = 3e-7, 5e-6
 
 
-class Pace(NamedTuple):
-    """Rates at the starts."""
-
-    discount: float
-    drift: float
-
-
 def seconds(sizes: Sizes, task: Task, scheme: Scheme) -> float:
-    draws, size = sizes.paths * len(task.starts), chunk_size(task.problem)
-    per_step = max(size * step_seconds(task.problem, scheme), _LOOP_SECONDS)
+    problem, draws, size = task.problem, sizes.paths * len(task.starts), chunk_size(task.problem)
+    jumps = pace_of(problem, task.starts).jumps * _span(problem, sizes.until) / sizes.steps if problem.jumps else 0.0
+    per_step = max(size * step_seconds(problem, scheme, jumps), _LOOP_SECONDS)
     return math.ceil(draws / size) * per_step * sizes.steps + draws * _DRAW_SECONDS
 
 
@@ -42,7 +32,7 @@ def first(given: Sizes, task: Task, scheme: Scheme, budget: float) -> Sizes:
     problem = task.problem
     if task.is_traced:
         return _fixed(given, problem)
-    pace = _pace(task)
+    pace = pace_of(problem, task.starts)
     if problem.horizon is None and not problem.absorbers and problem.has_constant_discount and pace.discount <= 0:
         raise ModelError(f"With no horizon, discount_rate must be positive; got {pace.discount:g}.")
     until = None
@@ -59,7 +49,7 @@ def first(given: Sizes, task: Task, scheme: Scheme, budget: float) -> Sizes:
         until,
         given.growth or _growth(span, pace.discount, math.inf),
     )
-    stable = span * pace.drift / 0.9  # the twin's double steps must be stable too
+    stable = span * max(pace.drift / 0.9, pace.jumps / 16)  # the twin's double steps must be stable too
     if given.steps is None and stable * _last_step(sizes.growth) > sizes.steps:
         if stable > 4 * plain_steps:
             sizes = sizes._replace(growth=given.growth or 1.0)
@@ -67,6 +57,11 @@ def first(given: Sizes, task: Task, scheme: Scheme, budget: float) -> Sizes:
         if given.paths is None:
             sizes = _affordable(sizes._replace(steps=wanted), "paths", task, scheme, budget / 8, min(sizes.paths, 256))
         sizes = _affordable(sizes._replace(steps=wanted), "steps", task, scheme, budget / 8, plain_steps)
+    if given.steps is None and problem.jumps and seconds(sizes, task, scheme) > 2 * budget:
+        raise SolverError(
+            f"A path has about {span * pace.jumps:.2g} jumps, too many to follow within the budget. "
+            "Raise budget, or declare many small jumps as diffusion."
+        )
     return sizes
 
 
@@ -125,7 +120,7 @@ def advice(sizes: Sizes, given: Sizes, attempt: Attempt) -> str:
 def _less_biased(sizes: Sizes, given: Sizes, task: Task, attempt: Attempt, goal: float) -> Sizes:
     problem, findings = task.problem, attempt.findings
     step, cut = attempt.errors["time step"].max(), np.max(attempt.errors.get("horizon cut", 0.0))
-    discount, until = _pace(task).discount, sizes.until
+    discount, until = pace_of(problem, task.starts).discount, sizes.until
     if until is not None and given.until is None:
         is_quiet = attempt.errors["unseen outcomes"].any() and findings.weight > 1e-12
         # Unstable steps look like a return that does not settle, so they are mended first.
@@ -203,27 +198,3 @@ def _even(steps: float) -> int:
 
 def _tidy(value: float) -> float:
     return float(f"{value:.3g}")
-
-
-def _pace(task: Task) -> Pace:
-    picked = task.starts[np.linspace(0, len(task.starts) - 1, 4).astype(int)]
-    discount, drift = (np.nan_to_num(rate, nan=0.0, posinf=0.0) for rate in _rates(task.problem, picked))
-    return Pace(float(discount.min()), float(drift.max()))
-
-
-@jax.jit
-def _rates(problem: Problem, starts: Array) -> tuple[Array, Array]:
-    """The discount rate, and the largest eigenvalue of the drift's Jacobian by power iteration."""
-
-    def at(x: Array) -> tuple[Array, Array]:
-        point = problem.confined(Point(problem.t0, x))
-
-        def stretch(direction: Array, _: None) -> tuple[Array, Array]:
-            image = jax.jvp(lambda x: problem.declared_drift(point._replace(x=x)), (point.x,), (direction,))[1]
-            size = abs(image).max()
-            return image / size, jnp.log(size)
-
-        logs = jax.lax.scan(stretch, np.cos(np.arange(problem.dimension)), length=12)[1]
-        return problem.rate(point), jnp.exp(logs[4:].mean())
-
-    return jax.vmap(at)(starts)

@@ -1,0 +1,64 @@
+"""Steering the Brownian motions through coarse increments that Sobol points choose.
+
+The steps are cut into a few blocks. Sobol points fix each block's sum along the principal directions
+of the path, and a bridge fills in the steps. The law stays exact, and memory does not grow with the steps.
+"""
+
+import math
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from sdeprob.arrays import Array
+from sdeprob.paths import sobol
+from sdeprob.paths.clocks import GradedClock
+
+RESERVED = 3  # the first dimensions of a point are for the path's luck
+_MOST_BLOCKS = 16
+
+
+class Guide(NamedTuple):
+    bounds: Array  # of the blocks, in pairs of steps; unused blocks are empty, and come last
+    rotation: Array  # [block, direction]
+    scrambles: Array
+
+
+def block_count(motions: int) -> int:
+    return min((sobol.DIMENSIONS - RESERVED) // motions, _MOST_BLOCKS) if motions else 0
+
+
+def make_guide(motions: int, steps: int, growth: float, decay: float, scrambles: int) -> Guide:
+    """For a return in which noise at the end counts `exp(-decay)` times as much as at the start."""
+    pairs, room = -(-steps // 2), block_count(motions)
+    used = min(room, pairs)
+    bounds = np.minimum(np.arange(room + 1) * pairs // max(used, 1), pairs)
+    times = GradedClock(1.0, steps, growth)(2.0 * bounds[: used + 1])
+    middles = (times[1:] + times[:-1]) / 2
+    weights = np.sqrt(np.diff(times)) * np.exp(-decay * middles)
+    covariance = weights * weights[:, None] * np.exp(-max(decay, 1) * abs(middles - middles[:, None]))
+    directions = np.linalg.eigh(covariance)[1][:, ::-1]
+    rotation = np.eye(room)
+    rotation[:used, :used] = directions * np.where(directions[:1] < 0, -1, 1)
+    return Guide(bounds, rotation, np.uint32(scrambles))
+
+
+def block_sums(guide: Guide, uniforms: Array) -> Array:
+    """`[block, motion, path]`: standard normals."""
+    normals = math.sqrt(2) * lax.erf_inv(jnp.maximum(2 * uniforms - 1, 2.0**-24 - 1))
+    rotation = jnp.asarray(guide.rotation, normals.dtype)
+    rotated = jnp.matmul(rotation, normals.reshape(len(rotation), -1), precision="highest")
+    return rotated.reshape(len(rotation), -1, uniforms.shape[-1])
+
+
+def steered(guide: Guide, sums: Array, pair: Array, owed: Array, drawn: Array) -> tuple[Array, Array]:
+    """The pair's normals, whose first rows are now part of their block's sum; and what that sum still lacks."""
+    bounds, motions = jnp.asarray(guide.bounds), sums.shape[1]
+    block = (bounds[1:-1] <= pair).sum()
+    left = (bounds[block + 1] - pair).astype(sums.dtype)
+    owed = jnp.where(pair == bounds[block], sums[block] * jnp.sqrt(2 * left), owed)
+    free = drawn[:motions].real + drawn[:motions].imag
+    total = owed / left + jnp.sqrt(1 - 1 / left) * free
+    change = (total - free) / 2
+    return drawn + jnp.pad(lax.complex(change, change), ((0, len(drawn) - motions), (0, 0))), owed - total

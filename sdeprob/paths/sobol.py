@@ -1,0 +1,42 @@
+"""Scrambled Sobol points, computed from a path's number like all other noise."""
+
+import functools
+
+import jax.numpy as jnp
+import numpy as np
+
+from sdeprob.arrays import Array
+from sdeprob.paths import threefry
+
+DIMENSIONS = 27
+BITS = 16  # a scramble has this many points, to the power of two; later paths begin a new one
+
+
+@functools.cache
+def directions() -> np.ndarray:
+    """`[bit, dimension]`, each with its bits reversed. SciPy's points come in Gray code order."""
+    from scipy.stats import qmc
+
+    points = (qmc.Sobol(DIMENSIONS, scramble=False, bits=32).random_base2(BITS) * 2**32).astype(np.uint32)
+    steps = 2 ** np.arange(BITS)
+    return _reversed(points[steps] ^ points[steps - 1])
+
+
+def uniforms(key: tuple[Array, Array], paths: Array, scrambles: Array, count: int) -> Array:
+    """`[dimension, path]`. Paths are dealt in turn to independent scrambles of Owen's kind (Burley, 2020)."""
+    index, table = paths // scrambles, directions()[:, :count, None]
+    bits = functools.reduce(jnp.bitwise_xor, (table[bit] * ((index >> bit) & 1) for bit in range(BITS)))
+    scramble = paths % scrambles + scrambles * (index >> BITS)
+    seed, odd = threefry.hashed((key[1], key[0]), scramble, np.arange(count, dtype=np.uint32)[:, None])
+    # Each bit is flipped by a hash of the lower ones, which are the higher ones once reversed.
+    bits ^= bits * np.uint32(0x3D20ADEA)
+    bits = (bits + seed) * (odd | 1)
+    bits ^= bits * np.uint32(0x05526C56)
+    bits ^= bits * np.uint32(0x53A22864)
+    return jnp.minimum(threefry.uniform(_reversed(bits)), 1 - 2.0**-24)
+
+
+def _reversed(bits: Array) -> Array:
+    for shift, mask in ((1, 0x55555555), (2, 0x33333333), (4, 0x0F0F0F0F), (8, 0x00FF00FF), (16, 0x0000FFFF)):
+        bits = ((bits >> np.uint32(shift)) & np.uint32(mask)) | ((bits & np.uint32(mask)) << np.uint32(shift))
+    return bits

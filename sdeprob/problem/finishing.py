@@ -1,0 +1,63 @@
+"""Checking what a user's function gives, and making it one array."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from sdeprob.arrays import Array, as_float
+from sdeprob.errors import ModelError
+from sdeprob.problem.state import Layout
+from sdeprob.problem.values import is_distribution
+
+
+def one_number(argument: str, value: Any) -> Array:
+    if is_distribution(value):
+        raise ModelError(f"{argument} cannot give a distribution: only endings and jumps may be random.")
+    if isinstance(value, Mapping) or as_float(value).size != 1:
+        found = "a dict" if isinstance(value, Mapping) else f"shape {as_float(value).shape}"
+        raise ModelError(f"{argument} must be one number, and gives {found}: sum it, or pick a component.")
+    return as_float(value).reshape(())
+
+
+def signed_number(argument: str, value: Any) -> Array:
+    if getattr(value, "dtype", type(value)) == np.dtype(bool):
+        raise ModelError(
+            f"{argument} gives True or False, which does not say how near the boundary is. Give a number "
+            "that turns positive: for x > 1 write x - 1, and for `a or b` write jnp.maximum(a, b)."
+        )
+    return one_number(argument, value)
+
+
+def draw(argument: str, value: Any, words: Array, *_: Array) -> Array:
+    return one_number(argument, value.sample(_key(words)) if is_distribution(value) else value)
+
+
+def weighed_draw(argument: str, value: Any, words: Array, *_: Array) -> Array:
+    """A draw and its log density."""
+    if isinstance(value, Mapping):
+        (value,) = value.values()
+    sample = value.sample(_key(words))
+    try:
+        log_density = value.log_prob(sample)
+    except NotImplementedError:
+        log_density = np.nan
+    return jnp.stack([one_number(argument, sample), one_number(argument, log_density)])
+
+
+def state_draw(layout: Layout, argument: str, value: Any, words: Array) -> Array:
+    """A draw in the state's form, flat."""
+    if isinstance(value, Mapping):
+        keys = dict(zip(value, jax.random.split(_key(words), len(value)), strict=True))
+        value = {name: part.sample(keys[name]) if is_distribution(part) else part for name, part in value.items()}
+    elif is_distribution(value):
+        if not value.shape() and layout.size > 1:
+            raise ModelError(f"{argument} is one random number, and the state has several: pick one with on=.")
+        value = value.sample(_key(words))
+    return layout.flatten(argument, value)
+
+
+def _key(words: Array) -> Array:
+    return jax.random.wrap_key_data(words, impl="threefry2x32")

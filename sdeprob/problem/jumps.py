@@ -1,0 +1,37 @@
+"""The jumps that a user declares."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import equinox as eqx
+import numpy as np
+
+from sdeprob.errors import ModelError
+from sdeprob.problem.values import coefficient, is_distribution
+
+
+class Jumps(eqx.Module):
+    """Adds `size` to the state at Poisson times, and pays `reward`. Each sees the state before the jump.
+
+    Args:
+        rate: The mean number of jumps in a unit of time: a number or a function.
+        size: A number, a NumPyro distribution, or a function giving either. With no `on` it has the state's form.
+        on: The name or index of the component that jumps.
+        reward: A number, a distribution, or a function giving either. It may name `size`.
+    """
+
+    rate: Any
+    size: Any
+    reward: Any
+    on: str | int | None = eqx.field(static=True)
+
+    def __init__(self, rate: Any, size: Any = 0.0, on: str | int | None = None, reward: Any = 0.0):
+        self.rate = coefficient("Jumps' rate", rate)
+        if self.rate is None or (isinstance(self.rate, np.ndarray) and np.any(self.rate < 0)):
+            raise ModelError(f"Jumps' rate must be at least 0; got {rate!r}.")
+        if isinstance(size, Mapping) and all(is_distribution(part) or not callable(part) for part in size.values()):
+            self.size = {key: coefficient("Jumps' size", part, may_be_random=True) for key, part in size.items()}
+        else:
+            self.size = coefficient("Jumps' size", size, may_be_random=True)
+        self.reward = coefficient("Jumps' reward", reward, may_be_random=True)
+        self.on = on
