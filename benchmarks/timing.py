@@ -16,7 +16,7 @@ def first_and_best(run, repeats=3):
         start = time.perf_counter()
         jax.block_until_ready(run())
         seconds.append(time.perf_counter() - start)
-    return seconds[0], min(seconds[1:])
+    return seconds[0], min(seconds[1:] or seconds)
 
 
 def in_new_process(script):

@@ -11,17 +11,21 @@ from sdeprob.problem.actions import Interval
 from sdeprob.problem.boundaries import Absorb, Reflect
 from sdeprob.problem.jumps import Jumps
 from sdeprob.solvers.finite import CategoricalDP, SketchTD
+from sdeprob.solvers.flows import JKO, SVGD, Langevin
 from sdeprob.solvers.hjb import HJB
 from sdeprob.solvers.monte_carlo import MonteCarlo
 from sdeprob.solvers.sketch_dp import SketchDP
 
 __all__ = [
     "HJB",
+    "JKO",
+    "SVGD",
     "Absorb",
     "AccuracyWarning",
     "CategoricalDP",
     "Interval",
     "Jumps",
+    "Langevin",
     "MarkovChain",
     "Model",
     "ModelError",

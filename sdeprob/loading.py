@@ -8,8 +8,9 @@ from sdeprob.laws import files
 from sdeprob.laws.returns import Returns
 from sdeprob.sketch.report import Sketch
 from sdeprob.solvers.choice import restore
+from sdeprob.solvers.flows.history import FlowHistory
 
-_DIAGNOSTICS: dict[str, Any] = {kind.__name__: kind for kind in (Sketch,)}
+_DIAGNOSTICS: dict[str, Any] = {kind.__name__: kind for kind in (Sketch, FlowHistory)}
 
 
 def load(path: str | os.PathLike[str]) -> Any:

@@ -17,7 +17,7 @@ from sdeprob.paths.simulation import Paths, simulate
 from sdeprob.problem import values
 from sdeprob.problem.build import build_problem, check_starts
 from sdeprob.problem.declaration import Declaration
-from sdeprob.problem.generator import generator_of
+from sdeprob.problem.generator import generator_of, quantile_residual_of
 from sdeprob.problem.problem import Problem
 from sdeprob.problem.state import Layout
 from sdeprob.results import as_field, as_returns
@@ -152,9 +152,18 @@ class Model(Declaration):
     def generator(self, f: Callable[..., Any]) -> Callable[..., Array]:
         """The function `(x, t=t0) ↦ (L f)(x)`, where `L f = b·∇f + ½ tr(σσᵀ ∇²f)` in Itô form.
 
-        `f` names its arguments like a coefficient. `x` may have leading batch axes.
+        Each kind of jump adds `rate E[f(x + size) - f(x)]`. `f` names its arguments like a
+        coefficient. `x` may have leading batch axes.
         """
         return generator_of(self, build_problem(self._closed()), f)
+
+    def quantile_residual(self, q: Callable[..., Any]) -> Callable[..., Array]:
+        """The function `(x, u, t=t0) ↦` the residual of the distributional HJB equation, for the quantiles `q`.
+
+        It is `∂q/∂t + L q + r - βq - ½ ∂/∂u (|σᵀ∇q|² / (∂q/∂u))`, which vanishes for the return's own
+        quantiles where they are smooth. `q` names its arguments like a coefficient, and the level as `u`.
+        """
+        return quantile_residual_of(self, build_problem(self._closed()), q)
 
     def to_diffrax(self, brownian_path: Any, *, calculus: Literal["ito", "stratonovich"] | None = None) -> Any:
         """The state's drift and diffusion as terms for `diffeqsolve`, without boundaries or rewards.

@@ -55,7 +55,7 @@ def test_every_option(tmp_path, capsys):
 def test_compare_shows_every_solver_and_their_distances(capsys):
     assert main(["compare", OU, "--tol", "0.05"]) == 0
     header, *lines = capsys.readouterr().out.splitlines()
-    assert {"MonteCarlo", "HJB", "SketchDP"} <= set(header.split())
+    assert header.split() == ["MonteCarlo", "HJB", "SketchDP", "JKO", "SVGD", "Langevin"]
     distances = [float(word) for line in lines if line.startswith("distance") for word in line.split()[3:]]
     assert 0 < min(distances) <= max(distances) < 0.1
 

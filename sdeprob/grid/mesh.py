@@ -114,18 +114,22 @@ def stencil(
 ) -> tuple[np.ndarray, np.ndarray]:
     """For each place, the indices of nearby nodes and their Lagrange weights."""
     places = np.clip(places, axis[0], axis[-1])
-    left = np.clip(np.searchsorted(axis, places, "right") - 1, 0, max(len(axis) - 2, 0))
+    cell = np.clip(np.searchsorted(axis, places, "right") - 1, 0, max(len(axis) - 2, 0))
+    # The nodes depend only on the cell, and on whether the place is past the cell's first node.
+    kind, (left, is_past) = 2 * cell + (places > axis[cell]), np.divmod(np.arange(2 * max(len(axis) - 1, 1)), 2)
     ends = np.unique(np.r_[0, np.flatnonzero(np.isin(axis, breaks)), max(len(axis) - 1, 1)])
     piece = np.searchsorted(ends, left, "right")
     first, last = ends[piece - 1], np.minimum(ends[piece], len(axis) - 1)
     if one_sided:
         has_room = last - first > 2
-        first = first + (has_room & (first > 0) & (places > axis[first]))
+        first = first + (has_room & (first > 0) & ((left > first) | (is_past > 0)))
         last = last - (has_room & (last < len(axis) - 1))
     index = np.maximum(np.minimum(left - (width - 2) // 2, last - width + 1), first)[:, None] + np.arange(width)
     is_used = index <= last[:, None]
     index = np.minimum(index, last[:, None])
     nodes = axis[index]
     is_other = is_used[:, None] & is_used[:, :, None] & ~np.eye(width, dtype=bool)
-    apart = np.where(is_other, nodes[:, :, None] - nodes[:, None], 1)
-    return index, is_used * np.where(is_other, (places[:, None] - nodes)[:, None] / apart, 1).prod(-1)
+    scale = is_used / np.where(is_other, nodes[:, :, None] - nodes[:, None], 1).prod(-1)
+    away = [np.where(is_used[kind, slot], places - nodes[kind, slot], 1) for slot in range(width)]
+    weights = [math.prod(away[:slot] + away[slot + 1 :], start=scale[kind, slot]) for slot in range(width)]
+    return index[kind], np.stack(weights, axis=-1)

@@ -1,8 +1,6 @@
 """Running any number of paths through the kernel, in chunks that fit the cache."""
 
-import os
-from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -14,8 +12,7 @@ from sdeprob.arrays import Array
 from sdeprob.paths.kernel import Observer, Walk, channels, walk_chunk
 from sdeprob.paths.scheme import Scheme
 from sdeprob.problem.problem import Problem
-
-_CHUNKS_IN_FLIGHT = 4  # for each thread
+from sdeprob.threads import in_threads
 
 
 def chunk_size(problem: Problem) -> int:
@@ -56,14 +53,13 @@ def walk_chunks(
 
     def run(first: int) -> tuple[slice, Any]:
         start, path = np.divmod(np.minimum(np.arange(first, first + size), total - 1), len(paths))
-        with jax.enable_x64(True):  # the setting belongs to a thread
-            lanes = jax.device_put((starts[start].T, (path + paths.start).astype(np.uint32)), shardings)
-            seen = walk_chunk(walk, *lanes, scheme, observe, has_twin=has_twin)
+        lanes = jax.device_put((starts[start].T, (path + paths.start).astype(np.uint32)), shardings)
+        seen = walk_chunk(walk, *lanes, scheme, observe, has_twin=has_twin)
         used = min(size, total - first)
         return slice(first, first + used), jax.tree.map(lambda array: np.asarray(array)[..., :used], seen)
 
     # Programs that span devices must start in one order, or their collectives could wait for each other.
-    yield from _in_threads(run, range(0, total, size), min(os.cpu_count() or 1, 32) if len(devices) == 1 else 1)
+    yield from in_threads(run, range(0, total, size), 32 if len(devices) == 1 else 1)
 
 
 def walk_all(walk: Walk, starts: np.ndarray, paths: range, scheme: Scheme, observe: Observer) -> Any:
@@ -93,16 +89,3 @@ def walk_traced(
         return jnp.moveaxis(array, 0, -2).reshape(*array.shape[1:-1], -1)[..., :total]
 
     return jax.tree.map(joined, jax.lax.map(run, lanes))
-
-
-def _in_threads(run: Callable[[int], Any], firsts: range, threads: int) -> Iterator[Any]:
-    """XLA leaves a chunk on one core and releases the GIL, so threads fill the other cores."""
-    wave = threads * _CHUNKS_IN_FLIGHT
-    with ThreadPoolExecutor(threads) as pool:
-        pending = []
-        for first in firsts:
-            pending.append(pool.submit(run, first))
-            if len(pending) > wave:
-                yield pending.pop(0).result()
-        for future in pending:
-            yield future.result()

@@ -24,6 +24,8 @@ from sdeprob.problem.tracing import Point
 def to_terms(problem: Problem, brownian_path: Any, *, stratonovich: bool) -> diffrax.AbstractTerm:
     """Terms that act on states in the user's form."""
     require_markov(problem, "to_diffrax")
+    if problem.jumps:
+        raise ModelError("Diffrax terms cannot hold jumps. For the motion between them, use model.replace(jumps=[]).")
     layout, noise = problem.layout, problem.noise
 
     def at(t: Array, state: Any) -> Point:

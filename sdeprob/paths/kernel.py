@@ -152,12 +152,11 @@ def _luck(walk: Walk, key: tuple[Array, Array], paths: Array, params: Any, motio
     first, second, words = (threefry.hashed(key, paths, np.uint32(2**32 - offset)) for offset in (1, 2, 3))
     chances, sums = [threefry.uniform(bits) for bits in (first[0], first[1], first[1])], None
     if walk.guide is not None:
-        count = block_count(motions) * motions
-        points = sobol.uniforms(key, paths, walk.guide.scrambles, RESERVED + count)
+        draw = partial(sobol.uniforms, key, paths, walk.guide.scrambles)
         # The earliest dimensions are the most even, so the path's first direction comes before the rarer needs.
-        chances = [points[min(2, 1 + count)], points[min(3, 2 + count)], points[0]]
-        if count:
-            sums = block_sums(walk.guide, jnp.concatenate([points[1:2], points[4:]]))
+        chances = [draw([dimension])[0] for dimension in (2, 3, 0)]
+        if count := block_count(motions) * motions:
+            sums = block_sums(walk.guide, draw([1, *range(RESERVED + 1, RESERVED + count)]))
     threshold, patience, level = (chance.astype(float) for chance in chances)
     early, late = (threefry.uniform(bits).astype(float) for bits in second)
     return Luck(threshold, (early, late), words, patience, level, params), sums

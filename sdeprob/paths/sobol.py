@@ -1,6 +1,7 @@
 """Scrambled Sobol points, computed from a path's number like all other noise."""
 
 import functools
+from collections.abc import Sequence
 
 import jax.numpy as jnp
 import numpy as np
@@ -22,12 +23,12 @@ def directions() -> np.ndarray:
     return _reversed(points[steps] ^ points[steps - 1])
 
 
-def uniforms(key: tuple[Array, Array], paths: Array, scrambles: Array, count: int) -> Array:
+def uniforms(key: tuple[Array, Array], paths: Array, scrambles: Array, dimensions: Sequence[int]) -> Array:
     """`[dimension, path]`. Paths are dealt in turn to independent scrambles of Owen's kind (Burley, 2020)."""
-    index, table = paths // scrambles, directions()[:, :count, None]
+    index, table = paths // scrambles, directions()[:, dimensions, None]
     bits = functools.reduce(jnp.bitwise_xor, (table[bit] * ((index >> bit) & 1) for bit in range(BITS)))
     scramble = paths % scrambles + scrambles * (index >> BITS)
-    seed, odd = threefry.hashed((key[1], key[0]), scramble, np.arange(count, dtype=np.uint32)[:, None])
+    seed, odd = threefry.hashed((key[1], key[0]), scramble, np.array(dimensions, np.uint32)[:, None])
     # Each bit is flipped by a hash of the lower ones, which are the higher ones once reversed.
     bits ^= bits * np.uint32(0x3D20ADEA)
     bits = (bits + seed) * (odd | 1)

@@ -2,6 +2,7 @@
 
 import abc
 import dataclasses
+import textwrap
 from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple, Self
 
@@ -115,7 +116,7 @@ class Solver(abc.ABC):
 
     def __repr__(self) -> str:
         shown = (
-            f"{name}={value:g}" if isinstance(value, float) else f"{name}={value}"
+            f"{name}={value:g}" if isinstance(value, float) else f"{name}={textwrap.shorten(str(value), 200)}"
             for name, value in self._arguments().items()
         )
         return f"{self._name}({', '.join(shown)})"

@@ -94,7 +94,7 @@ class LadderSolver(Solver):
             growth = {name: max(factor, 1.25) ** restraint for name, factor in factors.items() if factor > 1}
             if max(growth.values(), default=0) < 1.15:
                 break
-            plan = self._resized({name: 2 * math.ceil(self._size(name) * by / 2) for name, by in growth.items()})
+            plan = self._resized({name: self._grown(name, factor) for name, factor in growth.items()})
             if plan != self and plan._seconds(task) <= budget and plan._cost(task).memory <= MOST_BYTES:
                 return plan
         return None
@@ -106,6 +106,9 @@ class LadderSolver(Solver):
                 return advice
         name = next((size.name for size in self._SIZES if size.source == max(worst, key=worst.__getitem__)), None)
         return f"Raise {name}, or leave it out." if name and given._size(name) else "Raise budget or tol."
+
+    def _grown(self, name: str, factor: float) -> int:
+        return 2 * math.ceil(self._size(name) * factor / 2)
 
     def _size(self, name: str) -> Any:
         return getattr(self, name)

@@ -10,10 +10,11 @@ from scipy.sparse.linalg import spsolve
 from sdeprob.arrays import Array, root
 from sdeprob.errors import SolverError
 from sdeprob.grid.mesh import Grading
-from sdeprob.grid.payouts import weighed_law
 from sdeprob.grid.ranges import Range
 from sdeprob.laws.empirical import repooled
+from sdeprob.laws.quantiles import QuantileFunction
 from sdeprob.problem.finite import FiniteProblem
+from sdeprob.problem.sizes import weighed_cells
 from sdeprob.problem.values import coefficient
 
 _SCORES, _DRAWS = 7.0, 2**16
@@ -103,5 +104,5 @@ def _tabled(distribution: Any, count: int) -> tuple[Array, Array]:
             pass
     draws = distribution.sample(jax.random.key(0), (_DRAWS,))
     rows = (np.asarray(array, float).reshape(_DRAWS, -1).T for array in (draws, distribution.log_prob(draws)))
-    law = repooled(weighed_law(*rows), count)
+    law = repooled(QuantileFunction(*weighed_cells(*rows)), count)
     return law.middle, law.mass

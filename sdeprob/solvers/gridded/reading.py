@@ -29,6 +29,7 @@ class Found(NamedTuple):
     errors: Mapping[str, float] = {}  # those that no coarser run would show
     diagnostics: Any = None
     particles: int | None = None  # if each law is so many cells of equal mass
+    finer: Grid | None = None  # on which to check the mean, if the solve's own grid is too coarse for that
 
 
 class Run(NamedTuple):
@@ -69,8 +70,9 @@ class Findings:
         return Attempt(law, errors, bias, None, self, particles, found and found.diagnostics)
 
     @cached_property
-    def _means(self) -> np.ndarray:
-        return means(self.runs[""].grid)
+    def _means(self) -> tuple[Grid, np.ndarray]:
+        grid = self.runs[""].found.finer or self.runs[""].grid
+        return grid, means(grid)
 
     def _read_block(self, starts: np.ndarray, times: np.ndarray, cells: int) -> Attempt:
         placed, finest = place(self.problem, starts, times), self.runs[""]
@@ -83,8 +85,9 @@ class Findings:
         errors["region"] = relative(finest.cut_error * is_going, law.scale())
         errors["unseen outcomes"] = 1.0 * ((law.spread() == 0) & is_going & _may_hide_outcomes(finest.grid))
         # The mean has a linear equation of its own, which catches a fault that all rungs share.
-        weights = finest.grid.interpolation(placed.points)
-        expected = (weights @ self._means.T)[np.arange(len(times)), _slices(finest.grid, times)] + placed.paid
+        grid, values = self._means
+        expected = (grid.interpolation(placed.points) @ values.T)[np.arange(len(times)), _slices(grid, times)]
+        expected += placed.paid
         miss = np.maximum(abs(law.mean() - expected) - 1e-9 * abs(expected), 0) * is_going
         with np.errstate(invalid="ignore"):
             errors["mean"] = np.fmax(relative(miss, law.scale()) - sum(errors.values()), 0)

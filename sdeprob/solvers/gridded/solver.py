@@ -15,7 +15,6 @@ from sdeprob.solvers.base import Attempt, Report, Task, part_of
 from sdeprob.solvers.gridded.reading import Findings, Found, Run
 from sdeprob.solvers.ladder import LadderSolver
 
-_MOST_STARTS = 2**17
 _SURVEY_SECONDS = {1: 0.1, 2: 0.5}
 
 
@@ -25,6 +24,7 @@ class GridSolver(LadderSolver):
 
     nodes: int | None = None
 
+    _MOST_STARTS: ClassVar[int] = 2**17
     _FINE_IN_TIME: ClassVar[bool] = True  # whether `steps` are those of the grid
     _DEAD_ENDS: ClassVar[Mapping[str, str]] = {
         "unseen outcomes": "The grid gave one return, but the model may allow others that are rarer than it can see.",
@@ -46,10 +46,16 @@ class GridSolver(LadderSolver):
         problem = task.problem
         if problem.dimension > 2:
             return f"a grid needs one or two state dimensions, and there are {problem.dimension}"
+        if problem.priors:
+            return f"params has uncertain values ({', '.join(problem.priors)}), which paths draw and a grid cannot"
+        if problem.hold is not None:
+            return "a held action gives way to the policy at one instant, which its time steps would blur"
+        if problem.jumps and problem.dimension > 1:
+            return "a grid takes jumps in one state dimension only"
         if problem.reads("accrued", "discount"):
             return "the policy reads accrued or discount, so the state alone does not fix the law"
-        if len(task.starts) > _MOST_STARTS:
-            return f"there are {len(task.starts)} starts, and the limit is {_MOST_STARTS}; use model.solve()"
+        if len(task.starts) > self._MOST_STARTS:
+            return f"there are {len(task.starts)} starts, and the limit is {self._MOST_STARTS}; use model.solve()"
         if task.times is not None and (getattr(self, "steps", None) or np.inf) <= SLICES and self._FINE_IN_TIME:
             return f"a field over time needs more than {SLICES} steps"
         return super()._objection(task)

@@ -1,0 +1,94 @@
+"""Short paths from many states, each ending in a return so far, a discount and a new state."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from sdeprob.arrays import Array
+from sdeprob.errors import SolverError
+from sdeprob.grid.payouts import payout
+from sdeprob.paths.barriers import Luck
+from sdeprob.paths.chunks import walk_all
+from sdeprob.paths.clocks import GradedClock
+from sdeprob.paths.guide import make_guide
+from sdeprob.paths.kernel import Walk, channels
+from sdeprob.paths.scheme import Platen
+from sdeprob.paths.walker import Reading
+from sdeprob.problem.problem import Payment, Problem
+
+_RETRIES = 2  # each with four times the steps: the drift may be stiff at far nodes alone
+
+
+class Hops(NamedTuple):
+    """Axes `[state, path]`. The return is `gain + factor * G(end)`, with `G(end)` read at the path's `level`."""
+
+    gain: np.ndarray
+    factor: np.ndarray  # 0 once the path has ended
+    ends: np.ndarray  # with the components on a first axis
+    level: np.ndarray  # uniform, and the same from every state
+    terminal: np.ndarray  # what a horizon at the end would pay
+
+    def block(self, paths: slice) -> "Hops":
+        return Hops(*(array[..., paths] for array in self))
+
+    def final(self) -> np.ndarray:
+        """The returns, if the horizon comes at the end."""
+        return self.gain + self.factor * np.where(self.factor > 0, self.terminal, 0)
+
+
+def take_hops(problem: Problem, states: np.ndarray, span: np.ndarray, paths: int, steps: int, key: Array) -> Hops:
+    """From each state, over the two times of `span`. All states get the same Sobol points."""
+    problem, simulated = problem.restarted(span[0]), range(paths if problem.is_random else 1)
+
+    def run(states: np.ndarray, steps: int, retries: int) -> list[np.ndarray]:
+        guide = make_guide(channels(problem, Platen()).increments, steps, 1.0, 0.5, scrambles=1)
+        clock = GradedClock(*(np.asarray(value, float) for value in (span[1] - span[0], steps, 1)))
+        walk = Walk(problem, clock, np.array([-(-steps // 2)]), key, guide)
+        seen = walk_all(walk, states, simulated, Platen(), _observe)
+        failed = ~np.isfinite(seen[0] + seen[1] + seen[2].sum(0)).all(-1)
+        if failed.any():
+            if not retries:
+                raise _not_finite(problem, states[failed][0])
+            for array, finer in zip(seen, run(states[failed], 4 * steps, retries - 1), strict=True):
+                array[..., failed, :] = finer
+        return seen
+
+    gain, discount, ends, level, terminal, absorber = jax.tree.map(
+        lambda array: np.broadcast_to(array, (*array.shape[:-1], paths)), run(states, steps, _RETRIES)
+    )
+
+    def drawn(payment: Payment) -> np.ndarray:
+        law = payout(problem, payment, span[1], states[:1], draws=min(16 * paths, 2**17))
+        return law.quantile(level[:1])
+
+    for which, boundary in enumerate(problem.absorbers):
+        if _is_lottery(boundary.payment):
+            gain = gain + (absorber == which) * discount * drawn(boundary.payment)
+    if problem.terminal is not None and _is_lottery(problem.terminal):
+        terminal = np.broadcast_to(drawn(problem.terminal), gain.shape)
+    return Hops(gain, discount * (absorber < 0), ends, level[0], terminal)
+
+
+def _is_lottery(payment: Payment) -> bool:
+    """One law for all paths can be read at their levels, which is far more even than drawing from it."""
+    return payment.is_random and not payment.draw.reads("t", "x")
+
+
+def _observe(problem: Problem, reading: Reading, start: Array, luck: Luck) -> list[Array]:
+    point, words = problem.floored(reading.point), jnp.stack(luck.words)
+    gain = point.accrued
+    for which, absorber in enumerate(problem.absorbers):
+        if _is_lottery(absorber.payment):
+            gain -= (reading.absorber == which) * point.discount * absorber.payment.draw(point, words)
+    terminal = jnp.zeros(()) if problem.terminal is None else problem.terminal.draw(point, words)
+    return [gain, point.discount, point.x, luck.level, terminal, reading.absorber]
+
+
+def _not_finite(problem: Problem, state: np.ndarray) -> SolverError:
+    where = ", ".join(f"{name}={value:.3g}" for name, value in zip(problem.layout.names, state, strict=True))
+    return SolverError(
+        f"Paths from {where}, which the grid needs, became NaN or infinite. If the drift is stiff, raise steps. "
+        "If a coefficient takes the root of a component that cannot go below 0, declare that with nonnegative=."
+    )

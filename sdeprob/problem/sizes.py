@@ -1,0 +1,50 @@
+"""Sums that stand in for the mean over a random payment, or over a jump's size."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from sdeprob.arrays import Array, namespace
+from sdeprob.problem.problem import Jump
+from sdeprob.problem.tracing import Point
+
+_KOLMOGOROV = 2.5  # draws differ from their own law by more than this over √n once in 10⁵ times
+_DRAWS = 2**15
+
+
+def numbered_words(count: int) -> np.ndarray:
+    """Keys that depend on the count, so that the error of the draws shows between two counts."""
+    return np.stack([np.full(count, count), np.arange(count)], axis=-1).astype(np.uint32)
+
+
+def weighed_cells(draws: Array, log_densities: Array) -> tuple[Array, Array, Array]:
+    """The edges, lows and highs of the law behind each row of draws, with an error of order 1/n rather than 1/√n.
+
+    The draws only place the cells, and the density weighs them. A row whose density does not
+    explain its draws, as with a censored law, keeps equal weights.
+    """
+    xp = namespace(draws, log_densities)
+    order, count = xp.argsort(draws, axis=-1), draws.shape[-1]
+    draws, log_densities = xp.take_along_axis(draws, order, -1), xp.take_along_axis(log_densities, order, -1)
+    gaps = xp.diff(draws, append=draws[..., -1:])
+    is_discrete = (gaps == 0).mean(-1, keepdims=True) > 0.25
+    is_last = (gaps > 0) | (np.arange(count) == count - 1)
+    with np.errstate(all="ignore"):
+        sparsity = xp.exp(-log_densities)
+        # The harmonic mean stays finite where the density does not.
+        mass = xp.where(is_discrete, is_last / sparsity, 2 * gaps / (sparsity + xp.roll(sparsity, -1, -1)))
+        edges = xp.cumsum(mass, -1) / mass.sum(-1, keepdims=True)
+    even = np.arange(1, count + 1) / count
+    fits = (is_last * abs(edges - even)).max(-1, keepdims=True) < _KOLMOGOROV / np.sqrt(count)
+    inner = xp.minimum(xp.where(fits, edges, even), 1)[..., :-1]
+    edges = xp.pad(inner, [(0, 0)] * (inner.ndim - 1) + [(1, 1)], constant_values=(0, 1))
+    return edges, draws, draws + gaps * (fits & ~is_discrete)
+
+
+def jump_sizes(jump: Jump, point: Point) -> tuple[Array, Array]:
+    """Sizes of a jump from one point, on a first axis, and the chance of each."""
+    size, words = jump.size, numbered_words(_DRAWS if jump.size.is_random else 1)
+    if size.weighed is None:
+        return jax.vmap(size.draw, (None, 0))(point, words), jnp.full(len(words), 1 / len(words))
+    edges, low, high = weighed_cells(*jax.vmap(size.weighed, (None, 0))(point, words).T)
+    return ((low + high) / 2).reshape(-1, *size.draw.shape), jnp.diff(edges)

@@ -1,0 +1,133 @@
+"""Flows down an energy whose lowest point is a Bellman target.
+
+For standardised particles `z`, with gaps `g`, the energy is `½ Σ z² - Σ c log g`: a potential, and an entropy
+at the temperature `2c`. The target sets `c`, as its own Stein kernel, which makes it the one minimum.
+"""
+
+import abc
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from scipy.special import ndtri
+
+from sdeprob.arrays import Array, divide, namespace
+from sdeprob.grid.hops import Hops
+from sdeprob.grid.marching import Grid
+from sdeprob.solvers.flows.history import Recorder
+from sdeprob.solvers.flows.particles import Cloud, Lookup, cell_means
+from sdeprob.solvers.flows.solver import Flow, ParticleSolver
+from sdeprob.threads import in_threads
+
+_ROWS = 4  # one size, so that finer meshes compile nothing
+_LEAST_GAP = 1e-5  # over the number of particles; the entropy needs distinct ones
+_ARRIVED, _MOST_STEPS = 3e-4, 24
+_AT_AN_ATOM = 2e-3
+
+
+class Landscape(NamedTuple):
+    lowest: Array  # `[row, particle]`
+    pressure: Array  # `[row, gap]`: `c / g` at the lowest point
+
+    @classmethod
+    def around(cls, targets: np.ndarray) -> "Landscape":
+        lowest = standardised(targets)
+        below, above = -np.cumsum(lowest, -1)[:, :-1], np.cumsum(lowest[:, ::-1], -1)[:, -2::-1]
+        return cls(lowest, np.where(lowest[:, 1:] < 0, below, above))
+
+    @property
+    def temperature(self) -> Array:
+        return self.pressure * (self.lowest[..., 1:] - self.lowest[..., :-1])
+
+    def energy(self, z: Array) -> Array:
+        logs = namespace(z).log(z[..., 1:] - z[..., :-1])
+        return (z**2).sum(-1) / 2 - (self.temperature * logs).sum(-1)
+
+
+# Moves standardised particles, a row for each state.
+Step = Callable[[Array, Landscape], Array]
+
+
+def standardised(particles: np.ndarray) -> np.ndarray:
+    """With mean 0 and variance near 1, and distinct. Equal particles become a Gaussian."""
+    count, deviation = particles.shape[-1], (particles - particles[:, :1]).std(-1, keepdims=True)
+    gaps = divide(np.diff(particles), deviation, np.diff(ndtri((np.arange(count) + 0.5) / count)))
+    places = np.cumsum(np.maximum(gaps, _LEAST_GAP / count), -1)
+    places = np.c_[np.zeros(len(places)), places]
+    return places - places.mean(-1, keepdims=True)
+
+
+class DescentSolver(ParticleSolver):
+    _HOP, _HOPS_IN_A_SWEEP, _HOPS_TO_THE_HORIZON, _PATHS_EACH = 0.7, 1, 4, 16
+    _HAS_ENERGY = False
+
+    @staticmethod
+    @abc.abstractmethod
+    def _step(z: Array, landscape: Landscape) -> Array: ...
+
+    def _flow(self, grid: Grid, particles: np.ndarray, recorder: Recorder) -> Flow:
+        return _Descent(self._step, self._HAS_ENERGY, grid, particles, recorder)
+
+
+class _Descent:
+    def __init__(self, step: Step, has_energy: bool, grid: Grid, particles: np.ndarray, recorder: Recorder):
+        self._step, self._has_energy, self._grid, self._recorder = step, has_energy, grid, recorder
+        self._particles, self._z, self.lag = particles, standardised(particles), 0.0
+
+    def use(self, hops: Hops) -> None:
+        self._lookup = Lookup(self._grid, hops)
+
+    def sweep(self, mixes: np.ndarray) -> np.ndarray:
+        self._advance(self._lookup(Cloud(self._particles, mixes)), steps=1)
+        return self._particles
+
+    def step_back(self, mixes: np.ndarray, final: np.ndarray | None) -> np.ndarray:
+        targets = self._advance(self._lookup(Cloud(self._particles, mixes)) if final is None else final, _MOST_STEPS)
+        self.lag += self._recorder.distance(self._particles, targets)
+        return self._particles
+
+    def read(self, returns: np.ndarray) -> np.ndarray:
+        targets = cell_means(returns, self._z.shape[-1])
+        landscape = Landscape.around(targets)
+        particles = _placed(self._moved(standardised(0 * targets), landscape, _MOST_STEPS), targets)
+        spread = abs(targets - np.median(targets, axis=-1, keepdims=True)).mean(-1)
+        self.lag = max(self.lag, divide(abs(particles - targets).mean(-1), spread).max())
+        return particles
+
+    def _advance(self, returns: np.ndarray, steps: int) -> np.ndarray:
+        targets = cell_means(returns, self._z.shape[-1])
+        landscape, before = Landscape.around(targets), self._z
+        self._z = self._moved(before, landscape, steps)
+        self._particles = _placed(self._z, targets)
+        energies = np.c_[landscape.energy(before), landscape.energy(self._z)] if self._has_energy else None
+        self._recorder.add(self._particles, energies)
+        return targets
+
+    def _moved(self, z: np.ndarray, landscape: Landscape, steps: int) -> np.ndarray:
+        z, rows = z.copy(), np.arange(len(z))
+
+        def move(chunk: np.ndarray) -> np.ndarray:
+            return np.asarray(self._step(z[chunk], Landscape(*(array[chunk] for array in landscape))))
+
+        for _ in range(steps):
+            chunks = np.resize(rows, (-(-len(rows) // _ROWS), _ROWS))
+            z[chunks.ravel()] = np.concatenate(list(in_threads(move, chunks)))
+            rows = np.flatnonzero(abs(z - landscape.lowest).mean(-1) > _ARRIVED)
+            if not len(rows):
+                break
+        return z
+
+
+def _placed(z: np.ndarray, targets: np.ndarray) -> np.ndarray:
+    """On the targets' scale. The entropy keeps particles apart, so those that have reached an atom are put on it."""
+    relative = targets - targets[:, :1]
+    deviation = relative.std(-1, keepdims=True)
+    particles = targets[:, :1] + (relative.mean(-1, keepdims=True) + deviation * z)
+    is_tied = np.diff(targets) == 0
+    is_atom = np.pad(is_tied, ((0, 0), (1, 0))) | np.pad(is_tied, ((0, 0), (0, 1)))
+    return np.sort(np.where(is_atom & (abs(particles - targets) <= _AT_AN_ATOM * deviation), targets, particles))
+
+
+def padded(values: Array, before: int, after: int) -> Array:
+    return jnp.pad(values, [(0, 0)] * (values.ndim - 1) + [(before, after)])

@@ -1,0 +1,76 @@
+"""What a particle flow shows of its work."""
+
+from typing import TYPE_CHECKING, Any
+
+import equinox as eqx
+import numpy as np
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+_MOST_STATES, _MOST_PARTICLES, _MOST_LINES = 5, 256, 32
+
+
+class FlowHistory(eqx.Module):
+    """`returns.diagnostics` of `JKO`, `SVGD` and `Langevin`. Where time matters, iterations run backwards in it.
+
+    Attributes:
+        states: One flat state in each row: nodes of the grid near the starts.
+        snapshots: `[iteration, state, particle]`, from the initial particles on; at most 256 of them, by rank.
+        changes: For each later iteration, how far particles moved, as a share of the return's spread.
+        energies: For `JKO`, `[iteration, state, 2]`: the energy before its step, and after it.
+    """
+
+    states: np.ndarray
+    snapshots: np.ndarray
+    changes: np.ndarray
+    energies: np.ndarray | None = None
+
+    def plot(self, state: int = 0) -> "Figure":
+        """The paths of some particles at one of `states`, and the change in each iteration."""
+        import matplotlib.pyplot as plt
+
+        figure, (left, right) = plt.subplots(1, 2, figsize=(9, 3.2), sharex=True, layout="constrained")
+        left.plot(self.snapshots[:, state, _ranks(self.snapshots.shape[-1], _MOST_LINES)], color="C0", linewidth=0.7)
+        left.set(xlabel="iteration", ylabel=f"particles at {', '.join(f'{x:.3g}' for x in self.states[state])}")
+        right.semilogy(np.arange(len(self.changes)) + 1, np.maximum(self.changes, 1e-16), ".-")
+        right.set(xlabel="iteration", ylabel="change, as a share of the spread")
+        return figure
+
+    def _stored(self) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+        return {}, {name: array for name, array in vars(self).items() if array is not None}
+
+    @classmethod
+    def _restored(cls, described: dict[str, Any], arrays: dict[str, np.ndarray]) -> "FlowHistory":
+        return cls(**arrays)
+
+    def __repr__(self) -> str:
+        return f"FlowHistory({len(self.changes)} iterations, last change {self.changes[-1]:.2g})"
+
+
+class Recorder:
+    """Measures and keeps each iteration. `weights` turn a distance at each node into a share of the spread."""
+
+    def __init__(self, points: np.ndarray, weights: np.ndarray, starts: np.ndarray, particles: np.ndarray):
+        chosen = starts[_ranks(len(starts), _MOST_STATES), None]
+        self.shown = np.unique((abs(points - chosen) / np.ptp(points, axis=0)).sum(-1).argmin(-1))
+        self._states, self._weights, self._last = points[self.shown], weights, particles
+        self._kept = np.ix_(self.shown, _ranks(particles.shape[-1], _MOST_PARTICLES))
+        self._snapshots, self._changes, self._energies = [particles[self._kept]], list[float](), list[np.ndarray]()
+
+    def distance(self, one: np.ndarray, other: np.ndarray) -> float:
+        return float(self._weights @ abs(one - other).mean(-1))
+
+    def add(self, particles: np.ndarray, energies: np.ndarray | None = None) -> None:
+        self._snapshots.append(particles[self._kept])
+        self._changes.append(self.distance(particles, self._last))
+        self._energies += [] if energies is None else [energies[self.shown]]
+        self._last = particles
+
+    def history(self) -> FlowHistory:
+        energies = np.array(self._energies) if self._energies else None
+        return FlowHistory(self._states, np.array(self._snapshots), np.array(self._changes), energies)
+
+
+def _ranks(count: int, most: int) -> np.ndarray:
+    return np.unique(((np.arange(most) + 0.5) * count / most).astype(int))

@@ -1,0 +1,59 @@
+"""The Wasserstein proximal step of Jordan, Kinderlehrer and Otto (1998)."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from sdeprob.arrays import Array
+from sdeprob.solvers.flows.descent import DescentSolver, Landscape, padded
+
+STEP = 4.0
+_MOST_ITERATIONS = 60
+_SHARES = (1.0, 0.5, 0.1, 0.0)  # of a Newton step
+
+
+@jax.jit
+@jax.vmap
+def proximal_step(z: Array, landscape: Landscape) -> Array:
+    """`argmin |y - z|² / (2 STEP) + energy(y)`. On a line, the first term is the squared W₂ distance."""
+    temperature = landscape.temperature
+
+    def objective(y: Array) -> Array:
+        return ((y - z) ** 2).sum() / (2 * STEP) + landscape.energy(y)
+
+    def newton(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        y, _, count = carry
+        gaps = jnp.diff(y)
+        force, stiffness = temperature / gaps, temperature / gaps**2
+        gradient = (y - z) / STEP + y + padded(force, 0, 1) - padded(force, 1, 0)
+        below, above = padded(stiffness, 1, 0), padded(stiffness, 0, 1)
+        move = -lax.linalg.tridiagonal_solve(-below, 1 + 1 / STEP + below + above, -above, gradient[:, None])[:, 0]
+        strain = jnp.diff(move) / gaps
+        # No gap may close, and the objective may not rise.
+        trials = y + jnp.array(_SHARES)[:, None] * 0.9 / jnp.maximum(0.9, -strain.min()) * move
+        best = jnp.nanargmin(jax.vmap(objective)(trials))
+        return trials[best], (abs(strain).max() > 1e-3) & (best < len(_SHARES) - 1), count + 1
+
+    # Gaps can differ from the answer's by many decades, unless they start from the lowest point's.
+    guess = jnp.where(objective(landscape.lowest) < objective(z), landscape.lowest, z)
+    return lax.while_loop(lambda carry: carry[1] & (carry[2] < _MOST_ITERATIONS), newton, (guess, True, 0))[0]
+
+
+@dataclasses.dataclass(frozen=True, repr=False, kw_only=True)
+class JKO(DescentSolver):
+    """Moves each state's particles by Wasserstein proximal steps towards their Bellman target (Wiltzer, 2021).
+
+    The target comes from short paths, called hops, and it sets the temperature. Choose it for particles
+    and their history, in one or two state dimensions; for the law alone, `HJB` is quicker.
+
+    Args:
+        particles: The number of particles at each state.
+        nodes: The number of nodes along each axis of the state.
+        steps: The number of time steps within a hop.
+        initial: Returns whose quantiles are the first particles. By default all start at 0.
+    """
+
+    _step = staticmethod(proximal_step)
+    _HAS_ENERGY, _SECONDS_EACH = True, 5e-7

@@ -1,0 +1,28 @@
+"""Filling the cores. XLA leaves a small program on one core, and releases the GIL while it runs."""
+
+import os
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import jax
+
+_IN_FLIGHT = 4  # for each thread
+
+
+def in_threads(run: Callable[[Any], Any], items: Iterable[Any], most: int = 32) -> Iterator[Any]:
+    """The results in order, computed in float64, with few of them held at a time."""
+    threads = min(os.cpu_count() or 1, most)
+
+    def widely(item: Any) -> Any:
+        with jax.enable_x64(True):  # the setting belongs to a thread
+            return run(item)
+
+    with ThreadPoolExecutor(threads) as pool:
+        pending = []
+        for item in items:
+            pending.append(pool.submit(widely, item))
+            if len(pending) > threads * _IN_FLIGHT:
+                yield pending.pop(0).result()
+        for future in pending:
+            yield future.result()
