@@ -2,8 +2,10 @@
 
 from sdeprob import sketch
 from sdeprob.errors import AccuracyWarning, ModelError, SolverError
+from sdeprob.exit_times import ExitTimes
 from sdeprob.fields.field import ReturnField
 from sdeprob.laws.returns import Returns, distance
+from sdeprob.laws.statistics import CVaR, Quantile
 from sdeprob.loading import load
 from sdeprob.markov_chain import MarkovChain
 from sdeprob.model import Model
@@ -22,7 +24,9 @@ __all__ = [
     "SVGD",
     "Absorb",
     "AccuracyWarning",
+    "CVaR",
     "CategoricalDP",
+    "ExitTimes",
     "Interval",
     "Jumps",
     "Langevin",
@@ -30,6 +34,7 @@ __all__ = [
     "Model",
     "ModelError",
     "MonteCarlo",
+    "Quantile",
     "Reflect",
     "ReturnField",
     "Returns",

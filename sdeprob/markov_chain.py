@@ -12,6 +12,7 @@ from sdeprob.fields.building import Built
 from sdeprob.fields.field import ReturnField
 from sdeprob.fields.table import Table
 from sdeprob.laws.returns import Returns
+from sdeprob.laws.statistics import CVaR, Quantile, checked_target
 from sdeprob.problem.finite import FiniteProblem, finite_problem
 from sdeprob.problem.state import Layout
 from sdeprob.results import as_field, as_returns
@@ -48,6 +49,7 @@ class MarkovChain:
         *,
         solver: Solver | None = None,
         tol: float = 0.01,
+        target: CVaR | Quantile | None = None,
         seed: Any = 0,
         progress: bool | None = None,
         budget: float = DEFAULT_BUDGET,
@@ -55,7 +57,7 @@ class MarkovChain:
         """The law of the return from the state with index `x0`, or from each of several. The rest is as for `Model`."""
         _require_concrete(is_traced(x0))
         starts = self._problem.indices("x0", x0)
-        task, outcome = self._solved(starts, solver, tol, seed, progress, budget)
+        task, outcome = self._solved(starts, solver, tol, seed, progress, budget, target)
         return as_returns(outcome, task, _LAYOUT.names, starts.shape)
 
     def solve(
@@ -76,10 +78,18 @@ class MarkovChain:
         return as_field(built, task.tol, _LAYOUT, np.zeros(1), is_stationary=True, is_discrete=True)
 
     def _solved(
-        self, starts: np.ndarray, solver: Any, tol: float, seed: Any, progress: bool | None, budget: float
+        self,
+        starts: np.ndarray,
+        solver: Any,
+        tol: float,
+        seed: Any,
+        progress: bool | None,
+        budget: float,
+        target: Any = None,
     ) -> tuple[Task, Outcome]:
         _require_concrete(is_staging() or is_traced(seed))
         task = Task(self._problem, starts.reshape(-1, 1).astype(float), positive_number("tol", tol), key_words(seed))
+        task = task._replace(target=checked_target(target))
         with jax.enable_x64(True):
             return task, choice.solve(solver, task, positive_number("budget", budget), progress)
 

@@ -9,20 +9,24 @@ import jax
 
 from sdeprob.arrays import Array, is_staging, is_traced, key_words, positive_number, whole_number
 from sdeprob.errors import ModelError, SolverError
+from sdeprob.exit_times import ExitTimes, find_exit_times
 from sdeprob.fields import building
 from sdeprob.fields.field import ReturnField
 from sdeprob.grid.marching import depends_on_time
 from sdeprob.laws.returns import Returns
+from sdeprob.laws.statistics import CVaR, Quantile, checked_target
 from sdeprob.paths.simulation import Paths, simulate
 from sdeprob.problem import values
 from sdeprob.problem.build import build_problem, check_starts
 from sdeprob.problem.declaration import Declaration
 from sdeprob.problem.generator import generator_of, quantile_residual_of
+from sdeprob.problem.policy import Steering, held
 from sdeprob.problem.problem import Problem
 from sdeprob.problem.state import Layout
 from sdeprob.results import as_field, as_returns
 from sdeprob.solvers import choice
 from sdeprob.solvers.base import Solver, Task
+from sdeprob.solvers.monte_carlo import MonteCarlo
 from sdeprob.solvers.refiner import DEFAULT_BUDGET
 
 
@@ -50,9 +54,12 @@ class Model(Declaration):
         terminal_reward: What reaching the horizon pays. It may be, or give, a NumPyro distribution.
         boundaries: A list of `Absorb` and `Reflect`.
         nonnegative: `True`, or the names or indices of components that cannot go below 0.
-        params: Names for numbers and arrays. Changing them compiles nothing.
+        jumps: A list of `Jumps`.
+        params: Names for numbers and arrays, which can change without compiling; or for NumPyro
+            distributions, which each path draws once.
         actions: A list of actions, or an `Interval`.
-        policy: A function giving the action. It may also name `accrued` and `discount`.
+        policy: A function giving the action, or a `Categorical` that indexes `actions`. It
+            may also name `accrued` and `discount`.
     """
 
     def __check_init__(self) -> None:
@@ -87,6 +94,9 @@ class Model(Declaration):
         *,
         solver: Solver | None = None,
         tol: float = 0.01,
+        target: CVaR | Quantile | None = None,
+        action: Any = None,
+        hold: Any = None,
         seed: Any = 0,
         progress: bool | None = None,
         budget: float = DEFAULT_BUDGET,
@@ -98,6 +108,8 @@ class Model(Declaration):
             solver: By default the cheapest that applies. Under `jit`, `vmap` and `grad` its sizes
                 must be fixed, as those of `returns.solver` are.
             tol: The error to reach, as `distance` measures it.
+            target: A statistic whose error `tol` is to bound instead, on the same scale.
+            action: An action to take for the time `hold`, after which the policy follows.
             seed: An integer or a JAX key.
             progress: Whether to show a bar. By default it appears for long work.
             budget: The most work to spend on reaching `tol`, in nominal seconds on two CPU cores.
@@ -105,8 +117,8 @@ class Model(Declaration):
         """
         tol, budget = positive_number("tol", tol), positive_number("budget", budget)
         starts, key = self._starts(x0), key_words(seed)
-        with self._problem(starts, key) as (problem, traced):
-            task = Task(problem, starts.reshape(-1, problem.dimension), tol, key, traced)
+        with self._problem(starts, key, steering=held(self, action, hold)) as (problem, traced):
+            task = Task(problem, starts.reshape(-1, problem.dimension), tol, key, traced, target=checked_target(target))
             outcome = choice.solve(solver, task, budget, progress)
         return as_returns(outcome, task, self._layout.names, starts.shape[:-1])
 
@@ -130,23 +142,34 @@ class Model(Declaration):
         tol, budget = positive_number("tol", tol), positive_number("budget", budget)
         start, key = self._starts(None), key_words(seed)
         region = None if over is None else self._layout.flatten_region("over", over)
-        with self._problem(start if region is None else region, key) as (problem, traced):
-            if traced:
-                raise SolverError("solve chooses its own sizes, so it cannot run under jit, vmap or grad.")
+        with self._concrete_problem("solve", start if region is None else region, key) as problem:
             building.require_few_dimensions(problem)
             choice.require_an_end(problem)
             region = building.default_region(problem, start) if region is None else region
             built = building.build(solver, Task(problem, region, tol, key), region, budget, progress)
         return as_field(built, tol, self._layout, start, is_stationary=not depends_on_time(problem))
 
+    def exit_times(
+        self,
+        x0: Any = None,
+        *,
+        solver: MonteCarlo | None = None,
+        tol: float = 0.01,
+        seed: Any = 0,
+        progress: bool | None = None,
+        budget: float = DEFAULT_BUDGET,
+    ) -> ExitTimes:
+        """The chance of each ending, and the law of its time. The arguments are as for `evaluate_returns`."""
+        tol, budget = positive_number("tol", tol), positive_number("budget", budget)
+        starts, key = self._starts(x0), key_words(seed)
+        with self._concrete_problem("exit_times", starts, key) as problem:
+            task = Task(problem, starts.reshape(-1, problem.dimension), tol, key)
+            return find_exit_times(solver, task, starts.shape[:-1], budget, progress)
+
     def simulate(self, times: Any, *, paths: int, x0: Any = None, seed: Any = 0) -> Paths:
         """The states and the return so far at `times`, with steps between them as fine as accuracy needs."""
         paths, starts, key = whole_number("paths", paths), self._starts(x0), key_words(seed)
-        with self._problem(starts, key, times) as (problem, traced):
-            if traced:
-                raise SolverError(
-                    "simulate chooses its own steps, so it cannot run under jit, vmap or grad: use to_diffrax."
-                )
+        with self._concrete_problem("simulate", starts, key, times) as problem:
             return simulate(problem, starts, times, paths, key)
 
     def generator(self, f: Callable[..., Any]) -> Callable[..., Array]:
@@ -205,14 +228,24 @@ class Model(Declaration):
         return self._layout.flatten_batch("x0", self.x0 if x0 is None else x0)
 
     @contextlib.contextmanager
-    def _problem(self, starts: Array, *inputs: Any) -> Iterator[tuple[Problem, bool]]:
+    def _concrete_problem(self, method: str, starts: Array, *inputs: Any) -> Iterator[Problem]:
+        with self._problem(starts, *inputs) as (problem, traced):
+            if traced:
+                raise SolverError(
+                    f"{method} chooses its own sizes, so it cannot run under jit, vmap or grad. "
+                    "There, use evaluate_returns or to_diffrax."
+                )
+            yield problem
+
+    @contextlib.contextmanager
+    def _problem(self, starts: Array, *inputs: Any, steering: Steering | None = None) -> Iterator[tuple[Problem, bool]]:
         """The problem, and whether it is being traced. If not, the block computes in float64."""
-        traced = is_staging() or is_traced(self, starts, inputs)
+        traced = is_staging() or is_traced(self, starts, inputs, steering)
         if not traced:
             with jax.enable_x64(True):
-                problem = build_problem(self._closed())
+                problem = build_problem(self._closed(), steering)
                 if not is_traced(problem):  # a function may have closed over a tracer
                     check_starts(problem, starts)
                     yield problem, False
                     return
-        yield build_problem(self._closed()), True
+        yield build_problem(self._closed(), steering), True

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from sdeprob.arrays import namespace
 from sdeprob.errors import AccuracyWarning
 from sdeprob.fields.building import Built
 from sdeprob.fields.field import Facts, ReturnField
@@ -18,8 +19,19 @@ from sdeprob.solvers.refiner import Outcome
 def as_returns(outcome: Outcome, task: Task, names: tuple[str, ...], shape: tuple[int, ...]) -> Returns:
     _warn(outcome.complaint)
     attempt, error = outcome.attempt, outcome.attempt.error
+    shifts = list(attempt.bias().values())
     estimate = Estimate(
-        attempt.law, attempt.bias(), error, error <= task.tol, attempt.draws, task.starts, names, attempt.particles
+        law=attempt.law,
+        bias=namespace(shifts).concatenate(shifts, axis=-2),
+        error=error,
+        converged=error <= task.tol,
+        draws=attempt.draws,
+        starts=task.starts,
+        names=names,
+        particles=attempt.particles,
+        sample=attempt.sample,
+        by_draw=attempt.by_draw() if attempt.by_draw else None,
+        target=repr(task.target) if task.target else None,
     )
     return Returns(estimate.reshape(shape), outcome.solver, attempt.diagnostics)
 

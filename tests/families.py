@@ -7,12 +7,12 @@ from pathlib import Path
 
 import jax.numpy as jnp
 import numpy as np
-from numpyro.distributions import Normal
+from numpyro.distributions import Exponential, Normal
 from scipy.interpolate import PchipInterpolator
 from scipy.special import expit, logit
 
 import sdeprob as sp
-from tests.exact import barriers, linear, positive
+from tests.exact import barriers, jumps, linear, positive
 
 LEVELS = (np.arange(4000) + 0.5) / 4000
 
@@ -183,6 +183,24 @@ def reflected(s=1.0, beta=1.0, x0=0.25):
     return model, barriers.reflected_bm(s=s, beta=beta, x0=x0)
 
 
+def claims(rate=2.0, jump_mean=0.5, beta=0.8):
+    model = sp.Model(x0=0.0, discount_rate=beta, jumps=[sp.Jumps(rate, reward=Exponential(1 / jump_mean))])
+    return model, jumps.compound_poisson(rate=rate, jump_mean=jump_mean, beta=beta)
+
+
+def shot_noise(rate=2.0, jump_mean=0.5, beta=0.8):
+    """A state that jumps and then decays. Each jump is worth its size over `1 + beta`."""
+    kicks = [sp.Jumps(rate, size=Exponential(1 / jump_mean))]
+    model = sp.Model(x0=0.0, drift=lambda x: -x, reward=lambda x: x, discount_rate=beta, jumps=kicks)
+    return model, jumps.compound_poisson(rate=rate, jump_mean=jump_mean / (1 + beta), beta=beta)
+
+
+def regimes(q01=1.0, q10=2.0, beta=0.8, start=0):
+    switch = sp.Jumps(lambda x, q01, q10: jnp.where(x > 0.5, q10, q01), size=lambda x: 1 - 2 * x)
+    model = sp.Model(x0=start, reward=lambda x: x, discount_rate=beta, jumps=[switch], params={"q01": q01, "q10": q10})
+    return model, jumps.regime_switching(q01=q01, q10=q10, beta=beta, start=start)
+
+
 oscillator = partial(linear_system, S=[[0.0], [1.0]], c=[1.0, 0.0], x0=[1.0, 0.0], beta=0.5)
 
 CASES = {
@@ -229,6 +247,11 @@ CASES = {
     "munos-left": partial(munos, x0=0.2),
     "munos-patient": partial(munos, x0=0.1, gamma=0.7),
     "regulator": partial(regulator, s=0.7, x0=1.0),
+    "claims": claims,
+    "claims-frequent": partial(claims, rate=30.0, jump_mean=2.0, beta=0.5),
+    "shot-noise": shot_noise,
+    "regimes": regimes,
+    "regimes-sticky": partial(regimes, q01=0.5, q10=0.7, beta=0.4, start=1),
 }
 
 NOT_ON_A_LINE = ("oscillator", "linear-3d", "quadratic-50d", "heston", "ball")

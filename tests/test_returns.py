@@ -11,13 +11,15 @@ from scipy import stats
 import sdeprob as sp
 from sdeprob.laws.empirical import from_draws, paired_distance
 from sdeprob.laws.estimate import Estimate
+from sdeprob.laws.statistics import Sample
 
 
 def law_of(draws, names=("x",)):
     draws = np.asarray(draws, float)
     law, shape = from_draws(draws), draws.shape[:-1]
     starts = np.arange(np.prod(shape, dtype=float)).reshape(*shape, 1) / 2
-    estimate = Estimate(law, 0 * law.low[..., None, :], np.zeros(shape), np.ones(shape, bool), draws, starts, names)
+    exact = (0 * law.low[..., None, :], np.zeros(shape), np.ones(shape, bool))
+    estimate = Estimate(law, *exact, draws, starts, names, sample=Sample(draws.shape[-1]))
     return sp.Returns(estimate, sp.MonteCarlo(paths=draws.shape[-1]))
 
 

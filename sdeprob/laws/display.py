@@ -19,7 +19,7 @@ def statistics(estimate: Estimate) -> dict[str, tuple[np.ndarray, np.ndarray]]:
     """The value and the error bar of each summary statistic."""
     law = estimate.law
     return {
-        name: (statistic.of(law), statistic.error_bar(law, estimate.bias, estimate.draw_count))
+        name: (statistic._of(law), statistic._error_bar(law, estimate.bias, estimate.sample))
         for name, statistic in SUMMARY.items()
     }
 
@@ -84,4 +84,8 @@ def _rows(estimate: Estimate) -> list[list[str]]:
 def _notes(estimate: Estimate, solver: str) -> list[str]:
     verdict = "converged" if estimate.converged.all() else "NOT converged"
     bound = "at most " if estimate.shape else ""
-    return [f"error   {bound}{estimate.error.max():.2g} of the spread, {verdict}", f"solver  {solver}"]
+    target = f" in {estimate.target}" if estimate.target else ""
+    notes = [f"error   {bound}{estimate.error.max():.2g} of the spread{target}, {verdict}", f"solver  {solver}"]
+    if estimate.by_draw is not None and not estimate.shape:
+        notes.insert(0, f"params  {estimate.by_draw.share:.1%} of the variance")
+    return notes

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import numpy as np
 
 from sdeprob.arrays import Array, divide, is_traced, namespace, root
-from sdeprob.laws.quantiles import QuantileFunction
+from sdeprob.laws.quantiles import QuantileFunction, equal_atoms
 
 _MOST_CELLS = 2048
 _ROUNDING = 1e-12  # relative: what thousands of float64 steps can add up to
@@ -24,8 +24,7 @@ def from_draws(draws: Array) -> QuantileFunction:
         _join_rounded_atoms(ordered.reshape(-1, count))
     cells = int(np.clip(2**22 // math.prod(draws.shape[:-1]), 256, _MOST_CELLS))
     if count <= cells or is_traced(draws):
-        edges = xp.broadcast_to(xp.arange(count + 1) / count, (*draws.shape[:-1], count + 1))
-        return QuantileFunction(edges, ordered, ordered)
+        return equal_atoms(ordered)
     pooled = [_pooled(row, cells) for row in ordered.reshape(-1, count)]
     return QuantileFunction(*(np.reshape(part, (*draws.shape[:-1], -1)) for part in zip(*pooled, strict=True)))
 

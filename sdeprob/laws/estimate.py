@@ -1,6 +1,6 @@
 """A computed law, together with what is known of its error."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
@@ -8,6 +8,15 @@ import numpy as np
 
 from sdeprob.arrays import Array, namespace
 from sdeprob.laws.quantiles import QuantileFunction
+from sdeprob.laws.statistics import Sample
+
+
+class ByDraw(NamedTuple):
+    """The return, given each of some draws of the uncertain parameters."""
+
+    params: dict[str, Array]  # [draw, ...]
+    cells: Array  # [draw, cell]: the means of the law's cells, which have equal mass
+    share: Array  # of the whole variance, that the parameters explain
 
 
 class Estimate(eqx.Module):
@@ -17,10 +26,13 @@ class Estimate(eqx.Module):
     bias: Array  # [source, cell]: how far each source of bias may have moved each cell
     error: Array
     converged: Array
-    draws: Array | None  # independent and unsorted, where the law was made from draws
+    draws: Array | None  # unsorted, where the law was made from draws; of very many, the first
     starts: Array  # flat
     names: tuple[str, ...] = eqx.field(static=True)  # of the flat state's components
     particles: Array | None = None  # sorted, where a flow made the law
+    sample: Sample | None = None
+    by_draw: ByDraw | None = None
+    target: str | None = eqx.field(static=True, default=None)  # the statistic that `error` is about
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -28,7 +40,7 @@ class Estimate(eqx.Module):
 
     @property
     def draw_count(self) -> int | None:
-        return None if self.draws is None else self.draws.shape[-1]
+        return None if self.sample is None else self.sample.count
 
     def in_numpy(self) -> "Estimate":
         return jax.tree.map(lambda array: np.asarray(array, bool if array.dtype == bool else float), self)

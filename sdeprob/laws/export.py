@@ -7,25 +7,37 @@ from typing import Any
 import numpy as np
 
 from sdeprob.laws.estimate import Estimate
+from sdeprob.laws.quantiles import equal_atoms
+from sdeprob.laws.statistics import CVaR
 
 _CHAINS = 4
 _FRESH_DRAWS = 4000  # from a law that has none of its own
 _MOST_DRAWS = 200_000  # ArviZ's diagnostics get slow beyond this
 
 
-def returns_to_arviz(estimate: Estimate, solver: str) -> Any:
-    draws = estimate.draws
-    if estimate.particles is not None:  # in their sorted order they would look like a chain that has not mixed
-        draws = np.random.default_rng(0).permuted(estimate.particles, axis=-1)
-    elif draws is None or draws.shape[-1] < _CHAINS:
-        draws = estimate.law.quantile(np.random.default_rng(0).random((*estimate.shape, _FRESH_DRAWS)))
+def returns_to_arviz(estimate: Estimate, solver: str, risk: CVaR) -> Any:
+    rng, by_draw, axis = np.random.default_rng(0), estimate.by_draw, len(estimate.shape)
+    draws = estimate.draws if estimate.particles is None else estimate.particles
+    if draws is None or draws.shape[-1] < _CHAINS:
+        draws = estimate.law.quantile(rng.random((*estimate.shape, _FRESH_DRAWS)))
     dims, coords = start_axes(estimate.starts, estimate.names)
-    attrs = {
-        "solver": solver,
-        "error": float(estimate.error.max()),
-        "converged": int(estimate.converged.all()),
-    }
-    return posterior({"returns": (dims, np.moveaxis(draws[..., :_MOST_DRAWS], -1, 0))}, coords, attrs)
+    attrs = {"solver": solver, "error": float(estimate.error.max()), "converged": int(estimate.converged.all())}
+    if by_draw is None:
+        # Sorted particles, or Sobol points in their own order, would look like a chain that mixes badly.
+        columns, params = {"returns": rng.permutation(draws[..., :_MOST_DRAWS], axis=-1)}, {}
+    else:
+        laws = equal_atoms(by_draw.cells)
+        columns = {"returns": draws[..., : laws.batch_shape[-1]], "returns_mean": laws.mean()}
+        columns["returns_cvar"], attrs["returns_cvar"] = risk._of(laws), repr(risk)
+        params = {name: values[(0,) * axis] for name, values in by_draw.params.items()}
+    variables = {name: (own_dims(name, values.ndim - 1), values) for name, values in params.items()}
+    return posterior(
+        variables | {name: (dims, np.moveaxis(one, -1, 0)) for name, one in columns.items()}, coords, attrs
+    )
+
+
+def own_dims(name: str, count: int) -> list[str]:
+    return [f"{name}_dim_{axis}" for axis in range(count)]
 
 
 def start_axes(starts: np.ndarray, names: tuple[str, ...]) -> tuple[list[str], dict[str, Any]]:
@@ -44,7 +56,6 @@ def posterior(
     variables: Mapping[str, tuple[list[str], np.ndarray]], coords: Mapping[str, Any], attrs: Mapping[str, Any]
 ) -> Any:
     """Independent draws, on each array's first axis, dealt into chains."""
-    import arviz as az
     import xarray as xr
 
     count = len(next(iter(variables.values()))[1])
@@ -61,6 +72,12 @@ def posterior(
         {"chain": np.arange(chains), "draw": np.arange(length), **coords},
         {"inference_library": "sdeprob", **attrs},
     )
-    if az.__version__.startswith("0."):
-        return az.InferenceData(posterior=dataset)
-    return xr.DataTree.from_dict({"posterior": dataset})
+    return wrapped({"posterior": dataset})
+
+
+def wrapped(groups: Mapping[str, Any]) -> Any:
+    """Datasets by group, in the container of the installed ArviZ."""
+    import arviz as az
+    import xarray as xr
+
+    return az.InferenceData(**groups) if az.__version__.startswith("0.") else xr.DataTree.from_dict(groups)

@@ -10,8 +10,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from sdeprob.laws.estimate import Estimate
+from sdeprob.laws.estimate import ByDraw, Estimate
 from sdeprob.laws.quantiles import QuantileFunction
+from sdeprob.laws.statistics import Sample
 
 FORMAT_VERSION = 1
 _DIAGNOSTIC = "diagnostics_"
@@ -29,21 +30,33 @@ def law_arrays(law: QuantileFunction, batch: list[str]) -> dict[str, tuple[list[
     return {"edges": ([*batch, "edge"], law.edges), "low": (cells, law.low), "high": (cells, law.high)}
 
 
-def estimate_arrays(estimate: Estimate) -> Variables:
-    batch = [f"start_{axis}" for axis in range(len(estimate.shape))]
-    return {
-        **law_arrays(estimate.law, batch),
-        "bias": ([*batch, "source", "cell"], estimate.bias),
-        "error": (batch, estimate.error),
-        "converged": (batch, estimate.converged.astype(np.int8)),
-        "starts": ([*batch, "component"], estimate.starts),
-        **({} if estimate.draws is None else {"draws": ([*batch, "draw"], estimate.draws)}),
-        **({} if estimate.particles is None else {"particles": ([*batch, "particle"], estimate.particles)}),
+def estimate_contents(estimate: Estimate) -> tuple[Variables, dict[str, Any]]:
+    """The variables, and what the header holds of the rest."""
+    batch, sample, by_draw = [f"start_{axis}" for axis in range(len(estimate.shape))], estimate.sample, estimate.by_draw
+    arrays = {
+        "bias": (["source", "cell"], estimate.bias),
+        "error": ([], estimate.error),
+        "converged": ([], estimate.converged.astype(np.int8)),
+        "starts": (["component"], estimate.starts),
+        "draws": (["draw"], estimate.draws),
+        "particles": (["particle"], estimate.particles),
+        "replicates": (["replicate", "replicate_cell"], sample and sample.replicates),
+        "draw_cells": (["parameter_draw", "draw_cell"], by_draw and by_draw.cells),
+        "parameter_share": ([], by_draw and by_draw.share),
     }
+    params = by_draw.params if by_draw else {}
+    for number, values in enumerate(params.values()):  # a user's name may not be one that netCDF allows
+        own = [f"parameter_{number}_{axis}" for axis in range(values.ndim - len(batch) - 1)]
+        arrays[f"parameter_{number}"] = (["parameter_draw", *own], values)
+    variables = {name: (batch + dims, array) for name, (dims, array) in arrays.items() if array is not None}
+    header = {"count": estimate.draw_count, "target": estimate.target, "params": list(params)}
+    return law_arrays(estimate.law, batch) | variables, header
 
 
 def estimate_from(contents: Contents) -> Estimate:
-    arrays = contents.arrays
+    header, arrays = contents
+    count = header.get("count") or ("draws" in arrays and arrays["draws"].shape[-1])
+    params = {name: arrays[f"parameter_{number}"] for number, name in enumerate(header.get("params", ()))}
     return Estimate(
         law=QuantileFunction(arrays["edges"], arrays["low"], arrays["high"]),
         bias=arrays["bias"],
@@ -51,8 +64,11 @@ def estimate_from(contents: Contents) -> Estimate:
         converged=arrays["converged"].astype(bool),
         draws=arrays.get("draws"),
         starts=arrays["starts"],
-        names=tuple(contents.header["names"]),
+        names=tuple(header["names"]),
         particles=arrays.get("particles"),
+        sample=Sample(count, arrays.get("replicates")) if count else None,
+        by_draw=ByDraw(params, arrays["draw_cells"], arrays["parameter_share"]) if params else None,
+        target=header.get("target"),
     )
 
 

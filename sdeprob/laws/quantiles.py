@@ -128,6 +128,12 @@ def point_masses(places: np.ndarray) -> QuantileFunction:
     return QuantileFunction(np.tile([0.0, 1.0], (*places.shape, 1)), places[..., None], places[..., None])
 
 
+def equal_atoms(ordered: Array) -> QuantileFunction:
+    xp, count = namespace(ordered), ordered.shape[-1]
+    edges = xp.broadcast_to(xp.arange(count + 1) / count, (*ordered.shape[:-1], count + 1))
+    return QuantileFunction(edges, ordered, ordered)
+
+
 def padded(law: QuantileFunction, cells: int) -> QuantileFunction:
     """With empty cells added at the top."""
     widths = [(0, 0)] * len(law.batch_shape) + [(0, cells - law.low.shape[-1])]

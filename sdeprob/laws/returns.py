@@ -1,6 +1,7 @@
 """`Returns`: the law that every solver gives back."""
 
 import os
+import warnings
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -9,11 +10,13 @@ import jax
 import numpy as np
 
 from sdeprob.arrays import Array, is_traced, key_words, namespace, root, whole_number
-from sdeprob.laws import density, display, export, files, plots
+from sdeprob.errors import AccuracyWarning, SolverError
+from sdeprob.jaxprs import may_jump, without_gradient
+from sdeprob.laws import density, display, export, files, plots, slopes
 from sdeprob.laws.empirical import from_draws, from_quantiles
 from sdeprob.laws.estimate import Estimate
 from sdeprob.laws.quantiles import QuantileFunction, relative, wasserstein
-from sdeprob.laws.statistics import check_levels, check_tail, tail_mean
+from sdeprob.laws.statistics import CVaR, check_levels, check_tail, may_lack_variance, tail_mean
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -52,7 +55,7 @@ class Returns(eqx.Module):
 
     @property
     def error(self) -> Array:
-        """The estimated `distance` from the true law, from all sources together."""
+        """The estimated `distance` from the true law, from all sources together; with a `target`, its error."""
         return self._estimate.error[()]
 
     @property
@@ -66,8 +69,20 @@ class Returns(eqx.Module):
         return self._law.mean()[()]
 
     def var(self) -> Array:
-        """The variance."""
-        return self._law.central_moment(2)[()]
+        """The variance. It warns if a tail is so heavy that there may be none."""
+        law = self._law
+        if not is_traced(law) and may_lack_variance(law, self._stored.sample).any():
+            message = "The law's tail is so heavy that its variance may be infinite: use quantiles or cvar instead."
+            warnings.warn(message, AccuracyWarning, stacklevel=2)
+        return law.central_moment(2)[()]
+
+    def variance_shares(self) -> dict[str, Array]:
+        """The shares of the variance that come from uncertain `"parameters"`, and from the `"noise"`."""
+        if is_traced(self._stored):
+            raise ValueError("variance_shares needs a result from outside jit, vmap and grad.")
+        by_draw = self._estimate.by_draw
+        share = np.zeros(self.shape) if by_draw is None else by_draw.share
+        return {"parameters": share[()], "noise": (1 - share)[()]}
 
     def std(self) -> Array:
         """The standard deviation."""
@@ -76,14 +91,16 @@ class Returns(eqx.Module):
     def quantile(self, u: Any) -> Array:
         """The least return `z` with `cdf(z) >= u`."""
         check_levels("u", u)
-        return self._at(QuantileFunction.quantile, u)
+        return self._at(slopes.quantile if is_traced(self._stored, u) else QuantileFunction.quantile, u)
 
     def cdf(self, z: Any) -> Array:
         """The chance that the return is at most `z`."""
-        return self._at(QuantileFunction.cdf, z)
+        return self._at(slopes.cdf if is_traced(self._stored, z) else QuantileFunction.cdf, z)
 
     def pdf(self, z: Any) -> Array:
         """A smooth estimate of the density at `z`. It leaves out the `atoms`."""
+        if is_traced(self._stored, z):
+            raise ValueError("pdf runs on the host. Under jit, vmap or grad, use to_numpyro().log_prob.")
         z = np.asarray(z, float)
         laws = [self._estimate.select(index) for index in np.ndindex(self.shape)]
         values = [density.density(one.law, one.draw_count, z) for one in laws]
@@ -102,7 +119,12 @@ class Returns(eqx.Module):
 
     def expect(self, f: Callable[[Array], Array]) -> Array:
         """The mean of `f(G)`. `f` is given an array, and acts on each entry."""
-        return self._law.expect(f)[()]
+        law = self._law
+        if is_traced(law) and may_jump(f, law.low[..., None]):
+            law = without_gradient(
+                law, SolverError("f may jump, so its gradient would miss a term: use cdf, or smooth f.")
+            )
+        return law.expect(f)[()]
 
     def sample(self, n: int, seed: Any = 0) -> Array:
         """`n` independent draws from each law, on a last axis."""
@@ -126,14 +148,24 @@ class Returns(eqx.Module):
         check_tail(alpha, tail)
         return plots.plot_laws(self._estimate, alpha, tail)
 
-    def to_arviz(self) -> Any:
-        """Draws in four chains, as the variable `returns` of the group `posterior`."""
-        return export.returns_to_arviz(self._estimate, repr(self.solver))
+    def to_arviz(self, *, alpha: float = 0.05, tail: Literal["lower", "upper"] = "lower") -> Any:
+        """Draws in four chains, as the variable `returns` of the group `posterior`.
+
+        With uncertain parameters, each draw also has their values, and the `returns_mean` and the
+        `returns_cvar` of the worst share `alpha` that those values give.
+        """
+        return export.returns_to_arviz(self._estimate, repr(self.solver), CVaR(alpha, tail))
+
+    def to_numpyro(self) -> Any:
+        """A NumPyro distribution. Its `log_prob` is smooth, and finite for every return; an atom becomes a peak."""
+        from sdeprob.laws.distribution import ReturnDistribution
+
+        return ReturnDistribution(self._law, self._stored.draw_count)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a netCDF file for `sp.load`. If that fails, an older file at `path` stays whole."""
-        arrays = files.estimate_arrays(self._estimate)
-        files.write(path, "returns", arrays, self._stored.names, self.solver, self.diagnostics)
+        arrays, header = files.estimate_contents(self._estimate)
+        files.write(path, "returns", arrays, self._stored.names, self.solver, self.diagnostics, header)
 
     def __len__(self) -> int:
         if not self.shape:

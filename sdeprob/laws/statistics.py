@@ -5,92 +5,149 @@ import warnings
 from dataclasses import dataclass
 from typing import Any, Literal
 
+import equinox as eqx
 import numpy as np
 
 from sdeprob.arrays import Array, divide, is_traced, namespace, root
-from sdeprob.laws.quantiles import QuantileFunction
+from sdeprob.laws.quantiles import QuantileFunction, equal_atoms
 
 _STANDARD_ERRORS = 3
+_RESOLVED = 0.02  # the least share of a tail on which replicates are trusted
+UNRESOLVED = 0.15  # of independent draws' error: what remains within the replicates' cells
+_TAIL_LEVELS = 0.0005 * 4.0 ** np.arange(4)
+
+
+class Sample(eqx.Module):
+    """How a law was sampled. Where draws are not independent, independent `replicates` show the error."""
+
+    count: int = eqx.field(static=True)
+    replicates: Array | None = None  # [replicate, cell]: the means of cells of equal mass
 
 
 class Statistic(abc.ABC):
     @abc.abstractmethod
-    def of(self, law: QuantileFunction) -> Array:
+    def _of(self, law: QuantileFunction) -> Array:
         """The value for each law of the batch."""
 
     @abc.abstractmethod
-    def standard_error(self, law: QuantileFunction, draws: int) -> Array:
-        """The standard deviation of the value, when the law is made of so many draws."""
+    def _plain_error(self, law: QuantileFunction, draws: int) -> Array:
+        """The standard deviation of the value, when the law is made of so many independent draws."""
 
-    def error_bar(self, law: QuantileFunction, bias: Array, draws: int | None) -> Array:
-        """Three standard errors, plus the effect of each source of bias.
+    @property
+    @abc.abstractmethod
+    def _share(self) -> float:
+        """Of the outcomes that decide the value."""
 
-        `bias[..., source, cell]` is how far that source may have moved the cell.
-        """
-        value = self.of(law)
-        bar = _STANDARD_ERRORS * self.standard_error(law, draws) if draws else 0 * value
-        for source in range(bias.shape[-2]):
-            shift = bias[..., source, :]
-            bar = bar + abs(self.of(QuantileFunction(law.edges, law.low + shift, law.high + shift)) - value)
-        return bar
+    def _standard_error(self, law: QuantileFunction, sample: Sample) -> Array:
+        plain = self._plain_error(law, sample.count)
+        if sample.replicates is None or self._share < _RESOLVED:
+            return plain
+        values = self._of(equal_atoms(sample.replicates))
+        # So few replicates give a t distribution, whose tails are half as wide again.
+        seen = 1.5 * values.std(-1, ddof=1) / values.shape[-1] ** 0.5
+        return namespace(plain).minimum(root(seen**2 + (UNRESOLVED * plain) ** 2), plain)
+
+    def _moved(self, law: QuantileFunction, bias: Array) -> Array:
+        """The effect of `bias[..., source, cell]`, which is how far each source may have moved each cell."""
+        shifts = namespace(bias).moveaxis(bias, -2, 0)
+        moved = (self._of(QuantileFunction(law.edges, law.low + shift, law.high + shift)) for shift in shifts)
+        return abs(namespace(law, bias).stack(list(moved)) - self._of(law)).sum(0)
+
+    def _error_bar(self, law: QuantileFunction, bias: Array, sample: Sample | None) -> Array:
+        return self._moved(law, bias) + (_STANDARD_ERRORS * self._standard_error(law, sample) if sample else 0)
 
 
 @dataclass(frozen=True)
 class Mean(Statistic):
-    def of(self, law: QuantileFunction) -> Array:
+    _share = 1.0
+
+    def _of(self, law: QuantileFunction) -> Array:
         return law.mean()
 
-    def standard_error(self, law: QuantileFunction, draws: int) -> Array:
+    def _plain_error(self, law: QuantileFunction, draws: int) -> Array:
         return root(law.central_moment(2) / draws)
 
 
 @dataclass(frozen=True)
 class StandardDeviation(Statistic):
-    def of(self, law: QuantileFunction) -> Array:
+    _share = 0.0
+
+    def _of(self, law: QuantileFunction) -> Array:
         return root(law.central_moment(2))
 
-    def standard_error(self, law: QuantileFunction, draws: int) -> Array:
+    def _plain_error(self, law: QuantileFunction, draws: int) -> Array:
         variance = law.central_moment(2)
         of_variance = root((law.central_moment(4) - variance**2 * (draws - 3) / max(draws - 1, 1)) / draws)
         return divide(of_variance, 2 * root(variance))
 
+    def _error_bar(self, law: QuantileFunction, bias: Array, sample: Sample | None) -> Array:
+        return np.where(may_lack_variance(law, sample), np.inf, super()._error_bar(law, bias, sample))
+
 
 @dataclass(frozen=True)
 class Quantile(Statistic):
-    """The quantile of the return at level `u`."""
+    """The quantile of the return at level `u`, as the `target` of `evaluate_returns`."""
 
     u: float
 
     def __post_init__(self) -> None:
-        check_levels("u", self.u)
+        if not isinstance(self.u, float | np.floating) or not 0 < self.u < 1:
+            raise ValueError(f"u must be one number between 0 and 1, as in 0.995 for 99.5%; got {self.u!r}.")
 
-    def of(self, law: QuantileFunction) -> Array:
+    @property
+    def _share(self) -> float:
+        return min(self.u, 1 - self.u)
+
+    def _of(self, law: QuantileFunction) -> Array:
         return law.quantile(law.for_each_law(self.u))[..., 0]
 
-    def standard_error(self, law: QuantileFunction, draws: int) -> Array:
+    def _plain_error(self, law: QuantileFunction, draws: int) -> Array:
         reach = _STANDARD_ERRORS * np.sqrt(self.u * (1 - self.u) / draws)
         ends = law.quantile(law.for_each_law(np.clip([self.u - reach, self.u + reach], 0, 1)))
-        return abs(ends - self.of(law)[..., None]).max(-1) / _STANDARD_ERRORS
+        return abs(ends - self._of(law)[..., None]).max(-1) / _STANDARD_ERRORS
 
 
 @dataclass(frozen=True)
 class CVaR(Statistic):
-    """The mean of the worst share `alpha` of returns. For costs, `tail="upper"`."""
+    """The mean of the worst share `alpha` of returns, as a `target` or an `objective`. For costs, `tail="upper"`."""
 
     alpha: float
     tail: Literal["lower", "upper"] = "lower"
 
     def __post_init__(self) -> None:
+        if np.ndim(self.alpha) or np.asarray(self.alpha).dtype.kind not in "iuf":
+            raise ValueError(f"alpha must be one number, as in 0.05 for the worst 5%; got {self.alpha!r}.")
         check_tail(self.alpha, self.tail)
 
-    def of(self, law: QuantileFunction) -> Array:
+    @property
+    def _share(self) -> float:
+        return self.alpha
+
+    def _of(self, law: QuantileFunction) -> Array:
         return tail_mean(law, law.for_each_law(self.alpha), self.tail)[..., 0]
 
-    def standard_error(self, law: QuantileFunction, draws: int) -> Array:
+    def _plain_error(self, law: QuantileFunction, draws: int) -> Array:
         law = law if self.tail == "lower" else law.negated()
         shortfall = namespace(law).maximum(law.quantile(law.for_each_law(self.alpha)) - law.middle, 0)
         variance = (law.mass * shortfall**2).sum(-1) - (law.mass * shortfall).sum(-1) ** 2
-        return root(variance / draws) / self.alpha
+        # With few draws in the tail its spread is itself unknown, unless the law has none.
+        return root(variance / draws) / self.alpha + law.spread() * np.exp(-draws * self.alpha / 3)
+
+
+Target = Quantile | CVaR
+
+
+def checked_target(target: Any) -> Target | None:
+    if target is not None and not isinstance(target, Target):
+        raise ValueError(f"target must be sp.Quantile(u) or sp.CVaR(alpha); got {target!r}.")
+    return target
+
+
+def may_lack_variance(law: QuantileFunction, sample: Sample | None) -> np.ndarray:
+    """Whether a tail falls about as slowly as `z⁻²`: its quantiles' steps then double as the share is quartered."""
+    steps = abs(np.diff(law.quantile(law.for_each_law([_TAIL_LEVELS, 1 - _TAIL_LEVELS])).reshape(-1, 2, 4)))
+    is_heavy = (steps[..., :-1] > 1.85 * steps[..., 1:]).all(-1) & (steps[..., -1] > 0.5 * law.spread().reshape(-1, 1))
+    return is_heavy.any(-1).reshape(law.batch_shape) & (sample is None or sample.count >= 4000)
 
 
 def tail_mean(law: QuantileFunction, alpha: Array, tail: str) -> Array:

@@ -1,6 +1,6 @@
 """Running any number of paths through the kernel, in chunks that fit the cache."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -9,6 +9,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from sdeprob.arrays import Array
+from sdeprob.paths.hosts import across_hosts
 from sdeprob.paths.kernel import Observer, Walk, channels, walk_chunk
 from sdeprob.paths.scheme import Scheme
 from sdeprob.problem.problem import Problem
@@ -62,14 +63,32 @@ def walk_chunks(
     yield from in_threads(run, range(0, total, size), 32 if len(devices) == 1 else 1)
 
 
-def walk_all(walk: Walk, starts: np.ndarray, paths: range, scheme: Scheme, observe: Observer) -> Any:
-    """The fine paths at the last mark, with axes `(..., start, path)`."""
-    chunks = walk_chunks(walk, starts, paths, scheme, observe, chunk_size(walk.problem), has_twin=False)
+def walk_all(
+    walk: Walk,
+    starts: np.ndarray,
+    paths: range,
+    scheme: Scheme,
+    observe: Observer,
+    keep: Callable[[Any], Any] | None = None,
+    report: Callable[[int], Any] = bool,
+    *,
+    alone: bool = False,
+) -> Any:
+    """What `keep` takes of the observations, with last axes `(start, path)`.
 
-    def joined(*parts: np.ndarray) -> np.ndarray:
-        return np.concatenate(parts, axis=-1)[-1, 0].reshape(*parts[0].shape[2:-1], len(starts), len(paths))
+    With no `keep` it is the last mark, and there are no twins. `report` is told of the paths that are done.
+    Hosts share the paths, unless this one is to work `alone`.
+    """
 
-    return jax.tree.map(joined, *(seen for _, seen in chunks))
+    def run(paths: range) -> Any:
+        parts, size = [], chunk_size(walk.problem)
+        for place, seen in walk_chunks(walk, starts, paths, scheme, observe, size, has_twin=keep is not None):
+            parts.append(jax.tree.map(np.array, keep(seen) if keep else jax.tree.map(lambda a: a[-1, 0], seen)))
+            report(place.stop - place.start)
+        shape = (len(starts), len(paths))
+        return jax.tree.map(lambda *arrays: np.concatenate(arrays, -1).reshape(arrays[0].shape[:-1] + shape), *parts)
+
+    return run(paths) if alone else across_hosts(run, paths)
 
 
 def walk_traced(
@@ -86,6 +105,6 @@ def walk_traced(
         return walk_chunk(walk, chosen, (lanes % paths).astype(np.uint32), scheme, observe, marks)
 
     def joined(array: Array) -> Array:
-        return jnp.moveaxis(array, 0, -2).reshape(*array.shape[1:-1], -1)[..., :total]
+        return jnp.moveaxis(array, 0, -2).reshape(*array.shape[1:-1], lanes.size)[..., :total]
 
     return jax.tree.map(joined, jax.lax.map(run, lanes))

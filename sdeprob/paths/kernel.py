@@ -34,6 +34,7 @@ class Walk(NamedTuple):
     key: Array
     guide: Guide | None = None  # with none, paths are independent
     sharing: "Sharing | None" = None  # with none, each path draws its own parameters
+    is_twinned: Array | None = None  # whether the twins move, where one program must serve both ways
 
 
 class Sharing(NamedTuple):
@@ -86,7 +87,11 @@ def walk_chunk(
         fine = step(step(walkers[0], times[0], early, first, luck), times[1], late, second, luck)
         if len(walkers) == 1:
             return (fine,)
-        return fine, step(walkers[1], times[0], early + late, merged(first, second, early, late), luck)
+
+        def twin() -> Walker:
+            return step(walkers[1], times[0], early + late, merged(first, second, early, late), luck)
+
+        return fine, twin() if walk.is_twinned is None else jax.lax.cond(walk.is_twinned, twin, lambda: walkers[1])
 
     def body(pair: Array, carry: Any) -> Any:
         walkers, drawn, owed = carry

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from sdeprob.arrays import Array, as_float, is_traced, namespace, root
+from sdeprob.arrays import Array, as_float, is_traced, namespace
 from sdeprob.errors import ModelError
 from sdeprob.problem import finishing, priors
 from sdeprob.problem.binding import evaluate
@@ -109,7 +109,15 @@ def _all_of_the_policy(model: Declaration, point: Point) -> Array:
 
 
 def _averaged(argument: str, taken: Choices, results: list[Array]) -> Array:
-    return sum(jnp.where(share > 0, share * result, 0) for share, result in zip(taken.shares, results, strict=True))
+    pairs = zip(taken.shares, results, strict=True)
+    # An action that is not taken may give NaN. A comparison would cost a random policy its gradient.
+    return sum(
+        share * result if taken.is_random else jnp.where(share > 0, share * result, 0) for share, result in pairs
+    )
+
+
+def _smooth_root(value: Array) -> Array:
+    return jnp.sqrt(jnp.maximum(value, 1e-36))
 
 
 def _at_an_instant(argument: str, taken: Choices, results: list[Array]) -> Array:
@@ -208,10 +216,12 @@ class _Builder(NamedTuple):
             if not taken.is_random:
                 return _averaged(argument, taken, amplitudes)
             if amplitudes[0].ndim == 1 and model.correlation is None:
-                return root(_averaged(argument, taken, [amplitude**2 for amplitude in amplitudes]))
+                return _smooth_root(_averaged(argument, taken, [amplitude**2 for amplitude in amplitudes]))
             copies[:] = [len(amplitudes), amplitudes[0].shape]
             matrices = [jnp.diag(amplitude) if amplitude.ndim == 1 else amplitude for amplitude in amplitudes]
-            return jnp.hstack([root(share) * matrix for share, matrix in zip(taken.shares, matrices, strict=True)])
+            return jnp.hstack(
+                [_smooth_root(share) * matrix for share, matrix in zip(taken.shares, matrices, strict=True)]
+            )
 
         copies: list[Any] = []
         traced = self.traced("diffusion", model.diffusion, amplitude, blend=blend)

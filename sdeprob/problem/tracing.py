@@ -6,7 +6,7 @@ each equal lambda. A `Traced` is keyed on its operations, and holds its numbers 
 
 import hashlib
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -14,15 +14,14 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import Literal, jaxprs_in_params
 
 from sdeprob.arrays import Array
+from sdeprob.jaxprs import JUMPS, equations, needed_variables, operations_on
 from sdeprob.problem.priors import Open, is_open
 
-_JUMPS = {"gt", "ge", "lt", "le", "eq", "ne", "sign", "floor", "ceil", "round", "rem", "argmax", "argmin"}
 _KINKS = {"max", "min", "abs", "clamp", "reduce_max", "reduce_min"}
 _ELEMENTWISE = (
-    _JUMPS - {"argmax", "argmin"}
+    JUMPS - {"argmax", "argmin", "to_integer"}
     | {"add", "sub", "mul", "div", "neg", "pow", "integer_pow", "square", "sqrt", "rsqrt", "exp", "expm1"}
     | {"log", "log1p", "sin", "cos", "tanh", "logistic", "max", "min", "abs", "clamp", "select_n"}
     | {"convert_element_type", "reshape", "broadcast_in_dim", "copy"}
@@ -77,7 +76,7 @@ class Traced(eqx.Module):
 
     @property
     def may_jump(self) -> bool:
-        return not self.program.operations.isdisjoint(_JUMPS | {"to_integer"})
+        return not self.program.operations.isdisjoint(JUMPS)
 
     @property
     def is_piecewise(self) -> bool:
@@ -105,14 +104,14 @@ def trace(function: Callable[..., Array], inputs: Any, dimension: int, *extra: A
 
         jaxpr = jax.make_jaxpr(opened)(list(closed.consts), leaves, point, *extra).jaxpr
     variables = jaxpr.invars[len(constants) :]
-    live = _needed(jaxpr)
+    live = needed_variables(jaxpr)
     names = (*Point._fields, *("words", "size")[: len(extra)])
     program = Program(
         _fingerprint(jaxpr),
         jaxpr,
         frozenset(name for name, slot in zip(names, variables, strict=True) if slot in live),
-        frozenset(_operations_on(jaxpr, set(variables))),
-        sum(map(_cost, _equations(jaxpr))),
+        frozenset(operations_on(jaxpr, set(variables))),
+        sum(map(_cost, equations(jaxpr))),
     )
     # Unused numbers are dropped, since each leaf adds to the cost of calling compiled code.
     kept = [value if slot in live else None for value, slot in zip(constants, jaxpr.invars, strict=False)]
@@ -127,47 +126,6 @@ def _cast(value: Any, slot: Any) -> Array:
     return value if is_ready else jnp.asarray(value, slot.dtype)
 
 
-def _variables(atoms: Any) -> set[Any]:
-    return {atom for atom in atoms if not isinstance(atom, Literal)}
-
-
-def _equations(jaxpr: Any) -> Iterator[Any]:
-    for equation in jaxpr.eqns:
-        yield equation
-        for inner in jaxprs_in_params(equation.params):
-            yield from _equations(inner)
-
-
-def _needed(jaxpr: Any) -> set[Any]:
-    """The variables that the outputs are computed from."""
-    needed = _variables(jaxpr.outvars)
-    for equation in reversed(jaxpr.eqns):
-        if not needed.isdisjoint(equation.outvars):
-            needed |= _variables(equation.invars)
-    return needed
-
-
-def _operations_on(jaxpr: Any, reached: set[Any]) -> Iterator[str]:
-    """The primitives that lie between the variables in `reached` and the outputs."""
-    needed = _needed(jaxpr)
-    for equation in jaxpr.eqns:
-        if reached.isdisjoint(_variables(equation.invars)) or needed.isdisjoint(equation.outvars):
-            continue
-        reached |= set(equation.outvars)
-        name, inner = equation.primitive.name, list(jaxprs_in_params(equation.params))
-        if name == "custom_jvp_call":
-            # Its author vouches for its derivative, whatever branches compute it (softplus, relu).
-            inside = _operations_on(inner[0], set(inner[0].invars))
-            yield from ("max" if operation in _JUMPS else operation for operation in inside)
-        elif inner:
-            for body in inner:
-                yield from _operations_on(body, set(body.invars))
-        elif name == "convert_element_type" and np.dtype(equation.params["new_dtype"]).kind in "biu":
-            yield "to_integer"
-        else:
-            yield name
-
-
 def _cost(equation: Any) -> int:
     size = sum(math.prod(getattr(slot.aval, "shape", ())) for slot in equation.outvars)
     if equation.primitive.name == "dot_general":
@@ -179,7 +137,7 @@ def _cost(equation: Any) -> int:
 def _fingerprint(jaxpr: Any) -> str:
     digest = hashlib.sha256(str(jaxpr).encode())
     # The printed form hides the arrays that an inner `jit` closed over.
-    for equation in _equations(jaxpr):
+    for equation in equations(jaxpr):
         for inner in jax.tree.leaves(equation.params):
             for array in getattr(inner, "consts", ()):
                 digest.update(np.asarray(array).tobytes())

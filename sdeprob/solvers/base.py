@@ -9,7 +9,9 @@ from typing import Any, ClassVar, NamedTuple, Self
 import numpy as np
 
 from sdeprob.arrays import Array
+from sdeprob.laws.estimate import ByDraw
 from sdeprob.laws.quantiles import QuantileFunction
+from sdeprob.laws.statistics import Sample, Target
 
 Report = Callable[[float], Any]  # called with each further share of the work that is done
 
@@ -26,6 +28,7 @@ class Task(NamedTuple):
     is_traced: bool = False
     times: Array = None  # of the starts, where they are not all at t0
     corners: Array = None  # further starts at t0 that a grid must cover, though not to the tolerance
+    target: Target | None = None  # the statistic whose error the tolerance bounds
 
     @property
     def start_times(self) -> Array:
@@ -37,11 +40,13 @@ class Attempt(NamedTuple):
 
     law: QuantileFunction
     errors: dict[str, Array]  # by source, in the measure of `distance`
-    bias: Callable[[], Array]  # as in `Estimate`; only the last attempt's is needed
+    bias: Callable[[], dict[str, Array]]  # as in `Estimate`, by source; most attempts never need it
     draws: Array = None
     findings: Any = None  # whatever else helps the same solver choose its next sizes
     particles: Array = None
     diagnostics: Any = None
+    sample: Sample | None = None
+    by_draw: Callable[[], ByDraw] | None = None
 
     @property
     def error(self) -> Array:

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from sdeprob.errors import SolverError
+from sdeprob.jaxprs import without_gradient
 from sdeprob.laws.empirical import repooled
 from sdeprob.laws.quantiles import QuantileFunction, padded, stretches
 from sdeprob.solvers.base import Attempt, Task
@@ -26,17 +27,11 @@ def on_the_host(name: str, run: Callable[[Task], Attempt], task: Task) -> Attemp
         law = padded(repooled(attempt.law, _CELLS), _CELLS)
         return jax.tree.map(lambda array: np.asarray(array, dtype), (law, attempt.error))
 
-    @jax.custom_jvp
-    def call(inputs: Any) -> Any:
-        law = QuantileFunction(*(jax.ShapeDtypeStruct((count, _CELLS + extra), dtype) for extra in (1, 0, 0)))
-        return jax.pure_callback(solve, (law, jax.ShapeDtypeStruct((count,), dtype)), *inputs, vmap_method="sequential")
-
-    @call.defjvp
-    def refuse(primals: Any, tangents: Any) -> Any:
-        raise SolverError(f"{name} has no gradient: differentiate sp.MonteCarlo, with its sizes fixed.")
-
-    law, error = call(inputs)
-    return Attempt(law, {"all sources": error}, lambda: stretches(law, error))
+    refusal = SolverError(f"{name} has no gradient: differentiate sp.MonteCarlo, with its sizes fixed.")
+    cells = QuantileFunction(*(jax.ShapeDtypeStruct((count, _CELLS + extra), dtype) for extra in (1, 0, 0)))
+    shapes = (cells, jax.ShapeDtypeStruct((count,), dtype))
+    law, error = jax.pure_callback(solve, shapes, *without_gradient(inputs, refusal), vmap_method="sequential")
+    return Attempt(law, {"all sources": error}, lambda: {"all sources": stretches(law, error)})
 
 
 def _widened(leaf: Any) -> np.ndarray:

@@ -133,4 +133,4 @@ class LadderSolver(Solver):
         errors = {source: relative(shares[source] * wasserstein(*pair), scale) for source, pair in pairs.items()}
         if law is not rungs[""]:
             errors["storage"] = relative(wasserstein(law, rungs[""]), scale)
-        return Attempt(law, errors, lambda: np.stack([law.cell_shifts(*pair) for pair in pairs.values()], -2))
+        return Attempt(law, errors, lambda: {name: law.cell_shifts(*pair)[:, None] for name, pair in pairs.items()})

@@ -4,6 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from sdeprob.arrays import namespace
+from sdeprob.laws.quantiles import relative
 from sdeprob.progress import progress_bar
 from sdeprob.solvers.base import Attempt, Solver, Task
 
@@ -21,12 +23,12 @@ class Outcome(NamedTuple):
 def refine(given: Solver, task: Task, budget: float, progress: bool | None) -> Outcome:
     plan, spent = given._first(task, budget), 0.0
     if task.is_traced:
-        return Outcome(plan, plan._run(task, lambda share: None, None), spent, None)
+        return Outcome(plan, _aimed(plan._run(task, lambda share: None, None), task), spent, None)
     attempt = None
     while True:
         seconds = plan._seconds(task)
         with progress_bar(repr(plan), seconds, progress) as bar:
-            attempt = plan._run(task, bar.update, attempt)
+            attempt = _aimed(plan._run(task, bar.update, attempt), task)
         spent += seconds + _OVERHEAD
         if np.all(attempt.error <= task.tol):
             return Outcome(plan, attempt, spent, None)
@@ -36,10 +38,27 @@ def refine(given: Solver, task: Task, budget: float, progress: bool | None) -> O
         plan = successor
 
 
+def _aimed(attempt: Attempt, task: Task) -> Attempt:
+    """With the errors of the target statistic, if there is one, in place of the whole law's."""
+    target, law = task.target, attempt.law
+    if target is None or "failure" in attempt.errors:
+        return attempt
+    xp, errors, shifts = namespace(law), {}, attempt.bias()
+    for source, error in attempt.errors.items():
+        if source == "sampling" and attempt.sample:
+            errors[source] = relative(2 * target._standard_error(law, attempt.sample), law.scale())
+        elif source in shifts:
+            # One number can agree between two runs by luck, where two whole laws cannot.
+            errors[source] = xp.maximum(relative(target._moved(law, shifts[source]), law.scale()), error / 2)
+        else:  # of unknown form, so it may lie mostly in the tail
+            errors[source] = error / target._share**0.5
+    return attempt._replace(errors=errors)
+
+
 def _complaint(given: Solver, plan: Solver, task: Task, attempt: Attempt) -> str:
     worst = np.argmax(attempt.error)
     parts = ", ".join(f"{source} {error[worst]:.2g}" for source, error in attempt.errors.items() if error[worst])
     return (
-        f"{plan!r} missed tol={task.tol:g}: its estimated error is {attempt.error[worst]:.2g} ({parts}). "
-        + plan._advice(given, task, attempt)
+        f"{plan!r} missed tol={task.tol:g}{f' on {task.target}' if task.target else ''}: "
+        f"its estimated error is {attempt.error[worst]:.2g} ({parts}). " + plan._advice(given, task, attempt)
     )

@@ -9,6 +9,7 @@ from scipy import sparse
 
 from sdeprob.laws.empirical import from_draws
 from sdeprob.laws.quantiles import relative, stretches
+from sdeprob.laws.statistics import Sample
 from sdeprob.problem.finite import FiniteProblem
 from sdeprob.solvers.base import Attempt, Report, Task
 from sdeprob.solvers.finite.base import checked, states
@@ -64,7 +65,8 @@ class ChainMonteCarlo(LadderSolver):
         law = from_draws(draws.reshape(-1, paths))
         cut = relative(unknown, law.scale())
         errors = {"sampling": relative(law.sampling_distance(paths), law.scale()), "horizon cut": cut}
-        return checked(Attempt(law, errors, lambda: stretches(law, cut), draws.reshape(-1, paths)), task, known)
+        attempt = Attempt(law, errors, lambda: {"horizon cut": stretches(law, cut)}, draws.reshape(-1, paths))
+        return checked(attempt._replace(sample=Sample(paths)), task, known)
 
 
 def moves(problem: FiniteProblem) -> tuple[np.ndarray, np.ndarray]:

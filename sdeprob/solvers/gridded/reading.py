@@ -60,10 +60,12 @@ class Findings:
             for source in part.errors
         }
 
-        def bias() -> np.ndarray:
+        def bias() -> dict[str, np.ndarray]:
+            def widened(shift: np.ndarray) -> np.ndarray:
+                return np.pad(shift, ((0, 0), (0, 0), (0, law.low.shape[-1] - shift.shape[-1])))
+
             shifts = [part.bias() for part in parts]
-            widths = [((0, 0), (0, 0), (0, law.low.shape[-1] - shift.shape[-1])) for shift in shifts]
-            return np.concatenate([np.pad(shift, width) for shift, width in zip(shifts, widths, strict=True)])[index]
+            return {name: np.concatenate([widened(shift[name]) for shift in shifts])[index] for name in shifts[0]}
 
         particles = None if parts[0].particles is None else np.concatenate([part.particles for part in parts])[index]
         found = self.runs[""].found
@@ -95,7 +97,7 @@ class Findings:
         count, particles = finest.found.particles, None
         if count:
             particles = rungs[""].quantile(law.for_each_law((np.arange(count) + 0.5) / count))
-        return Attempt(law, errors, lambda: np.concatenate([attempt.bias(), shift], -2), particles=particles)
+        return Attempt(law, errors, lambda: attempt.bias() | {"region and mean": shift}, particles=particles)
 
     def _laws(self, run: Run, placed: Placed, times: np.ndarray) -> QuantileFunction:
         groups, member = np.unique(np.c_[placed.ending, times], axis=0, return_inverse=True)

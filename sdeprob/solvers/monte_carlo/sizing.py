@@ -10,11 +10,12 @@ from sdeprob.paths.pace import pace_of
 from sdeprob.paths.scheme import Scheme
 from sdeprob.problem.problem import Problem
 from sdeprob.solvers.base import Attempt, Task
-from sdeprob.solvers.monte_carlo.sampling import Findings, Sizes
+from sdeprob.solvers.monte_carlo.sampling import MOST_STARTS_IN_BLOCKS, Findings
+from sdeprob.solvers.monte_carlo.walks import Sizes
 
 FEWEST_PATHS = 16
 _PILOT_PATHS = 8192
-_MOST_DRAWS = 10**7
+_MOST_HELD, _MOST_PATHS = 10**7, 2**30
 _MOST_TO_FIND_RARE_EVENTS = 2**20
 _FIRST_STEPS = 46  # twice a prime, so that no round period hides between the steps of both twins
 _STEP_SHARE, _CUT_SHARE = 0.3, 0.1  # of the tolerance
@@ -41,18 +42,18 @@ def first(given: Sizes, task: Task, scheme: Scheme, budget: float) -> Sizes:
         lifetimes = 5 if problem.noise is not None and not problem.reads("t") else 30
         until = given.until or _tidy(lifetimes / pace.discount if pace.discount > 0 else 1.0)
     span = _span(problem, until)
-    pilot = min(_PILOT_PATHS, max(_MOST_DRAWS // 16 // len(task.starts), FEWEST_PATHS))
+    pilot = min(_PILOT_PATHS, max(_MOST_HELD // 16 // len(task.starts), FEWEST_PATHS))
     plain_steps = _FIRST_STEPS * (1 if problem.noise is not None else 8)
     sizes = Sizes(
         given.paths or (pilot if problem.is_random else 1),
         given.steps or plain_steps,
         until,
-        given.growth or _growth(span, pace.discount, math.inf),
+        given.growth or max(_growth(span, pace.discount, math.inf), _least_growth(problem)),
     )
     stable = span * max(pace.drift / 0.9, pace.jumps / 16)  # the twin's double steps must be stable too
     if given.steps is None and stable * _last_step(sizes.growth) > sizes.steps:
         if stable > 4 * plain_steps:
-            sizes = sizes._replace(growth=given.growth or 1.0)
+            sizes = sizes._replace(growth=given.growth or _least_growth(problem))
         wanted = _even(stable * _last_step(sizes.growth))
         if given.paths is None:
             sizes = _affordable(sizes._replace(steps=wanted), "paths", task, scheme, budget / 8, min(sizes.paths, 256))
@@ -65,8 +66,10 @@ def first(given: Sizes, task: Task, scheme: Scheme, budget: float) -> Sizes:
     return sizes
 
 
-def improved(sizes: Sizes, given: Sizes, task: Task, scheme: Scheme, attempt: Attempt, budget: float) -> Sizes | None:
-    """Mend the biases on few paths, and only then buy many."""
+def improved(
+    sizes: Sizes, given: Sizes, task: Task, scheme: Scheme, attempt: Attempt, budget: float, *, holds_all: bool
+) -> Sizes | None:
+    """Mend the biases on few paths, and only then buy many. A run that `holds_all` its draws can afford fewer."""
     findings: Findings = attempt.findings
     if findings.failure is not None:
         finer = sizes._replace(steps=4 * sizes.steps)
@@ -76,7 +79,8 @@ def improved(sizes: Sizes, given: Sizes, task: Task, scheme: Scheme, attempt: At
 
     most_paths = sizes.paths
     if given.paths is None and task.problem.is_random:
-        most = sizes._replace(paths=max(_MOST_DRAWS // len(task.starts), sizes.paths))
+        is_held = holds_all or len(task.starts) > MOST_STARTS_IN_BLOCKS
+        most = sizes._replace(paths=max(_MOST_HELD // len(task.starts) if is_held else _MOST_PATHS, sizes.paths))
         most_paths = _affordable(most, "paths", task, scheme, budget, sizes.paths).paths
     errors = attempt.errors
     # Biases far below the least sampling error within reach are not worth their cost.
@@ -89,14 +93,15 @@ def improved(sizes: Sizes, given: Sizes, task: Task, scheme: Scheme, attempt: At
         if seconds(fitted, task, scheme) <= budget and fitted.steps >= min(better.steps, 1.4 * sizes.steps):
             return fitted
 
-    if errors["unseen outcomes"].any():
+    if errors["unseen outcomes"].any() or errors["rare events"].max() > task.tol / 2:
         wanted = min(16 * sizes.paths, _MOST_TO_FIND_RARE_EVENTS)
     else:
         room = np.maximum(task.tol - (attempt.error - errors["sampling"]), task.tol / 2)
-        factor = 1.2 * np.max(errors["sampling"] / room) ** 2
+        factor = np.max(errors["sampling"] / room) ** 1.9
         # Go in stages, since each larger run can reveal a bias that the last one could not resolve.
-        wanted = math.ceil(sizes.paths * (30 if factor > 60 else max(factor, 1.5 * (factor > 0.6))))
-    paths = min(-(-wanted // 64) * 64, most_paths)
+        wanted = math.ceil(sizes.paths * (32 if factor > 64 else max(factor, 1.5 * (factor > 0.6))))
+    unit = 2 ** max(wanted.bit_length() - 2, 4)  # Sobol points are most even in large powers of two
+    paths = min(-(-wanted // unit) * unit, most_paths)
     return sizes._replace(paths=paths) if paths > 1.2 * sizes.paths else None
 
 
@@ -104,10 +109,12 @@ def advice(sizes: Sizes, given: Sizes, attempt: Attempt) -> str:
     source = max(attempt.errors, key=lambda name: attempt.errors[name].max())
     size = {"time step": "steps", "horizon cut": "until"}.get(source, "paths")
     text = f"Raise {size}, or leave it out." if getattr(given, size) else "Raise budget or tol."
-    if size == "paths" and given.paths is None and sizes.paths * len(attempt.error) > 0.8 * _MOST_DRAWS:
+    if size == "paths" and given.paths is None and len(attempt.error) > MOST_STARTS_IN_BLOCKS:
         text = "Raise tol, or ask for more with solver=sp.MonteCarlo(paths=...)."
     if source == "unseen outcomes":
         return f"All {sizes.paths} paths gave one return, but the model may allow others that are rarer. {text}"
+    if source == "rare events":
+        return f"A jump or an ending that matters is too rare for {sizes.paths} paths to sample well. {text}"
     if source == "horizon cut":
         share = 100 * attempt.findings.unfinished
         cause = f"At the cut {share:.3g}% of paths were unfinished, and the return had not settled."
@@ -151,7 +158,7 @@ def _less_biased(sizes: Sizes, given: Sizes, task: Task, attempt: Attempt, goal:
         if step > _STEP_SHARE * goal and (cut < 10 * step or until == sizes.until or step > 0.1):
             steps *= min(max(1.1 * math.sqrt(step / (_STEP_SHARE * goal)), 1.5), 4)
         steps = sizes.steps if steps == sizes.steps else _even(steps)
-    return Sizes(sizes.paths, steps, until, growth)
+    return Sizes(sizes.paths, steps, until, given.growth or max(growth, _least_growth(problem)))
 
 
 def lacking(given: Sizes, problem: Problem) -> list[str]:
@@ -163,13 +170,16 @@ def lacking(given: Sizes, problem: Problem) -> list[str]:
 
 def forecast(task: Task, scheme: Scheme) -> float:
     """For a law that is a little skewed, and a bias of order 2."""
-    paths = math.ceil((2.6 / task.tol) ** 2) if task.problem.is_random else 1
+    noise = 1.3 / task.target._share**0.5 if task.target else 2.6 if task.problem.jumps else 1.5
+    paths = math.ceil((noise / task.tol) ** 2) if task.problem.is_random else 1
     steps = _FIRST_STEPS * (1 if task.problem.horizon is not None else 2) * max(0.01 / task.tol, 1) ** 0.5
     return 1.5 * seconds(Sizes(paths, steps, None, 1.0), task, scheme)
 
 
 def _fixed(given: Sizes, problem: Problem) -> Sizes:
-    return given._replace(paths=given.paths or 1, growth=given.growth or (4.0 if problem.horizon is None else 1.0))
+    return given._replace(
+        paths=given.paths or 1, growth=given.growth or (4.0 if problem.horizon is None else _least_growth(problem))
+    )
 
 
 def _affordable(sizes: Sizes, name: str, task: Task, scheme: Scheme, budget: float, least: int) -> Sizes:
@@ -185,6 +195,11 @@ def _span(problem: Problem, until: float | None) -> float:
 def _growth(span: float, discount: float, typical_end: float) -> float:
     """Steps grow once most of the return has been decided."""
     return _tidy(max(span * discount / 1.5, span / (2 * typical_end), 1))
+
+
+def _least_growth(problem: Problem) -> float:
+    """Equal steps could all fall on one phase of a period, in both twins."""
+    return 1.13 if problem.reads("t") else 1.0
 
 
 def _last_step(growth: float) -> float:

@@ -1,25 +1,27 @@
 """The Monte Carlo solver's public face."""
 
 import dataclasses
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 from sdeprob.arrays import positive_number, whole_number
 from sdeprob.errors import SolverError
 from sdeprob.paths.scheme import Platen, Scheme
 from sdeprob.solvers.base import Attempt, Report, Solver, Task
 from sdeprob.solvers.monte_carlo import sizing
-from sdeprob.solvers.monte_carlo.sampling import Sizes, sample
+from sdeprob.solvers.monte_carlo.sampling import MOST_STARTS_IN_BLOCKS, sample
+from sdeprob.solvers.monte_carlo.walks import Sizes
 
-MOST_DRAWS = 2**26
+MOST_HELD, MOST_PATHS = 2**26, 2**31
 MOST_STEPS = 2**30
 
 
 @dataclasses.dataclass(frozen=True, repr=False, kw_only=True)
 class MonteCarlo(Solver):
-    """Simulates paths. It takes every model, in any dimension; each further digit costs a hundredfold.
+    """Simulates paths. It takes every model, in any dimension; a further digit costs up to a hundredfold.
 
     The step is Platen's, of weak order 2, with Brownian bridges at boundaries. A twin of each path
     takes double steps through the same noise, and the distance between their laws estimates the bias.
+    Sobol points steer the paths, and eight independent scrambles of them estimate the sampling error.
 
     Args:
         paths: The number of paths from each start.
@@ -35,6 +37,8 @@ class MonteCarlo(Solver):
     integrator: Any = None
     until: float | None = None
     growth: float | None = None
+
+    _HOLDS_ALL: ClassVar[bool] = False  # of its draws at once
 
     def __post_init__(self) -> None:
         self._check(whole_number, "paths", "steps")
@@ -63,8 +67,10 @@ class MonteCarlo(Solver):
 
     def _objection(self, task: Task) -> str | None:
         draws = len(task.starts) * (self.paths or sizing.FEWEST_PATHS)
-        if draws > MOST_DRAWS:
-            return f"paths times starts is {draws:.3g}, and the limit is {MOST_DRAWS:.3g}; lower paths, or split x0"
+        if (self.paths or 0) > MOST_PATHS:
+            return f"paths is {self.paths:.3g}, and the limit is {MOST_PATHS:.3g}"
+        if draws > MOST_HELD and (self._HOLDS_ALL or task.is_traced or len(task.starts) > MOST_STARTS_IN_BLOCKS):
+            return f"paths times starts is {draws:.3g}, and the limit is {MOST_HELD:.3g}; lower paths, or split x0"
         if (self.steps or 0) > MOST_STEPS:
             return f"steps is {self.steps:.3g}, and the limit is {MOST_STEPS:.3g}"
         if isinstance(self.integrator, _Unavailable):
@@ -86,7 +92,9 @@ class MonteCarlo(Solver):
         return sample(task, self._sizes, self._scheme, report, previous)
 
     def _next(self, given: Self, task: Task, attempt: Attempt, budget: float) -> Self | None:
-        sizes = sizing.improved(self._sizes, given._sizes, task, self._scheme, attempt, budget)
+        sizes = sizing.improved(
+            self._sizes, given._sizes, task, self._scheme, attempt, budget, holds_all=self._HOLDS_ALL
+        )
         return None if sizes is None else self._with(sizes)
 
     def _advice(self, given: Self, task: Task, attempt: Attempt) -> str:

@@ -1,0 +1,96 @@
+"""`ExitTimes`: how paths end, and when."""
+
+import dataclasses
+import warnings
+from typing import Any
+
+import numpy as np
+
+from sdeprob.errors import AccuracyWarning, ModelError, SolverError
+from sdeprob.laws.display import aligned, rounded
+from sdeprob.laws.estimate import Estimate
+from sdeprob.laws.quantiles import stretches
+from sdeprob.laws.returns import Returns
+from sdeprob.laws.statistics import Sample
+from sdeprob.problem.values import suggestion
+from sdeprob.solvers.base import Task
+from sdeprob.solvers.monte_carlo import MonteCarlo
+from sdeprob.solvers.monte_carlo.exits import Exits, ExitSampler
+from sdeprob.solvers.refiner import refine
+
+
+@dataclasses.dataclass(frozen=True, repr=False, eq=False)
+class ExitTimes:
+    """The chance of each ending, and the law of its time.
+
+    An ending is an `Absorb`'s name (`"boundaries[i]"` if it has none), `"horizon"` or `"never"`.
+
+    Attributes:
+        names: All the endings.
+        converged: Whether every chance, and the time of every ending that is not rare, met the tolerance.
+        solver: The solver with every size filled in.
+    """
+
+    names: tuple[str, ...]
+    converged: bool
+    solver: MonteCarlo
+    _exits: Exits
+    _task: Task
+    _shape: tuple[int, ...]
+
+    def probability(self, name: str) -> Any:
+        """The chance of that ending."""
+        return self._column(name, self._exits.chances)
+
+    def probability_error(self, name: str) -> Any:
+        """Its error bar: three standard errors, plus the estimated bias."""
+        return self._column(name, self._exits.bars)
+
+    def __getitem__(self, name: str) -> Returns:
+        """The law of the time `t` of that ending, given that it happens."""
+        task, counts = self._task, np.ravel(self._column(name, self._exits.counts))
+        if name == "never" or not counts.all():
+            reason = "is infinite" if name == "never" else "has no law here, since no path from some start met it"
+            raise ValueError(f"The time of {name!r} {reason}. Its chance is probability({name!r}).")
+        index = min(self.names.index(name), len(task.problem.absorbers))
+        law = self._exits.laws.map(lambda array: array[:, index]).shifted(np.asarray(task.problem.t0))
+        error = self._exits.errors[:, index]
+        if self.converged and np.any(error > task.tol):
+            message = f"{name!r} is rare, so the law of its time has an error of {error.max():.2g}: lower tol."
+            warnings.warn(message, AccuracyWarning, stacklevel=2)
+        parts = (stretches(law, error / 2), error, error <= task.tol, None, task.starts, task.problem.layout.names)
+        return Returns(Estimate(law, *parts, sample=Sample(int(counts.min()))).reshape(self._shape), self.solver)
+
+    def __repr__(self) -> str:
+        if self._shape:
+            return f"ExitTimes from a batch of starts, of shape {self._shape}, with the endings {self.names}"
+        rows, medians = [["", "chance", "", "median time"]], self._exits.laws.median() + self._task.problem.t0
+        for name in self.names:
+            chance, bar = self.probability(name), self.probability_error(name)
+            median = f"{self._column(name, medians):.4g}" if chance and name != "never" else ""
+            rows += [[name, rounded(chance, bar), f"± {bar:.2g}", median]] if bar or chance else []
+        verdict = "converged" if self.converged else "NOT converged"
+        return "\n".join(["ExitTimes", *("  " + line for line in aligned(rows)), f"solver  {self.solver!r}, {verdict}"])
+
+    def _column(self, name: str, table: np.ndarray) -> Any:
+        if name not in self.names:
+            raise KeyError(f"{name!r} is no ending of this model. {suggestion(name, self.names)}")
+        is_possible = name != ("horizon" if self._task.problem.horizon is None else "never")
+        return (is_possible * table[:, min(self.names.index(name), table.shape[1] - 1)]).reshape(self._shape)[()]
+
+
+def find_exit_times(solver: Any, task: Task, shape: tuple[int, ...], budget: float, progress: bool | None) -> ExitTimes:
+    problem = task.problem
+    if not problem.absorbers and problem.horizon is None:
+        raise ModelError("No path of this model ends: give an Absorb in boundaries, or a horizon.")
+    if not problem.reads("accrued", "discount"):  # an ending counts however late it is
+        task = task._replace(problem=dataclasses.replace(problem, discount_rate=None))
+    sampler = ExitSampler.like(solver)
+    if objection := sampler._objection(task):
+        raise SolverError(f"exit_times cannot take this: {objection}.")
+    outcome = refine(sampler, task, budget, progress)
+    if outcome.complaint:
+        warnings.warn(outcome.complaint, AccuracyWarning, stacklevel=3)
+    names = (*(absorber.name for absorber in problem.absorbers), "horizon", "never")
+    sizes = MonteCarlo(**vars(outcome.solver))
+    return ExitTimes(names, outcome.complaint is None, sizes, outcome.attempt.diagnostics, task, shape)

@@ -1,0 +1,179 @@
+"""What is kept of each path, and the estimate of each error from that."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from sdeprob.arrays import Array, divide, namespace, root
+from sdeprob.laws.empirical import graded_levels, paired_distance
+from sdeprob.laws.quantiles import QuantileFunction, equal_atoms, relative
+from sdeprob.laws.statistics import UNRESOLVED, Sample
+from sdeprob.paths.barriers import Luck
+from sdeprob.paths.walker import Reading, launch, read, terminal_payment
+from sdeprob.problem.problem import Problem
+from sdeprob.problem.sizes import numbered_words
+from sdeprob.problem.tracing import Point
+from sdeprob.solvers.monte_carlo.walks import SCRAMBLES
+
+SLOWEST_FADING = 0.98
+_REPLICATE_CELLS, _BIAS_CELLS = 512, 48
+
+
+class Seen(NamedTuple):
+    """What is kept of a path at one time."""
+
+    value: Array  # the return, with the part still to come extrapolated
+    absorber: Array
+    elapsed: Array
+    weight: Array  # the discount, or 0 once the path has ended
+    stake: Array  # what a later ending could change
+    position: Array  # any summary of the state, to tell whether paths differ at all
+    excess: Array  # for each absorber
+    prize: Array  # for each absorber: what ending there would change
+
+    def essentials(self) -> "Seen":
+        """All of the returns, and the rest for the fine path at the last mark."""
+        return Seen(self.value, *(array[-1, 0] for array in self[1:]))
+
+
+def observe(problem: Problem, reading: Reading, start: Array, luck: Luck) -> Seen:
+    point = reading.point
+    weight = jnp.where(reading.absorber < 0, point.discount, 0)
+    stake = rest = jnp.zeros(())
+    if problem.horizon is not None:
+        value = point.accrued + terminal_payment(problem, reading, luck)
+    else:
+        if problem.has_constant_discount:
+            rest = divide(reading.reward, problem.rate(point))
+        value = point.accrued + jnp.where(reading.absorber < 0, weight * rest, 0)
+    excess = jnp.array([absorber.excess(point) for absorber in problem.absorbers])
+    prize = jnp.array([one.payment.draw(problem.floored(point), jnp.stack(luck.words)) for one in problem.absorbers])
+    prize = jnp.where(jnp.isfinite(prize - rest), abs(prize - rest), 0)
+    if problem.absorbers and problem.horizon is None:
+        # With no discount, a path that has moved away from a boundary may never come back.
+        is_nearer = excess > jnp.array([absorber.excess(Point(problem.t0, start)) for absorber in problem.absorbers])
+        stake = (weight * prize * (is_nearer | (problem.discount_rate is not None))).max()
+    value = jnp.where(jnp.isfinite(point.x).all(), value, jnp.nan)
+    return Seen(value, reading.absorber, point.t - problem.t0, weight, stake, abs(point.x).sum(), excess, prize)
+
+
+def replicates_of(draws: Array) -> Array | None:
+    """`[start, scramble, cell]`, if each scramble has draws enough to show anything."""
+    xp, each = namespace(draws), draws.shape[-1] // SCRAMBLES
+    if each < 32:
+        return None
+    size = -(-each // _REPLICATE_CELLS)
+    dealt = draws[:, : each // size * size * SCRAMBLES].reshape(len(draws), -1, SCRAMBLES).swapaxes(1, 2)
+    return xp.sort(dealt.copy(), axis=-1).reshape(len(draws), SCRAMBLES, -1, size).mean(-1)
+
+
+def sampling_error(law: QuantileFunction, sample: Sample) -> Array:
+    """For independent draws this is 1.25 times their mean distance, and so it is for scrambles."""
+    plain = law.sampling_distance(sample.count)
+    if sample.replicates is None:
+        return relative(plain, law.scale())
+    apart = sample.replicates - sample.replicates[:, :1]
+    seen = 1.25 * abs(apart - apart.mean(1, keepdims=True)).mean((1, 2)) / (SCRAMBLES - 1) ** 0.5
+    return relative(root(seen**2 + (UNRESOLVED * plain) ** 2) * (law.spread() > 0), law.scale())
+
+
+def estimate_errors(
+    problem: Problem, starts: Array, law: QuantileFunction, sample: Sample, seen: Seen
+) -> tuple[dict[str, Array], Callable[[], dict[str, Array]]]:
+    xp, scale = namespace(law, seen), law.scale()
+    fine, coarse = seen.value[-1]
+    rivals = {}
+
+    def against(source: str, other: Array, factor: Array) -> Array:
+        is_sound = xp.isfinite(other).all(-1)
+        rivals[source] = (xp.where(is_sound[:, None], other, fine), factor)
+        return relative(xp.where(is_sound, factor * paired_distance(fine, rivals[source][0]), xp.inf), scale)
+
+    def bias() -> dict[str, Array]:
+        return {source: (by[:, None] * shifts(law, fine, other))[:, None] for source, (other, by) in rivals.items()}
+
+    errors = {"sampling": sampling_error(law, sample)}
+    # The twin's distance equals the bias at order 1, which barriers have, and triples it at order 2.
+    errors["time step"] = against("time step", coarse, xp.ones_like(scale))
+    if problem.horizon is None:
+        early, middle = seen.value[:2, 0]
+        fading = xp.minimum(divide(abs(fine - middle).mean(-1), abs(middle - early).mean(-1), 1.0), SLOWEST_FADING)
+        extrapolated = against("horizon cut", middle, fading / (1 - fading))
+        errors["horizon cut"] = xp.maximum(extrapolated, _unsettled(problem, seen, scale))
+    errors["rare events"] = relative(_unsampled(problem, starts, seen, sample.count), scale)
+    may_hide = _may_hide_outcomes(problem, seen, sample.count)
+    errors["unseen outcomes"] = xp.where((law.spread() == 0) & may_hide, 1.0, 0.0)
+    return errors, bias
+
+
+def shifts(law: QuantileFunction, first: Array, second: Array) -> Array:
+    """How far each cell moves from one sample to the other, averaged over enough draws to mean something."""
+    xp, levels = namespace(law, first), graded_levels(_BIAS_CELLS)
+    moves = equal_atoms(xp.sort(second, axis=-1) - xp.sort(first, axis=-1))
+    totals = moves.integral(law.for_each_law(levels), xp.zeros(law.batch_shape))
+    cell = xp.clip(xp.searchsorted(levels, law.edges[:, :-1] + law.mass / 2) - 1, 0, _BIAS_CELLS - 1)
+    return xp.take_along_axis(xp.diff(totals) / np.diff(levels), cell, -1)
+
+
+def _unsettled(problem: Problem, seen: Seen, scale: Array) -> Array:
+    """A floor on the cut's error, for returns that are quiet now but may change later."""
+    xp, weight = namespace(seen), seen.weight.mean(-1)
+    floor = relative(seen.stake.mean(-1), scale)
+    if not problem.has_constant_discount:
+        floor = xp.maximum(floor, weight / 10)
+    return xp.where(weight >= 0.9999, xp.inf, floor)
+
+
+def _unsampled(problem: Problem, starts: Array, seen: Seen, paths: int) -> Array:
+    """The mean effect of the endings and jumps that are so rare that these paths may have missed them."""
+    xp = namespace(seen)
+    effect = xp.zeros(len(starts))
+    for which, (excess, prize) in enumerate(zip(seen.excess, seen.prize, strict=True)):
+        # Half the Gaussian exponent, for fatter tails and for visits at earlier times.
+        far = 0 if problem.jumps else divide(excess.mean(-1) ** 2, 4 * excess.var(-1), xp.inf)
+        chance = xp.minimum(xp.exp(-far), 1 / paths) * (seen.absorber != which).all(-1)
+        effect += chance * prize.mean(-1) * problem.is_random
+    if problem.jumps:
+        elapsed = seen.elapsed.mean(-1)
+        chances, changes = map(xp.asarray, _jumps_at_the_start(problem, starts, elapsed))
+        effect += (chances * changes * xp.exp(-paths * chances / 3)).sum(-1)
+    return effect
+
+
+@jax.jit
+@partial(jax.vmap, in_axes=(None, 0, 0))
+def _jumps_at_the_start(problem: Problem, start: Array, elapsed: Array) -> tuple[Array, Array]:
+    """For each kind of jump, how many a path has while it matters, and roughly what one changes."""
+    point = problem.confined(Point(problem.t0, start))
+    life = 1 / jnp.maximum(problem.rate(point), 1 / jnp.maximum(elapsed, 1e-30))
+
+    def worth(x: Array, words: Array) -> Array:
+        luck = Luck(0.5, (0.5, 0.5), (words[0], words[1]), 0.5, 0.5, {})
+        reading = read(problem, launch(problem, x), jnp.zeros(()), luck)
+        later = (reading.absorber < 0) * life * reading.reward + terminal_payment(problem, reading, luck)
+        return reading.point.accrued + later
+
+    def changes(words: Array) -> Array:
+        outcomes = [jump.outcome(point, jnp.append(words, ~words)) for jump in problem.jumps]
+        return jnp.array([paid + worth(point.x + size, words) - worth(point.x, words) for size, paid in outcomes])
+
+    return life * problem.jump_rates(point), jnp.nan_to_num(abs(jax.vmap(changes)(numbered_words(16)))).mean(0)
+
+
+def _may_hide_outcomes(problem: Problem, seen: Seen, paths: int) -> Array:
+    """Whether equal returns from all paths could be due to a rare event that none of them met."""
+    xp = namespace(seen)
+    paying = [problem.reward, *(payment.draw for payment in problem.payments)]
+    hidden = bool(problem.reflectors) or any(rate.is_piecewise and rate.follows_path for rate in paying)
+    hidden |= any(jump.rate.follows_path or jump.reward.draw.is_piecewise for jump in problem.jumps)
+    for ending in range(-1 if problem.horizon is not None else 0, len(problem.absorbers)):
+        hidden = hidden | (seen.absorber != ending).all(-1)
+    paths_differ = (xp.ptp(seen.position, axis=-1) > 0) | (xp.ptp(seen.elapsed, axis=-1) > 0)
+    lotteries = [*problem.payments, *(part for jump in problem.jumps for part in (jump.size, jump.reward))]
+    has_lottery = any(payment.is_random and payment.draw.may_jump for payment in lotteries)
+    has_lottery |= any(getattr(prior, "is_discrete", False) for prior in problem.priors.values())
+    return (hidden & paths_differ) | has_lottery | (problem.is_random and paths < 16)
