@@ -48,6 +48,11 @@ def root(value: Array) -> Array:
     return xp.where(value > 0, xp.sqrt(xp.where(value > 0, value, 1)), 0)
 
 
+def graded(even: Array) -> Array:
+    """Levels from 0 to 1 that crowd towards both ends, where quantiles change fastest."""
+    return even**3 / (even**3 + (1 - even) ** 3)
+
+
 def count_below(rows: Array, values: Array, *, inclusive: bool) -> Array:
     """`searchsorted` along the last axis, for rows and values that share their leading axes."""
     xp = namespace(rows, values)

@@ -1,3 +1,4 @@
+import arviz  # noqa: F401  (its first import writes a file, for which parallel workers would race)
 import matplotlib
 import pytest
 from hypothesis import settings

@@ -9,6 +9,7 @@ import pytest
 import sdeprob as sp
 from sdeprob.cli import main
 from tests.exact.barriers import two_barrier
+from tests.exact.jumps import mean_dividends
 
 GALLERY = Path(__file__).parents[1] / "models"
 OU = str(GALLERY / "ou.py")
@@ -26,6 +27,7 @@ MEANS = {
     "cir": 0.2 + 0.02 * math.expm1(-2.5),
     "decision": two_barrier().mean,
     "dividends": dividends_until_ruin(),
+    "insurer": mean_dividends(surplus=5.0, premium=1.5, rate=1.0, claim=1.0, beta=0.05, barrier=6.0),
     "heston": 100 * math.expm1(0.02) / 0.02,
     "munos": 2 * math.sqrt(0.3),
     "ou": 2 / 3,

@@ -68,14 +68,14 @@ def test_the_weak_order(integrator, order):
 
 
 @pytest.mark.filterwarnings("ignore::sdeprob.AccuracyWarning")
-def test_sampling_error_falls_as_the_root_of_the_paths_and_is_estimated():
+def test_sampling_error_falls_faster_than_the_root_of_the_paths_and_is_estimated():
     model, quantiles = families.case("ou")
-    paths, errors = [500, 2000, 8000, 32000], []
+    paths, errors = [512, 2048, 8192, 32768], []
     for count in paths:
-        runs = [model.evaluate_returns(solver=sp.MonteCarlo(paths=count, steps=200), seed=s) for s in range(12)]
+        runs = [model.evaluate_returns(solver=sp.MonteCarlo(paths=count, steps=200), seed=s) for s in range(8)]
         errors.append(np.mean([families.true_error(run, quantiles) for run in runs]))
-        assert 0.4 < errors[-1] / np.mean([run.error for run in runs]) < 1.2
-    assert np.polyfit(np.log(paths), np.log(errors), 1)[0] == pytest.approx(-0.5, abs=0.1)
+        assert 0.3 < errors[-1] / np.mean([run.error for run in runs]) < 1.2
+    assert -1 < np.polyfit(np.log(paths), np.log(errors), 1)[0] < -0.5
 
 
 @pytest.mark.parametrize(

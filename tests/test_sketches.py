@@ -9,7 +9,18 @@ from tests.exact import linear
 
 unrefined = pytest.mark.filterwarnings("ignore::sdeprob.AccuracyWarning")
 # The benchmark of accuracy runs every family. These are one of each kind.
-CASES = ["ou", "quadratic", "perpetuity", "cir", "first-passage", "passage-time", "two-barrier", "munos", "regulator"]
+CASES = [
+    "ou",
+    "quadratic",
+    "perpetuity",
+    "cir",
+    "first-passage",
+    "passage-time",
+    "two-barrier",
+    "munos",
+    "claims",
+    "regimes",
+]
 
 
 def error(name, **sizes):

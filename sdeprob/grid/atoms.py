@@ -9,8 +9,9 @@ from typing import NamedTuple
 import numpy as np
 
 from sdeprob.arrays import divide
-from sdeprob.grid.chain import Chain, Ending
+from sdeprob.grid.chain import Chain
 from sdeprob.grid.marching import Factors, Grid
+from sdeprob.grid.payouts import Ending
 
 _MOST_PLATEAUS, _MOST_ATOMS = 4, 32
 _ROUNDING = 1e-11
@@ -30,7 +31,7 @@ def find_atoms(grid: Grid) -> Atoms:
     def resolve(t: float, shift: float, values: np.ndarray) -> np.ndarray:
         """The last row holds the places, which move as the return of a path that stays on the plateau."""
         chain, solved = grid.chain(t), np.empty_like(values)
-        forever = _forever(chain) if grid.is_stationary else np.zeros(size)
+        unpaid, forever = chain.unpaid, _forever(chain) if grid.is_stationary else np.zeros(size)
         for which, guide in enumerate(guides):
             place, speed = values[-1, which], 0.0
             if shift:
@@ -40,7 +41,7 @@ def find_atoms(grid: Grid) -> Atoms:
             source = shift * values[:-1, which] + forever + chain.lost * (place == 0)
             source += sum(_mass_at(ending, place) for ending in chain.endings)
             killing = 1e12 * (abs(chain.generator.diagonal()) + shift + chain.rate) * ~on_plateau
-            solved[:-1, which] = factors[which].solve(chain.generator, shift + forever + killing, source * on_plateau)
+            solved[:-1, which] = factors[which].solve(unpaid, shift + forever + killing, source * on_plateau)
             solved[-1, which] = place
         return solved
 
@@ -54,9 +55,11 @@ def find_atoms(grid: Grid) -> Atoms:
 def fixed_payments(grid: Grid) -> np.ndarray:
     """The amounts that absorbers pay with a probability of their own."""
     chain, amounts = grid.chain(grid.times[0]), [np.zeros(0)]
-    for absorber, ending in zip(grid.problem.absorbers, chain.endings, strict=True):
+    for absorber, ending in zip(grid.problem.absorbers, chain.endings, strict=False):
         if ending.weights.nnz and not absorber.payment.draw.reads("t"):
             amounts.append(_common(ending, 1 if grid.problem.dimension == 1 else len(ending.laws.low) / 8))
+    by_jumps = chain.leaps.endings if chain.leaps else []
+    amounts += [_common(ending, 1) for ending in by_jumps if ending.laws.low.size <= _MOST_PLATEAUS]
     return np.unique(np.concatenate(amounts))
 
 

@@ -5,36 +5,15 @@ from typing import NamedTuple
 import numpy as np
 from scipy import sparse
 
-from sdeprob.errors import SolverError
 from sdeprob.grid import stencils
-from sdeprob.grid.coefficients import Table, tabulate
+from sdeprob.grid.coefficients import Table, not_finite, tabulate
+from sdeprob.grid.leaps import Leaps, Lumps, build_leaps
 from sdeprob.grid.mesh import Mesh
-from sdeprob.grid.payouts import payout
-from sdeprob.laws.quantiles import QuantileFunction, point_masses
+from sdeprob.grid.payouts import Ending, payout
 from sdeprob.problem.problem import Payment, Problem
 
 _AT_ONCE = 1e9  # times the fastest rate
 _SAMPLES = {1: 16, 2: 4}  # along each axis of a cell, by dimension
-
-
-class Ending(NamedTuple):
-    """One way to end: from each node, the rate or chance of each payment law."""
-
-    weights: sparse.csr_array
-    laws: QuantileFunction
-
-    @classmethod
-    def unpaid(cls, weights: np.ndarray) -> "Ending":
-        return cls(sparse.csr_array(weights[:, None]), point_masses(np.zeros(1)))
-
-    def mean(self) -> np.ndarray:
-        return self.weights @ self.laws.mean()
-
-    def mean_square_from(self, values: np.ndarray) -> np.ndarray:
-        """The weighted mean of `(payment - values[node])²`."""
-        links = self.weights.tocoo()
-        squares = (self.laws.mean()[links.col] - values[links.row]) ** 2 + self.laws.central_moment(2)[links.col]
-        return np.bincount(links.row, links.data * squares, len(values))
 
 
 class Chain(NamedTuple):
@@ -44,12 +23,22 @@ class Chain(NamedTuple):
     reward: np.ndarray
     pushing: np.ndarray  # the part of the reward that reflection pays, which grows as the mesh gets finer
     rate: np.ndarray  # of discount
-    endings: list[Ending]  # one for each absorber
+    endings: list[Ending]  # one for each absorber, and then those by jumps
     is_free: np.ndarray  # whether a path can be at the node
     escape: np.ndarray  # [side, node, axis]: the rate of running into a cut edge of the mesh
     lost: np.ndarray  # the rate of ending unpaid, which stands for never ending
     fidelity: np.ndarray  # as in `Jumps`
     table: Table
+    leaps: Leaps | None
+
+    @property
+    def lumps(self) -> Lumps | None:
+        return self.leaps.lumps if self.leaps else None
+
+    @property
+    def unpaid(self) -> sparse.csr_array:
+        """The generator, were every jump that pays to end the path."""
+        return self.generator - self.leaps.paying if self.leaps and self.leaps.paying.nnz else self.generator
 
 
 def build_chain(problem: Problem, mesh: Mesh, t: float, is_cut: np.ndarray, *, monotone: bool) -> Chain:
@@ -62,7 +51,8 @@ def build_chain(problem: Problem, mesh: Mesh, t: float, is_cut: np.ndarray, *, m
     reward, rate = (np.where(table.is_finite, array, 0) for array in (table.reward, table.rate))
     jumps = stencils.jumps(room, drift, covariance, monotone=monotone)
     arms, nodes, pushing = jumps.arms, np.arange(mesh.size), np.zeros(mesh.size)
-    fastest = max(*(abs(speed).max() for _, speed in arms), abs(rate).max()) or 1.0
+    jumping = np.where(room.is_free[:, None], table.jumping, 0)
+    fastest = max(*(abs(speed).max() for _, speed in arms), abs(rate).max(), jumping.max(initial=0)) or 1.0
 
     for which, side, axis in walls:
         inward = np.eye(problem.dimension, dtype=int)[axis] * (1 - 2 * side)
@@ -84,6 +74,10 @@ def build_chain(problem: Problem, mesh: Mesh, t: float, is_cut: np.ndarray, *, m
     source = np.tile(nodes, len(arms))
     stays = (absorber < 0) & (speed != 0)
     leaving = np.bincount(source, speed, mesh.size) + _AT_ONCE * fastest * (absorbed >= 0)
+    leaps = build_leaps(problem, mesh, t, jumping, is_cut, monotone=monotone) if problem.jumps else None
+    if leaps:
+        leaving += leaps.leaving
+        escape += leaps.escape[..., None]
     # With nothing else to end it, a path sent back from a cut would always find a boundary.
     lost = (escape.sum((0, 2)) + fastest * ((leaving == 0) & (reward == 0))) * problem.is_unhurried
     leaving += lost
@@ -105,7 +99,11 @@ def build_chain(problem: Problem, mesh: Mesh, t: float, is_cut: np.ndarray, *, m
                 np.r_[mesh.points[source[crossing]] + steps[crossing], mesh.points[beyond]],
             )
         )
-    return Chain(generator, reward + pushing, pushing, rate, endings, room.is_free, escape, lost, jumps.fidelity, table)
+    if leaps:
+        generator, endings = generator + leaps.rates, endings + leaps.endings
+    return Chain(
+        generator, reward + pushing, pushing, rate, endings, room.is_free, escape, lost, jumps.fidelity, table, leaps
+    )
 
 
 def final_ending(problem: Problem, mesh: Mesh, t: float, payment: Payment | None, is_free: np.ndarray) -> Ending:
@@ -115,14 +113,6 @@ def final_ending(problem: Problem, mesh: Mesh, t: float, payment: Payment | None
     each = len(points) // mesh.size
     nodes = np.repeat(np.arange(mesh.size), each)
     return _ending(problem, payment, mesh, t, nodes, np.full(len(points), 1 / each), points, is_free[nodes])
-
-
-def not_finite(problem: Problem, point: np.ndarray, what: str) -> SolverError:
-    where = ", ".join(f"{name}={value:.3g}" for name, value in zip(problem.layout.names, point, strict=True))
-    return SolverError(
-        f"{what} is not finite at {where}, which the grid needs. If it takes the root or logarithm of a "
-        "component that cannot go below 0, declare that with nonnegative=."
-    )
 
 
 def _ending(

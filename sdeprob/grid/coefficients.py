@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from sdeprob.arrays import Array
+from sdeprob.errors import SolverError
 from sdeprob.problem.problem import Problem
 from sdeprob.problem.tracing import Point
 
@@ -26,6 +27,7 @@ class Table(NamedTuple):
     levels: Array  # the position of each of `problem.levels`
     push_reward: Array  # for each reflector
     terminal: Array  # one draw of what the horizon pays
+    jumping: Array  # the rate of each kind of jump
 
     @property
     def covariance(self) -> np.ndarray:
@@ -77,6 +79,15 @@ def _table(problem: Problem, times: Array, points: Array) -> Table:
             jnp.array([level.position(point) for level in problem.levels]),
             jnp.array([reflector.reward(reflector.level.onto(inside)) for reflector in problem.reflectors]),
             0.0 if problem.terminal is None else problem.terminal.draw(final, jnp.zeros(2, np.uint32)),
+            problem.jump_rates(inside),
         )
 
     return jax.vmap(at)(times, points)
+
+
+def not_finite(problem: Problem, point: np.ndarray, what: str) -> SolverError:
+    where = ", ".join(f"{name}={value:.3g}" for name, value in zip(problem.layout.names, point, strict=True))
+    return SolverError(
+        f"{what} is not finite at {where}, which the grid needs. If it takes the root or logarithm of a "
+        "component that cannot go below 0, declare that with nonnegative=."
+    )

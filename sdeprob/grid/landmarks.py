@@ -5,6 +5,7 @@ from collections.abc import Callable
 import numpy as np
 
 from sdeprob.grid.coefficients import Table, tabulate
+from sdeprob.grid.payouts import payout
 from sdeprob.problem.problem import Problem
 
 _LOOKS, _ZOOMS = 1024, 4
@@ -57,7 +58,9 @@ def breaks(problem: Problem, line: Line, nodes: np.ndarray) -> list[float]:
     def changes(places: np.ndarray) -> np.ndarray:
         table = line(places)
         is_beyond = (table.excess > 0) & (problem.dimension == 1)
-        return np.nan_to_num(abs(np.diff(np.c_[table.drift, table.variance, table.reward, table.rate, is_beyond].T)))
+        return np.nan_to_num(
+            abs(np.diff(np.c_[table.drift, table.variance, table.reward, table.rate, table.jumping, is_beyond].T))
+        )
 
     places = np.interp(np.linspace(0, len(nodes) - 1, _LOOKS), np.arange(len(nodes)), nodes)
     seen = changes(places)
@@ -73,6 +76,23 @@ def breaks(problem: Problem, line: Line, nodes: np.ndarray) -> list[float]:
         if sizes.max() > seen[column, cell] / 2:
             found.append(_roundest(*bracket))
     return found
+
+
+def orbit(problem: Problem, starts: np.ndarray) -> np.ndarray:
+    """The few states that jumps alone switch between, if that is all that the state does."""
+    if not problem.jumps or problem.noise is not None or any(jump.size.is_random for jump in problem.jumps):
+        return np.zeros(0)
+    states = np.unique(starts)
+    while len(states) <= _MOST_BREAKS:
+        table = tabulate(problem, problem.t0, states[:, None])
+        sizes = [payout(problem, jump.size, problem.t0, states[:, None], 1).low[:, 0] for jump in problem.jumps]
+        landed = [states + np.where(rate > 0, size, 0) for rate, size in zip(table.jumping.T, sizes, strict=True)]
+        reached = np.union1d(states, landed)
+        reached = reached[np.diff(reached, prepend=-np.inf) > 1e-12 * np.ptp(reached)]
+        if table.drift.any() or len(reached) == len(states):
+            return states[: 0 if table.drift.any() else None]
+        states = reached
+    return np.zeros(0)
 
 
 def _roundest(one: float, other: float) -> float:

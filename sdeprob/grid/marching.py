@@ -10,8 +10,9 @@ from scipy import sparse
 from scipy.sparse.linalg import splu
 
 from sdeprob.errors import SolverError
-from sdeprob.grid.chain import Chain, Ending, build_chain, final_ending
+from sdeprob.grid.chain import Chain, build_chain, final_ending
 from sdeprob.grid.mesh import Mesh
+from sdeprob.grid.payouts import Ending
 from sdeprob.problem.problem import Problem
 
 _GAMMA = 1 - 0.5**0.5
@@ -145,9 +146,13 @@ def factorised(matrix: sparse.sparray) -> "sparse.linalg.SuperLU":
         raise SolverError(NEVER_FADES) from error
 
 
-def paid_on_ending(chain: Chain) -> np.ndarray:
-    """The mean rate at which endings pay, from each node."""
-    return sum((ending.mean() for ending in chain.endings), np.zeros(len(chain.reward)))
+def income(chain: Chain) -> np.ndarray:
+    """The mean rate at which rewards, endings and jumps pay, from each node."""
+    return (
+        chain.reward
+        + sum(ending.mean() for ending in chain.endings)
+        + (chain.leaps.income.sum(1) if chain.leaps else 0)
+    )
 
 
 def means(grid: Grid) -> np.ndarray:
@@ -156,6 +161,6 @@ def means(grid: Grid) -> np.ndarray:
 
     def resolve(t: float, shift: float, values: np.ndarray) -> np.ndarray:
         chain = grid.chain(t)
-        return factors.solve(chain.generator, shift + chain.rate, shift * values + chain.reward + paid_on_ending(chain))
+        return factors.solve(chain.generator, shift + chain.rate, shift * values + income(chain))
 
     return grid.march(grid.final().mean(), resolve)

@@ -1,35 +1,88 @@
-"""The law of what an ending pays, at many points."""
+"""The law of what an ending or a jump pays, at many points."""
+
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from scipy import sparse
 
-from sdeprob.arrays import Array
+from sdeprob.arrays import Array, divide
 from sdeprob.grid.coefficients import in_chunks
+from sdeprob.laws.empirical import graded_levels
 from sdeprob.laws.quantiles import QuantileFunction, point_masses
 from sdeprob.problem.problem import Payment, Problem
 from sdeprob.problem.sizes import numbered_words, weighed_cells
 from sdeprob.problem.tracing import Point, Traced
 
 _MOST_NUMBERS = 2**20
+_FEWER = 32  # a quantile function serves with this many times fewer values than draws do
 
 
-def payout(problem: Problem, payment: Payment | None, t: float, points: np.ndarray, draws: int) -> QuantileFunction:
-    """A law for each point, or a batch of one if the state does not matter. No payment pays 0."""
+class Ending(NamedTuple):
+    """One way to end: from each node, the rate or chance of each payment law."""
+
+    weights: sparse.csr_array
+    laws: QuantileFunction
+
+    @classmethod
+    def unpaid(cls, weights: np.ndarray) -> "Ending":
+        return cls(sparse.csr_array(weights[:, None]), point_masses(np.zeros(1)))
+
+    def mean(self) -> np.ndarray:
+        return self.weights @ self.laws.mean()
+
+    def mean_square_from(self, values: np.ndarray) -> np.ndarray:
+        """The weighted mean of `(payment - values[node])²`."""
+        links = self.weights.tocoo()
+        squares = (self.laws.mean()[links.col] - values[links.row]) ** 2 + self.laws.central_moment(2)[links.col]
+        return np.bincount(links.row, links.data * squares, len(values))
+
+
+def payout(
+    problem: Problem, payment: Payment | None, t: float, points: np.ndarray, draws: int, sizes: np.ndarray | None = None
+) -> QuantileFunction:
+    """A law for each point, or a batch of one if the state does not matter. No payment pays 0.
+
+    The reward of a jump also takes its `sizes`, one for each point.
+    """
     if payment is None:
         return point_masses(np.zeros(1))
-    points = points if payment.draw.reads("x") else points[:1]
+    points = points if payment.draw.reads("x") or sizes is not None else points[:1]
     if problem.nonnegative:
         points = np.where(np.isin(np.arange(problem.dimension), problem.nonnegative), np.maximum(points, 0), points)
     count = 1 if payment.weighed is None else min(draws, max(_MOST_NUMBERS // len(points), draws // 128, 16))
-    words = numbered_words(count)
-    rows = (np.full(len(points) * count, t, float), np.repeat(points, count, 0), np.tile(words, (len(points), 1)))
+    if payment.has_quantiles and len(points) > 1:
+        count = min(count, max(draws // _FEWER, 64))
+    rows = [np.full(len(points) * count, t, float), np.repeat(points, count, 0)]
+    rows.append(np.tile(numbered_words(count), (len(points), 1)))
+    if sizes is not None:
+        rows.append(np.repeat(sizes, count).reshape(-1, *payment.draw.program.jaxpr.invars[-1].aval.shape))
     (drawn,) = in_chunks(_drawn, payment.weighed or payment.draw, *rows)
     if payment.weighed is None:
-        return point_masses(drawn)
-    return QuantileFunction(*weighed_cells(*np.moveaxis(drawn.reshape(len(points), count, 2), -1, 0)))
+        return point_masses(drawn.ravel())
+    return QuantileFunction(*weighed_cells(drawn.reshape(len(points), count, -1)))
+
+
+def jump_outcomes(laws: QuantileFunction, count: int, cuts: np.ndarray | None = None) -> tuple[np.ndarray, np.ndarray]:
+    """Each law as the means and chances of about so many cells, which also end at its row of `cuts`."""
+    rows = len(laws.low) if cuts is None else len(cuts)
+    is_atom = (laws.low == laws.high) & (laws.mass > 0)
+    if laws.low.shape[-1] == 1 or (
+        is_atom.any() and (is_atom | (laws.mass == 0)).all() and is_atom.sum(-1).max() <= count
+    ):
+        kept = np.argsort(~is_atom, kind="stable")[:, : max(is_atom.sum(-1).max(), 1)]
+        values, chances = (np.take_along_axis(array, kept, -1) for array in (laws.low, laws.mass))
+        return np.broadcast_to(values, (rows, kept.shape[1])), np.broadcast_to(chances, (rows, kept.shape[1]))
+    shape = (len(laws.low), -1)
+    edges = np.tile(graded_levels(count), (rows, 1))
+    if cuts is not None:
+        edges = np.sort(np.c_[edges, laws.cdf(cuts.reshape(shape)).reshape(cuts.shape)])
+    centre, chances = laws.median(), np.diff(edges)
+    sums = np.diff(laws.integral(edges.reshape(shape), centre).reshape(edges.shape))
+    return centre[:, None] + divide(sums, chances * (chances > 1e-13)), chances
 
 
 @jax.jit
-def _drawn(draw: Traced, times: Array, points: Array, words: Array) -> tuple[Array]:
-    return (jax.vmap(lambda t, x, words: jnp.asarray(draw(Point(t, x), words)))(times, points, words),)
+def _drawn(draw: Traced, times: Array, points: Array, *extra: Array) -> tuple[Array]:
+    return (jax.vmap(lambda t, x, *extra: jnp.asarray(draw(Point(t, x), *extra)))(times, points, *extra),)

@@ -7,7 +7,8 @@ import numpy as np
 from sdeprob.arrays import divide, root
 from sdeprob.errors import SolverError
 from sdeprob.grid.chain import Chain
-from sdeprob.grid.marching import NEVER_FADES, Factors, Grid, Moments, paid_on_ending
+from sdeprob.grid.leaps import Leaps
+from sdeprob.grid.marching import NEVER_FADES, Factors, Grid, Moments, income
 
 
 class Pilot(NamedTuple):
@@ -66,6 +67,8 @@ class Pilot(NamedTuple):
                 at_edge = 2 * (stakes[time, -4:] if side else stakes[time, :4]).max(0, keepdims=True)
                 ahead = np.r_[stakes[time], at_edge] if side else np.r_[at_edge, stakes[time]]
                 errors[side] += (lines((spent * rates * chain.is_free)[None])[0] * ahead).sum(-1)
+            if chain.leaps:
+                errors += _cut_jumps(chain.leaps, spent, stakes[time, :, 0], ends_paths=self.grid.problem.is_unhurried)
         return np.array([np.maximum.accumulate(errors[0]), np.maximum.accumulate(errors[1, ::-1])[::-1]])
 
     def late_errors(self) -> np.ndarray:
@@ -97,6 +100,18 @@ def run_pilot(grid: Grid, starts: np.ndarray, times: np.ndarray) -> Pilot:
     return Pilot(grid, moments, np.abs(visits), np.abs(present), scales)
 
 
+def _cut_jumps(leaps: Leaps, spent: np.ndarray, stakes: np.ndarray, *, ends_paths: bool) -> np.ndarray:
+    """`[side, node]`. A jump that is stopped short loses the stake of every cell that it would have crossed."""
+    flows, errors = spent[:, None] * abs(leaps.rates.toarray()), []
+    for side, order in enumerate((np.s_[::-1], np.s_[:])):
+        upwards = np.triu(flows[order, order], 1)
+        crossing = np.cumsum(upwards.sum(1) - upwards.sum(0) + (spent * leaps.escape[side])[order])[:-1]
+        crossing = np.minimum(abs(crossing), np.cumsum(upwards.sum(0)[::-1])[-2::-1] + spent @ leaps.escape[side])
+        lost = np.r_[crossing * stakes[order], 2 * spent @ leaps.overrun[side] * stakes[order][-4:].max()]
+        errors.append((np.r_[lost[:-1], 0] if ends_paths else np.cumsum(lost[::-1])[::-1])[order])
+    return np.array(errors)
+
+
 def _chain(grid: Grid, t: float) -> Chain:
     """On a coarse plane, the diffusion that a monotone chain adds would fatten the tails without end."""
     return grid.chain(t, monotone=grid.problem.dimension == 1)
@@ -116,12 +131,14 @@ def _moments(grid: Grid) -> Moments:
     history = [(mean, final.mean_square_from(mean))]
     for t, shift in _implicit_steps(grid)[::-1]:
         chain, (later_mean, later_variance) = _chain(grid, t), history[-1]
-        source = shift * later_mean + chain.reward + paid_on_ending(chain)
+        source = shift * later_mean + income(chain)
         mean = for_mean.solve(chain.generator, shift + chain.rate, source)
-        links = chain.generator.tocoo()
+        links = (chain.generator - chain.leaps.rates if chain.leaps else chain.generator).tocoo()
         source = np.bincount(links.row, links.data * (mean[links.col] - mean[links.row]) ** 2, len(mean))
         source = chain.fidelity * (source + chain.lost * mean**2) + shift * later_variance
-        for ending in chain.endings:
+        if chain.leaps:
+            source += chain.leaps.surprise(mean) + sum(ending.mean_square_from(mean) for ending in chain.leaps.endings)
+        for ending in chain.endings[: len(grid.problem.absorbers)]:
             drawn = ending.weights @ ending.laws.central_moment(2)
             source += drawn + np.where(chain.is_free, chain.fidelity, 0) * (ending.mean_square_from(mean) - drawn)
         history.append((mean, for_variance.solve(chain.generator, shift + 2 * chain.rate, source)))

@@ -4,6 +4,7 @@ import numpy as np
 
 from sdeprob.grid import landmarks
 from sdeprob.grid.coefficients import tabulate
+from sdeprob.grid.payouts import payout
 from sdeprob.problem.problem import Problem
 
 OUTWARD = np.array([-1, 1])
@@ -22,6 +23,9 @@ class Region:
         self.edges = np.array([starts.min(0), starts.max(0)])
         table = tabulate(problem, problem.t0, starts)
         reach = np.nan_to_num(np.sqrt(table.variance * lifetime) + abs(table.drift) * lifetime, posinf=0).max(0)
+        for jump, rate in zip(problem.jumps, table.jumping.max(0), strict=True):
+            sizes = payout(problem, jump.size, problem.t0, self.centre[None], 64)
+            reach += np.nan_to_num(abs(sizes.median()) + sizes.spread()) * np.fmax(rate * lifetime, 1) ** 0.5
         reach = np.where(reach > 0, reach, np.maximum(abs(self.centre), reach.max() or 1))
         self._growth = np.tile(np.maximum(reach, 1e-9 * abs(self.centre)), (2, 1))
         self._natural = np.outer(OUTWARD, np.full(problem.dimension, np.inf))

@@ -4,8 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sdeprob.grid.chain import not_finite
-from sdeprob.grid.coefficients import tabulate
+from sdeprob.grid.coefficients import not_finite, tabulate
 from sdeprob.grid.payouts import payout
 from sdeprob.laws.quantiles import QuantileFunction
 from sdeprob.problem.problem import Problem
@@ -17,9 +16,9 @@ class Placed(NamedTuple):
     ending: np.ndarray  # an index into `problem.absorbers`, one more for the horizon, or -1
 
 
-def place(problem: Problem, starts: np.ndarray, times: np.ndarray) -> Placed:
+def place(problem: Problem, starts: np.ndarray, times: np.ndarray, *, has_horizon: bool = True) -> Placed:
     table = tabulate(problem, times, starts)
-    is_late = times >= (np.inf if problem.horizon is None else problem.horizon)
+    is_late = times >= (np.inf if problem.horizon is None or not has_horizon else problem.horizon)
     has_ended = np.c_[(table.excess > 0) | ((table.excess == 0) & table.outward), is_late]
     ending = np.where(has_ended.any(-1), has_ended.argmax(-1), -1)
     points, paid = starts.copy(), np.zeros(len(starts))

@@ -80,14 +80,14 @@ def take_survey(problem: Problem, starts: np.ndarray, times: np.ndarray) -> Surv
     hull, is_short = region.edges.copy(), np.ones((2, dimension), bool)
     gradings = [Grading(np.array([place]), np.ones(1)) for place in region.centre]
     jumps: list[list[float]] = [[]] * dimension
-    calm_rounds = 0
+    calm_rounds, regimes = 0, landmarks.orbit(problem, starts)
 
     for attempt in range(_MOST_ROUNDS):
         end: Array = problem.horizon if span == longest else t0 + span
         clock = np.linspace(t0, end, _PILOT_STEPS[dimension] * (span > 0) + 1)
         declared, levels = landmarks.declared_walls(problem, region.centre, np.linspace(t0, t0 + span, 257))
         region.grow(is_short, declared)
-        breaks = tuple(np.unique([*found, *fixed]) for found, fixed in zip(jumps, levels, strict=True))
+        breaks = tuple(np.unique([*found, *fixed, *regimes]) for found, fixed in zip(jumps, levels, strict=True))
         axes = tuple(
             _extended(grading, ends, poles).nodes(ends[0], ends[1], _PILOT_NODES[dimension], anchors)
             for grading, ends, poles, anchors in zip(gradings, region.edges.T, region.poles.T, breaks, strict=True)

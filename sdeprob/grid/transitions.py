@@ -6,7 +6,8 @@ import numpy as np
 from scipy import sparse
 
 from sdeprob.arrays import divide
-from sdeprob.grid.chain import Chain, Ending
+from sdeprob.grid.chain import Chain
+from sdeprob.grid.payouts import Ending
 from sdeprob.grid.ranges import Annuity, accrual
 from sdeprob.laws.quantiles import QuantileFunction
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from sdeprob.arrays import Array, divide, is_traced, namespace, root
+from sdeprob.arrays import Array, divide, graded, is_traced, namespace, root
 from sdeprob.laws.quantiles import QuantileFunction, equal_atoms
 
 _MOST_CELLS = 2048
@@ -118,6 +118,4 @@ def _natural_edges(ordered: np.ndarray, wanted: int) -> np.ndarray:
 
 
 def graded_levels(cells: int) -> np.ndarray:
-    """Edges from 0 to 1 whose cells shrink towards both ends, where quantiles change fastest."""
-    even = np.linspace(0, 1, cells + 1)
-    return even**3 / (even**3 + (1 - even) ** 3)
+    return graded(np.linspace(0, 1, cells + 1))

@@ -1,5 +1,6 @@
 """Checking what a user's function gives, and making it one array."""
 
+import contextlib
 from collections.abc import Mapping
 from typing import Any
 
@@ -7,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from sdeprob.arrays import Array, as_float
+from sdeprob.arrays import Array, as_float, graded
 from sdeprob.errors import ModelError
 from sdeprob.problem.state import Layout
 from sdeprob.problem.values import is_distribution
@@ -36,9 +37,14 @@ def draw(argument: str, value: Any, words: Array, *_: Array) -> Array:
 
 
 def weighed_draw(argument: str, value: Any, words: Array, *_: Array) -> Array:
-    """A draw and its log density."""
+    """For `numbered_words`: a quantile if the distribution has them; if not, a draw and its log density."""
     if isinstance(value, Mapping):
         (value,) = value.values()
+    with contextlib.suppress(NotImplementedError, ImportError):  # many have no quantile function
+        if not value.is_discrete:
+            count, index = words.astype(float)
+            level = jnp.minimum(graded((index + 0.5) / count), 1 - jnp.finfo(count.dtype).eps)
+            return one_number(argument, value.icdf(level))[None]
     sample = value.sample(_key(words))
     try:
         log_density = value.log_prob(sample)

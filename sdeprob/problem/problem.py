@@ -100,11 +100,15 @@ class Payment(eqx.Module):
     """What an ending or a jump pays, or the size of a jump."""
 
     draw: Traced  # of a point and two words of a key
-    weighed: Traced | None = None  # if random: that draw, and its log density
+    weighed: Traced | None = None  # if random: as `finishing.weighed_draw` gives it
 
     @property
     def is_random(self) -> bool:
         return self.draw.reads("words")
+
+    @property
+    def has_quantiles(self) -> bool:
+        return self.weighed is not None and self.weighed.shape == (1,)
 
 
 class Absorber(eqx.Module):

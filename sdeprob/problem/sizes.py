@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from sdeprob.arrays import Array, namespace
+from sdeprob.arrays import Array, graded, namespace
 from sdeprob.problem.problem import Jump
 from sdeprob.problem.tracing import Point
 
@@ -17,13 +17,18 @@ def numbered_words(count: int) -> np.ndarray:
     return np.stack([np.full(count, count), np.arange(count)], axis=-1).astype(np.uint32)
 
 
-def weighed_cells(draws: Array, log_densities: Array) -> tuple[Array, Array, Array]:
-    """The edges, lows and highs of the law behind each row of draws, with an error of order 1/n rather than 1/√n.
+def weighed_cells(weighed: Array) -> tuple[Array, Array, Array]:
+    """The edges, lows and highs of the law behind each row of `weighed_draw`s, to order 1/n rather than 1/√n.
 
-    The draws only place the cells, and the density weighs them. A row whose density does not
+    Draws only place the cells, and the density weighs them. A row whose density does not
     explain its draws, as with a censored law, keeps equal weights.
     """
-    xp = namespace(draws, log_densities)
+    xp, draws, log_densities = namespace(weighed), weighed[..., 0], weighed[..., -1]
+    if weighed.shape[-1] == 1:
+        quantiles, edges = xp.sort(draws), graded(np.linspace(0, 1, draws.shape[-1] + 1))
+        steps = xp.diff(quantiles, prepend=quantiles[..., :1], append=quantiles[..., -1:])
+        reach = xp.minimum(steps[..., 1:], steps[..., :-1]) / 2
+        return xp.broadcast_to(edges, steps.shape), quantiles - reach, quantiles + reach
     order, count = xp.argsort(draws, axis=-1), draws.shape[-1]
     draws, log_densities = xp.take_along_axis(draws, order, -1), xp.take_along_axis(log_densities, order, -1)
     gaps = xp.diff(draws, append=draws[..., -1:])
@@ -46,5 +51,5 @@ def jump_sizes(jump: Jump, point: Point) -> tuple[Array, Array]:
     size, words = jump.size, numbered_words(_DRAWS if jump.size.is_random else 1)
     if size.weighed is None:
         return jax.vmap(size.draw, (None, 0))(point, words), jnp.full(len(words), 1 / len(words))
-    edges, low, high = weighed_cells(*jax.vmap(size.weighed, (None, 0))(point, words).T)
+    edges, low, high = weighed_cells(*jax.vmap(size.weighed, (None, 0))(point, words))
     return ((low + high) / 2).reshape(-1, *size.draw.shape), jnp.diff(edges)

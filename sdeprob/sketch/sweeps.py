@@ -11,13 +11,34 @@ from sdeprob.arrays import Array
 _MOST_ROUNDS = 100
 
 
+class Leaping(NamedTuple):
+    """The jumps that pay, over a part of half a step: `U ← exp(J) U`, by its series."""
+
+    links: Array  # [node, term * node]
+    matrices: Array  # [term, feature, feature]
+    leaving: Array
+    parts: Array
+
+    def __call__(self, embeddings: Array) -> Array:
+        def part(_: Array, first: Array) -> Array:
+            total = first
+            for order in range(4, 0, -1):
+                paid = jnp.einsum("tij,nj->tni", self.matrices, total).reshape(-1, total.shape[-1])
+                total = first + (self.links @ paid - self.leaving[:, None] * total) / order
+            return total
+
+        return jax.lax.fori_loop(0, self.parts, part, jnp.asarray(embeddings))
+
+
 class Backup(NamedTuple):
     matrices: Array  # [state, feature, feature]
     transition: Array
     ended: Array  # the chance of ending, times the embedding of what is then paid
+    leaping: Leaping | None = None
 
     def __call__(self, embeddings: Array) -> Array:
-        return applied(self.matrices, self.transition @ embeddings + self.ended)
+        leap = self.leaping or (lambda embeddings: embeddings)
+        return applied(self.matrices, leap(self.transition @ leap(embeddings) + self.ended))
 
 
 def applied(matrices: Array, embeddings: Array) -> Array:

@@ -1,13 +1,16 @@
 """Sketch-DP on a grid of states."""
 
 import dataclasses
+import math
 from typing import Any
 
 import numpy as np
+from scipy import sparse
 
 from sdeprob.arrays import whole_number
-from sdeprob.grid.chain import Chain, Ending
+from sdeprob.grid.chain import Chain
 from sdeprob.grid.marching import SLICES, Grid, changes_in_time, depends_on_time, means
+from sdeprob.grid.payouts import Ending
 from sdeprob.grid.ranges import Annuity, Range, accrual, has_one_return, return_range
 from sdeprob.grid.survey import Survey
 from sdeprob.grid.transitions import spread_over_step, transition
@@ -15,7 +18,7 @@ from sdeprob.laws.empirical import repooled
 from sdeprob.laws.quantiles import QuantileFunction, point_masses
 from sdeprob.sketch.basis import Basis
 from sdeprob.sketch.report import Sketch
-from sdeprob.sketch.sweeps import Backup, applied, fixed_point, swept
+from sdeprob.sketch.sweeps import Backup, Leaping, applied, fixed_point, swept
 from sdeprob.solvers.base import Report, Task
 from sdeprob.solvers.gridded import Found, GridSolver
 from sdeprob.solvers.ladder import Cost, Size
@@ -62,6 +65,8 @@ class SketchDP(Sketching, GridSolver):
         sweeps = steps * (1 if depends_on_time(problem) else _LIFETIMES)
         setup = 5e-3 + 2e-10 * nodes**3 + nodes * size**2 * (5e-8 + 5e-10 * size)
         seconds = setups * setup + sweeps * nodes * size * (3e-11 * nodes + 7e-10 * size) + 0.1
+        landings, terms = self._leaping(task)
+        seconds += 2e-6 * landings * setups + 5e-10 * sweeps * terms * nodes * size * (nodes + size)
         return Cost(seconds + 6e-9 * size**3 * len(task.starts), 8 * (6 * nodes**2 + 5 * nodes * size**2))
 
     def _grid(self, survey: Survey) -> tuple[Grid, float]:
@@ -101,7 +106,7 @@ def _stationary(grid: Grid, basis: Basis, length: float, steps: int) -> tuple[np
     (whole, residual), (half, _) = _matrices(chain, basis, length), _matrices(chain, basis, length / 2)
     backup = Backup(whole, *_motion(chain, basis, length))
     embeddings, unsettled = fixed_point(backup, basis.at(means(grid)[0]), steps, _SETTLED)
-    return backup._replace(matrices=half)(embeddings)[None], whole, residual, unsettled
+    return np.asarray(swept(backup._replace(matrices=half), embeddings, 1))[None], whole, residual, unsettled
 
 
 def _marched(grid: Grid, basis: Basis) -> tuple[np.ndarray, np.ndarray, float]:
@@ -122,10 +127,17 @@ def _matrices(chain: Chain, basis: Basis, length: float) -> tuple[np.ndarray, fl
     return basis.matrices(*accrual(chain.reward, chain.rate, length * chain.is_free))
 
 
-def _motion(chain: Chain, basis: Basis, length: float) -> tuple[np.ndarray, np.ndarray]:
+def _motion(chain: Chain, basis: Basis, length: float) -> tuple[np.ndarray, np.ndarray, Leaping | None]:
     endings = [*chain.endings, Ending.unpaid(chain.lost)]
     paid = sum(_paid(spread_over_step(ending, chain, 0.0, length, Annuity()), basis) for ending in endings)
-    return transition(chain.generator, np.asarray(paid), length)
+    if chain.lumps is None:
+        return *transition(chain.generator, np.asarray(paid), length), None
+    links, chances, amounts = chain.lumps
+    leaving = (chain.generator - chain.unpaid).sum(1)
+    parts = max(math.ceil(length * leaving.max()), 1)
+    matrices = np.array([basis.expected_matrix(amounts[row > 0], row[row > 0], 1.0)[0] for row in chances])
+    leaping = Leaping(links.toarray() * length / 2 / parts, matrices, leaving * length / 2 / parts, parts)
+    return *transition(chain.unpaid + sparse.diags_array(leaving), np.asarray(paid), length), leaping
 
 
 def _paid(ending: Ending, basis: Basis) -> np.ndarray:

@@ -104,5 +104,5 @@ def _tabled(distribution: Any, count: int) -> tuple[Array, Array]:
             pass
     draws = distribution.sample(jax.random.key(0), (_DRAWS,))
     rows = (np.asarray(array, float).reshape(_DRAWS, -1).T for array in (draws, distribution.log_prob(draws)))
-    law = repooled(QuantileFunction(*weighed_cells(*rows)), count)
+    law = repooled(QuantileFunction(*weighed_cells(np.stack(list(rows), -1))), count)
     return law.middle, law.mass

@@ -121,4 +121,6 @@ def _may_hide_outcomes(grid: Grid) -> bool:
     problem = grid.problem
     paying = [problem.reward, *(payment.draw for payment in problem.payments)]
     is_cut_off = (problem.absorbers or problem.reflectors) and grid.is_cut.any()
-    return bool(problem.noise is not None and (is_cut_off or any(one.follows_path for one in paying)))
+    paying += [jump.reward.draw for jump in problem.jumps]
+    is_moved = problem.noise is not None or problem.jumps
+    return bool(is_moved and (is_cut_off or any(one.follows_path for one in paying)))

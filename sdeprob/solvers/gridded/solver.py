@@ -60,8 +60,17 @@ class GridSolver(LadderSolver):
             return f"a field over time needs more than {SLICES} steps"
         return super()._objection(task)
 
+    def _leaping(self, task: Task) -> tuple[int, int]:
+        """For one chain: how many landings its jumps have, and how many terms those that pay make."""
+        nodes, landings, terms = self.nodes or 0, 0, 0
+        for jump in task.problem.jumps:
+            is_entangled = jump.reward.draw.reads("x", "size") or bool(task.problem.reflectors)
+            landings += nodes * (min(2 * nodes, 384) if jump.size.is_random or jump.reward.is_random else 1)
+            terms += min(nodes, 128) if is_entangled else 1
+        return landings, terms
+
     def _forecast(self, task: Task) -> float:
-        return _SURVEY_SECONDS[task.problem.dimension] + super()._forecast(task)
+        return _SURVEY_SECONDS[task.problem.dimension] * (1 + 3 * len(task.problem.jumps)) + super()._forecast(task)
 
     def _climb(self, task: Task, report: Report, previous: Attempt | None) -> Attempt:
         starts, times = task.starts, task.start_times

@@ -9,7 +9,8 @@ import numpy as np
 from numpy.polynomial import legendre
 from scipy import sparse
 
-from sdeprob.grid.chain import Ending
+from sdeprob.grid.leaps import Lumps
+from sdeprob.grid.payouts import Ending
 from sdeprob.laws.cdfs import from_cdf
 from sdeprob.laws.quantiles import QuantileFunction
 
@@ -84,6 +85,31 @@ class Remap(NamedTuple):
 
     def __call__(self, modes: np.ndarray) -> np.ndarray:
         return (self.matrix @ modes.ravel()).reshape(modes.shape) + self.from_above
+
+
+class Paying(NamedTuple):
+    """What the jumps that pay bring in: their rates, times the CDFs where they land, shifted by the amounts."""
+
+    links: sparse.csr_array
+    shifts: np.ndarray  # [term, old coefficient, new coefficient]
+    from_above: np.ndarray
+
+    @classmethod
+    def of(cls, edges: np.ndarray, lumps: Lumps) -> "Paying":
+        remap, size = Remap.of(edges, lumps.amounts, np.ones(len(lumps.amounts))), MODES * (len(edges) - 1)
+        entries = remap.matrix.tocoo()
+        amount, new = np.divmod(entries.row, size)
+        each = sparse.csr_array(
+            (entries.data, (amount, entries.col % size * size + new)), (len(lumps.amounts), size**2)
+        )
+        above = np.repeat(lumps.chances @ remap.from_above.reshape(-1, size), lumps.links.shape[0], 0)
+        shifts = (sparse.csr_array(lumps.chances) @ each).toarray().reshape(-1, size, size)
+        return cls(lumps.links, shifts, (lumps.links @ above).reshape(-1, len(edges) - 1, MODES))
+
+    def __call__(self, modes: np.ndarray) -> np.ndarray:
+        """Without `from_above`, so it is linear."""
+        shifted = modes.reshape(len(modes), -1) @ self.shifts
+        return (self.links @ shifted.reshape(-1, shifted.shape[-1])).reshape(modes.shape)
 
 
 def projected(edges: np.ndarray, ending: Ending) -> np.ndarray:

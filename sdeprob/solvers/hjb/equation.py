@@ -6,9 +6,10 @@ from typing import NamedTuple
 import numpy as np
 
 from sdeprob.grid.atoms import find_atoms, fixed_payments
-from sdeprob.grid.chain import Chain, Ending
+from sdeprob.grid.chain import Chain
 from sdeprob.grid.marching import Grid, means
 from sdeprob.grid.mesh import Grading
+from sdeprob.grid.payouts import Ending
 from sdeprob.grid.pilot import Pilot
 from sdeprob.grid.ranges import Annuity, accrual, return_range, support
 from sdeprob.grid.transitions import spread_over_step
@@ -123,8 +124,8 @@ class _Equation:
     def _new_sweeps(self, t: float, shift: float) -> Sweeps:
         chain = self._grid.chain(t)
         reward, rate = (chain.pushing, 0 * chain.rate) if shift else (chain.reward, chain.rate)
-        transport = cells.transport(self._edges, reward, rate) if reward.any() or rate.any() else None
-        return Sweeps(chain.generator, shift, transport)
+        transport = cells.transport(self._edges, reward, rate) if reward.any() or rate.any() or chain.lumps else None
+        return Sweeps(chain.unpaid, shift, transport, chain.lumps and cells.Paying.of(self._edges, chain.lumps))
 
     def _new_remap(self, t: float, duration: float) -> cells.Remap | None:
         chain = self._grid.chain(t)

@@ -60,6 +60,14 @@ class HJB(GridSolver):
         sweeps = 25 if not self.steps else 4 if problem.reflectors else 0.3
         seconds = 1e-9 * cells * (nodes + 60) * (factorings * factor * has_transport + solves * sweeps * sweep)
         seconds += factorings * (5e-3 + 1e-6 * nodes * cells) + 5e-4 * solves
+        landings, terms = self._leaping(task)
+        if any(jump.size.is_random for jump in problem.jumps):  # the factors are dense
+            fill = 6.0 * nodes
+            seconds += (
+                1e-9 * cells * nodes**2 * (factorings * (50 + 0.5 * nodes) * has_transport + solves * sweeps * 10)
+            )
+        seconds += 2e-6 * landings * factorings + 6e-10 * solves * max(sweeps, 8) * terms * nodes * cells**2
+        fill += terms * (3 + 6 * cells / nodes) + 20 * landings / nodes / cells
         kept = SLICES + 1 if self.steps else 1
         return Cost(seconds, 8 * nodes * cells * (1.5 * fill + MODES * (RESTART + 20 + 2 * kept)))
 

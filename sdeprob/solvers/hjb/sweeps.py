@@ -1,7 +1,7 @@
 """Solving `(shift - L + transport) F = source` by sweeps along the return's axis.
 
 A sweep up and down solves each cell exactly, and is exact for paths whose return turns round
-at most once. GMRES accounts for the others.
+at most once. GMRES accounts for the others, and for jumps that pay.
 """
 
 from collections.abc import Callable
@@ -9,49 +9,54 @@ from functools import partial
 
 import numpy as np
 from scipy import sparse
-from scipy.linalg import lapack
+from scipy.linalg import block_diag, lapack, lu_factor, lu_solve
 from scipy.sparse.linalg import LinearOperator, gmres
 
 from sdeprob.errors import SolverError
 from sdeprob.grid.marching import NEVER_FADES, factorised
-from sdeprob.solvers.hjb.cells import AT_HIGH, AT_LOW, MODES, Transport
+from sdeprob.solvers.hjb.cells import AT_HIGH, AT_LOW, MODES, Paying, Transport
 
 RESTART = 30
 _WIDEST_BAND = 4  # in nodes; beyond it a sparse factorisation is quicker
 
 
 class Sweeps:
-    def __init__(self, generator: sparse.csr_array, shift: float, transport: Transport | None):
+    def __init__(self, generator: sparse.csr_array, shift: float, transport: Transport | None, paying: Paying | None):
         operator = sparse.coo_array(shift * sparse.eye_array(generator.shape[0]) - generator)
-        self._factors = None
+        self._factors, self._paying = None, paying
         if transport is None:
             self._factors = factorised(operator)
             return
         is_narrow = abs(operator.row - operator.col).max(initial=0) <= _WIDEST_BAND
-        self._transport, self._cells = transport, (_banded if is_narrow else _sparse)(operator, transport.blocks)
+        factored = _banded if is_narrow else _dense if operator.nnz > operator.shape[0] ** 2 / 10 else _sparse
+        self._transport, self._cells = transport, factored(operator, transport.blocks)
         self._rises, self._falls = (np.flatnonzero(flow.any((1, 2))) for flow in transport[1:])
 
     def solve(self, source: np.ndarray, guess: np.ndarray, accuracy: float) -> np.ndarray:
         """The CDFs, to this root-mean-square accuracy."""
         if self._factors is not None:
             return self._factors.solve(source.reshape(len(source), -1)).reshape(source.shape)
+        source = source + self._paying.from_above if self._paying else source
         source, guess = source.swapaxes(0, 1).copy(), guess.swapaxes(0, 1)
         source[-1] += self._transport.from_above[-1]  # above the last cell the CDF is 1
         swept = self._sweep(source, guess)
-        if not np.isin(self._rises, self._falls + 1).any():
+        if not (self._paying or np.isin(self._rises, self._falls + 1).any()):
             return swept.swapaxes(0, 1)
 
         def unexplained(flat: np.ndarray) -> np.ndarray:
             return flat - self._sweep(np.zeros_like(source), flat.reshape(source.shape)).ravel()
 
         operator, tolerance = LinearOperator((source.size,) * 2, unexplained, dtype=float), accuracy * source.size**0.5
-        change, failed = gmres(operator, (swept - guess).ravel(), rtol=0, atol=tolerance, restart=RESTART, maxiter=8)
+        restart = RESTART * (4 if self._paying else 1)  # each turn follows one more jump
+        change, failed = gmres(operator, (swept - guess).ravel(), rtol=0, atol=tolerance, restart=restart, maxiter=8)
         if failed:
             raise SolverError("HJB's linear solve did not converge. Give other sizes, or use another solver.")
         return (guess + change.reshape(source.shape) if change.any() else swept).swapaxes(0, 1)
 
     def _sweep(self, source: np.ndarray, old: np.ndarray) -> np.ndarray:
         _, from_below, from_above = self._transport
+        if self._paying:
+            source = source + self._paying(old.swapaxes(0, 1)).swapaxes(0, 1)
         new, known = np.empty_like(source), source.copy()
         lagged = source.copy()
         lagged[:-1] += from_above[:-1] * (old[1:] @ AT_LOW)[..., None]
@@ -89,6 +94,12 @@ def _banded(operator: sparse.coo_array, blocks: np.ndarray) -> list[Callable[[np
 
 def _banded_solve(factors: np.ndarray, pivots: np.ndarray, width: int, values: np.ndarray) -> np.ndarray:
     return lapack.dgbtrs(factors, width, width, values, pivots)[0]
+
+
+def _dense(operator: sparse.coo_array, blocks: np.ndarray) -> list[Callable[[np.ndarray], np.ndarray]]:
+    shared = np.kron(operator.toarray(), np.eye(MODES))
+    factors = [lu_factor(shared + block_diag(*block), overwrite_a=True, check_finite=False) for block in blocks]
+    return [partial(lu_solve, each, check_finite=False) for each in factors]
 
 
 def _sparse(operator: sparse.coo_array, blocks: np.ndarray) -> list[Callable[[np.ndarray], np.ndarray]]:

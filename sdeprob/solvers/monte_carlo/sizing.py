@@ -36,14 +36,14 @@ def first(given: Sizes, task: Task, scheme: Scheme, budget: float) -> Sizes:
     pace = pace_of(problem, task.starts)
     if problem.horizon is None and not problem.absorbers and problem.has_constant_discount and pace.discount <= 0:
         raise ModelError(f"With no horizon, discount_rate must be positive; got {pace.discount:g}.")
-    until = None
+    until, is_noisy = None, problem.noise is not None or bool(problem.jumps)
     if problem.horizon is None:
         # What depends on the clock alone can start late, and shows nothing of that before.
-        lifetimes = 5 if problem.noise is not None and not problem.reads("t") else 30
+        lifetimes = 5 if is_noisy and not problem.reads("t") else 30
         until = given.until or _tidy(lifetimes / pace.discount if pace.discount > 0 else 1.0)
     span = _span(problem, until)
     pilot = min(_PILOT_PATHS, max(_MOST_HELD // 16 // len(task.starts), FEWEST_PATHS))
-    plain_steps = _FIRST_STEPS * (1 if problem.noise is not None else 8)
+    plain_steps = _FIRST_STEPS * (1 if is_noisy else 8)
     sizes = Sizes(
         given.paths or (pilot if problem.is_random else 1),
         given.steps or plain_steps,

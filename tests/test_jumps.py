@@ -1,0 +1,105 @@
+"""Jumps in the generator, on paths and on grids. The families with exact laws are in each solver's own tests."""
+
+import math
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from numpyro.distributions import Exponential, Gamma, Normal
+from scipy import stats
+
+import sdeprob as sp
+from models.insurer import model as insurer
+from tests import families
+from tests.exact import jumps
+
+BOTH = pytest.mark.parametrize("solver", [sp.MonteCarlo(), sp.HJB()], ids=repr)
+CLASSICAL = {"premium": 1.5, "rate": 1.0, "claim": 1.0}
+
+
+def assert_moments(returns, mean, variance, tol=0.02):
+    assert [returns.mean(), returns.std()] == pytest.approx([mean, variance**0.5], abs=2 * tol * variance**0.5)
+
+
+@pytest.mark.parametrize("size", [Exponential(2.0), Gamma(1.0, 2.0)], ids=["with quantiles", "with none"])
+def test_the_generator_adds_the_mean_change(size):
+    model = sp.Model(x0=1.0, drift=1.0, jumps=[sp.Jumps(rate=lambda x: 3 * x, size=size)])
+    assert model.generator(lambda x: x**2)(2.0) == pytest.approx(4 + 6 * (2 * 2 * 0.5 + 0.5), rel=1e-3)
+
+
+@pytest.mark.filterwarnings("ignore::sdeprob.AccuracyWarning")
+def test_any_number_of_jumps_fits_in_a_step():
+    model = sp.Model(x0=0.0, horizon=1.0, terminal_reward=lambda x: x, jumps=[sp.Jumps(rate=30.0, size=1.0)])
+    returns = model.evaluate_returns(solver=sp.MonteCarlo(paths=2**14, steps=2))
+    assert sp.distance(returns, stats.poisson(30)) < 3 * 1.6 / 2**7
+
+
+@BOTH
+def test_the_mean_dividends_under_a_barrier(solver):
+    mean = insurer.evaluate_returns(solver=solver, tol=0.02).summary().loc["mean"]
+    assert abs(mean.value - jumps.mean_dividends(surplus=5.0, beta=0.05, barrier=6.0, **CLASSICAL)) < mean.error < 0.2
+
+
+def test_the_classical_ruin_probability():
+    model, starts = insurer.replace(boundaries=insurer.boundaries[:1]), [0.0, 3.0]
+    exact = [jumps.ruin_probability(surplus=surplus, **CLASSICAL) for surplus in starts]
+    ends = model.exit_times(starts, tol=0.05)
+    assert (abs(ends.probability("ruin") - exact) < ends.probability_error("ruin")).all()
+    assert ends.probability_error("ruin").max() < 0.02
+    assert ends.probability("ruin") + ends.probability("never") == pytest.approx(1)
+    paid = model.replace(discount_rate=None, boundaries=[sp.Absorb(below=0.0, reward=1.0)])
+    assert paid.evaluate_returns(starts, solver=sp.HJB(), tol=0.004).mean() == pytest.approx(exact, abs=0.002)
+
+
+@BOTH
+def test_an_ending_sees_the_overshoot(solver):
+    wall = sp.Absorb(above=1.0, reward=lambda x: x - 1)
+    model = sp.Model(x0=0.0, jumps=[sp.Jumps(rate=1.0, size=Exponential(2.0))], boundaries=[wall])
+    assert sp.distance(model.evaluate_returns(solver=solver, tol=0.02), stats.expon(scale=0.5)) < 0.04
+
+
+@BOTH
+def test_a_jump_beyond_a_reflector_pays_at_once(solver):
+    kicks, wall = [sp.Jumps(rate=2.0, size=Exponential(2.0))], sp.Reflect(above=0.0, reward=1.0)
+    model = sp.Model(x0=0.0, jumps=kicks, boundaries=[wall], discount_rate=0.8)
+    assert families.true_error(model.evaluate_returns(solver=solver, tol=0.02), families.case("claims")[1]) < 0.04
+
+
+@pytest.mark.parametrize("solver", [sp.MonteCarlo(), sp.HJB(), sp.SketchDP()], ids=repr)
+def test_a_lump_reward_may_name_the_size(solver):
+    kicks = [sp.Jumps(rate=2.0, size=Normal(0.5, 1.0), reward=lambda size: -2 * size)]
+    model = sp.Model(x0=0.0, drift=lambda x: -x, diffusion=0.5, reward=lambda x: x, discount_rate=1.0, jumps=kicks)
+    # A jump is worth half its size through the state, less twice its size at once.
+    assert_moments(model.evaluate_returns(solver=solver, tol=0.02), -1.5, 1.5**2 * 1.25 + 0.25 / 8)
+
+
+@BOTH
+def test_jumps_in_proportion_to_the_state_with_a_horizon(solver):
+    kicks = [sp.Jumps(rate=1.5, size=lambda x: Normal(-0.1 * x, 0.1 * jnp.abs(x) + 1e-9))]
+    model = sp.Model(x0=1.0, diffusion=lambda x: 0.2 * x, jumps=kicks, horizon=1.0, terminal_reward=lambda x: x)
+    variance = math.exp(0.04 + 1.5 * (0.82 - 1)) - math.exp(-0.3)
+    assert_moments(model.evaluate_returns(solver=solver, tol=0.02), math.exp(-0.15), variance)
+
+
+def test_a_rate_that_follows_the_state_and_one_component_of_several():
+    births = sp.Jumps(rate=lambda n: 0.7 * n, size=1.0, on="n")
+    model = sp.Model(
+        x0={"w": 0.0, "n": 1.0}, diffusion={"w": 1.0}, jumps=[births], horizon=1.0, terminal_reward=lambda n: n
+    )
+    assert sp.distance(model.evaluate_returns(tol=0.02), stats.geom(math.exp(-0.7))) < 0.04
+    with pytest.raises(sp.SolverError, match="one state dimension only.*MonteCarlo"):
+        model.evaluate_returns(solver=sp.HJB())
+
+
+@pytest.mark.filterwarnings("ignore::sdeprob.AccuracyWarning")
+def test_the_grids_order_with_jumps():
+    model, quantiles = families.case("shot-noise")
+    few, many = (model.evaluate_returns(solver=sp.HJB(nodes=nodes, cells=48)) for nodes in (12, 48))
+    assert np.log2(families.true_error(few, quantiles) / families.true_error(many, quantiles)) / 2 > 1.65
+
+
+@BOTH
+def test_a_negative_rate_is_named(solver):
+    model = sp.Model(x0=0.1, diffusion=1.0, horizon=1.0, jumps=[sp.Jumps(rate=lambda x: x, reward=1.0)])
+    with pytest.raises(sp.SolverError, match="rate of jumps is negative"):
+        model.evaluate_returns(solver=solver, budget=2)
