@@ -4,6 +4,7 @@ from sdeprob import sketch
 from sdeprob.errors import AccuracyWarning, ModelError, SolverError
 from sdeprob.exit_times import ExitTimes
 from sdeprob.fields.field import ReturnField
+from sdeprob.inference.fit import Fit
 from sdeprob.laws.returns import Returns, distance
 from sdeprob.laws.statistics import CVaR, Quantile
 from sdeprob.loading import load
@@ -27,6 +28,7 @@ __all__ = [
     "CVaR",
     "CategoricalDP",
     "ExitTimes",
+    "Fit",
     "Interval",
     "Jumps",
     "Langevin",

@@ -1,5 +1,10 @@
 """The exceptions and the warning that users may catch."""
 
+import itertools
+import sys
+import traceback
+import warnings
+
 
 class ModelError(ValueError):
     """The model is declared wrongly. The message names the argument and the fix."""
@@ -15,3 +20,10 @@ class UndefinedCoefficientError(SolverError):
 
 class AccuracyWarning(UserWarning):
     """A result missed its tolerance. The message says what to raise."""
+
+
+def warn(message: str, category: type[Warning] = AccuracyWarning) -> None:
+    """At the user's own line, however deep the call is. Equinox wraps methods in frames of its own."""
+    modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(sys._getframe(1)))
+    depth = len(list(itertools.takewhile(lambda name: name.startswith(("sdeprob.", "equinox.")), modules)))
+    warnings.warn(message, category, stacklevel=depth + 2)

@@ -1,12 +1,11 @@
 """`ExitTimes`: how paths end, and when."""
 
 import dataclasses
-import warnings
 from typing import Any
 
 import numpy as np
 
-from sdeprob.errors import AccuracyWarning, ModelError, SolverError
+from sdeprob.errors import ModelError, SolverError, warn
 from sdeprob.laws.display import aligned, rounded
 from sdeprob.laws.estimate import Estimate
 from sdeprob.laws.quantiles import stretches
@@ -57,7 +56,7 @@ class ExitTimes:
         error = self._exits.errors[:, index]
         if self.converged and np.any(error > task.tol):
             message = f"{name!r} is rare, so the law of its time has an error of {error.max():.2g}: lower tol."
-            warnings.warn(message, AccuracyWarning, stacklevel=2)
+            warn(message)
         parts = (stretches(law, error / 2), error, error <= task.tol, None, task.starts, task.problem.layout.names)
         return Returns(Estimate(law, *parts, sample=Sample(int(counts.min()))).reshape(self._shape), self.solver)
 
@@ -90,7 +89,7 @@ def find_exit_times(solver: Any, task: Task, shape: tuple[int, ...], budget: flo
         raise SolverError(f"exit_times cannot take this: {objection}.")
     outcome = refine(sampler, task, budget, progress)
     if outcome.complaint:
-        warnings.warn(outcome.complaint, AccuracyWarning, stacklevel=3)
+        warn(outcome.complaint)
     names = (*(absorber.name for absorber in problem.absorbers), "horizon", "never")
     sizes = MonteCarlo(**vars(outcome.solver))
     return ExitTimes(names, outcome.complaint is None, sizes, outcome.attempt.diagnostics, task, shape)

@@ -8,11 +8,13 @@ from typing import Any, Literal, Self
 import jax
 
 from sdeprob.arrays import Array, is_staging, is_traced, key_words, positive_number, whole_number
-from sdeprob.errors import ModelError, SolverError
+from sdeprob.errors import ModelError, SolverError, warn
 from sdeprob.exit_times import ExitTimes, find_exit_times
 from sdeprob.fields import building
 from sdeprob.fields.field import ReturnField
 from sdeprob.grid.marching import depends_on_time
+from sdeprob.inference.draws import joint_draws
+from sdeprob.inference.fit import Fit
 from sdeprob.laws.returns import Returns
 from sdeprob.laws.statistics import CVaR, Quantile, checked_target
 from sdeprob.paths.simulation import Paths, simulate
@@ -171,6 +173,48 @@ class Model(Declaration):
         paths, starts, key = whole_number("paths", paths), self._starts(x0), key_words(seed)
         with self._concrete_problem("simulate", starts, key, times) as problem:
             return simulate(problem, starts, times, paths, key)
+
+    def fit(
+        self,
+        states: Any,
+        times: Any = None,
+        *,
+        time_unit: Any = None,
+        seed: Any = 0,
+        chains: int = 4,
+        warmup: int = 300,
+        draws: int = 500,
+        progress: bool | None = None,
+    ) -> Fit:
+        """The posterior of the `params` that are distributions, given one observed path, by NumPyro's NUTS.
+
+        Args:
+            states: An array with a row for each time, a dict of those, or a pandas Series or DataFrame.
+                Rows may come in any order. One with anything missing is a gap.
+            times: Numbers or dates; the one step between rows; or the name of a column. By default the index.
+            time_unit: For dates, the length of the model's unit of time: `"year"`, `"day"`, `"15min"`, a timedelta.
+            chains: The number of chains.
+            warmup: The number of draws with which each chain adapts.
+            draws: The number that each then keeps.
+        """
+        from sdeprob.inference.fitting import fit_posterior
+        from sdeprob.inference.observations import observations
+
+        sizes = whole_number("chains", chains), whole_number("warmup", warmup), whole_number("draws", draws, least=4)
+        with self._concrete_problem("fit", self._starts(None), key := key_words(seed)) as problem:
+            seen = observations(self._layout, states, times, time_unit, float(self.t0))
+            posterior = fit_posterior(problem, seen, key, sizes, progress)
+        for complaint in posterior.complaints:
+            warn(complaint)
+        return Fit(self.with_draws(posterior.chains.params), posterior)
+
+    def with_draws(self, posterior: Any) -> Self:
+        """The model with joint draws of its parameters, of which each path takes one.
+
+        `posterior` is an ArviZ object, a `Fit`, a NumPyro `MCMC`, or a dict or DataFrame of arrays whose
+        leading axes are draws, or chains and draws. Variables that are not in `params` are ignored.
+        """
+        return self.replace(params=joint_draws(self.params, posterior))
 
     def generator(self, f: Callable[..., Any]) -> Callable[..., Array]:
         """The function `(x, t=t0) ↦ (L f)(x)`, where `L f = b·∇f + ½ tr(σσᵀ ∇²f)` in Itô form.

@@ -1,12 +1,11 @@
 """From a solver's outcome to what the user gets, with the warning if it missed the tolerance."""
 
-import warnings
 from typing import Any
 
 import numpy as np
 
 from sdeprob.arrays import namespace
-from sdeprob.errors import AccuracyWarning
+from sdeprob.errors import warn
 from sdeprob.fields.building import Built
 from sdeprob.fields.field import Facts, ReturnField
 from sdeprob.laws.estimate import Estimate
@@ -17,7 +16,8 @@ from sdeprob.solvers.refiner import Outcome
 
 
 def as_returns(outcome: Outcome, task: Task, names: tuple[str, ...], shape: tuple[int, ...]) -> Returns:
-    _warn(outcome.complaint)
+    if outcome.complaint:
+        warn(outcome.complaint)
     attempt, error = outcome.attempt, outcome.attempt.error
     shifts = list(attempt.bias().values())
     estimate = Estimate(
@@ -40,12 +40,7 @@ def as_field(built: Built, tol: float, layout: Layout, centre: np.ndarray, **fac
     attempt = built.outcome.attempt
     if built.error > tol:
         cause = built.outcome.complaint or "Its laws change too sharply to interpolate: give a smaller over=."
-        _warn(f"The field missed tol={tol:g}, with an estimated error of {built.error:.2g}. {cause}")
+        warn(f"The field missed tol={tol:g}, with an estimated error of {built.error:.2g}. {cause}")
     particles = None if attempt.particles is None else attempt.particles.shape[-1]
     known = Facts(tol, built.error, centre.tolist(), particles=particles, **facts)
     return ReturnField(built.table, layout, known, built.outcome.solver, attempt.diagnostics)
-
-
-def _warn(complaint: str | None) -> None:
-    if complaint:
-        warnings.warn(complaint, AccuracyWarning, stacklevel=4)

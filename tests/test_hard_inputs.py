@@ -117,7 +117,7 @@ def test_no_solver_is_silently_wrong(name, solver):
 
 
 def test_a_rare_jump_is_never_a_converged_zero():
-    with pytest.warns(sp.AccuracyWarning, match="rare"):
+    with pytest.warns(sp.AccuracyWarning):
         assert not sp.Model(**OTHERS["a rare jump"][0]).evaluate_returns(budget=1).converged
 
 

@@ -87,7 +87,7 @@ def test_a_rate_that_follows_the_state_and_one_component_of_several():
         x0={"w": 0.0, "n": 1.0}, diffusion={"w": 1.0}, jumps=[births], horizon=1.0, terminal_reward=lambda n: n
     )
     assert sp.distance(model.evaluate_returns(tol=0.02), stats.geom(math.exp(-0.7))) < 0.04
-    with pytest.raises(sp.SolverError, match="one state dimension only.*MonteCarlo"):
+    with pytest.raises(sp.SolverError, match=r"one state dimension only.*MonteCarlo"):
         model.evaluate_returns(solver=sp.HJB())
 
 

@@ -1,14 +1,13 @@
 """`ReturnField`: the law of the return as a function of the start."""
 
 import os
-import warnings
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from sdeprob.arrays import is_traced
-from sdeprob.errors import AccuracyWarning
+from sdeprob.errors import warn
 from sdeprob.fields import plots
 from sdeprob.fields.table import Table
 from sdeprob.grid.mesh import Mesh
@@ -74,11 +73,9 @@ class ReturnField:
         starts = self._layout.flatten_batch("x", x)
         returns = self._returns(self._inside(starts), t)
         if not np.all(returns.converged) and self.converged:
-            warnings.warn(
+            warn(
                 f"The field's estimated error here is {np.max(returns.error):.2g}, above tol={self._facts.tol:g}. "
-                "Close to an ending, or to the horizon, use evaluate_returns at that start.",
-                AccuracyWarning,
-                stacklevel=2,
+                "Close to an ending, or to the horizon, use evaluate_returns at that start."
             )
         return returns
 

@@ -149,6 +149,12 @@ def _moments(grid: Grid) -> Moments:
 def marginal(pilot: Pilot, axis: int) -> np.ndarray:
     """The share of visits at each node of an axis, with the horizon counted where it pays."""
     weight = divide(pilot.visits.sum(0), pilot.visits.sum())
+    if (
+        pilot.grid.problem.is_unhurried
+    ):  # paths that drift off for good spend most of their time where nothing is at stake
+        weight = (
+            weight * np.clip(4 * (abs(pilot.moments.mean) + pilot.deviation).max(0) / pilot.scales.min(), 1e-12, 1) ** 2
+        )
     if pilot.grid.reaches_horizon and pilot.grid.problem.terminal is not None:
         weight = weight + pilot.present[-1] / (1 / pilot.scales).sum()
     shares = np.bincount(pilot.grid.mesh.indices[:, axis], weight)

@@ -1,7 +1,6 @@
 """`Returns`: the law that every solver gives back."""
 
 import os
-import warnings
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -10,7 +9,7 @@ import jax
 import numpy as np
 
 from sdeprob.arrays import Array, is_traced, key_words, namespace, root, whole_number
-from sdeprob.errors import AccuracyWarning, SolverError
+from sdeprob.errors import SolverError, warn
 from sdeprob.jaxprs import may_jump, without_gradient
 from sdeprob.laws import density, display, export, files, plots, slopes
 from sdeprob.laws.empirical import from_draws, from_quantiles
@@ -73,7 +72,7 @@ class Returns(eqx.Module):
         law = self._law
         if not is_traced(law) and may_lack_variance(law, self._stored.sample).any():
             message = "The law's tail is so heavy that its variance may be infinite: use quantiles or cvar instead."
-            warnings.warn(message, AccuracyWarning, stacklevel=2)
+            warn(message)
         return law.central_moment(2)[()]
 
     def variance_shares(self) -> dict[str, Array]:

@@ -1,7 +1,6 @@
 """Statistics of a law, each with its error bar."""
 
 import abc
-import warnings
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -9,6 +8,7 @@ import equinox as eqx
 import numpy as np
 
 from sdeprob.arrays import Array, divide, is_traced, namespace, root
+from sdeprob.errors import warn
 from sdeprob.laws.quantiles import QuantileFunction, equal_atoms
 
 _STANDARD_ERRORS = 3
@@ -167,10 +167,10 @@ def check_tail(alpha: Any, tail: str) -> None:
     if not np.all((np.asarray(alpha) > 0) & (np.asarray(alpha) <= 1)):
         raise ValueError(f"alpha must be above 0 and at most 1, as in 0.05 for the worst 5%; got {alpha!r}.")
     if np.max(alpha, initial=0) > 0.5:
-        warnings.warn(
+        warn(
             f"alpha is the share in the tail, and {np.max(alpha):g} looks like a confidence level. "
             f"For the worst {1 - np.max(alpha):.3g} of outcomes, pass that number.",
-            stacklevel=3,
+            UserWarning,
         )
 
 

@@ -91,20 +91,21 @@ def walk_all(
     return run(paths) if alone else across_hosts(run, paths)
 
 
-def walk_traced(
-    walk: Walk, starts: Array, paths: int, scheme: Scheme, observe: Observer, marks: tuple[int, ...]
-) -> Any:
-    """The observations of all paths, as one computation that JAX can transform."""
+def walk_traced(walk: Walk, starts: Array, paths: int, scheme: Scheme, observe: Observer, mark: int = 0) -> Any:
+    """Observations with last axes `(start, path)`, as one computation that JAX can transform.
+
+    With a `mark`, paths are read there alone, have no twins, and can be differentiated in reverse.
+    """
     total = len(starts) * paths
     size = min(chunk_size(walk.problem), total)
     lanes = jnp.minimum(jnp.arange(-(-total // size) * size), total - 1).reshape(-1, size)
 
-    @jax.checkpoint
     def run(lanes: Array) -> Any:
         chosen = jnp.asarray(starts)[lanes // paths].T
-        return walk_chunk(walk, chosen, (lanes % paths).astype(np.uint32), scheme, observe, marks)
+        return walk_chunk(walk, chosen, (lanes % paths).astype(np.uint32), scheme, observe, mark, not mark)
 
     def joined(array: Array) -> Array:
-        return jnp.moveaxis(array, 0, -2).reshape(*array.shape[1:-1], lanes.size)[..., :total]
+        flat = jnp.moveaxis(array, 0, -2).reshape(*array.shape[1:-1], lanes.size)[..., :total]
+        return flat.reshape(*flat.shape[:-1], len(starts), paths)
 
-    return jax.tree.map(joined, jax.lax.map(run, lanes))
+    return jax.tree.map(joined, jax.lax.map(jax.checkpoint(run) if len(lanes) > 8 else run, lanes))

@@ -17,7 +17,7 @@ from sdeprob.paths.guide import RESERVED, Guide, block_count, block_sums, steere
 from sdeprob.paths.jumps import advance_with_jumps, first_wait
 from sdeprob.paths.scheme import Scheme
 from sdeprob.paths.shocks import Channels, merged
-from sdeprob.paths.walker import Reading, Walker, advance, launch, read
+from sdeprob.paths.walker import Reading, Walker, advance, choose, launch, read
 from sdeprob.problem import priors
 from sdeprob.problem.problem import Problem
 
@@ -43,6 +43,7 @@ class Sharing(NamedTuple):
     key: Array
     paths: Array
     period: Array
+    stride: Array = np.uint32(1)  # a large odd one gives each path noise that is unrelated to its own
 
 
 def channels(problem: Problem, scheme: Scheme) -> Channels:
@@ -52,25 +53,25 @@ def channels(problem: Problem, scheme: Scheme) -> Channels:
     return Channels(count, count * scheme.uses_areas(problem), len(problem.reflectors))
 
 
-@partial(jax.jit, static_argnames=("scheme", "observe", "fixed_marks", "has_twin"))
+@partial(jax.jit, static_argnames=("scheme", "observe", "fixed_mark", "has_twin"))
 def walk_chunk(
     walk: Walk,
     starts: Array,
     paths: Array,
     scheme: Scheme,
     observe: Observer,
-    fixed_marks: tuple[int, ...] = (),
+    fixed_mark: int = 0,
     has_twin: bool = True,
 ) -> Any:
     """Observations with axes `(mark, twin, ..., path)`, where twin 0 is the fine path.
 
-    `starts` has shape `(d, n)`, and `paths` numbers the paths. `fixed_marks` repeats `walk.marks`
+    `starts` has shape `(d, n)`, and `paths` numbers the paths. `fixed_mark` replaces `walk.marks`
     where the loop must have a fixed length, as it must for reverse-mode gradients.
     """
     clock, guide = walk.clock, walk.guide
     layout, key = channels(walk.problem, scheme), threefry.scrambled(walk.key)
     params = parameter_draws(walk, paths)
-    paths = paths if walk.sharing is None else paths % walk.sharing.period
+    paths = paths if walk.sharing is None else paths % walk.sharing.period * walk.sharing.stride
     luck, sums = _luck(walk, key, paths, params, layout.increments)
 
     def normals(pair: Array) -> Array:
@@ -102,7 +103,7 @@ def walk_chunk(
         return _each(partial(double_step, times))(walkers, drawn, luck), normals(pair + 1), owed
 
     def segment(carry: Any, bounds: Any) -> Any:
-        carry = (_fixed if fixed_marks else jax.lax.fori_loop)(bounds[0], bounds[1], body, carry)
+        carry = (_fixed if fixed_mark else jax.lax.fori_loop)(bounds[0], bounds[1], body, carry)
 
         def look(walker: Walker, start: Array, luck: Luck) -> Any:
             problem = walk.problem.given(luck.params)
@@ -116,13 +117,9 @@ def walk_chunk(
         return walker._replace(waiting=first_wait(luck)) if walk.problem.jumps else walker
 
     carry = ((_each(begin)(starts, luck),) * (1 + has_twin), normals(0), None if sums is None else sums[0])
-    if not fixed_marks:
-        return jax.lax.scan(segment, carry, (jnp.append(0, walk.marks[:-1]), walk.marks))[1]
-    seen = []
-    for bounds in zip((0, *fixed_marks), fixed_marks, strict=False):
-        carry, observed = segment(carry, bounds)
-        seen.append(observed)
-    return jax.tree.map(lambda *marks: jnp.stack(marks), *seen)
+    if fixed_mark:
+        return jax.tree.map(lambda array: array[None], segment(carry, (0, fixed_mark))[1])
+    return jax.lax.scan(segment, carry, (jnp.append(0, walk.marks[:-1]), walk.marks))[1]
 
 
 def parameter_draws(walk: Walk, paths: Array) -> dict[str, Array]:
@@ -136,15 +133,14 @@ def parameter_draws(walk: Walk, paths: Array) -> dict[str, Array]:
 
 def _fixed(first: int, last: int, body: Callable[[Array, Any], Any], carry: Any) -> Any:
     """A loop whose gradient keeps about twice the square root of its turns, and computes the others again."""
-    stride = max(math.isqrt(last - first), 1)
-    strides, extra = divmod(last - first, stride)
+    stride = math.isqrt(last - first)
+    pairs = first + np.arange(-(-(last - first) // stride) * stride).reshape(-1, stride)
 
-    def turns(carry: Any, indices: Array) -> tuple[Any, None]:
-        return jax.lax.scan(jax.checkpoint(lambda carry, pair: (body(pair, carry), None)), carry, indices)
+    @jax.checkpoint
+    def turn(carry: Any, pair: Array) -> tuple[Any, None]:
+        return choose(pair < last, body(jnp.minimum(pair, last - 1), carry), carry), None
 
-    indices = np.arange(first, last)
-    carry = jax.lax.scan(jax.checkpoint(turns), carry, indices[: strides * stride].reshape(strides, stride))[0]
-    return turns(carry, indices[strides * stride :])[0] if extra else carry
+    return jax.lax.scan(jax.checkpoint(lambda carry, pairs: jax.lax.scan(turn, carry, pairs)), carry, pairs)[0]
 
 
 def _each(function: Callable[..., Any]) -> Callable[..., Any]:

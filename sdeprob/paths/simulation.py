@@ -1,6 +1,5 @@
 """Paths read at chosen times."""
 
-import warnings
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -8,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from sdeprob.arrays import Array
-from sdeprob.errors import AccuracyWarning
+from sdeprob.errors import warn
 from sdeprob.laws import export
 from sdeprob.laws.empirical import paired_distance
 from sdeprob.laws.plots import literal
@@ -164,11 +163,9 @@ def _accurate_step(problem: Problem, starts: np.ndarray, elapsed: np.ndarray, ke
         cost = steps * max(paths * len(starts) * step_seconds(problem, Platen()), 5e-6)
         if 4 * cost > _BUDGET or (steps > 10_000 and not np.isfinite(fine).all()):
             if np.isfinite(fine).all():
-                warnings.warn(
+                warn(
                     f"simulate stopped at {steps} steps, with an estimated error of {error:.2g} of the spread. "
-                    "Simulate a shorter span of times.",
-                    AccuracyWarning,
-                    stacklevel=4,
+                    "Simulate a shorter span of times."
                 )
             return elapsed[-1] / steps
         steps *= 2

@@ -1,5 +1,6 @@
 """The uniform problem that solvers see: a flat state, Itô form, policy and parameters applied."""
 
+import dataclasses
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -194,6 +195,12 @@ class Problem(eqx.Module):
         if not values:
             return self
         return jax.tree.map(lambda node: values.get(node.name, node) if is_open(node) else node, self, is_leaf=is_open)
+
+    def free_motion(self) -> "Problem":
+        """The diffusion alone, with nothing paid and nothing to end it."""
+        return dataclasses.replace(
+            self, horizon=None, discount_rate=None, terminal=None, absorbers=(), jumps=(), priors={}
+        )
 
     def restarted(self, t: float) -> "Problem":
         return eqx.tree_at(lambda problem: problem.t0, self, np.asarray(t, float))

@@ -51,5 +51,5 @@ def jump_sizes(jump: Jump, point: Point) -> tuple[Array, Array]:
     size, words = jump.size, numbered_words(_DRAWS if jump.size.is_random else 1)
     if size.weighed is None:
         return jax.vmap(size.draw, (None, 0))(point, words), jnp.full(len(words), 1 / len(words))
-    edges, low, high = weighed_cells(*jax.vmap(size.weighed, (None, 0))(point, words))
+    edges, low, high = weighed_cells(jax.vmap(size.weighed, (None, 0))(point, words))
     return ((low + high) / 2).reshape(-1, *size.draw.shape), jnp.diff(edges)

@@ -82,7 +82,8 @@ class LadderSolver(Solver):
             return None
         # What no rung explains is laid on every size.
         rest = sum(error for source, error in worst.items() if all(size.source != source for size in self._SIZES))
-        needs = {size: worst[size.source] + rest / len(free) for size in free}
+        stuck = max((worst.get(size.source, 0) for size in self._SIZES if size not in free), default=0)
+        needs = {size: worst[size.source] + rest / len(free) * (stuck <= task.tol) for size in free}
         if not np.isfinite(list(needs.values())).all():
             needs = dict.fromkeys(free, task.tol)
         # A source that is already small leaves its share of the tolerance to the others.
@@ -104,8 +105,8 @@ class LadderSolver(Solver):
         for source, advice in self._DEAD_ENDS.items():
             if worst.get(source, 0) > task.tol:
                 return advice
-        name = next((size.name for size in self._SIZES if size.source == max(worst, key=worst.__getitem__)), None)
-        return f"Raise {name}, or leave it out." if name and given._size(name) else "Raise budget or tol."
+        size = max(self._SIZES, key=lambda size: worst.get(size.source, 0))
+        return f"Raise {size.name}, or leave it out." if given._size(size.name) else "Raise budget or tol."
 
     def _grown(self, name: str, factor: float) -> int:
         return 2 * math.ceil(self._size(name) * factor / 2)

@@ -102,7 +102,7 @@ class ParticleSolver(GridSolver):
         if problem.horizon is not None:
             length = float(problem.horizon - problem.t0) / self._hops(task)
         least = 32 * self._HOP if problem.horizon is None else 48 / self._hops(task)
-        return 4 * math.ceil(np.clip(length * max(pace.drift / 0.15, pace.jumps / 4), least, 256) / 4)
+        return 4 * math.ceil(np.clip(length * max(pace.drift / 0.15, pace.jumps / 4, 3 * pace.swings), least, 256) / 4)
 
     def _grown(self, name: str, factor: float) -> int:
         """Sobol points are most even in powers of two."""

@@ -11,6 +11,7 @@ import numpy as np
 from sdeprob.grid.marching import SLICES, Grid
 from sdeprob.grid.starts import place
 from sdeprob.grid.survey import Survey, take_survey
+from sdeprob.paths.pace import pace_of
 from sdeprob.solvers.base import Attempt, Report, Task, part_of
 from sdeprob.solvers.gridded.reading import Findings, Found, Run
 from sdeprob.solvers.ladder import LadderSolver
@@ -89,7 +90,12 @@ class GridSolver(LadderSolver):
                 grid, cut_error = plan._grid(survey)
                 found = plan._solve(grid, prepared, partial(part_of, report, plan._cost(task).seconds / total))
                 runs[source] = Run(plan.nodes or 0, grid, found, cut_error * survey.pilot.scales.min())
-        return Findings(task.problem, survey, runs, self._compared).read(task.starts, task.start_times)
+        attempt = Findings(task.problem, survey, runs, self._compared).read(task.starts, task.start_times)
+        grid = runs[""].grid
+        if grid and grid.is_changing and self._FINE_IN_TIME:
+            swings = pace_of(task.problem, task.starts).swings * np.diff(grid.times[:2])
+            attempt.errors["time step"] += swings > 0.5  # every rung could fall on one phase of a period
+        return attempt
 
 
 def _some(task: Task) -> tuple[np.ndarray, np.ndarray]:

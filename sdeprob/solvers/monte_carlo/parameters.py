@@ -33,7 +33,8 @@ def returns_of(
 def by_draw(walk: Walk, starts: np.ndarray, scheme: Scheme, steps: int, returns: np.ndarray) -> ByDraw:
     """Draw `i` of the parameters is that of path `i` of `returns`."""
     # Two paths with the same parameters and independent noise covary by the variance of the conditional mean.
-    again = returns_of(walk._replace(key=~walk.key), starts, range(returns.shape[-1]), scheme)
+    other = Sharing(walk.key, np.uint32(1), np.uint32(2**32 - 1), np.uint32(0x9E3779B1))
+    again = returns_of(walk._replace(key=~walk.key, sharing=other), starts, range(returns.shape[-1]), scheme)
     first, second = (array - array[:, :1] for array in (returns, again))
     share = 1 - divide((first - second).var(-1), first.var(-1) + second.var(-1), 1.0)
 
@@ -44,6 +45,7 @@ def by_draw(walk: Walk, starts: np.ndarray, scheme: Scheme, steps: int, returns:
     given = returns_of(grouped, starts, range(count * paths), scheme).reshape(len(starts), count, paths)
     if not (np.isfinite(given).all() and np.isfinite(again).all()):
         raise SolverError("Paths became NaN or infinite for some draws of the parameters: narrow them, or raise steps.")
-    drawn = jax.jit(parameter_draws)(walk, np.arange(count, dtype=np.uint32))
+    with jax.enable_x64(True):
+        drawn = jax.jit(parameter_draws)(walk, np.arange(count, dtype=np.uint32))
     params = {name: np.repeat(np.moveaxis(values, -1, 0)[None], len(starts), 0) for name, values in drawn.items()}
     return ByDraw(params, np.sort(given).reshape(len(starts), count, _CELLS, -1).mean(-1), np.clip(share, 0, 1))

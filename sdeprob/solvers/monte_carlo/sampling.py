@@ -19,6 +19,7 @@ from sdeprob.paths.chunks import walk_all, walk_traced
 from sdeprob.paths.failure import explain_failure
 from sdeprob.paths.hosts import from_each_host, own_share
 from sdeprob.paths.kernel import Walk
+from sdeprob.paths.pace import pace_of
 from sdeprob.paths.scheme import Scheme
 from sdeprob.problem.problem import Problem
 from sdeprob.solvers.base import Attempt, Report, Task
@@ -55,7 +56,7 @@ def sample(task: Task, sizes: Sizes, scheme: Scheme, report: Report, previous: A
     held = sizes.paths
     if len(starts) <= MOST_STARTS_IN_BLOCKS:
         held = min(held, BLOCK >> (len(starts) - 1).bit_length())
-    studied = min(held, max(min(max(held // 4, 2**14), _STUDIED // len(starts)), 2**11))
+    studied = _studied(held, len(starts))
     draws = np.empty((len(starts), 0))
     seen: Any = None
     if previous is not None and previous.findings.sizes == sizes._replace(paths=previous.findings.sizes.paths):
@@ -76,11 +77,19 @@ def sample(task: Task, sizes: Sizes, scheme: Scheme, report: Report, previous: A
     sampled = Sample(sizes.paths, replicates)
     with np.errstate(all="ignore"):  # twins may have overflowed, which counts as an infinite error
         errors, bias = estimate_errors(problem, starts, law, sampled, seen)
+        span = min(problem.horizon - problem.t0 if problem.horizon is not None else np.inf, sizes.until or np.inf)
+        errors["time step"] += (
+            problem.reads("t") and sizes.steps < pace_of(problem, starts).swings * span / sizes.growth
+        )
         attempt = Attempt(law, errors, bias, findings=_findings(sizes, seen))
     if not problem.is_random:
         return attempt
     split = partial(by_draw, walk, starts, scheme, sizes.steps, draws) if problem.priors else None
     return attempt._replace(draws=draws, sample=sampled, by_draw=split)
+
+
+def _studied(paths: int, starts: int) -> int:
+    return min(paths, max(min(max(paths // 4, 2**14), _STUDIED // starts), 2**11))
 
 
 def failed(walk: Walk, task: Task, sizes: Sizes, scheme: Scheme, is_finite: np.ndarray) -> Attempt:
@@ -135,14 +144,14 @@ def _with_later_blocks(
 
 def _traced(task: Task, walk: Walk, paths: int, scheme: Scheme) -> Attempt:
     problem, inputs = task.problem, (walk, task.starts)
-    if cause := _bias_of_gradients(problem):
+    if cause := bias_of_gradients(problem):
         advice = "Smooth the model, use jnp.maximum for a kink, or take finite differences with a fixed seed."
         inputs = without_gradient(
             inputs, SolverError(f"This gradient would miss a term: the model has {cause}. {advice}")
         )
-    seen = walk_traced(*inputs, paths, scheme, observe, tuple(walk.marks.tolist())).essentials()
-    seen = jax.tree.map(lambda array: array.reshape(*array.shape[:-1], len(task.starts), paths), seen)
-    draws = seen.value[-1, 0]
+    draws = walk_traced(*inputs, paths, scheme, observe, int(walk.marks[-1])).value[0, 0]
+    # A run of its own, which `jit` drops if the error is not read.
+    seen = walk_traced(*jax.lax.stop_gradient(inputs), _studied(paths, len(task.starts)), scheme, observe).essentials()
     # Sorting would move NaN paths to the top, where quantiles would not show them.
     draws = jnp.where(jnp.isfinite(draws).all(-1, keepdims=True), draws, jnp.nan)
     law, sampled = from_draws(draws), Sample(paths, replicates_of(jax.lax.stop_gradient(draws)))
@@ -150,7 +159,7 @@ def _traced(task: Task, walk: Walk, paths: int, scheme: Scheme) -> Attempt:
     return Attempt(law, errors, bias, draws, sample=sampled)
 
 
-def _bias_of_gradients(problem: Problem) -> str | None:
+def bias_of_gradients(problem: Problem) -> str | None:
     """What in the model a path's own derivative does not feel."""
     causes = {
         "an Absorb": problem.absorbers,

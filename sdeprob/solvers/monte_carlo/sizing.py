@@ -48,12 +48,14 @@ def first(given: Sizes, task: Task, scheme: Scheme, budget: float) -> Sizes:
         given.paths or (pilot if problem.is_random else 1),
         given.steps or plain_steps,
         until,
-        given.growth or max(_growth(span, pace.discount, math.inf), _least_growth(problem)),
+        given.growth or _growth(span, pace.discount, math.inf),
     )
-    stable = span * max(pace.drift / 0.9, pace.jumps / 16)  # the twin's double steps must be stable too
+    stable = span * max(
+        pace.drift / 0.9, pace.jumps / 16, 3 * pace.swings
+    )  # the twin's double steps must be stable too
     if given.steps is None and stable * _last_step(sizes.growth) > sizes.steps:
         if stable > 4 * plain_steps:
-            sizes = sizes._replace(growth=given.growth or _least_growth(problem))
+            sizes = sizes._replace(growth=given.growth or 1.0)
         wanted = _even(stable * _last_step(sizes.growth))
         if given.paths is None:
             sizes = _affordable(sizes._replace(steps=wanted), "paths", task, scheme, budget / 8, min(sizes.paths, 256))
@@ -158,7 +160,7 @@ def _less_biased(sizes: Sizes, given: Sizes, task: Task, attempt: Attempt, goal:
         if step > _STEP_SHARE * goal and (cut < 10 * step or until == sizes.until or step > 0.1):
             steps *= min(max(1.1 * math.sqrt(step / (_STEP_SHARE * goal)), 1.5), 4)
         steps = sizes.steps if steps == sizes.steps else _even(steps)
-    return Sizes(sizes.paths, steps, until, given.growth or max(growth, _least_growth(problem)))
+    return Sizes(sizes.paths, steps, until, growth)
 
 
 def lacking(given: Sizes, problem: Problem) -> list[str]:
@@ -177,9 +179,7 @@ def forecast(task: Task, scheme: Scheme) -> float:
 
 
 def _fixed(given: Sizes, problem: Problem) -> Sizes:
-    return given._replace(
-        paths=given.paths or 1, growth=given.growth or (4.0 if problem.horizon is None else _least_growth(problem))
-    )
+    return given._replace(paths=given.paths or 1, growth=given.growth or (4.0 if problem.horizon is None else 1.0))
 
 
 def _affordable(sizes: Sizes, name: str, task: Task, scheme: Scheme, budget: float, least: int) -> Sizes:
@@ -195,11 +195,6 @@ def _span(problem: Problem, until: float | None) -> float:
 def _growth(span: float, discount: float, typical_end: float) -> float:
     """Steps grow once most of the return has been decided."""
     return _tidy(max(span * discount / 1.5, span / (2 * typical_end), 1))
-
-
-def _least_growth(problem: Problem) -> float:
-    """Equal steps could all fall on one phase of a period, in both twins."""
-    return 1.13 if problem.reads("t") else 1.0
 
 
 def _last_step(growth: float) -> float:

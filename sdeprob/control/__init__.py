@@ -1,0 +1,1 @@
+"""Finding the best policy of a known model."""

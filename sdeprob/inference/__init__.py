@@ -1,0 +1,1 @@
+"""Fitting parameters to observed states, and taking posteriors from other tools."""

@@ -1,0 +1,125 @@
+"""One fit: what it refuses, and what it checks afterwards."""
+
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from numpyro.diagnostics import split_gelman_rubin
+from scipy.special import ndtri
+
+from sdeprob.arrays import Array
+from sdeprob.errors import ModelError
+from sdeprob.grid.hops import take_hops
+from sdeprob.grid.payouts import payout
+from sdeprob.inference import sampling
+from sdeprob.inference.observations import Observations
+from sdeprob.inference.transitions import Transitions
+from sdeprob.problem.priors import Draws
+from sdeprob.problem.problem import Problem
+from sdeprob.problem.tracing import Point
+
+MOST_NUMBERS = 2**24  # observations, times the square of the dimension
+_WORST_R_HAT = 1.05
+_CHECKED, _PATHS, _WORST_SHAPE = 8, 2048, 0.12
+
+
+class Posterior(NamedTuple):
+    chains: sampling.Chains
+    data: Transitions
+    steps: int
+    labels: np.ndarray
+    complaints: list[str]
+
+
+def fit_posterior(
+    problem: Problem, seen: Observations, words: Array, sizes: tuple[int, int, int], progress: bool | None
+) -> Posterior:
+    """`sizes` are the numbers of chains, of warm-up draws and of kept draws."""
+    _check_model(problem)
+    _check_states(problem, seen)
+    data = Transitions.of(problem, seen.times, seen.states)
+    first, second = jax.random.split(jax.random.wrap_key_data(words, impl="threefry2x32"))
+    peak = sampling.find_peak(data, first)
+    chains = sampling.sample(data, peak, second, *sizes, progress)
+    complaints = _mixing_complaints(chains)
+    typical = {name: np.median(values, axis=(0, 1)) for name, values in chains.params.items()}
+    if not peak.is_resolved or (miss := _shape_error(data, typical, peak.steps, words)) > _WORST_SHAPE:
+        size = f"by {miss:.2g} of its spread" if peak.is_resolved else "in its moments"
+        complaints.append(
+            f"Over these gaps the model's transition law differs from the likelihood's {size}, so the posterior is "
+            "approximate. Use closer observations, or a coordinate in which the noise is more even."
+        )
+    return Posterior(chains, data, peak.steps, seen.labels, complaints)
+
+
+def _check_model(problem: Problem) -> None:
+    if not problem.priors:
+        raise ModelError("fit estimates the params that are NumPyro distributions, and there are none: give priors.")
+    for name, prior in problem.priors.items():
+        if isinstance(prior, Draws) or prior.is_discrete:
+            raise ModelError(
+                f"params[{name!r}] is discrete, or a posterior's draws: give it a continuous prior, or fix it."
+            )
+    if problem.noise is None:
+        raise ModelError("fit needs a diffusion: with no noise, the states have no likelihood.")
+    if problem.reads("accrued", "discount"):
+        raise ModelError("fit needs dynamics that depend on t and x alone, but policy reads accrued or discount.")
+    sizes = [jump.size for jump in problem.jumps]
+    origin = np.zeros((1, problem.dimension))
+    ignored = {
+        "jumps": any(not size.draw.is_constant or payout(problem, size, 0.0, origin, 1).low.any() for size in sizes),
+        "boundaries": problem.reflectors,
+    }
+    for argument in (argument for argument, is_ignored in ignored.items() if is_ignored):
+        what = "jumps move" if argument == "jumps" else "a Reflect pushes"
+        raise ModelError(
+            f"The likelihood would ignore that {what} the state. If that never happened in the data, fit "
+            f"model.replace({argument}=[]), and give the result to model.with_draws."
+        )
+
+
+def _check_states(problem: Problem, seen: Observations) -> None:
+    if len(seen.times) * problem.dimension**2 > MOST_NUMBERS:
+        most = MOST_NUMBERS // problem.dimension**2
+        raise ValueError(f"states has {len(seen.times)} rows, and the limit in this dimension is {most}: thin them.")
+    for component in problem.nonnegative:
+        for label in seen.labels[seen.states[:, component] < 0][:1]:
+            raise ValueError(f"states puts {problem.layout.names[component]} below 0 at {label}, against nonnegative.")
+    for absorber in problem.absorbers:
+        excess = jax.vmap(lambda t, x, absorber=absorber: absorber.excess(Point(t, x)))(seen.times, seen.states)
+        for label in seen.labels[np.asarray(excess) >= 0][:1]:
+            raise ValueError(
+                f"states is on or beyond {absorber.name} at {label}, where paths end: keep the rows before."
+            )
+
+
+def _mixing_complaints(chains: sampling.Chains) -> list[str]:
+    complaints = []
+    if count := chains.statistics["diverging"].sum():
+        complaints.append(f"NUTS diverged in {count} draws, so the posterior may be biased: tighten the priors.")
+    with np.errstate(all="ignore"):
+        r_hats = {
+            name: np.nan_to_num(split_gelman_rubin(values), nan=np.inf).max() for name, values in chains.params.items()
+        }
+    worst = max(r_hats, key=r_hats.__getitem__)
+    if r_hats[worst] > _WORST_R_HAT:
+        complaints.append(f"The chains disagree on {worst} (R-hat {r_hats[worst]:.2f}): raise warmup and draws.")
+    return complaints
+
+
+def _shape_error(data: Transitions, params: dict[str, Any], steps: int, words: Array) -> float:
+    """The mean distance from normal of the residuals of simulated transitions."""
+    problem = data.problem.given(params).free_motion()
+    chosen = np.unique(np.linspace(0, len(data.times) - 2, _CHECKED).astype(int))
+    hops = [take_hops(problem, data.states[at, None], data.times[at : at + 2], _PATHS, 256, words) for at in chosen]
+    ends = np.array([hop.ends[:, 0].T for hop in hops])
+    ends = np.where(np.array(data.families) == "normal", ends, np.maximum(ends, 1e-12 * data.states.max(0)))
+    residuals = np.sort(_residuals(data, params, steps, chosen, ends), axis=1)
+    normal = ndtri((np.arange(_PATHS) + 0.5) / _PATHS)[:, None]
+    return float(abs(residuals - normal).mean((0, 1)).max() / abs(normal).mean())
+
+
+@jax.jit
+def _residuals(data: Transitions, params: dict[str, Array], steps: Array, chosen: Array, ends: Array) -> Array:
+    spreads = jax.tree.map(lambda array: array[chosen], data.spreads(params, steps))
+    return jax.vmap(jax.vmap(data.residual, (None, 0)))(spreads, ends)

@@ -1,0 +1,86 @@
+"""The mean and covariance of the state after a gap in time.
+
+Their equations are closed as for a Gaussian, which is exact if the drift is affine and the covariance
+quadratic in the state. Each step solves them exactly with the coefficients held at its middle, so no
+gap is too long to be stable, and a linear model needs only one step.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from sdeprob.arrays import Array
+from sdeprob.problem.problem import Problem
+from sdeprob.problem.tracing import Point
+
+_SQUARINGS = 14
+
+
+class Spread(NamedTuple):
+    mean: Array
+    covariance: Array
+
+
+def after(problem: Problem, start: Array, t: Array, gap: Array, steps: Array) -> Spread:
+    length = gap / steps
+
+    def step(index: Array, now: Spread) -> Spread:
+        early = t + index * length
+        middle = _moved(now, *_linearised(problem, early, now), length / 2)
+        drift, slope, noise = _linearised(problem, early + length / 2, middle)
+        return _moved(now, drift + slope @ (now.mean - middle.mean), slope, noise, length)
+
+    return jax.lax.fori_loop(0, steps, step, Spread(start, jnp.zeros((len(start),) * 2)))
+
+
+def _linearised(problem: Problem, t: Array, now: Spread) -> tuple[Array, Array, Array]:
+    """The mean drift, its slope, and the mean covariance of the noise."""
+
+    def noise(x: Array) -> Array:
+        loading = problem.noise.matrix(problem.floored(Point(t, x)))  # type: ignore[union-attr]
+        return _product(loading, loading.T)
+
+    def drift(mean: Array) -> tuple[Array, Array]:
+        return (_expected(lambda x: problem.drift(problem.floored(Point(t, x))), now._replace(mean=mean)),) * 2
+
+    slope, value = jax.jacfwd(drift, has_aux=True)(now.mean)
+    return value, slope, _expected(noise, now)
+
+
+def _expected(function: Callable[[Array], Array], now: Spread) -> Array:
+    def curvature(one: Array, other: Array) -> Array:
+        return jax.jvp(lambda x: jax.jvp(function, (x,), (one,))[1], (now.mean,), (other,))[1]
+
+    return function(now.mean) + jax.vmap(curvature)(jnp.eye(len(now.mean)), now.covariance).sum(0) / 2
+
+
+def _moved(now: Spread, drift: Array, slope: Array, noise: Array, length: Array) -> Spread:
+    if len(drift) == 1:
+        exponent = slope * length + 1e-12
+        growth = jnp.expm1(exponent)
+        flow, shift = 1 + growth, length * (growth / exponent)[0] * drift
+        return Spread(
+            now.mean + shift, flow**2 * now.covariance + noise * length * growth * (1 + growth / 2) / exponent
+        )
+
+    def doubled(_: Array, parts: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        flow, shift, added = parts
+        return _product(flow, flow), shift + (flow * shift).sum(-1), added + _product(_product(flow, added), flow.T)
+
+    tiny = length / 2**_SQUARINGS
+    small, unit = slope * tiny, jnp.eye(len(drift))
+    average = unit + small / 2 + _product(small, small) / 6
+    first = (
+        unit + _product(small, average),
+        tiny * average @ drift,
+        tiny * _product(_product(average, noise), average.T),
+    )
+    flow, shift, added = jax.lax.fori_loop(0, _SQUARINGS, doubled, first)
+    return Spread(now.mean + shift, added + _product(_product(flow, now.covariance), flow.T))
+
+
+def _product(one: Array, other: Array) -> Array:
+    """On many small matrices this is far quicker than `@`."""
+    return sum(one[:, index, None] * other[index] for index in range(len(other))) if len(other) <= 6 else one @ other

@@ -1,0 +1,120 @@
+"""The law of each observed state given the one before: its moments, in a shape that suits the noise.
+
+A component is lognormal if its noise grows in proportion to it, gamma if as its root, and otherwise
+normal. A Gaussian copula joins them.
+"""
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.scipy import stats
+
+from sdeprob.arrays import Array
+from sdeprob.inference.moments import Spread, after
+from sdeprob.paths.barriers import crossing_chance
+from sdeprob.problem.problem import Problem
+from sdeprob.problem.tracing import Point
+
+_FAMILIES = ("normal", "gamma", "lognormal")
+
+
+class Transitions(eqx.Module):
+    problem: Problem
+    times: Array
+    states: Array
+    families: tuple[str, ...] = eqx.field(static=True)
+
+    @classmethod
+    def of(cls, problem: Problem, times: np.ndarray, states: np.ndarray) -> "Transitions":
+        powers = np.nan_to_num(_powers(problem, times[0], np.median(states, axis=0)))
+        kinds = np.digitize(powers, [0.25, 0.75]) * (states > 0).all(0)
+        return cls(problem, times, states, tuple(_FAMILIES[kind] for kind in kinds))
+
+    def spreads(self, params: dict[str, Array], steps: Array) -> Spread:
+        problem = self.problem.given(params)
+        step = jax.vmap(lambda start, t, gap: after(problem, start, t, gap, steps), in_axes=-1)
+        return step(self.states[:-1].T, self.times[:-1], jnp.diff(self.times))
+
+    def log_likelihoods(self, params: dict[str, Array], spreads: Spread) -> Array:
+        problem, total = self.problem.given(params), jax.vmap(self._log_density)(spreads, self.states[1:])
+        if not problem.absorbers:
+            return total
+        starts, ends = Point(self.times[:-1], self.states[:-1]), Point(self.times[1:], self.states[1:])
+        axes = Point(0, 0, None, None)
+        crossing = jax.vmap(lambda start, end: crossing_chance(problem, start, end, end.t - start.t), (axes, axes))
+        return total + jnp.log1p(-crossing(starts, ends))
+
+    def residual(self, spread: Spread, state: Array) -> Array:
+        """Independent standard normals, if the law is right."""
+        return _solved(self._mixing(spread), self._marginals(spread, state)[0])
+
+    def draw(self, spread: Spread, normals: Array) -> Array:
+        scores, values = self._mixing(spread) @ normals, []
+        for family, mean, variance, score in zip(
+            self.families, spread.mean, jnp.diag(spread.covariance), scores, strict=True
+        ):
+            if family == "normal":
+                values.append(mean + jnp.sqrt(variance) * score)
+            elif family == "gamma":
+                ninth = variance / mean**2 / 9
+                values.append(mean * abs(1 - ninth + jnp.sqrt(ninth) * score) ** 3)
+            else:
+                square = jnp.log1p(variance / mean**2)
+                values.append(mean * jnp.exp(jnp.sqrt(square) * score - square / 2))
+        return jnp.stack(values)
+
+    def _log_density(self, spread: Spread, state: Array) -> Array:
+        scores, densities = self._marginals(spread, state)
+        if len(state) == 1:
+            return densities[0]
+        mixing = self._mixing(spread)
+        return (densities + (scores**2 - _solved(mixing, scores) ** 2) / 2 - jnp.log(jnp.diag(mixing))).sum()
+
+    def _marginals(self, spread: Spread, state: Array) -> tuple[Array, Array]:
+        """The normal score and the log density of each component."""
+        pairs = []
+        for family, mean, variance, x in zip(
+            self.families, spread.mean, jnp.diag(spread.covariance), state, strict=True
+        ):
+            if family == "normal":
+                pairs.append(((x - mean) / jnp.sqrt(variance), stats.norm.logpdf(x, mean, jnp.sqrt(variance))))
+            elif family == "gamma":  # the score is Wilson and Hilferty's
+                ninth = variance / mean**2 / 9
+                score = (jnp.cbrt(x / mean) - 1 + ninth) / jnp.sqrt(ninth)
+                pairs.append((score, stats.gamma.logpdf(x, mean**2 / variance, scale=variance / mean)))
+            else:
+                square = jnp.log1p(variance / mean**2)
+                score = (jnp.log(x / mean) + square / 2) / jnp.sqrt(square)
+                pairs.append((score, stats.norm.logpdf(score) - jnp.log(x) - jnp.log(square) / 2))
+        scores, densities = map(jnp.stack, zip(*pairs, strict=True))
+        return scores, densities
+
+    def _mixing(self, spread: Spread) -> Array:
+        """The Cholesky factor of the scores' correlation."""
+        if len(self.families) == 1:
+            return jnp.ones((1, 1))
+        is_positive = np.array(self.families) != "normal"
+        scale, both = jnp.where(is_positive, spread.mean, 1), np.outer(is_positive, is_positive)
+        relative = spread.covariance / jnp.outer(scale, scale)
+        relative = jnp.where(both, jnp.log1p(jnp.where(both, relative, 0)), relative)
+        rest, columns = relative / jnp.sqrt(jnp.outer(jnp.diag(relative), jnp.diag(relative))), []
+        for index in range(len(rest)):  # LAPACK would be called once for each observation
+            columns.append(rest[:, index] / jnp.sqrt(rest[index, index]))
+            rest = rest - jnp.outer(columns[-1], columns[-1])
+        return jnp.stack(columns, axis=1)
+
+
+def _solved(lower: Array, values: Array) -> Array:
+    solution = []
+    for index in range(len(values)):
+        solution.append(values[index] / lower[index, index])
+        values = values - lower[:, index] * solution[-1]
+    return jnp.stack(solution)
+
+
+@jax.jit
+def _powers(problem: Problem, t: Array, x: Array) -> Array:
+    """The power of each component with which its own noise grows."""
+    slopes = jax.jacfwd(lambda x: jnp.log((problem.noise.matrix(Point(t, x)) ** 2).sum(-1)))(x)  # type: ignore[union-attr]
+    return x * jnp.diag(slopes) / 2
