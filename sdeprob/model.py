@@ -8,6 +8,7 @@ from typing import Any, Literal, Self
 import jax
 
 from sdeprob.arrays import Array, is_staging, is_traced, key_words, positive_number, whole_number
+from sdeprob.control.optimizing import best_policy
 from sdeprob.errors import ModelError, SolverError, warn
 from sdeprob.exit_times import ExitTimes, find_exit_times
 from sdeprob.fields import building
@@ -215,6 +216,33 @@ class Model(Declaration):
         leading axes are draws, or chains and draws. Variables that are not in `params` are ignored.
         """
         return self.replace(params=joint_draws(self.params, posterior))
+
+    def optimize_policy(
+        self,
+        *,
+        objective: CVaR | None = None,
+        over: tuple[Any, Any] | None = None,
+        seed: Any = 0,
+        effort: float = 1.0,
+        progress: bool | None = None,
+    ) -> Self:
+        """The model with the best policy set: by policy iteration in one or two dimensions, or else a network.
+
+        Its `policy(x, t, accrued, discount)` takes batches, and has `plot()`.
+
+        Args:
+            objective: By default the mean return is maximised. `CVaR(alpha)` maximises that of the whole
+                return from `x0`, and with `tail="upper"` minimises that of a cost.
+            over: `(low, high)`: further starts from which the policy must be good, for the mean.
+            effort: Multiplies the grid's nodes and steps, or the network's iterations.
+        """
+        effort, start, key = positive_number("effort", effort), self._starts(None), key_words(seed)
+        region = None if over is None else self._layout.flatten_region("over", over)
+        if is_staging() or is_traced(self, key, region):
+            raise SolverError("optimize_policy chooses its own sizes, so it cannot run under jit, vmap or grad.")
+        with jax.enable_x64(True):
+            choice.require_an_end(build_problem(unsteered := self.replace(policy=None)))
+            return self.replace(policy=best_policy(unsteered, start, region, objective, effort, key, progress))
 
     def generator(self, f: Callable[..., Any]) -> Callable[..., Array]:
         """The function `(x, t=t0) ↦ (L f)(x)`, where `L f = b·∇f + ½ tr(σσᵀ ∇²f)` in Itô form.

@@ -1,1 +1,1 @@
-"""Finding the best policy of a known model."""
+"""Finding the best policy for a known model."""

@@ -36,15 +36,23 @@ def natural_wall(line: Line, axis: int, inner: float, outer: float) -> float:
     It is infinite if there is none.
     """
     reference = line(np.array([inner])).loading[0, axis]
-    places = np.linspace(inner, outer, _LOOKS - 1)
+
+    def is_stopped(places: np.ndarray) -> np.ndarray:
+        table = line(places)
+        return ~table.is_livable | ((table.loading[:, axis] @ reference <= 0) & reference.any())
+
+    return first_place(is_stopped, inner, outer)
+
+
+def first_place(holds: Callable[[np.ndarray], np.ndarray], inner: float, outer: float) -> float:
+    """The first place after `inner`, on the way to `outer`, where a condition holds; or an infinite one."""
+    places = np.linspace(inner, outer, _LOOKS - 2)
     if inner * outer < 0:
         places = np.sort(np.r_[places, 0])[:: 1 if outer > inner else -1]
     for _ in range(_ZOOMS):
-        table = line(places[1:])
-        is_stopped = ~table.is_livable | ((table.loading[:, axis] @ reference <= 0) & reference.any())
-        if not is_stopped.any():
+        if not (found := holds(places[1:])).any():
             return np.inf * np.sign(outer - inner)
-        bracket = places[is_stopped.argmax() :][:2]
+        bracket = places[found.argmax() :][:2]
         places = np.linspace(bracket[0], bracket[1], _LOOKS)
     return _roundest(*bracket)
 

@@ -21,11 +21,7 @@ class Region:
     def __init__(self, problem: Problem, starts: np.ndarray, lifetime: float):
         self._problem, self.centre = problem, starts[len(starts) // 2]
         self.edges = np.array([starts.min(0), starts.max(0)])
-        table = tabulate(problem, problem.t0, starts)
-        reach = np.nan_to_num(np.sqrt(table.variance * lifetime) + abs(table.drift) * lifetime, posinf=0).max(0)
-        for jump, rate in zip(problem.jumps, table.jumping.max(0), strict=True):
-            sizes = payout(problem, jump.size, problem.t0, self.centre[None], 64)
-            reach += np.nan_to_num(abs(sizes.median()) + sizes.spread()) * np.fmax(rate * lifetime, 1) ** 0.5
+        reach = reach_from(problem, starts, lifetime)
         reach = np.where(reach > 0, reach, np.maximum(abs(self.centre), reach.max() or 1))
         self._growth = np.tile(np.maximum(reach, 1e-9 * abs(self.centre)), (2, 1))
         self._natural = np.outer(OUTWARD, np.full(problem.dimension, np.inf))
@@ -55,3 +51,13 @@ class Region:
     def pass_walls(self, sides: np.ndarray) -> None:
         """Give up the natural walls that these sides rest on."""
         self._natural = np.where(sides & (self.edges == self._natural), 2 * _LARGEST * OUTWARD[:, None], self._natural)
+
+
+def reach_from(problem: Problem, starts: np.ndarray, lifetime: float) -> np.ndarray:
+    """Roughly how far each component would move in this time, were the coefficients those at the starts."""
+    table = tabulate(problem, problem.t0, starts)
+    reach = np.nan_to_num(np.sqrt(table.variance * lifetime) + abs(table.drift) * lifetime, posinf=0).max(0)
+    for jump, rate in zip(problem.jumps, table.jumping.max(0), strict=True):
+        sizes = payout(problem, jump.size, problem.t0, starts[None, len(starts) // 2], 64)
+        reach += np.nan_to_num(abs(sizes.median()) + sizes.spread()) * np.fmax(rate * lifetime, 1) ** 0.5
+    return reach

@@ -32,6 +32,10 @@ class OfTimeAndState(eqx.Module):
     def __call__(self, t: Any, state: Any) -> Any: ...
 
 
+class Feedback(eqx.Module):
+    """A policy built by the library, called as `f(state, t, accrued, discount)`."""
+
+
 def evaluate(argument: str, value: Any, scope: Scope) -> Any:
     """A coefficient's value: the constant itself, or its function called with what it names."""
     if not isinstance(value, Function):
@@ -60,6 +64,8 @@ def _requests(argument: str, function: Any, scope: Scope) -> tuple[list[str], li
     """The names to pass by position and by keyword."""
     if isinstance(function, OfTimeAndState):
         return ["t", STATE], []
+    if isinstance(function, Feedback):
+        return [STATE, "t", "accrued", "discount"], []
     ready_made = [name for name in (STATE, "t") if name in scope][:1], list[str]()
     core = function
     while isinstance(core, functools.partial):

@@ -17,7 +17,10 @@ from sdeprob.problem.tracing import Point
 
 
 class Steering(NamedTuple):
-    """An action that overrides the policy: for the time `hold` from the start, or with none for ever."""
+    """An action that overrides the policy: for the time `hold` from the start, or with none for ever.
+
+    For ever, it may also be `Open`, or a function of the model and the point.
+    """
 
     action: Any
     hold: Array | None = None
@@ -52,7 +55,8 @@ def held(model: Declaration, action: Any, hold: Any) -> Steering | None:
     return Steering(action, hold)
 
 
-def interval_ends(model: Declaration, point: Point) -> tuple[Array, Array]:
+def interval_ends(model: Any, point: Point) -> tuple[Array, Array]:
+    """`model` needs only `actions`, `params` and `_layout`."""
     scope = state_scope(model, point)
     low, high = (as_float(evaluate(f"Interval's {end}", getattr(model.actions, end), scope)) for end in ("low", "high"))
     return tuple(jnp.broadcast_arrays(low, high))  # type: ignore[return-value]
@@ -62,7 +66,8 @@ def choices(model: Declaration, point: Point, steering: Steering | None = None) 
     """With no policy it is any allowed action, which serves to check shapes."""
     allowed = _allowing(model, point)
     if steering is not None and steering.hold is None:
-        return Choices([allowed("action", getattr(steering.action, "typical", steering.action))], [1.0])
+        action = steering.action(model, point) if callable(steering.action) else steering.action
+        return Choices([allowed("action", getattr(action, "typical", action))], [1.0])
     if model.policy is None:
         example = interval_ends(model, point)[0] if isinstance(model.actions, Interval) else model.actions[0]
         return Choices([example], [1.0])

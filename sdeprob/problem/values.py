@@ -32,6 +32,11 @@ class Function(eqx.Module):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.original(*args, **kwargs)
 
+    @property
+    def plot(self) -> Any:
+        """That of a policy which the library made."""
+        return self.original.plot
+
 
 def is_distribution(value: Any) -> bool:
     """Whether this is a NumPyro distribution, told without importing NumPyro."""

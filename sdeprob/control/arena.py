@@ -1,0 +1,120 @@
+"""A controlled problem on a mesh: one Markov chain for each way of giving every node an action."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from sdeprob.arrays import Array
+from sdeprob.control.menu import Menu
+from sdeprob.control.tables import nearest
+from sdeprob.errors import ModelError
+from sdeprob.grid.chain import Chain, build_chain
+from sdeprob.grid.marching import Grid, changes_in_time
+from sdeprob.grid.mesh import Mesh
+from sdeprob.problem.build import build_problem
+from sdeprob.problem.declaration import Declaration
+from sdeprob.problem.policy import Steering
+from sdeprob.problem.priors import Open
+from sdeprob.problem.problem import Problem
+from sdeprob.problem.tracing import Point
+
+_CODES = "<codes>"
+
+
+class _ByNode(eqx.Module):
+    """The action of the nearest node. Its arrays are supplied later."""
+
+    menu: Menu
+    axes: tuple[Open, ...]
+    codes: Open
+
+    def __call__(self, model: Declaration, point: Point) -> Array:
+        code = _looked_up([axis.typical for axis in self.axes], self.codes.typical, point.x)
+        return jnp.tensordot(code, self.menu.actions, 1) if self.menu.is_listed else self.menu.action(code, point)
+
+
+@jax.custom_jvp  # a derivative of its own marks it as no jump, so that coefficients are not averaged over cells
+def _looked_up(axes: list[Array], codes: Array, x: Array) -> Array:
+    return codes[tuple(map(nearest, axes, x))]
+
+
+_looked_up.defjvp(lambda primals, _: (_looked_up(*primals), jnp.zeros(primals[1].shape[-1])))
+
+
+@dataclass(frozen=True)
+class Steered:
+    """A problem whose actions are tables over meshes of one shape."""
+
+    problem: Problem
+    menu: Menu
+    shape: tuple[int, ...]
+
+    @classmethod
+    def of(cls, model: Declaration, menu: Menu, shape: tuple[int, ...]) -> "Steered":
+        axes = tuple(Open(np.arange(size, dtype=float), f"<axis {axis}>") for axis, size in enumerate(shape))
+        codes = Open(np.zeros((*shape, len(menu.actions) if menu.is_listed else menu.width)), _CODES)
+        problem = build_problem(model, Steering(_ByNode(menu, axes, codes)))
+        if problem.is_stratonovich and problem.noise and _names_action(problem.noise):
+            raise ModelError("diffusion names action, so the best policy needs calculus='ito': convert the drift.")
+        return cls(problem, menu, shape)
+
+    @property
+    def is_changing(self) -> bool:
+        return changes_in_time(self.problem)
+
+    def under(self, codes: np.ndarray, mesh: Mesh | None = None) -> Problem:
+        """With a code for each node, or one for all states."""
+        codes = np.eye(len(self.menu.actions))[codes[..., 0].astype(int)] if self.menu.is_listed else codes
+        table = np.broadcast_to(codes, (np.prod(self.shape), codes.shape[-1])).reshape(*self.shape, -1)
+        axes = {f"<axis {axis}>": nodes for axis, nodes in enumerate(mesh.axes if mesh else ())}
+        return self.problem.given({_CODES: table, **axes})
+
+
+@dataclass(frozen=True)
+class Arena:
+    """A steered problem, with its mesh.
+
+    Attributes:
+        times: The ends of the time steps, or `t0` alone.
+        margin: How far an interval's shares keep from 0 and 1, where a coefficient such as `log` is infinite.
+        sense: -1 where the return is a cost.
+    """
+
+    steered: Steered
+    mesh: Mesh
+    is_cut: np.ndarray
+    times: np.ndarray
+    margin: float
+    sense: float
+
+    def chain(self, codes: np.ndarray, t: float, *, monotone: bool = True) -> Chain:
+        return build_chain(self.steered.under(codes, self.mesh), self.mesh, t, self.is_cut, monotone=monotone)
+
+    def allowed(self, codes: np.ndarray) -> np.ndarray:
+        return codes if self.steered.menu.is_listed else np.clip(codes, self.margin, 1 - self.margin)
+
+    def grid(self, codes: np.ndarray) -> Grid:
+        """Under the policy `codes[step, node]`."""
+        problem = self.steered.under(codes[-1], self.mesh)
+        return _PolicyGrid(problem, self.mesh, self.is_cut, self.times, self, codes)
+
+
+@dataclass(frozen=True)
+class _PolicyGrid(Grid):
+    arena: Arena
+    codes: np.ndarray
+    _by_step: dict[int, Chain] = field(default_factory=dict, init=False)
+
+    def chain(self, t: float, *, monotone: bool = True) -> Chain:
+        step = min(int(np.searchsorted(self.times, t)), len(self.codes) - 1)
+        if step not in self._by_step:
+            self._by_step[step] = self.arena.chain(self.codes[step], self.times[step])
+        return self._by_step[step]
+
+
+def _names_action(tree: Any) -> bool:
+    return any(isinstance(node, Open) for node in jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, Open)))

@@ -1,0 +1,135 @@
+"""Policy iteration for the mean (Howard, 1960). On a monotone chain its limit is the viscosity solution."""
+
+import functools
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+from scipy import sparse
+from scipy.ndimage import distance_transform_edt
+
+from sdeprob.arrays import divide
+from sdeprob.control.arena import Arena
+from sdeprob.errors import SolverError
+from sdeprob.grid.chain import Chain
+from sdeprob.grid.marching import NEVER_FADES, factorised, income
+
+_MOST_SWEEPS = 200
+_SETTLED = 1e-7  # of the values' range
+_PATIENCE = 1e-7  # a discount rate, times the lifetime, under which a policy that never ends still has a value
+
+
+class Rows(NamedTuple):
+    """The rate of change of the values at each node, under some actions, is `matrix @ values + source`."""
+
+    codes: np.ndarray
+    matrix: sparse.csr_array
+    source: np.ndarray
+    is_free: np.ndarray
+
+    def slope(self, values: np.ndarray) -> np.ndarray:
+        return self.matrix @ values + self.source
+
+    def gain(self, values: np.ndarray, shift: float, later: np.ndarray) -> np.ndarray:
+        """What each node's value would gain, were it alone to take these actions."""
+        return (self.slope(values) + shift * (later - values)) / (shift - self.matrix.diagonal())
+
+
+class Solution(NamedTuple):
+    """Arrays over `[step, node]`."""
+
+    values: np.ndarray
+    codes: np.ndarray
+    table: np.ndarray  # as in `TablePolicy`
+    is_settled: bool
+
+
+def best_mean(arena: Arena, lifetime: float, guess: np.ndarray | None, report: Callable[[float], object]) -> Solution:
+    """By implicit Euler steps, backwards. `guess` holds codes for the last step."""
+    menu, size = arena.steered.menu, arena.mesh.size
+    patience = _PATIENCE / lifetime * arena.steered.problem.is_unhurried
+
+    def rows(codes: np.ndarray, t: float) -> Rows:
+        codes = arena.allowed(np.broadcast_to(codes, (size, codes.shape[-1])))
+        return _rows(codes, arena.chain(codes, t), arena.sense, patience)
+
+    @functools.lru_cache(1)
+    def lattice(t: float) -> list[Rows]:
+        return [rows(code, t) for code in menu.lattice()]
+
+    is_stationary, is_changing = len(arena.times) == 1, arena.steered.is_changing
+    middle = menu.lattice()[len(menu.lattice()) // 2]
+    current = rows(middle if guess is None else guess, arena.times[-1])
+    values = arena.sense * arena.grid(current.codes[None]).final().mean()
+    search, history, is_settled = _Search(np.full(current.codes.shape, 0.05)), [], True
+    for step in reversed(range(max(len(arena.times) - 1, 1))):
+        later, shift = values, 0.0 if is_stationary else 1 / np.diff(arena.times)[step]
+        t = arena.times[step : step + 2].mean() if is_changing else arena.times[0]
+        current = rows(current.codes, t) if is_changing else current
+        # From one step to the next the policy changes little.
+        for sweep in range(3 if history and not menu.is_listed else _MOST_SWEEPS):
+            before, values = values, _solved(current, shift, later)
+            change = abs(values - before).max() / (np.ptp(values) + abs(values).max() * 1e-6 or 1)
+            if sweep > (0 if menu.is_listed else 1 if history else 8) and change < _SETTLED:
+                break
+            pool = [current, *lattice(t)]
+            if not menu.is_listed:
+                pool += search.neighbours(current, values, functools.partial(rows, t=t))
+            improved = _best_rows(pool, values, shift, later)
+            search.adapt(improved.codes - current.codes, least=1e-4 if shift else 1e-7)
+            current = improved
+        is_settled &= sweep < _MOST_SWEEPS - 1
+        gains = [one.gain(values, shift, later) for one in lattice(t)] if menu.is_listed else []
+        history.append((values, current.codes, np.stack(gains, -1) if gains else _continued(arena, current)))
+        report(1 / max(len(arena.times) - 1, 1))
+    if patience and (patience * values).max() > 1e-3 * abs(current.source[current.is_free]).max(initial=0) > 0:
+        raise SolverError(NEVER_FADES)
+    return Solution(*(np.array(column[::-1]) for column in zip(*history, strict=True)), is_settled)  # type: ignore[call-arg]
+
+
+class _Search:
+    """Each node looks to either side of its own action, and at the top of the parabola through those."""
+
+    def __init__(self, strides: np.ndarray):
+        self._strides = strides
+
+    def neighbours(self, current: Rows, values: np.ndarray, rows: Callable[[np.ndarray], Rows]) -> list[Rows]:
+        pool, here, move = [], current.slope(values), np.zeros(self._strides.shape)
+        for entry, unit in enumerate(np.eye(move.shape[1])):
+            pool += [rows(current.codes + sign * unit * self._strides) for sign in (-1, 1)]
+            (down, up), stride = (abs(one.codes - current.codes)[:, entry] for one in pool[-2:]), self._strides[:, entry]
+            left, right = divide(here - pool[-2].slope(values), down), divide(pool[-1].slope(values) - here, up)
+            top = divide(left * up + right * down, 2 * (left - right) * (down * up > 0))
+            move[:, entry] = np.clip(top, -16 * stride, 16 * stride)
+        return [*pool, rows(current.codes + move)]
+
+    def adapt(self, moves: np.ndarray, least: float) -> None:
+        was_short = abs(moves) >= 0.99 * self._strides
+        self._strides = np.clip(np.where(was_short, 2 * self._strides, self._strides / 4), least, 0.25)
+
+
+def _rows(codes: np.ndarray, chain: Chain, sense: float, patience: float) -> Rows:
+    matrix = sparse.csr_array(chain.generator - sparse.diags_array(chain.rate + patience))
+    return Rows(codes, matrix, sense * income(chain), chain.is_free)
+
+
+def _solved(rows: Rows, shift: float, later: np.ndarray) -> np.ndarray:
+    return factorised(shift * sparse.eye_array(len(later)) - rows.matrix).solve(rows.source + shift * later)
+
+
+def _best_rows(pool: list[Rows], values: np.ndarray, shift: float, later: np.ndarray) -> Rows:
+    """The first rows are kept unless others beat them by more than rounding, or ties could cycle."""
+    slopes = np.array([one.slope(values) + shift * (later - values) for one in pool])
+    rounding = 1e-14 * np.array([abs(one.matrix.diagonal() * values) for one in pool])
+    slopes[0] = 0
+    slopes[1:] -= rounding[1:]
+    picked = slopes.argmax(0) * len(values) + np.arange(len(values))
+    codes, matrices, sources, is_free = zip(*pool, strict=True)
+    codes, source, is_free = (np.concatenate(parts)[picked] for parts in (codes, sources, is_free))
+    return Rows(codes, sparse.vstack(matrices, "csr")[picked], source, is_free)
+
+
+def _continued(arena: Arena, rows: Rows) -> np.ndarray:
+    """The codes. Where a path has ended every action is as good, so those nodes copy their nearest free one."""
+    index = distance_transform_edt(~rows.is_free.reshape(arena.mesh.shape), return_distances=False, return_indices=True)
+    return rows.codes[arena.mesh.number(index.reshape(len(index), -1).T)] if rows.is_free.any() else rows.codes

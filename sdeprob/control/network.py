@@ -1,0 +1,229 @@
+"""The best policy in any dimension: a network, trained on the gradients of simulated paths."""
+
+import dataclasses
+from functools import partial
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from numpyro.distributions import Categorical
+
+from sdeprob.arrays import Array
+from sdeprob.control.menu import Menu
+from sdeprob.errors import SolverError
+from sdeprob.laws.statistics import CVaR
+from sdeprob.paths.clocks import GradedClock
+from sdeprob.paths.kernel import Walk, walk_chunk
+from sdeprob.paths.pace import pace_of
+from sdeprob.paths.scheme import Platen
+from sdeprob.paths.walker import Reading
+from sdeprob.problem.build import build_problem
+from sdeprob.problem.declaration import Declaration
+from sdeprob.problem.feedback import Policy, View
+from sdeprob.problem.problem import Problem
+from sdeprob.problem.tracing import Point
+from sdeprob.problem.values import Function
+from sdeprob.solvers.base import Report
+from sdeprob.solvers.monte_carlo.errors import observe
+from sdeprob.solvers.monte_carlo.sampling import bias_of_gradients
+
+_WIDTH, _PATHS, _ITERATIONS, _STAGES = 32, 128, 400, 8
+_RATE, _LIFETIMES, _GROWTH = 0.02, 6, 4.0
+_FEWEST_STEPS, _MOST_STEPS = 32, 512
+
+
+class Weights(eqx.Module):
+    straight: eqx.nn.Linear
+    curved: eqx.nn.MLP
+
+    def __init__(self, inputs: int, outputs: int, key: Array):
+        straight = eqx.nn.Linear(inputs, outputs, dtype=np.float32, key=key)
+        curved = eqx.nn.MLP(inputs, outputs, _WIDTH, 2, jnp.tanh, dtype=np.float32, key=key)
+        self.straight = jax.tree.map(jnp.zeros_like, straight)
+        self.curved = eqx.tree_at(lambda net: net.layers[-1], curved, jax.tree.map(jnp.zeros_like, curved.layers[-1]))
+
+    def __call__(self, inputs: Array) -> Array:
+        return self.straight(inputs) + self.curved(inputs) / 4
+
+
+class NetworkPolicy(Policy):
+    """An Equinox network. While it is trained, it mixes listed actions, so that it has a gradient."""
+
+    menu: Menu
+    weights: Weights
+    shift: Array  # of the inputs: the state, the time, the return so far and the discount
+    scale: Array
+    bias: Array  # of the outputs, which are logits
+    gain: Array
+    inputs: tuple[bool, bool] = eqx.field(static=True)  # whether it reads the time, and the return so far
+    is_mixing: bool = eqx.field(static=True)
+
+    def _act(self, point: Point) -> Any:
+        features = (_features(point, self.inputs) - self.shift) / self.scale
+        weights = jax.tree.map(lambda leaf: leaf.astype(np.float32) if eqx.is_array(leaf) else leaf, self.weights)
+        logits = self.bias + self.gain * weights(features.astype(np.float32))
+        if not self.menu.is_listed:
+            return self.menu.action(jax.nn.sigmoid(logits), point)
+        return Categorical(logits=logits) if self.is_mixing else self.menu.action(logits.argmax()[None], point)
+
+
+def best_network(
+    model: Declaration, start: np.ndarray, over: np.ndarray | None, objective: CVaR | None, effort: float, report: Report, key: Array
+) -> tuple[Policy, str | None]:
+    """The policy, and any doubt about it."""
+    menu, rng = Menu.of(model), np.random.default_rng(key)
+    plain = build_problem(model)
+    inputs = (plain.horizon is not None or plain.reads("t"), objective is not None)
+    count, outputs = len(_features(Point(0.0, start), inputs)), len(menu.actions) if menu.is_listed else menu.width
+    weights = Weights(count, outputs, jax.random.key(rng.integers(2**31)))
+    view = View(model._layout, start, np.array([start - 1, start + 1]), model.t0)
+    policy = NetworkPolicy(view, menu, weights, np.zeros(count), np.ones(count), np.zeros(()), np.ones(()), inputs, True)
+    if cause := bias_of_gradients(_problem(model, policy)):
+        raise SolverError(
+            f"This policy is a network, trained by gradients, and they would miss a term: the model has {cause}. "
+            "Smooth the model, reduce it to a grid's two dimensions, or train one of sp.agents on to_gymnasium."
+        )
+    paths = round(_PATHS * (1 if objective is None else max(0.25 / objective.alpha, 1)))
+    trainer = _Trainer(model, objective, min(paths, 4096), start, over if objective is None else None, rng)
+    policy = trainer.scaled(trainer.centred(policy))
+
+    iterations = max(round(effort * _ITERATIONS / _STAGES), 1)
+    state, scores = _OPTIMISER.init(eqx.filter(weights, eqx.is_array)), []
+    for stage in range(_STAGES):
+        steps, stage_scores = trainer.steps(policy), []
+        for iteration in range(iterations):
+            done = (stage + iteration / iterations) / _STAGES
+            rate = _RATE * min(20 * done + 0.1, 1) * (1 + np.cos(np.pi * done)) / 2 / max(count / 4, 1) ** 0.5
+            policy, state, returns, _ = trainer.update(policy, state, rate, steps)
+            stage_scores.append(_score(returns, objective))
+            report(1 / _STAGES / iterations)
+        scores.append(np.median(stage_scores))
+        # Sharper mixtures approach the single action that is taken in the end.
+        policy = dataclasses.replace(policy, gain=np.asarray(policy.gain * (1.4 if menu.is_listed else 1)))
+    if not np.isfinite(stage_scores).all():
+        raise SolverError("Paths became NaN or infinite under the trained policy: narrow actions, or give a horizon.")
+    doubt = None
+    if abs(scores[-1] - scores[-3]) > 0.3 * np.std(returns) + 0.02 * abs(scores[-1]):
+        doubt = f"The objective still moved from {scores[-3]:.4g} to {scores[-1]:.4g} late in training. Raise effort."
+    ends = policy.shift[: len(start)] + np.outer([-2, 2], policy.scale[: len(start)])
+    view = dataclasses.replace(view, region=ends if over is None else over)
+    return dataclasses.replace(policy, view=view, is_mixing=False), doubt
+
+
+_OPTIMISER = optax.chain(optax.zero_nans(), optax.clip_by_global_norm(1.0), optax.scale_by_adam(b2=0.95))
+
+
+@dataclasses.dataclass
+class _Trainer:
+    model: Declaration
+    objective: CVaR | None
+    paths: int
+    start: np.ndarray
+    over: np.ndarray | None
+    rng: np.random.Generator
+    span: float = 0.0
+    least_steps: int = _FEWEST_STEPS
+
+    def steps(self, policy: NetworkPolicy) -> int:
+        """Enough for the motion under this policy, in powers of two so that few are compiled."""
+        problem = _problem(self.model, policy)
+        pace = pace_of(problem, self.start[None])
+        if problem.horizon is None and pace.discount <= 0:
+            raise SolverError("Training needs a horizon, or a discount_rate that is positive at x0.")
+        self.span = _LIFETIMES / pace.discount if problem.horizon is None else float(problem.horizon - problem.t0)
+        wanted = self.span * max(1.5 * pace.drift * (not policy.menu.is_listed), 4 * pace.swings, 1e-9)
+        self.least_steps = int(np.clip(2 ** np.ceil(np.log2(wanted)), self.least_steps, _MOST_STEPS))
+        return self.least_steps
+
+    def update(self, policy: NetworkPolicy, state: Any, rate: float, steps: int, seed: int | None = None) -> Any:
+        rng = self.rng if seed is None else np.random.default_rng(seed)
+        starts = np.tile(self.start, (self.paths, 1))
+        if self.over is not None:
+            starts[::2] = rng.uniform(*self.over, starts[::2].shape)
+        clock = GradedClock(*map(np.asarray, (self.span, float(steps), _GROWTH if self.model.horizon is None else 1.0)))
+        key = rng.integers(2**32, size=2, dtype=np.uint32)
+        weights, *rest = _update(self.model, policy, state, np.asarray(rate), clock, starts, key, self.objective, steps)
+        return dataclasses.replace(policy, weights=weights), *rest
+
+    def tried(self, policy: NetworkPolicy) -> tuple[np.ndarray, np.ndarray]:
+        """The returns and the last inputs of some fixed paths."""
+        state = _OPTIMISER.init(eqx.filter(policy.weights, eqx.is_array))
+        return jax.tree.map(np.asarray, self.update(policy, state, 0.0, self.least_steps, seed=0)[2:])
+
+    def centred(self, policy: NetworkPolicy) -> NetworkPolicy:
+        """An interval may be far wider than the actions worth taking, so constant ones set the outputs' scale."""
+        self.steps(policy)
+        if policy.menu.is_listed:
+            return policy
+
+        def returns(bias: float) -> np.ndarray:
+            return np.nan_to_num(self.tried(dataclasses.replace(policy, bias=np.asarray(bias)))[0], nan=np.inf)
+
+        sense = -1 if self.objective and self.objective.tail == "upper" else 1
+        with np.errstate(all="ignore"):
+            scores = {bias: sense * float(_score(returns(bias), self.objective)) for bias in (0.0, -1.5, 1.5, -3.0, 3.0)}
+            bias = max(scores, key=lambda bias: scores[bias] if np.isfinite(scores[bias]) else -np.inf)
+            base, gain = returns(bias), 2.0
+            while gain > 1e-6 and not abs(returns(bias + gain) - base).mean() <= 3 * base.std() + abs(base.mean()):
+                gain /= 2
+        return dataclasses.replace(policy, bias=np.asarray(bias), gain=np.asarray(gain))
+
+    def scaled(self, policy: NetworkPolicy) -> NetworkPolicy:
+        """With inputs of order 1, as the first policy's paths have them early on."""
+        span, self.span = self.span, self.span / (_LIFETIMES if self.model.horizon is None else 1)
+        ends, self.span = self.tried(policy)[1], span
+        first = np.asarray(_features(Point(self.model.t0, self.start), policy.inputs))
+        if not np.isfinite(ends).all():
+            raise SolverError("Paths became NaN or infinite under a constant action: narrow actions, or add nonnegative=.")
+        shift = (first + np.median(ends, 0)) / 2
+        scale = np.hypot(np.median(abs(ends - shift), 0), first - shift)
+        return dataclasses.replace(policy, shift=shift, scale=np.where(scale > 0, scale, np.maximum(abs(shift), 1)))
+
+
+def _features(point: Point, inputs: tuple[bool, bool]) -> Array:
+    return jnp.hstack([point.x, *[point.t] * inputs[0], *[point.accrued, point.discount] * inputs[1]])
+
+
+def _problem(model: Declaration, policy: NetworkPolicy) -> Problem:
+    return build_problem(eqx.tree_at(lambda model: model.policy, model, Function(policy), is_leaf=lambda n: n is None))
+
+
+def _score(returns: Array, objective: CVaR | None) -> Array:
+    if objective is None:
+        return returns.mean()
+    worst, ordered = max(round(objective.alpha * len(returns)), 1), returns[returns.argsort()]
+    return (ordered[:worst] if objective.tail == "lower" else ordered[-worst:]).mean()
+
+
+def _observe(inputs: tuple[bool, bool], problem: Problem, reading: Reading, *rest: Any) -> tuple[Array, Array]:
+    return observe(problem, reading, *rest).value, _features(reading.point, inputs)
+
+
+@eqx.filter_jit
+def _update(
+    model: Declaration,
+    policy: NetworkPolicy,
+    state: Any,
+    rate: Array,
+    clock: GradedClock,
+    starts: Array,
+    key: Array,
+    objective: CVaR | None,
+    steps: int,
+) -> Any:
+    def loss(weights: Weights) -> tuple[Array, Any]:
+        walk = Walk(_problem(model, dataclasses.replace(policy, weights=weights)), clock, None, key)
+        paths = np.arange(len(starts), dtype=np.uint32)
+        seen = walk_chunk(walk, starts.T, paths, Platen(), partial(_observe, policy.inputs), steps // 2, False)
+        returns, ends = (array[0, 0] for array in seen)
+        sense = -1 if objective and objective.tail == "upper" else 1
+        size = jax.lax.stop_gradient(returns.std() + 0.01 * abs(returns.mean()) + 1e-300)
+        return -sense * (_score(returns, objective) + 0.01 * returns.mean()) / size, (returns, ends.T)
+
+    gradient, seen = eqx.filter_grad(loss, has_aux=True)(policy.weights)
+    direction, state = _OPTIMISER.update(gradient, state)
+    moves = jax.tree.map(lambda move: (-rate * move).astype(move.dtype), direction)
+    return eqx.apply_updates(policy.weights, moves), state, *seen

@@ -1,0 +1,47 @@
+"""Choosing between the grid and the network."""
+
+from typing import Any
+
+import numpy as np
+
+from sdeprob.arrays import Array
+from sdeprob.errors import ModelError, warn
+from sdeprob.laws.statistics import CVaR
+from sdeprob.problem import priors
+from sdeprob.problem.declaration import Declaration
+from sdeprob.problem.feedback import Policy
+from sdeprob.progress import progress_bar
+
+MOST_EFFORT, MOST_EFFORT_ON_A_GRID = 100, 4
+MOST_LISTED = 256
+
+
+def best_policy(
+    model: Declaration,
+    start: np.ndarray,
+    over: np.ndarray | None,
+    objective: Any,
+    effort: float,
+    key: Array,
+    progress: bool | None,
+) -> Policy:
+    from sdeprob.control.gridded import best_on_a_grid
+    from sdeprob.control.network import best_network
+
+    if objective is not None and not isinstance(objective, CVaR):
+        raise ValueError(f"objective must be sp.CVaR(alpha), or left out for the mean; got {objective!r}.")
+    if model.horizon is not None and model.horizon == model.t0:
+        raise ModelError("horizon equals t0, so no action matters: give a later horizon.")
+    if isinstance(model.actions, np.ndarray) and len(model.actions) > MOST_LISTED:
+        raise ModelError(f"actions lists {len(model.actions)}, and the limit is {MOST_LISTED}: use sp.Interval.")
+    fits_a_grid = len(start) <= (1 if model.jumps else 2) and not priors.uncertain(model.params)
+    if effort > (most := MOST_EFFORT_ON_A_GRID if fits_a_grid else MOST_EFFORT):
+        raise ValueError(f"effort is {effort:g}, and the limit for this model is {most}.")
+    with progress_bar("optimize_policy", 5.0 * (len(start) > 1 or objective is not None), progress) as bar:
+        if fits_a_grid:
+            policy, doubt = best_on_a_grid(model, start, over, objective, effort, bar.update)
+        else:
+            policy, doubt = best_network(model, start, over, objective, effort, bar.update, key)
+    if doubt:
+        warn(doubt)
+    return policy

@@ -1,0 +1,110 @@
+"""A mesh for a policy that is not known yet: fine where paths go, and reaching far beyond."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from sdeprob.control.arena import Steered
+from sdeprob.grid import landmarks
+from sdeprob.grid.coefficients import tabulate
+from sdeprob.grid.mesh import Grading, Mesh
+from sdeprob.grid.region import OUTWARD, reach_from
+from sdeprob.paths.pace import pace_of
+from sdeprob.problem.problem import Problem
+
+_REACH = 10  # beyond the core, in its widths
+_STEEPNESS = 12
+_CLOSEST = 1e-5  # to a wall where the noise vanishes, as a share of the way from the core
+
+
+@dataclass
+class Terrain:
+    """What holds for every policy. Arrays have axes `[side, axis]`.
+
+    Attributes:
+        probes: The problem under some constant actions.
+        core: Where the mesh is fine.
+    """
+
+    probes: list[Problem]
+    start: np.ndarray
+    core: np.ndarray
+    declared: np.ndarray
+    levels: list[np.ndarray]
+    lifetime: float
+    margin: float
+
+    @classmethod
+    def of(cls, steered: Steered, start: np.ndarray, hull: np.ndarray) -> "Terrain":
+        lattice, problem = steered.menu.lattice(), steered.problem
+        lattice = lattice[np.unique(np.linspace(0, len(lattice) - 1, 9).astype(int))]
+        tables = [tabulate(steered.under(code), problem.t0, start[None]) for code in lattice]
+        margin = 0.0 if steered.menu.is_listed or all(table.is_finite.all() for table in tables) else 1e-6
+        probes = [steered.under(np.clip(code, margin, 1 - margin) if margin else code) for code in lattice]
+        span = np.inf if problem.horizon is None else float(problem.horizon - problem.t0)
+        lifetime = 1 / (max(pace_of(probes[-1], start[None]).discount, 1 / span) or 1.0)
+
+        reaches = np.array([reach_from(probe, start[None], lifetime) for probe in probes])
+        reach = np.where(reaches > 0, reaches, np.inf).min(0)
+        reach = np.where(reach < np.inf, reach, np.maximum(abs(start), 1))
+        times = problem.t0 + np.linspace(0, min(span, 10 * lifetime), 257)
+        declared, levels = landmarks.declared_walls(probes[0], start, times)
+        declared[0, list(problem.nonnegative)] = np.maximum(declared[0, list(problem.nonnegative)], 0)
+        core = np.array([np.minimum(hull[0], start - reach), np.maximum(hull[1], start + reach)])
+        # An ending that no path reaches so far may be the one to go for.
+        is_near = abs(declared - start) < np.maximum(30 * reaches.max(0), 1e300 * problem.is_unhurried)
+        return cls(probes, start, np.where(is_near, declared, core), declared, levels, lifetime, margin)
+
+    def mesh(self, nodes: int) -> tuple[Mesh, np.ndarray]:
+        """The mesh, and which of its edges the true state can pass."""
+        axes, is_cut, problem = [], np.zeros(self.core.shape, bool), self.probes[-1]
+        regimes, breaks = landmarks.orbit(problem, self.start[None]), []
+        for axis, declared in enumerate(self.declared.T):
+            far = np.clip(self.core[:, axis] + OUTWARD * _REACH * np.ptp(self.core[:, axis]), *declared)
+            walls = np.array([self._wall(axis, sign, end) for sign, end in zip(OUTWARD, far, strict=True)])
+            ends = np.where(np.isfinite(walls), walls, far)
+            is_cut[:, axis] = np.isinf(walls) & (ends != declared)
+            core = self.core[:, axis] = np.clip(self.core[:, axis], *ends)
+            knots, width = np.unique([*ends, *core]), np.ptp(core)
+            line = landmarks.line_through(problem, self.start, axis, problem.t0)
+            has_noise = any(tabulate(probe, problem.t0, self.start[None]).variance[0, axis] for probe in self.probes)
+            poles = [wall for wall in walls if np.isfinite(wall) and (has_noise or not self._is_livable(axis, wall))]
+            for pole in poles:
+                closest = pole + (self.start[axis] - pole or width * np.sign(core.mean() - pole)) * _CLOSEST
+                ends = np.where((ends == pole) & (not self._is_livable(axis, pole)), closest, ends)
+                knots = np.union1d(knots, pole + np.geomspace(closest - pole, ends[ends != pole][-1] - pole, 48))
+            spacing = width + _STEEPNESS * abs(knots - np.clip(knots, *core))
+            for pole in poles:
+                spacing = np.minimum(spacing, _STEEPNESS * (abs(knots - pole) + abs(closest - pole)))
+            grading = Grading(knots, spacing)
+            found = landmarks.breaks(problem, line, grading.nodes(*ends, 64))
+            breaks.append(np.unique([*self.levels[axis], *regimes, *found]))
+            axes.append(grading.nodes(*ends, nodes, breaks[-1]))
+        return Mesh(tuple(axes), tuple(breaks)), is_cut
+
+    def _is_livable(self, axis: int, place: float) -> bool:
+        lines = (landmarks.line_through(probe, self.start, axis, probe.t0) for probe in self.probes)
+        return all(line(np.array([place])).is_livable[0] for line in lines)
+
+    def _wall(self, axis: int, sign: int, far: float) -> float:
+        """The first place from the start to `far` that no action takes a path past; infinite if there is none."""
+        inner, problem = self.start[axis], self.probes[0]
+        anchors = [self.start] + list(self.core) * (problem.dimension > 1)
+        times = problem.t0 + self.lifetime * np.array([0, 0.37, 0.71])
+
+        def is_stopped(places: np.ndarray) -> np.ndarray:
+            is_held, is_dead = np.full(len(places), not problem.jumps), np.zeros(len(places), bool)
+            for probe in self.probes:
+                for anchor, t in zip(anchors * 3, times, strict=False):
+                    table = landmarks.line_through(probe, anchor, axis, t)(np.r_[inner, places])
+                    is_quiet = table.loading[1:, axis] @ table.loading[0, axis] <= 0
+                    is_quiet &= table.loading[0, axis].any() | (table.variance[1:, axis] == 0)
+                    is_held &= is_quiet & (sign * table.drift[1:, axis] <= 0)
+                    is_dead |= ~table.is_livable[1:] & (anchor is self.start)
+            return is_held | is_dead
+
+        if far == inner:
+            return far if is_stopped(np.array([far]))[0] else sign * np.inf
+        wall = landmarks.first_place(is_stopped, inner, far)
+        # A state that cannot move this way at all still needs a mesh.
+        return sign * np.inf if abs(wall - inner) < 1e-6 * abs(far - inner) and self._is_livable(axis, far) else wall

@@ -1,0 +1,70 @@
+"""Policies that the library makes: they take batches, and can be plotted."""
+
+import abc
+from typing import TYPE_CHECKING, Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from sdeprob.arrays import Array
+from sdeprob.problem.binding import Feedback
+from sdeprob.problem.state import Layout
+from sdeprob.problem.tracing import Point
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+
+class View(eqx.Module):
+    """Where a policy is meant to be used."""
+
+    layout: Layout = eqx.field(static=True)
+    centre: Array
+    region: Array  # [side, component]
+    t0: Array
+
+
+class Policy(Feedback):
+    """A function from a state to an action. It serves as the `policy` of a model."""
+
+    view: View
+
+    @abc.abstractmethod
+    def _act(self, point: Point) -> Array: ...
+
+    def __call__(self, x: Any, t: Any = None, accrued: Any = 0.0, discount: Any = 1.0) -> Array:
+        """The action at `x`, which has the state's form with any leading batch axes. `t` defaults to `t0`."""
+        states = self.view.layout.flatten_batch("x", x)
+        return self._at(states, self.view.t0 if t is None else t, accrued, discount)
+
+    def plot(self, t: float | None = None, accrued: float = 0.0, discount: float = 1.0) -> "Figure":
+        """The action against the state: a curve, or a map over the first two components with the rest at `x0`."""
+        import matplotlib.pyplot as plt
+
+        view, literal = self.view, {"parse_math": False}
+        axes = np.linspace(*view.region[:, :2], 401 if view.layout.size == 1 else 81).T
+        mesh = np.stack(np.meshgrid(*axes), -1)
+        states = np.tile(view.centre, (*mesh.shape[:-1], 1))
+        states[..., :2] = mesh
+        actions = np.reshape(self._at(states, view.t0 if t is None else t, accrued, discount), (*mesh.shape[:-1], -1))
+        count = min(actions.shape[-1], 3)
+        figure, panels = plt.subplots(1, count, figsize=(1 + 4 * count, 3.6), layout="constrained", squeeze=False)
+        for index, panel in enumerate(panels[0]):
+            label = "action" if actions.shape[-1] == 1 else f"action[{index}]"
+            panel.set_xlabel(view.layout.names[0], **literal)
+            panel.set_ylabel(label if len(axes) == 1 else view.layout.names[1], **literal)
+            if len(axes) == 1:
+                panel.plot(axes[0], actions[..., index])
+            else:
+                figure.colorbar(panel.pcolormesh(*axes, actions[..., index], cmap="coolwarm"), label=label)
+        return figure
+
+    def _at(self, states: Array, *rest: Any) -> Array:
+        shape = np.broadcast_shapes(states.shape[:-1], *map(np.shape, rest))
+        t, accrued, discount = (jnp.broadcast_to(jnp.asarray(part, float), shape) for part in rest)
+        act, policy = type(self)._act, jax.tree.map(lambda leaf: jnp.asarray(leaf) if eqx.is_array(leaf) else leaf, self)
+        for _ in shape:
+            act = eqx.filter_vmap(act, in_axes=(None, 0))
+        return act(policy, Point(t, jnp.broadcast_to(states, (*shape, states.shape[-1])), accrued, discount))
