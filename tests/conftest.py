@@ -1,3 +1,8 @@
+import os
+
+# Two workers on two cores: further BLAS threads would only spin against each other.
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+
 import arviz  # noqa: F401  (its first import writes a file, for which parallel workers would race)
 import matplotlib
 import pytest

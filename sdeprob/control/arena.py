@@ -1,5 +1,6 @@
 """A controlled problem on a mesh: one Markov chain for each way of giving every node an action."""
 
+import math
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -69,7 +70,7 @@ class Steered:
     def under(self, codes: np.ndarray, mesh: Mesh | None = None) -> Problem:
         """With a code for each node, or one for all states."""
         codes = np.eye(len(self.menu.actions))[codes[..., 0].astype(int)] if self.menu.is_listed else codes
-        table = np.broadcast_to(codes, (np.prod(self.shape), codes.shape[-1])).reshape(*self.shape, -1)
+        table = np.broadcast_to(codes, (math.prod(self.shape), codes.shape[-1])).reshape(*self.shape, -1)
         axes = {f"<axis {axis}>": nodes for axis, nodes in enumerate(mesh.axes if mesh else ())}
         return self.problem.given({_CODES: table, **axes})
 

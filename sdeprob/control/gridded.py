@@ -9,7 +9,7 @@ import numpy as np
 
 from sdeprob.control.arena import Arena, Steered
 from sdeprob.control.howard import Solution, best_mean
-from sdeprob.control.menu import Menu
+from sdeprob.control.menu import Menu, problem_under
 from sdeprob.control.shortfall import Needs, Plan, best_cvar
 from sdeprob.control.tables import TablePolicy, ThresholdPolicy
 from sdeprob.control.terrain import Terrain
@@ -20,10 +20,13 @@ from sdeprob.laws.statistics import CVaR
 from sdeprob.paths.pace import pace_of
 from sdeprob.problem.declaration import Declaration
 from sdeprob.problem.feedback import Policy, View
-from sdeprob.solvers.base import Report, part_of
+from sdeprob.solvers import choice
+from sdeprob.solvers.base import Report, Task, part_of
+from sdeprob.solvers.monte_carlo import MonteCarlo
+from sdeprob.solvers.refiner import DEFAULT_BUDGET
 
 _ROUNDS = 12
-_MISSED = 1e-3  # the share of visits that the core leaves out on each side
+_MISSED = {1: 1e-3, 2: 1e-2}  # the share of visits that the core leaves out on each side
 _DOUBT = 0.1  # of the return's scale: how far a solve at half the sizes may differ
 
 
@@ -48,7 +51,12 @@ class _Scouted(NamedTuple):
 
 
 def best_on_a_grid(
-    model: Declaration, start: np.ndarray, over: np.ndarray | None, objective: CVaR | None, effort: float, report: Report
+    model: Declaration,
+    start: np.ndarray,
+    over: np.ndarray | None,
+    objective: CVaR | None,
+    effort: float,
+    report: Report,
 ) -> tuple[Policy, str | None]:
     """The policy, and any doubt about it."""
     menu, dimension = Menu.of(model), len(start)
@@ -82,9 +90,20 @@ def best_on_a_grid(
 
     sizes = _FOR_CVAR[dimension].times(effort)
     means = [solved(each._replace(steps=each.steps // 4), scouted) for each in (sizes.times(0.5), sizes)]
-    _, rough_plan = _threshold_policy(view, terrain, means[0], sizes.times(0.5), objective.alpha, bool)
+    crude, crude_plan = _threshold_policy(view, terrain, means[0], sizes.times(0.5), objective.alpha, bool)
     policy, plan = _threshold_policy(view, terrain, means[1], sizes, objective.alpha, partial(part_of, report, 0.8))
-    return policy, _doubt([rough_plan.cvar, plan.cvar], 2 * means[1].pilot.scales[0], sense)
+    scale = means[1].pilot.scales[0]
+    if not _doubt([crude_plan.cvar, plan.cvar], scale, sense):
+        return policy, None
+    # A grid's own figure settles far more slowly than the policy does, so paths have the last word.
+    values = [_simulated(model, one, objective, sizes.steps) * sense for one in (crude, policy)]
+    return policy, _doubt(values, scale, sense)
+
+
+def _simulated(model: Declaration, policy: Policy, objective: CVaR, steps: int) -> float:
+    task = Task(problem_under(model, policy), policy.view.centre[None], np.inf, np.zeros(2, np.uint32))
+    law = choice.solve(MonteCarlo(paths=2**13, steps=2 * steps), task, DEFAULT_BUDGET, False).attempt.law
+    return float(objective._of(law)[0])
 
 
 def _settled(terrain: Terrain, hull: np.ndarray, solved: Callable[[_Scouted | None], _Scouted]) -> _Scouted:
@@ -94,7 +113,8 @@ def _settled(terrain: Terrain, hull: np.ndarray, solved: Callable[[_Scouted | No
         scouted = solved(scouted)
         axes, before = scouted.arena.mesh.axes, terrain.core
         shares = [np.cumsum(marginal(scouted.pilot, axis)) for axis in range(len(axes))]
-        ends = [np.searchsorted(share, [_MISSED, 1 - _MISSED]) + np.array([-1, 1]) for share in shares]
+        missed = _MISSED[len(axes)]
+        ends = [np.searchsorted(share, [missed, 1 - missed]) + np.array([-1, 1]) for share in shares]
         visited = np.array([nodes[np.clip(end, 0, len(nodes) - 1)] for nodes, end in zip(axes, ends, strict=True)]).T
         core = np.array([np.minimum(visited[0], walls[0]), np.maximum(visited[1], walls[1])])
         # With no noise, paths may stay at one point, and the policy around it still matters.

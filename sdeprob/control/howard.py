@@ -61,7 +61,8 @@ def best_mean(arena: Arena, lifetime: float, guess: np.ndarray | None, report: C
     middle = menu.lattice()[len(menu.lattice()) // 2]
     current = rows(middle if guess is None else guess, arena.times[-1])
     values = arena.sense * arena.grid(current.codes[None]).final().mean()
-    search, history, is_settled = _Search(np.full(current.codes.shape, 0.05)), [], True
+    search, is_settled = _Search(np.full(current.codes.shape, 0.05)), True
+    history: list[tuple[np.ndarray, ...]] = []
     for step in reversed(range(max(len(arena.times) - 1, 1))):
         later, shift = values, 0.0 if is_stationary else 1 / np.diff(arena.times)[step]
         t = arena.times[step : step + 2].mean() if is_changing else arena.times[0]
@@ -84,7 +85,8 @@ def best_mean(arena: Arena, lifetime: float, guess: np.ndarray | None, report: C
         report(1 / max(len(arena.times) - 1, 1))
     if patience and (patience * values).max() > 1e-3 * abs(current.source[current.is_free]).max(initial=0) > 0:
         raise SolverError(NEVER_FADES)
-    return Solution(*(np.array(column[::-1]) for column in zip(*history, strict=True)), is_settled)  # type: ignore[call-arg]
+    values, codes, table = (np.array(column[::-1]) for column in zip(*history, strict=True))
+    return Solution(values, codes, table, is_settled)
 
 
 class _Search:
@@ -95,9 +97,12 @@ class _Search:
 
     def neighbours(self, current: Rows, values: np.ndarray, rows: Callable[[np.ndarray], Rows]) -> list[Rows]:
         pool, here, move = [], current.slope(values), np.zeros(self._strides.shape)
-        for entry, unit in enumerate(np.eye(move.shape[1])):
+        for entry, unit in enumerate(np.eye(len(move.T))):
             pool += [rows(current.codes + sign * unit * self._strides) for sign in (-1, 1)]
-            (down, up), stride = (abs(one.codes - current.codes)[:, entry] for one in pool[-2:]), self._strides[:, entry]
+            (down, up), stride = (
+                (abs(one.codes - current.codes)[:, entry] for one in pool[-2:]),
+                self._strides[:, entry],
+            )
             left, right = divide(here - pool[-2].slope(values), down), divide(pool[-1].slope(values) - here, up)
             top = divide(left * up + right * down, 2 * (left - right) * (down * up > 0))
             move[:, entry] = np.clip(top, -16 * stride, 16 * stride)

@@ -12,10 +12,14 @@ from sdeprob.arrays import Array
 from sdeprob.errors import ModelError
 from sdeprob.problem import priors
 from sdeprob.problem.actions import Interval
+from sdeprob.problem.build import build_problem
 from sdeprob.problem.declaration import Declaration
+from sdeprob.problem.feedback import Policy
 from sdeprob.problem.policy import interval_ends
+from sdeprob.problem.problem import Problem
 from sdeprob.problem.state import Layout
 from sdeprob.problem.tracing import Point
+from sdeprob.problem.values import Function
 
 
 class Menu(eqx.Module):
@@ -59,3 +63,8 @@ class Menu(eqx.Module):
             return jnp.asarray(self.actions)[code[0].astype(int)]
         low, high = interval_ends(self, point)
         return low + (high - low) * code.reshape(low.shape)
+
+
+def problem_under(model: Declaration, policy: Policy) -> Problem:
+    steered = eqx.tree_at(lambda model: model.policy, model, Function(policy), is_leaf=lambda node: node is None)
+    return build_problem(steered)

@@ -12,7 +12,7 @@ import optax
 from numpyro.distributions import Categorical
 
 from sdeprob.arrays import Array
-from sdeprob.control.menu import Menu
+from sdeprob.control.menu import Menu, problem_under
 from sdeprob.errors import SolverError
 from sdeprob.laws.statistics import CVaR
 from sdeprob.paths.clocks import GradedClock
@@ -25,7 +25,6 @@ from sdeprob.problem.declaration import Declaration
 from sdeprob.problem.feedback import Policy, View
 from sdeprob.problem.problem import Problem
 from sdeprob.problem.tracing import Point
-from sdeprob.problem.values import Function
 from sdeprob.solvers.base import Report
 from sdeprob.solvers.monte_carlo.errors import observe
 from sdeprob.solvers.monte_carlo.sampling import bias_of_gradients
@@ -71,7 +70,13 @@ class NetworkPolicy(Policy):
 
 
 def best_network(
-    model: Declaration, start: np.ndarray, over: np.ndarray | None, objective: CVaR | None, effort: float, report: Report, key: Array
+    model: Declaration,
+    start: np.ndarray,
+    over: np.ndarray | None,
+    objective: CVaR | None,
+    effort: float,
+    report: Report,
+    key: Array,
 ) -> tuple[Policy, str | None]:
     """The policy, and any doubt about it."""
     menu, rng = Menu.of(model), np.random.default_rng(key)
@@ -80,8 +85,10 @@ def best_network(
     count, outputs = len(_features(Point(0.0, start), inputs)), len(menu.actions) if menu.is_listed else menu.width
     weights = Weights(count, outputs, jax.random.key(rng.integers(2**31)))
     view = View(model._layout, start, np.array([start - 1, start + 1]), model.t0)
-    policy = NetworkPolicy(view, menu, weights, np.zeros(count), np.ones(count), np.zeros(()), np.ones(()), inputs, True)
-    if cause := bias_of_gradients(_problem(model, policy)):
+    policy = NetworkPolicy(
+        view, menu, weights, np.zeros(count), np.ones(count), np.zeros(()), np.ones(()), inputs, True
+    )
+    if cause := bias_of_gradients(problem_under(model, policy)):
         raise SolverError(
             f"This policy is a network, trained by gradients, and they would miss a term: the model has {cause}. "
             "Smooth the model, reduce it to a grid's two dimensions, or train one of sp.agents on to_gymnasium."
@@ -129,7 +136,7 @@ class _Trainer:
 
     def steps(self, policy: NetworkPolicy) -> int:
         """Enough for the motion under this policy, in powers of two so that few are compiled."""
-        problem = _problem(self.model, policy)
+        problem = problem_under(self.model, policy)
         pace = pace_of(problem, self.start[None])
         if problem.horizon is None and pace.discount <= 0:
             raise SolverError("Training needs a horizon, or a discount_rate that is positive at x0.")
@@ -142,7 +149,7 @@ class _Trainer:
         rng = self.rng if seed is None else np.random.default_rng(seed)
         starts = np.tile(self.start, (self.paths, 1))
         if self.over is not None:
-            starts[::2] = rng.uniform(*self.over, starts[::2].shape)
+            starts[::2] = rng.uniform(self.over[0], self.over[1], starts[::2].shape)
         clock = GradedClock(*map(np.asarray, (self.span, float(steps), _GROWTH if self.model.horizon is None else 1.0)))
         key = rng.integers(2**32, size=2, dtype=np.uint32)
         weights, *rest = _update(self.model, policy, state, np.asarray(rate), clock, starts, key, self.objective, steps)
@@ -164,7 +171,9 @@ class _Trainer:
 
         sense = -1 if self.objective and self.objective.tail == "upper" else 1
         with np.errstate(all="ignore"):
-            scores = {bias: sense * float(_score(returns(bias), self.objective)) for bias in (0.0, -1.5, 1.5, -3.0, 3.0)}
+            scores = {
+                bias: sense * float(_score(returns(bias), self.objective)) for bias in (0.0, -1.5, 1.5, -3.0, 3.0)
+            }
             bias = max(scores, key=lambda bias: scores[bias] if np.isfinite(scores[bias]) else -np.inf)
             base, gain = returns(bias), 2.0
             while gain > 1e-6 and not abs(returns(bias + gain) - base).mean() <= 3 * base.std() + abs(base.mean()):
@@ -177,7 +186,9 @@ class _Trainer:
         ends, self.span = self.tried(policy)[1], span
         first = np.asarray(_features(Point(self.model.t0, self.start), policy.inputs))
         if not np.isfinite(ends).all():
-            raise SolverError("Paths became NaN or infinite under a constant action: narrow actions, or add nonnegative=.")
+            raise SolverError(
+                "Paths became NaN or infinite under a constant action: narrow actions, or add nonnegative=."
+            )
         shift = (first + np.median(ends, 0)) / 2
         scale = np.hypot(np.median(abs(ends - shift), 0), first - shift)
         return dataclasses.replace(policy, shift=shift, scale=np.where(scale > 0, scale, np.maximum(abs(shift), 1)))
@@ -185,10 +196,6 @@ class _Trainer:
 
 def _features(point: Point, inputs: tuple[bool, bool]) -> Array:
     return jnp.hstack([point.x, *[point.t] * inputs[0], *[point.accrued, point.discount] * inputs[1]])
-
-
-def _problem(model: Declaration, policy: NetworkPolicy) -> Problem:
-    return build_problem(eqx.tree_at(lambda model: model.policy, model, Function(policy), is_leaf=lambda n: n is None))
 
 
 def _score(returns: Array, objective: CVaR | None) -> Array:
@@ -215,7 +222,7 @@ def _update(
     steps: int,
 ) -> Any:
     def loss(weights: Weights) -> tuple[Array, Any]:
-        walk = Walk(_problem(model, dataclasses.replace(policy, weights=weights)), clock, None, key)
+        walk = Walk(problem_under(model, dataclasses.replace(policy, weights=weights)), clock, None, key)
         paths = np.arange(len(starts), dtype=np.uint32)
         seen = walk_chunk(walk, starts.T, paths, Platen(), partial(_observe, policy.inputs), steps // 2, False)
         returns, ends = (array[0, 0] for array in seen)

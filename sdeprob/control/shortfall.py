@@ -61,7 +61,7 @@ def best_cvar(
         short = needs.nodes + origins[-1] - last[:, None]
         losses = np.maximum(short, 0) + needs.tilt * short
     steppers: list[_Stepper] = []
-    chosen = []
+    chosen: list[np.ndarray] = []
     for step, length in list(enumerate(np.diff(arena.times)))[::-1]:
         if arena.steered.is_changing or not steppers:
             t = arena.times[step] + length / 2
@@ -69,7 +69,10 @@ def best_cvar(
         options = np.array([one.earlier(losses, float(f"{length:.12g}"), origins[step : step + 2]) for one in steppers])
         options[0] -= 1e-9 * needs.scale  # the best for the mean, unless another is better
         losses = options.min(0)
-        chosen = [options.argmin(0).astype(np.int16), *chosen[: len(arena.times) * (last is None or arena.steered.is_changing)]]
+        chosen = [
+            options.argmin(0).astype(np.int16),
+            *chosen[: len(arena.times) * (last is None or arena.steered.is_changing)],
+        ]
         report(1 / (len(arena.times) - 1))
 
     finer = np.interp(np.arange(8 * len(needs.nodes) - 7) / 8, np.arange(len(needs.nodes)), needs.nodes)
@@ -147,7 +150,7 @@ def _cubic(losses: Array, places: Array, needs: Needs) -> tuple[Array, Array, Ar
     rank = (jnp.arcsinh(inside / needs.scale) / jnp.arcsinh(nodes[-1] / needs.scale) + 1) * (count - 1) / 2
     cell = jnp.clip(rank.astype(int), 0, count - 2)
     used = [jnp.clip(cell - 1, 0, count - 4) + offset for offset in range(4)]
-    value = 0.0
+    value: Array = 0.0
     for own in used:
         weight = 1.0
         for other in used:

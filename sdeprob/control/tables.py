@@ -68,4 +68,4 @@ def interpolated(axes: Sequence[Array], table: Array, places: Sequence[Array], *
 
 
 def _count_below(nodes: Array, place: Array) -> Array:
-    return jnp.searchsorted(nodes, jax.lax.stop_gradient(place), side="right", method="scan_unrolled")
+    return jnp.searchsorted(nodes, jax.lax.stop_gradient(place), side="right")

@@ -12,7 +12,7 @@ from sdeprob.grid.region import OUTWARD, reach_from
 from sdeprob.paths.pace import pace_of
 from sdeprob.problem.problem import Problem
 
-_REACH = 10  # beyond the core, in its widths
+_REACH = {1: 10, 2: 1.5}  # beyond the core, in its widths, by dimension
 _STEEPNESS = 12
 _CLOSEST = 1e-5  # to a wall where the noise vanishes, as a share of the way from the core
 
@@ -60,7 +60,8 @@ class Terrain:
         axes, is_cut, problem = [], np.zeros(self.core.shape, bool), self.probes[-1]
         regimes, breaks = landmarks.orbit(problem, self.start[None]), []
         for axis, declared in enumerate(self.declared.T):
-            far = np.clip(self.core[:, axis] + OUTWARD * _REACH * np.ptp(self.core[:, axis]), *declared)
+            reach = _REACH[problem.dimension] * np.ptp(self.core[:, axis])
+            far = np.clip(self.core[:, axis] + OUTWARD * reach, *declared)
             walls = np.array([self._wall(axis, sign, end) for sign, end in zip(OUTWARD, far, strict=True)])
             ends = np.where(np.isfinite(walls), walls, far)
             is_cut[:, axis] = np.isinf(walls) & (ends != declared)
@@ -77,9 +78,9 @@ class Terrain:
             for pole in poles:
                 spacing = np.minimum(spacing, _STEEPNESS * (abs(knots - pole) + abs(closest - pole)))
             grading = Grading(knots, spacing)
-            found = landmarks.breaks(problem, line, grading.nodes(*ends, 64))
+            found = landmarks.breaks(problem, line, grading.nodes(ends[0], ends[1], 64))
             breaks.append(np.unique([*self.levels[axis], *regimes, *found]))
-            axes.append(grading.nodes(*ends, nodes, breaks[-1]))
+            axes.append(grading.nodes(ends[0], ends[1], nodes, breaks[-1]))
         return Mesh(tuple(axes), tuple(breaks)), is_cut
 
     def _is_livable(self, axis: int, place: float) -> bool:

@@ -113,8 +113,9 @@ def _cut_jumps(leaps: Leaps, spent: np.ndarray, stakes: np.ndarray, *, ends_path
 
 
 def _chain(grid: Grid, t: float) -> Chain:
-    """On a coarse plane, the diffusion that a monotone chain adds would fatten the tails without end."""
-    return grid.chain(t, monotone=grid.problem.dimension == 1)
+    """The diffusion that a monotone chain adds would fatten tails without end: on a plane, and in a risk of ruin."""
+    problem = grid.problem
+    return grid.chain(t, monotone=problem.dimension == 1 and not (problem.jumps and problem.is_unhurried))
 
 
 def _implicit_steps(grid: Grid) -> list[tuple[float, float]]:
@@ -149,12 +150,10 @@ def _moments(grid: Grid) -> Moments:
 def marginal(pilot: Pilot, axis: int) -> np.ndarray:
     """The share of visits at each node of an axis, with the horizon counted where it pays."""
     weight = divide(pilot.visits.sum(0), pilot.visits.sum())
-    if (
-        pilot.grid.problem.is_unhurried
-    ):  # paths that drift off for good spend most of their time where nothing is at stake
-        weight = (
-            weight * np.clip(4 * (abs(pilot.moments.mean) + pilot.deviation).max(0) / pilot.scales.min(), 1e-12, 1) ** 2
-        )
+    if pilot.grid.problem.is_unhurried:
+        # Paths that drift off for good spend most of their time where nothing is at stake.
+        stakes = (abs(pilot.moments.mean) + pilot.deviation).max(0) / pilot.scales.min()
+        weight = weight * np.clip(4 * stakes, 1e-12, 1) ** 2
     if pilot.grid.reaches_horizon and pilot.grid.problem.terminal is not None:
         weight = weight + pilot.present[-1] / (1 / pilot.scales).sum()
     shares = np.bincount(pilot.grid.mesh.indices[:, axis], weight)

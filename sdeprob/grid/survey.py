@@ -23,6 +23,7 @@ from sdeprob.problem.problem import Problem
 _PILOT_NODES = {1: 96, 2: 36}
 _PILOT_STEPS = {1: 24, 2: 12}
 _NEGLIGIBLE = {1: 1e-9, 2: 1e-6}
+_ROUNDING = 1e-4  # of a deviation, from a pilot chain that is not monotone
 _MOST_ROUNDS = 24
 _STEEPEST = 16
 
@@ -81,6 +82,7 @@ def take_survey(problem: Problem, starts: np.ndarray, times: np.ndarray) -> Surv
     gradings = [Grading(np.array([place]), np.ones(1)) for place in region.centre]
     jumps: list[list[float]] = [[]] * dimension
     calm_rounds, regimes = 0, landmarks.orbit(problem, starts)
+    negligible = _ROUNDING if problem.jumps and problem.is_unhurried else _NEGLIGIBLE[dimension]
 
     for attempt in range(_MOST_ROUNDS):
         end: Array = problem.horizon if span == longest else t0 + span
@@ -98,7 +100,7 @@ def take_survey(problem: Problem, starts: np.ndarray, times: np.ndarray) -> Surv
         errors = tuple(map(pilot.cut_errors, range(dimension)))
         at_edges = np.array([[error[0, 0], error[1, -1]] for error in errors]).T
         # Where escaping ends a path, its cost is known once the region has been tried at several sizes.
-        is_short = np.maximum(at_edges, escapes * (not problem.is_unhurried or attempt < 6)) > _NEGLIGIBLE[dimension]
+        is_short = np.maximum(at_edges, escapes * (not problem.is_unhurried or attempt < 6)) > negligible
         region.pass_walls(is_short)
         gradings = [_grading(pilot, axis, hull[:, axis], region.poles[:, axis], tails=1.0) for axis in range(dimension)]
         tried, span = span, _better_span(pilot, span, longest) if span and not is_timed else span

@@ -108,4 +108,4 @@ def walk_traced(walk: Walk, starts: Array, paths: int, scheme: Scheme, observe: 
         flat = jnp.moveaxis(array, 0, -2).reshape(*array.shape[1:-1], lanes.size)[..., :total]
         return flat.reshape(*flat.shape[:-1], len(starts), paths)
 
-    return jax.tree.map(joined, jax.lax.map(jax.checkpoint(run) if len(lanes) > 8 else run, lanes))
+    return jax.tree.map(joined, jax.lax.map(jax.checkpoint(run), lanes))

@@ -44,7 +44,7 @@ class Policy(Feedback):
         import matplotlib.pyplot as plt
 
         view, literal = self.view, {"parse_math": False}
-        axes = np.linspace(*view.region[:, :2], 401 if view.layout.size == 1 else 81).T
+        axes = np.linspace(view.region[0, :2], view.region[1, :2], 401 if view.layout.size == 1 else 81).T
         mesh = np.stack(np.meshgrid(*axes), -1)
         states = np.tile(view.centre, (*mesh.shape[:-1], 1))
         states[..., :2] = mesh
@@ -64,7 +64,10 @@ class Policy(Feedback):
     def _at(self, states: Array, *rest: Any) -> Array:
         shape = np.broadcast_shapes(states.shape[:-1], *map(np.shape, rest))
         t, accrued, discount = (jnp.broadcast_to(jnp.asarray(part, float), shape) for part in rest)
-        act, policy = type(self)._act, jax.tree.map(lambda leaf: jnp.asarray(leaf) if eqx.is_array(leaf) else leaf, self)
+        act, policy = (
+            type(self)._act,
+            jax.tree.map(lambda leaf: jnp.asarray(leaf) if eqx.is_array(leaf) else leaf, self),
+        )
         for _ in shape:
             act = eqx.filter_vmap(act, in_axes=(None, 0))
         return act(policy, Point(t, jnp.broadcast_to(states, (*shape, states.shape[-1])), accrued, discount))
