@@ -17,6 +17,7 @@ from sdeprob.solvers.finite import CategoricalDP, SketchTD
 from sdeprob.solvers.flows import JKO, SVGD, Langevin
 from sdeprob.solvers.hjb import HJB
 from sdeprob.solvers.monte_carlo import MonteCarlo
+from sdeprob.solvers.neural import NeuralQuantiles
 from sdeprob.solvers.sketch_dp import SketchDP
 
 __all__ = [
@@ -36,6 +37,7 @@ __all__ = [
     "Model",
     "ModelError",
     "MonteCarlo",
+    "NeuralQuantiles",
     "Quantile",
     "Reflect",
     "ReturnField",

@@ -18,7 +18,7 @@ def load(path: str | os.PathLike[str]) -> Any:
     contents = files.read(path)
     solver, diagnostics = restore(contents.header["solver"]), None
     if described := contents.header.get("diagnostics"):
-        diagnostics = _DIAGNOSTICS[described["kind"]]._restored(described, files.diagnostic_arrays(contents))
+        diagnostics = _DIAGNOSTICS[described["kind"]]._restored(described, files.under(files.DIAGNOSTICS, contents.arrays))
     if contents.header["kind"] == "field":
         return ReturnField._from_contents(contents, solver, diagnostics)
     return Returns(files.estimate_from(contents), solver, diagnostics)

@@ -146,10 +146,8 @@ class Model(Declaration):
         start, key = self._starts(None), key_words(seed)
         region = None if over is None else self._layout.flatten_region("over", over)
         with self._concrete_problem("solve", start if region is None else region, key) as problem:
-            building.require_few_dimensions(problem)
             choice.require_an_end(problem)
-            region = building.default_region(problem, start) if region is None else region
-            built = building.build(solver, Task(problem, region, tol, key), region, budget, progress)
+            built = building.build(solver, Task(problem, start[None], tol, key), region, budget, progress)
         return as_field(built, tol, self._layout, start, is_stationary=not depends_on_time(problem))
 
     def exit_times(

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from sdeprob.errors import ModelError, SolverError
+from sdeprob.fields.neural import NetworkTable, network_table, visited_region
 from sdeprob.fields.table import Table
 from sdeprob.grid import landmarks
 from sdeprob.grid.marching import SLICES
@@ -22,6 +23,7 @@ from sdeprob.solvers.base import Attempt, Task
 from sdeprob.solvers.gridded import Findings
 from sdeprob.solvers.hjb import HJB
 from sdeprob.solvers.monte_carlo import MonteCarlo
+from sdeprob.solvers.neural import NeuralQuantiles
 from sdeprob.solvers.refiner import Outcome
 
 _FIRST_POINTS = {1: 17, 2: 7}
@@ -31,13 +33,30 @@ _CHECKED = 4  # the tolerance is met at every so many of the times kept, up to t
 
 
 class Built(NamedTuple):
-    table: Table
+    table: Table | NetworkTable
     error: float
     outcome: Outcome
 
 
-def build(solver: Any, task: Task, over: np.ndarray, budget: float, progress: bool | None) -> Built:
-    """With no solver: the equation, and then paths if it cannot converge."""
+def build(solver: Any, task: Task, over: np.ndarray | None, budget: float, progress: bool | None) -> Built:
+    """With no solver: the equation, and then paths if it cannot converge; or past two dimensions, a network.
+
+    The task's one start is `x0`.
+    """
+    problem, start = task.problem, task.starts[0]
+    if problem.dimension > 2:
+        solver = NeuralQuantiles() if solver is None else solver
+        if not isinstance(solver, NeuralQuantiles):
+            raise SolverError(
+                f"There are {problem.dimension} state dimensions, and past two only sp.NeuralQuantiles() gives a "
+                "field. Use it, or give evaluate_returns a batch of starts."
+            )
+    if over is None:
+        over = visited_region(problem, start, task.key) if problem.dimension > 2 else default_region(problem, start)
+    if isinstance(solver, NeuralQuantiles):
+        table, outcome = network_table(solver, task, over, start, budget, progress)
+        return Built(table, table.error, outcome)
+    task = task._replace(starts=over)
     if solver is not None:
         return _built(solver, task, over, budget, progress)
     if HJB()._objection(task):
@@ -102,14 +121,6 @@ def default_region(problem: Problem, start: np.ndarray) -> np.ndarray:
         is_wall = ~pilot.grid.is_cut[:, axis] & (abs(nodes[[0, -1]] - [low, high]) < 3 * width)
         region[:, axis] = np.where(is_wall, nodes[[0, -1]], [min(tidy[0], low), max(tidy[1], high)])
     return region
-
-
-def require_few_dimensions(problem: Problem) -> None:
-    if problem.dimension > 2:
-        raise SolverError(
-            f"solve tabulates one or two state dimensions, and there are {problem.dimension}. "
-            "Give evaluate_returns a batch of starts instead."
-        )
 
 
 def _restarted(task: Task, t: float, starts: np.ndarray) -> Task:

@@ -9,6 +9,7 @@ import numpy as np
 from sdeprob.arrays import is_traced
 from sdeprob.errors import warn
 from sdeprob.fields import plots
+from sdeprob.fields.neural import NetworkTable
 from sdeprob.fields.table import Table
 from sdeprob.grid.mesh import Mesh
 from sdeprob.laws import files
@@ -21,7 +22,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 _EXPORTED = {1: 9, 2: 4}  # starts along each axis
-_MOST_STARTS = 2**15
+_MOST_STARTS, _MOST_SHOWN = 2**15, 4
 
 
 class Facts(NamedTuple):
@@ -44,7 +45,7 @@ class ReturnField:
         diagnostics: As for `Returns`.
     """
 
-    _table: Table
+    _table: Table | NetworkTable
     _layout: Layout
     _facts: Facts
     solver: Any
@@ -80,41 +81,37 @@ class ReturnField:
         return returns
 
     def plot(self, t: float | None = None) -> "Figure":
-        """A fan chart of the quantiles against the start. With several components, each varies in turn about `x0`."""
+        """A fan chart of the quantiles against the start. Up to four components vary in turn about `x0`."""
         axes = self._table.axes[1:]
         centre = [nodes[abs(nodes - place).argmin()] for nodes, place in zip(axes, self._facts.centre, strict=True)]
         lines = []
-        for axis, nodes in enumerate(axes):
+        for axis, nodes in enumerate(axes[:_MOST_SHOWN]):
             nodes = nodes if self._facts.is_discrete else np.union1d(nodes, np.linspace(nodes[0], nodes[-1], 65))
             starts = np.where(np.arange(len(axes)) == axis, nodes[:, None], centre)
             lines.append(self._returns(starts, t)._estimate)
         return plots.fan_chart(lines, is_discrete=self._facts.is_discrete, error=None if self.converged else self.error)
 
     def to_arviz(self, t: float | None = None) -> Any:
-        """Draws at evenly spread starts, which are the coordinates. For others, use `field(x).to_arviz()`."""
+        """Draws at evenly spread starts, which are the coordinates. For others, use `field(x).to_arviz()`.
+
+        In more than two dimensions they lie on the region's diagonal.
+        """
         axes = self._table.axes[1:]
+        if len(axes) > 2:
+            return self._returns(np.linspace(self._corners[0], self._corners[1], 11)[1:-1], t).to_arviz()
         if not self._facts.is_discrete:
             axes = tuple(np.linspace(nodes[0], nodes[-1], _EXPORTED[len(axes)] + 2)[1:-1] for nodes in axes)
         return self._returns(Mesh(axes, ()).points, t).to_arviz()
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a netCDF file for `sp.load`. If that fails, an older file at `path` stays whole."""
-        table, dims = self._table, [f"axis_{axis}" for axis in range(len(self._table.axes))]
-        variables = {**files.law_arrays(table.laws, dims), "error": (dims, table.errors)}
-        for dim, nodes, breaks in zip(dims, table.axes, table.breaks, strict=True):
-            variables |= {
-                f"{dim}_nodes": ([dim], nodes),
-                f"{dim}_is_break": ([dim], np.isin(nodes, breaks).astype("i1")),
-            }
         extra = {"facts": self._facts._asdict(), "keys": self._layout.keys, "shapes": self._layout.shapes}
-        files.write(path, "field", variables, self._layout.names, self.solver, self.diagnostics, extra)
+        files.write(path, "field", self._table.variables(), self._layout.names, self.solver, self.diagnostics, extra)
 
     @classmethod
     def _from_contents(cls, contents: files.Contents, solver: Any, diagnostics: Any) -> "ReturnField":
         arrays, header = contents.arrays, contents.header
-        axes = tuple(arrays[f"axis_{axis}_nodes"] for axis in range(arrays["error"].ndim))
-        breaks = tuple(nodes[arrays[f"axis_{axis}_is_break"] > 0] for axis, nodes in enumerate(axes))
-        table = Table(axes, breaks, QuantileFunction(arrays["edges"], arrays["low"], arrays["high"]), arrays["error"])
+        table = (Table if "edges" in arrays else NetworkTable).from_arrays(arrays)
         layout = Layout(tuple(header["keys"]), tuple(map(tuple, header["shapes"])))
         return cls(table, layout, Facts(**header["facts"]), solver, diagnostics)
 
@@ -129,7 +126,8 @@ class ReturnField:
 
     def _spans(self) -> str:
         ends = zip(self._layout.names, *self._corners, strict=True)
-        return ", ".join(f"{name} from {low:g} to {high:g}" for name, low, high in ends)
+        spans = [f"{name} from {low:g} to {high:g}" for name, low, high in ends]
+        return ", ".join(spans[:_MOST_SHOWN] + ["..."] * (len(spans) > _MOST_SHOWN))
 
     def _inside(self, starts: np.ndarray) -> np.ndarray:
         low, high = self._corners

@@ -6,6 +6,7 @@ import numpy as np
 
 from sdeprob.fields.blending import blended
 from sdeprob.grid.mesh import stencil
+from sdeprob.laws import files
 from sdeprob.laws.quantiles import QuantileFunction, concatenated, relative
 
 _BLOCK = 1024  # laws blended at a time
@@ -31,6 +32,20 @@ class Table(NamedTuple):
         laws, solved, added = zip(*map(self._block, blocks), strict=True)
         law = concatenated(laws)
         return law, relative(np.concatenate(solved), law.scale()), relative(np.concatenate(added), law.scale())
+
+    def variables(self) -> files.Variables:
+        dims = [f"axis_{axis}" for axis in range(len(self.axes))]
+        variables = {**files.law_arrays(self.laws, dims), "error": (dims, self.errors)}
+        for dim, nodes, breaks in zip(dims, self.axes, self.breaks, strict=True):
+            variables[f"{dim}_nodes"] = ([dim], nodes)
+            variables[f"{dim}_is_break"] = ([dim], np.isin(nodes, breaks).astype("i1"))
+        return variables
+
+    @classmethod
+    def from_arrays(cls, arrays: dict[str, np.ndarray]) -> "Table":
+        axes = tuple(arrays[f"axis_{axis}_nodes"] for axis in range(arrays["error"].ndim))
+        breaks = tuple(nodes[arrays[f"axis_{axis}_is_break"] > 0] for axis, nodes in enumerate(axes))
+        return cls(axes, breaks, QuantileFunction(arrays["edges"], arrays["low"], arrays["high"]), arrays["error"])
 
     def _block(self, points: np.ndarray) -> tuple[QuantileFunction, np.ndarray, np.ndarray]:
         stencils = [_weights(*each) for each in zip(self.axes, self.breaks, points.T, strict=True)]

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 
 import numpy as np
+from scipy.special import ndtri
 
 from sdeprob.arrays import Array, divide, graded, is_traced, namespace, root
 from sdeprob.laws.quantiles import QuantileFunction, equal_atoms
@@ -37,6 +38,22 @@ def from_quantiles(quantile: Callable[[np.ndarray], Array]) -> QuantileFunction:
     steps = np.diff(values, prepend=values[0], append=values[-1])
     reach = np.minimum(steps[1:], steps[:-1]) / 2
     return QuantileFunction(edges, values - reach, values + reach)
+
+
+def score_weights(scores: np.ndarray, wanted: Array) -> Array:
+    """`[score, wanted]`: the weights that interpolate linearly, and carry the end pieces on."""
+    xp, index = namespace(wanted), np.arange(len(scores))[:, None]
+    piece = (wanted >= scores[1:-1, None]).sum(0)
+    share = (wanted - xp.asarray(scores)[piece]) / xp.diff(scores)[piece]
+    return (index == piece) * (1 - share) + (index == piece + 1) * share
+
+
+def from_scores(knots: np.ndarray, scores: np.ndarray) -> QuantileFunction:
+    """The laws whose quantiles at these normal scores are the knots. Knots on a line give a Gaussian."""
+    edges = graded_levels(256)
+    values = knots @ score_weights(scores, ndtri(np.clip(edges, edges[1] / 4, 1 - edges[1] / 4)))
+    values = np.maximum.accumulate(values, axis=-1)
+    return QuantileFunction(np.tile(edges, (*knots.shape[:-1], 1)), values[..., :-1], values[..., 1:])
 
 
 def repooled(laws: QuantileFunction, cells: int) -> QuantileFunction:

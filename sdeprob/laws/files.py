@@ -15,7 +15,7 @@ from sdeprob.laws.quantiles import QuantileFunction
 from sdeprob.laws.statistics import Sample
 
 FORMAT_VERSION = 1
-_DIAGNOSTIC = "diagnostics_"
+DIAGNOSTICS = "diagnostics_"
 
 Variables = Mapping[str, tuple[list[str], np.ndarray]]
 
@@ -72,9 +72,14 @@ def estimate_from(contents: Contents) -> Estimate:
     )
 
 
-def diagnostic_arrays(contents: Contents) -> dict[str, np.ndarray]:
-    arrays = contents.arrays.items()
-    return {name.removeprefix(_DIAGNOSTIC): array for name, array in arrays if name.startswith(_DIAGNOSTIC)}
+def with_own_dimensions(arrays: Mapping[str, Any]) -> Variables:
+    return {
+        name: ([f"{name}_{axis}" for axis in range(np.ndim(array))], np.asarray(array)) for name, array in arrays.items()
+    }
+
+
+def under(prefix: str, arrays: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+    return {name.removeprefix(prefix): array for name, array in arrays.items() if name.startswith(prefix)}
 
 
 def write(
@@ -92,8 +97,7 @@ def write(
     if diagnostics is not None:
         described, arrays = diagnostics._stored()
         fields["diagnostics"] = {"kind": type(diagnostics).__name__, **described}
-        for name, array in arrays.items():
-            variables[_DIAGNOSTIC + name] = ([f"{name}_{axis}" for axis in range(np.ndim(array))], np.asarray(array))
+        variables |= with_own_dimensions({DIAGNOSTICS + name: array for name, array in arrays.items()})
     header = json.dumps(fields)
     checksum = _checksum(header, {name: array for name, (_, array) in variables.items()})
     dataset = xr.Dataset(variables, attrs={"sdeprob_format": FORMAT_VERSION, "header": header, "sha256": checksum})
@@ -134,5 +138,6 @@ def _checksum(header: str, arrays: Mapping[str, np.ndarray]) -> str:
     digest = hashlib.sha256(header.encode())
     for name in sorted(arrays):
         digest.update(f"{name}{np.shape(arrays[name])}".encode())
-        digest.update(np.ascontiguousarray(arrays[name], "<f8").data)
+        for part in np.array_split(np.ravel(arrays[name]), np.size(arrays[name]) // 2**22 + 1):
+            digest.update(np.ascontiguousarray(part, "<f8").data)
     return digest.hexdigest()

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from sdeprob.arrays import Array
+from sdeprob.arrays import Array, as_float
 from sdeprob.problem.priors import is_open
 from sdeprob.problem.state import Layout
 from sdeprob.problem.tracing import Point, Traced
@@ -202,8 +202,8 @@ class Problem(eqx.Module):
             self, horizon=None, discount_rate=None, terminal=None, absorbers=(), jumps=(), priors={}
         )
 
-    def restarted(self, t: float) -> "Problem":
-        return eqx.tree_at(lambda problem: problem.t0, self, np.asarray(t, float))
+    def restarted(self, t: Array) -> "Problem":
+        return eqx.tree_at(lambda problem: problem.t0, self, as_float(t))
 
     def coefficients(self) -> Iterator[Traced]:
         nodes = jax.tree.leaves(self, is_leaf=lambda node: isinstance(node, Traced))

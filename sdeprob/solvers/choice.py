@@ -13,10 +13,11 @@ from sdeprob.solvers.finite import CategoricalDP, ChainMonteCarlo, ChainSketchDP
 from sdeprob.solvers.flows import JKO, SVGD, Langevin
 from sdeprob.solvers.hjb import HJB
 from sdeprob.solvers.monte_carlo import MonteCarlo
+from sdeprob.solvers.neural import NeuralQuantiles
 from sdeprob.solvers.refiner import Outcome, refine
 from sdeprob.solvers.sketch_dp import SketchDP
 
-FOR_MODELS: tuple[type[Solver], ...] = (MonteCarlo, HJB, SketchDP, JKO, SVGD, Langevin)
+FOR_MODELS: tuple[type[Solver], ...] = (MonteCarlo, HJB, SketchDP, JKO, SVGD, Langevin, NeuralQuantiles)
 _FOR_CHAINS: tuple[type[Solver], ...] = (ChainMonteCarlo, ChainSketchDP, CategoricalDP, SketchTD)
 _AUTOMATIC = 2  # of each list; the later ones were never the cheapest in the benchmarks
 SOLVERS = {kind._name: kind for kind in FOR_MODELS + _FOR_CHAINS[_AUTOMATIC:]}

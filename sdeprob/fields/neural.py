@@ -1,0 +1,71 @@
+"""A field that a quantile network holds, in place of a table."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from sdeprob.laws import files
+from sdeprob.laws.quantiles import QuantileFunction
+from sdeprob.paths.pace import pace_of
+from sdeprob.paths.simulation import simulate
+from sdeprob.problem.problem import Problem
+from sdeprob.solvers import choice
+from sdeprob.solvers.base import Task
+from sdeprob.solvers.neural.network import QuantileNetwork, Scales
+from sdeprob.solvers.neural.reference import MOST_CHECKS
+from sdeprob.solvers.refiner import Outcome
+
+_TRAINING_NUMBERS = 2**21
+
+
+class NetworkTable(NamedTuple):
+    axes: tuple[np.ndarray, ...]  # the ends of time's range, and of each component's with `x0` between
+    network: QuantileNetwork
+    error: float
+
+    def at(self, points: np.ndarray) -> tuple[QuantileFunction, np.ndarray, np.ndarray]:
+        return self.network.laws(points), np.full(len(points), self.error), np.zeros(len(points))
+
+    def variables(self) -> files.Variables:
+        arrays = {f"weights_{name}": array for name, array in self.network.weights.items()}
+        arrays |= {f"axis_{axis}_nodes": nodes for axis, nodes in enumerate(self.axes)}
+        return files.with_own_dimensions({**arrays, **self.network.scales._asdict(), "error": np.asarray(self.error)})
+
+    @classmethod
+    def from_arrays(cls, arrays: dict[str, np.ndarray]) -> "NetworkTable":
+        scales = Scales(*(arrays[name] for name in Scales._fields))
+        axes = tuple(arrays[f"axis_{axis}_nodes"] for axis in range(len(scales.centre)))
+        return cls(axes, QuantileNetwork(files.under("weights_", arrays), scales), float(arrays["error"]))
+
+
+def network_table(
+    solver: Any, task: Task, over: np.ndarray, start: np.ndarray, budget: float, progress: bool | None
+) -> tuple[NetworkTable, Outcome]:
+    problem, rng, centre = task.problem, np.random.default_rng(task.key), np.clip(start, over[0], over[1])
+    span = np.unique([problem.t0, problem.t0 if problem.horizon is None else problem.horizon])
+    checks, times = _spread_over(over, MOST_CHECKS, rng), None
+    if problem.dimension == 1:  # just inside a boundary the spread vanishes
+        checks = np.linspace(over[0], over[1], 2 * MOST_CHECKS + 1)[1::2]
+    if len(span) > 1:
+        times = span[0] + np.ptp(span) * np.resize([0.0, 0.35, 0.7], MOST_CHECKS)
+    pool = _spread_over(over, min(_TRAINING_NUMBERS // problem.dimension, 2**16), rng)
+    outcome = choice.solve(solver, task._replace(starts=checks, times=times, corners=pool), budget, progress)
+    axes = (span, *map(np.unique, np.c_[over[0], centre, over[1]]))
+    return NetworkTable(axes, outcome.attempt.findings.network, float(outcome.attempt.error.max())), outcome
+
+
+def visited_region(problem: Problem, start: np.ndarray, key: np.ndarray) -> np.ndarray:
+    """`[side, axis]`: where 95% of paths from the start are, over the first two lifetimes of the discount."""
+    discount = pace_of(problem, start[None]).discount
+    span = min(2 / discount if discount > 0 else np.inf, np.inf if problem.horizon is None else problem.horizon - problem.t0)
+    times = problem.t0 + np.linspace(0, span if span < np.inf else 1.0, 9)[:-1]
+    states = simulate(problem, start, times, 512, key)._flat.reshape(-1, len(start))
+    low, high = np.quantile(states, [0.025, 0.975], axis=0)
+    return np.array([np.minimum(low, start), np.maximum(high, start)])
+
+
+def _spread_over(over: np.ndarray, count: int, rng: np.random.Generator) -> np.ndarray:
+    """Even draws in high dimension all lie on one shell, so half are drawn in towards places on the diagonal."""
+    even, anchors = rng.random((count, over.shape[1])), rng.random((count, 1))
+    kept = np.where(np.arange(count)[:, None] % 2, rng.random((count, 1)), 1) if over.shape[1] > 2 else 1
+    return over[0] + (over[1] - over[0]) * (anchors + kept * (even - anchors))

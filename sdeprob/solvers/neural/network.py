@@ -1,0 +1,48 @@
+"""The monotone quantile network."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from sdeprob.arrays import Array, namespace
+from sdeprob.laws.empirical import from_scores
+from sdeprob.laws.quantiles import QuantileFunction
+from sdeprob.networks import Weights, dense, dense_weights, rising
+
+SCORES = np.linspace(-3, 3, 25)  # the normal scores of the levels at which it gives quantiles
+
+
+class Scales(NamedTuple):
+    """They bring inputs and outputs to order 1."""
+
+    centre: Array  # of the time and the state
+    reach: Array
+    level: Array  # of the returns
+    swing: Array  # of their median between starts
+    spread: Array  # at one start
+
+
+class QuantileNetwork(NamedTuple):
+    weights: Weights
+    scales: Scales
+
+    @classmethod
+    def untrained(cls, scales: Scales, width: int, rng: np.random.Generator) -> "QuantileNetwork":
+        inputs = 2 * len(scales.centre)
+        weights = dense_weights(rng, [inputs, width, width, 1 + len(SCORES)])
+        return cls(weights | {"straight": np.zeros((inputs, 2), np.float32)}, scales)
+
+    def knots(self, points: Array) -> Array:
+        """For rows of a time and a state, the quantiles at `SCORES`: less the level, and over the spread."""
+        xp, scales = namespace(self, points), self.scales
+        near = (6 * xp.arcsinh((points - scales.centre) / scales.reach / 6)).astype(np.float32)
+        inputs = xp.concatenate([near, (near**2 - 1) / 2], -1)
+        # In high dimension most of a law's dependence on the state is a sum over components.
+        straight = inputs @ self.weights["straight"]
+        outputs = dense(self.weights, inputs / max(inputs.shape[-1] / 8, 1) ** 0.5)
+        middle = (straight[..., :1] + outputs[..., :1]) * (scales.swing / scales.spread).astype(np.float32)
+        shape = xp.concatenate([straight[..., 1:] / 2 + outputs[..., 1:2], outputs[..., 2:] / 2], -1)
+        return middle + rising(shape, SCORES)
+
+    def laws(self, points: np.ndarray) -> QuantileFunction:
+        return from_scores(self.scales.level + self.scales.spread * self.knots(points).astype(float), SCORES)

@@ -1,0 +1,43 @@
+"""Monte Carlo at a few starts. It measures the network's error, and shows the sizes that training needs."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from sdeprob.laws.quantiles import QuantileFunction, concatenated
+from sdeprob.paths.clocks import GradedClock
+from sdeprob.paths.pace import pace_of
+from sdeprob.solvers.base import Task
+from sdeprob.solvers.monte_carlo import MonteCarlo
+from sdeprob.solvers.refiner import refine
+
+MOST_CHECKS = 18
+_HOP = 0.7  # lifetimes. Errors of fitting are amplified by 1 / (1 - exp(-hop)), which is 2.
+
+
+class Reference(NamedTuple):
+    rows: np.ndarray  # of the task's starts
+    laws: QuantileFunction
+    errors: np.ndarray
+    hop: float
+    pairs: int  # of steps in a hop
+
+
+def reference_for(task: Task, tol: float, budget: float) -> Reference:
+    rows = np.unique(np.linspace(0, len(task.starts) - 1, MOST_CHECKS).round().astype(int))
+    times = task.start_times[rows]
+    rows, outcomes = rows[np.argsort(times, kind="stable")], []
+    for t in np.unique(times):
+        starts = task.starts[rows[task.start_times[rows] == t]]
+        own = Task(task.problem.restarted(t), starts, tol, ~task.key)
+        outcomes.append(refine(MonteCarlo(), own, budget * len(starts) / len(rows), False))
+    laws = concatenated([outcome.attempt.law for outcome in outcomes])
+    errors = np.concatenate([outcome.attempt.error for outcome in outcomes])
+
+    problem, findings = task.problem, outcomes[0].attempt.findings
+    sizes, discount = findings.sizes, pace_of(problem, task.starts).discount
+    span = sizes.until or float(problem.horizon - problem.t0)
+    hop = min(_HOP / discount if discount > 0 else math.inf, 2 * findings.typical_end if sizes.until else span, span)
+    steps = (GradedClock(span, sizes.steps, sizes.growth)(np.arange(sizes.steps)) <= hop).sum()
+    return Reference(rows, laws, errors, hop, max(math.ceil(steps / 2), 2))

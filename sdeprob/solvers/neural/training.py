@@ -1,0 +1,139 @@
+"""Fitting the network to multi-step Bellman targets, by the pinball loss."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from scipy.special import ndtr
+
+from sdeprob.arrays import Array
+from sdeprob.errors import SolverError
+from sdeprob.laws.empirical import score_weights
+from sdeprob.networks import Weights
+from sdeprob.paths.barriers import Luck
+from sdeprob.paths.clocks import GradedClock
+from sdeprob.paths.kernel import Walk, walk_chunk
+from sdeprob.paths.scheme import Platen
+from sdeprob.paths.walker import Reading, terminal_payment
+from sdeprob.problem.problem import Problem
+from sdeprob.solvers.base import Report
+from sdeprob.solvers.neural.network import SCORES, QuantileNetwork
+
+BATCH = 512
+_GROUPS = 8  # with a horizon: the paths of a group share a time
+_TARGETS, _RATE, _AT_A_TIME = 8, 4e-3, 100
+_LEVELS = ndtr(SCORES).astype(np.float32)
+_EMPHASIS = np.exp(SCORES**2 / 8).astype(np.float32)  # the loss is flat in the tails
+_OPTIMISER = optax.chain(optax.clip_by_global_norm(2.0), optax.scale_by_adam(b2=0.99))
+
+
+class Course(NamedTuple):
+    """What the network is trained on."""
+
+    problem: Problem
+    starts: Array
+    hop: Array  # the time that a target looks ahead
+    pairs: Array  # of steps in it
+    is_timed: Array  # whether paths also start after `t0`
+
+
+class _Paths(NamedTuple):
+    """Half of them go on from where their hop ended, so the network also learns the states that targets read."""
+
+    times: Array  # [group]
+    states: Array  # [group, path, component]
+
+
+def visited(course: Course, key: Array) -> np.ndarray:
+    """Rows of a time and a state, as training will meet them."""
+    points = np.asarray(_visited(course, jax.random.wrap_key_data(key, impl="threefry2x32")))
+    return points.reshape(-1, points.shape[-1])
+
+
+def trained(network: QuantileNetwork, course: Course, iterations: int, key: Array, report: Report) -> QuantileNetwork:
+    key = jax.random.wrap_key_data(key, impl="threefry2x32")
+    course = jax.device_put(course)
+    carry = (network.weights, _OPTIMISER.init(network.weights), _fresh(course, key))
+    for first in range(0, iterations, _AT_A_TIME):
+        last = min(first + _AT_A_TIME, iterations)
+        carry = _iterate(carry, network.scales, course, key, first, last, iterations)
+        if not np.isfinite(carry[0]["straight"]).all():
+            raise SolverError("Paths or returns became NaN or infinite in training: give a smaller over=.")
+        report((last - first) / iterations)
+    return network._replace(weights=jax.tree.map(np.asarray, carry[0]))
+
+
+@jax.jit
+def _iterate(carry: Any, scales: Any, course: Course, key: Array, first: Array, last: Array, total: Array) -> Any:
+    def iteration(index: Array, carry: Any) -> Any:
+        weights, moments, paths = carry
+        hop_key, level_key = jax.random.split(jax.random.fold_in(key, index))
+        points, gain, factor, ends, paths = _hopped(course, paths, hop_key)
+        levels = (np.arange(_TARGETS) + jax.random.uniform(level_key, minval=1e-6, maxval=1 - 1e-6)) / _TARGETS
+        reading = score_weights(SCORES, jax.scipy.special.ndtri(levels)).astype(np.float32)
+        later = QuantileNetwork(weights, scales).knots(ends) @ reading
+        offset = (gain - (1 - factor) * scales.level) / scales.spread
+        targets = (offset[:, None] + factor[:, None] * later).astype(np.float32)
+        moves, moments = _OPTIMISER.update(_gradient(weights, scales, points, targets), moments)
+        rate = (_RATE * jnp.minimum((index + 1) / 30, 1) * (1 - index / total) ** 1.5).astype(np.float32)
+        return jax.tree.map(lambda weight, move: weight - rate * move, weights, moves), moments, paths
+
+    return jax.lax.fori_loop(first, last, iteration, carry)
+
+
+def _gradient(weights: Weights, scales: Any, points: Array, targets: Array) -> Weights:
+    knots, backward = jax.vjp(lambda weights: QuantileNetwork(weights, scales).knots(points), weights)
+    below = sum((targets[:, index, None] < knots).astype(np.float32) for index in range(_TARGETS)) / _TARGETS
+    # Errors count as a share of each law's own spread.
+    spread = (knots[:, -5, None] - knots[:, 4, None]) / 4 + 0.1
+    return backward((below - _LEVELS) * _EMPHASIS / spread / (BATCH * 4))[0]
+
+
+@jax.jit
+def _visited(course: Course, key: Array) -> Array:
+    def hop(paths: _Paths, key: Array) -> tuple[_Paths, Array]:
+        points, *_, paths = _hopped(course, paths, key)
+        return paths, points
+
+    return jax.lax.scan(hop, _fresh(course, key), jax.random.split(key, 4))[1]
+
+
+def _fresh(course: Course, key: Array) -> _Paths:
+    problem, (time_key, start_key) = course.problem, jax.random.split(key)
+    groups, span = (1, 0.0) if problem.horizon is None else (_GROUPS, problem.horizon - problem.t0)
+    shares = jnp.maximum(jax.random.uniform(time_key, (groups,), minval=-0.25, maxval=1), 0) * course.is_timed
+    chosen = jax.random.randint(start_key, (groups, BATCH // groups), 0, len(course.starts))
+    return _Paths(problem.t0 + span * shares, course.starts[chosen])
+
+
+def _hopped(course: Course, paths: _Paths, key: Array) -> tuple[Array, Array, Array, Array, _Paths]:
+    """Where each path starts, its gain, its discount, and where it ends; and the next hop's paths."""
+    problem, (walk_key, fresh_key, coin_key) = course.problem, jax.random.split(key, 3)
+    left = jnp.inf * jnp.ones(1) if problem.horizon is None else problem.horizon - paths.times
+    is_last, lengths = left <= course.hop, jnp.minimum(left, course.hop)
+
+    def walk(t: Array, length: Array, starts: Array, numbers: Array) -> Any:
+        clock = GradedClock(length, 2.0 * course.pairs, 1.0)
+        plan = Walk(problem.restarted(t), clock, course.pairs[None], jax.random.key_data(walk_key))
+        seen = walk_chunk(plan, starts.T, numbers, Platen(), _observe, has_twin=False)
+        return jax.tree.map(lambda array: array[0, 0].T, seen)
+
+    numbers = np.arange(BATCH, dtype=np.uint32).reshape(paths.states.shape[:2])
+    gain, final, factor, states = jax.vmap(walk)(paths.times, lengths, paths.states, numbers)
+    gain, factor = gain + jnp.where(is_last[:, None], final, 0), factor * ~is_last[:, None]
+    fresh, times = _fresh(course, fresh_key), paths.times + lengths * (problem.horizon is not None)
+    goes_on = (factor > 0) & jax.random.bernoulli(coin_key, 0.5, factor.shape)
+    after = _Paths(jnp.where(is_last, fresh.times, times), jnp.where(goes_on[..., None], states, fresh.states))
+    return _rows(paths), gain.ravel(), factor.ravel(), _rows(_Paths(times, states)), after
+
+
+def _rows(paths: _Paths) -> Array:
+    times = jnp.broadcast_to(paths.times[:, None, None], (*paths.states.shape[:2], 1))
+    return jnp.concatenate([times, paths.states], -1).reshape(BATCH, -1)
+
+
+def _observe(problem: Problem, reading: Reading, start: Array, luck: Luck) -> tuple[Array, ...]:
+    point = problem.floored(reading.point)
+    return point.accrued, terminal_payment(problem, reading, luck), point.discount * (reading.absorber < 0), point.x
