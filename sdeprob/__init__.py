@@ -1,6 +1,6 @@
 """The probability law of an SDE's discounted return, with an honest error estimate."""
 
-from sdeprob import sketch
+from sdeprob import agents, sketch
 from sdeprob.errors import AccuracyWarning, ModelError, SolverError
 from sdeprob.exit_times import ExitTimes
 from sdeprob.fields.field import ReturnField
@@ -45,6 +45,7 @@ __all__ = [
     "SketchDP",
     "SketchTD",
     "SolverError",
+    "agents",
     "distance",
     "load",
     "sketch",

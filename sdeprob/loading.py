@@ -3,6 +3,7 @@
 import os
 from typing import Any
 
+from sdeprob.agents import Learned
 from sdeprob.fields.field import ReturnField
 from sdeprob.laws import files
 from sdeprob.laws.returns import Returns
@@ -14,9 +15,13 @@ _DIAGNOSTICS: dict[str, Any] = {kind.__name__: kind for kind in (Sketch, FlowHis
 
 
 def load(path: str | os.PathLike[str]) -> Any:
-    """The `Returns` or `ReturnField` that `save` wrote. A damaged file, or a newer one, raises `ValueError`."""
+    """What `save` wrote: a `Returns`, `ReturnField` or `Learned`. A damaged or newer file raises `ValueError`."""
     contents = files.read(path)
-    solver, diagnostics = restore(contents.header["solver"]), None
+    if contents.header["kind"] == "agent":
+        return Learned._from_contents(contents)
+    maker, diagnostics = contents.header["solver"], None
+    agent = Learned._KINDS.get(maker["name"])
+    solver = agent._from_arguments(maker["arguments"]) if agent else restore(maker)
     if described := contents.header.get("diagnostics"):
         diagnostics = _DIAGNOSTICS[described["kind"]]._restored(described, files.under(files.DIAGNOSTICS, contents.arrays))
     if contents.header["kind"] == "field":

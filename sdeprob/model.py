@@ -242,6 +242,26 @@ class Model(Declaration):
             choice.require_an_end(build_problem(unsteered := self.replace(policy=None)))
             return self.replace(policy=best_policy(unsteered, start, region, objective, effort, key, progress))
 
+    def to_gymnasium(
+        self, dt: Any, *, over: tuple[Any, Any] | None = None, until: float | None = None, substeps: int | None = None
+    ) -> Any:
+        """A Gymnasium environment. Its `info` has each step's `dt`, and the `discount` across it.
+
+        An observation is the flat state, and then the time if the model has a horizon or reads `t`. An
+        action is an index into `actions`, or a point of their `Interval`. A reward is discounted to its
+        step's start. Absorption and the horizon terminate an episode.
+
+        Args:
+            dt: The length of a step: a number, or a NumPyro distribution.
+            over: `(low, high)`: episodes start evenly within it, instead of at `x0`.
+            until: The time after which an episode is truncated. With no horizon, the default is when
+                its discount falls below 0.0001.
+            substeps: Of the integrator, within a step. By default they follow the model's pace.
+        """
+        from sdeprob.agents.environment import ModelEnv
+
+        return ModelEnv(self, dt, over, until, substeps)
+
     def generator(self, f: Callable[..., Any]) -> Callable[..., Array]:
         """The function `(x, t=t0) ↦ (L f)(x)`, where `L f = b·∇f + ½ tr(σσᵀ ∇²f)` in Itô form.
 

@@ -1,7 +1,7 @@
 """Small networks as flat dicts of arrays, which files can hold by name. They run on NumPy and on JAX."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -20,10 +20,11 @@ def dense_weights(rng: np.random.Generator, sizes: Sequence[int]) -> Weights:
     return {name: array.astype(np.float32) for name, array in weights.items()}
 
 
-def dense(weights: Weights, values: Array) -> Array:
-    """The perceptron on the last axis. It is smooth, so that it has a generator."""
+def dense(weights: Weights, values: Array, ramp: Callable[[Array], Array] | None = None) -> Array:
+    """The perceptron on the last axis. By default it is smooth, so that it has a generator."""
     for layer in range(sum(name.startswith("matrix_") for name in weights)):
-        values = (_smooth_ramp(values) if layer else values) @ weights[f"matrix_{layer}"] + weights[f"bias_{layer}"]
+        values = (ramp or _smooth_ramp)(values) if layer else values
+        values = values @ weights[f"matrix_{layer}"] + weights[f"bias_{layer}"]
     return values
 
 

@@ -54,7 +54,7 @@ def aligned(rows: list[list[str]]) -> list[str]:
 def rounded(value: float, bar: float) -> str:
     """The value, with the digits that its error bar supports."""
     if not (0 < bar < math.inf and value):
-        return f"{value:.9g}"
+        return f"{value:.{4 if math.isnan(bar) else 9}g}"
     digits = math.floor(math.log10(abs(value))) - math.floor(math.log10(bar)) + 2
     return f"{value:#.{min(max(digits, 2), 12)}g}".rstrip(".")
 
@@ -86,6 +86,8 @@ def _notes(estimate: Estimate, solver: str) -> list[str]:
     bound = "at most " if estimate.shape else ""
     target = f" in {estimate.target}" if estimate.target else ""
     notes = [f"error   {bound}{estimate.error.max():.2g} of the spread{target}, {verdict}", f"solver  {solver}"]
+    if np.isnan(estimate.error).all():
+        notes[0] = "error   not estimated"
     if estimate.by_draw is not None and not estimate.shape:
         notes.insert(0, f"params  {estimate.by_draw.share:.1%} of the variance")
     return notes

@@ -1,0 +1,60 @@
+"""A run's whole state in a file: a `Learned`, and beside it what training needs to go on."""
+
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from sdeprob.agents.learned import Learned, named_arrays
+from sdeprob.agents.loop import Mind, State
+from sdeprob.agents.setting import Setting
+from sdeprob.laws import files
+
+if TYPE_CHECKING:
+    from sdeprob.agents.base import Agent
+
+
+def save(path: str | os.PathLike[str], learned: Learned, state: State, words: np.ndarray) -> None:
+    written = int(state.replay.count)
+    rows = jax.tree.map(lambda ring: np.asarray(ring)[:written], state.replay.rows)
+    learned._write(path, named_arrays(state._replace(replay=state.replay._replace(rows=rows))) | {"seed": words})
+
+
+def found(path: Any, agent: "Agent", setting: Setting, words: np.ndarray) -> files.Contents | None:
+    """The file's contents, if it exists. One from another run is refused, so that it is never overwritten."""
+    if path is None or not Path(path).exists():
+        if path is not None and not Path(path).resolve().parent.is_dir():
+            raise FileNotFoundError(f"checkpoint is {path}, and its folder does not exist.")
+        return None
+    saved = files.read(path)
+    if "running" not in saved.arrays:
+        raise ValueError(f"checkpoint is {path}, which holds no training state: give another path.")
+    earlier = Learned._from_contents(saved)
+    differences = {
+        f"agent, {earlier.agent!r}": earlier.agent != agent,
+        "environment or task": earlier._setting._replace(lookahead=1, uses_model=False) != setting,
+        "seed": not np.array_equal(saved.arrays["seed"], words),
+    }
+    for what, differs in differences.items():
+        if differs:
+            raise ValueError(f"checkpoint is {path}, which was made with another {what}: use that, or another path.")
+    return saved
+
+
+def resumed(saved: files.Contents, blank: State) -> tuple[Setting, State, list[list[float]]]:
+    """`blank` has the sizes that the run now needs."""
+    learned = Learned._from_contents(saved)
+    blank = blank._replace(mind=Mind.new(learned._scales, learned._weights))
+    if missing := named_arrays(blank).keys() - saved.arrays.keys():
+        raise ValueError(f"checkpoint was made with another kind of environment: it lacks {min(missing)}.")
+    state = jax.tree.unflatten(jax.tree.structure(blank), [saved.arrays[name] for name in named_arrays(blank)])
+    room = max(len(blank.replay.rows.action) - len(state.replay.rows.action), 0)
+    rows = jax.tree.map(lambda ring: np.pad(ring, [(0, room)] + [(0, 0)] * (ring.ndim - 1)), state.replay.rows)
+    if state.streams is None:  # an outside environment cannot be restored, so its episode is cut off
+        rows.action[(state.replay.count - 1) % len(rows.action)] = -1
+        state = state._replace(running=blank.running)
+    state = state._replace(replay=state.replay._replace(rows=rows))
+    return learned._setting, jax.tree.map(jnp.array, state), learned._curve.tolist()

@@ -1,0 +1,77 @@
+"""Gathering rows of experience: compiled for a model's own environment, and step by step for any other."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from sdeprob.agents.dynamics import Dynamics, Episode
+from sdeprob.agents.exploration import Burst, explored
+from sdeprob.agents.replay import Rows
+from sdeprob.agents.setting import Setting
+from sdeprob.arrays import Array
+from sdeprob.paths.walker import choose
+
+Act = Callable[[Array], Array]  # from observations on one leading axis, to actions counted from 0
+
+
+class Streams(NamedTuple):
+    """Parallel episodes of a model."""
+
+    episode: Episode
+    is_over: Array
+    burst: Burst
+
+
+def new_streams(dynamics: Dynamics, key: Array, count: int) -> Streams:
+    episodes = jax.vmap(dynamics.reset)(jax.random.split(key, count))
+    return Streams(episodes, jnp.zeros(count, bool), Burst(jnp.zeros(count, np.int32), jnp.zeros(count, np.int32)))
+
+
+def simulated(dynamics: Dynamics, streams: Streams, act: Act, proposed: Burst, key: Array) -> tuple[Streams, Rows]:
+    def one(episode: Episode, action: Array, key: Array) -> Any:
+        stepped, outcome = dynamics.step(episode, action, key)
+        return choose(action < 0, (dynamics.reset(key), jax.tree.map(jnp.zeros_like, outcome)), (stepped, outcome))
+
+    def row(streams: Streams, inputs: tuple[Burst, Array]) -> tuple[Streams, Rows]:
+        observations = jax.vmap(dynamics.observed)(streams.episode)
+        preferred = act(observations)
+        action, burst = explored(jnp, streams.burst, inputs[0], preferred, streams.is_over)
+        episodes, outcome = jax.vmap(one)(streams.episode, action, inputs[1])
+        after = Streams(episodes, outcome.terminated | outcome.truncated, burst)
+        return after, Rows(observations, action, preferred, *outcome[:4])
+
+    return jax.lax.scan(row, streams, (proposed, jax.random.split(key, proposed.left.shape)))
+
+
+class Stepper:
+    """One stream from any Gymnasium environment."""
+
+    def __init__(self, env: Any, setting: Setting, discount: float, seed: int):
+        self._env, self._setting, self._discount = env, setting, discount
+        self._observation, self._is_over, self._burst = env.reset(seed=seed)[0], False, Burst(0, 0)
+
+    def rows(self, act: Callable[[Any], int], proposed: Burst) -> Rows:
+        setting, rows = self._setting, []
+        for proposal in zip(*(np.ravel(array) for array in proposed), strict=True):
+            preferred = act(self._observation)
+            action, self._burst = explored(np, self._burst, Burst(*proposal), preferred, np.bool_(self._is_over))
+            # A copy, since an environment may change its observation in place.
+            stored = np.array(self._observation[-1] if setting.frames > 1 else self._observation, setting.dtype)
+            rows.append((stored, action, preferred, *self._stepped(int(action))))
+        found = Rows(*(np.array(column)[:, None] for column in zip(*rows, strict=True)))
+        if not all(np.isfinite(column).all() for column in found):
+            raise ValueError("env gave an observation, a reward, a dt or a discount that is NaN or infinite.")
+        if np.any((found.discount < 0) | (found.discount > 1) | (found.dt < 0)):
+            raise ValueError('env must give an info["discount"] from 0 to 1, and an info["dt"] of at least 0.')
+        return found
+
+    def _stepped(self, action: int) -> tuple[float, float, float, bool]:
+        if action < 0:
+            self._observation, self._is_over = self._env.reset()[0], False
+            return 0.0, 0.0, 0.0, False
+        self._observation, reward, terminated, truncated, info = self._env.step(action + self._setting.first_action)
+        self._is_over, dt = bool(terminated or truncated), float(info.get("dt", 1.0))
+        return float(reward), float(info.get("discount", self._discount**dt)), dt, bool(terminated)

@@ -1,0 +1,161 @@
+"""DEICIDE, corrected so that the spread comes from the dynamics. docs/agents.md has the method."""
+
+import dataclasses
+from collections.abc import Callable
+from functools import partial
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from scipy.special import ndtri
+
+from sdeprob.agents import torso, world
+from sdeprob.agents.base import Agent
+from sdeprob.agents.replay import Batch
+from sdeprob.agents.setting import Scales, Setting
+from sdeprob.agents.stein import stein_step
+from sdeprob.arrays import Array
+from sdeprob.laws.empirical import from_scores
+from sdeprob.laws.quantiles import QuantileFunction
+from sdeprob.networks import rising
+
+_MOST_MODELLED = 32  # components of an observation
+_HOP_LIVES, _HOP_DRIFT, _HOP_NOISE = 0.04, 0.1, 0.25  # the last two in the observations' spread
+_FIRST_SPREAD, _ADVANTAGE = 0.3, 0.1  # in the unit of returns
+
+Law = Callable[[Array], Array]
+
+
+@dataclasses.dataclass(frozen=True, repr=False, kw_only=True)
+class DEICIDE(Agent):
+    """Continuous-time distributional learning (Wiltzer, 2021). It keeps learning as steps shrink.
+
+    A Stein step moves each state's quantiles towards a target that looks a fixed time ahead, and the
+    network is regressed onto them in W₂. An action's law is the state's plus a difference, which
+    scales as the step in its mean, and as the step's square root in its shape.
+
+    Args:
+        quantiles: Their number.
+        form: How a target reaches ahead, along a learned drift and diffusion. `"generator"` (the thesis'
+            Algorithm 3) applies their generator by autodiff, and needs smooth, small steps. `"differences"`
+            (Algorithm 4) takes finite differences; where a step is long enough, these are the observed ones.
+    """
+
+    quantiles: int = 31
+    form: Literal["differences", "generator"] = "differences"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.form not in ("differences", "generator"):
+            raise ValueError(f"form must be 'differences' or 'generator'; got {self.form!r}.")
+
+    @property
+    def _scores(self) -> np.ndarray:
+        return ndtri((np.arange(self.quantiles) + 0.5) / self.quantiles)
+
+    def _check_setting(self, setting: Setting) -> None:
+        if self.form == "generator" and not _can_model(setting):
+            raise ValueError(
+                f"form='generator' needs observations that are up to {_MOST_MODELLED} real numbers: use 'differences'."
+            )
+
+    def _adapted(self, setting: Setting, scales: Scales, batch: Batch) -> tuple[Setting, Scales]:
+        if _can_model(setting) and (batch.factor > 0).any():
+            sizes = world.world_scales(batch)
+            speed, noise = (np.max(sizes[name][:-1] / scales["reach"].ravel()) for name in ("speed", "noise"))
+            hop = min(_HOP_LIVES * scales["life"] * scales["dt"], _HOP_DRIFT / speed, (_HOP_NOISE / noise) ** 2)
+            if self.form == "generator" or hop > 2 * scales["dt"]:
+                return setting._replace(uses_model=True), scales | sizes | {"hop": max(hop, scales["dt"])}
+        return super()._adapted(setting, scales | {"hop": scales["dt"]}, batch)
+
+    def _new_weights(self, setting: Setting, scales: Scales, rng: np.random.Generator) -> dict[str, Any]:
+        count = self.quantiles + 1
+        sizes = {"law": count, "actions": setting.actions * count}
+        weights = {name: torso.new_weights(setting, self.width, size, rng) for name, size in sizes.items()}
+        return weights | (world.new_world(setting, self.width, rng) if setting.uses_model else {})
+
+    def _state_law(self, setting: Setting, scales: Scales, weights: Any, observations: Array) -> Array:
+        outputs = torso.outputs(setting, scales, weights["law"], observations)
+        return outputs[:, :1] + rising(outputs[:, 1:], _FIRST_SPREAD * self._scores)
+
+    def _differences(self, setting: Setting, scales: Scales, weights: Any, observations: Array) -> Array:
+        """`[row, action, ...]`: what the action adds to the mean in a hop, and then to the shape."""
+        outputs = torso.outputs(setting, scales, weights["actions"], observations) * _ADVANTAGE
+        return outputs.reshape(len(outputs), setting.actions, -1)
+
+    def _values(self, setting: Setting, scales: Scales, weights: Any, observations: Array) -> Array:
+        return self._differences(setting, scales, weights, observations)[..., 0]
+
+    def _laws(self, setting: Setting, scales: Scales, weights: Any, observations: Array) -> QuantileFunction:
+        differences = self._differences(setting, scales, weights, observations)
+        particles = self._state_law(setting, scales, weights, observations)[:, None] + _in_a_step(scales, differences)
+        return from_scores(scales["unit"] * np.sort(np.asarray(particles, float)), self._scores)
+
+    def _loss(self, setting: Setting, scales: Scales, weights: Any, lagging: Any, batch: Batch, endings: Any) -> Array:
+        later = partial(self._state_law, setting, scales, lagging)
+        regressed = partial(self._regressed, setting, scales, weights)
+        if not setting.uses_model:
+            return regressed(batch, (batch.gain / scales["unit"] + batch.factor * later(batch.later).T).T)
+        batch = batch._replace(weight=batch.weight * (batch.factor > 0))
+        model = world.predicted(setting, scales, weights, batch)
+        targets = self._modelled_targets(later, scales, jax.lax.stop_gradient(model), batch)
+        # A hop holds many steps, and so as many chances to end.
+        endings = endings._replace(weight=endings.weight * scales["hop"] / scales["dt"])
+        ended = regressed(endings, endings.gain[:, None] / scales["unit"], is_one_step=True)
+        unlikely = (batch.weight * world.surprise(model, scales, batch)).mean()
+        return regressed(batch, targets) + ended + (unlikely - jax.lax.stop_gradient(unlikely))
+
+    def _regressed(
+        self, setting: Setting, scales: Scales, weights: Any, batch: Batch, targets: Array, is_one_step: bool = False
+    ) -> Array:
+        """The squared W₂ from the action's law over a hop to its particles after a Stein step."""
+        state_law = self._state_law(setting, scales, weights, batch.observation)
+        differences = self._differences(setting, scales, weights, batch.observation)
+        best = torso.of_action(differences, differences[..., 0].argmax(-1) if setting.is_control else batch.preferred)
+        change = _in_a_step(scales, torso.of_action(differences, batch.action) - best)
+        particles = state_law + change * scales["hop"] / scales["dt"]
+        step = stein_step(*jax.lax.stop_gradient((state_law + change if is_one_step else particles, targets)))
+        misses = (particles - jax.lax.stop_gradient(particles + step)) ** 2
+        # The policy's own action must add nothing to the state's law.
+        return (batch.weight * (misses.mean(-1) + (best**2).mean(-1) + best[:, 0] ** 2)).mean() / 2
+
+    def _modelled_targets(self, law: Law, scales: Scales, model: world.World, batch: Batch) -> Array:
+        """Each particle after a hop, less and plus the noise that the hop gives it."""
+        hop, x = scales["hop"], batch.observation
+        steps = hop / jnp.maximum(batch.dt, 1e-3 * scales["dt"])
+        factor = (batch.factor**steps)[:, None]
+        rate = batch.gain / scales["dt"] / scales["unit"]
+        move = (hop * scales["speed"] * model.drift)[:, :-1].reshape(x.shape)
+        kicks = jnp.moveaxis(jnp.sqrt(hop) * scales["noise"][:, None] * model.loading, -1, 0)  # [motion, row, component]
+        ahead = _by_generator if self.form == "generator" else _by_differences
+        mean, slopes = ahead(law, x, move, kicks[:-1, :, :-1].reshape(-1, *x.shape))
+        paid = kicks[..., -1:] / scales["unit"]
+        deviation = jnp.sqrt(((factor * slopes + paid[:-1]) ** 2).sum(0) + paid[-1] ** 2)
+        centre = hop * rate[:, None] * (1 + factor) / (1 + batch.factor[:, None]) + factor * mean
+        return jnp.concatenate([centre - deviation, centre + deviation], -1)
+
+
+def _can_model(setting: Setting) -> bool:
+    return setting.dtype == "float32" and setting.size <= _MOST_MODELLED
+
+
+def _in_a_step(scales: Scales, differences: Array) -> Array:
+    share, shape = scales["dt"] / scales["hop"], differences[..., 1:]
+    return share * differences[..., :1] + jnp.sqrt(share) * (shape - shape.mean(-1, keepdims=True))
+
+
+def _by_generator(law: Law, x: Array, move: Array, kicks: Array) -> tuple[Array, Array]:
+    """Each quantile's mean after a hop, and its change along each kick. The drift's second order keeps it stable."""
+
+    def along(direction: Array) -> tuple[Array, Array]:
+        return jax.jvp(lambda x: jax.jvp(law, (x,), (direction,))[1], (x,), (direction,))
+
+    slopes, curvatures = jax.vmap(along)(jnp.concatenate([move[None], kicks]))
+    return law(x) + slopes[0] + curvatures.sum(0) / 2, slopes[1:]
+
+
+def _by_differences(law: Law, x: Array, move: Array, kicks: Array) -> tuple[Array, Array]:
+    values = jax.vmap(law)(x + move + jnp.concatenate([0 * kicks[:1], kicks, -kicks]))
+    up, down = jnp.split(values[1:], 2)
+    return values[0] + ((up + down) / 2 - values[0]).sum(0), (up - down) / 2

@@ -1,0 +1,99 @@
+"""A model as a Gymnasium environment."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import gymnasium
+import jax
+import numpy as np
+
+from sdeprob.agents.dynamics import Dynamics, Episode, Outcome, typical_step
+from sdeprob.arrays import Array, positive_number, whole_number
+from sdeprob.errors import SolverError
+from sdeprob.problem.actions import Interval
+from sdeprob.problem.build import check_starts
+from sdeprob.problem.declaration import Declaration
+from sdeprob.problem.values import coefficient, is_distribution
+
+_WIDEST = np.finfo(np.float32).max / 4
+
+
+class ModelEnv(gymnasium.Env):
+    """What `Model.to_gymnasium` gives. `reset(options={"x0": x})` chooses an episode's start."""
+
+    def __init__(self, model: Declaration, dt: Any, over: Any, until: float | None, substeps: int | None):
+        dt = coefficient("dt", dt, may_be_random=True) if is_distribution(dt) else np.asarray(positive_number("dt", dt))
+        typical_step(dt)
+        layout = self._layout = model._layout
+        region = np.array([layout.flatten("x0", model.x0)] * 2) if over is None else layout.flatten_region("over", over)
+        until = math.inf if until is None else positive_number("until", until)
+        substeps = None if substeps is None else whole_number("substeps", substeps)
+        self._build: Callable[[], Dynamics] = partial(Dynamics.of, model, dt, region, until, substeps)
+        with jax.enable_x64(True):
+            self._dynamics = self._build()
+        problem = self._dynamics.problem
+        check_starts(problem, region)
+        size = layout.size + (problem.horizon is not None or problem.reads("t"))
+        self.observation_space = gymnasium.spaces.Box(-_WIDEST, _WIDEST, (size,))
+        self.action_space = _action_space(model.actions, self._dynamics.action_shape or (1,))
+        self._episode: Episode | None = None
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[np.ndarray, dict]:
+        super().reset(seed=seed)
+        dynamics = self._dynamics
+        if options and "x0" in options:
+            start = self._layout.flatten_batch("x0", options["x0"]).reshape(self._layout.size)
+            check_starts(dynamics.problem, start)
+            dynamics = Dynamics(**{**vars(dynamics), "region": np.array([start, start])})
+        with jax.enable_x64(True):
+            self._episode, observation = _reset(dynamics, self._words())
+        return np.array(observation), {}
+
+    def step(self, action: Any) -> tuple[np.ndarray, float, bool, bool, dict[str, float]]:
+        if self._episode is None:
+            raise gymnasium.error.ResetNeeded("There is no episode under way: call reset first.")
+        space, action = self.action_space, np.asarray(action)
+        if isinstance(space, gymnasium.spaces.Discrete):
+            if action.size != 1 or action.dtype.kind not in "iu" or not 0 <= action.item() < space.n:
+                raise ValueError(f"action must be an action's index, from 0 to {space.n - 1}; got {action}.")
+            action = action.reshape(()).astype(int)
+        elif action.size != math.prod(space.shape or ()) or not np.isfinite(action).all():
+            raise ValueError(f"action must be finite, with shape {space.shape}; got {action}.")
+        else:
+            action = action.astype(float).reshape(self._dynamics.action_shape)
+        with jax.enable_x64(True):
+            self._episode, observation, numbers = _step(self._dynamics, self._episode, action, self._words())
+        observation, outcome = np.array(observation), Outcome(*np.asarray(numbers).tolist())
+        if not (np.isfinite(observation).all() and math.isfinite(outcome.reward)):
+            raise SolverError("The state or the reward became NaN or infinite: lower dt, or declare nonnegative=.")
+        if outcome.terminated:
+            self._episode = None
+        info = {"dt": outcome.dt, "discount": outcome.discount}
+        return observation, outcome.reward, bool(outcome.terminated), bool(outcome.truncated), info
+
+    def _words(self) -> np.ndarray:
+        return self.np_random.integers(2**32, size=2, dtype=np.uint32)
+
+
+def _action_space(actions: Any, shape: tuple[int, ...]) -> gymnasium.Space:
+    if not isinstance(actions, Interval):
+        return gymnasium.spaces.Discrete(1 if actions is None else len(actions))
+    low, high = (
+        np.broadcast_to(sign * _WIDEST if callable(end) else end, shape).astype(np.float32)
+        for sign, end in ((-1, actions.low), (1, actions.high))
+    )
+    return gymnasium.spaces.Box(low, high)
+
+
+@jax.jit
+def _reset(dynamics: Dynamics, words: Array) -> tuple[Episode, Array]:
+    episode = dynamics.reset(jax.random.wrap_key_data(words, impl="threefry2x32"))
+    return episode, dynamics.observed(episode)
+
+
+@jax.jit
+def _step(dynamics: Dynamics, episode: Episode, action: Array, words: Array) -> tuple[Episode, Array, Array]:
+    episode, outcome = dynamics.step(episode, action, jax.random.wrap_key_data(words, impl="threefry2x32"))
+    return episode, dynamics.observed(episode), jax.numpy.array(outcome)

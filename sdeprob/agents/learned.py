@@ -1,0 +1,119 @@
+"""`Learned`: what training gives."""
+
+import math
+import os
+from dataclasses import dataclass
+from functools import partial
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import jax
+import numpy as np
+
+from sdeprob.agents.setting import Scales, Setting
+from sdeprob.arrays import Array, is_traced
+from sdeprob.laws import files
+from sdeprob.laws.estimate import Estimate
+from sdeprob.laws.returns import Returns
+
+if TYPE_CHECKING:
+    import pandas as pd
+    from matplotlib.figure import Figure
+
+    from sdeprob.agents.base import Agent
+
+_COLUMNS = ("steps", "updates", "episodes", "total_reward", "discounted_return", "duration", "loss")
+_MOST_NAMED = 16
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Learned:
+    """A trained agent. Its methods take one observation, or several on leading axes.
+
+    Attributes:
+        agent: The method and its arguments.
+    """
+
+    agent: "Agent"
+    _setting: Setting
+    _scales: Scales
+    _weights: Any
+    _curve: np.ndarray
+
+    _KINDS: ClassVar[dict[str, Any]] = {}  # of agents, by name
+
+    def policy(self, observation: Any) -> Array:
+        """The action with the highest mean return, as the environment takes it. It works under `jit`."""
+        batch, flat = self._flat(observation)
+        actions = _greedy(self.agent, self._setting, self._scales, self._weights, flat)
+        return ((actions if is_traced(actions) else np.asarray(actions)).reshape(batch) + self._setting.first_action)[()]
+
+    def returns(self, observation: Any, action: int | None = None) -> Returns:
+        """The law of the return when `action` is taken for a step, and the policy follows.
+
+        With no `action` the batch gains a last axis, over all of them. Experience alone does not show how
+        wrong a law is, so `error` is NaN and `converged` is false.
+        """
+        setting, (batch, flat) = self._setting, self._flat(observation)
+        actions = setting.first_action + np.arange(setting.actions)
+        if action is not None and (np.ndim(action) or action not in actions):
+            raise ValueError(f"action must be one whole number from {actions[0]} to {actions[-1]}; got {action!r}.")
+        law = self.agent._laws(setting, self._scales, self._weights, flat)
+        seen = flat.reshape(len(flat), 1, -1)[..., : _MOST_NAMED * (math.prod(setting.shape) <= _MOST_NAMED)]
+        starts = np.concatenate([np.tile(actions[:, None], (len(flat), 1, 1)), seen.repeat(len(actions), 1)], -1)
+        names = ("action", *(f"observation[{index}]" for index in range(seen.shape[-1])))
+        unknown = np.full(law.batch_shape, np.nan)
+        estimate = Estimate(law, np.nan * law.low[..., None, :], unknown, unknown < 0, None, starts, names)
+        returns = Returns(estimate.reshape((*batch, len(actions))), self.agent)
+        return returns if action is None else returns[..., int(action) - setting.first_action]
+
+    @property
+    def curve(self) -> "pd.DataFrame":
+        """The learning curve: means over the episodes, exploration included, and the updates since the row before."""
+        import pandas as pd
+
+        return pd.DataFrame(self._curve, columns=_COLUMNS).astype(dict.fromkeys(_COLUMNS[:3], int))
+
+    def plot(self) -> "Figure":
+        """The learning curve: each episode's total reward, and the loss."""
+        import matplotlib.pyplot as plt
+
+        curve = self.curve
+        figure, panels = plt.subplots(1, 2, figsize=(9, 3.4), layout="constrained")
+        for axes, across, up in zip(panels, ("steps", "updates"), ("total_reward", "loss"), strict=True):
+            axes.plot(*curve[[across, up]].dropna().to_numpy().T, ".-")
+            axes.set(xlabel=across, ylabel=up.replace("_", " "))
+        return figure
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write a netCDF file for `sp.load`. If that fails, an older file at `path` stays whole."""
+        self._write(path, {})
+
+    def __repr__(self) -> str:
+        return f"Learned by {self.agent!r} in {self._curve[-1, 0]:.0f} steps and {self._curve[-1, 1]:.0f} updates"
+
+    def _write(self, path: str | os.PathLike[str], more: dict[str, Array]) -> None:
+        arrays = named_arrays({"scales": self._scales, "weights": self._weights, "curve": self._curve}) | more
+        extra = {"setting": self._setting._asdict(), "networks": list(self._weights)}
+        files.write(path, "agent", files.with_own_dimensions(arrays), (), self.agent, extra=extra)
+
+    @classmethod
+    def _from_contents(cls, contents: files.Contents) -> "Learned":
+        header, arrays = contents
+        agent = cls._KINDS[header["solver"]["name"]]._from_arguments(header["solver"]["arguments"])
+        setting = Setting(**{**header["setting"], "shape": tuple(header["setting"]["shape"])})
+        weights = {name: files.under(f"weights.{name}.", arrays) for name in header["networks"]}
+        return cls(agent, setting, files.under("scales.", arrays), weights, arrays["curve"])
+
+    def _flat(self, observation: Any) -> tuple[tuple[int, ...], Array]:
+        given, shape = self._setting.checked(observation), self._setting.shape
+        return given.shape[: given.ndim - len(shape)], given.reshape(-1, *shape)
+
+
+def named_arrays(tree: Any) -> dict[str, Array]:
+    leaves = jax.tree.leaves_with_path(tree)
+    return {jax.tree_util.keystr(path, simple=True, separator="."): leaf for path, leaf in leaves}
+
+
+@partial(jax.jit, static_argnums=(0, 1))
+def _greedy(agent: "Agent", setting: Setting, scales: Scales, weights: Any, observations: Array) -> Array:
+    return agent._values(setting, scales, weights, observations).argmax(-1)

@@ -1,0 +1,136 @@
+"""The training loop that all agents share: rounds of gathering experience and of learning from it."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from sdeprob.agents.collecting import Streams, simulated
+from sdeprob.agents.dynamics import Dynamics
+from sdeprob.agents.exploration import Burst, proposals
+from sdeprob.agents.replay import Replay, Rows
+from sdeprob.agents.setting import Scales, Setting
+from sdeprob.arrays import Array
+
+if TYPE_CHECKING:
+    from sdeprob.agents.base import Agent
+
+_ADAM = optax.scale_by_adam(b2=0.99)
+_SETTLED = 0.3  # the share of training by which exploration has fallen to its last value
+
+
+class Plan(NamedTuple):
+    """What is compiled in."""
+
+    agent: "Agent"
+    setting: Setting
+    length: int  # of a round, in rows
+    policy: Callable[[Array], Array] | None = None
+
+
+class Goal(NamedTuple):
+    rows: Array
+    updates: Array
+    key: Array
+
+
+class Mind(NamedTuple):
+    scales: Scales
+    weights: Any
+    lagging: Any  # the target network's
+    first_moment: Any
+    second_moment: Any
+    updates: Array
+
+    @classmethod
+    def new(cls, scales: Scales, weights: Any) -> "Mind":
+        blank = jax.tree.map(np.zeros_like, weights)
+        return jax.tree.map(jnp.array, cls(scales, weights, weights, blank, blank, np.int32(0)))
+
+
+class State(NamedTuple):
+    replay: Replay
+    running: Array  # [4, stream]: each episode's total reward, return, duration and discount so far
+    sums: Array  # since they were last read: episodes, their first three figures, updates and their losses
+    streams: Streams | None
+    mind: Mind | None  # none while first experience is gathered
+
+
+def blank_running(streams: int) -> Array:
+    return jnp.zeros((4, streams)).at[3].set(1)
+
+
+@partial(jax.jit, static_argnums=0, donate_argnums=1)
+def compiled_rounds(plan: Plan, state: State, goal: Goal, dynamics: Dynamics, rounds: Array) -> State:
+    def one_round(_: Array, state: State) -> State:
+        assert state.streams is not None
+        key = jax.random.fold_in(jax.random.fold_in(goal.key, 0), state.replay.count)
+        act = partial(preferred, plan, state.mind) if plan.policy is None else partial(_followed, plan.policy)
+        streams, rows = simulated(dynamics, state.streams, act, proposed(plan, state, goal), key)
+        return absorbed(plan, state._replace(streams=streams), goal, rows)
+
+    return jax.lax.fori_loop(0, rounds, one_round, state)
+
+
+@partial(jax.jit, static_argnums=0)
+def preferred(plan: Plan, mind: Mind | None, observations: Array) -> Array:
+    if mind is None:
+        return jnp.full(len(observations), -1, np.int32)
+    return plan.agent._values(plan.setting, mind.scales, mind.weights, observations).argmax(-1)
+
+
+@partial(jax.jit, static_argnums=0)
+def proposed(plan: Plan, state: State, goal: Goal) -> Burst:
+    agent, count = plan.agent, state.replay.count
+    share: Array = agent.exploration
+    if plan.setting.is_control:
+        share += (1 - share) * (1.0 if state.mind is None else jnp.maximum(1 - count / goal.rows / _SETTLED, 0))
+    key, shape = jax.random.fold_in(jax.random.fold_in(goal.key, 1), count), (plan.length, state.running.shape[1])
+    return proposals(key, shape, share, plan.setting.actions, agent.longest_hold)
+
+
+@partial(jax.jit, static_argnums=0, donate_argnums=1)
+def absorbed(plan: Plan, state: State, goal: Goal, rows: Rows) -> State:
+    """The state after storing these rows, and after the updates that are then due."""
+
+    def count(running: Array, row: Rows) -> tuple[Array, Array]:
+        total, value, duration, discount = running
+        after = jnp.stack([total + row.reward, value + discount * row.reward, duration + row.dt, discount * row.discount])
+        is_over = row.action < 0
+        return jnp.where(is_over, blank_running(1), after), jnp.append(is_over.sum(), (is_over * running[:3]).sum(-1))
+
+    running, sums = jax.lax.scan(count, state.running, rows._replace(observation=None))
+    state = state._replace(replay=state.replay.added(rows), running=running, sums=state.sums.at[:4].add(sums.sum(0)))
+    if state.mind is None:
+        return state
+    return updated(plan, state, goal, jnp.round(jnp.minimum(state.replay.count / goal.rows, 1) * goal.updates))
+
+
+@partial(jax.jit, static_argnums=0, donate_argnums=1)
+def updated(plan: Plan, state: State, goal: Goal, until: Array) -> State:
+    agent, setting, replay = plan.agent, plan.setting, state.replay
+    held = replay.rows.terminated.sum() if setting.uses_model else None
+
+    def update(index: Array, carry: tuple[Mind, Array]) -> tuple[Mind, Array]:
+        mind, sums = carry
+        keys = jax.random.split(jax.random.fold_in(jax.random.fold_in(goal.key, 2), index))
+        batch = replay.drawn(setting, keys[0], agent.batch)
+        endings = None if held is None else replay.drawn_endings(setting, keys[1], -(-agent.batch // 4), held)
+        loss, gradient = jax.value_and_grad(agent._loss, 2)(setting, mind.scales, mind.weights, mind.lagging, batch, endings)
+        moves, adam = _ADAM.update(gradient, optax.ScaleByAdamState(index, mind.first_moment, mind.second_moment))
+        rate = agent.learning_rate * ((1 - index / goal.updates) ** 1.5 if agent.anneal else 1)
+        weights = jax.tree.map(lambda weight, move: weight - rate * move, mind.weights, moves)
+        lagging = optax.incremental_update(weights, mind.lagging, 1 / agent.lag)
+        return Mind(mind.scales, weights, lagging, adam.mu, adam.nu, index + 1), sums.at[4:].add(jnp.array([1, loss]))
+
+    assert state.mind is not None
+    mind, sums = jax.lax.fori_loop(state.mind.updates, until.astype(np.int32), update, (state.mind, state.sums))
+    return state._replace(mind=mind, sums=sums)
+
+
+def _followed(policy: Callable[[Array], Array], observations: Array) -> Array:
+    return jax.vmap(lambda one: jnp.asarray(policy(one), np.int32).reshape(()))(observations)

@@ -1,0 +1,61 @@
+"""Quantile regression with a network: the discrete-time baseline."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from scipy.special import ndtri
+
+from sdeprob.agents import torso
+from sdeprob.agents.base import Agent
+from sdeprob.agents.replay import Batch
+from sdeprob.agents.setting import Scales, Setting
+from sdeprob.arrays import Array
+from sdeprob.laws.empirical import from_scores
+from sdeprob.laws.quantiles import QuantileFunction
+
+
+@dataclasses.dataclass(frozen=True, repr=False, kw_only=True)
+class QuantileTD(Agent):
+    """QR-DQN (Dabney and others, 2018): each action's quantiles, fitted to sampled targets by the pinball loss.
+
+    As steps shrink the actions' laws merge, and it can no longer tell which is best.
+
+    Args:
+        quantiles: Their number.
+    """
+
+    quantiles: int = 31
+
+    @property
+    def _levels(self) -> np.ndarray:
+        return (np.arange(self.quantiles) + 0.5) / self.quantiles
+
+    def _new_weights(self, setting: Setting, scales: Scales, rng: np.random.Generator) -> dict[str, Any]:
+        return {"law": torso.new_weights(setting, self.width, setting.actions * self.quantiles, rng)}
+
+    def _quantiles(self, setting: Setting, scales: Scales, weights: Any, observations: Array) -> Array:
+        return torso.outputs(setting, scales, weights["law"], observations).reshape(-1, setting.actions, self.quantiles)
+
+    def _values(self, setting: Setting, scales: Scales, weights: Any, observations: Array) -> Array:
+        return self._quantiles(setting, scales, weights, observations).mean(-1)
+
+    def _laws(self, setting: Setting, scales: Scales, weights: Any, observations: Array) -> QuantileFunction:
+        quantiles = np.sort(np.asarray(self._quantiles(setting, scales, weights, observations), float))
+        return from_scores(scales["unit"] * quantiles, ndtri(self._levels))
+
+    def _loss(self, setting: Setting, scales: Scales, weights: Any, lagging: Any, batch: Batch, endings: Any) -> Array:
+        later = self._quantiles(setting, scales, lagging, batch.later)
+        later = torso.of_action(later, later.mean(-1).argmax(-1) if setting.is_control else batch.later_preferred)
+        targets = batch.gain / scales["unit"] + batch.factor * later.T
+        own = torso.of_action(self._quantiles(setting, scales, weights, batch.observation), batch.action).T
+        fixed, levels = jax.lax.stop_gradient(own), self._levels.astype(np.float32)[:, None]
+
+        def add(sums: tuple[Array, Array], target: Array) -> tuple[tuple[Array, Array], None]:
+            slope = levels - (target < fixed)
+            return (sums[0] + slope, sums[1] + slope * target), None
+
+        slopes, offsets = jax.lax.scan(add, (jnp.zeros_like(own),) * 2, targets, unroll=4)[0]
+        return (batch.weight * (offsets - slopes * own)).mean() / self.quantiles

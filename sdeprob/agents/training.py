@@ -1,0 +1,175 @@
+"""Running the loop: first experience, progress, the learning curve and checkpoints."""
+
+import itertools
+import math
+import os
+from collections.abc import Callable
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from sdeprob.agents import checkpoints, loop
+from sdeprob.agents.collecting import Stepper, new_streams
+from sdeprob.agents.learned import Learned
+from sdeprob.agents.loop import Goal, Mind, Plan, State
+from sdeprob.agents.replay import Replay, Rows
+from sdeprob.agents.setting import Setting, scales_of
+from sdeprob.arrays import Array
+from sdeprob.errors import SolverError
+from sdeprob.progress import progress_bar
+
+if TYPE_CHECKING:
+    from sdeprob.agents.base import Agent
+
+_STREAMS, _MOST_FIRST_STEPS, _STUDIED_NUMBERS = 32, 50_000, 2**24
+_REPORTS, _REPORTS_IN_A_SAVE = 50, 5
+MOST_BYTES = 2**33
+
+
+def train(
+    agent: "Agent",
+    env: Any,
+    steps: int,
+    updates: int,
+    policy: Callable[[Any], Any] | None,
+    discount: float,
+    words: np.ndarray,
+    checkpoint: str | os.PathLike[str] | None,
+    progress: bool | None,
+) -> Learned:
+    from sdeprob.agents.environment import ModelEnv
+
+    setting = Setting.of(env, is_control=policy is None)
+    agent._check_setting(setting)
+    dynamics = env._build() if type(env) is ModelEnv else None
+    saved = checkpoints.found(checkpoint, agent, setting, words)
+    streams = 1 if dynamics is None else int(np.clip(min(steps, agent.replay) // 4096, 1, _STREAMS))
+    streams = streams if saved is None else saved.arrays["running"].shape[1]
+    length = 2 ** int(np.clip(np.log2(min(steps / 200, agent.replay / 8) / streams), 2, 8))
+    rounds = -(-steps // (streams * length))
+    goal = Goal(np.int32(rounds * length), np.int32(updates), jax.random.wrap_key_data(words, impl="threefry2x32"))
+    capacity = min(agent.replay // streams, rounds * length)
+    needed = capacity * streams * (math.prod(setting.shape) // setting.frames * np.dtype(setting.dtype).itemsize + 21)
+    if needed > MOST_BYTES:
+        raise ValueError(f"replay needs {needed / 2**30:.3g} GB, and the limit is {MOST_BYTES / 2**30:g}: lower it.")
+
+    plan, curve = Plan(agent, setting, length, policy), []
+    state = _blank(setting, capacity, streams)
+    if dynamics is not None:
+        _check_traceable(policy, setting)
+        state = state._replace(streams=jax.tree.map(jnp.array, new_streams(dynamics, goal.key, streams)))
+    if saved is not None:
+        setting, state, curve = checkpoints.resumed(saved, state)
+        plan = plan._replace(setting=setting)
+    if dynamics is None:
+        stepper = Stepper(env, setting, discount, int(np.random.default_rng([*words, len(curve)]).integers(2**31)))
+
+    def advanced(state: State, rounds: int) -> State:
+        if dynamics is not None:
+            return loop.compiled_rounds(plan, state, goal, dynamics, rounds)
+        for _ in range(rounds):
+            act = partial(_greedy, plan, state.mind) if policy is None else partial(index_of, policy, setting)
+            state = loop.absorbed(plan, state, goal, stepper.rows(act, loop.proposed(plan, state, goal)))
+        return state
+
+    if saved is None:
+        first = min(max(steps / 20, 200), _MOST_FIRST_STEPS) / streams
+        plan, state = _prepared(plan, advanced(state, min(math.ceil(first / length), rounds - 1)), words)
+    done = int(state.replay.count) // length
+    marks = [done, *(mark for mark in np.unique(np.linspace(0, rounds, _REPORTS + 1).astype(int)) if mark > done)]
+    with progress_bar(type(agent).__name__, updates / 1000, progress) as bar:
+        bar.update(min(done / rounds, 1))
+        for before, mark in itertools.pairwise(marks):
+            state = _reported(advanced(state, int(mark - before)), int(mark * length * streams), curve)
+            bar.update((mark - before) / rounds)
+            if checkpoint is not None and (len(curve) % _REPORTS_IN_A_SAVE == 0 or mark == rounds):
+                checkpoints.save(checkpoint, _learned(plan, state, curve), state, words)
+    return _checked(plan, state, curve)
+
+
+def fit(agent: "Agent", setting: Setting, rows: Rows, updates: int, words: np.ndarray, progress: bool | None) -> Learned:
+    """With all the experience given."""
+    agent._check_setting(setting)
+    state, curve = _blank(setting, len(rows.action), 1), list[list[float]]()
+    state = state._replace(replay=jax.jit(Replay.added, donate_argnums=0)(state.replay, rows))
+    plan, state = _prepared(Plan(agent, setting, 0), state, words)
+    goal = Goal(None, np.int32(updates), jax.random.wrap_key_data(words, impl="threefry2x32"))
+    marks = np.unique(np.linspace(0, updates, _REPORTS + 1).astype(np.int32))
+    with progress_bar(type(agent).__name__, updates / 1000, progress) as bar:
+        for before, mark in itertools.pairwise(marks):
+            state = _reported(loop.updated(plan, state, goal, mark), int((rows.action >= 0).sum()), curve)
+            bar.update((mark - before) / updates)
+    return _checked(plan, state, curve)
+
+
+def index_of(policy: Callable[[Any], Any], setting: Setting, observation: Any) -> int:
+    """The policy's action, counted from 0."""
+    action = np.asarray(policy(observation))
+    if action.size != 1 or action.item() not in range(setting.first_action, setting.first_action + setting.actions):
+        last = setting.first_action + setting.actions - 1
+        raise ValueError(f"policy must give one action, from {setting.first_action} to {last}; got {action}.")
+    return int(action.item()) - setting.first_action
+
+
+def _greedy(plan: Plan, mind: Mind | None, observation: Any) -> int:
+    return int(np.asarray(loop.preferred(plan, mind, np.asarray(observation, plan.setting.dtype)[None]))[0])
+
+
+def _blank(setting: Setting, capacity: int, streams: int) -> State:
+    return State(Replay.empty(setting, capacity, streams), loop.blank_running(streams), jnp.zeros(6), None, None)
+
+
+def _check_traceable(policy: Callable[[Array], Array] | None, setting: Setting) -> None:
+    try:
+        if policy is not None:
+            jax.eval_shape(policy, np.zeros(setting.shape, np.float32))
+    except jax.errors.JAXTypeError as error:
+        raise ValueError(
+            "On a model's environment policy is compiled, so write it with jax.numpy, as in jnp.where(x[0] > 0, 1, 0). "
+            "To call plain Python at each step instead, pass gymnasium.Wrapper(env)."
+        ) from error
+
+
+def _prepared(plan: Plan, state: State, words: np.ndarray) -> tuple[Plan, State]:
+    """With the scales that the experience so far shows, and untrained networks."""
+    agent, setting, rng = plan.agent, plan.setting, np.random.default_rng(words)
+    (capacity, streams), count = state.replay.rows.action.shape, int(state.replay.count)
+    size = min(_STUDIED_NUMBERS // math.prod(setting.shape), 2**16)
+    places = rng.integers([[max(count - capacity, 0)], [0]], [[count], [streams]], (2, size))
+    batch = jax.device_get(jax.jit(Replay.runs, static_argnums=1)(state.replay, setting, *places))
+    batch = jax.tree.map(lambda array: array[batch.weight > 0], batch)
+    if not (np.isfinite(batch.later).all() and np.isfinite(batch.gain).all()):
+        raise SolverError("The state or the reward became NaN or infinite: lower dt, or declare nonnegative=.")
+    if not setting.is_control and not np.isin(batch.preferred, np.arange(setting.actions)).all():
+        raise ValueError(f"policy must give an action's index, from 0 to {setting.actions - 1}.")
+    setting, scales = agent._adapted(setting, scales_of(setting, batch), batch)
+    scales = {name: np.asarray(value, np.float32) for name, value in scales.items()}
+    mind = Mind.new(scales, agent._new_weights(setting, scales, rng))
+    return plan._replace(setting=setting), state._replace(mind=mind)
+
+
+def _reported(state: State, steps: int, curve: list[list[float]]) -> State:
+    """Add a point to the curve."""
+    assert state.mind is not None
+    episodes, *figures, updates, loss = np.asarray(state.sums).tolist()
+    if not math.isfinite(loss):
+        raise SolverError("Training became NaN or infinite: lower learning_rate, raise lag, or check the environment.")
+    means = [figure / episodes if episodes else math.nan for figure in figures]
+    curve.append([steps, int(state.mind.updates), episodes, *means, loss / updates if updates else math.nan])
+    return state._replace(sums=jnp.zeros(6))
+
+
+def _learned(plan: Plan, state: State, curve: list[list[float]]) -> Learned:
+    assert state.mind is not None
+    scales, weights = jax.tree.map(np.array, (state.mind.scales, state.mind.weights))
+    return Learned(plan.agent, plan.setting, scales, weights, np.array(curve))
+
+
+def _checked(plan: Plan, state: State, curve: list[list[float]]) -> Learned:
+    learned = _learned(plan, state, curve)
+    batch = jax.jit(Replay.drawn, static_argnums=(1, 3))(state.replay, plan.setting, jax.random.key(0), 64)
+    plan.agent._review(learned, batch.observation)
+    return learned
