@@ -7,10 +7,10 @@ demo: $(VENV)/.installed
 	$(VENV)/bin/sdeprob run models/quadratic_cost.py --plot returns.png
 
 test: $(VENV)/.installed
-	$(VENV)/bin/pytest -q -n 2 --dist loadfile
+	$(VENV)/bin/pytest -q -n 2 --dist worksteal
 
 quick: $(VENV)/.installed
-	$(VENV)/bin/pytest -q -n 2 --dist loadfile -m "not slow"
+	$(VENV)/bin/pytest -q -n 2 tests/test_returns.py tests/test_files.py tests/test_generator.py tests/test_environments.py
 
 lint: $(VENV)/.installed
 	$(VENV)/bin/ruff check .

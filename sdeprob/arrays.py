@@ -26,6 +26,11 @@ def namespace(*trees: Any) -> Any:
     return jnp if is_traced(*trees) else np
 
 
+def renewed(tree: Any) -> Any:
+    """With new views of its NumPy arrays. JAX caches an array's cast by its identity, whatever the precision."""
+    return jax.tree.map(lambda leaf: leaf.view() if isinstance(leaf, np.ndarray) else leaf, tree)
+
+
 def as_float(value: Any) -> Array:
     """Numbers or nested lists as one float array."""
     xp = namespace(value)
@@ -81,6 +86,10 @@ def positive_number(name: str, value: Any) -> float:
     if not (is_real and 0 < value < np.inf):
         raise ValueError(f"{name} must be a positive, finite number; got {value!r}.")
     return float(value)
+
+
+def as_key(words: Array) -> Array:
+    return jax.random.wrap_key_data(words, impl="threefry2x32")
 
 
 def key_words(seed: Any) -> Array:

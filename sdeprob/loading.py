@@ -23,7 +23,9 @@ def load(path: str | os.PathLike[str]) -> Any:
     agent = Learned._KINDS.get(maker["name"])
     solver = agent._from_arguments(maker["arguments"]) if agent else restore(maker)
     if described := contents.header.get("diagnostics"):
-        diagnostics = _DIAGNOSTICS[described["kind"]]._restored(described, files.under(files.DIAGNOSTICS, contents.arrays))
+        diagnostics = _DIAGNOSTICS[described["kind"]]._restored(
+            described, files.under(files.DIAGNOSTICS, contents.arrays)
+        )
     if contents.header["kind"] == "field":
         return ReturnField._from_contents(contents, solver, diagnostics)
     return Returns(files.estimate_from(contents), solver, diagnostics)

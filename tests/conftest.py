@@ -1,7 +1,12 @@
 import os
+import tempfile
 
 # Two workers on two cores: further BLAS threads would only spin against each other.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+if "PYTEST_XDIST_WORKER" not in os.environ:  # the workers share what they compile, for this run only
+    COMPILED = tempfile.TemporaryDirectory()
+    os.environ["JAX_COMPILATION_CACHE_DIR"] = COMPILED.name
+    os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.3"
 
 import arviz  # noqa: F401  (its first import writes a file, for which parallel workers would race)
 import matplotlib

@@ -39,7 +39,6 @@ MEANS = {
 }
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("path", [GALLERY / f"{name}.py" for name in MEANS], ids=lambda path: path.stem)
 def test_each_gallery_model_has_its_exact_mean(path, capsys):
     assert main(["run", str(path), "--json"]) == 0
@@ -56,11 +55,10 @@ def test_every_option(tmp_path, capsys):
     assert plot.read_bytes().startswith(b"\x89PNG")
 
 
-@pytest.mark.slow
 def test_compare_shows_every_solver_and_their_distances(capsys):
     assert main(["compare", OU, "--tol", "0.05"]) == 0
     header, *lines = capsys.readouterr().out.splitlines()
-    assert header.split() == ["MonteCarlo", "HJB", "SketchDP", "JKO", "SVGD", "Langevin"]
+    assert header.split() == ["MonteCarlo", "HJB", "SketchDP", "JKO", "SVGD", "Langevin", "NeuralQuantiles"]
     distances = [float(word) for line in lines if line.startswith("distance") for word in line.split()[3:]]
     assert 0 < min(distances) <= max(distances) < 0.1
 

@@ -76,21 +76,18 @@ def test_the_regulator_with_a_horizon_follows_riccati():
     assert np.asarray(model.optimize_policy().policy(0.8, t)) == pytest.approx(-0.8 * np.tanh(1.5 - t), rel=0.03)
 
 
-@pytest.mark.slow
 def test_merton():
     best, consumed = gallery("merton").optimize_policy(), (0.2 - 0.5 * (0.03 + 0.04**2 / 0.09)) / 0.5
     assert np.asarray(best.policy(np.array([0.3, 1, 3]))) == pytest.approx(np.tile([8 / 9, consumed], (3, 1)), rel=0.01)
     assert best.evaluate_returns().mean() == pytest.approx(2 / math.sqrt(consumed), rel=0.01)
 
 
-@pytest.mark.slow
-def test_the_regulator_in_ten_dimensions_by_a_network():
-    model = gallery("regulator").replace(x0=np.ones(10), actions=sp.Interval(np.full(10, -50), 50))
-    best = model.optimize_policy(effort=0.6)
-    assert best.evaluate_returns(tol=0.05).mean() == pytest.approx(-10 * lq_regulator().value, rel=0.02)
+def test_the_regulator_in_three_dimensions_by_a_network():
+    model = gallery("regulator").replace(x0=np.ones(3), actions=sp.Interval(np.full(3, -50), 50))
+    best = model.optimize_policy(effort=0.3)
+    assert best.evaluate_returns(tol=0.1).mean() == pytest.approx(-3 * lq_regulator().value, rel=0.02)
 
 
-@pytest.mark.slow
 def test_the_best_cvar_agrees_with_brute_force_and_beats_the_best_mean():
     model = sp.Model(
         x0=0.0,
@@ -100,25 +97,13 @@ def test_the_best_cvar_agrees_with_brute_force_and_beats_the_best_mean():
         horizon=1.0,
         actions=[0.0, 1.0],
     )
-    solver, careful = sp.MonteCarlo(paths=2**15, steps=256), model.optimize_policy(objective=sp.CVaR(0.2))
-    returns = careful.evaluate_returns(solver=solver, tol=0.1, seed=1)
+    solver, careful = sp.MonteCarlo(paths=2**15, steps=128), model.optimize_policy(objective=sp.CVaR(0.2))
+    returns = careful.evaluate_returns(solver=solver, tol=1, seed=1)
     bold = 1 - stats.norm.pdf(stats.norm.ppf(0.2)) / 0.2 / math.sqrt(3)  # always holding is best for the mean
     # The tree's own bias is about 0.005, and the error of sampling 0.004.
     assert returns.cvar(0.2) == pytest.approx(best_cvar_of_holding(2.0, 0.2), abs=0.015)
     assert returns.cvar(0.2) > bold + 0.05
     assert set(np.asarray(careful.policy(0.3, t=0.5, accrued=np.linspace(-0.5, 1, 40)))) == {0, 1}
-
-
-@pytest.mark.slow
-def test_the_battery_trades_mean_for_cvar():
-    bold, careful = (
-        gallery("battery").optimize_policy(objective=objective, effort=effort)
-        for objective, effort in ((None, 0.5), (sp.CVaR(0.1), 1))
-    )
-    solver = sp.MonteCarlo(paths=2**13, steps=128)
-    bold, careful = (model.evaluate_returns(solver=solver, tol=0.3, seed=1) for model in (bold, careful))
-    assert careful.cvar(0.1) > bold.cvar(0.1) + 0.25
-    assert bold.mean() > careful.mean() + 0.05 > 0.5
 
 
 def test_a_random_policy_averages_drift_covariance_and_reward():

@@ -35,7 +35,6 @@ def test_diffeqsolve_agrees_on_the_same_model(solver, calculus):
     assert sp.distance(draws, model.evaluate_returns()) < 0.03  # sampling alone gives about 0.013
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("integrator", "name"),
     [

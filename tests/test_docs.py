@@ -12,7 +12,6 @@ PAGES = {
 }
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("name", [name for name, snippets in PAGES.items() if snippets])
 def test_the_snippets_run_and_print(name, capsys, monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)

@@ -37,7 +37,6 @@ def fit():
     return OU.fit(STATES, TIMES)
 
 
-@pytest.mark.slow
 def test_the_posterior_matches_one_from_the_exact_likelihood(fit):
     rng, draws = np.random.default_rng(1), fit.to_arviz().posterior
     logs = np.log([draws[name].values.ravel() for name in TRUTH])
@@ -52,7 +51,6 @@ def test_the_posterior_matches_one_from_the_exact_likelihood(fit):
         assert sp.distance(ours, rng.choice(column, 20_000, p=weights / weights.sum())) < 0.12
 
 
-@pytest.mark.slow
 def test_a_fit_has_the_groups_for_loo_and_gives_a_predictive_law(fit):
     data = fit.to_arviz()
     loo = az.loo(data)
@@ -66,7 +64,6 @@ def test_a_fit_has_the_groups_for_loo_and_gives_a_predictive_law(fit):
     assert fit.model.evaluate_returns(tol=0.03).mean() == pytest.approx(float(expected.mean()), abs=0.01)
 
 
-@pytest.mark.slow
 def test_a_square_root_process_is_recovered_from_coarse_gappy_data():
     times, states = series(np.random.default_rng(0), 600, **TRUTH, is_square_root=True)
     posterior = CIR.fit(states, times, chains=2, warmup=150, draws=300).to_arviz().posterior
@@ -74,7 +71,6 @@ def test_a_square_root_process_is_recovered_from_coarse_gappy_data():
         assert abs(posterior[name].mean() - value) < 3 * posterior[name].std() < 0.35 * value
 
 
-@pytest.mark.slow
 def test_short_chains_and_a_two_peaked_transition_warn():
     wells = sp.Model(x0=1.0, drift=lambda x: 2 * (x - x**3), diffusion=lambda sigma: sigma, params={"sigma": 0.8})
     states = wells.simulate(3.0 * np.arange(60), paths=1).states[0]

@@ -24,7 +24,6 @@ NAMED = {
 }
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(("kind", "name"), [(kind, name) for kind, names in NAMED.items() for name in names])
 def test_the_families_meet_the_tolerance(kind, name):
     (model, quantiles), tol = families.case(name), 0.02 if kind is sp.Langevin else 0.01
@@ -32,7 +31,6 @@ def test_the_families_meet_the_tolerance(kind, name):
     assert families.true_error(returns, quantiles) <= 2 * min(tol, returns.error)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("name", ["oscillator", "asian"])
 @pytest.mark.parametrize("kind", FLOWS)
 def test_two_dimensions_and_a_horizon(kind, name):
@@ -64,7 +62,6 @@ def test_the_spread_comes_from_the_model(kind):
         assert returns.mean() == pytest.approx(law.mean, abs=0.02 * (s or 1))
 
 
-@pytest.mark.slow
 @unrefined
 @pytest.mark.parametrize("kind", FLOWS)
 def test_atoms_stay_atoms_and_reflection_is_followed(kind):
@@ -127,7 +124,6 @@ def test_particles_history_and_files(tmp_path):
     assert np.array_equal(loaded.diagnostics.energies, history.energies)
 
 
-@pytest.mark.slow
 def test_a_field_over_time():
     model = sp.Model(x0=0.0, diffusion=1.0, reward=lambda x: x, horizon=1.0)
     returns = model.solve(sp.JKO(), over=(-1, 1), tol=0.06)(0.3, 0.5)

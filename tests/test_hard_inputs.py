@@ -98,10 +98,13 @@ def test_the_default_call_gives_the_answer(name):
     assert miss(sp.Model(**arguments).evaluate_returns(tol=TOL), truth) < 2 * TOL
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("solver", SOLVERS, ids=repr)
 @pytest.mark.parametrize("name", MUST | OTHERS)
 def test_no_solver_is_silently_wrong(name, solver):
+    assert_right_or_told(name, solver)
+
+
+def assert_right_or_told(name, solver):
     arguments, truth = (MUST | OTHERS)[name]
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", sp.AccuracyWarning)
@@ -114,6 +117,12 @@ def test_no_solver_is_silently_wrong(name, solver):
         assert miss(returns, truth) < 2 * TOL
     else:
         assert any(warning.category is sp.AccuracyWarning for warning in caught)
+
+
+@pytest.mark.parametrize("name", ["two atoms", "divergence", "far from 0", "no reward", "an explosion"])
+def test_nor_is_the_network(name):
+    """It answers only beside Monte Carlo, so the other rows are left to `benchmarks/calibration.py`."""
+    assert_right_or_told(name, sp.NeuralQuantiles())
 
 
 def test_a_rare_jump_is_never_a_converged_zero():

@@ -20,7 +20,6 @@ def evaluate(model, *args, **kwargs):
     return model.evaluate_returns(*args, solver=sp.HJB(), **kwargs)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("name", families.ON_A_LINE)
 def test_every_family_on_a_line_meets_a_tight_tolerance(name):
     model, quantiles = families.case(name)
@@ -29,14 +28,12 @@ def test_every_family_on_a_line_meets_a_tight_tolerance(name):
     assert families.true_error(returns, quantiles) <= 0.002
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("name", ["oscillator", "heston", "ball"])
 def test_two_dimensions(name):
     model, quantiles = families.case(name)
     assert families.true_error(evaluate(model), quantiles) <= 0.02
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("case", positive.ASIAN_TABLE)
 def test_published_asian_prices_to_four_places(case):
     returns = evaluate(families.geometric(case.rate, case.s, case.x0, horizon=case.T), tol=0.001)
@@ -83,7 +80,6 @@ def test_a_moving_level_acts_as_a_drift():
     assert families.true_error(evaluate(model), families.case("passage-time")[1]) < 0.02
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("correlation", [-1.0, 0.6])
 def test_any_correlation(correlation):
     model = sp.Model(

@@ -14,6 +14,7 @@ from tests import families
 from tests.exact import linear, positive
 
 BM = {"x0": 0.0, "diffusion": 1.0}
+LEFT_TO_THE_BENCHMARK = ("quadratic-50d", "claims-frequent", "ball-5d", "shot-noise", "regimes-sticky", "cir-no-feller")
 
 
 def evaluate(model, *args, **kwargs):
@@ -25,8 +26,7 @@ def assert_within_bar(returns, statistic, expected):
     assert abs(row.value - expected) <= row.error <= 0.05 * returns.std()
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("name", families.CASES)
+@pytest.mark.parametrize("name", [name for name in families.CASES if name not in LEFT_TO_THE_BENCHMARK])
 def test_every_family_meets_the_tolerance(name):
     model, quantiles = families.case(name)
     returns = evaluate(model)

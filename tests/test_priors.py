@@ -106,7 +106,6 @@ def test_the_distribution_has_the_laws_functions_and_finite_tails(predictive):
     assert slopes[0] > 0 > slopes[1]
 
 
-@pytest.mark.slow
 def test_a_volatility_is_recovered_from_returns_alone():
     observed = np.random.default_rng(0).normal(2 / 3, 2 / 3 * 0.6, 400)
 

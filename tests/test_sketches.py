@@ -28,13 +28,11 @@ def error(name, **sizes):
     return families.true_error(model.evaluate_returns(solver=sp.SketchDP(**sizes)), quantiles)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("name", CASES)
 def test_each_kind_of_family_meets_the_tolerance(name):
     assert error(name) <= 0.02
 
 
-@pytest.mark.slow
 @unrefined
 def test_the_oscillator():
     assert error("oscillator", nodes=26, features=56, steps=16) <= 0.02

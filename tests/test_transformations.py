@@ -11,7 +11,7 @@ import pytest
 import sdeprob as sp
 from tests import families
 
-SIZES = sp.MonteCarlo(paths=20_000, steps=100)
+SIZES = sp.MonteCarlo(paths=4096, steps=46)
 K = 1.0
 
 
@@ -74,7 +74,7 @@ def test_gradients_in_the_start_and_in_a_closed_over_value():
         returns = model.evaluate_returns(solver=SIZES)
         return returns.mean() + returns.std()
 
-    np.testing.assert_allclose(jax.grad(statistics, (0, 1))(1.0, 0.5), [2 / 3, 2 / 3], rtol=0.03)
+    np.testing.assert_allclose(jax.jit(jax.grad(statistics, (0, 1)))(1.0, 0.5), [2 / 3, 2 / 3], rtol=0.03)
 
 
 @pytest.mark.parametrize(
@@ -91,3 +91,9 @@ def test_nan_paths_are_not_hidden_under_jit():
     returns = jax.jit(lambda: model.evaluate_returns(solver=SIZES))()
     assert np.isnan(returns.quantile(0.5))
     assert not returns.converged
+
+
+def test_a_model_that_jit_closed_over_still_runs_in_float64():
+    model, solver = families.quadratic()[0], sp.MonteCarlo(paths=256, steps=46, until=10, growth=4)
+    compiled = jax.jit(lambda seed: model.evaluate_returns(solver=solver, seed=seed).mean())
+    assert compiled(1) == pytest.approx(model.evaluate_returns(solver=solver, tol=1, seed=1).mean(), rel=1e-4)

@@ -114,6 +114,9 @@ class DEICIDE(Agent):
         differences = self._differences(setting, scales, weights, batch.observation)
         best = torso.of_action(differences, differences[..., 0].argmax(-1) if setting.is_control else batch.preferred)
         change = _in_a_step(scales, torso.of_action(differences, batch.action) - best)
+        if setting.is_control:  # no action can pass the best, so lucky draws of the others would lift the state's law
+            is_best = (batch.action == differences[..., 0].argmax(-1))[:, None]
+            state_law = jnp.where(is_best, state_law, jax.lax.stop_gradient(state_law))
         particles = state_law + change * scales["hop"] / scales["dt"]
         step = stein_step(*jax.lax.stop_gradient((state_law + change if is_one_step else particles, targets)))
         misses = (particles - jax.lax.stop_gradient(particles + step)) ** 2
@@ -127,7 +130,9 @@ class DEICIDE(Agent):
         factor = (batch.factor**steps)[:, None]
         rate = batch.gain / scales["dt"] / scales["unit"]
         move = (hop * scales["speed"] * model.drift)[:, :-1].reshape(x.shape)
-        kicks = jnp.moveaxis(jnp.sqrt(hop) * scales["noise"][:, None] * model.loading, -1, 0)  # [motion, row, component]
+        kicks = jnp.moveaxis(
+            jnp.sqrt(hop) * scales["noise"][:, None] * model.loading, -1, 0
+        )  # [motion, row, component]
         ahead = _by_generator if self.form == "generator" else _by_differences
         mean, slopes = ahead(law, x, move, kicks[:-1, :, :-1].reshape(-1, *x.shape))
         paid = kicks[..., -1:] / scales["unit"]

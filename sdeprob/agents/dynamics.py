@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from sdeprob.arrays import Array
+from sdeprob.arrays import Array, renewed
 from sdeprob.errors import ModelError
 from sdeprob.paths.barriers import Luck
 from sdeprob.paths.clocks import GradedClock
@@ -57,7 +57,7 @@ class Dynamics(eqx.Module):
     @classmethod
     def of(cls, model: Declaration, dt: Any, region: np.ndarray, until: float, substeps: int | None) -> "Dynamics":
         """In JAX's current precision."""
-        steering, example = None, 0.0
+        (model, dt, region), steering, example = renewed((model, dt, region)), None, 0.0
         if model.actions is not None:
             unsteered = eqx.tree_at(lambda model: model.policy, model, None, is_leaf=lambda node: node is None)
             example = choices(unsteered, Point(model.t0, region.mean(0))).actions[0]
@@ -100,7 +100,9 @@ class Dynamics(eqx.Module):
         seen = walk_chunk(walk, episode.x[:, None], np.zeros(1, np.uint32), Platen(), _observe, has_twin=False)
         point, is_absorbed, final = jax.tree.map(lambda array: array[0, 0, ..., 0], seen)
         length, terminated = jnp.where(is_absorbed, point.t - start, length), is_absorbed | is_last
-        after = episode._replace(x=point.x, elapsed=episode.elapsed + length, discount=episode.discount * point.discount)
+        after = episode._replace(
+            x=point.x, elapsed=episode.elapsed + length, discount=episode.discount * point.discount
+        )
         is_late = (after.elapsed + 0.01 * dt >= self.until) | ((after.discount < _FORGOTTEN) & (self.until == jnp.inf))
         reward = point.accrued + jnp.where(is_last, final, 0)
         truncated = is_late & ~terminated & ((problem.horizon is None) | (self.until < jnp.inf))

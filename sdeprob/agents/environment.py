@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from sdeprob.agents.dynamics import Dynamics, Episode, Outcome, typical_step
-from sdeprob.arrays import Array, positive_number, whole_number
+from sdeprob.arrays import Array, as_key, positive_number, whole_number
 from sdeprob.errors import SolverError
 from sdeprob.problem.actions import Interval
 from sdeprob.problem.build import check_starts
@@ -89,11 +89,11 @@ def _action_space(actions: Any, shape: tuple[int, ...]) -> gymnasium.Space:
 
 @jax.jit
 def _reset(dynamics: Dynamics, words: Array) -> tuple[Episode, Array]:
-    episode = dynamics.reset(jax.random.wrap_key_data(words, impl="threefry2x32"))
+    episode = dynamics.reset(as_key(words))
     return episode, dynamics.observed(episode)
 
 
 @jax.jit
 def _step(dynamics: Dynamics, episode: Episode, action: Array, words: Array) -> tuple[Episode, Array, Array]:
-    episode, outcome = dynamics.step(episode, action, jax.random.wrap_key_data(words, impl="threefry2x32"))
+    episode, outcome = dynamics.step(episode, action, as_key(words))
     return episode, dynamics.observed(episode), jax.numpy.array(outcome)

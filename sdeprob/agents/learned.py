@@ -45,7 +45,9 @@ class Learned:
         """The action with the highest mean return, as the environment takes it. It works under `jit`."""
         batch, flat = self._flat(observation)
         actions = _greedy(self.agent, self._setting, self._scales, self._weights, flat)
-        return ((actions if is_traced(actions) else np.asarray(actions)).reshape(batch) + self._setting.first_action)[()]
+        return ((actions if is_traced(actions) else np.asarray(actions)).reshape(batch) + self._setting.first_action)[
+            ()
+        ]
 
     def returns(self, observation: Any, action: int | None = None) -> Returns:
         """The law of the return when `action` is taken for a step, and the policy follows.

@@ -68,7 +68,11 @@ def _numbers(name: str, column: Any) -> np.ndarray:
     import pandas as pd
 
     try:
-        if getattr(column, "dtype", None) is None or getattr(column.dtype, "kind", "O") == "O" or hasattr(column, "iloc"):
+        if (
+            getattr(column, "dtype", None) is None
+            or getattr(column.dtype, "kind", "O") == "O"
+            or hasattr(column, "iloc")
+        ):
             entries = [np.nan if np.ndim(entry) == 0 and pd.isna(entry) else entry for entry in column]
             shape = max(map(np.shape, entries), key=len, default=())
             column = [entry if np.ndim(entry) else np.full(shape, entry) for entry in entries] if shape else entries

@@ -99,7 +99,9 @@ def absorbed(plan: Plan, state: State, goal: Goal, rows: Rows) -> State:
 
     def count(running: Array, row: Rows) -> tuple[Array, Array]:
         total, value, duration, discount = running
-        after = jnp.stack([total + row.reward, value + discount * row.reward, duration + row.dt, discount * row.discount])
+        after = jnp.stack(
+            [total + row.reward, value + discount * row.reward, duration + row.dt, discount * row.discount]
+        )
         is_over = row.action < 0
         return jnp.where(is_over, blank_running(1), after), jnp.append(is_over.sum(), (is_over * running[:3]).sum(-1))
 
@@ -120,7 +122,9 @@ def updated(plan: Plan, state: State, goal: Goal, until: Array) -> State:
         keys = jax.random.split(jax.random.fold_in(jax.random.fold_in(goal.key, 2), index))
         batch = replay.drawn(setting, keys[0], agent.batch)
         endings = None if held is None else replay.drawn_endings(setting, keys[1], -(-agent.batch // 4), held)
-        loss, gradient = jax.value_and_grad(agent._loss, 2)(setting, mind.scales, mind.weights, mind.lagging, batch, endings)
+        loss, gradient = jax.value_and_grad(agent._loss, 2)(
+            setting, mind.scales, mind.weights, mind.lagging, batch, endings
+        )
         moves, adam = _ADAM.update(gradient, optax.ScaleByAdamState(index, mind.first_moment, mind.second_moment))
         rate = agent.learning_rate * ((1 - index / goal.updates) ** 1.5 if agent.anneal else 1)
         weights = jax.tree.map(lambda weight, move: weight - rate * move, mind.weights, moves)

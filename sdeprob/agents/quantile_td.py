@@ -57,5 +57,5 @@ class QuantileTD(Agent):
             slope = levels - (target < fixed)
             return (sums[0] + slope, sums[1] + slope * target), None
 
-        slopes, offsets = jax.lax.scan(add, (jnp.zeros_like(own),) * 2, targets, unroll=4)[0]
+        slopes, offsets = jax.lax.scan(add, (jnp.zeros_like(own),) * 2, targets)[0]
         return (batch.weight * (offsets - slopes * own)).mean() / self.quantiles

@@ -63,7 +63,9 @@ class Replay(NamedTuple):
     def drawn(self, setting: Setting, key: Array, size: int) -> Batch:
         capacity, streams = self.rows.action.shape
         first = jnp.maximum(self.count - capacity + setting.frames - 1, 0)
-        row, stream = jax.random.randint(key, (2, size), jnp.array([[first], [0]]), jnp.array([[self.count - 1], [streams]]))
+        row, stream = jax.random.randint(
+            key, (2, size), jnp.array([[first], [0]]), jnp.array([[self.count - 1], [streams]])
+        )
         return self.runs(setting, row, stream)
 
     def drawn_endings(self, setting: Setting, key: Array, size: int, held: Array) -> Batch:
@@ -82,10 +84,15 @@ class Replay(NamedTuple):
         def extend(run: tuple[Array, ...], step: tuple[Array, ...]) -> tuple[tuple[Array, ...], None]:
             (length, gain, factor, is_open), (is_part, reward, discount) = run, step
             is_open &= is_part
-            return (length + is_open, gain + is_open * factor * reward, factor * jnp.where(is_open, discount, 1), is_open), None
+            return (
+                length + is_open,
+                gain + is_open * factor * reward,
+                factor * jnp.where(is_open, discount, 1),
+                is_open,
+            ), None
 
         start = (0 * row, jnp.zeros(len(row)), jnp.ones(len(row)), jnp.ones(len(row), bool))
-        length, gain, factor, _ = jax.lax.scan(extend, start, (is_part, reward, discount * ~terminated), unroll=4)[0]
+        length, gain, factor, _ = jax.lax.scan(extend, start, (is_part, reward, discount * ~terminated))[0]
         now, later = (self._observations(setting, at, stream) for at in (row, row + length))
         later_preferred = rows.preferred[(row + length) % capacity, stream]
         return Batch(now, action[0], preferred[0], gain, factor, dt[0], later, later_preferred, 1.0 * (length > 0))
@@ -96,5 +103,7 @@ class Replay(NamedTuple):
             return self.rows.observation[row % capacity, stream]
         for _ in range(setting.frames - 1):  # an episode's first frame stands for those before it
             before = stack[0] - 1
-            stack.insert(0, jnp.where((before >= 0) & (self.rows.action[before % capacity, stream] >= 0), before, stack[0]))
+            stack.insert(
+                0, jnp.where((before >= 0) & (self.rows.action[before % capacity, stream] >= 0), before, stack[0])
+            )
         return self.rows.observation[jnp.stack(stack, -1) % capacity, stream[:, None]]

@@ -35,7 +35,11 @@ class Setting(NamedTuple):
         seen, actions = env.observation_space, env.action_space
         if not isinstance(actions, Discrete):
             raise ValueError(f"env must have Discrete actions, and has {actions}: list some, as in actions=[-1, 0, 1].")
-        known: dict[str, Any] = {"actions": int(actions.n), "first_action": int(actions.start), "is_control": is_control}
+        known: dict[str, Any] = {
+            "actions": int(actions.n),
+            "first_action": int(actions.start),
+            "is_control": is_control,
+        }
         if isinstance(seen, Discrete) and seen.n <= _MOST_CATEGORIES:
             return cls((), "int32", categories=int(seen.n), first_category=int(seen.start), **known)
         if not isinstance(seen, Box):

@@ -19,7 +19,7 @@ from sdeprob.laws.quantiles import QuantileFunction
 from sdeprob.problem.values import numbers
 from sdeprob.sketch import features as families
 
-_SHAPES = {families.Sigmoid: jax.nn.sigmoid, families.Gaussian: lambda y: jnp.exp(-(y**2) / 2)}
+_SHAPES: dict[type, Any] = {families.Sigmoid: jax.nn.sigmoid, families.Gaussian: lambda y: jnp.exp(-(y**2) / 2)}
 _COUNT, _POINTS_EACH, _MOST_POINTS = 40, 3, 2**15
 _RIDGE, _MOST_RESIDUAL, _SMOOTHING = 1e-3, 0.01, 0.01
 
@@ -118,7 +118,7 @@ class SketchDQN(Agent):
 
         # Fitting only the change leaves the damping nothing to shrink when the step is short.
         unfitted = sketches - jnp.matmul(masses, self._features(scales, z), precision="highest")
-        return jax.lax.scan(add, factor[:, None] * unfitted, (masses.T, moved), unroll=4)[0]
+        return jax.lax.scan(add, factor[:, None] * unfitted, (masses.T, moved))[0]
 
     def _laws(self, setting: Setting, scales: Scales, weights: Any, observations: Array) -> QuantileFunction:
         """By least squares over the simplex. Among laws with nearly the same sketch, it takes the smoothest."""

@@ -24,7 +24,7 @@ def stein_step(particles: Array, targets: Array) -> Array:
             away = jnp.clip(own - place, -1, 1)  # the kernel is a triangle
             return (sums[0] + away * (1 - abs(away) / 2), sums[1] + 1 - abs(away)), None
 
-        level, density = jax.lax.scan(add, (jnp.zeros_like(own),) * 2, places, unroll=8)[0]
+        level, density = jax.lax.scan(add, (jnp.zeros_like(own),) * 2, places)[0]
         return level / len(places), density / len(places)
 
     level, density = smoothed(own)

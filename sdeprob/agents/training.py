@@ -17,7 +17,7 @@ from sdeprob.agents.learned import Learned
 from sdeprob.agents.loop import Goal, Mind, Plan, State
 from sdeprob.agents.replay import Replay, Rows
 from sdeprob.agents.setting import Setting, scales_of
-from sdeprob.arrays import Array
+from sdeprob.arrays import Array, as_key
 from sdeprob.errors import SolverError
 from sdeprob.progress import progress_bar
 
@@ -50,13 +50,13 @@ def train(
     streams = streams if saved is None else saved.arrays["running"].shape[1]
     length = 2 ** int(np.clip(np.log2(min(steps / 200, agent.replay / 8) / streams), 2, 8))
     rounds = -(-steps // (streams * length))
-    goal = Goal(np.int32(rounds * length), np.int32(updates), jax.random.wrap_key_data(words, impl="threefry2x32"))
+    goal = Goal(np.int32(rounds * length), np.int32(updates), as_key(words))
     capacity = min(agent.replay // streams, rounds * length)
     needed = capacity * streams * (math.prod(setting.shape) // setting.frames * np.dtype(setting.dtype).itemsize + 21)
     if needed > MOST_BYTES:
         raise ValueError(f"replay needs {needed / 2**30:.3g} GB, and the limit is {MOST_BYTES / 2**30:g}: lower it.")
 
-    plan, curve = Plan(agent, setting, length, policy), []
+    plan, curve = Plan(agent, setting, length, policy), list[list[float]]()
     state = _blank(setting, capacity, streams)
     if dynamics is not None:
         _check_traceable(policy, setting)
@@ -90,13 +90,15 @@ def train(
     return _checked(plan, state, curve)
 
 
-def fit(agent: "Agent", setting: Setting, rows: Rows, updates: int, words: np.ndarray, progress: bool | None) -> Learned:
+def fit(
+    agent: "Agent", setting: Setting, rows: Rows, updates: int, words: np.ndarray, progress: bool | None
+) -> Learned:
     """With all the experience given."""
     agent._check_setting(setting)
     state, curve = _blank(setting, len(rows.action), 1), list[list[float]]()
     state = state._replace(replay=jax.jit(Replay.added, donate_argnums=0)(state.replay, rows))
     plan, state = _prepared(Plan(agent, setting, 0), state, words)
-    goal = Goal(None, np.int32(updates), jax.random.wrap_key_data(words, impl="threefry2x32"))
+    goal = Goal(None, np.int32(updates), as_key(words))
     marks = np.unique(np.linspace(0, updates, _REPORTS + 1).astype(np.int32))
     with progress_bar(type(agent).__name__, updates / 1000, progress) as bar:
         for before, mark in itertools.pairwise(marks):

@@ -38,7 +38,9 @@ def world_scales(batch: Batch) -> Scales:
 def new_world(setting: Setting, width: int | None, rng: np.random.Generator) -> dict[str, Weights]:
     size = setting.size + 1
     counts = {"drift": size, "diffusion": size * size}
-    return {name: torso.new_weights(setting, width or 32, setting.actions * count, rng) for name, count in counts.items()}
+    return {
+        name: torso.new_weights(setting, width or 32, setting.actions * count, rng) for name, count in counts.items()
+    }
 
 
 def predicted(setting: Setting, scales: Scales, weights: dict[str, Weights], batch: Batch) -> World:

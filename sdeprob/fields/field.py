@@ -14,7 +14,7 @@ from sdeprob.fields.table import Table
 from sdeprob.grid.mesh import Mesh
 from sdeprob.laws import files
 from sdeprob.laws.estimate import Estimate
-from sdeprob.laws.quantiles import QuantileFunction, stretches
+from sdeprob.laws.quantiles import stretches
 from sdeprob.laws.returns import Returns
 from sdeprob.problem.state import Layout
 

@@ -57,7 +57,9 @@ def network_table(
 def visited_region(problem: Problem, start: np.ndarray, key: np.ndarray) -> np.ndarray:
     """`[side, axis]`: where 95% of paths from the start are, over the first two lifetimes of the discount."""
     discount = pace_of(problem, start[None]).discount
-    span = min(2 / discount if discount > 0 else np.inf, np.inf if problem.horizon is None else problem.horizon - problem.t0)
+    span = min(
+        2 / discount if discount > 0 else np.inf, np.inf if problem.horizon is None else problem.horizon - problem.t0
+    )
     times = problem.t0 + np.linspace(0, span if span < np.inf else 1.0, 9)[:-1]
     states = simulate(problem, start, times, 512, key)._flat.reshape(-1, len(start))
     low, high = np.quantile(states, [0.025, 0.975], axis=0)

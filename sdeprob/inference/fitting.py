@@ -7,7 +7,7 @@ import numpy as np
 from numpyro.diagnostics import split_gelman_rubin
 from scipy.special import ndtri
 
-from sdeprob.arrays import Array
+from sdeprob.arrays import Array, as_key
 from sdeprob.errors import ModelError
 from sdeprob.grid.hops import take_hops
 from sdeprob.grid.payouts import payout
@@ -38,7 +38,7 @@ def fit_posterior(
     _check_model(problem)
     _check_states(problem, seen)
     data = Transitions.of(problem, seen.times, seen.states)
-    first, second = jax.random.split(jax.random.wrap_key_data(words, impl="threefry2x32"))
+    first, second = jax.random.split(as_key(words))
     peak = sampling.find_peak(data, first)
     chains = sampling.sample(data, peak, second, *sizes, progress)
     complaints = _mixing_complaints(chains)

@@ -74,7 +74,8 @@ def estimate_from(contents: Contents) -> Estimate:
 
 def with_own_dimensions(arrays: Mapping[str, Any]) -> Variables:
     return {
-        name: ([f"{name}_{axis}" for axis in range(np.ndim(array))], np.asarray(array)) for name, array in arrays.items()
+        name: ([f"{name}_{axis}" for axis in range(np.ndim(array))], np.asarray(array))
+        for name, array in arrays.items()
     }
 
 

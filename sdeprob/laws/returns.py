@@ -8,7 +8,7 @@ import equinox as eqx
 import jax
 import numpy as np
 
-from sdeprob.arrays import Array, is_traced, key_words, namespace, root, whole_number
+from sdeprob.arrays import Array, as_key, is_traced, key_words, namespace, root, whole_number
 from sdeprob.errors import SolverError, warn
 from sdeprob.jaxprs import may_jump, without_gradient
 from sdeprob.laws import density, display, export, files, plots, slopes
@@ -130,7 +130,7 @@ class Returns(eqx.Module):
         shape, words = (*self.shape, whole_number("n", n, least=0)), key_words(seed)
         levels: Array
         if is_traced(words):
-            levels = jax.random.uniform(jax.random.wrap_key_data(words, impl="threefry2x32"), shape)
+            levels = jax.random.uniform(as_key(words), shape)
         else:
             levels = np.random.default_rng(words).random(shape)
         return self._law.quantile(levels)

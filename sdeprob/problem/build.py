@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from sdeprob.arrays import Array, as_float, is_traced, namespace
+from sdeprob.arrays import Array, as_float, is_traced, namespace, renewed
 from sdeprob.errors import ModelError
 from sdeprob.problem import finishing, priors
 from sdeprob.problem.binding import evaluate
@@ -38,6 +38,7 @@ class NoiseMatrix(NamedTuple):
 
 def build_problem(model: Declaration, steering: Steering | None = None, *, check: bool = False) -> Problem:
     """The problem, in JAX's current precision. `check` also refuses functions that are not pure."""
+    model, steering = renewed((model, steering))
     uncertain, layout = priors.uncertain(model.params), model._layout
     if uncertain:
         opened = {name: priors.opened(name, prior) for name, prior in uncertain.items()}

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from sdeprob.arrays import Array, as_float, graded
+from sdeprob.arrays import Array, as_float, as_key, graded
 from sdeprob.errors import ModelError
 from sdeprob.problem.state import Layout
 from sdeprob.problem.values import is_distribution
@@ -66,4 +66,4 @@ def state_draw(layout: Layout, argument: str, value: Any, words: Array) -> Array
 
 
 def _key(words: Array) -> Array:
-    return jax.random.wrap_key_data(words, impl="threefry2x32")
+    return as_key(words)

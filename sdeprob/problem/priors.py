@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from sdeprob.arrays import Array, is_traced
+from sdeprob.arrays import Array, as_key, is_traced
 from sdeprob.errors import ModelError
 from sdeprob.problem.values import is_distribution
 
@@ -48,7 +48,7 @@ def opened(name: str, prior: Any) -> Open:
 
 def drawn(priors: Mapping[str, Any], words: Array) -> dict[str, Array]:
     """One value of each parameter."""
-    shared, *keys = jax.random.split(jax.random.wrap_key_data(words, impl="threefry2x32"), len(priors) + 1)
+    shared, *keys = jax.random.split(as_key(words), len(priors) + 1)
     return {
         name: jnp.asarray(prior.values)[jax.random.randint(shared, (), 0, len(prior.values))]
         if isinstance(prior, Draws)

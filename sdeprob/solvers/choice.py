@@ -47,7 +47,7 @@ def solve(solver: Any, task: Task, budget: float, progress: bool | None) -> Outc
 def candidates(task: Task) -> list[Solver]:
     """The solvers to try, cheapest first."""
     kinds = _kinds(task)[:_AUTOMATIC]
-    able = [solver for solver in applicable(task) if type(solver) in kinds] or [_able(kinds[0](), task)]
+    able = [kind() for kind in kinds if not kind()._objection(task)] or [_able(kinds[0](), task)]
     return able[:1] if task.is_traced else sorted(able, key=lambda solver: solver._forecast(task))
 
 

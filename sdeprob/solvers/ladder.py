@@ -53,7 +53,7 @@ class LadderSolver(Solver):
         """Solve on every rung of the ladder, with concrete numbers."""
 
     def _objection(self, task: Task) -> str | None:
-        plan = self._first(task._replace(is_traced=False), math.inf)
+        plan = self._filled(self._first_sizes(task))
         if (needed := plan._cost(task).memory) > MOST_BYTES:
             return f"{plan!r} needs {needed / 2**30:.3g} GB, and the limit is {MOST_BYTES / 2**30:g}; lower its sizes"
         return None
@@ -62,6 +62,9 @@ class LadderSolver(Solver):
         sizes = self._first_sizes(task)
         if task.is_traced and (missing := [name for name, size in sizes.items() if size and not self._size(name)]):
             raise SolverError(self._lacking(missing))
+        return self._filled(sizes)
+
+    def _filled(self, sizes: dict[str, Any]) -> Self:
         return self._resized({name: size and (self._size(name) or size) for name, size in sizes.items()})
 
     def _seconds(self, task: Task) -> float:

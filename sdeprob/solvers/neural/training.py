@@ -8,7 +8,7 @@ import numpy as np
 import optax
 from scipy.special import ndtr
 
-from sdeprob.arrays import Array
+from sdeprob.arrays import Array, as_key
 from sdeprob.errors import SolverError
 from sdeprob.laws.empirical import score_weights
 from sdeprob.networks import Weights
@@ -48,12 +48,12 @@ class _Paths(NamedTuple):
 
 def visited(course: Course, key: Array) -> np.ndarray:
     """Rows of a time and a state, as training will meet them."""
-    points = np.asarray(_visited(course, jax.random.wrap_key_data(key, impl="threefry2x32")))
+    points = np.asarray(_visited(course, as_key(key)))
     return points.reshape(-1, points.shape[-1])
 
 
 def trained(network: QuantileNetwork, course: Course, iterations: int, key: Array, report: Report) -> QuantileNetwork:
-    key = jax.random.wrap_key_data(key, impl="threefry2x32")
+    key = as_key(key)
     course = jax.device_put(course)
     carry = (network.weights, _OPTIMISER.init(network.weights), _fresh(course, key))
     for first in range(0, iterations, _AT_A_TIME):

@@ -1,0 +1,179 @@
+"""Short runs of each agent, which fail if learning is broken. `benchmarks/agents.py` has the long ones."""
+
+import gymnasium
+import jax
+import numpy as np
+import pandas as pd
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy import stats
+
+import sdeprob as sp
+from sdeprob.agents import DEICIDE, QuantileTD, SketchDQN, checkpoints, stein
+from sdeprob.agents.replay import Replay, Rows
+from sdeprob.agents.setting import Setting
+from tests import families
+from tests.exact import barriers, linear
+
+stein_step = jax.jit(stein.stein_step)
+
+
+class Corridor(gymnasium.Env):
+    """Each of three irregular steps to the right leads nearer to a draw of N(4, 1). Going left ends with 1."""
+
+    action_space = gymnasium.spaces.Discrete(2, start=5)
+
+    def __init__(self, *, is_image=False):
+        self.is_image = is_image
+        self.observation_space = (
+            gymnasium.spaces.Box(0, 255, (6, 6, 1), np.uint8) if is_image else gymnasium.spaces.Discrete(4)
+        )
+
+    def seen(self, place):
+        return 255 * np.eye(6, dtype=np.uint8)[place][:, None, None].repeat(6, 1) if self.is_image else place
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.place = 0
+        return self.seen(0), {}
+
+    def step(self, action):
+        self.place += action == 6
+        reward = 1.0 if action == 5 else self.np_random.normal(4, 1) * (self.place == 3)
+        return self.seen(self.place), reward, action == 5 or self.place == 3, False, {"dt": self.place / 2}
+
+
+def ou_log(sigma, dt, count):
+    rng, fade, states = np.random.default_rng(0), np.exp(-dt), [0.0]
+    for shock in sigma * np.sqrt((1 - fade**2) / 2) * rng.standard_normal(count):
+        states.append(fade * states[-1] + shock)
+    now, later = np.array(states[:-1]), np.array(states[1:])
+    reward = dt * (now + np.exp(-dt / 2) * later) / 2
+    return {"observation": now, "reward": reward, "next_observation": later, "dt": np.full(count, dt)}
+
+
+@pytest.mark.parametrize("agent", [DEICIDE(form="generator"), DEICIDE(), SketchDQN(), QuantileTD()], ids=repr)
+def test_the_spread_comes_from_the_logged_dynamics(agent):
+    dt = 0.01 if isinstance(agent, DEICIDE) else 0.1
+    for sigma in (0.2, 1.0)[: 1 + isinstance(agent, DEICIDE)]:
+        learned = agent.evaluate(ou_log(sigma, dt, round(4000 / dt)), discount_factor=np.exp(-0.5), updates=2500)
+        assert sp.distance(learned.returns(sigma / 2, 0), linear.ou_linear(s=sigma, x0=sigma / 2)) < 0.15
+    assert learned._setting.uses_model == isinstance(agent, DEICIDE)
+
+
+def test_munos_is_solved_at_a_tiny_step():
+    env = families.munos()[0].to_gymnasium(0.001, over=(0, 1))
+    learned = DEICIDE().train(env, 2_000_000, updates=3000)
+    assert np.mean(learned.policy(np.linspace(0, 1, 200)) == 0) == pytest.approx(0.2121, abs=0.05)
+    for x, action in ((0.1, 0), (0.8, 1)):
+        assert sp.distance(learned.returns(x)[action], barriers.munos(x0=x)) < 0.15
+    assert learned.curve.discounted_return.tail(10).mean() > learned.curve.discounted_return.head(5).mean()
+
+
+@pytest.mark.parametrize(
+    ("agent", "is_image"), [(DEICIDE(), False), (SketchDQN(batch=32, over=(-2, 9)), True)], ids=repr
+)
+def test_any_environment_with_irregular_steps(agent, is_image, tmp_path):
+    env = Corridor(is_image=is_image)
+    learned = agent.train(env, 8000, updates=1200, discount_factor=0.8)
+    assert learned.policy([env.seen(place) for place in range(3)]).tolist() == [6, 6, 6]
+    left, right = learned.returns(env.seen(0))
+    assert left.mean() == pytest.approx(1, abs=0.15)
+    assert sp.distance(right, stats.norm(4 * 0.8**1.5, 0.8**1.5)) < 0.25
+    assert "error   not estimated" in str(right)
+    assert len(learned.plot().axes) == 2
+
+    learned.save(tmp_path / "agent.nc")
+    right.save(tmp_path / "law.nc")
+    loaded = sp.load(tmp_path / "agent.nc")
+    assert (loaded.agent, str(loaded.returns(env.seen(0), 6))) == (agent, str(sp.load(tmp_path / "law.nc")))
+    assert loaded.curve.equals(learned.curve)
+
+
+def test_a_given_policy_is_evaluated_and_an_outside_run_goes_on(tmp_path):
+    arguments = {"policy": lambda place: 6 - (place == 1), "discount_factor": 0.8, "checkpoint": tmp_path / "run.nc"}
+    first, second = (QuantileTD().train(Corridor(), steps, **arguments) for steps in (1000, 1500))
+    assert second.returns(0, 6).mean() == pytest.approx(0.8**0.5, abs=0.05)
+    assert second.curve.head(len(first.curve)).equals(first.curve)
+
+
+def test_a_run_repeats_from_its_seed_through_a_checkpoint(tmp_path, monkeypatch):
+    env, agent, path = families.ou()[0].to_gymnasium(0.1), QuantileTD(quantiles=5, replay=1000), tmp_path / "run.nc"
+    whole, save = agent.train(env, 4000, updates=200), checkpoints.save
+
+    def save_and_stop(path, learned, *rest):
+        save(path, learned, *rest)
+        if len(learned.curve) >= 20:
+            raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(checkpoints, "save", save_and_stop)
+        agent.train(env, 4000, updates=200, checkpoint=path)
+    assert len(sp.load(path).curve) == 20
+    resumed = agent.train(env, 4000, updates=200, checkpoint=path)
+    assert resumed.curve.equals(whole.curve)
+    assert resumed.returns(0.5).mean() == whole.returns(0.5).mean()
+    assert agent.train(env, 4000, updates=200, seed=1).returns(0.5).mean() != whole.returns(0.5).mean()
+    with pytest.raises(ValueError, match="another seed"):
+        agent.train(env, 4000, checkpoint=path, seed=1)
+
+
+def test_a_messy_log_gives_the_clean_result():
+    clean, agent = pd.DataFrame(ou_log(1.0, 0.1, 300)), QuantileTD(quantiles=5)
+    messy = pd.concat([clean, clean.tail(1) * np.nan]).assign(note="text").convert_dtypes()
+    first, second = (agent.evaluate(log, updates=50).returns(0.0).mean() for log in (clean, messy))
+    assert first == second
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"reward": ["a"] * 20}, "reward must hold plain numbers"),
+        ({"dt": [0.1] * 19}, "one entry for each reward"),
+        ({"dt": [-1] * 20}, "dt must be at least 0"),
+        ({"done": [0] * 20}, "name it 'terminated'"),
+        ({"action": [0, 1] * 10}, "give policy"),
+        ({"action": [0.5] * 20}, "an index"),
+        ({"reward": [np.nan] * 20}, "0 complete transitions"),
+    ],
+)
+def test_a_bad_log_is_explained(changes, message):
+    with pytest.raises(ValueError, match=message):
+        QuantileTD().evaluate(ou_log(1.0, 0.1, 20) | changes)
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: DEICIDE(form="exact"), "form must be"),
+        (lambda: DEICIDE(quantiles=10**6), "limit"),
+        (lambda: SketchDQN(features=sp.sketch.Polynomials(3)), "Sigmoid or Gaussian"),
+        (lambda: DEICIDE(form="generator").train(Corridor(), 1000), "use 'differences'"),
+        (lambda: QuantileTD().train(gymnasium.make("Pendulum-v1"), 1000), "Discrete actions"),
+        (lambda: QuantileTD().train(families.ou()[0], 1000), "to_gymnasium"),
+        (lambda: QuantileTD(replay=10**9).train(Corridor(is_image=True), 10**9), "GB"),
+    ],
+)
+def test_refusals(call, message):
+    with pytest.raises(ValueError, match=message):
+        call()
+
+
+def test_the_replay_rebuilds_stacks_of_frames_and_cuts_runs_at_exploration():
+    setting = Setting((3,), "uint8", 2, frames=3, lookahead=4)
+    action, ones = np.array([0, 0, -1, 1, 0, 1, 0, -1]), np.ones(8)
+    rows = Rows(np.arange(8), action, 0 * action, ones, ones / 2, ones, np.arange(8) == 6)
+    replay = Replay.empty(setting, 8, 1).added(Rows(*(column[:, None] for column in rows)))
+    batch = replay.runs(setting, np.array([0, 2, 3, 5]), np.zeros(4, int))
+    assert batch.weight.tolist() == [1, 0, 1, 1]
+    assert (batch.gain.tolist(), batch.factor.tolist()) == ([1.5, 0, 1.5, 1.5], [0.25, 1, 0.25, 0])
+    assert (batch.observation[2].tolist(), batch.later[2].tolist()) == ([3, 3, 3], [3, 4, 5])
+
+
+@given(st.floats(-3, 3), st.floats(0.1, 10), st.integers(0, 100))
+def test_the_stein_step_rests_at_its_target_and_takes_its_mean(shift, stretch, seed):
+    particles = np.sort(np.random.default_rng(seed).gamma(2, size=(1, 16))).astype(np.float32)
+    targets = shift + stretch * particles
+    assert abs(stein_step(particles, particles)).max() < 1e-5
+    assert (particles + stein_step(particles, targets)).mean() == pytest.approx(targets.mean(), abs=1e-4)
