@@ -7,7 +7,6 @@ import math
 import warnings
 from functools import partial
 
-import jax
 import numpy as np
 import pyddm
 
@@ -18,7 +17,7 @@ from tests import families
 from tests.exact import linear, positive
 
 TOL, STARTS = 0.001, np.linspace(-2, 2, 100)
-LOOP_PATHS, LOOP_STEPS, UNTIL = 2**16, 512, 16.0  # the bias of these steps is near the tolerance
+LOOP_PATHS, LOOP_STEPS = 2**16, 384  # the bias of these steps is near the tolerance
 
 
 def against_the_loop():
@@ -30,10 +29,10 @@ def against_the_loop():
     worst = max(sp.distance(batch[index], linear.lq_cost(s=0.5, x0=STARTS[index])) for index in range(0, 100, 9))
     print(f"100 starts: {many:.2f} s, worst true error of twelve {worst:.5f}")
 
-    loop = peers.diffrax_loop(LOOP_PATHS, LOOP_STEPS, UNTIL)
-    seconds = first_and_best(partial(loop, jax.random.key(0)))[1]
+    loop = partial(peers.with_diffrax("quadratic", "vector"), LOOP_PATHS, LOOP_STEPS)
+    seconds = first_and_best(partial(loop, 0))[1]
     # The sampling error is measured on small independent runs, where it dwarfs the bias.
-    small = -np.asarray(loop(jax.random.key(1))).reshape(64, -1)
+    small = loop(1).reshape(64, -1)
     error = np.mean([sp.distance(draws, quantiles) for draws in small])
     paths = small.shape[1] * (error / TOL) ** 2
     scaled = len(STARTS) * seconds * paths / LOOP_PATHS

@@ -1,60 +1,213 @@
-"""The quadratic cost of models/quadratic_cost.py, as people write it by hand, with Heun's method."""
+"""Four models as people write them by hand, for Diffrax, Numba and torchsde. All compute in float32 but Numba.
+
+Each peer is a function of the paths, the steps and a seed, which gives draws of the return.
+"""
+
+import math
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import Any, NamedTuple
 
 import diffrax
 import jax
 import jax.numpy as jnp
+import numba
 import numpy as np
+from jax.flatten_util import ravel_pytree
 
-RATE, SIGMA = 0.5, 0.5
+CHUNK = 2**13
+RHO, OVERSHOOT = -0.7, 0.5826  # a barrier is moved in by the mean overshoot (Broadie, Glasserman and Kou, 1997)
 
 
-def diffrax_loop(paths, steps, until, *, tree=False):
-    """A compiled function from a key and a start to draws of the return."""
+class Loop(NamedTuple):
+    """States are tuples of arrays, and the last is the return so far."""
 
-    def one(key, x0):
-        if tree:
-            noise = diffrax.VirtualBrownianTree(0, until, until / steps / 2, (), key)
-        else:
-            noise = diffrax.UnsafeBrownianPath((), key)
+    start: tuple[float, ...]
+    noise: tuple[int, ...]
+    until: float
+    is_additive: bool  # so that Heun's method, of order 2, gives Itô's law; if not, Euler's is used
+    drift: Any
+    kick: Any
+    value: Any = lambda xp, y: y[-1]
+
+
+def _quadratic(sigma, components):
+    def squares(x):
+        return (x * x).sum(0) if components else x * x
+
+    def drift(xp, t, y, h):
+        return -y[0], xp.exp(-t / 2) * squares(y[0])
+
+    return Loop((np.ones(components), 0.0), components, 12.0, True, drift, lambda xp, y, w, h: (sigma * w, 0 * y[1]))
+
+
+def _heston_kick(xp, y, w, h):
+    root = xp.sqrt(y[0].clip(0))
+    return 0.5 * root * w[0], root * (RHO * w[0] + math.sqrt(1 - RHO**2) * w[1])
+
+
+def _is_inside(y, h):
+    return abs(y[0]) < 1 - OVERSHOOT * h**0.5
+
+
+LOOPS = {
+    "quadratic": _quadratic(0.5, ()),
+    "heston": Loop(
+        (0.04, 0.0),
+        (2,),
+        1.0,
+        False,
+        lambda xp, t, y, h: (1.5 * (0.04 - y[0].clip(0)), -y[0].clip(0) / 2),
+        _heston_kick,
+    ),
+    "two-barrier": Loop(
+        (0.0, 0.0),  # the second is the time so far
+        (),
+        6.0,
+        False,
+        lambda xp, t, y, h: (0.5 * _is_inside(y, h), 1.0 * _is_inside(y, h)),
+        lambda xp, y, w, h: (w * _is_inside(y, h), 0 * w),
+        lambda xp, y: xp.exp(-0.3 * y[1]) * (3 * (y[0] > 0) - 1 + 1 / 3) - 1 / 3,
+    ),
+    "quadratic-50d": _quadratic(1.0, (50,)),
+}
+
+
+class _Kick(diffrax.ControlTerm):
+    def vf_prod(self, t, y, args, control):
+        return self.vector_field(t, y, (control, args))
+
+    def vf(self, t, y, args):
+        return y, args
+
+    def prod(self, vf, control):
+        return self.vector_field(0.0, vf[0], (control, vf[1]))
+
+
+def with_diffrax(name, form):
+    """A `"plain"` loop vmaps over all paths, with the state and the return in one array.
+
+    A `"tuned"` one keeps them apart, and runs chunks that fit the cache in two threads. The fastest,
+    `"vector"`, also drops `vmap`: the state of one solve holds all the paths of a chunk.
+    """
+    loop = LOOPS[name]
+
+    def solve(key, h, batch):
+        noise = diffrax.UnsafeBrownianPath((*loop.noise, *batch), key)
+        start = tuple(jnp.full((*np.shape(part), *batch), np.mean(part), np.float32) for part in loop.start)
+        pack, unpack = (lambda y: ravel_pytree(y)[0], ravel_pytree(start)[1]) if form == "plain" else (tuple, tuple)
         terms = diffrax.MultiTerm(
-            diffrax.ODETerm(lambda t, y, _: jnp.array([-y[0], -jnp.exp(-RATE * t) * y[0] ** 2])),
-            diffrax.ControlTerm(lambda t, y, _: jnp.array([SIGMA, 0.0]), noise),
+            diffrax.ODETerm(
+                lambda t, y, h: pack([part.astype(np.float32) for part in loop.drift(jnp, t, unpack(y), h)])
+            ),
+            _Kick(lambda t, y, args: pack(loop.kick(jnp, unpack(y), *args)), noise),
         )
-        start = jnp.array([x0, 0.0])
-        solution = diffrax.diffeqsolve(
-            terms,
-            diffrax.Heun(),
-            0,
-            until,
-            until / steps,
-            start,
-            adjoint=diffrax.ForwardMode(),
-            max_steps=steps + 1,
+        solver, adjoint = diffrax.Heun() if loop.is_additive else diffrax.Euler(), diffrax.ForwardMode()
+        ends = diffrax.diffeqsolve(
+            terms, solver, 0, loop.until, h, pack(start), h, adjoint=adjoint, max_steps=None, throw=False
         )
-        return solution.ys[0, 1]
+        return loop.value(jnp, unpack(jax.tree.map(lambda part: part[0], ends.ys)))
 
-    return jax.jit(lambda key, x0=1.0: jax.vmap(one, (0, None))(jax.random.split(key, paths), x0))
+    @partial(jax.jit, static_argnums=0)
+    def chunk(size, seed, h, index):
+        key = jax.random.fold_in(jax.random.key(seed), index)
+        if form == "vector":
+            return solve(key, h, (size,))
+        return jax.vmap(lambda key: solve(key, h, ()))(jax.random.split(key, size))
+
+    def run(paths, steps, seed):
+        is_whole = form == "plain" or jax.default_backend() != "cpu"
+        size = paths if is_whole else CHUNK // (8 if loop.noise == (50,) else 1)
+        one = partial(chunk, size, seed, loop.until / steps)
+        with ThreadPoolExecutor(2) as pool:
+            return np.concatenate(list(pool.map(lambda index: np.asarray(one(index)), range(-(-paths // size)))))[
+                :paths
+            ]
+
+    return run
 
 
-def heun_step(x, total, t, h, normal):
-    kick = SIGMA * h**0.5 * normal
-    new = x - h / 2 * (2 * x - h * x + kick) + kick
-    return new, total - h / 2 * (np.e ** (-RATE * t) * x**2 + np.e ** (-RATE * (t + h)) * new**2)
+def with_torchsde(name):
+    import torch
+    import torchsde
+
+    loop = LOOPS[name]
+    rows, motions = np.size(loop.start[0]), math.prod(loop.noise)
+
+    def parts(y):
+        return y[:, :-1].T if rows > 1 else y[:, 0], y[:, -1]
+
+    def joined(first, last):
+        return torch.cat([first.reshape(rows, -1), last[None]]).T
+
+    class Equation:
+        noise_type, sde_type = "general", "stratonovich" if loop.is_additive else "ito"
+
+        def __init__(self, h):
+            self.h = h
+
+        def f_and_g_prod(self, t, y, w):
+            w = w.T if loop.noise else w[:, 0]
+            return joined(*loop.drift(torch, t, parts(y), self.h)), joined(*loop.kick(torch, parts(y), w, self.h))
+
+    def run(paths, steps, seed):
+        h, start = loop.until / steps, torch.tensor(np.hstack(loop.start), dtype=torch.float32).repeat(paths, 1)
+        noise = torchsde.BrownianInterval(0.0, loop.until, (paths, motions), entropy=seed, dt=h)
+        method = "heun" if loop.is_additive else "euler"
+        with torch.no_grad():
+            ends = torchsde.sdeint(Equation(h), start, [0.0, loop.until], noise, method, dt=h)[-1]
+        return loop.value(torch, parts(ends)).numpy()
+
+    return run
 
 
-def scan_loop(paths, steps, until):
-    def run(key):
-        def body(carry, index):
-            normal = jax.random.normal(jax.random.fold_in(key, index), (paths,))
-            return heun_step(*carry, index * until / steps, until / steps, normal), None
-
-        return jax.lax.scan(body, (jnp.ones(paths), jnp.zeros(paths)), jnp.arange(steps))[0][1]
-
-    return jax.jit(run)
-
-
-def numpy_loop(paths, steps, until):
-    rng, x, total = np.random.default_rng(0), np.ones(paths, np.float32), np.zeros(paths, np.float32)
-    for index in range(steps):
-        x, total = heun_step(x, total, index * until / steps, until / steps, rng.standard_normal(paths, np.float32))
+@numba.njit(fastmath=True)
+def _quadratic_path(steps, sigma, components):
+    h, total = 12.0 / steps, 0.0
+    fade = math.exp(-h / 2)
+    for _ in range(components):
+        x, weight = 1.0, h / 2
+        for _ in range(steps):
+            kick = sigma * math.sqrt(h) * np.random.randn()
+            new = x - h / 2 * (2 * x - h * x + kick) + kick
+            x, total, weight = new, total + weight * (x * x + fade * new * new), weight * fade
     return total
+
+
+@numba.njit(fastmath=True)
+def _heston_path(steps):
+    h, variance, total = 1.0 / steps, 0.04, 0.0
+    for _ in range(steps):
+        kept, shock = max(variance, 0.0), np.random.randn()
+        root = math.sqrt(kept * h)
+        total += root * (RHO * shock + math.sqrt(1 - RHO**2) * np.random.randn()) - h * kept / 2
+        variance += 1.5 * h * (0.04 - kept) + 0.5 * root * shock
+    return total
+
+
+@numba.njit(fastmath=True)
+def _barrier_path(steps):
+    h, x, t = 6.0 / steps, 0.0, 0.0
+    while abs(x) < 1 - OVERSHOOT * math.sqrt(h):  # a scalar loop can stop as soon as its path does
+        x, t = x + h / 2 + math.sqrt(h) * np.random.randn(), t + h
+    return math.exp(-0.3 * t) * (3 * (x > 0) - 1 + 1 / 3) - 1 / 3
+
+
+def with_numba(name):
+    path, arguments = {
+        "quadratic": (_quadratic_path, (0.5, 1)),
+        "heston": (_heston_path, ()),
+        "two-barrier": (_barrier_path, ()),
+        "quadratic-50d": (_quadratic_path, (1.0, 50)),
+    }[name]
+
+    @numba.njit(parallel=True)
+    def run(paths, steps, seed):
+        draws = np.empty(paths)
+        for part in numba.prange(16):
+            np.random.seed(16 * seed + part)
+            for index in range(part * paths // 16, (part + 1) * paths // 16):
+                draws[index] = path(steps, *arguments)
+        return draws
+
+    return run

@@ -3,10 +3,17 @@
 import subprocess
 import sys
 import time
+from typing import NamedTuple
 
 import jax
 
 SETUP = "import sdeprob as sp; from models.quadratic_cost import model; "
+
+
+class Run(NamedTuple):
+    seconds: float
+    megabytes: float
+    output: str
 
 
 def first_and_best(run, repeats=3):
@@ -20,12 +27,13 @@ def first_and_best(run, repeats=3):
 
 
 def in_new_process(script):
-    """The wall time and the peak memory in MB of a script, in a fresh interpreter on Linux."""
+    """The wall time and the peak memory of a script, in a fresh interpreter on Linux."""
     # getrusage would report the parent's peak, which a child inherits.
     report = "\nprint(open('/proc/self/status').read().split('VmHWM:')[1].split()[0])"
     start = time.perf_counter()
     output = subprocess.run([sys.executable, "-c", script + report], check=True, stdout=subprocess.PIPE).stdout
-    return time.perf_counter() - start, int(output.split()[-1]) / 2**10
+    *printed, peak = output.decode().splitlines()
+    return Run(time.perf_counter() - start, int(peak) / 2**10, "\n".join(printed))
 
 
 def machine():

@@ -1,4 +1,4 @@
-"""Filling the cores. XLA leaves a small program on one core, and releases the GIL while it runs."""
+"""Filling the cores. Each thread runs a program on one core, and XLA releases the GIL while it runs."""
 
 import os
 from collections.abc import Callable, Iterable, Iterator
@@ -8,6 +8,9 @@ from typing import Any
 import jax
 
 _IN_FLIGHT = 4  # for each thread
+
+# For programs of many small kernels, where splitting each among the cores costs more than it gains.
+ONE_CORE = {"xla_disable_hlo_passes": "cpu-parallel-task-assigner", "xla_cpu_prefer_vector_width": 512}
 
 
 def in_threads(run: Callable[[Any], Any], items: Iterable[Any], most: int = 32) -> Iterator[Any]:

@@ -1,8 +1,9 @@
 import os
 import tempfile
 
-# Two workers on two cores: further BLAS threads would only spin against each other.
+# Two workers on two cores: further threads would only spin against each other.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+os.environ.setdefault("XLA_FLAGS", "--xla_disable_hlo_passes=cpu-parallel-task-assigner")
 if "PYTEST_XDIST_WORKER" not in os.environ:  # the workers share what they compile, for this run only
     COMPILED = tempfile.TemporaryDirectory()
     os.environ["JAX_COMPILATION_CACHE_DIR"] = COMPILED.name

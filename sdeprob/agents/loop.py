@@ -15,6 +15,7 @@ from sdeprob.agents.exploration import Burst, proposals
 from sdeprob.agents.replay import Replay, Rows
 from sdeprob.agents.setting import Scales, Setting
 from sdeprob.arrays import Array
+from sdeprob.threads import ONE_CORE
 
 if TYPE_CHECKING:
     from sdeprob.agents.base import Agent
@@ -64,14 +65,22 @@ def blank_running(streams: int) -> Array:
     return jnp.zeros((4, streams)).at[3].set(1)
 
 
-@partial(jax.jit, static_argnums=0, donate_argnums=1)
+def compiled(function: Callable[..., State]) -> Callable[..., State]:
+    """For a function of a plan and a state, which it uses up. Only convolutions gain from several cores."""
+    small, large = (
+        jax.jit(function, static_argnums=0, donate_argnums=1, compiler_options=one) for one in (ONE_CORE, {})
+    )
+    return lambda plan, *rest: (large if plan.setting.is_image else small)(plan, *rest)
+
+
+@compiled
 def compiled_rounds(plan: Plan, state: State, goal: Goal, dynamics: Dynamics, rounds: Array) -> State:
     def one_round(_: Array, state: State) -> State:
         assert state.streams is not None
         key = jax.random.fold_in(jax.random.fold_in(goal.key, 0), state.replay.count)
         act = partial(preferred, plan, state.mind) if plan.policy is None else partial(_followed, plan.policy)
         streams, rows = simulated(dynamics, state.streams, act, proposed(plan, state, goal), key)
-        return absorbed(plan, state._replace(streams=streams), goal, rows)
+        return _absorbed(plan, state._replace(streams=streams), goal, rows)
 
     return jax.lax.fori_loop(0, rounds, one_round, state)
 
@@ -93,8 +102,7 @@ def proposed(plan: Plan, state: State, goal: Goal) -> Burst:
     return proposals(key, shape, share, plan.setting.actions, agent.longest_hold)
 
 
-@partial(jax.jit, static_argnums=0, donate_argnums=1)
-def absorbed(plan: Plan, state: State, goal: Goal, rows: Rows) -> State:
+def _absorbed(plan: Plan, state: State, goal: Goal, rows: Rows) -> State:
     """The state after storing these rows, and after the updates that are then due."""
 
     def count(running: Array, row: Rows) -> tuple[Array, Array]:
@@ -109,11 +117,10 @@ def absorbed(plan: Plan, state: State, goal: Goal, rows: Rows) -> State:
     state = state._replace(replay=state.replay.added(rows), running=running, sums=state.sums.at[:4].add(sums.sum(0)))
     if state.mind is None:
         return state
-    return updated(plan, state, goal, jnp.round(jnp.minimum(state.replay.count / goal.rows, 1) * goal.updates))
+    return _updated(plan, state, goal, jnp.round(jnp.minimum(state.replay.count / goal.rows, 1) * goal.updates))
 
 
-@partial(jax.jit, static_argnums=0, donate_argnums=1)
-def updated(plan: Plan, state: State, goal: Goal, until: Array) -> State:
+def _updated(plan: Plan, state: State, goal: Goal, until: Array) -> State:
     agent, setting, replay = plan.agent, plan.setting, state.replay
     held = replay.rows.terminated.sum() if setting.uses_model else None
 
@@ -134,6 +141,9 @@ def updated(plan: Plan, state: State, goal: Goal, until: Array) -> State:
     assert state.mind is not None
     mind, sums = jax.lax.fori_loop(state.mind.updates, until.astype(np.int32), update, (state.mind, state.sums))
     return state._replace(mind=mind, sums=sums)
+
+
+absorbed, updated = compiled(_absorbed), compiled(_updated)
 
 
 def _followed(policy: Callable[[Array], Array], observations: Array) -> Array:

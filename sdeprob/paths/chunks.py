@@ -13,7 +13,9 @@ from sdeprob.paths.hosts import across_hosts
 from sdeprob.paths.kernel import Observer, Walk, channels, walk_chunk
 from sdeprob.paths.scheme import Scheme
 from sdeprob.problem.problem import Problem
-from sdeprob.threads import in_threads
+from sdeprob.threads import ONE_CORE, in_threads
+
+_walk_chunk = jax.jit(walk_chunk, static_argnames=("scheme", "observe", "has_twin"), compiler_options=ONE_CORE)
 
 
 def chunk_size(problem: Problem) -> int:
@@ -55,7 +57,7 @@ def walk_chunks(
     def run(first: int) -> tuple[slice, Any]:
         start, path = np.divmod(np.minimum(np.arange(first, first + size), total - 1), len(paths))
         lanes = jax.device_put((starts[start].T, (path + paths.start).astype(np.uint32)), shardings)
-        seen = walk_chunk(walk, *lanes, scheme, observe, has_twin=has_twin)
+        seen = _walk_chunk(walk, *lanes, scheme, observe, has_twin=has_twin)
         used = min(size, total - first)
         return slice(first, first + used), jax.tree.map(lambda array: np.asarray(array)[..., :used], seen)
 

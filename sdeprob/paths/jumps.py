@@ -57,11 +57,12 @@ def advance_with_jumps(
         is_alive = True if moved.last is None else moved.last.survival != 0
         is_due &= is_alive
 
-        words = jnp.stack(threefry.hashed(luck.words, count, np.arange(3, dtype=np.uint32)), axis=-1).ravel()
-        pick, gap = threefry.uniform(words[4:]).astype(float)
-        which = jnp.minimum((jnp.cumsum(rates) < pick * rates.sum()).sum(), len(rates) - 1)
-        outcomes = [jump.outcome(before, words[:4]) for jump in problem.jumps]
-        size, reward = (jnp.stack(column)[which] for column in zip(*outcomes, strict=True))
+        *words, chances = (threefry.hashed(luck.words, count, np.uint32(use)) for use in range(3))
+        pick, gap = map(threefry.uniform, chances)
+        outcomes = [jump.outcome(before, *map(jnp.stack, words)) for jump in problem.jumps]
+        size, reward = outcomes[0]
+        for which in range(1, len(outcomes)):
+            size, reward = choose(rates[:which].sum() < pick * rates.sum(), outcomes[which], (size, reward))
         accrued = moved.accrued + moved.discount * reward
         landed = land(problem, elapsed + done + span, moved.x + size, accrued, moved.discount)
         if moved.last is not None and landed.last is not None:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from sdeprob.arrays import Array
 from sdeprob.paths import threefry
@@ -24,10 +25,13 @@ def directions() -> np.ndarray:
 
 
 def uniforms(key: tuple[Array, Array], paths: Array, scrambles: Array, dimensions: Sequence[int]) -> Array:
-    """`[dimension, path]`. Paths are dealt in turn to independent scrambles of Owen's kind (Burley, 2020)."""
-    index, table = paths // scrambles, directions()[:, dimensions, None]
+    """`[dimension, path]`. Paths are dealt in turn to independent scrambles of Owen's kind (Burley, 2020).
+
+    Their number is a power of two, since a division would keep XLA from vectorising.
+    """
+    index, table = paths >> lax.population_count(scrambles - 1), directions()[:, dimensions, None]
     bits = functools.reduce(jnp.bitwise_xor, (table[bit] * ((index >> bit) & 1) for bit in range(BITS)))
-    scramble = paths % scrambles + scrambles * (index >> BITS)
+    scramble = (paths & (scrambles - 1)) + scrambles * (index >> BITS)
     seed, odd = threefry.hashed((key[1], key[0]), scramble, np.array(dimensions, np.uint32)[:, None])
     # Each bit is flipped by a hash of the lower ones, which are the higher ones once reversed.
     bits ^= bits * np.uint32(0x3D20ADEA)

@@ -138,10 +138,10 @@ class Jump(eqx.Module):
     def displacement(self, size: Array, dimension: int) -> Array:
         return size if self.component is None else size * np.eye(1, dimension, self.component)[0]
 
-    def outcome(self, point: Point, words: Array) -> tuple[Array, Array]:
+    def outcome(self, point: Point, size_words: Array, reward_words: Array) -> tuple[Array, Array]:
         """One draw of the displacement and of the reward, from two words for each."""
-        size = self.size.draw(point, words[:2])
-        return self.displacement(size, point.x.size), self.reward.draw(point, words[2:], size)
+        size = self.size.draw(point, size_words)
+        return self.displacement(size, point.x.size), self.reward.draw(point, reward_words, size)
 
 
 class Problem(eqx.Module):

@@ -158,7 +158,7 @@ def _jumps_at_the_start(problem: Problem, start: Array, elapsed: Array) -> tuple
         return reading.point.accrued + later
 
     def changes(words: Array) -> Array:
-        outcomes = [jump.outcome(point, jnp.append(words, ~words)) for jump in problem.jumps]
+        outcomes = [jump.outcome(point, words, ~words) for jump in problem.jumps]
         return jnp.array([paid + worth(point.x + size, words) - worth(point.x, words) for size, paid in outcomes])
 
     return life * problem.jump_rates(point), jnp.nan_to_num(abs(jax.vmap(changes)(numbered_words(16)))).mean(0)
