@@ -97,3 +97,8 @@ def test_a_merged_shock_has_the_law_of_a_fresh_one():
         assert stats.kstest(row, law).pvalue > 1e-3
     for row in rows[1:]:
         assert_independent([row, rows[0], rows[0] ** 2])
+
+
+def test_the_normal_quantile_has_float32_precision():
+    levels = np.r_[np.geomspace(2.0**-25, 0.5, 500), 1 - np.geomspace(2.0**-24, 0.5, 500)].astype(np.float32)
+    np.testing.assert_allclose(threefry.normal_quantile(levels), stats.norm.ppf(levels.astype(float)), atol=1e-5)

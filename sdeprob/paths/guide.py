@@ -4,7 +4,6 @@ The steps are cut into a few blocks. Sobol points fix each block's sum along the
 of the path, and a bridge fills in the steps. The law stays exact, and memory does not grow with the steps.
 """
 
-import math
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -12,7 +11,7 @@ import numpy as np
 from jax import lax
 
 from sdeprob.arrays import Array
-from sdeprob.paths import sobol
+from sdeprob.paths import sobol, threefry
 from sdeprob.paths.clocks import GradedClock
 
 RESERVED = 3  # the first dimensions of a point are for the path's luck
@@ -46,7 +45,7 @@ def make_guide(motions: int, steps: int, growth: float, decay: float, scrambles:
 
 def block_sums(guide: Guide, uniforms: Array) -> Array:
     """`[block, motion, path]`: standard normals."""
-    normals = math.sqrt(2) * lax.erf_inv(jnp.maximum(2 * uniforms - 1, 2.0**-24 - 1))
+    normals = threefry.normal_quantile(jnp.maximum(uniforms, 2.0**-25))
     rotation = jnp.asarray(guide.rotation, normals.dtype)
     rotated = jnp.matmul(rotation, normals.reshape(len(rotation), -1), precision="highest")
     return rotated.reshape(len(rotation), -1, uniforms.shape[-1])

@@ -16,6 +16,10 @@ _ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
 _PARITY = np.uint32(0x1BD11BDA)
 _SINE = [(-1) ** k / math.factorial(2 * k + 1) for k in range(6)]
 _COSINE = [(-1) ** k / math.factorial(2 * k) for k in range(7)]
+_CENTRAL = [1.50140941, 0.246640727, -4.17768164e-3, -1.25372503e-3, 2.1858087e-4]
+_CENTRAL += [-4.39150654e-6, -3.5233877e-6, 3.43273939e-7, 2.81022636e-8]
+_TAIL = [2.83297682, 1.00167406, 9.43887047e-3, -7.6224613e-3, 5.73950773e-3]
+_TAIL += [-3.67342844e-3, 1.34934322e-3, 1.00950558e-4, -2.00214257e-4]
 
 
 def hashed(key: tuple[Array, Array], first: Array, second: Array) -> tuple[Array, Array]:
@@ -52,6 +56,13 @@ def normal_pairs(key: tuple[Array, Array], channel: Array, path: Array, counter:
 def uniform(bits: Array) -> Array:
     """A float32 in (0, 1]."""
     return ((bits >> np.uint32(1)).astype(jnp.int32).astype(jnp.float32) + 0.5) * 2.0**-31
+
+
+def normal_quantile(level: Array) -> Array:
+    """To float32 precision, by the polynomials of Giles (2010). XLA's own is not vectorised."""
+    depth = -jnp.log(4 * level * (1 - level))
+    ratio = jnp.where(depth < 5, _series(_CENTRAL, depth - 2.5), _series(_TAIL, jnp.sqrt(abs(depth)) - 3))
+    return math.sqrt(2) * (2 * level - 1) * ratio
 
 
 def _series(coefficients: list[float], x: Array) -> Array:
