@@ -103,7 +103,7 @@ def minatar(seeds):
         return {"score": played(learned, env, 50)}
 
     shared = {"batch": 32, "learning_rate": 1e-3, "lag": 100, "exploration": 0.05}
-    for agent in (SketchDQN(over=(-1, 15), **shared), QuantileTD(**shared)):
+    for agent in (SketchDQN(support=(-1, 15), **shared), QuantileTD(**shared)):
         report(f"MinAtar Breakout, {agent}", seeds, lambda seed, agent=agent: run(agent, seed))
 
 

@@ -10,6 +10,10 @@ from pathlib import Path
 
 import sdeprob as sp
 from sdeprob.agents.base import Agent
+from sdeprob.paths.simulation import Paths
+from sdeprob.problem.feedback import Policy
+from sdeprob.sketch.report import Sketch
+from sdeprob.solvers.flows.history import FlowHistory
 
 PAGE = Path(__file__).with_name("api.md")
 
@@ -37,10 +41,10 @@ def members(kind):
                 yield f"#### `{name}{signature(method)}`\n\n{text(method)}"
 
 
-def entry(title, thing):
+def entry(title, thing, is_made=True):
     if not inspect.isclass(thing):
         return [f"### `{title}{signature(thing)}`\n\n{text(thing)}"]
-    is_made = dataclasses.is_dataclass(thing)
+    is_made &= dataclasses.is_dataclass(thing)
     return [f"### `{title}{signature(thing.__init__) if is_made else ''}`\n\n{text(thing)}", *members(thing)]
 
 
@@ -55,6 +59,9 @@ def page():
         for name in sorted(module.__all__):
             if not inspect.ismodule(thing := getattr(module, name)):
                 parts += entry(f"{prefix}.{name}", thing)
+    parts.append("## Other results\n\nCalls give these, and they are not imported by name.")
+    for kind in (Paths, Policy, Sketch, FlowHistory):
+        parts += entry(kind.__name__, kind, is_made=False)
     return "\n\n".join(parts) + "\n"
 
 

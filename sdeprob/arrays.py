@@ -88,6 +88,14 @@ def positive_number(name: str, value: Any) -> float:
     return float(value)
 
 
+def increasing_pair(name: str, value: Any) -> tuple[float, float]:
+    """A finite range given by the user."""
+    ends = np.asarray(value)
+    if ends.shape != (2,) or ends.dtype.kind not in "iuf" or not -np.inf < ends[0] < ends[1] < np.inf:
+        raise ValueError(f"{name} must be (low, high), with low below high; got {value!r}.")
+    return float(ends[0]), float(ends[1])
+
+
 def as_key(words: Array) -> Array:
     return jax.random.wrap_key_data(words, impl="threefry2x32")
 

@@ -8,7 +8,7 @@ from sdeprob.fields.field import ReturnField
 from sdeprob.laws import files
 from sdeprob.laws.returns import Returns
 from sdeprob.sketch.report import Sketch
-from sdeprob.solvers.choice import restore
+from sdeprob.solvers.choice import SOLVERS
 from sdeprob.solvers.flows.history import FlowHistory
 
 _DIAGNOSTICS: dict[str, Any] = {kind.__name__: kind for kind in (Sketch, FlowHistory)}
@@ -19,9 +19,7 @@ def load(path: str | os.PathLike[str]) -> Any:
     contents = files.read(path)
     if contents.header["kind"] == "agent":
         return Learned._from_contents(contents)
-    maker, diagnostics = contents.header["solver"], None
-    agent = Learned._KINDS.get(maker["name"])
-    solver = agent._from_arguments(maker["arguments"]) if agent else restore(maker)
+    solver, diagnostics = files.restored(contents.header["solver"], SOLVERS | Learned._KINDS), None
     if described := contents.header.get("diagnostics"):
         diagnostics = _DIAGNOSTICS[described["kind"]]._restored(
             described, files.under(files.DIAGNOSTICS, contents.arrays)

@@ -72,7 +72,7 @@ def test_munos_is_solved_at_a_tiny_step():
 
 
 @pytest.mark.parametrize(
-    ("agent", "is_image"), [(DEICIDE(), False), (SketchDQN(batch=32, over=(-2, 9)), True)], ids=repr
+    ("agent", "is_image"), [(DEICIDE(), False), (SketchDQN(batch=32, support=(-2, 9)), True)], ids=repr
 )
 def test_any_environment_with_irregular_steps(agent, is_image, tmp_path):
     env = Corridor(is_image=is_image)
@@ -117,6 +117,19 @@ def test_a_run_repeats_from_its_seed_through_a_checkpoint(tmp_path, monkeypatch)
     assert agent.train(env, 4000, updates=200, seed=1).returns(0.5).mean() != whole.returns(0.5).mean()
     with pytest.raises(ValueError, match="another seed"):
         agent.train(env, 4000, checkpoint=path, seed=1)
+    with pytest.raises(ValueError, match="another model"):
+        agent.train(families.ou(theta=2.0)[0].to_gymnasium(0.1), 4000, checkpoint=path)
+    with pytest.raises(ValueError, match="made 200 already"):
+        agent.train(env, 8000, updates=200, checkpoint=path)
+
+
+def test_a_log_of_indexed_states_in_any_order():
+    log = pd.DataFrame(
+        [(1, 0, 1.0, np.nan, True), (1, 1, 0.0, 2, False), (2, 0, 3.0, np.nan, True)] * 20,
+        columns=["observation", "action", "reward", "next_observation", "terminated"],
+    ).sample(frac=1, random_state=0)
+    learned = QuantileTD(quantiles=5).evaluate(log, policy=[0, 1, 0].__getitem__, discount_factor=0.5, updates=500)
+    assert learned.returns(1).mean() == pytest.approx([1, 1.5], abs=0.05)
 
 
 def test_a_messy_log_gives_the_clean_result():
@@ -132,7 +145,7 @@ def test_a_messy_log_gives_the_clean_result():
         ({"reward": ["a"] * 20}, "reward must hold plain numbers"),
         ({"dt": [0.1] * 19}, "one entry for each reward"),
         ({"dt": [-1] * 20}, "dt must be at least 0"),
-        ({"done": [0] * 20}, "name it 'terminated'"),
+        ({"dones": [0] * 20}, "name it 'terminated'"),
         ({"action": [0, 1] * 10}, "give policy"),
         ({"action": [0.5] * 20}, "an index"),
         ({"reward": [np.nan] * 20}, "0 complete transitions"),

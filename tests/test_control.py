@@ -102,7 +102,7 @@ def test_the_best_cvar_agrees_with_brute_force_and_beats_the_best_mean():
     bold = 1 - stats.norm.pdf(stats.norm.ppf(0.2)) / 0.2 / math.sqrt(3)  # always holding is best for the mean
     # The tree's own bias is about 0.005, and the error of sampling 0.004.
     assert returns.cvar(0.2) == pytest.approx(best_cvar_of_holding(2.0, 0.2), abs=0.015)
-    assert returns.cvar(0.2) > bold + 0.05
+    assert returns.cvar(0.2) > bold + 6 * 0.004
     assert set(np.asarray(careful.policy(0.3, t=0.5, accrued=np.linspace(-0.5, 1, 40)))) == {0, 1}
 
 

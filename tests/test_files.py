@@ -1,5 +1,6 @@
 """Saving and loading."""
 
+import shutil
 from pathlib import Path
 
 import diffrax
@@ -78,3 +79,23 @@ def test_a_newer_or_foreign_file_is_refused(attrs, message, tmp_path):
     xr.Dataset(attrs=attrs).to_netcdf(tmp_path / "a.nc", engine="h5netcdf")
     with pytest.raises(ValueError, match=message):
         sp.load(tmp_path / "a.nc")
+
+
+def test_format_1_opens_for_a_network():
+    field = sp.load(DATA / "network_format_1.nc")
+    assert sp.distance(field(1.0), families.ou()[1]) < 2 * field.error < 0.3
+
+
+@pytest.mark.parametrize("name", ["DEICIDE", "QuantileTD", "SketchDQN"])
+def test_format_1_opens_for_an_agent(name):
+    learned = sp.load(DATA / f"{name}_format_1.nc")
+    assert type(learned.agent).__name__ == name
+    assert sp.distance(learned.returns(0.5, 0), families.ou(x0=0.5)[1]) < 0.3
+
+
+def test_a_checkpoint_of_format_1_goes_on(tmp_path):
+    path = shutil.copy(DATA / "QuantileTD_format_1.nc", tmp_path)
+    earlier = sp.load(path)
+    learned = earlier.agent.train(families.ou()[0].to_gymnasium(0.2), 25_000, updates=3100, checkpoint=path)
+    assert learned.curve.head(len(earlier.curve)).equals(earlier.curve)
+    assert learned.curve.updates.iloc[-1] == 3100

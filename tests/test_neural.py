@@ -52,6 +52,7 @@ def test_a_horizon_and_a_later_start():
     field = model.solve(sp.NeuralQuantiles(iterations=600), over=(-1, 1), tol=0.1)
     assert sp.distance(field(0.5), Normal(2.5, 2**0.5)) < 0.05
     assert sp.distance(field(-0.5, t=1.0), Normal(0.5, 1.0)) < 0.05
+    assert not field(0.5, t=2.0).converged
 
 
 def test_refusals():

@@ -17,7 +17,7 @@ from sdeprob.arrays import Array, key_words, positive_number, whole_number
 from sdeprob.laws.quantiles import QuantileFunction
 
 _MOST = {"width": 4096, "batch": 2**14, "lookahead": 256, "longest_hold": 10**6, "quantiles": 256}
-_MOST_STEPS, _USUAL_UPDATES = 2**31 - 2**14, 20_000
+_MOST_STEPS = 2**31 - 2**14
 _LOOKAHEAD = 0.05  # lifetimes of the discount
 
 
@@ -32,7 +32,8 @@ class Agent(abc.ABC):
         batch: The number of targets in an update.
         replay: The number of steps that are remembered.
         lag: The number of updates by which the target network trails.
-        lookahead: The most observed steps in a target. By default a twentieth of the discount's lifetime.
+        lookahead: The most observed steps in a target. By default a twentieth of the discount's lifetime,
+            up to 32. `DEICIDE` ignores it where it looks ahead by its learned model.
         exploration: The share of steps with a random action. For control it starts at 1, and falls to this.
         longest_hold: The most steps for which a random action is held. 1 gives plain ε-greedy.
     """
@@ -76,16 +77,17 @@ class Agent(abc.ABC):
 
         Args:
             steps: Of the environment, in all. A reset counts as one.
-            updates: Of the networks, in all. By default half of `steps`, up to 20,000.
-            policy: A function from an observation to an action, to evaluate instead.
+            updates: Of the networks, in all. By default half of `steps`, up to 20,000; a run that
+                is extended keeps its ratio.
+            policy: A function from an observation to an action as `env` takes it, to evaluate instead.
             discount_factor: Per unit of time, where `info` has no `"discount"`. With no `"dt"` a step lasts 1.
             seed: An integer or a JAX key.
             checkpoint: A file that is written ten times in a run. If it exists, the run goes on from it.
             progress: Whether to show a bar. By default it appears for long work.
         """
         steps = whole_number("steps", steps, least=100)
-        updates = min(steps // 2, _USUAL_UPDATES) if updates is None else whole_number("updates", updates)
-        if max(steps, updates) > _MOST_STEPS:
+        updates = None if updates is None else whole_number("updates", updates)
+        if max(steps, updates or 0) > _MOST_STEPS:
             raise ValueError(f"steps and updates must be at most {_MOST_STEPS:.3g}.")
         discount = _share("discount_factor", discount_factor)
         with jax.enable_x64(False):
@@ -109,7 +111,7 @@ class Agent(abc.ABC):
             log: A dict or a DataFrame with `observation`, `reward` and `next_observation`; and where
                 they apply `action` (an index), `terminated`, `dt` and `discount`. Rows may come in any
                 order. One with a NaN is skipped.
-            policy: A function from an observation to an action. It is needed if there are several.
+            policy: A function from an observation to an action's index. It is needed if there are several.
 
         The rest is as for `train`.
         """

@@ -17,13 +17,13 @@ if TYPE_CHECKING:
     from sdeprob.agents.base import Agent
 
 
-def save(path: str | os.PathLike[str], learned: Learned, state: State, words: np.ndarray) -> None:
+def save(path: str | os.PathLike[str], learned: Learned, state: State, identity: dict[str, np.ndarray]) -> None:
     written = int(state.replay.count)
     rows = jax.tree.map(lambda ring: np.asarray(ring)[:written], state.replay.rows)
-    learned._write(path, named_arrays(state._replace(replay=state.replay._replace(rows=rows))) | {"seed": words})
+    learned._write(path, named_arrays(state._replace(replay=state.replay._replace(rows=rows))) | identity)
 
 
-def found(path: Any, agent: "Agent", setting: Setting, words: np.ndarray) -> files.Contents | None:
+def found(path: Any, agent: "Agent", setting: Setting, identity: dict[str, np.ndarray]) -> files.Contents | None:
     """The file's contents, if it exists. One from another run is refused, so that it is never overwritten."""
     if path is None or not Path(path).exists():
         if path is not None and not Path(path).resolve().parent.is_dir():
@@ -35,8 +35,9 @@ def found(path: Any, agent: "Agent", setting: Setting, words: np.ndarray) -> fil
     earlier = Learned._from_contents(saved)
     differences = {
         f"agent, {earlier.agent!r}": earlier.agent != agent,
-        "environment or task": earlier._setting._replace(lookahead=1, uses_model=False) != setting,
-        "seed": not np.array_equal(saved.arrays["seed"], words),
+        "kind of environment or task": earlier._setting._replace(lookahead=1, uses_model=False) != setting,
+        "seed": not np.array_equal(saved.arrays["seed"], identity["seed"]),
+        "model, dt or discount_factor": not np.array_equal(saved.arrays["task"], identity["task"]),
     }
     for what, differs in differences.items():
         if differs:
@@ -48,8 +49,6 @@ def resumed(saved: files.Contents, blank: State) -> tuple[Setting, State, list[l
     """`blank` has the sizes that the run now needs."""
     learned = Learned._from_contents(saved)
     blank = blank._replace(mind=Mind.new(learned._scales, learned._weights))
-    if missing := named_arrays(blank).keys() - saved.arrays.keys():
-        raise ValueError(f"checkpoint was made with another kind of environment: it lacks {min(missing)}.")
     state = jax.tree.unflatten(jax.tree.structure(blank), [saved.arrays[name] for name in named_arrays(blank)])
     room = max(len(blank.replay.rows.action) - len(state.replay.rows.action), 0)
     rows = jax.tree.map(lambda ring: np.pad(ring, [(0, room)] + [(0, 0)] * (ring.ndim - 1)), state.replay.rows)

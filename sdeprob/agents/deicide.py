@@ -128,7 +128,7 @@ class DEICIDE(Agent):
         hop, x = scales["hop"], batch.observation
         steps = hop / jnp.maximum(batch.dt, 1e-3 * scales["dt"])
         factor = (batch.factor**steps)[:, None]
-        rate = batch.gain / scales["dt"] / scales["unit"]
+        rate = scales["speed"][-1] * model.drift[:, -1] / scales["unit"]
         move = (hop * scales["speed"] * model.drift)[:, :-1].reshape(x.shape)
         kicks = jnp.moveaxis(
             jnp.sqrt(hop) * scales["noise"][:, None] * model.loading, -1, 0

@@ -12,10 +12,8 @@ import numpy as np
 from sdeprob.arrays import Array, renewed
 from sdeprob.errors import ModelError
 from sdeprob.paths.barriers import Luck
-from sdeprob.paths.clocks import GradedClock
-from sdeprob.paths.kernel import Walk, walk_chunk
+from sdeprob.paths.kernel import hop
 from sdeprob.paths.pace import pace_of
-from sdeprob.paths.scheme import Platen
 from sdeprob.paths.walker import Reading, terminal_payment
 from sdeprob.problem import priors
 from sdeprob.problem.actions import Interval
@@ -83,8 +81,7 @@ class Dynamics(eqx.Module):
 
     def observed(self, episode: Episode) -> Array:
         """The flat state, and then the time if anything depends on it."""
-        is_timed = self.problem.horizon is not None or self.problem.reads("t")
-        return jnp.hstack([episode.x, *[self.problem.t0 + episode.elapsed] * is_timed]).astype(np.float32)
+        return jnp.hstack([episode.x, *[self.problem.t0 + episode.elapsed] * self.problem.is_timed]).astype(np.float32)
 
     def step(self, episode: Episode, action: Array, key: Array) -> tuple[Episode, Outcome]:
         dt_key, walk_key = jax.random.split(key)
@@ -95,10 +92,9 @@ class Dynamics(eqx.Module):
         # Sums of steps are rounded, and must not leave a sliver before the end.
         is_last = left <= 1.01 * dt
         length, start = jnp.where(is_last, left, dt), problem.t0 + episode.elapsed
-        clock = GradedClock(length, 2.0 * self.pairs, 1.0)
-        walk = Walk(problem.restarted(start), clock, self.pairs[None], jax.random.key_data(walk_key))
-        seen = walk_chunk(walk, episode.x[:, None], np.zeros(1, np.uint32), Platen(), _observe, has_twin=False)
-        point, is_absorbed, final = jax.tree.map(lambda array: array[0, 0, ..., 0], seen)
+        only = (episode.x[None], np.zeros(1, np.uint32))
+        seen = hop(problem.restarted(start), length, self.pairs, walk_key, *only, _observe)
+        point, is_absorbed, final = jax.tree.map(lambda array: array[0], seen)
         length, terminated = jnp.where(is_absorbed, point.t - start, length), is_absorbed | is_last
         after = episode._replace(
             x=point.x, elapsed=episode.elapsed + length, discount=episode.discount * point.discount

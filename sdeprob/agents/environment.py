@@ -1,8 +1,6 @@
 """A model as a Gymnasium environment."""
 
 import math
-from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import gymnasium
@@ -30,12 +28,12 @@ class ModelEnv(gymnasium.Env):
         region = np.array([layout.flatten("x0", model.x0)] * 2) if over is None else layout.flatten_region("over", over)
         until = math.inf if until is None else positive_number("until", until)
         substeps = None if substeps is None else whole_number("substeps", substeps)
-        self._build: Callable[[], Dynamics] = partial(Dynamics.of, model, dt, region, until, substeps)
+        self._declared = (model, dt, region, until, substeps)
         with jax.enable_x64(True):
-            self._dynamics = self._build()
+            self._dynamics = Dynamics.of(*self._declared)
         problem = self._dynamics.problem
         check_starts(problem, region)
-        size = layout.size + (problem.horizon is not None or problem.reads("t"))
+        size = layout.size + problem.is_timed
         self.observation_space = gymnasium.spaces.Box(-_WIDEST, _WIDEST, (size,))
         self.action_space = _action_space(model.actions, self._dynamics.action_shape or (1,))
         self._episode: Episode | None = None

@@ -42,7 +42,10 @@ class Learned:
     _KINDS: ClassVar[dict[str, Any]] = {}  # of agents, by name
 
     def policy(self, observation: Any) -> Array:
-        """The action with the highest mean return, as the environment takes it. It works under `jit`."""
+        """The action with the highest mean return, as the environment takes it. It works under `jit`.
+
+        Where a given policy was evaluated, this is one step of improvement on it.
+        """
         batch, flat = self._flat(observation)
         actions = _greedy(self.agent, self._setting, self._scales, self._weights, flat)
         return ((actions if is_traced(actions) else np.asarray(actions)).reshape(batch) + self._setting.first_action)[
@@ -50,7 +53,7 @@ class Learned:
         ]
 
     def returns(self, observation: Any, action: int | None = None) -> Returns:
-        """The law of the return when `action` is taken for a step, and the policy follows.
+        """The law of the return when `action`, an index, is taken for a step, and the policy follows.
 
         With no `action` the batch gains a last axis, over all of them. Experience alone does not show how
         wrong a law is, so `error` is NaN and `converged` is false.
@@ -101,7 +104,7 @@ class Learned:
     @classmethod
     def _from_contents(cls, contents: files.Contents) -> "Learned":
         header, arrays = contents
-        agent = cls._KINDS[header["solver"]["name"]]._from_arguments(header["solver"]["arguments"])
+        agent = files.restored(header["solver"], cls._KINDS)
         setting = Setting(**{**header["setting"], "shape": tuple(header["setting"]["shape"])})
         weights = {name: files.under(f"weights.{name}.", arrays) for name in header["networks"]}
         return cls(agent, setting, files.under("scales.", arrays), weights, arrays["curve"])

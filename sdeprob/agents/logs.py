@@ -1,5 +1,6 @@
 """Logged transitions, as rows for the replay buffer."""
 
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -11,7 +12,13 @@ from sdeprob.agents.training import index_of
 from sdeprob.problem.values import suggestion
 
 _NEEDED, _OPTIONAL = ("observation", "reward", "next_observation"), ("action", "terminated", "dt", "discount")
-_FEWEST, _MOST_ACTIONS = 10, 1024
+_OTHER_NAMES = {
+    "terminated": ("done", "terminal", "termination", "terminated", "is_terminal"),
+    "action": ("action",),
+    "discount": ("discount", "gamma"),
+    "dt": ("dt", "duration"),
+}
+_FEWEST, _MOST_ACTIONS, _MOST_CATEGORIES = 10, 1024, 256
 
 
 def logged_rows(log: Any, policy: Callable[[Any], Any] | None, discount: float) -> tuple[Setting, Rows]:
@@ -33,6 +40,8 @@ def logged_rows(log: Any, policy: Callable[[Any], Any] | None, discount: float) 
         if not holds.all():
             raise ValueError(f"log's {name} must be {rule}; got {columns[name][~holds][0]:g}.")
     setting = Setting(now.shape[1:], stored_type(now.dtype), int(action.max()) + 1, is_control=False)
+    if now.ndim == 1:
+        setting = _for_single_numbers(setting, np.r_[now, later])
     if policy is None and setting.actions > 1:
         raise ValueError("log has several actions, so give policy=: a function from an observation to an action.")
 
@@ -40,9 +49,19 @@ def logged_rows(log: Any, policy: Callable[[Any], Any] | None, discount: float) 
     ends = np.flatnonzero(~np.r_[joins, False])
     seen = np.insert(now.astype(setting.dtype), ends + 1, later[ends], axis=0)
     preferred = [index_of(policy, setting, one) for one in seen] if policy else np.zeros(len(seen), int)
+    if untried := set(preferred) - set(action):
+        raise ValueError(f"policy takes the action {min(untried)}, which log never tries, so it cannot be evaluated.")
+    seen = seen.reshape(len(seen), *setting.shape)
     rest = (np.insert(column.astype(float), ends + 1, 0) for column in (reward, factor, dt, terminated))
     rows = Rows(seen, np.insert(action.astype(int), ends + 1, -1), np.array(preferred), *rest)
     return setting, Rows(*(column[:, None] for column in rows._replace(terminated=rows.terminated > 0)))
+
+
+def _for_single_numbers(setting: Setting, seen: np.ndarray) -> Setting:
+    """A few whole numbers are the indices of states."""
+    if (seen == seen.astype(int)).all() and np.ptp(seen := seen.astype(int)) < _MOST_CATEGORIES:
+        return setting._replace(dtype="int32", categories=int(np.ptp(seen)) + 1, first_category=int(seen.min()))
+    return setting._replace(shape=(1,), dtype="float32")
 
 
 def _columns(log: Any) -> dict[str, np.ndarray]:
@@ -52,15 +71,15 @@ def _columns(log: Any) -> dict[str, np.ndarray]:
     for name in _NEEDED:
         if name not in names:
             raise ValueError(f"log lacks the column {name!r}. {suggestion(name, names)}")
-    for name, meant in {"done": "terminated", "terminal": "terminated", "actions": "action"}.items():
-        if name in names and meant not in names:
+    for name, meant in itertools.product(names, _OTHER_NAMES):
+        if name.lower().removesuffix("s") in _OTHER_NAMES[meant] and meant not in names:
             raise ValueError(f"log has the column {name!r}, which would be ignored: name it {meant!r}.")
     columns = {name: _numbers(name, log[name]) for name in (*_NEEDED, *_OPTIONAL) if name in names}
     for name, column in columns.items():
         is_seen = name.endswith("observation")
         if len(column) != len(columns["reward"]) or not (is_seen or column.size == len(column)):
             raise ValueError(f"log's {name} has shape {column.shape}, and needs one entry for each reward.")
-        columns[name] = column if is_seen and column.ndim > 1 else column.reshape(-1, *(1,) * is_seen)
+        columns[name] = column if is_seen else column.ravel()
     return columns
 
 

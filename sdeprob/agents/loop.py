@@ -78,7 +78,7 @@ def compiled_rounds(plan: Plan, state: State, goal: Goal, dynamics: Dynamics, ro
     def one_round(_: Array, state: State) -> State:
         assert state.streams is not None
         key = jax.random.fold_in(jax.random.fold_in(goal.key, 0), state.replay.count)
-        act = partial(preferred, plan, state.mind) if plan.policy is None else partial(_followed, plan.policy)
+        act = partial(preferred, plan, state.mind) if plan.policy is None else partial(_followed, plan)
         streams, rows = simulated(dynamics, state.streams, act, proposed(plan, state, goal), key)
         return _absorbed(plan, state._replace(streams=streams), goal, rows)
 
@@ -146,5 +146,7 @@ def _updated(plan: Plan, state: State, goal: Goal, until: Array) -> State:
 absorbed, updated = compiled(_absorbed), compiled(_updated)
 
 
-def _followed(policy: Callable[[Array], Array], observations: Array) -> Array:
-    return jax.vmap(lambda one: jnp.asarray(policy(one), np.int32).reshape(()))(observations)
+def _followed(plan: Plan, observations: Array) -> Array:
+    """The given policy's actions, with -1 for what is no index."""
+    actions = jax.vmap(lambda one: jnp.asarray(plan.policy(one)).reshape(()))(observations)  # type: ignore[misc]
+    return jnp.where(jnp.isin(actions, np.arange(plan.setting.actions)), actions, -1).astype(np.int32)

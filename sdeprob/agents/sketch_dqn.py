@@ -13,10 +13,10 @@ from sdeprob.agents.base import Agent
 from sdeprob.agents.learned import Learned
 from sdeprob.agents.replay import Batch
 from sdeprob.agents.setting import Scales, Setting
-from sdeprob.arrays import Array, whole_number
+from sdeprob.arrays import Array, increasing_pair, whole_number
 from sdeprob.errors import SolverError, warn
+from sdeprob.laws.empirical import from_masses
 from sdeprob.laws.quantiles import QuantileFunction
-from sdeprob.problem.values import numbers
 from sdeprob.sketch import features as families
 
 _SHAPES: dict[type, Any] = {families.Sigmoid: jax.nn.sigmoid, families.Gaussian: lambda y: jnp.exp(-(y**2) / 2)}
@@ -33,23 +33,22 @@ class SketchDQN(Agent):
 
     Args:
         features: A number of sigmoids, or an `sp.sketch.Sigmoid` or `sp.sketch.Gaussian`.
-        over: `(low, high)`: the range of returns. By default it is guessed from the first rewards.
+        support: `(low, high)`: the range of returns. By default it is guessed from the first rewards.
         points: The number of returns on which `B` is fitted. By default three for each feature.
     """
 
     features: Any = None
-    over: tuple[float, float] | None = None
+    support: tuple[float, float] | None = None
     points: int | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if type(families.checked(self.features)) not in _SHAPES:
             raise ValueError("features must lie from 0 to 1, as the network's outputs do: use Sigmoid or Gaussian.")
-        if self.over is not None:
-            ends = numbers("over", self.over)
-            if ends.shape != (2,) or ends[0] >= ends[1]:
-                raise ValueError(f"over must be (low, high), with low below high; got {self.over!r}.")
-            object.__setattr__(self, "over", tuple(ends.tolist()))
+        if isinstance(self.features, np.integer):
+            object.__setattr__(self, "features", int(self.features))
+        if self.support is not None:
+            object.__setattr__(self, "support", increasing_pair("support", self.support))
         if self.points is not None:
             object.__setattr__(self, "points", whole_number("points", self.points, least=16))
             if self.points > _MOST_POINTS:
@@ -59,7 +58,7 @@ class SketchDQN(Agent):
     def atari(cls, **changes: Any) -> Self:
         """With the paper's settings, for rewards clipped to ±1 and a stack of four 84 × 84 frames."""
         features = families.Sigmoid(anchors=np.linspace(-12, 12, 401), slope=10.0)
-        sketch = {"features": features, "over": (-10, 10), "points": 10_000}
+        sketch = {"features": features, "support": (-10, 10), "points": 10_000}
         learning = {"learning_rate": 5e-5, "anneal": False, "batch": 32, "lag": 2500, "lookahead": 1}
         return cls(**{**sketch, **learning, "exploration": 0.01, "longest_hold": 1, **changes})
 
@@ -70,7 +69,9 @@ class SketchDQN(Agent):
     def _adapted(self, setting: Setting, scales: Scales, batch: Batch) -> tuple[Setting, Scales]:
         family = families.checked(self.features)
         anchors, margin = getattr(family, "anchors", None), np.ptp(scales["range"]) * np.array([-0.05, 0.05])
-        low, high = self.over or (scales["range"] + margin if anchors is None else np.quantile(anchors, [0.08, 0.92]))
+        low, high = self.support or (
+            scales["range"] + margin if anchors is None else np.quantile(anchors, [0.08, 0.92])
+        )
         placed: Any = family._resized(family.count or _COUNT)._placed(lambda count: np.linspace(low, high, count))
         z = np.linspace(low, high, self.points or _POINTS_EACH * placed.count)
         samples = placed(z)
@@ -81,7 +82,7 @@ class SketchDQN(Agent):
         if (residual := abs(samples @ (fit @ change) - change).max()) > _MOST_RESIDUAL:
             raise SolverError(
                 f"These features fit a Bellman step with a residual of {residual:.2g}, and the limit is "
-                f"{_MOST_RESIDUAL}: give more of them, a lower slope, or anchors that reach beyond over=."
+                f"{_MOST_RESIDUAL}: give more of them, a lower slope, or anchors that reach beyond support=."
             )
         own = {"anchors": placed.anchors, "slopes": placed.slope, "z": z, "fit": fit, "readout": fit @ z}
         return super()._adapted(setting, scales | own, batch)
@@ -129,17 +130,13 @@ class SketchDQN(Agent):
         system = np.r_[np.full((1, len(edges) - 1), 100.0), cells, roughness]
         goals = np.pad(sketches, ((0, 0), (0, 0), (1, len(roughness))), constant_values=((0, 0), (0, 0), (100, 0)))
         masses = np.apply_along_axis(lambda goal: nnls(system, goal, maxiter=50 * len(edges))[0], -1, goals)
-        levels = np.pad(np.cumsum(masses, -1), ((0, 0), (0, 0), (1, 0)))
-        levels /= levels[..., -1:]
-        first, last = edges[(levels == 0).sum(-1) - 1], edges[-(levels == 1).sum(-1)]
-        knots = np.clip(edges, first[..., None], last[..., None])
-        return QuantileFunction(levels, knots[..., :-1], knots[..., 1:])
+        return from_masses(masses, edges)
 
     def _review(self, learned: Learned, observations: Array) -> None:
         low, high = learned._scales["z"][[0, -1]]
         inside = np.diff(learned.returns(observations[:16]).cdf(low + (high - low) * np.array([0.02, 0.98])))
         if inside.mean() < 0.9:
-            warn(f"The learned laws pile up at an end of their range, {low:.3g} to {high:.3g}: give a wider over=.")
+            warn(f"The learned laws pile up at an end of their range, {low:.3g} to {high:.3g}: give a wider support=.")
 
     def _arguments(self) -> dict[str, Any]:
         is_family = isinstance(self.features, families.Features)

@@ -13,19 +13,21 @@ import numpy as np
 
 from sdeprob.agents import checkpoints, loop
 from sdeprob.agents.collecting import Stepper, new_streams
+from sdeprob.agents.dynamics import Dynamics
 from sdeprob.agents.learned import Learned
 from sdeprob.agents.loop import Goal, Mind, Plan, State
 from sdeprob.agents.replay import Replay, Rows
 from sdeprob.agents.setting import Setting, scales_of
 from sdeprob.arrays import Array, as_key
 from sdeprob.errors import SolverError
+from sdeprob.laws.files import Contents
 from sdeprob.progress import progress_bar
 
 if TYPE_CHECKING:
     from sdeprob.agents.base import Agent
 
 _STREAMS, _MOST_FIRST_STEPS, _STUDIED_NUMBERS = 32, 50_000, 2**24
-_REPORTS, _REPORTS_IN_A_SAVE = 50, 5
+_REPORTS, _REPORTS_IN_A_SAVE, _USUAL_UPDATES = 50, 5, 20_000
 MOST_BYTES = 2**33
 
 
@@ -33,7 +35,7 @@ def train(
     agent: "Agent",
     env: Any,
     steps: int,
-    updates: int,
+    updates: int | None,
     policy: Callable[[Any], Any] | None,
     discount: float,
     words: np.ndarray,
@@ -44,8 +46,11 @@ def train(
 
     setting = Setting.of(env, is_control=policy is None)
     agent._check_setting(setting)
-    dynamics = env._build() if type(env) is ModelEnv else None
-    saved = checkpoints.found(checkpoint, agent, setting, words)
+    declared = env._declared if type(env) is ModelEnv else ()
+    dynamics = Dynamics.of(*declared) if declared else None
+    identity = {"seed": words, "task": np.sort(np.hstack([discount, *map(np.ravel, jax.tree.leaves(declared))]))}
+    saved = checkpoints.found(checkpoint, agent, setting, identity)
+    updates = _updates(updates, steps, saved)
     streams = 1 if dynamics is None else int(np.clip(min(steps, agent.replay) // 4096, 1, _STREAMS))
     streams = streams if saved is None else saved.arrays["running"].shape[1]
     length = 2 ** int(np.clip(np.log2(min(steps / 200, agent.replay / 8) / streams), 2, 8))
@@ -86,7 +91,7 @@ def train(
             state = _reported(advanced(state, int(mark - before)), int(mark * length * streams), curve)
             bar.update((mark - before) / rounds)
             if checkpoint is not None and (len(curve) % _REPORTS_IN_A_SAVE == 0 or mark == rounds):
-                checkpoints.save(checkpoint, _learned(plan, state, curve), state, words)
+                checkpoints.save(checkpoint, _learned(plan, state, curve), state, identity)
     return _checked(plan, state, curve)
 
 
@@ -116,6 +121,21 @@ def index_of(policy: Callable[[Any], Any], setting: Setting, observation: Any) -
     return int(action.item()) - setting.first_action
 
 
+def _updates(given: int | None, steps: int, saved: Contents | None) -> int:
+    wanted = given or min(steps // 2, _USUAL_UPDATES)
+    taken, made = (0, 0) if saved is None else saved.arrays["curve"][-1, :2]
+    if steps <= taken or wanted > made:
+        return wanted
+    if given:
+        raise ValueError(f"updates counts the whole run, and checkpoint has made {made:.0f} already: give more.")
+    return math.ceil(made * steps / taken)
+
+
+def _check_policy(setting: Setting, replay: Replay) -> None:
+    if not setting.is_control and np.asarray(replay.rows.preferred).min() < 0:
+        raise ValueError(f"policy must give an action's index, from 0 to {setting.actions - 1}, and not its value.")
+
+
 def _greedy(plan: Plan, mind: Mind | None, observation: Any) -> int:
     return int(np.asarray(loop.preferred(plan, mind, np.asarray(observation, plan.setting.dtype)[None]))[0])
 
@@ -138,6 +158,7 @@ def _check_traceable(policy: Callable[[Array], Array] | None, setting: Setting) 
 def _prepared(plan: Plan, state: State, words: np.ndarray) -> tuple[Plan, State]:
     """With the scales that the experience so far shows, and untrained networks."""
     agent, setting, rng = plan.agent, plan.setting, np.random.default_rng(words)
+    _check_policy(setting, state.replay)
     (capacity, streams), count = state.replay.rows.action.shape, int(state.replay.count)
     size = min(_STUDIED_NUMBERS // math.prod(setting.shape), 2**16)
     places = rng.integers([[max(count - capacity, 0)], [0]], [[count], [streams]], (2, size))
@@ -145,8 +166,6 @@ def _prepared(plan: Plan, state: State, words: np.ndarray) -> tuple[Plan, State]
     batch = jax.tree.map(lambda array: array[batch.weight > 0], batch)
     if not (np.isfinite(batch.later).all() and np.isfinite(batch.gain).all()):
         raise SolverError("The state or the reward became NaN or infinite: lower dt, or declare nonnegative=.")
-    if not setting.is_control and not np.isin(batch.preferred, np.arange(setting.actions)).all():
-        raise ValueError(f"policy must give an action's index, from 0 to {setting.actions - 1}.")
     setting, scales = agent._adapted(setting, scales_of(setting, batch), batch)
     scales = {name: np.asarray(value, np.float32) for name, value in scales.items()}
     mind = Mind.new(scales, agent._new_weights(setting, scales, rng))
@@ -171,6 +190,7 @@ def _learned(plan: Plan, state: State, curve: list[list[float]]) -> Learned:
 
 
 def _checked(plan: Plan, state: State, curve: list[list[float]]) -> Learned:
+    _check_policy(plan.setting, state.replay)
     learned = _learned(plan, state, curve)
     batch = jax.jit(Replay.drawn, static_argnums=(1, 3))(state.replay, plan.setting, jax.random.key(0), 64)
     plan.agent._review(learned, batch.observation)

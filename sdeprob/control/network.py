@@ -81,7 +81,7 @@ def best_network(
     """The policy, and any doubt about it."""
     menu, rng = Menu.of(model), np.random.default_rng(key)
     plain = build_problem(model)
-    inputs = (plain.horizon is not None or plain.reads("t"), objective is not None)
+    inputs = (plain.is_timed, objective is not None)
     count, outputs = len(_features(Point(0.0, start), inputs)), len(menu.actions) if menu.is_listed else menu.width
     weights = Weights(count, outputs, jax.random.key(rng.integers(2**31)))
     view = View(model._layout, start, np.array([start - 1, start + 1]), model.t0)

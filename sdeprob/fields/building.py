@@ -46,6 +46,10 @@ def build(solver: Any, task: Task, over: np.ndarray | None, budget: float, progr
     problem, start = task.problem, task.starts[0]
     if problem.dimension > 2:
         solver = NeuralQuantiles() if solver is None else solver
+        if objection := NeuralQuantiles()._objection(task):
+            raise SolverError(
+                f"No solver gives this field, since {objection}. Give evaluate_returns a batch of starts."
+            )
         if not isinstance(solver, NeuralQuantiles):
             raise SolverError(
                 f"There are {problem.dimension} state dimensions, and past two only sp.NeuralQuantiles() gives a "
@@ -88,7 +92,7 @@ def _built(solver: Any, task: Task, over: np.ndarray, budget: float, progress: b
         outcome = max(outcomes, key=lambda outcome: outcome.attempt.error.max())
     else:
         task = task._replace(starts=middles[:, 1:], times=middles[:, 0] if has_span else None)
-        outcome = choice.solve(solver, task._replace(corners=_lattice(list(over.T))), budget, progress)
+        outcome = choice.solve(solver, task._replace(covered=_lattice(list(over.T))), budget, progress)
         findings: Findings = outcome.attempt.findings
 
         def tabulated(axes: list[np.ndarray]) -> Table:

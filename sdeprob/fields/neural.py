@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from sdeprob.arrays import divide
 from sdeprob.laws import files
 from sdeprob.laws.quantiles import QuantileFunction
 from sdeprob.paths.pace import pace_of
@@ -22,20 +23,26 @@ class NetworkTable(NamedTuple):
     axes: tuple[np.ndarray, ...]  # the ends of time's range, and of each component's with `x0` between
     network: QuantileNetwork
     error: float
+    least_spread: float  # of the laws on which that error was measured
 
     def at(self, points: np.ndarray) -> tuple[QuantileFunction, np.ndarray, np.ndarray]:
-        return self.network.laws(points), np.full(len(points), self.error), np.zeros(len(points))
+        """Near an ending the spread vanishes and a network's misses do not, so their share of it grows."""
+        laws = self.network.laws(points)
+        growth = np.maximum(divide(0.7 * self.least_spread, laws.spread(), np.inf if self.least_spread else 1), 1)
+        return laws, self.error * growth, np.zeros(len(points))
 
     def variables(self) -> files.Variables:
         arrays = {f"weights_{name}": array for name, array in self.network.weights.items()}
         arrays |= {f"axis_{axis}_nodes": nodes for axis, nodes in enumerate(self.axes)}
-        return files.with_own_dimensions({**arrays, **self.network.scales._asdict(), "error": np.asarray(self.error)})
+        measured = {"error": self.error, "least_spread": self.least_spread}
+        return files.with_own_dimensions(arrays | self.network.scales._asdict() | measured)
 
     @classmethod
     def from_arrays(cls, arrays: dict[str, np.ndarray]) -> "NetworkTable":
         scales = Scales(*(arrays[name] for name in Scales._fields))
         axes = tuple(arrays[f"axis_{axis}_nodes"] for axis in range(len(scales.centre)))
-        return cls(axes, QuantileNetwork(files.under("weights_", arrays), scales), float(arrays["error"]))
+        network = QuantileNetwork(files.under("weights_", arrays), scales)
+        return cls(axes, network, float(arrays["error"]), float(arrays["least_spread"]))
 
 
 def network_table(
@@ -49,9 +56,10 @@ def network_table(
     if len(span) > 1:
         times = span[0] + np.ptp(span) * np.resize([0.0, 0.35, 0.7], MOST_CHECKS)
     pool = _spread_over(over, min(_TRAINING_NUMBERS // problem.dimension, 2**16), rng)
-    outcome = choice.solve(solver, task._replace(starts=checks, times=times, corners=pool), budget, progress)
+    outcome = choice.solve(solver, task._replace(starts=checks, times=times, covered=pool), budget, progress)
     axes = (span, *map(np.unique, np.c_[over[0], centre, over[1]]))
-    return NetworkTable(axes, outcome.attempt.findings.network, float(outcome.attempt.error.max())), outcome
+    network, reference = outcome.attempt.findings
+    return NetworkTable(axes, network, float(outcome.attempt.error.max()), reference.laws.spread().min()), outcome
 
 
 def visited_region(problem: Problem, start: np.ndarray, key: np.ndarray) -> np.ndarray:

@@ -40,6 +40,15 @@ def from_quantiles(quantile: Callable[[np.ndarray], Array]) -> QuantileFunction:
     return QuantileFunction(edges, values - reach, values + reach)
 
 
+def from_masses(masses: np.ndarray, edges: np.ndarray) -> QuantileFunction:
+    """The laws with these masses between fixed returns. Empty cells at either end are closed."""
+    levels = np.cumsum(np.insert(masses, 0, 0, axis=-1), -1)
+    levels /= levels[..., -1:]
+    first, last = edges[(levels == 0).sum(-1) - 1], edges[-(levels == 1).sum(-1)]
+    knots = np.clip(edges, first[..., None], last[..., None])
+    return QuantileFunction(levels, knots[..., :-1], knots[..., 1:])
+
+
 def score_weights(scores: np.ndarray, wanted: Array) -> Array:
     """`[score, wanted]`: the weights that interpolate linearly, and carry the end pieces on."""
     xp, index = namespace(wanted), np.arange(len(scores))[:, None]

@@ -51,7 +51,7 @@ def plot_laws(estimate: Estimate, alpha: float, tail: str) -> "Figure":
         right.legend(marks, [f"{labels[0]}: {quantiles[0]:.4g}", f"{labels[1]}: {cvars[0]:.4g}"])
     left.set(xlabel="return", ylabel="density", xlim=grid[[0, -1]], ylim=(0, None))
     right.set(xlabel="return", ylabel="cumulative probability", ylim=(-0.02, 1.02))
-    if not estimate.converged.all():
+    if not estimate.converged.all() and not np.isnan(estimate.error).all():
         figure.suptitle(f"Not converged: estimated error {estimate.error.max():.2g}", color="C3")
     return figure
 

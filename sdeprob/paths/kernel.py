@@ -12,10 +12,10 @@ import numpy as np
 from sdeprob.arrays import Array
 from sdeprob.paths import sobol, threefry
 from sdeprob.paths.barriers import Luck
-from sdeprob.paths.clocks import Clock
+from sdeprob.paths.clocks import Clock, GradedClock
 from sdeprob.paths.guide import RESERVED, Guide, block_count, block_sums, steered
 from sdeprob.paths.jumps import advance_with_jumps, first_wait
-from sdeprob.paths.scheme import Scheme
+from sdeprob.paths.scheme import Platen, Scheme
 from sdeprob.paths.shocks import Channels, merged
 from sdeprob.paths.walker import Reading, Walker, advance, choose, launch, read
 from sdeprob.problem import priors
@@ -120,6 +120,15 @@ def walk_chunk(
     if fixed_mark:
         return jax.tree.map(lambda array: array[None], segment(carry, (0, fixed_mark))[1])
     return jax.lax.scan(segment, carry, (jnp.append(0, walk.marks[:-1]), walk.marks))[1]
+
+
+def hop(
+    problem: Problem, length: Array, pairs: Array, key: Array, starts: Array, paths: Array, observe: Observer
+) -> Any:
+    """What is observed after equal steps from `t0`. `starts` and observations have the paths on a first axis."""
+    walk = Walk(problem, GradedClock(length, 2.0 * pairs, 1.0), pairs[None], jax.random.key_data(key))
+    seen = walk_chunk(walk, starts.T, paths, Platen(), observe, has_twin=False)
+    return jax.tree.map(lambda array: array[0, 0].T, seen)
 
 
 def parameter_draws(walk: Walk, paths: Array) -> dict[str, Array]:

@@ -187,6 +187,11 @@ class Problem(eqx.Module):
         return self.horizon is None and self.discount_rate is None
 
     @property
+    def is_timed(self) -> bool:
+        """Whether the state alone may not tell what lies ahead."""
+        return self.horizon is not None or self.reads("t")
+
+    @property
     def has_constant_discount(self) -> bool:
         return self.discount_rate is None or self.discount_rate.is_constant
 

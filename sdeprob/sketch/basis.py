@@ -6,6 +6,7 @@ import numpy as np
 from scipy import sparse
 from scipy.optimize import nnls
 
+from sdeprob.laws.empirical import from_masses
 from sdeprob.laws.quantiles import QuantileFunction
 from sdeprob.sketch.features import Features, Indicators, Polynomials, Spacer
 
@@ -78,11 +79,7 @@ class Basis:
             goal[: 1 + self._whitening.shape[1]] = np.r_[1e3, embedding[1:] @ self._whitening / scale]
             masses[row] = nnls(system, goal, maxiter=50 * len(edges))[0]
         masses[~masses.any(-1)] = 1  # sweeps that diverged, whose error says so
-        levels = np.pad(np.cumsum(masses, -1), ((0, 0), (1, 0)))
-        levels /= levels[:, -1:]
-        first, last = edges[(levels == 0).sum(-1) - 1], edges[-(levels == 1).sum(-1)]
-        knots = np.clip(edges, first[:, None], last[:, None])
-        return QuantileFunction(levels, knots[:, :-1], knots[:, 1:])
+        return from_masses(masses, edges)
 
     @cached_property
     def _imputation(self) -> tuple[np.ndarray, np.ndarray, float]:

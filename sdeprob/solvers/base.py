@@ -27,7 +27,7 @@ class Task(NamedTuple):
     key: Array
     is_traced: bool = False
     times: Array = None  # of the starts, where they are not all at t0
-    corners: Array = None  # further starts at t0 that a grid must cover, though not to the tolerance
+    covered: Array = None  # further starts at t0 that a grid or a network must cover, though not to the tolerance
     target: Target | None = None  # the statistic whose error the tolerance bounds
 
     @property

@@ -51,13 +51,6 @@ def candidates(task: Task) -> list[Solver]:
     return able[:1] if task.is_traced else sorted(able, key=lambda solver: solver._forecast(task))
 
 
-def restore(description: dict[str, Any]) -> Solver:
-    """The solver that a file describes."""
-    if description["name"] not in SOLVERS:
-        raise ValueError(f"The file names the solver {description['name']!r}, which is unknown: upgrade sdeprob.")
-    return SOLVERS[description["name"]]._from_arguments(description["arguments"])
-
-
 def _kinds(task: Task) -> tuple[type[Solver], ...]:
     return _FOR_CHAINS if isinstance(task.problem, FiniteProblem) else FOR_MODELS
 

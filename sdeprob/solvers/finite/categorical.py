@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
-from sdeprob.arrays import whole_number
+from sdeprob.arrays import increasing_pair, whole_number
 from sdeprob.grid.ranges import Range
 from sdeprob.laws.quantiles import QuantileFunction
 from sdeprob.solvers.base import Report, Task
@@ -36,7 +36,7 @@ class CategoricalDP(FiniteSolver):
 
     def __post_init__(self) -> None:
         self._check(whole_number, "atoms", least=2)
-        self._check(_checked_support, "support")
+        self._check(increasing_pair, "support")
 
     def _first_sizes(self, task: Task) -> dict[str, Any]:
         return {"atoms": 256}
@@ -72,10 +72,3 @@ class CategoricalDP(FiniteSolver):
         levels = np.pad(np.cumsum(masses, -1), ((0, 0), (1, 0)))
         places = np.broadcast_to(atoms, masses.shape)
         return Solved(QuantileFunction(levels / levels[:, -1:], places, places), masses @ atoms)
-
-
-def _checked_support(name: str, support: Any) -> tuple[float, float]:
-    ends = np.asarray(support)
-    if ends.shape != (2,) or ends.dtype.kind not in "iuf" or not -np.inf < ends[0] < ends[1] < np.inf:
-        raise ValueError(f"{name} must be (low, high), with low below high; got {support!r}.")
-    return float(ends[0]), float(ends[1])

@@ -75,8 +75,8 @@ class GridSolver(LadderSolver):
 
     def _climb(self, task: Task, report: Report, previous: Attempt | None) -> Attempt:
         starts, times = task.starts, task.start_times
-        if task.corners is not None:
-            starts, times = np.r_[task.corners, starts], np.r_[np.full(len(task.corners), task.problem.t0), times]
+        if task.covered is not None:
+            starts, times = np.r_[task.covered, starts], np.r_[np.full(len(task.covered), task.problem.t0), times]
         placed = place(task.problem, starts, times)
         is_going = placed.ending < 0
         going = task._replace(starts=placed.points[is_going], times=times[is_going])

@@ -75,7 +75,7 @@ class NeuralQuantiles(Solver):
         reference = None if previous is None else previous.findings.reference
         if reference is None or reference.errors.max() > task.tol / 3:
             reference = reference_for(task, task.tol / 3, max(self._seconds(task) * _CHECKING / (1 + _CHECKING), 2.0))
-        starts = task.starts if task.corners is None else task.corners
+        starts = task.starts if task.covered is None else task.covered
         course = Course(task.problem, starts, *map(np.asarray, (*reference[-2:], task.times is not None)))
         network = QuantileNetwork.untrained(
             _scales(visited(course, task.key), reference), self.width or 0, np.random.default_rng(task.key)

@@ -12,10 +12,8 @@ from sdeprob.arrays import Array, as_key
 from sdeprob.errors import SolverError
 from sdeprob.laws.empirical import score_weights
 from sdeprob.networks import Weights
+from sdeprob.paths import kernel
 from sdeprob.paths.barriers import Luck
-from sdeprob.paths.clocks import GradedClock
-from sdeprob.paths.kernel import Walk, walk_chunk
-from sdeprob.paths.scheme import Platen
 from sdeprob.paths.walker import Reading, terminal_payment
 from sdeprob.problem.problem import Problem
 from sdeprob.solvers.base import Report
@@ -115,10 +113,7 @@ def _hopped(course: Course, paths: _Paths, key: Array) -> tuple[Array, Array, Ar
     is_last, lengths = left <= course.hop, jnp.minimum(left, course.hop)
 
     def walk(t: Array, length: Array, starts: Array, numbers: Array) -> Any:
-        clock = GradedClock(length, 2.0 * course.pairs, 1.0)
-        plan = Walk(problem.restarted(t), clock, course.pairs[None], jax.random.key_data(walk_key))
-        seen = walk_chunk(plan, starts.T, numbers, Platen(), _observe, has_twin=False)
-        return jax.tree.map(lambda array: array[0, 0].T, seen)
+        return kernel.hop(problem.restarted(t), length, course.pairs, walk_key, starts, numbers, _observe)
 
     numbers = np.arange(BATCH, dtype=np.uint32).reshape(paths.states.shape[:2])
     gain, final, factor, states = jax.vmap(walk)(paths.times, lengths, paths.states, numbers)
