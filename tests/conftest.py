@@ -1,9 +1,16 @@
 import os
 import tempfile
+from importlib.metadata import version
 
-# Two workers on two cores: further threads would only spin against each other.
+# Two workers on two cores: further threads would only spin against each other. Most of their time goes to compiling.
+XLA_FLAGS = [
+    "--xla_disable_hlo_passes=cpu-parallel-task-assigner",
+    "--xla_cpu_parallel_codegen_split_count=1",
+    "--xla_llvm_disable_expensive_passes=true",
+    *["--xla_cpu_use_fusion_emitters=false"] * version("jaxlib").startswith("0.10."),
+]
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-os.environ.setdefault("XLA_FLAGS", "--xla_disable_hlo_passes=cpu-parallel-task-assigner")
+os.environ.setdefault("XLA_FLAGS", " ".join(XLA_FLAGS))
 if "PYTEST_XDIST_WORKER" not in os.environ:  # the workers share what they compile, for this run only
     COMPILED = tempfile.TemporaryDirectory()
     os.environ["JAX_COMPILATION_CACHE_DIR"] = COMPILED.name

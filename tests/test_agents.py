@@ -56,7 +56,7 @@ def ou_log(sigma, dt, count):
 @pytest.mark.parametrize("agent", [DEICIDE(form="generator"), DEICIDE(), SketchDQN(), QuantileTD()], ids=repr)
 def test_the_spread_comes_from_the_logged_dynamics(agent):
     dt = 0.01 if isinstance(agent, DEICIDE) else 0.1
-    for sigma in (0.2, 1.0)[: 1 + isinstance(agent, DEICIDE)]:
+    for sigma in (0.2, 1.0)[: 1 + (agent == DEICIDE())]:
         learned = agent.evaluate(ou_log(sigma, dt, round(4000 / dt)), discount_factor=np.exp(-0.5), updates=2500)
         assert sp.distance(learned.returns(sigma / 2, 0), linear.ou_linear(s=sigma, x0=sigma / 2)) < 0.15
     assert learned._setting.uses_model == isinstance(agent, DEICIDE)

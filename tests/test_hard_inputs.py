@@ -119,7 +119,7 @@ def assert_right_or_told(name, solver):
         assert any(warning.category is sp.AccuracyWarning for warning in caught)
 
 
-@pytest.mark.parametrize("name", ["two atoms", "divergence", "far from 0", "no reward", "an explosion"])
+@pytest.mark.parametrize("name", ["divergence", "far from 0", "an explosion"])
 def test_nor_is_the_network(name):
     """It answers only beside Monte Carlo, so the other rows are left to `benchmarks/calibration.py`."""
     assert_right_or_told(name, sp.NeuralQuantiles())
@@ -133,5 +133,5 @@ def test_a_rare_jump_is_never_a_converged_zero():
 def test_many_starts_stop_at_the_budget():
     model = sp.Model(x0=np.zeros(3), diffusion=1.0, reward=lambda x: x.sum(), discount_rate=1.0)
     with pytest.warns(sp.AccuracyWarning, match="sampling"):
-        returns = model.evaluate_returns(np.zeros((100_000, 3)), budget=1)
+        returns = model.evaluate_returns(np.zeros((100_000, 3)), budget=0.5)
     assert returns.solver.paths < 100

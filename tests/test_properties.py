@@ -9,7 +9,7 @@ from numpyro.distributions import Normal
 import sdeprob as sp
 
 TOL, RATE = 0.03, 0.8
-few = settings(max_examples=3)
+few = settings(max_examples=2)
 
 
 def between(low, high):

@@ -20,7 +20,10 @@ if TYPE_CHECKING:
 def save(path: str | os.PathLike[str], learned: Learned, state: State, identity: dict[str, np.ndarray]) -> None:
     written = int(state.replay.count)
     rows = jax.tree.map(lambda ring: np.asarray(ring)[:written], state.replay.rows)
-    learned._write(path, named_arrays(state._replace(replay=state.replay._replace(rows=rows))) | identity)
+    replay = state.replay._replace(
+        rows=rows, endings=np.asarray(state.replay.endings)[: int(state.replay.ending_count)]
+    )
+    learned._write(path, named_arrays(state._replace(replay=replay)) | identity)
 
 
 def found(path: Any, agent: "Agent", setting: Setting, identity: dict[str, np.ndarray]) -> files.Contents | None:
@@ -55,5 +58,6 @@ def resumed(saved: files.Contents, blank: State) -> tuple[Setting, State, list[l
     if state.streams is None:  # an outside environment cannot be restored, so its episode is cut off
         rows.action[(state.replay.count - 1) % len(rows.action)] = -1
         state = state._replace(running=blank.running)
-    state = state._replace(replay=state.replay._replace(rows=rows))
+    endings = np.pad(state.replay.endings, [(0, len(blank.replay.endings) - len(state.replay.endings)), (0, 0)])
+    state = state._replace(replay=state.replay._replace(rows=rows, endings=endings))
     return learned._setting, jax.tree.map(jnp.array, state), learned._curve.tolist()
