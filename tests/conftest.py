@@ -1,3 +1,4 @@
+import gc
 import os
 import tempfile
 from importlib.metadata import version
@@ -21,6 +22,7 @@ import matplotlib
 import pytest
 from hypothesis import settings
 
+gc.set_threshold(100_000, 50, 100)  # JAX's caches hold millions of objects, which each full collection visits
 matplotlib.use("Agg")
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")

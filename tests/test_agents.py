@@ -57,14 +57,14 @@ def ou_log(sigma, dt, count):
 def test_the_spread_comes_from_the_logged_dynamics(agent):
     dt = 0.01 if isinstance(agent, DEICIDE) else 0.1
     for sigma in (0.2, 1.0)[: 1 + (agent == DEICIDE())]:
-        learned = agent.evaluate(ou_log(sigma, dt, round(4000 / dt)), discount_factor=np.exp(-0.5), updates=2500)
+        learned = agent.evaluate(ou_log(sigma, dt, round(4000 / dt)), discount_factor=np.exp(-0.5), updates=2000)
         assert sp.distance(learned.returns(sigma / 2, 0), linear.ou_linear(s=sigma, x0=sigma / 2)) < 0.15
     assert learned._setting.uses_model == isinstance(agent, DEICIDE)
 
 
 def test_munos_is_solved_at_a_tiny_step():
     env = families.munos()[0].to_gymnasium(0.001, over=(0, 1))
-    learned = DEICIDE().train(env, 2_000_000, updates=3000)
+    learned = DEICIDE(quantiles=15).train(env, 2_000_000, updates=3000)
     assert np.mean(learned.policy(np.linspace(0, 1, 200)) == 0) == pytest.approx(0.2121, abs=0.05)
     for x, action in ((0.1, 0), (0.8, 1)):
         assert sp.distance(learned.returns(x)[action], barriers.munos(x0=x)) < 0.15

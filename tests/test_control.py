@@ -83,9 +83,16 @@ def test_merton():
 
 
 def test_the_regulator_in_three_dimensions_by_a_network():
-    model = gallery("regulator").replace(x0=np.ones(3), actions=sp.Interval(np.full(3, -50), 50))
-    best = model.optimize_policy(effort=0.3)
-    assert best.evaluate_returns(tol=0.1).mean() == pytest.approx(-3 * lq_regulator().value, rel=0.02)
+    model = sp.Model(
+        x0=np.ones(3),
+        drift=lambda action: action,
+        diffusion=0.5,
+        reward=lambda x, action: -(x**2 + action**2).sum(),
+        horizon=1.0,
+        actions=sp.Interval(np.full(3, -8), 8),
+    )
+    returns = model.optimize_policy(effort=0.3).evaluate_returns(solver=sp.MonteCarlo(paths=2048, steps=32), tol=0.1)
+    assert returns.mean() == pytest.approx(-3 * (math.tanh(1) + math.log(math.cosh(1)) / 4), rel=0.02)
 
 
 def test_the_best_cvar_agrees_with_brute_force_and_beats_the_best_mean():

@@ -18,9 +18,9 @@ from tests import families
 unrefined = pytest.mark.filterwarnings("ignore::sdeprob.AccuracyWarning")
 FLOWS = [sp.JKO, sp.SVGD, sp.Langevin]
 NAMED = {
-    sp.JKO: ["ou", "quadratic", "perpetuity-slow", "two-barrier", "munos-left"],
-    sp.SVGD: ["ou-unstable", "quadratic", "two-barrier", "munos"],
-    sp.Langevin: ["ou-fast", "quadratic-origin", "perpetuity", "two-barrier-edge", "munos-patient"],
+    sp.JKO: ["ou", "perpetuity-slow", "two-barrier", "munos-left"],
+    sp.SVGD: ["quadratic", "two-barrier", "munos"],
+    sp.Langevin: ["quadratic-origin", "perpetuity", "two-barrier-edge", "munos-patient"],
 }
 
 

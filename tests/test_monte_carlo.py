@@ -15,6 +15,7 @@ from tests.exact import linear, positive
 
 BM = {"x0": 0.0, "diffusion": 1.0}
 LEFT_TO_THE_BENCHMARK = ("quadratic-50d", "claims-frequent", "ball-5d", "shot-noise", "regimes-sticky", "cir-no-feller")
+LEFT_TO_THE_BENCHMARK += ("first-passage-away", "heston-calm", "passage-time-quick", "ou-fast", "quadratic-far")
 
 
 def evaluate(model, *args, **kwargs):

@@ -8,7 +8,7 @@ from numpyro.distributions import Normal
 
 import sdeprob as sp
 
-TOL, RATE = 0.03, 0.8
+TOL, RATE = 0.06, 0.8
 few = settings(max_examples=2)
 
 

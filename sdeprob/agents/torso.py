@@ -21,7 +21,7 @@ def new_weights(setting: Setting, width: int | None, outputs: int, rng: np.rando
     weights, (channels, *sides) = {}, sorted(setting.shape)
     for layer, (filters, side, stride) in enumerate(_convolutions(setting)):
         size = (2 / (side * side * channels)) ** 0.5
-        weights[f"filters_{layer}"] = rng.normal(0, size, (side, side, channels, filters)).astype(np.float32)
+        weights[f"filters_{layer}"] = rng.normal(0, size, (side * side * channels, filters)).astype(np.float32)
         weights[f"offsets_{layer}"] = np.zeros(filters, np.float32)
         channels, sides = filters, [(length - side) // stride + 1 for length in sides]
     width = width or (512 if _convolutions(setting) is _LARGE else 128)
@@ -37,16 +37,23 @@ def outputs(setting: Setting, scales: Scales, weights: Weights, observations: Ar
         # A trained policy may go far beyond where first experience went.
         return dense(weights, (values / (1 + values**2 / 36) ** 0.25).reshape(len(values), -1))
     values = jnp.moveaxis(values, 1 + int(np.argmin(setting.shape)), -1)
-    for layer, (_, _, stride) in enumerate(_convolutions(setting)):
-        filters, layout = weights[f"filters_{layer}"], ("NHWC", "HWIO", "NHWC")
-        values = jax.lax.conv_general_dilated(values, filters, (stride, stride), "VALID", dimension_numbers=layout)
-        values = jax.nn.relu(values + weights[f"offsets_{layer}"])
+    for layer, (_, side, stride) in enumerate(_convolutions(setting)):
+        values = jax.nn.relu(_patches(values, side, stride) @ weights[f"filters_{layer}"] + weights[f"offsets_{layer}"])
     return dense(weights, values.reshape(len(values), -1), jax.nn.relu)
 
 
 def of_action(values: Array, actions: Array) -> Array:
     """From `[row, action, ...]`, each row's own."""
     return jnp.einsum("ra,ra...->r...", jax.nn.one_hot(actions, values.shape[1]), values, precision="highest")
+
+
+def _patches(images: Array, side: int, stride: int) -> Array:
+    """On a last axis, for a side that is a multiple of the stride. XLA's own convolution is slow in a loop on a CPU."""
+    rows, columns, reach = images.shape[1] // stride, images.shape[2] // stride, side // stride
+    blocks = images[:, : rows * stride, : columns * stride].reshape(len(images), rows, stride, columns, -1)
+    blocks = blocks.swapaxes(2, 3).reshape(len(images), rows, columns, -1)
+    shifts = np.ndindex(reach, reach)
+    return jnp.concatenate([blocks[:, i : rows - reach + 1 + i, j : columns - reach + 1 + j] for i, j in shifts], -1)
 
 
 def _convolutions(setting: Setting) -> tuple[tuple[int, int, int], ...]:
