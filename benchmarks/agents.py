@@ -64,7 +64,7 @@ def ou(seeds):
         errors = {}
         for sigma in (0.3, 1.0):
             env = families.ou(s=sigma)[0].to_gymnasium(0.01)
-            learned = agent.train(env, 1_000_000, updates=5000, seed=seed, progress=False)
+            learned = agent.train(env, 1_000_000, updates=10_000, seed=seed, progress=False)
             pairs = ((learned.returns(x, 0), linear.ou_linear(s=sigma, x0=x)) for x in (-sigma, 0.0, sigma, 1.0))
             errors[f"σ = {sigma}"] = max(sp.distance(*pair) for pair in pairs)
         return errors

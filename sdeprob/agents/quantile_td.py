@@ -21,7 +21,7 @@ from sdeprob.laws.quantiles import QuantileFunction
 class QuantileTD(Agent):
     """QR-DQN (Dabney and others, 2018): each action's quantiles, fitted to sampled targets by the pinball loss.
 
-    As steps shrink the actions' laws merge, and it can no longer tell which is best.
+    As steps shrink the actions' laws merge, and it relies on `lookahead` and held exploration to tell them apart.
 
     Args:
         quantiles: Their number.
