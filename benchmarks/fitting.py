@@ -12,7 +12,7 @@ import sdeprob as sp
 from benchmarks.timing import first_and_best, machine
 from tests.series import mean_reverting, series
 
-FITS, OBSERVATIONS = 60, 100
+FITS, OBSERVATIONS = 50, 100
 
 
 def coverage(is_square_root):

@@ -38,7 +38,13 @@ def _quadratic(sigma, components):
     def drift(xp, t, y, h):
         return -y[0], xp.exp(-t / 2) * squares(y[0])
 
-    return Loop((np.ones(components), 0.0), components, 12.0, True, drift, lambda xp, y, w, h: (sigma * w, 0 * y[1]))
+    def kick(xp, y, w, h):
+        return sigma * w, 0 * y[1]
+
+    def value(xp, y):  # the last reward is extended for ever
+        return y[1] + 2 * math.exp(-6) * squares(y[0])
+
+    return Loop((np.ones(components), 0.0), components, 12.0, True, drift, kick, value)
 
 
 def _heston_kick(xp, y, w, h):
@@ -171,6 +177,7 @@ def _quadratic_path(steps, sigma, components):
             kick = sigma * math.sqrt(h) * np.random.randn()
             new = x - h / 2 * (2 * x - h * x + kick) + kick
             x, total, weight = new, total + weight * (x * x + fade * new * new), weight * fade
+        total += 2 * math.exp(-6) * x * x
     return total
 
 

@@ -56,16 +56,18 @@ def error(name, draws):
     return np.abs(np.quantile(draws, LEVELS) - truth).mean() / np.abs(truth - np.median(truth)).mean()
 
 
-def least_sizes(name, run):
-    """The fewest steps that reach the goal on many paths, and then the fewest paths that do in the mean of 3 seeds."""
+def least_sizes(name, run, *, is_independent):
+    """The fewest steps that reach the goal on many paths, and then the fewest paths that do in the mean of 3 samples."""
     for steps in (16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512, 768, 1024, 1536, 2048, 4096):
-        if error(name, run(2**14, steps, 0)) < 5 * GOAL and error(name, run(MANY, steps, 0)) < 0.85 * GOAL:
+        if error(name, run(2**14, steps, 0)) < 4 * GOAL and error(name, draws := run(MANY, steps, 0)) < 0.85 * GOAL:
             break
-    paths = MANY
-    for fewer in (3 * 2**16, 2**17, 3 * 2**15, *(2**power for power in range(16, 10, -1))):
-        if np.mean([error(name, run(fewer, steps, seed)) for seed in (1, 2, 3)]) > GOAL:
+    for paths in (*(2**power for power in range(11, 17)), 3 * 2**15, 2**17, 3 * 2**16, MANY):
+        samples = (
+            np.roll(draws, seed * MANY // 3)[:paths] if is_independent else run(paths, steps, seed)
+            for seed in (1, 2, 3)
+        )
+        if np.mean([error(name, sample) for sample in samples]) <= GOAL:
             break
-        paths = fewer
     return paths, steps
 
 
@@ -90,7 +92,8 @@ def compare(name):
         )
 
     # The peers take the same steps, so the sizes that the fastest needs serve them all.
-    own, theirs = least_sizes(name, ours(name)), least_sizes(name, runs[max(list(runs)[1:5], key=rates.get)])
+    theirs = least_sizes(name, runs[max(list(runs)[1:5], key=rates.get)], is_independent=True)
+    own = least_sizes(name, ours(name), is_independent=False)
     seconds = first_and_best(partial(ours(name), *own, 1))[1]
     print(f"  to a true error of {GOAL}: sdeprob {own}, {seconds:.3f} s; the peers need {theirs}")
     for label in list(runs)[1:-1]:
