@@ -12,7 +12,7 @@ from sdeprob.solvers.base import Task
 from sdeprob.solvers.monte_carlo import MonteCarlo
 from sdeprob.solvers.refiner import refine
 
-MOST_CHECKS = 18
+MOST_CHECKS, _MOST_STEPS = 18, 96
 _HOP = 0.7  # lifetimes. Errors of fitting are amplified by 1 / (1 - exp(-hop)), which is 2.
 
 
@@ -40,4 +40,5 @@ def reference_for(task: Task, tol: float, budget: float) -> Reference:
     span = sizes.until or float(problem.horizon - problem.t0)
     hop = min(_HOP / discount if discount > 0 else math.inf, 2 * findings.typical_end if sizes.until else span, span)
     steps = (GradedClock(span, sizes.steps, sizes.growth)(np.arange(sizes.steps)) <= hop).sum()
-    return Reference(rows, laws, errors, hop, max(math.ceil(steps / 2), 2))
+    kept = min(steps, _MOST_STEPS)  # a stiff model gets shorter hops, so that the work stays bounded
+    return Reference(rows, laws, errors, hop * kept / steps, max(math.ceil(kept / 2), 2))
