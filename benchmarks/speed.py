@@ -57,7 +57,7 @@ def error(name, draws):
 
 
 def least_sizes(name, run, *, is_independent):
-    """The fewest steps that reach the goal on many paths, and then the fewest paths that do in the mean of 3 samples."""
+    """The fewest steps that reach the goal on many paths, then the fewest paths that do in the mean of 3 samples."""
     for steps in (16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512, 768, 1024, 1536, 2048, 4096):
         draws = run(2**14, steps, 0)
         if error(name, draws) < 4 * GOAL and error(name, draws := run(MANY, steps, 0)) < 0.85 * GOAL:
