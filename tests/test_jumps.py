@@ -36,7 +36,7 @@ def test_any_number_of_jumps_fits_in_a_step():
 
 @BOTH
 def test_the_mean_dividends_under_a_barrier(solver):
-    mean = insurer.evaluate_returns(solver=solver, tol=0.03).summary().loc["mean"]
+    mean = insurer.evaluate_returns(solver=solver, tol=0.02).summary().loc["mean"]
     assert abs(mean.value - jumps.mean_dividends(surplus=5.0, beta=0.05, barrier=6.0, **CLASSICAL)) < mean.error < 0.2
 
 
