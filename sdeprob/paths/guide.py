@@ -46,9 +46,12 @@ def make_guide(motions: int, steps: int, growth: float, decay: float, scrambles:
 def block_sums(guide: Guide, uniforms: Array) -> Array:
     """`[block, motion, path]`: standard normals."""
     normals = threefry.normal_quantile(jnp.maximum(uniforms, 2.0**-25))
-    rotation = jnp.asarray(guide.rotation, normals.dtype)
-    rotated = jnp.matmul(rotation, normals.reshape(len(rotation), -1), precision="highest")
-    return rotated.reshape(len(rotation), -1, uniforms.shape[-1])
+    blocks = len(guide.rotation)
+    # Reshaping before the product would keep XLA from vectorising the Sobol points.
+    rotation = jnp.kron(
+        jnp.asarray(guide.rotation, normals.dtype), jnp.eye(len(normals) // blocks, dtype=normals.dtype)
+    )
+    return jnp.matmul(rotation, normals, precision="highest").reshape(blocks, -1, uniforms.shape[-1])
 
 
 def steered(guide: Guide, sums: Array, pair: Array, owed: Array, drawn: Array) -> tuple[Array, Array]:

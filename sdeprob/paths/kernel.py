@@ -12,6 +12,7 @@ import numpy as np
 from sdeprob.arrays import Array
 from sdeprob.paths import sobol, threefry
 from sdeprob.paths.barriers import Luck
+from sdeprob.paths.batching import over_paths
 from sdeprob.paths.clocks import Clock, GradedClock
 from sdeprob.paths.guide import RESERVED, Guide, block_count, block_sums, steered
 from sdeprob.paths.jumps import advance_with_jumps, first_wait
@@ -34,7 +35,7 @@ class Walk(NamedTuple):
     key: Array
     guide: Guide | None = None  # with none, paths are independent
     sharing: "Sharing | None" = None  # with none, each path draws its own parameters
-    is_twinned: Array | None = None  # whether the twins move, where one program must serve both ways
+    is_twinned: Array = np.True_  # false to spare the twins with no other program; they are then read as zeros
 
 
 class Sharing(NamedTuple):
@@ -44,6 +45,12 @@ class Sharing(NamedTuple):
     paths: Array
     period: Array
     stride: Array = np.uint32(1)  # a large odd one gives each path noise that is unrelated to its own
+
+
+class _Going(NamedTuple):
+    walker: Walker
+    drawn: Array  # a turn ahead, since XLA would compute numbers drawn in place again for each use
+    owed: Array | None  # what the guide's current sum still lacks
 
 
 def channels(problem: Problem, scheme: Scheme) -> Channels:
@@ -68,7 +75,6 @@ def walk_chunk(
     `starts` has shape `(d, n)`, and `paths` numbers the paths. `fixed_mark` replaces `walk.marks`
     where the loop must have a fixed length, as it must for reverse-mode gradients.
     """
-    clock, guide = walk.clock, walk.guide
     layout, key = channels(walk.problem, scheme), threefry.scrambled(walk.key)
     params = parameter_draws(walk, paths)
     paths = paths if walk.sharing is None else paths % walk.sharing.period * walk.sharing.stride
@@ -78,48 +84,61 @@ def walk_chunk(
         numbers = np.arange(layout.total, dtype=np.uint32)[:, None]
         return threefry.normal_pairs(key, numbers, paths, jnp.asarray(pair, jnp.uint32))
 
-    def double_step(times: tuple[Array, ...], walkers: tuple[Walker, ...], drawn: Array, luck: Luck) -> Any:
-        problem = walk.problem.given(luck.params)
-        step: Any = partial(advance, problem, scheme)
-        if problem.jumps:
-            step = partial(advance_with_jumps, problem, scheme, layout)
-        first, second = (layout.shock(part.astype(starts.dtype)) for part in (drawn.real, drawn.imag))
-        early, late = times[1] - times[0], times[2] - times[1]
-        fine = step(step(walkers[0], times[0], early, first, luck), times[1], late, second, luck)
-        if len(walkers) == 1:
-            return (fine,)
+    def take_pair(twin: Array, pair: Array, going: _Going) -> _Going:
+        walker, drawn, owed = going
+        if walk.guide is not None and sums is not None:
+            drawn, owed = steered(walk.guide, sums, pair, owed, drawn)
+        times = walk.clock(2 * pair + np.arange(3))
 
-        def twin() -> Walker:
-            return step(walkers[1], times[0], early + late, merged(first, second, early, late), luck)
+        def take(half: Array, walker: Walker) -> Walker:
+            early, late = (1 - half) * (times[1] - times[0]), (half + twin) * (times[2] - times[1])
+            return over_paths(partial(_step, walk.problem, scheme, times[half], early, late), walker, drawn, luck)
 
-        return fine, twin() if walk.is_twinned is None else jax.lax.cond(walk.is_twinned, twin, lambda: walkers[1])
-
-    def body(pair: Array, carry: Any) -> Any:
-        walkers, drawn, owed = carry
-        if guide is not None and sums is not None:
-            drawn, owed = steered(guide, sums, pair, owed, drawn)
-        times = tuple(clock(2 * pair + offset) for offset in range(3))
-        # Numbers are drawn a turn ahead. Drawn in place, XLA would compute them again for each use.
-        return _each(partial(double_step, times))(walkers, drawn, luck), normals(pair + 1), owed
-
-    def segment(carry: Any, bounds: Any) -> Any:
-        carry = (_fixed if fixed_mark else jax.lax.fori_loop)(bounds[0], bounds[1], body, carry)
-
-        def look(walker: Walker, start: Array, luck: Luck) -> Any:
-            problem = walk.problem.given(luck.params)
-            return observe(problem, read(problem, walker, clock(2 * bounds[1]), luck), start, luck)
-
-        both = jax.tree.map(lambda *twins: jnp.stack(twins), *carry[0])
-        return carry, jax.vmap(lambda walker: _each(look)(walker, starts, luck))(both)
+        return _Going(jax.lax.fori_loop(0, 2 - twin, take, walker), normals(pair + 1), owed)
 
     def begin(start: Array, luck: Luck) -> Walker:
         walker = launch(walk.problem.given(luck.params), start)
         return walker._replace(waiting=first_wait(luck)) if walk.problem.jumps else walker
 
-    carry = ((_each(begin)(starts, luck),) * (1 + has_twin), normals(0), None if sums is None else sums[0])
-    if fixed_mark:
-        return jax.tree.map(lambda array: array[None], segment(carry, (0, fixed_mark))[1])
-    return jax.lax.scan(segment, carry, (jnp.append(0, walk.marks[:-1]), walk.marks))[1]
+    def look(time: Array, walker: Walker, start: Array, luck: Luck) -> Any:
+        problem = walk.problem.given(luck.params)
+        return observe(problem, read(problem, walker, time, luck), start, luck)
+
+    def follow(twin: Array) -> Any:
+        def segment(going: _Going, bounds: Any) -> Any:
+            going = (_fixed if fixed_mark else jax.lax.fori_loop)(bounds[0], bounds[1], partial(take_pair, twin), going)
+            return going, _each(partial(look, walk.clock(2 * bounds[1])))(going.walker, starts, luck)
+
+        going = _Going(_each(begin)(starts, luck), normals(0), None if sums is None else sums[0])
+        if fixed_mark:
+            return jax.tree.map(lambda array: array[None], segment(going, (0, fixed_mark))[1])
+        return jax.lax.scan(segment, going, (jnp.append(0, walk.marks[:-1]), walk.marks))[1]
+
+    if not has_twin:
+        return jax.tree.map(lambda array: array[:, None], follow(0))
+
+    # The twins take a second turn through the same code, so that a step is compiled once.
+    def record(twin: Array, seen: Any) -> Any:
+        return jax.tree.map(
+            lambda both, one: jax.lax.dynamic_update_index_in_dim(both, one, twin, 1), seen, traced_once(twin)
+        )
+
+    traced_once = jax.jit(follow)
+    shapes = jax.eval_shape(traced_once, np.int32(0))
+    blank = jax.tree.map(lambda one: jnp.zeros((one.shape[0], 2, *one.shape[1:]), one.dtype), shapes)
+    return jax.lax.fori_loop(np.int32(0), 1 + jnp.int32(walk.is_twinned), record, blank)
+
+
+def _step(
+    problem: Problem, scheme: Scheme, time: Array, early: Array, late: Array, walker: Walker, drawn: Array, luck: Luck
+) -> Walker:
+    """One step over both halves of a pair, or over one of them if the other's length is given as 0."""
+    problem, layout = problem.given(luck.params), channels(problem, scheme)
+    first, second = (layout.shock(part.astype(walker.x.dtype)) for part in (drawn.real, drawn.imag))
+    shock = merged(first, second, early, late)
+    if problem.jumps:
+        return advance_with_jumps(problem, scheme, layout, walker, time, early + late, shock, luck)
+    return advance(problem, scheme, walker, time, early + late, shock, luck)
 
 
 def hop(
@@ -153,7 +172,7 @@ def _fixed(first: int, last: int, body: Callable[[Array, Any], Any], carry: Any)
 
 
 def _each(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Batch over paths on the last axis, along which XLA vectorises."""
+    """Batch over paths on the last axis, outside the loop of steps."""
     return jax.vmap(function, in_axes=-1, out_axes=-1)
 
 

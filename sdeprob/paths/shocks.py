@@ -41,7 +41,7 @@ class Channels(NamedTuple):
 def merged(first: Shock, second: Shock, first_length: Array, second_length: Array) -> Shock:
     """The shock of the same Brownian path over both steps together."""
     share = divide(first_length, first_length + second_length, 1.0)
-    early, late = jnp.sqrt(share), jnp.sqrt(1 - share)
+    early, late = root(share), root(1 - share)
     increment = early * first.increment + late * second.increment
     area = first.area
     if area.size:

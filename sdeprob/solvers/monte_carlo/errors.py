@@ -1,7 +1,7 @@
 """What is kept of each path, and the estimate of each error from that."""
 
 from collections.abc import Callable
-from functools import partial
+from functools import partial, reduce
 from typing import NamedTuple
 
 import jax
@@ -56,7 +56,8 @@ def observe(problem: Problem, reading: Reading, start: Array, luck: Luck) -> See
     if problem.absorbers and problem.horizon is None:
         # With no discount, a path that has moved away from a boundary may never come back.
         is_nearer = excess > jnp.array([absorber.excess(Point(problem.t0, start)) for absorber in problem.absorbers])
-        stake = (weight * prize * (is_nearer | (problem.discount_rate is not None))).max()
+        # XLA hands an array's own max to a library that is slow on so short an axis.
+        stake = weight * reduce(jnp.maximum, prize * (is_nearer | (problem.discount_rate is not None)))
     value = jnp.where(jnp.isfinite(point.x).all(), value, jnp.nan)
     return Seen(value, reading.absorber, point.t - problem.t0, weight, stake, abs(point.x).sum(), excess, prize)
 

@@ -46,7 +46,7 @@ def plan_walk(task: Task, sizes: Sizes) -> Walk:
     decay = 1.5 * sizes.growth if problem.horizon is None or sizes.growth > 1.5 else 0.5
     guide = make_guide(_motions(problem), steps + lead_steps, sizes.growth, min(decay, 30), SCRAMBLES)
     sharing = Sharing(task.key, np.uint32(1), np.uint32(2**32 - 1)) if problem.priors else None
-    return Walk(problem, clock, marks + lead_steps // 2, task.key, guide, sharing, None if task.is_traced else np.True_)
+    return Walk(problem, clock, marks + lead_steps // 2, task.key, guide, sharing)
 
 
 def _motions(problem: Problem) -> int:
