@@ -1,6 +1,7 @@
 """Running any number of paths through the kernel, in chunks that fit the cache."""
 
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import jax
@@ -9,13 +10,13 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from sdeprob.arrays import Array
+from sdeprob.paths.dropping import plan_stops
 from sdeprob.paths.hosts import across_hosts
 from sdeprob.paths.kernel import Observer, Walk, channels, walk_chunk
 from sdeprob.paths.scheme import Scheme
+from sdeprob.paths.walker import Reading
 from sdeprob.problem.problem import Problem
-from sdeprob.threads import ONE_CORE, in_threads
-
-_walk_chunk = jax.jit(walk_chunk, static_argnames=("scheme", "observe", "has_twin"), compiler_options=ONE_CORE)
+from sdeprob.threads import CORES, ONE_CORE, in_threads
 
 
 def chunk_size(problem: Problem) -> int:
@@ -40,29 +41,35 @@ def step_seconds(problem: Problem, scheme: Scheme, jumps: float = 0.0) -> float:
 
 
 def walk_chunks(
-    walk: Walk, starts: np.ndarray, paths: range, scheme: Scheme, observe: Observer, size: int, *, has_twin: bool = True
-) -> Iterator[tuple[slice, Any]]:
-    """Each chunk's place among all `len(starts) * len(paths)` paths, and its observations, in float64.
+    walk: Walk,
+    starts: np.ndarray,
+    paths: range,
+    lanes: np.ndarray,
+    scheme: Scheme,
+    observe: Observer,
+    size: int,
+    *,
+    has_twin: bool = True,
+) -> Iterator[tuple[np.ndarray, Any, np.ndarray]]:
+    """For each chunk: its lanes, their observations in float64, and the times after which they ended.
 
-    Every start gets the same random numbers, so that differences between starts are sharp. A chunk
-    has `size` paths for each device of this host.
+    `lanes` choose among all `len(starts) * len(paths)` paths. Every start gets the same random numbers, so
+    that differences between starts are sharp. A chunk has `size` paths for each device of this host.
     """
-    chosen = jax.config.values["jax_default_device"]
-    devices = jax.local_devices(backend=chosen) if isinstance(chosen, str | None) else [chosen]
-    mesh, total, size = Mesh(np.array(devices), ("paths",)), len(starts) * len(paths), size * len(devices)
+    devices = _devices()
+    mesh, size = Mesh(np.array(devices), ("paths",)), size * len(devices)
     shardings = (NamedSharding(mesh, PartitionSpec(None, "paths")), NamedSharding(mesh, PartitionSpec("paths")))
     with jax.enable_x64(True):
         walk = jax.device_put(walk, NamedSharding(mesh, PartitionSpec()))
 
-    def run(first: int) -> tuple[slice, Any]:
-        start, path = np.divmod(np.minimum(np.arange(first, first + size), total - 1), len(paths))
-        lanes = jax.device_put((starts[start].T, (path + paths.start).astype(np.uint32)), shardings)
-        seen = _walk_chunk(walk, *lanes, scheme, observe, has_twin=has_twin)
-        used = min(size, total - first)
-        return slice(first, first + used), jax.tree.map(lambda array: np.asarray(array)[..., :used], seen)
+    def run(first: int) -> Any:
+        own = lanes[first : first + size]
+        start, path = np.divmod(np.pad(own, (0, size - len(own)), "edge"), len(paths))
+        placed = jax.device_put((starts[start].T, (path + paths.start).astype(np.uint32)), shardings)
+        outcome = _walk_to_ends(walk, *placed, scheme, observe, has_twin)
+        return own, *jax.tree.map(lambda array: np.asarray(array)[..., : len(own)], outcome)
 
-    # Programs that span devices must start in one order, or their collectives could wait for each other.
-    yield from in_threads(run, range(0, total, size), 32 if len(devices) == 1 else 1)
+    yield from in_threads(run, range(0, len(lanes), size), _threads())
 
 
 def walk_all(
@@ -81,14 +88,35 @@ def walk_all(
     With no `keep` it is the last mark, and there are no twins. `report` is told of the paths that are done.
     Hosts share the paths, unless this one is to work `alone`.
     """
+    size, last = chunk_size(walk.problem), int(walk.marks[-1])
+    width = size * len(_devices()) * _threads()
 
     def run(paths: range) -> Any:
-        parts, size = [], chunk_size(walk.problem)
-        for place, seen in walk_chunks(walk, starts, paths, scheme, observe, size, has_twin=keep is not None):
-            parts.append(jax.tree.map(np.array, keep(seen) if keep else jax.tree.map(lambda a: a[-1, 0], seen)))
-            report(place.stop - place.start)
-        shape = (len(starts), len(paths))
-        return jax.tree.map(lambda *arrays: np.concatenate(arrays, -1).reshape(arrays[0].shape[:-1] + shape), *parts)
+        lanes, kept = np.arange(len(starts) * len(paths), dtype=np.uint32), None
+
+        def walk_to(stop: int, chosen: np.ndarray) -> np.ndarray:
+            nonlocal kept
+            ends, stopped = [np.zeros(0)], walk._replace(marks=np.minimum(walk.marks, stop))
+            for own, seen, ended in walk_chunks(
+                stopped, starts, paths, chosen, scheme, observe, size, has_twin=bool(keep)
+            ):
+                seen = keep(seen) if keep else jax.tree.map(lambda array: array[-1, 0], seen)
+                if kept is None:
+                    kept = jax.tree.map(lambda part: np.empty((*part.shape[:-1], len(lanes)), part.dtype), seen)
+                for whole, part in zip(jax.tree.leaves(kept), jax.tree.leaves(seen), strict=True):
+                    whole[..., own] = part
+                ends.append(ended)
+                report(len(own) if stop == last else int((ended != np.inf).sum()))
+            return np.concatenate(ends)
+
+        going, stops = lanes, [last]
+        if walk.problem.absorbers and len(lanes) > 3 * width:
+            sample = lanes[:: (len(lanes) // width - 1) | 1][:width]  # an odd stride visits every scramble
+            going = np.delete(lanes, sample)
+            stops = plan_stops(walk, walk_to(last, sample), len(going), width)
+        for stop in stops:
+            going = going[walk_to(stop, going) == np.inf]
+        return jax.tree.map(lambda array: array.reshape(*array.shape[:-1], len(starts), len(paths)), kept)
 
     return run(paths) if alone else across_hosts(run, paths)
 
@@ -111,3 +139,26 @@ def walk_traced(walk: Walk, starts: Array, paths: int, scheme: Scheme, observe: 
         return flat.reshape(*flat.shape[:-1], len(starts), paths)
 
     return jax.tree.map(joined, jax.lax.map(jax.checkpoint(run), lanes))
+
+
+@partial(jax.jit, static_argnames=("scheme", "observe", "has_twin"), compiler_options=ONE_CORE)
+def _walk_to_ends(
+    walk: Walk, starts: Array, paths: Array, scheme: Scheme, observe: Observer, has_twin: bool
+) -> tuple[Any, Array]:
+    """The observations, and the time after which a path and its twin had both ended, which may be infinite."""
+
+    def with_end(problem: Problem, reading: Reading, *rest: Any) -> tuple[Any, Array]:
+        return observe(problem, reading, *rest), jnp.where(reading.absorber < 0, jnp.inf, reading.point.t - problem.t0)
+
+    seen, ends = walk_chunk(walk, starts, paths, scheme, with_end, has_twin=has_twin)
+    return seen, jnp.maximum(ends[-1, 0], ends[-1, -1])
+
+
+def _devices() -> list[Any]:
+    chosen = jax.config.values["jax_default_device"]
+    return jax.local_devices(backend=chosen) if isinstance(chosen, str | None) else [chosen]
+
+
+def _threads() -> int:
+    """Programs that span devices must start in one order, or their collectives could wait for each other."""
+    return min(CORES, 32) if len(_devices()) == 1 else 1

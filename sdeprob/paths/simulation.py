@@ -136,8 +136,9 @@ def _run(walk: Walk, starts: np.ndarray, paths: int, twins: int) -> np.ndarray:
     shape = (len(walk.marks), twins, walk.problem.dimension + 1)
     size = min(chunk_size(walk.problem), _PILOT_PATHS, max(2**21 // (shape[0] * shape[2]), 1))
     values = np.empty((*shape, len(starts) * paths))
-    for place, seen in walk_chunks(walk, starts, range(paths), Platen(), _observe, size):
-        values[..., place] = seen[:, :twins]
+    walk, lanes = walk._replace(is_twinned=np.bool_(twins > 1)), np.arange(values.shape[-1])
+    for own, seen, _ in walk_chunks(walk, starts, range(paths), lanes, Platen(), _observe, size):
+        values[..., own] = seen[:, :twins]
     return values
 
 

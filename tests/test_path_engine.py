@@ -1,0 +1,63 @@
+"""The ways in which the engine saves work must change no result."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import sdeprob as sp
+from sdeprob.paths import chunks
+from sdeprob.paths.batching import over_paths
+from sdeprob.paths.clocks import GradedClock
+from sdeprob.paths.dropping import plan_stops
+from sdeprob.paths.kernel import Walk
+from tests import families
+
+
+def test_dropping_ended_paths_changes_no_draw_and_no_error(monkeypatch):
+    model, plans = families.case("two-barrier")[0], []
+
+    def evaluate(planner):
+        monkeypatch.setattr(chunks, "plan_stops", planner)
+        return model.evaluate_returns([0.0, 0.9, 2.0], solver=sp.MonteCarlo(paths=70_001, steps=200, until=12), tol=1)
+
+    def recorded(*arguments):
+        plans.append(plan_stops(*arguments))
+        return plans[-1]
+
+    monkeypatch.setattr(chunks, "_threads", lambda: 1)  # so that these few paths fill many rounds on any machine
+    dropped, whole = evaluate(recorded), evaluate(lambda walk, *_: [int(walk.marks[-1])])
+    assert len(plans) == 2 and all(len(plan) > 1 for plan in plans)
+    np.testing.assert_array_equal(dropped._estimate.draws, whole._estimate.draws)
+    np.testing.assert_array_equal(dropped.error, whole.error)
+
+
+@pytest.mark.parametrize(("ending", "most_work"), [(1.0, 0.3), (0.8, 0.5), (0.1, 1.0)])
+def test_paths_are_stopped_early_only_where_that_saves_work(ending, most_work):
+    walk, rng = Walk(None, GradedClock(1.0, 1000.0, 1.0), np.array([500]), None), np.random.default_rng(0)
+    ends = np.where(rng.random(10_000) < ending, rng.exponential(0.05, 10_000), np.inf)
+    stops = plan_stops(walk, ends, 10**7, 10**4)
+    work = sum((ends > before / 500).mean() * stop / 500 for before, stop in zip([0, *stops], stops, strict=False))
+    assert stops[-1] == 500 and work <= most_work
+
+
+def test_batching_agrees_with_vmap_in_values_and_gradients():
+    def function(weights, x, t):
+        joined = jnp.array([x[0] * t, 2.0, jax.nn.relu(x[2])]) + weights @ x
+        longer = jnp.concatenate([joined, weights[0], x[:0]])
+        branch = jax.lax.cond(t > 0, jnp.sin, jnp.cos, x.sum())
+        return {"wide": jnp.where(x[:, None] > t, weights, x), "long": longer**2 / (2 + branch), "fixed": weights[1]}
+
+    rng = np.random.default_rng(0)
+    weights, x, t = (rng.normal(size=shape).astype(np.float32) for shape in [(3, 3), (3, 3), 3])
+
+    def outcome(batched):
+        def total(weights):
+            values = batched(lambda *path: function(weights, *path), x, t)
+            return sum(jnp.sin(part).sum() for part in values.values()), values
+
+        return jax.tree.leaves(jax.jit(jax.grad(total, has_aux=True))(weights))
+
+    expected = outcome(lambda function, *paths: jax.vmap(function, -1, -1)(*paths))
+    for ours, theirs in zip(outcome(over_paths), expected, strict=True):
+        np.testing.assert_allclose(ours, theirs, rtol=1e-4, atol=1e-5, strict=True)
