@@ -57,19 +57,24 @@ def error(name, draws):
 
 
 def least_sizes(name, run, *, is_independent):
-    """The fewest steps that reach the goal on many paths, then the fewest paths that do in the mean of 3 samples."""
-    for steps in (16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512, 768, 1024, 1536, 2048, 4096):
-        draws = run(2**14, steps, 0)
-        if error(name, draws) < 4 * GOAL and error(name, draws := run(MANY, steps, 0)) < 0.85 * GOAL:
-            break
-    for paths in (*(2**power for power in range(11, 17)), 3 * 2**15, 2**17, 3 * 2**16, MANY):
-        samples = (
-            np.roll(draws, seed * MANY // 3)[:paths] if is_independent else run(paths, steps, seed)
-            for seed in (1, 2, 3)
-        )
-        if np.mean([error(name, sample) for sample in samples]) <= GOAL:
-            break
-    return paths, steps
+    """The least paths times steps that reach the goal in the mean of 3 samples. Finer steps may need fewer paths."""
+    found = []
+    for steps in (16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512, 768, 1024, 1536, 2048, 3072, 4096):
+        if not found and error(name, run(2**14, steps, 0)) > 4 * GOAL:
+            continue
+        if (is_independent or not found) and error(name, draws := run(MANY, steps, 0)) > 0.85 * GOAL:
+            continue
+        for paths in (*(2**power for power in range(11, 16)), 3 * 2**14, 2**16, 3 * 2**15, 2**17, 3 * 2**16, MANY):
+            if found and paths * steps >= np.prod(found[-1]):
+                return found[-1]
+            samples = (
+                np.roll(draws, seed * MANY // 3)[:paths] if is_independent else run(paths, steps, seed)
+                for seed in (1, 2, 3)
+            )
+            if np.mean([error(name, sample) for sample in samples]) <= GOAL:
+                found.append((paths, steps))
+                break
+    return found[-1]
 
 
 def compare(name):

@@ -1,0 +1,89 @@
+"""Whether multilevel coupling (Giles, 2008) would reach a true error sooner than one level does.
+
+python -m benchmarks.multilevel [CASE ...]
+
+The quantiles of many coarse paths are corrected by those of fewer finer paths less those of their twins, as they are or
+smoothed. Each method gets its quickest sizes in hindsight. Only the stepping is timed, and one level pays for the twins
+of its error estimate.
+"""
+
+import itertools
+import sys
+from functools import partial
+
+import jax
+import numpy as np
+from scipy.ndimage import uniform_filter1d
+
+from benchmarks.timing import first_and_best, machine
+from sdeprob.paths.chunks import walk_all
+from sdeprob.paths.scheme import Platen
+from sdeprob.problem.build import build_problem
+from sdeprob.solvers.base import Task
+from sdeprob.solvers.monte_carlo.errors import observe
+from sdeprob.solvers.monte_carlo.walks import Sizes, plan_walk
+from tests.families import LEVELS, case
+
+SPANS = {"quadratic": (14, 4.7), "heston": (None, 1), "two-barrier": (10, 6)}  # until, growth
+STEPS, PATHS, SEEDS, GOALS = 2 ** np.arange(3, 9), 2 ** np.arange(13, 20), 3, (0.005, 0.002)
+WINDOWS = (1, 101, 401)  # of the 4,000 levels, over which a correction is averaged
+
+
+def returns(name, steps, paths, seed, is_twinned):
+    model = case(name)[0]
+    with jax.enable_x64(True):
+        problem = build_problem(model)
+        starts = np.asarray(problem.layout.flatten("x0", model.x0))[None]
+        walk = plan_walk(Task(problem, starts, 1.0, np.uint32([seed, steps])), Sizes(paths, steps, *SPANS[name]))
+    walk = walk._replace(is_twinned=np.bool_(is_twinned))
+    return partial(walk_all, walk, starts, range(paths), Platen(), observe, lambda seen: seen.value[-1])
+
+
+def compare(name):
+    quantiles, seconds, truth = {}, {}, case(name)[1]
+    for steps in STEPS:
+        draws = np.array([returns(name, steps, PATHS[-1], seed, True)()[:, 0] for seed in range(SEEDS)])
+        for paths in PATHS:
+            quantiles[steps, paths] = np.sort(draws[..., :paths])[..., (LEVELS * paths).astype(int)]
+        for is_twinned in (False, True):
+            seconds[steps, is_twinned] = first_and_best(returns(name, steps, 2**16, 0, is_twinned))[1] / 2**16
+
+    def outcome(window, steps, paths, *finer):
+        estimate, time = quantiles[steps, paths][:, 0], paths * seconds[steps, False]
+        if not finer:
+            time += min(paths, max(paths // 4, 2**14)) * (seconds[steps, True] - seconds[steps, False])
+        for level, fewer in enumerate(finer, 1):
+            estimate = estimate - uniform_filter1d(np.diff(quantiles[steps << level, fewer], axis=1)[:, 0], window)
+            time += fewer * seconds[steps << level, True]
+        error = np.abs(np.sort(estimate) - truth).mean() / np.abs(truth - np.median(truth)).mean()
+        return time, error, np.array([steps, paths, *finer]).tolist()
+
+    by_depth = [
+        [
+            outcome(window, steps, *counts)
+            for window in WINDOWS
+            for steps in STEPS[: len(STEPS) - depth]
+            for counts in falling(depth + 1)
+        ]
+        for depth in range(4)
+    ]
+    for goal in GOALS:
+        one, many = (
+            min((run for run in runs if run[1] <= goal), default=(np.nan, 0, "not reached"))
+            for runs in (by_depth[0], itertools.chain(*by_depth[1:]))
+        )
+        print(
+            f"{name:12} to {goal}: one level {one[0]:.3f} s {one[2]}, several {many[0]:.3f} s {many[2]}: "
+            f"{one[0] / many[0]:.2f} times as fast",
+            flush=True,
+        )
+
+
+def falling(levels):
+    return itertools.combinations_with_replacement(PATHS[::-1], levels)
+
+
+if __name__ == "__main__":
+    print(machine(), "; sizes are the coarsest steps, then the paths of each level", sep="")
+    for name in sys.argv[1:] or SPANS:
+        compare(name)
