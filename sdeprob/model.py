@@ -13,7 +13,6 @@ from sdeprob.errors import ModelError, SolverError, warn
 from sdeprob.exit_times import ExitTimes, find_exit_times
 from sdeprob.fields import building
 from sdeprob.fields.field import ReturnField
-from sdeprob.grid.marching import depends_on_time
 from sdeprob.inference.draws import joint_draws
 from sdeprob.inference.fit import Fit
 from sdeprob.laws.returns import Returns
@@ -148,7 +147,7 @@ class Model(Declaration):
         with self._concrete_problem("solve", start if region is None else region, key) as problem:
             choice.require_an_end(problem)
             built = building.build(solver, Task(problem, start[None], tol, key), region, budget, progress)
-        return as_field(built, tol, self._layout, start, is_stationary=not depends_on_time(problem))
+        return as_field(built, tol, self._layout, start, is_stationary=not problem.is_timed)
 
     def exit_times(
         self,

@@ -4,17 +4,18 @@ import abc
 import dataclasses
 import os
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any
 
 import jax
 import numpy as np
 
 from sdeprob.agents import logs, training
 from sdeprob.agents.learned import Learned
-from sdeprob.agents.replay import Batch
+from sdeprob.agents.replay import Batch, Replay
 from sdeprob.agents.setting import Scales, Setting
 from sdeprob.arrays import Array, key_words, positive_number, whole_number
 from sdeprob.laws.quantiles import QuantileFunction
+from sdeprob.method import Method
 
 _MOST = {"width": 4096, "batch": 2**14, "lookahead": 256, "longest_hold": 10**6, "quantiles": 256}
 _MOST_STEPS = 2**31 - 2**14
@@ -22,7 +23,7 @@ _LOOKAHEAD = 0.05  # lifetimes of the discount
 
 
 @dataclasses.dataclass(frozen=True, repr=False, kw_only=True)
-class Agent(abc.ABC):
+class Agent(Method, abc.ABC):
     """The arguments and methods of every agent.
 
     Args:
@@ -49,13 +50,14 @@ class Agent(abc.ABC):
     longest_hold: int = 1000
 
     def __init_subclass__(cls) -> None:
-        Learned._KINDS[cls.__name__] = cls
+        super().__init_subclass__()
+        Learned._KINDS[cls._name] = cls
 
     def __post_init__(self) -> None:
         least = {"replay": 1000, "lag": 1, "quantiles": 2}
         for name in (*_MOST, *least):
             if getattr(self, name, None) is not None:
-                object.__setattr__(self, name, whole_number(name, getattr(self, name), least=least.get(name, 1)))
+                self._check(whole_number, name, least=least.get(name, 1))
                 if getattr(self, name) > _MOST.get(name, np.inf):
                     raise ValueError(f"{name} is {getattr(self, name)}, and the limit is {_MOST[name]}.")
         object.__setattr__(self, "learning_rate", positive_number("learning_rate", self.learning_rate))
@@ -145,19 +147,9 @@ class Agent(abc.ABC):
         """Refuse a task that this agent cannot take."""
         return None
 
-    def _review(self, learned: Learned, observations: Array) -> None:
+    def _review(self, learned: Learned, replay: Replay) -> None:
         """Warn of any sign that the result is wrong."""
         return None
-
-    def _arguments(self) -> dict[str, Any]:
-        return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
-
-    def _describe(self) -> dict[str, Any]:
-        return {"name": type(self).__name__, "arguments": self._arguments()}
-
-    @classmethod
-    def _from_arguments(cls, arguments: dict[str, Any]) -> Self:
-        return cls(**arguments)
 
     def __repr__(self) -> str:
         given = (field.name for field in dataclasses.fields(self) if getattr(self, field.name) != field.default)

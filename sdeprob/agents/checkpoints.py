@@ -2,7 +2,7 @@
 
 import os
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,9 +12,26 @@ from sdeprob.agents.learned import Learned, named_arrays
 from sdeprob.agents.loop import Mind, State
 from sdeprob.agents.setting import Setting
 from sdeprob.laws import files
+from sdeprob.problem.values import is_distribution
 
 if TYPE_CHECKING:
     from sdeprob.agents.base import Agent
+
+_IDENTITY, _NOT_NUMBERS = "identity.", ("calculus", "nonnegative", "_layout")
+
+
+class Saved(NamedTuple):
+    learned: Learned
+    arrays: dict[str, np.ndarray]
+
+
+def identity_of(words: np.ndarray, discount: float, declared: dict[str, Any]) -> dict[str, np.ndarray]:
+    """The numbers that a run depends on, by the argument that gave them. `declared` are a model environment's."""
+    arguments = {"seed": words, "discount_factor": discount}
+    if declared:
+        arguments |= {name: value for name, value in vars(declared["model"]).items() if name not in _NOT_NUMBERS}
+        arguments |= {"over": declared["region"], **{name: declared[name] for name in ("dt", "until", "substeps")}}
+    return {_IDENTITY + name: _numbers(value) for name, value in arguments.items()}
 
 
 def save(path: str | os.PathLike[str], learned: Learned, state: State, identity: dict[str, np.ndarray]) -> None:
@@ -26,7 +43,7 @@ def save(path: str | os.PathLike[str], learned: Learned, state: State, identity:
     learned._write(path, named_arrays(state._replace(replay=replay)) | identity)
 
 
-def found(path: Any, agent: "Agent", setting: Setting, identity: dict[str, np.ndarray]) -> files.Contents | None:
+def found(path: Any, agent: "Agent", setting: Setting, identity: dict[str, np.ndarray]) -> Saved | None:
     """The file's contents, if it exists. One from another run is refused, so that it is never overwritten."""
     if path is None or not Path(path).exists():
         if path is not None and not Path(path).resolve().parent.is_dir():
@@ -39,18 +56,21 @@ def found(path: Any, agent: "Agent", setting: Setting, identity: dict[str, np.nd
     differences = {
         f"agent, {earlier.agent!r}": earlier.agent != agent,
         "kind of environment or task": earlier._setting._replace(lookahead=1, uses_model=False) != setting,
-        "seed": not np.array_equal(saved.arrays["seed"], identity["seed"]),
-        "model, dt or discount_factor": not np.array_equal(saved.arrays["task"], identity["task"]),
     }
-    for what, differs in differences.items():
-        if differs:
-            raise ValueError(f"checkpoint is {path}, which was made with another {what}: use that, or another path.")
-    return saved
+    # Only what the file records is compared, so that arguments added later refuse no older file.
+    for name, numbers in files.under(_IDENTITY, saved.arrays).items():
+        differences[name] = not np.array_equal(numbers, identity.get(_IDENTITY + name, ()))
+    if changed := [what for what, differs in differences.items() if differs]:
+        raise ValueError(
+            f"checkpoint is {path}, which differs from this run in its {'; '.join(changed)}. "
+            "Go on as it was made, or give another path."
+        )
+    return Saved(earlier, saved.arrays)
 
 
-def resumed(saved: files.Contents, blank: State) -> tuple[Setting, State, list[list[float]]]:
+def resumed(saved: Saved, blank: State) -> tuple[Setting, State, list[list[float]]]:
     """`blank` has the sizes that the run now needs."""
-    learned = Learned._from_contents(saved)
+    learned = saved.learned
     blank = blank._replace(mind=Mind.new(learned._scales, learned._weights))
     state = jax.tree.unflatten(jax.tree.structure(blank), [saved.arrays[name] for name in named_arrays(blank)])
     room = max(len(blank.replay.rows.action) - len(state.replay.rows.action), 0)
@@ -61,3 +81,12 @@ def resumed(saved: files.Contents, blank: State) -> tuple[Setting, State, list[l
     endings = np.pad(state.replay.endings, [(0, len(blank.replay.endings) - len(state.replay.endings)), (0, 0)])
     state = state._replace(replay=state.replay._replace(rows=rows, endings=endings))
     return learned._setting, jax.tree.map(jnp.array, state), learned._curve.tolist()
+
+
+def _numbers(value: Any) -> np.ndarray:
+    """The count of its arrays, then their entries. NumPyro gives a distribution's in no fixed order."""
+    parts = [
+        np.sort(_numbers(jax.tree.leaves(leaf))) if is_distribution(leaf) else np.ravel(leaf)
+        for leaf in jax.tree.leaves(value, is_leaf=is_distribution)
+    ]
+    return np.hstack([float(len(parts)), *parts])

@@ -12,11 +12,11 @@ from scipy.special import ndtri
 
 from sdeprob.agents import torso, world
 from sdeprob.agents.base import Agent
+from sdeprob.agents.quantiles import laws_of, middle_levels
 from sdeprob.agents.replay import Batch
 from sdeprob.agents.setting import Scales, Setting
 from sdeprob.agents.stein import stein_step
 from sdeprob.arrays import Array
-from sdeprob.laws.empirical import from_scores
 from sdeprob.laws.quantiles import QuantileFunction
 from sdeprob.networks import rising
 
@@ -50,10 +50,6 @@ class DEICIDE(Agent):
         if self.form not in ("differences", "generator"):
             raise ValueError(f"form must be 'differences' or 'generator'; got {self.form!r}.")
 
-    @property
-    def _scores(self) -> np.ndarray:
-        return ndtri((np.arange(self.quantiles) + 0.5) / self.quantiles)
-
     def _check_setting(self, setting: Setting) -> None:
         if self.form == "generator" and not _can_model(setting):
             raise ValueError(
@@ -61,7 +57,7 @@ class DEICIDE(Agent):
             )
 
     def _adapted(self, setting: Setting, scales: Scales, batch: Batch) -> tuple[Setting, Scales]:
-        if _can_model(setting) and (batch.factor > 0).any():
+        if _can_model(setting) and (batch.factor > 0).any():  # if every step terminates, there is no motion to model
             sizes = world.world_scales(batch)
             speed, noise = (np.max(sizes[name][:-1] / scales["reach"].ravel()) for name in ("speed", "noise"))
             hop = min(_HOP_LIVES * scales["life"] * scales["dt"], _HOP_DRIFT / speed, (_HOP_NOISE / noise) ** 2)
@@ -77,7 +73,7 @@ class DEICIDE(Agent):
 
     def _state_law(self, setting: Setting, scales: Scales, weights: Any, observations: Array) -> Array:
         outputs = torso.outputs(setting, scales, weights["law"], observations)
-        return outputs[:, :1] + rising(outputs[:, 1:], _FIRST_SPREAD * self._scores)
+        return outputs[:, :1] + rising(outputs[:, 1:], _FIRST_SPREAD * ndtri(middle_levels(self.quantiles)))
 
     def _differences(self, setting: Setting, scales: Scales, weights: Any, observations: Array) -> Array:
         """`[row, action, ...]`: what the action adds to the mean in a hop, and then to the shape."""
@@ -90,7 +86,7 @@ class DEICIDE(Agent):
     def _laws(self, setting: Setting, scales: Scales, weights: Any, observations: Array) -> QuantileFunction:
         differences = self._differences(setting, scales, weights, observations)
         particles = self._state_law(setting, scales, weights, observations)[:, None] + _in_a_step(scales, differences)
-        return from_scores(scales["unit"] * np.sort(np.asarray(particles, float)), self._scores)
+        return laws_of(scales, particles)
 
     def _loss(self, setting: Setting, scales: Scales, weights: Any, lagging: Any, batch: Batch, endings: Any) -> Array:
         later = partial(self._state_law, setting, scales, lagging)
@@ -130,9 +126,8 @@ class DEICIDE(Agent):
         factor = (batch.factor**steps)[:, None]
         rate = scales["speed"][-1] * model.drift[:, -1] / scales["unit"]
         move = (hop * scales["speed"] * model.drift)[:, :-1].reshape(x.shape)
-        kicks = jnp.moveaxis(
-            jnp.sqrt(hop) * scales["noise"][:, None] * model.loading, -1, 0
-        )  # [motion, row, component]
+        loading = jnp.sqrt(hop) * scales["noise"][:, None] * model.loading
+        kicks = jnp.moveaxis(loading, -1, 0)  # [motion, row, component]
         ahead = _by_generator if self.form == "generator" else _by_differences
         mean, slopes = ahead(law, x, move, kicks[:-1, :, :-1].reshape(-1, *x.shape))
         paid = kicks[..., -1:] / scales["unit"]

@@ -1,5 +1,6 @@
 """A model as a Gymnasium environment."""
 
+import dataclasses
 import math
 from typing import Any
 
@@ -28,9 +29,15 @@ class ModelEnv(gymnasium.Env):
         region = np.array([layout.flatten("x0", model.x0)] * 2) if over is None else layout.flatten_region("over", over)
         until = math.inf if until is None else positive_number("until", until)
         substeps = None if substeps is None else whole_number("substeps", substeps)
-        self._declared = (model, dt, region, until, substeps)
+        self._declared: dict[str, Any] = {
+            "model": model,
+            "dt": dt,
+            "region": region,
+            "until": until,
+            "substeps": substeps,
+        }
         with jax.enable_x64(True):
-            self._dynamics = Dynamics.of(*self._declared)
+            self._dynamics = Dynamics.of(**self._declared)
         problem = self._dynamics.problem
         check_starts(problem, region)
         size = layout.size + problem.is_timed
@@ -44,7 +51,7 @@ class ModelEnv(gymnasium.Env):
         if options and "x0" in options:
             start = self._layout.flatten_batch("x0", options["x0"]).reshape(self._layout.size)
             check_starts(dynamics.problem, start)
-            dynamics = Dynamics(**{**vars(dynamics), "region": np.array([start, start])})
+            dynamics = dataclasses.replace(dynamics, region=np.array([start, start]))
         with jax.enable_x64(True):
             self._episode, observation = _reset(dynamics, self._words())
         return np.array(observation), {}

@@ -47,10 +47,9 @@ class Learned:
         Where a given policy was evaluated, this is one step of improvement on it.
         """
         batch, flat = self._flat(observation)
-        actions = _greedy(self.agent, self._setting, self._scales, self._weights, flat)
-        return ((actions if is_traced(actions) else np.asarray(actions)).reshape(batch) + self._setting.first_action)[
-            ()
-        ]
+        chosen = greedy(self.agent, self._setting, self._scales, self._weights, flat)
+        chosen = chosen if is_traced(chosen) else np.asarray(chosen)
+        return (chosen.reshape(batch) + self._setting.first_action)[()]
 
     def returns(self, observation: Any, action: int | None = None) -> Returns:
         """The law of the return when `action`, an index, is taken for a step, and the policy follows.
@@ -120,5 +119,5 @@ def named_arrays(tree: Any) -> dict[str, Array]:
 
 
 @partial(jax.jit, static_argnums=(0, 1))
-def _greedy(agent: "Agent", setting: Setting, scales: Scales, weights: Any, observations: Array) -> Array:
+def greedy(agent: "Agent", setting: Setting, scales: Scales, weights: Any, observations: Array) -> Array:
     return agent._values(setting, scales, weights, observations).argmax(-1)

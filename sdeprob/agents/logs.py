@@ -86,12 +86,9 @@ def _columns(log: Any) -> dict[str, np.ndarray]:
 def _numbers(name: str, column: Any) -> np.ndarray:
     import pandas as pd
 
+    is_plain_array = getattr(getattr(column, "dtype", None), "kind", "O") != "O" and not hasattr(column, "iloc")
     try:
-        if (
-            getattr(column, "dtype", None) is None
-            or getattr(column.dtype, "kind", "O") == "O"
-            or hasattr(column, "iloc")
-        ):
+        if not is_plain_array:
             entries = [np.nan if np.ndim(entry) == 0 and pd.isna(entry) else entry for entry in column]
             shape = max(map(np.shape, entries), key=len, default=())
             column = [entry if np.ndim(entry) else np.full(shape, entry) for entry in entries] if shape else entries

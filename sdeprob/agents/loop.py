@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 
 from sdeprob.agents.collecting import Streams, simulated
 from sdeprob.agents.dynamics import Dynamics
 from sdeprob.agents.exploration import Burst, proposals
+from sdeprob.agents.learned import greedy
 from sdeprob.agents.replay import Replay, Rows
 from sdeprob.agents.setting import Scales, Setting
 from sdeprob.arrays import Array
@@ -20,7 +20,6 @@ from sdeprob.threads import ONE_CORE
 if TYPE_CHECKING:
     from sdeprob.agents.base import Agent
 
-_ADAM = optax.scale_by_adam(b2=0.99)
 _SETTLED = 0.3  # the share of training by which exploration has fallen to its last value
 
 
@@ -85,11 +84,10 @@ def compiled_rounds(plan: Plan, state: State, goal: Goal, dynamics: Dynamics, ro
     return jax.lax.fori_loop(0, rounds, one_round, state)
 
 
-@partial(jax.jit, static_argnums=0)
 def preferred(plan: Plan, mind: Mind | None, observations: Array) -> Array:
     if mind is None:
-        return jnp.full(len(observations), -1, np.int32)
-    return plan.agent._values(plan.setting, mind.scales, mind.weights, observations).argmax(-1)
+        return np.full(len(observations), -1, np.int32)
+    return greedy(plan.agent, plan.setting, mind.scales, mind.weights, observations)
 
 
 @partial(jax.jit, static_argnums=0)
@@ -121,6 +119,8 @@ def _absorbed(plan: Plan, state: State, goal: Goal, rows: Rows) -> State:
 
 
 def _updated(plan: Plan, state: State, goal: Goal, until: Array) -> State:
+    import optax
+
     agent, setting, replay = plan.agent, plan.setting, state.replay
     held = replay.rows.terminated.sum() if setting.uses_model else None
 
@@ -132,7 +132,8 @@ def _updated(plan: Plan, state: State, goal: Goal, until: Array) -> State:
         loss, gradient = jax.value_and_grad(agent._loss, 2)(
             setting, mind.scales, mind.weights, mind.lagging, batch, endings
         )
-        moves, adam = _ADAM.update(gradient, optax.ScaleByAdamState(index, mind.first_moment, mind.second_moment))
+        adam = optax.ScaleByAdamState(index, mind.first_moment, mind.second_moment)
+        moves, adam = optax.scale_by_adam(b2=0.99).update(gradient, adam)
         rate = agent.learning_rate * ((1 - index / goal.updates) ** 1.5 if agent.anneal else 1)
         weights = jax.tree.map(lambda weight, move: weight - rate * move, mind.weights, moves)
         lagging = optax.incremental_update(weights, mind.lagging, 1 / agent.lag)

@@ -6,14 +6,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from scipy.special import ndtri
 
 from sdeprob.agents import torso
 from sdeprob.agents.base import Agent
+from sdeprob.agents.quantiles import laws_of, middle_levels
 from sdeprob.agents.replay import Batch
 from sdeprob.agents.setting import Scales, Setting
 from sdeprob.arrays import Array
-from sdeprob.laws.empirical import from_scores
 from sdeprob.laws.quantiles import QuantileFunction
 
 
@@ -29,10 +28,6 @@ class QuantileTD(Agent):
 
     quantiles: int = 31
 
-    @property
-    def _levels(self) -> np.ndarray:
-        return (np.arange(self.quantiles) + 0.5) / self.quantiles
-
     def _new_weights(self, setting: Setting, scales: Scales, rng: np.random.Generator) -> dict[str, Any]:
         return {"law": torso.new_weights(setting, self.width, setting.actions * self.quantiles, rng)}
 
@@ -43,15 +38,14 @@ class QuantileTD(Agent):
         return self._quantiles(setting, scales, weights, observations).mean(-1)
 
     def _laws(self, setting: Setting, scales: Scales, weights: Any, observations: Array) -> QuantileFunction:
-        quantiles = np.sort(np.asarray(self._quantiles(setting, scales, weights, observations), float))
-        return from_scores(scales["unit"] * quantiles, ndtri(self._levels))
+        return laws_of(scales, self._quantiles(setting, scales, weights, observations))
 
     def _loss(self, setting: Setting, scales: Scales, weights: Any, lagging: Any, batch: Batch, endings: Any) -> Array:
         later = self._quantiles(setting, scales, lagging, batch.later)
         later = torso.of_action(later, later.mean(-1).argmax(-1) if setting.is_control else batch.later_preferred)
         targets = batch.gain / scales["unit"] + batch.factor * later.T
         own = torso.of_action(self._quantiles(setting, scales, weights, batch.observation), batch.action).T
-        fixed, levels = jax.lax.stop_gradient(own), self._levels.astype(np.float32)[:, None]
+        fixed, levels = jax.lax.stop_gradient(own), middle_levels(self.quantiles).astype(np.float32)[:, None]
 
         def add(sums: tuple[Array, Array], target: Array) -> tuple[tuple[Array, Array], None]:
             slope = levels - (target < fixed)

@@ -84,12 +84,8 @@ class Replay(NamedTuple):
         def extend(run: tuple[Array, ...], step: tuple[Array, ...]) -> tuple[tuple[Array, ...], None]:
             (length, gain, factor, is_open), (is_part, reward, discount) = run, step
             is_open &= is_part
-            return (
-                length + is_open,
-                gain + is_open * factor * reward,
-                factor * jnp.where(is_open, discount, 1),
-                is_open,
-            ), None
+            gain, factor = gain + is_open * factor * reward, factor * jnp.where(is_open, discount, 1)
+            return (length + is_open, gain, factor, is_open), None
 
         start = (0 * row, jnp.zeros(len(row)), jnp.ones(len(row)), jnp.ones(len(row), bool))
         length, gain, factor, _ = jax.lax.scan(extend, start, (is_part, reward, discount * ~terminated))[0]
@@ -103,7 +99,6 @@ class Replay(NamedTuple):
             return self.rows.observation[row % capacity, stream]
         for _ in range(setting.frames - 1):  # an episode's first frame stands for those before it
             before = stack[0] - 1
-            stack.insert(
-                0, jnp.where((before >= 0) & (self.rows.action[before % capacity, stream] >= 0), before, stack[0])
-            )
+            is_same_episode = (before >= 0) & (self.rows.action[before % capacity, stream] >= 0)
+            stack.insert(0, jnp.where(is_same_episode, before, stack[0]))
         return self.rows.observation[jnp.stack(stack, -1) % capacity, stream[:, None]]

@@ -11,7 +11,7 @@ from scipy.optimize import nnls
 from sdeprob.agents import torso
 from sdeprob.agents.base import Agent
 from sdeprob.agents.learned import Learned
-from sdeprob.agents.replay import Batch
+from sdeprob.agents.replay import Batch, Replay
 from sdeprob.agents.setting import Scales, Setting
 from sdeprob.arrays import Array, increasing_pair, whole_number
 from sdeprob.errors import SolverError, warn
@@ -47,10 +47,9 @@ class SketchDQN(Agent):
             raise ValueError("features must lie from 0 to 1, as the network's outputs do: use Sigmoid or Gaussian.")
         if isinstance(self.features, np.integer):
             object.__setattr__(self, "features", int(self.features))
-        if self.support is not None:
-            object.__setattr__(self, "support", increasing_pair("support", self.support))
+        self._check(increasing_pair, "support")
         if self.points is not None:
-            object.__setattr__(self, "points", whole_number("points", self.points, least=16))
+            self._check(whole_number, "points", least=16)
             if self.points > _MOST_POINTS:
                 raise ValueError(f"points is {self.points}, and the limit is {_MOST_POINTS}.")
 
@@ -132,9 +131,10 @@ class SketchDQN(Agent):
         masses = np.apply_along_axis(lambda goal: nnls(system, goal, maxiter=50 * len(edges))[0], -1, goals)
         return from_masses(masses, edges)
 
-    def _review(self, learned: Learned, observations: Array) -> None:
+    def _review(self, learned: Learned, replay: Replay) -> None:
+        batch = jax.jit(Replay.drawn, static_argnums=(1, 3))(replay, learned._setting, jax.random.key(0), 16)
         low, high = learned._scales["z"][[0, -1]]
-        inside = np.diff(learned.returns(observations[:16]).cdf(low + (high - low) * np.array([0.02, 0.98])))
+        inside = np.diff(learned.returns(batch.observation).cdf(low + (high - low) * np.array([0.02, 0.98])))
         if inside.mean() < 0.9:
             warn(f"The learned laws pile up at an end of their range, {low:.3g} to {high:.3g}: give a wider support=.")
 
@@ -144,7 +144,7 @@ class SketchDQN(Agent):
 
     @classmethod
     def _from_arguments(cls, arguments: dict[str, Any]) -> Self:
-        features = arguments["features"]
+        features = arguments.get("features")
         return cls(**{**arguments, "features": families.restore(features) if isinstance(features, dict) else features})
 
 

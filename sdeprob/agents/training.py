@@ -20,7 +20,6 @@ from sdeprob.agents.replay import Replay, Rows
 from sdeprob.agents.setting import Setting, scales_of
 from sdeprob.arrays import Array, as_key
 from sdeprob.errors import SolverError
-from sdeprob.laws.files import Contents
 from sdeprob.progress import progress_bar
 
 if TYPE_CHECKING:
@@ -46,9 +45,9 @@ def train(
 
     setting = Setting.of(env, is_control=policy is None)
     agent._check_setting(setting)
-    declared = env._declared if type(env) is ModelEnv else ()
-    dynamics = Dynamics.of(*declared) if declared else None
-    identity = {"seed": words, "task": np.sort(np.hstack([discount, *map(np.ravel, jax.tree.leaves(declared))]))}
+    declared = env._declared if type(env) is ModelEnv else {}
+    dynamics = Dynamics.of(**declared) if declared else None
+    identity = checkpoints.identity_of(words, discount, declared)
     saved = checkpoints.found(checkpoint, agent, setting, identity)
     updates = _updates(updates, steps, saved)
     streams = 1 if dynamics is None else int(np.clip(min(steps, agent.replay) // 4096, 1, _STREAMS))
@@ -121,7 +120,7 @@ def index_of(policy: Callable[[Any], Any], setting: Setting, observation: Any) -
     return int(action.item()) - setting.first_action
 
 
-def _updates(given: int | None, steps: int, saved: Contents | None) -> int:
+def _updates(given: int | None, steps: int, saved: checkpoints.Saved | None) -> int:
     wanted = given or min(steps // 2, _USUAL_UPDATES)
     taken, made = (0, 0) if saved is None else saved.arrays["curve"][-1, :2]
     if steps <= taken or wanted > made:
@@ -192,6 +191,5 @@ def _learned(plan: Plan, state: State, curve: list[list[float]]) -> Learned:
 def _checked(plan: Plan, state: State, curve: list[list[float]]) -> Learned:
     _check_policy(plan.setting, state.replay)
     learned = _learned(plan, state, curve)
-    batch = jax.jit(Replay.drawn, static_argnums=(1, 3))(state.replay, plan.setting, jax.random.key(0), 64)
-    plan.agent._review(learned, batch.observation)
+    plan.agent._review(learned, state.replay)
     return learned

@@ -135,10 +135,6 @@ def changes_in_time(problem: Problem) -> bool:
     return any(one.reads("t") and not any(one is other for other in final) for one in problem.coefficients())
 
 
-def depends_on_time(problem: Problem) -> bool:
-    return problem.horizon is not None or changes_in_time(problem)
-
-
 def factorised(matrix: sparse.sparray) -> "sparse.linalg.SuperLU":
     try:
         return splu(sparse.csc_array(matrix), "MMD_AT_PLUS_A", 0.01, options={"SymmetricMode": True})

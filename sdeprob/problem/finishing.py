@@ -33,7 +33,7 @@ def signed_number(argument: str, value: Any) -> Array:
 
 
 def draw(argument: str, value: Any, words: Array, *_: Array) -> Array:
-    return one_number(argument, value.sample(_key(words)) if is_distribution(value) else value)
+    return one_number(argument, value.sample(as_key(words)) if is_distribution(value) else value)
 
 
 def weighed_draw(argument: str, value: Any, words: Array, *_: Array) -> Array:
@@ -45,7 +45,7 @@ def weighed_draw(argument: str, value: Any, words: Array, *_: Array) -> Array:
             count, index = words.astype(float)
             level = jnp.minimum(graded((index + 0.5) / count), 1 - jnp.finfo(count.dtype).eps)
             return one_number(argument, value.icdf(level))[None]
-    sample = value.sample(_key(words))
+    sample = value.sample(as_key(words))
     try:
         log_density = value.log_prob(sample)
     except NotImplementedError:
@@ -56,14 +56,10 @@ def weighed_draw(argument: str, value: Any, words: Array, *_: Array) -> Array:
 def state_draw(layout: Layout, argument: str, value: Any, words: Array) -> Array:
     """A draw in the state's form, flat."""
     if isinstance(value, Mapping):
-        keys = dict(zip(value, jax.random.split(_key(words), len(value)), strict=True))
+        keys = dict(zip(value, jax.random.split(as_key(words), len(value)), strict=True))
         value = {name: part.sample(keys[name]) if is_distribution(part) else part for name, part in value.items()}
     elif is_distribution(value):
         if not value.shape() and layout.size > 1:
             raise ModelError(f"{argument} is one random number, and the state has several: pick one with on=.")
-        value = value.sample(_key(words))
+        value = value.sample(as_key(words))
     return layout.flatten(argument, value)
-
-
-def _key(words: Array) -> Array:
-    return as_key(words)

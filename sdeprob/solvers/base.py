@@ -4,7 +4,7 @@ import abc
 import dataclasses
 import textwrap
 from collections.abc import Callable
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -12,6 +12,7 @@ from sdeprob.arrays import Array
 from sdeprob.laws.estimate import ByDraw
 from sdeprob.laws.quantiles import QuantileFunction
 from sdeprob.laws.statistics import Sample, Target
+from sdeprob.method import Method
 
 Report = Callable[[float], Any]  # called with each further share of the work that is done
 
@@ -54,17 +55,12 @@ class Attempt(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
-class Solver(abc.ABC):
+class Solver(Method, abc.ABC):
     """A method and its sizes. A size left as `None` is chosen to meet the tolerance.
 
     Work is counted in nominal seconds on two CPU cores, computed from sizes and never from a clock,
     so that results repeat.
     """
-
-    _name: ClassVar[str]
-
-    def __init_subclass__(cls) -> None:
-        cls._name = cls.__dict__.get("_name", cls.__name__)
 
     @abc.abstractmethod
     def _objection(self, task: Task) -> str | None:
@@ -100,24 +96,6 @@ class Solver(abc.ABC):
             "Evaluate once outside the transformation and pass solver=returns.solver, "
             f"or give sp.{self._name}({', '.join(f'{name}=...' for name in sizes)})."
         )
-
-    def _describe(self) -> dict[str, Any]:
-        """The solver as JSON, for files."""
-        return {"name": self._name, "arguments": self._arguments()}
-
-    @classmethod
-    def _from_arguments(cls, arguments: dict[str, Any]) -> Self:
-        return cls(**arguments)
-
-    def _arguments(self) -> dict[str, Any]:
-        values = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
-        return {name: value for name, value in values.items() if value is not None}
-
-    def _check(self, check: Callable[..., Any], *names: str, **limits: Any) -> None:
-        """Check and normalise the arguments that were given."""
-        for name in names:
-            if getattr(self, name) is not None:
-                object.__setattr__(self, name, check(name, getattr(self, name), **limits))
 
     def __repr__(self) -> str:
         shown = (

@@ -9,7 +9,7 @@ from scipy import sparse
 
 from sdeprob.arrays import whole_number
 from sdeprob.grid.chain import Chain
-from sdeprob.grid.marching import SLICES, Grid, changes_in_time, depends_on_time, means
+from sdeprob.grid.marching import SLICES, Grid, changes_in_time, means
 from sdeprob.grid.payouts import Ending
 from sdeprob.grid.ranges import Annuity, Range, accrual, has_one_return, return_range
 from sdeprob.grid.survey import Survey
@@ -62,7 +62,7 @@ class SketchDP(Sketching, GridSolver):
         problem, size, steps = task.problem, self._size("features") + 1, self.steps or 1
         nodes = (self.nodes or 0) ** problem.dimension
         setups = steps if changes_in_time(problem) else 1
-        sweeps = steps * (1 if depends_on_time(problem) else _LIFETIMES)
+        sweeps = steps * (1 if problem.is_timed else _LIFETIMES)
         setup = 5e-3 + 2e-10 * nodes**3 + nodes * size**2 * (5e-8 + 5e-10 * size)
         seconds = setups * setup + sweeps * nodes * size * (3e-11 * nodes + 7e-10 * size) + 0.1
         landings, terms = self._leaping(task)

@@ -11,7 +11,7 @@ import numpy as np
 from sdeprob.arrays import Array, whole_number
 from sdeprob.errors import SolverError
 from sdeprob.grid.hops import Hops, take_hops
-from sdeprob.grid.marching import SLICES, Factors, Grid, changes_in_time, depends_on_time
+from sdeprob.grid.marching import SLICES, Factors, Grid, changes_in_time
 from sdeprob.grid.survey import Survey
 from sdeprob.laws.quantiles import QuantileFunction
 from sdeprob.paths.chunks import step_seconds
@@ -119,7 +119,7 @@ class ParticleSolver(GridSolver):
             particles * self._PATHS_EACH,
             4**problem.dimension,
         )
-        hops = self._hops(task) if depends_on_time(problem) else 1
+        hops = self._hops(task) if problem.is_timed else 1
         sweeps = hops if hops > 1 else 1 + _USUAL_LIFETIMES / (self._HOP * self._HOPS_IN_A_SWEEP)
         hopping = paths * ((self.steps or 0) * step_seconds(problem, Platen()) + 1e-7 + 4e-8 * stencil)
         sweeping = paths * (2e-8 + 2e-9 * stencil) + particles * self._SECONDS_EACH * (1 if hops == 1 else 4)

@@ -5,7 +5,7 @@ import math
 from typing import Any
 
 from sdeprob.arrays import whole_number
-from sdeprob.grid.marching import SLICES, Grid, changes_in_time, depends_on_time
+from sdeprob.grid.marching import SLICES, Grid, changes_in_time
 from sdeprob.grid.survey import Survey
 from sdeprob.solvers.base import Report, Task
 from sdeprob.solvers.gridded import Found, GridSolver
@@ -45,7 +45,7 @@ class HJB(GridSolver):
         return {
             "nodes": 2 * round(nodes * max(digits if problem.dimension == 1 else digits**0.5, 0.7) / 2),
             "cells": 2 * round(cells * max(digits, 0.7) ** 0.5 / 2) if problem.is_random else None,
-            "steps": steps if depends_on_time(problem) else None,
+            "steps": steps if problem.is_timed else None,
         }
 
     def _cost(self, task: Task) -> Cost:
