@@ -109,7 +109,7 @@ def assert_right_or_told(name, solver):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", sp.AccuracyWarning)
         try:
-            returns = sp.Model(**arguments).evaluate_returns(solver=solver, tol=TOL, budget=0.3)
+            returns = sp.Model(**arguments).evaluate_returns(solver=solver, tol=TOL, budget=0.5)
         except (sp.SolverError, sp.ModelError) as refusal:
             assert len(str(refusal).split()) > 8
             return

@@ -61,3 +61,12 @@ def test_batching_agrees_with_vmap_in_values_and_gradients():
     expected = outcome(lambda function, *paths: jax.vmap(function, -1, -1)(*paths))
     for ours, theirs in zip(outcome(over_paths), expected, strict=True):
         np.testing.assert_allclose(ours, theirs, rtol=1e-4, atol=1e-5, strict=True)
+
+
+def test_batching_agrees_with_vmap_on_loops_that_draw():
+    def draws(words, mean):
+        return jax.random.poisson(jax.random.wrap_key_data(words), mean, (2,))
+
+    arguments = np.arange(16, dtype=np.uint32).reshape(2, 8), np.geomspace(1.5, 50, 8, dtype=np.float32)
+    ours = jax.jit(lambda *paths: over_paths(draws, *paths))(*arguments)
+    np.testing.assert_array_equal(ours, jax.jit(jax.vmap(draws, -1, -1))(*arguments), strict=True)

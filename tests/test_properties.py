@@ -8,8 +8,8 @@ from numpyro.distributions import Normal
 
 import sdeprob as sp
 
-TOL, RATE = 0.06, 0.8
-few = settings(max_examples=2)
+TOL, RATE = 0.03, 0.8
+few = settings(max_examples=6)
 
 
 def between(low, high):

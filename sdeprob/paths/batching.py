@@ -5,6 +5,7 @@ transposes in every step, and loops innermost over the few components of the sta
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
@@ -55,7 +56,12 @@ def _apply(equation: Any, inputs: list[Array], count: int) -> list[Array]:
         return bind(*inputs)
     if primitive.name == "jit":
         return _evaluate(params["jaxpr"], inputs, count)
-    shape = equation.outvars[0].aval.shape
+    if primitive.name == "while":
+        return _loop(params, inputs, count)
+    if primitive.name in ("sin", "cos"):
+        # XLA takes these for cheap, and would repeat them in every user, which could then not be vectorised.
+        return [bind(*inputs)[0] / (1 + 0 * inputs[0])]
+    shape = equation.outvars[0].aval.shape if equation.outvars else ()
     if primitive.name == "broadcast_in_dim":
         return [lax.broadcast_in_dim(inputs[0], (*shape, count), (*params["broadcast_dimensions"], len(shape)))]
     if primitive.name in _ELEMENTWISE:
@@ -64,6 +70,20 @@ def _apply(equation: Any, inputs: list[Array], count: int) -> list[Array]:
         is_short = shape == (len(inputs),) and len(inputs) <= _MOST_CHOSEN and all(slot.size == 1 for slot in slots)
         return [_rows(inputs, count)] if is_short else bind(*_widened(inputs, slots, count))
     return jax.vmap(bind, axes, -1)(*inputs)
+
+
+def _loop(params: dict[str, Any], inputs: list[Array], count: int) -> list[Array]:
+    """Turns go on while any path needs one, and leave the others as they are."""
+    split, end, body = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"], params["body_jaxpr"]
+
+    def goes_on(carry: list[Array]) -> Array:
+        return jnp.asarray(_evaluate(params["cond_jaxpr"], [*inputs[:split], *carry], count)[0])
+
+    def turn(carry: list[Array]) -> list[Array]:
+        moved = _widened(_evaluate(body, [*inputs[split:end], *carry], count), body.out_avals, count)
+        return list(map(partial(jnp.where, goes_on(carry)), moved, carry))
+
+    return lax.while_loop(lambda carry: goes_on(carry).any(), turn, _widened(inputs[end:], body.out_avals, count))
 
 
 def _widened(values: list[Array], slots: list[Any], count: int, shape: tuple[int, ...] | None = None) -> list[Array]:
