@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import sdeprob as sp
-from sdeprob.paths import chunks
+from sdeprob.paths import chunks, dropping
 from sdeprob.paths.batching import over_paths
 from sdeprob.paths.clocks import GradedClock
 from sdeprob.paths.dropping import plan_stops
@@ -18,7 +18,7 @@ def test_dropping_ended_paths_changes_no_draw_and_no_error(monkeypatch):
     model, plans = families.case("two-barrier")[0], []
 
     def evaluate(planner):
-        monkeypatch.setattr(chunks, "plan_stops", planner)
+        monkeypatch.setattr(dropping, "plan_stops", planner)
         return model.evaluate_returns([0.0, 0.9, 2.0], solver=sp.MonteCarlo(paths=70_001, steps=200, until=12), tol=1)
 
     def recorded(*arguments):

@@ -10,7 +10,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from sdeprob.arrays import Array
-from sdeprob.paths.dropping import plan_stops
+from sdeprob.paths.dropping import in_rounds
 from sdeprob.paths.hosts import across_hosts
 from sdeprob.paths.kernel import Observer, Walk, channels, walk_chunk
 from sdeprob.paths.scheme import Scheme
@@ -48,7 +48,6 @@ def walk_chunks(
     scheme: Scheme,
     observe: Observer,
     size: int,
-    *,
     has_twin: bool = True,
 ) -> Iterator[tuple[np.ndarray, Any, np.ndarray]]:
     """For each chunk: its lanes, their observations in float64, and the times after which they ended.
@@ -89,33 +88,24 @@ def walk_all(
     Hosts share the paths, unless this one is to work `alone`.
     """
     size, last = chunk_size(walk.problem), int(walk.marks[-1])
-    width = size * len(_devices()) * _threads()
 
     def run(paths: range) -> Any:
-        lanes, kept = np.arange(len(starts) * len(paths), dtype=np.uint32), None
+        total, kept = len(starts) * len(paths), None
 
-        def walk_to(stop: int, chosen: np.ndarray) -> np.ndarray:
+        def walk_to(stop: int, lanes: np.ndarray) -> np.ndarray:
             nonlocal kept
             ends, stopped = [np.zeros(0)], walk._replace(marks=np.minimum(walk.marks, stop))
-            for own, seen, ended in walk_chunks(
-                stopped, starts, paths, chosen, scheme, observe, size, has_twin=bool(keep)
-            ):
+            for own, seen, ended in walk_chunks(stopped, starts, paths, lanes, scheme, observe, size, bool(keep)):
                 seen = keep(seen) if keep else jax.tree.map(lambda array: array[-1, 0], seen)
                 if kept is None:
-                    kept = jax.tree.map(lambda part: np.empty((*part.shape[:-1], len(lanes)), part.dtype), seen)
+                    kept = jax.tree.map(lambda part: np.empty((*part.shape[:-1], total), part.dtype), seen)
                 for whole, part in zip(jax.tree.leaves(kept), jax.tree.leaves(seen), strict=True):
                     whole[..., own] = part
                 ends.append(ended)
                 report(len(own) if stop == last else int((ended != np.inf).sum()))
             return np.concatenate(ends)
 
-        going, stops = lanes, [last]
-        if walk.problem.absorbers and len(lanes) > 3 * width:
-            sample = lanes[:: (len(lanes) // width - 1) | 1][:width]  # an odd stride visits every scramble
-            going = np.delete(lanes, sample)
-            stops = plan_stops(walk, walk_to(last, sample), len(going), width)
-        for stop in stops:
-            going = going[walk_to(stop, going) == np.inf]
+        in_rounds(walk, total, size * len(_devices()) * _threads(), walk_to)
         return jax.tree.map(lambda array: array.reshape(*array.shape[:-1], len(starts), len(paths)), kept)
 
     return run(paths) if alone else across_hosts(run, paths)

@@ -4,12 +4,28 @@ All paths are walked to a first stop, those still going there to a second, and s
 noise, so each round starts afresh in the same compiled program, and results are those of one whole walk.
 """
 
+from collections.abc import Callable
+
 import numpy as np
 
 from sdeprob.paths.kernel import Walk
 
 _CANDIDATES = 24
 _SET_UP = 12  # the cost of starting and reading a path, in pairs of steps
+
+
+def in_rounds(walk: Walk, paths: int, width: int, walk_to: Callable[[int, np.ndarray], np.ndarray]) -> None:
+    """Take every path to its end, or to the last mark. `width` of them run at a time.
+
+    `walk_to(stop, lanes)` walks some of them, and gives the times after which they ended, which may be infinite.
+    """
+    going, stops = np.arange(paths, dtype=np.uint32), [int(walk.marks[-1])]
+    if walk.problem.absorbers and paths > 3 * width:
+        sample = going[:: (paths // width - 1) | 1][:width]  # an odd stride visits every scramble
+        going = np.delete(going, sample)
+        stops = plan_stops(walk, walk_to(stops[0], sample), len(going), width)
+    for stop in stops:
+        going = going[walk_to(stop, going) == np.inf]
 
 
 def plan_stops(walk: Walk, ends: np.ndarray, paths: int, width: int) -> list[int]:
