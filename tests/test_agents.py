@@ -7,6 +7,7 @@ import pandas as pd
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from numpyro.distributions import Gamma
 from scipy import stats
 
 import sdeprob as sp
@@ -96,6 +97,14 @@ def test_a_given_policy_is_evaluated_and_an_outside_run_goes_on(tmp_path):
     first, second = (QuantileTD().train(Corridor(), steps, **arguments) for steps in (1000, 1500))
     assert second.returns(0, 6).mean() == pytest.approx(0.8**0.5, abs=0.05)
     assert second.curve.head(len(first.curve)).equals(first.curve)
+
+
+def test_a_checkpoint_tells_the_parameters_of_a_distribution_apart():
+    identities = [
+        checkpoints.identity_of(np.zeros(2), 0.99, families.ou()[0].to_gymnasium(Gamma(*parameters))._declared)
+        for parameters in ((2.0, 20.0), (20.0, 2.0))
+    ]
+    assert [name for name in identities[0] if not np.array_equal(*(one[name] for one in identities))] == ["identity.dt"]
 
 
 def test_a_run_repeats_from_its_seed_through_a_checkpoint(tmp_path, monkeypatch):

@@ -1,5 +1,6 @@
 """The ways in which the engine saves work must change no result."""
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -70,3 +71,8 @@ def test_batching_agrees_with_vmap_on_loops_that_draw():
     arguments = np.arange(16, dtype=np.uint32).reshape(2, 8), np.geomspace(1.5, 50, 8, dtype=np.float32)
     ours = jax.jit(lambda *paths: over_paths(draws, *paths))(*arguments)
     np.testing.assert_array_equal(ours, jax.jit(jax.vmap(draws, -1, -1))(*arguments), strict=True)
+
+
+def test_a_coefficient_may_check_its_input_with_equinox():
+    model = sp.Model(x0=1.0, drift=lambda x: -eqx.error_if(x, x > 100, "too large"), reward=lambda x: x, horizon=1.0)
+    assert model.evaluate_returns(solver=sp.MonteCarlo(steps=100)).mean() == pytest.approx(1 - np.exp(-1), abs=1e-4)

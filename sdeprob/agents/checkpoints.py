@@ -50,7 +50,7 @@ def found(path: Any, agent: "Agent", setting: Setting, identity: dict[str, np.nd
             raise FileNotFoundError(f"checkpoint is {path}, and its folder does not exist.")
         return None
     saved = files.read(path)
-    if "running" not in saved.arrays:
+    if _IDENTITY + "seed" not in saved.arrays:
         raise ValueError(f"checkpoint is {path}, which holds no training state: give another path.")
     earlier = Learned._from_contents(saved)
     differences = {
@@ -84,9 +84,10 @@ def resumed(saved: Saved, blank: State) -> tuple[Setting, State, list[list[float
 
 
 def _numbers(value: Any) -> np.ndarray:
-    """The count of its arrays, then their entries. NumPyro gives a distribution's in no fixed order."""
-    parts = [
-        np.sort(_numbers(jax.tree.leaves(leaf))) if is_distribution(leaf) else np.ravel(leaf)
-        for leaf in jax.tree.leaves(value, is_leaf=is_distribution)
-    ]
+    """The count of its arrays, then their entries."""
+    parts = []
+    for leaf in jax.tree.leaves(value, is_leaf=is_distribution):
+        if is_distribution(leaf):  # NumPyro flattens its fields in an order that differs between processes
+            leaf = _numbers({name: vars(leaf).get(name) for name in leaf.gather_pytree_data_fields()})
+        parts.append(np.ravel(leaf))
     return np.hstack([float(len(parts)), *parts])

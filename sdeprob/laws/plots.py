@@ -65,6 +65,7 @@ def _draw_law(left: Any, right: Any, one: Estimate, grid: np.ndarray, colour: st
     frame = left.get_xaxis_transform()
     left.vlines(places, 0, 0.85 * masses, color=colour, linewidth=3, transform=frame)
     for place, mass in zip(places[masses > 0.02], masses[masses > 0.02], strict=True):
-        left.text(place, 0.85 * mass + 0.02, f"P = {mass:.2f}", ha="center", transform=frame, clip_on=True)
+        side = "left" if place < grid.mean() else "right"  # towards the middle, where there is room
+        left.text(place, 0.85 * mass + 0.02, f"P = {mass:.2f}", ha=side, transform=frame, clip_on=True)
     z = np.sort(np.r_[grid, places, np.nextafter(places, -np.inf)])
     return right.plot(z, one.law.cdf(z), color=colour)[0]

@@ -14,9 +14,12 @@ from jax import lax
 from jax.extend.core import Literal
 
 from sdeprob.arrays import Array
+from sdeprob.jaxprs import equations
 
 _ELEMENTWISE = {"add", "sub", "mul", "div", "max", "min", "pow", "select_n", "and", "or"}
 _ELEMENTWISE |= {"eq", "ne", "lt", "le", "gt", "ge"}
+# These rely on values that stay common to all paths, as in Equinox's error_if, or on state.
+_NEED_VMAP = ("unvmap", "nonbatchable", "pure_callback", "new_ref")
 _MOST_CHOSEN = 8  # components that are joined by choosing among them
 
 
@@ -25,6 +28,8 @@ def over_paths(function: Callable[..., Any], *arguments: Any) -> Any:
     leaves = jax.tree.leaves(arguments)
     one = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape[:-1], leaf.dtype), arguments)
     closed, shapes = jax.make_jaxpr(function, return_shape=True)(*one)
+    if any(equation.primitive.name.startswith(_NEED_VMAP) for equation in equations(closed.jaxpr)):
+        return jax.vmap(function, -1, -1)(*arguments)
     slots, structure = jax.tree.flatten(shapes)
     count = leaves[0].shape[-1]
     return jax.tree.unflatten(structure, _widened(_evaluate(closed, leaves, count), slots, count))
