@@ -10,7 +10,7 @@ test: $(VENV)/.installed
 	$(VENV)/bin/pytest -q -n 2 --dist worksteal
 
 quick: $(VENV)/.installed
-	$(VENV)/bin/pytest -q -n 2 tests/test_returns.py tests/test_files.py tests/test_generator.py tests/test_environments.py
+	$(VENV)/bin/pytest -q -n 2 tests/test_returns.py tests/test_files.py tests/test_generator.py tests/test_environments.py tests/test_path_engine.py
 
 lint: $(VENV)/.installed
 	$(VENV)/bin/ruff check .
