@@ -5,7 +5,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
-from scipy import sparse
+from scipy import linalg, sparse
 
 from sdeprob.errors import SolverError
 from sdeprob.grid.mesh import Mesh, stencil
@@ -91,7 +91,7 @@ class Leaps:
         if not terms:
             return None
         links, chances, amounts = zip(*terms, strict=True)
-        return Lumps(sparse.hstack(links, "csr"), sparse.block_diag(chances).toarray(), np.concatenate(amounts))
+        return Lumps(sparse.hstack(links, "csr"), linalg.block_diag(*chances), np.concatenate(amounts))
 
 
 def build_leaps(

@@ -141,7 +141,7 @@ def _walk_to_ends(
         return observe(problem, reading, *rest), jnp.where(reading.absorber < 0, jnp.inf, reading.point.t - problem.t0)
 
     seen, ends = walk_chunk(walk, starts, paths, scheme, with_end, has_twin=has_twin)
-    return seen, jnp.maximum(ends[-1, 0], ends[-1, -1])
+    return seen, jnp.fmax(ends[-1, 0], ends[-1, -1])  # a twin's NaN must not hide a path that goes on
 
 
 def _devices() -> list[Any]:

@@ -119,9 +119,7 @@ def walk_chunk(
 
     # The twins take a second turn through the same code, so that a step is compiled once.
     def record(twin: Array, seen: Any) -> Any:
-        return jax.tree.map(
-            lambda both, one: jax.lax.dynamic_update_index_in_dim(both, one, twin, 1), seen, traced_once(twin)
-        )
+        return jax.tree.map(partial(jax.lax.dynamic_update_index_in_dim, index=twin, axis=1), seen, traced_once(twin))
 
     traced_once = jax.jit(follow)
     shapes = jax.eval_shape(traced_once, np.int32(0))
