@@ -21,6 +21,7 @@ from sdeprob.paths.scheme import Platen
 from sdeprob.problem.build import build_problem
 from sdeprob.solvers.base import Task
 from sdeprob.solvers.monte_carlo.errors import observe
+from sdeprob.solvers.monte_carlo.sampling import _studied
 from sdeprob.solvers.monte_carlo.walks import Sizes, plan_walk
 from tests.families import LEVELS, case
 
@@ -51,7 +52,7 @@ def compare(name):
     def outcome(window, steps, paths, *finer):
         estimate, time = quantiles[steps, paths][:, 0], paths * seconds[steps, False]
         if not finer:
-            time += min(paths, max(paths // 4, 2**14)) * (seconds[steps, True] - seconds[steps, False])
+            time += _studied(paths, 1) * (seconds[steps, True] - seconds[steps, False])
         for level, fewer in enumerate(finer, 1):
             estimate = estimate - uniform_filter1d(np.diff(quantiles[steps << level, fewer], axis=1)[:, 0], window)
             time += fewer * seconds[steps << level, True]

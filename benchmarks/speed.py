@@ -58,23 +58,23 @@ def error(name, draws):
 
 def least_sizes(name, run, *, is_independent):
     """The least paths times steps that reach the goal in the mean of 3 samples. Finer steps may need fewer paths."""
-    found = []
+    found = None
     for steps in (16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512, 768, 1024, 1536, 2048, 3072, 4096):
         if not found and error(name, run(2**14, steps, 0)) > 4 * GOAL:
             continue
         if (is_independent or not found) and error(name, draws := run(MANY, steps, 0)) > 0.85 * GOAL:
             continue
         for paths in (*(2**power for power in range(11, 16)), 3 * 2**14, 2**16, 3 * 2**15, 2**17, 3 * 2**16, MANY):
-            if found and paths * steps >= np.prod(found[-1]):
-                return found[-1]
+            if found and paths * steps >= np.prod(found):
+                return found
             samples = (
                 np.roll(draws, seed * MANY // 3)[:paths] if is_independent else run(paths, steps, seed)
                 for seed in (1, 2, 3)
             )
             if np.mean([error(name, sample) for sample in samples]) <= GOAL:
-                found.append((paths, steps))
+                found = (paths, steps)
                 break
-    return found[-1]
+    return found
 
 
 def compare(name):

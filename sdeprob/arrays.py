@@ -53,6 +53,11 @@ def root(value: Array) -> Array:
     return xp.where(value > 0, xp.sqrt(xp.where(value > 0, value, 1)), 0)
 
 
+def middle_levels(count: int) -> np.ndarray:
+    """The middles of so many equal shares of 0 to 1."""
+    return (np.arange(count) + 0.5) / count
+
+
 def graded(even: Array) -> Array:
     """Levels from 0 to 1 that crowd towards both ends, where quantiles change fastest."""
     return even**3 / (even**3 + (1 - even) ** 3)

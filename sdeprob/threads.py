@@ -7,16 +7,15 @@ from typing import Any
 
 import jax
 
-CORES = os.cpu_count() or 1
+THREADS = min(os.cpu_count() or 1, 32)
 _IN_FLIGHT = 4  # for each thread
 
 # For programs of many small kernels, where splitting each among the cores costs more than it gains.
 ONE_CORE = {"xla_disable_hlo_passes": "cpu-parallel-task-assigner", "xla_cpu_prefer_vector_width": 512}
 
 
-def in_threads(run: Callable[[Any], Any], items: Iterable[Any], most: int = 32) -> Iterator[Any]:
+def in_threads(run: Callable[[Any], Any], items: Iterable[Any], threads: int = THREADS) -> Iterator[Any]:
     """The results in order, computed in float64, with few of them held at a time."""
-    threads = min(CORES, most)
 
     def widely(item: Any) -> Any:
         with jax.enable_x64(True):  # the setting belongs to a thread

@@ -12,11 +12,11 @@ from scipy.special import ndtri
 
 from sdeprob.agents import torso, world
 from sdeprob.agents.base import Agent
-from sdeprob.agents.quantiles import laws_of, middle_levels
+from sdeprob.agents.quantiles import laws_of
 from sdeprob.agents.replay import Batch
 from sdeprob.agents.setting import Scales, Setting
 from sdeprob.agents.stein import stein_step
-from sdeprob.arrays import Array
+from sdeprob.arrays import Array, middle_levels
 from sdeprob.laws.quantiles import QuantileFunction
 from sdeprob.networks import rising
 

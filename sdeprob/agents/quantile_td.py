@@ -9,10 +9,10 @@ import numpy as np
 
 from sdeprob.agents import torso
 from sdeprob.agents.base import Agent
-from sdeprob.agents.quantiles import laws_of, middle_levels
+from sdeprob.agents.quantiles import laws_of
 from sdeprob.agents.replay import Batch
 from sdeprob.agents.setting import Scales, Setting
-from sdeprob.arrays import Array
+from sdeprob.arrays import Array, middle_levels
 from sdeprob.laws.quantiles import QuantileFunction
 
 

@@ -4,13 +4,9 @@ import numpy as np
 from scipy.special import ndtri
 
 from sdeprob.agents.setting import Scales
-from sdeprob.arrays import Array
+from sdeprob.arrays import Array, middle_levels
 from sdeprob.laws.empirical import from_scores
 from sdeprob.laws.quantiles import QuantileFunction
-
-
-def middle_levels(count: int) -> np.ndarray:
-    return (np.arange(count) + 0.5) / count
 
 
 def laws_of(scales: Scales, quantiles: Array) -> QuantileFunction:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from sdeprob.arrays import is_traced
+from sdeprob.arrays import is_traced, middle_levels
 from sdeprob.errors import warn
 from sdeprob.fields import plots
 from sdeprob.fields.neural import NetworkTable
@@ -156,7 +156,7 @@ class ReturnField:
         flat, count = starts.reshape(-1, starts.shape[-1]), self._facts.particles
         law, solved, added = self._table.at(np.c_[np.full(len(flat), self._time(t)), flat])
         error = solved + added
-        particles = law.quantile(law.for_each_law((np.arange(count) + 0.5) / count)) if count else None
+        particles = law.quantile(law.for_each_law(middle_levels(count))) if count else None
         converged = error <= self._facts.tol
         estimate = Estimate(law, stretches(law, error), error, converged, None, flat, self._layout.names, particles)
         return Returns(estimate.reshape(starts.shape[:-1]), self.solver, self.diagnostics)

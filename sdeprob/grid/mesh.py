@@ -9,6 +9,8 @@ import numpy as np
 from scipy import sparse
 from scipy.special import exprel
 
+from sdeprob.arrays import middle_levels
+
 
 class Grading(NamedTuple):
     """A relative spacing of nodes that is linear between knots."""
@@ -84,7 +86,7 @@ class Mesh:
 
     def samples(self, count: int) -> np.ndarray:
         """Points spread evenly over each node's cell, half on each side: `count ** d` for each node in turn."""
-        offsets = (np.arange(count) + 0.5) / count - 0.5
+        offsets = middle_levels(count) - 0.5
         index = np.indices((count,) * len(self.axes)).reshape(len(self.axes), -1)
         columns = [
             np.interp(self.indices[:, which, None] + offsets[index[which]], np.arange(len(axis)), axis)

@@ -5,7 +5,7 @@ import math
 import numpy as np
 from scipy import sparse
 
-from sdeprob.arrays import divide
+from sdeprob.arrays import divide, middle_levels
 from sdeprob.grid.chain import Chain
 from sdeprob.grid.payouts import Ending
 from sdeprob.grid.ranges import Annuity, accrual
@@ -38,7 +38,7 @@ def transition(generator: sparse.csr_array, source: np.ndarray, length: float) -
 def spread_over_step(ending: Ending, chain: Chain, middle: float, length: float, origin: Annuity) -> Ending:
     """Payments at all times of a step, as of its middle and from `origin`. Paid at one, their law would be a comb."""
     usage, count = ending.weights.sum(1) * chain.is_free, _MOMENTS if ending.laws.low.shape[-1] == 1 else 1
-    offsets = ((np.arange(count) + 0.5) / count - 0.5) * length
+    offsets = (middle_levels(count) - 0.5) * length
     reward, rate = (divide(usage @ array, usage.sum()) for array in (chain.reward - chain.pushing, chain.rate))
     gain, factor = accrual(reward - origin.income, rate, offsets)
     gain -= factor * origin(middle + offsets)

@@ -7,7 +7,7 @@ import numpy as np
 from numpyro.diagnostics import split_gelman_rubin
 from scipy.special import ndtri
 
-from sdeprob.arrays import Array, as_key
+from sdeprob.arrays import Array, as_key, middle_levels
 from sdeprob.errors import ModelError
 from sdeprob.grid.hops import take_hops
 from sdeprob.grid.payouts import payout
@@ -115,7 +115,7 @@ def _shape_error(data: Transitions, params: dict[str, Any], steps: int, words: A
     ends = np.array([hop.ends[:, 0].T for hop in hops])
     ends = np.where(np.array(data.families) == "normal", ends, np.maximum(ends, 1e-12 * data.states.max(0)))
     residuals = np.sort(_residuals(data, params, steps, chosen, ends), axis=1)
-    normal = ndtri((np.arange(_PATHS) + 0.5) / _PATHS)[:, None]
+    normal = ndtri(middle_levels(_PATHS))[:, None]
     return float(abs(residuals - normal).mean((0, 1)).max() / abs(normal).mean())
 
 

@@ -16,7 +16,7 @@ from sdeprob.paths.kernel import Observer, Walk, channels, walk_chunk
 from sdeprob.paths.scheme import Scheme
 from sdeprob.paths.walker import Reading
 from sdeprob.problem.problem import Problem
-from sdeprob.threads import CORES, ONE_CORE, in_threads
+from sdeprob.threads import ONE_CORE, THREADS, in_threads
 
 
 def chunk_size(problem: Problem) -> int:
@@ -151,4 +151,4 @@ def _devices() -> list[Any]:
 
 def _threads() -> int:
     """Programs that span devices must start in one order, or their collectives could wait for each other."""
-    return min(CORES, 32) if len(_devices()) == 1 else 1
+    return THREADS if len(_devices()) == 1 else 1

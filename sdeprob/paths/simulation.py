@@ -138,7 +138,7 @@ def _run(walk: Walk, starts: np.ndarray, paths: int, twins: int) -> np.ndarray:
     values = np.empty((*shape, len(starts) * paths))
     walk, lanes = walk._replace(is_twinned=np.bool_(twins > 1)), np.arange(values.shape[-1])
     for own, seen, _ in walk_chunks(walk, starts, range(paths), lanes, Platen(), _observe, size):
-        values[..., own] = seen[:, :twins]
+        values[..., own[0] : own[-1] + 1] = seen[:, :twins]  # a slice copies faster than indices do
     return values
 
 

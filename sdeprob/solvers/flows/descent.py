@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from scipy.special import ndtri
 
-from sdeprob.arrays import Array, divide, namespace
+from sdeprob.arrays import Array, divide, middle_levels, namespace
 from sdeprob.grid.hops import Hops
 from sdeprob.grid.marching import Grid
 from sdeprob.solvers.flows.history import Recorder
@@ -52,7 +52,7 @@ Step = Callable[[Array, Landscape], Array]
 def standardised(particles: np.ndarray) -> np.ndarray:
     """With mean 0 and variance near 1, and distinct. Equal particles become a Gaussian."""
     count, deviation = particles.shape[-1], (particles - particles[:, :1]).std(-1, keepdims=True)
-    gaps = divide(np.diff(particles), deviation, np.diff(ndtri((np.arange(count) + 0.5) / count)))
+    gaps = divide(np.diff(particles), deviation, np.diff(ndtri(middle_levels(count))))
     places = np.cumsum(np.maximum(gaps, _LEAST_GAP / count), -1)
     places = np.c_[np.zeros(len(places)), places]
     return places - places.mean(-1, keepdims=True)

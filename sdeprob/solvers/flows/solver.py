@@ -8,7 +8,7 @@ from typing import Any, ClassVar, NamedTuple, Protocol
 
 import numpy as np
 
-from sdeprob.arrays import Array, whole_number
+from sdeprob.arrays import Array, middle_levels, whole_number
 from sdeprob.errors import SolverError
 from sdeprob.grid.hops import Hops, take_hops
 from sdeprob.grid.marching import SLICES, Factors, Grid, changes_in_time
@@ -147,7 +147,7 @@ class ParticleSolver(GridSolver):
             sizes = (count * self._PATHS_EACH, self.steps or 1)
             return take_hops(grid.problem, states, times[index : index + 2], *sizes, prepared.key)
 
-        first = np.tile(np.quantile(self.initial or 0.0, (np.arange(count) + 0.5) / count), (len(points), 1))
+        first = np.tile(np.quantile(self.initial or 0.0, middle_levels(count)), (len(points), 1))
         recorder = Recorder(points, _weights(survey, grid), survey.starts, first)
         flow, cloud = self._flow(grid, first, recorder), Cloud.on(grid.mesh, first)
         later: list[Cloud | None] = [None]  # at the end of each hop

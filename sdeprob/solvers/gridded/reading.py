@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from sdeprob.arrays import middle_levels
 from sdeprob.grid.marching import Grid, means
 from sdeprob.grid.starts import Placed, ended_laws, place
 from sdeprob.grid.survey import Survey
@@ -96,7 +97,7 @@ class Findings:
         shift = np.broadcast_to((finest.cut_error * is_going + miss)[:, None, None], law.low[:, None].shape)
         count, particles = finest.found.particles, None
         if count:
-            particles = rungs[""].quantile(law.for_each_law((np.arange(count) + 0.5) / count))
+            particles = rungs[""].quantile(law.for_each_law(middle_levels(count)))
         return Attempt(law, errors, lambda: attempt.bias() | {"region and mean": shift}, particles=particles)
 
     def _laws(self, run: Run, placed: Placed, times: np.ndarray) -> QuantileFunction:
