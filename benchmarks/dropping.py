@@ -17,6 +17,6 @@ if __name__ == "__main__":
         solver = sp.MonteCarlo(paths=paths, steps=steps, until=6, growth=1)
         run = partial(case("two-barrier")[0].evaluate_returns, solver=solver, progress=False)
         spared = first_and_best(run)[1]
-        with mock.patch.object(dropping, "plan_stops", lambda walk, *_: [int(walk.marks[-1])]):
+        with mock.patch.object(dropping, "plan_stops", lambda simulation, *_: [int(simulation.save_pairs[-1])]):
             whole = first_and_best(run)[1]
         print(f"{solver}: {spared:.2f} s, and {whole:.2f} s with every step taken: {whole / spared:.1f} times as fast")

@@ -2,9 +2,9 @@
 
 python -m benchmarks.multilevel [CASE ...]
 
-The quantiles of many coarse paths are corrected by those of fewer finer paths less those of their twins, as they are or
-smoothed. Each method gets its quickest sizes in hindsight. Only the stepping is timed, and one level pays for the twins
-of its error estimate.
+The quantiles of many coarse paths are corrected by those of fewer finer paths less those of their coarse paths, as they are or
+smoothed. Each method gets its quickest sizes in hindsight. Only the stepping is timed, and one level pays for the coarse
+paths of its error estimate.
 """
 
 import itertools
@@ -16,13 +16,13 @@ import numpy as np
 from scipy.ndimage import uniform_filter1d
 
 from benchmarks.timing import first_and_best, machine
-from sdeprob.paths.chunks import walk_all
+from sdeprob.paths.chunks import simulate_all
 from sdeprob.paths.scheme import Platen
 from sdeprob.problem.build import build_problem
 from sdeprob.solvers.base import Task
 from sdeprob.solvers.monte_carlo.errors import observe
+from sdeprob.solvers.monte_carlo.planning import Sizes, plan_simulation
 from sdeprob.solvers.monte_carlo.sampling import _studied
-from sdeprob.solvers.monte_carlo.walks import Sizes, plan_walk
 from tests.families import LEVELS, case
 
 SPANS = {"quadratic": (14, 4.7), "heston": (None, 1), "two-barrier": (10, 6)}  # until, growth
@@ -30,14 +30,14 @@ STEPS, PATHS, SEEDS, GOALS = 2 ** np.arange(3, 9), 2 ** np.arange(13, 20), 3, (0
 WINDOWS = (1, 101, 401)  # of the 4,000 levels, over which a correction is averaged
 
 
-def returns(name, steps, paths, seed, is_twinned):
+def returns(name, steps, paths, seed, runs_coarse):
     model = case(name)[0]
     with jax.enable_x64(True):
         problem = build_problem(model)
         starts = np.asarray(problem.layout.flatten("x0", model.x0))[None]
-        walk = plan_walk(Task(problem, starts, 1.0, np.uint32([seed, steps])), Sizes(paths, steps, *SPANS[name]))
-    walk = walk._replace(is_twinned=np.bool_(is_twinned))
-    return partial(walk_all, walk, starts, range(paths), Platen(), observe, lambda seen: seen.value[-1])
+        plan = plan_simulation(Task(problem, starts, 1.0, np.uint32([seed, steps])), Sizes(paths, steps, *SPANS[name]))
+    simulation = plan.simulation._replace(runs_coarse=np.bool_(runs_coarse))
+    return partial(simulate_all, simulation, starts, range(paths), Platen(), observe, lambda seen: seen.value[-1])
 
 
 def compare(name):
@@ -46,8 +46,8 @@ def compare(name):
         draws = np.array([returns(name, steps, PATHS[-1], seed, True)()[:, 0] for seed in range(SEEDS)])
         for paths in PATHS:
             quantiles[steps, paths] = np.sort(draws[..., :paths])[..., (LEVELS * paths).astype(int)]
-        for is_twinned in (False, True):
-            seconds[steps, is_twinned] = first_and_best(returns(name, steps, 2**16, 0, is_twinned))[1] / 2**16
+        for runs_coarse in (False, True):
+            seconds[steps, runs_coarse] = first_and_best(returns(name, steps, 2**16, 0, runs_coarse))[1] / 2**16
 
     def outcome(window, steps, paths, *finer):
         estimate, time = quantiles[steps, paths][:, 0], paths * seconds[steps, False]

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import sdeprob as sp
 from sdeprob.agents.base import Agent
-from sdeprob.paths.simulation import Paths
+from sdeprob.paths.sample_paths import Paths
 from sdeprob.problem.feedback import Policy
 from sdeprob.sketch.report import Sketch
 from sdeprob.solvers.flows.history import FlowHistory

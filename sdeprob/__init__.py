@@ -12,6 +12,8 @@ from sdeprob.markov_chain import MarkovChain
 from sdeprob.model import Model
 from sdeprob.problem.actions import Interval
 from sdeprob.problem.boundaries import Absorb, Reflect
+from sdeprob.problem.dates import At
+from sdeprob.problem.extremes import Max, Min
 from sdeprob.problem.jumps import Jumps
 from sdeprob.solvers.finite import CategoricalDP, SketchTD
 from sdeprob.solvers.flows import JKO, SVGD, Langevin
@@ -26,6 +28,7 @@ __all__ = [
     "SVGD",
     "Absorb",
     "AccuracyWarning",
+    "At",
     "CVaR",
     "CategoricalDP",
     "ExitTimes",
@@ -34,6 +37,8 @@ __all__ = [
     "Jumps",
     "Langevin",
     "MarkovChain",
+    "Max",
+    "Min",
     "Model",
     "ModelError",
     "MonteCarlo",

@@ -1,5 +1,6 @@
 """What a traced function computes, and refusing a gradient that would miss a term."""
 
+import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -8,6 +9,7 @@ import numpy as np
 from jax.extend.core import Literal, jaxprs_in_params
 
 JUMPS = {"gt", "ge", "lt", "le", "eq", "ne", "sign", "floor", "ceil", "round", "rem", "argmax", "argmin", "to_integer"}
+KINKS = {"max", "min", "abs", "clamp", "reduce_max", "reduce_min"}
 
 
 def may_jump(function: Callable[[Any], Any], example: Any) -> bool:
@@ -55,12 +57,15 @@ def operations_on(jaxpr: Any, reached: set[Any]) -> Iterator[str]:
     for equation in jaxpr.eqns:
         if reached.isdisjoint(_variables(equation.invars)) or needed.isdisjoint(equation.outvars):
             continue
+        is_reached = [not isinstance(atom, Literal) and atom in reached for atom in equation.invars]
         reached |= set(equation.outvars)
         name, inner = equation.primitive.name, list(jaxprs_in_params(equation.params))
         if name == "custom_jvp_call":
             # Its author vouches for its derivative, whatever branches compute it (softplus, relu).
             inside = operations_on(inner[0], set(inner[0].invars))
             yield from ("max" if operation in JUMPS else operation for operation in inside)
+        elif name == "jit":
+            yield from operations_on(inner[0], set(itertools.compress(inner[0].invars, is_reached)))
         elif inner:
             for body in inner:
                 yield from operations_on(body, set(body.invars))

@@ -17,7 +17,7 @@ from sdeprob.inference.draws import joint_draws
 from sdeprob.inference.fit import Fit
 from sdeprob.laws.returns import Returns
 from sdeprob.laws.statistics import CVaR, Quantile, checked_target
-from sdeprob.paths.simulation import Paths, simulate
+from sdeprob.paths.sample_paths import Paths, sample_paths
 from sdeprob.problem import values
 from sdeprob.problem.build import build_problem, check_starts
 from sdeprob.problem.declaration import Declaration
@@ -37,7 +37,7 @@ class Model(Declaration):
 
     `D` is the discount so far, τ the first of absorption and the horizon, and `g` what that ending
     pays. A model is immutable, and a JAX pytree. Each coefficient is a constant, or a function of
-    one state whose arguments are bound by name: `x`, `t`, `action`, a key of `params`, or a key of a
+    one state whose arguments are bound by name: `x`, `t`, `action`, or a key of `params`, of `track` or of a
     dict state.
 
     Args:
@@ -57,6 +57,8 @@ class Model(Declaration):
         boundaries: A list of `Absorb` and `Reflect`.
         nonnegative: `True`, or the names or indices of components that cannot go below 0.
         jumps: A list of `Jumps`.
+        events: A list of `At`. On one date they act as listed, then `boundaries`, and then the horizon.
+        track: A dict from names to `Max` and `Min`. Every function may name these running extremes.
         params: Names for numbers and arrays, which can change without compiling; or for NumPyro
             distributions, which each path draws once.
         actions: A list of actions, or an `Interval`.
@@ -72,6 +74,7 @@ class Model(Declaration):
         """A changed copy. `params={...}` changes only the parameters that it names."""
         arguments = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
         keys = arguments.pop("_layout").keys
+        arguments["track"] = {name: self.track[name] for name in self._layout.tracked}  # in the order first typed
         for name in changes.keys() - {*arguments, "discount_factor"}:
             raise ModelError(
                 f"replace got {name!r}, which is no argument of Model. {values.suggestion(name, arguments)}"
@@ -120,7 +123,7 @@ class Model(Declaration):
         tol, budget = positive_number("tol", tol), positive_number("budget", budget)
         starts, key = self._starts(x0), key_words(seed)
         with self._problem(starts, key, steering=held(self, action, hold)) as (problem, traced):
-            task = Task(problem, starts.reshape(-1, problem.dimension), tol, key, traced, target=checked_target(target))
+            task = Task(problem, starts.reshape(-1, starts.shape[-1]), tol, key, traced, target=checked_target(target))
             outcome = choice.solve(solver, task, budget, progress)
         return as_returns(outcome, task, self._layout.names, starts.shape[:-1])
 
@@ -163,14 +166,14 @@ class Model(Declaration):
         tol, budget = positive_number("tol", tol), positive_number("budget", budget)
         starts, key = self._starts(x0), key_words(seed)
         with self._concrete_problem("exit_times", starts, key) as problem:
-            task = Task(problem, starts.reshape(-1, problem.dimension), tol, key)
+            task = Task(problem, starts.reshape(-1, starts.shape[-1]), tol, key)
             return find_exit_times(solver, task, starts.shape[:-1], budget, progress)
 
     def simulate(self, times: Any, *, paths: int, x0: Any = None, seed: Any = 0) -> Paths:
         """The states and the return so far at `times`, with steps between them as fine as accuracy needs."""
         paths, starts, key = whole_number("paths", paths), self._starts(x0), key_words(seed)
         with self._concrete_problem("simulate", starts, key, times) as problem:
-            return simulate(problem, starts, times, paths, key)
+            return sample_paths(problem, starts, times, paths, key)
 
     def fit(
         self,
@@ -246,7 +249,7 @@ class Model(Declaration):
     ) -> Any:
         """A Gymnasium environment. Its `info` has each step's `dt`, and the `discount` across it.
 
-        An observation is the flat state, and then the time if the model has a horizon or reads `t`. An
+        An observation is the flat state, any running extremes, and then the time if anything depends on it. An
         action is an index into `actions`, or a point of their `Interval`. A reward is discounted to its
         step's start. Absorption and the horizon terminate an episode.
 
@@ -255,7 +258,7 @@ class Model(Declaration):
             over: `(low, high)`: episodes start evenly within it, instead of at `x0`.
             until: The time after which an episode is truncated. With no horizon, the default is when
                 its discount falls below 0.0001.
-            substeps: Of the integrator, within a step. By default they follow the model's pace.
+            substeps: Of the integrator, within a step. By default they follow the model's time scales.
         """
         from sdeprob.agents.environment import ModelEnv
 

@@ -39,7 +39,11 @@ def as_returns(outcome: Outcome, task: Task, names: tuple[str, ...], shape: tupl
 def as_field(built: Built, tol: float, layout: Layout, centre: np.ndarray, **facts: Any) -> ReturnField:
     attempt = built.outcome.attempt
     if built.error > tol:
-        cause = built.outcome.complaint or "Its laws change too sharply to interpolate: give a smaller over=."
+        cause = (
+            built.doubt
+            or built.outcome.complaint
+            or "Its laws change too sharply to interpolate: give a smaller over=."
+        )
         warn(f"The field missed tol={tol:g}, with an estimated error of {built.error:.2g}. {cause}")
     particles = None if attempt.particles is None else attempt.particles.shape[-1]
     known = Facts(tol, built.error, centre.tolist(), particles=particles, **facts)

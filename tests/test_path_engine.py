@@ -9,9 +9,9 @@ import pytest
 import sdeprob as sp
 from sdeprob.paths import chunks, dropping
 from sdeprob.paths.batching import over_paths
-from sdeprob.paths.clocks import GradedClock
 from sdeprob.paths.dropping import plan_stops
-from sdeprob.paths.kernel import Walk
+from sdeprob.paths.engine import Simulation
+from sdeprob.paths.time_grid import TimeGrid
 from tests import families
 
 
@@ -27,7 +27,7 @@ def test_dropping_ended_paths_changes_no_draw_and_no_error(monkeypatch):
         return plans[-1]
 
     monkeypatch.setattr(chunks, "_threads", lambda: 1)  # so that these few paths fill many rounds on any machine
-    dropped, whole = evaluate(recorded), evaluate(lambda walk, *_: [int(walk.marks[-1])])
+    dropped, whole = evaluate(recorded), evaluate(lambda simulation, *_: [int(simulation.save_pairs[-1])])
     assert len(plans) == 2 and all(len(plan) > 1 for plan in plans)
     np.testing.assert_array_equal(dropped._estimate.draws, whole._estimate.draws)
     np.testing.assert_array_equal(dropped.error, whole.error)
@@ -35,9 +35,9 @@ def test_dropping_ended_paths_changes_no_draw_and_no_error(monkeypatch):
 
 @pytest.mark.parametrize(("ending", "most_work"), [(1.0, 0.3), (0.8, 0.5), (0.1, 1.0)])
 def test_paths_are_stopped_early_only_where_that_saves_work(ending, most_work):
-    walk, rng = Walk(None, GradedClock(1.0, 1000.0, 1.0), np.array([500]), None), np.random.default_rng(0)
+    simulation, rng = Simulation(None, TimeGrid.graded(1.0, 1000), None, np.array([500])), np.random.default_rng(0)
     ends = np.where(rng.random(10_000) < ending, rng.exponential(0.05, 10_000), np.inf)
-    stops = plan_stops(walk, ends, 10**7, 10**4)
+    stops = plan_stops(simulation, ends, 10**7, 10**4)
     work = sum((ends > before / 500).mean() * stop / 500 for before, stop in zip([0, *stops], stops, strict=False))
     assert stops[-1] == 500 and work <= most_work
 

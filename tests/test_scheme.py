@@ -11,9 +11,9 @@ from scipy import stats
 
 import sdeprob as sp
 from sdeprob.paths import threefry
-from sdeprob.paths.kernel import channels
+from sdeprob.paths.increments import Channels, merged
 from sdeprob.paths.scheme import Platen
-from sdeprob.paths.shocks import Channels, merged
+from sdeprob.paths.step import channels
 from sdeprob.problem.build import build_problem
 from sdeprob.problem.tracing import Point
 
@@ -45,7 +45,7 @@ def test_one_step_matches_the_semigroup_to_third_order(name):
 
     with jax.enable_x64(True):
         problem, x0, t0 = build_problem(model), jnp.asarray(model.x0), jnp.asarray(model.t0)
-        layout = channels(problem, Platen())
+        layout = channels(problem, Platen(), ())
         nodes, weights = np.polynomial.hermite_e.hermegauss(5)
         normals = np.array(list(itertools.product(nodes, repeat=layout.total)))
         chances = np.prod(list(itertools.product(weights / weights.sum(), repeat=layout.total)), axis=1)
@@ -53,7 +53,7 @@ def test_one_step_matches_the_semigroup_to_third_order(name):
         @jax.jit
         def local_error(h):
             def step(normal):
-                return probe(Platen().step(problem, Point(t0, x0), Point(t0 + h, x0), h, layout.shock(normal)))
+                return probe(Platen().step(problem, Point(t0, x0), Point(t0 + h, x0), h, layout.increments(normal)))
 
             series = probe(x0) + h * with_time(probe)(x0, t0) + h**2 / 2 * with_time(with_time(probe))(x0, t0)
             return jnp.linalg.norm(chances @ jax.vmap(step)(normals) - series)
@@ -85,12 +85,12 @@ def test_normals_are_normal_and_independent():
     assert_independent([*rows, *rows**2, np.roll(rows[0], 1)])
 
 
-def test_a_merged_shock_has_the_law_of_a_fresh_one():
-    layout = Channels(increments=1, areas=1, peaks=1)
+def test_merged_increments_have_the_law_of_fresh_ones():
+    layout = Channels(motions=1, areas=1, peaks=1)
 
     def merge(first, second):
-        shock = merged(layout.shock(first), layout.shock(second), 0.3, 0.5)
-        return shock.increment[0], shock.area[0], shock.peak(0, -np.ones(1))
+        drawn = merged(layout.increments(first), layout.increments(second), 0.3, 0.5)
+        return drawn.brownian[0], drawn.area[0], drawn.peak(0, -np.ones(1))
 
     rows = np.array(jax.jit(jax.vmap(merge, in_axes=-1))(*normals(100_000, layout.total)))
     for row, law in zip(rows, ("norm", "norm", "expon"), strict=True):

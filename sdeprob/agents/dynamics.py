@@ -10,26 +10,31 @@ import jax.numpy as jnp
 import numpy as np
 
 from sdeprob.arrays import Array, renewed
-from sdeprob.errors import ModelError
-from sdeprob.paths.barriers import Luck
-from sdeprob.paths.kernel import hop
-from sdeprob.paths.pace import pace_of
-from sdeprob.paths.walker import Reading, terminal_payment
+from sdeprob.errors import ModelError, warn
+from sdeprob.paths.engine import transition
+from sdeprob.paths.state import PathState, terminal_payment
+from sdeprob.paths.time_scales import rates_at
+from sdeprob.paths.windows import Windows
 from sdeprob.problem import priors
 from sdeprob.problem.actions import Interval
 from sdeprob.problem.build import build_problem
+from sdeprob.problem.dates import MOST_DATES
 from sdeprob.problem.declaration import Declaration
 from sdeprob.problem.policy import Steering, choices
 from sdeprob.problem.problem import Problem
 from sdeprob.problem.tracing import Point
 from sdeprob.problem.values import is_distribution
+from sdeprob.timing.timeline import find_timeline
 
 _FORGOTTEN = 1e-4  # an episode is truncated once its discount falls below this
 _MOST_SUBSTEPS = 2**16
+_LONGEST_EPISODE = 10_000  # in steps, if it has breakpoints and nothing else ends it
+_LONGEST_DRAW = 16  # of a random step, over its mean, that is sure to hold its breakpoints
+_SLACK = 1e-3  # of a step: sums of steps are rounded, and must still meet a date
 
 
 class Episode(NamedTuple):
-    x: Array
+    x: Array  # flat, with any running extremes
     elapsed: Array
     discount: Array
     params: dict[str, Array]
@@ -50,6 +55,8 @@ class Dynamics(eqx.Module):
     region: Array  # of the starts
     until: Array
     pairs: Array  # of substeps in a step
+    windows: Windows
+    known: Array  # the time up to which the windows hold
     action_shape: tuple[int, ...] = eqx.field(static=True)
 
     @classmethod
@@ -58,48 +65,55 @@ class Dynamics(eqx.Module):
         (model, dt, region), steering, example = renewed((model, dt, region)), None, 0.0
         if model.actions is not None:
             unsteered = eqx.tree_at(lambda model: model.policy, model, None, is_leaf=lambda node: node is None)
-            example = choices(unsteered, Point(model.t0, region.mean(0))).actions[0]
+            centre = Point(model.t0, region.mean(0), tracked=np.zeros(len(model.track)))
+            example = choices(unsteered, centre).actions[0]
             steering = Steering(priors.Open(np.asarray(example, float), "action"))
         problem = build_problem(model, steering)
         if problem.reads("accrued", "discount"):
             raise ModelError("The policy reads accrued or discount, which an observation lacks: give actions=.")
+        rates = rates_at(problem, np.linspace(region[0], region[1], 5)[1:-1])
         if substeps is None:
-            pace = max(pace_of(problem, np.linspace(region[0], region[1], 5)[1:-1]))
             is_rough = problem.noise is not None and (problem.absorbers or problem.noise.amplitude.reads("x"))
-            substeps = max(math.ceil(20 * pace * typical_step(dt)), 4 if is_rough else 2)
+            substeps = max(math.ceil(20 * max(rates) * typical_step(dt)), 4 if is_rough else 2)
         if substeps > _MOST_SUBSTEPS:
             raise ValueError(f"A step would take {substeps} substeps, and the limit is {_MOST_SUBSTEPS}: lower dt.")
         listed = None if isinstance(model.actions, Interval) else model.actions
-        return cls(problem, listed, dt, region, np.asarray(until), np.asarray(-(-substeps // 2)), np.shape(example))
+        (windows, known), pairs = _windows(problem, region, dt, until, rates.discount), np.asarray(-(-substeps // 2))
+        return cls(problem, listed, dt, region, np.asarray(until), pairs, windows, np.asarray(known), np.shape(example))
 
     def reset(self, key: Array) -> Episode:
         start_key, params_key = jax.random.split(key)
         low, high = self.region
         x = low + (high - low) * jax.random.uniform(start_key, low.shape)
         params = priors.drawn(self.problem.priors, jax.random.key_data(params_key))
-        return Episode(x, jnp.zeros(()), jnp.ones(()), params)
+        return Episode(self.problem.given(params).point(self.problem.t0, x).flat, jnp.zeros(()), jnp.ones(()), params)
 
     def observed(self, episode: Episode) -> Array:
         """The flat state, and then the time if anything depends on it."""
         return jnp.hstack([episode.x, *[self.problem.t0 + episode.elapsed] * self.problem.is_timed]).astype(np.float32)
 
     def step(self, episode: Episode, action: Array, key: Array) -> tuple[Episode, Outcome]:
-        dt_key, walk_key = jax.random.split(key)
+        dt_key, path_key = jax.random.split(key)
         dt = self.dt.sample(dt_key) if is_distribution(self.dt) else self.dt
         action = action if self.actions is None else jnp.asarray(self.actions)[action]
         problem = dataclasses.replace(self.problem.given({**episode.params, "action": action}), priors={})
-        left = jnp.inf if problem.horizon is None else problem.horizon - problem.t0 - episode.elapsed
+        span = jnp.inf if problem.horizon is None else problem.horizon - problem.t0
+        left = span - episode.elapsed
         # Sums of steps are rounded, and must not leave a sliver before the end.
         is_last = left <= 1.01 * dt
-        length, start = jnp.where(is_last, left, dt), problem.t0 + episode.elapsed
-        only = (episode.x[None], np.zeros(1, np.uint32))
-        seen = hop(problem.restarted(start), length, self.pairs, walk_key, *only, _observe)
-        point, is_absorbed, final = jax.tree.map(lambda array: array[0], seen)
-        length, terminated = jnp.where(is_absorbed, point.t - start, length), is_absorbed | is_last
-        after = episode._replace(
-            x=point.x, elapsed=episode.elapsed + length, discount=episode.discount * point.discount
+        wanted = jnp.where(is_last, span, episode.elapsed + dt)
+        end = self.windows.reach(episode.elapsed, wanted, _SLACK * dt)
+        is_last, length = is_last & (end >= wanted), jnp.where(is_last, left, dt) + (end - wanted)
+        grid, only = self.windows.grid(episode.elapsed, end, length, self.pairs), np.zeros(1, np.uint32)
+        seen = transition(
+            problem.restarted(problem.t0 + episode.elapsed), grid, path_key, episode.x[None], only, _observe
         )
+        point, lived, is_absorbed, final = jax.tree.map(lambda array: array[0], seen)
+        length, terminated = jnp.where(is_absorbed, lived, length), is_absorbed | is_last
+        elapsed = jnp.where(is_absorbed, episode.elapsed + lived, end)
+        after = episode._replace(x=point.flat, elapsed=elapsed, discount=episode.discount * point.discount)
         is_late = (after.elapsed + 0.01 * dt >= self.until) | ((after.discount < _FORGOTTEN) & (self.until == jnp.inf))
+        is_late |= after.elapsed >= self.known
         reward = point.accrued + jnp.where(is_last, final, 0)
         truncated = is_late & ~terminated & ((problem.horizon is None) | (self.until < jnp.inf))
         return after, Outcome(reward, point.discount, length, terminated, truncated)
@@ -114,5 +128,21 @@ def typical_step(dt: Any) -> float:
     return float(draws.mean())
 
 
-def _observe(problem: Problem, reading: Reading, start: Array, luck: Luck) -> tuple[Point, Array, Array]:
-    return problem.floored(reading.point), reading.absorber >= 0, terminal_payment(problem, reading, luck)
+def _windows(problem: Problem, region: np.ndarray, dt: Any, until: float, discount: float) -> tuple[Windows, float]:
+    """And the time up to which they know the breakpoints, past which an episode cannot go."""
+    step, span = typical_step(dt), np.inf if problem.horizon is None else float(problem.horizon - problem.t0)
+    if min(span, until) == np.inf:
+        is_steady = discount > 0 and problem.has_constant_discount
+        periods = [0.9 * MOST_DATES * float(one.every) for one in problem.schedules if one.every is not None]
+        until = min([-math.log(_FORGOTTEN) / discount + step if is_steady else _LONGEST_EPISODE * step, *periods])
+    longest = step * (_LONGEST_DRAW if is_distribution(dt) else 1.02)
+    timeline = find_timeline(
+        problem, problem.horizon if span <= until + longest else problem.t0 + until + longest, region
+    )
+    if timeline.doubt:
+        warn(timeline.doubt)
+    return Windows.of(timeline, longest), until if timeline.pieces > 1 or problem.schedules else np.inf
+
+
+def _observe(problem: Problem, state: PathState) -> tuple[Point, Array, Array, Array]:
+    return problem.floored(state.point(problem)), state.elapsed, ~state.is_going, terminal_payment(problem, state)

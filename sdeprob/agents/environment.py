@@ -40,7 +40,7 @@ class ModelEnv(gymnasium.Env):
             self._dynamics = Dynamics.of(**self._declared)
         problem = self._dynamics.problem
         check_starts(problem, region)
-        size = layout.size + problem.is_timed
+        size = problem.dimension + problem.is_timed
         self.observation_space = gymnasium.spaces.Box(-_WIDEST, _WIDEST, (size,))
         self.action_space = _action_space(model.actions, self._dynamics.action_shape or (1,))
         self._episode: Episode | None = None

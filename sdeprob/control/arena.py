@@ -14,14 +14,17 @@ from sdeprob.control.menu import Menu
 from sdeprob.control.tables import nearest
 from sdeprob.errors import ModelError
 from sdeprob.grid.chain import Chain, build_chain
-from sdeprob.grid.marching import Grid, changes_in_time
+from sdeprob.grid.dates import DateMap
+from sdeprob.grid.marching import Grid
 from sdeprob.grid.mesh import Mesh
+from sdeprob.grid.time_steps import instants_among
 from sdeprob.problem.build import build_problem
 from sdeprob.problem.declaration import Declaration
 from sdeprob.problem.policy import Steering
 from sdeprob.problem.priors import Open
 from sdeprob.problem.problem import Problem
 from sdeprob.problem.tracing import Point
+from sdeprob.timing.timeline import Timeline
 
 _CODES = "<codes>"
 
@@ -34,7 +37,7 @@ class _ByNode(eqx.Module):
     codes: Open
 
     def __call__(self, model: Declaration, point: Point) -> Array:
-        code = _looked_up([axis.typical for axis in self.axes], self.codes.typical, point.x)
+        code = _looked_up([axis.typical for axis in self.axes], self.codes.typical, point.flat)
         return jnp.tensordot(code, self.menu.actions, 1) if self.menu.is_listed else self.menu.action(code, point)
 
 
@@ -65,7 +68,11 @@ class Steered:
 
     @property
     def is_changing(self) -> bool:
-        return changes_in_time(self.problem)
+        return self.problem.between_dates().reads("t")
+
+    @property
+    def acts_on_dates(self) -> bool:
+        return _names_action((self.problem.dated, self.problem.absorbers, self.problem.reflectors))
 
     def under(self, codes: np.ndarray, mesh: Mesh | None = None) -> Problem:
         """With a code for each node, or one for all states."""
@@ -81,6 +88,7 @@ class Arena:
 
     Attributes:
         times: The ends of the time steps, or `t0` alone.
+        timeline: Whose breakpoints are among `times`.
         margin: How far an interval's shares keep from 0 and 1, where a coefficient such as `log` is infinite.
         sense: -1 where the return is a cost.
     """
@@ -89,11 +97,22 @@ class Arena:
     mesh: Mesh
     is_cut: np.ndarray
     times: np.ndarray
+    timeline: Timeline | None
     margin: float
     sense: float
 
     def chain(self, codes: np.ndarray, t: float, *, monotone: bool = True) -> Chain:
         return build_chain(self.steered.under(codes, self.mesh), self.mesh, t, self.is_cut, monotone=monotone)
+
+    def date_map(self, codes: np.ndarray, t: float, *, monotone: bool = True) -> DateMap | None:
+        """Of the instant that ends at `t`."""
+        grid = Grid(self.steered.under(codes, self.mesh), self.mesh, self.is_cut, self.times, self.timeline)
+        return grid.date_map(t, monotone=monotone)
+
+    @property
+    def is_instant(self) -> np.ndarray:
+        """For each step."""
+        return instants_among(self.times, self.timeline)
 
     def allowed(self, codes: np.ndarray) -> np.ndarray:
         return codes if self.steered.menu.is_listed else np.clip(codes, self.margin, 1 - self.margin)
@@ -101,10 +120,10 @@ class Arena:
     def grid(self, codes: np.ndarray) -> Grid:
         """Under the policy `codes[step, node]`."""
         problem = self.steered.under(codes[-1], self.mesh)
-        return _PolicyGrid(problem, self.mesh, self.is_cut, self.times, self, codes)
+        return _PolicyGrid(problem, self.mesh, self.is_cut, self.times, self.timeline, arena=self, codes=codes)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class _PolicyGrid(Grid):
     arena: Arena
     codes: np.ndarray
@@ -113,8 +132,13 @@ class _PolicyGrid(Grid):
     def chain(self, t: float, *, monotone: bool = True) -> Chain:
         step = min(int(np.searchsorted(self.times, t)), len(self.codes) - 1)
         if step not in self._by_step:
-            self._by_step[step] = self.arena.chain(self.codes[step], self.times[step])
+            self._by_step[step] = self.arena.chain(self.codes[step], self.just_after(self.times[step]))
         return self._by_step[step]
+
+    def date_map(self, t: float, *, monotone: bool = True) -> DateMap | None:
+        if t not in self._maps:
+            self._maps[t] = self.arena.date_map(self.codes[np.searchsorted(self.times, t) - 1], t)
+        return self._maps[t]
 
 
 def _names_action(tree: Any) -> bool:

@@ -7,25 +7,32 @@ from typing import NamedTuple
 
 import numpy as np
 
+from sdeprob.arrays import divide
 from sdeprob.control.arena import Arena, Steered
 from sdeprob.control.howard import Solution, best_mean
 from sdeprob.control.menu import Menu, problem_under
 from sdeprob.control.shortfall import Needs, Plan, best_cvar
-from sdeprob.control.tables import TablePolicy, ThresholdPolicy
+from sdeprob.control.tables import TablePolicy, TableTimes, ThresholdPolicy
 from sdeprob.control.terrain import Terrain
-from sdeprob.errors import SolverError
+from sdeprob.errors import SolverError, warn
+from sdeprob.grid.coefficients import tabulate
 from sdeprob.grid.pilot import Pilot, marginal, run_pilot
 from sdeprob.grid.starts import place
+from sdeprob.grid.time_steps import grid_timeline, is_followed, step_times
 from sdeprob.laws.statistics import CVaR
-from sdeprob.paths.pace import pace_of
+from sdeprob.paths.time_scales import rates_at
+from sdeprob.problem.build import build_problem
 from sdeprob.problem.declaration import Declaration
 from sdeprob.problem.feedback import Policy, View
 from sdeprob.solvers import choice
 from sdeprob.solvers.base import Report, Task, part_of
 from sdeprob.solvers.monte_carlo import MonteCarlo
 from sdeprob.solvers.refiner import DEFAULT_BUDGET
+from sdeprob.timing.timeline import Timeline
 
 _ROUNDS = 12
+_SHORT_PIECES = 16  # a piece of time gets at least one in this many steps, unless there are very many
+_MOST_STRETCH = 16  # of the number of steps, for a long span
 _MISSED = {1: 1e-3, 2: 1e-2}  # the share of visits that the core leaves out on each side
 _DOUBT = 0.1  # of the return's scale: how far a solve at half the sizes may differ
 
@@ -59,16 +66,17 @@ def best_on_a_grid(
     report: Report,
 ) -> tuple[Policy, str | None]:
     """The policy, and any doubt about it."""
-    menu, dimension = Menu.of(model), len(start)
-    sense, hull = -1.0 if objective and objective.tail == "upper" else 1.0, np.array([start, start])
-    hull = hull if over is None else np.array([np.minimum(start, over[0]), np.maximum(start, over[1])])
+    menu, sense, plain = Menu.of(model), -1.0 if objective and objective.tail == "upper" else 1.0, build_problem(model)
+    start, dimension = tabulate(plain, plain.t0, start[None]).flat[0], plain.dimension
+    over = None if over is None else np.sort(tabulate(plain, plain.t0, over).flat, 0)
+    hull = np.array([start, start] if over is None else [np.minimum(start, over[0]), np.maximum(start, over[1])])
     scout = Steered.of(model, menu, (_SCOUTING[dimension].nodes,) * dimension)
     terrain = Terrain.of(scout, start, hull)
 
     def solved(sizes: Sizes, guess: _Scouted | None, report: Report = bool) -> _Scouted:
         shape = (sizes.nodes,) * dimension
         steered = scout if shape == scout.shape else Steered.of(model, menu, shape)
-        arena = Arena(steered, *terrain.mesh(sizes.nodes), _times(terrain, sizes.steps), terrain.margin, sense)
+        arena = Arena(steered, *terrain.mesh(sizes.nodes), *_times(terrain, sizes.steps), terrain.margin, sense)
         codes = None
         if guess is not None:
             codes = guess.solution.codes[-1][guess.arena.mesh.interpolation(arena.mesh.points, 2).argmax(1)]
@@ -78,6 +86,8 @@ def best_on_a_grid(
 
     scouted = _settled(terrain, hull, partial(solved, _SCOUTING[dimension]))
     report(0.2)
+    if not is_followed(scouted.arena.timeline):
+        warn("A coefficient changes too fast in time for a grid's steps, or has a pole, so the policy may be poor.")
     view = View(model._layout, start, terrain.core.copy() if over is None else over, model.t0)
     is_random = scouted.pilot.moments.variance.max() > 0
     if objective is None or objective.alpha == 1 or not is_random:
@@ -132,22 +142,22 @@ def _settled(terrain: Terrain, hull: np.ndarray, solved: Callable[[_Scouted | No
     return scouted
 
 
-def _times(terrain: Terrain, steps: int) -> np.ndarray:
+def _times(terrain: Terrain, steps: int) -> tuple[np.ndarray, Timeline | None]:
     problem = terrain.probes[-1]
-    if problem.horizon is None and not problem.reads("t"):
-        return np.array([problem.t0], float)
-    span = 10 * terrain.lifetime if problem.horizon is None else float(problem.horizon - problem.t0)
-    swings = pace_of(problem, terrain.start[None]).swings * span
-    steps = round(steps * np.clip(max(span / terrain.lifetime / 3, swings / 4), 1, 16))
-    return np.linspace(problem.t0, problem.t0 + span if problem.horizon is None else problem.horizon, steps + 1)
+    if problem.horizon is None and not problem.changes_in_time:
+        return np.array([problem.t0], float), None
+    end = problem.t0 + 10 * terrain.lifetime if problem.horizon is None else problem.horizon
+    timeline = grid_timeline(problem, end, terrain.start[None])
+    steps = round(steps * np.clip(float(end - problem.t0) / terrain.lifetime / 3, 1, _MOST_STRETCH))
+    return step_times(timeline, steps, fewest=max(_SHORT_PIECES, timeline.pieces / _MOST_STRETCH * 4)), timeline
 
 
 def _table_policy(view: View, found: _Scouted) -> TablePolicy:
     arena, table = found.arena, found.solution.table
-    table = table.reshape(len(table), *arena.mesh.shape, -1)
     if len(arena.times) == 1:
-        return TablePolicy(view, arena.steered.menu, None, arena.mesh.axes, table[0])
-    return TablePolicy(view, arena.steered.menu, arena.times[:-1], arena.mesh.axes, table)
+        return TablePolicy(view, arena.steered.menu, None, arena.mesh.axes, table.reshape(*arena.mesh.shape, -1))
+    table = table.swapaxes(0, 1).reshape(*arena.mesh.shape, len(table), -1)
+    return TablePolicy(view, arena.steered.menu, TableTimes.of(arena.times, arena.is_instant), arena.mesh.axes, table)
 
 
 def _threshold_policy(
@@ -155,30 +165,31 @@ def _threshold_policy(
 ) -> tuple[ThresholdPolicy, Plan]:
     arena, values, pilot = mean.arena, mean.solution.values, mean.pilot
     problem, is_stationary = arena.steered.problem, len(arena.times) == 1
-    times = _times(terrain, sizes.steps)
+    times, timeline = _times(terrain, sizes.steps)
     if is_stationary:
         # Actions are held for a step, which must be short beside the motion too.
-        pace = max(pace_of(probe, view.centre[None]).drift for probe in terrain.probes)
-        steps = round(sizes.steps * np.clip(pace * pilot.lifetime / 3, 1.5, 6))
+        rate = max(rates_at(probe, view.centre[None]).drift for probe in terrain.probes)
+        steps = round(sizes.steps * np.clip(rate * pilot.lifetime / 3, 1.5, 6))
         times = problem.t0 + np.linspace(0, 6 * pilot.lifetime, steps + 1)
-    weights = pilot.visits / np.maximum(pilot.visits.sum(-1, keepdims=True), 1e-300)
-    typical = (weights * values).sum(-1)
+    weights = pilot.visits if is_stationary else np.where(arena.is_instant[:, None], pilot.present[:-1], pilot.visits)
+    typical = divide((weights * values).sum(-1), weights.sum(-1))
     apart = np.sqrt((pilot.visits * (values - typical[:, None]) ** 2).sum() / pilot.visits.sum())
     from_start = abs((arena.mesh.interpolation(view.centre[None], 2) @ values[0])[0] - typical[0])
     origins = np.interp(times, arena.times[: len(typical)], typical)
+    if not is_stationary and arena.is_instant[-1]:
+        origins[-1] = arena.sense * divide(pilot.present[-1] @ pilot.moments.mean[-1], pilot.present[-1].sum())
     needs = Needs.spanning(pilot.scales[0] / 2, 6 * pilot.scales[0] + 5 * apart + from_start, sizes.needs, alpha)
 
     candidates = _candidates(arena, mean.solution.codes[0])
-    last = None if problem.horizon is not None else values[-1]
+    last = None if problem.horizon is not None else values[-1] * (is_stationary or not arena.is_instant[-1])
     placed = place(problem, view.centre[None], times[:1])
-    plan = best_cvar(
-        dataclasses.replace(arena, times=times), candidates, needs, origins, last, placed.points[0], alpha, report
-    )
+    finer = dataclasses.replace(arena, times=times, timeline=timeline)
+    plan = best_cvar(finer, candidates, needs, origins, last, placed.points[0], alpha, report)
     shape, threshold = arena.mesh.shape, plan.threshold + arena.sense * placed.paid[0]
     policy = ThresholdPolicy(
         view,
         arena.steered.menu,
-        None if is_stationary else times[:-1],
+        None if is_stationary else TableTimes.of(times, finer.is_instant),
         arena.mesh.axes,
         candidates.swapaxes(0, 1).reshape(*shape, len(candidates), -1),
         needs.nodes,

@@ -1,7 +1,7 @@
 """Policy iteration for the mean (Howard, 1960). On a monotone chain its limit is the viscosity solution."""
 
-import functools
 from collections.abc import Callable
+from functools import lru_cache, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -53,35 +53,51 @@ def best_mean(arena: Arena, lifetime: float, guess: np.ndarray | None, report: C
         codes = arena.allowed(np.broadcast_to(codes, (size, codes.shape[-1])))
         return _rows(codes, arena.chain(codes, t), arena.sense, patience)
 
-    @functools.lru_cache(1)
+    @lru_cache(1)
     def lattice(t: float) -> list[Rows]:
         return [rows(code, t) for code in menu.lattice()]
 
-    is_stationary, is_changing = len(arena.times) == 1, arena.steered.is_changing
+    def on_the_date(step: int, later: np.ndarray, guess: np.ndarray) -> tuple[np.ndarray, Rows, list[Rows]]:
+        """An instant has no motion, so each node's value under an action is known at once."""
+
+        def date_rows(codes: np.ndarray) -> Rows:
+            codes = arena.allowed(np.broadcast_to(codes, (size, codes.shape[-1])))
+            found = arena.date_map(codes, arena.times[step + 1])
+            values = arena.sense * found.mean(arena.sense * later) if found else later
+            return Rows(codes, sparse.csr_array(-sparse.eye_array(size)), values, np.ones(size, bool))
+
+        first = date_rows(guess)
+        if not arena.steered.acts_on_dates:
+            return first.source, first, []
+        pool, search = list(map(date_rows, menu.lattice())), None if menu.is_listed else _Search.around(guess)
+        values, best, _ = _iterated(first, pool, date_rows, search, later, 0.0, _MOST_SWEEPS // 8)
+        return values, best, pool
+
+    is_stationary, is_changing, is_instant = len(arena.times) == 1, arena.steered.is_changing, arena.is_instant
     middle = menu.lattice()[len(menu.lattice()) // 2]
-    current = rows(middle if guess is None else guess, arena.times[-1])
+    current = rows(middle if guess is None else guess, arena.times[-2:].mean() if is_changing else arena.times[-1])
     values = arena.sense * arena.grid(current.codes[None]).final().mean()
-    search, is_settled = _Search(np.full(current.codes.shape, 0.05)), True
+    search, is_fresh, is_settled = None, True, True
     history: list[tuple[np.ndarray, ...]] = []
     for step in reversed(range(max(len(arena.times) - 1, 1))):
-        later, shift = values, 0.0 if is_stationary else 1 / np.diff(arena.times)[step]
-        t = arena.times[step : step + 2].mean() if is_changing else arena.times[0]
-        current = rows(current.codes, t) if is_changing else current
-        # From one step to the next the policy changes little.
-        for sweep in range(3 if history and not menu.is_listed else _MOST_SWEEPS):
-            before, values = values, _solved(current, shift, later)
-            change = abs(values - before).max() / (np.ptp(values) + abs(values).max() * 1e-6 or 1)
-            if sweep > (0 if menu.is_listed else 1 if history else 8) and change < _SETTLED:
-                break
-            pool = [current, *lattice(t)]
-            if not menu.is_listed:
-                pool += search.neighbours(current, values, functools.partial(rows, t=t))
-            improved = _best_rows(pool, values, shift, later)
-            search.adapt(improved.codes - current.codes, least=1e-4 if shift else 1e-7)
-            current = improved
-        is_settled &= sweep < _MOST_SWEEPS - 1
-        gains = [one.gain(values, shift, later) for one in lattice(t)] if menu.is_listed else []
-        history.append((values, current.codes, np.stack(gains, -1) if gains else _continued(arena, current)))
+        later, shift = values, 0.0 if is_stationary or is_instant[step] else 1 / np.diff(arena.times)[step]
+        if not is_stationary and is_instant[step]:
+            (values, best, pool), is_fresh = on_the_date(step, later, current.codes), True
+        else:
+            t = arena.times[step : step + 2].mean() if is_changing else arena.times[0]
+            current, pool = rows(current.codes, t) if is_changing else current, lattice(t)
+            search = _Search.around(current.codes) if is_fresh and not menu.is_listed else search
+            # From one step to the next the policy changes little, unless an instant lies between.
+            sweeps = _MOST_SWEEPS if is_fresh or menu.is_listed else 3
+            values, current, is_done = _iterated(current, pool, partial(rows, t=t), search, later, shift, sweeps)
+            best, is_settled, is_fresh = current, is_settled and (is_done or sweeps == 3), False
+        if not menu.is_listed:
+            table = _continued(arena, best)
+        elif pool:
+            table = np.stack([one.gain(values, shift, later) for one in pool], -1)
+        else:
+            table = np.eye(len(menu.actions))[best.codes[:, 0].astype(int)]
+        history.append((values, best.codes, table))
         report(1 / max(len(arena.times) - 1, 1))
     if patience and (patience * values).max() > 1e-3 * abs(current.source[current.is_free]).max(initial=0) > 0:
         raise SolverError(NEVER_FADES)
@@ -89,11 +105,39 @@ def best_mean(arena: Arena, lifetime: float, guess: np.ndarray | None, report: C
     return Solution(values, codes, table, is_settled)
 
 
+def _iterated(
+    current: Rows,
+    lattice: list[Rows],
+    rows: Callable[[np.ndarray], Rows],
+    search: "_Search | None",
+    later: np.ndarray,
+    shift: float,
+    sweeps: int,
+) -> tuple[np.ndarray, Rows, bool]:
+    """The values of one step, its best actions, and whether they settled. An interval needs a `search`."""
+    values, fewest = later, 0 if search is None else min(8, sweeps - 2)
+    for sweep in range(sweeps):
+        before, values = values, _solved(current, shift, later)
+        change = abs(values - before).max() / (np.ptp(values) + abs(values).max() * 1e-6 or 1)
+        if sweep > fewest and change < _SETTLED:
+            return values, current, True
+        pool = [current, *lattice, *(search.neighbours(current, values, rows) if search else ())]
+        improved = _best_rows(pool, values, shift, later)
+        if search:
+            search.adapt(improved.codes - current.codes, least=1e-4 if shift else 1e-7)
+        current = improved
+    return values, current, False
+
+
 class _Search:
     """Each node looks to either side of its own action, and at the top of the parabola through those."""
 
     def __init__(self, strides: np.ndarray):
         self._strides = strides
+
+    @classmethod
+    def around(cls, codes: np.ndarray) -> "_Search":
+        return cls(np.full(codes.shape, 0.05))
 
     def neighbours(self, current: Rows, values: np.ndarray, rows: Callable[[np.ndarray], Rows]) -> list[Rows]:
         pool, here, move = [], current.slope(values), np.zeros(self._strides.shape)

@@ -46,7 +46,8 @@ class Menu(eqx.Module):
         """Of a code."""
         if self.is_listed:
             return 1
-        return jax.eval_shape(lambda x: interval_ends(self, Point(0.0, x))[0], np.zeros(self._layout.size)).size
+        size = self._layout.size + len(self._layout.tracked)
+        return jax.eval_shape(lambda x: interval_ends(self, Point(0.0, x))[0], np.zeros(size)).size
 
     def lattice(self) -> np.ndarray:
         """Codes that are spread over all actions."""

@@ -15,11 +15,12 @@ from sdeprob.arrays import Array
 from sdeprob.control.menu import Menu, problem_under
 from sdeprob.errors import SolverError
 from sdeprob.laws.statistics import CVaR
-from sdeprob.paths.clocks import GradedClock
-from sdeprob.paths.kernel import Walk, walk_chunk
-from sdeprob.paths.pace import pace_of
+from sdeprob.paths.engine import Simulation, simulate_chunk
+from sdeprob.paths.noise import NoiseSource
 from sdeprob.paths.scheme import Platen
-from sdeprob.paths.walker import Reading
+from sdeprob.paths.state import PathState
+from sdeprob.paths.time_grid import TimeGrid, piece_weights
+from sdeprob.paths.time_scales import rates_at
 from sdeprob.problem.build import build_problem
 from sdeprob.problem.declaration import Declaration
 from sdeprob.problem.feedback import Policy, View
@@ -27,7 +28,8 @@ from sdeprob.problem.problem import Problem
 from sdeprob.problem.tracing import Point
 from sdeprob.solvers.base import Report
 from sdeprob.solvers.monte_carlo.errors import observe
-from sdeprob.solvers.monte_carlo.sampling import bias_of_gradients
+from sdeprob.solvers.monte_carlo.gradients import bias_of_gradients
+from sdeprob.timing.timeline import Timeline, find_timeline
 
 _WIDTH, _PATHS, _ITERATIONS, _STAGES = 32, 128, 400, 8
 _RATE, _LIFETIMES, _GROWTH = 0.02, 6, 4.0
@@ -81,10 +83,10 @@ def best_network(
     """The policy, and any doubt about it."""
     menu, rng = Menu.of(model), np.random.default_rng(key)
     plain = build_problem(model)
-    inputs = (plain.is_timed, objective is not None)
-    count, outputs = len(_features(Point(0.0, start), inputs)), len(menu.actions) if menu.is_listed else menu.width
+    inputs, first = (plain.is_timed, objective is not None), np.asarray(plain.point(plain.t0, start).flat)
+    count, outputs = len(_features(Point(0.0, first), inputs)), len(menu.actions) if menu.is_listed else menu.width
     weights = Weights(count, outputs, jax.random.key(rng.integers(2**31)))
-    view = View(model._layout, start, np.array([start - 1, start + 1]), model.t0)
+    view = View(model._layout, first, np.array([first - 1, first + 1]), model.t0)
     policy = NetworkPolicy(
         view, menu, weights, np.zeros(count), np.ones(count), np.zeros(()), np.ones(()), inputs, True
     )
@@ -94,7 +96,7 @@ def best_network(
             "Smooth the model, reduce it to a grid's two dimensions, or train one of sp.agents on to_gymnasium."
         )
     paths = round(_PATHS * (1 if objective is None else max(0.25 / objective.alpha, 1)))
-    trainer = _Trainer(model, objective, min(paths, 4096), start, over if objective is None else None, rng)
+    trainer = _Trainer(model, plain, objective, min(paths, 4096), start, over if objective is None else None, rng)
     policy = trainer.scaled(trainer.centred(policy))
 
     iterations = max(round(effort * _ITERATIONS / _STAGES), 1)
@@ -115,9 +117,9 @@ def best_network(
     doubt = None
     if abs(scores[-1] - scores[-3]) > 0.3 * np.std(returns) + 0.02 * abs(scores[-1]):
         doubt = f"The objective still moved from {scores[-3]:.4g} to {scores[-1]:.4g} late in training. Raise effort."
-    ends = policy.shift[: len(start)] + np.outer([-2, 2], policy.scale[: len(start)])
-    view = dataclasses.replace(view, region=ends if over is None else over)
-    return dataclasses.replace(policy, view=view, is_mixing=False), doubt
+    ends = policy.shift[: len(first)] + np.outer([-2, 2], policy.scale[: len(first)])
+    view = dataclasses.replace(view, region=ends if over is None else np.c_[over, ends[:, len(start) :]])
+    return dataclasses.replace(policy, view=view, is_mixing=False), trainer.timeline().doubt or doubt
 
 
 _OPTIMISER = optax.chain(optax.zero_nans(), optax.clip_by_global_norm(1.0), optax.scale_by_adam(b2=0.95))
@@ -126,6 +128,7 @@ _OPTIMISER = optax.chain(optax.zero_nans(), optax.clip_by_global_norm(1.0), opta
 @dataclasses.dataclass
 class _Trainer:
     model: Declaration
+    plain: Problem  # with no policy, so that its timeline stays the same
     objective: CVaR | None
     paths: int
     start: np.ndarray
@@ -137,22 +140,30 @@ class _Trainer:
     def steps(self, policy: NetworkPolicy) -> int:
         """Enough for the motion under this policy, in powers of two so that few are compiled."""
         problem = problem_under(self.model, policy)
-        pace = pace_of(problem, self.start[None])
-        if problem.horizon is None and pace.discount <= 0:
+        rates = rates_at(problem, self.start[None])
+        if problem.horizon is None and rates.discount <= 0:
             raise SolverError("Training needs a horizon, or a discount_rate that is positive at x0.")
-        self.span = _LIFETIMES / pace.discount if problem.horizon is None else float(problem.horizon - problem.t0)
-        wanted = self.span * max(1.5 * pace.drift * (not policy.menu.is_listed), 4 * pace.swings, 1e-9)
+        self.span = _LIFETIMES / rates.discount if problem.horizon is None else float(problem.horizon - problem.t0)
+        wanted = self.span * max(1.5 * rates.drift * (not policy.menu.is_listed), 1e-9)
         self.least_steps = int(np.clip(2 ** np.ceil(np.log2(wanted)), self.least_steps, _MOST_STEPS))
         return self.least_steps
+
+    def timeline(self) -> Timeline:
+        end = self.plain.t0 + self.span if self.plain.horizon is None else self.plain.horizon
+        return find_timeline(self.plain, end, self.start[None])
 
     def update(self, policy: NetworkPolicy, state: Any, rate: float, steps: int, seed: int | None = None) -> Any:
         rng = self.rng if seed is None else np.random.default_rng(seed)
         starts = np.tile(self.start, (self.paths, 1))
         if self.over is not None:
             starts[::2] = rng.uniform(self.over[0], self.over[1], starts[::2].shape)
-        clock = GradedClock(*map(np.asarray, (self.span, float(steps), _GROWTH if self.model.horizon is None else 1.0)))
+        timeline, growth = self.timeline(), _GROWTH if self.model.horizon is None else 1.0
+        steps = max(steps, round(_FEWEST_STEPS * piece_weights(timeline, growth, _FEWEST_STEPS / 2).sum()))
+        grid = TimeGrid.over(timeline, steps, growth)
         key = rng.integers(2**32, size=2, dtype=np.uint32)
-        weights, *rest = _update(self.model, policy, state, np.asarray(rate), clock, starts, key, self.objective, steps)
+        weights, *rest = _update(
+            self.model, policy, state, np.asarray(rate), grid, starts, key, self.objective, int(grid.pairs)
+        )
         return dataclasses.replace(policy, weights=weights), *rest
 
     def tried(self, policy: NetworkPolicy) -> tuple[np.ndarray, np.ndarray]:
@@ -184,7 +195,7 @@ class _Trainer:
         """With inputs of order 1, as the first policy's paths have them early on."""
         span, self.span = self.span, self.span / (_LIFETIMES if self.model.horizon is None else 1)
         ends, self.span = self.tried(policy)[1], span
-        first = np.asarray(_features(Point(self.model.t0, self.start), policy.inputs))
+        first = np.asarray(_features(self.plain.point(self.model.t0, self.start), policy.inputs))
         if not np.isfinite(ends).all():
             raise SolverError(
                 "Paths became NaN or infinite under a constant action: narrow actions, or add nonnegative=."
@@ -195,7 +206,7 @@ class _Trainer:
 
 
 def _features(point: Point, inputs: tuple[bool, bool]) -> Array:
-    return jnp.hstack([point.x, *[point.t] * inputs[0], *[point.accrued, point.discount] * inputs[1]])
+    return jnp.hstack([point.flat, *[point.t] * inputs[0], *[point.accrued, point.discount] * inputs[1]])
 
 
 def _score(returns: Array, objective: CVaR | None) -> Array:
@@ -205,8 +216,8 @@ def _score(returns: Array, objective: CVaR | None) -> Array:
     return (ordered[:worst] if objective.tail == "lower" else ordered[-worst:]).mean()
 
 
-def _observe(inputs: tuple[bool, bool], problem: Problem, reading: Reading, *rest: Any) -> tuple[Array, Array]:
-    return observe(problem, reading, *rest).value, _features(reading.point, inputs)
+def _observe(inputs: tuple[bool, bool], problem: Problem, state: PathState) -> tuple[Array, Array]:
+    return observe(problem, state).value, _features(state.point(problem), inputs)
 
 
 @eqx.filter_jit
@@ -215,16 +226,16 @@ def _update(
     policy: NetworkPolicy,
     state: Any,
     rate: Array,
-    clock: GradedClock,
+    grid: TimeGrid,
     starts: Array,
     key: Array,
     objective: CVaR | None,
-    steps: int,
+    pairs: int,
 ) -> Any:
     def loss(weights: Weights) -> tuple[Array, Any]:
-        walk = Walk(problem_under(model, dataclasses.replace(policy, weights=weights)), clock, None, key)
-        paths = np.arange(len(starts), dtype=np.uint32)
-        seen = walk_chunk(walk, starts.T, paths, Platen(), partial(_observe, policy.inputs), steps // 2, False)
+        problem = problem_under(model, dataclasses.replace(policy, weights=weights))
+        simulation, paths = Simulation(problem, grid, NoiseSource(key), None), np.arange(len(starts), dtype=np.uint32)
+        seen = simulate_chunk(simulation, starts.T, paths, Platen(), partial(_observe, policy.inputs), pairs, False)
         returns, ends = (array[0, 0] for array in seen)
         sense = -1 if objective and objective.tail == "upper" else 1
         size = jax.lax.stop_gradient(returns.std() + 0.01 * abs(returns.mean()) + 1e-300)

@@ -6,8 +6,9 @@ import numpy as np
 
 from sdeprob.arrays import Array
 from sdeprob.errors import ModelError, warn
+from sdeprob.grid.dates import date_objection
 from sdeprob.laws.statistics import CVaR
-from sdeprob.problem import priors
+from sdeprob.problem.build import build_problem
 from sdeprob.problem.declaration import Declaration
 from sdeprob.problem.feedback import Policy
 from sdeprob.progress import progress_bar
@@ -34,10 +35,11 @@ def best_policy(
         raise ModelError("horizon equals t0, so no action matters: give a later horizon.")
     if isinstance(model.actions, np.ndarray) and len(model.actions) > MOST_LISTED:
         raise ModelError(f"actions lists {len(model.actions)}, and the limit is {MOST_LISTED}: use sp.Interval.")
-    fits_a_grid = len(start) <= (1 if model.jumps else 2) and not priors.uncertain(model.params)
+    problem = build_problem(model)
+    fits_a_grid = problem.dimension <= (1 if model.jumps else 2) and not (problem.priors or date_objection(problem))
     if effort > (most := MOST_EFFORT_ON_A_GRID if fits_a_grid else MOST_EFFORT):
         raise ValueError(f"effort is {effort:g}, and the limit for this model is {most}.")
-    with progress_bar("optimize_policy", 5.0 * (len(start) > 1 or objective is not None), progress) as bar:
+    with progress_bar("optimize_policy", 5.0 * (problem.dimension > 1 or objective is not None), progress) as bar:
         if fits_a_grid:
             policy, doubt = best_on_a_grid(model, start, over, objective, effort, bar.update)
         else:

@@ -16,6 +16,7 @@ from scipy.special import exprel
 from sdeprob.arrays import Array
 from sdeprob.control.arena import Arena
 from sdeprob.grid.chain import Chain
+from sdeprob.grid.dates import DateMap
 from sdeprob.grid.marching import Factors
 from sdeprob.grid.payouts import Ending
 
@@ -62,16 +63,23 @@ def best_cvar(
         losses = np.maximum(short, 0) + needs.tilt * short
     steppers: list[_Stepper] = []
     chosen: list[np.ndarray] = []
+    is_instant = arena.is_instant
     for step, length in list(enumerate(np.diff(arena.times)))[::-1]:
-        if arena.steered.is_changing or not steppers:
-            t = arena.times[step] + length / 2
-            steppers = [_Stepper(arena.chain(codes, t, monotone=False), needs, arena.sense) for codes in candidates]
-        options = np.array([one.earlier(losses, float(f"{length:.12g}"), origins[step : step + 2]) for one in steppers])
+        ends = origins[step : step + 2]
+        if is_instant[step]:
+            tried = candidates[: None if arena.steered.acts_on_dates else 1]
+            maps = [arena.date_map(codes, arena.times[step + 1], monotone=False) for codes in tried]
+            options = np.array([_before_the_date(found, losses, needs, ends, arena.sense) for found in maps])
+        else:
+            if arena.steered.is_changing or not steppers:
+                t = arena.times[step] + length / 2
+                steppers = [_Stepper(arena.chain(codes, t, monotone=False), needs, arena.sense) for codes in candidates]
+            options = np.array([one.earlier(losses, float(f"{length:.9g}"), ends) for one in steppers])
         options[0] -= 1e-9 * needs.scale  # the best for the mean, unless another is better
         losses = options.min(0)
         chosen = [
             options.argmin(0).astype(np.int16),
-            *chosen[: len(arena.times) * (last is None or arena.steered.is_changing)],
+            *chosen[: len(arena.times) * (last is None or arena.steered.problem.changes_in_time)],
         ]
         report(1 / (len(arena.times) - 1))
 
@@ -125,6 +133,18 @@ class _Stepper:
             return 0.0
         moved = losses @ self._lumped[0] + self._lumped[1][:, None]
         return self._chain.lumps.links @ moved.reshape(-1, losses.shape[1]) - self._chain.leaps.paying @ losses
+
+
+def _before_the_date(
+    found: DateMap | None, losses: np.ndarray, needs: Needs, origins: np.ndarray, sense: float
+) -> np.ndarray:
+    places = needs.nodes + origins[0] - origins[1]
+    if found is None:
+        return np.asarray(_read(losses, np.tile(places, (len(losses), 1)), needs))
+    chances, rows = found.chances[:, None], -len(found.amounts) % len(losses)  # padded, so that few sizes compile
+    terms = (found.links @ losses / chances, places - sense * found.amounts[:, None])
+    read = np.asarray(_read(*(np.pad(array, ((0, rows), (0, 0))) for array in terms), needs))[: len(chances)]
+    return found.by_node @ (chances * read) + _losses(found.ending, needs, origins[0], sense)
 
 
 def _losses(ending: Ending, needs: Needs, origin: float, sense: float) -> np.ndarray:

@@ -4,8 +4,10 @@ import itertools
 import math
 from collections.abc import Sequence
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from sdeprob.arrays import Array
 from sdeprob.control.menu import Menu
@@ -13,19 +15,54 @@ from sdeprob.problem.feedback import Policy
 from sdeprob.problem.tracing import Point
 
 
+class TableTimes(eqx.Module):
+    """Which row of a table holds at each time. What is chosen on a date has a row of its own.
+
+    Attributes:
+        starts: Of the steps that are not instants.
+        rows: Of those steps.
+        lengths: Over which each passes into the next row; infinite if a date or a switch lies between.
+    """
+
+    starts: Array
+    rows: Array
+    lengths: Array
+    dates: Array
+    date_rows: Array
+
+    @classmethod
+    def of(cls, times: np.ndarray, is_instant: np.ndarray) -> "TableTimes":
+        rows, dated = np.flatnonzero(~is_instant), np.flatnonzero(is_instant)
+        lengths = np.where(np.r_[is_instant, True][rows + 1], np.inf, np.diff(times)[rows])
+        return cls(times[rows], rows, lengths, times[dated + 1], dated)
+
+    def locate(self, point: Point) -> tuple[Array, Array]:
+        """The row, and the share of the next."""
+        t = point.t + 0 * point.x[0]  # so that the table's many times are not taken for the model's switches
+        step = _count_below(self.starts[1:], t)
+        row, share = self.rows[step], jnp.clip((t - self.starts[step]) / self.lengths[step], 0, 1)
+        if not len(self.dates):
+            return row, share
+        date = nearest(self.dates, t)
+        is_date = abs(t - self.dates[date]) <= 3 * jnp.finfo(t.dtype).eps * abs(self.dates[date])
+        return jnp.where(is_date, self.date_rows[date], row), jnp.where(is_date, 0, share)
+
+
 class TablePolicy(Policy):
     """Interpolates an interval's shares, or each listed action's advantage, which puts a switch between nodes."""
 
     menu: Menu
-    times: Array | None
+    times: TableTimes | None
     axes: tuple[Array, ...]
-    table: Array  # [time, *node, entry], with no time axis if `times` is `None`
+    table: Array  # [*node, row, entry], with no axis of rows if `times` is `None`
 
     def _act(self, point: Point) -> Array:
         if self.times is None:
             found = interpolated(self.axes, self.table, point.x)
         else:
-            found = interpolated((self.times, *self.axes), self.table, (point.t, *point.x))
+            row, share = self.times.locate(point)
+            now, later = (interpolated(self.axes, self.table, point.x, row + ahead) for ahead in (0, share > 0))
+            found = now + share * (later - now)
         return self.menu.action(found.argmax()[None] if self.menu.is_listed else found, point)
 
 
@@ -33,7 +70,7 @@ class ThresholdPolicy(Policy):
     """Chooses among candidate policies by how much of a threshold is still to be earned."""
 
     menu: Menu
-    times: Array | None
+    times: TableTimes | None
     axes: tuple[Array, ...]
     candidates: Array  # [*node, candidate, code]
     needs: Array  # what is still to be earned, in today's money, less the origin
@@ -43,7 +80,7 @@ class ThresholdPolicy(Policy):
     sense: Array  # -1 for costs
 
     def _act(self, point: Point) -> Array:
-        step = 0 if self.times is None else jnp.maximum(_count_below(self.times, point.t) - 1, 0)
+        step = 0 if self.times is None else self.times.locate(point)[0]
         need = (self.threshold - self.sense * point.accrued) / jnp.maximum(point.discount, 1e-30) - self.origins[step]
         node = tuple(map(nearest, self.axes, point.x))
         which = self.chosen[step, *node, nearest(self.needs, need)].astype(int)

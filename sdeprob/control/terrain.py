@@ -7,13 +7,16 @@ import numpy as np
 from sdeprob.control.arena import Steered
 from sdeprob.grid import landmarks
 from sdeprob.grid.coefficients import tabulate
+from sdeprob.grid.extremes import extreme_axis
 from sdeprob.grid.mesh import Grading, Mesh
 from sdeprob.grid.region import OUTWARD, reach_from
-from sdeprob.paths.pace import pace_of
+from sdeprob.paths.time_scales import rates_at
 from sdeprob.problem.problem import Problem
+from sdeprob.timing.timeline import find_timeline
 
 _REACH = {1: 10, 2: 1.5}  # beyond the core, in its widths, by dimension
 _STEEPNESS = 12
+_MOST_TIMES = 8  # between switches, at which a wall is checked
 _CLOSEST = 1e-5  # to a wall where the noise vanishes, as a share of the way from the core
 
 
@@ -23,11 +26,13 @@ class Terrain:
 
     Attributes:
         probes: The problem under some constant actions.
+        hull: Of the starts.
         core: Where the mesh is fine.
     """
 
     probes: list[Problem]
     start: np.ndarray
+    hull: np.ndarray
     core: np.ndarray
     declared: np.ndarray
     levels: list[np.ndarray]
@@ -42,24 +47,24 @@ class Terrain:
         margin = 0.0 if steered.menu.is_listed or all(table.is_finite.all() for table in tables) else 1e-6
         probes = [steered.under(np.clip(code, margin, 1 - margin) if margin else code) for code in lattice]
         span = np.inf if problem.horizon is None else float(problem.horizon - problem.t0)
-        lifetime = 1 / (max(pace_of(probes[-1], start[None]).discount, 1 / span) or 1.0)
+        lifetime = 1 / (max(rates_at(probes[-1], start[None]).discount, 1 / span) or 1.0)
 
         reaches = np.array([reach_from(probe, start[None], lifetime) for probe in probes])
         reach = np.where(reaches > 0, reaches, np.inf).min(0)
         reach = np.where(reach < np.inf, reach, np.maximum(abs(start), 1))
-        times = problem.t0 + np.linspace(0, min(span, 10 * lifetime), 257)
-        declared, levels = landmarks.declared_walls(probes[0], start, times)
+        timeline = find_timeline(probes[0], problem.t0 + min(span, 10 * lifetime), start[None])
+        declared, levels = landmarks.declared_walls(probes[0], start, timeline)
         declared[0, list(problem.nonnegative)] = np.maximum(declared[0, list(problem.nonnegative)], 0)
         core = np.array([np.minimum(hull[0], start - reach), np.maximum(hull[1], start + reach)])
         # An ending that no path reaches so far may be the one to go for.
         is_near = abs(declared - start) < np.maximum(30 * reaches.max(0), 1e300 * problem.is_unhurried)
-        return cls(probes, start, np.where(is_near, declared, core), declared, levels, lifetime, margin)
+        return cls(probes, start, hull, np.where(is_near, declared, core), declared, levels, lifetime, margin)
 
     def mesh(self, nodes: int) -> tuple[Mesh, np.ndarray]:
         """The mesh, and which of its edges the true state can pass."""
         axes, is_cut, problem = [], np.zeros(self.core.shape, bool), self.probes[-1]
         regimes, breaks = landmarks.orbit(problem, self.start[None]), []
-        for axis, declared in enumerate(self.declared.T):
+        for axis, declared in enumerate(self.declared.T[: problem.layout.size]):
             reach = _REACH[problem.dimension] * np.ptp(self.core[:, axis])
             far = np.clip(self.core[:, axis] + OUTWARD * reach, *declared)
             walls = np.array([self._wall(axis, sign, end) for sign, end in zip(OUTWARD, far, strict=True)])
@@ -81,6 +86,8 @@ class Terrain:
             found = landmarks.breaks(problem, line, grading.nodes(ends[0], ends[1], 64))
             breaks.append(np.unique([*self.levels[axis], *regimes, *found]))
             axes.append(grading.nodes(ends[0], ends[1], nodes, breaks[-1]))
+        if problem.tracks:
+            axes, breaks = [*axes, extreme_axis(problem, axes[0], self.hull)], [*breaks, np.zeros(0)]
         return Mesh(tuple(axes), tuple(breaks)), is_cut
 
     def _is_livable(self, axis: int, place: float) -> bool:
@@ -92,11 +99,14 @@ class Terrain:
         inner, problem = self.start[axis], self.probes[0]
         anchors = [self.start] + list(self.core) * (problem.dimension > 1)
         times = problem.t0 + self.lifetime * np.array([0, 0.37, 0.71])
+        edges = find_timeline(problem, problem.t0 + self.lifetime, self.start[None]).times
+        middles = ((edges[1:] + edges[:-1]) / 2)[: _MOST_TIMES * (len(edges) > 2)]
+        has_update = any(dated.update for dated in problem.dated)
 
         def is_stopped(places: np.ndarray) -> np.ndarray:
-            is_held, is_dead = np.full(len(places), not problem.jumps), np.zeros(len(places), bool)
+            is_held, is_dead = np.full(len(places), not (problem.jumps or has_update)), np.zeros(len(places), bool)
             for probe in self.probes:
-                for anchor, t in zip(anchors * 3, times, strict=False):
+                for anchor, t in [*zip(anchors * 3, times, strict=False), *((self.start, t) for t in middles)]:
                     table = landmarks.line_through(probe, anchor, axis, t)(np.r_[inner, places])
                     is_quiet = table.loading[1:, axis] @ table.loading[0, axis] <= 0
                     is_quiet &= table.loading[0, axis].any() | (table.variance[1:, axis] == 0)

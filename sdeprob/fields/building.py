@@ -9,12 +9,15 @@ import numpy as np
 from sdeprob.errors import ModelError, SolverError
 from sdeprob.fields.neural import NetworkTable, network_table, visited_region
 from sdeprob.fields.table import Table
+from sdeprob.fields.time_axis import TimeAxis, with_breaks
 from sdeprob.grid import landmarks
+from sdeprob.grid.dates import date_objection
 from sdeprob.grid.marching import SLICES
 from sdeprob.grid.mesh import Mesh
 from sdeprob.grid.pilot import marginal
 from sdeprob.grid.starts import place
 from sdeprob.grid.survey import take_survey
+from sdeprob.grid.time_steps import MOST_PIECES, likely_timeline
 from sdeprob.laws.empirical import repooled
 from sdeprob.laws.quantiles import QuantileFunction, concatenated, padded, relative, wasserstein
 from sdeprob.problem.problem import Problem
@@ -25,17 +28,18 @@ from sdeprob.solvers.hjb import HJB
 from sdeprob.solvers.monte_carlo import MonteCarlo
 from sdeprob.solvers.neural import NeuralQuantiles
 from sdeprob.solvers.refiner import Outcome
+from sdeprob.timing.timeline import find_timeline
 
 _FIRST_POINTS = {1: 17, 2: 7}
 _MOST_POINTS = {1: 160, 2: 26}
 _SOLVER_SHARE = 0.7  # of the tolerance; interpolation has the rest
-_CHECKED = 4  # the tolerance is met at every so many of the times kept, up to three quarters of the way
 
 
 class Built(NamedTuple):
     table: Table | NetworkTable
     error: float
     outcome: Outcome
+    doubt: str | None = None
 
 
 def build(solver: Any, task: Task, over: np.ndarray | None, budget: float, progress: bool | None) -> Built:
@@ -44,7 +48,7 @@ def build(solver: Any, task: Task, over: np.ndarray | None, budget: float, progr
     The task's one start is `x0`.
     """
     problem, start = task.problem, task.starts[0]
-    if problem.dimension > 2:
+    if len(start) > 2:
         solver = NeuralQuantiles() if solver is None else solver
         if objection := NeuralQuantiles()._objection(task):
             raise SolverError(
@@ -52,11 +56,13 @@ def build(solver: Any, task: Task, over: np.ndarray | None, budget: float, progr
             )
         if not isinstance(solver, NeuralQuantiles):
             raise SolverError(
-                f"There are {problem.dimension} state dimensions, and past two only sp.NeuralQuantiles() gives a "
+                f"There are {len(start)} state dimensions, and past two only sp.NeuralQuantiles() gives a "
                 "field. Use it, or give evaluate_returns a batch of starts."
             )
     if over is None:
-        over = visited_region(problem, start, task.key) if problem.dimension > 2 else default_region(problem, start)
+        is_surveyed = problem.dimension <= 2 and not date_objection(problem)
+        is_surveyed = is_surveyed and likely_timeline(problem, task.starts).pieces <= MOST_PIECES
+        over = default_region(problem, start) if is_surveyed else visited_region(problem, start, task.key)
     if isinstance(solver, NeuralQuantiles):
         table, outcome = network_table(solver, task, over, start, budget, progress)
         return Built(table, table.error, outcome)
@@ -73,25 +79,26 @@ def build(solver: Any, task: Task, over: np.ndarray | None, budget: float, progr
 
 
 def _built(solver: Any, task: Task, over: np.ndarray, budget: float, progress: bool | None) -> Built:
-    problem, tol = task.problem, task.tol
-    has_span = problem.horizon is not None and problem.horizon > problem.t0
-    times = np.linspace(problem.t0, problem.horizon, SLICES + 1) if has_span else np.array([problem.t0], float)
-    breaks = (np.zeros(0), *(_breaks(problem, over, axis) for axis in range(problem.dimension)))
-    even = np.linspace(over[0], over[1], _FIRST_POINTS[problem.dimension]).T
-    axes = [times, *(_with_breaks(nodes, found) for nodes, found in zip(even, breaks[1:], strict=True))]
-    checked = times[: max(len(times) - 1, 1) : _CHECKED]
+    problem, tol, dimension = task.problem, task.tol, over.shape[1]
+    in_time = TimeAxis.of(problem, over, SLICES // (2 if isinstance(solver, MonteCarlo) else 1))
+    times, checked, has_span = in_time.times, in_time.checked, len(in_time.times) > 1
+    breaks = (in_time.breaks, *(_breaks(problem, over, axis) for axis in range(dimension)))
+    even = np.linspace(over[0], over[1], _FIRST_POINTS[dimension]).T
+    axes = [times, *(with_breaks(nodes, found) for nodes, found in zip(even, breaks[1:], strict=True))]
     # Just inside a boundary the spread vanishes, and with it any hope of a small relative error.
     middles = _lattice([checked, *((nodes[1:] + nodes[:-1]) / 2 for nodes in even)])
     task = task._replace(tol=_SOLVER_SHARE * tol)
-    cells = 512 if tol < 0.004 else 256 if problem.dimension == 1 else 128
+    cells = 512 if tol < 0.004 else 256 if dimension == 1 else 128
 
     if isinstance(solver, MonteCarlo):
-        axes[0], starts = times[:: _CHECKED // 2], _lattice(axes[1:])
-        outcomes = [choice.solve(solver, _restarted(task, t, starts), budget / len(axes[0]), progress) for t in axes[0]]
+        starts, share = _lattice(axes[1:]), budget / len(times)
+        outcomes = [choice.solve(solver, _restarted(task, t, starts), share, progress) for t in in_time.restarts]
         table = _table(axes, breaks, [outcome.attempt for outcome in outcomes], cells)
         outcome = max(outcomes, key=lambda outcome: outcome.attempt.error.max())
     else:
-        task = task._replace(starts=middles[:, 1:], times=middles[:, 0] if has_span else None)
+        task = task._replace(
+            starts=middles[:, 1:], times=middles[:, 0] if has_span else None, kept=times if has_span else None
+        )
         outcome = choice.solve(solver, task._replace(covered=_lattice(list(over.T))), budget, progress)
         findings: Findings = outcome.attempt.findings
 
@@ -102,8 +109,10 @@ def _built(solver: Any, task: Task, over: np.ndarray, budget: float, progress: b
         if outcome.complaint is None:
             axes = [times, *_refined([checked[[0, -1]] if has_span else checked, *axes[1:]], tabulated, tol)[1:]]
         table = tabulated(axes)
+    if in_time.doubt:
+        table = table._replace(errors=np.r_[table.errors[:1], np.full_like(table.errors[1:], np.inf)])
     _, solved, added = table.at(middles)
-    return Built(table, float((solved + added).max()), outcome)
+    return Built(table, float((solved + added).max()), outcome, in_time.doubt)
 
 
 def default_region(problem: Problem, start: np.ndarray) -> np.ndarray:
@@ -113,8 +122,8 @@ def default_region(problem: Problem, start: np.ndarray) -> np.ndarray:
     if placed.ending[0] >= 0:
         raise ModelError("A path from x0 ends at once, so x0 suggests no region: give over=(low, high).")
     pilot = take_survey(problem, placed.points, times).pilot
-    region = np.empty((2, problem.dimension))
-    for axis, nodes in enumerate(pilot.grid.mesh.axes):
+    region = np.empty((2, len(start)))
+    for axis, nodes in enumerate(pilot.grid.mesh.axes[: len(start)]):
         visited = np.interp([0.025, 0.975], np.cumsum(marginal(pilot, axis)), nodes)
         low, high = min(visited[0], start[axis]), max(visited[1], start[axis])
         width = high - low if high - low > 1e-3 * np.ptp(nodes) or problem.noise is not None else np.ptp(nodes)
@@ -139,18 +148,11 @@ def _breaks(problem: Problem, over: np.ndarray, axis: int) -> np.ndarray:
     """Each level and each jump of a coefficient, with a place just to either side of it."""
     centre, (low, high) = over.mean(0), over[:, axis]
     line = landmarks.line_through(problem, centre, axis, problem.t0)
-    levels = landmarks.declared_walls(problem, centre, np.array([problem.t0]))[1][axis]
+    levels = landmarks.declared_walls(problem, centre, find_timeline(problem, problem.t0, over))[1][axis]
     places = np.add.outer([*levels, *landmarks.breaks(problem, line, over[:, axis])], [0.0])
     if problem.noise is None:  # nothing smooths the law, so it may itself jump
         places = places + 1e-9 * (high - low) * np.array([-1, 0, 1])
     return np.unique(places[(places >= low) & (places <= high)])
-
-
-def _with_breaks(nodes: np.ndarray, breaks: np.ndarray) -> np.ndarray:
-    """Each piece between breaks has nodes enough for a cubic."""
-    ends, spacing = np.union1d(nodes[[0, -1]], breaks), nodes[1] - nodes[0]
-    counts = np.where(np.diff(ends) < 1e-6 * spacing, 1, np.maximum(np.ceil(np.diff(ends) / spacing - 1e-6), 3))
-    return np.unique([*np.concatenate(list(map(np.linspace, ends, ends[1:], counts.astype(int) + 1)))])
 
 
 def _table(axes: list[np.ndarray], breaks: tuple[np.ndarray, ...], attempts: list[Attempt], cells: int) -> Table:

@@ -7,14 +7,15 @@ import numpy as np
 from sdeprob.arrays import divide
 from sdeprob.laws import files
 from sdeprob.laws.quantiles import QuantileFunction
-from sdeprob.paths.pace import pace_of
-from sdeprob.paths.simulation import simulate
+from sdeprob.paths.sample_paths import sample_paths
+from sdeprob.paths.time_scales import rates_at
 from sdeprob.problem.problem import Problem
 from sdeprob.solvers import choice
 from sdeprob.solvers.base import Task
 from sdeprob.solvers.neural.network import QuantileNetwork, Scales
 from sdeprob.solvers.neural.reference import MOST_CHECKS
 from sdeprob.solvers.refiner import Outcome
+from sdeprob.timing.timeline import find_timeline
 
 _TRAINING_NUMBERS = 2**21
 
@@ -55,6 +56,9 @@ def network_table(
         checks = np.linspace(over[0], over[1], 2 * MOST_CHECKS + 1)[1::2]
     if len(span) > 1:
         times = span[0] + np.ptp(span) * np.resize([0.0, 0.35, 0.7], MOST_CHECKS)
+        # A network blurs a fast change in time, so it is also checked where there are any.
+        if len(inner := find_timeline(problem, span[1], over).times[1:-1]):
+            times[MOST_CHECKS // 2 :] = np.quantile(inner, np.linspace(0, 1, MOST_CHECKS // 2), method="nearest")
     pool = _spread_over(over, min(_TRAINING_NUMBERS // problem.dimension, 2**16), rng)
     outcome = choice.solve(solver, task._replace(starts=checks, times=times, covered=pool), budget, progress)
     axes = (span, *map(np.unique, np.c_[over[0], centre, over[1]]))
@@ -64,12 +68,12 @@ def network_table(
 
 def visited_region(problem: Problem, start: np.ndarray, key: np.ndarray) -> np.ndarray:
     """`[side, axis]`: where 95% of paths from the start are, over the first two lifetimes of the discount."""
-    discount = pace_of(problem, start[None]).discount
+    discount = rates_at(problem, start[None]).discount
     span = min(
         2 / discount if discount > 0 else np.inf, np.inf if problem.horizon is None else problem.horizon - problem.t0
     )
     times = problem.t0 + np.linspace(0, span if span < np.inf else 1.0, 9)[:-1]
-    states = simulate(problem, start, times, 512, key)._flat.reshape(-1, len(start))
+    states = sample_paths(problem, start, times, 512, key)._flat[..., : len(start)].reshape(-1, len(start))
     low, high = np.quantile(states, [0.025, 0.975], axis=0)
     return np.array([np.minimum(low, start), np.maximum(high, start)])
 

@@ -10,6 +10,7 @@ import numpy as np
 
 from sdeprob.arrays import divide
 from sdeprob.grid.chain import Chain
+from sdeprob.grid.dates import DateMap
 from sdeprob.grid.marching import Factors, Grid
 from sdeprob.grid.payouts import Ending
 
@@ -26,6 +27,8 @@ class Atoms(NamedTuple):
 def find_atoms(grid: Grid) -> Atoms:
     """At `grid.kept_times`."""
     places, guides = _candidates(grid)
+    first_dated, (dates, dated_places, dated_guides) = len(places), _on_dates(grid)
+    places, guides = np.r_[places, dated_places], np.r_[guides, dated_guides]
     size, factors = grid.mesh.size, [Factors() for _ in places]
 
     def resolve(t: float, shift: float, values: np.ndarray) -> np.ndarray:
@@ -38,17 +41,29 @@ def find_atoms(grid: Grid) -> Atoms:
                 place = (shift * place + chain.reward[guide]) / (shift + chain.rate[guide])
                 speed = chain.reward[guide] - chain.rate[guide] * place
             on_plateau = _is_close(chain.reward, chain.rate * place + speed) | (~chain.is_free & (chain.pushing == 0))
-            source = shift * values[:-1, which] + forever + chain.lost * (place == 0)
-            source += sum(_mass_at(ending, place) for ending in chain.endings)
+            source = shift * values[:-1, which]
+            if which < first_dated:
+                source += forever + chain.lost * (place == 0) + sum(_mass_at(one, place) for one in chain.endings)
             killing = 1e12 * (abs(chain.generator.diagonal()) + shift + chain.rate) * ~on_plateau
             solved[:-1, which] = factors[which].solve(unpaid, shift + forever + killing, source * on_plateau)
             solved[-1, which] = place
         return solved
 
+    def cross(t: float, found: DateMap, values: np.ndarray) -> np.ndarray:
+        """An atom moves by the commonest amount that the date pays, and keeps the paths that are paid just that."""
+        amounts, term = np.unique(np.r_[found.amounts, 0.0], return_inverse=True)
+        usual = np.bincount(term, np.r_[found.chances, 1e-9]).argmax()
+        kept = found.by_node @ ((term[:-1] == usual)[:, None] * (found.links @ values[:-1]))
+        crossed = np.r_[kept, values[-1:] + amounts[usual]]
+        for which in first_dated + np.flatnonzero(dates == t):
+            crossed[:, which] = [*_mass_at(found.ending, places[which]), places[which]]
+        return crossed
+
     if not len(places):
         return Atoms(np.zeros((len(grid.kept_times), 0)), np.zeros((len(grid.kept_times), size, 0)))
     final = grid.final()
-    kept = grid.march(np.array([[*_mass_at(final, place), place] for place in places]).T, resolve)
+    last = [[*_mass_at(final, place) * (which < first_dated), place] for which, place in enumerate(places)]
+    kept = grid.march(np.array(last).T, resolve, cross)
     return Atoms(kept[:, -1], kept[:, :-1])
 
 
@@ -80,6 +95,20 @@ def _candidates(grid: Grid) -> tuple[np.ndarray, np.ndarray]:
         for place in np.union1d(at_the_end, paid[_is_close(rate[which] * paid, reward[which])])
     ][:_MOST_ATOMS]
     return np.array([place for place, _ in pairs]), np.array([guide for _, guide in pairs], int)
+
+
+def _on_dates(grid: Grid) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """For each atom that an ending at an instant makes: its time, its place then, and a node on its plateau."""
+    found: list[tuple[float, float, int]] = []
+    for t in grid.times[1:][grid.is_instant]:
+        if len(found) < _MOST_ATOMS and (dated := grid.date_map(t)) and dated.ending.weights.nnz:
+            # A fixed amount is paid from many nodes.
+            counts = np.bincount(dated.ending.weights.indices, minlength=len(dated.ending.laws.low))
+            fixed = dated.ending.laws.low[counts > (2 if grid.problem.dimension == 1 else 2 * max(grid.mesh.shape)), 0]
+            guides = _plateaus(grid, grid.chain(grid.times[0]))[:1]
+            found += [(t, place, guide) for place in fixed[: 2 * (len(fixed) <= 2)] for guide in guides]
+    times, places, guides = np.reshape(found, (-1, 3)).T
+    return times, places, guides.astype(int)
 
 
 def _plateaus(grid: Grid, chain: Chain) -> np.ndarray:

@@ -7,13 +7,13 @@ from scipy import sparse
 
 from sdeprob.grid import stencils
 from sdeprob.grid.coefficients import Table, not_finite, tabulate
+from sdeprob.grid.extremes import mirror_images
 from sdeprob.grid.leaps import Leaps, Lumps, build_leaps
 from sdeprob.grid.mesh import Mesh
-from sdeprob.grid.payouts import Ending, payout
+from sdeprob.grid.payouts import SAMPLES, Ending, payout
 from sdeprob.problem.problem import Payment, Problem
 
-_AT_ONCE = 1e9  # times the fastest rate
-_SAMPLES = {1: 16, 2: 4}  # along each axis of a cell, by dimension
+_AT_ONCE, _MIRRORED = 1e9, 1e5  # times the fastest rate
 
 
 class Chain(NamedTuple):
@@ -45,6 +45,11 @@ def build_chain(problem: Problem, mesh: Mesh, t: float, is_cut: np.ndarray, *, m
     """The chain at time `t`. `is_cut[side, axis]` marks the edges that the true state can pass."""
     table = _cell_table(problem, mesh, t)
     room, absorbed, walls = _room(problem, mesh, table)
+    mirrors = None
+    if problem.tracks:
+        mirrors = mirror_images(mesh, table.watched[:, 0], problem.tracks[0].sign, monotone=monotone)
+        mirrors = sparse.diags_array(1.0 * (absorbed < 0)) @ mirrors
+        room = room._replace(is_free=room.is_free & (mirrors.sum(1) == 0))
     if not table.is_finite[room.is_free].all():
         raise not_finite(problem, mesh.points[room.is_free & ~table.is_finite][0], "A coefficient")
     drift, covariance = (np.where(room.is_free, array.T, 0).T for array in (table.drift, table.covariance))
@@ -85,6 +90,9 @@ def build_chain(problem: Problem, mesh: Mesh, t: float, is_cut: np.ndarray, *, m
         (np.r_[speed[stays], -leaving], (np.r_[source[stays], nodes], np.r_[target[stays], nodes])), (mesh.size,) * 2
     )
 
+    if mirrors is not None:
+        generator += _MIRRORED * fastest * (mirrors - sparse.diags_array(mirrors.sum(1)))
+
     endings, steps = [], np.concatenate([arm.step for arm, _ in arms])
     for which, boundary in enumerate(problem.absorbers):
         crossing, beyond = (absorber == which) & (speed != 0), np.flatnonzero(absorbed == which)
@@ -108,7 +116,7 @@ def build_chain(problem: Problem, mesh: Mesh, t: float, is_cut: np.ndarray, *, m
 
 def final_ending(problem: Problem, mesh: Mesh, t: float, payment: Payment | None, is_free: np.ndarray) -> Ending:
     """What the horizon pays, spread over each node's cell: at the nodes alone, its law would be a comb."""
-    count = _SAMPLES[problem.dimension] if problem.noise is not None else 1
+    count = SAMPLES[problem.dimension] if problem.noise is not None else 1
     points = mesh.samples(count)
     each = len(points) // mesh.size
     nodes = np.repeat(np.arange(mesh.size), each)
@@ -142,7 +150,7 @@ def _cell_table(problem: Problem, mesh: Mesh, t: float) -> Table:
     rough = [name for name, traced in coefficients.items() if traced and traced.may_jump and traced.reads("x")]
     if problem.noise is None or not (rough or problem.noise.amplitude.may_jump):
         return table
-    samples = tabulate(problem, t, mesh.samples(_SAMPLES[problem.dimension]))
+    samples = tabulate(problem, t, mesh.samples(SAMPLES[problem.dimension]))
     # Paths linger where the noise is weak.
     weight = 1 / np.maximum(samples.variance.sum(-1), 1e-100) if problem.noise.amplitude.may_jump else 1.0
     weight = (weight * samples.is_finite * (samples.excess <= 0).all(-1)).reshape(mesh.size, -1)

@@ -10,7 +10,6 @@ import numpy as np
 from sdeprob.arrays import Array
 from sdeprob.errors import SolverError
 from sdeprob.problem.problem import Problem
-from sdeprob.problem.tracing import Point
 
 _CHUNK = 1024  # one size, so that finer meshes compile nothing
 
@@ -22,7 +21,10 @@ class Table(NamedTuple):
     loading: Array  # σ, of shape (d, m)
     reward: Array
     rate: Array
-    excess: Array  # for each absorber
+    excess: Array  # for each absorber; -1 if it is watched on dates only
+    on_dates: Array  # the excess of each absorber, whenever it is watched
+    watched: Array  # the value that each running extreme follows
+    flat: Array  # the point, with its running extremes up to date
     outward: Array  # for each absorber: whether a path on it would cross at once
     levels: Array  # the position of each of `problem.levels`
     push_reward: Array  # for each reflector
@@ -48,7 +50,10 @@ class Table(NamedTuple):
 
 
 def tabulate(problem: Problem, t: Array, points: np.ndarray) -> Table:
-    """The coefficients at the rows of `points`, at one time or at one time each."""
+    """The coefficients at the rows of `points`, at one time or at one time each.
+
+    Points that lack the running extremes are taken as starts.
+    """
     return Table(*in_chunks(_table, problem, np.broadcast_to(np.asarray(t, float), len(points)), points))
 
 
@@ -64,17 +69,21 @@ def in_chunks(function: Callable[..., Array], fixed: object, *rows: np.ndarray) 
 @jax.jit
 def _table(problem: Problem, times: Array, points: Array) -> Table:
     def at(t: Array, x: Array) -> Table:
-        point = Point(t, x)
-        inside = problem.confined(point)
+        point = problem.point(t, x)
+        inside = problem.tracking(problem.confined(point))
         drift, final = problem.drift(inside), inside._replace(t=problem.horizon)
-        loading = jnp.zeros((problem.dimension, 1)) if problem.noise is None else problem.noise.matrix(inside)
+        loading = jnp.zeros((len(drift), 1)) if problem.noise is None else problem.noise.matrix(inside)
         normals = [absorber.normal(point) for absorber in problem.absorbers]
+        excess = jnp.array([absorber.excess(point) for absorber in problem.absorbers])
         return Table(
-            drift,
-            loading,
+            jnp.pad(drift, (0, len(problem.tracks))),
+            jnp.pad(loading, ((0, len(problem.tracks)), (0, 0))),
             problem.reward(inside),
             problem.rate(inside),
-            jnp.array([absorber.excess(point) for absorber in problem.absorbers]),
+            jnp.where(np.array([one.schedule is None for one in problem.absorbers], bool), excess, -1),
+            excess,
+            problem.watched(inside),
+            point._replace(tracked=inside.tracked).flat,
             jnp.array([(normal @ loading != 0).any() | (normal @ drift > 0) for normal in normals], bool),
             jnp.array([level.position(point) for level in problem.levels]),
             jnp.array([reflector.reward(reflector.level.onto(inside)) for reflector in problem.reflectors]),
@@ -86,7 +95,7 @@ def _table(problem: Problem, times: Array, points: Array) -> Table:
 
 
 def not_finite(problem: Problem, point: np.ndarray, what: str) -> SolverError:
-    where = ", ".join(f"{name}={value:.3g}" for name, value in zip(problem.layout.names, point, strict=True))
+    where = ", ".join(f"{name}={value:.3g}" for name, value in zip(problem.names, point, strict=False))
     return SolverError(
         f"{what} is not finite at {where}, which the grid needs. If it takes the root or logarithm of a "
         "component that cannot go below 0, declare that with nonnegative=."

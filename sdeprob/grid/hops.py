@@ -9,14 +9,16 @@ import numpy as np
 from sdeprob.arrays import Array
 from sdeprob.errors import SolverError
 from sdeprob.grid.payouts import payout
-from sdeprob.paths.barriers import Luck
-from sdeprob.paths.chunks import walk_all
-from sdeprob.paths.clocks import GradedClock
-from sdeprob.paths.guide import make_guide
-from sdeprob.paths.kernel import Walk, channels
+from sdeprob.grid.time_steps import SHORT_PIECES
+from sdeprob.paths.chunks import simulate_all
+from sdeprob.paths.engine import Simulation
+from sdeprob.paths.noise import NoiseSource
 from sdeprob.paths.scheme import Platen
-from sdeprob.paths.walker import Reading
+from sdeprob.paths.sobol_bridge import SobolBridge
+from sdeprob.paths.state import PathState
+from sdeprob.paths.time_grid import TimeGrid, piece_weights
 from sdeprob.problem.problem import Payment, Problem
+from sdeprob.timing.timeline import find_timeline
 
 _RETRIES = 2  # each with four times the steps: the drift may be stiff at far nodes alone
 
@@ -41,12 +43,13 @@ class Hops(NamedTuple):
 def take_hops(problem: Problem, states: np.ndarray, span: np.ndarray, paths: int, steps: int, key: Array) -> Hops:
     """From each state, over the two times of `span`. All states get the same Sobol points."""
     problem, simulated = problem.restarted(span[0]), range(paths if problem.is_random else 1)
+    timeline = find_timeline(problem, span[1], states)
 
     def run(states: np.ndarray, steps: int, retries: int) -> list[np.ndarray]:
-        guide = make_guide(channels(problem, Platen()).increments, steps, 1.0, 0.5, scrambles=1)
-        clock = GradedClock(*(np.asarray(value, float) for value in (span[1] - span[0], steps, 1)))
-        walk = Walk(problem, clock, np.array([-(-steps // 2)]), key, guide)
-        seen = walk_all(walk, states, simulated, Platen(), _observe)
+        grid = TimeGrid.over(timeline, round(steps * piece_weights(timeline, fewest=SHORT_PIECES).sum()))
+        bridge = SobolBridge.on(grid, 0 if problem.noise is None else problem.noise.count, 0.5, scrambles=1)
+        simulation = Simulation(problem, grid, NoiseSource(key, bridge), np.array([grid.pairs]))
+        seen = simulate_all(simulation, states, simulated, Platen(), _observe)
         failed = ~np.isfinite(seen[0] + seen[1] + seen[2].sum(0)).all(-1)
         if failed.any():
             if not retries:
@@ -76,14 +79,14 @@ def _is_lottery(payment: Payment) -> bool:
     return payment.is_random and not payment.draw.reads("t", "x")
 
 
-def _observe(problem: Problem, reading: Reading, start: Array, luck: Luck) -> list[Array]:
-    point, words = problem.floored(reading.point), jnp.stack(luck.words)
+def _observe(problem: Problem, state: PathState) -> list[Array]:
+    point, words = problem.floored(state.point(problem)), jnp.stack(state.origin.words)
     gain = point.accrued
     for which, absorber in enumerate(problem.absorbers):
         if _is_lottery(absorber.payment):
-            gain -= (reading.absorber == which) * point.discount * absorber.payment.draw(point, words)
+            gain -= (state.ending == which) * point.discount * absorber.payment.draw(point, words)
     terminal = jnp.zeros(()) if problem.terminal is None else problem.terminal.draw(point, words)
-    return [gain, point.discount, point.x, luck.level, terminal, reading.absorber]
+    return [gain, point.discount, point.x, state.origin.spare, terminal, state.ending]
 
 
 def _not_finite(problem: Problem, state: np.ndarray) -> SolverError:

@@ -6,7 +6,8 @@ import numpy as np
 
 from sdeprob.grid.coefficients import Table, tabulate
 from sdeprob.grid.payouts import payout
-from sdeprob.problem.problem import Problem
+from sdeprob.problem.problem import Level, Problem
+from sdeprob.timing.timeline import Timeline
 
 _LOOKS, _ZOOMS = 1024, 4
 _MOST_BREAKS = 8
@@ -18,16 +19,27 @@ def line_through(problem: Problem, point: np.ndarray, axis: int, t: float) -> Li
     return lambda places: tabulate(problem, t, np.where(np.arange(len(point)) == axis, places[:, None], point))
 
 
-def declared_walls(problem: Problem, start: np.ndarray, times: np.ndarray) -> tuple[np.ndarray, list[np.ndarray]]:
-    """`[side, axis]`: the furthest that levels let the state go; and for each axis, where its levels begin."""
-    walls = np.array([[-np.inf], [np.inf]]).repeat(problem.dimension, 1)
+def declared_walls(problem: Problem, start: np.ndarray, timeline: Timeline) -> tuple[np.ndarray, list[np.ndarray]]:
+    """`[side, axis]`: the furthest that levels let the state go; and for each axis, where its levels begin.
+
+    Those that are watched on dates hold nothing back, and only count among the second.
+    """
+    walls, edges = np.array([[-np.inf], [np.inf]]).repeat(problem.dimension, 1), timeline.times
+    within = np.linspace(edges[:-1] + timeline.inset, edges[1:] - timeline.inset, 1 + max(256 // timeline.pieces, 2))
+    times = within.T.ravel()
     positions = tabulate(problem, times, np.tile(start, (len(times), 1))).levels
     for level, track in zip(problem.levels, positions.T, strict=True):
         side = (level.sign + 1) // 2
         furthest = (level.sign * track).max() + 0.05 * np.ptp(track)  # it may peak between the times seen
         walls[side, level.component] = level.sign * min(furthest, level.sign * walls[side, level.component])
     axes = np.array([level.component for level in problem.levels])
-    return walls, [positions[0, axes == axis] for axis in range(problem.dimension)]
+    levels = [positions[0, axes == axis] for axis in range(problem.dimension)]
+    dates = edges[timeline.is_date]
+    for which, absorber in enumerate(problem.absorbers):
+        if isinstance(dated := absorber.excess, Level) and absorber.schedule is not None and len(dates):
+            excess = tabulate(problem, dates, np.zeros((len(dates), problem.dimension))).on_dates[:, which]
+            levels[dated.component] = np.r_[levels[dated.component], np.unique(-dated.sign * excess)[:_MOST_BREAKS]]
+    return walls, levels
 
 
 def natural_wall(line: Line, axis: int, inner: float, outer: float) -> float:
@@ -59,7 +71,7 @@ def first_place(holds: Callable[[np.ndarray], np.ndarray], inner: float, outer: 
 
 def breaks(problem: Problem, line: Line, nodes: np.ndarray) -> list[float]:
     """Where along the nodes a coefficient jumps, or an absorbing region begins."""
-    has_region = len(problem.levels) < len(problem.absorbers) + len(problem.reflectors)
+    has_region = len(problem.levels) < len(problem.barriers) + len(problem.reflectors)
     if not ((has_region and problem.dimension == 1) or any(one.may_jump for one in problem.coefficients())):
         return []
 
@@ -88,7 +100,8 @@ def breaks(problem: Problem, line: Line, nodes: np.ndarray) -> list[float]:
 
 def orbit(problem: Problem, starts: np.ndarray) -> np.ndarray:
     """The few states that jumps alone switch between, if that is all that the state does."""
-    if not problem.jumps or problem.noise is not None or any(jump.size.is_random for jump in problem.jumps):
+    is_moved = problem.noise is not None or any(dated.update for dated in problem.dated)
+    if not problem.jumps or is_moved or any(jump.size.is_random for jump in problem.jumps):
         return np.zeros(0)
     states = np.unique(starts)
     while len(states) <= _MOST_BREAKS:

@@ -123,7 +123,7 @@ def build_leaps(
 
 def _outcomes(problem: Problem, jump: Jump, mesh: Mesh, t: float, is_used: np.ndarray) -> list[np.ndarray]:
     """Sizes with their chances, and for each the amounts with theirs."""
-    count, is_entangled = min(2 * mesh.size, _MOST_SIZES), jump.reward.draw.reads("x", "size")
+    count, is_entangled = min(2 * mesh.size, _MOST_SIZES), jump.reward.draw.reads("x", "mark")
     points = mesh.points[np.where(is_used, np.arange(mesh.size), is_used.argmax())]
     laws = payout(problem, jump.size, t, points, draws=min(64 * count, 2**17))
     if jump.size.is_random and jump.reward.is_random and (is_entangled or problem.reflectors):
@@ -131,7 +131,7 @@ def _outcomes(problem: Problem, jump: Jump, mesh: Mesh, t: float, is_used: np.nd
     # What follows a jump changes abruptly at a level, so no cell of sizes straddles one.
     sizes, shares = jump_outcomes(laws, count, np.concatenate(mesh.breaks) - points)
     rows, given = (np.repeat(points, sizes.shape[1], 0), sizes.ravel()) if is_entangled else (points[:1], np.zeros(1))
-    paid = payout(problem, jump.reward, t, rows, draws=min(64 * count, 2**17), sizes=given)
+    paid = payout(problem, jump.reward, t, rows, draws=min(64 * count, 2**17), marks=given)
     shape = (*sizes.shape, -1) if is_entangled else (1, 1, -1)
     amounts, chances = (array.reshape(shape) for array in jump_outcomes(paid, count))
     if not (np.isfinite(sizes).all() and np.isfinite(amounts).all()):

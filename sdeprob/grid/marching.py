@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import sparse
@@ -11,9 +11,12 @@ from scipy.sparse.linalg import splu
 
 from sdeprob.errors import SolverError
 from sdeprob.grid.chain import Chain, build_chain, final_ending
+from sdeprob.grid.dates import DateMap, Occasion, date_map, is_same_on_each_date
 from sdeprob.grid.mesh import Mesh
 from sdeprob.grid.payouts import Ending
-from sdeprob.problem.problem import Problem
+from sdeprob.grid.time_steps import instants_among
+from sdeprob.problem.problem import Problem, coefficients_in
+from sdeprob.timing.timeline import Timeline
 
 _GAMMA = 1 - 0.5**0.5
 SLICES = 16  # a solution that depends on time is kept at the ends of this many spans
@@ -23,6 +26,8 @@ NEVER_FADES = "Some paths never end, and no discount shrinks them. Give a horizo
 Resolvent = Callable[[float, float, np.ndarray], np.ndarray]
 # From a time, a duration and values, gives the values that much earlier, were the state to stand still.
 Carrier = Callable[[float, float, np.ndarray], np.ndarray]
+# From the time of an instant, its map and the values after it, gives those before.
+Crosser = Callable[[float, DateMap, np.ndarray], np.ndarray]
 
 
 @dataclass(frozen=True)
@@ -32,13 +37,18 @@ class Grid:
     Attributes:
         is_cut: `[side, axis]`: the edges that the true state can pass.
         times: The ends of the time steps. A stationary problem has `t0` alone.
+        timeline: Whose breakpoints are among `times`.
+        wanted: The times at which to keep the solution, if not evenly spread ones.
     """
 
     problem: Problem
     mesh: Mesh
     is_cut: np.ndarray
     times: np.ndarray
+    timeline: Timeline | None = None
+    wanted: np.ndarray | None = None
     _chains: dict[tuple[float, bool], Chain] = field(default_factory=dict, init=False)
+    _maps: dict[Any, Any] = field(default_factory=dict, init=False)
 
     @property
     def is_stationary(self) -> bool:
@@ -48,16 +58,21 @@ class Grid:
     def reaches_horizon(self) -> bool:
         return self.problem.horizon is not None and self.times[-1] == self.problem.horizon
 
-    @property
+    @cached_property
     def kept_times(self) -> np.ndarray:
+        if self.wanted is not None:
+            return self.times[np.unique(abs(self.times[:, None] - self.wanted).argmin(0))]
         return self.times[np.unique(np.linspace(0, len(self.times) - 1, SLICES + 1).round().astype(int))]
 
     def chain(self, t: float, *, monotone: bool = False) -> Chain:
+        """The one that holds from `t` on."""
         key = (self.chain_time(t), monotone)
         if key not in self._chains:
             if len(self._chains) * self.mesh.size > 2**19:
                 self._chains.clear()
-            self._chains[key] = build_chain(self.problem, self.mesh, key[0], self.is_cut, monotone=monotone)
+            self._chains[key] = build_chain(
+                self.problem, self.mesh, self.just_after(key[0]), self.is_cut, monotone=monotone
+            )
         return self._chains[key]
 
     def chain_time(self, t: float) -> float:
@@ -66,7 +81,38 @@ class Grid:
 
     @cached_property
     def is_changing(self) -> bool:
-        return changes_in_time(self.problem)
+        return self.problem.between_dates().reads("t")
+
+    @cached_property
+    def is_instant(self) -> np.ndarray:
+        """For each step."""
+        return instants_among(self.times, self.timeline)
+
+    def just_after(self, t: float) -> float:
+        inset = 0.0 if self.timeline is None else self.timeline.inset
+        return min(t + inset, self.times[-1] - inset)
+
+    def occasion(self, t: float) -> Occasion | None:
+        """Of the instant that ends at `t`, unless it leaves every path as it is."""
+        timeline, problem = self.timeline, self.problem
+        if timeline is None:
+            return None
+        edge = np.searchsorted(timeline.times, t)
+        due = tuple(map(range, *timeline.passed[edge - 1 : edge + 1]))
+        walls = [*(barrier.excess for barrier in problem.barriers), *(one.level for one in problem.reflectors)]
+        if not any(due) and not any(one.reads("t") for one in coefficients_in(walls)):
+            return None
+        return Occasion(t, self.just_after(t), due)
+
+    def date_map(self, t: float, *, monotone: bool = False) -> DateMap | None:
+        if (occasion := self.occasion(t)) is None:
+            return None
+        key = (tuple(map(len, occasion.due)) if is_same_on_each_date(self.problem) else t, monotone)
+        if key not in self._maps:
+            if sum(one.links.nnz for one in self._maps.values()) > 2**23:
+                self._maps.clear()
+            self._maps[key] = date_map(self.problem, self.mesh, occasion, self.is_cut, monotone=monotone)
+        return self._maps[key]
 
     def interpolation(self, points: np.ndarray) -> sparse.csr_array:
         # With no noise to smooth it, a solution can jump where a coefficient does.
@@ -77,7 +123,7 @@ class Grid:
         payment = self.problem.terminal if self.reaches_horizon else None
         return final_ending(self.problem, self.mesh, self.times[-1], payment, self.chain(self.times[-1]).is_free)
 
-    def march(self, values: np.ndarray, resolve: Resolvent, carry: Carrier | None = None) -> np.ndarray:
+    def march(self, values: np.ndarray, resolve: Resolvent, cross: Crosser, carry: Carrier | None = None) -> np.ndarray:
         """The solution at `kept_times`, from its `values` at the last time.
 
         `resolve` is stepped by the L-stable scheme of order 2 with two implicit stages (Alexander, 1977).
@@ -87,19 +133,28 @@ class Grid:
             return resolve(self.times[0], 0.0, values)[None]
         wanted, kept, owed = set(self.kept_times), [values], 0.0
         for late, early, length in self.steps():
-            values = carry(late, owed + length / 2, values) if carry else values
-            shift, owed = 1 / (_GAMMA * length), length / 2
-            inner = resolve(stage_times(late, early)[0], shift, values)
-            values = resolve(early, shift, values + (inner - values) * (1 / _GAMMA - 1))
+            if length:
+                values = carry(late, owed + length / 2, values) if carry else values
+                shift, owed = 1 / (_GAMMA * length), length / 2
+                inner = resolve(stage_times(late, early)[0], shift, values)
+                values = resolve(early, shift, values + (inner - values) * (1 / _GAMMA - 1))
+            else:
+                values, owed = carry(late, owed, values) if carry and owed else values, 0.0
+                values = cross(late, found, values) if (found := self.date_map(late)) else values
             if early in wanted:
-                kept.append(carry(early, owed, values) if carry else values)
+                kept.append(carry(early, owed, values) if carry and owed else values)
         return np.array(kept[::-1])
 
     def steps(self) -> Iterator[tuple[float, float, float]]:
-        """Each step's ends and length, from the last. Equal steps get equal lengths, and can share factors."""
-        lengths = np.diff(self.times)
-        if np.ptp(lengths) < 1e-9 * lengths[0]:
-            lengths[:] = lengths.mean()
+        """Each step's ends and length, from the last. An instant has the length 0.
+
+        Equal steps get equal lengths, and can share factors.
+        """
+        lengths = np.diff(self.times) * ~self.is_instant
+        ordered = np.sort(lengths)
+        distinct = ordered[np.diff(ordered, prepend=-1) > 1e-8 * ordered]
+        group = np.searchsorted(distinct, lengths, "right") - 1
+        lengths = (np.bincount(group, lengths) / np.bincount(group))[group]
         return zip(self.times[:0:-1], self.times[-2::-1], lengths[::-1], strict=True)
 
 
@@ -129,12 +184,6 @@ def stage_times(late: float, early: float) -> list[float]:
     return [late - _GAMMA * (late - early), early]
 
 
-def changes_in_time(problem: Problem) -> bool:
-    """Whether the chain depends on time. What the horizon pays is no part of it."""
-    final = [] if problem.terminal is None else [problem.terminal.draw, problem.terminal.weighed]
-    return any(one.reads("t") and not any(one is other for other in final) for one in problem.coefficients())
-
-
 def factorised(matrix: sparse.sparray) -> "sparse.linalg.SuperLU":
     try:
         return splu(sparse.csc_array(matrix), "MMD_AT_PLUS_A", 0.01, options={"SymmetricMode": True})
@@ -159,4 +208,4 @@ def means(grid: Grid) -> np.ndarray:
         chain = grid.chain(t)
         return factors.solve(chain.generator, shift + chain.rate, shift * values + income(chain))
 
-    return grid.march(grid.final().mean(), resolve)
+    return grid.march(grid.final().mean(), resolve, lambda t, found, later: found.mean(later))

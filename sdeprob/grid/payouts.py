@@ -8,13 +8,14 @@ import numpy as np
 from scipy import sparse
 
 from sdeprob.arrays import Array, divide
-from sdeprob.grid.coefficients import in_chunks
+from sdeprob.grid.coefficients import in_chunks, tabulate
 from sdeprob.laws.empirical import graded_levels
 from sdeprob.laws.quantiles import QuantileFunction, point_masses
 from sdeprob.problem.problem import Payment, Problem
 from sdeprob.problem.sizes import numbered_words, weighed_cells
 from sdeprob.problem.tracing import Point, Traced
 
+SAMPLES = {1: 16, 2: 4}  # along each axis of a cell, by dimension
 _MOST_NUMBERS = 2**20
 _FEWER = 32  # a quantile function serves with this many times fewer values than draws do
 
@@ -40,28 +41,36 @@ class Ending(NamedTuple):
 
 
 def payout(
-    problem: Problem, payment: Payment | None, t: float, points: np.ndarray, draws: int, sizes: np.ndarray | None = None
+    problem: Problem, payment: Payment | None, t: float, points: np.ndarray, draws: int, marks: np.ndarray | None = None
 ) -> QuantileFunction:
     """A law for each point, or a batch of one if the state does not matter. No payment pays 0.
 
-    The reward of a jump also takes its `sizes`, one for each point.
+    That of a jump or a date also takes its `marks`, one for each point.
     """
     if payment is None:
         return point_masses(np.zeros(1))
-    points = points if payment.draw.reads("x") or sizes is not None else points[:1]
+    points = points if payment.draw.reads("x") or marks is not None else points[:1]
+    if payment.draw.reads("tracked"):
+        points = tabulate(problem, t, points).flat
     if problem.nonnegative:
-        points = np.where(np.isin(np.arange(problem.dimension), problem.nonnegative), np.maximum(points, 0), points)
+        points = np.where(np.isin(np.arange(points.shape[1]), problem.nonnegative), np.maximum(points, 0), points)
     count = 1 if payment.weighed is None else min(draws, max(_MOST_NUMBERS // len(points), draws // 128, 16))
     if payment.has_quantiles and len(points) > 1:
         count = min(count, max(draws // _FEWER, 64))
     rows = [np.full(len(points) * count, t, float), np.repeat(points, count, 0)]
     rows.append(np.tile(numbered_words(count), (len(points), 1)))
-    if sizes is not None:
-        rows.append(np.repeat(sizes, count).reshape(-1, *payment.draw.program.jaxpr.invars[-1].aval.shape))
+    if marks is not None:
+        rows.append(np.repeat(marks, count).reshape(-1, *payment.draw.program.jaxpr.invars[-1].aval.shape))
     (drawn,) = in_chunks(_drawn, payment.weighed or payment.draw, *rows)
     if payment.weighed is None:
         return point_masses(drawn.ravel())
     return QuantileFunction(*weighed_cells(drawn.reshape(len(points), count, -1)))
+
+
+def drawn_states(problem: Problem, update: Payment, t: float, points: np.ndarray, index: int) -> np.ndarray:
+    """What an update that is not random makes of each point."""
+    rows = np.full(len(points), t), tabulate(problem, t, points).flat if problem.tracks else points
+    return in_chunks(_drawn, update.draw, *rows, np.zeros((len(points), 2), np.uint32), np.full(len(points), index))[0]
 
 
 def jump_outcomes(laws: QuantileFunction, count: int, cuts: np.ndarray | None = None) -> tuple[np.ndarray, np.ndarray]:

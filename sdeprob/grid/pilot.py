@@ -7,6 +7,7 @@ import numpy as np
 from sdeprob.arrays import divide, root
 from sdeprob.errors import SolverError
 from sdeprob.grid.chain import Chain
+from sdeprob.grid.dates import DateMap
 from sdeprob.grid.leaps import Leaps
 from sdeprob.grid.marching import NEVER_FADES, Factors, Grid, Moments, income
 
@@ -32,13 +33,23 @@ class Pilot(NamedTuple):
         return float(self.visits.sum() / (1 / self.scales).sum())
 
     def chains(self) -> list[Chain]:
-        return [_chain(self.grid, t) for t in self.grid.times[: len(self.visits)]]
+        """One for each step. No time is spent in an instant, so it takes that of the step before."""
+        steps = np.arange(len(self.visits)) - np.r_[self.grid.is_instant, False][: len(self.visits)]
+        return [_chain(self.grid, t) for t in self.grid.times[steps]]
+
+    def date_maps(self) -> list[tuple[int, DateMap]]:
+        """Those that move the state, each with the index of its step."""
+        grid, is_moved = self.grid, any(dated.update for dated in self.grid.problem.dated)
+        maps = [(step, grid.date_map(grid.times[step + 1], monotone=True)) for step in np.flatnonzero(grid.is_instant)]
+        return [(int(step), found) for step, found in maps if found and is_moved]
 
     def escapes(self) -> np.ndarray:
         """`[side, axis]`: how often a path runs into each cut edge."""
         counts = sum(
             np.einsum("sna,n->sa", chain.escape, spent) for chain, spent in zip(self.chains(), self.visits, strict=True)
         )
+        for step, found in self.date_maps():
+            counts += np.einsum("sna,n->sa", np.minimum(found.overrun, 1), self.present[step])
         return counts / (1 / self.scales).sum()
 
     def cut_errors(self, axis: int) -> np.ndarray:
@@ -51,7 +62,7 @@ class Pilot(NamedTuple):
         def lines(values: np.ndarray) -> np.ndarray:
             return np.moveaxis(values.reshape(-1, *mesh.shape), axis + 1, 1).reshape(len(values), size, -1)
 
-        mean, deviation = (lines(values[: len(self.visits)]) for values in (self.moments.mean, self.deviation))
+        mean, deviation = lines(self.moments.mean), lines(self.deviation)
         if self.grid.problem.is_unhurried:  # a stopped path ends, unpaid
             stakes = np.maximum(*(abs(mean[:, part]) + deviation[:, part] for part in (np.s_[1:], np.s_[:-1])))
         else:
@@ -69,6 +80,12 @@ class Pilot(NamedTuple):
                 errors[side] += (lines((spent * rates * chain.is_free)[None])[0] * ahead).sum(-1)
             if chain.leaps:
                 errors += _cut_jumps(chain.leaps, spent, stakes[time, :, 0], ends_paths=self.grid.problem.is_unhurried)
+        for step, found in self.date_maps():
+            arrived, overrun = (
+                lines(self.present[step + 1][None])[0],
+                lines(found.overrun[..., axis] * self.present[step]),
+            )
+            errors += _cut_landings(arrived, overrun, stakes[step + 1])
         return np.array([np.maximum.accumulate(errors[0]), np.maximum.accumulate(errors[1, ::-1])[::-1]])
 
     def late_errors(self) -> np.ndarray:
@@ -87,8 +104,13 @@ def run_pilot(grid: Grid, starts: np.ndarray, times: np.ndarray) -> Pilot:
 
     mass, visits, present = np.zeros(grid.mesh.size), [], []
     for index, (t, shift) in enumerate(_implicit_steps(grid)):
-        chain = _chain(grid, t)
         present.append(mass + placement.T @ ((first == index) / scales))
+        if shift == np.inf:
+            found = grid.date_map(grid.times[index + 1], monotone=True)
+            mass = present[-1][found.source] @ found.links if found else present[-1]
+            visits.append(np.zeros(grid.mesh.size))
+            continue
+        chain = _chain(grid, t)
         visits.append(factors.solve(chain.generator, shift + chain.rate, present[-1], "T"))
         leaving = shift + chain.rate + chain.lost + sum(ending.weights.sum(1) for ending in chain.endings)
         if visits[-1].min() < -visits[-1].max() or not np.isclose(
@@ -98,6 +120,16 @@ def run_pilot(grid: Grid, starts: np.ndarray, times: np.ndarray) -> Pilot:
         mass = shift * visits[-1]
     present += [] if grid.is_stationary else [mass]
     return Pilot(grid, moments, np.abs(visits), np.abs(present), scales)
+
+
+def _cut_landings(arrived: np.ndarray, overrun: np.ndarray, stakes: np.ndarray) -> np.ndarray:
+    """`[side, node]`. An update that lands beyond an edge loses the stake of every cell between."""
+    errors = []
+    for side, order in enumerate((np.s_[::-1], np.s_[:])):
+        beyond = np.cumsum(arrived[order][::-1], 0)[-2::-1]
+        lost = np.r_[(beyond * stakes[order]).sum(-1), 2 * overrun[side].sum() * stakes[order][-4:].max()]
+        errors.append(np.cumsum(lost[::-1])[::-1][order])
+    return np.array(errors)
 
 
 def _cut_jumps(leaps: Leaps, spent: np.ndarray, stakes: np.ndarray, *, ends_paths: bool) -> np.ndarray:
@@ -122,7 +154,7 @@ def _implicit_steps(grid: Grid) -> list[tuple[float, float]]:
     """The start of each step, and one over its length."""
     if grid.is_stationary:
         return [(grid.times[0], 0.0)]
-    return [(early, 1 / length) for _, early, length in grid.steps()][::-1]
+    return [(early, 1 / length if length else np.inf) for _, early, length in grid.steps()][::-1]
 
 
 def _moments(grid: Grid) -> Moments:
@@ -130,8 +162,14 @@ def _moments(grid: Grid) -> Moments:
     final, for_mean, for_variance = grid.final(), Factors(), Factors()
     mean = final.mean()
     history = [(mean, final.mean_square_from(mean))]
-    for t, shift in _implicit_steps(grid)[::-1]:
-        chain, (later_mean, later_variance) = _chain(grid, t), history[-1]
+    for index, (t, shift) in list(enumerate(_implicit_steps(grid)))[::-1]:
+        later_mean, later_variance = history[-1]
+        if shift == np.inf:
+            found = grid.date_map(grid.times[index + 1], monotone=True)
+            mean = found.mean(later_mean) if found else later_mean
+            history.append((mean, found.variance(mean, later_mean, later_variance) if found else later_variance))
+            continue
+        chain = _chain(grid, t)
         source = shift * later_mean + income(chain)
         mean = for_mean.solve(chain.generator, shift + chain.rate, source)
         links = (chain.generator - chain.leaps.rates if chain.leaps else chain.generator).tocoo()

@@ -90,6 +90,11 @@ def _support_between_lumps(grid: Grid) -> np.ndarray:
     if grid.is_stationary:
         return widest(grid.chain(grid.times[0]), bounds[0], np.inf)[None] * [-1, 1]
     for late, early, length in grid.steps():
+        if not length:
+            found = grid.date_map(late)
+            paid = np.outer(found.amounts, [-1, 1]) if found else np.zeros((1, 2))
+            bounds.append(np.r_[bounds[-1] + paid, extremes([found.ending] if found else [])].max(0))
+            continue
         chains = [grid.chain(t) for t in (stage_times(late, early) if grid.is_changing else [early])]
         # A path may end at any time within the step.
         later = np.concatenate([bounds[-1][None], *(extremes(chain.endings) for chain in chains)]).max(0)

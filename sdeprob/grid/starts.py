@@ -11,7 +11,7 @@ from sdeprob.problem.problem import Problem
 
 
 class Placed(NamedTuple):
-    points: np.ndarray
+    points: np.ndarray  # with any running extremes
     paid: np.ndarray  # for the push
     ending: np.ndarray  # an index into `problem.absorbers`, one more for the horizon, or -1
 
@@ -21,7 +21,7 @@ def place(problem: Problem, starts: np.ndarray, times: np.ndarray, *, has_horizo
     is_late = times >= (np.inf if problem.horizon is None or not has_horizon else problem.horizon)
     has_ended = np.c_[(table.excess > 0) | ((table.excess == 0) & table.outward), is_late]
     ending = np.where(has_ended.any(-1), has_ended.argmax(-1), -1)
-    points, paid = starts.copy(), np.zeros(len(starts))
+    points, paid = np.c_[starts[:, : problem.layout.size], table.flat[:, problem.layout.size :]], np.zeros(len(starts))
     positions = table.levels[:, len(problem.levels) - len(problem.reflectors) :]
     for which, reflector in enumerate(problem.reflectors):
         axis = reflector.level.component

@@ -13,12 +13,14 @@ from sdeprob.arrays import Array
 from sdeprob.errors import SolverError
 from sdeprob.grid import landmarks
 from sdeprob.grid.coefficients import tabulate
-from sdeprob.grid.marching import SLICES, Grid, changes_in_time
+from sdeprob.grid.extremes import extreme_axis
+from sdeprob.grid.marching import SLICES, Grid
 from sdeprob.grid.mesh import Grading, Mesh
 from sdeprob.grid.pilot import Pilot, marginal, run_pilot
 from sdeprob.grid.region import OUTWARD, Region
-from sdeprob.paths.clocks import GradedClock
+from sdeprob.grid.time_steps import grid_timeline, step_times
 from sdeprob.problem.problem import Problem
+from sdeprob.timing.timeline import Timeline
 
 _PILOT_NODES = {1: 96, 2: 36}
 _PILOT_STEPS = {1: 24, 2: 12}
@@ -34,18 +36,18 @@ class Survey(NamedTuple):
     cut_errors: tuple[np.ndarray, ...]  # for each axis, `[side, node]`: the error of ending the mesh there
     starts: np.ndarray
     times: np.ndarray  # of the starts
+    kept: np.ndarray | None = None  # the times at which a field needs the solution
 
     @property
     def is_timed(self) -> bool:
-        """Whether some starts are later than `t0`."""
-        return bool((self.times > self.pilot.grid.times[0]).any())
+        return self.kept is not None
 
     def grid(self, nodes: int, steps: int | None) -> tuple[Grid, float]:
         """A grid whose region widens as it gets finer, and the error of its cuts, in units of `pilot.scales`."""
         trial, allowed = self.pilot.grid, 0.05 / nodes**2
         axes, is_cut = [], trial.is_cut.copy()
-        times, error = self._times(steps or 1, allowed)
-        for axis, (known, errors) in enumerate(zip(trial.mesh.axes, self.cut_errors, strict=True)):
+        times, timeline, error = self._times(steps or 1, allowed)
+        for axis, (known, errors) in enumerate(zip(trial.mesh.axes, self.cut_errors, strict=False)):
             # The errors fall towards each edge, so the nodes that are good enough form a run there.
             spare_below = ((known <= self.starts[:, axis].min()) & (errors[0] <= allowed)).sum()
             spare_above = ((known >= self.starts[:, axis].max()) & (errors[1] <= allowed)).sum()
@@ -53,30 +55,37 @@ class Survey(NamedTuple):
             is_cut[:, axis] |= [low > 0, high < len(known) - 1]
             error += errors[0, low] + errors[1, high]
             axes.append(self.gradings[axis].nodes(known[low], known[high], nodes, trial.mesh.breaks[axis]))
-        return Grid(trial.problem, Mesh(tuple(axes), trial.mesh.breaks), is_cut, times), error
+        mesh = Mesh(_with_extreme(trial.problem, axes, self.starts), trial.mesh.breaks)
+        return Grid(trial.problem, mesh, is_cut, times, timeline, self.kept), error
 
-    def _times(self, steps: int, allowed: float) -> tuple[np.ndarray, float]:
+    def _times(self, steps: int, allowed: float) -> tuple[np.ndarray, Timeline | None, float]:
         """The ends of the steps, which stop early once nothing is at stake, and the error of that."""
         trial = self.pilot.grid
-        if trial.is_stationary:
-            return trial.times, 0.0
+        if trial.is_stationary or trial.timeline is None:
+            return trial.times, None, 0.0
         errors, is_over = self.pilot.late_errors(), _is_over(self.pilot, allowed)
         if is_over[:-1].any() and not self.is_timed:
             end, error = trial.times[is_over.argmax()], errors[is_over.argmax()]
         else:
             end, error = trial.times[-1], 0.0 if trial.reaches_horizon else errors[-3]
-        span, steps = end - trial.times[0], -(-steps // SLICES) * SLICES if self.is_timed else steps
+        timeline = trial.timeline.until(end)
+        if self.kept is not None:
+            # A time that is kept from just before a date is the start of that date's instant.
+            sharp = timeline.times[timeline.is_sharp]
+            is_before = (abs(self.kept[:, None] + 2 * timeline.inset - sharp) < timeline.inset).any(-1)
+            timeline = timeline.split(self.kept[~is_before], 0)[0]
+            return step_times(timeline, steps, fewest=SLICES), timeline, error
         # Unequal steps cannot share factors, but nor can those of a chain that changes.
-        growth = max(span / self.pilot.lifetime, 1) if trial.is_changing and not self.is_timed else 1.0
-        return np.r_[trial.times[0] + GradedClock(span, steps, growth)(np.arange(steps)), end], error
+        growth = max(np.ptp(timeline.times) / self.pilot.lifetime, 1) if trial.is_changing else 1.0
+        return step_times(timeline, steps, growth), timeline, error
 
 
-def take_survey(problem: Problem, starts: np.ndarray, times: np.ndarray) -> Survey:
+def take_survey(problem: Problem, starts: np.ndarray, times: np.ndarray, kept: np.ndarray | None = None) -> Survey:
     """For starts that are within all boundaries, at their times."""
-    dimension, t0 = problem.dimension, float(problem.t0)
+    dimension, t0, own = problem.dimension, float(problem.t0), range(problem.layout.size)
     longest = np.inf if problem.horizon is None else float(problem.horizon) - t0
-    is_timed, lifetime = bool((times > t0).any()), _lifetime(problem, starts[len(starts) // 2], longest)
-    span = longest if longest < np.inf else 40 * lifetime * changes_in_time(problem)
+    is_timed, lifetime = kept is not None, _lifetime(problem, starts[len(starts) // 2], longest)
+    span = longest if longest < np.inf else 40 * lifetime * problem.changes_in_time
     region = Region(problem, starts, lifetime)
     hull, is_short = region.edges.copy(), np.ones((2, dimension), bool)
     gradings = [Grading(np.array([place]), np.ones(1)) for place in region.centre]
@@ -86,19 +95,22 @@ def take_survey(problem: Problem, starts: np.ndarray, times: np.ndarray) -> Surv
 
     for attempt in range(_MOST_ROUNDS):
         end: Array = problem.horizon if span == longest else t0 + span
-        clock = np.linspace(t0, end, _PILOT_STEPS[dimension] * (span > 0) + 1)
-        declared, levels = landmarks.declared_walls(problem, region.centre, np.linspace(t0, t0 + span, 257))
+        timeline, steps = grid_timeline(problem, end, starts), _PILOT_STEPS[dimension]
+        clock = step_times(timeline, steps, fewest=steps) if span else np.array([t0])
+        declared, levels = landmarks.declared_walls(problem, region.centre, timeline)
         region.grow(is_short, declared)
         breaks = tuple(np.unique([*found, *fixed, *regimes]) for found, fixed in zip(jumps, levels, strict=True))
-        axes = tuple(
+        axes = [
             _extended(grading, ends, poles).nodes(ends[0], ends[1], _PILOT_NODES[dimension], anchors)
             for grading, ends, poles, anchors in zip(gradings, region.edges.T, region.poles.T, breaks, strict=True)
-        )
+        ][: len(own)]
         is_cut = OUTWARD[:, None] * region.edges < OUTWARD[:, None] * declared
-        pilot = run_pilot(Grid(problem, Mesh(axes, breaks), is_cut, clock), starts, times)
+        is_cut[:, len(own) :] = False
+        mesh = Mesh(_with_extreme(problem, axes, starts), breaks)
+        pilot = run_pilot(Grid(problem, mesh, is_cut, clock, timeline if span else None), starts, times)
         escapes = pilot.escapes()
-        errors = tuple(map(pilot.cut_errors, range(dimension)))
-        at_edges = np.array([[error[0, 0], error[1, -1]] for error in errors]).T
+        errors = tuple(map(pilot.cut_errors, own))
+        at_edges = np.array([[error[0, 0], error[1, -1]] for error in errors] + [[0, 0]] * len(problem.tracks)).T
         # Where escaping ends a path, its cost is known once the region has been tried at several sizes.
         is_short = np.maximum(at_edges, escapes * (not problem.is_unhurried or attempt < 6)) > negligible
         region.pass_walls(is_short)
@@ -108,15 +120,21 @@ def take_survey(problem: Problem, starts: np.ndarray, times: np.ndarray) -> Surv
         if calm_rounds == 2:
             break
         if calm_rounds:
-            lines = [landmarks.line_through(problem, region.centre, axis, t0) for axis in range(dimension)]
-            jumps = [landmarks.breaks(problem, line, nodes) for line, nodes in zip(lines, axes, strict=True)]
+            lines = [landmarks.line_through(problem, region.centre, axis, t0) for axis in own]
+            jumps[: len(own)] = [
+                landmarks.breaks(problem, line, nodes) for line, nodes in zip(lines, axes, strict=True)
+            ]
     if (escapes > 1e-3).any() and not problem.is_unhurried:
         raise SolverError(
             "No region holds the paths: the state explodes, or runs off faster than the discount shrinks. "
             "End it earlier with a horizon or an Absorb."
         )
     gradings = [_grading(pilot, axis, hull[:, axis], region.poles[:, axis], tails=0.1) for axis in range(dimension)]
-    return Survey(pilot, tuple(gradings), errors, starts, times)
+    return Survey(pilot, tuple(gradings), errors, starts, times, kept)
+
+
+def _with_extreme(problem: Problem, axes: list[np.ndarray], starts: np.ndarray) -> tuple[np.ndarray, ...]:
+    return (*axes, extreme_axis(problem, axes[0], starts)) if problem.tracks else tuple(axes)
 
 
 def _lifetime(problem: Problem, start: np.ndarray, longest: float) -> float:

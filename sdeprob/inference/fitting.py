@@ -1,5 +1,6 @@
 """One fit: what it refuses, and what it checks afterwards."""
 
+import dataclasses
 from typing import Any, NamedTuple
 
 import jax
@@ -12,14 +13,16 @@ from sdeprob.errors import ModelError
 from sdeprob.grid.hops import take_hops
 from sdeprob.grid.payouts import payout
 from sdeprob.inference import sampling
+from sdeprob.inference.gaps import gap_edges, hides_a_barrier, motion_timeline
 from sdeprob.inference.observations import Observations
 from sdeprob.inference.transitions import Transitions
 from sdeprob.problem.priors import Draws
-from sdeprob.problem.problem import Problem
+from sdeprob.problem.problem import Problem, coefficients_in
 from sdeprob.problem.tracing import Point
 
 MOST_NUMBERS = 2**24  # observations, times the square of the dimension
 _WORST_R_HAT = 1.05
+_WORST_SHIFT = 0.5  # of all residuals together, which bounds that of the posterior in its standard deviations
 _CHECKED, _PATHS, _WORST_SHAPE = 8, 2048, 0.12
 
 
@@ -43,6 +46,7 @@ def fit_posterior(
     chains = sampling.sample(data, peak, second, *sizes, progress)
     complaints = _mixing_complaints(chains)
     typical = {name: np.median(values, axis=(0, 1)) for name, values in chains.params.items()}
+    complaints += _timing_complaints(data, typical, peak.steps)
     if not peak.is_resolved or (miss := _shape_error(data, typical, peak.steps, words)) > _WORST_SHAPE:
         size = f"by {miss:.2g} of its spread" if peak.is_resolved else "in its moments"
         complaints.append(
@@ -64,23 +68,31 @@ def _check_model(problem: Problem) -> None:
         raise ModelError("fit needs a diffusion: with no noise, the states have no likelihood.")
     if problem.reads("accrued", "discount"):
         raise ModelError("fit needs dynamics that depend on t and x alone, but policy reads accrued or discount.")
+    watching = [problem.declared_drift, problem.noise, *(barrier.excess for barrier in problem.barriers)]
+    if any(one.reads("tracked") for one in coefficients_in(watching)):
+        raise ModelError(
+            "fit needs dynamics and boundaries that depend on t and x alone, but they read a name in track."
+        )
     sizes = [jump.size for jump in problem.jumps]
     origin = np.zeros((1, problem.dimension))
     ignored = {
-        "jumps": any(not size.draw.is_constant or payout(problem, size, 0.0, origin, 1).low.any() for size in sizes),
-        "boundaries": problem.reflectors,
+        ("jumps", "jumps move the state"): any(
+            not size.draw.is_constant or payout(problem, size, 0.0, origin, 1).low.any() for size in sizes
+        ),
+        ("boundaries", "a Reflect pushes the state"): problem.reflectors,
+        ("boundaries", "an Absorb ends paths on dates"): len(problem.barriers) < len(problem.absorbers),
+        ("events", "an At updates the state"): any(dated.update for dated in problem.dated),
     }
-    for argument in (argument for argument, is_ignored in ignored.items() if is_ignored):
-        what = "jumps move" if argument == "jumps" else "a Reflect pushes"
+    for argument, what in (key for key, is_ignored in ignored.items() if is_ignored):
         raise ModelError(
-            f"The likelihood would ignore that {what} the state. If that never happened in the data, fit "
+            f"The likelihood would ignore that {what}. If that never happened in the data, fit "
             f"model.replace({argument}=[]), and give the result to model.with_draws."
         )
 
 
 def _check_states(problem: Problem, seen: Observations) -> None:
-    if len(seen.times) * problem.dimension**2 > MOST_NUMBERS:
-        most = MOST_NUMBERS // problem.dimension**2
+    if len(seen.times) * problem.layout.size**2 > MOST_NUMBERS:
+        most = MOST_NUMBERS // problem.layout.size**2
         raise ValueError(f"states has {len(seen.times)} rows, and the limit in this dimension is {most}: thin them.")
     for component in problem.nonnegative:
         for label in seen.labels[seen.states[:, component] < 0][:1]:
@@ -104,6 +116,31 @@ def _mixing_complaints(chains: sampling.Chains) -> list[str]:
     worst = max(r_hats, key=r_hats.__getitem__)
     if r_hats[worst] > _WORST_R_HAT:
         complaints.append(f"The chains disagree on {worst} (R-hat {r_hats[worst]:.2f}): raise warmup and draws.")
+    return complaints
+
+
+def _timing_complaints(data: Transitions, params: dict[str, Any], steps: int) -> list[str]:
+    """The gaps were cut with typical values from the priors, and a fitted parameter may move a switch."""
+    problem, complaints = data.problem.given(params), []
+    timeline = motion_timeline(problem, data.times, data.states)
+    edges = gap_edges(timeline, data.times)
+    if timeline.doubt:
+        complaints.append(timeline.doubt)
+    elif not np.array_equal(edges, data.edges):
+        every, ends = np.arange(len(edges)), data.states[1:, None]
+        used, exact = (
+            _residuals(one, params, steps, every, ends) for one in (data, dataclasses.replace(data, edges=edges))
+        )
+        if not np.sqrt(((used - exact) ** 2).sum()) < _WORST_SHIFT:
+            complaints.append(
+                "A fitted parameter moves a switch or a pulse within the gaps between observations, so the posterior "
+                "is approximate. Fix that parameter, or centre its prior on this fit's value and fit again."
+            )
+    if problem.barriers and hides_a_barrier(problem, data.times, data.states):
+        complaints.append(
+            "An Absorb changes abruptly between two observations, and the likelihood ignores that. "
+            "Fit model.replace(boundaries=[]) if no path came near it, and give the result to model.with_draws."
+        )
     return complaints
 
 

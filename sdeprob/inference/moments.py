@@ -23,16 +23,18 @@ class Spread(NamedTuple):
     covariance: Array
 
 
-def after(problem: Problem, start: Array, t: Array, gap: Array, steps: Array) -> Spread:
-    length = gap / steps
+def after(problem: Problem, start: Array, edges: Array, steps: Array) -> Spread:
+    """With so many steps between each two of the times in `edges`."""
 
     def step(index: Array, now: Spread) -> Spread:
-        early = t + index * length
-        middle = _moved(now, *_linearised(problem, early, now), length / 2)
-        drift, slope, noise = _linearised(problem, early + length / 2, middle)
+        piece, within = (0, index) if len(edges) == 2 else divmod(index, steps)
+        length = (edges[piece + 1] - edges[piece]) / steps
+        t = edges[piece] + (within + 0.5) * length
+        middle = _moved(now, *_linearised(problem, t, now), length / 2)
+        drift, slope, noise = _linearised(problem, t, middle)
         return _moved(now, drift + slope @ (now.mean - middle.mean), slope, noise, length)
 
-    return jax.lax.fori_loop(0, steps, step, Spread(start, jnp.zeros((len(start),) * 2)))
+    return jax.lax.fori_loop(0, steps * (len(edges) - 1), step, Spread(start, jnp.zeros((len(start),) * 2)))
 
 
 def _linearised(problem: Problem, t: Array, now: Spread) -> tuple[Array, Array, Array]:

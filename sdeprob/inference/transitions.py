@@ -11,36 +11,41 @@ import numpy as np
 from jax.scipy import stats
 
 from sdeprob.arrays import Array
+from sdeprob.inference.gaps import gap_edges, motion_timeline
 from sdeprob.inference.moments import Spread, after
-from sdeprob.paths.barriers import crossing_chance
+from sdeprob.paths.events.absorption import crossing_chance
 from sdeprob.problem.problem import Problem
 from sdeprob.problem.tracing import Point
 
 _FAMILIES = ("normal", "gamma", "lognormal")
+_INSET = 1e-8
 
 
 class Transitions(eqx.Module):
     problem: Problem
     times: Array
     states: Array
+    edges: Array  # as `gap_edges` gives them
     families: tuple[str, ...] = eqx.field(static=True)
 
     @classmethod
     def of(cls, problem: Problem, times: np.ndarray, states: np.ndarray) -> "Transitions":
         powers = np.nan_to_num(_powers(problem, times[0], np.median(states, axis=0)))
         kinds = np.digitize(powers, [0.25, 0.75]) * (states > 0).all(0)
-        return cls(problem, times, states, tuple(_FAMILIES[kind] for kind in kinds))
+        edges = gap_edges(motion_timeline(problem, times, states), times)
+        return cls(problem, times, states, edges, tuple(_FAMILIES[kind] for kind in kinds))
 
     def spreads(self, params: dict[str, Array], steps: Array) -> Spread:
         problem = self.problem.given(params)
-        step = jax.vmap(lambda start, t, gap: after(problem, start, t, gap, steps), in_axes=-1)
-        return step(self.states[:-1].T, self.times[:-1], jnp.diff(self.times))
+        step = jax.vmap(lambda start, edges: after(problem, start, edges, steps), in_axes=-1)
+        return step(self.states[:-1].T, jnp.asarray(self.edges).T)
 
     def log_likelihoods(self, params: dict[str, Array], spreads: Spread) -> Array:
         problem, total = self.problem.given(params), jax.vmap(self._log_density)(spreads, self.states[1:])
         if not problem.absorbers:
             return total
-        starts, ends = Point(self.times[:-1], self.states[:-1]), Point(self.times[1:], self.states[1:])
+        inset = _INSET * jnp.diff(self.times)  # a boundary may switch at the time of an observation
+        starts, ends = Point(self.times[:-1] + inset, self.states[:-1]), Point(self.times[1:] - inset, self.states[1:])
         axes = Point(0, 0, None, None)
         crossing = jax.vmap(lambda start, end: crossing_chance(problem, start, end, end.t - start.t), (axes, axes))
         return total + jnp.log1p(-crossing(starts, ends))

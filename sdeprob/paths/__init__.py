@@ -1,1 +1,1 @@
-"""Simulating paths: noise, schemes, time grids, boundaries and the bridge to Diffrax."""
+"""Simulating paths: their state, noise, schemes, time grids and events, and the bridge to Diffrax."""

@@ -1,4 +1,4 @@
-"""Running any number of paths through the kernel, in chunks that fit the cache."""
+"""Running any number of paths through the engine, in chunks that fit the cache."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -11,10 +11,12 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from sdeprob.arrays import Array
 from sdeprob.paths.dropping import in_rounds
+from sdeprob.paths.engine import Observer, Simulation, simulate_chunk
+from sdeprob.paths.events import events_of
 from sdeprob.paths.hosts import across_hosts
-from sdeprob.paths.kernel import Observer, Walk, channels, walk_chunk
 from sdeprob.paths.scheme import Scheme
-from sdeprob.paths.walker import Reading
+from sdeprob.paths.state import PathState
+from sdeprob.paths.step import channels
 from sdeprob.problem.problem import Problem
 from sdeprob.threads import ONE_CORE, THREADS, in_threads
 
@@ -28,27 +30,27 @@ def chunk_size(problem: Problem) -> int:
 
 
 def step_seconds(problem: Problem, scheme: Scheme, jumps: float = 0.0) -> float:
-    """The nominal time of one step of one path, twin included, on two CPU cores, with so many jumps in it."""
-    drawn = channels(problem, scheme)
+    """The nominal time of one step of one path and its coarse path on two CPU cores, with so many jumps in it."""
+    drawn = channels(problem, scheme, events_of(problem))
     operations = 2 * problem.declared_drift.program.cost + problem.reward.program.cost + 6 * problem.dimension
     if problem.noise is not None and not problem.noise.amplitude.is_constant:
-        evaluations = 3 if problem.noise.is_componentwise else 2 + 2 * drawn.increments
+        evaluations = 3 if problem.noise.is_componentwise else 2 + 2 * drawn.motions
         operations += evaluations * (problem.noise.amplitude.program.cost + 4 * problem.dimension)
-    boundaries = len(problem.absorbers) + len(problem.reflectors)
+    boundaries = len(problem.absorbers) + len(problem.reflectors) + len(problem.tracks)
     seconds = 1e-9 * (2 * drawn.total + 0.2 * operations + boundaries * (8 + problem.dimension))
     # A chunk takes as many turns as its busiest path needs.
     return (seconds + 2e-8 * len(problem.jumps)) * (2 + jumps + 4 * jumps**0.5) if problem.jumps else seconds
 
 
-def walk_chunks(
-    walk: Walk,
+def simulate_chunks(
+    simulation: Simulation,
     starts: np.ndarray,
     paths: range,
     lanes: np.ndarray,
     scheme: Scheme,
     observe: Observer,
     size: int,
-    has_twin: bool = True,
+    has_coarse: bool = True,
 ) -> Iterator[tuple[np.ndarray, Any, np.ndarray]]:
     """For each chunk: its lanes, their observations in float64, and the times after which they ended.
 
@@ -59,20 +61,20 @@ def walk_chunks(
     mesh, size = Mesh(np.array(devices), ("paths",)), size * len(devices)
     shardings = (NamedSharding(mesh, PartitionSpec(None, "paths")), NamedSharding(mesh, PartitionSpec("paths")))
     with jax.enable_x64(True):
-        walk = jax.device_put(walk, NamedSharding(mesh, PartitionSpec()))
+        simulation = jax.device_put(simulation, NamedSharding(mesh, PartitionSpec()))
 
     def run(first: int) -> Any:
         own = lanes[first : first + size]
         start, path = np.divmod(np.pad(own, (0, size - len(own)), "edge"), len(paths))
         placed = jax.device_put((starts[start].T, (path + paths.start).astype(np.uint32)), shardings)
-        outcome = _walk_to_ends(walk, *placed, scheme, observe, has_twin)
+        outcome = _with_end_times(simulation, *placed, scheme, observe, has_coarse)
         return own, *jax.tree.map(lambda array: np.asarray(array)[..., : len(own)], outcome)
 
     yield from in_threads(run, range(0, len(lanes), size), _threads())
 
 
-def walk_all(
-    walk: Walk,
+def simulate_all(
+    simulation: Simulation,
     starts: np.ndarray,
     paths: range,
     scheme: Scheme,
@@ -84,18 +86,18 @@ def walk_all(
 ) -> Any:
     """What `keep` takes of the observations, with last axes `(start, path)`.
 
-    With no `keep` it is the last mark, and there are no twins. `report` is told of the paths that are done.
+    With no `keep` it is the last save, and there are no coarse paths. `report` is told of the paths that are done.
     Hosts share the paths, unless this one is to work `alone`.
     """
-    size, last = chunk_size(walk.problem), int(walk.marks[-1])
+    size, last = chunk_size(simulation.problem), int(simulation.save_pairs[-1])
 
     def run(paths: range) -> Any:
         total, kept = len(starts) * len(paths), None
 
-        def walk_to(stop: int, lanes: np.ndarray) -> np.ndarray:
+        def run_to(stop: int, lanes: np.ndarray) -> np.ndarray:
             nonlocal kept
-            ends, stopped = [np.zeros(0)], walk._replace(marks=np.minimum(walk.marks, stop))
-            for own, seen, ended in walk_chunks(stopped, starts, paths, lanes, scheme, observe, size, bool(keep)):
+            ends, stopped = [np.zeros(0)], simulation._replace(save_pairs=np.minimum(simulation.save_pairs, stop))
+            for own, seen, ended in simulate_chunks(stopped, starts, paths, lanes, scheme, observe, size, bool(keep)):
                 seen = keep(seen) if keep else jax.tree.map(lambda array: array[-1, 0], seen)
                 if kept is None:
                     kept = jax.tree.map(lambda part: np.empty((*part.shape[:-1], total), part.dtype), seen)
@@ -105,24 +107,26 @@ def walk_all(
                 report(len(own) if stop == last else int((ended != np.inf).sum()))
             return np.concatenate(ends)
 
-        in_rounds(walk, total, size * len(_devices()) * _threads(), walk_to)
+        in_rounds(simulation, total, size * len(_devices()) * _threads(), run_to)
         return jax.tree.map(lambda array: array.reshape(*array.shape[:-1], len(starts), len(paths)), kept)
 
     return run(paths) if alone else across_hosts(run, paths)
 
 
-def walk_traced(walk: Walk, starts: Array, paths: int, scheme: Scheme, observe: Observer, mark: int = 0) -> Any:
+def simulate_traced(
+    simulation: Simulation, starts: Array, paths: int, scheme: Scheme, observe: Observer, pairs: int = 0
+) -> Any:
     """Observations with last axes `(start, path)`, as one computation that JAX can transform.
 
-    With a `mark`, paths are read there alone, have no twins, and can be differentiated in reverse.
+    With `pairs`, paths are saved after so many alone, have no coarse paths, and can be differentiated in reverse.
     """
     total = len(starts) * paths
-    size = min(chunk_size(walk.problem), total)
+    size = min(chunk_size(simulation.problem), total)
     lanes = jnp.minimum(jnp.arange(-(-total // size) * size), total - 1).reshape(-1, size)
 
     def run(lanes: Array) -> Any:
         chosen = jnp.asarray(starts)[lanes // paths].T
-        return walk_chunk(walk, chosen, (lanes % paths).astype(np.uint32), scheme, observe, mark, not mark)
+        return simulate_chunk(simulation, chosen, (lanes % paths).astype(np.uint32), scheme, observe, pairs, not pairs)
 
     def joined(array: Array) -> Array:
         flat = jnp.moveaxis(array, 0, -2).reshape(*array.shape[1:-1], lanes.size)[..., :total]
@@ -131,17 +135,17 @@ def walk_traced(walk: Walk, starts: Array, paths: int, scheme: Scheme, observe: 
     return jax.tree.map(joined, jax.lax.map(jax.checkpoint(run), lanes))
 
 
-@partial(jax.jit, static_argnames=("scheme", "observe", "has_twin"), compiler_options=ONE_CORE)
-def _walk_to_ends(
-    walk: Walk, starts: Array, paths: Array, scheme: Scheme, observe: Observer, has_twin: bool
+@partial(jax.jit, static_argnames=("scheme", "observe", "has_coarse"), compiler_options=ONE_CORE)
+def _with_end_times(
+    simulation: Simulation, starts: Array, paths: Array, scheme: Scheme, observe: Observer, has_coarse: bool
 ) -> tuple[Any, Array]:
-    """The observations, and the time after which a path and its twin had both ended, which may be infinite."""
+    """The observations, and the time after which the fine and the coarse path had both ended, which may be infinite."""
 
-    def with_end(problem: Problem, reading: Reading, *rest: Any) -> tuple[Any, Array]:
-        return observe(problem, reading, *rest), jnp.where(reading.absorber < 0, jnp.inf, reading.point.t - problem.t0)
+    def with_end(problem: Problem, state: PathState) -> tuple[Any, Array]:
+        return observe(problem, state), jnp.where(state.is_going, jnp.inf, state.elapsed)
 
-    seen, ends = walk_chunk(walk, starts, paths, scheme, with_end, has_twin=has_twin)
-    return seen, jnp.fmax(ends[-1, 0], ends[-1, -1])  # a twin's NaN must not hide a path that goes on
+    seen, ends = simulate_chunk(simulation, starts, paths, scheme, with_end, has_coarse=has_coarse)
+    return seen, jnp.fmax(ends[-1, 0], ends[-1, -1])  # a coarse path's NaN must not hide a path that goes on
 
 
 def _devices() -> list[Any]:

@@ -12,7 +12,7 @@ from jax.flatten_util import ravel_pytree
 
 from sdeprob.arrays import Array
 from sdeprob.errors import ModelError
-from sdeprob.paths.shocks import Shock
+from sdeprob.paths.increments import Increments
 from sdeprob.problem.binding import OfTimeAndState
 from sdeprob.problem.build import NoiseMatrix
 from sdeprob.problem.generator import require_markov
@@ -26,6 +26,10 @@ def to_terms(problem: Problem, brownian_path: Any, *, stratonovich: bool) -> dif
     require_markov(problem, "to_diffrax")
     if problem.jumps:
         raise ModelError("Diffrax terms cannot hold jumps. For the motion between them, use model.replace(jumps=[]).")
+    if any(dated.update for dated in problem.dated):
+        raise ModelError(
+            "Diffrax terms cannot hold updates. For the motion between them, use model.replace(events=[])."
+        )
     layout, noise = problem.layout, problem.noise
 
     def at(t: Array, state: Any) -> Point:
@@ -152,7 +156,7 @@ class DiffraxScheme(eqx.Module):
     def uses_areas(self, problem: Problem) -> bool:
         return isinstance(self.solver, diffrax.AbstractSRK)
 
-    def step(self, problem: Problem, start: Point, ahead: Point, length: Array, shock: Shock) -> Array:
+    def step(self, problem: Problem, start: Point, ahead: Point, length: Array, drawn: Increments) -> Array:
         noise, stratonovich = problem.noise, not isinstance(self.solver, diffrax.AbstractItoSolver)
 
         def field(function: Callable[[Point], Array]) -> Callable[..., Array]:
@@ -161,9 +165,9 @@ class DiffraxScheme(eqx.Module):
         drift = diffrax.ODETerm(field(lambda point: problem.drift(point, stratonovich=stratonovich)))
         if noise is None:
             increment = area = jnp.zeros(1)
-            diffusion = field(lambda point: jnp.zeros((problem.dimension, 1)))
+            diffusion = field(lambda point: jnp.zeros((len(start.x), 1)))
         else:
-            increment, area = jnp.sqrt(length) * shock.increment, jnp.sqrt(length / 12) * shock.area
+            increment, area = jnp.sqrt(length) * drawn.brownian, jnp.sqrt(length / 12) * drawn.area
             diffusion = field(noise.matrix)
         kind = diffrax.SpaceTimeLevyArea if self.uses_areas(problem) else diffrax.BrownianIncrement
         terms: Any = diffrax.MultiTerm(

@@ -1,24 +1,26 @@
 """Finding out why a path became NaN or infinite."""
 
-import jax.numpy as jnp
 import numpy as np
 
 from sdeprob.arrays import Array
 from sdeprob.errors import SolverError, UndefinedCoefficientError
-from sdeprob.paths.barriers import Luck
-from sdeprob.paths.kernel import Walk, walk_chunk
+from sdeprob.paths.engine import Simulation, simulate_chunk
 from sdeprob.paths.scheme import Scheme
-from sdeprob.paths.walker import Reading
+from sdeprob.paths.state import PathState
 from sdeprob.problem.problem import Problem
 
 _LOOKS = 256
 
 
-def explain_failure(walk: Walk, starts: np.ndarray, paths: int, scheme: Scheme, is_finite: np.ndarray) -> SolverError:
+def explain_failure(
+    simulation: Simulation, starts: np.ndarray, paths: int, scheme: Scheme, is_finite: np.ndarray
+) -> SolverError:
     """Replay the first failed path, and say what happened to it, in an error to raise."""
     start, path = divmod(int(np.argmin(is_finite)), paths)
-    replay = walk._replace(marks=np.rint(np.linspace(0, walk.marks[-1], _LOOKS)).astype(int))
-    seen = walk_chunk(replay, starts[start][:, None], np.array([path], np.uint32), scheme, _observe)
+    problem, saves = simulation.problem, np.rint(np.linspace(0, simulation.save_pairs[-1], _LOOKS)).astype(int)
+    seen = simulate_chunk(
+        simulation._replace(save_pairs=saves), starts[start][:, None], np.array([path], np.uint32), scheme, _observe
+    )
     times, states, accrued = (np.asarray(array)[:, 0, ..., 0] for array in seen)
     opening = f"{100 * (1 - is_finite.mean()):.3g}% of paths became NaN or infinite, and none may be dropped. "
 
@@ -27,16 +29,18 @@ def explain_failure(walk: Walk, starts: np.ndarray, paths: int, scheme: Scheme, 
         return SolverError(opening + "The path itself is finite: check terminal_reward, and reward at the start.")
     failed = int(np.argmin(is_sound))
     last = states[max(failed - 1, 0)]
-    when = f"near t = {np.fmin.reduce([times[failed], walk.problem.t0 + walk.clock(2 * replay.marks[failed])]):.3g}"
+    when = f"near t = {np.fmin.reduce([times[failed], problem.t0 + simulation.grid.elapsed(2 * saves[failed])]):.3g}"
     sizes = np.abs(states[: failed + 1]).max(1)
     if np.isinf(sizes).any() or np.nanmax(sizes) > 30 * (1 + sizes[0]):
         return SolverError(
             f"{opening}The state explodes {when}. If the model does so, end it earlier with a horizon or an Absorb. "
             "If its drift is stiff, raise the steps or the budget."
         )
-    where = ", ".join(f"{name}={value:.3g}" for name, value in zip(walk.problem.layout.names[:6], last, strict=False))
-    culprit = "A reward or the discount" if np.isfinite(states[failed]).all() else "The drift or the diffusion"
-    if walk.problem.jumps and np.isfinite(states[failed]).all():
+    where = ", ".join(f"{name}={value:.3g}" for name, value in zip(problem.layout.names[:6], last, strict=False))
+    has_update = any(dated.update for dated in problem.dated)
+    culprit = "An update, the drift or the diffusion" if has_update else "The drift or the diffusion"
+    culprit = "A reward or the discount" if np.isfinite(states[failed]).all() else culprit
+    if problem.jumps and np.isfinite(states[failed]).all():
         return SolverError(
             f"{opening}A reward is not finite {when}, close to {where}; or a rate of jumps is negative there, or too "
             "high to follow. Many small jumps are better declared as diffusion."
@@ -47,5 +51,5 @@ def explain_failure(walk: Walk, starts: np.ndarray, paths: int, scheme: Scheme, 
     )
 
 
-def _observe(problem: Problem, reading: Reading, start: Array, luck: Luck) -> tuple[Array, Array, Array]:
-    return jnp.asarray(reading.point.t), reading.point.x, reading.point.accrued
+def _observe(problem: Problem, state: PathState) -> tuple[Array, Array, Array]:
+    return problem.t0 + state.elapsed, state.x, state.accrued

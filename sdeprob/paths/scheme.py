@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from sdeprob.arrays import Array
-from sdeprob.paths.shocks import Shock
+from sdeprob.paths.increments import Increments
 from sdeprob.problem.problem import Noise, Problem
 from sdeprob.problem.tracing import Point
 
@@ -21,7 +21,7 @@ class Scheme(Protocol):
 
     def uses_areas(self, problem: Problem) -> bool: ...
 
-    def step(self, problem: Problem, start: Point, ahead: Point, length: Array, shock: Shock) -> Array:
+    def step(self, problem: Problem, start: Point, ahead: Point, length: Array, drawn: Increments) -> Array:
         """The next state. `ahead` is the point at the step's end, but with the old state."""
 
 
@@ -39,15 +39,15 @@ class Platen(eqx.Module):
         noise = problem.noise
         return noise is not None and noise.count > 1 and _is_coupled(noise)
 
-    def step(self, problem: Problem, start: Point, ahead: Point, length: Array, shock: Shock) -> Array:
+    def step(self, problem: Problem, start: Point, ahead: Point, length: Array, drawn: Increments) -> Array:
         noise, inside = problem.noise, problem.floored(start)
         drift = problem.drift(inside)
         drifted = ahead._replace(x=start.x + length * drift)
         kick = refinement = 0.0
         if noise is not None:
             amplitude, scale = noise.amplitude(inside), jnp.sqrt(length)
-            kick = noise.apply(amplitude, scale * shock.increment)
-            refinement = scale * _noise_refinement(problem, noise, amplitude, drifted, scale, shock)
+            kick = noise.apply(amplitude, scale * drawn.brownian)
+            refinement = scale * _noise_refinement(problem, noise, amplitude, drifted, scale, drawn)
         predicted = problem.confined(drifted._replace(x=drifted.x + kick))
         return start.x + (length / 2 * (drift + problem.drift(predicted)) + kick + refinement)
 
@@ -57,18 +57,18 @@ def _is_coupled(noise: Noise) -> bool:
 
 
 def _noise_refinement(
-    problem: Problem, noise: Noise, amplitude: Array, drifted: Point, scale: Array, shock: Shock
+    problem: Problem, noise: Noise, amplitude: Array, drifted: Point, scale: Array, drawn: Increments
 ) -> Array:
     """The terms that come from the diffusion's change over the step, over `√h`."""
     if noise.amplitude.is_constant:
         return 0.0
-    normal = shock.increment
+    normal = drawn.brownian
 
     def shifted(direction: Array) -> Array:
         return noise.amplitude(problem.confined(drifted._replace(x=drifted.x + scale * direction)))
 
     if not noise.amplitude.reads("x"):
-        return noise.apply(noise.amplitude(drifted) - amplitude, normal) / 2
+        return noise.apply(noise.amplitude(problem.within_step(drifted)) - amplitude, normal) / 2
     if noise.is_componentwise:
         up, down, own = shifted(amplitude), shifted(-amplitude), noise.mix(normal)
         return ((up + down - 2 * amplitude) * own + (up - down) * (own * own - 1)) / 4
@@ -79,11 +79,11 @@ def _noise_refinement(
         column = noise.apply(amplitude, unit)
         up, down = shifted(column), shifted(-column)
         iterated = own * normal - unit
-        if shock.area.size:  # a stand-in for the Lévy area, with its variance
-            iterated += (own_area * normal - own * shock.area) / math.sqrt(2)
+        if drawn.area.size:  # a stand-in for the Lévy area, with its variance
+            iterated += (own_area * normal - own * drawn.area) / math.sqrt(2)
         return (noise.apply(up + down - 2 * centre, normal) + noise.apply(up - down, iterated)) / 4
 
-    rows = (np.eye(noise.count), normal, shock.area if shock.area.size else normal)
+    rows = (np.eye(noise.count), normal, drawn.area if drawn.area.size else normal)
     if noise.count > _UNROLLED:
         total = jax.vmap(along)(*rows).sum(0)
     else:

@@ -33,7 +33,11 @@ class OfTimeAndState(eqx.Module):
 
 
 class Feedback(eqx.Module):
-    """A policy built by the library, called as `f(state, t, accrued, discount)`."""
+    """A policy built by the library, called as `f(state, t, accrued, discount, **tracked)`."""
+
+    @property
+    @abc.abstractmethod
+    def tracked(self) -> tuple[str, ...]: ...
 
 
 def evaluate(argument: str, value: Any, scope: Scope) -> Any:
@@ -42,6 +46,8 @@ def evaluate(argument: str, value: Any, scope: Scope) -> Any:
         return value
     function = value.original
     positional, named = _requests(argument, function, scope)
+    for name in set(named) - set(scope):
+        raise ModelError(f"{argument} reads the running extreme {name!r}, which track lacks: keep it there.")
     args = [scope[name]() for name in positional]
     kwargs = {name: scope[name]() for name in named}
     try:
@@ -65,7 +71,7 @@ def _requests(argument: str, function: Any, scope: Scope) -> tuple[list[str], li
     if isinstance(function, OfTimeAndState):
         return ["t", STATE], []
     if isinstance(function, Feedback):
-        return [STATE, "t", "accrued", "discount"], []
+        return [STATE, "t", "accrued", "discount"], list(function.tracked)
     ready_made = [name for name in (STATE, "t") if name in scope][:1], list[str]()
     core = function
     while isinstance(core, functools.partial):
@@ -101,6 +107,8 @@ def _why_unknown(name: str, scope: Scope) -> str:
         return "but only coefficients of a model with actions= or policy= see an action."
     if name == "size":
         return "which only the reward of a jump sees."
+    if name == "index":
+        return "which only the reward and the update of an At see."
     if name in ("accrued", "discount"):
         return "which only a policy sees."
     return f"which is not a known name. {suggestion(name, known)} To add one, declare it in params."

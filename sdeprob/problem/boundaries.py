@@ -5,6 +5,7 @@ from typing import Any
 import equinox as eqx
 
 from sdeprob.errors import ModelError
+from sdeprob.problem.dates import Schedule
 from sdeprob.problem.values import Function, coefficient
 
 
@@ -21,12 +22,15 @@ class Absorb(eqx.Module):
         on: The name or index of the component, if the state has several.
         reward: A number, a NumPyro distribution, or a function giving either.
         name: A label for this ending.
+        at: The only dates on which to look, in any order. By default the boundary is watched all the time.
+        every: Instead, the period `h` of the dates `t0 + h, t0 + 2h, ...`.
     """
 
     below: Any
     above: Any
     where: Any
     reward: Any
+    schedule: Schedule | None
     on: str | int | None = eqx.field(static=True)
     name: str | None = eqx.field(static=True)
 
@@ -39,6 +43,8 @@ class Absorb(eqx.Module):
         on: str | int | None = None,
         reward: Any = 0.0,
         name: str | None = None,
+        at: Any = None,
+        every: Any = None,
     ):
         _require_one("Absorb", below=below, above=above, where=where)
         self.below = coefficient("Absorb's below", below)
@@ -46,6 +52,7 @@ class Absorb(eqx.Module):
         self.where = coefficient("Absorb's where", where)
         self.reward = coefficient("Absorb's reward", reward, may_be_random=True)
         self.on, self.name = on, name
+        self.schedule = None if at is None and every is None else Schedule.of("Absorb", "at", at, every)
         if where is not None and not isinstance(self.where, Function):
             raise ModelError("Absorb's where must be a function. For a level, use below= or above=.")
         if where is not None and on is not None:

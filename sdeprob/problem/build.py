@@ -1,5 +1,6 @@
 """From a declaration to a `Problem`: bind, trace and check every coefficient."""
 
+import dataclasses
 import itertools
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -13,18 +14,21 @@ import numpy as np
 from sdeprob.arrays import Array, as_float, is_traced, namespace, renewed
 from sdeprob.errors import ModelError
 from sdeprob.problem import finishing, priors
-from sdeprob.problem.binding import evaluate
+from sdeprob.problem.binding import OfTimeAndState, evaluate
 from sdeprob.problem.boundaries import Absorb, Reflect
 from sdeprob.problem.correlation import mixing_matrix
+from sdeprob.problem.dates import At, Schedule
 from sdeprob.problem.declaration import Declaration
+from sdeprob.problem.extremes import Extreme
 from sdeprob.problem.jumps import Jumps
 from sdeprob.problem.policy import Choices, Steering, choices
-from sdeprob.problem.problem import Absorber, Jump, Level, Noise, Payment, Problem, Reflector
-from sdeprob.problem.scope import given, parameter_scope, state_scope, time_scope
+from sdeprob.problem.problem import Absorber, Dated, Jump, Level, Noise, Payment, Problem, Reflector, Track
+from sdeprob.problem.scope import given, parameter_scope, state_scope, time_scope, untracked_scope
+from sdeprob.problem.state import Layout
 from sdeprob.problem.tracing import Point, Traced, trace
 from sdeprob.problem.values import Function
 
-_WORDS = jax.ShapeDtypeStruct((2,), np.uint32)
+_WORDS, _INDEX = jax.ShapeDtypeStruct((2,), np.uint32), jax.ShapeDtypeStruct((), np.int32)
 
 # Makes one coefficient from its values under several actions.
 Blend = Callable[[str, Choices, list[Array]], Array]
@@ -34,6 +38,14 @@ class NoiseMatrix(NamedTuple):
     """A diffusion given as the `(d, m)` matrix of the flat state, whatever the state's form."""
 
     matrix: Array
+
+
+class _Component(OfTimeAndState):
+    layout: Layout = eqx.field(static=True)
+    index: int = eqx.field(static=True)
+
+    def __call__(self, t: Array, state: Any) -> Array:
+        return self.layout.flatten("x", state)[self.index]
 
 
 def build_problem(model: Declaration, steering: Steering | None = None, *, check: bool = False) -> Problem:
@@ -64,6 +76,10 @@ def build_problem(model: Declaration, steering: Steering | None = None, *, check
         absorbers=tuple(builder.absorber(*entry) for entry in listed if isinstance(entry[1], Absorb)),
         reflectors=tuple(builder.reflector(*entry) for entry in listed if isinstance(entry[1], Reflect)),
         jumps=tuple(builder.jump(f"jumps[{n}]", jump) for n, jump in enumerate(model.jumps) if not _is_zero(jump.rate)),
+        dated=tuple(
+            builder.dated(f"events[{n}]", at) for n, at in enumerate(model.events) if at.schedule.shape != (0,)
+        ),
+        tracks=tuple(builder.track(f"track[{name!r}]", model.track[name]) for name in layout.tracked),
         priors=uncertain,
         hold=None if steering is None else steering.hold,
         layout=layout,
@@ -72,6 +88,9 @@ def build_problem(model: Declaration, steering: Steering | None = None, *, check
     )
     if check:
         _check_levels(model)
+        if model.horizon is not None and not is_traced(model.t0, model.horizon, problem.schedules):
+            for schedule in problem.schedules:
+                schedule.between(float(model.t0), float(model.horizon))  # which refuses too many dates
         check_starts(problem, layout.flatten("x0", model.x0))
     return problem
 
@@ -90,7 +109,7 @@ def _check_levels(model: Declaration) -> None:
         (model._layout.component("on", boundary.on), side, getattr(boundary, side))
         for boundary in model.boundaries
         for side in ("below", "above")
-        if isinstance(getattr(boundary, side), np.ndarray)
+        if isinstance(getattr(boundary, side), np.ndarray) and getattr(boundary, "schedule", None) is None
     ]
     for (component, side, low), (other, other_side, high) in itertools.permutations(sides, 2):
         if component == other and (side, other_side) == ("below", "above") and low >= high:
@@ -140,17 +159,19 @@ class _Builder(NamedTuple):
         *extra: Any,
         scope: Callable[[Declaration, Point], Any] | None = None,
         blend: Blend = _averaged,
+        finish_sees_point: bool = False,
     ) -> Traced:
         """Trace a coefficient. `finish` checks what it gives, and makes that an array.
 
-        With no `scope` it sees the state, the action, and any size among `extra`.
+        With no `scope` it sees the state, the action, and any mark among `extra`.
         """
 
         def function(inputs: tuple[Declaration, Any, Steering | None], point: Point, *extra: Array) -> Array:
             (model, value, steering), taken = inputs, list[Choices]()
             names = dict((scope or state_scope)(model, point))
-            for size in extra[1:]:
-                names |= given({"size": model._layout.unflatten(size) if size.ndim else size})
+            for mark in extra[1:]:
+                name = "index" if mark.dtype == _INDEX.dtype else "size"
+                names |= given({name: model._layout.unflatten(mark) if mark.ndim else mark})
 
             def action(which: int) -> Array:
                 taken[:] = taken or [choices(model, point, steering)]
@@ -160,7 +181,7 @@ class _Builder(NamedTuple):
                 sees_action = scope is None and not (model.actions is None and model.policy is None)
                 result = evaluate(argument, value, names | {"action": partial(action, which)} if sees_action else names)
                 try:
-                    return jnp.asarray(finish(argument, result, *extra))
+                    return jnp.asarray(finish(*[point] * finish_sees_point, argument, result, *extra))
                 except ModelError:
                     raise
                 except (TypeError, ValueError) as error:
@@ -174,14 +195,14 @@ class _Builder(NamedTuple):
         inputs = (self.model, value, self.steering)
         if self.check and isinstance(value, Function):
             return self.pure(argument, function, inputs, *extra)
-        return trace(function, inputs, self.model._layout.size, *extra)
+        return trace(function, inputs, self.model._layout, *extra)
 
     def pure(self, argument: str, function: Callable[..., Array], inputs: Any, *extra: Any) -> Traced:
-        first, second = (trace(function, inputs, self.model._layout.size, *extra) for _ in range(2))
+        first, second = (trace(function, inputs, self.model._layout, *extra) for _ in range(2))
         if not _same(first, second):
             raise ModelError(
                 f"{argument} is not pure: two traces of it differ, so one random draw would be frozen "
-                "into every path. Put randomness in diffusion, or in a NumPyro distribution paid at an ending."
+                "into every path. Put randomness in diffusion, or in a distribution paid at an ending or on a date."
             )
         return first
 
@@ -235,14 +256,14 @@ class _Builder(NamedTuple):
 
         typical = mixing(model)
         if isinstance(model.correlation, Function) and any(map(priors.is_open, model.params.values())):
-            typical = trace(lambda *arguments: jnp.asarray(mixing(*arguments)), model, layout.size)
+            typical = trace(lambda *arguments: jnp.asarray(mixing(*arguments)), model, layout)
         return Noise(traced, typical) if noisy else None
 
-    def payment(self, argument: str, value: Any, *size: Any) -> Payment:
-        draw = self.traced(argument, value, finishing.draw, _WORDS, *size, blend=_at_an_instant)
+    def payment(self, argument: str, value: Any, *mark: Any) -> Payment:
+        draw = self.traced(argument, value, finishing.draw, _WORDS, *mark, blend=_at_an_instant)
         if not draw.reads("words"):
             return Payment(draw)
-        return Payment(draw, self.traced(argument, value, finishing.weighed_draw, _WORDS, *size, blend=_at_an_instant))
+        return Payment(draw, self.traced(argument, value, finishing.weighed_draw, _WORDS, *mark, blend=_at_an_instant))
 
     def level(self, argument: str, boundary: Absorb | Reflect) -> Level:
         side, sign = ("below", -1) if boundary.above is None else ("above", 1)
@@ -255,7 +276,31 @@ class _Builder(NamedTuple):
             if boundary.where is None
             else self.traced(f"{argument}.where", boundary.where, finishing.signed_number, scope=state_scope)
         )
-        return Absorber(excess, self.payment(f"{argument}.reward", boundary.reward), boundary.name or argument)
+        payment, schedule = self.payment(f"{argument}.reward", boundary.reward), boundary.schedule
+        return Absorber(excess, payment, schedule and self.anchored(schedule), boundary.name or argument)
+
+    def anchored(self, schedule: Schedule) -> Schedule:
+        return schedule if schedule.every is None else dataclasses.replace(schedule, origin=self.model.t0)
+
+    def dated(self, argument: str, at: At) -> Dated:
+        layout, name, update = self.model._layout, f"{argument}.update", None
+        if eqx.is_array(at.reward) and at.reward.ndim:
+            reward = Payment(self.traced(argument, at.reward, finishing.listed_amount, _WORDS, _INDEX))
+        else:
+            reward = self.payment(f"{argument}.reward", at.reward, _INDEX)
+        if at.update is not None:
+            traced = partial(self.traced, name, at.update, blend=_at_an_instant)
+            draw = traced(partial(finishing.updated_state, layout), _WORDS, _INDEX, finish_sees_point=True)
+            is_weighed = draw.reads("words") and draw.shape == (1,)
+            update = Payment(draw, traced(finishing.weighed_draw, _WORDS, _INDEX) if is_weighed else None)
+        return Dated(self.anchored(at.schedule), reward, update)
+
+    def track(self, argument: str, extreme: Extreme) -> Track:
+        function, component, layout = extreme.function, None, self.model._layout
+        if function is None:
+            component = layout.component(f"{argument}: of=", extreme.component)
+            function = Function(_Component(layout, component))
+        return Track(self.traced(argument, function, scope=untracked_scope), component, extreme.sign)
 
     def reflector(self, argument: str, boundary: Any) -> Reflector:
         return Reflector(self.level(argument, boundary), self.traced(f"{argument}.reward", boundary.reward))

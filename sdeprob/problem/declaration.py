@@ -1,5 +1,7 @@
 """A model's arguments, stored as a pytree, with the checks that need no tracing."""
 
+import dataclasses
+import keyword
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
@@ -12,6 +14,8 @@ from sdeprob.problem import values
 from sdeprob.problem.actions import action_set
 from sdeprob.problem.boundaries import Absorb, Reflect
 from sdeprob.problem.correlation import declared_correlation
+from sdeprob.problem.dates import At
+from sdeprob.problem.extremes import Extreme
 from sdeprob.problem.jumps import Jumps
 from sdeprob.problem.priors import Draws
 from sdeprob.problem.state import Layout
@@ -31,6 +35,8 @@ class Declaration(eqx.Module):
     terminal_reward: Any
     boundaries: tuple[Absorb | Reflect, ...]
     jumps: tuple[Jumps, ...]
+    events: tuple[At, ...]
+    track: dict[str, Extreme]
     params: dict[str, Any]
     actions: Any
     policy: Any
@@ -55,12 +61,15 @@ class Declaration(eqx.Module):
         boundaries: Sequence[Absorb | Reflect] = (),
         nonnegative: bool | str | int | Sequence[str | int] = False,
         jumps: Sequence[Jumps] = (),
+        events: Sequence[At] = (),
+        track: Mapping[str, Extreme] | None = None,
         params: Mapping[str, Any] | None = None,
         actions: Any = None,
         policy: Any = None,
     ):
         self.x0 = values.constant("x0", x0)
-        self._layout = Layout.of(self.x0)
+        self.track = _track(track)
+        self._layout = dataclasses.replace(Layout.of(self.x0), tracked=tuple(self.track))
         self.t0 = values.number("t0", t0)
         self.drift = values.coefficient("drift", 0.0 if drift is None else drift)
         self.diffusion = values.coefficient("diffusion", diffusion)
@@ -70,7 +79,8 @@ class Declaration(eqx.Module):
         self.horizon = _horizon(horizon, self.t0)
         self.terminal_reward = values.coefficient("terminal_reward", terminal_reward, may_be_random=True)
         self.boundaries = _boundaries(boundaries)
-        self.jumps = _jumps(jumps)
+        self.jumps = _listed("jumps", jumps, Jumps)
+        self.events = _listed("events", events, At)
         self.actions = action_set(actions)
         self.policy = values.coefficient("policy", policy)
         self.params = _params(params)
@@ -87,7 +97,7 @@ class Declaration(eqx.Module):
                 "terminal_reward is paid at the horizon, and there is none: give horizon=, "
                 "or pay at a boundary with Absorb(reward=)."
             )
-        _check_names(self._layout.keys, self.params, has_policy=policy is not None, has_jumps=bool(self.jumps))
+        _check_names(self)
 
 
 def _discount_rate(rate: Any, factor: Any) -> Any:
@@ -122,11 +132,21 @@ def _boundaries(boundaries: Any) -> tuple[Absorb | Reflect, ...]:
     return listed
 
 
-def _jumps(jumps: Any) -> tuple[Jumps, ...]:
-    listed = tuple(jumps) if isinstance(jumps, list | tuple) else (jumps,)
-    if not all(isinstance(jump, Jumps) for jump in listed):
-        raise ModelError(f"jumps must be a list of sp.Jumps; got {jumps!r}.")
+def _listed(argument: str, given: Any, kind: type) -> tuple[Any, ...]:
+    listed = tuple(given) if isinstance(given, list | tuple) else (given,)
+    if not all(isinstance(entry, kind) for entry in listed):
+        raise ModelError(f"{argument} must be a list of sp.{kind.__name__}; got {given!r}.")
     return listed
+
+
+def _track(track: Any) -> dict[str, Extreme]:
+    track = {} if track is None else track
+    if not isinstance(track, Mapping) or not all(isinstance(extreme, Extreme) for extreme in track.values()):
+        raise ModelError(f"track must be a dict such as {{'high': sp.Max()}}, of sp.Max and sp.Min; got {track!r}.")
+    for name in track:
+        if not (isinstance(name, str) and name.isidentifier()) or keyword.iskeyword(name):
+            raise ModelError(f"track has the key {name!r}, which no function could name as an argument: rename it.")
+    return dict(track)
 
 
 def _params(params: Any) -> dict[str, Any]:
@@ -139,14 +159,16 @@ def _params(params: Any) -> dict[str, Any]:
     }
 
 
-def _check_names(keys: Sequence[str], params: Mapping[str, Any], *, has_policy: bool, has_jumps: bool) -> None:
+def _check_names(model: Declaration) -> None:
     taken = {"t": "the time", "action": "the action"}
-    if has_policy:
+    if model.policy is not None or (model.track and model.actions is not None):
         taken |= {"accrued": "the return so far", "discount": "the discount so far"}
-    if has_jumps:
+    if model.jumps:
         taken |= {"size": "the size of a jump"}
-    for argument, names in (("x0", keys), ("params", params)):
+    if model.events:
+        taken |= {"index": "the place of a date"}
+    for argument, names in (("x0", model._layout.keys), ("params", model.params), ("track", model.track)):
         for name in names:
             if name in taken:
                 raise ModelError(f"{argument} has the key {name!r}, which clashes with {taken[name]}: rename it.")
-        taken |= {"x": "the state"} | dict.fromkeys(keys, "a key of x0")
+        taken |= {"x": "the state"} | dict.fromkeys(names, f"a key of {argument}")

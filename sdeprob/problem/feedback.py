@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 
 class View(eqx.Module):
-    """Where a policy is meant to be used."""
+    """Where a policy is meant to be used. Its states are flat, and end with any running extremes."""
 
     layout: Layout = eqx.field(static=True)
     centre: Array
@@ -34,17 +34,30 @@ class Policy(Feedback):
     @abc.abstractmethod
     def _act(self, point: Point) -> Array: ...
 
-    def __call__(self, x: Any, t: Any = None, accrued: Any = 0.0, discount: Any = 1.0) -> Array:
-        """The action at `x`, which has the state's form with any leading batch axes. `t` defaults to `t0`."""
+    @property
+    def tracked(self) -> tuple[str, ...]:
+        """The names of the running extremes that it reads."""
+        return self.view.layout.tracked
+
+    def __call__(self, x: Any, t: Any = None, accrued: Any = 0.0, discount: Any = 1.0, **tracked: Any) -> Array:
+        """The action at `x`, which has the state's form with any leading batch axes. `t` defaults to `t0`.
+
+        If the model has a `track`, give the value of each by its name.
+        """
+        if set(tracked) != set(self.tracked):
+            raise ValueError(f"This policy takes the running extremes {list(self.tracked)}; got {list(tracked)}.")
         states = self.view.layout.flatten_batch("x", x)
+        if tracked:
+            parts = jnp.broadcast_arrays(*jnp.moveaxis(states, -1, 0), *(tracked[name] for name in self.tracked))
+            states = jnp.stack(parts, -1)
         return self._at(states, self.view.t0 if t is None else t, accrued, discount)
 
     def plot(self, t: float | None = None, accrued: float = 0.0, discount: float = 1.0) -> "Figure":
         """The action against the state: a curve, or a map over the first two components with the rest at `x0`."""
         import matplotlib.pyplot as plt
 
-        view, literal = self.view, {"parse_math": False}
-        axes = np.linspace(view.region[0, :2], view.region[1, :2], 401 if view.layout.size == 1 else 81).T
+        view, literal, names = self.view, {"parse_math": False}, self.view.layout.names + self.tracked
+        axes = np.linspace(view.region[0, :2], view.region[1, :2], 401 if len(names) == 1 else 81).T
         mesh = np.stack(np.meshgrid(*axes), -1)
         states = np.tile(view.centre, (*mesh.shape[:-1], 1))
         states[..., :2] = mesh
@@ -53,8 +66,8 @@ class Policy(Feedback):
         figure, panels = plt.subplots(1, count, figsize=(1 + 4 * count, 3.6), layout="constrained", squeeze=False)
         for index, panel in enumerate(panels[0]):
             label = "action" if actions.shape[-1] == 1 else f"action[{index}]"
-            panel.set_xlabel(view.layout.names[0], **literal)
-            panel.set_ylabel(label if len(axes) == 1 else view.layout.names[1], **literal)
+            panel.set_xlabel(names[0], **literal)
+            panel.set_ylabel(label if len(axes) == 1 else names[1], **literal)
             if len(axes) == 1:
                 panel.plot(axes[0], actions[..., index])
             else:

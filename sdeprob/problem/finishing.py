@@ -11,12 +11,13 @@ import numpy as np
 from sdeprob.arrays import Array, as_float, as_key, graded
 from sdeprob.errors import ModelError
 from sdeprob.problem.state import Layout
+from sdeprob.problem.tracing import Point
 from sdeprob.problem.values import is_distribution
 
 
 def one_number(argument: str, value: Any) -> Array:
     if is_distribution(value):
-        raise ModelError(f"{argument} cannot give a distribution: only endings and jumps may be random.")
+        raise ModelError(f"{argument} cannot give a distribution: only endings, jumps and dates may be random.")
     if isinstance(value, Mapping) or as_float(value).size != 1:
         found = "a dict" if isinstance(value, Mapping) else f"shape {as_float(value).shape}"
         raise ModelError(f"{argument} must be one number, and gives {found}: sum it, or pick a component.")
@@ -34,6 +35,10 @@ def signed_number(argument: str, value: Any) -> Array:
 
 def draw(argument: str, value: Any, words: Array, *_: Array) -> Array:
     return one_number(argument, value.sample(as_key(words)) if is_distribution(value) else value)
+
+
+def listed_amount(argument: str, amounts: Array, words: Array, index: Array) -> Array:
+    return jnp.asarray(amounts)[index]
 
 
 def weighed_draw(argument: str, value: Any, words: Array, *_: Array) -> Array:
@@ -55,6 +60,28 @@ def weighed_draw(argument: str, value: Any, words: Array, *_: Array) -> Array:
 
 def state_draw(layout: Layout, argument: str, value: Any, words: Array) -> Array:
     """A draw in the state's form, flat."""
+    return layout.flatten(argument, _sampled(layout, argument, value, words))
+
+
+def updated_state(layout: Layout, point: Point, argument: str, value: Any, words: Array, *_: Array) -> Array:
+    """The flat state and then the running extremes, with those that `value` leaves out as at the point."""
+    is_one_draw = is_distribution(value) and not value.shape() and layout.size > 1
+    if not isinstance(value, Mapping) and (len(layout.keys) > 1 or is_one_draw):
+        raise ModelError(f"{argument} must have the state's form: for a dict state, a dict of what changes.")
+    value, state = _sampled(layout, argument, value, words), layout.unflatten(point.x)
+    changed = dict(value) if isinstance(value, Mapping) else {(layout.keys or ("x",))[0]: value}
+    tracked = [
+        one_number(argument, changed.pop(name)) if name in changed else point.tracked[which]
+        for which, name in enumerate(layout.tracked)
+    ]
+    if layout.keys or changed.keys() - {"x"}:
+        flat = layout.flatten(argument, {**state, **changed} if layout.keys else changed)
+    else:
+        flat = layout.flatten(argument, changed.get("x", state))
+    return jnp.hstack([flat, *tracked]) if tracked else flat
+
+
+def _sampled(layout: Layout, argument: str, value: Any, words: Array) -> Any:
     if isinstance(value, Mapping):
         keys = dict(zip(value, jax.random.split(as_key(words), len(value)), strict=True))
         value = {name: part.sample(keys[name]) if is_distribution(part) else part for name, part in value.items()}
@@ -62,4 +89,4 @@ def state_draw(layout: Layout, argument: str, value: Any, words: Array) -> Array
         if not value.shape() and layout.size > 1:
             raise ModelError(f"{argument} is one random number, and the state has several: pick one with on=.")
         value = value.sample(as_key(words))
-    return layout.flatten(argument, value)
+    return value

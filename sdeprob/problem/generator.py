@@ -11,7 +11,7 @@ from sdeprob.errors import ModelError
 from sdeprob.problem.binding import evaluate
 from sdeprob.problem.declaration import Declaration
 from sdeprob.problem.problem import Problem
-from sdeprob.problem.scope import given, state_scope
+from sdeprob.problem.scope import given, untracked_scope
 from sdeprob.problem.sizes import jump_sizes
 from sdeprob.problem.tracing import Point
 from sdeprob.problem.values import Function
@@ -32,7 +32,7 @@ def apply_generator(problem: Problem, function: Callable[[Array], Array], point:
         total += jax.vmap(curvature, in_axes=1)(problem.noise.matrix(inside)).sum(0) / 2
     for jump in problem.jumps:
         sizes, chances = jump_sizes(jump, inside)
-        landed = point.x + jax.vmap(jump.displacement, (0, None))(sizes, problem.dimension)
+        landed = point.x + jax.vmap(jump.displacement, (0, None))(sizes, len(point.x))
         total += jump.rate(inside) * jnp.tensordot(chances, jax.vmap(function)(landed) - function(point.x), 1)
     return total
 
@@ -57,6 +57,8 @@ def quantile_residual_of(model: Declaration, problem: Problem, q: Any) -> Callab
     require_markov(problem, "quantile_residual")
     if problem.jumps:
         raise ModelError("quantile_residual needs a model with no jumps: with them, quantiles have no local equation.")
+    if problem.tracks:
+        raise ModelError("quantile_residual needs a model with no track: with one, the state does not fix the law.")
     if "u" in (*model.params, *problem.layout.keys):
         raise ModelError("quantile_residual gives q its level as u, which clashes with a key of the model: rename it.")
     quantile = _bound(model, "q", q)
@@ -89,6 +91,8 @@ def require_markov(problem: Problem, purpose: str) -> None:
             f"{purpose} needs dynamics that depend on t and x alone, but policy reads accrued or discount. "
             "Make them components of the state."
         )
+    if any(coefficient.reads("tracked") for coefficient in dynamics):
+        raise ModelError(f"{purpose} needs dynamics that depend on t and x alone, but they read a name in track.")
     if problem.priors:
         raise ModelError(
             f"{purpose} needs one value for each parameter: fix {', '.join(problem.priors)} with replace(params=...)."
@@ -100,7 +104,7 @@ def _bound(model: Declaration, argument: str, function: Any) -> Callable[..., Ar
         raise ModelError(f"{argument} must be a function of the state; got {function!r}.")
 
     def at(point: Point, **names: Array) -> Array:
-        scope = {**state_scope(model, point), **given(names)}
+        scope = {**untracked_scope(model, point), **given(names)}
         return jnp.asarray(as_float(evaluate(argument, Function(function), scope)))
 
     return at
@@ -110,6 +114,6 @@ def _at_each(problem: Problem, function: Callable[..., Array], x: Any, *numbers:
     """A function of one flat state and some numbers, with the batch axes of all of them broadcast."""
     flat, arrays = jnp.asarray(problem.layout.flatten_batch("x", x)), [jnp.asarray(one, float) for one in numbers]
     batch = jnp.broadcast_shapes(flat.shape[:-1], *(array.shape for array in arrays))
-    states = jnp.broadcast_to(flat, (*batch, problem.dimension)).reshape(-1, problem.dimension)
+    states = jnp.broadcast_to(flat, (*batch, flat.shape[-1])).reshape(-1, flat.shape[-1])
     results = jax.vmap(function)(states, *(jnp.broadcast_to(array, batch).reshape(-1) for array in arrays))
     return results.reshape(batch + results.shape[1:])

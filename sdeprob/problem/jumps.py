@@ -1,13 +1,12 @@
 """The jumps that a user declares."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import equinox as eqx
 import numpy as np
 
 from sdeprob.errors import ModelError
-from sdeprob.problem.values import coefficient, is_distribution
+from sdeprob.problem.values import coefficient, random_state
 
 
 class Jumps(eqx.Module):
@@ -29,9 +28,6 @@ class Jumps(eqx.Module):
         self.rate = coefficient("Jumps' rate", rate)
         if self.rate is None or (isinstance(self.rate, np.ndarray) and np.any(self.rate < 0)):
             raise ModelError(f"Jumps' rate must be at least 0; got {rate!r}.")
-        if isinstance(size, Mapping) and all(is_distribution(part) or not callable(part) for part in size.values()):
-            self.size = {key: coefficient("Jumps' size", part, may_be_random=True) for key, part in size.items()}
-        else:
-            self.size = coefficient("Jumps' size", size, may_be_random=True)
+        self.size = random_state("Jumps' size", size)
         self.reward = coefficient("Jumps' reward", reward, may_be_random=True)
         self.on = on

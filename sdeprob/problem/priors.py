@@ -57,6 +57,11 @@ def drawn(priors: Mapping[str, Any], words: Array) -> dict[str, Array]:
     }
 
 
+def supplied(tree: Any, values: Mapping[str, Array]) -> Any:
+    """With these open numbers in place."""
+    return jax.tree.map(lambda node: values.get(node.name, node) if is_open(node) else node, tree, is_leaf=is_open)
+
+
 def is_open(node: Any) -> bool:
     return isinstance(node, Open)
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
@@ -10,7 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from sdeprob.arrays import Array, as_float
-from sdeprob.problem.priors import is_open
+from sdeprob.problem.dates import Schedule
+from sdeprob.problem.priors import supplied
 from sdeprob.problem.state import Layout
 from sdeprob.problem.tracing import Point, Traced
 
@@ -98,7 +99,7 @@ class Level(eqx.Module):
 
 
 class Payment(eqx.Module):
-    """What an ending or a jump pays, or the size of a jump."""
+    """What an ending, a jump or a date pays; the size of a jump; or the state after a date."""
 
     draw: Traced  # of a point and two words of a key
     weighed: Traced | None = None  # if random: as `finishing.weighed_draw` gives it
@@ -115,13 +116,13 @@ class Payment(eqx.Module):
 class Absorber(eqx.Module):
     excess: Level | Traced  # the path ends when this turns positive
     payment: Payment
+    schedule: Schedule | None  # with none, it is watched all the time
     name: str = eqx.field(static=True)
 
     def normal(self, point: Point) -> Array:
         if isinstance(self.excess, Level):
             return self.excess.normal(point.x.size)
-        gradient = jax.grad(lambda x: self.excess(point._replace(x=x)))(point.x)
-        return jnp.where(jnp.isfinite(gradient), gradient, 0)  # a norm has no gradient at its centre
+        return _gradient(self.excess, point)
 
 
 class Reflector(eqx.Module):
@@ -144,6 +145,42 @@ class Jump(eqx.Module):
         return self.displacement(size, point.x.size), self.reward.draw(point, reward_words, size)
 
 
+class Dated(eqx.Module):
+    """What an `At` does. Both parts also take the date's index."""
+
+    schedule: Schedule
+    reward: Payment
+    update: Payment | None  # gives the flat state, and then the running extremes
+
+
+class Track(eqx.Module):
+    """A running extreme. `sign` is 1 for a maximum and -1 for a minimum."""
+
+    of: Traced
+    component: int | None = eqx.field(static=True)  # if `of` is one
+    sign: int = eqx.field(static=True)
+
+    def normal(self, point: Point) -> Array:
+        """The direction in which it grows more extreme."""
+        if self.component is not None:
+            return self.sign * np.eye(1, point.x.size, self.component)[0]
+        return self.sign * _gradient(self.of, point)
+
+
+class Inset(NamedTuple):
+    """The times within which coefficients are read in one step, so that a switch at its end is seen from inside."""
+
+    margin: Array
+    velocity: Array | None  # of the components that are clocks
+    low: Array = -np.inf
+    high: Array = np.inf
+
+    def of_step(self, t: Array, length: Array) -> "Inset":
+        """In the shortest steps the margin is a share of the length, so that a pole shows as an error of the step."""
+        margin = jnp.minimum(self.margin, length / 4)
+        return self._replace(low=t + margin, high=t + length - margin)
+
+
 class Problem(eqx.Module):
     """`dX = drift dt + σ dW`, with its rewards and endings. `None` stands for "there is none"."""
 
@@ -157,25 +194,45 @@ class Problem(eqx.Module):
     absorbers: tuple[Absorber, ...]
     reflectors: tuple[Reflector, ...]
     jumps: tuple[Jump, ...]
+    dated: tuple[Dated, ...]
+    tracks: tuple[Track, ...]
     priors: dict[str, Any]  # of the parameters that coefficients hold open
     hold: Array | None  # the time after which a held action gives way to the policy
     layout: Layout = eqx.field(static=True)
     nonnegative: tuple[int, ...] = eqx.field(static=True)
     is_stratonovich: bool = eqx.field(static=True)
+    inset: Inset | None = None
 
     @property
     def dimension(self) -> int:
-        return self.layout.size
+        """Of the state, with its running extremes."""
+        return self.layout.size + len(self.tracks)
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return self.layout.names + self.layout.tracked
+
+    @property
+    def barriers(self) -> list[Absorber]:
+        """The absorbers that are watched all the time."""
+        return [absorber for absorber in self.absorbers if absorber.schedule is None]
+
+    @property
+    def schedules(self) -> list[Schedule]:
+        """Those of `dated`, and then those of the absorbers that have one."""
+        watched = [absorber.schedule for absorber in self.absorbers if absorber.schedule is not None]
+        return [dated.schedule for dated in self.dated] + watched
 
     @property
     def levels(self) -> list[Level]:
-        absorbing = [absorber.excess for absorber in self.absorbers if isinstance(absorber.excess, Level)]
+        absorbing = [absorber.excess for absorber in self.barriers if isinstance(absorber.excess, Level)]
         return absorbing + [reflector.level for reflector in self.reflectors]
 
     @property
     def payments(self) -> list[Payment]:
-        ends = [absorber.payment for absorber in self.absorbers]
-        return ends + ([] if self.terminal is None else [self.terminal])
+        """Of the endings and the dates, with the dates' updates."""
+        on_dates = [part for dated in self.dated for part in (dated.reward, dated.update)]
+        return [one for one in (*(end.payment for end in self.absorbers), self.terminal, *on_dates) if one is not None]
 
     @property
     def is_random(self) -> bool:
@@ -189,7 +246,12 @@ class Problem(eqx.Module):
     @property
     def is_timed(self) -> bool:
         """Whether the state alone may not tell what lies ahead."""
-        return self.horizon is not None or self.reads("t")
+        return self.horizon is not None or self.reads("t") or bool(self.schedules)
+
+    @property
+    def changes_in_time(self) -> bool:
+        """Whether anything depends on the time, other than what the horizon pays."""
+        return bool(self.schedules) or self.between_dates().reads("t")
 
     @property
     def has_constant_discount(self) -> bool:
@@ -197,22 +259,50 @@ class Problem(eqx.Module):
 
     def given(self, values: Mapping[str, Array]) -> "Problem":
         """With these open numbers supplied."""
-        if not values:
-            return self
-        return jax.tree.map(lambda node: values.get(node.name, node) if is_open(node) else node, self, is_leaf=is_open)
+        return supplied(self, values) if values else self
 
     def free_motion(self) -> "Problem":
         """The diffusion alone, with nothing paid and nothing to end it."""
         return dataclasses.replace(
-            self, horizon=None, discount_rate=None, terminal=None, absorbers=(), jumps=(), priors={}
+            self, horizon=None, discount_rate=None, terminal=None, absorbers=(), jumps=(), dated=(), priors={}
         )
+
+    def point(self, t: Array, flat: Array) -> Point:
+        """From a flat state. If that lacks the running extremes, they are those of a path that starts there."""
+        size = self.layout.size
+        if not self.tracks:
+            return Point(t, flat)
+        if len(flat) > size:
+            return Point(t, flat[:size], tracked=flat[size:])
+        point = start = Point(t, flat)
+        for reflector in self.reflectors:
+            point = reflector.level.onto(point, reflector.level(point) > 0)
+        return start._replace(tracked=self.watched(point))
+
+    def in_step(self, t: Array, length: Array) -> "Problem":
+        """With coefficients that are read from inside this step."""
+        return self if self.inset is None else dataclasses.replace(self, inset=self.inset.of_step(t, length))
 
     def restarted(self, t: Array) -> "Problem":
         return eqx.tree_at(lambda problem: problem.t0, self, as_float(t))
 
+    def tracking(self, point: Point) -> Point:
+        """The point with its own state counted in its running extremes."""
+        if not self.tracks:
+            return point
+        signs, values = np.array([track.sign for track in self.tracks]), self.watched(point)
+        return point._replace(tracked=signs * jnp.maximum(signs * point.tracked, signs * values))
+
+    def watched(self, point: Point) -> Array:
+        """The value that each running extreme follows."""
+        return jnp.array([track.of(self.floored(point._replace(tracked=None))) for track in self.tracks])
+
+    def between_dates(self) -> "Problem":
+        """Without what acts on dates or at the horizon alone."""
+        return dataclasses.replace(self, terminal=None, dated=(), absorbers=tuple(self.barriers))
+
     def coefficients(self) -> Iterator[Traced]:
-        nodes = jax.tree.leaves(self, is_leaf=lambda node: isinstance(node, Traced))
-        return (node for node in nodes if isinstance(node, Traced))
+        return coefficients_in(self)
 
     def reads(self, *names: str) -> bool:
         """Whether any coefficient reads one of these fields of `Point`."""
@@ -229,21 +319,47 @@ class Problem(eqx.Module):
         """The discount rate."""
         return jnp.zeros(()) if self.discount_rate is None else self.discount_rate(point)
 
+    def loading(self, point: Point, normal: Array) -> Array:
+        """How each Brownian motion moves the state along `normal`."""
+        if self.noise is None:
+            return jnp.zeros(1)
+        return self.noise.loading(self.noise.amplitude(self.confined(point)), normal)
+
     def jump_rates(self, point: Point) -> Array:
         return jnp.array([jump.rate(point) for jump in self.jumps])
 
+    def within_step(self, point: Point) -> Point:
+        """The point moved in time to within the `inset`, with its clocks."""
+        if self.inset is None:
+            return point
+        _, velocity, low, high = self.inset
+        t = jnp.minimum(jnp.maximum(point.t, low), high)
+        return point._replace(t=t, x=point.x if velocity is None else point.x + velocity * (t - point.t))
+
     def floored(self, point: Point) -> Point:
-        """The point with its nonnegative components raised to 0."""
+        """The point within the step, with its nonnegative components raised to 0."""
+        point = self.within_step(point)
         if not self.nonnegative:
             return point
-        floored = np.isin(np.arange(self.dimension), self.nonnegative)
+        floored = np.isin(np.arange(len(point.x)), self.nonnegative)
         return point._replace(x=jnp.where(floored & (point.x <= 0), 0, point.x))
 
     def confined(self, point: Point) -> Point:
         """The nearest point within all levels, outside which coefficients may be undefined."""
+        point = self.within_step(point)
         for level in self.levels:
             point = level.onto(point, level(point) > 0)
         return self.floored(point)
+
+
+def coefficients_in(tree: Any) -> Iterator[Traced]:
+    nodes = jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, Traced))
+    return (node for node in nodes if isinstance(node, Traced))
+
+
+def _gradient(function: Traced, point: Point) -> Array:
+    gradient = jax.grad(lambda x: function(point._replace(x=x)))(point.x)
+    return jnp.where(jnp.isfinite(gradient), gradient, 0)  # a norm has no gradient at its centre
 
 
 def _product(matrix: Array, vector: Array) -> Array:

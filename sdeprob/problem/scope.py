@@ -23,7 +23,12 @@ def time_scope(model: Declaration, point: Point) -> Scope:
 def state_scope(model: Declaration, point: Point) -> Scope:
     state = model._layout.unflatten(point.x)
     parts = state if isinstance(state, dict) else {}
-    return {**given({STATE: state, "x": state, **parts}), **time_scope(model, point)}
+    tracked = {name: partial(_tracked, model, point, which) for which, name in enumerate(model._layout.tracked)}
+    return {**given({STATE: state, "x": state, **parts}), **tracked, **time_scope(model, point)}
+
+
+def untracked_scope(model: Declaration, point: Point) -> Scope:
+    return {name: value for name, value in state_scope(model, point).items() if name not in model._layout.tracked}
 
 
 def policy_scope(model: Declaration, point: Point) -> Scope:
@@ -33,6 +38,10 @@ def policy_scope(model: Declaration, point: Point) -> Scope:
 
 def given(named: dict[str, Any]) -> dict[str, Callable[[], Any]]:
     return {name: partial(lambda value: value, value) for name, value in named.items()}
+
+
+def _tracked(model: Declaration, point: Point, which: int) -> Any:
+    return point.x[model._layout.size + which] if point.tracked is None else point.tracked[which]
 
 
 def _unseen(name: str) -> None:

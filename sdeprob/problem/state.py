@@ -19,6 +19,7 @@ class Layout:
 
     keys: tuple[str, ...]  # empty unless the state is a dict
     shapes: tuple[tuple[int, ...], ...]
+    tracked: tuple[str, ...] = ()  # the names of the running extremes, which are no part of `size`
 
     @classmethod
     def of(cls, x0: Any) -> "Layout":

@@ -16,10 +16,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from sdeprob.arrays import Array
-from sdeprob.jaxprs import JUMPS, equations, needed_variables, operations_on
+from sdeprob.jaxprs import JUMPS, KINKS, equations, needed_variables, operations_on
 from sdeprob.problem.priors import Open, is_open
+from sdeprob.problem.state import Layout
 
-_KINKS = {"max", "min", "abs", "clamp", "reduce_max", "reduce_min"}
 _ELEMENTWISE = (
     JUMPS - {"argmax", "argmin", "to_integer"}
     | {"add", "sub", "mul", "div", "neg", "pow", "integer_pow", "square", "sqrt", "rsqrt", "exp", "expm1"}
@@ -29,12 +29,21 @@ _ELEMENTWISE = (
 
 
 class Point(NamedTuple):
-    """All that a coefficient can depend on. Only a policy reads the last two."""
+    """All that a coefficient can depend on. Only a policy reads `accrued` and `discount`.
+
+    The running extremes are in `tracked`, or on a grid at the end of `x`.
+    """
 
     t: Array
     x: Array
     accrued: Array = 0.0
     discount: Array = 1.0
+    tracked: Array = None
+
+    @property
+    def flat(self) -> Array:
+        """The state, and then the running extremes."""
+        return self.x if self.tracked is None else jnp.concatenate([self.x, self.tracked])
 
 
 @dataclass(frozen=True)
@@ -43,21 +52,31 @@ class Program:
 
     fingerprint: str
     jaxpr: Any = field(compare=False, repr=False)
-    reads: frozenset[str] = field(compare=False)  # fields of `Point`, "words" and "size"
+    reads: frozenset[str] = field(compare=False)  # fields of `Point`, "words" and "mark"
     operations: frozenset[str] = field(compare=False)  # primitives applied to anything but constants
+    on_paths: frozenset[str] = field(compare=False)  # those applied to what differs between paths
     cost: int = field(compare=False)  # rough count of arithmetic operations
 
 
 class Traced(eqx.Module):
-    """A function of a `Point` that gives one array. It may also take two words of a key, and a jump's size."""
+    """A function of a `Point` that gives one array.
+
+    It may also take two words of a key, and then a mark: a jump's size, or a date's index.
+    """
 
     constants: list[Array]  # `None` where unused, and `Open` where supplied later
     program: Program = eqx.field(static=True)
 
     def __call__(self, point: Point, *extra: Array) -> Array:
-        jaxpr = self.program.jaxpr
-        pairs = zip((*self.constants, *point, *extra), jaxpr.invars, strict=True)
-        return jax.core.eval_jaxpr(jaxpr, (), *(_cast(value, slot.aval) for value, slot in pairs))[0]
+        return jax.core.eval_jaxpr(self.program.jaxpr, (), *self.inputs(point, *extra))[0]
+
+    def inputs(self, point: Point, *extra: Array) -> list[Array]:
+        """The arguments of the program."""
+        slots = self.program.jaxpr.invars
+        (size,) = slots[len(self.constants) + 1].aval.shape
+        if point.tracked is None and point.x is not None and (len(point.x) > size or self.reads("tracked")):
+            point = point._replace(x=point.x[:size], tracked=point.x[size:])
+        return [_cast(value, slot.aval) for value, slot in zip((*self.constants, *point, *extra), slots, strict=True)]
 
     def reads(self, *names: str) -> bool:
         return not self.program.reads.isdisjoint(names)
@@ -79,8 +98,13 @@ class Traced(eqx.Module):
         return not self.program.operations.isdisjoint(JUMPS)
 
     @property
+    def may_jump_on_paths(self) -> bool:
+        """Whether it may jump other than at times that all paths share."""
+        return not self.program.on_paths.isdisjoint(JUMPS)
+
+    @property
     def is_piecewise(self) -> bool:
-        return self.may_jump or not self.program.operations.isdisjoint(_KINKS)
+        return self.may_jump or not self.program.operations.isdisjoint(KINKS)
 
     @property
     def is_elementwise(self) -> bool:
@@ -88,11 +112,12 @@ class Traced(eqx.Module):
         return self.program.operations <= _ELEMENTWISE
 
 
-def trace(function: Callable[..., Array], inputs: Any, dimension: int, *extra: Any) -> Traced:
+def trace(function: Callable[..., Array], inputs: Any, layout: Layout, *extra: Any) -> Traced:
     """Trace `function(inputs, point, *extra)`. New values in `inputs` give an equal program."""
     leaves, structure = jax.tree.flatten(inputs)
     scalar = jax.ShapeDtypeStruct((), jnp.result_type(float))
-    point = Point(scalar, jax.ShapeDtypeStruct((dimension,), scalar.dtype), scalar, scalar)
+    x, tracked = (jax.ShapeDtypeStruct((size,), scalar.dtype) for size in (layout.size, len(layout.tracked)))
+    point = Point(scalar, x, scalar, scalar, tracked)
     closed = jax.make_jaxpr(lambda leaves, *rest: function(jax.tree.unflatten(structure, leaves), *rest))(
         leaves, point, *extra
     )
@@ -105,12 +130,15 @@ def trace(function: Callable[..., Array], inputs: Any, dimension: int, *extra: A
         jaxpr = jax.make_jaxpr(opened)(list(closed.consts), leaves, point, *extra).jaxpr
     variables = jaxpr.invars[len(constants) :]
     live = needed_variables(jaxpr)
-    names = (*Point._fields, *("words", "size")[: len(extra)])
+    names = (*Point._fields, *("words", "mark")[: len(extra)])
+    reads = {name for name, slot in zip(names, variables, strict=True) if slot in live}
+    own = {slot for slot in variables[1:] if slot.aval.dtype != np.int32}  # neither the time nor a date's index
     program = Program(
         _fingerprint(jaxpr),
         jaxpr,
-        frozenset(name for name, slot in zip(names, variables, strict=True) if slot in live),
+        frozenset(reads | {"x"} if "tracked" in reads else reads),
         frozenset(operations_on(jaxpr, set(variables))),
+        frozenset(operations_on(jaxpr, own)),
         sum(map(_cost, equations(jaxpr))),
     )
     # Unused numbers are dropped, since each leaf adds to the cost of calling compiled code.

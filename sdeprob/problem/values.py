@@ -84,6 +84,13 @@ def coefficient(argument: str, value: Any, *, may_be_random: bool = False) -> An
     return constant(argument, value)
 
 
+def random_state(argument: str, value: Any) -> Any:
+    """A coefficient in the state's form, whose parts may be distributions."""
+    if isinstance(value, Mapping) and all(is_distribution(part) or not callable(part) for part in value.values()):
+        return {key: coefficient(argument, part, may_be_random=True) for key, part in value.items()}
+    return coefficient(argument, value, may_be_random=True)
+
+
 def parameter(name: str, value: Any) -> Any:
     """A value in `params`. Integer arrays keep their type, so that they can index."""
     if eqx.is_array(value) and value.ndim > 0 and value.dtype.kind in "biu":

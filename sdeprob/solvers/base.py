@@ -29,6 +29,7 @@ class Task(NamedTuple):
     is_traced: bool = False
     times: Array = None  # of the starts, where they are not all at t0
     covered: Array = None  # further starts at t0 that a grid or a network must cover, though not to the tolerance
+    kept: Array = None  # the times at which a field needs the solution
     target: Target | None = None  # the statistic whose error the tolerance bounds
 
     @property

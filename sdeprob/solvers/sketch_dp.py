@@ -9,7 +9,7 @@ from scipy import sparse
 
 from sdeprob.arrays import whole_number
 from sdeprob.grid.chain import Chain
-from sdeprob.grid.marching import SLICES, Grid, changes_in_time, means
+from sdeprob.grid.marching import SLICES, Grid, means
 from sdeprob.grid.payouts import Ending
 from sdeprob.grid.ranges import Annuity, Range, accrual, has_one_return, return_range
 from sdeprob.grid.survey import Survey
@@ -59,9 +59,9 @@ class SketchDP(Sketching, GridSolver):
         return {"nodes": nodes, "features": self._family._FIRST, "steps": 2 * SLICES}
 
     def _cost(self, task: Task) -> Cost:
-        problem, size, steps = task.problem, self._size("features") + 1, self.steps or 1
+        problem, size, steps = task.problem, self._size("features") + 1, (self.steps or 1) * self._in_time(task)[0]
         nodes = (self.nodes or 0) ** problem.dimension
-        setups = steps if changes_in_time(problem) else 1
+        setups = steps if problem.changes_in_time else 1
         sweeps = steps * (1 if problem.is_timed else _LIFETIMES)
         setup = 5e-3 + 2e-10 * nodes**3 + nodes * size**2 * (5e-8 + 5e-10 * size)
         seconds = setups * setup + sweeps * nodes * size * (3e-11 * nodes + 7e-10 * size) + 0.1
@@ -113,11 +113,11 @@ def _marched(grid: Grid, basis: Basis) -> tuple[np.ndarray, np.ndarray, float]:
     embeddings = _paid(grid.final(), basis)
     kept, wanted, residual, built = [embeddings], set(grid.kept_times), 0.0, None
     for late, early, length in grid.steps():
-        if built != (key := (grid.chain_time((late + early) / 2), length)):
+        if length and built != (key := (grid.chain_time((late + early) / 2), length)):
             chain, built = grid.chain(key[0]), key
             half, error = _matrices(chain, basis, length / 2)
             backup, residual = Backup(half, *_motion(chain, basis, length)), max(residual, error)
-        embeddings = np.asarray(swept(backup, applied(half, embeddings), 1))
+        embeddings = np.asarray(swept(backup, applied(half, embeddings), 1)) if length else embeddings
         if early in wanted:
             kept.append(embeddings)
     return np.array(kept[::-1]), half @ half, residual

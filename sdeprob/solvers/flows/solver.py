@@ -11,12 +11,12 @@ import numpy as np
 from sdeprob.arrays import Array, middle_levels, whole_number
 from sdeprob.errors import SolverError
 from sdeprob.grid.hops import Hops, take_hops
-from sdeprob.grid.marching import SLICES, Factors, Grid, changes_in_time
+from sdeprob.grid.marching import SLICES, Factors, Grid
 from sdeprob.grid.survey import Survey
 from sdeprob.laws.quantiles import QuantileFunction
 from sdeprob.paths.chunks import step_seconds
-from sdeprob.paths.pace import pace_of
 from sdeprob.paths.scheme import Platen
+from sdeprob.paths.time_scales import rates_at
 from sdeprob.solvers.base import Report, Task
 from sdeprob.solvers.flows.history import Recorder
 from sdeprob.solvers.flows.particles import Cloud, Lookup, as_laws
@@ -97,12 +97,12 @@ class ParticleSolver(GridSolver):
     def _first_steps(self, task: Task) -> int:
         if self.steps or task.is_traced:
             return self.steps or 1
-        problem, pace = task.problem, pace_of(task.problem, task.starts)
-        length = self._HOP / pace.discount if pace.discount > 0 else 0.0
+        problem, rates = task.problem, rates_at(task.problem, task.starts)
+        length = self._HOP / rates.discount if rates.discount > 0 else 0.0
         if problem.horizon is not None:
             length = float(problem.horizon - problem.t0) / self._hops(task)
         least = 32 * self._HOP if problem.horizon is None else 48 / self._hops(task)
-        return 4 * math.ceil(np.clip(length * max(pace.drift / 0.15, pace.jumps / 4, 3 * pace.swings), least, 256) / 4)
+        return 4 * math.ceil(np.clip(length * max(rates.drift / 0.15, rates.jumps / 4), least, 256) / 4)
 
     def _grown(self, name: str, factor: float) -> int:
         """Sobol points are most even in powers of two."""
@@ -110,7 +110,7 @@ class ParticleSolver(GridSolver):
         return 2 ** math.ceil(math.log2(wanted) - 0.5) if name == "particles" else wanted
 
     def _hops(self, task: Task) -> int:
-        return SLICES if task.times is not None else self._HOPS_TO_THE_HORIZON
+        return self._HOPS_TO_THE_HORIZON if task.kept is None else len(task.kept) - 1
 
     def _cost(self, task: Task) -> Cost:
         problem, particles = task.problem, self.particles or 0
@@ -121,9 +121,10 @@ class ParticleSolver(GridSolver):
         )
         hops = self._hops(task) if problem.is_timed else 1
         sweeps = hops if hops > 1 else 1 + _USUAL_LIFETIMES / (self._HOP * self._HOPS_IN_A_SWEEP)
-        hopping = paths * ((self.steps or 0) * step_seconds(problem, Platen()) + 1e-7 + 4e-8 * stencil)
+        steps = (self.steps or 0) * max(self._in_time(task)[0] / hops, 1)
+        hopping = paths * (steps * step_seconds(problem, Platen()) + 1e-7 + 4e-8 * stencil)
         sweeping = paths * (2e-8 + 2e-9 * stencil) + particles * self._SECONDS_EACH * (1 if hops == 1 else 4)
-        seconds = nodes * (hopping * (hops if changes_in_time(problem) else 1) + sweeps * sweeping) + 0.05
+        seconds = nodes * (hopping * (hops if problem.changes_in_time else 1) + sweeps * sweeping) + 0.05
         return Cost(seconds + len(task.starts) * (hopping + 6 * sweeping), nodes * paths * (150 + 12 * stencil))
 
     def _grid(self, survey: Survey) -> tuple[Grid, float]:

@@ -8,10 +8,12 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from sdeprob.grid.dates import date_objection
 from sdeprob.grid.marching import SLICES, Grid
 from sdeprob.grid.starts import place
 from sdeprob.grid.survey import Survey, take_survey
-from sdeprob.paths.pace import pace_of
+from sdeprob.grid.time_steps import MOST_PIECES, SHORT_PIECES, is_followed, likely_timeline, too_many
+from sdeprob.paths.time_grid import piece_weights
 from sdeprob.solvers.base import Attempt, Report, Task, part_of
 from sdeprob.solvers.gridded.reading import Findings, Found, Run
 from sdeprob.solvers.ladder import LadderSolver
@@ -27,7 +29,9 @@ class GridSolver(LadderSolver):
 
     _MOST_STARTS: ClassVar[int] = 2**17
     _FINE_IN_TIME: ClassVar[bool] = True  # whether `steps` are those of the grid
+    _TAKES_DATES: ClassVar[bool] = False  # and running extremes
     _DEAD_ENDS: ClassVar[Mapping[str, str]] = {
+        "switches": "A coefficient changes too fast in time for a grid's steps, or has a pole. Use sp.MonteCarlo().",
         "unseen outcomes": "The grid gave one return, but the model may allow others that are rarer than it can see.",
         "region": "Far states matter too much: the mean return may be infinite. Give a horizon or more discount.",
     }
@@ -45,8 +49,13 @@ class GridSolver(LadderSolver):
 
     def _objection(self, task: Task) -> str | None:
         problem = task.problem
+        if (problem.schedules or problem.tracks) and not self._TAKES_DATES:
+            return "it takes no dates (At, or an Absorb with at or every) and no running extremes (track)"
         if problem.dimension > 2:
-            return f"a grid needs one or two state dimensions, and there are {problem.dimension}"
+            counted = ", counting the running extremes" * bool(problem.tracks)
+            return f"a grid needs one or two state dimensions, and there are {problem.dimension}{counted}"
+        if objection := date_objection(problem):
+            return objection
         if problem.priors:
             return f"params has uncertain values ({', '.join(problem.priors)}), which paths draw and a grid cannot"
         if problem.hold is not None:
@@ -59,13 +68,24 @@ class GridSolver(LadderSolver):
             return f"there are {len(task.starts)} starts, and the limit is {self._MOST_STARTS}; use model.solve()"
         if task.times is not None and (getattr(self, "steps", None) or np.inf) <= SLICES and self._FINE_IN_TIME:
             return f"a field over time needs more than {SLICES} steps"
+        if not task.is_traced and (timeline := likely_timeline(problem, task.starts)).pieces > MOST_PIECES:
+            return too_many(timeline)
         return super()._objection(task)
+
+    def _in_time(self, task: Task) -> tuple[float, int, int]:
+        """How many steps are taken for each of `steps`, how many dates there are, and how many times are kept."""
+        kept = SLICES + 1 if task.kept is None else len(task.kept)
+        if task.is_traced or not task.problem.changes_in_time:
+            return 1.0, 0, kept
+        timeline = likely_timeline(task.problem, task.starts)
+        factor = max(piece_weights(timeline, fewest=SHORT_PIECES).sum(), (kept - 1) / SLICES)
+        return factor, int(timeline.is_date.sum()), kept
 
     def _leaping(self, task: Task) -> tuple[int, int]:
         """For one chain: how many landings its jumps have, and how many terms those that pay make."""
         nodes, landings, terms = self.nodes or 0, 0, 0
         for jump in task.problem.jumps:
-            is_entangled = jump.reward.draw.reads("x", "size") or bool(task.problem.reflectors)
+            is_entangled = jump.reward.draw.reads("x", "mark") or bool(task.problem.reflectors)
             landings += nodes * (min(2 * nodes, 384) if jump.size.is_random or jump.reward.is_random else 1)
             terms += min(nodes, 128) if is_entangled else 1
         return landings, terms
@@ -82,7 +102,7 @@ class GridSolver(LadderSolver):
         going = task._replace(starts=placed.points[is_going], times=times[is_going])
         survey = previous.findings.survey if previous else None
         if survey is None and is_going.any():
-            survey = take_survey(task.problem, *_some(going))
+            survey = take_survey(task.problem, *_some(going), task.kept)
         runs = {source: Run(plan.nodes or 0) for source, plan in self._ladder().items()}
         if survey is not None:
             prepared, total = self._prepare(survey, going), self._seconds(task)
@@ -92,9 +112,11 @@ class GridSolver(LadderSolver):
                 runs[source] = Run(plan.nodes or 0, grid, found, cut_error * survey.pilot.scales.min())
         attempt = Findings(task.problem, survey, runs, self._compared).read(task.starts, task.start_times)
         grid = runs[""].grid
-        if grid and grid.is_changing and self._FINE_IN_TIME:
-            swings = pace_of(task.problem, task.starts).swings * np.diff(grid.times[:2])
-            attempt.errors["time step"] += swings > 0.5  # every rung could fall on one phase of a period
+        if grid and not is_followed(grid.timeline):
+            attempt.errors["switches"] = np.ones(len(task.starts))
+        is_uneven = grid and grid.timeline and self._FINE_IN_TIME and grid.timeline.pieces > 1
+        if is_uneven and self._size("steps") <= SHORT_PIECES:
+            attempt.errors["time step"] += 1  # halving would leave a short piece with its one step
         return attempt
 
 

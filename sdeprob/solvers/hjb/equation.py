@@ -7,6 +7,7 @@ import numpy as np
 
 from sdeprob.grid.atoms import find_atoms, fixed_payments
 from sdeprob.grid.chain import Chain
+from sdeprob.grid.dates import DateMap
 from sdeprob.grid.marching import Grid, means
 from sdeprob.grid.mesh import Grading
 from sdeprob.grid.payouts import Ending
@@ -44,6 +45,7 @@ def choose_axis(pilot: Pilot, grid: Grid, count: int, starts: np.ndarray, times:
     slices = abs(grid.kept_times[:, None] - times).argmin(0)
     at_starts, deposit = grid.interpolation(starts), grid.mesh.interpolation(pilot.grid.mesh.points, 2)
     nearest = np.minimum(abs(pilot.grid.times[:, None] - grid.kept_times).argmin(0), len(pilot.visits) - 1)
+    nearest -= np.r_[pilot.grid.is_instant, False][nearest]
     visits = pilot.visits[nearest] @ deposit
     for _ in range(_PASSES):
         edges = axis.edges(count)
@@ -90,7 +92,7 @@ def _cdfs(grid: Grid, origin: Annuity, edges: np.ndarray, report: Report, accura
     equation = _Equation(grid, origin, edges, report, accuracy)
     weights, paid = grid.final()
     final = Ending(weights, paid.shifted(np.array([-origin(grid.times[-1])])))
-    return grid.march(cells.projected(edges, final), equation.resolve, equation.carry)
+    return grid.march(cells.projected(edges, final), equation.resolve, equation.cross, equation.carry)
 
 
 class _Equation:
@@ -104,17 +106,30 @@ class _Equation:
         self._grid, self._origin, self._edges, self._report, self._accuracy = grid, origin, edges, report, accuracy
         self._sweeps = lru_cache(1)(self._new_sweeps)
         self._remap = lru_cache(1 if grid.is_changing else 2)(self._new_remap)
+        self._shifts = lru_cache(2)(self._new_shifts)
 
     def resolve(self, t: float, shift: float, values: np.ndarray) -> np.ndarray:
         chain, source = self._grid.chain(t), shift * values
         for ending in [*chain.endings, Ending.unpaid(chain.lost)] if chain.lost.any() else chain.endings:
             source += cells.projected(self._edges, self._as_seen(ending, chain, t) if shift else ending)
-        self._report(1 / max(2 * len(self._grid.times) - 2, 1))
+        self._report(1 / max(2 * (~self._grid.is_instant).sum(), 1))
         return self._sweeps(self._grid.chain_time(t), shift).solve(source, values, self._accuracy)
 
     def carry(self, t: float, duration: float, values: np.ndarray) -> np.ndarray:
         remap = self._remap(self._grid.chain_time(t), duration)
         return values if remap is None else remap(values)
+
+    def cross(self, t: float, found: DateMap, values: np.ndarray) -> np.ndarray:
+        terms = (found.links @ values.reshape(len(values), -1)).reshape(-1, *values.shape[1:])
+        if found.amounts.any():
+            shifts = self._shifts(found)
+            terms = shifts(terms) + (found.chances[:, None, None] - 1) * shifts.from_above
+        weights, paid = found.ending
+        ended = cells.projected(self._edges, Ending(weights, paid.shifted(np.array([-self._origin(t)]))))
+        return (found.by_node @ terms.reshape(-1, values[0].size)).reshape(values.shape) + ended
+
+    def _new_shifts(self, found: DateMap) -> cells.Remap:
+        return cells.Remap.of(self._edges, found.amounts, np.ones(len(found.amounts)))
 
     def _as_seen(self, ending: Ending, chain: Chain, t: float) -> Ending:
         step = np.searchsorted(self._grid.times, t, "right")

@@ -5,7 +5,7 @@ import math
 from typing import Any
 
 from sdeprob.arrays import whole_number
-from sdeprob.grid.marching import SLICES, Grid, changes_in_time
+from sdeprob.grid.marching import SLICES, Grid
 from sdeprob.grid.survey import Survey
 from sdeprob.solvers.base import Report, Task
 from sdeprob.solvers.gridded import Found, GridSolver
@@ -25,12 +25,13 @@ class HJB(GridSolver):
     Args:
         nodes: The number of nodes along each axis of the state.
         cells: The number of cells along the return's axis, each with a quadratic of its own.
-        steps: The number of time steps, where the law depends on time.
+        steps: The number of time steps, where the law depends on time. Dates and switches add more.
     """
 
     cells: int | None = None
     steps: int | None = None
 
+    _TAKES_DATES = True
     _SIZES = (Size("nodes", "mesh", 2.2, 8), Size("cells", "return grid", 2.5, 4), Size("steps", "time step", 2, 1))
 
     def __post_init__(self) -> None:
@@ -50,12 +51,13 @@ class HJB(GridSolver):
 
     def _cost(self, task: Task) -> Cost:
         problem = task.problem
-        nodes, cells, solves = (self.nodes or 0) ** problem.dimension, self.cells or 1, 2 * (self.steps or 0) or 1
+        (each, dates, kept), nodes, cells = self._in_time(task), (self.nodes or 0) ** problem.dimension, self.cells or 1
+        solves = 2 * (self.steps or 0) * each or 1
         # Nanoseconds for each node of each cell, and entries in the factors.
         factor, sweep, fill = 500.0, 150.0, 60.0
         if problem.dimension == 2:
             factor, sweep, fill = 3e3 * nodes**0.3, 300 * nodes**0.2, 90 * nodes**0.2
-        factorings = solves if changes_in_time(problem) else 1
+        factorings = solves if problem.between_dates().reads("t") else 1 + dates
         has_transport = not self.steps or bool(problem.reflectors)
         sweeps = 25 if not self.steps else 4 if problem.reflectors else 0.3
         seconds = 1e-9 * cells * (nodes + 60) * (factorings * factor * has_transport + solves * sweeps * sweep)
@@ -68,7 +70,11 @@ class HJB(GridSolver):
             )
         seconds += 2e-6 * landings * factorings + 6e-10 * solves * max(sweeps, 8) * terms * nodes * cells**2
         fill += terms * (3 + 6 * cells / nodes) + 20 * landings / nodes / cells
-        kept = SLICES + 1 if self.steps else 1
+        is_varied = any(dated.reward.is_random or dated.reward.draw.reads("x") for dated in problem.dated)
+        outcomes = (16 if problem.dimension == 1 else 4) * (8 if is_varied and problem.dimension == 1 else 1)
+        seconds += dates * (5e-3 + 1e-6 * nodes * (16 + cells * (outcomes if is_varied else 1)))
+        fill += 30 * outcomes * is_varied
+        kept = kept if self.steps else 1
         return Cost(seconds, 8 * nodes * cells * (1.5 * fill + MODES * (RESTART + 20 + 2 * kept)))
 
     def _grid(self, survey: Survey) -> tuple[Grid, float]:

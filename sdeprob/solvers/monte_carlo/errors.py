@@ -12,12 +12,12 @@ from sdeprob.arrays import Array, divide, namespace, root
 from sdeprob.laws.empirical import graded_levels, paired_distance
 from sdeprob.laws.quantiles import QuantileFunction, equal_atoms, relative
 from sdeprob.laws.statistics import UNRESOLVED, Sample
-from sdeprob.paths.barriers import Luck
-from sdeprob.paths.walker import Reading, launch, read, terminal_payment
+from sdeprob.paths.events import events_of
+from sdeprob.paths.state import Origin, PathState, terminal_payment
+from sdeprob.paths.step import Stepper
 from sdeprob.problem.problem import Problem
 from sdeprob.problem.sizes import numbered_words
-from sdeprob.problem.tracing import Point
-from sdeprob.solvers.monte_carlo.walks import SCRAMBLES
+from sdeprob.solvers.monte_carlo.planning import SCRAMBLES
 
 SLOWEST_FADING = 0.98
 _REPLICATE_CELLS, _BIAS_CELLS = 512, 48
@@ -36,30 +36,42 @@ class Seen(NamedTuple):
     prize: Array  # for each absorber: what ending there would change
 
     def essentials(self) -> "Seen":
-        """All of the returns, and the rest for the fine path at the last mark."""
+        """All of the returns, and the rest for the fine path at the last save time."""
         return Seen(self.value, *(array[-1, 0] for array in self[1:]))
 
 
-def observe(problem: Problem, reading: Reading, start: Array, luck: Luck) -> Seen:
-    point = reading.point
-    weight = jnp.where(reading.absorber < 0, point.discount, 0)
+def observe(problem: Problem, state: PathState) -> Seen:
+    point, words = state.point(problem), jnp.stack(state.origin.words)
+    weight = jnp.where(state.is_going, point.discount, 0)
     stake = rest = jnp.zeros(())
     if problem.horizon is not None:
-        value = point.accrued + terminal_payment(problem, reading, luck)
+        value = point.accrued + terminal_payment(problem, state)
     else:
         if problem.has_constant_discount:
-            rest = divide(reading.reward, problem.rate(point))
-        value = point.accrued + jnp.where(reading.absorber < 0, weight * rest, 0)
+            rest = divide(state.reward, problem.rate(point))
+        value = point.accrued + jnp.where(state.is_going, weight * rest, 0)
     excess = jnp.array([absorber.excess(point) for absorber in problem.absorbers])
-    prize = jnp.array([one.payment.draw(problem.floored(point), jnp.stack(luck.words)) for one in problem.absorbers])
+    prize = jnp.array([one.payment.draw(problem.floored(point), words) for one in problem.absorbers])
     prize = jnp.where(jnp.isfinite(prize - rest), abs(prize - rest), 0)
     if problem.absorbers and problem.horizon is None:
         # With no discount, a path that has moved away from a boundary may never come back.
-        is_nearer = excess > jnp.array([absorber.excess(Point(problem.t0, start)) for absorber in problem.absorbers])
+        matters = is_still_watched(problem, state) & (is_nearer(problem, state) | (problem.discount_rate is not None))
         # XLA hands an array's own max to a library that is slow on so short an axis.
-        stake = weight * reduce(jnp.maximum, prize * (is_nearer | (problem.discount_rate is not None)))
-    value = jnp.where(jnp.isfinite(point.x).all(), value, jnp.nan)
-    return Seen(value, reading.absorber, point.t - problem.t0, weight, stake, abs(point.x).sum(), excess, prize)
+        stake = weight * reduce(jnp.maximum, prize * matters)
+    value = jnp.where(jnp.isfinite(point.flat).all(), value, jnp.nan)
+    return Seen(value, state.ending, state.elapsed, weight, stake, abs(point.x).sum(), excess, prize)
+
+
+def is_nearer(problem: Problem, state: PathState) -> Array:
+    """For each absorber: whether the path is nearer to it than at its start."""
+    now, first = state.point(problem), problem.point(problem.t0, state.origin.start)
+    return jnp.array([one.excess(now) > one.excess(first) for one in problem.absorbers], bool)
+
+
+def is_still_watched(problem: Problem, state: PathState) -> Array:
+    """For each absorber: whether it has a date to come, or needs none."""
+    listed = [one.schedule and one.schedule.times for one in problem.absorbers]
+    return jnp.array([times is None or (times > problem.t0 + state.elapsed).any() for times in listed], bool)
 
 
 def replicates_of(draws: Array) -> Array | None:
@@ -98,7 +110,7 @@ def estimate_errors(
         return {source: (by[:, None] * shifts(law, fine, other))[:, None] for source, (other, by) in rivals.items()}
 
     errors = {"sampling": sampling_error(law, sample)}
-    # The twin's distance equals the bias at order 1, which barriers have, and triples it at order 2.
+    # The coarse path's distance equals the bias at order 1, which barriers have, and triples it at order 2.
     errors["time step"] = against("time step", coarse, xp.ones_like(scale))
     if problem.horizon is None:
         early, middle = seen.value[:2, 0]
@@ -149,14 +161,14 @@ def _unsampled(problem: Problem, starts: Array, seen: Seen, paths: int) -> Array
 @partial(jax.vmap, in_axes=(None, 0, 0))
 def _jumps_at_the_start(problem: Problem, start: Array, elapsed: Array) -> tuple[Array, Array]:
     """For each kind of jump, how many a path has while it matters, and roughly what one changes."""
-    point = problem.confined(Point(problem.t0, start))
+    point = problem.confined(problem.point(problem.t0, start))
     life = 1 / jnp.maximum(problem.rate(point), 1 / jnp.maximum(elapsed, 1e-30))
 
     def worth(x: Array, words: Array) -> Array:
-        luck = Luck(0.5, (0.5, 0.5), (words[0], words[1]), 0.5, 0.5, {})
-        reading = read(problem, launch(problem, x), jnp.zeros(()), luck)
-        later = (reading.absorber < 0) * life * reading.reward + terminal_payment(problem, reading, luck)
-        return reading.point.accrued + later
+        stepper = Stepper(problem, events_of(problem), Origin(0, x, {}, tuple(words), 0.5, (0.5, 0.5), 0.5, 0.5, None))
+        state = stepper.resolved(stepper.started())
+        on_dates = sum(dated.reward.draw(state.point(problem), words, 0) for dated in problem.dated)
+        return state.accrued + state.is_going * (life * state.reward + on_dates) + terminal_payment(problem, state)
 
     def changes(words: Array) -> Array:
         outcomes = [jump.outcome(point, words, ~words) for jump in problem.jumps]

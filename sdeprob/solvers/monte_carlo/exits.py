@@ -9,16 +9,14 @@ import numpy as np
 from sdeprob.arrays import Array, divide
 from sdeprob.laws.empirical import from_draws
 from sdeprob.laws.quantiles import QuantileFunction, concatenated, point_masses, relative, wasserstein
-from sdeprob.paths.barriers import Luck
-from sdeprob.paths.chunks import walk_all
-from sdeprob.paths.walker import Reading
+from sdeprob.paths.chunks import simulate_all
+from sdeprob.paths.state import PathState
 from sdeprob.problem.problem import Problem
-from sdeprob.problem.tracing import Point
 from sdeprob.solvers.base import Attempt, Report, Task
-from sdeprob.solvers.monte_carlo.errors import SLOWEST_FADING
+from sdeprob.solvers.monte_carlo.errors import SLOWEST_FADING, is_nearer, is_still_watched
+from sdeprob.solvers.monte_carlo.planning import SCRAMBLES, plan_simulation
 from sdeprob.solvers.monte_carlo.sampling import endings, failed
 from sdeprob.solvers.monte_carlo.solver import MonteCarlo
-from sdeprob.solvers.monte_carlo.walks import SCRAMBLES, plan_walk
 
 _COMMON = 0.05  # the law of a rarer ending's time is not refined all the way to the tolerance
 
@@ -36,7 +34,7 @@ class Exits(NamedTuple):
 class _End(NamedTuple):
     absorber: Array
     elapsed: Array  # NaN if the path is
-    is_nearer: Array  # to some absorber than at its start
+    may_end: Array  # whether it is nearer than at its start to an absorber that is still watched
 
 
 @dataclasses.dataclass(frozen=True, repr=False, kw_only=True)
@@ -47,14 +45,20 @@ class ExitSampler(MonteCarlo):
     _HOLDS_ALL = True
 
     def _run(self, task: Task, report: Report, previous: Attempt | None) -> Attempt:
-        problem, paths, walk = task.problem, self.paths or 0, plan_walk(task, self._sizes)
-        walk, total = walk._replace(marks=walk.marks[-1:]), paths * len(task.starts)
-        seen = walk_all(
-            walk, task.starts, range(paths), self._scheme, _observe, lambda end: end, lambda done: report(done / total)
+        problem, paths, plan = task.problem, self.paths or 0, plan_simulation(task, self._sizes)
+        simulation, total = plan.simulation._replace(save_pairs=np.array([plan.pairs])), paths * len(task.starts)
+        seen = simulate_all(
+            simulation,
+            task.starts,
+            range(paths),
+            self._scheme,
+            _observe,
+            lambda end: end,
+            lambda done: report(done / total),
         )
-        absorber, elapsed, is_nearer = (array[-1] for array in seen)
+        absorber, elapsed, may_end = (array[-1] for array in seen)
         if not np.isfinite(elapsed[0]).all():
-            return failed(walk, task, self._sizes, self._scheme, np.isfinite(elapsed[0]))
+            return failed(simulation, task, self._sizes, self._scheme, np.isfinite(elapsed[0]))
         kinds, until = [*range(len(problem.absorbers)), -1], self.until if problem.horizon is None else None
         rows = [
             _one_ending(absorber[:, start] == kind, np.nan_to_num(elapsed[:, start]), until if kind >= 0 else None)
@@ -66,7 +70,7 @@ class ExitSampler(MonteCarlo):
         in_chance, in_time = np.moveaxis(np.reshape(by_source, (*shape, 2, 3)), (2, 3), (0, 1))
         if until is not None:
             # Where no path has ended yet, those that draw nearer still may.
-            in_chance[2] += ((absorber[0] < 0).all(-1) * is_nearer[0].mean(-1))[:, None]
+            in_chance[2] += ((absorber[0] < 0).all(-1) * may_end[0].mean(-1))[:, None]
             in_chance[2, :, -1], in_time[..., -1] = in_chance[2, :, :-1].sum(-1), 0
         in_chance[0] *= problem.is_random
         counted = np.reshape(counts, shape)
@@ -76,6 +80,7 @@ class ExitSampler(MonteCarlo):
         worst = np.maximum(in_chance, np.minimum(in_time, 10) * np.sqrt(np.minimum(chances / _COMMON, 1))).max(-1)
         errors = dict(zip(("sampling", "time step", "horizon cut"), worst, strict=True))
         errors |= dict.fromkeys(("unseen outcomes", "rare events"), np.zeros(len(task.starts)))
+        errors |= plan.errors(len(task.starts))
         return Attempt(law, errors, dict, findings=endings(self._sizes, absorber[0] < 0, elapsed[0]), diagnostics=exits)
 
     @classmethod
@@ -85,28 +90,27 @@ class ExitSampler(MonteCarlo):
         return cls(**vars(solver or MonteCarlo()))
 
 
-def _observe(problem: Problem, reading: Reading, start: Array, luck: Luck) -> _End:
-    point, first = reading.point, Point(problem.t0, start)
-    is_nearer = jnp.array([one.excess(point) > one.excess(first) for one in problem.absorbers], bool).any()
-    return _End(reading.absorber, jnp.where(jnp.isfinite(point.x).all(), point.t - problem.t0, jnp.nan), is_nearer)
+def _observe(problem: Problem, state: PathState) -> _End:
+    may_end = (is_nearer(problem, state) & is_still_watched(problem, state)).any()
+    return _End(state.ending, jnp.where(jnp.isfinite(state.x).all(), state.elapsed, jnp.nan), may_end)
 
 
 def _one_ending(is_met: np.ndarray, elapsed: np.ndarray, until: float | None) -> tuple[QuantileFunction, int, Any]:
-    """From `[twin, path]`: the law of its time, its count, and by source the errors of its chance and of that law."""
+    """From `[level, path]`: the law of its time, its count, and by source the errors of its chance and of that law."""
     count, paths, errors = int(is_met[0].sum()), is_met.shape[-1], np.zeros((2, 3))
     chance = count / paths
     errors[0, :2] = np.sqrt(chance * (1 - chance) / paths) + 1 / paths, abs(is_met[1].mean() - chance)
     if not count:
         return point_masses(np.zeros(1)), 0, errors
-    times, twins = elapsed[0, is_met[0]], elapsed[1, is_met[1]]
+    times, coarse = elapsed[0, is_met[0]], elapsed[1, is_met[1]]
     law = from_draws(times[None])
     plain = distance = law.sampling_distance(count)[0]
     dealt = [elapsed[0, at::SCRAMBLES][is_met[0, at::SCRAMBLES]] for at in range(SCRAMBLES)]
     if min(map(len, dealt)) >= 32:
         apart = np.mean([wasserstein(from_draws(part[None]), law) for part in dealt])
         distance = max(1.25 * apart / (SCRAMBLES - 1) ** 0.5, 0.15 * plain)
-    # A twin draws its own crossing within a step, so chance alone sets the two laws somewhat apart.
-    stepping = max(wasserstein(law, from_draws(twins[None]))[0] - distance / 2, 0) if len(twins) else np.inf
+    # A coarse path draws its own crossing within a step, so chance alone sets the two laws somewhat apart.
+    stepping = max(wasserstein(law, from_draws(coarse[None]))[0] - distance / 2, 0) if len(coarse) else np.inf
     cut = 0.0
     if until is not None:
         earlier, later = np.histogram(times, [until / 2, 0.75 * until, np.inf])[0]

@@ -8,8 +8,9 @@ import numpy as np
 from sdeprob.arrays import divide
 from sdeprob.errors import SolverError
 from sdeprob.laws.estimate import ByDraw
-from sdeprob.paths.chunks import step_seconds, walk_all
-from sdeprob.paths.kernel import Sharing, Walk, parameter_draws
+from sdeprob.paths.chunks import simulate_all, step_seconds
+from sdeprob.paths.engine import Simulation
+from sdeprob.paths.noise import NoiseSource, Sharing
 from sdeprob.paths.scheme import Scheme
 from sdeprob.solvers.monte_carlo.errors import observe
 
@@ -18,34 +19,36 @@ _SECONDS = 3.0  # nominal; with many starts or costly paths, there are fewer dra
 
 
 def returns_of(
-    walk: Walk,
+    simulation: Simulation,
     starts: np.ndarray,
     paths: range,
     scheme: Scheme,
     done: Callable[[int], object] = bool,
     alone: bool = False,
 ) -> np.ndarray:
-    """`[start, path]`, with no work on twins."""
-    walk = walk._replace(is_twinned=np.False_)
-    return walk_all(walk, starts, paths, scheme, observe, lambda seen: seen.value[-1, 0], done, alone=alone)
+    """`[start, path]`, with no work on coarse paths."""
+    simulation = simulation._replace(runs_coarse=np.False_)
+    return simulate_all(simulation, starts, paths, scheme, observe, lambda seen: seen.value[-1, 0], done, alone=alone)
 
 
-def by_draw(walk: Walk, starts: np.ndarray, scheme: Scheme, steps: int, returns: np.ndarray) -> ByDraw:
+def by_draw(simulation: Simulation, starts: np.ndarray, scheme: Scheme, steps: int, returns: np.ndarray) -> ByDraw:
     """Draw `i` of the parameters is that of path `i` of `returns`."""
     # Two paths with the same parameters and independent noise covary by the variance of the conditional mean.
-    other = Sharing(walk.key, np.uint32(1), np.uint32(2**32 - 1), np.uint32(0x9E3779B1))
-    again = returns_of(walk._replace(key=~walk.key, sharing=other), starts, range(returns.shape[-1]), scheme)
+    problem, noise = simulation.problem, simulation.noise
+    other = Sharing(noise.key, np.uint32(1), np.uint32(2**32 - 1), np.uint32(0x9E3779B1))
+    independent = simulation._replace(noise=noise._replace(key=~noise.key, sharing=other))
+    again = returns_of(independent, starts, range(returns.shape[-1]), scheme)
     first, second = (array - array[:, :1] for array in (returns, again))
     share = 1 - divide((first - second).var(-1), first.var(-1) + second.var(-1), 1.0)
 
-    each = len(starts) * (steps * step_seconds(walk.problem, scheme) + 2e-7)
+    each = len(starts) * (steps * step_seconds(problem, scheme) + 2e-7)
     count = min(int(np.clip(_SECONDS / each / _PATHS, 4, _DRAWS)) // 4 * 4, returns.shape[-1])
     paths = _PATHS if count > 4 else _CELLS
-    grouped = walk._replace(sharing=Sharing(walk.key, np.uint32(paths), np.uint32(paths)))
+    grouped = simulation._replace(noise=noise._replace(sharing=Sharing(noise.key, np.uint32(paths), np.uint32(paths))))
     given = returns_of(grouped, starts, range(count * paths), scheme).reshape(len(starts), count, paths)
     if not (np.isfinite(given).all() and np.isfinite(again).all()):
         raise SolverError("Paths became NaN or infinite for some draws of the parameters: narrow them, or raise steps.")
     with jax.enable_x64(True):
-        drawn = jax.jit(parameter_draws)(walk, np.arange(count, dtype=np.uint32))
+        drawn = jax.jit(NoiseSource.parameters)(noise, problem, np.arange(count, dtype=np.uint32))
     params = {name: np.repeat(np.moveaxis(values, -1, 0)[None], len(starts), 0) for name, values in drawn.items()}
     return ByDraw(params, np.sort(given).reshape(len(starts), count, _CELLS, -1).mean(-1), np.clip(share, 0, 1))

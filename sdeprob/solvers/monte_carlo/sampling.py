@@ -10,22 +10,20 @@ import jax.numpy as jnp
 import numpy as np
 
 from sdeprob.errors import SolverError
-from sdeprob.jaxprs import without_gradient
 from sdeprob.laws.empirical import from_draws
 from sdeprob.laws.quantiles import QuantileFunction
 from sdeprob.laws.statistics import Sample
 from sdeprob.laws.tally import Bins, Tally
-from sdeprob.paths.chunks import walk_all, walk_traced
+from sdeprob.paths.chunks import simulate_all, simulate_traced
+from sdeprob.paths.engine import Simulation
 from sdeprob.paths.failure import explain_failure
 from sdeprob.paths.hosts import from_each_host, own_share
-from sdeprob.paths.kernel import Walk
-from sdeprob.paths.pace import pace_of
 from sdeprob.paths.scheme import Scheme
-from sdeprob.problem.problem import Problem
 from sdeprob.solvers.base import Attempt, Report, Task
 from sdeprob.solvers.monte_carlo.errors import Seen, estimate_errors, observe, replicates_of
+from sdeprob.solvers.monte_carlo.gradients import guarded
 from sdeprob.solvers.monte_carlo.parameters import by_draw, returns_of
-from sdeprob.solvers.monte_carlo.walks import Sizes, plan_walk
+from sdeprob.solvers.monte_carlo.planning import Sizes, plan_simulation
 
 BLOCK = 2**23  # draws held at a time, over all starts
 MOST_STARTS_IN_BLOCKS = 2**11
@@ -46,9 +44,10 @@ class Findings(NamedTuple):
 
 
 def sample(task: Task, sizes: Sizes, scheme: Scheme, report: Report, previous: Attempt | None) -> Attempt:
-    problem, starts, walk = task.problem, task.starts, plan_walk(task, sizes)
     if task.is_traced:
-        return _traced(task, walk, sizes.paths, scheme)
+        return _traced(task, sizes, scheme)
+    problem, starts, plan = task.problem, task.starts, plan_simulation(task, sizes)
+    simulation = plan.simulation
 
     def done(paths: int) -> None:
         report(paths / sizes.paths / len(starts))
@@ -63,28 +62,24 @@ def sample(task: Task, sizes: Sizes, scheme: Scheme, report: Report, previous: A
         draws, seen = previous.draws, previous.findings.seen
     first = draws.shape[-1]
     if paths := range(first, min(first + studied - (seen.value.shape[-1] if seen else 0), held)):
-        more = walk_all(walk, starts, paths, scheme, observe, Seen.essentials, done)
+        more = simulate_all(simulation, starts, paths, scheme, observe, Seen.essentials, done)
         seen = more if seen is None else jax.tree.map(lambda *parts: np.concatenate(parts, -1), seen, more)
         draws = np.c_[draws, more.value[-1, 0]]
     if paths := range(draws.shape[-1], held):
-        draws = np.c_[draws, returns_of(walk, starts, paths, scheme, done)]
+        draws = np.c_[draws, returns_of(simulation, starts, paths, scheme, done)]
     if not np.isfinite(draws).all():
-        return failed(walk, task, sizes, scheme, np.isfinite(draws))
+        return failed(simulation, task, sizes, scheme, np.isfinite(draws))
 
     law, replicates = from_draws(draws), replicates_of(draws)
     if held < sizes.paths:
-        law, replicates = _with_later_blocks(walk, starts, sizes.paths, scheme, done, draws, law)
+        law, replicates = _with_later_blocks(simulation, starts, sizes.paths, scheme, done, draws, law)
     sampled = Sample(sizes.paths, replicates)
-    with np.errstate(all="ignore"):  # twins may have overflowed, which counts as an infinite error
+    with np.errstate(all="ignore"):  # coarse paths may have overflowed, which counts as an infinite error
         errors, bias = estimate_errors(problem, starts, law, sampled, seen)
-        span = min(problem.horizon - problem.t0 if problem.horizon is not None else np.inf, sizes.until or np.inf)
-        errors["time step"] += (
-            problem.reads("t") and sizes.steps < pace_of(problem, starts).swings * span / sizes.growth
-        )
-        attempt = Attempt(law, errors, bias, findings=_findings(sizes, seen))
+        attempt = Attempt(law, errors | plan.errors(len(starts)), bias, findings=_findings(sizes, seen))
     if not problem.is_random:
         return attempt
-    split = partial(by_draw, walk, starts, scheme, sizes.steps, draws) if problem.priors else None
+    split = partial(by_draw, simulation, starts, scheme, sizes.steps, draws) if problem.priors else None
     return attempt._replace(draws=draws, sample=sampled, by_draw=split)
 
 
@@ -92,9 +87,9 @@ def _studied(paths: int, starts: int) -> int:
     return min(paths, max(min(max(paths // 4, 2**14), _STUDIED // starts), 2**11))
 
 
-def failed(walk: Walk, task: Task, sizes: Sizes, scheme: Scheme, is_finite: np.ndarray) -> Attempt:
+def failed(simulation: Simulation, task: Task, sizes: Sizes, scheme: Scheme, is_finite: np.ndarray) -> Attempt:
     """An attempt with NaN paths, which finer steps may mend."""
-    explain = partial(explain_failure, walk, task.starts, is_finite.shape[-1], scheme, is_finite.ravel())
+    explain = partial(explain_failure, simulation, task.starts, is_finite.shape[-1], scheme, is_finite.ravel())
     nothing, errors = from_draws(np.zeros((len(is_finite), 1))), {"failure": np.full(len(is_finite), np.inf)}
     return Attempt(nothing, errors, dict, findings=Findings(sizes, None, explain))
 
@@ -119,7 +114,7 @@ def _findings(sizes: Sizes, seen: Seen) -> Findings:
 
 
 def _with_later_blocks(
-    walk: Walk,
+    simulation: Simulation,
     starts: np.ndarray,
     paths: int,
     scheme: Scheme,
@@ -132,7 +127,7 @@ def _with_later_blocks(
     opening, summary = bins.tally(first), np.asarray(replicates_of(first))
     tally, summed, failures = opening._replace(counts=0 * opening.counts, sums=0 * opening.sums), 0 * summary, 0
     for begin in own_share(range(size, paths, size)):
-        draws = returns_of(walk, starts, range(begin, min(begin + size, paths)), scheme, done, alone=True)
+        draws = returns_of(simulation, starts, range(begin, min(begin + size, paths)), scheme, done, alone=True)
         failures += int((~np.isfinite(draws)).sum())
         tally = tally.merged(bins.tally(np.nan_to_num(draws, posinf=0, neginf=0)))
         summed += replicates_of(draws) if draws.shape[-1] == size else 0
@@ -142,32 +137,16 @@ def _with_later_blocks(
     return bins.laws(reduce(Tally.merged, tallies, opening)), (summary + sum(sums)) / (paths // size)
 
 
-def _traced(task: Task, walk: Walk, paths: int, scheme: Scheme) -> Attempt:
-    problem, inputs = task.problem, (walk, task.starts)
-    if cause := bias_of_gradients(problem):
-        advice = "Smooth the model, use jnp.maximum for a kink, or take finite differences with a fixed seed."
-        inputs = without_gradient(
-            inputs, SolverError(f"This gradient would miss a term: the model has {cause}. {advice}")
-        )
-    draws = walk_traced(*inputs, paths, scheme, observe, int(walk.marks[-1])).value[0, 0]
+def _traced(task: Task, sizes: Sizes, scheme: Scheme) -> Attempt:
+    problem, starts = guarded(task.problem, task.starts)
+    plan, paths = plan_simulation(task, sizes), sizes.paths
+    simulation = plan.simulation._replace(problem=problem)
+    draws = simulate_traced(simulation, starts, paths, scheme, observe, plan.pairs).value[0, 0]
     # A run of its own, which `jit` drops if the error is not read.
-    seen = walk_traced(*jax.lax.stop_gradient(inputs), _studied(paths, len(task.starts)), scheme, observe).essentials()
+    fixed = jax.lax.stop_gradient((simulation, starts))
+    seen = simulate_traced(*fixed, _studied(paths, len(starts)), scheme, observe).essentials()
     # Sorting would move NaN paths to the top, where quantiles would not show them.
     draws = jnp.where(jnp.isfinite(draws).all(-1, keepdims=True), draws, jnp.nan)
     law, sampled = from_draws(draws), Sample(paths, replicates_of(jax.lax.stop_gradient(draws)))
-    errors, bias = estimate_errors(*jax.lax.stop_gradient((problem, task.starts, law, sampled, seen)))
-    return Attempt(law, errors, bias, draws, sample=sampled)
-
-
-def bias_of_gradients(problem: Problem) -> str | None:
-    """What in the model a path's own derivative does not feel."""
-    causes = {
-        "an Absorb": problem.absorbers,
-        "Jumps": problem.jumps,
-        "a held action": problem.hold is not None,
-        "a discrete parameter": any(getattr(prior, "is_discrete", False) for prior in problem.priors.values()),
-        "a coefficient that may jump (a comparison, jnp.where, jnp.sign, a choice among actions)": any(
-            coefficient.may_jump for coefficient in problem.coefficients()
-        ),
-    }
-    return next((cause for cause, applies in causes.items() if applies), None)
+    errors, bias = estimate_errors(*jax.lax.stop_gradient((task.problem, task.starts, law, sampled, seen)))
+    return Attempt(law, errors | plan.errors(len(starts)), bias, draws, sample=sampled)

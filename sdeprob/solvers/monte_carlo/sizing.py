@@ -6,53 +6,52 @@ import numpy as np
 
 from sdeprob.errors import ModelError, SolverError
 from sdeprob.paths.chunks import chunk_size, step_seconds
-from sdeprob.paths.pace import pace_of
 from sdeprob.paths.scheme import Scheme
+from sdeprob.paths.time_grid import FIRST_PAIRS, piece_weights
+from sdeprob.paths.time_scales import rates_at
+from sdeprob.problem.dates import MOST_DATES
 from sdeprob.problem.problem import Problem
 from sdeprob.solvers.base import Attempt, Task
+from sdeprob.solvers.monte_carlo.planning import Sizes, timeline_of
 from sdeprob.solvers.monte_carlo.sampling import MOST_STARTS_IN_BLOCKS, Findings
-from sdeprob.solvers.monte_carlo.walks import Sizes
+from sdeprob.timing.clocks import clock_velocity
+from sdeprob.timing.timeline import last_breakpoint
 
 FEWEST_PATHS = 16
 _PILOT_PATHS = 8192
 _MOST_HELD, _MOST_PATHS = 10**7, 2**30
 _MOST_TO_FIND_RARE_EVENTS = 2**20
-_FIRST_STEPS = 46  # twice a prime, so that no round period hides between the steps of both twins
+_FIRST_STEPS = 2 * FIRST_PAIRS
+_FEWEST_PERIODS = 24  # of dates before the cut, so that the last windows show how their payments fade
 _STEP_SHARE, _CUT_SHARE = 0.3, 0.1  # of the tolerance
 _DRAW_SECONDS, _LOOP_SECONDS = 3e-7, 5e-6
 
 
 def seconds(sizes: Sizes, task: Task, scheme: Scheme) -> float:
     problem, draws, size = task.problem, sizes.paths * len(task.starts), chunk_size(task.problem)
-    jumps = pace_of(problem, task.starts).jumps * _span(problem, sizes.until) / sizes.steps if problem.jumps else 0.0
+    steps = max(sizes.steps, 2 * timeline_of(task, sizes.until).pieces)
+    jumps = rates_at(problem, task.starts).jumps * _span(problem, sizes.until) / steps if problem.jumps else 0.0
     per_step = max(size * step_seconds(problem, scheme, jumps), _LOOP_SECONDS)
-    return math.ceil(draws / size) * per_step * sizes.steps + draws * _DRAW_SECONDS
+    return math.ceil(draws / size) * per_step * steps + draws * _DRAW_SECONDS
 
 
 def first(given: Sizes, task: Task, scheme: Scheme, budget: float) -> Sizes:
     problem = task.problem
     if task.is_traced:
         return _fixed(given, problem)
-    pace = pace_of(problem, task.starts)
-    if problem.horizon is None and not problem.absorbers and problem.has_constant_discount and pace.discount <= 0:
-        raise ModelError(f"With no horizon, discount_rate must be positive; got {pace.discount:g}.")
-    until, is_noisy = None, problem.noise is not None or bool(problem.jumps)
-    if problem.horizon is None:
-        # What depends on the clock alone can start late, and shows nothing of that before.
-        lifetimes = 5 if is_noisy and not problem.reads("t") else 30
-        until = given.until or _tidy(lifetimes / pace.discount if pace.discount > 0 else 1.0)
+    rates = rates_at(problem, task.starts)
+    if problem.horizon is None and not problem.absorbers and problem.has_constant_discount and rates.discount <= 0:
+        raise ModelError(f"With no horizon, discount_rate must be positive; got {rates.discount:g}.")
+    is_noisy = problem.noise is not None or bool(problem.jumps)
+    until = None if problem.horizon is not None else given.until or _first_cut(task, rates.discount, is_noisy=is_noisy)
     span = _span(problem, until)
     pilot = min(_PILOT_PATHS, max(_MOST_HELD // 16 // len(task.starts), FEWEST_PATHS))
-    plain_steps = _FIRST_STEPS * (1 if is_noisy else 8)
-    sizes = Sizes(
-        given.paths or (pilot if problem.is_random else 1),
-        given.steps or plain_steps,
-        until,
-        given.growth or _growth(span, pace.discount, math.inf),
-    )
-    stable = span * max(
-        pace.drift / 0.9, pace.jumps / 16, 3 * pace.swings
-    )  # the twin's double steps must be stable too
+    growth = given.growth or _growth(span, rates.discount, math.inf)
+    plain_steps = _fewest_steps(task, until, growth) * (1 if is_noisy or problem.schedules else 8)
+    sizes = Sizes(given.paths or (pilot if problem.is_random else 1), given.steps or plain_steps, until, growth)
+    if given.paths is None and given.steps is None and plain_steps > 8 * _FIRST_STEPS:
+        sizes = _affordable(sizes, "paths", task, scheme, budget / 4, min(sizes.paths, 256))
+    stable = span * max(rates.drift / 0.9, rates.jumps / 16)  # the coarse path's double steps must be stable too
     if given.steps is None and stable * _last_step(sizes.growth) > sizes.steps:
         if stable > 4 * plain_steps:
             sizes = sizes._replace(growth=given.growth or 1.0)
@@ -62,7 +61,7 @@ def first(given: Sizes, task: Task, scheme: Scheme, budget: float) -> Sizes:
         sizes = _affordable(sizes._replace(steps=wanted), "steps", task, scheme, budget / 8, plain_steps)
     if given.steps is None and problem.jumps and seconds(sizes, task, scheme) > 2 * budget:
         raise SolverError(
-            f"A path has about {span * pace.jumps:.2g} jumps, too many to follow within the budget. "
+            f"A path has about {span * rates.jumps:.2g} jumps, too many to follow within the budget. "
             "Raise budget, or declare many small jumps as diffusion."
         )
     return sizes
@@ -107,7 +106,9 @@ def improved(
     return sizes._replace(paths=paths) if paths > 1.2 * sizes.paths else None
 
 
-def advice(sizes: Sizes, given: Sizes, attempt: Attempt) -> str:
+def advice(sizes: Sizes, given: Sizes, task: Task, attempt: Attempt) -> str:
+    if doubt := timeline_of(task, sizes.until).doubt:
+        return doubt
     source = max(attempt.errors, key=lambda name: attempt.errors[name].max())
     size = {"time step": "steps", "horizon cut": "until"}.get(source, "paths")
     text = f"Raise {size}, or leave it out." if getattr(given, size) else "Raise budget or tol."
@@ -129,7 +130,7 @@ def advice(sizes: Sizes, given: Sizes, attempt: Attempt) -> str:
 def _less_biased(sizes: Sizes, given: Sizes, task: Task, attempt: Attempt, goal: float) -> Sizes:
     problem, findings = task.problem, attempt.findings
     step, cut = attempt.errors["time step"].max(), np.max(attempt.errors.get("horizon cut", 0.0))
-    discount, until = pace_of(problem, task.starts).discount, sizes.until
+    discount, until = rates_at(problem, task.starts).discount, sizes.until
     if until is not None and given.until is None:
         is_quiet = attempt.errors["unseen outcomes"].any() and findings.weight > 1e-12
         # Unstable steps look like a return that does not settle, so they are mended first.
@@ -140,7 +141,7 @@ def _less_biased(sizes: Sizes, given: Sizes, task: Task, attempt: Attempt, goal:
                     "Raise discount_rate, or give a horizon."
                 )
             if until * max(discount, 1e-12) < 300:
-                until = _tidy(until * (1.6 if findings.weight < 0.02 else 4))
+                until = max(min(_tidy(until * (1.6 if findings.weight < 0.02 else 4)), _latest_cut(problem)), until)
         elif findings.unfinished == 0 and 0 < 8 * findings.last_end < until:
             until = _tidy(2 * findings.last_end)
 
@@ -157,6 +158,7 @@ def _less_biased(sizes: Sizes, given: Sizes, task: Task, attempt: Attempt, goal:
                 until / sizes.until,
                 math.log1p(growth) / math.log1p(sizes.growth) if growth > sizes.growth else math.inf,
             )
+            steps = max(steps, _fewest_steps(task, until, growth))
         if step > _STEP_SHARE * goal and (cut < 10 * step or until == sizes.until or step > 0.1):
             steps *= min(max(1.1 * math.sqrt(step / (_STEP_SHARE * goal)), 1.5), 4)
         steps = sizes.steps if steps == sizes.steps else _even(steps)
@@ -165,7 +167,8 @@ def _less_biased(sizes: Sizes, given: Sizes, task: Task, attempt: Attempt, goal:
 
 def lacking(given: Sizes, problem: Problem) -> list[str]:
     """The sizes that a traced run needs and does not have."""
-    needs_cut = problem.horizon is None and not (problem.discount_rate is not None and problem.has_constant_discount)
+    is_steady = problem.discount_rate is not None and problem.has_constant_discount and not problem.schedules
+    needs_cut = problem.horizon is None and not is_steady
     needed = {"paths": problem.is_random, "steps": True, "until": needs_cut}
     return [name for name, is_needed in needed.items() if is_needed and getattr(given, name) is None]
 
@@ -175,7 +178,32 @@ def forecast(task: Task, scheme: Scheme) -> float:
     noise = 1.3 / task.target._share**0.5 if task.target else 2.6 if task.problem.jumps else 1.5
     paths = math.ceil((noise / task.tol) ** 2) if task.problem.is_random else 1
     steps = _FIRST_STEPS * (1 if task.problem.horizon is not None else 2) * max(0.01 / task.tol, 1) ** 0.5
+    if task.problem.horizon is None and task.problem.changes_in_time:
+        until = _first_cut(task, rates_at(task.problem, task.starts).discount, is_noisy=True)
+        steps = max(steps, _fewest_steps(task, until, 1.0))
     return 1.5 * seconds(Sizes(paths, steps, None, 1.0), task, scheme)
+
+
+def _first_cut(task: Task, discount: float, *, is_noisy: bool) -> float:
+    """What follows the time alone can start late, and shows nothing of that before."""
+    problem = task.problem
+    is_timed = clock_velocity(problem, task.starts) is not None
+    is_timed |= problem.reads("t") or any(part.draw.reads("mark") for part in problem.payments)
+    lifetimes = 5 if is_noisy and not is_timed else 30
+    periods = [_FEWEST_PERIODS * float(schedule.every) for schedule in problem.schedules if schedule.every is not None]
+    # Twice as long as the last of them, so that the cut's error is judged on what follows.
+    last = 2.1 * last_breakpoint(problem, task.starts, with_switches=discount <= 0)
+    if discount > 0:
+        return min(_tidy(min(max(lifetimes / discount, last, *periods), 300 / discount)), _latest_cut(problem))
+    return min(_tidy(max(1.0, last, *periods)), _latest_cut(problem))
+
+
+def _latest_cut(problem: Problem) -> float:
+    return min((MOST_DATES * float(one.every) for one in problem.schedules if one.every is not None), default=math.inf)
+
+
+def _fewest_steps(task: Task, until: float | None, growth: float) -> int:
+    return 2 * math.ceil(FIRST_PAIRS * piece_weights(timeline_of(task, until), growth).sum() - 1e-6)
 
 
 def _fixed(given: Sizes, problem: Problem) -> Sizes:

@@ -8,8 +8,8 @@ from sdeprob.errors import SolverError
 from sdeprob.paths.scheme import Platen, Scheme
 from sdeprob.solvers.base import Attempt, Report, Solver, Task
 from sdeprob.solvers.monte_carlo import sizing
+from sdeprob.solvers.monte_carlo.planning import Sizes
 from sdeprob.solvers.monte_carlo.sampling import MOST_STARTS_IN_BLOCKS, sample
-from sdeprob.solvers.monte_carlo.walks import Sizes
 
 MOST_HELD, MOST_PATHS = 2**26, 2**31
 MOST_STEPS = 2**30
@@ -19,13 +19,13 @@ MOST_STEPS = 2**30
 class MonteCarlo(Solver):
     """Simulates paths. It takes every model, in any dimension; a further digit costs up to a hundredfold.
 
-    The step is Platen's, of weak order 2, with Brownian bridges at boundaries. A twin of each path
+    The step is Platen's, of weak order 2, with Brownian bridges at boundaries. Beside each path a coarse one
     takes double steps through the same noise, and the distance between their laws estimates the bias.
-    Sobol points steer the paths, and eight independent scrambles of them estimate the sampling error.
+    Sobol points drive the paths, and eight independent scrambles of them estimate the sampling error.
 
     Args:
         paths: The number of paths from each start.
-        steps: The number of steps of each path.
+        steps: The number of steps of each path. There are at least two between any two dates or switches.
         integrator: A Diffrax SDE solver to step with instead. The law stays the same.
         until: With no horizon, for how long paths are followed. The rest of the return is
             extrapolated, and counted in the error.
@@ -98,7 +98,7 @@ class MonteCarlo(Solver):
         return None if sizes is None else self._with(sizes)
 
     def _advice(self, given: Self, task: Task, attempt: Attempt) -> str:
-        return sizing.advice(self._sizes, given._sizes, attempt)
+        return sizing.advice(self._sizes, given._sizes, task, attempt)
 
     def _arguments(self) -> dict[str, Any]:
         arguments = super()._arguments()

@@ -6,8 +6,8 @@ from typing import NamedTuple
 import numpy as np
 
 from sdeprob.laws.quantiles import QuantileFunction, concatenated
-from sdeprob.paths.clocks import GradedClock
-from sdeprob.paths.pace import pace_of
+from sdeprob.paths.time_grid import TimeGrid
+from sdeprob.paths.time_scales import rates_at
 from sdeprob.solvers.base import Task
 from sdeprob.solvers.monte_carlo import MonteCarlo
 from sdeprob.solvers.refiner import refine
@@ -36,9 +36,9 @@ def reference_for(task: Task, tol: float, budget: float) -> Reference:
     errors = np.concatenate([outcome.attempt.error for outcome in outcomes])
 
     problem, findings = task.problem, outcomes[0].attempt.findings
-    sizes, discount = findings.sizes, pace_of(problem, task.starts).discount
+    sizes, discount = findings.sizes, rates_at(problem, task.starts).discount
     span = sizes.until or float(problem.horizon - problem.t0)
     hop = min(_HOP / discount if discount > 0 else math.inf, 2 * findings.typical_end if sizes.until else span, span)
-    steps = (GradedClock(span, sizes.steps, sizes.growth)(np.arange(sizes.steps)) <= hop).sum()
+    steps = (TimeGrid.graded(span, sizes.steps, sizes.growth).elapsed(np.arange(sizes.steps)) <= hop).sum()
     kept = min(steps, _MOST_STEPS)  # a stiff model gets shorter hops, so that the work stays bounded
     return Reference(rows, laws, errors, hop * kept / steps, max(math.ceil(kept / 2), 2))

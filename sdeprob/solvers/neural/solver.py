@@ -10,11 +10,13 @@ from sdeprob.errors import SolverError
 from sdeprob.laws.quantiles import relative, stretches, wasserstein
 from sdeprob.paths.chunks import step_seconds
 from sdeprob.paths.scheme import Platen
+from sdeprob.paths.windows import Windows
 from sdeprob.solvers.base import Attempt, Report, Solver, Task
 from sdeprob.solvers.hosted import on_the_host
 from sdeprob.solvers.neural.network import QuantileNetwork, Scales
 from sdeprob.solvers.neural.reference import Reference, reference_for
 from sdeprob.solvers.neural.training import BATCH, Course, trained, visited
+from sdeprob.timing.timeline import find_timeline
 
 _FIRST_ITERATIONS, _MOST_WIDTH, _MOST_STARTS = 1500, 2048, 2**17
 _CHECKING = 0.5  # the work of the reference, over that of training
@@ -46,6 +48,8 @@ class NeuralQuantiles(Solver):
     def _objection(self, task: Task) -> str | None:
         problem = task.problem
         objections = {
+            "it takes no dates (At, or an Absorb with at or every)": problem.schedules,
+            "it takes no running extremes (track)": problem.tracks,
             "it has uncertain parameters": problem.priors,
             "an action is held": problem.hold is not None,
             "the policy reads accrued or discount": problem.reads("accrued", "discount"),
@@ -76,7 +80,14 @@ class NeuralQuantiles(Solver):
         if reference is None or reference.errors.max() > task.tol / 3:
             reference = reference_for(task, task.tol / 3, max(self._seconds(task) * _CHECKING / (1 + _CHECKING), 2.0))
         starts = task.starts if task.covered is None else task.covered
-        course = Course(task.problem, starts, *map(np.asarray, (*reference[-2:], task.times is not None)))
+        problem = task.problem
+        timeline = find_timeline(problem, problem.t0 if problem.horizon is None else problem.horizon, starts)
+        course = Course(
+            problem,
+            starts,
+            Windows.of(timeline, reference.hop),
+            *map(np.asarray, (*reference[-2:], task.times is not None)),
+        )
         network = QuantileNetwork.untrained(
             _scales(visited(course, task.key), reference), self.width or 0, np.random.default_rng(task.key)
         )

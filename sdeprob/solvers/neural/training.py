@@ -12,9 +12,9 @@ from sdeprob.arrays import Array, as_key
 from sdeprob.errors import SolverError
 from sdeprob.laws.empirical import score_weights
 from sdeprob.networks import Weights
-from sdeprob.paths import kernel
-from sdeprob.paths.barriers import Luck
-from sdeprob.paths.walker import Reading, terminal_payment
+from sdeprob.paths.engine import transition
+from sdeprob.paths.state import PathState, terminal_payment
+from sdeprob.paths.windows import Windows
 from sdeprob.problem.problem import Problem
 from sdeprob.solvers.base import Report
 from sdeprob.solvers.neural.network import SCORES, QuantileNetwork
@@ -32,6 +32,7 @@ class Course(NamedTuple):
 
     problem: Problem
     starts: Array
+    windows: Windows
     hop: Array  # the time that a target looks ahead
     pairs: Array  # of steps in it
     is_timed: Array  # whether paths also start after `t0`
@@ -108,15 +109,16 @@ def _fresh(course: Course, key: Array) -> _Paths:
 
 def _hopped(course: Course, paths: _Paths, key: Array) -> tuple[Array, Array, Array, Array, _Paths]:
     """Where each path starts, its gain, its discount, and where it ends; and the next hop's paths."""
-    problem, (walk_key, fresh_key, coin_key) = course.problem, jax.random.split(key, 3)
+    problem, (paths_key, fresh_key, coin_key) = course.problem, jax.random.split(key, 3)
     left = jnp.inf * jnp.ones(1) if problem.horizon is None else problem.horizon - paths.times
     is_last, lengths = left <= course.hop, jnp.minimum(left, course.hop)
 
-    def walk(t: Array, length: Array, starts: Array, numbers: Array) -> Any:
-        return kernel.hop(problem.restarted(t), length, course.pairs, walk_key, starts, numbers, _observe)
+    def simulated(t: Array, length: Array, starts: Array, numbers: Array) -> Any:
+        grid = course.windows.grid(t - problem.t0, t - problem.t0 + length, length, course.pairs)
+        return transition(problem.restarted(t), grid, paths_key, starts, numbers, _observe)
 
     numbers = np.arange(BATCH, dtype=np.uint32).reshape(paths.states.shape[:2])
-    gain, final, factor, states = jax.vmap(walk)(paths.times, lengths, paths.states, numbers)
+    gain, final, factor, states = jax.vmap(simulated)(paths.times, lengths, paths.states, numbers)
     gain, factor = gain + jnp.where(is_last[:, None], final, 0), factor * ~is_last[:, None]
     fresh, times = _fresh(course, fresh_key), paths.times + lengths * (problem.horizon is not None)
     goes_on = (factor > 0) & jax.random.bernoulli(coin_key, 0.5, factor.shape)
@@ -129,6 +131,6 @@ def _rows(paths: _Paths) -> Array:
     return jnp.concatenate([times, paths.states], -1).reshape(BATCH, -1)
 
 
-def _observe(problem: Problem, reading: Reading, start: Array, luck: Luck) -> tuple[Array, ...]:
-    point = problem.floored(reading.point)
-    return point.accrued, terminal_payment(problem, reading, luck), point.discount * (reading.absorber < 0), point.x
+def _observe(problem: Problem, state: PathState) -> tuple[Array, ...]:
+    point = problem.floored(state.point(problem))
+    return point.accrued, terminal_payment(problem, state), point.discount * state.is_going, point.x

@@ -1,4 +1,4 @@
-"""Paths read at chosen times."""
+"""Paths saved at chosen times."""
 
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -11,15 +11,17 @@ from sdeprob.errors import warn
 from sdeprob.laws import export
 from sdeprob.laws.empirical import paired_distance
 from sdeprob.laws.plots import literal
-from sdeprob.paths.barriers import Luck
-from sdeprob.paths.chunks import chunk_size, step_seconds, walk_chunks
-from sdeprob.paths.clocks import TabledClock
+from sdeprob.paths.chunks import chunk_size, simulate_chunks, step_seconds
+from sdeprob.paths.engine import Simulation
 from sdeprob.paths.failure import explain_failure
-from sdeprob.paths.kernel import Walk
+from sdeprob.paths.noise import NoiseSource
 from sdeprob.paths.scheme import Platen
-from sdeprob.paths.walker import Reading, terminal_payment
+from sdeprob.paths.state import PathState, terminal_payment
+from sdeprob.paths.time_grid import FIRST_PAIRS, TimeGrid, piece_weights
+from sdeprob.problem.dates import rounding_of
 from sdeprob.problem.problem import Problem
 from sdeprob.problem.state import Layout
+from sdeprob.timing.timeline import Timeline, find_timeline
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -33,7 +35,7 @@ _MOST_PANELS, _MOST_LINES = 6, 30
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Paths:
-    """Simulated paths. An absorbed path stays where it ended.
+    """Simulated paths. An absorbed path stays where it ended. On a date, a path is seen after what happens then.
 
     Attributes:
         times: As given.
@@ -51,11 +53,20 @@ class Paths:
         """The states in the form of `x0`, with leading axes `batch + (paths, times)`."""
         return self._layout.unflatten(self._flat)
 
+    @property
+    def tracked(self) -> dict[str, np.ndarray]:
+        """Each running extreme in the model's `track`, of shape `batch + (paths, times)`."""
+        return dict(zip(self._layout.tracked, np.moveaxis(self._flat[..., self._layout.size :], -1, 0), strict=True))
+
+    @property
+    def _names(self) -> tuple[str, ...]:
+        return self._layout.names + self._layout.tracked
+
     def plot(self) -> "Figure":
         """Up to 30 paths of the first five components, and of the return so far."""
         import matplotlib.pyplot as plt
 
-        panels = [*zip(self._layout.names, np.moveaxis(self._flat, -1, 0), strict=True)][: _MOST_PANELS - 1]
+        panels = [*zip(self._names, np.moveaxis(self._flat, -1, 0), strict=True)][: _MOST_PANELS - 1]
         panels.append(("accrued return", self.accrued))
         order = np.argsort(self.times)
         figure, rows = plt.subplots(len(panels), sharex=True, figsize=(7, 1.8 * len(panels)), layout="constrained")
@@ -75,7 +86,7 @@ class Paths:
                 "states": ([*dims, "time", "component"], np.moveaxis(self._flat, -3, 0)),
                 "accrued": ([*dims, "time"], np.moveaxis(self.accrued, -2, 0)),
             },
-            {**coords, "time": self.times, "component": list(self._layout.names)},
+            {**coords, "time": self.times, "component": list(self._names)},
             {},
         )
 
@@ -84,20 +95,24 @@ class Paths:
         return f"Paths({paths} paths at {times} times" + (f", from starts of shape {tuple(batch)})" if batch else ")")
 
 
-def simulate(problem: Problem, starts: np.ndarray, times: Any, paths: int, key: Array) -> Paths:
-    times = _checked_times(problem, times)
-    flat_starts = starts.reshape(-1, problem.dimension)
+def sample_paths(problem: Problem, starts: np.ndarray, times: Any, paths: int, key: Array) -> Paths:
+    times, rounding = _checked_times(problem, times), rounding_of(np.asarray(times).dtype)
+    flat_starts = starts.reshape(-1, problem.layout.size)
     numbers = len(flat_starts) * paths * len(times) * (problem.dimension + 1)
     if numbers > MOST_NUMBERS:
         raise ValueError(
             f"simulate would return {numbers:.3g} numbers, and its limit is {MOST_NUMBERS:.3g}: lower paths or times."
         )
-    elapsed, order = np.unique(times - problem.t0, return_inverse=True)
-    step = _accurate_step(problem, flat_starts, elapsed, key)
-    walk = _walk(problem, elapsed, step, key)
-    values = _run(walk, flat_starts, paths, twins=1)[:, 0]
+    distinct, order = np.unique(times, return_inverse=True)
+    timeline = find_timeline(problem, distinct[-1], flat_starts, with_clocks=True, rounding=rounding)
+    if timeline.doubt:
+        warn(timeline.doubt)
+    distinct = (whole := timeline.split(distinct, rounding if timeline.inset else 0))[0].times[whole[1]]
+    steps = _accurate_steps(problem, flat_starts, timeline, distinct, key)
+    simulation = _simulation(problem, timeline, distinct, steps, key)
+    values = _run(simulation, flat_starts, paths, levels=1)[:, 0]
     if not np.isfinite(values).all():
-        raise explain_failure(walk, flat_starts, paths, Platen(), np.isfinite(values).all((0, 1)))
+        raise explain_failure(simulation, flat_starts, paths, Platen(), np.isfinite(values).all((0, 1)))
     values = np.moveaxis(values[order], -1, 0).reshape(*starts.shape[:-1], paths, len(times), -1)
     return Paths(times, values[..., -1], values[..., :-1], starts, problem.layout)
 
@@ -117,41 +132,44 @@ def _checked_times(problem: Problem, times: Any) -> np.ndarray:
     return exact
 
 
-def _walk(problem: Problem, elapsed: np.ndarray, step: float, key: Array) -> Walk:
-    marks = np.cumsum(np.ceil(np.diff(elapsed, prepend=0) / (2 * step))).astype(int)
-    return Walk(problem, TabledClock(np.r_[0.0, 2 * marks], np.r_[0.0, elapsed]), marks, key)
+def _simulation(problem: Problem, timeline: Timeline, times: np.ndarray, steps: int, key: Array) -> Simulation:
+    """With `steps` over the whole span, and more where breakpoints and save times need them."""
+    if timeline.times[-1] == timeline.times[0]:
+        return Simulation(problem, TimeGrid.of(timeline, np.ones(1)), NoiseSource(key), np.zeros(len(times), int))
+    finer, saved = timeline.split(times, 0)
+    wanted = np.interp(finer.times, timeline.times, np.r_[0, piece_weights(timeline).cumsum()]) * steps / 2
+    grid = TimeGrid.of(finer, np.maximum(np.ceil(np.diff(wanted) - 1e-6), 1))
+    return Simulation(problem, grid, NoiseSource(key), grid.indices[saved] // 2)
 
 
-def _observe(problem: Problem, reading: Reading, start: Array, luck: Luck) -> Array:
-    point = problem.floored(reading.point)
-    accrued = point.accrued
+def _observe(problem: Problem, state: PathState) -> Array:
+    accrued = state.accrued
     if problem.horizon is not None:
-        at_horizon = point.t >= problem.t0 + (problem.horizon - problem.t0)
-        accrued += jnp.where(at_horizon, terminal_payment(problem, reading, luck), 0)
-    return jnp.append(point.x, accrued)
+        accrued += jnp.where(state.elapsed >= problem.horizon - problem.t0, terminal_payment(problem, state), 0)
+    return jnp.append(problem.floored(state.point(problem)).flat, accrued)
 
 
-def _run(walk: Walk, starts: np.ndarray, paths: int, twins: int) -> np.ndarray:
-    """Axes `(time, twin, component, path)`, with the return as the last component."""
-    shape = (len(walk.marks), twins, walk.problem.dimension + 1)
-    size = min(chunk_size(walk.problem), _PILOT_PATHS, max(2**21 // (shape[0] * shape[2]), 1))
+def _run(simulation: Simulation, starts: np.ndarray, paths: int, levels: int) -> np.ndarray:
+    """Axes `(time, level, component, path)`, with the return as the last component."""
+    shape = (len(simulation.save_pairs), levels, simulation.problem.dimension + 1)
+    size = min(chunk_size(simulation.problem), _PILOT_PATHS, max(2**21 // (shape[0] * shape[2]), 1))
     values = np.empty((*shape, len(starts) * paths))
-    walk, lanes = walk._replace(is_twinned=np.bool_(twins > 1)), np.arange(values.shape[-1])
-    for own, seen, _ in walk_chunks(walk, starts, range(paths), lanes, Platen(), _observe, size):
-        values[..., own[0] : own[-1] + 1] = seen[:, :twins]  # a slice copies faster than indices do
+    simulation, lanes = simulation._replace(runs_coarse=np.bool_(levels > 1)), np.arange(values.shape[-1])
+    for own, seen, _ in simulate_chunks(simulation, starts, range(paths), lanes, Platen(), _observe, size):
+        values[..., own[0] : own[-1] + 1] = seen[:, :levels]  # a slice copies faster than indices do
     return values
 
 
-def _accurate_step(problem: Problem, starts: np.ndarray, elapsed: np.ndarray, key: Array) -> float:
+def _accurate_steps(problem: Problem, starts: np.ndarray, timeline: Timeline, times: np.ndarray, key: Array) -> int:
     """Halve the step until doubling it hardly changes the law of any component, at several times."""
-    if elapsed[-1] == 0:
-        return 1.0
-    checked = elapsed[np.linspace(len(elapsed) - 1, 0, _PILOT_TIMES).astype(int)[::-1]]
+    if times[-1] == problem.t0:
+        return 2
+    checked = times[np.linspace(len(times) - 1, 0, _PILOT_TIMES).astype(int)[::-1]]
     starts = starts[np.unique(np.linspace(0, len(starts) - 1, _PILOT_STARTS).astype(int))]
-    paths, steps = (_PILOT_PATHS, 46) if problem.is_random else (1, 736)
+    paths, steps = (_PILOT_PATHS, 2 * FIRST_PAIRS) if problem.is_random else (1, 32 * FIRST_PAIRS)
     while True:
-        walk = _walk(problem, checked, elapsed[-1] / steps, key)
-        values = _run(walk, starts, paths, twins=2)
+        simulation = _simulation(problem, timeline, checked, steps, key)
+        values, taken = _run(simulation, starts, paths, levels=2), 2 * int(simulation.grid.pairs)
         fine, coarse = np.moveaxis(values, 1, 0).reshape(2, len(checked), -1, len(starts), paths)
         error = np.inf
         if np.isfinite(values).all():
@@ -160,13 +178,13 @@ def _accurate_step(problem: Problem, starts: np.ndarray, elapsed: np.ndarray, ke
             scale = np.where(spread > 1e-10 * size, spread, size) + np.finfo(float).tiny
             error = (paired_distance(fine, coarse).max(0) / scale).max()
         if error <= _TOLERANCE:
-            return elapsed[-1] / steps
-        cost = steps * max(paths * len(starts) * step_seconds(problem, Platen()), 5e-6)
-        if 4 * cost > _BUDGET or (steps > 10_000 and not np.isfinite(fine).all()):
+            return steps
+        cost = taken * max(paths * len(starts) * step_seconds(problem, Platen()), 5e-6)
+        if 4 * cost > _BUDGET or (taken > 10_000 and not np.isfinite(fine).all()):
             if np.isfinite(fine).all():
                 warn(
-                    f"simulate stopped at {steps} steps, with an estimated error of {error:.2g} of the spread. "
+                    f"simulate stopped at {taken} steps, with an estimated error of {error:.2g} of the spread. "
                     "Simulate a shorter span of times."
                 )
-            return elapsed[-1] / steps
+            return steps
         steps *= 2

@@ -1,0 +1,201 @@
+"""What happens at one instant, as a map between the nodes of a mesh: payments, updates and endings."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+from scipy import sparse
+
+from sdeprob.errors import SolverError
+from sdeprob.grid.coefficients import tabulate
+from sdeprob.grid.mesh import Mesh
+from sdeprob.grid.payouts import SAMPLES, Ending, drawn_states, jump_outcomes, payout
+from sdeprob.grid.starts import place
+from sdeprob.laws.quantiles import point_masses
+from sdeprob.problem.problem import Payment, Problem, coefficients_in
+
+MOST_RANDOM_PARTS = 2
+_MOST_DRAWS = 128
+_BENT = 0.05  # of a cell's landings: how far their mean may be from its node's own, if the map is smooth there
+
+
+@dataclass(frozen=True, eq=False)
+class DateMap:
+    """Paths that go on are sorted into terms, each of one node and one amount paid.
+
+    Attributes:
+        source: The node of each term.
+        links: `[term, node]`: the chance of that term, shared among the nodes around where it lands.
+        ending: Of the paths that end, with all that the date pays them.
+        overrun: `[side, node, axis]`: the chance of landing beyond a cut edge, times at least one, in cells.
+    """
+
+    source: np.ndarray
+    amounts: np.ndarray
+    links: sparse.csr_array
+    ending: Ending
+    overrun: np.ndarray
+
+    @cached_property
+    def chances(self) -> np.ndarray:
+        return self.links.sum(1)
+
+    @cached_property
+    def by_node(self) -> sparse.csr_array:
+        """Adds up each node's terms."""
+        terms = len(self.source)
+        return sparse.csr_array((np.ones(terms), (self.source, np.arange(terms))), (self.links.shape[1], terms))
+
+    def mean(self, later: np.ndarray) -> np.ndarray:
+        return self.by_node @ (self.links @ later + self.chances * self.amounts) + self.ending.mean()
+
+    def variance(self, mean: np.ndarray, later_mean: np.ndarray, later_variance: np.ndarray) -> np.ndarray:
+        links = self.links.tocoo()
+        nodes = self.source[links.row]
+        squares = later_variance[links.col] + (later_mean[links.col] + self.amounts[links.row] - mean[nodes]) ** 2
+        return np.bincount(nodes, links.data * squares, len(mean)) + self.ending.mean_square_from(mean)
+
+
+class Occasion(NamedTuple):
+    """One instant: its time, a time just within what follows, and the positions of each schedule's dates at it."""
+
+    t: float
+    after: float
+    due: tuple[range, ...]
+
+
+class _Outcomes(NamedTuple):
+    """Each node has one of no weight that starts at the node itself; the others start across its cell."""
+
+    node: np.ndarray
+    weight: np.ndarray
+    x: np.ndarray
+    paid: np.ndarray
+
+    def take(self, rows: np.ndarray) -> "_Outcomes":
+        return _Outcomes(*(array[rows] for array in self))
+
+
+def date_objection(problem: Problem) -> str | None:
+    """Why a grid cannot take the dates or the running extremes."""
+    random = [one for dated in problem.dated for one in (dated.reward, dated.update) if one and one.is_random]
+    repeats = max((dated.schedule.repeats for dated in problem.dated), default=1)
+    objections = {
+        "dates on a grid need a horizon or a discount": problem.schedules and problem.is_unhurried,
+        "a grid takes random payments and updates on dates in one state dimension only": random
+        and problem.dimension > 1,
+        f"a grid takes up to {MOST_RANDOM_PARTS} random payments and updates": len(random) * repeats
+        > MOST_RANDOM_PARTS,
+        "a running extreme on a grid cannot depend on t": any(track.of.reads("t") for track in problem.tracks),
+    }
+    return next((objection for objection, applies in objections.items() if applies), None)
+
+
+def is_same_on_each_date(problem: Problem) -> bool:
+    parts = coefficients_in((problem.dated, problem.absorbers, problem.reflectors))
+    return not any(one.reads("t", "mark") for one in parts)
+
+
+def date_map(problem: Problem, mesh: Mesh, occasion: Occasion, is_cut: np.ndarray, *, monotone: bool) -> DateMap:
+    """Read at the nodes alone, a level would move to a cell's edge, and the law of a payment would be a comb."""
+    is_spread = problem.is_random and (problem.absorbers or any(one.draw.reads("x") for one in problem.payments))
+    samples = mesh.samples(SAMPLES[problem.dimension]) if is_spread else mesh.points
+    each, nodes = len(samples) // mesh.size, np.arange(mesh.size)
+    weights = np.r_[np.zeros(mesh.size), np.full(len(samples), 1 / each)]
+    now = _Outcomes(np.r_[nodes, nodes.repeat(each)], weights, np.r_[mesh.points, samples], 0 * weights)
+    random = sum(one.is_random for dated in problem.dated for one in (dated.reward, dated.update) if one)
+    count = min(2 * max(mesh.shape), _MOST_DRAWS) // max(4 * random - 3, 1) // (2 if is_spread else 1)
+
+    is_scattered = False
+    for dated, positions in zip(problem.dated, occasion.due, strict=False):
+        for index in map(dated.schedule.index, positions):
+            now, amounts = _drawn(problem, dated.reward, now, occasion.t, count, index)
+            now = now._replace(paid=now.paid + amounts)
+            if dated.update is not None and dated.update.is_random:
+                (now, states), is_scattered = _drawn(problem, dated.update, now, occasion.t, count, index), True
+                now = now._replace(x=_floored(problem, states[:, None]))
+            elif dated.update is not None:
+                now = now._replace(x=_floored(problem, drawn_states(problem, dated.update, occasion.t, now.x, index)))
+
+    placed = place(problem, now.x, np.full(len(now.x), occasion.after), has_horizon=False)
+    now, ending = now._replace(x=placed.points, paid=now.paid + placed.paid), placed.ending
+    watched = [which for which, absorber in enumerate(problem.absorbers) if absorber.schedule is not None]
+    excess = tabulate(problem, occasion.t, now.x).on_dates if watched else None
+    for which, positions in zip(watched, occasion.due[len(problem.dated) :], strict=True):
+        if positions and excess is not None:
+            ending = np.where((excess[:, which] > 0) & ((ending < 0) | (ending > which)), which, ending)
+    if not (np.isfinite(now.paid).all() and np.isfinite(now.x).all()):
+        raise SolverError(f"A reward or an update is not finite at t = {occasion.t:g}, in a state that the grid needs.")
+    if not is_scattered:
+        now = _from_the_nodes_where_smooth(now, ending, mesh.size)
+
+    ended = [now.take(np.zeros(0, int))]
+    for which in np.unique(ending[ending >= 0]):
+        own = now.take((ending == which) & (now.weight > 0))
+        if len(own.node):
+            own, amounts = _drawn(problem, problem.absorbers[which].payment, own, occasion.t, count)
+            ended.append(own._replace(paid=own.paid + amounts))
+    node, weight, _, paid = map(np.concatenate, zip(*ended, strict=True))
+    if not np.isfinite(paid).all():
+        raise SolverError(f"What an ending pays is not finite at t = {occasion.t:g}, in a state that the grid needs.")
+    amounts, column = np.unique(paid if len(paid) else [0.0], return_inverse=True)
+    weights = sparse.csr_array((weight, (node, column[: len(node)])), (mesh.size, len(amounts)))
+    going = now.take((ending < 0) & (now.weight > 0))
+    terms = _terms(problem, mesh, going, monotone)
+    return DateMap(*terms, Ending(weights, point_masses(amounts)), _overrun(mesh, going, is_cut))
+
+
+def _drawn(
+    problem: Problem, payment: Payment, now: _Outcomes, t: float, count: int, index: int | None = None
+) -> tuple[_Outcomes, np.ndarray]:
+    """Each outcome split by the values of a payment, and those values."""
+    points = now.x if payment.draw.reads("x") else now.x[:1]
+    laws = payout(problem, payment, t, points, 64 * count, None if index is None else np.full(len(points), index))
+    values, chances = (np.broadcast_to(one, (len(now.x), one.shape[1])) for one in jump_outcomes(laws, count))
+    split = now.take(np.arange(len(now.x)).repeat(values.shape[1]))
+    return split._replace(weight=split.weight * chances.ravel()), values.ravel()
+
+
+def _floored(problem: Problem, states: np.ndarray) -> np.ndarray:
+    return np.where(np.isin(np.arange(problem.dimension), problem.nonnegative), np.maximum(states, 0), states)
+
+
+def _from_the_nodes_where_smooth(now: _Outcomes, ending: np.ndarray, size: int) -> _Outcomes:
+    """Landings from across a cell would blur the state a little on every date, so they serve only where they must."""
+    first = np.unique(now.node, return_index=True)[1]
+    away = now.x - now.x[first][now.node]
+    is_smooth = np.bincount(now.node, ending != ending[first][now.node], size) == 0
+    for column in away.T:
+        mean, width = (np.bincount(now.node, now.weight * values, size) for values in (column, 4 * abs(column)))
+        is_smooth &= abs(mean) <= _BENT * width
+    return now._replace(x=np.where((is_smooth[now.node] & (ending < 0))[:, None], now.x[first][now.node], now.x))
+
+
+def _terms(
+    problem: Problem, mesh: Mesh, going: _Outcomes, monotone: bool
+) -> tuple[np.ndarray, np.ndarray, sparse.csr_array]:
+    if not len(going.node):
+        return going.node, going.paid, sparse.csr_array((0, mesh.size))
+    (pairs, term), (landings, landing) = (_distinct(rows) for rows in (np.c_[going.node, going.paid], going.x))
+    chances = sparse.csr_array((going.weight, (term, landing)), (len(pairs), len(landings)))
+    spread = mesh.interpolation(landings, 2 if monotone else 4, one_sided=problem.noise is None)
+    spread.eliminate_zeros()
+    return pairs[:, 0].astype(int), pairs[:, 1], chances @ spread
+
+
+def _distinct(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """For one or two columns. As complex numbers they sort far sooner than as rows."""
+    _, first, index = np.unique(rows[:, 0] + 1j * rows[:, -1], return_index=True, return_inverse=True)
+    return rows[first], index
+
+
+def _overrun(mesh: Mesh, going: _Outcomes, is_cut: np.ndarray) -> np.ndarray:
+    overrun = np.zeros((2, mesh.size, len(mesh.axes)))
+    for axis, (nodes, places) in enumerate(zip(mesh.axes, going.x.T, strict=True)):
+        for side, cells in enumerate(
+            ((nodes[0] - places) / np.diff(nodes)[0], (places - nodes[-1]) / np.diff(nodes)[-1])
+        ):
+            beyond = np.where(cells > 1e-9, np.maximum(cells, 1), 0) * is_cut[side, axis]
+            overrun[side, :, axis] = np.bincount(going.node, going.weight * beyond, mesh.size)
+    return overrun

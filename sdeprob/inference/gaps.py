@@ -1,0 +1,49 @@
+"""The gaps between observations, cut at the switches and pulses within them."""
+
+import dataclasses
+from typing import Any
+
+import equinox as eqx
+import numpy as np
+
+from sdeprob.problem.problem import Problem
+from sdeprob.timing.timeline import Timeline, find_timeline
+
+MOST_PIECES = 2**22  # gaps, times the pieces of the gap that has most
+
+
+def motion_timeline(problem: Problem, times: np.ndarray, states: np.ndarray) -> Timeline:
+    """Of the drift and the diffusion, with each uncertain parameter at its typical value."""
+    return _timeline_of(problem, ("declared_drift", "noise"), times, states)
+
+
+def gap_edges(timeline: Timeline, times: np.ndarray) -> np.ndarray:
+    """`[gap, edge]`: from each observation's time to the next. A gap with fewer pieces repeats its end."""
+    inner, lengths = timeline.times[1:-1], np.diff(timeline.times)
+    gap = np.searchsorted(times, inner) - 1
+    is_inside = np.minimum(inner - times[gap], times[gap + 1] - inner) > timeline.inset
+    # A smooth feature that is wider than its gap needs no edge there.
+    is_needed = timeline.is_sharp[1:-1] | (np.minimum(lengths[1:], lengths[:-1]) < np.diff(times)[gap])
+    inner, gap = inner[is_inside & is_needed], gap[is_inside & is_needed]
+    most = np.bincount(gap, minlength=1).max() + 1
+    if most > 1 and most * (len(times) - 1) > MOST_PIECES:
+        first = times[np.bincount(gap).argmax()]
+        raise ValueError(
+            f"The gap in states after t = {first:g} holds {most - 1:,} switches, and that times the number of rows "
+            f"may be at most {MOST_PIECES:,}: fit the rows on one side of it."
+        )
+    edges = np.c_[times[:-1], np.repeat(times[1:, None], most, 1)]
+    edges[gap, 1 + np.arange(len(gap)) - np.searchsorted(gap, gap)] = inner
+    return edges
+
+
+def hides_a_barrier(problem: Problem, times: np.ndarray, states: np.ndarray) -> bool:
+    """Whether an absorbing boundary switches between two observations, where the likelihood cannot see it."""
+    unpaid = eqx.tree_at(lambda problem: [one.payment for one in problem.absorbers], problem, replace_fn=lambda _: None)
+    return gap_edges(_timeline_of(unpaid, ("absorbers",), times, states), times).shape[1] > 2
+
+
+def _timeline_of(problem: Problem, parts: tuple[str, ...], times: np.ndarray, states: np.ndarray) -> Timeline:
+    others: dict[str, Any] = {"declared_drift": None, "noise": None, "reward": None, "tracks": ()}
+    alone = dataclasses.replace(problem.free_motion(), **others | {name: getattr(problem, name) for name in parts})
+    return find_timeline(alone.restarted(times[0]), times[-1], states)

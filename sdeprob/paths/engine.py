@@ -1,0 +1,186 @@
+"""The one loop over time that every caller of paths uses."""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from sdeprob.arrays import Array
+from sdeprob.paths.batching import over_paths
+from sdeprob.paths.events import events_of
+from sdeprob.paths.events.protocol import Event
+from sdeprob.paths.increments import merged
+from sdeprob.paths.noise import NoiseSource
+from sdeprob.paths.scheme import Platen, Scheme
+from sdeprob.paths.state import Origin, PathState, choose
+from sdeprob.paths.step import Stepper, channels
+from sdeprob.paths.time_grid import TimeGrid
+from sdeprob.problem.problem import Problem
+
+# Gives what to keep of one path at a save time. A path that has ended is seen there, with that ending paid.
+Observer = Callable[[Problem, PathState], Any]
+
+
+class SaveAt(NamedTuple):
+    """After so many pairs of steps, in increasing order.
+
+    One Python integer gives a loop of fixed length, which reverse-mode gradients need.
+    """
+
+    pairs: Array
+    observe: Observer
+
+
+class Simulation(NamedTuple):
+    """The arguments of `simulate` that are arrays. Changing their numbers compiles nothing."""
+
+    problem: Problem
+    grid: TimeGrid
+    noise: NoiseSource
+    save_pairs: Array
+    runs_coarse: Array = np.True_  # false to spare the coarse paths with no other program; they are then saved as zeros
+
+
+class _Carry(NamedTuple):
+    state: PathState
+    normals: Array  # a turn ahead, since XLA would compute numbers drawn in place again for each use
+    remainder: Array | None
+
+
+def initialise(problem: Problem, origin: Origin, grid: TimeGrid, events: Sequence[Event] | None = None) -> PathState:
+    """A batch of paths at `t0`."""
+    events, first_step = events_of(problem) if events is None else events, grid.step_after(0)
+    state = _each(lambda origin: Stepper.of(problem, events, origin, grid.inset).in_step(*first_step).started())(origin)
+    remainder = None if origin.block_sums is None else origin.block_sums[0]
+    return state._replace(pair=jnp.zeros(origin.number.shape, np.int32), remainder=remainder, origin=origin)
+
+
+def simulate(
+    problem: Problem,
+    state: PathState,
+    grid: TimeGrid,
+    noise: NoiseSource,
+    scheme: Scheme,
+    save_at: SaveAt,
+    events: Sequence[Event] | None = None,
+) -> tuple[PathState, Any]:
+    """Takes a batch of paths from where they are to the last save time.
+
+    Gives their state, from which another call goes on, and what was saved, with axes `(save, ..., path)`.
+    """
+    events = events_of(problem) if events is None else events
+    layout, origin, first = channels(problem, scheme, events), state.origin, state.pair[0]
+    coarse = 0 if grid.is_coarse is None else grid.is_coarse
+    stepper = partial(Stepper.of, problem, events, inset=grid.inset)
+
+    def one_step(elapsed: Array, early: Array, late: Array, state: PathState, normals: Array, origin: Origin) -> Any:
+        """Over both halves of a pair, or over one of them if the other's length is given as 0."""
+        halves = [layout.increments(part.astype(state.x.dtype)) for part in (normals.real, normals.imag)]
+        drawn = merged(halves[0], halves[1], early, late)
+        return stepper(origin).in_step(elapsed, early + late).advanced(scheme, state, elapsed, early + late, drawn)
+
+    def past_breakpoint(pair: Array, piece: Array, elapsed: Array, state: PathState) -> PathState:
+        next_step, due = grid.step_after(pair + 1), grid.due(piece)
+        return over_paths(
+            lambda state, origin: stepper(origin).in_step(*next_step).past_breakpoint(state, elapsed, due),
+            state,
+            origin,
+        )
+
+    def take_pair(pair: Array, carry: _Carry) -> _Carry:
+        state, normals, remainder = carry
+        if noise.bridge is not None and remainder is not None:
+            normals, remainder = noise.bridge.conditioned(origin.block_sums, pair, remainder, normals)
+        piece = grid.piece(2 * pair)
+        times = grid.elapsed(2 * pair + np.arange(3), piece)
+
+        def take(half: Array, state: PathState) -> PathState:
+            early, late = (1 - half) * (times[1] - times[0]), (half + coarse) * (times[2] - times[1])
+            return over_paths(partial(one_step, times[half], early, late), state, normals, origin)
+
+        state = jax.lax.fori_loop(0, 2 - coarse, take, state)
+        if grid.breakpoints is not None:
+            is_last = 2 * pair + 2 >= jnp.asarray(grid.indices)[piece + 1]
+            state = jax.lax.cond(is_last, partial(past_breakpoint, pair, piece, times[2]), lambda state: state, state)
+        return _Carry(state, noise.normals(layout.total, origin.number, pair + 1), remainder)
+
+    def saved(state: PathState, origin: Origin) -> Any:
+        return save_at.observe(problem.given(origin.params), stepper(origin).resolved(state))
+
+    def to_save_time(loop: Callable[..., _Carry], carry: _Carry, bounds: Any) -> tuple[_Carry, Any]:
+        carry = loop(bounds[0], bounds[1], take_pair, carry)
+        now = jnp.where(carry.state.is_going, grid.elapsed(2 * bounds[1]), carry.state.elapsed)
+        carry = carry._replace(state=carry.state._replace(elapsed=now))
+        return carry, _each(saved)(carry.state, origin)
+
+    normals = noise.normals(layout.total, origin.number, first)
+    carry = _Carry(state._replace(pair=None, remainder=None, origin=None), normals, state.remainder)
+    if isinstance(last := save_at.pairs, int):
+        carry, seen = to_save_time(_fixed_loop, carry, (first, last))
+        seen = jax.tree.map(lambda array: array[None], seen)
+    else:
+        bounds, last = (jnp.append(first, last[:-1]).astype(np.int32), last.astype(np.int32)), last[-1]
+        carry, seen = jax.lax.scan(partial(to_save_time, jax.lax.fori_loop), carry, bounds)
+    return carry.state._replace(pair=jnp.full_like(state.pair, last), remainder=carry.remainder, origin=origin), seen
+
+
+@partial(jax.jit, static_argnames=("scheme", "observe", "fixed_pairs", "has_coarse"))
+def simulate_chunk(
+    simulation: Simulation,
+    starts: Array,
+    paths: Array,
+    scheme: Scheme,
+    observe: Observer,
+    fixed_pairs: int = 0,
+    has_coarse: bool = True,
+) -> Any:
+    """What is saved of new paths, with axes `(save, level, ..., path)`: level 0 is the fine path, and 1 the coarse.
+
+    `starts` has shape `(d, n)`, and `paths` numbers the paths. `fixed_pairs` replaces the simulation's save times.
+    """
+    problem, grid, noise, save_pairs, runs_coarse = simulation
+    state = initialise(problem, noise.origins(problem, starts, paths), grid)
+
+    def at_level(is_coarse: Array | None) -> Any:
+        save_at = SaveAt(fixed_pairs or save_pairs, observe)
+        return simulate(problem, state, grid._replace(is_coarse=is_coarse), noise, scheme, save_at)[1]
+
+    if not has_coarse:
+        return jax.tree.map(lambda array: array[:, None], at_level(None))
+
+    # The coarse paths take a second turn through the same code, so that a step is compiled once.
+    def record(level: Array, seen: Any) -> Any:
+        return jax.tree.map(partial(jax.lax.dynamic_update_index_in_dim, index=level, axis=1), seen, traced_once(level))
+
+    traced_once = jax.jit(at_level)
+    shapes = jax.eval_shape(traced_once, np.int32(0))
+    blank = jax.tree.map(lambda one: jnp.zeros((one.shape[0], 2, *one.shape[1:]), one.dtype), shapes)
+    return jax.lax.fori_loop(np.int32(0), 1 + jnp.int32(runs_coarse), record, blank)
+
+
+def transition(problem: Problem, grid: TimeGrid, key: Array, starts: Array, paths: Array, observe: Observer) -> Any:
+    """What is observed at the grid's end. `starts` and observations have the paths on a first axis."""
+    simulation = Simulation(problem, grid, NoiseSource(jax.random.key_data(key)), grid.pairs[None])
+    seen = simulate_chunk(simulation, starts.T, paths, Platen(), observe, has_coarse=False)
+    return jax.tree.map(lambda array: array[0, 0].T, seen)
+
+
+def _fixed_loop(first: Array, last: int, body: Callable[[Array, Any], Any], carry: Any) -> Any:
+    """A loop whose gradient keeps about twice the square root of its turns, and computes the others again."""
+    stride = math.isqrt(last)
+    pairs = np.arange(-(-last // stride) * stride).reshape(-1, stride)
+
+    @jax.checkpoint
+    def turn(carry: Any, pair: Array) -> tuple[Any, None]:
+        return choose((first <= pair) & (pair < last), body(jnp.minimum(pair, last - 1), carry), carry), None
+
+    return jax.lax.scan(jax.checkpoint(lambda carry, pairs: jax.lax.scan(turn, carry, pairs)), carry, pairs)[0]
+
+
+def _each(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Batch over paths on the last axis, outside the loop of steps."""
+    return jax.vmap(function, in_axes=-1, out_axes=-1)

@@ -1,0 +1,144 @@
+"""Absorption: on dates, or within a step by taking the path there to be a Brownian bridge."""
+
+import dataclasses
+from functools import reduce
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax.scipy.special import ndtri
+
+from sdeprob.arrays import Array, divide, root
+from sdeprob.paths.events.protocol import Event, Step
+from sdeprob.paths.quadrature import trapezoid_weights
+from sdeprob.paths.state import GOING, Origin, PathState, choose
+from sdeprob.paths.time_grid import Due
+from sdeprob.problem.problem import Absorber, Level, Problem
+from sdeprob.problem.tracing import Point
+
+
+class LastStep(NamedTuple):
+    survival: Array  # the chance of not having crossed, given the states so far
+    end: Array  # flat
+    length: Array  # 0 if the path ended at an instant
+
+
+class Absorption(Event):
+    can_end = True
+
+    def initial_memory(self, problem: Problem, state: PathState, origin: Origin) -> LastStep:
+        return LastStep(jnp.ones(()), state.point(problem).flat, jnp.zeros(()))
+
+    def during(self, problem: Problem, step: Step, memory: LastStep, origin: Origin) -> tuple[Step, LastStep]:
+        if not problem.barriers:
+            return step, memory
+        start, end = problem.within_step(step.start), problem.within_step(step.end)
+        survival = memory.survival * (1 - crossing_chance(problem, start, end, step.length))
+        ending = jnp.where((survival < origin.survival) & (step.ending < 0), _barriers(problem)[0], step.ending)
+        return step._replace(ending=ending), LastStep(survival, step.end.flat, step.length)
+
+    def settle(
+        self, problem: Problem, state: PathState, due: Due | None, memory: LastStep
+    ) -> tuple[PathState, LastStep]:
+        point, ending, schedule = state.point(problem), jnp.int32(GOING), len(problem.schedules)
+        for which, absorber in reversed(list(enumerate(problem.absorbers))):  # so that the first one listed wins a tie
+            if absorber.schedule is None:
+                ending = jnp.where(is_beyond(problem, absorber, problem.within_step(point)), which, ending)
+            elif due is not None:
+                schedule -= 1
+                seen = dataclasses.replace(problem, inset=None).floored(point._replace(t=due.t))
+                ending = jnp.where((due.count[schedule] > 0) & (absorber.excess(seen) > 0), which, ending)
+        ending = jnp.where(state.is_going, ending, state.ending)
+        return state._replace(ending=ending), memory._replace(length=jnp.zeros(()))
+
+    def resolve(self, problem: Problem, state: PathState, memory: LastStep) -> PathState:
+        ended = state
+        if problem.barriers:
+            crossed = _at_the_crossing(problem.in_step(problem.t0 + state.elapsed, memory.length), state, memory)
+            ended = choose(memory.length > 0, crossed, state)
+        point, words = problem.floored(ended.point(problem)), jnp.stack(state.origin.words)
+        payment = jnp.stack([absorber.payment.draw(point, words) for absorber in problem.absorbers])[ended.ending]
+        ended = ended._replace(accrued=ended.accrued + ended.discount * payment)
+        return choose(~state.is_going & (state.ending < len(problem.absorbers)), ended, state)
+
+
+def is_beyond(problem: Problem, absorber: Absorber, point: Point) -> Array:
+    """Whether a path that starts here ends at once."""
+    excess = absorber.excess(point)
+    return (excess > 0) | ((excess == 0) & (_variance(problem, absorber, point) > 0))
+
+
+def crossing_chance(problem: Problem, start: Point, end: Point, length: Array) -> Array:
+    """The chance that the path met an absorbing boundary between two points.
+
+    The nearest boundary decides, which is exact for repeated and nested ones. For opposite ones the
+    error falls exponentially with the step.
+    """
+    exponents = [_exponent(problem, barrier, start, end, length) for barrier in problem.barriers]
+    return jnp.exp(-reduce(jnp.minimum, exponents))
+
+
+def _barriers(problem: Problem) -> np.ndarray:
+    """Their indices among the absorbers."""
+    return np.flatnonzero([absorber.schedule is None for absorber in problem.absorbers]).astype(np.int32)
+
+
+def _at_the_crossing(problem: Problem, state: PathState, last: LastStep) -> PathState:
+    """Given that the last step crossed: which barrier, when, and at what state."""
+    first = state.point(problem)
+    final = problem.point(first.t + last.length, last.end)._replace(accrued=first.accrued, discount=first.discount)
+    start, end, ranks, shares, states = problem.within_step(first), problem.within_step(final), [], [], []
+    for barrier in problem.barriers:
+        before, after = jnp.maximum(-barrier.excess(start), 0), abs(barrier.excess(end))
+        share = _passage_share(before, after, _variance(problem, barrier, start) * last.length, state.origin)
+        exponent = _exponent(problem, barrier, start, end, last.length)
+        ranks.append(jnp.where(exponent > 0, 2 + exponent, divide(before, before + after)))  # certain ones come first
+        shares.append(share)
+        between = first._replace(t=first.t + share * last.length, x=first.x + share * (final.x - first.x))
+        states.append(_projected(problem, barrier, problem.within_step(between)))
+    which = jnp.argmin(jnp.stack(ranks))
+    lived = jnp.stack(shares)[which] * last.length
+    decay = jnp.where(lived > 0, lived * problem.rate(problem.floored(start)), 0)
+    gain = jnp.where(lived > 0, lived * sum(trapezoid_weights(decay)) * state.reward, 0)
+    accrued, discount = state.accrued + state.discount * gain, state.discount * jnp.exp(-decay)
+    there = problem.tracking(Point(first.t + lived, jnp.stack(states)[which], accrued, discount, state.tracked))
+    return state.moved_to(there)._replace(elapsed=state.elapsed + lived, ending=jnp.asarray(_barriers(problem))[which])
+
+
+def _variance(problem: Problem, absorber: Absorber, point: Point) -> Array:
+    return (problem.loading(point, absorber.normal(point)) ** 2).sum()
+
+
+def _exponent(problem: Problem, absorber: Absorber, start: Point, end: Point, length: Array) -> Array:
+    """Minus the log of the chance of a crossing."""
+    before, after = absorber.excess(start), absorber.excess(end)
+    # Each distance is measured in the noise at its own end, which follows curvature to first order.
+    variance = root(_variance(problem, absorber, start) * _variance(problem, absorber, end)) * length
+    return jnp.where(after > 0, 0, divide(2 * before * after, variance, jnp.inf))
+
+
+def _passage_share(before: Array, after: Array, variance: Array, origin: Origin) -> Array:
+    """When a bridge known to cross first does so, as a share `s` of the step.
+
+    `s / (1 - s)` is inverse Gaussian, drawn as Michael, Schucany and Haas (1976) do, and written so
+    that it holds with no noise and with an end on the boundary.
+    """
+    product = before * after
+    jitter = variance * ndtri(origin.crossing[0] / 2) ** 2 / 2
+    larger = product + jitter + root(jitter * (jitter + 2 * product))
+    early = origin.crossing[1] * (larger + product) <= larger
+    return jnp.where(early, divide(before**2, before**2 + larger), divide(larger, larger + after**2))
+
+
+def _projected(problem: Problem, absorber: Absorber, point: Point) -> Array:
+    """The likeliest state on the boundary: noise that carries the path there moves other components too."""
+    for _ in range(1 if isinstance(absorber.excess, Level) else 3):
+        normal = absorber.normal(point)
+        direction = normal
+        if problem.noise is not None:
+            load = problem.loading(point, normal)
+            carried = problem.noise.apply(problem.noise.amplitude(problem.confined(point)), load)
+            direction = jnp.where((load**2).sum() > 0, carried, normal)
+        move = divide(absorber.excess(point), (direction * normal).sum())
+        point = point._replace(x=point.x - move * direction)
+    return (absorber.excess.onto(point) if isinstance(absorber.excess, Level) else point).x

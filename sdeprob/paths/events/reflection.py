@@ -1,0 +1,47 @@
+"""Pushes at reflecting levels."""
+
+from typing import Any
+
+import jax.numpy as jnp
+
+from sdeprob.arrays import divide, root
+from sdeprob.paths.events.absorption import is_beyond
+from sdeprob.paths.events.protocol import Event, Step
+from sdeprob.paths.increments import bridge_maximum
+from sdeprob.paths.state import Origin, PathState
+from sdeprob.paths.time_grid import Due
+from sdeprob.problem.problem import Problem
+
+
+class Reflection(Event):
+    def peaks(self, problem: Problem) -> int:
+        return len(problem.reflectors)
+
+    def during(self, problem: Problem, step: Step, memory: Any, origin: Origin) -> tuple[Step, Any]:
+        """The push is the maximum of the Brownian bridge beyond the level (Lépingle, 1995)."""
+        start, end = problem.within_step(step.start), step.end
+        for channel, reflector in enumerate(problem.reflectors):
+            level = reflector.level
+            normal, beyond = level.normal(len(end.x)), level(problem.within_step(end))
+            if problem.noise is not None:
+                load = problem.loading(start, normal)
+                variance = (load**2).sum()
+                energy = variance * step.length * step.increments.peak(channel, divide(load, root(variance)))
+                beyond = bridge_maximum(jnp.minimum(level(start), 0), beyond, energy)
+            push = jnp.maximum(beyond, 0)
+            end = end._replace(x=end.x - push * normal)
+            price = reflector.reward(problem.floored(level.onto(problem.within_step(end))))
+            step = step.paying(jnp.where(push > 0, push * price, 0))
+        return step._replace(end=end), memory
+
+    def settle(self, problem: Problem, state: PathState, due: Due | None, memory: Any) -> tuple[PathState, Any]:
+        """A path beyond a level is moved onto it and paid for the move, unless it is beyond a barrier too."""
+        point, paid = problem.within_step(state.point(problem)), jnp.zeros(())
+        stays, x = jnp.array([is_beyond(problem, barrier, point) for barrier in problem.barriers], bool).any(), state.x
+        for reflector in problem.reflectors:
+            push = reflector.level(point)
+            is_pushed = (push > 0) & ~stays
+            point = reflector.level.onto(point, is_pushed)
+            x = reflector.level.onto(point._replace(x=x), is_pushed).x
+            paid += jnp.where(is_pushed, push * reflector.reward(point), 0)
+        return state._replace(x=x, accrued=state.accrued + state.discount * paid), memory

@@ -1,0 +1,79 @@
+"""The Brownian increments of two steps, and of the one coarse step that spans both."""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax.numpy as jnp
+
+from sdeprob.arrays import Array, divide, root
+
+
+class Increments(NamedTuple):
+    """What one step draws. All are standardised, and the last two are independent of the first."""
+
+    brownian: Array
+    area: Array  # the space-time Lévy areas, where the scheme uses them
+    # For a channel and a unit direction: an exponential variable that fixes the bridge's maximum.
+    peak: Callable[[int, Array], Array]
+
+    def from_channel(self, first: int) -> "Increments":
+        """With the channels of peaks counted from this one."""
+        return self._replace(peak=lambda channel, direction: self.peak(first + channel, direction))
+
+
+class Channels(NamedTuple):
+    """How many random numbers of each kind a step needs."""
+
+    motions: int
+    areas: int
+    peaks: int
+
+    @property
+    def total(self) -> int:
+        return self.motions + self.areas + 2 * self.peaks
+
+    def increments(self, normals: Array) -> Increments:
+        start = self.motions + self.areas
+
+        def peak(channel: int, _: Array) -> Array:
+            return (normals[start + 2 * channel] ** 2 + normals[start + 2 * channel + 1] ** 2) / 2
+
+        return Increments(normals[: self.motions], normals[self.motions : start], peak)
+
+
+def merged(first: Increments, second: Increments, first_length: Array, second_length: Array) -> Increments:
+    """Those of the same Brownian path over both steps together."""
+    share = divide(first_length, first_length + second_length, 1.0)
+    early, late = root(share), root(1 - share)
+    brownian = early * first.brownian + late * second.brownian
+    area = first.area
+    if area.size:
+        bend = late * first.brownian - early * second.brownian
+        area = math.sqrt(3) * early * late * bend + early**3 * first.area + late**3 * second.area
+
+    def peak(channel: int, direction: Array) -> Array:
+        one, two = (direction * first.brownian).sum(), (direction * second.brownian).sum()
+        highest = jnp.maximum(
+            early * bridge_maximum(0.0, one, first.peak(channel, direction)),
+            early * one + late * bridge_maximum(0.0, two, second.peak(channel, direction)),
+        )
+        return 2 * highest * (highest - early * one - late * two)
+
+    return Increments(brownian, area, peak)
+
+
+def split(whole: Increments, fresh: Increments, share: Array, is_cut: Array) -> tuple[Increments, Array]:
+    """Those of the first `share` of a step, along the Brownian bridge; and the Brownian increment of the rest."""
+    early, late = root(share), root(1 - share)
+
+    def peak(channel: int, direction: Array) -> Array:
+        return jnp.where(is_cut, fresh.peak(channel, direction), whole.peak(channel, direction))
+
+    own = Increments(early * whole.brownian + late * fresh.brownian, jnp.where(is_cut, fresh.area, whole.area), peak)
+    return own, late * whole.brownian - early * fresh.brownian
+
+
+def bridge_maximum(start: Array, end: Array, energy: Array) -> Array:
+    """The maximum of a Brownian bridge. `energy` is its variance times an exponential variable."""
+    return (start + end + root((end - start) ** 2 + 2 * energy)) / 2

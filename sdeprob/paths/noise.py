@@ -1,0 +1,60 @@
+"""The source of all randomness. A path's number fixes its draws, so no result depends on how paths are batched."""
+
+from functools import partial
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from sdeprob.arrays import Array
+from sdeprob.paths import sobol, threefry
+from sdeprob.paths.sobol_bridge import RESERVED, SobolBridge, block_count
+from sdeprob.paths.state import Origin
+from sdeprob.problem import priors
+from sdeprob.problem.problem import Problem
+
+
+class Sharing(NamedTuple):
+    """So many paths in a row share a draw of the parameters, and each such group has the same noise."""
+
+    key: Array
+    paths: Array
+    period: Array
+    stride: Array = np.uint32(1)  # a large odd one gives each path noise that is unrelated to its own
+
+
+class NoiseSource(NamedTuple):
+    key: Array
+    bridge: SobolBridge | None = None  # with none, paths are independent
+    sharing: Sharing | None = None  # with none, each path draws its own parameters
+
+    def normals(self, channels: int, numbers: Array, pair: Array) -> Array:
+        """`[channel, path]`: those of a pair of steps, as the parts of a complex number."""
+        rows = np.arange(channels, dtype=np.uint32)[:, None]
+        return threefry.normal_pairs(threefry.scrambled(self.key), rows, numbers, jnp.asarray(pair, jnp.uint32))
+
+    def parameters(self, problem: Problem, paths: Array) -> dict[str, Array]:
+        """Each path's draw of the uncertain ones."""
+        if not problem.priors:
+            return {}
+        key, groups = (self.key, paths) if self.sharing is None else (self.sharing.key, paths // self.sharing.paths)
+        words = jnp.stack(threefry.hashed(threefry.scrambled(key), groups, np.uint32(2**32 - 4)))
+        return jax.vmap(partial(priors.drawn, problem.priors), -1, -1)(words)
+
+    def origins(self, problem: Problem, starts: Array, paths: Array) -> Origin:
+        """Drawn from the highest counters, which no step reaches."""
+        key, motions = threefry.scrambled(self.key), 0 if problem.noise is None else problem.noise.count
+        numbers = paths if self.sharing is None else paths % self.sharing.period * self.sharing.stride
+        first, second, words = (threefry.hashed(key, numbers, np.uint32(2**32 - offset)) for offset in (1, 2, 3))
+        uniforms, sums = [threefry.uniform(bits) for bits in (first[0], first[1], first[1])], None
+        if self.bridge is not None:
+            draw = partial(sobol.uniforms, key, numbers, self.bridge.scrambles)
+            # The earliest dimensions are the most even, so the path's first direction comes before the rarer needs.
+            uniforms = [draw([dimension])[0] for dimension in (2, 3, 0)]
+            if count := block_count(motions) * motions:
+                sums = self.bridge.block_sums(draw([1, *range(RESERVED + 1, RESERVED + count)]))
+        survival, first_jump, spare = (uniform.astype(float) for uniform in uniforms)
+        early, late = (threefry.uniform(bits).astype(float) for bits in second)
+        params = self.parameters(problem, paths)
+        return Origin(numbers, starts, params, words, survival, (early, late), first_jump, spare, sums)

@@ -1,0 +1,64 @@
+"""A Brownian bridge through coarse increments that Sobol points choose.
+
+The steps are cut into a few blocks. Sobol points fix each block's sum along the principal directions
+of the path, and the bridge fills in the steps. The law stays exact, and memory does not grow with the steps.
+"""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from sdeprob.arrays import Array
+from sdeprob.paths import sobol, threefry
+from sdeprob.paths.time_grid import TimeGrid
+
+RESERVED = 3  # the first dimensions of a point are for the path's uniforms
+_MOST_BLOCKS = 16
+
+
+class SobolBridge(NamedTuple):
+    bounds: Array  # of the blocks, in pairs of steps; unused blocks are empty, and come last
+    rotation: Array  # [block, direction]
+    scrambles: Array
+
+    @classmethod
+    def on(cls, grid: TimeGrid, motions: int, decay: float, scrambles: int) -> "SobolBridge":
+        """For a return in which noise at the end counts `exp(-decay)` times as much as at the start."""
+        pairs, room = int(grid.pairs), block_count(motions)
+        used = min(room, pairs)
+        bounds = np.minimum(np.arange(room + 1) * pairs // max(used, 1), pairs)
+        times = grid.elapsed(2 * bounds[: used + 1]) / (grid.edges[-1] or 1)
+        middles = (times[1:] + times[:-1]) / 2
+        weights = np.sqrt(np.diff(times)) * np.exp(-decay * middles)
+        covariance = weights * weights[:, None] * np.exp(-max(decay, 1) * abs(middles - middles[:, None]))
+        directions = np.linalg.eigh(covariance)[1][:, ::-1]
+        rotation = np.eye(room)
+        rotation[:used, :used] = directions * np.where(directions[:1] < 0, -1, 1)
+        return cls(bounds, rotation, np.uint32(scrambles))
+
+    def block_sums(self, uniforms: Array) -> Array:
+        """`[block, motion, path]`: standard normals."""
+        normals = threefry.normal_quantile(jnp.maximum(uniforms, 2.0**-25))
+        blocks = len(self.rotation)
+        # Reshaping before the product would keep XLA from vectorising the Sobol points.
+        rotation = jnp.kron(
+            jnp.asarray(self.rotation, normals.dtype), jnp.eye(len(normals) // blocks, dtype=normals.dtype)
+        )
+        return jnp.matmul(rotation, normals, precision="highest").reshape(blocks, -1, uniforms.shape[-1])
+
+    def conditioned(self, sums: Array, pair: Array, remainder: Array, normals: Array) -> tuple[Array, Array]:
+        """The pair's normals, whose first rows are now part of their block's sum; and what that sum still lacks."""
+        bounds, motions = jnp.asarray(self.bounds), sums.shape[1]
+        block = (bounds[1:-1] <= pair).sum()
+        left = (bounds[block + 1] - pair).astype(sums.dtype)
+        remainder = jnp.where(pair == bounds[block], sums[block] * jnp.sqrt(2 * left), remainder)
+        free = normals[:motions].real + normals[:motions].imag
+        total = remainder / left + jnp.sqrt(1 - 1 / left) * free
+        change = (total - free) / 2
+        return normals + jnp.pad(lax.complex(change, change), ((0, len(normals) - motions), (0, 0))), remainder - total
+
+
+def block_count(motions: int) -> int:
+    return min((sobol.DIMENSIONS - RESERVED) // motions, _MOST_BLOCKS) if motions else 0

@@ -1,0 +1,143 @@
+"""One path: how it takes a step, and passes a breakpoint. Nothing here knows any kind of event."""
+
+import dataclasses
+from collections.abc import Sequence
+from functools import reduce
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from sdeprob.arrays import Array, divide
+from sdeprob.paths import threefry
+from sdeprob.paths.events.protocol import Event, Step
+from sdeprob.paths.increments import Channels, Increments, split
+from sdeprob.paths.quadrature import trapezoid_weights
+from sdeprob.paths.scheme import Scheme
+from sdeprob.paths.state import GOING, Origin, PathState, choose
+from sdeprob.paths.time_grid import Due
+from sdeprob.problem.problem import Inset, Problem
+
+MOST_INTERRUPTIONS = 256  # of one step
+
+
+def channels(problem: Problem, scheme: Scheme, events: Sequence[Event]) -> Channels:
+    if problem.noise is None:
+        return Channels(0, 0, 0)
+    count = problem.noise.count
+    return Channels(count, count * scheme.uses_areas(problem), sum(event.peaks(problem) for event in events))
+
+
+class Stepper(NamedTuple):
+    """For one path, whose parameters are in `problem`."""
+
+    problem: Problem
+    events: Sequence[Event]
+    origin: Origin
+
+    @classmethod
+    def of(cls, problem: Problem, events: Sequence[Event], origin: Origin, inset: Inset | None) -> "Stepper":
+        return cls(dataclasses.replace(problem.given(origin.params), inset=inset), events, origin)
+
+    def in_step(self, elapsed: Array, length: Array) -> "Stepper":
+        return self._replace(problem=self.problem.in_step(self.problem.t0 + elapsed, length))
+
+    def started(self) -> PathState:
+        point, zero = self.problem.point(self.problem.t0, self.origin.start), jnp.zeros(())
+        state = PathState(zero, point.x, zero, zero + 1, point.tracked, zero, zero, jnp.int32(GOING), (), jnp.uint32(0))
+        memory = tuple(event.initial_memory(self.problem, state, self.origin) for event in self.events)
+        return self._settled(state._replace(memory=memory), None)
+
+    def advanced(self, scheme: Scheme, state: PathState, elapsed: Array, length: Array, drawn: Increments) -> PathState:
+        """After one step, which stops at each interruption within it."""
+        if not any(event.interrupts for event in self.events):
+            return self._diffused(scheme, state, elapsed, length, drawn)[0]
+        problem, layout = self.problem, channels(self.problem, scheme, self.events)
+        sources = [which for which, event in enumerate(self.events) if event.interrupts]
+
+        def part(carry: tuple[PathState, Array, Array, Array, Array]) -> Any:
+            state, done, brownian, _, turns = carry
+            point, left = state._replace(elapsed=elapsed + done).point(problem), length - done
+            waits = [self.events[which].wait(problem, point, state.memory[which]) for which in sources]
+            wait = reduce(jnp.minimum, waits)
+            is_cut = wait < left
+            span, rows = jnp.where(is_cut, wait, left), np.arange(1, layout.total + 1, dtype=np.uint32)
+            fresh = threefry.normal_pairs(self.origin.words, rows, state.interruptions, np.uint32(0)).real
+            own, brownian = split(
+                drawn._replace(brownian=brownian),
+                layout.increments(fresh.astype(span.dtype)),
+                divide(span, left, 1.0),
+                is_cut,
+            )
+            state, step = self._diffused(scheme, state, elapsed + done, span, own)
+            after = state._replace(elapsed=elapsed + done + span)
+            for which, own_wait in zip(sources, waits, strict=True):
+                occurred = _with(
+                    which, *self.events[which].occur(problem, after, step, after.memory[which], self.origin)
+                )
+                after = occurred if len(sources) == 1 else choose(own_wait == wait, occurred, after)
+            after = self._settled(after._replace(interruptions=after.interruptions + 1), None)
+            after = after._replace(accrued=jnp.where(turns < MOST_INTERRUPTIONS, after.accrued, jnp.nan))
+            is_cut &= state.is_going
+            state = choose(is_cut, after, state)
+            return state, done + span, brownian, is_cut & jnp.isfinite(state.accrued), turns + 1
+
+        carry = (state, jnp.zeros(()), drawn.brownian, jnp.bool_(True), jnp.int32(0))
+        return jax.lax.while_loop(lambda carry: carry[3], part, carry)[0]
+
+    def past_breakpoint(self, state: PathState, elapsed: Array, due: Due) -> PathState:
+        after, on_the_date = state._replace(elapsed=elapsed), dataclasses.replace(self.problem, inset=None)
+        for event in self.events:
+            after = event.on_date(on_the_date, after, due, self.origin)
+        return choose(state.is_going, self._settled(after, due), state)
+
+    def resolved(self, state: PathState) -> PathState:
+        state = state._replace(origin=self.origin)
+        for event, memory in zip(self.events, state.memory, strict=True):
+            state = event.resolve(self.problem, state, memory)
+        return state
+
+    def _settled(self, state: PathState, due: Due | None) -> PathState:
+        for which, event in enumerate(self.events):
+            state = _with(which, *event.settle(self.problem, state, due, state.memory[which]))
+        return state._replace(reward=self.problem.reward(self.problem.confined(state.point(self.problem))))
+
+    def _diffused(
+        self, scheme: Scheme, state: PathState, elapsed: Array, length: Array, drawn: Increments
+    ) -> tuple[PathState, Step]:
+        problem, start = self.problem, state._replace(elapsed=elapsed).point(self.problem)
+        rate = problem.rate(problem.floored(start))
+        ahead = start._replace(
+            t=start.t + length,
+            accrued=state.accrued + length * state.discount * state.reward,
+            discount=state.discount * (1 - rate * length),
+        )
+        end = ahead._replace(x=scheme.step(problem, start, ahead, length, drawn))
+        step, memory, first_peak = Step(start, end, length, drawn, jnp.int32(GOING)), [], 0
+        for event, own in zip(self.events, state.memory, strict=True):
+            increments = drawn.from_channel(first_peak)
+            step, own = event.during(problem, step._replace(increments=increments), own, self.origin)
+            memory.append(own)
+            first_peak += event.peaks(problem)
+
+        inside = problem.confined(step.end)
+        reward = problem.reward(inside)
+        decay = length * (rate if problem.has_constant_discount else (rate + problem.rate(inside)) / 2)
+        early, late = trapezoid_weights(decay)
+        gain = length * (early * state.reward + late * reward)
+        gain = gain if step.paid is None else gain + (early + late) * step.paid
+        end = step.end._replace(
+            accrued=state.accrued + state.discount * gain, discount=state.discount * jnp.exp(-decay)
+        )
+        moved = state.moved_to(end)._replace(reward=reward, memory=tuple(memory))
+        if not any(event.can_end for event in self.events):
+            return moved, step
+        marked = state._replace(elapsed=jnp.asarray(elapsed), ending=step.ending, memory=moved.memory)
+        kept = choose(state.is_going & (step.ending < 0), moved._replace(memory=state.memory), state)
+        changes = choose(state.is_going, marked, state)
+        return kept._replace(elapsed=changes.elapsed, ending=changes.ending, memory=changes.memory), step
+
+
+def _with(which: int, state: PathState, memory: Any) -> PathState:
+    return state._replace(memory=(*state.memory[:which], memory, *state.memory[which + 1 :]))

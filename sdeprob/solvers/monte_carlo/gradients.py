@@ -1,0 +1,65 @@
+"""Refusing the gradients that a path's own derivative would get wrong."""
+
+import dataclasses
+from typing import Any
+
+import equinox as eqx
+import jax
+
+from sdeprob.arrays import Array, is_traced
+from sdeprob.errors import SolverError
+from sdeprob.jaxprs import without_gradient
+from sdeprob.problem.priors import is_open
+from sdeprob.problem.problem import Problem
+from sdeprob.problem.tracing import Traced
+from sdeprob.timing.dependence import dependence_of
+
+
+def bias_of_gradients(problem: Problem) -> str | None:
+    """What in the model a path's own derivative does not feel."""
+    causes = {
+        "an Absorb": problem.absorbers,
+        "Jumps": problem.jumps,
+        "a discrete parameter": any(getattr(prior, "is_discrete", False) for prior in problem.priors.values()),
+        "a coefficient that may jump with the state (a comparison, jnp.where, jnp.sign, a choice among actions)": any(
+            coefficient.may_jump_on_paths for coefficient in problem.coefficients()
+        ),
+    }
+    return next((cause for cause, applies in causes.items() if applies), None)
+
+
+def guarded(problem: Problem, starts: Array) -> tuple[Problem, Array]:
+    """The same values. Those whose gradient would miss a term raise an error when they are differentiated."""
+    if cause := bias_of_gradients(problem):
+        advice = "Smooth the model, use jnp.maximum for a kink, or take finite differences with a fixed seed."
+        return _refusing((problem, starts), f"the model has {cause}. {advice}")
+    advice = "Differentiate in the start and the other parameters, or take finite differences with a fixed seed."
+    moves_a_switch, fixed = f"it moves the time of a switch. {advice}", set[str]()
+
+    def guard(node: Any) -> Any:
+        if not isinstance(node, Traced) or not any(node is one for one in timed):
+            return node
+        switching = dependence_of(node).switching
+        fixed.update(node.constants[index].name for index in switching if is_open(node.constants[index]))
+        constants = [
+            _refusing(one, moves_a_switch) if at in switching else one for at, one in enumerate(node.constants)
+        ]
+        return dataclasses.replace(node, constants=constants)
+
+    timed = [one for one in problem.between_dates().coefficients() if one.reads("t")]
+    problem = jax.tree.map(guard, problem, is_leaf=lambda node: isinstance(node, Traced))
+    priors = {name: _refusing(one, moves_a_switch) if name in fixed else one for name, one in problem.priors.items()}
+    problem = dataclasses.replace(problem, priors=priors)
+    if problem.schedules:
+        times = _refusing(_times(problem), f"t0, the horizon and the dates decide which dates come. {advice}")
+        problem = eqx.tree_at(_times, problem, times, is_leaf=lambda node: node is None)
+    return problem, starts
+
+
+def _times(problem: Problem) -> tuple[Any, ...]:
+    return problem.t0, problem.horizon, *problem.schedules
+
+
+def _refusing(values: Any, reason: str) -> Any:
+    refusal = SolverError(f"This gradient would miss a term: {reason}")
+    return without_gradient(values, refusal) if is_traced(values) else values

@@ -1,0 +1,99 @@
+"""From Monte Carlo's sizes to the simulation that its paths take."""
+
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from sdeprob.arrays import Array, is_traced, namespace
+from sdeprob.paths.engine import Simulation
+from sdeprob.paths.noise import NoiseSource, Sharing
+from sdeprob.paths.sobol_bridge import SobolBridge
+from sdeprob.paths.time_grid import TimeGrid, graded_shares
+from sdeprob.paths.traced_grid import grid_at_run_time
+from sdeprob.problem.problem import Problem
+from sdeprob.problem.tracing import Point
+from sdeprob.solvers.base import Task
+from sdeprob.timing.clocks import may_switch_with_a_clock
+from sdeprob.timing.timeline import Timeline, find_timeline, waits_for_values
+
+SCRAMBLES = 8
+_TRACED_LIFETIMES = 8  # for which paths are followed under `jit`, if `until` is left out
+
+
+class Sizes(NamedTuple):
+    paths: Any
+    steps: Any
+    until: Any
+    growth: Any
+
+
+class Plan(NamedTuple):
+    simulation: Simulation
+    pairs: int  # of steps
+    is_resolved: Array  # whether the steps follow everything that happens in time
+
+    def errors(self, starts: int) -> dict[str, Array]:
+        return {"switches": namespace(self.is_resolved).where(self.is_resolved, 0.0, np.ones(starts))}
+
+
+def timeline_of(task: Task, until: float | None) -> Timeline:
+    problem = task.problem
+    end = problem.t0 + (until or 0.0) if problem.horizon is None else problem.horizon
+    return find_timeline(problem, end, task.starts, with_clocks=True)
+
+
+def plan_simulation(task: Task, sizes: Sizes) -> Plan:
+    problem, timeline = task.problem, _known_timeline(task, sizes)
+    if timeline is not None:
+        grid = even = TimeGrid.over(timeline, sizes.steps, sizes.growth)
+        is_resolved, shares = timeline.doubt is None, graded_shares(timeline, sizes.growth)
+    else:
+        span = problem.horizon - problem.t0 if problem.horizon is not None else sizes.until or _default_cut(task)
+        grid, is_resolved, steps = TimeGrid.graded(span, sizes.steps, sizes.growth), True, sizes.steps
+        if problem.changes_in_time or may_switch_with_a_clock(problem):
+            grid, is_resolved, steps = grid_at_run_time(problem, span, task.starts, sizes.steps, sizes.growth)
+        even, shares = TimeGrid.graded(1.0, steps, sizes.growth), np.ones(1)
+
+    pairs = int(even.pairs)
+    saves = np.array([pairs])
+    if problem.horizon is None:
+        # Paths are saved near half time, at the end, and midway between, to see how fast returns settle.
+        late = math.log(2 / (1 + 1 / sizes.growth)) / math.log(sizes.growth) if sizes.growth > 1 else 0.5
+        begins = np.interp([1 - late, 1 - late / 2], np.r_[0, shares.cumsum()], even.indices[: len(shares) + 1] / 2)
+        windows = np.maximum(np.rint(np.diff(begins, append=pairs)), 1).astype(int)
+        saves = np.maximum(pairs - np.array([windows.sum(), windows[1], 0]), 0)
+    decay = 1.5 * sizes.growth if problem.horizon is None or sizes.growth > 1.5 else 0.5
+    bridge = SobolBridge.on(even, _motions(problem), min(decay, 30), SCRAMBLES)
+    sharing = Sharing(task.key, np.uint32(1), np.uint32(2**32 - 1)) if problem.priors else None
+    return Plan(Simulation(problem, grid, NoiseSource(task.key, bridge, sharing), saves), pairs, is_resolved)
+
+
+def _known_timeline(task: Task, sizes: Sizes) -> Timeline | None:
+    """Or `None`, if it depends on traced numbers."""
+    problem = task.problem
+    if not task.is_traced:
+        return timeline_of(task, sizes.until)
+    if is_traced(problem.t0, problem.horizon) or (problem.horizon is None and not sizes.until):
+        if problem.horizon is not None or is_traced(problem.t0, problem.discount_rate):
+            return None
+        with jax.core.eval_context():
+            sizes = sizes._replace(until=float(_default_cut(task)))
+    if not is_traced(problem, task.starts):
+        return timeline_of(task, sizes.until)
+    end = problem.t0 + sizes.until if problem.horizon is None else problem.horizon
+    if waits_for_values(problem, end) or may_switch_with_a_clock(problem):
+        return None
+    return find_timeline(problem, end, np.ones((1, problem.layout.size)))
+
+
+def _default_cut(task: Task) -> Array:
+    """For a constant discount."""
+    problem = task.problem
+    return _TRACED_LIFETIMES / jax.lax.stop_gradient(problem.rate(Point(0.0, jnp.zeros(problem.dimension))))
+
+
+def _motions(problem: Problem) -> int:
+    return 0 if problem.noise is None else problem.noise.count

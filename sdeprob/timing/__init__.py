@@ -1,0 +1,1 @@
+"""Where in time a problem needs the edge of a step: its dates, its switches and its pulses."""
