@@ -80,6 +80,5 @@ def test_an_infinite_variance_is_flagged():
 @pytest.mark.parametrize(("cycles", "solver"), [(23, sp.MonteCarlo()), (92, sp.MonteCarlo()), (22, sp.HJB())])
 def test_a_period_that_matches_the_steps_is_not_aliased(cycles, solver):
     model = sp.Model(**BM, horizon=1.0, reward=lambda x, t, k: x + jnp.cos(2 * jnp.pi * k * t), params={"k": cycles})
-    assert sp.distance(model.evaluate_returns(solver=solver, tol=0.04), stats.norm(0, 3**-0.5)) < 0.08
-    with pytest.warns(sp.AccuracyWarning, match="Raise steps"):
-        model.evaluate_returns(solver=type(solver)(steps=cycles))
+    for sized in (solver, type(solver)(steps=cycles)):
+        assert sp.distance(model.evaluate_returns(solver=sized, tol=0.04), stats.norm(0, 3**-0.5)) < 0.08

@@ -118,6 +118,13 @@ def date_map(problem: Problem, mesh: Mesh, occasion: Occasion, is_cut: np.ndarra
             elif dated.update is not None:
                 now = now._replace(x=_floored(problem, drawn_states(problem, dated.update, occasion.t, now.x, index)))
 
+    is_lost = ~(np.isfinite(now.paid) & np.isfinite(now.x).all(-1))
+    # An edge may be a wall that paths never reach, such as 0 under a logarithm.
+    is_edge = ((mesh.indices == 0) | (mesh.indices == np.array(mesh.shape) - 1)).any(-1)
+    if not is_edge[now.node[is_lost]].all():
+        raise SolverError(f"A reward or an update is not finite at t = {occasion.t:g}, in a state that the grid needs.")
+    now = now._replace(x=np.where(is_lost[:, None], mesh.points[now.node], now.x), paid=np.where(is_lost, 0, now.paid))
+
     placed = place(problem, now.x, np.full(len(now.x), occasion.after), has_horizon=False)
     now, ending = now._replace(x=placed.points, paid=now.paid + placed.paid), placed.ending
     watched = [which for which, absorber in enumerate(problem.absorbers) if absorber.schedule is not None]
@@ -125,8 +132,6 @@ def date_map(problem: Problem, mesh: Mesh, occasion: Occasion, is_cut: np.ndarra
     for which, positions in zip(watched, occasion.due[len(problem.dated) :], strict=True):
         if positions and excess is not None:
             ending = np.where((excess[:, which] > 0) & ((ending < 0) | (ending > which)), which, ending)
-    if not (np.isfinite(now.paid).all() and np.isfinite(now.x).all()):
-        raise SolverError(f"A reward or an update is not finite at t = {occasion.t:g}, in a state that the grid needs.")
     if not is_scattered:
         now = _from_the_nodes_where_smooth(now, ending, mesh.size)
 

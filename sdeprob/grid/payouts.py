@@ -51,7 +51,9 @@ def payout(
         return point_masses(np.zeros(1))
     points = points if payment.draw.reads("x") or marks is not None else points[:1]
     if payment.draw.reads("tracked"):
-        points = tabulate(problem, t, points).flat
+        # An extreme that is short of its state is mirrored, as the solution is. Clipping it would make an atom.
+        flat = tabulate(problem, t, points).flat
+        points = 2 * flat - points if points.shape == flat.shape else flat
     if problem.nonnegative:
         points = np.where(np.isin(np.arange(points.shape[1]), problem.nonnegative), np.maximum(points, 0), points)
     count = 1 if payment.weighed is None else min(draws, max(_MOST_NUMBERS // len(points), draws // 128, 16))

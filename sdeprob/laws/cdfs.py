@@ -36,21 +36,34 @@ def with_atoms(laws: QuantileFunction, places: np.ndarray, masses: np.ndarray) -
             levels = np.repeat(np.r_[0, np.cumsum(wanted[wanted > 0])], 2)[1:-1]
             levels, knots = levels / levels[-1], np.repeat(places[wanted > 0], 2)
         else:
-            for place, mass in zip(places[wanted > 0], wanted[wanted > 0], strict=True):
-                levels, knots = _gathered(levels, knots, place, mass)
+            levels, knots = _gathered(levels, knots, places[wanted > 0], wanted[wanted > 0])
         gathered.append(QuantileFunction(levels[None], knots[None, :-1], knots[None, 1:]))
     return concatenated(gathered)
 
 
-def _gathered(levels: np.ndarray, knots: np.ndarray, place: float, mass: float) -> tuple[np.ndarray, np.ndarray]:
+def _gathered(
+    levels: np.ndarray, knots: np.ndarray, places: np.ndarray, masses: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Each atom takes the levels nearest its place. Where those of two overlap, both give way."""
+    if not len(places):
+        return levels, knots
+    wanted = [_nearest_level(levels, knots, *atom) for atom in zip(places, masses, strict=True)]
+    below = np.cumsum(masses) - masses
+    starts = below + isotonic_regression(wanted - below, weights=masses).x.clip(0, 1 - masses.sum())
+    ends, bounds, pieces = starts + masses, np.r_[-np.inf, places, np.inf], []
+    for which, (low, high) in enumerate(zip(np.r_[0, ends], np.r_[starts, 1], strict=True)):
+        if high - low > _NOISE:
+            is_inside, (first, last) = (low < levels) & (levels < high), np.interp([low, high], levels, knots)
+            own = np.r_[first, knots[is_inside], last].clip(*bounds[which : which + 2])
+            pieces.append((np.r_[low, levels[is_inside], high], own))
+        if which < len(places):
+            pieces.append((np.array([starts[which], ends[which]]), np.full(2, places[which])))
+    levels, knots = map(np.concatenate, zip(*pieces, strict=True))
+    return np.r_[0, np.maximum.accumulate(levels[1:-1]).clip(0, 1), 1], knots
+
+
+def _nearest_level(levels: np.ndarray, knots: np.ndarray, place: float, mass: float) -> float:
+    """Where the narrowest interval about the place that holds this mass begins."""
     radii = np.sort(abs(knots - place))
     lower, upper = np.interp(place - radii, knots, levels), np.interp(place + radii, knots, levels)
-    radius, start = np.interp(mass, upper - lower, radii), np.interp(mass, upper - lower, lower)
-    start = min(start, 1 - mass)
-    end = start + mass
-    before, after = levels < start, levels > end
-    left, right = place - radius * before.any(), place + radius * after.any()
-    return (
-        np.r_[levels[before], start, start, end, end, levels[after]],
-        np.r_[np.minimum(knots[before], left), left, place, place, right, np.maximum(knots[after], right)],
-    )
+    return float(np.interp(mass, upper - lower, lower))

@@ -17,7 +17,7 @@ _WIDEST = 1 / 32  # of the span: a wider cell's bend could hide a small pulse
 def smooth_cells(probe: Probe, edges: np.ndarray, switches: Switches, resolution: float) -> np.ndarray | None:
     """Further edges between the given ones, at kinks where there are any; or `None` if too many are needed."""
     span, kinks, times, values = np.ptp(edges), switches.kinks, switches.scan, switches.signals
-    least_area = _NEGLIGIBLE * span * abs(values - np.median(values, axis=0)).mean(0)
+    least_area = _NEGLIGIBLE * span * abs(values - np.median(values, axis=0))[1:-1].mean(0)  # an end may be a pole
     rounding = 64 * probe.rounding
     if len(kinks):
         times, order = np.unique(np.r_[times, kinks], return_index=True)
