@@ -126,7 +126,7 @@ def test_an_environment_observes_it():
 
 def test_the_best_policy_reads_it():
     model = HIGH.replace(drift=lambda action: action, terminal_reward=lambda high: -high, actions=[-1.0, 1.0])
-    best = model.optimize_policy(effort=0.3)
+    best = model.optimize_policy(effort=0.6)
     assert best.policy(0.0, 0.5, high=0.1) == -1
     with pytest.raises(ValueError, match="high"):
         best.policy(0.0)

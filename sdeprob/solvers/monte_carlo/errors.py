@@ -15,6 +15,7 @@ from sdeprob.laws.statistics import UNRESOLVED, Sample
 from sdeprob.paths.events import events_of
 from sdeprob.paths.state import Origin, PathState, terminal_payment
 from sdeprob.paths.step import Stepper
+from sdeprob.paths.time_grid import TimeGrid
 from sdeprob.problem.problem import Problem
 from sdeprob.problem.sizes import numbered_words
 from sdeprob.solvers.monte_carlo.planning import SCRAMBLES
@@ -95,7 +96,7 @@ def sampling_error(law: QuantileFunction, sample: Sample) -> Array:
 
 
 def estimate_errors(
-    problem: Problem, starts: Array, law: QuantileFunction, sample: Sample, seen: Seen
+    problem: Problem, grid: TimeGrid, starts: Array, law: QuantileFunction, sample: Sample, seen: Seen
 ) -> tuple[dict[str, Array], Callable[[], dict[str, Array]]]:
     xp, scale = namespace(law, seen), law.scale()
     fine, coarse = seen.value[-1]
@@ -111,7 +112,7 @@ def estimate_errors(
 
     errors = {"sampling": sampling_error(law, sample)}
     # The coarse path's distance equals the bias at order 1, which barriers have, and triples it at order 2.
-    errors["time step"] = against("time step", coarse, xp.ones_like(scale))
+    errors["time step"] = against("time step", coarse, xp.ones_like(scale)) + _unfollowed(problem, grid, seen)
     if problem.horizon is None:
         early, middle = seen.value[:2, 0]
         fading = xp.minimum(divide(abs(fine - middle).mean(-1), abs(middle - early).mean(-1), 1.0), SLOWEST_FADING)
@@ -130,6 +131,13 @@ def shifts(law: QuantileFunction, first: Array, second: Array) -> Array:
     totals = moves.integral(law.for_each_law(levels), xp.zeros(law.batch_shape))
     cell = xp.clip(xp.searchsorted(levels, law.edges[:, :-1] + law.mass / 2) - 1, 0, _BIAS_CELLS - 1)
     return xp.take_along_axis(xp.diff(totals) / np.diff(levels), cell, -1)
+
+
+def _unfollowed(problem: Problem, grid: TimeGrid, seen: Seen) -> Array:
+    """1 where nearly all paths cross in their first steps. Fine and coarse then agree, and miss the way there."""
+    if not (problem.barriers and (problem.tracks or problem.reward.follows_path)):
+        return 0.0
+    return 1.0 * (((seen.elapsed > 0) & (seen.elapsed < grid.elapsed(2))).mean(-1) > 0.9)
 
 
 def _unsettled(problem: Problem, seen: Seen, scale: Array) -> Array:

@@ -3,7 +3,6 @@
 import dataclasses
 from typing import Any
 
-import equinox as eqx
 import jax
 
 from sdeprob.arrays import Array, is_traced
@@ -51,13 +50,11 @@ def guarded(problem: Problem, starts: Array) -> tuple[Problem, Array]:
     priors = {name: _refusing(one, moves_a_switch) if name in fixed else one for name, one in problem.priors.items()}
     problem = dataclasses.replace(problem, priors=priors)
     if problem.schedules:
-        times = _refusing(_times(problem), f"t0, the horizon and the dates decide which dates come. {advice}")
-        problem = eqx.tree_at(_times, problem, times, is_leaf=lambda node: node is None)
+        reason = f"t0, the horizon and the dates decide which dates come. {advice}"
+        t0, horizon = _refusing((problem.t0, problem.horizon), reason)
+        dated = tuple(dataclasses.replace(one, schedule=_refusing(one.schedule, reason)) for one in problem.dated)
+        problem = dataclasses.replace(problem, t0=t0, horizon=horizon, dated=dated)
     return problem, starts
-
-
-def _times(problem: Problem) -> tuple[Any, ...]:
-    return problem.t0, problem.horizon, *problem.schedules
 
 
 def _refusing(values: Any, reason: str) -> Any:

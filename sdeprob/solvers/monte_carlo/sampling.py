@@ -75,7 +75,7 @@ def sample(task: Task, sizes: Sizes, scheme: Scheme, report: Report, previous: A
         law, replicates = _with_later_blocks(simulation, starts, sizes.paths, scheme, done, draws, law)
     sampled = Sample(sizes.paths, replicates)
     with np.errstate(all="ignore"):  # coarse paths may have overflowed, which counts as an infinite error
-        errors, bias = estimate_errors(problem, starts, law, sampled, seen)
+        errors, bias = estimate_errors(problem, simulation.grid, starts, law, sampled, seen)
         attempt = Attempt(law, errors | plan.errors(len(starts)), bias, findings=_findings(sizes, seen))
     if not problem.is_random:
         return attempt
@@ -148,5 +148,5 @@ def _traced(task: Task, sizes: Sizes, scheme: Scheme) -> Attempt:
     # Sorting would move NaN paths to the top, where quantiles would not show them.
     draws = jnp.where(jnp.isfinite(draws).all(-1, keepdims=True), draws, jnp.nan)
     law, sampled = from_draws(draws), Sample(paths, replicates_of(jax.lax.stop_gradient(draws)))
-    errors, bias = estimate_errors(*jax.lax.stop_gradient((task.problem, task.starts, law, sampled, seen)))
+    errors, bias = estimate_errors(*jax.lax.stop_gradient((task.problem, simulation.grid, task.starts, law, sampled, seen)))
     return Attempt(law, errors | plan.errors(len(starts)), bias, draws, sample=sampled)
