@@ -1,16 +1,19 @@
 PYTHON ?= python3
 VENV ?= .venv
 
-.PHONY: demo test quick lint
+.PHONY: demo test verify quick lint
 
 demo: $(VENV)/.installed
 	$(VENV)/bin/sdeprob run models/quadratic_cost.py --plot returns.png
 
 test: $(VENV)/.installed
-	$(VENV)/bin/pytest -q -n 2 --dist worksteal
+	$(VENV)/bin/pytest -q -n 2 --dist worksteal -m "not verify"
+
+verify: $(VENV)/.installed
+	$(VENV)/bin/pytest -q -n 2 --dist worksteal -m verify
 
 quick: $(VENV)/.installed
-	$(VENV)/bin/pytest -q -n 2 tests/test_returns.py tests/test_files.py tests/test_generator.py tests/test_environments.py tests/test_path_engine.py
+	$(VENV)/bin/pytest -q -n 2 -m "not verify" tests/test_switches.py tests/test_returns.py tests/test_files.py tests/test_generator.py tests/test_environments.py tests/test_path_engine.py
 
 lint: $(VENV)/.installed
 	$(VENV)/bin/ruff check .

@@ -13,7 +13,7 @@ from jax.scipy import stats
 from sdeprob.arrays import Array
 from sdeprob.inference.gaps import gap_edges, motion_timeline
 from sdeprob.inference.moments import Spread, after
-from sdeprob.paths.events.absorption import crossing_chance
+from sdeprob.paths.events.absorption import crossing_exponent
 from sdeprob.problem.problem import Problem
 from sdeprob.problem.tracing import Point
 
@@ -47,8 +47,8 @@ class Transitions(eqx.Module):
         inset = _INSET * jnp.diff(self.times)  # a boundary may switch at the time of an observation
         starts, ends = Point(self.times[:-1] + inset, self.states[:-1]), Point(self.times[1:] - inset, self.states[1:])
         axes = Point(0, 0, None, None)
-        crossing = jax.vmap(lambda start, end: crossing_chance(problem, start, end, end.t - start.t), (axes, axes))
-        return total + jnp.log1p(-crossing(starts, ends))
+        exponent = jax.vmap(lambda start, end: crossing_exponent(problem, start, end, end.t - start.t), (axes, axes))
+        return total + jnp.log1p(-jnp.exp(-exponent(starts, ends)))
 
     def residual(self, spread: Spread, state: Array) -> Array:
         """Independent standard normals, if the law is right."""

@@ -103,7 +103,7 @@ def simulate(
             return over_paths(partial(one_step, times[half], early, late), state, normals, origin)
 
         state = jax.lax.fori_loop(0, 2 - coarse, take, state)
-        if grid.breakpoints is not None:
+        if grid.breakpoints is not None and grid.breakpoints.passed is not None:
             is_last = 2 * pair + 2 >= jnp.asarray(grid.indices)[piece + 1]
             state = jax.lax.cond(is_last, partial(past_breakpoint, pair, piece, times[2]), lambda state: state, state)
         return _Carry(state, noise.normals(layout.total, origin.number, pair + 1), remainder)

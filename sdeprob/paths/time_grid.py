@@ -18,7 +18,7 @@ _SMALLEST_TABLE = 256  # tables grow sixteenfold, so that other dates seldom com
 
 
 class Breakpoints(NamedTuple):
-    """As in a `Timeline`."""
+    """As in a `Timeline`. `passed` is `None` if there is no date and no switch, so that no code is compiled for them."""
 
     times: Array
     passed: Array
@@ -66,14 +66,16 @@ class TimeGrid(NamedTuple):
 
     @classmethod
     def of(cls, timeline: Timeline, pairs: np.ndarray, growth: float = 1.0, room: int | None = None) -> "TimeGrid":
-        """With so many pairs in each piece, and tables of `room` pieces."""
+        """With so many pairs in each piece, and if `room` is given, tables of one form and that size."""
+        is_fixed = room is not None
         room = room or _SMALLEST_TABLE * 16 ** max(math.ceil(math.log(len(pairs) / _SMALLEST_TABLE, 16)), 0)
 
         def padded(array: np.ndarray) -> np.ndarray:
             return np.pad(array, [(0, room - len(pairs))] + [(0, 0)] * (array.ndim - 1), "edge")
 
         times, indices = padded(timeline.times), padded(np.r_[0, 2 * np.cumsum(pairs)].astype(np.int32))
-        table = Breakpoints(times, padded(timeline.passed), np.asarray(timeline.inset), timeline.velocity)
+        passed = padded(timeline.passed) if timeline.is_sharp.any() or is_fixed else None
+        table = Breakpoints(times, passed, np.asarray(timeline.inset), timeline.velocity)
         log_growth = padded(math.log(growth) * graded_shares(timeline, growth))
         return cls(times - times[0], indices, log_growth, table if timeline.inset else None)
 

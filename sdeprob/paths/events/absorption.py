@@ -33,7 +33,9 @@ class Absorption(Event):
         if not problem.barriers:
             return step, memory
         start, end = problem.within_step(step.start), problem.within_step(step.end)
-        survival = memory.survival * (1 - crossing_chance(problem, start, end, step.length))
+        # The path's uniform has float32's precision, so a quicker exponential loses nothing.
+        chance = jnp.exp(-crossing_exponent(problem, start, end, step.length).astype(np.float32))
+        survival = memory.survival - memory.survival * chance
         ending = jnp.where((survival < origin.survival) & (step.ending < 0), _barriers(problem)[0], step.ending)
         return step._replace(ending=ending), LastStep(survival, step.end.flat, step.length)
 
@@ -68,14 +70,14 @@ def is_beyond(problem: Problem, absorber: Absorber, point: Point) -> Array:
     return (excess > 0) | ((excess == 0) & (_variance(problem, absorber, point) > 0))
 
 
-def crossing_chance(problem: Problem, start: Point, end: Point, length: Array) -> Array:
-    """The chance that the path met an absorbing boundary between two points.
+def crossing_exponent(problem: Problem, start: Point, end: Point, length: Array) -> Array:
+    """Minus the log of the chance that the path met a barrier between two points.
 
     The nearest boundary decides, which is exact for repeated and nested ones. For opposite ones the
     error falls exponentially with the step.
     """
     exponents = [_exponent(problem, barrier, start, end, length) for barrier in problem.barriers]
-    return jnp.exp(-reduce(jnp.minimum, exponents))
+    return reduce(jnp.minimum, exponents)
 
 
 def _barriers(problem: Problem) -> np.ndarray:
@@ -110,7 +112,6 @@ def _variance(problem: Problem, absorber: Absorber, point: Point) -> Array:
 
 
 def _exponent(problem: Problem, absorber: Absorber, start: Point, end: Point, length: Array) -> Array:
-    """Minus the log of the chance of a crossing."""
     before, after = absorber.excess(start), absorber.excess(end)
     # Each distance is measured in the noise at its own end, which follows curvature to first order.
     variance = root(_variance(problem, absorber, start) * _variance(problem, absorber, end)) * length

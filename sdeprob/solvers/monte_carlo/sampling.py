@@ -148,5 +148,7 @@ def _traced(task: Task, sizes: Sizes, scheme: Scheme) -> Attempt:
     # Sorting would move NaN paths to the top, where quantiles would not show them.
     draws = jnp.where(jnp.isfinite(draws).all(-1, keepdims=True), draws, jnp.nan)
     law, sampled = from_draws(draws), Sample(paths, replicates_of(jax.lax.stop_gradient(draws)))
-    errors, bias = estimate_errors(*jax.lax.stop_gradient((task.problem, simulation.grid, task.starts, law, sampled, seen)))
+    errors, bias = estimate_errors(
+        *jax.lax.stop_gradient((task.problem, simulation.grid, task.starts, law, sampled, seen))
+    )
     return Attempt(law, errors | plan.errors(len(starts)), bias, draws, sample=sampled)
