@@ -2,9 +2,9 @@
 
 python -m benchmarks.multilevel [CASE ...]
 
-The quantiles of many coarse paths are corrected by those of fewer finer paths less those of their coarse paths, as they are or
-smoothed. Each method gets its quickest sizes in hindsight. Only the stepping is timed, and one level pays for the coarse
-paths of its error estimate.
+The quantiles of many coarse paths are corrected by those of fewer finer paths less those of their own coarse paths, as
+they are or smoothed. Each method gets its quickest sizes in hindsight. Only the stepping is timed, and one level pays
+for the coarse paths of its error estimate.
 """
 
 import itertools

@@ -16,6 +16,7 @@ from sdeprob.agents.replay import Replay, Rows
 from sdeprob.agents.setting import Setting
 from tests import families
 from tests.exact import barriers, linear
+from tests.sweeps import swept
 
 stein_step = jax.jit(stein.stein_step)
 
@@ -54,18 +55,21 @@ def ou_log(sigma, dt, count):
     return {"observation": now, "reward": reward, "next_observation": later, "dt": np.full(count, dt)}
 
 
-@pytest.mark.parametrize("agent", [DEICIDE(form="generator"), DEICIDE(), SketchDQN(), QuantileTD()], ids=repr)
+@pytest.mark.parametrize(
+    "agent", swept([DEICIDE(form="generator"), DEICIDE(), SketchDQN(), QuantileTD()], quick=[DEICIDE()]), ids=repr
+)
 def test_the_spread_comes_from_the_logged_dynamics(agent):
     dt = 0.01 if isinstance(agent, DEICIDE) else 0.1
-    for sigma in (0.2, 1.0)[: 1 + (agent == DEICIDE())]:
-        learned = agent.evaluate(ou_log(sigma, dt, round(4000 / dt)), discount_factor=np.exp(-0.5), updates=2000)
+    for sigma in (0.2, 1.0):
+        learned = agent.evaluate(ou_log(sigma, dt, round(4000 / dt)), discount_factor=np.exp(-0.5), updates=2500)
         assert sp.distance(learned.returns(sigma / 2, 0), linear.ou_linear(s=sigma, x0=sigma / 2)) < 0.15
     assert learned._setting.uses_model == isinstance(agent, DEICIDE)
 
 
+@pytest.mark.verify
 def test_munos_is_solved_at_a_tiny_step():
     env = families.munos()[0].to_gymnasium(0.001, over=(0, 1))
-    learned = DEICIDE(quantiles=15).train(env, 2_000_000, updates=3000)
+    learned = DEICIDE().train(env, 2_000_000, updates=3000)
     assert np.mean(learned.policy(np.linspace(0, 1, 200)) == 0) == pytest.approx(0.2121, abs=0.05)
     for x, action in ((0.1, 0), (0.8, 1)):
         assert sp.distance(learned.returns(x)[action], barriers.munos(x0=x)) < 0.15

@@ -9,6 +9,7 @@ import pytest
 import sdeprob as sp
 from sdeprob.cli import main
 from tests.exact.barriers import two_barrier
+from tests.exact.dates import PRICES
 from tests.exact.jumps import mean_dividends
 
 GALLERY = Path(__file__).parents[1] / "models"
@@ -36,7 +37,7 @@ MEANS = {
     "ou": 2 / 3,
     "perpetuity": 12.5,
     "quadratic_cost": -0.6,
-}
+} | {name: price() for name, price in PRICES.items()}
 
 
 @pytest.mark.parametrize("path", [GALLERY / f"{name}.py" for name in MEANS], ids=lambda path: path.stem)

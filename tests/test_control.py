@@ -95,6 +95,13 @@ def test_the_regulator_in_three_dimensions_by_a_network():
     assert returns.mean() == pytest.approx(-3 * (math.tanh(1) + math.log(math.cosh(1)) / 4), rel=0.02)
 
 
+@pytest.mark.verify
+def test_the_regulator_in_three_dimensions_with_no_horizon():
+    model = gallery("regulator").replace(x0=np.ones(3), actions=sp.Interval(np.full(3, -50), 50))
+    best = model.optimize_policy(effort=0.3)
+    assert best.evaluate_returns(tol=0.1).mean() == pytest.approx(-3 * lq_regulator().value, rel=0.02)
+
+
 def test_the_best_cvar_agrees_with_brute_force_and_beats_the_best_mean():
     model = sp.Model(
         x0=0.0,

@@ -14,17 +14,21 @@ import sdeprob as sp
 from sdeprob.solvers.flows import jko, svgd
 from sdeprob.solvers.flows.descent import Landscape, standardised
 from tests import families
+from tests.sweeps import swept
 
 unrefined = pytest.mark.filterwarnings("ignore::sdeprob.AccuracyWarning")
 FLOWS = [sp.JKO, sp.SVGD, sp.Langevin]
 NAMED = {
-    sp.JKO: ["ou", "perpetuity-slow", "two-barrier", "munos-left"],
-    sp.SVGD: ["quadratic", "two-barrier", "munos"],
-    sp.Langevin: ["quadratic-origin", "perpetuity", "two-barrier-edge", "munos-patient"],
+    sp.JKO: ["ou", "quadratic", "perpetuity-slow", "two-barrier", "munos-left"],
+    sp.SVGD: ["ou-unstable", "quadratic", "two-barrier", "munos"],
+    sp.Langevin: ["ou-fast", "quadratic-origin", "perpetuity", "two-barrier-edge", "munos-patient"],
 }
+QUICK = [(sp.JKO, "ou"), (sp.SVGD, "two-barrier"), (sp.Langevin, "perpetuity")]
 
 
-@pytest.mark.parametrize(("kind", "name"), [(kind, name) for kind, names in NAMED.items() for name in names])
+@pytest.mark.parametrize(
+    ("kind", "name"), swept([(kind, name) for kind, names in NAMED.items() for name in names], quick=QUICK)
+)
 def test_the_families_meet_the_tolerance(kind, name):
     (model, quantiles), tol = families.case(name), 0.02 if kind is sp.Langevin else 0.01
     returns = model.evaluate_returns(solver=kind(), tol=tol)

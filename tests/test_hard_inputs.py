@@ -11,12 +11,13 @@ from scipy import stats
 
 import sdeprob as sp
 from tests.exact import linear
+from tests.sweeps import swept
 
 TOL = 0.04
 BM = {"x0": 0.0, "diffusion": 1.0}
 GROWTH = {"x0": 1.0, "drift": lambda x: 0.1 * x, "reward": lambda x: x, "discount_rate": 0.05}
 PAIR = {"x0": [0.0, 0.0], "reward": lambda x: x.sum(), "discount_rate": 0.5}
-SOLVERS = [sp.MonteCarlo(), sp.HJB(), sp.SketchDP(), sp.JKO(), sp.SVGD(), sp.Langevin()]
+SOLVERS = [sp.MonteCarlo(), sp.HJB(), sp.SketchDP(), sp.JKO(), sp.SVGD(), sp.Langevin(), sp.NeuralQuantiles()]
 
 
 def pulled(theta, sigma, beta, x0):
@@ -98,7 +99,7 @@ def test_the_default_call_gives_the_answer(name):
     assert miss(sp.Model(**arguments).evaluate_returns(tol=TOL), truth) < 2 * TOL
 
 
-@pytest.mark.parametrize("solver", SOLVERS, ids=repr)
+@pytest.mark.parametrize("solver", swept(SOLVERS, quick=SOLVERS[:2]), ids=repr)
 @pytest.mark.parametrize("name", MUST | OTHERS)
 def test_no_solver_is_silently_wrong(name, solver):
     assert_right_or_told(name, solver)
@@ -119,12 +120,6 @@ def assert_right_or_told(name, solver):
         assert any(warning.category is sp.AccuracyWarning for warning in caught)
 
 
-@pytest.mark.parametrize("name", ["divergence", "far from 0", "an explosion"])
-def test_nor_is_the_network(name):
-    """It answers only beside Monte Carlo, so the other rows are left to `benchmarks/calibration.py`."""
-    assert_right_or_told(name, sp.NeuralQuantiles())
-
-
 def test_a_rare_jump_is_never_a_converged_zero():
     with pytest.warns(sp.AccuracyWarning):
         assert not sp.Model(**OTHERS["a rare jump"][0]).evaluate_returns(budget=1).converged
@@ -133,5 +128,5 @@ def test_a_rare_jump_is_never_a_converged_zero():
 def test_many_starts_stop_at_the_budget():
     model = sp.Model(x0=np.zeros(3), diffusion=1.0, reward=lambda x: x.sum(), discount_rate=1.0)
     with pytest.warns(sp.AccuracyWarning, match="sampling"):
-        returns = model.evaluate_returns(np.zeros((100_000, 3)), budget=0.5)
+        returns = model.evaluate_returns(np.zeros((100_000, 3)), budget=1)
     assert returns.solver.paths < 100

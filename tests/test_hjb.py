@@ -11,8 +11,21 @@ from scipy import stats
 import sdeprob as sp
 from tests import families
 from tests.exact import linear, positive
+from tests.sweeps import swept
 
 BM = {"x0": 0.0, "diffusion": 1.0}
+QUICK = [
+    "ou",
+    "quadratic",
+    "perpetuity",
+    "asian",
+    "cir",
+    "arcsine",
+    "two-barrier",
+    "two-barrier-atoms",
+    "munos",
+    "claims",
+]
 unrefined = pytest.mark.filterwarnings("ignore::sdeprob.AccuracyWarning")
 
 
@@ -20,7 +33,7 @@ def evaluate(model, *args, **kwargs):
     return model.evaluate_returns(*args, solver=sp.HJB(), **kwargs)
 
 
-@pytest.mark.parametrize("name", families.ON_A_LINE)
+@pytest.mark.parametrize("name", swept(families.ON_A_LINE, quick=QUICK))
 def test_every_family_on_a_line_meets_a_tight_tolerance(name):
     model, quantiles = families.case(name)
     returns = evaluate(model, tol=0.001)

@@ -43,7 +43,7 @@ def test_the_mean_dividends_under_a_barrier(solver):
 def test_the_classical_ruin_probability():
     model, starts = insurer.replace(boundaries=insurer.boundaries[:1]), [0.0, 3.0]
     exact = [jumps.ruin_probability(surplus=surplus, **CLASSICAL) for surplus in starts]
-    ends = model.exit_times(starts, tol=0.08)
+    ends = model.exit_times(starts, tol=0.05)
     assert (abs(ends.probability("ruin") - exact) < ends.probability_error("ruin")).all()
     assert ends.probability_error("ruin").max() < 0.02
     assert ends.probability("ruin") + ends.probability("never") == pytest.approx(1)
@@ -102,4 +102,4 @@ def test_the_grids_order_with_jumps():
 def test_a_negative_rate_is_named(solver):
     model = sp.Model(x0=0.1, diffusion=1.0, horizon=1.0, jumps=[sp.Jumps(rate=lambda x: x, reward=1.0)])
     with pytest.raises(sp.SolverError, match="rate of jumps is negative"):
-        model.evaluate_returns(solver=solver, budget=0.5)
+        model.evaluate_returns(solver=solver, budget=2)

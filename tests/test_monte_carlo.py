@@ -12,10 +12,22 @@ from scipy import stats
 import sdeprob as sp
 from tests import families
 from tests.exact import linear, positive
+from tests.sweeps import swept
 
 BM = {"x0": 0.0, "diffusion": 1.0}
-LEFT_TO_THE_BENCHMARK = ("quadratic-50d", "claims-frequent", "ball-5d", "shot-noise", "regimes-sticky", "cir-no-feller")
-LEFT_TO_THE_BENCHMARK += ("first-passage-away", "heston-calm", "passage-time-quick", "ou-fast", "quadratic-far")
+QUICK = [
+    "ou",
+    "linear-3d",
+    "quadratic",
+    "perpetuity",
+    "asian",
+    "cir",
+    "heston",
+    "arcsine",
+    "first-passage",
+    "two-barrier",
+]
+QUICK += ["passage-time", "ball", "munos", "regulator", "claims", "regimes"]
 
 
 def evaluate(model, *args, **kwargs):
@@ -27,7 +39,7 @@ def assert_within_bar(returns, statistic, expected):
     assert abs(row.value - expected) <= row.error <= 0.05 * returns.std()
 
 
-@pytest.mark.parametrize("name", [name for name in families.CASES if name not in LEFT_TO_THE_BENCHMARK])
+@pytest.mark.parametrize("name", swept(families.CASES, quick=QUICK))
 def test_every_family_meets_the_tolerance(name):
     model, quantiles = families.case(name)
     returns = evaluate(model)

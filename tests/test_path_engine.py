@@ -1,4 +1,4 @@
-"""The ways in which the engine saves work must change no result."""
+"""The engine takes new kinds of event, can be stopped and resumed, and saves work without changing a result."""
 
 import equinox as eqx
 import jax
@@ -10,9 +10,84 @@ import sdeprob as sp
 from sdeprob.paths import chunks, dropping
 from sdeprob.paths.batching import over_paths
 from sdeprob.paths.dropping import plan_stops
-from sdeprob.paths.engine import Simulation
+from sdeprob.paths.engine import SaveAt, Simulation, initialise, simulate
+from sdeprob.paths.events import events_of
+from sdeprob.paths.events.protocol import Event
+from sdeprob.paths.noise import NoiseSource
+from sdeprob.paths.scheme import Platen
+from sdeprob.paths.sobol_bridge import SobolBridge
 from sdeprob.paths.time_grid import TimeGrid
+from sdeprob.problem.build import build_problem
+from sdeprob.timing.timeline import find_timeline
 from tests import families
+
+
+class Engine:
+    """One batch of paths of a model, with any further events."""
+
+    def __init__(self, model, *more, paths=4096):
+        with jax.enable_x64(True):
+            self.problem = problem = build_problem(model)
+            self.grid = TimeGrid.over(find_timeline(problem, problem.horizon, np.zeros((1, 1))), 40)
+            self.noise = NoiseSource(np.uint32([0, 7]), SobolBridge.on(self.grid, 1, 0.5, scrambles=1))
+            events, self._origins = (*events_of(problem), *more), jax.jit(self.noise.origins)
+            self.first = initialise(problem, self.origin(np.arange(paths)), self.grid, events)
+
+        @jax.jit
+        def run(state, pairs):
+            save_at = SaveAt(pairs[None], lambda _, saved: saved._replace(origin=None, memory=()))
+            return simulate(problem, state, self.grid, self.noise, Platen(), save_at, events)
+
+        self._run = run
+
+    def origin(self, numbers):
+        with jax.enable_x64(True):
+            return self._origins(self.problem, np.zeros((1, len(numbers))), numbers.astype(np.uint32))
+
+    def run(self, state, pairs):
+        """The state to go on from, and the paths as they are saved."""
+        with jax.enable_x64(True):
+            state, saved = jax.tree.map(np.asarray, self._run(state, np.asarray(pairs)))
+        return state, jax.tree.map(lambda array: array[0], saved)
+
+
+def test_a_run_that_is_stopped_reordered_and_resumed_gives_the_same_paths():
+    engine = Engine(
+        sp.Model(
+            x0=0.0,
+            diffusion=1.0,
+            reward=lambda high, t: high * (t > 0.2),
+            jumps=[sp.Jumps(2.0, size=0.3)],
+            events=[sp.At(every=0.3, reward=lambda x: x, update=lambda x: x / 2)],
+            boundaries=[sp.Absorb(above=1.5, reward=3.0), sp.Reflect(below=-1.0, reward=1.0)],
+            track={"high": sp.Max()},
+            horizon=1.0,
+        )
+    )
+    order = np.random.default_rng(0).integers(4096, size=4096)
+    whole, resumed = engine.run(engine.first, 20)[1], engine.run(engine.run(engine.first, 7)[0].take(order), 20)[1]
+    assert 0.05 < whole.is_going.mean() < 0.95
+    jax.tree.map(lambda one, other: np.testing.assert_allclose(one, other, rtol=1e-12), whole.take(order), resumed)
+
+
+def test_a_stopping_rule_and_an_observation_are_new_events():
+    class StopWhenAhead(Event):
+        can_end = True
+
+        def settle(self, problem, state, due, memory):
+            return state if due is None else state._replace(
+                ending=jnp.where(state.x[0] > 0, 0, -1).astype(np.int32)
+            ), memory
+
+    class Observation(Event):
+        def on_date(self, problem, state, due, origin):
+            return state._replace(log_weight=state.log_weight - due.count[0] * (state.x[0] - 1) ** 2 / 2)
+
+    model = sp.Model(x0=0.0, diffusion=1.0, horizon=1.0, events=[sp.At([0.5, 1.0])])
+    stopping, filtering = Engine(model, StopWhenAhead()), Engine(model.replace(events=[sp.At([1.0])]), Observation())
+    stopped, weighed = (engine.run(engine.first, 20)[1] for engine in (stopping, filtering))
+    assert [stopped.is_going.mean(), (stopped.elapsed == 0.5).mean()] == pytest.approx([3 / 8, 1 / 2], abs=0.02)
+    assert np.average(weighed.x[0], weights=np.exp(weighed.log_weight)) == pytest.approx(0.5, abs=0.02)
 
 
 def test_dropping_ended_paths_changes_no_draw_and_no_error(monkeypatch):

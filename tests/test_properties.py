@@ -2,6 +2,7 @@
 
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpyro.distributions import Normal
@@ -9,7 +10,8 @@ from numpyro.distributions import Normal
 import sdeprob as sp
 
 TOL, RATE = 0.03, 0.8
-few = settings(max_examples=6)
+few = settings(max_examples=20)
+pytestmark = pytest.mark.verify
 
 
 def between(low, high):

@@ -207,6 +207,20 @@ def test_each_start_has_its_own_age():
     assert returns.mean() == pytest.approx(2 / 3 + 2e3 * np.exp(-(12 - np.array([0, 0.77, 3.3])) / 2), abs=0.01)
 
 
+def test_the_state_may_hold_or_shift_the_time_of_a_window():
+    held = sp.Model(
+        x0={"x": 0.0, "due": 0.3},
+        diffusion={"x": 1.0},
+        reward=lambda t, due: 365 * ((t > due) & (t < due + DAY)),
+        horizon=1.0,
+        **END,
+    )
+    starts = {"x": 0.0, "due": np.linspace(0.1, 0.8, 9)}
+    assert sp.distance(held.evaluate_returns(starts, solver=sp.MonteCarlo(), tol=0.02), stats.norm(1, 1)).max() < 0.04
+    shifted = sp.Model(**BM, **END, horizon=1.0, reward=lambda x, t: 365 * day(t - 1e-4 * x))
+    assert sp.distance(shifted.evaluate_returns(solver=sp.MonteCarlo(), tol=0.03), stats.norm(1, 1)) < 0.06
+
+
 def test_a_window_that_a_prior_moves_is_right_or_unconverged():
     window = {
         "reward": lambda t, begin: 365 * ((t > begin) & (t < begin + DAY)),

@@ -13,6 +13,7 @@ from sdeprob.arrays import Array
 from sdeprob.control.menu import Menu
 from sdeprob.problem.feedback import Policy
 from sdeprob.problem.tracing import Point
+from sdeprob.timing.dependence import unsearched
 
 
 class TableTimes(eqx.Module):
@@ -38,7 +39,7 @@ class TableTimes(eqx.Module):
 
     def locate(self, point: Point) -> tuple[Array, Array]:
         """The row, and the share of the next."""
-        t = point.t + 0 * point.x[0]  # so that the table's many times are not taken for the model's switches
+        t = unsearched(point.t)  # the table's many times are no switches of the model
         step = _count_below(self.starts[1:], t)
         row, share = self.rows[step], jnp.clip((t - self.starts[step]) / self.lengths[step], 0, 1)
         if not len(self.dates):

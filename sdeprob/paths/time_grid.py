@@ -18,7 +18,7 @@ _SMALLEST_TABLE = 256  # tables grow sixteenfold, so that other dates seldom com
 
 
 class Breakpoints(NamedTuple):
-    """As in a `Timeline`. `passed` is `None` if there is no date and no switch, so that no code is compiled for them."""
+    """As in a `Timeline`. `passed` is `None` with no date and no switch, so that nothing is compiled for them."""
 
     times: Array
     passed: Array

@@ -37,7 +37,7 @@ class Feedback(eqx.Module):
 
     @property
     @abc.abstractmethod
-    def tracked(self) -> tuple[str, ...]: ...
+    def _tracked(self) -> tuple[str, ...]: ...
 
 
 def evaluate(argument: str, value: Any, scope: Scope) -> Any:
@@ -71,7 +71,7 @@ def _requests(argument: str, function: Any, scope: Scope) -> tuple[list[str], li
     if isinstance(function, OfTimeAndState):
         return ["t", STATE], []
     if isinstance(function, Feedback):
-        return [STATE, "t", "accrued", "discount"], list(function.tracked)
+        return [STATE, "t", "accrued", "discount"], list(function._tracked)
     ready_made = [name for name in (STATE, "t") if name in scope][:1], list[str]()
     core = function
     while isinstance(core, functools.partial):

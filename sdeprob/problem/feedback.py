@@ -35,8 +35,7 @@ class Policy(Feedback):
     def _act(self, point: Point) -> Array: ...
 
     @property
-    def tracked(self) -> tuple[str, ...]:
-        """The names of the running extremes that it reads."""
+    def _tracked(self) -> tuple[str, ...]:
         return self.view.layout.tracked
 
     def __call__(self, x: Any, t: Any = None, accrued: Any = 0.0, discount: Any = 1.0, **tracked: Any) -> Array:
@@ -44,11 +43,11 @@ class Policy(Feedback):
 
         If the model has a `track`, give the value of each by its name.
         """
-        if set(tracked) != set(self.tracked):
-            raise ValueError(f"This policy takes the running extremes {list(self.tracked)}; got {list(tracked)}.")
+        if set(tracked) != set(self._tracked):
+            raise ValueError(f"This policy takes the running extremes {list(self._tracked)}; got {list(tracked)}.")
         states = self.view.layout.flatten_batch("x", x)
         if tracked:
-            parts = jnp.broadcast_arrays(*jnp.moveaxis(states, -1, 0), *(tracked[name] for name in self.tracked))
+            parts = jnp.broadcast_arrays(*jnp.moveaxis(states, -1, 0), *(tracked[name] for name in self._tracked))
             states = jnp.stack(parts, -1)
         return self._at(states, self.view.t0 if t is None else t, accrued, discount)
 
@@ -56,7 +55,7 @@ class Policy(Feedback):
         """The action against the state: a curve, or a map over the first two components with the rest at `x0`."""
         import matplotlib.pyplot as plt
 
-        view, literal, names = self.view, {"parse_math": False}, self.view.layout.names + self.tracked
+        view, literal, names = self.view, {"parse_math": False}, self.view.layout.names + self._tracked
         axes = np.linspace(view.region[0, :2], view.region[1, :2], 401 if len(names) == 1 else 81).T
         mesh = np.stack(np.meshgrid(*axes), -1)
         states = np.tile(view.centre, (*mesh.shape[:-1], 1))

@@ -1,5 +1,7 @@
 """Components of the state that keep time, such as an age: they have a constant drift, and nothing else moves them."""
 
+from typing import NamedTuple
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -12,6 +14,17 @@ from sdeprob.timing.dependence import AFFINE
 _GENTLE = AFFINE | {"sqrt", "log", "integer_pow", "square"}
 # The drift is compared at states and times that are off the start by these shares of its size.
 _OFFSETS = np.array([0.0, 0.013, -0.17, 0.31, -0.83, 1.9, 47.0])
+
+
+class Clocks(NamedTuple):
+    """For each component. One that stands still counts too if the model reads `t`, since it may hold a date."""
+
+    is_clock: np.ndarray
+    velocity: np.ndarray
+
+    def among(self, starts: np.ndarray) -> np.ndarray:
+        """One start for each different setting of the clocks."""
+        return starts[np.unique(starts[:, : len(self.is_clock)][:, self.is_clock], axis=0, return_index=True)[1]]
 
 
 def may_have_clocks(problem: Problem) -> bool:
@@ -27,19 +40,17 @@ def may_switch_with_a_clock(problem: Problem) -> bool:
     return is_quiet and may_have_clocks(problem) and any(one.may_jump_on_paths for one in _of_the_state(problem))
 
 
-def clock_velocity(problem: Problem, starts: np.ndarray) -> np.ndarray | None:
-    """The drift of each clock and 0 for other components, if there is a clock.
-
-    A component that is taken for one by mistake only brings needless edges.
-    """
+def find_clocks(problem: Problem, starts: np.ndarray) -> Clocks | None:
+    """A component that is taken for one by mistake only brings needless edges."""
     if not may_have_clocks(problem):
         return None
     picked = starts[np.linspace(0, len(starts) - 1, len(_OFFSETS)).astype(int), : problem.layout.size]
     waves = np.cos(np.arange(picked.shape[1]))  # so that components do not move together
     states = picked + _OFFSETS[:, None] * waves * (1 + abs(picked))
     drifts, is_moved = map(np.asarray, _motion(problem.between_dates(), problem.t0 + abs(_OFFSETS), states))
-    is_clock = (drifts == drifts[0]).all(0) & ~is_moved.any(0) & (drifts[0] != 0)
-    return np.where(is_clock, drifts[0], 0.0) if is_clock.any() else None
+    may_hold_dates = any(one.reads("t") and one.may_jump_on_paths for one in _of_the_state(problem))
+    is_clock = (drifts == drifts[0]).all(0) & ~is_moved.any(0) & ((drifts[0] != 0) | may_hold_dates)
+    return Clocks(is_clock, np.where(is_clock, drifts[0], 0.0)) if is_clock.any() else None
 
 
 def _of_the_state(problem: Problem) -> list[Traced]:

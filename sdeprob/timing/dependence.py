@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.ad_checkpoint import checkpoint_name
 from jax.extend.core import Literal
 
 from sdeprob.arrays import Array
@@ -18,6 +19,7 @@ AFFINE = {"add", "add_any", "sub", "mul", "neg", "select_n", "dot_general", "red
 AFFINE |= {"reshape", "broadcast_in_dim", "squeeze", "slice", "dynamic_slice", "concatenate", "stack", "transpose"}
 AFFINE |= {"convert_element_type", "pad", "rev", "scatter", "scatter-add", "unstack", "split", "stop_gradient"}
 _TIME, _PATH, _UNKNOWN = "time", "path", "unknown"
+_UNSEARCHED = "unsearched time"
 
 
 class Dependence(NamedTuple):
@@ -36,6 +38,11 @@ class Dependence(NamedTuple):
     signals: list[Any]
     shaping: frozenset[int]
     switching: frozenset[int]
+
+
+def unsearched(t: Array) -> Array:
+    """The same time, in which no switch is looked for."""
+    return checkpoint_name(t, _UNSEARCHED)
 
 
 def dependence_of(traced: Traced, *, has_clocks: bool = False) -> Dependence:
@@ -96,7 +103,7 @@ def _dependence(program: Program, is_unknown: tuple[bool, ...], has_clocks: bool
     jaxpr, needed = closed.jaxpr, needed_variables(closed.jaxpr)
     given: list[set[Any]] = [{_PATH, _UNKNOWN} if unknown else {index} for index, unknown in enumerate(is_unknown)]
     given += [{_TIME}, {_TIME if has_clocks else _PATH}]
-    sources = dict(zip(jaxpr.invars, given + [{_PATH}] * len(slots), strict=False))
+    sources = dict(zip(jaxpr.invars, given + [{_PATH, _UNKNOWN}] * len(slots), strict=False))
 
     def of(*atoms: Any) -> set[Any]:
         return set().union(*(sources.get(atom, ()) for atom in atoms if not isinstance(atom, Literal)))
@@ -107,6 +114,8 @@ def _dependence(program: Program, is_unknown: tuple[bool, ...], has_clocks: bool
     branching, signals, shaping, switching, is_smooth = [], dict[Any, None](), set(), set(), True
     for equation in jaxpr.eqns:
         name, found = equation.primitive.name, of(*equation.invars)
+        if name == "name" and equation.params["name"] == _UNSEARCHED:
+            found = {_PATH, _UNKNOWN}
         sources |= dict.fromkeys(equation.outvars, found)
         if _TIME not in found or needed.isdisjoint(equation.outvars):
             continue
@@ -117,6 +126,8 @@ def _dependence(program: Program, is_unknown: tuple[bool, ...], has_clocks: bool
         if _PATH in found:
             signals |= dict.fromkeys(filter(follows_time, equation.invars))
             is_smooth &= not branches
+            # Such a switch moves with the state. An edge near it still keeps a narrow window from being missed.
+            branching += [equation] * (jumps and _UNKNOWN not in found)
             continue
         branching += [equation] * branches
         switching |= found if jumps else set()

@@ -12,6 +12,7 @@ from sdeprob.arrays import Array, is_traced
 from sdeprob.problem import priors
 from sdeprob.problem.problem import Problem
 from sdeprob.problem.tracing import Point, Traced
+from sdeprob.timing.clocks import Clocks
 from sdeprob.timing.dependence import branch_taken, dependence_of, values_in
 
 MOST_CLOCK_STARTS = 256
@@ -38,24 +39,24 @@ class Probe(eqx.Module):
     priors: dict[str, Any]  # that may move a feature
 
     @classmethod
-    def of(cls, problem: Problem, starts: np.ndarray, velocity: np.ndarray | None) -> "Probe":
+    def of(cls, problem: Problem, starts: np.ndarray, clocks: Clocks | None) -> "Probe":
         """Constants that are traced are left out, with all that depends on them."""
         found = [
             dataclasses.replace(one, constants=[None if is_traced(value) else value for value in one.constants])
             for one in problem.between_dates().coefficients()
-            if one.reads("t") or (velocity is not None and one.reads("x"))
+            if one.reads("t") or (clocks is not None and one.reads("x"))
         ]
-        shaping = shaping_constants(found, has_clocks=velocity is not None)
+        shaping = shaping_constants(found, has_clocks=clocks is not None)
         moving = {one.name for one in shaping if priors.is_open(one)} & problem.priors.keys()
         count, starts = _PRIOR_DRAWS if moving else _STATES, starts[:, : problem.layout.size]
-        if velocity is not None:
-            starts = starts[np.unique(starts[:, velocity != 0], axis=0, return_index=True)[1]]
+        if clocks is not None:
+            starts = clocks.among(starts)
             count = count if len(starts) <= count else MOST_CLOCK_STARTS
         states = starts[np.linspace(0, len(starts) - 1, count).round().astype(int)]
         # A factor of the state would hide everything at 0.
         moved = (states + 0.1 * (states == 0)) * (1 + 0.3 * np.sin(np.arange(states.size))).reshape(states.shape)
-        states = moved if velocity is None else np.where(velocity != 0, states, moved)
-        return cls(found, problem.t0, states, velocity, problem.priors if moving else {})
+        states = moved if clocks is None else np.where(clocks.is_clock, states, moved)
+        return cls(found, problem.t0, states, clocks and clocks.velocity, problem.priors if moving else {})
 
     def __call__(self, times: np.ndarray) -> Readings:
         padded = np.pad(times, (0, -len(times) % _CHUNK), "edge").reshape(-1, _CHUNK)

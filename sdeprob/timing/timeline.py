@@ -13,7 +13,7 @@ from sdeprob.errors import ModelError
 from sdeprob.problem.dates import rounding_of
 from sdeprob.problem.priors import is_open
 from sdeprob.problem.problem import Problem
-from sdeprob.timing.clocks import clock_velocity
+from sdeprob.timing.clocks import find_clocks
 from sdeprob.timing.probe import MOST_CLOCK_STARTS, Probe, shaping_constants
 from sdeprob.timing.pulses import smooth_cells
 from sdeprob.timing.switches import MOST_SWITCHES, find_switches, last_switch
@@ -84,16 +84,15 @@ def find_timeline(
     Clocks are for paths that all begin at `t0`, from these `starts`. `rounding` is that of `end`.
     """
     with jax.core.eval_context(), jax.enable_x64(True):
-        velocity = clock_velocity(problem, starts) if with_clocks else None
-        probe = Probe.of(problem, starts, velocity)
+        clocks = find_clocks(problem, starts) if with_clocks else None
+        probe = Probe.of(problem, starts, clocks)
         dtypes = [np.asarray(leaf).dtype for leaf in jax.tree.leaves((problem.t0, end, problem.schedules))]
         if not probe.coefficients and not problem.schedules:
             return Timeline(np.array([problem.t0, end], float), np.zeros(2, bool), np.zeros((2, 0), int), 0.0)
         timeline = _found(_Request.of(probe, problem.schedules, float(end), max(map(rounding_of, dtypes)), rounding))
-    if velocity is None or timeline.pieces == 1:
-        return timeline
-    clocks = np.unique(starts[:, : len(velocity)][:, velocity != 0], axis=0)
-    return timeline._replace(doubt=_TOO_MANY_CLOCKS) if len(clocks) > MOST_CLOCK_STARTS else timeline
+    if clocks and timeline.pieces > 1 and len(clocks.among(starts)) > MOST_CLOCK_STARTS:
+        return timeline._replace(doubt=_TOO_MANY_CLOCKS)
+    return timeline
 
 
 def waits_for_values(problem: Problem, end: Array) -> bool:
@@ -107,7 +106,7 @@ def waits_for_values(problem: Problem, end: Array) -> bool:
 def last_breakpoint(problem: Problem, starts: np.ndarray, *, with_switches: bool) -> float:
     """The time from `t0` to the last listed date, or switch if they come to an end."""
     latest = [float(one.times.max(initial=-np.inf) - problem.t0) for one in problem.schedules if one.times is not None]
-    if with_switches and (probe := Probe.of(problem, starts, clock_velocity(problem, starts))).coefficients:
+    if with_switches and (probe := Probe.of(problem, starts, find_clocks(problem, starts))).coefficients:
         latest.append(last_switch(probe))
     return max([0.0, *latest])
 

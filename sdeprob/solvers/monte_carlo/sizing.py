@@ -14,7 +14,7 @@ from sdeprob.problem.problem import Problem
 from sdeprob.solvers.base import Attempt, Task
 from sdeprob.solvers.monte_carlo.planning import Sizes, timeline_of
 from sdeprob.solvers.monte_carlo.sampling import MOST_STARTS_IN_BLOCKS, Findings
-from sdeprob.timing.clocks import clock_velocity
+from sdeprob.timing.clocks import find_clocks
 from sdeprob.timing.timeline import last_breakpoint
 
 FEWEST_PATHS = 16
@@ -187,7 +187,7 @@ def forecast(task: Task, scheme: Scheme) -> float:
 def _first_cut(task: Task, discount: float, *, is_noisy: bool) -> float:
     """What follows the time alone can start late, and shows nothing of that before."""
     problem = task.problem
-    is_timed = clock_velocity(problem, task.starts) is not None
+    is_timed = find_clocks(problem, task.starts) is not None
     is_timed |= problem.reads("t") or any(part.draw.reads("mark") for part in problem.payments)
     lifetimes = 5 if is_noisy and not is_timed else 30
     periods = [_FEWEST_PERIODS * float(schedule.every) for schedule in problem.schedules if schedule.every is not None]
