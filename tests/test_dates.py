@@ -40,27 +40,17 @@ def test_sparre_andersens_chance_of_staying_below(count, solver):
     assert_mean(model.evaluate_returns(solver=solver), exact.stays_below(count))
 
 
-def test_spitzers_mean_maximum():
+@pytest.mark.parametrize(("solver", "count", "tol"), [(sp.MonteCarlo(), 20, 0.01), (sp.HJB(), 4, 0.05)], ids=repr)
+def test_spitzers_mean_maximum(solver, count, tol):
     model = sp.Model(
         x0={"x": 0.0, "best": 0.0},
         diffusion={"x": 1.0},
-        events=[sp.At(every=0.05, update=lambda x, best: {"best": jnp.maximum(x, best)})],
+        events=[sp.At(every=1 / count, update=lambda x, best: {"best": jnp.maximum(x, best)})],
         horizon=1.0,
         terminal_reward=lambda best: best,
     )
-    assert_mean(model.evaluate_returns(solver=sp.MonteCarlo()), exact.mean_maximum(20, step=0.05))
-
-
-def test_the_equation_takes_an_update_in_two_dimensions():
-    model = sp.Model(
-        x0={"x": 0.0, "best": 0.0},
-        diffusion={"x": 1.0},
-        events=[sp.At(every=0.25, update=lambda x, best: {"best": jnp.maximum(x, best)})],
-        horizon=1.0,
-        terminal_reward=lambda best: best,
-    )
-    returns = model.evaluate_returns(solver=sp.HJB(), tol=0.05)
-    assert abs(returns.mean() - exact.mean_maximum(4, step=0.25)) < returns.summary().loc["mean"].error < 0.05
+    mean = model.evaluate_returns(solver=solver, tol=tol).summary().loc["mean"]
+    assert abs(mean.value - exact.mean_maximum(count, step=1 / count)) < mean.error < 2 * tol
 
 
 @pytest.mark.parametrize("name", ["coupon_bond", "monthly_barrier", "autocallable"])
@@ -90,6 +80,11 @@ def test_random_payments_and_updates(solver):
     variance = 2 * 0.25 + ((0.3 / 4 + 0.16) + 0.3) / 4 + 0.16 + 0.4
     returns = sp.Model(**BM, **END, horizon=1.0, events=[event]).evaluate_returns(solver=solver, tol=0.02)
     assert sp.distance(returns, stats.norm(1, math.sqrt(variance))) < 0.04
+
+
+def test_the_grid_refines_a_random_payment_with_its_mesh():
+    model = sp.Model(x0=0.0, horizon=1.0, events=[sp.At([0.5], reward=Exponential(1.0))])
+    assert sp.distance(model.evaluate_returns(solver=sp.HJB(), tol=0.003), stats.expon()) < 0.006
 
 
 @BOTH

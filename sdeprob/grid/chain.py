@@ -11,7 +11,8 @@ from sdeprob.grid.extremes import mirror_images
 from sdeprob.grid.leaps import Leaps, Lumps, build_leaps
 from sdeprob.grid.mesh import Mesh
 from sdeprob.grid.payouts import SAMPLES, Ending, payout
-from sdeprob.problem.problem import Payment, Problem
+from sdeprob.problem.parts import Payment
+from sdeprob.problem.problem import Problem
 
 _AT_ONCE, _MIRRORED = 1e9, 1e5  # times the fastest rate
 

@@ -13,10 +13,10 @@ from sdeprob.grid.mesh import Mesh
 from sdeprob.grid.payouts import SAMPLES, Ending, drawn_states, jump_outcomes, payout
 from sdeprob.grid.starts import place
 from sdeprob.laws.quantiles import point_masses
-from sdeprob.problem.problem import Payment, Problem, coefficients_in
+from sdeprob.problem.parts import Payment
+from sdeprob.problem.problem import Problem, coefficients_in
 
 MOST_RANDOM_PARTS = 2
-_MOST_DRAWS = 128
 _BENT = 0.05  # of a cell's landings: how far their mean may be from its node's own, if the map is smooth there
 
 
@@ -79,14 +79,11 @@ class _Outcomes(NamedTuple):
 
 def date_objection(problem: Problem) -> str | None:
     """Why a grid cannot take the dates or the running extremes."""
-    random = [one for dated in problem.dated for one in (dated.reward, dated.update) if one and one.is_random]
-    repeats = max((dated.schedule.repeats for dated in problem.dated), default=1)
+    random = len(_random_parts(problem))
     objections = {
         "dates on a grid need a horizon or a discount": problem.schedules and problem.is_unhurried,
-        "a grid takes random payments and updates on dates in one state dimension only": random
-        and problem.dimension > 1,
-        f"a grid takes up to {MOST_RANDOM_PARTS} random payments and updates": len(random) * repeats
-        > MOST_RANDOM_PARTS,
+        "a grid takes random payments and updates in one dimension only": random and problem.dimension > 1,
+        f"a grid takes up to {MOST_RANDOM_PARTS} random payments and updates": random > MOST_RANDOM_PARTS,
         "a running extreme on a grid cannot depend on t": any(track.of.reads("t") for track in problem.tracks),
     }
     return next((objection for objection, applies in objections.items() if applies), None)
@@ -97,16 +94,49 @@ def is_same_on_each_date(problem: Problem) -> bool:
     return not any(one.reads("t", "mark") for one in parts)
 
 
+class Resolution(NamedTuple):
+    """It grows with the mesh, so that halving that shows its error too."""
+
+    samples: int  # along each axis of a cell
+    draws: int  # of each random part
+    terms: int  # of one node, at most
+
+    @classmethod
+    def of(cls, problem: Problem, nodes: int) -> "Resolution":
+        """Read at the nodes alone, a level would move to a cell's edge, and the law of a payment would be a comb."""
+        rewards, random = [dated.reward for dated in problem.dated], _random_parts(problem)
+        is_spread = problem.is_random and (problem.absorbers or any(one.draw.reads("x") for one in problem.payments))
+        is_varied = is_spread and any(reward.draw.reads("x") for reward in rewards)
+        samples = 2 if is_varied and random else SAMPLES[problem.dimension] if is_spread else 1
+        draws = 2 * nodes if len(random) < 2 and not is_varied else nodes // max(3 * len(random) - 2, 1)
+        return cls(samples, draws, (samples if is_varied else 1) * draws ** sum(one.is_random for one in rewards))
+
+
 def date_map(problem: Problem, mesh: Mesh, occasion: Occasion, is_cut: np.ndarray, *, monotone: bool) -> DateMap:
-    """Read at the nodes alone, a level would move to a cell's edge, and the law of a payment would be a comb."""
-    is_spread = problem.is_random and (problem.absorbers or any(one.draw.reads("x") for one in problem.payments))
-    samples = mesh.samples(SAMPLES[problem.dimension]) if is_spread else mesh.points
+    sampled, count, _ = Resolution.of(problem, max(mesh.shape))
+    samples = mesh.samples(sampled)
     each, nodes = len(samples) // mesh.size, np.arange(mesh.size)
     weights = np.r_[np.zeros(mesh.size), np.full(len(samples), 1 / each)]
     now = _Outcomes(np.r_[nodes, nodes.repeat(each)], weights, np.r_[mesh.points, samples], 0 * weights)
-    random = sum(one.is_random for dated in problem.dated for one in (dated.reward, dated.update) if one)
-    count = min(2 * max(mesh.shape), _MOST_DRAWS) // max(4 * random - 3, 1) // (2 if is_spread else 1)
+    now, is_scattered = _after_the_events(problem, mesh, occasion, now, count)
+    now, ending = _after_the_boundaries(problem, occasion, now)
+    if not is_scattered:
+        now = _from_the_nodes_where_smooth(now, ending, mesh.size)
+    going = now.take((ending < 0) & (now.weight > 0))
+    paid = _ending(problem, mesh, occasion.t, now.take(now.weight > 0), ending[now.weight > 0], count)
+    return DateMap(*_terms(problem, mesh, going, monotone), paid, _overrun(mesh, going, is_cut))
 
+
+def _random_parts(problem: Problem) -> list[Payment]:
+    """As often as each may act on one date."""
+    parts = [one for dated in problem.dated for one in (dated.reward, dated.update) * dated.schedule.repeats]
+    return [one for one in parts if one and one.is_random]
+
+
+def _after_the_events(
+    problem: Problem, mesh: Mesh, occasion: Occasion, now: _Outcomes, count: int
+) -> tuple[_Outcomes, bool]:
+    """And whether an update was random."""
     is_scattered = False
     for dated, positions in zip(problem.dated, occasion.due, strict=False):
         for index in map(dated.schedule.index, positions):
@@ -117,14 +147,17 @@ def date_map(problem: Problem, mesh: Mesh, occasion: Occasion, is_cut: np.ndarra
                 now = now._replace(x=_floored(problem, states[:, None]))
             elif dated.update is not None:
                 now = now._replace(x=_floored(problem, drawn_states(problem, dated.update, occasion.t, now.x, index)))
-
     is_lost = ~(np.isfinite(now.paid) & np.isfinite(now.x).all(-1))
     # An edge may be a wall that paths never reach, such as 0 under a logarithm.
     is_edge = ((mesh.indices == 0) | (mesh.indices == np.array(mesh.shape) - 1)).any(-1)
     if not is_edge[now.node[is_lost]].all():
         raise SolverError(f"A reward or an update is not finite at t = {occasion.t:g}, in a state that the grid needs.")
-    now = now._replace(x=np.where(is_lost[:, None], mesh.points[now.node], now.x), paid=np.where(is_lost, 0, now.paid))
+    x, paid = np.where(is_lost[:, None], mesh.points[now.node], now.x), np.where(is_lost, 0, now.paid)
+    return now._replace(x=x, paid=paid), is_scattered
 
+
+def _after_the_boundaries(problem: Problem, occasion: Occasion, now: _Outcomes) -> tuple[_Outcomes, np.ndarray]:
+    """And the absorber that ends each outcome, or -1."""
     placed = place(problem, now.x, np.full(len(now.x), occasion.after), has_horizon=False)
     now, ending = now._replace(x=placed.points, paid=now.paid + placed.paid), placed.ending
     watched = [which for which, absorber in enumerate(problem.absorbers) if absorber.schedule is not None]
@@ -132,23 +165,20 @@ def date_map(problem: Problem, mesh: Mesh, occasion: Occasion, is_cut: np.ndarra
     for which, positions in zip(watched, occasion.due[len(problem.dated) :], strict=True):
         if positions and excess is not None:
             ending = np.where((excess[:, which] > 0) & ((ending < 0) | (ending > which)), which, ending)
-    if not is_scattered:
-        now = _from_the_nodes_where_smooth(now, ending, mesh.size)
+    return now, ending
 
+
+def _ending(problem: Problem, mesh: Mesh, t: float, now: _Outcomes, ending: np.ndarray, count: int) -> Ending:
     ended = [now.take(np.zeros(0, int))]
     for which in np.unique(ending[ending >= 0]):
-        own = now.take((ending == which) & (now.weight > 0))
-        if len(own.node):
-            own, amounts = _drawn(problem, problem.absorbers[which].payment, own, occasion.t, count)
-            ended.append(own._replace(paid=own.paid + amounts))
+        own, amounts = _drawn(problem, problem.absorbers[which].payment, now.take(ending == which), t, count)
+        ended.append(own._replace(paid=own.paid + amounts))
     node, weight, _, paid = map(np.concatenate, zip(*ended, strict=True))
     if not np.isfinite(paid).all():
-        raise SolverError(f"What an ending pays is not finite at t = {occasion.t:g}, in a state that the grid needs.")
+        raise SolverError(f"What an ending pays is not finite at t = {t:g}, in a state that the grid needs.")
     amounts, column = np.unique(paid if len(paid) else [0.0], return_inverse=True)
     weights = sparse.csr_array((weight, (node, column[: len(node)])), (mesh.size, len(amounts)))
-    going = now.take((ending < 0) & (now.weight > 0))
-    terms = _terms(problem, mesh, going, monotone)
-    return DateMap(*terms, Ending(weights, point_masses(amounts)), _overrun(mesh, going, is_cut))
+    return Ending(weights, point_masses(amounts))
 
 
 def _drawn(

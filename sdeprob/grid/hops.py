@@ -17,7 +17,8 @@ from sdeprob.paths.scheme import Platen
 from sdeprob.paths.sobol_bridge import SobolBridge
 from sdeprob.paths.state import PathState
 from sdeprob.paths.time_grid import TimeGrid, piece_weights
-from sdeprob.problem.problem import Payment, Problem
+from sdeprob.problem.parts import Payment
+from sdeprob.problem.problem import Problem
 from sdeprob.timing.timeline import find_timeline
 
 _RETRIES = 2  # each with four times the steps: the drift may be stiff at far nodes alone

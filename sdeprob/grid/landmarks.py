@@ -6,7 +6,8 @@ import numpy as np
 
 from sdeprob.grid.coefficients import Table, tabulate
 from sdeprob.grid.payouts import payout
-from sdeprob.problem.problem import Level, Problem
+from sdeprob.problem.parts import Level
+from sdeprob.problem.problem import Problem
 from sdeprob.timing.timeline import Timeline
 
 _LOOKS, _ZOOMS = 1024, 4

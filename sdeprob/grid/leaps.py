@@ -13,7 +13,8 @@ from sdeprob.grid.payouts import Ending, jump_outcomes, payout
 from sdeprob.grid.starts import ended_laws, place
 from sdeprob.laws.empirical import repooled
 from sdeprob.laws.quantiles import QuantileFunction, point_masses
-from sdeprob.problem.problem import Jump, Problem
+from sdeprob.problem.parts import Jump
+from sdeprob.problem.problem import Problem
 
 _MOST_SIZES, _MOST_AMOUNTS = 384, 128
 

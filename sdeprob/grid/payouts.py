@@ -11,7 +11,8 @@ from sdeprob.arrays import Array, divide
 from sdeprob.grid.coefficients import in_chunks, tabulate
 from sdeprob.laws.empirical import graded_levels
 from sdeprob.laws.quantiles import QuantileFunction, point_masses
-from sdeprob.problem.problem import Payment, Problem
+from sdeprob.problem.parts import Payment
+from sdeprob.problem.problem import Problem
 from sdeprob.problem.sizes import numbered_words, weighed_cells
 from sdeprob.problem.tracing import Point, Traced
 

@@ -14,7 +14,7 @@ from sdeprob.arrays import Array
 from sdeprob.errors import ModelError
 from sdeprob.paths.increments import Increments
 from sdeprob.problem.binding import OfTimeAndState
-from sdeprob.problem.build import NoiseMatrix
+from sdeprob.problem.builder import NoiseMatrix
 from sdeprob.problem.generator import require_markov
 from sdeprob.problem.problem import Problem
 from sdeprob.problem.state import Layout

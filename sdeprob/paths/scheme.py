@@ -10,7 +10,8 @@ import numpy as np
 
 from sdeprob.arrays import Array
 from sdeprob.paths.increments import Increments
-from sdeprob.problem.problem import Noise, Problem
+from sdeprob.problem.parts import Noise
+from sdeprob.problem.problem import Problem
 from sdeprob.problem.tracing import Point
 
 _UNROLLED = 4  # Brownian motions; more are handled by one batched evaluation, to compile quickly

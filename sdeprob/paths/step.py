@@ -17,7 +17,8 @@ from sdeprob.paths.quadrature import trapezoid_weights
 from sdeprob.paths.scheme import Scheme
 from sdeprob.paths.state import GOING, Origin, PathState, choose
 from sdeprob.paths.time_grid import Due
-from sdeprob.problem.problem import Inset, Problem
+from sdeprob.problem.parts import Inset
+from sdeprob.problem.problem import Problem
 
 MOST_INTERRUPTIONS = 256  # of one step
 

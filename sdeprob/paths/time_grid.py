@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from sdeprob.arrays import Array, divide, namespace
-from sdeprob.problem.problem import Inset
+from sdeprob.problem.parts import Inset
 from sdeprob.timing.timeline import Timeline
 
 FIRST_PAIRS = 23  # a prime, so that no round period hides between the steps of both paths

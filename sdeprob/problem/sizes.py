@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from sdeprob.arrays import Array, graded, namespace
-from sdeprob.problem.problem import Jump
+from sdeprob.problem.parts import Jump
 from sdeprob.problem.tracing import Point
 
 _KOLMOGOROV = 2.5  # draws differ from their own law by more than this over √n once in 10⁵ times

@@ -13,7 +13,8 @@ from sdeprob.paths.events.protocol import Event, Step
 from sdeprob.paths.quadrature import trapezoid_weights
 from sdeprob.paths.state import GOING, Origin, PathState, choose
 from sdeprob.paths.time_grid import Due
-from sdeprob.problem.problem import Absorber, Level, Problem
+from sdeprob.problem.parts import Absorber, Level
+from sdeprob.problem.problem import Problem
 from sdeprob.problem.tracing import Point
 
 

@@ -9,7 +9,8 @@ from sdeprob.paths.events.protocol import Event, Step
 from sdeprob.paths.increments import bridge_maximum
 from sdeprob.paths.state import Origin, PathState, choose
 from sdeprob.paths.time_grid import Due
-from sdeprob.problem.problem import Level, Problem, Track
+from sdeprob.problem.parts import Level, Track
+from sdeprob.problem.problem import Problem
 from sdeprob.problem.tracing import Point
 
 

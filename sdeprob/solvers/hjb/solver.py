@@ -5,6 +5,7 @@ import math
 from typing import Any
 
 from sdeprob.arrays import whole_number
+from sdeprob.grid.dates import Resolution
 from sdeprob.grid.marching import SLICES, Grid
 from sdeprob.grid.survey import Survey
 from sdeprob.solvers.base import Report, Task
@@ -70,10 +71,10 @@ class HJB(GridSolver):
             )
         seconds += 2e-6 * landings * factorings + 6e-10 * solves * max(sweeps, 8) * terms * nodes * cells**2
         fill += terms * (3 + 6 * cells / nodes) + 20 * landings / nodes / cells
-        is_varied = any(dated.reward.is_random or dated.reward.draw.reads("x") for dated in problem.dated)
-        outcomes = (16 if problem.dimension == 1 else 4) * (8 if is_varied and problem.dimension == 1 else 1)
-        seconds += dates * (5e-3 + 1e-6 * nodes * (16 + cells * (outcomes if is_varied else 1)))
-        fill += 30 * outcomes * is_varied
+        if dates:
+            outcomes = Resolution.of(problem, self.nodes or 0).terms
+            seconds += dates * (5e-3 + 1e-6 * nodes * (16 + cells * outcomes))
+            fill += 80 * outcomes
         kept = kept if self.steps else 1
         return Cost(seconds, 8 * nodes * cells * (1.5 * fill + MODES * (RESTART + 20 + 2 * kept)))
 
