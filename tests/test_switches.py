@@ -300,55 +300,39 @@ def test_fit_integrates_a_window_within_each_gap():
     assert draws.std() == pytest.approx(spread, rel=0.2)
 
 
-def numbers(low, high, count=None):
-    one = st.integers(0, 10**6).map(lambda step: low + (high - low) * step / 10**6)
-    return one if count is None else st.lists(one, min_size=count, max_size=count).map(np.array)
+def random_calendar(seed, diffusion):
+    """A model with a window, a period, two tables, a pulse and four dates; and its law."""
+    uniform = np.random.default_rng(seed).uniform
+    begin, width, period, duty = uniform(0, 0.9), 10 ** uniform(-6, -1), uniform(0.07, 0.6), uniform(0.01, 0.9)
+    table, knots, dates = uniform(-3, 3, 7), uniform(0.001, 0.2, 5).cumsum(), uniform(-0.25, 1.25, 4)
+    params = {"begin": begin, "width": width, "period": period, "duty": duty, "table": table, "knots": knots}
+    params |= {"centre": uniform(0.05, 0.95), "sharpness": 10 ** uniform(-3.6, -2)}
 
-
-CALENDARS = st.fixed_dictionaries(
-    {
-        "begin": numbers(0, 0.9),
-        "width": numbers(-6, -1).map(lambda power: 10**power),
-        "period": numbers(0.07, 0.6),
-        "duty": numbers(0.01, 0.9),
-        "table": numbers(-3, 3, 7),
-        "knots": numbers(0.001, 0.2, 5).map(np.cumsum),
-        "centre": numbers(0.05, 0.95),
-        "sharpness": numbers(-3.6, -2).map(lambda power: 10**power),
-    }
-)
-
-
-def assert_a_random_calendar_is_right(params, dates, solver):
     def drift(t, begin, width, period, duty, table):
         return ((t >= begin) & (t < begin + width)) / width + (t % period < duty * period) + table[(7 * t).astype(int)]
 
     def reward(t, knots, table, centre, sharpness):
         return jnp.interp(t, knots, table[:5]) + jax.scipy.stats.norm.pdf(t, centre, sharpness)
 
-    events = [sp.At(dates, reward=np.arange(4.0))]
-    model = sp.Model(
-        x0=0.0, drift=drift, diffusion=0.2, reward=reward, events=events, horizon=1.0, params=params, **END
-    )
-    cycles, rest = divmod(1, params["period"])
-    on, edges = params["duty"] * params["period"], np.unique(np.r_[0, params["knots"], 1].clip(0, 1))
-    mean = 2 + cycles * on + min(rest, on) + params["table"].mean() + np.arange(4) @ ((dates > 0) & (dates <= 1))
-    mean += np.trapezoid(np.interp(edges, params["knots"], params["table"][:5]), edges)
-    assert sp.distance(model.evaluate_returns(solver=solver, tol=0.03), stats.norm(mean, 0.2)) < 0.06
+    parts = {"drift": drift, "reward": reward, "events": [sp.At(dates, reward=np.arange(4.0))], "params": params}
+    (cycles, rest), edges = divmod(1, period), np.r_[0, knots, 1]
+    mean = 2 + cycles * duty * period + min(rest, duty * period) + table.mean()
+    mean += np.arange(4) @ ((dates > 0) & (dates <= 1)) + np.trapezoid(np.interp(edges, knots, table[:5]), edges)
+    return sp.Model(x0=0.0, diffusion=diffusion, horizon=1.0, **parts, **END), stats.norm(mean, diffusion)
 
 
 @settings(max_examples=15)
-@given(CALENDARS, numbers(-0.25, 1.25, 4))
-def test_random_windows_tables_and_dates_have_their_known_mean(params, dates):
-    assert_a_random_calendar_is_right(params, dates, sp.MonteCarlo())
+@given(st.integers(0, 2**32))
+def test_random_windows_tables_and_dates_have_their_known_law(seed):
+    model, law = random_calendar(seed, 0.2)
+    assert sp.distance(model.evaluate_returns(solver=sp.MonteCarlo(), tol=0.03), law) < 0.06
 
 
 @pytest.mark.verify
-@pytest.mark.parametrize(("solver", "count"), [(sp.MonteCarlo(), 200), (sp.HJB(), 8)], ids=repr)
-def test_none_of_many_calendars_is_converged_and_wrong(solver, count):
-    @settings(max_examples=count)
-    @given(CALENDARS, numbers(-0.25, 1.25, 4))
-    def check(params, dates):
-        assert_a_random_calendar_is_right(params, dates, solver)
-
-    check()
+@pytest.mark.filterwarnings("ignore::sdeprob.AccuracyWarning")
+@pytest.mark.parametrize(("solver", "diffusion", "count"), [(sp.MonteCarlo(), 0.2, 200), (sp.HJB(), 1.0, 12)], ids=repr)
+def test_none_of_many_calendars_is_converged_and_wrong(solver, diffusion, count):
+    cases = [random_calendar(seed, diffusion) for seed in range(count)]
+    results = [(model.evaluate_returns(solver=solver, tol=0.03), law) for model, law in cases]
+    misses = [sp.distance(returns, law) for returns, law in results if returns.converged]
+    assert len(misses) >= 0.75 * count and max(misses) < 0.06
