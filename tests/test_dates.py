@@ -161,6 +161,7 @@ def test_a_period_counts_from_t0_and_index_from_zero():
         (lambda: sp.At(["2027-01-01"]), "At's times, in the model's unit of time"),
         (lambda: sp.At(pd.date_range("2027", periods=3)), "At's times, in the model's unit of time"),
         (lambda: sp.At(np.arange(100_001)), "At's times has 100,001 dates, and the limit is 100,000"),
+        (lambda: sp.At(2024 + jnp.arange(9) / 1095), "too close together for float32"),
         (lambda: sp.Absorb(above=1, at=[np.inf]), "Absorb's at"),
         (lambda: sp.Absorb(above=1, every=-1), "Absorb's every"),
         (lambda: sp.Model(**BM, horizon=1e3, events=[sp.At(every=1e-9)]), "At's every is 1e-09.*limit"),
@@ -293,6 +294,14 @@ def test_a_network_acts_on_the_dates():
         actions=sp.Interval(np.full(3, -4), 4),
     )
     assert model.optimize_policy().evaluate_returns(tol=0.02).mean() == pytest.approx(-1 - 0.75 * 11 / 6, rel=0.02)
+
+
+@pytest.mark.verify
+def test_a_network_chooses_apart_on_a_date_and_starts_from_a_return_of_zero():
+    event = sp.At([0.5, 1.0], reward=lambda x, action: 2 * action * (1 + x[0]) - action**2)
+    arguments = {"reward": lambda action: -10 * action**2, "actions": sp.Interval(-4.0, 4.0), "events": [event]}
+    best = sp.Model(x0=np.zeros(3), diffusion=1.0, horizon=1.0, **arguments).optimize_policy()
+    assert best.evaluate_returns(tol=0.02).mean() == pytest.approx(2 + 0.5 + 1, rel=0.03)
 
 
 def test_the_best_cvar_counts_what_dates_pay():

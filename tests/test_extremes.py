@@ -52,6 +52,26 @@ def test_an_extreme_stays_within_a_reflecting_level_and_within_its_functions_ran
     assert tracked["nearest"][:, 0] == pytest.approx(0.8) and 0 <= tracked["nearest"].min() < 1e-3
 
 
+def test_two_extremes_move_together():
+    pair = {"x0": [0.0, 0.0], "track": {"a": sp.Max(0), "b": sp.Max(1)}, "terminal_reward": lambda a, b: a - b}
+    tracked = HIGH.replace(**pair, correlation=1.0).simulate([1.0], paths=4000).tracked
+    np.testing.assert_allclose(tracked["a"], tracked["b"], atol=1e-12)
+    assert stats.kstest(tracked["a"][:, 0], "halfnorm").pvalue > 0.01
+    # The maxima over 4,000 steps, in NumPy. What both lack of the true ones cancels.
+    first, other = np.random.default_rng(0).normal(0, 4000**-0.5, (2, 4000, 4000)).cumsum(-1)
+    apart = first.max(-1).clip(0) - (0.99 * first + (1 - 0.99**2) ** 0.5 * other).max(-1).clip(0)
+    returns = HIGH.replace(**pair, correlation=0.99).evaluate_returns(tol=0.02)
+    assert returns.std() == pytest.approx(apart.std(), rel=3 / 8000**0.5)
+
+
+def test_the_greatest_drawdown_and_a_trailing_stop():
+    track = {"high": sp.Max(), "fall": sp.Max(lambda x, high: high - x)}
+    assert_mean(HIGH.replace(track=track, terminal_reward=lambda fall: fall).evaluate_returns(), math.sqrt(math.pi / 2))
+    stop = sp.Absorb(below=lambda high: high - 1, reward=lambda high: high)
+    returns = HIGH.replace(horizon=30.0, boundaries=[stop]).evaluate_returns(solver=sp.MonteCarlo(), tol=0.03)
+    assert sp.distance(returns, stats.expon()) < 0.06
+
+
 def test_the_mean_range_of_brownian_motion():
     model = HIGH.replace(track={"high": sp.Max(), "low": sp.Min()}, terminal_reward=lambda high, low: high - low)
     assert_mean(model.evaluate_returns(), math.sqrt(8 / math.pi))
@@ -86,6 +106,7 @@ def test_jumps_and_updates_count_and_an_update_may_reset_it():
     assert_mean(HIGH.replace(events=events).evaluate_returns(solver=sp.MonteCarlo()), 2 / math.sqrt(math.pi))
     spike = [sp.At([0.5], update=7.0), sp.At([0.5], update=0.0)]
     assert HIGH.replace(events=spike, diffusion=0.0).evaluate_returns().mean() == 7
+    assert HIGH.replace(events=spike, diffusion=0.0, boundaries=[sp.Reflect(above=1.0)]).evaluate_returns().mean() == 1
     counter = HIGH.replace(diffusion=0.0, jumps=[sp.Jumps(2.0, size=1.0)])
     assert sp.distance(counter.evaluate_returns(tol=0.02), stats.poisson(2)) < 0.04
 
@@ -143,7 +164,8 @@ def test_the_best_policy_reads_it():
         ({"track": {"high": max}}, "track must be a dict"),
         ({"x0": [0.0, 0.0]}, r"track\['high'\]: of= must pick one of 2"),
         ({"track": {"high": sp.Max("y")}}, "names 'y'"),
-        ({"track": {"high": sp.Max(lambda high: high)}}, "asks for 'high'"),
+        ({"track": {"high": sp.Max(lambda high: high)}}, "asks for 'high'.*listed before"),
+        ({"boundaries": [sp.Reflect(below=lambda high: high - 1)]}, "nothing in track"),
     ],
 )
 def test_a_bad_track_is_named(changes, message):

@@ -207,6 +207,39 @@ def test_each_start_has_its_own_age():
     assert returns.mean() == pytest.approx(2 / 3 + 2e3 * np.exp(-(12 - np.array([0, 0.77, 3.3])) / 2), abs=0.01)
 
 
+AGED = {"x0": {"x": 0.0, "age": 0.0}, "drift": {"age": 1.0}, "diffusion": {"x": 1.0}, "horizon": 10.0} | END
+
+
+def test_an_age_is_followed_after_a_reset():
+    window = {"reward": lambda age: jnp.where((age > 5) & (age < 5.02), 50.0, 0.0)}
+    model = sp.Model(**AGED, **window, events=[sp.At([3.7], update={"age": 0.0})])
+    assert sp.distance(model.evaluate_returns(solver=sp.MonteCarlo(), tol=0.02), stats.norm(1, 10**0.5)) < 0.04
+
+
+def test_a_grid_says_that_it_misses_a_short_window_in_an_age():
+    model = sp.Model(**AGED, reward=lambda age: jnp.where((age > 5) & (age < 5.02), 500.0, 0.0))
+    with pytest.warns(sp.AccuracyWarning, match="an age.*MonteCarlo"):
+        assert not model.evaluate_returns(solver=sp.HJB(), tol=0.05).converged
+
+
+def test_a_field_keeps_what_its_solver_could_not_resolve():
+    with pytest.warns(sp.AccuracyWarning, match="pole"):
+        field = sp.Model(**BM, reward=lambda x, t: x + 1 / (1 - t), horizon=1.0).solve(sp.HJB(), over=(-1, 1), tol=0.1)
+    assert not field(0.0).converged
+
+
+def test_the_gradient_in_the_place_of_a_pulse():
+    def returns(centre, solver):
+        pulse = {
+            "reward": lambda t, centre: t * jax.scipy.stats.norm.pdf(t, centre, 0.01),
+            "params": {"centre": centre},
+        }
+        return sp.Model(**BM, **END, **pulse, horizon=1.0).evaluate_returns(solver=solver)
+
+    solver = returns(0.4, sp.MonteCarlo()).solver
+    assert jax.grad(lambda centre: returns(centre, solver).mean())(0.4) == pytest.approx(1, abs=0.005)
+
+
 def test_the_state_may_hold_or_shift_the_time_of_a_window():
     held = sp.Model(
         x0={"x": 0.0, "due": 0.3},

@@ -13,6 +13,7 @@ from numpyro.distributions import Categorical
 
 from sdeprob.arrays import Array
 from sdeprob.control.menu import Menu, problem_under
+from sdeprob.control.tables import nearest_date
 from sdeprob.errors import SolverError
 from sdeprob.laws.statistics import CVaR
 from sdeprob.paths.engine import Simulation, simulate_chunk
@@ -29,6 +30,7 @@ from sdeprob.problem.tracing import Point
 from sdeprob.solvers.base import Report
 from sdeprob.solvers.monte_carlo.errors import observe
 from sdeprob.solvers.monte_carlo.gradients import bias_of_gradients
+from sdeprob.timing.dependence import unsearched
 from sdeprob.timing.timeline import Timeline, find_timeline
 
 _WIDTH, _PATHS, _ITERATIONS, _STAGES = 32, 128, 400, 8
@@ -59,6 +61,7 @@ class NetworkPolicy(Policy):
     scale: Array
     bias: Array  # of the outputs, which are logits
     gain: Array
+    dates: Array  # on which a second set of outputs chooses
     inputs: tuple[bool, bool] = eqx.field(static=True)  # whether it reads the time, and the return so far
     is_mixing: bool = eqx.field(static=True)
 
@@ -66,6 +69,8 @@ class NetworkPolicy(Policy):
         features = (_features(point, self.inputs) - self.shift) / self.scale
         weights = jax.tree.map(lambda leaf: leaf.astype(np.float32) if eqx.is_array(leaf) else leaf, self.weights)
         logits = self.bias + self.gain * weights(features.astype(np.float32))
+        if len(self.dates):
+            logits = jnp.where(nearest_date(self.dates, unsearched(point.t))[1], *jnp.split(logits, 2))
         if not self.menu.is_listed:
             return self.menu.action(jax.nn.sigmoid(logits), point)
         return Categorical(logits=logits) if self.is_mixing else self.menu.action(logits.argmax()[None], point)
@@ -85,10 +90,15 @@ def best_network(
     plain = build_problem(model)
     inputs, first = (plain.is_timed, objective is not None), np.asarray(plain.point(plain.t0, start).flat)
     count, outputs = len(_features(Point(0.0, first), inputs)), len(menu.actions) if menu.is_listed else menu.width
-    weights = Weights(count, outputs, jax.random.key(rng.integers(2**31)))
+    end = plain.horizon
+    if end is None:
+        discount = rates_at(plain, start[None]).discount
+        end = plain.t0 + (3 * _LIFETIMES / discount if discount > 0 and plain.schedules else 0)
+    dates = (timeline := find_timeline(plain, end, start[None])).times[timeline.is_date]
+    weights = Weights(count, outputs * (2 if len(dates) else 1), jax.random.key(rng.integers(2**31)))
     view = View(model._layout, first, np.array([first - 1, first + 1]), model.t0)
     policy = NetworkPolicy(
-        view, menu, weights, np.zeros(count), np.ones(count), np.zeros(()), np.ones(()), inputs, True
+        view, menu, weights, np.zeros(count), np.ones(count), np.zeros(()), np.ones(()), dates, inputs, True
     )
     if cause := bias_of_gradients(problem_under(model, policy)):
         raise SolverError(
@@ -187,7 +197,8 @@ class _Trainer:
             }
             bias = max(scores, key=lambda bias: scores[bias] if np.isfinite(scores[bias]) else -np.inf)
             base, gain = returns(bias), 2.0
-            while gain > 1e-6 and not abs(returns(bias + gain) - base).mean() <= 3 * base.std() + abs(base.mean()):
+            size = 3 * base.std() + abs(base.mean()) or np.finfo(float).max  # a return of 0 sets no scale
+            while gain > 1e-6 and not abs(returns(bias + gain) - base).mean() <= size:
                 gain /= 2
         return dataclasses.replace(policy, bias=np.asarray(bias), gain=np.asarray(gain))
 
@@ -238,7 +249,8 @@ def _update(
         seen = simulate_chunk(simulation, starts.T, paths, Platen(), partial(_observe, policy.inputs), pairs, False)
         returns, ends = (array[0, 0] for array in seen)
         sense = -1 if objective and objective.tail == "upper" else 1
-        size = jax.lax.stop_gradient(returns.std() + 0.01 * abs(returns.mean()) + 1e-300)
+        size = jax.lax.stop_gradient(returns.std() + 0.01 * abs(returns.mean()))
+        size = jnp.where(size > 0, size, 1)
         return -sense * (_score(returns, objective) + 0.01 * returns.mean()) / size, (returns, ends.T)
 
     gradient, seen = eqx.filter_grad(loss, has_aux=True)(policy.weights)

@@ -44,8 +44,7 @@ class TableTimes(eqx.Module):
         row, share = self.rows[step], jnp.clip((t - self.starts[step]) / self.lengths[step], 0, 1)
         if not len(self.dates):
             return row, share
-        date = nearest(self.dates, t)
-        is_date = abs(t - self.dates[date]) <= 3 * jnp.finfo(t.dtype).eps * abs(self.dates[date])
+        date, is_date = nearest_date(self.dates, t)
         return jnp.where(is_date, self.date_rows[date], row), jnp.where(is_date, 0, share)
 
 
@@ -92,6 +91,12 @@ class ThresholdPolicy(Policy):
 
 def nearest(nodes: Array, place: Array) -> Array:
     return _count_below((nodes[1:] + nodes[:-1]) / 2, place)
+
+
+def nearest_date(dates: Array, t: Array) -> tuple[Array, Array]:
+    """Its index, and whether it is `t`. A step reads the policy further from a date than this."""
+    date = nearest(dates, t)
+    return date, abs(t - dates[date]) <= 3 * jnp.finfo(t.dtype).eps * abs(dates[date])
 
 
 def interpolated(axes: Sequence[Array], table: Array, places: Sequence[Array], *further: Array) -> Array:

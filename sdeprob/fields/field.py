@@ -148,7 +148,8 @@ class ReturnField:
             return times[0]
         if not np.isclose(t, np.clip(t, times[0], times[-1]), rtol=2e-7, atol=0):
             raise ValueError(
-                f"t is {t:g}, and the field covers t from {times[0]:g} to {times[-1]:g}: solve model.replace(t0={t:g})."
+                f"t is {t:g}, and the field covers t from {times[0]:g} to {times[-1]:g}. "
+                f"Solve model.replace(t0={t:g}). Dates given by every= count from t0, so list those first."
             )
         return float(np.clip(t, times[0], times[-1]))
 

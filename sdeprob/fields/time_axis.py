@@ -35,7 +35,8 @@ class TimeAxis(NamedTuple):
         if timeline.pieces > MOST_PIECES:
             doubt = (
                 f"It holds later times for up to {MOST_PIECES} dates, switches and turns in time, and there are "
-                f"{timeline.pieces}. Only t0 can be trusted: for another t, solve model.replace(t0=t)."
+                f"{timeline.pieces}. Only t0 can be trusted: for another t, list the dates and solve "
+                "model.replace(t0=t)."
             )
             return cls(even, np.zeros(0), even, doubt)
         dates = timeline.times[timeline.is_date]

@@ -82,7 +82,7 @@ def _table(problem: Problem, times: Array, points: Array) -> Table:
             problem.rate(inside),
             jnp.where(np.array([one.schedule is None for one in problem.absorbers], bool), excess, -1),
             excess,
-            problem.watched(inside),
+            jnp.array([track.of(inside) for track in problem.tracks]),
             point._replace(tracked=inside.tracked).flat,
             jnp.array([(normal @ loading != 0).any() | (normal @ drift > 0) for normal in normals], bool),
             jnp.array([level.position(point) for level in problem.levels]),

@@ -26,8 +26,11 @@ MOST_INTERRUPTIONS = 256  # of one step
 def channels(problem: Problem, scheme: Scheme, events: Sequence[Event]) -> Channels:
     if problem.noise is None:
         return Channels(0, 0, 0)
-    count = problem.noise.count
-    return Channels(count, count * scheme.uses_areas(problem), sum(event.peaks(problem) for event in events))
+    count, uses_areas = (
+        problem.noise.count,
+        scheme.uses_areas(problem) or any(one.uses_areas(problem) for one in events),
+    )
+    return Channels(count, count * uses_areas, sum(event.peaks(problem) for event in events))
 
 
 class Stepper(NamedTuple):

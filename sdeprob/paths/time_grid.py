@@ -124,10 +124,14 @@ def piece_weights(timeline: Timeline, growth: float = 1.0, fewest: float = FIRST
 
 
 def shared_pairs(timeline: Timeline, pairs: int, growth: float) -> np.ndarray:
-    """For each piece, at least one of so many pairs."""
-    spare, weights = max(pairs - timeline.pieces, 0), piece_weights(timeline, growth)
-    further = np.cumsum(np.maximum(weights * (spare + timeline.pieces) / weights.sum() - 1, 1e-9))
-    return 1 + np.diff(np.rint(spare * further / further[-1]), prepend=0)
+    """For each piece, at least one of so many pairs. Short pieces get equally many, so a pulse has even steps."""
+    weights, total = piece_weights(timeline, growth), max(pairs, timeline.pieces)
+    wanted, is_short = weights * total / weights.sum(), weights < 1.001 / FIRST_PAIRS
+    counts = np.where(is_short, np.maximum(np.rint(wanted), 1), 1)
+    if (total - counts[is_short].sum()) < max(wanted[~is_short].sum() / 2, (~is_short).sum()):
+        counts = np.where(is_short, np.maximum(np.floor(wanted), 1), 1)
+    further = np.cumsum(np.where(is_short, 0, np.maximum(wanted - 1, 1e-9)) if (~is_short).any() else weights)
+    return counts + np.diff(np.rint((total - counts.sum()) * further / further[-1]), prepend=0)
 
 
 def graded_shares(timeline: Timeline, growth: float) -> np.ndarray:

@@ -48,7 +48,7 @@ def build_problem(model: Declaration, steering: Steering | None = None, *, check
         dated=tuple(
             builder.dated(f"events[{n}]", at) for n, at in enumerate(model.events) if at.schedule.shape != (0,)
         ),
-        tracks=tuple(builder.track(f"track[{name!r}]", model.track[name]) for name in layout.tracked),
+        tracks=tuple(builder.track(*entry) for entry in enumerate(layout.tracked)),
         priors=uncertain,
         hold=None if steering is None else steering.hold,
         layout=layout,

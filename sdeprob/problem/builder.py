@@ -18,11 +18,10 @@ from sdeprob.problem.boundaries import Absorb, Reflect
 from sdeprob.problem.correlation import mixing_matrix
 from sdeprob.problem.dates import At, Schedule
 from sdeprob.problem.declaration import Declaration
-from sdeprob.problem.extremes import Extreme
 from sdeprob.problem.jumps import Jumps
 from sdeprob.problem.parts import Absorber, Dated, Jump, Level, Noise, Payment, Reflector, Track
 from sdeprob.problem.policy import Choices, Steering, choices
-from sdeprob.problem.scope import given, parameter_scope, state_scope, time_scope, untracked_scope
+from sdeprob.problem.scope import given, parameter_scope, state_scope, time_scope, track_scope
 from sdeprob.problem.state import Layout
 from sdeprob.problem.tracing import Point, Traced, trace
 from sdeprob.problem.values import Function
@@ -57,6 +56,10 @@ def _averaged(argument: str, taken: Choices, results: list[Array]) -> Array:
     return sum(
         share * result if taken.is_random else jnp.where(share > 0, share * result, 0) for share, result in pairs
     )
+
+
+def _beyond(component: int, sign: int, point: Point, argument: str, position: Any) -> Array:
+    return sign * (point.x[component] - finishing.one_number(argument, position))
 
 
 def _smooth_root(value: Array) -> Array:
@@ -199,6 +202,9 @@ class Builder(NamedTuple):
             if boundary.where is None
             else self.traced(f"{argument}.where", boundary.where, finishing.signed_number, scope=state_scope)
         )
+        if isinstance(excess, Level) and excess.position.reads("tracked"):  # it moves with the path, as a region does
+            side, beyond = "below" if excess.sign < 0 else "above", partial(_beyond, excess.component, excess.sign)
+            excess = self.traced(argument, getattr(boundary, side), beyond, scope=time_scope, finish_sees_point=True)
         payment, schedule = self.payment(f"{argument}.reward", boundary.reward), boundary.schedule
         return Absorber(excess, payment, schedule and self.anchored(schedule), boundary.name or argument)
 
@@ -218,15 +224,18 @@ class Builder(NamedTuple):
             update = Payment(draw, traced(finishing.weighed_draw, _WORDS, _INDEX) if is_weighed else None)
         return Dated(self.anchored(at.schedule), reward, update)
 
-    def track(self, argument: str, extreme: Extreme) -> Track:
+    def track(self, which: int, name: str) -> Track:
+        argument, extreme = f"track[{name!r}]", self.model.track[name]
         function, component, layout = extreme.function, None, self.model._layout
         if function is None:
             component = layout.component(f"{argument}: of=", extreme.component)
             function = Function(_Component(layout, component))
-        return Track(self.traced(argument, function, scope=untracked_scope), component, extreme.sign)
+        return Track(self.traced(argument, function, scope=partial(track_scope, which)), component, extreme.sign)
 
     def reflector(self, argument: str, boundary: Any) -> Reflector:
-        return Reflector(self.level(argument, boundary), self.traced(f"{argument}.reward", boundary.reward))
+        if (level := self.level(argument, boundary)).position.reads("tracked"):
+            raise ModelError(f"{argument} is a Reflect, whose level may name t and parameters, but nothing in track.")
+        return Reflector(level, self.traced(f"{argument}.reward", boundary.reward))
 
     def jump(self, argument: str, jump: Jumps) -> Jump:
         layout, name, component = self.model._layout, f"{argument}.size", None

@@ -57,6 +57,8 @@ class Schedule(eqx.Module):
             raise ModelError(f"{argument} has {len(dates):,} dates, and the limit is {MOST_DATES:,}: merge some.")
         order = np.argsort(dates, kind="stable").astype(np.int32)
         dates, near = dates[order], rounding * abs(dates).max(initial=0)
+        if len(gaps := np.diff(np.unique(dates))) and np.median(gaps) < 16 * near and rounding > rounding_of(float):
+            raise ModelError(f"{argument} has dates too close together for float32: compute them with NumPy.")
         repeats = int(np.diff(np.flatnonzero(np.r_[True, np.diff(dates) > near, True])).max(initial=1))
         if repeats > _MOST_REPEATS:
             raise ModelError(f"{argument} has one date {repeats} times, and the limit is {_MOST_REPEATS}: merge them.")

@@ -27,7 +27,7 @@ class Max(Extreme):
     """For a model's `track`: the highest value since the start, in continuous time.
 
     Args:
-        of: A component's name or index, or a function of the state. By default the only component.
+        of: A component's name or index, or a function of the state and of earlier names in `track`.
     """
 
     sign = 1
@@ -37,7 +37,7 @@ class Min(Extreme):
     """For a model's `track`: the lowest value since the start, in continuous time.
 
     Args:
-        of: A component's name or index, or a function of the state. By default the only component.
+        of: As for `Max`. By default it is the only component.
     """
 
     sign = -1

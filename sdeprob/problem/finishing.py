@@ -67,7 +67,8 @@ def updated_state(layout: Layout, point: Point, argument: str, value: Any, words
     """The flat state and then the running extremes, with those that `value` leaves out as at the point."""
     is_one_draw = is_distribution(value) and not value.shape() and layout.size > 1
     if not isinstance(value, Mapping) and (len(layout.keys) > 1 or is_one_draw):
-        raise ModelError(f"{argument} must have the state's form: for a dict state, a dict of what changes.")
+        form = "a dict of what changes" if layout.keys else f"the shape {layout.shapes[0]}"
+        raise ModelError(f"{argument} must give the state's form, which is {form}.")
     value, state = _sampled(layout, argument, value, words), layout.unflatten(point.x)
     changed = dict(value) if isinstance(value, Mapping) else {(layout.keys or ("x",))[0]: value}
     tracked = [

@@ -110,10 +110,7 @@ class Problem(eqx.Module):
             return Point(t, flat)
         if len(flat) > size:
             return Point(t, flat[:size], tracked=flat[size:])
-        point = start = Point(t, flat)
-        for reflector in self.reflectors:
-            point = reflector.level.onto(point, reflector.level(point) > 0)
-        return start._replace(tracked=self.watched(point))
+        return self.tracking(Point(t, flat, tracked=jnp.array([-track.sign * np.inf for track in self.tracks])))
 
     def in_step(self, t: Array, length: Array) -> "Problem":
         """With coefficients that are read from inside this step."""
@@ -126,12 +123,13 @@ class Problem(eqx.Module):
         """The point with its own state counted in its running extremes."""
         if not self.tracks:
             return point
-        signs, values = np.array([track.sign for track in self.tracks]), self.watched(point)
-        return point._replace(tracked=signs * jnp.maximum(signs * point.tracked, signs * values))
-
-    def watched(self, point: Point) -> Array:
-        """The value that each running extreme follows."""
-        return jnp.array([track.of(self.floored(point._replace(tracked=None))) for track in self.tracks])
+        inside, tracked = self.within_step(point), list(point.tracked)
+        for level in (reflector.level for reflector in self.reflectors):  # the path is never beyond one
+            inside = level.onto(inside, level(inside) > 0)
+        for which, track in enumerate(self.tracks):
+            value = track.of(self.floored(inside._replace(tracked=jnp.stack(tracked))))
+            tracked[which] = track.sign * jnp.maximum(track.sign * tracked[which], track.sign * value)
+        return point._replace(tracked=jnp.stack(tracked))
 
     def between_dates(self) -> "Problem":
         """Without what acts on dates or at the horizon alone."""

@@ -17,18 +17,24 @@ def parameter_scope(model: Declaration) -> Scope:
 
 
 def time_scope(model: Declaration, point: Point) -> Scope:
-    return {**given({"t": point.t}), **parameter_scope(model)}
+    tracked = {name: partial(_tracked, model, point, which) for which, name in enumerate(model._layout.tracked)}
+    return {**given({"t": point.t}), **tracked, **parameter_scope(model)}
 
 
 def state_scope(model: Declaration, point: Point) -> Scope:
     state = model._layout.unflatten(point.x)
     parts = state if isinstance(state, dict) else {}
-    tracked = {name: partial(_tracked, model, point, which) for which, name in enumerate(model._layout.tracked)}
-    return {**given({STATE: state, "x": state, **parts}), **tracked, **time_scope(model, point)}
+    return {**given({STATE: state, "x": state, **parts}), **time_scope(model, point)}
 
 
 def untracked_scope(model: Declaration, point: Point) -> Scope:
     return {name: value for name, value in state_scope(model, point).items() if name not in model._layout.tracked}
+
+
+def track_scope(which: int, model: Declaration, point: Point) -> Scope:
+    """One running extreme may follow those that are listed before it."""
+    later = {name: partial(_not_yet, name) for name in model._layout.tracked[which:]}
+    return {**state_scope(model, point), **later}
 
 
 def policy_scope(model: Declaration, point: Point) -> Scope:
@@ -42,6 +48,10 @@ def given(named: dict[str, Any]) -> dict[str, Callable[[], Any]]:
 
 def _tracked(model: Declaration, point: Point, which: int) -> Any:
     return point.x[model._layout.size + which] if point.tracked is None else point.tracked[which]
+
+
+def _not_yet(name: str) -> None:
+    raise ModelError(f"A function in track asks for {name!r}, and may name only those that are listed before it.")
 
 
 def _unseen(name: str) -> None:

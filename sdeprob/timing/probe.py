@@ -12,10 +12,9 @@ from sdeprob.arrays import Array, is_traced
 from sdeprob.problem import priors
 from sdeprob.problem.problem import Problem
 from sdeprob.problem.tracing import Point, Traced
-from sdeprob.timing.clocks import Clocks
+from sdeprob.timing.clocks import MOST_CLOCK_STARTS, Clocks
 from sdeprob.timing.dependence import branch_taken, dependence_of, values_in
 
-MOST_CLOCK_STARTS = 256
 _CHUNK = 2048  # one size, so that a probe compiles once
 _STATES, _PRIOR_DRAWS = 4, 16
 _MOST_MARGINS = 64  # of one comparison

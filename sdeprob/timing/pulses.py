@@ -11,6 +11,7 @@ _FIT = np.linalg.inv(np.polynomial.chebyshev.chebvander(2 * _SHARES[:4] - 1, 3))
 # What the cubic misses may be this share of its own bend, which is what a step's error estimate sees.
 _UNEXPLAINED = 0.05
 _NEGLIGIBLE = 1e-6  # of the area between a signal and its median
+_EVENED = 4  # times the least width
 _WIDEST = 1 / 32  # of the span: a wider cell's bend could hide a small pulse
 
 
@@ -38,8 +39,20 @@ def smooth_cells(probe: Probe, edges: np.ndarray, switches: Switches, resolution
         low, high = (np.stack(ends, -1)[is_split].ravel() for ends in ((low, middle), (middle, high)))
         if len(low) > MOST_SWITCHES:
             return None
-    needed = np.unique(np.concatenate(found))
+    needed = np.union1d(np.concatenate(found), edges)
+    needed = _evened(needed, np.union1d(edges, needed[np.isin(needed, kinks)]))
     return needed if len(needed) <= len(edges) + MOST_SWITCHES else None
+
+
+def _evened(cells: np.ndarray, fixed: np.ndarray) -> np.ndarray:
+    """Cells of nearly the least width between two fixed edges are cut to that width.
+
+    Over even steps the trapezoid rule errs far less on a pulse, and so does its gradient in the pulse's place.
+    """
+    widths, piece = np.diff(cells), np.searchsorted(fixed, cells[:-1], "right") - 1
+    ratios = widths / np.minimum.reduceat(widths, np.searchsorted(cells, fixed[:-1]))[piece]
+    parts = np.where(ratios < _EVENED + 0.5, np.rint(ratios), 1)
+    return np.interp(np.arange(parts.sum() + 1), np.r_[0, parts.cumsum()], cells)
 
 
 def _miss_on_the_scan(

@@ -1,20 +1,18 @@
 """The breakpoints of a problem: every date, switch and edge of a pulse, in one order."""
 
-import functools
-import hashlib
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
 
 from sdeprob.arrays import Array, is_traced
 from sdeprob.errors import ModelError
-from sdeprob.problem.dates import rounding_of
+from sdeprob.problem.dates import Schedule, rounding_of
 from sdeprob.problem.priors import is_open
 from sdeprob.problem.problem import Problem
-from sdeprob.timing.clocks import find_clocks
-from sdeprob.timing.probe import MOST_CLOCK_STARTS, Probe, shaping_constants
+from sdeprob.timing.cache import cached_by_value
+from sdeprob.timing.clocks import MOST_CLOCK_STARTS, find_clocks
+from sdeprob.timing.probe import Probe, shaping_constants
 from sdeprob.timing.pulses import smooth_cells
 from sdeprob.timing.switches import MOST_SWITCHES, find_switches, last_switch
 
@@ -26,8 +24,8 @@ _TOO_FAST = (
     "Shorten the span of time, or replace the fast part by its average."
 )
 _TOO_MANY_CLOCKS = (
-    f"A coefficient switches with a component that keeps time, and the starts give that over {MOST_CLOCK_STARTS} "
-    "different values, so the steps cannot follow every switch. Give fewer starts at a time."
+    f"A coefficient switches with a component that keeps time, and starts and updates set that in over "
+    f"{MOST_CLOCK_STARTS} ways, so the steps cannot follow every switch. Give fewer starts at a time, or use t."
 )
 
 
@@ -85,12 +83,13 @@ def find_timeline(
     """
     with jax.core.eval_context(), jax.enable_x64(True):
         clocks = find_clocks(problem, starts) if with_clocks else None
-        probe = Probe.of(problem, starts, clocks)
-        dtypes = [np.asarray(leaf).dtype for leaf in jax.tree.leaves((problem.t0, end, problem.schedules))]
+        settings = starts if clocks is None else clocks.settings(problem, starts, float(end))
+        probe = Probe.of(problem, settings, clocks)
         if not probe.coefficients and not problem.schedules:
             return Timeline(np.array([problem.t0, end], float), np.zeros(2, bool), np.zeros((2, 0), int), 0.0)
-        timeline = _found(_Request.of(probe, problem.schedules, float(end), max(map(rounding_of, dtypes)), rounding))
-    if clocks and timeline.pieces > 1 and len(clocks.among(starts)) > MOST_CLOCK_STARTS:
+        dtypes = [np.asarray(leaf).dtype for leaf in jax.tree.leaves((problem.t0, end, problem.schedules))]
+        timeline = _found(probe, problem.schedules, float(end), max(map(rounding_of, dtypes)), rounding)
+    if clocks and clocks.is_crowded(starts, settings) and timeline.pieces > find_timeline(problem, end, starts).pieces:
         return timeline._replace(doubt=_TOO_MANY_CLOCKS)
     return timeline
 
@@ -111,28 +110,8 @@ def last_breakpoint(problem: Problem, starts: np.ndarray, *, with_switches: bool
     return max([0.0, *latest])
 
 
-@dataclass(frozen=True)
-class _Request:
-    """Equal for equal programs and numbers. Choosing sizes asks for one timeline many times."""
-
-    structure: Any
-    digest: bytes
-    arguments: tuple[Any, ...] = field(compare=False)
-
-    @classmethod
-    def of(cls, *arguments: Any) -> "_Request":
-        leaves, structure = jax.tree.flatten(arguments)
-        digest = hashlib.sha256()
-        for leaf in leaves:
-            is_key = isinstance(leaf, jax.Array) and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
-            array = np.asarray(jax.random.key_data(leaf) if is_key else leaf)
-            digest.update(repr((array.shape, array.dtype)).encode() + array.tobytes())
-        return cls(structure, digest.digest(), arguments)
-
-
-@functools.lru_cache(32)
-def _found(request: _Request) -> Timeline:
-    probe, schedules, end, rounding, end_rounding = request.arguments
+@cached_by_value
+def _found(probe: Probe, schedules: list[Schedule], end: float, rounding: float, end_rounding: float) -> Timeline:
     start = float(probe.t0)
     resolution = 1e-12 * (end - start) + 4 * probe.time_rounding * max(abs(start), abs(end))
     ends, dates = np.array([start, end]), {}

@@ -3,6 +3,7 @@
 from typing import Any
 
 import jax.numpy as jnp
+from jax.scipy.special import erfc
 
 from sdeprob.arrays import Array, divide, root
 from sdeprob.paths.events.protocol import Event, Step
@@ -15,30 +16,43 @@ from sdeprob.problem.tracing import Point
 
 
 class RunningExtremes(Event):
+    """One extreme draws the bridge's maximum exactly.
+
+    Several must move together as their directions do, so each takes its maximum from the Lévy area in its direction.
+    That leaves each one's law exact, and the coarse path shows the error of their joint law.
+    """
+
     def peaks(self, problem: Problem) -> int:
-        return len(problem.tracks)
+        return 0 if self.uses_areas(problem) else 1
+
+    def uses_areas(self, problem: Problem) -> bool:
+        return len(problem.tracks) > 1
 
     def during(self, problem: Problem, step: Step, memory: Any, origin: Origin) -> tuple[Step, Any]:
-        end = problem.tracking(step.end)
+        end = step.end
         if problem.noise is not None:
             extremes = [
-                track.sign * jnp.maximum(track.sign * so_far, _peak(problem, track, step, channel))
-                for channel, (track, so_far) in enumerate(zip(problem.tracks, end.tracked, strict=True))
+                track.sign * jnp.maximum(track.sign * so_far, _peak(problem, track, step))
+                for track, so_far in zip(problem.tracks, end.tracked, strict=True)
             ]
             end = end._replace(tracked=jnp.stack(extremes))
-        return step._replace(end=end), memory
+        return step._replace(end=problem.tracking(end)), memory
 
     def settle(self, problem: Problem, state: PathState, due: Due | None, memory: Any) -> tuple[PathState, Any]:
         return state.moved_to(problem.tracking(state.point(problem))), memory
 
 
-def _peak(problem: Problem, track: Track, step: Step, channel: int) -> Array:
+def _peak(problem: Problem, track: Track, step: Step) -> Array:
     """The greatest value of `sign * of` within the step."""
     start, end = problem.floored(step.start), problem.floored(step.end)
     first, last = (track.sign * track.of(point) for point in (start, end))
     early, late = (problem.loading(point, track.normal(point)) for point in (start, end))
     variance = step.length * ((early**2).sum() + (late**2).sum()) / 2
-    exponential = step.increments.peak(channel, divide(early + late, root(((early + late) ** 2).sum())))
+    direction = divide(early + late, root(((early + late) ** 2).sum()))
+    if len(problem.tracks) == 1:
+        exponential = step.increments.peak(0, direction)
+    else:
+        exponential = -jnp.log(erfc((direction * step.increments.area).sum() / 2**0.5) / 2)
     if track.component is None:
         rise = bridge_maximum(first, last, variance * exponential) - jnp.maximum(first, last)
         higher, load = choose(first > last, (start, early), (end, late))

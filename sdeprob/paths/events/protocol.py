@@ -38,6 +38,10 @@ class Event:
         """How many maxima of the Brownian bridge it needs in a step."""
         return 0
 
+    def uses_areas(self, problem: Problem) -> bool:
+        """Whether it needs the space-time Lévy areas."""
+        return False
+
     def initial_memory(self, problem: Problem, state: PathState, origin: Origin) -> Any:
         return None
 

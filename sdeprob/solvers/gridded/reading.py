@@ -48,6 +48,7 @@ class Findings:
     survey: Survey | None
     runs: dict[str, Run]  # the rungs of the ladder
     compared: Callable[[QuantileFunction, dict[str, QuantileFunction]], Attempt]
+    doubts: Mapping[str, float]  # errors that are added at every start
 
     def read(self, starts: np.ndarray, times: np.ndarray) -> Attempt:
         distinct, index = np.unique(np.c_[starts, times], axis=0, return_inverse=True)
@@ -85,6 +86,7 @@ class Findings:
             return attempt
         law, errors, is_going = attempt.law, dict(attempt.errors), placed.ending < 0
         errors |= {source: error * is_going for source, error in finest.found.errors.items()}
+        errors |= {source: errors.get(source, 0) + error * is_going for source, error in self.doubts.items()}
         errors["region"] = relative(finest.cut_error * is_going, law.scale())
         errors["unseen outcomes"] = 1.0 * ((law.spread() == 0) & is_going & _may_hide_outcomes(finest.grid))
         # The mean has a linear equation of its own, which catches a fault that all rungs share.

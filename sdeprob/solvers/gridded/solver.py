@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from sdeprob.grid.clocks import follows_the_clocks
 from sdeprob.grid.dates import date_objection
 from sdeprob.grid.marching import SLICES, Grid
 from sdeprob.grid.starts import place
@@ -31,7 +32,7 @@ class GridSolver(LadderSolver):
     _FINE_IN_TIME: ClassVar[bool] = True  # whether `steps` are those of the grid
     _TAKES_DATES: ClassVar[bool] = False  # and running extremes
     _DEAD_ENDS: ClassVar[Mapping[str, str]] = {
-        "switches": "A coefficient changes too fast in time for a grid's steps, or has a pole. Use sp.MonteCarlo().",
+        "switches": "A coefficient has a pole, or changes too fast with t or an age for the grid. Use sp.MonteCarlo().",
         "unseen outcomes": "The grid gave one return, but the model may allow others that are rarer than it can see.",
         "region": "Far states matter too much: the mean return may be infinite. Give a horizon or more discount.",
     }
@@ -110,14 +111,16 @@ class GridSolver(LadderSolver):
                 grid, cut_error = plan._grid(survey)
                 found = plan._solve(grid, prepared, partial(part_of, report, plan._cost(task).seconds / total))
                 runs[source] = Run(plan.nodes or 0, grid, found, cut_error * survey.pilot.scales.min())
-        attempt = Findings(task.problem, survey, runs, self._compared).read(task.starts, task.start_times)
-        grid = runs[""].grid
-        if grid and not is_followed(grid.timeline):
-            attempt.errors["switches"] = np.ones(len(task.starts))
-        is_uneven = grid and grid.timeline and self._FINE_IN_TIME and grid.timeline.pieces > 1
-        if is_uneven and self._size("steps") <= SHORT_PIECES:
-            attempt.errors["time step"] += 1  # halving would leave a short piece with its one step
-        return attempt
+        doubts = {} if survey is None else self._doubts(runs[""].grid, survey)
+        return Findings(task.problem, survey, runs, self._compared, doubts).read(task.starts, task.start_times)
+
+    def _doubts(self, grid: Grid, survey: Survey) -> dict[str, float]:
+        """The errors in time that every rung would share."""
+        if not (is_followed(grid.timeline) and follows_the_clocks(grid.problem, grid.mesh, survey.pilot.grid.mesh)):
+            return {"switches": 1.0}
+        is_uneven = self._FINE_IN_TIME and grid.timeline is not None and grid.timeline.pieces > 1
+        # Halving so few would leave a short piece with its one step.
+        return {"time step": 1.0} if is_uneven and self._size("steps") <= SHORT_PIECES else {}
 
 
 def _some(task: Task) -> tuple[np.ndarray, np.ndarray]:
