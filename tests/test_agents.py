@@ -79,6 +79,7 @@ def test_munos_is_solved_at_a_tiny_step():
 @pytest.mark.parametrize(
     ("agent", "is_image"), [(DEICIDE(), False), (SketchDQN(batch=32, support=(-2, 9)), True)], ids=repr
 )
+@pytest.mark.verify
 def test_any_environment_with_irregular_steps(agent, is_image, tmp_path):
     env = Corridor(is_image=is_image)
     learned = agent.train(env, 8000, updates=1200, discount_factor=0.8)
@@ -96,6 +97,7 @@ def test_any_environment_with_irregular_steps(agent, is_image, tmp_path):
     assert loaded.curve.equals(learned.curve)
 
 
+@pytest.mark.verify
 def test_a_given_policy_is_evaluated_and_an_outside_run_goes_on(tmp_path):
     arguments = {"policy": lambda place: 6 - (place == 1), "discount_factor": 0.8, "checkpoint": tmp_path / "run.nc"}
     first, second = (QuantileTD().train(Corridor(), steps, **arguments) for steps in (1000, 1500))

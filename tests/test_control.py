@@ -63,6 +63,7 @@ def test_the_regulator_on_a_grid():
     assert returns.mean() == pytest.approx(-exact.value, rel=0.01)
 
 
+@pytest.mark.verify
 def test_the_regulator_with_a_horizon_follows_riccati():
     model = sp.Model(
         x0=1.0,
@@ -82,6 +83,7 @@ def test_merton():
     assert best.evaluate_returns().mean() == pytest.approx(2 / math.sqrt(consumed), rel=0.01)
 
 
+@pytest.mark.verify
 def test_the_regulator_in_three_dimensions_by_a_network():
     model = sp.Model(
         x0=np.ones(3),

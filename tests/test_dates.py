@@ -66,6 +66,7 @@ def test_each_call_date_is_an_atom(solver):
     assert masses[1] == pytest.approx(stats.norm.cdf(0.03 / 0.25 - 0.125), abs=0.005)
 
 
+@pytest.mark.verify
 def test_the_grids_order_with_dates():
     model = sp.Model(**BM, horizon=1.0, terminal_reward=1.0, boundaries=[sp.Absorb(above=0.0, every=0.25)])
     nodes = 2 ** np.arange(4, 9)
@@ -205,6 +206,7 @@ def test_simulate_sees_a_date_after_it_has_acted():
         assert (*paths.states[0], *paths.accrued[0]) == pytest.approx([0.05, 0, 0, 0.2, 0.3, 0.7], abs=1e-7)
 
 
+@pytest.mark.verify
 def test_dates_work_with_jumps_priors_and_a_held_action():
     model = sp.Model(
         x0=0.0,
@@ -249,6 +251,7 @@ def test_a_field_jumps_on_a_date_and_is_saved(solver, tmp_path):
         assert sp.distance(field(0.2, t), stats.norm(0.2 + left, math.sqrt(1 - t))) < 0.04
 
 
+@pytest.mark.verify
 def test_a_field_of_very_many_dates_says_that_only_its_start_holds():
     model = sp.Model(**BM, **END, horizon=1.0, events=[sp.At(every=1 / 80, reward=0.01)])
     with pytest.warns(sp.AccuracyWarning, match="Only t0"):
@@ -304,6 +307,7 @@ def test_a_network_chooses_apart_on_a_date_and_starts_from_a_return_of_zero():
     assert best.evaluate_returns(tol=0.02).mean() == pytest.approx(2 + 0.5 + 1, rel=0.03)
 
 
+@pytest.mark.verify
 def test_the_best_cvar_counts_what_dates_pay():
     def best(events):
         model = sp.Model(

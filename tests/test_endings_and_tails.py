@@ -78,6 +78,7 @@ def test_an_infinite_variance_is_flagged():
 
 
 @pytest.mark.parametrize(("cycles", "solver"), [(23, sp.MonteCarlo()), (92, sp.MonteCarlo()), (22, sp.HJB())])
+@pytest.mark.verify
 def test_a_period_that_matches_the_steps_is_not_aliased(cycles, solver):
     model = sp.Model(**BM, horizon=1.0, reward=lambda x, t, k: x + jnp.cos(2 * jnp.pi * k * t), params={"k": cycles})
     for sized in (solver, type(solver)(steps=cycles)):

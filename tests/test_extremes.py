@@ -52,6 +52,7 @@ def test_an_extreme_stays_within_a_reflecting_level_and_within_its_functions_ran
     assert tracked["nearest"][:, 0] == pytest.approx(0.8) and 0 <= tracked["nearest"].min() < 1e-3
 
 
+@pytest.mark.verify
 def test_two_extremes_move_together():
     pair = {"x0": [0.0, 0.0], "track": {"a": sp.Max(0), "b": sp.Max(1)}, "terminal_reward": lambda a, b: a - b}
     tracked = HIGH.replace(**pair, correlation=1.0).simulate([1.0], paths=4000).tracked
@@ -78,6 +79,7 @@ def test_the_mean_range_of_brownian_motion():
 
 
 @pytest.mark.parametrize("solver", [sp.MonteCarlo(), sp.HJB()], ids=repr)
+@pytest.mark.verify
 def test_a_running_reward_and_an_ending_may_read_it(solver):
     running = HIGH.replace(reward=lambda high: high, terminal_reward=None).evaluate_returns(solver=solver, tol=0.03)
     assert_mean(running, math.sqrt(2 / math.pi) * 2 / 3)
@@ -93,6 +95,7 @@ def test_the_equation_prices_the_lookback_with_no_false_atom():
     assert not len(returns.atoms()[0])
 
 
+@pytest.mark.verify
 def test_the_grids_order_with_an_extreme():
     nodes = np.array([16, 32, 64])
     model = HIGH.replace(track={"low": sp.Min()}, terminal_reward=lambda low: jnp.exp(low))
@@ -111,6 +114,7 @@ def test_jumps_and_updates_count_and_an_update_may_reset_it():
     assert sp.distance(counter.evaluate_returns(tol=0.02), stats.poisson(2)) < 0.04
 
 
+@pytest.mark.verify
 def test_the_lookbacks_delta_and_vega():
     def price(s, sigma):
         model = lookback.replace(params={"sigma": sigma})
@@ -145,6 +149,7 @@ def test_an_environment_observes_it():
     assert stats.kstest(highs, "halfnorm").pvalue > 0.01
 
 
+@pytest.mark.verify
 def test_the_best_policy_reads_it():
     model = HIGH.replace(drift=lambda action: action, terminal_reward=lambda high: -high, actions=[-1.0, 1.0])
     best = model.optimize_policy(effort=0.6)

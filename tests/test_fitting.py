@@ -64,6 +64,7 @@ def test_a_fit_has_the_groups_for_loo_and_gives_a_predictive_law(fit):
     assert fit.model.evaluate_returns(tol=0.03).mean() == pytest.approx(float(expected.mean()), abs=0.01)
 
 
+@pytest.mark.verify
 def test_a_square_root_process_is_recovered_from_coarse_gappy_data():
     times, states = series(np.random.default_rng(0), 600, **TRUTH, is_square_root=True)
     posterior = CIR.fit(states, times, chains=2, warmup=150, draws=300).to_arviz().posterior
@@ -71,6 +72,7 @@ def test_a_square_root_process_is_recovered_from_coarse_gappy_data():
         assert abs(posterior[name].mean() - value) < 3 * posterior[name].std() < 0.35 * value
 
 
+@pytest.mark.verify
 def test_short_chains_and_a_two_peaked_transition_warn():
     wells = sp.Model(x0=1.0, drift=lambda x: 2 * (x - x**3), diffusion=lambda sigma: sigma, params={"sigma": 0.8})
     states = wells.simulate(3.0 * np.arange(60), paths=1).states[0]

@@ -37,6 +37,7 @@ def test_the_families_meet_the_tolerance(kind, name):
 
 @pytest.mark.parametrize("name", ["oscillator", "asian"])
 @pytest.mark.parametrize("kind", FLOWS)
+@pytest.mark.verify
 def test_two_dimensions_and_a_horizon(kind, name):
     model, quantiles = families.case(name)
     assert families.true_error(model.evaluate_returns(solver=kind(), tol=0.04), quantiles) <= 0.05
@@ -44,6 +45,7 @@ def test_two_dimensions_and_a_horizon(kind, name):
 
 @unrefined
 @pytest.mark.parametrize("kind", FLOWS)
+@pytest.mark.verify
 def test_error_falls_with_the_particles_from_any_start(kind):
     model, quantiles = families.case("quadratic")
 
@@ -128,6 +130,7 @@ def test_particles_history_and_files(tmp_path):
     assert np.array_equal(loaded.diagnostics.energies, history.energies)
 
 
+@pytest.mark.verify
 def test_a_field_over_time():
     model = sp.Model(x0=0.0, diffusion=1.0, reward=lambda x: x, horizon=1.0)
     returns = model.solve(sp.JKO(), over=(-1, 1), tol=0.06)(0.3, 0.5)

@@ -42,12 +42,14 @@ def test_every_family_on_a_line_meets_a_tight_tolerance(name):
 
 
 @pytest.mark.parametrize("name", ["oscillator", "heston", "ball"])
+@pytest.mark.verify
 def test_two_dimensions(name):
     model, quantiles = families.case(name)
     assert families.true_error(evaluate(model), quantiles) <= 0.02
 
 
 @pytest.mark.parametrize("case", positive.ASIAN_TABLE)
+@pytest.mark.verify
 def test_published_asian_prices_to_four_places(case):
     returns = evaluate(families.geometric(case.rate, case.s, case.x0, horizon=case.T), tol=0.001)
     price = math.exp(-case.rate * case.T) * returns.expect(lambda total: np.maximum(total / case.T - case.strike, 0))
@@ -88,12 +90,14 @@ def test_many_starts_come_from_one_solve():
     assert (np.diff(returns.cdf(np.linspace(-4, 4, 500))) >= 0).all()
 
 
+@pytest.mark.verify
 def test_a_moving_level_acts_as_a_drift():
     model = sp.Model(**BM, reward=1.0, boundaries=[sp.Absorb(above=lambda t: 1 - t)])
     assert families.true_error(evaluate(model), families.case("passage-time")[1]) < 0.02
 
 
 @pytest.mark.parametrize("correlation", [-1.0, 0.6])
+@pytest.mark.verify
 def test_any_correlation(correlation):
     model = sp.Model(
         x0=[0.0, 0.0],

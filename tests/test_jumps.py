@@ -35,11 +35,13 @@ def test_any_number_of_jumps_fits_in_a_step():
 
 
 @BOTH
+@pytest.mark.verify
 def test_the_mean_dividends_under_a_barrier(solver):
     mean = insurer.evaluate_returns(solver=solver, tol=0.02).summary().loc["mean"]
     assert abs(mean.value - jumps.mean_dividends(surplus=5.0, beta=0.05, barrier=6.0, **CLASSICAL)) < mean.error < 0.2
 
 
+@pytest.mark.verify
 def test_the_classical_ruin_probability():
     model, starts = insurer.replace(boundaries=insurer.boundaries[:1]), [0.0, 3.0]
     exact = [jumps.ruin_probability(surplus=surplus, **CLASSICAL) for surplus in starts]
@@ -66,6 +68,7 @@ def test_a_jump_beyond_a_reflector_pays_at_once(solver):
 
 
 @pytest.mark.parametrize("solver", [sp.MonteCarlo(), sp.HJB(), sp.SketchDP()], ids=repr)
+@pytest.mark.verify
 def test_a_lump_reward_may_name_the_size(solver):
     kicks = [sp.Jumps(rate=2.0, size=Normal(0.5, 1.0), reward=lambda size: -2 * size)]
     model = sp.Model(x0=0.0, drift=lambda x: -x, diffusion=0.5, reward=lambda x: x, discount_rate=1.0, jumps=kicks)

@@ -56,6 +56,7 @@ def test_reflection_has_the_exact_moments(arguments):
 
 
 @pytest.mark.parametrize("case", positive.ASIAN_TABLE)
+@pytest.mark.verify
 def test_published_asian_prices_lie_within_the_error_bar(case):
     model = sp.Model(
         x0={"s": case.x0, "total": 0.0},
@@ -81,6 +82,7 @@ def test_the_weak_order(integrator, order):
 
 
 @pytest.mark.filterwarnings("ignore::sdeprob.AccuracyWarning")
+@pytest.mark.verify
 def test_sampling_error_falls_faster_than_the_root_of_the_paths_and_is_estimated():
     model, quantiles = families.case("ou")
     paths, errors = [512, 2048, 8192, 32768], []

@@ -47,6 +47,7 @@ def test_its_field_is_plotted_exported_and_saved(field, tmp_path):
 
 
 @unrefined
+@pytest.mark.verify
 def test_a_horizon_and_a_later_start():
     model = sp.Model(x0=0.0, diffusion=1.0, reward=1.0, terminal_reward=lambda x: x, horizon=2.0)
     field = model.solve(sp.NeuralQuantiles(iterations=600), over=(-1, 1), tol=0.1)

@@ -86,6 +86,7 @@ def test_gradients_of_the_mean_a_quantile_and_cvar():
     )
 
 
+@pytest.mark.verify
 def test_a_gradients_memory_grows_as_the_root_of_the_steps():
     def bytes_at(steps):
         solver = sp.MonteCarlo(paths=512, steps=steps)
@@ -106,6 +107,7 @@ def test_the_distribution_has_the_laws_functions_and_finite_tails(predictive):
     assert slopes[0] > 0 > slopes[1]
 
 
+@pytest.mark.verify
 def test_a_volatility_is_recovered_from_returns_alone():
     observed = np.random.default_rng(0).normal(2 / 3, 2 / 3 * 0.6, 400)
 

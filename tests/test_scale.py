@@ -64,6 +64,7 @@ def test_two_devices_give_the_same_law(in_blocks, tmp_path):
     assert_same(*in_processes([setup], tmp_path), in_blocks)
 
 
+@pytest.mark.verify
 def test_two_hosts_give_the_same_law(in_blocks, tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as free:
         address = f"127.0.0.1:{free.getsockname()[1]}"

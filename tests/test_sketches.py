@@ -29,11 +29,13 @@ def error(name, **sizes):
 
 
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.verify
 def test_each_kind_of_family_meets_the_tolerance(name):
     assert error(name) <= 0.02
 
 
 @unrefined
+@pytest.mark.verify
 def test_the_oscillator():
     assert error("oscillator", nodes=26, features=56, steps=16) <= 0.02
 

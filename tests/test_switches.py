@@ -196,6 +196,7 @@ def test_simulate_and_exit_times_follow_them():
     assert ends["boundaries[0]"].quantile(0.5) == pytest.approx(0.31, abs=1e-9)
 
 
+@pytest.mark.verify
 def test_a_late_switch_is_waited_for_with_no_discount():
     walls = [sp.Absorb(above=0.5, name="up"), sp.Absorb(below=lambda t: jnp.where(t > 300, 0.4, -1e9), name="late")]
     ends = sp.Model(**BM, drift=-1.0, boundaries=walls).exit_times(tol=0.05)
@@ -222,12 +223,14 @@ def test_a_grid_says_that_it_misses_a_short_window_in_an_age():
         assert not model.evaluate_returns(solver=sp.HJB(), tol=0.05).converged
 
 
+@pytest.mark.verify
 def test_a_field_keeps_what_its_solver_could_not_resolve():
     with pytest.warns(sp.AccuracyWarning, match="pole"):
         field = sp.Model(**BM, reward=lambda x, t: x + 1 / (1 - t), horizon=1.0).solve(sp.HJB(), over=(-1, 1), tol=0.1)
     assert not field(0.0).converged
 
 
+@pytest.mark.verify
 def test_the_gradient_in_the_place_of_a_pulse():
     def returns(centre, solver):
         pulse = {
@@ -240,6 +243,7 @@ def test_the_gradient_in_the_place_of_a_pulse():
     assert jax.grad(lambda centre: returns(centre, solver).mean())(0.4) == pytest.approx(1, abs=0.005)
 
 
+@pytest.mark.verify
 def test_the_state_may_hold_or_shift_the_time_of_a_window():
     held = sp.Model(
         x0={"x": 0.0, "due": 0.3},
@@ -254,6 +258,7 @@ def test_the_state_may_hold_or_shift_the_time_of_a_window():
     assert sp.distance(shifted.evaluate_returns(solver=sp.MonteCarlo(), tol=0.03), stats.norm(1, 1)) < 0.06
 
 
+@pytest.mark.verify
 def test_a_window_that_a_prior_moves_is_right_or_unconverged():
     window = {
         "reward": lambda t, begin: 365 * ((t > begin) & (t < begin + DAY)),
@@ -290,6 +295,7 @@ def test_a_gradient_passes_a_switch_unless_it_would_move_it():
         jax.grad(lambda begin: window_mean(begin=begin))(0.3)
 
 
+@pytest.mark.verify
 def test_the_gradient_in_the_horizon_keeps_a_switch_in_place():
     def mean(horizon):
         model = sp.Model(x0=0.0, reward=lambda t: 10 * (t < 0.3) + t, horizon=horizon)
@@ -310,6 +316,7 @@ def test_an_environment_pays_a_window_within_a_step():
     assert [env.step(0)[1] for _ in range(4)] == pytest.approx([0, 1, 0, 0], abs=1e-8)
 
 
+@pytest.mark.verify
 def test_the_best_policy_works_up_to_a_window_and_no_longer():
     model = sp.Model(
         x0=0.0,
