@@ -60,6 +60,12 @@ class Problem(eqx.Module):
         return [dated.schedule for dated in self.dated] + watched
 
     @property
+    def continuous(self) -> list[Traced]:
+        """The coefficients that act at all times, and not just on dates or at the horizon."""
+        motion = (self.declared_drift, self.noise, self.reward, self.discount_rate)
+        return list(coefficients_in((*motion, self.barriers, self.reflectors, self.jumps, self.tracks)))
+
+    @property
     def levels(self) -> list[Level]:
         absorbing = [absorber.excess for absorber in self.barriers if isinstance(absorber.excess, Level)]
         return absorbing + [reflector.level for reflector in self.reflectors]
@@ -87,7 +93,7 @@ class Problem(eqx.Module):
     @property
     def changes_in_time(self) -> bool:
         """Whether anything depends on the time, other than what the horizon pays."""
-        return bool(self.schedules) or self.between_dates().reads("t")
+        return bool(self.schedules) or any("t" in one.program.reads for one in self.continuous)
 
     @property
     def has_constant_discount(self) -> bool:
@@ -140,7 +146,7 @@ class Problem(eqx.Module):
 
     def reads(self, *names: str) -> bool:
         """Whether any coefficient reads one of these fields of `Point`."""
-        return any(coefficient.reads(*names) for coefficient in self.coefficients())
+        return any(not one.program.reads.isdisjoint(names) for one in coefficients_in(self))
 
     def drift(self, point: Point, *, stratonovich: bool = False) -> Array:
         """The drift in Itô's calculus, or in Stratonovich's."""

@@ -102,7 +102,7 @@ def _updated(update: Payment, t: Array, states: Array, index: Array) -> Array:
 
 
 def _of_the_state(problem: Problem) -> list[Traced]:
-    return [one for one in problem.between_dates().coefficients() if one.reads("x") and not one.reads("words")]
+    return [one for one in problem.continuous if one.program.reads & {"x", "words"} == {"x"}]
 
 
 @jax.jit

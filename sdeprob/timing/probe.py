@@ -42,7 +42,7 @@ class Probe(eqx.Module):
         """Constants that are traced are left out, with all that depends on them."""
         found = [
             dataclasses.replace(one, constants=[None if is_traced(value) else value for value in one.constants])
-            for one in problem.between_dates().coefficients()
+            for one in problem.continuous
             if one.reads("t") or (clocks is not None and one.reads("x"))
         ]
         shaping = shaping_constants(found, has_clocks=clocks is not None)

@@ -11,7 +11,7 @@ from sdeprob.problem.dates import Schedule, rounding_of
 from sdeprob.problem.priors import is_open
 from sdeprob.problem.problem import Problem
 from sdeprob.timing.cache import cached_by_value
-from sdeprob.timing.clocks import MOST_CLOCK_STARTS, find_clocks
+from sdeprob.timing.clocks import MOST_CLOCK_STARTS, find_clocks, may_have_clocks
 from sdeprob.timing.probe import Probe, shaping_constants
 from sdeprob.timing.pulses import smooth_cells
 from sdeprob.timing.switches import MOST_SWITCHES, find_switches, last_switch
@@ -81,12 +81,15 @@ def find_timeline(
 
     Clocks are for paths that all begin at `t0`, from these `starts`. `rounding` is that of `end`.
     """
+    plain = Timeline(np.array([problem.t0, end], float), np.zeros(2, bool), np.zeros((2, 0), int), 0.0)
+    if not problem.changes_in_time and not (with_clocks and may_have_clocks(problem)):
+        return plain
     with jax.core.eval_context(), jax.enable_x64(True):
         clocks = find_clocks(problem, starts) if with_clocks else None
         settings = starts if clocks is None else clocks.settings(problem, starts, float(end))
         probe = Probe.of(problem, settings, clocks)
         if not probe.coefficients and not problem.schedules:
-            return Timeline(np.array([problem.t0, end], float), np.zeros(2, bool), np.zeros((2, 0), int), 0.0)
+            return plain
         dtypes = [np.asarray(leaf).dtype for leaf in jax.tree.leaves((problem.t0, end, problem.schedules))]
         timeline = _found(probe, problem.schedules, float(end), max(map(rounding_of, dtypes)), rounding)
     if clocks and clocks.is_crowded(starts, settings) and timeline.pieces > find_timeline(problem, end, starts).pieces:
@@ -98,7 +101,7 @@ def waits_for_values(problem: Problem, end: Array) -> bool:
     """Whether a traced number may move a breakpoint."""
     if not problem.changes_in_time:
         return False
-    shaping = shaping_constants(problem.between_dates().coefficients())
+    shaping = shaping_constants(problem.continuous)
     return is_traced(problem.t0, end, problem.schedules, shaping, problem.priors if any(map(is_open, shaping)) else {})
 
 

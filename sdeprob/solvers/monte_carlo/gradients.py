@@ -45,7 +45,7 @@ def guarded(problem: Problem, starts: Array) -> tuple[Problem, Array]:
         ]
         return dataclasses.replace(node, constants=constants)
 
-    timed = [one for one in problem.between_dates().coefficients() if one.reads("t")]
+    timed = [one for one in problem.continuous if one.reads("t")]
     problem = jax.tree.map(guard, problem, is_leaf=lambda node: isinstance(node, Traced))
     priors = {name: _refusing(one, moves_a_switch) if name in fixed else one for name, one in problem.priors.items()}
     problem = dataclasses.replace(problem, priors=priors)
