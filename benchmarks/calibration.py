@@ -1,4 +1,4 @@
-"""True error over estimated error, for every solver on every family that it takes; then the network on hard inputs.
+"""True error over estimated error, for every solver on every family that it takes.
 
 python -m benchmarks.calibration [SOLVER ...]
 """
@@ -9,7 +9,6 @@ import warnings
 import numpy as np
 
 import sdeprob as sp
-from tests import test_hard_inputs as hard
 from tests.families import CASES, case, true_error
 
 TOL, BUDGET = 0.02, 3.0
@@ -50,7 +49,3 @@ if __name__ == "__main__":
         show(name, rows := list(runs(name)))
         everything += rows
     show("all", everything)
-    if "NeuralQuantiles" in names:
-        for row in hard.MUST | hard.OTHERS:
-            hard.assert_right_or_told(row, sp.NeuralQuantiles())
-        print("On each hard input the network is right, warns or refuses.")

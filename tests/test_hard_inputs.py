@@ -102,10 +102,6 @@ def test_the_default_call_gives_the_answer(name):
 @pytest.mark.parametrize("solver", swept(SOLVERS, quick=SOLVERS[:2]), ids=repr)
 @pytest.mark.parametrize("name", MUST | OTHERS)
 def test_no_solver_is_silently_wrong(name, solver):
-    assert_right_or_told(name, solver)
-
-
-def assert_right_or_told(name, solver):
     arguments, truth = (MUST | OTHERS)[name]
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", sp.AccuracyWarning)
