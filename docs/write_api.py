@@ -16,6 +16,7 @@ from sdeprob.sketch.report import Sketch
 from sdeprob.solvers.flows.history import FlowHistory
 
 PAGE = Path(__file__).with_name("api.md")
+RESULTS = (Paths, Policy, Sketch, FlowHistory)  # public, though not exported
 
 
 def signature(function):
@@ -60,7 +61,7 @@ def page():
             if not inspect.ismodule(thing := getattr(module, name)):
                 parts += entry(f"{prefix}.{name}", thing)
     parts.append("## Other results\n\nCalls give these, and they are not imported by name.")
-    for kind in (Paths, Policy, Sketch, FlowHistory):
+    for kind in RESULTS:
         parts += entry(kind.__name__, kind, is_made=False)
     return "\n\n".join(parts) + "\n"
 
