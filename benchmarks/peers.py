@@ -185,10 +185,10 @@ def _quadratic_path(steps, sigma, components):
 def _heston_path(steps):
     h, variance, total = 1.0 / steps, 0.04, 0.0
     for _ in range(steps):
-        kept, shock = max(variance, 0.0), np.random.randn()
+        kept, innovation = max(variance, 0.0), np.random.randn()
         root = math.sqrt(kept * h)
-        total += root * (RHO * shock + math.sqrt(1 - RHO**2) * np.random.randn()) - h * kept / 2
-        variance += 1.5 * h * (0.04 - kept) + 0.5 * root * shock
+        total += root * (RHO * innovation + math.sqrt(1 - RHO**2) * np.random.randn()) - h * kept / 2
+        variance += 1.5 * h * (0.04 - kept) + 0.5 * root * innovation
     return total
 
 

@@ -12,7 +12,7 @@ import sdeprob as sp
 from sdeprob.agents.base import Agent
 from sdeprob.paths.sample_paths import Paths
 from sdeprob.problem.feedback import Policy
-from sdeprob.sketch.report import Sketch
+from sdeprob.sketch.diagnostics import Sketch
 from sdeprob.solvers.flows.history import FlowHistory
 
 PAGE = Path(__file__).with_name("api.md")

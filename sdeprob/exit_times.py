@@ -85,11 +85,11 @@ def find_exit_times(solver: Any, task: Task, shape: tuple[int, ...], budget: flo
     if not problem.reads("accrued", "discount"):  # an ending counts however late it is
         task = task._replace(problem=dataclasses.replace(problem, discount_rate=None))
     sampler = ExitSampler.like(solver)
-    if objection := sampler._objection(task):
-        raise SolverError(f"exit_times cannot take this: {objection}.")
+    if unsupported := sampler._objection(task):
+        raise SolverError(f"exit_times cannot take this: {unsupported}.")
     outcome = refine(sampler, task, budget, progress)
-    if outcome.complaint:
-        warn(outcome.complaint)
+    if outcome.warning:
+        warn(outcome.warning)
     names = (*(absorber.name for absorber in problem.absorbers), "horizon", "never")
     sizes = MonteCarlo(**vars(outcome.solver))
-    return ExitTimes(names, outcome.complaint is None, sizes, outcome.attempt.diagnostics, task, shape)
+    return ExitTimes(names, outcome.warning is None, sizes, outcome.solution.diagnostics, task, shape)

@@ -7,7 +7,7 @@ from sdeprob.agents import Learned
 from sdeprob.fields.field import ReturnField
 from sdeprob.laws import files
 from sdeprob.laws.returns import Returns
-from sdeprob.sketch.report import Sketch
+from sdeprob.sketch.diagnostics import Sketch
 from sdeprob.solvers.choice import SOLVERS
 from sdeprob.solvers.flows.history import FlowHistory
 

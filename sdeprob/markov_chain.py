@@ -8,7 +8,7 @@ import numpy as np
 
 from sdeprob.arrays import is_staging, is_traced, key_words, positive_number
 from sdeprob.errors import SolverError
-from sdeprob.fields.building import Built
+from sdeprob.fields.building import Tabulated
 from sdeprob.fields.field import ReturnField
 from sdeprob.fields.table import Table
 from sdeprob.laws.returns import Returns
@@ -72,9 +72,9 @@ class MarkovChain:
         """The law of the return from every state."""
         states = np.arange(self._problem.size, dtype=float)
         task, outcome = self._solved(states, solver, tol, seed, progress, budget)
-        laws, errors = outcome.attempt.law.map(lambda array: array[None]), outcome.attempt.error[None]
+        laws, errors = outcome.solution.law.map(lambda array: array[None]), outcome.solution.error[None]
         table = Table((np.zeros(1), states), (np.zeros(0),) * 2, laws, errors)
-        built = Built(table, float(errors.max()), outcome)
+        built = Tabulated(table, float(errors.max()), outcome)
         return as_field(built, task.tol, _LAYOUT, np.zeros(1), is_stationary=True, is_discrete=True)
 
     def _solved(

@@ -22,7 +22,7 @@ from sdeprob.problem import values
 from sdeprob.problem.build import build_problem, check_starts
 from sdeprob.problem.declaration import Declaration
 from sdeprob.problem.generator import generator_of, quantile_residual_of
-from sdeprob.problem.policy import Steering, held
+from sdeprob.problem.policy import Override, held
 from sdeprob.problem.problem import Problem
 from sdeprob.problem.state import Layout
 from sdeprob.results import as_field, as_returns
@@ -122,7 +122,7 @@ class Model(Declaration):
         """
         tol, budget = positive_number("tol", tol), positive_number("budget", budget)
         starts, key = self._starts(x0), key_words(seed)
-        with self._problem(starts, key, steering=held(self, action, hold)) as (problem, traced):
+        with self._problem(starts, key, override=held(self, action, hold)) as (problem, traced):
             task = Task(problem, starts.reshape(-1, starts.shape[-1]), tol, key, traced, target=checked_target(target))
             outcome = choice.solve(solver, task, budget, progress)
         return as_returns(outcome, task, self._layout.names, starts.shape[:-1])
@@ -205,8 +205,8 @@ class Model(Declaration):
         with self._concrete_problem("fit", self._starts(None), key := key_words(seed)) as problem:
             seen = observations(self._layout, states, times, time_unit, float(self.t0))
             posterior = fit_posterior(problem, seen, key, sizes, progress)
-        for complaint in posterior.complaints:
-            warn(complaint)
+        for warning in posterior.warnings:
+            warn(warning)
         return Fit(self.with_draws(posterior.chains.params), posterior)
 
     def with_draws(self, posterior: Any) -> Self:
@@ -241,8 +241,8 @@ class Model(Declaration):
         if is_staging() or is_traced(self, key, region):
             raise SolverError("optimize_policy chooses its own sizes, so it cannot run under jit, vmap or grad.")
         with jax.enable_x64(True):
-            choice.require_an_end(build_problem(unsteered := self.replace(policy=None)))
-            return self.replace(policy=best_policy(unsteered, start, region, objective, effort, key, progress))
+            choice.require_an_end(build_problem(uncontrolled := self.replace(policy=None)))
+            return self.replace(policy=best_policy(uncontrolled, start, region, objective, effort, key, progress))
 
     def to_gymnasium(
         self, dt: Any, *, over: tuple[Any, Any] | None = None, until: float | None = None, substeps: int | None = None
@@ -330,14 +330,14 @@ class Model(Declaration):
             yield problem
 
     @contextlib.contextmanager
-    def _problem(self, starts: Array, *inputs: Any, steering: Steering | None = None) -> Iterator[tuple[Problem, bool]]:
+    def _problem(self, starts: Array, *inputs: Any, override: Override | None = None) -> Iterator[tuple[Problem, bool]]:
         """The problem, and whether it is being traced. If not, the block computes in float64."""
-        traced = is_staging() or is_traced(self, starts, inputs, steering)
+        traced = is_staging() or is_traced(self, starts, inputs, override)
         if not traced:
             with jax.enable_x64(True):
-                problem = build_problem(self._closed(), steering)
+                problem = build_problem(self._closed(), override)
                 if not is_traced(problem):  # a function may have closed over a tracer
                     check_starts(problem, starts)
                     yield problem, False
                     return
-        yield build_problem(self._closed(), steering), True
+        yield build_problem(self._closed(), override), True

@@ -48,8 +48,8 @@ class Corridor(gymnasium.Env):
 
 def ou_log(sigma, dt, count):
     rng, fade, states = np.random.default_rng(0), np.exp(-dt), [0.0]
-    for shock in sigma * np.sqrt((1 - fade**2) / 2) * rng.standard_normal(count):
-        states.append(fade * states[-1] + shock)
+    for innovation in sigma * np.sqrt((1 - fade**2) / 2) * rng.standard_normal(count):
+        states.append(fade * states[-1] + innovation)
     now, later = np.array(states[:-1]), np.array(states[1:])
     reward = dt * (now + np.exp(-dt / 2) * later) / 2
     return {"observation": now, "reward": reward, "next_observation": later, "dt": np.full(count, dt)}

@@ -12,8 +12,8 @@ from numpyro.distributions import Bernoulli, LogNormal, Normal
 from scipy import linalg, stats
 
 import sdeprob as sp
+from sdeprob.inference.likelihood import Likelihood
 from sdeprob.inference.observations import observations
-from sdeprob.inference.transitions import Transitions
 from sdeprob.problem.build import build_problem
 from sdeprob.problem.state import Layout
 from tests.series import mean_reverting, series
@@ -28,8 +28,8 @@ FRAME = pd.DataFrame({"s": [1.0, 2.0, 3.0], "v": [4.0, 5.0, 6.0]}, DATES)
 
 def log_likelihoods(model, times, states, steps):
     with jax.enable_x64(True):
-        data = Transitions.of(build_problem(model), np.array(times), np.array(states))
-        return np.asarray(jax.jit(lambda data: data.log_likelihoods({}, data.spreads({}, steps)))(data))
+        data = Likelihood.of(build_problem(model), np.array(times), np.array(states))
+        return np.asarray(jax.jit(lambda data: data.log_likelihoods({}, data.moments({}, steps)))(data))
 
 
 @pytest.fixture(scope="module")

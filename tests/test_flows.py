@@ -12,7 +12,7 @@ from jax.scipy.special import ndtri
 
 import sdeprob as sp
 from sdeprob.solvers.flows import jko, svgd
-from sdeprob.solvers.flows.descent import Landscape, standardised
+from sdeprob.solvers.flows.descent import Energy, standardised
 from tests import families
 from tests.sweeps import swept
 
@@ -87,13 +87,13 @@ TARGETS = st.lists(
 
 @given(TARGETS, TARGETS)
 def test_a_proximal_step_lowers_the_energy_by_its_transport_cost_and_contracts(start, target):
-    z, landscape = standardised(np.sort([start]) * 1.0), Landscape.around(np.sort([target]) * 1.0)
+    z, energy = standardised(np.sort([start]) * 1.0), Energy.around(np.sort([target]) * 1.0)
     with jax.enable_x64(True):
-        moved = np.asarray(jko.proximal_step(z, landscape))
+        moved = np.asarray(jko.proximal_step(z, energy))
     assert (np.diff(moved) > 0).all()
-    assert landscape.energy(moved) + ((moved - z) ** 2).sum() / (2 * jko.STEP) <= landscape.energy(z) + 1e-9
+    assert energy.energy(moved) + ((moved - z) ** 2).sum() / (2 * jko.STEP) <= energy.energy(z) + 1e-9
     # The energy is 1-convex.
-    assert np.linalg.norm(moved - landscape.lowest) <= np.linalg.norm(z - landscape.lowest) / (1 + jko.STEP) + 1e-3
+    assert np.linalg.norm(moved - energy.lowest) <= np.linalg.norm(z - energy.lowest) / (1 + jko.STEP) + 1e-3
 
 
 def test_the_stein_velocity_equals_the_sum_over_all_pairs():

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from sdeprob.agents.learned import Learned, named_arrays
-from sdeprob.agents.loop import Mind, State
+from sdeprob.agents.loop import AgentState, State
 from sdeprob.agents.setting import Setting
 from sdeprob.laws import files
 from sdeprob.problem.values import is_distribution
@@ -71,7 +71,7 @@ def found(path: Any, agent: "Agent", setting: Setting, identity: dict[str, np.nd
 def resumed(saved: Saved, blank: State) -> tuple[Setting, State, list[list[float]]]:
     """`blank` has the sizes that the run now needs."""
     learned = saved.learned
-    blank = blank._replace(mind=Mind.new(learned._scales, learned._weights))
+    blank = blank._replace(mind=AgentState.new(learned._scales, learned._weights))
     state = jax.tree.unflatten(jax.tree.structure(blank), [saved.arrays[name] for name in named_arrays(blank)])
     room = max(len(blank.replay.rows.action) - len(state.replay.rows.action), 0)
     rows = jax.tree.map(lambda ring: np.pad(ring, [(0, room)] + [(0, 0)] * (ring.ndim - 1)), state.replay.rows)

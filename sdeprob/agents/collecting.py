@@ -7,10 +7,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from sdeprob.agents.dynamics import Dynamics, Episode
-from sdeprob.agents.exploration import Burst, explored
+from sdeprob.agents.exploration import HeldAction, explored
 from sdeprob.agents.replay import Rows
 from sdeprob.agents.setting import Setting
+from sdeprob.agents.simulator import Episode, Simulator
 from sdeprob.arrays import Array
 from sdeprob.paths.state import choose
 
@@ -22,21 +22,23 @@ class Streams(NamedTuple):
 
     episode: Episode
     is_over: Array
-    burst: Burst
+    burst: HeldAction
 
 
-def new_streams(dynamics: Dynamics, key: Array, count: int) -> Streams:
-    episodes = jax.vmap(dynamics.reset)(jax.random.split(key, count))
-    return Streams(episodes, jnp.zeros(count, bool), Burst(jnp.zeros(count, np.int32), jnp.zeros(count, np.int32)))
+def new_streams(simulator: Simulator, key: Array, count: int) -> Streams:
+    episodes = jax.vmap(simulator.reset)(jax.random.split(key, count))
+    return Streams(episodes, jnp.zeros(count, bool), HeldAction(jnp.zeros(count, np.int32), jnp.zeros(count, np.int32)))
 
 
-def simulated(dynamics: Dynamics, streams: Streams, act: Act, proposed: Burst, key: Array) -> tuple[Streams, Rows]:
+def simulated(
+    simulator: Simulator, streams: Streams, act: Act, proposed: HeldAction, key: Array
+) -> tuple[Streams, Rows]:
     def one(episode: Episode, action: Array, key: Array) -> Any:
-        stepped, outcome = dynamics.step(episode, action, key)
-        return choose(action < 0, (dynamics.reset(key), jax.tree.map(jnp.zeros_like, outcome)), (stepped, outcome))
+        stepped, outcome = simulator.step(episode, action, key)
+        return choose(action < 0, (simulator.reset(key), jax.tree.map(jnp.zeros_like, outcome)), (stepped, outcome))
 
-    def row(streams: Streams, inputs: tuple[Burst, Array]) -> tuple[Streams, Rows]:
-        observations = jax.vmap(dynamics.observed)(streams.episode)
+    def row(streams: Streams, inputs: tuple[HeldAction, Array]) -> tuple[Streams, Rows]:
+        observations = jax.vmap(simulator.observed)(streams.episode)
         preferred = act(observations)
         action, burst = explored(jnp, streams.burst, inputs[0], preferred, streams.is_over)
         episodes, outcome = jax.vmap(one)(streams.episode, action, inputs[1])
@@ -51,13 +53,13 @@ class Stepper:
 
     def __init__(self, env: Any, setting: Setting, discount: float, seed: int):
         self._env, self._setting, self._discount = env, setting, discount
-        self._observation, self._is_over, self._burst = env.reset(seed=seed)[0], False, Burst(0, 0)
+        self._observation, self._is_over, self._burst = env.reset(seed=seed)[0], False, HeldAction(0, 0)
 
-    def rows(self, act: Callable[[Any], int], proposed: Burst) -> Rows:
+    def rows(self, act: Callable[[Any], int], proposed: HeldAction) -> Rows:
         setting, rows = self._setting, []
         for proposal in zip(*(np.ravel(array) for array in proposed), strict=True):
             preferred = act(self._observation)
-            action, self._burst = explored(np, self._burst, Burst(*proposal), preferred, np.bool_(self._is_over))
+            action, self._burst = explored(np, self._burst, HeldAction(*proposal), preferred, np.bool_(self._is_over))
             # A copy, since an environment may change its observation in place.
             stored = np.array(self._observation[-1] if setting.frames > 1 else self._observation, setting.dtype)
             rows.append((stored, action, preferred, *self._stepped(int(action))))

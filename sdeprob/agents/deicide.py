@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from scipy.special import ndtri
 
-from sdeprob.agents import torso, world
+from sdeprob.agents import dynamics_model, torso
 from sdeprob.agents.base import Agent
 from sdeprob.agents.quantiles import laws_of
 from sdeprob.agents.replay import Batch
@@ -58,7 +58,7 @@ class DEICIDE(Agent):
 
     def _adapted(self, setting: Setting, scales: Scales, batch: Batch) -> tuple[Setting, Scales]:
         if _can_model(setting) and (batch.factor > 0).any():  # if every step terminates, there is no motion to model
-            sizes = world.world_scales(batch)
+            sizes = dynamics_model.model_scales(batch)
             speed, noise = (np.max(sizes[name][:-1] / scales["reach"].ravel()) for name in ("speed", "noise"))
             hop = min(_HOP_LIVES * scales["life"] * scales["dt"], _HOP_DRIFT / speed, (_HOP_NOISE / noise) ** 2)
             if self.form == "generator" or hop > 2 * scales["dt"]:
@@ -69,7 +69,7 @@ class DEICIDE(Agent):
         count = self.quantiles + 1
         sizes = {"law": count, "actions": setting.actions * count}
         weights = {name: torso.new_weights(setting, self.width, size, rng) for name, size in sizes.items()}
-        return weights | (world.new_world(setting, self.width, rng) if setting.uses_model else {})
+        return weights | (dynamics_model.new_networks(setting, self.width, rng) if setting.uses_model else {})
 
     def _state_law(self, setting: Setting, scales: Scales, weights: Any, observations: Array) -> Array:
         outputs = torso.outputs(setting, scales, weights["law"], observations)
@@ -94,12 +94,12 @@ class DEICIDE(Agent):
         if not setting.uses_model:
             return regressed(batch, (batch.gain / scales["unit"] + batch.factor * later(batch.later).T).T)
         batch = batch._replace(weight=batch.weight * (batch.factor > 0))
-        model = world.predicted(setting, scales, weights, batch)
+        model = dynamics_model.predicted(setting, scales, weights, batch)
         targets = self._modelled_targets(later, scales, jax.lax.stop_gradient(model), batch)
         # A hop holds many steps, and so as many chances to end.
         endings = endings._replace(weight=endings.weight * scales["hop"] / scales["dt"])
         ended = regressed(endings, endings.gain[:, None] / scales["unit"], is_one_step=True)
-        unlikely = (batch.weight * world.surprise(model, scales, batch)).mean()
+        unlikely = (batch.weight * dynamics_model.negative_log_likelihood(model, scales, batch)).mean()
         return regressed(batch, targets) + ended + (unlikely - jax.lax.stop_gradient(unlikely))
 
     def _regressed(
@@ -119,7 +119,7 @@ class DEICIDE(Agent):
         # The policy's own action must add nothing to the state's law.
         return (batch.weight * (misses.mean(-1) + (best**2).mean(-1) + best[:, 0] ** 2)).mean() / 2
 
-    def _modelled_targets(self, law: Law, scales: Scales, model: world.World, batch: Batch) -> Array:
+    def _modelled_targets(self, law: Law, scales: Scales, model: dynamics_model.Prediction, batch: Batch) -> Array:
         """Each particle after a hop, less and plus the noise that the hop gives it."""
         hop, x = scales["hop"], batch.observation
         steps = hop / jnp.maximum(batch.dt, 1e-3 * scales["dt"])

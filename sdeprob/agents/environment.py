@@ -8,7 +8,7 @@ import gymnasium
 import jax
 import numpy as np
 
-from sdeprob.agents.dynamics import Dynamics, Episode, Outcome, typical_step
+from sdeprob.agents.simulator import Episode, Outcome, Simulator, typical_step
 from sdeprob.arrays import Array, as_key, positive_number, whole_number
 from sdeprob.errors import SolverError
 from sdeprob.problem.actions import Interval
@@ -37,7 +37,7 @@ class ModelEnv(gymnasium.Env):
             "substeps": substeps,
         }
         with jax.enable_x64(True):
-            self._dynamics = Dynamics.of(**self._declared)
+            self._dynamics = Simulator.of(**self._declared)
         problem = self._dynamics.problem
         check_starts(problem, region)
         size = problem.dimension + problem.is_timed
@@ -47,13 +47,13 @@ class ModelEnv(gymnasium.Env):
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[np.ndarray, dict]:
         super().reset(seed=seed)
-        dynamics = self._dynamics
+        simulator = self._dynamics
         if options and "x0" in options:
             start = self._layout.flatten_batch("x0", options["x0"]).reshape(self._layout.size)
-            check_starts(dynamics.problem, start)
-            dynamics = dataclasses.replace(dynamics, region=np.array([start, start]))
+            check_starts(simulator.problem, start)
+            simulator = dataclasses.replace(simulator, region=np.array([start, start]))
         with jax.enable_x64(True):
-            self._episode, observation = _reset(dynamics, self._words())
+            self._episode, observation = _reset(simulator, self._words())
         return np.array(observation), {}
 
     def step(self, action: Any) -> tuple[np.ndarray, float, bool, bool, dict[str, float]]:
@@ -93,12 +93,12 @@ def _action_space(actions: Any, shape: tuple[int, ...]) -> gymnasium.Space:
 
 
 @jax.jit
-def _reset(dynamics: Dynamics, words: Array) -> tuple[Episode, Array]:
-    episode = dynamics.reset(as_key(words))
-    return episode, dynamics.observed(episode)
+def _reset(simulator: Simulator, words: Array) -> tuple[Episode, Array]:
+    episode = simulator.reset(as_key(words))
+    return episode, simulator.observed(episode)
 
 
 @jax.jit
-def _step(dynamics: Dynamics, episode: Episode, action: Array, words: Array) -> tuple[Episode, Array, Array]:
-    episode, outcome = dynamics.step(episode, action, as_key(words))
-    return episode, dynamics.observed(episode), jax.numpy.array(outcome)
+def _step(simulator: Simulator, episode: Episode, action: Array, words: Array) -> tuple[Episode, Array, Array]:
+    episode, outcome = simulator.step(episode, action, as_key(words))
+    return episode, simulator.observed(episode), jax.numpy.array(outcome)

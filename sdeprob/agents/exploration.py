@@ -12,21 +12,23 @@ import numpy as np
 from sdeprob.arrays import Array
 
 
-class Burst(NamedTuple):
+class HeldAction(NamedTuple):
     action: Array
     left: Array  # steps
 
 
-def proposals(key: Array, shape: tuple[int, ...], share: Array, actions: int, longest: int) -> Burst:
+def proposals(key: Array, shape: tuple[int, ...], share: Array, actions: int, longest: int) -> HeldAction:
     """The burst that begins at each step if none is under way, so that about `share` of all steps explore."""
     chance, level, pick = jax.random.uniform(key, (3, *shape))
     mean = (1 / np.arange(1, longest + 1)).sum()
     lengths = jnp.minimum(1 / (1 - level), longest).astype(np.int32)
-    return Burst((pick * actions).astype(np.int32), lengths * (chance * (mean * (1 - share) + share) < share))
+    return HeldAction((pick * actions).astype(np.int32), lengths * (chance * (mean * (1 - share) + share) < share))
 
 
-def explored(xp: Any, burst: Burst, proposal: Burst, preferred: Array, is_over: Array) -> tuple[Array, Burst]:
+def explored(
+    xp: Any, burst: HeldAction, proposal: HeldAction, preferred: Array, is_over: Array
+) -> tuple[Array, HeldAction]:
     """The action to take, which is -1 once an episode is over, and the burst after it."""
     action, left = (xp.where(burst.left > 0, old, new) for old, new in zip(burst, proposal, strict=True))
     taken = xp.where(is_over, -1, xp.where(left > 0, action, preferred))
-    return taken, Burst(action, xp.maximum(left - 1, 0) * ~is_over)
+    return taken, HeldAction(action, xp.maximum(left - 1, 0) * ~is_over)

@@ -9,11 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from sdeprob.agents.collecting import Streams, simulated
-from sdeprob.agents.dynamics import Dynamics
-from sdeprob.agents.exploration import Burst, proposals
+from sdeprob.agents.exploration import HeldAction, proposals
 from sdeprob.agents.learned import greedy
 from sdeprob.agents.replay import Replay, Rows
 from sdeprob.agents.setting import Scales, Setting
+from sdeprob.agents.simulator import Simulator
 from sdeprob.arrays import Array
 from sdeprob.threads import ONE_CORE
 
@@ -38,7 +38,7 @@ class Goal(NamedTuple):
     key: Array
 
 
-class Mind(NamedTuple):
+class AgentState(NamedTuple):
     scales: Scales
     weights: Any
     lagging: Any  # the target network's
@@ -47,7 +47,7 @@ class Mind(NamedTuple):
     updates: Array
 
     @classmethod
-    def new(cls, scales: Scales, weights: Any) -> "Mind":
+    def new(cls, scales: Scales, weights: Any) -> "AgentState":
         blank = jax.tree.map(np.zeros_like, weights)
         return jax.tree.map(jnp.array, cls(scales, weights, weights, blank, blank, np.int32(0)))
 
@@ -57,7 +57,7 @@ class State(NamedTuple):
     running: Array  # [4, stream]: each episode's total reward, return, duration and discount so far
     sums: Array  # since they were last read: episodes, their first three figures, updates and their losses
     streams: Streams | None
-    mind: Mind | None  # none while first experience is gathered
+    mind: AgentState | None  # none while first experience is gathered
 
 
 def blank_running(streams: int) -> Array:
@@ -73,25 +73,25 @@ def compiled(function: Callable[..., State]) -> Callable[..., State]:
 
 
 @compiled
-def compiled_rounds(plan: Plan, state: State, goal: Goal, dynamics: Dynamics, rounds: Array) -> State:
+def compiled_rounds(plan: Plan, state: State, goal: Goal, simulator: Simulator, rounds: Array) -> State:
     def one_round(_: Array, state: State) -> State:
         assert state.streams is not None
         key = jax.random.fold_in(jax.random.fold_in(goal.key, 0), state.replay.count)
         act = partial(preferred, plan, state.mind) if plan.policy is None else partial(_followed, plan)
-        streams, rows = simulated(dynamics, state.streams, act, proposed(plan, state, goal), key)
+        streams, rows = simulated(simulator, state.streams, act, proposed(plan, state, goal), key)
         return _absorbed(plan, state._replace(streams=streams), goal, rows)
 
     return jax.lax.fori_loop(0, rounds, one_round, state)
 
 
-def preferred(plan: Plan, mind: Mind | None, observations: Array) -> Array:
+def preferred(plan: Plan, mind: AgentState | None, observations: Array) -> Array:
     if mind is None:
         return np.full(len(observations), -1, np.int32)
     return greedy(plan.agent, plan.setting, mind.scales, mind.weights, observations)
 
 
 @partial(jax.jit, static_argnums=0)
-def proposed(plan: Plan, state: State, goal: Goal) -> Burst:
+def proposed(plan: Plan, state: State, goal: Goal) -> HeldAction:
     agent, count = plan.agent, state.replay.count
     share: Array = agent.exploration
     if plan.setting.is_control:
@@ -124,7 +124,7 @@ def _updated(plan: Plan, state: State, goal: Goal, until: Array) -> State:
     agent, setting, replay = plan.agent, plan.setting, state.replay
     held = replay.rows.terminated.sum() if setting.uses_model else None
 
-    def update(index: Array, carry: tuple[Mind, Array]) -> tuple[Mind, Array]:
+    def update(index: Array, carry: tuple[AgentState, Array]) -> tuple[AgentState, Array]:
         mind, sums = carry
         keys = jax.random.split(jax.random.fold_in(jax.random.fold_in(goal.key, 2), index))
         batch = replay.drawn(setting, keys[0], agent.batch)
@@ -137,7 +137,9 @@ def _updated(plan: Plan, state: State, goal: Goal, until: Array) -> State:
         rate = agent.learning_rate * ((1 - index / goal.updates) ** 1.5 if agent.anneal else 1)
         weights = jax.tree.map(lambda weight, move: weight - rate * move, mind.weights, moves)
         lagging = optax.incremental_update(weights, mind.lagging, 1 / agent.lag)
-        return Mind(mind.scales, weights, lagging, adam.mu, adam.nu, index + 1), sums.at[4:].add(jnp.array([1, loss]))
+        return AgentState(mind.scales, weights, lagging, adam.mu, adam.nu, index + 1), sums.at[4:].add(
+            jnp.array([1, loss])
+        )
 
     assert state.mind is not None
     mind, sums = jax.lax.fori_loop(state.mind.updates, until.astype(np.int32), update, (state.mind, state.sums))

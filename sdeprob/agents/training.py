@@ -13,11 +13,11 @@ import numpy as np
 
 from sdeprob.agents import checkpoints, loop
 from sdeprob.agents.collecting import Stepper, new_streams
-from sdeprob.agents.dynamics import Dynamics
 from sdeprob.agents.learned import Learned
-from sdeprob.agents.loop import Goal, Mind, Plan, State
+from sdeprob.agents.loop import AgentState, Goal, Plan, State
 from sdeprob.agents.replay import Replay, Rows
 from sdeprob.agents.setting import Setting, scales_of
+from sdeprob.agents.simulator import Simulator
 from sdeprob.arrays import Array, as_key
 from sdeprob.errors import SolverError
 from sdeprob.progress import progress_bar
@@ -46,11 +46,11 @@ def train(
     setting = Setting.of(env, is_control=policy is None)
     agent._check_setting(setting)
     declared = env._declared if type(env) is ModelEnv else {}
-    dynamics = Dynamics.of(**declared) if declared else None
+    simulator = Simulator.of(**declared) if declared else None
     identity = checkpoints.identity_of(words, discount, declared)
     saved = checkpoints.found(checkpoint, agent, setting, identity)
     updates = _updates(updates, steps, saved)
-    streams = 1 if dynamics is None else int(np.clip(min(steps, agent.replay) // 4096, 1, _STREAMS))
+    streams = 1 if simulator is None else int(np.clip(min(steps, agent.replay) // 4096, 1, _STREAMS))
     streams = streams if saved is None else saved.arrays["running"].shape[1]
     length = 2 ** int(np.clip(np.log2(min(steps / 200, agent.replay / 8) / streams), 2, 8))
     rounds = -(-steps // (streams * length))
@@ -62,18 +62,18 @@ def train(
 
     plan, curve = Plan(agent, setting, length, policy), list[list[float]]()
     state = _blank(setting, capacity, streams)
-    if dynamics is not None:
+    if simulator is not None:
         _check_traceable(policy, setting)
-        state = state._replace(streams=jax.tree.map(jnp.array, new_streams(dynamics, goal.key, streams)))
+        state = state._replace(streams=jax.tree.map(jnp.array, new_streams(simulator, goal.key, streams)))
     if saved is not None:
         setting, state, curve = checkpoints.resumed(saved, state)
         plan = plan._replace(setting=setting)
-    if dynamics is None:
+    if simulator is None:
         stepper = Stepper(env, setting, discount, int(np.random.default_rng([*words, len(curve)]).integers(2**31)))
 
     def advanced(state: State, rounds: int) -> State:
-        if dynamics is not None:
-            return loop.compiled_rounds(plan, state, goal, dynamics, rounds)
+        if simulator is not None:
+            return loop.compiled_rounds(plan, state, goal, simulator, rounds)
         for _ in range(rounds):
             act = partial(_greedy, plan, state.mind) if policy is None else partial(index_of, policy, setting)
             state = loop.absorbed(plan, state, goal, stepper.rows(act, loop.proposed(plan, state, goal)))
@@ -83,13 +83,13 @@ def train(
         first = min(max(steps / 20, 200), _MOST_FIRST_STEPS) / streams
         plan, state = _prepared(plan, advanced(state, min(math.ceil(first / length), rounds - 1)), words)
     done = int(state.replay.count) // length
-    marks = [done, *(mark for mark in np.unique(np.linspace(0, rounds, _REPORTS + 1).astype(int)) if mark > done)]
+    stops = [done, *(stop for stop in np.unique(np.linspace(0, rounds, _REPORTS + 1).astype(int)) if stop > done)]
     with progress_bar(type(agent).__name__, updates / 1000, progress) as bar:
         bar.update(min(done / rounds, 1))
-        for before, mark in itertools.pairwise(marks):
-            state = _reported(advanced(state, int(mark - before)), int(mark * length * streams), curve)
-            bar.update((mark - before) / rounds)
-            if checkpoint is not None and (len(curve) % _REPORTS_IN_A_SAVE == 0 or mark == rounds):
+        for before, stop in itertools.pairwise(stops):
+            state = _reported(advanced(state, int(stop - before)), int(stop * length * streams), curve)
+            bar.update((stop - before) / rounds)
+            if checkpoint is not None and (len(curve) % _REPORTS_IN_A_SAVE == 0 or stop == rounds):
                 checkpoints.save(checkpoint, _learned(plan, state, curve), state, identity)
     return _checked(plan, state, curve)
 
@@ -103,11 +103,11 @@ def fit(
     state = state._replace(replay=jax.jit(Replay.added, donate_argnums=0)(state.replay, rows))
     plan, state = _prepared(Plan(agent, setting, 0), state, words)
     goal = Goal(None, np.int32(updates), as_key(words))
-    marks = np.unique(np.linspace(0, updates, _REPORTS + 1).astype(np.int32))
+    stops = np.unique(np.linspace(0, updates, _REPORTS + 1).astype(np.int32))
     with progress_bar(type(agent).__name__, updates / 1000, progress) as bar:
-        for before, mark in itertools.pairwise(marks):
-            state = _reported(loop.updated(plan, state, goal, mark), int((rows.action >= 0).sum()), curve)
-            bar.update((mark - before) / updates)
+        for before, stop in itertools.pairwise(stops):
+            state = _reported(loop.updated(plan, state, goal, stop), int((rows.action >= 0).sum()), curve)
+            bar.update((stop - before) / updates)
     return _checked(plan, state, curve)
 
 
@@ -135,7 +135,7 @@ def _check_policy(setting: Setting, replay: Replay) -> None:
         raise ValueError(f"policy must give an action's index, from 0 to {setting.actions - 1}, and not its value.")
 
 
-def _greedy(plan: Plan, mind: Mind | None, observation: Any) -> int:
+def _greedy(plan: Plan, mind: AgentState | None, observation: Any) -> int:
     return int(np.asarray(loop.preferred(plan, mind, np.asarray(observation, plan.setting.dtype)[None]))[0])
 
 
@@ -167,7 +167,7 @@ def _prepared(plan: Plan, state: State, words: np.ndarray) -> tuple[Plan, State]
         raise SolverError("The state or the reward became NaN or infinite: lower dt, or declare nonnegative=.")
     setting, scales = agent._adapted(setting, scales_of(setting, batch), batch)
     scales = {name: np.asarray(value, np.float32) for name, value in scales.items()}
-    mind = Mind.new(scales, agent._new_weights(setting, scales, rng))
+    mind = AgentState.new(scales, agent._new_weights(setting, scales, rng))
     return plan._replace(setting=setting), state._replace(mind=mind)
 
 

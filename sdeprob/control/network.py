@@ -12,7 +12,7 @@ import optax
 from numpyro.distributions import Categorical
 
 from sdeprob.arrays import Array
-from sdeprob.control.menu import Menu, problem_under
+from sdeprob.control.action_set import ActionSet, problem_under
 from sdeprob.control.tables import nearest_date
 from sdeprob.errors import SolverError
 from sdeprob.laws.statistics import CVaR
@@ -27,7 +27,7 @@ from sdeprob.problem.declaration import Declaration
 from sdeprob.problem.feedback import Policy, View
 from sdeprob.problem.problem import Problem
 from sdeprob.problem.tracing import Point
-from sdeprob.solvers.base import Report
+from sdeprob.solvers.base import OnProgress
 from sdeprob.solvers.monte_carlo.errors import observe
 from sdeprob.solvers.monte_carlo.gradients import bias_of_gradients
 from sdeprob.timing.dependence import unsearched
@@ -55,7 +55,7 @@ class Weights(eqx.Module):
 class NetworkPolicy(Policy):
     """An Equinox network. While it is trained, it mixes listed actions, so that it has a gradient."""
 
-    menu: Menu
+    action_set: ActionSet
     weights: Weights
     shift: Array  # of the inputs: the state, the time, the return so far and the discount
     scale: Array
@@ -71,9 +71,9 @@ class NetworkPolicy(Policy):
         logits = self.bias + self.gain * weights(features.astype(np.float32))
         if len(self.dates):
             logits = jnp.where(nearest_date(self.dates, unsearched(point.t))[1], *jnp.split(logits, 2))
-        if not self.menu.is_listed:
-            return self.menu.action(jax.nn.sigmoid(logits), point)
-        return Categorical(logits=logits) if self.is_mixing else self.menu.action(logits.argmax()[None], point)
+        if not self.action_set.is_listed:
+            return self.action_set.action(jax.nn.sigmoid(logits), point)
+        return Categorical(logits=logits) if self.is_mixing else self.action_set.action(logits.argmax()[None], point)
 
 
 def best_network(
@@ -82,14 +82,17 @@ def best_network(
     over: np.ndarray | None,
     objective: CVaR | None,
     effort: float,
-    report: Report,
+    report: OnProgress,
     key: Array,
 ) -> tuple[Policy, str | None]:
-    """The policy, and any doubt about it."""
-    menu, rng = Menu.of(model), np.random.default_rng(key)
+    """The policy, and any warning about it."""
+    action_set, rng = ActionSet.of(model), np.random.default_rng(key)
     plain = build_problem(model)
     inputs, first = (plain.is_timed, objective is not None), np.asarray(plain.point(plain.t0, start).flat)
-    count, outputs = len(_features(Point(0.0, first), inputs)), len(menu.actions) if menu.is_listed else menu.width
+    count, outputs = (
+        len(_features(Point(0.0, first), inputs)),
+        len(action_set.actions) if action_set.is_listed else action_set.width,
+    )
     end = plain.horizon
     if end is None:
         discount = rates_at(plain, start[None]).discount
@@ -98,7 +101,7 @@ def best_network(
     weights = Weights(count, outputs * (2 if len(dates) else 1), jax.random.key(rng.integers(2**31)))
     view = View(model._layout, first, np.array([first - 1, first + 1]), model.t0)
     policy = NetworkPolicy(
-        view, menu, weights, np.zeros(count), np.ones(count), np.zeros(()), np.ones(()), dates, inputs, True
+        view, action_set, weights, np.zeros(count), np.ones(count), np.zeros(()), np.ones(()), dates, inputs, True
     )
     if cause := bias_of_gradients(problem_under(model, policy)):
         raise SolverError(
@@ -121,15 +124,15 @@ def best_network(
             report(1 / _STAGES / iterations)
         scores.append(np.median(stage_scores))
         # Sharper mixtures approach the single action that is taken in the end.
-        policy = dataclasses.replace(policy, gain=np.asarray(policy.gain * (1.4 if menu.is_listed else 1)))
+        policy = dataclasses.replace(policy, gain=np.asarray(policy.gain * (1.4 if action_set.is_listed else 1)))
     if not np.isfinite(stage_scores).all():
         raise SolverError("Paths became NaN or infinite under the trained policy: narrow actions, or give a horizon.")
-    doubt = None
+    warning = None
     if abs(scores[-1] - scores[-3]) > 0.3 * np.std(returns) + 0.02 * abs(scores[-1]):
-        doubt = f"The objective still moved from {scores[-3]:.4g} to {scores[-1]:.4g} late in training. Raise effort."
+        warning = f"The objective still moved from {scores[-3]:.4g} to {scores[-1]:.4g} late in training. Raise effort."
     ends = policy.shift[: len(first)] + np.outer([-2, 2], policy.scale[: len(first)])
     view = dataclasses.replace(view, region=ends if over is None else np.c_[over, ends[:, len(start) :]])
-    return dataclasses.replace(policy, view=view, is_mixing=False), trainer.timeline().doubt or doubt
+    return dataclasses.replace(policy, view=view, is_mixing=False), trainer.timeline().warning or warning
 
 
 _OPTIMISER = optax.chain(optax.zero_nans(), optax.clip_by_global_norm(1.0), optax.scale_by_adam(b2=0.95))
@@ -154,7 +157,7 @@ class _Trainer:
         if problem.horizon is None and rates.discount <= 0:
             raise SolverError("Training needs a horizon, or a discount_rate that is positive at x0.")
         self.span = _LIFETIMES / rates.discount if problem.horizon is None else float(problem.horizon - problem.t0)
-        wanted = self.span * max(1.5 * rates.drift * (not policy.menu.is_listed), 1e-9)
+        wanted = self.span * max(1.5 * rates.drift * (not policy.action_set.is_listed), 1e-9)
         self.least_steps = int(np.clip(2 ** np.ceil(np.log2(wanted)), self.least_steps, _MOST_STEPS))
         return self.least_steps
 
@@ -184,7 +187,7 @@ class _Trainer:
     def centred(self, policy: NetworkPolicy) -> NetworkPolicy:
         """An interval may be far wider than the actions worth taking, so constant ones set the outputs' scale."""
         self.steps(policy)
-        if policy.menu.is_listed:
+        if policy.action_set.is_listed:
             return policy
 
         def returns(bias: float) -> np.ndarray:

@@ -6,7 +6,7 @@ import numpy as np
 
 from sdeprob.arrays import Array
 from sdeprob.errors import ModelError, warn
-from sdeprob.grid.dates import date_objection
+from sdeprob.grid.dates import unsupported_dates
 from sdeprob.laws.statistics import CVaR
 from sdeprob.problem.build import build_problem
 from sdeprob.problem.declaration import Declaration
@@ -36,14 +36,14 @@ def best_policy(
     if isinstance(model.actions, np.ndarray) and len(model.actions) > MOST_LISTED:
         raise ModelError(f"actions lists {len(model.actions)}, and the limit is {MOST_LISTED}: use sp.Interval.")
     problem = build_problem(model)
-    fits_a_grid = problem.dimension <= (1 if model.jumps else 2) and not (problem.priors or date_objection(problem))
+    fits_a_grid = problem.dimension <= (1 if model.jumps else 2) and not (problem.priors or unsupported_dates(problem))
     if effort > (most := MOST_EFFORT_ON_A_GRID if fits_a_grid else MOST_EFFORT):
         raise ValueError(f"effort is {effort:g}, and the limit for this model is {most}.")
     with progress_bar("optimize_policy", 5.0 * (problem.dimension > 1 or objective is not None), progress) as bar:
         if fits_a_grid:
-            policy, doubt = best_on_a_grid(model, start, over, objective, effort, bar.update)
+            policy, warning = best_on_a_grid(model, start, over, objective, effort, bar.update)
         else:
-            policy, doubt = best_network(model, start, over, objective, effort, bar.update, key)
-    if doubt:
-        warn(doubt)
+            policy, warning = best_network(model, start, over, objective, effort, bar.update, key)
+    if warning:
+        warn(warning)
     return policy

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from sdeprob.arrays import Array
-from sdeprob.control.menu import Menu
+from sdeprob.control.action_set import ActionSet
 from sdeprob.problem.feedback import Policy
 from sdeprob.problem.tracing import Point
 from sdeprob.timing.dependence import unsearched
@@ -51,7 +51,7 @@ class TableTimes(eqx.Module):
 class TablePolicy(Policy):
     """Interpolates an interval's shares, or each listed action's advantage, which puts a switch between nodes."""
 
-    menu: Menu
+    action_set: ActionSet
     times: TableTimes | None
     axes: tuple[Array, ...]
     table: Array  # [*node, row, entry], with no axis of rows if `times` is `None`
@@ -63,13 +63,13 @@ class TablePolicy(Policy):
             row, share = self.times.locate(point)
             now, later = (interpolated(self.axes, self.table, point.x, row + ahead) for ahead in (0, share > 0))
             found = now + share * (later - now)
-        return self.menu.action(found.argmax()[None] if self.menu.is_listed else found, point)
+        return self.action_set.action(found.argmax()[None] if self.action_set.is_listed else found, point)
 
 
 class ThresholdPolicy(Policy):
     """Chooses among candidate policies by how much of a threshold is still to be earned."""
 
-    menu: Menu
+    action_set: ActionSet
     times: TableTimes | None
     axes: tuple[Array, ...]
     candidates: Array  # [*node, candidate, code]
@@ -84,9 +84,9 @@ class ThresholdPolicy(Policy):
         need = (self.threshold - self.sense * point.accrued) / jnp.maximum(point.discount, 1e-30) - self.origins[step]
         node = tuple(map(nearest, self.axes, point.x))
         which = self.chosen[step, *node, nearest(self.needs, need)].astype(int)
-        if self.menu.is_listed:
-            return self.menu.action(self.candidates[*node, which], point)
-        return self.menu.action(interpolated(self.axes, self.candidates, point.x, which), point)
+        if self.action_set.is_listed:
+            return self.action_set.action(self.candidates[*node, which], point)
+        return self.action_set.action(interpolated(self.axes, self.candidates, point.x, which), point)
 
 
 def nearest(nodes: Array, place: Array) -> Array:

@@ -10,19 +10,19 @@ from sdeprob.errors import ModelError, SolverError
 from sdeprob.fields.neural import NetworkTable, network_table, visited_region
 from sdeprob.fields.table import Table
 from sdeprob.fields.time_axis import TimeAxis, with_breaks
-from sdeprob.grid import landmarks
-from sdeprob.grid.dates import date_objection
+from sdeprob.grid import breakpoints
+from sdeprob.grid.dates import unsupported_dates
 from sdeprob.grid.marching import SLICES
 from sdeprob.grid.mesh import Mesh
 from sdeprob.grid.pilot import marginal
+from sdeprob.grid.planning import plan_grid
 from sdeprob.grid.starts import place
-from sdeprob.grid.survey import take_survey
 from sdeprob.grid.time_steps import MOST_PIECES, likely_timeline
 from sdeprob.laws.empirical import repooled
 from sdeprob.laws.quantiles import QuantileFunction, concatenated, padded, relative, wasserstein
 from sdeprob.problem.problem import Problem
 from sdeprob.solvers import choice
-from sdeprob.solvers.base import Attempt, Task
+from sdeprob.solvers.base import Solution, Task
 from sdeprob.solvers.gridded import Findings
 from sdeprob.solvers.hjb import HJB
 from sdeprob.solvers.monte_carlo import MonteCarlo
@@ -35,14 +35,14 @@ _MOST_POINTS = {1: 160, 2: 26}
 _SOLVER_SHARE = 0.7  # of the tolerance; interpolation has the rest
 
 
-class Built(NamedTuple):
+class Tabulated(NamedTuple):
     table: Table | NetworkTable
     error: float
     outcome: Outcome
-    doubt: str | None = None
+    warning: str | None = None
 
 
-def build(solver: Any, task: Task, over: np.ndarray | None, budget: float, progress: bool | None) -> Built:
+def build(solver: Any, task: Task, over: np.ndarray | None, budget: float, progress: bool | None) -> Tabulated:
     """With no solver: the equation, and then paths if it cannot converge; or past two dimensions, a network.
 
     The task's one start is `x0`.
@@ -50,9 +50,9 @@ def build(solver: Any, task: Task, over: np.ndarray | None, budget: float, progr
     problem, start = task.problem, task.starts[0]
     if len(start) > 2:
         solver = NeuralQuantiles() if solver is None else solver
-        if objection := NeuralQuantiles()._objection(task):
+        if unsupported := NeuralQuantiles()._objection(task):
             raise SolverError(
-                f"No solver gives this field, since {objection}. Give evaluate_returns a batch of starts."
+                f"No solver gives this field, since {unsupported}. Give evaluate_returns a batch of starts."
             )
         if not isinstance(solver, NeuralQuantiles):
             raise SolverError(
@@ -60,12 +60,12 @@ def build(solver: Any, task: Task, over: np.ndarray | None, budget: float, progr
                 "field. Use it, or give evaluate_returns a batch of starts."
             )
     if over is None:
-        is_surveyed = problem.dimension <= 2 and not date_objection(problem)
-        is_surveyed = is_surveyed and likely_timeline(problem, task.starts).pieces <= MOST_PIECES
-        over = default_region(problem, start) if is_surveyed else visited_region(problem, start, task.key)
+        fits_a_grid = problem.dimension <= 2 and not unsupported_dates(problem)
+        fits_a_grid = fits_a_grid and likely_timeline(problem, task.starts).pieces <= MOST_PIECES
+        over = default_region(problem, start) if fits_a_grid else visited_region(problem, start, task.key)
     if isinstance(solver, NeuralQuantiles):
         table, outcome = network_table(solver, task, over, start, budget, progress)
-        return Built(table, table.error, outcome)
+        return Tabulated(table, table.error, outcome)
     task = task._replace(starts=over)
     if solver is not None:
         return _built(solver, task, over, budget, progress)
@@ -78,7 +78,7 @@ def build(solver: Any, task: Task, over: np.ndarray | None, budget: float, progr
     return min(first, second, key=lambda built: built.error)
 
 
-def _built(solver: Any, task: Task, over: np.ndarray, budget: float, progress: bool | None) -> Built:
+def _built(solver: Any, task: Task, over: np.ndarray, budget: float, progress: bool | None) -> Tabulated:
     problem, tol, dimension = task.problem, task.tol, over.shape[1]
     in_time = TimeAxis.of(problem, over, SLICES // (2 if isinstance(solver, MonteCarlo) else 1))
     times, checked, has_span = in_time.times, in_time.checked, len(in_time.times) > 1
@@ -93,26 +93,26 @@ def _built(solver: Any, task: Task, over: np.ndarray, budget: float, progress: b
     if isinstance(solver, MonteCarlo):
         starts, share = _lattice(axes[1:]), budget / len(times)
         outcomes = [choice.solve(solver, _restarted(task, t, starts), share, progress) for t in in_time.restarts]
-        table = _table(axes, breaks, [outcome.attempt for outcome in outcomes], cells)
-        outcome = max(outcomes, key=lambda outcome: outcome.attempt.error.max())
+        table = _table(axes, breaks, [outcome.solution for outcome in outcomes], cells)
+        outcome = max(outcomes, key=lambda outcome: outcome.solution.error.max())
     else:
         task = task._replace(
             starts=middles[:, 1:], times=middles[:, 0] if has_span else None, kept=times if has_span else None
         )
         outcome = choice.solve(solver, task._replace(covered=_lattice(list(over.T))), budget, progress)
-        findings: Findings = outcome.attempt.findings
+        findings: Findings = outcome.solution.findings
 
         def tabulated(axes: list[np.ndarray]) -> Table:
             starts = _lattice(axes[1:])
             return _table(axes, breaks, [findings.read(starts, np.full(len(starts), t)) for t in axes[0]], cells)
 
-        if outcome.complaint is None:
+        if outcome.warning is None:
             axes = [times, *_refined([checked[[0, -1]] if has_span else checked, *axes[1:]], tabulated, tol)[1:]]
         table = tabulated(axes)
-    if in_time.doubt:
+    if in_time.warning:
         table = table._replace(errors=np.r_[table.errors[:1], np.full_like(table.errors[1:], np.inf)])
     _, solved, added = table.at(middles)
-    return Built(table, float((solved + added).max()), outcome, in_time.doubt)
+    return Tabulated(table, float((solved + added).max()), outcome, in_time.warning)
 
 
 def default_region(problem: Problem, start: np.ndarray) -> np.ndarray:
@@ -121,7 +121,7 @@ def default_region(problem: Problem, start: np.ndarray) -> np.ndarray:
     placed = place(problem, start[None], times)
     if placed.ending[0] >= 0:
         raise ModelError("A path from x0 ends at once, so x0 suggests no region: give over=(low, high).")
-    pilot = take_survey(problem, placed.points, times).pilot
+    pilot = plan_grid(problem, placed.points, times).pilot
     region = np.empty((2, len(start)))
     for axis, nodes in enumerate(pilot.grid.mesh.axes[: len(start)]):
         visited = np.interp([0.025, 0.975], np.cumsum(marginal(pilot, axis)), nodes)
@@ -147,19 +147,19 @@ def _lattice(axes: list[np.ndarray]) -> np.ndarray:
 def _breaks(problem: Problem, over: np.ndarray, axis: int) -> np.ndarray:
     """Each level and each jump of a coefficient, with a place just to either side of it."""
     centre, (low, high) = over.mean(0), over[:, axis]
-    line = landmarks.line_through(problem, centre, axis, problem.t0)
-    levels = landmarks.declared_walls(problem, centre, find_timeline(problem, problem.t0, over))[1][axis]
-    places = np.add.outer([*levels, *landmarks.breaks(problem, line, over[:, axis])], [0.0])
+    line = breakpoints.line_through(problem, centre, axis, problem.t0)
+    levels = breakpoints.declared_walls(problem, centre, find_timeline(problem, problem.t0, over))[1][axis]
+    places = np.add.outer([*levels, *breakpoints.breaks(problem, line, over[:, axis])], [0.0])
     if problem.noise is None:  # nothing smooths the law, so it may itself jump
         places = places + 1e-9 * (high - low) * np.array([-1, 0, 1])
     return np.unique(places[(places >= low) & (places <= high)])
 
 
-def _table(axes: list[np.ndarray], breaks: tuple[np.ndarray, ...], attempts: list[Attempt], cells: int) -> Table:
-    laws: list[QuantileFunction] = [padded(repooled(attempt.law, cells), cells) for attempt in attempts]
+def _table(axes: list[np.ndarray], breaks: tuple[np.ndarray, ...], solutions: list[Solution], cells: int) -> Table:
+    laws: list[QuantileFunction] = [padded(repooled(solution.law, cells), cells) for solution in solutions]
     errors = [
-        attempt.error + relative(wasserstein(law, attempt.law), law.scale())
-        for law, attempt in zip(laws, attempts, strict=True)
+        solution.error + relative(wasserstein(law, solution.law), law.scale())
+        for law, solution in zip(laws, solutions, strict=True)
     ]
     shape = tuple(map(len, axes))
     return Table(

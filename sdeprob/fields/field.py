@@ -25,7 +25,7 @@ _EXPORTED = {1: 9, 2: 4}  # starts along each axis
 _MOST_STARTS, _MOST_SHOWN = 2**15, 4
 
 
-class Facts(NamedTuple):
+class Metadata(NamedTuple):
     """What a field knows beside its laws. All of it is JSON."""
 
     tol: float
@@ -47,7 +47,7 @@ class ReturnField:
 
     _table: Table | NetworkTable
     _layout: Layout
-    _facts: Facts
+    _metadata: Metadata
     solver: Any
     diagnostics: Any = None
 
@@ -60,12 +60,12 @@ class ReturnField:
     @property
     def error(self) -> float:
         """The largest estimated error at evenly spread starts. Each `Returns` from the field has its own."""
-        return self._facts.error
+        return self._metadata.error
 
     @property
     def converged(self) -> bool:
         """Whether `error` met the tolerance."""
-        return self.error <= self._facts.tol
+        return self.error <= self._metadata.tol
 
     def __call__(self, x: Any, t: float | None = None) -> Returns:
         """The law from `x`, which may have leading batch axes, at time `t`. Returns are discounted to `t`."""
@@ -75,7 +75,7 @@ class ReturnField:
         returns = self._returns(self._inside(starts), t)
         if not np.all(returns.converged) and self.converged:
             warn(
-                f"The field's estimated error here is {np.max(returns.error):.2g}, above tol={self._facts.tol:g}. "
+                f"The field's estimated error here is {np.max(returns.error):.2g}, above tol={self._metadata.tol:g}. "
                 "Close to an ending, or to the horizon, use evaluate_returns at that start."
             )
         return returns
@@ -83,13 +83,15 @@ class ReturnField:
     def plot(self, t: float | None = None) -> "Figure":
         """A fan chart of the quantiles against the start. Up to four components vary in turn about `x0`."""
         axes = self._table.axes[1:]
-        centre = [nodes[abs(nodes - place).argmin()] for nodes, place in zip(axes, self._facts.centre, strict=True)]
+        centre = [nodes[abs(nodes - place).argmin()] for nodes, place in zip(axes, self._metadata.centre, strict=True)]
         lines = []
         for axis, nodes in enumerate(axes[:_MOST_SHOWN]):
-            nodes = nodes if self._facts.is_discrete else np.union1d(nodes, np.linspace(nodes[0], nodes[-1], 65))
+            nodes = nodes if self._metadata.is_discrete else np.union1d(nodes, np.linspace(nodes[0], nodes[-1], 65))
             starts = np.where(np.arange(len(axes)) == axis, nodes[:, None], centre)
             lines.append(self._returns(starts, t)._estimate)
-        return plots.fan_chart(lines, is_discrete=self._facts.is_discrete, error=None if self.converged else self.error)
+        return plots.fan_chart(
+            lines, is_discrete=self._metadata.is_discrete, error=None if self.converged else self.error
+        )
 
     def to_arviz(self, t: float | None = None) -> Any:
         """Draws at evenly spread starts, which are the coordinates. For others, use `field(x).to_arviz()`.
@@ -99,13 +101,13 @@ class ReturnField:
         axes = self._table.axes[1:]
         if len(axes) > 2:
             return self._returns(np.linspace(self._corners[0], self._corners[1], 11)[1:-1], t).to_arviz()
-        if not self._facts.is_discrete:
+        if not self._metadata.is_discrete:
             axes = tuple(np.linspace(nodes[0], nodes[-1], _EXPORTED[len(axes)] + 2)[1:-1] for nodes in axes)
         return self._returns(Mesh(axes, ()).points, t).to_arviz()
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a netCDF file for `sp.load`. If that fails, an older file at `path` stays whole."""
-        extra = {"facts": self._facts._asdict(), "keys": self._layout.keys, "shapes": self._layout.shapes}
+        extra = {"facts": self._metadata._asdict(), "keys": self._layout.keys, "shapes": self._layout.shapes}
         files.write(path, "field", self._table.variables(), self._layout.names, self.solver, self.diagnostics, extra)
 
     @classmethod
@@ -113,7 +115,7 @@ class ReturnField:
         arrays, header = contents.arrays, contents.header
         table = (Table if "edges" in arrays else NetworkTable).from_arrays(arrays)
         layout = Layout(tuple(header["keys"]), tuple(map(tuple, header["shapes"])))
-        return cls(table, layout, Facts(**header["facts"]), solver, diagnostics)
+        return cls(table, layout, Metadata(**header["facts"]), solver, diagnostics)
 
     def __repr__(self) -> str:
         times, verdict = self._table.axes[0], "converged" if self.converged else "NOT converged"
@@ -132,7 +134,7 @@ class ReturnField:
     def _inside(self, starts: np.ndarray) -> np.ndarray:
         low, high = self._corners
         inside = np.clip(starts, low, high)
-        if self._facts.is_discrete and not np.isin(starts, self._table.axes[1]).all():
+        if self._metadata.is_discrete and not np.isin(starts, self._table.axes[1]).all():
             raise ValueError(f"x must be a state's index, from 0 to {high[0]:g}, or several.")
         if not np.allclose(starts, inside, rtol=2e-7, atol=0):  # jnp.linspace gives its ends in float32
             raise ValueError(f"x lies outside the solved region, {self._spans()}: solve again with a wider over=.")
@@ -144,7 +146,7 @@ class ReturnField:
         times = self._table.axes[0]
         if t is not None and (np.ndim(t) or np.asarray(t).dtype.kind not in "iuf" or not np.isfinite(t)):
             raise ValueError(f"t must be one finite number; got {t!r}.")
-        if t is None or self._facts.is_stationary:
+        if t is None or self._metadata.is_stationary:
             return times[0]
         if not np.isclose(t, np.clip(t, times[0], times[-1]), rtol=2e-7, atol=0):
             raise ValueError(
@@ -154,10 +156,10 @@ class ReturnField:
         return float(np.clip(t, times[0], times[-1]))
 
     def _returns(self, starts: np.ndarray, t: float | None) -> Returns:
-        flat, count = starts.reshape(-1, starts.shape[-1]), self._facts.particles
+        flat, count = starts.reshape(-1, starts.shape[-1]), self._metadata.particles
         law, solved, added = self._table.at(np.c_[np.full(len(flat), self._time(t)), flat])
         error = solved + added
         particles = law.quantile(law.for_each_law(middle_levels(count))) if count else None
-        converged = error <= self._facts.tol
+        converged = error <= self._metadata.tol
         estimate = Estimate(law, stretches(law, error), error, converged, None, flat, self._layout.names, particles)
         return Returns(estimate.reshape(starts.shape[:-1]), self.solver, self.diagnostics)

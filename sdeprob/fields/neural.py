@@ -62,8 +62,8 @@ def network_table(
     pool = _spread_over(over, min(_TRAINING_NUMBERS // problem.dimension, 2**16), rng)
     outcome = choice.solve(solver, task._replace(starts=checks, times=times, covered=pool), budget, progress)
     axes = (span, *map(np.unique, np.c_[over[0], centre, over[1]]))
-    network, reference = outcome.attempt.findings
-    return NetworkTable(axes, network, float(outcome.attempt.error.max()), reference.laws.spread().min()), outcome
+    network, reference = outcome.solution.findings
+    return NetworkTable(axes, network, float(outcome.solution.error.max()), reference.laws.spread().min()), outcome
 
 
 def visited_region(problem: Problem, start: np.ndarray, key: np.ndarray) -> np.ndarray:

@@ -22,7 +22,7 @@ class TimeAxis(NamedTuple):
     times: np.ndarray
     breaks: np.ndarray
     restarts: np.ndarray
-    doubt: str | None = None
+    warning: str | None = None
 
     @classmethod
     def of(cls, problem: Problem, over: np.ndarray, slices: int) -> "TimeAxis":
@@ -33,12 +33,12 @@ class TimeAxis(NamedTuple):
             find_timeline(problem, problem.horizon, over),
         )
         if timeline.pieces > MOST_PIECES:
-            doubt = (
+            warning = (
                 f"It holds later times for up to {MOST_PIECES} dates, switches and turns in time, and there are "
                 f"{timeline.pieces}. Only t0 can be trusted: for another t, list the dates and solve "
                 "model.replace(t0=t)."
             )
-            return cls(even, np.zeros(0), even, doubt)
+            return cls(even, np.zeros(0), even, warning)
         dates = timeline.times[timeline.is_date]
         before = dates - 2 * timeline.inset
         times = with_breaks(even, np.r_[timeline.times, before]) if timeline.pieces > 1 or len(dates) else even

@@ -26,20 +26,20 @@ class Atoms(NamedTuple):
 
 def find_atoms(grid: Grid) -> Atoms:
     """At `grid.kept_times`."""
-    places, guides = _candidates(grid)
-    first_dated, (dates, dated_places, dated_guides) = len(places), _on_dates(grid)
-    places, guides = np.r_[places, dated_places], np.r_[guides, dated_guides]
+    places, plateaus = _candidates(grid)
+    first_dated, (dates, dated_places, dated_plateaus) = len(places), _on_dates(grid)
+    places, plateaus = np.r_[places, dated_places], np.r_[plateaus, dated_plateaus]
     size, factors = grid.mesh.size, [Factors() for _ in places]
 
     def resolve(t: float, shift: float, values: np.ndarray) -> np.ndarray:
         """The last row holds the places, which move as the return of a path that stays on the plateau."""
         chain, solved = grid.chain(t), np.empty_like(values)
         unpaid, forever = chain.unpaid, _forever(chain) if grid.is_stationary else np.zeros(size)
-        for which, guide in enumerate(guides):
+        for which, node in enumerate(plateaus):
             place, speed = values[-1, which], 0.0
             if shift:
-                place = (shift * place + chain.reward[guide]) / (shift + chain.rate[guide])
-                speed = chain.reward[guide] - chain.rate[guide] * place
+                place = (shift * place + chain.reward[node]) / (shift + chain.rate[node])
+                speed = chain.reward[node] - chain.rate[node] * place
             on_plateau = _is_close(chain.reward, chain.rate * place + speed) | (~chain.is_free & (chain.pushing == 0))
             source = shift * values[:-1, which]
             if which < first_dated:
@@ -73,7 +73,7 @@ def fixed_payments(grid: Grid) -> np.ndarray:
     for absorber, ending in zip(grid.problem.absorbers, chain.endings, strict=False):
         if ending.weights.nnz and not absorber.payment.draw.reads("t"):
             amounts.append(_common(ending, 1 if grid.problem.dimension == 1 else len(ending.laws.low) / 8))
-    by_jumps = chain.leaps.endings if chain.leaps else []
+    by_jumps = chain.jumps.endings if chain.jumps else []
     amounts += [_common(ending, 1) for ending in by_jumps if ending.laws.low.size <= _MOST_PLATEAUS]
     return np.unique(np.concatenate(amounts))
 
@@ -81,8 +81,8 @@ def fixed_payments(grid: Grid) -> np.ndarray:
 def _candidates(grid: Grid) -> tuple[np.ndarray, np.ndarray]:
     """Where atoms may lie at the last time, and for each a node on its plateau."""
     chain = grid.chain(grid.times[-1])
-    guides, paid = _plateaus(grid, chain), fixed_payments(grid)
-    reward, rate = chain.reward[guides], chain.rate[guides]
+    plateaus, paid = _plateaus(grid, chain), fixed_payments(grid)
+    reward, rate = chain.reward[plateaus], chain.rate[plateaus]
     if grid.is_stationary:
         ends = np.r_[paid, np.zeros(int(chain.lost.any()))] if ((rate == 0) & (reward == 0)).any() else []
         places = np.union1d(divide(reward, rate)[rate > 0], ends)[:_MOST_ATOMS]
@@ -90,11 +90,11 @@ def _candidates(grid: Grid) -> tuple[np.ndarray, np.ndarray]:
     final = grid.final()
     at_the_end = _common(final, 1 if len(final.laws.low) == 1 else 3 * len(final.laws.low) / min(grid.mesh.shape))
     pairs = [
-        (place, guide)
-        for which, guide in enumerate(guides)
+        (place, node)
+        for which, node in enumerate(plateaus)
         for place in np.union1d(at_the_end, paid[_is_close(rate[which] * paid, reward[which])])
     ][:_MOST_ATOMS]
-    return np.array([place for place, _ in pairs]), np.array([guide for _, guide in pairs], int)
+    return np.array([place for place, _ in pairs]), np.array([node for _, node in pairs], int)
 
 
 def _on_dates(grid: Grid) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -105,10 +105,10 @@ def _on_dates(grid: Grid) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
             # A fixed amount is paid from many nodes.
             counts = np.bincount(dated.ending.weights.indices, minlength=len(dated.ending.laws.low))
             fixed = dated.ending.laws.low[counts > (2 if grid.problem.dimension == 1 else 2 * max(grid.mesh.shape)), 0]
-            guides = _plateaus(grid, grid.chain(grid.times[0]))[:1]
-            found += [(t, place, guide) for place in fixed[: 2 * (len(fixed) <= 2)] for guide in guides]
-    times, places, guides = np.reshape(found, (-1, 3)).T
-    return times, places, guides.astype(int)
+            plateaus = _plateaus(grid, grid.chain(grid.times[0]))[:1]
+            found += [(t, place, node) for place in fixed[: 2 * (len(fixed) <= 2)] for node in plateaus]
+    times, places, plateaus = np.reshape(found, (-1, 3)).T
+    return times, places, plateaus.astype(int)
 
 
 def _plateaus(grid: Grid, chain: Chain) -> np.ndarray:

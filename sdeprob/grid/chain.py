@@ -8,7 +8,7 @@ from scipy import sparse
 from sdeprob.grid import stencils
 from sdeprob.grid.coefficients import Table, not_finite, tabulate
 from sdeprob.grid.extremes import mirror_images
-from sdeprob.grid.leaps import Leaps, Lumps, build_leaps
+from sdeprob.grid.jump_operator import JumpOperator, JumpPayments, build_jump_operator
 from sdeprob.grid.mesh import Mesh
 from sdeprob.grid.payouts import SAMPLES, Ending, payout
 from sdeprob.problem.parts import Payment
@@ -28,64 +28,64 @@ class Chain(NamedTuple):
     is_free: np.ndarray  # whether a path can be at the node
     escape: np.ndarray  # [side, node, axis]: the rate of running into a cut edge of the mesh
     lost: np.ndarray  # the rate of ending unpaid, which stands for never ending
-    fidelity: np.ndarray  # as in `Jumps`
+    fidelity: np.ndarray  # as in `stencils.Rates`
     table: Table
-    leaps: Leaps | None
+    jumps: JumpOperator | None
 
     @property
-    def lumps(self) -> Lumps | None:
-        return self.leaps.lumps if self.leaps else None
+    def payments(self) -> JumpPayments | None:
+        return self.jumps.payments if self.jumps else None
 
     @property
     def unpaid(self) -> sparse.csr_array:
         """The generator, were every jump that pays to end the path."""
-        return self.generator - self.leaps.paying if self.leaps and self.leaps.paying.nnz else self.generator
+        return self.generator - self.jumps.paying if self.jumps and self.jumps.paying.nnz else self.generator
 
 
 def build_chain(problem: Problem, mesh: Mesh, t: float, is_cut: np.ndarray, *, monotone: bool) -> Chain:
     """The chain at time `t`. `is_cut[side, axis]` marks the edges that the true state can pass."""
     table = _cell_table(problem, mesh, t)
-    room, absorbed, walls = _room(problem, mesh, table)
+    domain, absorbed, walls = _domain(problem, mesh, table)
     mirrors = None
     if problem.tracks:
         mirrors = mirror_images(mesh, table.watched[:, 0], problem.tracks[0].sign, monotone=monotone)
         mirrors = sparse.diags_array(1.0 * (absorbed < 0)) @ mirrors
-        room = room._replace(is_free=room.is_free & (mirrors.sum(1) == 0))
-    if not table.is_finite[room.is_free].all():
-        raise not_finite(problem, mesh.points[room.is_free & ~table.is_finite][0], "A coefficient")
-    drift, covariance = (np.where(room.is_free, array.T, 0).T for array in (table.drift, table.covariance))
+        domain = domain._replace(is_free=domain.is_free & (mirrors.sum(1) == 0))
+    if not table.is_finite[domain.is_free].all():
+        raise not_finite(problem, mesh.points[domain.is_free & ~table.is_finite][0], "A coefficient")
+    drift, covariance = (np.where(domain.is_free, array.T, 0).T for array in (table.drift, table.covariance))
     reward, rate = (np.where(table.is_finite, array, 0) for array in (table.reward, table.rate))
-    jumps = stencils.jumps(room, drift, covariance, monotone=monotone)
-    arms, nodes, pushing = jumps.arms, np.arange(mesh.size), np.zeros(mesh.size)
-    jumping = np.where(room.is_free[:, None], table.jumping, 0)
+    local = stencils.rates(domain, drift, covariance, monotone=monotone)
+    arms, nodes, pushing = local.arms, np.arange(mesh.size), np.zeros(mesh.size)
+    jumping = np.where(domain.is_free[:, None], table.jumping, 0)
     fastest = max(*(abs(speed).max() for _, speed in arms), abs(rate).max(), jumping.max(initial=0)) or 1.0
 
     for which, side, axis in walls:
         inward = np.eye(problem.dimension, dtype=int)[axis] * (1 - 2 * side)
-        is_outside = (inward[axis] * (room.last[side, axis] - mesh.indices[:, axis]) > 0) & (absorbed < 0)
+        is_outside = (inward[axis] * (domain.last[side, axis] - mesh.indices[:, axis]) > 0) & (absorbed < 0)
         index = mesh.indices + inward * is_outside[:, None]
         step = mesh.at(index) - mesh.points
         arms.append(
             (stencils.Arm(mesh.number(index), step, np.full(mesh.size, -1), ~is_outside), 1e3 * fastest * is_outside)
         )
-        pushed = jumps.push[side, :, axis] + arms[-1][1] * abs(step[:, axis])
+        pushed = local.push[side, :, axis] + arms[-1][1] * abs(step[:, axis])
         pushing += np.where(pushed > 0, pushed * table.push_reward[:, which], 0)
         is_cut = is_cut & ~((np.arange(2) == side)[:, None] & (inward != 0))
 
     edge_cells = np.array([np.diff(axis)[[0, -1]] for axis in mesh.axes]).T
-    escape = jumps.push * (is_cut / edge_cells)[:, None]
+    escape = local.push * (is_cut / edge_cells)[:, None]
     target, speed, absorber = (
         np.concatenate(part) for part in zip(*((arm.target, speed, arm.absorber) for arm, speed in arms), strict=True)
     )
     source = np.tile(nodes, len(arms))
     stays = (absorber < 0) & (speed != 0)
     leaving = np.bincount(source, speed, mesh.size) + _AT_ONCE * fastest * (absorbed >= 0)
-    leaps = build_leaps(problem, mesh, t, jumping, is_cut, monotone=monotone) if problem.jumps else None
-    if leaps:
-        leaving += leaps.leaving
-        escape += leaps.escape[..., None]
+    jumps = build_jump_operator(problem, mesh, t, jumping, is_cut, monotone=monotone) if problem.jumps else None
+    if jumps:
+        leaving += jumps.leaving
+        escape += jumps.escape[..., None]
     # With nothing else to end it, a path sent back from a cut would always find a boundary.
-    lost = (escape.sum((0, 2)) + fastest * ((leaving == 0) & (reward == 0))) * problem.is_unhurried
+    lost = (escape.sum((0, 2)) + fastest * ((leaving == 0) & (reward == 0))) * problem.is_open_ended
     leaving += lost
     generator = sparse.csr_array(
         (np.r_[speed[stays], -leaving], (np.r_[source[stays], nodes], np.r_[target[stays], nodes])), (mesh.size,) * 2
@@ -108,10 +108,10 @@ def build_chain(problem: Problem, mesh: Mesh, t: float, is_cut: np.ndarray, *, m
                 np.r_[mesh.points[source[crossing]] + steps[crossing], mesh.points[beyond]],
             )
         )
-    if leaps:
-        generator, endings = generator + leaps.rates, endings + leaps.endings
+    if jumps:
+        generator, endings = generator + jumps.rates, endings + jumps.endings
     return Chain(
-        generator, reward + pushing, pushing, rate, endings, room.is_free, escape, lost, jumps.fidelity, table, leaps
+        generator, reward + pushing, pushing, rate, endings, domain.is_free, escape, lost, local.fidelity, table, jumps
     )
 
 
@@ -168,8 +168,10 @@ def _cell_table(problem: Problem, mesh: Mesh, t: float) -> Table:
     return table
 
 
-def _room(problem: Problem, mesh: Mesh, table: Table) -> tuple[stencils.Room, np.ndarray, list[tuple[int, int, int]]]:
-    """The room; the absorber that ends each node, or -1; and the index, side and axis of each reflector in it."""
+def _domain(
+    problem: Problem, mesh: Mesh, table: Table
+) -> tuple[stencils.Domain, np.ndarray, list[tuple[int, int, int]]]:
+    """The domain; the absorber that ends each node, or -1; and the index, side and axis of each reflector in it."""
     last = np.array([[0] * problem.dimension, np.array(mesh.shape) - 1])
     gap, walls = np.zeros((2, problem.dimension)), {}
     positions = table.levels[0, len(problem.levels) - len(problem.reflectors) :]
@@ -193,4 +195,4 @@ def _room(problem: Problem, mesh: Mesh, table: Table) -> tuple[stencils.Room, np
     absorbed = np.where(is_beyond.any(-1), np.c_[is_beyond, np.ones(mesh.size, bool)].argmax(-1), -1)
     is_free = (absorbed < 0) & ((mesh.indices >= last[0]) & (mesh.indices <= last[1])).all(-1)
     listed = [(which, side, axis) for (side, axis), which in walls.items()]
-    return stencils.Room(mesh, table.excess, is_free, last, gap), absorbed, listed
+    return stencils.Domain(mesh, table.excess, is_free, last, gap), absorbed, listed

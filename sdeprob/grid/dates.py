@@ -57,7 +57,7 @@ class DateMap:
         return np.bincount(nodes, links.data * squares, len(mean)) + self.ending.mean_square_from(mean)
 
 
-class Occasion(NamedTuple):
+class Instant(NamedTuple):
     """One instant: its time, a time just within what follows, and the positions of each schedule's dates at it."""
 
     t: float
@@ -77,16 +77,16 @@ class _Outcomes(NamedTuple):
         return _Outcomes(*(array[rows] for array in self))
 
 
-def date_objection(problem: Problem) -> str | None:
+def unsupported_dates(problem: Problem) -> str | None:
     """Why a grid cannot take the dates or the running extremes."""
     random = len(_random_parts(problem))
-    objections = {
-        "dates on a grid need a horizon or a discount": problem.schedules and problem.is_unhurried,
+    reasons = {
+        "dates on a grid need a horizon or a discount": problem.schedules and problem.is_open_ended,
         "a grid takes random payments and updates in one dimension only": random and problem.dimension > 1,
         f"a grid takes up to {MOST_RANDOM_PARTS} random payments and updates": random > MOST_RANDOM_PARTS,
         "a running extreme on a grid cannot depend on t": any(track.of.reads("t") for track in problem.tracks),
     }
-    return next((objection for objection, applies in objections.items() if applies), None)
+    return next((unsupported for unsupported, applies in reasons.items() if applies), None)
 
 
 def is_same_on_each_date(problem: Problem) -> bool:
@@ -112,18 +112,18 @@ class Resolution(NamedTuple):
         return cls(samples, draws, (samples if is_varied else 1) * draws ** sum(one.is_random for one in rewards))
 
 
-def date_map(problem: Problem, mesh: Mesh, occasion: Occasion, is_cut: np.ndarray, *, monotone: bool) -> DateMap:
+def date_map(problem: Problem, mesh: Mesh, instant: Instant, is_cut: np.ndarray, *, monotone: bool) -> DateMap:
     sampled, count, _ = Resolution.of(problem, max(mesh.shape))
     samples = mesh.samples(sampled)
     each, nodes = len(samples) // mesh.size, np.arange(mesh.size)
     weights = np.r_[np.zeros(mesh.size), np.full(len(samples), 1 / each)]
     now = _Outcomes(np.r_[nodes, nodes.repeat(each)], weights, np.r_[mesh.points, samples], 0 * weights)
-    now, is_scattered = _after_the_events(problem, mesh, occasion, now, count)
-    now, ending = _after_the_boundaries(problem, occasion, now)
+    now, is_scattered = _after_the_events(problem, mesh, instant, now, count)
+    now, ending = _after_the_boundaries(problem, instant, now)
     if not is_scattered:
         now = _from_the_nodes_where_smooth(now, ending, mesh.size)
     going = now.take((ending < 0) & (now.weight > 0))
-    paid = _ending(problem, mesh, occasion.t, now.take(now.weight > 0), ending[now.weight > 0], count)
+    paid = _ending(problem, mesh, instant.t, now.take(now.weight > 0), ending[now.weight > 0], count)
     return DateMap(*_terms(problem, mesh, going, monotone), paid, _overrun(mesh, going, is_cut))
 
 
@@ -134,35 +134,35 @@ def _random_parts(problem: Problem) -> list[Payment]:
 
 
 def _after_the_events(
-    problem: Problem, mesh: Mesh, occasion: Occasion, now: _Outcomes, count: int
+    problem: Problem, mesh: Mesh, instant: Instant, now: _Outcomes, count: int
 ) -> tuple[_Outcomes, bool]:
     """And whether an update was random."""
     is_scattered = False
-    for dated, positions in zip(problem.dated, occasion.due, strict=False):
+    for dated, positions in zip(problem.dated, instant.due, strict=False):
         for index in map(dated.schedule.index, positions):
-            now, amounts = _drawn(problem, dated.reward, now, occasion.t, count, index)
+            now, amounts = _drawn(problem, dated.reward, now, instant.t, count, index)
             now = now._replace(paid=now.paid + amounts)
             if dated.update is not None and dated.update.is_random:
-                (now, states), is_scattered = _drawn(problem, dated.update, now, occasion.t, count, index), True
+                (now, states), is_scattered = _drawn(problem, dated.update, now, instant.t, count, index), True
                 now = now._replace(x=_floored(problem, states[:, None]))
             elif dated.update is not None:
-                now = now._replace(x=_floored(problem, drawn_states(problem, dated.update, occasion.t, now.x, index)))
+                now = now._replace(x=_floored(problem, drawn_states(problem, dated.update, instant.t, now.x, index)))
     is_lost = ~(np.isfinite(now.paid) & np.isfinite(now.x).all(-1))
     # An edge may be a wall that paths never reach, such as 0 under a logarithm.
     is_edge = ((mesh.indices == 0) | (mesh.indices == np.array(mesh.shape) - 1)).any(-1)
     if not is_edge[now.node[is_lost]].all():
-        raise SolverError(f"A reward or an update is not finite at t = {occasion.t:g}, in a state that the grid needs.")
+        raise SolverError(f"A reward or an update is not finite at t = {instant.t:g}, in a state that the grid needs.")
     x, paid = np.where(is_lost[:, None], mesh.points[now.node], now.x), np.where(is_lost, 0, now.paid)
     return now._replace(x=x, paid=paid), is_scattered
 
 
-def _after_the_boundaries(problem: Problem, occasion: Occasion, now: _Outcomes) -> tuple[_Outcomes, np.ndarray]:
+def _after_the_boundaries(problem: Problem, instant: Instant, now: _Outcomes) -> tuple[_Outcomes, np.ndarray]:
     """And the absorber that ends each outcome, or -1."""
-    placed = place(problem, now.x, np.full(len(now.x), occasion.after), has_horizon=False)
+    placed = place(problem, now.x, np.full(len(now.x), instant.after), has_horizon=False)
     now, ending = now._replace(x=placed.points, paid=now.paid + placed.paid), placed.ending
     watched = [which for which, absorber in enumerate(problem.absorbers) if absorber.schedule is not None]
-    excess = tabulate(problem, occasion.t, now.x).on_dates if watched else None
-    for which, positions in zip(watched, occasion.due[len(problem.dated) :], strict=True):
+    excess = tabulate(problem, instant.t, now.x).on_dates if watched else None
+    for which, positions in zip(watched, instant.due[len(problem.dated) :], strict=True):
         if positions and excess is not None:
             ending = np.where((excess[:, which] > 0) & ((ending < 0) | (ending > which)), which, ending)
     return now, ending

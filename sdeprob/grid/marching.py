@@ -11,7 +11,7 @@ from scipy.sparse.linalg import splu
 
 from sdeprob.errors import SolverError
 from sdeprob.grid.chain import Chain, build_chain, final_ending
-from sdeprob.grid.dates import DateMap, Occasion, date_map, is_same_on_each_date
+from sdeprob.grid.dates import DateMap, Instant, date_map, is_same_on_each_date
 from sdeprob.grid.mesh import Mesh
 from sdeprob.grid.payouts import Ending
 from sdeprob.grid.time_steps import instants_among
@@ -92,7 +92,7 @@ class Grid:
         inset = 0.0 if self.timeline is None else self.timeline.inset
         return min(t + inset, self.times[-1] - inset)
 
-    def occasion(self, t: float) -> Occasion | None:
+    def instant(self, t: float) -> Instant | None:
         """Of the instant that ends at `t`, unless it leaves every path as it is."""
         timeline, problem = self.timeline, self.problem
         if timeline is None:
@@ -102,16 +102,16 @@ class Grid:
         walls = [*(barrier.excess for barrier in problem.barriers), *(one.level for one in problem.reflectors)]
         if not any(due) and not any(one.reads("t") for one in coefficients_in(walls)):
             return None
-        return Occasion(t, self.just_after(t), due)
+        return Instant(t, self.just_after(t), due)
 
     def date_map(self, t: float, *, monotone: bool = False) -> DateMap | None:
-        if (occasion := self.occasion(t)) is None:
+        if (instant := self.instant(t)) is None:
             return None
-        key = (tuple(map(len, occasion.due)) if is_same_on_each_date(self.problem) else t, monotone)
+        key = (tuple(map(len, instant.due)) if is_same_on_each_date(self.problem) else t, monotone)
         if key not in self._maps:
             if sum(one.links.nnz for one in self._maps.values()) > 2**23:
                 self._maps.clear()
-            self._maps[key] = date_map(self.problem, self.mesh, occasion, self.is_cut, monotone=monotone)
+            self._maps[key] = date_map(self.problem, self.mesh, instant, self.is_cut, monotone=monotone)
         return self._maps[key]
 
     def interpolation(self, points: np.ndarray) -> sparse.csr_array:
@@ -196,7 +196,7 @@ def income(chain: Chain) -> np.ndarray:
     return (
         chain.reward
         + sum(ending.mean() for ending in chain.endings)
-        + (chain.leaps.income.sum(1) if chain.leaps else 0)
+        + (chain.jumps.income.sum(1) if chain.jumps else 0)
     )
 
 

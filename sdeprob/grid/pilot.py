@@ -8,7 +8,7 @@ from sdeprob.arrays import divide, root
 from sdeprob.errors import SolverError
 from sdeprob.grid.chain import Chain
 from sdeprob.grid.dates import DateMap
-from sdeprob.grid.leaps import Leaps
+from sdeprob.grid.jump_operator import JumpOperator
 from sdeprob.grid.marching import NEVER_FADES, Factors, Grid, Moments, income
 
 
@@ -63,7 +63,7 @@ class Pilot(NamedTuple):
             return np.moveaxis(values.reshape(-1, *mesh.shape), axis + 1, 1).reshape(len(values), size, -1)
 
         mean, deviation = lines(self.moments.mean), lines(self.deviation)
-        if self.grid.problem.is_unhurried:  # a stopped path ends, unpaid
+        if self.grid.problem.is_open_ended:  # a stopped path ends, unpaid
             stakes = np.maximum(*(abs(mean[:, part]) + deviation[:, part] for part in (np.s_[1:], np.s_[:-1])))
         else:
             stakes = abs(np.diff(mean, axis=1)) + abs(np.diff(deviation, axis=1))
@@ -78,8 +78,8 @@ class Pilot(NamedTuple):
                 at_edge = 2 * (stakes[time, -4:] if side else stakes[time, :4]).max(0, keepdims=True)
                 ahead = np.r_[stakes[time], at_edge] if side else np.r_[at_edge, stakes[time]]
                 errors[side] += (lines((spent * rates * chain.is_free)[None])[0] * ahead).sum(-1)
-            if chain.leaps:
-                errors += _cut_jumps(chain.leaps, spent, stakes[time, :, 0], ends_paths=self.grid.problem.is_unhurried)
+            if chain.jumps:
+                errors += _cut_jumps(chain.jumps, spent, stakes[time, :, 0], ends_paths=self.grid.problem.is_open_ended)
         for step, found in self.date_maps():
             arrived, overrun = (
                 lines(self.present[step + 1][None])[0],
@@ -132,14 +132,14 @@ def _cut_landings(arrived: np.ndarray, overrun: np.ndarray, stakes: np.ndarray) 
     return np.array(errors)
 
 
-def _cut_jumps(leaps: Leaps, spent: np.ndarray, stakes: np.ndarray, *, ends_paths: bool) -> np.ndarray:
+def _cut_jumps(jumps: JumpOperator, spent: np.ndarray, stakes: np.ndarray, *, ends_paths: bool) -> np.ndarray:
     """`[side, node]`. A jump that is stopped short loses the stake of every cell that it would have crossed."""
-    flows, errors = spent[:, None] * abs(leaps.rates.toarray()), []
+    flows, errors = spent[:, None] * abs(jumps.rates.toarray()), []
     for side, order in enumerate((np.s_[::-1], np.s_[:])):
         upwards = np.triu(flows[order, order], 1)
-        crossing = np.cumsum(upwards.sum(1) - upwards.sum(0) + (spent * leaps.escape[side])[order])[:-1]
-        crossing = np.minimum(abs(crossing), np.cumsum(upwards.sum(0)[::-1])[-2::-1] + spent @ leaps.escape[side])
-        lost = np.r_[crossing * stakes[order], 2 * spent @ leaps.overrun[side] * stakes[order][-4:].max()]
+        crossing = np.cumsum(upwards.sum(1) - upwards.sum(0) + (spent * jumps.escape[side])[order])[:-1]
+        crossing = np.minimum(abs(crossing), np.cumsum(upwards.sum(0)[::-1])[-2::-1] + spent @ jumps.escape[side])
+        lost = np.r_[crossing * stakes[order], 2 * spent @ jumps.overrun[side] * stakes[order][-4:].max()]
         errors.append((np.r_[lost[:-1], 0] if ends_paths else np.cumsum(lost[::-1])[::-1])[order])
     return np.array(errors)
 
@@ -147,7 +147,7 @@ def _cut_jumps(leaps: Leaps, spent: np.ndarray, stakes: np.ndarray, *, ends_path
 def _chain(grid: Grid, t: float) -> Chain:
     """The diffusion that a monotone chain adds would fatten tails without end: on a plane, and in a risk of ruin."""
     problem = grid.problem
-    return grid.chain(t, monotone=problem.dimension == 1 and not (problem.jumps and problem.is_unhurried))
+    return grid.chain(t, monotone=problem.dimension == 1 and not (problem.jumps and problem.is_open_ended))
 
 
 def _implicit_steps(grid: Grid) -> list[tuple[float, float]]:
@@ -172,11 +172,11 @@ def _moments(grid: Grid) -> Moments:
         chain = _chain(grid, t)
         source = shift * later_mean + income(chain)
         mean = for_mean.solve(chain.generator, shift + chain.rate, source)
-        links = (chain.generator - chain.leaps.rates if chain.leaps else chain.generator).tocoo()
+        links = (chain.generator - chain.jumps.rates if chain.jumps else chain.generator).tocoo()
         source = np.bincount(links.row, links.data * (mean[links.col] - mean[links.row]) ** 2, len(mean))
         source = chain.fidelity * (source + chain.lost * mean**2) + shift * later_variance
-        if chain.leaps:
-            source += chain.leaps.surprise(mean) + sum(ending.mean_square_from(mean) for ending in chain.leaps.endings)
+        if chain.jumps:
+            source += chain.jumps.surprise(mean) + sum(ending.mean_square_from(mean) for ending in chain.jumps.endings)
         for ending in chain.endings[: len(grid.problem.absorbers)]:
             drawn = ending.weights @ ending.laws.central_moment(2)
             source += drawn + np.where(chain.is_free, chain.fidelity, 0) * (ending.mean_square_from(mean) - drawn)
@@ -188,7 +188,7 @@ def _moments(grid: Grid) -> Moments:
 def marginal(pilot: Pilot, axis: int) -> np.ndarray:
     """The share of visits at each node of an axis, with the horizon counted where it pays."""
     weight = divide(pilot.visits.sum(0), pilot.visits.sum())
-    if pilot.grid.problem.is_unhurried:
+    if pilot.grid.problem.is_open_ended:
         # Paths that drift off for good spend most of their time where nothing is at stake.
         stakes = (abs(pilot.moments.mean) + pilot.deviation).max(0) / pilot.scales.min()
         weight = weight * np.clip(4 * stakes, 1e-12, 1) ** 2

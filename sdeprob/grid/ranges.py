@@ -52,8 +52,8 @@ def return_range(pilot: Pilot, grid: Grid, starts: np.ndarray, origin: Annuity) 
     mean = pilot.moments.mean - origin(pilot.grid.times)[:, None]
     bounds = bounds - origin(grid.kept_times)[:, None]
     inside = ((points >= grid.mesh.points[0]) & (points <= grid.mesh.points[-1])).all(-1)
-    reach, lumps = _DEVIATIONS * pilot.deviation[:, inside] + pilot.scales.min(), _lump_extremes(grid)
-    low, high = (mean[:, inside] - reach).min() + lumps[0], (mean[:, inside] + reach).max() + lumps[1]
+    reach, payments = _DEVIATIONS * pilot.deviation[:, inside] + pilot.scales.min(), _jump_payment_range(grid)
+    low, high = (mean[:, inside] - reach).min() + payments[0], (mean[:, inside] + reach).max() + payments[1]
     margin = 0.05 * pilot.scales.min()
     low, high = max(low, bounds[:, 0].min() - margin), min(high, bounds[:, 1].max() + margin)
     centres = pilot.grid.mesh.interpolation(starts, 2) @ mean[0]
@@ -64,16 +64,16 @@ def return_range(pilot: Pilot, grid: Grid, starts: np.ndarray, origin: Annuity) 
 
 def support(grid: Grid) -> np.ndarray:
     """At each of `grid.kept_times`, the least and the greatest return that any node allows."""
-    return np.where(_lump_extremes(grid) != 0, [-np.inf, np.inf], _support_between_lumps(grid))
+    return np.where(_jump_payment_range(grid) != 0, [-np.inf, np.inf], _support_between_jumps(grid))
 
 
-def _lump_extremes(grid: Grid) -> np.ndarray:
+def _jump_payment_range(grid: Grid) -> np.ndarray:
     times = grid.times if grid.problem.jumps and grid.is_changing else grid.times[:1]
-    seen = np.array([leaps.extremes if (leaps := grid.chain(t).leaps) else [0, 0] for t in times])
+    seen = np.array([jumps.extremes if (jumps := grid.chain(t).jumps) else [0, 0] for t in times])
     return np.array([seen.min(), seen.max()])
 
 
-def _support_between_lumps(grid: Grid) -> np.ndarray:
+def _support_between_jumps(grid: Grid) -> np.ndarray:
     def extremes(endings: list[Ending]) -> np.ndarray:
         laws = [ending.laws for ending in endings if ending.weights.nnz]
         return np.array([[-law.low.min(), law.high.max()] for law in laws]).reshape(-1, 2)

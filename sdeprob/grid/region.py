@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from sdeprob.grid import landmarks
+from sdeprob.grid import breakpoints
 from sdeprob.grid.coefficients import tabulate
 from sdeprob.grid.payouts import payout
 from sdeprob.problem.problem import Problem
@@ -34,9 +34,9 @@ class Region:
         for side, axis in zip(*np.nonzero(sides & (abs(self.edges) < _LARGEST)), strict=True):
             sign, inner = OUTWARD[side], self.edges[side, axis]
             outer = sign * min(sign * inner + self._growth[side, axis], sign * declared[side, axis])
-            line = landmarks.line_through(self._problem, self.centre, axis, self._problem.t0)
+            line = breakpoints.line_through(self._problem, self.centre, axis, self._problem.t0)
             if np.isinf(self._natural[side, axis]) and outer != inner:
-                self._natural[side, axis] = landmarks.natural_wall(line, axis, inner, outer)
+                self._natural[side, axis] = breakpoints.natural_wall(line, axis, inner, outer)
             wall = self._natural[side, axis]
             if sign * outer >= sign * wall:
                 outer = wall

@@ -21,7 +21,7 @@ class Arm(NamedTuple):
     is_blocked: np.ndarray  # by a reflecting level, or the mesh's edge
 
 
-class Room(NamedTuple):
+class Domain(NamedTuple):
     """Where jumps may go. Arrays of shape `(2, d)` hold the lower and the upper side."""
 
     mesh: Mesh
@@ -43,45 +43,46 @@ class Room(NamedTuple):
         return Arm(target, step * share[:, None], np.where(crosses.any(-1), first, -1), is_blocked)
 
 
-class Jumps(NamedTuple):
+class Rates(NamedTuple):
     arms: list[tuple[Arm, np.ndarray]]  # with their rates
     push: np.ndarray  # [side, node, axis]: how fast a blocked side pushes back
     fidelity: np.ndarray  # [node]: the model's variance over the jumps', in cells
 
 
-def jumps(room: Room, drift: np.ndarray, covariance: np.ndarray, *, monotone: bool) -> Jumps:
+def rates(domain: Domain, drift: np.ndarray, covariance: np.ndarray, *, monotone: bool) -> Rates:
     """Rates whose first two moments are the model's, which is of second order in the mesh.
 
     Strong drift or correlation needs negative rates for that. If `monotone`, the least diffusion
     that avoids them is added, and diagonal jumps reach further. If not, negative rates are allowed
     away from boundaries, and an upwind third difference makes the drift stable and of third order.
     """
-    mesh, dimension = room.mesh, drift.shape[1]
+    mesh, dimension = domain.mesh, drift.shape[1]
     drift, variance = drift.copy(), np.einsum("nii->ni", covariance).copy()
     units = np.eye(dimension, dtype=int)
     arms = []
     if dimension == 2 and covariance[:, 0, 1].any():
-        for arm, rate in _diagonal(room, covariance, monotone):
+        for arm, rate in _diagonal(domain, covariance, monotone):
             drift -= rate[:, None] * arm.step
             variance -= rate[:, None] * arm.step**2
             arms.append((arm, rate))
 
     push, true, added = np.zeros((2, *drift.shape)), np.zeros(mesh.size), np.zeros(mesh.size)
     for axis, unit in enumerate(units):
-        pair = room.arm(-unit), room.arm(unit)
+        pair = domain.arm(-unit), domain.arm(unit)
         # A wall acts as the mirror image of the node, so it is twice its distance away.
         down, up = (
-            np.where(arm.is_blocked, 2 * room.gap[side, axis], abs(arm.step[:, axis])) for side, arm in enumerate(pair)
+            np.where(arm.is_blocked, 2 * domain.gap[side, axis], abs(arm.step[:, axis]))
+            for side, arm in enumerate(pair)
         )
         along, wanted = drift[:, axis], variance[:, axis]
         lacking = np.maximum(np.maximum(along * up, -along * down) - wanted, 0)
         if not monotone and along.any():
-            far = room.arm(np.where(along > 0, 2, -2)[:, None] * unit)
+            far = domain.arm(np.where(along > 0, 2, -2)[:, None] * unit)
             is_clear = ~np.isin(mesh.axes[axis], mesh.breaks[axis])[mesh.indices[:, axis]]
             for arm in pair:
                 is_clear &= ~np.isin(mesh.points[arm.target, axis], mesh.breaks[axis])
             for arm in (*pair, far):
-                is_clear &= ~arm.is_blocked & (arm.absorber < 0) & room.is_free[arm.target]
+                is_clear &= ~arm.is_blocked & (arm.absorber < 0) & domain.is_free[arm.target]
             sizes = np.array([down, up, abs(far.step[:, axis]) - np.where(along > 0, up, down)])
             is_clear &= sizes.max(0) < _SMOOTH * sizes.min(0)
             arms += _third_difference((*pair, far), axis, -along * up * down * is_clear)
@@ -90,18 +91,18 @@ def jumps(room: Room, drift: np.ndarray, covariance: np.ndarray, *, monotone: bo
         for side, (arm, length) in enumerate(zip(pair, (down, up), strict=True)):
             flux = divide(fluxes[side], down + up)
             arms.append((arm, divide(flux, length) * ~arm.is_blocked))
-            push[side, :, axis] = np.maximum(flux, 0) * arm.is_blocked * room.is_free
+            push[side, :, axis] = np.maximum(flux, 0) * arm.is_blocked * domain.is_free
         true += divide(covariance[:, axis, axis], (down + up) ** 2)
         added += divide(lacking, (down + up) ** 2)
-    return Jumps([(arm, rate * room.is_free) for arm, rate in arms], push, divide(true, true + added))
+    return Rates([(arm, rate * domain.is_free) for arm, rate in arms], push, divide(true, true + added))
 
 
-def _diagonal(room: Room, covariance: np.ndarray, monotone: bool) -> Iterator[tuple[Arm, np.ndarray]]:
+def _diagonal(domain: Domain, covariance: np.ndarray, monotone: bool) -> Iterator[tuple[Arm, np.ndarray]]:
     """The two opposite jumps that carry the covariance."""
     cross = covariance[:, 0, 1]
-    offset = _reach(room, covariance) if monotone else np.ones((len(cross), 2), int)
+    offset = _reach(domain, covariance) if monotone else np.ones((len(cross), 2), int)
     offset[:, 1] *= np.where(cross < 0, -1, 1)
-    pair = room.arm(offset), room.arm(-offset)
+    pair = domain.arm(offset), domain.arm(-offset)
     first, second = (abs(arm.step.prod(-1)) for arm in pair)
     # At a wall the mixed derivative vanishes.
     total = abs(cross) * ~(pair[0].is_blocked | pair[1].is_blocked)
@@ -109,9 +110,9 @@ def _diagonal(room: Room, covariance: np.ndarray, monotone: bool) -> Iterator[tu
         yield arm, divide(total, np.sqrt(area) * (np.sqrt(first) + np.sqrt(second)))
 
 
-def _reach(room: Room, covariance: np.ndarray) -> np.ndarray:
+def _reach(domain: Domain, covariance: np.ndarray) -> np.ndarray:
     """The shortest diagonal that takes from neither axis more variance than it has, or the nearest to that."""
-    mesh = room.mesh
+    mesh = domain.mesh
     longest = max(round(np.sqrt(min(mesh.shape)) / 2), 1)
     offsets = np.indices((longest, longest)).reshape(2, -1).T + 1
     cell = np.stack([np.gradient(axis)[index] for axis, index in zip(mesh.axes, mesh.indices.T, strict=True)], -1)
@@ -120,7 +121,7 @@ def _reach(room: Room, covariance: np.ndarray) -> np.ndarray:
     taken = np.maximum(
         divide(cross * slope, covariance[:, 0, 0, None]), divide(cross / slope, covariance[:, 1, 1, None])
     )
-    space = np.maximum(np.minimum(mesh.indices - room.last[0], room.last[1] - mesh.indices), 1)
+    space = np.maximum(np.minimum(mesh.indices - domain.last[0], domain.last[1] - mesh.indices), 1)
     fits = (offsets <= space[:, None]).all(-1)
     return offsets[np.where(fits, np.maximum(taken, 1) + 1e-6 * offsets.sum(-1), np.inf).argmin(-1)]
 

@@ -54,4 +54,4 @@ def is_followed(timeline: Timeline | None) -> bool:
     if timeline is None:
         return True
     is_smooth = ~(timeline.is_sharp[1:] & timeline.is_sharp[:-1])
-    return timeline.doubt is None and ((np.diff(timeline.times) < 10 * timeline.inset) & is_smooth).sum() < 2
+    return timeline.warning is None and ((np.diff(timeline.times) < 10 * timeline.inset) & is_smooth).sum() < 2

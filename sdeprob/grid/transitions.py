@@ -1,47 +1,100 @@
-"""Where the chain is after a short step, and what an ending within it pays."""
+"""Short paths from many states, each ending in a return so far, a discount and a new state."""
 
-import math
+from typing import NamedTuple
 
+import jax
+import jax.numpy as jnp
 import numpy as np
-from scipy import sparse
 
-from sdeprob.arrays import divide, middle_levels
-from sdeprob.grid.chain import Chain
-from sdeprob.grid.payouts import Ending
-from sdeprob.grid.ranges import Annuity, accrual
-from sdeprob.laws.quantiles import QuantileFunction
+from sdeprob.arrays import Array
+from sdeprob.errors import SolverError
+from sdeprob.grid.payouts import payout
+from sdeprob.grid.time_steps import SHORT_PIECES
+from sdeprob.paths.chunks import simulate_all
+from sdeprob.paths.engine import Simulation
+from sdeprob.paths.noise import NoiseSource
+from sdeprob.paths.scheme import Platen
+from sdeprob.paths.sobol_bridge import SobolBridge
+from sdeprob.paths.state import PathState
+from sdeprob.paths.time_grid import TimeGrid, piece_weights
+from sdeprob.problem.parts import Payment
+from sdeprob.problem.problem import Problem
+from sdeprob.timing.timeline import find_timeline
 
-_MOMENTS = 8  # of a step, at which an ending pays
-_FASTEST = 2**12  # jumps in a step; a node that is left sooner than that is left at once
-_TERMS = 12
-
-
-def transition(generator: sparse.csr_array, source: np.ndarray, length: float) -> tuple[np.ndarray, np.ndarray]:
-    """`exp(length L)`, and `∫ exp(s L) ds @ source` over the step, by scaling and squaring."""
-    speed = abs(generator).sum(1) * length
-    slowed = length * _FASTEST / np.maximum(speed, _FASTEST)
-    squarings = math.ceil(math.log2(np.clip(speed.max(), 0.5, _FASTEST) * 2))
-    small, count = sparse.diags_array(slowed / 2**squarings) @ generator, len(source)
-    first = np.c_[small.toarray(), source * slowed[:, None] / 2**squarings]
-    both = first
-    for order in range(_TERMS, 1, -1):
-        both = first + small @ both / order
-    both[:, :count] += np.eye(count)
-    for _ in range(squarings):
-        both[abs(both) < 1e-100] = 0  # subnormal numbers would slow the product a hundredfold
-        ended = both[:, count:]
-        both = both[:, :count] @ both
-        both[:, count:] += ended
-    return both[:, :count], both[:, count:]
+_RETRIES = 2  # each with four times the steps: the drift may be stiff at far nodes alone
 
 
-def spread_over_step(ending: Ending, chain: Chain, middle: float, length: float, origin: Annuity) -> Ending:
-    """Payments at all times of a step, as of its middle and from `origin`. Paid at one, their law would be a comb."""
-    usage, count = ending.weights.sum(1) * chain.is_free, _MOMENTS if ending.laws.low.shape[-1] == 1 else 1
-    offsets = (middle_levels(count) - 0.5) * length
-    reward, rate = (divide(usage @ array, usage.sum()) for array in (chain.reward - chain.pushing, chain.rate))
-    gain, factor = accrual(reward - origin.income, rate, offsets)
-    gain -= factor * origin(middle + offsets)
-    edges, low, high = ending.laws
-    edges = edges if count == 1 else np.tile(np.linspace(0, 1, count + 1), (len(low), 1))
-    return Ending(ending.weights, QuantileFunction(edges, gain + factor * low, gain + factor * high))
+class Transitions(NamedTuple):
+    """Axes `[state, path]`. The return is `gain + factor * G(end)`, with `G(end)` read at the path's `level`."""
+
+    gain: np.ndarray
+    factor: np.ndarray  # 0 once the path has ended
+    ends: np.ndarray  # with the components on a first axis
+    level: np.ndarray  # uniform, and the same from every state
+    terminal: np.ndarray  # what a horizon at the end would pay
+
+    def block(self, paths: slice) -> "Transitions":
+        return Transitions(*(array[..., paths] for array in self))
+
+    def final(self) -> np.ndarray:
+        """The returns, if the horizon comes at the end."""
+        return self.gain + self.factor * np.where(self.factor > 0, self.terminal, 0)
+
+
+def simulate_transitions(
+    problem: Problem, states: np.ndarray, span: np.ndarray, paths: int, steps: int, key: Array
+) -> Transitions:
+    """From each state, over the two times of `span`. All states get the same Sobol points."""
+    problem, simulated = problem.restarted(span[0]), range(paths if problem.is_random else 1)
+    timeline = find_timeline(problem, span[1], states)
+
+    def run(states: np.ndarray, steps: int, retries: int) -> list[np.ndarray]:
+        grid = TimeGrid.over(timeline, round(steps * piece_weights(timeline, fewest=SHORT_PIECES).sum()))
+        bridge = SobolBridge.on(grid, 0 if problem.noise is None else problem.noise.count, 0.5, scrambles=1)
+        simulation = Simulation(problem, grid, NoiseSource(key, bridge), np.array([grid.pairs]))
+        seen = simulate_all(simulation, states, simulated, Platen(), _observe)
+        failed = ~np.isfinite(seen[0] + seen[1] + seen[2].sum(0)).all(-1)
+        if failed.any():
+            if not retries:
+                raise _not_finite(problem, states[failed][0])
+            for array, finer in zip(seen, run(states[failed], 4 * steps, retries - 1), strict=True):
+                array[..., failed, :] = finer
+        return seen
+
+    gain, discount, ends, level, terminal, absorber = jax.tree.map(
+        lambda array: np.broadcast_to(array, (*array.shape[:-1], paths)), run(states, steps, _RETRIES)
+    )
+
+    def drawn(payment: Payment) -> np.ndarray:
+        law = payout(problem, payment, span[1], states[:1], draws=min(16 * paths, 2**17))
+        return law.quantile(level[:1])
+
+    for which, boundary in enumerate(problem.absorbers):
+        if _is_shared_law(boundary.payment):
+            gain = gain + (absorber == which) * discount * drawn(boundary.payment)
+    if problem.terminal is not None and _is_shared_law(problem.terminal):
+        terminal = np.broadcast_to(drawn(problem.terminal), gain.shape)
+    return Transitions(gain, discount * (absorber < 0), ends, level[0], terminal)
+
+
+def _is_shared_law(payment: Payment) -> bool:
+    """One law for all paths can be read at their levels, which is far more even than drawing from it."""
+    return payment.is_random and not payment.draw.reads("t", "x")
+
+
+def _observe(problem: Problem, state: PathState) -> list[Array]:
+    point, words = problem.floored(state.point(problem)), jnp.stack(state.origin.words)
+    gain = point.accrued
+    for which, absorber in enumerate(problem.absorbers):
+        if _is_shared_law(absorber.payment):
+            gain -= (state.ending == which) * point.discount * absorber.payment.draw(point, words)
+    terminal = jnp.zeros(()) if problem.terminal is None else problem.terminal.draw(point, words)
+    return [gain, point.discount, point.x, state.origin.spare, terminal, state.ending]
+
+
+def _not_finite(problem: Problem, state: np.ndarray) -> SolverError:
+    where = ", ".join(f"{name}={value:.3g}" for name, value in zip(problem.layout.names, state, strict=True))
+    return SolverError(
+        f"Paths from {where}, which the grid needs, became NaN or infinite. If the drift is stiff, raise steps. "
+        "If a coefficient takes the root of a component that cannot go below 0, declare that with nonnegative=."
+    )

@@ -30,7 +30,7 @@ class Fit:
     @property
     def converged(self) -> bool:
         """Whether the chains mixed with no divergence, and the likelihood passed its check against simulation."""
-        return not self._posterior.complaints
+        return not self._posterior.warnings
 
     def to_arviz(self) -> Any:
         """The groups `posterior`, `sample_stats`, `log_likelihood`, `observed_data` and `posterior_predictive`.
@@ -85,8 +85,8 @@ class Fit:
 @jax.jit
 def _pointwise(data: Any, params: dict[str, Array], steps: Array) -> tuple[Array, Array]:
     def one(draw: tuple[dict[str, Array], Array]) -> tuple[Array, Array]:
-        spreads = data.spreads(draw[0], steps)
-        normals = jax.random.normal(draw[1], spreads.mean.shape)
-        return data.log_likelihoods(draw[0], spreads), jax.vmap(data.draw)(spreads, normals)
+        moments = data.moments(draw[0], steps)
+        normals = jax.random.normal(draw[1], moments.mean.shape)
+        return data.log_likelihoods(draw[0], moments), jax.vmap(data.draw)(moments, normals)
 
     return jax.lax.map(one, (params, jax.random.split(jax.random.key(0), len(jax.tree.leaves(params)[0]))))

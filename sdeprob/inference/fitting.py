@@ -10,12 +10,12 @@ from scipy.special import ndtri
 
 from sdeprob.arrays import Array, as_key, middle_levels
 from sdeprob.errors import ModelError
-from sdeprob.grid.hops import take_hops
 from sdeprob.grid.payouts import payout
+from sdeprob.grid.transitions import simulate_transitions
 from sdeprob.inference import sampling
 from sdeprob.inference.gaps import gap_edges, hides_a_barrier, motion_timeline
+from sdeprob.inference.likelihood import Likelihood
 from sdeprob.inference.observations import Observations
-from sdeprob.inference.transitions import Transitions
 from sdeprob.problem.priors import Draws
 from sdeprob.problem.problem import Problem, coefficients_in
 from sdeprob.problem.tracing import Point
@@ -28,10 +28,10 @@ _CHECKED, _PATHS, _WORST_SHAPE = 8, 2048, 0.12
 
 class Posterior(NamedTuple):
     chains: sampling.Chains
-    data: Transitions
+    data: Likelihood
     steps: int
     labels: np.ndarray
-    complaints: list[str]
+    warnings: list[str]
 
 
 def fit_posterior(
@@ -40,20 +40,20 @@ def fit_posterior(
     """`sizes` are the numbers of chains, of warm-up draws and of kept draws."""
     _check_model(problem)
     _check_states(problem, seen)
-    data = Transitions.of(problem, seen.times, seen.states)
+    data = Likelihood.of(problem, seen.times, seen.states)
     first, second = jax.random.split(as_key(words))
     peak = sampling.find_peak(data, first)
     chains = sampling.sample(data, peak, second, *sizes, progress)
-    complaints = _mixing_complaints(chains)
+    warnings = _mixing_warnings(chains)
     typical = {name: np.median(values, axis=(0, 1)) for name, values in chains.params.items()}
-    complaints += _timing_complaints(data, typical, peak.steps)
+    warnings += _timing_warnings(data, typical, peak.steps)
     if not peak.is_resolved or (miss := _shape_error(data, typical, peak.steps, words)) > _WORST_SHAPE:
         size = f"by {miss:.2g} of its spread" if peak.is_resolved else "in its moments"
-        complaints.append(
+        warnings.append(
             f"Over these gaps the model's transition law differs from the likelihood's {size}, so the posterior is "
             "approximate. Use closer observations, or a coordinate in which the noise is more even."
         )
-    return Posterior(chains, data, peak.steps, seen.labels, complaints)
+    return Posterior(chains, data, peak.steps, seen.labels, warnings)
 
 
 def _check_model(problem: Problem) -> None:
@@ -105,50 +105,53 @@ def _check_states(problem: Problem, seen: Observations) -> None:
             )
 
 
-def _mixing_complaints(chains: sampling.Chains) -> list[str]:
-    complaints = []
+def _mixing_warnings(chains: sampling.Chains) -> list[str]:
+    warnings = []
     if count := chains.statistics["diverging"].sum():
-        complaints.append(f"NUTS diverged in {count} draws, so the posterior may be biased: tighten the priors.")
+        warnings.append(f"NUTS diverged in {count} draws, so the posterior may be biased: tighten the priors.")
     with np.errstate(all="ignore"):
         r_hats = {
             name: np.nan_to_num(split_gelman_rubin(values), nan=np.inf).max() for name, values in chains.params.items()
         }
     worst = max(r_hats, key=r_hats.__getitem__)
     if r_hats[worst] > _WORST_R_HAT:
-        complaints.append(f"The chains disagree on {worst} (R-hat {r_hats[worst]:.2f}): raise warmup and draws.")
-    return complaints
+        warnings.append(f"The chains disagree on {worst} (R-hat {r_hats[worst]:.2f}): raise warmup and draws.")
+    return warnings
 
 
-def _timing_complaints(data: Transitions, params: dict[str, Any], steps: int) -> list[str]:
+def _timing_warnings(data: Likelihood, params: dict[str, Any], steps: int) -> list[str]:
     """The gaps were cut with typical values from the priors, and a fitted parameter may move a switch."""
-    problem, complaints = data.problem.given(params), []
+    problem, warnings = data.problem.given(params), []
     timeline = motion_timeline(problem, data.times, data.states)
     edges = gap_edges(timeline, data.times)
-    if timeline.doubt:
-        complaints.append(timeline.doubt)
+    if timeline.warning:
+        warnings.append(timeline.warning)
     elif not np.array_equal(edges, data.edges):
         every, ends = np.arange(len(edges)), data.states[1:, None]
         used, exact = (
             _residuals(one, params, steps, every, ends) for one in (data, dataclasses.replace(data, edges=edges))
         )
         if not np.sqrt(((used - exact) ** 2).sum()) < _WORST_SHIFT:
-            complaints.append(
+            warnings.append(
                 "A fitted parameter moves a switch or a pulse within the gaps between observations, so the posterior "
                 "is approximate. Fix that parameter, or centre its prior on this fit's value and fit again."
             )
     if problem.barriers and hides_a_barrier(problem, data.times, data.states):
-        complaints.append(
+        warnings.append(
             "An Absorb changes abruptly between two observations, and the likelihood ignores that. "
             "Fit model.replace(boundaries=[]) if no path came near it, and give the result to model.with_draws."
         )
-    return complaints
+    return warnings
 
 
-def _shape_error(data: Transitions, params: dict[str, Any], steps: int, words: Array) -> float:
+def _shape_error(data: Likelihood, params: dict[str, Any], steps: int, words: Array) -> float:
     """The mean distance from normal of the residuals of simulated transitions."""
     problem = data.problem.given(params).free_motion()
     chosen = np.unique(np.linspace(0, len(data.times) - 2, _CHECKED).astype(int))
-    hops = [take_hops(problem, data.states[at, None], data.times[at : at + 2], _PATHS, 256, words) for at in chosen]
+    hops = [
+        simulate_transitions(problem, data.states[at, None], data.times[at : at + 2], _PATHS, 256, words)
+        for at in chosen
+    ]
     ends = np.array([hop.ends[:, 0].T for hop in hops])
     ends = np.where(np.array(data.families) == "normal", ends, np.maximum(ends, 1e-12 * data.states.max(0)))
     residuals = np.sort(_residuals(data, params, steps, chosen, ends), axis=1)
@@ -157,6 +160,6 @@ def _shape_error(data: Transitions, params: dict[str, Any], steps: int, words: A
 
 
 @jax.jit
-def _residuals(data: Transitions, params: dict[str, Array], steps: Array, chosen: Array, ends: Array) -> Array:
-    spreads = jax.tree.map(lambda array: array[chosen], data.spreads(params, steps))
-    return jax.vmap(jax.vmap(data.residual, (None, 0)))(spreads, ends)
+def _residuals(data: Likelihood, params: dict[str, Array], steps: Array, chosen: Array, ends: Array) -> Array:
+    moments = jax.tree.map(lambda array: array[chosen], data.moments(params, steps))
+    return jax.vmap(jax.vmap(data.residual, (None, 0)))(moments, ends)

@@ -18,15 +18,15 @@ from sdeprob.problem.tracing import Point
 _SQUARINGS = 14
 
 
-class Spread(NamedTuple):
+class Moments(NamedTuple):
     mean: Array
     covariance: Array
 
 
-def after(problem: Problem, start: Array, edges: Array, steps: Array) -> Spread:
+def after(problem: Problem, start: Array, edges: Array, steps: Array) -> Moments:
     """With so many steps between each two of the times in `edges`."""
 
-    def step(index: Array, now: Spread) -> Spread:
+    def step(index: Array, now: Moments) -> Moments:
         piece, within = (0, index) if len(edges) == 2 else divmod(index, steps)
         length = (edges[piece + 1] - edges[piece]) / steps
         t = edges[piece] + (within + 0.5) * length
@@ -34,10 +34,10 @@ def after(problem: Problem, start: Array, edges: Array, steps: Array) -> Spread:
         drift, slope, noise = _linearised(problem, t, middle)
         return _moved(now, drift + slope @ (now.mean - middle.mean), slope, noise, length)
 
-    return jax.lax.fori_loop(0, steps * (len(edges) - 1), step, Spread(start, jnp.zeros((len(start),) * 2)))
+    return jax.lax.fori_loop(0, steps * (len(edges) - 1), step, Moments(start, jnp.zeros((len(start),) * 2)))
 
 
-def _linearised(problem: Problem, t: Array, now: Spread) -> tuple[Array, Array, Array]:
+def _linearised(problem: Problem, t: Array, now: Moments) -> tuple[Array, Array, Array]:
     """The mean drift, its slope, and the mean covariance of the noise."""
 
     def noise(x: Array) -> Array:
@@ -51,19 +51,19 @@ def _linearised(problem: Problem, t: Array, now: Spread) -> tuple[Array, Array, 
     return value, slope, _expected(noise, now)
 
 
-def _expected(function: Callable[[Array], Array], now: Spread) -> Array:
+def _expected(function: Callable[[Array], Array], now: Moments) -> Array:
     def curvature(one: Array, other: Array) -> Array:
         return jax.jvp(lambda x: jax.jvp(function, (x,), (one,))[1], (now.mean,), (other,))[1]
 
     return function(now.mean) + jax.vmap(curvature)(jnp.eye(len(now.mean)), now.covariance).sum(0) / 2
 
 
-def _moved(now: Spread, drift: Array, slope: Array, noise: Array, length: Array) -> Spread:
+def _moved(now: Moments, drift: Array, slope: Array, noise: Array, length: Array) -> Moments:
     if len(drift) == 1:
         exponent = slope * length + 1e-12
         growth = jnp.expm1(exponent)
         flow, shift = 1 + growth, length * (growth / exponent)[0] * drift
-        return Spread(
+        return Moments(
             now.mean + shift, flow**2 * now.covariance + noise * length * growth * (1 + growth / 2) / exponent
         )
 
@@ -80,7 +80,7 @@ def _moved(now: Spread, drift: Array, slope: Array, noise: Array, length: Array)
         tiny * _product(_product(average, noise), average.T),
     )
     flow, shift, added = jax.lax.fori_loop(0, _SQUARINGS, doubled, first)
-    return Spread(now.mean + shift, added + _product(_product(flow, now.covariance), flow.T))
+    return Moments(now.mean + shift, added + _product(_product(flow, now.covariance), flow.T))
 
 
 def _product(one: Array, other: Array) -> Array:

@@ -13,7 +13,7 @@ from scipy.optimize import minimize
 
 from sdeprob.arrays import Array
 from sdeprob.errors import SolverError
-from sdeprob.inference.transitions import Transitions
+from sdeprob.inference.likelihood import Likelihood
 from sdeprob.progress import progress_bar
 from sdeprob.threads import in_threads
 
@@ -50,7 +50,7 @@ def constrained(priors: dict[str, Any], position: Array) -> tuple[dict[str, Arra
     return params, sum(terms)
 
 
-def find_peak(data: Transitions, key: Array) -> Peak:
+def find_peak(data: Likelihood, key: Array) -> Peak:
     def potential(position: np.ndarray, steps: int) -> tuple[float, np.ndarray]:
         gradient, (value, _) = _sloped(data, position, steps)
         is_finite = np.isfinite(value) and np.isfinite(gradient).all()
@@ -82,7 +82,7 @@ def find_peak(data: Transitions, key: Array) -> Peak:
 
 
 def sample(
-    data: Transitions, peak: Peak, key: Array, chains: int, warmup: int, draws: int, progress: bool | None
+    data: Likelihood, peak: Peak, key: Array, chains: int, warmup: int, draws: int, progress: bool | None
 ) -> Chains:
     def run(key: Array) -> Any:
         return jax.tree.map(np.asarray, _chain(data, peak.position, peak.factor, key, peak.steps, warmup, draws))
@@ -96,14 +96,14 @@ def sample(
     return Chains(*jax.tree.map(lambda *arrays: np.stack(arrays), *results))
 
 
-def _potential(data: Transitions, position: Array, steps: Array) -> tuple[Array, Array]:
+def _potential(data: Likelihood, position: Array, steps: Array) -> tuple[Array, Array]:
     params, log_prior = constrained(data.problem.priors, position)
-    spreads = data.spreads(params, steps)
-    return -log_prior - data.log_likelihoods(params, spreads).sum(), jax.vmap(data.residual)(spreads, data.states[1:])
+    moments = data.moments(params, steps)
+    return -log_prior - data.log_likelihoods(params, moments).sum(), jax.vmap(data.residual)(moments, data.states[1:])
 
 
 @jax.jit
-def _sloped(data: Transitions, position: Array, steps: Array) -> Any:
+def _sloped(data: Likelihood, position: Array, steps: Array) -> Any:
     """In forward mode, so that other numbers of steps compile nothing."""
 
     def potential(position: Array) -> Any:
@@ -114,7 +114,7 @@ def _sloped(data: Transitions, position: Array, steps: Array) -> Any:
 
 
 @jax.jit
-def _from_the_priors(data: Transitions, key: Array) -> Array:
+def _from_the_priors(data: Likelihood, key: Array) -> Array:
     """Uniform near 0 in the unconstrained space, for a prior that cannot be sampled."""
 
     def free(prior: Any, key: Array) -> Array:
@@ -134,7 +134,7 @@ def _from_the_priors(data: Transitions, key: Array) -> Array:
 
 
 @partial(jax.jit, static_argnames=("steps", "warmup", "draws"))
-def _chain(data: Transitions, peak: Array, factor: Array, key: Array, steps: int, warmup: int, draws: int) -> Any:
+def _chain(data: Likelihood, peak: Array, factor: Array, key: Array, steps: int, warmup: int, draws: int) -> Any:
     """It moves in the coordinates in which Laplace's approximation is standard."""
     potential = jax.jit(lambda white: _potential(data, peak + factor @ white, steps)[0])
     kernel, (first, rest) = NUTS(potential_fn=potential, dense_mass=True, max_tree_depth=8), jax.random.split(key)

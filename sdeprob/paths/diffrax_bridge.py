@@ -143,7 +143,7 @@ class DiffraxScheme(eqx.Module):
 
     solver: Any
 
-    def objection(self, problem: Problem) -> str | None:
+    def unsupported(self, problem: Problem) -> str | None:
         # Diffrax does not export the class that marks a method for additive noise.
         kind = type(self.solver.tableau.coeffs_w).__name__ if self.uses_areas(problem) else None
         if kind == "AdditiveCoeffs" and problem.noise and problem.noise.amplitude.reads("x"):

@@ -105,8 +105,8 @@ def sample_paths(problem: Problem, starts: np.ndarray, times: Any, paths: int, k
         )
     distinct, order = np.unique(times, return_inverse=True)
     timeline = find_timeline(problem, distinct[-1], flat_starts, with_clocks=True, rounding=rounding)
-    if timeline.doubt:
-        warn(timeline.doubt)
+    if timeline.warning:
+        warn(timeline.warning)
     distinct = (whole := timeline.split(distinct, rounding if timeline.inset else 0))[0].times[whole[1]]
     steps = _accurate_steps(problem, flat_starts, timeline, distinct, key)
     simulation = _simulation(problem, timeline, distinct, steps, key)

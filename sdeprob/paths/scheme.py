@@ -18,7 +18,7 @@ _UNROLLED = 4  # Brownian motions; more are handled by one batched evaluation, t
 
 
 class Scheme(Protocol):
-    def objection(self, problem: Problem) -> str | None: ...
+    def unsupported(self, problem: Problem) -> str | None: ...
 
     def uses_areas(self, problem: Problem) -> bool: ...
 
@@ -33,7 +33,7 @@ class Platen(eqx.Module):
     componentwise, and twice per Brownian motion if not.
     """
 
-    def objection(self, problem: Problem) -> str | None:
+    def unsupported(self, problem: Problem) -> str | None:
         return None
 
     def uses_areas(self, problem: Problem) -> bool:

@@ -33,7 +33,7 @@ def grid_at_run_time(
         grid = TimeGrid.of(timeline, shared_pairs(timeline, pairs, growth), growth, room=pairs)
         if timeline.is_date.sum() < whole.is_date.sum() or (timeline.pieces == 1 and whole.is_date.sum() > 1):
             grid = grid._replace(edges=np.nan * grid.edges)
-        found = (grid, whole.doubt is None and timeline.pieces == whole.pieces)
+        found = (grid, whole.warning is None and timeline.pieces == whole.pieces)
         return jax.tree.map(lambda array, shape: np.asarray(array, shape.dtype), found, shapes)
 
     def shaped(*shape: int, dtype: Any = real) -> jax.ShapeDtypeStruct:

@@ -12,19 +12,19 @@ from sdeprob.problem import priors
 from sdeprob.problem.boundaries import Absorb, Reflect
 from sdeprob.problem.builder import Builder, is_zero
 from sdeprob.problem.declaration import Declaration
-from sdeprob.problem.policy import Steering, choices
+from sdeprob.problem.policy import Override, choices
 from sdeprob.problem.problem import Problem
 from sdeprob.problem.tracing import Point
 
 
-def build_problem(model: Declaration, steering: Steering | None = None, *, check: bool = False) -> Problem:
+def build_problem(model: Declaration, override: Override | None = None, *, check: bool = False) -> Problem:
     """The problem, in JAX's current precision. `check` also refuses functions that are not pure."""
-    model, steering = renewed((model, steering))
+    model, override = renewed((model, override))
     uncertain, layout = priors.uncertain(model.params), model._layout
     if uncertain:
         opened = {name: priors.opened(name, prior) for name, prior in uncertain.items()}
         model = eqx.tree_at(lambda model: model.params, model, {**model.params, **opened})
-    builder = Builder(model, steering, check)
+    builder = Builder(model, override, check)
     if check and model.policy is not None:
         builder.pure("policy", _all_of_the_policy, model)
     listed = [(f"boundaries[{index}]", boundary) for index, boundary in enumerate(model.boundaries)]
@@ -50,7 +50,7 @@ def build_problem(model: Declaration, steering: Steering | None = None, *, check
         ),
         tracks=tuple(builder.track(*entry) for entry in enumerate(layout.tracked)),
         priors=uncertain,
-        hold=None if steering is None else steering.hold,
+        hold=None if override is None else override.hold,
         layout=layout,
         nonnegative=tuple(sorted(nonnegative)),
         is_stratonovich=model.calculus == "stratonovich",

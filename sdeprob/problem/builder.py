@@ -20,7 +20,7 @@ from sdeprob.problem.dates import At, Schedule
 from sdeprob.problem.declaration import Declaration
 from sdeprob.problem.jumps import Jumps
 from sdeprob.problem.parts import Absorber, Dated, Jump, Level, Noise, Payment, Reflector, Track
-from sdeprob.problem.policy import Choices, Steering, choices
+from sdeprob.problem.policy import Choices, Override, choices
 from sdeprob.problem.scope import given, parameter_scope, state_scope, time_scope, track_scope
 from sdeprob.problem.state import Layout
 from sdeprob.problem.tracing import Point, Traced, trace
@@ -74,7 +74,7 @@ def _at_an_instant(argument: str, taken: Choices, results: list[Array]) -> Array
 
 class Builder(NamedTuple):
     model: Declaration
-    steering: Steering | None
+    override: Override | None
     check: bool
 
     def traced(
@@ -92,15 +92,15 @@ class Builder(NamedTuple):
         With no `scope` it sees the state, the action, and any mark among `extra`.
         """
 
-        def function(inputs: tuple[Declaration, Any, Steering | None], point: Point, *extra: Array) -> Array:
-            (model, value, steering), taken = inputs, list[Choices]()
+        def function(inputs: tuple[Declaration, Any, Override | None], point: Point, *extra: Array) -> Array:
+            (model, value, override), taken = inputs, list[Choices]()
             names = dict((scope or state_scope)(model, point))
             for mark in extra[1:]:
                 name = "index" if mark.dtype == _INDEX.dtype else "size"
                 names |= given({name: model._layout.unflatten(mark) if mark.ndim else mark})
 
             def action(which: int) -> Array:
-                taken[:] = taken or [choices(model, point, steering)]
+                taken[:] = taken or [choices(model, point, override)]
                 return taken[0].actions[which]
 
             def under(which: int) -> Array:
@@ -118,7 +118,7 @@ class Builder(NamedTuple):
                 return first
             return blend(argument, taken[0], [first, *map(under, range(1, len(taken[0].actions)))])
 
-        inputs = (self.model, value, self.steering)
+        inputs = (self.model, value, self.override)
         if self.check and isinstance(value, Function):
             return self.pure(argument, function, inputs, *extra)
         return trace(function, inputs, self.model._layout, *extra)

@@ -13,7 +13,7 @@ from sdeprob.problem import values
 _ROUNDING = 1e-6  # rows computed in float32 are off by about this much
 
 
-class Lottery(NamedTuple):
+class RandomReward(NamedTuple):
     """A distribution that some states pay: one for all of them, or a batch with one for each."""
 
     states: np.ndarray
@@ -23,8 +23,8 @@ class Lottery(NamedTuple):
 class FiniteProblem(NamedTuple):
     transition: sparse.csr_array
     ending: np.ndarray  # the chance of it, from each state
-    fixed: np.ndarray  # rewards, with 0 where a lottery pays
-    lotteries: list[Lottery]
+    fixed: np.ndarray  # rewards, with 0 where a random_reward pays
+    random_rewards: list[RandomReward]
     factor: float
 
     @property
@@ -76,16 +76,16 @@ def _transition(transition: Any) -> tuple[sparse.csr_array, np.ndarray]:
     return sparse.diags_array(1 / np.where(is_full, totals, 1)) @ matrix, np.where(is_full, 0, 1 - totals)
 
 
-def _rewards(reward: Any, size: int) -> tuple[np.ndarray, list[Lottery]]:
-    lotteries = []
+def _rewards(reward: Any, size: int) -> tuple[np.ndarray, list[RandomReward]]:
+    random_rewards = []
     if values.is_distribution(reward):
-        lotteries, reward = [Lottery(np.arange(size), reward)], 0.0
+        random_rewards, reward = [RandomReward(np.arange(size), reward)], 0.0
     elif isinstance(reward, Sequence) and any(map(values.is_distribution, reward)):
         random = [state for state, entry in enumerate(reward) if values.is_distribution(entry)]
-        lotteries = [Lottery(np.array([state]), reward[state]) for state in random]
+        random_rewards = [RandomReward(np.array([state]), reward[state]) for state in random]
         reward = [0.0 if values.is_distribution(entry) else entry for entry in reward]
     fixed = values.numbers("reward", reward)
-    shapes = [(lottery.distribution.shape(), len(lottery.states)) for lottery in lotteries]
+    shapes = [(random_reward.distribution.shape(), len(random_reward.states)) for random_reward in random_rewards]
     if any(shape not in ((), (count,)) for shape, count in [(fixed.shape, size), *shapes]):
         raise ModelError(f"reward must hold one number or distribution for each of the {size} states, or one for all.")
-    return np.broadcast_to(fixed, size), lotteries
+    return np.broadcast_to(fixed, size), random_rewards

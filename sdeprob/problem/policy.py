@@ -16,7 +16,7 @@ from sdeprob.problem.scope import policy_scope, state_scope
 from sdeprob.problem.tracing import Point
 
 
-class Steering(NamedTuple):
+class Override(NamedTuple):
     """An action that overrides the policy: for the time `hold` from the start, or with none for ever.
 
     For ever, it may also be `Open`, or a function of the model and the point.
@@ -32,7 +32,7 @@ class Choices(NamedTuple):
     is_random: bool = False
 
 
-def held(model: Declaration, action: Any, hold: Any) -> Steering | None:
+def held(model: Declaration, action: Any, hold: Any) -> Override | None:
     """The arguments of `evaluate_returns`, checked."""
     if action is None and hold is None:
         return None
@@ -52,7 +52,7 @@ def held(model: Declaration, action: Any, hold: Any) -> Steering | None:
             is_allowed = any(action.shape == one.shape and np.allclose(action, one) for one in actions)
         if not is_allowed:
             raise ValueError(f"action must be one of the model's actions, not its index; got {action}.")
-    return Steering(action, hold)
+    return Override(action, hold)
 
 
 def interval_ends(model: Any, point: Point) -> tuple[Array, Array]:
@@ -62,11 +62,11 @@ def interval_ends(model: Any, point: Point) -> tuple[Array, Array]:
     return tuple(jnp.broadcast_arrays(low, high))  # type: ignore[return-value]
 
 
-def choices(model: Declaration, point: Point, steering: Steering | None = None) -> Choices:
+def choices(model: Declaration, point: Point, override: Override | None = None) -> Choices:
     """With no policy it is any allowed action, which serves to check shapes."""
     allowed = _allowing(model, point)
-    if steering is not None and steering.hold is None:
-        action = steering.action(model, point) if callable(steering.action) else steering.action
+    if override is not None and override.hold is None:
+        action = override.action(model, point) if callable(override.action) else override.action
         return Choices([allowed("action", getattr(action, "typical", action))], [1.0])
     if model.policy is None:
         example = interval_ends(model, point)[0] if isinstance(model.actions, Interval) else model.actions[0]
@@ -77,11 +77,11 @@ def choices(model: Declaration, point: Point, steering: Steering | None = None) 
         own = Choices(list(model.actions), list(chances), is_random=True)
     else:
         own = Choices([allowed("policy", chosen)], [1.0])
-    if steering is None:
+    if override is None:
         return own
-    is_held = point.t < model.t0 + steering.hold
+    is_held = point.t < model.t0 + override.hold
     shares = [1.0 * is_held, *(jnp.where(is_held, 0, share) for share in own.shares)]
-    return Choices([allowed("action", steering.action), *own.actions], shares, own.is_random)
+    return Choices([allowed("action", override.action), *own.actions], shares, own.is_random)
 
 
 def _allowing(model: Declaration, point: Point) -> Callable[[str, Any], Array]:

@@ -81,7 +81,7 @@ class Problem(eqx.Module):
         return bool(self.noise is not None or self.jumps or self.priors or any(one.is_random for one in self.payments))
 
     @property
-    def is_unhurried(self) -> bool:
+    def is_open_ended(self) -> bool:
         """Whether only absorption limits the return."""
         return self.horizon is None and self.discount_rate is None
 

@@ -11,7 +11,7 @@ from sdeprob.arrays import Array
 _MOST_ROUNDS = 100
 
 
-class Leaping(NamedTuple):
+class JumpSeries(NamedTuple):
     """The jumps that pay, over a part of half a step: `U ← exp(J) U`, by its series."""
 
     links: Array  # [node, term * node]
@@ -34,11 +34,11 @@ class Backup(NamedTuple):
     matrices: Array  # [state, feature, feature]
     transition: Array
     ended: Array  # the chance of ending, times the embedding of what is then paid
-    leaping: Leaping | None = None
+    jumps: JumpSeries | None = None
 
     def __call__(self, embeddings: Array) -> Array:
-        leap = self.leaping or (lambda embeddings: embeddings)
-        return applied(self.matrices, leap(self.transition @ leap(embeddings) + self.ended))
+        jump = self.jumps or (lambda embeddings: embeddings)
+        return applied(self.matrices, jump(self.transition @ jump(embeddings) + self.ended))
 
 
 def applied(matrices: Array, embeddings: Array) -> Array:

@@ -14,10 +14,10 @@ from sdeprob.laws.quantiles import QuantileFunction
 from sdeprob.laws.statistics import Sample, Target
 from sdeprob.method import Method
 
-Report = Callable[[float], Any]  # called with each further share of the work that is done
+OnProgress = Callable[[float], Any]  # called with each further share of the work that is done
 
 
-def part_of(report: Report, weight: float, share: float) -> None:
+def part_of(report: OnProgress, weight: float, share: float) -> None:
     report(weight * share)
 
 
@@ -37,12 +37,12 @@ class Task(NamedTuple):
         return np.full(len(self.starts), self.problem.t0) if self.times is None else self.times
 
 
-class Attempt(NamedTuple):
+class Solution(NamedTuple):
     """The outcome of one run at fixed sizes. Arrays have one row for each start."""
 
     law: QuantileFunction
     errors: dict[str, Array]  # by source, in the measure of `distance`
-    bias: Callable[[], dict[str, Array]]  # as in `Estimate`, by source; most attempts never need it
+    bias: Callable[[], dict[str, Array]]  # as in `Estimate`, by source; most solutions never need it
     draws: Array = None
     findings: Any = None  # whatever else helps the same solver choose its next sizes
     particles: Array = None
@@ -80,16 +80,16 @@ class Solver(Method, abc.ABC):
         """The work that reaching the tolerance is likely to take."""
 
     @abc.abstractmethod
-    def _run(self, task: Task, report: Report, previous: Attempt | None) -> Attempt:
-        """Solve at these sizes. The attempt before, if any, may be built on."""
+    def _run(self, task: Task, report: OnProgress, previous: Solution | None) -> Solution:
+        """Solve at these sizes. The solution before, if any, may be built on."""
 
     @abc.abstractmethod
-    def _next(self, given: Self, task: Task, attempt: Attempt, budget: float) -> Self | None:
+    def _next(self, given: Self, task: Task, solution: Solution, budget: float) -> Self | None:
         """Better sizes that keep the user's `given` ones and fit the work left, if there are any."""
 
     @abc.abstractmethod
-    def _advice(self, given: Self, task: Task, attempt: Attempt) -> str:
-        """What to change, when the last attempt missed the tolerance."""
+    def _advice(self, given: Self, task: Task, solution: Solution) -> str:
+        """What to change, when the last solution missed the tolerance."""
 
     def _lacking(self, sizes: list[str]) -> str:
         return (

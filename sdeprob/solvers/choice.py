@@ -29,7 +29,7 @@ def applicable(task: Task) -> list[Solver]:
 
 
 def require_an_end(problem: Problem) -> None:
-    if problem.is_unhurried and not problem.absorbers:
+    if problem.is_open_ended and not problem.absorbers:
         raise ModelError("The return has no end: give a horizon, a positive discount_rate, or an Absorb in boundaries.")
 
 
@@ -65,9 +65,9 @@ def _able(solver: Any, task: Task) -> Solver:
         raise ValueError(f"solver must be one of {', '.join(f'sp.{name}()' for name in SOLVERS)}; got {solver!r}.")
     forms = [_as(kind, solver) for kind in _kinds(task) if kind._name == solver._name]
     other = "an sp.Model" if isinstance(task.problem, FiniteProblem) else "an sp.MarkovChain"
-    if objection := forms[0]._objection(task) if forms else f"it needs {other}":
+    if unsupported := forms[0]._objection(task) if forms else f"it needs {other}":
         names = ", ".join(f"sp.{one._name}()" for one in applicable(task))
-        raise SolverError(f"{solver._name} cannot take this: {objection}." + (names and f" These can: {names}."))
+        raise SolverError(f"{solver._name} cannot take this: {unsupported}." + (names and f" These can: {names}."))
     return forms[0]
 
 
@@ -81,7 +81,7 @@ def _first_to_converge(solvers: list[Solver], task: Task, budget: float, progres
         except SolverError as error:
             failures.append((solver, error))
             continue
-        if outcome.complaint is None:
+        if outcome.warning is None:
             return outcome
         outcomes.append(outcome)
         budget = max(budget - outcome.seconds, 0.3 * budget)
@@ -96,5 +96,5 @@ def _first_to_converge(solvers: list[Solver], task: Task, budget: float, progres
 
 def _doubt(outcome: Outcome, task: Task) -> tuple[bool, float]:
     """A grid that cut off too much is wrong even in the middle of the law, as paths are not."""
-    attempt = outcome.attempt
-    return bool(np.max(attempt.errors.get("region", 0.0)) > task.tol), float(attempt.error.max())
+    solution = outcome.solution
+    return bool(np.max(solution.errors.get("region", 0.0)) > task.tol), float(solution.error.max())

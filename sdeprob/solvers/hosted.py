@@ -11,27 +11,27 @@ from sdeprob.errors import SolverError
 from sdeprob.jaxprs import without_gradient
 from sdeprob.laws.empirical import repooled
 from sdeprob.laws.quantiles import QuantileFunction, padded, stretches
-from sdeprob.solvers.base import Attempt, Task
+from sdeprob.solvers.base import Solution, Task
 
 _CELLS = 512
 
 
-def on_the_host(name: str, run: Callable[[Task], Attempt], task: Task) -> Attempt:
+def on_the_host(name: str, run: Callable[[Task], Solution], task: Task) -> Solution:
     dtype, count = jnp.result_type(float), len(task.starts)
     inputs = (task.problem, task.starts, task.key)
 
     def solve(problem: Any, starts: Any, key: Any) -> Any:
         problem, starts = jax.tree.map(_widened, (problem, starts))
         with jax.enable_x64(True):
-            attempt = run(task._replace(problem=problem, starts=starts, key=np.asarray(key), is_traced=False))
-        law = padded(repooled(attempt.law, _CELLS), _CELLS)
-        return jax.tree.map(lambda array: np.asarray(array, dtype), (law, attempt.error))
+            solution = run(task._replace(problem=problem, starts=starts, key=np.asarray(key), is_traced=False))
+        law = padded(repooled(solution.law, _CELLS), _CELLS)
+        return jax.tree.map(lambda array: np.asarray(array, dtype), (law, solution.error))
 
     refusal = SolverError(f"{name} has no gradient: differentiate sp.MonteCarlo, with its sizes fixed.")
     cells = QuantileFunction(*(jax.ShapeDtypeStruct((count, _CELLS + extra), dtype) for extra in (1, 0, 0)))
     shapes = (cells, jax.ShapeDtypeStruct((count,), dtype))
     law, error = jax.pure_callback(solve, shapes, *without_gradient(inputs, refusal), vmap_method="sequential")
-    return Attempt(law, {"all sources": error}, lambda: {"all sources": stretches(law, error)})
+    return Solution(law, {"all sources": error}, lambda: {"all sources": stretches(law, error)})
 
 
 def _widened(leaf: Any) -> np.ndarray:

@@ -11,7 +11,7 @@ import numpy as np
 
 from sdeprob.errors import SolverError
 from sdeprob.laws.quantiles import QuantileFunction, relative, wasserstein
-from sdeprob.solvers.base import Attempt, Report, Solver, Task
+from sdeprob.solvers.base import OnProgress, Solution, Solver, Task
 from sdeprob.solvers.hosted import on_the_host
 
 MOST_BYTES = 2**31
@@ -49,7 +49,7 @@ class LadderSolver(Solver):
         """Of one solve."""
 
     @abc.abstractmethod
-    def _climb(self, task: Task, report: Report, previous: Attempt | None) -> Attempt:
+    def _climb(self, task: Task, report: OnProgress, previous: Solution | None) -> Solution:
         """Solve on every rung of the ladder, with concrete numbers."""
 
     def _objection(self, task: Task) -> str | None:
@@ -73,13 +73,13 @@ class LadderSolver(Solver):
     def _forecast(self, task: Task) -> float:
         return 3 * self._first(task, math.inf)._seconds(task)
 
-    def _run(self, task: Task, report: Report, previous: Attempt | None) -> Attempt:
+    def _run(self, task: Task, report: OnProgress, previous: Solution | None) -> Solution:
         if task.is_traced:
             return on_the_host(self._name, lambda concrete: self._climb(concrete, report, None), task)
         return self._climb(task, report, previous)
 
-    def _next(self, given: Self, task: Task, attempt: Attempt, budget: float) -> Self | None:
-        worst = {source: error.max() for source, error in attempt.errors.items()}
+    def _next(self, given: Self, task: Task, solution: Solution, budget: float) -> Self | None:
+        worst = {source: error.max() for source, error in solution.errors.items()}
         free = [size for size in self._SIZES if size.source in worst and given._size(size.name) is None]
         if not free or any(worst.get(source, 0) > 10 * task.tol for source in self._DEAD_ENDS):
             return None
@@ -103,8 +103,8 @@ class LadderSolver(Solver):
                 return plan
         return None
 
-    def _advice(self, given: Self, task: Task, attempt: Attempt) -> str:
-        worst = {source: error.max() for source, error in attempt.errors.items()}
+    def _advice(self, given: Self, task: Task, solution: Solution) -> str:
+        worst = {source: error.max() for source, error in solution.errors.items()}
         for source, advice in self._DEAD_ENDS.items():
             if worst.get(source, 0) > task.tol:
                 return advice
@@ -130,11 +130,11 @@ class LadderSolver(Solver):
                 ladder[size.source] = list(ladder.values())[-1]._resized({size.name: other})
         return ladder
 
-    def _compared(self, law: QuantileFunction, rungs: dict[str, QuantileFunction]) -> Attempt:
+    def _compared(self, law: QuantileFunction, rungs: dict[str, QuantileFunction]) -> Solution:
         """`law`, which stands for the first rung, with the errors that the others show."""
         shares, scale = {size.source: size.share for size in self._SIZES}, law.scale()
         pairs = dict(zip(list(rungs)[1:], itertools.pairwise(rungs.values()), strict=True))
         errors = {source: relative(shares[source] * wasserstein(*pair), scale) for source, pair in pairs.items()}
         if law is not rungs[""]:
             errors["storage"] = relative(wasserstein(law, rungs[""]), scale)
-        return Attempt(law, errors, lambda: {name: law.cell_shifts(*pair)[:, None] for name, pair in pairs.items()})
+        return Solution(law, errors, lambda: {name: law.cell_shifts(*pair)[:, None] for name, pair in pairs.items()})

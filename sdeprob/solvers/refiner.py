@@ -7,58 +7,58 @@ import numpy as np
 from sdeprob.arrays import namespace
 from sdeprob.laws.quantiles import relative
 from sdeprob.progress import progress_bar
-from sdeprob.solvers.base import Attempt, Solver, Task
+from sdeprob.solvers.base import Solution, Solver, Task
 
 DEFAULT_BUDGET = 30.0
-_OVERHEAD = 0.05  # nominal seconds that any attempt costs, which also bounds their number
+_OVERHEAD = 0.05  # nominal seconds that any solution costs, which also bounds their number
 
 
 class Outcome(NamedTuple):
     solver: Solver  # with its sizes
-    attempt: Attempt
+    solution: Solution
     seconds: float
-    complaint: str | None  # why the tolerance was missed, and what to raise
+    warning: str | None  # why the tolerance was missed, and what to raise
 
 
 def refine(given: Solver, task: Task, budget: float, progress: bool | None) -> Outcome:
     plan, spent = given._first(task, budget), 0.0
     if task.is_traced:
         return Outcome(plan, _aimed(plan._run(task, lambda share: None, None), task), spent, None)
-    attempt = None
+    solution = None
     while True:
         seconds = plan._seconds(task)
         with progress_bar(repr(plan), seconds, progress) as bar:
-            attempt = _aimed(plan._run(task, bar.update, attempt), task)
+            solution = _aimed(plan._run(task, bar.update, solution), task)
         spent += seconds + _OVERHEAD
-        if np.all(attempt.error <= task.tol):
-            return Outcome(plan, attempt, spent, None)
-        successor = plan._next(given, task, attempt, budget - spent)
+        if np.all(solution.error <= task.tol):
+            return Outcome(plan, solution, spent, None)
+        successor = plan._next(given, task, solution, budget - spent)
         if successor is None:
-            return Outcome(plan, attempt, spent, _complaint(given, plan, task, attempt))
+            return Outcome(plan, solution, spent, _complaint(given, plan, task, solution))
         plan = successor
 
 
-def _aimed(attempt: Attempt, task: Task) -> Attempt:
+def _aimed(solution: Solution, task: Task) -> Solution:
     """With the errors of the target statistic, if there is one, in place of the whole law's."""
-    target, law = task.target, attempt.law
-    if target is None or "failure" in attempt.errors:
-        return attempt
-    xp, errors, shifts = namespace(law), {}, attempt.bias()
-    for source, error in attempt.errors.items():
-        if source == "sampling" and attempt.sample:
-            errors[source] = relative(2 * target._standard_error(law, attempt.sample), law.scale())
+    target, law = task.target, solution.law
+    if target is None or "failure" in solution.errors:
+        return solution
+    xp, errors, shifts = namespace(law), {}, solution.bias()
+    for source, error in solution.errors.items():
+        if source == "sampling" and solution.sample:
+            errors[source] = relative(2 * target._standard_error(law, solution.sample), law.scale())
         elif source in shifts:
-            # One number can agree between two runs by luck, where two whole laws cannot.
+            # One number can agree between two runs by uniforms, where two whole laws cannot.
             errors[source] = xp.maximum(relative(target._moved(law, shifts[source]), law.scale()), error / 2)
         else:  # of unknown form, so it may lie mostly in the tail
             errors[source] = error / target._share**0.5
-    return attempt._replace(errors=errors)
+    return solution._replace(errors=errors)
 
 
-def _complaint(given: Solver, plan: Solver, task: Task, attempt: Attempt) -> str:
-    worst = np.argmax(attempt.error)
-    parts = ", ".join(f"{source} {error[worst]:.2g}" for source, error in attempt.errors.items() if error[worst])
+def _complaint(given: Solver, plan: Solver, task: Task, solution: Solution) -> str:
+    worst = np.argmax(solution.error)
+    parts = ", ".join(f"{source} {error[worst]:.2g}" for source, error in solution.errors.items() if error[worst])
     return (
         f"{plan!r} missed tol={task.tol:g}{f' on {task.target}' if task.target else ''}: "
-        f"its estimated error is {attempt.error[worst]:.2g} ({parts}). " + plan._advice(given, task, attempt)
+        f"its estimated error is {solution.error[worst]:.2g} ({parts}). " + plan._advice(given, task, solution)
     )

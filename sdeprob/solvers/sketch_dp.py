@@ -11,15 +11,15 @@ from sdeprob.arrays import whole_number
 from sdeprob.grid.chain import Chain
 from sdeprob.grid.marching import SLICES, Grid, means
 from sdeprob.grid.payouts import Ending
+from sdeprob.grid.planning import GridPlan
 from sdeprob.grid.ranges import Annuity, Range, accrual, has_one_return, return_range
-from sdeprob.grid.survey import Survey
-from sdeprob.grid.transitions import spread_over_step, transition
+from sdeprob.grid.semigroup import exponential, spread_over_step
 from sdeprob.laws.empirical import repooled
 from sdeprob.laws.quantiles import QuantileFunction, point_masses
-from sdeprob.sketch.basis import Basis
-from sdeprob.sketch.report import Sketch
-from sdeprob.sketch.sweeps import Backup, Leaping, applied, fixed_point, swept
-from sdeprob.solvers.base import Report, Task
+from sdeprob.sketch.diagnostics import Sketch
+from sdeprob.sketch.space import SketchSpace
+from sdeprob.sketch.sweeps import Backup, JumpSeries, applied, fixed_point, swept
+from sdeprob.solvers.base import OnProgress, Task
 from sdeprob.solvers.gridded import Found, GridSolver
 from sdeprob.solvers.ladder import Cost, Size
 from sdeprob.solvers.sketching import Sketching, focused
@@ -65,14 +65,14 @@ class SketchDP(Sketching, GridSolver):
         sweeps = steps * (1 if problem.is_timed else _LIFETIMES)
         setup = 5e-3 + 2e-10 * nodes**3 + nodes * size**2 * (5e-8 + 5e-10 * size)
         seconds = setups * setup + sweeps * nodes * size * (3e-11 * nodes + 7e-10 * size) + 0.1
-        landings, terms = self._leaping(task)
+        landings, terms = self._jump_terms(task)
         seconds += 2e-6 * landings * setups + 5e-10 * sweeps * terms * nodes * size * (nodes + size)
         return Cost(seconds + 6e-9 * size**3 * len(task.starts), 8 * (6 * nodes**2 + 5 * nodes * size**2))
 
-    def _grid(self, survey: Survey) -> tuple[Grid, float]:
+    def _grid(self, survey: GridPlan) -> tuple[Grid, float]:
         return survey.grid(self.nodes or 0, self.steps)
 
-    def _prepare(self, survey: Survey, task: Task) -> tuple[Range, float]:
+    def _prepare(self, survey: GridPlan, task: Task) -> tuple[Range, float]:
         nodes = 32 if task.problem.dimension == 1 else 18
         trial = SketchDP(nodes=min(self.nodes or 0, nodes), features=40, steps=SLICES)
         grid, pilot = trial._grid(survey)[0], survey.pilot
@@ -83,62 +83,64 @@ class SketchDP(Sketching, GridSolver):
         solution = trial._solve(grid, (span, pilot.lifetime), bool).solution
         return focused(span, solution(survey.starts[:: len(survey.starts) // 16 + 1], 0)), pilot.lifetime
 
-    def _solve(self, grid: Grid, prepared: tuple[Range, float], report: Report) -> Found:
-        basis, steps = self._basis(prepared[0]), self.steps or 1
+    def _solve(self, grid: Grid, prepared: tuple[Range, float], report: OnProgress) -> Found:
+        space, steps = self._space(prepared[0]), self.steps or 1
         if grid.is_stationary:
-            embeddings, matrices, residual, unsettled = _stationary(grid, basis, prepared[1] / steps, steps)
+            embeddings, matrices, residual, unsettled = _stationary(grid, space, prepared[1] / steps, steps)
         else:
-            (embeddings, matrices, residual), unsettled = _marched(grid, basis), 0.0
+            (embeddings, matrices, residual), unsettled = _marched(grid, space), 0.0
         report(1.0)
         is_certain = not grid.problem.is_random or has_one_return(grid)
 
         def solution(points: np.ndarray, time: int) -> QuantileFunction:
             at_points = np.nan_to_num(grid.interpolation(points) @ embeddings[time], posinf=0, neginf=0)
-            return point_masses(at_points @ basis.readout) if is_certain else basis.imputed(at_points)
+            return point_masses(at_points @ space.readout) if is_certain else space.imputed(at_points)
 
-        sketch = Sketch(basis.features, grid.mesh.points, embeddings[0], matrices, basis.readout, residual)
+        sketch = Sketch(space.features, grid.mesh.points, embeddings[0], matrices, space.readout, residual)
         return Found(solution, {"sweeps": 10 * unsettled if unsettled < 1 else np.inf}, sketch)
 
 
-def _stationary(grid: Grid, basis: Basis, length: float, steps: int) -> tuple[np.ndarray, np.ndarray, float, float]:
+def _stationary(
+    grid: Grid, space: SketchSpace, length: float, steps: int
+) -> tuple[np.ndarray, np.ndarray, float, float]:
     """The halves of two steps in a row are taken as one. From point masses at the means, half the sweeps serve."""
     chain = grid.chain(grid.times[0])
-    (whole, residual), (half, _) = _matrices(chain, basis, length), _matrices(chain, basis, length / 2)
-    backup = Backup(whole, *_motion(chain, basis, length))
-    embeddings, unsettled = fixed_point(backup, basis.at(means(grid)[0]), steps, _SETTLED)
+    (whole, residual), (half, _) = _matrices(chain, space, length), _matrices(chain, space, length / 2)
+    backup = Backup(whole, *_motion(chain, space, length))
+    embeddings, unsettled = fixed_point(backup, space.at(means(grid)[0]), steps, _SETTLED)
     return np.asarray(swept(backup._replace(matrices=half), embeddings, 1))[None], whole, residual, unsettled
 
 
-def _marched(grid: Grid, basis: Basis) -> tuple[np.ndarray, np.ndarray, float]:
-    embeddings = _paid(grid.final(), basis)
+def _marched(grid: Grid, space: SketchSpace) -> tuple[np.ndarray, np.ndarray, float]:
+    embeddings = _paid(grid.final(), space)
     kept, wanted, residual, built = [embeddings], set(grid.kept_times), 0.0, None
     for late, early, length in grid.steps():
         if length and built != (key := (grid.chain_time((late + early) / 2), length)):
             chain, built = grid.chain(key[0]), key
-            half, error = _matrices(chain, basis, length / 2)
-            backup, residual = Backup(half, *_motion(chain, basis, length)), max(residual, error)
+            half, error = _matrices(chain, space, length / 2)
+            backup, residual = Backup(half, *_motion(chain, space, length)), max(residual, error)
         embeddings = np.asarray(swept(backup, applied(half, embeddings), 1)) if length else embeddings
         if early in wanted:
             kept.append(embeddings)
     return np.array(kept[::-1]), half @ half, residual
 
 
-def _matrices(chain: Chain, basis: Basis, length: float) -> tuple[np.ndarray, float]:
-    return basis.matrices(*accrual(chain.reward, chain.rate, length * chain.is_free))
+def _matrices(chain: Chain, space: SketchSpace, length: float) -> tuple[np.ndarray, float]:
+    return space.matrices(*accrual(chain.reward, chain.rate, length * chain.is_free))
 
 
-def _motion(chain: Chain, basis: Basis, length: float) -> tuple[np.ndarray, np.ndarray, Leaping | None]:
+def _motion(chain: Chain, space: SketchSpace, length: float) -> tuple[np.ndarray, np.ndarray, JumpSeries | None]:
     endings = [*chain.endings, Ending.unpaid(chain.lost)]
-    paid = sum(_paid(spread_over_step(ending, chain, 0.0, length, Annuity()), basis) for ending in endings)
-    if chain.lumps is None:
-        return *transition(chain.generator, np.asarray(paid), length), None
-    links, chances, amounts = chain.lumps
+    paid = sum(_paid(spread_over_step(ending, chain, 0.0, length, Annuity()), space) for ending in endings)
+    if chain.payments is None:
+        return *exponential(chain.generator, np.asarray(paid), length), None
+    links, chances, amounts = chain.payments
     leaving = (chain.generator - chain.unpaid).sum(1)
     parts = max(math.ceil(length * leaving.max()), 1)
-    matrices = np.array([basis.expected_matrix(amounts[row > 0], row[row > 0], 1.0)[0] for row in chances])
-    leaping = Leaping(links.toarray() * length / 2 / parts, matrices, leaving * length / 2 / parts, parts)
-    return *transition(chain.unpaid + sparse.diags_array(leaving), np.asarray(paid), length), leaping
+    matrices = np.array([space.expected_matrix(amounts[row > 0], row[row > 0], 1.0)[0] for row in chances])
+    jumps = JumpSeries(links.toarray() * length / 2 / parts, matrices, leaving * length / 2 / parts, parts)
+    return *exponential(chain.unpaid + sparse.diags_array(leaving), np.asarray(paid), length), jumps
 
 
-def _paid(ending: Ending, basis: Basis) -> np.ndarray:
-    return ending.weights @ basis.embedded(repooled(ending.laws, max(2**12 // len(ending.laws.low), 32)))
+def _paid(ending: Ending, space: SketchSpace) -> np.ndarray:
+    return ending.weights @ space.embedded(repooled(ending.laws, max(2**12 // len(ending.laws.low), 32)))

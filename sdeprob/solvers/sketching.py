@@ -9,7 +9,7 @@ from sdeprob.grid.mesh import Grading
 from sdeprob.grid.ranges import Range
 from sdeprob.laws.quantiles import QuantileFunction
 from sdeprob.sketch import features
-from sdeprob.sketch.basis import Basis
+from sdeprob.sketch.space import SketchSpace
 from sdeprob.solvers.ladder import LadderSolver, Size
 
 _STEEPEST = 10
@@ -33,8 +33,8 @@ class Sketching(LadderSolver):
         is_smooth = self._family._IS_SMOOTH and not expects_atoms
         return Size("features", "features", 3 if is_smooth else 1.3, 2, share=0.45 if is_smooth else 1.0)
 
-    def _basis(self, span: Range) -> Basis:
-        return Basis(self._family, lambda count: span.grading.nodes(span.low, span.high, count))
+    def _space(self, span: Range) -> SketchSpace:
+        return SketchSpace(self._family, lambda count: span.grading.nodes(span.low, span.high, count))
 
     def _size(self, name: str) -> Any:
         return self._family.count if name == "features" else super()._size(name)

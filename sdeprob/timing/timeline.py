@@ -38,7 +38,7 @@ class Timeline(NamedTuple):
         passed: `[time, schedule]`: how many of its dates are not later.
         inset: A coefficient is read this far inside a step, which clears the rounding of a switch at its end.
         velocity: Of the components that are clocks.
-        doubt: What could not be resolved, and what to do about it.
+        warning: What could not be resolved, and what to do about it.
     """
 
     times: np.ndarray
@@ -46,7 +46,7 @@ class Timeline(NamedTuple):
     passed: np.ndarray
     inset: float
     velocity: np.ndarray | None = None
-    doubt: str | None = None
+    warning: str | None = None
 
     @property
     def pieces(self) -> int:
@@ -93,7 +93,7 @@ def find_timeline(
         dtypes = [np.asarray(leaf).dtype for leaf in jax.tree.leaves((problem.t0, end, problem.schedules))]
         timeline = _found(probe, problem.schedules, float(end), max(map(rounding_of, dtypes)), rounding)
     if clocks and clocks.is_crowded(starts, settings) and timeline.pieces > find_timeline(problem, end, starts).pieces:
-        return timeline._replace(doubt=_TOO_MANY_CLOCKS)
+        return timeline._replace(warning=_TOO_MANY_CLOCKS)
     return timeline
 
 
@@ -128,16 +128,16 @@ def _found(probe: Probe, schedules: list[Schedule], end: float, rounding: float,
         dates[which] = first, _merged(listed, tolerance)
         times = np.union1d(times, dates[which][1].clip(start, end))
 
-    sharp, doubt = times, None
+    sharp, warning = times, None
     if probe.coefficients and end - start > 64 * resolution:
         probe, cells = jax.device_put(probe), None
         if switches := find_switches(probe, start, end, resolution):
             landed = np.r_[switches.jumps, switches.kinks if len(switches.kinks) <= _FEW_KINKS else ()]
             sharp = times = np.union1d(times, _snapped(landed, times, resolution))
             cells = smooth_cells(probe, times, switches, resolution) if switches.signals.size else times
-        times, doubt = (times, _TOO_FAST) if cells is None else (np.union1d(times, cells), None)
+        times, warning = (times, _TOO_FAST) if cells is None else (np.union1d(times, cells), None)
         if switches and len(switches.jumps) and resolution > _COARSEST * (end - start):
-            doubt = _TOO_FAR
+            warning = _TOO_FAR
 
     times = ends if start == end else times
     passed = np.zeros((len(times), len(schedules)), np.int32)
@@ -147,7 +147,7 @@ def _found(probe: Probe, schedules: list[Schedule], end: float, rounding: float,
             raise ModelError(f"{schedules[which].argument} has dates too close to tell apart in this precision.")
     is_sharp = np.isin(times, sharp[1:-1])
     is_sharp[-1] = (passed[-1] != passed[-2]).any()
-    return Timeline(times, is_sharp, passed, 2 * resolution, probe.velocity, doubt)
+    return Timeline(times, is_sharp, passed, 2 * resolution, probe.velocity, warning)
 
 
 def _rounding_of_ends(ends: np.ndarray) -> float:

@@ -9,7 +9,7 @@ import numpy as np
 
 from sdeprob.grid.ranges import Range
 from sdeprob.laws.quantiles import QuantileFunction, relative
-from sdeprob.solvers.base import Attempt, Report, Task, part_of
+from sdeprob.solvers.base import OnProgress, Solution, Task, part_of
 from sdeprob.solvers.finite.outcomes import Moments, moments, outcomes, return_range
 from sdeprob.solvers.ladder import LadderSolver
 
@@ -23,12 +23,12 @@ class Solved(NamedTuple):
 @dataclasses.dataclass(frozen=True, repr=False, kw_only=True)
 class FiniteSolver(LadderSolver):
     @abc.abstractmethod
-    def _solve(self, task: Task, span: Range, report: Report) -> Solved: ...
+    def _solve(self, task: Task, span: Range, report: OnProgress) -> Solved: ...
 
     def _prepare(self, task: Task, span: Range) -> Range:
         return span
 
-    def _climb(self, task: Task, report: Report, previous: Attempt | None) -> Attempt:
+    def _climb(self, task: Task, report: OnProgress, previous: Solution | None) -> Solution:
         rewards = outcomes(task.problem, 257)
         known = moments(task.problem, rewards)
         span, total = self._prepare(task, return_range(task.problem, rewards, known)), self._seconds(task)
@@ -48,11 +48,11 @@ def states(task: Task) -> np.ndarray:
     return task.starts[:, 0].astype(int)
 
 
-def checked(attempt: Attempt, task: Task, known: Moments) -> Attempt:
+def checked(solution: Solution, task: Task, known: Moments) -> Solution:
     """With the error that the exact mean reveals, beyond the estimated ones."""
-    law, mean = attempt.law, known.mean[states(task)]
+    law, mean = solution.law, known.mean[states(task)]
     miss = np.maximum(abs(law.mean() - mean) - 1e-9 * abs(known.mean).max(), 0)
     with np.errstate(invalid="ignore"):
-        excess = np.fmax(relative(miss, law.scale()) - attempt.error, 0)
+        excess = np.fmax(relative(miss, law.scale()) - solution.error, 0)
     unseen = 1.0 * ((law.spread() == 0) & (known.deviation[states(task)] > 0))
-    return attempt._replace(errors={**attempt.errors, "mean": excess + unseen})
+    return solution._replace(errors={**solution.errors, "mean": excess + unseen})

@@ -9,7 +9,7 @@ from scipy import sparse
 from sdeprob.arrays import increasing_pair, whole_number
 from sdeprob.grid.ranges import Range
 from sdeprob.laws.quantiles import QuantileFunction
-from sdeprob.solvers.base import Report, Task
+from sdeprob.solvers.base import OnProgress, Task
 from sdeprob.solvers.finite.base import FiniteSolver, Solved, states
 from sdeprob.solvers.finite.outcomes import lifetime, outcomes
 from sdeprob.solvers.ladder import Cost, Size
@@ -43,12 +43,12 @@ class CategoricalDP(FiniteSolver):
 
     def _cost(self, task: Task) -> Cost:
         problem, atoms = task.problem, self.atoms or 0
-        random = sum(len(lottery.states) for lottery in problem.lotteries)
+        random = sum(len(random_reward.states) for random_reward in problem.random_rewards)
         entries = 2 * atoms * (problem.size + random * min(atoms, _MOST_OUTCOMES))
         sweep = 2e-5 + 1e-9 * (entries + atoms * problem.transition.nnz)
         return Cost(1e-7 * entries + _LIFETIMES * lifetime(problem) * sweep, 60 * entries)
 
-    def _solve(self, task: Task, span: Range, report: Report) -> Solved:
+    def _solve(self, task: Task, span: Range, report: OnProgress) -> Solved:
         problem, count = task.problem, self.atoms or 0
         low, high = self.support or span[:2]
         atoms, rewards = np.linspace(low, high, count), outcomes(problem, int(np.clip(count, 33, _MOST_OUTCOMES)))

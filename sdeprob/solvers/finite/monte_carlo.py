@@ -11,7 +11,7 @@ from sdeprob.laws.empirical import from_draws
 from sdeprob.laws.quantiles import relative, stretches
 from sdeprob.laws.statistics import Sample
 from sdeprob.problem.finite import FiniteProblem
-from sdeprob.solvers.base import Attempt, Report, Task
+from sdeprob.solvers.base import OnProgress, Solution, Task
 from sdeprob.solvers.finite.base import checked, states
 from sdeprob.solvers.finite.outcomes import cumulative, lifetime, moments, outcomes
 from sdeprob.solvers.ladder import Cost, LadderSolver, Size
@@ -48,14 +48,16 @@ class ChainMonteCarlo(LadderSolver):
     def _ladder(self) -> dict[str, Self]:
         return {"": self}
 
-    def _climb(self, task: Task, report: Report, previous: Attempt | None) -> Attempt:
+    def _climb(self, task: Task, report: OnProgress, previous: Solution | None) -> Solution:
         problem, paths, steps = task.problem, self.paths or 0, self.steps or 0
         rewards, rng = outcomes(problem, 2**13 + 1), np.random.default_rng(task.key)
         known, paying, (moving, targets) = moments(problem, rewards), rewards.thresholds(), moves(problem)
         state = np.repeat(states(task), paths)
         draws, going = np.zeros(len(state)), np.arange(len(state))
         for step in range(steps):
-            outcome = np.searchsorted(paying, state + rng.random(len(state)), "right") if problem.lotteries else state
+            outcome = (
+                np.searchsorted(paying, state + rng.random(len(state)), "right") if problem.random_rewards else state
+            )
             draws[going] += problem.factor**step * rewards.value[outcome]
             state = targets[np.searchsorted(moving, state + rng.random(len(state)), "right")]
             going, state = going[state < problem.size], state[state < problem.size]
@@ -65,8 +67,8 @@ class ChainMonteCarlo(LadderSolver):
         law = from_draws(draws.reshape(-1, paths))
         cut = relative(unknown, law.scale())
         errors = {"sampling": relative(law.sampling_distance(paths), law.scale()), "horizon cut": cut}
-        attempt = Attempt(law, errors, lambda: {"horizon cut": stretches(law, cut)}, draws.reshape(-1, paths))
-        return checked(attempt._replace(sample=Sample(paths)), task, known)
+        solution = Solution(law, errors, lambda: {"horizon cut": stretches(law, cut)}, draws.reshape(-1, paths))
+        return checked(solution._replace(sample=Sample(paths)), task, known)
 
 
 def moves(problem: FiniteProblem) -> tuple[np.ndarray, np.ndarray]:

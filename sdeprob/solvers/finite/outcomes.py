@@ -48,9 +48,11 @@ def cumulative(groups: np.ndarray, chances: np.ndarray) -> np.ndarray:
 
 def outcomes(problem: FiniteProblem, count: int) -> Outcomes:
     """A random reward becomes at most `count` outcomes."""
-    state = np.setdiff1d(np.arange(problem.size), [s for lottery in problem.lotteries for s in lottery.states])
+    state = np.setdiff1d(
+        np.arange(problem.size), [s for random_reward in problem.random_rewards for s in random_reward.states]
+    )
     parts: list[Any] = [(state, problem.fixed[state], np.ones(len(state)))]
-    for states, distribution in problem.lotteries:
+    for states, distribution in problem.random_rewards:
         tables = (np.broadcast_to(table, (len(states), count)) for table in _tabled(distribution, count))
         for state, values, chances in zip(states, *tables, strict=True):
             distinct, index = np.unique(values[chances > 0], return_inverse=True)

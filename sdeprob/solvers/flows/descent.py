@@ -13,8 +13,8 @@ import numpy as np
 from scipy.special import ndtri
 
 from sdeprob.arrays import Array, divide, middle_levels, namespace
-from sdeprob.grid.hops import Hops
 from sdeprob.grid.marching import Grid
+from sdeprob.grid.transitions import Transitions
 from sdeprob.solvers.flows.history import Recorder
 from sdeprob.solvers.flows.particles import Cloud, Lookup, cell_means
 from sdeprob.solvers.flows.solver import Flow, ParticleSolver
@@ -26,12 +26,12 @@ _ARRIVED, _MOST_STEPS = 3e-4, 24
 _AT_AN_ATOM = 2e-3
 
 
-class Landscape(NamedTuple):
+class Energy(NamedTuple):
     lowest: Array  # `[row, particle]`
     pressure: Array  # `[row, gap]`: `c / g` at the lowest point
 
     @classmethod
-    def around(cls, targets: np.ndarray) -> "Landscape":
+    def around(cls, targets: np.ndarray) -> "Energy":
         lowest = standardised(targets)
         below, above = -np.cumsum(lowest, -1)[:, :-1], np.cumsum(lowest[:, ::-1], -1)[:, -2::-1]
         return cls(lowest, np.where(lowest[:, 1:] < 0, below, above))
@@ -46,7 +46,7 @@ class Landscape(NamedTuple):
 
 
 # Moves standardised particles, a row for each state.
-Step = Callable[[Array, Landscape], Array]
+Step = Callable[[Array, Energy], Array]
 
 
 def standardised(particles: np.ndarray) -> np.ndarray:
@@ -64,7 +64,7 @@ class DescentSolver(ParticleSolver):
 
     @staticmethod
     @abc.abstractmethod
-    def _step(z: Array, landscape: Landscape) -> Array: ...
+    def _step(z: Array, energy: Energy) -> Array: ...
 
     def _flow(self, grid: Grid, particles: np.ndarray, recorder: Recorder) -> Flow:
         return _Descent(self._step, self._HAS_ENERGY, grid, particles, recorder)
@@ -75,7 +75,7 @@ class _Descent:
         self._step, self._has_energy, self._grid, self._recorder = step, has_energy, grid, recorder
         self._particles, self._z, self.lag = particles, standardised(particles), 0.0
 
-    def use(self, hops: Hops) -> None:
+    def use(self, hops: Transitions) -> None:
         self._lookup = Lookup(self._grid, hops)
 
     def sweep(self, mixes: np.ndarray) -> np.ndarray:
@@ -89,31 +89,31 @@ class _Descent:
 
     def read(self, returns: np.ndarray) -> np.ndarray:
         targets = cell_means(returns, self._z.shape[-1])
-        landscape = Landscape.around(targets)
-        particles = _placed(self._moved(standardised(0 * targets), landscape, _MOST_STEPS), targets)
+        energy = Energy.around(targets)
+        particles = _placed(self._moved(standardised(0 * targets), energy, _MOST_STEPS), targets)
         spread = abs(targets - np.median(targets, axis=-1, keepdims=True)).mean(-1)
         self.lag = max(self.lag, divide(abs(particles - targets).mean(-1), spread).max())
         return particles
 
     def _advance(self, returns: np.ndarray, steps: int) -> np.ndarray:
         targets = cell_means(returns, self._z.shape[-1])
-        landscape, before = Landscape.around(targets), self._z
-        self._z = self._moved(before, landscape, steps)
+        energy, before = Energy.around(targets), self._z
+        self._z = self._moved(before, energy, steps)
         self._particles = _placed(self._z, targets)
-        energies = np.c_[landscape.energy(before), landscape.energy(self._z)] if self._has_energy else None
+        energies = np.c_[energy.energy(before), energy.energy(self._z)] if self._has_energy else None
         self._recorder.add(self._particles, energies)
         return targets
 
-    def _moved(self, z: np.ndarray, landscape: Landscape, steps: int) -> np.ndarray:
+    def _moved(self, z: np.ndarray, energy: Energy, steps: int) -> np.ndarray:
         z, rows = z.copy(), np.arange(len(z))
 
         def move(chunk: np.ndarray) -> np.ndarray:
-            return np.asarray(self._step(z[chunk], Landscape(*(array[chunk] for array in landscape))))
+            return np.asarray(self._step(z[chunk], Energy(*(array[chunk] for array in energy))))
 
         for _ in range(steps):
             chunks = np.resize(rows, (-(-len(rows) // _ROWS), _ROWS))
             z[chunks.ravel()] = np.concatenate(list(in_threads(move, chunks)))
-            rows = np.flatnonzero(abs(z - landscape.lowest).mean(-1) > _ARRIVED)
+            rows = np.flatnonzero(abs(z - energy.lowest).mean(-1) > _ARRIVED)
             if not len(rows):
                 break
         return z

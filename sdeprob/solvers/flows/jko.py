@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from sdeprob.arrays import Array
-from sdeprob.solvers.flows.descent import DescentSolver, Landscape, padded
+from sdeprob.solvers.flows.descent import DescentSolver, Energy, padded
 
 STEP = 4.0
 _MOST_ITERATIONS = 60
@@ -16,12 +16,12 @@ _SHARES = (1.0, 0.5, 0.1, 0.0)  # of a Newton step
 
 @jax.jit
 @jax.vmap
-def proximal_step(z: Array, landscape: Landscape) -> Array:
+def proximal_step(z: Array, energy: Energy) -> Array:
     """`argmin |y - z|² / (2 STEP) + energy(y)`. On a line, the first term is the squared W₂ distance."""
-    temperature = landscape.temperature
+    temperature = energy.temperature
 
     def objective(y: Array) -> Array:
-        return ((y - z) ** 2).sum() / (2 * STEP) + landscape.energy(y)
+        return ((y - z) ** 2).sum() / (2 * STEP) + energy.energy(y)
 
     def newton(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         y, _, count = carry
@@ -37,7 +37,7 @@ def proximal_step(z: Array, landscape: Landscape) -> Array:
         return trials[best], (abs(strain).max() > 1e-3) & (best < len(_SHARES) - 1), count + 1
 
     # Gaps can differ from the answer's by many decades, unless they start from the lowest point's.
-    guess = jnp.where(objective(landscape.lowest) < objective(z), landscape.lowest, z)
+    guess = jnp.where(objective(energy.lowest) < objective(z), energy.lowest, z)
     return lax.while_loop(lambda carry: carry[1] & (carry[2] < _MOST_ITERATIONS), newton, (guess, True, 0))[0]
 
 

@@ -4,8 +4,8 @@ import dataclasses
 
 import numpy as np
 
-from sdeprob.grid.hops import Hops
 from sdeprob.grid.marching import SLICES, Grid
+from sdeprob.grid.transitions import Transitions
 from sdeprob.solvers.flows.history import Recorder
 from sdeprob.solvers.flows.particles import Cloud, Lookup, cell_means
 from sdeprob.solvers.flows.solver import Flow, ParticleSolver
@@ -44,7 +44,7 @@ class _Langevin:
         self._grid, self._recorder, self._count = grid, recorder, particles.shape[-1]
         self._snapshots = [particles] * _SNAPSHOTS
 
-    def use(self, hops: Hops) -> None:
+    def use(self, hops: Transitions) -> None:
         blocks = [hops.block(slice(at, at + self._count)) for at in range(0, len(hops.level), self._count)]
         # Within a block, each particle takes exactly one of the paths.
         ranks = [(block.level.argsort().argsort() + 0.5) / self._count for block in blocks]

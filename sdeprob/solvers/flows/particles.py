@@ -5,9 +5,9 @@ from typing import NamedTuple
 import numpy as np
 from scipy import sparse
 
-from sdeprob.grid.hops import Hops
 from sdeprob.grid.marching import Grid
 from sdeprob.grid.mesh import Mesh
+from sdeprob.grid.transitions import Transitions
 from sdeprob.laws.quantiles import QuantileFunction
 
 _ROUNDING = 1e-13
@@ -60,10 +60,10 @@ class Lookup:
     modes, so where mass moves between those a hop takes one nearby node, by chance.
     """
 
-    def __init__(self, grid: Grid, hops: Hops):
+    def __init__(self, grid: Grid, hops: Transitions):
         mesh, self._gain, self._level, count = grid.mesh, hops.gain, hops.level, len(hops.level)
         is_going = hops.factor > 0
-        if grid.problem.is_unhurried:  # as in the chain, a path that passes a cut never ends
+        if grid.problem.is_open_ended:  # as in the chain, a path that passes a cut never ends
             for end, nodes, is_cut in zip(hops.ends, mesh.axes, grid.is_cut.T, strict=True):
                 is_going &= ~((end < nodes[0]) & is_cut[0]) & ~((end > nodes[-1]) & is_cut[1])
         self._going, self._factor = np.flatnonzero(is_going), hops.factor[is_going]

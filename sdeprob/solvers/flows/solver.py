@@ -10,14 +10,14 @@ import numpy as np
 
 from sdeprob.arrays import Array, middle_levels, whole_number
 from sdeprob.errors import SolverError
-from sdeprob.grid.hops import Hops, take_hops
 from sdeprob.grid.marching import SLICES, Factors, Grid
-from sdeprob.grid.survey import Survey
+from sdeprob.grid.planning import GridPlan
+from sdeprob.grid.transitions import Transitions, simulate_transitions
 from sdeprob.laws.quantiles import QuantileFunction
 from sdeprob.paths.chunks import step_seconds
 from sdeprob.paths.scheme import Platen
 from sdeprob.paths.time_scales import rates_at
-from sdeprob.solvers.base import Report, Task
+from sdeprob.solvers.base import OnProgress, Task
 from sdeprob.solvers.flows.history import Recorder
 from sdeprob.solvers.flows.particles import Cloud, Lookup, as_laws
 from sdeprob.solvers.gridded import Found, GridSolver
@@ -34,7 +34,7 @@ class Flow(Protocol):
 
     lag: float
 
-    def use(self, hops: Hops) -> None:
+    def use(self, hops: Transitions) -> None:
         """Take the hops from the nodes."""
 
     def sweep(self, mixes: np.ndarray) -> np.ndarray:
@@ -48,7 +48,7 @@ class Flow(Protocol):
 
 
 class Prepared(NamedTuple):
-    survey: Survey
+    survey: GridPlan
     key: Array
     lifetime: float
 
@@ -127,10 +127,10 @@ class ParticleSolver(GridSolver):
         seconds = nodes * (hopping * (hops if problem.changes_in_time else 1) + sweeps * sweeping) + 0.05
         return Cost(seconds + len(task.starts) * (hopping + 6 * sweeping), nodes * paths * (150 + 12 * stencil))
 
-    def _grid(self, survey: Survey) -> tuple[Grid, float]:
+    def _grid(self, survey: GridPlan) -> tuple[Grid, float]:
         return survey.grid(self.nodes or 0, 2 * SLICES)
 
-    def _prepare(self, survey: Survey, task: Task) -> Prepared:
+    def _prepare(self, survey: GridPlan, task: Task) -> Prepared:
         """The lifetime is that of the paths under way, which a start beside an ending does not shorten."""
         chain, visits = survey.pilot.chains()[0], survey.pilot.visits[0]
         if not survey.pilot.grid.is_stationary:
@@ -138,15 +138,15 @@ class ParticleSolver(GridSolver):
         lifetimes = Factors().solve(chain.generator, chain.rate, np.ones(len(visits)))
         return Prepared(survey, task.key, float(visits @ lifetimes / visits.sum()))
 
-    def _solve(self, grid: Grid, prepared: Prepared, report: Report) -> Found:
+    def _solve(self, grid: Grid, prepared: Prepared, report: OnProgress) -> Found:
         survey, points, count = prepared.survey, grid.mesh.points, self.particles or 0
         times = grid.kept_times[:: 1 if survey.is_timed else SLICES // self._HOPS_TO_THE_HORIZON]
         if grid.is_stationary:
             times = np.r_[times, times + self._HOP * prepared.lifetime]
 
-        def hops_from(states: np.ndarray, index: int) -> Hops:
+        def hops_from(states: np.ndarray, index: int) -> Transitions:
             sizes = (count * self._PATHS_EACH, self.steps or 1)
-            return take_hops(grid.problem, states, times[index : index + 2], *sizes, prepared.key)
+            return simulate_transitions(grid.problem, states, times[index : index + 2], *sizes, prepared.key)
 
         first = np.tile(np.quantile(self.initial or 0.0, middle_levels(count)), (len(points), 1))
         recorder = Recorder(points, _weights(survey, grid), survey.starts, first)
@@ -189,14 +189,14 @@ class ParticleSolver(GridSolver):
         return cloud, unsettled
 
 
-def _final(grid: Grid, hops: Hops) -> np.ndarray:
+def _final(grid: Grid, hops: Transitions) -> np.ndarray:
     returns = hops.final() if grid.reaches_horizon else hops.gain
     if not np.isfinite(returns).all():
         raise SolverError("terminal_reward is not finite where a path from the grid ended: check it, or raise steps.")
     return returns
 
 
-def _weights(survey: Survey, grid: Grid) -> np.ndarray:
+def _weights(survey: GridPlan, grid: Grid) -> np.ndarray:
     """Each node's share of the visits, over the scale of the starts' laws."""
     pilot = survey.pilot
     visits = pilot.visits.sum(0) @ grid.mesh.interpolation(pilot.grid.mesh.points, 2)

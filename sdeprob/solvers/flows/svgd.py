@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from sdeprob.arrays import Array, divide
-from sdeprob.solvers.flows.descent import DescentSolver, Landscape, padded
+from sdeprob.solvers.flows.descent import DescentSolver, Energy, padded
 
 STEPS = 30  # towards each target
 _RATE = 0.8
@@ -27,8 +27,8 @@ def stein_velocity(z: Array, temperature: Array) -> tuple[Array, Array]:
 
 
 @jax.jit
-def stein_steps(z: Array, landscape: Landscape) -> Array:
-    temperature, stiffness = landscape.temperature, padded(landscape.pressure, 1, 0) + padded(landscape.pressure, 0, 1)
+def stein_steps(z: Array, energy: Energy) -> Array:
+    temperature, stiffness = energy.temperature, padded(energy.pressure, 1, 0) + padded(energy.pressure, 0, 1)
 
     def step(_: Array, z: Array) -> Array:
         velocity, weight = stein_velocity(z, temperature)

@@ -9,24 +9,24 @@ import numpy as np
 
 from sdeprob.arrays import middle_levels
 from sdeprob.grid.marching import Grid, means
+from sdeprob.grid.planning import GridPlan
 from sdeprob.grid.starts import Placed, ended_laws, place
-from sdeprob.grid.survey import Survey
 from sdeprob.laws.empirical import repooled
 from sdeprob.laws.quantiles import QuantileFunction, concatenated, relative
 from sdeprob.problem.problem import Problem
-from sdeprob.solvers.base import Attempt
+from sdeprob.solvers.base import Solution
 
 _MOST_NUMBERS = 2**23  # cells of all the laws together
 _BLOCK = 2048  # starts read at a time
 
 # The laws at points within the boundaries, at one of `Grid.kept_times`.
-Solution = Callable[[np.ndarray, int], QuantileFunction]
+LawsAt = Callable[[np.ndarray, int], QuantileFunction]
 
 
 class Found(NamedTuple):
     """The outcome of one solve."""
 
-    solution: Solution
+    solution: LawsAt
     errors: Mapping[str, float] = {}  # those that no coarser run would show
     diagnostics: Any = None
     particles: int | None = None  # if each law is so many cells of equal mass
@@ -45,12 +45,12 @@ class Run(NamedTuple):
 @dataclass(frozen=True)
 class Findings:
     problem: Problem
-    survey: Survey | None
+    survey: GridPlan | None
     runs: dict[str, Run]  # the rungs of the ladder
-    compared: Callable[[QuantileFunction, dict[str, QuantileFunction]], Attempt]
+    compared: Callable[[QuantileFunction, dict[str, QuantileFunction]], Solution]
     doubts: Mapping[str, float]  # errors that are added at every start
 
-    def read(self, starts: np.ndarray, times: np.ndarray) -> Attempt:
+    def read(self, starts: np.ndarray, times: np.ndarray) -> Solution:
         distinct, index = np.unique(np.c_[starts, times], axis=0, return_inverse=True)
         cells = int(np.clip(_MOST_NUMBERS // len(starts), 64, 2048))
         blocks = np.split(distinct, range(_BLOCK, len(distinct), _BLOCK))
@@ -71,20 +71,20 @@ class Findings:
 
         particles = None if parts[0].particles is None else np.concatenate([part.particles for part in parts])[index]
         found = self.runs[""].found
-        return Attempt(law, errors, bias, None, self, particles, found and found.diagnostics)
+        return Solution(law, errors, bias, None, self, particles, found and found.diagnostics)
 
     @cached_property
     def _means(self) -> tuple[Grid, np.ndarray]:
         grid = self.runs[""].found.finer or self.runs[""].grid
         return grid, means(grid)
 
-    def _read_block(self, starts: np.ndarray, times: np.ndarray, cells: int) -> Attempt:
+    def _read_block(self, starts: np.ndarray, times: np.ndarray, cells: int) -> Solution:
         placed, finest = place(self.problem, starts, times), self.runs[""]
         rungs = {source: self._laws(run, placed, times) for source, run in self.runs.items()}
-        attempt = self.compared(repooled(rungs[""], cells), rungs)
+        solution = self.compared(repooled(rungs[""], cells), rungs)
         if finest.grid is None:
-            return attempt
-        law, errors, is_going = attempt.law, dict(attempt.errors), placed.ending < 0
+            return solution
+        law, errors, is_going = solution.law, dict(solution.errors), placed.ending < 0
         errors |= {source: error * is_going for source, error in finest.found.errors.items()}
         errors |= {source: errors.get(source, 0) + error * is_going for source, error in self.doubts.items()}
         errors["region"] = relative(finest.cut_error * is_going, law.scale())
@@ -100,7 +100,7 @@ class Findings:
         count, particles = finest.found.particles, None
         if count:
             particles = rungs[""].quantile(law.for_each_law(middle_levels(count)))
-        return Attempt(law, errors, lambda: attempt.bias() | {"region and mean": shift}, particles=particles)
+        return Solution(law, errors, lambda: solution.bias() | {"region and mean": shift}, particles=particles)
 
     def _laws(self, run: Run, placed: Placed, times: np.ndarray) -> QuantileFunction:
         groups, member = np.unique(np.c_[placed.ending, times], axis=0, return_inverse=True)

@@ -9,13 +9,13 @@ from typing import Any, ClassVar
 import numpy as np
 
 from sdeprob.grid.clocks import follows_the_clocks
-from sdeprob.grid.dates import date_objection
+from sdeprob.grid.dates import unsupported_dates
 from sdeprob.grid.marching import SLICES, Grid
+from sdeprob.grid.planning import GridPlan, plan_grid
 from sdeprob.grid.starts import place
-from sdeprob.grid.survey import Survey, take_survey
 from sdeprob.grid.time_steps import MOST_PIECES, SHORT_PIECES, is_followed, likely_timeline, too_many
 from sdeprob.paths.time_grid import piece_weights
-from sdeprob.solvers.base import Attempt, Report, Task, part_of
+from sdeprob.solvers.base import OnProgress, Solution, Task, part_of
 from sdeprob.solvers.gridded.reading import Findings, Found, Run
 from sdeprob.solvers.ladder import LadderSolver
 
@@ -38,15 +38,15 @@ class GridSolver(LadderSolver):
     }
 
     @abc.abstractmethod
-    def _prepare(self, survey: Survey, task: Task) -> Any:
+    def _prepare(self, survey: GridPlan, task: Task) -> Any:
         """Whatever the solves at all sizes share."""
 
     @abc.abstractmethod
-    def _solve(self, grid: Grid, prepared: Any, report: Report) -> Found: ...
+    def _solve(self, grid: Grid, prepared: Any, report: OnProgress) -> Found: ...
 
     @abc.abstractmethod
-    def _grid(self, survey: Survey) -> tuple[Grid, float]:
-        """As `Survey.grid` gives it, at this solver's sizes."""
+    def _grid(self, survey: GridPlan) -> tuple[Grid, float]:
+        """As `GridPlan.grid` gives it, at this solver's sizes."""
 
     def _objection(self, task: Task) -> str | None:
         problem = task.problem
@@ -55,8 +55,8 @@ class GridSolver(LadderSolver):
         if problem.dimension > 2:
             counted = ", counting the running extremes" * bool(problem.tracks)
             return f"a grid needs one or two state dimensions, and there are {problem.dimension}{counted}"
-        if objection := date_objection(problem):
-            return objection
+        if unsupported := unsupported_dates(problem):
+            return unsupported
         if problem.priors:
             return f"params has uncertain values ({', '.join(problem.priors)}), which paths draw and a grid cannot"
         if problem.hold is not None:
@@ -82,7 +82,7 @@ class GridSolver(LadderSolver):
         factor = max(piece_weights(timeline, fewest=SHORT_PIECES).sum(), (kept - 1) / SLICES)
         return factor, int(timeline.is_date.sum()), kept
 
-    def _leaping(self, task: Task) -> tuple[int, int]:
+    def _jump_terms(self, task: Task) -> tuple[int, int]:
         """For one chain: how many landings its jumps have, and how many terms those that pay make."""
         nodes, landings, terms = self.nodes or 0, 0, 0
         for jump in task.problem.jumps:
@@ -94,7 +94,7 @@ class GridSolver(LadderSolver):
     def _forecast(self, task: Task) -> float:
         return _SURVEY_SECONDS[task.problem.dimension] * (1 + 3 * len(task.problem.jumps)) + super()._forecast(task)
 
-    def _climb(self, task: Task, report: Report, previous: Attempt | None) -> Attempt:
+    def _climb(self, task: Task, report: OnProgress, previous: Solution | None) -> Solution:
         starts, times = task.starts, task.start_times
         if task.covered is not None:
             starts, times = np.r_[task.covered, starts], np.r_[np.full(len(task.covered), task.problem.t0), times]
@@ -103,7 +103,7 @@ class GridSolver(LadderSolver):
         going = task._replace(starts=placed.points[is_going], times=times[is_going])
         survey = previous.findings.survey if previous else None
         if survey is None and is_going.any():
-            survey = take_survey(task.problem, *_some(going), task.kept)
+            survey = plan_grid(task.problem, *_some(going), task.kept)
         runs = {source: Run(plan.nodes or 0) for source, plan in self._ladder().items()}
         if survey is not None:
             prepared, total = self._prepare(survey, going), self._seconds(task)
@@ -114,7 +114,7 @@ class GridSolver(LadderSolver):
         doubts = {} if survey is None else self._doubts(runs[""].grid, survey)
         return Findings(task.problem, survey, runs, self._compared, doubts).read(task.starts, task.start_times)
 
-    def _doubts(self, grid: Grid, survey: Survey) -> dict[str, float]:
+    def _doubts(self, grid: Grid, survey: GridPlan) -> dict[str, float]:
         """The errors in time that every rung would share."""
         if not (is_followed(grid.timeline) and follows_the_clocks(grid.problem, grid.mesh, survey.pilot.grid.mesh)):
             return {"switches": 1.0}

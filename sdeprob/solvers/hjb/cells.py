@@ -9,7 +9,7 @@ import numpy as np
 from numpy.polynomial import legendre
 from scipy import sparse
 
-from sdeprob.grid.leaps import Lumps
+from sdeprob.grid.jump_operator import JumpPayments
 from sdeprob.grid.payouts import Ending
 from sdeprob.laws.cdfs import from_cdf
 from sdeprob.laws.quantiles import QuantileFunction
@@ -95,16 +95,16 @@ class Paying(NamedTuple):
     from_above: np.ndarray
 
     @classmethod
-    def of(cls, edges: np.ndarray, lumps: Lumps) -> "Paying":
-        remap, size = Remap.of(edges, lumps.amounts, np.ones(len(lumps.amounts))), MODES * (len(edges) - 1)
+    def of(cls, edges: np.ndarray, payments: JumpPayments) -> "Paying":
+        remap, size = Remap.of(edges, payments.amounts, np.ones(len(payments.amounts))), MODES * (len(edges) - 1)
         entries = remap.matrix.tocoo()
         amount, new = np.divmod(entries.row, size)
         each = sparse.csr_array(
-            (entries.data, (amount, entries.col % size * size + new)), (len(lumps.amounts), size**2)
+            (entries.data, (amount, entries.col % size * size + new)), (len(payments.amounts), size**2)
         )
-        above = np.repeat(lumps.chances @ remap.from_above.reshape(-1, size), lumps.links.shape[0], 0)
-        shifts = (sparse.csr_array(lumps.chances) @ each).toarray().reshape(-1, size, size)
-        return cls(lumps.links, shifts, (lumps.links @ above).reshape(-1, len(edges) - 1, MODES))
+        above = np.repeat(payments.chances @ remap.from_above.reshape(-1, size), payments.links.shape[0], 0)
+        shifts = (sparse.csr_array(payments.chances) @ each).toarray().reshape(-1, size, size)
+        return cls(payments.links, shifts, (payments.links @ above).reshape(-1, len(edges) - 1, MODES))
 
     def __call__(self, modes: np.ndarray) -> np.ndarray:
         """Without `from_above`, so it is linear."""

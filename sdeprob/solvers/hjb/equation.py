@@ -13,11 +13,11 @@ from sdeprob.grid.mesh import Grading
 from sdeprob.grid.payouts import Ending
 from sdeprob.grid.pilot import Pilot
 from sdeprob.grid.ranges import Annuity, accrual, return_range, support
-from sdeprob.grid.transitions import spread_over_step
+from sdeprob.grid.semigroup import spread_over_step
 from sdeprob.laws.cdfs import with_atoms
 from sdeprob.laws.quantiles import QuantileFunction, point_masses
-from sdeprob.solvers.base import Report
-from sdeprob.solvers.gridded import Solution
+from sdeprob.solvers.base import OnProgress
+from sdeprob.solvers.gridded import LawsAt
 from sdeprob.solvers.hjb import cells
 from sdeprob.solvers.hjb.sweeps import Sweeps
 
@@ -66,7 +66,7 @@ def choose_axis(pilot: Pilot, grid: Grid, count: int, starts: np.ndarray, times:
     return axis
 
 
-def solve_cdfs(grid: Grid, axis: Axis, count: int, report: Report) -> Solution:
+def solve_cdfs(grid: Grid, axis: Axis, count: int, report: OnProgress) -> LawsAt:
     if axis.low == axis.high:
         return certain(grid)
     edges, atoms, bounds = axis.edges(count), find_atoms(grid), support(grid)
@@ -81,13 +81,13 @@ def solve_cdfs(grid: Grid, axis: Axis, count: int, report: Report) -> Solution:
     return solution
 
 
-def certain(grid: Grid) -> Solution:
+def certain(grid: Grid) -> LawsAt:
     """With nothing random, the equation of the law is that of its mean."""
     values = means(grid)
     return lambda points, time: point_masses(grid.interpolation(points) @ values[time])
 
 
-def _cdfs(grid: Grid, origin: Annuity, edges: np.ndarray, report: Report, accuracy: float) -> np.ndarray:
+def _cdfs(grid: Grid, origin: Annuity, edges: np.ndarray, report: OnProgress, accuracy: float) -> np.ndarray:
     """Axes `[time, node, cell, degree]`."""
     equation = _Equation(grid, origin, edges, report, accuracy)
     weights, paid = grid.final()
@@ -102,7 +102,7 @@ class _Equation:
     in a stationary problem.
     """
 
-    def __init__(self, grid: Grid, origin: Annuity, edges: np.ndarray, report: Report, accuracy: float):
+    def __init__(self, grid: Grid, origin: Annuity, edges: np.ndarray, report: OnProgress, accuracy: float):
         self._grid, self._origin, self._edges, self._report, self._accuracy = grid, origin, edges, report, accuracy
         self._sweeps = lru_cache(1)(self._new_sweeps)
         self._remap = lru_cache(1 if grid.is_changing else 2)(self._new_remap)
@@ -139,8 +139,8 @@ class _Equation:
     def _new_sweeps(self, t: float, shift: float) -> Sweeps:
         chain = self._grid.chain(t)
         reward, rate = (chain.pushing, 0 * chain.rate) if shift else (chain.reward, chain.rate)
-        transport = cells.transport(self._edges, reward, rate) if reward.any() or rate.any() or chain.lumps else None
-        return Sweeps(chain.unpaid, shift, transport, chain.lumps and cells.Paying.of(self._edges, chain.lumps))
+        transport = cells.transport(self._edges, reward, rate) if reward.any() or rate.any() or chain.payments else None
+        return Sweeps(chain.unpaid, shift, transport, chain.payments and cells.Paying.of(self._edges, chain.payments))
 
     def _new_remap(self, t: float, duration: float) -> cells.Remap | None:
         chain = self._grid.chain(t)

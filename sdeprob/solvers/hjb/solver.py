@@ -7,8 +7,8 @@ from typing import Any
 from sdeprob.arrays import whole_number
 from sdeprob.grid.dates import Resolution
 from sdeprob.grid.marching import SLICES, Grid
-from sdeprob.grid.survey import Survey
-from sdeprob.solvers.base import Report, Task
+from sdeprob.grid.planning import GridPlan
+from sdeprob.solvers.base import OnProgress, Task
 from sdeprob.solvers.gridded import Found, GridSolver
 from sdeprob.solvers.hjb.cells import MODES
 from sdeprob.solvers.hjb.equation import Axis, certain, choose_axis, solve_cdfs
@@ -63,7 +63,7 @@ class HJB(GridSolver):
         sweeps = 25 if not self.steps else 4 if problem.reflectors else 0.3
         seconds = 1e-9 * cells * (nodes + 60) * (factorings * factor * has_transport + solves * sweeps * sweep)
         seconds += factorings * (5e-3 + 1e-6 * nodes * cells) + 5e-4 * solves
-        landings, terms = self._leaping(task)
+        landings, terms = self._jump_terms(task)
         if any(jump.size.is_random for jump in problem.jumps):  # the factors are dense
             fill = 6.0 * nodes
             seconds += (
@@ -78,15 +78,15 @@ class HJB(GridSolver):
         kept = kept if self.steps else 1
         return Cost(seconds, 8 * nodes * cells * (1.5 * fill + MODES * (RESTART + 20 + 2 * kept)))
 
-    def _grid(self, survey: Survey) -> tuple[Grid, float]:
+    def _grid(self, survey: GridPlan) -> tuple[Grid, float]:
         return survey.grid(self.nodes or 0, self.steps)
 
-    def _prepare(self, survey: Survey, task: Task) -> Axis | None:
+    def _prepare(self, survey: GridPlan, task: Task) -> Axis | None:
         if not task.problem.is_random:
             return None
         nodes = min(self.nodes or 0, max((self.nodes or 0) // 3, 32 // task.problem.dimension))
         grid, _ = survey.grid(nodes, self.steps and max(self.steps // 4, 8))
         return choose_axis(survey.pilot, grid, max((self.cells or 0) // 2, 12), survey.starts, survey.times)
 
-    def _solve(self, grid: Grid, prepared: Axis | None, report: Report) -> Found:
+    def _solve(self, grid: Grid, prepared: Axis | None, report: OnProgress) -> Found:
         return Found(certain(grid) if prepared is None else solve_cdfs(grid, prepared, self.cells or 0, report))

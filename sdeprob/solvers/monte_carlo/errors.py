@@ -24,7 +24,7 @@ SLOWEST_FADING = 0.98
 _REPLICATE_CELLS, _BIAS_CELLS = 512, 48
 
 
-class Seen(NamedTuple):
+class SavedPath(NamedTuple):
     """What is kept of a path at one time."""
 
     value: Array  # the return, with the part still to come extrapolated
@@ -36,12 +36,12 @@ class Seen(NamedTuple):
     excess: Array  # for each absorber
     prize: Array  # for each absorber: what ending there would change
 
-    def essentials(self) -> "Seen":
+    def essentials(self) -> "SavedPath":
         """All of the returns, and the rest for the fine path at the last save time."""
-        return Seen(self.value, *(array[-1, 0] for array in self[1:]))
+        return SavedPath(self.value, *(array[-1, 0] for array in self[1:]))
 
 
-def observe(problem: Problem, state: PathState) -> Seen:
+def observe(problem: Problem, state: PathState) -> SavedPath:
     point, words = state.point(problem), jnp.stack(state.origin.words)
     weight = jnp.where(state.is_going, point.discount, 0)
     stake = rest = jnp.zeros(())
@@ -60,7 +60,7 @@ def observe(problem: Problem, state: PathState) -> Seen:
         # XLA hands an array's own max to a library that is slow on so short an axis.
         stake = weight * reduce(jnp.maximum, prize * matters)
     value = jnp.where(jnp.isfinite(point.flat).all(), value, jnp.nan)
-    return Seen(value, state.ending, state.elapsed, weight, stake, abs(point.x).sum(), excess, prize)
+    return SavedPath(value, state.ending, state.elapsed, weight, stake, abs(point.x).sum(), excess, prize)
 
 
 def is_nearer(problem: Problem, state: PathState) -> Array:
@@ -96,7 +96,7 @@ def sampling_error(law: QuantileFunction, sample: Sample) -> Array:
 
 
 def estimate_errors(
-    problem: Problem, grid: TimeGrid, starts: Array, law: QuantileFunction, sample: Sample, seen: Seen
+    problem: Problem, grid: TimeGrid, starts: Array, law: QuantileFunction, sample: Sample, seen: SavedPath
 ) -> tuple[dict[str, Array], Callable[[], dict[str, Array]]]:
     xp, scale = namespace(law, seen), law.scale()
     fine, coarse = seen.value[-1]
@@ -133,14 +133,14 @@ def shifts(law: QuantileFunction, first: Array, second: Array) -> Array:
     return xp.take_along_axis(xp.diff(totals) / np.diff(levels), cell, -1)
 
 
-def _unfollowed(problem: Problem, grid: TimeGrid, seen: Seen) -> Array:
+def _unfollowed(problem: Problem, grid: TimeGrid, seen: SavedPath) -> Array:
     """1 where nearly all paths cross in their first steps. Fine and coarse then agree, and miss the way there."""
     if not (problem.barriers and (problem.tracks or problem.reward.follows_path)):
         return 0.0
     return 1.0 * (((seen.elapsed > 0) & (seen.elapsed < grid.elapsed(2))).mean(-1) > 0.9)
 
 
-def _unsettled(problem: Problem, seen: Seen, scale: Array) -> Array:
+def _unsettled(problem: Problem, seen: SavedPath, scale: Array) -> Array:
     """A floor on the cut's error, for returns that are quiet now but may change later."""
     xp, weight = namespace(seen), seen.weight.mean(-1)
     floor = relative(seen.stake.mean(-1), scale)
@@ -149,7 +149,7 @@ def _unsettled(problem: Problem, seen: Seen, scale: Array) -> Array:
     return xp.where(weight >= 0.9999, xp.inf, floor)
 
 
-def _unsampled(problem: Problem, starts: Array, seen: Seen, paths: int) -> Array:
+def _unsampled(problem: Problem, starts: Array, seen: SavedPath, paths: int) -> Array:
     """The mean effect of the endings and jumps that are so rare that these paths may have missed them."""
     xp = namespace(seen)
     effect = xp.zeros(len(starts))
@@ -185,7 +185,7 @@ def _jumps_at_the_start(problem: Problem, start: Array, elapsed: Array) -> tuple
     return life * problem.jump_rates(point), jnp.nan_to_num(abs(jax.vmap(changes)(numbered_words(16)))).mean(0)
 
 
-def _may_hide_outcomes(problem: Problem, seen: Seen, paths: int) -> Array:
+def _may_hide_outcomes(problem: Problem, seen: SavedPath, paths: int) -> Array:
     """Whether equal returns from all paths could be due to a rare event that none of them met."""
     xp = namespace(seen)
     paying = [problem.reward, *(payment.draw for payment in problem.payments)]
@@ -194,7 +194,7 @@ def _may_hide_outcomes(problem: Problem, seen: Seen, paths: int) -> Array:
     for ending in range(-1 if problem.horizon is not None else 0, len(problem.absorbers)):
         hidden = hidden | (seen.absorber != ending).all(-1)
     paths_differ = (xp.ptp(seen.position, axis=-1) > 0) | (xp.ptp(seen.elapsed, axis=-1) > 0)
-    lotteries = [*problem.payments, *(part for jump in problem.jumps for part in (jump.size, jump.reward))]
-    has_lottery = any(payment.is_random and payment.draw.may_jump for payment in lotteries)
-    has_lottery |= any(getattr(prior, "is_discrete", False) for prior in problem.priors.values())
-    return (hidden & paths_differ) | has_lottery | (problem.is_random and paths < 16)
+    random_rewards = [*problem.payments, *(part for jump in problem.jumps for part in (jump.size, jump.reward))]
+    has_discrete_draw = any(payment.is_random and payment.draw.may_jump for payment in random_rewards)
+    has_discrete_draw |= any(getattr(prior, "is_discrete", False) for prior in problem.priors.values())
+    return (hidden & paths_differ) | has_discrete_draw | (problem.is_random and paths < 16)

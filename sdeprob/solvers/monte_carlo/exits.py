@@ -12,7 +12,7 @@ from sdeprob.laws.quantiles import QuantileFunction, concatenated, point_masses,
 from sdeprob.paths.chunks import simulate_all
 from sdeprob.paths.state import PathState
 from sdeprob.problem.problem import Problem
-from sdeprob.solvers.base import Attempt, Report, Task
+from sdeprob.solvers.base import OnProgress, Solution, Task
 from sdeprob.solvers.monte_carlo.errors import SLOWEST_FADING, is_nearer, is_still_watched
 from sdeprob.solvers.monte_carlo.planning import SCRAMBLES, plan_simulation
 from sdeprob.solvers.monte_carlo.sampling import endings, failed
@@ -39,12 +39,12 @@ class _End(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, repr=False, kw_only=True)
 class ExitSampler(MonteCarlo):
-    """Its attempts have `Exits` as their diagnostics, and for each start the worst errors of any ending."""
+    """Its solutions have `Exits` as their diagnostics, and for each start the worst errors of any ending."""
 
     _name = "MonteCarlo"
     _HOLDS_ALL = True
 
-    def _run(self, task: Task, report: Report, previous: Attempt | None) -> Attempt:
+    def _run(self, task: Task, report: OnProgress, previous: Solution | None) -> Solution:
         problem, paths, plan = task.problem, self.paths or 0, plan_simulation(task, self._sizes)
         simulation, total = plan.simulation._replace(save_pairs=np.array([plan.pairs])), paths * len(task.starts)
         seen = simulate_all(
@@ -81,7 +81,9 @@ class ExitSampler(MonteCarlo):
         errors = dict(zip(("sampling", "time step", "horizon cut"), worst, strict=True))
         errors |= dict.fromkeys(("unseen outcomes", "rare events"), np.zeros(len(task.starts)))
         errors |= plan.errors(len(task.starts))
-        return Attempt(law, errors, dict, findings=endings(self._sizes, absorber[0] < 0, elapsed[0]), diagnostics=exits)
+        return Solution(
+            law, errors, dict, findings=endings(self._sizes, absorber[0] < 0, elapsed[0]), diagnostics=exits
+        )
 
     @classmethod
     def like(cls, solver: Any) -> Self:

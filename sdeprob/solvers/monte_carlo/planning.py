@@ -49,7 +49,7 @@ def plan_simulation(task: Task, sizes: Sizes) -> Plan:
     problem, timeline = task.problem, _known_timeline(task, sizes)
     if timeline is not None:
         grid = even = TimeGrid.over(timeline, sizes.steps, sizes.growth)
-        is_resolved, shares = timeline.doubt is None, graded_shares(timeline, sizes.growth)
+        is_resolved, shares = timeline.warning is None, graded_shares(timeline, sizes.growth)
     else:
         span = problem.horizon - problem.t0 if problem.horizon is not None else sizes.until or _default_cut(task)
         grid, is_resolved, steps = TimeGrid.graded(span, sizes.steps, sizes.growth), True, sizes.steps

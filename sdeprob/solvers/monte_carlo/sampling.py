@@ -19,8 +19,8 @@ from sdeprob.paths.engine import Simulation
 from sdeprob.paths.failure import explain_failure
 from sdeprob.paths.hosts import from_each_host, own_share
 from sdeprob.paths.scheme import Scheme
-from sdeprob.solvers.base import Attempt, Report, Task
-from sdeprob.solvers.monte_carlo.errors import Seen, estimate_errors, observe, replicates_of
+from sdeprob.solvers.base import OnProgress, Solution, Task
+from sdeprob.solvers.monte_carlo.errors import SavedPath, estimate_errors, observe, replicates_of
 from sdeprob.solvers.monte_carlo.gradients import guarded
 from sdeprob.solvers.monte_carlo.parameters import by_draw, returns_of
 from sdeprob.solvers.monte_carlo.planning import Sizes, plan_simulation
@@ -43,7 +43,7 @@ class Findings(NamedTuple):
     is_growing: bool = False  # whether a typical path's return changes ever faster
 
 
-def sample(task: Task, sizes: Sizes, scheme: Scheme, report: Report, previous: Attempt | None) -> Attempt:
+def sample(task: Task, sizes: Sizes, scheme: Scheme, report: OnProgress, previous: Solution | None) -> Solution:
     if task.is_traced:
         return _traced(task, sizes, scheme)
     problem, starts, plan = task.problem, task.starts, plan_simulation(task, sizes)
@@ -62,7 +62,7 @@ def sample(task: Task, sizes: Sizes, scheme: Scheme, report: Report, previous: A
         draws, seen = previous.draws, previous.findings.seen
     first = draws.shape[-1]
     if paths := range(first, min(first + studied - (seen.value.shape[-1] if seen else 0), held)):
-        more = simulate_all(simulation, starts, paths, scheme, observe, Seen.essentials, done)
+        more = simulate_all(simulation, starts, paths, scheme, observe, SavedPath.essentials, done)
         seen = more if seen is None else jax.tree.map(lambda *parts: np.concatenate(parts, -1), seen, more)
         draws = np.c_[draws, more.value[-1, 0]]
     if paths := range(draws.shape[-1], held):
@@ -76,22 +76,22 @@ def sample(task: Task, sizes: Sizes, scheme: Scheme, report: Report, previous: A
     sampled = Sample(sizes.paths, replicates)
     with np.errstate(all="ignore"):  # coarse paths may have overflowed, which counts as an infinite error
         errors, bias = estimate_errors(problem, simulation.grid, starts, law, sampled, seen)
-        attempt = Attempt(law, errors | plan.errors(len(starts)), bias, findings=_findings(sizes, seen))
+        solution = Solution(law, errors | plan.errors(len(starts)), bias, findings=_findings(sizes, seen))
     if not problem.is_random:
-        return attempt
+        return solution
     split = partial(by_draw, simulation, starts, scheme, sizes.steps, draws) if problem.priors else None
-    return attempt._replace(draws=draws, sample=sampled, by_draw=split)
+    return solution._replace(draws=draws, sample=sampled, by_draw=split)
 
 
 def _studied(paths: int, starts: int) -> int:
     return min(paths, max(min(max(paths // 4, 2**14), _STUDIED // starts), 2**11))
 
 
-def failed(simulation: Simulation, task: Task, sizes: Sizes, scheme: Scheme, is_finite: np.ndarray) -> Attempt:
-    """An attempt with NaN paths, which finer steps may mend."""
+def failed(simulation: Simulation, task: Task, sizes: Sizes, scheme: Scheme, is_finite: np.ndarray) -> Solution:
+    """A solution with NaN paths, which finer steps may mend."""
     explain = partial(explain_failure, simulation, task.starts, is_finite.shape[-1], scheme, is_finite.ravel())
     nothing, errors = from_draws(np.zeros((len(is_finite), 1))), {"failure": np.full(len(is_finite), np.inf)}
-    return Attempt(nothing, errors, dict, findings=Findings(sizes, None, explain))
+    return Solution(nothing, errors, dict, findings=Findings(sizes, None, explain))
 
 
 def endings(sizes: Sizes, is_going: np.ndarray, elapsed: np.ndarray) -> Findings:
@@ -102,7 +102,7 @@ def endings(sizes: Sizes, is_going: np.ndarray, elapsed: np.ndarray) -> Findings
     return Findings(sizes, None, None, unfinished, unfinished, float(np.min(medians)), float(elapsed.max()))
 
 
-def _findings(sizes: Sizes, seen: Seen) -> Findings:
+def _findings(sizes: Sizes, seen: SavedPath) -> Findings:
     changes = np.median(np.abs(np.diff(seen.value[:, 0, :, :2048], axis=0)), axis=-1)
     is_growing = len(changes) == 2 and np.any(
         (changes[1] > changes[0]) & (changes[1] > 1e-6 * np.median(np.abs(seen.value[-1, 0, :, :2048]), axis=-1))
@@ -137,7 +137,7 @@ def _with_later_blocks(
     return bins.laws(reduce(Tally.merged, tallies, opening)), (summary + sum(sums)) / (paths // size)
 
 
-def _traced(task: Task, sizes: Sizes, scheme: Scheme) -> Attempt:
+def _traced(task: Task, sizes: Sizes, scheme: Scheme) -> Solution:
     problem, starts = guarded(task.problem, task.starts)
     plan, paths = plan_simulation(task, sizes), sizes.paths
     simulation = plan.simulation._replace(problem=problem)
@@ -151,4 +151,4 @@ def _traced(task: Task, sizes: Sizes, scheme: Scheme) -> Attempt:
     errors, bias = estimate_errors(
         *jax.lax.stop_gradient((task.problem, simulation.grid, task.starts, law, sampled, seen))
     )
-    return Attempt(law, errors | plan.errors(len(starts)), bias, draws, sample=sampled)
+    return Solution(law, errors | plan.errors(len(starts)), bias, draws, sample=sampled)

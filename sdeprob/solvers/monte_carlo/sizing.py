@@ -11,7 +11,7 @@ from sdeprob.paths.time_grid import FIRST_PAIRS, piece_weights
 from sdeprob.paths.time_scales import rates_at
 from sdeprob.problem.dates import MOST_DATES
 from sdeprob.problem.problem import Problem
-from sdeprob.solvers.base import Attempt, Task
+from sdeprob.solvers.base import Solution, Task
 from sdeprob.solvers.monte_carlo.planning import Sizes, timeline_of
 from sdeprob.solvers.monte_carlo.sampling import MOST_STARTS_IN_BLOCKS, Findings
 from sdeprob.timing.clocks import find_clocks
@@ -68,10 +68,10 @@ def first(given: Sizes, task: Task, scheme: Scheme, budget: float) -> Sizes:
 
 
 def improved(
-    sizes: Sizes, given: Sizes, task: Task, scheme: Scheme, attempt: Attempt, budget: float, *, holds_all: bool
+    sizes: Sizes, given: Sizes, task: Task, scheme: Scheme, solution: Solution, budget: float, *, holds_all: bool
 ) -> Sizes | None:
     """Mend the biases on few paths, and only then buy many. A run that `holds_all` its draws can afford fewer."""
-    findings: Findings = attempt.findings
+    findings: Findings = solution.findings
     if findings.failure is not None:
         finer = sizes._replace(steps=4 * sizes.steps)
         if given.steps or seconds(finer, task, scheme) > budget / 10:
@@ -83,12 +83,12 @@ def improved(
         is_held = holds_all or len(task.starts) > MOST_STARTS_IN_BLOCKS
         most = sizes._replace(paths=max(_MOST_HELD // len(task.starts) if is_held else _MOST_PATHS, sizes.paths))
         most_paths = _affordable(most, "paths", task, scheme, budget, sizes.paths).paths
-    errors = attempt.errors
+    errors = solution.errors
     # Biases far below the least sampling error within reach are not worth their cost.
     floor = errors["sampling"].max() * math.sqrt(sizes.paths / most_paths)
     goal = min(task.tol, 2.4 * (task.tol - floor)) if floor < 0.9 * task.tol else floor
 
-    better = _less_biased(sizes, given, task, attempt, goal)
+    better = _less_biased(sizes, given, task, solution, goal)
     if better != sizes:
         fitted = _affordable(better, "steps", task, scheme, budget, sizes.steps)
         if seconds(fitted, task, scheme) <= budget and fitted.steps >= min(better.steps, 1.4 * sizes.steps):
@@ -97,7 +97,7 @@ def improved(
     if errors["unseen outcomes"].any() or errors["rare events"].max() > task.tol / 2:
         wanted = min(16 * sizes.paths, _MOST_TO_FIND_RARE_EVENTS)
     else:
-        room = np.maximum(task.tol - (attempt.error - errors["sampling"]), task.tol / 2)
+        room = np.maximum(task.tol - (solution.error - errors["sampling"]), task.tol / 2)
         factor = np.max(errors["sampling"] / room) ** 1.9
         # Go in stages, since each larger run can reveal a bias that the last one could not resolve.
         wanted = math.ceil(sizes.paths * (32 if factor > 64 else max(factor, 1.5 * (factor > 0.6))))
@@ -106,33 +106,33 @@ def improved(
     return sizes._replace(paths=paths) if paths > 1.2 * sizes.paths else None
 
 
-def advice(sizes: Sizes, given: Sizes, task: Task, attempt: Attempt) -> str:
-    if doubt := timeline_of(task, sizes.until).doubt:
-        return doubt
-    source = max(attempt.errors, key=lambda name: attempt.errors[name].max())
+def advice(sizes: Sizes, given: Sizes, task: Task, solution: Solution) -> str:
+    if warning := timeline_of(task, sizes.until).warning:
+        return warning
+    source = max(solution.errors, key=lambda name: solution.errors[name].max())
     size = {"time step": "steps", "horizon cut": "until"}.get(source, "paths")
     text = f"Raise {size}, or leave it out." if getattr(given, size) else "Raise budget or tol."
-    if size == "paths" and given.paths is None and len(attempt.error) > MOST_STARTS_IN_BLOCKS:
+    if size == "paths" and given.paths is None and len(solution.error) > MOST_STARTS_IN_BLOCKS:
         text = "Raise tol, or ask for more with solver=sp.MonteCarlo(paths=...)."
     if source == "unseen outcomes":
         return f"All {sizes.paths} paths gave one return, but the model may allow others that are rarer. {text}"
     if source == "rare events":
         return f"A jump or an ending that matters is too rare for {sizes.paths} paths to sample well. {text}"
     if source == "horizon cut":
-        share = 100 * attempt.findings.unfinished
+        share = 100 * solution.findings.unfinished
         cause = f"At the cut {share:.3g}% of paths were unfinished, and the return had not settled."
         return f"{cause} Give a horizon or more discount. {text}"
-    if source == "sampling" and attempt.errors[source].max() * math.sqrt(sizes.paths) > 30:
+    if source == "sampling" and solution.errors[source].max() * math.sqrt(sizes.paths) > 30:
         return f"The law has a heavy tail or a rare large outcome; central quantiles are better than this. {text}"
     return text
 
 
-def _less_biased(sizes: Sizes, given: Sizes, task: Task, attempt: Attempt, goal: float) -> Sizes:
-    problem, findings = task.problem, attempt.findings
-    step, cut = attempt.errors["time step"].max(), np.max(attempt.errors.get("horizon cut", 0.0))
+def _less_biased(sizes: Sizes, given: Sizes, task: Task, solution: Solution, goal: float) -> Sizes:
+    problem, findings = task.problem, solution.findings
+    step, cut = solution.errors["time step"].max(), np.max(solution.errors.get("horizon cut", 0.0))
     discount, until = rates_at(problem, task.starts).discount, sizes.until
     if until is not None and given.until is None:
-        is_quiet = attempt.errors["unseen outcomes"].any() and findings.weight > 1e-12
+        is_quiet = solution.errors["unseen outcomes"].any() and findings.weight > 1e-12
         # Unstable steps look like a return that does not settle, so they are mended first.
         if (cut > _CUT_SHARE * goal or is_quiet) and (step < 0.5 or step < cut == math.inf or given.steps):
             if findings.is_growing and discount > 0 and findings.weight < 1e-15:

@@ -6,7 +6,7 @@ from typing import Any, ClassVar, Self
 from sdeprob.arrays import positive_number, whole_number
 from sdeprob.errors import SolverError
 from sdeprob.paths.scheme import Platen, Scheme
-from sdeprob.solvers.base import Attempt, Report, Solver, Task
+from sdeprob.solvers.base import OnProgress, Solution, Solver, Task
 from sdeprob.solvers.monte_carlo import sizing
 from sdeprob.solvers.monte_carlo.planning import Sizes
 from sdeprob.solvers.monte_carlo.sampling import MOST_STARTS_IN_BLOCKS, sample
@@ -75,7 +75,7 @@ class MonteCarlo(Solver):
             return f"steps is {self.steps:.3g}, and the limit is {MOST_STEPS:.3g}"
         if isinstance(self.integrator, _Unavailable):
             return f"a file does not hold the integrator {self.integrator} itself; pass it again as integrator="
-        return self._scheme.objection(task.problem)
+        return self._scheme.unsupported(task.problem)
 
     def _first(self, task: Task, budget: float) -> Self:
         if task.is_traced and (missing := sizing.lacking(self._sizes, task.problem)):
@@ -88,17 +88,17 @@ class MonteCarlo(Solver):
     def _forecast(self, task: Task) -> float:
         return sizing.forecast(task, self._scheme)
 
-    def _run(self, task: Task, report: Report, previous: Attempt | None) -> Attempt:
+    def _run(self, task: Task, report: OnProgress, previous: Solution | None) -> Solution:
         return sample(task, self._sizes, self._scheme, report, previous)
 
-    def _next(self, given: Self, task: Task, attempt: Attempt, budget: float) -> Self | None:
+    def _next(self, given: Self, task: Task, solution: Solution, budget: float) -> Self | None:
         sizes = sizing.improved(
-            self._sizes, given._sizes, task, self._scheme, attempt, budget, holds_all=self._HOLDS_ALL
+            self._sizes, given._sizes, task, self._scheme, solution, budget, holds_all=self._HOLDS_ALL
         )
         return None if sizes is None else self._with(sizes)
 
-    def _advice(self, given: Self, task: Task, attempt: Attempt) -> str:
-        return sizing.advice(self._sizes, given._sizes, task, attempt)
+    def _advice(self, given: Self, task: Task, solution: Solution) -> str:
+        return sizing.advice(self._sizes, given._sizes, task, solution)
 
     def _arguments(self) -> dict[str, Any]:
         arguments = super()._arguments()

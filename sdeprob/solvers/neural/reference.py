@@ -32,10 +32,10 @@ def reference_for(task: Task, tol: float, budget: float) -> Reference:
         starts = task.starts[rows[task.start_times[rows] == t]]
         own = Task(task.problem.restarted(t), starts, tol, ~task.key)
         outcomes.append(refine(MonteCarlo(), own, budget * len(starts) / len(rows), False))
-    laws = concatenated([outcome.attempt.law for outcome in outcomes])
-    errors = np.concatenate([outcome.attempt.error for outcome in outcomes])
+    laws = concatenated([outcome.solution.law for outcome in outcomes])
+    errors = np.concatenate([outcome.solution.error for outcome in outcomes])
 
-    problem, findings = task.problem, outcomes[0].attempt.findings
+    problem, findings = task.problem, outcomes[0].solution.findings
     sizes, discount = findings.sizes, rates_at(problem, task.starts).discount
     span = sizes.until or float(problem.horizon - problem.t0)
     hop = min(_HOP / discount if discount > 0 else math.inf, 2 * findings.typical_end if sizes.until else span, span)

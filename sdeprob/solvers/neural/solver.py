@@ -11,11 +11,11 @@ from sdeprob.laws.quantiles import relative, stretches, wasserstein
 from sdeprob.paths.chunks import step_seconds
 from sdeprob.paths.scheme import Platen
 from sdeprob.paths.windows import Windows
-from sdeprob.solvers.base import Attempt, Report, Solver, Task
+from sdeprob.solvers.base import OnProgress, Solution, Solver, Task
 from sdeprob.solvers.hosted import on_the_host
 from sdeprob.solvers.neural.network import QuantileNetwork, Scales
 from sdeprob.solvers.neural.reference import Reference, reference_for
-from sdeprob.solvers.neural.training import BATCH, Course, trained, visited
+from sdeprob.solvers.neural.training import BATCH, TrainingTask, trained, visited
 from sdeprob.timing.timeline import find_timeline
 
 _FIRST_ITERATIONS, _MOST_WIDTH, _MOST_STARTS = 1500, 2048, 2**17
@@ -47,7 +47,7 @@ class NeuralQuantiles(Solver):
 
     def _objection(self, task: Task) -> str | None:
         problem = task.problem
-        objections = {
+        reasons = {
             "it takes no dates (At, or an Absorb with at or every)": problem.schedules,
             "it takes no running extremes (track)": problem.tracks,
             "it has uncertain parameters": problem.priors,
@@ -57,7 +57,7 @@ class NeuralQuantiles(Solver):
             f"width is above the limit of {_MOST_WIDTH}": (self.width or 0) > _MOST_WIDTH,
             f"there are more than {_MOST_STARTS} starts; use solve": len(task.starts) > _MOST_STARTS,
         }
-        return next((objection for objection, applies in objections.items() if applies), None)
+        return next((unsupported for unsupported, applies in reasons.items() if applies), None)
 
     def _first(self, task: Task, budget: float) -> Self:
         if task.is_traced and (missing := [name for name in ("width", "iterations") if not getattr(self, name)]):
@@ -73,7 +73,7 @@ class NeuralQuantiles(Solver):
     def _forecast(self, task: Task) -> float:
         return self._first(task, np.inf)._seconds(task) * max((0.05 / task.tol) ** 2, 1)
 
-    def _run(self, task: Task, report: Report, previous: Attempt | None) -> Attempt:
+    def _run(self, task: Task, report: OnProgress, previous: Solution | None) -> Solution:
         if task.is_traced:
             return on_the_host(self._name, lambda concrete: self._run(concrete, report, None), task)
         reference = None if previous is None else previous.findings.reference
@@ -82,16 +82,16 @@ class NeuralQuantiles(Solver):
         starts = task.starts if task.covered is None else task.covered
         problem = task.problem
         timeline = find_timeline(problem, problem.t0 if problem.horizon is None else problem.horizon, starts)
-        course = Course(
+        task = TrainingTask(
             problem,
             starts,
             Windows.of(timeline, reference.hop),
             *map(np.asarray, (*reference[-2:], task.times is not None)),
         )
         network = QuantileNetwork.untrained(
-            _scales(visited(course, task.key), reference), self.width or 0, np.random.default_rng(task.key)
+            _scales(visited(task, task.key), reference), self.width or 0, np.random.default_rng(task.key)
         )
-        network = trained(network, course, self.iterations or 0, task.key, report)
+        network = trained(network, task, self.iterations or 0, task.key, report)
 
         law = network.laws(np.c_[task.start_times, task.starts])
         checked = law.map(lambda array: array[reference.rows])
@@ -100,21 +100,21 @@ class NeuralQuantiles(Solver):
         for source, measured in (("network", missed), ("reference", reference.errors / 2)):
             errors[source] = np.full(len(task.starts), measured.max())
             errors[source][reference.rows] = measured
-        return Attempt(
+        return Solution(
             law,
             errors,
             lambda: {"all sources": stretches(law, sum(errors.values()))},
             findings=Findings(network, reference),
         )
 
-    def _next(self, given: Self, task: Task, attempt: Attempt, budget: float) -> Self | None:
-        if given.iterations or not np.isfinite(attempt.error).all():
+    def _next(self, given: Self, task: Task, solution: Solution, budget: float) -> Self | None:
+        if given.iterations or not np.isfinite(solution.error).all():
             return None
         done = self.iterations or 0
-        plan = self._within(task, budget, done * float(np.clip(2 * (attempt.error.max() / task.tol) ** 2, 3, 16)))
+        plan = self._within(task, budget, done * float(np.clip(2 * (solution.error.max() / task.tol) ** 2, 3, 16)))
         return plan if (plan.iterations or 0) > 1.5 * done else None
 
-    def _advice(self, given: Self, task: Task, attempt: Attempt) -> str:
+    def _advice(self, given: Self, task: Task, solution: Solution) -> str:
         raising = "Raise iterations, or leave it out." if given.iterations else "Raise budget or tol."
         return f"{raising} A network blurs atoms and kinks, and seldom gets below 0.02."
 

@@ -16,7 +16,7 @@ from sdeprob.paths.engine import transition
 from sdeprob.paths.state import PathState, terminal_payment
 from sdeprob.paths.windows import Windows
 from sdeprob.problem.problem import Problem
-from sdeprob.solvers.base import Report
+from sdeprob.solvers.base import OnProgress
 from sdeprob.solvers.neural.network import SCORES, QuantileNetwork
 
 BATCH = 512
@@ -27,7 +27,7 @@ _EMPHASIS = np.exp(SCORES**2 / 8).astype(np.float32)  # the loss is flat in the 
 _OPTIMISER = optax.chain(optax.clip_by_global_norm(2.0), optax.scale_by_adam(b2=0.99))
 
 
-class Course(NamedTuple):
+class TrainingTask(NamedTuple):
     """What the network is trained on."""
 
     problem: Problem
@@ -45,19 +45,21 @@ class _Paths(NamedTuple):
     states: Array  # [group, path, component]
 
 
-def visited(course: Course, key: Array) -> np.ndarray:
+def visited(task: TrainingTask, key: Array) -> np.ndarray:
     """Rows of a time and a state, as training will meet them."""
-    points = np.asarray(_visited(course, as_key(key)))
+    points = np.asarray(_visited(task, as_key(key)))
     return points.reshape(-1, points.shape[-1])
 
 
-def trained(network: QuantileNetwork, course: Course, iterations: int, key: Array, report: Report) -> QuantileNetwork:
+def trained(
+    network: QuantileNetwork, task: TrainingTask, iterations: int, key: Array, report: OnProgress
+) -> QuantileNetwork:
     key = as_key(key)
-    course = jax.device_put(course)
-    carry = (network.weights, _OPTIMISER.init(network.weights), _fresh(course, key))
+    task = jax.device_put(task)
+    carry = (network.weights, _OPTIMISER.init(network.weights), _fresh(task, key))
     for first in range(0, iterations, _AT_A_TIME):
         last = min(first + _AT_A_TIME, iterations)
-        carry = _iterate(carry, network.scales, course, key, first, last, iterations)
+        carry = _iterate(carry, network.scales, task, key, first, last, iterations)
         if not np.isfinite(carry[0]["straight"]).all():
             raise SolverError("Paths or returns became NaN or infinite in training: give a smaller over=.")
         report((last - first) / iterations)
@@ -65,11 +67,11 @@ def trained(network: QuantileNetwork, course: Course, iterations: int, key: Arra
 
 
 @jax.jit
-def _iterate(carry: Any, scales: Any, course: Course, key: Array, first: Array, last: Array, total: Array) -> Any:
+def _iterate(carry: Any, scales: Any, task: TrainingTask, key: Array, first: Array, last: Array, total: Array) -> Any:
     def iteration(index: Array, carry: Any) -> Any:
         weights, moments, paths = carry
         hop_key, level_key = jax.random.split(jax.random.fold_in(key, index))
-        points, gain, factor, ends, paths = _hopped(course, paths, hop_key)
+        points, gain, factor, ends, paths = _hopped(task, paths, hop_key)
         levels = (np.arange(_TARGETS) + jax.random.uniform(level_key, minval=1e-6, maxval=1 - 1e-6)) / _TARGETS
         reading = score_weights(SCORES, jax.scipy.special.ndtri(levels)).astype(np.float32)
         later = QuantileNetwork(weights, scales).knots(ends) @ reading
@@ -91,36 +93,36 @@ def _gradient(weights: Weights, scales: Any, points: Array, targets: Array) -> W
 
 
 @jax.jit
-def _visited(course: Course, key: Array) -> Array:
+def _visited(task: TrainingTask, key: Array) -> Array:
     def hop(paths: _Paths, key: Array) -> tuple[_Paths, Array]:
-        points, *_, paths = _hopped(course, paths, key)
+        points, *_, paths = _hopped(task, paths, key)
         return paths, points
 
-    return jax.lax.scan(hop, _fresh(course, key), jax.random.split(key, 4))[1]
+    return jax.lax.scan(hop, _fresh(task, key), jax.random.split(key, 4))[1]
 
 
-def _fresh(course: Course, key: Array) -> _Paths:
-    problem, (time_key, start_key) = course.problem, jax.random.split(key)
+def _fresh(task: TrainingTask, key: Array) -> _Paths:
+    problem, (time_key, start_key) = task.problem, jax.random.split(key)
     groups, span = (1, 0.0) if problem.horizon is None else (_GROUPS, problem.horizon - problem.t0)
-    shares = jnp.maximum(jax.random.uniform(time_key, (groups,), minval=-0.25, maxval=1), 0) * course.is_timed
-    chosen = jax.random.randint(start_key, (groups, BATCH // groups), 0, len(course.starts))
-    return _Paths(problem.t0 + span * shares, course.starts[chosen])
+    shares = jnp.maximum(jax.random.uniform(time_key, (groups,), minval=-0.25, maxval=1), 0) * task.is_timed
+    chosen = jax.random.randint(start_key, (groups, BATCH // groups), 0, len(task.starts))
+    return _Paths(problem.t0 + span * shares, task.starts[chosen])
 
 
-def _hopped(course: Course, paths: _Paths, key: Array) -> tuple[Array, Array, Array, Array, _Paths]:
+def _hopped(task: TrainingTask, paths: _Paths, key: Array) -> tuple[Array, Array, Array, Array, _Paths]:
     """Where each path starts, its gain, its discount, and where it ends; and the next hop's paths."""
-    problem, (paths_key, fresh_key, coin_key) = course.problem, jax.random.split(key, 3)
+    problem, (paths_key, fresh_key, coin_key) = task.problem, jax.random.split(key, 3)
     left = jnp.inf * jnp.ones(1) if problem.horizon is None else problem.horizon - paths.times
-    is_last, lengths = left <= course.hop, jnp.minimum(left, course.hop)
+    is_last, lengths = left <= task.hop, jnp.minimum(left, task.hop)
 
     def simulated(t: Array, length: Array, starts: Array, numbers: Array) -> Any:
-        grid = course.windows.grid(t - problem.t0, t - problem.t0 + length, length, course.pairs)
+        grid = task.windows.grid(t - problem.t0, t - problem.t0 + length, length, task.pairs)
         return transition(problem.restarted(t), grid, paths_key, starts, numbers, _observe)
 
     numbers = np.arange(BATCH, dtype=np.uint32).reshape(paths.states.shape[:2])
     gain, final, factor, states = jax.vmap(simulated)(paths.times, lengths, paths.states, numbers)
     gain, factor = gain + jnp.where(is_last[:, None], final, 0), factor * ~is_last[:, None]
-    fresh, times = _fresh(course, fresh_key), paths.times + lengths * (problem.horizon is not None)
+    fresh, times = _fresh(task, fresh_key), paths.times + lengths * (problem.horizon is not None)
     goes_on = (factor > 0) & jax.random.bernoulli(coin_key, 0.5, factor.shape)
     after = _Paths(jnp.where(is_last, fresh.times, times), jnp.where(goes_on[..., None], states, fresh.states))
     return _rows(paths), gain.ravel(), factor.ravel(), _rows(_Paths(times, states)), after

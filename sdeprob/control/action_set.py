@@ -22,7 +22,7 @@ from sdeprob.problem.tracing import Point
 from sdeprob.problem.values import Function
 
 
-class Menu(eqx.Module):
+class ActionSet(eqx.Module):
     """A model's actions, with the parameters that an interval's ends may name."""
 
     actions: Any
@@ -30,7 +30,7 @@ class Menu(eqx.Module):
     _layout: Layout = eqx.field(static=True)
 
     @classmethod
-    def of(cls, model: Declaration) -> "Menu":
+    def of(cls, model: Declaration) -> "ActionSet":
         if model.actions is None:
             raise ModelError("There is nothing to choose: give actions=[...] or actions=sp.Interval(low, high).")
         known = model.params.keys() - priors.uncertain(model.params).keys()
@@ -67,5 +67,5 @@ class Menu(eqx.Module):
 
 
 def problem_under(model: Declaration, policy: Policy) -> Problem:
-    steered = eqx.tree_at(lambda model: model.policy, model, Function(policy), is_leaf=lambda node: node is None)
-    return build_problem(steered)
+    dynamics = eqx.tree_at(lambda model: model.policy, model, Function(policy), is_leaf=lambda node: node is None)
+    return build_problem(dynamics)

@@ -20,7 +20,7 @@ from sdeprob.problem.actions import Interval
 from sdeprob.problem.build import build_problem
 from sdeprob.problem.dates import MOST_DATES
 from sdeprob.problem.declaration import Declaration
-from sdeprob.problem.policy import Steering, choices
+from sdeprob.problem.policy import Override, choices
 from sdeprob.problem.problem import Problem
 from sdeprob.problem.tracing import Point
 from sdeprob.problem.values import is_distribution
@@ -48,7 +48,7 @@ class Outcome(NamedTuple):
     truncated: Array
 
 
-class Dynamics(eqx.Module):
+class Simulator(eqx.Module):
     problem: Problem  # with the action open
     actions: Array | None  # if they are listed
     dt: Any
@@ -60,15 +60,15 @@ class Dynamics(eqx.Module):
     action_shape: tuple[int, ...] = eqx.field(static=True)
 
     @classmethod
-    def of(cls, model: Declaration, dt: Any, region: np.ndarray, until: float, substeps: int | None) -> "Dynamics":
+    def of(cls, model: Declaration, dt: Any, region: np.ndarray, until: float, substeps: int | None) -> "Simulator":
         """In JAX's current precision."""
-        (model, dt, region), steering, example = renewed((model, dt, region)), None, 0.0
+        (model, dt, region), override, example = renewed((model, dt, region)), None, 0.0
         if model.actions is not None:
-            unsteered = eqx.tree_at(lambda model: model.policy, model, None, is_leaf=lambda node: node is None)
+            uncontrolled = eqx.tree_at(lambda model: model.policy, model, None, is_leaf=lambda node: node is None)
             centre = Point(model.t0, region.mean(0), tracked=np.zeros(len(model.track)))
-            example = choices(unsteered, centre).actions[0]
-            steering = Steering(priors.Open(np.asarray(example, float), "action"))
-        problem = build_problem(model, steering)
+            example = choices(uncontrolled, centre).actions[0]
+            override = Override(priors.Open(np.asarray(example, float), "action"))
+        problem = build_problem(model, override)
         if problem.reads("accrued", "discount"):
             raise ModelError("The policy reads accrued or discount, which an observation lacks: give actions=.")
         rates = rates_at(problem, np.linspace(region[0], region[1], 5)[1:-1])
@@ -139,8 +139,8 @@ def _windows(problem: Problem, region: np.ndarray, dt: Any, until: float, discou
     timeline = find_timeline(
         problem, problem.horizon if span <= until + longest else problem.t0 + until + longest, region
     )
-    if timeline.doubt:
-        warn(timeline.doubt)
+    if timeline.warning:
+        warn(timeline.warning)
     return Windows.of(timeline, longest), until if timeline.pieces > 1 or problem.schedules else np.inf
 
 

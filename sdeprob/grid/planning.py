@@ -11,7 +11,7 @@ from scipy.special import ndtri
 
 from sdeprob.arrays import Array
 from sdeprob.errors import SolverError
-from sdeprob.grid import landmarks
+from sdeprob.grid import breakpoints
 from sdeprob.grid.coefficients import tabulate
 from sdeprob.grid.extremes import extreme_axis
 from sdeprob.grid.marching import SLICES, Grid
@@ -30,7 +30,7 @@ _MOST_ROUNDS = 24
 _STEEPEST = 16
 
 
-class Survey(NamedTuple):
+class GridPlan(NamedTuple):
     pilot: Pilot
     gradings: tuple[Grading, ...]
     cut_errors: tuple[np.ndarray, ...]  # for each axis, `[side, node]`: the error of ending the mesh there
@@ -80,7 +80,7 @@ class Survey(NamedTuple):
         return step_times(timeline, steps, growth), timeline, error
 
 
-def take_survey(problem: Problem, starts: np.ndarray, times: np.ndarray, kept: np.ndarray | None = None) -> Survey:
+def plan_grid(problem: Problem, starts: np.ndarray, times: np.ndarray, kept: np.ndarray | None = None) -> GridPlan:
     """For starts that are within all boundaries, at their times."""
     dimension, t0, own = problem.dimension, float(problem.t0), range(problem.layout.size)
     longest = np.inf if problem.horizon is None else float(problem.horizon) - t0
@@ -90,14 +90,14 @@ def take_survey(problem: Problem, starts: np.ndarray, times: np.ndarray, kept: n
     hull, is_short = region.edges.copy(), np.ones((2, dimension), bool)
     gradings = [Grading(np.array([place]), np.ones(1)) for place in region.centre]
     jumps: list[list[float]] = [[]] * dimension
-    calm_rounds, regimes = 0, landmarks.orbit(problem, starts)
-    negligible = _ROUNDING if problem.jumps and problem.is_unhurried else _NEGLIGIBLE[dimension]
+    calm_rounds, regimes = 0, breakpoints.orbit(problem, starts)
+    negligible = _ROUNDING if problem.jumps and problem.is_open_ended else _NEGLIGIBLE[dimension]
 
-    for attempt in range(_MOST_ROUNDS):
+    for solution in range(_MOST_ROUNDS):
         end: Array = problem.horizon if span == longest else t0 + span
         timeline, steps = grid_timeline(problem, end, starts), _PILOT_STEPS[dimension]
         clock = step_times(timeline, steps, fewest=steps) if span else np.array([t0])
-        declared, levels = landmarks.declared_walls(problem, region.centre, timeline)
+        declared, levels = breakpoints.declared_walls(problem, region.centre, timeline)
         region.grow(is_short, declared)
         breaks = tuple(np.unique([*found, *fixed, *regimes]) for found, fixed in zip(jumps, levels, strict=True))
         axes = [
@@ -112,7 +112,7 @@ def take_survey(problem: Problem, starts: np.ndarray, times: np.ndarray, kept: n
         errors = tuple(map(pilot.cut_errors, own))
         at_edges = np.array([[error[0, 0], error[1, -1]] for error in errors] + [[0, 0]] * len(problem.tracks)).T
         # Where escaping ends a path, its cost is known once the region has been tried at several sizes.
-        is_short = np.maximum(at_edges, escapes * (not problem.is_unhurried or attempt < 6)) > negligible
+        is_short = np.maximum(at_edges, escapes * (not problem.is_open_ended or solution < 6)) > negligible
         region.pass_walls(is_short)
         gradings = [_grading(pilot, axis, hull[:, axis], region.poles[:, axis], tails=1.0) for axis in range(dimension)]
         tried, span = span, _better_span(pilot, span, longest) if span and not is_timed else span
@@ -120,17 +120,17 @@ def take_survey(problem: Problem, starts: np.ndarray, times: np.ndarray, kept: n
         if calm_rounds == 2:
             break
         if calm_rounds:
-            lines = [landmarks.line_through(problem, region.centre, axis, t0) for axis in own]
+            lines = [breakpoints.line_through(problem, region.centre, axis, t0) for axis in own]
             jumps[: len(own)] = [
-                landmarks.breaks(problem, line, nodes) for line, nodes in zip(lines, axes, strict=True)
+                breakpoints.breaks(problem, line, nodes) for line, nodes in zip(lines, axes, strict=True)
             ]
-    if (escapes > 1e-3).any() and not problem.is_unhurried:
+    if (escapes > 1e-3).any() and not problem.is_open_ended:
         raise SolverError(
             "No region holds the paths: the state explodes, or runs off faster than the discount shrinks. "
             "End it earlier with a horizon or an Absorb."
         )
     gradings = [_grading(pilot, axis, hull[:, axis], region.poles[:, axis], tails=0.1) for axis in range(dimension)]
-    return Survey(pilot, tuple(gradings), errors, starts, times, kept)
+    return GridPlan(pilot, tuple(gradings), errors, starts, times, kept)
 
 
 def _with_extreme(problem: Problem, axes: list[np.ndarray], starts: np.ndarray) -> tuple[np.ndarray, ...]:

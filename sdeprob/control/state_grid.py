@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from sdeprob.control.arena import Steered
-from sdeprob.grid import landmarks
+from sdeprob.control.problem import ControlledDynamics
+from sdeprob.grid import breakpoints
 from sdeprob.grid.coefficients import tabulate
 from sdeprob.grid.extremes import extreme_axis
 from sdeprob.grid.mesh import Grading, Mesh
@@ -21,7 +21,7 @@ _CLOSEST = 1e-5  # to a wall where the noise vanishes, as a share of the way fro
 
 
 @dataclass
-class Terrain:
+class StateGrid:
     """What holds for every policy. Arrays have axes `[side, axis]`.
 
     Attributes:
@@ -40,12 +40,12 @@ class Terrain:
     margin: float
 
     @classmethod
-    def of(cls, steered: Steered, start: np.ndarray, hull: np.ndarray) -> "Terrain":
-        lattice, problem = steered.menu.lattice(), steered.problem
+    def of(cls, dynamics: ControlledDynamics, start: np.ndarray, hull: np.ndarray) -> "StateGrid":
+        lattice, problem = dynamics.action_set.lattice(), dynamics.problem
         lattice = lattice[np.unique(np.linspace(0, len(lattice) - 1, 9).astype(int))]
-        tables = [tabulate(steered.under(code), problem.t0, start[None]) for code in lattice]
-        margin = 0.0 if steered.menu.is_listed or all(table.is_finite.all() for table in tables) else 1e-6
-        probes = [steered.under(np.clip(code, margin, 1 - margin) if margin else code) for code in lattice]
+        tables = [tabulate(dynamics.under(code), problem.t0, start[None]) for code in lattice]
+        margin = 0.0 if dynamics.action_set.is_listed or all(table.is_finite.all() for table in tables) else 1e-6
+        probes = [dynamics.under(np.clip(code, margin, 1 - margin) if margin else code) for code in lattice]
         span = np.inf if problem.horizon is None else float(problem.horizon - problem.t0)
         lifetime = 1 / (max(rates_at(probes[-1], start[None]).discount, 1 / span) or 1.0)
 
@@ -53,17 +53,17 @@ class Terrain:
         reach = np.where(reaches > 0, reaches, np.inf).min(0)
         reach = np.where(reach < np.inf, reach, np.maximum(abs(start), 1))
         timeline = find_timeline(probes[0], problem.t0 + min(span, 10 * lifetime), start[None])
-        declared, levels = landmarks.declared_walls(probes[0], start, timeline)
+        declared, levels = breakpoints.declared_walls(probes[0], start, timeline)
         declared[0, list(problem.nonnegative)] = np.maximum(declared[0, list(problem.nonnegative)], 0)
         core = np.array([np.minimum(hull[0], start - reach), np.maximum(hull[1], start + reach)])
         # An ending that no path reaches so far may be the one to go for.
-        is_near = abs(declared - start) < np.maximum(30 * reaches.max(0), 1e300 * problem.is_unhurried)
+        is_near = abs(declared - start) < np.maximum(30 * reaches.max(0), 1e300 * problem.is_open_ended)
         return cls(probes, start, hull, np.where(is_near, declared, core), declared, levels, lifetime, margin)
 
     def mesh(self, nodes: int) -> tuple[Mesh, np.ndarray]:
         """The mesh, and which of its edges the true state can pass."""
         axes, is_cut, problem = [], np.zeros(self.core.shape, bool), self.probes[-1]
-        regimes, breaks = landmarks.orbit(problem, self.start[None]), []
+        regimes, breaks = breakpoints.orbit(problem, self.start[None]), []
         for axis, declared in enumerate(self.declared.T[: problem.layout.size]):
             reach = _REACH[problem.dimension] * np.ptp(self.core[:, axis])
             far = np.clip(self.core[:, axis] + OUTWARD * reach, *declared)
@@ -72,7 +72,7 @@ class Terrain:
             is_cut[:, axis] = np.isinf(walls) & (ends != declared)
             core = self.core[:, axis] = np.clip(self.core[:, axis], *ends)
             knots, width = np.unique([*ends, *core]), np.ptp(core)
-            line = landmarks.line_through(problem, self.start, axis, problem.t0)
+            line = breakpoints.line_through(problem, self.start, axis, problem.t0)
             has_noise = any(tabulate(probe, problem.t0, self.start[None]).variance[0, axis] for probe in self.probes)
             poles = [wall for wall in walls if np.isfinite(wall) and (has_noise or not self._is_livable(axis, wall))]
             for pole in poles:
@@ -83,7 +83,7 @@ class Terrain:
             for pole in poles:
                 spacing = np.minimum(spacing, _STEEPNESS * (abs(knots - pole) + abs(closest - pole)))
             grading = Grading(knots, spacing)
-            found = landmarks.breaks(problem, line, grading.nodes(ends[0], ends[1], 64))
+            found = breakpoints.breaks(problem, line, grading.nodes(ends[0], ends[1], 64))
             breaks.append(np.unique([*self.levels[axis], *regimes, *found]))
             axes.append(grading.nodes(ends[0], ends[1], nodes, breaks[-1]))
         if problem.tracks:
@@ -91,7 +91,7 @@ class Terrain:
         return Mesh(tuple(axes), tuple(breaks)), is_cut
 
     def _is_livable(self, axis: int, place: float) -> bool:
-        lines = (landmarks.line_through(probe, self.start, axis, probe.t0) for probe in self.probes)
+        lines = (breakpoints.line_through(probe, self.start, axis, probe.t0) for probe in self.probes)
         return all(line(np.array([place])).is_livable[0] for line in lines)
 
     def _wall(self, axis: int, sign: int, far: float) -> float:
@@ -107,7 +107,7 @@ class Terrain:
             is_held, is_dead = np.full(len(places), not (problem.jumps or has_update)), np.zeros(len(places), bool)
             for probe in self.probes:
                 for anchor, t in [*zip(anchors * 3, times, strict=False), *((self.start, t) for t in middles)]:
-                    table = landmarks.line_through(probe, anchor, axis, t)(np.r_[inner, places])
+                    table = breakpoints.line_through(probe, anchor, axis, t)(np.r_[inner, places])
                     is_quiet = table.loading[1:, axis] @ table.loading[0, axis] <= 0
                     is_quiet &= table.loading[0, axis].any() | (table.variance[1:, axis] == 0)
                     is_held &= is_quiet & (sign * table.drift[1:, axis] <= 0)
@@ -116,6 +116,6 @@ class Terrain:
 
         if far == inner:
             return far if is_stopped(np.array([far]))[0] else sign * np.inf
-        wall = landmarks.first_place(is_stopped, inner, far)
+        wall = breakpoints.first_place(is_stopped, inner, far)
         # A state that cannot move this way at all still needs a mesh.
         return sign * np.inf if abs(wall - inner) < 1e-6 * abs(far - inner) and self._is_livable(axis, far) else wall

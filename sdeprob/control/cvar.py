@@ -14,7 +14,7 @@ import numpy as np
 from scipy.special import exprel
 
 from sdeprob.arrays import Array
-from sdeprob.control.arena import Arena
+from sdeprob.control.problem import ControlProblem
 from sdeprob.grid.chain import Chain
 from sdeprob.grid.dates import DateMap
 from sdeprob.grid.marching import Factors
@@ -24,7 +24,7 @@ _GAMMA = 1 - 0.5**0.5
 _MEAN_WEIGHT = 0.01  # where the threshold is safe or lost, the mean breaks the tie
 
 
-class Needs(NamedTuple):
+class ThresholdGrid(NamedTuple):
     """Nodes that are even in `asinh(need / scale)`."""
 
     scale: float
@@ -32,7 +32,7 @@ class Needs(NamedTuple):
     tilt: float  # the loss is `(c - G)⁺ + tilt (c - G)`
 
     @classmethod
-    def spanning(cls, scale: float, reach: float, count: int, alpha: float) -> "Needs":
+    def spanning(cls, scale: float, reach: float, count: int, alpha: float) -> "ThresholdGrid":
         return cls(scale, scale * np.sinh(np.linspace(-1, 1, count) * np.arcsinh(reach / scale)), _MEAN_WEIGHT * alpha)
 
 
@@ -43,9 +43,9 @@ class Plan(NamedTuple):
 
 
 def best_cvar(
-    arena: Arena,
+    control: ControlProblem,
     candidates: np.ndarray,
-    needs: Needs,
+    needs: ThresholdGrid,
     origins: np.ndarray,
     last: np.ndarray | None,
     start: np.ndarray,
@@ -54,37 +54,39 @@ def best_cvar(
 ) -> Plan:
     """Each candidate policy is held for a step, and the best is taken.
 
-    Needs are measured from the `origins`, one for each time. With no horizon, the `last` values are paid at the end.
+    ThresholdGrid are measured from the `origins`, one for each time. With no horizon, the `last` values are paid at the end.
     """
     if last is None:
-        losses = _losses(arena.grid(candidates[:1]).final(), needs, origins[-1], arena.sense)
+        losses = _losses(control.grid(candidates[:1]).final(), needs, origins[-1], control.sense)
     else:
         short = needs.nodes + origins[-1] - last[:, None]
         losses = np.maximum(short, 0) + needs.tilt * short
     steppers: list[_Stepper] = []
     chosen: list[np.ndarray] = []
-    is_instant = arena.is_instant
-    for step, length in list(enumerate(np.diff(arena.times)))[::-1]:
+    is_instant = control.is_instant
+    for step, length in list(enumerate(np.diff(control.times)))[::-1]:
         ends = origins[step : step + 2]
         if is_instant[step]:
-            tried = candidates[: None if arena.steered.acts_on_dates else 1]
-            maps = [arena.date_map(codes, arena.times[step + 1], monotone=False) for codes in tried]
-            options = np.array([_before_the_date(found, losses, needs, ends, arena.sense) for found in maps])
+            tried = candidates[: None if control.dynamics.acts_on_dates else 1]
+            maps = [control.date_map(codes, control.times[step + 1], monotone=False) for codes in tried]
+            options = np.array([_before_the_date(found, losses, needs, ends, control.sense) for found in maps])
         else:
-            if arena.steered.is_changing or not steppers:
-                t = arena.times[step] + length / 2
-                steppers = [_Stepper(arena.chain(codes, t, monotone=False), needs, arena.sense) for codes in candidates]
+            if control.dynamics.is_changing or not steppers:
+                t = control.times[step] + length / 2
+                steppers = [
+                    _Stepper(control.chain(codes, t, monotone=False), needs, control.sense) for codes in candidates
+                ]
             options = np.array([one.earlier(losses, float(f"{length:.9g}"), ends) for one in steppers])
         options[0] -= 1e-9 * needs.scale  # the best for the mean, unless another is better
         losses = options.min(0)
         chosen = [
             options.argmin(0).astype(np.int16),
-            *chosen[: len(arena.times) * (last is None or arena.steered.problem.changes_in_time)],
+            *chosen[: len(control.times) * (last is None or control.dynamics.problem.changes_in_time)],
         ]
-        report(1 / (len(arena.times) - 1))
+        report(1 / (len(control.times) - 1))
 
     finer = np.interp(np.arange(8 * len(needs.nodes) - 7) / 8, np.arange(len(needs.nodes)), needs.nodes)
-    at_start = _read(arena.mesh.interpolation(start[None]) @ losses, finer[None], needs)[0]
+    at_start = _read(control.mesh.interpolation(start[None]) @ losses, finer[None], needs)[0]
     worth = ((finer + origins[0]) * (1 + _MEAN_WEIGHT) - np.asarray(at_start) / alpha) / (1 + _MEAN_WEIGHT)
     return Plan(np.array(chosen), finer[worth.argmax()] + origins[0], worth.max())
 
@@ -92,22 +94,25 @@ def best_cvar(
 class _Stepper:
     """Half the reward, the state's move by an L-stable scheme of order 2, and the other half."""
 
-    def __init__(self, chain: Chain, needs: Needs, sense: float):
+    def __init__(self, chain: Chain, needs: ThresholdGrid, sense: float):
         self._chain, self._needs, self._sense, self._factors = chain, needs, sense, Factors()
         self._paid: tuple[float, Array] = (np.nan, 0.0)
-        if lumps := chain.lumps:
+        if payments := chain.payments:
             count = len(needs.nodes)
-            places = (needs.nodes - sense * lumps.amounts[:, None]).reshape(1, -1).repeat(count + 1, 0)
+            places = (needs.nodes - sense * payments.amounts[:, None]).reshape(1, -1).repeat(count + 1, 0)
             # Reading is affine in the values, bar its limiter, so unit values give its matrix.
             read = np.asarray(_cubic(np.eye(count + 1, count), places, needs)[0]).reshape(count + 1, -1, count)
-            self._lumped = np.einsum("ta,kac->tkc", lumps.chances, read - read[-1])[:, :-1], lumps.chances @ read[-1]
+            self._shifted = (
+                np.einsum("ta,kac->tkc", payments.chances, read - read[-1])[:, :-1],
+                payments.chances @ read[-1],
+            )
 
     def earlier(self, losses: np.ndarray, length: float, origins: np.ndarray) -> np.ndarray:
         chain, middle, shift = self._chain, origins.mean(), 1 / (_GAMMA * length)
         losses = self._carried(losses, length / 2, middle, origins[1])
 
         def resolved(values: np.ndarray, guess: np.ndarray) -> np.ndarray:
-            source = shift * values + self._endings(middle) + self._lumps(guess)
+            source = shift * values + self._endings(middle) + self._payments(guess)
             return self._factors.solve(chain.generator, np.full(len(values), shift), np.asfortranarray(source))
 
         inner = resolved(losses, losses)
@@ -127,16 +132,16 @@ class _Stepper:
             self._paid = origin, sum(_losses(one, self._needs, origin, self._sense) for one in endings)
         return self._paid[1]
 
-    def _lumps(self, losses: np.ndarray) -> Array:
+    def _payments(self, losses: np.ndarray) -> Array:
         """What the payments of jumps change, beyond the moves that the generator holds."""
-        if not (self._chain.leaps and self._chain.lumps):
+        if not (self._chain.jumps and self._chain.payments):
             return 0.0
-        moved = losses @ self._lumped[0] + self._lumped[1][:, None]
-        return self._chain.lumps.links @ moved.reshape(-1, losses.shape[1]) - self._chain.leaps.paying @ losses
+        moved = losses @ self._shifted[0] + self._shifted[1][:, None]
+        return self._chain.payments.links @ moved.reshape(-1, losses.shape[1]) - self._chain.jumps.paying @ losses
 
 
 def _before_the_date(
-    found: DateMap | None, losses: np.ndarray, needs: Needs, origins: np.ndarray, sense: float
+    found: DateMap | None, losses: np.ndarray, needs: ThresholdGrid, origins: np.ndarray, sense: float
 ) -> np.ndarray:
     places = needs.nodes + origins[0] - origins[1]
     if found is None:
@@ -147,7 +152,7 @@ def _before_the_date(
     return found.by_node @ (chances * read) + _losses(found.ending, needs, origins[0], sense)
 
 
-def _losses(ending: Ending, needs: Needs, origin: float, sense: float) -> np.ndarray:
+def _losses(ending: Ending, needs: ThresholdGrid, origin: float, sense: float) -> np.ndarray:
     laws = ending.laws if sense > 0 else ending.laws.negated()
     places, centre = laws.for_each_law(needs.nodes + origin), laws.median()
     below = laws.cdf(places)
@@ -156,14 +161,14 @@ def _losses(ending: Ending, needs: Needs, origin: float, sense: float) -> np.nda
 
 
 @jax.jit
-def _read(losses: Array, places: Array, needs: Needs) -> Array:
+def _read(losses: Array, places: Array, needs: ThresholdGrid) -> Array:
     """Each row at its own places. A loss rises with the need, so the cubic is kept between its neighbours."""
     value, low, high = _cubic(losses, places, needs)
     return jnp.clip(value, jnp.minimum(low, high), jnp.maximum(low, high))
 
 
 @jax.jit
-def _cubic(losses: Array, places: Array, needs: Needs) -> tuple[Array, Array, Array]:
+def _cubic(losses: Array, places: Array, needs: ThresholdGrid) -> tuple[Array, Array, Array]:
     nodes, count = needs.nodes, len(needs.nodes)
     inside = jnp.clip(places, nodes[0], nodes[-1])
     beyond = needs.tilt * (places - inside) + jnp.maximum(places - inside, 0)

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from sdeprob.arrays import Array
-from sdeprob.control.menu import Menu
+from sdeprob.control.action_set import ActionSet
 from sdeprob.control.tables import nearest
 from sdeprob.errors import ModelError
 from sdeprob.grid.chain import Chain, build_chain
@@ -20,7 +20,7 @@ from sdeprob.grid.mesh import Mesh
 from sdeprob.grid.time_steps import instants_among
 from sdeprob.problem.build import build_problem
 from sdeprob.problem.declaration import Declaration
-from sdeprob.problem.policy import Steering
+from sdeprob.problem.policy import Override
 from sdeprob.problem.priors import Open
 from sdeprob.problem.problem import Problem
 from sdeprob.problem.tracing import Point
@@ -32,13 +32,17 @@ _CODES = "<codes>"
 class _ByNode(eqx.Module):
     """The action of the nearest node. Its arrays are supplied later."""
 
-    menu: Menu
+    action_set: ActionSet
     axes: tuple[Open, ...]
     codes: Open
 
     def __call__(self, model: Declaration, point: Point) -> Array:
         code = _looked_up([axis.typical for axis in self.axes], self.codes.typical, point.flat)
-        return jnp.tensordot(code, self.menu.actions, 1) if self.menu.is_listed else self.menu.action(code, point)
+        return (
+            jnp.tensordot(code, self.action_set.actions, 1)
+            if self.action_set.is_listed
+            else self.action_set.action(code, point)
+        )
 
 
 @jax.custom_jvp  # a derivative of its own marks it as no jump, so that coefficients are not averaged over cells
@@ -50,21 +54,21 @@ _looked_up.defjvp(lambda primals, _: (_looked_up(*primals), jnp.zeros(primals[1]
 
 
 @dataclass(frozen=True)
-class Steered:
+class ControlledDynamics:
     """A problem whose actions are tables over meshes of one shape."""
 
     problem: Problem
-    menu: Menu
+    action_set: ActionSet
     shape: tuple[int, ...]
 
     @classmethod
-    def of(cls, model: Declaration, menu: Menu, shape: tuple[int, ...]) -> "Steered":
+    def of(cls, model: Declaration, action_set: ActionSet, shape: tuple[int, ...]) -> "ControlledDynamics":
         axes = tuple(Open(np.arange(size, dtype=float), f"<axis {axis}>") for axis, size in enumerate(shape))
-        codes = Open(np.zeros((*shape, len(menu.actions) if menu.is_listed else menu.width)), _CODES)
-        problem = build_problem(model, Steering(_ByNode(menu, axes, codes)))
+        codes = Open(np.zeros((*shape, len(action_set.actions) if action_set.is_listed else action_set.width)), _CODES)
+        problem = build_problem(model, Override(_ByNode(action_set, axes, codes)))
         if problem.is_stratonovich and problem.noise and _names_action(problem.noise):
             raise ModelError("diffusion names action, so the best policy needs calculus='ito': convert the drift.")
-        return cls(problem, menu, shape)
+        return cls(problem, action_set, shape)
 
     @property
     def is_changing(self) -> bool:
@@ -76,15 +80,15 @@ class Steered:
 
     def under(self, codes: np.ndarray, mesh: Mesh | None = None) -> Problem:
         """With a code for each node, or one for all states."""
-        codes = np.eye(len(self.menu.actions))[codes[..., 0].astype(int)] if self.menu.is_listed else codes
+        codes = np.eye(len(self.action_set.actions))[codes[..., 0].astype(int)] if self.action_set.is_listed else codes
         table = np.broadcast_to(codes, (math.prod(self.shape), codes.shape[-1])).reshape(*self.shape, -1)
         axes = {f"<axis {axis}>": nodes for axis, nodes in enumerate(mesh.axes if mesh else ())}
         return self.problem.given({_CODES: table, **axes})
 
 
 @dataclass(frozen=True)
-class Arena:
-    """A steered problem, with its mesh.
+class ControlProblem:
+    """A dynamics problem, with its mesh.
 
     Attributes:
         times: The ends of the time steps, or `t0` alone.
@@ -93,7 +97,7 @@ class Arena:
         sense: -1 where the return is a cost.
     """
 
-    steered: Steered
+    dynamics: ControlledDynamics
     mesh: Mesh
     is_cut: np.ndarray
     times: np.ndarray
@@ -102,11 +106,11 @@ class Arena:
     sense: float
 
     def chain(self, codes: np.ndarray, t: float, *, monotone: bool = True) -> Chain:
-        return build_chain(self.steered.under(codes, self.mesh), self.mesh, t, self.is_cut, monotone=monotone)
+        return build_chain(self.dynamics.under(codes, self.mesh), self.mesh, t, self.is_cut, monotone=monotone)
 
     def date_map(self, codes: np.ndarray, t: float, *, monotone: bool = True) -> DateMap | None:
         """Of the instant that ends at `t`."""
-        grid = Grid(self.steered.under(codes, self.mesh), self.mesh, self.is_cut, self.times, self.timeline)
+        grid = Grid(self.dynamics.under(codes, self.mesh), self.mesh, self.is_cut, self.times, self.timeline)
         return grid.date_map(t, monotone=monotone)
 
     @property
@@ -115,29 +119,29 @@ class Arena:
         return instants_among(self.times, self.timeline)
 
     def allowed(self, codes: np.ndarray) -> np.ndarray:
-        return codes if self.steered.menu.is_listed else np.clip(codes, self.margin, 1 - self.margin)
+        return codes if self.dynamics.action_set.is_listed else np.clip(codes, self.margin, 1 - self.margin)
 
     def grid(self, codes: np.ndarray) -> Grid:
         """Under the policy `codes[step, node]`."""
-        problem = self.steered.under(codes[-1], self.mesh)
-        return _PolicyGrid(problem, self.mesh, self.is_cut, self.times, self.timeline, arena=self, codes=codes)
+        problem = self.dynamics.under(codes[-1], self.mesh)
+        return _PolicyGrid(problem, self.mesh, self.is_cut, self.times, self.timeline, control=self, codes=codes)
 
 
 @dataclass(frozen=True, kw_only=True)
 class _PolicyGrid(Grid):
-    arena: Arena
+    control: ControlProblem
     codes: np.ndarray
     _by_step: dict[int, Chain] = field(default_factory=dict, init=False)
 
     def chain(self, t: float, *, monotone: bool = True) -> Chain:
         step = min(int(np.searchsorted(self.times, t)), len(self.codes) - 1)
         if step not in self._by_step:
-            self._by_step[step] = self.arena.chain(self.codes[step], self.just_after(self.times[step]))
+            self._by_step[step] = self.control.chain(self.codes[step], self.just_after(self.times[step]))
         return self._by_step[step]
 
     def date_map(self, t: float, *, monotone: bool = True) -> DateMap | None:
         if t not in self._maps:
-            self._maps[t] = self.arena.date_map(self.codes[np.searchsorted(self.times, t) - 1], t)
+            self._maps[t] = self.control.date_map(self.codes[np.searchsorted(self.times, t) - 1], t)
         return self._maps[t]
 
 

@@ -15,14 +15,14 @@ from sdeprob.networks import Weights
 _FLOOR = 0.03  # of the noise's scale. It keeps the likelihood bounded where a component has no noise.
 
 
-class World(NamedTuple):
+class Prediction(NamedTuple):
     """Over the scales `speed` and `noise`. The reward is the last component."""
 
     drift: Array  # [row, component]
     loading: Array  # [row, component, motion]: lower triangular
 
 
-def world_scales(batch: Batch) -> Scales:
+def model_scales(batch: Batch) -> Scales:
     """The sizes of each component's rate of change, and of its noise."""
     usual = (batch.factor > 0) & (batch.dt > 0)
     moves, dt = np.asarray(_moves(batch))[usual].astype(float), batch.dt[usual, None]
@@ -35,7 +35,7 @@ def world_scales(batch: Batch) -> Scales:
     return {"speed": np.maximum(speed, noise / (1e3 * dt.mean()) ** 0.5), "noise": noise}
 
 
-def new_world(setting: Setting, width: int | None, rng: np.random.Generator) -> dict[str, Weights]:
+def new_networks(setting: Setting, width: int | None, rng: np.random.Generator) -> dict[str, Weights]:
     size = setting.size + 1
     counts = {"drift": size, "diffusion": size * size}
     return {
@@ -43,29 +43,31 @@ def new_world(setting: Setting, width: int | None, rng: np.random.Generator) -> 
     }
 
 
-def predicted(setting: Setting, scales: Scales, weights: dict[str, Weights], batch: Batch) -> World:
+def predicted(setting: Setting, scales: Scales, weights: dict[str, Weights], batch: Batch) -> Prediction:
     def outputs(name: str) -> Array:
         values = torso.outputs(setting, scales, weights[name], batch.observation)
         return torso.of_action(values.reshape(len(values), setting.actions, -1), batch.action)
 
     size = setting.size + 1
     entries = outputs("diffusion").reshape(-1, size, size)
-    return World(outputs("drift"), jnp.where(np.eye(size, dtype=bool), jax.nn.softplus(entries), jnp.tril(entries)))
+    return Prediction(
+        outputs("drift"), jnp.where(np.eye(size, dtype=bool), jax.nn.softplus(entries), jnp.tril(entries))
+    )
 
 
-def surprise(world: World, scales: Scales, batch: Batch) -> Array:
+def negative_log_likelihood(prediction: Prediction, scales: Scales, batch: Batch) -> Array:
     """Minus the Gaussian log-likelihood of each move, whose variance is proportional to its step.
 
     The drift's gradient is taken at a fixed variance, or a component with no noise would swamp the rest.
     """
     dt = jnp.maximum(batch.dt, 1e-3 * scales["dt"])[:, None]
-    misses = (_moves(batch) - scales["speed"] * world.drift * dt) / (scales["noise"] * jnp.sqrt(dt))
+    misses = (_moves(batch) - scales["speed"] * prediction.drift * dt) / (scales["noise"] * jnp.sqrt(dt))
     left, total = jax.lax.stop_gradient(misses), (misses**2).sum(-1) / 2
     for motion in range(misses.shape[-1]):  # forward substitution
-        own = world.loading[:, motion, motion] + _FLOOR
-        shock = left[:, motion] / own
-        left = left - world.loading[:, :, motion] * shock[:, None]
-        total += shock**2 / 2 + jnp.log(own / _FLOOR)
+        own = prediction.loading[:, motion, motion] + _FLOOR
+        innovation = left[:, motion] / own
+        left = left - prediction.loading[:, :, motion] * innovation[:, None]
+        total += innovation**2 / 2 + jnp.log(own / _FLOOR)
     return total
 
 

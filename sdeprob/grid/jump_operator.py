@@ -34,7 +34,7 @@ class Landing(NamedTuple):
         return sparse.csr_array((rates, np.arange(rates.size), np.arange(nodes + 1) * sizes)) @ self.weights
 
 
-class Lumps(NamedTuple):
+class JumpPayments(NamedTuple):
     """The jumps that pay, as a sum of terms that each move the state and, independently, draw an amount."""
 
     links: sparse.csr_array  # [node, term * node]
@@ -43,7 +43,7 @@ class Lumps(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Leaps:
+class JumpOperator:
     """All kinds of jump, at one time.
 
     Attributes:
@@ -87,17 +87,17 @@ class Leaps:
         return total
 
     @cached_property
-    def lumps(self) -> Lumps | None:
-        terms = [_lumps(landing) for landing in self.landings if (landing.amounts * landing.rates[..., None]).any()]
+    def payments(self) -> JumpPayments | None:
+        terms = [_payments(landing) for landing in self.landings if (landing.amounts * landing.rates[..., None]).any()]
         if not terms:
             return None
         links, chances, amounts = zip(*terms, strict=True)
-        return Lumps(sparse.hstack(links, "csr"), linalg.block_diag(*chances), np.concatenate(amounts))
+        return JumpPayments(sparse.hstack(links, "csr"), linalg.block_diag(*chances), np.concatenate(amounts))
 
 
-def build_leaps(
+def build_jump_operator(
     problem: Problem, mesh: Mesh, t: float, rates: np.ndarray, is_cut: np.ndarray, *, monotone: bool
-) -> Leaps:
+) -> JumpOperator:
     """The sums over sizes and amounts get finer with the mesh, so that halving it shows their error too."""
     (nodes,) = mesh.axes
     if not (np.isfinite(rates) & (rates >= 0)).all():
@@ -116,10 +116,10 @@ def build_leaps(
         beyond = np.maximum([nodes[0] - landed, landed - nodes[-1]], 0) * is_cut[:, :, None]
         escape += (flow * (beyond > 0)).sum(-1)
         overrun += (flow * beyond).sum(-1) / np.diff(nodes)[[0, -1], None]
-        flow = flow * ~(beyond.any(0) & problem.is_unhurried)
+        flow = flow * ~(beyond.any(0) & problem.is_open_ended)
         weights = mesh.interpolation(landed.reshape(-1, 1), 2 if monotone else 4, one_sided=problem.noise is None)
         landings.append(Landing(flow, weights, amounts + pushed[..., None] if pushed.any() else amounts, chances))
-    return Leaps(landings, rates.sum(-1) - problem.is_unhurried * escape.sum(0), escape, overrun, endings)
+    return JumpOperator(landings, rates.sum(-1) - problem.is_open_ended * escape.sum(0), escape, overrun, endings)
 
 
 def _outcomes(problem: Problem, jump: Jump, mesh: Mesh, t: float, is_used: np.ndarray) -> list[np.ndarray]:
@@ -173,12 +173,12 @@ def _ending(
     return Ending(sparse.csr_array(links, (len(flow), len(laws.low))), laws)
 
 
-def _lumps(landing: Landing) -> Lumps:
+def _payments(landing: Landing) -> JumpPayments:
     """Amounts that depend on the node or the size are shared between the nearest two of a common list."""
     amounts, nodes = landing.amounts, len(landing.rates)
     if amounts.shape[:2] == (1, 1):
         chances = (landing.chances * (amounts != 0))[0]
-        return Lumps(landing.matrix(amounts != 0), chances / chances.sum(), amounts.ravel())
+        return JumpPayments(landing.matrix(amounts != 0), chances / chances.sum(), amounts.ravel())
     rates = landing.rates[..., None] * landing.chances * (amounts != 0)
     node, size, _ = where = np.nonzero(rates)
     distinct = np.unique(amounts[where])
@@ -188,4 +188,4 @@ def _lumps(landing: Landing) -> Lumps:
     split = sparse.csr_array(
         ((rates[where][:, None] * shares).ravel(), pairs), (nodes * len(common), landing.rates.size)
     )
-    return Lumps((split @ landing.weights).reshape(nodes, -1), np.eye(len(common)), common)
+    return JumpPayments((split @ landing.weights).reshape(nodes, -1), np.eye(len(common)), common)

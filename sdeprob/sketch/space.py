@@ -16,7 +16,7 @@ _SMOOTHING = 2e-3  # among laws with nearly the same sketch, imputation takes th
 _BLOCK = 2**21  # numbers at a time
 
 
-class Basis:
+class SketchSpace:
     """The regression matches the slopes of features rather than their values.
 
     `f ↦ f(r + γ·)` shrinks `∫ f'²` by γ, so the fitted matrices contract however short the step is.

@@ -12,7 +12,7 @@ from jax.scipy import stats
 
 from sdeprob.arrays import Array
 from sdeprob.inference.gaps import gap_edges, motion_timeline
-from sdeprob.inference.moments import Spread, after
+from sdeprob.inference.moments import Moments, after
 from sdeprob.paths.events.absorption import crossing_exponent
 from sdeprob.problem.problem import Problem
 from sdeprob.problem.tracing import Point
@@ -21,7 +21,7 @@ _FAMILIES = ("normal", "gamma", "lognormal")
 _INSET = 1e-8
 
 
-class Transitions(eqx.Module):
+class Likelihood(eqx.Module):
     problem: Problem
     times: Array
     states: Array
@@ -29,19 +29,19 @@ class Transitions(eqx.Module):
     families: tuple[str, ...] = eqx.field(static=True)
 
     @classmethod
-    def of(cls, problem: Problem, times: np.ndarray, states: np.ndarray) -> "Transitions":
+    def of(cls, problem: Problem, times: np.ndarray, states: np.ndarray) -> "Likelihood":
         powers = np.nan_to_num(_powers(problem, times[0], np.median(states, axis=0)))
         kinds = np.digitize(powers, [0.25, 0.75]) * (states > 0).all(0)
         edges = gap_edges(motion_timeline(problem, times, states), times)
         return cls(problem, times, states, edges, tuple(_FAMILIES[kind] for kind in kinds))
 
-    def spreads(self, params: dict[str, Array], steps: Array) -> Spread:
+    def moments(self, params: dict[str, Array], steps: Array) -> Moments:
         problem = self.problem.given(params)
         step = jax.vmap(lambda start, edges: after(problem, start, edges, steps), in_axes=-1)
         return step(self.states[:-1].T, jnp.asarray(self.edges).T)
 
-    def log_likelihoods(self, params: dict[str, Array], spreads: Spread) -> Array:
-        problem, total = self.problem.given(params), jax.vmap(self._log_density)(spreads, self.states[1:])
+    def log_likelihoods(self, params: dict[str, Array], moments: Moments) -> Array:
+        problem, total = self.problem.given(params), jax.vmap(self._log_density)(moments, self.states[1:])
         if not problem.absorbers:
             return total
         inset = _INSET * jnp.diff(self.times)  # a boundary may switch at the time of an observation
@@ -50,14 +50,14 @@ class Transitions(eqx.Module):
         exponent = jax.vmap(lambda start, end: crossing_exponent(problem, start, end, end.t - start.t), (axes, axes))
         return total + jnp.log1p(-jnp.exp(-exponent(starts, ends)))
 
-    def residual(self, spread: Spread, state: Array) -> Array:
+    def residual(self, moments: Moments, state: Array) -> Array:
         """Independent standard normals, if the law is right."""
-        return _solved(self._mixing(spread), self._marginals(spread, state)[0])
+        return _solved(self._mixing(moments), self._marginals(moments, state)[0])
 
-    def draw(self, spread: Spread, normals: Array) -> Array:
-        scores, values = self._mixing(spread) @ normals, []
+    def draw(self, moments: Moments, normals: Array) -> Array:
+        scores, values = self._mixing(moments) @ normals, []
         for family, mean, variance, score in zip(
-            self.families, spread.mean, jnp.diag(spread.covariance), scores, strict=True
+            self.families, moments.mean, jnp.diag(moments.covariance), scores, strict=True
         ):
             if family == "normal":
                 values.append(mean + jnp.sqrt(variance) * score)
@@ -69,18 +69,18 @@ class Transitions(eqx.Module):
                 values.append(mean * jnp.exp(jnp.sqrt(square) * score - square / 2))
         return jnp.stack(values)
 
-    def _log_density(self, spread: Spread, state: Array) -> Array:
-        scores, densities = self._marginals(spread, state)
+    def _log_density(self, moments: Moments, state: Array) -> Array:
+        scores, densities = self._marginals(moments, state)
         if len(state) == 1:
             return densities[0]
-        mixing = self._mixing(spread)
+        mixing = self._mixing(moments)
         return (densities + (scores**2 - _solved(mixing, scores) ** 2) / 2 - jnp.log(jnp.diag(mixing))).sum()
 
-    def _marginals(self, spread: Spread, state: Array) -> tuple[Array, Array]:
+    def _marginals(self, moments: Moments, state: Array) -> tuple[Array, Array]:
         """The normal score and the log density of each component."""
         pairs = []
         for family, mean, variance, x in zip(
-            self.families, spread.mean, jnp.diag(spread.covariance), state, strict=True
+            self.families, moments.mean, jnp.diag(moments.covariance), state, strict=True
         ):
             if family == "normal":
                 pairs.append(((x - mean) / jnp.sqrt(variance), stats.norm.logpdf(x, mean, jnp.sqrt(variance))))
@@ -95,13 +95,13 @@ class Transitions(eqx.Module):
         scores, densities = map(jnp.stack, zip(*pairs, strict=True))
         return scores, densities
 
-    def _mixing(self, spread: Spread) -> Array:
+    def _mixing(self, moments: Moments) -> Array:
         """The Cholesky factor of the scores' correlation."""
         if len(self.families) == 1:
             return jnp.ones((1, 1))
         is_positive = np.array(self.families) != "normal"
-        scale, both = jnp.where(is_positive, spread.mean, 1), np.outer(is_positive, is_positive)
-        relative = spread.covariance / jnp.outer(scale, scale)
+        scale, both = jnp.where(is_positive, moments.mean, 1), np.outer(is_positive, is_positive)
+        relative = moments.covariance / jnp.outer(scale, scale)
         relative = jnp.where(both, jnp.log1p(jnp.where(both, relative, 0)), relative)
         rest, columns = relative / jnp.sqrt(jnp.outer(jnp.diag(relative), jnp.diag(relative))), []
         for index in range(len(rest)):  # LAPACK would be called once for each observation

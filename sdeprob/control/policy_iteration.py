@@ -9,7 +9,7 @@ from scipy import sparse
 from scipy.ndimage import distance_transform_edt
 
 from sdeprob.arrays import divide
-from sdeprob.control.arena import Arena
+from sdeprob.control.problem import ControlProblem
 from sdeprob.errors import SolverError
 from sdeprob.grid.chain import Chain
 from sdeprob.grid.marching import NEVER_FADES, factorised, income
@@ -35,7 +35,7 @@ class Rows(NamedTuple):
         return (self.slope(values) + shift * (later - values)) / (shift - self.matrix.diagonal())
 
 
-class Solution(NamedTuple):
+class PolicyValues(NamedTuple):
     """Arrays over `[step, node]`."""
 
     values: np.ndarray
@@ -44,65 +44,70 @@ class Solution(NamedTuple):
     is_settled: bool
 
 
-def best_mean(arena: Arena, lifetime: float, guess: np.ndarray | None, report: Callable[[float], object]) -> Solution:
+def best_mean(
+    control: ControlProblem, lifetime: float, guess: np.ndarray | None, report: Callable[[float], object]
+) -> PolicyValues:
     """By implicit Euler steps, backwards. `guess` holds codes for the last step."""
-    menu, size = arena.steered.menu, arena.mesh.size
-    patience = _PATIENCE / lifetime * arena.steered.problem.is_unhurried
+    action_set, size = control.dynamics.action_set, control.mesh.size
+    patience = _PATIENCE / lifetime * control.dynamics.problem.is_open_ended
 
     def rows(codes: np.ndarray, t: float) -> Rows:
-        codes = arena.allowed(np.broadcast_to(codes, (size, codes.shape[-1])))
-        return _rows(codes, arena.chain(codes, t), arena.sense, patience)
+        codes = control.allowed(np.broadcast_to(codes, (size, codes.shape[-1])))
+        return _rows(codes, control.chain(codes, t), control.sense, patience)
 
     @lru_cache(1)
     def lattice(t: float) -> list[Rows]:
-        return [rows(code, t) for code in menu.lattice()]
+        return [rows(code, t) for code in action_set.lattice()]
 
     def on_the_date(step: int, later: np.ndarray, guess: np.ndarray) -> tuple[np.ndarray, Rows, list[Rows]]:
         """An instant has no motion, so each node's value under an action is known at once."""
 
         def date_rows(codes: np.ndarray) -> Rows:
-            codes = arena.allowed(np.broadcast_to(codes, (size, codes.shape[-1])))
-            found = arena.date_map(codes, arena.times[step + 1])
-            values = arena.sense * found.mean(arena.sense * later) if found else later
+            codes = control.allowed(np.broadcast_to(codes, (size, codes.shape[-1])))
+            found = control.date_map(codes, control.times[step + 1])
+            values = control.sense * found.mean(control.sense * later) if found else later
             return Rows(codes, sparse.csr_array(-sparse.eye_array(size)), values, np.ones(size, bool))
 
         first = date_rows(guess)
-        if not arena.steered.acts_on_dates:
+        if not control.dynamics.acts_on_dates:
             return first.source, first, []
-        pool, search = list(map(date_rows, menu.lattice())), None if menu.is_listed else _Search.around(guess)
+        pool, search = (
+            list(map(date_rows, action_set.lattice())),
+            None if action_set.is_listed else _Search.around(guess),
+        )
         values, best, _ = _iterated(first, pool, date_rows, search, later, 0.0, _MOST_SWEEPS // 8)
         return values, best, pool
 
-    is_stationary, is_changing, is_instant = len(arena.times) == 1, arena.steered.is_changing, arena.is_instant
-    middle = menu.lattice()[len(menu.lattice()) // 2]
-    current = rows(middle if guess is None else guess, arena.times[-2:].mean() if is_changing else arena.times[-1])
-    values = arena.sense * arena.grid(current.codes[None]).final().mean()
+    is_stationary, is_changing, is_instant = len(control.times) == 1, control.dynamics.is_changing, control.is_instant
+    middle = action_set.lattice()[len(action_set.lattice()) // 2]
+    current = rows(middle if guess is None else guess, control.times[-2:].mean() if is_changing else control.times[-1])
+    values = control.sense * control.grid(current.codes[None]).final().mean()
     search, is_fresh, is_settled = None, True, True
     history: list[tuple[np.ndarray, ...]] = []
-    for step in reversed(range(max(len(arena.times) - 1, 1))):
-        later, shift = values, 0.0 if is_stationary or is_instant[step] else 1 / np.diff(arena.times)[step]
+    for step in reversed(range(max(len(control.times) - 1, 1))):
+        later, shift = values, 0.0 if is_stationary or is_instant[step] else 1 / np.diff(control.times)[step]
         if not is_stationary and is_instant[step]:
             (values, best, pool), is_fresh = on_the_date(step, later, current.codes), True
         else:
-            t = arena.times[step : step + 2].mean() if is_changing else arena.times[0]
+            t = control.times[step : step + 2].mean() if is_changing else control.times[0]
             current, pool = rows(current.codes, t) if is_changing else current, lattice(t)
-            search = _Search.around(current.codes) if is_fresh and not menu.is_listed else search
+            search = _Search.around(current.codes) if is_fresh and not action_set.is_listed else search
             # From one step to the next the policy changes little, unless an instant lies between.
-            sweeps = _MOST_SWEEPS if is_fresh or menu.is_listed else 3
+            sweeps = _MOST_SWEEPS if is_fresh or action_set.is_listed else 3
             values, current, is_done = _iterated(current, pool, partial(rows, t=t), search, later, shift, sweeps)
             best, is_settled, is_fresh = current, is_settled and (is_done or sweeps == 3), False
-        if not menu.is_listed:
-            table = _continued(arena, best)
+        if not action_set.is_listed:
+            table = _continued(control, best)
         elif pool:
             table = np.stack([one.gain(values, shift, later) for one in pool], -1)
         else:
-            table = np.eye(len(menu.actions))[best.codes[:, 0].astype(int)]
+            table = np.eye(len(action_set.actions))[best.codes[:, 0].astype(int)]
         history.append((values, best.codes, table))
-        report(1 / max(len(arena.times) - 1, 1))
+        report(1 / max(len(control.times) - 1, 1))
     if patience and (patience * values).max() > 1e-3 * abs(current.source[current.is_free]).max(initial=0) > 0:
         raise SolverError(NEVER_FADES)
     values, codes, table = (np.array(column[::-1]) for column in zip(*history, strict=True))
-    return Solution(values, codes, table, is_settled)
+    return PolicyValues(values, codes, table, is_settled)
 
 
 def _iterated(
@@ -178,7 +183,9 @@ def _best_rows(pool: list[Rows], values: np.ndarray, shift: float, later: np.nda
     return Rows(codes, sparse.vstack(matrices, "csr")[picked], source, is_free)
 
 
-def _continued(arena: Arena, rows: Rows) -> np.ndarray:
+def _continued(control: ControlProblem, rows: Rows) -> np.ndarray:
     """The codes. Where a path has ended every action is as good, so those nodes copy their nearest free one."""
-    index = distance_transform_edt(~rows.is_free.reshape(arena.mesh.shape), return_distances=False, return_indices=True)
-    return rows.codes[arena.mesh.number(index.reshape(len(index), -1).T)] if rows.is_free.any() else rows.codes
+    index = distance_transform_edt(
+        ~rows.is_free.reshape(control.mesh.shape), return_distances=False, return_indices=True
+    )
+    return rows.codes[control.mesh.number(index.reshape(len(index), -1).T)] if rows.is_free.any() else rows.codes
