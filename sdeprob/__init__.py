@@ -15,11 +15,15 @@ from sdeprob.problem.boundaries import Absorb, Reflect
 from sdeprob.problem.dates import At
 from sdeprob.problem.extremes import Max, Min
 from sdeprob.problem.jumps import Jumps
-from sdeprob.solvers.finite import CategoricalDP, SketchTD
+from sdeprob.solvers.finite.categorical import CategoricalDP
+from sdeprob.solvers.finite.sketches import SketchTD
 from sdeprob.solvers.flows import JKO, SVGD, Langevin
 from sdeprob.solvers.hjb import HJB
 from sdeprob.solvers.monte_carlo import MonteCarlo
 from sdeprob.solvers.neural import NeuralQuantiles
+from sdeprob.solvers.problem import Problem
+from sdeprob.solvers.protocol import Solver
+from sdeprob.solvers.sizes import size
 from sdeprob.solvers.sketch_dp import SketchDP
 
 __all__ = [
@@ -43,15 +47,18 @@ __all__ = [
     "ModelError",
     "MonteCarlo",
     "NeuralQuantiles",
+    "Problem",
     "Quantile",
     "Reflect",
     "ReturnField",
     "Returns",
     "SketchDP",
     "SketchTD",
+    "Solver",
     "SolverError",
     "agents",
     "distance",
     "load",
+    "size",
     "sketch",
 ]

@@ -12,10 +12,10 @@ from sdeprob.laws.quantiles import stretches
 from sdeprob.laws.returns import Returns
 from sdeprob.laws.statistics import Sample
 from sdeprob.problem.values import suggestion
-from sdeprob.solvers.base import Task
 from sdeprob.solvers.monte_carlo import MonteCarlo
-from sdeprob.solvers.monte_carlo.exits import Exits, ExitSampler
-from sdeprob.solvers.refiner import refine
+from sdeprob.solvers.monte_carlo.exits import ExitEstimator, Exits
+from sdeprob.solvers.problem import Problem
+from sdeprob.solvers.solution import Task
 
 
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
@@ -84,12 +84,12 @@ def find_exit_times(solver: Any, task: Task, shape: tuple[int, ...], budget: flo
         raise ModelError("No path of this model ends: give an Absorb in boundaries, or a horizon.")
     if not problem.reads("accrued", "discount"):  # an ending counts however late it is
         task = task._replace(problem=dataclasses.replace(problem, discount_rate=None))
-    sampler = ExitSampler.like(solver)
-    if unsupported := sampler._objection(task):
-        raise SolverError(f"exit_times cannot take this: {unsupported}.")
-    outcome = refine(sampler, task, budget, progress)
+    if not isinstance(solver := solver or MonteCarlo(), MonteCarlo):
+        raise ValueError(f"exit_times follows paths, so solver must be an sp.MonteCarlo; got {solver!r}.")
+    if reason := solver.unsupported(Problem(task), task.starts) or (paths := ExitEstimator(solver, task)).unsupported():
+        raise SolverError(f"exit_times cannot take this: {reason}.")
+    outcome = paths.solve(budget, progress)
     if outcome.warning:
         warn(outcome.warning)
     names = (*(absorber.name for absorber in problem.absorbers), "horizon", "never")
-    sizes = MonteCarlo(**vars(outcome.solver))
-    return ExitTimes(names, outcome.warning is None, sizes, outcome.solution.diagnostics, task, shape)
+    return ExitTimes(names, outcome.warning is None, outcome.solver, paths.exits, task, shape)

@@ -8,8 +8,8 @@ from sdeprob.fields.field import ReturnField
 from sdeprob.laws import files
 from sdeprob.laws.returns import Returns
 from sdeprob.sketch.diagnostics import Sketch
-from sdeprob.solvers.choice import SOLVERS
 from sdeprob.solvers.flows.history import FlowHistory
+from sdeprob.solvers.protocol import restored_solver
 
 _DIAGNOSTICS: dict[str, Any] = {kind.__name__: kind for kind in (Sketch, FlowHistory)}
 
@@ -19,7 +19,7 @@ def load(path: str | os.PathLike[str]) -> Any:
     contents = files.read(path)
     if contents.header["kind"] == "agent":
         return Learned._from_contents(contents)
-    solver, diagnostics = files.restored(contents.header["solver"], SOLVERS | Learned._KINDS), None
+    solver, diagnostics = restored_solver(contents.header["solver"]), None
     if described := contents.header.get("diagnostics"):
         diagnostics = _DIAGNOSTICS[described["kind"]]._restored(
             described, files.under(files.DIAGNOSTICS, contents.arrays)

@@ -14,13 +14,11 @@ from sdeprob.fields.table import Table
 from sdeprob.laws.returns import Returns
 from sdeprob.laws.statistics import CVaR, Quantile, checked_target
 from sdeprob.problem.finite import FiniteProblem, finite_problem
-from sdeprob.problem.state import Layout
-from sdeprob.results import as_field, as_returns
+from sdeprob.refinement import DEFAULT_BUDGET
 from sdeprob.solvers import choice
-from sdeprob.solvers.base import Solver, Task
-from sdeprob.solvers.refiner import DEFAULT_BUDGET, Outcome
-
-_LAYOUT = Layout((), ((),))
+from sdeprob.solvers.estimator import Outcome
+from sdeprob.solvers.protocol import Solver
+from sdeprob.solvers.solution import Task
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,8 +55,7 @@ class MarkovChain:
         """The law of the return from the state with index `x0`, or from each of several. The rest is as for `Model`."""
         _require_concrete(is_traced(x0))
         starts = self._problem.indices("x0", x0)
-        task, outcome = self._solved(starts, solver, tol, seed, progress, budget, target)
-        return as_returns(outcome, task, _LAYOUT.names, starts.shape)
+        return self._solved(starts, solver, tol, seed, progress, budget, target).as_returns(starts.shape)
 
     def solve(
         self,
@@ -71,11 +68,11 @@ class MarkovChain:
     ) -> ReturnField:
         """The law of the return from every state."""
         states = np.arange(self._problem.size, dtype=float)
-        task, outcome = self._solved(states, solver, tol, seed, progress, budget)
+        outcome = self._solved(states, solver, tol, seed, progress, budget)
         laws, errors = outcome.solution.law.map(lambda array: array[None]), outcome.solution.error[None]
         table = Table((np.zeros(1), states), (np.zeros(0),) * 2, laws, errors)
-        built = Tabulated(table, float(errors.max()), outcome)
-        return as_field(built, task.tol, _LAYOUT, np.zeros(1), is_stationary=True, is_discrete=True)
+        tabulated, tol = Tabulated(table, float(errors.max()), outcome), outcome.estimator.task.tol
+        return tabulated.as_field(tol, self._problem.layout, np.zeros(1), is_stationary=True, is_discrete=True)
 
     def _solved(
         self,
@@ -86,12 +83,12 @@ class MarkovChain:
         progress: bool | None,
         budget: float,
         target: Any = None,
-    ) -> tuple[Task, Outcome]:
+    ) -> Outcome:
         _require_concrete(is_staging() or is_traced(seed))
         task = Task(self._problem, starts.reshape(-1, 1).astype(float), positive_number("tol", tol), key_words(seed))
         task = task._replace(target=checked_target(target))
         with jax.enable_x64(True):
-            return task, choice.solve(solver, task, positive_number("budget", budget), progress)
+            return choice.solve(solver, task, positive_number("budget", budget), progress)
 
 
 def _require_concrete(is_transformed: bool) -> None:

@@ -23,13 +23,13 @@ from sdeprob.problem.build import build_problem, check_starts
 from sdeprob.problem.declaration import Declaration
 from sdeprob.problem.generator import generator_of, quantile_residual_of
 from sdeprob.problem.policy import Override, held
-from sdeprob.problem.problem import Problem
+from sdeprob.problem.problem import FullProblem
 from sdeprob.problem.state import Layout
-from sdeprob.results import as_field, as_returns
+from sdeprob.refinement import DEFAULT_BUDGET
 from sdeprob.solvers import choice
-from sdeprob.solvers.base import Solver, Task
 from sdeprob.solvers.monte_carlo import MonteCarlo
-from sdeprob.solvers.refiner import DEFAULT_BUDGET
+from sdeprob.solvers.protocol import Solver
+from sdeprob.solvers.solution import Task
 
 
 class Model(Declaration):
@@ -125,7 +125,7 @@ class Model(Declaration):
         with self._problem(starts, key, override=held(self, action, hold)) as (problem, traced):
             task = Task(problem, starts.reshape(-1, starts.shape[-1]), tol, key, traced, target=checked_target(target))
             outcome = choice.solve(solver, task, budget, progress)
-        return as_returns(outcome, task, self._layout.names, starts.shape[:-1])
+        return outcome.as_returns(starts.shape[:-1])
 
     def solve(
         self,
@@ -149,8 +149,8 @@ class Model(Declaration):
         region = None if over is None else self._layout.flatten_region("over", over)
         with self._concrete_problem("solve", start if region is None else region, key) as problem:
             choice.require_an_end(problem)
-            built = building.build(solver, Task(problem, start[None], tol, key), region, budget, progress)
-        return as_field(built, tol, self._layout, start, is_stationary=not problem.is_timed)
+            tabulated = building.build(solver, Task(problem, start[None], tol, key), region, budget, progress)
+        return tabulated.as_field(tol, self._layout, start, is_stationary=not problem.is_timed)
 
     def exit_times(
         self,
@@ -320,7 +320,7 @@ class Model(Declaration):
         return self._layout.flatten_batch("x0", self.x0 if x0 is None else x0)
 
     @contextlib.contextmanager
-    def _concrete_problem(self, method: str, starts: Array, *inputs: Any) -> Iterator[Problem]:
+    def _concrete_problem(self, method: str, starts: Array, *inputs: Any) -> Iterator[FullProblem]:
         with self._problem(starts, *inputs) as (problem, traced):
             if traced:
                 raise SolverError(
@@ -330,7 +330,9 @@ class Model(Declaration):
             yield problem
 
     @contextlib.contextmanager
-    def _problem(self, starts: Array, *inputs: Any, override: Override | None = None) -> Iterator[tuple[Problem, bool]]:
+    def _problem(
+        self, starts: Array, *inputs: Any, override: Override | None = None
+    ) -> Iterator[tuple[FullProblem, bool]]:
         """The problem, and whether it is being traced. If not, the block computes in float64."""
         traced = is_staging() or is_traced(self, starts, inputs, override)
         if not traced:

@@ -49,10 +49,6 @@ class Agent(Method, abc.ABC):
     exploration: float = 0.1
     longest_hold: int = 1000
 
-    def __init_subclass__(cls) -> None:
-        super().__init_subclass__()
-        Learned._KINDS[cls._name] = cls
-
     def __post_init__(self) -> None:
         least = {"replay": 1000, "lag": 1, "quantiles": 2}
         for name in (*_MOST, *least):

@@ -4,7 +4,7 @@ import math
 import os
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any
 
 import jax
 import numpy as np
@@ -14,6 +14,7 @@ from sdeprob.arrays import Array, is_traced
 from sdeprob.laws import files
 from sdeprob.laws.estimate import Estimate
 from sdeprob.laws.returns import Returns
+from sdeprob.method import restored
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -38,8 +39,6 @@ class Learned:
     _scales: Scales
     _weights: Any
     _curve: np.ndarray
-
-    _KINDS: ClassVar[dict[str, Any]] = {}  # of agents, by name
 
     def policy(self, observation: Any) -> Array:
         """The action with the highest mean return, as the environment takes it. It works under `jit`.
@@ -103,7 +102,7 @@ class Learned:
     @classmethod
     def _from_contents(cls, contents: files.Contents) -> "Learned":
         header, arrays = contents
-        agent = files.restored(header["solver"], cls._KINDS)
+        agent = restored(header["solver"])
         setting = Setting(**{**header["setting"], "shape": tuple(header["setting"]["shape"])})
         weights = {name: files.under(f"weights.{name}.", arrays) for name in header["networks"]}
         return cls(agent, setting, files.under("scales.", arrays), weights, arrays["curve"])

@@ -21,7 +21,7 @@ from sdeprob.problem.build import build_problem
 from sdeprob.problem.dates import MOST_DATES
 from sdeprob.problem.declaration import Declaration
 from sdeprob.problem.policy import Override, choices
-from sdeprob.problem.problem import Problem
+from sdeprob.problem.problem import FullProblem
 from sdeprob.problem.tracing import Point
 from sdeprob.problem.values import is_distribution
 from sdeprob.timing.timeline import find_timeline
@@ -49,7 +49,7 @@ class Outcome(NamedTuple):
 
 
 class Simulator(eqx.Module):
-    problem: Problem  # with the action open
+    problem: FullProblem  # with the action open
     actions: Array | None  # if they are listed
     dt: Any
     region: Array  # of the starts
@@ -128,7 +128,7 @@ def typical_step(dt: Any) -> float:
     return float(draws.mean())
 
 
-def _windows(problem: Problem, region: np.ndarray, dt: Any, until: float, discount: float) -> tuple[Windows, float]:
+def _windows(problem: FullProblem, region: np.ndarray, dt: Any, until: float, discount: float) -> tuple[Windows, float]:
     """And the time up to which they know the breakpoints, past which an episode cannot go."""
     step, span = typical_step(dt), np.inf if problem.horizon is None else float(problem.horizon - problem.t0)
     if min(span, until) == np.inf:
@@ -144,5 +144,5 @@ def _windows(problem: Problem, region: np.ndarray, dt: Any, until: float, discou
     return Windows.of(timeline, longest), until if timeline.pieces > 1 or problem.schedules else np.inf
 
 
-def _observe(problem: Problem, state: PathState) -> tuple[Point, Array, Array, Array]:
+def _observe(problem: FullProblem, state: PathState) -> tuple[Point, Array, Array, Array]:
     return problem.floored(state.point(problem)), state.elapsed, ~state.is_going, terminal_payment(problem, state)

@@ -20,7 +20,7 @@ from sdeprob.agents.setting import Setting, scales_of
 from sdeprob.agents.simulator import Simulator
 from sdeprob.arrays import Array, as_key
 from sdeprob.errors import SolverError
-from sdeprob.progress import progress_bar
+from sdeprob.refinement import progress_bar
 
 if TYPE_CHECKING:
     from sdeprob.agents.base import Agent

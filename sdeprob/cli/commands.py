@@ -20,10 +20,10 @@ from sdeprob.laws.display import statistics
 from sdeprob.laws.returns import Returns
 from sdeprob.model import Model
 from sdeprob.problem.values import suggestion
+from sdeprob.refinement import DEFAULT_BUDGET
 from sdeprob.solvers.choice import FOR_MODELS
-from sdeprob.solvers.refiner import DEFAULT_BUDGET
 
-SOLVERS = {kind._name: kind for kind in FOR_MODELS}
+SOLVERS = {kind.__name__: kind for kind in FOR_MODELS}
 _FAILED, _NOT_CONVERGED = 1, 3  # argparse exits with 2
 
 

@@ -9,8 +9,8 @@ import numpy as np
 from sdeprob.errors import AccuracyWarning, SolverError
 from sdeprob.laws.display import aligned, rounded, statistics
 from sdeprob.laws.returns import Returns, distance
-from sdeprob.solvers.base import Solver
 from sdeprob.solvers.choice import FOR_MODELS
+from sdeprob.solvers.protocol import Solver
 
 
 def compare(evaluate: Callable[[Solver], Returns]) -> str:
@@ -21,11 +21,11 @@ def compare(evaluate: Callable[[Solver], Returns]) -> str:
             with warnings.catch_warnings(action="ignore", category=AccuracyWarning):  # the table says it
                 returns = evaluate(kind())
         except SolverError as error:
-            notes.append(f"{kind._name}: {str(error).partition(' These can')[0].removeprefix(kind._name + ' ')}")
+            notes.append(f"{kind.__name__}: {str(error).partition(' These can')[0].removeprefix(kind.__name__ + ' ')}")
             continue
         if returns.shape:
             raise ValueError("compare shows one start: give --x0 without batch axes.")
-        results[kind._name], seconds[kind._name] = returns, time.perf_counter() - began
+        results[kind.__name__], seconds[kind.__name__] = returns, time.perf_counter() - began
     if not results:
         raise SolverError("No solver gave a result.\n" + "\n".join(notes))
     tables = [statistics(returns._estimate) for returns in results.values()]

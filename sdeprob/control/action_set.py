@@ -16,7 +16,7 @@ from sdeprob.problem.build import build_problem
 from sdeprob.problem.declaration import Declaration
 from sdeprob.problem.feedback import Policy
 from sdeprob.problem.policy import interval_ends
-from sdeprob.problem.problem import Problem
+from sdeprob.problem.problem import FullProblem
 from sdeprob.problem.state import Layout
 from sdeprob.problem.tracing import Point
 from sdeprob.problem.values import Function
@@ -66,6 +66,6 @@ class ActionSet(eqx.Module):
         return low + (high - low) * code.reshape(low.shape)
 
 
-def problem_under(model: Declaration, policy: Policy) -> Problem:
+def problem_under(model: Declaration, policy: Policy) -> FullProblem:
     dynamics = eqx.tree_at(lambda model: model.policy, model, Function(policy), is_leaf=lambda node: node is None)
     return build_problem(dynamics)

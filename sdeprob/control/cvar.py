@@ -54,7 +54,7 @@ def best_cvar(
 ) -> Plan:
     """Each candidate policy is held for a step, and the best is taken.
 
-    ThresholdGrid are measured from the `origins`, one for each time. With no horizon, the `last` values are paid at the end.
+    Thresholds are measured from the `origins`, one for each time. With no horizon, `last` is paid at the end.
     """
     if last is None:
         losses = _losses(control.grid(candidates[:1]).final(), needs, origins[-1], control.sense)

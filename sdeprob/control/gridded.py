@@ -24,23 +24,23 @@ from sdeprob.paths.time_scales import rates_at
 from sdeprob.problem.build import build_problem
 from sdeprob.problem.declaration import Declaration
 from sdeprob.problem.feedback import Policy, View
+from sdeprob.refinement import DEFAULT_BUDGET, OnProgress, no_progress, scaled
 from sdeprob.solvers import choice
-from sdeprob.solvers.base import OnProgress, Task, part_of
 from sdeprob.solvers.monte_carlo import MonteCarlo
-from sdeprob.solvers.refiner import DEFAULT_BUDGET
+from sdeprob.solvers.solution import Task
 from sdeprob.timing.timeline import Timeline
 
 _ROUNDS = 12
 _SHORT_PIECES = 16  # a piece of time gets at least one in this many steps, unless there are very many
 _MOST_STRETCH = 16  # of the number of steps, for a long span
 _MISSED = {1: 1e-3, 2: 1e-2}  # the share of visits that the core leaves out on each side
-_DOUBT = 0.1  # of the return's scale: how far a solve at half the sizes may differ
+_MOST_CHANGE = 0.1  # of the return's scale: how far a solve at half the sizes may differ
 
 
 class Sizes(NamedTuple):
     nodes: int
     steps: int
-    needs: int = 0
+    thresholds: int = 0
 
     def times(self, factor: float) -> "Sizes":
         return Sizes(*(max(round(size * factor), 12) for size in self))
@@ -77,7 +77,7 @@ def best_on_a_grid(
     pilot_dynamics = ControlledDynamics.of(model, action_set, (_FOR_PILOT[dimension].nodes,) * dimension)
     state_grid = StateGrid.of(pilot_dynamics, start, hull)
 
-    def solved(sizes: Sizes, guess: _Solved | None, report: OnProgress = bool) -> _Solved:
+    def solved(sizes: Sizes, guess: _Solved | None, report: OnProgress = no_progress) -> _Solved:
         shape = (sizes.nodes,) * dimension
         dynamics = pilot_dynamics if shape == pilot_dynamics.shape else ControlledDynamics.of(model, action_set, shape)
         control = ControlProblem(
@@ -99,21 +99,21 @@ def best_on_a_grid(
     if objective is None or objective.alpha == 1 or not is_random:
         sizes = _FOR_MEAN[dimension].times(effort)
         rough = solved(sizes.times(0.5), pilot)
-        fine = solved(sizes, rough, partial(part_of, report, 0.8))
+        fine = solved(sizes, rough, scaled(report, 0.8))
         values = [(one.control.mesh.interpolation(start[None], 2) @ one.solution.values[0])[0] for one in (rough, fine)]
-        warning = _doubt(values, max(fine.pilot.scales[0], abs(values[1]) / 5), sense)
+        warning = _warning(values, max(fine.pilot.scales[0], abs(values[1]) / 5), sense)
         return _table_policy(view, fine), warning if fine.solution.is_settled else "Policy iteration did not settle."
 
     sizes = _FOR_CVAR[dimension].times(effort)
     means = [solved(each._replace(steps=each.steps // 4), pilot) for each in (sizes.times(0.5), sizes)]
-    crude, crude_plan = _threshold_policy(view, state_grid, means[0], sizes.times(0.5), objective.alpha, bool)
-    policy, plan = _threshold_policy(view, state_grid, means[1], sizes, objective.alpha, partial(part_of, report, 0.8))
+    crude, crude_plan = _threshold_policy(view, state_grid, means[0], sizes.times(0.5), objective.alpha, no_progress)
+    policy, plan = _threshold_policy(view, state_grid, means[1], sizes, objective.alpha, scaled(report, 0.8))
     scale = means[1].pilot.scales[0]
-    if not _doubt([crude_plan.cvar, plan.cvar], scale, sense):
+    if not _warning([crude_plan.cvar, plan.cvar], scale, sense):
         return policy, None
     # A grid's own figure settles far more slowly than the policy does, so paths have the last word.
     values = [_simulated(model, one, objective, sizes.steps) * sense for one in (crude, policy)]
-    return policy, _doubt(values, scale, sense)
+    return policy, _warning(values, scale, sense)
 
 
 def _simulated(model: Declaration, policy: Policy, objective: CVaR, steps: int) -> float:
@@ -123,7 +123,7 @@ def _simulated(model: Declaration, policy: Policy, objective: CVaR, steps: int) 
 
 
 def _settled(state_grid: StateGrid, hull: np.ndarray, solved: Callable[[_Solved | None], _Solved]) -> _Solved:
-    """Move the state_grid's core to where the best policy's paths go, until it stays there."""
+    """Move the mesh's core to where the best policy's paths go, until it stays there."""
     pilot, walls = None, np.where(state_grid.core == state_grid.declared, state_grid.core, hull)
     for _ in range(_ROUNDS):
         pilot = solved(pilot)
@@ -188,15 +188,15 @@ def _threshold_policy(
     origins = np.interp(times, control.times[: len(typical)], typical)
     if not is_stationary and control.is_instant[-1]:
         origins[-1] = control.sense * divide(pilot.present[-1] @ pilot.moments.mean[-1], pilot.present[-1].sum())
-    needs = ThresholdGrid.spanning(
-        pilot.scales[0] / 2, 6 * pilot.scales[0] + 5 * apart + from_start, sizes.needs, alpha
+    thresholds = ThresholdGrid.spanning(
+        pilot.scales[0] / 2, 6 * pilot.scales[0] + 5 * apart + from_start, sizes.thresholds, alpha
     )
 
     candidates = _candidates(control, mean.solution.codes[0])
     last = None if problem.horizon is not None else values[-1] * (is_stationary or not control.is_instant[-1])
     placed = place(problem, view.centre[None], times[:1])
     finer = dataclasses.replace(control, times=times, timeline=timeline)
-    plan = best_cvar(finer, candidates, needs, origins, last, placed.points[0], alpha, report)
+    plan = best_cvar(finer, candidates, thresholds, origins, last, placed.points[0], alpha, report)
     shape, threshold = control.mesh.shape, plan.threshold + control.sense * placed.paid[0]
     policy = ThresholdPolicy(
         view,
@@ -204,7 +204,7 @@ def _threshold_policy(
         None if is_stationary else TableTimes.of(times, finer.is_instant),
         control.mesh.axes,
         candidates.swapaxes(0, 1).reshape(*shape, len(candidates), -1),
-        needs.nodes,
+        thresholds.nodes,
         origins,
         plan.chosen.reshape(len(plan.chosen), *shape, -1),
         np.asarray(threshold),
@@ -225,8 +225,8 @@ def _candidates(control: ControlProblem, best: np.ndarray) -> np.ndarray:
     return control.allowed(np.array(candidates))
 
 
-def _doubt(values: list[float], scale: float, sense: float) -> str | None:
-    if abs(values[1] - values[0]) <= _DOUBT * scale:
+def _warning(values: list[float], scale: float, sense: float) -> str | None:
+    if abs(values[1] - values[0]) <= _MOST_CHANGE * scale:
         return None
     return (
         f"The objective is {sense * values[1]:.4g} on the grid, and {sense * values[0]:.4g} on one half as fine, "

@@ -25,9 +25,9 @@ from sdeprob.paths.time_scales import rates_at
 from sdeprob.problem.build import build_problem
 from sdeprob.problem.declaration import Declaration
 from sdeprob.problem.feedback import Policy, View
-from sdeprob.problem.problem import Problem
+from sdeprob.problem.problem import FullProblem
 from sdeprob.problem.tracing import Point
-from sdeprob.solvers.base import OnProgress
+from sdeprob.refinement import OnProgress
 from sdeprob.solvers.monte_carlo.errors import observe
 from sdeprob.solvers.monte_carlo.gradients import bias_of_gradients
 from sdeprob.timing.dependence import unsearched
@@ -141,7 +141,7 @@ _OPTIMISER = optax.chain(optax.zero_nans(), optax.clip_by_global_norm(1.0), opta
 @dataclasses.dataclass
 class _Trainer:
     model: Declaration
-    plain: Problem  # with no policy, so that its timeline stays the same
+    plain: FullProblem  # with no policy, so that its timeline stays the same
     objective: CVaR | None
     paths: int
     start: np.ndarray
@@ -230,7 +230,7 @@ def _score(returns: Array, objective: CVaR | None) -> Array:
     return (ordered[:worst] if objective.tail == "lower" else ordered[-worst:]).mean()
 
 
-def _observe(inputs: tuple[bool, bool], problem: Problem, state: PathState) -> tuple[Array, Array]:
+def _observe(inputs: tuple[bool, bool], problem: FullProblem, state: PathState) -> tuple[Array, Array]:
     return observe(problem, state).value, _features(state.point(problem), inputs)
 
 

@@ -11,7 +11,7 @@ from sdeprob.laws.statistics import CVaR
 from sdeprob.problem.build import build_problem
 from sdeprob.problem.declaration import Declaration
 from sdeprob.problem.feedback import Policy
-from sdeprob.progress import progress_bar
+from sdeprob.refinement import progress_bar
 
 MOST_EFFORT, MOST_EFFORT_ON_A_GRID = 100, 4
 MOST_LISTED = 256

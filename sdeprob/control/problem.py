@@ -22,7 +22,7 @@ from sdeprob.problem.build import build_problem
 from sdeprob.problem.declaration import Declaration
 from sdeprob.problem.policy import Override
 from sdeprob.problem.priors import Open
-from sdeprob.problem.problem import Problem
+from sdeprob.problem.problem import FullProblem
 from sdeprob.problem.tracing import Point
 from sdeprob.timing.timeline import Timeline
 
@@ -57,7 +57,7 @@ _looked_up.defjvp(lambda primals, _: (_looked_up(*primals), jnp.zeros(primals[1]
 class ControlledDynamics:
     """A problem whose actions are tables over meshes of one shape."""
 
-    problem: Problem
+    problem: FullProblem
     action_set: ActionSet
     shape: tuple[int, ...]
 
@@ -78,7 +78,7 @@ class ControlledDynamics:
     def acts_on_dates(self) -> bool:
         return _names_action((self.problem.dated, self.problem.absorbers, self.problem.reflectors))
 
-    def under(self, codes: np.ndarray, mesh: Mesh | None = None) -> Problem:
+    def under(self, codes: np.ndarray, mesh: Mesh | None = None) -> FullProblem:
         """With a code for each node, or one for all states."""
         codes = np.eye(len(self.action_set.actions))[codes[..., 0].astype(int)] if self.action_set.is_listed else codes
         table = np.broadcast_to(codes, (math.prod(self.shape), codes.shape[-1])).reshape(*self.shape, -1)

@@ -11,7 +11,7 @@ from sdeprob.grid.extremes import extreme_axis
 from sdeprob.grid.mesh import Grading, Mesh
 from sdeprob.grid.region import OUTWARD, reach_from
 from sdeprob.paths.time_scales import rates_at
-from sdeprob.problem.problem import Problem
+from sdeprob.problem.problem import FullProblem
 from sdeprob.timing.timeline import find_timeline
 
 _REACH = {1: 10, 2: 1.5}  # beyond the core, in its widths, by dimension
@@ -30,7 +30,7 @@ class StateGrid:
         core: Where the mesh is fine.
     """
 
-    probes: list[Problem]
+    probes: list[FullProblem]
     start: np.ndarray
     hull: np.ndarray
     core: np.ndarray

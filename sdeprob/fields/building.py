@@ -2,11 +2,12 @@
 
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
-from sdeprob.errors import ModelError, SolverError
+from sdeprob.errors import ModelError, SolverError, warn
+from sdeprob.fields.field import Metadata, ReturnField
 from sdeprob.fields.neural import NetworkTable, network_table, visited_region
 from sdeprob.fields.table import Table
 from sdeprob.fields.time_axis import TimeAxis, with_breaks
@@ -20,18 +21,22 @@ from sdeprob.grid.starts import place
 from sdeprob.grid.time_steps import MOST_PIECES, likely_timeline
 from sdeprob.laws.empirical import repooled
 from sdeprob.laws.quantiles import QuantileFunction, concatenated, padded, relative, wasserstein
-from sdeprob.problem.problem import Problem
+from sdeprob.problem.problem import FullProblem
+from sdeprob.problem.state import Layout
+from sdeprob.refinement import Measured, OnProgress, refine
 from sdeprob.solvers import choice
-from sdeprob.solvers.base import Solution, Task
-from sdeprob.solvers.gridded import Findings
+from sdeprob.solvers.estimator import Outcome
+from sdeprob.solvers.gridded.estimator import GridEstimator
 from sdeprob.solvers.hjb import HJB
 from sdeprob.solvers.monte_carlo import MonteCarlo
 from sdeprob.solvers.neural import NeuralQuantiles
-from sdeprob.solvers.refiner import Outcome
+from sdeprob.solvers.neural.solver import NeuralEstimator
+from sdeprob.solvers.solution import Solution, Task
 from sdeprob.timing.timeline import find_timeline
 
 _FIRST_POINTS = {1: 17, 2: 7}
 _MOST_POINTS = {1: 160, 2: 26}
+_MOST_HALVINGS = 4
 _SOLVER_SHARE = 0.7  # of the tolerance; interpolation has the rest
 
 
@@ -40,6 +45,21 @@ class Tabulated(NamedTuple):
     error: float
     outcome: Outcome
     warning: str | None = None
+
+    def as_field(
+        self, tol: float, layout: Layout, centre: np.ndarray, *, is_stationary: bool, is_discrete: bool = False
+    ) -> ReturnField:
+        solver, solution = self.outcome.solver, self.outcome.solution
+        if self.error > tol:
+            cause = (
+                self.warning
+                or self.outcome.warning
+                or "Its laws change too sharply to interpolate: give a smaller over=."
+            )
+            warn(f"The field missed tol={tol:g}, with an estimated error of {self.error:.2g}. {cause}")
+        particles = None if solution.particles is None else solution.particles.shape[-1]
+        metadata = Metadata(tol, self.error, centre.tolist(), is_stationary, is_discrete, particles)
+        return ReturnField(self.table, layout, metadata, solver, solution.diagnostics)
 
 
 def build(solver: Any, task: Task, over: np.ndarray | None, budget: float, progress: bool | None) -> Tabulated:
@@ -50,11 +70,9 @@ def build(solver: Any, task: Task, over: np.ndarray | None, budget: float, progr
     problem, start = task.problem, task.starts[0]
     if len(start) > 2:
         solver = NeuralQuantiles() if solver is None else solver
-        if unsupported := NeuralQuantiles()._objection(task):
-            raise SolverError(
-                f"No solver gives this field, since {unsupported}. Give evaluate_returns a batch of starts."
-            )
-        if not isinstance(solver, NeuralQuantiles):
+        if isinstance(reason := choice.estimator_or_reason(NeuralQuantiles(), task), str):
+            raise SolverError(f"No solver gives this field, since {reason}. Give evaluate_returns a batch of starts.")
+        if not isinstance(choice.checked(solver), NeuralQuantiles):
             raise SolverError(
                 f"There are {len(start)} state dimensions, and past two only sp.NeuralQuantiles() gives a "
                 "field. Use it, or give evaluate_returns a batch of starts."
@@ -63,13 +81,13 @@ def build(solver: Any, task: Task, over: np.ndarray | None, budget: float, progr
         fits_a_grid = problem.dimension <= 2 and not unsupported_dates(problem)
         fits_a_grid = fits_a_grid and likely_timeline(problem, task.starts).pieces <= MOST_PIECES
         over = default_region(problem, start) if fits_a_grid else visited_region(problem, start, task.key)
-    if isinstance(solver, NeuralQuantiles):
+    if solver is not None and isinstance(choice.estimator_of(solver, task), NeuralEstimator):
         table, outcome = network_table(solver, task, over, start, budget, progress)
         return Tabulated(table, table.error, outcome)
     task = task._replace(starts=over)
     if solver is not None:
         return _built(solver, task, over, budget, progress)
-    if HJB()._objection(task):
+    if isinstance(choice.estimator_or_reason(HJB(), task), str):
         return _built(MonteCarlo(), task, over, budget, progress)
     first = _built(HJB(), task, over, budget / 2, progress)
     if first.error <= task.tol:
@@ -80,7 +98,8 @@ def build(solver: Any, task: Task, over: np.ndarray | None, budget: float, progr
 
 def _built(solver: Any, task: Task, over: np.ndarray, budget: float, progress: bool | None) -> Tabulated:
     problem, tol, dimension = task.problem, task.tol, over.shape[1]
-    in_time = TimeAxis.of(problem, over, SLICES // (2 if isinstance(solver, MonteCarlo) else 1))
+    is_on_a_grid = isinstance(choice.estimator_of(solver, task), GridEstimator)
+    in_time = TimeAxis.of(problem, over, SLICES // (1 if is_on_a_grid else 2))
     times, checked, has_span = in_time.times, in_time.checked, len(in_time.times) > 1
     breaks = (in_time.breaks, *(_breaks(problem, over, axis) for axis in range(dimension)))
     even = np.linspace(over[0], over[1], _FIRST_POINTS[dimension]).T
@@ -90,7 +109,7 @@ def _built(solver: Any, task: Task, over: np.ndarray, budget: float, progress: b
     task = task._replace(tol=_SOLVER_SHARE * tol)
     cells = 512 if tol < 0.004 else 256 if dimension == 1 else 128
 
-    if isinstance(solver, MonteCarlo):
+    if not is_on_a_grid:
         starts, share = _lattice(axes[1:]), budget / len(times)
         outcomes = [choice.solve(solver, _restarted(task, t, starts), share, progress) for t in in_time.restarts]
         table = _table(axes, breaks, [outcome.solution for outcome in outcomes], cells)
@@ -100,11 +119,11 @@ def _built(solver: Any, task: Task, over: np.ndarray, budget: float, progress: b
             starts=middles[:, 1:], times=middles[:, 0] if has_span else None, kept=times if has_span else None
         )
         outcome = choice.solve(solver, task._replace(covered=_lattice(list(over.T))), budget, progress)
-        findings: Findings = outcome.solution.findings
+        levels = cast(GridEstimator, outcome.estimator).last
 
         def tabulated(axes: list[np.ndarray]) -> Table:
             starts = _lattice(axes[1:])
-            return _table(axes, breaks, [findings.read(starts, np.full(len(starts), t)) for t in axes[0]], cells)
+            return _table(axes, breaks, [levels.read(starts, np.full(len(starts), t)) for t in axes[0]], cells)
 
         if outcome.warning is None:
             axes = [times, *_refined([checked[[0, -1]] if has_span else checked, *axes[1:]], tabulated, tol)[1:]]
@@ -115,7 +134,7 @@ def _built(solver: Any, task: Task, over: np.ndarray, budget: float, progress: b
     return Tabulated(table, float((solved + added).max()), outcome, in_time.warning)
 
 
-def default_region(problem: Problem, start: np.ndarray) -> np.ndarray:
+def default_region(problem: FullProblem, start: np.ndarray) -> np.ndarray:
     """`[side, axis]`: where paths from the start spend 95% of their discounted time, out to any boundary near that."""
     times = np.array([problem.t0], float)
     placed = place(problem, start[None], times)
@@ -144,7 +163,7 @@ def _lattice(axes: list[np.ndarray]) -> np.ndarray:
     return Mesh(tuple(axes), ()).points
 
 
-def _breaks(problem: Problem, over: np.ndarray, axis: int) -> np.ndarray:
+def _breaks(problem: FullProblem, over: np.ndarray, axis: int) -> np.ndarray:
     """Each level and each jump of a coefficient, with a place just to either side of it."""
     centre, (low, high) = over.mean(0), over[:, axis]
     line = breakpoints.line_through(problem, centre, axis, problem.t0)
@@ -169,18 +188,23 @@ def _table(axes: list[np.ndarray], breaks: tuple[np.ndarray, ...], solutions: li
 
 def _refined(axes: list[np.ndarray], tabulated: Callable[[list[np.ndarray]], Table], tol: float) -> list[np.ndarray]:
     """The axes, with each cell halved until its middle interpolates well."""
-    for _ in range(4):
-        table, finer = tabulated(axes), list(axes)
+    goal = 0.7 * (1 - _SOLVER_SHARE) * tol
+
+    def run(axes: list[np.ndarray], _: OnProgress) -> Measured[list[np.ndarray]]:
+        """For each axis of the state, the error at the middle of each cell."""
+        table, errors = tabulated(axes), list[np.ndarray]()
         for axis, nodes in list(enumerate(axes))[1:]:
             probes = [other[:: len(other) // 4 + 1] for other in axes]
             probes[axis] = (nodes[1:] + nodes[:-1]) / 2
-            added = table.at(_lattice(probes))[2].reshape(list(map(len, probes)))
-            worst = np.moveaxis(added, axis, 0).reshape(len(nodes) - 1, -1).max(-1) * (
-                np.diff(nodes) > 1e-6 * np.ptp(nodes)
-            )
-            chosen = np.argsort(-worst)[: max(_MOST_POINTS[len(axes) - 1] - len(nodes), 0)]
-            finer[axis] = np.union1d(nodes, probes[axis][chosen[worst[chosen] > 0.7 * (1 - _SOLVER_SHARE) * tol]])
-        if list(map(len, finer)) == list(map(len, axes)):
-            break
-        axes = finer
-    return axes
+            added = np.moveaxis(table.at(_lattice(probes))[2].reshape(list(map(len, probes))), axis, 0)
+            errors.append(added.reshape(len(nodes) - 1, -1).max(-1) * (np.diff(nodes) > 1e-6 * np.ptp(nodes)))
+        return Measured(errors, max(map(np.max, errors)))
+
+    def finer(axes: list[np.ndarray], measured: Measured[list[np.ndarray]], _: float) -> list[np.ndarray] | None:
+        halved = axes[:1]
+        for nodes, errors in zip(axes[1:], measured.value, strict=True):
+            chosen = np.argsort(-errors)[: max(_MOST_POINTS[len(axes) - 1] - len(nodes), 0)]
+            halved.append(np.union1d(nodes, ((nodes[1:] + nodes[:-1]) / 2)[chosen[errors[chosen] > goal]]))
+        return halved if sum(map(len, halved)) > sum(map(len, axes)) else None
+
+    return refine(axes, run, finer, goal, most_levels=_MOST_HALVINGS + 1).sizes

@@ -1,6 +1,6 @@
 """A field that a quantile network holds, in place of a table."""
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -9,12 +9,13 @@ from sdeprob.laws import files
 from sdeprob.laws.quantiles import QuantileFunction
 from sdeprob.paths.sample_paths import sample_paths
 from sdeprob.paths.time_scales import rates_at
-from sdeprob.problem.problem import Problem
+from sdeprob.problem.problem import FullProblem
 from sdeprob.solvers import choice
-from sdeprob.solvers.base import Task
+from sdeprob.solvers.estimator import Outcome
 from sdeprob.solvers.neural.network import QuantileNetwork, Scales
 from sdeprob.solvers.neural.reference import MOST_CHECKS
-from sdeprob.solvers.refiner import Outcome
+from sdeprob.solvers.neural.solver import NeuralEstimator
+from sdeprob.solvers.solution import Task
 from sdeprob.timing.timeline import find_timeline
 
 _TRAINING_NUMBERS = 2**21
@@ -60,13 +61,16 @@ def network_table(
         if len(inner := find_timeline(problem, span[1], over).times[1:-1]):
             times[MOST_CHECKS // 2 :] = np.quantile(inner, np.linspace(0, 1, MOST_CHECKS // 2), method="nearest")
     pool = _spread_over(over, min(_TRAINING_NUMBERS // problem.dimension, 2**16), rng)
-    outcome = choice.solve(solver, task._replace(starts=checks, times=times, covered=pool), budget, progress)
+    estimator = cast(
+        NeuralEstimator, choice.estimator_of(solver, task._replace(starts=checks, times=times, covered=pool))
+    )
+    outcome = estimator.solve(budget, progress)
     axes = (span, *map(np.unique, np.c_[over[0], centre, over[1]]))
-    network, reference = outcome.solution.findings
-    return NetworkTable(axes, network, float(outcome.solution.error.max()), reference.laws.spread().min()), outcome
+    error, least_spread = float(outcome.solution.error.max()), estimator.reference.laws.spread().min()
+    return NetworkTable(axes, estimator.network, error, least_spread), outcome
 
 
-def visited_region(problem: Problem, start: np.ndarray, key: np.ndarray) -> np.ndarray:
+def visited_region(problem: FullProblem, start: np.ndarray, key: np.ndarray) -> np.ndarray:
     """`[side, axis]`: where 95% of paths from the start are, over the first two lifetimes of the discount."""
     discount = rates_at(problem, start[None]).discount
     span = min(

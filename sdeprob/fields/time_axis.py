@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sdeprob.problem.problem import Problem
+from sdeprob.problem.problem import FullProblem
 from sdeprob.timing.timeline import find_timeline
 
 MOST_PIECES = 64
@@ -25,7 +25,7 @@ class TimeAxis(NamedTuple):
     warning: str | None = None
 
     @classmethod
-    def of(cls, problem: Problem, over: np.ndarray, slices: int) -> "TimeAxis":
+    def of(cls, problem: FullProblem, over: np.ndarray, slices: int) -> "TimeAxis":
         if problem.horizon is None or problem.horizon == problem.t0:
             return cls(np.array([problem.t0], float), np.zeros(0), np.array([problem.t0], float))
         even, timeline = (

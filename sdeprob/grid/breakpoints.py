@@ -7,7 +7,7 @@ import numpy as np
 from sdeprob.grid.coefficients import Table, tabulate
 from sdeprob.grid.payouts import payout
 from sdeprob.problem.parts import Level
-from sdeprob.problem.problem import Problem
+from sdeprob.problem.problem import FullProblem
 from sdeprob.timing.timeline import Timeline
 
 _LOOKS, _ZOOMS = 1024, 4
@@ -16,11 +16,11 @@ _MOST_BREAKS = 8
 Line = Callable[[np.ndarray], Table]  # the coefficients at places along one axis
 
 
-def line_through(problem: Problem, point: np.ndarray, axis: int, t: float) -> Line:
+def line_through(problem: FullProblem, point: np.ndarray, axis: int, t: float) -> Line:
     return lambda places: tabulate(problem, t, np.where(np.arange(len(point)) == axis, places[:, None], point))
 
 
-def declared_walls(problem: Problem, start: np.ndarray, timeline: Timeline) -> tuple[np.ndarray, list[np.ndarray]]:
+def declared_walls(problem: FullProblem, start: np.ndarray, timeline: Timeline) -> tuple[np.ndarray, list[np.ndarray]]:
     """`[side, axis]`: the furthest that levels let the state go; and for each axis, where its levels begin.
 
     Those that are watched on dates hold nothing back, and only count among the second.
@@ -70,7 +70,7 @@ def first_place(holds: Callable[[np.ndarray], np.ndarray], inner: float, outer: 
     return _roundest(*bracket)
 
 
-def breaks(problem: Problem, line: Line, nodes: np.ndarray) -> list[float]:
+def breaks(problem: FullProblem, line: Line, nodes: np.ndarray) -> list[float]:
     """Where along the nodes a coefficient jumps, or an absorbing region begins."""
     has_region = len(problem.levels) < len(problem.barriers) + len(problem.reflectors)
     if not ((has_region and problem.dimension == 1) or any(one.may_jump for one in problem.coefficients())):
@@ -99,7 +99,7 @@ def breaks(problem: Problem, line: Line, nodes: np.ndarray) -> list[float]:
     return found
 
 
-def orbit(problem: Problem, starts: np.ndarray) -> np.ndarray:
+def orbit(problem: FullProblem, starts: np.ndarray) -> np.ndarray:
     """The few states that jumps alone switch between, if that is all that the state does."""
     is_moved = problem.noise is not None or any(dated.update for dated in problem.dated)
     if not problem.jumps or is_moved or any(jump.size.is_random for jump in problem.jumps):

@@ -12,7 +12,7 @@ from sdeprob.grid.jump_operator import JumpOperator, JumpPayments, build_jump_op
 from sdeprob.grid.mesh import Mesh
 from sdeprob.grid.payouts import SAMPLES, Ending, payout
 from sdeprob.problem.parts import Payment
-from sdeprob.problem.problem import Problem
+from sdeprob.problem.problem import FullProblem
 
 _AT_ONCE, _MIRRORED = 1e9, 1e5  # times the fastest rate
 
@@ -42,7 +42,7 @@ class Chain(NamedTuple):
         return self.generator - self.jumps.paying if self.jumps and self.jumps.paying.nnz else self.generator
 
 
-def build_chain(problem: Problem, mesh: Mesh, t: float, is_cut: np.ndarray, *, monotone: bool) -> Chain:
+def build_chain(problem: FullProblem, mesh: Mesh, t: float, is_cut: np.ndarray, *, monotone: bool) -> Chain:
     """The chain at time `t`. `is_cut[side, axis]` marks the edges that the true state can pass."""
     table = _cell_table(problem, mesh, t)
     domain, absorbed, walls = _domain(problem, mesh, table)
@@ -115,7 +115,7 @@ def build_chain(problem: Problem, mesh: Mesh, t: float, is_cut: np.ndarray, *, m
     )
 
 
-def final_ending(problem: Problem, mesh: Mesh, t: float, payment: Payment | None, is_free: np.ndarray) -> Ending:
+def final_ending(problem: FullProblem, mesh: Mesh, t: float, payment: Payment | None, is_free: np.ndarray) -> Ending:
     """What the horizon pays, spread over each node's cell: at the nodes alone, its law would be a comb."""
     count = SAMPLES[problem.dimension] if problem.noise is not None else 1
     points = mesh.samples(count)
@@ -125,7 +125,7 @@ def final_ending(problem: Problem, mesh: Mesh, t: float, payment: Payment | None
 
 
 def _ending(
-    problem: Problem,
+    problem: FullProblem,
     payment: Payment | None,
     mesh: Mesh,
     t: float,
@@ -144,7 +144,7 @@ def _ending(
     return Ending(sparse.csr_array((weights, (nodes, columns)), (mesh.size, len(laws.low))), laws)
 
 
-def _cell_table(problem: Problem, mesh: Mesh, t: float) -> Table:
+def _cell_table(problem: FullProblem, mesh: Mesh, t: float) -> Table:
     """The coefficients at the nodes, with those that may jump averaged over each cell."""
     table = tabulate(problem, t, mesh.points)
     coefficients = {"reward": problem.reward, "rate": problem.discount_rate, "drift": problem.declared_drift}
@@ -169,7 +169,7 @@ def _cell_table(problem: Problem, mesh: Mesh, t: float) -> Table:
 
 
 def _domain(
-    problem: Problem, mesh: Mesh, table: Table
+    problem: FullProblem, mesh: Mesh, table: Table
 ) -> tuple[stencils.Domain, np.ndarray, list[tuple[int, int, int]]]:
     """The domain; the absorber that ends each node, or -1; and the index, side and axis of each reflector in it."""
     last = np.array([[0] * problem.dimension, np.array(mesh.shape) - 1])

@@ -4,12 +4,12 @@ import numpy as np
 
 from sdeprob.grid.mesh import Mesh
 from sdeprob.grid.payouts import SAMPLES
-from sdeprob.problem.problem import Problem
+from sdeprob.problem.problem import FullProblem
 from sdeprob.timing.clocks import find_clocks
 from sdeprob.timing.timeline import find_timeline
 
 
-def follows_the_clocks(problem: Problem, mesh: Mesh, trial: Mesh) -> bool:
+def follows_the_clocks(problem: FullProblem, mesh: Mesh, trial: Mesh) -> bool:
     """Whether every window and pulse in such a component is wide enough for the samples of a cell to meet it.
 
     Beyond the mesh, it is the `trial` mesh that had to meet it, since that decided where the mesh ends.

@@ -9,7 +9,7 @@ import numpy as np
 
 from sdeprob.arrays import Array
 from sdeprob.errors import SolverError
-from sdeprob.problem.problem import Problem
+from sdeprob.problem.problem import FullProblem
 
 _CHUNK = 1024  # one size, so that finer meshes compile nothing
 
@@ -49,7 +49,7 @@ class Table(NamedTuple):
         return self.is_finite & np.isfinite(self.terminal)
 
 
-def tabulate(problem: Problem, t: Array, points: np.ndarray) -> Table:
+def tabulate(problem: FullProblem, t: Array, points: np.ndarray) -> Table:
     """The coefficients at the rows of `points`, at one time or at one time each.
 
     Points that lack the running extremes are taken as starts.
@@ -67,7 +67,7 @@ def in_chunks(function: Callable[..., Array], fixed: object, *rows: np.ndarray) 
 
 
 @jax.jit
-def _table(problem: Problem, times: Array, points: Array) -> Table:
+def _table(problem: FullProblem, times: Array, points: Array) -> Table:
     def at(t: Array, x: Array) -> Table:
         point = problem.point(t, x)
         inside = problem.tracking(problem.confined(point))
@@ -94,7 +94,7 @@ def _table(problem: Problem, times: Array, points: Array) -> Table:
     return jax.vmap(at)(times, points)
 
 
-def not_finite(problem: Problem, point: np.ndarray, what: str) -> SolverError:
+def not_finite(problem: FullProblem, point: np.ndarray, what: str) -> SolverError:
     where = ", ".join(f"{name}={value:.3g}" for name, value in zip(problem.names, point, strict=False))
     return SolverError(
         f"{what} is not finite at {where}, which the grid needs. If it takes the root or logarithm of a "

@@ -14,7 +14,7 @@ from sdeprob.grid.payouts import SAMPLES, Ending, drawn_states, jump_outcomes, p
 from sdeprob.grid.starts import place
 from sdeprob.laws.quantiles import point_masses
 from sdeprob.problem.parts import Payment
-from sdeprob.problem.problem import Problem, coefficients_in
+from sdeprob.problem.problem import FullProblem, coefficients_in
 
 MOST_RANDOM_PARTS = 2
 _BENT = 0.05  # of a cell's landings: how far their mean may be from its node's own, if the map is smooth there
@@ -77,7 +77,7 @@ class _Outcomes(NamedTuple):
         return _Outcomes(*(array[rows] for array in self))
 
 
-def unsupported_dates(problem: Problem) -> str | None:
+def unsupported_dates(problem: FullProblem) -> str | None:
     """Why a grid cannot take the dates or the running extremes."""
     random = len(_random_parts(problem))
     reasons = {
@@ -89,7 +89,7 @@ def unsupported_dates(problem: Problem) -> str | None:
     return next((unsupported for unsupported, applies in reasons.items() if applies), None)
 
 
-def is_same_on_each_date(problem: Problem) -> bool:
+def is_same_on_each_date(problem: FullProblem) -> bool:
     parts = coefficients_in((problem.dated, problem.absorbers, problem.reflectors))
     return not any(one.reads("t", "mark") for one in parts)
 
@@ -102,7 +102,7 @@ class Resolution(NamedTuple):
     terms: int  # of one node, at most
 
     @classmethod
-    def of(cls, problem: Problem, nodes: int) -> "Resolution":
+    def of(cls, problem: FullProblem, nodes: int) -> "Resolution":
         """Read at the nodes alone, a level would move to a cell's edge, and the law of a payment would be a comb."""
         rewards, random = [dated.reward for dated in problem.dated], _random_parts(problem)
         is_spread = problem.is_random and (problem.absorbers or any(one.draw.reads("x") for one in problem.payments))
@@ -112,7 +112,7 @@ class Resolution(NamedTuple):
         return cls(samples, draws, (samples if is_varied else 1) * draws ** sum(one.is_random for one in rewards))
 
 
-def date_map(problem: Problem, mesh: Mesh, instant: Instant, is_cut: np.ndarray, *, monotone: bool) -> DateMap:
+def date_map(problem: FullProblem, mesh: Mesh, instant: Instant, is_cut: np.ndarray, *, monotone: bool) -> DateMap:
     sampled, count, _ = Resolution.of(problem, max(mesh.shape))
     samples = mesh.samples(sampled)
     each, nodes = len(samples) // mesh.size, np.arange(mesh.size)
@@ -127,14 +127,14 @@ def date_map(problem: Problem, mesh: Mesh, instant: Instant, is_cut: np.ndarray,
     return DateMap(*_terms(problem, mesh, going, monotone), paid, _overrun(mesh, going, is_cut))
 
 
-def _random_parts(problem: Problem) -> list[Payment]:
+def _random_parts(problem: FullProblem) -> list[Payment]:
     """As often as each may act on one date."""
     parts = [one for dated in problem.dated for one in (dated.reward, dated.update) * dated.schedule.repeats]
     return [one for one in parts if one and one.is_random]
 
 
 def _after_the_events(
-    problem: Problem, mesh: Mesh, instant: Instant, now: _Outcomes, count: int
+    problem: FullProblem, mesh: Mesh, instant: Instant, now: _Outcomes, count: int
 ) -> tuple[_Outcomes, bool]:
     """And whether an update was random."""
     is_scattered = False
@@ -156,7 +156,7 @@ def _after_the_events(
     return now._replace(x=x, paid=paid), is_scattered
 
 
-def _after_the_boundaries(problem: Problem, instant: Instant, now: _Outcomes) -> tuple[_Outcomes, np.ndarray]:
+def _after_the_boundaries(problem: FullProblem, instant: Instant, now: _Outcomes) -> tuple[_Outcomes, np.ndarray]:
     """And the absorber that ends each outcome, or -1."""
     placed = place(problem, now.x, np.full(len(now.x), instant.after), has_horizon=False)
     now, ending = now._replace(x=placed.points, paid=now.paid + placed.paid), placed.ending
@@ -168,7 +168,7 @@ def _after_the_boundaries(problem: Problem, instant: Instant, now: _Outcomes) ->
     return now, ending
 
 
-def _ending(problem: Problem, mesh: Mesh, t: float, now: _Outcomes, ending: np.ndarray, count: int) -> Ending:
+def _ending(problem: FullProblem, mesh: Mesh, t: float, now: _Outcomes, ending: np.ndarray, count: int) -> Ending:
     ended = [now.take(np.zeros(0, int))]
     for which in np.unique(ending[ending >= 0]):
         own, amounts = _drawn(problem, problem.absorbers[which].payment, now.take(ending == which), t, count)
@@ -182,7 +182,7 @@ def _ending(problem: Problem, mesh: Mesh, t: float, now: _Outcomes, ending: np.n
 
 
 def _drawn(
-    problem: Problem, payment: Payment, now: _Outcomes, t: float, count: int, index: int | None = None
+    problem: FullProblem, payment: Payment, now: _Outcomes, t: float, count: int, index: int | None = None
 ) -> tuple[_Outcomes, np.ndarray]:
     """Each outcome split by the values of a payment, and those values."""
     points = now.x if payment.draw.reads("x") else now.x[:1]
@@ -192,7 +192,7 @@ def _drawn(
     return split._replace(weight=split.weight * chances.ravel()), values.ravel()
 
 
-def _floored(problem: Problem, states: np.ndarray) -> np.ndarray:
+def _floored(problem: FullProblem, states: np.ndarray) -> np.ndarray:
     return np.where(np.isin(np.arange(problem.dimension), problem.nonnegative), np.maximum(states, 0), states)
 
 
@@ -208,7 +208,7 @@ def _from_the_nodes_where_smooth(now: _Outcomes, ending: np.ndarray, size: int) 
 
 
 def _terms(
-    problem: Problem, mesh: Mesh, going: _Outcomes, monotone: bool
+    problem: FullProblem, mesh: Mesh, going: _Outcomes, monotone: bool
 ) -> tuple[np.ndarray, np.ndarray, sparse.csr_array]:
     if not len(going.node):
         return going.node, going.paid, sparse.csr_array((0, mesh.size))

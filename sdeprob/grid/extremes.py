@@ -9,12 +9,12 @@ from scipy import sparse
 
 from sdeprob.grid.coefficients import tabulate
 from sdeprob.grid.mesh import Mesh
-from sdeprob.problem.problem import Problem
+from sdeprob.problem.problem import FullProblem
 
 _SPARE = 3  # nodes beyond the furthest extreme that the state's axis reaches
 
 
-def extreme_axis(problem: Problem, states: np.ndarray, starts: np.ndarray) -> np.ndarray:
+def extreme_axis(problem: FullProblem, states: np.ndarray, starts: np.ndarray) -> np.ndarray:
     """As many nodes as the state's axis has, spaced as the values that it gives are."""
     sign = problem.tracks[0].sign
     values = sign * tabulate(problem, problem.t0, states[:, None]).watched[:, 0]

@@ -14,7 +14,7 @@ from sdeprob.grid.starts import ended_laws, place
 from sdeprob.laws.empirical import repooled
 from sdeprob.laws.quantiles import QuantileFunction, point_masses
 from sdeprob.problem.parts import Jump
-from sdeprob.problem.problem import Problem
+from sdeprob.problem.problem import FullProblem
 
 _MOST_SIZES, _MOST_AMOUNTS = 384, 128
 
@@ -96,7 +96,7 @@ class JumpOperator:
 
 
 def build_jump_operator(
-    problem: Problem, mesh: Mesh, t: float, rates: np.ndarray, is_cut: np.ndarray, *, monotone: bool
+    problem: FullProblem, mesh: Mesh, t: float, rates: np.ndarray, is_cut: np.ndarray, *, monotone: bool
 ) -> JumpOperator:
     """The sums over sizes and amounts get finer with the mesh, so that halving it shows their error too."""
     (nodes,) = mesh.axes
@@ -122,7 +122,7 @@ def build_jump_operator(
     return JumpOperator(landings, rates.sum(-1) - problem.is_open_ended * escape.sum(0), escape, overrun, endings)
 
 
-def _outcomes(problem: Problem, jump: Jump, mesh: Mesh, t: float, is_used: np.ndarray) -> list[np.ndarray]:
+def _outcomes(problem: FullProblem, jump: Jump, mesh: Mesh, t: float, is_used: np.ndarray) -> list[np.ndarray]:
     """Sizes with their chances, and for each the amounts with theirs."""
     count, is_entangled = min(2 * mesh.size, _MOST_SIZES), jump.reward.draw.reads("x", "mark")
     points = mesh.points[np.where(is_used, np.arange(mesh.size), is_used.argmax())]
@@ -141,7 +141,7 @@ def _outcomes(problem: Problem, jump: Jump, mesh: Mesh, t: float, is_used: np.nd
 
 
 def _ending(
-    problem: Problem,
+    problem: FullProblem,
     which: int,
     t: float,
     is_ended: np.ndarray,

@@ -15,7 +15,7 @@ from sdeprob.grid.dates import DateMap, Instant, date_map, is_same_on_each_date
 from sdeprob.grid.mesh import Mesh
 from sdeprob.grid.payouts import Ending
 from sdeprob.grid.time_steps import instants_among
-from sdeprob.problem.problem import Problem, coefficients_in
+from sdeprob.problem.problem import FullProblem, coefficients_in
 from sdeprob.timing.timeline import Timeline
 
 _GAMMA = 1 - 0.5**0.5
@@ -41,7 +41,7 @@ class Grid:
         wanted: The times at which to keep the solution, if not evenly spread ones.
     """
 
-    problem: Problem
+    problem: FullProblem
     mesh: Mesh
     is_cut: np.ndarray
     times: np.ndarray

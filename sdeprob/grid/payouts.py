@@ -12,7 +12,7 @@ from sdeprob.grid.coefficients import in_chunks, tabulate
 from sdeprob.laws.empirical import graded_levels
 from sdeprob.laws.quantiles import QuantileFunction, point_masses
 from sdeprob.problem.parts import Payment
-from sdeprob.problem.problem import Problem
+from sdeprob.problem.problem import FullProblem
 from sdeprob.problem.sizes import numbered_words, weighed_cells
 from sdeprob.problem.tracing import Point, Traced
 
@@ -42,7 +42,12 @@ class Ending(NamedTuple):
 
 
 def payout(
-    problem: Problem, payment: Payment | None, t: float, points: np.ndarray, draws: int, marks: np.ndarray | None = None
+    problem: FullProblem,
+    payment: Payment | None,
+    t: float,
+    points: np.ndarray,
+    draws: int,
+    marks: np.ndarray | None = None,
 ) -> QuantileFunction:
     """A law for each point, or a batch of one if the state does not matter. No payment pays 0.
 
@@ -70,7 +75,7 @@ def payout(
     return QuantileFunction(*weighed_cells(drawn.reshape(len(points), count, -1)))
 
 
-def drawn_states(problem: Problem, update: Payment, t: float, points: np.ndarray, index: int) -> np.ndarray:
+def drawn_states(problem: FullProblem, update: Payment, t: float, points: np.ndarray, index: int) -> np.ndarray:
     """What an update that is not random makes of each point."""
     rows = np.full(len(points), t), tabulate(problem, t, points).flat if problem.tracks else points
     return in_chunks(_drawn, update.draw, *rows, np.zeros((len(points), 2), np.uint32), np.full(len(points), index))[0]

@@ -19,7 +19,7 @@ from sdeprob.grid.mesh import Grading, Mesh
 from sdeprob.grid.pilot import Pilot, marginal, run_pilot
 from sdeprob.grid.region import OUTWARD, Region
 from sdeprob.grid.time_steps import grid_timeline, step_times
-from sdeprob.problem.problem import Problem
+from sdeprob.problem.problem import FullProblem
 from sdeprob.timing.timeline import Timeline
 
 _PILOT_NODES = {1: 96, 2: 36}
@@ -80,7 +80,7 @@ class GridPlan(NamedTuple):
         return step_times(timeline, steps, growth), timeline, error
 
 
-def plan_grid(problem: Problem, starts: np.ndarray, times: np.ndarray, kept: np.ndarray | None = None) -> GridPlan:
+def plan_grid(problem: FullProblem, starts: np.ndarray, times: np.ndarray, kept: np.ndarray | None = None) -> GridPlan:
     """For starts that are within all boundaries, at their times."""
     dimension, t0, own = problem.dimension, float(problem.t0), range(problem.layout.size)
     longest = np.inf if problem.horizon is None else float(problem.horizon) - t0
@@ -133,11 +133,11 @@ def plan_grid(problem: Problem, starts: np.ndarray, times: np.ndarray, kept: np.
     return GridPlan(pilot, tuple(gradings), errors, starts, times, kept)
 
 
-def _with_extreme(problem: Problem, axes: list[np.ndarray], starts: np.ndarray) -> tuple[np.ndarray, ...]:
+def _with_extreme(problem: FullProblem, axes: list[np.ndarray], starts: np.ndarray) -> tuple[np.ndarray, ...]:
     return (*axes, extreme_axis(problem, axes[0], starts)) if problem.tracks else tuple(axes)
 
 
-def _lifetime(problem: Problem, start: np.ndarray, longest: float) -> float:
+def _lifetime(problem: FullProblem, start: np.ndarray, longest: float) -> float:
     """A first guess at the time over which a path matters and its drift stays the same."""
     nudge = 1e-4 * np.where(start == 0, 1, abs(start))
     table = tabulate(problem, problem.t0, np.r_[start[None], start + np.diag(nudge)])

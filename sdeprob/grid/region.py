@@ -5,7 +5,7 @@ import numpy as np
 from sdeprob.grid import breakpoints
 from sdeprob.grid.coefficients import tabulate
 from sdeprob.grid.payouts import payout
-from sdeprob.problem.problem import Problem
+from sdeprob.problem.problem import FullProblem
 
 OUTWARD = np.array([-1, 1])
 _LARGEST = 1e60
@@ -18,7 +18,7 @@ class Region:
     Brownian motion, and passes that only if paths are then seen to push against it.
     """
 
-    def __init__(self, problem: Problem, starts: np.ndarray, lifetime: float):
+    def __init__(self, problem: FullProblem, starts: np.ndarray, lifetime: float):
         self._problem, self.centre = problem, starts[len(starts) // 2]
         self.edges = np.array([starts.min(0), starts.max(0)])
         reach = reach_from(problem, starts, lifetime)
@@ -53,7 +53,7 @@ class Region:
         self._natural = np.where(sides & (self.edges == self._natural), 2 * _LARGEST * OUTWARD[:, None], self._natural)
 
 
-def reach_from(problem: Problem, starts: np.ndarray, lifetime: float) -> np.ndarray:
+def reach_from(problem: FullProblem, starts: np.ndarray, lifetime: float) -> np.ndarray:
     """Roughly how far each component would move in this time, were the coefficients those at the starts."""
     table = tabulate(problem, problem.t0, starts)
     reach = np.nan_to_num(np.sqrt(table.variance * lifetime) + abs(table.drift) * lifetime, posinf=0).max(0)

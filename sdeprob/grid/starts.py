@@ -7,7 +7,7 @@ import numpy as np
 from sdeprob.grid.coefficients import not_finite, tabulate
 from sdeprob.grid.payouts import payout
 from sdeprob.laws.quantiles import QuantileFunction
-from sdeprob.problem.problem import Problem
+from sdeprob.problem.problem import FullProblem
 
 
 class Placed(NamedTuple):
@@ -16,7 +16,7 @@ class Placed(NamedTuple):
     ending: np.ndarray  # an index into `problem.absorbers`, one more for the horizon, or -1
 
 
-def place(problem: Problem, starts: np.ndarray, times: np.ndarray, *, has_horizon: bool = True) -> Placed:
+def place(problem: FullProblem, starts: np.ndarray, times: np.ndarray, *, has_horizon: bool = True) -> Placed:
     table = tabulate(problem, times, starts)
     is_late = times >= (np.inf if problem.horizon is None or not has_horizon else problem.horizon)
     has_ended = np.c_[(table.excess > 0) | ((table.excess == 0) & table.outward), is_late]
@@ -32,7 +32,7 @@ def place(problem: Problem, starts: np.ndarray, times: np.ndarray, *, has_horizo
     return Placed(points, paid, ending)
 
 
-def ended_laws(problem: Problem, ending: int, t: float, points: np.ndarray, draws: int) -> QuantileFunction:
+def ended_laws(problem: FullProblem, ending: int, t: float, points: np.ndarray, draws: int) -> QuantileFunction:
     """What is paid at once, at each point."""
     payment = [*(absorber.payment for absorber in problem.absorbers), problem.terminal][ending]
     laws = payout(problem, payment, t, points, draws)

@@ -5,7 +5,7 @@ import numpy as np
 from sdeprob.errors import SolverError
 from sdeprob.paths.time_grid import TimeGrid, piece_weights
 from sdeprob.paths.time_scales import rates_at
-from sdeprob.problem.problem import Problem
+from sdeprob.problem.problem import FullProblem
 from sdeprob.timing.timeline import Timeline, find_timeline
 
 MOST_PIECES = 2000
@@ -13,22 +13,21 @@ SHORT_PIECES = 11  # a piece gets at least one in this many steps, so two at the
 _USUAL_LIFETIMES = 16  # for which a grid with no horizon is solved
 
 
-def grid_timeline(problem: Problem, end: float, starts: np.ndarray) -> Timeline:
+def grid_timeline(problem: FullProblem, end: float, starts: np.ndarray) -> Timeline:
     timeline = find_timeline(problem, end, starts)
     if timeline.pieces > MOST_PIECES:
         raise SolverError(f"A grid cannot take this: {too_many(timeline)}. Use sp.MonteCarlo().")
     return timeline
 
 
-def likely_timeline(problem: Problem, starts: np.ndarray) -> Timeline:
-    """For costs and refusals, before a survey has found how long a problem with no horizon lasts."""
-    if problem.horizon is not None or not problem.changes_in_time:
-        return find_timeline(problem, problem.t0 if problem.horizon is None else problem.horizon, starts)
-    discount = rates_at(problem, starts).discount
-    periods = [2 * MOST_PIECES * float(one.every) for one in problem.schedules if one.every is not None]
-    return find_timeline(
-        problem, problem.t0 + min([_USUAL_LIFETIMES / discount if discount > 0 else 1, *periods]), starts
-    )
+def likely_timeline(problem: FullProblem, starts: np.ndarray, *, with_clocks: bool = False) -> Timeline:
+    """For costs and refusals, before a pilot run has found how long a problem with no horizon lasts."""
+    end = problem.t0 if problem.horizon is None else problem.horizon
+    if problem.horizon is None and (problem.changes_in_time or with_clocks):
+        discount = rates_at(problem, starts).discount
+        periods = [2 * MOST_PIECES * float(one.every) for one in problem.schedules if one.every is not None]
+        end = end + min([_USUAL_LIFETIMES / discount if discount > 0 else 1, *periods])
+    return find_timeline(problem, end, starts, with_clocks=with_clocks)
 
 
 def too_many(timeline: Timeline) -> str:

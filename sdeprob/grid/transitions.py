@@ -18,7 +18,7 @@ from sdeprob.paths.sobol_bridge import SobolBridge
 from sdeprob.paths.state import PathState
 from sdeprob.paths.time_grid import TimeGrid, piece_weights
 from sdeprob.problem.parts import Payment
-from sdeprob.problem.problem import Problem
+from sdeprob.problem.problem import FullProblem
 from sdeprob.timing.timeline import find_timeline
 
 _RETRIES = 2  # each with four times the steps: the drift may be stiff at far nodes alone
@@ -36,13 +36,18 @@ class Transitions(NamedTuple):
     def block(self, paths: slice) -> "Transitions":
         return Transitions(*(array[..., paths] for array in self))
 
-    def final(self) -> np.ndarray:
-        """The returns, if the horizon comes at the end."""
-        return self.gain + self.factor * np.where(self.factor > 0, self.terminal, 0)
+    def as_last(self, pays_terminal: bool) -> "Transitions":
+        """With nothing to follow them."""
+        gain = self.gain + self.factor * np.where(self.factor > 0, self.terminal, 0) if pays_terminal else self.gain
+        if not np.isfinite(gain).all():
+            raise SolverError(
+                "terminal_reward is not finite where a path from the grid ended: check it, or raise steps."
+            )
+        return self._replace(gain=gain, factor=0 * self.factor)
 
 
 def simulate_transitions(
-    problem: Problem, states: np.ndarray, span: np.ndarray, paths: int, steps: int, key: Array
+    problem: FullProblem, states: np.ndarray, span: np.ndarray, paths: int, steps: int, key: Array
 ) -> Transitions:
     """From each state, over the two times of `span`. All states get the same Sobol points."""
     problem, simulated = problem.restarted(span[0]), range(paths if problem.is_random else 1)
@@ -82,7 +87,7 @@ def _is_shared_law(payment: Payment) -> bool:
     return payment.is_random and not payment.draw.reads("t", "x")
 
 
-def _observe(problem: Problem, state: PathState) -> list[Array]:
+def _observe(problem: FullProblem, state: PathState) -> list[Array]:
     point, words = problem.floored(state.point(problem)), jnp.stack(state.origin.words)
     gain = point.accrued
     for which, absorber in enumerate(problem.absorbers):
@@ -92,7 +97,7 @@ def _observe(problem: Problem, state: PathState) -> list[Array]:
     return [gain, point.discount, point.x, state.origin.spare, terminal, state.ending]
 
 
-def _not_finite(problem: Problem, state: np.ndarray) -> SolverError:
+def _not_finite(problem: FullProblem, state: np.ndarray) -> SolverError:
     where = ", ".join(f"{name}={value:.3g}" for name, value in zip(problem.layout.names, state, strict=True))
     return SolverError(
         f"Paths from {where}, which the grid needs, became NaN or infinite. If the drift is stiff, raise steps. "

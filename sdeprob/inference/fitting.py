@@ -17,7 +17,7 @@ from sdeprob.inference.gaps import gap_edges, hides_a_barrier, motion_timeline
 from sdeprob.inference.likelihood import Likelihood
 from sdeprob.inference.observations import Observations
 from sdeprob.problem.priors import Draws
-from sdeprob.problem.problem import Problem, coefficients_in
+from sdeprob.problem.problem import FullProblem, coefficients_in
 from sdeprob.problem.tracing import Point
 
 MOST_NUMBERS = 2**24  # observations, times the square of the dimension
@@ -35,7 +35,7 @@ class Posterior(NamedTuple):
 
 
 def fit_posterior(
-    problem: Problem, seen: Observations, words: Array, sizes: tuple[int, int, int], progress: bool | None
+    problem: FullProblem, seen: Observations, words: Array, sizes: tuple[int, int, int], progress: bool | None
 ) -> Posterior:
     """`sizes` are the numbers of chains, of warm-up draws and of kept draws."""
     _check_model(problem)
@@ -56,7 +56,7 @@ def fit_posterior(
     return Posterior(chains, data, peak.steps, seen.labels, warnings)
 
 
-def _check_model(problem: Problem) -> None:
+def _check_model(problem: FullProblem) -> None:
     if not problem.priors:
         raise ModelError("fit estimates the params that are NumPyro distributions, and there are none: give priors.")
     for name, prior in problem.priors.items():
@@ -90,7 +90,7 @@ def _check_model(problem: Problem) -> None:
         )
 
 
-def _check_states(problem: Problem, seen: Observations) -> None:
+def _check_states(problem: FullProblem, seen: Observations) -> None:
     if len(seen.times) * problem.layout.size**2 > MOST_NUMBERS:
         most = MOST_NUMBERS // problem.layout.size**2
         raise ValueError(f"states has {len(seen.times)} rows, and the limit in this dimension is {most}: thin them.")

@@ -6,13 +6,13 @@ from typing import Any
 import equinox as eqx
 import numpy as np
 
-from sdeprob.problem.problem import Problem
+from sdeprob.problem.problem import FullProblem
 from sdeprob.timing.timeline import Timeline, find_timeline
 
 MOST_PIECES = 2**22  # gaps, times the pieces of the gap that has most
 
 
-def motion_timeline(problem: Problem, times: np.ndarray, states: np.ndarray) -> Timeline:
+def motion_timeline(problem: FullProblem, times: np.ndarray, states: np.ndarray) -> Timeline:
     """Of the drift and the diffusion, with each uncertain parameter at its typical value."""
     return _timeline_of(problem, ("declared_drift", "noise"), times, states)
 
@@ -37,13 +37,13 @@ def gap_edges(timeline: Timeline, times: np.ndarray) -> np.ndarray:
     return edges
 
 
-def hides_a_barrier(problem: Problem, times: np.ndarray, states: np.ndarray) -> bool:
+def hides_a_barrier(problem: FullProblem, times: np.ndarray, states: np.ndarray) -> bool:
     """Whether an absorbing boundary switches between two observations, where the likelihood cannot see it."""
     unpaid = eqx.tree_at(lambda problem: [one.payment for one in problem.absorbers], problem, replace_fn=lambda _: None)
     return gap_edges(_timeline_of(unpaid, ("absorbers",), times, states), times).shape[1] > 2
 
 
-def _timeline_of(problem: Problem, parts: tuple[str, ...], times: np.ndarray, states: np.ndarray) -> Timeline:
+def _timeline_of(problem: FullProblem, parts: tuple[str, ...], times: np.ndarray, states: np.ndarray) -> Timeline:
     others: dict[str, Any] = {"declared_drift": None, "noise": None, "reward": None, "tracks": ()}
     alone = dataclasses.replace(problem.free_motion(), **others | {name: getattr(problem, name) for name in parts})
     return find_timeline(alone.restarted(times[0]), times[-1], states)

@@ -14,7 +14,7 @@ from sdeprob.arrays import Array
 from sdeprob.inference.gaps import gap_edges, motion_timeline
 from sdeprob.inference.moments import Moments, after
 from sdeprob.paths.events.absorption import crossing_exponent
-from sdeprob.problem.problem import Problem
+from sdeprob.problem.problem import FullProblem
 from sdeprob.problem.tracing import Point
 
 _FAMILIES = ("normal", "gamma", "lognormal")
@@ -22,14 +22,14 @@ _INSET = 1e-8
 
 
 class Likelihood(eqx.Module):
-    problem: Problem
+    problem: FullProblem
     times: Array
     states: Array
     edges: Array  # as `gap_edges` gives them
     families: tuple[str, ...] = eqx.field(static=True)
 
     @classmethod
-    def of(cls, problem: Problem, times: np.ndarray, states: np.ndarray) -> "Likelihood":
+    def of(cls, problem: FullProblem, times: np.ndarray, states: np.ndarray) -> "Likelihood":
         powers = np.nan_to_num(_powers(problem, times[0], np.median(states, axis=0)))
         kinds = np.digitize(powers, [0.25, 0.75]) * (states > 0).all(0)
         edges = gap_edges(motion_timeline(problem, times, states), times)
@@ -119,7 +119,7 @@ def _solved(lower: Array, values: Array) -> Array:
 
 
 @jax.jit
-def _powers(problem: Problem, t: Array, x: Array) -> Array:
+def _powers(problem: FullProblem, t: Array, x: Array) -> Array:
     """The power of each component with which its own noise grows."""
     slopes = jax.jacfwd(lambda x: jnp.log((problem.noise.matrix(Point(t, x)) ** 2).sum(-1)))(x)  # type: ignore[union-attr]
     return x * jnp.diag(slopes) / 2

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 
 from sdeprob.arrays import Array
-from sdeprob.problem.problem import Problem
+from sdeprob.problem.problem import FullProblem
 from sdeprob.problem.tracing import Point
 
 _SQUARINGS = 14
@@ -23,7 +23,7 @@ class Moments(NamedTuple):
     covariance: Array
 
 
-def after(problem: Problem, start: Array, edges: Array, steps: Array) -> Moments:
+def after(problem: FullProblem, start: Array, edges: Array, steps: Array) -> Moments:
     """With so many steps between each two of the times in `edges`."""
 
     def step(index: Array, now: Moments) -> Moments:
@@ -37,7 +37,7 @@ def after(problem: Problem, start: Array, edges: Array, steps: Array) -> Moments
     return jax.lax.fori_loop(0, steps * (len(edges) - 1), step, Moments(start, jnp.zeros((len(start),) * 2)))
 
 
-def _linearised(problem: Problem, t: Array, now: Moments) -> tuple[Array, Array, Array]:
+def _linearised(problem: FullProblem, t: Array, now: Moments) -> tuple[Array, Array, Array]:
     """The mean drift, its slope, and the mean covariance of the noise."""
 
     def noise(x: Array) -> Array:

@@ -14,7 +14,7 @@ from scipy.optimize import minimize
 from sdeprob.arrays import Array
 from sdeprob.errors import SolverError
 from sdeprob.inference.likelihood import Likelihood
-from sdeprob.progress import progress_bar
+from sdeprob.refinement import progress_bar
 from sdeprob.threads import in_threads
 
 MOST_STEPS = 64

@@ -85,7 +85,8 @@ def _notes(estimate: Estimate, solver: str) -> list[str]:
     verdict = "converged" if estimate.converged.all() else "NOT converged"
     bound = "at most " if estimate.shape else ""
     target = f" in {estimate.target}" if estimate.target else ""
-    notes = [f"error   {bound}{estimate.error.max():.2g} of the spread{target}, {verdict}", f"solver  {solver}"]
+    notes = [f"error   {bound}{estimate.error.max():.2g} of the spread{target}, {verdict}"]
+    notes += [f"solver  {solver}"] * (solver != repr(None))
     if np.isnan(estimate.error).all():
         notes[0] = "error   not estimated"
     if estimate.by_draw is not None and not estimate.shape:

@@ -4,12 +4,13 @@ import math
 from collections.abc import Callable
 
 import numpy as np
+from jaxtyping import Float
 from scipy.special import ndtri
 
 from sdeprob.arrays import Array, divide, graded, is_traced, namespace, root
 from sdeprob.laws.quantiles import QuantileFunction, equal_atoms
 
-_MOST_CELLS = 2048
+MOST_CELLS = 2048
 _ROUNDING = 1e-12  # relative: what thousands of float64 steps can add up to
 
 
@@ -23,21 +24,38 @@ def from_draws(draws: Array) -> QuantileFunction:
     ordered, count = xp.sort(draws, axis=-1), draws.shape[-1]
     if not is_traced(draws):
         _join_rounded_atoms(ordered.reshape(-1, count))
-    cells = int(np.clip(2**22 // math.prod(draws.shape[:-1]), 256, _MOST_CELLS))
+    cells = int(np.clip(2**22 // math.prod(draws.shape[:-1]), 256, MOST_CELLS))
     if count <= cells or is_traced(draws):
         return equal_atoms(ordered)
     pooled = [_pooled(row, cells) for row in ordered.reshape(-1, count)]
     return QuantileFunction(*(np.reshape(part, (*draws.shape[:-1], -1)) for part in zip(*pooled, strict=True)))
 
 
-def from_quantiles(quantile: Callable[[np.ndarray], Array]) -> QuantileFunction:
+def from_quantile_function(quantile: Callable[[np.ndarray], Array]) -> QuantileFunction:
     """The law with this quantile function, which is never asked for its ends, even in float32."""
-    edges = graded_levels(2 * _MOST_CELLS)
+    edges = graded_levels(2 * MOST_CELLS)
     centres = np.clip((edges[1:] + edges[:-1]) / 2, 1e-7, 1 - 1e-7)
     values = np.maximum.accumulate(np.asarray(quantile(centres), float))
     steps = np.diff(values, prepend=values[0], append=values[-1])
     reach = np.minimum(steps[1:], steps[:-1]) / 2
     return QuantileFunction(edges, values - reach, values + reach)
+
+
+def from_particles(particles: Float[Array, "*batch particle"]) -> QuantileFunction:
+    """Sorted particles of equal mass, each spread evenly over a cell whose mean it is."""
+    xp, count, reach = namespace(particles), particles.shape[-1], half_widths(particles)
+    high = particles + reach
+    low = xp.maximum(particles - reach, xp.concatenate([particles[..., :1] - reach[..., :1], high[..., :-1]], -1))
+    edges = xp.broadcast_to(xp.linspace(0, 1, count + 1), (*particles.shape[:-1], count + 1))
+    return QuantileFunction(edges, low, xp.maximum(low, high))
+
+
+def half_widths(particles: Array) -> Array:
+    """Of each particle's cell: as wide as it can be without meeting a neighbour, so that atoms and gaps stay."""
+    xp, gaps = namespace(particles), particles[..., 1:] - particles[..., :-1]
+    if particles.shape[-1] == 1:
+        return 0 * particles
+    return xp.minimum(xp.concatenate([gaps[..., :1] / 3, gaps], -1), xp.concatenate([gaps, gaps[..., -1:] / 3], -1)) / 2
 
 
 def from_masses(masses: np.ndarray, edges: np.ndarray) -> QuantileFunction:

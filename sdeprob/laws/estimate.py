@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from sdeprob.arrays import Array, namespace
-from sdeprob.laws.quantiles import QuantileFunction
+from sdeprob.laws.quantiles import QuantileFunction, stretches
 from sdeprob.laws.statistics import Sample
 
 
@@ -33,6 +33,14 @@ class Estimate(eqx.Module):
     sample: Sample | None = None
     by_draw: ByDraw | None = None
     target: str | None = eqx.field(static=True, default=None)  # the statistic that `error` is about
+    given_values: int | None = eqx.field(static=True, default=None)  # the number of a user's draws or quantiles
+
+    @classmethod
+    def of(
+        cls, law: QuantileFunction, error: Array, tol: float, starts: Array, names: tuple[str, ...], **rest: Any
+    ) -> "Estimate":
+        """With a bias of unknown form."""
+        return cls(law, stretches(law, error), error, error <= tol, None, starts, names, **rest)
 
     @property
     def shape(self) -> tuple[int, ...]:

@@ -72,13 +72,6 @@ def estimate_from(contents: Contents) -> Estimate:
     )
 
 
-def restored(description: dict[str, Any], kinds: Mapping[str, Any]) -> Any:
-    """The solver or the agent that a header describes."""
-    if description["name"] not in kinds:
-        raise ValueError(f"The file names the method {description['name']!r}, which is unknown: upgrade sdeprob.")
-    return kinds[description["name"]]._from_arguments(description["arguments"])
-
-
 def with_own_dimensions(arrays: Mapping[str, Any]) -> Variables:
     return {
         name: ([f"{name}_{axis}" for axis in range(np.ndim(array))], np.asarray(array))
@@ -101,7 +94,10 @@ def write(
 ) -> None:
     import xarray as xr
 
-    fields, variables = {"kind": kind, "names": names, "solver": solver._describe(), **extra}, dict(variables)
+    fields, variables = (
+        {"kind": kind, "names": names, "solver": None if solver is None else solver._describe(), **extra},
+        dict(variables),
+    )
     if diagnostics is not None:
         described, arrays = diagnostics._stored()
         fields["diagnostics"] = {"kind": type(diagnostics).__name__, **described}

@@ -2,17 +2,18 @@
 
 import os
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, Protocol
 
 import equinox as eqx
 import jax
 import numpy as np
+from jaxtyping import Float
 
 from sdeprob.arrays import Array, as_key, is_traced, key_words, namespace, root, whole_number
 from sdeprob.errors import SolverError, warn
 from sdeprob.jaxprs import may_jump, without_gradient
-from sdeprob.laws import density, display, export, files, plots, slopes
-from sdeprob.laws.empirical import from_draws, from_quantiles
+from sdeprob.laws import density, display, export, files, given, plots, slopes
+from sdeprob.laws.empirical import from_draws, from_quantile_function
 from sdeprob.laws.estimate import Estimate
 from sdeprob.laws.quantiles import QuantileFunction, relative, wasserstein
 from sdeprob.laws.statistics import CVaR, check_levels, check_tail, may_lack_variance, tail_mean
@@ -20,6 +21,13 @@ from sdeprob.laws.statistics import CVaR, check_levels, check_tail, may_lack_var
 if TYPE_CHECKING:
     import pandas as pd
     from matplotlib.figure import Figure
+
+
+class Diagnostics(Protocol):
+    """What a solver shows of its work."""
+
+    def _stored(self) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+        """For a file: JSON, and arrays."""
 
 
 class Returns(eqx.Module):
@@ -37,6 +45,35 @@ class Returns(eqx.Module):
     _stored: Estimate
     solver: Any = eqx.field(static=True)
     diagnostics: Any = None
+
+    @classmethod
+    def from_draws(
+        cls, draws: Float[Array, "*batch draw"], weights: Float[Array, "*batch draw"] | None = None
+    ) -> "Returns":
+        """The law of the draws on the last axis. Any other axes are a batch.
+
+        Its `error` is that of independent draws with no bias, and `converged` says whether that is within 0.01.
+
+        Args:
+            weights: For each draw, at least 0. They need not add up to 1.
+
+        Example:
+            >>> float(sp.Returns.from_draws([0.0, 4.0], weights=[3, 1]).mean().round(9))
+            1.0
+        """
+        return cls(given.of_draws(draws, weights), None)
+
+    @classmethod
+    def from_quantiles(cls, quantiles: Float[Array, "*batch level"]) -> "Returns":
+        """The law with `m` quantiles on the last axis, at the levels `(k + 0.5) / m`. Equal ones make an atom.
+
+        Any that cross are sorted. Its `error` is that of having only `m`, and `converged` is as for `from_draws`.
+
+        Example:
+            >>> float(sp.Returns.from_quantiles([1.0, 2.0, 4.0]).median())
+            2.0
+        """
+        return cls(given.of_quantiles(quantiles), None)
 
     @property
     def _estimate(self) -> Estimate:
@@ -211,7 +248,7 @@ def _as_law(name: str, law: Any) -> QuantileFunction:
         return law._law
     for method in () if hasattr(law, "__array__") else ("quantile", "ppf", "icdf"):
         if hasattr(law, method):
-            return from_quantiles(getattr(law, method))
+            return from_quantile_function(getattr(law, method))
     draws = namespace(law).atleast_1d(namespace(law).asarray(law, float))
     if not is_traced(draws) and not (draws.size and np.isfinite(draws).all()):
         raise ValueError(f"{name} must hold at least one draw, and no NaN or infinity.")

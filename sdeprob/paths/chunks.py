@@ -17,11 +17,11 @@ from sdeprob.paths.hosts import across_hosts
 from sdeprob.paths.scheme import Scheme
 from sdeprob.paths.state import PathState
 from sdeprob.paths.step import channels
-from sdeprob.problem.problem import Problem
+from sdeprob.problem.problem import FullProblem
 from sdeprob.threads import ONE_CORE, THREADS, in_threads
 
 
-def chunk_size(problem: Problem) -> int:
+def chunk_size(problem: FullProblem) -> int:
     """It depends on the problem alone, so that other sizes and starts compile nothing."""
     if not problem.is_random:
         return 32
@@ -29,7 +29,7 @@ def chunk_size(problem: Problem) -> int:
     return max(numbers >> max((problem.dimension - 1).bit_length() - 1, 0), 64)
 
 
-def step_seconds(problem: Problem, scheme: Scheme, jumps: float = 0.0) -> float:
+def step_seconds(problem: FullProblem, scheme: Scheme, jumps: float = 0.0) -> float:
     """The nominal time of one step of one path and its coarse path on two CPU cores, with so many jumps in it."""
     drawn = channels(problem, scheme, events_of(problem))
     operations = 2 * problem.declared_drift.program.cost + problem.reward.program.cost + 6 * problem.dimension
@@ -114,19 +114,27 @@ def simulate_all(
 
 
 def simulate_traced(
-    simulation: Simulation, starts: Array, paths: int, scheme: Scheme, observe: Observer, pairs: int = 0
+    simulation: Simulation,
+    starts: Array,
+    paths: int,
+    scheme: Scheme,
+    observe: Observer,
+    pairs: int = 0,
+    *,
+    shares_noise: bool = True,
 ) -> Any:
     """Observations with last axes `(start, path)`, as one computation that JAX can transform.
 
     With `pairs`, paths are saved after so many alone, have no coarse paths, and can be differentiated in reverse.
+    Every start gets the same random numbers, if it `shares_noise`.
     """
     total = len(starts) * paths
     size = min(chunk_size(simulation.problem), total)
     lanes = jnp.minimum(jnp.arange(-(-total // size) * size), total - 1).reshape(-1, size)
 
     def run(lanes: Array) -> Any:
-        chosen = jnp.asarray(starts)[lanes // paths].T
-        return simulate_chunk(simulation, chosen, (lanes % paths).astype(np.uint32), scheme, observe, pairs, not pairs)
+        chosen, numbers = jnp.asarray(starts)[lanes // paths].T, lanes % paths if shares_noise else lanes
+        return simulate_chunk(simulation, chosen, numbers.astype(np.uint32), scheme, observe, pairs, not pairs)
 
     def joined(array: Array) -> Array:
         flat = jnp.moveaxis(array, 0, -2).reshape(*array.shape[1:-1], lanes.size)[..., :total]
@@ -141,7 +149,7 @@ def _with_end_times(
 ) -> tuple[Any, Array]:
     """The observations, and the time after which the fine and the coarse path had both ended, which may be infinite."""
 
-    def with_end(problem: Problem, state: PathState) -> tuple[Any, Array]:
+    def with_end(problem: FullProblem, state: PathState) -> tuple[Any, Array]:
         return observe(problem, state), jnp.where(state.is_going, jnp.inf, state.elapsed)
 
     seen, ends = simulate_chunk(simulation, starts, paths, scheme, with_end, has_coarse=has_coarse)

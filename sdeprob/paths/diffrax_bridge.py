@@ -16,12 +16,12 @@ from sdeprob.paths.increments import Increments
 from sdeprob.problem.binding import OfTimeAndState
 from sdeprob.problem.builder import NoiseMatrix
 from sdeprob.problem.generator import require_markov
-from sdeprob.problem.problem import Problem
+from sdeprob.problem.problem import FullProblem
 from sdeprob.problem.state import Layout
 from sdeprob.problem.tracing import Point
 
 
-def to_terms(problem: Problem, brownian_path: Any, *, stratonovich: bool) -> diffrax.AbstractTerm:
+def to_terms(problem: FullProblem, brownian_path: Any, *, stratonovich: bool) -> diffrax.AbstractTerm:
     """Terms that act on states in the user's form."""
     require_markov(problem, "to_diffrax")
     if problem.jumps:
@@ -143,7 +143,7 @@ class DiffraxScheme(eqx.Module):
 
     solver: Any
 
-    def unsupported(self, problem: Problem) -> str | None:
+    def unsupported(self, problem: FullProblem) -> str | None:
         # Diffrax does not export the class that marks a method for additive noise.
         kind = type(self.solver.tableau.coeffs_w).__name__ if self.uses_areas(problem) else None
         if kind == "AdditiveCoeffs" and problem.noise and problem.noise.amplitude.reads("x"):
@@ -153,10 +153,10 @@ class DiffraxScheme(eqx.Module):
             )
         return None
 
-    def uses_areas(self, problem: Problem) -> bool:
+    def uses_areas(self, problem: FullProblem) -> bool:
         return isinstance(self.solver, diffrax.AbstractSRK)
 
-    def step(self, problem: Problem, start: Point, ahead: Point, length: Array, drawn: Increments) -> Array:
+    def step(self, problem: FullProblem, start: Point, ahead: Point, length: Array, drawn: Increments) -> Array:
         noise, stratonovich = problem.noise, not isinstance(self.solver, diffrax.AbstractItoSolver)
 
         def field(function: Callable[[Point], Array]) -> Callable[..., Array]:

@@ -19,10 +19,10 @@ from sdeprob.paths.scheme import Platen, Scheme
 from sdeprob.paths.state import Origin, PathState, choose
 from sdeprob.paths.step import Stepper, channels
 from sdeprob.paths.time_grid import TimeGrid
-from sdeprob.problem.problem import Problem
+from sdeprob.problem.problem import FullProblem
 
 # Gives what to keep of one path at a save time. A path that has ended is seen there, with that ending paid.
-Observer = Callable[[Problem, PathState], Any]
+Observer = Callable[[FullProblem, PathState], Any]
 
 
 class SaveAt(NamedTuple):
@@ -38,7 +38,7 @@ class SaveAt(NamedTuple):
 class Simulation(NamedTuple):
     """The arguments of `simulate` that are arrays. Changing their numbers compiles nothing."""
 
-    problem: Problem
+    problem: FullProblem
     grid: TimeGrid
     noise: NoiseSource
     save_pairs: Array
@@ -51,7 +51,9 @@ class _Carry(NamedTuple):
     remainder: Array | None
 
 
-def initialise(problem: Problem, origin: Origin, grid: TimeGrid, events: Sequence[Event] | None = None) -> PathState:
+def initialise(
+    problem: FullProblem, origin: Origin, grid: TimeGrid, events: Sequence[Event] | None = None
+) -> PathState:
     """A batch of paths at `t0`."""
     events, first_step = events_of(problem) if events is None else events, grid.step_after(0)
     state = _each(lambda origin: Stepper.of(problem, events, origin, grid.inset).in_step(*first_step).started())(origin)
@@ -60,7 +62,7 @@ def initialise(problem: Problem, origin: Origin, grid: TimeGrid, events: Sequenc
 
 
 def simulate(
-    problem: Problem,
+    problem: FullProblem,
     state: PathState,
     grid: TimeGrid,
     noise: NoiseSource,
@@ -162,7 +164,7 @@ def simulate_chunk(
     return jax.lax.fori_loop(np.int32(0), 1 + jnp.int32(runs_coarse), record, blank)
 
 
-def transition(problem: Problem, grid: TimeGrid, key: Array, starts: Array, paths: Array, observe: Observer) -> Any:
+def transition(problem: FullProblem, grid: TimeGrid, key: Array, starts: Array, paths: Array, observe: Observer) -> Any:
     """What is observed at the grid's end. `starts` and observations have the paths on a first axis."""
     simulation = Simulation(problem, grid, NoiseSource(jax.random.key_data(key)), grid.pairs[None])
     seen = simulate_chunk(simulation, starts.T, paths, Platen(), observe, has_coarse=False)

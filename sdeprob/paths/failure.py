@@ -7,7 +7,7 @@ from sdeprob.errors import SolverError, UndefinedCoefficientError
 from sdeprob.paths.engine import Simulation, simulate_chunk
 from sdeprob.paths.scheme import Scheme
 from sdeprob.paths.state import PathState
-from sdeprob.problem.problem import Problem
+from sdeprob.problem.problem import FullProblem
 
 _LOOKS = 256
 
@@ -51,5 +51,5 @@ def explain_failure(
     )
 
 
-def _observe(problem: Problem, state: PathState) -> tuple[Array, Array, Array]:
+def _observe(problem: FullProblem, state: PathState) -> tuple[Array, Array, Array]:
     return problem.t0 + state.elapsed, state.x, state.accrued

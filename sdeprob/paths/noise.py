@@ -12,7 +12,7 @@ from sdeprob.paths import sobol, threefry
 from sdeprob.paths.sobol_bridge import RESERVED, SobolBridge, block_count
 from sdeprob.paths.state import Origin
 from sdeprob.problem import priors
-from sdeprob.problem.problem import Problem
+from sdeprob.problem.problem import FullProblem
 
 
 class Sharing(NamedTuple):
@@ -34,7 +34,7 @@ class NoiseSource(NamedTuple):
         rows = np.arange(channels, dtype=np.uint32)[:, None]
         return threefry.normal_pairs(threefry.scrambled(self.key), rows, numbers, jnp.asarray(pair, jnp.uint32))
 
-    def parameters(self, problem: Problem, paths: Array) -> dict[str, Array]:
+    def parameters(self, problem: FullProblem, paths: Array) -> dict[str, Array]:
         """Each path's draw of the uncertain ones."""
         if not problem.priors:
             return {}
@@ -42,7 +42,7 @@ class NoiseSource(NamedTuple):
         words = jnp.stack(threefry.hashed(threefry.scrambled(key), groups, np.uint32(2**32 - 4)))
         return jax.vmap(partial(priors.drawn, problem.priors), -1, -1)(words)
 
-    def origins(self, problem: Problem, starts: Array, paths: Array) -> Origin:
+    def origins(self, problem: FullProblem, starts: Array, paths: Array) -> Origin:
         """Drawn from the highest counters, which no step reaches."""
         key, motions = threefry.scrambled(self.key), 0 if problem.noise is None else problem.noise.count
         numbers = paths if self.sharing is None else paths % self.sharing.period * self.sharing.stride

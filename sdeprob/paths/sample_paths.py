@@ -1,6 +1,7 @@
 """Paths saved at chosen times."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import jax.numpy as jnp
@@ -19,8 +20,9 @@ from sdeprob.paths.scheme import Platen
 from sdeprob.paths.state import PathState, terminal_payment
 from sdeprob.paths.time_grid import FIRST_PAIRS, TimeGrid, piece_weights
 from sdeprob.problem.dates import rounding_of
-from sdeprob.problem.problem import Problem
+from sdeprob.problem.problem import FullProblem
 from sdeprob.problem.state import Layout
+from sdeprob.refinement import Measured, OnProgress, refine
 from sdeprob.timing.timeline import Timeline, find_timeline
 
 if TYPE_CHECKING:
@@ -29,7 +31,7 @@ if TYPE_CHECKING:
 MOST_NUMBERS = 2**28
 _TOLERANCE = 0.005
 _PILOT_PATHS, _PILOT_TIMES, _PILOT_STARTS = 2048, 8, 3
-_BUDGET = 30.0  # nominal seconds for finding the step
+_MOST_TO_MEND_NAN = 10_000  # steps; paths that are NaN with more are the model's fault
 _MOST_PANELS, _MOST_LINES = 6, 30
 
 
@@ -95,7 +97,7 @@ class Paths:
         return f"Paths({paths} paths at {times} times" + (f", from starts of shape {tuple(batch)})" if batch else ")")
 
 
-def sample_paths(problem: Problem, starts: np.ndarray, times: Any, paths: int, key: Array) -> Paths:
+def sample_paths(problem: FullProblem, starts: np.ndarray, times: Any, paths: int, key: Array) -> Paths:
     times, rounding = _checked_times(problem, times), rounding_of(np.asarray(times).dtype)
     flat_starts = starts.reshape(-1, problem.layout.size)
     numbers = len(flat_starts) * paths * len(times) * (problem.dimension + 1)
@@ -108,16 +110,21 @@ def sample_paths(problem: Problem, starts: np.ndarray, times: Any, paths: int, k
     if timeline.warning:
         warn(timeline.warning)
     distinct = (whole := timeline.split(distinct, rounding if timeline.inset else 0))[0].times[whole[1]]
-    steps = _accurate_steps(problem, flat_starts, timeline, distinct, key)
+    steps, error = accurate_steps(problem, flat_starts, timeline, distinct, key, _TOLERANCE)
     simulation = _simulation(problem, timeline, distinct, steps, key)
     values = _run(simulation, flat_starts, paths, levels=1)[:, 0]
     if not np.isfinite(values).all():
         raise explain_failure(simulation, flat_starts, paths, Platen(), np.isfinite(values).all((0, 1)))
+    if error > _TOLERANCE:
+        warn(
+            f"simulate stopped at {2 * simulation.grid.pairs} steps, with an estimated error of {error:.2g} of the "
+            "spread. Simulate a shorter span of times."
+        )
     values = np.moveaxis(values[order], -1, 0).reshape(*starts.shape[:-1], paths, len(times), -1)
     return Paths(times, values[..., -1], values[..., :-1], starts, problem.layout)
 
 
-def _checked_times(problem: Problem, times: Any) -> np.ndarray:
+def _checked_times(problem: FullProblem, times: Any) -> np.ndarray:
     given = np.atleast_1d(np.asarray(times))
     if given.dtype.kind not in "iuf" or given.ndim != 1 or not given.size or not np.isfinite(given).all():
         raise ValueError("times must be a list of finite numbers, in the model's unit of time.")
@@ -132,7 +139,7 @@ def _checked_times(problem: Problem, times: Any) -> np.ndarray:
     return exact
 
 
-def _simulation(problem: Problem, timeline: Timeline, times: np.ndarray, steps: int, key: Array) -> Simulation:
+def _simulation(problem: FullProblem, timeline: Timeline, times: np.ndarray, steps: int, key: Array) -> Simulation:
     """With `steps` over the whole span, and more where breakpoints and save times need them."""
     if timeline.times[-1] == timeline.times[0]:
         return Simulation(problem, TimeGrid.of(timeline, np.ones(1)), NoiseSource(key), np.zeros(len(times), int))
@@ -142,7 +149,7 @@ def _simulation(problem: Problem, timeline: Timeline, times: np.ndarray, steps: 
     return Simulation(problem, grid, NoiseSource(key), grid.indices[saved] // 2)
 
 
-def _observe(problem: Problem, state: PathState) -> Array:
+def _observe(problem: FullProblem, state: PathState) -> Array:
     accrued = state.accrued
     if problem.horizon is not None:
         accrued += jnp.where(state.elapsed >= problem.horizon - problem.t0, terminal_payment(problem, state), 0)
@@ -160,31 +167,33 @@ def _run(simulation: Simulation, starts: np.ndarray, paths: int, levels: int) ->
     return values
 
 
-def _accurate_steps(problem: Problem, starts: np.ndarray, timeline: Timeline, times: np.ndarray, key: Array) -> int:
-    """Halve the step until doubling it hardly changes the law of any component, at several times."""
+def accurate_steps(
+    problem: FullProblem, starts: np.ndarray, timeline: Timeline, times: np.ndarray, key: Array, tol: float
+) -> Measured[int]:
+    """So many steps over the timeline that half as many hardly change the law of any component, at these times."""
     if times[-1] == problem.t0:
-        return 2
+        return Measured(2, 0.0)
     checked = times[np.linspace(len(times) - 1, 0, _PILOT_TIMES).astype(int)[::-1]]
     starts = starts[np.unique(np.linspace(0, len(starts) - 1, _PILOT_STARTS).astype(int))]
-    paths, steps = (_PILOT_PATHS, 2 * FIRST_PAIRS) if problem.is_random else (1, 32 * FIRST_PAIRS)
-    while True:
-        simulation = _simulation(problem, timeline, checked, steps, key)
-        values, taken = _run(simulation, starts, paths, levels=2), 2 * int(simulation.grid.pairs)
+    paths, first = (_PILOT_PATHS, 2 * FIRST_PAIRS) if problem.is_random else (1, 32 * FIRST_PAIRS)
+    simulation = partial(_simulation, problem, timeline, checked, key=key)
+
+    def run(steps: int, _: OnProgress) -> Measured[bool]:
+        """Whether the fine paths stayed finite, and their error."""
+        values = _run(simulation(steps), starts, paths, levels=2)
         fine, coarse = np.moveaxis(values, 1, 0).reshape(2, len(checked), -1, len(starts), paths)
-        error = np.inf
-        if np.isfinite(values).all():
-            spread = np.abs(fine - np.median(fine, axis=-1, keepdims=True)).mean(-1).max(0)
-            size = np.abs(fine).mean(-1).max(0)
-            scale = np.where(spread > 1e-10 * size, spread, size) + np.finfo(float).tiny
-            error = (paired_distance(fine, coarse).max(0) / scale).max()
-        if error <= _TOLERANCE:
-            return steps
-        cost = taken * max(paths * len(starts) * step_seconds(problem, Platen()), 5e-6)
-        if 4 * cost > _BUDGET or (taken > 10_000 and not np.isfinite(fine).all()):
-            if np.isfinite(fine).all():
-                warn(
-                    f"simulate stopped at {taken} steps, with an estimated error of {error:.2g} of the spread. "
-                    "Simulate a shorter span of times."
-                )
-            return steps
-        steps *= 2
+        if not np.isfinite(values).all():
+            return Measured(bool(np.isfinite(fine).all()), np.inf)
+        spread = np.abs(fine - np.median(fine, axis=-1, keepdims=True)).mean(-1).max(0)
+        size = np.abs(fine).mean(-1).max(0)
+        scale = np.where(spread > 1e-10 * size, spread, size) + np.finfo(float).tiny
+        return Measured(True, (paired_distance(fine, coarse).max(0) / scale).max())
+
+    def seconds(steps: int) -> float:
+        return 2 * int(simulation(steps).grid.pairs) * max(paths * len(starts) * step_seconds(problem, Platen()), 5e-6)
+
+    def finer(steps: int, last: Measured[bool], budget: float) -> int | None:
+        return 2 * steps if seconds(2 * steps) <= budget and (last.value or steps < _MOST_TO_MEND_NAN) else None
+
+    refined = refine(first, run, finer, tol, seconds=seconds)
+    return Measured(refined.sizes, refined.result.error)

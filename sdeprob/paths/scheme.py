@@ -11,18 +11,18 @@ import numpy as np
 from sdeprob.arrays import Array
 from sdeprob.paths.increments import Increments
 from sdeprob.problem.parts import Noise
-from sdeprob.problem.problem import Problem
+from sdeprob.problem.problem import FullProblem
 from sdeprob.problem.tracing import Point
 
 _UNROLLED = 4  # Brownian motions; more are handled by one batched evaluation, to compile quickly
 
 
 class Scheme(Protocol):
-    def unsupported(self, problem: Problem) -> str | None: ...
+    def unsupported(self, problem: FullProblem) -> str | None: ...
 
-    def uses_areas(self, problem: Problem) -> bool: ...
+    def uses_areas(self, problem: FullProblem) -> bool: ...
 
-    def step(self, problem: Problem, start: Point, ahead: Point, length: Array, drawn: Increments) -> Array:
+    def step(self, problem: FullProblem, start: Point, ahead: Point, length: Array, drawn: Increments) -> Array:
         """The next state. `ahead` is the point at the step's end, but with the old state."""
 
 
@@ -33,14 +33,14 @@ class Platen(eqx.Module):
     componentwise, and twice per Brownian motion if not.
     """
 
-    def unsupported(self, problem: Problem) -> str | None:
+    def unsupported(self, problem: FullProblem) -> str | None:
         return None
 
-    def uses_areas(self, problem: Problem) -> bool:
+    def uses_areas(self, problem: FullProblem) -> bool:
         noise = problem.noise
         return noise is not None and noise.count > 1 and _is_coupled(noise)
 
-    def step(self, problem: Problem, start: Point, ahead: Point, length: Array, drawn: Increments) -> Array:
+    def step(self, problem: FullProblem, start: Point, ahead: Point, length: Array, drawn: Increments) -> Array:
         noise, inside = problem.noise, problem.floored(start)
         drift = problem.drift(inside)
         drifted = ahead._replace(x=start.x + length * drift)
@@ -58,7 +58,7 @@ def _is_coupled(noise: Noise) -> bool:
 
 
 def _noise_refinement(
-    problem: Problem, noise: Noise, amplitude: Array, drifted: Point, scale: Array, drawn: Increments
+    problem: FullProblem, noise: Noise, amplitude: Array, drifted: Point, scale: Array, drawn: Increments
 ) -> Array:
     """The terms that come from the diffusion's change over the step, over `√h`."""
     if noise.amplitude.is_constant:

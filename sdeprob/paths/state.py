@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from sdeprob.arrays import Array
-from sdeprob.problem.problem import Problem
+from sdeprob.problem.problem import FullProblem
 from sdeprob.problem.tracing import Point
 
 GOING = -1  # the `ending` of a path that has not ended
@@ -48,7 +48,7 @@ class PathState(NamedTuple):
     def is_going(self) -> Array:
         return self.ending < 0
 
-    def point(self, problem: Problem) -> Point:
+    def point(self, problem: FullProblem) -> Point:
         return Point(problem.t0 + self.elapsed, self.x, self.accrued, self.discount, self.tracked)
 
     def moved_to(self, point: Point) -> "PathState":
@@ -59,7 +59,7 @@ class PathState(NamedTuple):
         return jax.tree.map(lambda array: array[..., indices], self)
 
 
-def terminal_payment(problem: Problem, state: PathState) -> Array:
+def terminal_payment(problem: FullProblem, state: PathState) -> Array:
     """What the horizon pays a path that is saved there, discounted."""
     if problem.terminal is None:
         return jnp.zeros(())

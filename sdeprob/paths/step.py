@@ -18,12 +18,12 @@ from sdeprob.paths.scheme import Scheme
 from sdeprob.paths.state import GOING, Origin, PathState, choose
 from sdeprob.paths.time_grid import Due
 from sdeprob.problem.parts import Inset
-from sdeprob.problem.problem import Problem
+from sdeprob.problem.problem import FullProblem
 
 MOST_INTERRUPTIONS = 256  # of one step
 
 
-def channels(problem: Problem, scheme: Scheme, events: Sequence[Event]) -> Channels:
+def channels(problem: FullProblem, scheme: Scheme, events: Sequence[Event]) -> Channels:
     if problem.noise is None:
         return Channels(0, 0, 0)
     count, uses_areas = (
@@ -36,12 +36,12 @@ def channels(problem: Problem, scheme: Scheme, events: Sequence[Event]) -> Chann
 class Stepper(NamedTuple):
     """For one path, whose parameters are in `problem`."""
 
-    problem: Problem
+    problem: FullProblem
     events: Sequence[Event]
     origin: Origin
 
     @classmethod
-    def of(cls, problem: Problem, events: Sequence[Event], origin: Origin, inset: Inset | None) -> "Stepper":
+    def of(cls, problem: FullProblem, events: Sequence[Event], origin: Origin, inset: Inset | None) -> "Stepper":
         return cls(dataclasses.replace(problem.given(origin.params), inset=inset), events, origin)
 
     def in_step(self, elapsed: Array, length: Array) -> "Stepper":

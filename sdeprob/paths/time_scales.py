@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from sdeprob.arrays import Array
-from sdeprob.problem.problem import Problem
+from sdeprob.problem.problem import FullProblem
 
 
 class Rates(NamedTuple):
@@ -18,14 +18,14 @@ class Rates(NamedTuple):
     jumps: float  # the largest total
 
 
-def rates_at(problem: Problem, starts: np.ndarray) -> Rates:
+def rates_at(problem: FullProblem, starts: np.ndarray) -> Rates:
     picked = starts[np.linspace(0, len(starts) - 1, 4).astype(int)]
     discount, drift, jumps = (np.nan_to_num(rate, nan=0.0, posinf=0.0) for rate in _rates(problem, picked))
     return Rates(float(discount.min()), float(drift.max()), max(float(jumps.max()), 0.0))
 
 
 @jax.jit
-def _rates(problem: Problem, starts: Array) -> tuple[Array, Array, Array]:
+def _rates(problem: FullProblem, starts: Array) -> tuple[Array, Array, Array]:
     def at(x: Array) -> tuple[Array, Array, Array]:
         point = problem.confined(problem.point(problem.t0, x))
 

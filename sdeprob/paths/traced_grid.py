@@ -8,13 +8,13 @@ import numpy as np
 
 from sdeprob.arrays import Array
 from sdeprob.paths.time_grid import Breakpoints, TimeGrid, shared_pairs
-from sdeprob.problem.problem import Problem
+from sdeprob.problem.problem import FullProblem
 from sdeprob.timing.clocks import may_switch_with_a_clock
 from sdeprob.timing.timeline import find_timeline
 
 
 def grid_at_run_time(
-    problem: Problem, span: Array, starts: Array, steps: int, growth: float
+    problem: FullProblem, span: Array, starts: Array, steps: int, growth: float
 ) -> tuple[TimeGrid, Array, int]:
     """The grid, which the host finds on each call; whether it holds every breakpoint; and its number of steps.
 
@@ -23,7 +23,7 @@ def grid_at_run_time(
     listed = sum(len(schedule.times) for schedule in problem.schedules if schedule.times is not None)
     pairs, has_clocks, real = max(-(-steps // 2), listed + 1), may_switch_with_a_clock(problem), jnp.result_type(float)
 
-    def find(problem: Problem, end: Array, starts: Array) -> Any:
+    def find(problem: FullProblem, end: Array, starts: Array) -> Any:
         problem, end, starts = jax.tree.map(np.asarray, (problem, end, starts))
         timeline = whole = find_timeline(problem, end, starts, with_clocks=has_clocks)
         for kept in (whole.is_sharp, whole.is_date, np.zeros_like(whole.is_sharp)):

@@ -1,4 +1,4 @@
-"""From a declaration to a `Problem`, with the checks that need the whole model."""
+"""From a declaration to a `FullProblem`, with the checks that need the whole model."""
 
 import itertools
 
@@ -13,11 +13,11 @@ from sdeprob.problem.boundaries import Absorb, Reflect
 from sdeprob.problem.builder import Builder, is_zero
 from sdeprob.problem.declaration import Declaration
 from sdeprob.problem.policy import Override, choices
-from sdeprob.problem.problem import Problem
+from sdeprob.problem.problem import FullProblem
 from sdeprob.problem.tracing import Point
 
 
-def build_problem(model: Declaration, override: Override | None = None, *, check: bool = False) -> Problem:
+def build_problem(model: Declaration, override: Override | None = None, *, check: bool = False) -> FullProblem:
     """The problem, in JAX's current precision. `check` also refuses functions that are not pure."""
     model, override = renewed((model, override))
     uncertain, layout = priors.uncertain(model.params), model._layout
@@ -34,7 +34,7 @@ def build_problem(model: Declaration, override: Override | None = None, *, check
         nonnegative = {index for name in model.nonnegative for index in layout.components("nonnegative", name)}
     has_discount = model.discount_rate is not None and not is_zero(model.discount_rate)
     terminal = model.terminal_reward
-    problem = Problem(
+    problem = FullProblem(
         t0=model.t0,
         horizon=model.horizon,
         declared_drift=builder.traced("drift", model.drift, layout.flatten),
@@ -64,7 +64,7 @@ def build_problem(model: Declaration, override: Override | None = None, *, check
     return problem
 
 
-def check_starts(problem: Problem, starts: Array) -> None:
+def check_starts(problem: FullProblem, starts: Array) -> None:
     """Refuse flat starts that break `nonnegative`."""
     for component in () if is_traced(starts) else problem.nonnegative:
         if np.any(starts[..., component] < 0):

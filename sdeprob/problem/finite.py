@@ -9,6 +9,7 @@ from scipy.sparse.csgraph import breadth_first_order
 
 from sdeprob.errors import ModelError
 from sdeprob.problem import values
+from sdeprob.problem.state import Layout
 
 _ROUNDING = 1e-6  # rows computed in float32 are off by about this much
 
@@ -26,6 +27,7 @@ class FiniteProblem(NamedTuple):
     fixed: np.ndarray  # rewards, with 0 where a random_reward pays
     random_rewards: list[RandomReward]
     factor: float
+    layout: Layout = Layout((), ((),))  # a state is its index
 
     @property
     def size(self) -> int:

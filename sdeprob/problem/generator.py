@@ -10,14 +10,14 @@ from sdeprob.arrays import Array, as_float, divide
 from sdeprob.errors import ModelError
 from sdeprob.problem.binding import evaluate
 from sdeprob.problem.declaration import Declaration
-from sdeprob.problem.problem import Problem
+from sdeprob.problem.problem import FullProblem
 from sdeprob.problem.scope import given, untracked_scope
 from sdeprob.problem.sizes import jump_sizes
 from sdeprob.problem.tracing import Point
 from sdeprob.problem.values import Function
 
 
-def apply_generator(problem: Problem, function: Callable[[Array], Array], point: Point) -> Array:
+def apply_generator(problem: FullProblem, function: Callable[[Array], Array], point: Point) -> Array:
     """`L function` at a point. It takes one second derivative per Brownian motion, and no Hessian."""
 
     def slope(x: Array, direction: Array) -> Array:
@@ -37,7 +37,7 @@ def apply_generator(problem: Problem, function: Callable[[Array], Array], point:
     return total
 
 
-def generator_of(model: Declaration, problem: Problem, f: Any) -> Callable[..., Array]:
+def generator_of(model: Declaration, problem: FullProblem, f: Any) -> Callable[..., Array]:
     """`L f` as a function of states in the user's form, with any leading batch axes."""
     require_markov(problem, "generator")
     function = _bound(model, "f", f)
@@ -52,7 +52,7 @@ def generator_of(model: Declaration, problem: Problem, f: Any) -> Callable[..., 
     return generator
 
 
-def quantile_residual_of(model: Declaration, problem: Problem, q: Any) -> Callable[..., Array]:
+def quantile_residual_of(model: Declaration, problem: FullProblem, q: Any) -> Callable[..., Array]:
     """`∂q/∂t + L q + r - βq - ½ ∂/∂u (D / (∂q/∂u))`, with `D = |σᵀ∇q|²`."""
     require_markov(problem, "quantile_residual")
     if problem.jumps:
@@ -82,7 +82,7 @@ def quantile_residual_of(model: Declaration, problem: Problem, q: Any) -> Callab
     return residual
 
 
-def require_markov(problem: Problem, purpose: str) -> None:
+def require_markov(problem: FullProblem, purpose: str) -> None:
     """Refuse dynamics that depend on more than the time and the state."""
     dynamics = [problem.declared_drift, *(part for jump in problem.jumps for part in (jump.rate, jump.size.draw))]
     dynamics += [] if problem.noise is None else [problem.noise.amplitude]
@@ -110,7 +110,7 @@ def _bound(model: Declaration, argument: str, function: Any) -> Callable[..., Ar
     return at
 
 
-def _at_each(problem: Problem, function: Callable[..., Array], x: Any, *numbers: Any) -> Array:
+def _at_each(problem: FullProblem, function: Callable[..., Array], x: Any, *numbers: Any) -> Array:
     """A function of one flat state and some numbers, with the batch axes of all of them broadcast."""
     flat, arrays = jnp.asarray(problem.layout.flatten_batch("x", x)), [jnp.asarray(one, float) for one in numbers]
     batch = jnp.broadcast_shapes(flat.shape[:-1], *(array.shape for array in arrays))

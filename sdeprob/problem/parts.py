@@ -1,4 +1,4 @@
-"""The parts of a `Problem`: its noise, boundaries, jumps, dates and running extremes, traced."""
+"""The parts of a `FullProblem`: its noise, boundaries, jumps, dates and running extremes, traced."""
 
 from typing import NamedTuple
 

@@ -1,4 +1,4 @@
-"""The uniform problem that solvers see: a flat state, Itô form, policy and parameters applied."""
+"""A model with a flat state, and its policy and parameters applied. `sp.Problem` shows users a part of it."""
 
 import dataclasses
 from collections.abc import Iterator, Mapping
@@ -17,7 +17,7 @@ from sdeprob.problem.state import Layout
 from sdeprob.problem.tracing import Point, Traced
 
 
-class Problem(eqx.Module):
+class FullProblem(eqx.Module):
     """`dX = drift dt + σ dW`, with its rewards and endings. `None` stands for "there is none"."""
 
     t0: Array
@@ -81,8 +81,14 @@ class Problem(eqx.Module):
         return bool(self.noise is not None or self.jumps or self.priors or any(one.is_random for one in self.payments))
 
     @property
+    def may_pay_at_random(self) -> bool:
+        """Whether the return may be random, even if all that a solver saw of it was one number."""
+        paying = [self.reward, *(one.draw for one in (*self.payments, *(jump.reward for jump in self.jumps)))]
+        return bool((self.noise is not None or self.jumps) and any(one.follows_path for one in paying))
+
+    @property
     def is_open_ended(self) -> bool:
-        """Whether only absorption limits the return."""
+        """Whether it has neither a horizon nor a discount, so that only absorption limits the return."""
         return self.horizon is None and self.discount_rate is None
 
     @property
@@ -99,11 +105,11 @@ class Problem(eqx.Module):
     def has_constant_discount(self) -> bool:
         return self.discount_rate is None or self.discount_rate.is_constant
 
-    def given(self, values: Mapping[str, Array]) -> "Problem":
+    def given(self, values: Mapping[str, Array]) -> "FullProblem":
         """With these open numbers supplied."""
         return supplied(self, values) if values else self
 
-    def free_motion(self) -> "Problem":
+    def free_motion(self) -> "FullProblem":
         """The diffusion alone, with nothing paid and nothing to end it."""
         return dataclasses.replace(
             self, horizon=None, discount_rate=None, terminal=None, absorbers=(), jumps=(), dated=(), priors={}
@@ -118,11 +124,11 @@ class Problem(eqx.Module):
             return Point(t, flat[:size], tracked=flat[size:])
         return self.tracking(Point(t, flat, tracked=jnp.array([-track.sign * np.inf for track in self.tracks])))
 
-    def in_step(self, t: Array, length: Array) -> "Problem":
+    def in_step(self, t: Array, length: Array) -> "FullProblem":
         """With coefficients that are read from inside this step."""
         return self if self.inset is None else dataclasses.replace(self, inset=self.inset.of_step(t, length))
 
-    def restarted(self, t: Array) -> "Problem":
+    def restarted(self, t: Array) -> "FullProblem":
         return eqx.tree_at(lambda problem: problem.t0, self, as_float(t))
 
     def tracking(self, point: Point) -> Point:
@@ -137,7 +143,7 @@ class Problem(eqx.Module):
             tracked[which] = track.sign * jnp.maximum(track.sign * tracked[which], track.sign * value)
         return point._replace(tracked=jnp.stack(tracked))
 
-    def between_dates(self) -> "Problem":
+    def between_dates(self) -> "FullProblem":
         """Without what acts on dates or at the horizon alone."""
         return dataclasses.replace(self, terminal=None, dated=(), absorbers=tuple(self.barriers))
 

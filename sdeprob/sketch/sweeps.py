@@ -1,5 +1,6 @@
 """The sweep `U(x) ← B(x) (Σ P(x, x') U(x') + ended(x))`, in JAX."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -7,8 +8,6 @@ import jax.numpy as jnp
 import numpy as np
 
 from sdeprob.arrays import Array
-
-_MOST_ROUNDS = 100
 
 
 class JumpSeries(NamedTuple):
@@ -40,20 +39,17 @@ class Backup(NamedTuple):
         jump = self.jumps or (lambda embeddings: embeddings)
         return applied(self.matrices, jump(self.transition @ jump(embeddings) + self.ended))
 
+    def repeated(self, sweeps: int) -> Callable[[np.ndarray], np.ndarray]:
+        backup = jax.device_put(self)
+        return lambda embeddings: np.asarray(swept(backup, embeddings, sweeps))
+
 
 def applied(matrices: Array, embeddings: Array) -> Array:
     return (matrices * embeddings[:, None, :]).sum(-1)
 
 
-def fixed_point(backup: Backup, embeddings: np.ndarray, sweeps: int, accuracy: float) -> tuple[np.ndarray, float]:
-    """Rounds of so many sweeps, until one changes little. Also gives the last round's relative change."""
-    backup = jax.device_put(backup)
-    for _ in range(_MOST_ROUNDS):
-        before, embeddings = embeddings, np.asarray(swept(backup, embeddings, sweeps))
-        change = (abs(embeddings - before) / np.maximum(abs(embeddings).max(0), 1)).max()
-        if not change > accuracy:
-            break
-    return embeddings, float(change)
+def relative_change(embeddings: np.ndarray, before: np.ndarray) -> float:
+    return float((abs(embeddings - before) / np.maximum(abs(embeddings).max(0), 1)).max())
 
 
 @jax.jit

@@ -1,1 +1,1 @@
-"""The solvers, the refiner that sizes them, and the choice among them."""
+"""The solver protocol, each built-in solver, their estimates of error, and the choice among them."""

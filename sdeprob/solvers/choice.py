@@ -1,4 +1,4 @@
-"""The list of solvers, and the choice among them."""
+"""Finding the estimator of a solver, and choosing a solver where the user gave none."""
 
 import dataclasses
 from typing import Any
@@ -6,95 +6,109 @@ from typing import Any
 import numpy as np
 
 from sdeprob.errors import ModelError, SolverError, UndefinedCoefficientError
-from sdeprob.problem.finite import FiniteProblem
-from sdeprob.problem.problem import Problem
-from sdeprob.solvers.base import Solver, Task
-from sdeprob.solvers.finite import CategoricalDP, ChainMonteCarlo, ChainSketchDP, SketchTD
+from sdeprob.problem.problem import FullProblem
+from sdeprob.problem.values import suggestion
+from sdeprob.solvers.black_box import BlackBox
+from sdeprob.solvers.capabilities import CAPABILITIES, not_taken
+from sdeprob.solvers.estimator import BuiltIn, Estimator, Outcome
+from sdeprob.solvers.finite.categorical import CategoricalDP
+from sdeprob.solvers.finite.sketches import SketchTD
 from sdeprob.solvers.flows import JKO, SVGD, Langevin
+from sdeprob.solvers.gridded.reading import REGION
 from sdeprob.solvers.hjb import HJB
 from sdeprob.solvers.monte_carlo import MonteCarlo
 from sdeprob.solvers.neural import NeuralQuantiles
-from sdeprob.solvers.refiner import Outcome, refine
+from sdeprob.solvers.problem import Problem
+from sdeprob.solvers.protocol import Solver
 from sdeprob.solvers.sketch_dp import SketchDP
+from sdeprob.solvers.solution import Task
 
-FOR_MODELS: tuple[type[Solver], ...] = (MonteCarlo, HJB, SketchDP, JKO, SVGD, Langevin, NeuralQuantiles)
-_FOR_CHAINS: tuple[type[Solver], ...] = (ChainMonteCarlo, ChainSketchDP, CategoricalDP, SketchTD)
+FOR_MODELS: tuple[type[BuiltIn], ...] = (MonteCarlo, HJB, SketchDP, JKO, SVGD, Langevin, NeuralQuantiles)
+_FOR_CHAINS: tuple[type[BuiltIn], ...] = (MonteCarlo, SketchDP, CategoricalDP, SketchTD)
 _AUTOMATIC = 2  # of each list; the later ones were never the cheapest in the benchmarks
-SOLVERS = {kind._name: kind for kind in FOR_MODELS + _FOR_CHAINS[_AUTOMATIC:]}
 
 
-def applicable(task: Task) -> list[Solver]:
-    """Each solver that can take the task, with no size given."""
-    return [kind() for kind in _kinds(task) if not kind()._objection(task)]
-
-
-def require_an_end(problem: Problem) -> None:
+def require_an_end(problem: FullProblem) -> None:
     if problem.is_open_ended and not problem.absorbers:
         raise ModelError("The return has no end: give a horizon, a positive discount_rate, or an Absorb in boundaries.")
 
 
 def solve(solver: Any, task: Task, budget: float, progress: bool | None) -> Outcome:
     """Run the given solver, or with `None` the cheapest, and then the next if that cannot converge."""
-    if not isinstance(task.problem, FiniteProblem):
+    if not task.is_chain:
         require_an_end(task.problem)
     if solver is not None:
-        outcome = refine(_able(solver, task), task, budget, progress)
+        return estimator_of(solver, task).solve(budget, progress)
+    able = _able(_kinds(task)[:_AUTOMATIC], task) or [estimator_of(MonteCarlo(), task)]
+    ordered = able[:1] if task.is_traced else sorted(able, key=lambda estimator: estimator.forecast())
+    return _first_to_converge(ordered, budget, progress)
+
+
+def estimator_of(solver: Any, task: Task) -> Estimator:
+    """Or an error that says why the solver cannot take the task, and which can."""
+    if isinstance(found := estimator_or_reason(checked(solver), task), str):
+        names = ", ".join(f"sp.{estimator.given!r}" for estimator in _able(_kinds(task), task))
+        raise SolverError(f"{type(solver).__name__} cannot take this: {found}." + (names and f" These can: {names}."))
+    return found
+
+
+def estimator_or_reason(solver: Solver, task: Task) -> Estimator | str:
+    is_chain = task.is_chain
+    if isinstance(solver, BuiltIn) and type(solver).run is BuiltIn.run:
+        estimator = solver._estimator(task)
     else:
-        outcome = _first_to_converge(candidates(task), task, budget, progress)
-    return outcome._replace(solver=_as(SOLVERS[outcome.solver._name], outcome.solver))
+        estimator = None if is_chain else BlackBox(solver, task)
+    if estimator is None:
+        return f"it needs an sp.{'Model' if is_chain else 'MarkovChain'}"
+    reason = None if is_chain else not_taken(solver.takes, task) or solver.unsupported(Problem(task), task.starts)
+    return reason or estimator.unsupported() or estimator
 
 
-def candidates(task: Task) -> list[Solver]:
-    """The solvers to try, cheapest first."""
-    kinds = _kinds(task)[:_AUTOMATIC]
-    able = [kind() for kind in kinds if not kind()._objection(task)] or [_able(kinds[0](), task)]
-    return able[:1] if task.is_traced else sorted(able, key=lambda solver: solver._forecast(task))
-
-
-def _kinds(task: Task) -> tuple[type[Solver], ...]:
-    return _FOR_CHAINS if isinstance(task.problem, FiniteProblem) else FOR_MODELS
-
-
-def _as(kind: type[Solver], solver: Solver) -> Solver:
-    return kind(**{field.name: getattr(solver, field.name) for field in dataclasses.fields(solver)})
-
-
-def _able(solver: Any, task: Task) -> Solver:
-    """The solver in its form for this kind of problem."""
+def checked(solver: Any) -> Solver:
+    if isinstance(solver, type) and issubclass(solver, Solver):
+        raise ValueError(f"solver must be an instance, and not a class: give {solver.__name__}().")
     if not isinstance(solver, Solver):
-        raise ValueError(f"solver must be one of {', '.join(f'sp.{name}()' for name in SOLVERS)}; got {solver!r}.")
-    forms = [_as(kind, solver) for kind in _kinds(task) if kind._name == solver._name]
-    other = "an sp.Model" if isinstance(task.problem, FiniteProblem) else "an sp.MarkovChain"
-    if unsupported := forms[0]._objection(task) if forms else f"it needs {other}":
-        names = ", ".join(f"sp.{one._name}()" for one in applicable(task))
-        raise SolverError(f"{solver._name} cannot take this: {unsupported}." + (names and f" These can: {names}."))
-    return forms[0]
+        raise ValueError(f"solver must be an sp.Solver, such as sp.MonteCarlo() or sp.HJB(); got {solver!r}.")
+    name = type(solver).__name__
+    if any(isinstance(getattr(type(solver), key, None), dataclasses.Field) for key in dir(solver)):
+        raise ValueError(f"{name} has sizes, and is no dataclass: put @dataclasses.dataclass(frozen=True) above it.")
+    if isinstance(solver.takes, str):
+        raise ValueError(f"{name}.takes must be a tuple of names: give ({solver.takes!r},).")
+    for unknown in set(solver.takes) - set(CAPABILITIES):
+        raise ValueError(f"{name}.takes has {unknown!r}, which is unknown. {suggestion(unknown, CAPABILITIES)}")
+    if not isinstance(solver, BuiltIn):
+        Solver.__post_init__(solver)  # a `__post_init__` of its own may not have called this
+    return solver
 
 
-def _first_to_converge(solvers: list[Solver], task: Task, budget: float, progress: bool | None) -> Outcome:
+def _kinds(task: Task) -> tuple[type[BuiltIn], ...]:
+    return _FOR_CHAINS if task.is_chain else FOR_MODELS
+
+
+def _able(kinds: tuple[type[BuiltIn], ...], task: Task) -> list[Estimator]:
+    return [found for kind in kinds if isinstance(found := estimator_or_reason(kind(), task), Estimator)]
+
+
+def _first_to_converge(estimators: list[Estimator], budget: float, progress: bool | None) -> Outcome:
     outcomes, failures = [], []
-    for solver in solvers:
+    for estimator in estimators:
         try:
-            outcome = refine(solver, task, budget * (1 if solver is solvers[-1] else 0.7), progress)
+            outcome = estimator.solve(budget * (1 if estimator is estimators[-1] else 0.7), progress)
         except UndefinedCoefficientError:
             raise
         except SolverError as error:
-            failures.append((solver, error))
+            failures.append((estimator, error))
             continue
         if outcome.warning is None:
             return outcome
         outcomes.append(outcome)
         budget = max(budget - outcome.seconds, 0.3 * budget)
     # Paths that diverge or turn NaN are a fact about the model, which an unconverged grid does not outweigh.
-    for solver, failure in failures:
-        if isinstance(solver, MonteCarlo):
+    for estimator, failure in failures:
+        if isinstance(estimator.given, MonteCarlo):
             raise failure
     if not outcomes:
         raise failures[0][1]
-    return min(outcomes, key=lambda outcome: _doubt(outcome, task))
-
-
-def _doubt(outcome: Outcome, task: Task) -> tuple[bool, float]:
-    """A grid that cut off too much is wrong even in the middle of the law, as paths are not."""
-    solution = outcome.solution
-    return bool(np.max(solution.errors.get("region", 0.0)) > task.tol), float(solution.error.max())
+    # A grid that cut off too much is wrong even in the middle of the law, as paths are not.
+    tol = estimators[0].task.tol
+    return min(outcomes, key=lambda one: (one.solution.worst(REGION) > tol, np.max(one.solution.error)))

@@ -10,8 +10,8 @@ import numpy as np
 from sdeprob.errors import SolverError
 from sdeprob.jaxprs import without_gradient
 from sdeprob.laws.empirical import repooled
-from sdeprob.laws.quantiles import QuantileFunction, padded, stretches
-from sdeprob.solvers.base import Solution, Task
+from sdeprob.laws.quantiles import QuantileFunction, padded
+from sdeprob.solvers.solution import ALL_SOURCES, Solution, Task
 
 _CELLS = 512
 
@@ -31,7 +31,7 @@ def on_the_host(name: str, run: Callable[[Task], Solution], task: Task) -> Solut
     cells = QuantileFunction(*(jax.ShapeDtypeStruct((count, _CELLS + extra), dtype) for extra in (1, 0, 0)))
     shapes = (cells, jax.ShapeDtypeStruct((count,), dtype))
     law, error = jax.pure_callback(solve, shapes, *without_gradient(inputs, refusal), vmap_method="sequential")
-    return Solution(law, {"all sources": error}, lambda: {"all sources": stretches(law, error)})
+    return Solution(law, {ALL_SOURCES: error})
 
 
 def _widened(leaf: Any) -> np.ndarray:

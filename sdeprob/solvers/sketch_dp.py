@@ -1,13 +1,12 @@
-"""Sketch-DP on a grid of states."""
+"""Sketch-DP: a sketch at each node of a mesh, backed up through the Markov chain that stands for the generator."""
 
 import dataclasses
 import math
-from typing import Any
+from functools import cached_property
 
 import numpy as np
 from scipy import sparse
 
-from sdeprob.arrays import whole_number
 from sdeprob.grid.chain import Chain
 from sdeprob.grid.marching import SLICES, Grid, means
 from sdeprob.grid.payouts import Ending
@@ -16,20 +15,27 @@ from sdeprob.grid.ranges import Annuity, Range, accrual, has_one_return, return_
 from sdeprob.grid.semigroup import exponential, spread_over_step
 from sdeprob.laws.empirical import repooled
 from sdeprob.laws.quantiles import QuantileFunction, point_masses
+from sdeprob.refinement import OnProgress, no_progress
 from sdeprob.sketch.diagnostics import Sketch
 from sdeprob.sketch.space import SketchSpace
-from sdeprob.sketch.sweeps import Backup, JumpSeries, applied, fixed_point, swept
-from sdeprob.solvers.base import OnProgress, Task
-from sdeprob.solvers.gridded import Found, GridSolver
-from sdeprob.solvers.ladder import Cost, Size
+from sdeprob.sketch.sweeps import Backup, JumpSeries, applied, relative_change, swept
+from sdeprob.solvers.bellman.iteration import fixed_point
+from sdeprob.solvers.capabilities import MARKOV
+from sdeprob.solvers.estimator import Estimator
+from sdeprob.solvers.finite.sketches import ChainSketchEstimator
+from sdeprob.solvers.gridded.estimator import GridEstimator
+from sdeprob.solvers.gridded.reading import GridSolution
+from sdeprob.solvers.halving import Cost
+from sdeprob.solvers.sizes import Size, size, sizes_of
 from sdeprob.solvers.sketching import Sketching, focused
+from sdeprob.solvers.solution import Source, Task
 
 _SETTLED = 2e-5
 _LIFETIMES = 7  # that sweeps typically take to settle
 
 
 @dataclasses.dataclass(frozen=True, repr=False, kw_only=True)
-class SketchDP(Sketching, GridSolver):
+class SketchDP(Sketching):
     """Dynamic programming on `U(x) = E φ(G(x))`, the means of some features (Wenliang and others, 2024).
 
     Each sweep is `U(x) ← E[B U(X')]`, where regression gives the `B` with `φ(r + γz) ≈ B φ(z)`. A step
@@ -42,62 +48,60 @@ class SketchDP(Sketching, GridSolver):
         steps: The number of time steps to the horizon, or with none in the mean discounted life of a path.
     """
 
-    steps: int | None = None
+    nodes: int | None = size(48, order=2.2, least=8, factor=0.4)
+    steps: int | None = size(2 * SLICES, order=2, factor=0.4)
 
-    @property
-    def _SIZES(self) -> tuple[Size, ...]:
-        features = self._count_of_features(expects_atoms=False)
-        return Size("nodes", "mesh", 2.2, 8, share=0.4), features, Size("steps", "time step", 2, 1, share=0.4)
+    takes = MARKOV
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self._check(whole_number, "nodes", least=8)
-        self._check(whole_number, "steps")
+    def _estimator(self, task: Task) -> Estimator:
+        return (ChainSketchEstimator if task.is_chain else _Estimator)(self, task)
 
-    def _first_sizes(self, task: Task) -> dict[str, Any]:
-        nodes = 48 if task.problem.dimension == 1 else 30
-        return {"nodes": nodes, "features": self._family._FIRST, "steps": 2 * SLICES}
 
-    def _cost(self, task: Task) -> Cost:
-        problem, size, steps = task.problem, self._size("features") + 1, (self.steps or 1) * self._in_time(task)[0]
-        nodes = (self.nodes or 0) ** problem.dimension
+class _Estimator(GridEstimator[SketchDP, tuple[Range, float]]):
+    """Its levels share the range of returns, and the lifetime of a path."""
+
+    @cached_property
+    def sizes(self) -> list[Size]:
+        nodes, steps = sizes_of(self.given)
+        nodes = nodes if self.task.problem.dimension == 1 else nodes._replace(first=30)
+        return [nodes, self.given._feature_size(expects_atoms=False), steps]
+
+    def cost(self, solver: SketchDP) -> Cost:
+        problem, size, steps = self.task.problem, solver._family.count + 1, (solver.steps or 1) * self.in_time[0]
+        nodes = (solver.nodes or 0) ** problem.dimension
         setups = steps if problem.changes_in_time else 1
         sweeps = steps * (1 if problem.is_timed else _LIFETIMES)
         setup = 5e-3 + 2e-10 * nodes**3 + nodes * size**2 * (5e-8 + 5e-10 * size)
         seconds = setups * setup + sweeps * nodes * size * (3e-11 * nodes + 7e-10 * size) + 0.1
-        landings, terms = self._jump_terms(task)
+        landings, terms = self.jump_terms(solver.nodes or 0)
         seconds += 2e-6 * landings * setups + 5e-10 * sweeps * terms * nodes * size * (nodes + size)
-        return Cost(seconds + 6e-9 * size**3 * len(task.starts), 8 * (6 * nodes**2 + 5 * nodes * size**2))
+        return Cost(seconds + 6e-9 * size**3 * len(self.task.starts), 8 * (6 * nodes**2 + 5 * nodes * size**2))
 
-    def _grid(self, survey: GridPlan) -> tuple[Grid, float]:
-        return survey.grid(self.nodes or 0, self.steps)
-
-    def _prepare(self, survey: GridPlan, task: Task) -> tuple[Range, float]:
-        nodes = 32 if task.problem.dimension == 1 else 18
-        trial = SketchDP(nodes=min(self.nodes or 0, nodes), features=40, steps=SLICES)
-        grid, pilot = trial._grid(survey)[0], survey.pilot
-        span = return_range(pilot, grid, survey.starts, Annuity())
-        if span.low == span.high or not task.problem.is_random:
+    def prepare(self, solver: SketchDP, plan: GridPlan) -> tuple[Range, float]:
+        problem, pilot = self.task.problem, plan.pilot
+        grid = plan.grid(min(solver.nodes or 0, 32 if problem.dimension == 1 else 18), SLICES)[0]
+        span = return_range(pilot, grid, plan.starts, Annuity())
+        if span.low == span.high or not problem.is_random:
             reach = np.ptp(pilot.moments.mean) + abs(pilot.moments.mean).max() or 1.0
             return span._replace(low=-2 * reach, high=2 * reach), pilot.lifetime
-        solution = trial._solve(grid, (span, pilot.lifetime), bool).solution
-        return focused(span, solution(survey.starts[:: len(survey.starts) // 16 + 1], 0)), pilot.lifetime
+        laws = self.solve_on(SketchDP(features=40, steps=SLICES), grid, (span, pilot.lifetime), no_progress).laws
+        return focused(span, laws(plan.starts[:: len(plan.starts) // 16 + 1], 0)), pilot.lifetime
 
-    def _solve(self, grid: Grid, prepared: tuple[Range, float], report: OnProgress) -> Found:
-        space, steps = self._space(prepared[0]), self.steps or 1
+    def solve_on(self, solver: SketchDP, grid: Grid, shared: tuple[Range, float], report: OnProgress) -> GridSolution:
+        space, steps = solver._space(shared[0]), solver.steps or 1
         if grid.is_stationary:
-            embeddings, matrices, residual, unsettled = _stationary(grid, space, prepared[1] / steps, steps)
+            embeddings, matrices, residual, unsettled = _stationary(grid, space, shared[1] / steps, steps)
         else:
             (embeddings, matrices, residual), unsettled = _marched(grid, space), 0.0
         report(1.0)
         is_certain = not grid.problem.is_random or has_one_return(grid)
 
-        def solution(points: np.ndarray, time: int) -> QuantileFunction:
+        def laws(points: np.ndarray, time: int) -> QuantileFunction:
             at_points = np.nan_to_num(grid.interpolation(points) @ embeddings[time], posinf=0, neginf=0)
             return point_masses(at_points @ space.readout) if is_certain else space.imputed(at_points)
 
         sketch = Sketch(space.features, grid.mesh.points, embeddings[0], matrices, space.readout, residual)
-        return Found(solution, {"sweeps": 10 * unsettled if unsettled < 1 else np.inf}, sketch)
+        return GridSolution(laws, {Source("sweeps"): 10 * unsettled if unsettled < 1 else np.inf}, sketch)
 
 
 def _stationary(
@@ -107,7 +111,9 @@ def _stationary(
     chain = grid.chain(grid.times[0])
     (whole, residual), (half, _) = _matrices(chain, space, length), _matrices(chain, space, length / 2)
     backup = Backup(whole, *_motion(chain, space, length))
-    embeddings, unsettled = fixed_point(backup, space.at(means(grid)[0]), steps, _SETTLED)
+    embeddings, unsettled = fixed_point(
+        backup.repeated(steps), space.at(means(grid)[0]), relative_change, _SETTLED, 1.0
+    )
     return np.asarray(swept(backup._replace(matrices=half), embeddings, 1))[None], whole, residual, unsettled
 
 

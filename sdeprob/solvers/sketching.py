@@ -10,39 +10,33 @@ from sdeprob.grid.ranges import Range
 from sdeprob.laws.quantiles import QuantileFunction
 from sdeprob.sketch import features
 from sdeprob.sketch.space import SketchSpace
-from sdeprob.solvers.ladder import LadderSolver, Size
+from sdeprob.solvers.estimator import BuiltIn
+from sdeprob.solvers.sizes import Size
 
 _STEEPEST = 10
 
 
 @dataclasses.dataclass(frozen=True, repr=False, kw_only=True)
-class Sketching(LadderSolver):
-    """Its size "features" is their count."""
+class Sketching(BuiltIn):
+    """`features` is a size too, though it is a family: refinement changes their count."""
 
     features: Any = None
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         self._check(lambda _, given: features.checked(given), "features")
 
     @property
     def _family(self) -> Any:
         return features.checked(self.features)
 
-    def _count_of_features(self, *, expects_atoms: bool) -> Size:
+    def _feature_size(self, *, expects_atoms: bool) -> Size:
         """Smooth features converge fast, but only on smooth laws."""
-        is_smooth = self._family._IS_SMOOTH and not expects_atoms
-        return Size("features", "features", 3 if is_smooth else 1.3, 2, share=0.45 if is_smooth else 1.0)
+        order, factor = (3.0, 0.45) if self._family._IS_SMOOTH and not expects_atoms else (1.3, 1.0)
+        return Size("features", self._family._FIRST, order, 2, factor)
 
     def _space(self, span: Range) -> SketchSpace:
         return SketchSpace(self._family, lambda count: span.grading.nodes(span.low, span.high, count))
-
-    def _size(self, name: str) -> Any:
-        return self._family.count if name == "features" else super()._size(name)
-
-    def _resized(self, sizes: dict[str, Any]) -> Self:
-        if "features" in sizes:
-            sizes = {**sizes, "features": self._family._resized(sizes["features"])}
-        return super()._resized(sizes)
 
     def _describe(self) -> dict[str, Any]:
         description = super()._describe()

@@ -8,7 +8,7 @@ import numpy as np
 
 from sdeprob.arrays import Array
 from sdeprob.problem.parts import Dated, Payment
-from sdeprob.problem.problem import Problem
+from sdeprob.problem.problem import FullProblem
 from sdeprob.problem.tracing import Point, Traced
 from sdeprob.timing.cache import cached_by_value
 from sdeprob.timing.dependence import AFFINE
@@ -35,7 +35,7 @@ class Clocks(NamedTuple):
         moving = self._replace(is_clock=self.velocity != 0).among(settings) if self.velocity.any() else ()
         return max(len(self.among(starts)), len(moving)) > MOST_CLOCK_STARTS
 
-    def settings(self, problem: Problem, starts: np.ndarray, end: float) -> np.ndarray:
+    def settings(self, problem: FullProblem, starts: np.ndarray, end: float) -> np.ndarray:
         """Those starts, and for each update that sets a clock, a start from which it would then read the same."""
         starts = self.among(starts[:, : len(self.is_clock)])
         if not any(dated.update for dated in problem.dated):
@@ -47,20 +47,20 @@ class Clocks(NamedTuple):
         return self.among(np.r_[starts, resets[np.isfinite(resets).all(-1)]])
 
 
-def may_have_clocks(problem: Problem) -> bool:
+def may_have_clocks(problem: FullProblem) -> bool:
     """Whether some coefficient could turn a clock into a switch or a pulse."""
     if problem.noise is not None and problem.layout.size == 1:
         return False
     return any(one.program.on_paths - _GENTLE for one in _of_the_state(problem))
 
 
-def may_switch_with_a_clock(problem: Problem) -> bool:
+def may_switch_with_a_clock(problem: FullProblem) -> bool:
     """The likelier case, which is told without any values: a component with no noise, and a jump in the state."""
     is_quiet = problem.noise is None or problem.noise.count < problem.layout.size
     return is_quiet and may_have_clocks(problem) and any(one.may_jump_on_paths for one in _of_the_state(problem))
 
 
-def find_clocks(problem: Problem, starts: np.ndarray) -> Clocks | None:
+def find_clocks(problem: FullProblem, starts: np.ndarray) -> Clocks | None:
     """A component that is taken for one by mistake only brings needless edges."""
     if not may_have_clocks(problem):
         return None
@@ -101,12 +101,12 @@ def _updated(update: Payment, t: Array, states: Array, index: Array) -> Array:
     return jax.vmap(lambda x: update.draw(Point(t, x, tracked=tracked), jnp.zeros(2, np.uint32), index))(states)
 
 
-def _of_the_state(problem: Problem) -> list[Traced]:
+def _of_the_state(problem: FullProblem) -> list[Traced]:
     return [one for one in problem.continuous if one.program.reads & {"x", "words"} == {"x"}]
 
 
 @jax.jit
-def _motion(problem: Problem, times: Array, states: Array) -> tuple[Array, Array]:
+def _motion(problem: FullProblem, times: Array, states: Array) -> tuple[Array, Array]:
     def at(t: Array, x: Array) -> tuple[Array, Array]:
         point, words = problem.confined(problem.point(t, x)), jnp.zeros(2, np.uint32)
         moves = [jump.outcome(point, words, words)[0] for jump in problem.jumps]

@@ -10,7 +10,7 @@ import numpy as np
 
 from sdeprob.arrays import Array, is_traced
 from sdeprob.problem import priors
-from sdeprob.problem.problem import Problem
+from sdeprob.problem.problem import FullProblem
 from sdeprob.problem.tracing import Point, Traced
 from sdeprob.timing.clocks import MOST_CLOCK_STARTS, Clocks
 from sdeprob.timing.dependence import branch_taken, dependence_of, values_in
@@ -38,7 +38,7 @@ class Probe(eqx.Module):
     priors: dict[str, Any]  # that may move a feature
 
     @classmethod
-    def of(cls, problem: Problem, starts: np.ndarray, clocks: Clocks | None) -> "Probe":
+    def of(cls, problem: FullProblem, starts: np.ndarray, clocks: Clocks | None) -> "Probe":
         """Constants that are traced are left out, with all that depends on them."""
         found = [
             dataclasses.replace(one, constants=[None if is_traced(value) else value for value in one.constants])

@@ -9,7 +9,7 @@ from sdeprob.arrays import Array, is_traced
 from sdeprob.errors import ModelError
 from sdeprob.problem.dates import Schedule, rounding_of
 from sdeprob.problem.priors import is_open
-from sdeprob.problem.problem import Problem
+from sdeprob.problem.problem import FullProblem
 from sdeprob.timing.cache import cached_by_value
 from sdeprob.timing.clocks import MOST_CLOCK_STARTS, find_clocks, may_have_clocks
 from sdeprob.timing.probe import Probe, shaping_constants
@@ -75,7 +75,7 @@ class Timeline(NamedTuple):
 
 
 def find_timeline(
-    problem: Problem, end: Array, starts: np.ndarray, *, with_clocks: bool = False, rounding: float = 0.0
+    problem: FullProblem, end: Array, starts: np.ndarray, *, with_clocks: bool = False, rounding: float = 0.0
 ) -> Timeline:
     """From `t0` to `end`. Constants that are traced are ignored, so none of them may move a feature.
 
@@ -97,7 +97,7 @@ def find_timeline(
     return timeline
 
 
-def waits_for_values(problem: Problem, end: Array) -> bool:
+def waits_for_values(problem: FullProblem, end: Array) -> bool:
     """Whether a traced number may move a breakpoint."""
     if not problem.changes_in_time:
         return False
@@ -105,7 +105,7 @@ def waits_for_values(problem: Problem, end: Array) -> bool:
     return is_traced(problem.t0, end, problem.schedules, shaping, problem.priors if any(map(is_open, shaping)) else {})
 
 
-def last_breakpoint(problem: Problem, starts: np.ndarray, *, with_switches: bool) -> float:
+def last_breakpoint(problem: FullProblem, starts: np.ndarray, *, with_switches: bool) -> float:
     """The time from `t0` to the last listed date, or switch if they come to an end."""
     latest = [float(one.times.max(initial=-np.inf) - problem.t0) for one in problem.schedules if one.times is not None]
     if with_switches and (probe := Probe.of(problem, starts, find_clocks(problem, starts))).coefficients:

@@ -6,10 +6,10 @@ from sdeprob.paths.events.extremes import RunningExtremes
 from sdeprob.paths.events.jumps import PoissonJumps
 from sdeprob.paths.events.protocol import Event
 from sdeprob.paths.events.reflection import Reflection
-from sdeprob.problem.problem import Problem
+from sdeprob.problem.problem import FullProblem
 
 
-def events_of(problem: Problem) -> tuple[Event, ...]:
+def events_of(problem: FullProblem) -> tuple[Event, ...]:
     """In the order in which they act."""
     kinds = {
         DatedUpdates: problem.dated,

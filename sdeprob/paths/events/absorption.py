@@ -14,7 +14,7 @@ from sdeprob.paths.quadrature import trapezoid_weights
 from sdeprob.paths.state import GOING, Origin, PathState, choose
 from sdeprob.paths.time_grid import Due
 from sdeprob.problem.parts import Absorber, Level
-from sdeprob.problem.problem import Problem
+from sdeprob.problem.problem import FullProblem
 from sdeprob.problem.tracing import Point
 
 
@@ -27,10 +27,10 @@ class LastStep(NamedTuple):
 class Absorption(Event):
     can_end = True
 
-    def initial_memory(self, problem: Problem, state: PathState, origin: Origin) -> LastStep:
+    def initial_memory(self, problem: FullProblem, state: PathState, origin: Origin) -> LastStep:
         return LastStep(jnp.ones(()), state.point(problem).flat, jnp.zeros(()))
 
-    def during(self, problem: Problem, step: Step, memory: LastStep, origin: Origin) -> tuple[Step, LastStep]:
+    def during(self, problem: FullProblem, step: Step, memory: LastStep, origin: Origin) -> tuple[Step, LastStep]:
         if not problem.barriers:
             return step, memory
         start, end = problem.within_step(step.start), problem.within_step(step.end)
@@ -41,7 +41,7 @@ class Absorption(Event):
         return step._replace(ending=ending), LastStep(survival, step.end.flat, step.length)
 
     def settle(
-        self, problem: Problem, state: PathState, due: Due | None, memory: LastStep
+        self, problem: FullProblem, state: PathState, due: Due | None, memory: LastStep
     ) -> tuple[PathState, LastStep]:
         point, ending, schedule = state.point(problem), jnp.int32(GOING), len(problem.schedules)
         for which, absorber in reversed(list(enumerate(problem.absorbers))):  # so that the first one listed wins a tie
@@ -54,7 +54,7 @@ class Absorption(Event):
         ending = jnp.where(state.is_going, ending, state.ending)
         return state._replace(ending=ending), memory._replace(length=jnp.zeros(()))
 
-    def resolve(self, problem: Problem, state: PathState, memory: LastStep) -> PathState:
+    def resolve(self, problem: FullProblem, state: PathState, memory: LastStep) -> PathState:
         ended = state
         if problem.barriers:
             crossed = _at_the_crossing(problem.in_step(problem.t0 + state.elapsed, memory.length), state, memory)
@@ -65,13 +65,13 @@ class Absorption(Event):
         return choose(~state.is_going & (state.ending < len(problem.absorbers)), ended, state)
 
 
-def is_beyond(problem: Problem, absorber: Absorber, point: Point) -> Array:
+def is_beyond(problem: FullProblem, absorber: Absorber, point: Point) -> Array:
     """Whether a path that starts here ends at once."""
     excess = absorber.excess(point)
     return (excess > 0) | ((excess == 0) & (_variance(problem, absorber, point) > 0))
 
 
-def crossing_exponent(problem: Problem, start: Point, end: Point, length: Array) -> Array:
+def crossing_exponent(problem: FullProblem, start: Point, end: Point, length: Array) -> Array:
     """Minus the log of the chance that the path met a barrier between two points.
 
     The nearest boundary decides, which is exact for repeated and nested ones. For opposite ones the
@@ -81,12 +81,12 @@ def crossing_exponent(problem: Problem, start: Point, end: Point, length: Array)
     return reduce(jnp.minimum, exponents)
 
 
-def _barriers(problem: Problem) -> np.ndarray:
+def _barriers(problem: FullProblem) -> np.ndarray:
     """Their indices among the absorbers."""
     return np.flatnonzero([absorber.schedule is None for absorber in problem.absorbers]).astype(np.int32)
 
 
-def _at_the_crossing(problem: Problem, state: PathState, last: LastStep) -> PathState:
+def _at_the_crossing(problem: FullProblem, state: PathState, last: LastStep) -> PathState:
     """Given that the last step crossed: which barrier, when, and at what state."""
     first = state.point(problem)
     final = problem.point(first.t + last.length, last.end)._replace(accrued=first.accrued, discount=first.discount)
@@ -108,11 +108,11 @@ def _at_the_crossing(problem: Problem, state: PathState, last: LastStep) -> Path
     return state.moved_to(there)._replace(elapsed=state.elapsed + lived, ending=jnp.asarray(_barriers(problem))[which])
 
 
-def _variance(problem: Problem, absorber: Absorber, point: Point) -> Array:
+def _variance(problem: FullProblem, absorber: Absorber, point: Point) -> Array:
     return (problem.loading(point, absorber.normal(point)) ** 2).sum()
 
 
-def _exponent(problem: Problem, absorber: Absorber, start: Point, end: Point, length: Array) -> Array:
+def _exponent(problem: FullProblem, absorber: Absorber, start: Point, end: Point, length: Array) -> Array:
     before, after = absorber.excess(start), absorber.excess(end)
     # Each distance is measured in the noise at its own end, which follows curvature to first order.
     variance = root(_variance(problem, absorber, start) * _variance(problem, absorber, end)) * length
@@ -132,7 +132,7 @@ def _passage_share(before: Array, after: Array, variance: Array, origin: Origin)
     return jnp.where(early, divide(before**2, before**2 + larger), divide(larger, larger + after**2))
 
 
-def _projected(problem: Problem, absorber: Absorber, point: Point) -> Array:
+def _projected(problem: FullProblem, absorber: Absorber, point: Point) -> Array:
     """The likeliest state on the boundary: noise that carries the path there moves other components too."""
     for _ in range(1 if isinstance(absorber.excess, Level) else 3):
         normal = absorber.normal(point)

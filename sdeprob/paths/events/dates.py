@@ -11,14 +11,14 @@ from sdeprob.paths import threefry
 from sdeprob.paths.events.protocol import Event
 from sdeprob.paths.state import Origin, PathState, choose
 from sdeprob.paths.time_grid import Due
-from sdeprob.problem.problem import Problem
+from sdeprob.problem.problem import FullProblem
 from sdeprob.problem.tracing import Point
 
 _FIRST_STREAM = 16  # of a path's key; jumps draw from the lower ones
 
 
 class DatedUpdates(Event):
-    def on_date(self, problem: Problem, state: PathState, due: Due, origin: Origin) -> PathState:
+    def on_date(self, problem: FullProblem, state: PathState, due: Due, origin: Origin) -> PathState:
         point = state.point(problem)._replace(t=due.t)
         for which, dated in enumerate(problem.dated):
             once, repeats = partial(_once, problem, which, due, origin), dated.schedule.repeats
@@ -26,7 +26,7 @@ class DatedUpdates(Event):
         return state.moved_to(point)
 
 
-def _once(problem: Problem, which: int, due: Due, origin: Origin, turn: Array, point: Point) -> Point:
+def _once(problem: FullProblem, which: int, due: Due, origin: Origin, turn: Array, point: Point) -> Point:
     """A draw is keyed by its date, so the fine and the coarse path share it."""
     dated, position, before = problem.dated[which], due.first[which] + turn, problem.floored(point)
     streams = _FIRST_STREAM + 2 * which + np.arange(2, dtype=np.uint32)

@@ -11,7 +11,7 @@ from sdeprob.paths.increments import bridge_maximum
 from sdeprob.paths.state import Origin, PathState, choose
 from sdeprob.paths.time_grid import Due
 from sdeprob.problem.parts import Level, Track
-from sdeprob.problem.problem import Problem
+from sdeprob.problem.problem import FullProblem
 from sdeprob.problem.tracing import Point
 
 
@@ -22,13 +22,13 @@ class RunningExtremes(Event):
     That leaves each one's law exact, and the coarse path shows the error of their joint law.
     """
 
-    def peaks(self, problem: Problem) -> int:
+    def peaks(self, problem: FullProblem) -> int:
         return 0 if self.uses_areas(problem) else 1
 
-    def uses_areas(self, problem: Problem) -> bool:
+    def uses_areas(self, problem: FullProblem) -> bool:
         return len(problem.tracks) > 1
 
-    def during(self, problem: Problem, step: Step, memory: Any, origin: Origin) -> tuple[Step, Any]:
+    def during(self, problem: FullProblem, step: Step, memory: Any, origin: Origin) -> tuple[Step, Any]:
         end = step.end
         if problem.noise is not None:
             extremes = [
@@ -38,11 +38,11 @@ class RunningExtremes(Event):
             end = end._replace(tracked=jnp.stack(extremes))
         return step._replace(end=problem.tracking(end)), memory
 
-    def settle(self, problem: Problem, state: PathState, due: Due | None, memory: Any) -> tuple[PathState, Any]:
+    def settle(self, problem: FullProblem, state: PathState, due: Due | None, memory: Any) -> tuple[PathState, Any]:
         return state.moved_to(problem.tracking(state.point(problem))), memory
 
 
-def _peak(problem: Problem, track: Track, step: Step) -> Array:
+def _peak(problem: FullProblem, track: Track, step: Step) -> Array:
     """The greatest value of `sign * of` within the step."""
     start, end = problem.floored(step.start), problem.floored(step.end)
     first, last = (track.sign * track.of(point) for point in (start, end))
@@ -71,7 +71,7 @@ def _peak(problem: Problem, track: Track, step: Step) -> Array:
     return jnp.minimum(peak, 0) if track.sign < 0 and track.component in problem.nonnegative else peak
 
 
-def _along_the_noise(problem: Problem, track: Track, point: Point, load: Array, rise: Array) -> Array:
+def _along_the_noise(problem: FullProblem, track: Track, point: Point, load: Array, rise: Array) -> Array:
     """The function itself at the state where its tangent has risen so far, so that it never leaves its range."""
     direction = problem.noise.apply(problem.noise.amplitude(problem.confined(point)), load)  # type: ignore[union-attr]
     value = track.sign * track.of(

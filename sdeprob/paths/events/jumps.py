@@ -7,7 +7,7 @@ from sdeprob.arrays import Array, divide
 from sdeprob.paths import threefry
 from sdeprob.paths.events.protocol import Event, Step
 from sdeprob.paths.state import Origin, PathState, choose
-from sdeprob.problem.problem import Problem
+from sdeprob.problem.problem import FullProblem
 from sdeprob.problem.tracing import Point
 
 
@@ -16,18 +16,18 @@ class PoissonJumps(Event):
 
     interrupts = True
 
-    def initial_memory(self, problem: Problem, state: PathState, origin: Origin) -> Array:
+    def initial_memory(self, problem: FullProblem, state: PathState, origin: Origin) -> Array:
         return -jnp.log(origin.first_jump)
 
-    def wait(self, problem: Problem, point: Point, memory: Array) -> Array:
+    def wait(self, problem: FullProblem, point: Point, memory: Array) -> Array:
         return divide(jnp.maximum(memory, 0), problem.jump_rates(problem.confined(point)).sum(), jnp.inf)
 
-    def during(self, problem: Problem, step: Step, memory: Array, origin: Origin) -> tuple[Step, Array]:
+    def during(self, problem: FullProblem, step: Step, memory: Array, origin: Origin) -> tuple[Step, Array]:
         rates = _mean_rates(problem, step)
         return step.paying(jnp.where((rates >= 0).all(), 0, jnp.nan)), memory - step.length * rates.sum()
 
     def occur(
-        self, problem: Problem, state: PathState, step: Step, memory: Array, origin: Origin
+        self, problem: FullProblem, state: PathState, step: Step, memory: Array, origin: Origin
     ) -> tuple[PathState, Array]:
         before, rates = problem.confined(state.point(problem)), _mean_rates(problem, step)
         *words, uniforms = (threefry.hashed(origin.words, state.interruptions, np.uint32(use)) for use in range(3))
@@ -39,5 +39,5 @@ class PoissonJumps(Event):
         return state._replace(x=state.x + size, accrued=state.accrued + state.discount * reward), memory - jnp.log(gap)
 
 
-def _mean_rates(problem: Problem, step: Step) -> Array:
+def _mean_rates(problem: FullProblem, step: Step) -> Array:
     return sum(problem.jump_rates(problem.confined(point)) for point in (step.start, step.end)) / 2

@@ -6,7 +6,7 @@ from sdeprob.arrays import Array
 from sdeprob.paths.increments import Increments
 from sdeprob.paths.state import Origin, PathState
 from sdeprob.paths.time_grid import Due
-from sdeprob.problem.problem import Problem
+from sdeprob.problem.problem import FullProblem
 from sdeprob.problem.tracing import Point
 
 
@@ -34,39 +34,39 @@ class Event:
     can_end: ClassVar[bool] = False
     interrupts: ClassVar[bool] = False  # whether it has `wait` and `occur`
 
-    def peaks(self, problem: Problem) -> int:
+    def peaks(self, problem: FullProblem) -> int:
         """How many maxima of the Brownian bridge it needs in a step."""
         return 0
 
-    def uses_areas(self, problem: Problem) -> bool:
+    def uses_areas(self, problem: FullProblem) -> bool:
         """Whether it needs the space-time Lévy areas."""
         return False
 
-    def initial_memory(self, problem: Problem, state: PathState, origin: Origin) -> Any:
+    def initial_memory(self, problem: FullProblem, state: PathState, origin: Origin) -> Any:
         return None
 
-    def during(self, problem: Problem, step: Step, memory: Any, origin: Origin) -> tuple[Step, Any]:
+    def during(self, problem: FullProblem, step: Step, memory: Any, origin: Origin) -> tuple[Step, Any]:
         """Within a step."""
         return step, memory
 
-    def wait(self, problem: Problem, point: Point, memory: Any) -> Array:
+    def wait(self, problem: FullProblem, point: Point, memory: Any) -> Array:
         """The time after which it cuts the step short, to `occur`."""
         raise NotImplementedError
 
     def occur(
-        self, problem: Problem, state: PathState, step: Step, memory: Any, origin: Origin
+        self, problem: FullProblem, state: PathState, step: Step, memory: Any, origin: Origin
     ) -> tuple[PathState, Any]:
         """At the end of a step that it cut short."""
         raise NotImplementedError
 
-    def on_date(self, problem: Problem, state: PathState, due: Due, origin: Origin) -> PathState:
+    def on_date(self, problem: FullProblem, state: PathState, due: Due, origin: Origin) -> PathState:
         """At a breakpoint of the time grid, before anything settles."""
         return state
 
-    def settle(self, problem: Problem, state: PathState, due: Due | None, memory: Any) -> tuple[PathState, Any]:
+    def settle(self, problem: FullProblem, state: PathState, due: Due | None, memory: Any) -> tuple[PathState, Any]:
         """At the start, and after anything that is not continuous: an interruption, or a breakpoint."""
         return state, memory
 
-    def resolve(self, problem: Problem, state: PathState, memory: Any) -> PathState:
+    def resolve(self, problem: FullProblem, state: PathState, memory: Any) -> PathState:
         """The path as it is saved. Work that a path needs only once belongs here, outside the loop."""
         return state

@@ -10,14 +10,14 @@ from sdeprob.paths.events.protocol import Event, Step
 from sdeprob.paths.increments import bridge_maximum
 from sdeprob.paths.state import Origin, PathState
 from sdeprob.paths.time_grid import Due
-from sdeprob.problem.problem import Problem
+from sdeprob.problem.problem import FullProblem
 
 
 class Reflection(Event):
-    def peaks(self, problem: Problem) -> int:
+    def peaks(self, problem: FullProblem) -> int:
         return len(problem.reflectors)
 
-    def during(self, problem: Problem, step: Step, memory: Any, origin: Origin) -> tuple[Step, Any]:
+    def during(self, problem: FullProblem, step: Step, memory: Any, origin: Origin) -> tuple[Step, Any]:
         """The push is the maximum of the Brownian bridge beyond the level (Lépingle, 1995)."""
         start, end = problem.within_step(step.start), step.end
         for channel, reflector in enumerate(problem.reflectors):
@@ -34,7 +34,7 @@ class Reflection(Event):
             step = step.paying(jnp.where(push > 0, push * price, 0))
         return step._replace(end=end), memory
 
-    def settle(self, problem: Problem, state: PathState, due: Due | None, memory: Any) -> tuple[PathState, Any]:
+    def settle(self, problem: FullProblem, state: PathState, due: Due | None, memory: Any) -> tuple[PathState, Any]:
         """A path beyond a level is moved onto it and paid for the move, unless it is beyond a barrier too."""
         point, paid = problem.within_step(state.point(problem)), jnp.zeros(())
         stays, x = jnp.array([is_beyond(problem, barrier, point) for barrier in problem.barriers], bool).any(), state.x

@@ -1,25 +1,28 @@
 """Categorical dynamic programming."""
 
 import dataclasses
-from typing import Any
 
 import numpy as np
 from scipy import sparse
 
-from sdeprob.arrays import increasing_pair, whole_number
+from sdeprob.arrays import increasing_pair
 from sdeprob.grid.ranges import Range
 from sdeprob.laws.quantiles import QuantileFunction
-from sdeprob.solvers.base import OnProgress, Task
-from sdeprob.solvers.finite.base import FiniteSolver, Solved, states
+from sdeprob.refinement import OnProgress
+from sdeprob.solvers.bellman.iteration import fixed_point
+from sdeprob.solvers.estimator import BuiltIn, Estimator
+from sdeprob.solvers.finite.estimator import ChainEstimator, Solved, states
 from sdeprob.solvers.finite.outcomes import lifetime, outcomes
-from sdeprob.solvers.ladder import Cost, Size
+from sdeprob.solvers.halving import Cost
+from sdeprob.solvers.sizes import size
+from sdeprob.solvers.solution import Task
 
 _LIFETIMES = 25
 _MOST_OUTCOMES = 257
 
 
 @dataclasses.dataclass(frozen=True, repr=False, kw_only=True)
-class CategoricalDP(FiniteSolver):
+class CategoricalDP(BuiltIn):
     """Keeps each law on evenly spaced atoms, and splits each backed-up atom between its two neighbours.
 
     It is the baseline for `SketchDP` on a `MarkovChain`. Its error falls as one over the atoms.
@@ -29,28 +32,28 @@ class CategoricalDP(FiniteSolver):
         support: The lowest and the highest of them. By default they cover the returns.
     """
 
-    atoms: int | None = None
+    atoms: int | None = size(256, order=1, least=2)
     support: tuple[float, float] | None = None
 
-    _SIZES = (Size("atoms", "atoms", 1, 2, share=1.0),)
-
     def __post_init__(self) -> None:
-        self._check(whole_number, "atoms", least=2)
+        super().__post_init__()
         self._check(increasing_pair, "support")
 
-    def _first_sizes(self, task: Task) -> dict[str, Any]:
-        return {"atoms": 256}
+    def _estimator(self, task: Task) -> Estimator | None:
+        return _Estimator(self, task) if task.is_chain else None
 
-    def _cost(self, task: Task) -> Cost:
-        problem, atoms = task.problem, self.atoms or 0
+
+class _Estimator(ChainEstimator[CategoricalDP]):
+    def cost(self, solver: CategoricalDP) -> Cost:
+        problem, atoms = self.task.problem, solver.atoms or 0
         random = sum(len(random_reward.states) for random_reward in problem.random_rewards)
         entries = 2 * atoms * (problem.size + random * min(atoms, _MOST_OUTCOMES))
         sweep = 2e-5 + 1e-9 * (entries + atoms * problem.transition.nnz)
         return Cost(1e-7 * entries + _LIFETIMES * lifetime(problem) * sweep, 60 * entries)
 
-    def _solve(self, task: Task, span: Range, report: OnProgress) -> Solved:
-        problem, count = task.problem, self.atoms or 0
-        low, high = self.support or span[:2]
+    def solve_on(self, solver: CategoricalDP, span: Range, report: OnProgress) -> Solved:
+        problem, count = self.task.problem, solver.atoms or 0
+        low, high = solver.support or span[:2]
         atoms, rewards = np.linspace(low, high, count), outcomes(problem, int(np.clip(count, 33, _MOST_OUTCOMES)))
         # One more column stands for having ended.
         landing = rewards.value[:, None] + problem.factor * np.r_[atoms, 0]
@@ -61,14 +64,16 @@ class CategoricalDP(FiniteSolver):
         shares = rewards.chance[:, None] * np.array([below + 1 - place, place - below])
         shape = (problem.size * count, problem.size * (count + 1))
         projection = sparse.csr_array((shares.ravel(), (rows.ravel(), columns.ravel())), shape)
-        masses = np.full((problem.size, count), 1 / count)
-        for _ in range(int(4 * _LIFETIMES * lifetime(problem))):
-            mixed = np.c_[problem.transition @ masses, problem.ending]
-            before, masses = masses, (projection @ mixed.ravel()).reshape(masses.shape)
-            if abs(masses - before).sum(-1).max() < 1e-11:
-                break
+
+        def backup(masses: np.ndarray) -> np.ndarray:
+            return (projection @ np.c_[problem.transition @ masses, problem.ending].ravel()).reshape(masses.shape)
+
+        first = np.full((problem.size, count), 1 / count)
+        masses, _ = fixed_point(
+            backup, first, lambda *pair: abs(np.subtract(*pair)).sum(-1).max(), 1e-9, 1 / lifetime(problem)
+        )
         report(1.0)
-        masses = masses[states(task)]
+        masses = masses[states(self.task)]
         levels = np.pad(np.cumsum(masses, -1), ((0, 0), (1, 0)))
         places = np.broadcast_to(atoms, masses.shape)
         return Solved(QuantileFunction(levels / levels[:, -1:], places, places), masses @ atoms)

@@ -1,8 +1,8 @@
 """Monte Carlo on a finite chain."""
 
-import dataclasses
 import math
-from typing import Any, Self
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 from scipy import sparse
@@ -11,45 +11,42 @@ from sdeprob.laws.empirical import from_draws
 from sdeprob.laws.quantiles import relative, stretches
 from sdeprob.laws.statistics import Sample
 from sdeprob.problem.finite import FiniteProblem
-from sdeprob.solvers.base import OnProgress, Solution, Task
-from sdeprob.solvers.finite.base import checked, states
+from sdeprob.refinement import OnProgress
+from sdeprob.solvers.finite.estimator import checked, states
 from sdeprob.solvers.finite.outcomes import cumulative, lifetime, moments, outcomes
-from sdeprob.solvers.ladder import Cost, LadderSolver, Size
+from sdeprob.solvers.halving import Cost, Halving
+from sdeprob.solvers.sizes import Size, resized, sizes_of
+from sdeprob.solvers.solution import Solution, Source
+
+_SAMPLING, _CUT = Source("sampling", "paths", is_sampling=True), Source("horizon cut", "steps")
 
 
-@dataclasses.dataclass(frozen=True, repr=False, kw_only=True)
-class ChainMonteCarlo(LadderSolver):
+class ChainPathEstimator(Halving[Any]):
     """What `MonteCarlo` does on a chain. A path that is cut short is paid its exact mean from there."""
 
-    paths: int | None = None
-    steps: int | None = None
-    integrator: Any = None
-    until: float | None = None
-    growth: float | None = None
+    @cached_property
+    def sizes(self) -> list[Size]:
+        paths, steps = sizes_of(self.given)
+        paths = paths._replace(first=max(min(paths.first, 2**20 // len(self.task.starts)), 64))
+        return [paths, steps._replace(first=math.ceil(8 * lifetime(self.task.problem)), order=4)]
 
-    _name = "MonteCarlo"
-    _SIZES = (Size("paths", "sampling", 0.5, 1), Size("steps", "horizon cut", 4, 1))
-
-    def _objection(self, task: Task) -> str | None:
-        if self.integrator is not None or self.until or self.growth:
+    def unsupported(self) -> str | None:
+        if self.given.integrator is not None or self.given.until or self.given.growth:
             return "integrator, until and growth are for SDEs; leave them out"
-        return super()._objection(task)
+        return super().unsupported()
 
-    def _first_sizes(self, task: Task) -> dict[str, Any]:
-        return {"paths": max(min(2**13, 2**20 // len(task.starts)), 64), "steps": math.ceil(8 * lifetime(task.problem))}
+    def cost(self, solver: Any) -> Cost:
+        draws = solver.paths * len(self.task.starts)
+        return Cost(solver.steps * (5e-8 * draws + 3e-5) + 3e-7 * draws, 100 * draws)
 
-    def _cost(self, task: Task) -> Cost:
-        draws = (self.paths or 0) * len(task.starts)
-        return Cost((self.steps or 0) * (5e-8 * draws + 3e-5) + 3e-7 * draws, 100 * draws)
+    def forecast(self) -> float:
+        return self.seconds(resized(self.first(math.inf), {"paths": math.ceil((2.6 / self.task.tol) ** 2)}))
 
-    def _forecast(self, task: Task) -> float:
-        return self._first(task, math.inf)._resized({"paths": math.ceil((2.6 / task.tol) ** 2)})._seconds(task)
+    def levels(self, solver: Any) -> dict[Size | None, Any]:
+        return {None: solver}
 
-    def _ladder(self) -> dict[str, Self]:
-        return {"": self}
-
-    def _climb(self, task: Task, report: OnProgress, previous: Solution | None) -> Solution:
-        problem, paths, steps = task.problem, self.paths or 0, self.steps or 0
+    def run(self, solver: Any, report: OnProgress) -> Solution:
+        task, problem, paths, steps = self.task, self.task.problem, solver.paths, solver.steps
         rewards, rng = outcomes(problem, 2**13 + 1), np.random.default_rng(task.key)
         known, paying, (moving, targets) = moments(problem, rewards), rewards.thresholds(), moves(problem)
         state = np.repeat(states(task), paths)
@@ -66,8 +63,8 @@ class ChainMonteCarlo(LadderSolver):
         unknown = problem.factor**steps * np.bincount(going // paths, known.deviation[state], len(task.starts)) / paths
         law = from_draws(draws.reshape(-1, paths))
         cut = relative(unknown, law.scale())
-        errors = {"sampling": relative(law.sampling_distance(paths), law.scale()), "horizon cut": cut}
-        solution = Solution(law, errors, lambda: {"horizon cut": stretches(law, cut)}, draws.reshape(-1, paths))
+        errors = {_SAMPLING: relative(law.sampling_distance(paths), law.scale()), _CUT: cut}
+        solution = Solution(law, errors, lambda: {_CUT: stretches(law, cut)}, draws.reshape(-1, paths))
         return checked(solution._replace(sample=Sample(paths)), task, known)
 
 

@@ -2,67 +2,59 @@
 
 import dataclasses
 import math
+from functools import cached_property
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from sdeprob.arrays import Array, whole_number
+from sdeprob.arrays import Array
 from sdeprob.grid.ranges import Range
+from sdeprob.refinement import OnProgress, no_progress
 from sdeprob.sketch.diagnostics import Sketch
 from sdeprob.sketch.space import SketchSpace
-from sdeprob.sketch.sweeps import Backup, applied, fixed_point
-from sdeprob.solvers.base import OnProgress, Task
-from sdeprob.solvers.finite.base import FiniteSolver, Solved, states
+from sdeprob.sketch.sweeps import Backup, applied, relative_change
+from sdeprob.solvers.bellman.iteration import fixed_point
+from sdeprob.solvers.estimator import Estimator
+from sdeprob.solvers.finite.estimator import ChainEstimator, Solved, states
 from sdeprob.solvers.finite.monte_carlo import moves
 from sdeprob.solvers.finite.outcomes import Outcomes, lifetime, outcomes
-from sdeprob.solvers.ladder import Cost, Size
+from sdeprob.solvers.halving import Cost
+from sdeprob.solvers.sizes import Size, size, sizes_of
 from sdeprob.solvers.sketching import Sketching, focused
+from sdeprob.solvers.solution import Task
 
 
-@dataclasses.dataclass(frozen=True, repr=False, kw_only=True)
-class _OnChain(Sketching, FiniteSolver):
-    def _prepare(self, task: Task, span: Range) -> Range:
-        some = task._replace(starts=task.starts[:: len(task.starts) // 16 + 1])
-        return focused(span, ChainSketchDP(features=32)._solve(some, span, bool).laws)
+class ChainSketchEstimator(ChainEstimator[Any]):
+    """What `SketchDP` does on a chain, where it has no use for `nodes` or `steps`."""
 
-    @property
-    def _outcome_count(self) -> int:
-        return int(np.clip(2 * self._size("features") + 1, 33, 257))
+    @cached_property
+    def sizes(self) -> list[Size]:
+        return [self.given._feature_size(expects_atoms=True)]
 
-    def _setup(self, task: Task) -> tuple[int, float]:
-        """The number of Bellman matrices, and the seconds to fit them and to impute."""
-        problem, size = task.problem, self._size("features") + 1
-        count = problem.size + self._outcome_count * sum(
-            len(random_reward.states) for random_reward in problem.random_rewards
-        )
-        return count, 0.05 + count * size**2 * (6e-8 + 1e-9 * size) + 6e-9 * size**3 * len(task.starts)
+    def first_sizes(self) -> dict[str, int | None]:
+        return {size.name: None for size in sizes_of(self.given)} | super().first_sizes()
 
-
-@dataclasses.dataclass(frozen=True, repr=False, kw_only=True)
-class ChainSketchDP(_OnChain):
-    """What `SketchDP` does on a chain."""
-
-    nodes: int | None = None
-    steps: int | None = None
-
-    _name = "SketchDP"
-
-    @property
-    def _SIZES(self) -> tuple[Size, ...]:
-        return (self._count_of_features(expects_atoms=True),)
-
-    def _first_sizes(self, task: Task) -> dict[str, Any]:
-        return {"features": self._family._FIRST, "nodes": None, "steps": None}
-
-    def _cost(self, task: Task) -> Cost:
-        count, size = task.problem.size, self._size("features") + 1
+    def cost(self, solver: Any) -> Cost:
+        problem, count, size = self.task.problem, self.task.problem.size, solver._family.count + 1
         sweep = 1e-6 + count * size * (5e-11 * count + 1e-9 * size)
-        return Cost(self._setup(task)[1] + 25 * lifetime(task.problem) * sweep, 8 * count * (2 * count + 4 * size**2))
+        return Cost(self.setup(solver)[1] + 25 * lifetime(problem) * sweep, 8 * count * (2 * count + 4 * size**2))
 
-    def _solve(self, task: Task, span: Range, report: OnProgress) -> Solved:
-        problem, space, rewards = task.problem, self._space(span), outcomes(task.problem, self._outcome_count)
+    def setup(self, solver: Sketching) -> tuple[int, float]:
+        """The number of Bellman matrices, and the seconds to fit them and to impute."""
+        problem, size = self.task.problem, solver._family.count + 1
+        count = problem.size + _outcome_count(solver) * sum(len(reward.states) for reward in problem.random_rewards)
+        return count, 0.05 + count * size**2 * (6e-8 + 1e-9 * size) + 6e-9 * size**3 * len(self.task.starts)
+
+    def prepare(self, span: Range) -> Range:
+        starts, trial = self.task.starts, dataclasses.replace(self.given, features=32)
+        some = ChainSketchEstimator(trial, self.task._replace(starts=starts[:: len(starts) // 16 + 1]))
+        return focused(span, some.solve_on(trial, span, no_progress).laws)
+
+    def solve_on(self, solver: Any, span: Range, report: OnProgress) -> Solved:
+        problem, space = self.task.problem, solver._space(span)
+        rewards = outcomes(problem, _outcome_count(solver))
         matrices, residual = space.matrices(problem.fixed, np.full(problem.size, problem.factor))
         for random_reward in problem.random_rewards:
             for state in random_reward.states:
@@ -72,14 +64,14 @@ class ChainSketchDP(_OnChain):
         # An ending is a discount of 0, which no matrix is needed for: the last reward is the whole return.
         last = _last_rewards(space, rewards) * problem.ending[:, None]
         backup = Backup(matrices, problem.transition.toarray(), problem.transition @ last)
-        sweeps = math.ceil(2 * lifetime(problem))
         going = space.at(np.zeros(problem.size)) * (1 - problem.ending[:, None])
+        going, _ = fixed_point(backup.repeated(math.ceil(2 * lifetime(problem))), going, relative_change, 1e-12, 2.0)
         report(1.0)
-        return _solved(task, space, fixed_point(backup, going, sweeps, 1e-12)[0] + last, matrices, residual)
+        return _solved(self.task, space, going + last, matrices, residual)
 
 
 @dataclasses.dataclass(frozen=True, repr=False, kw_only=True)
-class SketchTD(_OnChain):
+class SketchTD(Sketching):
     """Learns the sketches of a `MarkovChain` from sampled transitions (Wenliang and others, 2024).
 
     Each sample `(x, r, x')` moves `U(x)` towards `B_r U(x')`. The step size falls, and the later
@@ -90,32 +82,33 @@ class SketchTD(_OnChain):
         transitions: The number sampled from each state.
     """
 
-    transitions: int | None = None
+    transitions: int | None = size(2**13, order=0.5, factor=0.7)
 
-    @property
-    def _SIZES(self) -> tuple[Size, ...]:
-        return self._count_of_features(expects_atoms=True), Size("transitions", "sampling", 0.5, 4, share=0.7)
+    def _estimator(self, task: Task) -> Estimator | None:
+        return _TDEstimator(self, task) if task.is_chain else None
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self._check(whole_number, "transitions")
 
-    def _first_sizes(self, task: Task) -> dict[str, Any]:
-        return {"features": self._family._FIRST, "transitions": max(2**13, 200 * math.ceil(lifetime(task.problem)))}
+class _TDEstimator(ChainSketchEstimator):
+    @cached_property
+    def sizes(self) -> list[Size]:
+        (transitions,), life = sizes_of(self.given), math.ceil(lifetime(self.task.problem))
+        transitions = transitions._replace(first=max(transitions.first, 200 * life), least=4)
+        return [self.given._feature_size(expects_atoms=True), transitions]
 
-    def _cost(self, task: Task) -> Cost:
-        (count, seconds), size = self._setup(task), self._size("features") + 1
-        step = 3e-6 + task.problem.size * (2e-7 + 1e-9 * size**2)
-        return Cost(seconds + (self.transitions or 0) * step, 32 * count * size**2)
+    def cost(self, solver: SketchTD) -> Cost:
+        (count, seconds), size = self.setup(solver), solver._family.count + 1
+        step = 3e-6 + self.task.problem.size * (2e-7 + 1e-9 * size**2)
+        return Cost(seconds + (solver.transitions or 0) * step, 32 * count * size**2)
 
-    def _solve(self, task: Task, span: Range, report: OnProgress) -> Solved:
-        problem, space, rewards = task.problem, self._space(span), outcomes(task.problem, self._outcome_count)
+    def solve_on(self, solver: SketchTD, span: Range, report: OnProgress) -> Solved:
+        task, problem, space = self.task, self.task.problem, solver._space(span)
+        rewards = outcomes(problem, _outcome_count(solver))
         matrices, residual = space.matrices(rewards.value, np.full(len(rewards.value), problem.factor))
         # Runs of other lengths get other samples, so that their difference shows the sampling error.
-        key = jax.random.fold_in(jax.random.wrap_key_data(task.key, impl="threefry2x32"), self.transitions or 0)
+        key = jax.random.fold_in(jax.random.wrap_key_data(task.key, impl="threefry2x32"), solver.transitions or 0)
         tables = (rewards.thresholds(), *moves(problem), matrices, space.at(rewards.value))
         first = space.at(np.zeros(problem.size))
-        embeddings = np.asarray(_learned(tables, first, key, self.transitions, lifetime(problem)))
+        embeddings = np.asarray(_learned(tables, first, key, solver.transitions, lifetime(problem)))
         report(1.0)
         mean_matrices = np.add.reduceat(matrices * rewards.chance[:, None, None], _firsts(rewards))
         return _solved(task, space, embeddings, mean_matrices, residual)
@@ -138,6 +131,10 @@ def _learned(tables: tuple[Array, ...], embeddings: Array, key: Array, transitio
         return embeddings, average + (embeddings - average) / jnp.maximum(step + 1 - burn_in, 1)
 
     return jax.lax.fori_loop(0, transitions, update, (embeddings, embeddings))[1]
+
+
+def _outcome_count(solver: Sketching) -> int:
+    return int(np.clip(2 * solver._family.count + 1, 33, 257))
 
 
 def _firsts(rewards: Outcomes) -> np.ndarray:

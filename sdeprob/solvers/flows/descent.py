@@ -4,7 +4,6 @@ For standardised particles `z`, with gaps `g`, the energy is `½ Σ z² - Σ c l
 at the temperature `2c`. The target sets `c`, as its own Stein kernel, which makes it the one minimum.
 """
 
-import abc
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -13,11 +12,9 @@ import numpy as np
 from scipy.special import ndtri
 
 from sdeprob.arrays import Array, divide, middle_levels, namespace
-from sdeprob.grid.marching import Grid
-from sdeprob.grid.transitions import Transitions
+from sdeprob.solvers.bellman.operators import TransitionOperator
 from sdeprob.solvers.flows.history import Recorder
-from sdeprob.solvers.flows.particles import Cloud, Lookup, cell_means
-from sdeprob.solvers.flows.solver import Flow, ParticleSolver
+from sdeprob.solvers.flows.particles import cell_means
 from sdeprob.threads import in_threads
 
 _ROWS = 4  # one size, so that finer meshes compile nothing
@@ -58,32 +55,19 @@ def standardised(particles: np.ndarray) -> np.ndarray:
     return places - places.mean(-1, keepdims=True)
 
 
-class DescentSolver(ParticleSolver):
-    _HOP, _HOPS_IN_A_SWEEP, _HOPS_TO_THE_HORIZON, _PATHS_EACH = 0.7, 1, 4, 16
-    _HAS_ENERGY = False
+class Descent:
+    """The `Flow` of a step that descends the energy."""
 
-    @staticmethod
-    @abc.abstractmethod
-    def _step(z: Array, energy: Energy) -> Array: ...
-
-    def _flow(self, grid: Grid, particles: np.ndarray, recorder: Recorder) -> Flow:
-        return _Descent(self._step, self._HAS_ENERGY, grid, particles, recorder)
-
-
-class _Descent:
-    def __init__(self, step: Step, has_energy: bool, grid: Grid, particles: np.ndarray, recorder: Recorder):
-        self._step, self._has_energy, self._grid, self._recorder = step, has_energy, grid, recorder
+    def __init__(self, step: Step, particles: np.ndarray, recorder: Recorder, *, records_energy: bool = False):
+        self._step, self._records_energy, self._recorder = step, records_energy, recorder
         self._particles, self._z, self.lag = particles, standardised(particles), 0.0
 
-    def use(self, hops: Transitions) -> None:
-        self._lookup = Lookup(self._grid, hops)
-
-    def sweep(self, mixes: np.ndarray) -> np.ndarray:
-        self._advance(self._lookup(Cloud(self._particles, mixes)), steps=1)
+    def sweep(self, operator: TransitionOperator) -> np.ndarray:
+        self._advance(operator(self._particles), steps=1)
         return self._particles
 
-    def step_back(self, mixes: np.ndarray, final: np.ndarray | None) -> np.ndarray:
-        targets = self._advance(self._lookup(Cloud(self._particles, mixes)) if final is None else final, _MOST_STEPS)
+    def step_back(self, operator: TransitionOperator) -> np.ndarray:
+        targets = self._advance(operator(self._particles), _MOST_STEPS)
         self.lag += self._recorder.distance(self._particles, targets)
         return self._particles
 
@@ -100,7 +84,7 @@ class _Descent:
         energy, before = Energy.around(targets), self._z
         self._z = self._moved(before, energy, steps)
         self._particles = _placed(self._z, targets)
-        energies = np.c_[energy.energy(before), energy.energy(self._z)] if self._has_energy else None
+        energies = np.c_[energy.energy(before), energy.energy(self._z)] if self._records_energy else None
         self._recorder.add(self._particles, energies)
         return targets
 

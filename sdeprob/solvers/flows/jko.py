@@ -4,10 +4,15 @@ import dataclasses
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from sdeprob.arrays import Array
-from sdeprob.solvers.flows.descent import DescentSolver, Energy, padded
+from sdeprob.solvers.flows.descent import Descent, Energy, padded
+from sdeprob.solvers.flows.estimator import Schedule
+from sdeprob.solvers.flows.history import Recorder
+from sdeprob.solvers.flows.particles import Flow
+from sdeprob.solvers.flows.solver import ParticleSolver
 
 STEP = 4.0
 _MOST_ITERATIONS = 60
@@ -42,18 +47,20 @@ def proximal_step(z: Array, energy: Energy) -> Array:
 
 
 @dataclasses.dataclass(frozen=True, repr=False, kw_only=True)
-class JKO(DescentSolver):
+class JKO(ParticleSolver):
     """Moves each state's particles by Wasserstein proximal steps towards their Bellman target (Wiltzer, 2021).
 
-    The target comes from short paths, called hops, and it sets the temperature. Choose it for particles
+    The target comes from simulated transitions, and it sets the temperature. Choose it for particles
     and their history, in one or two state dimensions; for the law alone, `HJB` is quicker.
 
     Args:
         particles: The number of particles at each state.
         nodes: The number of nodes along each axis of the state.
-        steps: The number of time steps within a hop.
+        steps: The number of time steps within a transition.
         initial: Returns whose quantiles are the first particles. By default all start at 0.
     """
 
-    _step = staticmethod(proximal_step)
-    _HAS_ENERGY, _SECONDS_EACH = True, 5e-7
+    _schedule = Schedule(seconds=5e-7)
+
+    def _flow(self, particles: np.ndarray, recorder: Recorder) -> Flow:
+        return Descent(proximal_step, particles, recorder, records_energy=True)

@@ -4,11 +4,12 @@ import dataclasses
 
 import numpy as np
 
-from sdeprob.grid.marching import SLICES, Grid
-from sdeprob.grid.transitions import Transitions
+from sdeprob.grid.marching import SLICES
+from sdeprob.solvers.bellman.operators import TransitionOperator
+from sdeprob.solvers.flows.estimator import Schedule
 from sdeprob.solvers.flows.history import Recorder
-from sdeprob.solvers.flows.particles import Cloud, Lookup, cell_means
-from sdeprob.solvers.flows.solver import Flow, ParticleSolver
+from sdeprob.solvers.flows.particles import Flow, cell_means
+from sdeprob.solvers.flows.solver import ParticleSolver
 
 _SNAPSHOTS = 32
 
@@ -24,15 +25,14 @@ class Langevin(ParticleSolver):
     Args:
         particles: The number of particles at each state.
         nodes: The number of nodes along each axis of the state.
-        steps: The number of time steps within a hop.
+        steps: The number of time steps within a transition.
         initial: Returns whose quantiles are the first particles. By default all start at 0.
     """
 
-    _HOP, _HOPS_IN_A_SWEEP, _HOPS_TO_THE_HORIZON = 0.2, _SNAPSHOTS, SLICES
-    _PATHS_EACH, _SECONDS_EACH = _SNAPSHOTS, 1e-6
+    _schedule = Schedule(seconds=1e-6, paths=_SNAPSHOTS, length=0.2, in_a_sweep=_SNAPSHOTS, to_the_horizon=SLICES)
 
-    def _flow(self, grid: Grid, particles: np.ndarray, recorder: Recorder) -> Flow:
-        return _Langevin(grid, particles, recorder)
+    def _flow(self, particles: np.ndarray, recorder: Recorder) -> Flow:
+        return _Langevin(particles, recorder)
 
 
 class _Langevin:
@@ -40,30 +40,19 @@ class _Langevin:
 
     lag = 0.0
 
-    def __init__(self, grid: Grid, particles: np.ndarray, recorder: Recorder):
-        self._grid, self._recorder, self._count = grid, recorder, particles.shape[-1]
+    def __init__(self, particles: np.ndarray, recorder: Recorder):
+        self._recorder, self._count = recorder, particles.shape[-1]
         self._snapshots = [particles] * _SNAPSHOTS
 
-    def use(self, hops: Transitions) -> None:
-        blocks = [hops.block(slice(at, at + self._count)) for at in range(0, len(hops.level), self._count)]
-        # Within a block, each particle takes exactly one of the paths.
-        ranks = [(block.level.argsort().argsort() + 0.5) / self._count for block in blocks]
-        self._noises = [
-            Lookup(self._grid, block._replace(level=rank)) for block, rank in zip(blocks, ranks, strict=True)
-        ]
-
-    def sweep(self, mixes: np.ndarray) -> np.ndarray:
-        for index, noise in enumerate(self._noises):
-            self._snapshots[index] = np.sort(noise(Cloud(self._snapshots[index - 1], mixes)))
+    def sweep(self, operator: TransitionOperator) -> np.ndarray:
+        for index, step in enumerate(operator.blocks(self._count)):
+            self._snapshots[index] = np.sort(step(self._snapshots[index - 1]))
             self._recorder.add(self._snapshots[index])
         return self.read(np.hstack(self._snapshots))
 
-    def step_back(self, mixes: np.ndarray, final: np.ndarray | None) -> np.ndarray:
-        if final is None:
-            moved = [noise(Cloud(self._snapshots[index - 1], mixes)) for index, noise in enumerate(self._noises)]
-        else:
-            moved = np.split(final, _SNAPSHOTS, axis=-1)
-        self._snapshots = [np.sort(particles) for particles in moved]
+    def step_back(self, operator: TransitionOperator) -> np.ndarray:
+        steps = operator.blocks(self._count)
+        self._snapshots = [np.sort(step(self._snapshots[index - 1])) for index, step in enumerate(steps)]
         self._recorder.add(self._snapshots[0])
         return self.read(np.hstack(self._snapshots))
 

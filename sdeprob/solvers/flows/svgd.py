@@ -4,10 +4,15 @@ import dataclasses
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from sdeprob.arrays import Array, divide
-from sdeprob.solvers.flows.descent import DescentSolver, Energy, padded
+from sdeprob.solvers.flows.descent import Descent, Energy, padded
+from sdeprob.solvers.flows.estimator import Schedule
+from sdeprob.solvers.flows.history import Recorder
+from sdeprob.solvers.flows.particles import Flow
+from sdeprob.solvers.flows.solver import ParticleSolver
 
 STEPS = 30  # towards each target
 _RATE = 0.8
@@ -44,7 +49,7 @@ def _untangled(z: Array) -> Array:
 
 
 @dataclasses.dataclass(frozen=True, repr=False, kw_only=True)
-class SVGD(DescentSolver):
+class SVGD(ParticleSolver):
     """Moves each state's particles by kernelised Stein steps towards their Bellman target (Wiltzer, 2021).
 
     A step costs time in proportion to the particles. It has the targets of `JKO`, and so the same
@@ -53,9 +58,11 @@ class SVGD(DescentSolver):
     Args:
         particles: The number of particles at each state.
         nodes: The number of nodes along each axis of the state.
-        steps: The number of time steps within a hop.
+        steps: The number of time steps within a transition.
         initial: Returns whose quantiles are the first particles. By default all start at 0.
     """
 
-    _step = staticmethod(stein_steps)
-    _SECONDS_EACH = 1.5e-6
+    _schedule = Schedule(seconds=1.5e-6)
+
+    def _flow(self, particles: np.ndarray, recorder: Recorder) -> Flow:
+        return Descent(stein_steps, particles, recorder)

@@ -1,4 +1,4 @@
-"""Reading a grid solver's runs at any starts and times, with the error at each."""
+"""Reading a grid solver's levels at any starts and times, with the error at each."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -9,13 +9,17 @@ import numpy as np
 
 from sdeprob.arrays import middle_levels
 from sdeprob.grid.marching import Grid, means
-from sdeprob.grid.planning import GridPlan
 from sdeprob.grid.starts import Placed, ended_laws, place
 from sdeprob.laws.empirical import repooled
 from sdeprob.laws.quantiles import QuantileFunction, concatenated, relative
-from sdeprob.problem.problem import Problem
-from sdeprob.solvers.base import Solution
+from sdeprob.problem.problem import FullProblem
+from sdeprob.solvers.halving import compared
+from sdeprob.solvers.sizes import Size
+from sdeprob.solvers.solution import ALL_SOURCES, MEAN, UNSEEN, Shifts, Solution, Source
 
+REGION = Source(
+    "region", advice="Far states matter too much: the mean return may be infinite. Give a horizon or more discount."
+)
 _MOST_NUMBERS = 2**23  # cells of all the laws together
 _BLOCK = 2048  # starts read at a time
 
@@ -23,32 +27,30 @@ _BLOCK = 2048  # starts read at a time
 LawsAt = Callable[[np.ndarray, int], QuantileFunction]
 
 
-class Found(NamedTuple):
+class GridSolution(NamedTuple):
     """The outcome of one solve."""
 
-    solution: LawsAt
-    errors: Mapping[str, float] = {}  # those that no coarser run would show
+    laws: LawsAt
+    errors: Mapping[Source, float] = {}  # those that no coarser level would show
     diagnostics: Any = None
     particles: int | None = None  # if each law is so many cells of equal mass
     finer: Grid | None = None  # on which to check the mean, if the solve's own grid is too coarse for that
 
 
-class Run(NamedTuple):
+class Level(NamedTuple):
     """No grid is needed if every start has ended."""
 
     nodes: int
     grid: Any = None
-    found: Any = None
+    solution: Any = None  # a `GridSolution`
     cut_error: float = 0.0
 
 
 @dataclass(frozen=True)
-class Findings:
-    problem: Problem
-    survey: GridPlan | None
-    runs: dict[str, Run]  # the rungs of the ladder
-    compared: Callable[[QuantileFunction, dict[str, QuantileFunction]], Solution]
-    doubts: Mapping[str, float]  # errors that are added at every start
+class Levels:
+    problem: FullProblem
+    levels: dict[Size | None, Level]  # as in `Halving.levels`
+    shared_errors: Mapping[Source, float]  # added at every start
 
     def read(self, starts: np.ndarray, times: np.ndarray) -> Solution:
         distinct, index = np.unique(np.c_[starts, times], axis=0, return_inverse=True)
@@ -62,55 +64,55 @@ class Findings:
             for source in part.errors
         }
 
-        def bias() -> dict[str, np.ndarray]:
+        def bias() -> Shifts:
             def widened(shift: np.ndarray) -> np.ndarray:
                 return np.pad(shift, ((0, 0), (0, 0), (0, law.low.shape[-1] - shift.shape[-1])))
 
-            shifts = [part.bias() for part in parts]
+            shifts = [part.shifts() for part in parts]
             return {name: np.concatenate([widened(shift[name]) for shift in shifts])[index] for name in shifts[0]}
 
         particles = None if parts[0].particles is None else np.concatenate([part.particles for part in parts])[index]
-        found = self.runs[""].found
-        return Solution(law, errors, bias, None, self, particles, found and found.diagnostics)
+        finest = self.levels[None].solution
+        return Solution(law, errors, bias, particles=particles, diagnostics=finest and finest.diagnostics)
 
     @cached_property
     def _means(self) -> tuple[Grid, np.ndarray]:
-        grid = self.runs[""].found.finer or self.runs[""].grid
+        grid = self.levels[None].solution.finer or self.levels[None].grid
         return grid, means(grid)
 
     def _read_block(self, starts: np.ndarray, times: np.ndarray, cells: int) -> Solution:
-        placed, finest = place(self.problem, starts, times), self.runs[""]
-        rungs = {source: self._laws(run, placed, times) for source, run in self.runs.items()}
-        solution = self.compared(repooled(rungs[""], cells), rungs)
+        placed, finest = place(self.problem, starts, times), self.levels[None]
+        laws = {size: self._laws(level, placed, times) for size, level in self.levels.items()}
+        solution = compared(repooled(laws[None], cells), laws)
         if finest.grid is None:
             return solution
         law, errors, is_going = solution.law, dict(solution.errors), placed.ending < 0
-        errors |= {source: error * is_going for source, error in finest.found.errors.items()}
-        errors |= {source: errors.get(source, 0) + error * is_going for source, error in self.doubts.items()}
-        errors["region"] = relative(finest.cut_error * is_going, law.scale())
-        errors["unseen outcomes"] = 1.0 * ((law.spread() == 0) & is_going & _may_hide_outcomes(finest.grid))
-        # The mean has a linear equation of its own, which catches a fault that all rungs share.
+        errors |= {source: error * is_going for source, error in finest.solution.errors.items()}
+        errors |= {source: errors.get(source, 0) + error * is_going for source, error in self.shared_errors.items()}
+        errors[REGION] = relative(finest.cut_error * is_going, law.scale())
+        errors[UNSEEN] = 1.0 * ((law.spread() == 0) & is_going & _may_hide_outcomes(finest.grid))
+        # The mean has a linear equation of its own, which catches a fault that all levels share.
         grid, values = self._means
         expected = (grid.interpolation(placed.points) @ values.T)[np.arange(len(times)), _slices(grid, times)]
         expected += placed.paid
         miss = np.maximum(abs(law.mean() - expected) - 1e-9 * abs(expected), 0) * is_going
         with np.errstate(invalid="ignore"):
-            errors["mean"] = np.fmax(relative(miss, law.scale()) - sum(errors.values()), 0)
+            errors[MEAN] = np.fmax(relative(miss, law.scale()) - sum(errors.values()), 0)
         shift = np.broadcast_to((finest.cut_error * is_going + miss)[:, None, None], law.low[:, None].shape)
-        count, particles = finest.found.particles, None
+        count, particles = finest.solution.particles, None
         if count:
-            particles = rungs[""].quantile(law.for_each_law(middle_levels(count)))
-        return Solution(law, errors, lambda: solution.bias() | {"region and mean": shift}, particles=particles)
+            particles = laws[None].quantile(law.for_each_law(middle_levels(count)))
+        return Solution(law, errors, lambda: solution.shifts() | {ALL_SOURCES: shift}, particles=particles)
 
-    def _laws(self, run: Run, placed: Placed, times: np.ndarray) -> QuantileFunction:
+    def _laws(self, level: Level, placed: Placed, times: np.ndarray) -> QuantileFunction:
         groups, member = np.unique(np.c_[placed.ending, times], axis=0, return_inverse=True)
         parts = []
         for group, (ending, t) in enumerate(groups):
             points = placed.points[member == group]
             if ending >= 0:
-                parts.append(ended_laws(self.problem, int(ending), t, points, draws=min(256 * run.nodes, 2**17)))
+                parts.append(ended_laws(self.problem, int(ending), t, points, draws=min(256 * level.nodes, 2**17)))
             else:
-                parts.append(run.found.solution(points, int(_slices(run.grid, np.array([t]))[0])))
+                parts.append(level.solution.laws(points, int(_slices(level.grid, np.array([t]))[0])))
         back = np.argsort(np.argsort(member, kind="stable"))
         return concatenated(parts).map(lambda array: array[back]).shifted(placed.paid)
 

@@ -16,8 +16,8 @@ from sdeprob.grid.ranges import Annuity, accrual, return_range, support
 from sdeprob.grid.semigroup import spread_over_step
 from sdeprob.laws.cdfs import with_atoms
 from sdeprob.laws.quantiles import QuantileFunction, point_masses
-from sdeprob.solvers.base import OnProgress
-from sdeprob.solvers.gridded import LawsAt
+from sdeprob.refinement import OnProgress
+from sdeprob.solvers.gridded.reading import LawsAt
 from sdeprob.solvers.hjb import cells
 from sdeprob.solvers.hjb.sweeps import Sweeps
 

@@ -1,7 +1,6 @@
 """Monte Carlo for how, and when, paths end."""
 
-import dataclasses
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -11,12 +10,21 @@ from sdeprob.laws.empirical import from_draws
 from sdeprob.laws.quantiles import QuantileFunction, concatenated, point_masses, relative, wasserstein
 from sdeprob.paths.chunks import simulate_all
 from sdeprob.paths.state import PathState
-from sdeprob.problem.problem import Problem
-from sdeprob.solvers.base import OnProgress, Solution, Task
-from sdeprob.solvers.monte_carlo.errors import SLOWEST_FADING, is_nearer, is_still_watched
-from sdeprob.solvers.monte_carlo.planning import SCRAMBLES, plan_simulation
-from sdeprob.solvers.monte_carlo.sampling import endings, failed
+from sdeprob.problem.problem import FullProblem
+from sdeprob.refinement import OnProgress
+from sdeprob.solvers.monte_carlo.errors import (
+    HORIZON_CUT,
+    SAMPLING,
+    SLOWEST_FADING,
+    TIME_STEP,
+    is_nearer,
+    is_still_watched,
+)
+from sdeprob.solvers.monte_carlo.estimator import PathEstimator
+from sdeprob.solvers.monte_carlo.planning import SCRAMBLES, Sizes, plan_simulation
+from sdeprob.solvers.monte_carlo.sampling import Endings, Run, failed
 from sdeprob.solvers.monte_carlo.solver import MonteCarlo
+from sdeprob.solvers.solution import Solution, Task
 
 _COMMON = 0.05  # the law of a rarer ending's time is not refined all the way to the tolerance
 
@@ -37,29 +45,32 @@ class _End(NamedTuple):
     may_end: Array  # whether it is nearer than at its start to an absorber that is still watched
 
 
-@dataclasses.dataclass(frozen=True, repr=False, kw_only=True)
-class ExitSampler(MonteCarlo):
-    """Its solutions have `Exits` as their diagnostics, and for each start the worst errors of any ending."""
+class ExitEstimator(PathEstimator):
+    """The errors of its solutions are, for each start, the worst of any ending."""
 
-    _name = "MonteCarlo"
-    _HOLDS_ALL = True
+    exits: Exits
 
-    def _run(self, task: Task, report: OnProgress, previous: Solution | None) -> Solution:
-        problem, paths, plan = task.problem, self.paths or 0, plan_simulation(task, self._sizes)
+    def __init__(self, given: MonteCarlo, task: Task):
+        super().__init__(given, task)
+        self.holds_all_draws = True
+
+    def run(self, solver: MonteCarlo, report: OnProgress) -> Solution:
+        task, sizes = self.task, Sizes.of(solver)
+        problem, paths, plan = task.problem, sizes.paths, plan_simulation(task, sizes)
         simulation, total = plan.simulation._replace(save_pairs=np.array([plan.pairs])), paths * len(task.starts)
-        seen = simulate_all(
+        saved = simulate_all(
             simulation,
             task.starts,
             range(paths),
-            self._scheme,
+            self.scheme,
             _observe,
             lambda end: end,
             lambda done: report(done / total),
         )
-        absorber, elapsed, may_end = (array[-1] for array in seen)
+        absorber, elapsed, may_end = (array[-1] for array in saved)
         if not np.isfinite(elapsed[0]).all():
-            return failed(simulation, task, self._sizes, self._scheme, np.isfinite(elapsed[0]))
-        kinds, until = [*range(len(problem.absorbers)), -1], self.until if problem.horizon is None else None
+            return failed(simulation, task, sizes, self.scheme, np.isfinite(elapsed[0])).solution
+        kinds, until = [*range(len(problem.absorbers)), -1], sizes.until if problem.horizon is None else None
         rows = [
             _one_ending(absorber[:, start] == kind, np.nan_to_num(elapsed[:, start]), until if kind >= 0 else None)
             for start in range(len(task.starts))
@@ -76,23 +87,14 @@ class ExitSampler(MonteCarlo):
         counted = np.reshape(counts, shape)
         chances, law = counted / paths, concatenated(laws).map(lambda array: array.reshape(*shape, -1))
         bars = 3 * in_chance[0] + in_chance[1:].sum(0)
-        exits = Exits(chances, np.minimum(bars, 1), counted, law, in_time.sum(0))
+        self.exits = Exits(chances, np.minimum(bars, 1), counted, law, in_time.sum(0))
         worst = np.maximum(in_chance, np.minimum(in_time, 10) * np.sqrt(np.minimum(chances / _COMMON, 1))).max(-1)
-        errors = dict(zip(("sampling", "time step", "horizon cut"), worst, strict=True))
-        errors |= dict.fromkeys(("unseen outcomes", "rare events"), np.zeros(len(task.starts)))
-        errors |= plan.errors(len(task.starts))
-        return Solution(
-            law, errors, dict, findings=endings(self._sizes, absorber[0] < 0, elapsed[0]), diagnostics=exits
-        )
-
-    @classmethod
-    def like(cls, solver: Any) -> Self:
-        if not isinstance(solver, MonteCarlo | None):
-            raise ValueError(f"exit_times follows paths, so solver must be an sp.MonteCarlo; got {solver!r}.")
-        return cls(**vars(solver or MonteCarlo()))
+        errors = dict(zip((SAMPLING, TIME_STEP, HORIZON_CUT), worst, strict=True)) | plan.errors(len(task.starts))
+        self.last = Run(sizes, Solution(law, errors), Endings.of(absorber[0] < 0, elapsed[0]))
+        return self.last.solution
 
 
-def _observe(problem: Problem, state: PathState) -> _End:
+def _observe(problem: FullProblem, state: PathState) -> _End:
     may_end = (is_nearer(problem, state) & is_still_watched(problem, state)).any()
     return _End(state.ending, jnp.where(jnp.isfinite(state.x).all(), state.elapsed, jnp.nan), may_end)
 

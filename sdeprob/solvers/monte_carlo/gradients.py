@@ -9,12 +9,12 @@ from sdeprob.arrays import Array, is_traced
 from sdeprob.errors import SolverError
 from sdeprob.jaxprs import without_gradient
 from sdeprob.problem.priors import is_open
-from sdeprob.problem.problem import Problem
+from sdeprob.problem.problem import FullProblem
 from sdeprob.problem.tracing import Traced
 from sdeprob.timing.dependence import dependence_of
 
 
-def bias_of_gradients(problem: Problem) -> str | None:
+def bias_of_gradients(problem: FullProblem) -> str | None:
     """What in the model a path's own derivative does not feel."""
     causes = {
         "an Absorb": problem.absorbers,
@@ -27,7 +27,7 @@ def bias_of_gradients(problem: Problem) -> str | None:
     return next((cause for cause, applies in causes.items() if applies), None)
 
 
-def guarded(problem: Problem, starts: Array) -> tuple[Problem, Array]:
+def guarded(problem: FullProblem, starts: Array) -> tuple[FullProblem, Array]:
     """The same values. Those whose gradient would miss a term raise an error when they are differentiated."""
     if cause := bias_of_gradients(problem):
         advice = "Smooth the model, use jnp.maximum for a kink, or take finite differences with a fixed seed."

@@ -28,7 +28,7 @@ def returns_of(
 ) -> np.ndarray:
     """`[start, path]`, with no work on coarse paths."""
     simulation = simulation._replace(runs_coarse=np.False_)
-    return simulate_all(simulation, starts, paths, scheme, observe, lambda seen: seen.value[-1, 0], done, alone=alone)
+    return simulate_all(simulation, starts, paths, scheme, observe, lambda saved: saved.value[-1, 0], done, alone=alone)
 
 
 def by_draw(simulation: Simulation, starts: np.ndarray, scheme: Scheme, steps: int, returns: np.ndarray) -> ByDraw:

@@ -13,13 +13,14 @@ from sdeprob.paths.noise import NoiseSource, Sharing
 from sdeprob.paths.sobol_bridge import SobolBridge
 from sdeprob.paths.time_grid import TimeGrid, graded_shares
 from sdeprob.paths.traced_grid import grid_at_run_time
-from sdeprob.problem.problem import Problem
+from sdeprob.problem.problem import FullProblem
 from sdeprob.problem.tracing import Point
-from sdeprob.solvers.base import Task
+from sdeprob.solvers.solution import Errors, Source, Task
 from sdeprob.timing.clocks import may_switch_with_a_clock
 from sdeprob.timing.timeline import Timeline, find_timeline, waits_for_values
 
 SCRAMBLES = 8
+SWITCHES = Source("switches")
 _TRACED_LIFETIMES = 8  # for which paths are followed under `jit`, if `until` is left out
 
 
@@ -29,14 +30,18 @@ class Sizes(NamedTuple):
     until: Any
     growth: Any
 
+    @classmethod
+    def of(cls, solver: Any) -> "Sizes":
+        return cls(*(getattr(solver, name) for name in cls._fields))
+
 
 class Plan(NamedTuple):
     simulation: Simulation
     pairs: int  # of steps
     is_resolved: Array  # whether the steps follow everything that happens in time
 
-    def errors(self, starts: int) -> dict[str, Array]:
-        return {"switches": namespace(self.is_resolved).where(self.is_resolved, 0.0, np.ones(starts))}
+    def errors(self, starts: int) -> Errors:
+        return {SWITCHES: namespace(self.is_resolved).where(self.is_resolved, 0.0, np.ones(starts))}
 
 
 def timeline_of(task: Task, until: float | None) -> Timeline:
@@ -95,5 +100,5 @@ def _default_cut(task: Task) -> Array:
     return _TRACED_LIFETIMES / jax.lax.stop_gradient(problem.rate(Point(0.0, jnp.zeros(problem.dimension))))
 
 
-def _motions(problem: Problem) -> int:
+def _motions(problem: FullProblem) -> int:
     return 0 if problem.noise is None else problem.noise.count

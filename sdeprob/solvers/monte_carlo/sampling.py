@@ -19,33 +19,47 @@ from sdeprob.paths.engine import Simulation
 from sdeprob.paths.failure import explain_failure
 from sdeprob.paths.hosts import from_each_host, own_share
 from sdeprob.paths.scheme import Scheme
-from sdeprob.solvers.base import OnProgress, Solution, Task
+from sdeprob.refinement import OnProgress
 from sdeprob.solvers.monte_carlo.errors import SavedPath, estimate_errors, observe, replicates_of
 from sdeprob.solvers.monte_carlo.gradients import guarded
 from sdeprob.solvers.monte_carlo.parameters import by_draw, returns_of
 from sdeprob.solvers.monte_carlo.planning import Sizes, plan_simulation
+from sdeprob.solvers.solution import ALL_SOURCES, Solution, Task
 
 BLOCK = 2**23  # draws held at a time, over all starts
 MOST_STARTS_IN_BLOCKS = 2**11
 _STUDIED = 2**19  # errors other than sampling are estimated from up to this many paths, over all starts
 
 
-class Findings(NamedTuple):
-    """What a run shows about the sizes that the next one needs."""
+class Endings(NamedTuple):
+    """How the paths ended, which shows where to cut the next run."""
 
-    sizes: Sizes
-    seen: Any
-    failure: Callable[[], SolverError] | None = None  # explains NaN paths, if there were any
     unfinished: float = 0.0  # the largest share of paths still going at the end
     weight: float = 0.0  # their mean discount
     typical_end: float = math.inf
     last_end: float = 0.0
     is_growing: bool = False  # whether a typical path's return changes ever faster
 
+    @classmethod
+    def of(cls, is_going: np.ndarray, elapsed: np.ndarray) -> "Endings":
+        ends = np.where(is_going | (elapsed == 0), np.inf, elapsed)
+        ended = np.isfinite(ends).sum(-1, keepdims=True)
+        medians = np.take_along_axis(np.sort(ends), ended // 2 * (ended > 1), axis=-1) if ended.any() else np.inf
+        unfinished = float(is_going.mean(-1).max())
+        return cls(unfinished, unfinished, float(np.min(medians)), float(elapsed.max()))
 
-def sample(task: Task, sizes: Sizes, scheme: Scheme, report: OnProgress, previous: Solution | None) -> Solution:
+
+class Run(NamedTuple):
+    sizes: Sizes
+    solution: Solution
+    endings: Endings = Endings()
+    saved: SavedPath | None = None  # of the first paths, on which the biases are estimated
+
+
+def sample(task: Task, sizes: Sizes, scheme: Scheme, report: OnProgress, previous: Run | None) -> Run:
+    """It keeps the paths of the previous run, if only their number has changed."""
     if task.is_traced:
-        return _traced(task, sizes, scheme)
+        return Run(sizes, _traced(task, sizes, scheme))
     problem, starts, plan = task.problem, task.starts, plan_simulation(task, sizes)
     simulation = plan.simulation
 
@@ -56,14 +70,14 @@ def sample(task: Task, sizes: Sizes, scheme: Scheme, report: OnProgress, previou
     if len(starts) <= MOST_STARTS_IN_BLOCKS:
         held = min(held, BLOCK >> (len(starts) - 1).bit_length())
     studied = _studied(held, len(starts))
-    draws = np.empty((len(starts), 0))
-    seen: Any = None
-    if previous is not None and previous.findings.sizes == sizes._replace(paths=previous.findings.sizes.paths):
-        draws, seen = previous.draws, previous.findings.seen
+    draws: Any = np.empty((len(starts), 0))
+    saved: Any = None
+    if previous and previous.saved and previous.sizes._replace(paths=sizes.paths) == sizes:
+        draws, saved = previous.solution.draws, previous.saved
     first = draws.shape[-1]
-    if paths := range(first, min(first + studied - (seen.value.shape[-1] if seen else 0), held)):
+    if paths := range(first, min(first + studied - (saved.value.shape[-1] if saved else 0), held)):
         more = simulate_all(simulation, starts, paths, scheme, observe, SavedPath.essentials, done)
-        seen = more if seen is None else jax.tree.map(lambda *parts: np.concatenate(parts, -1), seen, more)
+        saved = more if saved is None else jax.tree.map(lambda *parts: np.concatenate(parts, -1), saved, more)
         draws = np.c_[draws, more.value[-1, 0]]
     if paths := range(draws.shape[-1], held):
         draws = np.c_[draws, returns_of(simulation, starts, paths, scheme, done)]
@@ -75,42 +89,32 @@ def sample(task: Task, sizes: Sizes, scheme: Scheme, report: OnProgress, previou
         law, replicates = _with_later_blocks(simulation, starts, sizes.paths, scheme, done, draws, law)
     sampled = Sample(sizes.paths, replicates)
     with np.errstate(all="ignore"):  # coarse paths may have overflowed, which counts as an infinite error
-        errors, bias = estimate_errors(problem, simulation.grid, starts, law, sampled, seen)
-        solution = Solution(law, errors | plan.errors(len(starts)), bias, findings=_findings(sizes, seen))
+        errors, bias = estimate_errors(problem, simulation.grid, starts, law, sampled, saved)
+        solution, endings = Solution(law, errors | plan.errors(len(starts)), bias), _endings(saved)
     if not problem.is_random:
-        return solution
+        return Run(sizes, solution, endings)
     split = partial(by_draw, simulation, starts, scheme, sizes.steps, draws) if problem.priors else None
-    return solution._replace(draws=draws, sample=sampled, by_draw=split)
+    return Run(sizes, solution._replace(draws=draws, sample=sampled, by_draw=split), endings, saved)
 
 
 def _studied(paths: int, starts: int) -> int:
     return min(paths, max(min(max(paths // 4, 2**14), _STUDIED // starts), 2**11))
 
 
-def failed(simulation: Simulation, task: Task, sizes: Sizes, scheme: Scheme, is_finite: np.ndarray) -> Solution:
-    """A solution with NaN paths, which finer steps may mend."""
+def failed(simulation: Simulation, task: Task, sizes: Sizes, scheme: Scheme, is_finite: np.ndarray) -> Run:
+    """A run with NaN paths, which finer steps may mend."""
     explain = partial(explain_failure, simulation, task.starts, is_finite.shape[-1], scheme, is_finite.ravel())
-    nothing, errors = from_draws(np.zeros((len(is_finite), 1))), {"failure": np.full(len(is_finite), np.inf)}
-    return Solution(nothing, errors, dict, findings=Findings(sizes, None, explain))
+    nothing, errors = from_draws(np.zeros((len(is_finite), 1))), {ALL_SOURCES: np.full(len(is_finite), np.inf)}
+    return Run(sizes, Solution(nothing, errors, failure=explain))
 
 
-def endings(sizes: Sizes, is_going: np.ndarray, elapsed: np.ndarray) -> Findings:
-    ends = np.where(is_going | (elapsed == 0), np.inf, elapsed)
-    ended = np.isfinite(ends).sum(-1, keepdims=True)
-    medians = np.take_along_axis(np.sort(ends), ended // 2 * (ended > 1), axis=-1) if ended.any() else np.inf
-    unfinished = float(is_going.mean(-1).max())
-    return Findings(sizes, None, None, unfinished, unfinished, float(np.min(medians)), float(elapsed.max()))
-
-
-def _findings(sizes: Sizes, seen: SavedPath) -> Findings:
-    changes = np.median(np.abs(np.diff(seen.value[:, 0, :, :2048], axis=0)), axis=-1)
+def _endings(saved: SavedPath) -> Endings:
+    changes = np.median(np.abs(np.diff(saved.value[:, 0, :, :2048], axis=0)), axis=-1)
     is_growing = len(changes) == 2 and np.any(
-        (changes[1] > changes[0]) & (changes[1] > 1e-6 * np.median(np.abs(seen.value[-1, 0, :, :2048]), axis=-1))
+        (changes[1] > changes[0]) & (changes[1] > 1e-6 * np.median(np.abs(saved.value[-1, 0, :, :2048]), axis=-1))
     )
-    weight = float(seen.weight.mean(-1).max())
-    return endings(sizes, seen.absorber < 0, seen.elapsed)._replace(
-        seen=seen, weight=weight, is_growing=bool(is_growing)
-    )
+    weight = float(saved.weight.mean(-1).max())
+    return Endings.of(saved.absorber < 0, saved.elapsed)._replace(weight=weight, is_growing=bool(is_growing))
 
 
 def _with_later_blocks(
@@ -144,11 +148,11 @@ def _traced(task: Task, sizes: Sizes, scheme: Scheme) -> Solution:
     draws = simulate_traced(simulation, starts, paths, scheme, observe, plan.pairs).value[0, 0]
     # A run of its own, which `jit` drops if the error is not read.
     fixed = jax.lax.stop_gradient((simulation, starts))
-    seen = simulate_traced(*fixed, _studied(paths, len(starts)), scheme, observe).essentials()
+    saved = simulate_traced(*fixed, _studied(paths, len(starts)), scheme, observe).essentials()
     # Sorting would move NaN paths to the top, where quantiles would not show them.
     draws = jnp.where(jnp.isfinite(draws).all(-1, keepdims=True), draws, jnp.nan)
     law, sampled = from_draws(draws), Sample(paths, replicates_of(jax.lax.stop_gradient(draws)))
     errors, bias = estimate_errors(
-        *jax.lax.stop_gradient((task.problem, simulation.grid, task.starts, law, sampled, seen))
+        *jax.lax.stop_gradient((task.problem, simulation.grid, task.starts, law, sampled, saved))
     )
     return Solution(law, errors | plan.errors(len(starts)), bias, draws, sample=sampled)

@@ -8,37 +8,41 @@ import numpy as np
 from sdeprob.laws.quantiles import QuantileFunction, concatenated
 from sdeprob.paths.time_grid import TimeGrid
 from sdeprob.paths.time_scales import rates_at
-from sdeprob.solvers.base import Task
 from sdeprob.solvers.monte_carlo import MonteCarlo
-from sdeprob.solvers.refiner import refine
+from sdeprob.solvers.monte_carlo.estimator import PathEstimator
+from sdeprob.solvers.solution import Task
 
 MOST_CHECKS, _MOST_STEPS = 18, 96
-_HOP = 0.7  # lifetimes. Errors of fitting are amplified by 1 / (1 - exp(-hop)), which is 2.
+_LIFETIMES = 0.7  # of a transition. Errors of fitting are amplified by 1 / (1 - exp(-0.7)), which is 2.
 
 
 class Reference(NamedTuple):
     rows: np.ndarray  # of the task's starts
     laws: QuantileFunction
     errors: np.ndarray
-    hop: float
-    pairs: int  # of steps in a hop
+    duration: float  # of a transition
+    pairs: int  # of steps in a transition
 
 
 def reference_for(task: Task, tol: float, budget: float) -> Reference:
     rows = np.unique(np.linspace(0, len(task.starts) - 1, MOST_CHECKS).round().astype(int))
     times = task.start_times[rows]
-    rows, outcomes = rows[np.argsort(times, kind="stable")], []
+    rows, runs = rows[np.argsort(times, kind="stable")], []
     for t in np.unique(times):
         starts = task.starts[rows[task.start_times[rows] == t]]
-        own = Task(task.problem.restarted(t), starts, tol, ~task.key)
-        outcomes.append(refine(MonteCarlo(), own, budget * len(starts) / len(rows), False))
-    laws = concatenated([outcome.solution.law for outcome in outcomes])
-    errors = np.concatenate([outcome.solution.error for outcome in outcomes])
+        paths = PathEstimator(MonteCarlo(), Task(task.problem.restarted(t), starts, tol, ~task.key))
+        paths.solve(budget * len(starts) / len(rows), False)
+        runs.append(paths.last)
+    laws = concatenated([run.solution.law for run in runs])
+    errors = np.concatenate([run.solution.error for run in runs])
 
-    problem, findings = task.problem, outcomes[0].solution.findings
-    sizes, discount = findings.sizes, rates_at(problem, task.starts).discount
+    problem, sizes, discount = task.problem, runs[0].sizes, rates_at(task.problem, task.starts).discount
     span = sizes.until or float(problem.horizon - problem.t0)
-    hop = min(_HOP / discount if discount > 0 else math.inf, 2 * findings.typical_end if sizes.until else span, span)
-    steps = (TimeGrid.graded(span, sizes.steps, sizes.growth).elapsed(np.arange(sizes.steps)) <= hop).sum()
-    kept = min(steps, _MOST_STEPS)  # a stiff model gets shorter hops, so that the work stays bounded
-    return Reference(rows, laws, errors, hop * kept / steps, max(math.ceil(kept / 2), 2))
+    duration = min(
+        _LIFETIMES / discount if discount > 0 else math.inf,
+        2 * runs[0].endings.typical_end if sizes.until else span,
+        span,
+    )
+    steps = (TimeGrid.graded(span, sizes.steps, sizes.growth).elapsed(np.arange(sizes.steps)) <= duration).sum()
+    kept = min(steps, _MOST_STEPS)  # a stiff model gets shorter transitions, so that the work stays bounded
+    return Reference(rows, laws, errors, duration * kept / steps, max(math.ceil(kept / 2), 2))

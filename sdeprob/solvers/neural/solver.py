@@ -1,34 +1,31 @@
 """The neural solver's public face."""
 
 import dataclasses
-from typing import NamedTuple, Self
 
 import numpy as np
 
-from sdeprob.arrays import whole_number
 from sdeprob.errors import SolverError
-from sdeprob.laws.quantiles import relative, stretches, wasserstein
+from sdeprob.laws.quantiles import relative, wasserstein
 from sdeprob.paths.chunks import step_seconds
 from sdeprob.paths.scheme import Platen
 from sdeprob.paths.windows import Windows
-from sdeprob.solvers.base import OnProgress, Solution, Solver, Task
-from sdeprob.solvers.hosted import on_the_host
+from sdeprob.refinement import OnProgress
+from sdeprob.solvers.capabilities import MARKOV
+from sdeprob.solvers.estimator import BuiltIn, Estimator
 from sdeprob.solvers.neural.network import QuantileNetwork, Scales
 from sdeprob.solvers.neural.reference import Reference, reference_for
 from sdeprob.solvers.neural.training import BATCH, TrainingTask, trained, visited
+from sdeprob.solvers.sizes import resized, size
+from sdeprob.solvers.solution import Solution, Source, Task
 from sdeprob.timing.timeline import find_timeline
 
-_FIRST_ITERATIONS, _MOST_WIDTH, _MOST_STARTS = 1500, 2048, 2**17
+_FIRST_WIDTH, _FIRST_ITERATIONS = 64, 1500
+_MOST_WIDTH, _MOST_STARTS = 2048, 2**17
 _CHECKING = 0.5  # the work of the reference, over that of training
 
 
-class Findings(NamedTuple):
-    network: QuantileNetwork
-    reference: Reference
-
-
 @dataclasses.dataclass(frozen=True, repr=False, kw_only=True)
-class NeuralQuantiles(Solver):
+class NeuralQuantiles(BuiltIn):
     """Trains a monotone quantile network over the state, on multi-step Bellman targets. It takes any dimension.
 
     Its error is measured against Monte Carlo, on fresh paths from up to 18 starts. Other starts are
@@ -39,88 +36,79 @@ class NeuralQuantiles(Solver):
         iterations: The number of gradient steps, each on 512 new targets.
     """
 
-    width: int | None = None
-    iterations: int | None = None
+    width: int | None = size(_FIRST_WIDTH, order=1)
+    iterations: int | None = size(_FIRST_ITERATIONS, order=0.5)
 
-    def __post_init__(self) -> None:
-        self._check(whole_number, "width", "iterations")
+    takes = MARKOV
 
-    def _objection(self, task: Task) -> str | None:
-        problem = task.problem
+    def _estimator(self, task: Task) -> Estimator | None:
+        return None if task.is_chain else NeuralEstimator(self, task)
+
+
+class NeuralEstimator(Estimator[NeuralQuantiles]):
+    network: QuantileNetwork
+    reference: Reference
+
+    def unsupported(self) -> str | None:
         reasons = {
-            "it takes no dates (At, or an Absorb with at or every)": problem.schedules,
-            "it takes no running extremes (track)": problem.tracks,
-            "it has uncertain parameters": problem.priors,
-            "an action is held": problem.hold is not None,
-            "the policy reads accrued or discount": problem.reads("accrued", "discount"),
-            "the model depends on t and has no horizon": problem.reads("t") and problem.horizon is None,
-            f"width is above the limit of {_MOST_WIDTH}": (self.width or 0) > _MOST_WIDTH,
-            f"there are more than {_MOST_STARTS} starts; use solve": len(task.starts) > _MOST_STARTS,
+            "the model depends on t and has no horizon": self.task.problem.reads("t")
+            and self.task.problem.horizon is None,
+            f"width is above the limit of {_MOST_WIDTH}": (self.given.width or 0) > _MOST_WIDTH,
+            f"there are more than {_MOST_STARTS} starts; use solve": len(self.task.starts) > _MOST_STARTS,
         }
-        return next((unsupported for unsupported, applies in reasons.items() if applies), None)
+        return next((reason for reason, applies in reasons.items() if applies), None)
 
-    def _first(self, task: Task, budget: float) -> Self:
-        if task.is_traced and (missing := [name for name in ("width", "iterations") if not getattr(self, name)]):
-            raise SolverError(self._lacking(missing))
-        plan = dataclasses.replace(self, width=self.width or 64, iterations=self.iterations or _FIRST_ITERATIONS)
-        return plan if self.iterations else plan._within(task, budget, _FIRST_ITERATIONS)
+    def first(self, budget: float) -> NeuralQuantiles:
+        self.require_fixed(["width", "iterations"])
+        given = self.given
+        solver = resized(
+            given, {"width": given.width or _FIRST_WIDTH, "iterations": given.iterations or _FIRST_ITERATIONS}
+        )
+        return solver if given.iterations else self._within(solver, budget, _FIRST_ITERATIONS)
 
-    def _seconds(self, task: Task) -> float:
-        width, inputs = self.width or 0, 2 * task.problem.dimension + 30
-        each = 2e-10 * width * (width + inputs) + 1e-6 + 16 * step_seconds(task.problem, Platen())
-        return (1 + _CHECKING) * BATCH * each * (self.iterations or 0)
+    def seconds(self, solver: NeuralQuantiles) -> float:
+        problem, width = self.task.problem, solver.width or 0
+        each = 2e-10 * width * (width + 2 * problem.dimension + 30) + 1e-6 + 16 * step_seconds(problem, Platen())
+        return (1 + _CHECKING) * BATCH * each * (solver.iterations or 0)
 
-    def _forecast(self, task: Task) -> float:
-        return self._first(task, np.inf)._seconds(task) * max((0.05 / task.tol) ** 2, 1)
-
-    def _run(self, task: Task, report: OnProgress, previous: Solution | None) -> Solution:
-        if task.is_traced:
-            return on_the_host(self._name, lambda concrete: self._run(concrete, report, None), task)
-        reference = None if previous is None else previous.findings.reference
-        if reference is None or reference.errors.max() > task.tol / 3:
-            reference = reference_for(task, task.tol / 3, max(self._seconds(task) * _CHECKING / (1 + _CHECKING), 2.0))
-        starts = task.starts if task.covered is None else task.covered
-        problem = task.problem
+    def run(self, solver: NeuralQuantiles, report: OnProgress) -> Solution:
+        task, problem = self.task, self.task.problem
+        if not hasattr(self, "reference") or self.reference.errors.max() > task.tol / 3:
+            budget = max(self.seconds(solver) * _CHECKING / (1 + _CHECKING), 2.0)
+            self.reference = reference_for(task, task.tol / 3, budget)
+        reference, starts = self.reference, task.starts if task.covered is None else task.covered
         timeline = find_timeline(problem, problem.t0 if problem.horizon is None else problem.horizon, starts)
-        task = TrainingTask(
-            problem,
-            starts,
-            Windows.of(timeline, reference.hop),
-            *map(np.asarray, (*reference[-2:], task.times is not None)),
-        )
-        network = QuantileNetwork.untrained(
-            _scales(visited(task, task.key), reference), self.width or 0, np.random.default_rng(task.key)
-        )
-        network = trained(network, task, self.iterations or 0, task.key, report)
+        sizes = map(np.asarray, (reference.duration, reference.pairs, task.times is not None))
+        training = TrainingTask(problem, starts, Windows.of(timeline, reference.duration), *sizes)
+        scales = _scales(visited(training, task.key), reference)
+        network = QuantileNetwork.untrained(scales, solver.width or 0, np.random.default_rng(task.key))
+        self.network = trained(network, training, solver.iterations or 0, task.key, report)
 
-        law = network.laws(np.c_[task.start_times, task.starts])
+        law = self.network.laws(np.c_[task.start_times, task.starts])
         checked = law.map(lambda array: array[reference.rows])
         missed = relative(wasserstein(checked, reference.laws), reference.laws.scale())
         errors = {}
-        for source, measured in (("network", missed), ("reference", reference.errors / 2)):
+        for source, measured in (
+            (Source("network", "iterations"), missed),
+            (Source("reference"), reference.errors / 2),
+        ):
             errors[source] = np.full(len(task.starts), measured.max())
             errors[source][reference.rows] = measured
-        return Solution(
-            law,
-            errors,
-            lambda: {"all sources": stretches(law, sum(errors.values()))},
-            findings=Findings(network, reference),
-        )
+        return Solution(law, errors)
 
-    def _next(self, given: Self, task: Task, solution: Solution, budget: float) -> Self | None:
-        if given.iterations or not np.isfinite(solution.error).all():
+    def finer(self, solver: NeuralQuantiles, solution: Solution, budget: float) -> NeuralQuantiles | None:
+        if self.given.iterations or not np.isfinite(solution.error).all():
             return None
-        done = self.iterations or 0
-        plan = self._within(task, budget, done * float(np.clip(2 * (solution.error.max() / task.tol) ** 2, 3, 16)))
-        return plan if (plan.iterations or 0) > 1.5 * done else None
+        done, excess = solver.iterations or 0, solution.error.max() / self.task.tol
+        finer = self._within(solver, budget, done * float(np.clip(2 * excess**2, 3, 16)))
+        return finer if (finer.iterations or 0) > 1.5 * done else None
 
-    def _advice(self, given: Self, task: Task, solution: Solution) -> str:
-        raising = "Raise iterations, or leave it out." if given.iterations else "Raise budget or tol."
-        return f"{raising} A network blurs atoms and kinks, and seldom gets below 0.02."
+    def advice(self, solver: NeuralQuantiles, solution: Solution) -> str:
+        return f"{super().advice(solver, solution)} A network blurs atoms and kinks, and seldom gets below 0.02."
 
-    def _within(self, task: Task, budget: float, wanted: float) -> Self:
-        affordable = (self.iterations or 0) * budget / self._seconds(task)
-        return dataclasses.replace(self, iterations=max(int(min(wanted, affordable)) // 100, 1) * 100)
+    def _within(self, solver: NeuralQuantiles, budget: float, wanted: float) -> NeuralQuantiles:
+        affordable = (solver.iterations or 0) * budget / self.seconds(solver)
+        return resized(solver, {"iterations": max(int(min(wanted, affordable)) // 100, 1) * 100})
 
 
 def _scales(points: np.ndarray, reference: Reference) -> Scales:

@@ -15,8 +15,8 @@ from sdeprob.networks import Weights
 from sdeprob.paths.engine import transition
 from sdeprob.paths.state import PathState, terminal_payment
 from sdeprob.paths.windows import Windows
-from sdeprob.problem.problem import Problem
-from sdeprob.solvers.base import OnProgress
+from sdeprob.problem.problem import FullProblem
+from sdeprob.refinement import OnProgress
 from sdeprob.solvers.neural.network import SCORES, QuantileNetwork
 
 BATCH = 512
@@ -30,16 +30,16 @@ _OPTIMISER = optax.chain(optax.clip_by_global_norm(2.0), optax.scale_by_adam(b2=
 class TrainingTask(NamedTuple):
     """What the network is trained on."""
 
-    problem: Problem
+    problem: FullProblem
     starts: Array
     windows: Windows
-    hop: Array  # the time that a target looks ahead
+    duration: Array  # the time that a target looks ahead
     pairs: Array  # of steps in it
     is_timed: Array  # whether paths also start after `t0`
 
 
 class _Paths(NamedTuple):
-    """Half of them go on from where their hop ended, so the network also learns the states that targets read."""
+    """Half of them go on from where their transition ended, so the network also learns the states that targets read."""
 
     times: Array  # [group]
     states: Array  # [group, path, component]
@@ -70,8 +70,8 @@ def trained(
 def _iterate(carry: Any, scales: Any, task: TrainingTask, key: Array, first: Array, last: Array, total: Array) -> Any:
     def iteration(index: Array, carry: Any) -> Any:
         weights, moments, paths = carry
-        hop_key, level_key = jax.random.split(jax.random.fold_in(key, index))
-        points, gain, factor, ends, paths = _hopped(task, paths, hop_key)
+        path_key, level_key = jax.random.split(jax.random.fold_in(key, index))
+        points, gain, factor, ends, paths = _advanced(task, paths, path_key)
         levels = (np.arange(_TARGETS) + jax.random.uniform(level_key, minval=1e-6, maxval=1 - 1e-6)) / _TARGETS
         reading = score_weights(SCORES, jax.scipy.special.ndtri(levels)).astype(np.float32)
         later = QuantileNetwork(weights, scales).knots(ends) @ reading
@@ -94,11 +94,11 @@ def _gradient(weights: Weights, scales: Any, points: Array, targets: Array) -> W
 
 @jax.jit
 def _visited(task: TrainingTask, key: Array) -> Array:
-    def hop(paths: _Paths, key: Array) -> tuple[_Paths, Array]:
-        points, *_, paths = _hopped(task, paths, key)
+    def advance(paths: _Paths, key: Array) -> tuple[_Paths, Array]:
+        points, *_, paths = _advanced(task, paths, key)
         return paths, points
 
-    return jax.lax.scan(hop, _fresh(task, key), jax.random.split(key, 4))[1]
+    return jax.lax.scan(advance, _fresh(task, key), jax.random.split(key, 4))[1]
 
 
 def _fresh(task: TrainingTask, key: Array) -> _Paths:
@@ -109,11 +109,11 @@ def _fresh(task: TrainingTask, key: Array) -> _Paths:
     return _Paths(problem.t0 + span * shares, task.starts[chosen])
 
 
-def _hopped(task: TrainingTask, paths: _Paths, key: Array) -> tuple[Array, Array, Array, Array, _Paths]:
-    """Where each path starts, its gain, its discount, and where it ends; and the next hop's paths."""
+def _advanced(task: TrainingTask, paths: _Paths, key: Array) -> tuple[Array, Array, Array, Array, _Paths]:
+    """Where each path starts, its gain, its discount, and where it ends; and the next transition's paths."""
     problem, (paths_key, fresh_key, coin_key) = task.problem, jax.random.split(key, 3)
     left = jnp.inf * jnp.ones(1) if problem.horizon is None else problem.horizon - paths.times
-    is_last, lengths = left <= task.hop, jnp.minimum(left, task.hop)
+    is_last, lengths = left <= task.duration, jnp.minimum(left, task.duration)
 
     def simulated(t: Array, length: Array, starts: Array, numbers: Array) -> Any:
         grid = task.windows.grid(t - problem.t0, t - problem.t0 + length, length, task.pairs)
@@ -133,6 +133,6 @@ def _rows(paths: _Paths) -> Array:
     return jnp.concatenate([times, paths.states], -1).reshape(BATCH, -1)
 
 
-def _observe(problem: Problem, state: PathState) -> tuple[Array, ...]:
+def _observe(problem: FullProblem, state: PathState) -> tuple[Array, ...]:
     point = problem.floored(state.point(problem))
     return point.accrued, terminal_payment(problem, state), point.discount * state.is_going, point.x

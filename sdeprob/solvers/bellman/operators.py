@@ -1,0 +1,45 @@
+"""The distributional Bellman operator, from simulated transitions."""
+
+from collections.abc import Callable
+from functools import cached_property
+
+import numpy as np
+from jaxtyping import Float
+
+from sdeprob.arrays import Array
+from sdeprob.grid.transitions import Transitions
+from sdeprob.laws.empirical import half_widths
+from sdeprob.solvers.bellman.basis import Basis
+
+
+class TransitionOperator:
+    """Each transition goes on with a quantile of the law where it ends, which the basis interpolates."""
+
+    def __init__(self, basis: Basis, transitions: Transitions):
+        self._basis, self._transitions = basis, transitions
+        self._blocks: dict[int, list[TransitionOperator]] = {}
+
+    def __call__(self, particles: Float[Array, "point particle"]) -> Float[Array, "state path"]:
+        """Draws of the backed-up law at the states from which the transitions start."""
+        going, factor, read = self._onward
+        cell, share = np.divmod(self._transitions.level * particles.shape[-1], 1)
+        middles, widths = (array.take(cell.astype(int), axis=-1) for array in (particles, half_widths(particles)))
+        returns = self._transitions.gain.flatten()
+        returns[going] += factor * read(middles + (2 * share - 1) * widths)
+        return returns.reshape(self._transitions.gain.shape)
+
+    def blocks(self, count: int) -> list["TransitionOperator"]:
+        """Split into operators on `count` paths, of which each of so many particles takes exactly one."""
+        if count not in self._blocks:
+            paths = len(self._transitions.level)
+            blocks = [self._transitions.block(slice(at, at + count)) for at in range(0, paths, count)]
+            ranked = (block._replace(level=(block.level.argsort().argsort() + 0.5) / count) for block in blocks)
+            self._blocks[count] = [TransitionOperator(self._basis, block) for block in ranked]
+        return self._blocks[count]
+
+    @cached_property
+    def _onward(self) -> tuple[np.ndarray, np.ndarray, Callable[[np.ndarray], np.ndarray]]:
+        _, factor, ends, level, _ = self._transitions
+        is_going = (factor > 0) & ~self._basis.is_lost(ends)
+        going = np.flatnonzero(is_going)
+        return going, factor[is_going], self._basis.reader(ends[:, is_going], going % len(level), len(level))

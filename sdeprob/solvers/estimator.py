@@ -1,0 +1,149 @@
+"""An estimator is one solver at work on one task: it runs the solver, estimates its error, and proposes finer sizes."""
+
+import abc
+import contextlib
+import dataclasses
+import math
+from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
+
+import jax
+import numpy as np
+from jaxtyping import PRNGKeyArray
+
+from sdeprob.arrays import is_staging, is_traced, key_words
+from sdeprob.errors import SolverError, warn
+from sdeprob.laws.returns import Returns
+from sdeprob.refinement import DEFAULT_BUDGET, OnProgress, no_progress, refine
+from sdeprob.solvers.capabilities import not_taken
+from sdeprob.solvers.hosted import on_the_host
+from sdeprob.solvers.problem import Problem
+from sdeprob.solvers.protocol import Solver, Starts
+from sdeprob.solvers.sizes import count_of
+from sdeprob.solvers.solution import Solution, Task
+
+S = TypeVar("S", bound=Solver)
+
+
+class Outcome(NamedTuple):
+    solver: Any  # with its sizes
+    solution: Solution
+    estimator: "Estimator"  # which keeps whatever else its last run found
+    seconds: float = 0.0
+    warning: str | None = None  # why the tolerance was missed, and what to raise
+
+    def as_returns(self, shape: tuple[int, ...]) -> Returns:
+        if self.warning:
+            warn(self.warning)
+        return self.solution.as_returns(self.estimator.task, self.solver, shape)
+
+
+class Estimator(abc.ABC, Generic[S]):
+    """`given` has the sizes that the user fixed. Each `solver` below is a copy of it with all of them filled in."""
+
+    is_traceable: ClassVar[bool] = False  # whether `run` is pure JAX
+
+    def __init__(self, given: S, task: Task):
+        self.given, self.task = given, task
+
+    def unsupported(self) -> str | None:
+        """Why it cannot take the task, found without allocating."""
+        return None
+
+    @abc.abstractmethod
+    def first(self, budget: float) -> S: ...
+
+    @abc.abstractmethod
+    def seconds(self, solver: S) -> float:
+        """The work of `run`."""
+
+    @abc.abstractmethod
+    def run(self, solver: S, report: OnProgress) -> Solution: ...
+
+    @abc.abstractmethod
+    def finer(self, solver: S, solution: Solution, budget: float) -> S | None:
+        """Better sizes that keep the given ones and fit the budget, if there are any."""
+
+    def forecast(self) -> float:
+        """The work that reaching the tolerance is likely to take."""
+        return 3 * self.seconds(self.first(math.inf))
+
+    def advice(self, solver: S, solution: Solution) -> str:
+        """What to change, when the tolerance was missed."""
+        for source in solution.errors:
+            if source.advice and solution.worst(source) > self.task.tol:
+                return source.advice
+        largest = max((source for source in solution.errors if source.size), key=solution.worst, default=None)
+        if largest and largest.advice:
+            return largest.advice
+        is_given = largest and largest.size and count_of(self.given, largest.size)
+        return f"Raise {largest.size}, or leave it out." if largest and is_given else "Raise budget or tol."
+
+    def solve(self, budget: float, progress: bool | None) -> Outcome:
+        """Refines the sizes to the task's tolerance."""
+        task, first = self.task, self.first(budget)
+        if task.is_traced:
+            return Outcome(first, self.traced_run(first).for_target(task.target), self)
+
+        def run(solver: S, report: OnProgress) -> Solution:
+            return self.run(solver, report).for_target(task.target)
+
+        solver, solution, seconds, converged = refine(
+            first, run, self.finer, task.tol, seconds=self.seconds, budget=budget, progress=progress
+        )
+        if converged:
+            return Outcome(solver, solution, self, seconds)
+        start = np.argmax(solution.error)
+        parts = ", ".join(f"{one.label} {error[start]:.2g}" for one, error in solution.errors.items() if error[start])
+        warning = (
+            f"{solver!r} missed tol={task.tol:g}{f' on {task.target}' if task.target else ''}: "
+            f"its estimated error is {solution.error[start]:.2g} ({parts}). {self.advice(solver, solution)}"
+        )
+        return Outcome(solver, solution, self, seconds, warning)
+
+    def traced_run(self, solver: S) -> Solution:
+        if self.is_traceable:
+            return self.run(solver, no_progress)
+        return on_the_host(
+            type(solver).__name__, lambda task: type(self)(solver, task).run(solver, no_progress), self.task
+        )
+
+    def require_fixed(self, names: list[str]) -> None:
+        """Under a transformation no size can be chosen, so these must have been given."""
+        if self.task.is_traced and (missing := [name for name in names if not count_of(self.given, name)]):
+            raise SolverError(
+                f"Under jit, vmap or grad the solver's sizes must be fixed, and it lacks {' and '.join(missing)}. "
+                "Evaluate once outside the transformation and pass solver=returns.solver, "
+                f"or give {type(self.given).__name__}({', '.join(f'{name}=...' for name in missing)})."
+            )
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class BuiltIn(Solver, abc.ABC):
+    """A solver with an estimator of its own, which shares work between runs or needs no second run for its error."""
+
+    @abc.abstractmethod
+    def _estimator(self, task: Task) -> Estimator | None:
+        """For this kind of problem, if it has one."""
+
+    def run(self, problem: Problem, starts: Starts, key: PRNGKeyArray) -> Returns:
+        starts = starts[:, : problem._full.layout.size]
+        task = Task(
+            problem._full,
+            starts,
+            problem._task.tol,
+            key_words(key),
+            problem._task.is_traced or is_staging() or is_traced(starts, key),
+        )
+        task = task if task.is_traced else task._replace(starts=np.asarray(starts, float))
+        if not (estimator := self._estimator(task)):
+            raise SolverError(f"{self!r} cannot take this: it needs an sp.MarkovChain.")
+        if reason := not_taken(self.takes, task) or estimator.unsupported():
+            raise SolverError(f"{self!r} cannot take this: {reason}.")
+        with contextlib.nullcontext() if task.is_traced else jax.enable_x64(True):
+            solver = estimator.first(DEFAULT_BUDGET)
+            solution = estimator.traced_run(solver) if task.is_traced else estimator.run(solver, no_progress)
+        return solution.as_returns(task, solver, (len(starts),))
+
+    def cost(self, problem: Problem, starts: Starts) -> float:
+        estimator = self._estimator(problem._task)
+        return estimator.seconds(estimator.first(DEFAULT_BUDGET)) if estimator else math.inf

@@ -1,0 +1,153 @@
+"""A particle flow on a mesh, backed up through simulated transitions."""
+
+import itertools
+import math
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+
+from sdeprob.arrays import middle_levels
+from sdeprob.grid.marching import SLICES, Factors, Grid
+from sdeprob.grid.planning import GridPlan
+from sdeprob.grid.transitions import simulate_transitions
+from sdeprob.laws.empirical import from_particles
+from sdeprob.laws.quantiles import QuantileFunction
+from sdeprob.paths.chunks import step_seconds
+from sdeprob.paths.scheme import Platen
+from sdeprob.paths.time_scales import rates_at
+from sdeprob.refinement import OnProgress
+from sdeprob.solvers.bellman.basis import MeshBasis
+from sdeprob.solvers.bellman.iteration import fixed_point
+from sdeprob.solvers.bellman.operators import TransitionOperator
+from sdeprob.solvers.flows.history import Recorder
+from sdeprob.solvers.gridded.estimator import GridEstimator
+from sdeprob.solvers.gridded.reading import GridSolution
+from sdeprob.solvers.halving import Cost
+from sdeprob.solvers.solution import Source
+
+if TYPE_CHECKING:
+    from sdeprob.solvers.flows.solver import ParticleSolver
+
+_SETTLED = 1e-4
+_USUAL_LIFETIMES = 12  # that a flow takes to settle
+_ADAPTING = 5  # lifetimes, after which the basis stays fixed, so that it cannot cycle
+_PATHS_AT_ONCE = 2**20
+_FLOW = Source(
+    "flow", advice="The particles had not settled: the return fades too slowly. Give a horizon or more discount."
+)
+
+
+class Schedule(NamedTuple):
+    """The transitions that a flow needs."""
+
+    seconds: float  # to move one particle through one sweep
+    paths: int = 16  # for each particle
+    length: float = 0.7  # of a transition, in lifetimes
+    in_a_sweep: int = 1
+    to_the_horizon: int = 4
+
+
+class FlowEstimator(GridEstimator["ParticleSolver", GridPlan]):
+    most_starts, steps_the_grid = 2**11, False
+
+    def first_sizes(self) -> dict[str, int | None]:
+        problem = self.task.problem
+        particles = 2 ** round(math.log2(np.clip(4 / self.task.tol / problem.dimension, 64, 1024)))
+        nodes = 16 if problem.dimension == 2 else 32 if problem.absorbers else 20
+        return {"nodes": nodes, "particles": particles if problem.is_random else 8, "steps": self._first_steps()}
+
+    def grown(self, name: str, count: int, factor: float) -> int:
+        """Sobol points are most even in powers of two."""
+        wanted = super().grown(name, count, factor)
+        return 2 ** math.ceil(math.log2(wanted) - 0.5) if name == "particles" else wanted
+
+    def cost(self, solver: "ParticleSolver") -> Cost:
+        problem, particles, schedule = self.task.problem, solver.particles or 0, solver._schedule
+        nodes, paths, stencil = (
+            (solver.nodes or 0) ** problem.dimension,
+            particles * schedule.paths,
+            4**problem.dimension,
+        )
+        transitions = self._transitions() if problem.is_timed else 1
+        sweeps = transitions if transitions > 1 else 1 + _USUAL_LIFETIMES / (schedule.length * schedule.in_a_sweep)
+        steps = (solver.steps or 0) * max(self.in_time[0] / transitions, 1)
+        simulating = paths * (steps * step_seconds(problem, Platen()) + 1e-7 + 4e-8 * stencil)
+        sweeping = paths * (2e-8 + 2e-9 * stencil) + particles * schedule.seconds * (1 if transitions == 1 else 4)
+        seconds = nodes * (simulating * (transitions if problem.changes_in_time else 1) + sweeps * sweeping) + 0.05
+        return Cost(seconds + len(self.task.starts) * (simulating + 6 * sweeping), nodes * paths * (150 + 12 * stencil))
+
+    def prepare(self, solver: "ParticleSolver", plan: GridPlan) -> GridPlan:
+        return plan
+
+    def solve_on(self, solver: "ParticleSolver", grid: Grid, plan: GridPlan, report: OnProgress) -> GridSolution:
+        schedule, count, basis = solver._schedule, solver.particles or 0, MeshBasis(grid)
+        times = grid.kept_times[:: 1 if plan.is_timed else SLICES // schedule.to_the_horizon]
+        if grid.is_stationary:
+            times = np.r_[times, times + schedule.length * _lifetime(plan)]
+
+        def operator(states: np.ndarray, index: int) -> TransitionOperator:
+            sizes = (count * schedule.paths, solver.steps or 1)
+            transitions = simulate_transitions(grid.problem, states, times[index : index + 2], *sizes, self.task.key)
+            is_last = index == len(times) - 2 and not grid.is_stationary
+            return TransitionOperator(basis, transitions.as_last(grid.reaches_horizon) if is_last else transitions)
+
+        first = np.tile(np.quantile(solver.initial or 0.0, middle_levels(count)), (len(basis.points), 1))
+        recorder = Recorder(basis.points, _weights(plan, grid), plan.starts, first)
+        flow, last = solver._flow(first, recorder), len(times) - 2
+        backup, later, unsettled = operator(basis.points, last), [first], 0.0  # at the end of each transition
+        if grid.is_stationary:
+            lifetimes = schedule.length * schedule.in_a_sweep
+            elapsed = itertools.count(0, lifetimes)
+
+            def sweep(_: np.ndarray) -> np.ndarray:
+                particles = flow.sweep(backup)
+                if next(elapsed) < _ADAPTING:
+                    basis.adapt(particles)
+                return particles
+
+            later[0], unsettled = fixed_point(sweep, first, recorder.distance, _SETTLED, lifetimes, _ADAPTING)
+        for index in () if grid.is_stationary else range(last, -1, -1):
+            backup = (
+                operator(basis.points, index) if index == last - 1 or (index < last and grid.is_changing) else backup
+            )
+            basis.adapt(particles := flow.step_back(backup))
+            later[:0] = [particles] if index else []
+        report(1.0)
+        errors = {_FLOW: unsettled + flow.lag}
+
+        def laws(states: np.ndarray, time: int) -> QuantileFunction:
+            if not grid.is_stationary:
+                basis.adapt(later[time])
+            blocks = np.array_split(states, -(-len(states) // max(_PATHS_AT_ONCE // count // schedule.paths, 1)))
+            particles = np.concatenate([flow.read(operator(block, time)(later[time])) for block in blocks])
+            errors[_FLOW] = unsettled + flow.lag
+            return from_particles(particles)
+
+        finer = plan.grid(min(8 * len(grid.mesh.axes[0]), 800) if len(grid.mesh.axes) == 1 else 64, 4 * SLICES)[0]
+        return GridSolution(laws, errors, recorder.history(), count, finer)
+
+    def _transitions(self) -> int:
+        return self.given._schedule.to_the_horizon if self.task.kept is None else len(self.task.kept) - 1
+
+    def _first_steps(self) -> int:
+        task, problem, lifetimes = self.task, self.task.problem, self.given._schedule.length
+        if self.given.steps or task.is_traced:
+            return self.given.steps or 1
+        rates = rates_at(problem, task.starts)
+        length, least = lifetimes / rates.discount if rates.discount > 0 else 0.0, 32 * lifetimes
+        if problem.horizon is not None:
+            length, least = float(problem.horizon - problem.t0) / self._transitions(), 48 / self._transitions()
+        return 4 * math.ceil(np.clip(length * max(rates.drift / 0.15, rates.jumps / 4), least, 256) / 4)
+
+
+def _lifetime(plan: GridPlan) -> float:
+    """That of the paths under way, which a start beside an ending does not shorten."""
+    chain, visits = plan.pilot.chains()[0], plan.pilot.visits[0]
+    return float(visits @ Factors().solve(chain.generator, chain.rate, np.ones(len(visits))) / visits.sum())
+
+
+def _weights(plan: GridPlan, grid: Grid) -> np.ndarray:
+    """Each node's share of the visits, over the scale of the starts' laws."""
+    pilot = plan.pilot
+    visits = pilot.visits.sum(0) @ grid.mesh.interpolation(pilot.grid.mesh.points, 2)
+    return visits / visits.sum() / pilot.scales.min()

@@ -1,0 +1,123 @@
+"""The estimator of the solvers that work on a grid of states, and so solve for all starts at once."""
+
+import abc
+from functools import cached_property
+from typing import ClassVar, Generic, TypeVar
+
+import numpy as np
+
+from sdeprob.grid.clocks import follows_the_clocks
+from sdeprob.grid.dates import unsupported_dates
+from sdeprob.grid.marching import SLICES, Grid
+from sdeprob.grid.planning import GridPlan, plan_grid
+from sdeprob.grid.starts import place
+from sdeprob.grid.time_steps import MOST_PIECES, SHORT_PIECES, is_followed, likely_timeline, too_many
+from sdeprob.paths.time_grid import piece_weights
+from sdeprob.refinement import OnProgress, scaled
+from sdeprob.solvers.estimator import S
+from sdeprob.solvers.gridded.reading import GridSolution, Level, Levels
+from sdeprob.solvers.halving import Halving
+from sdeprob.solvers.sizes import count_of
+from sdeprob.solvers.solution import Solution, Source
+
+Shared = TypeVar("Shared")
+_SWITCHES = Source(
+    "switches",
+    advice="A coefficient has a pole, or changes too fast with t or an age for the grid. Use sp.MonteCarlo().",
+)
+_PILOT_SECONDS = {1: 0.1, 2: 0.5}  # by dimension
+
+
+class GridEstimator(Halving[S], Generic[S, Shared]):
+    """Its solver has the sizes `nodes` and `steps`."""
+
+    most_starts: ClassVar[int] = 2**17
+    steps_the_grid: ClassVar[bool] = True  # whether `steps` are those of the grid
+    last: Levels
+
+    @abc.abstractmethod
+    def prepare(self, solver: S, plan: GridPlan) -> Shared:
+        """Whatever the solves at all levels share."""
+
+    @abc.abstractmethod
+    def solve_on(self, solver: S, grid: Grid, shared: Shared, report: OnProgress) -> GridSolution: ...
+
+    def unsupported(self) -> str | None:
+        task, problem = self.task, self.task.problem
+        if problem.dimension > 2:
+            counted = ", counting the running extremes" * bool(problem.tracks)
+            return f"a grid needs one or two state dimensions, and there are {problem.dimension}{counted}"
+        if reason := unsupported_dates(problem):
+            return reason
+        if problem.jumps and problem.dimension > 1:
+            return "a grid takes jumps in one state dimension only"
+        if len(task.starts) > self.most_starts:
+            return f"there are {len(task.starts)} starts, and the limit is {self.most_starts}; use model.solve()"
+        if task.times is not None and 0 < count_of(self.given, "steps") <= SLICES and self.steps_the_grid:
+            return f"a field over time needs more than {SLICES} steps"
+        if not task.is_traced and (timeline := likely_timeline(problem, task.starts)).pieces > MOST_PIECES:
+            return too_many(timeline)
+        return super().unsupported()
+
+    def forecast(self) -> float:
+        problem = self.task.problem
+        return _PILOT_SECONDS[problem.dimension] * (1 + 3 * len(problem.jumps)) + super().forecast()
+
+    def run(self, solver: S, report: OnProgress) -> Solution:
+        task, plan, solvers = self.task, self._plan, self.levels(solver)
+        levels, errors = {size: Level(count_of(one, "nodes")) for size, one in solvers.items()}, {}
+        if plan is not None:
+            shared, total = self.prepare(solver, plan), self.seconds(solver)
+            for size, one in solvers.items():
+                steps = (count_of(one, "steps") or None) if self.steps_the_grid else 2 * SLICES
+                grid, cut_error = plan.grid(levels[size].nodes, steps)
+                solution = self.solve_on(one, grid, shared, scaled(report, self.cost(one).seconds / total))
+                levels[size] = Level(levels[size].nodes, grid, solution, cut_error * plan.pilot.scales.min())
+            errors = self._errors_in_time(solver, levels[None].grid, plan)
+        self.last = Levels(task.problem, levels, errors)
+        return self.last.read(task.starts, task.start_times)
+
+    @cached_property
+    def in_time(self) -> tuple[float, int, int]:
+        """How many steps are taken for each of `steps`, how many dates there are, and how many times are kept."""
+        task = self.task
+        kept = SLICES + 1 if task.kept is None else len(task.kept)
+        if task.is_traced or not task.problem.changes_in_time:
+            return 1.0, 0, kept
+        timeline = likely_timeline(task.problem, task.starts)
+        factor = max(piece_weights(timeline, fewest=SHORT_PIECES).sum(), (kept - 1) / SLICES)
+        return factor, int(timeline.is_date.sum()), kept
+
+    def jump_terms(self, nodes: int) -> tuple[int, int]:
+        """For one chain: how many landings its jumps have, and how many terms those that pay make."""
+        problem, landings, terms = self.task.problem, 0, 0
+        for jump in problem.jumps:
+            is_entangled = jump.reward.draw.reads("x", "mark") or bool(problem.reflectors)
+            landings += nodes * (min(2 * nodes, 384) if jump.size.is_random or jump.reward.is_random else 1)
+            terms += min(nodes, 128) if is_entangled else 1
+        return landings, terms
+
+    @cached_property
+    def _plan(self) -> GridPlan | None:
+        """There is none if every start has ended."""
+        task, starts, times = self.task, self.task.starts, self.task.start_times
+        if task.covered is not None:
+            starts, times = np.r_[task.covered, starts], np.r_[np.full(len(task.covered), task.problem.t0), times]
+        placed = place(task.problem, starts, times)
+        going = np.c_[placed.points, times][placed.ending < 0]
+        if not len(going):
+            return None
+        # Few enough starts for a pilot run, with the outermost among them.
+        chosen = np.r_[
+            going[:, :-1].argmin(0), going[:, :-1].argmax(0), np.linspace(0, len(going) - 1, 128).astype(int)
+        ]
+        distinct = np.unique(going[chosen], axis=0)
+        return plan_grid(task.problem, distinct[:, :-1], distinct[:, -1], task.kept)
+
+    def _errors_in_time(self, solver: S, grid: Grid, plan: GridPlan) -> dict[Source, float]:
+        """Those that every level would share."""
+        if not (is_followed(grid.timeline) and follows_the_clocks(grid.problem, grid.mesh, plan.pilot.grid.mesh)):
+            return {_SWITCHES: 1.0}
+        is_uneven = self.steps_the_grid and grid.timeline is not None and grid.timeline.pieces > 1
+        # Halving so few would leave a short piece with its one step.
+        return {Source("steps", "steps"): 1.0} if is_uneven and count_of(solver, "steps") <= SHORT_PIECES else {}

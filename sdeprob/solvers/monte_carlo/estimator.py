@@ -1,0 +1,190 @@
+"""Monte Carlo's estimator: a first guess at the sizes, and then what each run's errors ask for."""
+
+import dataclasses
+import math
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from sdeprob.errors import ModelError, SolverError
+from sdeprob.paths.chunks import chunk_size, step_seconds
+from sdeprob.paths.time_grid import FIRST_PAIRS
+from sdeprob.paths.time_scales import rates_at
+from sdeprob.refinement import OnProgress
+from sdeprob.solvers.estimator import Estimator
+from sdeprob.solvers.monte_carlo.errors import HORIZON_CUT, RARE_EVENTS, SAMPLING
+from sdeprob.solvers.monte_carlo.planning import Sizes, timeline_of
+from sdeprob.solvers.monte_carlo.sampling import MOST_STARTS_IN_BLOCKS, Run, sample
+from sdeprob.solvers.monte_carlo.sizing import (
+    even,
+    fewest_steps,
+    first_cut,
+    last_step,
+    less_biased,
+    span_of,
+    step_growth,
+)
+from sdeprob.solvers.solution import UNSEEN, Solution, Task
+
+if TYPE_CHECKING:
+    from sdeprob.solvers.monte_carlo.solver import MonteCarlo
+
+PILOT_PATHS, FIRST_STEPS = 8192, 2 * FIRST_PAIRS
+_FEWEST_PATHS = 16
+_LIMITS = {"paths": 2**31, "steps": 2**30}  # on what a user gives
+_HELD_LIMIT = 2**26  # on paths times starts, where all draws are in memory at once
+_MOST_HELD, _MOST_PATHS = 10**7, 2**30  # of those that are chosen here
+_MOST_TO_FIND_RARE_EVENTS = 2**20
+_DRAW_SECONDS, _LOOP_SECONDS = 3e-7, 5e-6
+
+
+class PathEstimator(Estimator["MonteCarlo"]):
+    """One run gives every error, since each path has a coarse path beside it."""
+
+    is_traceable = True
+    last: Run
+
+    def __init__(self, given: "MonteCarlo", task: Task):
+        super().__init__(given, task)
+        self.scheme, self._given = given._scheme, Sizes.of(given)
+        self.holds_all_draws = task.is_traced or len(task.starts) > MOST_STARTS_IN_BLOCKS
+
+    def unsupported(self) -> str | None:
+        for name, limit in _LIMITS.items():
+            if (count := getattr(self._given, name) or 0) > limit:
+                return f"{name} is {count:.3g}, and the limit is {limit:.3g}"
+        draws = len(self.task.starts) * (self._given.paths or _FEWEST_PATHS)
+        if draws > _HELD_LIMIT and self.holds_all_draws:
+            return f"paths times starts is {draws:.3g}, and the limit is {_HELD_LIMIT:.3g}; lower paths, or split x0"
+        return self.scheme.unsupported(self.task.problem)
+
+    def first(self, budget: float) -> "MonteCarlo":
+        return self._solver(self._fixed() if self.task.is_traced else self._guessed(budget))
+
+    def seconds(self, solver: "MonteCarlo") -> float:
+        return self._seconds(Sizes.of(solver))
+
+    def forecast(self) -> float:
+        """For a law that is a little skewed, and a bias of order 2."""
+        task, problem = self.task, self.task.problem
+        noise = 1.3 / task.target._share**0.5 if task.target else 2.6 if problem.jumps else 1.5
+        paths = math.ceil((noise / task.tol) ** 2) if problem.is_random else 1
+        steps = FIRST_STEPS * (1 if problem.horizon is not None else 2) * max(0.01 / task.tol, 1) ** 0.5
+        if problem.horizon is None and problem.changes_in_time:
+            until = first_cut(task, rates_at(problem, task.starts).discount, is_noisy=True)
+            steps = max(steps, fewest_steps(task, until, 1.0))
+        return 1.5 * self._seconds(Sizes(paths, steps, None, 1.0))
+
+    def run(self, solver: "MonteCarlo", report: OnProgress) -> Solution:
+        self.last = sample(self.task, Sizes.of(solver), self.scheme, report, getattr(self, "last", None))
+        return self.last.solution
+
+    def finer(self, solver: "MonteCarlo", solution: Solution, budget: float) -> "MonteCarlo | None":
+        """Mends the biases on few paths, and only then buys many."""
+        task, given, sizes, tol = self.task, self._given, Sizes.of(solver), self.task.tol
+        if solution.failure:
+            finer = sizes._replace(steps=4 * sizes.steps)
+            if given.steps or self._seconds(finer) > budget / 10:
+                raise solution.failure()
+            return self._solver(finer)
+
+        most_paths = sizes.paths
+        if given.paths is None and task.problem.is_random:
+            most = max(_MOST_HELD // len(task.starts) if self.holds_all_draws else _MOST_PATHS, sizes.paths)
+            most_paths = self._affordable(sizes._replace(paths=most), "paths", budget, sizes.paths).paths
+        # Biases far below the least sampling error within reach are not worth their cost.
+        floor = solution.worst(SAMPLING) * math.sqrt(sizes.paths / most_paths)
+        goal = min(tol, 2.4 * (tol - floor)) if floor < 0.9 * tol else floor
+
+        better = less_biased(self.last, given, task, solution, goal)
+        if better != sizes:
+            fitted = self._affordable(better, "steps", budget, sizes.steps)
+            if self._seconds(fitted) <= budget and fitted.steps >= min(better.steps, 1.4 * sizes.steps):
+                return self._solver(fitted)
+
+        if solution.worst(UNSEEN) or solution.worst(RARE_EVENTS) > tol / 2:
+            wanted = min(16 * sizes.paths, _MOST_TO_FIND_RARE_EVENTS)
+        else:
+            room = np.maximum(tol - (solution.error - solution.errors[SAMPLING]), tol / 2)
+            factor = np.max(solution.errors[SAMPLING] / room) ** 1.9
+            # Go in stages, since each larger run can reveal a bias that the last one could not resolve.
+            wanted = math.ceil(sizes.paths * (32 if factor > 64 else max(factor, 1.5 * (factor > 0.6))))
+        unit = 2 ** max(wanted.bit_length() - 2, 4)  # Sobol points are most even in large powers of two
+        paths = min(-(-wanted // unit) * unit, most_paths)
+        return self._solver(sizes._replace(paths=paths)) if paths > 1.2 * sizes.paths else None
+
+    def advice(self, solver: "MonteCarlo", solution: Solution) -> str:
+        if warning := timeline_of(self.task, solver.until).warning:
+            return warning
+        source, paths = max(solution.errors, key=solution.worst), solver.paths or 0
+        size = source.size or "paths"
+        text = f"Raise {size}, or leave it out." if getattr(self._given, size) else "Raise budget or tol."
+        if size == "paths" and self._given.paths is None and len(self.task.starts) > MOST_STARTS_IN_BLOCKS:
+            text = "Raise tol, or ask for more with solver=sp.MonteCarlo(paths=...)."
+        causes = {
+            UNSEEN: f"All {paths} paths gave one return, but the model may allow others that are rarer. ",
+            RARE_EVENTS: f"A jump or an ending that matters is too rare for {paths} paths to sample well. ",
+            HORIZON_CUT: f"At the cut {100 * self.last.endings.unfinished:.3g}% of paths were unfinished, and the "
+            "return had not settled. Give a horizon or more discount. ",
+        }
+        if solution.worst(SAMPLING) * math.sqrt(paths) > 30:
+            causes[SAMPLING] = (
+                "The law has a heavy tail or a rare large outcome; central quantiles are better than this. "
+            )
+        return causes.get(source, "") + text
+
+    def _solver(self, sizes: Sizes) -> "MonteCarlo":
+        return dataclasses.replace(self.given, **sizes._asdict())
+
+    def _seconds(self, sizes: Sizes) -> float:
+        task, problem = self.task, self.task.problem
+        draws, chunk = sizes.paths * len(task.starts), chunk_size(problem)
+        steps = max(sizes.steps, 2 * timeline_of(task, sizes.until).pieces)
+        jumps = rates_at(problem, task.starts).jumps * span_of(problem, sizes.until) / steps if problem.jumps else 0.0
+        per_step = max(chunk * step_seconds(problem, self.scheme, jumps), _LOOP_SECONDS)
+        return math.ceil(draws / chunk) * per_step * steps + draws * _DRAW_SECONDS
+
+    def _affordable(self, sizes: Sizes, name: str, budget: float, least: int) -> Sizes:
+        """The sizes, with one of them lowered to fit the budget."""
+        share = min(max(budget, 0) / self._seconds(sizes), 1)
+        return sizes._replace(**{name: max(int(getattr(sizes, name) * share) // 2 * 2, least)})
+
+    def _fixed(self) -> Sizes:
+        given, problem = self._given, self.task.problem
+        is_steady = problem.discount_rate is not None and problem.has_constant_discount and not problem.schedules
+        needed = {"paths": problem.is_random, "steps": True, "until": problem.horizon is None and not is_steady}
+        self.require_fixed([name for name, is_needed in needed.items() if is_needed])
+        return given._replace(paths=given.paths or 1, growth=given.growth or (4.0 if problem.horizon is None else 1.0))
+
+    def _guessed(self, budget: float) -> Sizes:
+        task, problem, given = self.task, self.task.problem, self._given
+        rates = rates_at(problem, task.starts)
+        if problem.horizon is None and not problem.absorbers and problem.has_constant_discount and rates.discount <= 0:
+            raise ModelError(f"With no horizon, discount_rate must be positive; got {rates.discount:g}.")
+        is_noisy = problem.noise is not None or bool(problem.jumps)
+        until = (
+            None if problem.horizon is not None else given.until or first_cut(task, rates.discount, is_noisy=is_noisy)
+        )
+        span = span_of(problem, until)
+        pilot = min(PILOT_PATHS, max(_MOST_HELD // 16 // len(task.starts), _FEWEST_PATHS))
+        growth = given.growth or step_growth(span, rates.discount, math.inf)
+        plain_steps = fewest_steps(task, until, growth) * (1 if is_noisy or problem.schedules else 8)
+        sizes = Sizes(given.paths or (pilot if problem.is_random else 1), given.steps or plain_steps, until, growth)
+        if given.steps:
+            return sizes
+        if given.paths is None and plain_steps > 8 * FIRST_STEPS:
+            sizes = self._affordable(sizes, "paths", budget / 4, min(sizes.paths, 256))
+        stable = span * max(rates.drift / 0.9, rates.jumps / 16)  # the coarse path's double steps must be stable too
+        if stable * last_step(sizes.growth) > sizes.steps:
+            if stable > 4 * plain_steps:
+                sizes = sizes._replace(growth=given.growth or 1.0)
+            sizes = sizes._replace(steps=even(stable * last_step(sizes.growth)))
+            if given.paths is None:
+                sizes = self._affordable(sizes, "paths", budget / 8, min(sizes.paths, 256))
+            sizes = self._affordable(sizes, "steps", budget / 8, plain_steps)
+        if problem.jumps and self._seconds(sizes) > 2 * budget:
+            raise SolverError(
+                f"A path has about {span * rates.jumps:.2g} jumps, too many to follow within the budget. "
+                "Raise budget, or declare many small jumps as diffusion."
+            )
+        return sizes
