@@ -6,6 +6,7 @@ python -m docs.write_api
 import dataclasses
 import inspect
 import re
+import textwrap
 from pathlib import Path
 
 import sdeprob as sp
@@ -27,9 +28,11 @@ def signature(function):
 
 
 def text(thing):
-    doc = re.sub(r"\n {8}", " ", inspect.getdoc(thing) or "")
+    doc, _, example = (inspect.getdoc(thing) or "").partition("\n\nExample:\n")
+    doc = re.sub(r"\n {8}", " ", doc).replace("Returns:\n    ", "Returns: ")
     doc = re.sub(r"^(Args|Attributes):\n", "", doc, flags=re.MULTILINE)
-    return re.sub(r"^ {4}(\w+): ", r"- `\1`: ", doc, flags=re.MULTILINE)
+    doc = re.sub(r"^ {4}(\w+): ", r"- `\1`: ", doc, flags=re.MULTILINE)
+    return doc + (example and f"\n\n```pycon\n{textwrap.dedent(example)}\n```")
 
 
 def members(kind):
@@ -45,13 +48,15 @@ def members(kind):
 def entry(title, thing, is_made=True):
     if not inspect.isclass(thing):
         return [f"### `{title}{signature(thing)}`\n\n{text(thing)}"]
-    is_made &= dataclasses.is_dataclass(thing)
+    is_made &= dataclasses.is_dataclass(thing) and not inspect.isabstract(thing)
     return [f"### `{title}{signature(thing.__init__) if is_made else ''}`\n\n{text(thing)}", *members(thing)]
 
 
 def page():
     parts = [
-        "# API reference\n\nThese names are the whole public interface. `python -m docs.write_api` writes this page."
+        "# API reference\n\nThese names are the whole public interface. `python -m docs.write_api` writes this page.",
+        "The examples have imported `dataclasses`, `jax.numpy as jnp` and `sdeprob as sp`, and `model` is that of the\n"
+        "example of `sp.Model`.",
     ]
     for prefix, module in (("sp", sp), ("sp.agents", sp.agents), ("sp.sketch", sp.sketch)):
         parts.append(f"## `{prefix}`\n\n{text(module)}")

@@ -11,6 +11,7 @@ from sdeprob.laws.estimate import Estimate
 from sdeprob.laws.quantiles import stretches
 from sdeprob.laws.returns import Returns
 from sdeprob.laws.statistics import Sample
+from sdeprob.problem.custom_events import refuse_custom_events
 from sdeprob.problem.values import suggestion
 from sdeprob.solvers.monte_carlo import MonteCarlo
 from sdeprob.solvers.monte_carlo.exits import ExitEstimator, Exits
@@ -80,6 +81,7 @@ class ExitTimes:
 
 def find_exit_times(solver: Any, task: Task, shape: tuple[int, ...], budget: float, progress: bool | None) -> ExitTimes:
     problem = task.problem
+    refuse_custom_events("exit_times", [event for event in problem.custom_events if event.original.can_end])
     if not problem.absorbers and problem.horizon is None:
         raise ModelError("No path of this model ends: give an Absorb in boundaries, or a horizon.")
     if not problem.reads("accrued", "discount"):  # an ending counts however late it is

@@ -15,7 +15,13 @@ _DIAGNOSTICS: dict[str, Any] = {kind.__name__: kind for kind in (Sketch, FlowHis
 
 
 def load(path: str | os.PathLike[str]) -> Any:
-    """What `save` wrote: a `Returns`, `ReturnField` or `Learned`. A damaged or newer file raises `ValueError`."""
+    """What `save` wrote: a `Returns`, `ReturnField` or `Learned`. A damaged or newer file raises `ValueError`.
+
+    Example:
+        >>> sp.Returns.from_draws([1.0, 3.0]).save("law.nc")
+        >>> float(sp.load("law.nc").mean())
+        2.0
+    """
     contents = files.read(path)
     if contents.header["kind"] == "agent":
         return Learned._from_contents(contents)

@@ -30,6 +30,11 @@ class MarkovChain:
             What a row lacks of 1 is the chance of ending.
         reward: What is paid on leaving each state: a number or a NumPyro distribution.
         discount_factor: γ, for each step.
+
+    Example:
+        >>> chain = sp.MarkovChain([[0.5, 0.5], [0.0, 0.0]], reward=[1.0, 0.0], discount_factor=0.8)
+        >>> print(f"{chain.evaluate_returns().mean():.1f}")
+        1.7
     """
 
     transition: Any

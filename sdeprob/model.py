@@ -20,6 +20,7 @@ from sdeprob.laws.statistics import CVaR, Quantile, checked_target
 from sdeprob.paths.sample_paths import Paths, sample_paths
 from sdeprob.problem import values
 from sdeprob.problem.build import build_problem, check_starts
+from sdeprob.problem.custom_events import refuse_custom_events
 from sdeprob.problem.declaration import Declaration
 from sdeprob.problem.generator import generator_of, quantile_residual_of
 from sdeprob.problem.policy import Override, held
@@ -64,6 +65,11 @@ class Model(Declaration):
         actions: A list of actions, or an `Interval`.
         policy: A function giving the action, or a `Categorical` that indexes `actions`. It
             may also name `accrued` and `discount`.
+
+    Example:
+        >>> model = sp.Model(x0=1.0, drift=lambda x: -x, diffusion=0.5, reward=lambda x: x, discount_rate=1.0)
+        >>> print(f"{model.evaluate_returns().mean():.2f}")
+        0.50
     """
 
     def __check_init__(self) -> None:
@@ -71,7 +77,12 @@ class Model(Declaration):
             build_problem(self, check=True)
 
     def replace(self, **changes: Any) -> Self:
-        """A changed copy. `params={...}` changes only the parameters that it names."""
+        """A changed copy. `params={...}` changes only the parameters that it names.
+
+        Example:
+            >>> float(model.replace(x0=2.0).x0)
+            2.0
+        """
         arguments = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
         keys = arguments.pop("_layout").keys
         arguments["track"] = {name: self.track[name] for name in self._layout.tracked}  # in the order first typed
@@ -119,6 +130,13 @@ class Model(Declaration):
             progress: Whether to show a bar. By default it appears for long work.
             budget: The most work to spend on reaching `tol`, in nominal seconds on two CPU cores.
                 If that is too little, `converged` is false and an `AccuracyWarning` says why.
+
+        Returns:
+            One law, or a batch with the leading axes of `x0`.
+
+        Example:
+            >>> model.evaluate_returns([1.0, 3.0], tol=0.02).mean().round(1)
+            array([0.5, 1.5])
         """
         tol, budget = positive_number("tol", tol), positive_number("budget", budget)
         starts, key = self._starts(x0), key_words(seed)
@@ -143,8 +161,14 @@ class Model(Declaration):
             over: `(low, high)`, each a number or in the state's form. By default, where paths from `x0` go.
 
         The rest is as for `evaluate_returns`.
+
+        Example:
+            >>> field = model.solve(over=(0.0, 2.0))
+            >>> print(f"{field(0.8).mean():.2f}")
+            0.40
         """
         tol, budget = positive_number("tol", tol), positive_number("budget", budget)
+        refuse_custom_events("solve", self.events)
         start, key = self._starts(None), key_words(seed)
         region = None if over is None else self._layout.flatten_region("over", over)
         with self._concrete_problem("solve", start if region is None else region, key) as problem:
@@ -162,7 +186,13 @@ class Model(Declaration):
         progress: bool | None = None,
         budget: float = DEFAULT_BUDGET,
     ) -> ExitTimes:
-        """The chance of each ending, and the law of its time. The arguments are as for `evaluate_returns`."""
+        """The chance of each ending, and the law of its time. The arguments are as for `evaluate_returns`.
+
+        Example:
+            >>> walls = [sp.Absorb(below=0.0, name="ruin"), sp.Absorb(above=5.0)]
+            >>> print(f"{sp.Model(x0=1.0, diffusion=1.0, boundaries=walls).exit_times().probability('ruin'):.1f}")
+            0.8
+        """
         tol, budget = positive_number("tol", tol), positive_number("budget", budget)
         starts, key = self._starts(x0), key_words(seed)
         with self._concrete_problem("exit_times", starts, key) as problem:
@@ -170,7 +200,12 @@ class Model(Declaration):
             return find_exit_times(solver, task, starts.shape[:-1], budget, progress)
 
     def simulate(self, times: Any, *, paths: int, x0: Any = None, seed: Any = 0) -> Paths:
-        """The states and the return so far at `times`, with steps between them as fine as accuracy needs."""
+        """The states and the return so far at `times`, with steps between them as fine as accuracy needs.
+
+        Example:
+            >>> model.simulate([0.5, 1.0], paths=3).states.shape
+            (3, 2)
+        """
         paths, starts, key = whole_number("paths", paths), self._starts(x0), key_words(seed)
         with self._concrete_problem("simulate", starts, key, times) as problem:
             return sample_paths(problem, starts, times, paths, key)
@@ -197,14 +232,22 @@ class Model(Declaration):
             chains: The number of chains.
             warmup: The number of draws with which each chain adapts.
             draws: The number that each then keeps.
+
+        Example:
+            >>> from numpyro.distributions import HalfNormal
+            >>> unsure = model.replace(diffusion=lambda s: s, params={"s": HalfNormal(1.0)})
+            >>> path = model.simulate(jnp.arange(1000) / 10, paths=1).states[0]
+            >>> print(f"{float(unsure.fit(path, 0.1).to_arviz().posterior['s'].mean()):.1f}")
+            0.5
         """
         from sdeprob.inference.fitting import fit_posterior
         from sdeprob.inference.observations import observations
 
+        refuse_custom_events("fit", self.events)
         sizes = whole_number("chains", chains), whole_number("warmup", warmup), whole_number("draws", draws, least=4)
         with self._concrete_problem("fit", self._starts(None), key := key_words(seed)) as problem:
-            seen = observations(self._layout, states, times, time_unit, float(self.t0))
-            posterior = fit_posterior(problem, seen, key, sizes, progress)
+            observed = observations(self._layout, states, times, time_unit, float(self.t0))
+            posterior = fit_posterior(problem, observed, key, sizes, progress)
         for warning in posterior.warnings:
             warn(warning)
         return Fit(self.with_draws(posterior.chains.params), posterior)
@@ -214,6 +257,11 @@ class Model(Declaration):
 
         `posterior` is an ArviZ object, a `Fit`, a NumPyro `MCMC`, or a dict or DataFrame of arrays whose
         leading axes are draws, or chains and draws. Variables that are not in `params` are ignored.
+
+        Example:
+            >>> scaled = sp.Model(x0=0.0, reward=lambda k: k, horizon=1.0, params={"k": 0.0})
+            >>> print(f"{scaled.with_draws({'k': [1.0, 3.0]}).evaluate_returns().mean():.1f}")
+            2.0
         """
         return self.replace(params=joint_draws(self.params, posterior))
 
@@ -235,7 +283,13 @@ class Model(Declaration):
                 return from `x0`, and with `tail="upper"` minimises that of a cost.
             over: `(low, high)`: further starts from which the policy must be good, for the mean.
             effort: Multiplies the grid's nodes and steps, or the network's iterations.
+
+        Example:
+            >>> steering = model.replace(drift=lambda action: action, reward=lambda x: -(x**2), actions=[-1.0, 1.0])
+            >>> float(steering.optimize_policy().policy(0.5))
+            -1.0
         """
+        refuse_custom_events("optimize_policy", self.events)
         effort, start, key = positive_number("effort", effort), self._starts(None), key_words(seed)
         region = None if over is None else self._layout.flatten_region("over", over)
         if is_staging() or is_traced(self, key, region):
@@ -259,9 +313,15 @@ class Model(Declaration):
             until: The time after which an episode is truncated. With no horizon, the default is when
                 its discount falls below 0.0001.
             substeps: Of the integrator, within a step. By default they follow the model's time scales.
+
+        Example:
+            >>> env = model.replace(actions=[0.0, 1.0]).to_gymnasium(dt=0.1)
+            >>> env.reset(seed=0)[0].tolist()
+            [1.0]
         """
         from sdeprob.agents.environment import ModelEnv
 
+        refuse_custom_events("to_gymnasium", self.events)
         return ModelEnv(self, dt, over, until, substeps)
 
     def generator(self, f: Callable[..., Any]) -> Callable[..., Array]:
@@ -269,6 +329,10 @@ class Model(Declaration):
 
         Each kind of jump adds `rate E[f(x + size) - f(x)]`. `f` names its arguments like a
         coefficient. `x` may have leading batch axes.
+
+        Example:
+            >>> float(model.generator(lambda x: x**2)(1.0))
+            -1.75
         """
         return generator_of(self, build_problem(self._closed()), f)
 

@@ -1,21 +1,20 @@
 """A run's whole state in a file: a `Learned`, and beside it what training needs to go on."""
 
 import os
+import re
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from sdeprob.agents.learned import Learned, named_arrays
+from sdeprob.agents.learner import Learner
 from sdeprob.agents.loop import AgentState, State
 from sdeprob.agents.setting import Setting
 from sdeprob.laws import files
 from sdeprob.problem.values import is_distribution
-
-if TYPE_CHECKING:
-    from sdeprob.agents.base import Agent
 
 _IDENTITY, _NOT_NUMBERS = "identity.", ("calculus", "nonnegative", "_layout")
 
@@ -40,10 +39,10 @@ def save(path: str | os.PathLike[str], learned: Learned, state: State, identity:
     replay = state.replay._replace(
         rows=rows, endings=np.asarray(state.replay.endings)[: int(state.replay.ending_count)]
     )
-    learned._write(path, named_arrays(state._replace(replay=replay)) | identity)
+    learned._write(path, _named(state._replace(replay=replay)) | identity)
 
 
-def found(path: Any, agent: "Agent", setting: Setting, identity: dict[str, np.ndarray]) -> Saved | None:
+def found(path: Any, agent: Learner, setting: Setting, identity: dict[str, np.ndarray]) -> Saved | None:
     """The file's contents, if it exists. One from another run is refused, so that it is never overwritten."""
     if path is None or not Path(path).exists():
         if path is not None and not Path(path).resolve().parent.is_dir():
@@ -71,8 +70,8 @@ def found(path: Any, agent: "Agent", setting: Setting, identity: dict[str, np.nd
 def resumed(saved: Saved, blank: State) -> tuple[Setting, State, list[list[float]]]:
     """`blank` has the sizes that the run now needs."""
     learned = saved.learned
-    blank = blank._replace(mind=AgentState.new(learned._scales, learned._weights))
-    state = jax.tree.unflatten(jax.tree.structure(blank), [saved.arrays[name] for name in named_arrays(blank)])
+    blank = blank._replace(agent=AgentState.new(learned._scales, learned._weights))
+    state = jax.tree.unflatten(jax.tree.structure(blank), [saved.arrays[name] for name in _named(blank)])
     room = max(len(blank.replay.rows.action) - len(state.replay.rows.action), 0)
     rows = jax.tree.map(lambda ring: np.pad(ring, [(0, room)] + [(0, 0)] * (ring.ndim - 1)), state.replay.rows)
     if state.streams is None:  # an outside environment cannot be restored, so its episode is cut off
@@ -81,6 +80,10 @@ def resumed(saved: Saved, blank: State) -> tuple[Setting, State, list[list[float
     endings = np.pad(state.replay.endings, [(0, len(blank.replay.endings) - len(state.replay.endings)), (0, 0)])
     state = state._replace(replay=state.replay._replace(rows=rows, endings=endings))
     return learned._setting, jax.tree.map(jnp.array, state), learned._curve.tolist()
+
+
+def _named(state: State) -> dict[str, Any]:
+    return {re.sub(r"^agent\.", "mind.", name): array for name, array in named_arrays(state).items()}  # as in format 1
 
 
 def _numbers(value: Any) -> np.ndarray:

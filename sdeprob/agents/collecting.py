@@ -22,7 +22,7 @@ class Streams(NamedTuple):
 
     episode: Episode
     is_over: Array
-    burst: HeldAction
+    burst: HeldAction  # checkpoints hold it by this name
 
 
 def new_streams(simulator: Simulator, key: Array, count: int) -> Streams:
@@ -40,9 +40,9 @@ def simulated(
     def row(streams: Streams, inputs: tuple[HeldAction, Array]) -> tuple[Streams, Rows]:
         observations = jax.vmap(simulator.observed)(streams.episode)
         preferred = act(observations)
-        action, burst = explored(jnp, streams.burst, inputs[0], preferred, streams.is_over)
+        action, held_action = explored(jnp, streams.burst, inputs[0], preferred, streams.is_over)
         episodes, outcome = jax.vmap(one)(streams.episode, action, inputs[1])
-        after = Streams(episodes, outcome.terminated | outcome.truncated, burst)
+        after = Streams(episodes, outcome.terminated | outcome.truncated, held_action)
         return after, Rows(observations, action, preferred, *outcome[:4])
 
     return jax.lax.scan(row, streams, (proposed, jax.random.split(key, proposed.left.shape)))

@@ -12,16 +12,18 @@ from scipy.special import ndtri
 
 from sdeprob.agents import dynamics_model, torso
 from sdeprob.agents.base import Agent
+from sdeprob.agents.learner import Networks
 from sdeprob.agents.quantiles import laws_of
 from sdeprob.agents.replay import Batch
 from sdeprob.agents.setting import Scales, Setting
 from sdeprob.agents.stein import stein_step
 from sdeprob.arrays import Array, middle_levels
 from sdeprob.laws.quantiles import QuantileFunction
-from sdeprob.networks import rising
+from sdeprob.networks.network import rising
 
+_AHEAD = "hop"  # the name in files of the time that a target looks ahead
 _MOST_MODELLED = 32  # components of an observation
-_HOP_LIVES, _HOP_DRIFT, _HOP_NOISE = 0.04, 0.1, 0.25  # the last two in the observations' spread
+_AHEAD_LIVES, _AHEAD_DRIFT, _AHEAD_NOISE = 0.04, 0.1, 0.25  # the last two in the observations' spread
 _FIRST_SPREAD, _ADVANTAGE = 0.3, 0.1  # in the unit of returns
 
 Law = Callable[[Array], Array]
@@ -60,35 +62,37 @@ class DEICIDE(Agent):
         if _can_model(setting) and (batch.factor > 0).any():  # if every step terminates, there is no motion to model
             sizes = dynamics_model.model_scales(batch)
             speed, noise = (np.max(sizes[name][:-1] / scales["reach"].ravel()) for name in ("speed", "noise"))
-            hop = min(_HOP_LIVES * scales["life"] * scales["dt"], _HOP_DRIFT / speed, (_HOP_NOISE / noise) ** 2)
-            if self.form == "generator" or hop > 2 * scales["dt"]:
-                return setting._replace(uses_model=True), scales | sizes | {"hop": max(hop, scales["dt"])}
-        return super()._adapted(setting, scales | {"hop": scales["dt"]}, batch)
+            ahead = min(_AHEAD_LIVES * scales["life"] * scales["dt"], _AHEAD_DRIFT / speed, (_AHEAD_NOISE / noise) ** 2)
+            if self.form == "generator" or ahead > 2 * scales["dt"]:
+                return setting._replace(uses_model=True), scales | sizes | {_AHEAD: max(ahead, scales["dt"])}
+        return super()._adapted(setting, scales | {_AHEAD: scales["dt"]}, batch)
 
-    def _new_weights(self, setting: Setting, scales: Scales, rng: np.random.Generator) -> dict[str, Any]:
+    def _new_networks(self, setting: Setting, scales: Scales, rng: np.random.Generator) -> Networks:
         count = self.quantiles + 1
         sizes = {"law": count, "actions": setting.actions * count}
-        weights = {name: torso.new_weights(setting, self.width, size, rng) for name, size in sizes.items()}
+        weights = {name: torso.new_network(setting, self.width, size, rng) for name, size in sizes.items()}
         return weights | (dynamics_model.new_networks(setting, self.width, rng) if setting.uses_model else {})
 
-    def _state_law(self, setting: Setting, scales: Scales, weights: Any, observations: Array) -> Array:
+    def _state_law(self, setting: Setting, scales: Scales, weights: Networks, observations: Array) -> Array:
         outputs = torso.outputs(setting, scales, weights["law"], observations)
         return outputs[:, :1] + rising(outputs[:, 1:], _FIRST_SPREAD * ndtri(middle_levels(self.quantiles)))
 
-    def _differences(self, setting: Setting, scales: Scales, weights: Any, observations: Array) -> Array:
-        """`[row, action, ...]`: what the action adds to the mean in a hop, and then to the shape."""
+    def _differences(self, setting: Setting, scales: Scales, weights: Networks, observations: Array) -> Array:
+        """`[row, action, ...]`: what the action adds to the mean in a transition, and then to the shape."""
         outputs = torso.outputs(setting, scales, weights["actions"], observations) * _ADVANTAGE
         return outputs.reshape(len(outputs), setting.actions, -1)
 
-    def _values(self, setting: Setting, scales: Scales, weights: Any, observations: Array) -> Array:
+    def _values(self, setting: Setting, scales: Scales, weights: Networks, observations: Array) -> Array:
         return self._differences(setting, scales, weights, observations)[..., 0]
 
-    def _laws(self, setting: Setting, scales: Scales, weights: Any, observations: Array) -> QuantileFunction:
+    def _laws(self, setting: Setting, scales: Scales, weights: Networks, observations: Array) -> QuantileFunction:
         differences = self._differences(setting, scales, weights, observations)
         particles = self._state_law(setting, scales, weights, observations)[:, None] + _in_a_step(scales, differences)
         return laws_of(scales, particles)
 
-    def _loss(self, setting: Setting, scales: Scales, weights: Any, lagging: Any, batch: Batch, endings: Any) -> Array:
+    def _loss(
+        self, setting: Setting, scales: Scales, weights: Networks, lagging: Networks, batch: Batch, endings: Any
+    ) -> Array:
         later = partial(self._state_law, setting, scales, lagging)
         regressed = partial(self._regressed, setting, scales, weights)
         if not setting.uses_model:
@@ -96,16 +100,22 @@ class DEICIDE(Agent):
         batch = batch._replace(weight=batch.weight * (batch.factor > 0))
         model = dynamics_model.predicted(setting, scales, weights, batch)
         targets = self._modelled_targets(later, scales, jax.lax.stop_gradient(model), batch)
-        # A hop holds many steps, and so as many chances to end.
-        endings = endings._replace(weight=endings.weight * scales["hop"] / scales["dt"])
+        # A transition holds many steps, and so as many chances to end.
+        endings = endings._replace(weight=endings.weight * scales[_AHEAD] / scales["dt"])
         ended = regressed(endings, endings.gain[:, None] / scales["unit"], is_one_step=True)
         unlikely = (batch.weight * dynamics_model.negative_log_likelihood(model, scales, batch)).mean()
         return regressed(batch, targets) + ended + (unlikely - jax.lax.stop_gradient(unlikely))
 
     def _regressed(
-        self, setting: Setting, scales: Scales, weights: Any, batch: Batch, targets: Array, is_one_step: bool = False
+        self,
+        setting: Setting,
+        scales: Scales,
+        weights: Networks,
+        batch: Batch,
+        targets: Array,
+        is_one_step: bool = False,
     ) -> Array:
-        """The squared W₂ from the action's law over a hop to its particles after a Stein step."""
+        """The squared W₂ from the action's law over a transition to its particles after a Stein step."""
         state_law = self._state_law(setting, scales, weights, batch.observation)
         differences = self._differences(setting, scales, weights, batch.observation)
         best = torso.of_action(differences, differences[..., 0].argmax(-1) if setting.is_control else batch.preferred)
@@ -113,26 +123,26 @@ class DEICIDE(Agent):
         if setting.is_control:  # no action can pass the best, so lucky draws of the others would lift the state's law
             is_best = (batch.action == differences[..., 0].argmax(-1))[:, None]
             state_law = jnp.where(is_best, state_law, jax.lax.stop_gradient(state_law))
-        particles = state_law + change * scales["hop"] / scales["dt"]
+        particles = state_law + change * scales[_AHEAD] / scales["dt"]
         step = stein_step(*jax.lax.stop_gradient((state_law + change if is_one_step else particles, targets)))
         misses = (particles - jax.lax.stop_gradient(particles + step)) ** 2
         # The policy's own action must add nothing to the state's law.
         return (batch.weight * (misses.mean(-1) + (best**2).mean(-1) + best[:, 0] ** 2)).mean() / 2
 
     def _modelled_targets(self, law: Law, scales: Scales, model: dynamics_model.Prediction, batch: Batch) -> Array:
-        """Each particle after a hop, less and plus the noise that the hop gives it."""
-        hop, x = scales["hop"], batch.observation
-        steps = hop / jnp.maximum(batch.dt, 1e-3 * scales["dt"])
+        """Each particle after a transition, less and plus the noise that the transition gives it."""
+        ahead, x = scales[_AHEAD], batch.observation
+        steps = ahead / jnp.maximum(batch.dt, 1e-3 * scales["dt"])
         factor = (batch.factor**steps)[:, None]
         rate = scales["speed"][-1] * model.drift[:, -1] / scales["unit"]
-        move = (hop * scales["speed"] * model.drift)[:, :-1].reshape(x.shape)
-        loading = jnp.sqrt(hop) * scales["noise"][:, None] * model.loading
-        kicks = jnp.moveaxis(loading, -1, 0)  # [motion, row, component]
-        ahead = _by_generator if self.form == "generator" else _by_differences
-        mean, slopes = ahead(law, x, move, kicks[:-1, :, :-1].reshape(-1, *x.shape))
-        paid = kicks[..., -1:] / scales["unit"]
+        move = (ahead * scales["speed"] * model.drift)[:, :-1].reshape(x.shape)
+        loading = jnp.sqrt(ahead) * scales["noise"][:, None] * model.loading
+        increments = jnp.moveaxis(loading, -1, 0)  # [motion, row, component]
+        advanced = _by_generator if self.form == "generator" else _by_differences
+        mean, slopes = advanced(law, x, move, increments[:-1, :, :-1].reshape(-1, *x.shape))
+        paid = increments[..., -1:] / scales["unit"]
         deviation = jnp.sqrt(((factor * slopes + paid[:-1]) ** 2).sum(0) + paid[-1] ** 2)
-        centre = hop * rate[:, None] * (1 + factor) / (1 + batch.factor[:, None]) + factor * mean
+        centre = ahead * rate[:, None] * (1 + factor) / (1 + batch.factor[:, None]) + factor * mean
         return jnp.concatenate([centre - deviation, centre + deviation], -1)
 
 
@@ -141,21 +151,21 @@ def _can_model(setting: Setting) -> bool:
 
 
 def _in_a_step(scales: Scales, differences: Array) -> Array:
-    share, shape = scales["dt"] / scales["hop"], differences[..., 1:]
+    share, shape = scales["dt"] / scales[_AHEAD], differences[..., 1:]
     return share * differences[..., :1] + jnp.sqrt(share) * (shape - shape.mean(-1, keepdims=True))
 
 
-def _by_generator(law: Law, x: Array, move: Array, kicks: Array) -> tuple[Array, Array]:
-    """Each quantile's mean after a hop, and its change along each kick. The drift's second order keeps it stable."""
+def _by_generator(law: Law, x: Array, move: Array, increments: Array) -> tuple[Array, Array]:
+    """Each quantile's mean ahead, and its change along each increment. The drift's second order keeps it stable."""
 
     def along(direction: Array) -> tuple[Array, Array]:
         return jax.jvp(lambda x: jax.jvp(law, (x,), (direction,))[1], (x,), (direction,))
 
-    slopes, curvatures = jax.vmap(along)(jnp.concatenate([move[None], kicks]))
+    slopes, curvatures = jax.vmap(along)(jnp.concatenate([move[None], increments]))
     return law(x) + slopes[0] + curvatures.sum(0) / 2, slopes[1:]
 
 
-def _by_differences(law: Law, x: Array, move: Array, kicks: Array) -> tuple[Array, Array]:
-    values = jax.vmap(law)(x + move + jnp.concatenate([0 * kicks[:1], kicks, -kicks]))
+def _by_differences(law: Law, x: Array, move: Array, increments: Array) -> tuple[Array, Array]:
+    values = jax.vmap(law)(x + move + jnp.concatenate([0 * increments[:1], increments, -increments]))
     up, down = jnp.split(values[1:], 2)
     return values[0] + ((up + down) / 2 - values[0]).sum(0), (up - down) / 2

@@ -7,10 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from sdeprob.agents import torso
+from sdeprob.agents.learner import Networks
 from sdeprob.agents.replay import Batch
 from sdeprob.agents.setting import Scales, Setting
 from sdeprob.arrays import Array
-from sdeprob.networks import Weights
 
 _FLOOR = 0.03  # of the noise's scale. It keeps the likelihood bounded where a component has no noise.
 
@@ -35,15 +35,15 @@ def model_scales(batch: Batch) -> Scales:
     return {"speed": np.maximum(speed, noise / (1e3 * dt.mean()) ** 0.5), "noise": noise}
 
 
-def new_networks(setting: Setting, width: int | None, rng: np.random.Generator) -> dict[str, Weights]:
+def new_networks(setting: Setting, width: int | None, rng: np.random.Generator) -> Networks:
     size = setting.size + 1
     counts = {"drift": size, "diffusion": size * size}
     return {
-        name: torso.new_weights(setting, width or 32, setting.actions * count, rng) for name, count in counts.items()
+        name: torso.new_network(setting, width or 32, setting.actions * count, rng) for name, count in counts.items()
     }
 
 
-def predicted(setting: Setting, scales: Scales, weights: dict[str, Weights], batch: Batch) -> Prediction:
+def predicted(setting: Setting, scales: Scales, weights: Networks, batch: Batch) -> Prediction:
     def outputs(name: str) -> Array:
         values = torso.outputs(setting, scales, weights[name], batch.observation)
         return torso.of_action(values.reshape(len(values), setting.actions, -1), batch.action)

@@ -18,7 +18,7 @@ class HeldAction(NamedTuple):
 
 
 def proposals(key: Array, shape: tuple[int, ...], share: Array, actions: int, longest: int) -> HeldAction:
-    """The burst that begins at each step if none is under way, so that about `share` of all steps explore."""
+    """The held action that begins at each step if none is under way, so that about `share` of all steps explore."""
     chance, level, pick = jax.random.uniform(key, (3, *shape))
     mean = (1 / np.arange(1, longest + 1)).sum()
     lengths = jnp.minimum(1 / (1 - level), longest).astype(np.int32)
@@ -26,9 +26,9 @@ def proposals(key: Array, shape: tuple[int, ...], share: Array, actions: int, lo
 
 
 def explored(
-    xp: Any, burst: HeldAction, proposal: HeldAction, preferred: Array, is_over: Array
+    xp: Any, held_action: HeldAction, proposal: HeldAction, preferred: Array, is_over: Array
 ) -> tuple[Array, HeldAction]:
-    """The action to take, which is -1 once an episode is over, and the burst after it."""
-    action, left = (xp.where(burst.left > 0, old, new) for old, new in zip(burst, proposal, strict=True))
+    """The action to take, which is -1 once an episode is over, and the held action after it."""
+    action, left = (xp.where(held_action.left > 0, old, new) for old, new in zip(held_action, proposal, strict=True))
     taken = xp.where(is_over, -1, xp.where(left > 0, action, preferred))
     return taken, HeldAction(action, xp.maximum(left - 1, 0) * ~is_over)

@@ -9,18 +9,18 @@ from typing import TYPE_CHECKING, Any
 import jax
 import numpy as np
 
+from sdeprob.agents.learner import Learner, Networks
 from sdeprob.agents.setting import Scales, Setting
 from sdeprob.arrays import Array, is_traced
 from sdeprob.laws import files
 from sdeprob.laws.estimate import Estimate
 from sdeprob.laws.returns import Returns
 from sdeprob.method import restored
+from sdeprob.networks.network import Network
 
 if TYPE_CHECKING:
     import pandas as pd
     from matplotlib.figure import Figure
-
-    from sdeprob.agents.base import Agent
 
 _COLUMNS = ("steps", "updates", "episodes", "total_reward", "discounted_return", "duration", "loss")
 _MOST_NAMED = 16
@@ -34,10 +34,10 @@ class Learned:
         agent: The method and its arguments.
     """
 
-    agent: "Agent"
+    agent: Learner
     _setting: Setting
     _scales: Scales
-    _weights: Any
+    _weights: Networks
     _curve: np.ndarray
 
     def policy(self, observation: Any) -> Array:
@@ -61,9 +61,9 @@ class Learned:
         if action is not None and (np.ndim(action) or action not in actions):
             raise ValueError(f"action must be one whole number from {actions[0]} to {actions[-1]}; got {action!r}.")
         law = self.agent._laws(setting, self._scales, self._weights, flat)
-        seen = flat.reshape(len(flat), 1, -1)[..., : _MOST_NAMED * (math.prod(setting.shape) <= _MOST_NAMED)]
-        starts = np.concatenate([np.tile(actions[:, None], (len(flat), 1, 1)), seen.repeat(len(actions), 1)], -1)
-        names = ("action", *(f"observation[{index}]" for index in range(seen.shape[-1])))
+        named = flat.reshape(len(flat), 1, -1)[..., : _MOST_NAMED * (math.prod(setting.shape) <= _MOST_NAMED)]
+        starts = np.concatenate([np.tile(actions[:, None], (len(flat), 1, 1)), named.repeat(len(actions), 1)], -1)
+        names = ("action", *(f"observation[{index}]" for index in range(named.shape[-1])))
         unknown = np.full(law.batch_shape, np.nan)
         estimate = Estimate(law, np.nan * law.low[..., None, :], unknown, unknown < 0, None, starts, names)
         returns = Returns(estimate.reshape((*batch, len(actions))), self.agent)
@@ -104,7 +104,7 @@ class Learned:
         header, arrays = contents
         agent = restored(header["solver"])
         setting = Setting(**{**header["setting"], "shape": tuple(header["setting"]["shape"])})
-        weights = {name: files.under(f"weights.{name}.", arrays) for name in header["networks"]}
+        weights = {name: Network(files.under(f"weights.{name}.", arrays)) for name in header["networks"]}
         return cls(agent, setting, files.under("scales.", arrays), weights, arrays["curve"])
 
     def _flat(self, observation: Any) -> tuple[tuple[int, ...], Array]:
@@ -113,10 +113,13 @@ class Learned:
 
 
 def named_arrays(tree: Any) -> dict[str, Array]:
-    leaves = jax.tree.leaves_with_path(tree)
+    """In the order of its leaves."""
+    leaves = jax.tree.leaves_with_path(
+        jax.tree.map(lambda node: getattr(node, "weights", node), tree, is_leaf=lambda node: isinstance(node, Network))
+    )
     return {jax.tree_util.keystr(path, simple=True, separator="."): leaf for path, leaf in leaves}
 
 
 @partial(jax.jit, static_argnums=(0, 1))
-def greedy(agent: "Agent", setting: Setting, scales: Scales, weights: Any, observations: Array) -> Array:
+def greedy(agent: Learner, setting: Setting, scales: Scales, weights: Networks, observations: Array) -> Array:
     return agent._values(setting, scales, weights, observations).argmax(-1)

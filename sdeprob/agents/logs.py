@@ -8,7 +8,6 @@ import numpy as np
 
 from sdeprob.agents.replay import Rows
 from sdeprob.agents.setting import Setting, stored_type
-from sdeprob.agents.training import index_of
 from sdeprob.problem.values import suggestion
 
 _NEEDED, _OPTIONAL = ("observation", "reward", "next_observation"), ("action", "terminated", "dt", "discount")
@@ -47,20 +46,20 @@ def logged_rows(log: Any, policy: Callable[[Any], Any] | None, discount: float) 
 
     joins = (later[:-1] == now[1:]).reshape(len(now) - 1, -1).all(-1) & (terminated[:-1] == 0)
     ends = np.flatnonzero(~np.r_[joins, False])
-    seen = np.insert(now.astype(setting.dtype), ends + 1, later[ends], axis=0)
-    preferred = [index_of(policy, setting, one) for one in seen] if policy else np.zeros(len(seen), int)
+    observations = np.insert(now.astype(setting.dtype), ends + 1, later[ends], axis=0)
+    preferred = [setting.index_of(policy, one) for one in observations] if policy else np.zeros(len(observations), int)
     if untried := set(preferred) - set(action):
         raise ValueError(f"policy takes the action {min(untried)}, which log never tries, so it cannot be evaluated.")
-    seen = seen.reshape(len(seen), *setting.shape)
+    observations = observations.reshape(len(observations), *setting.shape)
     rest = (np.insert(column.astype(float), ends + 1, 0) for column in (reward, factor, dt, terminated))
-    rows = Rows(seen, np.insert(action.astype(int), ends + 1, -1), np.array(preferred), *rest)
+    rows = Rows(observations, np.insert(action.astype(int), ends + 1, -1), np.array(preferred), *rest)
     return setting, Rows(*(column[:, None] for column in rows._replace(terminated=rows.terminated > 0)))
 
 
-def _for_single_numbers(setting: Setting, seen: np.ndarray) -> Setting:
+def _for_single_numbers(setting: Setting, values: np.ndarray) -> Setting:
     """A few whole numbers are the indices of states."""
-    if (seen == seen.astype(int)).all() and np.ptp(seen := seen.astype(int)) < _MOST_CATEGORIES:
-        return setting._replace(dtype="int32", categories=int(np.ptp(seen)) + 1, first_category=int(seen.min()))
+    if (values == values.astype(int)).all() and np.ptp(values := values.astype(int)) < _MOST_CATEGORIES:
+        return setting._replace(dtype="int32", categories=int(np.ptp(values)) + 1, first_category=int(values.min()))
     return setting._replace(shape=(1,), dtype="float32")
 
 

@@ -2,23 +2,23 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 
 from sdeprob.agents.collecting import Streams, simulated
 from sdeprob.agents.exploration import HeldAction, proposals
 from sdeprob.agents.learned import greedy
+from sdeprob.agents.learner import Learner, Networks
 from sdeprob.agents.replay import Replay, Rows
 from sdeprob.agents.setting import Scales, Setting
 from sdeprob.agents.simulator import Simulator
 from sdeprob.arrays import Array
+from sdeprob.networks.training import Adam, TrainingState, train
 from sdeprob.threads import ONE_CORE
-
-if TYPE_CHECKING:
-    from sdeprob.agents.base import Agent
 
 _SETTLED = 0.3  # the share of training by which exploration has fallen to its last value
 
@@ -26,7 +26,7 @@ _SETTLED = 0.3  # the share of training by which exploration has fallen to its l
 class Plan(NamedTuple):
     """What is compiled in."""
 
-    agent: "Agent"
+    agent: Learner
     setting: Setting
     length: int  # of a round, in rows
     policy: Callable[[Array], Array] | None = None
@@ -40,16 +40,15 @@ class Goal(NamedTuple):
 
 class AgentState(NamedTuple):
     scales: Scales
-    weights: Any
-    lagging: Any  # the target network's
+    weights: Networks
+    lagging: Networks  # the target network's
     first_moment: Any
     second_moment: Any
     updates: Array
 
     @classmethod
     def new(cls, scales: Scales, weights: Any) -> "AgentState":
-        blank = jax.tree.map(np.zeros_like, weights)
-        return jax.tree.map(jnp.array, cls(scales, weights, weights, blank, blank, np.int32(0)))
+        return jax.tree.map(jnp.array, cls(scales, weights, *TrainingState.new(weights)))
 
 
 class State(NamedTuple):
@@ -57,7 +56,7 @@ class State(NamedTuple):
     running: Array  # [4, stream]: each episode's total reward, return, duration and discount so far
     sums: Array  # since they were last read: episodes, their first three figures, updates and their losses
     streams: Streams | None
-    mind: AgentState | None  # none while first experience is gathered
+    agent: AgentState | None  # none while first experience is gathered
 
 
 def blank_running(streams: int) -> Array:
@@ -77,17 +76,17 @@ def compiled_rounds(plan: Plan, state: State, goal: Goal, simulator: Simulator, 
     def one_round(_: Array, state: State) -> State:
         assert state.streams is not None
         key = jax.random.fold_in(jax.random.fold_in(goal.key, 0), state.replay.count)
-        act = partial(preferred, plan, state.mind) if plan.policy is None else partial(_followed, plan)
+        act = partial(preferred, plan, state.agent) if plan.policy is None else partial(_followed, plan)
         streams, rows = simulated(simulator, state.streams, act, proposed(plan, state, goal), key)
         return _absorbed(plan, state._replace(streams=streams), goal, rows)
 
     return jax.lax.fori_loop(0, rounds, one_round, state)
 
 
-def preferred(plan: Plan, mind: AgentState | None, observations: Array) -> Array:
-    if mind is None:
+def preferred(plan: Plan, agent_state: AgentState | None, observations: Array) -> Array:
+    if agent_state is None:
         return np.full(len(observations), -1, np.int32)
-    return greedy(plan.agent, plan.setting, mind.scales, mind.weights, observations)
+    return greedy(plan.agent, plan.setting, agent_state.scales, agent_state.weights, observations)
 
 
 @partial(jax.jit, static_argnums=0)
@@ -95,7 +94,7 @@ def proposed(plan: Plan, state: State, goal: Goal) -> HeldAction:
     agent, count = plan.agent, state.replay.count
     share: Array = agent.exploration
     if plan.setting.is_control:
-        share += (1 - share) * (1.0 if state.mind is None else jnp.maximum(1 - count / goal.rows / _SETTLED, 0))
+        share += (1 - share) * (1.0 if state.agent is None else jnp.maximum(1 - count / goal.rows / _SETTLED, 0))
     key, shape = jax.random.fold_in(jax.random.fold_in(goal.key, 1), count), (plan.length, state.running.shape[1])
     return proposals(key, shape, share, plan.setting.actions, agent.longest_hold)
 
@@ -113,37 +112,29 @@ def _absorbed(plan: Plan, state: State, goal: Goal, rows: Rows) -> State:
 
     running, sums = jax.lax.scan(count, state.running, rows._replace(observation=None))
     state = state._replace(replay=state.replay.added(rows), running=running, sums=state.sums.at[:4].add(sums.sum(0)))
-    if state.mind is None:
+    if state.agent is None:
         return state
     return _updated(plan, state, goal, jnp.round(jnp.minimum(state.replay.count / goal.rows, 1) * goal.updates))
 
 
 def _updated(plan: Plan, state: State, goal: Goal, until: Array) -> State:
-    import optax
-
     agent, setting, replay = plan.agent, plan.setting, state.replay
     held = replay.rows.terminated.sum() if setting.uses_model else None
 
-    def update(index: Array, carry: tuple[AgentState, Array]) -> tuple[AgentState, Array]:
-        mind, sums = carry
+    assert state.agent is not None
+    scales, weights, lagging, *progress = state.agent
+
+    def gradient(weights: Networks, index: Array, carry: tuple[Networks, Array]) -> tuple[Networks, Any]:
+        lagging = optax.incremental_update(weights, carry[0], 1 / agent.lag)
         keys = jax.random.split(jax.random.fold_in(jax.random.fold_in(goal.key, 2), index))
         batch = replay.drawn(setting, keys[0], agent.batch)
         endings = None if held is None else replay.drawn_endings(setting, keys[1], -(-agent.batch // 4), held)
-        loss, gradient = jax.value_and_grad(agent._loss, 2)(
-            setting, mind.scales, mind.weights, mind.lagging, batch, endings
-        )
-        adam = optax.ScaleByAdamState(index, mind.first_moment, mind.second_moment)
-        moves, adam = optax.scale_by_adam(b2=0.99).update(gradient, adam)
-        rate = agent.learning_rate * ((1 - index / goal.updates) ** 1.5 if agent.anneal else 1)
-        weights = jax.tree.map(lambda weight, move: weight - rate * move, mind.weights, moves)
-        lagging = optax.incremental_update(weights, mind.lagging, 1 / agent.lag)
-        return AgentState(mind.scales, weights, lagging, adam.mu, adam.nu, index + 1), sums.at[4:].add(
-            jnp.array([1, loss])
-        )
+        loss, slope = jax.value_and_grad(agent._loss, 2)(setting, scales, weights, lagging, batch, endings)
+        return slope, (lagging, carry[1].at[4:].add(jnp.array([1, loss])))
 
-    assert state.mind is not None
-    mind, sums = jax.lax.fori_loop(state.mind.updates, until.astype(np.int32), update, (state.mind, state.sums))
-    return state._replace(mind=mind, sums=sums)
+    adam = Adam(agent.learning_rate, goal.updates if agent.anneal else None)
+    trained, (lagging, sums) = train(gradient, TrainingState(weights, *progress), (lagging, state.sums), until, adam)
+    return state._replace(agent=AgentState(scales, trained.weights, lagging, *trained[1:]), sums=sums)
 
 
 absorbed, updated = compiled(_absorbed), compiled(_updated)

@@ -9,6 +9,7 @@ import numpy as np
 
 from sdeprob.agents import torso
 from sdeprob.agents.base import Agent
+from sdeprob.agents.learner import Networks
 from sdeprob.agents.quantiles import laws_of
 from sdeprob.agents.replay import Batch
 from sdeprob.agents.setting import Scales, Setting
@@ -28,19 +29,21 @@ class QuantileTD(Agent):
 
     quantiles: int = 31
 
-    def _new_weights(self, setting: Setting, scales: Scales, rng: np.random.Generator) -> dict[str, Any]:
-        return {"law": torso.new_weights(setting, self.width, setting.actions * self.quantiles, rng)}
+    def _new_networks(self, setting: Setting, scales: Scales, rng: np.random.Generator) -> Networks:
+        return {"law": torso.new_network(setting, self.width, setting.actions * self.quantiles, rng)}
 
-    def _quantiles(self, setting: Setting, scales: Scales, weights: Any, observations: Array) -> Array:
+    def _quantiles(self, setting: Setting, scales: Scales, weights: Networks, observations: Array) -> Array:
         return torso.outputs(setting, scales, weights["law"], observations).reshape(-1, setting.actions, self.quantiles)
 
-    def _values(self, setting: Setting, scales: Scales, weights: Any, observations: Array) -> Array:
+    def _values(self, setting: Setting, scales: Scales, weights: Networks, observations: Array) -> Array:
         return self._quantiles(setting, scales, weights, observations).mean(-1)
 
-    def _laws(self, setting: Setting, scales: Scales, weights: Any, observations: Array) -> QuantileFunction:
+    def _laws(self, setting: Setting, scales: Scales, weights: Networks, observations: Array) -> QuantileFunction:
         return laws_of(scales, self._quantiles(setting, scales, weights, observations))
 
-    def _loss(self, setting: Setting, scales: Scales, weights: Any, lagging: Any, batch: Batch, endings: Any) -> Array:
+    def _loss(
+        self, setting: Setting, scales: Scales, weights: Networks, lagging: Networks, batch: Batch, endings: Any
+    ) -> Array:
         later = self._quantiles(setting, scales, lagging, batch.later)
         later = torso.of_action(later, later.mean(-1).argmax(-1) if setting.is_control else batch.later_preferred)
         targets = batch.gain / scales["unit"] + batch.factor * later.T

@@ -1,6 +1,7 @@
 """What an agent knows of its task: the form of observations and actions, and the scales of first experience."""
 
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -32,7 +33,7 @@ class Setting(NamedTuple):
 
         if not isinstance(env, gymnasium.Env):
             raise ValueError(f"env must be one Gymnasium environment, such as model.to_gymnasium(dt); got {env!r}.")
-        seen, actions = env.observation_space, env.action_space
+        space, actions = env.observation_space, env.action_space
         if not isinstance(actions, Discrete):
             raise ValueError(f"env must have Discrete actions, and has {actions}: list some, as in actions=[-1, 0, 1].")
         known: dict[str, Any] = {
@@ -40,16 +41,16 @@ class Setting(NamedTuple):
             "first_action": int(actions.start),
             "is_control": is_control,
         }
-        if isinstance(seen, Discrete) and seen.n <= _MOST_CATEGORIES:
-            return cls((), "int32", categories=int(seen.n), first_category=int(seen.start), **known)
-        if not isinstance(seen, Box):
+        if isinstance(space, Discrete) and space.n <= _MOST_CATEGORIES:
+            return cls((), "int32", categories=int(space.n), first_category=int(space.start), **known)
+        if not isinstance(space, Box):
             raise ValueError(
-                f"env must observe a Box, or a Discrete of up to {_MOST_CATEGORIES}, and observes {seen}: "
+                f"env must observe a Box, or a Discrete of up to {_MOST_CATEGORIES}, and observes {space}: "
                 "wrap it in gymnasium.wrappers.FlattenObservation."
             )
         is_stacked = isinstance(env, gymnasium.wrappers.FrameStackObservation) and env.padding_type == "reset"
-        frames = seen.shape[0] if is_stacked else 1
-        return cls(seen.shape, stored_type(seen.dtype), frames=frames, **known)
+        frames = space.shape[0] if is_stacked else 1
+        return cls(space.shape, stored_type(space.dtype), frames=frames, **known)
 
     @property
     def is_image(self) -> bool:
@@ -58,6 +59,14 @@ class Setting(NamedTuple):
     @property
     def size(self) -> int:
         return self.categories or math.prod(self.shape)
+
+    def index_of(self, policy: Callable[[Any], Any], observation: Any) -> int:
+        """The policy's action, counted from 0."""
+        action = np.asarray(policy(observation))
+        if action.size != 1 or action.item() not in range(self.first_action, self.first_action + self.actions):
+            last = self.first_action + self.actions - 1
+            raise ValueError(f"policy must give one action, from {self.first_action} to {last}; got {action}.")
+        return int(action.item()) - self.first_action
 
     def checked(self, observation: Any) -> Array:
         """Observations with any leading axes. Where one is a single number, its axis may be left out."""
@@ -79,11 +88,11 @@ def stored_type(dtype: Any) -> str:
 
 def scales_of(setting: Setting, batch: Any) -> Scales:
     """From single steps of first experience, as NumPy arrays."""
-    goes_on, seen = batch.factor > 0, batch.observation.astype(np.float32)
+    goes_on, observations = batch.factor > 0, batch.observation.astype(np.float32)
     if setting.is_image or setting.categories:
-        centre, reach = np.zeros(()), np.asarray(max(abs(seen).max(), 1e-6) if setting.is_image else 1.0)
+        centre, reach = np.zeros(()), np.asarray(max(abs(observations).max(), 1e-6) if setting.is_image else 1.0)
     else:
-        centre, reach = seen.mean(0), np.maximum(seen.std(0), np.ptp(seen, axis=0) / 8)
+        centre, reach = observations.mean(0), np.maximum(observations.std(0), np.ptp(observations, axis=0) / 8)
     usual = goes_on if goes_on.any() else ~goes_on
     rewards, fading = batch.gain[usual].astype(float), 1 - batch.factor[usual].astype(float).mean()
     # A trained policy may keep episodes going far longer than a random one.

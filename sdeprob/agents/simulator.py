@@ -105,10 +105,10 @@ class Simulator(eqx.Module):
         end = self.windows.reach(episode.elapsed, wanted, _SLACK * dt)
         is_last, length = is_last & (end >= wanted), jnp.where(is_last, left, dt) + (end - wanted)
         grid, only = self.windows.grid(episode.elapsed, end, length, self.pairs), np.zeros(1, np.uint32)
-        seen = transition(
+        saved = transition(
             problem.restarted(problem.t0 + episode.elapsed), grid, path_key, episode.x[None], only, _observe
         )
-        point, lived, is_absorbed, final = jax.tree.map(lambda array: array[0], seen)
+        point, lived, is_absorbed, final = jax.tree.map(lambda array: array[0], saved)
         length, terminated = jnp.where(is_absorbed, lived, length), is_absorbed | is_last
         elapsed = jnp.where(is_absorbed, episode.elapsed + lived, end)
         after = episode._replace(x=point.flat, elapsed=elapsed, discount=episode.discount * point.discount)

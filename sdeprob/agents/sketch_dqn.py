@@ -10,13 +10,14 @@ from scipy.optimize import nnls
 
 from sdeprob.agents import torso
 from sdeprob.agents.base import Agent
-from sdeprob.agents.learned import Learned
+from sdeprob.agents.learner import Networks
 from sdeprob.agents.replay import Batch, Replay
 from sdeprob.agents.setting import Scales, Setting
 from sdeprob.arrays import Array, increasing_pair, whole_number
 from sdeprob.errors import SolverError, warn
 from sdeprob.laws.empirical import from_masses
 from sdeprob.laws.quantiles import QuantileFunction
+from sdeprob.networks.network import Network
 from sdeprob.sketch import features as families
 
 _SHAPES: dict[type, Any] = {families.Sigmoid: jax.nn.sigmoid, families.Gaussian: lambda y: jnp.exp(-(y**2) / 2)}
@@ -86,22 +87,24 @@ class SketchDQN(Agent):
         own = {"anchors": placed.anchors, "slopes": placed.slope, "z": z, "fit": fit, "readout": fit @ z}
         return super()._adapted(setting, scales | own, batch)
 
-    def _new_weights(self, setting: Setting, scales: Scales, rng: np.random.Generator) -> dict[str, Any]:
+    def _new_networks(self, setting: Setting, scales: Scales, rng: np.random.Generator) -> Networks:
         z = scales["z"]
         chances = np.exp(-abs(z - np.clip(0, z[0], z[-1])) / np.ptp(z) * 12)
         start = np.clip(chances @ np.asarray(self._features(scales, z)) / chances.sum(), 0.01, 0.99)
-        weights = torso.new_weights(setting, self.width, setting.actions * len(start), rng)
+        weights = torso.new_network(setting, self.width, setting.actions * len(start), rng).weights
         last = max(name for name in weights if name.startswith("bias_"))
-        return {"sketch": weights | {last: np.tile(np.log(start / (1 - start)), setting.actions)}}
+        return {"sketch": Network(weights | {last: np.tile(np.log(start / (1 - start)), setting.actions)})}
 
-    def _sketches(self, setting: Setting, scales: Scales, weights: Any, observations: Array) -> Array:
+    def _sketches(self, setting: Setting, scales: Scales, weights: Networks, observations: Array) -> Array:
         outputs = torso.outputs(setting, scales, weights["sketch"], observations)
         return jax.nn.sigmoid(outputs).reshape(len(outputs), setting.actions, -1)
 
-    def _values(self, setting: Setting, scales: Scales, weights: Any, observations: Array) -> Array:
+    def _values(self, setting: Setting, scales: Scales, weights: Networks, observations: Array) -> Array:
         return _read(scales["readout"], self._sketches(setting, scales, weights, observations))
 
-    def _loss(self, setting: Setting, scales: Scales, weights: Any, lagging: Any, batch: Batch, endings: Any) -> Array:
+    def _loss(
+        self, setting: Setting, scales: Scales, weights: Networks, lagging: Networks, batch: Batch, endings: Any
+    ) -> Array:
         later = self._sketches(setting, scales, lagging, batch.later)
         best = _read(scales["readout"], later).argmax(-1) if setting.is_control else batch.later_preferred
         targets = self._backed_up(scales, torso.of_action(later, best), batch.gain, batch.factor)
@@ -120,7 +123,7 @@ class SketchDQN(Agent):
         unfitted = sketches - jnp.matmul(masses, self._features(scales, z), precision="highest")
         return jax.lax.scan(add, factor[:, None] * unfitted, (masses.T, moved))[0]
 
-    def _laws(self, setting: Setting, scales: Scales, weights: Any, observations: Array) -> QuantileFunction:
+    def _laws(self, setting: Setting, scales: Scales, weights: Networks, observations: Array) -> QuantileFunction:
         """By least squares over the simplex. Among laws with nearly the same sketch, it takes the smoothest."""
         sketches = np.asarray(self._sketches(setting, scales, weights, observations), float)
         edges = np.linspace(scales["z"][0], scales["z"][-1], 2 * sketches.shape[-1] + 1, dtype=float)
@@ -131,10 +134,11 @@ class SketchDQN(Agent):
         masses = np.apply_along_axis(lambda goal: nnls(system, goal, maxiter=50 * len(edges))[0], -1, goals)
         return from_masses(masses, edges)
 
-    def _review(self, learned: Learned, replay: Replay) -> None:
-        batch = jax.jit(Replay.drawn, static_argnums=(1, 3))(replay, learned._setting, jax.random.key(0), 16)
-        low, high = learned._scales["z"][[0, -1]]
-        inside = np.diff(learned.returns(batch.observation).cdf(low + (high - low) * np.array([0.02, 0.98])))
+    def _review(self, setting: Setting, scales: Scales, weights: Networks, replay: Replay) -> None:
+        batch = jax.jit(Replay.drawn, static_argnums=(1, 3))(replay, setting, jax.random.key(0), 16)
+        low, high = scales["z"][[0, -1]]
+        laws = self._laws(setting, scales, weights, batch.observation)
+        inside = np.diff(laws.cdf(laws.for_each_law(low + (high - low) * np.array([0.02, 0.98]))))
         if inside.mean() < 0.9:
             warn(f"The learned laws pile up at an end of their range, {low:.3g} to {high:.3g}: give a wider support=.")
 

@@ -8,16 +8,16 @@ import numpy as np
 
 from sdeprob.agents.setting import Scales, Setting
 from sdeprob.arrays import Array
-from sdeprob.networks import Weights, dense, dense_weights
+from sdeprob.networks.network import Network
 
 # Filters, their side and their stride: for DQN (Mnih and others, 2015), and for MinAtar (Young and Tian, 2019).
 _LARGE, _SMALL = ((32, 8, 4), (64, 4, 2), (64, 3, 1)), ((16, 3, 1),)
 _LEAST_LARGE = 36
 
 
-def new_weights(setting: Setting, width: int | None, outputs: int, rng: np.random.Generator) -> Weights:
+def new_network(setting: Setting, width: int | None, outputs: int, rng: np.random.Generator) -> Network:
     if not setting.is_image:
-        return dense_weights(rng, [setting.size, width or 64, width or 64, outputs])
+        return Network.new(rng, [setting.size, width or 64, width or 64, outputs])
     weights, (channels, *sides) = {}, sorted(setting.shape)
     for layer, (filters, side, stride) in enumerate(_convolutions(setting)):
         size = (2 / (side * side * channels)) ** 0.5
@@ -25,21 +25,22 @@ def new_weights(setting: Setting, width: int | None, outputs: int, rng: np.rando
         weights[f"offsets_{layer}"] = np.zeros(filters, np.float32)
         channels, sides = filters, [(length - side) // stride + 1 for length in sides]
     width = width or (512 if _convolutions(setting) is _LARGE else 128)
-    return weights | dense_weights(rng, [channels * math.prod(sides), width, outputs])
+    return Network(weights | Network.new(rng, [channels * math.prod(sides), width, outputs]).weights)
 
 
-def outputs(setting: Setting, scales: Scales, weights: Weights, observations: Array) -> Array:
+def outputs(setting: Setting, scales: Scales, network: Network, observations: Array) -> Array:
     """For observations on one leading axis."""
     if setting.categories:
-        return dense(weights, jax.nn.one_hot(observations - setting.first_category, setting.size) * setting.size**0.5)
+        return network(jax.nn.one_hot(observations - setting.first_category, setting.size) * setting.size**0.5)
     values = (observations.astype(np.float32) - scales["centre"]) / scales["reach"]
     if not setting.is_image:
         # A trained policy may go far beyond where first experience went.
-        return dense(weights, (values / (1 + values**2 / 36) ** 0.25).reshape(len(values), -1))
+        return network((values / (1 + values**2 / 36) ** 0.25).reshape(len(values), -1))
     values = jnp.moveaxis(values, 1 + int(np.argmin(setting.shape)), -1)
     for layer, (_, side, stride) in enumerate(_convolutions(setting)):
-        values = jax.nn.relu(_patches(values, side, stride) @ weights[f"filters_{layer}"] + weights[f"offsets_{layer}"])
-    return dense(weights, values.reshape(len(values), -1), jax.nn.relu)
+        filters, offsets = network.weights[f"filters_{layer}"], network.weights[f"offsets_{layer}"]
+        values = jax.nn.relu(_patches(values, side, stride) @ filters + offsets)
+    return network(values.reshape(len(values), -1), jax.nn.relu)
 
 
 def of_action(values: Array, actions: Array) -> Array:

@@ -5,7 +5,7 @@ import math
 import os
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +14,7 @@ import numpy as np
 from sdeprob.agents import checkpoints, loop
 from sdeprob.agents.collecting import Stepper, new_streams
 from sdeprob.agents.learned import Learned
+from sdeprob.agents.learner import Learner
 from sdeprob.agents.loop import AgentState, Goal, Plan, State
 from sdeprob.agents.replay import Replay, Rows
 from sdeprob.agents.setting import Setting, scales_of
@@ -22,16 +23,13 @@ from sdeprob.arrays import Array, as_key
 from sdeprob.errors import SolverError
 from sdeprob.refinement import progress_bar
 
-if TYPE_CHECKING:
-    from sdeprob.agents.base import Agent
-
 _STREAMS, _MOST_FIRST_STEPS, _STUDIED_NUMBERS = 32, 50_000, 2**24
 _REPORTS, _REPORTS_IN_A_SAVE, _USUAL_UPDATES = 50, 5, 20_000
 MOST_BYTES = 2**33
 
 
 def train(
-    agent: "Agent",
+    agent: Learner,
     env: Any,
     steps: int,
     updates: int | None,
@@ -75,7 +73,7 @@ def train(
         if simulator is not None:
             return loop.compiled_rounds(plan, state, goal, simulator, rounds)
         for _ in range(rounds):
-            act = partial(_greedy, plan, state.mind) if policy is None else partial(index_of, policy, setting)
+            act = partial(_greedy, plan, state.agent) if policy is None else partial(setting.index_of, policy)
             state = loop.absorbed(plan, state, goal, stepper.rows(act, loop.proposed(plan, state, goal)))
         return state
 
@@ -95,7 +93,7 @@ def train(
 
 
 def fit(
-    agent: "Agent", setting: Setting, rows: Rows, updates: int, words: np.ndarray, progress: bool | None
+    agent: Learner, setting: Setting, rows: Rows, updates: int, words: np.ndarray, progress: bool | None
 ) -> Learned:
     """With all the experience given."""
     agent._check_setting(setting)
@@ -109,15 +107,6 @@ def fit(
             state = _reported(loop.updated(plan, state, goal, stop), int((rows.action >= 0).sum()), curve)
             bar.update((stop - before) / updates)
     return _checked(plan, state, curve)
-
-
-def index_of(policy: Callable[[Any], Any], setting: Setting, observation: Any) -> int:
-    """The policy's action, counted from 0."""
-    action = np.asarray(policy(observation))
-    if action.size != 1 or action.item() not in range(setting.first_action, setting.first_action + setting.actions):
-        last = setting.first_action + setting.actions - 1
-        raise ValueError(f"policy must give one action, from {setting.first_action} to {last}; got {action}.")
-    return int(action.item()) - setting.first_action
 
 
 def _updates(given: int | None, steps: int, saved: checkpoints.Saved | None) -> int:
@@ -135,8 +124,8 @@ def _check_policy(setting: Setting, replay: Replay) -> None:
         raise ValueError(f"policy must give an action's index, from 0 to {setting.actions - 1}, and not its value.")
 
 
-def _greedy(plan: Plan, mind: AgentState | None, observation: Any) -> int:
-    return int(np.asarray(loop.preferred(plan, mind, np.asarray(observation, plan.setting.dtype)[None]))[0])
+def _greedy(plan: Plan, agent_state: AgentState | None, observation: Any) -> int:
+    return int(np.asarray(loop.preferred(plan, agent_state, np.asarray(observation, plan.setting.dtype)[None]))[0])
 
 
 def _blank(setting: Setting, capacity: int, streams: int) -> State:
@@ -167,29 +156,29 @@ def _prepared(plan: Plan, state: State, words: np.ndarray) -> tuple[Plan, State]
         raise SolverError("The state or the reward became NaN or infinite: lower dt, or declare nonnegative=.")
     setting, scales = agent._adapted(setting, scales_of(setting, batch), batch)
     scales = {name: np.asarray(value, np.float32) for name, value in scales.items()}
-    mind = AgentState.new(scales, agent._new_weights(setting, scales, rng))
-    return plan._replace(setting=setting), state._replace(mind=mind)
+    agent_state = AgentState.new(scales, agent._new_networks(setting, scales, rng))
+    return plan._replace(setting=setting), state._replace(agent=agent_state)
 
 
 def _reported(state: State, steps: int, curve: list[list[float]]) -> State:
     """Add a point to the curve."""
-    assert state.mind is not None
+    assert state.agent is not None
     episodes, *figures, updates, loss = np.asarray(state.sums).tolist()
     if not math.isfinite(loss):
         raise SolverError("Training became NaN or infinite: lower learning_rate, raise lag, or check the environment.")
     means = [figure / episodes if episodes else math.nan for figure in figures]
-    curve.append([steps, int(state.mind.updates), episodes, *means, loss / updates if updates else math.nan])
+    curve.append([steps, int(state.agent.updates), episodes, *means, loss / updates if updates else math.nan])
     return state._replace(sums=jnp.zeros(6))
 
 
 def _learned(plan: Plan, state: State, curve: list[list[float]]) -> Learned:
-    assert state.mind is not None
-    scales, weights = jax.tree.map(np.array, (state.mind.scales, state.mind.weights))
+    assert state.agent is not None
+    scales, weights = jax.tree.map(np.array, (state.agent.scales, state.agent.weights))
     return Learned(plan.agent, plan.setting, scales, weights, np.array(curve))
 
 
 def _checked(plan: Plan, state: State, curve: list[list[float]]) -> Learned:
     _check_policy(plan.setting, state.replay)
     learned = _learned(plan, state, curve)
-    plan.agent._review(learned, state.replay)
+    plan.agent._review(plan.setting, learned._scales, learned._weights, state.replay)
     return learned

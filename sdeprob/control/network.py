@@ -8,14 +8,15 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 from numpyro.distributions import Categorical
 
-from sdeprob.arrays import Array
+from sdeprob.arrays import Array, as_key
 from sdeprob.control.action_set import ActionSet, problem_under
 from sdeprob.control.tables import nearest_date
 from sdeprob.errors import SolverError
 from sdeprob.laws.statistics import CVaR
+from sdeprob.networks.network import Network
+from sdeprob.networks.training import Adam, TrainingState, train
 from sdeprob.paths.engine import Simulation, simulate_chunk
 from sdeprob.paths.noise import NoiseSource
 from sdeprob.paths.scheme import Platen
@@ -36,27 +37,14 @@ from sdeprob.timing.timeline import Timeline, find_timeline
 _WIDTH, _PATHS, _ITERATIONS, _STAGES = 32, 128, 400, 8
 _RATE, _LIFETIMES, _GROWTH = 0.02, 6, 4.0
 _FEWEST_STEPS, _MOST_STEPS = 32, 512
-
-
-class Weights(eqx.Module):
-    straight: eqx.nn.Linear
-    curved: eqx.nn.MLP
-
-    def __init__(self, inputs: int, outputs: int, key: Array):
-        straight = eqx.nn.Linear(inputs, outputs, dtype=np.float32, key=key)
-        curved = eqx.nn.MLP(inputs, outputs, _WIDTH, 2, jnp.tanh, dtype=np.float32, key=key)
-        self.straight = jax.tree.map(jnp.zeros_like, straight)
-        self.curved = eqx.tree_at(lambda net: net.layers[-1], curved, jax.tree.map(jnp.zeros_like, curved.layers[-1]))
-
-    def __call__(self, inputs: Array) -> Array:
-        return self.straight(inputs) + self.curved(inputs) / 4
+_SOFTENING = 2.0  # of the inputs, so that the hidden units start far from saturation
 
 
 class NetworkPolicy(Policy):
-    """An Equinox network. While it is trained, it mixes listed actions, so that it has a gradient."""
+    """A network. While it is trained, it mixes listed actions, so that it has a gradient."""
 
     action_set: ActionSet
-    weights: Weights
+    network: Network
     shift: Array  # of the inputs: the state, the time, the return so far and the discount
     scale: Array
     bias: Array  # of the outputs, which are logits
@@ -67,8 +55,8 @@ class NetworkPolicy(Policy):
 
     def _act(self, point: Point) -> Any:
         features = (_features(point, self.inputs) - self.shift) / self.scale
-        weights = jax.tree.map(lambda leaf: leaf.astype(np.float32) if eqx.is_array(leaf) else leaf, self.weights)
-        logits = self.bias + self.gain * weights(features.astype(np.float32))
+        network, features = jax.tree.map(lambda leaf: leaf.astype(np.float32), (self.network, features))
+        logits = self.bias + self.gain * (network.linear(features) + network(features / _SOFTENING, jnp.tanh) / 4)
         if len(self.dates):
             logits = jnp.where(nearest_date(self.dates, unsearched(point.t))[1], *jnp.split(logits, 2))
         if not self.action_set.is_listed:
@@ -98,10 +86,11 @@ def best_network(
         discount = rates_at(plain, start[None]).discount
         end = plain.t0 + (3 * _LIFETIMES / discount if discount > 0 and plain.schedules else 0)
     dates = (timeline := find_timeline(plain, end, start[None])).times[timeline.is_date]
-    weights = Weights(count, outputs * (2 if len(dates) else 1), jax.random.key(rng.integers(2**31)))
+    outputs *= 2 if len(dates) else 1
+    network = Network.new(rng, [count, _WIDTH, _WIDTH, outputs], linear=outputs)
     view = View(model._layout, first, np.array([first - 1, first + 1]), model.t0)
     policy = NetworkPolicy(
-        view, action_set, weights, np.zeros(count), np.ones(count), np.zeros(()), np.ones(()), dates, inputs, True
+        view, action_set, network, np.zeros(count), np.ones(count), np.zeros(()), np.ones(()), dates, inputs, True
     )
     if cause := bias_of_gradients(problem_under(model, policy)):
         raise SolverError(
@@ -109,22 +98,21 @@ def best_network(
             "Smooth the model, reduce it to a grid's two dimensions, or train one of sp.agents on to_gymnasium."
         )
     paths = round(_PATHS * (1 if objective is None else max(0.25 / objective.alpha, 1)))
-    trainer = _Trainer(model, plain, objective, min(paths, 4096), start, over if objective is None else None, rng)
+    iterations = max(round(effort * _ITERATIONS / _STAGES), 1)
+    region = np.array([start, start]) if objective or over is None else over
+    trainer = _Trainer(model, plain, objective, min(paths, 4096), iterations, start, region, as_key(key))
     policy = trainer.scaled(trainer.centred(policy))
 
-    iterations = max(round(effort * _ITERATIONS / _STAGES), 1)
-    state, scores = _OPTIMISER.init(eqx.filter(weights, eqx.is_array)), []
-    for stage in range(_STAGES):
-        steps, stage_scores = trainer.steps(policy), []
-        for iteration in range(iterations):
-            done = (stage + iteration / iterations) / _STAGES
-            rate = _RATE * min(20 * done + 0.1, 1) * (1 + np.cos(np.pi * done)) / 2 / max(count / 4, 1) ** 0.5
-            policy, state, returns, _ = trainer.update(policy, state, rate, steps)
-            stage_scores.append(_score(returns, objective))
-            report(1 / _STAGES / iterations)
+    state, scores = TrainingState.new(network), []
+    for _ in range(_STAGES):
+        state, (stage_scores, returns, _) = trainer.stage(
+            policy, state, _RATE / max(count / 4, 1) ** 0.5, iterations, trainer.steps(policy)
+        )
+        report(1 / _STAGES)
         scores.append(np.median(stage_scores))
         # Sharper mixtures approach the single action that is taken in the end.
-        policy = dataclasses.replace(policy, gain=np.asarray(policy.gain * (1.4 if action_set.is_listed else 1)))
+        gain = np.asarray(policy.gain * (1.4 if action_set.is_listed else 1))
+        policy = dataclasses.replace(policy, network=state.weights, gain=gain)
     if not np.isfinite(stage_scores).all():
         raise SolverError("Paths became NaN or infinite under the trained policy: narrow actions, or give a horizon.")
     warning = None
@@ -135,18 +123,16 @@ def best_network(
     return dataclasses.replace(policy, view=view, is_mixing=False), trainer.timeline().warning or warning
 
 
-_OPTIMISER = optax.chain(optax.zero_nans(), optax.clip_by_global_norm(1.0), optax.scale_by_adam(b2=0.95))
-
-
 @dataclasses.dataclass
 class _Trainer:
     model: Declaration
     plain: FullProblem  # with no policy, so that its timeline stays the same
     objective: CVaR | None
     paths: int
+    iterations: int  # in a stage
     start: np.ndarray
-    over: np.ndarray | None
-    rng: np.random.Generator
+    region: np.ndarray  # in which every other path starts
+    key: Array
     span: float = 0.0
     least_steps: int = _FEWEST_STEPS
 
@@ -165,24 +151,23 @@ class _Trainer:
         end = self.plain.t0 + self.span if self.plain.horizon is None else self.plain.horizon
         return find_timeline(self.plain, end, self.start[None])
 
-    def update(self, policy: NetworkPolicy, state: Any, rate: float, steps: int, seed: int | None = None) -> Any:
-        rng = self.rng if seed is None else np.random.default_rng(seed)
-        starts = np.tile(self.start, (self.paths, 1))
-        if self.over is not None:
-            starts[::2] = rng.uniform(self.over[0], self.over[1], starts[::2].shape)
+    def stage(self, policy: NetworkPolicy, state: TrainingState, rate: float, iterations: int, steps: int) -> Any:
+        """The state after so many more updates; and their scores, with the returns and last inputs of the last one."""
         timeline, growth = self.timeline(), _GROWTH if self.model.horizon is None else 1.0
         steps = max(steps, round(_FEWEST_STEPS * piece_weights(timeline, growth, _FEWEST_STEPS / 2).sum()))
-        grid = TimeGrid.over(timeline, steps, growth)
-        key = rng.integers(2**32, size=2, dtype=np.uint32)
-        weights, *rest = _update(
-            self.model, policy, state, np.asarray(rate), grid, starts, key, self.objective, int(grid.pairs)
+        grid, starts = TimeGrid.over(timeline, steps, growth), (self.start, self.region)
+        blank = (np.zeros(self.iterations), np.zeros(self.paths), np.zeros((self.paths, len(policy.shift))))
+        adam = Adam(np.asarray(rate), _STAGES * self.iterations, _STAGES * self.iterations / 20, memory=0.95, clip=1.0)
+        until = state.updates + iterations
+        return _trained(
+            self.model, policy, state, blank, until, adam, grid, starts, self.key, self.objective, int(grid.pairs)
         )
-        return dataclasses.replace(policy, weights=weights), *rest
 
     def tried(self, policy: NetworkPolicy) -> tuple[np.ndarray, np.ndarray]:
         """The returns and the last inputs of some fixed paths."""
-        state = _OPTIMISER.init(eqx.filter(policy.weights, eqx.is_array))
-        return jax.tree.map(np.asarray, self.update(policy, state, 0.0, self.least_steps, seed=0)[2:])
+        return jax.tree.map(
+            np.asarray, self.stage(policy, TrainingState.new(policy.network), 0.0, 1, self.least_steps)[1][1:]
+        )
 
     def centred(self, policy: NetworkPolicy) -> NetworkPolicy:
         """An interval may be far wider than the actions worth taking, so constant ones set the outputs' scale."""
@@ -235,28 +220,39 @@ def _observe(inputs: tuple[bool, bool], problem: FullProblem, state: PathState) 
 
 
 @eqx.filter_jit
-def _update(
+def _trained(
     model: Declaration,
     policy: NetworkPolicy,
-    state: Any,
-    rate: Array,
+    state: TrainingState,
+    blank: tuple[Array, Array, Array],
+    until: Array,
+    adam: Adam,
     grid: TimeGrid,
-    starts: Array,
+    starts: tuple[Array, Array],
     key: Array,
     objective: CVaR | None,
     pairs: int,
 ) -> Any:
-    def loss(weights: Weights) -> tuple[Array, Any]:
-        problem = problem_under(model, dataclasses.replace(policy, weights=weights))
-        simulation, paths = Simulation(problem, grid, NoiseSource(key), None), np.arange(len(starts), dtype=np.uint32)
-        seen = simulate_chunk(simulation, starts.T, paths, Platen(), partial(_observe, policy.inputs), pairs, False)
-        returns, ends = (array[0, 0] for array in seen)
+    (start, (low, high)), paths = starts, np.arange(len(blank[1]), dtype=np.uint32)
+
+    def loss(network: Network, index: Array) -> tuple[Array, Any]:
+        start_key, noise_key = jax.random.split(jax.random.fold_in(key, index))
+        spread = low + (high - low) * jax.random.uniform(start_key, (len(paths), len(start)))
+        problem, x = (
+            problem_under(model, dataclasses.replace(policy, network=network)),
+            jnp.where(paths % 2, start[:, None], spread.T),
+        )
+        simulation = Simulation(problem, grid, NoiseSource(jax.random.key_data(noise_key)), None)
+        saved = simulate_chunk(simulation, x, paths, Platen(), partial(_observe, policy.inputs), pairs, False)
+        returns, ends = (array[0, 0] for array in saved)
         sense = -1 if objective and objective.tail == "upper" else 1
         size = jax.lax.stop_gradient(returns.std() + 0.01 * abs(returns.mean()))
         size = jnp.where(size > 0, size, 1)
         return -sense * (_score(returns, objective) + 0.01 * returns.mean()) / size, (returns, ends.T)
 
-    gradient, seen = eqx.filter_grad(loss, has_aux=True)(policy.weights)
-    direction, state = _OPTIMISER.update(gradient, state)
-    moves = jax.tree.map(lambda move: (-rate * move).astype(move.dtype), direction)
-    return eqx.apply_updates(policy.weights, moves), state, *seen
+    def gradient(network: Network, index: Array, carry: Any) -> tuple[Network, Any]:
+        slope, (returns, ends) = jax.grad(loss, has_aux=True)(network, index)
+        scores = carry[0].at[index % len(carry[0])].set(_score(returns, objective))
+        return jax.tree.map(lambda part: jnp.where(jnp.isnan(part), 0, part), slope), (scores, returns, ends)
+
+    return train(gradient, state, blank, until, adam)

@@ -7,8 +7,8 @@ import numpy as np
 from sdeprob.control.problem import ControlledDynamics
 from sdeprob.grid import breakpoints
 from sdeprob.grid.coefficients import tabulate
-from sdeprob.grid.extremes import extreme_axis
 from sdeprob.grid.mesh import Grading, Mesh
+from sdeprob.grid.mesh_builder import MeshBuilder
 from sdeprob.grid.region import OUTWARD, reach_from
 from sdeprob.paths.time_scales import rates_at
 from sdeprob.problem.problem import FullProblem
@@ -26,16 +26,14 @@ class StateGrid:
 
     Attributes:
         probes: The problem under some constant actions.
-        hull: Of the starts.
         core: Where the mesh is fine.
     """
 
     probes: list[FullProblem]
     start: np.ndarray
-    hull: np.ndarray
     core: np.ndarray
     declared: np.ndarray
-    levels: list[np.ndarray]
+    builder: MeshBuilder
     lifetime: float
     margin: float
 
@@ -53,17 +51,17 @@ class StateGrid:
         reach = np.where(reaches > 0, reaches, np.inf).min(0)
         reach = np.where(reach < np.inf, reach, np.maximum(abs(start), 1))
         timeline = find_timeline(probes[0], problem.t0 + min(span, 10 * lifetime), start[None])
-        declared, levels = breakpoints.declared_walls(probes[0], start, timeline)
+        builder = MeshBuilder(probes[-1], start, hull if problem.tracks else start[None])
+        declared = builder.find_walls(timeline)
         declared[0, list(problem.nonnegative)] = np.maximum(declared[0, list(problem.nonnegative)], 0)
         core = np.array([np.minimum(hull[0], start - reach), np.maximum(hull[1], start + reach)])
         # An ending that no path reaches so far may be the one to go for.
         is_near = abs(declared - start) < np.maximum(30 * reaches.max(0), 1e300 * problem.is_open_ended)
-        return cls(probes, start, hull, np.where(is_near, declared, core), declared, levels, lifetime, margin)
+        return cls(probes, start, np.where(is_near, declared, core), declared, builder, lifetime, margin)
 
     def mesh(self, nodes: int) -> tuple[Mesh, np.ndarray]:
         """The mesh, and which of its edges the true state can pass."""
-        axes, is_cut, problem = [], np.zeros(self.core.shape, bool), self.probes[-1]
-        regimes, breaks = breakpoints.orbit(problem, self.start[None]), []
+        gradings, edges, is_cut, problem = [], self.core.copy(), np.zeros(self.core.shape, bool), self.probes[-1]
         for axis, declared in enumerate(self.declared.T[: problem.layout.size]):
             reach = _REACH[problem.dimension] * np.ptp(self.core[:, axis])
             far = np.clip(self.core[:, axis] + OUTWARD * reach, *declared)
@@ -72,7 +70,6 @@ class StateGrid:
             is_cut[:, axis] = np.isinf(walls) & (ends != declared)
             core = self.core[:, axis] = np.clip(self.core[:, axis], *ends)
             knots, width = np.unique([*ends, *core]), np.ptp(core)
-            line = breakpoints.line_through(problem, self.start, axis, problem.t0)
             has_noise = any(tabulate(probe, problem.t0, self.start[None]).variance[0, axis] for probe in self.probes)
             poles = [wall for wall in walls if np.isfinite(wall) and (has_noise or not self._is_livable(axis, wall))]
             for pole in poles:
@@ -82,13 +79,12 @@ class StateGrid:
             spacing = width + _STEEPNESS * abs(knots - np.clip(knots, *core))
             for pole in poles:
                 spacing = np.minimum(spacing, _STEEPNESS * (abs(knots - pole) + abs(closest - pole)))
-            grading = Grading(knots, spacing)
-            found = breakpoints.breaks(problem, line, grading.nodes(ends[0], ends[1], 64))
-            breaks.append(np.unique([*self.levels[axis], *regimes, *found]))
-            axes.append(grading.nodes(ends[0], ends[1], nodes, breaks[-1]))
-        if problem.tracks:
-            axes, breaks = [*axes, extreme_axis(problem, axes[0], self.hull)], [*breaks, np.zeros(0)]
-        return Mesh(tuple(axes), tuple(breaks)), is_cut
+            gradings.append(Grading(knots, spacing))
+            edges[:, axis] = ends
+        self.builder.find_discontinuities(
+            [one.nodes(edges[0, axis], edges[1, axis], 64) for axis, one in enumerate(gradings)]
+        )
+        return self.builder.mesh(gradings, edges, nodes), is_cut
 
     def _is_livable(self, axis: int, place: float) -> bool:
         lines = (breakpoints.line_through(probe, self.start, axis, probe.t0) for probe in self.probes)

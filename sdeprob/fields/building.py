@@ -11,10 +11,10 @@ from sdeprob.fields.field import Metadata, ReturnField
 from sdeprob.fields.neural import NetworkTable, network_table, visited_region
 from sdeprob.fields.table import Table
 from sdeprob.fields.time_axis import TimeAxis, with_breaks
-from sdeprob.grid import breakpoints
 from sdeprob.grid.dates import unsupported_dates
 from sdeprob.grid.marching import SLICES
 from sdeprob.grid.mesh import Mesh
+from sdeprob.grid.mesh_builder import MeshBuilder
 from sdeprob.grid.pilot import marginal
 from sdeprob.grid.planning import plan_grid
 from sdeprob.grid.starts import place
@@ -101,7 +101,7 @@ def _built(solver: Any, task: Task, over: np.ndarray, budget: float, progress: b
     is_on_a_grid = isinstance(choice.estimator_of(solver, task), GridEstimator)
     in_time = TimeAxis.of(problem, over, SLICES // (1 if is_on_a_grid else 2))
     times, checked, has_span = in_time.times, in_time.checked, len(in_time.times) > 1
-    breaks = (in_time.breaks, *(_breaks(problem, over, axis) for axis in range(dimension)))
+    breaks = (in_time.breaks, *_breaks(problem, over))
     even = np.linspace(over[0], over[1], _FIRST_POINTS[dimension]).T
     axes = [times, *(with_breaks(nodes, found) for nodes, found in zip(even, breaks[1:], strict=True))]
     # Just inside a boundary the spread vanishes, and with it any hope of a small relative error.
@@ -163,15 +163,17 @@ def _lattice(axes: list[np.ndarray]) -> np.ndarray:
     return Mesh(tuple(axes), ()).points
 
 
-def _breaks(problem: FullProblem, over: np.ndarray, axis: int) -> np.ndarray:
-    """Each level and each jump of a coefficient, with a place just to either side of it."""
-    centre, (low, high) = over.mean(0), over[:, axis]
-    line = breakpoints.line_through(problem, centre, axis, problem.t0)
-    levels = breakpoints.declared_walls(problem, centre, find_timeline(problem, problem.t0, over))[1][axis]
-    places = np.add.outer([*levels, *breakpoints.breaks(problem, line, over[:, axis])], [0.0])
-    if problem.noise is None:  # nothing smooths the law, so it may itself jump
-        places = places + 1e-9 * (high - low) * np.array([-1, 0, 1])
-    return np.unique(places[(places >= low) & (places <= high)])
+def _breaks(problem: FullProblem, over: np.ndarray) -> list[np.ndarray]:
+    """For each axis, the breakpoints within the region."""
+    builder = MeshBuilder(problem, over.mean(0), over)
+    builder.find_walls(find_timeline(problem, problem.t0, over))
+    builder.find_discontinuities(list(over.T))
+    # With no noise nothing smooths the law, so it may itself jump, and needs a place just to either side.
+    sides = np.array([-1e-9, 0, 1e-9] if problem.noise is None else [0.0])
+    places = [
+        np.add.outer(found, (high - low) * sides) for found, (low, high) in zip(builder.breaks, over.T, strict=False)
+    ]
+    return [np.unique(each[(each >= low) & (each <= high)]) for each, (low, high) in zip(places, over.T, strict=True)]
 
 
 def _table(axes: list[np.ndarray], breaks: tuple[np.ndarray, ...], solutions: list[Solution], cells: int) -> Table:

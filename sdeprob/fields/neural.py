@@ -7,6 +7,7 @@ import numpy as np
 from sdeprob.arrays import divide
 from sdeprob.laws import files
 from sdeprob.laws.quantiles import QuantileFunction
+from sdeprob.networks.network import Network
 from sdeprob.paths.sample_paths import sample_paths
 from sdeprob.paths.time_scales import rates_at
 from sdeprob.problem.problem import FullProblem
@@ -34,7 +35,7 @@ class NetworkTable(NamedTuple):
         return laws, self.error * growth, np.zeros(len(points))
 
     def variables(self) -> files.Variables:
-        arrays = {f"weights_{name}": array for name, array in self.network.weights.items()}
+        arrays = {f"weights_{name}": array for name, array in self.network.network.weights.items()}
         arrays |= {f"axis_{axis}_nodes": nodes for axis, nodes in enumerate(self.axes)}
         measured = {"error": self.error, "least_spread": self.least_spread}
         return files.with_own_dimensions(arrays | self.network.scales._asdict() | measured)
@@ -43,7 +44,7 @@ class NetworkTable(NamedTuple):
     def from_arrays(cls, arrays: dict[str, np.ndarray]) -> "NetworkTable":
         scales = Scales(*(arrays[name] for name in Scales._fields))
         axes = tuple(arrays[f"axis_{axis}_nodes"] for axis in range(len(scales.centre)))
-        network = QuantileNetwork(files.under("weights_", arrays), scales)
+        network = QuantileNetwork(Network(files.under("weights_", arrays)), scales)
         return cls(axes, network, float(arrays["error"]), float(arrays["least_spread"]))
 
 

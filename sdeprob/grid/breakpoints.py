@@ -84,9 +84,9 @@ def breaks(problem: FullProblem, line: Line, nodes: np.ndarray) -> list[float]:
         )
 
     places = np.interp(np.linspace(0, len(nodes) - 1, _LOOKS), np.arange(len(nodes)), nodes)
-    seen = changes(places)
-    beside = np.pad(seen, ((0, 0), (1, 1)), "reflect")
-    columns, cells = np.nonzero(seen > 4 * np.maximum(beside[:, 2:], beside[:, :-2]) + 1e-9 * seen.max(-1)[:, None])
+    across = changes(places)
+    beside = np.pad(across, ((0, 0), (1, 1)), "reflect")
+    columns, cells = np.nonzero(across > 4 * np.maximum(beside[:, 2:], beside[:, :-2]) + 1e-9 * across.max(-1)[:, None])
     found = []
     for cell, column in list(dict(zip(cells, columns, strict=True)).items())[:_MOST_BREAKS]:
         bracket = places[cell : cell + 2]
@@ -94,7 +94,7 @@ def breaks(problem: FullProblem, line: Line, nodes: np.ndarray) -> list[float]:
             closer = np.linspace(bracket[0], bracket[1], _LOOKS)
             sizes = changes(closer)[column]
             bracket = closer[sizes.argmax() :][:2]
-        if sizes.max() > seen[column, cell] / 2:
+        if sizes.max() > across[column, cell] / 2:
             found.append(_roundest(*bracket))
     return found
 
@@ -102,7 +102,7 @@ def breaks(problem: FullProblem, line: Line, nodes: np.ndarray) -> list[float]:
 def orbit(problem: FullProblem, starts: np.ndarray) -> np.ndarray:
     """The few states that jumps alone switch between, if that is all that the state does."""
     is_moved = problem.noise is not None or any(dated.update for dated in problem.dated)
-    if not problem.jumps or is_moved or any(jump.size.is_random for jump in problem.jumps):
+    if not problem.jumps or is_moved or problem.dimension > 1 or any(jump.size.is_random for jump in problem.jumps):
         return np.zeros(0)
     states = np.unique(starts)
     while len(states) <= _MOST_BREAKS:

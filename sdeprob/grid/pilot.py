@@ -1,4 +1,4 @@
-"""One coarse solve on a trial mesh: where paths go, and what is at stake there."""
+"""One coarse solve on a trial mesh: where paths go, and how much of the return depends on each place."""
 
 from typing import NamedTuple
 
@@ -64,9 +64,9 @@ class Pilot(NamedTuple):
 
         mean, deviation = lines(self.moments.mean), lines(self.deviation)
         if self.grid.problem.is_open_ended:  # a stopped path ends, unpaid
-            stakes = np.maximum(*(abs(mean[:, part]) + deviation[:, part] for part in (np.s_[1:], np.s_[:-1])))
+            losses = np.maximum(*(abs(mean[:, part]) + deviation[:, part] for part in (np.s_[1:], np.s_[:-1])))
         else:
-            stakes = abs(np.diff(mean, axis=1)) + abs(np.diff(deviation, axis=1))
+            losses = abs(np.diff(mean, axis=1)) + abs(np.diff(deviation, axis=1))
         errors, index = np.zeros((2, size)), mesh.indices[:, axis]
         for time, (chain, spent) in enumerate(zip(self.chains(), self.visits, strict=True)):
             links = chain.generator.tocoo()
@@ -74,18 +74,18 @@ class Pilot(NamedTuple):
                 (index[links.col] < index[links.row], index[links.col] > index[links.row])
             ):
                 rates = np.bincount(links.row, abs(links.data) * is_crossing, mesh.size) + chain.escape[side, :, axis]
-                # An edge flattens the values beside it, so it takes the largest stake nearby.
-                at_edge = 2 * (stakes[time, -4:] if side else stakes[time, :4]).max(0, keepdims=True)
-                ahead = np.r_[stakes[time], at_edge] if side else np.r_[at_edge, stakes[time]]
+                # An edge flattens the values beside it, so it takes the largest loss nearby.
+                at_edge = 2 * (losses[time, -4:] if side else losses[time, :4]).max(0, keepdims=True)
+                ahead = np.r_[losses[time], at_edge] if side else np.r_[at_edge, losses[time]]
                 errors[side] += (lines((spent * rates * chain.is_free)[None])[0] * ahead).sum(-1)
             if chain.jumps:
-                errors += _cut_jumps(chain.jumps, spent, stakes[time, :, 0], ends_paths=self.grid.problem.is_open_ended)
+                errors += _cut_jumps(chain.jumps, spent, losses[time, :, 0], ends_paths=self.grid.problem.is_open_ended)
         for step, found in self.date_maps():
             arrived, overrun = (
                 lines(self.present[step + 1][None])[0],
                 lines(found.overrun[..., axis] * self.present[step]),
             )
-            errors += _cut_landings(arrived, overrun, stakes[step + 1])
+            errors += _cut_landings(arrived, overrun, losses[step + 1])
         return np.array([np.maximum.accumulate(errors[0]), np.maximum.accumulate(errors[1, ::-1])[::-1]])
 
     def late_errors(self) -> np.ndarray:
@@ -122,24 +122,24 @@ def run_pilot(grid: Grid, starts: np.ndarray, times: np.ndarray) -> Pilot:
     return Pilot(grid, moments, np.abs(visits), np.abs(present), scales)
 
 
-def _cut_landings(arrived: np.ndarray, overrun: np.ndarray, stakes: np.ndarray) -> np.ndarray:
-    """`[side, node]`. An update that lands beyond an edge loses the stake of every cell between."""
+def _cut_landings(arrived: np.ndarray, overrun: np.ndarray, losses: np.ndarray) -> np.ndarray:
+    """`[side, node]`. An update that lands beyond an edge misses the change of the return over every cell between."""
     errors = []
     for side, order in enumerate((np.s_[::-1], np.s_[:])):
         beyond = np.cumsum(arrived[order][::-1], 0)[-2::-1]
-        lost = np.r_[(beyond * stakes[order]).sum(-1), 2 * overrun[side].sum() * stakes[order][-4:].max()]
+        lost = np.r_[(beyond * losses[order]).sum(-1), 2 * overrun[side].sum() * losses[order][-4:].max()]
         errors.append(np.cumsum(lost[::-1])[::-1][order])
     return np.array(errors)
 
 
-def _cut_jumps(jumps: JumpOperator, spent: np.ndarray, stakes: np.ndarray, *, ends_paths: bool) -> np.ndarray:
-    """`[side, node]`. A jump that is stopped short loses the stake of every cell that it would have crossed."""
+def _cut_jumps(jumps: JumpOperator, spent: np.ndarray, losses: np.ndarray, *, ends_paths: bool) -> np.ndarray:
+    """`[side, node]`. A jump that is stopped short misses the change over every cell that it would have crossed."""
     flows, errors = spent[:, None] * abs(jumps.rates.toarray()), []
     for side, order in enumerate((np.s_[::-1], np.s_[:])):
         upwards = np.triu(flows[order, order], 1)
         crossing = np.cumsum(upwards.sum(1) - upwards.sum(0) + (spent * jumps.escape[side])[order])[:-1]
         crossing = np.minimum(abs(crossing), np.cumsum(upwards.sum(0)[::-1])[-2::-1] + spent @ jumps.escape[side])
-        lost = np.r_[crossing * stakes[order], 2 * spent @ jumps.overrun[side] * stakes[order][-4:].max()]
+        lost = np.r_[crossing * losses[order], 2 * spent @ jumps.overrun[side] * losses[order][-4:].max()]
         errors.append((np.r_[lost[:-1], 0] if ends_paths else np.cumsum(lost[::-1])[::-1])[order])
     return np.array(errors)
 
@@ -189,9 +189,9 @@ def marginal(pilot: Pilot, axis: int) -> np.ndarray:
     """The share of visits at each node of an axis, with the horizon counted where it pays."""
     weight = divide(pilot.visits.sum(0), pilot.visits.sum())
     if pilot.grid.problem.is_open_ended:
-        # Paths that drift off for good spend most of their time where nothing is at stake.
-        stakes = (abs(pilot.moments.mean) + pilot.deviation).max(0) / pilot.scales.min()
-        weight = weight * np.clip(4 * stakes, 1e-12, 1) ** 2
+        # Paths that drift off for good spend most of their time where nothing is paid.
+        losses = (abs(pilot.moments.mean) + pilot.deviation).max(0) / pilot.scales.min()
+        weight = weight * np.clip(4 * losses, 1e-12, 1) ** 2
     if pilot.grid.reaches_horizon and pilot.grid.problem.terminal is not None:
         weight = weight + pilot.present[-1] / (1 / pilot.scales).sum()
     shares = np.bincount(pilot.grid.mesh.indices[:, axis], weight)

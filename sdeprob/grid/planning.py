@@ -11,11 +11,10 @@ from scipy.special import ndtri
 
 from sdeprob.arrays import Array
 from sdeprob.errors import SolverError
-from sdeprob.grid import breakpoints
 from sdeprob.grid.coefficients import tabulate
-from sdeprob.grid.extremes import extreme_axis
 from sdeprob.grid.marching import SLICES, Grid
-from sdeprob.grid.mesh import Grading, Mesh
+from sdeprob.grid.mesh import Grading
+from sdeprob.grid.mesh_builder import MeshBuilder
 from sdeprob.grid.pilot import Pilot, marginal, run_pilot
 from sdeprob.grid.region import OUTWARD, Region
 from sdeprob.grid.time_steps import grid_timeline, step_times
@@ -32,6 +31,7 @@ _STEEPEST = 16
 
 class GridPlan(NamedTuple):
     pilot: Pilot
+    builder: MeshBuilder
     gradings: tuple[Grading, ...]
     cut_errors: tuple[np.ndarray, ...]  # for each axis, `[side, node]`: the error of ending the mesh there
     starts: np.ndarray
@@ -45,7 +45,7 @@ class GridPlan(NamedTuple):
     def grid(self, nodes: int, steps: int | None) -> tuple[Grid, float]:
         """A grid whose region widens as it gets finer, and the error of its cuts, in units of `pilot.scales`."""
         trial, allowed = self.pilot.grid, 0.05 / nodes**2
-        axes, is_cut = [], trial.is_cut.copy()
+        edges, is_cut = np.empty(trial.is_cut.shape), trial.is_cut.copy()
         times, timeline, error = self._times(steps or 1, allowed)
         for axis, (known, errors) in enumerate(zip(trial.mesh.axes, self.cut_errors, strict=False)):
             # The errors fall towards each edge, so the nodes that are good enough form a run there.
@@ -54,12 +54,12 @@ class GridPlan(NamedTuple):
             low, high = max(spare_below - 2, 0), len(known) - 1 - max(spare_above - 2, 0)
             is_cut[:, axis] |= [low > 0, high < len(known) - 1]
             error += errors[0, low] + errors[1, high]
-            axes.append(self.gradings[axis].nodes(known[low], known[high], nodes, trial.mesh.breaks[axis]))
-        mesh = Mesh(_with_extreme(trial.problem, axes, self.starts), trial.mesh.breaks)
+            edges[:, axis] = known[[low, high]]
+        mesh = self.builder.mesh(self.gradings, edges, nodes)
         return Grid(trial.problem, mesh, is_cut, times, timeline, self.kept), error
 
     def _times(self, steps: int, allowed: float) -> tuple[np.ndarray, Timeline | None, float]:
-        """The ends of the steps, which stop early once nothing is at stake, and the error of that."""
+        """The ends of the steps, which stop early once nothing more can be paid, and the error of that."""
         trial = self.pilot.grid
         if trial.is_stationary or trial.timeline is None:
             return trial.times, None, 0.0
@@ -89,52 +89,39 @@ def plan_grid(problem: FullProblem, starts: np.ndarray, times: np.ndarray, kept:
     region = Region(problem, starts, lifetime)
     hull, is_short = region.edges.copy(), np.ones((2, dimension), bool)
     gradings = [Grading(np.array([place]), np.ones(1)) for place in region.centre]
-    jumps: list[list[float]] = [[]] * dimension
-    calm_rounds, regimes = 0, breakpoints.orbit(problem, starts)
+    calm_rounds, builder = 0, MeshBuilder(problem, region.centre, starts)
     negligible = _ROUNDING if problem.jumps and problem.is_open_ended else _NEGLIGIBLE[dimension]
 
-    for solution in range(_MOST_ROUNDS):
+    for trial in range(_MOST_ROUNDS):
         end: Array = problem.horizon if span == longest else t0 + span
         timeline, steps = grid_timeline(problem, end, starts), _PILOT_STEPS[dimension]
         clock = step_times(timeline, steps, fewest=steps) if span else np.array([t0])
-        declared, levels = breakpoints.declared_walls(problem, region.centre, timeline)
-        region.grow(is_short, declared)
-        breaks = tuple(np.unique([*found, *fixed, *regimes]) for found, fixed in zip(jumps, levels, strict=True))
-        axes = [
-            _extended(grading, ends, poles).nodes(ends[0], ends[1], _PILOT_NODES[dimension], anchors)
-            for grading, ends, poles, anchors in zip(gradings, region.edges.T, region.poles.T, breaks, strict=True)
-        ][: len(own)]
+        region.grow(is_short, declared := builder.find_walls(timeline))
+        extended = list(map(_extended, gradings, region.edges.T, region.poles.T))
         is_cut = OUTWARD[:, None] * region.edges < OUTWARD[:, None] * declared
         is_cut[:, len(own) :] = False
-        mesh = Mesh(_with_extreme(problem, axes, starts), breaks)
+        mesh = builder.mesh(extended, region.edges, _PILOT_NODES[dimension])
         pilot = run_pilot(Grid(problem, mesh, is_cut, clock, timeline if span else None), starts, times)
         escapes = pilot.escapes()
         errors = tuple(map(pilot.cut_errors, own))
         at_edges = np.array([[error[0, 0], error[1, -1]] for error in errors] + [[0, 0]] * len(problem.tracks)).T
         # Where escaping ends a path, its cost is known once the region has been tried at several sizes.
-        is_short = np.maximum(at_edges, escapes * (not problem.is_open_ended or solution < 6)) > negligible
+        is_short = np.maximum(at_edges, escapes * (not problem.is_open_ended or trial < 6)) > negligible
         region.pass_walls(is_short)
         gradings = [_grading(pilot, axis, hull[:, axis], region.poles[:, axis], tails=1.0) for axis in range(dimension)]
         tried, span = span, _better_span(pilot, span, longest) if span and not is_timed else span
         calm_rounds = 0 if is_short.any() or span != tried else calm_rounds + 1
         if calm_rounds == 2:
             break
-        if calm_rounds:
-            lines = [breakpoints.line_through(problem, region.centre, axis, t0) for axis in own]
-            jumps[: len(own)] = [
-                breakpoints.breaks(problem, line, nodes) for line, nodes in zip(lines, axes, strict=True)
-            ]
+        if calm_rounds and trial < _MOST_ROUNDS - 1:
+            builder.find_discontinuities(mesh.axes)
     if (escapes > 1e-3).any() and not problem.is_open_ended:
         raise SolverError(
             "No region holds the paths: the state explodes, or runs off faster than the discount shrinks. "
             "End it earlier with a horizon or an Absorb."
         )
     gradings = [_grading(pilot, axis, hull[:, axis], region.poles[:, axis], tails=0.1) for axis in range(dimension)]
-    return GridPlan(pilot, tuple(gradings), errors, starts, times, kept)
-
-
-def _with_extreme(problem: FullProblem, axes: list[np.ndarray], starts: np.ndarray) -> tuple[np.ndarray, ...]:
-    return (*axes, extreme_axis(problem, axes[0], starts)) if problem.tracks else tuple(axes)
+    return GridPlan(pilot, builder, tuple(gradings), errors, starts, times, kept)
 
 
 def _lifetime(problem: FullProblem, start: np.ndarray, longest: float) -> float:

@@ -35,12 +35,12 @@ class Posterior(NamedTuple):
 
 
 def fit_posterior(
-    problem: FullProblem, seen: Observations, words: Array, sizes: tuple[int, int, int], progress: bool | None
+    problem: FullProblem, observed: Observations, words: Array, sizes: tuple[int, int, int], progress: bool | None
 ) -> Posterior:
     """`sizes` are the numbers of chains, of warm-up draws and of kept draws."""
     _check_model(problem)
-    _check_states(problem, seen)
-    data = Likelihood.of(problem, seen.times, seen.states)
+    _check_states(problem, observed)
+    data = Likelihood.of(problem, observed.times, observed.states)
     first, second = jax.random.split(as_key(words))
     peak = sampling.find_peak(data, first)
     chains = sampling.sample(data, peak, second, *sizes, progress)
@@ -53,7 +53,7 @@ def fit_posterior(
             f"Over these gaps the model's transition law differs from the likelihood's {size}, so the posterior is "
             "approximate. Use closer observations, or a coordinate in which the noise is more even."
         )
-    return Posterior(chains, data, peak.steps, seen.labels, warnings)
+    return Posterior(chains, data, peak.steps, observed.labels, warnings)
 
 
 def _check_model(problem: FullProblem) -> None:
@@ -90,16 +90,16 @@ def _check_model(problem: FullProblem) -> None:
         )
 
 
-def _check_states(problem: FullProblem, seen: Observations) -> None:
-    if len(seen.times) * problem.layout.size**2 > MOST_NUMBERS:
+def _check_states(problem: FullProblem, observed: Observations) -> None:
+    if (rows := len(observed.times)) * problem.layout.size**2 > MOST_NUMBERS:
         most = MOST_NUMBERS // problem.layout.size**2
-        raise ValueError(f"states has {len(seen.times)} rows, and the limit in this dimension is {most}: thin them.")
+        raise ValueError(f"states has {rows} rows, and the limit in this dimension is {most}: thin them.")
     for component in problem.nonnegative:
-        for label in seen.labels[seen.states[:, component] < 0][:1]:
+        for label in observed.labels[observed.states[:, component] < 0][:1]:
             raise ValueError(f"states puts {problem.layout.names[component]} below 0 at {label}, against nonnegative.")
     for absorber in problem.absorbers:
-        excess = jax.vmap(lambda t, x, absorber=absorber: absorber.excess(Point(t, x)))(seen.times, seen.states)
-        for label in seen.labels[np.asarray(excess) >= 0][:1]:
+        excess = jax.vmap(lambda t, x, absorber=absorber: absorber.excess(Point(t, x)))(observed.times, observed.states)
+        for label in observed.labels[np.asarray(excess) >= 0][:1]:
             raise ValueError(
                 f"states is on or beyond {absorber.name} at {label}, where paths end: keep the rows before."
             )
@@ -148,11 +148,11 @@ def _shape_error(data: Likelihood, params: dict[str, Any], steps: int, words: Ar
     """The mean distance from normal of the residuals of simulated transitions."""
     problem = data.problem.given(params).free_motion()
     chosen = np.unique(np.linspace(0, len(data.times) - 2, _CHECKED).astype(int))
-    hops = [
+    simulated = [
         simulate_transitions(problem, data.states[at, None], data.times[at : at + 2], _PATHS, 256, words)
         for at in chosen
     ]
-    ends = np.array([hop.ends[:, 0].T for hop in hops])
+    ends = np.array([one.ends[:, 0].T for one in simulated])
     ends = np.where(np.array(data.families) == "normal", ends, np.maximum(ends, 1e-12 * data.states.max(0)))
     residuals = np.sort(_residuals(data, params, steps, chosen, ends), axis=1)
     normal = ndtri(middle_levels(_PATHS))[:, None]

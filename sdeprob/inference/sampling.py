@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.flatten_util import ravel_pytree
 from numpyro.distributions import biject_to
-from numpyro.infer import NUTS
+from numpyro.infer import MCMC, NUTS
 from scipy.optimize import minimize
 
 from sdeprob.arrays import Array
@@ -140,11 +140,8 @@ def _chain(data: Likelihood, peak: Array, factor: Array, key: Array, steps: int,
     kernel, (first, rest) = NUTS(potential_fn=potential, dense_mass=True, max_tree_depth=8), jax.random.split(key)
     start = jax.random.normal(first, peak.shape)
     start = jnp.where(jnp.isfinite(potential(start)), start, 0)
-
-    def step(state: Any, _: None) -> Any:
-        state = kernel.sample(state, (), {})
-        statistics = {"diverging": state.diverging, "energy": state.energy, "lp": -state.potential_energy}
-        return state, (constrained(data.problem.priors, peak + factor @ state.z)[0], statistics)
-
-    kept = jax.lax.scan(step, kernel.init(rest, warmup, start, (), {}), length=warmup + draws)[1]
-    return jax.tree.map(lambda array: array[warmup:], kept)
+    mcmc = MCMC(kernel, num_warmup=warmup, num_samples=draws, progress_bar=False)
+    mcmc.run(rest, init_params=start, extra_fields=("energy", "potential_energy"))
+    params = jax.vmap(lambda white: constrained(data.problem.priors, peak + factor @ white)[0])(mcmc.get_samples())
+    fields = mcmc.get_extra_fields()
+    return params, {"diverging": fields["diverging"], "energy": fields["energy"], "lp": -fields["potential_energy"]}

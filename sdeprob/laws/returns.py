@@ -40,6 +40,11 @@ class Returns(eqx.Module):
         solver: The solver with every size filled in, ready to pass back.
         diagnostics: What the solver shows of its work: the embeddings and matrices of a sketch, or
             the history of a particle flow. Other solvers leave `None`.
+
+    Example:
+        >>> returns = model.evaluate_returns()
+        >>> print(f"{returns.quantile(0.5):.1f} {returns.std():.2f} {returns.cdf(0.5):.1f}")
+        0.5 0.18 0.5
     """
 
     _stored: Estimate
@@ -238,6 +243,10 @@ def distance(ours: Any, truth: Any) -> Array:
     A point mass at the median scores 1. Where `truth` has no spread the scale is `|mean|`, and 0/0
     is 0. Each law is a `Returns`, an array of draws on its last axis, or an object with a method
     `quantile`, `ppf` or `icdf`, such as a SciPy or NumPyro distribution.
+
+    Example:
+        >>> float(sp.distance([0.0, 2.0], [1.0, 3.0]))
+        1.0
     """
     first, second = _as_law("ours", ours), _as_law("truth", truth)
     return relative(wasserstein(first, second), second.scale())[()]

@@ -44,8 +44,8 @@ class Statistic(abc.ABC):
             return plain
         values = self._of(equal_atoms(sample.replicates))
         # So few replicates give a t distribution, whose tails are half as wide again.
-        seen = 1.5 * values.std(-1, ddof=1) / values.shape[-1] ** 0.5
-        return namespace(plain).minimum(root(seen**2 + (UNRESOLVED * plain) ** 2), plain)
+        scatter = 1.5 * values.std(-1, ddof=1) / values.shape[-1] ** 0.5
+        return namespace(plain).minimum(root(scatter**2 + (UNRESOLVED * plain) ** 2), plain)
 
     def _moved(self, law: QuantileFunction, bias: Array) -> Array:
         """The effect of `bias[..., source, cell]`, which is how far each source may have moved each cell."""
@@ -109,7 +109,12 @@ class Quantile(Statistic):
 
 @dataclass(frozen=True)
 class CVaR(Statistic):
-    """The mean of the worst share `alpha` of returns, as a `target` or an `objective`. For costs, `tail="upper"`."""
+    """The mean of the worst share `alpha` of returns, as a `target` or an `objective`. For costs, `tail="upper"`.
+
+    Example:
+        >>> print(f"{model.evaluate_returns(target=sp.CVaR(0.05)).cvar(0.05):.1f}")
+        0.1
+    """
 
     alpha: float
     tail: Literal["lower", "upper"] = "lower"

@@ -39,7 +39,8 @@ def step_seconds(problem: FullProblem, scheme: Scheme, jumps: float = 0.0) -> fl
     boundaries = len(problem.absorbers) + len(problem.reflectors) + len(problem.tracks)
     seconds = 1e-9 * (2 * drawn.total + 0.2 * operations + boundaries * (8 + problem.dimension))
     # A chunk takes as many turns as its busiest path needs.
-    return (seconds + 2e-8 * len(problem.jumps)) * (2 + jumps + 4 * jumps**0.5) if problem.jumps else seconds
+    interrupting = len(problem.jumps) + sum(event.original.interrupts for event in problem.custom_events)
+    return (seconds + 2e-8 * interrupting) * (2 + jumps + 4 * jumps**0.5) if interrupting else seconds
 
 
 def simulate_chunks(
@@ -97,11 +98,11 @@ def simulate_all(
         def run_to(stop: int, lanes: np.ndarray) -> np.ndarray:
             nonlocal kept
             ends, stopped = [np.zeros(0)], simulation._replace(save_pairs=np.minimum(simulation.save_pairs, stop))
-            for own, seen, ended in simulate_chunks(stopped, starts, paths, lanes, scheme, observe, size, bool(keep)):
-                seen = keep(seen) if keep else jax.tree.map(lambda array: array[-1, 0], seen)
+            for own, saved, ended in simulate_chunks(stopped, starts, paths, lanes, scheme, observe, size, bool(keep)):
+                saved = keep(saved) if keep else jax.tree.map(lambda array: array[-1, 0], saved)
                 if kept is None:
-                    kept = jax.tree.map(lambda part: np.empty((*part.shape[:-1], total), part.dtype), seen)
-                for whole, part in zip(jax.tree.leaves(kept), jax.tree.leaves(seen), strict=True):
+                    kept = jax.tree.map(lambda part: np.empty((*part.shape[:-1], total), part.dtype), saved)
+                for whole, part in zip(jax.tree.leaves(kept), jax.tree.leaves(saved), strict=True):
                     whole[..., own] = part
                 ends.append(ended)
                 report(len(own) if stop == last else int((ended != np.inf).sum()))
@@ -152,8 +153,8 @@ def _with_end_times(
     def with_end(problem: FullProblem, state: PathState) -> tuple[Any, Array]:
         return observe(problem, state), jnp.where(state.is_going, jnp.inf, state.elapsed)
 
-    seen, ends = simulate_chunk(simulation, starts, paths, scheme, with_end, has_coarse=has_coarse)
-    return seen, jnp.fmax(ends[-1, 0], ends[-1, -1])  # a coarse path's NaN must not hide a path that goes on
+    saved, ends = simulate_chunk(simulation, starts, paths, scheme, with_end, has_coarse=has_coarse)
+    return saved, jnp.fmax(ends[-1, 0], ends[-1, -1])  # a coarse path's NaN must not hide a path that goes on
 
 
 def _devices() -> list[Any]:

@@ -21,7 +21,7 @@ from sdeprob.paths.step import Stepper, channels
 from sdeprob.paths.time_grid import TimeGrid
 from sdeprob.problem.problem import FullProblem
 
-# Gives what to keep of one path at a save time. A path that has ended is seen there, with that ending paid.
+# Gives what to keep of one path at a save time. A path that has ended is saved there, with that ending paid.
 Observer = Callable[[FullProblem, PathState], Any]
 
 
@@ -110,24 +110,24 @@ def simulate(
             state = jax.lax.cond(is_last, partial(past_breakpoint, pair, piece, times[2]), lambda state: state, state)
         return _Carry(state, noise.normals(layout.total, origin.number, pair + 1), remainder)
 
-    def saved(state: PathState, origin: Origin) -> Any:
+    def observed(state: PathState, origin: Origin) -> Any:
         return save_at.observe(problem.given(origin.params), stepper(origin).resolved(state))
 
     def to_save_time(loop: Callable[..., _Carry], carry: _Carry, bounds: Any) -> tuple[_Carry, Any]:
         carry = loop(bounds[0], bounds[1], take_pair, carry)
         now = jnp.where(carry.state.is_going, grid.elapsed(2 * bounds[1]), carry.state.elapsed)
         carry = carry._replace(state=carry.state._replace(elapsed=now))
-        return carry, _each(saved)(carry.state, origin)
+        return carry, _each(observed)(carry.state, origin)
 
     normals = noise.normals(layout.total, origin.number, first)
     carry = _Carry(state._replace(pair=None, remainder=None, origin=None), normals, state.remainder)
     if isinstance(last := save_at.pairs, int):
-        carry, seen = to_save_time(_fixed_loop, carry, (first, last))
-        seen = jax.tree.map(lambda array: array[None], seen)
+        carry, saved = to_save_time(_fixed_loop, carry, (first, last))
+        saved = jax.tree.map(lambda array: array[None], saved)
     else:
         bounds, last = (jnp.append(first, last[:-1]).astype(np.int32), last.astype(np.int32)), last[-1]
-        carry, seen = jax.lax.scan(partial(to_save_time, jax.lax.fori_loop), carry, bounds)
-    return carry.state._replace(pair=jnp.full_like(state.pair, last), remainder=carry.remainder, origin=origin), seen
+        carry, saved = jax.lax.scan(partial(to_save_time, jax.lax.fori_loop), carry, bounds)
+    return carry.state._replace(pair=jnp.full_like(state.pair, last), remainder=carry.remainder, origin=origin), saved
 
 
 @partial(jax.jit, static_argnames=("scheme", "observe", "fixed_pairs", "has_coarse"))
@@ -155,8 +155,10 @@ def simulate_chunk(
         return jax.tree.map(lambda array: array[:, None], at_level(None))
 
     # The coarse paths take a second turn through the same code, so that a step is compiled once.
-    def record(level: Array, seen: Any) -> Any:
-        return jax.tree.map(partial(jax.lax.dynamic_update_index_in_dim, index=level, axis=1), seen, traced_once(level))
+    def record(level: Array, saved: Any) -> Any:
+        return jax.tree.map(
+            partial(jax.lax.dynamic_update_index_in_dim, index=level, axis=1), saved, traced_once(level)
+        )
 
     traced_once = jax.jit(at_level)
     shapes = jax.eval_shape(traced_once, np.int32(0))
@@ -167,8 +169,8 @@ def simulate_chunk(
 def transition(problem: FullProblem, grid: TimeGrid, key: Array, starts: Array, paths: Array, observe: Observer) -> Any:
     """What is observed at the grid's end. `starts` and observations have the paths on a first axis."""
     simulation = Simulation(problem, grid, NoiseSource(jax.random.key_data(key)), grid.pairs[None])
-    seen = simulate_chunk(simulation, starts.T, paths, Platen(), observe, has_coarse=False)
-    return jax.tree.map(lambda array: array[0, 0].T, seen)
+    saved = simulate_chunk(simulation, starts.T, paths, Platen(), observe, has_coarse=False)
+    return jax.tree.map(lambda array: array[0, 0].T, saved)
 
 
 def _fixed_loop(first: Array, last: int, body: Callable[[Array, Any], Any], carry: Any) -> Any:

@@ -18,10 +18,10 @@ def explain_failure(
     """Replay the first failed path, and say what happened to it, in an error to raise."""
     start, path = divmod(int(np.argmin(is_finite)), paths)
     problem, saves = simulation.problem, np.rint(np.linspace(0, simulation.save_pairs[-1], _LOOKS)).astype(int)
-    seen = simulate_chunk(
+    saved = simulate_chunk(
         simulation._replace(save_pairs=saves), starts[start][:, None], np.array([path], np.uint32), scheme, _observe
     )
-    times, states, accrued = (np.asarray(array)[:, 0, ..., 0] for array in seen)
+    times, states, accrued = (np.asarray(array)[:, 0, ..., 0] for array in saved)
     opening = f"{100 * (1 - is_finite.mean()):.3g}% of paths became NaN or infinite, and none may be dropped. "
 
     is_sound = np.isfinite(states).all(1) & np.isfinite(accrued)

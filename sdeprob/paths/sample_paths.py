@@ -162,8 +162,8 @@ def _run(simulation: Simulation, starts: np.ndarray, paths: int, levels: int) ->
     size = min(chunk_size(simulation.problem), _PILOT_PATHS, max(2**21 // (shape[0] * shape[2]), 1))
     values = np.empty((*shape, len(starts) * paths))
     simulation, lanes = simulation._replace(runs_coarse=np.bool_(levels > 1)), np.arange(values.shape[-1])
-    for own, seen, _ in simulate_chunks(simulation, starts, range(paths), lanes, Platen(), _observe, size):
-        values[..., own[0] : own[-1] + 1] = seen[:, :levels]  # a slice copies faster than indices do
+    for own, saved, _ in simulate_chunks(simulation, starts, range(paths), lanes, Platen(), _observe, size):
+        values[..., own[0] : own[-1] + 1] = saved[:, :levels]  # a slice copies faster than indices do
     return values
 
 

@@ -4,44 +4,46 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jaxtyping import Float, Int32, Scalar, UInt32
 
 from sdeprob.arrays import Array
 from sdeprob.problem.problem import FullProblem
 from sdeprob.problem.tracing import Point
 
 GOING = -1  # the `ending` of a path that has not ended
+STOPPED = 2**30  # that of one which a custom event ended
 
 
 class Origin(NamedTuple):
     """What is fixed when a path starts."""
 
-    number: Array  # which keys its Brownian increments
-    start: Array  # flat
+    number: UInt32[Array, ""]  # which keys its Brownian increments
+    start: Float[Array, " d"]
     params: dict[str, Array]  # its draws of the uncertain ones
-    words: tuple[Array, Array]  # the key of its random payments, jumps and updates
-    survival: Array  # a uniform: it is absorbed when its chance of having survived falls below this
-    crossing: tuple[Array, Array]  # two uniforms that place the crossing within its step
-    first_jump: Array  # a uniform that sets the wait for it
-    spare: Array  # a uniform that the path itself does not use
-    block_sums: Array | None  # that the Sobol bridge passes through
+    words: tuple[UInt32[Array, ""], UInt32[Array, ""]]  # the key of its random payments, jumps and updates
+    survival: Scalar  # a uniform: it is absorbed when its chance of having survived falls below this
+    crossing: tuple[Scalar, Scalar]  # two uniforms that place the crossing within its step
+    first_jump: Scalar  # a uniform that sets the wait for it
+    spare: Scalar  # a uniform that the path itself does not use
+    block_sums: Float[Array, "block motion"] | None  # that the Sobol bridge passes through
 
 
 class PathState(NamedTuple):
     """A path. One that ends within a step stays at that step's start, until it is saved."""
 
-    elapsed: Array  # since `t0`
-    x: Array
-    accrued: Array
-    discount: Array
-    tracked: Array | None
-    reward: Array  # the rate at `x`
-    log_weight: Array
-    ending: Array  # an index into the problem's absorbers, or `GOING`
+    elapsed: Scalar  # since `t0`
+    x: Float[Array, " d"]  # the flat state, in the order of `x0`
+    accrued: Scalar  # the discounted return so far
+    discount: Scalar  # the factor by which a payment now counts in the return
+    tracked: Float[Array, " track"] | None
+    reward: Scalar  # the rate at `x`
+    log_weight: Scalar
+    ending: Int32[Array, ""]  # an index into the problem's absorbers, `GOING` or `STOPPED`
     memory: tuple[Any, ...]  # of each event
-    interruptions: Array  # of its steps so far, which keys the next one's randomness
+    interruptions: UInt32[Array, ""]  # of its steps so far, which keys the next one's randomness
     # The loop keeps these three to itself.
-    pair: Array = None  # of steps, that it takes next
-    remainder: Array = None  # what the Sobol bridge's current sum still lacks
+    pair: Int32[Array, ""] | None = None  # of steps, that it takes next
+    remainder: Float[Array, " motion"] | None = None  # what the Sobol bridge's current sum still lacks
     origin: Any = None
 
     @property
@@ -53,6 +55,14 @@ class PathState(NamedTuple):
 
     def moved_to(self, point: Point) -> "PathState":
         return self._replace(x=point.x, accrued=point.accrued, discount=point.discount, tracked=point.tracked)
+
+    def paid(self, amount: Scalar) -> "PathState":
+        """With this amount paid now."""
+        return self._replace(accrued=self.accrued + self.discount * amount)
+
+    def stopped(self, where: Array = True) -> "PathState":
+        """Ended here, with no terminal reward. The event that calls this must set `can_end`."""
+        return self._replace(ending=jnp.where(where & self.is_going, jnp.int32(STOPPED), self.ending))
 
     def take(self, indices: Array) -> "PathState":
         """These paths of a batch. Copies go on alike, unless each is given a new `origin`."""

@@ -24,6 +24,11 @@ class Absorb(eqx.Module):
         name: A label for this ending.
         at: The only dates on which to look, in any order. By default the boundary is watched all the time.
         every: Instead, the period `h` of the dates `t0 + h, t0 + 2h, ...`.
+
+    Example:
+        >>> ruin = model.replace(boundaries=[sp.Absorb(below=0.0, reward=-1.0, name="ruin")])
+        >>> float(ruin.evaluate_returns(x0=0.0).mean())
+        -1.0
     """
 
     below: Any
@@ -72,6 +77,11 @@ class Reflect(eqx.Module):
         above: The same, above the level.
         on: The name or index of the component, if the state has several.
         reward: A number or a function.
+
+    Example:
+        >>> dividends = sp.Model(x0=3.0, horizon=1.0, boundaries=[sp.Reflect(above=1.0, reward=1.0)])
+        >>> float(dividends.evaluate_returns().mean())
+        2.0
     """
 
     below: Any

@@ -11,6 +11,7 @@ from sdeprob.errors import ModelError
 from sdeprob.problem import priors
 from sdeprob.problem.boundaries import Absorb, Reflect
 from sdeprob.problem.builder import Builder, is_zero
+from sdeprob.problem.dates import At
 from sdeprob.problem.declaration import Declaration
 from sdeprob.problem.policy import Override, choices
 from sdeprob.problem.problem import FullProblem
@@ -46,8 +47,11 @@ def build_problem(model: Declaration, override: Override | None = None, *, check
         reflectors=tuple(builder.reflector(*entry) for entry in listed if isinstance(entry[1], Reflect)),
         jumps=tuple(builder.jump(f"jumps[{n}]", jump) for n, jump in enumerate(model.jumps) if not is_zero(jump.rate)),
         dated=tuple(
-            builder.dated(f"events[{n}]", at) for n, at in enumerate(model.events) if at.schedule.shape != (0,)
+            builder.dated(f"events[{n}]", at)
+            for n, at in enumerate(model.events)
+            if isinstance(at, At) and at.schedule.shape != (0,)
         ),
+        custom_events=tuple(event for event in model.events if not isinstance(event, At)),
         tracks=tuple(builder.track(*entry) for entry in enumerate(layout.tracked)),
         priors=uncertain,
         hold=None if override is None else override.hold,

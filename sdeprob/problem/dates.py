@@ -99,6 +99,11 @@ class At(eqx.Module):
         reward: A number, a NumPyro distribution, a function giving either, or a list with one amount for each date.
         update: The new state, or a function giving it. Its parts may be distributions. A dict may also set a
             name in `track`, and the keys that it lacks stay as they are.
+
+    Example:
+        >>> bond = sp.Model(x0=0.0, events=[sp.At(every=0.5, reward=2.5)], horizon=2.0, terminal_reward=100.0)
+        >>> print(f"{bond.evaluate_returns().mean():.1f}")
+        110.0
     """
 
     schedule: Schedule

@@ -14,6 +14,7 @@ from sdeprob.problem import values
 from sdeprob.problem.actions import action_set
 from sdeprob.problem.boundaries import Absorb, Reflect
 from sdeprob.problem.correlation import declared_correlation
+from sdeprob.problem.custom_events import declared_events
 from sdeprob.problem.dates import At
 from sdeprob.problem.extremes import Extreme
 from sdeprob.problem.jumps import Jumps
@@ -35,7 +36,7 @@ class Declaration(eqx.Module):
     terminal_reward: Any
     boundaries: tuple[Absorb | Reflect, ...]
     jumps: tuple[Jumps, ...]
-    events: tuple[At, ...]
+    events: tuple[At | values.Function, ...]
     track: dict[str, Extreme]
     params: dict[str, Any]
     actions: Any
@@ -79,8 +80,8 @@ class Declaration(eqx.Module):
         self.horizon = _horizon(horizon, self.t0)
         self.terminal_reward = values.coefficient("terminal_reward", terminal_reward, may_be_random=True)
         self.boundaries = _boundaries(boundaries)
-        self.jumps = _listed("jumps", jumps, Jumps)
-        self.events = _listed("events", events, At)
+        self.jumps = _jumps(jumps)
+        self.events = declared_events(events)
         self.actions = action_set(actions)
         self.policy = values.coefficient("policy", policy)
         self.params = _params(params)
@@ -132,10 +133,10 @@ def _boundaries(boundaries: Any) -> tuple[Absorb | Reflect, ...]:
     return listed
 
 
-def _listed(argument: str, given: Any, kind: type) -> tuple[Any, ...]:
-    listed = tuple(given) if isinstance(given, list | tuple) else (given,)
-    if not all(isinstance(entry, kind) for entry in listed):
-        raise ModelError(f"{argument} must be a list of sp.{kind.__name__}; got {given!r}.")
+def _jumps(jumps: Any) -> tuple[Jumps, ...]:
+    listed = tuple(jumps) if isinstance(jumps, list | tuple) else (jumps,)
+    if not all(isinstance(entry, Jumps) for entry in listed):
+        raise ModelError(f"jumps must be a list of sp.Jumps; got {jumps!r}.")
     return listed
 
 

@@ -28,6 +28,11 @@ class Max(Extreme):
 
     Args:
         of: A component's name or index, or a function of the state and of earlier names in `track`.
+
+    Example:
+        >>> peak = sp.Model(x0=0, diffusion=1, track={"top": sp.Max()}, horizon=1, terminal_reward=lambda top: top)
+        >>> print(f"{peak.evaluate_returns().mean():.1f}")
+        0.8
     """
 
     sign = 1

@@ -24,7 +24,7 @@ class RandomReward(NamedTuple):
 class FiniteProblem(NamedTuple):
     transition: sparse.csr_array
     ending: np.ndarray  # the chance of it, from each state
-    fixed: np.ndarray  # rewards, with 0 where a random_reward pays
+    fixed: np.ndarray  # rewards, with 0 where the reward is random
     random_rewards: list[RandomReward]
     factor: float
     layout: Layout = Layout((), ((),))  # a state is its index

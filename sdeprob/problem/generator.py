@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from sdeprob.arrays import Array, as_float, divide
 from sdeprob.errors import ModelError
 from sdeprob.problem.binding import evaluate
+from sdeprob.problem.custom_events import refuse_custom_events
 from sdeprob.problem.declaration import Declaration
 from sdeprob.problem.problem import FullProblem
 from sdeprob.problem.scope import given, untracked_scope
@@ -84,6 +85,7 @@ def quantile_residual_of(model: Declaration, problem: FullProblem, q: Any) -> Ca
 
 def require_markov(problem: FullProblem, purpose: str) -> None:
     """Refuse dynamics that depend on more than the time and the state."""
+    refuse_custom_events(purpose, problem.custom_events)
     dynamics = [problem.declared_drift, *(part for jump in problem.jumps for part in (jump.rate, jump.size.draw))]
     dynamics += [] if problem.noise is None else [problem.noise.amplitude]
     if any(coefficient.reads("accrued", "discount") for coefficient in dynamics):

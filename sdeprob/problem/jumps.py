@@ -17,6 +17,11 @@ class Jumps(eqx.Module):
         size: A number, a NumPyro distribution, or a function giving either. With no `on` it has the state's form.
         on: The name or index of the component that jumps.
         reward: A number, a distribution, or a function giving either. It may name `size`.
+
+    Example:
+        >>> claims = sp.Model(x0=0.0, jumps=[sp.Jumps(rate=2.0, reward=-1.5)], horizon=1.0)
+        >>> print(f"{claims.evaluate_returns().mean():.1f}")
+        -3.0
     """
 
     rate: Any

@@ -15,6 +15,7 @@ from sdeprob.problem.parts import Absorber, Dated, Inset, Jump, Level, Noise, Pa
 from sdeprob.problem.priors import supplied
 from sdeprob.problem.state import Layout
 from sdeprob.problem.tracing import Point, Traced
+from sdeprob.problem.values import Function
 
 
 class FullProblem(eqx.Module):
@@ -31,6 +32,7 @@ class FullProblem(eqx.Module):
     reflectors: tuple[Reflector, ...]
     jumps: tuple[Jump, ...]
     dated: tuple[Dated, ...]
+    custom_events: tuple[Function, ...]
     tracks: tuple[Track, ...]
     priors: dict[str, Any]  # of the parameters that coefficients hold open
     hold: Array | None  # the time after which a held action gives way to the policy
@@ -77,14 +79,22 @@ class FullProblem(eqx.Module):
         return [one for one in (*(end.payment for end in self.absorbers), self.terminal, *on_dates) if one is not None]
 
     @property
+    def moves_at_random(self) -> bool:
+        return bool(self.noise is not None or self.jumps or self.custom_events)
+
+    @property
     def is_random(self) -> bool:
-        return bool(self.noise is not None or self.jumps or self.priors or any(one.is_random for one in self.payments))
+        return bool(self.moves_at_random or self.priors or any(one.is_random for one in self.payments))
 
     @property
     def may_pay_at_random(self) -> bool:
         """Whether the return may be random, even if all that a solver saw of it was one number."""
         paying = [self.reward, *(one.draw for one in (*self.payments, *(jump.reward for jump in self.jumps)))]
-        return bool((self.noise is not None or self.jumps) and any(one.follows_path for one in paying))
+        return bool(self.custom_events) or (self.moves_at_random and any(one.follows_path for one in paying))
+
+    @property
+    def can_end_early(self) -> bool:
+        return bool(self.absorbers) or any(event.original.can_end for event in self.custom_events)
 
     @property
     def is_open_ended(self) -> bool:

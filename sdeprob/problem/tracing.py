@@ -52,7 +52,8 @@ class Program:
 
     fingerprint: str
     jaxpr: Any = field(compare=False, repr=False)
-    reads: frozenset[str] = field(compare=False)  # fields of `Point`, "words" and "mark"
+    # Fields of `Point`; "words", which are a key; and "mark", which is a jump's size or a date's index.
+    reads: frozenset[str] = field(compare=False)
     operations: frozenset[str] = field(compare=False)  # primitives applied to anything but constants
     on_paths: frozenset[str] = field(compare=False)  # those applied to what differs between paths
     cost: int = field(compare=False)  # rough count of arithmetic operations

@@ -41,6 +41,7 @@ CAPABILITIES = {
     "history": Capability(
         "a policy that reads accrued or discount", lambda task: task.problem.reads("accrued", "discount")
     ),
+    "custom_events": Capability("custom events", lambda task: task.problem.custom_events),
     "pulses": Capability("short windows, pulses or fast cycles in time", _has_pulses),
 }
 # All that leave the law of the return a function of the time and the state alone.

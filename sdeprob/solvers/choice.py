@@ -8,13 +8,13 @@ import numpy as np
 from sdeprob.errors import ModelError, SolverError, UndefinedCoefficientError
 from sdeprob.problem.problem import FullProblem
 from sdeprob.problem.values import suggestion
-from sdeprob.solvers.black_box import BlackBox
+from sdeprob.solvers.black_box.estimator import BlackBoxEstimator
 from sdeprob.solvers.capabilities import CAPABILITIES, not_taken
 from sdeprob.solvers.estimator import BuiltIn, Estimator, Outcome
 from sdeprob.solvers.finite.categorical import CategoricalDP
 from sdeprob.solvers.finite.sketches import SketchTD
 from sdeprob.solvers.flows import JKO, SVGD, Langevin
-from sdeprob.solvers.gridded.reading import REGION
+from sdeprob.solvers.gridded.solution import REGION
 from sdeprob.solvers.hjb import HJB
 from sdeprob.solvers.monte_carlo import MonteCarlo
 from sdeprob.solvers.neural import NeuralQuantiles
@@ -29,7 +29,7 @@ _AUTOMATIC = 2  # of each list; the later ones were never the cheapest in the be
 
 
 def require_an_end(problem: FullProblem) -> None:
-    if problem.is_open_ended and not problem.absorbers:
+    if problem.is_open_ended and not problem.can_end_early:
         raise ModelError("The return has no end: give a horizon, a positive discount_rate, or an Absorb in boundaries.")
 
 
@@ -57,7 +57,7 @@ def estimator_or_reason(solver: Solver, task: Task) -> Estimator | str:
     if isinstance(solver, BuiltIn) and type(solver).run is BuiltIn.run:
         estimator = solver._estimator(task)
     else:
-        estimator = None if is_chain else BlackBox(solver, task)
+        estimator = None if is_chain else BlackBoxEstimator(solver, task)
     if estimator is None:
         return f"it needs an sp.{'Model' if is_chain else 'MarkovChain'}"
     reason = None if is_chain else not_taken(solver.takes, task) or solver.unsupported(Problem(task), task.starts)

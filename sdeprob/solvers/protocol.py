@@ -29,7 +29,8 @@ class Solver(Method):
 
     Attributes:
         takes: What it takes beyond a plain diffusion, out of `"absorb"`, `"reflect"`, `"jumps"`, `"dates"`, `"track"`,
-            `"priors"`, `"random_terminal_reward"`, `"hold"`, `"history"` and `"pulses"`. The rest is refused for it.
+            `"priors"`, `"random_terminal_reward"`, `"hold"`, `"history"`, `"pulses"` and `"custom_events"`. The rest is
+            refused for it.
 
     Example:
         >>> @dataclasses.dataclass(frozen=True)

@@ -24,7 +24,7 @@ from sdeprob.solvers.capabilities import MARKOV
 from sdeprob.solvers.estimator import Estimator
 from sdeprob.solvers.finite.sketches import ChainSketchEstimator
 from sdeprob.solvers.gridded.estimator import GridEstimator
-from sdeprob.solvers.gridded.reading import GridSolution
+from sdeprob.solvers.gridded.solution import GridSolution
 from sdeprob.solvers.halving import Cost
 from sdeprob.solvers.sizes import Size, size, sizes_of
 from sdeprob.solvers.sketching import Sketching, focused
@@ -46,6 +46,10 @@ class SketchDP(Sketching):
         features: A family from `sp.sketch`, or a number of sigmoids.
         nodes: The number of nodes along each axis of the state.
         steps: The number of time steps to the horizon, or with none in the mean discounted life of a path.
+
+    Example:
+        >>> print(f"{model.evaluate_returns(solver=sp.SketchDP()).mean():.1f}")
+        0.5
     """
 
     nodes: int | None = size(48, order=2.2, least=8, factor=0.4)

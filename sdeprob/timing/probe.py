@@ -20,7 +20,7 @@ _STATES, _PRIOR_DRAWS = 4, 16
 _MOST_MARGINS = 64  # of one comparison
 
 
-class Readings(NamedTuple):
+class Samples(NamedTuple):
     """Each array has a row for each time."""
 
     branches: Array  # a hash of every branch that is taken
@@ -57,10 +57,10 @@ class Probe(eqx.Module):
         states = moved if clocks is None else np.where(clocks.is_clock, states, moved)
         return cls(found, problem.t0, states, clocks and clocks.velocity, problem.priors if moving else {})
 
-    def __call__(self, times: np.ndarray) -> Readings:
+    def __call__(self, times: np.ndarray) -> Samples:
         padded = np.pad(times, (0, -len(times) % _CHUNK), "edge").reshape(-1, _CHUNK)
         parts = [_read(self, chunk) for chunk in padded]
-        return Readings(*(np.concatenate(column)[: len(times)] for column in zip(*parts, strict=True)))
+        return Samples(*(np.concatenate(column)[: len(times)] for column in zip(*parts, strict=True)))
 
     @property
     def time_rounding(self) -> float:
@@ -87,7 +87,7 @@ def shaping_constants(coefficients: Any, *, has_clocks: bool = False) -> list[An
 
 
 @jax.jit
-def _read(probe: Probe, times: Array) -> Readings:
+def _read(probe: Probe, times: Array) -> Samples:
     rng = np.random.default_rng(0)
 
     def hashed(branches: Array) -> Array:
@@ -97,7 +97,7 @@ def _read(probe: Probe, times: Array) -> Readings:
         finite = jnp.nan_to_num(jnp.real(values).astype(float), posinf=0, neginf=0)
         return (finite * rng.uniform(0.5, 1.5, finite.shape)).sum()
 
-    def in_one_state(t: Array, x: Array, params: dict[str, Array]) -> Readings:
+    def in_one_state(t: Array, x: Array, params: dict[str, Array]) -> Samples:
         x = x if probe.velocity is None else x + probe.velocity * (t - probe.t0)
         branches, signals, margins = jnp.zeros((), int), [], [jnp.zeros(0)]
         for traced in priors.supplied(probe.coefficients, params):
@@ -113,11 +113,11 @@ def _read(probe: Probe, times: Array) -> Readings:
                     for equation in found.branching
                     if equation.primitive.name in ("lt", "le", "gt", "ge")
                 ]
-        return Readings(branches, jnp.array(signals, float), jnp.concatenate(margins))
+        return Samples(branches, jnp.array(signals, float), jnp.concatenate(margins))
 
-    def at(t: Array) -> Readings:
+    def at(t: Array) -> Samples:
         each = jax.vmap(in_one_state, (None, 0, 0))(t, probe.states, params)
-        return Readings(hashed(each.branches), rng.uniform(0.5, 1.5, len(probe.states)) @ each.signals, each.margins[0])
+        return Samples(hashed(each.branches), rng.uniform(0.5, 1.5, len(probe.states)) @ each.signals, each.margins[0])
 
     words = np.arange(2 * len(probe.states), dtype=np.uint32).reshape(-1, 2)
     params = jax.vmap(lambda words: priors.drawn(probe.priors, words))(words) if probe.priors else {}

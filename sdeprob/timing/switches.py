@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sdeprob.timing.probe import Probe, Readings
+from sdeprob.timing.probe import Probe, Samples
 
 MOST_SWITCHES = 100_000
 _SCANS = (2**14, 2**17, 2**20)  # times in each; the next is taken if a scan is too coarse
@@ -25,19 +25,19 @@ def find_switches(probe: Probe, start: float, end: float, resolution: float) -> 
         # Even times could all fall on one phase of a period.
         inner = start + (end - start) * (np.arange(count) + np.random.default_rng(0).uniform(0.2, 0.8, count)) / count
         scan = np.r_[start + resolution, inner.clip(start + resolution, end - resolution), end - resolution]
-        readings = probe(scan)
-        if (changes := np.count_nonzero(np.diff(readings.branches))) > MOST_SWITCHES:
+        samples = probe(scan)
+        if (changes := np.count_nonzero(np.diff(samples.branches))) > MOST_SWITCHES:
             return None
         if changes < _CROWDED * count:
             break
-    times, branches = scan, readings.branches
-    if len(closest := _near_misses(probe, scan, readings, resolution)):
+    times, branches = scan, samples.branches
+    if len(closest := _near_misses(probe, scan, samples, resolution)):
         times, order = np.unique(np.r_[scan, closest], return_index=True)
         branches = np.r_[branches, probe(closest).branches][order]
     if (found := _bisected(probe, times, branches, resolution / 4)) is None:
         return None
     is_jump = _is_jump(probe, found, resolution) if len(found) else np.zeros(0, bool)
-    return Switches(found[is_jump], found[~is_jump], scan, readings.signals)
+    return Switches(found[is_jump], found[~is_jump], scan, samples.signals)
 
 
 def last_switch(probe: Probe) -> float:
@@ -64,15 +64,13 @@ def _bisected(probe: Probe, times: np.ndarray, branches: np.ndarray, width: floa
     return found if len(found) <= MOST_SWITCHES else None
 
 
-def _near_misses(probe: Probe, scan: np.ndarray, readings: Readings, resolution: float) -> np.ndarray:
-    """Where the sides of a comparison turn back just short of each other, and so may cross between two readings."""
+def _near_misses(probe: Probe, scan: np.ndarray, samples: Samples, resolution: float) -> np.ndarray:
+    """Where the sides of a comparison turn back just short of each other, and so may cross between two samples."""
     with np.errstate(all="ignore"):
-        before, own, after = (
-            np.sign(readings.margins[1:-1]) * readings.margins[at:][: len(scan) - 2] for at in range(3)
-        )
+        before, own, after = (np.sign(samples.margins[1:-1]) * samples.margins[at:][: len(scan) - 2] for at in range(3))
         rows, columns = np.nonzero((own < before) & (own <= after) & (3 * own < before + after))
     rows, columns = rows[:_MOST_NEAR_MISSES], columns[:_MOST_NEAR_MISSES]
-    low, high, sign, each = scan[rows], scan[rows + 2], np.sign(readings.margins[rows + 1, columns]), range(len(rows))
+    low, high, sign, each = scan[rows], scan[rows + 2], np.sign(samples.margins[rows + 1, columns]), range(len(rows))
     while len(rows) and (high - low).max() > resolution:
         times = np.linspace(low, high, _ZOOM + 1, axis=-1)
         margins = probe(times.ravel()).margins.reshape(*times.shape, -1)[each, :, columns]

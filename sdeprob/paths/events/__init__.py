@@ -10,7 +10,7 @@ from sdeprob.problem.problem import FullProblem
 
 
 def events_of(problem: FullProblem) -> tuple[Event, ...]:
-    """In the order in which they act."""
+    """In the order in which they act. Custom ones come first, so that boundaries see what they did."""
     kinds = {
         DatedUpdates: problem.dated,
         Reflection: problem.reflectors,
@@ -18,4 +18,5 @@ def events_of(problem: FullProblem) -> tuple[Event, ...]:
         Absorption: problem.absorbers,
         PoissonJumps: problem.jumps,
     }
-    return tuple(kind() for kind, parts in kinds.items() if parts)
+    custom = (event.original.numbered(number) for number, event in enumerate(problem.custom_events))
+    return (*custom, *(kind() for kind, parts in kinds.items() if parts))

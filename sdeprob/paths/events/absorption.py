@@ -49,8 +49,8 @@ class Absorption(Event):
                 ending = jnp.where(is_beyond(problem, absorber, problem.within_step(point)), which, ending)
             elif due is not None:
                 schedule -= 1
-                seen = dataclasses.replace(problem, inset=None).floored(point._replace(t=due.t))
-                ending = jnp.where((due.count[schedule] > 0) & (absorber.excess(seen) > 0), which, ending)
+                on_date = dataclasses.replace(problem, inset=None).floored(point._replace(t=due.t))
+                ending = jnp.where((due.count[schedule] > 0) & (absorber.excess(on_date) > 0), which, ending)
         ending = jnp.where(state.is_going, ending, state.ending)
         return state._replace(ending=ending), memory._replace(length=jnp.zeros(()))
 
@@ -61,8 +61,7 @@ class Absorption(Event):
             ended = choose(memory.length > 0, crossed, state)
         point, words = problem.floored(ended.point(problem)), jnp.stack(state.origin.words)
         payment = jnp.stack([absorber.payment.draw(point, words) for absorber in problem.absorbers])[ended.ending]
-        ended = ended._replace(accrued=ended.accrued + ended.discount * payment)
-        return choose(~state.is_going & (state.ending < len(problem.absorbers)), ended, state)
+        return choose(~state.is_going & (state.ending < len(problem.absorbers)), ended.paid(payment), state)
 
 
 def is_beyond(problem: FullProblem, absorber: Absorber, point: Point) -> Array:

@@ -36,7 +36,7 @@ class PoissonJumps(Event):
         size, reward = outcomes[0]
         for which in range(1, len(outcomes)):
             size, reward = choose(rates[:which].sum() < pick * rates.sum(), outcomes[which], (size, reward))
-        return state._replace(x=state.x + size, accrued=state.accrued + state.discount * reward), memory - jnp.log(gap)
+        return state.paid(reward)._replace(x=state.x + size), memory - jnp.log(gap)
 
 
 def _mean_rates(problem: FullProblem, step: Step) -> Array:

@@ -1,13 +1,23 @@
 """What the engine asks of every kind of event."""
 
-from typing import Any, ClassVar, NamedTuple
+import copy
+from typing import Any, ClassVar, NamedTuple, Self
 
-from sdeprob.arrays import Array
+import equinox as eqx
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import PRNGKeyArray
+
+from sdeprob.arrays import Array, as_key
+from sdeprob.paths import threefry
 from sdeprob.paths.increments import Increments
 from sdeprob.paths.state import Origin, PathState
 from sdeprob.paths.time_grid import Due
+from sdeprob.problem.custom_events import CustomEvent
 from sdeprob.problem.problem import FullProblem
 from sdeprob.problem.tracing import Point
+
+_FIRST_STREAM = 2**30  # of a path's key; jumps and dates draw from the lower ones
 
 
 class Step(NamedTuple):
@@ -24,15 +34,30 @@ class Step(NamedTuple):
         return self._replace(paid=amount if self.paid is None else self.paid + amount)
 
 
-class Event:
-    """Anything that acts on a path beside its diffusion. Override what applies.
+class Event(CustomEvent):
+    """Anything that acts on a path beside its diffusion. Override what applies, and list an instance in `events`.
 
-    Each method sees one path, with that path's parameters in `problem`. `memory` is the event's own, and is kept
-    in the path's state. The engine discards what an event does to a path that has ended.
+    It is an Equinox module, so its annotated attributes are its arguments. Each method sees one path, with that path's
+    parameters in `problem`. `memory` is the event's own: arrays of fixed shapes, which the path's state carries. The
+    engine discards what an event does to a path that has ended.
     """
 
-    can_end: ClassVar[bool] = False
+    can_end: ClassVar[bool] = False  # whether it calls `state.stopped()`
     interrupts: ClassVar[bool] = False  # whether it has `wait` and `occur`
+    _number: int = eqx.field(static=True, default=0, init=False, repr=False)
+
+    def key(self, origin: Origin, counter: Array) -> PRNGKeyArray:
+        """A key of this event's own, for this path. In `occur`, `1 + state.interruptions` is a new counter each time.
+
+        A path and its coarse path get the same key for the same counter, which keeps their distance a measure of bias.
+        """
+        stream = np.uint32(_FIRST_STREAM + self._number)
+        return as_key(jnp.stack(threefry.hashed(origin.words, jnp.asarray(counter, np.uint32), stream)))
+
+    def numbered(self, number: int) -> Self:
+        event = copy.copy(self)
+        object.__setattr__(event, "_number", number)
+        return event
 
     def peaks(self, problem: FullProblem) -> int:
         """How many maxima of the Brownian bridge it needs in a step."""
@@ -43,14 +68,15 @@ class Event:
         return False
 
     def initial_memory(self, problem: FullProblem, state: PathState, origin: Origin) -> Any:
+        """When the path starts."""
         return None
 
     def during(self, problem: FullProblem, step: Step, memory: Any, origin: Origin) -> tuple[Step, Any]:
-        """Within a step."""
+        """Within a step, or the part of one up to an interruption. A countdown in `memory` loses `step.length` here."""
         return step, memory
 
     def wait(self, problem: FullProblem, point: Point, memory: Any) -> Array:
-        """The time after which it cuts the step short, to `occur`."""
+        """The time from `point` until it next occurs, or infinity. A step that is longer is cut short there."""
         raise NotImplementedError
 
     def occur(
@@ -60,11 +86,14 @@ class Event:
         raise NotImplementedError
 
     def on_date(self, problem: FullProblem, state: PathState, due: Due, origin: Origin) -> PathState:
-        """At a breakpoint of the time grid, before anything settles."""
+        """At a breakpoint of the time grid, before anything settles. `due` says which of the model's dates it is."""
         return state
 
     def settle(self, problem: FullProblem, state: PathState, due: Due | None, memory: Any) -> tuple[PathState, Any]:
-        """At the start, and after anything that is not continuous: an interruption, or a breakpoint."""
+        """At the start, and after anything that is not continuous: an interruption, or a breakpoint.
+
+        Here a boundary deals with a path that has landed beyond it. `due` is none except at a breakpoint.
+        """
         return state, memory
 
     def resolve(self, problem: FullProblem, state: PathState, memory: Any) -> PathState:

@@ -44,4 +44,4 @@ class Reflection(Event):
             point = reflector.level.onto(point, is_pushed)
             x = reflector.level.onto(point._replace(x=x), is_pushed).x
             paid += jnp.where(is_pushed, push * reflector.reward(point), 0)
-        return state._replace(x=x, accrued=state.accrued + state.discount * paid), memory
+        return state.paid(paid)._replace(x=x), memory

@@ -21,7 +21,7 @@ from sdeprob.solvers.bellman.iteration import fixed_point
 from sdeprob.solvers.bellman.operators import TransitionOperator
 from sdeprob.solvers.flows.history import Recorder
 from sdeprob.solvers.gridded.estimator import GridEstimator
-from sdeprob.solvers.gridded.reading import GridSolution
+from sdeprob.solvers.gridded.solution import GridSolution
 from sdeprob.solvers.halving import Cost
 from sdeprob.solvers.solution import Source
 

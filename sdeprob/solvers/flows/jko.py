@@ -58,6 +58,10 @@ class JKO(ParticleSolver):
         nodes: The number of nodes along each axis of the state.
         steps: The number of time steps within a transition.
         initial: Returns whose quantiles are the first particles. By default all start at 0.
+
+    Example:
+        >>> print(f"{model.evaluate_returns(solver=sp.JKO(), tol=0.05).mean():.1f}")
+        0.5
     """
 
     _schedule = Schedule(seconds=5e-7)

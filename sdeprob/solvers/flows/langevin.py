@@ -27,6 +27,10 @@ class Langevin(ParticleSolver):
         nodes: The number of nodes along each axis of the state.
         steps: The number of time steps within a transition.
         initial: Returns whose quantiles are the first particles. By default all start at 0.
+
+    Example:
+        >>> print(f"{model.evaluate_returns(solver=sp.Langevin(), tol=0.05).mean():.1f}")
+        0.5
     """
 
     _schedule = Schedule(seconds=1e-6, paths=_SNAPSHOTS, length=0.2, in_a_sweep=_SNAPSHOTS, to_the_horizon=SLICES)

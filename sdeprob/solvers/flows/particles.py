@@ -24,8 +24,8 @@ class Flow(Protocol):
         """The particles at other states, from draws of their backed-up law."""
 
 
-def cell_means(cloud: np.ndarray, count: int) -> np.ndarray:
+def cell_means(draws: np.ndarray, count: int) -> np.ndarray:
     """The `count` particles nearest in W₂ to each row. Those that differ only by rounding are made equal."""
-    means = np.sort(cloud, axis=-1).reshape(len(cloud), count, -1).mean(-1)
+    means = np.sort(draws, axis=-1).reshape(len(draws), count, -1).mean(-1)
     is_new = np.diff(means, prepend=-np.inf) > _ROUNDING * abs(means)
     return np.take_along_axis(means, np.maximum.accumulate(is_new * np.arange(count), axis=-1), -1)

@@ -60,6 +60,10 @@ class SVGD(ParticleSolver):
         nodes: The number of nodes along each axis of the state.
         steps: The number of time steps within a transition.
         initial: Returns whose quantiles are the first particles. By default all start at 0.
+
+    Example:
+        >>> print(f"{model.evaluate_returns(solver=sp.SVGD(), tol=0.05).mean():.1f}")
+        0.5
     """
 
     _schedule = Schedule(seconds=1.5e-6)

@@ -15,7 +15,7 @@ from sdeprob.grid.time_steps import MOST_PIECES, SHORT_PIECES, is_followed, like
 from sdeprob.paths.time_grid import piece_weights
 from sdeprob.refinement import OnProgress, scaled
 from sdeprob.solvers.estimator import S
-from sdeprob.solvers.gridded.reading import GridSolution, Level, Levels
+from sdeprob.solvers.gridded.solution import GridSolution, Level, Levels
 from sdeprob.solvers.halving import Halving
 from sdeprob.solvers.sizes import count_of
 from sdeprob.solvers.solution import Solution, Source

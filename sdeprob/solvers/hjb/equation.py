@@ -17,7 +17,7 @@ from sdeprob.grid.semigroup import spread_over_step
 from sdeprob.laws.cdfs import with_atoms
 from sdeprob.laws.quantiles import QuantileFunction, point_masses
 from sdeprob.refinement import OnProgress
-from sdeprob.solvers.gridded.reading import LawsAt
+from sdeprob.solvers.gridded.solution import LawsAt
 from sdeprob.solvers.hjb import cells
 from sdeprob.solvers.hjb.sweeps import Sweeps
 

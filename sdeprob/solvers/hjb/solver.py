@@ -10,7 +10,7 @@ from sdeprob.refinement import OnProgress
 from sdeprob.solvers.capabilities import MARKOV
 from sdeprob.solvers.estimator import BuiltIn, Estimator
 from sdeprob.solvers.gridded.estimator import GridEstimator
-from sdeprob.solvers.gridded.reading import GridSolution
+from sdeprob.solvers.gridded.solution import GridSolution
 from sdeprob.solvers.halving import Cost
 from sdeprob.solvers.hjb.cells import MODES
 from sdeprob.solvers.hjb.equation import Axis, certain, choose_axis, solve_cdfs
@@ -30,6 +30,10 @@ class HJB(BuiltIn):
         nodes: The number of nodes along each axis of the state.
         cells: The number of cells along the return's axis, each with a quadratic of its own.
         steps: The number of time steps, where the law depends on time. Dates and switches add more.
+
+    Example:
+        >>> print(f"{model.evaluate_returns(solver=sp.HJB()).mean():.1f}")
+        0.5
     """
 
     nodes: int | None = size(48, order=2.2, least=8)

@@ -200,4 +200,5 @@ def _may_hide_outcomes(problem: FullProblem, saved: SavedPath, paths: int) -> Ar
     random_rewards = [*problem.payments, *(part for jump in problem.jumps for part in (jump.size, jump.reward))]
     has_discrete_draw = any(payment.is_random and payment.draw.may_jump for payment in random_rewards)
     has_discrete_draw |= any(getattr(prior, "is_discrete", False) for prior in problem.priors.values())
-    return (hidden & paths_differ) | has_discrete_draw | (problem.is_random and paths < 16)
+    may_be_rare = has_discrete_draw or bool(problem.custom_events) or (problem.is_random and paths < 16)
+    return (hidden & paths_differ) | may_be_rare

@@ -158,10 +158,10 @@ class PathEstimator(Estimator["MonteCarlo"]):
 
     def _guessed(self, budget: float) -> Sizes:
         task, problem, given = self.task, self.task.problem, self._given
-        rates = rates_at(problem, task.starts)
-        if problem.horizon is None and not problem.absorbers and problem.has_constant_discount and rates.discount <= 0:
+        rates, must_fade = rates_at(problem, task.starts), problem.horizon is None and not problem.can_end_early
+        if must_fade and problem.has_constant_discount and rates.discount <= 0:
             raise ModelError(f"With no horizon, discount_rate must be positive; got {rates.discount:g}.")
-        is_noisy = problem.noise is not None or bool(problem.jumps)
+        is_noisy = problem.moves_at_random
         until = (
             None if problem.horizon is not None else given.until or first_cut(task, rates.discount, is_noisy=is_noisy)
         )

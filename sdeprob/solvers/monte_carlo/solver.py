@@ -30,6 +30,10 @@ class MonteCarlo(BuiltIn):
         until: With no horizon, for how long paths are followed. The rest of the return is
             extrapolated, and counted in the error.
         growth: The last step's length over the first's.
+
+    Example:
+        >>> print(f"{model.evaluate_returns(solver=sp.MonteCarlo()).mean():.1f}")
+        0.5
     """
 
     paths: int | None = size(PILOT_PATHS, order=0.5)

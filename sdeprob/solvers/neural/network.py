@@ -7,7 +7,7 @@ import numpy as np
 from sdeprob.arrays import Array, namespace
 from sdeprob.laws.empirical import from_scores
 from sdeprob.laws.quantiles import QuantileFunction
-from sdeprob.networks import Weights, dense, dense_weights, rising
+from sdeprob.networks.network import Network, rising
 
 SCORES = np.linspace(-3, 3, 25)  # the normal scores of the levels at which it gives quantiles
 
@@ -23,14 +23,12 @@ class Scales(NamedTuple):
 
 
 class QuantileNetwork(NamedTuple):
-    weights: Weights
+    network: Network
     scales: Scales
 
     @classmethod
     def untrained(cls, scales: Scales, width: int, rng: np.random.Generator) -> "QuantileNetwork":
-        inputs = 2 * len(scales.centre)
-        weights = dense_weights(rng, [inputs, width, width, 1 + len(SCORES)])
-        return cls(weights | {"straight": np.zeros((inputs, 2), np.float32)}, scales)
+        return cls(Network.new(rng, [2 * len(scales.centre), width, width, 1 + len(SCORES)], linear=2), scales)
 
     def knots(self, points: Array) -> Array:
         """For rows of a time and a state, the quantiles at `SCORES`: less the level, and over the spread."""
@@ -38,10 +36,10 @@ class QuantileNetwork(NamedTuple):
         near = (6 * xp.arcsinh((points - scales.centre) / scales.reach / 6)).astype(np.float32)
         inputs = xp.concatenate([near, (near**2 - 1) / 2], -1)
         # In high dimension most of a law's dependence on the state is a sum over components.
-        straight = inputs @ self.weights["straight"]
-        outputs = dense(self.weights, inputs / max(inputs.shape[-1] / 8, 1) ** 0.5)
-        middle = (straight[..., :1] + outputs[..., :1]) * (scales.swing / scales.spread).astype(np.float32)
-        shape = xp.concatenate([straight[..., 1:] / 2 + outputs[..., 1:2], outputs[..., 2:] / 2], -1)
+        linear = self.network.linear(inputs)
+        outputs = self.network(inputs / max(inputs.shape[-1] / 8, 1) ** 0.5)
+        middle = (linear[..., :1] + outputs[..., :1]) * (scales.swing / scales.spread).astype(np.float32)
+        shape = xp.concatenate([linear[..., 1:] / 2 + outputs[..., 1:2], outputs[..., 2:] / 2], -1)
         return middle + rising(shape, SCORES)
 
     def laws(self, points: np.ndarray) -> QuantileFunction:

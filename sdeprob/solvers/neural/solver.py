@@ -34,6 +34,10 @@ class NeuralQuantiles(BuiltIn):
     Args:
         width: Of its two hidden layers.
         iterations: The number of gradient steps, each on 512 new targets.
+
+    Example:
+        >>> print(f"{model.evaluate_returns(solver=sp.NeuralQuantiles(), tol=0.2).mean():.1f}")
+        0.5
     """
 
     width: int | None = size(_FIRST_WIDTH, order=1)

@@ -5,13 +5,13 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 from scipy.special import ndtr
 
 from sdeprob.arrays import Array, as_key
 from sdeprob.errors import SolverError
 from sdeprob.laws.empirical import score_weights
-from sdeprob.networks import Weights
+from sdeprob.networks.network import Network
+from sdeprob.networks.training import Adam, TrainingState, train
 from sdeprob.paths.engine import transition
 from sdeprob.paths.state import PathState, terminal_payment
 from sdeprob.paths.windows import Windows
@@ -24,7 +24,6 @@ _GROUPS = 8  # with a horizon: the paths of a group share a time
 _TARGETS, _RATE, _AT_A_TIME = 8, 4e-3, 100
 _LEVELS = ndtr(SCORES).astype(np.float32)
 _EMPHASIS = np.exp(SCORES**2 / 8).astype(np.float32)  # the loss is flat in the tails
-_OPTIMISER = optax.chain(optax.clip_by_global_norm(2.0), optax.scale_by_adam(b2=0.99))
 
 
 class TrainingTask(NamedTuple):
@@ -56,35 +55,34 @@ def trained(
 ) -> QuantileNetwork:
     key = as_key(key)
     task = jax.device_put(task)
-    carry = (network.weights, _OPTIMISER.init(network.weights), _fresh(task, key))
+    state, paths = TrainingState.new(network.network), _fresh(task, key)
     for first in range(0, iterations, _AT_A_TIME):
         last = min(first + _AT_A_TIME, iterations)
-        carry = _iterate(carry, network.scales, task, key, first, last, iterations)
-        if not np.isfinite(carry[0]["straight"]).all():
+        state, paths = _iterate(state, paths, network.scales, task, key, last, iterations)
+        if not np.isfinite(state.weights.weights["straight"]).all():
             raise SolverError("Paths or returns became NaN or infinite in training: give a smaller over=.")
         report((last - first) / iterations)
-    return network._replace(weights=jax.tree.map(np.asarray, carry[0]))
+    return network._replace(network=jax.tree.map(np.asarray, state.weights))
 
 
 @jax.jit
-def _iterate(carry: Any, scales: Any, task: TrainingTask, key: Array, first: Array, last: Array, total: Array) -> Any:
-    def iteration(index: Array, carry: Any) -> Any:
-        weights, moments, paths = carry
+def _iterate(
+    state: TrainingState, paths: _Paths, scales: Any, task: TrainingTask, key: Array, until: Array, total: Array
+) -> tuple[TrainingState, _Paths]:
+    def gradient(weights: Network, index: Array, paths: _Paths) -> tuple[Network, _Paths]:
         path_key, level_key = jax.random.split(jax.random.fold_in(key, index))
         points, gain, factor, ends, paths = _advanced(task, paths, path_key)
         levels = (np.arange(_TARGETS) + jax.random.uniform(level_key, minval=1e-6, maxval=1 - 1e-6)) / _TARGETS
-        reading = score_weights(SCORES, jax.scipy.special.ndtri(levels)).astype(np.float32)
-        later = QuantileNetwork(weights, scales).knots(ends) @ reading
+        interpolation = score_weights(SCORES, jax.scipy.special.ndtri(levels)).astype(np.float32)
+        later = QuantileNetwork(weights, scales).knots(ends) @ interpolation
         offset = (gain - (1 - factor) * scales.level) / scales.spread
         targets = (offset[:, None] + factor[:, None] * later).astype(np.float32)
-        moves, moments = _OPTIMISER.update(_gradient(weights, scales, points, targets), moments)
-        rate = (_RATE * jnp.minimum((index + 1) / 30, 1) * (1 - index / total) ** 1.5).astype(np.float32)
-        return jax.tree.map(lambda weight, move: weight - rate * move, weights, moves), moments, paths
+        return _gradient(weights, scales, points, targets), paths
 
-    return jax.lax.fori_loop(first, last, iteration, carry)
+    return train(gradient, state, paths, until, Adam(_RATE, total, warmup=30, clip=2.0))
 
 
-def _gradient(weights: Weights, scales: Any, points: Array, targets: Array) -> Weights:
+def _gradient(weights: Network, scales: Any, points: Array, targets: Array) -> Network:
     knots, backward = jax.vjp(lambda weights: QuantileNetwork(weights, scales).knots(points), weights)
     below = sum((targets[:, index, None] < knots).astype(np.float32) for index in range(_TARGETS)) / _TARGETS
     # Errors count as a share of each law's own spread.

@@ -127,5 +127,5 @@ def _may_hide_outcomes(grid: Grid) -> bool:
     paying = [problem.reward, *(payment.draw for payment in problem.payments)]
     is_cut_off = (problem.absorbers or problem.reflectors) and grid.is_cut.any()
     paying += [jump.reward.draw for jump in problem.jumps]
-    is_moved = problem.noise is not None or problem.jumps
+    is_moved = problem.moves_at_random
     return bool(is_moved and (is_cut_off or any(one.follows_path for one in paying)))

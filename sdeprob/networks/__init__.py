@@ -1,0 +1,1 @@
+"""The one network and the one training loop, which the neural solver, control and the agents share."""

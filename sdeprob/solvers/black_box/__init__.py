@@ -1,0 +1,1 @@
+"""Estimating the error of a solver that offers only `run`, as a user's does."""

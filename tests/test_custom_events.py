@@ -1,0 +1,65 @@
+"""A new kind of event is one class. What cannot follow it says so."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from scipy import stats
+
+import sdeprob as sp
+from sdeprob.paths.events.protocol import Event
+
+
+class Failure(Event):
+    """Ends the path after a Weibull time, and pays."""
+
+    shape: float
+    reward: float = 0.0
+
+    interrupts = can_end = True
+
+    def initial_memory(self, problem, state, origin):
+        return jax.random.exponential(self.key(origin, 0)) ** (1 / self.shape)
+
+    def wait(self, problem, point, memory):
+        return jnp.maximum(memory, 0)
+
+    def during(self, problem, step, memory, origin):
+        return step, memory - step.length
+
+    def occur(self, problem, state, step, memory, origin):
+        return state.paid(self.reward).stopped(), jnp.inf + memory
+
+
+MODEL = sp.Model(x0=0.0, reward=1.0, events=[Failure(2.0, reward=3.0)])
+
+
+def test_an_event_may_end_the_return():
+    returns = MODEL.evaluate_returns(tol=0.02)
+    assert returns.converged and sp.distance(returns, stats.weibull_min(2.0, loc=3)) < 2 * returns.error
+
+
+def test_two_events_of_one_kind_are_independent():
+    model = MODEL.replace(events=[Failure(1.0), Failure(1.0)], horizon=20.0, terminal_reward=100.0)
+    returns = model.evaluate_returns(tol=0.03)
+    assert sp.distance(returns, stats.expon(scale=0.5)) < 2 * returns.error
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda: MODEL.replace(horizon=1.0).evaluate_returns(solver=sp.HJB()),
+        lambda: jax.grad(lambda x0: MODEL.evaluate_returns(x0, solver=sp.MonteCarlo(paths=8, steps=4, until=1)).mean())(
+            1.0
+        ),
+        MODEL.solve,
+        MODEL.exit_times,
+        MODEL.optimize_policy,
+        lambda: MODEL.fit(np.arange(5.0), 1.0),
+        lambda: MODEL.to_gymnasium(0.1),
+        lambda: MODEL.generator(lambda x: x),
+    ],
+)
+def test_what_would_ignore_it_refuses(call):
+    with pytest.raises((sp.ModelError, sp.SolverError), match="custom event"):
+        call()
