@@ -179,7 +179,7 @@ def test_bad_dates_are_named(declare, message):
 
 @pytest.mark.parametrize("kind", [sp.SketchDP, sp.JKO, sp.SVGD, sp.Langevin, sp.NeuralQuantiles])
 def test_other_solvers_refuse_and_name_those_that_can(kind):
-    with pytest.raises(sp.SolverError, match=r"no dates.*These can: sp.MonteCarlo\(\), sp.HJB\(\)\."):
+    with pytest.raises(sp.SolverError, match=r"not take dates.*These can: sp.MonteCarlo\(\), sp.HJB\(\)\."):
         bond.evaluate_returns(solver=kind())
 
 

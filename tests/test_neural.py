@@ -59,5 +59,5 @@ def test_a_horizon_and_a_later_start():
 def test_refusals():
     with pytest.raises(sp.SolverError, match=r"only sp\.NeuralQuantiles"):
         MODEL.solve(sp.HJB())
-    with pytest.raises(sp.SolverError, match=r"uncertain parameters.*MonteCarlo"):
+    with pytest.raises(sp.SolverError, match=r"uncertain params.*MonteCarlo"):
         MODEL.replace(params={"theta": Normal(1.0, 0.1)}).evaluate_returns(solver=sp.NeuralQuantiles())
