@@ -24,7 +24,7 @@ from sdeprob.paths.time_scales import rates_at
 from sdeprob.problem.build import build_problem
 from sdeprob.problem.declaration import Declaration
 from sdeprob.problem.feedback import Policy, View
-from sdeprob.refinement import DEFAULT_BUDGET, OnProgress, no_progress, scaled
+from sdeprob.refinement import DEFAULT_BUDGET, Measured, OnProgress, no_progress, refine, scaled
 from sdeprob.solvers import choice
 from sdeprob.solvers.monte_carlo import MonteCarlo
 from sdeprob.solvers.solution import Task
@@ -55,6 +55,12 @@ class _Solved(NamedTuple):
     control: ControlProblem
     solution: PolicyValues
     pilot: Pilot
+
+
+class _Level(NamedTuple):
+    policy: Policy
+    value: float  # of the objective at the start
+    scale: float  # against which changes of that value are judged
 
 
 def best_on_a_grid(
@@ -97,23 +103,40 @@ def best_on_a_grid(
     view = View(model._layout, start, state_grid.core.copy() if over is None else over, model.t0)
     is_random = pilot.pilot.moments.variance.max() > 0
     if objective is None or objective.alpha == 1 or not is_random:
-        sizes = _FOR_MEAN[dimension].times(effort)
-        rough = solved(sizes.times(0.5), pilot)
-        fine = solved(sizes, rough, scaled(report, 0.8))
-        values = [(one.control.mesh.interpolation(start[None], 2) @ one.solution.values[0])[0] for one in (rough, fine)]
-        warning = _warning(values, max(fine.pilot.scales[0], abs(values[1]) / 5), sense)
-        return _table_policy(view, fine), warning if fine.solution.is_settled else "Policy iteration did not settle."
+        levels = [pilot]
 
-    sizes = _FOR_CVAR[dimension].times(effort)
-    means = [solved(each._replace(steps=each.steps // 4), pilot) for each in (sizes.times(0.5), sizes)]
-    crude, crude_plan = _threshold_policy(view, state_grid, means[0], sizes.times(0.5), objective.alpha, no_progress)
-    policy, plan = _threshold_policy(view, state_grid, means[1], sizes, objective.alpha, scaled(report, 0.8))
-    scale = means[1].pilot.scales[0]
-    if not _warning([crude_plan.cvar, plan.cvar], scale, sense):
-        return policy, None
+        def for_the_mean(sizes: Sizes, report: OnProgress) -> _Level:
+            levels.append(found := solved(sizes, levels[-1], report))
+            value = (found.control.mesh.interpolation(start[None], 2) @ found.solution.values[0])[0]
+            return _Level(_table_policy(view, found), value, max(found.pilot.scales[0], abs(value) / 5))
+
+        coarse, fine = _refined(_FOR_MEAN[dimension].times(effort), for_the_mean, report)
+        warning = _warning([coarse.value, fine.value], fine.scale, sense)
+        return fine.policy, warning if levels[-1].solution.is_settled else "Policy iteration did not settle."
+
+    def for_cvar(sizes: Sizes, report: OnProgress) -> _Level:
+        mean = solved(sizes._replace(steps=sizes.steps // 4), pilot)
+        policy, plan = _threshold_policy(view, state_grid, mean, sizes, objective.alpha, report)
+        return _Level(policy, plan.cvar, mean.pilot.scales[0])
+
+    coarse, fine = _refined(sizes := _FOR_CVAR[dimension].times(effort), for_cvar, report)
+    if not _warning([coarse.value, fine.value], fine.scale, sense):
+        return fine.policy, None
     # A grid's own figure settles far more slowly than the policy does, so paths have the last word.
-    values = [_simulated(model, one, objective, sizes.steps) * sense for one in (crude, policy)]
-    return policy, _warning(values, scale, sense)
+    values = [_simulated(model, one.policy, objective, sizes.steps) * sense for one in (coarse, fine)]
+    return fine.policy, _warning(values, fine.scale, sense)
+
+
+def _refined(most: Sizes, solve: Callable[[Sizes, OnProgress], _Level], report: OnProgress) -> list[_Level]:
+    """The last two levels. Sizes double from half of those that `effort` allows."""
+    levels: list[_Level] = []
+
+    def run(share: float, _: OnProgress) -> Measured[_Level]:
+        levels.append(last := solve(most.times(share), scaled(report, 0.8 * (share == 1))))
+        return Measured(last, divide(abs(last.value - levels[-2].value), last.scale) if levels[1:] else np.inf)
+
+    refine(0.5, run, lambda share, *_: 2 * share if share < 1 else None, _MOST_CHANGE)
+    return levels[-2:]
 
 
 def _simulated(model: Declaration, policy: Policy, objective: CVaR, steps: int) -> float:
