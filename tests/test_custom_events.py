@@ -16,15 +16,15 @@ class Failure(Event):
     shape: float
     reward: float = 0.0
 
-    interrupts = can_end = True
+    can_end = True
 
     def initial_memory(self, problem, state, origin):
         return jax.random.exponential(self.key(origin, 0)) ** (1 / self.shape)
 
-    def wait(self, problem, point, memory):
+    def time_to_next(self, problem, point, memory):
         return jnp.maximum(memory, 0)
 
-    def during(self, problem, step, memory, origin):
+    def on_step(self, problem, step, memory, origin):
         return step, memory - step.length
 
     def occur(self, problem, state, step, memory, origin):
@@ -43,6 +43,38 @@ def test_two_events_of_one_kind_are_independent():
     model = MODEL.replace(events=[Failure(1.0), Failure(1.0)], horizon=20.0, terminal_reward=100.0)
     returns = model.evaluate_returns(tol=0.03)
     assert sp.distance(returns, stats.expon(scale=0.5)) < 2 * returns.error
+
+
+class Payment(Failure):
+    """At a fixed time."""
+
+    is_random = can_end = False
+
+    def initial_memory(self, problem, state, origin):
+        return jnp.asarray(self.shape)
+
+    def occur(self, problem, state, step, memory, origin):
+        return state.paid(self.reward), jnp.inf + memory
+
+
+def test_an_event_on_the_horizon_or_very_late_happens():
+    model = sp.Model(x0=0.0, events=[Payment(1.0, reward=7.0)], horizon=1.0)
+    assert [model.evaluate_returns(solver=sp.MonteCarlo(steps=n)).mean() for n in (16, 46, 50, 98)] == [7] * 4
+    late = sp.Model(x0=0.0, diffusion=1.0, reward=lambda x: x, discount_rate=0.5, events=[Payment(15.0, reward=1e3)])
+    assert late.evaluate_returns(tol=0.03).mean() == pytest.approx(1e3 * np.exp(-7.5), abs=0.05)
+
+
+def test_what_the_engine_would_discard_is_refused():
+    class Undeclared(Failure):
+        can_end = False
+
+    class Tax(Event):
+        def on_step(self, problem, step, memory, origin):
+            return step._replace(end=step.end._replace(accrued=0.7 * step.end.accrued)), memory
+
+    for event, message in [(Undeclared(1.0), "can_end = True"), (Tax(), r"step\.paying")]:
+        with pytest.raises(sp.ModelError, match=message):
+            MODEL.replace(events=[event], horizon=1.0).evaluate_returns()
 
 
 @pytest.mark.parametrize(

@@ -49,6 +49,13 @@ def test_a_known_bias_is_estimated_and_refined_away():
     assert free.converged and 0.002 < sp.distance(free, EXACT) <= 0.01
 
 
+def test_a_quadrature_rule_has_the_error_of_its_few_values():
+    nodes, weights = np.polynomial.hermite_e.hermegauss(5)
+    with pytest.warns(sp.AccuracyWarning, match="number of values"):
+        returns = MODEL.evaluate_returns(solver=giving(lambda: sp.Returns.from_draws(nodes[None], weights)))
+    assert 0.5 < sp.distance(returns, stats.norm()) / returns.error < 2
+
+
 def test_the_budget_stops_the_refinement():
     class Costly(Shifted):
         def cost(self, problem, starts):

@@ -66,7 +66,7 @@ def test_a_run_that_is_stopped_reordered_and_resumed_gives_the_same_paths():
     )
     order = np.random.default_rng(0).integers(4096, size=4096)
     whole, resumed = engine.run(engine.first, 20)[1], engine.run(engine.run(engine.first, 7)[0].take(order), 20)[1]
-    assert 0.05 < whole.is_going.mean() < 0.95
+    assert 0.05 < whole.is_alive.mean() < 0.95
     jax.tree.map(lambda one, other: np.testing.assert_allclose(one, other, rtol=1e-12), whole.take(order), resumed)
 
 
@@ -74,19 +74,19 @@ def test_a_stopping_rule_and_an_observation_are_new_events():
     class StopWhenAhead(Event):
         can_end = True
 
-        def settle(self, problem, state, due, memory):
+        def after_discontinuity(self, problem, state, due, memory):
             return state if due is None else state._replace(
                 ending=jnp.where(state.x[0] > 0, 0, -1).astype(np.int32)
             ), memory
 
     class Observation(Event):
-        def on_date(self, problem, state, due, origin):
+        def at_breakpoint(self, problem, state, due, origin):
             return state._replace(log_weight=state.log_weight - due.count[0] * (state.x[0] - 1) ** 2 / 2)
 
     model = sp.Model(x0=0.0, diffusion=1.0, horizon=1.0, events=[sp.At([0.5, 1.0])])
     stopping, filtering = Engine(model, StopWhenAhead()), Engine(model.replace(events=[sp.At([1.0])]), Observation())
     stopped, weighed = (engine.run(engine.first, 20)[1] for engine in (stopping, filtering))
-    assert [stopped.is_going.mean(), (stopped.elapsed == 0.5).mean()] == pytest.approx([3 / 8, 1 / 2], abs=0.02)
+    assert [stopped.is_alive.mean(), (stopped.elapsed == 0.5).mean()] == pytest.approx([3 / 8, 1 / 2], abs=0.02)
     assert np.average(weighed.x[0], weights=np.exp(weighed.log_weight)) == pytest.approx(0.5, abs=0.02)
 
 

@@ -145,4 +145,4 @@ def _windows(problem: FullProblem, region: np.ndarray, dt: Any, until: float, di
 
 
 def _observe(problem: FullProblem, state: PathState) -> tuple[Point, Array, Array, Array]:
-    return problem.floored(state.point(problem)), state.elapsed, ~state.is_going, terminal_payment(problem, state)
+    return problem.floored(state.point(problem)), state.elapsed, ~state.is_alive, terminal_payment(problem, state)

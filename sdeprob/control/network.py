@@ -35,9 +35,9 @@ from sdeprob.timing.dependence import unsearched
 from sdeprob.timing.timeline import Timeline, find_timeline
 
 _WIDTH, _PATHS, _ITERATIONS, _STAGES = 32, 128, 400, 8
-_RATE, _LIFETIMES, _GROWTH = 0.02, 6, 4.0
+_RATE, _LIFETIMES, _GROWTH = 0.03, 6, 4.0
 _FEWEST_STEPS, _MOST_STEPS = 32, 512
-_SOFTENING = 2.0  # of the inputs, so that the hidden units start far from saturation
+_GAIN = 0.35  # of the first weights, so that the hidden units start nearly linear
 
 
 class NetworkPolicy(Policy):
@@ -56,7 +56,7 @@ class NetworkPolicy(Policy):
     def _act(self, point: Point) -> Any:
         features = (_features(point, self.inputs) - self.shift) / self.scale
         network, features = jax.tree.map(lambda leaf: leaf.astype(np.float32), (self.network, features))
-        logits = self.bias + self.gain * (network.linear(features) + network(features / _SOFTENING, jnp.tanh) / 4)
+        logits = self.bias + self.gain * (network.linear(features) + network(features, jnp.tanh) / 4)
         if len(self.dates):
             logits = jnp.where(nearest_date(self.dates, unsearched(point.t))[1], *jnp.split(logits, 2))
         if not self.action_set.is_listed:
@@ -87,7 +87,7 @@ def best_network(
         end = plain.t0 + (3 * _LIFETIMES / discount if discount > 0 and plain.schedules else 0)
     dates = (timeline := find_timeline(plain, end, start[None])).times[timeline.is_date]
     outputs *= 2 if len(dates) else 1
-    network = Network.new(rng, [count, _WIDTH, _WIDTH, outputs], linear=outputs)
+    network = Network.new(rng, [count, _WIDTH, _WIDTH, outputs], linear=outputs, gain=_GAIN)
     view = View(model._layout, first, np.array([first - 1, first + 1]), model.t0)
     policy = NetworkPolicy(
         view, action_set, network, np.zeros(count), np.ones(count), np.zeros(()), np.ones(()), dates, inputs, True
@@ -187,7 +187,7 @@ class _Trainer:
             base, gain = returns(bias), 2.0
             size = 3 * base.std() + abs(base.mean()) or np.finfo(float).max  # a return of 0 sets no scale
             while gain > 1e-6 and not abs(returns(bias + gain) - base).mean() <= size:
-                gain /= 2
+                gain /= 2**0.5  # with half the gain that it could have, training falls well short
         return dataclasses.replace(policy, bias=np.asarray(bias), gain=np.asarray(gain))
 
     def scaled(self, policy: NetworkPolicy) -> NetworkPolicy:

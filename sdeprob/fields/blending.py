@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from sdeprob.laws.empirical import repooled
+from sdeprob.laws.empirical import rebinned
 from sdeprob.laws.quantiles import QuantileFunction, padded, wasserstein
 
 
@@ -15,7 +15,7 @@ def blended(laws: QuantileFunction, weights: np.ndarray, cruder: np.ndarray) -> 
     cells, both = laws.low.shape[-1], np.array([weights, cruder])[..., None]
     results, errors = [], []
     for fine, crude in (_by_quantiles(laws, both), _by_cdfs(laws, both)):
-        results.append(padded(repooled(fine, cells), cells))
+        results.append(padded(rebinned(fine, cells), cells))
         errors.append(1.5 * wasserstein(fine, crude) + wasserstein(fine, results[-1]))
     slides = errors[0] <= errors[1]
     chosen = (np.where(slides[..., None], *arrays) for arrays in zip(*results, strict=True))

@@ -19,7 +19,7 @@ from sdeprob.grid.pilot import marginal
 from sdeprob.grid.planning import plan_grid
 from sdeprob.grid.starts import place
 from sdeprob.grid.time_steps import MOST_PIECES, likely_timeline
-from sdeprob.laws.empirical import repooled
+from sdeprob.laws.empirical import rebinned
 from sdeprob.laws.quantiles import QuantileFunction, concatenated, padded, relative, wasserstein
 from sdeprob.problem.problem import FullProblem
 from sdeprob.problem.state import Layout
@@ -118,7 +118,7 @@ def _built(solver: Any, task: Task, over: np.ndarray, budget: float, progress: b
         task = task._replace(
             starts=middles[:, 1:], times=middles[:, 0] if has_span else None, kept=times if has_span else None
         )
-        outcome = choice.solve(solver, task._replace(covered=_lattice(list(over.T))), budget, progress)
+        outcome = choice.solve(solver, task._replace(extra_starts=_lattice(list(over.T))), budget, progress)
         levels = cast(GridEstimator, outcome.estimator).last
 
         def tabulated(axes: list[np.ndarray]) -> Table:
@@ -177,7 +177,7 @@ def _breaks(problem: FullProblem, over: np.ndarray) -> list[np.ndarray]:
 
 
 def _table(axes: list[np.ndarray], breaks: tuple[np.ndarray, ...], solutions: list[Solution], cells: int) -> Table:
-    laws: list[QuantileFunction] = [padded(repooled(solution.law, cells), cells) for solution in solutions]
+    laws: list[QuantileFunction] = [padded(rebinned(solution.law, cells), cells) for solution in solutions]
     errors = [
         solution.error + relative(wasserstein(law, solution.law), law.scale())
         for law, solution in zip(laws, solutions, strict=True)

@@ -63,7 +63,7 @@ def network_table(
             times[MOST_CHECKS // 2 :] = np.quantile(inner, np.linspace(0, 1, MOST_CHECKS // 2), method="nearest")
     pool = _spread_over(over, min(_TRAINING_NUMBERS // problem.dimension, 2**16), rng)
     estimator = cast(
-        NeuralEstimator, choice.estimator_of(solver, task._replace(starts=checks, times=times, covered=pool))
+        NeuralEstimator, choice.estimator_of(solver, task._replace(starts=checks, times=times, extra_starts=pool))
     )
     outcome = estimator.solve(budget, progress)
     axes = (span, *map(np.unique, np.c_[over[0], centre, over[1]]))

@@ -11,7 +11,7 @@ from sdeprob.errors import SolverError
 from sdeprob.grid.mesh import Mesh, stencil
 from sdeprob.grid.payouts import Ending, jump_outcomes, payout
 from sdeprob.grid.starts import ended_laws, place
-from sdeprob.laws.empirical import repooled
+from sdeprob.laws.empirical import rebinned
 from sdeprob.laws.quantiles import QuantileFunction, point_masses
 from sdeprob.problem.parts import Jump
 from sdeprob.problem.problem import FullProblem
@@ -152,7 +152,7 @@ def _ending(
 ) -> Ending:
     """It pays the jump's own amount, and the absorber's at the overshoot."""
     points = ends[is_ended][: None if problem.absorbers[which].payment.draw.reads("x") else 1, None]
-    laws = repooled(ended_laws(problem, which, t, points, 4096), max(2**12 // len(points) // amounts.shape[-1], 32))
+    laws = rebinned(ended_laws(problem, which, t, points, 4096), max(2**12 // len(points) // amounts.shape[-1], 32))
     amounts, chances = (
         array[0] if amounts.shape[:2] == (1, 1) else np.broadcast_to(array, amounts.shape)[is_ended]
         for array in (amounts, chances)

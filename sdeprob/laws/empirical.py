@@ -83,7 +83,7 @@ def from_scores(knots: np.ndarray, scores: np.ndarray) -> QuantileFunction:
     return QuantileFunction(np.tile(edges, (*knots.shape[:-1], 1)), values[..., :-1], values[..., 1:])
 
 
-def repooled(laws: QuantileFunction, cells: int) -> QuantileFunction:
+def rebinned(laws: QuantileFunction, cells: int) -> QuantileFunction:
     """A batch of laws in at most so many cells, which keep their means. The heaviest atoms stay whole."""
     if laws.low.shape[-1] <= cells:
         return laws

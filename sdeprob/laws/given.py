@@ -7,7 +7,7 @@ import numpy as np
 
 from sdeprob.arrays import Array, as_float, divide, is_traced, namespace, root
 from sdeprob.errors import InvalidLawError
-from sdeprob.laws.empirical import MOST_CELLS, from_draws, from_particles, repooled
+from sdeprob.laws.empirical import MOST_CELLS, from_draws, from_particles, rebinned
 from sdeprob.laws.estimate import Estimate
 from sdeprob.laws.quantiles import QuantileFunction, relative, stretches, wasserstein
 from sdeprob.laws.statistics import Sample
@@ -67,7 +67,7 @@ def _weighted(draws: Array, weights: Any) -> tuple[QuantileFunction, int]:
     effective = max(round(np.min(divide(plain, own, 1 / squares[..., -1] ** 0.5)) ** 2), 1)
     # A cell that is not quite flat keeps a lone draw with a large weight from counting as an atom.
     is_tied = (np.diff(ordered, prepend=np.nan) == 0) | (np.diff(ordered, append=np.nan) == 0) | (count == 1)
-    return repooled(
+    return rebinned(
         QuantileFunction(edges, np.where(is_tied, ordered, np.nextafter(ordered, -np.inf)), ordered), MOST_CELLS
     ), effective
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from sdeprob.arrays import count_below, divide
-from sdeprob.laws.empirical import repooled
+from sdeprob.laws.empirical import rebinned
 from sdeprob.laws.quantiles import QuantileFunction
 
 
@@ -35,7 +35,7 @@ class Bins(NamedTuple):
         means = np.clip(self.centre + divide(sums, counts), least, top)
         reach = np.minimum(means - least, top - means)
         edges = np.pad(np.cumsum(counts, -1) / counts.sum(-1, keepdims=True), ((0, 0), (1, 0)))
-        return repooled(QuantileFunction(edges, means - reach, means + reach), self.tops.shape[-1] // 2)
+        return rebinned(QuantileFunction(edges, means - reach, means + reach), self.tops.shape[-1] // 2)
 
 
 class Tally(NamedTuple):

@@ -20,11 +20,11 @@ class Network(eqx.Module):
     weights: dict[str, Array]
 
     @classmethod
-    def new(cls, rng: np.random.Generator, sizes: Sequence[int], *, linear: int = 0) -> "Network":
+    def new(cls, rng: np.random.Generator, sizes: Sequence[int], *, linear: int = 0, gain: float = 1.0) -> "Network":
         """With layers of these sizes, and a linear map beside them with so many outputs. All outputs start at 0."""
         weights = {"straight": np.zeros((sizes[0], linear))} if linear else {}
         for layer, (inputs, outputs) in enumerate(itertools.pairwise(sizes)):
-            size = 0 if layer == len(sizes) - 2 else 1
+            size = 0 if layer == len(sizes) - 2 else gain
             weights[f"matrix_{layer}"] = size * rng.normal(0, (2 / inputs) ** 0.5, (inputs, outputs))
             weights[f"bias_{layer}"] = size * rng.normal(0, min(0.5, 2 / inputs**0.5), outputs)
         return cls({name: array.astype(np.float32) for name, array in weights.items()})

@@ -151,7 +151,7 @@ def _with_end_times(
     """The observations, and the time after which the fine and the coarse path had both ended, which may be infinite."""
 
     def with_end(problem: FullProblem, state: PathState) -> tuple[Any, Array]:
-        return observe(problem, state), jnp.where(state.is_going, jnp.inf, state.elapsed)
+        return observe(problem, state), jnp.where(state.is_alive, jnp.inf, state.elapsed)
 
     saved, ends = simulate_chunk(simulation, starts, paths, scheme, with_end, has_coarse=has_coarse)
     return saved, jnp.fmax(ends[-1, 0], ends[-1, -1])  # a coarse path's NaN must not hide a path that goes on

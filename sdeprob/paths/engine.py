@@ -42,12 +42,12 @@ class Simulation(NamedTuple):
     grid: TimeGrid
     noise: NoiseSource
     save_pairs: Array
-    runs_coarse: Array = np.True_  # false to spare the coarse paths with no other program; they are then saved as zeros
+    runs_coarse: Array = np.True_  # false to skip the coarse paths without recompiling; they are saved as zeros
 
 
 class _Carry(NamedTuple):
     state: PathState
-    normals: Array  # a turn ahead, since XLA would compute numbers drawn in place again for each use
+    normals: Array  # complex, for both halves of a pair; drawn an iteration early, or XLA would redraw them at each use
     remainder: Array | None
 
 
@@ -111,11 +111,11 @@ def simulate(
         return _Carry(state, noise.normals(layout.total, origin.number, pair + 1), remainder)
 
     def observed(state: PathState, origin: Origin) -> Any:
-        return save_at.observe(problem.given(origin.params), stepper(origin).resolved(state))
+        return save_at.observe(problem.given(origin.params), stepper(origin).finalised(state))
 
     def to_save_time(loop: Callable[..., _Carry], carry: _Carry, bounds: Any) -> tuple[_Carry, Any]:
         carry = loop(bounds[0], bounds[1], take_pair, carry)
-        now = jnp.where(carry.state.is_going, grid.elapsed(2 * bounds[1]), carry.state.elapsed)
+        now = jnp.where(carry.state.is_alive, grid.elapsed(2 * bounds[1]), carry.state.elapsed)
         carry = carry._replace(state=carry.state._replace(elapsed=now))
         return carry, _each(observed)(carry.state, origin)
 

@@ -4,13 +4,14 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Float, Int32, Scalar, UInt32
+from jaxtyping import Float, Int32, UInt32
 
 from sdeprob.arrays import Array
 from sdeprob.problem.problem import FullProblem
 from sdeprob.problem.tracing import Point
 
-GOING = -1  # the `ending` of a path that has not ended
+Scalar = Float[Array, ""]
+ALIVE = -1  # the `ending` of a path that has not ended
 STOPPED = 2**30  # that of one which a custom event ended
 
 
@@ -36,18 +37,18 @@ class PathState(NamedTuple):
     accrued: Scalar  # the discounted return so far
     discount: Scalar  # the factor by which a payment now counts in the return
     tracked: Float[Array, " track"] | None
-    reward: Scalar  # the rate at `x`
-    log_weight: Scalar
-    ending: Int32[Array, ""]  # an index into the problem's absorbers, `GOING` or `STOPPED`
+    reward: Scalar  # per unit time, at `x`
+    log_weight: Scalar  # for importance sampling and filtering; no built-in event changes it
+    ending: Int32[Array, ""]  # an index into the problem's absorbers, `ALIVE` or `STOPPED`
     memory: tuple[Any, ...]  # of each event
     interruptions: UInt32[Array, ""]  # of its steps so far, which keys the next one's randomness
     # The loop keeps these three to itself.
-    pair: Int32[Array, ""] | None = None  # of steps, that it takes next
+    pair: Int32[Array, ""] = None  # of steps, that it takes next
     remainder: Float[Array, " motion"] | None = None  # what the Sobol bridge's current sum still lacks
     origin: Any = None
 
     @property
-    def is_going(self) -> Array:
+    def is_alive(self) -> Array:
         return self.ending < 0
 
     def point(self, problem: FullProblem) -> Point:
@@ -62,7 +63,7 @@ class PathState(NamedTuple):
 
     def stopped(self, where: Array = True) -> "PathState":
         """Ended here, with no terminal reward. The event that calls this must set `can_end`."""
-        return self._replace(ending=jnp.where(where & self.is_going, jnp.int32(STOPPED), self.ending))
+        return self._replace(ending=jnp.where(where & self.is_alive, jnp.int32(STOPPED), self.ending))
 
     def take(self, indices: Array) -> "PathState":
         """These paths of a batch. Copies go on alike, unless each is given a new `origin`."""
@@ -70,11 +71,11 @@ class PathState(NamedTuple):
 
 
 def terminal_payment(problem: FullProblem, state: PathState) -> Array:
-    """What the horizon pays a path that is saved there, discounted."""
+    """What the horizon pays a path that is still alive there, discounted."""
     if problem.terminal is None:
         return jnp.zeros(())
     payment = problem.terminal.draw(problem.floored(state.point(problem)), jnp.stack(state.origin.words))
-    return jnp.where(state.is_going, state.discount * payment, 0)
+    return jnp.where(state.is_alive, state.discount * payment, 0)
 
 
 def choose(condition: Array, chosen: Any, otherwise: Any) -> Any:

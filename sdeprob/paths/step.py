@@ -10,17 +10,19 @@ import jax.numpy as jnp
 import numpy as np
 
 from sdeprob.arrays import Array, divide
+from sdeprob.errors import ModelError
 from sdeprob.paths import threefry
 from sdeprob.paths.events.protocol import Event, Step
 from sdeprob.paths.increments import Channels, Increments, split
 from sdeprob.paths.quadrature import trapezoid_weights
 from sdeprob.paths.scheme import Scheme
-from sdeprob.paths.state import GOING, Origin, PathState, choose
+from sdeprob.paths.state import ALIVE, Origin, PathState, choose
 from sdeprob.paths.time_grid import Due
 from sdeprob.problem.parts import Inset
 from sdeprob.problem.problem import FullProblem
 
 MOST_INTERRUPTIONS = 256  # of one step
+_ROUNDING = 256  # units in the last place, that a countdown over many steps may lose
 
 
 def channels(problem: FullProblem, scheme: Scheme, events: Sequence[Event]) -> Channels:
@@ -30,7 +32,7 @@ def channels(problem: FullProblem, scheme: Scheme, events: Sequence[Event]) -> C
         problem.noise.count,
         scheme.uses_areas(problem) or any(one.uses_areas(problem) for one in events),
     )
-    return Channels(count, count * uses_areas, sum(event.peaks(problem) for event in events))
+    return Channels(count, count * uses_areas, sum(event.bridge_maxima(problem) for event in events))
 
 
 class Stepper(NamedTuple):
@@ -49,9 +51,9 @@ class Stepper(NamedTuple):
 
     def started(self) -> PathState:
         point, zero = self.problem.point(self.problem.t0, self.origin.start), jnp.zeros(())
-        state = PathState(zero, point.x, zero, zero + 1, point.tracked, zero, zero, jnp.int32(GOING), (), jnp.uint32(0))
+        state = PathState(zero, point.x, zero, zero + 1, point.tracked, zero, zero, jnp.int32(ALIVE), (), jnp.uint32(0))
         memory = tuple(event.initial_memory(self.problem, state, self.origin) for event in self.events)
-        return self._settled(state._replace(memory=memory), None)
+        return self._after_discontinuity(state._replace(memory=memory), None)
 
     def advanced(self, scheme: Scheme, state: PathState, elapsed: Array, length: Array, drawn: Increments) -> PathState:
         """After one step, which stops at each interruption within it."""
@@ -63,10 +65,11 @@ class Stepper(NamedTuple):
         def part(carry: tuple[PathState, Array, Array, Array, Array]) -> Any:
             state, done, brownian, _, turns = carry
             point, left = state._replace(elapsed=elapsed + done).point(problem), length - done
-            waits = [self.events[which].wait(problem, point, state.memory[which]) for which in sources]
+            waits = [self.events[which].time_to_next(problem, point, state.memory[which]) for which in sources]
             wait = reduce(jnp.minimum, waits)
-            is_cut = wait < left
-            span, rows = jnp.where(is_cut, wait, left), np.arange(1, layout.total + 1, dtype=np.uint32)
+            # An event that is due at the step's end, which may be the horizon, happens whatever the rounding.
+            is_cut = wait <= left + _ROUNDING * jnp.finfo(wait.dtype).eps * (elapsed + length)
+            span, rows = jnp.where(wait < left, wait, left), np.arange(1, layout.total + 1, dtype=np.uint32)
             fresh = threefry.normal_pairs(self.origin.words, rows, state.interruptions, np.uint32(0)).real
             own, brownian = split(
                 drawn._replace(brownian=brownian),
@@ -77,13 +80,12 @@ class Stepper(NamedTuple):
             state, step = self._diffused(scheme, state, elapsed + done, span, own)
             after = state._replace(elapsed=elapsed + done + span)
             for which, own_wait in zip(sources, waits, strict=True):
-                occurred = _with(
-                    which, *self.events[which].occur(problem, after, step, after.memory[which], self.origin)
-                )
+                outcome = self.events[which].occur(problem, after, step, after.memory[which], self.origin)
+                occurred = self._with(which, after, *outcome)
                 after = occurred if len(sources) == 1 else choose(own_wait == wait, occurred, after)
-            after = self._settled(after._replace(interruptions=after.interruptions + 1), None)
+            after = self._after_discontinuity(after._replace(interruptions=after.interruptions + 1), None)
             after = after._replace(accrued=jnp.where(turns < MOST_INTERRUPTIONS, after.accrued, jnp.nan))
-            is_cut &= state.is_going
+            is_cut &= state.is_alive
             state = choose(is_cut, after, state)
             return state, done + span, brownian, is_cut & jnp.isfinite(state.accrued), turns + 1
 
@@ -93,18 +95,22 @@ class Stepper(NamedTuple):
     def past_breakpoint(self, state: PathState, elapsed: Array, due: Due) -> PathState:
         after, on_the_date = state._replace(elapsed=elapsed), dataclasses.replace(self.problem, inset=None)
         for event in self.events:
-            after = event.on_date(on_the_date, after, due, self.origin)
-        return choose(state.is_going, self._settled(after, due), state)
+            after = _checked(event, after, event.at_breakpoint(on_the_date, after, due, self.origin))
+        return choose(state.is_alive, self._after_discontinuity(after, due), state)
 
-    def resolved(self, state: PathState) -> PathState:
+    def finalised(self, state: PathState) -> PathState:
         state = state._replace(origin=self.origin)
         for event, memory in zip(self.events, state.memory, strict=True):
-            state = event.resolve(self.problem, state, memory)
+            state = event.finalise(self.problem, state, memory)
         return state
 
-    def _settled(self, state: PathState, due: Due | None) -> PathState:
+    def _with(self, which: int, before: PathState, state: PathState, memory: Any) -> PathState:
+        state = _checked(self.events[which], before, state)
+        return state._replace(memory=(*state.memory[:which], memory, *state.memory[which + 1 :]))
+
+    def _after_discontinuity(self, state: PathState, due: Due | None) -> PathState:
         for which, event in enumerate(self.events):
-            state = _with(which, *event.settle(self.problem, state, due, state.memory[which]))
+            state = self._with(which, state, *event.after_discontinuity(self.problem, state, due, state.memory[which]))
         return state._replace(reward=self.problem.reward(self.problem.confined(state.point(self.problem))))
 
     def _diffused(
@@ -118,12 +124,15 @@ class Stepper(NamedTuple):
             discount=state.discount * (1 - rate * length),
         )
         end = ahead._replace(x=scheme.step(problem, start, ahead, length, drawn))
-        step, memory, first_peak = Step(start, end, length, drawn, jnp.int32(GOING)), [], 0
+        step, memory, first_peak = Step(start, end, length, drawn, jnp.int32(ALIVE)), [], 0
         for event, own in zip(self.events, state.memory, strict=True):
             increments = drawn.from_channel(first_peak)
-            step, own = event.during(problem, step._replace(increments=increments), own, self.origin)
+            changed, own = event.on_step(problem, step._replace(increments=increments), own, self.origin)
+            if changed.end.accrued is not step.end.accrued or changed.end.discount is not step.end.discount:
+                raise ModelError(f"{type(event).__name__} sets a step's return or discount: use step.paying(amount).")
+            step = _checked(event, step, changed)
             memory.append(own)
-            first_peak += event.peaks(problem)
+            first_peak += event.bridge_maxima(problem)
 
         inside = problem.confined(step.end)
         reward = problem.reward(inside)
@@ -137,11 +146,14 @@ class Stepper(NamedTuple):
         moved = state.moved_to(end)._replace(reward=reward, memory=tuple(memory))
         if not any(event.can_end for event in self.events):
             return moved, step
+        # A path that ends here stays at the step's start, and keeps what the events noted of the step for `finalise`.
         marked = state._replace(elapsed=jnp.asarray(elapsed), ending=step.ending, memory=moved.memory)
-        kept = choose(state.is_going & (step.ending < 0), moved._replace(memory=state.memory), state)
-        changes = choose(state.is_going, marked, state)
+        kept = choose(state.is_alive & (step.ending < 0), moved._replace(memory=state.memory), state)
+        changes = choose(state.is_alive, marked, state)
         return kept._replace(elapsed=changes.elapsed, ending=changes.ending, memory=changes.memory), step
 
 
-def _with(which: int, state: PathState, memory: Any) -> PathState:
-    return state._replace(memory=(*state.memory[:which], memory, *state.memory[which + 1 :]))
+def _checked(event: Event, before: Any, after: Any) -> Any:
+    if after.ending is not before.ending and not event.can_end:
+        raise ModelError(f"{type(event).__name__} ends paths, so its class needs can_end = True.")
+    return after

@@ -17,7 +17,7 @@ def declared_events(events: Any) -> tuple[At | Function, ...]:
     """A `Function` holds a custom event, so that its fields may be numbers, functions or anything else hashable."""
     listed = tuple(events) if isinstance(events, list | tuple) else (events,)
     if not all(isinstance(getattr(event, "original", event), At | CustomEvent) for event in listed):
-        raise ModelError(f"events must be a list of sp.At; got {events!r}.")
+        raise ModelError(f"events must be a list of instances, such as sp.At([1.0]); got {events!r}.")
     return tuple(Function(event) if isinstance(event, CustomEvent) else event for event in listed)
 
 
@@ -25,5 +25,5 @@ def refuse_custom_events(purpose: str, events: Any) -> None:
     for event in (one.original for one in events if isinstance(one, Function)):
         raise ModelError(
             f"{purpose} cannot follow the custom event {type(event).__name__}: take it out of events, "
-            "or use evaluate_returns or simulate."
+            "or use sp.MonteCarlo() or Model.simulate."
         )

@@ -80,7 +80,7 @@ class FullProblem(eqx.Module):
 
     @property
     def moves_at_random(self) -> bool:
-        return bool(self.noise is not None or self.jumps or self.custom_events)
+        return bool(self.noise is not None or self.jumps or any(one.original.is_random for one in self.custom_events))
 
     @property
     def is_random(self) -> bool:
@@ -90,7 +90,7 @@ class FullProblem(eqx.Module):
     def may_pay_at_random(self) -> bool:
         """Whether the return may be random, even if all that a solver saw of it was one number."""
         paying = [self.reward, *(one.draw for one in (*self.payments, *(jump.reward for jump in self.jumps)))]
-        return bool(self.custom_events) or (self.moves_at_random and any(one.follows_path for one in paying))
+        return self.moves_at_random and bool(self.custom_events or any(one.follows_path for one in paying))
 
     @property
     def can_end_early(self) -> bool:

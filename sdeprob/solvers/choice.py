@@ -39,7 +39,7 @@ def solve(solver: Any, task: Task, budget: float, progress: bool | None) -> Outc
         require_an_end(task.problem)
     if solver is not None:
         return estimator_of(solver, task).solve(budget, progress)
-    able = _able(_kinds(task)[:_AUTOMATIC], task) or [estimator_of(MonteCarlo(), task)]
+    able = _applicable(_kinds(task)[:_AUTOMATIC], task) or [estimator_of(MonteCarlo(), task)]
     ordered = able[:1] if task.is_traced else sorted(able, key=lambda estimator: estimator.forecast())
     return _first_to_converge(ordered, budget, progress)
 
@@ -47,7 +47,7 @@ def solve(solver: Any, task: Task, budget: float, progress: bool | None) -> Outc
 def estimator_of(solver: Any, task: Task) -> Estimator:
     """Or an error that says why the solver cannot take the task, and which can."""
     if isinstance(found := estimator_or_reason(checked(solver), task), str):
-        names = ", ".join(f"sp.{estimator.given!r}" for estimator in _able(_kinds(task), task))
+        names = ", ".join(f"sp.{estimator.given!r}" for estimator in _applicable(_kinds(task), task))
         raise SolverError(f"{type(solver).__name__} cannot take this: {found}." + (names and f" These can: {names}."))
     return found
 
@@ -85,7 +85,7 @@ def _kinds(task: Task) -> tuple[type[BuiltIn], ...]:
     return _FOR_CHAINS if task.is_chain else FOR_MODELS
 
 
-def _able(kinds: tuple[type[BuiltIn], ...], task: Task) -> list[Estimator]:
+def _applicable(kinds: tuple[type[BuiltIn], ...], task: Task) -> list[Estimator]:
     return [found for kind in kinds if isinstance(found := estimator_or_reason(kind(), task), Estimator)]
 
 

@@ -11,12 +11,12 @@ import numpy as np
 from sdeprob.laws.quantiles import QuantileFunction, relative, wasserstein
 from sdeprob.solvers.estimator import Estimator, S
 from sdeprob.solvers.sizes import Size, count_of, resized, sizes_of
-from sdeprob.solvers.solution import Solution, Source
+from sdeprob.solvers.solution import ErrorSource, Solution
 
 MOST_BYTES = 2**31
 _AIM = 0.8  # of the tolerance, since orders of convergence are not exact
-_MOST_GAIN = 9  # by which one level tries to reduce an error; beyond that, its order cannot be trusted
-_STORAGE = Source("storage")
+_MOST_REDUCTION = 9  # by which one level tries to reduce an error; beyond that, its order cannot be trusted
+_STORAGE = ErrorSource("storage")
 
 
 class Cost(NamedTuple):
@@ -43,7 +43,7 @@ class Halving(Estimator[S]):
     def levels(self, solver: S) -> dict[Size | None, S]:
         """The solver under `None`, and under each size the level before with that size halved."""
         levels: dict[Size | None, S] = {None: solver}
-        # A number of samples comes last, so that the other sizes are compared with the least noise.
+        # A number of samples comes last, so that the other sizes are with_richardson_errors with the least noise.
         for size in sorted(self.sizes, key=lambda size: size.order > 0.5)[::-1]:
             if count := count_of(solver, size.name):
                 other = count // 2 if count // 2 >= size.least else 2 * count
@@ -82,9 +82,9 @@ class Halving(Estimator[S]):
         # A source that is already small leaves its share of the tolerance to the others.
         ordered = sorted(needs.values())
         goal = max((_AIM * tol - sum(ordered[:small])) / (len(free) - small) for small in range(len(free)))
-        factors = {size.name: min(need / goal, _MOST_GAIN) ** (1 / size.order) for size, need in needs.items()}
-        for restraint in np.linspace(1, 0.2, 9):
-            growth = {name: max(factor, 1.25) ** restraint for name, factor in factors.items() if factor > 1}
+        factors = {size.name: min(need / goal, _MOST_REDUCTION) ** (1 / size.order) for size, need in needs.items()}
+        for damping in np.linspace(1, 0.2, 9):
+            growth = {name: max(factor, 1.25) ** damping for name, factor in factors.items() if factor > 1}
             if max(growth.values(), default=0) < 1.15:
                 break
             finer = resized(solver, {name: self.grown(name, count_of(solver, name), by) for name, by in growth.items()})
@@ -97,7 +97,7 @@ class Halving(Estimator[S]):
         return resized(self.given, {name: n and (count_of(self.given, name) or n) for name, n in counts.items()})
 
 
-def compared(law: QuantileFunction, levels: dict[Size | None, QuantileFunction]) -> Solution:
+def with_richardson_errors(law: QuantileFunction, levels: dict[Size | None, QuantileFunction]) -> Solution:
     """`law`, which stands for the finest level, with the errors that the others show."""
     pairs, scale = dict(zip(filter(None, levels), itertools.pairwise(levels.values()), strict=True)), law.scale()
     errors = {size.source: relative(size.factor * wasserstein(*pair), scale) for size, pair in pairs.items()}

@@ -9,7 +9,7 @@ import numpy as np
 
 from sdeprob.errors import SolverError
 from sdeprob.jaxprs import without_gradient
-from sdeprob.laws.empirical import repooled
+from sdeprob.laws.empirical import rebinned
 from sdeprob.laws.quantiles import QuantileFunction, padded
 from sdeprob.solvers.solution import ALL_SOURCES, Solution, Task
 
@@ -24,7 +24,7 @@ def on_the_host(name: str, run: Callable[[Task], Solution], task: Task) -> Solut
         problem, starts = jax.tree.map(_widened, (problem, starts))
         with jax.enable_x64(True):
             solution = run(task._replace(problem=problem, starts=starts, key=np.asarray(key), is_traced=False))
-        law = padded(repooled(solution.law, _CELLS), _CELLS)
+        law = padded(rebinned(solution.law, _CELLS), _CELLS)
         return jax.tree.map(lambda array: np.asarray(array, dtype), (law, solution.error))
 
     refusal = SolverError(f"{name} has no gradient: differentiate sp.MonteCarlo, with its sizes fixed.")

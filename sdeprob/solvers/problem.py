@@ -22,6 +22,7 @@ from sdeprob.paths.state import PathState
 from sdeprob.paths.time_grid import TimeGrid, piece_weights
 from sdeprob.paths.time_scales import rates_at
 from sdeprob.paths.traced_grid import grid_at_run_time
+from sdeprob.problem.custom_events import refuse_custom_events
 from sdeprob.problem.generator import apply_generator, require_markov
 from sdeprob.problem.problem import FullProblem
 from sdeprob.problem.tracing import Point
@@ -31,7 +32,7 @@ from sdeprob.timing.timeline import find_timeline
 
 State = Float[Array, " d"]
 _STEP_SHARE = 0.2  # of the tolerance, that the steps of `simulate` may take
-_LIFETIMES = 2  # of the discount, over which those steps are checked if there is no horizon
+_LIFETIMES = 2  # multiples of 1/β, over which those steps are checked if there is no horizon
 
 
 class Transition(NamedTuple):
@@ -125,6 +126,7 @@ class Problem:
             `(states, rewards, discounts)`, so that the return is `rewards + discounts * G(states)`. `rewards` leaves
             out `terminal_reward`. An absorbed path has been paid for that, and has a discount of 0.
         """
+        refuse_custom_events("Problem.simulate", self._full.custom_events)  # a state does not hold their memory
         if np.ndim(starts) != 2 or np.shape(starts)[1] != self.dimension:
             raise ValueError(f"starts must have shape (n, {self.dimension}); got {np.shape(starts)}.")
         full = self._full if t is None else self._full.restarted(t)
@@ -189,4 +191,4 @@ def _simulated(simulation: Simulation, starts: Array, pairs: int) -> Transition:
 
 def _observe(problem: FullProblem, state: PathState) -> tuple[Array, Array, Array]:
     point = problem.floored(state.point(problem))
-    return point.flat, point.accrued, point.discount * state.is_going
+    return point.flat, point.accrued, point.discount * state.is_alive

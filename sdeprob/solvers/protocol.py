@@ -29,8 +29,7 @@ class Solver(Method):
 
     Attributes:
         takes: What it takes beyond a plain diffusion, out of `"absorb"`, `"reflect"`, `"jumps"`, `"dates"`, `"track"`,
-            `"priors"`, `"random_terminal_reward"`, `"hold"`, `"history"`, `"pulses"` and `"custom_events"`. The rest is
-            refused for it.
+            `"priors"`, `"random_terminal_reward"`, `"hold"`, `"history"` and `"pulses"`. The rest is refused for it.
 
     Example:
         >>> @dataclasses.dataclass(frozen=True)
@@ -85,8 +84,8 @@ class Solver(Method):
         if description["name"] == type(self).__name__:
             return description
         plain = {name: value for name, value in description["arguments"].items() if _is_plain(value)}
-        is_whole = len(plain) == len(description["arguments"])
-        return description | {"arguments": plain, "is_whole": is_whole, "repr": repr(self)}
+        has_all_arguments = len(plain) == len(description["arguments"])
+        return description | {"arguments": plain, "has_all_arguments": has_all_arguments, "repr": repr(self)}
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -113,7 +112,7 @@ def restored_solver(description: dict[str, Any] | None) -> Any:
     """A file never makes Python import anything, so a user's solver comes back only if its class is defined."""
     if description is None or "repr" not in description:
         return description and restored(description)
-    if description["is_whole"] and description["name"] in KINDS:
+    if description["has_all_arguments"] and description["name"] in KINDS:
         with contextlib.suppress(TypeError, ValueError):  # the class may have changed since
             return restored(description)
     return SavedSolver(json.dumps(description))

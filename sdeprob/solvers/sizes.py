@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from sdeprob.arrays import positive_number, whole_number
 from sdeprob.sketch.features import Features
-from sdeprob.solvers.solution import Source
+from sdeprob.solvers.solution import ErrorSource
 
 S = TypeVar("S", bound=Any)
 
@@ -21,8 +21,8 @@ class Size(NamedTuple):
     factor: float
 
     @property
-    def source(self) -> Source:
-        return Source(self.name, self.name)
+    def source(self) -> ErrorSource:
+        return ErrorSource(self.name, self.name)
 
 
 def size(first: int, order: float, *, least: int = 1, factor: float | None = None) -> Any:

@@ -13,7 +13,7 @@ from sdeprob.grid.payouts import Ending
 from sdeprob.grid.planning import GridPlan
 from sdeprob.grid.ranges import Annuity, Range, accrual, has_one_return, return_range
 from sdeprob.grid.semigroup import exponential, spread_over_step
-from sdeprob.laws.empirical import repooled
+from sdeprob.laws.empirical import rebinned
 from sdeprob.laws.quantiles import QuantileFunction, point_masses
 from sdeprob.refinement import OnProgress, no_progress
 from sdeprob.sketch.diagnostics import Sketch
@@ -28,7 +28,7 @@ from sdeprob.solvers.gridded.solution import GridSolution
 from sdeprob.solvers.halving import Cost
 from sdeprob.solvers.sizes import Size, size, sizes_of
 from sdeprob.solvers.sketching import Sketching, focused
-from sdeprob.solvers.solution import Source, Task
+from sdeprob.solvers.solution import ErrorSource, Task
 
 _SETTLED = 2e-5
 _LIFETIMES = 7  # that sweeps typically take to settle
@@ -105,16 +105,16 @@ class _Estimator(GridEstimator[SketchDP, tuple[Range, float]]):
             return point_masses(at_points @ space.readout) if is_certain else space.imputed(at_points)
 
         sketch = Sketch(space.features, grid.mesh.points, embeddings[0], matrices, space.readout, residual)
-        return GridSolution(laws, {Source("sweeps"): 10 * unsettled if unsettled < 1 else np.inf}, sketch)
+        return GridSolution(laws, {ErrorSource("sweeps"): 10 * unsettled if unsettled < 1 else np.inf}, sketch)
 
 
 def _stationary(
     grid: Grid, space: SketchSpace, length: float, steps: int
 ) -> tuple[np.ndarray, np.ndarray, float, float]:
-    """The halves of two steps in a row are taken as one. From point masses at the means, half the sweeps serve."""
+    """The halves of two steps in a row are taken as one. Starting at the means halves the sweeps."""
     chain = grid.chain(grid.times[0])
     (whole, residual), (half, _) = _matrices(chain, space, length), _matrices(chain, space, length / 2)
-    backup = Backup(whole, *_motion(chain, space, length))
+    backup = Backup(whole, *_transition_terms(chain, space, length))
     embeddings, unsettled = fixed_point(
         backup.repeated(steps), space.at(means(grid)[0]), relative_change, _SETTLED, 1.0
     )
@@ -128,7 +128,7 @@ def _marched(grid: Grid, space: SketchSpace) -> tuple[np.ndarray, np.ndarray, fl
         if length and built != (key := (grid.chain_time((late + early) / 2), length)):
             chain, built = grid.chain(key[0]), key
             half, error = _matrices(chain, space, length / 2)
-            backup, residual = Backup(half, *_motion(chain, space, length)), max(residual, error)
+            backup, residual = Backup(half, *_transition_terms(chain, space, length)), max(residual, error)
         embeddings = np.asarray(swept(backup, applied(half, embeddings), 1)) if length else embeddings
         if early in wanted:
             kept.append(embeddings)
@@ -139,7 +139,9 @@ def _matrices(chain: Chain, space: SketchSpace, length: float) -> tuple[np.ndarr
     return space.matrices(*accrual(chain.reward, chain.rate, length * chain.is_free))
 
 
-def _motion(chain: Chain, space: SketchSpace, length: float) -> tuple[np.ndarray, np.ndarray, JumpSeries | None]:
+def _transition_terms(
+    chain: Chain, space: SketchSpace, length: float
+) -> tuple[np.ndarray, np.ndarray, JumpSeries | None]:
     endings = [*chain.endings, Ending.unpaid(chain.lost)]
     paid = sum(_paid(spread_over_step(ending, chain, 0.0, length, Annuity()), space) for ending in endings)
     if chain.payments is None:
@@ -153,4 +155,4 @@ def _motion(chain: Chain, space: SketchSpace, length: float) -> tuple[np.ndarray
 
 
 def _paid(ending: Ending, space: SketchSpace) -> np.ndarray:
-    return ending.weights @ space.embedded(repooled(ending.laws, max(2**12 // len(ending.laws.low), 32)))
+    return ending.weights @ space.embedded(rebinned(ending.laws, max(2**12 // len(ending.laws.low), 32)))

@@ -23,7 +23,7 @@ class Task(NamedTuple):
     target: Target | None = None  # the statistic whose error the tolerance bounds
     # Only fields set the rest.
     times: Float[Array, " start"] | None = None  # of the starts, where they are not all at t0
-    covered: Float[Array, "other d"] | None = None  # further starts to cover, though not to the tolerance
+    extra_starts: Float[Array, "other d"] | None = None  # further starts to cover, though not to the tolerance
     kept: Float[Array, " time"] | None = None  # the times at which to keep the solution
 
     @property
@@ -35,7 +35,7 @@ class Task(NamedTuple):
         return np.full(len(self.starts), self.problem.t0) if self.times is None else self.times
 
 
-class Source(NamedTuple):
+class ErrorSource(NamedTuple):
     """A source of error."""
 
     label: str  # for messages
@@ -44,13 +44,13 @@ class Source(NamedTuple):
     is_sampling: bool = False  # whether it is the noise of `Solution.sample`
 
 
-UNSEEN = Source(
+UNSEEN = ErrorSource(
     "unseen outcomes", advice="It gave one return, but the model may allow others that are rarer than it can see."
 )
-MEAN = Source("mean")  # what an independent value of the mean shows beyond the other sources
-ALL_SOURCES = Source("all sources")
-Errors = dict[Source, Float[Array, " start"]]  # in the measure of `distance`
-Shifts = dict[Source, Float[Array, "start form cell"]]  # how far each source may have moved each cell of the law
+MEAN = ErrorSource("mean")  # what an independent value of the mean shows beyond the other sources
+ALL_SOURCES = ErrorSource("all sources")
+Errors = dict[ErrorSource, Float[Array, " start"]]  # in the measure of `distance`
+Shifts = dict[ErrorSource, Float[Array, "start form cell"]]  # how far each source may have moved each cell of the law
 
 
 class Solution(NamedTuple):
@@ -70,7 +70,7 @@ class Solution(NamedTuple):
     def error(self) -> Float[Array, " start"]:
         return sum(self.errors.values())
 
-    def worst(self, source: Source) -> float:
+    def worst(self, source: ErrorSource) -> float:
         return np.max(self.errors.get(source, 0.0))
 
     def shifts(self) -> Shifts:

@@ -11,14 +11,14 @@ from jax.scipy.special import ndtri
 from sdeprob.arrays import Array, divide, root
 from sdeprob.paths.events.protocol import Event, Step
 from sdeprob.paths.quadrature import trapezoid_weights
-from sdeprob.paths.state import GOING, Origin, PathState, choose
+from sdeprob.paths.state import ALIVE, Origin, PathState, choose
 from sdeprob.paths.time_grid import Due
 from sdeprob.problem.parts import Absorber, Level
 from sdeprob.problem.problem import FullProblem
 from sdeprob.problem.tracing import Point
 
 
-class LastStep(NamedTuple):
+class Crossing(NamedTuple):
     survival: Array  # the chance of not having crossed, given the states so far
     end: Array  # flat
     length: Array  # 0 if the path ended at an instant
@@ -27,10 +27,10 @@ class LastStep(NamedTuple):
 class Absorption(Event):
     can_end = True
 
-    def initial_memory(self, problem: FullProblem, state: PathState, origin: Origin) -> LastStep:
-        return LastStep(jnp.ones(()), state.point(problem).flat, jnp.zeros(()))
+    def initial_memory(self, problem: FullProblem, state: PathState, origin: Origin) -> Crossing:
+        return Crossing(jnp.ones(()), state.point(problem).flat, jnp.zeros(()))
 
-    def during(self, problem: FullProblem, step: Step, memory: LastStep, origin: Origin) -> tuple[Step, LastStep]:
+    def on_step(self, problem: FullProblem, step: Step, memory: Crossing, origin: Origin) -> tuple[Step, Crossing]:
         if not problem.barriers:
             return step, memory
         start, end = problem.within_step(step.start), problem.within_step(step.end)
@@ -38,12 +38,12 @@ class Absorption(Event):
         chance = jnp.exp(-crossing_exponent(problem, start, end, step.length).astype(np.float32))
         survival = memory.survival - memory.survival * chance
         ending = jnp.where((survival < origin.survival) & (step.ending < 0), _barriers(problem)[0], step.ending)
-        return step._replace(ending=ending), LastStep(survival, step.end.flat, step.length)
+        return step._replace(ending=ending), Crossing(survival, step.end.flat, step.length)
 
-    def settle(
-        self, problem: FullProblem, state: PathState, due: Due | None, memory: LastStep
-    ) -> tuple[PathState, LastStep]:
-        point, ending, schedule = state.point(problem), jnp.int32(GOING), len(problem.schedules)
+    def after_discontinuity(
+        self, problem: FullProblem, state: PathState, due: Due | None, memory: Crossing
+    ) -> tuple[PathState, Crossing]:
+        point, ending, schedule = state.point(problem), jnp.int32(ALIVE), len(problem.schedules)
         for which, absorber in reversed(list(enumerate(problem.absorbers))):  # so that the first one listed wins a tie
             if absorber.schedule is None:
                 ending = jnp.where(is_beyond(problem, absorber, problem.within_step(point)), which, ending)
@@ -51,17 +51,17 @@ class Absorption(Event):
                 schedule -= 1
                 on_date = dataclasses.replace(problem, inset=None).floored(point._replace(t=due.t))
                 ending = jnp.where((due.count[schedule] > 0) & (absorber.excess(on_date) > 0), which, ending)
-        ending = jnp.where(state.is_going, ending, state.ending)
+        ending = jnp.where(state.is_alive, ending, state.ending)
         return state._replace(ending=ending), memory._replace(length=jnp.zeros(()))
 
-    def resolve(self, problem: FullProblem, state: PathState, memory: LastStep) -> PathState:
+    def finalise(self, problem: FullProblem, state: PathState, memory: Crossing) -> PathState:
         ended = state
         if problem.barriers:
             crossed = _at_the_crossing(problem.in_step(problem.t0 + state.elapsed, memory.length), state, memory)
             ended = choose(memory.length > 0, crossed, state)
         point, words = problem.floored(ended.point(problem)), jnp.stack(state.origin.words)
         payment = jnp.stack([absorber.payment.draw(point, words) for absorber in problem.absorbers])[ended.ending]
-        return choose(~state.is_going & (state.ending < len(problem.absorbers)), ended.paid(payment), state)
+        return choose(~state.is_alive & (state.ending < len(problem.absorbers)), ended.paid(payment), state)
 
 
 def is_beyond(problem: FullProblem, absorber: Absorber, point: Point) -> Array:
@@ -85,14 +85,14 @@ def _barriers(problem: FullProblem) -> np.ndarray:
     return np.flatnonzero([absorber.schedule is None for absorber in problem.absorbers]).astype(np.int32)
 
 
-def _at_the_crossing(problem: FullProblem, state: PathState, last: LastStep) -> PathState:
+def _at_the_crossing(problem: FullProblem, state: PathState, last: Crossing) -> PathState:
     """Given that the last step crossed: which barrier, when, and at what state."""
     first = state.point(problem)
     final = problem.point(first.t + last.length, last.end)._replace(accrued=first.accrued, discount=first.discount)
     start, end, ranks, shares, states = problem.within_step(first), problem.within_step(final), [], [], []
     for barrier in problem.barriers:
         before, after = jnp.maximum(-barrier.excess(start), 0), abs(barrier.excess(end))
-        share = _passage_share(before, after, _variance(problem, barrier, start) * last.length, state.origin)
+        share = _hitting_fraction(before, after, _variance(problem, barrier, start) * last.length, state.origin)
         exponent = _exponent(problem, barrier, start, end, last.length)
         ranks.append(jnp.where(exponent > 0, 2 + exponent, divide(before, before + after)))  # certain ones come first
         shares.append(share)
@@ -118,15 +118,15 @@ def _exponent(problem: FullProblem, absorber: Absorber, start: Point, end: Point
     return jnp.where(after > 0, 0, divide(2 * before * after, variance, jnp.inf))
 
 
-def _passage_share(before: Array, after: Array, variance: Array, origin: Origin) -> Array:
+def _hitting_fraction(before: Array, after: Array, variance: Array, origin: Origin) -> Array:
     """When a bridge known to cross first does so, as a share `s` of the step.
 
     `s / (1 - s)` is inverse Gaussian, drawn as Michael, Schucany and Haas (1976) do, and written so
     that it holds with no noise and with an end on the boundary.
     """
     product = before * after
-    jitter = variance * ndtri(origin.crossing[0] / 2) ** 2 / 2
-    larger = product + jitter + root(jitter * (jitter + 2 * product))
+    chi_squared = variance * ndtri(origin.crossing[0] / 2) ** 2 / 2
+    larger = product + chi_squared + root(chi_squared * (chi_squared + 2 * product))
     early = origin.crossing[1] * (larger + product) <= larger
     return jnp.where(early, divide(before**2, before**2 + larger), divide(larger, larger + after**2))
 

@@ -18,7 +18,7 @@ _FIRST_STREAM = 16  # of a path's key; jumps draw from the lower ones
 
 
 class DatedUpdates(Event):
-    def on_date(self, problem: FullProblem, state: PathState, due: Due, origin: Origin) -> PathState:
+    def at_breakpoint(self, problem: FullProblem, state: PathState, due: Due, origin: Origin) -> PathState:
         point = state.point(problem)._replace(t=due.t)
         for which, dated in enumerate(problem.dated):
             once, repeats = partial(_once, problem, which, due, origin), dated.schedule.repeats

@@ -22,13 +22,13 @@ class RunningExtremes(Event):
     That leaves each one's law exact, and the coarse path shows the error of their joint law.
     """
 
-    def peaks(self, problem: FullProblem) -> int:
+    def bridge_maxima(self, problem: FullProblem) -> int:
         return 0 if self.uses_areas(problem) else 1
 
     def uses_areas(self, problem: FullProblem) -> bool:
         return len(problem.tracks) > 1
 
-    def during(self, problem: FullProblem, step: Step, memory: Any, origin: Origin) -> tuple[Step, Any]:
+    def on_step(self, problem: FullProblem, step: Step, memory: Any, origin: Origin) -> tuple[Step, Any]:
         end = step.end
         if problem.noise is not None:
             extremes = [
@@ -38,7 +38,9 @@ class RunningExtremes(Event):
             end = end._replace(tracked=jnp.stack(extremes))
         return step._replace(end=problem.tracking(end)), memory
 
-    def settle(self, problem: FullProblem, state: PathState, due: Due | None, memory: Any) -> tuple[PathState, Any]:
+    def after_discontinuity(
+        self, problem: FullProblem, state: PathState, due: Due | None, memory: Any
+    ) -> tuple[PathState, Any]:
         return state.moved_to(problem.tracking(state.point(problem))), memory
 
 
@@ -56,7 +58,7 @@ def _peak(problem: FullProblem, track: Track, step: Step) -> Array:
     if track.component is None:
         rise = bridge_maximum(first, last, variance * exponential) - jnp.maximum(first, last)
         higher, load = choose(first > last, (start, early), (end, late))
-        return _along_the_noise(problem, track, higher, load, rise)
+        return _at_the_bridge_maximum(problem, track, higher, load, rise)
 
     def is_ahead(level: Any) -> bool:
         return isinstance(level, Level) and (level.component, level.sign) == (track.component, track.sign)
@@ -71,7 +73,7 @@ def _peak(problem: FullProblem, track: Track, step: Step) -> Array:
     return jnp.minimum(peak, 0) if track.sign < 0 and track.component in problem.nonnegative else peak
 
 
-def _along_the_noise(problem: FullProblem, track: Track, point: Point, load: Array, rise: Array) -> Array:
+def _at_the_bridge_maximum(problem: FullProblem, track: Track, point: Point, load: Array, rise: Array) -> Array:
     """The function itself at the state where its tangent has risen so far, so that it never leaves its range."""
     direction = problem.noise.apply(problem.noise.amplitude(problem.confined(point)), load)  # type: ignore[union-attr]
     value = track.sign * track.of(

@@ -14,15 +14,13 @@ from sdeprob.problem.tracing import Point
 class PoissonJumps(Event):
     """Its memory is the hazard: how much more of the integrated rate must pass before the next jump."""
 
-    interrupts = True
-
     def initial_memory(self, problem: FullProblem, state: PathState, origin: Origin) -> Array:
         return -jnp.log(origin.first_jump)
 
-    def wait(self, problem: FullProblem, point: Point, memory: Array) -> Array:
+    def time_to_next(self, problem: FullProblem, point: Point, memory: Array) -> Array:
         return divide(jnp.maximum(memory, 0), problem.jump_rates(problem.confined(point)).sum(), jnp.inf)
 
-    def during(self, problem: FullProblem, step: Step, memory: Array, origin: Origin) -> tuple[Step, Array]:
+    def on_step(self, problem: FullProblem, step: Step, memory: Array, origin: Origin) -> tuple[Step, Array]:
         rates = _mean_rates(problem, step)
         return step.paying(jnp.where((rates >= 0).all(), 0, jnp.nan)), memory - step.length * rates.sum()
 

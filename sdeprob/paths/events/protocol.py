@@ -11,7 +11,7 @@ from jaxtyping import PRNGKeyArray
 from sdeprob.arrays import Array, as_key
 from sdeprob.paths import threefry
 from sdeprob.paths.increments import Increments
-from sdeprob.paths.state import Origin, PathState
+from sdeprob.paths.state import STOPPED, Origin, PathState
 from sdeprob.paths.time_grid import Due
 from sdeprob.problem.custom_events import CustomEvent
 from sdeprob.problem.problem import FullProblem
@@ -26,12 +26,16 @@ class Step(NamedTuple):
     start: Point
     end: Point
     length: Array
-    increments: Increments  # whose channels of peaks are this event's own
-    ending: Array  # set it to stop the path at `start`, and finish the work in `resolve`
+    increments: Increments  # whose bridge maxima are this event's own
+    ending: Array  # as in `PathState`
     paid: Array | None = None  # along the step, before discounting
 
     def paying(self, amount: Array) -> "Step":
         return self._replace(paid=amount if self.paid is None else self.paid + amount)
+
+    def stopped(self, where: Array) -> "Step":
+        """The path ends at `start`, with nothing more paid."""
+        return self._replace(ending=jnp.where(where & (self.ending < 0), jnp.int32(STOPPED), self.ending))
 
 
 class Event(CustomEvent):
@@ -39,12 +43,16 @@ class Event(CustomEvent):
 
     It is an Equinox module, so its annotated attributes are its arguments. Each method sees one path, with that path's
     parameters in `problem`. `memory` is the event's own: arrays of fixed shapes, which the path's state carries. The
-    engine discards what an event does to a path that has ended.
+    engine discards what an event does to a path that has ended, except in `finalise`.
     """
 
-    can_end: ClassVar[bool] = False  # whether it calls `state.stopped()`
-    interrupts: ClassVar[bool] = False  # whether it has `wait` and `occur`
+    can_end: ClassVar[bool] = False  # whether it calls `stopped`
+    is_random: ClassVar[bool] = True  # whether it draws anything of its own
     _number: int = eqx.field(static=True, default=0, init=False, repr=False)
+
+    @property
+    def interrupts(self) -> bool:
+        return type(self).time_to_next is not Event.time_to_next
 
     def key(self, origin: Origin, counter: Array) -> PRNGKeyArray:
         """A key of this event's own, for this path. In `occur`, `1 + state.interruptions` is a new counter each time.
@@ -59,7 +67,7 @@ class Event(CustomEvent):
         object.__setattr__(event, "_number", number)
         return event
 
-    def peaks(self, problem: FullProblem) -> int:
+    def bridge_maxima(self, problem: FullProblem) -> int:
         """How many maxima of the Brownian bridge it needs in a step."""
         return 0
 
@@ -71,11 +79,11 @@ class Event(CustomEvent):
         """When the path starts."""
         return None
 
-    def during(self, problem: FullProblem, step: Step, memory: Any, origin: Origin) -> tuple[Step, Any]:
+    def on_step(self, problem: FullProblem, step: Step, memory: Any, origin: Origin) -> tuple[Step, Any]:
         """Within a step, or the part of one up to an interruption. A countdown in `memory` loses `step.length` here."""
         return step, memory
 
-    def wait(self, problem: FullProblem, point: Point, memory: Any) -> Array:
+    def time_to_next(self, problem: FullProblem, point: Point, memory: Any) -> Array:
         """The time from `point` until it next occurs, or infinity. A step that is longer is cut short there."""
         raise NotImplementedError
 
@@ -85,17 +93,22 @@ class Event(CustomEvent):
         """At the end of a step that it cut short."""
         raise NotImplementedError
 
-    def on_date(self, problem: FullProblem, state: PathState, due: Due, origin: Origin) -> PathState:
-        """At a breakpoint of the time grid, before anything settles. `due` says which of the model's dates it is."""
+    def at_breakpoint(self, problem: FullProblem, state: PathState, due: Due, origin: Origin) -> PathState:
+        """At a date, a switch in time or the horizon, if the model has any date or switch.
+
+        `due.count[k]` is how many dates of its `k`-th `At` fall here, and may be 0.
+        """
         return state
 
-    def settle(self, problem: FullProblem, state: PathState, due: Due | None, memory: Any) -> tuple[PathState, Any]:
+    def after_discontinuity(
+        self, problem: FullProblem, state: PathState, due: Due | None, memory: Any
+    ) -> tuple[PathState, Any]:
         """At the start, and after anything that is not continuous: an interruption, or a breakpoint.
 
         Here a boundary deals with a path that has landed beyond it. `due` is none except at a breakpoint.
         """
         return state, memory
 
-    def resolve(self, problem: FullProblem, state: PathState, memory: Any) -> PathState:
-        """The path as it is saved. Work that a path needs only once belongs here, outside the loop."""
+    def finalise(self, problem: FullProblem, state: PathState, memory: Any) -> PathState:
+        """The path as it is saved, ended or not. Work that a path needs only once belongs here, outside the loop."""
         return state

@@ -14,10 +14,10 @@ from sdeprob.problem.problem import FullProblem
 
 
 class Reflection(Event):
-    def peaks(self, problem: FullProblem) -> int:
+    def bridge_maxima(self, problem: FullProblem) -> int:
         return len(problem.reflectors)
 
-    def during(self, problem: FullProblem, step: Step, memory: Any, origin: Origin) -> tuple[Step, Any]:
+    def on_step(self, problem: FullProblem, step: Step, memory: Any, origin: Origin) -> tuple[Step, Any]:
         """The push is the maximum of the Brownian bridge beyond the level (Lépingle, 1995)."""
         start, end = problem.within_step(step.start), step.end
         for channel, reflector in enumerate(problem.reflectors):
@@ -26,15 +26,17 @@ class Reflection(Event):
             if problem.noise is not None:
                 load = problem.loading(start, normal)
                 variance = (load**2).sum()
-                energy = variance * step.length * step.increments.peak(channel, divide(load, root(variance)))
-                beyond = bridge_maximum(jnp.minimum(level(start), 0), beyond, energy)
+                excursion = variance * step.length * step.increments.peak(channel, divide(load, root(variance)))
+                beyond = bridge_maximum(jnp.minimum(level(start), 0), beyond, excursion)
             push = jnp.maximum(beyond, 0)
             end = end._replace(x=end.x - push * normal)
             price = reflector.reward(problem.floored(level.onto(problem.within_step(end))))
             step = step.paying(jnp.where(push > 0, push * price, 0))
         return step._replace(end=end), memory
 
-    def settle(self, problem: FullProblem, state: PathState, due: Due | None, memory: Any) -> tuple[PathState, Any]:
+    def after_discontinuity(
+        self, problem: FullProblem, state: PathState, due: Due | None, memory: Any
+    ) -> tuple[PathState, Any]:
         """A path beyond a level is moved onto it and paid for the move, unless it is beyond a barrier too."""
         point, paid = problem.within_step(state.point(problem)), jnp.zeros(())
         stays, x = jnp.array([is_beyond(problem, barrier, point) for barrier in problem.barriers], bool).any(), state.x

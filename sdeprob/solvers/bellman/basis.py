@@ -13,7 +13,7 @@ from sdeprob.grid.marching import Grid
 _BLOCK = 2**15
 _PLASTIC = 1.324717957244746  # its inverse powers spread points evenly over a square (Roberts, 2018)
 
-Reader = Callable[[Float[Array, "point level"]], Float[Array, " n"]]
+Interpolator = Callable[[Float[Array, "point level"]], Float[Array, " n"]]
 
 
 class Basis(Protocol):
@@ -22,10 +22,10 @@ class Basis(Protocol):
     def adapt(self, particles: Float[Array, "point particle"]) -> None:
         """Choose how to interpolate laws like these."""
 
-    def is_lost(self, states: Float[Array, "d ..."]) -> Bool[Array, "..."]:
+    def has_left(self, states: Float[Array, "d ..."]) -> Bool[Array, "..."]:
         """Where a path counts as having left for good, so that it earns no more."""
 
-    def reader(self, states: Float[Array, "d n"], columns: Int[Array, " n"], count: int) -> Reader:
+    def interpolator(self, states: Float[Array, "d n"], columns: Int[Array, " n"], count: int) -> Interpolator:
         """From `count` quantiles at each point, to the one in `columns` at each of the states."""
 
 
@@ -37,7 +37,7 @@ class MeshBasis:
 
     def __init__(self, grid: Grid):
         self._grid, self.points = grid, grid.mesh.points
-        self._mixes = np.zeros(grid.mesh.size, bool)
+        self._uses_mixture = np.zeros(grid.mesh.size, bool)
 
     def adapt(self, particles: np.ndarray) -> None:
         """A node mixes if mixing the laws of its neighbours predicts its own far better than averaging them."""
@@ -48,18 +48,18 @@ class MeshBasis:
             before, own, after = (table.take(inner + offset, axis) for offset in (-1, 0, 1))
             mixed = np.sort(np.concatenate([before, after], -1))
             misses += abs(np.array([before + after, mixed[..., ::2] + mixed[..., 1::2]]) / 2 - own).mean(-1)
-        self._mixes = (2 * misses[1] < misses[0]).ravel()
+        self._uses_mixture = (2 * misses[1] < misses[0]).ravel()
 
-    def is_lost(self, states: np.ndarray) -> np.ndarray:
+    def has_left(self, states: np.ndarray) -> np.ndarray:
         """As in the grid's chain: with no discount or horizon, a path that passes a cut never ends."""
-        grid, is_lost = self._grid, np.zeros(states.shape[1:], bool)
+        grid, has_left = self._grid, np.zeros(states.shape[1:], bool)
         for places, nodes, is_cut in zip(
             states, grid.mesh.axes, grid.is_cut.T & grid.problem.is_open_ended, strict=True
         ):
-            is_lost |= ((places < nodes[0]) & is_cut[0]) | ((places > nodes[-1]) & is_cut[1])
-        return is_lost
+            has_left |= ((places < nodes[0]) & is_cut[0]) | ((places > nodes[-1]) & is_cut[1])
+        return has_left
 
-    def reader(self, states: np.ndarray, columns: np.ndarray, count: int) -> Reader:
+    def interpolator(self, states: np.ndarray, columns: np.ndarray, count: int) -> Interpolator:
         mesh, blocks = self._grid.mesh, range(0, len(columns), _BLOCK)
         matrices = [self._matrix(states[:, at : at + _BLOCK], columns[at : at + _BLOCK], count) for at in blocks]
         places = np.array([np.interp(x, nodes, range(len(nodes))) for x, nodes in zip(states, mesh.axes, strict=True)])
@@ -70,7 +70,7 @@ class MeshBasis:
         def read(quantiles: np.ndarray) -> np.ndarray:
             values = quantiles.ravel()
             smooth = np.concatenate([np.zeros(0), *(matrix @ values for matrix in matrices)])
-            return np.where(self._mixes[nearest], values[picked], smooth) if self._mixes.any() else smooth
+            return np.where(self._uses_mixture[nearest], values[picked], smooth) if self._uses_mixture.any() else smooth
 
         return read
 

@@ -21,7 +21,7 @@ class TransitionOperator:
 
     def __call__(self, particles: Float[Array, "point particle"]) -> Float[Array, "state path"]:
         """Draws of the backed-up law at the states from which the transitions start."""
-        going, factor, read = self._onward
+        going, factor, read = self._continuation
         cell, share = np.divmod(self._transitions.level * particles.shape[-1], 1)
         middles, widths = (array.take(cell.astype(int), axis=-1) for array in (particles, half_widths(particles)))
         returns = self._transitions.gain.flatten()
@@ -38,8 +38,8 @@ class TransitionOperator:
         return self._blocks[count]
 
     @cached_property
-    def _onward(self) -> tuple[np.ndarray, np.ndarray, Callable[[np.ndarray], np.ndarray]]:
+    def _continuation(self) -> tuple[np.ndarray, np.ndarray, Callable[[np.ndarray], np.ndarray]]:
         _, factor, ends, level, _ = self._transitions
-        is_going = (factor > 0) & ~self._basis.is_lost(ends)
-        going = np.flatnonzero(is_going)
-        return going, factor[is_going], self._basis.reader(ends[:, is_going], going % len(level), len(level))
+        is_alive = (factor > 0) & ~self._basis.has_left(ends)
+        going = np.flatnonzero(is_alive)
+        return going, factor[is_alive], self._basis.interpolator(ends[:, is_alive], going % len(level), len(level))

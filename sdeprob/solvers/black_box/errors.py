@@ -12,17 +12,18 @@ from typing import NamedTuple
 import numpy as np
 
 from sdeprob.arrays import Array, divide, namespace, root
+from sdeprob.laws.empirical import half_widths
 from sdeprob.laws.quantiles import relative, wasserstein
 from sdeprob.laws.returns import Returns
 from sdeprob.laws.statistics import Sample
 from sdeprob.solvers.protocol import Solver
 from sdeprob.solvers.sizes import Size, count_of
-from sdeprob.solvers.solution import Solution, Source
+from sdeprob.solvers.solution import ErrorSource, Solution
 
 _MEAN_DISTANCE = math.sqrt(2 / math.pi)  # of a sample from its law, over `sampling_distance`
-_CHANCE = 1.5  # times the mean distance between two noisy runs, which nine pairs in ten stay within
+_NOISE_MARGIN = 1.5  # times the mean distance between two noisy runs, which nine pairs in ten stay within
 _SLOWEST = 1.2  # the least factor by which halving a size is taken to raise its error
-_QUANTILES = Source("quantiles", "", "No size sets the number of quantiles: give more, or declare one with sp.size.")
+_QUANTILES = ErrorSource("quantiles", "", "No size sets the number of values: give more, or declare one with sp.size.")
 _NO_DRAWS_SIZE = "No size sets the number of draws: make more, or declare one with sp.size."
 
 
@@ -37,7 +38,7 @@ class Level(NamedTuple):
         return 0 if stored is None else stored.given_values or stored.draw_count or stored.law.low.shape[-1]
 
 
-class Study:
+class ConvergenceStudy:
     """`halved` is keyed as `Halving.levels` is. `quartered` halves each again, and `others` repeat the coarsest."""
 
     def __init__(
@@ -55,21 +56,23 @@ class Study:
         self._sampling = self.resolution if self.estimate.sample else list(halved)[-1]
 
     def solution(self) -> Solution:
-        estimate, errors, hidden, sample = self.estimate, dict[Source, Array](), np.zeros(len(self._scale)), None
+        estimate, errors, hidden, sample = self.estimate, dict[ErrorSource, Array](), np.zeros(len(self._scale)), None
         for size in self._pairs:
             errors[size.source], concealed = self._bias(size)
             hidden = hidden + concealed * (size is not self._sampling)
-        if self._is_sample or self._is_traced or self._scatter.any():
+        if self._is_sample or self._is_traced or self._replicate_noise.any():
             name, advice = (self._sampling.name, None) if self._sampling else ("", _NO_DRAWS_SIZE)
-            noise = errors[Source("sampling", name, advice, self._is_sample)] = (
+            noise = errors[ErrorSource("sampling", name, advice, self._is_sample)] = (
                 self._noise(self._finest) / _MEAN_DISTANCE
             )
-            errors[Source("bias within the noise", name, advice)] = hidden
+            errors[ErrorSource("bias that sampling error could hide", name, advice)] = hidden
             sample = self._effective_sample(noise) if self._is_sample else None
         # The result's own error: that of another solver which it called, or of having only so many quantiles.
         own = estimate.error - (self._independent_error(self._returns) if estimate.sample else 0)
+        if estimate.sample and not self._is_sample:  # a quadrature rule, whose values stand for the cells around them
+            own += relative((estimate.law.mass * half_widths(estimate.law.middle)).sum(-1) / 2, self._scale)
         source = self.resolution.source if self.resolution else _QUANTILES
-        source = source if self._returns.solver is None else Source(type(self._returns.solver).__name__)
+        source = source if self._returns.solver is None else ErrorSource(type(self._returns.solver).__name__)
         errors[source] = self._xp.maximum(errors.get(source, 0), self._xp.where(own > 1e-12, own, 0))
         return Solution(
             estimate.law, errors, None, estimate.draws, estimate.particles, self._returns.diagnostics, sample
@@ -93,7 +96,7 @@ class Study:
         """How far two levels are apart beyond chance, and how far chance alone would set them."""
         chance = self._xp.hypot(self._noise(fine), self._noise(coarse))
         # Nothing but chance is expected from the number of samples, so it takes more to show a bias there.
-        margin = _CHANCE * (1.5 if size is self._sampling else 1)
+        margin = _NOISE_MARGIN * (1.5 if size is self._sampling else 1)
         return root(self._distance(fine, coarse) ** 2 - (margin * chance) ** 2), chance
 
     def _distance(self, one: Level, other: Level) -> Array:
@@ -102,7 +105,7 @@ class Study:
         return relative(wasserstein(one.returns._law, other.returns._law), self._scale)
 
     @cached_property
-    def _scatter(self) -> Array:
+    def _replicate_noise(self) -> Array:
         """The `_noise` of the coarsest level, as its replicates show it."""
         distances = list(itertools.starmap(self._distance, itertools.combinations(self._replicates, 2)))
         scatter = sum(distances) / len(distances) / 2**0.5
@@ -112,18 +115,21 @@ class Study:
     def _is_sample(self) -> bool:
         """Values that no key changes are a quadrature rule if sorted, and otherwise draws from a fixed seed."""
         draws = self.estimate.draws
-        is_random = self._is_traced or self._scatter.any() or (draws is not None and (np.diff(draws) < 0).any())
+        is_random = self._is_traced or self._replicate_noise.any() or (draws is not None and (np.diff(draws) < 0).any())
         return self.estimate.sample is not None and bool(is_random)
 
     def _noise(self, level: Level) -> Array:
         """The mean distance of a run from the law that it samples."""
         coarsest, size = self._replicates[0], self._sampling
         if self._is_sample and level.returns is not None:
-            measured = self._scatter * (coarsest.values / level.values) ** 0.5
+            measured = self._replicate_noise * (coarsest.values / level.values) ** 0.5
             return self._xp.maximum(measured, _MEAN_DISTANCE * self._independent_error(level.returns))
         if size is None:
-            return self._scatter
-        return self._scatter * (count_of(coarsest.solver, size.name) / count_of(level.solver, size.name)) ** size.order
+            return self._replicate_noise
+        return (
+            self._replicate_noise
+            * (count_of(coarsest.solver, size.name) / count_of(level.solver, size.name)) ** size.order
+        )
 
     def _independent_error(self, returns: Returns) -> Array:
         estimate = returns._estimate

@@ -11,19 +11,19 @@ from sdeprob.arrays import as_key
 from sdeprob.errors import InvalidLawError, SolverError
 from sdeprob.laws.returns import Returns
 from sdeprob.refinement import OnProgress
-from sdeprob.solvers.black_box.errors import Level, Study
+from sdeprob.solvers.black_box.errors import ConvergenceStudy, Level
 from sdeprob.solvers.halving import Cost, Halving
 from sdeprob.solvers.monte_carlo.gradients import guarded
 from sdeprob.solvers.problem import Problem
 from sdeprob.solvers.protocol import Solver
 from sdeprob.solvers.sizes import count_of, resized
-from sdeprob.solvers.solution import UNSEEN, Solution, Source, Task
+from sdeprob.solvers.solution import UNSEEN, ErrorSource, Solution, Task
 
 _REPLICATES = 3
 _DRAW = Cost(seconds=3e-7, memory=64)  # of sorting and comparing one
 _MOST_GROWTH = 32  # of the work from one round to the next, so that a wrong `cost` shows before it is paid
 _OVERRUN, _JITTER = 3, 0.25  # the clock limits the work to this many budgets, and ignores this many seconds
-_SIMULATION = Source("steps of simulate", "", "Give simulate steps= of your own, as a size.")
+_SIMULATION = ErrorSource("steps of simulate", "", "Pass steps= to problem.simulate, and declare it with sp.size.")
 
 
 class BlackBoxEstimator(Halving[Solver]):
@@ -77,12 +77,13 @@ class BlackBoxEstimator(Halving[Solver]):
         self._slowness = max(extra, 0) / (self.cost(solver).seconds or math.inf)
         self._clocked += self._slowness * total
 
-        study = Study(halved, quartered, others, self.task.is_traced)
+        study = ConvergenceStudy(halved, quartered, others, self.task.is_traced)
         solution, count = study.solution(), len(self._starts)
         if study.estimate.sample and (size := study.resolution):
             self._draws = {size.name: halved[None].values / count_of(solver, size.name)}
         stepping = max((pilot.error for pilot in self._problem._pilot_runs.values()), default=0)
-        is_unseen = (solution.law.spread() == 0) & self.task.problem.may_pay_at_random
+        is_over = not self.task.is_traced and self._problem.horizon == self._problem.t0
+        is_unseen = (solution.law.spread() == 0) & self.task.problem.may_pay_at_random & (not is_over)
         return solution._replace(
             errors=solution.errors | {_SIMULATION: np.full(count, stepping), UNSEEN: 1.0 * is_unseen}
         )
@@ -98,7 +99,7 @@ class BlackBoxEstimator(Halving[Solver]):
             raise SolverError(f"{solver!r} gave no law: {error}") from error
         except (jax.errors.TracerArrayConversionError, jax.errors.ConcretizationTypeError) as error:
             if self.task.is_traced:
-                raise SolverError(f"{solver!r} cannot run under jit, vmap or grad: its run is not pure JAX.") from error
+                raise SolverError(f"{self.given!r} cannot run under jit, vmap or grad: run is not pure JAX.") from error
             raise
         if not isinstance(returns, Returns):
             raise SolverError(

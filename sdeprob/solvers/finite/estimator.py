@@ -10,7 +10,7 @@ from sdeprob.laws.quantiles import QuantileFunction, relative
 from sdeprob.refinement import OnProgress, scaled
 from sdeprob.solvers.estimator import S
 from sdeprob.solvers.finite.outcomes import Moments, moments, outcomes, return_range
-from sdeprob.solvers.halving import Halving, compared
+from sdeprob.solvers.halving import Halving, with_richardson_errors
 from sdeprob.solvers.solution import MEAN, Solution, Task
 
 
@@ -40,7 +40,9 @@ class ChainEstimator(Halving[S]):
             size: QuantileFunction(laws.edges, *(np.where(is_certain, values[:, None], end) for end in laws[1:]))
             for size, (laws, values, _) in solved.items()
         }
-        return checked(compared(levels[None], levels), task, known)._replace(diagnostics=solved[None].diagnostics)
+        return checked(with_richardson_errors(levels[None], levels), task, known)._replace(
+            diagnostics=solved[None].diagnostics
+        )
 
 
 def states(task: Task) -> np.ndarray:

@@ -16,9 +16,9 @@ from sdeprob.solvers.finite.estimator import checked, states
 from sdeprob.solvers.finite.outcomes import cumulative, lifetime, moments, outcomes
 from sdeprob.solvers.halving import Cost, Halving
 from sdeprob.solvers.sizes import Size, resized, sizes_of
-from sdeprob.solvers.solution import Solution, Source
+from sdeprob.solvers.solution import ErrorSource, Solution
 
-_SAMPLING, _CUT = Source("sampling", "paths", is_sampling=True), Source("horizon cut", "steps")
+_SAMPLING, _CUT = ErrorSource("sampling", "paths", is_sampling=True), ErrorSource("horizon cut", "steps")
 
 
 class ChainPathEstimator(Halving[Any]):

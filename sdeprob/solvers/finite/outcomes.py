@@ -11,7 +11,7 @@ from sdeprob.arrays import Array, root
 from sdeprob.errors import SolverError
 from sdeprob.grid.mesh import Grading
 from sdeprob.grid.ranges import Range
-from sdeprob.laws.empirical import repooled
+from sdeprob.laws.empirical import rebinned
 from sdeprob.laws.quantiles import QuantileFunction
 from sdeprob.problem.finite import FiniteProblem
 from sdeprob.problem.sizes import weighed_cells
@@ -106,5 +106,5 @@ def _tabled(distribution: Any, count: int) -> tuple[Array, Array]:
             pass
     draws = distribution.sample(jax.random.key(0), (_DRAWS,))
     rows = (np.asarray(array, float).reshape(_DRAWS, -1).T for array in (draws, distribution.log_prob(draws)))
-    law = repooled(QuantileFunction(*weighed_cells(np.stack(list(rows), -1))), count)
+    law = rebinned(QuantileFunction(*weighed_cells(np.stack(list(rows), -1))), count)
     return law.middle, law.mass

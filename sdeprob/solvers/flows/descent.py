@@ -1,4 +1,4 @@
-"""Flows down an energy whose lowest point is a Bellman target.
+"""Flows down an energy whose minimum point is a Bellman target.
 
 For standardised particles `z`, with gaps `g`, the energy is `½ Σ z² - Σ c log g`: a potential, and an entropy
 at the temperature `2c`. The target sets `c`, as its own Stein kernel, which makes it the one minimum.
@@ -24,22 +24,23 @@ _AT_AN_ATOM = 2e-3
 
 
 class Energy(NamedTuple):
-    lowest: Array  # `[row, particle]`
-    pressure: Array  # `[row, gap]`: `c / g` at the lowest point
+    minimum: Array  # `[row, particle]`
+    pressure: Array  # `[row, gap]`: `c / g` at the minimum point
 
     @classmethod
     def around(cls, targets: np.ndarray) -> "Energy":
-        lowest = standardised(targets)
-        below, above = -np.cumsum(lowest, -1)[:, :-1], np.cumsum(lowest[:, ::-1], -1)[:, -2::-1]
-        return cls(lowest, np.where(lowest[:, 1:] < 0, below, above))
+        minimum = standardised(targets)
+        below, above = -np.cumsum(minimum, -1)[:, :-1], np.cumsum(minimum[:, ::-1], -1)[:, -2::-1]
+        return cls(minimum, np.where(minimum[:, 1:] < 0, below, above))
 
     @property
-    def temperature(self) -> Array:
-        return self.pressure * (self.lowest[..., 1:] - self.lowest[..., :-1])
+    def entropy_weight(self) -> Array:
+        """`c`."""
+        return self.pressure * (self.minimum[..., 1:] - self.minimum[..., :-1])
 
     def energy(self, z: Array) -> Array:
         logs = namespace(z).log(z[..., 1:] - z[..., :-1])
-        return (z**2).sum(-1) / 2 - (self.temperature * logs).sum(-1)
+        return (z**2).sum(-1) / 2 - (self.entropy_weight * logs).sum(-1)
 
 
 # Moves standardised particles, a row for each state.
@@ -60,7 +61,7 @@ class Descent:
 
     def __init__(self, step: Step, particles: np.ndarray, recorder: Recorder, *, records_energy: bool = False):
         self._step, self._records_energy, self._recorder = step, records_energy, recorder
-        self._particles, self._z, self.lag = particles, standardised(particles), 0.0
+        self._particles, self._z, self.residual = particles, standardised(particles), 0.0
 
     def sweep(self, operator: TransitionOperator) -> np.ndarray:
         self._advance(operator(self._particles), steps=1)
@@ -68,7 +69,7 @@ class Descent:
 
     def step_back(self, operator: TransitionOperator) -> np.ndarray:
         targets = self._advance(operator(self._particles), _MOST_STEPS)
-        self.lag += self._recorder.distance(self._particles, targets)
+        self.residual += self._recorder.distance(self._particles, targets)
         return self._particles
 
     def read(self, returns: np.ndarray) -> np.ndarray:
@@ -76,7 +77,7 @@ class Descent:
         energy = Energy.around(targets)
         particles = _placed(self._moved(standardised(0 * targets), energy, _MOST_STEPS), targets)
         spread = abs(targets - np.median(targets, axis=-1, keepdims=True)).mean(-1)
-        self.lag = max(self.lag, divide(abs(particles - targets).mean(-1), spread).max())
+        self.residual = max(self.residual, divide(abs(particles - targets).mean(-1), spread).max())
         return particles
 
     def _advance(self, returns: np.ndarray, steps: int) -> np.ndarray:
@@ -97,7 +98,7 @@ class Descent:
         for _ in range(steps):
             chunks = np.resize(rows, (-(-len(rows) // _ROWS), _ROWS))
             z[chunks.ravel()] = np.concatenate(list(in_threads(move, chunks)))
-            rows = np.flatnonzero(abs(z - energy.lowest).mean(-1) > _ARRIVED)
+            rows = np.flatnonzero(abs(z - energy.minimum).mean(-1) > _ARRIVED)
             if not len(rows):
                 break
         return z

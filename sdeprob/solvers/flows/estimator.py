@@ -23,7 +23,7 @@ from sdeprob.solvers.flows.history import Recorder
 from sdeprob.solvers.gridded.estimator import GridEstimator
 from sdeprob.solvers.gridded.solution import GridSolution
 from sdeprob.solvers.halving import Cost
-from sdeprob.solvers.solution import Source
+from sdeprob.solvers.solution import ErrorSource
 
 if TYPE_CHECKING:
     from sdeprob.solvers.flows.solver import ParticleSolver
@@ -32,23 +32,23 @@ _SETTLED = 1e-4
 _USUAL_LIFETIMES = 12  # that a flow takes to settle
 _ADAPTING = 5  # lifetimes, after which the basis stays fixed, so that it cannot cycle
 _PATHS_AT_ONCE = 2**20
-_FLOW = Source(
+_FLOW = ErrorSource(
     "flow", advice="The particles had not settled: the return fades too slowly. Give a horizon or more discount."
 )
 
 
-class Schedule(NamedTuple):
+class TransitionPlan(NamedTuple):
     """The transitions that a flow needs."""
 
     seconds: float  # to move one particle through one sweep
     paths: int = 16  # for each particle
     length: float = 0.7  # of a transition, in lifetimes
-    in_a_sweep: int = 1
-    to_the_horizon: int = 4
+    per_sweep: int = 1
+    per_horizon: int = 4
 
 
 class FlowEstimator(GridEstimator["ParticleSolver", GridPlan]):
-    most_starts, steps_the_grid = 2**11, False
+    most_starts, uses_grid_steps = 2**11, False
 
     def first_sizes(self) -> dict[str, int | None]:
         problem = self.task.problem
@@ -62,14 +62,14 @@ class FlowEstimator(GridEstimator["ParticleSolver", GridPlan]):
         return 2 ** math.ceil(math.log2(wanted) - 0.5) if name == "particles" else wanted
 
     def cost(self, solver: "ParticleSolver") -> Cost:
-        problem, particles, schedule = self.task.problem, solver.particles or 0, solver._schedule
+        problem, particles, schedule = self.task.problem, solver.particles or 0, solver._transition_plan
         nodes, paths, stencil = (
             (solver.nodes or 0) ** problem.dimension,
             particles * schedule.paths,
             4**problem.dimension,
         )
         transitions = self._transitions() if problem.is_timed else 1
-        sweeps = transitions if transitions > 1 else 1 + _USUAL_LIFETIMES / (schedule.length * schedule.in_a_sweep)
+        sweeps = transitions if transitions > 1 else 1 + _USUAL_LIFETIMES / (schedule.length * schedule.per_sweep)
         steps = (solver.steps or 0) * max(self.in_time[0] / transitions, 1)
         simulating = paths * (steps * step_seconds(problem, Platen()) + 1e-7 + 4e-8 * stencil)
         sweeping = paths * (2e-8 + 2e-9 * stencil) + particles * schedule.seconds * (1 if transitions == 1 else 4)
@@ -80,8 +80,8 @@ class FlowEstimator(GridEstimator["ParticleSolver", GridPlan]):
         return plan
 
     def solve_on(self, solver: "ParticleSolver", grid: Grid, plan: GridPlan, report: OnProgress) -> GridSolution:
-        schedule, count, basis = solver._schedule, solver.particles or 0, MeshBasis(grid)
-        times = grid.kept_times[:: 1 if plan.is_timed else SLICES // schedule.to_the_horizon]
+        schedule, count, basis = solver._transition_plan, solver.particles or 0, MeshBasis(grid)
+        times = grid.kept_times[:: 1 if plan.is_timed else SLICES // schedule.per_horizon]
         if grid.is_stationary:
             times = np.r_[times, times + schedule.length * _lifetime(plan)]
 
@@ -96,7 +96,7 @@ class FlowEstimator(GridEstimator["ParticleSolver", GridPlan]):
         flow, last = solver._flow(first, recorder), len(times) - 2
         backup, later, unsettled = operator(basis.points, last), [first], 0.0  # at the end of each transition
         if grid.is_stationary:
-            lifetimes = schedule.length * schedule.in_a_sweep
+            lifetimes = schedule.length * schedule.per_sweep
             elapsed = itertools.count(0, lifetimes)
 
             def sweep(_: np.ndarray) -> np.ndarray:
@@ -113,24 +113,24 @@ class FlowEstimator(GridEstimator["ParticleSolver", GridPlan]):
             basis.adapt(particles := flow.step_back(backup))
             later[:0] = [particles] if index else []
         report(1.0)
-        errors = {_FLOW: unsettled + flow.lag}
+        errors = {_FLOW: unsettled + flow.residual}
 
         def laws(states: np.ndarray, time: int) -> QuantileFunction:
             if not grid.is_stationary:
                 basis.adapt(later[time])
             blocks = np.array_split(states, -(-len(states) // max(_PATHS_AT_ONCE // count // schedule.paths, 1)))
             particles = np.concatenate([flow.read(operator(block, time)(later[time])) for block in blocks])
-            errors[_FLOW] = unsettled + flow.lag
+            errors[_FLOW] = unsettled + flow.residual
             return from_particles(particles)
 
         finer = plan.grid(min(8 * len(grid.mesh.axes[0]), 800) if len(grid.mesh.axes) == 1 else 64, 4 * SLICES)[0]
         return GridSolution(laws, errors, recorder.history(), count, finer)
 
     def _transitions(self) -> int:
-        return self.given._schedule.to_the_horizon if self.task.kept is None else len(self.task.kept) - 1
+        return self.given._transition_plan.per_horizon if self.task.kept is None else len(self.task.kept) - 1
 
     def _first_steps(self) -> int:
-        task, problem, lifetimes = self.task, self.task.problem, self.given._schedule.length
+        task, problem, lifetimes = self.task, self.task.problem, self.given._transition_plan.length
         if self.given.steps or task.is_traced:
             return self.given.steps or 1
         rates = rates_at(problem, task.starts)
@@ -141,7 +141,7 @@ class FlowEstimator(GridEstimator["ParticleSolver", GridPlan]):
 
 
 def _lifetime(plan: GridPlan) -> float:
-    """That of the paths under way, which a start beside an ending does not shorten."""
+    """The mean over the states that paths visit, which a start beside an ending does not shorten."""
     chain, visits = plan.pilot.chains()[0], plan.pilot.visits[0]
     return float(visits @ Factors().solve(chain.generator, chain.rate, np.ones(len(visits))) / visits.sum())
 

@@ -9,7 +9,7 @@ from jax import lax
 
 from sdeprob.arrays import Array
 from sdeprob.solvers.flows.descent import Descent, Energy, padded
-from sdeprob.solvers.flows.estimator import Schedule
+from sdeprob.solvers.flows.estimator import TransitionPlan
 from sdeprob.solvers.flows.history import Recorder
 from sdeprob.solvers.flows.particles import Flow
 from sdeprob.solvers.flows.solver import ParticleSolver
@@ -23,7 +23,7 @@ _SHARES = (1.0, 0.5, 0.1, 0.0)  # of a Newton step
 @jax.vmap
 def proximal_step(z: Array, energy: Energy) -> Array:
     """`argmin |y - z|² / (2 STEP) + energy(y)`. On a line, the first term is the squared W₂ distance."""
-    temperature = energy.temperature
+    entropy_weight = energy.entropy_weight
 
     def objective(y: Array) -> Array:
         return ((y - z) ** 2).sum() / (2 * STEP) + energy.energy(y)
@@ -31,7 +31,7 @@ def proximal_step(z: Array, energy: Energy) -> Array:
     def newton(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         y, _, count = carry
         gaps = jnp.diff(y)
-        force, stiffness = temperature / gaps, temperature / gaps**2
+        force, stiffness = entropy_weight / gaps, entropy_weight / gaps**2
         gradient = (y - z) / STEP + y + padded(force, 0, 1) - padded(force, 1, 0)
         below, above = padded(stiffness, 1, 0), padded(stiffness, 0, 1)
         move = -lax.linalg.tridiagonal_solve(-below, 1 + 1 / STEP + below + above, -above, gradient[:, None])[:, 0]
@@ -41,8 +41,8 @@ def proximal_step(z: Array, energy: Energy) -> Array:
         best = jnp.nanargmin(jax.vmap(objective)(trials))
         return trials[best], (abs(strain).max() > 1e-3) & (best < len(_SHARES) - 1), count + 1
 
-    # Gaps can differ from the answer's by many decades, unless they start from the lowest point's.
-    guess = jnp.where(objective(energy.lowest) < objective(z), energy.lowest, z)
+    # Gaps can differ from the answer's by many decades, unless they start from the minimum point's.
+    guess = jnp.where(objective(energy.minimum) < objective(z), energy.minimum, z)
     return lax.while_loop(lambda carry: carry[1] & (carry[2] < _MOST_ITERATIONS), newton, (guess, True, 0))[0]
 
 
@@ -64,7 +64,7 @@ class JKO(ParticleSolver):
         0.5
     """
 
-    _schedule = Schedule(seconds=5e-7)
+    _transition_plan = TransitionPlan(seconds=5e-7)
 
     def _flow(self, particles: np.ndarray, recorder: Recorder) -> Flow:
         return Descent(proximal_step, particles, recorder, records_energy=True)

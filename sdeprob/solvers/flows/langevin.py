@@ -6,7 +6,7 @@ import numpy as np
 
 from sdeprob.grid.marching import SLICES
 from sdeprob.solvers.bellman.operators import TransitionOperator
-from sdeprob.solvers.flows.estimator import Schedule
+from sdeprob.solvers.flows.estimator import TransitionPlan
 from sdeprob.solvers.flows.history import Recorder
 from sdeprob.solvers.flows.particles import Flow, cell_means
 from sdeprob.solvers.flows.solver import ParticleSolver
@@ -33,7 +33,9 @@ class Langevin(ParticleSolver):
         0.5
     """
 
-    _schedule = Schedule(seconds=1e-6, paths=_SNAPSHOTS, length=0.2, in_a_sweep=_SNAPSHOTS, to_the_horizon=SLICES)
+    _transition_plan = TransitionPlan(
+        seconds=1e-6, paths=_SNAPSHOTS, length=0.2, per_sweep=_SNAPSHOTS, per_horizon=SLICES
+    )
 
     def _flow(self, particles: np.ndarray, recorder: Recorder) -> Flow:
         return _Langevin(particles, recorder)
@@ -42,7 +44,7 @@ class Langevin(ParticleSolver):
 class _Langevin:
     """A stationary law pools the snapshots of one population. In time there is a population for each snapshot."""
 
-    lag = 0.0
+    residual = 0.0
 
     def __init__(self, particles: np.ndarray, recorder: Recorder):
         self._recorder, self._count = recorder, particles.shape[-1]

@@ -10,9 +10,9 @@ _ROUNDING = 1e-13
 
 
 class Flow(Protocol):
-    """Holds the particles at all points of a basis. `lag` is the furthest that it has stopped short of a target."""
+    """Holds the particles at all points of a basis. `residual` is its largest miss of a target."""
 
-    lag: float
+    residual: float
 
     def sweep(self, operator: TransitionOperator) -> np.ndarray:
         """One step towards the operator's fixed point."""

@@ -8,7 +8,7 @@ import numpy as np
 
 from sdeprob.solvers.capabilities import MARKOV
 from sdeprob.solvers.estimator import BuiltIn, Estimator
-from sdeprob.solvers.flows.estimator import FlowEstimator, Schedule
+from sdeprob.solvers.flows.estimator import FlowEstimator, TransitionPlan
 from sdeprob.solvers.flows.history import Recorder
 from sdeprob.solvers.flows.particles import Flow
 from sdeprob.solvers.sizes import size
@@ -23,7 +23,7 @@ class ParticleSolver(BuiltIn):
     initial: Any = None
 
     takes = MARKOV
-    _schedule: ClassVar[Schedule]
+    _transition_plan: ClassVar[TransitionPlan]
 
     def __post_init__(self) -> None:
         super().__post_init__()

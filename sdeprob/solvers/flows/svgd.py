@@ -9,7 +9,7 @@ from jax import lax
 
 from sdeprob.arrays import Array, divide
 from sdeprob.solvers.flows.descent import Descent, Energy, padded
-from sdeprob.solvers.flows.estimator import Schedule
+from sdeprob.solvers.flows.estimator import TransitionPlan
 from sdeprob.solvers.flows.history import Recorder
 from sdeprob.solvers.flows.particles import Flow
 from sdeprob.solvers.flows.solver import ParticleSolver
@@ -18,13 +18,13 @@ STEPS = 30  # towards each target
 _RATE = 0.8
 
 
-def stein_velocity(z: Array, temperature: Array) -> tuple[Array, Array]:
+def stein_velocity(z: Array, entropy_weight: Array) -> tuple[Array, Array]:
     """`Σₗ -K(zₖ, zₗ) zₗ + cₗ ∂K(zₖ, zₗ)`, and `Σₗ K(zₖ, zₗ)`, for sorted `z` and `K = exp(-|zₖ - zₗ|)`.
 
     The kernel's slope is averaged over each gap. This kernel factors, so running sums replace all pairs.
     """
     gaps, growth = jnp.diff(z), jnp.exp(z)
-    repulsion = temperature * divide(-jnp.expm1(-gaps), gaps, 1.0)
+    repulsion = entropy_weight * divide(-jnp.expm1(-gaps), gaps, 1.0)
     ones = jnp.ones_like(z)
     below = jnp.cumsum(jnp.stack([padded(repulsion, 1, 0) - z, ones]) * growth, -1) / growth
     above = lax.cumsum(jnp.stack([-padded(repulsion, 0, 1) - z, ones]) / growth, z.ndim, reverse=True) * growth
@@ -33,10 +33,10 @@ def stein_velocity(z: Array, temperature: Array) -> tuple[Array, Array]:
 
 @jax.jit
 def stein_steps(z: Array, energy: Energy) -> Array:
-    temperature, stiffness = energy.temperature, padded(energy.pressure, 1, 0) + padded(energy.pressure, 0, 1)
+    entropy_weight, stiffness = energy.entropy_weight, padded(energy.pressure, 1, 0) + padded(energy.pressure, 0, 1)
 
     def step(_: Array, z: Array) -> Array:
-        velocity, weight = stein_velocity(z, temperature)
+        velocity, weight = stein_velocity(z, entropy_weight)
         z = z + _RATE * velocity / (weight + stiffness)
         return lax.cond((jnp.diff(z) < 0).any(), _untangled, lambda z: z, z)
 
@@ -66,7 +66,7 @@ class SVGD(ParticleSolver):
         0.5
     """
 
-    _schedule = Schedule(seconds=1.5e-6)
+    _transition_plan = TransitionPlan(seconds=1.5e-6)
 
     def _flow(self, particles: np.ndarray, recorder: Recorder) -> Flow:
         return Descent(stein_steps, particles, recorder)

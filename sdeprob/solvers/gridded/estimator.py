@@ -18,10 +18,10 @@ from sdeprob.solvers.estimator import S
 from sdeprob.solvers.gridded.solution import GridSolution, Level, Levels
 from sdeprob.solvers.halving import Halving
 from sdeprob.solvers.sizes import count_of
-from sdeprob.solvers.solution import Solution, Source
+from sdeprob.solvers.solution import ErrorSource, Solution
 
 Shared = TypeVar("Shared")
-_SWITCHES = Source(
+_SWITCHES = ErrorSource(
     "switches",
     advice="A coefficient has a pole, or changes too fast with t or an age for the grid. Use sp.MonteCarlo().",
 )
@@ -32,7 +32,7 @@ class GridEstimator(Halving[S], Generic[S, Shared]):
     """Its solver has the sizes `nodes` and `steps`."""
 
     most_starts: ClassVar[int] = 2**17
-    steps_the_grid: ClassVar[bool] = True  # whether `steps` are those of the grid
+    uses_grid_steps: ClassVar[bool] = True  # whether `steps` are those of the grid
     last: Levels
 
     @abc.abstractmethod
@@ -53,7 +53,7 @@ class GridEstimator(Halving[S], Generic[S, Shared]):
             return "a grid takes jumps in one state dimension only"
         if len(task.starts) > self.most_starts:
             return f"there are {len(task.starts)} starts, and the limit is {self.most_starts}; use model.solve()"
-        if task.times is not None and 0 < count_of(self.given, "steps") <= SLICES and self.steps_the_grid:
+        if task.times is not None and 0 < count_of(self.given, "steps") <= SLICES and self.uses_grid_steps:
             return f"a field over time needs more than {SLICES} steps"
         if not task.is_traced and (timeline := likely_timeline(problem, task.starts)).pieces > MOST_PIECES:
             return too_many(timeline)
@@ -69,7 +69,7 @@ class GridEstimator(Halving[S], Generic[S, Shared]):
         if plan is not None:
             shared, total = self.prepare(solver, plan), self.seconds(solver)
             for size, one in solvers.items():
-                steps = (count_of(one, "steps") or None) if self.steps_the_grid else 2 * SLICES
+                steps = (count_of(one, "steps") or None) if self.uses_grid_steps else 2 * SLICES
                 grid, cut_error = plan.grid(levels[size].nodes, steps)
                 solution = self.solve_on(one, grid, shared, scaled(report, self.cost(one).seconds / total))
                 levels[size] = Level(levels[size].nodes, grid, solution, cut_error * plan.pilot.scales.min())
@@ -101,8 +101,11 @@ class GridEstimator(Halving[S], Generic[S, Shared]):
     def _plan(self) -> GridPlan | None:
         """There is none if every start has ended."""
         task, starts, times = self.task, self.task.starts, self.task.start_times
-        if task.covered is not None:
-            starts, times = np.r_[task.covered, starts], np.r_[np.full(len(task.covered), task.problem.t0), times]
+        if task.extra_starts is not None:
+            starts, times = (
+                np.r_[task.extra_starts, starts],
+                np.r_[np.full(len(task.extra_starts), task.problem.t0), times],
+            )
         placed = place(task.problem, starts, times)
         going = np.c_[placed.points, times][placed.ending < 0]
         if not len(going):
@@ -114,10 +117,10 @@ class GridEstimator(Halving[S], Generic[S, Shared]):
         distinct = np.unique(going[chosen], axis=0)
         return plan_grid(task.problem, distinct[:, :-1], distinct[:, -1], task.kept)
 
-    def _errors_in_time(self, solver: S, grid: Grid, plan: GridPlan) -> dict[Source, float]:
+    def _errors_in_time(self, solver: S, grid: Grid, plan: GridPlan) -> dict[ErrorSource, float]:
         """Those that every level would share."""
         if not (is_followed(grid.timeline) and follows_the_clocks(grid.problem, grid.mesh, plan.pilot.grid.mesh)):
             return {_SWITCHES: 1.0}
-        is_uneven = self.steps_the_grid and grid.timeline is not None and grid.timeline.pieces > 1
+        is_uneven = self.uses_grid_steps and grid.timeline is not None and grid.timeline.pieces > 1
         # Halving so few would leave a short piece with its one step.
-        return {Source("steps", "steps"): 1.0} if is_uneven and count_of(solver, "steps") <= SHORT_PIECES else {}
+        return {ErrorSource("steps", "steps"): 1.0} if is_uneven and count_of(solver, "steps") <= SHORT_PIECES else {}

@@ -10,14 +10,14 @@ import numpy as np
 from sdeprob.arrays import middle_levels
 from sdeprob.grid.marching import Grid, means
 from sdeprob.grid.starts import Placed, ended_laws, place
-from sdeprob.laws.empirical import repooled
+from sdeprob.laws.empirical import rebinned
 from sdeprob.laws.quantiles import QuantileFunction, concatenated, relative
 from sdeprob.problem.problem import FullProblem
-from sdeprob.solvers.halving import compared
+from sdeprob.solvers.halving import with_richardson_errors
 from sdeprob.solvers.sizes import Size
-from sdeprob.solvers.solution import ALL_SOURCES, MEAN, UNSEEN, Shifts, Solution, Source
+from sdeprob.solvers.solution import ALL_SOURCES, MEAN, UNSEEN, ErrorSource, Shifts, Solution
 
-REGION = Source(
+REGION = ErrorSource(
     "region", advice="Far states matter too much: the mean return may be infinite. Give a horizon or more discount."
 )
 _MOST_NUMBERS = 2**23  # cells of all the laws together
@@ -31,7 +31,7 @@ class GridSolution(NamedTuple):
     """The outcome of one solve."""
 
     laws: LawsAt
-    errors: Mapping[Source, float] = {}  # those that no coarser level would show
+    errors: Mapping[ErrorSource, float] = {}  # those that no coarser level would show
     diagnostics: Any = None
     particles: int | None = None  # if each law is so many cells of equal mass
     finer: Grid | None = None  # on which to check the mean, if the solve's own grid is too coarse for that
@@ -50,7 +50,7 @@ class Level(NamedTuple):
 class Levels:
     problem: FullProblem
     levels: dict[Size | None, Level]  # as in `Halving.levels`
-    shared_errors: Mapping[Source, float]  # added at every start
+    shared_errors: Mapping[ErrorSource, float]  # added at every start
 
     def read(self, starts: np.ndarray, times: np.ndarray) -> Solution:
         distinct, index = np.unique(np.c_[starts, times], axis=0, return_inverse=True)
@@ -83,22 +83,22 @@ class Levels:
     def _read_block(self, starts: np.ndarray, times: np.ndarray, cells: int) -> Solution:
         placed, finest = place(self.problem, starts, times), self.levels[None]
         laws = {size: self._laws(level, placed, times) for size, level in self.levels.items()}
-        solution = compared(repooled(laws[None], cells), laws)
+        solution = with_richardson_errors(rebinned(laws[None], cells), laws)
         if finest.grid is None:
             return solution
-        law, errors, is_going = solution.law, dict(solution.errors), placed.ending < 0
-        errors |= {source: error * is_going for source, error in finest.solution.errors.items()}
-        errors |= {source: errors.get(source, 0) + error * is_going for source, error in self.shared_errors.items()}
-        errors[REGION] = relative(finest.cut_error * is_going, law.scale())
-        errors[UNSEEN] = 1.0 * ((law.spread() == 0) & is_going & _may_hide_outcomes(finest.grid))
+        law, errors, is_alive = solution.law, dict(solution.errors), placed.ending < 0
+        errors |= {source: error * is_alive for source, error in finest.solution.errors.items()}
+        errors |= {source: errors.get(source, 0) + error * is_alive for source, error in self.shared_errors.items()}
+        errors[REGION] = relative(finest.cut_error * is_alive, law.scale())
+        errors[UNSEEN] = 1.0 * ((law.spread() == 0) & is_alive & _may_hide_outcomes(finest.grid))
         # The mean has a linear equation of its own, which catches a fault that all levels share.
         grid, values = self._means
         expected = (grid.interpolation(placed.points) @ values.T)[np.arange(len(times)), _slices(grid, times)]
         expected += placed.paid
-        miss = np.maximum(abs(law.mean() - expected) - 1e-9 * abs(expected), 0) * is_going
+        miss = np.maximum(abs(law.mean() - expected) - 1e-9 * abs(expected), 0) * is_alive
         with np.errstate(invalid="ignore"):
             errors[MEAN] = np.fmax(relative(miss, law.scale()) - sum(errors.values()), 0)
-        shift = np.broadcast_to((finest.cut_error * is_going + miss)[:, None, None], law.low[:, None].shape)
+        shift = np.broadcast_to((finest.cut_error * is_alive + miss)[:, None, None], law.low[:, None].shape)
         count, particles = finest.solution.particles, None
         if count:
             particles = laws[None].quantile(law.for_each_law(middle_levels(count)))

@@ -19,10 +19,10 @@ from sdeprob.paths.time_grid import TimeGrid
 from sdeprob.problem.problem import FullProblem
 from sdeprob.problem.sizes import numbered_words
 from sdeprob.solvers.monte_carlo.planning import SCRAMBLES
-from sdeprob.solvers.solution import UNSEEN, Errors, Shifts, Source
+from sdeprob.solvers.solution import UNSEEN, Errors, ErrorSource, Shifts
 
-SAMPLING, RARE_EVENTS = Source("sampling", "paths", is_sampling=True), Source("rare events", "paths")
-TIME_STEP, HORIZON_CUT = Source("time step", "steps"), Source("horizon cut", "until")
+SAMPLING, RARE_EVENTS = ErrorSource("sampling", "paths", is_sampling=True), ErrorSource("rare events", "paths")
+TIME_STEP, HORIZON_CUT = ErrorSource("time step", "steps"), ErrorSource("horizon cut", "until")
 SLOWEST_FADING = 0.98
 _REPLICATE_CELLS, _BIAS_CELLS = 512, 48
 
@@ -46,14 +46,14 @@ class SavedPath(NamedTuple):
 
 def observe(problem: FullProblem, state: PathState) -> SavedPath:
     point, words = state.point(problem), jnp.stack(state.origin.words)
-    weight = jnp.where(state.is_going, point.discount, 0)
+    weight = jnp.where(state.is_alive, point.discount, 0)
     pending = rest = jnp.zeros(())
     if problem.horizon is not None:
         value = point.accrued + terminal_payment(problem, state)
     else:
         if problem.has_constant_discount:
             rest = divide(state.reward, problem.rate(point))
-        value = point.accrued + jnp.where(state.is_going, weight * rest, 0)
+        value = point.accrued + jnp.where(state.is_alive, weight * rest, 0)
     excess = jnp.array([absorber.excess(point) for absorber in problem.absorbers])
     payoff = jnp.array([one.payment.draw(problem.floored(point), words) for one in problem.absorbers])
     payoff = jnp.where(jnp.isfinite(payoff - rest), abs(payoff - rest), 0)
@@ -105,7 +105,7 @@ def estimate_errors(
     fine, coarse = saved.value[-1]
     others = {}
 
-    def against(source: Source, other: Array, factor: Array) -> Array:
+    def against(source: ErrorSource, other: Array, factor: Array) -> Array:
         is_sound = xp.isfinite(other).all(-1)
         others[source] = (xp.where(is_sound[:, None], other, fine), factor)
         return relative(xp.where(is_sound, factor * paired_distance(fine, others[source][0]), xp.inf), scale)
@@ -177,9 +177,9 @@ def _jumps_at_the_start(problem: FullProblem, start: Array, elapsed: Array) -> t
 
     def worth(x: Array, words: Array) -> Array:
         stepper = Stepper(problem, events_of(problem), Origin(0, x, {}, tuple(words), 0.5, (0.5, 0.5), 0.5, 0.5, None))
-        state = stepper.resolved(stepper.started())
+        state = stepper.finalised(stepper.started())
         on_dates = sum(dated.reward.draw(state.point(problem), words, 0) for dated in problem.dated)
-        return state.accrued + state.is_going * (life * state.reward + on_dates) + terminal_payment(problem, state)
+        return state.accrued + state.is_alive * (life * state.reward + on_dates) + terminal_payment(problem, state)
 
     def changes(words: Array) -> Array:
         outcomes = [jump.outcome(point, words, ~words) for jump in problem.jumps]
@@ -200,5 +200,5 @@ def _may_hide_outcomes(problem: FullProblem, saved: SavedPath, paths: int) -> Ar
     random_rewards = [*problem.payments, *(part for jump in problem.jumps for part in (jump.size, jump.reward))]
     has_discrete_draw = any(payment.is_random and payment.draw.may_jump for payment in random_rewards)
     has_discrete_draw |= any(getattr(prior, "is_discrete", False) for prior in problem.priors.values())
-    may_be_rare = has_discrete_draw or bool(problem.custom_events) or (problem.is_random and paths < 16)
+    may_be_rare = has_discrete_draw or (problem.is_random and (paths < 16 or bool(problem.custom_events)))
     return (hidden & paths_differ) | may_be_rare

@@ -15,12 +15,12 @@ from sdeprob.paths.time_grid import TimeGrid, graded_shares
 from sdeprob.paths.traced_grid import grid_at_run_time
 from sdeprob.problem.problem import FullProblem
 from sdeprob.problem.tracing import Point
-from sdeprob.solvers.solution import Errors, Source, Task
+from sdeprob.solvers.solution import Errors, ErrorSource, Task
 from sdeprob.timing.clocks import may_switch_with_a_clock
 from sdeprob.timing.timeline import Timeline, find_timeline, waits_for_values
 
 SCRAMBLES = 8
-SWITCHES = Source("switches")
+SWITCHES = ErrorSource("switches")
 _TRACED_LIFETIMES = 8  # for which paths are followed under `jit`, if `until` is left out
 
 

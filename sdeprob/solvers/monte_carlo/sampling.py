@@ -41,11 +41,11 @@ class Endings(NamedTuple):
     is_growing: bool = False  # whether a typical path's return changes ever faster
 
     @classmethod
-    def of(cls, is_going: np.ndarray, elapsed: np.ndarray) -> "Endings":
-        ends = np.where(is_going | (elapsed == 0), np.inf, elapsed)
+    def of(cls, is_alive: np.ndarray, elapsed: np.ndarray) -> "Endings":
+        ends = np.where(is_alive | (elapsed == 0), np.inf, elapsed)
         ended = np.isfinite(ends).sum(-1, keepdims=True)
         medians = np.take_along_axis(np.sort(ends), ended // 2 * (ended > 1), axis=-1) if ended.any() else np.inf
-        unfinished = float(is_going.mean(-1).max())
+        unfinished = float(is_alive.mean(-1).max())
         return cls(unfinished, unfinished, float(np.min(medians)), float(elapsed.max()))
 
 

@@ -60,7 +60,7 @@ def less_biased(run: Run, given: Sizes, task: Task, solution: Solution, goal: fl
 def first_cut(task: Task, discount: float, *, is_noisy: bool) -> float:
     """What follows the time alone can start late, and shows nothing of that before."""
     problem = task.problem
-    is_timed = find_clocks(problem, task.starts) is not None
+    is_timed = find_clocks(problem, task.starts) is not None or bool(problem.custom_events)
     is_timed |= problem.reads("t") or any(part.draw.reads("mark") for part in problem.payments)
     lifetimes = 5 if is_noisy and not is_timed else 30
     periods = [_FEWEST_PERIODS * float(schedule.every) for schedule in problem.schedules if schedule.every is not None]

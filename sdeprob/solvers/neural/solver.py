@@ -16,7 +16,7 @@ from sdeprob.solvers.neural.network import QuantileNetwork, Scales
 from sdeprob.solvers.neural.reference import Reference, reference_for
 from sdeprob.solvers.neural.training import BATCH, TrainingTask, trained, visited
 from sdeprob.solvers.sizes import resized, size
-from sdeprob.solvers.solution import Solution, Source, Task
+from sdeprob.solvers.solution import ErrorSource, Solution, Task
 from sdeprob.timing.timeline import find_timeline
 
 _FIRST_WIDTH, _FIRST_ITERATIONS = 64, 1500
@@ -80,7 +80,7 @@ class NeuralEstimator(Estimator[NeuralQuantiles]):
         if not hasattr(self, "reference") or self.reference.errors.max() > task.tol / 3:
             budget = max(self.seconds(solver) * _CHECKING / (1 + _CHECKING), 2.0)
             self.reference = reference_for(task, task.tol / 3, budget)
-        reference, starts = self.reference, task.starts if task.covered is None else task.covered
+        reference, starts = self.reference, task.starts if task.extra_starts is None else task.extra_starts
         timeline = find_timeline(problem, problem.t0 if problem.horizon is None else problem.horizon, starts)
         sizes = map(np.asarray, (reference.duration, reference.pairs, task.times is not None))
         training = TrainingTask(problem, starts, Windows.of(timeline, reference.duration), *sizes)
@@ -93,8 +93,8 @@ class NeuralEstimator(Estimator[NeuralQuantiles]):
         missed = relative(wasserstein(checked, reference.laws), reference.laws.scale())
         errors = {}
         for source, measured in (
-            (Source("network", "iterations"), missed),
-            (Source("reference"), reference.errors / 2),
+            (ErrorSource("network", "iterations"), missed),
+            (ErrorSource("reference"), reference.errors / 2),
         ):
             errors[source] = np.full(len(task.starts), measured.max())
             errors[source][reference.rows] = measured

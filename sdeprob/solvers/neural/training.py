@@ -133,4 +133,4 @@ def _rows(paths: _Paths) -> Array:
 
 def _observe(problem: FullProblem, state: PathState) -> tuple[Array, ...]:
     point = problem.floored(state.point(problem))
-    return point.accrued, terminal_payment(problem, state), point.discount * state.is_going, point.x
+    return point.accrued, terminal_payment(problem, state), point.discount * state.is_alive, point.x
