@@ -11,7 +11,7 @@ from sdeprob.loading import load
 from sdeprob.markov_chain import MarkovChain
 from sdeprob.model import Model
 from sdeprob.problem.actions import Interval
-from sdeprob.problem.boundaries import Absorb, Reflect
+from sdeprob.problem.boundaries import Absorb, Periodic, Reflect
 from sdeprob.problem.dates import At
 from sdeprob.problem.extremes import Max, Min
 from sdeprob.problem.jumps import Jumps
@@ -47,6 +47,7 @@ __all__ = [
     "ModelError",
     "MonteCarlo",
     "NeuralQuantiles",
+    "Periodic",
     "Problem",
     "Quantile",
     "Reflect",

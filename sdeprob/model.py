@@ -55,7 +55,7 @@ class Model(Declaration):
         discount_factor: `exp(-β)` per unit time, instead. It is stored as the rate.
         horizon: The end time.
         terminal_reward: What reaching the horizon pays. It may be, or give, a NumPyro distribution.
-        boundaries: A list of `Absorb` and `Reflect`.
+        boundaries: A list of `Absorb`, `Reflect` and `Periodic`.
         nonnegative: `True`, or the names or indices of components that cannot go below 0.
         jumps: A list of `Jumps`.
         events: A list of `At`. On one date they act as listed, then `boundaries`, and then the horizon.

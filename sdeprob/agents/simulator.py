@@ -111,7 +111,9 @@ class Simulator(eqx.Module):
         point, lived, is_absorbed, final = jax.tree.map(lambda array: array[0], saved)
         length, terminated = jnp.where(is_absorbed, lived, length), is_absorbed | is_last
         elapsed = jnp.where(is_absorbed, episode.elapsed + lived, end)
-        after = episode._replace(x=point.flat, elapsed=elapsed, discount=episode.discount * point.discount)
+        after = episode._replace(
+            x=problem.layout.wrapped(point.flat), elapsed=elapsed, discount=episode.discount * point.discount
+        )
         is_late = (after.elapsed + 0.01 * dt >= self.until) | ((after.discount < _FORGOTTEN) & (self.until == jnp.inf))
         is_late |= after.elapsed >= self.known
         reward = point.accrued + jnp.where(is_last, final, 0)

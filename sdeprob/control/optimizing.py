@@ -37,6 +37,7 @@ def best_policy(
         raise ModelError(f"actions lists {len(model.actions)}, and the limit is {MOST_LISTED}: use sp.Interval.")
     problem = build_problem(model)
     fits_a_grid = problem.dimension <= (1 if model.jumps else 2) and not (problem.priors or unsupported_dates(problem))
+    fits_a_grid &= not problem.layout.periods  # a mesh would be unwrapped, and the policy is read wrapped
     if effort > (most := MOST_EFFORT_ON_A_GRID if fits_a_grid else MOST_EFFORT):
         raise ValueError(f"effort is {effort:g}, and the limit for this model is {most}.")
     with progress_bar("optimize_policy", 5.0 * (problem.dimension > 1 or objective is not None), progress) as bar:

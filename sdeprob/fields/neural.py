@@ -14,8 +14,8 @@ from sdeprob.problem.problem import FullProblem
 from sdeprob.solvers import choice
 from sdeprob.solvers.estimator import Outcome
 from sdeprob.solvers.neural.network import QuantileNetwork, Scales
-from sdeprob.solvers.neural.reference import MOST_CHECKS
 from sdeprob.solvers.neural.solver import NeuralEstimator
+from sdeprob.solvers.reference import MOST_CHECKS
 from sdeprob.solvers.solution import Task
 from sdeprob.timing.timeline import find_timeline
 

@@ -74,6 +74,11 @@ def _check_model(problem: FullProblem) -> None:
             "fit needs dynamics and boundaries that depend on t and x alone, but they read a name in track."
         )
     sizes = [jump.size for jump in problem.jumps]
+    if problem.layout.periods:
+        raise ModelError(
+            "fit cannot tell how often a Periodic component turned between observations: unwrap it with np.unwrap, "
+            "fit the model without that boundary, and give the result to model.with_draws."
+        )
     origin = np.zeros((1, problem.dimension))
     ignored = {
         ("jumps", "jumps move the state"): any(

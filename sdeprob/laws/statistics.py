@@ -150,7 +150,7 @@ def checked_target(target: Any) -> Target | None:
 
 def may_lack_variance(law: QuantileFunction, sample: Sample | None) -> np.ndarray:
     """Whether a tail falls about as slowly as `z⁻²`: its quantiles' steps then double as the share is quartered."""
-    steps = abs(np.diff(law.quantile(law.for_each_law([_TAIL_LEVELS, 1 - _TAIL_LEVELS])).reshape(-1, 2, 4)))
+    steps = abs(namespace(law).diff(law.quantile(law.for_each_law([_TAIL_LEVELS, 1 - _TAIL_LEVELS])).reshape(-1, 2, 4)))
     is_heavy = (steps[..., :-1] > 1.85 * steps[..., 1:]).all(-1) & (steps[..., -1] > 0.5 * law.spread().reshape(-1, 1))
     return is_heavy.any(-1).reshape(law.batch_shape) & (sample is None or sample.count >= 4000)
 

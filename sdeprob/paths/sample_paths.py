@@ -121,7 +121,7 @@ def sample_paths(problem: FullProblem, starts: np.ndarray, times: Any, paths: in
             "spread. Simulate a shorter span of times."
         )
     values = np.moveaxis(values[order], -1, 0).reshape(*starts.shape[:-1], paths, len(times), -1)
-    return Paths(times, values[..., -1], values[..., :-1], starts, problem.layout)
+    return Paths(times, values[..., -1], np.asarray(problem.layout.wrapped(values[..., :-1])), starts, problem.layout)
 
 
 def _checked_times(problem: FullProblem, times: Any) -> np.ndarray:

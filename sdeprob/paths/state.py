@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Float, Int32, UInt32
 
 from sdeprob.arrays import Array
@@ -27,6 +28,11 @@ class Origin(NamedTuple):
     first_jump: Scalar  # a uniform that sets the wait for it
     spare: Scalar  # a uniform that the path itself does not use
     block_sums: Float[Array, "block motion"] | None  # that the Sobol bridge passes through
+
+    @classmethod
+    def at(cls, start: Array, words: Array = (np.uint32(0), np.uint32(0))) -> "Origin":
+        """Of a path that takes no step, to see what its start alone does."""
+        return cls(0, start, {}, tuple(words), 0.5, (0.5, 0.5), 0.5, 0.5, None)
 
 
 class PathState(NamedTuple):

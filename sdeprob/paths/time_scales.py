@@ -20,12 +20,12 @@ class Rates(NamedTuple):
 
 def rates_at(problem: FullProblem, starts: np.ndarray) -> Rates:
     picked = starts[np.linspace(0, len(starts) - 1, 4).astype(int)]
-    discount, drift, jumps = (np.nan_to_num(rate, nan=0.0, posinf=0.0) for rate in _rates(problem, picked))
+    discount, drift, jumps = (np.nan_to_num(rate, nan=0.0, posinf=0.0) for rate in local_rates(problem, picked))
     return Rates(float(discount.min()), float(drift.max()), max(float(jumps.max()), 0.0))
 
 
 @jax.jit
-def _rates(problem: FullProblem, starts: Array) -> tuple[Array, Array, Array]:
+def local_rates(problem: FullProblem, starts: Array) -> tuple[Array, Array, Array]:
     def at(x: Array) -> tuple[Array, Array, Array]:
         point = problem.confined(problem.point(problem.t0, x))
 

@@ -4,9 +4,10 @@ from typing import Any
 
 import equinox as eqx
 
+from sdeprob.arrays import is_traced
 from sdeprob.errors import ModelError
 from sdeprob.problem.dates import Schedule
-from sdeprob.problem.values import Function, coefficient
+from sdeprob.problem.values import Function, coefficient, number
 
 
 class Absorb(eqx.Module):
@@ -95,6 +96,29 @@ class Reflect(eqx.Module):
         self.above = coefficient("Reflect's above", above)
         self.reward = coefficient("Reflect's reward", reward)
         self.on = on
+
+
+class Periodic(eqx.Module):
+    """Wraps a component, such as an angle, into `[low, high)`. Every function sees it wrapped, and so do paths.
+
+    Args:
+        on: The name or index of the component, if the state has several. A name may stand for an array of them.
+
+    Example:
+        >>> wheel = sp.Model(x0=0.0, drift=1.0, boundaries=[sp.Periodic(0.0, 1.0)], horizon=3.0)
+        >>> wheel.simulate([2.25], paths=1).states.round(6).tolist()
+        [[0.25]]
+    """
+
+    low: float = eqx.field(static=True)
+    high: float = eqx.field(static=True)
+    on: str | int | None = eqx.field(static=True)
+
+    def __init__(self, low: float, high: float, on: str | int | None = None):
+        ends = number("Periodic's low", low), number("Periodic's high", high)
+        if is_traced(ends) or not ends[0] < ends[1]:
+            raise ModelError(f"Periodic needs two fixed numbers, with low below high; got {low!r} and {high!r}.")
+        self.low, self.high, self.on = float(ends[0]), float(ends[1]), on
 
 
 def _require_one(kind: str, **choices: Any) -> None:

@@ -9,10 +9,11 @@ import numpy as np
 from sdeprob.arrays import Array, is_traced, renewed
 from sdeprob.errors import ModelError
 from sdeprob.problem import priors
-from sdeprob.problem.boundaries import Absorb, Reflect
+from sdeprob.problem.boundaries import Absorb, Periodic, Reflect
 from sdeprob.problem.builder import Builder, is_zero
 from sdeprob.problem.dates import At
 from sdeprob.problem.declaration import Declaration
+from sdeprob.problem.parts import Level
 from sdeprob.problem.policy import Override, choices
 from sdeprob.problem.problem import FullProblem
 from sdeprob.problem.tracing import Point
@@ -61,6 +62,7 @@ def build_problem(model: Declaration, override: Override | None = None, *, check
     )
     if check:
         _check_levels(model)
+        _check_periods(problem)
         if model.horizon is not None and not is_traced(model.t0, model.horizon, problem.schedules):
             for schedule in problem.schedules:
                 schedule.between(float(model.t0), float(model.horizon))  # which refuses too many dates
@@ -76,11 +78,24 @@ def check_starts(problem: FullProblem, starts: Array) -> None:
             raise ModelError(f"x0 puts {name} below 0, but nonnegative names it: change one of the two.")
 
 
+def _check_periods(problem: FullProblem) -> None:
+    levels = [*problem.levels, *(one.excess for one in problem.absorbers if isinstance(one.excess, Level))]
+    uses = {
+        "an Absorb or a Reflect at a level (Absorb's where= sees it wrapped)": [level.component for level in levels],
+        "a running extreme": [track.component for track in problem.tracks],
+        "nonnegative": problem.nonnegative,
+    }
+    for period, (use, components) in itertools.product(problem.layout.periods, uses.items()):
+        if period.component in components:
+            raise ModelError(f"{problem.names[period.component]} is Periodic, so it cannot also have {use}.")
+
+
 def _check_levels(model: Declaration) -> None:
     """Refuse fixed levels that leave a component no room, which is usually a swap of the sides."""
     sides = [
         (model._layout.component("on", boundary.on), side, getattr(boundary, side))
         for boundary in model.boundaries
+        if not isinstance(boundary, Periodic)
         for side in ("below", "above")
         if isinstance(getattr(boundary, side), np.ndarray) and getattr(boundary, "schedule", None) is None
     ]

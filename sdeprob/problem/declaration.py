@@ -12,14 +12,14 @@ from sdeprob.arrays import Array, is_traced, namespace
 from sdeprob.errors import ModelError
 from sdeprob.problem import values
 from sdeprob.problem.actions import action_set
-from sdeprob.problem.boundaries import Absorb, Reflect
+from sdeprob.problem.boundaries import Absorb, Periodic, Reflect
 from sdeprob.problem.correlation import declared_correlation
 from sdeprob.problem.custom_events import declared_events
 from sdeprob.problem.dates import At
 from sdeprob.problem.extremes import Extreme
 from sdeprob.problem.jumps import Jumps
 from sdeprob.problem.priors import Draws
-from sdeprob.problem.state import Layout
+from sdeprob.problem.state import Layout, Period
 
 
 class Declaration(eqx.Module):
@@ -34,7 +34,7 @@ class Declaration(eqx.Module):
     discount_rate: Any
     horizon: Array | None
     terminal_reward: Any
-    boundaries: tuple[Absorb | Reflect, ...]
+    boundaries: tuple[Absorb | Reflect | Periodic, ...]
     jumps: tuple[Jumps, ...]
     events: tuple[At | values.Function, ...]
     track: dict[str, Extreme]
@@ -59,7 +59,7 @@ class Declaration(eqx.Module):
         discount_factor: Any = None,
         horizon: Any = None,
         terminal_reward: Any = None,
-        boundaries: Sequence[Absorb | Reflect] = (),
+        boundaries: Sequence[Absorb | Reflect | Periodic] = (),
         nonnegative: bool | str | int | Sequence[str | int] = False,
         jumps: Sequence[Jumps] = (),
         events: Sequence[At] = (),
@@ -70,7 +70,8 @@ class Declaration(eqx.Module):
     ):
         self.x0 = values.constant("x0", x0)
         self.track = _track(track)
-        self._layout = dataclasses.replace(Layout.of(self.x0), tracked=tuple(self.track))
+        self.boundaries, layout = _boundaries(boundaries), Layout.of(self.x0)
+        self._layout = dataclasses.replace(layout, tracked=tuple(self.track), periods=_periods(layout, self.boundaries))
         self.t0 = values.number("t0", t0)
         self.drift = values.coefficient("drift", 0.0 if drift is None else drift)
         self.diffusion = values.coefficient("diffusion", diffusion)
@@ -79,7 +80,6 @@ class Declaration(eqx.Module):
         self.discount_rate = _discount_rate(discount_rate, discount_factor)
         self.horizon = _horizon(horizon, self.t0)
         self.terminal_reward = values.coefficient("terminal_reward", terminal_reward, may_be_random=True)
-        self.boundaries = _boundaries(boundaries)
         self.jumps = _jumps(jumps)
         self.events = declared_events(events)
         self.actions = action_set(actions)
@@ -123,14 +123,30 @@ def _horizon(horizon: Any, t0: Array) -> Array | None:
     return horizon
 
 
-def _boundaries(boundaries: Any) -> tuple[Absorb | Reflect, ...]:
+def _boundaries(boundaries: Any) -> tuple[Absorb | Reflect | Periodic, ...]:
     listed = tuple(boundaries) if isinstance(boundaries, list | tuple) else (boundaries,)
-    if not all(isinstance(boundary, Absorb | Reflect) for boundary in listed):
-        raise ModelError(f"boundaries must be a list of sp.Absorb and sp.Reflect; got {boundaries!r}.")
+    if not all(isinstance(boundary, Absorb | Reflect | Periodic) for boundary in listed):
+        raise ModelError(f"boundaries must be a list of sp.Absorb, sp.Reflect and sp.Periodic; got {boundaries!r}.")
     names = [boundary.name for boundary in listed if isinstance(boundary, Absorb) and boundary.name]
     if len(set(names)) < len(names):
         raise ModelError(f"boundaries repeat a name: make each of {names} different.")
     return listed
+
+
+def _periods(layout: Layout, boundaries: Sequence[Any]) -> tuple[Period, ...]:
+    periods = [
+        Period(component, one.low, one.high)
+        for one in boundaries
+        if isinstance(one, Periodic)
+        for component in (
+            [layout.component("Periodic's on=", None)]
+            if one.on is None
+            else layout.components("Periodic's on=", one.on)
+        )
+    ]
+    if len({period.component for period in periods}) < len(periods):
+        raise ModelError("boundaries has two Periodic on one component: keep one.")
+    return tuple(periods)
 
 
 def _jumps(jumps: Any) -> tuple[Jumps, ...]:

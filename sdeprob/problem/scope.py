@@ -22,7 +22,7 @@ def time_scope(model: Declaration, point: Point) -> Scope:
 
 
 def state_scope(model: Declaration, point: Point) -> Scope:
-    state = model._layout.unflatten(point.x)
+    state = model._layout.unflatten(model._layout.wrapped(point.x))
     parts = state if isinstance(state, dict) else {}
     return {**given({STATE: state, "x": state, **parts}), **time_scope(model, point)}
 

@@ -4,13 +4,33 @@ import math
 import numbers
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 
 from sdeprob.arrays import Array, as_float, is_traced, namespace
 from sdeprob.errors import ModelError
 from sdeprob.problem import values
+
+
+class Period(NamedTuple):
+    component: int
+    low: float
+    high: float
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(0,))  # a derivative of its own keeps the seam from counting as a jump
+def _wrapped(periods: tuple[Period, ...], flat: Array) -> Array:
+    low, length = np.zeros((2, flat.shape[-1]))
+    for period in periods:
+        low[period.component], length[period.component] = period.low, period.high - period.low
+    return (flat - length * jnp.floor((flat - low) / np.where(length > 0, length, 1))).astype(flat.dtype)
+
+
+_wrapped.defjvp(lambda periods, primals, tangents: (_wrapped(periods, *primals), tangents[0]))
 
 
 @dataclass(frozen=True)
@@ -20,6 +40,7 @@ class Layout:
     keys: tuple[str, ...]  # empty unless the state is a dict
     shapes: tuple[tuple[int, ...], ...]
     tracked: tuple[str, ...] = ()  # the names of the running extremes, which are no part of `size`
+    periods: tuple[Period, ...] = ()
 
     @classmethod
     def of(cls, x0: Any) -> "Layout":
@@ -43,6 +64,10 @@ class Layout:
             for key, shape in zip(self.keys or ("x",), self.shapes, strict=True)
             for index in np.ndindex(shape)
         )
+
+    def wrapped(self, flat: Array) -> Array:
+        """With each periodic component in its range. Solvers keep it unwrapped, so that a path stays continuous."""
+        return _wrapped(self.periods, flat) if self.periods else flat
 
     def unflatten(self, flat: Array) -> Any:
         """The user's form of flat states. Leading axes are kept."""

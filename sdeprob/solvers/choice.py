@@ -20,6 +20,7 @@ from sdeprob.solvers.monte_carlo import MonteCarlo
 from sdeprob.solvers.neural import NeuralQuantiles
 from sdeprob.solvers.problem import Problem
 from sdeprob.solvers.protocol import Solver
+from sdeprob.solvers.scattered.estimator import GeneratorEstimator
 from sdeprob.solvers.sketch_dp import SketchDP
 from sdeprob.solvers.solution import Task
 
@@ -38,10 +39,30 @@ def solve(solver: Any, task: Task, budget: float, progress: bool | None) -> Outc
     if not task.is_chain:
         require_an_end(task.problem)
     if solver is not None:
-        return estimator_of(solver, task).solve(budget, progress)
+        estimators = forms_of(solver, task, budget)
+        return (
+            _first_to_converge(estimators, budget, progress)
+            if estimators[1:]
+            else estimators[0].solve(budget, progress)
+        )
     able = _applicable(_kinds(task)[:_AUTOMATIC], task) or [estimator_of(MonteCarlo(), task)]
+    if not (task.is_chain or task.is_traced or task.target) and task.problem.dimension > 2:
+        # The generator form's work hardly grows with the starts.
+        generator = estimator_or_reason(JKO(form="generator"), task)
+        if isinstance(generator, GeneratorEstimator) and generator.forecast() < able[0].forecast():
+            able += [] if generator.irregularity(budget) else [generator]
     ordered = able[:1] if task.is_traced else sorted(able, key=lambda estimator: estimator.forecast())
     return _first_to_converge(ordered, budget, progress)
+
+
+def forms_of(solver: Any, task: Task, budget: float) -> list[Estimator]:
+    """Those to try in turn. With no `form` given, transitions take over where the generator form cannot hold the law."""
+    first = estimator_of(solver, task)
+    if not isinstance(first, GeneratorEstimator) or solver.form or task.is_traced:
+        return [first]
+    if isinstance(second := estimator_or_reason(dataclasses.replace(solver, form="transitions"), task), str):
+        return [first]
+    return [second] if first.irregularity(budget) else [first, second]
 
 
 def estimator_of(solver: Any, task: Task) -> Estimator:

@@ -191,4 +191,4 @@ def _simulated(simulation: Simulation, starts: Array, pairs: int) -> Transition:
 
 def _observe(problem: FullProblem, state: PathState) -> tuple[Array, Array, Array]:
     point = problem.floored(state.point(problem))
-    return point.flat, point.accrued, point.discount * state.is_alive
+    return problem.layout.wrapped(point.flat), point.accrued, point.discount * state.is_alive

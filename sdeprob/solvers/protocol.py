@@ -69,7 +69,9 @@ class Solver(Method):
 
     def __repr__(self) -> str:
         shown = (
-            f"{name}={value:g}" if isinstance(value, float) else f"{name}={textwrap.shorten(str(value), 200)}"
+            f"{name}={value:g}"
+            if isinstance(value, float)
+            else f"{name}={textwrap.shorten((repr if name == 'form' else str)(value), 200)}"
             for name, value in self._arguments().items()
         )
         return f"{type(self).__name__}({', '.join(shown)})"

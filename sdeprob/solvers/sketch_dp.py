@@ -1,51 +1,55 @@
-"""Sketch-DP: a sketch at each node of a mesh, backed up through the Markov chain that stands for the generator."""
+"""Sketch-DP's public face."""
 
 import dataclasses
-import math
-from functools import cached_property
+from functools import partial
+from typing import Any
 
+import jax
 import numpy as np
-from scipy import sparse
 
-from sdeprob.grid.chain import Chain
-from sdeprob.grid.marching import SLICES, Grid, means
-from sdeprob.grid.payouts import Ending
-from sdeprob.grid.planning import GridPlan
-from sdeprob.grid.ranges import Annuity, Range, accrual, has_one_return, return_range
-from sdeprob.grid.semigroup import exponential, spread_over_step
-from sdeprob.laws.empirical import rebinned
-from sdeprob.laws.quantiles import QuantileFunction, point_masses
-from sdeprob.refinement import OnProgress, no_progress
+from sdeprob.arrays import Array
+from sdeprob.errors import SolverError
+from sdeprob.grid.marching import SLICES
+from sdeprob.grid.ranges import accrual
+from sdeprob.laws.quantiles import QuantileFunction
+from sdeprob.laws.standardised import law_through
+from sdeprob.problem.problem import FullProblem
+from sdeprob.problem.tracing import Point
 from sdeprob.sketch.diagnostics import Sketch
 from sdeprob.sketch.space import SketchSpace
-from sdeprob.sketch.sweeps import Backup, JumpSeries, applied, relative_change, swept
-from sdeprob.solvers.bellman.iteration import fixed_point
-from sdeprob.solvers.capabilities import MARKOV
+from sdeprob.solvers.bellman.operators import Transitioning, TransitionPlan
+from sdeprob.solvers.bellman.solver import BellmanSolver
 from sdeprob.solvers.estimator import Estimator
 from sdeprob.solvers.finite.sketches import ChainSketchEstimator
-from sdeprob.solvers.gridded.estimator import GridEstimator
-from sdeprob.solvers.gridded.solution import GridSolution
-from sdeprob.solvers.halving import Cost
-from sdeprob.solvers.sizes import Size, size, sizes_of
-from sdeprob.solvers.sketching import Sketching, focused
-from sdeprob.solvers.solution import ErrorSource, Task
+from sdeprob.solvers.gridded.sketch import MeshSketchEstimator
+from sdeprob.solvers.scattered.nodes import Nodes
+from sdeprob.solvers.scattered.shapes import ShapeBasis, Shapes
+from sdeprob.solvers.scattered.sketch import Sketches, sketches_of
+from sdeprob.solvers.scattered.sketch_transitions import sketch_through_transitions
+from sdeprob.solvers.scattered.solution import Level, values_at
+from sdeprob.solvers.sizes import Size, size
+from sdeprob.solvers.sketching import Sketching
+from sdeprob.solvers.solution import Task
 
-_SETTLED = 2e-5
-_LIFETIMES = 7  # that sweeps typically take to settle
+_SHOWN_STATES = 64
 
 
 @dataclasses.dataclass(frozen=True, repr=False, kw_only=True)
-class SketchDP(Sketching):
+class SketchDP(Sketching, BellmanSolver):
     """Dynamic programming on `U(x) = E φ(G(x))`, the means of some features (Wenliang and others, 2024).
 
-    Each sweep is `U(x) ← E[B U(X')]`, where regression gives the `B` with `φ(r + γz) ≈ B φ(z)`. A step
-    of an SDE is half its reward, the state's transition, and the other half. Choose it for a
-    `MarkovChain`, or to see the embeddings in `returns.diagnostics`; on an SDE, `HJB` is quicker.
+    Each sweep is `U(x) ← E[B U(X')]`, where regression gives the `B` with `φ(r + γz) ≈ B φ(z)`. In generator form the
+    step is infinitesimal, and the return is standardised. Choose it for a `MarkovChain`; or for many starts in three or
+    more dimensions, if the law has no sharp edge.
 
     Args:
+        form: `"generator"` or `"transitions"`. By default the first, wherever it can hold the law and neither `nodes` nor
+            `steps` is given.
+        basis: The number of functions of the state. With transitions, giving it puts scattered states in place of a mesh.
+        nodes: The number of scattered states; on a mesh, that along each axis.
+        steps: In time; with no horizon, the sweeps in generator form, and on a mesh the steps in the mean discounted
+            life of a path; with transitions on scattered states, the steps within one.
         features: A family from `sp.sketch`, or a number of sigmoids.
-        nodes: The number of nodes along each axis of the state.
-        steps: The number of time steps to the horizon, or with none in the mean discounted life of a path.
 
     Example:
         >>> print(f"{model.evaluate_returns(solver=sp.SketchDP()).mean():.1f}")
@@ -55,104 +59,55 @@ class SketchDP(Sketching):
     nodes: int | None = size(48, order=2.2, least=8, factor=0.4)
     steps: int | None = size(2 * SLICES, order=2, factor=0.4)
 
-    takes = MARKOV
+    _transition_plan, _representation_sweeps = TransitionPlan(seconds=0.0, paths=32), 6
 
-    def _estimator(self, task: Task) -> Estimator:
-        return (ChainSketchEstimator if task.is_chain else _Estimator)(self, task)
+    def _estimator(self, task: Task) -> Estimator | None:
+        if not task.is_chain:
+            return super()._estimator(task)
+        if self.form == "generator" or self.basis:
+            raise SolverError("A MarkovChain has no generator, and needs no basis: leave out form and basis.")
+        return ChainSketchEstimator(self, task)
 
+    @staticmethod
+    def _on_a_mesh(given: "SketchDP", task: Task) -> Estimator:
+        return MeshSketchEstimator(given, task)
 
-class _Estimator(GridEstimator[SketchDP, tuple[Range, float]]):
-    """Its levels share the range of returns, and the lifetime of a path."""
+    def _transition_size(self) -> Size:
+        return Size("features", min(self._family._FIRST, 32), 1.0, 2, 0.7)
 
-    @cached_property
-    def sizes(self) -> list[Size]:
-        nodes, steps = sizes_of(self.given)
-        nodes = nodes if self.task.problem.dimension == 1 else nodes._replace(first=30)
-        return [nodes, self.given._feature_size(expects_atoms=False), steps]
+    def _on_transitions(self, setting: Transitioning, typical: QuantileFunction) -> tuple[Any, Any, Any]:
+        paths = self._transition_plan.paths * max(self._family.count, 16)
+        return sketch_through_transitions(self._family, paths, self.steps or 1, setting, typical)
 
-    def cost(self, solver: SketchDP) -> Cost:
-        problem, size, steps = self.task.problem, solver._family.count + 1, (solver.steps or 1) * self.in_time[0]
-        nodes = (solver.nodes or 0) ** problem.dimension
-        setups = steps if problem.changes_in_time else 1
-        sweeps = steps * (1 if problem.is_timed else _LIFETIMES)
-        setup = 5e-3 + 2e-10 * nodes**3 + nodes * size**2 * (5e-8 + 5e-10 * size)
-        seconds = setups * setup + sweeps * nodes * size * (3e-11 * nodes + 7e-10 * size) + 0.1
-        landings, terms = self.jump_terms(solver.nodes or 0)
-        seconds += 2e-6 * landings * setups + 5e-10 * sweeps * terms * nodes * size * (nodes + size)
-        return Cost(seconds + 6e-9 * size**3 * len(self.task.starts), 8 * (6 * nodes**2 + 5 * nodes * size**2))
+    def _unsupported_by_generator(self) -> str | None:
+        if self._family._IS_SMOOTH and set(self._family._arguments()) <= {"count"}:
+            return None
+        return "features must be smooth, and given by their count alone, since they act on a standardised return"
 
-    def prepare(self, solver: SketchDP, plan: GridPlan) -> tuple[Range, float]:
-        problem, pilot = self.task.problem, plan.pilot
-        grid = plan.grid(min(solver.nodes or 0, 32 if problem.dimension == 1 else 18), SLICES)[0]
-        span = return_range(pilot, grid, plan.starts, Annuity())
-        if span.low == span.high or not problem.is_random:
-            reach = np.ptp(pilot.moments.mean) + abs(pilot.moments.mean).max() or 1.0
-            return span._replace(low=-2 * reach, high=2 * reach), pilot.lifetime
-        laws = self.solve_on(SketchDP(features=40, steps=SLICES), grid, (span, pilot.lifetime), no_progress).laws
-        return focused(span, laws(plan.starts[:: len(plan.starts) // 16 + 1], 0)), pilot.lifetime
+    def _generator_sizes(self) -> tuple[Size, Size]:
+        return Size("features", 48, 2, 4, 0.45), Size("steps", 128, 2, 1, 0.7)
 
-    def solve_on(self, solver: SketchDP, grid: Grid, shared: tuple[Range, float], report: OnProgress) -> GridSolution:
-        space, steps = solver._space(shared[0]), solver.steps or 1
-        if grid.is_stationary:
-            embeddings, matrices, residual, unsettled = _stationary(grid, space, shared[1] / steps, steps)
-        else:
-            (embeddings, matrices, residual), unsettled = _marched(grid, space), 0.0
-        report(1.0)
-        is_certain = not grid.problem.is_random or has_one_return(grid)
+    def _representation(self) -> Sketches:
+        return sketches_of(self._family, self._representation_sweeps)
 
-        def laws(points: np.ndarray, time: int) -> QuantileFunction:
-            at_points = np.nan_to_num(grid.interpolation(points) @ embeddings[time], posinf=0, neginf=0)
-            return point_masses(at_points @ space.readout) if is_certain else space.imputed(at_points)
+    def _move_seconds(self, nodes: int, functions: int, motions: int) -> float:
+        features = self._family.count
+        return 3e-10 * functions * (features * (functions + features) + nodes * functions / 20) + 1e-4
 
-        sketch = Sketch(space.features, grid.mesh.points, embeddings[0], matrices, space.readout, residual)
-        return GridSolution(laws, {ErrorSource("sweeps"): 10 * unsettled if unsettled < 1 else np.inf}, sketch)
+    def _generator_diagnostics(
+        self, problem: FullProblem, functions: ShapeBasis, nodes: Nodes, level: Level, shapes: Shapes
+    ) -> Sketch:
+        """In the units of the return, which the solve itself has standardised away."""
+        states = nodes.states[:_SHOWN_STATES]
+        laws = law_through(np.nan_to_num(level.quantiles(values_at(functions, states)), posinf=0, neginf=0))
+        ends = laws.quantile(laws.for_each_law([1e-4, 1 - 1e-4]))
+        space = SketchSpace(self._family, partial(np.linspace, ends.min(), ends.max() + (np.ptp(ends) == 0)))
+        matrices, residual = space.matrices(
+            *accrual(*map(np.asarray, _rates(problem, states)), 0.1 / float(nodes.rate))
+        )
+        return Sketch(space.features, states, space.embedded(laws), matrices, space.readout, residual)
 
 
-def _stationary(
-    grid: Grid, space: SketchSpace, length: float, steps: int
-) -> tuple[np.ndarray, np.ndarray, float, float]:
-    """The halves of two steps in a row are taken as one. Starting at the means halves the sweeps."""
-    chain = grid.chain(grid.times[0])
-    (whole, residual), (half, _) = _matrices(chain, space, length), _matrices(chain, space, length / 2)
-    backup = Backup(whole, *_transition_terms(chain, space, length))
-    embeddings, unsettled = fixed_point(
-        backup.repeated(steps), space.at(means(grid)[0]), relative_change, _SETTLED, 1.0
-    )
-    return np.asarray(swept(backup._replace(matrices=half), embeddings, 1))[None], whole, residual, unsettled
-
-
-def _marched(grid: Grid, space: SketchSpace) -> tuple[np.ndarray, np.ndarray, float]:
-    embeddings = _paid(grid.final(), space)
-    kept, wanted, residual, built = [embeddings], set(grid.kept_times), 0.0, None
-    for late, early, length in grid.steps():
-        if length and built != (key := (grid.chain_time((late + early) / 2), length)):
-            chain, built = grid.chain(key[0]), key
-            half, error = _matrices(chain, space, length / 2)
-            backup, residual = Backup(half, *_transition_terms(chain, space, length)), max(residual, error)
-        embeddings = np.asarray(swept(backup, applied(half, embeddings), 1)) if length else embeddings
-        if early in wanted:
-            kept.append(embeddings)
-    return np.array(kept[::-1]), half @ half, residual
-
-
-def _matrices(chain: Chain, space: SketchSpace, length: float) -> tuple[np.ndarray, float]:
-    return space.matrices(*accrual(chain.reward, chain.rate, length * chain.is_free))
-
-
-def _transition_terms(
-    chain: Chain, space: SketchSpace, length: float
-) -> tuple[np.ndarray, np.ndarray, JumpSeries | None]:
-    endings = [*chain.endings, Ending.unpaid(chain.lost)]
-    paid = sum(_paid(spread_over_step(ending, chain, 0.0, length, Annuity()), space) for ending in endings)
-    if chain.payments is None:
-        return *exponential(chain.generator, np.asarray(paid), length), None
-    links, chances, amounts = chain.payments
-    leaving = (chain.generator - chain.unpaid).sum(1)
-    parts = max(math.ceil(length * leaving.max()), 1)
-    matrices = np.array([space.expected_matrix(amounts[row > 0], row[row > 0], 1.0)[0] for row in chances])
-    jumps = JumpSeries(links.toarray() * length / 2 / parts, matrices, leaving * length / 2 / parts, parts)
-    return *exponential(chain.unpaid + sparse.diags_array(leaving), np.asarray(paid), length), jumps
-
-
-def _paid(ending: Ending, space: SketchSpace) -> np.ndarray:
-    return ending.weights @ space.embedded(rebinned(ending.laws, max(2**12 // len(ending.laws.low), 32)))
+@jax.jit
+def _rates(problem: FullProblem, states: Array) -> tuple[Array, Array]:
+    return jax.vmap(lambda x: (problem.reward(Point(problem.t0, x)), problem.rate(Point(problem.t0, x))))(states)

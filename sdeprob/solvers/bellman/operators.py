@@ -2,14 +2,44 @@
 
 from collections.abc import Callable
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Float
 
 from sdeprob.arrays import Array
-from sdeprob.grid.transitions import Transitions
+from sdeprob.grid.transitions import Transitions, simulate_transitions
 from sdeprob.laws.empirical import half_widths
+from sdeprob.problem.problem import FullProblem
 from sdeprob.solvers.bellman.basis import Basis
+
+
+class TransitionPlan(NamedTuple):
+    """The transitions that a solver needs."""
+
+    seconds: float  # to move one particle through one sweep
+    paths: int = 16  # for each particle or feature
+    length: float = 0.7  # of a transition, in lifetimes
+    per_sweep: int = 1
+    per_horizon: int = 4
+
+
+class Transitioning(NamedTuple):
+    """Where and when a solver simulates transitions."""
+
+    problem: FullProblem
+    basis: Basis
+    times: Float[Array, " time"]  # between which they run; two if stationary
+    is_stationary: bool
+    pays_terminal: bool
+    weights: Float[Array, " point"]  # turn a distance at each point into a share of the starts' spread
+    starts: Float[Array, "start d"]
+    key: Array
+
+    def simulated(self, states: np.ndarray, index: int, paths: int, steps: int) -> Transitions:
+        transitions = simulate_transitions(self.problem, states, self.times[index : index + 2], paths, steps, self.key)
+        is_last = index == len(self.times) - 2 and not self.is_stationary
+        return transitions.as_last(self.pays_terminal) if is_last else transitions
 
 
 class TransitionOperator:

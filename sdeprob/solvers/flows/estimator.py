@@ -1,50 +1,27 @@
 """A particle flow on a mesh, backed up through simulated transitions."""
 
-import itertools
 import math
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from sdeprob.arrays import middle_levels
 from sdeprob.grid.marching import SLICES, Factors, Grid
 from sdeprob.grid.planning import GridPlan
-from sdeprob.grid.transitions import simulate_transitions
-from sdeprob.laws.empirical import from_particles
-from sdeprob.laws.quantiles import QuantileFunction
 from sdeprob.paths.chunks import step_seconds
 from sdeprob.paths.scheme import Platen
 from sdeprob.paths.time_scales import rates_at
 from sdeprob.refinement import OnProgress
 from sdeprob.solvers.bellman.basis import MeshBasis
-from sdeprob.solvers.bellman.iteration import fixed_point
-from sdeprob.solvers.bellman.operators import TransitionOperator
-from sdeprob.solvers.flows.history import Recorder
+from sdeprob.solvers.bellman.operators import Transitioning
+from sdeprob.solvers.flows.transitions import through_transitions
 from sdeprob.solvers.gridded.estimator import GridEstimator
 from sdeprob.solvers.gridded.solution import GridSolution
 from sdeprob.solvers.halving import Cost
-from sdeprob.solvers.solution import ErrorSource
 
 if TYPE_CHECKING:
     from sdeprob.solvers.flows.solver import ParticleSolver
 
-_SETTLED = 1e-4
 _USUAL_LIFETIMES = 12  # that a flow takes to settle
-_ADAPTING = 5  # lifetimes, after which the basis stays fixed, so that it cannot cycle
-_PATHS_AT_ONCE = 2**20
-_FLOW = ErrorSource(
-    "flow", advice="The particles had not settled: the return fades too slowly. Give a horizon or more discount."
-)
-
-
-class TransitionPlan(NamedTuple):
-    """The transitions that a flow needs."""
-
-    seconds: float  # to move one particle through one sweep
-    paths: int = 16  # for each particle
-    length: float = 0.7  # of a transition, in lifetimes
-    per_sweep: int = 1
-    per_horizon: int = 4
 
 
 class FlowEstimator(GridEstimator["ParticleSolver", GridPlan]):
@@ -85,46 +62,20 @@ class FlowEstimator(GridEstimator["ParticleSolver", GridPlan]):
         if grid.is_stationary:
             times = np.r_[times, times + schedule.length * _lifetime(plan)]
 
-        def operator(states: np.ndarray, index: int) -> TransitionOperator:
-            sizes = (count * schedule.paths, solver.steps or 1)
-            transitions = simulate_transitions(grid.problem, states, times[index : index + 2], *sizes, self.task.key)
-            is_last = index == len(times) - 2 and not grid.is_stationary
-            return TransitionOperator(basis, transitions.as_last(grid.reaches_horizon) if is_last else transitions)
-
-        first = np.tile(np.quantile(solver.initial or 0.0, middle_levels(count)), (len(basis.points), 1))
-        recorder = Recorder(basis.points, _weights(plan, grid), plan.starts, first)
-        flow, last = solver._flow(first, recorder), len(times) - 2
-        backup, later, unsettled = operator(basis.points, last), [first], 0.0  # at the end of each transition
-        if grid.is_stationary:
-            lifetimes = schedule.length * schedule.per_sweep
-            elapsed = itertools.count(0, lifetimes)
-
-            def sweep(_: np.ndarray) -> np.ndarray:
-                particles = flow.sweep(backup)
-                if next(elapsed) < _ADAPTING:
-                    basis.adapt(particles)
-                return particles
-
-            later[0], unsettled = fixed_point(sweep, first, recorder.distance, _SETTLED, lifetimes, _ADAPTING)
-        for index in () if grid.is_stationary else range(last, -1, -1):
-            backup = (
-                operator(basis.points, index) if index == last - 1 or (index < last and grid.is_changing) else backup
-            )
-            basis.adapt(particles := flow.step_back(backup))
-            later[:0] = [particles] if index else []
+        setting = Transitioning(
+            grid.problem,
+            basis,
+            times,
+            grid.is_stationary,
+            grid.reaches_horizon,
+            _weights(plan, grid),
+            plan.starts,
+            self.task.key,
+        )
+        laws, errors, history = through_transitions(solver, setting)
         report(1.0)
-        errors = {_FLOW: unsettled + flow.residual}
-
-        def laws(states: np.ndarray, time: int) -> QuantileFunction:
-            if not grid.is_stationary:
-                basis.adapt(later[time])
-            blocks = np.array_split(states, -(-len(states) // max(_PATHS_AT_ONCE // count // schedule.paths, 1)))
-            particles = np.concatenate([flow.read(operator(block, time)(later[time])) for block in blocks])
-            errors[_FLOW] = unsettled + flow.residual
-            return from_particles(particles)
-
         finer = plan.grid(min(8 * len(grid.mesh.axes[0]), 800) if len(grid.mesh.axes) == 1 else 64, 4 * SLICES)[0]
-        return GridSolution(laws, errors, recorder.history(), count, finer)
+        return GridSolution(laws, errors, history, count, finer)
 
     def _transitions(self) -> int:
         return self.given._transition_plan.per_horizon if self.task.kept is None else len(self.task.kept) - 1

@@ -1,6 +1,7 @@
 """The Wasserstein proximal step of Jordan, Kinderlehrer and Otto (1998)."""
 
 import dataclasses
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -8,14 +9,15 @@ import numpy as np
 from jax import lax
 
 from sdeprob.arrays import Array
+from sdeprob.solvers.bellman.operators import TransitionPlan
 from sdeprob.solvers.flows.descent import Descent, Energy, padded
-from sdeprob.solvers.flows.estimator import TransitionPlan
+from sdeprob.solvers.flows.generator import Cells, Dynamics
 from sdeprob.solvers.flows.history import Recorder
 from sdeprob.solvers.flows.particles import Flow
-from sdeprob.solvers.flows.solver import ParticleSolver
+from sdeprob.solvers.flows.solver import GeneratorStep, ParticleSolver
 
 STEP = 4.0
-_MOST_ITERATIONS = 60
+_MOST_ITERATIONS, _NEWTON_STEPS = 60, 4
 _SHARES = (1.0, 0.5, 0.1, 0.0)  # of a Newton step
 
 
@@ -46,24 +48,66 @@ def proximal_step(z: Array, energy: Energy) -> Array:
     return lax.while_loop(lambda carry: carry[1] & (carry[2] < _MOST_ITERATIONS), newton, (guess, True, 0))[0]
 
 
+def jko_step(z: Array, dynamics: Dynamics, cells: Cells, length: Array) -> Array:
+    """`argmin W₂²(y, z) / (2 length) + energy(y)`, by Newton's method on the gaps and on the pressures across them.
+
+    At the minimum each gap times its pressure is the entropy's weight there, and the gaps are linear in the pressures.
+    """
+    shrinking, weight = 1 / (1 + length * dynamics.rate), dynamics.entropy_weight(cells).T
+    free, mobility = (shrinking * (z + length * dynamics.source)).T, (shrinking * length / cells.masses).T
+
+    def newton(carry: tuple[Array, Array, Array], _: None) -> tuple[tuple[Array, Array, Array], None]:
+        gaps, pressure, _ = carry
+        diagonal = mobility[1:] + mobility[:-1] + gaps / pressure
+        solved = _tridiagonal_solve(diagonal, mobility[:-1], gaps + weight / pressure - jnp.diff(free, axis=0))
+        moved = free - mobility * jnp.diff(jnp.pad(solved, ((1, 1), (0, 0))), axis=0)
+        return (jnp.maximum(jnp.diff(moved, axis=0), gaps / 8), jnp.maximum(solved, pressure / 8), moved), None
+
+    gaps = jnp.diff(z).T
+    return lax.scan(newton, (gaps, weight / gaps, free), length=_NEWTON_STEPS)[0][2].T
+
+
+def _tridiagonal_solve(diagonal: Array, coupling: Array, right: Array) -> Array:
+    """Thomas' algorithm for each column, with `-coupling[k]` between rows `k - 1` and `k`.
+
+    Over many short systems it is several times as fast as `lax.linalg.tridiagonal_solve`.
+    """
+
+    def forward(before: tuple[Array, Array], row: tuple[Array, Array, Array]) -> Any:
+        inverse = 1 / (row[0] - row[1] ** 2 * before[0])
+        return ((inverse, inverse * (row[2] + row[1] * before[1])),) * 2
+
+    def backward(after: Array, row: tuple[Array, Array, Array]) -> tuple[Array, Array]:
+        solved = row[1] + row[0] * after
+        return row[2] * solved, solved
+
+    zero = jnp.zeros_like(right[0])
+    eliminated = lax.scan(forward, (zero, zero), (diagonal, coupling, right))[1]
+    return lax.scan(backward, zero, (*eliminated, coupling), reverse=True)[1]
+
+
 @dataclasses.dataclass(frozen=True, repr=False, kw_only=True)
 class JKO(ParticleSolver):
-    """Moves each state's particles by Wasserstein proximal steps towards their Bellman target (Wiltzer, 2021).
+    """Moves each state's particles by Wasserstein proximal steps (Wiltzer, 2021).
 
-    The target comes from simulated transitions, and it sets the temperature. Choose it for particles
-    and their history, in one or two state dimensions; for the law alone, `HJB` is quicker.
+    The generator sets their drift and their temperature. Choose it for many starts or a field, in three or more
+    dimensions. For barriers and jumps, the particles move towards a target from simulated transitions.
 
     Args:
+        form: `"generator"` or `"transitions"`. By default the first, wherever it can hold the law and neither `nodes` nor
+            `steps` is given.
+        basis: The number of functions of the state. With transitions, giving it puts scattered states in place of a mesh.
+        nodes: The number of scattered states; on a mesh, that along each axis.
+        steps: Of the flow, or in time if the law depends on it; with transitions, the steps within one.
         particles: The number of particles at each state.
-        nodes: The number of nodes along each axis of the state.
-        steps: The number of time steps within a transition.
-        initial: Returns whose quantiles are the first particles. By default all start at 0.
+        initial: Returns whose quantiles are the first particles. By default a Gaussian, or with transitions 0.
 
     Example:
         >>> print(f"{model.evaluate_returns(solver=sp.JKO(), tol=0.05).mean():.1f}")
         0.5
     """
 
+    _generator_step, _representation_sweeps = GeneratorStep(jko_step, seconds=8e-8, first_steps=32, has_energy=True), 2
     _transition_plan = TransitionPlan(seconds=5e-7)
 
     def _flow(self, particles: np.ndarray, recorder: Recorder) -> Flow:

@@ -1,41 +1,82 @@
 """Noisy Langevin steps, at the temperature that the model sets."""
 
 import dataclasses
+import math
 
+import jax.numpy as jnp
 import numpy as np
 
+from sdeprob.arrays import Array, root
 from sdeprob.grid.marching import SLICES
-from sdeprob.solvers.bellman.operators import TransitionOperator
-from sdeprob.solvers.flows.estimator import TransitionPlan
+from sdeprob.solvers.bellman.operators import TransitionOperator, TransitionPlan
+from sdeprob.solvers.flows.descent import padded
+from sdeprob.solvers.flows.generator import Cells, Dynamics
 from sdeprob.solvers.flows.history import Recorder
 from sdeprob.solvers.flows.particles import Flow, cell_means
-from sdeprob.solvers.flows.solver import ParticleSolver
+from sdeprob.solvers.flows.solver import GeneratorStep, ParticleSolver
+from sdeprob.solvers.scattered.basis import OPT
 
 _SNAPSHOTS = 32
+_LONGEST = OPT("LO", 4.0)  # the most that the stiffness times a step may be, times the number of particles
+
+
+def langevin_step(z: Array, dynamics: Dynamics, cells: Cells, length: Array) -> Array:
+    """Euler steps with increments `±√length`, at two lengths, extrapolated (Durmus and others, 2016).
+
+    The mass between two particles takes both increments, so there is no sampling noise. What they carry across each
+    edge of a cell gives the cells' new means, with no sorting.
+    """
+    count, gaps, edges = len(cells.scores), jnp.diff(z), (z[:, 1:] + z[:, :-1]) / 2
+    # The bias falls with the length, which is short beside the time that the noise takes to cross the law's peaks.
+    width = jnp.maximum(gaps / np.diff(cells.scores), 0.3 * root(z**2 @ cells.masses)[:, None])
+    stiffness = (dynamics.temperature @ cells.entropy) * (width**-2 @ cells.entropy) / 2
+    length = length / (1 + length * jnp.maximum(stiffness[:, None], dynamics.rate) * count / _LONGEST)
+    noise = root(2 * length * dynamics.temperature)
+    # No mass is carried further than a few cells.
+    band = np.arange(-math.isqrt(count), math.isqrt(count) + 1)[:, None] + np.arange(count - 1)
+    near = band.clip(0, count - 2)
+    half, apart, noise = gaps[:, near] / 2, abs(edges[:, near] - edges[:, None]), noise[:, near]
+
+    def beyond(move: Array) -> Array:
+        """`[node, gap nearby, edge]`: the mean of how far past the edge the gap's mass lands, if it moves towards it."""
+        return jnp.clip(move - apart + half, 0, 2 * half) ** 2 / (4 * half) + jnp.maximum(move - apart - half, 0)
+
+    def carried(noise: Array) -> Array:
+        return (beyond(noise) + beyond(-noise)) / 2
+
+    extrapolated = 2 * carried(noise / 2**0.5) - carried(noise) / 2 - 1.5 * beyond(0)
+    flux = (cells.entropy[near] * (band == near) * extrapolated).sum(1)
+    return z + length * (dynamics.source - dynamics.rate * z) - jnp.diff(padded(flux, 1, 1)) / cells.masses
 
 
 @dataclasses.dataclass(frozen=True, repr=False, kw_only=True)
 class Langevin(ParticleSolver):
-    """Moves each particle by `dq = (L q + r - βq) dτ + σᵀ∇q·dW`, with noise of its own (after Wiltzer, 2021).
+    """Moves each particle by Euler steps of `dq = (L q + r - βq) dτ + σᵀ∇q·dW` (after Wiltzer, 2021).
 
-    The temperature is `|σᵀ∇q|²`, as the equation of the quantiles requires. Each step follows one
-    short path of the state, so no particle falls into a gap of the law. Snapshots are pooled. It
-    forms no target, so it is a check on `JKO` and `SVGD`.
+    The temperature is `|σᵀ∇q|²`, as the equation of the quantiles requires. In the transitions form each step follows
+    one short path of the state, so no particle falls into a gap of the law. It is the slowest of the flows.
 
     Args:
+        form: `"generator"` or `"transitions"`. By default the first, wherever it can hold the law and neither `nodes` nor
+            `steps` is given.
+        basis: The number of functions of the state. With transitions, giving it puts scattered states in place of a mesh.
+        nodes: The number of scattered states; on a mesh, that along each axis.
+        steps: Of the flow, or in time if the law depends on it; with transitions, the steps within one.
         particles: The number of particles at each state.
-        nodes: The number of nodes along each axis of the state.
-        steps: The number of time steps within a transition.
-        initial: Returns whose quantiles are the first particles. By default all start at 0.
+        initial: Returns whose quantiles are the first particles. By default a Gaussian, or with transitions 0.
 
     Example:
         >>> print(f"{model.evaluate_returns(solver=sp.Langevin(), tol=0.05).mean():.1f}")
         0.5
     """
 
+    _generator_step, _representation_sweeps = GeneratorStep(langevin_step, seconds=2e-7, first_steps=64), 5
     _transition_plan = TransitionPlan(
         seconds=1e-6, paths=_SNAPSHOTS, length=0.2, per_sweep=_SNAPSHOTS, per_horizon=SLICES
     )
+
+    def _length(self) -> float:
+        return min(OPT("LL", 3.0) / (self.particles or 1), 0.2)
 
     def _flow(self, particles: np.ndarray, recorder: Recorder) -> Flow:
         return _Langevin(particles, recorder)

@@ -8,14 +8,16 @@ import numpy as np
 from jax import lax
 
 from sdeprob.arrays import Array, divide
+from sdeprob.solvers.bellman.operators import TransitionPlan
 from sdeprob.solvers.flows.descent import Descent, Energy, padded
-from sdeprob.solvers.flows.estimator import TransitionPlan
+from sdeprob.solvers.flows.generator import Cells, Dynamics
 from sdeprob.solvers.flows.history import Recorder
 from sdeprob.solvers.flows.particles import Flow
-from sdeprob.solvers.flows.solver import ParticleSolver
+from sdeprob.solvers.flows.solver import GeneratorStep, ParticleSolver
 
 STEPS = 30  # towards each target
 _RATE = 0.8
+_WIDTH = 0.6  # of the kernel in generator form, in normal scores
 
 
 def stein_velocity(z: Array, entropy_weight: Array) -> tuple[Array, Array]:
@@ -48,24 +50,43 @@ def _untangled(z: Array) -> Array:
     return (lax.cummax(z, 1) + lax.cummin(z, 1, reverse=True)) / 2
 
 
+def svgd_step(z: Array, dynamics: Dynamics, cells: Cells, length: Array) -> Array:
+    """One Stein step. The kernel is Laplace's in the particles' normal scores, over the root of the density at each end.
+
+    That scaling lets the tails move as fast as the middle (Duncan, Nüsken and Szpruch, 2023).
+    """
+    weight, gaps = dynamics.entropy_weight(cells), jnp.diff(z)
+    score = dynamics.source - dynamics.rate * z - jnp.diff(padded(weight / gaps, 1, 1)) / cells.masses
+    kernel = np.exp(-abs(cells.scores - cells.scores[:, None]) / _WIDTH)
+    kernel *= np.sqrt(cells.masses[:, None] / cells.masses) / kernel.sum(1).max()
+    # The step is shorter where the repulsion is stiff on the kernel's scale.
+    stiffness = weight * (np.diff(cells.scores) / _WIDTH / gaps) ** 2
+    stiffness = (padded(stiffness, 1, 0) + padded(stiffness, 0, 1)) / (2 * cells.masses)
+    root = jnp.sqrt(length / (1 + length * (dynamics.rate + stiffness)))
+    return z + root * ((root * score) @ kernel)
+
+
 @dataclasses.dataclass(frozen=True, repr=False, kw_only=True)
 class SVGD(ParticleSolver):
-    """Moves each state's particles by kernelised Stein steps towards their Bellman target (Wiltzer, 2021).
+    """Moves each state's particles by kernelised Stein steps (Wiltzer, 2021).
 
-    A step costs time in proportion to the particles. It has the targets of `JKO`, and so the same
-    limit, which it takes longer to reach.
+    It has the limit of `JKO`. Its steps are cheaper, and it needs more of them.
 
     Args:
+        form: `"generator"` or `"transitions"`. By default the first, wherever it can hold the law and neither `nodes` nor
+            `steps` is given.
+        basis: The number of functions of the state. With transitions, giving it puts scattered states in place of a mesh.
+        nodes: The number of scattered states; on a mesh, that along each axis.
+        steps: Of the flow, or in time if the law depends on it; with transitions, the steps within one.
         particles: The number of particles at each state.
-        nodes: The number of nodes along each axis of the state.
-        steps: The number of time steps within a transition.
-        initial: Returns whose quantiles are the first particles. By default all start at 0.
+        initial: Returns whose quantiles are the first particles. By default a Gaussian, or with transitions 0.
 
     Example:
         >>> print(f"{model.evaluate_returns(solver=sp.SVGD(), tol=0.05).mean():.1f}")
         0.5
     """
 
+    _generator_step, _representation_sweeps = GeneratorStep(svgd_step, seconds=2e-8, first_steps=64), 4
     _transition_plan = TransitionPlan(seconds=1.5e-6)
 
     def _flow(self, particles: np.ndarray, recorder: Recorder) -> Flow:

@@ -176,7 +176,7 @@ def _jumps_at_the_start(problem: FullProblem, start: Array, elapsed: Array) -> t
     life = 1 / jnp.maximum(problem.rate(point), 1 / jnp.maximum(elapsed, 1e-30))
 
     def worth(x: Array, words: Array) -> Array:
-        stepper = Stepper(problem, events_of(problem), Origin(0, x, {}, tuple(words), 0.5, (0.5, 0.5), 0.5, 0.5, None))
+        stepper = Stepper(problem, events_of(problem), Origin.at(x, words))
         state = stepper.finalised(stepper.started())
         on_dates = sum(dated.reward.draw(state.point(problem), words, 0) for dated in problem.dated)
         return state.accrued + state.is_alive * (life * state.reward + on_dates) + terminal_payment(problem, state)

@@ -19,6 +19,7 @@ def bias_of_gradients(problem: FullProblem) -> str | None:
     causes = {
         "an Absorb": problem.absorbers,
         "Jumps": problem.jumps,
+        "a Periodic, at whose seam a coefficient may jump (if none does, leave it out)": problem.layout.periods,
         "a custom event": problem.custom_events,
         "a discrete parameter": any(getattr(prior, "is_discrete", False) for prior in problem.priors.values()),
         "a coefficient that may jump with the state (a comparison, jnp.where, jnp.sign, a choice among actions)": any(

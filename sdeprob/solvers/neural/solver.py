@@ -13,8 +13,8 @@ from sdeprob.refinement import OnProgress
 from sdeprob.solvers.capabilities import MARKOV
 from sdeprob.solvers.estimator import BuiltIn, Estimator
 from sdeprob.solvers.neural.network import QuantileNetwork, Scales
-from sdeprob.solvers.neural.reference import Reference, reference_for
 from sdeprob.solvers.neural.training import BATCH, TrainingTask, trained, visited
+from sdeprob.solvers.reference import Reference, reference_for
 from sdeprob.solvers.sizes import resized, size
 from sdeprob.solvers.solution import ErrorSource, Solution, Task
 from sdeprob.timing.timeline import find_timeline

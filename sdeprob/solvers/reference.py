@@ -1,4 +1,4 @@
-"""Monte Carlo at a few starts. It measures the network's error, and shows the sizes that training needs."""
+"""Monte Carlo at a few starts. It measures another solver's error, and shows the sizes that its transitions need."""
 
 import math
 from typing import NamedTuple
@@ -22,10 +22,12 @@ class Reference(NamedTuple):
     errors: np.ndarray
     duration: float  # of a transition
     pairs: int  # of steps in a transition
+    lifetime: float
 
 
-def reference_for(task: Task, tol: float, budget: float) -> Reference:
-    rows = np.unique(np.linspace(0, len(task.starts) - 1, MOST_CHECKS).round().astype(int))
+def reference_for(task: Task, tol: float, budget: float, rows: np.ndarray | None = None) -> Reference:
+    """At these rows of the task's starts, or by default at evenly spaced ones."""
+    rows = np.unique(np.linspace(0, len(task.starts) - 1, MOST_CHECKS).round().astype(int) if rows is None else rows)
     times = task.start_times[rows]
     rows, runs = rows[np.argsort(times, kind="stable")], []
     for t in np.unique(times):
@@ -45,4 +47,7 @@ def reference_for(task: Task, tol: float, budget: float) -> Reference:
     )
     steps = (TimeGrid.graded(span, sizes.steps, sizes.growth).elapsed(np.arange(sizes.steps)) <= duration).sum()
     kept = min(steps, _MOST_STEPS)  # a stiff model gets shorter transitions, so that the work stays bounded
-    return Reference(rows, laws, errors, duration * kept / steps, max(math.ceil(kept / 2), 2))
+    lifetime = min(
+        1 / discount if discount > 0 else math.inf, runs[0].endings.typical_end if sizes.until else span, span
+    )
+    return Reference(rows, laws, errors, duration * kept / steps, max(math.ceil(kept / 2), 2), lifetime)

@@ -1,0 +1,29 @@
+"""Compiling the stages of a solve, which are many small programs around a few matrix products."""
+
+from collections.abc import Callable
+from functools import wraps
+from typing import Any
+
+import jax
+
+from sdeprob.arrays import is_staging, is_traced
+
+# XLA's newer emitters take half as long again to compile these, and run no faster. Later versions have no choice.
+_OPTIONS: dict[str, Any] = {"xla_cpu_use_fusion_emitters": False} if jax.__version__.startswith("0.10.") else {}
+
+
+def compiled(function: Callable[..., Any], static_argnames: Any = (), is_small: bool = False) -> Callable[..., Any]:
+    """As `jax.jit`, with products in full precision, which a GPU would otherwise round.
+
+    A program that `is_small` runs in less time than optimising it would take.
+    """
+    inner = jax.jit(function, static_argnames=static_argnames)
+    options = _OPTIONS | ({"xla_backend_optimization_level": 0} if is_small else {})
+    outermost = jax.jit(function, static_argnames=static_argnames, compiler_options=options)
+
+    @wraps(function)
+    def call(*arguments: Any) -> Any:
+        with jax.default_matmul_precision("highest"):
+            return (inner if is_staging() or is_traced(arguments) else outermost)(*arguments)
+
+    return call
