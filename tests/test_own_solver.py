@@ -184,7 +184,7 @@ def test_its_result_is_exported_and_saved(tmp_path):
 
 
 def test_a_file_opens_without_the_solvers_class():
-    loaded = sp.load(Path(__file__).parent / "data" / "own_solver_format_1.nc")
+    loaded = sp.load(Path(__file__).parent / "data" / "own_solver_format_2.nc")
     assert (loaded.solver.levels, repr(loaded.solver), loaded.mean()) == (3, "Gone(levels=3)", 2.0)
     with pytest.raises(sp.SolverError, match="make that solver again"):
         MODEL.evaluate_returns(solver=loaded.solver)

@@ -1,5 +1,6 @@
 """Solving over a region, and tabulating the solution finely enough to interpolate."""
 
+import dataclasses
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple, cast
@@ -8,7 +9,9 @@ import numpy as np
 
 from sdeprob.errors import ModelError, SolverError, warn
 from sdeprob.fields.field import Metadata, ReturnField
-from sdeprob.fields.neural import NetworkTable, network_table, visited_region
+from sdeprob.fields.neural import NetworkTable, network_table
+from sdeprob.fields.regions import visited_region
+from sdeprob.fields.scattered import ScatteredTable, scattered_estimator, scattered_table
 from sdeprob.fields.table import Table
 from sdeprob.fields.time_axis import TimeAxis, with_breaks
 from sdeprob.grid.dates import unsupported_dates
@@ -26,11 +29,13 @@ from sdeprob.problem.state import Layout
 from sdeprob.refinement import Measured, OnProgress, refine
 from sdeprob.solvers import choice
 from sdeprob.solvers.estimator import Outcome
+from sdeprob.solvers.flows import JKO
 from sdeprob.solvers.gridded.estimator import GridEstimator
 from sdeprob.solvers.hjb import HJB
 from sdeprob.solvers.monte_carlo import MonteCarlo
 from sdeprob.solvers.neural import NeuralQuantiles
 from sdeprob.solvers.neural.solver import NeuralEstimator
+from sdeprob.solvers.scattered.estimator import GeneratorEstimator, within_walls
 from sdeprob.solvers.solution import Solution, Task
 from sdeprob.timing.timeline import find_timeline
 
@@ -41,7 +46,7 @@ _SOLVER_SHARE = 0.7  # of the tolerance; interpolation has the rest
 
 
 class Tabulated(NamedTuple):
-    table: Table | NetworkTable
+    table: Table | NetworkTable | ScatteredTable
     error: float
     outcome: Outcome
     warning: str | None = None
@@ -63,26 +68,60 @@ class Tabulated(NamedTuple):
 
 
 def build(solver: Any, task: Task, over: np.ndarray | None, budget: float, progress: bool | None) -> Tabulated:
-    """With no solver: the equation, and then paths if it cannot converge; or past two dimensions, a network.
-
-    The task's one start is `x0`.
-    """
-    problem, start = task.problem, task.starts[0]
-    if len(start) > 2:
-        solver = NeuralQuantiles() if solver is None else solver
-        if isinstance(reason := choice.estimator_or_reason(NeuralQuantiles(), task), str):
-            raise SolverError(f"No solver gives this field, since {reason}. Give evaluate_returns a batch of starts.")
-        if not isinstance(choice.checked(solver), NeuralQuantiles):
-            raise SolverError(
-                f"There are {len(start)} state dimensions, and past two only sp.NeuralQuantiles() gives a "
-                "field. Use it, or give evaluate_returns a batch of starts."
-            )
+    """The task's one start is `x0`. Past two dimensions, a network takes over where the generator form fails."""
+    problem, start, is_large = task.problem, task.starts[0], task.starts.shape[1] > 2
+    given = JKO(form="generator") if solver is None and is_large else solver and choice.checked(solver)
+    is_generator = given and isinstance(choice.estimator_or_reason(given, task), GeneratorEstimator)
+    refusal = _refusal(solver, task) if is_large else None
+    if refusal and not is_generator:
+        raise refusal
     if over is None:
         fits_a_grid = problem.dimension <= 2 and not unsupported_dates(problem)
         fits_a_grid = fits_a_grid and likely_timeline(problem, task.starts).pieces <= MOST_PIECES
         over = default_region(problem, start) if fits_a_grid else visited_region(problem, start, task.key)
+    if not is_generator:
+        return _without_the_generator(solver, task, over, budget, progress)
+
+    if solver is not None and not (solver.form or refusal):
+        solver = dataclasses.replace(solver, form="transitions")
+    is_last = bool(refusal) or (solver is not None and solver.form == given.form)
+    estimator, found = scattered_estimator(given, task, over), []
+    is_walled = not np.array_equal(within_walls(problem, over)[0], over)
+    if is_walled and is_last:
+        raise SolverError('over reaches past a Reflect, and in form="generator" a field ends there: narrow over.')
+    if is_last or not (is_walled or estimator.irregularity(budget)):
+        table, outcome = scattered_table(estimator, over, start, budget * (1 if is_last else 0.7), progress)
+        found, budget = [Tabulated(table, float(outcome.solution.error.max()), outcome)], budget - outcome.seconds
+        if is_last or found[0].error <= task.tol:
+            return found[0]
+    return min([*found, _without_the_generator(solver, task, over, budget, progress)], key=lambda one: one.error)
+
+
+def _refusal(solver: Any, task: Task) -> SolverError | None:
+    """Why, past two dimensions, nothing but the generator form could give this field."""
+    if isinstance(reason := choice.estimator_or_reason(NeuralQuantiles(), task), str):
+        return SolverError(f"No solver gives this field, since {reason}. Give evaluate_returns a batch of starts.")
+    if solver is None or isinstance(solver, NeuralQuantiles):
+        return None
+    reason = (
+        choice.estimator_or_reason(dataclasses.replace(solver, form="generator"), task)
+        if hasattr(solver, "form")
+        else ""
+    )
+    return SolverError(
+        f"There are {task.starts.shape[1]} state dimensions, and past two only sp.NeuralQuantiles() and "
+        f'form="generator" give a field{f" ({reason})" if reason and isinstance(reason, str) else ""}. '
+        "Leave the solver out, or give evaluate_returns a batch of starts."
+    )
+
+
+def _without_the_generator(
+    solver: Any, task: Task, over: np.ndarray, budget: float, progress: bool | None
+) -> Tabulated:
+    """With no solver: the equation, and then paths if it cannot converge; or past two dimensions, a network."""
+    solver = NeuralQuantiles() if solver is None and over.shape[1] > 2 else solver
     if solver is not None and isinstance(choice.estimator_of(solver, task), NeuralEstimator):
-        table, outcome = network_table(solver, task, over, start, budget, progress)
+        table, outcome = network_table(solver, task, over, task.starts[0], budget, progress)
         return Tabulated(table, table.error, outcome)
     task = task._replace(starts=over)
     if solver is not None:

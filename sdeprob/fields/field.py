@@ -10,6 +10,7 @@ from sdeprob.arrays import is_traced, middle_levels
 from sdeprob.errors import warn
 from sdeprob.fields import plots
 from sdeprob.fields.neural import NetworkTable
+from sdeprob.fields.scattered import ScatteredTable
 from sdeprob.fields.table import Table
 from sdeprob.grid.mesh import Mesh
 from sdeprob.laws import files
@@ -45,7 +46,7 @@ class ReturnField:
         diagnostics: As for `Returns`.
     """
 
-    _table: Table | NetworkTable
+    _table: Table | NetworkTable | ScatteredTable
     _layout: Layout
     _metadata: Metadata
     solver: Any
@@ -113,7 +114,8 @@ class ReturnField:
     @classmethod
     def _from_contents(cls, contents: files.Contents, solver: Any, diagnostics: Any) -> "ReturnField":
         arrays, header = contents.arrays, contents.header
-        table = (Table if "edges" in arrays else NetworkTable).from_arrays(arrays)
+        kind = Table if "edges" in arrays else ScatteredTable if "generator_factors" in arrays else NetworkTable
+        table = kind.from_arrays(arrays)
         layout = Layout(tuple(header["keys"]), tuple(map(tuple, header["shapes"])))
         return cls(table, layout, Metadata(**header["facts"]), solver, diagnostics)
 

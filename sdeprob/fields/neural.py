@@ -5,19 +5,16 @@ from typing import Any, NamedTuple, cast
 import numpy as np
 
 from sdeprob.arrays import divide
+from sdeprob.fields.regions import checked_starts, spanning_axes, spread_over
 from sdeprob.laws import files
 from sdeprob.laws.quantiles import QuantileFunction
 from sdeprob.networks.network import Network
-from sdeprob.paths.sample_paths import sample_paths
-from sdeprob.paths.time_scales import rates_at
-from sdeprob.problem.problem import FullProblem
 from sdeprob.solvers import choice
 from sdeprob.solvers.estimator import Outcome
 from sdeprob.solvers.neural.network import QuantileNetwork, Scales
 from sdeprob.solvers.neural.solver import NeuralEstimator
 from sdeprob.solvers.reference import MOST_CHECKS
 from sdeprob.solvers.solution import Task
-from sdeprob.timing.timeline import find_timeline
 
 _TRAINING_NUMBERS = 2**21
 
@@ -51,40 +48,12 @@ class NetworkTable(NamedTuple):
 def network_table(
     solver: Any, task: Task, over: np.ndarray, start: np.ndarray, budget: float, progress: bool | None
 ) -> tuple[NetworkTable, Outcome]:
-    problem, rng, centre = task.problem, np.random.default_rng(task.key), np.clip(start, over[0], over[1])
-    span = np.unique([problem.t0, problem.t0 if problem.horizon is None else problem.horizon])
-    checks, times = _spread_over(over, MOST_CHECKS, rng), None
-    if problem.dimension == 1:  # just inside a boundary the spread vanishes
-        checks = np.linspace(over[0], over[1], 2 * MOST_CHECKS + 1)[1::2]
-    if len(span) > 1:
-        times = span[0] + np.ptp(span) * np.resize([0.0, 0.35, 0.7], MOST_CHECKS)
-        # A network blurs a fast change in time, so it is also checked where there are any.
-        if len(inner := find_timeline(problem, span[1], over).times[1:-1]):
-            times[MOST_CHECKS // 2 :] = np.quantile(inner, np.linspace(0, 1, MOST_CHECKS // 2), method="nearest")
-    pool = _spread_over(over, min(_TRAINING_NUMBERS // problem.dimension, 2**16), rng)
+    problem, rng = task.problem, np.random.default_rng(task.key)
+    checks, times = checked_starts(problem, over, MOST_CHECKS, rng)
+    pool = spread_over(over, min(_TRAINING_NUMBERS // problem.dimension, 2**16), rng)
     estimator = cast(
         NeuralEstimator, choice.estimator_of(solver, task._replace(starts=checks, times=times, extra_starts=pool))
     )
     outcome = estimator.solve(budget, progress)
-    axes = (span, *map(np.unique, np.c_[over[0], centre, over[1]]))
     error, least_spread = float(outcome.solution.error.max()), estimator.reference.laws.spread().min()
-    return NetworkTable(axes, estimator.network, error, least_spread), outcome
-
-
-def visited_region(problem: FullProblem, start: np.ndarray, key: np.ndarray) -> np.ndarray:
-    """`[side, axis]`: where 95% of paths from the start are, over the first two lifetimes of the discount."""
-    discount = rates_at(problem, start[None]).discount
-    span = min(
-        2 / discount if discount > 0 else np.inf, np.inf if problem.horizon is None else problem.horizon - problem.t0
-    )
-    times = problem.t0 + np.linspace(0, span if span < np.inf else 1.0, 9)[:-1]
-    states = sample_paths(problem, start, times, 512, key)._flat[..., : len(start)].reshape(-1, len(start))
-    low, high = np.quantile(states, [0.025, 0.975], axis=0)
-    return np.array([np.minimum(low, start), np.maximum(high, start)])
-
-
-def _spread_over(over: np.ndarray, count: int, rng: np.random.Generator) -> np.ndarray:
-    """Even draws in high dimension all lie on one shell, so half are drawn in towards places on the diagonal."""
-    even, anchors = rng.random((count, over.shape[1])), rng.random((count, 1))
-    kept = np.where(np.arange(count)[:, None] % 2, rng.random((count, 1)), 1) if over.shape[1] > 2 else 1
-    return over[0] + (over[1] - over[0]) * (anchors + kept * (even - anchors))
+    return NetworkTable(spanning_axes(problem, over, start), estimator.network, error, least_spread), outcome

@@ -33,6 +33,12 @@ class Transitions(NamedTuple):
     level: np.ndarray  # uniform, and the same from every state
     terminal: np.ndarray  # what a horizon at the end would pay
 
+    @classmethod
+    def joined(cls, parts: list["Transitions"]) -> "Transitions":
+        """Of several groups of states. All take the levels of the first, which are independent of any path."""
+        gain, factor, ends, levels, terminal = zip(*parts, strict=True)
+        return cls(*(np.concatenate(one, -2) for one in (gain, factor, ends)), levels[0], np.concatenate(terminal))
+
     def block(self, paths: slice) -> "Transitions":
         return Transitions(*(array[..., paths] for array in self))
 

@@ -14,7 +14,7 @@ from sdeprob.laws.estimate import ByDraw, Estimate
 from sdeprob.laws.quantiles import QuantileFunction
 from sdeprob.laws.statistics import Sample
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 DIAGNOSTICS = "diagnostics_"
 
 Variables = Mapping[str, tuple[list[str], np.ndarray]]

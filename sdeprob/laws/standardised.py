@@ -42,9 +42,9 @@ def law_through(quantiles: Float[Array, "n edge"]) -> QuantileFunction:
 
 def apart(quantiles: Float[Array, "n edge"], others: Float[Array, "n edge"]) -> Float[Array, " n"]:
     """Their `distance`, which is infinite where either is not finite."""
-    spread = abs(quantiles - quantiles[:, len(EDGES) // 2, None]) @ SHARES
-    distance = abs(quantiles - others) @ SHARES
-    return namespace(distance).where(distance < np.inf, relative(distance, spread), np.inf)
+    xp, median, distance = namespace(quantiles, others), quantiles[:, len(EDGES) // 2], abs(quantiles - others) @ SHARES
+    spread = abs(quantiles - median[:, None]) @ SHARES
+    return xp.where(distance < np.inf, relative(distance, xp.where(spread > 0, spread, abs(median))), np.inf)
 
 
 def _running_maximum(rows: Array) -> Array:

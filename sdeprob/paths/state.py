@@ -30,9 +30,9 @@ class Origin(NamedTuple):
     block_sums: Float[Array, "block motion"] | None  # that the Sobol bridge passes through
 
     @classmethod
-    def at(cls, start: Array, words: Array = (np.uint32(0), np.uint32(0))) -> "Origin":
+    def at(cls, start: Array, words: Array = (0, 0)) -> "Origin":
         """Of a path that takes no step, to see what its start alone does."""
-        return cls(0, start, {}, tuple(words), 0.5, (0.5, 0.5), 0.5, 0.5, None)
+        return cls(0, start, {}, tuple(jnp.asarray(words, np.uint32)), 0.5, (0.5, 0.5), 0.5, 0.5, None)
 
 
 class PathState(NamedTuple):

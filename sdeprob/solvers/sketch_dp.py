@@ -59,7 +59,7 @@ class SketchDP(Sketching, BellmanSolver):
     nodes: int | None = size(48, order=2.2, least=8, factor=0.4)
     steps: int | None = size(2 * SLICES, order=2, factor=0.4)
 
-    _transition_plan, _representation_sweeps = TransitionPlan(seconds=0.0, paths=32), 6
+    _transition_plan, _representation_sweeps = TransitionPlan(seconds=0.0, paths=16), 6
 
     def _estimator(self, task: Task) -> Estimator | None:
         if not task.is_chain:
@@ -73,7 +73,7 @@ class SketchDP(Sketching, BellmanSolver):
         return MeshSketchEstimator(given, task)
 
     def _transition_size(self) -> Size:
-        return Size("features", min(self._family._FIRST, 32), 1.0, 2, 0.7)
+        return Size("features", min(self._family._FIRST, 48), 1.5, 2, 0.45)
 
     def _on_transitions(self, setting: Transitioning, typical: QuantileFunction) -> tuple[Any, Any, Any]:
         paths = self._transition_plan.paths * max(self._family.count, 16)

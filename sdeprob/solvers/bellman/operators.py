@@ -35,9 +35,18 @@ class Transitioning(NamedTuple):
     weights: Float[Array, " point"]  # turn a distance at each point into a share of the starts' spread
     starts: Float[Array, "start d"]
     key: Array
+    groups: int = 1  # of points, each with noise of its own, which a regression then averages
+    extra_paths: int = 1  # a factor on the paths from the starts, whose noise nothing averages
 
     def simulated(self, states: np.ndarray, index: int, paths: int, steps: int) -> Transitions:
-        transitions = simulate_transitions(self.problem, states, self.times[index : index + 2], paths, steps, self.key)
+        span, at_points = self.times[index : index + 2], states is self.basis.points
+        groups = np.array_split(states, min(self.groups, len(states)) if at_points else 1)
+        paths *= 1 if at_points else self.extra_paths
+        parts = [
+            simulate_transitions(self.problem, group, span, paths, steps, self.key + np.uint32([number, 0]))
+            for number, group in enumerate(groups)
+        ]
+        transitions = parts[0] if len(parts) == 1 else Transitions.joined(parts)
         is_last = index == len(self.times) - 2 and not self.is_stationary
         return transitions.as_last(self.pays_terminal) if is_last else transitions
 

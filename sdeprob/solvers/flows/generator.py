@@ -75,8 +75,8 @@ class Particles(eqx.Module):
     first: Float[Array, " particle"] | None  # as returns
     step: Step = eqx.field(static=True)
     count: int = eqx.field(static=True)
-    length: float = eqx.field(static=True)
     sweeps: int = eqx.field(static=True)
+    length: float = eqx.field(static=True, default=0.2)
 
     @property
     def cells(self) -> Cells:

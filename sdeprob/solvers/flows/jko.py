@@ -107,7 +107,7 @@ class JKO(ParticleSolver):
         0.5
     """
 
-    _generator_step, _representation_sweeps = GeneratorStep(jko_step, seconds=8e-8, first_steps=32, has_energy=True), 2
+    _generator_step, _representation_sweeps = GeneratorStep(jko_step, seconds=8e-8, first_steps=48, has_energy=True), 2
     _transition_plan = TransitionPlan(seconds=5e-7)
 
     def _flow(self, particles: np.ndarray, recorder: Recorder) -> Flow:

@@ -1,51 +1,61 @@
 """Noisy Langevin steps, at the temperature that the model sets."""
 
 import dataclasses
-import math
 
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from sdeprob.arrays import Array, root
 from sdeprob.grid.marching import SLICES
 from sdeprob.solvers.bellman.operators import TransitionOperator, TransitionPlan
 from sdeprob.solvers.flows.descent import padded
-from sdeprob.solvers.flows.generator import Cells, Dynamics
+from sdeprob.solvers.flows.generator import Cells, Dynamics, ordered
 from sdeprob.solvers.flows.history import Recorder
 from sdeprob.solvers.flows.particles import Flow, cell_means
 from sdeprob.solvers.flows.solver import GeneratorStep, ParticleSolver
-from sdeprob.solvers.scattered.basis import OPT
 
 _SNAPSHOTS = 32
-_LONGEST = OPT("LO", 4.0)  # the most that the stiffness times a step may be, times the number of particles
+_PARTICLES_A_STEP = 12  # in generator form, for which a move has one more Euler step
+_LONGEST = 0.2  # the most that the stiffness times an Euler step may be, times the root of the number of particles
 
 
 def langevin_step(z: Array, dynamics: Dynamics, cells: Cells, length: Array) -> Array:
-    """Euler steps with increments `±√length`, at two lengths, extrapolated (Durmus and others, 2016).
+    """Several Euler steps. Their bias falls with their length, which falls as particles are added."""
+    steps = len(cells.scores) // _PARTICLES_A_STEP + 1
 
-    The mass between two particles takes both increments, so there is no sampling noise. What they carry across each
+    def step(z: Array, _: None) -> tuple[Array, None]:
+        return _euler_step(ordered(z, cells), dynamics, cells, length / steps), None
+
+    return lax.scan(step, z, length=steps)[0]
+
+
+def _euler_step(z: Array, dynamics: Dynamics, cells: Cells, length: Array) -> Array:
+    """With increments of three values, at two lengths, extrapolated (Durmus and others, 2016).
+
+    The mass between two particles takes every increment, so there is no sampling noise. What those carry across each
     edge of a cell gives the cells' new means, with no sorting.
     """
     count, gaps, edges = len(cells.scores), jnp.diff(z), (z[:, 1:] + z[:, :-1]) / 2
-    # The bias falls with the length, which is short beside the time that the noise takes to cross the law's peaks.
+    # The step is short beside the time that the noise takes to cross a peak of the law.
     width = jnp.maximum(gaps / np.diff(cells.scores), 0.3 * root(z**2 @ cells.masses)[:, None])
     stiffness = (dynamics.temperature @ cells.entropy) * (width**-2 @ cells.entropy) / 2
-    length = length / (1 + length * jnp.maximum(stiffness[:, None], dynamics.rate) * count / _LONGEST)
-    noise = root(2 * length * dynamics.temperature)
-    # No mass is carried further than a few cells.
-    band = np.arange(-math.isqrt(count), math.isqrt(count) + 1)[:, None] + np.arange(count - 1)
+    length = length / (1 + length * jnp.maximum(stiffness[:, None], dynamics.rate) * count**0.5 / _LONGEST)
+    reach = round(0.3 * count**0.75)  # in cells, which that noise then does not pass
+    band = np.arange(-reach, reach + 1)[:, None] + np.arange(count - 1)
     near = band.clip(0, count - 2)
-    half, apart, noise = gaps[:, near] / 2, abs(edges[:, near] - edges[:, None]), noise[:, near]
+    half, apart = gaps[:, near] / 2, abs(edges[:, near] - edges[:, None])
 
     def beyond(move: Array) -> Array:
-        """`[node, gap nearby, edge]`: the mean of how far past the edge the gap's mass lands, if it moves towards it."""
+        """`[node, gap nearby, edge]`: the mean of how far past the edge the gap's mass lands, if it moves that way."""
         return jnp.clip(move - apart + half, 0, 2 * half) ** 2 / (4 * half) + jnp.maximum(move - apart - half, 0)
 
-    def carried(noise: Array) -> Array:
-        return (beyond(noise) + beyond(-noise)) / 2
+    def carried(length: Array) -> Array:
+        """By increments of `±√(2 length)`, each with a chance of a quarter, and of 0 otherwise."""
+        move = root(2 * length * dynamics.temperature)[:, near]
+        return (beyond(move) + beyond(-move) - 2 * beyond(0)) / 4
 
-    extrapolated = 2 * carried(noise / 2**0.5) - carried(noise) / 2 - 1.5 * beyond(0)
-    flux = (cells.entropy[near] * (band == near) * extrapolated).sum(1)
+    flux = (cells.entropy[near] * (band == near) * (2 * carried(length) - carried(2 * length) / 2)).sum(1)
     return z + length * (dynamics.source - dynamics.rate * z) - jnp.diff(padded(flux, 1, 1)) / cells.masses
 
 
@@ -70,13 +80,10 @@ class Langevin(ParticleSolver):
         0.5
     """
 
-    _generator_step, _representation_sweeps = GeneratorStep(langevin_step, seconds=2e-7, first_steps=64), 5
+    _generator_step, _representation_sweeps = GeneratorStep(langevin_step, seconds=4e-7, first_steps=48), 3
     _transition_plan = TransitionPlan(
         seconds=1e-6, paths=_SNAPSHOTS, length=0.2, per_sweep=_SNAPSHOTS, per_horizon=SLICES
     )
-
-    def _length(self) -> float:
-        return min(OPT("LL", 3.0) / (self.particles or 1), 0.2)
 
     def _flow(self, particles: np.ndarray, recorder: Recorder) -> Flow:
         return _Langevin(particles, recorder)

@@ -52,10 +52,6 @@ class ParticleSolver(BellmanSolver):
     def _flow(self, particles: np.ndarray, recorder: Recorder) -> Flow:
         """In the transitions form."""
 
-    def _length(self) -> float:
-        """Of a step towards a stationary law in generator form, in lifetimes."""
-        return 0.2
-
     def _transition_size(self) -> Size:
         return Size("particles", 64, 0.8, 4, 1.0)
 
@@ -68,7 +64,7 @@ class ParticleSolver(BellmanSolver):
     def _representation(self) -> Particles:
         count = self.particles or 0
         first = self.initial and np.quantile(self.initial, np.cumsum(masses := cells_of(count).masses) - masses / 2)
-        return Particles(first, self._generator_step.step, count, self._length(), self._representation_sweeps)
+        return Particles(first, self._generator_step.step, count, self._representation_sweeps)
 
     def _move_seconds(self, nodes: int, functions: int, motions: int) -> float:
         return (

@@ -18,6 +18,8 @@ from sdeprob.solvers.flows.solver import GeneratorStep, ParticleSolver
 STEPS = 30  # towards each target
 _RATE = 0.8
 _WIDTH = 0.6  # of the kernel in generator form, in normal scores
+_STIFFEST = 10.0  # the fastest rate at which a gap relaxes, times the step
+_SAFETY = 0.8  # of the longest stable step
 
 
 def stein_velocity(z: Array, entropy_weight: Array) -> tuple[Array, Array]:
@@ -51,19 +53,22 @@ def _untangled(z: Array) -> Array:
 
 
 def svgd_step(z: Array, dynamics: Dynamics, cells: Cells, length: Array) -> Array:
-    """One Stein step. The kernel is Laplace's in the particles' normal scores, over the root of the density at each end.
+    """One Stein step, with Laplace's kernel in the particles' normal scores.
 
-    That scaling lets the tails move as fast as the middle (Duncan, Nüsken and Szpruch, 2023).
+    The kernel is divided by the larger of the two particles' masses, so that the tails move as fast as the middle.
     """
     weight, gaps = dynamics.entropy_weight(cells), jnp.diff(z)
-    score = dynamics.source - dynamics.rate * z - jnp.diff(padded(weight / gaps, 1, 1)) / cells.masses
-    kernel = np.exp(-abs(cells.scores - cells.scores[:, None]) / _WIDTH)
-    kernel *= np.sqrt(cells.masses[:, None] / cells.masses) / kernel.sum(1).max()
+    # Across a gap that has nearly closed the repulsion grows only linearly, or it would stop its neighbours too.
+    eased = jnp.maximum(gaps, np.diff(cells.scores) * jnp.sqrt(length * weight / cells.entropy / _STIFFEST))
+    repulsion = weight * (2 * eased - gaps) / eased**2
+    force = cells.masses * (dynamics.source - dynamics.rate * z) - jnp.diff(padded(repulsion, 1, 1))
+    laplace = np.exp(-abs(cells.scores - cells.scores[:, None]) / _WIDTH)
+    kernel = laplace / laplace.sum(1).max() / np.maximum(cells.masses[:, None], cells.masses)
     # The step is shorter where the repulsion is stiff on the kernel's scale.
-    stiffness = weight * (np.diff(cells.scores) / _WIDTH / gaps) ** 2
-    stiffness = (padded(stiffness, 1, 0) + padded(stiffness, 0, 1)) / (2 * cells.masses)
-    root = jnp.sqrt(length / (1 + length * (dynamics.rate + stiffness)))
-    return z + root * ((root * score) @ kernel)
+    stiffness = weight * (np.diff(cells.scores) / _WIDTH / eased) ** 2
+    stiffness = (padded(stiffness, 1, 0) + padded(stiffness, 0, 1)) / 2 @ (kernel / (cells.masses @ kernel))
+    scaling = jnp.sqrt(_SAFETY * length / (1 + length * (dynamics.rate + stiffness)))
+    return z + scaling * ((scaling * force) @ kernel)
 
 
 @dataclasses.dataclass(frozen=True, repr=False, kw_only=True)
@@ -86,7 +91,7 @@ class SVGD(ParticleSolver):
         0.5
     """
 
-    _generator_step, _representation_sweeps = GeneratorStep(svgd_step, seconds=2e-8, first_steps=64), 4
+    _generator_step, _representation_sweeps = GeneratorStep(svgd_step, seconds=2e-8, first_steps=96), 4
     _transition_plan = TransitionPlan(seconds=1.5e-6)
 
     def _flow(self, particles: np.ndarray, recorder: Recorder) -> Flow:

@@ -59,7 +59,9 @@ def through_transitions(
     def laws(states: np.ndarray, time: int) -> QuantileFunction:
         if not setting.is_stationary:
             basis.adapt(later[time])
-        blocks = np.array_split(states, -(-len(states) // max(_PATHS_AT_ONCE // count // plan.paths, 1)))
+        blocks = np.array_split(
+            states, -(-len(states) // max(_PATHS_AT_ONCE // count // plan.paths // setting.extra_paths, 1))
+        )
         particles = np.concatenate([flow.read(operator(block, time)(later[time])) for block in blocks])
         errors[_FLOW] = unsettled + flow.residual
         return from_particles(particles)

@@ -1,7 +1,6 @@
 """Functions of the state, placed to suit some scattered states: polynomials of degree 2, and random ridges."""
 
 import math
-import os
 from collections.abc import Callable
 
 import equinox as eqx
@@ -13,10 +12,9 @@ from jaxtyping import Float
 from sdeprob.arrays import Array, divide, root
 from sdeprob.problem.state import Period
 
-OPT = lambda k, d: float(os.environ.get(k, d))
-
 _PRODUCTS = 0.75  # of the basis, that polynomials may fill if they are to include the products of components
-_FAR = OPT("FAR", 8.0)  # the mean square of a state's coordinates, beyond which it counts for less
+_STEEPNESS = 0.45  # steeper ridges gave larger errors on oscillators
+_FAR = 4.0  # the mean square of a state's coordinates, beyond which it counts for less
 
 
 class Coordinates(eqx.Module):
@@ -146,7 +144,7 @@ def polynomials(coordinates: Coordinates, count: int, x: Array) -> Array:
 
 def steepness_for(ridges: int, dimension: int) -> float:
     """More ridges along each axis can resolve finer detail."""
-    return OPT("STEEP", 0.55) * max(ridges, 1) ** (0.5 / dimension)
+    return _STEEPNESS * max(ridges, 1) ** (0.5 / dimension)
 
 
 def slopes_of(function: Callable[[Array], Array], coordinates: Coordinates, states: Array) -> Array:

@@ -38,7 +38,8 @@ class Checked(Halving[S]):
     """Its solver has the sizes `basis` and `nodes`. The second follows the first, unless it is given."""
 
     nodes_each: int = _NODES
-    fewest_nodes: int = 2048
+    fewest_nodes: int = 4096
+    floor: Array = 0.0  # the error that the last check left at a start that it did not see
 
     def __init__(self, *arguments: Any):
         super().__init__(*arguments)
@@ -105,12 +106,13 @@ class Checked(Halving[S]):
             wasserstein(jax.lax.stop_gradient(law).map(lambda array: array[rows]), reference), reference.scale()
         )
         miss = root(distance**2 - (_TYPICAL * noise) ** 2)
-        # A reference that is only as good as paths at fixed sizes cannot vouch for a small error, nor does it deny one.
-        miss = miss * (distance > 1.3 * noise) if self.task.is_traced else xp.maximum(miss, _UNRESOLVED * noise)
-        known = sum(errors.values())
-        unexplained = xp.where(miss > known[rows], miss, 0).max()
-        self.floor = xp.where(np.isin(np.arange(len(known)), rows), 1, _UNCHECKED) * unexplained
-        return errors | {CHECK: xp.where(known < self.floor, self.floor - xp.minimum(known, self.floor), 0)}
+        known, is_checked = sum(errors.values()), np.isin(np.arange(law.batch_shape[0]), rows)
+        # Paths at fixed sizes are too few to vouch for a small error, so they only show a clear miss.
+        least, clear = (0, 1.3 * noise) if self.task.is_traced else (_UNRESOLVED * noise.max(), 0)
+        unexplained = xp.where((miss > known[rows]) & (distance > clear), miss, 0).max()
+        self.floor = xp.maximum(_UNCHECKED * unexplained, least)
+        floor = xp.where(is_checked, xp.maximum(unexplained, least), self.floor)
+        return errors | {CHECK: xp.where(known < floor, floor - xp.minimum(known, floor), 0)}
 
 
 def irregularities(law: QuantileFunction) -> dict[str, Array]:

@@ -9,7 +9,7 @@ import numpy as np
 
 from sdeprob.arrays import Array, is_traced, namespace
 from sdeprob.grid.time_steps import likely_timeline
-from sdeprob.laws.standardised import apart, law_through
+from sdeprob.laws.standardised import law_through
 from sdeprob.paths.events import events_of
 from sdeprob.paths.state import Origin
 from sdeprob.paths.step import Stepper
@@ -23,8 +23,8 @@ from sdeprob.solvers.scattered.check import Checked, irregularities
 from sdeprob.solvers.scattered.galerkin import moves_in_time
 from sdeprob.solvers.scattered.moments import placed_basis, solve_moments
 from sdeprob.solvers.scattered.nodes import sample_nodes
-from sdeprob.solvers.scattered.shapes import ShapeBasis, placed_shape_basis, solve_shapes, tabulate
-from sdeprob.solvers.scattered.solution import Level, values_at
+from sdeprob.solvers.scattered.shapes import placed_shape_basis, solve_shapes, tabulate
+from sdeprob.solvers.scattered.solution import GeneratorSolution, Level
 from sdeprob.solvers.sizes import Size, count_of, resized
 from sdeprob.solvers.solution import ErrorSource, Solution
 from sdeprob.timing.timeline import find_timeline, waits_for_values
@@ -41,8 +41,7 @@ _FLOP, _ENTRY = 2e-11, 6e-9  # nominal seconds: in a product of matrices; for on
 
 class GeneratorEstimator(Checked["BellmanSolver"]):
     is_traceable = True
-    functions: ShapeBasis  # these two are of the last run
-    solved: list[Level]
+    last: GeneratorSolution
 
     @cached_property
     def sizes(self) -> list[Size]:
@@ -100,9 +99,9 @@ class GeneratorEstimator(Checked["BellmanSolver"]):
         return (3.5 if self.task.problem.is_timed else 2.2) * self.cost(solver).seconds + 4e-5 * len(self.task.starts)
 
     def run(self, solver: "BellmanSolver", report: OnProgress) -> Solution:
-        task, (held, basis, stepping) = self.task, self.sizes
+        task, held = self.task, self.sizes[0]
         problem, starts = guarded(task.problem, task.starts) if task.is_traced else (task.problem, task.starts)
-        starts, paid = _within_walls(problem, starts)
+        starts, paid = within_walls(problem, starts)
         sources = starts if task.extra_starts is None else task.extra_starts
         nodes = sample_nodes(problem, sources, self.nodes(solver), task.key)
         few, near = _shape_sizes(solver.basis or 0, len(nodes.states))
@@ -111,7 +110,7 @@ class GeneratorEstimator(Checked["BellmanSolver"]):
         times, steps = self._times(problem, solver, nodes.rate), 0 if problem.is_timed else count_of(solver, "steps")
         wide = placed_basis(problem, nodes, solver.basis)
         moments = solve_moments(problem, wide, nodes, times, np.False_)
-        self.functions = functions = placed_shape_basis(wide, nearby.states, moments, few)
+        functions = placed_shape_basis(wide, nearby.states, moments, few)
 
         def solved(moments: Array, times: Array, tables: Any, representation: Any) -> tuple[Level, Any]:
             shapes = solve_shapes(tables, times, representation, steps)
@@ -126,18 +125,17 @@ class GeneratorEstimator(Checked["BellmanSolver"]):
         tables, count = tabulate(problem, functions, nearby, moments, times, np.False_), count_of(solver, held.name)
         fewer = resized(solver, {held.name: count // 2 if count // 2 >= held.least else 2 * count})._representation()
         finest, shapes = solved(moments, times, tables, solver._representation())
-        self.solved = levels = [finest, solved(moments, times, tables, fewer)[0], coarse(times)]
+        levels = [finest, solved(moments, times, tables, fewer)[0], coarse(times)]
         # In time the coarse level repeats every other time, which makes that step empty, and compiles nothing new.
         levels += [] if times is None else [coarse(times[np.arange(len(times)) // 2 * 2])]
         last = finest._replace(shapes=shapes.history[steps // 2, None]) if times is None else levels[3]
 
-        values = values_at(functions, starts)
-        quantiles = [self._read(level, values) for level in (*levels[:3], last)]
-        fixed = jax.lax.stop_gradient(quantiles)
-        pairs = {held: fixed[:2], basis: fixed[1:3], stepping: fixed[::3] if times is None else fixed[2:]}
-        with np.errstate(all="ignore"):
-            errors = {size.source: size.factor * apart(*pair) for size, pair in pairs.items()}
-        law = law_through(namespace(quantiles).nan_to_num(quantiles[0], posinf=0, neginf=0) + paid[:, None])
+        self.last = GeneratorSolution(functions, [*levels[:3], last], np.array([size.factor for size in self.sizes]))
+        quantiles, halved = self.last.read(starts, task.times)
+        law, errors = (
+            law_through(quantiles + paid[:, None]),
+            {size.source: halved[n] for n, size in enumerate(self.sizes)},
+        )
         errors = self.with_check(law, errors, checked := self.checked_laws(nodes.rate))
         for name, is_found in irregularities(checked[1]).items():
             advice = (
@@ -148,12 +146,6 @@ class GeneratorEstimator(Checked["BellmanSolver"]):
             return Solution(law, errors)
         diagnostics = solver._generator_diagnostics(problem, functions, nearby, finest, shapes)
         return Solution(law, errors, particles=solver._exported_particles(law), diagnostics=diagnostics)
-
-    def _read(self, level: Level, values: tuple[Array, Array]) -> Array:
-        if self.task.times is None:
-            return level.quantiles(values)
-        times, index = np.unique(self.task.times, return_inverse=True)
-        return np.array([level.quantiles(values, t) for t in times])[index, np.arange(len(index))]
 
     def _times(self, problem: FullProblem, solver: "BellmanSolver", rate: Array) -> Array | None:
         """An even number of steps between any two switches."""
@@ -188,10 +180,10 @@ class GeneratorEstimator(Checked["BellmanSolver"]):
 def _shape_sizes(functions: int, nodes: int) -> tuple[int, int]:
     """The functions and the nodes of the shape's equation."""
     few = max(functions // 4, min(functions // 2, 32))
-    return few, min(nodes, max(24 * few, 512))
+    return few, min(nodes, max(24 * few, 1024))
 
 
-def _within_walls(problem: FullProblem, starts: Array) -> tuple[Array, Array]:
+def within_walls(problem: FullProblem, starts: Array) -> tuple[Array, Array]:
     """Each start, once any Reflect has pushed it back, and what that pays."""
     if not problem.reflectors:
         return starts, np.zeros(len(starts))

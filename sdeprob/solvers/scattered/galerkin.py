@@ -12,7 +12,6 @@ from sdeprob.arrays import Array, divide
 from sdeprob.problem.generator import apply_generator
 from sdeprob.problem.problem import FullProblem, coefficients_in
 from sdeprob.problem.tracing import Point
-from sdeprob.solvers.scattered.basis import OPT
 
 Functions = Callable[[Float[Array, " d"]], Float[Array, " function"]]
 _NUMBERS = 2**18  # of a table at a time, so that it stays in the cache
@@ -92,4 +91,4 @@ def moves_in_time(problem: FullProblem) -> bool:
 
 def penalty() -> float:
     """On the weights of a basis, whose functions are nearly dependent."""
-    return max(OPT("PEN", 1e-8), 100 * float(jnp.finfo(jnp.result_type(float)).eps))
+    return max(1e-8, 100 * float(jnp.finfo(jnp.result_type(float)).eps))

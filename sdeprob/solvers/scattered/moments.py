@@ -17,6 +17,7 @@ from sdeprob.solvers.scattered.compiling import compiled
 from sdeprob.solvers.scattered.galerkin import Collocation, moves_in_time, penalty
 from sdeprob.solvers.scattered.nodes import Nodes
 
+_LEAST_SQUARES = 0.4
 _GAMMA = 1 - 0.5**0.5  # of Alexander's L-stable method of order 2
 
 
@@ -75,9 +76,13 @@ def solve_moments(
         return test @ (points.loadings(gradient(mean), t) ** 2).sum(1)
 
     if times is None:
-        for_mean, for_variance = matrices(problem.t0)
-        mean = jnp.linalg.solve(for_mean, income(problem.t0))
-        return jnp.stack([mean, jnp.linalg.solve(for_variance, risk(mean, problem.t0))])[None]
+        t, discounted = problem.t0, points.at(problem.rate, problem.t0)[:, None] * values * kept
+        image, (wall, pushes) = discounted - points.generated(basis, t) * kept, points.walls(basis, t)
+        # With some least squares in the test functions, a few stray nodes cannot make the system nearly singular.
+        test += _LEAST_SQUARES / nodes.rate * image.T * points.weights
+        matrix = test @ image - wall * jnp.outer(kept, kept) + nodes.rate * ridge
+        mean = jnp.linalg.solve(matrix, test @ points.at(problem.reward, t) + pushes * kept)
+        return jnp.stack([mean, jnp.linalg.solve(matrix + test @ discounted, risk(mean, t))])[None]
 
     mass, fixed = gram + ridge, None if moves_in_time(problem) else matrices(problem.t0)
 

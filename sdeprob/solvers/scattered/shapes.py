@@ -15,13 +15,14 @@ from sdeprob.arrays import Array, divide, root
 from sdeprob.problem.problem import FullProblem
 from sdeprob.solvers.bellman.generator import GeneratorOperator, Representation, Weights
 from sdeprob.solvers.bellman.iteration import anderson, differentiable_fixed_point
-from sdeprob.solvers.scattered.basis import OPT, Ridges, ScatteredBasis, slopes_of, steepness_for
+from sdeprob.solvers.scattered.basis import Ridges, ScatteredBasis, slopes_of, steepness_for
 from sdeprob.solvers.scattered.compiling import compiled
 from sdeprob.solvers.scattered.galerkin import Collocation, moves_in_time, penalty
 from sdeprob.solvers.scattered.moments import collocation, gradients_of
 from sdeprob.solvers.scattered.nodes import Nodes
 
-_LEAST_VARIANCE = OPT("LV", 0.01)  # of the mean one, below which its errors would decide the shape
+_LEAST_VARIANCE = 0.01  # of the mean one, below which its errors would decide the shape
+_STEEPER, _PENALTY = 1.2, 1e-6  # beside the moments' ridges, since a shape may have fronts; on their weights
 _FASTEST = 16  # times `1 / step`: at such a rate the shape is at its local balance, and more only adds stiffness
 _MOST_RATIO = 2.4  # of two steps in time, up to which BDF2 is stable
 
@@ -58,7 +59,7 @@ def placed_shape_basis(basis: ScatteredBasis, states: Array, moments: Array, cou
     spread = abs(values - centre).mean(0) + 0.02 * jnp.array([root(centre[1]), abs(centre[1])])
     shape = ShapeBasis(basis, divide(moments, spread[:, None]), divide(centre, spread), Ridges(None, None))
     slopes = slopes_of(lambda x: moments[1] @ basis(x), basis.coordinates, states)
-    steepness = OPT("SS", 1.0) * steepness_for(count, min(states.shape[1], 3))
+    steepness = _STEEPER * steepness_for(count, min(states.shape[1], 3))
     return eqx.tree_at(
         lambda one: one.ridges, shape, Ridges.drawn(jax.vmap(shape.inputs)(states), slopes, count - 1, steepness)
     )
@@ -83,7 +84,7 @@ def tabulate(
     raw, (wide, gradient) = jax.vmap(functions)(nodes.states), gradients_of(functions.basis, nodes.states)
     count = raw.shape[1]
     kept, identity = jnp.where(is_coarse & (np.arange(count) >= count // 2), 0.0, 1.0), np.eye(count)
-    gram = (raw * kept).T * points.weights @ (raw * kept) + max(OPT("SP", 1e-6), penalty()) * identity
+    gram = (raw * kept).T * points.weights @ (raw * kept) + max(_PENALTY, penalty()) * identity
     whitening = kept[:, None] * solve_triangular(jnp.linalg.cholesky(gram), identity, lower=True).T
     values = raw @ whitening
     test = values.T * points.weights

@@ -18,14 +18,11 @@ from sdeprob.arrays import Array
 from sdeprob.laws.standardised import Readout
 from sdeprob.sketch.features import Features
 from sdeprob.solvers.bellman.generator import GeneratorOperator, Weights
-from sdeprob.solvers.scattered.basis import OPT
 
-_POINTS, _REACH, _ANCHORED = (
-    800,
-    12.0,
-    OPT("AN", 5.0),
-)  # the regression's grid; the deviations that it and the anchors span
-_DIFFERENCE, _CORE = 1e-3, OPT("CO", 2.0)
+_POINTS, _REACH = 800, 12.0  # of the regression's grid, and the deviations that it spans to either side
+_ANCHORED, _CORE = 5.0, 2.0  # the deviations that the features span, and those within which they are evenly spaced
+_DECAY = 1.3  # of the regression's weight, for each deviation
+_DIFFERENCE = 1e-3
 
 
 class Sketches(eqx.Module):
@@ -55,7 +52,7 @@ class Sketches(eqx.Module):
         plain, own = test @ (generated - along_w), self.matrices[:, 1:, 1:]
         forcing = (local @ test.T).T @ (self.gaussian @ self.matrices)[:, 1:]
         typical = jnp.tensordot(local @ (test.T @ test.sum(1)), own, 1)
-        implicit = length * jnp.linalg.inv(jnp.eye(len(typical)) - OPT("IM", 1.0) * length * typical)
+        implicit = length * jnp.linalg.inv(jnp.eye(len(typical)) - length * typical)
 
         def move(weights: Weights, drift: Weights | None) -> tuple[Weights, Any]:
             return (
@@ -71,7 +68,7 @@ def sketches_of(family: Features, sweeps: int) -> Sketches:
     edges = _spaced(_POINTS + 1, _REACH)
     z = (edges[1:] + edges[:-1]) / 2
     placed = family._placed(lambda count: _spaced(count, _ANCHORED))
-    prior = np.diff(edges) / np.cosh(OPT("PR", 1.3) * z)
+    prior = np.diff(edges) / np.cosh(_DECAY * z)
     prior /= prior.sum()
 
     def raw(z: np.ndarray) -> np.ndarray:

@@ -1,15 +1,18 @@
 """Sketch-DP through transitions on scattered states: `U(x) ← E[B(gain, factor) U(X')]`, regressed on the basis."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple, cast
 
 import numpy as np
 from scipy import sparse
 
+from sdeprob.arrays import middle_levels
+from sdeprob.grid.mesh import Grading
 from sdeprob.grid.transitions import Transitions
 from sdeprob.laws.quantiles import QuantileFunction
 from sdeprob.sketch.diagnostics import Sketch
-from sdeprob.sketch.features import Features
+from sdeprob.sketch.features import Features, Spacer
 from sdeprob.sketch.space import SketchSpace
 from sdeprob.sketch.sweeps import relative_change
 from sdeprob.solvers.bellman.iteration import fixed_point
@@ -20,7 +23,7 @@ from sdeprob.solvers.solution import ErrorSource
 _SETTLED, _LIFETIMES = 2e-5, 0.7
 _GAINS, _FACTORS = 2, 4  # at which Bellman matrices are fitted: for each feature; and if the discount varies
 _TAIL = 2e-4  # the share of a law that the features need not reach
-_STARTS_AT_ONCE = 256
+_STARTS_AT_ONCE, _STEEPEST = 64, 10
 
 
 class _Backup(NamedTuple):
@@ -71,15 +74,8 @@ def sketch_through_transitions(
     for index in range(last - 1, -1, -1):
         is_new = index == last - 1 or setting.problem.changes_in_time
         simulated.append(setting.simulated(basis.points, index, paths, steps) if is_new else simulated[-1])
-    means, extremes = (
-        _means(simulated, basis, setting.is_stationary),
-        typical.quantile(typical.for_each_law([_TAIL, 1 - _TAIL])),
-    )
-    low, high = np.quantile(means, [0.01, 0.99]) + np.array(
-        [(extremes - typical.mean()[:, None]).min(), (extremes - typical.mean()[:, None]).max()]
-    )
-    low, high = min(low, extremes.min()), max(high, extremes.max())
-    space = SketchSpace(family, lambda count: np.linspace(low, high if high > low else low + abs(low) + 1, count))
+    means = _means(simulated, basis, setting.is_stationary)
+    space = SketchSpace(family, _spacer(means, typical))
 
     backup, unsettled = _Backup.of(simulated[0], basis, space), 0.0
     later = embeddings = space.at(means[-1])
@@ -100,6 +96,17 @@ def sketch_through_transitions(
     matrices = np.tensordot(backup.ends[..., 0].T, backup.matrices, 1)
     sketch = Sketch(space.features, basis.points, embeddings, matrices, space.readout, backup.residual)
     return laws, {ErrorSource("sweeps"): 10 * unsettled if unsettled < 1 else np.inf}, sketch
+
+
+def _spacer(means: np.ndarray, typical: QuantileFunction) -> Spacer:
+    """Over all likely returns, and closest where the nodes' means and the typical laws are."""
+    quantiles = typical.quantile(typical.for_each_law(np.r_[_TAIL, middle_levels(64), 1 - _TAIL]))
+    away = quantiles - typical.mean()[:, None]
+    low, high = np.quantile(means, [0.01, 0.99]) + np.array([away.min(), away.max()])
+    low, high = min(low, quantiles.min()), max(high, quantiles.max())
+    knots = np.linspace(low, high if high > low else low + abs(low) + 1, 33)
+    shares = sum(np.histogram(one, knots)[0] / one.size for one in (means, quantiles))
+    return partial(Grading.sharing(knots, shares + 1 / len(shares), _STEEPEST).nodes, knots[0], knots[-1])
 
 
 def _means(simulated: list[Transitions], basis: RegressionBasis, is_stationary: bool) -> np.ndarray:

@@ -6,8 +6,8 @@ import jax
 import numpy as np
 from jaxtyping import Float
 
-from sdeprob.arrays import Array, divide, is_staging, is_traced, root
-from sdeprob.laws.standardised import Readout
+from sdeprob.arrays import Array, divide, is_staging, is_traced, namespace, root
+from sdeprob.laws.standardised import Readout, apart
 from sdeprob.solvers.scattered.compiling import compiled
 from sdeprob.solvers.scattered.shapes import ShapeBasis
 
@@ -31,6 +31,35 @@ class Level(NamedTuple):
             moments, shapes = ((1 - share) * one[later - 1] + share * one[later] for one in (self.moments, self.shapes))
         mean, variance = moments @ values[0].T
         return mean[:, None] + root(variance)[:, None] * self.readout(values[1] @ shapes)
+
+
+class GeneratorSolution(NamedTuple):
+    """Its levels are the finest; that with half the particles; that with half the basis too; and one with half the steps.
+
+    A stationary problem halves the finest level's steps, and any other the third level's.
+    """
+
+    functions: ShapeBasis
+    levels: list[Level]
+    factors: Float[Array, " 3"]  # Richardson's, for each of those halvings
+
+    def read(self, states: Array, times: np.ndarray | None) -> tuple[Float[Array, "n edge"], Float[Array, "3 n"]]:
+        """The quantiles, and the error that each halving shows."""
+        values = values_at(self.functions, states)
+
+        def of(level: Level) -> Array:
+            if times is None:
+                return level.quantiles(values)
+            distinct, index = np.unique(times, return_inverse=True)
+            return np.array([level.quantiles(values, t) for t in distinct])[index, np.arange(len(index))]
+
+        with np.errstate(all="ignore"):
+            quantiles = [of(level) for level in self.levels]
+            fixed = jax.lax.stop_gradient(quantiles) if is_traced(quantiles) else quantiles
+            pairs = (fixed[:2], fixed[1:3], fixed[::3] if len(self.levels[0].times) == 1 else fixed[2:])
+            xp = namespace(quantiles)
+            errors = self.factors[:, None] * xp.stack([apart(*pair) for pair in pairs])
+        return xp.nan_to_num(quantiles[0], posinf=0, neginf=0), errors
 
 
 def values_at(functions: ShapeBasis, states: Float[Array, "n d"]) -> tuple[Array, Array]:

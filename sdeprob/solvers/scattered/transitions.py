@@ -22,11 +22,11 @@ from sdeprob.solvers.solution import Solution
 if TYPE_CHECKING:
     from sdeprob.solvers.bellman.solver import BellmanSolver
 
-_MOST_STARTS, _PILOT_PATHS, _USUAL_SWEEPS = 2**12, 64, 15
+_MOST_STARTS, _PILOT_PATHS, _USUAL_SWEEPS, _GROUPS = 2**12, 64, 15, 16
 
 
 class ScatteredTransitionEstimator(Checked["BellmanSolver"]):
-    nodes_each, fewest_nodes = 8, 256
+    nodes_each, fewest_nodes = 5, 128
 
     @cached_property
     def sizes(self) -> list[Size]:
@@ -50,7 +50,7 @@ class ScatteredTransitionEstimator(Checked["BellmanSolver"]):
         solver = super().first(budget)
         if self.given.steps:
             return solver
-        needed = 2 * self.reference.pairs * np.diff(self._times)[0] / self.reference.duration
+        needed = 1.5 * self.reference.pairs * np.diff(self._times)[0] / self.reference.duration
         return dataclasses.replace(solver, steps=int(np.clip(4 * np.ceil(needed / 4), 8, 256)))
 
     def cost(self, solver: "BellmanSolver") -> Cost:
@@ -59,7 +59,9 @@ class ScatteredTransitionEstimator(Checked["BellmanSolver"]):
         each = (solver.steps or 0) * step_seconds(problem, Platen()) + 1.5e-8 * functions + 2e-7
         rounds = plan.per_horizon if problem.changes_in_time else 1 + problem.is_timed
         sweeping = _USUAL_SWEEPS * (3e-8 + 5e-10 * functions + plan.seconds / plan.paths)
-        seconds = paths * (nodes * (rounds * each + sweeping) + len(self.task.starts) * (each + sweeping))
+        seconds = paths * (
+            nodes * (rounds * each + sweeping) + len(self.task.starts) * self._extra_paths * (each + sweeping)
+        )
         return Cost(seconds, paths * max(nodes, 256) * (150 + 8 * problem.dimension + 12 * functions))
 
     def run(self, solver: "BellmanSolver", report: OnProgress) -> Solution:
@@ -78,6 +80,7 @@ class ScatteredTransitionEstimator(Checked["BellmanSolver"]):
             basis = RegressionBasis(functions, states, one.basis != solver.basis)
             weights = np.full(len(basis.points), 1 / len(basis.points) / (scale or 1))
             setting = Transitioning(problem, basis, times, not problem.is_timed, True, weights, task.starts, task.key)
+            setting = setting._replace(groups=_GROUPS, extra_paths=self._extra_paths)
             read, *found[size] = one._on_transitions(setting, reference.laws)
             laws[size] = read(task.starts, 0)
             report(0.99 / len(solvers))
@@ -86,6 +89,10 @@ class ScatteredTransitionEstimator(Checked["BellmanSolver"]):
         count, law = getattr(solver, "particles", None), solution.law
         particles = count and law.quantile(law.for_each_law(middle_levels(count)))
         return Solution(law, self.with_check(law, errors, reference[:3]), particles=particles, diagnostics=diagnostics)
+
+    @property
+    def _extra_paths(self) -> int:
+        return 16 if len(self.task.starts) <= 8 else 4
 
     @cached_property
     def _times(self) -> np.ndarray:
