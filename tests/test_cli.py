@@ -56,6 +56,7 @@ def test_every_option(tmp_path, capsys):
     assert plot.read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.verify
 def test_compare_shows_every_solver_and_their_distances(capsys):
     assert main(["compare", OU, "--tol", "0.05"]) == 0
     header, *lines = capsys.readouterr().out.splitlines()

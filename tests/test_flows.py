@@ -1,4 +1,4 @@
-"""JKO, SVGD and Langevin against exact laws."""
+"""JKO, SVGD and Langevin against exact laws, in the transitions form on a mesh."""
 
 import math
 
@@ -31,7 +31,7 @@ QUICK = [(sp.JKO, "ou"), (sp.SVGD, "two-barrier"), (sp.Langevin, "perpetuity")]
 )
 def test_the_families_meet_the_tolerance(kind, name):
     (model, quantiles), tol = families.case(name), 0.02 if kind is sp.Langevin else 0.01
-    returns = model.evaluate_returns(solver=kind(), tol=tol)
+    returns = model.evaluate_returns(solver=kind(form="transitions"), tol=tol)
     assert families.true_error(returns, quantiles) <= 2 * min(tol, returns.error)
 
 
@@ -40,7 +40,7 @@ def test_the_families_meet_the_tolerance(kind, name):
 @pytest.mark.verify
 def test_two_dimensions_and_a_horizon(kind, name):
     model, quantiles = families.case(name)
-    assert families.true_error(model.evaluate_returns(solver=kind(), tol=0.04), quantiles) <= 0.05
+    assert families.true_error(model.evaluate_returns(solver=kind(form="transitions"), tol=0.04), quantiles) <= 0.05
 
 
 @unrefined
@@ -63,7 +63,7 @@ def test_error_falls_with_the_particles_from_any_start(kind):
 def test_the_spread_comes_from_the_model(kind):
     for s in (0.0, 0.1, 1.0):
         model, law = families.ou(s=s or 1.0)
-        returns = model.replace(diffusion=s).evaluate_returns(solver=kind(), tol=0.03)
+        returns = model.replace(diffusion=s).evaluate_returns(solver=kind(form="transitions"), tol=0.03)
         assert returns.std() == pytest.approx(law.std if s else 0, rel=0.02)
         assert returns.mean() == pytest.approx(law.mean, abs=0.02 * (s or 1))
 
@@ -76,7 +76,7 @@ def test_atoms_stay_atoms_and_reflection_is_followed(kind):
     assert places == pytest.approx([-1, 2], abs=1e-9)
     assert masses == pytest.approx([law.cdf(0.0), 1 - law.cdf(0.0)], abs=0.025)
     model, moments = families.reflected()
-    returns = model.evaluate_returns(solver=kind(), tol=0.03)
+    returns = model.evaluate_returns(solver=kind(form="transitions"), tol=0.03)
     assert [returns.mean(), returns.std()] == pytest.approx([moments.mean, moments.std], abs=0.03 * moments.std)
 
 
@@ -133,20 +133,18 @@ def test_particles_history_and_files(tmp_path):
 @pytest.mark.verify
 def test_a_field_over_time():
     model = sp.Model(x0=0.0, diffusion=1.0, reward=lambda x: x, horizon=1.0)
-    returns = model.solve(sp.JKO(), over=(-1, 1), tol=0.06)(0.3, 0.5)
+    returns = model.solve(sp.JKO(form="transitions"), over=(-1, 1), tol=0.06)(0.3, 0.5)
     assert [returns.mean(), returns.std()] == pytest.approx([0.15, math.sqrt(0.5**3 / 3)], abs=0.01)
 
 
 @pytest.mark.parametrize("kind", FLOWS)
 def test_refusals_and_misses_say_why(kind):
-    with pytest.raises(sp.SolverError, match="one or two state dimensions"):
-        families.case("linear-3d")[0].evaluate_returns(solver=kind())
     with pytest.raises(sp.SolverError, match=r"model\.solve"):
-        families.case("ou")[0].evaluate_returns(np.zeros(5000), solver=kind())
+        families.case("ou")[0].evaluate_returns(np.zeros(5000), solver=kind(form="transitions"))
     with pytest.raises(ValueError, match="initial"):
         kind(initial=[0.0, math.nan])
     with pytest.warns(sp.AccuracyWarning, match="Raise particles"):
-        assert not families.case("ou")[0].evaluate_returns(solver=kind(particles=16)).converged
+        assert not families.case("ou")[0].evaluate_returns(solver=kind(form="transitions", particles=16)).converged
 
 
 def test_the_residual_vanishes_for_the_true_quantiles_alone():

@@ -17,7 +17,8 @@ TOL = 0.04
 BM = {"x0": 0.0, "diffusion": 1.0}
 GROWTH = {"x0": 1.0, "drift": lambda x: 0.1 * x, "reward": lambda x: x, "discount_rate": 0.05}
 PAIR = {"x0": [0.0, 0.0], "reward": lambda x: x.sum(), "discount_rate": 0.5}
-SOLVERS = [sp.MonteCarlo(), sp.HJB(), sp.SketchDP(), sp.JKO(), sp.SVGD(), sp.Langevin(), sp.NeuralQuantiles()]
+SOLVERS = [sp.MonteCarlo(), sp.HJB(), sp.NeuralQuantiles(), sp.JKO()]
+SOLVERS += [kind(form="transitions") for kind in (sp.SketchDP, sp.SVGD, sp.Langevin)]
 
 
 def pulled(theta, sigma, beta, x0):

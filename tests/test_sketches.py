@@ -25,7 +25,7 @@ CASES = [
 
 def error(name, **sizes):
     model, quantiles = families.case(name)
-    return families.true_error(model.evaluate_returns(solver=sp.SketchDP(**sizes)), quantiles)
+    return families.true_error(model.evaluate_returns(solver=sp.SketchDP(form="transitions", **sizes)), quantiles)
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -65,7 +65,7 @@ def test_polynomials_give_the_moments():
 
 
 def test_the_embeddings_and_matrices_can_be_read_and_saved(tmp_path):
-    returns = families.case("ou")[0].evaluate_returns(solver=sp.SketchDP(), tol=0.05)
+    returns = families.case("ou")[0].evaluate_returns(solver=sp.SketchDP(form="transitions"), tol=0.05)
     returns.save(tmp_path / "a.nc")
     loaded = sp.load(tmp_path / "a.nc")
     sketch = loaded.diagnostics

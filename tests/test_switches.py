@@ -131,7 +131,8 @@ def test_the_equation_is_right(name):
 def test_every_solver_follows_them(name, kind):
     arguments, truth = ROWS[name]
     tol = 0.1 if kind is sp.NeuralQuantiles else 0.05
-    assert miss(sp.Model(**arguments).evaluate_returns(solver=kind(), tol=tol, budget=60), truth) < 2 * tol
+    solver = kind(form="transitions") if kind in (sp.JKO, sp.SVGD, sp.Langevin) else kind()
+    assert miss(sp.Model(**arguments).evaluate_returns(solver=solver, tol=tol, budget=60), truth) < 2 * tol
 
 
 SHAPES = {

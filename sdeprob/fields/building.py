@@ -84,7 +84,7 @@ def build(solver: Any, task: Task, over: np.ndarray | None, budget: float, progr
 
     if solver is not None and not (solver.form or refusal):
         solver = dataclasses.replace(solver, form="transitions")
-    is_last = bool(refusal) or (solver is not None and solver.form == given.form)
+    is_last = bool(refusal) or (solver is not None and solver.form == "generator")
     estimator, found = scattered_estimator(given, task, over), []
     is_walled = not np.array_equal(within_walls(problem, over)[0], over)
     if is_walled and is_last:

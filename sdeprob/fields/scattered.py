@@ -30,7 +30,7 @@ class ScatteredTable(NamedTuple):
     least_spread: float  # of the laws in that check
 
     def at(self, points: np.ndarray) -> tuple[QuantileFunction, np.ndarray, np.ndarray]:
-        """Each state has an error of its own, from the coarser levels. The floor's share grows as the spread shrinks."""
+        """The coarser levels give each state its own error. The floor's share grows as the spread shrinks."""
         quantiles, errors = self.solution.read(points[:, 1:], points[:, 0])
         laws = law_through(quantiles)
         floor = self.floor * np.maximum(divide(0.5 * self.least_spread, laws.spread(), 1.0), 1)
@@ -55,8 +55,8 @@ class ScatteredTable(NamedTuple):
         basis = ScatteredBasis(coordinates, wide["basis_pilot"], Ridges(**under("functions", "basis", "ridges")))
         functions = ShapeBasis(basis, wide["summaries"], wide["shift"], Ridges(**under("functions", "ridges")))
         levels = [
-            Level(*(under("levels", n)[name] for name in Level._fields[:3]), Readout(**under("levels", n, "readout")))
-            for n in range(4)
+            Level(level["times"], level["moments"], level["shapes"], Readout(**files.under("readout_", level)))
+            for level in (under("levels", number) for number in range(4))
         ]
         axes = tuple(arrays[f"axis_{axis}_nodes"] for axis in range(len(files.under("axis_", arrays))))
         solution = GeneratorSolution(functions, levels, arrays["generator_factors"])

@@ -37,7 +37,7 @@ class Transitions(NamedTuple):
     def joined(cls, parts: list["Transitions"]) -> "Transitions":
         """Of several groups of states. All take the levels of the first, which are independent of any path."""
         gain, factor, ends, levels, terminal = zip(*parts, strict=True)
-        return cls(*(np.concatenate(one, -2) for one in (gain, factor, ends)), levels[0], np.concatenate(terminal))
+        return cls(np.vstack(gain), np.vstack(factor), np.concatenate(ends, 1), levels[0], np.vstack(terminal))
 
     def block(self, paths: slice) -> "Transitions":
         return Transitions(*(array[..., paths] for array in self))

@@ -1,6 +1,7 @@
 """From a declaration to a `FullProblem`, with the checks that need the whole model."""
 
 import itertools
+from collections.abc import Sequence
 
 import equinox as eqx
 import jax.numpy as jnp
@@ -80,7 +81,7 @@ def check_starts(problem: FullProblem, starts: Array) -> None:
 
 def _check_periods(problem: FullProblem) -> None:
     levels = [*problem.levels, *(one.excess for one in problem.absorbers if isinstance(one.excess, Level))]
-    uses = {
+    uses: dict[str, Sequence[int | None]] = {
         "an Absorb or a Reflect at a level (Absorb's where= sees it wrapped)": [level.component for level in levels],
         "a running extreme": [track.component for track in problem.tracks],
         "nonnegative": problem.nonnegative,

@@ -56,7 +56,7 @@ def solve(solver: Any, task: Task, budget: float, progress: bool | None) -> Outc
 
 
 def forms_of(solver: Any, task: Task, budget: float) -> list[Estimator]:
-    """Those to try in turn. With no `form` given, transitions take over where the generator form cannot hold the law."""
+    """Those to try in turn. With no `form` given, transitions take over where the generator form fails."""
     first = estimator_of(solver, task)
     if not isinstance(first, GeneratorEstimator) or solver.form or task.is_traced:
         return [first]

@@ -31,7 +31,7 @@ from sdeprob.solvers.sizes import Size, size
 from sdeprob.solvers.sketching import Sketching
 from sdeprob.solvers.solution import Task
 
-_SHOWN_STATES = 64
+_SHOWN_STATES, _SHOWN_STEP = 64, 0.1  # for diagnostics in generator form; the step is in lifetimes
 
 
 @dataclasses.dataclass(frozen=True, repr=False, kw_only=True)
@@ -43,9 +43,9 @@ class SketchDP(Sketching, BellmanSolver):
     more dimensions, if the law has no sharp edge.
 
     Args:
-        form: `"generator"` or `"transitions"`. By default the first, wherever it can hold the law and neither `nodes` nor
-            `steps` is given.
-        basis: The number of functions of the state. With transitions, giving it puts scattered states in place of a mesh.
+        form: `"generator"` or `"transitions"`. By default the first, wherever it can hold the law and neither
+            `nodes` nor `steps` is given.
+        basis: The number of functions of the state. With transitions, it replaces a mesh by scattered states.
         nodes: The number of scattered states; on a mesh, that along each axis.
         steps: In time; with no horizon, the sweeps in generator form, and on a mesh the steps in the mean discounted
             life of a path; with transitions on scattered states, the steps within one.
@@ -102,9 +102,8 @@ class SketchDP(Sketching, BellmanSolver):
         laws = law_through(np.nan_to_num(level.quantiles(values_at(functions, states)), posinf=0, neginf=0))
         ends = laws.quantile(laws.for_each_law([1e-4, 1 - 1e-4]))
         space = SketchSpace(self._family, partial(np.linspace, ends.min(), ends.max() + (np.ptp(ends) == 0)))
-        matrices, residual = space.matrices(
-            *accrual(*map(np.asarray, _rates(problem, states)), 0.1 / float(nodes.rate))
-        )
+        reward, rate = map(np.asarray, _rates(problem, states))
+        matrices, residual = space.matrices(*accrual(reward, rate, np.asarray(_SHOWN_STEP / float(nodes.rate))))
         return Sketch(space.features, states, space.embedded(laws), matrices, space.readout, residual)
 
 

@@ -60,8 +60,8 @@ def anderson(backup: Callable[[Array], tuple[Array, Any]], values: Array, steps:
         return (mixed, results.at[index % memory].set(result), changes.at[index % memory].set(change)), record
 
     blank = jnp.zeros((memory, *values.shape), values.dtype)
-    (values, *_), records = jax.lax.scan(step, (values, blank, blank.reshape(memory, -1)), np.arange(steps))
-    return values, records
+    last, records = jax.lax.scan(step, (values, blank, blank.reshape(memory, -1)), np.arange(steps))
+    return last[0], records
 
 
 def differentiable_fixed_point(

@@ -43,7 +43,7 @@ class Transitioning(NamedTuple):
         groups = np.array_split(states, min(self.groups, len(states)) if at_points else 1)
         paths *= 1 if at_points else self.extra_paths
         parts = [
-            simulate_transitions(self.problem, group, span, paths, steps, self.key + np.uint32([number, 0]))
+            simulate_transitions(self.problem, group, span, paths, steps, self.key + np.array([number, 0], np.uint32))
             for number, group in enumerate(groups)
         ]
         transitions = parts[0] if len(parts) == 1 else Transitions.joined(parts)

@@ -94,9 +94,9 @@ class JKO(ParticleSolver):
     dimensions. For barriers and jumps, the particles move towards a target from simulated transitions.
 
     Args:
-        form: `"generator"` or `"transitions"`. By default the first, wherever it can hold the law and neither `nodes` nor
-            `steps` is given.
-        basis: The number of functions of the state. With transitions, giving it puts scattered states in place of a mesh.
+        form: `"generator"` or `"transitions"`. By default the first, wherever it can hold the law and neither
+            `nodes` nor `steps` is given.
+        basis: The number of functions of the state. With transitions, it replaces a mesh by scattered states.
         nodes: The number of scattered states; on a mesh, that along each axis.
         steps: Of the flow, or in time if the law depends on it; with transitions, the steps within one.
         particles: The number of particles at each state.

@@ -78,9 +78,9 @@ class SVGD(ParticleSolver):
     It has the limit of `JKO`. Its steps are cheaper, and it needs more of them.
 
     Args:
-        form: `"generator"` or `"transitions"`. By default the first, wherever it can hold the law and neither `nodes` nor
-            `steps` is given.
-        basis: The number of functions of the state. With transitions, giving it puts scattered states in place of a mesh.
+        form: `"generator"` or `"transitions"`. By default the first, wherever it can hold the law and neither
+            `nodes` nor `steps` is given.
+        basis: The number of functions of the state. With transitions, it replaces a mesh by scattered states.
         nodes: The number of scattered states; on a mesh, that along each axis.
         steps: Of the flow, or in time if the law depends on it; with transitions, the steps within one.
         particles: The number of particles at each state.

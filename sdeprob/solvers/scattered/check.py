@@ -106,7 +106,7 @@ class Checked(Halving[S]):
             wasserstein(jax.lax.stop_gradient(law).map(lambda array: array[rows]), reference), reference.scale()
         )
         miss = root(distance**2 - (_TYPICAL * noise) ** 2)
-        known, is_checked = sum(errors.values()), np.isin(np.arange(law.batch_shape[0]), rows)
+        known, is_checked = xp.stack(list(errors.values())).sum(0), np.isin(np.arange(law.batch_shape[0]), rows)
         # Paths at fixed sizes are too few to vouch for a small error, so they only show a clear miss.
         least, clear = (0, 1.3 * noise) if self.task.is_traced else (_UNRESOLVED * noise.max(), 0)
         unexplained = xp.where((miss > known[rows]) & (distance > clear), miss, 0).max()

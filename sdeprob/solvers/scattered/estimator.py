@@ -54,7 +54,7 @@ class GeneratorEstimator(Checked["BellmanSolver"]):
         basis = _FIRST_BASIS.get(dimension, 256 if dimension <= 60 else 2 ** math.ceil(math.log2(4 * dimension)))
         basis = int(min(basis // (2 if self.task.tol > 0.015 and 1 < dimension < 5 else 1), self.most_functions()))
         in_time = Size("steps", 2 * FIRST_PAIRS, 2, 2, 0.5)
-        return [held, Size("basis", basis, 1, 4, 0.7), in_time if problem.is_timed else steps]
+        return [held, Size("basis", basis, 1, 4, 0.5), in_time if problem.is_timed else steps]
 
     def unsupported(self) -> str | None:
         task, problem, given = self.task, self.task.problem, self.given

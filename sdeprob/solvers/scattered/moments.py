@@ -115,6 +115,6 @@ def _final(points: Collocation, t: Array) -> Array:
     problem = points.problem
     if problem.horizon is None:
         return divide(points.at(problem.reward, t), points.at(problem.rate, t))
-    if problem.terminal is None:
+    if (terminal := problem.terminal) is None:
         return jnp.zeros(len(points.states))
-    return points.at(lambda point: problem.terminal.draw(point, np.zeros(2, np.uint32)), t)
+    return points.at(lambda point: terminal.draw(point, np.zeros(2, np.uint32)), t)

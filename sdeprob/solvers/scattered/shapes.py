@@ -1,4 +1,4 @@
-"""The law of the standardised return, on a smaller basis of its own. It is bounded, and changes slowly with the state."""
+"""The law of the standardised return. It changes slowly with the state, and has a smaller basis of its own."""
 
 from collections.abc import Callable
 from functools import partial
@@ -100,10 +100,15 @@ def tabulate(
     read_at = problem.t0[None] if times is None else _just_after(times)
     v, w = jax.lax.map(loadings, (read_at, moments[: len(read_at)])).swapaxes(0, 1)
     changing = (points, functions) if moves_in_time(problem) else None
-    motion = (None, None) if changing else _motion(points, functions, values, whitening, problem.t0)
+    generated, slopes = (None, None) if changing else _motion(points, functions, values, whitening, problem.t0)
     damping = nodes.rate * (identity - test @ values)
     return Tables(
-        GeneratorOperator(values, test, *motion, v, w), whitening, damping, moments[0] @ wide.T, nodes.rate, changing
+        GeneratorOperator(values, test, generated, slopes, v, w),
+        whitening,
+        damping,
+        moments[0] @ wide.T,
+        nodes.rate,
+        changing,
     )
 
 

@@ -1,4 +1,4 @@
-"""A sketch in generator form. `U(x) = E φ(Z)` solves a linear equation, whose five Bellman matrices come from regression:
+"""A sketch in generator form. `U(x) = E φ(Z)` solves a linear equation, with five regressed Bellman matrices:
 
     ∂U/∂t + L U + (A v + B w)·σᵀ∇U + (|v|² A₂ / 2 + v·w B₂ + |w|² C₂ / 2 - κ B) U = 0,
 

@@ -105,7 +105,7 @@ def _spacer(means: np.ndarray, typical: QuantileFunction) -> Spacer:
     low, high = np.quantile(means, [0.01, 0.99]) + np.array([away.min(), away.max()])
     low, high = min(low, quantiles.min()), max(high, quantiles.max())
     knots = np.linspace(low, high if high > low else low + abs(low) + 1, 33)
-    shares = sum(np.histogram(one, knots)[0] / one.size for one in (means, quantiles))
+    shares = np.sum([np.histogram(one, knots)[0] / one.size for one in (means, quantiles)], 0)
     return partial(Grading.sharing(knots, shares + 1 / len(shares), _STEEPEST).nodes, knots[0], knots[-1])
 
 

@@ -34,7 +34,7 @@ class Level(NamedTuple):
 
 
 class GeneratorSolution(NamedTuple):
-    """Its levels are the finest; that with half the particles; that with half the basis too; and one with half the steps.
+    """Its levels are the finest; that with half the particles; that with half the basis too; one with half the steps.
 
     A stationary problem halves the finest level's steps, and any other the third level's.
     """
