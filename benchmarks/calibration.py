@@ -1,4 +1,4 @@
-"""True error over estimated error, for every solver on every family that it takes.
+"""True error over estimated error, for every solver on every family that it takes; the flows in transitions form.
 
 python -m benchmarks.calibration [SOLVER ...]
 """
@@ -13,6 +13,7 @@ from tests.families import CASES, case, true_error
 
 TOL, BUDGET = 0.02, 3.0
 SEEDS = {"MonteCarlo": 3, "HJB": 1, "SketchDP": 1, "JKO": 1, "SVGD": 1, "Langevin": 1, "NeuralQuantiles": 1}
+FORMS = {name: {"form": "transitions"} for name in ("SketchDP", "JKO", "SVGD", "Langevin")}
 FOR_THE_NETWORK = ["ou", "quadratic", "perpetuity", "asian", "heston", "two-barrier", "munos", "linear-3d", "claims"]
 
 
@@ -23,7 +24,7 @@ def runs(name):
         for seed in range(SEEDS[name]):
             try:
                 returns = model.evaluate_returns(
-                    solver=getattr(sp, name)(), tol=TOL, seed=seed, budget=BUDGET, progress=False
+                    solver=getattr(sp, name)(**FORMS.get(name, {})), tol=TOL, seed=seed, budget=BUDGET, progress=False
                 )
             except sp.SolverError:
                 break

@@ -83,21 +83,18 @@ def many_starts(d, solver, count, tol):
 
 
 def speed():
+    """Monte Carlo's time is in proportion to the starts, so 64 of them stand for 1,000."""
     for solver in (sp.JKO(), sp.SketchDP(), sp.SVGD(), sp.Langevin()):
         many_starts(10, solver, 1000, 0.02)
+    many_starts(10, sp.MonteCarlo(), 64, 0.02)
     model, starts = quadratic(10)[0], np.random.default_rng(1).uniform(-1.5, 1.5, (1000, 10))
-    model.evaluate_returns(starts[:2], solver=sp.MonteCarlo(), tol=0.1)
-    timed(
-        "1000 x MonteCarlo",
-        partial(model.evaluate_returns, starts, solver=sp.MonteCarlo(), tol=0.02, budget=300),
-        starts,
-        0,
-    )
-    model.solve(sp.NeuralQuantiles(iterations=100), over=(-1.5, 1.5), tol=0.5)
+    model.solve(sp.NeuralQuantiles(iterations=100), over=(-1.5, 1.5), tol=0.5)  # which compiles it
+
+    def read(solver):
+        return model.solve(solver, over=(-1.5, 1.5), tol=0.04)(starts)
+
     for solver, repeats in ((sp.JKO(), 1), (sp.NeuralQuantiles(), 0)):
-        timed(
-            f"field, {solver}", lambda one=solver: model.solve(one, over=(-1.5, 1.5), tol=0.04)(starts), starts, repeats
-        )
+        timed(f"field, {solver}", partial(read, solver), starts, repeats)
 
 
 def dimension(path="dimension.png"):

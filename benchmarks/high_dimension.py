@@ -19,7 +19,7 @@ def field(d, tol):
     model, starts = quadratic(d=d)[0], np.r_[np.random.default_rng(1).uniform(-1.5, 1.5, (18, d)), np.ones((2, d))]
     starts[-1] = 0
     begun = time.perf_counter()
-    solved = model.solve(over=(-1.5, 1.5), tol=tol, progress=False)
+    solved = model.solve(sp.NeuralQuantiles(), over=(-1.5, 1.5), tol=tol, progress=False)
     seconds = time.perf_counter() - begun
     errors = [sp.distance(solved(x), linear.lq_cost(s=1.0, x0=np.sqrt(np.mean(x**2)), d=d)) for x in starts]
     print(

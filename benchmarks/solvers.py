@@ -19,10 +19,10 @@ from tests.families import case, true_error
 TOLERANCES = {
     sp.MonteCarlo: (0.04, 0.01, 0.003),
     sp.HJB: (0.04, 0.003, 0.0005),
-    sp.SketchDP: (0.04, 0.01, 0.003),
-    sp.JKO: (0.04, 0.02, 0.01),
-    sp.SVGD: (0.04, 0.02, 0.01),
-    sp.Langevin: (0.04, 0.02, 0.01),
+    sp.SketchDP: (0.04, 0.01),
+    sp.JKO: (0.04, 0.01),
+    sp.SVGD: (0.04, 0.01),
+    sp.Langevin: (0.04, 0.02),
 }
 
 

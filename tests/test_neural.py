@@ -20,11 +20,10 @@ def worst_error(field):
 
 @pytest.fixture(scope="module")
 def field():
-    return MODEL.solve(over=(-1.5, 1.5), tol=0.1)
+    return MODEL.solve(sp.NeuralQuantiles(), over=(-1.5, 1.5), tol=0.1)
 
 
-def test_past_two_dimensions_a_network_gives_the_field(field):
-    assert isinstance(field.solver, sp.NeuralQuantiles)
+def test_a_field_in_four_dimensions(field):
     assert worst_error(field) < min(0.1, 2 * field.error)
     assert (np.diff(field(UNSEEN).quantile(np.linspace(0, 1, 300))) >= 0).all()
 

@@ -18,6 +18,7 @@ WHEEL = sp.Model(
     discount_rate=1.0,
     boundaries=[sp.Periodic(-np.pi, np.pi)],
 )
+FEW = sp.MonteCarlo(paths=8, steps=4)
 SOLVERS = [sp.MonteCarlo(), sp.HJB(), sp.JKO(form="generator")]
 
 
@@ -48,7 +49,7 @@ def test_paths_and_observations_are_wrapped():
         (lambda: WHEEL.replace(nonnegative=True), "x is Periodic"),
         (lambda: WHEEL.replace(drift=lambda k: k, params={"k": Normal()}).fit(np.zeros(9), 1.0), "unwrap"),
         (
-            lambda: jax.grad(lambda x: WHEEL.evaluate_returns(x, solver=sp.MonteCarlo(paths=8, steps=4)).mean())(0.0),
+            lambda: jax.grad(lambda x: WHEEL.evaluate_returns(x, solver=FEW).mean())(0.0),
             "Periodic",
         ),
     ],

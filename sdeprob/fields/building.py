@@ -89,7 +89,7 @@ def build(solver: Any, task: Task, over: np.ndarray | None, budget: float, progr
     is_walled = not np.array_equal(within_walls(problem, over)[0], over)
     if is_walled and is_last:
         raise SolverError('over reaches past a Reflect, and in form="generator" a field ends there: narrow over.')
-    if is_last or not (is_walled or estimator.irregularity(budget)):
+    if is_last or (not is_walled and estimator.holds_the_law(budget)):
         table, outcome = scattered_table(estimator, over, start, budget * (1 if is_last else 0.7), progress)
         found, budget = [Tabulated(table, float(outcome.solution.error.max()), outcome)], budget - outcome.seconds
         if is_last or found[0].error <= task.tol:

@@ -6,7 +6,7 @@ import jax
 import numpy as np
 from jaxtyping import Float
 
-from sdeprob.arrays import Array, count_below, divide, is_traced, namespace
+from sdeprob.arrays import Array, count_below, divide, is_traced, namespace, renewed
 from sdeprob.laws.empirical import graded_levels
 from sdeprob.laws.quantiles import QuantileFunction, relative
 
@@ -32,18 +32,22 @@ class Readout(NamedTuple):
             low, high = (xp.take_along_axis(rising, index, 1) for index in (cell - 1, cell))
             left, right = (xp.asarray(self.places)[index] for index in (cell - 1, cell))
             rising = left + (right - left) * xp.clip(divide(levels - low, high - low), 0, 1)
-        return rising - (rising @ SHARES)[:, None]
+        return rising - (rising @ renewed(SHARES))[:, None]
 
 
 def law_through(quantiles: Float[Array, "n edge"]) -> QuantileFunction:
-    edges = namespace(quantiles).broadcast_to(EDGES, quantiles.shape)
+    edges = namespace(quantiles).broadcast_to(renewed(EDGES), quantiles.shape)
     return QuantileFunction(edges, quantiles[:, :-1], quantiles[:, 1:])
 
 
 def apart(quantiles: Float[Array, "n edge"], others: Float[Array, "n edge"]) -> Float[Array, " n"]:
     """Their `distance`, which is infinite where either is not finite."""
-    xp, median, distance = namespace(quantiles, others), quantiles[:, len(EDGES) // 2], abs(quantiles - others) @ SHARES
-    spread = abs(quantiles - median[:, None]) @ SHARES
+    xp, median, distance = (
+        namespace(quantiles, others),
+        quantiles[:, len(EDGES) // 2],
+        abs(quantiles - others) @ renewed(SHARES),
+    )
+    spread = abs(quantiles - median[:, None]) @ renewed(SHARES)
     return xp.where(distance < np.inf, relative(distance, xp.where(spread > 0, spread, abs(median))), np.inf)
 
 

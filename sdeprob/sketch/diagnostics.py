@@ -1,11 +1,14 @@
 """What a solver that works on sketches shows of its work."""
 
+from functools import partial
 from typing import Any
 
 import equinox as eqx
 import numpy as np
 
-from sdeprob.sketch.features import describe, restore
+from sdeprob.laws.quantiles import QuantileFunction
+from sdeprob.sketch.features import Features, describe, restore
+from sdeprob.sketch.space import SketchSpace
 
 
 class Sketch(eqx.Module):
@@ -43,3 +46,14 @@ class Sketch(eqx.Module):
     def __repr__(self) -> str:
         family, (states, size) = type(self.features).__name__, self.embeddings.shape
         return f"Sketch({size - 1} {family} features at {states} states, regression error {self.regression_error:.2g})"
+
+
+def restated(
+    family: Features, states: np.ndarray, laws: QuantileFunction, gains: np.ndarray, factors: np.ndarray
+) -> Sketch:
+    """In the return's own units, for a solve that has centred it. Each state has a row of steps' gains and factors."""
+    ends = laws.quantile(laws.for_each_law([1e-4, 1 - 1e-4]))
+    space = SketchSpace(family, partial(np.linspace, ends.min(), ends.max() + (np.ptp(ends) == 0)))
+    matrices, residual = space.matrices(gains.ravel(), factors.ravel())
+    matrices = matrices.reshape(*gains.shape, space.size, space.size).mean(1)
+    return Sketch(space.features, states, space.embedded(laws), matrices, space.readout, residual)

@@ -49,8 +49,8 @@ def solve(solver: Any, task: Task, budget: float, progress: bool | None) -> Outc
     if not (task.is_chain or task.is_traced or task.target) and task.problem.dimension > 2:
         # The generator form's work hardly grows with the starts.
         generator = estimator_or_reason(JKO(form="generator"), task)
-        if isinstance(generator, GeneratorEstimator) and generator.forecast() < able[0].forecast():
-            able += [] if generator.irregularity(budget) else [generator]
+        if isinstance(generator, GeneratorEstimator) and generator.forecast() < min(able[0].forecast(), budget):
+            able += [generator] if generator.holds_the_law(budget) else []
     ordered = able[:1] if task.is_traced else sorted(able, key=lambda estimator: estimator.forecast())
     return _first_to_converge(ordered, budget, progress)
 
@@ -62,7 +62,7 @@ def forms_of(solver: Any, task: Task, budget: float) -> list[Estimator]:
         return [first]
     if isinstance(second := estimator_or_reason(dataclasses.replace(solver, form="transitions"), task), str):
         return [first]
-    return [second] if first.irregularity(budget) else [first, second]
+    return [first, second] if first.holds_the_law(budget) else [second]
 
 
 def estimator_of(solver: Any, task: Task) -> Estimator:

@@ -1,13 +1,12 @@
 """Sketch-DP's public face."""
 
 import dataclasses
-from functools import partial
 from typing import Any
 
 import jax
 import numpy as np
 
-from sdeprob.arrays import Array
+from sdeprob.arrays import Array, renewed
 from sdeprob.errors import SolverError
 from sdeprob.grid.marching import SLICES
 from sdeprob.grid.ranges import accrual
@@ -15,8 +14,7 @@ from sdeprob.laws.quantiles import QuantileFunction
 from sdeprob.laws.standardised import law_through
 from sdeprob.problem.problem import FullProblem
 from sdeprob.problem.tracing import Point
-from sdeprob.sketch.diagnostics import Sketch
-from sdeprob.sketch.space import SketchSpace
+from sdeprob.sketch.diagnostics import Sketch, restated
 from sdeprob.solvers.bellman.operators import Transitioning, TransitionPlan
 from sdeprob.solvers.bellman.solver import BellmanSolver
 from sdeprob.solvers.estimator import Estimator
@@ -88,7 +86,7 @@ class SketchDP(Sketching, BellmanSolver):
         return Size("features", 48, 2, 4, 0.45), Size("steps", 128, 2, 1, 0.7)
 
     def _representation(self) -> Sketches:
-        return sketches_of(self._family, self._representation_sweeps)
+        return renewed(sketches_of(self._family, self._representation_sweeps))
 
     def _move_seconds(self, nodes: int, functions: int, motions: int) -> float:
         features = self._family.count
@@ -97,14 +95,10 @@ class SketchDP(Sketching, BellmanSolver):
     def _generator_diagnostics(
         self, problem: FullProblem, functions: ShapeBasis, nodes: Nodes, level: Level, shapes: Shapes
     ) -> Sketch:
-        """In the units of the return, which the solve itself has standardised away."""
         states = nodes.states[:_SHOWN_STATES]
         laws = law_through(np.nan_to_num(level.quantiles(values_at(functions, states)), posinf=0, neginf=0))
-        ends = laws.quantile(laws.for_each_law([1e-4, 1 - 1e-4]))
-        space = SketchSpace(self._family, partial(np.linspace, ends.min(), ends.max() + (np.ptp(ends) == 0)))
-        reward, rate = map(np.asarray, _rates(problem, states))
-        matrices, residual = space.matrices(*accrual(reward, rate, np.asarray(_SHOWN_STEP / float(nodes.rate))))
-        return Sketch(space.features, states, space.embedded(laws), matrices, space.readout, residual)
+        reward, rate = (np.asarray(one)[:, None] for one in _rates(problem, states))
+        return restated(self._family, states, laws, *accrual(reward, rate, np.asarray(_SHOWN_STEP / float(nodes.rate))))
 
 
 @jax.jit

@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import Float
 from scipy.special import ndtr, ndtri
 
-from sdeprob.arrays import Array, divide
+from sdeprob.arrays import Array, divide, renewed
 from sdeprob.laws.standardised import LEVELS, Readout
 from sdeprob.solvers.bellman.generator import SHOWN, GeneratorOperator, Weights
 
@@ -80,7 +80,7 @@ class Particles(eqx.Module):
 
     @property
     def cells(self) -> Cells:
-        return cells_of(self.count)
+        return renewed(cells_of(self.count))
 
     @property
     def units(self) -> np.ndarray:

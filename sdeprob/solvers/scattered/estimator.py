@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 from sdeprob.arrays import Array, is_traced, namespace
+from sdeprob.errors import SolverError
 from sdeprob.grid.time_steps import likely_timeline
 from sdeprob.laws.standardised import law_through
 from sdeprob.paths.events import events_of
@@ -75,10 +76,13 @@ class GeneratorEstimator(Checked["BellmanSolver"]):
         reason = reason or given._unsupported_by_generator() or self._unsupported_times() or super().unsupported()
         return reason and f'in form="generator", {reason}'
 
-    def irregularity(self, budget: float) -> str | None:
-        """What a first look by Monte Carlo shows that this form cannot hold."""
+    def holds_the_law(self, budget: float) -> bool:
+        """By a first look with Monte Carlo. If that fails, the solver that takes over says why."""
         self.budget = budget
-        return next((name for name, is_found in irregularities(self.reference.laws).items() if is_found), None)
+        try:
+            return not any(irregularities(self.reference.laws).values())
+        except SolverError:
+            return False
 
     def forecast(self) -> float:
         return _COMPILING + super().forecast()

@@ -100,7 +100,9 @@ def tabulate(
     read_at = problem.t0[None] if times is None else _just_after(times)
     v, w = jax.lax.map(loadings, (read_at, moments[: len(read_at)])).swapaxes(0, 1)
     changing = (points, functions) if moves_in_time(problem) else None
-    generated, slopes = (None, None) if changing else _motion(points, functions, values, whitening, problem.t0)
+    generated = slopes = None
+    if not changing:
+        generated, slopes = _motion(points, functions, values, whitening, problem.t0)
     damping = nodes.rate * (identity - test @ values)
     return Tables(
         GeneratorOperator(values, test, generated, slopes, v, w),

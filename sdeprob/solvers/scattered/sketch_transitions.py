@@ -1,4 +1,7 @@
-"""Sketch-DP through transitions on scattered states: `U(x) ← E[B(gain, factor) U(X')]`, regressed on the basis."""
+"""Sketch-DP through transitions on scattered states: `U(x) ← E[B(gain, factor) U(X')]`, regressed on the basis.
+
+The sketch is of the return less its mean, which changes far more slowly with the state.
+"""
 
 from collections.abc import Callable
 from functools import partial
@@ -11,7 +14,7 @@ from sdeprob.arrays import middle_levels
 from sdeprob.grid.mesh import Grading
 from sdeprob.grid.transitions import Transitions
 from sdeprob.laws.quantiles import QuantileFunction
-from sdeprob.sketch.diagnostics import Sketch
+from sdeprob.sketch.diagnostics import Sketch, restated
 from sdeprob.sketch.features import Features, Spacer
 from sdeprob.sketch.space import SketchSpace
 from sdeprob.sketch.sweeps import relative_change
@@ -23,7 +26,8 @@ from sdeprob.solvers.solution import ErrorSource
 _SETTLED, _LIFETIMES = 2e-5, 0.7
 _GAINS, _FACTORS = 2, 4  # at which Bellman matrices are fitted: for each feature; and if the discount varies
 _TAIL = 2e-4  # the share of a law that the features need not reach
-_STARTS_AT_ONCE, _STEEPEST = 64, 10
+_WIDER, _STEEPEST = 1.3, 10
+_STARTS_AT_ONCE, _PATHS_FOR_MEANS, _SHOWN = 64, 256, 16
 
 
 class _Backup(NamedTuple):
@@ -32,21 +36,19 @@ class _Backup(NamedTuple):
     ends: np.ndarray  # `[matrix, state, function]`: the mean of the basis where its share of the transitions end
     matrices: np.ndarray
     ended: np.ndarray  # `[state, feature]`
-    residual: float
 
     @classmethod
-    def of(cls, transitions: Transitions, basis: RegressionBasis, space: SketchSpace) -> "_Backup":
+    def of(
+        cls, transitions: Transitions, means: np.ndarray, later: np.ndarray, basis: RegressionBasis, space: SketchSpace
+    ) -> "_Backup":
+        """`means` are those at the states, and `later` the weights of the mean where the transitions end."""
         (states, paths), is_alive = transitions.gain.shape, transitions.factor > 0
-        ended = (
-            np.array([space.at(gain[~row]).sum(0) for gain, row in zip(transitions.gain, is_alive, strict=True)])
-            / paths
-        )
-        (gains, by_gain), (factors, by_factor) = (
-            _hats(array[is_alive], count)
-            for array, count in ((transitions.gain, _GAINS * space.size), (transitions.factor, _FACTORS))
-        )
-        matrices, residual = space.matrices(np.repeat(gains, len(factors)), np.tile(factors, len(gains)))
         state, values = np.nonzero(is_alive)[0], basis.values(transitions.ends[:, is_alive].T)
+        surplus, factor = transitions.gain - means[:, None], transitions.factor[is_alive]
+        ended = np.array([space.at(gain[~row]).sum(0) for gain, row in zip(surplus, is_alive, strict=True)]) / paths
+        gains, by_gain = _hats(surplus[is_alive] + factor * (values @ later), _GAINS * space.size)
+        factors, by_factor = _hats(factor, _FACTORS)
+        matrices = space.matrices(np.repeat(gains, len(factors)), np.tile(factors, len(gains)))[0]
         ends = sum(
             sparse.csr_array(
                 (
@@ -59,7 +61,7 @@ class _Backup(NamedTuple):
             for gain, one in by_gain
             for factor, other in by_factor
         )
-        return cls(np.reshape(ends, (len(matrices), states, -1)) / np.float64(paths), matrices, ended, residual)
+        return cls(np.reshape(ends, (len(matrices), states, -1)) / np.float64(paths), matrices, ended)
 
     def __call__(self, weights: np.ndarray) -> np.ndarray:
         return self.ended + np.tensordot(self.ends, weights @ self.matrices.swapaxes(1, 2), ((0, 2), (0, 1)))
@@ -74,50 +76,53 @@ def sketch_through_transitions(
     for index in range(last - 1, -1, -1):
         is_new = index == last - 1 or setting.problem.changes_in_time
         simulated.append(setting.simulated(basis.points, index, paths, steps) if is_new else simulated[-1])
-    means = _means(simulated, basis, setting.is_stationary)
-    space = SketchSpace(family, _spacer(means, typical))
-
-    backup, unsettled = _Backup.of(simulated[0], basis, space), 0.0
-    later = embeddings = space.at(means[-1])
-    if setting.is_stationary:
-        later, unsettled = fixed_point(
-            lambda values: backup(basis.fit @ values), later, relative_change, _SETTLED, _LIFETIMES
-        )
-    for before, transitions in zip([simulated[0], *simulated], simulated, strict=False):
-        backup = backup if transitions is before else _Backup.of(transitions, basis, space)
-        later = later if setting.is_stationary else embeddings
+    means, space = _means(simulated, basis, setting.is_stationary), SketchSpace(family, _spacer(typical))
+    at_points, unsettled = basis.values(basis.points), 0.0
+    later = embeddings = space.at(np.zeros(len(at_points)))
+    for transitions, after, now in zip(simulated, means, means[1:], strict=False):
+        backup, later = _Backup.of(transitions, at_points @ now, after, basis, space), embeddings
+        if setting.is_stationary:
+            sweep = partial(lambda backup, values: backup(basis.fit @ values), backup)
+            later, unsettled = fixed_point(sweep, later, relative_change, _SETTLED, _LIFETIMES)
         embeddings = backup(basis.fit @ later)
 
-    def laws(states: np.ndarray, time: int) -> QuantileFunction:
-        blocks = np.array_split(states, -(-len(states) // _STARTS_AT_ONCE))
-        own = (_Backup.of(setting.simulated(block, 0, paths, steps), basis, space) for block in blocks)
-        return space.imputed(np.nan_to_num(np.concatenate([one(basis.fit @ later) for one in own]), posinf=0, neginf=0))
+    def imputed(embeddings: np.ndarray, states: np.ndarray) -> QuantileFunction:
+        return space.imputed(np.nan_to_num(embeddings, posinf=0, neginf=0)).shifted(basis.values(states) @ means[-1])
 
-    matrices = np.tensordot(backup.ends[..., 0].T, backup.matrices, 1)
-    sketch = Sketch(space.features, basis.points, embeddings, matrices, space.readout, backup.residual)
+    def at(states: np.ndarray) -> np.ndarray:
+        transitions = setting.simulated(states, 0, paths, steps)
+        return _Backup.of(transitions, basis.values(states) @ means[-1], means[-2], basis, space)(basis.fit @ later)
+
+    def laws(states: np.ndarray, time: int) -> QuantileFunction:
+        return imputed(
+            np.concatenate(list(map(at, np.array_split(states, -(-len(states) // _STARTS_AT_ONCE))))), states
+        )
+
+    shown, (gain, factor, *_) = np.s_[:_SHOWN], simulated[-1].block(np.s_[:_SHOWN])
+    sketch = restated(
+        family, basis.points[shown], imputed(embeddings[shown], basis.points[shown]), gain[shown], factor[shown]
+    )
     return laws, {ErrorSource("sweeps"): 10 * unsettled if unsettled < 1 else np.inf}, sketch
 
 
-def _spacer(means: np.ndarray, typical: QuantileFunction) -> Spacer:
-    """Over all likely returns, and closest where the nodes' means and the typical laws are."""
-    quantiles = typical.quantile(typical.for_each_law(np.r_[_TAIL, middle_levels(64), 1 - _TAIL]))
-    away = quantiles - typical.mean()[:, None]
-    low, high = np.quantile(means, [0.01, 0.99]) + np.array([away.min(), away.max()])
-    low, high = min(low, quantiles.min()), max(high, quantiles.max())
-    knots = np.linspace(low, high if high > low else low + abs(low) + 1, 33)
-    shares = np.sum([np.histogram(one, knots)[0] / one.size for one in (means, quantiles)], 0)
+def _spacer(typical: QuantileFunction) -> Spacer:
+    """Closest where the typical laws have their mass, and wider than they are, since other states' may be."""
+    away = typical.quantile(typical.for_each_law(np.r_[_TAIL, middle_levels(64), 1 - _TAIL])) - typical.mean()[:, None]
+    reach = _WIDER * np.array([away.min(), away.max()]) + (typical.scale().max() or 1.0) * np.array([-1, 1])
+    knots = np.linspace(reach[0], reach[1], 33)
+    shares = np.histogram(away, knots)[0] / away.size
     return partial(Grading.sharing(knots, shares + 1 / len(shares), _STEEPEST).nodes, knots[0], knots[-1])
 
 
-def _means(simulated: list[Transitions], basis: RegressionBasis, is_stationary: bool) -> np.ndarray:
-    """`[time, point]`, roughly, from a few of the paths."""
-    means = [np.zeros(len(basis.points))]
-    for gain, factor, ends, *_ in (one.block(slice(64)) for one in simulated):
+def _means(simulated: list[Transitions], basis: RegressionBasis, is_stationary: bool) -> list[np.ndarray]:
+    """The weights of the mean return, roughly, from the last time back. A stationary one is given twice."""
+    means = [np.zeros(len(basis.fit))]
+    for gain, factor, ends, *_ in (one.block(np.s_[:_PATHS_FOR_MEANS]) for one in simulated):
         values = basis.values(ends.reshape(len(ends), -1).T).reshape(*gain.shape, -1)
-        onward = (factor[..., None] * values).mean(1) @ basis.fit
+        onward = (factor[..., None] * values).mean(1)
         for _ in range(30 if is_stationary else 1):
-            means.append(gain.mean(1) + onward @ means[-1])
-    return np.array(means[-1 if is_stationary else 1 :])
+            means.append(basis.fit @ (gain.mean(1) + onward @ means[-1]))
+    return means[-1:] * 2 if is_stationary else means
 
 
 def _hats(values: np.ndarray, count: int) -> tuple[np.ndarray, list[tuple[np.ndarray, np.ndarray]]]:
