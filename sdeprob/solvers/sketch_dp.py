@@ -71,7 +71,7 @@ class SketchDP(Sketching, BellmanSolver):
         return MeshSketchEstimator(given, task)
 
     def _transition_size(self) -> Size:
-        return Size("features", min(self._family._FIRST, 48), 1.5, 2, 0.45)
+        return Size("features", self._family._FIRST, 1.5, 2, 0.45)
 
     def _on_transitions(self, setting: Transitioning, typical: QuantileFunction) -> tuple[Any, Any, Any]:
         paths = self._transition_plan.paths * max(self._family.count, 16)

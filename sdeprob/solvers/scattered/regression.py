@@ -13,7 +13,7 @@ from sdeprob.solvers.scattered.basis import Coordinates, ScatteredBasis, polynom
 from sdeprob.solvers.scattered.compiling import compiled
 from sdeprob.solvers.scattered.solution import in_blocks
 
-_PENALTY = 1e-6  # on the weights; transitions end beyond the nodes too, where large ones would show
+_PENALTY = 3e-4  # on the ridges' weights; transitions end beyond the nodes too, where large ones would show
 _BLOCK = 2**13
 
 
@@ -32,7 +32,8 @@ class RegressionBasis:
         self._functions, self._kept = functions, int(np.asarray(functions.kept(is_coarse)).sum())
         self.points = points[:: 1 + is_coarse]
         values = self.values(self.points).astype(float)
-        self.fit = np.linalg.solve(values.T @ values + _PENALTY * len(values) * np.eye(self._kept), values.T)
+        penalties = np.where(np.arange(self._kept) < len(functions.pilot), _PENALTY**2, _PENALTY)
+        self.fit = np.linalg.solve(values.T @ values + len(values) * np.diag(penalties), values.T)
 
     def values(self, states: np.ndarray) -> np.ndarray:
         """In float32, since there is a row for each transition."""

@@ -24,7 +24,7 @@ from sdeprob.solvers.scattered.regression import RegressionBasis
 from sdeprob.solvers.solution import ErrorSource
 
 _SETTLED, _LIFETIMES = 2e-5, 0.7
-_GAINS, _FACTORS = 2, 4  # at which Bellman matrices are fitted: for each feature; and if the discount varies
+_GAINS, _FACTORS = 96, 4  # at which Bellman matrices are fitted; the second if the discount varies
 _TAIL = 2e-4  # the share of a law that the features need not reach
 _WIDER, _STEEPEST = 1.3, 10
 _STARTS_AT_ONCE, _PATHS_FOR_MEANS, _SHOWN = 64, 256, 16
@@ -46,7 +46,7 @@ class _Backup(NamedTuple):
         state, values = np.nonzero(is_alive)[0], basis.values(transitions.ends[:, is_alive].T)
         surplus, factor = transitions.gain - means[:, None], transitions.factor[is_alive]
         ended = np.array([space.at(gain[~row]).sum(0) for gain, row in zip(surplus, is_alive, strict=True)]) / paths
-        gains, by_gain = _hats(surplus[is_alive] + factor * (values @ later), _GAINS * space.size)
+        gains, by_gain = _hats(surplus[is_alive] + factor * (values @ later), _GAINS)
         factors, by_factor = _hats(factor, _FACTORS)
         matrices = space.matrices(np.repeat(gains, len(factors)), np.tile(factors, len(gains)))[0]
         ends = sum(
@@ -64,7 +64,9 @@ class _Backup(NamedTuple):
         return cls(np.reshape(ends, (len(matrices), states, -1)) / np.float64(paths), matrices, ended)
 
     def __call__(self, weights: np.ndarray) -> np.ndarray:
-        return self.ended + np.tensordot(self.ends, weights @ self.matrices.swapaxes(1, 2), ((0, 2), (0, 1)))
+        embeddings = self.ended + np.tensordot(self.ends, weights @ self.matrices.swapaxes(1, 2), ((0, 2), (0, 1)))
+        embeddings[:, 0] = 1  # no discount shrinks an error in the total mass
+        return embeddings
 
 
 def sketch_through_transitions(

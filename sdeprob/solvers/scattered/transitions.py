@@ -26,7 +26,7 @@ _MOST_STARTS, _PILOT_PATHS, _USUAL_SWEEPS, _GROUPS = 2**12, 64, 15, 16
 
 
 class ScatteredTransitionEstimator(Checked["BellmanSolver"]):
-    nodes_each, fewest_nodes = 5, 128
+    nodes_each, fewest_nodes = 8, 128
 
     @cached_property
     def sizes(self) -> list[Size]:
