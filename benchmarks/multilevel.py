@@ -19,9 +19,9 @@ from benchmarks.timing import first_and_best, machine
 from sdeprob.paths.chunks import simulate_all
 from sdeprob.paths.scheme import Platen
 from sdeprob.problem.build import build_problem
-from sdeprob.solvers.monte_carlo.errors import observe
 from sdeprob.solvers.monte_carlo.planning import Sizes, plan_simulation
 from sdeprob.solvers.monte_carlo.sampling import _studied
+from sdeprob.solvers.monte_carlo.saved import observe
 from sdeprob.solvers.solution import Task
 from tests.families import LEVELS, case
 

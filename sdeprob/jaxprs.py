@@ -8,6 +8,8 @@ import jax
 import numpy as np
 from jax.extend.core import Literal, jaxprs_in_params
 
+from sdeprob.errors import SolverError
+
 JUMPS = {"gt", "ge", "lt", "le", "eq", "ne", "sign", "floor", "ceil", "round", "rem", "argmax", "argmin", "to_integer"}
 KINKS = {"max", "min", "abs", "clamp", "reduce_max", "reduce_min"}
 
@@ -17,18 +19,43 @@ def may_jump(function: Callable[[Any], Any], example: Any) -> bool:
     return not JUMPS.isdisjoint(operations_on(jaxpr, set(jaxpr.invars)))
 
 
+def may_bend(function: Callable[[Any], Any], example: Any) -> bool:
+    jaxpr = jax.make_jaxpr(function)(example).jaxpr
+    return has_kink(jaxpr, set(jaxpr.invars))
+
+
+def has_kink(jaxpr: Any, reached: set[Any]) -> bool:
+    """Whether the slope of the outputs in these variables may jump."""
+    return not (KINKS | JUMPS).isdisjoint(operations_on(jaxpr, set(reached), _is_smooth))
+
+
 def without_gradient(values: Any, refusal: Exception) -> Any:
     """The same values, which raise this error when they are differentiated."""
 
-    @jax.custom_jvp
-    def guarded(values: Any) -> Any:
-        return values
-
-    @guarded.defjvp
     def refuse(primals: Any, tangents: Any) -> Any:
         raise refusal
 
-    return guarded(values)
+    return _with_rule(values, refuse)
+
+
+def first_order_only(values: Any, reason: str) -> Any:
+    """The same values, which raise an error when they are differentiated twice."""
+    refusal = SolverError(
+        f"A second derivative would miss a term: {reason}. Take finite differences of the gradient, with a fixed seed."
+    )
+    return _with_rule(values, lambda primals, tangents: (without_gradient(primals[0], refusal), tangents[0]))
+
+
+def _with_rule(values: Any, rule: Callable[[Any, Any], Any]) -> Any:
+    same = jax.custom_jvp(lambda value: value)
+    same.defjvp(rule)
+    return jax.tree.map(lambda leaf: same(leaf) if isinstance(leaf, jax.core.Tracer) else leaf, values)
+
+
+def _is_smooth(equation: Any) -> bool:
+    """These are computed with a maximum, and have no kink."""
+    names = (one.debug_info.func_name for one in jaxprs_in_params(equation.params))
+    return any(name.lstrip("_").startswith(("softplus", "logaddexp", "log_sigmoid", "log_softmax")) for name in names)
 
 
 def _variables(atoms: Any) -> set[Any]:
@@ -51,8 +78,8 @@ def needed_variables(jaxpr: Any) -> set[Any]:
     return needed
 
 
-def operations_on(jaxpr: Any, reached: set[Any]) -> Iterator[str]:
-    """The primitives that lie between the variables in `reached` and the outputs."""
+def operations_on(jaxpr: Any, reached: set[Any], skip: Callable[[Any], bool] | None = None) -> Iterator[str]:
+    """The primitives that lie between the variables in `reached` and the outputs, but for calls to `skip`."""
     needed = needed_variables(jaxpr)
     for equation in jaxpr.eqns:
         if reached.isdisjoint(_variables(equation.invars)) or needed.isdisjoint(equation.outvars):
@@ -60,15 +87,17 @@ def operations_on(jaxpr: Any, reached: set[Any]) -> Iterator[str]:
         is_reached = [not isinstance(atom, Literal) and atom in reached for atom in equation.invars]
         reached |= set(equation.outvars)
         name, inner = equation.primitive.name, list(jaxprs_in_params(equation.params))
+        if skip and skip(equation):
+            continue
         if name == "custom_jvp_call":
             # Its author vouches for its derivative, whatever branches compute it (softplus, relu).
-            inside = operations_on(inner[0], set(inner[0].invars))
+            inside = operations_on(inner[0], set(inner[0].invars), skip)
             yield from ("max" if operation in JUMPS else operation for operation in inside)
         elif name == "jit":
-            yield from operations_on(inner[0], set(itertools.compress(inner[0].invars, is_reached)))
+            yield from operations_on(inner[0], set(itertools.compress(inner[0].invars, is_reached)), skip)
         elif inner:
             for body in inner:
-                yield from operations_on(body, set(body.invars))
+                yield from operations_on(body, set(body.invars), skip)
         elif name == "convert_element_type" and np.dtype(equation.params["new_dtype"]).kind in "biu":
             yield "to_integer"
         else:

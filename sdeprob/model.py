@@ -6,8 +6,10 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Literal, Self
 
 import jax
+import numpy as np
 
 from sdeprob.arrays import Array, is_staging, is_traced, key_words, positive_number, whole_number
+from sdeprob.compiled_code import make_room
 from sdeprob.control.optimizing import best_policy
 from sdeprob.errors import ModelError, SolverError, warn
 from sdeprob.exit_times import ExitTimes, find_exit_times
@@ -15,6 +17,7 @@ from sdeprob.fields import building
 from sdeprob.fields.field import ReturnField
 from sdeprob.inference.draws import joint_draws
 from sdeprob.inference.fit import Fit
+from sdeprob.labels import Labelled, is_series, labels_of, order_of
 from sdeprob.laws.returns import Returns
 from sdeprob.laws.statistics import CVaR, Quantile, checked_target
 from sdeprob.paths.sample_paths import Paths, sample_paths
@@ -22,13 +25,14 @@ from sdeprob.problem import values
 from sdeprob.problem.build import build_problem, check_starts
 from sdeprob.problem.custom_events import refuse_custom_events
 from sdeprob.problem.declaration import Declaration
+from sdeprob.problem.feedback import Policy
 from sdeprob.problem.generator import generator_of, quantile_residual_of
 from sdeprob.problem.policy import Override, held
 from sdeprob.problem.problem import FullProblem
-from sdeprob.problem.state import Layout
 from sdeprob.refinement import DEFAULT_BUDGET
 from sdeprob.solvers import choice
 from sdeprob.solvers.monte_carlo import MonteCarlo
+from sdeprob.solvers.monte_carlo.lookups import check_lookups_on_paths
 from sdeprob.solvers.protocol import Solver
 from sdeprob.solvers.solution import Task
 
@@ -84,7 +88,8 @@ class Model(Declaration):
             2.0
         """
         arguments = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
-        keys = arguments.pop("_layout").keys
+        layout = arguments.pop("_layout")
+        keys, labels = layout.keys, layout.labels
         arguments["track"] = {name: self.track[name] for name in self._layout.tracked}  # in the order first typed
         for name in changes.keys() - {*arguments, "discount_factor"}:
             raise ModelError(
@@ -93,8 +98,13 @@ class Model(Declaration):
         if "discount_factor" in changes:
             del arguments["discount_rate"]
         arguments |= changes
-        if isinstance(changes.get("params"), Mapping):
-            arguments["params"] = {**self.params, **changes["params"]}
+        if isinstance(params := changes.get("params"), Mapping) or is_series(params):
+            arguments["params"] = {**self.params, **params}  # type: ignore[dict-item]
+        x0 = arguments["x0"]
+        if order_of(labels_of(x0), keys or labels) or (layout.is_tuple and isinstance(x0, tuple)):
+            x0 = arguments["x0"] = layout.arranged("x0", x0)
+        if labels and np.shape(x0) == (len(labels),) and labels_of(x0) in ((), labels):
+            arguments["x0"] = Labelled(values.numbers("x0", x0), labels)
         if isinstance(arguments["x0"], Mapping) and set(arguments["x0"]) == set(keys):
             arguments["x0"] = {key: arguments["x0"][key] for key in keys}
         model = type(self)(**arguments)
@@ -142,6 +152,7 @@ class Model(Declaration):
         starts, key = self._starts(x0), key_words(seed)
         with self._problem(starts, key, override=held(self, action, hold)) as (problem, traced):
             task = Task(problem, starts.reshape(-1, starts.shape[-1]), tol, key, traced, target=checked_target(target))
+            check_lookups_on_paths(task)
             outcome = choice.solve(solver, task, budget, progress)
         return outcome.as_returns(starts.shape[:-1])
 
@@ -173,7 +184,8 @@ class Model(Declaration):
         region = None if over is None else self._layout.flatten_region("over", over)
         with self._concrete_problem("solve", start if region is None else region, key) as problem:
             choice.require_an_end(problem)
-            tabulated = building.build(solver, Task(problem, start[None], tol, key), region, budget, progress)
+            check_lookups_on_paths(task := Task(problem, start[None], tol, key))
+            tabulated = building.build(solver, task, region, budget, progress)
         return tabulated.as_field(tol, self._layout, start, is_stationary=not problem.is_timed)
 
     def exit_times(
@@ -197,6 +209,7 @@ class Model(Declaration):
         starts, key = self._starts(x0), key_words(seed)
         with self._concrete_problem("exit_times", starts, key) as problem:
             task = Task(problem, starts.reshape(-1, starts.shape[-1]), tol, key)
+            check_lookups_on_paths(task)
             return find_exit_times(solver, task, starts.shape[:-1], budget, progress)
 
     def simulate(self, times: Any, *, paths: int, x0: Any = None, seed: Any = 0) -> Paths:
@@ -208,7 +221,9 @@ class Model(Declaration):
         """
         paths, starts, key = whole_number("paths", paths), self._starts(x0), key_words(seed)
         with self._concrete_problem("simulate", starts, key, times) as problem:
-            return sample_paths(problem, starts, times, paths, key)
+            simulated = sample_paths(problem, starts, times, paths, key)
+            check_lookups_on_paths(Task(problem, starts.reshape(-1, starts.shape[-1]), 1.0, key), simulated.times.max())
+            return simulated
 
     def fit(
         self,
@@ -295,7 +310,8 @@ class Model(Declaration):
         if is_staging() or is_traced(self, key, region):
             raise SolverError("optimize_policy chooses its own sizes, so it cannot run under jit, vmap or grad.")
         with jax.enable_x64(True):
-            choice.require_an_end(build_problem(uncontrolled := self.replace(policy=None)))
+            choice.require_an_end(problem := build_problem(uncontrolled := self.replace(policy=None)))
+            make_room((Policy, problem), 40)
             return self.replace(policy=best_policy(uncontrolled, start, region, objective, effort, key, progress))
 
     def to_gymnasium(
@@ -372,7 +388,7 @@ class Model(Declaration):
 
         for name in rest.keys() & {"drift", "diffusion"}:
             raise ModelError(f"from_diffrax takes {name} from terms: leave {name}= out.")
-        drift, diffusion = from_terms(terms, Layout.of(values.constant("x0", x0)), args)
+        x0, drift, diffusion = from_terms(terms, x0, args)
         return cls(x0=x0, drift=drift, diffusion=diffusion, calculus=calculus, **rest)
 
     def _closed(self) -> Self:
@@ -404,6 +420,7 @@ class Model(Declaration):
                 problem = build_problem(self._closed(), override)
                 if not is_traced(problem):  # a function may have closed over a tracer
                     check_starts(problem, starts)
+                    make_room(problem, 5)
                     yield problem, False
                     return
         yield build_problem(self._closed(), override), True

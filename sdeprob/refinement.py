@@ -3,6 +3,7 @@
 Work is counted in nominal seconds on two CPU cores. They are computed from sizes, so that results repeat.
 """
 
+import sys
 from collections.abc import Callable
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
@@ -63,14 +64,19 @@ def refine(
 
 
 def progress_bar(label: str, seconds: float, progress: bool | None) -> tqdm:
-    """A bar that runs from 0 to 1. With `progress=None` it appears only if the work is long."""
+    """A bar that runs from 0 to 1. With `progress=None` it appears only if the work is long, and is watched."""
     return tqdm(
         total=1 + 1e-6,  # shares may add up to just over 1
         desc=label,
-        disable=seconds < _LONG if progress is None else not progress,
+        disable=seconds < _LONG or not _is_watched() if progress is None else not progress,
         leave=False,
         bar_format="{desc}: {percentage:3.0f}%|{bar}| {elapsed}<{remaining}",
     )
+
+
+def _is_watched() -> bool:
+    """Whether stderr is a terminal or a notebook, and not a log that would keep every redraw."""
+    return type(sys.stderr).__module__.startswith("ipykernel") or bool(sys.stderr and sys.stderr.isatty())
 
 
 def scaled(report: OnProgress, weight: float) -> OnProgress:

@@ -1,8 +1,9 @@
 """Filling the cores. Each thread runs a program on one core, and XLA releases the GIL while it runs."""
 
 import os
+import threading
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import CancelledError, ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -14,18 +15,33 @@ _IN_FLIGHT = 4  # for each thread
 ONE_CORE = {"xla_disable_hlo_passes": "cpu-parallel-task-assigner", "xla_cpu_prefer_vector_width": 512}
 
 
+_own = threading.local()
+
+
 def in_threads(run: Callable[[Any], Any], items: Iterable[Any], threads: int = THREADS) -> Iterator[Any]:
-    """The results in order, computed in float64, with few of them held at a time."""
+    """The results in order, computed in float64, with few of them held at a time.
+
+    After an error or Ctrl-C it returns at once, and what is under way ends at its next `stop_if_abandoned`.
+    """
+    abandoned, pool, pending = threading.Event(), ThreadPoolExecutor(threads), []
 
     def widely(item: Any) -> Any:
+        _own.abandoned = abandoned
         with jax.enable_x64(True):  # the setting belongs to a thread
             return run(item)
 
-    with ThreadPoolExecutor(threads) as pool:
-        pending = []
+    try:
         for item in items:
             pending.append(pool.submit(widely, item))
             if len(pending) > threads * _IN_FLIGHT:
                 yield pending.pop(0).result()
         for future in pending:
             yield future.result()
+    finally:
+        abandoned.set()
+        pool.shutdown(wait=False, cancel_futures=True)
+
+
+def stop_if_abandoned() -> None:
+    if _own.abandoned.is_set():
+        raise CancelledError

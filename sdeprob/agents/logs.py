@@ -8,6 +8,7 @@ import numpy as np
 
 from sdeprob.agents.replay import Rows
 from sdeprob.agents.setting import Setting, stored_type
+from sdeprob.labels import entries_in_one_order
 from sdeprob.problem.values import suggestion
 
 _NEEDED, _OPTIONAL = ("observation", "reward", "next_observation"), ("action", "terminated", "dt", "discount")
@@ -73,7 +74,8 @@ def _columns(log: Any) -> dict[str, np.ndarray]:
     for name, meant in itertools.product(names, _OTHER_NAMES):
         if name.lower().removesuffix("s") in _OTHER_NAMES[meant] and meant not in names:
             raise ValueError(f"log has the column {name!r}, which would be ignored: name it {meant!r}.")
-    columns = {name: _numbers(name, log[name]) for name in (*_NEEDED, *_OPTIONAL) if name in names}
+    given = entries_in_one_order({name: log[name] for name in (*_NEEDED, *_OPTIONAL) if name in names})
+    columns = {name: _numbers(name, column) for name, column in given.items()}
     for name, column in columns.items():
         is_seen = name.endswith("observation")
         if len(column) != len(columns["reward"]) or not (is_seen or column.size == len(column)):

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from sdeprob.arrays import Array, renewed
+from sdeprob.compiled_code import make_room
 from sdeprob.errors import ModelError, warn
 from sdeprob.paths.engine import transition
 from sdeprob.paths.state import PathState, terminal_payment
@@ -69,6 +70,7 @@ class Simulator(eqx.Module):
             example = choices(uncontrolled, centre).actions[0]
             override = Override(priors.Open(np.asarray(example, float), "action"))
         problem = build_problem(model, override)
+        make_room((cls, problem), 20)
         if problem.reads("accrued", "discount"):
             raise ModelError("The policy reads accrued or discount, which an observation lacks: give actions=.")
         rates = rates_at(problem, np.linspace(region[0], region[1], 5)[1:-1])

@@ -18,6 +18,7 @@ from sdeprob.cli.comparison import compare
 from sdeprob.errors import AccuracyWarning, SolverError
 from sdeprob.laws.display import statistics
 from sdeprob.laws.returns import Returns
+from sdeprob.laws.writing import replacing, writable
 from sdeprob.model import Model
 from sdeprob.problem.values import suggestion
 from sdeprob.refinement import DEFAULT_BUDGET
@@ -28,7 +29,7 @@ _FAILED, _NOT_CONVERGED = 1, 3  # argparse exits with 2
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    options = _parser().parse_args(arguments)
+    options = _parser().parse_args(_joined(sys.argv[1:] if arguments is None else arguments))
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("always", AccuracyWarning)
@@ -37,6 +38,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except (ValueError, SolverError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
         return _FAILED
+
+
+def _joined(arguments: Sequence[str]) -> list[str]:
+    """argparse would take a start such as -1e-3 for an option."""
+    words = iter(arguments)
+    return [f"{word}={next(words, '')}" if word == "--x0" else word for word in words]
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -70,13 +77,35 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _run(model: Model, options: argparse.Namespace) -> int:
+    _check_outputs(options)
     returns = _evaluate(model, options.solver, options)
     print(json.dumps(_as_json(returns), indent=2) if options.json else returns)
     if options.save:
         returns.save(options.save)
     if options.plot:
-        returns.plot().savefig(options.plot, dpi=150)
+        with replacing(options.plot) as draft:
+            returns.plot().savefig(draft, dpi=150)
     return 0 if np.all(returns.converged) else _NOT_CONVERGED
+
+
+def _check_outputs(options: argparse.Namespace) -> None:
+    """Before any work is done."""
+    if options.plot:
+        from matplotlib.backend_bases import FigureCanvasBase
+
+        options.plot = options.plot if options.plot.suffix else options.plot.with_suffix(".png")
+        if options.plot.suffix[1:].lower() not in FigureCanvasBase.get_supported_filetypes():
+            raise ValueError(f"--plot is {options.plot}, which is no image: end its name with .png, .pdf or .svg.")
+    outputs = {name: writable(path) for name, path in (("--save", options.save), ("--plot", options.plot)) if path}
+    if len(set(outputs.values())) < len(outputs):
+        raise ValueError(f"--save and --plot are both {options.save}: give each a file of its own.")
+    for name, path in outputs.items():
+        if path.exists() and (path.samefile(options.file) or path.suffix == ".py"):
+            raise ValueError(f"{name} is {path}, which would overwrite a Python file: give another path.")
+    if options.save and options.save.is_file() and options.save.stat().st_size:
+        with open(options.save, "rb") as older:
+            if older.read(4) != b"\x89HDF" and options.save.suffix != ".nc":
+                raise ValueError(f"--save is {options.save}, which holds other data: give another path, or delete it.")
 
 
 def _compare(model: Model, options: argparse.Namespace) -> int:

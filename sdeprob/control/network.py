@@ -29,8 +29,8 @@ from sdeprob.problem.feedback import Policy, View
 from sdeprob.problem.problem import FullProblem
 from sdeprob.problem.tracing import Point
 from sdeprob.refinement import OnProgress
+from sdeprob.solvers.gradients import bias_of_gradients
 from sdeprob.solvers.monte_carlo.errors import observe
-from sdeprob.solvers.monte_carlo.gradients import bias_of_gradients
 from sdeprob.timing.dependence import unsearched
 from sdeprob.timing.timeline import Timeline, find_timeline
 

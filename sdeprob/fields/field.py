@@ -109,6 +109,7 @@ class ReturnField:
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a netCDF file for `sp.load`. If that fails, an older file at `path` stays whole."""
         extra = {"facts": self._metadata._asdict(), "keys": self._layout.keys, "shapes": self._layout.shapes}
+        extra["labels"] = self._layout.labels
         files.write(path, "field", self._table.variables(), self._layout.names, self.solver, self.diagnostics, extra)
 
     @classmethod
@@ -116,7 +117,9 @@ class ReturnField:
         arrays, header = contents.arrays, contents.header
         kind = Table if "edges" in arrays else ScatteredTable if "generator_factors" in arrays else NetworkTable
         table = kind.from_arrays(arrays)
-        layout = Layout(tuple(header["keys"]), tuple(map(tuple, header["shapes"])))
+        layout = Layout(
+            tuple(header["keys"]), tuple(map(tuple, header["shapes"])), labels=tuple(header.get("labels", ()))
+        )
         return cls(table, layout, Metadata(**header["facts"]), solver, diagnostics)
 
     def __repr__(self) -> str:

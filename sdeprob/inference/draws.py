@@ -8,6 +8,7 @@ import numpy as np
 
 from sdeprob.errors import ModelError
 from sdeprob.inference.fit import Fit
+from sdeprob.labels import entries_in_one_order
 from sdeprob.problem import values
 from sdeprob.problem.priors import Draws
 
@@ -30,7 +31,8 @@ def joint_draws(params: Mapping[str, Any], posterior: Any) -> dict[str, Draws]:
     for name in set(offered) - set(params) if isinstance(posterior, dict) else ():
         for meant in difflib.get_close_matches(name, missing, 1, 0.8):
             raise ModelError(f"posterior has {name!r}, which is not in params. Did you mean {meant!r}?")
-    draws = {name: _flat(name, posterior[name], params[name]) for name in params if name in offered}
+    columns = entries_in_one_order({name: posterior[name] for name in params if name in offered})
+    draws = {name: _flat(name, column, params[name]) for name, column in columns.items()}
     if len(set(map(len, draws.values()))) > 1:
         counts = ", ".join(f"{name} has {len(array)}" for name, array in draws.items())
         raise ModelError(f"posterior must hold equally many draws of each parameter, but {counts}.")

@@ -40,6 +40,7 @@ class Fit:
         import xarray as xr
 
         chains, data, steps, labels, _ = self._posterior
+        export.check_names(chains.params, [])
         stride = chains.statistics["lp"].size * data.states.size // _MOST_NUMBERS + 1
         params, statistics = jax.tree.map(lambda array: array[:, ::stride], chains)
         shape = statistics["lp"].shape

@@ -9,6 +9,7 @@ from numpyro.diagnostics import split_gelman_rubin
 from scipy.special import ndtri
 
 from sdeprob.arrays import Array, as_key, middle_levels
+from sdeprob.compiled_code import make_room
 from sdeprob.errors import ModelError
 from sdeprob.grid.payouts import payout
 from sdeprob.grid.transitions import simulate_transitions
@@ -16,6 +17,7 @@ from sdeprob.inference import sampling
 from sdeprob.inference.gaps import gap_edges, hides_a_barrier, motion_timeline
 from sdeprob.inference.likelihood import Likelihood
 from sdeprob.inference.observations import Observations
+from sdeprob.problem.lookups import check_at
 from sdeprob.problem.priors import Draws
 from sdeprob.problem.problem import FullProblem, coefficients_in
 from sdeprob.problem.tracing import Point
@@ -40,9 +42,10 @@ def fit_posterior(
     """`sizes` are the numbers of chains, of warm-up draws and of kept draws."""
     _check_model(problem)
     _check_states(problem, observed)
+    make_room((Likelihood, problem, observed.times), 60)
     data = Likelihood.of(problem, observed.times, observed.states)
     first, second = jax.random.split(as_key(words))
-    peak = sampling.find_peak(data, first)
+    peak = sampling.find_peak(data, first, observed.labels)
     chains = sampling.sample(data, peak, second, *sizes, progress)
     warnings = _mixing_warnings(chains)
     typical = {name: np.median(values, axis=(0, 1)) for name, values in chains.params.items()}
@@ -102,6 +105,9 @@ def _check_states(problem: FullProblem, observed: Observations) -> None:
     for component in problem.nonnegative:
         for label in observed.labels[observed.states[:, component] < 0][:1]:
             raise ValueError(f"states puts {problem.layout.names[component]} below 0 at {label}, against nonnegative.")
+    times, states = (one[1:] + 1e-9 * (one[:-1] - one[1:]) for one in (observed.times, observed.states))
+    for coefficient in coefficients_in((problem.declared_drift, problem.noise)):
+        check_at(coefficient, problem, times, states)
     for absorber in problem.absorbers:
         excess = jax.vmap(lambda t, x, absorber=absorber: absorber.excess(Point(t, x)))(observed.times, observed.states)
         for label in observed.labels[np.asarray(excess) >= 0][:1]:

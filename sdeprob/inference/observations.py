@@ -1,5 +1,7 @@
 """From data as users bring it to sorted times and complete, flat states."""
 
+import contextlib
+import datetime
 import math
 import numbers
 from collections.abc import Mapping
@@ -8,10 +10,12 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
+from sdeprob.labels import aligned, in_one_order, is_pandas
 from sdeprob.problem.state import Layout
 from sdeprob.problem.values import suggestion
 
 _DAYS = {"year": 365.25, "quarter": 365.25 / 4, "month": 365.25 / 12, "week": 7.0}
+_NUMPY_UNITS = {"Y": "year", "M": "month"}
 _UNITS = "'year', 'quarter', 'month', 'week', 'day', 'hour', 'minute', 'second', or a span such as '15min'"
 
 
@@ -22,7 +26,7 @@ class Observations(NamedTuple):
 
 
 def observations(layout: Layout, states: Any, times: Any, time_unit: Any, t0: float) -> Observations:
-    """A row with anything missing is a gap. Dates count from the first, which is at `t0`."""
+    """A row with anything missing is a gap. Dates count from the first, gap or not, which is at `t0`."""
     if isinstance(states, Mapping) and states and all(isinstance(part, pd.Series) for part in states.values()):
         for key, part in states.items():
             _refuse_repeats(part.index, f" of states[{key!r}]")
@@ -37,21 +41,26 @@ def observations(layout: Layout, states: Any, times: Any, time_unit: Any, t0: fl
         if not isinstance(states, pd.Series | pd.DataFrame):
             raise ValueError("times is missing: give the time of each row of states, or the one step between rows.")
         times = states.index
+    states, times = in_one_order(states, times)
     values = _flat(layout, states)
+    if isinstance(times, datetime.timedelta | np.timedelta64):
+        if time_unit is None:
+            raise ValueError(f"times is a span of time, so give time_unit, the length of the model's unit: {_UNITS}.")
+        times, time_unit = _span("times", times) / _span("time_unit", time_unit), None
     if isinstance(times, numbers.Real):
         times = t0 + float(times) * np.arange(len(values))
     labels = _labels(times, len(values))
     for name in np.array(layout.names)[np.isnan(values).all(0)][:1]:
         raise ValueError(f"states has no value for the component {name}, and fit needs every component observed.")
     is_complete = ~(np.isnan(values).any(1) | labels.isna())
-    labels, values = labels[is_complete], values[is_complete]
+    origin, labels, values = labels.min(), labels[is_complete], values[is_complete]
     if len(values) < 2:
         raise ValueError(f"states has {len(values)} rows with a time and every component, and fit needs at least 2.")
     _refuse_repeats(labels, "")
     order = labels.argsort()
     labels = labels[order]
     plain = labels.tz_convert(None) if getattr(labels, "tz", None) else labels
-    return Observations(_elapsed(labels, time_unit, t0), values[order], plain.to_numpy())
+    return Observations(_elapsed(labels, origin, time_unit, t0), values[order], plain.to_numpy())
 
 
 def _refuse_repeats(times: pd.Index, owner: str) -> None:
@@ -67,6 +76,9 @@ def _flat(layout: Layout, states: Any) -> np.ndarray:
             if len(states) != 1:
                 raise ValueError(f"states has the keys {list(states)}, but x0 is no dict: give one array.")
             (states,) = states.values()
+        if is_pandas(states) and states.ndim == 2:
+            states = states[list(layout.labels)] if layout.labels and set(layout.labels) <= set(states) else states
+            states = aligned("states", states, layout.labels, 1)
         return _numbers("states", states, layout.size)
     if not isinstance(states, Mapping | pd.DataFrame):
         return _numbers("states", states, layout.size)  # its columns are in the order of x0
@@ -86,23 +98,31 @@ def _numbers(argument: str, value: Any, width: int) -> np.ndarray:
         array = np.ma.asarray(value)
         if array.ndim == 0 or not array.size:
             raise ValueError(f"{argument} must hold a row for each time; got {value!r}.")
-        value = array.reshape(len(array), -1)
+        value = array.reshape(len(array), -1).astype(object if array.dtype.kind in "US" else array.dtype)
     frame = pd.DataFrame(value)
-    for name, column in frame.items():
-        present = column.dropna()
-        strays = [] if present.dtype.kind in "biuf" else [one for one in present if not isinstance(one, numbers.Number)]
-        if strays:
-            place = f"The column {name!r} of {argument}" if isinstance(name, str) else argument
-            raise ValueError(f"{place} holds text or dates, such as {strays[0]!r}: convert it to numbers, or drop it.")
+    frame = pd.concat([_numeric(argument, name, column) for name, column in frame.items()], axis=1)
     if frame.shape[1] != width:
         raise ValueError(
             f"{argument} has {frame.shape[1]} columns, and the state has {width} components: "
             "give a row for each time, and a column for each component."
         )
     values = frame.astype("Float64").to_numpy(float, na_value=np.nan)
-    if np.isinf(values).any():
-        raise ValueError(f"{argument} holds an infinite value: mark a missing one with NaN.")
+    for row in frame.index[np.isinf(values).any(1)][:1]:
+        raise ValueError(f"{argument} holds an infinite value in row {row}: mark a missing one with NaN.")
     return values
+
+
+def _numeric(argument: str, name: Any, column: pd.Series) -> pd.Series:
+    """Numbers that were read as text are converted."""
+    if column.dtype.kind in "biuf":
+        return column
+    converted = pd.to_numeric(column.astype(str), errors="coerce")
+    for row, cell in column[converted.isna().to_numpy() & column.notna().to_numpy()].items():
+        place = f"The column {name!r} of {argument}" if isinstance(name, str) else argument
+        raise ValueError(
+            f"{place} holds text or dates, such as {cell!r} in row {row}: convert it to a number, or to NaN for a gap."
+        )
+    return converted
 
 
 def _labels(times: Any, count: int) -> pd.Index:
@@ -115,15 +135,18 @@ def _labels(times: Any, count: int) -> pd.Index:
         return labels.to_timestamp()
     if labels.dtype.kind in "iufmM":
         return labels
-    try:
-        return pd.to_datetime(labels, format="ISO8601", utc=True)
-    except (ValueError, TypeError) as error:
+    dates = pd.to_datetime(labels, format="ISO8601", utc=True, errors="coerce")
+    figures = pd.Index(pd.to_numeric(labels.astype(str), errors="coerce"))
+    read = figures if figures.notna().sum() > dates.notna().sum() else dates
+    for row in np.flatnonzero(read.isna() & labels.notna() & (labels.astype(str).str.strip() != ""))[:1]:
         raise ValueError(
-            f"times holds text that is no ISO date, such as {labels[0]!r}: convert it with pandas.to_datetime."
-        ) from error
+            f"times holds text that is no {'number' if read is figures else 'ISO date'}, such as {labels[row]!r} in "
+            f"row {row}: drop that row, or convert the times with pandas.to_datetime."
+        )
+    return read
 
 
-def _elapsed(labels: pd.Index, time_unit: Any, t0: float) -> np.ndarray:
+def _elapsed(labels: pd.Index, origin: Any, time_unit: Any, t0: float) -> np.ndarray:
     if labels.dtype.kind in "iuf":
         if time_unit is not None:
             raise ValueError("time_unit is for dates, and the times are numbers: give them in the model's own unit.")
@@ -132,19 +155,22 @@ def _elapsed(labels: pd.Index, time_unit: Any, t0: float) -> np.ndarray:
         return labels.to_numpy(float)
     if time_unit is None:
         raise ValueError(f"The times are dates, so give time_unit, the length of the model's unit of time: {_UNITS}.")
-    return t0 + np.asarray((labels - labels[0]) / _span(time_unit), float)
+    # In Python's integers, since nanoseconds overflow after 292 years.
+    first, *ticks = labels.insert(0, origin).asi8.tolist()
+    tick = pd.Timedelta(1, labels.unit) / pd.Timedelta(seconds=1)
+    return t0 + np.array([later - first for later in ticks], float) / (_span("time_unit", time_unit) / tick)
 
 
-def _span(unit: Any) -> pd.Timedelta:
-    name = unit.lower().removesuffix("s") if isinstance(unit, str) else None
-    try:
-        if name in _DAYS:
-            return pd.Timedelta(days=_DAYS[name])
-        # pandas would read "M" as a minute, and a number as nanoseconds.
-        if not isinstance(unit, numbers.Real) and (name or "").lstrip("0123456789 ") != "m":
-            span = pd.Timedelta(f"1{unit}" if name is not None and unit[:1].isalpha() else unit)
-            if span > pd.Timedelta(0):
-                return span
-    except ValueError:
-        pass
-    raise ValueError(f"time_unit must be {_UNITS}; got {unit!r}.")
+def _span(argument: str, span: Any) -> float:
+    """In seconds."""
+    if isinstance(span, np.timedelta64) and (name := _NUMPY_UNITS.get(np.datetime_data(span.dtype)[0])):
+        return int(span.astype(int)) * _span(argument, name)
+    text = span.strip() if isinstance(span, str) else ""
+    if days := _DAYS.get(text.lower().removesuffix("s")):
+        return days * 86400
+    # pandas would read "M" as a minute, and a number as nanoseconds.
+    if isinstance(span, datetime.timedelta | np.timedelta64 | pd.DateOffset) or text.lstrip("0123456789. ") not in "mM":
+        with contextlib.suppress(ValueError):
+            if (seconds := pd.Timedelta(f"1{text}" if text[:1].isalpha() else span) / pd.Timedelta(seconds=1)) > 0:
+                return seconds
+    raise ValueError(f"{argument} must be {_UNITS}; got {span!r}.")

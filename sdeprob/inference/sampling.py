@@ -50,7 +50,9 @@ def constrained(priors: dict[str, Any], position: Array) -> tuple[dict[str, Arra
     return params, sum(terms)
 
 
-def find_peak(data: Likelihood, key: Array) -> Peak:
+def find_peak(data: Likelihood, key: Array, labels: np.ndarray) -> Peak:
+    """`labels` name the rows in messages."""
+
     def potential(position: np.ndarray, steps: int) -> tuple[float, np.ndarray]:
         gradient, (value, _) = _sloped(data, position, steps)
         is_finite = np.isfinite(value) and np.isfinite(gradient).all()
@@ -62,10 +64,7 @@ def find_peak(data: Likelihood, key: Array) -> Peak:
 
     position, steps = min(np.asarray(_from_the_priors(data, key)), key=lambda tried: potential(tried, 4)[0]), 4
     if potential(position, steps)[0] == 1e100:
-        raise SolverError(
-            "The likelihood is not finite at any draw from the priors. Check that noise reaches every component, "
-            "that the states lie where the model can go, and that the priors allow only valid values."
-        )
+        raise _impossible(data, position, labels)
     for _ in range(2):
         position = minimize(potential, position, (steps,), "BFGS", jac=True, options={"gtol": 1e-3, "maxiter": 300}).x
         steps = next((count for count in (1, 2, 3, 4, 6, 8, 12, 16, 32) if is_enough(position, count)), MOST_STEPS)
@@ -78,6 +77,25 @@ def find_peak(data: Likelihood, key: Array) -> Peak:
     sizes, directions = np.linalg.eigh((hessian + hessian.T) / 2 * np.outer(scales, scales))
     return Peak(
         position, scales[:, None] * directions / np.maximum(abs(sizes), 1e-6) ** 0.5, steps, is_enough(position, steps)
+    )
+
+
+def _impossible(data: Likelihood, position: np.ndarray, labels: np.ndarray) -> SolverError:
+    params = constrained(data.problem.priors, position)[0]
+    failed = np.flatnonzero(~np.isfinite(data.log_likelihoods(params, data.moments(params, 4))))
+    if not 0 < len(failed) <= max(len(labels) // 2, 2):
+        return SolverError(
+            "The likelihood is not finite at any draw from the priors. Check that noise reaches every component, "
+            "that the states lie where the model can go, and that the priors allow only valid values."
+        )
+    step = failed[0]
+    early, late = (
+        f"{', '.join(f'{value:g}' for value in data.states[row])} at {labels[row]} (row {row} of the complete ones)"
+        for row in (step, step + 1)
+    )
+    return SolverError(
+        f"The likelihood is not finite for the step of states from {early} to {late}. The model cannot reach one of "
+        "these, or has no noise there: mend that row, or make it NaN."
     )
 
 

@@ -10,6 +10,7 @@ from numpyro.distributions import Distribution, constraints
 from scipy import stats
 
 from sdeprob.arrays import Array
+from sdeprob.jaxprs import first_order_only
 from sdeprob.laws import slopes
 from sdeprob.laws.quantiles import QuantileFunction
 
@@ -35,7 +36,8 @@ class ReturnDistribution(Distribution):
         # An atom would make knots equal.
         least = 1e-4 * (means[..., -1:] - means[..., :1]) / count + 1e-6 * abs(centre)[..., None] + 1e-15
         steps = jnp.cumsum(jnp.maximum(jnp.diff(means), least), -1)
-        self.knots = centre[..., None] + means[..., :1] + jnp.concatenate([0 * least, steps], -1)
+        knots = centre[..., None] + means[..., :1] + jnp.concatenate([0 * least, steps], -1)
+        self.knots = first_order_only(knots, slopes.REORDERING)
         self.scores = jnp.asarray(-np.diff(stats.norm.pdf(bounds)) / np.diff(levels))
         self.law = law.map(jnp.asarray)
         super().__init__(batch_shape=law.batch_shape)

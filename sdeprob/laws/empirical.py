@@ -35,10 +35,10 @@ def from_quantile_function(quantile: Callable[[np.ndarray], Array]) -> QuantileF
     """The law with this quantile function, which is never asked for its ends, even in float32."""
     edges = graded_levels(2 * MOST_CELLS)
     centres = np.clip((edges[1:] + edges[:-1]) / 2, 1e-7, 1 - 1e-7)
-    values = np.maximum.accumulate(np.asarray(quantile(centres), float))
-    steps = np.diff(values, prepend=values[0], append=values[-1])
-    reach = np.minimum(steps[1:], steps[:-1]) / 2
-    return QuantileFunction(edges, values - reach, values + reach)
+    values = np.maximum.accumulate(np.asarray(quantile(centres), float), axis=-1)
+    steps = np.diff(values, prepend=values[..., :1], append=values[..., -1:])
+    reach = np.minimum(steps[..., 1:], steps[..., :-1]) / 2
+    return QuantileFunction(np.broadcast_to(edges, steps.shape), values - reach, values + reach)
 
 
 def from_particles(particles: Float[Array, "*batch particle"]) -> QuantileFunction:

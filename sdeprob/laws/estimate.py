@@ -34,6 +34,7 @@ class Estimate(eqx.Module):
     by_draw: ByDraw | None = None
     target: str | None = eqx.field(static=True, default=None)  # the statistic that `error` is about
     given_values: int | None = eqx.field(static=True, default=None)  # the number of a user's draws or quantiles
+    unfinished: Array | None = None  # the share of paths that were cut
 
     @classmethod
     def of(

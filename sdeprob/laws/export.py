@@ -30,10 +30,18 @@ def returns_to_arviz(estimate: Estimate, solver: str, risk: CVaR) -> Any:
         columns = {"returns": draws[..., : laws.batch_shape[-1]], "returns_mean": laws.mean()}
         columns["returns_cvar"], attrs["returns_cvar"] = risk._of(laws), repr(risk)
         params = {name: values[(0,) * axis] for name, values in by_draw.params.items()}
+    check_names(params, [*columns, *dims, *coords])
     variables = {name: (own_dims(name, values.ndim - 1), values) for name, values in params.items()}
     return posterior(
         variables | {name: (dims, np.moveaxis(one, -1, 0)) for name, one in columns.items()}, coords, attrs
     )
+
+
+def check_names(params: Mapping[str, Any], taken: list[str]) -> None:
+    """Of two variables with one name, one would be lost."""
+    axes = [dim for name, values in params.items() for dim in own_dims(name, values.ndim)]
+    for name in params.keys() & {"chain", "draw", *taken, *axes}:
+        raise ValueError(f"params has the key {name!r}, which ArviZ's data needs for itself: rename that parameter.")
 
 
 def own_dims(name: str, count: int) -> list[str]:

@@ -3,9 +3,7 @@
 import hashlib
 import json
 import os
-import uuid
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,6 +11,7 @@ import numpy as np
 from sdeprob.laws.estimate import ByDraw, Estimate
 from sdeprob.laws.quantiles import QuantileFunction
 from sdeprob.laws.statistics import Sample
+from sdeprob.laws.writing import replacing
 
 FORMAT_VERSION = 2
 DIAGNOSTICS = "diagnostics_"
@@ -38,6 +37,7 @@ def estimate_contents(estimate: Estimate) -> tuple[Variables, dict[str, Any]]:
         "error": ([], estimate.error),
         "converged": ([], estimate.converged.astype(np.int8)),
         "starts": (["component"], estimate.starts),
+        "unfinished": ([], estimate.unfinished),
         "draws": (["draw"], estimate.draws),
         "particles": (["particle"], estimate.particles),
         "replicates": (["replicate", "replicate_cell"], sample and sample.replicates),
@@ -57,6 +57,7 @@ def estimate_from(contents: Contents) -> Estimate:
     header, arrays = contents
     count = header.get("count") or ("draws" in arrays and arrays["draws"].shape[-1])
     params = {name: arrays[f"parameter_{number}"] for number, name in enumerate(header.get("params", ()))}
+    was_cut = "until" in (header["solver"] or {}).get("arguments", {})  # format 1 does not say how many paths were
     return Estimate(
         law=QuantileFunction(arrays["edges"], arrays["low"], arrays["high"]),
         bias=arrays["bias"],
@@ -69,6 +70,7 @@ def estimate_from(contents: Contents) -> Estimate:
         sample=Sample(count, arrays.get("replicates")) if count else None,
         by_draw=ByDraw(params, arrays["draw_cells"], arrays["parameter_share"]) if params else None,
         target=header.get("target"),
+        unfinished=arrays.get("unfinished", np.nan * arrays["error"] if was_cut else None),
     )
 
 
@@ -105,15 +107,8 @@ def write(
     header = json.dumps(fields)
     checksum = _checksum(header, {name: array for name, (_, array) in variables.items()})
     dataset = xr.Dataset(variables, attrs={"sdeprob_format": FORMAT_VERSION, "header": header, "sha256": checksum})
-    target = Path(path).resolve()
-    if not target.parent.is_dir():
-        raise FileNotFoundError(f"Cannot save to {path}: the folder {target.parent} does not exist.")
-    draft = target.with_name(f".{uuid.uuid4().hex}.nc")
-    try:
+    with replacing(path) as draft:
         dataset.to_netcdf(draft, engine="h5netcdf")
-        draft.replace(target)
-    finally:
-        draft.unlink(missing_ok=True)
 
 
 def read(path: str | os.PathLike[str]) -> Contents:

@@ -7,17 +7,21 @@ import numpy as np
 
 from sdeprob.arrays import Array, as_float, divide, is_traced, namespace, root
 from sdeprob.errors import InvalidLawError
+from sdeprob.labels import in_one_order, is_pandas, is_series
 from sdeprob.laws.empirical import MOST_CELLS, from_draws, from_particles, rebinned
 from sdeprob.laws.estimate import Estimate
 from sdeprob.laws.quantiles import QuantileFunction, relative, stretches, wasserstein
-from sdeprob.laws.statistics import Sample
+from sdeprob.laws.statistics import Sample, sampling_distance
 from sdeprob.refinement import DEFAULT_TOL
 
 
 def of_draws(draws: Any, weights: Any) -> Estimate:
+    draws, weights = in_one_order(draws, weights)
+    if is_series(weights) and np.ndim(draws) == 2 and is_pandas(draws):
+        weights = in_one_order(draws.T, weights)[1]
     draws = _checked("draws", draws)
     law, count = (from_draws(draws), draws.shape[-1]) if weights is None else _weighted(draws, weights)
-    error = relative(law.sampling_distance(count), law.scale())
+    error = relative(sampling_distance(law, count), law.scale())
     return _estimate(law, error, 0 * error, draws if weights is None else None, Sample(count), draws.shape[-1])
 
 

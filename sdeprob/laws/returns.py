@@ -11,12 +11,13 @@ from jaxtyping import Float
 
 from sdeprob.arrays import Array, as_key, is_traced, key_words, namespace, root, whole_number
 from sdeprob.errors import SolverError, warn
-from sdeprob.jaxprs import may_jump, without_gradient
+from sdeprob.jaxprs import first_order_only, may_bend, may_jump, without_gradient
 from sdeprob.laws import density, display, export, files, given, plots, slopes
-from sdeprob.laws.empirical import from_draws, from_quantile_function
+from sdeprob.laws.empirical import from_draws
 from sdeprob.laws.estimate import Estimate
+from sdeprob.laws.foreign import from_distribution
 from sdeprob.laws.quantiles import QuantileFunction, relative, wasserstein
-from sdeprob.laws.statistics import CVaR, check_levels, check_tail, may_lack_variance, tail_mean
+from sdeprob.laws.statistics import CVaR, check_levels, check_tail, may_lack_mean, may_lack_variance, tail_mean
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -105,6 +106,15 @@ class Returns(eqx.Module):
         converged = self._estimate.converged
         return converged if self.shape or is_traced(converged) else bool(converged)
 
+    @property
+    def unfinished(self) -> Array:
+        """The share of paths that were still going when they were cut. What that leaves out is counted in `error`.
+
+        It is 0 with a horizon, and for a solver that follows no paths.
+        """
+        shares = self._estimate.unfinished
+        return (np.zeros(self.shape) if shares is None else shares)[()]
+
     def mean(self) -> Array:
         """The mean."""
         return self._law.mean()[()]
@@ -113,8 +123,12 @@ class Returns(eqx.Module):
         """The variance. It warns if a tail is so heavy that there may be none."""
         law = self._law
         if not is_traced(law) and may_lack_variance(law, self._stored.sample).any():
-            message = "The law's tail is so heavy that its variance may be infinite: use quantiles or cvar instead."
-            warn(message)
+            if may_lack_mean(law, self._stored.sample).any():
+                warn(
+                    "The law's tail is so heavy that its mean and its variance may be infinite: use quantiles instead."
+                )
+            else:
+                warn("The law's tail is so heavy that its variance may be infinite: use quantiles or cvar instead.")
         return law.central_moment(2)[()]
 
     def variance_shares(self) -> dict[str, Array]:
@@ -156,7 +170,7 @@ class Returns(eqx.Module):
     def cvar(self, alpha: Any, tail: Literal["lower", "upper"] = "lower") -> Array:
         """The mean of the worst share `alpha` of returns: the lowest, or for costs `tail="upper"`."""
         check_tail(alpha, tail)
-        return self._at(lambda law, share: tail_mean(law, share, tail), alpha)
+        return first_order_only(self._at(lambda law, share: tail_mean(law, share, tail), alpha), slopes.REORDERING)
 
     def expect(self, f: Callable[[Array], Array]) -> Array:
         """The mean of `f(G)`. `f` is given an array, and acts on each entry."""
@@ -165,6 +179,8 @@ class Returns(eqx.Module):
             law = without_gradient(
                 law, SolverError("f may jump, so its gradient would miss a term: use cdf, or smooth f.")
             )
+        if is_traced(law) and may_bend(f, law.low[..., None]):
+            law = first_order_only(law, "f has a kink")
         return law.expect(f)[()]
 
     def sample(self, n: int, seed: Any = 0) -> Array:
@@ -175,7 +191,7 @@ class Returns(eqx.Module):
             levels = jax.random.uniform(as_key(words), shape)
         else:
             levels = np.random.default_rng(words).random(shape)
-        return self._law.quantile(levels)
+        return first_order_only(self._law.quantile(levels), slopes.REORDERING)
 
     def summary(self) -> "pd.DataFrame":
         """Statistics with error bars: three standard errors of sampling, plus the estimated bias.
@@ -241,23 +257,22 @@ def distance(ours: Any, truth: Any) -> Array:
     """`W₁(ours, truth) / E|G - median G|`: the share of `truth`'s spread that `ours` gets wrong.
 
     A point mass at the median scores 1. Where `truth` has no spread the scale is `|mean|`, and 0/0
-    is 0. Each law is a `Returns`, an array of draws on its last axis, or an object with a method
-    `quantile`, `ppf` or `icdf`, such as a SciPy or NumPyro distribution.
+    is 0. Each law is a `Returns`, an array of draws on its last axis, a NumPyro distribution, or an
+    object with a method `quantile`, `ppf` or `icdf`, such as a SciPy distribution.
 
     Example:
         >>> float(sp.distance([0.0, 2.0], [1.0, 3.0]))
         1.0
     """
     first, second = _as_law("ours", ours), _as_law("truth", truth)
-    return relative(wasserstein(first, second), second.scale())[()]
+    return first_order_only(relative(wasserstein(first, second), second.scale())[()], slopes.REORDERING)
 
 
 def _as_law(name: str, law: Any) -> QuantileFunction:
     if isinstance(law, Returns):
         return law._law
-    for method in () if hasattr(law, "__array__") else ("quantile", "ppf", "icdf"):
-        if hasattr(law, method):
-            return from_quantile_function(getattr(law, method))
+    if (found := from_distribution(name, law)) is not None:
+        return found
     draws = namespace(law).atleast_1d(namespace(law).asarray(law, float))
     if not is_traced(draws) and not (draws.size and np.isfinite(draws).all()):
         raise ValueError(f"{name} must hold at least one draw, and no NaN or infinity.")

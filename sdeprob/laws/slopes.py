@@ -7,19 +7,23 @@ import jax
 import jax.numpy as jnp
 
 from sdeprob.arrays import Array, divide
+from sdeprob.jaxprs import first_order_only
 from sdeprob.laws.quantiles import QuantileFunction
+
+REORDERING = "quantiles, the CDF and CVaR have kinks where draws change places"
 
 
 def quantile(law: QuantileFunction, u: Array) -> Array:
     fixed, level = jax.lax.stop_gradient((law, u))
     mean, sparsity = _window(law, level)
-    return fixed.quantile(level) + _change(mean) + sparsity * _change(u)
+    return first_order_only(fixed.quantile(level) + _change(mean) + sparsity * _change(u), REORDERING)
 
 
 def cdf(law: QuantileFunction, z: Array) -> Array:
     level = jax.lax.stop_gradient(law).cdf(jax.lax.stop_gradient(z))
     mean, sparsity = _window(law, level)
-    return level + divide(_change(jnp.where(jnp.isfinite(z), z, 0)) - _change(mean), sparsity * (level % 1 > 0))
+    change = divide(_change(jnp.where(jnp.isfinite(z), z, 0)) - _change(mean), sparsity * (level % 1 > 0))
+    return first_order_only(level + change, REORDERING)
 
 
 def _window(law: QuantileFunction, u: Array) -> tuple[Array, Array]:

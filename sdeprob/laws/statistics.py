@@ -10,10 +10,12 @@ import numpy as np
 from sdeprob.arrays import Array, divide, is_traced, namespace, root
 from sdeprob.errors import warn
 from sdeprob.laws.quantiles import QuantileFunction, equal_atoms
+from sdeprob.laws.tails import Tails, tails_of
 
 _STANDARD_ERRORS = 3
 _RESOLVED = 0.02  # the least share of a tail on which replicates are trusted
 UNRESOLVED = 0.15  # of independent draws' error: what remains within the replicates' cells
+_TRUSTED = 2**14  # a law that was not sampled is taken to know its tails as well as so many draws would
 _TAIL_LEVELS = 0.0005 * 4.0 ** np.arange(4)
 
 
@@ -38,6 +40,15 @@ class Statistic(abc.ABC):
     def _share(self) -> float:
         """Of the outcomes that decide the value."""
 
+    def _unseen(self, law: QuantileFunction, tails: Tails) -> Array:
+        """The effect of the returns beyond all draws."""
+        return 0.0
+
+    def _sampling_error(self, law: QuantileFunction, sample: Sample, standard_errors: float) -> Array:
+        """Heavy tails skew the error: most samples lack the largest returns, and so understate their own noise."""
+        unseen = self._unseen(law, tails_of(law, sample.count))
+        return standard_errors * (self._standard_error(law, sample) + unseen / 2)
+
     def _standard_error(self, law: QuantileFunction, sample: Sample) -> Array:
         plain = self._plain_error(law, sample.count)
         if sample.replicates is None or self._share < _RESOLVED:
@@ -54,7 +65,7 @@ class Statistic(abc.ABC):
         return abs(namespace(law, bias).stack(list(moved)) - self._of(law)).sum(0)
 
     def _error_bar(self, law: QuantileFunction, bias: Array, sample: Sample | None) -> Array:
-        return self._moved(law, bias) + (_STANDARD_ERRORS * self._standard_error(law, sample) if sample else 0)
+        return self._moved(law, bias) + (self._sampling_error(law, sample, _STANDARD_ERRORS) if sample else 0)
 
 
 @dataclass(frozen=True)
@@ -66,6 +77,9 @@ class Mean(Statistic):
 
     def _plain_error(self, law: QuantileFunction, draws: int) -> Array:
         return root(law.central_moment(2) / draws)
+
+    def _unseen(self, law: QuantileFunction, tails: Tails) -> Array:
+        return namespace(law).where(tails.index < 1, tails.excess, np.inf).max(-1)
 
 
 @dataclass(frozen=True)
@@ -80,8 +94,13 @@ class StandardDeviation(Statistic):
         of_variance = root((law.central_moment(4) - variance**2 * (draws - 3) / max(draws - 1, 1)) / draws)
         return divide(of_variance, 2 * root(variance))
 
+    def _unseen(self, law: QuantileFunction, tails: Tails) -> Array:
+        return root(law.central_moment(2) + tails.square.sum(-1)) - self._of(law)
+
     def _error_bar(self, law: QuantileFunction, bias: Array, sample: Sample | None) -> Array:
-        return np.where(may_lack_variance(law, sample), np.inf, super()._error_bar(law, bias, sample))
+        # A law that was not sampled still ends somewhere, and all sizes may end it at the same place.
+        cut_off = 0.0 if sample else self._unseen(law, tails_of(law, _TRUSTED))
+        return np.where(may_lack_variance(law, sample), np.inf, super()._error_bar(law, bias, sample) + cut_off)
 
 
 @dataclass(frozen=True)
@@ -138,6 +157,9 @@ class CVaR(Statistic):
         # With few draws in the tail its spread is itself unknown, unless the law has none.
         return root(variance / draws) / self.alpha + law.spread() * np.exp(-draws * self.alpha / 3)
 
+    def _unseen(self, law: QuantileFunction, tails: Tails) -> Array:
+        return namespace(law).where(tails.index < 1, tails.excess, np.inf)[..., int(self.tail == "upper")] / self.alpha
+
 
 Target = Quantile | CVaR
 
@@ -146,6 +168,16 @@ def checked_target(target: Any) -> Target | None:
     if target is not None and not isinstance(target, Target):
         raise ValueError(f"target must be sp.Quantile(u) or sp.CVaR(alpha); got {target!r}.")
     return target
+
+
+def sampling_distance(law: QuantileFunction, draws: int) -> Array:
+    """The typical W₁ from the true law to so many independent draws, with what lies beyond them all."""
+    return law.sampling_distance(draws) + tails_of(law, draws).excess.sum(-1)
+
+
+def may_lack_mean(law: QuantileFunction, sample: Sample | None) -> np.ndarray:
+    """Whether a tail falls about as slowly as `1 / z`."""
+    return (tails_of(law, sample.count if sample else _TRUSTED).index > 0.9).any(-1)
 
 
 def may_lack_variance(law: QuantileFunction, sample: Sample | None) -> np.ndarray:

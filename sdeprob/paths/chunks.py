@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,8 +15,11 @@ from sdeprob.paths.engine import Observer, Simulation, simulate_chunk
 from sdeprob.paths.events import events_of
 from sdeprob.paths.hosts import across_hosts
 from sdeprob.paths.scheme import Scheme
+from sdeprob.paths.stages import in_stages, pairs_in_a_stage
 from sdeprob.paths.state import PathState
 from sdeprob.paths.step import channels
+from sdeprob.paths.stress import FIRST_STRESSED
+from sdeprob.paths.time_scales import rates_at
 from sdeprob.problem.problem import FullProblem
 from sdeprob.threads import ONE_CORE, THREADS, in_threads
 
@@ -61,6 +64,7 @@ def simulate_chunks(
     devices = _devices()
     mesh, size = Mesh(np.array(devices), ("paths",)), size * len(devices)
     shardings = (NamedSharding(mesh, PartitionSpec(None, "paths")), NamedSharding(mesh, PartitionSpec("paths")))
+    pairs = pairs_in_a_stage(simulation, max(size * _usual_step_seconds(simulation, scheme, starts), 1e-6))
     with jax.enable_x64(True):
         simulation = jax.device_put(simulation, NamedSharding(mesh, PartitionSpec()))
 
@@ -68,8 +72,10 @@ def simulate_chunks(
         own = lanes[first : first + size]
         start, path = np.divmod(np.pad(own, (0, size - len(own)), "edge"), len(paths))
         placed = jax.device_put((starts[start].T, (path + paths.start).astype(np.uint32)), shardings)
-        outcome = _with_end_times(simulation, *placed, scheme, observe, has_coarse)
-        return own, *jax.tree.map(lambda array: np.asarray(array)[..., : len(own)], outcome)
+        arguments = (simulation, *placed, scheme, _WithEndTime(observe), has_coarse)
+        outcome = _in_one_stage(*arguments) if pairs is None else in_stages(*arguments, pairs)
+        saved, ends = jax.tree.map(lambda array: np.asarray(array)[..., : len(own)], outcome)
+        return own, saved, np.fmax(ends[-1, 0], ends[-1, -1])  # a coarse path's NaN must not hide a path that goes on
 
     yield from in_threads(run, range(0, len(lanes), size), _threads())
 
@@ -123,11 +129,12 @@ def simulate_traced(
     pairs: int = 0,
     *,
     shares_noise: bool = True,
+    stressed: int = 0,
 ) -> Any:
     """Observations with last axes `(start, path)`, as one computation that JAX can transform.
 
     With `pairs`, paths are saved after so many alone, have no coarse paths, and can be differentiated in reverse.
-    Every start gets the same random numbers, if it `shares_noise`.
+    Every start gets the same random numbers, if it `shares_noise`. So many of the last paths are `stressed`.
     """
     total = len(starts) * paths
     size = min(chunk_size(simulation.problem), total)
@@ -135,7 +142,8 @@ def simulate_traced(
 
     def run(lanes: Array) -> Any:
         chosen, numbers = jnp.asarray(starts)[lanes // paths].T, lanes % paths if shares_noise else lanes
-        return simulate_chunk(simulation, chosen, numbers.astype(np.uint32), scheme, observe, pairs, not pairs)
+        numbers = numbers.astype(np.uint32) + (lanes % paths >= paths - stressed) * np.uint32(FIRST_STRESSED)
+        return simulate_chunk(simulation, chosen, numbers, scheme, observe, pairs, not pairs)
 
     def joined(array: Array) -> Array:
         flat = jnp.moveaxis(array, 0, -2).reshape(*array.shape[1:-1], lanes.size)[..., :total]
@@ -144,17 +152,26 @@ def simulate_traced(
     return jax.tree.map(joined, jax.lax.map(jax.checkpoint(run), lanes))
 
 
+class _WithEndTime(NamedTuple):
+    """An observer that also gives the time after which the path had ended, which may be infinite."""
+
+    observe: Observer
+
+    def __call__(self, problem: FullProblem, state: PathState) -> tuple[Any, Array]:
+        return self.observe(problem, state), jnp.where(state.is_alive, jnp.inf, state.elapsed)
+
+
 @partial(jax.jit, static_argnames=("scheme", "observe", "has_coarse"), compiler_options=ONE_CORE)
-def _with_end_times(
+def _in_one_stage(
     simulation: Simulation, starts: Array, paths: Array, scheme: Scheme, observe: Observer, has_coarse: bool
-) -> tuple[Any, Array]:
-    """The observations, and the time after which the fine and the coarse path had both ended, which may be infinite."""
+) -> Any:
+    return simulate_chunk(simulation, starts, paths, scheme, observe, has_coarse=has_coarse)
 
-    def with_end(problem: FullProblem, state: PathState) -> tuple[Any, Array]:
-        return observe(problem, state), jnp.where(state.is_alive, jnp.inf, state.elapsed)
 
-    saved, ends = simulate_chunk(simulation, starts, paths, scheme, with_end, has_coarse=has_coarse)
-    return saved, jnp.fmax(ends[-1, 0], ends[-1, -1])  # a coarse path's NaN must not hide a path that goes on
+def _usual_step_seconds(simulation: Simulation, scheme: Scheme, starts: np.ndarray) -> float:
+    problem, grid = simulation.problem, simulation.grid
+    jumps = rates_at(problem, starts).jumps * grid.edges[-1] / max(grid.indices[-1], 1) if problem.jumps else 0.0
+    return step_seconds(problem, scheme, jumps)
 
 
 def _devices() -> list[Any]:

@@ -1,5 +1,6 @@
 """Models to and from Diffrax terms, and Diffrax's solvers as our scheme."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -10,14 +11,15 @@ import jax
 import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
 
-from sdeprob.arrays import Array
+from sdeprob.arrays import Array, as_float
 from sdeprob.errors import ModelError
 from sdeprob.paths.increments import Increments
+from sdeprob.problem import values
 from sdeprob.problem.binding import OfTimeAndState
 from sdeprob.problem.builder import NoiseMatrix
 from sdeprob.problem.generator import require_markov
 from sdeprob.problem.problem import FullProblem
-from sdeprob.problem.state import Layout
+from sdeprob.problem.state import Layout, tuple_keys
 from sdeprob.problem.tracing import Point
 
 
@@ -59,9 +61,10 @@ class _SharedControlTerm(diffrax.ControlTerm):
         return jax.tree.map(lambda part: jnp.tensordot(part, control, jnp.ndim(control)), vf)
 
 
-def from_terms(terms: Any, layout: Layout, args: Any) -> tuple[OfTimeAndState, OfTimeAndState | None]:
-    """The drift and the diffusion that the terms stand for."""
-    listed = _unpacked(terms)
+def from_terms(terms: Any, y0: Any, args: Any) -> tuple[Any, OfTimeAndState, OfTimeAndState | None]:
+    """The start, the drift and the diffusion that the terms stand for."""
+    listed, (x0, form) = _unpacked(terms), _start(_unpacked(terms)[0], y0, args)
+    layout = Layout.of(values.constant("x0", x0))
     drifts = [term for term in listed if isinstance(term, diffrax.ODETerm)]
     groups: list[list[Any]] = []  # terms that share a Brownian path share its noise
     for term in listed:
@@ -76,7 +79,32 @@ def from_terms(terms: Any, layout: Layout, args: Any) -> tuple[OfTimeAndState, O
             shared[0].append(term)
         else:
             groups.append([term])
-    return _Drift(drifts, args), _Diffusion(groups, args, layout) if groups else None
+    return x0, _Drift(drifts, args, layout, form), _Diffusion(groups, args, layout, form) if groups else None
+
+
+def _start(term: Any, y0: Any, args: Any) -> tuple[Any, Any]:
+    """As `Model` takes it; and the structure in which the terms take a state, unless that is an array or a dict."""
+    leaves, form = jax.tree.flatten(y0)
+    if not isinstance(y0, tuple | list):
+        return y0, None
+    try:
+        given = jax.eval_shape(lambda y: term.vf(0.0, y, args), form.unflatten(list(map(as_float, leaves))))
+    except (TypeError, AttributeError):  # the terms treat it as one array
+        return y0, None
+    if not isinstance(given, tuple | list) or len(jax.tree.leaves(given)) != len(leaves):
+        return y0, None
+    names = getattr(y0, "_fields", ())
+    return dict(zip(names if len(names) == len(leaves) else tuple_keys(len(leaves)), leaves, strict=True)), form
+
+
+def _for_terms(layout: Layout, form: Any, state: Any) -> Any:
+    return state if form is None else form.unflatten(layout.parts(layout.flatten("x", state)).values())
+
+
+def _flat(layout: Layout, form: Any, value: Any) -> Array:
+    return layout.flatten(
+        "terms", value if form is None else dict(zip(layout.keys, jax.tree.leaves(value), strict=True))
+    )
 
 
 def _keys_as_data(tree: Any) -> Any:
@@ -95,18 +123,23 @@ def _unpacked(terms: Any) -> list[Any]:
 class _Drift(OfTimeAndState):
     terms: list[Any]
     args: Any
+    layout: Layout = eqx.field(static=True)
+    form: Any = eqx.field(static=True)
 
     def __call__(self, t: Array, state: Any) -> Any:
-        parts = [term.vf(t, state, self.args) for term in self.terms]
-        return jax.tree.map(lambda like, *each: sum(map(jnp.asarray, each), 0 * like), state, *parts)
+        layout, form = self.layout, self.form
+        parts = (_flat(layout, form, term.vf(t, _for_terms(layout, form, state), self.args)) for term in self.terms)
+        return layout.parts(sum(parts, jnp.zeros(layout.size)))
 
 
 class _Diffusion(OfTimeAndState):
     groups: list[list[Any]]
     args: Any
     layout: Layout = eqx.field(static=True)
+    form: Any = eqx.field(static=True)
 
     def __call__(self, t: Array, state: Any) -> NoiseMatrix:
+        state = _for_terms(self.layout, self.form, state)
         return NoiseMatrix(jnp.concatenate([self._columns(group, t, state) for group in self.groups], axis=1))
 
     def _columns(self, group: list[Any], t: Array, state: Any) -> Array:
@@ -115,7 +148,7 @@ class _Diffusion(OfTimeAndState):
 
         def response(increment: Array) -> Array:
             moves = (term.vf_prod(t, state, self.args, restore(increment)) for term in group)
-            return sum(self.layout.flatten("terms", move) for move in moves)
+            return sum(_flat(self.layout, self.form, move) for move in moves)
 
         return jax.vmap(response, out_axes=1)(jnp.eye(flat.size))
 
@@ -151,6 +184,11 @@ class DiffraxScheme(eqx.Module):
                 f"integrator={type(self.solver).__name__}() needs a diffusion that does not depend on the state; "
                 "use diffrax.GeneralShARK(), or leave integrator out"
             )
+        if not _takes_one_increment(self):
+            return (
+                f"integrator={type(self.solver).__name__} reads the noise within a step, where there is only one "
+                "increment; give a plain solver such as diffrax.Heun(), since the error is estimated anyway"
+            )
         return None
 
     def uses_areas(self, problem: FullProblem) -> bool:
@@ -169,12 +207,26 @@ class DiffraxScheme(eqx.Module):
         else:
             increment, area = jnp.sqrt(length) * drawn.brownian, jnp.sqrt(length / 12) * drawn.area
             diffusion = field(noise.matrix)
-        kind = diffrax.SpaceTimeLevyArea if self.uses_areas(problem) else diffrax.BrownianIncrement
-        terms: Any = diffrax.MultiTerm(
-            drift, diffrax.ControlTerm(diffusion, _OneIncrement(increment=increment, area=area, levy_area=kind))
-        )
+        return self.stepped(drift, diffusion, increment, area, start, length)
+
+    def stepped(self, drift: Any, diffusion: Any, increment: Array, area: Array, start: Point, length: Array) -> Array:
+        has_areas = isinstance(self.solver, diffrax.AbstractSRK)
+        path = _OneIncrement(increment, area, diffrax.SpaceTimeLevyArea if has_areas else diffrax.BrownianIncrement)
+        terms: Any = diffrax.MultiTerm(drift, diffrax.ControlTerm(diffusion, path))
         arguments = (terms, start.t, start.t + length, start.x, None)
         return self.solver.step(*arguments, self.solver.init(*arguments), False)[0]
+
+
+@functools.lru_cache(16)
+def _takes_one_increment(scheme: DiffraxScheme) -> bool:
+    """Whether a step of `dX = dW` moves by the increment, as it does not if the solver takes steps within it."""
+
+    def moved() -> Array:
+        zero, drift = jnp.zeros(1), diffrax.ODETerm(lambda t, x, _: 0 * x)
+        return scheme.stepped(drift, lambda *_: jnp.ones((1, 1)), zero + 1, zero, Point(zero[0], zero), zero[0] + 1)
+
+    with jax.core.eval_context():
+        return abs(float(jax.jit(moved)()[0]) - 1) < 1e-4
 
 
 def check_integrator(solver: Any) -> None:

@@ -11,6 +11,7 @@ from sdeprob.arrays import Array
 from sdeprob.paths import sobol, threefry
 from sdeprob.paths.sobol_bridge import RESERVED, SobolBridge, block_count
 from sdeprob.paths.state import Origin
+from sdeprob.paths.stress import FIRST_STRESSED, stressed
 from sdeprob.problem import priors
 from sdeprob.problem.problem import FullProblem
 
@@ -57,4 +58,14 @@ class NoiseSource(NamedTuple):
         survival, first_jump, spare = (uniform.astype(float) for uniform in uniforms)
         early, late = (threefry.uniform(bits).astype(float) for bits in second)
         params = self.parameters(problem, paths)
-        return Origin(numbers, starts, params, words, survival, (early, late), first_jump, spare, sums)
+        others = (
+            threefry.hashed(key, numbers, np.uint32(2**32 - 4 - kind))[0] for kind in range(1, len(problem.jumps))
+        )
+        levels = [first_jump, *(threefry.uniform(bits).astype(float) for bits in others)][: len(problem.jumps)]
+        hazards = tuple(-jnp.log(level) for level in levels)
+        origin = Origin(numbers, starts, params, words, survival, (early, late), hazards, spare, sums, 0 * spare)
+        if self.bridge is None:
+            return origin
+        return stressed(
+            origin, paths >= np.uint32(FIRST_STRESSED), self.bridge.rotation[:, 0], threefry.uniform(first[0])
+        )

@@ -25,14 +25,15 @@ class Origin(NamedTuple):
     words: tuple[UInt32[Array, ""], UInt32[Array, ""]]  # the key of its random payments, jumps and updates
     survival: Scalar  # a uniform: it is absorbed when its chance of having survived falls below this
     crossing: tuple[Scalar, Scalar]  # two uniforms that place the crossing within its step
-    first_jump: Scalar  # a uniform that sets the wait for it
+    first_jumps: tuple[Scalar, ...]  # for each kind: the integral of its rate up to the first one
     spare: Scalar  # a uniform that the path itself does not use
     block_sums: Float[Array, "block motion"] | None  # that the Sobol bridge passes through
+    log_weight: Scalar = 0.0  # 0 unless the path is stressed
 
     @classmethod
     def at(cls, start: Array, words: Array = (0, 0)) -> "Origin":
         """Of a path that takes no step, to see what its start alone does."""
-        return cls(0, start, {}, tuple(jnp.asarray(words, np.uint32)), 0.5, (0.5, 0.5), 0.5, 0.5, None)
+        return cls(0, start, {}, tuple(jnp.asarray(words, np.uint32)), 0.5, (0.5, 0.5), (), 0.5, None)
 
 
 class PathState(NamedTuple):

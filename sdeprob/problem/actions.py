@@ -7,6 +7,7 @@ import numpy as np
 
 from sdeprob.arrays import is_traced
 from sdeprob.errors import ModelError
+from sdeprob.labels import in_one_order
 from sdeprob.problem.values import Function, coefficient, numbers
 
 
@@ -20,6 +21,7 @@ class Interval(eqx.Module):
     high: Any
 
     def __init__(self, low: Any, high: Any):
+        low, high = in_one_order(low, high)
         self.low, self.high = _end("Interval's low", low), _end("Interval's high", high)
         ends = (self.low, self.high)
         if is_traced(ends) or any(isinstance(end, Function) for end in ends):

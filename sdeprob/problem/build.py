@@ -14,6 +14,7 @@ from sdeprob.problem.boundaries import Absorb, Periodic, Reflect
 from sdeprob.problem.builder import Builder, is_zero
 from sdeprob.problem.dates import At
 from sdeprob.problem.declaration import Declaration
+from sdeprob.problem.lookups import check_fixed_indices
 from sdeprob.problem.parts import Level
 from sdeprob.problem.policy import Override, choices
 from sdeprob.problem.problem import FullProblem
@@ -67,7 +68,8 @@ def build_problem(model: Declaration, override: Override | None = None, *, check
         if model.horizon is not None and not is_traced(model.t0, model.horizon, problem.schedules):
             for schedule in problem.schedules:
                 schedule.between(float(model.t0), float(model.horizon))  # which refuses too many dates
-        check_starts(problem, layout.flatten("x0", model.x0))
+        check_starts(problem, start := layout.flatten("x0", model.x0))
+        check_fixed_indices(problem, start)
     return problem
 
 

@@ -121,10 +121,10 @@ class Builder(NamedTuple):
         inputs = (self.model, value, self.override)
         if self.check and isinstance(value, Function):
             return self.pure(argument, function, inputs, *extra)
-        return trace(function, inputs, self.model._layout, *extra)
+        return trace(argument, function, inputs, self.model._layout, *extra)
 
     def pure(self, argument: str, function: Callable[..., Array], inputs: Any, *extra: Any) -> Traced:
-        first, second = (trace(function, inputs, self.model._layout, *extra) for _ in range(2))
+        first, second = (trace(argument, function, inputs, self.model._layout, *extra) for _ in range(2))
         if not _same(first, second):
             raise ModelError(
                 f"{argument} is not pure: two traces of it differ, so one random draw would be frozen "
@@ -141,7 +141,7 @@ class Builder(NamedTuple):
         noisy: list[int] = []
 
         def amplitude(argument: str, value: Any) -> Array:
-            is_vector_state = not layout.keys and len(layout.shapes[0]) == 1
+            value, is_vector_state = layout.arranged(argument, value), not layout.keys and len(layout.shapes[0]) == 1
             if is_vector_state and not isinstance(value, Mapping | NoiseMatrix) and as_float(value).ndim == 2:
                 value = NoiseMatrix(as_float(value))
             if isinstance(value, NoiseMatrix):
@@ -182,7 +182,7 @@ class Builder(NamedTuple):
 
         typical = mixing(model)
         if isinstance(model.correlation, Function) and any(map(priors.is_open, model.params.values())):
-            typical = trace(lambda *arguments: jnp.asarray(mixing(*arguments)), model, layout)
+            typical = trace("correlation", lambda *arguments: jnp.asarray(mixing(*arguments)), model, layout)
         return Noise(traced, typical) if noisy else None
 
     def payment(self, argument: str, value: Any, *mark: Any) -> Payment:

@@ -1,5 +1,6 @@
 """From a declared correlation to the matrix that mixes independent Brownian motions."""
 
+import contextlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -7,14 +8,18 @@ import numpy as np
 
 from sdeprob.arrays import Array, divide, is_traced, namespace, root
 from sdeprob.errors import ModelError
+from sdeprob.labels import aligned, is_pandas, labels_of, order_of, squared_up
 from sdeprob.problem import values
 from sdeprob.problem.state import Layout
 
+MOST_CORRELATED = 2**12
 _ROUNDING = 1e-6  # a matrix computed in float32 is off by about this much
 
 
-def declared_correlation(correlation: Any) -> Any:
+def declared_correlation(correlation: Any, layout: Layout, diffusion: Any) -> Any:
     """As stored. JAX sorts keys, and cannot sort pairs that mix names and indices."""
+    motions = labels_of(diffusion, 1) if is_pandas(diffusion) and diffusion.ndim == 2 else ()
+    correlation = _unlabelled(correlation, Layout((), ((len(motions),),), labels=motions) if motions else layout)
     if isinstance(correlation, Mapping):
         for pair in correlation:
             if not isinstance(pair, tuple) or len(pair) != 2:
@@ -29,17 +34,43 @@ def mixing_matrix(correlation: Any, layout: Layout | None, noisy: Sequence[int],
 
     `noisy` lists the rows that have a Brownian motion. `layout` is given if rows are components.
     """
+    if correlation is None and len(noisy) == rows:
+        return None
+    if rows * len(noisy) > MOST_CORRELATED**2:
+        cause = "diffusion leaves some components out" if correlation is None else "correlation is given"
+        raise ModelError(
+            f"Since {cause}, {len(noisy):,} Brownian motions are mixed into {rows:,} components, and the limit is "
+            f"{MOST_CORRELATED:,} by {MOST_CORRELATED:,}. Give diffusion as a matrix with a few columns, or for every "
+            "component."
+        )
+    placed = 1.0 * (np.arange(rows)[:, None] == np.array(noisy))
     if correlation is None:
-        return None if len(noisy) == rows else np.eye(rows)[:, noisy]
+        return placed
+    correlation = _unlabelled(correlation, layout or Layout((), ((rows,),)))
     if len(noisy) < 2:
         raise ModelError(f"correlation needs two or more Brownian motions, and diffusion gives {len(noisy)}.")
     if isinstance(correlation, Mapping):
         matrix = _from_pairs(correlation, layout or Layout((), ((rows,),)), noisy)
     else:
         matrix = _from_array(values.numbers("correlation", correlation), noisy, rows)
-    if not is_traced(matrix):
-        _check(matrix)
-    return np.eye(rows)[:, noisy] @ _cholesky(matrix)
+    factor = _cholesky(matrix) if is_traced(matrix) else _checked_factor(matrix)
+    return factor if len(noisy) == rows else placed @ factor
+
+
+def _unlabelled(correlation: Any, layout: Layout) -> Any:
+    """A DataFrame as a matrix in the state's order, or as pairs if it names only some components."""
+    if not is_pandas(correlation) or correlation.ndim != 2:
+        return correlation
+    frame, names = squared_up(correlation), layout.labels or (layout.names if layout.keys else ())
+    if not labels_of(frame) and len(frame) == len(frame.columns):
+        frame = frame.set_axis(frame.columns)
+    given = labels_of(frame)
+    if not (given and set(given) < set(names)) or order_of(given, names):
+        return aligned("correlation", aligned("correlation", frame, names), names, 1).to_numpy()
+    matrix = values.numbers("correlation", frame)
+    _checked_factor(matrix)
+    places = [names.index(label) for label in given]
+    return {(places[row], places[column]): matrix[row, column] for row in range(len(given)) for column in range(row)}
 
 
 def _from_pairs(pairs: Mapping[Any, Any], layout: Layout, noisy: Sequence[int]) -> Array:
@@ -74,14 +105,18 @@ def _from_array(array: Array, noisy: Sequence[int], rows: int) -> Array:
     return array
 
 
-def _check(matrix: np.ndarray) -> None:
+def _checked_factor(matrix: np.ndarray) -> np.ndarray:
     if np.abs(matrix - matrix.T).max() > _ROUNDING or np.abs(np.diag(matrix) - 1).max() > _ROUNDING:
         raise ModelError("correlation must be symmetric, with ones on its diagonal. Scales go in diffusion.")
+    with contextlib.suppress(np.linalg.LinAlgError):  # it may be singular, and still possible
+        if np.diag(factor := np.linalg.cholesky(matrix)).min() > 1e-6:
+            return factor
     least = np.linalg.eigvalsh(matrix)[0]
     if least < -_ROUNDING:
         raise ModelError(
             f"correlation is impossible: it has the negative eigenvalue {least:.3g}. Move its entries towards 0."
         )
+    return _cholesky(matrix)
 
 
 def _cholesky(matrix: Array) -> Array:

@@ -8,6 +8,7 @@ import numpy as np
 
 from sdeprob.arrays import Array, is_traced
 from sdeprob.errors import ModelError
+from sdeprob.labels import in_one_order, is_series, labels_of, order_of
 from sdeprob.problem import values
 
 MOST_DATES = 100_000
@@ -111,7 +112,10 @@ class At(eqx.Module):
     update: Any
 
     def __init__(self, times: Any = None, *, every: Any = None, reward: Any = 0.0, update: Any = None):
+        times, reward = in_one_order(times, reward)
         self.schedule = Schedule.of("At", "times", times, every)
+        if is_series(reward) and labels_of(reward) and not is_series(times) and times is not None:
+            reward = reward.take(order_of(reward.index, np.ravel(times)) or range(len(reward)))
         self.reward = values.coefficient("At's reward", 0.0 if reward is None else reward, may_be_random=True)
         self.update = values.random_state("At's update", update)
         if isinstance(self.reward, Mapping):

@@ -1,8 +1,11 @@
 """A model's arguments, stored as a pytree, with the checks that need no tracing."""
 
 import dataclasses
+import functools
+import inspect
+import itertools
 import keyword
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal
 
 import equinox as eqx
@@ -10,6 +13,7 @@ import numpy as np
 
 from sdeprob.arrays import Array, is_traced, namespace
 from sdeprob.errors import ModelError
+from sdeprob.labels import Labelled, Labels, aligned, is_pandas, is_series, labels_of, order_of
 from sdeprob.problem import values
 from sdeprob.problem.actions import action_set
 from sdeprob.problem.boundaries import Absorb, Periodic, Reflect
@@ -19,7 +23,27 @@ from sdeprob.problem.dates import At
 from sdeprob.problem.extremes import Extreme
 from sdeprob.problem.jumps import Jumps
 from sdeprob.problem.priors import Draws
-from sdeprob.problem.state import Layout, Period
+from sdeprob.problem.state import Layout, Period, tuple_keys
+
+MOST_COMPONENTS = 2**16
+
+
+class _ArgumentError(ModelError, TypeError):
+    """Python's own error for a wrong argument is a `TypeError`."""
+
+
+def _checking_names(init: Callable[..., None]) -> Callable[..., None]:
+    known = list(inspect.signature(init).parameters)[1:]
+
+    @functools.wraps(init)
+    def checked(self: Any, *positional: Any, **arguments: Any) -> None:
+        for name in arguments.keys() - known:
+            raise _ArgumentError(f"Model has no argument {name!r}. {values.suggestion(name, known)}")
+        if positional or "x0" not in arguments:
+            raise _ArgumentError("Model needs x0, and takes every argument by name, as in Model(x0=1.0, drift=...).")
+        init(self, **arguments)
+
+    return checked
 
 
 class Declaration(eqx.Module):
@@ -45,6 +69,7 @@ class Declaration(eqx.Module):
     nonnegative: bool | tuple[str | int, ...] = eqx.field(static=True)
     _layout: Layout = eqx.field(static=True, repr=False)
 
+    @_checking_names
     def __init__(
         self,
         *,
@@ -68,14 +93,27 @@ class Declaration(eqx.Module):
         actions: Any = None,
         policy: Any = None,
     ):
-        self.x0 = values.constant("x0", x0)
+        self.x0, labels = _start(x0), labels_of(x0) if is_series(x0) or isinstance(x0, Labelled) else ()
         self.track = _track(track)
         self.boundaries, layout = _boundaries(boundaries), Layout.of(self.x0)
+        if layout.size > MOST_COMPONENTS:
+            raise ModelError(
+                f"x0 has {layout.size:,} components, and the limit is {MOST_COMPONENTS:,}. "
+                "For many starts, declare one state here, and give them all to evaluate_returns."
+            )
+        layout = dataclasses.replace(layout, labels=labels)
         self._layout = dataclasses.replace(layout, tracked=tuple(self.track), periods=_periods(layout, self.boundaries))
+        params = params.to_dict() if is_series(params) else params
+        if not layout.keys and not labels:
+            named = {f"params[{name!r}]": one for name, one in params.items()} if isinstance(params, Mapping) else {}
+            given = {"drift": drift, "diffusion": diffusion, "correlation": correlation, **named}
+            _check_one_order({name: one for name, one in given.items() if len(labels_of(one)) == layout.size})
+        correlation = declared_correlation(correlation, layout, diffusion)
+        drift, diffusion = layout.arranged("drift", drift), layout.arranged("diffusion", diffusion)
         self.t0 = values.number("t0", t0)
         self.drift = values.coefficient("drift", 0.0 if drift is None else drift)
         self.diffusion = values.coefficient("diffusion", diffusion)
-        self.correlation = declared_correlation(correlation)
+        self.correlation = correlation
         self.reward = values.coefficient("reward", 0.0 if reward is None else reward)
         self.discount_rate = _discount_rate(discount_rate, discount_factor)
         self.horizon = _horizon(horizon, self.t0)
@@ -84,7 +122,7 @@ class Declaration(eqx.Module):
         self.events = declared_events(events)
         self.actions = action_set(actions)
         self.policy = values.coefficient("policy", policy)
-        self.params = _params(params)
+        self.params = _params(params, labels)
         self.calculus = calculus
         if isinstance(nonnegative, bool | np.bool_):
             self.nonnegative = bool(nonnegative)
@@ -99,6 +137,22 @@ class Declaration(eqx.Module):
                 "or pay at a boundary with Absorb(reward=)."
             )
         _check_names(self)
+
+
+def _start(x0: Any) -> Any:
+    if isinstance(x0, tuple) and len(set(map(np.shape, x0))) > 1:
+        x0 = dict(zip(tuple_keys(len(x0)), x0, strict=True))
+    return values.constant("x0", x0.values if isinstance(x0, Labelled) else x0)
+
+
+def _check_one_order(arguments: Mapping[str, Any]) -> None:
+    """A state with no labels cannot say which of two orders is meant."""
+    for (name, one), (other_name, other) in itertools.combinations(arguments.items(), 2):
+        if labels_of(one) != labels_of(other) and order_of(labels_of(one), labels_of(other)):
+            raise ModelError(
+                f"{name} and {other_name} have their labels in different orders, and x0 has none. "
+                "Give x0 as a Series, whose order then holds."
+            )
 
 
 def _discount_rate(rate: Any, factor: Any) -> Any:
@@ -166,14 +220,22 @@ def _track(track: Any) -> dict[str, Extreme]:
     return dict(track)
 
 
-def _params(params: Any) -> dict[str, Any]:
+def _params(params: Any, labels: Labels) -> dict[str, Any]:
     if params is None:
         return {}
     if not isinstance(params, Mapping) or not all(isinstance(name, str) for name in params):
         raise ModelError(f"params must be a dict from names to values; got {params!r}.")
     return {
-        name: value if isinstance(value, Draws) else values.parameter(name, value) for name, value in params.items()
+        name: value if isinstance(value, Draws) else values.parameter(name, _in_order(value, labels))
+        for name, value in params.items()
     }
+
+
+def _in_order(value: Any, labels: Labels) -> Any:
+    """Each axis of a parameter that has the state's labels takes their order."""
+    for axis in range(value.ndim if is_pandas(value) else 0):
+        value = aligned("params", value, labels, axis) if order_of(labels_of(value, axis), labels) else value
+    return value
 
 
 def _check_names(model: Declaration) -> None:

@@ -60,16 +60,17 @@ def weighed_draw(argument: str, value: Any, words: Array, *_: Array) -> Array:
 
 def state_draw(layout: Layout, argument: str, value: Any, words: Array) -> Array:
     """A draw in the state's form, flat."""
-    return layout.flatten(argument, _sampled(layout, argument, value, words))
+    return layout.flatten(argument, _sampled(layout, argument, layout.arranged(argument, value), words))
 
 
 def updated_state(layout: Layout, point: Point, argument: str, value: Any, words: Array, *_: Array) -> Array:
     """The flat state and then the running extremes, with those that `value` leaves out as at the point."""
+    value = layout.arranged(argument, value)
     is_one_draw = is_distribution(value) and not value.shape() and layout.size > 1
     if not isinstance(value, Mapping) and (len(layout.keys) > 1 or is_one_draw):
         form = "a dict of what changes" if layout.keys else f"the shape {layout.shapes[0]}"
         raise ModelError(f"{argument} must give the state's form, which is {form}.")
-    value, state = _sampled(layout, argument, value, words), layout.unflatten(point.x)
+    value, state = _sampled(layout, argument, value, words), layout.parts(point.x)
     changed = dict(value) if isinstance(value, Mapping) else {(layout.keys or ("x",))[0]: value}
     tracked = [
         one_number(argument, changed.pop(name)) if name in changed else point.tracked[which]

@@ -8,6 +8,7 @@ from scipy import sparse
 from scipy.sparse.csgraph import breadth_first_order
 
 from sdeprob.errors import ModelError
+from sdeprob.labels import in_one_order, squared_up
 from sdeprob.problem import values
 from sdeprob.problem.state import Layout
 
@@ -43,6 +44,7 @@ class FiniteProblem(NamedTuple):
 
 
 def finite_problem(transition: Any, reward: Any, discount_factor: Any) -> FiniteProblem:
+    transition, reward = in_one_order(squared_up(transition), reward)
     matrix, ending = _transition(transition)
     factor = float(values.number("discount_factor", discount_factor))
     if not 0 <= factor <= 1:

@@ -13,6 +13,7 @@ import numpy as np
 
 from sdeprob.arrays import Array, as_float, is_traced, namespace
 from sdeprob.errors import ModelError
+from sdeprob.labels import Labelled, Labels, aligned, entries_in_one_order, is_pandas, is_series, labels_of
 from sdeprob.problem import values
 
 
@@ -33,6 +34,11 @@ def _wrapped(periods: tuple[Period, ...], flat: Array) -> Array:
 _wrapped.defjvp(lambda periods, primals, tangents: (_wrapped(periods, *primals), tangents[0]))
 
 
+def tuple_keys(count: int) -> tuple[str, ...]:
+    """A state that is a tuple is held as a dict with these keys."""
+    return tuple(f"x[{index}]" for index in range(count))
+
+
 @dataclass(frozen=True)
 class Layout:
     """The parts of a state in the order first typed, which JAX would otherwise sort."""
@@ -41,6 +47,7 @@ class Layout:
     shapes: tuple[tuple[int, ...], ...]
     tracked: tuple[str, ...] = ()  # the names of the running extremes, which are no part of `size`
     periods: tuple[Period, ...] = ()
+    labels: Labels = ()  # of a vector that was given as a Series
 
     @classmethod
     def of(cls, x0: Any) -> "Layout":
@@ -65,12 +72,31 @@ class Layout:
             for index in np.ndindex(shape)
         )
 
+    @property
+    def is_tuple(self) -> bool:
+        return self.keys == tuple_keys(len(self.shapes))
+
+    def arranged(self, argument: str, value: Any, axis: int = 0) -> Any:
+        """A tuple, Series or DataFrame as a dict if the state is one, or else with its labels in the state's order."""
+        if self.is_tuple and isinstance(value, tuple):
+            return dict(zip(tuple_keys(len(value)), value, strict=True))
+        if self.keys and (is_series(value) or isinstance(value, Labelled)):
+            return dict(zip(labels_of(value), value.values, strict=True)) if labels_of(value) else value
+        if self.keys and is_pandas(value):
+            return {key: value[key] for key in self.keys if key in value}
+        return aligned(argument, value, self.labels, axis) if self.size > 1 and len(self.shapes[0]) == 1 else value
+
     def wrapped(self, flat: Array) -> Array:
         """With each periodic component in its range. Solvers keep it unwrapped, so that a path stays continuous."""
         return _wrapped(self.periods, flat) if self.periods else flat
 
     def unflatten(self, flat: Array) -> Any:
         """The user's form of flat states. Leading axes are kept."""
+        parts = self.parts(flat)
+        return tuple(parts.values()) if self.is_tuple else parts
+
+    def parts(self, flat: Array) -> Any:
+        """As `unflatten`, with a tuple as a dict."""
         parts, start = [], 0
         for shape in self.shapes:
             stop = start + math.prod(shape)
@@ -80,6 +106,7 @@ class Layout:
 
     def flatten(self, argument: str, value: Any) -> Array:
         """A coefficient with the state's form. A number is broadcast; a missing key means 0."""
+        value = self.arranged(argument, value)
         xp = namespace(value)
         if isinstance(value, Mapping):
             self._check_keys(argument, value)
@@ -102,6 +129,9 @@ class Layout:
 
     def flatten_batch(self, argument: str, states: Any) -> Array:
         """Whole states with any leading axes, as an array of shape `batch + (size,)`."""
+        states = self.arranged(argument, states, -1)
+        if isinstance(states, Mapping) and not any(self.shapes):
+            states = entries_in_one_order(states)
         states = values.constant(argument, states)
         if isinstance(states, Mapping):
             self._check_keys(argument, states)
@@ -132,7 +162,7 @@ class Layout:
         """`(low, high)`, each a number or a whole state, as an array `[side, component]`."""
         if isinstance(region, Mapping) or not hasattr(region, "__len__") or len(region) != 2:
             raise ModelError(f"{argument} must be (low, high), each a number or in the state's form; got {region!r}.")
-        ends = [values.constant(argument, end) for end in region]
+        ends = [values.constant(argument, self.arranged(argument, end)) for end in region]
         ends = [
             self.flatten_batch(argument, end) if isinstance(end, Mapping) else self.flatten(argument, end)
             for end in ends
@@ -147,11 +177,12 @@ class Layout:
             if not -self.size <= int(name) < self.size:
                 raise ModelError(f"{argument} is {name}, but the state's indices are 0 to {self.size - 1}.")
             return range(int(name) % self.size, int(name) % self.size + 1)
+        if name in self.labels:
+            return self.components(argument, self.labels.index(name))
         keys = self.keys or ("x",)
         if name not in keys:
-            raise ModelError(
-                f"{argument} names {name!r}, which is no key or index of x0. {values.suggestion(name, keys)}"
-            )
+            hint = values.suggestion(name, self.labels or keys)
+            raise ModelError(f"{argument} names {name!r}, which is no key or index of x0. {hint}")
         sizes = [math.prod(shape) for shape in self.shapes[: keys.index(name) + 1]]
         return range(sum(sizes[:-1]), sum(sizes))
 

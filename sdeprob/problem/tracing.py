@@ -4,7 +4,6 @@ A compile cache keyed on a function's identity goes stale when a global changes,
 each equal lambda. A `Traced` is keyed on its operations, and holds its numbers as leaves.
 """
 
-import hashlib
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -16,7 +15,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from sdeprob.arrays import Array
-from sdeprob.jaxprs import JUMPS, KINKS, equations, needed_variables, operations_on
+from sdeprob.jaxprs import JUMPS, KINKS, equations, has_kink, needed_variables, operations_on
+from sdeprob.problem.fingerprints import fingerprint, fresh_jaxpr, with_numbers_as_inputs
 from sdeprob.problem.priors import Open, is_open
 from sdeprob.problem.state import Layout
 
@@ -26,6 +26,8 @@ _ELEMENTWISE = (
     | {"log", "log1p", "sin", "cos", "tanh", "logistic", "max", "min", "abs", "clamp", "select_n"}
     | {"convert_element_type", "reshape", "broadcast_in_dim", "copy"}
 )
+_POLYNOMIAL = {"add", "sub", "mul", "neg", "square", "dot_general", "reduce_sum", "convert_element_type", "copy"}
+_POLYNOMIAL |= {"integer_pow", "reshape", "broadcast_in_dim", "squeeze", "slice", "concatenate", "stack"}
 
 
 class Point(NamedTuple):
@@ -57,6 +59,7 @@ class Program:
     operations: frozenset[str] = field(compare=False)  # primitives applied to anything but constants
     on_paths: frozenset[str] = field(compare=False)  # those applied to what differs between paths
     cost: int = field(compare=False)  # rough count of arithmetic operations
+    argument: str = field(compare=False)  # of the model, for messages
 
 
 class Traced(eqx.Module):
@@ -108,19 +111,31 @@ class Traced(eqx.Module):
         return self.may_jump or not self.program.operations.isdisjoint(KINKS)
 
     @property
+    def has_kink_on_paths(self) -> bool:
+        """Whether its slope may jump with what differs between paths."""
+        own = _differing(self.program.jaxpr.invars[len(self.constants) :])
+        own |= {slot for slot, value in zip(self.program.jaxpr.invars, self.constants, strict=False) if is_open(value)}
+        return has_kink(self.program.jaxpr, own)
+
+    @property
+    def is_polynomial(self) -> bool:
+        """In what differs between paths."""
+        return self.program.on_paths <= _POLYNOMIAL
+
+    @property
     def is_elementwise(self) -> bool:
         """Whether output `i` is sure to read no component of the state but `i`."""
         return self.program.operations <= _ELEMENTWISE
 
 
-def trace(function: Callable[..., Array], inputs: Any, layout: Layout, *extra: Any) -> Traced:
+def trace(argument: str, function: Callable[..., Array], inputs: Any, layout: Layout, *extra: Any) -> Traced:
     """Trace `function(inputs, point, *extra)`. New values in `inputs` give an equal program."""
     leaves, structure = jax.tree.flatten(inputs)
     scalar = jax.ShapeDtypeStruct((), jnp.result_type(float))
     x, tracked = (jax.ShapeDtypeStruct((size,), scalar.dtype) for size in (layout.size, len(layout.tracked)))
     point = Point(scalar, x, scalar, scalar, tracked)
-    closed = jax.make_jaxpr(lambda leaves, *rest: function(jax.tree.unflatten(structure, leaves), *rest))(
-        leaves, point, *extra
+    closed = fresh_jaxpr(
+        lambda leaves, *rest: function(jax.tree.unflatten(structure, leaves), *rest), leaves, point, *extra
     )
     constants, jaxpr = [*closed.consts, *jax.tree.leaves(inputs, is_leaf=is_open)], closed.jaxpr
     if closed.consts:  # arrays and tracers that the function closed over become inputs too
@@ -129,22 +144,29 @@ def trace(function: Callable[..., Array], inputs: Any, layout: Layout, *extra: A
             return jax.core.eval_jaxpr(closed.jaxpr, consts, *jax.tree.leaves(rest))
 
         jaxpr = jax.make_jaxpr(opened)(list(closed.consts), leaves, point, *extra).jaxpr
+    jaxpr, numbers = with_numbers_as_inputs(jaxpr)
+    constants = [*numbers, *constants]
     variables = jaxpr.invars[len(constants) :]
     live = needed_variables(jaxpr)
     names = (*Point._fields, *("words", "mark")[: len(extra)])
     reads = {name for name, slot in zip(names, variables, strict=True) if slot in live}
-    own = {slot for slot in variables[1:] if slot.aval.dtype != np.int32}  # neither the time nor a date's index
     program = Program(
-        _fingerprint(jaxpr),
+        fingerprint(jaxpr),
         jaxpr,
         frozenset(reads | {"x"} if "tracked" in reads else reads),
         frozenset(operations_on(jaxpr, set(variables))),
-        frozenset(operations_on(jaxpr, own)),
+        frozenset(operations_on(jaxpr, _differing(variables))),
         sum(map(_cost, equations(jaxpr))),
+        argument,
     )
     # Unused numbers are dropped, since each leaf adds to the cost of calling compiled code.
     kept = [value if slot in live else None for value, slot in zip(constants, jaxpr.invars, strict=False)]
     return Traced(kept, program)
+
+
+def _differing(variables: list[Any]) -> set[Any]:
+    """Neither the time nor a date's index."""
+    return {slot for slot in variables[1:] if slot.aval.dtype != np.int32}
 
 
 def _cast(value: Any, slot: Any) -> Array:
@@ -161,13 +183,3 @@ def _cost(equation: Any) -> int:
         (contracted, _), _ = equation.params["dimension_numbers"]
         return size * math.prod(equation.invars[0].aval.shape[axis] for axis in contracted)
     return size
-
-
-def _fingerprint(jaxpr: Any) -> str:
-    digest = hashlib.sha256(str(jaxpr).encode())
-    # The printed form hides the arrays that an inner `jit` closed over.
-    for equation in equations(jaxpr):
-        for inner in jax.tree.leaves(equation.params):
-            for array in getattr(inner, "consts", ()):
-                digest.update(np.asarray(array).tobytes())
-    return digest.hexdigest()

@@ -10,6 +10,7 @@ import numpy as np
 
 from sdeprob.arrays import Array, as_float, is_traced
 from sdeprob.errors import ModelError
+from sdeprob.labels import Labelled, is_series, labels_of
 
 
 class Function(eqx.Module):
@@ -86,6 +87,8 @@ def coefficient(argument: str, value: Any, *, may_be_random: bool = False) -> An
 
 def random_state(argument: str, value: Any) -> Any:
     """A coefficient in the state's form, whose parts may be distributions."""
+    if is_series(value) and len(value) > 1 and labels_of(value):
+        return Labelled(numbers(argument, value), labels_of(value))
     if isinstance(value, Mapping) and all(is_distribution(part) or not callable(part) for part in value.values()):
         return {key: coefficient(argument, part, may_be_random=True) for key, part in value.items()}
     return coefficient(argument, value, may_be_random=True)

@@ -11,10 +11,12 @@ import numpy as np
 from jaxtyping import PRNGKeyArray
 
 from sdeprob.arrays import is_staging, is_traced, key_words
+from sdeprob.compiled_code import make_room
 from sdeprob.errors import SolverError, warn
 from sdeprob.laws.returns import Returns
 from sdeprob.refinement import DEFAULT_BUDGET, OnProgress, no_progress, refine
 from sdeprob.solvers.capabilities import not_taken
+from sdeprob.solvers.gradients import with_first_order_only
 from sdeprob.solvers.hosted import on_the_host
 from sdeprob.solvers.problem import Problem
 from sdeprob.solvers.protocol import Solver, Starts
@@ -41,6 +43,7 @@ class Estimator(abc.ABC, Generic[S]):
     """`given` has the sizes that the user fixed. Each `solver` below is a copy of it with all of them filled in."""
 
     is_traceable: ClassVar[bool] = False  # whether `run` is pure JAX
+    code_megabytes: ClassVar[int] = 15  # that its compiled code takes for one model
 
     def __init__(self, given: S, task: Task):
         self.given, self.task = given, task
@@ -82,7 +85,11 @@ class Estimator(abc.ABC, Generic[S]):
         """Refines the sizes to the task's tolerance."""
         task, first = self.task, self.first(budget)
         if task.is_traced:
-            return Outcome(first, self.traced_run(first).for_target(task.target), self)
+            solution = self.traced_run(first).for_target(task.target)
+            law, draws = with_first_order_only(task.problem, (solution.law, solution.draws))
+            return Outcome(first, solution._replace(law=law, draws=draws), self)
+        if not task.is_chain:
+            make_room((type(self), task.problem), self.code_megabytes)
 
         def run(solver: S, report: OnProgress) -> Solution:
             return self.run(solver, report).for_target(task.target)

@@ -65,6 +65,7 @@ class Solution(NamedTuple):
     sample: Sample | None = None
     by_draw: Callable[[], ByDraw] | None = None
     failure: Callable[[], Exception] | None = None  # explains NaN paths, if there were any
+    unfinished: Float[Array, " start"] | None = None  # the share of paths that were cut
 
     @property
     def error(self) -> Float[Array, " start"]:
@@ -86,7 +87,7 @@ class Solution(NamedTuple):
         law, errors, shifts = self.law, {}, self.shifts()
         for source, error in self.errors.items():
             if source.is_sampling and self.sample:
-                errors[source] = relative(2 * target._standard_error(law, self.sample), law.scale())
+                errors[source] = relative(target._sampling_error(law, self.sample, 2), law.scale())
             elif source in shifts:
                 # One number can agree between two runs by chance, where two whole laws cannot.
                 moved = relative(target._moved(law, shifts[source]), law.scale())
@@ -100,4 +101,5 @@ class Solution(NamedTuple):
         bias, names = namespace(shifts).concatenate(shifts, axis=-2), task.problem.layout.names
         common = (self.law, bias, self.error, self.error <= task.tol, self.draws, task.starts, names, self.particles)
         by_draw, target = self.by_draw() if self.by_draw else None, repr(task.target) if task.target else None
-        return Returns(Estimate(*common, self.sample, by_draw, target).reshape(shape), solver, self.diagnostics)
+        estimate = Estimate(*common, self.sample, by_draw, target, unfinished=self.unfinished)
+        return Returns(estimate.reshape(shape), solver, self.diagnostics)

@@ -1,5 +1,8 @@
 """Jumps at Poisson times. The rate at a step's start places one, and the trapezoid rule then corrects the hazard."""
 
+from collections.abc import Sequence
+from functools import reduce
+
 import jax.numpy as jnp
 import numpy as np
 
@@ -10,32 +13,46 @@ from sdeprob.paths.state import Origin, PathState, choose
 from sdeprob.problem.problem import FullProblem
 from sdeprob.problem.tracing import Point
 
+Hazards = tuple[Array, ...]
+
 
 class PoissonJumps(Event):
-    """Its memory is the hazard: how much more of the integrated rate must pass before the next jump."""
+    """Its memory is each kind's hazard: how much more of its integrated rate must pass before its next jump."""
 
-    def initial_memory(self, problem: FullProblem, state: PathState, origin: Origin) -> Array:
-        return -jnp.log(origin.first_jump)
+    def initial_memory(self, problem: FullProblem, state: PathState, origin: Origin) -> Hazards:
+        return origin.first_jumps or (jnp.ones(()),) * len(problem.jumps)
 
-    def time_to_next(self, problem: FullProblem, point: Point, memory: Array) -> Array:
-        return divide(jnp.maximum(memory, 0), problem.jump_rates(problem.confined(point)).sum(), jnp.inf)
+    def time_to_next(self, problem: FullProblem, point: Point, memory: Hazards) -> Array:
+        return reduce(jnp.minimum, _waits(problem, point, memory))
 
-    def on_step(self, problem: FullProblem, step: Step, memory: Array, origin: Origin) -> tuple[Step, Array]:
+    def on_step(self, problem: FullProblem, step: Step, memory: Hazards, origin: Origin) -> tuple[Step, Hazards]:
         rates = _mean_rates(problem, step)
-        return step.paying(jnp.where((rates >= 0).all(), 0, jnp.nan)), memory - step.length * rates.sum()
+        is_valid = reduce(jnp.minimum, rates) >= 0
+        left = tuple(hazard - step.length * rate for hazard, rate in zip(memory, rates, strict=True))
+        return step.paying(jnp.where(is_valid, 0, jnp.nan)), left
 
     def occur(
-        self, problem: FullProblem, state: PathState, step: Step, memory: Array, origin: Origin
-    ) -> tuple[PathState, Array]:
-        before, rates = problem.confined(state.point(problem)), _mean_rates(problem, step)
-        *words, uniforms = (threefry.hashed(origin.words, state.interruptions, np.uint32(use)) for use in range(3))
-        pick, gap = map(threefry.uniform, uniforms)
+        self, problem: FullProblem, state: PathState, step: Step, memory: Hazards, origin: Origin
+    ) -> tuple[PathState, Hazards]:
+        before = problem.confined(state.point(problem))
+        *words, (_, bits) = (threefry.hashed(origin.words, state.interruptions, np.uint32(use)) for use in range(3))
+        earlier = [hazard + step.length * rate for hazard, rate in zip(memory, _mean_rates(problem, step), strict=True)]
+        waits = _waits(problem, step.start, earlier)
         outcomes = [jump.outcome(before, *map(jnp.stack, words)) for jump in problem.jumps]
-        size, reward = outcomes[0]
-        for which in range(1, len(outcomes)):
-            size, reward = choose(rates[:which].sum() < pick * rates.sum(), outcomes[which], (size, reward))
-        return state.paid(reward)._replace(x=state.x + size), memory - jnp.log(gap)
+        first = (waits[0], 0, *outcomes[0])
+        for kind in range(1, len(outcomes)):
+            first = choose(waits[kind] < first[0], (waits[kind], kind, *outcomes[kind]), first)
+        _, due, size, reward = first
+        gap = -jnp.log(threefry.uniform(bits))
+        renewed = tuple(hazard + jnp.where(due == kind, gap, 0) for kind, hazard in enumerate(memory))
+        return state.paid(reward)._replace(x=state.x + size), renewed
 
 
-def _mean_rates(problem: FullProblem, step: Step) -> Array:
-    return sum(problem.jump_rates(problem.confined(point)) for point in (step.start, step.end)) / 2
+def _waits(problem: FullProblem, point: Point, hazards: Sequence[Array]) -> list[Array]:
+    rates = (jump.rate(problem.confined(point)) for jump in problem.jumps)
+    return [divide(jnp.maximum(hazard, 0), rate, jnp.inf) for hazard, rate in zip(hazards, rates, strict=True)]
+
+
+def _mean_rates(problem: FullProblem, step: Step) -> list[Array]:
+    start, end = problem.confined(step.start), problem.confined(step.end)
+    return [(jump.rate(start) + jump.rate(end)) / 2 for jump in problem.jumps]

@@ -12,8 +12,8 @@ from sdeprob.errors import InvalidLawError, SolverError
 from sdeprob.laws.returns import Returns
 from sdeprob.refinement import OnProgress
 from sdeprob.solvers.black_box.errors import ConvergenceStudy, Level
+from sdeprob.solvers.gradients import guarded
 from sdeprob.solvers.halving import Cost, Halving
-from sdeprob.solvers.monte_carlo.gradients import guarded
 from sdeprob.solvers.problem import Problem
 from sdeprob.solvers.protocol import Solver
 from sdeprob.solvers.sizes import count_of, resized

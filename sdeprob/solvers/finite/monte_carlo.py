@@ -9,7 +9,7 @@ from scipy import sparse
 
 from sdeprob.laws.empirical import from_draws
 from sdeprob.laws.quantiles import relative, stretches
-from sdeprob.laws.statistics import Sample
+from sdeprob.laws.statistics import Sample, sampling_distance
 from sdeprob.problem.finite import FiniteProblem
 from sdeprob.refinement import OnProgress
 from sdeprob.solvers.finite.estimator import checked, states
@@ -63,9 +63,10 @@ class ChainPathEstimator(Halving[Any]):
         unknown = problem.factor**steps * np.bincount(going // paths, known.deviation[state], len(task.starts)) / paths
         law = from_draws(draws.reshape(-1, paths))
         cut = relative(unknown, law.scale())
-        errors = {_SAMPLING: relative(law.sampling_distance(paths), law.scale()), _CUT: cut}
+        errors = {_SAMPLING: relative(sampling_distance(law, paths), law.scale()), _CUT: cut}
         solution = Solution(law, errors, lambda: {_CUT: stretches(law, cut)}, draws.reshape(-1, paths))
-        return checked(solution._replace(sample=Sample(paths)), task, known)
+        unfinished = np.bincount(going // paths, minlength=len(task.starts)) / paths
+        return checked(solution._replace(sample=Sample(paths), unfinished=unfinished), task, known)
 
 
 def moves(problem: FiniteProblem) -> tuple[np.ndarray, np.ndarray]:

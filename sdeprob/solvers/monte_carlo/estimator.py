@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from sdeprob.errors import ModelError, SolverError
+from sdeprob.laws.statistics import may_lack_mean
 from sdeprob.paths.chunks import chunk_size, step_seconds
 from sdeprob.paths.time_grid import FIRST_PAIRS
 from sdeprob.paths.time_scales import rates_at
@@ -102,13 +103,12 @@ class PathEstimator(Estimator["MonteCarlo"]):
             if self._seconds(fitted) <= budget and fitted.steps >= min(better.steps, 1.4 * sizes.steps):
                 return self._solver(fitted)
 
+        room = np.maximum(tol - (solution.error - solution.errors[SAMPLING]), tol / 2)
+        factor = np.max(solution.errors[SAMPLING] / room) ** 1.9
+        # Go in stages, since each larger run can reveal a bias that the last one could not resolve.
+        wanted = math.ceil(sizes.paths * (32 if factor > 64 else max(factor, 1.5 * (factor > 0.6))))
         if solution.worst(UNSEEN) or solution.worst(RARE_EVENTS) > tol / 2:
-            wanted = min(16 * sizes.paths, _MOST_TO_FIND_RARE_EVENTS)
-        else:
-            room = np.maximum(tol - (solution.error - solution.errors[SAMPLING]), tol / 2)
-            factor = np.max(solution.errors[SAMPLING] / room) ** 1.9
-            # Go in stages, since each larger run can reveal a bias that the last one could not resolve.
-            wanted = math.ceil(sizes.paths * (32 if factor > 64 else max(factor, 1.5 * (factor > 0.6))))
+            wanted = max(wanted, min(16 * sizes.paths, _MOST_TO_FIND_RARE_EVENTS))
         unit = 2 ** max(wanted.bit_length() - 2, 4)  # Sobol points are most even in large powers of two
         paths = min(-(-wanted // unit) * unit, most_paths)
         return self._solver(sizes._replace(paths=paths)) if paths > 1.2 * sizes.paths else None
@@ -116,6 +116,11 @@ class PathEstimator(Estimator["MonteCarlo"]):
     def advice(self, solver: "MonteCarlo", solution: Solution) -> str:
         if warning := timeline_of(self.task, solver.until).warning:
             return warning
+        if solution.sample and may_lack_mean(solution.law, solution.sample).any():
+            return (
+                "The law's tail is so heavy that its mean may be infinite, and then no size converges. Its quantiles "
+                "are still of use. For a finite mean, give a horizon or more discount, or bound what is paid."
+            )
         source, paths = max(solution.errors, key=solution.worst), solver.paths or 0
         size = source.size or "paths"
         text = f"Raise {size}, or leave it out." if getattr(self._given, size) else "Raise budget or tol."
@@ -123,7 +128,7 @@ class PathEstimator(Estimator["MonteCarlo"]):
             text = "Raise tol, or ask for more with solver=sp.MonteCarlo(paths=...)."
         causes = {
             UNSEEN: f"All {paths} paths gave one return, but the model may allow others that are rarer. ",
-            RARE_EVENTS: f"A jump or an ending that matters is too rare for {paths} paths to sample well. ",
+            RARE_EVENTS: f"A jump, ending or payment that matters is too rare for {paths} paths to sample well. ",
             HORIZON_CUT: f"At the cut {100 * self.last.endings.unfinished:.3g}% of paths were unfinished, and the "
             "return had not settled. Give a horizon or more discount. ",
         }
@@ -170,6 +175,8 @@ class PathEstimator(Estimator["MonteCarlo"]):
         growth = given.growth or step_growth(span, rates.discount, math.inf)
         plain_steps = fewest_steps(task, until, growth) * (1 if is_noisy or problem.schedules else 8)
         sizes = Sizes(given.paths or (pilot if problem.is_random else 1), given.steps or plain_steps, until, growth)
+        if given.paths is None:
+            sizes = self._affordable(sizes, "paths", budget, min(sizes.paths, chunk_size(problem), 256))
         if given.steps:
             return sizes
         if given.paths is None and plain_steps > 8 * FIRST_STEPS:

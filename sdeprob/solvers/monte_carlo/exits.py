@@ -17,12 +17,11 @@ from sdeprob.solvers.monte_carlo.errors import (
     SAMPLING,
     SLOWEST_FADING,
     TIME_STEP,
-    is_nearer,
-    is_still_watched,
 )
 from sdeprob.solvers.monte_carlo.estimator import PathEstimator
 from sdeprob.solvers.monte_carlo.planning import SCRAMBLES, Sizes, plan_simulation
 from sdeprob.solvers.monte_carlo.sampling import Endings, Run, failed
+from sdeprob.solvers.monte_carlo.saved import is_nearer, is_still_watched
 from sdeprob.solvers.monte_carlo.solver import MonteCarlo
 from sdeprob.solvers.solution import Solution, Task
 

@@ -12,7 +12,7 @@ from sdeprob.paths.chunks import simulate_all, step_seconds
 from sdeprob.paths.engine import Simulation
 from sdeprob.paths.noise import NoiseSource, Sharing
 from sdeprob.paths.scheme import Scheme
-from sdeprob.solvers.monte_carlo.errors import observe
+from sdeprob.solvers.monte_carlo.saved import observe
 
 _DRAWS, _PATHS, _CELLS = 1000, 1024, 128
 _SECONDS = 3.0  # nominal; with many starts or costly paths, there are fewer draws

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from sdeprob.arrays import Array
 from sdeprob.errors import SolverError
 from sdeprob.laws.empirical import from_draws
 from sdeprob.laws.quantiles import QuantileFunction
@@ -19,11 +20,15 @@ from sdeprob.paths.engine import Simulation
 from sdeprob.paths.failure import explain_failure
 from sdeprob.paths.hosts import from_each_host, own_share
 from sdeprob.paths.scheme import Scheme
+from sdeprob.paths.stress import FIRST_STRESSED
 from sdeprob.refinement import OnProgress
-from sdeprob.solvers.monte_carlo.errors import SavedPath, estimate_errors, observe, replicates_of
-from sdeprob.solvers.monte_carlo.gradients import guarded
+from sdeprob.solvers.gradients import guarded
+from sdeprob.solvers.monte_carlo.errors import TIME_STEP, estimate_errors, replicates_of
 from sdeprob.solvers.monte_carlo.parameters import by_draw, returns_of
 from sdeprob.solvers.monte_carlo.planning import Sizes, plan_simulation
+from sdeprob.solvers.monte_carlo.rare import Stressed, stressed_count
+from sdeprob.solvers.monte_carlo.saved import SavedPath, observe
+from sdeprob.solvers.monte_carlo.ties import without_false_atoms
 from sdeprob.solvers.solution import ALL_SOURCES, Solution, Task
 
 BLOCK = 2**23  # draws held at a time, over all starts
@@ -54,6 +59,7 @@ class Run(NamedTuple):
     solution: Solution
     endings: Endings = Endings()
     saved: SavedPath | None = None  # of the first paths, on which the biases are estimated
+    stressed: Stressed | None = None
 
 
 def sample(task: Task, sizes: Sizes, scheme: Scheme, report: OnProgress, previous: Run | None) -> Run:
@@ -88,13 +94,20 @@ def sample(task: Task, sizes: Sizes, scheme: Scheme, report: OnProgress, previou
     if held < sizes.paths:
         law, replicates = _with_later_blocks(simulation, starts, sizes.paths, scheme, done, draws, law)
     sampled = Sample(sizes.paths, replicates)
+    # A small bias hardly moves a far tail, so stressed paths serve for later runs too.
+    is_alike = previous and previous.sizes.until == sizes.until and previous.solution.worst(TIME_STEP) < 0.1
+    stressed = previous.stressed if previous and is_alike else None
+    if stressed is None and (count := stressed_count(problem, len(starts), sizes.paths)):
+        numbers = range(FIRST_STRESSED, FIRST_STRESSED + count)
+        stressed = Stressed.of(simulate_all(simulation, starts, numbers, scheme, observe, SavedPath.essentials))
     with np.errstate(all="ignore"):  # coarse paths may have overflowed, which counts as an infinite error
-        errors, bias = estimate_errors(problem, simulation.grid, starts, law, sampled, saved)
-        solution, endings = Solution(law, errors | plan.errors(len(starts)), bias), _endings(saved)
+        errors, bias = estimate_errors(problem, simulation.grid, law, sampled, saved, stressed)
+        law, endings = law if problem.horizon is not None else without_false_atoms(law, saved), _endings(saved)
+    solution = Solution(law, errors | plan.errors(len(starts)), bias, unfinished=_unfinished(task, saved))
     if not problem.is_random:
         return Run(sizes, solution, endings)
     split = partial(by_draw, simulation, starts, scheme, sizes.steps, draws) if problem.priors else None
-    return Run(sizes, solution._replace(draws=draws, sample=sampled, by_draw=split), endings, saved)
+    return Run(sizes, solution._replace(draws=draws, sample=sampled, by_draw=split), endings, saved, stressed)
 
 
 def _studied(paths: int, starts: int) -> int:
@@ -106,6 +119,10 @@ def failed(simulation: Simulation, task: Task, sizes: Sizes, scheme: Scheme, is_
     explain = partial(explain_failure, simulation, task.starts, is_finite.shape[-1], scheme, is_finite.ravel())
     nothing, errors = from_draws(np.zeros((len(is_finite), 1))), {ALL_SOURCES: np.full(len(is_finite), np.inf)}
     return Run(sizes, Solution(nothing, errors, failure=explain))
+
+
+def _unfinished(task: Task, saved: SavedPath) -> Array | None:
+    return None if task.problem.horizon is not None else (saved.absorber < 0).mean(-1)
 
 
 def _endings(saved: SavedPath) -> Endings:
@@ -148,11 +165,13 @@ def _traced(task: Task, sizes: Sizes, scheme: Scheme) -> Solution:
     draws = simulate_traced(simulation, starts, paths, scheme, observe, plan.pairs).value[0, 0]
     # A run of its own, which `jit` drops if the error is not read.
     fixed = jax.lax.stop_gradient((simulation, starts))
-    saved = simulate_traced(*fixed, _studied(paths, len(starts)), scheme, observe).essentials()
+    studied, count = _studied(paths, len(starts)), stressed_count(problem, len(starts), paths)
+    both = simulate_traced(*fixed, studied + count, scheme, observe, stressed=count).essentials()
+    saved, rest = (jax.tree.map(lambda array, part=part: array[..., part], both) for part in np.s_[:studied, studied:])
     # Sorting would move NaN paths to the top, where quantiles would not show them.
     draws = jnp.where(jnp.isfinite(draws).all(-1, keepdims=True), draws, jnp.nan)
     law, sampled = from_draws(draws), Sample(paths, replicates_of(jax.lax.stop_gradient(draws)))
-    errors, bias = estimate_errors(
-        *jax.lax.stop_gradient((task.problem, simulation.grid, task.starts, law, sampled, saved))
-    )
-    return Solution(law, errors | plan.errors(len(starts)), bias, draws, sample=sampled)
+    known = (task.problem, simulation.grid, law, sampled, saved, Stressed.of(rest) if count else None)
+    errors, bias = estimate_errors(*jax.lax.stop_gradient(known))
+    errors |= plan.errors(len(starts))
+    return Solution(law, errors, bias, draws, sample=sampled, unfinished=_unfinished(task, saved))

@@ -50,6 +50,7 @@ class NeuralQuantiles(BuiltIn):
 
 
 class NeuralEstimator(Estimator[NeuralQuantiles]):
+    code_megabytes = 40
     network: QuantileNetwork
     reference: Reference
 

@@ -19,7 +19,7 @@ from sdeprob.paths.time_grid import FIRST_PAIRS, TimeGrid
 from sdeprob.refinement import DEFAULT_BUDGET
 from sdeprob.solvers.estimator import Outcome, S
 from sdeprob.solvers.halving import Halving
-from sdeprob.solvers.monte_carlo.errors import observe
+from sdeprob.solvers.monte_carlo.saved import observe
 from sdeprob.solvers.reference import Reference, reference_for
 from sdeprob.solvers.sizes import count_of, resized
 from sdeprob.solvers.solution import Errors, ErrorSource, Solution
@@ -37,6 +37,7 @@ _PROGRESS = 0.85  # the factor by which two refinements must lower the error
 class Checked(Halving[S]):
     """Its solver has the sizes `basis` and `nodes`. The second follows the first, unless it is given."""
 
+    code_megabytes = 150
     nodes_each: int = _NODES
     fewest_nodes: int = 4096
     floor: Array = 0.0  # the error that the last check left at a start that it did not see

@@ -18,8 +18,8 @@ from sdeprob.paths.time_grid import FIRST_PAIRS, TimeGrid, piece_weights
 from sdeprob.problem.problem import FullProblem
 from sdeprob.refinement import OnProgress
 from sdeprob.solvers.bellman.generator import SHOWN
+from sdeprob.solvers.gradients import guarded
 from sdeprob.solvers.halving import Cost
-from sdeprob.solvers.monte_carlo.gradients import guarded
 from sdeprob.solvers.scattered.check import Checked, irregularities
 from sdeprob.solvers.scattered.galerkin import moves_in_time
 from sdeprob.solvers.scattered.moments import placed_basis, solve_moments

@@ -1,0 +1,52 @@
+"""Taking a long run a stage at a time, since nothing can interrupt a compiled loop."""
+
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from sdeprob.arrays import Array
+from sdeprob.paths.engine import Observer, SaveAt, Simulation, initialise, simulate
+from sdeprob.paths.scheme import Scheme
+from sdeprob.paths.state import PathState
+from sdeprob.threads import ONE_CORE, stop_if_abandoned
+
+_LONG, _STAGE = 1.0, 0.2  # nominal seconds; a shorter run is not worth compiling again for
+
+
+def pairs_in_a_stage(simulation: Simulation, step_seconds: float) -> int | None:
+    """Or `None`, if one stage will do."""
+    is_long = 2 * simulation.save_pairs[-1] * step_seconds > _LONG
+    return max(int(_STAGE / step_seconds), 1) if is_long else None
+
+
+def in_stages(
+    simulation: Simulation, starts: Array, paths: Array, scheme: Scheme, observe: Observer, has_coarse: bool, pairs: int
+) -> Any:
+    """What `simulate_chunk` gives."""
+    first, levels = _started(simulation, starts, paths), []
+    for is_coarse in range(1 + (has_coarse and bool(simulation.runs_coarse))):
+        state, done, saves = first, 0, []
+        for save in np.asarray(simulation.save_pairs).tolist():
+            for stop in (*range(done + pairs, save, pairs), save):
+                stop_if_abandoned()
+                state, saved = jax.block_until_ready(_advanced(simulation, state, stop, is_coarse, scheme, observe))
+            done, saves = save, [*saves, jax.device_get(saved)]
+        levels.append(jax.tree.map(lambda *parts: np.concatenate(parts), *saves))
+    levels += [jax.tree.map(np.zeros_like, levels[0])] * (has_coarse and len(levels) == 1)
+    return jax.tree.map(lambda *parts: np.stack(parts, 1), *levels)
+
+
+@jax.jit
+def _started(simulation: Simulation, starts: Array, paths: Array) -> PathState:
+    return initialise(simulation.problem, simulation.noise.origins(simulation.problem, starts, paths), simulation.grid)
+
+
+@partial(jax.jit, static_argnames=("scheme", "observe"), compiler_options=ONE_CORE)
+def _advanced(
+    simulation: Simulation, state: PathState, stop: Array, is_coarse: Array, scheme: Scheme, observe: Observer
+) -> tuple[PathState, Any]:
+    grid = simulation.grid._replace(is_coarse=jnp.int32(is_coarse))
+    return simulate(simulation.problem, state, grid, simulation.noise, scheme, SaveAt(jnp.array([stop]), observe))
