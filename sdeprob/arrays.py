@@ -69,6 +69,11 @@ def count_below(rows: Array, values: Array, *, inclusive: bool) -> Array:
     size = rows.shape[-1]
     if rows.size == size:
         return xp.searchsorted(rows.reshape(-1), values, side="right" if inclusive else "left")
+    if xp is np and values.shape[-1] > 32 and rows.shape[:-1] == values.shape[:-1]:  # a search in each row is quicker
+        counts, side = np.empty(values.shape, int), "right" if inclusive else "left"
+        for index in np.ndindex(values.shape[:-1]):
+            counts[index] = rows[index].searchsorted(values[index], side)
+        return counts
     count = xp.zeros(values.shape, int)
     for bit in reversed(range(size.bit_length())):
         trial = xp.minimum(count + (1 << bit), size)

@@ -1,8 +1,6 @@
-"""Bounding the memory of compiled code, which JAX keeps for as long as the function lives; and timing the compiler."""
+"""Bounding the memory of compiled code, which JAX keeps for as long as the function lives."""
 
-import functools
 import gc
-import time
 from typing import Any
 
 import jax
@@ -12,7 +10,6 @@ _MOST_MEGABYTES = 600
 _Jitted = type(jax.jit(abs))
 
 _kept: dict[int, int] = {}
-_compiling = [0.0]
 
 
 def make_room(subject: Any, megabytes: int) -> None:
@@ -26,17 +23,3 @@ def make_room(subject: Any, megabytes: int) -> None:
                 one.clear_cache()
         gc.collect()
     _kept[key] = megabytes
-
-
-def working_time() -> float:
-    """A clock that counts this thread's seconds on a core, without those in JAX's compiler."""
-    _listen()
-    return time.thread_time() - _compiling[0]
-
-
-@functools.cache
-def _listen() -> None:
-    def count(event: str, seconds: float, **_: Any) -> None:
-        _compiling[0] += seconds * event.startswith("/jax/core/compile/")
-
-    jax.monitoring.register_event_duration_secs_listener(count)

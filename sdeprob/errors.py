@@ -18,6 +18,10 @@ class UndefinedCoefficientError(SolverError):
     """A path went where a coefficient is NaN. The declaration needs mending, so no other solver is tried."""
 
 
+class BudgetError(SolverError):
+    """Not even a solver's coarsest run fits the budget. It says nothing against the model."""
+
+
 class InvalidLawError(ValueError):
     """Draws or quantiles make no law. If a solver gave them, the user sees a `SolverError` that names it."""
 

@@ -1,6 +1,7 @@
 """The one loop that grows sizes until an error meets its tolerance, and the progress bar for long work.
 
 Work is counted in nominal seconds on two CPU cores. They are computed from sizes, so that results repeat.
+The clock steps in only where the work would otherwise take twice its budget.
 """
 
 import sys
@@ -10,8 +11,13 @@ from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 import numpy as np
 from tqdm import tqdm
 
+from sdeprob.clock import Stopwatch, check_the_clock, time_limit
+from sdeprob.errors import BudgetError
+
 DEFAULT_TOL, DEFAULT_BUDGET = 0.01, 30.0
 _OVERHEAD = 0.05  # the work of any level, which also bounds their number
+OVERRUN = 1.8  # budgets by the clock, after which a level is given up for the one before
+_JITTER = 0.25  # seconds by the clock, which say nothing of a level's speed
 _LONG = 1.5  # work that gets a progress bar by default
 
 OnProgress = Callable[[float], Any]  # called with each further share of the work that is done
@@ -49,17 +55,31 @@ def refine(
     budget: float = DEFAULT_BUDGET,
     most_levels: float = np.inf,
     progress: bool | None = False,
+    first_limit: float | None = None,
 ) -> Refined[Sizes, Result]:
-    """Runs at `sizes`, and then at those that `finer` gives for the budget that is left, until it gives none."""
-    spent, levels = 0.0, 0
+    """Runs at `sizes`, and then at those that `finer` gives for the budget that is left, until it gives none.
+
+    With a `first_limit`, which is in seconds by the clock and is for the first level, the clock limits the rest too.
+    """
+    spent, levels, stopwatch, last = 0.0, 0, Stopwatch(), list[Refined[Sizes, Result]]()
+    most = np.inf if first_limit is None else OVERRUN * budget + _JITTER
     while True:
-        work = seconds(sizes)
-        with progress_bar(repr(sizes), work, progress) as bar:
-            result = run(sizes, bar.update)
-        spent, levels = spent + work + _OVERHEAD, levels + 1
+        work, began = seconds(sizes), stopwatch.seconds()
+        try:
+            limit = most if last or first_limit is None else first_limit
+            with progress_bar(repr(sizes), work, progress) as bar, time_limit(stopwatch, limit):
+                result = run(sizes, lambda share, bar=bar: (bar.update(share), check_the_clock()))  # type: ignore[misc]
+        except BudgetError:
+            if not last:
+                raise
+            return last[0]._replace(seconds=max(spent, budget))
+        spent, levels, clocked = spent + work + _OVERHEAD, levels + 1, stopwatch.seconds()
         converged = bool(np.all(result.error <= tol))
-        if converged or levels == most_levels or (following := finer(sizes, result, budget - spent)) is None:
-            return Refined(sizes, result, spent, converged)
+        last = [Refined(sizes, result, max(spent, budget * clocked / most), converged)]
+        slowness = max((clocked - began - _JITTER) / (work + _OVERHEAD), 1)
+        left = min(budget - spent, (most - clocked) / slowness)
+        if converged or levels == most_levels or (following := finer(sizes, result, left)) is None:
+            return last[0]
         sizes = following
 
 

@@ -9,6 +9,7 @@ from typing import Any
 import jax
 
 THREADS = min(os.cpu_count() or 1, 32)
+IMPORTED_BY = os.getpid()
 _IN_FLIGHT = 4  # for each thread
 
 # For programs of many small kernels, where splitting each among the cores costs more than it gains.

@@ -29,6 +29,12 @@ settings.load_profile("seeded")
 
 
 @pytest.fixture(autouse=True)
+def stopped_clock(monkeypatch):
+    """No result may depend on the speed of the machine."""
+    monkeypatch.setattr("sdeprob.clock.Stopwatch.seconds", lambda _: 0.0)
+
+
+@pytest.fixture(autouse=True)
 def close_figures():
     yield
     import matplotlib.pyplot as plt

@@ -51,6 +51,7 @@ class Agent(Learner):
             updates: Of the networks, in all. By default half of `steps`, up to 20,000; a run that
                 is extended keeps its ratio.
             policy: A function from an observation to an action as `env` takes it, to evaluate instead.
+                Actions may then be continuous too, and `Learned.returns` has the one action 0: the policy's.
             discount_factor: Per unit of time, where `info` has no `"discount"`. With no `"dt"` a step lasts 1.
             seed: An integer or a JAX key.
             checkpoint: A file that is written ten times in a run. If it exists, the run goes on from it.

@@ -2,35 +2,26 @@
 
 import os
 import re
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from sdeprob.agents.identity import changes
 from sdeprob.agents.learned import Learned, named_arrays
 from sdeprob.agents.learner import Learner
 from sdeprob.agents.loop import AgentState, State
 from sdeprob.agents.setting import Setting
 from sdeprob.laws import files
-from sdeprob.problem.values import is_distribution
+from sdeprob.laws.writing import writable
 
-_IDENTITY, _NOT_NUMBERS = "identity.", ("calculus", "nonnegative", "_layout")
+_IDENTITY = "identity."
 
 
 class Saved(NamedTuple):
     learned: Learned
     arrays: dict[str, np.ndarray]
-
-
-def identity_of(words: np.ndarray, discount: float, declared: dict[str, Any]) -> dict[str, np.ndarray]:
-    """The numbers that a run depends on, by the argument that gave them. `declared` are a model environment's."""
-    arguments = {"seed": words, "discount_factor": discount}
-    if declared:
-        arguments |= {name: value for name, value in vars(declared["model"]).items() if name not in _NOT_NUMBERS}
-        arguments |= {"over": declared["region"], **{name: declared[name] for name in ("dt", "until", "substeps")}}
-    return {_IDENTITY + name: _numbers(value) for name, value in arguments.items()}
 
 
 def save(path: str | os.PathLike[str], learned: Learned, state: State, identity: dict[str, np.ndarray]) -> None:
@@ -39,14 +30,14 @@ def save(path: str | os.PathLike[str], learned: Learned, state: State, identity:
     replay = state.replay._replace(
         rows=rows, endings=np.asarray(state.replay.endings)[: int(state.replay.ending_count)]
     )
-    learned._write(path, _named(state._replace(replay=replay)) | identity)
+    learned._write(
+        path, _named(state._replace(replay=replay)) | {_IDENTITY + name: one for name, one in identity.items()}
+    )
 
 
 def found(path: Any, agent: Learner, setting: Setting, identity: dict[str, np.ndarray]) -> Saved | None:
     """The file's contents, if it exists. One from another run is refused, so that it is never overwritten."""
-    if path is None or not Path(path).exists():
-        if path is not None and not Path(path).resolve().parent.is_dir():
-            raise FileNotFoundError(f"checkpoint is {path}, and its folder does not exist.")
+    if path is None or not writable(path).exists():
         return None
     saved = files.read(path)
     if _IDENTITY + "seed" not in saved.arrays:
@@ -57,8 +48,7 @@ def found(path: Any, agent: Learner, setting: Setting, identity: dict[str, np.nd
         "kind of environment or task": earlier._setting._replace(lookahead=1, uses_model=False) != setting,
     }
     # Only what the file records is compared, so that arguments added later refuse no older file.
-    for name, numbers in files.under(_IDENTITY, saved.arrays).items():
-        differences[name] = not np.array_equal(numbers, identity.get(_IDENTITY + name, ()))
+    differences |= dict.fromkeys(changes(files.under(_IDENTITY, saved.arrays), identity), True)
     if changed := [what for what, differs in differences.items() if differs]:
         raise ValueError(
             f"checkpoint is {path}, which differs from this run in its {'; '.join(changed)}. "
@@ -84,13 +74,3 @@ def resumed(saved: Saved, blank: State) -> tuple[Setting, State, list[list[float
 
 def _named(state: State) -> dict[str, Any]:
     return {re.sub(r"^agent\.", "mind.", name): array for name, array in named_arrays(state).items()}  # as in format 1
-
-
-def _numbers(value: Any) -> np.ndarray:
-    """The count of its arrays, then their entries."""
-    parts = []
-    for leaf in jax.tree.leaves(value, is_leaf=is_distribution):
-        if is_distribution(leaf):  # NumPyro flattens its fields in an order that differs between processes
-            leaf = _numbers({name: vars(leaf).get(name) for name in leaf.gather_pytree_data_fields()})
-        parts.append(np.ravel(leaf))
-    return np.hstack([float(len(parts)), *parts])

@@ -31,10 +31,13 @@ def new_streams(simulator: Simulator, key: Array, count: int) -> Streams:
 
 
 def simulated(
-    simulator: Simulator, streams: Streams, act: Act, proposed: HeldAction, key: Array
+    simulator: Simulator, streams: Streams, act: Act, proposed: HeldAction, key: Array, follow: Act | None
 ) -> tuple[Streams, Rows]:
+    """`follow` gives the action itself for one observation, where actions cannot be listed."""
+
     def one(episode: Episode, action: Array, key: Array) -> Any:
-        stepped, outcome = simulator.step(episode, action, key)
+        taken = action if follow is None else jnp.reshape(follow(simulator.observed(episode)), simulator.action_shape)
+        stepped, outcome = simulator.step(episode, taken, key)
         return choose(action < 0, (simulator.reset(key), jax.tree.map(jnp.zeros_like, outcome)), (stepped, outcome))
 
     def row(streams: Streams, inputs: tuple[HeldAction, Array]) -> tuple[Streams, Rows]:
@@ -51,8 +54,8 @@ def simulated(
 class Stepper:
     """One stream from any Gymnasium environment."""
 
-    def __init__(self, env: Any, setting: Setting, discount: float, seed: int):
-        self._env, self._setting, self._discount = env, setting, discount
+    def __init__(self, env: Any, setting: Setting, discount: float, seed: int, follow: Act | None):
+        self._env, self._setting, self._discount, self._follow = env, setting, discount, follow
         self._observation, self._is_over, self._burst = env.reset(seed=seed)[0], False, HeldAction(0, 0)
 
     def rows(self, act: Callable[[Any], int], proposed: HeldAction) -> Rows:
@@ -74,6 +77,9 @@ class Stepper:
         if action < 0:
             self._observation, self._is_over = self._env.reset()[0], False
             return 0.0, 0.0, 0.0, False
-        self._observation, reward, terminated, truncated, info = self._env.step(action + self._setting.first_action)
+        taken = action + self._setting.first_action if self._follow is None else self._follow(self._observation)
+        if self._follow and (space := self._env.action_space).shape:
+            taken = np.asarray(taken, space.dtype).reshape(space.shape)
+        self._observation, reward, terminated, truncated, info = self._env.step(taken)
         self._is_over, dt = bool(terminated or truncated), float(info.get("dt", 1.0))
         return float(reward), float(info.get("discount", self._discount**dt)), dt, bool(terminated)

@@ -2,13 +2,16 @@
 
 import dataclasses
 import math
+import os
+from functools import partial
 from typing import Any
 
 import gymnasium
 import jax
 import numpy as np
 
-from sdeprob.agents.simulator import Episode, Outcome, Simulator, typical_step
+from sdeprob.agents.forked import Remote, is_forked
+from sdeprob.agents.simulator import Episode, Outcome, Simulator
 from sdeprob.arrays import Array, as_key, positive_number, whole_number
 from sdeprob.errors import SolverError
 from sdeprob.problem.actions import Interval
@@ -19,12 +22,36 @@ from sdeprob.problem.values import coefficient, is_distribution
 _WIDEST = np.finfo(np.float32).max / 4
 
 
+class Dynamics:
+    """All of an environment that uses JAX. It takes and gives NumPy arrays."""
+
+    def __init__(self, declared: dict[str, Any]):
+        with jax.enable_x64(True):
+            self._simulator = Simulator.of(**declared)
+        check_starts(self._simulator.problem, declared["region"])
+
+    def shapes(self) -> tuple[int, tuple[int, ...]]:
+        """The size of an observation, and the shape of an action."""
+        return self._simulator.problem.dimension + self._simulator.problem.is_timed, self._simulator.action_shape
+
+    def reset(self, start: np.ndarray | None, words: np.ndarray) -> tuple[Episode, np.ndarray]:
+        simulator = self._simulator
+        if start is not None:
+            check_starts(simulator.problem, start)
+            simulator = dataclasses.replace(simulator, region=np.array([start, start]))
+        with jax.enable_x64(True):
+            return jax.tree.map(np.array, _reset(simulator, words))
+
+    def step(self, episode: Episode, action: np.ndarray, words: np.ndarray) -> tuple[Episode, np.ndarray, np.ndarray]:
+        with jax.enable_x64(True):
+            return jax.tree.map(np.array, _step(self._simulator, episode, action, words))
+
+
 class ModelEnv(gymnasium.Env):
     """What `Model.to_gymnasium` gives. `reset(options={"x0": x})` chooses an episode's start."""
 
     def __init__(self, model: Declaration, dt: Any, over: Any, until: float | None, substeps: int | None):
         dt = coefficient("dt", dt, may_be_random=True) if is_distribution(dt) else np.asarray(positive_number("dt", dt))
-        typical_step(dt)
         layout = self._layout = model._layout
         region = np.array([layout.flatten("x0", model.x0)] * 2) if over is None else layout.flatten_region("over", over)
         until = math.inf if until is None else positive_number("until", until)
@@ -36,25 +63,33 @@ class ModelEnv(gymnasium.Env):
             "until": until,
             "substeps": substeps,
         }
-        with jax.enable_x64(True):
-            self._dynamics = Simulator.of(**self._declared)
-        problem = self._dynamics.problem
-        check_starts(problem, region)
-        size = problem.dimension + problem.is_timed
+        self._built: dict[int, Any] = {}  # by the process that may use it
+        size, self._action_shape = self._dynamics.shapes()
         self.observation_space = gymnasium.spaces.Box(-_WIDEST, _WIDEST, (size,))
-        self.action_space = _action_space(model.actions, self._dynamics.action_shape or (1,))
+        self.action_space = _action_space(model.actions, self._action_shape or (1,))
         self._episode: Episode | None = None
+
+    @property
+    def _dynamics(self) -> Dynamics:
+        if os.getpid() not in self._built:
+            make = partial(Dynamics, self._declared)
+            self._built[os.getpid()] = Remote(make) if is_forked() else make()
+        return self._built[os.getpid()]
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy goes on from the same point of the episode, with the same random numbers."""
+        return vars(self) | {"_built": {}}
+
+    def close(self) -> None:
+        self._built.pop(os.getpid(), None)
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[np.ndarray, dict]:
         super().reset(seed=seed)
-        simulator = self._dynamics
+        start = None
         if options and "x0" in options:
             start = self._layout.flatten_batch("x0", options["x0"]).reshape(self._layout.size)
-            check_starts(simulator.problem, start)
-            simulator = dataclasses.replace(simulator, region=np.array([start, start]))
-        with jax.enable_x64(True):
-            self._episode, observation = _reset(simulator, self._words())
-        return np.array(observation), {}
+        self._episode, observation = self._dynamics.reset(start, self._words())
+        return observation, {}
 
     def step(self, action: Any) -> tuple[np.ndarray, float, bool, bool, dict[str, float]]:
         if self._episode is None:
@@ -67,10 +102,9 @@ class ModelEnv(gymnasium.Env):
         elif action.size != math.prod(space.shape or ()) or not np.isfinite(action).all():
             raise ValueError(f"action must be finite, with shape {space.shape}; got {action}.")
         else:
-            action = action.astype(float).reshape(self._dynamics.action_shape)
-        with jax.enable_x64(True):
-            self._episode, observation, numbers = _step(self._dynamics, self._episode, action, self._words())
-        observation, outcome = np.array(observation), Outcome(*np.asarray(numbers).tolist())
+            action = action.astype(float).reshape(self._action_shape)
+        self._episode, observation, numbers = self._dynamics.step(self._episode, action, self._words())
+        outcome = Outcome(*numbers.tolist())
         if not (np.isfinite(observation).all() and math.isfinite(outcome.reward)):
             raise SolverError("The state or the reward became NaN or infinite: lower dt, or declare nonnegative=.")
         if outcome.terminated:

@@ -45,6 +45,8 @@ class Learned:
 
         Where a given policy was evaluated, this is one step of improvement on it.
         """
+        if self._setting.is_on_policy:
+            raise ValueError("This agent evaluated a policy on actions that are not listed, so it knows no other.")
         batch, flat = self._flat(observation)
         chosen = greedy(self.agent, self._setting, self._scales, self._weights, flat)
         chosen = chosen if is_traced(chosen) else np.asarray(chosen)

@@ -31,7 +31,10 @@ def logged_rows(log: Any, policy: Callable[[Any], Any] | None, discount: float) 
     dt = columns.get("dt", np.ones(len(now)))
     factor = columns.get("discount", discount ** np.maximum(dt, 0))
     rules = {
-        "action": (np.isin(action, np.arange(_MOST_ACTIONS)), f"an index, from 0 to {_MOST_ACTIONS - 1}"),
+        "action": (
+            np.isin(action, np.arange(_MOST_ACTIONS)),
+            f"an index, from 0 to {_MOST_ACTIONS - 1} (or left out, to evaluate the policy that made the log)",
+        ),
         "terminated": (np.isin(terminated, (0, 1)), "true or false"),
         "dt": (dt >= 0, "at least 0"),
         "discount": ((factor >= 0) & (factor <= 1), "from 0 to 1"),

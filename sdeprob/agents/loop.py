@@ -31,6 +31,10 @@ class Plan(NamedTuple):
     length: int  # of a round, in rows
     policy: Callable[[Array], Array] | None = None
 
+    @property
+    def follow(self) -> Callable[[Array], Array] | None:
+        return self.policy if self.setting.is_on_policy else None
+
 
 class Goal(NamedTuple):
     rows: Array
@@ -77,7 +81,7 @@ def compiled_rounds(plan: Plan, state: State, goal: Goal, simulator: Simulator, 
         assert state.streams is not None
         key = jax.random.fold_in(jax.random.fold_in(goal.key, 0), state.replay.count)
         act = partial(preferred, plan, state.agent) if plan.policy is None else partial(_followed, plan)
-        streams, rows = simulated(simulator, state.streams, act, proposed(plan, state, goal), key)
+        streams, rows = simulated(simulator, state.streams, act, proposed(plan, state, goal), key, plan.follow)
         return _absorbed(plan, state._replace(streams=streams), goal, rows)
 
     return jax.lax.fori_loop(0, rounds, one_round, state)
@@ -142,5 +146,7 @@ absorbed, updated = compiled(_absorbed), compiled(_updated)
 
 def _followed(plan: Plan, observations: Array) -> Array:
     """The given policy's actions, with -1 for what is no index."""
+    if plan.setting.is_on_policy:
+        return jnp.zeros(len(observations), np.int32)
     actions = jax.vmap(lambda one: jnp.asarray(plan.policy(one)).reshape(()))(observations)  # type: ignore[misc]
     return jnp.where(jnp.isin(actions, np.arange(plan.setting.actions)), actions, -1).astype(np.int32)

@@ -25,6 +25,7 @@ class Setting(NamedTuple):
     is_control: bool = True  # or else a given policy is evaluated
     lookahead: int = 1  # the most steps in a target
     uses_model: bool = False
+    is_on_policy: bool = False  # actions cannot be listed, so the only one is whatever the given policy takes
 
     @classmethod
     def of(cls, env: Any, *, is_control: bool) -> "Setting":
@@ -34,13 +35,14 @@ class Setting(NamedTuple):
         if not isinstance(env, gymnasium.Env):
             raise ValueError(f"env must be one Gymnasium environment, such as model.to_gymnasium(dt); got {env!r}.")
         space, actions = env.observation_space, env.action_space
-        if not isinstance(actions, Discrete):
-            raise ValueError(f"env must have Discrete actions, and has {actions}: list some, as in actions=[-1, 0, 1].")
-        known: dict[str, Any] = {
-            "actions": int(actions.n),
-            "first_action": int(actions.start),
-            "is_control": is_control,
-        }
+        known: dict[str, Any] = {"actions": 1, "is_on_policy": True, "is_control": is_control}
+        if isinstance(actions, Discrete):
+            known |= {"actions": int(actions.n), "first_action": int(actions.start), "is_on_policy": False}
+        elif is_control:
+            raise ValueError(
+                f"To learn a policy, env must have Discrete actions, and has {actions}: list some, as in "
+                "actions=[-1, 0, 1]. To evaluate one, give policy=."
+            )
         if isinstance(space, Discrete) and space.n <= _MOST_CATEGORIES:
             return cls((), "int32", categories=int(space.n), first_category=int(space.start), **known)
         if not isinstance(space, Box):
@@ -62,6 +64,8 @@ class Setting(NamedTuple):
 
     def index_of(self, policy: Callable[[Any], Any], observation: Any) -> int:
         """The policy's action, counted from 0."""
+        if self.is_on_policy:
+            return 0
         action = np.asarray(policy(observation))
         if action.size != 1 or action.item() not in range(self.first_action, self.first_action + self.actions):
             last = self.first_action + self.actions - 1

@@ -63,6 +63,7 @@ class Simulator(eqx.Module):
     @classmethod
     def of(cls, model: Declaration, dt: Any, region: np.ndarray, until: float, substeps: int | None) -> "Simulator":
         """In JAX's current precision."""
+        typical_step(dt)
         (model, dt, region), override, example = renewed((model, dt, region)), None, 0.0
         if model.actions is not None:
             uncontrolled = eqx.tree_at(lambda model: model.policy, model, None, is_leaf=lambda node: node is None)

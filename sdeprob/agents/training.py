@@ -13,6 +13,7 @@ import numpy as np
 
 from sdeprob.agents import checkpoints, loop
 from sdeprob.agents.collecting import Stepper, new_streams
+from sdeprob.agents.identity import identity_of
 from sdeprob.agents.learned import Learned
 from sdeprob.agents.learner import Learner
 from sdeprob.agents.loop import AgentState, Goal, Plan, State
@@ -45,7 +46,7 @@ def train(
     agent._check_setting(setting)
     declared = env._declared if type(env) is ModelEnv else {}
     simulator = Simulator.of(**declared) if declared else None
-    identity = checkpoints.identity_of(words, discount, declared)
+    identity = {} if checkpoint is None else identity_of(words, discount, env, policy)
     saved = checkpoints.found(checkpoint, agent, setting, identity)
     updates = _updates(updates, steps, saved)
     streams = 1 if simulator is None else int(np.clip(min(steps, agent.replay) // 4096, 1, _STREAMS))
@@ -61,13 +62,14 @@ def train(
     plan, curve = Plan(agent, setting, length, policy), list[list[float]]()
     state = _blank(setting, capacity, streams)
     if simulator is not None:
-        _check_traceable(policy, setting)
+        _check_traceable(policy, setting, simulator.action_shape if setting.is_on_policy else ())
         state = state._replace(streams=jax.tree.map(jnp.array, new_streams(simulator, goal.key, streams)))
     if saved is not None:
         setting, state, curve = checkpoints.resumed(saved, state)
         plan = plan._replace(setting=setting)
     if simulator is None:
-        stepper = Stepper(env, setting, discount, int(np.random.default_rng([*words, len(curve)]).integers(2**31)))
+        seed = int(np.random.default_rng([*words, len(curve)]).integers(2**31))
+        stepper = Stepper(env, setting, discount, seed, plan.follow)
 
     def advanced(state: State, rounds: int) -> State:
         if simulator is not None:
@@ -132,15 +134,18 @@ def _blank(setting: Setting, capacity: int, streams: int) -> State:
     return State(Replay.empty(setting, capacity, streams), loop.blank_running(streams), jnp.zeros(6), None, None)
 
 
-def _check_traceable(policy: Callable[[Array], Array] | None, setting: Setting) -> None:
+def _check_traceable(policy: Callable[[Array], Array] | None, setting: Setting, shape: tuple[int, ...]) -> None:
+    if policy is None:
+        return
     try:
-        if policy is not None:
-            jax.eval_shape(policy, np.zeros(setting.shape, np.float32))
+        given = jax.eval_shape(lambda one: jnp.asarray(policy(one)), np.zeros(setting.shape, np.float32))
     except jax.errors.JAXTypeError as error:
         raise ValueError(
             "On a model's environment policy is compiled, so write it with jax.numpy, as in jnp.where(x[0] > 0, 1, 0). "
             "To call plain Python at each step instead, pass gymnasium.Wrapper(env)."
         ) from error
+    if given.size != math.prod(shape):
+        raise ValueError(f"policy must give one action, of shape {shape}; got shape {given.shape}.")
 
 
 def _prepared(plan: Plan, state: State, words: np.ndarray) -> tuple[Plan, State]:

@@ -10,6 +10,7 @@ import numpy as np
 from sdeprob.arrays import divide
 from sdeprob.control.action_set import ActionSet, problem_under
 from sdeprob.control.cvar import Plan, ThresholdGrid, best_cvar
+from sdeprob.control.edges import Kept, carried_on, sound_nodes
 from sdeprob.control.policy_iteration import PolicyValues, best_mean
 from sdeprob.control.problem import ControlledDynamics, ControlProblem
 from sdeprob.control.state_grid import StateGrid
@@ -96,7 +97,7 @@ def best_on_a_grid(
         inside = np.clip(start, *control.mesh.points[[0, -1]])
         return _Solved(control, solution, run_pilot(control.grid(solution.codes), inside[None], control.times[:1]))
 
-    pilot = _settled(state_grid, hull, partial(solved, _FOR_PILOT[dimension]))
+    pilot = _settled(state_grid, partial(solved, _FOR_PILOT[dimension]))
     report(0.2)
     if not is_followed(pilot.control.timeline):
         warn("A coefficient changes too fast in time for a grid's steps, or has a pole, so the policy may be poor.")
@@ -108,7 +109,7 @@ def best_on_a_grid(
         def for_the_mean(sizes: Sizes, report: OnProgress) -> _Level:
             levels.append(found := solved(sizes, levels[-1], report))
             value = (found.control.mesh.interpolation(start[None], 2) @ found.solution.values[0])[0]
-            return _Level(_table_policy(view, found), value, max(found.pilot.scales[0], abs(value) / 5))
+            return _Level(_table_policy(view, state_grid, found), value, max(found.pilot.scales[0], abs(value) / 5))
 
         coarse, fine = _refined(_FOR_MEAN[dimension].times(effort), for_the_mean, report)
         warning = _warning([coarse.value, fine.value], fine.scale, sense)
@@ -145,16 +146,12 @@ def _simulated(model: Declaration, policy: Policy, objective: CVaR, steps: int) 
     return float(objective._of(law)[0])
 
 
-def _settled(state_grid: StateGrid, hull: np.ndarray, solved: Callable[[_Solved | None], _Solved]) -> _Solved:
+def _settled(state_grid: StateGrid, solved: Callable[[_Solved | None], _Solved]) -> _Solved:
     """Move the mesh's core to where the best policy's paths go, until it stays there."""
-    pilot, walls = None, np.where(state_grid.core == state_grid.declared, state_grid.core, hull)
+    pilot, walls = None, np.where(state_grid.core == state_grid.declared, state_grid.core, state_grid.hull)
     for _ in range(_ROUNDS):
         pilot = solved(pilot)
-        axes, before = pilot.control.mesh.axes, state_grid.core
-        shares = [np.cumsum(marginal(pilot.pilot, axis)) for axis in range(len(axes))]
-        missed = _MISSED[len(axes)]
-        ends = [np.searchsorted(share, [missed, 1 - missed]) + np.array([-1, 1]) for share in shares]
-        visited = np.array([nodes[np.clip(end, 0, len(nodes) - 1)] for nodes, end in zip(axes, ends, strict=True)]).T
+        before, visited = state_grid.core, _visited(pilot)
         core = np.array([np.minimum(visited[0], walls[0]), np.maximum(visited[1], walls[1])])
         # With no noise, paths may stay at one point, and the policy around it still matters.
         is_still = np.ptp(core, axis=0) < np.ptp(before, axis=0) / 8 * (pilot.pilot.moments.variance.max() == 0)
@@ -171,6 +168,20 @@ def _settled(state_grid: StateGrid, hull: np.ndarray, solved: Callable[[_Solved 
     return pilot
 
 
+def _visited(found: _Solved) -> np.ndarray:
+    """`[side, axis]`: where the policy's paths spend nearly all of their time."""
+    axes = found.control.mesh.axes
+    shares, missed = [np.cumsum(marginal(found.pilot, axis)) for axis in range(len(axes))], _MISSED[len(axes)]
+    ends = [np.searchsorted(share, [missed, 1 - missed]) + np.array([-1, 1]) for share in shares]
+    return np.array([nodes[np.clip(end, 0, len(nodes) - 1)] for nodes, end in zip(axes, ends, strict=True)]).T
+
+
+def _sound_nodes(state_grid: StateGrid, found: _Solved) -> tuple[Kept, tuple[np.ndarray, ...]]:
+    needed = np.sort(np.r_[_visited(found), state_grid.hull], axis=0)[[0, -1]]
+    kept = sound_nodes(found.control, found.solution, state_grid, needed)
+    return kept, tuple(nodes[part] for nodes, part in zip(found.control.mesh.axes, kept, strict=True))
+
+
 def _times(state_grid: StateGrid, steps: int) -> tuple[np.ndarray, Timeline | None]:
     problem = state_grid.probes[-1]
     if problem.horizon is None and not problem.changes_in_time:
@@ -181,16 +192,18 @@ def _times(state_grid: StateGrid, steps: int) -> tuple[np.ndarray, Timeline | No
     return step_times(timeline, steps, fewest=max(_SHORT_PIECES, timeline.pieces / _MOST_STRETCH * 4)), timeline
 
 
-def _table_policy(view: View, found: _Solved) -> TablePolicy:
-    control, table = found.control, found.solution.table
+def _table_policy(view: View, state_grid: StateGrid, found: _Solved) -> TablePolicy:
+    control, table, times = found.control, found.solution.table, None
     if len(control.times) == 1:
-        return TablePolicy(
-            view, control.dynamics.action_set, None, control.mesh.axes, table.reshape(*control.mesh.shape, -1)
-        )
-    table = table.swapaxes(0, 1).reshape(*control.mesh.shape, len(table), -1)
-    return TablePolicy(
-        view, control.dynamics.action_set, TableTimes.of(control.times, control.is_instant), control.mesh.axes, table
-    )
+        table = table.reshape(*control.mesh.shape, -1)
+    else:
+        table = table.swapaxes(0, 1).reshape(*control.mesh.shape, len(table), -1)
+        times = TableTimes.of(control.times, control.is_instant)
+    (kept, axes), action_set = _sound_nodes(state_grid, found), control.dynamics.action_set
+    table = table[kept]
+    if not action_set.is_listed:
+        axes, table = carried_on(axes, table, state_grid)
+    return TablePolicy(view, action_set, times, axes, table, np.asarray(control.margin))
 
 
 def _threshold_policy(
@@ -221,15 +234,16 @@ def _threshold_policy(
     finer = dataclasses.replace(control, times=times, timeline=timeline)
     plan = best_cvar(finer, candidates, thresholds, origins, last, placed.points[0], alpha, report)
     shape, threshold = control.mesh.shape, plan.threshold + control.sense * placed.paid[0]
+    kept, axes = _sound_nodes(state_grid, mean)
     policy = ThresholdPolicy(
         view,
         control.dynamics.action_set,
         None if is_stationary else TableTimes.of(times, finer.is_instant),
-        control.mesh.axes,
-        candidates.swapaxes(0, 1).reshape(*shape, len(candidates), -1),
+        axes,
+        candidates.swapaxes(0, 1).reshape(*shape, len(candidates), -1)[kept],
         thresholds.nodes,
         origins,
-        plan.chosen.reshape(len(plan.chosen), *shape, -1),
+        plan.chosen.reshape(len(plan.chosen), *shape, -1)[:, *kept],
         np.asarray(threshold),
         np.asarray(control.sense),
     )

@@ -30,7 +30,7 @@ from sdeprob.problem.problem import FullProblem
 from sdeprob.problem.tracing import Point
 from sdeprob.refinement import OnProgress
 from sdeprob.solvers.gradients import bias_of_gradients
-from sdeprob.solvers.monte_carlo.errors import observe
+from sdeprob.solvers.monte_carlo.saved import observe
 from sdeprob.timing.dependence import unsearched
 from sdeprob.timing.timeline import Timeline, find_timeline
 

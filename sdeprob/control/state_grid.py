@@ -1,6 +1,6 @@
 """A mesh for a policy that is not known yet: fine where paths go, and reaching far beyond."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -26,16 +26,20 @@ class StateGrid:
 
     Attributes:
         probes: The problem under some constant actions.
+        hull: Of the starts.
         core: Where the mesh is fine.
+        is_artificial: The edges of the last mesh that are cuts, or stop short of a wall.
     """
 
     probes: list[FullProblem]
     start: np.ndarray
+    hull: np.ndarray
     core: np.ndarray
     declared: np.ndarray
     builder: MeshBuilder
     lifetime: float
     margin: float
+    is_artificial: np.ndarray = field(init=False)
 
     @classmethod
     def of(cls, dynamics: ControlledDynamics, start: np.ndarray, hull: np.ndarray) -> "StateGrid":
@@ -57,11 +61,12 @@ class StateGrid:
         core = np.array([np.minimum(hull[0], start - reach), np.maximum(hull[1], start + reach)])
         # An ending that no path reaches so far may be the one to go for.
         is_near = abs(declared - start) < np.maximum(30 * reaches.max(0), 1e300 * problem.is_open_ended)
-        return cls(probes, start, np.where(is_near, declared, core), declared, builder, lifetime, margin)
+        return cls(probes, start, hull, np.where(is_near, declared, core), declared, builder, lifetime, margin)
 
     def mesh(self, nodes: int) -> tuple[Mesh, np.ndarray]:
         """The mesh, and which of its edges the true state can pass."""
         gradings, edges, is_cut, problem = [], self.core.copy(), np.zeros(self.core.shape, bool), self.probes[-1]
+        self.is_artificial = is_cut.copy()
         for axis, declared in enumerate(self.declared.T[: problem.layout.size]):
             reach = _REACH[problem.dimension] * np.ptp(self.core[:, axis])
             far = np.clip(self.core[:, axis] + OUTWARD * reach, *declared)
@@ -81,6 +86,7 @@ class StateGrid:
                 spacing = np.minimum(spacing, _STEEPNESS * (abs(knots - pole) + abs(closest - pole)))
             gradings.append(Grading(knots, spacing))
             edges[:, axis] = ends
+            self.is_artificial[:, axis] = is_cut[:, axis] | (np.isfinite(walls) & (ends != walls))
         self.builder.find_discontinuities(
             [one.nodes(edges[0, axis], edges[1, axis], 64) for axis, one in enumerate(gradings)]
         )

@@ -55,6 +55,7 @@ class TablePolicy(Policy):
     times: TableTimes | None
     axes: tuple[Array, ...]
     table: Array  # [*node, row, entry], with no axis of rows if `times` is `None`
+    margin: Array  # by which an interval's shares keep from 0 and 1
 
     def _act(self, point: Point) -> Array:
         if self.times is None:
@@ -63,7 +64,8 @@ class TablePolicy(Policy):
             row, share = self.times.locate(point)
             now, later = (interpolated(self.axes, self.table, point.x, row + ahead) for ahead in (0, share > 0))
             found = now + share * (later - now)
-        return self.action_set.action(found.argmax()[None] if self.action_set.is_listed else found, point)
+        code = found.argmax()[None] if self.action_set.is_listed else jnp.clip(found, self.margin, 1 - self.margin)
+        return self.action_set.action(code, point)
 
 
 class ThresholdPolicy(Policy):

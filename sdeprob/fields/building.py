@@ -168,7 +168,7 @@ def _built(solver: Any, task: Task, over: np.ndarray, budget: float, progress: b
             axes = [times, *_refined([checked[[0, -1]] if has_span else checked, *axes[1:]], tabulated, tol)[1:]]
         table = tabulated(axes)
     if in_time.warning:
-        table = table._replace(errors=np.r_[table.errors[:1], np.full_like(table.errors[1:], np.inf)])
+        table = dataclasses.replace(table, errors=np.r_[table.errors[:1], np.full_like(table.errors[1:], np.inf)])
     _, solved, added = table.at(middles)
     return Tabulated(table, float((solved + added).max()), outcome, in_time.warning)
 

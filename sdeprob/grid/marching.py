@@ -9,6 +9,7 @@ import numpy as np
 from scipy import sparse
 from scipy.sparse.linalg import splu
 
+from sdeprob.clock import check_the_clock
 from sdeprob.errors import SolverError
 from sdeprob.grid.chain import Chain, build_chain, final_ending
 from sdeprob.grid.dates import DateMap, Instant, date_map, is_same_on_each_date
@@ -66,6 +67,7 @@ class Grid:
 
     def chain(self, t: float, *, monotone: bool = False) -> Chain:
         """The one that holds from `t` on."""
+        check_the_clock()
         key = (self.chain_time(t), monotone)
         if key not in self._chains:
             if len(self._chains) * self.mesh.size > 2**19:

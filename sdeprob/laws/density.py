@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from sdeprob.arrays import root
 from sdeprob.laws.quantiles import QuantileFunction
 
 
@@ -11,13 +12,21 @@ def atoms(law: QuantileFunction, draws: int | None) -> tuple[np.ndarray, np.ndar
     places, index = np.unique(law.low[flat], return_inverse=True)
     masses = np.bincount(index, law.mass[flat], len(places))
     enough = masses > (1.5 / draws if draws else 1e-9)
+    if draws and len(places) > 2 and np.array_equal(places, places.astype(np.float32)):
+        # Draws in float32 tie by chance, about as often as their neighbours are one step of it away.
+        ends, steps = np.unique(np.r_[law.low, law.high]), np.spacing(abs(places).astype(np.float32))
+        near = np.clip(np.searchsorted(ends, places) + np.array([[-8], [8]]), 0, len(ends) - 1)
+        chance = draws * (np.diff(law.cdf(ends[near].ravel()).reshape(2, -1), axis=0)[0] - masses) * steps
+        chance /= np.diff(ends[near], axis=0)[0]
+        enough &= (chance * draws < 1e-2) | (masses * draws > chance + 6 * root(chance) + 6)
     return places[enough], masses[enough]
 
 
-def density(law: QuantileFunction, draws: int | None, z: np.ndarray) -> np.ndarray:
+def density(law: QuantileFunction, draws: int | None, error: float, z: np.ndarray) -> np.ndarray:
     """The density of all but the atoms: the slope of a monotone spline through the CDF.
 
-    The spline has as many knots as the number of draws can resolve, so it integrates to the right mass.
+    The spline has as many knots as the number of draws can resolve, or with none the error. It integrates to the
+    right mass.
     """
     from scipy.interpolate import PchipInterpolator
 
@@ -26,7 +35,8 @@ def density(law: QuantileFunction, draws: int | None, z: np.ndarray) -> np.ndarr
         return np.where(np.isnan(z), np.nan, 0.0)
     total = law.mass[keep].sum()
     rest = QuantileFunction(np.r_[0, np.cumsum(law.mass[keep])] / total, law.low[keep], law.high[keep])
-    pieces = max(int(1.5 * (draws * total) ** 0.27), 2) if draws else 200
+    resolved = draws * total if draws else (3 / np.clip(np.nan_to_num(error, nan=1.0), 3e-4, 0.03)) ** 2
+    pieces = max(int(1.5 * resolved**0.27), 2)
     even = np.linspace(0, 1, pieces + 1)
     knots = rest.quantile(even**2 / (even**2 + (1 - even) ** 2))
     # A gap that fills most of the distance between two knots gets knots of its own.
@@ -34,6 +44,7 @@ def density(law: QuantileFunction, draws: int | None, z: np.ndarray) -> np.ndarr
     piece = np.clip(np.searchsorted(knots, starts, "right") - 1, 0, pieces - 1)
     wide = (ends - starts > np.diff(knots)[piece] / 4) & (piece > 0) & (piece < pieces - 1)
     knots = np.unique(np.r_[knots, starts[wide], ends[wide]])
+    knots = knots[np.diff(knots, append=np.inf) > 4 * np.spacing(abs(knots))]  # cut paths tie but for rounding
     if len(knots) < 2:
         return np.where(np.isnan(z), np.nan, 0.0)
     spline = PchipInterpolator(knots, np.r_[0, rest.cdf(knots[1:])])

@@ -94,6 +94,11 @@ def rebinned(laws: QuantileFunction, cells: int) -> QuantileFunction:
     core = laws.quantile(laws.for_each_law([1e-3, 1 - 1e-3]))
     across = laws.cdf(np.linspace(core[..., 0], core[..., 1], 4 * kept, axis=-1))
     edges = np.sort(np.concatenate([laws.for_each_law(graded_levels(cells - 6 * kept)), ends, across], -1))
+    return on_levels(laws, edges)
+
+
+def on_levels(laws: QuantileFunction, edges: np.ndarray) -> QuantileFunction:
+    """In cells between these levels, which keep their means."""
     centre, mass = laws.median(), np.diff(edges)
     lowest, highest = laws.quantile(edges[..., :-1] + 1e-6 * mass), laws.quantile(edges[..., 1:] - 1e-6 * mass)
     means = np.clip(centre[..., None] + divide(np.diff(laws.integral(edges, centre)), mass), lowest, highest)

@@ -57,7 +57,7 @@ def plot_laws(estimate: Estimate, alpha: float, tail: str) -> "Figure":
 
 
 def _draw_law(left: Any, right: Any, one: Estimate, grid: np.ndarray, colour: str) -> Any:
-    heights = density.density(one.law, one.draw_count, grid)
+    heights = density.density(one.law, one.draw_count, one.error, grid)
     left.fill_between(grid, heights, color=colour, alpha=0.2, linewidth=0)
     left.plot(grid, heights, color=colour)
     places, masses = density.atoms(one.law, one.draw_count)

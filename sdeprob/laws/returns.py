@@ -158,7 +158,7 @@ class Returns(eqx.Module):
             raise ValueError("pdf runs on the host. Under jit, vmap or grad, use to_numpyro().log_prob.")
         z = np.asarray(z, float)
         laws = [self._estimate.select(index) for index in np.ndindex(self.shape)]
-        values = [density.density(one.law, one.draw_count, z) for one in laws]
+        values = [density.density(one.law, one.draw_count, one.error, z) for one in laws]
         return np.reshape(values, self.shape + z.shape)[()]
 
     def atoms(self) -> tuple[np.ndarray, np.ndarray]:

@@ -47,7 +47,7 @@ class Statistic(abc.ABC):
     def _sampling_error(self, law: QuantileFunction, sample: Sample, standard_errors: float) -> Array:
         """Heavy tails skew the error: most samples lack the largest returns, and so understate their own noise."""
         unseen = self._unseen(law, tails_of(law, sample.count))
-        return standard_errors * (self._standard_error(law, sample) + unseen / 2)
+        return standard_errors * (self._standard_error(law, sample) + unseen)
 
     def _standard_error(self, law: QuantileFunction, sample: Sample) -> Array:
         plain = self._plain_error(law, sample.count)

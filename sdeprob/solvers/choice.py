@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from sdeprob.errors import ModelError, SolverError, UndefinedCoefficientError
+from sdeprob.errors import BudgetError, ModelError, SolverError, UndefinedCoefficientError
 from sdeprob.problem.problem import FullProblem
 from sdeprob.problem.values import suggestion
 from sdeprob.solvers.black_box.estimator import BlackBoxEstimator
@@ -126,7 +126,7 @@ def _first_to_converge(estimators: list[Estimator], budget: float, progress: boo
         budget = max(budget - outcome.seconds, 0.3 * budget)
     # Paths that diverge or turn NaN are a fact about the model, which an unconverged grid does not outweigh.
     for estimator, failure in failures:
-        if isinstance(estimator.given, MonteCarlo):
+        if isinstance(estimator.given, MonteCarlo) and not isinstance(failure, BudgetError):
             raise failure
     if not outcomes:
         raise failures[0][1]

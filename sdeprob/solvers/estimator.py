@@ -12,18 +12,19 @@ from jaxtyping import PRNGKeyArray
 
 from sdeprob.arrays import is_staging, is_traced, key_words
 from sdeprob.compiled_code import make_room
-from sdeprob.errors import SolverError, warn
+from sdeprob.errors import BudgetError, SolverError, warn
 from sdeprob.laws.returns import Returns
-from sdeprob.refinement import DEFAULT_BUDGET, OnProgress, no_progress, refine
+from sdeprob.refinement import DEFAULT_BUDGET, OVERRUN, OnProgress, no_progress, refine
 from sdeprob.solvers.capabilities import not_taken
 from sdeprob.solvers.gradients import with_first_order_only
 from sdeprob.solvers.hosted import on_the_host
 from sdeprob.solvers.problem import Problem
 from sdeprob.solvers.protocol import Solver, Starts
-from sdeprob.solvers.sizes import count_of
+from sdeprob.solvers.sizes import count_of, sizes_of
 from sdeprob.solvers.solution import Solution, Task
 
 S = TypeVar("S", bound=Solver)
+_LONGEST_FIRST = 60.0  # seconds for which the coarsest run may go on, however small the budget
 
 
 class Outcome(NamedTuple):
@@ -94,8 +95,13 @@ class Estimator(abc.ABC, Generic[S]):
         def run(solver: S, report: OnProgress) -> Solution:
             return self.run(solver, report).for_target(task.target)
 
+        # Sizes that the user gave are run whatever they cost.
+        is_sized = any(count_of(self.given, size.name) for size in sizes_of(self.given))
+        limit = math.inf if is_sized else max(OVERRUN * budget, _LONGEST_FIRST)
+        if (needed := self.seconds(first)) > limit:
+            raise BudgetError(f"{first!r} needs about {needed:.2g} s for its coarsest run: raise budget to that.")
         solver, solution, seconds, converged = refine(
-            first, run, self.finer, task.tol, seconds=self.seconds, budget=budget, progress=progress
+            first, run, self.finer, task.tol, seconds=self.seconds, budget=budget, progress=progress, first_limit=limit
         )
         if converged:
             return Outcome(solver, solution, self, seconds)

@@ -13,11 +13,13 @@ from sdeprob.grid.planning import GridPlan, plan_grid
 from sdeprob.grid.starts import place
 from sdeprob.grid.time_steps import MOST_PIECES, SHORT_PIECES, is_followed, likely_timeline, too_many
 from sdeprob.paths.time_grid import piece_weights
+from sdeprob.paths.time_scales import rates_at
+from sdeprob.problem.tracing import Point
 from sdeprob.refinement import OnProgress, scaled
 from sdeprob.solvers.estimator import S
 from sdeprob.solvers.gridded.solution import GridSolution, Level, Levels
 from sdeprob.solvers.halving import Halving
-from sdeprob.solvers.sizes import count_of
+from sdeprob.solvers.sizes import count_of, resized
 from sdeprob.solvers.solution import ErrorSource, Solution
 
 Shared = TypeVar("Shared")
@@ -25,6 +27,7 @@ _SWITCHES = ErrorSource(
     "switches",
     advice="A coefficient has a pole, or changes too fast with t or an age for the grid. Use sp.MonteCarlo().",
 )
+_MOST_PAYING_JUMPS = 100_000
 _PILOT_SECONDS = {1: 0.1, 2: 0.5}  # by dimension
 
 
@@ -51,6 +54,11 @@ class GridEstimator(Halving[S], Generic[S, Shared]):
             return reason
         if problem.jumps and problem.dimension > 1:
             return "a grid takes jumps in one state dimension only"
+        if self.paying_jumps > _MOST_PAYING_JUMPS:
+            return (
+                f"a path has about {self.paying_jumps:.2g} jumps that pay, and the limit is {_MOST_PAYING_JUMPS:,}; "
+                "declare many small payments as a reward and a diffusion"
+            )
         if len(task.starts) > self.most_starts:
             return f"there are {len(task.starts)} starts, and the limit is {self.most_starts}; use model.solve()"
         if task.times is not None and 0 < count_of(self.given, "steps") <= SLICES and self.uses_grid_steps:
@@ -58,6 +66,19 @@ class GridEstimator(Halving[S], Generic[S, Shared]):
         if not task.is_traced and (timeline := likely_timeline(problem, task.starts)).pieces > MOST_PIECES:
             return too_many(timeline)
         return super().unsupported()
+
+    def first(self, budget: float) -> S:
+        """Down to half the usual sizes, if those would overrun the budget."""
+        usual = solver = super().first(budget)
+        free = [size for size in self.sizes if size.name != "steps" and not count_of(self.given, size.name)]
+        for share in () if self.task.is_traced else (0.75, 0.5):
+            if self.seconds(solver) > 1.5 * budget:
+                counts = {size: count_of(usual, size.name) for size in free if count_of(usual, size.name)}
+                fewer = {
+                    one.name: min(max(self.grown(one.name, n, share), 2 * one.least), n) for one, n in counts.items()
+                }
+                solver = resized(usual, fewer)
+        return solver
 
     def forecast(self) -> float:
         problem = self.task.problem
@@ -87,6 +108,23 @@ class GridEstimator(Halving[S], Generic[S, Shared]):
         timeline = likely_timeline(task.problem, task.starts)
         factor = max(piece_weights(timeline, fewest=SHORT_PIECES).sum(), (kept - 1) / SLICES)
         return factor, int(timeline.is_date.sum()), kept
+
+    @cached_property
+    def paying_jumps(self) -> float:
+        """Roughly how many a path has while they count."""
+        problem = self.task.problem
+        if self.task.is_traced or not problem.jumps:
+            return 0.0
+        constant = [jump.reward.draw for jump in problem.jumps if jump.reward.draw.is_constant]
+        if len(constant) == len(problem.jumps) and not any(one(Point(0.0, None), None, None) for one in constant):
+            return 0.0
+        rates = rates_at(problem, self.task.starts)
+        fading = (
+            rates.discount
+            if problem.horizon is None
+            else max(rates.discount, 1 / max(problem.horizon - problem.t0, 1e-300))
+        )
+        return rates.jumps / (fading or 1.0)
 
     def jump_terms(self, nodes: int) -> tuple[int, int]:
         """For one chain: how many landings its jumps have, and how many terms those that pay make."""

@@ -51,7 +51,9 @@ class MeshSketchEstimator(GridEstimator["SketchDP", tuple[Range, float]]):
         setup = 5e-3 + 2e-10 * nodes**3 + nodes * size**2 * (5e-8 + 5e-10 * size)
         seconds = setups * setup + sweeps * nodes * size * (3e-11 * nodes + 7e-10 * size) + 0.1
         landings, terms = self.jump_terms(solver.nodes or 0)
-        seconds += 2e-6 * landings * setups + 5e-10 * sweeps * terms * nodes * size * (nodes + size)
+        seconds += 2e-6 * landings * setups + 5e-10 * max(
+            sweeps, sweeps * self.paying_jumps / steps
+        ) * terms * nodes * size * (nodes + size)
         return Cost(seconds + 6e-9 * size**3 * len(self.task.starts), 8 * (6 * nodes**2 + 5 * nodes * size**2))
 
     def prepare(self, solver: "SketchDP", plan: GridPlan) -> tuple[Range, float]:

@@ -12,6 +12,7 @@ from scipy import sparse
 from scipy.linalg import block_diag, lapack, lu_factor, lu_solve
 from scipy.sparse.linalg import LinearOperator, gmres
 
+from sdeprob.clock import check_the_clock
 from sdeprob.errors import SolverError
 from sdeprob.grid.marching import NEVER_FADES, factorised
 from sdeprob.solvers.hjb.cells import AT_HIGH, AT_LOW, MODES, Paying, Transport
@@ -54,6 +55,7 @@ class Sweeps:
         return (guess + change.reshape(source.shape) if change.any() else swept).swapaxes(0, 1)
 
     def _sweep(self, source: np.ndarray, old: np.ndarray) -> np.ndarray:
+        check_the_clock()
         _, from_below, from_above = self._transport
         if self._paying:
             source = source + self._paying(old.swapaxes(0, 1)).swapaxes(0, 1)

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from sdeprob.errors import ModelError, SolverError
+from sdeprob.errors import BudgetError, ModelError
 from sdeprob.laws.statistics import may_lack_mean
 from sdeprob.paths.chunks import chunk_size, step_seconds
 from sdeprob.paths.time_grid import FIRST_PAIRS
@@ -190,8 +190,8 @@ class PathEstimator(Estimator["MonteCarlo"]):
                 sizes = self._affordable(sizes, "paths", budget / 8, min(sizes.paths, 256))
             sizes = self._affordable(sizes, "steps", budget / 8, plain_steps)
         if problem.jumps and self._seconds(sizes) > 2 * budget:
-            raise SolverError(
+            raise BudgetError(
                 f"A path has about {span * rates.jumps:.2g} jumps, too many to follow within the budget. "
-                "Raise budget, or declare many small jumps as diffusion."
+                f"Raise budget to {math.ceil(8 * self._seconds(sizes)):g}, or declare many small jumps as diffusion."
             )
         return sizes

@@ -22,6 +22,7 @@ from sdeprob.timing.timeline import find_timeline
 _FIRST_WIDTH, _FIRST_ITERATIONS = 64, 1500
 _MOST_WIDTH, _MOST_STARTS = 2048, 2**17
 _CHECKING = 0.5  # the work of the reference, over that of training
+_DIVERGED = ErrorSource("divergence", advice="Training diverged, so the law means nothing: use another solver.")
 
 
 @dataclasses.dataclass(frozen=True, repr=False, kw_only=True)
@@ -93,6 +94,8 @@ class NeuralEstimator(Estimator[NeuralQuantiles]):
         checked = law.map(lambda array: array[reference.rows])
         missed = relative(wasserstein(checked, reference.laws), reference.laws.scale())
         errors = {}
+        if wasserstein(checked, reference.laws).max() > 5 * scales.swing:
+            errors[_DIVERGED] = np.full(len(task.starts), np.inf)
         for source, measured in (
             (ErrorSource("network", "iterations"), missed),
             (ErrorSource("reference"), reference.errors / 2),
@@ -109,6 +112,8 @@ class NeuralEstimator(Estimator[NeuralQuantiles]):
         return finer if (finer.iterations or 0) > 1.5 * done else None
 
     def advice(self, solver: NeuralQuantiles, solution: Solution) -> str:
+        if _DIVERGED in solution.errors:
+            return super().advice(solver, solution)
         return f"{super().advice(solver, solution)} A network blurs atoms and kinks, and seldom gets below 0.02."
 
     def _within(self, solver: NeuralQuantiles, budget: float, wanted: float) -> NeuralQuantiles:
@@ -119,8 +124,8 @@ class NeuralEstimator(Estimator[NeuralQuantiles]):
 def _scales(points: np.ndarray, reference: Reference) -> Scales:
     if not np.isfinite(points).all():
         raise SolverError("Paths from some starts became NaN or infinite: give a smaller over=.")
-    low, centre, high = np.quantile(points, [0.16, 0.5, 0.84], axis=0)
-    reach = np.maximum((high - low) / 2, np.ptp(points, axis=0) / 30)
+    lowest, low, centre, high, highest = np.quantile(points, [0.005, 0.16, 0.5, 0.84, 0.995], axis=0)
+    reach = np.max([(high - low) / 2, (highest - lowest) / 6, np.ptp(points, axis=0) / 30], axis=0)
     medians, spread = reference.laws.median(), 1.25 * np.median(reference.laws.spread())
     spread = spread or medians.std() + 0.1 * abs(medians).mean() or 1.0
     scales = (centre, np.where(reach > 0, reach, 1), np.median(medians), np.hypot(medians.std(), spread), spread)

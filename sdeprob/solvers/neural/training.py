@@ -38,7 +38,7 @@ class TrainingTask(NamedTuple):
 
 
 class _Paths(NamedTuple):
-    """Half of them go on from where their transition ended, so the network also learns the states that targets read."""
+    """Most go on from where their transition ended, so the network also learns the states that targets read."""
 
     times: Array  # [group]
     states: Array  # [group, path, component]
@@ -96,7 +96,9 @@ def _visited(task: TrainingTask, key: Array) -> Array:
         points, *_, paths = _advanced(task, paths, key)
         return paths, points
 
-    return jax.lax.scan(advance, _fresh(task, key), jax.random.split(key, 4))[1]
+    return jax.lax.scan(
+        advance, _fresh(task, key), jax.random.split(key, 4 if task.problem.horizon is not None else 16)
+    )[1]
 
 
 def _fresh(task: TrainingTask, key: Array) -> _Paths:
@@ -121,7 +123,9 @@ def _advanced(task: TrainingTask, paths: _Paths, key: Array) -> tuple[Array, Arr
     gain, final, factor, states = jax.vmap(simulated)(paths.times, lengths, paths.states, numbers)
     gain, factor = gain + jnp.where(is_last[:, None], final, 0), factor * ~is_last[:, None]
     fresh, times = _fresh(task, fresh_key), paths.times + lengths * (problem.horizon is not None)
-    goes_on = (factor > 0) & jax.random.bernoulli(coin_key, 0.5, factor.shape)
+    # Bootstrapping can diverge unless a state is trained on as often as the discount lets targets read it.
+    staying = 0.5 if problem.horizon is not None else jnp.clip(factor, 0.5, 0.95)
+    goes_on = (factor > 0) & jax.random.bernoulli(coin_key, staying, factor.shape)
     after = _Paths(jnp.where(is_last, fresh.times, times), jnp.where(goes_on[..., None], states, fresh.states))
     return _rows(paths), gain.ravel(), factor.ravel(), _rows(_Paths(times, states)), after
 
