@@ -13,7 +13,7 @@ verify: $(VENV)/.installed
 	$(VENV)/bin/pytest -q -n 2 --dist worksteal -m verify
 
 quick: $(VENV)/.installed
-	$(VENV)/bin/pytest -q -n 2 -m "not verify" tests/test_switches.py tests/test_returns.py tests/test_files.py tests/test_generator.py tests/test_environments.py tests/test_path_engine.py
+	$(VENV)/bin/pytest -q -n 2 -m "not verify" tests/test_switches.py tests/test_returns.py tests/test_files.py tests/test_generator.py tests/test_environments.py tests/test_path_engine.py tests/test_traced_functions.py
 
 lint: $(VENV)/.installed
 	$(VENV)/bin/ruff check .

@@ -2,16 +2,18 @@
 
 import gymnasium
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from numpyro.distributions import Gamma
+from numpyro.distributions import Gamma, Laplace, Normal
 from scipy import stats
 
 import sdeprob as sp
 from sdeprob.agents import DEICIDE, QuantileTD, SketchDQN, checkpoints, stein
+from sdeprob.agents.identity import changes, identity_of
 from sdeprob.agents.replay import Replay, Rows
 from sdeprob.agents.setting import Setting
 from tests import families
@@ -103,14 +105,6 @@ def test_a_given_policy_is_evaluated_and_an_outside_run_goes_on(tmp_path):
     first, second = (QuantileTD().train(Corridor(), steps, **arguments) for steps in (1000, 1500))
     assert second.returns(0, 6).mean() == pytest.approx(0.8**0.5, abs=0.05)
     assert second.curve.head(len(first.curve)).equals(first.curve)
-
-
-def test_a_checkpoint_tells_the_parameters_of_a_distribution_apart():
-    identities = [
-        checkpoints.identity_of(np.zeros(2), 0.99, families.ou()[0].to_gymnasium(Gamma(*parameters))._declared)
-        for parameters in ((2.0, 20.0), (20.0, 2.0))
-    ]
-    assert [name for name in identities[0] if not np.array_equal(*(one[name] for one in identities))] == ["identity.dt"]
 
 
 def test_a_run_repeats_from_its_seed_through_a_checkpoint(tmp_path, monkeypatch):
@@ -207,3 +201,47 @@ def test_the_stein_step_rests_at_its_target_and_takes_its_mean(shift, stretch, s
     targets = shift + stretch * particles
     assert abs(stein_step(particles, particles)).max() < 1e-5
     assert (particles + stein_step(particles, targets)).mean() == pytest.approx(targets.mean(), abs=1e-4)
+
+
+@pytest.mark.parametrize("wrap", swept([lambda env: env, gymnasium.Wrapper], quick=[]))
+def test_a_fixed_policy_on_continuous_actions(wrap):
+    """Under it the state is an OU process."""
+    model = sp.Model(
+        x0=1.0,
+        drift=lambda action: action,
+        diffusion=0.5,
+        reward=lambda x: x,
+        discount_rate=1.0,
+        actions=sp.Interval(-9.0, 9.0),
+    )
+    env = wrap(model.to_gymnasium(0.1, over=(-2.0, 2.0), until=2.0))
+    learned = QuantileTD().train(env, 20_000, updates=2000, policy=lambda x: -x)
+    assert learned.returns([[-1.0], [1.0]], 0).mean() == pytest.approx([-0.49, 0.49], abs=0.07)
+    with pytest.raises(ValueError, match="knows no other"):
+        learned.policy([1.0])
+    with pytest.raises(ValueError, match="To evaluate one, give policy="):
+        QuantileTD().train(env, 1000)
+
+
+def identity(dt=0.1, policy=None, **changes):
+    parts = {"x0": 1.0, "drift": lambda x, action: action - x, "diffusion": 1.0, "actions": [0.0, 1.0], "horizon": 5.0}
+    parts |= {"reward": lambda x: jnp.where(x > 0.5, 1.0, 0.0), "boundaries": [sp.Absorb(above=3.0)]}
+    return identity_of(np.zeros(2), 0.99, sp.Model(**parts | changes).to_gymnasium(dt), policy)
+
+
+CHANGES = {
+    "drift": ({}, {"drift": lambda x, action: action * action * action - x - action}),
+    "reward": ({}, {"reward": lambda x: jnp.where(x > 0.5000001 + 1e-6, 1.0, 0.0)}),
+    "boundaries": ({}, {"boundaries": [sp.Reflect(above=3.0)]}),
+    "nonnegative": ({}, {"nonnegative": True}),
+    "dt": ({"dt": Gamma(1.0, 2.0)}, {"dt": Gamma(2.0, 1.0)}),
+    "terminal_reward": ({"terminal_reward": Normal(0.0, 1.0)}, {"terminal_reward": Laplace(0.0, 1.0)}),
+    "given policy": ({"policy": lambda seen: int(seen[0] > 0)}, {"policy": lambda seen: int(seen[0] > 1)}),
+}
+
+
+@pytest.mark.parametrize("name", CHANGES)
+def test_a_checkpoint_notices_any_change_to_its_task(name):
+    before, after = CHANGES[name]
+    assert not list(changes(identity(**before), identity(**before)))
+    assert name in changes(identity(**before), identity(**after))

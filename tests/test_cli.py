@@ -102,3 +102,29 @@ def test_bad_options_are_refused_before_any_work(options, capsys):
     with pytest.raises(SystemExit, match="2"):
         main(["run", OU, *options])
     assert options[0] in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        ["--save", "m.py"],
+        ["--save", "link.nc"],
+        ["--plot", "m.py"],
+        ["--save", "data.csv"],
+        ["--save", "a.png", "--plot", "a"],
+    ],
+)
+def test_no_file_of_the_users_is_overwritten(options, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    contents = {"m.py": Path(OU).read_text(), "data.csv": "1,2"}
+    for name, text in contents.items():
+        Path(name).write_text(text)
+    Path("link.nc").hardlink_to("m.py")
+    assert main(["run", "m.py", *options]) == 1
+    assert options[0] in capsys.readouterr().err
+    assert {name: Path(name).read_text() for name in contents} == contents
+
+
+def test_a_negative_start_with_an_exponent(capsys):
+    assert main(["run", OU, "--x0", "-3e0", "--json", "--tol", "0.03"]) == 0
+    assert json.loads(capsys.readouterr().out)["mean"] == pytest.approx(-2, abs=0.02)

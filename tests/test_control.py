@@ -12,6 +12,7 @@ from numpyro.distributions import Categorical
 from scipy import stats
 
 import sdeprob as sp
+from models import merton
 from tests import families
 from tests.exact.linear import lq_regulator
 from tests.exact.shortfall import best_cvar_of_holding
@@ -155,3 +156,25 @@ def test_an_action_is_held_and_then_the_policy_follows():
 def test_refusals(model, arguments, message):
     with pytest.raises(ValueError, match=message):
         model.optimize_policy(**arguments)
+
+
+def test_a_policy_is_sound_at_the_edge_of_its_grid_and_beyond():
+    """Merton's investor with a risk aversion of 2, whom a wall near no wealth would tempt to gamble."""
+    model = merton.model.replace(
+        reward=lambda x, action: -1 / (action[1] * x),
+        discount_rate=0.15,
+        actions=sp.Interval([0.0, 0.01], [2.0, 1.0]),
+        params={"interest": 0.02, "premium": 0.06, "sigma": 0.2},
+    ).optimize_policy()
+    assert np.asarray(model.policy(10.0 ** np.arange(-9, 7))) == pytest.approx(
+        np.tile([0.75, 0.09625], (16, 1)), rel=0.01
+    )
+    assert model.evaluate_returns().mean() == pytest.approx(-107.94, abs=0.3)
+
+
+def test_a_policy_keeps_its_trend_beyond_its_grid():
+    """The plant is unstable, so an action that stayed at its last value would lose it. The gain is the golden ratio."""
+    parts = {"drift": lambda x, action: x + action, "reward": lambda x, action: -(x**2) - action**2}
+    model = sp.Model(x0=0.5, diffusion=0.3, discount_rate=1.0, actions=sp.Interval(-400.0, 400.0), **parts)
+    states = np.array([-100.0, -20.0, 20.0, 100.0])
+    assert np.asarray(model.optimize_policy().policy(states)) == pytest.approx(-(1 + 5**0.5) / 2 * states, rel=0.03)

@@ -1,7 +1,9 @@
 """`to_gymnasium`."""
 
+import copy
 import math
 
+import cloudpickle
 import gymnasium
 import numpy as np
 import pytest
@@ -12,6 +14,7 @@ import sdeprob as sp
 from models import cartpole
 from models.regulator import model as regulator
 from tests import families
+from tests.sweeps import swept
 
 
 def episode(env, action, **reset):
@@ -85,3 +88,34 @@ def test_refusals():
     (env := model.to_gymnasium(0.2)).reset()
     with pytest.raises(ValueError, match="index, from 0 to 1"):
         env.step(-1.0)
+
+
+def steered():
+    return sp.Model(
+        x0=1.0,
+        drift=lambda x, action: action - x,
+        diffusion=0.5,
+        reward=lambda x: x,
+        discount_rate=1.0,
+        actions=[0.0, 1.0],
+    )
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda env: cloudpickle.loads(cloudpickle.dumps(env))])
+def test_a_copy_goes_on_as_the_original_does(duplicate):
+    env = steered().to_gymnasium(0.1)
+    env.reset(seed=0)
+    env.step(1)
+    other = duplicate(env)
+    assert other.step(1)[1] == env.step(1)[1]
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+@pytest.mark.parametrize("context", swept(["fork", "spawn"], quick=["fork"]))
+def test_vector_environments_agree(context):
+    makers, found = [lambda: steered().to_gymnasium(0.1)] * 2, []
+    for envs in (gymnasium.vector.SyncVectorEnv(makers), gymnasium.vector.AsyncVectorEnv(makers, context=context)):
+        envs.reset(seed=3)
+        found.append([envs.step(np.array([0, 1]))[1] for _ in range(3)])
+        envs.close()
+    assert np.array_equal(*found)

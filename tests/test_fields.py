@@ -3,6 +3,7 @@
 import math
 from pathlib import Path
 
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from scipy import stats
@@ -83,3 +84,16 @@ def test_another_solver_follows_one_that_cannot_converge():
     returns = stiff.evaluate_returns(tol=0.02, budget=3)
     assert isinstance(returns.solver, sp.HJB)
     assert sp.distance(returns, stats.norm(0, 707.106)) < 0.04
+
+
+@pytest.mark.parametrize("has_atom", [False, True])
+def test_a_law_is_read_alike_alone_and_among_thousands(has_atom):
+    floor = 0.0 if has_atom else -np.inf
+    model = sp.Model(x0=0.0, diffusion=1.0, horizon=1.0, terminal_reward=lambda x: jnp.maximum(x, floor))
+    field, starts = model.solve(sp.HJB(), over=(-0.5, 1.0), tol=0.02), np.linspace(-0.3, 0.9, 2000)
+    laws = field(starts, 0.33)
+    for row in (3, 1234):
+        exact = np.maximum(stats.norm(starts[row], 0.67**0.5).ppf((np.arange(10**5) + 0.5) / 10**5), floor)
+        assert sp.distance(laws[row], field(starts[row], 0.33)) < 1e-9
+        assert sp.distance(laws[row], exact) < 0.02
+        assert laws[row].atoms()[1] == pytest.approx([(exact == 0).mean()] * has_atom, abs=0.01)

@@ -99,3 +99,21 @@ def test_a_checkpoint_of_format_1_goes_on(tmp_path):
     learned = earlier.agent.train(families.ou()[0].to_gymnasium(0.2), 25_000, updates=3100, checkpoint=path)
     assert learned.curve.head(len(earlier.curve)).equals(earlier.curve)
     assert learned.curve.updates.iloc[-1] == 3100
+
+
+def test_a_save_keeps_permissions_and_respects_a_read_only_file(returns, tmp_path, monkeypatch):
+    path, modes, write = tmp_path / "law.nc", [], xr.Dataset.to_netcdf
+    path.touch(0o600)
+
+    def watched(self, draft, **options):
+        write(self, draft, **options)
+        modes.append(draft.stat().st_mode & 0o777)
+
+    monkeypatch.setattr(xr.Dataset, "to_netcdf", watched)
+    returns.save(path)
+    assert modes == [path.stat().st_mode & 0o777] == [0o600]
+    path.chmod(0o400)
+    for target, error in ((path, PermissionError), (tmp_path, IsADirectoryError)):
+        with pytest.raises(error, match="Cannot save"):
+            returns[0].save(target)
+    assert sp.load(path).shape == returns.shape

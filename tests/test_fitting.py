@@ -171,3 +171,10 @@ def test_bad_data_is_named(states, times, unit, message):
 def test_what_the_likelihood_would_ignore_is_refused(changes, message):
     with pytest.raises(ValueError, match=message):
         OU.replace(**changes).fit(STATES, TIMES)
+
+
+@pytest.mark.verify
+def test_a_state_that_the_model_cannot_reach_is_named_with_its_row():
+    model = sp.Model(x0=1.0, diffusion=lambda x, s: s * x, params={"s": LogNormal(-2.0, 1.0)})
+    with pytest.raises((sp.SolverError, ValueError), match=r"0 at 3.0 \(row 3"):
+        model.fit([1.0, 1.1, 1.05, 0.0, 1.2, 1.1, 1.3], 1.0)

@@ -1,10 +1,15 @@
 """What cannot be answered is refused, or marked, within bounded work."""
 
+import signal
+import threading
+
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import sdeprob as sp
+from sdeprob.paths import stages
+from sdeprob.refinement import Measured, progress_bar, refine
 from tests import families
 
 BM = {"x0": 0.0, "diffusion": 1.0}
@@ -84,3 +89,68 @@ def test_bad_sizes_are_named(arguments):
 def test_the_progress_bar(progress, shown, capsys):
     families.case("ou")[0].evaluate_returns(tol=0.05, progress=progress)
     assert ("%|" in capsys.readouterr().err) == shown
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"x0": np.zeros(100_000)}, "100,000 components, and the limit is 65,536"),
+        ({"x0": np.zeros(30_000), "diffusion": 1.0, "correlation": 0.3}, "the limit is 4,096 by 4,096"),
+    ],
+)
+def test_a_dimension_past_the_limit_is_refused(arguments, message):
+    with pytest.raises(sp.ModelError, match=message):
+        sp.Model(**arguments)
+
+
+@pytest.mark.parametrize("solver", [None, sp.HJB()])
+def test_too_many_jumps_are_refused(solver):
+    with pytest.raises(sp.SolverError, match=r"about 1e\+06 jumps"):
+        sp.Model(x0=0.0, horizon=1.0, jumps=[sp.Jumps(rate=1e6, reward=1e-6)]).evaluate_returns(solver=solver)
+
+
+def test_a_level_that_overruns_the_clock_gives_way_to_the_one_before(monkeypatch):
+    now = [0.0]
+    monkeypatch.setattr("sdeprob.clock.Stopwatch.seconds", lambda _: now[0])
+
+    def run(size, report):
+        for _ in range(10 * size):
+            now[0] += 0.1
+            report(0.1 / size)
+        return Measured(size, 1 / size)
+
+    refined = refine(1, run, lambda size, *_: 4 * size, 1e-3, budget=5, first_limit=60)
+    assert (refined.sizes, refined.converged) == (4, False)
+    assert now[0] < 2 * 5
+    with pytest.raises(sp.SolverError, match="raise budget"):
+        refine(1000, run, lambda *_: None, 1e-3, budget=5, first_limit=now[0] + 1)
+
+
+def test_a_long_run_goes_in_stages_that_change_nothing_and_stop_when_abandoned(monkeypatch):
+    model = sp.Model(x0=0.0, diffusion=1.0, reward=lambda x: x, discount_rate=1.0, boundaries=[sp.Absorb(above=1.0)])
+    options = {"solver": sp.MonteCarlo(paths=4096, steps=60, until=9), "tol": 1}
+    whole = model.evaluate_returns(**options)
+    monkeypatch.setattr("sdeprob.paths.chunks.pairs_in_a_stage", lambda *_: 7)
+    staged = model.evaluate_returns(**options)
+    assert sp.distance(staged, whole) < 1e-6
+    assert staged.error == pytest.approx(whole.error, rel=1e-3)
+
+    stages_taken, advanced = [], stages._advanced
+
+    def interrupted(*arguments):
+        stages_taken.append(threading.current_thread())
+        if len(stages_taken) == 3:
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+        return advanced(*arguments)
+
+    monkeypatch.setattr(stages, "_advanced", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        model.evaluate_returns(solver=sp.MonteCarlo(paths=4096, steps=700_000, until=9))
+    stages_taken[-1].join()
+    assert len(stages_taken) < 10_000  # of 100,000
+
+
+def test_long_work_shows_no_bar_in_a_log(capsys):
+    with progress_bar("work", 100.0, None) as bar:
+        bar.update(1)
+    assert not capsys.readouterr().err

@@ -124,3 +124,10 @@ def test_a_volatility_is_recovered_from_returns_alone():
     peak = sigmas[np.argmax(values)]
     assert peak == pytest.approx(1.5 * observed.std(), abs=0.02)  # the posterior's deviation is 0.021
     assert (np.sign(slopes) == np.sign(peak - sigmas))[abs(sigmas - peak) > 0.015].all()
+
+
+@pytest.mark.parametrize("name", ["returns", "start"])
+def test_a_parameter_with_a_name_that_arviz_needs_is_refused(name):
+    model = sp.Model(x0=0.0, reward=lambda x: x, horizon=1.0, params={name: Normal(0.0, 1.0)})
+    with pytest.raises(ValueError, match=f"params has the key '{name}'"):
+        model.evaluate_returns([1.0, 2.0], solver=sp.MonteCarlo(paths=64, steps=2), tol=2).to_arviz()

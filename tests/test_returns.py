@@ -2,6 +2,7 @@
 
 import arviz as az
 import numpy as np
+import numpyro.distributions as dist
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -157,3 +158,26 @@ def test_arviz_gets_unsorted_draws_in_chains(batch):
     table = az.summary(data)
     assert (table["ess_bulk"].astype(float) > 6000).all()
     assert (table["r_hat"].astype(float) < 1.01).all()
+
+
+@pytest.mark.parametrize(
+    ("ours", "truth"),
+    [
+        (dist.Gamma(2.0, 3.0), stats.gamma(2, scale=1 / 3)),
+        (dist.Beta(0.5, 2.0), stats.beta(0.5, 2)),
+        (dist.StudentT(4.0, 1.0, 2.0), stats.t(4, 1, 2)),
+        (dist.Weibull(2.0, 1.5), stats.weibull_min(1.5, scale=2)),
+        (dist.Poisson(3.0), stats.poisson(3)),
+        (dist.Binomial(5, 0.3), stats.binom(5, 0.3)),
+        (
+            dist.MixtureSameFamily(dist.Categorical(np.array([0.3, 0.7])), dist.Normal(np.ones(2), 2.0)),
+            stats.norm(1, 2),
+        ),
+        (dist.Gamma(np.array([1.0, 2.0]), 1.0), stats.gamma([1, 2])),
+        (dist.Normal(np.zeros((2, 3)), 1.0), stats.norm(np.zeros((2, 3)))),
+    ],
+    ids=lambda law: type(law).__name__,
+)
+def test_distance_takes_numpyros_distributions(ours, truth):
+    assert np.shape(found := sp.distance(ours, truth)) == ours.batch_shape
+    assert np.max(found) < 2e-3

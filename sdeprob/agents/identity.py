@@ -42,8 +42,10 @@ def identity_of(
         with jax.enable_x64(True):
             identity |= _functions(Simulator.of(**declared).problem, declared["region"])
     if policy is not None:
-        first, second = (np.array([np.ravel(policy(one)) for one in observations], float) for _ in range(2))
-        identity["given policy" + _VALUES] = first if np.array_equal(first, second) else np.zeros(0)  # it is random
+        first, second = (np.array([_action(policy, one) for one in observations]) for _ in range(2))
+        identity["given policy" + _VALUES] = (
+            first if np.array_equal(first, second, equal_nan=True) else np.zeros(0)
+        )  # it is random
     return identity | {name: _numbers(value) for name, value in arguments.items()}
 
 
@@ -93,6 +95,14 @@ def _values(traced: Traced, problem: FullProblem, times: Array, states: Array, c
         return known(problem.confined(problem.point(t, x)), *[words, *marks][: len(slots)])
 
     return jax.vmap(at)(times, states, counts)
+
+
+def _action(policy: Callable[[Any], Any], observation: np.ndarray) -> float:
+    try:
+        action = np.ravel(policy(observation)).astype(float)
+    except Exception:  # a policy need not know an observation that its environment never gives
+        return np.nan
+    return action @ np.cos(np.arange(len(action)))
 
 
 def _observations(space: Any) -> np.ndarray:
