@@ -41,7 +41,7 @@ def _euler_step(z: Array, dynamics: Dynamics, cells: Cells, length: Array) -> Ar
     width = jnp.maximum(gaps / np.diff(cells.scores), 0.3 * root(z**2 @ cells.masses)[:, None])
     stiffness = (dynamics.temperature @ cells.entropy) * (width**-2 @ cells.entropy) / 2
     length = length / (1 + length * jnp.maximum(stiffness[:, None], dynamics.rate) * count**0.5 / _LONGEST)
-    reach = round(0.3 * count**0.75)  # in cells, which that noise then does not pass
+    reach = round(0.37 * count**0.75)  # in cells, which that noise then does not pass
     band = np.arange(-reach, reach + 1)[:, None] + np.arange(count - 1)
     near = band.clip(0, count - 2)
     half, apart = gaps[:, near] / 2, abs(edges[:, near] - edges[:, None])
@@ -51,11 +51,12 @@ def _euler_step(z: Array, dynamics: Dynamics, cells: Cells, length: Array) -> Ar
         return jnp.clip(move - apart + half, 0, 2 * half) ** 2 / (4 * half) + jnp.maximum(move - apart - half, 0)
 
     def carried(length: Array) -> Array:
-        """By increments of `±√(2 length)`, each with a chance of a quarter, and of 0 otherwise."""
-        move = root(2 * length * dynamics.temperature)[:, near]
-        return (beyond(move) + beyond(-move) - 2 * beyond(0)) / 4
+        """By increments of `±√(1.5 length)`, each with a chance of a third, and of 0 otherwise."""
+        move = root(1.5 * length * dynamics.temperature)[:, near]
+        return (beyond(move) + beyond(-move) - 2 * beyond(0)) / 3
 
-    flux = (cells.entropy[near] * (band == near) * (2 * carried(length) - carried(2 * length) / 2)).sum(1)
+    # The longer increment is twice the shorter. At any other ratio some ripple in the law would grow.
+    flux = (cells.entropy[near] * (band == near) * (16 * carried(length) - carried(4 * length)) / 12).sum(1)
     return z + length * (dynamics.source - dynamics.rate * z) - jnp.diff(padded(flux, 1, 1)) / cells.masses
 
 
@@ -80,7 +81,7 @@ class Langevin(ParticleSolver):
         0.5
     """
 
-    _generator_step, _representation_sweeps = GeneratorStep(langevin_step, seconds=4e-7, first_steps=48), 3
+    _generator_step, _representation_sweeps = GeneratorStep(langevin_step, seconds=3e-7, first_steps=48, power=2.5), 3
     _transition_plan = TransitionPlan(
         seconds=1e-6, paths=_SNAPSHOTS, length=0.2, per_sweep=_SNAPSHOTS, per_horizon=SLICES
     )

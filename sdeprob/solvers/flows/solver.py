@@ -29,9 +29,10 @@ class GeneratorStep(NamedTuple):
     """A flow's step in generator form."""
 
     step: Step
-    seconds: float  # nominal, for each particle
+    seconds: float  # nominal, for each of 32 particles
     first_steps: int  # towards a stationary law
     has_energy: bool = False  # whether it never raises the free energy
+    power: float = 1.0  # of the number of particles, as which its work grows
 
 
 @dataclasses.dataclass(frozen=True, repr=False, kw_only=True)
@@ -67,8 +68,9 @@ class ParticleSolver(BellmanSolver):
         return Particles(first, self._generator_step.step, count, self._representation_sweeps)
 
     def _move_seconds(self, nodes: int, functions: int, motions: int) -> float:
-        return (
-            nodes * (self.particles or 0) * (self._generator_step.seconds + (motions + 3) * (2e-9 + 5e-11 * functions))
+        count, step = self.particles or 0, self._generator_step
+        return nodes * (
+            32 * step.seconds * (count / 32) ** step.power + count * (motions + 3) * (2e-9 + 5e-11 * functions)
         )
 
     def _generator_diagnostics(
