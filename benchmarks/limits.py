@@ -31,6 +31,7 @@ def budgets(budget=2.0):
 
 
 def interrupts(after=8.0):
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     for solver in (
         sp.MonteCarlo(paths=8192, steps=5_000_000),
         sp.HJB(),

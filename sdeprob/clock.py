@@ -52,7 +52,7 @@ def _readings() -> tuple[float, float, float]:
 
 @functools.cache
 def _listen() -> None:
-    def count(event: str, seconds: float, **_: Any) -> None:
-        _compiling[0] += seconds * event.startswith("/jax/core/compile/")
+    def count(event: str, duration_secs: float, **kwargs: Any) -> None:
+        _compiling[0] += duration_secs * event.startswith("/jax/core/compile/")
 
     jax.monitoring.register_event_duration_secs_listener(count)

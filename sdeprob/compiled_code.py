@@ -7,15 +7,15 @@ import jax
 import numpy as np
 
 _MOST_MEGABYTES = 600
-_Jitted = type(jax.jit(abs))
+_Jitted: Any = type(jax.jit(abs))
 
-_kept: dict[int, int] = {}
+_kept: dict[Any, int] = {}
 
 
 def make_room(subject: Any, megabytes: int) -> None:
     """Before code is compiled for this pytree. If there is too much, all of sdeprob's goes. The user's stays."""
     leaves, structure = jax.tree.flatten(subject)
-    key = hash((structure, *(leaf if isinstance(leaf, type) else np.shape(leaf) for leaf in leaves)))
+    key = (structure, *(leaf if isinstance(leaf, type) else np.shape(leaf) for leaf in leaves))
     if key not in _kept and sum(_kept.values()) + megabytes > _MOST_MEGABYTES:
         _kept.clear()
         for one in gc.get_objects():

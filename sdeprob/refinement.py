@@ -6,6 +6,7 @@ The clock steps in only where the work would otherwise take twice its budget.
 
 import sys
 from collections.abc import Callable
+from functools import partial
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 import numpy as np
@@ -68,7 +69,7 @@ def refine(
         try:
             limit = most if last or first_limit is None else first_limit
             with progress_bar(repr(sizes), work, progress) as bar, time_limit(stopwatch, limit):
-                result = run(sizes, lambda share, bar=bar: (bar.update(share), check_the_clock()))  # type: ignore[misc]
+                result = run(sizes, partial(_advanced, bar))
         except BudgetError:
             if not last:
                 raise
@@ -92,6 +93,11 @@ def progress_bar(label: str, seconds: float, progress: bool | None) -> tqdm:
         leave=False,
         bar_format="{desc}: {percentage:3.0f}%|{bar}| {elapsed}<{remaining}",
     )
+
+
+def _advanced(bar: tqdm, share: float) -> None:
+    bar.update(share)
+    check_the_clock()
 
 
 def _is_watched() -> bool:

@@ -62,7 +62,7 @@ def changes(recorded: dict[str, np.ndarray], identity: dict[str, np.ndarray]) ->
 
 
 def _functions(problem: FullProblem, region: np.ndarray) -> dict[str, np.ndarray]:
-    rng, found = np.random.RandomState(0), {}  # its numbers are the same in every version of NumPy
+    rng, found = np.random.RandomState(0), dict[str, Array]()  # its numbers are the same in every NumPy
     sizes = np.geomspace(1e-2, 1e2, _POINTS)[:, None] * (0.1 + abs(region).max(0))
     states = region.mean(0) + sizes * rng.normal(size=(_POINTS, region.shape[1]))
     span = np.geomspace(1e-2, 1e3, _POINTS) if problem.horizon is None else problem.horizon - problem.t0
@@ -75,7 +75,7 @@ def _functions(problem: FullProblem, region: np.ndarray) -> dict[str, np.ndarray
         values = np.asarray(_values(traced, problem, times, states, counts), float).reshape(_POINTS, -1)
         found[name + _VALUES] = np.append(found.get(name + _VALUES, ()), values @ np.cos(np.arange(values.shape[1])))
         sums = [np.ravel(one).astype(float) @ np.cos(np.arange(np.size(one))) for one in numbers]
-        found[name + _CONSTANTS] = np.union1d(found.get(name + _CONSTANTS, ()), np.float32(sums))
+        found[name + _CONSTANTS] = np.union1d(found.get(name + _CONSTANTS, ()), np.array(sums, np.float32))
     return found
 
 

@@ -88,7 +88,7 @@ def _start(term: Any, y0: Any, args: Any) -> tuple[Any, Any]:
     if not isinstance(y0, tuple | list):
         return y0, None
     try:
-        given = jax.eval_shape(lambda y: term.vf(0.0, y, args), form.unflatten(list(map(as_float, leaves))))
+        given = jax.eval_shape(lambda y: term.vf(0.0, y, args), jax.tree.unflatten(form, list(map(as_float, leaves))))
     except (TypeError, AttributeError):  # the terms treat it as one array
         return y0, None
     if not isinstance(given, tuple | list) or len(jax.tree.leaves(given)) != len(leaves):

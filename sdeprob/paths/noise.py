@@ -67,5 +67,5 @@ class NoiseSource(NamedTuple):
         if self.bridge is None:
             return origin
         return stressed(
-            origin, paths >= np.uint32(FIRST_STRESSED), self.bridge.rotation[:, 0], threefry.uniform(first[0])
+            origin, paths >= np.uint32(FIRST_STRESSED), self.bridge.rotation[:, :1].T, threefry.uniform(first[0])
         )

@@ -28,7 +28,7 @@ def in_stages(
     """What `simulate_chunk` gives."""
     first, levels = _started(simulation, starts, paths), []
     for is_coarse in range(1 + (has_coarse and bool(simulation.runs_coarse))):
-        state, done, saves = first, 0, []
+        state, done, saves = first, 0, list[Any]()
         for save in np.asarray(simulation.save_pairs).tolist():
             for stop in (*range(done + pairs, save, pairs), save):
                 stop_if_abandoned()

@@ -19,7 +19,7 @@ _UNSTRESSED = 1 / 8
 
 
 def stressed(origin: Origin, is_stressed: Array, principal: Array, uniform: Array) -> Origin:
-    """`principal` is the main direction among the Sobol bridge's blocks, and `uniform` chooses each path's stress."""
+    """`principal` is a row: the main direction among the bridge's blocks; and `uniform` chooses each path's stress."""
     sums, hazards = origin.block_sums, origin.first_jumps
     blocks = 0 if sums is None else len(sums)
     shares = np.r_[[1.0] * (blocks > 0), [1 / max(blocks, 1)] * blocks, [2 / max(len(hazards), 1)] * len(hazards)]

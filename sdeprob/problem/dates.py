@@ -115,7 +115,7 @@ class At(eqx.Module):
         times, reward = in_one_order(times, reward)
         self.schedule = Schedule.of("At", "times", times, every)
         if is_series(reward) and labels_of(reward) and not is_series(times) and times is not None:
-            reward = reward.take(order_of(reward.index, np.ravel(times)) or range(len(reward)))
+            reward = reward.take(order_of(reward.index, np.ravel(times).tolist()) or range(len(reward)))
         self.reward = values.coefficient("At's reward", 0.0 if reward is None else reward, may_be_random=True)
         self.update = values.random_state("At's update", update)
         if isinstance(self.reward, Mapping):

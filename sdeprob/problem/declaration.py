@@ -103,7 +103,7 @@ class Declaration(eqx.Module):
             )
         layout = dataclasses.replace(layout, labels=labels)
         self._layout = dataclasses.replace(layout, tracked=tuple(self.track), periods=_periods(layout, self.boundaries))
-        params = params.to_dict() if is_series(params) else params
+        params = dict(params.items()) if params is not None and is_series(params) else params
         if not layout.keys and not labels:
             named = {f"params[{name!r}]": one for name, one in params.items()} if isinstance(params, Mapping) else {}
             given = {"drift": drift, "diffusion": diffusion, "correlation": correlation, **named}

@@ -41,11 +41,13 @@ def with_numbers_as_inputs(jaxpr: Any) -> tuple[Any, list[np.ndarray]]:
     slots, numbers = list[Any](), list[np.ndarray]()
 
     def lifted(atom: Any) -> Any:
-        is_real = isinstance(atom, Literal) and not atom.aval.shape and jnp.issubdtype(atom.aval.dtype, jnp.floating)
-        if not is_real or abs(float(atom.val)) in _FOLDED or np.isnan(float(atom.val)):
+        slot = atom.aval
+        if not isinstance(atom, Literal) or slot.shape or not jnp.issubdtype(slot.dtype, jnp.floating):
             return atom
-        slots.append(Var(atom.aval))
-        numbers.append(np.asarray(atom.val, atom.aval.dtype))
+        if abs(float(atom.val)) in _FOLDED or np.isnan(float(atom.val)):
+            return atom
+        slots.append(Var(slot))
+        numbers.append(np.asarray(atom.val, slot.dtype))
         return slots[-1]
 
     steps = [
@@ -68,7 +70,7 @@ def _parts(jaxpr: Any, orders: int) -> Iterator[bytes]:
     """The printed form, and what that hides: arrays, and a user's rules of differentiation."""
     yield str(jaxpr).encode()
     for equation in equations(jaxpr):
-        arrays = [atom.val for atom in equation.invars if isinstance(atom, Literal) and atom.aval.shape]
+        arrays = [atom.val for atom in equation.invars if isinstance(atom, Literal) and np.ndim(atom.val)]
         for inner in jax.tree.leaves(equation.params):
             arrays += getattr(inner, "consts", ())
         yield from map(_bytes, arrays)

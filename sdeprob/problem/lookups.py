@@ -78,8 +78,8 @@ def scattered(traced: Traced, problem: FullProblem, start: Array) -> Misread:
     """At points of every size about the start."""
     rng, sizes = np.random.default_rng(0), np.geomspace(1e-3, 1e6, _SCATTERED)
     states = start + sizes[:, None] * (1 + abs(start)) * rng.normal(size=(_SCATTERED, len(start)))
-    ends = (0, 1e6) if problem.horizon is None else (1e-9, 1 - 1e-9) * (problem.horizon - problem.t0)[None]
-    times = problem.t0 + np.linspace(*ends, _SCATTERED)
+    span = 1e6 if problem.horizon is None else problem.horizon - problem.t0
+    times = problem.t0 + span * np.linspace(1e-9, 1 - 1e-9, _SCATTERED)
     return _at_points(traced, problem, times, states, np.arange(_SCATTERED, dtype=np.int32))
 
 

@@ -80,12 +80,14 @@ def _pathwise(name: str, prior: Any) -> Any:
 
     def checked(place: int, leaf: Any) -> Any:
         def draw(value: Array) -> Array:
-            return structure.unflatten([*leaves[:place], value, *leaves[place + 1 :]]).sample(jax.random.key(0))
+            return jax.tree.unflatten(structure, [*leaves[:place], value, *leaves[place + 1 :]]).sample(
+                jax.random.key(0)
+            )
 
         reason = f"draws of params[{name!r}] jump with it. Differentiate each component's model, and mix the results."
         return _refusing(leaf, reason) if is_traced(leaf) and may_jump(draw, leaf) else leaf
 
-    return structure.unflatten(list(itertools.starmap(checked, enumerate(leaves))))
+    return jax.tree.unflatten(structure, list(itertools.starmap(checked, enumerate(leaves))))
 
 
 def _refusing(values: Any, reason: str) -> Any:

@@ -121,7 +121,12 @@ class PathEstimator(Estimator["MonteCarlo"]):
                 "The law's tail is so heavy that its mean may be infinite, and then no size converges. Its quantiles "
                 "are still of use. For a finite mean, give a horizon or more discount, or bound what is paid."
             )
-        source, paths = max(solution.errors, key=solution.worst), solver.paths or 0
+        source = (
+            UNSEEN
+            if solution.worst(UNSEEN) and solution.worst(RARE_EVENTS)
+            else max(solution.errors, key=solution.worst)
+        )
+        paths = solver.paths or 0
         size = source.size or "paths"
         text = f"Raise {size}, or leave it out." if getattr(self._given, size) else "Raise budget or tol."
         if size == "paths" and self._given.paths is None and len(self.task.starts) > MOST_STARTS_IN_BLOCKS:
