@@ -60,7 +60,7 @@ for k in range({times}):
 
 
 def sizes():
-    for arguments in ("x0=np.zeros(60_000)", "x0=np.zeros(4096), correlation=0.3"):
+    for arguments in ("x0=np.zeros(100_000)", "x0=np.zeros(4096), correlation=0.3"):
         run = in_new_process(f"""
 import numpy as np, sdeprob as sp
 model = sp.Model({arguments}, diffusion=1.0, reward=lambda x: x.mean(), horizon=1.0)

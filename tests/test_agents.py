@@ -126,7 +126,7 @@ def test_a_run_repeats_from_its_seed_through_a_checkpoint(tmp_path, monkeypatch)
     assert agent.train(env, 4000, updates=200, seed=1).returns(0.5).mean() != whole.returns(0.5).mean()
     with pytest.raises(ValueError, match="in its seed"):
         agent.train(env, 4000, checkpoint=path, seed=1)
-    with pytest.raises(ValueError, match="in its params"):
+    with pytest.raises(ValueError, match="in its drift; params"):
         agent.train(families.ou(theta=2.0)[0].to_gymnasium(0.1), 4000, checkpoint=path)
     with pytest.raises(ValueError, match=r"in its (discount_factor; dt|dt; discount_factor)"):  # the same two numbers
         agent.train(families.ou()[0].to_gymnasium(0.99), 4000, checkpoint=path, discount_factor=0.1)

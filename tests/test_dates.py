@@ -166,7 +166,7 @@ def test_a_period_counts_from_t0_and_index_from_zero():
         (lambda: sp.Absorb(above=1, at=[np.inf]), "Absorb's at"),
         (lambda: sp.Absorb(above=1, every=-1), "Absorb's every"),
         (lambda: sp.Model(**BM, horizon=1e3, events=[sp.At(every=1e-9)]), "At's every is 1e-09.*limit"),
-        (lambda: sp.Model(**BM, events=[sp.Absorb(above=1)]), "events must be a list of sp.At"),
+        (lambda: sp.Model(**BM, events=[sp.Absorb(above=1)]), "events must be a list of instances"),
         (lambda: sp.Model(**BM, reward=lambda index: index), "only the reward and the update of an At"),
         (lambda: asian.replace(events=[sp.At([1], update={"z": 0})]), r"events\[0\].update has the key 'z'"),
         (lambda: asian.replace(events=[sp.At([1], update=0.0)]), "a dict of what changes"),

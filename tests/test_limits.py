@@ -94,7 +94,7 @@ def test_the_progress_bar(progress, shown, capsys):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ({"x0": np.zeros(100_000)}, "100,000 components, and the limit is 65,536"),
+        ({"x0": np.zeros(2_000_000)}, "2,000,000 components, and the limit is 1,048,576"),
         ({"x0": np.zeros(30_000), "diffusion": 1.0, "correlation": 0.3}, "the limit is 4,096 by 4,096"),
     ],
 )

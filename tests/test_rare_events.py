@@ -6,15 +6,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from numpyro.distributions import LogNormal, Pareto
+from numpyro.distributions import Categorical, LogNormal, MixtureSameFamily, Normal, Pareto
 from scipy import stats
 
 import sdeprob as sp
-from sdeprob.paths.noise import NoiseSource
 from sdeprob.paths.sobol_bridge import SobolBridge
-from sdeprob.paths.stress import FIRST_STRESSED
+from sdeprob.paths.stress import draw_stress
 from sdeprob.paths.time_grid import TimeGrid
-from sdeprob.problem.build import build_problem
 from tests.sweeps import swept
 
 END = {"x0": 0.0, "diffusion": 1.0, "horizon": 1.0, "terminal_reward": lambda x: x}
@@ -33,6 +31,14 @@ RARE = {
     "a jump that matters later": (
         {**PAIR, "jumps": [sp.Jumps(1e-6, 1.0, on="on")], "events": [sp.At([0.5], reward=lambda on: 1e6 * on)]},
         0.5,
+    ),
+    "a mixture": (
+        {
+            **END,
+            "reward": lambda x: x,
+            "terminal_reward": MixtureSameFamily(Categorical(np.array([1 - 1e-6, 1e-6])), Normal(np.array([0, 1e6]))),
+        },
+        1.0,
     ),
     "a far digital": ({**END, "terminal_reward": lambda x: x + 1e6 * (x > 5)}, 1e6 * stats.norm.sf(5)),
     "a far, smooth wall": ({**END, "terminal_reward": lambda x: x - jnp.exp(6 * x - 18)}, -1.0),
@@ -55,6 +61,12 @@ def test_an_outcome_that_no_path_saw_is_in_the_error(name):
     assert name == "a far, smooth wall" or bar < 4 * abs(mean)
 
 
+def test_a_grid_sees_a_large_reward_beyond_its_reach():
+    model = sp.Model(x0=0.0, drift=lambda x: -x, diffusion=1.0, horizon=10.0, reward=lambda x: x + 1e7 * (x > 3.7))
+    with pytest.warns(sp.AccuracyWarning, match="too rarely for a grid"):
+        model.evaluate_returns(solver=sp.HJB(), tol=0.03)
+
+
 def test_a_rare_outcome_that_does_not_matter_raises_no_alarm():
     assert (
         sp.Model(**END | {"terminal_reward": lambda x: x + 30 * (x > 5)})
@@ -70,18 +82,14 @@ def test_an_unseen_outcome_counts_under_jit():
 
 
 def test_stressed_paths_have_the_right_weights():
-    """They reach chances of 1e-7 in the Brownian motion and of 1e-9 in a jump, with a relative error of about 3%."""
-    with jax.enable_x64(True):
-        problem, count = build_problem(sp.Model(**END, jumps=[sp.Jumps(1.0), sp.Jumps(1.0)])), 2**17
-        bridge = SobolBridge.on(TimeGrid.graded(1.0, 64), 1, 0.5, 8)
-        numbers = np.arange(FIRST_STRESSED, FIRST_STRESSED + count, dtype=np.uint32)
-        origin = jax.jit(NoiseSource.origins)(
-            NoiseSource(np.zeros(2, np.uint32), bridge), problem, np.zeros((1, count)), numbers
-        )
-    weights, sums = np.exp(origin.log_weight), np.asarray(origin.block_sums)[:, 0]
-    assert weights.mean() == pytest.approx(1, abs=0.02)
-    assert (weights * (bridge.rotation[:, 0] @ sums > 5)).mean() == pytest.approx(stats.norm.sf(5), rel=0.2)
-    assert (weights * (np.asarray(origin.first_jumps[1]) < 1e-9)).mean() == pytest.approx(1e-9, rel=0.15)
+    """They reach chances of 3e-7 in the Brownian motion and of 1e-9 in a jump, with a relative error of about 15%."""
+    bridge = SobolBridge.on(TimeGrid.graded(1.0, 64), 1, 0.5, 8)
+    stress, weights = draw_stress(bridge, 1, 2)
+    assert weights.mean() == pytest.approx(1, abs=0.05)
+    assert weights @ (bridge.rotation[:, 0] @ stress.block_sums[:, 0] > 5) / 8192 == pytest.approx(
+        stats.norm.sf(5), rel=0.5
+    )
+    assert weights @ (stress.first_jumps[1] < 1e-9) / 8192 == pytest.approx(1e-9, rel=0.4)
 
 
 @pytest.mark.parametrize(

@@ -6,11 +6,13 @@ import numpy as np
 from scipy import sparse
 
 from sdeprob.arrays import divide
+from sdeprob.control.action_set import ActionSet
 from sdeprob.control.policy_iteration import PolicyValues
 from sdeprob.control.problem import ControlProblem
 from sdeprob.control.state_grid import StateGrid
 from sdeprob.grid.marching import factorised
 from sdeprob.grid.mesh import Mesh
+from sdeprob.problem.tracing import Point
 
 _MISLEADING = 2e-3  # the share of the values' slope that an edge may cause
 _FAR = 1e3  # widths of the mesh, over which a trend is carried on
@@ -20,8 +22,12 @@ Kept = tuple[slice, ...]
 def sound_nodes(control: ControlProblem, solution: PolicyValues, state_grid: StateGrid, needed: np.ndarray) -> Kept:
     """For each axis, those at which no edge changes the slope of the values, and all within `needed[side, axis]`."""
     mesh, codes, dropped = control.mesh, solution.codes[0], np.zeros(needed.shape, int)
-    # The policy may shun an edge as well as seek it, so the one from further inside is tried too.
-    inside = codes[mesh.interpolation(np.clip(mesh.points, *needed), 2).argmax(1)]
+    # The policy may shun an edge as well as seek it, so the one from halfway to it is tried too.
+    halfway = [
+        np.add(np.searchsorted(nodes, ends), [0, len(nodes) - 1]) // 2
+        for nodes, ends in zip(mesh.axes, needed.T, strict=True)
+    ]
+    inside = codes[mesh.number(np.clip(mesh.indices, *np.transpose(halfway)))]
     for chain in (control.chain(one, control.times[:2].mean()) for one in (codes, inside)):
         fading = np.maximum(chain.rate, 0) + (1e-6 if len(control.times) == 1 else 1) / state_grid.lifetime
         factors = factorised(sparse.diags_array(fading) - chain.generator)
@@ -45,10 +51,11 @@ def _slopes(mesh: Mesh, axis: int, through: np.ndarray, values: np.ndarray) -> n
 
 
 def carried_on(
-    axes: tuple[np.ndarray, ...], codes: np.ndarray, state_grid: StateGrid
+    axes: tuple[np.ndarray, ...], codes: np.ndarray, state_grid: StateGrid, action_set: ActionSet
 ) -> tuple[tuple[np.ndarray, ...], np.ndarray]:
     """With a node far beyond each artificial edge, out to which an action keeps a steady trend, or else its value."""
-    wider = list(axes)
+    wider, start = list(axes), Point(state_grid.probes[0].t0, state_grid.start)
+    low, high = (np.ravel(action_set.action(np.full(codes.shape[-1], share), start)) for share in (0.0, 1.0))
     for side, axis in np.argwhere(state_grid.is_artificial):
         nodes, lines, end = wider[axis], np.moveaxis(codes, axis, 0), -side
         places = np.linspace(nodes[end], state_grid.core[:, axis].mean(), 4)[:3]
@@ -56,7 +63,8 @@ def carried_on(
         if len(set(near)) < 3:
             continue
         outer, inner = (np.diff(lines[near], axis=0).T / np.diff(nodes[near])).T
-        is_steady = (abs(outer - inner) < abs(outer) / 4) & (abs(lines[near[0]] - lines[near[1]]) > 2e-3)
+        actions = low + (high - low) * lines[near]
+        is_steady = (abs(outer - inner) < abs(outer) / 4) & (abs(actions[0] - actions[1]) > 0.02 * abs(actions[0]))
         reach = (2 * side - 1) * _FAR * np.ptp(axes[axis])
         far = lines[end] + reach * outer * is_steady
         wider[axis] = np.insert(nodes, side * len(nodes), nodes[end] + reach)

@@ -202,7 +202,7 @@ def _table_policy(view: View, state_grid: StateGrid, found: _Solved) -> TablePol
     (kept, axes), action_set = _sound_nodes(state_grid, found), control.dynamics.action_set
     table = table[kept]
     if not action_set.is_listed:
-        axes, table = carried_on(axes, table, state_grid)
+        axes, table = carried_on(axes, table, state_grid, action_set)
     return TablePolicy(view, action_set, times, axes, table, np.asarray(control.margin))
 
 

@@ -3,6 +3,7 @@
 Trial meshes grow until paths hardly reach their edges, and are graded by where paths spend their time.
 """
 
+import itertools
 from typing import NamedTuple
 
 import numpy as np
@@ -27,6 +28,7 @@ _NEGLIGIBLE = {1: 1e-9, 2: 1e-6}
 _ROUNDING = 1e-4  # of a deviation, from a pilot chain that is not monotone
 _MOST_ROUNDS = 24
 _STEEPEST = 16
+_SELDOM = 1e-5  # a share of visits, below which a trial mesh's outer cells are too wide to measure it
 
 
 class GridPlan(NamedTuple):
@@ -57,6 +59,29 @@ class GridPlan(NamedTuple):
             edges[:, axis] = known[[low, high]]
         mesh = self.builder.mesh(self.gradings, edges, nodes)
         return Grid(trial.problem, mesh, is_cut, times, timeline, self.kept), error
+
+    def has_a_far_payment(self) -> bool:
+        """Whether, just past where the trial mesh can tell how often paths go, something switches to paying far more."""
+        trial = self.pilot.grid
+        problem, mesh = trial.problem, trial.mesh
+        paying = [problem.reward, *([problem.terminal.draw] if problem.terminal else [])]
+        if problem.noise is None or not any(one.is_piecewise and one.follows_path for one in paying):
+            return False
+        ends = [
+            np.interp([_SELDOM, 1 - _SELDOM], marginal(self.pilot, axis).cumsum(), nodes)
+            for axis, nodes in enumerate(mesh.axes)
+        ]
+        inner, edges = np.clip(mesh.points, *np.transpose(ends)), mesh.points[[0, -1]]
+        outer = np.clip(2 * inner - inner.mean(0), *np.where(trial.is_cut, OUTWARD[:, None] * np.inf, edges))
+        largest = np.zeros((2, 2))
+        for t, (which, points) in itertools.product(
+            trial.times[:: len(trial.times) // 3 + 1], enumerate((inner, outer))
+        ):
+            table = tabulate(problem, t, points)
+            paid = np.nan_to_num(abs(np.array([table.reward, table.terminal])), posinf=0) * table.is_livable
+            largest[which] = np.maximum(largest[which], paid.max(-1))
+        near, far = largest @ [self.pilot.lifetime, 1]
+        return bool(0 < near < 1e-3 * far)
 
     def _times(self, steps: int, allowed: float) -> tuple[np.ndarray, Timeline | None, float]:
         """The ends of the steps, which stop early once nothing more can be paid, and the error of that."""

@@ -142,7 +142,9 @@ def simulate_traced(
 
     def run(lanes: Array) -> Any:
         chosen, numbers = jnp.asarray(starts)[lanes // paths].T, lanes % paths if shares_noise else lanes
-        numbers = numbers.astype(np.uint32) + (lanes % paths >= paths - stressed) * np.uint32(FIRST_STRESSED)
+        numbers = numbers.astype(np.uint32)
+        if stressed:
+            numbers += (lanes % paths >= paths - stressed) * np.uint32(FIRST_STRESSED - (paths - stressed))
         return simulate_chunk(simulation, chosen, numbers, scheme, observe, pairs, not pairs)
 
     def joined(array: Array) -> Array:

@@ -11,7 +11,7 @@ from sdeprob.arrays import Array
 from sdeprob.paths import sobol, threefry
 from sdeprob.paths.sobol_bridge import RESERVED, SobolBridge, block_count
 from sdeprob.paths.state import Origin
-from sdeprob.paths.stress import FIRST_STRESSED, stressed
+from sdeprob.paths.stress import Stress
 from sdeprob.problem import priors
 from sdeprob.problem.problem import FullProblem
 
@@ -29,6 +29,7 @@ class NoiseSource(NamedTuple):
     key: Array
     bridge: SobolBridge | None = None  # with none, paths are independent
     sharing: Sharing | None = None  # with none, each path draws its own parameters
+    stress: Stress | None = None  # for the paths that are numbered from `FIRST_STRESSED`
 
     def normals(self, channels: int, numbers: Array, pair: Array) -> Array:
         """`[channel, path]`: those of a pair of steps, as the parts of a complex number."""
@@ -45,7 +46,7 @@ class NoiseSource(NamedTuple):
 
     def origins(self, problem: FullProblem, starts: Array, paths: Array) -> Origin:
         """Drawn from the highest counters, which no step reaches."""
-        key, motions = threefry.scrambled(self.key), 0 if problem.noise is None else problem.noise.count
+        key, motions = threefry.scrambled(self.key), problem.motions
         numbers = paths if self.sharing is None else paths % self.sharing.period * self.sharing.stride
         first, second, words = (threefry.hashed(key, numbers, np.uint32(2**32 - offset)) for offset in (1, 2, 3))
         uniforms, sums = [threefry.uniform(bits) for bits in (first[0], first[1], first[1])], None
@@ -63,9 +64,5 @@ class NoiseSource(NamedTuple):
         )
         levels = [first_jump, *(threefry.uniform(bits).astype(float) for bits in others)][: len(problem.jumps)]
         hazards = tuple(-jnp.log(level) for level in levels)
-        origin = Origin(numbers, starts, params, words, survival, (early, late), hazards, spare, sums, 0 * spare)
-        if self.bridge is None:
-            return origin
-        return stressed(
-            origin, paths >= np.uint32(FIRST_STRESSED), self.bridge.rotation[:, :1].T, threefry.uniform(first[0])
-        )
+        origin = Origin(numbers, starts, params, words, survival, (early, late), hazards, spare, sums)
+        return origin if self.stress is None else self.stress.applied(origin, paths)

@@ -28,7 +28,6 @@ class Origin(NamedTuple):
     first_jumps: tuple[Scalar, ...]  # for each kind: the integral of its rate up to the first one
     spare: Scalar  # a uniform that the path itself does not use
     block_sums: Float[Array, "block motion"] | None  # that the Sobol bridge passes through
-    log_weight: Scalar = 0.0  # 0 unless the path is stressed
 
     @classmethod
     def at(cls, start: Array, words: Array = (0, 0)) -> "Origin":

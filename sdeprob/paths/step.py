@@ -51,8 +51,7 @@ class Stepper(NamedTuple):
 
     def started(self) -> PathState:
         point, zero = self.problem.point(self.problem.t0, self.origin.start), jnp.zeros(())
-        weight, counts = zero + self.origin.log_weight, (jnp.int32(ALIVE), (), jnp.uint32(0))
-        state = PathState(zero, point.x, zero, zero + 1, point.tracked, zero, weight, *counts)
+        state = PathState(zero, point.x, zero, zero + 1, point.tracked, zero, zero, jnp.int32(ALIVE), (), jnp.uint32(0))
         memory = tuple(event.initial_memory(self.problem, state, self.origin) for event in self.events)
         return self._after_discontinuity(state._replace(memory=memory), None)
 

@@ -1,50 +1,68 @@
 """Importance sampling that makes rare paths common, to see what ordinary paths may have missed.
 
 A stressed path has one direction of its Brownian motion magnified, or one kind of jump brought forward. Its weight is
-against the mixture of all these and of no stress at all, so it is bounded (Veach and Guibas, 1995).
+against the mixture of all these and of no stress at all, so it is bounded (Veach and Guibas, 1995). The draws are made
+on the host, so they add next to nothing to what is compiled.
 """
 
 import math
+from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
 from sdeprob.arrays import Array
+from sdeprob.paths.sobol_bridge import SobolBridge, block_count
 from sdeprob.paths.state import Origin
 
-FIRST_STRESSED = 2**31  # of the numbers of paths
+FIRST_STRESSED, MOST_STRESSED = 2**31, 2**13  # of the numbers of paths
 _RAREST = 1e-14  # the least chance of a jump that is brought forward
 _UNSTRESSED = 1 / 8
 
 
-def stressed(origin: Origin, is_stressed: Array, principal: Array, uniform: Array) -> Origin:
-    """`principal` is a row: the main direction among the bridge's blocks; and `uniform` chooses each path's stress."""
-    sums, hazards = origin.block_sums, origin.first_jumps
-    blocks = 0 if sums is None else len(sums)
-    shares = np.r_[[1.0] * (blocks > 0), [1 / max(blocks, 1)] * blocks, [2 / max(len(hazards), 1)] * len(hazards)]
-    if not len(shares):
-        return origin
-    shares *= (1 - _UNSTRESSED) / shares.sum()
+class Stress(NamedTuple):
+    """What replaces parts of the `Origin` of each stressed path, on the last axis."""
 
-    def changed() -> tuple[Array, tuple[Array, ...], Array]:
-        edges = np.r_[0, shares.cumsum()][:, None]
-        is_chosen, ratios, moved = is_stressed & (edges[:-1] <= uniform) & (uniform < edges[1:]), [], sums
-        if sums is not None:
-            directions = jnp.vstack([principal, jnp.eye(blocks)]).astype(sums.dtype)
-            motions = sums.shape[1]
-            scale = 1 + 1.75 / math.sqrt(motions)
-            along = jnp.tensordot(directions, sums, 1, precision="highest") * is_chosen[: blocks + 1, None]
-            moved = sums + (scale - 1) * jnp.tensordot(directions.T, along, 1, precision="highest")
-            squares = (jnp.tensordot(directions, moved, 1, precision="highest").astype(float) ** 2).sum(1)
-            ratios += [squares * (1 - scale**-2) / 2 - motions * math.log(scale)]
-        earlier = tuple(
-            jnp.where(chosen, _RAREST ** jnp.exp(-hazard), hazard)
-            for chosen, hazard in zip(is_chosen[len(shares) - len(hazards) :], hazards, strict=True)
+    block_sums: Array
+    first_jumps: Array
+
+    @classmethod
+    def blank(cls, motions: int, kinds: int) -> "Stress":
+        """For ordinary paths, which then share their compiled code with stressed ones."""
+        return cls(
+            *(np.zeros((*shape, MOST_STRESSED), np.float32) for shape in ((block_count(motions), motions), (kinds,)))
         )
-        ratios += [jnp.where(one <= 1, one - jnp.log(-math.log(_RAREST) * one), -np.inf)[None] for one in earlier]
-        density = _UNSTRESSED + (shares[:, None] * jnp.exp(jnp.minimum(jnp.concatenate(ratios), 80))).sum(0)
-        return moved, earlier, jnp.where(is_stressed, -jnp.log(density), 0).astype(origin.log_weight.dtype)
 
-    after = jax.lax.cond(is_stressed.any(), changed, lambda: (sums, hazards, origin.log_weight))
-    return origin._replace(block_sums=after[0], first_jumps=after[1], log_weight=after[2])
+    def applied(self, origin: Origin, paths: Array) -> Origin:
+        def chosen(table: Array, own: Array) -> Array:
+            drawn = jnp.asarray(table).at[..., paths % MOST_STRESSED].get(mode="promise_in_bounds")
+            return jnp.where(paths >= np.uint32(FIRST_STRESSED), drawn, own)
+
+        sums = None if origin.block_sums is None else chosen(self.block_sums, origin.block_sums)
+        return origin._replace(block_sums=sums, first_jumps=tuple(map(chosen, self.first_jumps, origin.first_jumps)))
+
+
+def draw_stress(bridge: SobolBridge, motions: int, kinds: int) -> tuple[Stress, np.ndarray]:
+    """And each path's weight."""
+    rng, blocks = np.random.default_rng(0), block_count(motions)
+    sums, hazards = rng.normal(size=(blocks, motions, MOST_STRESSED)), rng.exponential(size=(kinds, MOST_STRESSED))
+    # Each has a direction among the blocks, the motions that it magnifies, and its share of the paths.
+    options = [(unit, np.s_[:], 1 / blocks) for unit in np.eye(blocks)]
+    if blocks:
+        options += [(bridge.rotation[:, 0], np.s_[:], 0.5)]
+        options += [(bridge.rotation[:, 0], np.s_[one : one + 1], 1 / motions) for one in range(motions)]
+    shares = np.array([share for *_, share in options] + [2 / max(kinds, 1)] * kinds)
+    shares = np.r_[shares * (1 - _UNSTRESSED) / shares.sum(), _UNSTRESSED if len(shares) else 1]
+    chosen, ratios = rng.choice(len(shares), MOST_STRESSED, p=shares), []
+    scales = [1 + 1.75 / math.sqrt(len(range(motions)[part])) for _, part, _ in options]
+    for which, ((direction, part, _), scale) in enumerate(zip(options, scales, strict=True)):
+        own = np.flatnonzero(chosen == which)
+        sums[:, part, own] += (scale - 1) * np.multiply.outer(direction, np.tensordot(direction, sums[:, part, own], 1))
+    for (direction, part, _), scale in zip(options, scales, strict=True):
+        along = np.tensordot(direction, sums[:, part], 1)
+        ratios.append((along**2 * (1 - scale**-2) / 2 - math.log(scale)).sum(0))
+    for which, hazard in enumerate(hazards, len(options)):
+        hazard[:] = np.where(chosen == which, _RAREST ** np.exp(-hazard), hazard)
+        ratios.append(np.where(hazard <= 1, hazard - np.log(-math.log(_RAREST) * hazard), -np.inf))
+    weights = 1 / (shares @ np.exp([*ratios, np.zeros(MOST_STRESSED)]))
+    return Stress(sums.astype(np.float32), hazards.astype(np.float32)), weights

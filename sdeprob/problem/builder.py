@@ -189,7 +189,8 @@ class Builder(NamedTuple):
         draw = self.traced(argument, value, finishing.draw, _WORDS, *mark, blend=_at_an_instant)
         if not draw.reads("words"):
             return Payment(draw)
-        return Payment(draw, self.traced(argument, value, finishing.weighed_draw, _WORDS, *mark, blend=_at_an_instant))
+        weighed = self.traced(argument, value, finishing.weighed_draw, _WORDS, *mark, blend=_at_an_instant)
+        return Payment(draw, weighed, finishing.components(value))
 
     def level(self, argument: str, boundary: Absorb | Reflect) -> Level:
         side, sign = ("below", -1) if boundary.above is None else ("above", 1)

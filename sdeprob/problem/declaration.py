@@ -25,7 +25,7 @@ from sdeprob.problem.jumps import Jumps
 from sdeprob.problem.priors import Draws
 from sdeprob.problem.state import Layout, Period, tuple_keys
 
-MOST_COMPONENTS = 2**16
+MOST_COMPONENTS = 2**20
 
 
 class _ArgumentError(ModelError, TypeError):

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from sdeprob.arrays import Array, as_float, as_key, graded
+from sdeprob.arrays import Array, as_float, as_key, graded, is_traced
 from sdeprob.errors import ModelError
 from sdeprob.problem.state import Layout
 from sdeprob.problem.tracing import Point
@@ -35,6 +35,15 @@ def signed_number(argument: str, value: Any) -> Array:
 
 def draw(argument: str, value: Any, words: Array, *_: Array) -> Array:
     return one_number(argument, value.sample(as_key(words)) if is_distribution(value) else value)
+
+
+def components(value: Any) -> np.ndarray | None:
+    """Of a mixture: the chances, and the distances of their means from the whole one."""
+    if hasattr(value, "mixing_distribution") and not is_traced(value):
+        with jax.core.eval_context(), contextlib.suppress(NotImplementedError):
+            chances, means = (np.ravel(one) for one in (value.mixing_distribution.probs, value.component_mean))
+            return np.array([chances, np.nan_to_num(abs(means - chances @ means), posinf=0)], float)
+    return None
 
 
 def listed_amount(argument: str, amounts: Array, words: Array, index: Array) -> Array:

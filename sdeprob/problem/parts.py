@@ -99,6 +99,9 @@ class Payment(eqx.Module):
 
     draw: Traced  # of a point and two words of a key
     weighed: Traced | None = None  # if random: as `finishing.weighed_draw` gives it
+    components: Array | None = (
+        None  # if it was declared as a mixture: each one's chance, and its distance from the mean
+    )
 
     @property
     def is_random(self) -> bool:

@@ -47,6 +47,11 @@ class FullProblem(eqx.Module):
         return self.layout.size + len(self.tracks)
 
     @property
+    def motions(self) -> int:
+        """The number of independent Brownian motions."""
+        return 0 if self.noise is None else self.noise.count
+
+    @property
     def names(self) -> tuple[str, ...]:
         return self.layout.names + self.layout.tracked
 

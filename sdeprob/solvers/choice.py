@@ -75,13 +75,15 @@ def estimator_of(solver: Any, task: Task) -> Estimator:
 
 def estimator_or_reason(solver: Solver, task: Task) -> Estimator | str:
     is_chain = task.is_chain
+    if not is_chain and (reason := not_taken(solver.takes, task)):
+        return reason
     if isinstance(solver, BuiltIn) and type(solver).run is BuiltIn.run:
         estimator = solver._estimator(task)
     else:
         estimator = None if is_chain else BlackBoxEstimator(solver, task)
     if estimator is None:
         return f"it needs an sp.{'Model' if is_chain else 'MarkovChain'}"
-    reason = None if is_chain else not_taken(solver.takes, task) or solver.unsupported(Problem(task), task.starts)
+    reason = None if is_chain else solver.unsupported(Problem(task), task.starts)
     return reason or estimator.unsupported() or estimator
 
 

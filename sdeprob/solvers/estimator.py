@@ -18,6 +18,7 @@ from sdeprob.refinement import DEFAULT_BUDGET, OVERRUN, OnProgress, no_progress,
 from sdeprob.solvers.capabilities import not_taken
 from sdeprob.solvers.gradients import with_first_order_only
 from sdeprob.solvers.hosted import on_the_host
+from sdeprob.solvers.mixtures import with_rare_components
 from sdeprob.solvers.problem import Problem
 from sdeprob.solvers.protocol import Solver, Starts
 from sdeprob.solvers.sizes import count_of, sizes_of
@@ -93,7 +94,7 @@ class Estimator(abc.ABC, Generic[S]):
             make_room((type(self), task.problem), self.code_megabytes)
 
         def run(solver: S, report: OnProgress) -> Solution:
-            return self.run(solver, report).for_target(task.target)
+            return with_rare_components(self.run(solver, report), task).for_target(task.target)
 
         # Sizes that the user gave are run whatever they cost.
         is_sized = any(count_of(self.given, size.name) for size in sizes_of(self.given))

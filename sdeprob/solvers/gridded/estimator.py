@@ -27,6 +27,10 @@ _SWITCHES = ErrorSource(
     "switches",
     advice="A coefficient has a pole, or changes too fast with t or an age for the grid. Use sp.MonteCarlo().",
 )
+_FAR_PAYMENT = ErrorSource(
+    "rare events",
+    advice="Far more is paid where paths go too rarely for a grid to tell how often. Use sp.MonteCarlo().",
+)
 _MOST_PAYING_JUMPS = 100_000
 _PILOT_SECONDS = {1: 0.1, 2: 0.5}  # by dimension
 
@@ -95,6 +99,7 @@ class GridEstimator(Halving[S], Generic[S, Shared]):
                 solution = self.solve_on(one, grid, shared, scaled(report, self.cost(one).seconds / total))
                 levels[size] = Level(levels[size].nodes, grid, solution, cut_error * plan.pilot.scales.min())
             errors = self._errors_in_time(solver, levels[None].grid, plan)
+            errors |= {_FAR_PAYMENT: 1.0} if plan.has_a_far_payment() else {}
         self.last = Levels(task.problem, levels, errors)
         return self.last.read(task.starts, task.start_times)
 

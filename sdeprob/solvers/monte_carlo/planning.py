@@ -10,7 +10,8 @@ import numpy as np
 from sdeprob.arrays import Array, is_traced, namespace
 from sdeprob.paths.engine import Simulation
 from sdeprob.paths.noise import NoiseSource, Sharing
-from sdeprob.paths.sobol_bridge import SobolBridge
+from sdeprob.paths.sobol_bridge import SobolBridge, block_count
+from sdeprob.paths.stress import Stress
 from sdeprob.paths.time_grid import TimeGrid, graded_shares
 from sdeprob.paths.traced_grid import grid_at_run_time
 from sdeprob.problem.problem import FullProblem
@@ -71,9 +72,10 @@ def plan_simulation(task: Task, sizes: Sizes) -> Plan:
         windows = np.maximum(np.rint(np.diff(begins, append=pairs)), 1).astype(int)
         saves = np.maximum(pairs - np.array([windows.sum(), windows[1], 0]), 0)
     decay = 1.5 * sizes.growth if problem.horizon is None or sizes.growth > 1.5 else 0.5
-    bridge = SobolBridge.on(even, _motions(problem), min(decay, 30), SCRAMBLES)
+    bridge = SobolBridge.on(even, problem.motions, min(decay, 30), SCRAMBLES)
     sharing = Sharing(task.key, np.uint32(1), np.uint32(2**32 - 1)) if problem.priors else None
-    return Plan(Simulation(problem, grid, NoiseSource(task.key, bridge, sharing), saves), pairs, is_resolved)
+    stress = Stress.blank(problem.motions, len(problem.jumps)) if _may_hide_a_tail(problem) else None
+    return Plan(Simulation(problem, grid, NoiseSource(task.key, bridge, sharing, stress), saves), pairs, is_resolved)
 
 
 def _known_timeline(task: Task, sizes: Sizes) -> Timeline | None:
@@ -100,5 +102,8 @@ def _default_cut(task: Task) -> Array:
     return _TRACED_LIFETIMES / jax.lax.stop_gradient(problem.rate(Point(0.0, jnp.zeros(problem.dimension))))
 
 
-def _motions(problem: FullProblem) -> int:
-    return 0 if problem.noise is None else problem.noise.count
+def _may_hide_a_tail(problem: FullProblem) -> bool:
+    """Polynomials of a path with additive noise have tails that are plain to see."""
+    is_plain = problem.noise is None or problem.noise.amplitude.is_constant
+    is_plain &= all(one.is_polynomial for one in problem.coefficients()) and not (problem.levels or problem.absorbers)
+    return bool(problem.jumps or (block_count(problem.motions) and not is_plain))

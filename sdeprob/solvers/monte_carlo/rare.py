@@ -8,10 +8,11 @@ from sdeprob.arrays import Array, divide, namespace
 from sdeprob.laws.quantiles import QuantileFunction
 from sdeprob.laws.tails import tails_of
 from sdeprob.paths.chunks import chunk_size
+from sdeprob.paths.engine import Simulation
+from sdeprob.paths.stress import MOST_STRESSED, draw_stress
 from sdeprob.problem.problem import FullProblem
 from sdeprob.solvers.monte_carlo.saved import SavedPath
 
-_MOST_STRESSED = 2**13
 _SEEN = 4  # paths that must have met an outcome, for the sampling error to show it
 
 
@@ -23,17 +24,22 @@ class Stressed(NamedTuple):
     weights: Array
 
     @classmethod
-    def of(cls, saved: SavedPath) -> "Stressed":
-        return cls(saved.value[-1, 0], saved.value[-1, 1], namespace(saved).exp(saved.log_weight))
+    def of(cls, saved: SavedPath, weights: np.ndarray) -> "Stressed":
+        return cls(saved.value[-1, 0], saved.value[-1, 1], weights[: saved.value.shape[-1]])
 
 
-def stressed_count(problem: FullProblem, starts: int, paths: int) -> int:
-    """None are needed for polynomials of a path with additive noise, whose tails are plain to see."""
-    is_plain = problem.noise is None or problem.noise.amplitude.is_constant
-    is_plain &= all(one.is_polynomial for one in problem.coefficients())
-    if not problem.moves_at_random or (is_plain and not (problem.jumps or problem.levels or problem.absorbers)):
+def with_stress(simulation: Simulation) -> tuple[Simulation, np.ndarray]:
+    """And the weights of its stressed paths."""
+    problem, noise = simulation.problem, simulation.noise
+    assert noise.bridge is not None
+    stress, weights = draw_stress(noise.bridge, problem.motions, len(problem.jumps))
+    return simulation._replace(noise=noise._replace(stress=stress)), weights
+
+
+def stressed_count(simulation: Simulation, starts: int, paths: int) -> int:
+    if simulation.noise.stress is None:
         return 0
-    return min(max(chunk_size(problem) // starts, paths // 8, 16), _MOST_STRESSED, 8 * paths)
+    return min(max(chunk_size(simulation.problem) // starts, paths // 8, 16), MOST_STRESSED, 8 * paths)
 
 
 def missed_tails(law: QuantileFunction, paths: int, stressed: Stressed | None) -> Array:

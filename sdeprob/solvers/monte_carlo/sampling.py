@@ -26,7 +26,7 @@ from sdeprob.solvers.gradients import guarded
 from sdeprob.solvers.monte_carlo.errors import TIME_STEP, estimate_errors, replicates_of
 from sdeprob.solvers.monte_carlo.parameters import by_draw, returns_of
 from sdeprob.solvers.monte_carlo.planning import Sizes, plan_simulation
-from sdeprob.solvers.monte_carlo.rare import Stressed, stressed_count
+from sdeprob.solvers.monte_carlo.rare import Stressed, stressed_count, with_stress
 from sdeprob.solvers.monte_carlo.saved import SavedPath, observe
 from sdeprob.solvers.monte_carlo.ties import without_false_atoms
 from sdeprob.solvers.solution import ALL_SOURCES, Solution, Task
@@ -97,9 +97,9 @@ def sample(task: Task, sizes: Sizes, scheme: Scheme, report: OnProgress, previou
     # A small bias hardly moves a far tail, so stressed paths serve for later runs too.
     is_alike = previous and previous.sizes.until == sizes.until and previous.solution.worst(TIME_STEP) < 0.1
     stressed = previous.stressed if previous and is_alike else None
-    if stressed is None and (count := stressed_count(problem, len(starts), sizes.paths)):
-        numbers = range(FIRST_STRESSED, FIRST_STRESSED + count)
-        stressed = Stressed.of(simulate_all(simulation, starts, numbers, scheme, observe, SavedPath.essentials))
+    if stressed is None and (count := stressed_count(simulation, len(starts), sizes.paths)):
+        numbers, (tilted, weights) = range(FIRST_STRESSED, FIRST_STRESSED + count), with_stress(simulation)
+        stressed = Stressed.of(simulate_all(tilted, starts, numbers, scheme, observe, SavedPath.essentials), weights)
     with np.errstate(all="ignore"):  # coarse paths may have overflowed, which counts as an infinite error
         errors, bias = estimate_errors(problem, simulation.grid, law, sampled, saved, stressed)
         law, endings = law if problem.horizon is not None else without_false_atoms(law, saved), _endings(saved)
@@ -162,16 +162,18 @@ def _traced(task: Task, sizes: Sizes, scheme: Scheme) -> Solution:
     problem, starts = guarded(task.problem, task.starts)
     plan, paths = plan_simulation(task, sizes), sizes.paths
     simulation = plan.simulation._replace(problem=problem)
-    draws = simulate_traced(simulation, starts, paths, scheme, observe, plan.pairs).value[0, 0]
+    plain = simulation._replace(noise=simulation.noise._replace(stress=None))
+    draws = simulate_traced(plain, starts, paths, scheme, observe, plan.pairs).value[0, 0]
     # A run of its own, which `jit` drops if the error is not read.
-    fixed = jax.lax.stop_gradient((simulation, starts))
-    studied, count = _studied(paths, len(starts)), stressed_count(problem, len(starts), paths)
+    tilted, weights = with_stress(simulation) if simulation.noise.stress else (simulation, np.zeros(0))
+    fixed = jax.lax.stop_gradient((tilted, starts))
+    studied, count = _studied(paths, len(starts)), stressed_count(simulation, len(starts), paths)
     both = simulate_traced(*fixed, studied + count, scheme, observe, stressed=count).essentials()
     saved, rest = (jax.tree.map(lambda array, part=part: array[..., part], both) for part in np.s_[:studied, studied:])
     # Sorting would move NaN paths to the top, where quantiles would not show them.
     draws = jnp.where(jnp.isfinite(draws).all(-1, keepdims=True), draws, jnp.nan)
     law, sampled = from_draws(draws), Sample(paths, replicates_of(jax.lax.stop_gradient(draws)))
-    known = (task.problem, simulation.grid, law, sampled, saved, Stressed.of(rest) if count else None)
+    known = (task.problem, simulation.grid, law, sampled, saved, Stressed.of(rest, weights) if count else None)
     errors, bias = estimate_errors(*jax.lax.stop_gradient(known))
     errors |= plan.errors(len(starts))
     return Solution(law, errors, bias, draws, sample=sampled, unfinished=_unfinished(task, saved))

@@ -23,7 +23,6 @@ class SavedPath(NamedTuple):
     position: Array  # any summary of the state, to tell whether paths differ at all
     excess: Array  # for each absorber
     payoff: Array  # for each absorber: what ending there would change
-    log_weight: Array
 
     def essentials(self) -> "SavedPath":
         """All of the returns, and the rest for the fine path at the last save time."""
@@ -58,9 +57,7 @@ def observe(problem: FullProblem, state: PathState) -> SavedPath:
         # XLA hands an array's own max to a library that is slow on so short an axis.
         pending = weight * reduce(jnp.maximum, payoff * matters)
     value = jnp.where(jnp.isfinite(point.flat).all(), value, jnp.nan)
-    return SavedPath(
-        value, state.ending, state.elapsed, weight, pending, abs(point.x).sum(), excess, changes, state.log_weight
-    )
+    return SavedPath(value, state.ending, state.elapsed, weight, pending, abs(point.x).sum(), excess, changes)
 
 
 def is_nearer(problem: FullProblem, state: PathState) -> Array:

@@ -90,7 +90,7 @@ class GeneratorEstimator(Checked["BellmanSolver"]):
     def cost(self, solver: "BellmanSolver") -> Cost:
         problem, functions, nodes = self.task.problem, solver.basis or 0, self.nodes(solver)
         (few, near), values = _shape_sizes(functions, nodes), count_of(solver, self.sizes[0].name)
-        motions, steps = problem.noise.count, count_of(solver, "steps")
+        motions, steps = problem.motions, count_of(solver, "steps")
         sweeps = steps * (solver._representation_sweeps if problem.is_timed else 1)
         tables = (nodes + 2 * near) * functions * (motions + 2) * (_ENTRY + 4 * _FLOP * problem.dimension) / 2
         forming = (tables + 4 * _FLOP * nodes * functions**2) * (steps if moves_in_time(problem) else 1)
