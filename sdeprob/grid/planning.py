@@ -61,7 +61,7 @@ class GridPlan(NamedTuple):
         return Grid(trial.problem, mesh, is_cut, times, timeline, self.kept), error
 
     def has_a_far_payment(self) -> bool:
-        """Whether, just past where the trial mesh can tell how often paths go, something switches to paying far more."""
+        """Whether something switches to paying far more where the trial mesh cannot tell how often paths go."""
         trial = self.pilot.grid
         problem, mesh = trial.problem, trial.mesh
         paying = [problem.reward, *([problem.terminal.draw] if problem.terminal else [])]
