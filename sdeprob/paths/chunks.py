@@ -72,8 +72,8 @@ def simulate_chunks(
         own = lanes[first : first + size]
         start, path = np.divmod(np.pad(own, (0, size - len(own)), "edge"), len(paths))
         placed = jax.device_put((starts[start].T, (path + paths.start).astype(np.uint32)), shardings)
-        arguments = (simulation, placed[0], placed[1], scheme, _WithEndTime(observe), has_coarse)
-        outcome = _in_one_stage(*arguments) if pairs is None else in_stages(*arguments, pairs)
+        arguments: tuple[Any, ...] = (simulation, placed[0], placed[1], scheme, _WithEndTime(observe), has_coarse)
+        outcome = _in_one_stage(*arguments) if pairs is None else in_stages(*arguments, pairs=pairs)
         saved, ends = jax.tree.map(lambda array: np.asarray(array)[..., : len(own)], outcome)
         return own, saved, np.fmax(ends[-1, 0], ends[-1, -1])  # a coarse path's NaN must not hide a path that goes on
 

@@ -23,7 +23,14 @@ def pairs_in_a_stage(simulation: Simulation, step_seconds: float) -> int | None:
 
 
 def in_stages(
-    simulation: Simulation, starts: Array, paths: Array, scheme: Scheme, observe: Observer, has_coarse: bool, pairs: int
+    simulation: Simulation,
+    starts: Array,
+    paths: Array,
+    scheme: Scheme,
+    observe: Observer,
+    has_coarse: bool,
+    *,
+    pairs: int,
 ) -> Any:
     """What `simulate_chunk` gives."""
     first, levels = _started(simulation, starts, paths), []
