@@ -18,7 +18,7 @@ import sdeprob as sp
 from benchmarks import peers
 from benchmarks.timing import first_and_best, machine
 from sdeprob.paths import threefry
-from sdeprob.paths.chunks import chunk_size
+from sdeprob.paths.costs import chunk_size
 from sdeprob.problem.build import build_problem
 from sdeprob.threads import ONE_CORE, in_threads
 from tests.families import LEVELS, case

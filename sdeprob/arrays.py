@@ -1,5 +1,6 @@
 """Helpers for code that runs on NumPy float64 when it can, and on JAX when it is being traced."""
 
+import functools
 import numbers
 from typing import Any, TypeAlias
 
@@ -9,11 +10,17 @@ import numpy as np
 
 # A NumPy array, a JAX array or a tracer. Their stubs share too little for a union to be useful.
 Array: TypeAlias = Any
+_flatten = jax.tree_util.default_registry.flatten
 
 
 def is_traced(*trees: Any) -> bool:
     """Whether any leaf stands for a value that a JAX transformation has yet to supply."""
-    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees))
+    return any(map(_is_tracer, set(map(type, _flatten(trees)[0]))))
+
+
+@functools.cache
+def _is_tracer(kind: type) -> bool:
+    return issubclass(kind, jax.core.Tracer)
 
 
 def is_staging() -> bool:
@@ -51,6 +58,14 @@ def root(value: Array) -> Array:
     """The square root of the positive part, with a finite gradient at 0."""
     xp = namespace(value)
     return xp.where(value > 0, xp.sqrt(xp.where(value > 0, value, 1)), 0)
+
+
+def polynomial(coefficients: list[float], x: Array) -> Array:
+    """By Horner's rule, from the constant term up. `jnp.polyval` would be a loop."""
+    total: Array = coefficients[-1]
+    for coefficient in coefficients[-2::-1]:
+        total = total * x + coefficient
+    return total
 
 
 def middle_levels(count: int) -> np.ndarray:

@@ -8,6 +8,7 @@ from sdeprob.fields.field import ReturnField
 from sdeprob.laws import files
 from sdeprob.laws.returns import Returns
 from sdeprob.sketch.diagnostics import Sketch
+from sdeprob.solvers import choice  # noqa: F401  (it defines every solver that a file may name)
 from sdeprob.solvers.flows.history import FlowHistory
 from sdeprob.solvers.protocol import restored_solver
 

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from typing import Any, Literal, Self
 
 import jax
@@ -10,7 +11,6 @@ import numpy as np
 
 from sdeprob.arrays import Array, is_staging, is_traced, key_words, positive_number, whole_number
 from sdeprob.compiled_code import make_room
-from sdeprob.control.optimizing import best_policy
 from sdeprob.errors import ModelError, SolverError, warn
 from sdeprob.exit_times import ExitTimes, find_exit_times
 from sdeprob.fields import building
@@ -22,7 +22,7 @@ from sdeprob.laws.returns import Returns
 from sdeprob.laws.statistics import CVaR, Quantile, checked_target
 from sdeprob.paths.sample_paths import Paths, sample_paths
 from sdeprob.problem import values
-from sdeprob.problem.build import build_problem, check_starts
+from sdeprob.problem.build import build_problem, check_starts, current_problem, problem_in_float32
 from sdeprob.problem.custom_events import refuse_custom_events
 from sdeprob.problem.declaration import Declaration
 from sdeprob.problem.feedback import Policy
@@ -150,8 +150,9 @@ class Model(Declaration):
         """
         tol, budget = positive_number("tol", tol), positive_number("budget", budget)
         starts, key = self._starts(x0), key_words(seed)
-        with self._problem(starts, key, override=held(self, action, hold)) as (problem, traced):
-            task = Task(problem, starts.reshape(-1, starts.shape[-1]), tol, key, traced, target=checked_target(target))
+        with self._problem(starts, key, override=(override := held(self, action, hold))) as (problem, traced):
+            narrow = partial(problem_in_float32, self, override)
+            task = Task(problem, starts.reshape(-1, starts.shape[-1]), tol, key, traced, checked_target(target), narrow)
             check_lookups_on_paths(task)
             outcome = choice.solve(solver, task, budget, progress)
         return outcome.as_returns(starts.shape[:-1])
@@ -304,6 +305,8 @@ class Model(Declaration):
             >>> float(steering.optimize_policy().policy(0.5))
             -1.0
         """
+        from sdeprob.control.optimizing import best_policy
+
         refuse_custom_events("optimize_policy", self.events)
         effort, start, key = positive_number("effort", effort), self._starts(None), key_words(seed)
         region = None if over is None else self._layout.flatten_region("over", over)
@@ -417,7 +420,7 @@ class Model(Declaration):
         traced = is_staging() or is_traced(self, starts, inputs, override)
         if not traced:
             with jax.enable_x64(True):
-                problem = build_problem(self._closed(), override)
+                problem = current_problem(self._closed(), override)
                 if not is_traced(problem):  # a function may have closed over a tracer
                     check_starts(problem, starts)
                     make_room(problem, 5)

@@ -8,13 +8,9 @@ from typing import Any
 
 import jax
 
-THREADS = min(os.cpu_count() or 1, 32)
+THREADS = min(len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1, 32)
 IMPORTED_BY = os.getpid()
 _IN_FLIGHT = 4  # for each thread
-
-# For programs of many small kernels, where splitting each among the cores costs more than it gains.
-ONE_CORE = {"xla_disable_hlo_passes": "cpu-parallel-task-assigner", "xla_cpu_prefer_vector_width": 512}
-
 
 _own = threading.local()
 
@@ -26,9 +22,12 @@ def in_threads(run: Callable[[Any], Any], items: Iterable[Any], threads: int = T
     """
     abandoned, pool, pending = threading.Event(), ThreadPoolExecutor(threads), []
 
+    device, guard = (jax.config.values[name] for name in ("jax_default_device", "jax_transfer_guard_host_to_device"))
+
     def widely(item: Any) -> Any:
         _own.abandoned = abandoned
-        with jax.enable_x64(True):  # the setting belongs to a thread
+        # These settings belong to a thread.
+        with jax.enable_x64(True), jax.default_device(device), jax.transfer_guard_host_to_device(guard):
             return run(item)
 
     try:

@@ -1,4 +1,5 @@
 import gc
+import importlib.util
 import os
 import tempfile
 from importlib.metadata import version
@@ -17,10 +18,13 @@ if "PYTEST_XDIST_WORKER" not in os.environ:  # the workers share what they compi
     os.environ["JAX_COMPILATION_CACHE_DIR"] = COMPILED.name
     os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.3"
 
-import arviz  # noqa: F401  (its first import writes a file, for which parallel workers would race)
+if importlib.util.find_spec("arviz"):  # `make gpu` runs without it
+    import arviz  # noqa: F401  (its first import writes a file, for which parallel workers would race)
 import matplotlib
 import pytest
 from hypothesis import settings
+
+from sdeprob.paths import costs
 
 gc.set_threshold(100_000, 50, 100)  # JAX's caches hold millions of objects, which each full collection visits
 matplotlib.use("Agg")
@@ -32,6 +36,7 @@ settings.load_profile("seeded")
 def stopped_clock(monkeypatch):
     """No result may depend on the speed of the machine."""
     monkeypatch.setattr("sdeprob.clock.Stopwatch.seconds", lambda _: 0.0)
+    monkeypatch.setattr("sdeprob.paths.costs.speed", lambda: costs.Speed(1, 5e-6))
 
 
 @pytest.fixture(autouse=True)

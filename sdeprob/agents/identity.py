@@ -67,7 +67,7 @@ def _functions(problem: FullProblem, region: np.ndarray) -> dict[str, np.ndarray
     states = region.mean(0) + sizes * rng.normal(size=(_POINTS, region.shape[1]))
     span = np.geomspace(1e-2, 1e3, _POINTS) if problem.horizon is None else problem.horizon - problem.t0
     times, counts = problem.t0 + span * rng.uniform(size=_POINTS), np.arange(_POINTS, dtype=np.uint32)
-    for traced in problem.coefficients():
+    for traced in problem.coefficients:
         name, numbers = (
             traced.program.argument,
             [one for one in traced.constants if one is not None and not is_open(one)],

@@ -17,8 +17,8 @@ from sdeprob.agents.replay import Replay, Rows
 from sdeprob.agents.setting import Scales, Setting
 from sdeprob.agents.simulator import Simulator
 from sdeprob.arrays import Array
+from sdeprob.devices import jit_on_one_core
 from sdeprob.networks.training import Adam, TrainingState, train
-from sdeprob.threads import ONE_CORE
 
 _SETTLED = 0.3  # the share of training by which exploration has fallen to its last value
 
@@ -69,9 +69,7 @@ def blank_running(streams: int) -> Array:
 
 def compiled(function: Callable[..., State]) -> Callable[..., State]:
     """For a function of a plan and a state, which it uses up. Only convolutions gain from several cores."""
-    small, large = (
-        jax.jit(function, static_argnums=0, donate_argnums=1, compiler_options=one) for one in (ONE_CORE, {})
-    )
+    small, large = (jit(function, static_argnums=0, donate_argnums=1) for jit in (jit_on_one_core, jax.jit))
     return lambda plan, *rest: (large if plan.setting.is_image else small)(plan, *rest)
 
 

@@ -21,6 +21,7 @@ from sdeprob.agents.replay import Replay, Rows
 from sdeprob.agents.setting import Setting, scales_of
 from sdeprob.agents.simulator import Simulator
 from sdeprob.arrays import Array, as_key
+from sdeprob.devices import free_bytes
 from sdeprob.errors import SolverError
 from sdeprob.refinement import progress_bar
 
@@ -56,8 +57,8 @@ def train(
     goal = Goal(np.int32(rounds * length), np.int32(updates), as_key(words))
     capacity = min(agent.replay // streams, rounds * length)
     needed = capacity * streams * (math.prod(setting.shape) // setting.frames * np.dtype(setting.dtype).itemsize + 21)
-    if needed > MOST_BYTES:
-        raise ValueError(f"replay needs {needed / 2**30:.3g} GB, and the limit is {MOST_BYTES / 2**30:g}: lower it.")
+    if needed > (most := min(MOST_BYTES, free_bytes() / 2)):
+        raise ValueError(f"replay needs {needed / 2**30:.3g} GB, and the limit here is {most / 2**30:.3g}: lower it.")
 
     plan, curve = Plan(agent, setting, length, policy), list[list[float]]()
     state = _blank(setting, capacity, streams)

@@ -73,7 +73,7 @@ def first_place(holds: Callable[[np.ndarray], np.ndarray], inner: float, outer: 
 def breaks(problem: FullProblem, line: Line, nodes: np.ndarray) -> list[float]:
     """Where along the nodes a coefficient jumps, or an absorbing region begins."""
     has_region = len(problem.levels) < len(problem.barriers) + len(problem.reflectors)
-    if not ((has_region and problem.dimension == 1) or any(one.may_jump for one in problem.coefficients())):
+    if not ((has_region and problem.dimension == 1) or any(one.may_jump for one in problem.coefficients)):
         return []
 
     def changes(places: np.ndarray) -> np.ndarray:

@@ -7,7 +7,7 @@ import itertools
 from typing import NamedTuple
 
 import numpy as np
-from scipy.ndimage import gaussian_filter1d
+import scipy
 from scipy.special import ndtri
 
 from sdeprob.arrays import Array
@@ -200,6 +200,6 @@ def _grading(pilot: Pilot, axis: int, hull: np.ndarray, poles: np.ndarray, tails
     evenly = np.diff(np.clip(nodes, core.min(), core.max()))
     shares = by_score / (by_score.sum() or 1) + 0.3 * evenly / (evenly.sum() or 1) + 0.02 / len(evenly)
     # Visits peak at a start, where solutions are smooth too.
-    density = np.exp(gaussian_filter1d(np.log(shares / np.diff(nodes)), len(nodes) / 24, mode="nearest"))
+    density = np.exp(scipy.ndimage.gaussian_filter1d(np.log(shares / np.diff(nodes)), len(nodes) / 24, mode="nearest"))
     spacing = Grading.sharing(nodes, density * np.diff(nodes), _STEEPEST).spacing
     return Grading(nodes, np.minimum(spacing, _STEEPEST * abs(nodes[:, None] - poles).min(-1)))

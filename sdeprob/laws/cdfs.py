@@ -1,7 +1,7 @@
 """Laws made from the values of a CDF, which a numerical scheme may have left a little wrong."""
 
 import numpy as np
-from scipy.optimize import isotonic_regression
+import scipy
 
 from sdeprob.laws.quantiles import QuantileFunction, concatenated
 
@@ -14,7 +14,9 @@ def from_cdf(knots: np.ndarray, values: np.ndarray) -> QuantileFunction:
     knots = np.broadcast_to(knots, values.shape)
     widths = np.diff(knots, prepend=knots[:, :1], append=knots[:, -1:])
     weights = np.maximum(widths[:, 1:] + widths[:, :-1], np.finfo(float).tiny ** 0.5)
-    levels = np.array([isotonic_regression(row, weights=weight).x for row, weight in zip(values, weights, strict=True)])
+    levels = np.array(
+        [scipy.optimize.isotonic_regression(row, weights=weight).x for row, weight in zip(values, weights, strict=True)]
+    )
     levels = np.where(levels < _NOISE, 0, np.where(levels > 1 - _NOISE, 1, levels))
     levels[:, 0], levels[:, -1] = 0, 1
     first = np.where(levels == 0, knots, -np.inf).max(-1, keepdims=True)
@@ -49,7 +51,7 @@ def _gathered(
         return levels, knots
     wanted = [_nearest_level(levels, knots, *atom) for atom in zip(places, masses, strict=True)]
     below = np.cumsum(masses) - masses
-    starts = below + isotonic_regression(wanted - below, weights=masses).x.clip(0, 1 - masses.sum())
+    starts = below + scipy.optimize.isotonic_regression(wanted - below, weights=masses).x.clip(0, 1 - masses.sum())
     ends, bounds, pieces = starts + masses, np.r_[-np.inf, places, np.inf], []
     for which, (low, high) in enumerate(zip(np.r_[0, ends], np.r_[starts, 1], strict=True)):
         if high - low > _NOISE:

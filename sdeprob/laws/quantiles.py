@@ -1,5 +1,6 @@
 """The one representation of a law: a piecewise-linear quantile function."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -41,7 +42,8 @@ class QuantileFunction(NamedTuple):
         """The same arguments for every law of the batch."""
         xp = namespace(values)
         flat = xp.reshape(xp.asarray(values, float), -1)
-        return xp.broadcast_to(flat, self.batch_shape + flat.shape)
+        shape = self.batch_shape + flat.shape
+        return flat.reshape(shape) if math.prod(self.batch_shape) == 1 else xp.broadcast_to(flat, shape)
 
     def quantile(self, u: Array) -> Array:
         cell, share = self._locate(u)
@@ -121,7 +123,8 @@ class QuantileFunction(NamedTuple):
         """The cell that holds each level, and the share of that cell below the level."""
         xp = namespace(self, u)
         cell = xp.minimum(count_below(self.edges[..., 1:], u, inclusive=False), self.low.shape[-1] - 1)
-        return cell, xp.clip(divide(u - _pick(self.edges, cell), _pick(self.mass, cell)), 0, 1)
+        below = _pick(self.edges, cell)
+        return cell, xp.clip(divide(u - below, _pick(self.edges, cell + 1) - below), 0, 1)
 
 
 def point_masses(places: np.ndarray) -> QuantileFunction:
@@ -181,4 +184,6 @@ def relative(distance: Array, scale: Array) -> Array:
 
 
 def _pick(rows: Array, index: Array) -> Array:
+    if type(rows) is np.ndarray is type(index) and rows.size == rows.shape[-1] and rows.ndim == index.ndim:
+        return rows.ravel()[index]  # ten times as quick, for one law
     return namespace(rows, index).take_along_axis(rows, index, axis=-1)

@@ -6,12 +6,10 @@ from typing import Any, NamedTuple, TypeVar
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 
 from sdeprob.arrays import Array
 
 Carry = TypeVar("Carry")
-_ANNEALING = optax.polynomial_schedule(1.0, 0.0, power=1.5, transition_steps=1)  # of the share of updates made
 
 
 class Adam(NamedTuple):
@@ -22,7 +20,7 @@ class Adam(NamedTuple):
     clip: float | None = None  # the largest norm of a gradient
 
     def rate_at(self, index: Array) -> Array:
-        annealed = 1.0 if self.updates is None else _ANNEALING(index / self.updates)
+        annealed = 1.0 if self.updates is None else jnp.maximum(1 - index / self.updates, 0) ** 1.5
         return (self.rate * annealed * jnp.minimum((index + 1) / self.warmup, 1)).astype(np.float32)
 
 
@@ -46,6 +44,7 @@ def train(
     adam: Adam,
 ) -> tuple[TrainingState, Carry]:
     """Updates until there have been `until` in all. `gradient(weights, index, carry)` also gives the next carry."""
+    import optax
 
     def update(index: Array, both: tuple[TrainingState, Carry]) -> tuple[TrainingState, Carry]:
         (weights, *moments, _), carry = both

@@ -15,6 +15,7 @@ from jax.extend.core import Literal
 
 from sdeprob.arrays import Array
 from sdeprob.jaxprs import equations
+from sdeprob.paths.samplers import drawn_quickly
 
 _ELEMENTWISE = {"add", "sub", "mul", "div", "max", "min", "pow", "select_n", "and", "or"}
 _ELEMENTWISE |= {"eq", "ne", "lt", "le", "gt", "ge"}
@@ -59,6 +60,8 @@ def _apply(equation: Any, inputs: list[Array], count: int) -> list[Array]:
 
     if not any(axes):
         return bind(*inputs)
+    if (drawn := drawn_quickly(equation, inputs)) is not None:
+        return [drawn]
     if primitive.name == "jit":
         return _evaluate(params["jaxpr"], inputs, count)
     if primitive.name == "while":

@@ -10,40 +10,18 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from sdeprob.arrays import Array
+from sdeprob.devices import chosen_devices, is_accelerated, jit_on_one_core
+from sdeprob.paths.costs import chunk_size, speed, step_seconds
 from sdeprob.paths.dropping import in_rounds
 from sdeprob.paths.engine import Observer, Simulation, simulate_chunk
-from sdeprob.paths.events import events_of
 from sdeprob.paths.hosts import across_hosts
 from sdeprob.paths.scheme import Scheme
 from sdeprob.paths.stages import in_stages, pairs_in_a_stage
 from sdeprob.paths.state import PathState
-from sdeprob.paths.step import channels
 from sdeprob.paths.stress import FIRST_STRESSED
 from sdeprob.paths.time_scales import rates_at
 from sdeprob.problem.problem import FullProblem
-from sdeprob.threads import ONE_CORE, THREADS, in_threads
-
-
-def chunk_size(problem: FullProblem) -> int:
-    """It depends on the problem alone, so that other sizes and starts compile nothing."""
-    if not problem.is_random:
-        return 32
-    numbers = 2**13 if jax.default_backend() == "cpu" else 2**18
-    return max(numbers >> max((problem.dimension - 1).bit_length() - 1, 0), 64)
-
-
-def step_seconds(problem: FullProblem, scheme: Scheme, jumps: float = 0.0) -> float:
-    """The nominal time of one step of one path and its coarse path on two CPU cores, with so many jumps in it."""
-    drawn = channels(problem, scheme, events_of(problem))
-    operations = 2 * problem.declared_drift.program.cost + problem.reward.program.cost + 6 * problem.dimension
-    if problem.noise is not None and not problem.noise.amplitude.is_constant:
-        evaluations = 3 if problem.noise.is_componentwise else 2 + 2 * drawn.motions
-        operations += evaluations * (problem.noise.amplitude.program.cost + 4 * problem.dimension)
-    boundaries = len(problem.absorbers) + len(problem.reflectors) + len(problem.tracks)
-    seconds = 1e-9 * (2 * drawn.total + 0.2 * operations + boundaries * (8 + problem.dimension))
-    # A chunk takes as many turns as its busiest path needs.
-    interrupting = len(problem.jumps) + sum(event.original.interrupts for event in problem.custom_events)
-    return (seconds + 2e-8 * interrupting) * (2 + jumps + 4 * jumps**0.5) if interrupting else seconds
+from sdeprob.threads import THREADS, in_threads
 
 
 def simulate_chunks(
@@ -56,27 +34,35 @@ def simulate_chunks(
     size: int,
     has_coarse: bool = True,
 ) -> Iterator[tuple[np.ndarray, Any, np.ndarray]]:
-    """For each chunk: its lanes, their observations in float64, and the times after which they ended.
+    """For each chunk: its lanes, their observations in the problem's precision, and the times after which they ended.
 
     `lanes` choose among all `len(starts) * len(paths)` paths. Every start gets the same random numbers, so
     that differences between starts are sharp. A chunk has `size` paths for each device of this host.
     """
-    devices = _devices()
-    mesh, size = Mesh(np.array(devices), ("paths",)), size * len(devices)
-    shardings = (NamedSharding(mesh, PartitionSpec(None, "paths")), NamedSharding(mesh, PartitionSpec("paths")))
-    pairs = pairs_in_a_stage(simulation, max(size * _usual_step_seconds(simulation, scheme, starts), 1e-6))
-    with jax.enable_x64(True):
-        simulation = jax.device_put(simulation, NamedSharding(mesh, PartitionSpec()))
+    devices, is_wide = chosen_devices(), simulation.problem.is_float64
+    with jax.enable_x64(is_wide):  # a chunk has one core, however many there are
+        seconds = size * _usual_step_seconds(simulation, scheme, starts) * max(_threads() // 2, 1)
+    pairs, size = pairs_in_a_stage(simulation, max(seconds, speed().latency)), size * len(devices)
+    everywhere, by_path = None, None
+    if len(devices) > 1:
+        mesh = Mesh(np.array(devices), ("paths",))
+        everywhere = NamedSharding(mesh, PartitionSpec())
+        by_path = (NamedSharding(mesh, PartitionSpec(None, "paths")), NamedSharding(mesh, PartitionSpec("paths")))
+    with jax.enable_x64(is_wide):
+        simulation = jax.device_put(simulation, everywhere)
 
     def run(first: int) -> Any:
         own = lanes[first : first + size]
-        start, path = np.divmod(np.pad(own, (0, size - len(own)), "edge"), len(paths))
-        placed = jax.device_put((starts[start].T, (path + paths.start).astype(np.uint32)), shardings)
-        arguments: tuple[Any, ...] = (simulation, placed[0], placed[1], scheme, _WithEndTime(observe), has_coarse)
-        outcome = _in_one_stage(*arguments) if pairs is None else in_stages(*arguments, pairs=pairs)
-        saved, ends = jax.tree.map(lambda array: np.asarray(array)[..., : len(own)], outcome)
+        padded = np.append(own, np.full(size - len(own), own[-1])).astype(np.uint32)
+        start, path = np.divmod(padded, np.uint32(len(paths))) if len(starts) > 1 else (0 * padded, padded)
+        with jax.enable_x64(is_wide):
+            placed = jax.device_put((columns.take(start, 1), path + np.uint32(paths.start)), by_path)
+            arguments: tuple[Any, ...] = (simulation, *placed, scheme, _WithEndTime(observe), has_coarse)
+            outcome = _in_one_stage(*arguments) if pairs is None else in_stages(*arguments, pairs=pairs)
+        saved, ends = jax.tree.map(lambda array: array[..., : len(own)], jax.device_get(outcome))
         return own, saved, np.fmax(ends[-1, 0], ends[-1, -1])  # a coarse path's NaN must not hide a path that goes on
 
+    columns = np.ascontiguousarray(starts.T, float)
     yield from in_threads(run, range(0, len(lanes), size), _threads())
 
 
@@ -96,7 +82,7 @@ def simulate_all(
     With no `keep` it is the last save, and there are no coarse paths. `report` is told of the paths that are done.
     Hosts share the paths, unless this one is to work `alone`.
     """
-    size, last = chunk_size(simulation.problem), int(simulation.save_pairs[-1])
+    size, last = chunk_size(simulation.problem, len(starts) * len(paths)), int(simulation.save_pairs[-1])
 
     def run(paths: range) -> Any:
         total, kept = len(starts) * len(paths), None
@@ -108,16 +94,17 @@ def simulate_all(
                 saved = keep(saved) if keep else jax.tree.map(lambda array: array[-1, 0], saved)
                 if kept is None:
                     kept = jax.tree.map(lambda part: np.empty((*part.shape[:-1], total), part.dtype), saved)
+                places = np.s_[own[0] : own[-1] + 1] if own[-1] - own[0] == len(own) - 1 else own  # a slice is quicker
                 for whole, part in zip(jax.tree.leaves(kept), jax.tree.leaves(saved), strict=True):
-                    whole[..., own] = part
-                ends.append(ended)
+                    whole[..., places] = part
+                ends += [ended] * bool(simulation.problem.absorbers)
                 report(len(own) if stop == last else int((ended != np.inf).sum()))
             return np.concatenate(ends)
 
-        in_rounds(simulation, total, size * len(_devices()) * _threads(), run_to)
+        in_rounds(simulation, total, size * len(chosen_devices()) * _threads(), run_to)
         return jax.tree.map(lambda array: array.reshape(*array.shape[:-1], len(starts), len(paths)), kept)
 
-    return run(paths) if alone else across_hosts(run, paths)
+    return run(paths) if alone or jax.process_count() == 1 else across_hosts(run, paths)
 
 
 def simulate_traced(
@@ -137,7 +124,7 @@ def simulate_traced(
     Every start gets the same random numbers, if it `shares_noise`. So many of the last paths are `stressed`.
     """
     total = len(starts) * paths
-    size = min(chunk_size(simulation.problem), total)
+    size = min(chunk_size(simulation.problem, total), total)
     lanes = jnp.minimum(jnp.arange(-(-total // size) * size), total - 1).reshape(-1, size)
 
     def run(lanes: Array) -> Any:
@@ -163,7 +150,7 @@ class _WithEndTime(NamedTuple):
         return self.observe(problem, state), jnp.where(state.is_alive, jnp.inf, state.elapsed)
 
 
-@partial(jax.jit, static_argnames=("scheme", "observe", "has_coarse"), compiler_options=ONE_CORE)
+@partial(jit_on_one_core, static_argnames=("scheme", "observe", "has_coarse"))
 def _in_one_stage(
     simulation: Simulation, starts: Array, paths: Array, scheme: Scheme, observe: Observer, has_coarse: bool
 ) -> Any:
@@ -176,11 +163,6 @@ def _usual_step_seconds(simulation: Simulation, scheme: Scheme, starts: np.ndarr
     return step_seconds(problem, scheme, jumps)
 
 
-def _devices() -> list[Any]:
-    chosen = jax.config.values["jax_default_device"]
-    return jax.local_devices(backend=chosen) if isinstance(chosen, str | None) else [chosen]
-
-
 def _threads() -> int:
     """Programs that span devices must start in one order, or their collectives could wait for each other."""
-    return THREADS if len(_devices()) == 1 else 1
+    return 1 if len(chosen_devices()) > 1 else min(THREADS, 2) if is_accelerated() else THREADS

@@ -24,8 +24,9 @@ def in_rounds(simulation: Simulation, paths: int, width: int, run_to: Callable[[
         sample = going[:: (paths // width - 1) | 1][:width]  # an odd stride visits every scramble
         going = np.delete(going, sample)
         stops = plan_stops(simulation, run_to(stops[0], sample), len(going), width)
-    for stop in stops:
+    for stop in stops[:-1]:
         going = going[run_to(stop, going) == np.inf]
+    run_to(stops[-1], going)
 
 
 def plan_stops(simulation: Simulation, ends: np.ndarray, paths: int, width: int) -> list[int]:

@@ -1,6 +1,5 @@
 """The one loop over time that every caller of paths uses."""
 
-import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -10,15 +9,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from sdeprob.arrays import Array
-from sdeprob.paths.batching import over_paths
 from sdeprob.paths.events import events_of
 from sdeprob.paths.events.protocol import Event
-from sdeprob.paths.increments import merged
 from sdeprob.paths.noise import NoiseSource
 from sdeprob.paths.scheme import Platen, Scheme
-from sdeprob.paths.state import Origin, PathState, choose
-from sdeprob.paths.step import Stepper, channels
+from sdeprob.paths.state import Origin, PathState
+from sdeprob.paths.step import Stepper
 from sdeprob.paths.time_grid import TimeGrid
+from sdeprob.paths.walks import Carry, Walk
 from sdeprob.problem.problem import FullProblem
 
 # Gives what to keep of one path at a save time. A path that has ended is saved there, with that ending paid.
@@ -45,12 +43,6 @@ class Simulation(NamedTuple):
     runs_coarse: Array = np.True_  # false to skip the coarse paths without recompiling; they are saved as zeros
 
 
-class _Carry(NamedTuple):
-    state: PathState
-    normals: Array  # complex, for both halves of a pair; drawn an iteration early, or XLA would redraw them at each use
-    remainder: Array | None
-
-
 def initialise(
     problem: FullProblem, origin: Origin, grid: TimeGrid, events: Sequence[Event] | None = None
 ) -> PathState:
@@ -74,59 +66,25 @@ def simulate(
 
     Gives their state, from which another call goes on, and what was saved, with axes `(save, ..., path)`.
     """
-    events = events_of(problem) if events is None else events
-    layout, origin, first = channels(problem, scheme, events), state.origin, state.pair[0]
-    coarse = 0 if grid.is_coarse is None else grid.is_coarse
-    stepper = partial(Stepper.of, problem, events, inset=grid.inset)
-
-    def one_step(elapsed: Array, early: Array, late: Array, state: PathState, normals: Array, origin: Origin) -> Any:
-        """Over both halves of a pair, or over one of them if the other's length is given as 0."""
-        halves = [layout.increments(part.astype(state.x.dtype)) for part in (normals.real, normals.imag)]
-        drawn = merged(halves[0], halves[1], early, late)
-        return stepper(origin).in_step(elapsed, early + late).advanced(scheme, state, elapsed, early + late, drawn)
-
-    def past_breakpoint(pair: Array, piece: Array, elapsed: Array, state: PathState) -> PathState:
-        next_step, due = grid.step_after(pair + 1), grid.due(piece)
-        return over_paths(
-            lambda state, origin: stepper(origin).in_step(*next_step).past_breakpoint(state, elapsed, due),
-            state,
-            origin,
-        )
-
-    def take_pair(pair: Array, carry: _Carry) -> _Carry:
-        state, normals, remainder = carry
-        if noise.bridge is not None and remainder is not None:
-            normals, remainder = noise.bridge.conditioned(origin.block_sums, pair, remainder, normals)
-        piece = grid.piece(2 * pair)
-        times = grid.elapsed(2 * pair + np.arange(3), piece)
-
-        def take(half: Array, state: PathState) -> PathState:
-            early, late = (1 - half) * (times[1] - times[0]), (half + coarse) * (times[2] - times[1])
-            return over_paths(partial(one_step, times[half], early, late), state, normals, origin)
-
-        state = jax.lax.fori_loop(0, 2 - coarse, take, state)
-        if grid.breakpoints is not None and grid.breakpoints.passed is not None:
-            is_last = 2 * pair + 2 >= jnp.asarray(grid.indices)[piece + 1]
-            state = jax.lax.cond(is_last, partial(past_breakpoint, pair, piece, times[2]), lambda state: state, state)
-        return _Carry(state, noise.normals(layout.total, origin.number, pair + 1), remainder)
+    origin, first = state.origin, state.pair[0]
+    walk = Walk(problem, grid, noise, scheme, events_of(problem) if events is None else events, origin)
 
     def observed(state: PathState, origin: Origin) -> Any:
-        return save_at.observe(problem.given(origin.params), stepper(origin).finalised(state))
+        return save_at.observe(problem.given(origin.params), walk.stepper(origin).finalised(state))
 
-    def to_save_time(loop: Callable[..., _Carry], carry: _Carry, bounds: Any) -> tuple[_Carry, Any]:
-        carry = loop(bounds[0], bounds[1], take_pair, carry)
+    def to_save_time(carry: Carry, bounds: Any) -> tuple[Carry, Any]:
+        carry = walk.between(bounds[0], bounds[1], carry)
         now = jnp.where(carry.state.is_alive, grid.elapsed(2 * bounds[1]), carry.state.elapsed)
         carry = carry._replace(state=carry.state._replace(elapsed=now))
         return carry, _each(observed)(carry.state, origin)
 
-    normals = noise.normals(layout.total, origin.number, first)
-    carry = _Carry(state._replace(pair=None, remainder=None, origin=None), normals, state.remainder)
+    carry = Carry(state._replace(pair=None, remainder=None, origin=None), walk.normals(first), state.remainder)
     if isinstance(last := save_at.pairs, int):
-        carry, saved = to_save_time(_fixed_loop, carry, (first, last))
+        carry, saved = to_save_time(carry, (first, last))
         saved = jax.tree.map(lambda array: array[None], saved)
     else:
         bounds, last = (jnp.append(first, last[:-1]).astype(np.int32), last.astype(np.int32)), last[-1]
-        carry, saved = jax.lax.scan(partial(to_save_time, jax.lax.fori_loop), carry, bounds)
+        carry, saved = jax.lax.scan(to_save_time, carry, bounds)
     return carry.state._replace(pair=jnp.full_like(state.pair, last), remainder=carry.remainder, origin=origin), saved
 
 
@@ -171,18 +129,6 @@ def transition(problem: FullProblem, grid: TimeGrid, key: Array, starts: Array, 
     simulation = Simulation(problem, grid, NoiseSource(jax.random.key_data(key)), grid.pairs[None])
     saved = simulate_chunk(simulation, starts.T, paths, Platen(), observe, has_coarse=False)
     return jax.tree.map(lambda array: array[0, 0].T, saved)
-
-
-def _fixed_loop(first: Array, last: int, body: Callable[[Array, Any], Any], carry: Any) -> Any:
-    """A loop whose gradient keeps about twice the square root of its turns, and computes the others again."""
-    stride = math.isqrt(last)
-    pairs = np.arange(-(-last // stride) * stride).reshape(-1, stride)
-
-    @jax.checkpoint
-    def turn(carry: Any, pair: Array) -> tuple[Any, None]:
-        return choose((first <= pair) & (pair < last), body(jnp.minimum(pair, last - 1), carry), carry), None
-
-    return jax.lax.scan(jax.checkpoint(lambda carry, pairs: jax.lax.scan(turn, carry, pairs)), carry, pairs)[0]
 
 
 def _each(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -63,17 +63,6 @@ def merged(first: Increments, second: Increments, first_length: Array, second_le
     return Increments(brownian, area, peak)
 
 
-def split(whole: Increments, fresh: Increments, share: Array, is_cut: Array) -> tuple[Increments, Array]:
-    """Those of the first `share` of a step, along the Brownian bridge; and the Brownian increment of the rest."""
-    early, late = root(share), root(1 - share)
-
-    def peak(channel: int, direction: Array) -> Array:
-        return jnp.where(is_cut, fresh.peak(channel, direction), whole.peak(channel, direction))
-
-    own = Increments(early * whole.brownian + late * fresh.brownian, jnp.where(is_cut, fresh.area, whole.area), peak)
-    return own, late * whole.brownian - early * fresh.brownian
-
-
 def bridge_maximum(start: Array, end: Array, energy: Array) -> Array:
     """The maximum of a Brownian bridge. `energy` is its variance times an exponential variable."""
     return (start + end + root((end - start) ** 2 + 2 * energy)) / 2

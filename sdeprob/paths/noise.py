@@ -9,7 +9,7 @@ import numpy as np
 
 from sdeprob.arrays import Array
 from sdeprob.paths import sobol, threefry
-from sdeprob.paths.sobol_bridge import RESERVED, SobolBridge, block_count
+from sdeprob.paths.sobol_bridge import RESERVED, SobolBridge
 from sdeprob.paths.state import Origin
 from sdeprob.paths.stress import Stress
 from sdeprob.problem import priors
@@ -54,7 +54,7 @@ class NoiseSource(NamedTuple):
             draw = partial(sobol.uniforms, key, numbers, self.bridge.scrambles)
             # The earliest dimensions are the most even, so the path's first direction comes before the rarer needs.
             uniforms = [draw([dimension])[0] for dimension in (2, 3, 0)]
-            if count := block_count(motions) * motions:
+            if count := len(self.bridge.rotation) * motions:
                 sums = self.bridge.block_sums(draw([1, *range(RESERVED + 1, RESERVED + count)]))
         survival, first_jump, spare = (uniform.astype(float) for uniform in uniforms)
         early, late = (threefry.uniform(bits).astype(float) for bits in second)

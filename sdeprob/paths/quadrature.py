@@ -1,18 +1,18 @@
 """The discounted integral of the reward over one step."""
 
+import math
+
 import jax.numpy as jnp
 
-from sdeprob.arrays import Array
+from sdeprob.arrays import Array, polynomial
+
+_SMALL = 0.25  # a decay below which the closed form would lose digits
+_SERIES = [(-1) ** k / math.factorial(k) / (k + 2) for k in range(12)]
 
 
 def trapezoid_weights(decay: Array) -> tuple[Array, Array]:
     """`∫₀¹ exp(-decay s) (1 - s, s) ds`: a rule that is exact for a constant reward at any step."""
-    is_small = abs(decay) < 1e-3
+    is_small, left = abs(decay) < _SMALL, jnp.exp(-decay)
     safe = jnp.where(is_small, 1, decay)
-    whole = jnp.where(
-        is_small,
-        1 - decay / 2 * (1 - decay / 3 * (1 - decay / 4 * (1 - decay / 5))),
-        -jnp.expm1(-safe) / safe,
-    )
-    late = jnp.where(is_small, 1 / 2 - decay / 3 + decay**2 / 8, (whole - jnp.exp(-safe)) / safe)
-    return whole - late, late
+    late = jnp.where(is_small, polynomial(_SERIES, jnp.where(is_small, decay, 0)), (1 - left * (1 + safe)) / safe**2)
+    return left + (decay - 1) * late, late

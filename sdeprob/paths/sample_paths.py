@@ -8,11 +8,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from sdeprob.arrays import Array
+from sdeprob.devices import is_accelerated
 from sdeprob.errors import warn
 from sdeprob.laws import export
 from sdeprob.laws.empirical import paired_distance
 from sdeprob.laws.plots import literal
-from sdeprob.paths.chunks import chunk_size, simulate_chunks, step_seconds
+from sdeprob.paths.chunks import simulate_chunks
+from sdeprob.paths.costs import chunk_size, step_seconds
 from sdeprob.paths.engine import Simulation
 from sdeprob.paths.failure import explain_failure
 from sdeprob.paths.noise import NoiseSource
@@ -159,7 +161,9 @@ def _observe(problem: FullProblem, state: PathState) -> Array:
 def _run(simulation: Simulation, starts: np.ndarray, paths: int, levels: int) -> np.ndarray:
     """Axes `(time, level, component, path)`, with the return as the last component."""
     shape = (len(simulation.save_pairs), levels, simulation.problem.dimension + 1)
-    size = min(chunk_size(simulation.problem), _PILOT_PATHS, max(2**21 // (shape[0] * shape[2]), 1))
+    # On a CPU, the pilot's size serves for all paths, so that nothing more is compiled.
+    most, numbers = (np.inf, 2**25) if is_accelerated() else (_PILOT_PATHS, 2**21)
+    size = int(min(chunk_size(simulation.problem, len(starts) * paths), most, max(numbers // (shape[0] * shape[2]), 1)))
     values = np.empty((*shape, len(starts) * paths))
     simulation, lanes = simulation._replace(runs_coarse=np.bool_(levels > 1)), np.arange(values.shape[-1])
     for own, saved, _ in simulate_chunks(simulation, starts, range(paths), lanes, Platen(), _observe, size):

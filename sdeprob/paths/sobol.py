@@ -30,7 +30,7 @@ def uniforms(key: tuple[Array, Array], paths: Array, scrambles: Array, dimension
     Their number is a power of two, since a division would keep XLA from vectorising.
     """
     index, table = paths >> lax.population_count(scrambles - 1), directions()[:, dimensions, None]
-    bits = functools.reduce(jnp.bitwise_xor, (table[bit] * ((index >> bit) & 1) for bit in range(BITS)))
+    bits = functools.reduce(jnp.bitwise_xor, (jnp.where(index & 1 << bit, table[bit], 0) for bit in range(BITS)))
     scramble = (paths & (scrambles - 1)) + scrambles * (index >> BITS)
     seed, odd = threefry.hashed((key[1], key[0]), scramble, np.array(dimensions, np.uint32)[:, None])
     # Each bit is flipped by a hash of the lower ones, which are the higher ones once reversed.

@@ -38,6 +38,11 @@ class SobolBridge(NamedTuple):
         rotation[:used, :used] = directions * np.where(directions[:1] < 0, -1, 1)
         return cls(bounds, rotation, np.uint32(scrambles))
 
+    def trimmed(self) -> "SobolBridge":
+        """Without its empty blocks. The noise is the same, and the compiled code is not."""
+        used = np.count_nonzero(np.diff(self.bounds))
+        return self._replace(bounds=self.bounds[: used + 1], rotation=self.rotation[:used, :used])
+
     def block_sums(self, uniforms: Array) -> Array:
         """`[block, motion, path]`: standard normals."""
         normals = threefry.normal_quantile(jnp.maximum(uniforms, 2.0**-25))
@@ -49,15 +54,27 @@ class SobolBridge(NamedTuple):
         return jnp.matmul(rotation, normals, precision="highest").reshape(blocks, -1, uniforms.shape[-1])
 
     def conditioned(self, sums: Array, pair: Array, remainder: Array, normals: Array) -> tuple[Array, Array]:
-        """The pair's normals, whose first rows are now part of their block's sum; and what that sum still lacks."""
-        bounds, motions = jnp.asarray(self.bounds), sums.shape[1]
-        block = (bounds[1:-1] <= pair).sum()
-        left = (bounds[block + 1] - pair).astype(sums.dtype)
-        remainder = jnp.where(pair == bounds[block], sums[block] * jnp.sqrt(2 * left), remainder)
-        free = normals[:motions].real + normals[:motions].imag
-        total = remainder / left + jnp.sqrt(1 - 1 / left) * free
+        """The pair's normals, whose first rows are now part of their block's sum; and what that sum still lacks.
+
+        `pair` is one for all paths, or each path's own.
+        """
+        bounds, motions = jnp.asarray(self.bounds, np.int32), sums.shape[1]
+        lengths = jnp.diff(bounds).astype(sums.dtype)
+        if jnp.ndim(pair):  # XLA vectorises a chain of choices, but no gather
+            end = bounds[1]
+            for block, own in enumerate(sums):
+                remainder = jnp.where(pair == bounds[block], own * jnp.sqrt(2 * lengths[block]), remainder)
+                end = jnp.where(bounds[block] <= pair, bounds[block + 1], end)
+        else:
+            block = (bounds[1:-1] <= pair).sum()
+            remainder = jnp.where(pair == bounds[block], sums[block] * jnp.sqrt(2 * lengths[block]), remainder)
+            end = bounds[block + 1]
+        left = (end - pair).astype(sums.dtype)
+        free, mean = normals[:motions].real + normals[:motions].imag, remainder / left
+        total = mean + jnp.sqrt(1 - 1 / left) * free
         change = (total - free) / 2
-        return normals + jnp.pad(lax.complex(change, change), ((0, len(normals) - motions), (0, 0))), remainder - total
+        moved = normals + jnp.pad(lax.complex(change, change), ((0, len(normals) - motions), (0, 0)))
+        return moved, mean * left - total
 
 
 def block_count(motions: int) -> int:

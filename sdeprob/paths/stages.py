@@ -4,14 +4,14 @@ from functools import partial
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from sdeprob.arrays import Array
+from sdeprob.devices import jit_on_one_core
 from sdeprob.paths.engine import Observer, SaveAt, Simulation, initialise, simulate
 from sdeprob.paths.scheme import Scheme
 from sdeprob.paths.state import PathState
-from sdeprob.threads import ONE_CORE, stop_if_abandoned
+from sdeprob.threads import stop_if_abandoned
 
 _LONG, _STAGE = 1.0, 0.2  # nominal seconds; a shorter run is not worth compiling again for
 
@@ -34,12 +34,13 @@ def in_stages(
 ) -> Any:
     """What `simulate_chunk` gives."""
     first, levels = _started(simulation, starts, paths), []
-    for is_coarse in range(1 + (has_coarse and bool(simulation.runs_coarse))):
+    for is_coarse in range(1 + (has_coarse and bool(jax.device_get(simulation.runs_coarse)))):
         state, done, saves = first, 0, list[Any]()
-        for save in np.asarray(simulation.save_pairs).tolist():
+        for save in jax.device_get(simulation.save_pairs).tolist():
             for stop in (*range(done + pairs, save, pairs), save):
                 stop_if_abandoned()
-                state, saved = jax.block_until_ready(_advanced(simulation, state, stop, is_coarse, scheme, observe))
+                place = jax.device_put(np.array([stop, is_coarse], np.int32))
+                state, saved = jax.block_until_ready(_advanced(simulation, state, place, scheme, observe))
             done, saves = save, [*saves, jax.device_get(saved)]
         levels.append(jax.tree.map(lambda *parts: np.concatenate(parts), *saves))
     levels += [jax.tree.map(np.zeros_like, levels[0])] * (has_coarse and len(levels) == 1)
@@ -51,9 +52,10 @@ def _started(simulation: Simulation, starts: Array, paths: Array) -> PathState:
     return initialise(simulation.problem, simulation.noise.origins(simulation.problem, starts, paths), simulation.grid)
 
 
-@partial(jax.jit, static_argnames=("scheme", "observe"), compiler_options=ONE_CORE)
+@partial(jit_on_one_core, static_argnames=("scheme", "observe"))
 def _advanced(
-    simulation: Simulation, state: PathState, stop: Array, is_coarse: Array, scheme: Scheme, observe: Observer
+    simulation: Simulation, state: PathState, place: Array, scheme: Scheme, observe: Observer
 ) -> tuple[PathState, Any]:
-    grid = simulation.grid._replace(is_coarse=jnp.int32(is_coarse))
-    return simulate(simulation.problem, state, grid, simulation.noise, scheme, SaveAt(jnp.array([stop]), observe))
+    """`place` holds the pair to stop at, and whether the paths are coarse."""
+    grid = simulation.grid._replace(is_coarse=place[1])
+    return simulate(simulation.problem, state, grid, simulation.noise, scheme, SaveAt(place[:1], observe))

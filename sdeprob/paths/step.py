@@ -5,24 +5,18 @@ from collections.abc import Sequence
 from functools import reduce
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
-import numpy as np
 
-from sdeprob.arrays import Array, divide
+from sdeprob.arrays import Array
 from sdeprob.errors import ModelError
-from sdeprob.paths import threefry
 from sdeprob.paths.events.protocol import Event, Step
-from sdeprob.paths.increments import Channels, Increments, split
+from sdeprob.paths.increments import Channels, Increments
 from sdeprob.paths.quadrature import trapezoid_weights
 from sdeprob.paths.scheme import Scheme
 from sdeprob.paths.state import ALIVE, Origin, PathState, choose
 from sdeprob.paths.time_grid import Due
 from sdeprob.problem.parts import Inset
 from sdeprob.problem.problem import FullProblem
-
-MOST_INTERRUPTIONS = 256  # of one step
-_ROUNDING = 256  # units in the last place, that a countdown over many steps may lose
 
 
 def channels(problem: FullProblem, scheme: Scheme, events: Sequence[Event]) -> Channels:
@@ -56,66 +50,7 @@ class Stepper(NamedTuple):
         return self._after_discontinuity(state._replace(memory=memory), None)
 
     def advanced(self, scheme: Scheme, state: PathState, elapsed: Array, length: Array, drawn: Increments) -> PathState:
-        """After one step, which stops at each interruption within it."""
-        if not any(event.interrupts for event in self.events):
-            return self._diffused(scheme, state, elapsed, length, drawn)[0]
-        problem, layout = self.problem, channels(self.problem, scheme, self.events)
-        sources = [which for which, event in enumerate(self.events) if event.interrupts]
-
-        def part(carry: tuple[PathState, Array, Array, Array, Array]) -> Any:
-            state, done, brownian, _, turns = carry
-            point, left = state._replace(elapsed=elapsed + done).point(problem), length - done
-            waits = [self.events[which].time_to_next(problem, point, state.memory[which]) for which in sources]
-            wait = reduce(jnp.minimum, waits)
-            # An event that is due at the step's end, which may be the horizon, happens whatever the rounding.
-            is_cut = wait <= left + _ROUNDING * jnp.finfo(wait.dtype).eps * (elapsed + length)
-            span, rows = jnp.where(wait < left, wait, left), np.arange(1, layout.total + 1, dtype=np.uint32)
-            fresh = threefry.normal_pairs(self.origin.words, rows, state.interruptions, np.uint32(0)).real
-            own, brownian = split(
-                drawn._replace(brownian=brownian),
-                layout.increments(fresh.astype(span.dtype)),
-                divide(span, left, 1.0),
-                is_cut,
-            )
-            state, step = self._diffused(scheme, state, elapsed + done, span, own)
-            after = state._replace(elapsed=elapsed + done + span)
-            for which, own_wait in zip(sources, waits, strict=True):
-                outcome = self.events[which].occur(problem, after, step, after.memory[which], self.origin)
-                occurred = self._with(which, after, *outcome)
-                after = occurred if len(sources) == 1 else choose(own_wait == wait, occurred, after)
-            after = self._after_discontinuity(after._replace(interruptions=after.interruptions + 1), None)
-            after = after._replace(accrued=jnp.where(turns < MOST_INTERRUPTIONS, after.accrued, jnp.nan))
-            is_cut &= state.is_alive
-            state = choose(is_cut, after, state)
-            return state, done + span, brownian, is_cut & jnp.isfinite(state.accrued), turns + 1
-
-        carry = (state, jnp.zeros(()), drawn.brownian, jnp.bool_(True), jnp.int32(0))
-        return jax.lax.while_loop(lambda carry: carry[3], part, carry)[0]
-
-    def past_breakpoint(self, state: PathState, elapsed: Array, due: Due) -> PathState:
-        after, on_the_date = state._replace(elapsed=elapsed), dataclasses.replace(self.problem, inset=None)
-        for event in self.events:
-            after = _checked(event, after, event.at_breakpoint(on_the_date, after, due, self.origin))
-        return choose(state.is_alive, self._after_discontinuity(after, due), state)
-
-    def finalised(self, state: PathState) -> PathState:
-        state = state._replace(origin=self.origin)
-        for event, memory in zip(self.events, state.memory, strict=True):
-            state = event.finalise(self.problem, state, memory)
-        return state
-
-    def _with(self, which: int, before: PathState, state: PathState, memory: Any) -> PathState:
-        state = _checked(self.events[which], before, state)
-        return state._replace(memory=(*state.memory[:which], memory, *state.memory[which + 1 :]))
-
-    def _after_discontinuity(self, state: PathState, due: Due | None) -> PathState:
-        for which, event in enumerate(self.events):
-            state = self._with(which, state, *event.after_discontinuity(self.problem, state, due, state.memory[which]))
-        return state._replace(reward=self.problem.reward(self.problem.confined(state.point(self.problem))))
-
-    def _diffused(
-        self, scheme: Scheme, state: PathState, elapsed: Array, length: Array, drawn: Increments
-    ) -> tuple[PathState, Step]:
+        """After one step, within which nothing interrupts it."""
         problem, start = self.problem, state._replace(elapsed=elapsed).point(self.problem)
         rate = problem.rate(problem.floored(start))
         ahead = start._replace(
@@ -145,12 +80,48 @@ class Stepper(NamedTuple):
         )
         moved = state.moved_to(end)._replace(reward=reward, memory=tuple(memory))
         if not any(event.can_end for event in self.events):
-            return moved, step
+            return moved
         # A path that ends here stays at the step's start, and keeps what the events noted of the step for `finalise`.
         marked = state._replace(elapsed=jnp.asarray(elapsed), ending=step.ending, memory=moved.memory)
         kept = choose(state.is_alive & (step.ending < 0), moved._replace(memory=state.memory), state)
         changes = choose(state.is_alive, marked, state)
-        return kept._replace(elapsed=changes.elapsed, ending=changes.ending, memory=changes.memory), step
+        return kept._replace(elapsed=changes.elapsed, ending=changes.ending, memory=changes.memory)
+
+    def waits(self, state: PathState, elapsed: Array) -> tuple[Array, ...]:
+        """For each event that interrupts: the time until it next occurs."""
+        point = state._replace(elapsed=elapsed).point(self.problem)
+        pairs = zip(self.events, state.memory, strict=True)
+        return tuple(event.time_to_next(self.problem, point, memory) for event, memory in pairs if event.interrupts)
+
+    def interrupted(self, state: PathState, step: Step, waits: tuple[Array, ...]) -> PathState:
+        """After the event whose wait was the shortest, at the end of the step that it cut short."""
+        sources, wait = [at for at, event in enumerate(self.events) if event.interrupts], reduce(jnp.minimum, waits)
+        for which, own_wait in zip(sources, waits, strict=True):
+            outcome = self.events[which].occur(self.problem, state, step, state.memory[which], self.origin)
+            occurred = self._with(which, state, *outcome)
+            state = occurred if len(sources) == 1 else choose(own_wait == wait, occurred, state)
+        return self._after_discontinuity(state._replace(interruptions=state.interruptions + 1), None)
+
+    def past_breakpoint(self, state: PathState, elapsed: Array, due: Due) -> PathState:
+        after, on_the_date = state._replace(elapsed=elapsed), dataclasses.replace(self.problem, inset=None)
+        for event in self.events:
+            after = _checked(event, after, event.at_breakpoint(on_the_date, after, due, self.origin))
+        return choose(state.is_alive, self._after_discontinuity(after, due), state)
+
+    def finalised(self, state: PathState) -> PathState:
+        state = state._replace(origin=self.origin)
+        for event, memory in zip(self.events, state.memory, strict=True):
+            state = event.finalise(self.problem, state, memory)
+        return state
+
+    def _with(self, which: int, before: PathState, state: PathState, memory: Any) -> PathState:
+        state = _checked(self.events[which], before, state)
+        return state._replace(memory=(*state.memory[:which], memory, *state.memory[which + 1 :]))
+
+    def _after_discontinuity(self, state: PathState, due: Due | None) -> PathState:
+        for which, event in enumerate(self.events):
+            state = self._with(which, state, *event.after_discontinuity(self.problem, state, due, state.memory[which]))
+        return state._replace(reward=self.problem.reward(self.problem.confined(state.point(self.problem))))
 
 
 def _checked(event: Event, before: Any, after: Any) -> Any:

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from sdeprob.arrays import Array
+from sdeprob.arrays import Array, polynomial
 
 _ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
 _PARITY = np.uint32(0x1BD11BDA)
@@ -49,7 +49,7 @@ def normal_pairs(key: tuple[Array, Array], channel: Array, path: Array, counter:
     radius = jnp.sqrt(-2 * jnp.log(uniform(radial)))
     # XLA's own sine is not vectorised, and half the angle is within reach of a short series.
     half = lax.bitcast_convert_type(angular, jnp.int32).astype(jnp.float32) * (math.pi / 2**32)
-    sine, cosine = half * _series(_SINE, half * half), _series(_COSINE, half * half)
+    sine, cosine = half * polynomial(_SINE, half * half), polynomial(_COSINE, half * half)
     return lax.complex(radius * (1 - 2 * sine * sine), radius * 2 * sine * cosine)
 
 
@@ -61,12 +61,5 @@ def uniform(bits: Array) -> Array:
 def normal_quantile(level: Array) -> Array:
     """To float32 precision, by the polynomials of Giles (2010). XLA's own is not vectorised."""
     depth = -jnp.log(4 * level * (1 - level))
-    ratio = jnp.where(depth < 5, _series(_CENTRAL, depth - 2.5), _series(_TAIL, jnp.sqrt(abs(depth)) - 3))
+    ratio = jnp.where(depth < 5, polynomial(_CENTRAL, depth - 2.5), polynomial(_TAIL, jnp.sqrt(abs(depth)) - 3))
     return math.sqrt(2) * (2 * level - 1) * ratio
-
-
-def _series(coefficients: list[float], x: Array) -> Array:
-    total: Array = coefficients[-1]
-    for coefficient in coefficients[-2::-1]:
-        total = total * x + coefficient
-    return total

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from sdeprob.arrays import Array
+from sdeprob.caching import kept_with_first
 from sdeprob.problem.problem import FullProblem
 
 
@@ -19,8 +20,13 @@ class Rates(NamedTuple):
 
 
 def rates_at(problem: FullProblem, starts: np.ndarray) -> Rates:
-    picked = starts[np.linspace(0, len(starts) - 1, 4).astype(int)]
-    discount, drift, jumps = (np.nan_to_num(rate, nan=0.0, posinf=0.0) for rate in local_rates(problem, picked))
+    return _rates(problem, np.asarray(starts[np.arange(4) * (len(starts) - 1) // 3], float))
+
+
+@kept_with_first
+def _rates(problem: FullProblem, starts: np.ndarray) -> Rates:
+    found = jax.device_get(local_rates(*jax.device_put((problem, starts))))
+    discount, drift, jumps = (np.nan_to_num(rate, nan=0.0, posinf=0.0) for rate in found)
     return Rates(float(discount.min()), float(drift.max()), max(float(jumps.max()), 0.0))
 
 

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from sdeprob.arrays import Array
+from sdeprob.devices import call_on_the_host
 from sdeprob.paths.time_grid import Breakpoints, TimeGrid, shared_pairs
 from sdeprob.problem.problem import FullProblem
 from sdeprob.timing.clocks import may_switch_with_a_clock
@@ -44,7 +45,7 @@ def grid_at_run_time(
     shapes = TimeGrid(shaped(pairs + 1), shaped(pairs + 1, dtype=np.int32), shaped(pairs), table), shaped(dtype=bool)
     end = problem.t0 + span if problem.horizon is None else problem.horizon
     inputs = jax.lax.stop_gradient((problem, jnp.asarray(end), starts))
-    grid, is_resolved = jax.pure_callback(find, shapes, *inputs, vmap_method="sequential")
+    grid, is_resolved = call_on_the_host(find, shapes, *inputs)
     # The inner edges are fixed times, so for a gradient they stay where they are as the start and the end move.
     inner = jnp.where(grid.indices > 0, grid.edges + (inputs[0].t0 - problem.t0), 0)
     return (

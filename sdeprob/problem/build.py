@@ -1,13 +1,16 @@
 """From a declaration to a `FullProblem`, with the checks that need the whole model."""
 
+import functools
 import itertools
 from collections.abc import Sequence
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 import numpy as np
 
 from sdeprob.arrays import Array, is_traced, renewed
+from sdeprob.caching import Keyed
 from sdeprob.errors import ModelError
 from sdeprob.problem import priors
 from sdeprob.problem.boundaries import Absorb, Periodic, Reflect
@@ -18,6 +21,7 @@ from sdeprob.problem.lookups import check_fixed_indices
 from sdeprob.problem.parts import Level
 from sdeprob.problem.policy import Override, choices
 from sdeprob.problem.problem import FullProblem
+from sdeprob.problem.snapshots import snapshot
 from sdeprob.problem.tracing import Point
 
 
@@ -71,6 +75,24 @@ def build_problem(model: Declaration, override: Override | None = None, *, check
         check_starts(problem, start := layout.flatten("x0", model.x0))
         check_fixed_indices(problem, start)
     return problem
+
+
+def current_problem(model: Declaration, override: Override | None = None) -> FullProblem:
+    """As `build_problem`, outside transformations. A recent one serves if nothing that the model reads has changed."""
+    if (seen := snapshot((model, override))) is None:
+        return build_problem(model, override)
+    settings = (jnp.result_type(float), jax.config.values["jax_default_matmul_precision"])
+    return _remembered(Keyed((seen, settings), (model, override)))
+
+
+def problem_in_float32(model: Declaration, override: Override | None) -> FullProblem:
+    with jax.enable_x64(False):
+        return current_problem(model, override)
+
+
+@functools.lru_cache(8)
+def _remembered(key: Keyed) -> FullProblem:
+    return build_problem(*key.arguments)
 
 
 def check_starts(problem: FullProblem, starts: Array) -> None:

@@ -53,7 +53,7 @@ def check_at(traced: Traced, problem: FullProblem, times: Array, states: Array) 
 
 def check_fixed_indices(problem: FullProblem, start: Array) -> None:
     """Those that are out of range in every state, at all times or on a date."""
-    for traced in problem.coefficients():
+    for traced in problem.coefficients:
         if lookups_of(traced.program) and not is_traced(traced, problem.t0, problem.horizon, start):
             found = scattered(traced, problem, start)
             if (found.lookup >= 0).all() and np.ptp(found.value) == 0:

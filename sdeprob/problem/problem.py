@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from sdeprob.arrays import Array, as_float
+from sdeprob.caching import kept_with_first
 from sdeprob.problem.dates import Schedule
 from sdeprob.problem.parts import Absorber, Dated, Inset, Jump, Level, Noise, Payment, Reflector, Track
 from sdeprob.problem.priors import supplied
@@ -47,6 +48,11 @@ class FullProblem(eqx.Module):
         return self.layout.size + len(self.tracks)
 
     @property
+    def is_float64(self) -> bool:
+        """As it was traced."""
+        return self.reward.program.jaxpr.outvars[0].aval.dtype == np.float64
+
+    @property
     def motions(self) -> int:
         """The number of independent Brownian motions."""
         return 0 if self.noise is None else self.noise.count
@@ -67,6 +73,7 @@ class FullProblem(eqx.Module):
         return [dated.schedule for dated in self.dated] + watched
 
     @property
+    @kept_with_first
     def continuous(self) -> list[Traced]:
         """The coefficients that act at all times, and not just on dates or at the horizon."""
         motion = (self.declared_drift, self.noise, self.reward, self.discount_rate)
@@ -78,16 +85,19 @@ class FullProblem(eqx.Module):
         return absorbing + [reflector.level for reflector in self.reflectors]
 
     @property
+    @kept_with_first
     def payments(self) -> list[Payment]:
         """Of the endings and the dates, with the dates' updates."""
         on_dates = [part for dated in self.dated for part in (dated.reward, dated.update)]
         return [one for one in (*(end.payment for end in self.absorbers), self.terminal, *on_dates) if one is not None]
 
     @property
+    @kept_with_first
     def moves_at_random(self) -> bool:
         return bool(self.noise is not None or self.jumps or any(one.original.is_random for one in self.custom_events))
 
     @property
+    @kept_with_first
     def is_random(self) -> bool:
         return bool(self.moves_at_random or self.priors or any(one.is_random for one in self.payments))
 
@@ -112,6 +122,7 @@ class FullProblem(eqx.Module):
         return self.horizon is not None or self.reads("t") or bool(self.schedules)
 
     @property
+    @kept_with_first
     def changes_in_time(self) -> bool:
         """Whether anything depends on the time, other than what the horizon pays."""
         return bool(self.schedules) or any("t" in one.program.reads for one in self.continuous)
@@ -162,12 +173,14 @@ class FullProblem(eqx.Module):
         """Without what acts on dates or at the horizon alone."""
         return dataclasses.replace(self, terminal=None, dated=(), absorbers=tuple(self.barriers))
 
-    def coefficients(self) -> Iterator[Traced]:
-        return coefficients_in(self)
+    @property
+    @kept_with_first
+    def coefficients(self) -> list[Traced]:
+        return list(coefficients_in(self))
 
     def reads(self, *names: str) -> bool:
         """Whether any coefficient reads one of these fields of `Point`."""
-        return any(not one.program.reads.isdisjoint(names) for one in coefficients_in(self))
+        return any(not one.program.reads.isdisjoint(names) for one in self.coefficients)
 
     def drift(self, point: Point, *, stratonovich: bool = False) -> Array:
         """The drift in Itô's calculus, or in Stratonovich's."""

@@ -3,8 +3,8 @@
 from functools import cached_property
 
 import numpy as np
+import scipy
 from scipy import sparse
-from scipy.optimize import nnls
 
 from sdeprob.laws.empirical import from_masses
 from sdeprob.laws.quantiles import QuantileFunction
@@ -77,7 +77,7 @@ class SketchSpace:
         goal, masses = np.zeros(len(system)), np.empty((len(embeddings), len(edges) - 1))
         for row, embedding in enumerate(embeddings):
             goal[: 1 + self._whitening.shape[1]] = np.r_[1e3, embedding[1:] @ self._whitening / scale]
-            masses[row] = nnls(system, goal, maxiter=50 * len(edges))[0]
+            masses[row] = scipy.optimize.nnls(system, goal, maxiter=50 * len(edges))[0]
         masses[~masses.any(-1)] = 1  # sweeps that diverged, whose error says so
         return from_masses(masses, edges)
 

@@ -24,7 +24,7 @@ def bias_of_gradients(problem: FullProblem) -> str | None:
         "a custom event": problem.custom_events,
         "a discrete parameter": any(getattr(prior, "is_discrete", False) for prior in problem.priors.values()),
         "a coefficient that may jump with the state (a comparison, jnp.where, jnp.sign, a choice among actions)": any(
-            coefficient.may_jump_on_paths for coefficient in problem.coefficients()
+            coefficient.may_jump_on_paths for coefficient in problem.coefficients
         ),
     }
     return next((cause for cause, applies in causes.items() if applies), None)
@@ -36,7 +36,7 @@ def with_first_order_only(problem: FullProblem, values: Any) -> Any:
         "a Reflect": problem.reflectors,
         "a running extreme": problem.tracks,
         "nonnegative (if paths never reach 0, leave it out)": problem.nonnegative,
-        "a kink, such as jnp.maximum, abs or clip": any(one.has_kink_on_paths for one in problem.coefficients()),
+        "a kink, such as jnp.maximum, abs or clip": any(one.has_kink_on_paths for one in problem.coefficients),
     }
     cause = next((cause for cause, applies in causes.items() if applies), None)
     return first_order_only(values, f"the model has {cause}") if cause else values

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from sdeprob.devices import call_on_the_host
 from sdeprob.errors import SolverError
 from sdeprob.jaxprs import without_gradient
 from sdeprob.laws.empirical import rebinned
@@ -30,7 +31,7 @@ def on_the_host(name: str, run: Callable[[Task], Solution], task: Task) -> Solut
     refusal = SolverError(f"{name} has no gradient: differentiate sp.MonteCarlo, with its sizes fixed.")
     cells = QuantileFunction(*(jax.ShapeDtypeStruct((count, _CELLS + extra), dtype) for extra in (1, 0, 0)))
     shapes = (cells, jax.ShapeDtypeStruct((count,), dtype))
-    law, error = jax.pure_callback(solve, shapes, *without_gradient(inputs, refusal), vmap_method="sequential")
+    law, error = call_on_the_host(solve, shapes, *without_gradient(inputs, refusal))
     return Solution(law, {ALL_SOURCES: error})
 
 

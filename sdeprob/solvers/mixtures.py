@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from sdeprob.laws.quantiles import relative, stretches
+from sdeprob.laws.quantiles import relative
 from sdeprob.paths.time_scales import rates_at
 from sdeprob.solvers.solution import ErrorSource, Solution, Task
 
@@ -28,6 +28,4 @@ def with_rare_components(solution: Solution, task: Task) -> Solution:
     for payment in (one for one in paid if one.components is not None):
         (chances, distances), count = payment.components, counts.get(id(payment), 1)
         missed += count * chances * np.exp(-chances * draws * (count if solution.sample else 1) / 3) @ distances
-    error, before = relative(np.full(len(task.starts), missed), solution.law.scale()), solution
-    shifts = {_RARE: stretches(solution.law, error)}
-    return solution._replace(errors=solution.errors | {_RARE: error}, bias=lambda: before.shifts() | shifts)
+    return solution.with_error(_RARE, relative(np.full(len(task.starts), missed), solution.law.scale()))

@@ -21,6 +21,7 @@ class Task(NamedTuple):
     key: UInt32[Array, "2"]
     is_traced: bool = False  # by `jit`, `vmap` or `grad`
     target: Target | None = None  # the statistic whose error the tolerance bounds
+    in_float32: Callable[[], Any] | None = None  # traces the problem again, in that precision
     # Only fields set the rest.
     times: Float[Array, " start"] | None = None  # of the starts, where they are not all at t0
     extra_starts: Float[Array, "other d"] | None = None  # further starts to cover, though not to the tolerance
@@ -79,6 +80,11 @@ class Solution(NamedTuple):
             return self.bias()
         biases = (error for source, error in self.errors.items() if not source.is_sampling)
         return {ALL_SOURCES: stretches(self.law, sum(biases, np.zeros(self.law.batch_shape)))}
+
+    def with_error(self, source: ErrorSource, error: Array) -> "Solution":
+        """With one more source, whose form is not known."""
+        shifts = {source: stretches(self.law, error)}
+        return self._replace(errors=self.errors | {source: error}, bias=lambda: self.shifts() | shifts)
 
     def for_target(self, target: Target | None) -> "Solution":
         """With the errors of that statistic in place of the whole law's."""

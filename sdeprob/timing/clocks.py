@@ -7,10 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from sdeprob.arrays import Array
+from sdeprob.caching import cached_by_value
 from sdeprob.problem.parts import Dated, Payment
 from sdeprob.problem.problem import FullProblem
 from sdeprob.problem.tracing import Point, Traced
-from sdeprob.timing.cache import cached_by_value
 from sdeprob.timing.dependence import AFFINE
 
 MOST_CLOCK_STARTS = 256

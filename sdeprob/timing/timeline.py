@@ -6,11 +6,11 @@ import jax
 import numpy as np
 
 from sdeprob.arrays import Array, is_traced
+from sdeprob.caching import cached_by_value
 from sdeprob.errors import ModelError
 from sdeprob.problem.dates import Schedule, rounding_of
 from sdeprob.problem.priors import is_open
 from sdeprob.problem.problem import FullProblem
-from sdeprob.timing.cache import cached_by_value
 from sdeprob.timing.clocks import MOST_CLOCK_STARTS, find_clocks, may_have_clocks
 from sdeprob.timing.probe import Probe, shaping_constants
 from sdeprob.timing.pulses import smooth_cells

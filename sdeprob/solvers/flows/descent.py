@@ -12,12 +12,13 @@ import numpy as np
 from scipy.special import ndtri
 
 from sdeprob.arrays import Array, divide, middle_levels, namespace
+from sdeprob.devices import is_accelerated
 from sdeprob.solvers.bellman.operators import TransitionOperator
 from sdeprob.solvers.flows.history import Recorder
 from sdeprob.solvers.flows.particles import cell_means
 from sdeprob.threads import in_threads
 
-_ROWS = 4  # one size, so that finer meshes compile nothing
+_ROWS, _ACCELERATED_ROWS = 4, 256  # at a time; one size, so that finer meshes compile nothing
 _LEAST_GAP = 1e-5  # over the number of particles; the entropy needs distinct ones
 _ARRIVED, _MOST_STEPS = 3e-4, 24
 _AT_AN_ATOM = 2e-3
@@ -90,13 +91,13 @@ class Descent:
         return targets
 
     def _moved(self, z: np.ndarray, energy: Energy, steps: int) -> np.ndarray:
-        z, rows = z.copy(), np.arange(len(z))
+        z, rows, size = z.copy(), np.arange(len(z)), _ACCELERATED_ROWS if is_accelerated() else _ROWS
 
         def move(chunk: np.ndarray) -> np.ndarray:
             return np.asarray(self._step(z[chunk], Energy(*(array[chunk] for array in energy))))
 
         for _ in range(steps):
-            chunks = np.resize(rows, (-(-len(rows) // _ROWS), _ROWS))
+            chunks = np.resize(rows, (-(-len(rows) // size), size))
             z[chunks.ravel()] = np.concatenate(list(in_threads(move, chunks)))
             rows = np.flatnonzero(abs(z - energy.minimum).mean(-1) > _ARRIVED)
             if not len(rows):

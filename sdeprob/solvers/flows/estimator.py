@@ -7,7 +7,7 @@ import numpy as np
 
 from sdeprob.grid.marching import SLICES, Factors, Grid
 from sdeprob.grid.planning import GridPlan
-from sdeprob.paths.chunks import step_seconds
+from sdeprob.paths.costs import step_seconds
 from sdeprob.paths.scheme import Platen
 from sdeprob.paths.time_scales import rates_at
 from sdeprob.refinement import OnProgress

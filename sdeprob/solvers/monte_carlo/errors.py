@@ -18,6 +18,7 @@ from sdeprob.solvers.solution import UNSEEN, Errors, ErrorSource, Shifts
 
 SAMPLING, RARE_EVENTS = ErrorSource("sampling", "paths", is_sampling=True), ErrorSource("rare events", "paths")
 TIME_STEP, HORIZON_CUT = ErrorSource("time step", "steps"), ErrorSource("horizon cut", "until")
+ROUNDING = ErrorSource("rounding", advice="Rounding in float32 is too large for this model: leave precision out.")
 SLOWEST_FADING = 0.98
 _REPLICATE_CELLS, _BIAS_CELLS = 512, 48
 

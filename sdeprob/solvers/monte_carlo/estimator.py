@@ -8,14 +8,14 @@ import numpy as np
 
 from sdeprob.errors import BudgetError, ModelError
 from sdeprob.laws.statistics import may_lack_mean
-from sdeprob.paths.chunks import chunk_size, step_seconds
+from sdeprob.paths.costs import chunk_size, stepping_seconds
 from sdeprob.paths.time_grid import FIRST_PAIRS
 from sdeprob.paths.time_scales import rates_at
 from sdeprob.refinement import OnProgress
 from sdeprob.solvers.estimator import Estimator
-from sdeprob.solvers.monte_carlo.errors import HORIZON_CUT, RARE_EVENTS, SAMPLING
+from sdeprob.solvers.monte_carlo.errors import HORIZON_CUT, RARE_EVENTS, ROUNDING, SAMPLING
 from sdeprob.solvers.monte_carlo.planning import Sizes, timeline_of
-from sdeprob.solvers.monte_carlo.sampling import MOST_STARTS_IN_BLOCKS, Run, sample
+from sdeprob.solvers.monte_carlo.sampling import MOST_STARTS_IN_BLOCKS, Run, sample, sample_traced
 from sdeprob.solvers.monte_carlo.sizing import (
     even,
     fewest_steps,
@@ -36,7 +36,7 @@ _LIMITS = {"paths": 2**31, "steps": 2**30}  # on what a user gives
 _HELD_LIMIT = 2**26  # on paths times starts, where all draws are in memory at once
 _MOST_HELD, _MOST_PATHS = 10**7, 2**30  # of those that are chosen here
 _MOST_TO_FIND_RARE_EVENTS = 2**20
-_DRAW_SECONDS, _LOOP_SECONDS = 3e-7, 5e-6
+_DRAW_SECONDS = 1.5e-7  # to start a path, and to sort its return on the host
 
 
 class PathEstimator(Estimator["MonteCarlo"]):
@@ -57,6 +57,8 @@ class PathEstimator(Estimator["MonteCarlo"]):
         draws = len(self.task.starts) * (self._given.paths or _FEWEST_PATHS)
         if draws > _HELD_LIMIT and self.holds_all_draws:
             return f"paths times starts is {draws:.3g}, and the limit is {_HELD_LIMIT:.3g}; lower paths, or split x0"
+        if self.given.precision == "float64" and not self.task.problem.is_float64:
+            return "under jit, vmap or grad the precision is JAX's, so precision='float64' needs jax_enable_x64"
         return self.scheme.unsupported(self.task.problem)
 
     def first(self, budget: float) -> "MonteCarlo":
@@ -77,7 +79,10 @@ class PathEstimator(Estimator["MonteCarlo"]):
         return 1.5 * self._seconds(Sizes(paths, steps, None, 1.0))
 
     def run(self, solver: "MonteCarlo", report: OnProgress) -> Solution:
-        self.last = sample(self.task, Sizes.of(solver), self.scheme, report, getattr(self, "last", None))
+        sizes, previous = Sizes.of(solver), getattr(self, "last", None)
+        if self.task.is_traced:
+            return sample_traced(self.task, sizes, self.scheme)
+        self.last = sample(self.task, sizes, self.scheme, solver.precision, self._seconds(sizes), report, previous)
         return self.last.solution
 
     def finer(self, solver: "MonteCarlo", solution: Solution, budget: float) -> "MonteCarlo | None":
@@ -126,6 +131,8 @@ class PathEstimator(Estimator["MonteCarlo"]):
             if solution.worst(UNSEEN) and solution.worst(RARE_EVENTS)
             else max(solution.errors, key=solution.worst)
         )
+        if source is ROUNDING and source.advice:
+            return source.advice
         paths = solver.paths or 0
         size = source.size or "paths"
         text = f"Raise {size}, or leave it out." if getattr(self._given, size) else "Raise budget or tol."
@@ -148,11 +155,9 @@ class PathEstimator(Estimator["MonteCarlo"]):
 
     def _seconds(self, sizes: Sizes) -> float:
         task, problem = self.task, self.task.problem
-        draws, chunk = sizes.paths * len(task.starts), chunk_size(problem)
-        steps = max(sizes.steps, 2 * timeline_of(task, sizes.until).pieces)
+        draws, steps = sizes.paths * len(task.starts), max(sizes.steps, 2 * timeline_of(task, sizes.until).pieces)
         jumps = rates_at(problem, task.starts).jumps * span_of(problem, sizes.until) / steps if problem.jumps else 0.0
-        per_step = max(chunk * step_seconds(problem, self.scheme, jumps), _LOOP_SECONDS)
-        return math.ceil(draws / chunk) * per_step * steps + draws * _DRAW_SECONDS
+        return stepping_seconds(problem, self.scheme, draws, steps, jumps) + draws * _DRAW_SECONDS
 
     def _affordable(self, sizes: Sizes, name: str, budget: float, least: int) -> Sizes:
         """The sizes, with one of them lowered to fit the budget."""

@@ -26,7 +26,7 @@ _FADED = 1e-4  # a discount below which nothing matters
 def check_lookups_on_paths(task: Task, end: float | None = None) -> None:
     """Up to `end`, if that is given. Paths are simulated only if an index could be out of range somewhere."""
     problem = task.problem
-    indexing = [one for one in problem.coefficients() if lookups_of(one.program)]
+    indexing = [one for one in problem.coefficients if lookups_of(one.program)]
     if task.is_traced or not indexing or (problem.is_open_ended and not problem.can_end_early and end is None):
         return
     if end is not None:

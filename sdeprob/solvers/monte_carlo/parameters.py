@@ -1,34 +1,19 @@
 """How much of the return's spread is due to uncertain parameters."""
 
-from collections.abc import Callable
-
 import jax
 import numpy as np
 
 from sdeprob.arrays import divide
 from sdeprob.errors import SolverError
 from sdeprob.laws.estimate import ByDraw
-from sdeprob.paths.chunks import simulate_all, step_seconds
+from sdeprob.paths.costs import step_seconds
 from sdeprob.paths.engine import Simulation
 from sdeprob.paths.noise import NoiseSource, Sharing
 from sdeprob.paths.scheme import Scheme
-from sdeprob.solvers.monte_carlo.saved import observe
+from sdeprob.solvers.monte_carlo.bulk import Bulk
 
 _DRAWS, _PATHS, _CELLS = 1000, 1024, 128
 _SECONDS = 3.0  # nominal; with many starts or costly paths, there are fewer draws
-
-
-def returns_of(
-    simulation: Simulation,
-    starts: np.ndarray,
-    paths: range,
-    scheme: Scheme,
-    done: Callable[[int], object] = bool,
-    alone: bool = False,
-) -> np.ndarray:
-    """`[start, path]`, with no work on coarse paths."""
-    simulation = simulation._replace(runs_coarse=np.False_)
-    return simulate_all(simulation, starts, paths, scheme, observe, lambda saved: saved.value[-1, 0], done, alone=alone)
 
 
 def by_draw(simulation: Simulation, starts: np.ndarray, scheme: Scheme, steps: int, returns: np.ndarray) -> ByDraw:
@@ -37,7 +22,7 @@ def by_draw(simulation: Simulation, starts: np.ndarray, scheme: Scheme, steps: i
     problem, noise = simulation.problem, simulation.noise
     other = Sharing(noise.key, np.uint32(1), np.uint32(2**32 - 1), np.uint32(0x9E3779B1))
     independent = simulation._replace(noise=noise._replace(key=~noise.key, sharing=other))
-    again = returns_of(independent, starts, range(returns.shape[-1]), scheme)
+    again = Bulk(independent, scheme).returns(starts, range(returns.shape[-1]))
     first, second = (array - array[:, :1] for array in (returns, again))
     share = 1 - divide((first - second).var(-1), first.var(-1) + second.var(-1), 1.0)
 
@@ -45,7 +30,7 @@ def by_draw(simulation: Simulation, starts: np.ndarray, scheme: Scheme, steps: i
     count = min(int(np.clip(_SECONDS / each / _PATHS, 4, _DRAWS)) // 4 * 4, returns.shape[-1])
     paths = _PATHS if count > 4 else _CELLS
     grouped = simulation._replace(noise=noise._replace(sharing=Sharing(noise.key, np.uint32(paths), np.uint32(paths))))
-    given = returns_of(grouped, starts, range(count * paths), scheme).reshape(len(starts), count, paths)
+    given = Bulk(grouped, scheme).returns(starts, range(count * paths)).reshape(len(starts), count, paths)
     if not (np.isfinite(given).all() and np.isfinite(again).all()):
         raise SolverError("Paths became NaN or infinite for some draws of the parameters: narrow them, or raise steps.")
     with jax.enable_x64(True):

@@ -105,5 +105,5 @@ def _default_cut(task: Task) -> Array:
 def _may_hide_a_tail(problem: FullProblem) -> bool:
     """Polynomials of a path with additive noise have tails that are plain to see."""
     is_plain = problem.noise is None or problem.noise.amplitude.is_constant
-    is_plain &= all(one.is_polynomial for one in problem.coefficients()) and not (problem.levels or problem.absorbers)
+    is_plain &= all(one.is_polynomial for one in problem.coefficients) and not (problem.levels or problem.absorbers)
     return bool(problem.jumps or (block_count(problem.motions) and not is_plain))

@@ -7,7 +7,7 @@ import numpy as np
 from sdeprob.arrays import Array, divide, namespace
 from sdeprob.laws.quantiles import QuantileFunction
 from sdeprob.laws.tails import tails_of
-from sdeprob.paths.chunks import chunk_size
+from sdeprob.paths.costs import chunk_size
 from sdeprob.paths.engine import Simulation
 from sdeprob.paths.stress import MOST_STRESSED, draw_stress
 from sdeprob.problem.problem import FullProblem

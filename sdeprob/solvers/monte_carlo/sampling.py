@@ -1,6 +1,7 @@
 """One Monte Carlo run at fixed sizes."""
 
 import math
+import operator
 from collections.abc import Callable
 from functools import partial, reduce
 from typing import Any, NamedTuple
@@ -23,13 +24,15 @@ from sdeprob.paths.scheme import Scheme
 from sdeprob.paths.stress import FIRST_STRESSED
 from sdeprob.refinement import OnProgress
 from sdeprob.solvers.gradients import guarded
-from sdeprob.solvers.monte_carlo.errors import TIME_STEP, estimate_errors, replicates_of
-from sdeprob.solvers.monte_carlo.parameters import by_draw, returns_of
+from sdeprob.solvers.monte_carlo.bulk import Bulk
+from sdeprob.solvers.monte_carlo.errors import ROUNDING, TIME_STEP, estimate_errors, replicates_of
+from sdeprob.solvers.monte_carlo.parameters import by_draw
 from sdeprob.solvers.monte_carlo.planning import Sizes, plan_simulation
 from sdeprob.solvers.monte_carlo.rare import Stressed, stressed_count, with_stress
 from sdeprob.solvers.monte_carlo.saved import SavedPath, observe
 from sdeprob.solvers.monte_carlo.ties import without_false_atoms
 from sdeprob.solvers.solution import ALL_SOURCES, Solution, Task
+from sdeprob.threads import in_threads
 
 BLOCK = 2**23  # draws held at a time, over all starts
 MOST_STARTS_IN_BLOCKS = 2**11
@@ -62,10 +65,16 @@ class Run(NamedTuple):
     stressed: Stressed | None = None
 
 
-def sample(task: Task, sizes: Sizes, scheme: Scheme, report: OnProgress, previous: Run | None) -> Run:
-    """It keeps the paths of the previous run, if only their number has changed."""
-    if task.is_traced:
-        return Run(sizes, _traced(task, sizes, scheme))
+def sample(
+    task: Task,
+    sizes: Sizes,
+    scheme: Scheme,
+    precision: str | None,
+    seconds: float,
+    report: OnProgress,
+    previous: Run | None,
+) -> Run:
+    """A run of about so many seconds. It keeps the paths of the previous one, if only their number has changed."""
     problem, starts, plan = task.problem, task.starts, plan_simulation(task, sizes)
     simulation = plan.simulation
 
@@ -80,19 +89,22 @@ def sample(task: Task, sizes: Sizes, scheme: Scheme, report: OnProgress, previou
     saved: Any = None
     if previous and previous.saved and previous.sizes._replace(paths=sizes.paths) == sizes:
         draws, saved = previous.solution.draws, previous.saved
-    first = draws.shape[-1]
+    first, bulk = draws.shape[-1], Bulk.chosen(task, simulation, scheme, sizes.paths, seconds, precision)
+    is_rounded = precision == "float32" and bulk.rounding is not None  # then every draw is, so that an atom stays one
     if paths := range(first, min(first + studied - (saved.value.shape[-1] if saved else 0), held)):
         more = simulate_all(simulation, starts, paths, scheme, observe, SavedPath.essentials, done)
         saved = more if saved is None else jax.tree.map(lambda *parts: np.concatenate(parts, -1), saved, more)
-        draws = np.c_[draws, more.value[-1, 0]]
+        draws = draws if is_rounded else np.concatenate([draws, more.value[-1, 0]], -1)
     if paths := range(draws.shape[-1], held):
-        draws = np.c_[draws, returns_of(simulation, starts, paths, scheme, done)]
+        draws = np.concatenate([draws, bulk.returns(starts, paths, done)], -1)
     if not np.isfinite(draws).all():
+        if is_rounded and np.isfinite(saved.value[-1, 0]).all() and np.isinf(bulk.rounding).any():
+            raise SolverError("Paths overflow or become NaN in float32, and not in float64: leave precision out.")
         return failed(simulation, task, sizes, scheme, np.isfinite(draws))
 
     law, replicates = from_draws(draws), replicates_of(draws)
     if held < sizes.paths:
-        law, replicates = _with_later_blocks(simulation, starts, sizes.paths, scheme, done, draws, law)
+        law, replicates = _with_later_blocks(bulk, starts, sizes.paths, done, draws, law)
     sampled = Sample(sizes.paths, replicates)
     # A small bias hardly moves a far tail, so stressed paths serve for later runs too.
     is_alike = previous and previous.sizes.until == sizes.until and previous.solution.worst(TIME_STEP) < 0.1
@@ -102,8 +114,11 @@ def sample(task: Task, sizes: Sizes, scheme: Scheme, report: OnProgress, previou
         stressed = Stressed.of(simulate_all(tilted, starts, numbers, scheme, observe, SavedPath.essentials), weights)
     with np.errstate(all="ignore"):  # coarse paths may have overflowed, which counts as an infinite error
         errors, bias = estimate_errors(problem, simulation.grid, law, sampled, saved, stressed)
-        law, endings = law if problem.horizon is not None else without_false_atoms(law, saved), _endings(saved)
+        law = law if problem.horizon is not None else without_false_atoms(law, saved, 1e-5 if is_rounded else 1e-11)
+        endings = _endings(saved)
     solution = Solution(law, errors | plan.errors(len(starts)), bias, unfinished=_unfinished(task, saved))
+    if bulk.rounding is not None:
+        solution = solution.with_error(ROUNDING, bulk.rounding)
     if not problem.is_random:
         return Run(sizes, solution, endings)
     split = partial(by_draw, simulation, starts, scheme, sizes.steps, draws) if problem.priors else None
@@ -135,10 +150,9 @@ def _endings(saved: SavedPath) -> Endings:
 
 
 def _with_later_blocks(
-    simulation: Simulation,
+    bulk: Bulk,
     starts: np.ndarray,
     paths: int,
-    scheme: Scheme,
     done: Callable[[int], None],
     first: np.ndarray,
     law: QuantileFunction,
@@ -148,17 +162,19 @@ def _with_later_blocks(
     opening, summary = bins.tally(first), np.asarray(replicates_of(first))
     tally, summed, failures = opening._replace(counts=0 * opening.counts, sums=0 * opening.sums), 0 * summary, 0
     for begin in own_share(range(size, paths, size)):
-        draws = returns_of(simulation, starts, range(begin, min(begin + size, paths)), scheme, done, alone=True)
-        failures += int((~np.isfinite(draws)).sum())
-        tally = tally.merged(bins.tally(np.nan_to_num(draws, posinf=0, neginf=0)))
-        summed += replicates_of(draws) if draws.shape[-1] == size else 0
+        draws = bulk.returns(starts, range(begin, min(begin + size, paths)), done, alone=True)
+        if not (is_finite := np.isfinite(draws)).all():
+            failures += int((~is_finite).sum())
+            continue
+        more, replicates = in_threads(operator.call, [partial(one, draws) for one in (bins.tally, replicates_of)])
+        tally, summed = tally.merged(more), summed + (replicates if draws.shape[-1] == size else 0)
     tallies, sums, counts = zip(*from_each_host((tally, summed, np.asarray(failures))), strict=True)
     if sum(counts):
         raise SolverError(f"{sum(counts)} paths became NaN or infinite, and none may be dropped. Raise steps.")
     return bins.laws(reduce(Tally.merged, tallies, opening)), (summary + sum(sums)) / (paths // size)
 
 
-def _traced(task: Task, sizes: Sizes, scheme: Scheme) -> Solution:
+def sample_traced(task: Task, sizes: Sizes, scheme: Scheme) -> Solution:
     problem, starts = guarded(task.problem, task.starts)
     plan, paths = plan_simulation(task, sizes), sizes.paths
     simulation = plan.simulation._replace(problem=problem)

@@ -1,7 +1,7 @@
 """The Monte Carlo solver's public face."""
 
 import dataclasses
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 from sdeprob.arrays import positive_number
 from sdeprob.paths.scheme import Platen, Scheme
@@ -30,6 +30,8 @@ class MonteCarlo(BuiltIn):
         until: With no horizon, for how long paths are followed. The rest of the return is
             extrapolated, and counted in the error.
         growth: The last step's length over the first's.
+        precision: Of the paths of `evaluate_returns`. By default a long run uses float32, if a sample of its paths
+            in both precisions shows that rounding is far inside the tolerance. Rounding counts in the error.
 
     Example:
         >>> print(f"{model.evaluate_returns(solver=sp.MonteCarlo()).mean():.1f}")
@@ -41,6 +43,7 @@ class MonteCarlo(BuiltIn):
     integrator: Any = None
     until: float | None = None
     growth: float | None = None
+    precision: Literal["float32", "float64"] | None = None
 
     takes = tuple(CAPABILITIES)
 
@@ -49,6 +52,10 @@ class MonteCarlo(BuiltIn):
         self._check(positive_number, "until", "growth")
         if self.growth is not None and self.growth < 1:
             raise ValueError(f"growth must be at least 1, which gives equal steps; got {self.growth:g}.")
+        if not (
+            self.precision is None or (isinstance(self.precision, str) and self.precision in ("float32", "float64"))
+        ):
+            raise ValueError(f"precision must be 'float32', 'float64' or None; got {self.precision!r}.")
         if self.integrator is not None and not isinstance(self.integrator, _Unavailable):
             from sdeprob.paths.diffrax_bridge import check_integrator
 

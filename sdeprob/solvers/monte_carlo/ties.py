@@ -10,13 +10,13 @@ _MOST_TIES = 32
 _LASTING = 0.05  # the most of a tie that may still leave it, for it to count as an atom
 
 
-def without_false_atoms(law: QuantileFunction, saved: SavedPath) -> QuantileFunction:
+def without_false_atoms(law: QuantileFunction, saved: SavedPath, rounding: float) -> QuantileFunction:
     """A tie that paths are still leaving gets the least width that a number can have."""
     heavy, low = (law.low == law.high) * law.mass * saved.value.shape[-1] > 1.5, law.low.copy()
     for start in np.flatnonzero(heavy.any(-1) & (law.spread() > 0)):
         values, is_cut = saved.value[:, 0, start], saved.absorber[start] < 0
         for place in np.unique(law.low[start, heavy[start]])[:_MOST_TIES]:
-            is_tied = np.isclose(values[-1], place, rtol=1e-11, atol=0)
+            is_tied = np.isclose(values[-1], place, rtol=rounding, atol=0)
             if (members := np.flatnonzero(is_tied & is_cut)).size < max(is_tied.sum() / 2, 1):
                 continue
             # Those that were with these paths at the two earlier saves, and have parted from them since.

@@ -6,7 +6,7 @@ import numpy as np
 
 from sdeprob.errors import SolverError
 from sdeprob.laws.quantiles import relative, wasserstein
-from sdeprob.paths.chunks import step_seconds
+from sdeprob.paths.costs import step_seconds
 from sdeprob.paths.scheme import Platen
 from sdeprob.paths.windows import Windows
 from sdeprob.refinement import OnProgress

@@ -9,6 +9,7 @@ import numpy as np
 from jaxtyping import Float
 
 from sdeprob.arrays import Array, divide
+from sdeprob.devices import is_accelerated
 from sdeprob.problem.generator import apply_generator
 from sdeprob.problem.problem import FullProblem, coefficients_in
 from sdeprob.problem.tracing import Point
@@ -78,7 +79,7 @@ class Collocation(NamedTuple):
             jax.eval_shape(functions, self.states[0]).shape,
             self.problem.noise.count if self.problem.noise else 1,
         )
-        numbers = _NUMBERS if jax.default_backend() == "cpu" else 2**8 * _NUMBERS
+        numbers = 2**8 * _NUMBERS if is_accelerated() else _NUMBERS
         rows = 2 ** int(np.log2(max(numbers // (count * motions), 8)))
         return jax.lax.map(jax.checkpoint(row), self.states, batch_size=min(rows, len(self.states)))
 

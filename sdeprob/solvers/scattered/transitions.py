@@ -8,7 +8,7 @@ import numpy as np
 
 from sdeprob.arrays import middle_levels
 from sdeprob.grid.transitions import simulate_transitions
-from sdeprob.paths.chunks import step_seconds
+from sdeprob.paths.costs import step_seconds
 from sdeprob.paths.scheme import Platen
 from sdeprob.refinement import OnProgress
 from sdeprob.solvers.bellman.operators import Transitioning

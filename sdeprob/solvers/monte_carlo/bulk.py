@@ -1,0 +1,76 @@
+"""The bulk of the paths, which give a return alone: no coarse path, and the cheapest precision that will do."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from sdeprob.arrays import Array
+from sdeprob.laws.empirical import from_draws, paired_distance
+from sdeprob.laws.quantiles import relative
+from sdeprob.paths.chunks import simulate_all
+from sdeprob.paths.engine import Simulation
+from sdeprob.paths.scheme import Scheme
+from sdeprob.paths.state import PathState
+from sdeprob.problem.problem import FullProblem
+from sdeprob.solvers.monte_carlo.saved import observe
+from sdeprob.solvers.solution import Task
+
+LONG_RUN = 2.0  # nominal seconds, from which code of its own is worth compiling
+_ROUNDING_SHARE = 0.05  # of the tolerance, within which float32 is chosen
+_COMPARED = 2**14  # paths in both precisions, over all starts
+
+
+class Bulk(NamedTuple):
+    simulation: Simulation
+    scheme: Scheme
+    is_lean: bool = False  # whether it has compiled code of its own, which computes nothing else
+    rounding: np.ndarray | None = None  # for each start: the error of float32, if that is its precision
+
+    @classmethod
+    def chosen(
+        cls, task: Task, simulation: Simulation, scheme: Scheme, paths: int, seconds: float, precision: str | None
+    ) -> "Bulk":
+        """For a run of so many paths from each start, which takes about so many seconds."""
+        plain = cls(simulation, scheme)
+        wide = plain._lean() if seconds > LONG_RUN else plain
+        if task.in_float32 is None or precision == "float64" or not (precision or wide.is_lean):
+            return wide
+        compared = range(min(max(_COMPARED // len(task.starts), 256), paths if precision else paths // 8))
+        if not compared:
+            return wide
+        exact = plain.returns(task.starts, compared)
+        if not precision and (np.diff(np.sort(exact)) == 0).any():  # rounding would move an atom, or split it
+            return wide
+        narrow = plain._lean()._in(task.in_float32())
+        rounded = narrow.returns(task.starts, compared)
+        with np.errstate(all="ignore"):
+            error = relative(paired_distance(exact, rounded), from_draws(exact).scale())
+        error = np.where(np.isfinite(exact + rounded).all(-1), error, np.inf)
+        return narrow._replace(rounding=error) if precision or error.max() < _ROUNDING_SHARE * task.tol else wide
+
+    def returns(
+        self, starts: np.ndarray, paths: range, done: Callable[[int], object] = bool, alone: bool = False
+    ) -> np.ndarray:
+        """`[start, path]`, in float64."""
+        simulation = self.simulation._replace(runs_coarse=np.False_)
+        observer, keep = (_return, None) if self.is_lean else (observe, lambda saved: saved.value[-1, 0])
+        return np.asarray(
+            simulate_all(simulation, starts, paths, self.scheme, observer, keep, done, alone=alone), float
+        )
+
+    def _lean(self) -> "Bulk":
+        simulation, noise = self.simulation, self.simulation.noise
+        noise = noise._replace(bridge=noise.bridge and noise.bridge.trimmed(), stress=None)
+        return Bulk(simulation._replace(noise=noise, save_pairs=simulation.save_pairs[-1:]), self.scheme, True)
+
+    def _in(self, problem: FullProblem) -> "Bulk":
+        grid = self.simulation.grid
+        if (table := grid.breakpoints) is not None:  # a coefficient must still be read on its own side of a switch
+            inset = np.maximum(table.inset, 8 * np.finfo(np.float32).eps * abs(table.times).max())
+            grid = grid._replace(breakpoints=table._replace(inset=inset))
+        return self._replace(simulation=self.simulation._replace(problem=problem, grid=grid))
+
+
+def _return(problem: FullProblem, state: PathState) -> Array:
+    return observe(problem, state).value
