@@ -11,7 +11,7 @@ ONE_CORE = {"xla_disable_hlo_passes": "cpu-parallel-task-assigner", "xla_cpu_pre
 
 
 def chosen_devices() -> list[Any]:
-    chosen = jax.config.values["jax_default_device"]
+    chosen = jax.config.jax_default_device  # type: ignore[attr-defined]
     return jax.local_devices(backend=chosen) if isinstance(chosen, str | None) else [chosen]
 
 

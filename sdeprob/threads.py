@@ -2,7 +2,7 @@
 
 import os
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import CancelledError, ThreadPoolExecutor
 from typing import Any
 
@@ -15,14 +15,13 @@ _IN_FLIGHT = 4  # for each thread
 _own = threading.local()
 
 
-def in_threads(run: Callable[[Any], Any], items: Iterable[Any], threads: int = THREADS) -> Iterator[Any]:
+def in_threads(run: Callable[[Any], Any], items: Sequence[Any], threads: int = THREADS) -> Iterator[Any]:
     """The results in order, computed in float64, with few of them held at a time.
 
     After an error or Ctrl-C it returns at once, and what is under way ends at its next `stop_if_abandoned`.
     """
-    abandoned, pool, pending = threading.Event(), ThreadPoolExecutor(threads), []
-
-    device, guard = (jax.config.values[name] for name in ("jax_default_device", "jax_transfer_guard_host_to_device"))
+    abandoned, pending = threading.Event(), []
+    device, guard = (getattr(jax.config, f"jax_{name}") for name in ("default_device", "transfer_guard_host_to_device"))
 
     def widely(item: Any) -> Any:
         _own.abandoned = abandoned
@@ -30,6 +29,10 @@ def in_threads(run: Callable[[Any], Any], items: Iterable[Any], threads: int = T
         with jax.enable_x64(True), jax.default_device(device), jax.transfer_guard_host_to_device(guard):
             return run(item)
 
+    if len(items) == 1:  # waking a thread takes longer than a small item does
+        yield widely(items[0])
+        return
+    pool = ThreadPoolExecutor(threads)
     try:
         for item in items:
             pending.append(pool.submit(widely, item))

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 
+import jax
 import numpy as np
 from jaxtyping import Float
 from scipy.special import ndtri
@@ -114,15 +115,23 @@ def paired_distance(first: Array, second: Array) -> Array:
     from the share of pairs that straddle `z`.
     """
     xp, count = namespace(first, second), first.shape[-1]
-    places = xp.concatenate([first, second], axis=-1)
-    order = xp.argsort(places, axis=-1)
-    widths = xp.diff(xp.take_along_axis(places, order, axis=-1), axis=-1)
-    opens = xp.where(first < second, 1, -1)
-    straddling = xp.cumsum(xp.take_along_axis(xp.concatenate([opens, -opens], axis=-1), order, axis=-1), axis=-1)
-    difference = xp.cumsum(xp.where(order < count, 1, -1), axis=-1)[..., :-1] / count
+    places, opens = xp.concatenate([first, second], axis=-1), first < second
+    tags = xp.concatenate([1 + 2 * opens.astype(np.int8), 2 * (~opens).astype(np.int8)], axis=-1)
+    places, tags = _sorted_with(places, tags)
+    widths, straddling = xp.diff(places, axis=-1), xp.cumsum((tags & 2) - 1, axis=-1, dtype=np.int32)
+    difference = xp.cumsum(2 * (tags & 1) - 1, axis=-1, dtype=np.int32)[..., :-1] / count
     observed = (abs(difference) * widths).sum(-1)
     chance = (root((straddling[..., :-1] / count - difference**2) / count) * widths).sum(-1)
     return root(observed - chance) * root(observed + chance)
+
+
+def _sorted_with(values: Array, tags: Array) -> tuple[Array, Array]:
+    """In the order of the values. The tags are from 0 to 3."""
+    if is_traced(values):
+        return jax.lax.sort((values, tags), num_keys=1)
+    # NumPy sorts numbers several times as fast as it finds their order, so the tags replace the last two bits.
+    bits = np.sort((np.asarray(values, float).view(np.int64) & ~3 | tags).view(float)).view(np.int64)
+    return (bits & ~3).view(float), bits.astype(np.int8) & 3
 
 
 def _join_rounded_atoms(rows: np.ndarray) -> None:

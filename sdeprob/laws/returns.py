@@ -76,7 +76,7 @@ class Returns(eqx.Module):
         Any that cross are sorted. Its `error` is that of having only `m`, and `converged` is as for `from_draws`.
 
         Example:
-            >>> float(sp.Returns.from_quantiles([1.0, 2.0, 4.0]).median())
+            >>> float(sp.Returns.from_quantiles([1.0, 2.0, 4.0]).quantile(0.5))
             2.0
         """
         return cls(given.of_quantiles(quantiles), None)

@@ -10,6 +10,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from sdeprob.arrays import Array
+from sdeprob.caching import kept_with_first
 from sdeprob.devices import chosen_devices, is_accelerated, jit_on_one_core
 from sdeprob.paths.costs import chunk_size, speed, step_seconds
 from sdeprob.paths.dropping import in_rounds
@@ -49,7 +50,8 @@ def simulate_chunks(
         everywhere = NamedSharding(mesh, PartitionSpec())
         by_path = (NamedSharding(mesh, PartitionSpec(None, "paths")), NamedSharding(mesh, PartitionSpec("paths")))
     with jax.enable_x64(is_wide):
-        simulation = jax.device_put(simulation, everywhere)
+        problem = _placed(simulation.problem, tuple(devices), everywhere)
+        simulation = Simulation(problem, *jax.device_put(simulation[1:], everywhere))
 
     def run(first: int) -> Any:
         own = lanes[first : first + size]
@@ -76,13 +78,14 @@ def simulate_all(
     report: Callable[[int], Any] = bool,
     *,
     alone: bool = False,
+    size: int | None = None,
 ) -> Any:
     """What `keep` takes of the observations, with last axes `(start, path)`.
 
     With no `keep` it is the last save, and there are no coarse paths. `report` is told of the paths that are done.
-    Hosts share the paths, unless this one is to work `alone`.
+    Hosts share the paths, unless this one is to work `alone`. `size` replaces the usual one of a chunk.
     """
-    size, last = chunk_size(simulation.problem, len(starts) * len(paths)), int(simulation.save_pairs[-1])
+    size, last = size or chunk_size(simulation.problem, len(starts) * len(paths)), int(simulation.save_pairs[-1])
 
     def run(paths: range) -> Any:
         total, kept = len(starts) * len(paths), None
@@ -155,6 +158,11 @@ def _in_one_stage(
     simulation: Simulation, starts: Array, paths: Array, scheme: Scheme, observe: Observer, has_coarse: bool
 ) -> Any:
     return simulate_chunk(simulation, starts, paths, scheme, observe, has_coarse=has_coarse)
+
+
+@kept_with_first
+def _placed(problem: FullProblem, devices: tuple[Any, ...], sharding: Any) -> FullProblem:
+    return jax.device_put(problem, sharding)
 
 
 def _usual_step_seconds(simulation: Simulation, scheme: Scheme, starts: np.ndarray) -> float:

@@ -44,7 +44,7 @@ def chunk_size(problem: FullProblem, paths: int = 0) -> int:
     """
     if not problem.is_random:
         return 32
-    narrow = max(2**13 >> max((problem.dimension - 1).bit_length() - 1, 0), 64)
+    narrow = max(2**12 >> max((problem.dimension - 1).bit_length() - 2, 0), 64)
     if paths <= narrow or not devices.is_accelerated():
         return narrow
     path_bytes = 8 * (64 + 16 * problem.dimension + sum(one.program.cost for one in problem.coefficients))

@@ -169,6 +169,7 @@ class FullProblem(eqx.Module):
             tracked[which] = track.sign * jnp.maximum(track.sign * tracked[which], track.sign * value)
         return point._replace(tracked=jnp.stack(tracked))
 
+    @kept_with_first
     def between_dates(self) -> "FullProblem":
         """Without what acts on dates or at the horizon alone."""
         return dataclasses.replace(self, terminal=None, dated=(), absorbers=tuple(self.barriers))

@@ -8,6 +8,7 @@ import numpy as np
 from jaxtyping import Float
 
 from sdeprob.arrays import Array
+from sdeprob.errors import SolverError
 from sdeprob.grid.transitions import Transitions, simulate_transitions
 from sdeprob.laws.empirical import half_widths
 from sdeprob.problem.problem import FullProblem
@@ -60,6 +61,10 @@ class TransitionOperator:
 
     def __call__(self, particles: Float[Array, "point particle"]) -> Float[Array, "state path"]:
         """Draws of the backed-up law at the states from which the transitions start."""
+        if not np.isfinite(particles).all():
+            raise SolverError(
+                "The particles overflowed, so the return may diverge: raise discount_rate, or give a horizon."
+            )
         going, factor, read = self._continuation
         cell, share = np.divmod(self._transitions.level * particles.shape[-1], 1)
         middles, widths = (array.take(cell.astype(int), axis=-1) for array in (particles, half_widths(particles)))

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from sdeprob.arrays import Array
 from sdeprob.errors import BudgetError, ModelError
 from sdeprob.laws.statistics import may_lack_mean
 from sdeprob.paths.costs import chunk_size, stepping_seconds
@@ -36,6 +37,7 @@ _LIMITS = {"paths": 2**31, "steps": 2**30}  # on what a user gives
 _HELD_LIMIT = 2**26  # on paths times starts, where all draws are in memory at once
 _MOST_HELD, _MOST_PATHS = 10**7, 2**30  # of those that are chosen here
 _MOST_TO_FIND_RARE_EVENTS = 2**20
+_BRIEF = 0.1  # nominal seconds
 _DRAW_SECONDS = 1.5e-7  # to start a path, and to sort its return on the host
 
 
@@ -106,17 +108,24 @@ class PathEstimator(Estimator["MonteCarlo"]):
         if better != sizes:
             fitted = self._affordable(better, "steps", budget, sizes.steps)
             if self._seconds(fitted) <= budget and fitted.steps >= min(better.steps, 1.4 * sizes.steps):
-                return self._solver(fitted)
+                # Where a wrong guess costs little, a run to confirm that the biases are mended would cost more.
+                both = fitted._replace(paths=self._more_paths(sizes, solution, 0.75 * tol, most_paths))
+                is_near = np.max(solution.error - solution.errors[SAMPLING]) < 4 * tol
+                return self._solver(both if is_near and self._seconds(both) < min(_BRIEF, budget / 8) else fitted)
 
         room = np.maximum(tol - (solution.error - solution.errors[SAMPLING]), tol / 2)
+        paths = self._more_paths(sizes, solution, room, most_paths)
+        return self._solver(sizes._replace(paths=paths)) if paths > 1.2 * sizes.paths else None
+
+    def _more_paths(self, sizes: Sizes, solution: Solution, room: Array, most: int) -> int:
+        """To bring the sampling error within `room`."""
         factor = np.max(solution.errors[SAMPLING] / room) ** 1.9
         # Go in stages, since each larger run can reveal a bias that the last one could not resolve.
         wanted = math.ceil(sizes.paths * (32 if factor > 64 else max(factor, 1.5 * (factor > 0.6))))
-        if solution.worst(UNSEEN) or solution.worst(RARE_EVENTS) > tol / 2:
+        if solution.worst(UNSEEN) or solution.worst(RARE_EVENTS) > self.task.tol / 2:
             wanted = max(wanted, min(16 * sizes.paths, _MOST_TO_FIND_RARE_EVENTS))
         unit = 2 ** max(wanted.bit_length() - 2, 4)  # Sobol points are most even in large powers of two
-        paths = min(-(-wanted // unit) * unit, most_paths)
-        return self._solver(sizes._replace(paths=paths)) if paths > 1.2 * sizes.paths else None
+        return max(min(-(-wanted // unit) * unit, most), sizes.paths)
 
     def advice(self, solver: "MonteCarlo", solution: Solution) -> str:
         if warning := timeline_of(self.task, solver.until).warning:

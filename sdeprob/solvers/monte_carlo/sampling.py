@@ -17,10 +17,11 @@ from sdeprob.laws.quantiles import QuantileFunction
 from sdeprob.laws.statistics import Sample
 from sdeprob.laws.tally import Bins, Tally
 from sdeprob.paths.chunks import simulate_all, simulate_traced
+from sdeprob.paths.costs import chunk_size
 from sdeprob.paths.engine import Simulation
 from sdeprob.paths.failure import explain_failure
 from sdeprob.paths.hosts import from_each_host, own_share
-from sdeprob.paths.scheme import Scheme
+from sdeprob.paths.scheme import Platen, Scheme
 from sdeprob.paths.stress import FIRST_STRESSED
 from sdeprob.refinement import OnProgress
 from sdeprob.solvers.gradients import guarded
@@ -37,6 +38,7 @@ from sdeprob.threads import in_threads
 BLOCK = 2**23  # draws held at a time, over all starts
 MOST_STARTS_IN_BLOCKS = 2**11
 _STUDIED = 2**19  # errors other than sampling are estimated from up to this many paths, over all starts
+_TINY = 512  # paths, for which a chunk of the usual size would be nearly all padding
 
 
 class Endings(NamedTuple):
@@ -85,6 +87,7 @@ def sample(
     if len(starts) <= MOST_STARTS_IN_BLOCKS:
         held = min(held, BLOCK >> (len(starts) - 1).bit_length())
     studied = _studied(held, len(starts))
+    size = _TINY if sizes.paths * len(starts) <= _TINY < chunk_size(problem) else None
     draws: Any = np.empty((len(starts), 0))
     saved: Any = None
     if previous and previous.saved and previous.sizes._replace(paths=sizes.paths) == sizes:
@@ -92,7 +95,7 @@ def sample(
     first, bulk = draws.shape[-1], Bulk.chosen(task, simulation, scheme, sizes.paths, seconds, precision)
     is_rounded = precision == "float32" and bulk.rounding is not None  # then every draw is, so that an atom stays one
     if paths := range(first, min(first + studied - (saved.value.shape[-1] if saved else 0), held)):
-        more = simulate_all(simulation, starts, paths, scheme, observe, SavedPath.essentials, done)
+        more = simulate_all(simulation, starts, paths, scheme, observe, SavedPath.essentials, done, size=size)
         saved = more if saved is None else jax.tree.map(lambda *parts: np.concatenate(parts, -1), saved, more)
         draws = draws if is_rounded else np.concatenate([draws, more.value[-1, 0]], -1)
     if paths := range(draws.shape[-1], held):
@@ -111,9 +114,12 @@ def sample(
     stressed = previous.stressed if previous and is_alike else None
     if stressed is None and (count := stressed_count(simulation, len(starts), sizes.paths)):
         numbers, (tilted, weights) = range(FIRST_STRESSED, FIRST_STRESSED + count), with_stress(simulation)
-        stressed = Stressed.of(simulate_all(tilted, starts, numbers, scheme, observe, SavedPath.essentials), weights)
+        found = simulate_all(tilted, starts, numbers, scheme, observe, SavedPath.essentials, size=size)
+        stressed = Stressed.of(found, weights)
     with np.errstate(all="ignore"):  # coarse paths may have overflowed, which counts as an infinite error
-        errors, bias = estimate_errors(problem, simulation.grid, law, sampled, saved, stressed)
+        errors, bias = estimate_errors(
+            problem, simulation.grid, law, sampled, saved, stressed, isinstance(scheme, Platen)
+        )
         law = law if problem.horizon is not None else without_false_atoms(law, saved, 1e-5 if is_rounded else 1e-11)
         endings = _endings(saved)
     solution = Solution(law, errors | plan.errors(len(starts)), bias, unfinished=_unfinished(task, saved))
@@ -190,6 +196,6 @@ def sample_traced(task: Task, sizes: Sizes, scheme: Scheme) -> Solution:
     draws = jnp.where(jnp.isfinite(draws).all(-1, keepdims=True), draws, jnp.nan)
     law, sampled = from_draws(draws), Sample(paths, replicates_of(jax.lax.stop_gradient(draws)))
     known = (task.problem, simulation.grid, law, sampled, saved, Stressed.of(rest, weights) if count else None)
-    errors, bias = estimate_errors(*jax.lax.stop_gradient(known))
+    errors, bias = estimate_errors(*jax.lax.stop_gradient(known), isinstance(scheme, Platen))
     errors |= plan.errors(len(starts))
     return Solution(law, errors, bias, draws, sample=sampled, unfinished=_unfinished(task, saved))
