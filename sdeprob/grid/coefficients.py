@@ -57,11 +57,11 @@ def tabulate(problem: FullProblem, t: Array, points: np.ndarray) -> Table:
     return Table(*in_chunks(_table, problem, np.broadcast_to(np.asarray(t, float), len(points)), points))
 
 
-def in_chunks(function: Callable[..., Array], fixed: object, *rows: np.ndarray) -> list[np.ndarray]:
+def in_chunks(function: Callable[..., Array], fixed: object, *rows: np.ndarray, size: int = _CHUNK) -> list[np.ndarray]:
     """The arrays of a compiled `function(fixed, *rows)`, for any number of rows."""
     count = len(rows[0])
-    padded = [row[np.minimum(np.arange(-(-count // _CHUNK) * _CHUNK), count - 1)] for row in rows]
-    parts = [function(fixed, *(row[at : at + _CHUNK] for row in padded)) for at in range(0, count, _CHUNK)]
+    padded = [row[np.minimum(np.arange(-(-count // size) * size), count - 1)] for row in rows]
+    parts = [function(fixed, *(row[at : at + size] for row in padded)) for at in range(0, count, size)]
     columns = [np.concatenate(column)[:count] for column in zip(*parts, strict=True)]
     return [column if column.dtype == bool else column.astype(float) for column in columns]
 

@@ -19,7 +19,7 @@ from sdeprob.grid.time_steps import instants_among
 from sdeprob.problem.problem import FullProblem, coefficients_in
 from sdeprob.timing.timeline import Timeline
 
-_GAMMA = 1 - 0.5**0.5
+GAMMA = 1 - 0.5**0.5
 SLICES = 16  # a solution that depends on time is kept at the ends of this many spans
 NEVER_FADES = "Some paths never end, and no discount shrinks them. Give a horizon, or raise discount_rate."
 
@@ -137,9 +137,9 @@ class Grid:
         for late, early, length in self.steps():
             if length:
                 values = carry(late, owed + length / 2, values) if carry else values
-                shift, owed = 1 / (_GAMMA * length), length / 2
+                shift, owed = 1 / (GAMMA * length), length / 2
                 inner = resolve(stage_times(late, early)[0], shift, values)
-                values = resolve(early, shift, values + (inner - values) * (1 / _GAMMA - 1))
+                values = resolve(early, shift, values + (inner - values) * (1 / GAMMA - 1))
             else:
                 values, owed = carry(late, owed, values) if carry and owed else values, 0.0
                 values = cross(late, found, values) if (found := self.date_map(late)) else values
@@ -183,7 +183,7 @@ class Moments(NamedTuple):
 
 
 def stage_times(late: float, early: float) -> list[float]:
-    return [late - _GAMMA * (late - early), early]
+    return [late - GAMMA * (late - early), early]
 
 
 def factorised(matrix: sparse.sparray) -> "sparse.linalg.SuperLU":

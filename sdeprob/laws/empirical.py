@@ -68,6 +68,23 @@ def from_masses(masses: np.ndarray, edges: np.ndarray) -> QuantileFunction:
     return QuantileFunction(levels, knots[..., :-1], knots[..., 1:])
 
 
+def from_ranges(masses: np.ndarray, ranges: Float[np.ndarray, "part 2"]) -> QuantileFunction:
+    """A batch of one law, in which each mass is spread evenly between two returns. Negative ones are dropped."""
+    is_kept = masses > 1e-15 * masses.sum()
+    masses, (low, high) = masses[is_kept], np.sort(ranges[is_kept]).T
+    high = np.where(high - low <= _ROUNDING * abs(low), low, high)
+    places, index = np.unique(np.r_[low, high], return_inverse=True)
+    (first, last), is_atom = index.reshape(2, -1), low == high
+    # Each part is added to the gaps that it spans. A running sum of densities would lose the small ones.
+    part = np.repeat(np.arange(len(low)), last - first)
+    gap = np.arange(len(part)) - np.repeat(np.cumsum(last - first) - last, last - first)
+    spread = np.bincount(gap, masses[part] * np.diff(places)[gap] / (high - low)[part], len(places))
+    cells = np.c_[np.bincount(first, masses * is_atom, len(places)), spread].ravel()[:-1]
+    ends, is_used = places.repeat(2), cells > 0
+    levels = np.r_[0, cells[is_used].cumsum()]
+    return QuantileFunction(levels[None] / levels[-1], ends[None, :-1][:, is_used], ends[None, 1:][:, is_used])
+
+
 def score_weights(scores: np.ndarray, wanted: Array) -> Array:
     """`[score, wanted]`: the weights that interpolate linearly, and carry the end pieces on."""
     xp, index = namespace(wanted), np.arange(len(scores))[:, None]

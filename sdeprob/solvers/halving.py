@@ -43,7 +43,7 @@ class Halving(Estimator[S]):
     def levels(self, solver: S) -> dict[Size | None, S]:
         """The solver under `None`, and under each size the level before with that size halved."""
         levels: dict[Size | None, S] = {None: solver}
-        # A number of samples comes last, so that the other sizes are with_richardson_errors with the least noise.
+        # A number of samples comes last, so that the other sizes are compared with the least noise.
         for size in sorted(self.sizes, key=lambda size: size.order > 0.5)[::-1]:
             if count := count_of(solver, size.name):
                 other = count // 2 if count // 2 >= size.least else 2 * count

@@ -1,13 +1,13 @@
 """Running a user's solver at several sizes and keys, and checking what it gives."""
 
 import math
-import time
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from sdeprob.arrays import as_key
+from sdeprob.clock import Stopwatch
 from sdeprob.errors import InvalidLawError, SolverError
 from sdeprob.laws.returns import Returns
 from sdeprob.refinement import OnProgress
@@ -59,9 +59,9 @@ class BlackBoxEstimator(Halving[Solver]):
         coarsest = list(solvers.values())[-1]
 
         def level(one: Solver, replicate: int = 0) -> Level:
-            began = time.perf_counter()
+            stopwatch = Stopwatch()
             returns = self._checked_run(one, replicate, may_fail=one is not solver)
-            clocked.append(time.perf_counter() - began)
+            clocked.append(stopwatch.seconds())
             report(0 if self.task.is_traced else 0.9 * min(self.cost(one).seconds / (total or 1), 1))
             return Level(one, returns)
 

@@ -14,6 +14,7 @@ from sdeprob.solvers.gridded.solution import GridSolution
 from sdeprob.solvers.halving import Cost
 from sdeprob.solvers.hjb.cells import MODES
 from sdeprob.solvers.hjb.equation import Axis, certain, choose_axis, solve_cdfs
+from sdeprob.solvers.hjb.passage_estimator import PassageEstimator
 from sdeprob.solvers.hjb.sweeps import RESTART
 from sdeprob.solvers.sizes import size
 from sdeprob.solvers.solution import Task
@@ -24,7 +25,8 @@ class HJB(BuiltIn):
     """Solves the distributional HJB equation for the CDF: `∂F/∂t + L F - (r - βz) ∂F/∂z = 0` (Wiltzer, 2021).
 
     Choose it in one or two state dimensions, for many starts or more than two digits. It has no
-    sampling noise, and each further digit costs about tenfold in one dimension.
+    sampling noise, and each further digit costs about tenfold in one dimension. Where the return depends
+    only on when and through which of two barriers a path leaves, it marches the forward equation, and needs no `cells`.
 
     Args:
         nodes: The number of nodes along each axis of the state.
@@ -43,7 +45,10 @@ class HJB(BuiltIn):
     takes = (*MARKOV, "dates", "track")
 
     def _estimator(self, task: Task) -> Estimator | None:
-        return None if task.is_chain else _Estimator(self, task)
+        return None if task.is_chain else PassageEstimator.of(self, task) or self._backward(task)
+
+    def _backward(self, task: Task) -> Estimator:
+        return _Estimator(self, task)
 
 
 class _Estimator(GridEstimator[HJB, Axis | None]):

@@ -1,0 +1,122 @@
+"""The estimator for first passage between two barriers: how long to march, and the law that the exits make."""
+
+import math
+from functools import cached_property
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+from scipy.special import exprel
+
+from sdeprob.errors import SolverError
+from sdeprob.grid.time_steps import SHORT_PIECES, is_followed, step_times
+from sdeprob.laws.empirical import from_ranges
+from sdeprob.laws.quantiles import QuantileFunction, concatenated, relative
+from sdeprob.paths.time_grid import TimeGrid, piece_weights
+from sdeprob.refinement import OnProgress
+from sdeprob.solvers.halving import Cost, Halving, with_richardson_errors
+from sdeprob.solvers.hjb.passage import Passage, barriers_of, march, motion_at, walls_at
+from sdeprob.solvers.solution import ErrorSource, Solution, Task
+from sdeprob.timing.timeline import Timeline, find_timeline
+
+if TYPE_CHECKING:
+    from sdeprob.solvers.hjb.solver import HJB
+
+_CUT = ErrorSource("paths still going", advice="Give cells=, which solves on a grid of returns too.")
+_MOST_STARTS, _MOST_PIECES = 64, 64  # past these, solving backwards on a grid of returns is as quick
+_NEGLIGIBLE = 1e-9  # a chance of going on, at which the march may stop
+_PILOT_NODES, _PILOT_STEPS, _PILOT_SPANS = 12, 32, (32, 2**11, 2**17)  # in times of diffusing across the interval
+
+
+class _Plan(NamedTuple):
+    timeline: Timeline
+    growth: float  # of the steps
+
+
+class PassageEstimator(Halving["HJB"]):
+    @classmethod
+    def of(cls, given: "HJB", task: Task) -> "PassageEstimator | None":
+        """If it suits the task. A field needs the laws from every node, and so the backward equation."""
+        is_field = task.times is not None or task.extra_starts is not None
+        if given.cells or is_field or not barriers_of(task.problem):
+            return None
+        estimator = cls(given, task)
+        return estimator if task.is_traced or estimator._plan else None
+
+    def first_sizes(self) -> dict[str, int | None]:
+        digits = min(max(math.sqrt(0.01 / self.task.tol), 0.7), 8)
+        return {"nodes": 4 * math.ceil(6 * digits), "steps": 4 * math.ceil(12 * digits)}
+
+    def grown(self, name: str, count: int, factor: float) -> int:
+        return 4 * math.ceil(count * factor / 4)
+
+    def cost(self, solver: "HJB") -> Cost:
+        plan = None if self.task.is_traced else self._plan
+        steps = (solver.steps or 0) * (piece_weights(*plan, SHORT_PIECES).sum() if plan else 1)
+        entries = 2 * (solver.nodes or 0) * steps * len(self.task.starts)
+        return Cost(1e-3 + 2e-5 * steps + 1.5e-7 * entries, 160 * entries)
+
+    def forecast(self) -> float:
+        return 1.5 * self.seconds(self.first(math.inf))
+
+    def run(self, solver: "HJB", report: OnProgress) -> Solution:
+        if self._plan is None:  # under jit, this is known only now
+            backward = solver._backward(self.task)
+            return backward.run(backward.first(math.inf), report)
+        laws, cuts = zip(*map(self._laws, (levels := self.levels(solver)).values()), strict=True)
+        solution = with_richardson_errors(laws[0], dict(zip(levels, laws, strict=True)))
+        return solution.with_error(_CUT, relative(cuts[0], laws[0].scale()))
+
+    @cached_property
+    def _plan(self) -> _Plan | None:
+        """None if starts are many or one has ended, if paths hardly ever end, or if too much happens in time."""
+        problem, starts, t0 = self.task.problem, self.task.starts[:, 0], float(self.task.problem.t0)
+        if len(starts) > _MOST_STARTS:
+            return None
+        walls = walls_at(problem, np.array([t0]))
+        (low, high), (drift, spread, _) = walls.place[0], motion_at(problem, np.array([t0]), starts[None])
+        near = np.minimum(starts - low, high - starts)
+        if not (np.all(near > 1e-6 * (high - low)) and np.all(spread > 0)) or problem.horizon == t0:
+            return None
+        first = 0.1 / max(np.max(spread / near**2 + abs(drift) / near), abs(walls.rate[0]))
+        end = None if problem.horizon is None else float(problem.horizon)
+        for span in () if end is not None else (high - low) ** 2 / spread.min() * np.array(_PILOT_SPANS):
+            times = t0 + TimeGrid.graded(span, _PILOT_STEPS, span / first).elapsed(np.arange(_PILOT_STEPS + 1))
+            with np.errstate(all="ignore"):
+                pilot = march(problem, starts, _PILOT_NODES, times, 0.0)
+            if (is_over := abs(1 - pilot.exits.sum(-1).cumsum(-1)).max(0) < 1e-4).any():
+                end = t0 + math.log(_NEGLIGIBLE) / math.log(1e-4) * (times[1 + is_over.argmax()] - t0)
+                break
+        if end is None or not is_followed(timeline := find_timeline(problem, end, self.task.starts)):
+            return None
+        return _Plan(timeline, max((end - t0) / first, 1)) if timeline.pieces <= _MOST_PIECES else None
+
+    def _laws(self, solver: "HJB") -> tuple[QuantileFunction, np.ndarray]:
+        """And how far the paths that are still going could move each."""
+        assert self._plan is not None
+        problem, (timeline, growth) = self.task.problem, self._plan
+        times, inset = step_times(timeline, solver.steps or 0, growth), timeline.inset
+        lengths = np.diff(times)
+        margin = np.minimum(inset, lengths / 4)
+        walls = walls_at(problem, np.c_[times[:-1] + margin, times[1:] - margin].ravel())
+        decay, reward = (lengths * one.reshape(-1, 2).mean(-1) for one in (walls.rate, walls.reward))
+        discount = np.exp(-np.r_[0, decay.cumsum()])
+        accrued = np.r_[0, (discount[:-1] * reward * exprel(-decay)).cumsum()]
+        returns = accrued.repeat(2)[1:-1, None] + discount.repeat(2)[1:-1, None] * walls.payment
+        passage = march(problem, self.task.starts[:, 0], solver.nodes or 0, times, inset)
+        count, ranges = len(passage.left), returns.reshape(-1, 2, 2).swapaxes(1, 2).reshape(-1, 2)
+        masses, ranges = passage.exits.reshape(count, -1), np.broadcast_to(ranges, (count, *ranges.shape))
+        cut = 10 * abs(passage.left).sum(-1) * np.ptp(returns)
+        if problem.horizon is not None:
+            final = accrued[-1] + discount[-1] * self._terminal(passage, walls.place[-1], times[-1])
+            masses, cut = np.c_[masses, passage.left], 0 * cut
+            ranges = np.concatenate([ranges, np.stack([final[:, :-1], final[:, 1:]], -1)], 1)
+        if not (np.isfinite(masses).all() and np.isfinite(ranges).all()):
+            raise SolverError(
+                "A coefficient or a payment is not finite between the barriers: check where it is defined."
+            )
+        return concatenated(list(map(from_ranges, masses, ranges))), cut
+
+    def _terminal(self, passage: Passage, place: np.ndarray, horizon: float) -> np.ndarray:
+        """At the edges of the nodes' cells."""
+        edges = place[0] + max(place[1] - place[0], 0) * (passage.nodes[:, 1:] + passage.nodes[:, :-1]) / 2
+        return motion_at(self.task.problem, np.array([horizon]), edges[None])[2][0]
