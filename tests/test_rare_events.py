@@ -188,6 +188,6 @@ def test_a_network_does_not_diverge_on_the_double_well():
 
 @pytest.mark.verify
 def test_a_network_that_diverges_says_so(monkeypatch):
-    monkeypatch.setattr("sdeprob.solvers.neural.training._RATE", 3.0)
+    monkeypatch.setattr("sdeprob.solvers.neural.training._RATE", 100.0)
     with pytest.warns(sp.AccuracyWarning, match="Training diverged"):
         DOUBLE_WELL.evaluate_returns(solver=sp.NeuralQuantiles(iterations=100), tol=0.1)

@@ -1,5 +1,6 @@
 """Solving over a region, and tabulating the solution finely enough to interpolate."""
 
+import contextlib
 import dataclasses
 import math
 from collections.abc import Callable
@@ -36,6 +37,7 @@ from sdeprob.solvers.monte_carlo import MonteCarlo
 from sdeprob.solvers.neural import NeuralQuantiles
 from sdeprob.solvers.neural.solver import NeuralEstimator
 from sdeprob.solvers.scattered.estimator import GeneratorEstimator, within_walls
+from sdeprob.solvers.sketch_dp import SketchDP
 from sdeprob.solvers.solution import Solution, Task
 from sdeprob.timing.timeline import find_timeline
 
@@ -80,21 +82,30 @@ def build(solver: Any, task: Task, over: np.ndarray | None, budget: float, progr
         fits_a_grid = fits_a_grid and likely_timeline(problem, task.starts).pieces <= MOST_PIECES
         over = default_region(problem, start) if fits_a_grid else visited_region(problem, start, task.key)
     if not is_generator:
-        return _without_the_generator(solver, task, over, budget, progress)
+        return _by_other_means(solver, task, over, budget, progress)
 
     if solver is not None and not (solver.form or refusal):
         solver = dataclasses.replace(solver, form="transitions")
     is_last = bool(refusal) or (solver is not None and solver.form == "generator")
-    estimator, found = scattered_estimator(given, task, over), []
-    is_walled = not np.array_equal(within_walls(problem, over)[0], over)
+    found = _by_the_generator(given, task, over, budget * (1 if is_last else 0.7), progress, is_last=is_last)
+    if found and (is_last or found[0].error <= task.tol):
+        return found[0]
+    budget -= sum(one.outcome.seconds for one in found)
+    return min([*found, _by_other_means(solver, task, over, budget, progress)], key=lambda one: one.error)
+
+
+def _by_the_generator(
+    solver: Any, task: Task, over: np.ndarray, budget: float, progress: bool | None, *, is_last: bool = False
+) -> list[Tabulated]:
+    """The field; or none, where this form cannot hold it and another is left to try."""
+    estimator = scattered_estimator(solver, task, over)
+    is_walled = not np.array_equal(within_walls(task.problem, over)[0], over)
     if is_walled and is_last:
         raise SolverError('over reaches past a Reflect, and in form="generator" a field ends there: narrow over.')
-    if is_last or (not is_walled and estimator.holds_the_law(budget)):
-        table, outcome = scattered_table(estimator, over, start, budget * (1 if is_last else 0.7), progress)
-        found, budget = [Tabulated(table, float(outcome.solution.error.max()), outcome)], budget - outcome.seconds
-        if is_last or found[0].error <= task.tol:
-            return found[0]
-    return min([*found, _without_the_generator(solver, task, over, budget, progress)], key=lambda one: one.error)
+    if not is_last and (is_walled or not estimator.holds_the_law(budget)):
+        return []
+    table, outcome = scattered_table(estimator, over, task.starts[0], budget, progress)
+    return [Tabulated(table, float(outcome.solution.error.max()), outcome)]
 
 
 def _refusal(solver: Any, task: Task) -> SolverError | None:
@@ -115,24 +126,26 @@ def _refusal(solver: Any, task: Task) -> SolverError | None:
     )
 
 
-def _without_the_generator(
-    solver: Any, task: Task, over: np.ndarray, budget: float, progress: bool | None
-) -> Tabulated:
-    """With no solver: the equation, and then paths if it cannot converge; or past two dimensions, a network."""
+def _by_other_means(solver: Any, task: Task, over: np.ndarray, budget: float, progress: bool | None) -> Tabulated:
+    """With no solver: the equation, the generator form and paths in turn; or past two dimensions, a network."""
     solver = NeuralQuantiles() if solver is None and over.shape[1] > 2 else solver
     if solver is not None and isinstance(choice.estimator_of(solver, task), NeuralEstimator):
         table, outcome = network_table(solver, task, over, task.starts[0], budget, progress)
         return Tabulated(table, table.error, outcome)
-    task = task._replace(starts=over)
+    corners = task._replace(starts=over)
     if solver is not None:
-        return _built(solver, task, over, budget, progress)
-    if isinstance(choice.estimator_or_reason(HJB(), task), str):
-        return _built(MonteCarlo(), task, over, budget, progress)
-    first = _built(HJB(), task, over, budget / 2, progress)
-    if first.error <= task.tol:
-        return first
-    second = _built(MonteCarlo(), task, over, budget - first.outcome.seconds, progress)
-    return min(first, second, key=lambda built: built.error)
+        return _built(solver, corners, over, budget, progress)
+    if isinstance(choice.estimator_or_reason(HJB(), corners), str):
+        return _built(MonteCarlo(), corners, over, budget, progress)
+    found, smooth = [_built(HJB(), corners, over, budget / 2, progress)], SketchDP(form="generator")
+    # Where the laws are narrow beside their range, a return axis needs many cells, and a standardised return does not.
+    if found[0].error > task.tol and isinstance(choice.estimator_or_reason(smooth, task), GeneratorEstimator):
+        with contextlib.suppress(SolverError):
+            found += _by_the_generator(smooth, task, over, budget - found[0].outcome.seconds, progress)
+    if found[-1].error > task.tol:
+        left = max(budget - sum(one.outcome.seconds for one in found), 0.3 * budget)
+        found.append(_built(MonteCarlo(), corners, over, left, progress))
+    return min(found, key=lambda built: built.error)
 
 
 def _built(solver: Any, task: Task, over: np.ndarray, budget: float, progress: bool | None) -> Tabulated:
