@@ -1,7 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 
-.PHONY: demo test verify quick lint
+.PHONY: demo test verify quick gpu lint
 
 demo: $(VENV)/.installed
 	$(VENV)/bin/sdeprob run models/quadratic_cost.py --plot returns.png
@@ -14,6 +14,13 @@ verify: $(VENV)/.installed
 
 quick: $(VENV)/.installed
 	$(VENV)/bin/pytest -q -n 2 -m "not verify" tests/test_switches.py tests/test_returns.py tests/test_files.py tests/test_generator.py tests/test_environments.py tests/test_path_engine.py tests/test_traced_functions.py
+
+# It uses the environment that is active, whose JAX sees the GPU.
+gpu:
+	$(PYTHON) -m pytest -q -m "not verify" tests/test_devices.py tests/test_precision.py tests/test_path_engine.py tests/test_generator.py
+	$(PYTHON) -m pytest -q tests/test_monte_carlo.py tests/test_generator_form.py -m "not verify" -k "tolerance"
+	$(PYTHON) -m benchmarks.speed
+	$(PYTHON) -m benchmarks.overheads tiny jumps
 
 lint: $(VENV)/.installed
 	$(VENV)/bin/ruff check .

@@ -1,9 +1,12 @@
 """The HJB solver beside a Diffrax loop, its Asian prices, its agreement with PyDDM, and its growth with the mesh.
 
-python -m benchmarks.grids        (needs the `bench` extra)
+python -m benchmarks.grids [against_the_loop | asian_prices | against_pyddm | growth] ...
+
+It needs the `bench` extra.
 """
 
 import math
+import sys
 import warnings
 from functools import partial
 
@@ -62,14 +65,17 @@ def against_pyddm():
                 sp.Absorb(below=lambda t, bound=bound: -bound(t), reward=lambda t: -t),
             ],
         )
-        ours = partial(model.evaluate_returns, solver=sp.HJB(), tol=0.003, progress=False)
-        theirs = pyddm.gddm(drift=0.5, noise=1.0, bound=bound, mixture_coef=0, dx=0.001, dt=0.0005, T_dur=12.0)
-        solution, times = theirs.solve(), theirs.t_domain()
-        levels = np.cumsum(np.r_[solution.pdf("error")[::-1], solution.pdf("correct")])
-        quantiles = np.interp(families.LEVELS, levels / levels[-1], np.r_[-times[::-1], times])
-        seconds = [first_and_best(run, 1)[1] for run in (ours, lambda theirs=theirs: theirs.solve().prob("correct"))]
-        distance = families.true_error(ours(), quantiles)
-        print(f"{name} bounds: distance to PyDDM {distance:.4f}; {seconds[0]:.1f} s against its {seconds[1]:.1f} s")
+        truth = model.evaluate_returns(solver=sp.MonteCarlo(), tol=0.0005, budget=60).quantile(families.LEVELS)
+        ours = partial(model.evaluate_returns, solver=sp.HJB(), tol=0.01)
+        print(f"{name} bounds: HJB {first_and_best(ours, 9)[1]:.3f} s, error {families.true_error(ours(), truth):.4f}")
+        for dx, dt in ((0.01, 0.01), (0.01, 0.004), (0.005, 0.002), (0.01, 0.001), (0.002, 0.001)):
+            theirs = pyddm.gddm(drift=0.5, noise=1.0, bound=bound, mixture_coef=0, dx=dx, dt=dt, T_dur=8.0)
+            solution, times = theirs.solve(), theirs.t_domain()
+            levels = np.cumsum(np.r_[solution.pdf("error")[::-1], solution.pdf("correct")])
+            quantiles = np.interp(families.LEVELS, levels / levels[-1], np.r_[-times[::-1], times])
+            error = abs(quantiles - truth).mean() / abs(truth - np.median(truth)).mean()
+            seconds = first_and_best(lambda theirs=theirs: theirs.solve().prob("correct"), 9)[1]
+            print(f"  PyDDM at dx={dx}, dt={dt}: {seconds:.3f} s, error {error:.4f}")
 
 
 def growth():
@@ -83,5 +89,5 @@ def growth():
 if __name__ == "__main__":
     warnings.simplefilter("ignore", sp.AccuracyWarning)
     print(machine())
-    for part in (against_the_loop, asian_prices, against_pyddm, growth):
-        part()
+    for part in sys.argv[1:] or ("against_the_loop", "asian_prices", "against_pyddm", "growth"):
+        globals()[part]()

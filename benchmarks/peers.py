@@ -1,4 +1,4 @@
-"""Four models as people write them by hand, for Diffrax, Numba and torchsde. All compute in float32 but Numba.
+"""Four models as people write them by hand for Diffrax, in float32.
 
 Each peer is a function of the paths, the steps and a seed, which gives draws of the return.
 """
@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 import diffrax
 import jax
 import jax.numpy as jnp
-import numba
 import numpy as np
 from jax.flatten_util import ravel_pytree
 
@@ -129,92 +128,5 @@ def with_diffrax(name, form):
             return np.concatenate(list(pool.map(lambda index: np.asarray(one(index)), range(-(-paths // size)))))[
                 :paths
             ]
-
-    return run
-
-
-def with_torchsde(name):
-    import torch
-    import torchsde
-
-    loop = LOOPS[name]
-    rows, motions = np.size(loop.start[0]), math.prod(loop.noise)
-
-    def parts(y):
-        return y[:, :-1].T if rows > 1 else y[:, 0], y[:, -1]
-
-    def joined(first, last):
-        return torch.cat([first.reshape(rows, -1), last[None]]).T
-
-    class Equation:
-        noise_type, sde_type = "general", "stratonovich" if loop.is_additive else "ito"
-
-        def __init__(self, h):
-            self.h = h
-
-        def f_and_g_prod(self, t, y, w):
-            w = w.T if loop.noise else w[:, 0]
-            return joined(*loop.drift(torch, t, parts(y), self.h)), joined(*loop.kick(torch, parts(y), w, self.h))
-
-    def run(paths, steps, seed):
-        h, start = loop.until / steps, torch.tensor(np.hstack(loop.start), dtype=torch.float32).repeat(paths, 1)
-        noise = torchsde.BrownianInterval(0.0, loop.until, (paths, motions), entropy=seed, dt=h)
-        method = "heun" if loop.is_additive else "euler"
-        with torch.no_grad():
-            ends = torchsde.sdeint(Equation(h), start, [0.0, loop.until], noise, method, dt=h)[-1]
-        return loop.value(torch, parts(ends)).numpy()
-
-    return run
-
-
-@numba.njit(fastmath=True)
-def _quadratic_path(steps, sigma, components):
-    h, total = 12.0 / steps, 0.0
-    fade = math.exp(-h / 2)
-    for _ in range(components):
-        x, weight = 1.0, h / 2
-        for _ in range(steps):
-            kick = sigma * math.sqrt(h) * np.random.randn()
-            new = x - h / 2 * (2 * x - h * x + kick) + kick
-            x, total, weight = new, total + weight * (x * x + fade * new * new), weight * fade
-        total += 2 * math.exp(-6) * x * x
-    return total
-
-
-@numba.njit(fastmath=True)
-def _heston_path(steps):
-    h, variance, total = 1.0 / steps, 0.04, 0.0
-    for _ in range(steps):
-        kept, innovation = max(variance, 0.0), np.random.randn()
-        root = math.sqrt(kept * h)
-        total += root * (RHO * innovation + math.sqrt(1 - RHO**2) * np.random.randn()) - h * kept / 2
-        variance += 1.5 * h * (0.04 - kept) + 0.5 * root * innovation
-    return total
-
-
-@numba.njit(fastmath=True)
-def _barrier_path(steps):
-    h, x, t = 6.0 / steps, 0.0, 0.0
-    while abs(x) < 1 - OVERSHOOT * math.sqrt(h):  # a scalar loop can stop as soon as its path does
-        x, t = x + h / 2 + math.sqrt(h) * np.random.randn(), t + h
-    return math.exp(-0.3 * t) * (3 * (x > 0) - 1 + 1 / 3) - 1 / 3
-
-
-def with_numba(name):
-    path, arguments = {
-        "quadratic": (_quadratic_path, (0.5, 1)),
-        "heston": (_heston_path, ()),
-        "two-barrier": (_barrier_path, ()),
-        "quadratic-50d": (_quadratic_path, (1.0, 50)),
-    }[name]
-
-    @numba.njit(parallel=True)
-    def run(paths, steps, seed):
-        draws = np.empty(paths)
-        for part in numba.prange(16):
-            np.random.seed(16 * seed + part)
-            for index in range(part * paths // 16, (part + 1) * paths // 16):
-                draws[index] = path(steps, *arguments)
-        return draws
 
     return run

@@ -1,4 +1,4 @@
-"""Time and memory at ten times the usual sizes, a billion paths, and cold starts. Each runs in a new process.
+"""Time and memory at ten times the usual sizes, and cold starts. Each runs in a new process.
 
 python -m benchmarks.scaling
 """
@@ -27,11 +27,10 @@ jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
 if __name__ == "__main__":
     print(machine())
-    for change in [{}, *({name: 10 * size} for name, size in USUAL.items()), {"paths": 10**9, "steps": 8}]:
+    for change in [{}, *({name: 10 * size} for name, size in USUAL.items())]:
         run = in_new_process(SCRIPT.format(**USUAL | change))
         print(f"{change or USUAL!s:62} {float(run.output):7.2f} s once compiled, {run.megabytes:.0f} MB", flush=True)
     example = SETUP + "print(model.evaluate_returns())"
-    print(f"import: {in_new_process('import sdeprob').seconds:.1f} s")
     print(f"the README's example from a cold start: {in_new_process(example).seconds:.1f} s")
     with tempfile.TemporaryDirectory() as folder:
         kept = [in_new_process(CACHE.format(folder) + example).seconds for _ in range(2)]

@@ -1,117 +1,135 @@
-"""Throughput at equal sizes, and the time to a true error of 0.005, beside hand-written loops.
+"""The warm time to a true error of 0.005, beside hand-written loops. It prints the table of docs/performance.md.
 
-python -m benchmarks.speed [CASE ...]        (needs the `bench` extra; torchsde is included if it is installed)
+python -m benchmarks.speed [MODEL ...]        (Numba is included if it is installed)
 
-It runs on whatever JAX's default device is, a GPU included.
+It runs on JAX's default device.
 """
 
 import importlib.util
 import sys
+import time
 import warnings
-from functools import partial
+from functools import cache, partial
 
-import jax
-import jax.numpy as jnp
 import numpy as np
+from numpyro.distributions import Exponential, TransformedDistribution
+from numpyro.distributions.transforms import AffineTransform
+from scipy import stats
 
 import sdeprob as sp
 from benchmarks import peers
 from benchmarks.timing import first_and_best, machine
-from sdeprob.paths import threefry
-from sdeprob.paths.costs import chunk_size
-from sdeprob.problem.build import build_problem
-from sdeprob.threads import ONE_CORE, in_threads
-from tests.families import LEVELS, case
+from tests import families
+from tests.families import LEVELS
 
-GOAL, STEPS, MANY = 0.005, 256, 2**18
-
-
-def ours(name, *, is_even=False):
-    model, until = case(name)[0], peers.LOOPS[name].until if case(name)[0].horizon is None else None
-
-    def run(paths, steps, seed):
-        solver = sp.MonteCarlo(paths=paths, steps=steps, until=until, growth=1 if is_even else None)
-        return model.evaluate_returns(solver=solver, seed=seed, progress=False).quantile(LEVELS)
-
-    return run
+GOAL, MANY = 0.005, 2**19
+TOLERANCES = (0.02, 0.014, 0.01, 0.007, 0.005, 0.0035)
+STEPS = (16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512, 768, 1024, 1536, 2048, 3072, 4096)
+PATHS = sorted(factor * 2**power for factor in (2, 3) for power in range(11, 18))
 
 
-def noise_alone(name):
-    size, motions = chunk_size(build_problem(case(name)[0])), np.prod(peers.LOOPS[name].noise, dtype=int)
-
-    @partial(jax.jit, compiler_options=ONE_CORE)
-    def chunk(pairs):
-        def draw(pair, last):
-            key = (last[0, 0].real.astype(np.uint32), np.uint32(0))  # so that no turn can be skipped
-            channels, paths = jnp.arange(motions, dtype=np.uint32)[:, None], jnp.arange(size, dtype=np.uint32)
-            return threefry.normal_pairs(key, channels, paths, pair.astype(np.uint32))
-
-        return jax.lax.fori_loop(0, pairs, draw, jnp.zeros((motions, size), np.complex64))
-
-    return lambda paths, steps, _: list(in_threads(lambda _: np.asarray(chunk(steps // 2)), range(-(-paths // size))))
+def ou_with_jumps():
+    """The return is a normal plus a gamma variable."""
+    kicks, rng = [sp.Jumps(2.0, size=Exponential(2.0))], np.random.default_rng(0)
+    model = sp.Model(x0=0.0, drift=lambda x: -x, diffusion=0.5, reward=lambda x: x, discount_rate=0.8, jumps=kicks)
+    levels = stats.qmc.Sobol(2, seed=rng).random_base2(20).T
+    draws = stats.norm.ppf(levels[0]) * 0.5 / 1.8 / 1.6**0.5 + stats.gamma.ppf(levels[1], 2.5, scale=0.5 / 1.8)
+    return model, np.quantile(draws, LEVELS)
 
 
-def error(name, draws):
+def ruin(paths=2**23):
+    """The discount at ruin within twenty years. The reference is an exact simulation from claim to claim."""
+    claims = sp.Jumps(1.0, size=TransformedDistribution(Exponential(1.0), AffineTransform(0.0, -1.0)))
+    wall = sp.Absorb(below=0.0, reward=1.0)
+    model = sp.Model(x0=2.0, drift=1.5, jumps=[claims], boundaries=[wall], discount_rate=0.1, horizon=20.0)
+    rng, surplus, t, paid = np.random.default_rng(0), np.full(paths, 2.0), np.zeros(paths), []
+    while len(t):
+        wait, claim = rng.exponential(size=(2, len(t)))
+        surplus, t = surplus + 1.5 * wait - claim, t + wait
+        paid.append(np.exp(-0.1 * t[(surplus < 0) & (t <= 20)]))
+        surplus, t = (array[(surplus >= 0) & (t <= 20)] for array in (surplus, t))
+    paid = np.concatenate(paid)
+    return model, np.quantile(np.pad(paid, (paths - len(paid), 0)), LEVELS)
+
+
+MODELS = {name: partial(families.case, name) for name in peers.LOOPS} | {"ou-jumps": ou_with_jumps, "ruin": ruin}
+
+
+@cache
+def case(name):
+    return MODELS[name]()
+
+
+def error(name, quantiles):
     truth = case(name)[1]
-    return np.abs(np.quantile(draws, LEVELS) - truth).mean() / np.abs(truth - np.median(truth)).mean()
+    return np.abs(quantiles - truth).mean() / np.abs(truth - np.median(truth)).mean()
 
 
-def least_sizes(name, run, *, is_independent):
-    """The least paths times steps that reach the goal in the mean of 3 samples. Finer steps may need fewer paths."""
-    found = None
-    for steps in (16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512, 768, 1024, 1536, 2048, 3072, 4096):
-        if not found and error(name, run(2**14, steps, 0)) > 4 * GOAL:
+def ours(name, tol, seeds):
+    """The median time and the mean true error of the default call, and its last result."""
+    seconds, errors = [], []
+    for seed in seeds:
+        began = time.perf_counter()
+        returns = case(name)[0].evaluate_returns(tol=tol, seed=seed, progress=False)
+        seconds.append(time.perf_counter() - began)
+        errors.append(error(name, returns.quantile(LEVELS)))
+    return np.median(seconds), np.mean(errors), returns
+
+
+def least_sizes(name, run):
+    """The least paths times steps that reach the goal, in the mean of several samples."""
+    found, many = None, MANY // (4 if name.endswith("50d") else 1)
+
+    def missed(draws):
+        return error(name, np.quantile(draws, LEVELS))
+
+    for steps in STEPS:
+        if not found and missed(run(2**14, steps, 0)) > 5 * GOAL:
             continue
-        if (is_independent or not found) and error(name, draws := run(MANY, steps, 0)) > 0.85 * GOAL:
-            continue
-        for paths in (*(2**power for power in range(11, 16)), 3 * 2**14, 2**16, 3 * 2**15, 2**17, 3 * 2**16, MANY):
-            if found and paths * steps >= np.prod(found):
-                return found
-            samples = (
-                np.roll(draws, seed * MANY // 3)[:paths] if is_independent else run(paths, steps, seed)
-                for seed in (1, 2, 3)
-            )
-            if np.mean([error(name, sample) for sample in samples]) <= GOAL:
+        draws = run(many, steps, 0)
+        for paths in (paths for paths in PATHS if paths <= many):
+            if np.mean([missed(np.roll(draws, at * many // 6)[:paths]) for at in range(6)]) <= GOAL:
+                if found and paths * steps >= np.prod(found):
+                    return found
                 found = (paths, steps)
                 break
     return found
 
 
 def compare(name):
-    runs = {
-        "sdeprob": ours(name, is_even=True),
-        **{f"diffeqsolve, {form}": peers.with_diffrax(name, form) for form in ("plain", "tuned", "vector")},
-        "Numba": peers.with_numba(name),
-        **({"torchsde": peers.with_torchsde(name)} if importlib.util.find_spec("torchsde") else {}),
-        "our noise alone": noise_alone(name),
-    }
-    paths = (2**13 if name.endswith("50d") else 2**18) * (1 if jax.default_backend() == "cpu" else 16)
-    print(f"\n{name}: {paths} paths of {STEPS} steps")
-    rates = {}
-    for label, run in runs.items():
-        first, best = first_and_best(partial(run, paths, STEPS, 0), 1 if label.endswith(("torchsde", "plain")) else 3)
-        rates[label] = paths * STEPS / best / 1e6
-        print(
-            f"  {label:24} {rates[label]:7.1f} M path-steps/s, ours {rates['sdeprob'] / rates[label]:5.2f} times it; "
-            f"compiling {max(first - best, 0):.1f} s",
-            flush=True,
-        )
+    """A row of the table. The tolerance is chosen in hindsight, as the peers' sizes are."""
+    seeds, repeats = (range(3), 1) if name.endswith("50d") else (range(12), 9)
+    case(name)
+    first = ours(name, TOLERANCES[0], [0])[0]
+    tol = next((tol for tol in TOLERANCES if ours(name, tol, seeds)[1] <= GOAL), TOLERANCES[-1])
+    runs = {form: peers.with_diffrax(name, form) for form in ("vector", "tuned") if name in peers.LOOPS}
+    if importlib.util.find_spec("numba"):
+        from benchmarks.numba_peers import with_numba
 
-    # The peers take the same steps, so the sizes that the fastest needs serve them all.
-    theirs = least_sizes(name, runs[max(list(runs)[1:5], key=rates.get)], is_independent=True)
-    own = least_sizes(name, ours(name), is_independent=False)
-    seconds = first_and_best(partial(ours(name), *own, 1))[1]
-    print(f"  to a true error of {GOAL}: sdeprob {own}, {seconds:.3f} s; the peers need {theirs}")
-    for label in list(runs)[1:-1]:
-        scaled = np.prod(theirs) / rates[label] / 1e6
-        print(f"  {label:24} {scaled:7.2f} s at that rate; {scaled / seconds:.1f} times ours")
-    automatic = partial(case(name)[0].evaluate_returns, tol=GOAL, progress=False)
-    returns, seconds = automatic(), first_and_best(automatic, 1)[1]
-    print(f"  automatic: {seconds:.2f} s, true error {error(name, returns.quantile(LEVELS)):.4f}, {returns.solver}")
+        runs["numba"] = with_numba(name)
+    # The peers take the same steps, so one search serves them all.
+    sizes = runs and least_sizes(name, next(iter(runs.values())))
+    theirs = {}
+    for label, run in runs.items():
+        run(*sizes, 0)
+        theirs[label] = np.median([first_and_best(partial(run, *sizes, seed), 0)[0] for seed in range(repeats)])
+    seconds, missed, returns = ours(name, tol, seeds)
+    best = [
+        min((theirs[label] for label in labels if label in theirs), default=0)
+        for labels in (("vector", "tuned"), ("numba",))
+    ]
+    ratios = " | ".join(f"{time / seconds:.2g}" if time else "" for time in best)
+    print(
+        f"| {name} | {type(returns.solver).__name__}, {tol:g} | {missed:.4f} | {seconds:.2g} | {first:.1f} "
+        f"| {'{:,} × {:,}'.format(*sizes) if sizes else ''} | {ratios} |",
+        flush=True,
+    )
 
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore", sp.AccuracyWarning)
     print(machine())
-    for name in sys.argv[1:] or peers.LOOPS:
+    print("| model | solver, tol | true error | warm, s | first call, s | the peers' paths × steps | Diffrax | Numba |")
+    print("| --- " * 8 + "|")
+    for name in sys.argv[1:] or MODELS:
         compare(name)

@@ -97,3 +97,9 @@ def test_a_law_is_read_alike_alone_and_among_thousands(has_atom):
         assert sp.distance(laws[row], field(starts[row], 0.33)) < 1e-9
         assert sp.distance(laws[row], exact) < 0.02
         assert laws[row].atoms()[1] == pytest.approx([(exact == 0).mean()] * has_atom, abs=0.01)
+
+
+@pytest.mark.verify
+def test_a_heston_field_converges_at_the_defaults():
+    model, quantiles = families.case("heston")
+    assert families.true_error(model.solve()(model.x0), quantiles) < 0.01

@@ -106,3 +106,19 @@ def test_a_negative_rate_is_named(solver):
     model = sp.Model(x0=0.1, diffusion=1.0, horizon=1.0, jumps=[sp.Jumps(rate=lambda x: x, reward=1.0)])
     with pytest.raises(sp.SolverError, match="rate of jumps is negative"):
         model.evaluate_returns(solver=solver, budget=2)
+
+
+@pytest.mark.filterwarnings("ignore::sdeprob.AccuracyWarning")
+def test_a_rate_that_varies_within_a_step_has_order_two_and_shows_in_the_error():
+    """The rate is the state, which is `exp(t)`, and each jump pays its own time."""
+    kicks = [sp.Jumps(rate=lambda x: x, reward=lambda t: t)]
+    model = sp.Model(x0=1.0, drift=lambda x: x, jumps=kicks, horizon=2.0)
+    few, many = (model.evaluate_returns(solver=sp.MonteCarlo(paths=2**18, steps=steps)) for steps in (2, 32))
+    misses = [abs(returns.mean() - (math.e**2 + 1)) for returns in (few, many)]
+    assert misses[1] < 3 * many.std() / 2**9 < misses[0] < few.error * few.std()
+
+
+def test_a_path_does_not_depend_on_those_beside_it():
+    model, solver = families.case("shot-noise")[0], sp.MonteCarlo(paths=1000, steps=8, until=4.0, growth=1.0)
+    alone, among = (model.evaluate_returns(x0, solver=solver, tol=100)._estimate.draws for x0 in (0.0, [5.0, 0.0]))
+    np.testing.assert_array_equal(alone, among[1])

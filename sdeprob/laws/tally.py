@@ -23,9 +23,12 @@ class Bins(NamedTuple):
     def tally(self, draws: np.ndarray) -> "Tally":
         ordered, count = np.sort(draws), draws.shape[-1]
         ranks = np.pad(count_below(ordered, self.tops, inclusive=True), ((0, 0), (1, 1)), constant_values=(0, count))
-        running = np.pad(np.cumsum(ordered - self.centre, -1), ((0, 0), (1, 0)))
-        counts, sums = np.diff(ranks), np.diff(np.take_along_axis(running, ranks, -1))
         least, most = (np.take_along_axis(ordered, at % count, -1) for at in (ranks[:, :-1], ranks[:, 1:] - 1))
+        ordered -= self.centre
+        counts, sums = np.diff(ranks), np.zeros(least.shape)
+        sums[counts > 0] = np.add.reduceat(
+            ordered.ravel(), (ranks[:, :-1] + count * np.arange(len(ranks))[:, None])[counts > 0]
+        )
         return Tally(counts, sums, np.where(counts, least, np.inf), np.where(counts, most, -np.inf))
 
     def laws(self, tally: "Tally") -> QuantileFunction:

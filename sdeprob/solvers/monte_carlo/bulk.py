@@ -1,14 +1,17 @@
 """The bulk of the paths, which give a return alone: no coarse path, and the cheapest precision that will do."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
 from sdeprob.arrays import Array
+from sdeprob.devices import is_accelerated
 from sdeprob.laws.empirical import from_draws, paired_distance
 from sdeprob.laws.quantiles import relative
 from sdeprob.paths.chunks import simulate_all
+from sdeprob.paths.costs import chunk_size
 from sdeprob.paths.engine import Simulation
 from sdeprob.paths.scheme import Scheme
 from sdeprob.paths.state import PathState
@@ -18,6 +21,7 @@ from sdeprob.solvers.solution import Task
 
 LONG_RUN = 2.0  # nominal seconds, from which code of its own is worth compiling
 _ROUNDING_SHARE = 0.05  # of the tolerance, within which float32 is chosen
+_SHORT, _WIDENING = 16, 4  # pairs of steps, up to which chunks are so many times as wide
 _COMPARED = 2**14  # paths in both precisions, over all starts
 
 
@@ -54,10 +58,12 @@ class Bulk(NamedTuple):
     ) -> np.ndarray:
         """`[start, path]`, in float64."""
         simulation = self.simulation._replace(runs_coarse=np.False_)
-        observer, keep = (_return, None) if self.is_lean else (observe, lambda saved: saved.value[-1, 0])
-        return np.asarray(
-            simulate_all(simulation, starts, paths, self.scheme, observer, keep, done, alone=alone), float
-        )
+        run = partial(simulate_all, simulation, starts, paths, self.scheme, report=done, alone=alone)
+        if not self.is_lean:
+            return run(observe, lambda saved: saved.value[-1, 0])
+        # Calling the kernel would cost as much as such short paths do.
+        is_short = simulation.save_pairs[-1] <= _SHORT and not is_accelerated()
+        return np.asarray(run(_return, size=_WIDENING * chunk_size(simulation.problem) if is_short else None), float)
 
     def _lean(self) -> "Bulk":
         simulation, noise = self.simulation, self.simulation.noise

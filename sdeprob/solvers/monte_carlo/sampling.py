@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from sdeprob.arrays import Array
+from sdeprob.devices import is_accelerated
 from sdeprob.errors import SolverError
 from sdeprob.laws.empirical import from_draws
 from sdeprob.laws.quantiles import QuantileFunction
@@ -36,6 +37,7 @@ from sdeprob.solvers.solution import ALL_SOURCES, Solution, Task
 from sdeprob.threads import in_threads
 
 BLOCK = 2**23  # draws held at a time, over all starts
+_LATER_BLOCK = 2**20  # paths, whose arrays the allocator reuses
 MOST_STARTS_IN_BLOCKS = 2**11
 _STUDIED = 2**19  # errors other than sampling are estimated from up to this many paths, over all starts
 _TINY = 512  # paths, for which a chunk of the usual size would be nearly all padding
@@ -164,10 +166,11 @@ def _with_later_blocks(
     law: QuantileFunction,
 ) -> tuple[QuantileFunction, np.ndarray]:
     """The first block sets the bins. Hosts take later blocks in turn, and exchange only their tallies."""
-    bins, size = Bins.of(law), first.shape[-1]
+    bins, held = Bins.of(law), first.shape[-1]
+    size = held if is_accelerated() else min(held, _LATER_BLOCK)
     opening, summary = bins.tally(first), np.asarray(replicates_of(first))
     tally, summed, failures = opening._replace(counts=0 * opening.counts, sums=0 * opening.sums), 0 * summary, 0
-    for begin in own_share(range(size, paths, size)):
+    for begin in own_share(range(held, paths, size)):
         draws = bulk.returns(starts, range(begin, min(begin + size, paths)), done, alone=True)
         if not (is_finite := np.isfinite(draws)).all():
             failures += int((~is_finite).sum())
@@ -177,7 +180,7 @@ def _with_later_blocks(
     tallies, sums, counts = zip(*from_each_host((tally, summed, np.asarray(failures))), strict=True)
     if sum(counts):
         raise SolverError(f"{sum(counts)} paths became NaN or infinite, and none may be dropped. Raise steps.")
-    return bins.laws(reduce(Tally.merged, tallies, opening)), (summary + sum(sums)) / (paths // size)
+    return bins.laws(reduce(Tally.merged, tallies, opening)), (summary * (held // size) + sum(sums)) / (paths // size)
 
 
 def sample_traced(task: Task, sizes: Sizes, scheme: Scheme) -> Solution:
