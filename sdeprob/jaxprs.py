@@ -100,5 +100,7 @@ def operations_on(jaxpr: Any, reached: set[Any], skip: Callable[[Any], bool] | N
                 yield from operations_on(body, set(body.invars), skip)
         elif name == "convert_element_type" and np.dtype(equation.params["new_dtype"]).kind in "biu":
             yield "to_integer"
+        elif name == "div" and not is_reached[1] and equation.outvars[0].aval.dtype.kind == "f":
+            yield "mul"
         else:
             yield name

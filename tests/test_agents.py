@@ -57,9 +57,8 @@ def ou_log(sigma, dt, count):
     return {"observation": now, "reward": reward, "next_observation": later, "dt": np.full(count, dt)}
 
 
-@pytest.mark.parametrize(
-    "agent", swept([DEICIDE(form="generator"), DEICIDE(), SketchDQN(), QuantileTD()], quick=[DEICIDE()]), ids=repr
-)
+@pytest.mark.parametrize("agent", [DEICIDE(form="generator"), DEICIDE(), SketchDQN(), QuantileTD()], ids=repr)
+@pytest.mark.verify
 def test_the_spread_comes_from_the_logged_dynamics(agent):
     dt = 0.01 if isinstance(agent, DEICIDE) else 0.1
     for sigma in (0.2, 1.0):

@@ -43,6 +43,7 @@ def test_munos_has_each_exits_law_on_its_side(munos):
     assert sp.distance(right, stats.norm(2 * far, math.sqrt(2) * far)) < 0.02
 
 
+@pytest.mark.verify
 def test_the_switch_converges_with_the_mesh():
     x = np.linspace(0.15, 0.3, 4000)
     policies = (gallery("munos").optimize_policy(effort=effort).policy for effort in (0.05, 0.4))
@@ -105,6 +106,7 @@ def test_the_regulator_in_three_dimensions_with_no_horizon():
     assert best.evaluate_returns(tol=0.1).mean() == pytest.approx(-3 * lq_regulator().value, rel=0.02)
 
 
+@pytest.mark.verify
 def test_the_best_cvar_agrees_with_brute_force_and_beats_the_best_mean():
     model = sp.Model(
         x0=0.0,

@@ -76,6 +76,7 @@ def test_the_grids_order_with_dates():
 
 
 @BOTH
+@pytest.mark.verify
 def test_random_payments_and_updates(solver):
     event = sp.At([0.3, 0.6], reward=lambda index: Normal(index, 0.5), update=lambda x: Normal(x / 2, 0.4))
     variance = 2 * 0.25 + ((0.3 / 4 + 0.16) + 0.3) / 4 + 0.16 + 0.4
@@ -220,6 +221,7 @@ def test_dates_work_with_jumps_priors_and_a_held_action():
     assert_mean(model.evaluate_returns(action=4.0, hold=0.25, tol=0.02), 2 * (2 + 1))
 
 
+@pytest.mark.verify
 def test_gradients_pass_through_dates():
     def price(s, sigma):
         model = asian.replace(params={"sigma": sigma})
@@ -232,6 +234,7 @@ def test_gradients_pass_through_dates():
     np.testing.assert_allclose(jax.jit(jax.grad(price, (0, 1)))(100.0, 0.25), slopes, rtol=0.01)
 
 
+@pytest.mark.verify
 def test_a_whole_model_passes_through_jit_and_too_few_steps_are_not_hidden():
     def mean(model, steps):
         return model.evaluate_returns(solver=sp.MonteCarlo(paths=2048, steps=steps)).mean()
@@ -282,6 +285,7 @@ CORRECTIONS = sp.Model(
 )
 
 
+@pytest.mark.verify
 def test_the_best_policy_acts_on_the_dates():
     best = CORRECTIONS.optimize_policy(effort=0.3)
     assert best.policy(1.2, np.array([1.0, 2.0])) == pytest.approx([-1.2 / 3, -1.2 / 2], abs=0.01)

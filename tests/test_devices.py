@@ -111,6 +111,7 @@ def test_wide_chunks_need_many_paths_and_free_memory(accelerator, monkeypatch):
     assert narrow < costs.chunk_size(problem, 10**9) < 32 * narrow
 
 
+@pytest.mark.verify
 @pytest.mark.filterwarnings("ignore::sdeprob.AccuracyWarning")
 def test_a_faster_device_buys_accuracy(accelerator, monkeypatch):
     model, quantiles = families.case("shot-noise")
@@ -121,6 +122,7 @@ def test_a_faster_device_buys_accuracy(accelerator, monkeypatch):
     assert fast.error < slow.error / 2 and families.true_error(fast, quantiles) < 2 * fast.error
 
 
+@pytest.mark.verify
 def test_a_faster_device_keeps_work_from_the_host(accelerator):
     starts, model = np.linspace(0, 1, 12), families.ou()[0]
     assert isinstance(model.evaluate_returns(starts).solver, sp.HJB)

@@ -10,15 +10,17 @@ import pytest
 
 import sdeprob as sp
 from docs import write_api
+from tests.sweeps import swept
 
 ROOT = Path(__file__).parents[1]
 PAGES = {
     page.name: re.findall(r"```python\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)
     for page in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 }
+QUICK = ["README.md", "models.md", "results.md", "own-solver.md", "architecture.md"]
 
 
-@pytest.mark.parametrize("name", [name for name, snippets in PAGES.items() if snippets])
+@pytest.mark.parametrize("name", swept([name for name in PAGES if PAGES[name]], quick=QUICK))
 def test_the_snippets_run_and_print(name, capsys, monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
     exec("\n".join(PAGES[name]), {"__name__": "snippet"})

@@ -31,6 +31,7 @@ def discounted(rewards, _, discounts, __):
     return rewards @ np.r_[1, np.cumprod(discounts)[:-1]]
 
 
+@pytest.mark.verify
 def test_the_cart_pole_passes_the_checker_and_has_random_steps_and_unit_noise():
     env = cartpole.model.to_gymnasium(cartpole.dt)
     check_env(env, skip_render_check=True)

@@ -44,6 +44,7 @@ def test_a_path_that_survives_a_barrier_stayed_below_it():
     assert sp.distance(returns, np.minimum(stats.halfnorm.ppf((np.arange(10_000) + 0.5) / 10_000), 1)) < 0.02
 
 
+@pytest.mark.verify
 def test_an_extreme_stays_within_a_reflecting_level_and_within_its_functions_range():
     track = {"high": sp.Max(), "nearest": sp.Min(lambda x: abs(x + 0.3))}
     model = HIGH.replace(track=track, boundaries=[sp.Reflect(above=0.5)])
@@ -104,6 +105,7 @@ def test_the_grids_order_with_an_extreme():
     assert -np.polyfit(np.log(nodes), np.log(biases), 1)[0] > 1.7
 
 
+@pytest.mark.verify
 def test_jumps_and_updates_count_and_an_update_may_reset_it():
     events = [sp.At([0.5], reward=lambda high: high, update={"high": 0.0, "x": 0.0})]
     assert_mean(HIGH.replace(events=events).evaluate_returns(solver=sp.MonteCarlo()), 2 / math.sqrt(math.pi))

@@ -122,6 +122,7 @@ def test_a_rare_jump_is_never_a_converged_zero():
         assert not sp.Model(**OTHERS["a rare jump"][0]).evaluate_returns(budget=1).converged
 
 
+@pytest.mark.verify
 def test_many_starts_stop_at_the_budget():
     model = sp.Model(x0=np.zeros(3), diffusion=1.0, reward=lambda x: x.sum(), discount_rate=1.0)
     with pytest.warns(sp.AccuracyWarning, match="sampling"):

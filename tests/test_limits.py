@@ -146,10 +146,10 @@ def test_a_long_run_goes_in_stages_that_change_nothing_and_stop_when_abandoned(m
     monkeypatch.setattr(stages, "_advanced", interrupted)
     handler = signal.signal(signal.SIGINT, signal.default_int_handler)  # a job in the background ignores it
     with pytest.raises(KeyboardInterrupt):
-        model.evaluate_returns(solver=sp.MonteCarlo(paths=4096, steps=70_000, until=9))
+        model.evaluate_returns(solver=sp.MonteCarlo(paths=8192, steps=70_000, until=9))
     signal.signal(signal.SIGINT, handler)
     stages_taken[-1].join()
-    assert len(stages_taken) < 2000  # of 10,000
+    assert len(stages_taken) < 2000  # of 20,000
 
 
 def test_long_work_shows_no_bar_in_a_log(capsys):

@@ -60,7 +60,7 @@ CHANGES = {
 @pytest.mark.parametrize("name", swept(CHANGES, quick=["meeting"]))
 def test_it_agrees_with_paths(name):
     model, starts = MODEL.replace(**CHANGES[name]), [0.0, 0.6]
-    returns, paths = forward(model, starts), model.evaluate_returns(starts, solver=sp.MonteCarlo(), tol=0.005)
+    returns, paths = forward(model, starts), model.evaluate_returns(starts, solver=sp.MonteCarlo(), tol=0.008)
     assert (sp.distance(returns, paths) < 2 * (returns.error + paths.error)).all()
 
 

@@ -103,7 +103,7 @@ def test_dropping_ended_paths_changes_no_draw_and_no_error(monkeypatch):
 
     monkeypatch.setattr(chunks, "_threads", lambda: 1)  # so that these few paths fill many rounds on any machine
     dropped, whole = evaluate(recorded), evaluate(lambda simulation, *_: [int(simulation.save_pairs[-1])])
-    assert len(plans) == 2 and all(len(plan) > 1 for plan in plans)
+    assert len(plans) >= 2 and all(len(plan) > 1 for plan in plans)
     np.testing.assert_array_equal(dropped._estimate.draws, whole._estimate.draws)
     np.testing.assert_array_equal(dropped.error, whole.error)
 

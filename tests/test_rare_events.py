@@ -127,6 +127,7 @@ def test_monte_carlo_covers_heavy_tails_over_seeds(arguments, mean):
     assert all(abs(run.mean() - mean) < 0.2 * mean for run in runs if run.converged)
 
 
+@pytest.mark.verify
 def test_a_grid_allows_for_the_tail_that_it_cuts_off():
     model = sp.Model(x0=0.0, jumps=[sp.Jumps(10.0, reward=LogNormal(0.0, 1.5))], discount_rate=0.03, horizon=1.0)
     value, bar = model.evaluate_returns(target=sp.Quantile(0.995), tol=0.05).summary().loc["std"]
@@ -141,6 +142,7 @@ def test_an_infinite_mean_is_named(solver):
     assert "Raise budget" not in str(caught[0].message)
 
 
+@pytest.mark.verify
 def test_cut_paths_are_unfinished_and_no_atom(tmp_path):
     parts = {"x0": 0.0, "diffusion": 1.0, "reward": 1.0, "discount_rate": 1.0, "boundaries": [sp.Absorb(above=1.5)]}
     returns = sp.Model(**parts, drift=lambda x: -x).evaluate_returns(solver=sp.MonteCarlo(), tol=0.03)

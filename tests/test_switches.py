@@ -289,6 +289,7 @@ def test_under_jit_and_vmap_a_traced_number_may_move_the_window():
     np.testing.assert_allclose(means, np.exp(-begins - DAY / 2), rtol=0.005)
 
 
+@pytest.mark.verify
 def test_a_gradient_passes_a_switch_unless_it_would_move_it():
     slopes = jax.jit(jax.grad(lambda x0, height: window_mean(x0, height=height), (0, 1)))(1.0, 365.0)
     np.testing.assert_allclose(slopes, np.array([1, DAY]) * math.exp(-0.3 - DAY / 2), rtol=0.005)
@@ -332,6 +333,7 @@ def test_the_best_policy_works_up_to_a_window_and_no_longer():
     assert best.evaluate_returns(tol=0.02).mean() == pytest.approx(0.15 + DAY / 6, abs=0.003)
 
 
+@pytest.mark.verify
 def test_fit_integrates_a_window_within_each_gap():
     states = np.r_[0, np.cumsum(np.random.default_rng(0).normal(0.3 * 2, 0.1, 200))]
     drift = {"drift": lambda t, a: jnp.where(t % 1 < 0.3, a, 0.0), "params": {"a": Normal(0.0, 10.0)}}

@@ -55,7 +55,8 @@ def with_slope(slope, kind):
     return sp.Model(**BM, terminal_reward=lambda x: function(x))
 
 
-@pytest.mark.parametrize("kind", swept([jax.custom_jvp, jax.custom_vjp], quick=[jax.custom_jvp]))
+@pytest.mark.parametrize("kind", [jax.custom_jvp, jax.custom_vjp])
+@pytest.mark.verify
 def test_a_rule_of_differentiation_is_part_of_the_program(kind):
     for slope in (3.0, 5.0):
         model = with_slope(slope, kind)
@@ -134,6 +135,7 @@ def mixed(weight, top):
     return sp.Model(x0=0.0, reward=lambda p: p, horizon=1.0, params={"p": prior}).evaluate_returns(solver=FIXED).mean()
 
 
+@pytest.mark.verify
 def test_a_mixtures_weight_has_no_gradient_and_its_components_do():
     with pytest.raises(sp.SolverError, match=r"draws of params\['p'\] jump"):
         jax.eval_shape(jax.grad(mixed), 0.3, 1.0)

@@ -86,6 +86,7 @@ def test_a_gradient_that_would_miss_a_term_is_refused(arguments):
         jax.grad(lambda x0: model.evaluate_returns(x0, solver=SIZES).mean())(0.0)
 
 
+@pytest.mark.verify
 def test_nan_paths_are_not_hidden_under_jit():
     model = sp.Model(x0=3.0, diffusion=1.0, reward=jnp.sqrt, horizon=1.0)
     returns = jax.jit(lambda: model.evaluate_returns(solver=SIZES))()

@@ -108,7 +108,7 @@ def sample(
     results, seconds = [], 1e-6 * chains * (warmup + draws) * data.states.size * peak.steps
     _chain.lower(data, peak.position, peak.factor, key, peak.steps, warmup, draws).compile()  # not once in each thread
     with progress_bar("NUTS", seconds, progress) as bar:
-        for result in in_threads(run, jax.random.split(key, chains)):
+        for result in in_threads(run, list(jax.random.split(key, chains))):
             results.append(result)
             bar.update(1 / chains)
     return Chains(*jax.tree.map(lambda *arrays: np.stack(arrays), *results))

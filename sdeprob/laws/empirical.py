@@ -145,7 +145,7 @@ def paired_distance(first: Array, second: Array) -> Array:
 def _sorted_with(values: Array, tags: Array) -> tuple[Array, Array]:
     """In the order of the values. The tags are from 0 to 3."""
     if is_traced(values):
-        return jax.lax.sort((values, tags), num_keys=1)
+        return jax.lax.sort_key_val(values, tags)
     # NumPy sorts numbers several times as fast as it finds their order, so the tags replace the last two bits.
     bits = np.sort((np.asarray(values, float).view(np.int64) & ~3 | tags).view(float)).view(np.int64)
     return (bits & ~3).view(float), bits.astype(np.int8) & 3

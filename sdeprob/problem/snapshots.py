@@ -42,7 +42,7 @@ def snapshot(value: Any) -> Hashable | None:
     return tuple(parts)
 
 
-def _opened(value: Any) -> tuple[Hashable, list[Any]]:
+def _opened(value: Any) -> tuple[Any, list[Any]]:
     """What identifies the value itself, and the values within it."""
     kind = type(value)
     if kind in _ATOMS:

@@ -28,11 +28,11 @@ _NARROWEST = 1e-6  # of the interval at the start; barriers that have met are he
 class Walls(NamedTuple):
     """At some times. Last axes of length 2 are for the lower barrier and the upper one."""
 
-    place: np.ndarray
-    speed: np.ndarray
-    payment: np.ndarray
-    reward: np.ndarray
-    rate: np.ndarray
+    place: Array
+    speed: Array
+    payment: Array
+    reward: Array
+    rate: Array
 
 
 class Passage(NamedTuple):

@@ -22,7 +22,8 @@ from sdeprob.solvers.solution import Task
 LONG_RUN = 2.0  # nominal seconds, from which code of its own is worth compiling
 _ROUNDING_SHARE = 0.05  # of the tolerance, within which float32 is chosen
 _SHORT, _WIDENING = 16, 4  # pairs of steps, up to which chunks are so many times as wide
-_COMPARED = 2**14  # paths in both precisions, over all starts
+_COMPARED = 2**13  # paths in both precisions, over all starts
+_LEAST_GAIN = 8  # times as many must follow them
 
 
 class Bulk(NamedTuple):
@@ -35,14 +36,14 @@ class Bulk(NamedTuple):
     def chosen(
         cls, task: Task, simulation: Simulation, scheme: Scheme, paths: int, seconds: float, precision: str | None
     ) -> "Bulk":
-        """For a run of so many paths from each start, which takes about so many seconds."""
+        """For a run of so many paths from each start, whose bulk takes about so many seconds."""
         plain = cls(simulation, scheme)
         wide = plain._lean() if seconds > LONG_RUN else plain
-        if task.in_float32 is None or precision == "float64" or not (precision or wide.is_lean):
+        count = min(max(_COMPARED // len(task.starts), 256), paths)
+        is_worth_a_trial = wide.is_lean and paths >= _LEAST_GAIN * count
+        if task.in_float32 is None or precision == "float64" or not (precision or is_worth_a_trial):
             return wide
-        compared = range(min(max(_COMPARED // len(task.starts), 256), paths if precision else paths // 8))
-        if not compared:
-            return wide
+        compared = range(count)
         exact = plain.returns(task.starts, compared)
         if not precision and (np.diff(np.sort(exact)) == 0).any():  # rounding would move an atom, or split it
             return wide

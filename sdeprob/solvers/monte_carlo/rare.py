@@ -73,7 +73,7 @@ def as_shifts(law: QuantileFunction, missed: Array) -> Array:
     """`[start, side, cell]`: the outermost cells move by what it takes to change the mean by so much."""
     xp = namespace(law, missed)
     is_outer = xp.stack([law.edges[:, :-1] <= 0, law.edges[:, 1:] >= 1], 1)
-    outward = np.array([-1, 1]) * xp.minimum(missed, 1e100) / (is_outer * law.mass[:, None]).sum(-1)
+    outward = np.array([-1, 1]) * xp.minimum(missed, 1e30) / (is_outer * law.mass[:, None]).sum(-1)
     return is_outer * outward[..., None]
 
 

@@ -94,7 +94,10 @@ def sample(
     saved: Any = None
     if previous and previous.saved and previous.sizes._replace(paths=sizes.paths) == sizes:
         draws, saved = previous.solution.draws, previous.saved
-    first, bulk = draws.shape[-1], Bulk.chosen(task, simulation, scheme, sizes.paths, seconds, precision)
+    first, bulk = (
+        draws.shape[-1],
+        Bulk.chosen(task, simulation, scheme, sizes.paths, seconds * (1 - studied / sizes.paths), precision),
+    )
     is_rounded = precision == "float32" and bulk.rounding is not None  # then every draw is, so that an atom stays one
     if paths := range(first, min(first + studied - (saved.value.shape[-1] if saved else 0), held)):
         more = simulate_all(simulation, starts, paths, scheme, observe, SavedPath.essentials, done, size=size)
@@ -103,7 +106,7 @@ def sample(
     if paths := range(draws.shape[-1], held):
         draws = np.concatenate([draws, bulk.returns(starts, paths, done)], -1)
     if not np.isfinite(draws).all():
-        if is_rounded and np.isfinite(saved.value[-1, 0]).all() and np.isinf(bulk.rounding).any():
+        if bulk.rounding is not None and np.isinf(bulk.rounding).any() and np.isfinite(saved.value[-1, 0]).all():
             raise SolverError("Paths overflow or become NaN in float32, and not in float64: leave precision out.")
         return failed(simulation, task, sizes, scheme, np.isfinite(draws))
 
