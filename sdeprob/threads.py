@@ -15,10 +15,13 @@ _IN_FLIGHT = 4  # for each thread
 _own = threading.local()
 
 
-def in_threads(run: Callable[[Any], Any], items: Sequence[Any], threads: int = THREADS) -> Iterator[Any]:
+def in_threads(
+    run: Callable[[Any], Any], items: Sequence[Any], threads: int = THREADS, *, are_brief: bool = False
+) -> Iterator[Any]:
     """The results in order, computed in float64, with few of them held at a time.
 
     After an error or Ctrl-C it returns at once, and what is under way ends at its next `stop_if_abandoned`.
+    Items that `are_brief` never hold up Ctrl-C for long, so a single one runs in this thread.
     """
     abandoned, pending = threading.Event(), []
     device, guard = (getattr(jax.config, f"jax_{name}") for name in ("default_device", "transfer_guard_host_to_device"))
@@ -29,7 +32,7 @@ def in_threads(run: Callable[[Any], Any], items: Sequence[Any], threads: int = T
         with jax.enable_x64(True), jax.default_device(device), jax.transfer_guard_host_to_device(guard):
             return run(item)
 
-    if len(items) == 1:  # waking a thread takes longer than a small item does
+    if are_brief and len(items) == 1:  # waking a thread takes longer than a small item does
         yield widely(items[0])
         return
     pool = ThreadPoolExecutor(threads)

@@ -2,6 +2,7 @@
 
 import math
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -122,3 +123,9 @@ def test_a_path_does_not_depend_on_those_beside_it():
     model, solver = families.case("shot-noise")[0], sp.MonteCarlo(paths=1000, steps=8, until=4.0, growth=1.0)
     alone, among = (model.evaluate_returns(x0, solver=solver, tol=100)._estimate.draws for x0 in (0.0, [5.0, 0.0]))
     np.testing.assert_array_equal(alone, among[1])
+
+
+def test_a_late_start_adds_no_jumps_in_float32():
+    model = sp.Model(x0=0.0, t0=2025.0, horizon=2026.0, jumps=[sp.Jumps(3.0, reward=1.0)])
+    mean = jax.jit(lambda: model.evaluate_returns(solver=sp.MonteCarlo(paths=2**14, steps=8)).mean())()
+    assert mean == pytest.approx(3, abs=3 * 3**0.5 / 2**7)

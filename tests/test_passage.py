@@ -81,3 +81,7 @@ def test_a_law_of_ranges_is_their_mixture(parts):
     low, high = np.sort(ranges).T
     expected = np.clip((z[:, None] - low) / np.maximum(high - low, 1e-9), 0, 1) @ masses / masses.sum()
     np.testing.assert_allclose(from_ranges(masses, ranges).cdf(z[None])[0], expected, atol=1e-12)
+
+
+def test_a_field_inside_the_barriers_comes_from_the_backward_equation():
+    assert MODEL.solve(over=(-0.5, 0.5), tol=0.02).solver.cells

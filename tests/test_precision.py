@@ -74,3 +74,9 @@ def test_a_precision_that_cannot_be_had_is_refused():
     solver = sp.MonteCarlo(paths=64, steps=2, precision="float64")
     with pytest.raises(sp.SolverError, match="jax_enable_x64"):
         jax.jit(lambda x0: NEAR.evaluate_returns(x0, solver=solver).mean())(0.0)
+
+
+def test_an_overflow_that_the_trial_missed_falls_back_to_float64(every_run_is_long):
+    model = NEAR.replace(terminal_reward=lambda x: jnp.log(jnp.exp(20.5 * x) + 1e-37) / 20.5)  # infinite past 4.3
+    returns = model.evaluate_returns(solver=sp.MonteCarlo(paths=2**20, steps=6))
+    assert share_in_float32(returns) < 0.01 and sp.distance(returns, stats.norm()) < 0.002

@@ -150,7 +150,7 @@ def _by_other_means(solver: Any, task: Task, over: np.ndarray, budget: float, pr
 
 def _built(solver: Any, task: Task, over: np.ndarray, budget: float, progress: bool | None) -> Tabulated:
     problem, tol, dimension = task.problem, task.tol, over.shape[1]
-    is_on_a_grid = isinstance(choice.estimator_of(solver, task), GridEstimator)
+    is_on_a_grid = isinstance(choice.estimator_of(solver, task._replace(extra_starts=over)), GridEstimator)
     in_time = TimeAxis.of(problem, over, SLICES // (1 if is_on_a_grid else 2))
     times, checked, has_span = in_time.times, in_time.checked, len(in_time.times) > 1
     breaks = (in_time.breaks, *_breaks(problem, over))

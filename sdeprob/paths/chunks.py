@@ -65,7 +65,7 @@ def simulate_chunks(
         return own, saved, np.fmax(ends[-1, 0], ends[-1, -1])  # a coarse path's NaN must not hide a path that goes on
 
     columns = np.ascontiguousarray(starts.T, float)
-    yield from in_threads(run, range(0, len(lanes), size), _threads())
+    yield from in_threads(run, range(0, len(lanes), size), _threads(), are_brief=True)
 
 
 def simulate_all(

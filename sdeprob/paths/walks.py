@@ -19,7 +19,6 @@ from sdeprob.paths.state import Origin, PathState, choose
 from sdeprob.paths.step import Stepper, channels
 from sdeprob.paths.time_grid import TimeGrid
 from sdeprob.problem.problem import FullProblem
-from sdeprob.problem.tracing import Point
 
 MOST_INTERRUPTIONS = 512  # of one pair of steps
 _ROUNDING = 256  # units in the last place, that a countdown over many steps may lose
@@ -117,7 +116,7 @@ class Walk(NamedTuple):
         def through_piece(loop: tuple[Array, Carry]) -> tuple[Array, Carry]:
             pair, carry = loop
             piece = grid.piece(2 * pair)
-            stop = jnp.minimum(last, (jnp.asarray(grid.indices)[piece + 1] + 1) // 2).astype(np.int32)
+            stop = jnp.clip((jnp.asarray(grid.indices)[piece + 1] + 1) // 2, pair + 1, last).astype(np.int32)
             clock = _Clock(pair + blank, grid.elapsed(2 * pair, piece) + blank, blank)
             carry, _ = jax.lax.while_loop(
                 lambda loop: (loop[0].state.is_alive & (loop[1].pair < stop)).any(),
@@ -142,16 +141,16 @@ class Walk(NamedTuple):
             length = jnp.where(wait < left, wait, left) * jnp.where(is_last, 1, 0.5)
             drawn = self._increments(normals, 1.0 - half, 1.0 * is_last)
             moved = self.stepper(origin).in_step(now, length).advanced(self.scheme, state, now, length, drawn)
-            return moved, now + length, state._replace(elapsed=now).point(problem), waits
+            return moved, now + length, now, state._replace(elapsed=now).point(problem), waits
 
         def take(half: Array, loop: Any) -> Any:
             return over_paths(partial(step, half), *loop[:2], end, carry.normals, self.origin)
 
-        def interrupt(loop: tuple[PathState, Array, Point, Any], end: Array, normals: Array, origin: Origin) -> Any:
-            state, now, start, waits = loop
-            there, began = state._replace(elapsed=now), start.t - problem.t0
+        def interrupt(loop: Any, end: Array, normals: Array, origin: Origin) -> Any:
+            state, now, began, start, waits = loop
+            there = state._replace(elapsed=now)
             # An event that is due at the pair's end, which may be the horizon, happens whatever the rounding.
-            slack = _ROUNDING * jnp.finfo(now.dtype).eps * (end + abs(problem.t0))
+            slack = _ROUNDING * jnp.finfo(now.dtype).eps * end
             is_cut = state.is_alive & (began + reduce(jnp.minimum, waits) <= end + slack)
             drawn = self._increments(normals, 1.0 * coarse, 1.0)
             last_step = Step(start, there.point(problem), now - began, drawn, state.ending)
@@ -159,9 +158,8 @@ class Walk(NamedTuple):
             return choose(is_cut, after, state), is_cut
 
         waits = (clock.elapsed,) * sum(event.interrupts for event in self.events)
-        stepped = jax.lax.fori_loop(
-            0, 2 - coarse, take, (carry.state, clock.elapsed, carry.state.point(problem), waits)
-        )
+        unmoved = (carry.state, clock.elapsed, clock.elapsed, carry.state.point(problem), waits)
+        stepped = jax.lax.fori_loop(0, 2 - coarse, take, unmoved)
         state, is_cut = over_paths(interrupt, stepped, end, carry.normals, self.origin)
         state = state._replace(accrued=jnp.where(clock.interruptions < MOST_INTERRUPTIONS, state.accrued, jnp.nan))
         is_cut &= jnp.isfinite(state.accrued)

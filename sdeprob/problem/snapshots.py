@@ -15,12 +15,12 @@ from typing import Any
 import jax
 import numpy as np
 
-_LIBRARIES = ("jax", "numpy", "math", "numpyro")  # whose functions depend on their arguments alone, but for:
+_LIBRARIES = ("jax", "numpy", "math", "numpyro.distributions")  # whose results follow from their arguments, but for:
 _READERS = ("load", "fromfile", "fromregex", "genfromtxt", "memmap", "open", "config", "datetime", "__")
 _BUILTINS = (abs, all, any, bool, dict, enumerate, float, int, len, list, map, max, min, pow, range, sum, tuple, zip)
 _ATOMS = (type(None), bool, int, str)
 _LEAF = jax.tree.structure(0)
-_MOST_PARTS, _MOST_BYTES = 4096, 2**20
+_MOST_PARTS, _MOST_NUMBERS = 4096, 2**18
 
 
 class _Unreadable(Exception):
@@ -29,10 +29,15 @@ class _Unreadable(Exception):
 
 def snapshot(value: Any) -> Hashable | None:
     """Or `None`, if something that it reaches could change unseen."""
-    pending, parts = [value], list[Hashable]()
+    pending, parts, size = [value], list[Hashable](), 0
     try:
         while pending:
-            part, inner = _opened(pending.pop())
+            if (
+                isinstance(value := pending.pop(), np.ndarray | jax.Array)
+                and (size := size + value.size) > _MOST_NUMBERS
+            ):
+                return None
+            part, inner = _opened(value)
             parts.append((part, len(inner)))
             pending += inner
             if len(parts) + len(pending) > _MOST_PARTS:  # which also ends a recursion
@@ -48,7 +53,7 @@ def _opened(value: Any) -> tuple[Any, list[Any]]:
     if kind in _ATOMS:
         return (kind, value), []
     if kind is np.ndarray or isinstance(value, jax.Array):
-        if isinstance(value, jax.core.Tracer) or not _is_numeric(value.dtype) or value.nbytes > _MOST_BYTES:
+        if isinstance(value, jax.core.Tracer) or not _is_numeric(value.dtype):
             raise _Unreadable
         # With its identity, since a trace may share its memory.
         return (id(value), value.dtype, value.shape, np.asarray(value).tobytes()), []
@@ -68,7 +73,9 @@ def _opened(value: Any) -> tuple[Any, list[Any]]:
         return value, []
     if kind is types.FunctionType:
         return value.__code__, [value.__defaults__, value.__kwdefaults__, vars(value), *_named_by(value)]
-    if _is_in(kind.__module__, ("sdeprob", "numpyro")) and (isinstance(value, tuple) or hasattr(value, "__dict__")):
+    if _is_in(kind.__module__, ("sdeprob", "numpyro.distributions")) and (
+        isinstance(value, tuple) or hasattr(value, "__dict__")
+    ):
         return kind, list(value) if isinstance(value, tuple) else [vars(value)]
     raise _Unreadable
 
@@ -78,7 +85,7 @@ def _is_numeric(dtype: Any) -> bool:
 
 
 def _is_in(module: Any, packages: tuple[str, ...]) -> bool:
-    return isinstance(module, str) and module.partition(".")[0] in packages
+    return isinstance(module, str) and any(f"{module}.".startswith(f"{one}.") for one in packages)
 
 
 def _is_published(value: Any) -> bool:

@@ -98,7 +98,7 @@ class Descent:
 
         for _ in range(steps):
             chunks = np.resize(rows, (-(-len(rows) // size), size))
-            z[chunks.ravel()] = np.concatenate(list(in_threads(move, list(chunks))))
+            z[chunks.ravel()] = np.concatenate(list(in_threads(move, list(chunks), are_brief=True)))
             rows = np.flatnonzero(abs(z - energy.minimum).mean(-1) > _ARRIVED)
             if not len(rows):
                 break

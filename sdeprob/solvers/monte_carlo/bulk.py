@@ -31,6 +31,7 @@ class Bulk(NamedTuple):
     scheme: Scheme
     is_lean: bool = False  # whether it has compiled code of its own, which computes nothing else
     rounding: np.ndarray | None = None  # for each start: the error of float32, if that is its precision
+    in_float64: "Bulk | None" = None  # where float32 was not asked for: what takes over if it overflows
 
     @classmethod
     def chosen(
@@ -52,7 +53,8 @@ class Bulk(NamedTuple):
         with np.errstate(all="ignore"):
             error = relative(paired_distance(exact, rounded), from_draws(exact).scale())
         error = np.where(np.isfinite(exact + rounded).all(-1), error, np.inf)
-        return narrow._replace(rounding=error) if precision or error.max() < _ROUNDING_SHARE * task.tol else wide
+        narrow = narrow._replace(rounding=error, in_float64=None if precision else wide)
+        return narrow if precision or error.max() < _ROUNDING_SHARE * task.tol else wide
 
     def returns(
         self, starts: np.ndarray, paths: range, done: Callable[[int], object] = bool, alone: bool = False
@@ -64,7 +66,10 @@ class Bulk(NamedTuple):
             return run(observe, lambda saved: saved.value[-1, 0])
         # Calling the kernel would cost as much as such short paths do.
         is_short = simulation.save_pairs[-1] <= _SHORT and not is_accelerated()
-        return np.asarray(run(_return, size=_WIDENING * chunk_size(simulation.problem) if is_short else None), float)
+        draws = np.asarray(run(_return, size=_WIDENING * chunk_size(simulation.problem) if is_short else None), float)
+        if self.in_float64 is None or np.isfinite(draws).all():
+            return draws
+        return self.in_float64.returns(starts, paths, alone=alone)
 
     def _lean(self) -> "Bulk":
         simulation, noise = self.simulation, self.simulation.noise
