@@ -129,3 +129,9 @@ def test_a_late_start_adds_no_jumps_in_float32():
     model = sp.Model(x0=0.0, t0=2025.0, horizon=2026.0, jumps=[sp.Jumps(3.0, reward=1.0)])
     mean = jax.jit(lambda: model.evaluate_returns(solver=sp.MonteCarlo(paths=2**14, steps=8)).mean())()
     assert mean == pytest.approx(3, abs=3 * 3**0.5 / 2**7)
+
+
+def test_the_noise_after_each_jump_is_fresh():
+    model = sp.Model(x0=0.0, diffusion=1.0, horizon=1.0, terminal_reward=lambda x: x, jumps=[sp.Jumps(20.0, size=0.0)])
+    returns = model.evaluate_returns(solver=sp.MonteCarlo(paths=2**14, steps=2), tol=1)
+    assert sp.distance(returns, stats.norm()) < 3 * 1.6 / 2**7
