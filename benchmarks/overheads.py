@@ -20,8 +20,9 @@ def tiny():
 
 def imports():
     scripts = ("import jax", "import sdeprob", SETUP + "pass")
-    for script in scripts:
-        print(f"{min(in_new_process(script).seconds for _ in range(3)):.2f} s: {script}")
+    rounds = [[in_new_process(script).seconds for script in scripts] for _ in range(5)]
+    for script, seconds in zip(scripts, zip(*rounds, strict=True), strict=True):
+        print(f"{min(seconds):.2f} s: {script}")
 
 
 def jumps(paths=2**16):

@@ -14,9 +14,9 @@ from tests.families import quadratic
 warnings.simplefilter("ignore")
 model = quadratic(d={dimension})[0]
 starts = np.multiply.outer(np.linspace(1, 2, {starts}), model.x0)
-for paths in (16, {paths}):
+for _ in range(2):
     begun = time.perf_counter()
-    model.evaluate_returns(starts, solver=sp.MonteCarlo(paths=paths, steps={steps}), progress=False)
+    model.evaluate_returns(starts, solver=sp.MonteCarlo(paths={paths}, steps={steps}), progress=False)
 print(time.perf_counter() - begun)
 """
 CACHE = """
