@@ -9,6 +9,9 @@ import pytest
 
 import sdeprob as sp
 from sdeprob.paths import stages
+from sdeprob.paths.costs import step_seconds
+from sdeprob.paths.scheme import Platen
+from sdeprob.problem.build import build_problem
 from sdeprob.refinement import Measured, progress_bar, refine
 from tests import families
 
@@ -156,3 +159,9 @@ def test_long_work_shows_no_bar_in_a_log(capsys):
     with progress_bar("work", 100.0, None) as bar:
         bar.update(1)
     assert not capsys.readouterr().err
+
+
+def test_mixing_many_correlated_motions_counts_against_the_budget():
+    free = sp.Model(x0=np.zeros(1024), diffusion=1.0, reward=lambda x: x.mean(), horizon=1.0)
+    plain, mixed = (step_seconds(build_problem(one), Platen()) for one in (free, free.replace(correlation=0.3)))
+    assert mixed > 5 * plain

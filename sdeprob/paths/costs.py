@@ -73,6 +73,11 @@ def _step_work(problem: FullProblem, scheme: Scheme) -> tuple[float, int]:
     if problem.noise is not None and not problem.noise.amplitude.is_constant:
         evaluations = 3 if problem.noise.is_componentwise else 2 + 2 * drawn.motions
         operations += evaluations * (problem.noise.amplitude.program.cost + 4 * problem.dimension)
+    if (noise := problem.noise) is not None:  # a matrix product is several times as quick for each operation
+        entries = (0 if noise.correlated is None else math.prod(noise.correlated.shape)) + (
+            0 if noise.is_diagonal else math.prod(noise.amplitude.shape)
+        )
+        operations += entries // 4 * (1 if noise.amplitude.is_constant or noise.is_componentwise else 3 * noise.count)
     boundaries = len(problem.absorbers) + len(problem.reflectors) + len(problem.tracks)
     seconds = 1e-9 * (2 * drawn.total + 0.2 * operations + boundaries * (8 + problem.dimension))
     return seconds, len(problem.jumps) + sum(event.original.interrupts for event in problem.custom_events)
