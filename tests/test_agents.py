@@ -106,6 +106,7 @@ def test_a_given_policy_is_evaluated_and_an_outside_run_goes_on(tmp_path):
     assert second.curve.head(len(first.curve)).equals(first.curve)
 
 
+@pytest.mark.verify
 def test_a_run_repeats_from_its_seed_through_a_checkpoint(tmp_path, monkeypatch):
     env, agent, path = families.ou()[0].to_gymnasium(0.1), QuantileTD(quantiles=5, replay=1000), tmp_path / "run.nc"
     whole, save = agent.train(env, 4000, updates=200), checkpoints.save

@@ -11,6 +11,7 @@ from sdeprob.cli import main
 from tests.exact.barriers import two_barrier
 from tests.exact.dates import PRICES
 from tests.exact.jumps import mean_dividends
+from tests.sweeps import swept
 
 GALLERY = Path(__file__).parents[1] / "models"
 OU = str(GALLERY / "ou.py")
@@ -40,7 +41,11 @@ MEANS = {
 } | {name: price() for name, price in PRICES.items()}
 
 
-@pytest.mark.parametrize("path", [GALLERY / f"{name}.py" for name in MEANS], ids=lambda path: path.stem)
+@pytest.mark.parametrize(
+    "path",
+    swept([GALLERY / f"{name}.py" for name in MEANS], quick=[GALLERY / "ou.py", GALLERY / "heston.py"]),
+    ids=lambda path: path.stem,
+)
 def test_each_gallery_model_has_its_exact_mean(path, capsys):
     assert main(["run", str(path), "--json"]) == 0
     result = json.loads(capsys.readouterr().out)

@@ -79,6 +79,7 @@ def test_the_regulator_with_a_horizon_follows_riccati():
     assert np.asarray(model.optimize_policy().policy(0.8, t)) == pytest.approx(-0.8 * np.tanh(1.5 - t), rel=0.03)
 
 
+@pytest.mark.verify
 def test_merton():
     best, consumed = gallery("merton").optimize_policy(), (0.2 - 0.5 * (0.03 + 0.04**2 / 0.09)) / 0.5
     assert np.asarray(best.policy(np.array([0.3, 1, 3]))) == pytest.approx(np.tile([8 / 9, consumed], (3, 1)), rel=0.01)

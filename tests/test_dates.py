@@ -246,6 +246,7 @@ def test_a_whole_model_passes_through_jit_and_too_few_steps_are_not_hidden():
 
 
 @pytest.mark.parametrize("solver", [sp.HJB(), sp.MonteCarlo()], ids=repr)
+@pytest.mark.verify
 def test_a_field_jumps_on_a_date_and_is_saved(solver, tmp_path):
     model = sp.Model(**BM, **END, horizon=1.0, events=[sp.At(every=0.5, reward=lambda index: 3.0 - index)])
     model.solve(solver, over=(-1, 1), tol=0.05).save(tmp_path / "a.nc")

@@ -183,6 +183,7 @@ def test_a_shared_noise_cancels_and_batch_axes_come_first():
     assert returns.converged.all()
 
 
+@pytest.mark.verify
 def test_correlation_follows_the_order_first_typed():
     model = sp.Model(
         x0={"z": 0.0, "a": 0.0, "m": 0.0},

@@ -66,6 +66,7 @@ def test_two_extremes_move_together():
     assert returns.std() == pytest.approx(apart.std(), rel=3 / 8000**0.5)
 
 
+@pytest.mark.verify
 def test_the_greatest_drawdown_and_a_trailing_stop():
     track = {"high": sp.Max(), "fall": sp.Max(lambda x, high: high - x)}
     assert_mean(HIGH.replace(track=track, terminal_reward=lambda fall: fall).evaluate_returns(), math.sqrt(math.pi / 2))

@@ -71,6 +71,7 @@ def test_grids_and_policies_cannot_see_a_draw():
         UNCERTAIN.replace(policy=lambda level: level)
 
 
+@pytest.mark.verify
 def test_gradients_of_the_mean_a_quantile_and_cvar():
     @jax.jacrev
     def gradients(values):
@@ -96,6 +97,7 @@ def test_a_gradients_memory_grows_as_the_root_of_the_steps():
     assert bytes_at(2 * 100**2) < 11 * bytes_at(2 * 10**2)
 
 
+@pytest.mark.verify
 def test_the_distribution_has_the_laws_functions_and_finite_tails(predictive):
     law, exact, z = predictive.to_numpyro(), stats.norm(2, math.sqrt(5) / 3), np.linspace(0, 4, 9)
     log_prob = jax.jit(lambda law, z: law.log_prob(z))

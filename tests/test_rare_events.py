@@ -13,6 +13,7 @@ import sdeprob as sp
 from sdeprob.paths.sobol_bridge import SobolBridge
 from sdeprob.paths.stress import draw_stress
 from sdeprob.paths.time_grid import TimeGrid
+from sdeprob.solvers.neural import training
 from tests.sweeps import swept
 
 END = {"x0": 0.0, "diffusion": 1.0, "horizon": 1.0, "terminal_reward": lambda x: x}
@@ -189,7 +190,9 @@ def test_a_network_does_not_diverge_on_the_double_well():
 
 
 @pytest.mark.verify
-def test_a_network_that_diverges_says_so(monkeypatch):
-    monkeypatch.setattr("sdeprob.solvers.neural.training._RATE", 100.0)
+def test_a_network_that_diverges_says_so(monkeypatch, request):
+    training._iterate.clear_cache()  # the rate is compiled in
+    request.addfinalizer(training._iterate.clear_cache)
+    monkeypatch.setattr(training, "_RATE", 3.0)
     with pytest.warns(sp.AccuracyWarning, match="Training diverged"):
         DOUBLE_WELL.evaluate_returns(solver=sp.NeuralQuantiles(iterations=100), tol=0.1)

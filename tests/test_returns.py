@@ -178,6 +178,7 @@ def test_arviz_gets_unsorted_draws_in_chains(batch):
     ],
     ids=lambda law: type(law).__name__,
 )
+@pytest.mark.verify
 def test_distance_takes_numpyros_distributions(ours, truth):
     assert np.shape(found := sp.distance(ours, truth)) == ours.batch_shape
     assert np.max(found) < 2e-3

@@ -59,6 +59,7 @@ def test_tallied_blocks_give_the_law_of_all_their_paths(in_blocks):
     assert families.true_error(in_blocks[1], families.case("ou")[1]) < 2 * in_blocks.error[1]
 
 
+@pytest.mark.verify
 def test_two_devices_give_the_same_law(in_blocks, tmp_path):
     setup = ON_CPU + "jax.config.update('jax_num_cpu_devices', 2)"
     assert_same(*in_processes([setup], tmp_path), in_blocks)

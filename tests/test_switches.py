@@ -283,6 +283,7 @@ def window_mean(x0=1.0, **params):
     return WINDOW.replace(params=params).evaluate_returns(x0, solver=SIZES).mean()
 
 
+@pytest.mark.verify
 def test_under_jit_and_vmap_a_traced_number_may_move_the_window():
     begins = jnp.array([0.1, 0.3, 0.77])
     means = jax.jit(jax.vmap(lambda begin: window_mean(begin=begin)))(begins)
@@ -366,6 +367,7 @@ def random_calendar(seed, diffusion):
 
 @settings(max_examples=15)
 @given(st.integers(0, 2**32))
+@pytest.mark.verify
 def test_random_windows_tables_and_dates_have_their_known_law(seed):
     model, law = random_calendar(seed, 0.2)
     assert sp.distance(model.evaluate_returns(solver=sp.MonteCarlo(), tol=0.03), law) < 0.06

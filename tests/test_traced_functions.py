@@ -1,5 +1,7 @@
 """A function is read afresh for each call, compiled once for each program, and takes no index out of range."""
 
+import inspect
+
 import diffrax
 import jax
 import jax.numpy as jnp
@@ -76,7 +78,8 @@ def test_old_code_is_dropped_and_the_users_own_is_kept(monkeypatch):
     monkeypatch.setattr(compiled_code, "_MOST_MEGABYTES", 30)
     for power in (5, 7, 9):
         sp.Model(**BM, terminal_reward=lambda x, power=power: x + 0 * x**power).evaluate_returns(solver=FIXED, tol=1)
-    assert chunks._in_one_stage._cache_size() <= 2
+    kernels = inspect.getclosurevars(chunks._in_one_stage).nonlocals.values()
+    assert 1 <= sum(kernel._cache_size() for kernel in kernels) <= 2
     assert own._cache_size() == 1
 
 

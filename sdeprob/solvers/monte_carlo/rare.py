@@ -39,7 +39,8 @@ def with_stress(simulation: Simulation) -> tuple[Simulation, np.ndarray]:
 def stressed_count(simulation: Simulation, starts: int, paths: int) -> int:
     if simulation.noise.stress is None:
         return 0
-    return min(max(chunk_size(simulation.problem) // starts, paths // 8, 16), MOST_STRESSED, 8 * paths)
+    fewest = MOST_STRESSED if simulation.problem.dimension <= 2 else chunk_size(simulation.problem)
+    return min(max(fewest // starts, paths // 8, 16), MOST_STRESSED, 8 * paths)
 
 
 def missed_tails(law: QuantileFunction, paths: int, stressed: Stressed | None) -> Array:
