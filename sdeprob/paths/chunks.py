@@ -41,7 +41,8 @@ def simulate_chunks(
     that differences between starts are sharp. A chunk has `size` paths for each device of this host.
     """
     devices, is_wide = chosen_devices(), simulation.problem.is_float64
-    with jax.enable_x64(is_wide):  # a chunk has one core, however many there are
+    with jax.enable_x64(is_wide):
+        # A chunk has one core, however many there are.
         seconds = size * _usual_step_seconds(simulation, scheme, starts) * max(_threads() // 2, 1)
     pairs, size = pairs_in_a_stage(simulation, max(seconds, speed().latency)), size * len(devices)
     everywhere, by_path = None, None

@@ -38,7 +38,7 @@ def speed() -> Speed:
 
 
 def chunk_size(problem: FullProblem, paths: int = 0) -> int:
-    """How many of so many paths to step at a time. There are two sizes at most, since each is compiled anew.
+    """How many of so many paths to step at a time. It gives one of two sizes, since each is compiled anew.
 
     The narrow one fits a core's cache. An accelerator takes a wide one, if the paths fill half of it.
     """

@@ -5,9 +5,9 @@ from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
-from scipy.special import exprel
 
 from sdeprob.errors import SolverError
+from sdeprob.grid.ranges import accrual
 from sdeprob.grid.time_steps import SHORT_PIECES, is_followed, step_times
 from sdeprob.laws.empirical import from_ranges
 from sdeprob.laws.quantiles import QuantileFunction, concatenated, relative
@@ -98,9 +98,10 @@ class PassageEstimator(Halving["HJB"]):
         lengths = np.diff(times)
         margin = np.minimum(inset, lengths / 4)
         walls = walls_at(problem, np.c_[times[:-1] + margin, times[1:] - margin].ravel())
-        decay, reward = (lengths * one.reshape(-1, 2).mean(-1) for one in (walls.rate, walls.reward))
-        discount = np.exp(-np.r_[0, decay.cumsum()])
-        accrued = np.r_[0, (discount[:-1] * reward * exprel(-decay)).cumsum()]
+        reward, rate = (one.reshape(-1, 2).mean(-1) for one in (walls.reward, walls.rate))
+        gain, factor = accrual(reward, rate, lengths)
+        discount = np.r_[1, factor.cumprod()]
+        accrued = np.r_[0, (discount[:-1] * gain).cumsum()]
         returns = accrued.repeat(2)[1:-1, None] + discount.repeat(2)[1:-1, None] * walls.payment
         passage = march(problem, self.task.starts[:, 0], solver.nodes or 0, times, inset)
         count, ranges = len(passage.left), returns.reshape(-1, 2, 2).swapaxes(1, 2).reshape(-1, 2)
