@@ -5,14 +5,14 @@ from collections.abc import Callable
 import numpy as np
 
 from sdeprob.arrays import Array, divide, namespace, root
-from sdeprob.caching import kept_with_first
 from sdeprob.laws.empirical import graded_levels, paired_distance
 from sdeprob.laws.quantiles import QuantileFunction, equal_atoms, relative
 from sdeprob.laws.statistics import UNRESOLVED, Sample
 from sdeprob.laws.tails import tails_of
 from sdeprob.paths.time_grid import TimeGrid
-from sdeprob.problem.problem import FullProblem, coefficients_in
+from sdeprob.problem.problem import FullProblem
 from sdeprob.solvers.monte_carlo import rare
+from sdeprob.solvers.monte_carlo.orders import has_order_two
 from sdeprob.solvers.monte_carlo.planning import SCRAMBLES
 from sdeprob.solvers.monte_carlo.saved import SavedPath
 from sdeprob.solvers.solution import UNSEEN, Errors, ErrorSource, Shifts
@@ -68,7 +68,7 @@ def estimate_errors(
 
     errors = {SAMPLING: sampling_error(law, sample)}
     # The coarse path's distance equals the bias at order 1, which barriers have, and triples it at order 2.
-    share = 0.5 if is_default_scheme and _has_order_two(problem) else 1.0
+    share = 0.5 if is_default_scheme and has_order_two(problem) else 1.0
     errors[TIME_STEP] = against(TIME_STEP, coarse, xp.full_like(scale, share)) + _unfollowed(problem, grid, saved)
     if problem.horizon is None:
         early, middle = saved.value[:2, 0]
@@ -90,15 +90,6 @@ def shifts(law: QuantileFunction, first: Array, second: Array) -> Array:
     totals = moves.integral(law.for_each_law(levels), xp.zeros(law.batch_shape))
     cell = xp.clip(xp.searchsorted(levels, law.edges[:, :-1] + law.mass / 2) - 1, 0, _BIAS_CELLS - 1)
     return xp.take_along_axis(xp.diff(totals) / np.diff(levels), cell, -1)
-
-
-@kept_with_first
-def _has_order_two(problem: FullProblem) -> bool:
-    """For certain: polynomials of the state, with nothing in the way of a path but jumps at constant rates."""
-    is_free = not (problem.absorbers or problem.reflectors or problem.tracks or problem.nonnegative)
-    is_free &= not (problem.custom_events or problem.changes_in_time or problem.layout.periods)
-    smooth = coefficients_in((problem.declared_drift, problem.noise, problem.reward, problem.discount_rate))
-    return is_free and all(one.is_polynomial for one in smooth) and all(jump.rate.is_constant for jump in problem.jumps)
 
 
 def _unfollowed(problem: FullProblem, grid: TimeGrid, saved: SavedPath) -> Array:

@@ -15,6 +15,7 @@ from sdeprob.paths.time_scales import rates_at
 from sdeprob.refinement import OnProgress
 from sdeprob.solvers.estimator import Estimator
 from sdeprob.solvers.monte_carlo.errors import HORIZON_CUT, RARE_EVENTS, ROUNDING, SAMPLING
+from sdeprob.solvers.monte_carlo.orders import has_exact_steps
 from sdeprob.solvers.monte_carlo.planning import Sizes, timeline_of
 from sdeprob.solvers.monte_carlo.sampling import MOST_STARTS_IN_BLOCKS, Run, sample, sample_traced
 from sdeprob.solvers.monte_carlo.sizing import (
@@ -75,6 +76,7 @@ class PathEstimator(Estimator["MonteCarlo"]):
         noise = 1.3 / task.target._share**0.5 if task.target else 2.6 if problem.jumps else 1.5
         paths = math.ceil((noise / task.tol) ** 2) if problem.is_random else 1
         steps = FIRST_STEPS * (1 if problem.horizon is not None else 2) * max(0.01 / task.tol, 1) ** 0.5
+        steps = 2 if has_exact_steps(problem) and problem.horizon is not None else steps
         if problem.horizon is None and problem.changes_in_time:
             until = first_cut(task, rates_at(problem, task.starts).discount, is_noisy=True)
             steps = max(steps, fewest_steps(task, until, 1.0))

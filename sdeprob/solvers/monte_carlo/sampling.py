@@ -28,6 +28,7 @@ from sdeprob.refinement import OnProgress
 from sdeprob.solvers.gradients import guarded
 from sdeprob.solvers.monte_carlo.bulk import Bulk
 from sdeprob.solvers.monte_carlo.errors import ROUNDING, TIME_STEP, estimate_errors, replicates_of
+from sdeprob.solvers.monte_carlo.orders import has_exact_steps
 from sdeprob.solvers.monte_carlo.parameters import by_draw
 from sdeprob.solvers.monte_carlo.planning import Sizes, plan_simulation
 from sdeprob.solvers.monte_carlo.rare import Stressed, stressed_count, with_stress
@@ -80,7 +81,11 @@ def sample(
 ) -> Run:
     """A run of about so many seconds. It keeps the paths of the previous one, if only their number has changed."""
     problem, starts, plan = task.problem, task.starts, plan_simulation(task, sizes)
-    simulation = plan.simulation
+    is_exact = has_exact_steps(problem)
+    simulation = plan.simulation._replace(runs_coarse=np.bool_(not is_exact))
+
+    def keep(saved: SavedPath) -> SavedPath:
+        return saved.essentials()._replace(value=saved.value[:, [0, 0]]) if is_exact else saved.essentials()
 
     def done(paths: int) -> None:
         report(paths / sizes.paths / len(starts))
@@ -100,7 +105,7 @@ def sample(
     )
     is_rounded = precision == "float32" and bulk.rounding is not None  # then every draw is, so that an atom stays one
     if paths := range(first, min(first + studied - (saved.value.shape[-1] if saved else 0), held)):
-        more = simulate_all(simulation, starts, paths, scheme, observe, SavedPath.essentials, done, size=size)
+        more = simulate_all(simulation, starts, paths, scheme, observe, keep, done, size=size)
         saved = more if saved is None else jax.tree.map(lambda *parts: np.concatenate(parts, -1), saved, more)
         draws = draws if is_rounded else np.concatenate([draws, more.value[-1, 0]], -1)
     if paths := range(draws.shape[-1], held):
@@ -119,7 +124,7 @@ def sample(
     stressed = previous.stressed if previous and is_alike else None
     if stressed is None and (count := stressed_count(simulation, len(starts), sizes.paths)):
         numbers, (tilted, weights) = range(FIRST_STRESSED, FIRST_STRESSED + count), with_stress(simulation)
-        found = simulate_all(tilted, starts, numbers, scheme, observe, SavedPath.essentials, size=size)
+        found = simulate_all(tilted, starts, numbers, scheme, observe, keep, size=size)
         stressed = Stressed.of(found, weights)
     with np.errstate(all="ignore"):  # coarse paths may have overflowed, which counts as an infinite error
         errors, bias = estimate_errors(

@@ -8,6 +8,7 @@ from sdeprob.paths.time_scales import rates_at
 from sdeprob.problem.dates import MOST_DATES
 from sdeprob.problem.problem import FullProblem
 from sdeprob.solvers.monte_carlo.errors import HORIZON_CUT, TIME_STEP
+from sdeprob.solvers.monte_carlo.orders import has_exact_steps
 from sdeprob.solvers.monte_carlo.planning import Sizes, timeline_of
 from sdeprob.solvers.monte_carlo.sampling import Run
 from sdeprob.solvers.solution import UNSEEN, Solution, Task
@@ -76,6 +77,8 @@ def _latest_cut(problem: FullProblem) -> float:
 
 
 def fewest_steps(task: Task, until: float | None, growth: float) -> int:
+    if has_exact_steps(task.problem) and task.problem.horizon is not None:
+        return 2
     return 2 * math.ceil(FIRST_PAIRS * piece_weights(timeline_of(task, until), growth).sum() - 1e-6)
 
 
