@@ -12,12 +12,12 @@ if TYPE_CHECKING:
     from sdeprob.fields.field import ReturnField
     from sdeprob.inference.fit import Fit
     from sdeprob.laws.returns import Returns, distance
-    from sdeprob.laws.statistics import CVaR, Quantile
+    from sdeprob.laws.statistics import CVaR, Mean, Probability, Quantile
     from sdeprob.loading import load
     from sdeprob.markov_chain import MarkovChain
     from sdeprob.model import Model
     from sdeprob.problem.actions import Interval
-    from sdeprob.problem.boundaries import Absorb, Periodic, Reflect
+    from sdeprob.problem.boundaries import Absorb, Periodic, Reflect, Stop
     from sdeprob.problem.dates import At
     from sdeprob.problem.extremes import Max, Min
     from sdeprob.problem.jumps import Jumps
@@ -48,12 +48,14 @@ __all__ = [
     "Langevin",
     "MarkovChain",
     "Max",
+    "Mean",
     "Min",
     "Model",
     "ModelError",
     "MonteCarlo",
     "NeuralQuantiles",
     "Periodic",
+    "Probability",
     "Problem",
     "Quantile",
     "Reflect",
@@ -63,6 +65,7 @@ __all__ = [
     "SketchTD",
     "Solver",
     "SolverError",
+    "Stop",
     "agents",
     "distance",
     "load",
@@ -77,12 +80,12 @@ _MODULES = {
     "fields.field": ("ReturnField",),
     "inference.fit": ("Fit",),
     "laws.returns": ("Returns", "distance"),
-    "laws.statistics": ("CVaR", "Quantile"),
+    "laws.statistics": ("CVaR", "Mean", "Probability", "Quantile"),
     "loading": ("load",),
     "markov_chain": ("MarkovChain",),
     "model": ("Model",),
     "problem.actions": ("Interval",),
-    "problem.boundaries": ("Absorb", "Periodic", "Reflect"),
+    "problem.boundaries": ("Absorb", "Periodic", "Reflect", "Stop"),
     "problem.dates": ("At",),
     "problem.extremes": ("Max", "Min"),
     "problem.jumps": ("Jumps",),

@@ -23,7 +23,7 @@ from sdeprob.solvers.solution import Task
 class ExitTimes:
     """The chance of each ending, and the law of its time.
 
-    An ending is an `Absorb`'s name (`"boundaries[i]"` if it has none), `"horizon"` or `"never"`.
+    An ending is the name of an `Absorb` or a `Stop` (`"boundaries[i]"` if it has none), `"horizon"` or `"never"`.
 
     Attributes:
         names: All the endings.
@@ -52,7 +52,7 @@ class ExitTimes:
         if name == "never" or not counts.all():
             reason = "is infinite" if name == "never" else "has no law here, since no path from some start met it"
             raise ValueError(f"The time of {name!r} {reason}. Its chance is probability({name!r}).")
-        index = min(self.names.index(name), len(task.problem.absorbers))
+        index = min(self.names.index(name), len(task.problem.endings))
         law = self._exits.laws.map(lambda array: array[:, index]).shifted(np.asarray(task.problem.t0))
         error = self._exits.errors[:, index]
         if self.converged and np.any(error > task.tol):
@@ -93,5 +93,5 @@ def find_exit_times(solver: Any, task: Task, shape: tuple[int, ...], budget: flo
     outcome = paths.solve(budget, progress)
     if outcome.warning:
         warn(outcome.warning)
-    names = (*(absorber.name for absorber in problem.absorbers), "horizon", "never")
+    names = (*problem.endings, "horizon", "never")
     return ExitTimes(names, outcome.warning is None, outcome.solver, paths.exits, task, shape)

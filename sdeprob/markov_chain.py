@@ -1,5 +1,6 @@
 """`MarkovChain`: a finite Markov reward process in discrete time."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,7 +13,7 @@ from sdeprob.fields.building import Tabulated
 from sdeprob.fields.field import ReturnField
 from sdeprob.fields.table import Table
 from sdeprob.laws.returns import Returns
-from sdeprob.laws.statistics import CVaR, Quantile, checked_target
+from sdeprob.laws.statistics import Target, checked_goal
 from sdeprob.problem.finite import FiniteProblem, finite_problem
 from sdeprob.refinement import DEFAULT_BUDGET
 from sdeprob.solvers import choice
@@ -52,7 +53,9 @@ class MarkovChain:
         *,
         solver: Solver | None = None,
         tol: float = 0.01,
-        target: CVaR | Quantile | None = None,
+        target: Target | None = None,
+        atol: float | None = None,
+        rtol: float | None = None,
         seed: Any = 0,
         progress: bool | None = None,
         budget: float = DEFAULT_BUDGET,
@@ -60,7 +63,9 @@ class MarkovChain:
         """The law of the return from the state with index `x0`, or from each of several. The rest is as for `Model`."""
         _require_concrete(is_traced(x0))
         starts = self._problem.indices("x0", x0)
-        return self._solved(starts, solver, tol, seed, progress, budget, target).as_returns(starts.shape)
+        return self._solved(starts, solver, tol, seed, progress, budget, checked_goal(target, atol, rtol)).as_returns(
+            starts.shape
+        )
 
     def solve(
         self,
@@ -87,11 +92,11 @@ class MarkovChain:
         seed: Any,
         progress: bool | None,
         budget: float,
-        target: Any = None,
+        goal: Mapping[str, Any] = {},
     ) -> Outcome:
         _require_concrete(is_staging() or is_traced(seed))
         task = Task(self._problem, starts.reshape(-1, 1).astype(float), positive_number("tol", tol), key_words(seed))
-        task = task._replace(target=checked_target(target))
+        task = task._replace(**goal)
         with jax.enable_x64(True):
             return choice.solve(solver, task, positive_number("budget", budget), progress)
 

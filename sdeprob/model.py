@@ -2,9 +2,9 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
-from typing import Any, Literal, Self
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 import jax
 import numpy as np
@@ -19,7 +19,7 @@ from sdeprob.inference.draws import joint_draws
 from sdeprob.inference.fit import Fit
 from sdeprob.labels import Labelled, is_series, labels_of, order_of
 from sdeprob.laws.returns import Returns
-from sdeprob.laws.statistics import CVaR, Quantile, checked_target
+from sdeprob.laws.statistics import Bound, CVaR, Mean, Target, checked_goal, checked_target
 from sdeprob.paths.sample_paths import Paths, sample_paths
 from sdeprob.problem import values
 from sdeprob.problem.build import build_problem, check_starts, current_problem, problem_in_float32
@@ -29,12 +29,15 @@ from sdeprob.problem.feedback import Policy
 from sdeprob.problem.generator import generator_of, quantile_residual_of
 from sdeprob.problem.policy import Override, held
 from sdeprob.problem.problem import FullProblem
-from sdeprob.refinement import DEFAULT_BUDGET
+from sdeprob.refinement import DEFAULT_BUDGET, DEFAULT_TOL
 from sdeprob.solvers import choice
 from sdeprob.solvers.monte_carlo import MonteCarlo
 from sdeprob.solvers.monte_carlo.lookups import check_lookups_on_paths
 from sdeprob.solvers.protocol import Solver
 from sdeprob.solvers.solution import Task
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 
 class Model(Declaration):
@@ -59,7 +62,7 @@ class Model(Declaration):
         discount_factor: `exp(-β)` per unit time, instead. It is stored as the rate.
         horizon: The end time.
         terminal_reward: What reaching the horizon pays. It may be, or give, a NumPyro distribution.
-        boundaries: A list of `Absorb`, `Reflect` and `Periodic`.
+        boundaries: A list of `Absorb`, `Reflect`, `Stop` and `Periodic`.
         nonnegative: `True`, or the names or indices of components that cannot go below 0.
         jumps: A list of `Jumps`.
         events: A list of `At`. On one date they act as listed, then `boundaries`, and then the horizon.
@@ -120,7 +123,9 @@ class Model(Declaration):
         *,
         solver: Solver | None = None,
         tol: float = 0.01,
-        target: CVaR | Quantile | None = None,
+        target: Target | None = None,
+        atol: float | None = None,
+        rtol: float | None = None,
         action: Any = None,
         hold: Any = None,
         seed: Any = 0,
@@ -134,7 +139,10 @@ class Model(Declaration):
             solver: By default the cheapest that applies. Under `jit`, `vmap` and `grad` its sizes
                 must be fixed, as those of `returns.solver` are.
             tol: The error to reach, as `distance` measures it.
-            target: A statistic whose error `tol` is to bound instead, on the same scale.
+            target: A statistic whose error `tol` is to bound instead, on the same scale: `Mean`, `Probability`,
+                `Quantile` or `CVaR`. The rest of the law is then only as good as `summary()` says.
+            atol: A bound on the target's error bar in its own units, instead of `tol`.
+            rtol: The same, as a share of its value. With both, meeting either is enough.
             action: An action to take for the time `hold`, after which the policy follows.
             seed: An integer or a JAX key.
             progress: Whether to show a bar. By default it appears for long work.
@@ -149,10 +157,10 @@ class Model(Declaration):
             array([0.5, 1.5])
         """
         tol, budget = positive_number("tol", tol), positive_number("budget", budget)
-        starts, key = self._starts(x0), key_words(seed)
+        starts, key, goal = self._starts(x0), key_words(seed), checked_goal(target, atol, rtol)
         with self._problem(starts, key, override=(override := held(self, action, hold))) as (problem, traced):
             narrow = partial(problem_in_float32, self, override)
-            task = Task(problem, starts.reshape(-1, starts.shape[-1]), tol, key, traced, checked_target(target), narrow)
+            task = Task(problem, starts.reshape(-1, starts.shape[-1]), tol, key, traced, in_float32=narrow, **goal)
             check_lookups_on_paths(task)
             outcome = choice.solve(solver, task, budget, progress)
         return outcome.as_returns(starts.shape[:-1])
@@ -212,6 +220,75 @@ class Model(Declaration):
             task = Task(problem, starts.reshape(-1, starts.shape[-1]), tol, key)
             check_lookups_on_paths(task)
             return find_exit_times(solver, task, starts.shape[:-1], budget, progress)
+
+    def sensitivities(
+        self,
+        wrt: str | Sequence[str],
+        *,
+        of: Target = Mean(),  # noqa: B008
+        order: int = 1,
+        rtol: float | None = 0.01,
+        atol: float | None = None,
+        seed: Any = 0,
+        progress: bool | None = None,
+        budget: float = DEFAULT_BUDGET,
+    ) -> "pd.DataFrame":
+        """Derivatives of a statistic of the return, with error bars that include bias. It picks a sound method.
+
+        Args:
+            wrt: Names: `"x0"`, keys of a dict state, keys of `params`, or `"t0"`. An array's entries are `name[i]`.
+            of: `Mean`, `Probability`, `Quantile` or `CVaR`.
+            order: 2 adds the second derivative in each number.
+            rtol: A bound on each error bar, as a share of its value.
+            atol: The same in its own units. Meeting either is enough.
+
+        Returns:
+            A row for each number, with the columns `value` and `error`, and at order 2 `second` and `second_error`.
+            Its `attrs` have `converged`, and each row's method in `methods`.
+
+        Example:
+            >>> print(f"{model.sensitivities('x0').value['x0']:.2f}")
+            0.50
+        """
+        from sdeprob.sensitivities.choice import find_sensitivities
+        from sdeprob.sensitivities.inputs import named_inputs
+
+        if isinstance(order, bool) or np.ndim(order) or order not in (1, 2):
+            raise ValueError(f"order must be 1 or 2; got {order!r}.")
+        target, bound, budget = checked_target(of, "of"), Bound.of(atol, rtol), positive_number("budget", budget)
+        inputs, start, key = named_inputs(self, wrt), self._starts(None), key_words(seed)
+        with self._concrete_problem("sensitivities", start, key) as problem:
+            check_lookups_on_paths(task := Task(problem, start[None], DEFAULT_TOL, key, target=target))
+            return find_sensitivities(self, task, inputs, int(order), bound, budget, progress)
+
+    def value_at(
+        self,
+        times: Any,
+        *,
+        tol: float = 0.01,
+        seed: Any = 0,
+        progress: bool | None = None,
+        budget: float = DEFAULT_BUDGET,
+    ) -> Returns:
+        """The law of the value `V(t, X_t)` at each of `times`: the mean of what is still to come, discounted to `t`.
+
+        It is 0 for a path that has ended. On a date it is taken after what happens then, and at the horizon it is the
+        mean of `terminal_reward`. The other arguments are as for `evaluate_returns`.
+
+        Returns:
+            A batch with the shape of `times`. Its draws are joint: each index is one path.
+
+        Example:
+            >>> model.value_at([1.0, 2.0]).mean().round(2)
+            array([0.18, 0.07])
+        """
+        from sdeprob.future_values.laws import future_values
+
+        tol, budget = positive_number("tol", tol), positive_number("budget", budget)
+        start, key = self._starts(None), key_words(seed)
+        with self._concrete_problem("value_at", start, key, times) as problem:
+            check_lookups_on_paths(task := Task(problem, start[None], tol, key))
+            return future_values(task, times, budget, progress)
 
     def simulate(self, times: Any, *, paths: int, x0: Any = None, seed: Any = 0) -> Paths:
         """The states and the return so far at `times`, with steps between them as fine as accuracy needs.
@@ -292,7 +369,8 @@ class Model(Declaration):
     ) -> Self:
         """The model with the best policy set: by policy iteration in one or two dimensions, or else a network.
 
-        Its `policy(x, t, accrued, discount)` takes batches, and has `plot()`.
+        Its `policy(x, t, accrued, discount)` takes batches, and has `plot()`. For a model with a `Stop` it is
+        the rule for stopping, found on a grid or else by regression, and it also has `bounds` on the best value.
 
         Args:
             objective: By default the mean return is maximised. `CVaR(alpha)` maximises that of the whole
@@ -306,6 +384,7 @@ class Model(Declaration):
             -1.0
         """
         from sdeprob.control.optimizing import best_policy
+        from sdeprob.stopping.optimizing import best_rule
 
         refuse_custom_events("optimize_policy", self.events)
         effort, start, key = positive_number("effort", effort), self._starts(None), key_words(seed)
@@ -315,7 +394,8 @@ class Model(Declaration):
         with jax.enable_x64(True):
             choice.require_an_end(problem := build_problem(uncontrolled := self.replace(policy=None)))
             make_room((Policy, problem), 40)
-            return self.replace(policy=best_policy(uncontrolled, start, region, objective, effort, key, progress))
+            optimize = best_rule if self._stops else best_policy
+            return self.replace(policy=optimize(uncontrolled, start, region, objective, effort, key, progress))
 
     def to_gymnasium(
         self, dt: Any, *, over: tuple[Any, Any] | None = None, until: float | None = None, substeps: int | None = None
@@ -341,6 +421,8 @@ class Model(Declaration):
         from sdeprob.agents.environment import ModelEnv
 
         refuse_custom_events("to_gymnasium", self.events)
+        if self._stops:
+            raise ModelError("to_gymnasium does not take a Stop: write a known rule as an Absorb, or leave it out.")
         return ModelEnv(self, dt, over, until, substeps)
 
     def generator(self, f: Callable[..., Any]) -> Callable[..., Array]:
@@ -397,6 +479,8 @@ class Model(Declaration):
     def _closed(self) -> Self:
         if self.actions is not None and self.policy is None:
             raise ModelError("The model has actions but no policy to choose among them: give policy=.")
+        if self._stops and self.policy is None:
+            raise ModelError("The model has a Stop but no rule for using it: call optimize_policy() first.")
         return self
 
     def _starts(self, x0: Any) -> Array:

@@ -74,7 +74,7 @@ def _rows(estimate: Estimate) -> list[list[str]]:
         [
             label,
             *(rounded(value[row], bar[row]) for value, bar in columns.values()),
-            f"{shown.error[row]:.2g}",
+            f"{shown.reported_error[row]:.2g}",
         ]
         for row, label in enumerate(shown.start_labels())
     ]
@@ -85,7 +85,8 @@ def _notes(estimate: Estimate, solver: str) -> list[str]:
     verdict = "converged" if estimate.converged.all() else "NOT converged"
     bound = "at most " if estimate.shape else ""
     target = f" in {estimate.target}" if estimate.target else ""
-    notes = [f"error   {bound}{estimate.error.max():.2g} of the spread{target}, {verdict}"]
+    unit = " of the spread" * (estimate.error_unit is None)
+    notes = [f"error   {bound}{estimate.reported_error.max():.2g}{unit}{target}, {verdict}"]
     notes += [f"solver  {solver}"] * (solver != repr(None))
     if np.isnan(estimate.error).all():
         notes[0] = "error   not estimated"

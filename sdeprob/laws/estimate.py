@@ -35,6 +35,7 @@ class Estimate(eqx.Module):
     target: str | None = eqx.field(static=True, default=None)  # the statistic that `error` is about
     given_values: int | None = eqx.field(static=True, default=None)  # the number of a user's draws or quantiles
     unfinished: Array | None = None  # the share of paths that were cut
+    error_unit: Array | None = None  # with `atol` or `rtol`: the target's error bar, over `error`
 
     @classmethod
     def of(
@@ -46,6 +47,10 @@ class Estimate(eqx.Module):
     @property
     def shape(self) -> tuple[int, ...]:
         return self.law.batch_shape
+
+    @property
+    def reported_error(self) -> Array:
+        return self.error if self.error_unit is None else self.error * self.error_unit
 
     @property
     def draw_count(self) -> int | None:

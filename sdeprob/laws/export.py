@@ -21,7 +21,11 @@ def returns_to_arviz(estimate: Estimate, solver: str, risk: CVaR) -> Any:
     if draws is None or draws.shape[-1] < _CHAINS:
         draws = estimate.law.quantile(rng.random((*estimate.shape, _FRESH_DRAWS)))
     dims, coords = start_axes(estimate.starts, estimate.names)
-    attrs = {"solver": solver, "error": float(estimate.error.max()), "converged": int(estimate.converged.all())}
+    attrs = {
+        "solver": solver,
+        "error": float(estimate.reported_error.max()),
+        "converged": int(estimate.converged.all()),
+    }
     if by_draw is None:
         # Sorted particles, or Sobol points in their own order, would look like a chain that mixes badly.
         columns, params = {"returns": rng.permutation(draws[..., :_MOST_DRAWS], axis=-1)}, {}

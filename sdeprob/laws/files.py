@@ -38,6 +38,7 @@ def estimate_contents(estimate: Estimate) -> tuple[Variables, dict[str, Any]]:
         "converged": ([], estimate.converged.astype(np.int8)),
         "starts": (["component"], estimate.starts),
         "unfinished": ([], estimate.unfinished),
+        "error_unit": ([], estimate.error_unit),
         "draws": (["draw"], estimate.draws),
         "particles": (["particle"], estimate.particles),
         "replicates": (["replicate", "replicate_cell"], sample and sample.replicates),
@@ -71,6 +72,7 @@ def estimate_from(contents: Contents) -> Estimate:
         by_draw=ByDraw(params, arrays["draw_cells"], arrays["parameter_share"]) if params else None,
         target=header.get("target"),
         unfinished=arrays.get("unfinished", np.nan * arrays["error"] if was_cut else None),
+        error_unit=arrays.get("error_unit"),
     )
 
 

@@ -52,7 +52,7 @@ def plot_laws(estimate: Estimate, alpha: float, tail: str) -> "Figure":
     left.set(xlabel="return", ylabel="density", xlim=grid[[0, -1]], ylim=(0, None))
     right.set(xlabel="return", ylabel="cumulative probability", ylim=(-0.02, 1.02))
     if not estimate.converged.all() and not np.isnan(estimate.error).all():
-        figure.suptitle(f"Not converged: estimated error {estimate.error.max():.2g}", color="C3")
+        figure.suptitle(f"Not converged: estimated error {estimate.reported_error.max():.2g}", color="C3")
     return figure
 
 

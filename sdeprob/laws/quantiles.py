@@ -51,13 +51,22 @@ class QuantileFunction(NamedTuple):
         return namespace(self, u).minimum(low + share * (high - low), high)
 
     def cdf(self, z: Array) -> Array:
+        through, overshoot = self._through(z)
+        return through - overshoot
+
+    def sf(self, z: Array) -> Array:
+        through, overshoot = self._through(z)
+        return (1 - through) + overshoot
+
+    def _through(self, z: Array) -> tuple[Array, Array]:
+        """The mass of the cells that begin at or below `z`, and how much of it is above `z`."""
         xp = namespace(self, z)
         begun = count_below(self.low, z, inclusive=True)
         cell = xp.maximum(begun - 1, 0)
         low, high = _pick(self.low, cell), _pick(self.high, cell)
         left = divide(high - xp.clip(z, low, high), high - low)
-        inside = _pick(self.edges, cell + 1) - left * _pick(self.mass, cell)
-        return xp.where(xp.isnan(z), xp.nan, xp.where(begun > 0, inside, 0))
+        through = xp.where(xp.isnan(z), xp.nan, xp.where(begun > 0, _pick(self.edges, cell + 1), 0))
+        return through, xp.where(begun > 0, left * _pick(self.mass, cell), 0)
 
     def median(self) -> Array:
         return self.quantile(self.for_each_law(0.5))[..., 0]

@@ -97,8 +97,11 @@ class Returns(eqx.Module):
 
     @property
     def error(self) -> Array:
-        """The estimated `distance` from the true law, from all sources together; with a `target`, its error."""
-        return self._estimate.error[()]
+        """The estimated `distance` from the true law, from all sources together.
+
+        With a `target` it is that statistic's error, and with `atol` or `rtol` its error bar in its own units.
+        """
+        return self._estimate.reported_error[()]
 
     @property
     def converged(self) -> Array:
@@ -151,6 +154,10 @@ class Returns(eqx.Module):
     def cdf(self, z: Any) -> Array:
         """The chance that the return is at most `z`."""
         return self._at(slopes.cdf if is_traced(self._stored, z) else QuantileFunction.cdf, z)
+
+    def sf(self, z: Any) -> Array:
+        """The chance that the return is above `z`."""
+        return 1 - self.cdf(z) if is_traced(self._stored, z) else self._at(QuantileFunction.sf, z)
 
     def pdf(self, z: Any) -> Array:
         """A smooth estimate of the density at `z`. It leaves out the `atoms`."""

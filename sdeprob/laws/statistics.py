@@ -2,13 +2,14 @@
 
 import abc
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import equinox as eqx
 import numpy as np
 
-from sdeprob.arrays import Array, divide, is_traced, namespace, root
+from sdeprob.arrays import Array, divide, is_traced, namespace, positive_number, root
 from sdeprob.errors import warn
+from sdeprob.laws.empirical import from_particles
 from sdeprob.laws.quantiles import QuantileFunction, equal_atoms
 from sdeprob.laws.tails import Tails, tails_of
 
@@ -16,6 +17,7 @@ _STANDARD_ERRORS = 3
 _RESOLVED = 0.02  # the least share of a tail on which replicates are trusted
 UNRESOLVED = 0.15  # of independent draws' error: what remains within the replicates' cells
 _TRUSTED = 2**14  # a law that was not sampled is taken to know its tails as well as so many draws would
+_NEGLIGIBLE, _ROUNDING = 2e-3, 1e-10  # of the spread
 _TAIL_LEVELS = 0.0005 * 4.0 ** np.arange(4)
 
 
@@ -40,6 +42,25 @@ class Statistic(abc.ABC):
     def _share(self) -> float:
         """Of the outcomes that decide the value."""
 
+    def _scale(self, law: QuantileFunction) -> Array:
+        """What `tol` is a share of."""
+        return law.scale()
+
+    def _reach(self, law: QuantileFunction) -> Array:
+        """How far an error of the whole law, of 1 in the measure of `distance`, typically moves the value."""
+        return law.scale()
+
+    def _floor(self, draws: int) -> float:
+        """The least share of independent draws' error that is reported, however well the replicates agree."""
+        return UNRESOLVED
+
+    def _of_cells(self, means: Array) -> Array:
+        return self._of(equal_atoms(means))
+
+    def _terms(self, draws: Array) -> Array | None:
+        """What it is the mean of, if it is one."""
+        return None
+
     def _unseen(self, law: QuantileFunction, tails: Tails) -> Array:
         """The effect of the returns beyond all draws."""
         return 0.0
@@ -53,10 +74,10 @@ class Statistic(abc.ABC):
         plain = self._plain_error(law, sample.count)
         if sample.replicates is None or self._share < _RESOLVED:
             return plain
-        values = self._of(equal_atoms(sample.replicates))
+        values = self._of_cells(sample.replicates)
         # So few replicates give a t distribution, whose tails are half as wide again.
         scatter = 1.5 * values.std(-1, ddof=1) / values.shape[-1] ** 0.5
-        return namespace(plain).minimum(root(scatter**2 + (UNRESOLVED * plain) ** 2), plain)
+        return namespace(plain).minimum(root(scatter**2 + (self._floor(sample.count) * plain) ** 2), plain)
 
     def _moved(self, law: QuantileFunction, bias: Array) -> Array:
         """The effect of `bias[..., source, cell]`, which is how far each source may have moved each cell."""
@@ -70,10 +91,24 @@ class Statistic(abc.ABC):
 
 @dataclass(frozen=True)
 class Mean(Statistic):
+    """The mean return, such as a price: as the `target` of `evaluate_returns`, or what `sensitivities` are `of`.
+
+    Example:
+        >>> print(f"{model.evaluate_returns(target=sp.Mean(), atol=1e-4).mean():.3f}")
+        0.500
+    """
+
     _share = 1.0
+
+    def _floor(self, draws: int) -> float:
+        """Cells keep their means. What remains is that one draw of each replicate may fall either side of a jump."""
+        return min(8 / draws**0.5, UNRESOLVED)
 
     def _of(self, law: QuantileFunction) -> Array:
         return law.mean()
+
+    def _terms(self, draws: Array) -> Array:
+        return draws
 
     def _plain_error(self, law: QuantileFunction, draws: int) -> Array:
         return root(law.central_moment(2) / draws)
@@ -161,13 +196,121 @@ class CVaR(Statistic):
         return namespace(law).where(tails.index < 1, tails.excess, np.inf)[..., int(self.tail == "upper")] / self.alpha
 
 
-Target = Quantile | CVaR
+@dataclass(frozen=True, kw_only=True, repr=False)
+class Probability(Statistic):
+    """The chance that the return is at most `below`, or else more than `above`, as a `target`. Give one of the two.
+
+    With no `atol` or `rtol`, `tol` is a share of that chance or of its complement, whichever is less.
+
+    Example:
+        >>> print(f"{model.evaluate_returns(target=sp.Probability(above=0.7), atol=0.002).sf(0.7):.2f}")
+        0.13
+    """
+
+    below: float | None = None
+    above: float | None = None
+
+    _share = 1.0
+
+    def __post_init__(self) -> None:
+        if (self.below is None) == (self.above is None):
+            raise ValueError("Probability takes exactly one of below and above.")
+        level: Any = self._level
+        if np.ndim(level) or np.asarray(level).dtype.kind not in "iuf" or not np.isfinite(level):
+            raise ValueError(f"Probability's {self._side} must be one finite number; got {level!r}.")
+        object.__setattr__(self, self._side, float(level))
+
+    def __repr__(self) -> str:
+        return f"Probability({self._side}={self._level!r})"
+
+    @property
+    def _side(self) -> str:
+        return "above" if self.below is None else "below"
+
+    @property
+    def _level(self) -> float:
+        return getattr(self, self._side)
+
+    def _of(self, law: QuantileFunction) -> Array:
+        return (law.sf if self.below is None else law.cdf)(law.for_each_law(self._level))[..., 0]
+
+    def _of_cells(self, means: Array) -> Array:
+        return self._of(from_particles(means))
+
+    def _terms(self, draws: Array) -> Array:
+        return 1.0 * (draws > self.above if self.below is None else draws <= self.below)
+
+    def _scale(self, law: QuantileFunction) -> Array:
+        return namespace(law).minimum(chance := self._of(law), 1 - chance)
+
+    def _reach(self, law: QuantileFunction) -> Array:
+        return root(self._scale(law)) / 2
+
+    def _plain_error(self, law: QuantileFunction, draws: int) -> Array:
+        return root((chance := self._of(law)) * (1 - chance) / draws)
+
+    def _standard_error(self, law: QuantileFunction, sample: Sample) -> Array:
+        plain, is_rare = self._plain_error(law, sample.count), self._scale(law) < _RESOLVED
+        return namespace(law).where(is_rare, plain, super()._standard_error(law, sample)) + 1.5 / sample.count
+
+    def _moved(self, law: QuantileFunction, bias: Array) -> Array:
+        """The area between two CDFs around the level, over its width. Unlike a shift, that holds beside an atom."""
+        xp, level = namespace(law, bias), law.cdf(law.for_each_law(self._level))
+        reach = self._scale(law)[..., None] / 4
+        is_near = (law.edges[..., 1:] >= level - reach) & (law.edges[..., :-1] <= level + reach) & (law.mass > 0)
+        width = xp.where(is_near, law.high, -np.inf).max(-1) - xp.where(is_near, law.low, np.inf).min(-1)
+        areas = abs((bias * (law.mass * is_near)[..., None, :]).sum(-1)).sum(-1)
+        return xp.minimum(divide(areas, width), 1) * (reach[..., 0] > 0)
 
 
-def checked_target(target: Any) -> Target | None:
-    if target is not None and not isinstance(target, Target):
-        raise ValueError(f"target must be sp.Quantile(u) or sp.CVaR(alpha); got {target!r}.")
+Target = Mean | Probability | Quantile | CVaR
+
+
+def checked_target(target: Any, argument: str = "target") -> Target:
+    if not isinstance(target, Target):
+        kinds = "sp.Mean(), sp.Probability(above=z), sp.Quantile(u) or sp.CVaR(alpha)"
+        raise ValueError(f"{argument} must be {kinds}; got {target!r}.")
     return target
+
+
+class Bound(NamedTuple):
+    """On an error bar, in the value's own units. Meeting either part is enough."""
+
+    atol: float
+    rtol: float
+
+    @classmethod
+    def of(cls, atol: Any, rtol: Any) -> "Bound":
+        if atol is None and rtol is None:
+            raise ValueError("atol and rtol are both None: give one of them.")
+        given = {"atol": atol, "rtol": rtol}
+        bound = cls(*(0.0 if one is None else positive_number(name, one) for name, one in given.items()))
+        if bound.rtol >= 1:
+            raise ValueError(f"rtol is a share of the value, as in 0.01 for 1%, so it must be below 1; got {rtol!r}.")
+        return bound
+
+    def allowed(self, value: Array, bar: Array) -> Array:
+        """A value within its bar of 0 is taken to be as large as it may be, which still never meets `rtol`."""
+        xp = namespace(value, bar)
+        return xp.maximum(self.atol, self.rtol * xp.maximum(abs(value), xp.where(xp.isfinite(bar), bar, 0)))
+
+    def is_out_of_reach(self, value: Array, bar: Array, scale: Array) -> Array:
+        """Whether `rtol` asks for a share of what is 0, as closely as anyone would need to know."""
+        return self.is_of_zero(value, bar, scale) & (bar > 0) & (bar < _NEGLIGIBLE * scale)
+
+    def is_of_zero(self, value: Array, bar: Array, scale: Array) -> Array:
+        return (abs(value) <= bar + _ROUNDING * scale) & (bar < np.inf) & (self.atol == 0)
+
+    def __str__(self) -> str:
+        return " and ".join(f"{name}={value:g}" for name, value in self._asdict().items() if value)
+
+
+def checked_goal(target: Any, atol: Any, rtol: Any) -> dict[str, Any]:
+    """These arguments of `evaluate_returns`, as the fields of a `Task`."""
+    bound = None if atol is None and rtol is None else Bound.of(atol, rtol)
+    if target is None and bound:
+        raise ValueError(f"{bound} needs a target, such as target=sp.Mean(). For the whole law, give tol.")
+    return {"target": None if target is None else checked_target(target), "bound": bound}
 
 
 def sampling_distance(law: QuantileFunction, draws: int) -> Array:

@@ -34,11 +34,12 @@ def simulate_chunks(
     observe: Observer,
     size: int,
     has_coarse: bool = True,
+    shares_noise: bool = True,
 ) -> Iterator[tuple[np.ndarray, Any, np.ndarray]]:
     """For each chunk: its lanes, their observations in the problem's precision, and the times after which they ended.
 
     `lanes` choose among all `len(starts) * len(paths)` paths. Every start gets the same random numbers, so
-    that differences between starts are sharp. A chunk has `size` paths for each device of this host.
+    that differences between starts are sharp, if it `shares_noise`. A chunk has `size` paths for each device.
     """
     devices, is_wide = chosen_devices(), simulation.problem.is_float64
     with jax.enable_x64(is_wide):
@@ -58,6 +59,7 @@ def simulate_chunks(
         own = lanes[first : first + size]
         padded = np.append(own, np.full(size - len(own), own[-1])).astype(np.uint32)
         start, path = np.divmod(padded, np.uint32(len(paths))) if len(starts) > 1 else (0 * padded, padded)
+        path = path if shares_noise else padded
         with jax.enable_x64(is_wide):
             placed = jax.device_put((columns.take(start, 1), path + np.uint32(paths.start)), by_path)
             arguments: tuple[Any, ...] = (simulation, *placed, scheme, _WithEndTime(observe), has_coarse)
@@ -80,6 +82,7 @@ def simulate_all(
     *,
     alone: bool = False,
     size: int | None = None,
+    shares_noise: bool = True,
 ) -> Any:
     """What `keep` takes of the observations, with last axes `(start, path)`.
 
@@ -94,7 +97,8 @@ def simulate_all(
         def run_to(stop: int, lanes: np.ndarray) -> np.ndarray:
             nonlocal kept
             ends, stopped = [np.zeros(0)], simulation._replace(save_pairs=np.minimum(simulation.save_pairs, stop))
-            for own, saved, ended in simulate_chunks(stopped, starts, paths, lanes, scheme, observe, size, bool(keep)):
+            chunks = simulate_chunks(stopped, starts, paths, lanes, scheme, observe, size, bool(keep), shares_noise)
+            for own, saved, ended in chunks:
                 saved = keep(saved) if keep else jax.tree.map(lambda array: array[-1, 0], saved)
                 if kept is None:
                     kept = jax.tree.map(lambda part: np.empty((*part.shape[:-1], total), part.dtype), saved)
@@ -108,7 +112,7 @@ def simulate_all(
         in_rounds(simulation, total, size * len(chosen_devices()) * _threads(), run_to)
         return jax.tree.map(lambda array: array.reshape(*array.shape[:-1], len(starts), len(paths)), kept)
 
-    return run(paths) if alone or jax.process_count() == 1 else across_hosts(run, paths)
+    return run(paths) if alone or not shares_noise or jax.process_count() == 1 else across_hosts(run, paths)
 
 
 def simulate_traced(

@@ -26,11 +26,12 @@ Observer = Callable[[FullProblem, PathState], Any]
 class SaveAt(NamedTuple):
     """After so many pairs of steps, in increasing order.
 
-    One Python integer gives a loop of fixed length, which reverse-mode gradients need.
+    With `room` there is one save time, in a loop of that fixed length, which reverse-mode gradients need.
     """
 
     pairs: Array
     observe: Observer
+    room: int = 0
 
 
 class Simulation(NamedTuple):
@@ -67,7 +68,7 @@ def simulate(
     Gives their state, from which another call goes on, and what was saved, with axes `(save, ..., path)`.
     """
     origin, first = state.origin, state.pair[0]
-    walk = Walk(problem, grid, noise, scheme, events_of(problem) if events is None else events, origin)
+    walk = Walk(problem, grid, noise, scheme, events_of(problem) if events is None else events, origin, save_at.room)
 
     def observed(state: PathState, origin: Origin) -> Any:
         return save_at.observe(problem.given(origin.params), walk.stepper(origin).finalised(state))
@@ -79,7 +80,8 @@ def simulate(
         return carry, _each(observed)(carry.state, origin)
 
     carry = Carry(state._replace(pair=None, remainder=None, origin=None), walk.normals(first), state.remainder)
-    if isinstance(last := save_at.pairs, int):
+    last = save_at.pairs
+    if save_at.room:
         carry, saved = to_save_time(carry, (first, last))
         saved = jax.tree.map(lambda array: array[None], saved)
     else:
@@ -106,7 +108,7 @@ def simulate_chunk(
     state = initialise(problem, noise.origins(problem, starts, paths), grid)
 
     def at_level(is_coarse: Array | None) -> Any:
-        save_at = SaveAt(fixed_pairs or save_pairs, observe)
+        save_at = SaveAt(fixed_pairs or save_pairs, observe, fixed_pairs)
         return simulate(problem, state, grid._replace(is_coarse=is_coarse), noise, scheme, save_at)[1]
 
     if not has_coarse:

@@ -100,20 +100,16 @@ class Paths:
 
 
 def sample_paths(problem: FullProblem, starts: np.ndarray, times: Any, paths: int, key: Array) -> Paths:
-    times, rounding = _checked_times(problem, times), rounding_of(np.asarray(times).dtype)
+    times, dtype = checked_times(problem, times), np.asarray(times).dtype
     flat_starts = starts.reshape(-1, problem.layout.size)
     numbers = len(flat_starts) * paths * len(times) * (problem.dimension + 1)
     if numbers > MOST_NUMBERS:
         raise ValueError(
             f"simulate would return {numbers:.3g} numbers, and its limit is {MOST_NUMBERS:.3g}: lower paths or times."
         )
-    distinct, order = np.unique(times, return_inverse=True)
-    timeline = find_timeline(problem, distinct[-1], flat_starts, with_clocks=True, rounding=rounding)
-    if timeline.warning:
-        warn(timeline.warning)
-    distinct = (whole := timeline.split(distinct, rounding if timeline.inset else 0))[0].times[whole[1]]
+    timeline, distinct, order = timeline_through(problem, flat_starts, times, dtype)
     steps, error = accurate_steps(problem, flat_starts, timeline, distinct, key, _TOLERANCE)
-    simulation = _simulation(problem, timeline, distinct, steps, key)
+    simulation = saving_at(problem, timeline, distinct, steps, key)
     values = _run(simulation, flat_starts, paths, levels=1)[:, 0]
     if not np.isfinite(values).all():
         raise explain_failure(simulation, flat_starts, paths, Platen(), np.isfinite(values).all((0, 1)))
@@ -126,7 +122,7 @@ def sample_paths(problem: FullProblem, starts: np.ndarray, times: Any, paths: in
     return Paths(times, values[..., -1], np.asarray(problem.layout.wrapped(values[..., :-1])), starts, problem.layout)
 
 
-def _checked_times(problem: FullProblem, times: Any) -> np.ndarray:
+def checked_times(problem: FullProblem, times: Any) -> np.ndarray:
     given = np.atleast_1d(np.asarray(times))
     if given.dtype.kind not in "iuf" or given.ndim != 1 or not given.size or not np.isfinite(given).all():
         raise ValueError("times must be a list of finite numbers, in the model's unit of time.")
@@ -141,7 +137,19 @@ def _checked_times(problem: FullProblem, times: Any) -> np.ndarray:
     return exact
 
 
-def _simulation(problem: FullProblem, timeline: Timeline, times: np.ndarray, steps: int, key: Array) -> Simulation:
+def timeline_through(
+    problem: FullProblem, starts: np.ndarray, times: np.ndarray, dtype: Any
+) -> tuple[Timeline, np.ndarray, np.ndarray]:
+    """Up to the last time; the distinct times, each on any date that it misses by rounding; and each time's index."""
+    (distinct, order), rounding = np.unique(times, return_inverse=True), rounding_of(dtype)
+    timeline = find_timeline(problem, distinct[-1], starts, with_clocks=True, rounding=rounding)
+    if timeline.warning:
+        warn(timeline.warning)
+    whole, places = timeline.split(distinct, rounding if timeline.inset else 0)
+    return timeline, whole.times[places], order
+
+
+def saving_at(problem: FullProblem, timeline: Timeline, times: np.ndarray, steps: int, key: Array) -> Simulation:
     """With `steps` over the whole span, and more where breakpoints and save times need them."""
     if timeline.times[-1] == timeline.times[0]:
         return Simulation(problem, TimeGrid.of(timeline, np.ones(1)), NoiseSource(key), np.zeros(len(times), int))
@@ -180,7 +188,7 @@ def accurate_steps(
     checked = times[np.linspace(len(times) - 1, 0, _PILOT_TIMES).astype(int)[::-1]]
     starts = starts[np.unique(np.linspace(0, len(starts) - 1, _PILOT_STARTS).astype(int))]
     paths, first = (_PILOT_PATHS, 2 * FIRST_PAIRS) if problem.is_random else (1, 32 * FIRST_PAIRS)
-    simulation = partial(_simulation, problem, timeline, checked, key=key)
+    simulation = partial(saving_at, problem, timeline, checked, key=key)
 
     def run(steps: int, _: OnProgress) -> Measured[bool]:
         """Whether the fine paths stayed finite, and their error."""

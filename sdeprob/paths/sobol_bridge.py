@@ -25,7 +25,10 @@ class SobolBridge(NamedTuple):
 
     @classmethod
     def on(cls, grid: TimeGrid, motions: int, decay: float, scrambles: int) -> "SobolBridge":
-        """For a return in which noise at the end counts `exp(-decay)` times as much as at the start."""
+        """For a return in which noise at the end counts `exp(-decay)` times as much as at the start.
+
+        With no decay the first direction is the motion's last value, which then follows one coordinate alone.
+        """
         pairs, room = int(grid.pairs), block_count(motions)
         used = min(room, pairs)
         bounds = np.minimum(np.arange(room + 1) * pairs // max(used, 1), pairs)
@@ -34,6 +37,8 @@ class SobolBridge(NamedTuple):
         weights = np.sqrt(np.diff(times)) * np.exp(-decay * middles)
         covariance = weights * weights[:, None] * np.exp(-max(decay, 1) * abs(middles - middles[:, None]))
         directions = np.linalg.eigh(covariance)[1][:, ::-1]
+        if not decay and used:
+            directions = np.linalg.qr(np.c_[weights, directions[:, 1:]])[0]
         rotation = np.eye(room)
         rotation[:used, :used] = directions * np.where(directions[:1] < 0, -1, 1)
         return cls(bounds, rotation, np.uint32(scrambles))

@@ -21,6 +21,7 @@ from sdeprob.paths.time_grid import TimeGrid
 from sdeprob.problem.problem import FullProblem
 
 MOST_INTERRUPTIONS = 512  # of one pair of steps
+_MOST_KEPT = 64  # states of a chunk, for a gradient
 _ROUNDING = 256  # units in the last place, that a countdown over many steps may lose
 _AFTER_INTERRUPTION = np.uint32(2**31)  # the first counter of the noise that follows one
 
@@ -48,6 +49,7 @@ class Walk(NamedTuple):
     scheme: Scheme
     events: Sequence[Event]
     origin: Origin
+    room: int = 0  # as in `SaveAt`
 
     def stepper(self, origin: Origin) -> Stepper:
         return Stepper.of(self.problem, self.events, origin, self.grid.inset)
@@ -56,10 +58,10 @@ class Walk(NamedTuple):
         return self.noise.normals(channels(self.problem, self.scheme, self.events).total, self.origin.number, counter)
 
     def between(self, first: Array, last: Array, carry: Carry) -> Carry:
-        """From one pair to a later one. A Python integer for `last` gives a loop of fixed length, where one can be."""
+        """From one pair to a later one. The loop has a fixed length only if nothing interrupts it."""
         if any(event.interrupts for event in self.events):
             return self._on_own_clocks(first, last, carry)
-        return (_fixed_loop if isinstance(last, int) else jax.lax.fori_loop)(first, last, self._together, carry)
+        return (partial(_fixed_loop, self.room) if self.room else jax.lax.fori_loop)(first, last, self._together, carry)
 
     @property
     def _coarse(self) -> Array:
@@ -106,7 +108,10 @@ class Walk(NamedTuple):
 
             return over_paths(one, state, normals, self.origin)
 
-        state = jax.lax.fori_loop(0, 2 - self._coarse, take, state)
+        if self.room and self.grid.is_coarse is not None:
+            state = jax.lax.cond(self._coarse == 0, partial(take, 1), lambda state: state, take(0, state))
+        else:
+            state = jax.lax.fori_loop(0, 2 - self._coarse, take, state)
         return Carry(self._past_any_breakpoint(pair + 1, piece, state), self.normals(pair + 1), remainder)
 
     def _on_own_clocks(self, first: Array, last: Array, carry: Carry) -> Carry:
@@ -169,13 +174,15 @@ class Walk(NamedTuple):
         return Carry(state, self.normals(counter), carry.remainder), clock
 
 
-def _fixed_loop(first: Array, last: int, body: Any, carry: Any) -> Any:
-    """A loop whose gradient keeps about twice the square root of its turns, and computes the others again."""
-    stride = math.isqrt(last)
-    pairs = np.arange(-(-last // stride) * stride).reshape(-1, stride)
+def _fixed_loop(room: int, first: Array, last: Array, body: Any, carry: Any) -> Any:
+    """A loop whose gradient keeps the state of each turn, or of a long one about twice the root of their number."""
 
     @jax.checkpoint
     def turn(carry: Any, pair: Array) -> tuple[Any, None]:
         return choose((first <= pair) & (pair < last), body(jnp.minimum(pair, last - 1), carry), carry), None
 
+    if room <= _MOST_KEPT:
+        return jax.lax.scan(turn, carry, np.arange(room))[0]
+    stride = math.isqrt(room)
+    pairs = np.arange(-(-room // stride) * stride).reshape(-1, stride)
     return jax.lax.scan(jax.checkpoint(lambda carry, pairs: jax.lax.scan(turn, carry, pairs)), carry, pairs)[0]

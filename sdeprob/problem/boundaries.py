@@ -57,14 +57,41 @@ class Absorb(eqx.Module):
         self.above = coefficient("Absorb's above", above)
         self.where = coefficient("Absorb's where", where)
         self.reward = coefficient("Absorb's reward", reward, may_be_random=True)
-        self.on, self.name = on, name
+        self.on, self.name = on, _ending_name("Absorb", name)
         self.schedule = None if at is None and every is None else Schedule.of("Absorb", "at", at, every)
         if where is not None and not isinstance(self.where, Function):
             raise ModelError("Absorb's where must be a function. For a level, use below= or above=.")
         if where is not None and on is not None:
             raise ModelError("Absorb's on goes with below or above. Remove it: where sees the whole state.")
-        if name is not None and (not isinstance(name, str) or name in ("horizon", "never")):
-            raise ModelError(f"Absorb's name must be a string other than 'horizon' and 'never'; got {name!r}.")
+
+
+class Stop(eqx.Module):
+    """The right to end the path and take `reward`. `optimize_policy` finds the rule that uses it best.
+
+    An `Absorb` that is met at the same time comes first, and so does an `At` on the same date.
+
+    Args:
+        reward: A number or a function.
+        at: The only dates on which it may be used, in any order. By default any time will do, the horizon included.
+        every: Instead, the period `h` of the dates `t0 + h, t0 + 2h, ...`.
+        name: A label for this ending.
+
+    Example:
+        >>> sale = sp.Model(x0=0.0, diffusion=1.0, discount_rate=0.5, boundaries=[sp.Stop(lambda x: x)])
+        >>> sale.optimize_policy().policy([0.9, 1.1]).tolist()
+        [False, True]
+    """
+
+    reward: Any
+    schedule: Schedule | None
+    name: str | None = eqx.field(static=True)
+
+    def __init__(self, reward: Any, *, at: Any = None, every: Any = None, name: str | None = None):
+        self.reward, self.name = (
+            coefficient("Stop's reward", 0.0 if reward is None else reward),
+            _ending_name("Stop", name),
+        )
+        self.schedule = None if at is None and every is None else Schedule.of("Stop", "at", at, every)
 
 
 class Reflect(eqx.Module):
@@ -119,6 +146,15 @@ class Periodic(eqx.Module):
         if is_traced(ends) or not ends[0] < ends[1]:
             raise ModelError(f"Periodic needs two fixed numbers, with low below high; got {low!r} and {high!r}.")
         self.low, self.high, self.on = float(ends[0]), float(ends[1]), on
+
+
+Boundary = Absorb | Reflect | Stop | Periodic
+
+
+def _ending_name(kind: str, name: Any) -> str | None:
+    if name is not None and (not isinstance(name, str) or name in ("horizon", "never")):
+        raise ModelError(f"{kind}'s name must be a string other than 'horizon' and 'never'; got {name!r}.")
+    return name
 
 
 def _require_one(kind: str, **choices: Any) -> None:

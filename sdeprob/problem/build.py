@@ -13,7 +13,7 @@ from sdeprob.arrays import Array, is_traced, renewed
 from sdeprob.caching import Keyed
 from sdeprob.errors import ModelError
 from sdeprob.problem import priors
-from sdeprob.problem.boundaries import Absorb, Periodic, Reflect
+from sdeprob.problem.boundaries import Absorb, Reflect
 from sdeprob.problem.builder import Builder, is_zero
 from sdeprob.problem.dates import At
 from sdeprob.problem.declaration import Declaration
@@ -22,6 +22,7 @@ from sdeprob.problem.parts import Level
 from sdeprob.problem.policy import Override, choices
 from sdeprob.problem.problem import FullProblem
 from sdeprob.problem.snapshots import snapshot
+from sdeprob.problem.stopping import rule_of
 from sdeprob.problem.tracing import Point
 
 
@@ -33,7 +34,7 @@ def build_problem(model: Declaration, override: Override | None = None, *, check
         opened = {name: priors.opened(name, prior) for name, prior in uncertain.items()}
         model = eqx.tree_at(lambda model: model.params, model, {**model.params, **opened})
     builder = Builder(model, override, check)
-    if check and model.policy is not None:
+    if check and rule_of(model) is None and model.policy is not None:
         builder.pure("policy", _all_of_the_policy, model)
     listed = [(f"boundaries[{index}]", boundary) for index, boundary in enumerate(model.boundaries)]
     if isinstance(model.nonnegative, bool):
@@ -50,7 +51,7 @@ def build_problem(model: Declaration, override: Override | None = None, *, check
         reward=builder.traced("reward", model.reward),
         discount_rate=builder.traced("discount_rate", model.discount_rate) if has_discount else None,
         terminal=None if terminal is None else builder.payment("terminal_reward", terminal),
-        absorbers=tuple(builder.absorber(*entry) for entry in listed if isinstance(entry[1], Absorb)),
+        absorbers=(*(builder.absorber(*entry) for entry in listed if isinstance(entry[1], Absorb)), *builder.stops()),
         reflectors=tuple(builder.reflector(*entry) for entry in listed if isinstance(entry[1], Reflect)),
         jumps=tuple(builder.jump(f"jumps[{n}]", jump) for n, jump in enumerate(model.jumps) if not is_zero(jump.rate)),
         dated=tuple(
@@ -120,7 +121,7 @@ def _check_levels(model: Declaration) -> None:
     sides = [
         (model._layout.component("on", boundary.on), side, getattr(boundary, side))
         for boundary in model.boundaries
-        if not isinstance(boundary, Periodic)
+        if isinstance(boundary, Absorb | Reflect)
         for side in ("below", "above")
         if isinstance(getattr(boundary, side), np.ndarray) and getattr(boundary, "schedule", None) is None
     ]

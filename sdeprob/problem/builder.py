@@ -1,7 +1,7 @@
 """Binding and tracing each coefficient of a declaration, and making the parts of a problem from them."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -21,8 +21,9 @@ from sdeprob.problem.declaration import Declaration
 from sdeprob.problem.jumps import Jumps
 from sdeprob.problem.parts import Absorber, Dated, Jump, Level, Noise, Payment, Reflector, Track
 from sdeprob.problem.policy import Choices, Override, choices
-from sdeprob.problem.scope import given, parameter_scope, state_scope, time_scope, track_scope
+from sdeprob.problem.scope import given, parameter_scope, policy_scope, state_scope, time_scope, track_scope
 from sdeprob.problem.state import Layout
+from sdeprob.problem.stopping import rule_of
 from sdeprob.problem.tracing import Point, Traced, trace
 from sdeprob.problem.values import Function
 
@@ -208,6 +209,21 @@ class Builder(NamedTuple):
             excess = self.traced(argument, getattr(boundary, side), beyond, scope=time_scope, finish_sees_point=True)
         payment, schedule = self.payment(f"{argument}.reward", boundary.reward), boundary.schedule
         return Absorber(excess, payment, schedule and self.anchored(schedule), boundary.name or argument)
+
+    def stops(self) -> Iterator[Absorber]:
+        """With no rule yet, each is an absorber that keeps its dates and never ends a path."""
+        rule = rule_of(self.model)
+        for which, (argument, stop) in enumerate(self.model._stops.items()):
+            payment = self.payment(f"{argument}.reward", stop.reward)
+            if payment.is_random:
+                raise ModelError(
+                    f"{argument}.reward gives a distribution, and a Stop pays a known amount: give its mean."
+                )
+            for excess, schedule in rule._parts(which) if rule else [(None, stop.schedule)]:
+                traced = self._replace(check=False).traced(
+                    argument, Function(excess) if excess else -1.0, scope=policy_scope
+                )
+                yield Absorber(traced, payment, schedule and self.anchored(schedule), stop.name or argument)
 
     def anchored(self, schedule: Schedule) -> Schedule:
         return schedule if schedule.every is None else dataclasses.replace(schedule, origin=self.model.t0)

@@ -16,7 +16,7 @@ from sdeprob.errors import ModelError
 from sdeprob.labels import Labelled, Labels, aligned, is_pandas, is_series, labels_of, order_of
 from sdeprob.problem import values
 from sdeprob.problem.actions import action_set
-from sdeprob.problem.boundaries import Absorb, Periodic, Reflect
+from sdeprob.problem.boundaries import Absorb, Boundary, Periodic, Stop
 from sdeprob.problem.correlation import declared_correlation
 from sdeprob.problem.custom_events import declared_events
 from sdeprob.problem.dates import At
@@ -58,7 +58,7 @@ class Declaration(eqx.Module):
     discount_rate: Any
     horizon: Array | None
     terminal_reward: Any
-    boundaries: tuple[Absorb | Reflect | Periodic, ...]
+    boundaries: tuple[Boundary, ...]
     jumps: tuple[Jumps, ...]
     events: tuple[At | values.Function, ...]
     track: dict[str, Extreme]
@@ -84,7 +84,7 @@ class Declaration(eqx.Module):
         discount_factor: Any = None,
         horizon: Any = None,
         terminal_reward: Any = None,
-        boundaries: Sequence[Absorb | Reflect | Periodic] = (),
+        boundaries: Sequence[Boundary] = (),
         nonnegative: bool | str | int | Sequence[str | int] = False,
         jumps: Sequence[Jumps] = (),
         events: Sequence[At] = (),
@@ -138,6 +138,11 @@ class Declaration(eqx.Module):
             )
         _check_names(self)
 
+    @property
+    def _stops(self) -> dict[str, Stop]:
+        """By their arguments."""
+        return {f"boundaries[{at}]": one for at, one in enumerate(self.boundaries) if isinstance(one, Stop)}
+
 
 def _start(x0: Any) -> Any:
     if isinstance(x0, tuple) and len(set(map(np.shape, x0))) > 1:
@@ -177,11 +182,13 @@ def _horizon(horizon: Any, t0: Array) -> Array | None:
     return horizon
 
 
-def _boundaries(boundaries: Any) -> tuple[Absorb | Reflect | Periodic, ...]:
+def _boundaries(boundaries: Any) -> tuple[Boundary, ...]:
     listed = tuple(boundaries) if isinstance(boundaries, list | tuple) else (boundaries,)
-    if not all(isinstance(boundary, Absorb | Reflect | Periodic) for boundary in listed):
-        raise ModelError(f"boundaries must be a list of sp.Absorb, sp.Reflect and sp.Periodic; got {boundaries!r}.")
-    names = [boundary.name for boundary in listed if isinstance(boundary, Absorb) and boundary.name]
+    if not all(isinstance(boundary, Boundary) for boundary in listed):
+        raise ModelError(
+            f"boundaries must be a list of sp.Absorb, sp.Reflect, sp.Stop and sp.Periodic; got {boundaries!r}."
+        )
+    names = [boundary.name for boundary in listed if isinstance(boundary, Absorb | Stop) and boundary.name]
     if len(set(names)) < len(names):
         raise ModelError(f"boundaries repeat a name: make each of {names} different.")
     return listed

@@ -24,6 +24,7 @@ class View(eqx.Module):
     centre: Array
     region: Array  # [side, component]
     t0: Array
+    end: Array = None  # of the times to show, for a stopping rule
 
 
 class Policy(Feedback):

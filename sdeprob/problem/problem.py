@@ -67,6 +67,11 @@ class FullProblem(eqx.Module):
         return [absorber for absorber in self.absorbers if absorber.schedule is None]
 
     @property
+    def endings(self) -> list[str]:
+        """The absorbers' names. One `Stop` may be two absorbers."""
+        return list(dict.fromkeys(absorber.name for absorber in self.absorbers))
+
+    @property
     def schedules(self) -> list[Schedule]:
         """Those of `dated`, and then those of the absorbers that have one."""
         watched = [absorber.schedule for absorber in self.absorbers if absorber.schedule is not None]

@@ -38,6 +38,14 @@ class Function(eqx.Module):
         """That of a policy which the library made."""
         return self.original.plot
 
+    @property
+    def bounds(self) -> Any:
+        """Those of a stopping rule."""
+        return self.original.bounds
+
+    def __repr__(self) -> str:
+        return repr(self.original)
+
 
 def is_distribution(value: Any) -> bool:
     """Whether this is a NumPyro distribution, told without importing NumPyro."""

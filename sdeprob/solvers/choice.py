@@ -51,7 +51,7 @@ def solve(solver: Any, task: Task, budget: float, progress: bool | None) -> Outc
         generator = estimator_or_reason(JKO(form="generator"), task)
         if isinstance(generator, GeneratorEstimator) and generator.forecast() < min(able[0].forecast(), budget):
             able += [generator] if generator.holds_the_law(budget) else []
-    ordered = able[:1] if task.is_traced else sorted(able, key=lambda estimator: estimator.forecast())
+    ordered = able[:1] if task.is_traced or not able[1:] else sorted(able, key=lambda estimator: estimator.forecast())
     return _first_to_converge(ordered, budget, progress)
 
 

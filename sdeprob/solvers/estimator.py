@@ -87,14 +87,17 @@ class Estimator(abc.ABC, Generic[S]):
         """Refines the sizes to the task's tolerance."""
         task, first = self.task, self.first(budget)
         if task.is_traced:
-            solution = self.traced_run(first).for_target(task.target)
+            solution = self.traced_run(first).for_target(task)
             law, draws = with_first_order_only(task.problem, (solution.law, solution.draws))
             return Outcome(first, solution._replace(law=law, draws=draws), self)
         if not task.is_chain:
             make_room((type(self), task.problem), self.code_megabytes)
 
         def run(solver: S, report: OnProgress) -> Solution:
-            return with_rare_components(self.run(solver, report), task).for_target(task.target)
+            return with_rare_components(self.run(solver, report), task).for_target(task)
+
+        def finer(solver: S, solution: Solution, budget: float) -> S | None:
+            return None if _is_out_of_reach(task, solution) else self.finer(solver, solution, budget)
 
         # Sizes that the user gave are run whatever they cost.
         is_sized = any(count_of(self.given, size.name) for size in sizes_of(self.given))
@@ -102,17 +105,29 @@ class Estimator(abc.ABC, Generic[S]):
         if (needed := self.seconds(first)) > limit:
             raise BudgetError(f"{first!r} needs about {needed:.2g} s for its coarsest run: raise budget to that.")
         solver, solution, seconds, converged = refine(
-            first, run, self.finer, task.tol, seconds=self.seconds, budget=budget, progress=progress, first_limit=limit
+            first, run, finer, task.tol, seconds=self.seconds, budget=budget, progress=progress, first_limit=limit
         )
         if converged:
             return Outcome(solver, solution, self, seconds)
-        start = np.argmax(solution.error)
-        parts = ", ".join(f"{one.label} {error[start]:.2g}" for one, error in solution.errors.items() if error[start])
-        warning = (
-            f"{solver!r} missed tol={task.tol:g}{f' on {task.target}' if task.target else ''}: "
-            f"its estimated error is {solution.error[start]:.2g} ({parts}). {self.advice(solver, solution)}"
+        return Outcome(solver, solution, self, seconds, self._warning(solver, solution))
+
+    def _warning(self, solver: S, solution: Solution) -> str:
+        task, start = self.task, np.argmax(solution.error)
+        unit = 1.0 if solution.error_unit is None else solution.error_unit[start]
+        errors = {source.label: unit * error[start] for source, error in solution.errors.items() if error[start]}
+        parts, advice = (
+            ", ".join(f"{label} {error:.2g}" for label, error in errors.items()),
+            self.advice(solver, solution),
         )
-        return Outcome(solver, solution, self, seconds, warning)
+        if task.bound and task.target:
+            advice = advice.replace(" tol", " atol" if task.bound.atol else " rtol")
+            value, reach = task.target._of(solution.law)[start], task.target._reach(solution.law)[start]
+            if task.bound.is_of_zero(value, sum(errors.values()), reach):
+                advice = "It cannot be told from 0, of which no rtol can be met: give atol."
+        return (
+            f"{solver!r} missed {task.bound or f'tol={task.tol:g}'}{f' on {task.target}' if task.target else ''}: "
+            f"its estimated error is {sum(errors.values()):.2g} ({parts}). {advice}"
+        )
 
     def traced_run(self, solver: S) -> Solution:
         if self.is_traceable:
@@ -129,6 +144,15 @@ class Estimator(abc.ABC, Generic[S]):
                 "Evaluate once outside the transformation and pass solver=returns.solver, "
                 f"or give {type(self.given).__name__}({', '.join(f'{name}=...' for name in missing)})."
             )
+
+
+def _is_out_of_reach(task: Task, solution: Solution) -> bool:
+    """Whether every start that has missed its bound has a value of 0, and only `rtol`."""
+    if not (task.bound and task.target) or solution.error_unit is None:
+        return False
+    value, bar = task.target._of(solution.law), solution.error * solution.error_unit
+    is_zero = task.bound.is_out_of_reach(value, bar, task.target._reach(solution.law))
+    return bool((is_zero | (solution.error <= task.tol)).all())
 
 
 @dataclasses.dataclass(frozen=True, repr=False)

@@ -10,7 +10,7 @@ from sdeprob.arrays import Array, namespace
 from sdeprob.laws.estimate import ByDraw, Estimate
 from sdeprob.laws.quantiles import QuantileFunction, relative, stretches
 from sdeprob.laws.returns import Diagnostics, Returns
-from sdeprob.laws.statistics import Sample, Target
+from sdeprob.laws.statistics import Bound, Mean, Probability, Sample, Target
 from sdeprob.problem.finite import FiniteProblem
 
 
@@ -22,7 +22,8 @@ class Task(NamedTuple):
     is_traced: bool = False  # by `jit`, `vmap` or `grad`
     target: Target | None = None  # the statistic whose error the tolerance bounds
     in_float32: Callable[[], Any] | None = None  # traces the problem again, in that precision
-    # Only fields set the rest.
+    bound: Bound | None = None  # on the target's error bar. Errors are then scaled so that `tol` stands for it.
+    # Only fields and future values set the rest.
     times: Float[Array, " start"] | None = None  # of the starts, where they are not all at t0
     extra_starts: Float[Array, "other d"] | None = None  # further starts to cover, though not to the tolerance
     kept: Float[Array, " time"] | None = None  # the times at which to keep the solution
@@ -67,6 +68,9 @@ class Solution(NamedTuple):
     by_draw: Callable[[], ByDraw] | None = None
     failure: Callable[[], Exception] | None = None  # explains NaN paths, if there were any
     unfinished: Float[Array, " start"] | None = None  # the share of paths that were cut
+    of_the_mean: Errors | None = None  # its errors in its own units, where it was solved for apart from the law
+    noise_of_bias: Errors | None = None  # how much of a source's effect on the target may be chance, in its own units
+    error_unit: Float[Array, " start"] | None = None  # as in `Estimate`
 
     @property
     def error(self) -> Float[Array, " start"]:
@@ -86,26 +90,47 @@ class Solution(NamedTuple):
         shifts = {source: stretches(self.law, error)}
         return self._replace(errors=self.errors | {source: error}, bias=lambda: self.shifts() | shifts)
 
-    def for_target(self, target: Target | None) -> "Solution":
-        """With the errors of that statistic in place of the whole law's."""
-        if target is None or self.failure:
+    def for_target(self, task: Task) -> "Solution":
+        """With the errors of the task's target, if it has one, in place of the whole law's."""
+        if (target := task.target) is None or self.failure:
             return self
-        law, errors, shifts = self.law, {}, self.shifts()
+        xp, shifts = namespace(self.law, self.errors), self.shifts()
+        bars = self._bars(target, shifts, 3 if task.bound else 2)
+        unit = task.bound.allowed(target._of(self.law), sum(bars.values())) / task.tol if task.bound else None
+        scale = target._scale(self.law) if unit is None else unit
+        errors = {source: relative(bar, scale) for source, bar in bars.items()}
+        # An error of 1 with no form marks what could not be measured at all, in any unit.
+        for source in errors.keys() & self.errors.keys() - shifts.keys():
+            if not source.is_sampling and not (source is UNSEEN and self.sample and isinstance(target, Probability)):
+                errors[source] = xp.maximum(errors[source], self.errors[source] >= 1)
+        unit = None if unit is None else xp.where(unit > 0, unit, 1.0)
+        return self._replace(errors=errors, bias=lambda: shifts, error_unit=unit)
+
+    def _bars(self, target: Target, shifts: Shifts, standard_errors: float) -> Errors:
+        """In the target's own units."""
+        law, xp, bars = self.law, namespace(self.law, self.errors), {}
+        reach, by_chance = target._reach(law), 0.0
         for source, error in self.errors.items():
+            typical = xp.where(xp.isinf(error), np.inf, reach * xp.where(xp.isinf(error), 0, error))
             if source.is_sampling and self.sample:
-                errors[source] = relative(target._sampling_error(law, self.sample, 2), law.scale())
-            elif source in shifts:
+                bars[source] = target._sampling_error(law, self.sample, standard_errors)
+            elif source not in shifts:  # of unknown form, so it may lie mostly in the tail
+                bars[source] = typical / target._share**0.5
+            elif self.of_the_mean is None:
                 # One number can agree between two runs by chance, where two whole laws cannot.
-                moved = relative(target._moved(law, shifts[source]), law.scale())
-                errors[source] = namespace(law).maximum(moved, error / 2)
-            else:  # of unknown form, so it may lie mostly in the tail
-                errors[source] = error / target._share**0.5
-        return self._replace(errors=errors, bias=lambda: shifts)
+                least = typical / (8 if isinstance(target, Mean) else 2)
+                moved = target._moved(law, shifts[source])
+                noise = xp.minimum(moved, (self.noise_of_bias or {}).get(source, 0.0))
+                bars[source], by_chance = xp.maximum(moved - noise, least), by_chance + noise
+        bars |= {source: bar + by_chance for source, bar in bars.items() if source.is_sampling}  # more paths mend it
+        return bars | (self.of_the_mean or {})
 
     def as_returns(self, task: Task, solver: Any, shape: tuple[int, ...]) -> Returns:
         shifts = list(self.shifts().values())
         bias, names = namespace(shifts).concatenate(shifts, axis=-2), task.problem.layout.names
         common = (self.law, bias, self.error, self.error <= task.tol, self.draws, task.starts, names, self.particles)
         by_draw, target = self.by_draw() if self.by_draw else None, repr(task.target) if task.target else None
-        estimate = Estimate(*common, self.sample, by_draw, target, unfinished=self.unfinished)
+        estimate = Estimate(
+            *common, self.sample, by_draw, target, unfinished=self.unfinished, error_unit=self.error_unit
+        )
         return Returns(estimate.reshape(shape), solver, self.diagnostics)

@@ -89,7 +89,7 @@ class GridEstimator(Halving[S], Generic[S, Shared]):
         return _PILOT_SECONDS[problem.dimension] * (1 + 3 * len(problem.jumps)) + super().forecast()
 
     def run(self, solver: S, report: OnProgress) -> Solution:
-        task, plan, solvers = self.task, self._plan, self.levels(solver)
+        task, plan, solvers = self.task, self.plan, self.levels(solver)
         levels, errors = {size: Level(count_of(one, "nodes")) for size, one in solvers.items()}, {}
         if plan is not None:
             shared, total = self.prepare(solver, plan), self.seconds(solver)
@@ -98,8 +98,7 @@ class GridEstimator(Halving[S], Generic[S, Shared]):
                 grid, cut_error = plan.grid(levels[size].nodes, steps)
                 solution = self.solve_on(one, grid, shared, scaled(report, self.cost(one).seconds / total))
                 levels[size] = Level(levels[size].nodes, grid, solution, cut_error * plan.pilot.scales.min())
-            errors = self._errors_in_time(solver, levels[None].grid, plan)
-            errors |= {_FAR_PAYMENT: 1.0} if plan.has_a_far_payment() else {}
+            errors = self.shared_errors(solver, levels[None].grid, plan)
         self.last = Levels(task.problem, levels, errors)
         return self.last.read(task.starts, task.start_times)
 
@@ -141,7 +140,7 @@ class GridEstimator(Halving[S], Generic[S, Shared]):
         return landings, terms
 
     @cached_property
-    def _plan(self) -> GridPlan | None:
+    def plan(self) -> GridPlan | None:
         """There is none if every start has ended."""
         task, starts, times = self.task, self.task.starts, self.task.start_times
         if task.extra_starts is not None:
@@ -160,8 +159,11 @@ class GridEstimator(Halving[S], Generic[S, Shared]):
         distinct = np.unique(going[chosen], axis=0)
         return plan_grid(task.problem, distinct[:, :-1], distinct[:, -1], task.kept)
 
-    def _errors_in_time(self, solver: S, grid: Grid, plan: GridPlan) -> dict[ErrorSource, float]:
+    def shared_errors(self, solver: S, grid: Grid, plan: GridPlan) -> dict[ErrorSource, float]:
         """Those that every level would share."""
+        return self._errors_in_time(solver, grid, plan) | ({_FAR_PAYMENT: 1.0} if plan.has_a_far_payment() else {})
+
+    def _errors_in_time(self, solver: S, grid: Grid, plan: GridPlan) -> dict[ErrorSource, float]:
         if not (is_followed(grid.timeline) and follows_the_clocks(grid.problem, grid.mesh, plan.pilot.grid.mesh)):
             return {_SWITCHES: 1.0}
         is_uneven = self.uses_grid_steps and grid.timeline is not None and grid.timeline.pieces > 1

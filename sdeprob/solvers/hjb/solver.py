@@ -6,6 +6,7 @@ import math
 from sdeprob.grid.dates import Resolution
 from sdeprob.grid.marching import SLICES, Grid
 from sdeprob.grid.planning import GridPlan
+from sdeprob.laws.statistics import Mean
 from sdeprob.refinement import OnProgress
 from sdeprob.solvers.capabilities import MARKOV
 from sdeprob.solvers.estimator import BuiltIn, Estimator
@@ -14,6 +15,7 @@ from sdeprob.solvers.gridded.solution import GridSolution
 from sdeprob.solvers.halving import Cost
 from sdeprob.solvers.hjb.cells import MODES
 from sdeprob.solvers.hjb.equation import Axis, certain, choose_axis, solve_cdfs
+from sdeprob.solvers.hjb.mean import MeanEstimator
 from sdeprob.solvers.hjb.passage_estimator import PassageEstimator
 from sdeprob.solvers.hjb.sweeps import RESTART
 from sdeprob.solvers.sizes import size
@@ -27,6 +29,7 @@ class HJB(BuiltIn):
     Choose it in one or two state dimensions, for many starts or more than two digits. It has no
     sampling noise, and each further digit costs about tenfold in one dimension. Where the return depends
     only on when and through which of two barriers a path leaves, it marches the forward equation, and needs no `cells`.
+    With `target=sp.Mean()`, `nodes` and `steps` serve the mean's own equation, and the law stays coarse.
 
     Args:
         nodes: The number of nodes along each axis of the state.
@@ -45,9 +48,13 @@ class HJB(BuiltIn):
     takes = (*MARKOV, "dates", "track")
 
     def _estimator(self, task: Task) -> Estimator | None:
-        return None if task.is_chain else PassageEstimator.of(self, task) or self._backward(task)
+        if task.is_chain:
+            return None
+        if task.target == Mean() and not task.is_traced:
+            return MeanEstimator(self, task)
+        return PassageEstimator.of(self, task) or self._backward(task)
 
-    def _backward(self, task: Task) -> Estimator:
+    def _backward(self, task: Task) -> GridEstimator:
         return _Estimator(self, task)
 
 

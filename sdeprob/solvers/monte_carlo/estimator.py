@@ -8,11 +8,11 @@ import numpy as np
 
 from sdeprob.arrays import Array
 from sdeprob.errors import BudgetError, ModelError
-from sdeprob.laws.statistics import may_lack_mean
+from sdeprob.laws.statistics import Mean, Probability, may_lack_mean
 from sdeprob.paths.costs import chunk_size, stepping_seconds
 from sdeprob.paths.time_grid import FIRST_PAIRS
 from sdeprob.paths.time_scales import rates_at
-from sdeprob.refinement import OnProgress
+from sdeprob.refinement import DEFAULT_BUDGET, OnProgress, no_progress
 from sdeprob.solvers.estimator import Estimator
 from sdeprob.solvers.monte_carlo.errors import HORIZON_CUT, RARE_EVENTS, ROUNDING, SAMPLING
 from sdeprob.solvers.monte_carlo.orders import has_exact_steps
@@ -38,6 +38,7 @@ _LIMITS = {"paths": 2**31, "steps": 2**30}  # on what a user gives
 _HELD_LIMIT = 2**26  # on paths times starts, where all draws are in memory at once
 _MOST_HELD, _MOST_PATHS = 10**7, 2**30  # of those that are chosen here
 _MOST_TO_FIND_RARE_EVENTS = 2**20
+_MEAN_EXPONENT = 1.5  # on Sobol points, a mean needs about this power of the accuracy in paths
 _BRIEF = 0.1  # nominal seconds
 _DRAW_SECONDS = 1.5e-7  # to start a path, and to sort its return on the host
 
@@ -73,6 +74,8 @@ class PathEstimator(Estimator["MonteCarlo"]):
     def forecast(self) -> float:
         """For a law that is a little skewed, and a bias of order 2."""
         task, problem = self.task, self.task.problem
+        if task.target and (task.bound or isinstance(task.target, Mean | Probability)):
+            return self._forecast_by_trial()
         noise = 1.3 / task.target._share**0.5 if task.target else 2.6 if problem.jumps else 1.5
         paths = math.ceil((noise / task.tol) ** 2) if problem.is_random else 1
         steps = FIRST_STEPS * (1 if problem.horizon is not None else 2) * max(0.01 / task.tol, 1) ** 0.5
@@ -81,6 +84,17 @@ class PathEstimator(Estimator["MonteCarlo"]):
             until = first_cut(task, rates_at(problem, task.starts).discount, is_noisy=True)
             steps = max(steps, fewest_steps(task, until, 1.0))
         return 1.5 * self._seconds(Sizes(paths, steps, None, 1.0))
+
+    def _forecast_by_trial(self) -> float:
+        """Nothing else tells the target's size, or what Sobol points gain on it. The next run keeps these paths."""
+        try:
+            first = self.first(DEFAULT_BUDGET / 8)
+        except BudgetError:
+            return math.inf
+        if self.seconds(first) > DEFAULT_BUDGET / 8:
+            return 8 * self.seconds(first)
+        excess = self.run(first, no_progress).for_target(self.task).error.max() / self.task.tol
+        return self.seconds(first) * min(max(excess, 1), 1e9) ** _MEAN_EXPONENT
 
     def run(self, solver: "MonteCarlo", report: OnProgress) -> Solution:
         sizes, previous = Sizes.of(solver), getattr(self, "last", None)
@@ -121,7 +135,7 @@ class PathEstimator(Estimator["MonteCarlo"]):
 
     def _more_paths(self, sizes: Sizes, solution: Solution, room: Array, most: int) -> int:
         """To bring the sampling error within `room`."""
-        factor = np.max(solution.errors[SAMPLING] / room) ** 1.9
+        factor = np.max(solution.errors[SAMPLING] / room) ** (_MEAN_EXPONENT if self.task.target == Mean() else 1.9)
         # Go in stages, since each larger run can reveal a bias that the last one could not resolve.
         wanted = math.ceil(sizes.paths * (32 if factor > 64 else max(factor, 1.5 * (factor > 0.6))))
         if solution.worst(UNSEEN) or solution.worst(RARE_EVENTS) > self.task.tol / 2:

@@ -69,7 +69,8 @@ class ExitEstimator(PathEstimator):
         absorber, elapsed, may_end = (array[-1] for array in saved)
         if not np.isfinite(elapsed[0]).all():
             return failed(simulation, task, sizes, self.scheme, np.isfinite(elapsed[0])).solution
-        kinds, until = [*range(len(problem.absorbers)), -1], sizes.until if problem.horizon is None else None
+        absorber = np.array([*(problem.endings.index(one.name) for one in problem.absorbers), -1])[absorber]
+        kinds, until = [*range(len(problem.endings)), -1], sizes.until if problem.horizon is None else None
         rows = [
             _one_ending(absorber[:, start] == kind, np.nan_to_num(elapsed[:, start]), until if kind >= 0 else None)
             for start in range(len(task.starts))

@@ -72,7 +72,7 @@ def plan_simulation(task: Task, sizes: Sizes) -> Plan:
         windows = np.maximum(np.rint(np.diff(begins, append=pairs)), 1).astype(int)
         saves = np.maximum(pairs - np.array([windows.sum(), windows[1], 0]), 0)
     decay = 1.5 * sizes.growth if problem.horizon is None or sizes.growth > 1.5 else 0.5
-    bridge = SobolBridge.on(even, problem.motions, min(decay, 30), SCRAMBLES)
+    bridge = SobolBridge.on(even, problem.motions, min(decay, 30) * (not _pays_only_at_the_end(problem)), SCRAMBLES)
     sharing = Sharing(task.key, np.uint32(1), np.uint32(2**32 - 1)) if problem.priors else None
     stress = Stress.blank(problem.motions, len(problem.jumps)) if _may_hide_a_tail(problem) else None
     return Plan(Simulation(problem, grid, NoiseSource(task.key, bridge, sharing, stress), saves), pairs, is_resolved)
@@ -100,6 +100,11 @@ def _default_cut(task: Task) -> Array:
     """For a constant discount."""
     problem = task.problem
     return _TRACED_LIFETIMES / jax.lax.stop_gradient(problem.rate(Point(0.0, jnp.zeros(problem.dimension))))
+
+
+def _pays_only_at_the_end(problem: FullProblem) -> bool:
+    is_watched = problem.absorbers or problem.reflectors or problem.tracks or problem.dated
+    return problem.horizon is not None and not (is_watched or problem.reward.follows_path)
 
 
 def _may_hide_a_tail(problem: FullProblem) -> bool:

@@ -133,6 +133,10 @@ def sample(
         law = law if problem.horizon is not None else without_false_atoms(law, saved, 1e-5 if is_rounded else 1e-11)
         endings = _endings(saved)
     solution = Solution(law, errors | plan.errors(len(starts)), bias, unfinished=_unfinished(task, saved))
+    if task.target and problem.is_random and (terms := task.target._terms(saved.value[-1])) is not None:
+        with np.errstate(invalid="ignore"):
+            noise = np.nan_to_num(2 * (terms[1] - terms[0]).std(-1) / terms.shape[-1] ** 0.5)
+        solution = solution._replace(noise_of_bias={TIME_STEP: noise})
     if bulk.rounding is not None:
         solution = solution.with_error(ROUNDING, bulk.rounding)
     if not problem.is_random:

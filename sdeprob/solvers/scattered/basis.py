@@ -139,7 +139,7 @@ def polynomial_count(size: int, count: int) -> int:
 def polynomials(coordinates: Coordinates, count: int, x: Array) -> Array:
     y = coordinates.plain(x)
     first, second = np.triu_indices(len(y) * (count > 1 + 2 * len(y)), 1)
-    return jnp.concatenate([jnp.ones(1), y, (y**2 - 1) / 2, y[first] * y[second]])[:count]
+    return jnp.concatenate([jnp.ones(1, y.dtype), y, (y**2 - 1) / 2, y[first] * y[second]])[:count]
 
 
 def steepness_for(ridges: int, dimension: int) -> float:

@@ -1,0 +1,1 @@
+"""The law of the mean remaining return on future dates."""

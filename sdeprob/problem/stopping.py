@@ -1,0 +1,135 @@
+"""The rule by which a model uses its rights to stop, and the absorbers that it makes of them."""
+
+import abc
+import dataclasses
+from typing import TYPE_CHECKING, Any
+
+import equinox as eqx
+import jax.numpy as jnp
+import numpy as np
+
+from sdeprob.arrays import Array
+from sdeprob.errors import ModelError
+from sdeprob.laws.display import rounded
+from sdeprob.problem import finishing
+from sdeprob.problem.binding import evaluate
+from sdeprob.problem.dates import Schedule
+from sdeprob.problem.declaration import Declaration
+from sdeprob.problem.feedback import Policy
+from sdeprob.problem.scope import state_scope
+from sdeprob.problem.state import Layout
+from sdeprob.problem.tracing import Point
+
+if TYPE_CHECKING:
+    import pandas as pd
+    from matplotlib.figure import Figure
+
+
+class Rights(eqx.Module):
+    """What each `Stop` pays, under the parameters for which a rule was made."""
+
+    rewards: tuple[Any, ...]
+    params: dict[str, Any]
+    _layout: Layout = eqx.field(static=True)
+
+    @classmethod
+    def of(cls, model: Declaration) -> "Rights":
+        return cls(tuple(stop.reward for stop in model._stops.values()), model.params, model._layout)
+
+    def __call__(self, point: Point) -> Array:
+        scope, name = state_scope(self, point), "Stop's reward"  # type: ignore[arg-type]
+        return jnp.stack([finishing.one_number(name, evaluate(name, one, scope)) for one in self.rewards])
+
+
+class StoppingRule(Policy):
+    """When to stop: a fixed function of the state and the time, which gives true where a `Stop` is to be used.
+
+    For a `Stop` with dates, it gives the decision on the date nearest to `t`.
+    """
+
+    rights: Rights
+    dates: Array  # on which any right is looked at
+    is_due: Array  # [date, right]
+    schedules: tuple[Schedule | None, ...]  # for each right: its own of those dates
+    reported: Array  # [bound, column]
+    is_watched: tuple[bool, ...] = eqx.field(static=True)  # for each right: whether it is also looked at all the time
+    names: tuple[str, ...] = eqx.field(static=True)
+    shown: tuple[int, bool] | None = eqx.field(static=True)  # as an absorber: the right, and whether on its dates
+
+    @property
+    def bounds(self) -> "pd.DataFrame":
+        """The best mean return from `x0` lies between these. The columns are `value` and `error`.
+
+        The row `lower` is this rule's own value, on fresh paths, and `upper` is a dual bound on that of any rule.
+        """
+        import pandas as pd
+
+        return pd.DataFrame(np.asarray(self.reported), ["lower", "upper"], ["value", "error"])
+
+    def plot(self, t: float | None = None, *, ax: Any = None, label: str | None = None) -> "Figure":  # type: ignore[override]
+        """The exercise boundary: against time, or over the first two components at `t`, with the rest at `x0`."""
+        from sdeprob.problem.stopping_plot import plot_rule
+
+        return plot_rule(self, t, ax, label)
+
+    def __repr__(self) -> str:
+        if not isinstance(self.reported, np.ndarray):
+            return "StoppingRule"
+        lower, upper = (f"{rounded(value, bar)} ± {bar:.2g}" for value, bar in self.reported.tolist())
+        return f"StoppingRule(worth {lower}; no rule is worth more than {upper})"
+
+    @abc.abstractmethod
+    def _gains(self, date: Array, point: Point) -> Array:
+        """For each right: what it pays on this date, less the value of going on."""
+
+    def _depths(self, point: Point) -> Array:
+        """For each right that is watched: how far the point is inside the region where it is used."""
+        raise NotImplementedError
+
+    def _on_the_date(self, which: int, point: Point) -> tuple[Array, Array]:
+        """Positive where this right is the one to use on its nearest date; and how far off that date is."""
+        is_due = jnp.asarray(self.is_due)
+        apart = jnp.where(is_due[:, which], abs(self.dates - point.t), jnp.inf)
+        gains = jnp.where(is_due[date := apart.argmin()], self._gains(date, point), -jnp.inf)
+        return jnp.where(gains.argmax() == which, gains[which], -abs(gains[which])), apart[date]
+
+    def _excess(self, which: int, point: Point) -> Array:
+        """Positive where the right is used."""
+        if not self.is_watched[which]:
+            return self._on_the_date(which, point)[0] if len(self.dates) else -jnp.ones(())
+        depth = self._depths(point)[which]
+        if self.schedules[which] is None:
+            return depth
+        excess, apart = self._on_the_date(which, point)
+        return jnp.where(apart <= 1e-6 * abs(point.t), excess, depth)
+
+    def _act(self, point: Point) -> Array:
+        if self.shown is None:
+            return jnp.stack([self._excess(which, point) for which in range(len(self.names))]).max() > 0
+        which, is_dated = self.shown
+        return self._on_the_date(which, point)[0] if is_dated else self._depths(point)[which]
+
+    def _parts(self, which: int) -> list[tuple["StoppingRule", Schedule | None]]:
+        """For each absorber that stands for this right: its excess, and its dates."""
+        kinds = [False] * self.is_watched[which] + [True] * (self.schedules[which] is not None)
+        return [
+            (dataclasses.replace(self, shown=(which, dated)), self.schedules[which] if dated else None)
+            for dated in kinds
+        ]
+
+
+def rule_of(model: Declaration) -> StoppingRule | None:
+    """Its policy, if that is a rule for its `Stop`s."""
+    rule, stops = getattr(model.policy, "original", model.policy), model._stops
+    if stops and (model.actions is not None or not isinstance(rule, StoppingRule | None)):
+        raise ModelError(
+            "boundaries has a Stop, whose rule is the model's policy, so it cannot also have actions or a policy of "
+            "yours. Write a known action into the coefficients, or a known rule as an Absorb."
+        )
+    if not isinstance(rule, StoppingRule):
+        return None
+    if len(rule.names) != len(stops) or rule.view.layout != model._layout:
+        raise ModelError(
+            "policy is a rule for other Stops, or for another state: give policy=None, and optimize again."
+        )
+    return rule

@@ -1,0 +1,1 @@
+"""Derivatives of a statistic of the return, in starts and parameters, with error bars."""

@@ -1,0 +1,174 @@
+"""The mean return from its own linear equation, which a grid solves far sooner than the whole law."""
+
+import dataclasses
+from collections.abc import Mapping
+from functools import cached_property
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+
+from sdeprob.arrays import divide
+from sdeprob.grid.marching import Grid, means
+from sdeprob.grid.starts import ended_laws, place
+from sdeprob.laws.quantiles import QuantileFunction
+from sdeprob.problem.problem import FullProblem
+from sdeprob.refinement import OnProgress
+from sdeprob.solvers.gridded.estimator import GridEstimator
+from sdeprob.solvers.gridded.solution import REGION
+from sdeprob.solvers.halving import MOST_BYTES, Cost, Halving
+from sdeprob.solvers.sizes import Size, count_of, resized, sizes_of
+from sdeprob.solvers.solution import MEAN, Errors, ErrorSource, Solution, Task
+
+if TYPE_CHECKING:
+    from sdeprob.solvers.hjb.solver import HJB
+
+NODES, STEPS = ErrorSource("nodes", "nodes"), ErrorSource("steps", "steps")
+_DIVISORS = ((1, 1), (2, 1), (4, 1), (2, 2), (2, 4))  # of the nodes and the steps, at each level
+_FIRST = {1: 192, 2: 64}  # nodes, by dimension
+_FEWEST_NODES, _FIRST_STEPS = 8, 48
+_LAW_TOL = 0.02  # for the first sizes of the law itself
+
+
+class MeanTable(NamedTuple):
+    """The mean return on one grid. It needs none if every start has ended."""
+
+    problem: FullProblem
+    grid: Grid | None
+    values: np.ndarray  # [kept time, node]
+
+    @classmethod
+    def on(cls, problem: FullProblem, grid: Grid | None) -> "MeanTable":
+        grid = grid if grid is None or grid.problem is problem else dataclasses.replace(grid, problem=problem)
+        return cls(problem, grid, np.zeros(0) if grid is None else means(grid))
+
+    def at(self, states: np.ndarray, t: float) -> np.ndarray:
+        placed = place(self.problem, states, np.full(len(states), t))
+        values = placed.paid.copy()
+        for ending in np.unique(placed.ending):
+            points = placed.points[own := placed.ending == ending]
+            if ending >= 0:
+                values[own] += ended_laws(self.problem, int(ending), t, points, draws=2**17).mean()
+            elif self.grid is not None:
+                values[own] += self.grid.interpolation(points) @ self.values[abs(self.grid.kept_times - t).argmin()]
+        return values
+
+
+def extrapolated(values: np.ndarray) -> tuple[np.ndarray, Errors]:
+    """Richardson's value from those at each level, on the first axis, with the errors of the finest level."""
+
+    def error(change: np.ndarray, earlier: np.ndarray) -> np.ndarray:
+        """The third level shows an order below 2, and guards against two levels that agree by chance."""
+        is_regular = change * earlier >= 3 * change**2
+        return np.maximum(abs(change) * np.where(is_regular, 0.5, 1), abs(earlier) / 8)
+
+    fine, half, quarter, longer, longest = values
+    errors = {NODES: error(fine - half, half - quarter), STEPS: error(half - longer, longer - longest)}
+    return fine + (fine - longer) / 3, errors
+
+
+class MeanEstimator(Halving["HJB"]):
+    """Its nodes and steps are those of the mean. The law is solved once, coarsely, and weighed to have that mean."""
+
+    def __init__(self, given: "HJB", task: Task):
+        super().__init__(given, task)
+        self.whole: GridEstimator = given._backward(task._replace(tol=_LAW_TOL, target=None, bound=None))
+        self._law: Solution | None = None
+
+    @cached_property
+    def sizes(self) -> list[Size]:
+        return [size for size in sizes_of(self.given) if size.name != "cells"]
+
+    def unsupported(self) -> str | None:
+        return self.whole.unsupported() or super().unsupported()
+
+    def first_sizes(self) -> dict[str, int | None]:
+        counts = self.whole.first_sizes()
+        return counts | {"nodes": _FIRST[self.task.problem.dimension], "steps": counts["steps"] and _FIRST_STEPS}
+
+    def cost(self, solver: "HJB") -> Cost:
+        problem, (each, dates, kept), side = self.task.problem, self.whole.in_time, solver.nodes or 0
+        nodes, solves = side**problem.dimension, 2 * (solver.steps or 0) * each or 1
+        chains = solves if problem.between_dates().reads("t") else 1
+        fill = (
+            6 * nodes
+            if any(jump.size.is_random for jump in problem.jumps)
+            else 4 * side ** (problem.dimension / 2 - 0.5)
+        )
+        seconds = chains * (3e-3 + 2e-6 * (nodes + self.whole.jump_terms(side)[0])) + dates * (3e-3 + 5e-6 * nodes)
+        seconds += max(chains, 1 + dates) * 1e-7 * nodes * min(fill, 60) + solves * (
+            1e-4 + 3e-9 * nodes * min(fill, side)
+        )
+        return Cost(seconds, 8 * nodes * (40 * fill + kept + 200))
+
+    def seconds(self, solver: "HJB") -> float:
+        law = 0.0 if self._law else self.whole.seconds(self._coarse(solver))
+        return law + self.seconds_of_means(solver)
+
+    def seconds_of_means(self, solver: "HJB") -> float:
+        return sum(self.cost(one).seconds for one in self._levels(solver))
+
+    def forecast(self) -> float:
+        first = self.first(np.inf)
+        return 0.1 * 4 ** (self.task.problem.dimension - 1) + self.seconds(first) + 3 * self.seconds_of_means(first)
+
+    def grids(self, solver: "HJB") -> tuple[list[Grid | None], Errors]:
+        """One for each level, and the errors that all levels share, in the return's units."""
+        if (plan := self.whole.plan) is None:
+            return [None] * len(_DIVISORS), {}
+        found = [plan.grid(one.nodes or 0, one.steps) for one in self._levels(solver)]
+        shared = self.whole.shared_errors(solver, found[0][0], plan) | {REGION: found[0][1]}
+        return [grid for grid, _ in found], {source: one * plan.pilot.scales.min() for source, one in shared.items()}
+
+    def run(self, solver: "HJB", report: OnProgress) -> Solution:
+        task, (grids, shared) = self.task, self.grids(solver)
+        coarse = self._law = self._law or self.whole.run(self._coarse(solver), report)
+        values = np.array([MeanTable.on(task.problem, grid).at(task.starts, float(task.problem.t0)) for grid in grids])
+        mean, errors = extrapolated(values)
+        law, errors = _with_mean(coarse.law, mean), errors | {REGION: shared.get(REGION, 0.0) + 0 * mean}
+        # The mean is now known, so what each source may have moved it by is replaced by its own error.
+        shifts = {
+            source: shift - (shift * law.mass[:, None]).sum(-1, keepdims=True)
+            for source, shift in coarse.shifts().items()
+        }
+        shifts[MEAN] = np.broadcast_to(sum(errors.values())[:, None, None], law.low[:, None].shape)  # type: ignore[index]
+        flags = {source: error for source, error in coarse.errors.items() if source.advice and source is not REGION}
+        return Solution(law, flags or {MEAN: 0 * values[0]}, lambda: shifts, of_the_mean=errors)
+
+    def with_less_error(self, solver: "HJB", excess: Mapping[ErrorSource, float], damping: float) -> "HJB":
+        """For errors that are so many times what they should be. A `damping` below 1 takes a part of that step."""
+        most = 4 if self.task.problem.dimension == 1 else 2
+        counts = {
+            source.label: self.grown(source.label, count, np.clip(excess[source] ** 0.5, 1.4, most) ** damping)
+            for source in (NODES, STEPS)
+            if (count := count_of(solver, source.label)) and excess[source] > 1
+        }
+        return finer if self.cost(finer := resized(solver, counts)).memory <= MOST_BYTES else solver
+
+    def _levels(self, solver: "HJB") -> list["HJB"]:
+        nodes, steps = solver.nodes or 0, solver.steps
+        return [
+            resized(
+                solver, {"nodes": max(nodes // by_nodes, _FEWEST_NODES), "steps": steps and max(steps // by_steps, 1)}
+            )
+            for by_nodes, by_steps in _DIVISORS
+        ]
+
+    def _coarse(self, solver: "HJB") -> "HJB":
+        counts = self.whole.first_sizes()
+        return resized(
+            solver,
+            {
+                size.name: counts[size.name] and min(count_of(solver, size.name), counts[size.name] or 0)
+                for size in self.sizes
+            },
+        )
+
+
+def _with_mean(law: QuantileFunction, mean: np.ndarray) -> QuantileFunction:
+    """Masses are tilted, which leaves atoms where they are. Cells move only by what a mild tilt cannot do."""
+    ranks = law.edges[:, :-1] + law.mass / 2 - 0.5
+    slope = (law.mass * ranks * (law.middle - law.median()[:, None])).sum(-1)
+    tilt = np.clip(divide(mean - law.mean(), slope), -1, 1)[:, None]
+    tilted = law._replace(edges=law.edges - tilt * law.edges * (1 - law.edges) / 2)
+    left = mean - tilted.mean()
+    return tilted.shifted(np.where(abs(left) > 1e-12 * (abs(mean) + law.spread()), left, 0))

@@ -1,0 +1,1 @@
+"""Optimal stopping: finding a rule, and bounding how far it is from the best."""
