@@ -13,11 +13,12 @@ import sdeprob as sp
 from sdeprob.agents.base import Agent
 from sdeprob.paths.sample_paths import Paths
 from sdeprob.problem.feedback import Policy
+from sdeprob.problem.stopping import StoppingRule
 from sdeprob.sketch.diagnostics import Sketch
 from sdeprob.solvers.flows.history import FlowHistory
 
 PAGE = Path(__file__).with_name("api.md")
-RESULTS = (Paths, Policy, Sketch, FlowHistory)  # public, though not exported
+RESULTS = (Paths, Policy, StoppingRule, Sketch, FlowHistory)  # public, though not exported
 
 
 def signature(function):

@@ -52,6 +52,11 @@ def _with_rule(values: Any, rule: Callable[[Any, Any], Any]) -> Any:
     return jax.tree.map(lambda leaf: same(leaf) if isinstance(leaf, jax.core.Tracer) else leaf, values)
 
 
+def is_continuous_lookup(equation: Any) -> bool:
+    """`jnp.interp` with no `left`, `right` or `period`. Its search jumps, and its value does not."""
+    return equation.primitive.name == "jit" and equation.params["name"] == "_interp" and len(equation.invars) == 3
+
+
 def _is_smooth(equation: Any) -> bool:
     """These are computed with a maximum, and have no kink."""
     names = (one.debug_info.func_name for one in jaxprs_in_params(equation.params))

@@ -34,7 +34,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
         with warnings.catch_warnings():
             warnings.simplefilter("always", AccuracyWarning)
             warnings.showwarning = lambda message, *_, **__: print(f"warning: {message}", file=sys.stderr)
-            return options.command(_load_model(options.file, options.param), options)
+            model = _load_model(options.file, options.param)
+            has_no_rule = model._stops and model.policy is None
+            return options.command(model.optimize_policy(seed=options.seed) if has_no_rule else model, options)
     except (ValueError, SolverError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
         return _FAILED

@@ -68,7 +68,7 @@ def future_values(task: Task, times: Any, budget: float, progress: bool | None) 
         target=Mean(), kept=np.union1d(problem.t0, distinct) if problem.is_timed else None, extra_starts=reached
     )
     if isinstance(grid := choice.estimator_or_reason(HJB(), own), MeanEstimator):
-        valuers.insert(0, FromAGrid(grid))
+        valuers.insert(0, FromAGrid(grid, distinct))
 
     found, failures = list[Refined](), []
     for valuer in valuers:

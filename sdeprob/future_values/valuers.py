@@ -49,14 +49,14 @@ class Valuer(Protocol):
 
 
 class FromAGrid:
-    def __init__(self, estimator: MeanEstimator):
-        self._estimator, self._solved = estimator, dict[HJB, tuple[list[MeanTable], Errors]]()
+    def __init__(self, estimator: MeanEstimator, times: np.ndarray):
+        self._estimator, self._times, self._solved = estimator, times, dict[HJB, tuple[list[MeanTable], Errors]]()
 
     def first(self) -> HJB:
         return self._estimator.first(math.inf)
 
     def seconds(self, solver: HJB, paths: int) -> float:
-        reading = 4e-6 * self._estimator.task.problem.dimension * paths * len(self._estimator.task.kept)
+        reading = 4e-6 * self._estimator.task.problem.dimension * paths * len(self._times)
         return reading + (solver not in self._solved) * self._estimator.seconds_of_means(solver)
 
     def at(self, solver: HJB, t: float, states: np.ndarray, is_alive: np.ndarray) -> Values:

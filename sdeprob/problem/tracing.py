@@ -14,8 +14,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from sdeprob.arrays import Array
-from sdeprob.jaxprs import JUMPS, KINKS, equations, has_kink, needed_variables, operations_on
+from sdeprob.arrays import Array, is_traced
+from sdeprob.jaxprs import JUMPS, KINKS, equations, has_kink, is_continuous_lookup, needed_variables, operations_on
 from sdeprob.problem.fingerprints import fingerprint, fresh_jaxpr, with_numbers_as_inputs
 from sdeprob.problem.priors import Open, is_open
 from sdeprob.problem.state import Layout
@@ -107,6 +107,21 @@ class Traced(eqx.Module):
         return not self.program.on_paths.isdisjoint(JUMPS)
 
     @property
+    def jumps_on_paths(self) -> bool:
+        """The same, but for tables that are known to be continuous: `jnp.interp` on knots that all differ."""
+        jaxpr = self.program.jaxpr
+        known = dict(zip(jaxpr.invars, self.constants, strict=False))
+
+        def is_continuous(equation: Any) -> bool:
+            if not is_continuous_lookup(equation) or equation not in jaxpr.eqns:
+                return False
+            knots = _value_of(equation.invars[1], jaxpr, known)
+            return knots is not None and bool((np.diff(knots) > 0).all())
+
+        own = _differing(jaxpr.invars[len(self.constants) :])
+        return self.may_jump_on_paths and not JUMPS.isdisjoint(operations_on(jaxpr, own, is_continuous))
+
+    @property
     def is_piecewise(self) -> bool:
         return self.may_jump or not self.program.operations.isdisjoint(KINKS)
 
@@ -167,6 +182,19 @@ def trace(argument: str, function: Callable[..., Array], inputs: Any, layout: La
 def _differing(variables: list[Any]) -> set[Any]:
     """Neither the time nor a date's index."""
     return {slot for slot in variables[1:] if slot.aval.dtype != np.int32}
+
+
+def _value_of(variable: Any, jaxpr: Any, known: dict[Any, Any]) -> np.ndarray | None:
+    """Of a variable that is computed from plain numbers alone."""
+    part = jaxpr.replace(outvars=[variable])
+    needed = needed_variables(part)
+    slots = [slot for slot in jaxpr.invars if slot in needed]
+    if any(slot not in known or is_open(known[slot]) or is_traced(known[slot]) for slot in slots):
+        return None
+    used = [equation for equation in jaxpr.eqns if not needed.isdisjoint(equation.outvars)]
+    with jax.core.eval_context(), jax.enable_x64(variable.aval.dtype.itemsize == 8):
+        values = [_cast(known[slot], slot.aval) for slot in slots]
+        return np.asarray(jax.core.eval_jaxpr(part.replace(invars=slots, eqns=used), (), *values)[0])
 
 
 def _cast(value: Any, slot: Any) -> Array:

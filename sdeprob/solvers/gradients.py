@@ -24,7 +24,7 @@ def bias_of_gradients(problem: FullProblem) -> str | None:
         "a custom event": problem.custom_events,
         "a discrete parameter": any(getattr(prior, "is_discrete", False) for prior in problem.priors.values()),
         "a coefficient that may jump with the state (a comparison, jnp.where, jnp.sign, a choice among actions)": any(
-            coefficient.may_jump_on_paths for coefficient in problem.coefficients
+            coefficient.jumps_on_paths for coefficient in problem.coefficients
         ),
     }
     return next((cause for cause, applies in causes.items() if applies), None)
@@ -45,7 +45,7 @@ def with_first_order_only(problem: FullProblem, values: Any) -> Any:
 def guarded(problem: FullProblem, starts: Array) -> tuple[FullProblem, Array]:
     """The same values. Those whose gradient would miss a term raise an error when they are differentiated."""
     if cause := bias_of_gradients(problem):
-        advice = "Smooth the model, use jnp.maximum for a kink, or take finite differences with a fixed seed."
+        advice = "Smooth the model, use jnp.maximum for a kink, or call model.sensitivities."
         return _refusing((problem, starts), f"the model has {cause}. {advice}")
     advice = "Differentiate in the start and the other parameters, or take finite differences with a fixed seed."
     moves_a_switch, fixed = f"it moves the time of a switch. {advice}", set[str]()

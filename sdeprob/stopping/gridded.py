@@ -19,7 +19,7 @@ from sdeprob.grid.time_steps import step_times
 from sdeprob.problem.builder import Builder
 from sdeprob.problem.feedback import View
 from sdeprob.refinement import OnProgress
-from sdeprob.stopping.problem import Solved, StoppingProblem, at_states
+from sdeprob.stopping.problem import MOMENT, Solved, StoppingProblem, at_states
 from sdeprob.stopping.tables import Lattice, TableRule
 
 _NODES, _STEPS, _TABLE = {1: 1001, 2: 121}, {1: 256, 2: 48}, {1: 1025, 2: 129}  # by dimension
@@ -149,8 +149,10 @@ def _marched(stopping: StoppingProblem, grid: Grid, due: dict[float, np.ndarray]
             values = found.mean(values) if (found := grid.date_map(late)) else values
             continue
         shift, later = 1 / (GAMMA * length), values
+        # After a last look the value of going on must not include stopping, or the two would tie.
+        is_open = stopping.is_anytime & (length > 2 * MOMENT * stopping.span)
         for stage, t in enumerate(stage_times(late, early)):
-            chain, (paid, right) = grid.chain(t), _obstacle(stopping, grid, t, stopping.is_anytime)
+            chain, (paid, right) = grid.chain(t), _obstacle(stopping, grid, t, is_open)
             source = income(chain)
             free = factors.solve(
                 chain.generator,
@@ -197,7 +199,8 @@ def _distances(mesh: Mesh, lattice: Lattice, stops: np.ndarray) -> np.ndarray:
     sign = np.where(mesh.interpolation(nodes, 2) @ level.ravel() > 0, 1, -1)
     if not len(edge := np.concatenate(edge)):
         return _FAR * sign
-    return sign * KDTree(edge / lattice.width).query(nodes / lattice.width)[0]
+    # The outermost cells are too wide for a slope to mean anything.
+    return sign * np.minimum(KDTree(edge / lattice.width).query(nodes / lattice.width)[0], _FAR)
 
 
 def _read(fixed: tuple[Lattice, np.ndarray], flat: np.ndarray) -> tuple[np.ndarray]:
