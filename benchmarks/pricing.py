@@ -82,7 +82,7 @@ def sensitivities():
     for rtol in (0.01, RTOL):
         ten = first_and_best(partial(basket.sensitivities, ["x0", "vol"], rtol=rtol), 1)
         print(
-            f"ten sensitivities to {rtol:g}: {ten[1] / price[1]:.1f} prices of {price[1]:.2f} s; first call {ten[0]:.0f} s"
+            f"ten sensitivities to {rtol:g}: {ten[1] / price[1]:.1f} prices of {price[1]:.2f} s; first {ten[0]:.0f} s"
         )
     loose = first_and_best(partial(basket.evaluate_returns, target=sp.Mean(), rtol=0.01))
     print(f"a price to 0.01: {loose[1]:.3f} s")

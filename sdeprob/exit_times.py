@@ -13,10 +13,13 @@ from sdeprob.laws.returns import Returns
 from sdeprob.laws.statistics import Sample
 from sdeprob.problem.custom_events import refuse_custom_events
 from sdeprob.problem.values import suggestion
+from sdeprob.refinement import DEFAULT_BUDGET, no_progress
 from sdeprob.solvers.monte_carlo import MonteCarlo
 from sdeprob.solvers.monte_carlo.exits import ExitEstimator, Exits
 from sdeprob.solvers.problem import Problem
 from sdeprob.solvers.solution import Task
+from sdeprob.solvers.splitting.endings import EndingEstimator
+from sdeprob.solvers.splitting.estimator import MOST_STARTS
 
 
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
@@ -27,7 +30,8 @@ class ExitTimes:
 
     Attributes:
         names: All the endings.
-        converged: Whether every chance, and the time of every ending that is not rare, met the tolerance.
+        converged: Whether every chance, and the time of every ending that is not rare, met the tolerance. With a
+            `target`, whether its chance met `rtol`.
         solver: The solver with every size filled in.
     """
 
@@ -55,7 +59,7 @@ class ExitTimes:
         index = min(self.names.index(name), len(task.problem.endings))
         law = self._exits.laws.map(lambda array: array[:, index]).shifted(np.asarray(task.problem.t0))
         error = self._exits.errors[:, index]
-        if self.converged and np.any(error > task.tol):
+        if self.converged and not task.bound and np.any(error > task.tol):
             message = f"{name!r} is rare, so the law of its time has an error of {error.max():.2g}: lower tol."
             warn(message)
         parts = (stretches(law, error / 2), error, error <= task.tol, None, task.starts, task.problem.layout.names)
@@ -79,7 +83,10 @@ class ExitTimes:
         return (is_possible * table[:, min(self.names.index(name), table.shape[1] - 1)]).reshape(self._shape)[()]
 
 
-def find_exit_times(solver: Any, task: Task, shape: tuple[int, ...], budget: float, progress: bool | None) -> ExitTimes:
+def find_exit_times(
+    solver: Any, task: Task, shape: tuple[int, ...], target: str | None, budget: float, progress: bool | None
+) -> ExitTimes:
+    """With a `target`, the task has a bound."""
     problem = task.problem
     refuse_custom_events("exit_times", [event for event in problem.custom_events if event.original.can_end])
     if not problem.absorbers and problem.horizon is None:
@@ -88,10 +95,26 @@ def find_exit_times(solver: Any, task: Task, shape: tuple[int, ...], budget: flo
         task = task._replace(problem=dataclasses.replace(problem, discount_rate=None))
     if not isinstance(solver := solver or MonteCarlo(), MonteCarlo):
         raise ValueError(f"exit_times follows paths, so solver must be an sp.MonteCarlo; got {solver!r}.")
-    if reason := solver.unsupported(Problem(task), task.starts) or (paths := ExitEstimator(solver, task)).unsupported():
+    estimator = ExitEstimator(solver, task) if target is None else _for_one_ending(solver, task, target)
+    if reason := solver.unsupported(Problem(task), task.starts) or estimator.unsupported():
         raise SolverError(f"exit_times cannot take this: {reason}.")
-    outcome = paths.solve(budget, progress)
+    outcome = estimator.solve(budget, progress)
     if outcome.warning:
         warn(outcome.warning)
     names = (*problem.endings, "horizon", "never")
-    return ExitTimes(names, outcome.warning is None, outcome.solver, paths.exits, task, shape)
+    return ExitTimes(names, outcome.warning is None, outcome.solver, estimator.exits, task, shape)
+
+
+def _for_one_ending(solver: MonteCarlo, task: Task, target: str) -> ExitEstimator | EndingEstimator:
+    problem = task.problem
+    if target not in (names := [*problem.endings, *["horizon"] * (problem.horizon is not None)]):
+        raise ValueError(f"target is {target!r}, which is no ending that a path can reach. {suggestion(target, names)}")
+    column = names.index(target)
+    plain, may_split = ExitEstimator(solver, task, column), problem.moves_at_random and len(task.starts) <= MOST_STARTS
+    if solver.splitting or (may_split and solver.splitting is None and not solver.paths and problem.horizon is None):
+        return EndingEstimator(solver, task, column)
+    if not may_split or solver.splitting is False or solver.paths:
+        return plain
+    plain.run(trial := plain.first(DEFAULT_BUDGET / 8), no_progress)
+    is_common = hasattr(plain, "exits") and plain.exits.counts[:, column].min() > 0.01 * (trial.paths or 0)
+    return plain if is_common else EndingEstimator(solver, task, column)

@@ -22,7 +22,13 @@ from sdeprob.laws.returns import Returns
 from sdeprob.laws.statistics import Bound, CVaR, Mean, Target, checked_goal, checked_target
 from sdeprob.paths.sample_paths import Paths, sample_paths
 from sdeprob.problem import values
-from sdeprob.problem.build import build_problem, check_starts, current_problem, problem_in_float32
+from sdeprob.problem.build import (
+    build_problem,
+    build_problem_of_a_part,
+    check_starts,
+    current_problem,
+    problem_in_float32,
+)
 from sdeprob.problem.custom_events import refuse_custom_events
 from sdeprob.problem.declaration import Declaration
 from sdeprob.problem.feedback import Policy
@@ -57,7 +63,7 @@ class Model(Declaration):
         correlation: Between the Brownian motions: a number for every pair, a matrix in the order of
             `x0`, a dict such as `{("s", "v"): -0.7}`, or a function of parameters giving one of those.
         calculus: How the diffusion is meant. No integrator changes the law.
-        reward: Per unit time.
+        reward: Per unit time. Any reward may be a dict of named parts, which `returns.parts` then has.
         discount_rate: β, which may be a function.
         discount_factor: `exp(-β)` per unit time, instead. It is stored as the rate.
         horizon: The end time.
@@ -161,6 +167,8 @@ class Model(Declaration):
         with self._problem(starts, key, override=(override := held(self, action, hold))) as (problem, traced):
             narrow = partial(problem_in_float32, self, override)
             task = Task(problem, starts.reshape(-1, starts.shape[-1]), tol, key, traced, in_float32=narrow, **goal)
+            if problem.parts and not traced:
+                task = task._replace(of_a_part=partial(build_problem_of_a_part, self, override, problem.parts))
             check_lookups_on_paths(task)
             outcome = choice.solve(solver, task, budget, progress)
         return outcome.as_returns(starts.shape[:-1])
@@ -203,11 +211,17 @@ class Model(Declaration):
         *,
         solver: MonteCarlo | None = None,
         tol: float = 0.01,
+        target: str | None = None,
+        rtol: float | None = None,
         seed: Any = 0,
         progress: bool | None = None,
         budget: float = DEFAULT_BUDGET,
     ) -> ExitTimes:
-        """The chance of each ending, and the law of its time. The arguments are as for `evaluate_returns`.
+        """The chance of each ending, and the law of its time. The other arguments are as for `evaluate_returns`.
+
+        Args:
+            target: The name of one ending, whose chance is wanted however rare it is.
+            rtol: A bound on that chance's error bar, as a share of it. By default 0.05.
 
         Example:
             >>> walls = [sp.Absorb(below=0.0, name="ruin"), sp.Absorb(above=5.0)]
@@ -216,10 +230,13 @@ class Model(Declaration):
         """
         tol, budget = positive_number("tol", tol), positive_number("budget", budget)
         starts, key = self._starts(x0), key_words(seed)
+        if target is None and rtol is not None:
+            raise ValueError("rtol bounds the chance of one ending: give its name as target.")
+        bound = None if target is None else Bound.of(None, 0.05 if rtol is None else rtol)
         with self._concrete_problem("exit_times", starts, key) as problem:
-            task = Task(problem, starts.reshape(-1, starts.shape[-1]), tol, key)
+            task = Task(problem, starts.reshape(-1, starts.shape[-1]), tol, key, bound=bound)
             check_lookups_on_paths(task)
-            return find_exit_times(solver, task, starts.shape[:-1], budget, progress)
+            return find_exit_times(solver, task, starts.shape[:-1], target, budget, progress)
 
     def sensitivities(
         self,

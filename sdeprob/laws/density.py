@@ -11,7 +11,8 @@ def atoms(law: QuantileFunction, draws: int | None) -> tuple[np.ndarray, np.ndar
     flat = law.low == law.high
     places, index = np.unique(law.low[flat], return_inverse=True)
     masses = np.bincount(index, law.mass[flat], len(places))
-    enough = masses > (1.5 / draws if draws else 1e-9)
+    # Less than one draw's mass comes from weights, where a lone draw's cell is not flat.
+    enough = (masses > 1.5 / draws) | ((masses > 0) & (masses < 0.5 / draws)) if draws else masses > 1e-9
     if draws and len(places) > 2 and np.array_equal(places, places.astype(np.float32)):
         # Draws in float32 tie by chance, about as often as their neighbours are one step of it away.
         ends, steps = np.unique(np.r_[law.low, law.high]), np.spacing(abs(places).astype(np.float32))

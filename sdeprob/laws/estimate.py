@@ -19,6 +19,14 @@ class ByDraw(NamedTuple):
     share: Array  # of the whole variance, that the parameters explain
 
 
+class Parts(eqx.Module):
+    """The return from each key of the rewards. Their draws are from the same paths, in the same order."""
+
+    names: tuple[str, ...] = eqx.field(static=True)
+    estimates: tuple["Estimate", ...]
+    coarse: Array  # [part, draw]: of the first of those paths, with steps twice as long
+
+
 class Estimate(eqx.Module):
     """Every array has the batch's axes first."""
 
@@ -36,6 +44,7 @@ class Estimate(eqx.Module):
     given_values: int | None = eqx.field(static=True, default=None)  # the number of a user's draws or quantiles
     unfinished: Array | None = None  # the share of paths that were cut
     error_unit: Array | None = None  # with `atol` or `rtol`: the target's error bar, over `error`
+    parts: Parts | None = None
 
     @classmethod
     def of(

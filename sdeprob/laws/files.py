@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from sdeprob.laws.estimate import ByDraw, Estimate
+from sdeprob.laws.estimate import ByDraw, Estimate, Parts
 from sdeprob.laws.quantiles import QuantileFunction
 from sdeprob.laws.statistics import Sample
 from sdeprob.laws.writing import replacing
@@ -50,7 +50,13 @@ def estimate_contents(estimate: Estimate) -> tuple[Variables, dict[str, Any]]:
         own = [f"parameter_{number}_{axis}" for axis in range(values.ndim - len(batch) - 1)]
         arrays[f"parameter_{number}"] = (["parameter_draw", *own], values)
     variables = {name: (batch + dims, array) for name, (dims, array) in arrays.items() if array is not None}
-    header = {"count": estimate.draw_count, "target": estimate.target, "params": list(params)}
+    header: dict[str, Any] = {"count": estimate.draw_count, "target": estimate.target, "params": list(params)}
+    if parts := estimate.parts:
+        header["parts"], variables["coarse_parts"] = [], ([*batch, "part", "coarse_draw"], parts.coarse)
+        for number, (name, one) in enumerate(zip(parts.names, parts.estimates, strict=True)):
+            own_variables, own_header = estimate_contents(one)
+            header["parts"].append({"name": name, **own_header})
+            variables |= with_own_dimensions({f"part_{number}_{key}": one for key, (_, one) in own_variables.items()})
     return law_arrays(estimate.law, batch) | variables, header
 
 
@@ -59,7 +65,12 @@ def estimate_from(contents: Contents) -> Estimate:
     count = header.get("count") or ("draws" in arrays and arrays["draws"].shape[-1])
     params = {name: arrays[f"parameter_{number}"] for number, name in enumerate(header.get("params", ()))}
     was_cut = "until" in (header["solver"] or {}).get("arguments", {})  # format 1 does not say how many paths were
+    listed = header.get("parts", ())
+    shared = {"names": header["names"], "solver": None}
+    each = (Contents(shared | own, under(f"part_{number}_", arrays)) for number, own in enumerate(listed))
+    names, estimates = tuple(own["name"] for own in listed), tuple(map(estimate_from, each))
     return Estimate(
+        parts=Parts(names, estimates, arrays["coarse_parts"]) if listed else None,
         law=QuantileFunction(arrays["edges"], arrays["low"], arrays["high"]),
         bias=arrays["bias"],
         error=arrays["error"],

@@ -12,7 +12,7 @@ from jaxtyping import Float
 from sdeprob.arrays import Array, as_key, is_traced, key_words, namespace, root, whole_number
 from sdeprob.errors import SolverError, warn
 from sdeprob.jaxprs import first_order_only, may_bend, may_jump, without_gradient
-from sdeprob.laws import density, display, export, files, given, plots, slopes
+from sdeprob.laws import density, display, export, files, given, joint, plots, slopes
 from sdeprob.laws.empirical import from_draws
 from sdeprob.laws.estimate import Estimate
 from sdeprob.laws.foreign import from_distribution
@@ -117,6 +117,26 @@ class Returns(eqx.Module):
         """
         shares = self._estimate.unfinished
         return (np.zeros(self.shape) if shares is None else shares)[()]
+
+    @property
+    def parts(self) -> dict[str, "Returns"]:
+        """Where rewards are dicts: the law of the return from each key, on the paths that gave the total."""
+        parts = joint.parts_of(self._estimate)
+        return {name: Returns(one, self.solver) for name, one in zip(parts.names, parts.estimates, strict=True)}
+
+    def covariance(self) -> "pd.DataFrame":
+        """Of the `parts`. Its `attrs["error"][a][b]` is each entry's error bar."""
+        return joint.covariance(self._estimate)
+
+    def contributions(self, risk: CVaR) -> "pd.Series":
+        """The mean of each part within the total's tail. They sum to its CVaR, and `attrs["error"]` has their bars.
+
+        Example:
+            >>> split = model.replace(reward=lambda x: {"fee": 0.1, "stock": x}).evaluate_returns()
+            >>> split.contributions(sp.CVaR(0.5)).round(1).to_dict()
+            {'fee': 0.1, 'stock': 0.4}
+        """
+        return joint.contributions(self._estimate, risk)
 
     def mean(self) -> Array:
         """The mean."""

@@ -158,7 +158,8 @@ class Quantile(Statistic):
     def _plain_error(self, law: QuantileFunction, draws: int) -> Array:
         reach = _STANDARD_ERRORS * np.sqrt(self.u * (1 - self.u) / draws)
         ends = law.quantile(law.for_each_law(np.clip([self.u - reach, self.u + reach], 0, 1)))
-        return abs(ends - self._of(law)[..., None]).max(-1) / _STANDARD_ERRORS
+        beyond_all_draws = law.spread() * np.exp(-draws * self._share)
+        return abs(ends - self._of(law)[..., None]).max(-1) / _STANDARD_ERRORS + beyond_all_draws
 
 
 @dataclass(frozen=True)

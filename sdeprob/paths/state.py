@@ -28,6 +28,7 @@ class Origin(NamedTuple):
     first_jumps: tuple[Scalar, ...]  # for each kind: the integral of its rate up to the first one
     spare: Scalar  # a uniform that the path itself does not use
     block_sums: Float[Array, "block motion"] | None  # that the Sobol bridge passes through
+    tilt: Any = None  # for importance sampling: a `Tilt`
 
     @classmethod
     def at(cls, start: Array, words: Array = (0, 0)) -> "Origin":
@@ -44,7 +45,7 @@ class PathState(NamedTuple):
     discount: Scalar  # the factor by which a payment now counts in the return
     tracked: Float[Array, " track"] | None
     reward: Scalar  # per unit time, at `x`
-    log_weight: Scalar  # for importance sampling and filtering; no built-in event changes it
+    log_weight: Scalar  # of the likelihood ratio, under a tilt
     ending: Int32[Array, ""]  # an index into the problem's absorbers, `ALIVE` or `STOPPED`
     memory: tuple[Any, ...]  # of each event
     interruptions: UInt32[Array, ""]  # of its steps so far, which keys the next one's randomness

@@ -52,7 +52,11 @@ class Stepper(NamedTuple):
     def advanced(self, scheme: Scheme, state: PathState, elapsed: Array, length: Array, drawn: Increments) -> PathState:
         """After one step, within which nothing interrupts it."""
         problem, start = self.problem, state._replace(elapsed=elapsed).point(self.problem)
-        rate = problem.rate(problem.floored(start))
+        rate, log_weight = problem.rate(problem.floored(start)), state.log_weight
+        if self.origin.tilt is not None and problem.noise is not None:
+            shift = self.origin.tilt.brownian * jnp.sqrt(length)
+            log_weight -= (shift * (drawn.brownian + shift / 2)).sum()
+            drawn = drawn._replace(brownian=drawn.brownian + shift)
         ahead = start._replace(
             t=start.t + length,
             accrued=state.accrued + length * state.discount * state.reward,
@@ -79,13 +83,17 @@ class Stepper(NamedTuple):
             accrued=state.accrued + state.discount * gain, discount=state.discount * jnp.exp(-decay)
         )
         moved = state.moved_to(end)._replace(reward=reward, memory=tuple(memory))
+        moved = moved._replace(log_weight=log_weight if step.log_ratio is None else log_weight + step.log_ratio)
         if not any(event.can_end for event in self.events):
             return moved
         # A path that ends here stays at the step's start, and keeps what the events noted of the step for `finalise`.
         marked = state._replace(elapsed=jnp.asarray(elapsed), ending=step.ending, memory=moved.memory)
+        marked = marked._replace(log_weight=moved.log_weight)
         kept = choose(state.is_alive & (step.ending < 0), moved._replace(memory=state.memory), state)
         changes = choose(state.is_alive, marked, state)
-        return kept._replace(elapsed=changes.elapsed, ending=changes.ending, memory=changes.memory)
+        return kept._replace(
+            elapsed=changes.elapsed, ending=changes.ending, memory=changes.memory, log_weight=changes.log_weight
+        )
 
     def waits(self, state: PathState, elapsed: Array) -> tuple[Array, ...]:
         """For each event that interrupts: the time until it next occurs."""

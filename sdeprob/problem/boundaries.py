@@ -6,6 +6,7 @@ import equinox as eqx
 
 from sdeprob.arrays import is_traced
 from sdeprob.errors import ModelError
+from sdeprob.problem import values
 from sdeprob.problem.dates import Schedule
 from sdeprob.problem.values import Function, coefficient, number
 
@@ -56,7 +57,7 @@ class Absorb(eqx.Module):
         self.below = coefficient("Absorb's below", below)
         self.above = coefficient("Absorb's above", above)
         self.where = coefficient("Absorb's where", where)
-        self.reward = coefficient("Absorb's reward", reward, may_be_random=True)
+        self.reward = values.reward("Absorb's reward", reward, may_be_random=True)
         self.on, self.name = on, _ending_name("Absorb", name)
         self.schedule = None if at is None and every is None else Schedule.of("Absorb", "at", at, every)
         if where is not None and not isinstance(self.where, Function):
@@ -88,7 +89,7 @@ class Stop(eqx.Module):
 
     def __init__(self, reward: Any, *, at: Any = None, every: Any = None, name: str | None = None):
         self.reward, self.name = (
-            coefficient("Stop's reward", 0.0 if reward is None else reward),
+            values.reward("Stop's reward", 0.0 if reward is None else reward),
             _ending_name("Stop", name),
         )
         self.schedule = None if at is None and every is None else Schedule.of("Stop", "at", at, every)
@@ -121,7 +122,7 @@ class Reflect(eqx.Module):
         _require_one("Reflect", below=below, above=above)
         self.below = coefficient("Reflect's below", below)
         self.above = coefficient("Reflect's above", above)
-        self.reward = coefficient("Reflect's reward", reward)
+        self.reward = values.reward("Reflect's reward", reward)
         self.on = on
 
 

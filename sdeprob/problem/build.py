@@ -21,6 +21,7 @@ from sdeprob.problem.lookups import check_fixed_indices
 from sdeprob.problem.parts import Level
 from sdeprob.problem.policy import Override, choices
 from sdeprob.problem.problem import FullProblem
+from sdeprob.problem.rewards import part_names
 from sdeprob.problem.snapshots import snapshot
 from sdeprob.problem.stopping import rule_of
 from sdeprob.problem.tracing import Point
@@ -28,12 +29,26 @@ from sdeprob.problem.tracing import Point
 
 def build_problem(model: Declaration, override: Override | None = None, *, check: bool = False) -> FullProblem:
     """The problem, in JAX's current precision. `check` also refuses functions that are not pure."""
+    problem = _built(model, override, check, None)
+    # With weights, the total and each part have the same programs, and so share compiled code.
+    return _built(model, override, False, dict.fromkeys(problem.parts, np.ones(()))) if problem.parts else problem
+
+
+def build_problem_of_a_part(
+    model: Declaration, override: Override | None, parts: tuple[str, ...], name: str
+) -> FullProblem:
+    with jax.enable_x64(True):
+        return _built(model, override, False, {one: np.asarray(float(one == name)) for one in parts})
+
+
+def _built(model: Declaration, override: Override | None, check: bool, weights: dict[str, Array] | None) -> FullProblem:
     model, override = renewed((model, override))
     uncertain, layout = priors.uncertain(model.params), model._layout
     if uncertain:
         opened = {name: priors.opened(name, prior) for name, prior in uncertain.items()}
         model = eqx.tree_at(lambda model: model.params, model, {**model.params, **opened})
-    builder = Builder(model, override, check)
+    seen: dict[str, tuple[str, ...] | None] = {}
+    builder = Builder(model, override, check, weights, seen)
     if check and rule_of(model) is None and model.policy is not None:
         builder.pure("policy", _all_of_the_policy, model)
     listed = [(f"boundaries[{index}]", boundary) for index, boundary in enumerate(model.boundaries)]
@@ -48,7 +63,7 @@ def build_problem(model: Declaration, override: Override | None = None, *, check
         horizon=model.horizon,
         declared_drift=builder.traced("drift", model.drift, layout.flatten),
         noise=builder.noise(),
-        reward=builder.traced("reward", model.reward),
+        reward=builder.traced("reward", model.reward, is_reward=True),
         discount_rate=builder.traced("discount_rate", model.discount_rate) if has_discount else None,
         terminal=None if terminal is None else builder.payment("terminal_reward", terminal),
         absorbers=(*(builder.absorber(*entry) for entry in listed if isinstance(entry[1], Absorb)), *builder.stops()),
@@ -66,6 +81,7 @@ def build_problem(model: Declaration, override: Override | None = None, *, check
         layout=layout,
         nonnegative=tuple(sorted(nonnegative)),
         is_stratonovich=model.calculus == "stratonovich",
+        parts=part_names(seen),
     )
     if check:
         _check_levels(model)

@@ -21,6 +21,7 @@ from sdeprob.problem.declaration import Declaration
 from sdeprob.problem.jumps import Jumps
 from sdeprob.problem.parts import Absorber, Dated, Jump, Level, Noise, Payment, Reflector, Track
 from sdeprob.problem.policy import Choices, Override, choices
+from sdeprob.problem.rewards import summed
 from sdeprob.problem.scope import given, parameter_scope, policy_scope, state_scope, time_scope, track_scope
 from sdeprob.problem.state import Layout
 from sdeprob.problem.stopping import rule_of
@@ -77,6 +78,8 @@ class Builder(NamedTuple):
     model: Declaration
     override: Override | None
     check: bool
+    weights: dict[str, Array] | None = None  # of the parts of rewards that are dicts
+    seen: dict[str, tuple[str, ...] | None] | None = None  # to note the keys of each reward in
 
     def traced(
         self,
@@ -87,14 +90,15 @@ class Builder(NamedTuple):
         scope: Callable[[Declaration, Point], Any] | None = None,
         blend: Blend = _averaged,
         finish_sees_point: bool = False,
+        is_reward: bool = False,
     ) -> Traced:
         """Trace a coefficient. `finish` checks what it gives, and makes that an array.
 
         With no `scope` it sees the state, the action, and any mark among `extra`.
         """
 
-        def function(inputs: tuple[Declaration, Any, Override | None], point: Point, *extra: Array) -> Array:
-            (model, value, override), taken = inputs, list[Choices]()
+        def function(inputs: tuple[Declaration, Any, Override | None, Any], point: Point, *extra: Array) -> Array:
+            (model, value, override, weights), taken = inputs, list[Choices]()
             names = dict((scope or state_scope)(model, point))
             for mark in extra[1:]:
                 name = "index" if mark.dtype == _INDEX.dtype else "size"
@@ -106,7 +110,11 @@ class Builder(NamedTuple):
 
             def under(which: int) -> Array:
                 sees_action = scope is None and not (model.actions is None and model.policy is None)
-                result = evaluate(argument, value, names | {"action": partial(action, which)} if sees_action else names)
+                own = names | {"action": partial(action, which)} if sees_action else names
+                result = evaluate(argument, value, own)
+                if is_reward and self.seen is not None and not is_zero(declared):
+                    self.seen[argument] = tuple(result) if isinstance(result, Mapping) else None
+                result = summed(argument, result, own, weights) if is_reward else result
                 try:
                     return jnp.asarray(finish(*[point] * finish_sees_point, argument, result, *extra))
                 except ModelError:
@@ -119,8 +127,8 @@ class Builder(NamedTuple):
                 return first
             return blend(argument, taken[0], [first, *map(under, range(1, len(taken[0].actions)))])
 
-        inputs = (self.model, value, self.override)
-        if self.check and isinstance(value, Function):
+        inputs, declared = (self.model, value, self.override, self.weights if is_reward else None), value
+        if self.check and isinstance(value, Function | Mapping):
             return self.pure(argument, function, inputs, *extra)
         return trace(argument, function, inputs, self.model._layout, *extra)
 
@@ -186,12 +194,12 @@ class Builder(NamedTuple):
             typical = trace("correlation", lambda *arguments: jnp.asarray(mixing(*arguments)), model, layout)
         return Noise(traced, typical) if noisy else None
 
-    def payment(self, argument: str, value: Any, *mark: Any) -> Payment:
-        draw = self.traced(argument, value, finishing.draw, _WORDS, *mark, blend=_at_an_instant)
+    def payment(self, argument: str, value: Any, *mark: Any, is_reward: bool = True) -> Payment:
+        traced = partial(self.traced, argument, value, blend=_at_an_instant, is_reward=is_reward)
+        draw = traced(finishing.draw, _WORDS, *mark)
         if not draw.reads("words"):
             return Payment(draw)
-        weighed = self.traced(argument, value, finishing.weighed_draw, _WORDS, *mark, blend=_at_an_instant)
-        return Payment(draw, weighed, finishing.components(value))
+        return Payment(draw, traced(finishing.weighed_draw, _WORDS, *mark), finishing.components(value))
 
     def level(self, argument: str, boundary: Absorb | Reflect) -> Level:
         side, sign = ("below", -1) if boundary.above is None else ("above", 1)
@@ -231,7 +239,7 @@ class Builder(NamedTuple):
     def dated(self, argument: str, at: At) -> Dated:
         layout, name, update = self.model._layout, f"{argument}.update", None
         if eqx.is_array(at.reward) and at.reward.ndim:
-            reward = Payment(self.traced(argument, at.reward, finishing.listed_amount, _WORDS, _INDEX))
+            reward = Payment(self.traced(argument, at.reward, finishing.listed_amount, _WORDS, _INDEX, is_reward=True))
         else:
             reward = self.payment(f"{argument}.reward", at.reward, _INDEX)
         if at.update is not None:
@@ -252,7 +260,7 @@ class Builder(NamedTuple):
     def reflector(self, argument: str, boundary: Any) -> Reflector:
         if (level := self.level(argument, boundary)).position.reads("tracked"):
             raise ModelError(f"{argument} is a Reflect, whose level may name t and parameters, but nothing in track.")
-        return Reflector(level, self.traced(f"{argument}.reward", boundary.reward))
+        return Reflector(level, self.traced(f"{argument}.reward", boundary.reward, is_reward=True))
 
     def jump(self, argument: str, jump: Jumps) -> Jump:
         layout, name, component = self.model._layout, f"{argument}.size", None
@@ -261,7 +269,10 @@ class Builder(NamedTuple):
             is_weighed = draw.reads("words") and layout.size == 1
             size = Payment(draw, self.traced(name, jump.size, finishing.weighed_draw, _WORDS) if is_weighed else None)
         else:
-            size, component = self.payment(name, jump.size), layout.component(f"{argument}: on=", jump.on)
+            size, component = (
+                self.payment(name, jump.size, is_reward=False),
+                layout.component(f"{argument}: on=", jump.on),
+            )
         like = jax.ShapeDtypeStruct(size.draw.shape, jnp.result_type(float))
         reward = self.payment(f"{argument}.reward", jump.reward, like)
         return Jump(self.traced(f"{argument}.rate", jump.rate), size, reward, component)

@@ -116,11 +116,12 @@ class At(eqx.Module):
         self.schedule = Schedule.of("At", "times", times, every)
         if is_series(reward) and labels_of(reward) and not is_series(times) and times is not None:
             reward = reward.take(order_of(reward.index, np.ravel(times).tolist()) or range(len(reward)))
-        self.reward = values.coefficient("At's reward", 0.0 if reward is None else reward, may_be_random=True)
-        self.update = values.random_state("At's update", update)
-        if isinstance(self.reward, Mapping):
+        if isinstance(reward, Mapping) and not all(isinstance(key, str) for key in reward):
             raise ModelError("At's reward is a dict: give the dates as times, and a list with an amount for each.")
-        if (shape := self.reward.shape if eqx.is_array(self.reward) else ()) not in ((), self.schedule.shape):
+        self.reward = values.reward("At's reward", 0.0 if reward is None else reward, may_be_random=True)
+        self.update = values.random_state("At's update", update)
+        parts = self.reward.values() if isinstance(self.reward, Mapping) else [self.reward]
+        for shape in {one.shape for one in parts if eqx.is_array(one)} - {(), self.schedule.shape}:
             dates = "every gives no list of" if times is None else f"times has {np.size(times)}"
             raise ModelError(
                 f"At's reward has shape {shape}, but {dates} dates: give one amount for each of times, "

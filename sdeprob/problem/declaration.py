@@ -114,10 +114,10 @@ class Declaration(eqx.Module):
         self.drift = values.coefficient("drift", 0.0 if drift is None else drift)
         self.diffusion = values.coefficient("diffusion", diffusion)
         self.correlation = correlation
-        self.reward = values.coefficient("reward", 0.0 if reward is None else reward)
+        self.reward = values.reward("reward", 0.0 if reward is None else reward)
         self.discount_rate = _discount_rate(discount_rate, discount_factor)
         self.horizon = _horizon(horizon, self.t0)
-        self.terminal_reward = values.coefficient("terminal_reward", terminal_reward, may_be_random=True)
+        self.terminal_reward = values.reward("terminal_reward", terminal_reward, may_be_random=True)
         self.jumps = _jumps(jumps)
         self.events = declared_events(events)
         self.actions = action_set(actions)

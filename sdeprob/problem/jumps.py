@@ -6,6 +6,7 @@ import equinox as eqx
 import numpy as np
 
 from sdeprob.errors import ModelError
+from sdeprob.problem import values
 from sdeprob.problem.values import coefficient, random_state
 
 
@@ -34,5 +35,5 @@ class Jumps(eqx.Module):
         if self.rate is None or (isinstance(self.rate, np.ndarray) and np.any(self.rate < 0)):
             raise ModelError(f"Jumps' rate must be at least 0; got {rate!r}.")
         self.size = random_state("Jumps' size", size)
-        self.reward = coefficient("Jumps' reward", reward, may_be_random=True)
+        self.reward = values.reward("Jumps' reward", reward, may_be_random=True)
         self.on = on

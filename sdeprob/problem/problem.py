@@ -41,6 +41,7 @@ class FullProblem(eqx.Module):
     nonnegative: tuple[int, ...] = eqx.field(static=True)
     is_stratonovich: bool = eqx.field(static=True)
     inset: Inset | None = None
+    parts: tuple[str, ...] = eqx.field(static=True, default=())  # the keys of rewards that are dicts
 
     @property
     def dimension(self) -> int:
@@ -120,6 +121,14 @@ class FullProblem(eqx.Module):
     def is_open_ended(self) -> bool:
         """Whether it has neither a horizon nor a discount, so that only absorption limits the return."""
         return self.horizon is None and self.discount_rate is None
+
+    @property
+    def may_settle(self) -> bool:
+        """Whether what is paid can fade by itself, as in a perpetual integral."""
+        paid = [self.reward, *(one.draw for one in self.payments), *(jump.reward.draw for jump in self.jumps)]
+        is_listed = any(one.schedule.times is not None for one in self.dated)
+        varies = any(one.reads("t", "x") for one in (*paid, *(jump.rate for jump in self.jumps)))
+        return bool(varies or is_listed or self.reflectors or any(one.reward.draw.reads("mark") for one in self.dated))
 
     @property
     def is_timed(self) -> bool:

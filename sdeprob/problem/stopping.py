@@ -16,6 +16,7 @@ from sdeprob.problem.binding import evaluate
 from sdeprob.problem.dates import Schedule
 from sdeprob.problem.declaration import Declaration
 from sdeprob.problem.feedback import Policy
+from sdeprob.problem.rewards import summed
 from sdeprob.problem.scope import state_scope
 from sdeprob.problem.state import Layout
 from sdeprob.problem.tracing import Point
@@ -38,7 +39,8 @@ class Rights(eqx.Module):
 
     def __call__(self, point: Point) -> Array:
         scope, name = state_scope(self, point), "Stop's reward"  # type: ignore[arg-type]
-        return jnp.stack([finishing.one_number(name, evaluate(name, one, scope)) for one in self.rewards])
+        paid = (summed(name, evaluate(name, one, scope), scope) for one in self.rewards)
+        return jnp.stack([finishing.one_number(name, one) for one in paid])
 
 
 class StoppingRule(Policy):

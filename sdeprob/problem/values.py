@@ -93,6 +93,18 @@ def coefficient(argument: str, value: Any, *, may_be_random: bool = False) -> An
     return constant(argument, value)
 
 
+def reward(argument: str, value: Any, *, may_be_random: bool = False) -> Any:
+    """A coefficient, or a dict of them."""
+    if isinstance(value, Mapping):
+        if not all(isinstance(key, str) for key in value):
+            raise ModelError(f"{argument} is a dict, whose keys must be the names of parts; got {list(value)}.")
+        return {
+            key: coefficient(f"{argument}[{key!r}]", 0.0 if part is None else part, may_be_random=may_be_random)
+            for key, part in value.items()
+        }
+    return coefficient(argument, value, may_be_random=may_be_random)
+
+
 def random_state(argument: str, value: Any) -> Any:
     """A coefficient in the state's form, whose parts may be distributions."""
     if is_series(value) and len(value) > 1 and labels_of(value):

@@ -42,6 +42,10 @@ CAPABILITIES = {
         "a policy that reads accrued or discount", lambda task: task.problem.reads("accrued", "discount")
     ),
     "custom_events": Capability("custom events", lambda task: task.problem.custom_events),
+    "perpetual": Capability(
+        "a return with no horizon, discount or Absorb",
+        lambda task: task.problem.is_open_ended and not task.problem.can_end_early,
+    ),
     "pulses": Capability("short windows, pulses or fast cycles in time", _has_pulses),
 }
 # All that leave the law of the return a function of the time and the state alone.

@@ -23,6 +23,7 @@ from sdeprob.solvers.protocol import Solver
 from sdeprob.solvers.scattered.estimator import GeneratorEstimator
 from sdeprob.solvers.sketch_dp import SketchDP
 from sdeprob.solvers.solution import Task
+from sdeprob.solvers.splitting.estimator import TailEstimator
 
 FOR_MODELS: tuple[type[BuiltIn], ...] = (MonteCarlo, HJB, SketchDP, JKO, SVGD, Langevin, NeuralQuantiles)
 _FOR_CHAINS: tuple[type[BuiltIn], ...] = (MonteCarlo, SketchDP, CategoricalDP, SketchTD)
@@ -36,8 +37,16 @@ def require_an_end(problem: FullProblem) -> None:
 
 def solve(solver: Any, task: Task, budget: float, progress: bool | None) -> Outcome:
     """Run the given solver, or with `None` the cheapest, and then the next if that cannot converge."""
-    if not task.is_chain:
+    if not task.is_chain and not task.problem.may_settle:
         require_an_end(task.problem)
+    if type(paths := MonteCarlo() if solver is None else solver) is MonteCarlo and (
+        rare := TailEstimator.if_needed(paths, task, budget)
+    ):
+        if reason := rare.given.unsupported(Problem(task), task.starts) or rare.unsupported():
+            raise SolverError(f"MonteCarlo cannot take this: {reason}.")
+        return rare.solve(budget, progress)
+    if solver is None and task.of_a_part:  # only paths give the parts' joint law
+        solver = MonteCarlo()
     if solver is not None:
         estimators = forms_of(solver, task, budget)
         return (

@@ -119,8 +119,8 @@ class Estimator(abc.ABC, Generic[S]):
             ", ".join(f"{label} {error:.2g}" for label, error in errors.items()),
             self.advice(solver, solution),
         )
-        if task.bound and task.target:
-            advice = advice.replace(" tol", " atol" if task.bound.atol else " rtol")
+        advice = advice.replace(" tol", " atol" if task.bound.atol else " rtol") if task.bound else advice
+        if task.bound and task.target and not any(one.advice and solution.worst(one) for one in solution.errors):
             value, reach = task.target._of(solution.law)[start], task.target._reach(solution.law)[start]
             if task.bound.is_of_zero(value, sum(errors.values()), reach):
                 advice = "It cannot be told from 0, of which no rtol can be met: give atol."

@@ -7,7 +7,7 @@ import numpy as np
 from jaxtyping import Float, UInt32
 
 from sdeprob.arrays import Array, namespace
-from sdeprob.laws.estimate import ByDraw, Estimate
+from sdeprob.laws.estimate import ByDraw, Estimate, Parts
 from sdeprob.laws.quantiles import QuantileFunction, relative, stretches
 from sdeprob.laws.returns import Diagnostics, Returns
 from sdeprob.laws.statistics import Bound, Mean, Probability, Sample, Target
@@ -22,6 +22,7 @@ class Task(NamedTuple):
     is_traced: bool = False  # by `jit`, `vmap` or `grad`
     target: Target | None = None  # the statistic whose error the tolerance bounds
     in_float32: Callable[[], Any] | None = None  # traces the problem again, in that precision
+    of_a_part: Callable[[str], Any] | None = None  # gives the problem that pays only that key of the rewards
     bound: Bound | None = None  # on the target's error bar. Errors are then scaled so that `tol` stands for it.
     # Only fields and future values set the rest.
     times: Float[Array, " start"] | None = None  # of the starts, where they are not all at t0
@@ -49,6 +50,8 @@ class ErrorSource(NamedTuple):
 UNSEEN = ErrorSource(
     "unseen outcomes", advice="It gave one return, but the model may allow others that are rarer than it can see."
 )
+FAR_TAIL = ErrorSource("far tail", advice="It does not resolve so small a chance: use sp.MonteCarlo().")
+_RESOLVED = 1e-5  # the least chance, in a law that was not sampled
 MEAN = ErrorSource("mean")  # what an independent value of the mean shows beyond the other sources
 ALL_SOURCES = ErrorSource("all sources")
 Errors = dict[ErrorSource, Float[Array, " start"]]  # in the measure of `distance`
@@ -66,9 +69,10 @@ class Solution(NamedTuple):
     diagnostics: Diagnostics | None = None
     sample: Sample | None = None
     by_draw: Callable[[], ByDraw] | None = None
+    parts: Callable[[], Parts] | None = None
     failure: Callable[[], Exception] | None = None  # explains NaN paths, if there were any
     unfinished: Float[Array, " start"] | None = None  # the share of paths that were cut
-    of_the_mean: Errors | None = None  # its errors in its own units, where it was solved for apart from the law
+    of_the_target: Errors | None = None  # its errors in its own units, where it was solved for apart from the law
     noise_of_bias: Errors | None = None  # how much of a source's effect on the target may be chance, in its own units
     error_unit: Float[Array, " start"] | None = None  # as in `Estimate`
 
@@ -95,7 +99,7 @@ class Solution(NamedTuple):
         if (target := task.target) is None or self.failure:
             return self
         xp, shifts = namespace(self.law, self.errors), self.shifts()
-        bars = self._bars(target, shifts, 3 if task.bound else 2)
+        bars = self._bars(target, shifts, 3 if task.bound else 2, not task.is_chain and task.problem.is_random)
         unit = task.bound.allowed(target._of(self.law), sum(bars.values())) / task.tol if task.bound else None
         scale = target._scale(self.law) if unit is None else unit
         errors = {source: relative(bar, scale) for source, bar in bars.items()}
@@ -106,7 +110,7 @@ class Solution(NamedTuple):
         unit = None if unit is None else xp.where(unit > 0, unit, 1.0)
         return self._replace(errors=errors, bias=lambda: shifts, error_unit=unit)
 
-    def _bars(self, target: Target, shifts: Shifts, standard_errors: float) -> Errors:
+    def _bars(self, target: Target, shifts: Shifts, standard_errors: float, is_random: bool) -> Errors:
         """In the target's own units."""
         law, xp, bars = self.law, namespace(self.law, self.errors), {}
         reach, by_chance = target._reach(law), 0.0
@@ -116,21 +120,26 @@ class Solution(NamedTuple):
                 bars[source] = target._sampling_error(law, self.sample, standard_errors)
             elif source not in shifts:  # of unknown form, so it may lie mostly in the tail
                 bars[source] = typical / target._share**0.5
-            elif self.of_the_mean is None:
+            elif self.of_the_target is None:
                 # One number can agree between two runs by chance, where two whole laws cannot.
                 least = typical / (8 if isinstance(target, Mean) else 2)
                 moved = target._moved(law, shifts[source])
                 noise = xp.minimum(moved, (self.noise_of_bias or {}).get(source, 0.0))
                 bars[source], by_chance = xp.maximum(moved - noise, least), by_chance + noise
         bars |= {source: bar + by_chance for source, bar in bars.items() if source.is_sampling}  # more paths mend it
-        return bars | (self.of_the_mean or {})
+        if self.sample is None and self.of_the_target is None and not isinstance(target, Mean):
+            # A grid or a basis cuts the tails off, and so can give exactly 0 at every size.
+            chance = target._scale(law) if isinstance(target, Probability) else target._share + 0 * reach
+            bars[FAR_TAIL] = xp.where(
+                (chance < _RESOLVED) & is_random, _RESOLVED if isinstance(target, Probability) else reach, 0
+            )
+        return bars | (self.of_the_target or {})
 
     def as_returns(self, task: Task, solver: Any, shape: tuple[int, ...]) -> Returns:
         shifts = list(self.shifts().values())
         bias, names = namespace(shifts).concatenate(shifts, axis=-2), task.problem.layout.names
         common = (self.law, bias, self.error, self.error <= task.tol, self.draws, task.starts, names, self.particles)
         by_draw, target = self.by_draw() if self.by_draw else None, repr(task.target) if task.target else None
-        estimate = Estimate(
-            *common, self.sample, by_draw, target, unfinished=self.unfinished, error_unit=self.error_unit
-        )
+        rest = {"unfinished": self.unfinished, "error_unit": self.error_unit, "parts": self.parts and self.parts()}
+        estimate = Estimate(*common, self.sample, by_draw, target, **rest)
         return Returns(estimate.reshape(shape), solver, self.diagnostics)

@@ -95,7 +95,11 @@ def _layout(
     """Paths that never stop show where the mesh must be. They are paid the right's reward, so that it counts too."""
     model, plain = stopping.model, stopping.task.problem
     argument, stop = next(iter(model._stops.items()))
-    reward = plain.reward if plain.reward.follows_path else Builder(model, None, False).traced(argument, stop.reward)
+    reward = (
+        plain.reward
+        if plain.reward.follows_path
+        else Builder(model, None, False).traced(argument, stop.reward, is_reward=True)
+    )
     starts = np.r_[stopping.task.starts, np.zeros((0, plain.layout.size)) if over is None else over]
     placed = place(plain, starts, np.full(len(starts), plain.t0))
     if (placed.ending >= 0).all():

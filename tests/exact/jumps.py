@@ -28,3 +28,13 @@ def mean_dividends(*, surplus: float, premium: float, rate: float, claim: float,
     roots = np.roots([premium, premium / claim - rate - beta, -beta / claim])
     weights = (roots + 1 / claim) * [1, -1]
     return weights @ np.exp(roots * surplus) / (weights @ (roots * np.exp(roots * barrier)))
+
+
+def ruin_with_pareto_claims(capital, premium, shape=3.0, cells=2**13):
+    """By Pollaczek and Khinchine's formula, for claims at rate 1 whose tail is `(1 + x / (shape - 1)) ** -shape`."""
+    edges = np.r_[0, np.arange(cells) + 0.5] * capital / (cells - 0.5)
+    ladder, masses = -np.diff((1 + edges / (shape - 1)) ** (1 - shape)) / premium, np.zeros(cells)
+    for cell in range(cells):  # Panjer's recursion for a geometric sum
+        earlier = ladder[1 : cell + 1] @ masses[:cell][::-1] if cell else 1 - 1 / premium
+        masses[cell] = earlier / (1 - ladder[0])
+    return 1 - masses.sum()

@@ -30,6 +30,9 @@ class Absorption(Event):
     def initial_memory(self, problem: FullProblem, state: PathState, origin: Origin) -> Crossing:
         return Crossing(jnp.ones(()), state.point(problem).flat, jnp.zeros(()))
 
+    def renewed(self, memory: Crossing, origin: Origin) -> Crossing:
+        return memory._replace(survival=jnp.ones_like(memory.survival))
+
     def on_step(self, problem: FullProblem, step: Step, memory: Crossing, origin: Origin) -> tuple[Step, Crossing]:
         if not problem.barriers:
             return step, memory

@@ -1,7 +1,7 @@
 """Jumps at Poisson times. The rate at a step's start places one, and the trapezoid rule then corrects the hazard."""
 
-from collections.abc import Sequence
 from functools import reduce
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -10,47 +10,66 @@ from sdeprob.arrays import Array, divide
 from sdeprob.paths import threefry
 from sdeprob.paths.events.protocol import Event, Step
 from sdeprob.paths.state import Origin, PathState, choose
+from sdeprob.paths.tilting import Tilt, tilted_outcome
 from sdeprob.problem.problem import FullProblem
 from sdeprob.problem.tracing import Point
 
-Hazards = tuple[Array, ...]
+
+class Hazards(NamedTuple):
+    """For each kind."""
+
+    left: tuple[Array, ...]  # how much more of its integrated rate must pass before its next jump
+    tilts: tuple[tuple[Array, Array], ...] = ()  # under a tilt: a factor of the rate, and what is added to it
+
+    def tilted(self, rates: list[Array]) -> list[Array]:
+        return [rate * factor + added for rate, (factor, added) in zip(rates, self.tilts, strict=False)] or rates
 
 
 class PoissonJumps(Event):
-    """Its memory is each kind's hazard: how much more of its integrated rate must pass before its next jump."""
-
     def initial_memory(self, problem: FullProblem, state: PathState, origin: Origin) -> Hazards:
-        return origin.first_jumps or (jnp.ones(()),) * len(problem.jumps)
+        return Hazards(origin.first_jumps or (jnp.ones(()),) * len(problem.jumps))
+
+    def renewed(self, memory: Hazards, origin: Origin) -> Hazards:
+        tilt: Tilt | None = origin.tilt
+        return Hazards(origin.first_jumps, tuple((one.scaled[-1], one.added[-1]) for one in tilt.jumps) if tilt else ())
 
     def time_to_next(self, problem: FullProblem, point: Point, memory: Hazards) -> Array:
         return reduce(jnp.minimum, _waits(problem, point, memory))
 
     def on_step(self, problem: FullProblem, step: Step, memory: Hazards, origin: Origin) -> tuple[Step, Hazards]:
         rates = _mean_rates(problem, step)
-        is_valid = reduce(jnp.minimum, rates) >= 0
-        left = tuple(hazard - step.length * rate for hazard, rate in zip(memory, rates, strict=True))
-        return step.paying(jnp.where(is_valid, 0, jnp.nan)), left
+        is_valid, tilted = reduce(jnp.minimum, rates) >= 0, memory.tilted(rates)
+        left = tuple(hazard - step.length * rate for hazard, rate in zip(memory.left, tilted, strict=True))
+        if memory.tilts:
+            step = step._replace(log_ratio=step.length * (sum(tilted) - sum(rates)))
+        return step.paying(jnp.where(is_valid, 0, jnp.nan)), memory._replace(left=left)
 
     def occur(
         self, problem: FullProblem, state: PathState, step: Step, memory: Hazards, origin: Origin
     ) -> tuple[PathState, Hazards]:
-        before = problem.confined(state.point(problem))
+        before, rates = problem.confined(state.point(problem)), memory.tilted(_mean_rates(problem, step))
         *words, (_, bits) = (threefry.hashed(origin.words, state.interruptions, np.uint32(use)) for use in range(3))
-        earlier = [hazard + step.length * rate for hazard, rate in zip(memory, _mean_rates(problem, step), strict=True)]
-        waits = _waits(problem, step.start, earlier)
-        outcomes = [jump.outcome(before, *map(jnp.stack, words)) for jump in problem.jumps]
+        earlier = tuple(hazard + step.length * rate for hazard, rate in zip(memory.left, rates, strict=True))
+        waits, keys = _waits(problem, step.start, memory._replace(left=earlier)), list(map(jnp.stack, words))
+        outcomes: list[tuple[Array, ...]] = [
+            tilted_outcome(jump, origin.tilt.jumps[kind], before, *keys)
+            if memory.tilts
+            else jump.outcome(before, *keys)
+            for kind, jump in enumerate(problem.jumps)
+        ]
         first = (waits[0], 0, *outcomes[0])
         for kind in range(1, len(outcomes)):
             first = choose(waits[kind] < first[0], (waits[kind], kind, *outcomes[kind]), first)
-        _, due, size, reward = first
+        _, due, size, reward, *log_ratio = first
         gap = -jnp.log(threefry.uniform(bits))
-        renewed = tuple(hazard + jnp.where(due == kind, gap, 0) for kind, hazard in enumerate(memory))
-        return state.paid(reward)._replace(x=state.x + size), renewed
+        left = tuple(hazard + jnp.where(due == kind, gap, 0) for kind, hazard in enumerate(memory.left))
+        moved = state.paid(reward)._replace(x=state.x + size, log_weight=sum(log_ratio, state.log_weight))
+        return moved, memory._replace(left=left)
 
 
-def _waits(problem: FullProblem, point: Point, hazards: Sequence[Array]) -> list[Array]:
-    rates = (jump.rate(problem.confined(point)) for jump in problem.jumps)
-    return [divide(jnp.maximum(hazard, 0), rate, jnp.inf) for hazard, rate in zip(hazards, rates, strict=True)]
+def _waits(problem: FullProblem, point: Point, hazards: Hazards) -> list[Array]:
+    rates = hazards.tilted([jump.rate(problem.confined(point)) for jump in problem.jumps])
+    return [divide(jnp.maximum(hazard, 0), rate, jnp.inf) for hazard, rate in zip(hazards.left, rates, strict=True)]
 
 
 def _mean_rates(problem: FullProblem, step: Step) -> list[Array]:

@@ -29,6 +29,7 @@ class Step(NamedTuple):
     increments: Increments  # whose bridge maxima are this event's own
     ending: Array  # as in `PathState`
     paid: Array | None = None  # along the step, before discounting
+    log_ratio: Array | None = None  # of the likelihoods, for an event that follows a tilt
 
     def paying(self, amount: Array) -> "Step":
         return self._replace(paid=amount if self.paid is None else self.paid + amount)
@@ -78,6 +79,10 @@ class Event(CustomEvent):
     def initial_memory(self, problem: FullProblem, state: PathState, origin: Origin) -> Any:
         """When the path starts."""
         return None
+
+    def renewed(self, memory: Any, origin: Origin) -> Any:
+        """For a copy of the path, which goes on with a new origin. Copies share all that is not drawn again here."""
+        return memory
 
     def on_step(self, problem: FullProblem, step: Step, memory: Any, origin: Origin) -> tuple[Step, Any]:
         """Within a step, or the part of one up to an interruption. A countdown in `memory` loses `step.length` here."""

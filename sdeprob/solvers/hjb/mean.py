@@ -132,7 +132,7 @@ class MeanEstimator(Halving["HJB"]):
         }
         shifts[MEAN] = np.broadcast_to(sum(errors.values())[:, None, None], law.low[:, None].shape)  # type: ignore[index]
         flags = {source: error for source, error in coarse.errors.items() if source.advice and source is not REGION}
-        return Solution(law, flags or {MEAN: 0 * values[0]}, lambda: shifts, of_the_mean=errors)
+        return Solution(law, flags or {MEAN: 0 * values[0]}, lambda: shifts, of_the_target=errors)
 
     def with_less_error(self, solver: "HJB", excess: Mapping[ErrorSource, float], damping: float) -> "HJB":
         """For errors that are so many times what they should be. A `damping` below 1 takes a part of that step."""

@@ -73,7 +73,8 @@ def estimate_errors(
     if problem.horizon is None:
         early, middle = saved.value[:2, 0]
         fading = xp.minimum(divide(abs(fine - middle).mean(-1), abs(middle - early).mean(-1), 1.0), SLOWEST_FADING)
-        extrapolated = against(HORIZON_CUT, middle, fading / (1 - fading))
+        rest = _power_tail(fading) if problem.is_open_ended else fading / (1 - fading)
+        extrapolated = against(HORIZON_CUT, middle, rest)
         errors[HORIZON_CUT] = xp.maximum(extrapolated, _unsettled(problem, saved, scale))
     missed = rare.missed_tails(law, sample.count, stressed)
     unreached = xp.maximum(rare.missed_endings(problem, saved, sample.count) - missed.sum(-1), 0)
@@ -105,4 +106,12 @@ def _unsettled(problem: FullProblem, saved: SavedPath, scale: Array) -> Array:
     floor = relative(saved.pending.mean(-1), scale)
     if not problem.has_constant_discount:
         floor = xp.maximum(floor, weight / 10)
-    return xp.where(weight >= 0.9999, xp.inf, floor)
+    has_begun = problem.is_open_ended & (saved.value[-1, 0] != 0).any(-1)
+    return xp.where((weight >= 0.9999) & ~has_begun, xp.inf, floor)
+
+
+def _power_tail(fading: Array) -> Array:
+    """With no discount, what follows the last quarter of the time, over that quarter, if it fades as a power."""
+    xp = namespace(fading)
+    power = xp.log(xp.maximum(fading, 1e-9)) / np.log(5 / 7)
+    return 3.5 * 0.875 ** (power - 1) / xp.maximum(power - 1, 0.07)

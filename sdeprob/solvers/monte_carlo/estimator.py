@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from functools import partial
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -16,7 +17,8 @@ from sdeprob.refinement import DEFAULT_BUDGET, OnProgress, no_progress
 from sdeprob.solvers.estimator import Estimator
 from sdeprob.solvers.monte_carlo.errors import HORIZON_CUT, RARE_EVENTS, ROUNDING, SAMPLING
 from sdeprob.solvers.monte_carlo.orders import has_exact_steps
-from sdeprob.solvers.monte_carlo.planning import Sizes, timeline_of
+from sdeprob.solvers.monte_carlo.parts import parts_of
+from sdeprob.solvers.monte_carlo.planning import Sizes, plan_simulation, timeline_of
 from sdeprob.solvers.monte_carlo.sampling import MOST_STARTS_IN_BLOCKS, Run, sample, sample_traced
 from sdeprob.solvers.monte_carlo.sizing import (
     even,
@@ -100,8 +102,10 @@ class PathEstimator(Estimator["MonteCarlo"]):
         sizes, previous = Sizes.of(solver), getattr(self, "last", None)
         if self.task.is_traced:
             return sample_traced(self.task, sizes, self.scheme)
-        self.last = sample(self.task, sizes, self.scheme, solver.precision, self._seconds(sizes), report, previous)
-        return self.last.solution
+        task, plan = self.task, plan_simulation(self.task, sizes)
+        self.last = sample(task, plan, sizes, self.scheme, solver.precision, self._seconds(sizes), report, previous)
+        is_split = task.of_a_part and not task.problem.reads("accrued")
+        return self.last.solution._replace(parts=partial(parts_of, task, sizes, self.scheme) if is_split else None)
 
     def finer(self, solver: "MonteCarlo", solution: Solution, budget: float) -> "MonteCarlo | None":
         """Mends the biases on few paths, and only then buys many."""
@@ -182,7 +186,8 @@ class PathEstimator(Estimator["MonteCarlo"]):
         task, problem = self.task, self.task.problem
         draws, steps = sizes.paths * len(task.starts), max(sizes.steps, 2 * timeline_of(task, sizes.until).pieces)
         jumps = rates_at(problem, task.starts).jumps * span_of(problem, sizes.until) / steps if problem.jumps else 0.0
-        return stepping_seconds(problem, self.scheme, draws, steps, jumps) + draws * _DRAW_SECONDS
+        share = 2 / 3 if has_exact_steps(problem) else 1  # with no coarse path
+        return share * stepping_seconds(problem, self.scheme, draws, steps, jumps) + draws * _DRAW_SECONDS
 
     def _affordable(self, sizes: Sizes, name: str, budget: float, least: int) -> Sizes:
         """The sizes, with one of them lowered to fit the budget."""
@@ -199,6 +204,7 @@ class PathEstimator(Estimator["MonteCarlo"]):
     def _guessed(self, budget: float) -> Sizes:
         task, problem, given = self.task, self.task.problem, self._given
         rates, must_fade = rates_at(problem, task.starts), problem.horizon is None and not problem.can_end_early
+        must_fade &= not problem.is_open_ended
         if must_fade and problem.has_constant_discount and rates.discount <= 0:
             raise ModelError(f"With no horizon, discount_rate must be positive; got {rates.discount:g}.")
         is_noisy = problem.moves_at_random

@@ -19,6 +19,7 @@ from sdeprob.solvers.monte_carlo.errors import (
     TIME_STEP,
 )
 from sdeprob.solvers.monte_carlo.estimator import PathEstimator
+from sdeprob.solvers.monte_carlo.orders import has_exact_steps
 from sdeprob.solvers.monte_carlo.planning import SCRAMBLES, Sizes, plan_simulation
 from sdeprob.solvers.monte_carlo.sampling import Endings, Run, failed
 from sdeprob.solvers.monte_carlo.saved import is_nearer, is_still_watched
@@ -45,20 +46,21 @@ class _End(NamedTuple):
 
 
 class ExitEstimator(PathEstimator):
-    """The errors of its solutions are, for each start, the worst of any ending."""
+    """Its errors are, for each start, the worst of any ending; or with a bound, those of one ending's chance."""
 
     exits: Exits
 
-    def __init__(self, given: MonteCarlo, task: Task):
+    def __init__(self, given: MonteCarlo, task: Task, column: int = 0):
         super().__init__(given, task)
-        self.holds_all_draws = True
+        self.holds_all_draws, self._column = True, column
 
     def run(self, solver: MonteCarlo, report: OnProgress) -> Solution:
         task, sizes = self.task, Sizes.of(solver)
         problem, paths, plan = task.problem, sizes.paths, plan_simulation(task, sizes)
         simulation, total = plan.simulation._replace(save_pairs=np.array([plan.pairs])), paths * len(task.starts)
+        is_exact = has_exact_steps(problem)
         saved = simulate_all(
-            simulation,
+            simulation._replace(runs_coarse=np.bool_(not is_exact)),
             task.starts,
             range(paths),
             self.scheme,
@@ -66,7 +68,7 @@ class ExitEstimator(PathEstimator):
             lambda end: end,
             lambda done: report(done / total),
         )
-        absorber, elapsed, may_end = (array[-1] for array in saved)
+        absorber, elapsed, may_end = (array[-1, [0, 0] if is_exact else [0, 1]] for array in saved)
         if not np.isfinite(elapsed[0]).all():
             return failed(simulation, task, sizes, self.scheme, np.isfinite(elapsed[0])).solution
         absorber = np.array([*(problem.endings.index(one.name) for one in problem.absorbers), -1])[absorber]
@@ -89,8 +91,12 @@ class ExitEstimator(PathEstimator):
         bars = 3 * in_chance[0] + in_chance[1:].sum(0)
         self.exits = Exits(chances, np.minimum(bars, 1), counted, law, in_time.sum(0))
         worst = np.maximum(in_chance, np.minimum(in_time, 10) * np.sqrt(np.minimum(chances / _COMMON, 1))).max(-1)
+        unit = None
+        if task.bound:
+            unit = task.bound.allowed(chances, bars)[:, self._column] / task.tol
+            worst = relative(in_chance[..., self._column] * np.array([[3], [1], [1]]), unit)
         errors = dict(zip((SAMPLING, TIME_STEP, HORIZON_CUT), worst, strict=True)) | plan.errors(len(task.starts))
-        self.last = Run(sizes, Solution(law, errors), Endings.of(absorber[0] < 0, elapsed[0]))
+        self.last = Run(sizes, Solution(law, errors, error_unit=unit), Endings.of(absorber[0] < 0, elapsed[0]))
         return self.last.solution
 
 

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from sdeprob.arrays import Array
+from sdeprob.arrays import Array, divide
 from sdeprob.devices import is_accelerated
 from sdeprob.errors import SolverError
 from sdeprob.laws.empirical import from_draws
@@ -30,7 +30,7 @@ from sdeprob.solvers.monte_carlo.bulk import Bulk
 from sdeprob.solvers.monte_carlo.errors import ROUNDING, TIME_STEP, estimate_errors, replicates_of
 from sdeprob.solvers.monte_carlo.orders import has_exact_steps
 from sdeprob.solvers.monte_carlo.parameters import by_draw
-from sdeprob.solvers.monte_carlo.planning import Sizes, plan_simulation
+from sdeprob.solvers.monte_carlo.planning import Plan, Sizes, plan_simulation
 from sdeprob.solvers.monte_carlo.rare import Stressed, stressed_count, with_stress
 from sdeprob.solvers.monte_carlo.saved import SavedPath, observe
 from sdeprob.solvers.monte_carlo.ties import without_false_atoms
@@ -51,7 +51,9 @@ class Endings(NamedTuple):
     weight: float = 0.0  # their mean discount
     typical_end: float = math.inf
     last_end: float = 0.0
+    last_exit: float = 0.0  # among the paths that ended
     is_growing: bool = False  # whether a typical path's return changes ever faster
+    fading: float = 0.0  # the change of the returns in the last window of time, over that in the one before
 
     @classmethod
     def of(cls, is_alive: np.ndarray, elapsed: np.ndarray) -> "Endings":
@@ -59,7 +61,9 @@ class Endings(NamedTuple):
         ended = np.isfinite(ends).sum(-1, keepdims=True)
         medians = np.take_along_axis(np.sort(ends), ended // 2 * (ended > 1), axis=-1) if ended.any() else np.inf
         unfinished = float(is_alive.mean(-1).max())
-        return cls(unfinished, unfinished, float(np.min(medians)), float(elapsed.max()))
+        return cls(
+            unfinished, unfinished, float(np.min(medians)), float(elapsed.max()), float((elapsed * ~is_alive).max())
+        )
 
 
 class Run(NamedTuple):
@@ -72,6 +76,7 @@ class Run(NamedTuple):
 
 def sample(
     task: Task,
+    plan: Plan,
     sizes: Sizes,
     scheme: Scheme,
     precision: str | None,
@@ -80,8 +85,7 @@ def sample(
     previous: Run | None,
 ) -> Run:
     """A run of about so many seconds. It keeps the paths of the previous one, if only their number has changed."""
-    problem, starts, plan = task.problem, task.starts, plan_simulation(task, sizes)
-    is_exact = has_exact_steps(problem)
+    problem, starts, is_exact = task.problem, task.starts, has_exact_steps(task.problem)
     simulation = plan.simulation._replace(runs_coarse=np.bool_(not is_exact))
 
     def keep(saved: SavedPath) -> SavedPath:
@@ -166,7 +170,10 @@ def _endings(saved: SavedPath) -> Endings:
         (changes[1] > changes[0]) & (changes[1] > 1e-6 * np.median(np.abs(saved.value[-1, 0, :, :2048]), axis=-1))
     )
     weight = float(saved.weight.mean(-1).max())
-    return Endings.of(saved.absorber < 0, saved.elapsed)._replace(weight=weight, is_growing=bool(is_growing))
+    means = np.abs(np.diff(saved.value[:, 0], axis=0)).mean(-1)
+    fading = float(divide(means[-1], means[0]).max()) if len(means) else 0.0
+    endings = Endings.of(saved.absorber < 0, saved.elapsed)
+    return endings._replace(weight=weight, is_growing=bool(is_growing), fading=fading)
 
 
 def _with_later_blocks(

@@ -10,12 +10,14 @@ from sdeprob.problem.problem import FullProblem
 from sdeprob.solvers.monte_carlo.errors import HORIZON_CUT, TIME_STEP
 from sdeprob.solvers.monte_carlo.orders import has_exact_steps
 from sdeprob.solvers.monte_carlo.planning import Sizes, timeline_of
-from sdeprob.solvers.monte_carlo.sampling import Run
+from sdeprob.solvers.monte_carlo.sampling import Endings, Run
 from sdeprob.solvers.solution import UNSEEN, Solution, Task
 from sdeprob.timing.clocks import find_clocks
 from sdeprob.timing.timeline import last_breakpoint
 
 _FEWEST_PERIODS = 24  # of dates before the cut, so that the last windows show how their payments fade
+_PATIENCE = 500  # of the model's own time scales, after which a return that has not faded never will
+_SLOWEST_POWER = 0.7  # the fading of a reward that falls as 1 / t
 _STEP_SHARE, _CUT_SHARE = 0.3, 0.1  # of the tolerance
 
 
@@ -33,6 +35,8 @@ def less_biased(run: Run, given: Sizes, task: Task, solution: Solution, goal: fl
                     "The return diverges: rewards grow faster than the discount shrinks them. "
                     "Raise discount_rate, or give a horizon."
                 )
+            if problem.is_open_ended:
+                _refuse_if_endless(task, endings, until)
             if until * max(discount, 1e-12) < 300:
                 until = max(min(_tidy(until * (1.6 if endings.weight < 0.02 else 4)), _latest_cut(problem)), until)
         elif endings.unfinished == 0 and 0 < 8 * endings.last_end < until:
@@ -40,10 +44,11 @@ def less_biased(run: Run, given: Sizes, task: Task, solution: Solution, goal: fl
 
     growth, steps = sizes.growth, sizes.steps
     if given.growth is None:
+        is_unhurried = problem.is_open_ended and not rates_at(problem, task.starts).drift  # long steps are stable
         proposed = step_growth(span_of(problem, until), discount, endings.typical_end)
         if problem.absorbers and not 1 / 3 < proposed / growth < 3 and step > _STEP_SHARE * goal:
             growth = proposed
-        elif until != sizes.until and (growth > 1 or problem.absorbers):
+        elif until != sizes.until and (growth > 1 or problem.absorbers or is_unhurried):
             growth = _tidy(max(growth * until / sizes.until, 1))
     if given.steps is None:
         if until is not None and until > sizes.until:
@@ -56,6 +61,18 @@ def less_biased(run: Run, given: Sizes, task: Task, solution: Solution, goal: fl
             steps *= min(max(1.1 * math.sqrt(step / (_STEP_SHARE * goal)), 1.5), 4)
         steps = sizes.steps if steps == sizes.steps else even(steps)
     return Sizes(sizes.paths, steps, until, growth)
+
+
+def _refuse_if_endless(task: Task, endings: Endings, until: float) -> None:
+    """Where paths can end, the return is known to be infinite only if some did, and the rest have long stopped."""
+    rates, can_end = rates_at(task.problem, task.starts), task.problem.can_end_early
+    is_late = until > max(_PATIENCE / (max(rates.drift, rates.jumps) or 1), 4 * first_cut(task, 0.0, is_noisy=True))
+    has_escaped = 0 < endings.last_exit < until / 64
+    if is_late and endings.fading > _SLOWEST_POWER and (has_escaped or not can_end):
+        raise SolverError(
+            f"The return diverges: with no horizon and no discount, it is still changing at t = {until:g}, and fades "
+            "no faster than 1 / t. Give a horizon or a discount_rate. If it settles later, give MonteCarlo(until=...)."
+        )
 
 
 def first_cut(task: Task, discount: float, *, is_noisy: bool) -> float:

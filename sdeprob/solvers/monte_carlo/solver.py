@@ -32,6 +32,8 @@ class MonteCarlo(BuiltIn):
         growth: The last step's length over the first's.
         precision: Of the paths of `evaluate_returns`. By default a long run uses float32, if a sample of its paths
             in both precisions shows that rounding is far inside the tolerance. Rounding counts in the error.
+        splitting: Whether a tail `target` is found by splitting and importance sampling. By default it is, if
+            `paths` is left out and ordinary ones would be too many.
 
     Example:
         >>> print(f"{model.evaluate_returns(solver=sp.MonteCarlo()).mean():.1f}")
@@ -44,6 +46,7 @@ class MonteCarlo(BuiltIn):
     until: float | None = None
     growth: float | None = None
     precision: Literal["float32", "float64"] | None = None
+    splitting: bool | None = None
 
     takes = tuple(CAPABILITIES)
 
@@ -56,6 +59,8 @@ class MonteCarlo(BuiltIn):
             self.precision is None or (isinstance(self.precision, str) and self.precision in ("float32", "float64"))
         ):
             raise ValueError(f"precision must be 'float32', 'float64' or None; got {self.precision!r}.")
+        if not isinstance(self.splitting, bool | None):
+            raise ValueError(f"splitting must be True, False or None; got {self.splitting!r}.")
         if self.integrator is not None and not isinstance(self.integrator, _Unavailable):
             from sdeprob.paths.diffrax_bridge import check_integrator
 

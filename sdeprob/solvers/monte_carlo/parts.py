@@ -1,0 +1,33 @@
+"""The parts of a return. Each takes the total's own paths again, and is paid for its key alone."""
+
+import jax
+import numpy as np
+
+from sdeprob.laws.estimate import Estimate, Parts
+from sdeprob.paths.scheme import Scheme
+from sdeprob.refinement import no_progress
+from sdeprob.solvers.monte_carlo.planning import Sizes, plan_simulation
+from sdeprob.solvers.monte_carlo.sampling import sample
+from sdeprob.solvers.solution import Task
+
+_MOST_DRAWS = 2**20  # of each part, over all starts
+
+
+def parts_of(task: Task, sizes: Sizes, scheme: Scheme) -> Parts:
+    assert task.of_a_part is not None
+    sizes, estimates, coarse = sizes._replace(paths=min(sizes.paths, max(_MOST_DRAWS // len(task.starts), 64))), [], []
+    with jax.enable_x64(True):
+        plan = plan_simulation(task, sizes)
+        for name in task.problem.parts:
+            own = Task(task.of_a_part(name), task.starts, task.tol, task.key)
+            shared = plan._replace(simulation=plan.simulation._replace(problem=own.problem))
+            run = sample(own, shared, sizes, scheme, "float64", 0.0, no_progress, None)
+            if run.solution.failure:
+                raise run.solution.failure()
+            solution = run.solution._replace(
+                by_draw=None, draws=run.solution.draws if run.saved else run.solution.law.low
+            )
+            estimate: Estimate = solution.as_returns(own, None, (len(task.starts),))._stored
+            estimates.append(estimate)
+            coarse.append(run.saved.value[-1, 1] if run.saved else estimate.draws)
+    return Parts(task.problem.parts, tuple(estimates), np.stack(coarse, 1))

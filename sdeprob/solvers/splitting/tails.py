@@ -1,0 +1,82 @@
+"""The weighted outcomes of replicas, counted into bins, and the law and the errors that they give."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from sdeprob.arrays import divide
+from sdeprob.laws.empirical import graded_levels
+from sdeprob.laws.quantiles import QuantileFunction
+from sdeprob.solvers.splitting.replicas import Replica
+
+_IN_A_DECADE, _DECADES = 24, 15
+
+
+class Tail(NamedTuple):
+    """Bin `k` has the outcomes above knot `k`, up to the next. Replicas are stacked on a first axis."""
+
+    masses: np.ndarray  # [level, bin]
+    sums: np.ndarray  # of the excess over the bin's knot
+    least: np.ndarray  # [bin]
+    most: np.ndarray
+    so_far: np.ndarray  # as in `Replica`
+
+    @classmethod
+    def of(cls, replica: Replica, knots: np.ndarray) -> "Tail":
+        masses, sums, least, most = [], [], np.full(len(knots), np.inf), np.full(len(knots), -np.inf)
+        for outcomes, weights in zip(replica.outcomes, replica.weights, strict=True):
+            outcomes, weights = outcomes[outcomes > knots[0]], weights[outcomes > knots[0]]
+            bins = np.searchsorted(knots, outcomes) - 1
+            if not masses:
+                np.minimum.at(least, bins, outcomes)
+                np.maximum.at(most, bins, outcomes)
+            masses.append(np.bincount(bins, weights, len(knots)))
+            sums.append(np.bincount(bins, weights * (outcomes - knots[bins]), len(knots)))
+        return cls(np.array(masses), np.array(sums), least, most, replica.so_far)
+
+    def beyond(self, knots: np.ndarray, level: float) -> tuple[np.ndarray, np.ndarray]:
+        """`[replica, level]`: the chance of an outcome above the nearest knot, and the mean excess over it."""
+        first = abs(knots - level).argmin() if level not in knots else np.searchsorted(knots, level)
+        masses = self.masses[..., first:]
+        return masses.sum(-1), (self.sums[..., first:] + masses * (knots[first:] - knots[first])).sum(-1)
+
+    def cells(self, knots: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Of all replicas together: the mass and the ends of each bin that has any. Each keeps its mean."""
+        masses, least, most = self.masses[:, 0].mean(0), self.least.min(0), self.most.max(0)
+        means, own = knots + divide(self.sums[:, 0].mean(0), masses), masses > 0
+        means = np.clip(means[own], least[own], most[own])
+        reach = np.minimum(means - least[own], most[own] - means)
+        # One outcome alone is no atom.
+        is_lone = (reach == 0) & ((self.masses[:, 0] > 0).sum(0)[own] == 1)
+        return masses[own], np.where(is_lone, np.nextafter(means, -np.inf), means - reach), means + reach
+
+
+def weighted_levels(replicas: list[Replica], chances: np.ndarray) -> np.ndarray:
+    """The outcomes that are passed with these chances, or the furthest that was reached."""
+    outcomes, weights = (
+        np.concatenate([getattr(one, name)[0] for one in replicas]) for name in ("outcomes", "weights")
+    )
+    order = np.argsort(-outcomes)
+    passed = weights[order].cumsum() / len(replicas)
+    return outcomes[order][np.minimum(np.searchsorted(passed, chances), len(order) - 1)]
+
+
+def knots_of(replicas: list[Replica], first: float, level: float) -> np.ndarray:
+    """From `first`, evenly in the log of the chance. A knot just below an atom gives it a bin of its own."""
+    whole = np.mean([one.weights[0] @ (one.outcomes[0] > first) for one in replicas])
+    chances = np.r_[np.logspace(0, -_DECADES, _IN_A_DECADE * _DECADES + 1), 1 - graded_levels(64)]
+    found = weighted_levels(replicas, whole * chances)
+    places, counts = np.unique(found, return_counts=True)
+    knots = np.r_[places, np.nextafter(places[counts > 1], -np.inf), first, level]
+    return np.unique(knots[knots >= first])
+
+
+def spliced(
+    body: QuantileFunction, at: float, masses: np.ndarray, low: np.ndarray, high: np.ndarray
+) -> QuantileFunction:
+    """One law up to `at`, scaled to leave room for these cells beyond it."""
+    levels = np.minimum(body.edges, body.cdf(np.array([at]))[0])
+    own, beyond = np.diff(levels) > 0, np.minimum(masses[::-1].cumsum()[::-1], 1)
+    edges = np.r_[divide(levels[:-1][own], levels[-1]) * (1 - beyond[:1].sum()), 1 - beyond, 1]
+    edges[0] = 0
+    return QuantileFunction(edges, np.r_[body.low[own], low], np.r_[np.minimum(body.high[own], at), high])
