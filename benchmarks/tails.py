@@ -33,6 +33,7 @@ if __name__ == "__main__":
         gain = f"; {seconds_for_plain_paths(name, exact) / first:.0e} times plain paths" if name in PLAIN else ""
         print(
             f"{name}: chance {exact:.3g}, first call {first:.0f} s, warm {warm:.0f} s, worst error "
-            f"{abs(errors).max():.1%}, widest bar {bars.max():.1%}, {(abs(errors) <= bars).sum()} of {len(bars)} cover{gain}",
+            f"{abs(errors).max():.1%}, widest bar {bars.max():.1%}, "
+            f"{(abs(errors) <= bars).sum()} of {len(bars)} cover{gain}",
             flush=True,
         )

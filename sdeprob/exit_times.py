@@ -1,11 +1,13 @@
 """`ExitTimes`: how paths end, and when."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from sdeprob.errors import ModelError, SolverError, warn
+from sdeprob.laws.density import density
 from sdeprob.laws.display import aligned, rounded
 from sdeprob.laws.estimate import Estimate
 from sdeprob.laws.quantiles import stretches
@@ -14,6 +16,8 @@ from sdeprob.laws.statistics import Sample
 from sdeprob.problem.custom_events import refuse_custom_events
 from sdeprob.problem.values import suggestion
 from sdeprob.refinement import DEFAULT_BUDGET, no_progress
+from sdeprob.solvers.hjb import HJB
+from sdeprob.solvers.hjb.exits import DensityEstimator
 from sdeprob.solvers.monte_carlo import MonteCarlo
 from sdeprob.solvers.monte_carlo.exits import ExitEstimator, Exits
 from sdeprob.solvers.problem import Problem
@@ -37,10 +41,11 @@ class ExitTimes:
 
     names: tuple[str, ...]
     converged: bool
-    solver: MonteCarlo
+    solver: MonteCarlo | HJB
     _exits: Exits
     _task: Task
     _shape: tuple[int, ...]
+    _log_prob: Callable[[int, np.ndarray], np.ndarray] | None = None  # of a column, with the axes [start, time]
 
     def probability(self, name: str) -> Any:
         """The chance of that ending."""
@@ -49,6 +54,36 @@ class ExitTimes:
     def probability_error(self, name: str) -> Any:
         """Its error bar: three standard errors, plus the estimated bias."""
         return self._column(name, self._exits.bars)
+
+    def log_prob(self, ending: Any, time: Any) -> Any:
+        """The joint log density of an ending and its time. For `"horizon"`, the log chance of lasting until then.
+
+        The arguments broadcast, and a batch's axes come first. From paths it is a smooth estimate, and `-inf` beyond
+        them all. `solver=sp.HJB()` gives it accurately.
+        """
+        endings, times = np.broadcast_arrays(np.asarray(ending, object), np.asarray(time, float))
+        logs, problem = np.empty((len(self._task.starts), times.size)), self._task.problem
+        for name in dict.fromkeys(endings.ravel()):
+            chance, own = np.ravel(self.probability(name)), endings.ravel() == name
+            at, column = times.ravel()[own], min(self.names.index(name), len(problem.endings))
+            if name == "never":
+                raise ValueError("The ending 'never' has no time. For a path that was still going, give 'horizon'.")
+            with np.errstate(divide="ignore"):
+                found = self._log_prob(column, at) if self._log_prob else np.log(self._from_paths(column, at, chance))
+            is_outside = (at <= problem.t0) | (at > (np.inf if problem.horizon is None else problem.horizon))
+            logs[:, own] = found if name == "horizon" else np.where(is_outside, -np.inf, found)
+        return logs.reshape(self._shape + times.shape)[()]
+
+    def _from_paths(self, column: int, times: np.ndarray, chances: np.ndarray) -> np.ndarray:
+        exits, elapsed = self._exits, times - float(self._task.problem.t0)
+        if column == len(self._task.problem.endings):
+            ended = exits.chances[..., None] * exits.laws.cdf(exits.laws.for_each_law(elapsed))
+            return np.maximum(1 - ended[:, :-1].sum(1), 0)
+        laws = (exits.laws.map(lambda array, start=start: array[start, column]) for start in range(len(chances)))
+        counts = exits.counts[:, column].tolist()
+        return chances[:, None] * [
+            density(law, max(count, 1), 0.0, elapsed) for law, count in zip(laws, counts, strict=True)
+        ]
 
     def __getitem__(self, name: str) -> Returns:
         """The law of the time `t` of that ending, given that it happens."""
@@ -63,7 +98,10 @@ class ExitTimes:
             message = f"{name!r} is rare, so the law of its time has an error of {error.max():.2g}: lower tol."
             warn(message)
         parts = (stretches(law, error / 2), error, error <= task.tol, None, task.starts, task.problem.layout.names)
-        return Returns(Estimate(law, *parts, sample=Sample(int(counts.min()))).reshape(self._shape), self.solver)
+        return Returns(
+            Estimate(law, *parts, sample=None if self._log_prob else Sample(int(counts.min()))).reshape(self._shape),
+            self.solver,
+        )
 
     def __repr__(self) -> str:
         if self._shape:
@@ -93,23 +131,38 @@ def find_exit_times(
         raise ModelError("No path of this model ends: give an Absorb in boundaries, or a horizon.")
     if not problem.reads("accrued", "discount"):  # an ending counts however late it is
         task = task._replace(problem=dataclasses.replace(problem, discount_rate=None))
-    if not isinstance(solver := solver or MonteCarlo(), MonteCarlo):
-        raise ValueError(f"exit_times follows paths, so solver must be an sp.MonteCarlo; got {solver!r}.")
-    estimator = ExitEstimator(solver, task) if target is None else _for_one_ending(solver, task, target)
+    if not isinstance(solver := solver or MonteCarlo(), MonteCarlo | HJB):
+        raise ValueError(f"exit_times needs solver=sp.MonteCarlo(), or in one dimension sp.HJB(); got {solver!r}.")
+    reachable = [*problem.endings, *["horizon"] * (problem.horizon is not None)]
+    if target is not None and target not in reachable:
+        hint = suggestion(target, reachable)
+        raise ValueError(f"target is {target!r}, which is no ending that a path can reach. {hint}")
+    column = 0 if target is None else reachable.index(target)
+    estimator: ExitEstimator | EndingEstimator | DensityEstimator
+    if isinstance(solver, HJB):
+        estimator = DensityEstimator(solver, task, column)
+    else:
+        estimator = ExitEstimator(solver, task) if target is None else _for_one_ending(solver, task, column)
     if reason := solver.unsupported(Problem(task), task.starts) or estimator.unsupported():
-        raise SolverError(f"exit_times cannot take this: {reason}.")
+        hint = " sp.MonteCarlo() can." * isinstance(solver, HJB)
+        raise SolverError(f"exit_times cannot take this with {solver!r}: {reason}.{hint}")
     outcome = estimator.solve(budget, progress)
     if outcome.warning:
         warn(outcome.warning)
     names = (*problem.endings, "horizon", "never")
-    return ExitTimes(names, outcome.warning is None, outcome.solver, estimator.exits, task, shape)
+    return ExitTimes(
+        names,
+        outcome.warning is None,
+        outcome.solver,
+        estimator.exits,
+        task,
+        shape,
+        getattr(estimator, "log_prob", None),
+    )
 
 
-def _for_one_ending(solver: MonteCarlo, task: Task, target: str) -> ExitEstimator | EndingEstimator:
+def _for_one_ending(solver: MonteCarlo, task: Task, column: int) -> ExitEstimator | EndingEstimator:
     problem = task.problem
-    if target not in (names := [*problem.endings, *["horizon"] * (problem.horizon is not None)]):
-        raise ValueError(f"target is {target!r}, which is no ending that a path can reach. {suggestion(target, names)}")
-    column = names.index(target)
     plain, may_split = ExitEstimator(solver, task, column), problem.moves_at_random and len(task.starts) <= MOST_STARTS
     if solver.splitting or (may_split and solver.splitting is None and not solver.paths and problem.horizon is None):
         return EndingEstimator(solver, task, column)

@@ -28,6 +28,7 @@ from sdeprob.problem.build import (
     check_starts,
     current_problem,
     problem_in_float32,
+    with_its_start,
 )
 from sdeprob.problem.custom_events import refuse_custom_events
 from sdeprob.problem.declaration import Declaration
@@ -35,8 +36,10 @@ from sdeprob.problem.feedback import Policy
 from sdeprob.problem.generator import generator_of, quantile_residual_of
 from sdeprob.problem.policy import Override, held
 from sdeprob.problem.problem import FullProblem
+from sdeprob.problem.start import is_plain
 from sdeprob.refinement import DEFAULT_BUDGET, DEFAULT_TOL
 from sdeprob.solvers import choice
+from sdeprob.solvers.hjb import HJB
 from sdeprob.solvers.monte_carlo import MonteCarlo
 from sdeprob.solvers.monte_carlo.lookups import check_lookups_on_paths
 from sdeprob.solvers.protocol import Solver
@@ -55,7 +58,8 @@ class Model(Declaration):
     dict state.
 
     Args:
-        x0: The default start. It fixes the state's form: a number, an array, or a dict of those.
+        x0: The default start. It fixes the state's form: a number, an array, or a dict of those. Each may also be a
+            NumPyro distribution, which each path draws, or a function of parameters giving either.
         t0: The start time.
         drift: In the state's form. A number is broadcast, and a missing key means 0.
         diffusion: A number or the state's form, giving each component its own Brownian motion; or,
@@ -112,7 +116,7 @@ class Model(Declaration):
         x0 = arguments["x0"]
         if order_of(labels_of(x0), keys or labels) or (layout.is_tuple and isinstance(x0, tuple)):
             x0 = arguments["x0"] = layout.arranged("x0", x0)
-        if labels and np.shape(x0) == (len(labels),) and labels_of(x0) in ((), labels):
+        if labels and is_plain(x0) and np.shape(x0) == (len(labels),) and labels_of(x0) in ((), labels):
             arguments["x0"] = Labelled(values.numbers("x0", x0), labels)
         if isinstance(arguments["x0"], Mapping) and set(arguments["x0"]) == set(keys):
             arguments["x0"] = {key: arguments["x0"][key] for key in keys}
@@ -165,10 +169,11 @@ class Model(Declaration):
         tol, budget = positive_number("tol", tol), positive_number("budget", budget)
         starts, key, goal = self._starts(x0), key_words(seed), checked_goal(target, atol, rtol)
         with self._problem(starts, key, override=(override := held(self, action, hold))) as (problem, traced):
-            narrow = partial(problem_in_float32, self, override)
+            problem = with_its_start(self, problem) if x0 is None else problem
+            narrow = partial(problem_in_float32, self, override, x0 is None)
             task = Task(problem, starts.reshape(-1, starts.shape[-1]), tol, key, traced, in_float32=narrow, **goal)
             if problem.parts and not traced:
-                task = task._replace(of_a_part=partial(build_problem_of_a_part, self, override, problem.parts))
+                task = task._replace(of_a_part=partial(build_problem_of_a_part, self, override, problem))
             check_lookups_on_paths(task)
             outcome = choice.solve(solver, task, budget, progress)
         return outcome.as_returns(starts.shape[:-1])
@@ -209,7 +214,7 @@ class Model(Declaration):
         self,
         x0: Any = None,
         *,
-        solver: MonteCarlo | None = None,
+        solver: MonteCarlo | HJB | None = None,
         tol: float = 0.01,
         target: str | None = None,
         rtol: float | None = None,
@@ -220,6 +225,7 @@ class Model(Declaration):
         """The chance of each ending, and the law of its time. The other arguments are as for `evaluate_returns`.
 
         Args:
+            solver: `MonteCarlo`, or for one component with no jumps or dates `HJB`.
             target: The name of one ending, whose chance is wanted however rare it is.
             rtol: A bound on that chance's error bar, as a share of it. By default 0.05.
 
@@ -234,6 +240,7 @@ class Model(Declaration):
             raise ValueError("rtol bounds the chance of one ending: give its name as target.")
         bound = None if target is None else Bound.of(None, 0.05 if rtol is None else rtol)
         with self._concrete_problem("exit_times", starts, key) as problem:
+            problem = with_its_start(self, problem) if x0 is None else problem
             task = Task(problem, starts.reshape(-1, starts.shape[-1]), tol, key, bound=bound)
             check_lookups_on_paths(task)
             return find_exit_times(solver, task, starts.shape[:-1], target, budget, progress)
@@ -275,7 +282,9 @@ class Model(Declaration):
         target, bound, budget = checked_target(of, "of"), Bound.of(atol, rtol), positive_number("budget", budget)
         inputs, start, key = named_inputs(self, wrt), self._starts(None), key_words(seed)
         with self._concrete_problem("sensitivities", start, key) as problem:
-            check_lookups_on_paths(task := Task(problem, start[None], DEFAULT_TOL, key, target=target))
+            check_lookups_on_paths(
+                task := Task(with_its_start(self, problem), start[None], DEFAULT_TOL, key, target=target)
+            )
             return find_sensitivities(self, task, inputs, int(order), bound, budget, progress)
 
     def value_at(
@@ -304,7 +313,7 @@ class Model(Declaration):
         tol, budget = positive_number("tol", tol), positive_number("budget", budget)
         start, key = self._starts(None), key_words(seed)
         with self._concrete_problem("value_at", start, key, times) as problem:
-            check_lookups_on_paths(task := Task(problem, start[None], tol, key))
+            check_lookups_on_paths(task := Task(with_its_start(self, problem), start[None], tol, key))
             return future_values(task, times, budget, progress)
 
     def simulate(self, times: Any, *, paths: int, x0: Any = None, seed: Any = 0) -> Paths:
@@ -316,7 +325,9 @@ class Model(Declaration):
         """
         paths, starts, key = whole_number("paths", paths), self._starts(x0), key_words(seed)
         with self._concrete_problem("simulate", starts, key, times) as problem:
-            simulated = sample_paths(problem, starts, times, paths, key)
+            simulated = sample_paths(
+                with_its_start(self, problem) if x0 is None else problem, starts, times, paths, key
+            )
             check_lookups_on_paths(Task(problem, starts.reshape(-1, starts.shape[-1]), 1.0, key), simulated.times.max())
             return simulated
 
@@ -326,19 +337,27 @@ class Model(Declaration):
         times: Any = None,
         *,
         time_unit: Any = None,
+        latent: str | int | Sequence[str | int] = (),
+        noise: Any = None,
+        by: str | None = None,
+        vary: str | Sequence[str] = (),
         seed: Any = 0,
         chains: int = 4,
         warmup: int = 300,
         draws: int = 500,
         progress: bool | None = None,
     ) -> Fit:
-        """The posterior of the `params` that are distributions, given one observed path, by NumPyro's NUTS.
+        """The posterior of the `params` that are distributions, given observed series. `fit.method` tells how.
 
         Args:
-            states: An array with a row for each time, a dict of those, or a pandas Series or DataFrame.
-                Rows may come in any order. One with anything missing is a gap.
+            states: An array with a row for each time, a dict of those, a pandas Series or DataFrame, or the path of a
+                CSV file; or a list of series. Rows may come in any order, and NaN marks what is missing.
             times: Numbers or dates; the one step between rows; or the name of a column. By default the index.
             time_unit: For dates, the length of the model's unit of time: `"year"`, `"day"`, `"15min"`, a timedelta.
+            latent: The components that are never observed. They start as `x0` says, which may be a distribution.
+            noise: The standard deviation of measurement: a number, a parameter's name, or a dict of those by component.
+            by: The column that tells independent series apart.
+            vary: Parameters of which each series has its own value, partially pooled.
             chains: The number of chains.
             warmup: The number of draws with which each chain adapts.
             draws: The number that each then keeps.
@@ -350,17 +369,53 @@ class Model(Declaration):
             >>> print(f"{float(unsure.fit(path, 0.1).to_arviz().posterior['s'].mean()):.1f}")
             0.5
         """
-        from sdeprob.inference.fitting import fit_posterior
-        from sdeprob.inference.observations import observations
+        from sdeprob.inference.fitting import Request, fit_series
 
         refuse_custom_events("fit", self.events)
-        sizes = whole_number("chains", chains), whole_number("warmup", warmup), whole_number("draws", draws, least=4)
+        sizes, asked = _chain_sizes(chains, warmup, draws), Request(states, times, time_unit, latent, noise, by, vary)
         with self._concrete_problem("fit", self._starts(None), key := key_words(seed)) as problem:
-            observed = observations(self._layout, states, times, time_unit, float(self.t0))
-            posterior = fit_posterior(problem, observed, key, sizes, progress)
-        for warning in posterior.warnings:
-            warn(warning)
-        return Fit(self.with_draws(posterior.chains.params), posterior)
+            return self._fitted(fit_series(self, problem, asked, key, sizes, progress))
+
+    def fit_exits(
+        self,
+        data: Any,
+        *,
+        time: str,
+        ending: str,
+        delay: str | None = None,
+        by: str | None = None,
+        vary: str | Sequence[str] = (),
+        seed: Any = 0,
+        chains: int = 4,
+        warmup: int = 300,
+        draws: int = 500,
+        progress: bool | None = None,
+    ) -> Fit:
+        """The same, given only when and how paths ended, as in decisions. The state has one component.
+
+        Args:
+            data: A DataFrame, a dict of columns, or the path of a CSV file. A column that is named like a parameter
+                sets it for that row.
+            time: The column of times.
+            ending: The column of endings, each an `Absorb`'s name; or `"horizon"`, for a path still going at its time.
+            delay: A parameter that is added to each time, such as that of perception and movement.
+
+        Example:
+            >>> from numpyro.distributions import Normal
+            >>> walls = [sp.Absorb(above=1.0, name="yes"), sp.Absorb(below=-1.0, name="no")]
+            >>> choice = sp.Model(x0=0.0, drift=lambda v: v, diffusion=1.0, boundaries=walls, params={"v": Normal()})
+            >>> data = {"rt": [0.5, 1.0, 1.5] * 100, "said": ["yes", "yes", "no"] * 100}
+            >>> print(f"{choice.fit_exits(data, time='rt', ending='said').model.params['v'].values.mean():.1f}")
+            0.3
+        """
+        from sdeprob.inference.exits import fit_exits
+        from sdeprob.inference.trials import trials
+
+        sizes = _chain_sizes(chains, warmup, draws)
+        with self._concrete_problem("fit_exits", self._starts(None), key := key_words(seed)) as problem:
+            return self._fitted(
+                fit_exits(self, trials(self, problem, data, time, ending, by), delay, vary, key, sizes, progress)
+            )
 
     def with_draws(self, posterior: Any) -> Self:
         """The model with joint draws of its parameters, of which each path takes one.
@@ -410,6 +465,8 @@ class Model(Declaration):
             raise SolverError("optimize_policy chooses its own sizes, so it cannot run under jit, vmap or grad.")
         with jax.enable_x64(True):
             choice.require_an_end(problem := build_problem(uncontrolled := self.replace(policy=None)))
+            if (self._stops or objective) and with_its_start(self, problem).start is not None:
+                raise ModelError("A Stop or an objective is optimized from one start, and x0 is uncertain: fix it.")
             make_room((Policy, problem), 40)
             optimize = best_rule if self._stops else best_policy
             return self.replace(policy=optimize(uncontrolled, start, region, objective, effort, key, progress))
@@ -440,6 +497,8 @@ class Model(Declaration):
         refuse_custom_events("to_gymnasium", self.events)
         if self._stops:
             raise ModelError("to_gymnasium does not take a Stop: write a known rule as an Absorb, or leave it out.")
+        if over is None and not is_plain(self.x0) and with_its_start(self, build_problem(self)).start is not None:
+            raise ModelError("to_gymnasium does not draw an uncertain x0: fix it, or give over=(low, high).")
         return ModelEnv(self, dt, over, until, substeps)
 
     def generator(self, f: Callable[..., Any]) -> Callable[..., Array]:
@@ -493,6 +552,13 @@ class Model(Declaration):
         x0, drift, diffusion = from_terms(terms, x0, args)
         return cls(x0=x0, drift=drift, diffusion=diffusion, calculus=calculus, **rest)
 
+    def _fitted(self, posterior: Any) -> Fit:
+        from sdeprob.inference.current import fitted_model
+
+        for warning in posterior.warnings:
+            warn(warning)
+        return Fit(fitted_model(self, posterior), posterior)
+
     def _closed(self) -> Self:
         if self.actions is not None and self.policy is None:
             raise ModelError("The model has actions but no policy to choose among them: give policy=.")
@@ -501,7 +567,7 @@ class Model(Declaration):
         return self
 
     def _starts(self, x0: Any) -> Array:
-        return self._layout.flatten_batch("x0", self.x0 if x0 is None else x0)
+        return self._layout.flatten_batch("x0", self._start if x0 is None else x0)
 
     @contextlib.contextmanager
     def _concrete_problem(self, method: str, starts: Array, *inputs: Any) -> Iterator[FullProblem]:
@@ -528,3 +594,9 @@ class Model(Declaration):
                     yield problem, False
                     return
         yield build_problem(self._closed(), override), True
+
+
+def _chain_sizes(chains: Any, warmup: Any, draws: Any) -> Any:
+    from sdeprob.inference.sampling import Sizes
+
+    return Sizes(whole_number("chains", chains), whole_number("warmup", warmup), whole_number("draws", draws, least=4))

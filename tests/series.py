@@ -1,8 +1,10 @@
 """Models with priors, and gappy series drawn from their exact transitions. Tests and benchmarks share them."""
 
+import jax
 import jax.numpy as jnp
 import numpy as np
-from numpyro.distributions import LogNormal
+from numpyro.distributions import LogNormal, Normal, TransformedDistribution, Uniform
+from numpyro.distributions.transforms import AffineTransform
 
 import sdeprob as sp
 
@@ -29,3 +31,104 @@ def series(rng, count, kappa, level, sigma, *, is_square_root):
         else:
             states.append(rng.normal(level + (states[-1] - level) * fade, sigma * np.sqrt((1 - fade**2) / (2 * kappa))))
     return times, np.array(states)
+
+
+def heston():
+    return sp.Model(
+        x0={"s": 100.0, "v": LogNormal(-3.2, 0.3)},
+        drift=lambda s, v, mu, kappa, level: {"s": mu * s, "v": kappa * (level - v)},
+        diffusion=lambda s, v, xi: {"s": s * jnp.sqrt(v), "v": xi * jnp.sqrt(v)},
+        correlation=lambda rho: rho,
+        nonnegative="v",
+        horizon=0.25,
+        terminal_reward=lambda v: v,
+        params={
+            "mu": Normal(0.05, 0.1),
+            "kappa": LogNormal(1.3, 0.3),
+            "level": LogNormal(-3.1, 0.3),
+            "xi": LogNormal(-1.1, 0.2),
+            "rho": Uniform(-0.8, -0.2),
+        },
+    )
+
+
+def heston_prices(rng, count, mu, kappa, level, xi, rho):
+    """Daily, by Euler's steps of a fiftieth of a day; and the variances."""
+    step, log_price, v, rows = 1 / 252 / 50, np.log(100), rng.lognormal(-3.2, 0.3), []
+    for day in rng.normal(size=(count, 50, 2)) * step**0.5:
+        rows.append((np.exp(log_price), v))
+        for own, other in day.tolist():
+            log_price += (mu - v / 2) * step + v**0.5 * (rho * own + (1 - rho**2) ** 0.5 * other)
+            v = abs(v + kappa * (level - v) * step + xi * v**0.5 * own)
+    return np.transpose(rows)
+
+
+def merton():
+    return sp.Model(
+        x0=100.0,
+        drift=lambda x, mu: mu * x,
+        diffusion=lambda x, sigma: sigma * x,
+        jumps=[
+            sp.Jumps(
+                lambda rate: rate,
+                lambda x, mean, spread: TransformedDistribution(LogNormal(mean, spread), AffineTransform(-x, x)),
+            )
+        ],
+        params={
+            "mu": Normal(0.05, 0.1),
+            "sigma": LogNormal(-1.7, 0.2),
+            "rate": LogNormal(2.0, 0.4),
+            "mean": Normal(-0.03, 0.02),
+            "spread": LogNormal(-3.0, 0.3),
+        },
+    )
+
+
+def merton_prices(rng, count, mu, sigma, rate, mean, spread):
+    jumps = rng.poisson(rate / 252, count)
+    return 100 * np.exp(
+        rng.normal((mu - sigma**2 / 2) / 252 + jumps * mean, (sigma**2 / 252 + jumps * spread**2) ** 0.5).cumsum()
+    )
+
+
+def decisions(*, collapses):
+    def bound(t, height, collapse):
+        return height * jnp.exp(-collapse * t)
+
+    fixed = [
+        sp.Absorb(above=lambda height: height, name="right"),
+        sp.Absorb(below=lambda height: -height, name="wrong"),
+    ]
+    moving = [
+        sp.Absorb(above=bound, name="right"),
+        sp.Absorb(below=lambda t, height, collapse: -bound(t, height, collapse), name="wrong"),
+    ]
+    params = {"gain": Normal(1.5, 0.5), "height": LogNormal(0.0, 0.2), "delay": Uniform(0.1, 0.4), "coherence": 0.5}
+    return sp.Model(
+        x0=0.0,
+        drift=lambda gain, coherence: gain * coherence,
+        diffusion=1.0,
+        boundaries=moving if collapses else fixed,
+        params=params | ({"collapse": LogNormal(-0.7, 0.4)} if collapses else {}),
+    )
+
+
+def choices(rng, count, gain, height, delay, collapse=0.0, deadline=2.5):
+    """By small steps, each with the chance that a Brownian bridge crosses. Those past the deadline are censored."""
+    coherence, step = rng.choice([0.1, 0.4, 1.0], count), 1e-3
+    x, times, endings = np.zeros(count), np.full(count, deadline), np.full(count, "horizon")
+    for t in np.arange(0, deadline - delay - step / 2, step):
+        before, x = x, x + gain * coherence * step + step**0.5 * rng.normal(size=count)
+        early, late = height * np.exp(-collapse * np.array([t, t + step]))
+        for name, sign in (("right", 1), ("wrong", -1)):
+            crosses = (endings == "horizon") & (
+                2 * (early - sign * before) * (late - sign * x) < step * rng.exponential(size=count)
+            )
+            times[crosses], endings[crosses] = t + step * rng.random(crosses.sum()) + delay, name
+    return {"rt": times, "choice": endings, "coherence": coherence}
+
+
+def drawn_from_the_priors(model, seed):
+    priors = {name: one for name, one in model.params.items() if hasattr(one, "sample")}
+    keys = jax.random.split(jax.random.key(seed), len(priors))
+    return {name: float(prior.sample(key)) for (name, prior), key in zip(priors.items(), keys, strict=True)}

@@ -43,7 +43,7 @@ def test_an_infinite_mean_is_not_converged_but_has_quantiles():
 
 def test_unfinished_paths_are_reported():
     model = sp.Model(x0=1.0, diffusion=1.0, reward=1.0, boundaries=[sp.Absorb(below=0.0)])
-    with pytest.warns(sp.AccuracyWarning, match="unfinished|heavy tail"):
+    with pytest.warns(sp.AccuracyWarning, match="unfinished|heavy tail|may be infinite"):
         returns = model.evaluate_returns(budget=3)
     assert returns.quantile(0.5) == pytest.approx(2.1981, rel=0.1)
 

@@ -53,7 +53,9 @@ class ModelEnv(gymnasium.Env):
     def __init__(self, model: Declaration, dt: Any, over: Any, until: float | None, substeps: int | None):
         dt = coefficient("dt", dt, may_be_random=True) if is_distribution(dt) else np.asarray(positive_number("dt", dt))
         layout = self._layout = model._layout
-        region = np.array([layout.flatten("x0", model.x0)] * 2) if over is None else layout.flatten_region("over", over)
+        region = (
+            np.array([layout.flatten("x0", model._start)] * 2) if over is None else layout.flatten_region("over", over)
+        )
         until = math.inf if until is None else positive_number("until", until)
         substeps = None if substeps is None else whole_number("substeps", substeps)
         self._declared: dict[str, Any] = {

@@ -51,7 +51,7 @@ class _Sizes(NamedTuple):
 
 def future_values(task: Task, times: Any, budget: float, progress: bool | None) -> Returns:
     problem, shape = task.problem, np.shape(times)
-    if reason := not_taken((*MARKOV, "dates", "track"), task):
+    if reason := not_taken((*MARKOV, "dates", "track", "random_start"), task):
         raise SolverError(f"value_at needs a value that the time and the state fix, so {reason}.")
     if np.size(times) > MOST_TIMES:
         raise ValueError(f"times has {np.size(times):,} entries, and the limit is {MOST_TIMES:,}.")
@@ -65,7 +65,10 @@ def future_values(task: Task, times: Any, budget: float, progress: bool | None) 
     seen = np.concatenate([states[0, is_alive[0]] for states, is_alive in outer.states(_FIRST_PATHS, outer.steps)])
     reached = seen[np.r_[seen.argmin(0), seen.argmax(0)]] if len(seen) and problem.horizon is None else None
     own = task._replace(
-        target=Mean(), kept=np.union1d(problem.t0, distinct) if problem.is_timed else None, extra_starts=reached
+        problem=problem.restarted(problem.t0),
+        target=Mean(),
+        kept=np.union1d(problem.t0, distinct) if problem.is_timed else None,
+        extra_starts=reached,
     )
     if isinstance(grid := choice.estimator_or_reason(HJB(), own), MeanEstimator):
         valuers.insert(0, FromAGrid(grid, distinct))

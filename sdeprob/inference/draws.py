@@ -16,7 +16,7 @@ from sdeprob.problem.priors import Draws
 def joint_draws(params: Mapping[str, Any], posterior: Any) -> dict[str, Draws]:
     """For each of `params` that the posterior has. Its other variables are ignored."""
     if isinstance(posterior, Fit):
-        posterior = posterior._posterior.chains.params
+        posterior = {name: one.values for name, one in posterior.model.params.items() if isinstance(one, Draws)}
     posterior = (
         posterior.get_samples() if hasattr(posterior, "get_samples") else getattr(posterior, "posterior", posterior)
     )

@@ -1,72 +1,140 @@
-"""One fit: what it refuses, and what it checks afterwards."""
+"""A fit to series: what it refuses, which likelihood it takes, and what it checks afterwards."""
 
 import dataclasses
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
 import jax
 import numpy as np
-from numpyro.diagnostics import split_gelman_rubin
 from scipy.special import ndtri
 
-from sdeprob.arrays import Array, as_key, middle_levels
-from sdeprob.compiled_code import make_room
-from sdeprob.errors import ModelError
-from sdeprob.grid.payouts import payout
+from sdeprob.arrays import Array, middle_levels
+from sdeprob.errors import ModelError, SolverError
 from sdeprob.grid.transitions import simulate_transitions
-from sdeprob.inference import sampling
-from sdeprob.inference.gaps import gap_edges, hides_a_barrier, motion_timeline
+from sdeprob.inference import families
+from sdeprob.inference.complete import Complete, Sampled
+from sdeprob.inference.gaps import edges_of, hides_a_barrier, motion_timeline
+from sdeprob.inference.kalman import Kalman, is_linear
 from sdeprob.inference.likelihood import Likelihood
-from sdeprob.inference.observations import Observations
+from sdeprob.inference.observations import Observations, observations
+from sdeprob.inference.peak import Impossible, Target, evaluated, unadapted
+from sdeprob.inference.posterior import Posterior, Table
+from sdeprob.inference.quadrature import Quadrature, squarings_for
+from sdeprob.inference.sampling import Sizes
+from sdeprob.inference.series import Series, noise_by_component
+from sdeprob.inference.unknowns import Unknowns, checked_priors
+from sdeprob.paths.noise import NoiseSource
+from sdeprob.paths.time_scales import rates_at
+from sdeprob.problem.build import with_its_start
+from sdeprob.problem.declaration import Declaration
 from sdeprob.problem.lookups import check_at
-from sdeprob.problem.priors import Draws
+from sdeprob.problem.priors import supplied
 from sdeprob.problem.problem import FullProblem, coefficients_in
 from sdeprob.problem.tracing import Point
 
 MOST_NUMBERS = 2**24  # observations, times the square of the dimension
-_WORST_R_HAT = 1.05
-_WORST_SHIFT = 0.5  # of all residuals together, which bounds that of the posterior in its standard deviations
+MOST_ON_A_GRID = 2**15  # rows
+_WORST_SHIFT = 0.5  # of all terms together, which bounds that of the posterior in its standard deviations
 _CHECKED, _PATHS, _WORST_SHAPE = 8, 2048, 0.12
 
 
-class Posterior(NamedTuple):
-    chains: sampling.Chains
-    data: Likelihood
-    steps: int
-    labels: np.ndarray
-    warnings: list[str]
+@dataclasses.dataclass
+class Request:
+    """The arguments of `Model.fit` that describe the data."""
+
+    states: Any
+    times: Any
+    time_unit: Any
+    latent: Any
+    noise: Any
+    by: Any
+    vary: Any
 
 
-def fit_posterior(
-    problem: FullProblem, observed: Observations, words: Array, sizes: tuple[int, int, int], progress: bool | None
+def fit_series(
+    model: Declaration, problem: FullProblem, asked: Request, words: Array, sizes: Sizes, progress: bool | None
 ) -> Posterior:
-    """`sizes` are the numbers of chains, of warm-up draws and of kept draws."""
+    layout, named = model._layout, asked.latent if isinstance(asked.latent, list | tuple | set) else [asked.latent]
+    latent = sorted({place for name in named if name is not None for place in layout.components("latent", name)})
+    if len(latent) == layout.size:
+        raise ValueError("latent names every component, so nothing is observed: for a noisy measurement, give noise.")
+    noise = noise_by_component(model, asked.noise, latent)
+    seen = observations(layout, asked.states, asked.times, asked.time_unit, float(model.t0), latent, asked.by)
+    varying = checked_priors("fit", problem.priors, asked.vary, len(seen.names))
     _check_model(problem)
-    _check_states(problem, observed)
-    make_room((Likelihood, problem, observed.times), 60)
-    data = Likelihood.of(problem, observed.times, observed.states)
-    first, second = jax.random.split(as_key(words))
-    peak = sampling.find_peak(data, first, observed.labels)
-    chains = sampling.sample(data, peak, second, *sizes, progress)
-    warnings = _mixing_warnings(chains)
-    typical = {name: np.median(values, axis=(0, 1)) for name, values in chains.params.items()}
-    warnings += _timing_warnings(data, typical, peak.steps)
-    if not peak.is_resolved or (miss := _shape_error(data, typical, peak.steps, words)) > _WORST_SHAPE:
-        size = f"by {miss:.2g} of its spread" if peak.is_resolved else "in its moments"
-        warnings.append(
-            f"Over these gaps the model's transition law differs from the likelihood's {size}, so the posterior is "
-            "approximate. Use closer observations, or a coordinate in which the noise is more even."
-        )
-    return Posterior(chains, data, peak.steps, observed.labels, warnings)
+    if (rows := len(seen.times)) * layout.size**2 > MOST_NUMBERS:
+        raise ValueError(f"states has {rows} rows, and the limit here is {MOST_NUMBERS // layout.size**2}: thin them.")
+    likelihood, seen = likelihood_of(model, problem, seen, noise, varying)
+    _check_states(likelihood.series, seen)
+    hidden = len(likelihood.places) if isinstance(likelihood, Sampled) else 0
+    target = Target(likelihood, Unknowns.of(problem.priors, varying, len(seen.names), hidden))
+    try:
+        posterior = Posterior.of(target, _table(seen, layout.names), words, sizes, progress)
+    except Impossible as error:
+        raise _impossible(seen, error.args[0]) from None
+    posterior.warnings += _approximations(posterior, seen, words)
+    return posterior
+
+
+def likelihood_of(
+    model: Declaration,
+    problem: FullProblem,
+    seen: Observations,
+    noise: Sequence[Any] = (),
+    varying: tuple[str, ...] = (),
+) -> tuple[Any, Observations]:
+    """And the rows that it uses. A row with some values missing is a gap, unless a filter is needed anyway or exact."""
+    series = Series.of(model, problem, seen, noise, varying)
+    if not series.is_hidden.any():
+        return Complete(series), seen
+    if is_linear(series):
+        return Kalman(series), seen
+    is_latent = ~series.is_seen.any(1)
+    is_whole = series.is_seen[~is_latent].all(0)
+    always_hidden = int((is_latent | series.is_noisy).sum())
+    may_use_a_grid = not problem.absorbers and len(seen.times) <= MOST_ON_A_GRID
+    if not is_whole.all() and (always_hidden == 0 or (always_hidden == 1 and may_use_a_grid)) and is_whole.mean() > 0.5:
+        return likelihood_of(model, problem, seen.only(is_whole), noise, varying)
+    starts, own = _draws_of_the_start(model, problem), np.ptp(series.edges, axis=0)
+    if series.is_hidden.sum(0).max() == 1 and may_use_a_grid and is_whole[seen.is_first].all():
+        squarings = squarings_for(rates_at(problem, series.values.T).drift, own.max())
+        return Quadrature.of(dataclasses.replace(series, squarings=squarings), starts), seen
+    typical = Point(seen.times[0], np.median(series.values, axis=1))
+    step = np.linalg.norm(problem.noise.matrix(typical), axis=1) * np.median(own) ** 0.5  # type: ignore[union-attr]
+    is_normal = np.array(series.families) == families.NORMAL
+    return Sampled.of(series, np.where(step > 0, step, 0.1) / np.where(is_normal, 1, typical.x)), seen
+
+
+def _draws_of_the_start(model: Declaration, problem: FullProblem) -> np.ndarray:
+    start, count = np.asarray(model._layout.flatten("x0", model._start)), 4096
+    origins = jax.jit(NoiseSource.origins)(
+        NoiseSource(np.zeros(2, np.uint32)),
+        with_its_start(model, problem),
+        np.tile(start[:, None], count),
+        np.arange(count, dtype=np.uint32),
+    )
+    return np.quantile(origins.start, [0.001, 0.999], axis=1)
+
+
+def _table(seen: Observations, names: tuple[str, ...]) -> Table:
+    rows, places = np.flatnonzero(~seen.is_first), np.flatnonzero(~np.isnan(seen.states).all(0))
+    coords = {"time": seen.labels[rows]} | ({"series": np.array(seen.names)[seen.series[rows]]} if seen.names else {})
+    columns = tuple(names[place] for place in places)
+    return Table(
+        "states",
+        "row" if seen.names else "time",
+        rows,
+        coords,
+        columns,
+        places,
+        seen.states[rows][:, places],
+        seen.names,
+        (),
+        seen.times[np.roll(seen.is_first, -1)],
+    )
 
 
 def _check_model(problem: FullProblem) -> None:
-    if not problem.priors:
-        raise ModelError("fit estimates the params that are NumPyro distributions, and there are none: give priors.")
-    for name, prior in problem.priors.items():
-        if isinstance(prior, Draws) or prior.is_discrete:
-            raise ModelError(
-                f"params[{name!r}] is discrete, or a posterior's draws: give it a continuous prior, or fix it."
-            )
     if problem.noise is None:
         raise ModelError("fit needs a diffusion: with no noise, the states have no likelihood.")
     if problem.reads("accrued", "discount"):
@@ -76,17 +144,12 @@ def _check_model(problem: FullProblem) -> None:
         raise ModelError(
             "fit needs dynamics and boundaries that depend on t and x alone, but they read a name in track."
         )
-    sizes = [jump.size for jump in problem.jumps]
     if problem.layout.periods:
         raise ModelError(
             "fit cannot tell how often a Periodic component turned between observations: unwrap it with np.unwrap, "
             "fit the model without that boundary, and give the result to model.with_draws."
         )
-    origin = np.zeros((1, problem.dimension))
     ignored = {
-        ("jumps", "jumps move the state"): any(
-            not size.draw.is_constant or payout(problem, size, 0.0, origin, 1).low.any() for size in sizes
-        ),
         ("boundaries", "a Reflect pushes the state"): problem.reflectors,
         ("boundaries", "an Absorb ends paths on dates"): len(problem.barriers) < len(problem.absorbers),
         ("events", "an At updates the state"): any(dated.update for dated in problem.dated),
@@ -98,56 +161,97 @@ def _check_model(problem: FullProblem) -> None:
         )
 
 
-def _check_states(problem: FullProblem, observed: Observations) -> None:
-    if (rows := len(observed.times)) * problem.layout.size**2 > MOST_NUMBERS:
-        most = MOST_NUMBERS // problem.layout.size**2
-        raise ValueError(f"states has {rows} rows, and the limit in this dimension is {most}: thin them.")
+def _check_states(series: Series, seen: Observations) -> None:
+    problem, is_exact = series.problem, ~series.is_hidden
     for component in problem.nonnegative:
-        for label in observed.labels[observed.states[:, component] < 0][:1]:
-            raise ValueError(f"states puts {problem.layout.names[component]} below 0 at {label}, against nonnegative.")
-    times, states = (one[1:] + 1e-9 * (one[:-1] - one[1:]) for one in (observed.times, observed.states))
+        for row in np.flatnonzero((seen.states[:, component] < 0) & is_exact[component])[:1]:
+            raise ValueError(
+                f"states puts {problem.layout.names[component]} below 0 at {seen.place(row)}, against nonnegative."
+            )
+    times, states = (one[1:] + 1e-9 * (one[:-1] - one[1:]) for one in (seen.times, series.values.T))
     for coefficient in coefficients_in((problem.declared_drift, problem.noise)):
         check_at(coefficient, problem, times, states)
     for absorber in problem.absorbers:
-        excess = jax.vmap(lambda t, x, absorber=absorber: absorber.excess(Point(t, x)))(observed.times, observed.states)
-        for label in observed.labels[np.asarray(excess) >= 0][:1]:
+        excess = jax.vmap(lambda t, x, absorber=absorber: absorber.excess(Point(t, x)))(seen.times, series.values.T)
+        for row in np.flatnonzero((np.asarray(excess) >= 0) & is_exact.all(0))[:1]:
             raise ValueError(
-                f"states is on or beyond {absorber.name} at {label}, where paths end: keep the rows before."
+                f"states is on or beyond {absorber.name} at {seen.place(row)}, where paths end: keep the rows before."
             )
 
 
-def _mixing_warnings(chains: sampling.Chains) -> list[str]:
-    warnings = []
-    if count := chains.statistics["diverging"].sum():
-        warnings.append(f"NUTS diverged in {count} draws, so the posterior may be biased: tighten the priors.")
-    with np.errstate(all="ignore"):
-        r_hats = {
-            name: np.nan_to_num(split_gelman_rubin(values), nan=np.inf).max() for name, values in chains.params.items()
-        }
-    worst = max(r_hats, key=r_hats.__getitem__)
-    if r_hats[worst] > _WORST_R_HAT:
-        warnings.append(f"The chains disagree on {worst} (R-hat {r_hats[worst]:.2f}): raise warmup and draws.")
+def _impossible(seen: Observations, terms: np.ndarray) -> SolverError:
+    failed = np.flatnonzero(~np.isfinite(terms) & ~seen.is_first)
+    if not 0 < len(failed) <= max(len(terms) // 2, 2):
+        return SolverError(
+            "The likelihood is not finite at any draw from the priors. Check that noise reaches every component, "
+            "that the states lie where the model can go, and that the priors allow only valid values."
+        )
+    early, late = (
+        f"{', '.join(f'{value:g}' for value in seen.states[row])} at {seen.place(row)} (row {row} of those used)"
+        for row in (failed[0] - 1, failed[0])
+    )
+    return SolverError(
+        f"The likelihood is not finite for the step of states from {early} to {late}. The model cannot reach one of "
+        "these, or has no noise there: mend that row, or make it NaN."
+    )
+
+
+def _approximations(posterior: Posterior, seen: Observations, words: Array) -> list[str]:
+    """Warnings, from checks at a draw of typical density."""
+    peak, log_densities = posterior.peak, posterior.chains.statistics["lp"]
+    position = posterior.chains.positions[
+        np.unravel_index(np.argsort(log_densities, None)[log_densities.size * 3 // 4], log_densities.shape)
+    ]
+    likelihood: Any = peak.target.likelihood
+    params = {
+        name: np.median(one) if name in likelihood.series.varying else one
+        for name, one in peak.target.params(position).items()
+    }
+    series = supplied(likelihood.series, params)
+    states = (
+        series.values.T
+        if isinstance(likelihood, Complete | Kalman) and not peak.target.unknowns.hidden
+        else posterior.at(position[None], lasts_only=False).states[0]
+    )
+    warnings = _timing_warnings(posterior, series.problem, seen, states, position)
+    if not peak.is_resolved or (miss := _shape_error(series, states, peak.steps, words)) > _WORST_SHAPE:
+        size = f"by {miss:.2g} of its spread" if peak.is_resolved else "in its moments"
+        warnings.append(
+            f"Over these gaps the model's transition law differs from the likelihood's {size}, so the posterior is "
+            "approximate. Use closer observations, or a coordinate in which the noise is more even."
+        )
+    if isinstance(likelihood, Quadrature):
+        pairs = [
+            [one(peak.target, at, peak.steps)[0] for one in (evaluated, unadapted)]
+            for at in posterior.some_positions(12)
+        ]
+        if not (miss := np.diff(pairs).std()) < _WORST_SHIFT:
+            warnings.append(
+                f"The filter's grid does not hold the hidden state for all of the posterior (the log likelihood errs by "
+                f"{miss:.2g}), so that is approximate. Tighten the priors, above all those that keep its noise from 0."
+            )
     return warnings
 
 
-def _timing_warnings(data: Likelihood, params: dict[str, Any], steps: int) -> list[str]:
+def _timing_warnings(
+    posterior: Posterior, problem: FullProblem, seen: Observations, states: np.ndarray, position: np.ndarray
+) -> list[str]:
     """The gaps were cut with typical values from the priors, and a fitted parameter may move a switch."""
-    problem, warnings = data.problem.given(params), []
-    timeline = motion_timeline(problem, data.times, data.states)
-    edges = gap_edges(timeline, data.times)
-    if timeline.warning:
-        warnings.append(timeline.warning)
-    elif not np.array_equal(edges, data.edges):
-        every, ends = np.arange(len(edges)), data.states[1:, None]
+    target, warnings = posterior.peak.target, []
+    likelihood: Any = target.likelihood
+    if warning := motion_timeline(problem, seen.times, states).warning:
+        warnings.append(warning)
+    elif not np.array_equal(edges := edges_of(problem, seen.times, states, seen.is_first).T, likelihood.series.edges):
+        other: Likelihood = dataclasses.replace(likelihood, series=dataclasses.replace(likelihood.series, edges=edges))
         used, exact = (
-            _residuals(one, params, steps, every, ends) for one in (data, dataclasses.replace(data, edges=edges))
+            evaluated(one, position, posterior.peak.steps)[1] for one in (target, target._replace(likelihood=other))
         )
-        if not np.sqrt(((used - exact) ** 2).sum()) < _WORST_SHIFT:
+        if not np.linalg.norm(used - exact) < _WORST_SHIFT:
             warnings.append(
                 "A fitted parameter moves a switch or a pulse within the gaps between observations, so the posterior "
                 "is approximate. Fix that parameter, or centre its prior on this fit's value and fit again."
             )
-    if problem.barriers and hides_a_barrier(problem, data.times, data.states):
+    if problem.barriers and hides_a_barrier(problem, seen.times, states):
         warnings.append(
             "An Absorb changes abruptly between two observations, and the likelihood ignores that. "
             "Fit model.replace(boundaries=[]) if no path came near it, and give the result to model.with_draws."
@@ -155,22 +259,30 @@ def _timing_warnings(data: Likelihood, params: dict[str, Any], steps: int) -> li
     return warnings
 
 
-def _shape_error(data: Likelihood, params: dict[str, Any], steps: int, words: Array) -> float:
+def _shape_error(series: Series, states: np.ndarray, steps: int, words: Array) -> float:
     """The mean distance from normal of the residuals of simulated transitions."""
-    problem = data.problem.given(params).free_motion()
-    chosen = np.unique(np.linspace(0, len(data.times) - 2, _CHECKED).astype(int))
-    simulated = [
-        simulate_transitions(problem, data.states[at, None], data.times[at : at + 2], _PATHS, 256, words)
-        for at in chosen
-    ]
-    ends = np.array([one.ends[:, 0].T for one in simulated])
-    ends = np.where(np.array(data.families) == "normal", ends, np.maximum(ends, 1e-12 * data.states.max(0)))
-    residuals = np.sort(_residuals(data, params, steps, chosen, ends), axis=1)
-    normal = ndtri(middle_levels(_PATHS))[:, None]
-    return float(abs(residuals - normal).mean((0, 1)).max() / abs(normal).mean())
+    problem = dataclasses.replace(series.problem.free_motion(), jumps=series.problem.jumps if series.jumps else ())
+    later = np.flatnonzero(~series.is_first)
+    chosen, misses = later[np.unique(np.linspace(0, len(later) - 1, _CHECKED).astype(int))], []
+    normal, is_normal = ndtri(middle_levels(_PATHS))[:, None], np.array(series.families)[:, None] == families.NORMAL
+    for row in chosen:
+        ends = simulate_transitions(
+            problem, states[row - 1, None], series.edges[[0, -1], row], _PATHS, 256, words
+        ).ends[:, 0]
+        ends = np.where(is_normal, ends, np.maximum(ends, 1e-12 * states.max(0)[:, None]))
+        own = dataclasses.replace(series, values=ends, is_noisy=(False,) * len(ends))
+        misses.append(
+            abs(np.sort(_residuals(own, states[row - 1], series.edges[:, row], steps), axis=0) - normal).mean(0)
+        )
+    return float(np.mean(misses, 0).max() / abs(normal).mean())
 
 
 @jax.jit
-def _residuals(data: Likelihood, params: dict[str, Array], steps: Array, chosen: Array, ends: Array) -> Array:
-    moments = jax.tree.map(lambda array: array[chosen], data.moments(params, steps))
-    return jax.vmap(jax.vmap(data.residual, (None, 0)))(moments, ends)
+def _residuals(series: Series, start: Array, edges: Array, steps: Array) -> Array:
+    """Of its values, as ends of this one gap."""
+    law = series.law(start, edges, steps)
+    if series.jumps:
+        return series.checks(
+            law.map(lambda array: array[..., None] + np.zeros(_PATHS)), 0 * series.values, jax.random.key(0)
+        )[1]
+    return families.residuals(series.families, law.moments, series.values).T

@@ -17,8 +17,18 @@ def motion_timeline(problem: FullProblem, times: np.ndarray, states: np.ndarray)
     return _timeline_of(problem, ("declared_drift", "noise"), times, states)
 
 
+def edges_of(problem: FullProblem, times: np.ndarray, states: np.ndarray, is_first: np.ndarray) -> np.ndarray:
+    """`[row, edge]`: those of the gap before each row. The first row of a series has that of the first real gap."""
+    timeline, own = motion_timeline(problem, times, states), np.split(times, np.flatnonzero(is_first)[1:])
+    each = [gap_edges(timeline, one) for one in own if len(one) > 1]
+    most = max(one.shape[1] for one in each)
+    gaps = np.concatenate([np.pad(one, ((0, 0), (0, most - one.shape[1])), "edge") for one in each])
+    return gaps[np.maximum((~is_first).cumsum() - 1, 0) * ~is_first]
+
+
 def gap_edges(timeline: Timeline, times: np.ndarray) -> np.ndarray:
     """`[gap, edge]`: from each observation's time to the next. A gap with fewer pieces repeats its end."""
+    timeline = timeline.only((timeline.times > times[0]) & (timeline.times < times[-1]))
     inner, lengths = timeline.times[1:-1], np.diff(timeline.times)
     gap = np.searchsorted(times, inner) - 1
     is_inside = np.minimum(inner - times[gap], times[gap + 1] - inner) > timeline.inset
@@ -40,10 +50,10 @@ def gap_edges(timeline: Timeline, times: np.ndarray) -> np.ndarray:
 def hides_a_barrier(problem: FullProblem, times: np.ndarray, states: np.ndarray) -> bool:
     """Whether an absorbing boundary switches between two observations, where the likelihood cannot see it."""
     unpaid = eqx.tree_at(lambda problem: [one.payment for one in problem.absorbers], problem, replace_fn=lambda _: None)
-    return gap_edges(_timeline_of(unpaid, ("absorbers",), times, states), times).shape[1] > 2
+    return gap_edges(_timeline_of(unpaid, ("absorbers",), times, states), np.unique(times)).shape[1] > 2
 
 
 def _timeline_of(problem: FullProblem, parts: tuple[str, ...], times: np.ndarray, states: np.ndarray) -> Timeline:
     others: dict[str, Any] = {"declared_drift": None, "noise": None, "reward": None, "tracks": ()}
     alone = dataclasses.replace(problem.free_motion(), **others | {name: getattr(problem, name) for name in parts})
-    return find_timeline(alone.restarted(times[0]), times[-1], states)
+    return find_timeline(alone.restarted(times.min()), times.max(), states)

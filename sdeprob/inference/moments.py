@@ -6,7 +6,7 @@ gap is too long to be stable, and a linear model needs only one step.
 """
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +15,7 @@ from sdeprob.arrays import Array
 from sdeprob.problem.problem import FullProblem
 from sdeprob.problem.tracing import Point
 
-_SQUARINGS = 14
+SQUARINGS = 14  # enough for any gap
 
 
 class Moments(NamedTuple):
@@ -23,18 +23,18 @@ class Moments(NamedTuple):
     covariance: Array
 
 
-def after(problem: FullProblem, start: Array, edges: Array, steps: Array) -> Moments:
+def after(problem: FullProblem, start: Array, edges: Array, steps: Array, squarings: int = SQUARINGS) -> Moments:
     """With so many steps between each two of the times in `edges`."""
 
     def step(index: Array, now: Moments) -> Moments:
         piece, within = (0, index) if len(edges) == 2 else divmod(index, steps)
         length = (edges[piece + 1] - edges[piece]) / steps
         t = edges[piece] + (within + 0.5) * length
-        middle = _moved(now, *_linearised(problem, t, now), length / 2)
+        middle = _moved(now, *_linearised(problem, t, now), length / 2, squarings)
         drift, slope, noise = _linearised(problem, t, middle)
-        return _moved(now, drift + slope @ (now.mean - middle.mean), slope, noise, length)
+        return _moved(now, drift + (slope * (now.mean - middle.mean)).sum(-1), slope, noise, length, squarings)
 
-    return jax.lax.fori_loop(0, steps * (len(edges) - 1), step, Moments(start, jnp.zeros((len(start),) * 2)))
+    return _repeated(steps * (len(edges) - 1), step, Moments(start, jnp.zeros((len(start),) * 2)))
 
 
 def _linearised(problem: FullProblem, t: Array, now: Moments) -> tuple[Array, Array, Array]:
@@ -42,7 +42,7 @@ def _linearised(problem: FullProblem, t: Array, now: Moments) -> tuple[Array, Ar
 
     def noise(x: Array) -> Array:
         loading = problem.noise.matrix(problem.floored(Point(t, x)))  # type: ignore[union-attr]
-        return _product(loading, loading.T)
+        return product(loading, loading.T)
 
     def drift(mean: Array) -> tuple[Array, Array]:
         return (_expected(lambda x: problem.drift(problem.floored(Point(t, x))), now._replace(mean=mean)),) * 2
@@ -58,7 +58,7 @@ def _expected(function: Callable[[Array], Array], now: Moments) -> Array:
     return function(now.mean) + jax.vmap(curvature)(jnp.eye(len(now.mean)), now.covariance).sum(0) / 2
 
 
-def _moved(now: Moments, drift: Array, slope: Array, noise: Array, length: Array) -> Moments:
+def _moved(now: Moments, drift: Array, slope: Array, noise: Array, length: Array, squarings: int) -> Moments:
     if len(drift) == 1:
         exponent = slope * length + 1e-12
         growth = jnp.expm1(exponent)
@@ -69,20 +69,27 @@ def _moved(now: Moments, drift: Array, slope: Array, noise: Array, length: Array
 
     def doubled(_: Array, parts: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         flow, shift, added = parts
-        return _product(flow, flow), shift + (flow * shift).sum(-1), added + _product(_product(flow, added), flow.T)
+        return product(flow, flow), shift + (flow * shift).sum(-1), added + product(product(flow, added), flow.T)
 
-    tiny = length / 2**_SQUARINGS
+    tiny = length / 2**squarings
     small, unit = slope * tiny, jnp.eye(len(drift))
-    average = unit + small / 2 + _product(small, small) / 6
+    average = unit + small / 2 + product(small, small) / 6
     first = (
-        unit + _product(small, average),
-        tiny * average @ drift,
-        tiny * _product(_product(average, noise), average.T),
+        unit + product(small, average),
+        tiny * (average * drift).sum(-1),
+        tiny * product(product(average, noise), average.T),
     )
-    flow, shift, added = jax.lax.fori_loop(0, _SQUARINGS, doubled, first)
-    return Moments(now.mean + shift, added + _product(_product(flow, now.covariance), flow.T))
+    flow, shift, added = _repeated(squarings, doubled, first)
+    return Moments(now.mean + shift, added + product(product(flow, now.covariance), flow.T))
 
 
-def _product(one: Array, other: Array) -> Array:
+def _repeated(count: Array, body: Callable[[Array, Any], Any], value: Any) -> Any:
+    """With one turn or none there is no loop, so XLA can fuse it with what follows."""
+    if isinstance(count, int) and count <= 1:
+        return body(0, value) if count else value
+    return jax.lax.fori_loop(0, count, body, value)
+
+
+def product(one: Array, other: Array) -> Array:
     """On many small matrices this is far quicker than `@`."""
     return sum(one[:, index, None] * other[index] for index in range(len(other))) if len(other) <= 6 else one @ other

@@ -14,6 +14,7 @@ from sdeprob.paths.state import Origin
 from sdeprob.paths.stress import Stress
 from sdeprob.problem import priors
 from sdeprob.problem.problem import FullProblem
+from sdeprob.problem.tracing import Point
 
 
 class Sharing(NamedTuple):
@@ -64,5 +65,12 @@ class NoiseSource(NamedTuple):
         )
         levels = [first_jump, *(threefry.uniform(bits).astype(float) for bits in others)][: len(problem.jumps)]
         hazards = tuple(-jnp.log(level) for level in levels)
+        if problem.start is not None:
+            keys = jnp.stack(threefry.hashed(words, np.uint32(0), np.uint32(2**32 - 1)))
+            starts = jax.vmap(partial(_drawn_start, problem), -1, -1)(params, keys)
         origin = Origin(numbers, starts, params, words, survival, (early, late), hazards, spare, sums)
         return origin if self.stress is None else self.stress.applied(origin, paths)
+
+
+def _drawn_start(problem: FullProblem, params: dict[str, Array], words: Array) -> Array:
+    return problem.given(params).start(Point(problem.t0, None), words)  # type: ignore[misc]

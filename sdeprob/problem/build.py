@@ -1,8 +1,10 @@
 """From a declaration to a `FullProblem`, with the checks that need the whole model."""
 
+import dataclasses
 import functools
 import itertools
 from collections.abc import Sequence
+from functools import partial
 
 import equinox as eqx
 import jax
@@ -12,7 +14,7 @@ import numpy as np
 from sdeprob.arrays import Array, is_traced, renewed
 from sdeprob.caching import Keyed
 from sdeprob.errors import ModelError
-from sdeprob.problem import priors
+from sdeprob.problem import finishing, priors
 from sdeprob.problem.boundaries import Absorb, Reflect
 from sdeprob.problem.builder import Builder, is_zero
 from sdeprob.problem.dates import At
@@ -23,6 +25,7 @@ from sdeprob.problem.policy import Override, choices
 from sdeprob.problem.problem import FullProblem
 from sdeprob.problem.rewards import part_names
 from sdeprob.problem.snapshots import snapshot
+from sdeprob.problem.start import is_plain
 from sdeprob.problem.stopping import rule_of
 from sdeprob.problem.tracing import Point
 
@@ -35,18 +38,36 @@ def build_problem(model: Declaration, override: Override | None = None, *, check
 
 
 def build_problem_of_a_part(
-    model: Declaration, override: Override | None, parts: tuple[str, ...], name: str
+    model: Declaration, override: Override | None, whole: FullProblem, name: str
 ) -> FullProblem:
     with jax.enable_x64(True):
-        return _built(model, override, False, {one: np.asarray(float(one == name)) for one in parts})
+        part = _built(model, override, False, {one: np.asarray(float(one == name)) for one in whole.parts})
+    return dataclasses.replace(part, start=whole.start)
+
+
+def builder_of(model: Declaration) -> Builder:
+    """For a further function of the model, with its uncertain parameters open."""
+    return Builder(_opened(renewed(model)), None, False)
+
+
+def with_its_start(model: Declaration, problem: FullProblem) -> FullProblem:
+    """For paths from the model's own `x0`, which each path draws if it is uncertain."""
+    if is_plain(model.x0):
+        return problem
+    draw = builder_of(model).start(partial(finishing.state_draw, model._layout))
+    is_uncertain = draw.reads("words") or any(map(priors.is_open, draw.constants))
+    return dataclasses.replace(problem, start=draw) if is_uncertain else problem
+
+
+def _opened(model: Declaration) -> Declaration:
+    opened = {name: priors.opened(name, prior) for name, prior in priors.uncertain(model.params).items()}
+    return eqx.tree_at(lambda model: model.params, model, {**model.params, **opened}) if opened else model
 
 
 def _built(model: Declaration, override: Override | None, check: bool, weights: dict[str, Array] | None) -> FullProblem:
     model, override = renewed((model, override))
     uncertain, layout = priors.uncertain(model.params), model._layout
-    if uncertain:
-        opened = {name: priors.opened(name, prior) for name, prior in uncertain.items()}
-        model = eqx.tree_at(lambda model: model.params, model, {**model.params, **opened})
+    model = _opened(model)
     seen: dict[str, tuple[str, ...] | None] = {}
     builder = Builder(model, override, check, weights, seen)
     if check and rule_of(model) is None and model.policy is not None:
@@ -89,7 +110,7 @@ def _built(model: Declaration, override: Override | None, check: bool, weights: 
         if model.horizon is not None and not is_traced(model.t0, model.horizon, problem.schedules):
             for schedule in problem.schedules:
                 schedule.between(float(model.t0), float(model.horizon))  # which refuses too many dates
-        check_starts(problem, start := layout.flatten("x0", model.x0))
+        check_starts(problem, start := layout.flatten("x0", model._start))
         check_fixed_indices(problem, start)
     return problem
 
@@ -102,9 +123,10 @@ def current_problem(model: Declaration, override: Override | None = None) -> Ful
     return _remembered(Keyed((seen, settings), (model, override)))
 
 
-def problem_in_float32(model: Declaration, override: Override | None) -> FullProblem:
+def problem_in_float32(model: Declaration, override: Override | None, draws_its_start: bool = False) -> FullProblem:
     with jax.enable_x64(False):
-        return current_problem(model, override)
+        problem = current_problem(model, override)
+        return with_its_start(model, problem) if draws_its_start else problem
 
 
 @functools.lru_cache(8)

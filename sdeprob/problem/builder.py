@@ -13,7 +13,7 @@ import numpy as np
 from sdeprob.arrays import Array, as_float, is_traced, namespace
 from sdeprob.errors import ModelError
 from sdeprob.problem import finishing, priors
-from sdeprob.problem.binding import OfTimeAndState, evaluate
+from sdeprob.problem.binding import OfTimeAndState, Scope, evaluate
 from sdeprob.problem.boundaries import Absorb, Reflect
 from sdeprob.problem.correlation import mixing_matrix
 from sdeprob.problem.dates import At, Schedule
@@ -23,6 +23,7 @@ from sdeprob.problem.parts import Absorber, Dated, Jump, Level, Noise, Payment, 
 from sdeprob.problem.policy import Choices, Override, choices
 from sdeprob.problem.rewards import summed
 from sdeprob.problem.scope import given, parameter_scope, policy_scope, state_scope, time_scope, track_scope
+from sdeprob.problem.start import evaluated
 from sdeprob.problem.state import Layout
 from sdeprob.problem.stopping import rule_of
 from sdeprob.problem.tracing import Point, Traced, trace
@@ -200,6 +201,19 @@ class Builder(NamedTuple):
         if not draw.reads("words"):
             return Payment(draw)
         return Payment(draw, traced(finishing.weighed_draw, _WORDS, *mark), finishing.components(value))
+
+    def of_parameters(self, argument: str, function: Callable[[Scope], Array]) -> Traced:
+        return trace(argument, lambda model, _: function(parameter_scope(model)), self.model, self.model._layout)
+
+    def start(self, finish: Callable[..., Array], *, finish_sees_point: bool = False) -> Traced:
+        """`finish` is also given two words of a key."""
+
+        def function(model: Declaration, point: Point, words: Array) -> Array:
+            return jnp.asarray(
+                finish(*[point] * finish_sees_point, "x0", evaluated(model.x0, parameter_scope(model)), words)
+            )
+
+        return trace("x0", function, self.model, self.model._layout, _WORDS)
 
     def level(self, argument: str, boundary: Absorb | Reflect) -> Level:
         side, sign = ("below", -1) if boundary.above is None else ("above", 1)

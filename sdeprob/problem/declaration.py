@@ -23,7 +23,8 @@ from sdeprob.problem.dates import At
 from sdeprob.problem.extremes import Extreme
 from sdeprob.problem.jumps import Jumps
 from sdeprob.problem.priors import Draws
-from sdeprob.problem.state import Layout, Period, tuple_keys
+from sdeprob.problem.start import declared_start, is_plain, typical_start
+from sdeprob.problem.state import Layout, Period
 
 MOST_COMPONENTS = 2**20
 
@@ -93,9 +94,12 @@ class Declaration(eqx.Module):
         actions: Any = None,
         policy: Any = None,
     ):
-        self.x0, labels = _start(x0), labels_of(x0) if is_series(x0) or isinstance(x0, Labelled) else ()
+        params = dict(params.items()) if params is not None and is_series(params) else params
+        self.x0 = declared_start(x0)
+        typical = self.x0 if is_plain(self.x0) else typical_start(self.x0, _params(params, ()))
+        labels = next((labels_of(one) for one in (x0, typical) if is_series(one) or isinstance(one, Labelled)), ())
         self.track = _track(track)
-        self.boundaries, layout = _boundaries(boundaries), Layout.of(self.x0)
+        self.boundaries, layout = _boundaries(boundaries), Layout.of(declared_start(typical))
         if layout.size > MOST_COMPONENTS:
             raise ModelError(
                 f"x0 has {layout.size:,} components, and the limit is {MOST_COMPONENTS:,}. "
@@ -103,7 +107,6 @@ class Declaration(eqx.Module):
             )
         layout = dataclasses.replace(layout, labels=labels)
         self._layout = dataclasses.replace(layout, tracked=tuple(self.track), periods=_periods(layout, self.boundaries))
-        params = dict(params.items()) if params is not None and is_series(params) else params
         if not layout.keys and not labels:
             named = {f"params[{name!r}]": one for name, one in params.items()} if isinstance(params, Mapping) else {}
             given = {"drift": drift, "diffusion": diffusion, "correlation": correlation, **named}
@@ -139,15 +142,14 @@ class Declaration(eqx.Module):
         _check_names(self)
 
     @property
+    def _start(self) -> Any:
+        """`x0`, or a typical value of it."""
+        return self.x0 if is_plain(self.x0) else declared_start(typical_start(self.x0, self.params))
+
+    @property
     def _stops(self) -> dict[str, Stop]:
         """By their arguments."""
         return {f"boundaries[{at}]": one for at, one in enumerate(self.boundaries) if isinstance(one, Stop)}
-
-
-def _start(x0: Any) -> Any:
-    if isinstance(x0, tuple) and len(set(map(np.shape, x0))) > 1:
-        x0 = dict(zip(tuple_keys(len(x0)), x0, strict=True))
-    return values.constant("x0", x0.values if isinstance(x0, Labelled) else x0)
 
 
 def _check_one_order(arguments: Mapping[str, Any]) -> None:

@@ -41,6 +41,7 @@ class FullProblem(eqx.Module):
     nonnegative: tuple[int, ...] = eqx.field(static=True)
     is_stratonovich: bool = eqx.field(static=True)
     inset: Inset | None = None
+    start: Traced | None = None  # of two words of a key: where each path begins, in place of the start that it is given
     parts: tuple[str, ...] = eqx.field(static=True, default=())  # the keys of rewards that are dicts
 
     @property
@@ -105,7 +106,8 @@ class FullProblem(eqx.Module):
     @property
     @kept_with_first
     def is_random(self) -> bool:
-        return bool(self.moves_at_random or self.priors or any(one.is_random for one in self.payments))
+        is_drawn = self.priors or self.start is not None or any(one.is_random for one in self.payments)
+        return bool(self.moves_at_random or is_drawn)
 
     @property
     def may_pay_at_random(self) -> bool:
@@ -169,7 +171,7 @@ class FullProblem(eqx.Module):
         return self if self.inset is None else dataclasses.replace(self, inset=self.inset.of_step(t, length))
 
     def restarted(self, t: Array) -> "FullProblem":
-        return eqx.tree_at(lambda problem: problem.t0, self, as_float(t))
+        return dataclasses.replace(self, t0=as_float(t), start=None)
 
     def tracking(self, point: Point) -> Point:
         """The point with its own state counted in its running extremes."""

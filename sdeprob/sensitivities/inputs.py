@@ -11,9 +11,10 @@ import numpy as np
 
 from sdeprob.arrays import Array
 from sdeprob.errors import ModelError
-from sdeprob.problem.build import build_problem, check_starts
+from sdeprob.problem.build import build_problem, check_starts, with_its_start
 from sdeprob.problem.declaration import Declaration
 from sdeprob.problem.problem import FullProblem
+from sdeprob.problem.start import is_plain
 from sdeprob.problem.values import suggestion
 
 MOST_INPUTS = 4096
@@ -48,6 +49,8 @@ def _entries(model: Declaration, name: str) -> list[Input]:
     if name in model.params or (whole in model.params and name not in layout.keys):
         found = _of_a_parameter(name if name in model.params else whole, model.params)
     elif name in layout.keys or whole in (*layout.keys, "x0"):
+        if not is_plain(model.x0):
+            raise ValueError(f"wrt names {name!r}, and x0 is a function or a distribution: name a parameter in it.")
         labels = layout.names if layout.keys else ["x0" + label[1:] for label in layout.names]
         places = (
             range(layout.size)
@@ -103,7 +106,8 @@ class Bumps:
             return self.base._replace(start=arrays[START])
         parts = ({**model.params, **changed}, arrays.get(TIME, model.t0))
         model = eqx.tree_at(lambda model: (model.params, model.t0), model, parts)
-        return Setting(build_problem(model), arrays.get(START, self.base.start))
+        start = self.base.start if is_plain(model.x0) else model._layout.flatten("x0", model._start)
+        return Setting(with_its_start(model, build_problem(model)), arrays.get(START, start))
 
     def moved(self, one: Input, by: float) -> Setting | None:
         """Or `None`, if that makes the model invalid or takes its start across a boundary."""
@@ -118,7 +122,7 @@ class Bumps:
     def has_no_effect(self, one: Input) -> bool:
         """Whether nothing reads it."""
         moved = None if one.owner in (START, TIME) else self.moved(one, 1e-3 * abs(self.value(one)) or 1e-3)
-        return moved is not None and are_equal(moved.problem, self.base.problem)
+        return moved is not None and are_equal(moved, self.base)
 
     def first_bump(self, one: Input, lifetime: float) -> float:
         """A fraction of how far noise carries a start, or of the number itself."""

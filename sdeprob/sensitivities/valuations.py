@@ -156,11 +156,15 @@ class OnAGrid:
         base, starts = self.task.problem, np.array([setting.start for setting in settings])
         if all(setting.problem is base for setting in settings):
             return self._at(self._covering(starts), base, starts, solver).T
-        is_shared = all(_fits_the_mesh(setting.problem, base, starts[:1]) for setting in settings)
+        is_shared = not np.ptp(starts, axis=0).any() and all(
+            _fits_the_mesh(setting.problem, base, starts[:1]) for setting in settings
+        )
         return np.array(
             [
                 self._at(
-                    self._estimator if is_shared else MeanEstimator(HJB(), self.task._replace(problem=problem)),
+                    self._estimator
+                    if is_shared
+                    else MeanEstimator(HJB(), self.task._replace(problem=problem, starts=start[None])),
                     problem,
                     start[None],
                     solver,

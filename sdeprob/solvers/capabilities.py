@@ -37,6 +37,7 @@ CAPABILITIES = {
     "random_terminal_reward": Capability(
         "a random terminal_reward", lambda task: task.problem.terminal and task.problem.terminal.is_random
     ),
+    "random_start": Capability("an uncertain x0", lambda task: task.problem.start is not None),
     "hold": Capability("a held action", lambda task: task.problem.hold is not None),
     "history": Capability(
         "a policy that reads accrued or discount", lambda task: task.problem.reads("accrued", "discount")

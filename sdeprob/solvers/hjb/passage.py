@@ -13,7 +13,7 @@ import numpy as np
 from scipy.linalg.lapack import dgtsv
 from scipy.special import exprel
 
-from sdeprob.arrays import Array
+from sdeprob.arrays import Array, namespace
 from sdeprob.caching import kept_with_first
 from sdeprob.clock import check_the_clock
 from sdeprob.grid.coefficients import in_chunks
@@ -69,11 +69,12 @@ def motion_at(problem: FullProblem, times: np.ndarray, x: np.ndarray) -> list[np
     return [column.reshape(x.shape) for column in in_chunks(_motion, problem, *flat, size=2**13)]
 
 
-def mesh_through(shares: np.ndarray, nodes: int) -> np.ndarray:
+def mesh_through(shares: Array, nodes: int) -> Array:
     """`[start, node]`. A start is the middle node, and the nodes crowd around one that is near a barrier."""
-    near, even = np.minimum(shares, 1 - shares)[:, None], np.linspace(0, 1, nodes // 2 + 1)
-    below, above = (near * np.sinh(even * np.arcsinh(side[:, None] / near)) for side in (shares, 1 - shares))
-    return shares[:, None] + np.c_[-below[:, :0:-1], above]
+    xp = namespace(shares)
+    near, even = xp.minimum(shares, 1 - shares)[:, None], np.linspace(0, 1, nodes // 2 + 1)
+    below, above = (near * xp.sinh(even * xp.arcsinh(side[:, None] / near)) for side in (shares, 1 - shares))
+    return shares[:, None] + xp.hstack([-below[:, :0:-1], above])
 
 
 def march(problem: FullProblem, starts: np.ndarray, nodes: int, times: np.ndarray, inset: float) -> Passage:

@@ -9,6 +9,7 @@ from sdeprob.laws.empirical import graded_levels, paired_distance
 from sdeprob.laws.quantiles import QuantileFunction, equal_atoms, relative
 from sdeprob.laws.statistics import UNRESOLVED, Sample
 from sdeprob.laws.tails import tails_of
+from sdeprob.paths.engine import Simulation
 from sdeprob.paths.time_grid import TimeGrid
 from sdeprob.problem.problem import FullProblem
 from sdeprob.solvers.monte_carlo import rare
@@ -46,14 +47,14 @@ def sampling_error(law: QuantileFunction, sample: Sample) -> Array:
 
 def estimate_errors(
     problem: FullProblem,
-    grid: TimeGrid,
+    simulation: Simulation,
     law: QuantileFunction,
     sample: Sample,
     saved: SavedPath,
     stressed: rare.Stressed | None,
     is_default_scheme: bool,
 ) -> tuple[Errors, Callable[[], Shifts]]:
-    xp, scale = namespace(law, saved), law.scale()
+    xp, scale, grid = namespace(law, saved), law.scale(), simulation.grid
     fine, coarse = saved.value[-1]
     others = {}
 
@@ -73,7 +74,11 @@ def estimate_errors(
     if problem.horizon is None:
         early, middle = saved.value[:2, 0]
         fading = xp.minimum(divide(abs(fine - middle).mean(-1), abs(middle - early).mean(-1), 1.0), SLOWEST_FADING)
-        rest = _power_tail(fading) if problem.is_open_ended else fading / (1 - fading)
+        rest = (
+            fading_power(saved, grid.elapsed(2 * simulation.save_pairs))[1]
+            if problem.is_open_ended
+            else fading / (1 - fading)
+        )
         extrapolated = against(HORIZON_CUT, middle, rest)
         errors[HORIZON_CUT] = xp.maximum(extrapolated, _unsettled(problem, saved, scale))
     missed = rare.missed_tails(law, sample.count, stressed)
@@ -110,8 +115,10 @@ def _unsettled(problem: FullProblem, saved: SavedPath, scale: Array) -> Array:
     return xp.where((weight >= 0.9999) & ~has_begun, xp.inf, floor)
 
 
-def _power_tail(fading: Array) -> Array:
-    """With no discount, what follows the last quarter of the time, over that quarter, if it fades as a power."""
-    xp = namespace(fading)
-    power = xp.log(xp.maximum(fading, 1e-9)) / np.log(5 / 7)
-    return 3.5 * 0.875 ** (power - 1) / xp.maximum(power - 1, 0.07)
+def fading_power(saved: SavedPath, times: Array) -> tuple[Array, Array]:
+    """The power of `1 / t` at which returns change, and what then follows the cut, over the last window's change."""
+    xp = namespace(saved, times)
+    times = xp.maximum(times, 1e-3 * times[-1]) * np.array([1 - 2e-6, 1 - 1e-6, 1])
+    earlier, later = abs(xp.diff(saved.value[:, 0], axis=0)).mean(-1) / xp.diff(times)[:, None]
+    power = 2 * xp.log(xp.maximum(divide(later, earlier, 1.0 * (later > 0)), 1e-9)) / xp.log(times[0] / times[2])
+    return power, (times[1] / times[2]) ** (power / 2) * times[2] / (times[2] - times[1]) / xp.maximum(power - 1, 0.05)

@@ -124,16 +124,17 @@ class PathEstimator(Estimator["MonteCarlo"]):
         floor = solution.worst(SAMPLING) * math.sqrt(sizes.paths / most_paths)
         goal = min(tol, 2.4 * (tol - floor)) if floor < 0.9 * tol else floor
 
+        biases = sum(error for source, error in solution.errors.items() if source != SAMPLING)
         better = less_biased(self.last, given, task, solution, goal)
         if better != sizes:
             fitted = self._affordable(better, "steps", budget, sizes.steps)
             if self._seconds(fitted) <= budget and fitted.steps >= min(better.steps, 1.4 * sizes.steps):
                 # Where a wrong guess costs little, a run to confirm that the biases are mended would cost more.
                 both = fitted._replace(paths=self._more_paths(sizes, solution, 0.75 * tol, most_paths))
-                is_near = np.max(solution.error - solution.errors[SAMPLING]) < 4 * tol
+                is_near = np.max(biases) < 4 * tol
                 return self._solver(both if is_near and self._seconds(both) < min(_BRIEF, budget / 8) else fitted)
 
-        room = np.maximum(tol - (solution.error - solution.errors[SAMPLING]), tol / 2)
+        room = np.maximum(tol - biases, tol / 2)
         paths = self._more_paths(sizes, solution, room, most_paths)
         return self._solver(sizes._replace(paths=paths)) if paths > 1.2 * sizes.paths else None
 

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from sdeprob.arrays import Array, divide
+from sdeprob.arrays import Array
 from sdeprob.devices import is_accelerated
 from sdeprob.errors import SolverError
 from sdeprob.laws.empirical import from_draws
@@ -27,7 +27,7 @@ from sdeprob.paths.stress import FIRST_STRESSED
 from sdeprob.refinement import OnProgress
 from sdeprob.solvers.gradients import guarded
 from sdeprob.solvers.monte_carlo.bulk import Bulk
-from sdeprob.solvers.monte_carlo.errors import ROUNDING, TIME_STEP, estimate_errors, replicates_of
+from sdeprob.solvers.monte_carlo.errors import ROUNDING, TIME_STEP, estimate_errors, fading_power, replicates_of
 from sdeprob.solvers.monte_carlo.orders import has_exact_steps
 from sdeprob.solvers.monte_carlo.parameters import by_draw
 from sdeprob.solvers.monte_carlo.planning import Plan, Sizes, plan_simulation
@@ -53,7 +53,7 @@ class Endings(NamedTuple):
     last_end: float = 0.0
     last_exit: float = 0.0  # among the paths that ended
     is_growing: bool = False  # whether a typical path's return changes ever faster
-    fading: float = 0.0  # the change of the returns in the last window of time, over that in the one before
+    power: float = math.inf  # of `1 / t`, at which returns change; only where there is no horizon or discount
 
     @classmethod
     def of(cls, is_alive: np.ndarray, elapsed: np.ndarray) -> "Endings":
@@ -131,11 +131,9 @@ def sample(
         found = simulate_all(tilted, starts, numbers, scheme, observe, keep, size=size)
         stressed = Stressed.of(found, weights)
     with np.errstate(all="ignore"):  # coarse paths may have overflowed, which counts as an infinite error
-        errors, bias = estimate_errors(
-            problem, simulation.grid, law, sampled, saved, stressed, isinstance(scheme, Platen)
-        )
+        errors, bias = estimate_errors(problem, simulation, law, sampled, saved, stressed, isinstance(scheme, Platen))
         law = law if problem.horizon is not None else without_false_atoms(law, saved, 1e-5 if is_rounded else 1e-11)
-        endings = _endings(saved)
+        endings = _endings(simulation, saved)
     solution = Solution(law, errors | plan.errors(len(starts)), bias, unfinished=_unfinished(task, saved))
     if task.target and problem.is_random and (terms := task.target._terms(saved.value[-1])) is not None:
         with np.errstate(invalid="ignore"):
@@ -164,16 +162,18 @@ def _unfinished(task: Task, saved: SavedPath) -> Array | None:
     return None if task.problem.horizon is not None else (saved.absorber < 0).mean(-1)
 
 
-def _endings(saved: SavedPath) -> Endings:
+def _endings(simulation: Simulation, saved: SavedPath) -> Endings:
     changes = np.median(np.abs(np.diff(saved.value[:, 0, :, :2048], axis=0)), axis=-1)
     is_growing = len(changes) == 2 and np.any(
         (changes[1] > changes[0]) & (changes[1] > 1e-6 * np.median(np.abs(saved.value[-1, 0, :, :2048]), axis=-1))
     )
     weight = float(saved.weight.mean(-1).max())
-    means = np.abs(np.diff(saved.value[:, 0], axis=0)).mean(-1)
-    fading = float(divide(means[-1], means[0]).max()) if len(means) else 0.0
-    endings = Endings.of(saved.absorber < 0, saved.elapsed)
-    return endings._replace(weight=weight, is_growing=bool(is_growing), fading=fading)
+    endings = Endings.of(saved.absorber < 0, saved.elapsed)._replace(weight=weight, is_growing=bool(is_growing))
+    if not simulation.problem.is_open_ended:
+        return endings
+    return endings._replace(
+        power=float(fading_power(saved, simulation.grid.elapsed(2 * simulation.save_pairs))[0].min())
+    )
 
 
 def _with_later_blocks(
@@ -217,7 +217,7 @@ def sample_traced(task: Task, sizes: Sizes, scheme: Scheme) -> Solution:
     # Sorting would move NaN paths to the top, where quantiles would not show them.
     draws = jnp.where(jnp.isfinite(draws).all(-1, keepdims=True), draws, jnp.nan)
     law, sampled = from_draws(draws), Sample(paths, replicates_of(jax.lax.stop_gradient(draws)))
-    known = (task.problem, simulation.grid, law, sampled, saved, Stressed.of(rest, weights) if count else None)
+    known = (task.problem, simulation, law, sampled, saved, Stressed.of(rest, weights) if count else None)
     errors, bias = estimate_errors(*jax.lax.stop_gradient(known), isinstance(scheme, Platen))
     errors |= plan.errors(len(starts))
     return Solution(law, errors, bias, draws, sample=sampled, unfinished=_unfinished(task, saved))

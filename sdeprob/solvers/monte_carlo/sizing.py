@@ -17,7 +17,7 @@ from sdeprob.timing.timeline import last_breakpoint
 
 _FEWEST_PERIODS = 24  # of dates before the cut, so that the last windows show how their payments fade
 _PATIENCE = 500  # of the model's own time scales, after which a return that has not faded never will
-_SLOWEST_POWER = 0.7  # the fading of a reward that falls as 1 / t
+_LEAST_POWER = 1.05  # of 1 / t, at which a return that is finite must stop changing
 _STEP_SHARE, _CUT_SHARE = 0.3, 0.1  # of the tolerance
 
 
@@ -68,7 +68,7 @@ def _refuse_if_endless(task: Task, endings: Endings, until: float) -> None:
     rates, can_end = rates_at(task.problem, task.starts), task.problem.can_end_early
     is_late = until > max(_PATIENCE / (max(rates.drift, rates.jumps) or 1), 4 * first_cut(task, 0.0, is_noisy=True))
     has_escaped = 0 < endings.last_exit < until / 64
-    if is_late and endings.fading > _SLOWEST_POWER and (has_escaped or not can_end):
+    if is_late and endings.power < _LEAST_POWER and (has_escaped or not can_end):
         raise SolverError(
             f"The return diverges: with no horizon and no discount, it is still changing at t = {until:g}, and fades "
             "no faster than 1 / t. Give a horizon or a discount_rate. If it settles later, give MonteCarlo(until=...)."

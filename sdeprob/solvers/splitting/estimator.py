@@ -40,7 +40,7 @@ NOT_MET = ErrorSource(
 )
 UNSTEERED = ErrorSource(
     "draws that are not steered",
-    advice="The run may have missed a route through a far draw of a prior, of a payment, or of a jump whose "
+    advice="The run may have missed a route through a far draw of a prior, of x0, of a payment, or of a jump whose "
     "distribution has no quantile function. If none of those can cause the event, trust the other errors.",
 )
 MOST_STARTS = 64
@@ -135,7 +135,7 @@ class RareEstimator(Estimator[MonteCarlo], abc.ABC):
         bars |= reading.errors
         bars[SAMPLING] += (3 if self.task.bound else 2) * reading.noise
         problem = self.task.problem
-        is_blind = problem.priors or any(one.is_random for one in problem.payments)
+        is_blind = problem.priors or problem.start is not None or any(one.is_random for one in problem.payments)
         if (is_blind or not all(map(is_steered, problem.jumps))) and chance * (solver.paths or 0) < 10:
             bars[UNSTEERED] = reading.value
         return bars

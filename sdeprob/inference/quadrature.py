@@ -1,0 +1,260 @@
+"""A filter on a grid, for rows that each hide at most one number, such as a variance (Kitagawa, 1987).
+
+One filter lays each row's nodes where the rows before it point, and so holds for any parameters. With its nodes kept
+fixed, the steps of all rows can be found together, which is several times as quick.
+"""
+
+import dataclasses
+import math
+from typing import NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from sdeprob.arrays import Array, divide
+from sdeprob.inference.families import GAMMA, LOGNORMAL, NORMAL, marginal
+from sdeprob.inference.likelihood import Likelihood, Params, Predicted, of_each_row
+from sdeprob.inference.series import FIXED, Law, Series
+from sdeprob.paths.batching import over_paths
+from sdeprob.problem.priors import supplied
+from sdeprob.problem.tracing import Point
+
+COUNTS = (24, 32, 40, 48, 64, 96)  # of nodes
+_KNOTS, _KNOT_ERROR = (3, 6, 12), 2e-3  # from which the moments of a step are interpolated, if it errs so little
+_OWN_NODES, _SEARCHED = 64, 96  # of the filter that lays its own, and of its search for where to
+_LEFT_OUT, _MARGIN = 1e-6, 0.06  # the chance beyond each end of a row's nodes, and the share of their span added there
+_SPACING = 1.5  # in standard deviations of a step, at which the midpoint rule errs by 3e-4
+_TINY = 1e-290
+
+
+class Laid(NamedTuple):
+    """For each row. A hidden number is held on a scale on which its noise is even: its root, or its log."""
+
+    terms: Array
+    ends: Array  # [row, 2]
+    deviation: Array  # of a step
+
+
+class Quadrature(Likelihood):
+    series: Series
+    ends: Array  # as in `Laid`
+    first: Array  # [row, 2]: a wide range for a start that is random
+    count: int = eqx.field(static=True, default=COUNTS[0])
+    knots: int = eqx.field(static=True, default=0)  # or 0, to take a step from every node
+    method = "filter on a grid"
+    ladder, first_steps, has_loop, is_costly = (1, 2, 4, 8, 16), 1, False, True
+
+    @classmethod
+    def of(cls, series: Series, starts: np.ndarray) -> "Quadrature":
+        """`starts` are draws of the state at the start."""
+        blank = cls(series, np.zeros((len(series.owners), 2)), None)
+        which = series.is_hidden.argmax(0)
+        ends = np.asarray(blank._evened(np.array([starts.min(0)[which], starts.max(0)[which]]), blank._kinds)).T
+        return dataclasses.replace(blank, first=ends + np.ptp(ends, axis=1, keepdims=True) * [-0.2, 0.2])
+
+    def terms(self, params: Params, steps: int) -> Array:
+        return self._filtered(params, steps)[0]
+
+    def unadapted_terms(self, params: Params, steps: int) -> Array:
+        return self._laid(params, steps).terms
+
+    def adapted(self, params: Params) -> "Quadrature":
+        laid = jax.device_get(_laid(dataclasses.replace(self, count=0, knots=0), params, 1))
+        if not np.isfinite(laid.ends).all():
+            return self
+        ends = laid.ends + np.ptp(laid.ends, axis=1, keepdims=True) * [-_MARGIN, _MARGIN]
+        needed = np.quantile(np.nan_to_num(divide(np.ptp(ends, axis=1), _SPACING * laid.deviation)), 0.9)
+        count = next((count for count in COUNTS if count >= needed), COUNTS[-1])
+        count = self.count if 0.75 * self.count <= count <= self.count else count  # each is compiled anew
+        laid_out = dataclasses.replace(self, ends=ends, count=0, knots=0)
+        errors = jax.device_get(_interpolation_errors(laid_out, params))
+        knots = next((knots for knots, error in zip(_KNOTS, errors, strict=True) if error < _KNOT_ERROR), 0)
+        return dataclasses.replace(laid_out, count=count, knots=knots)
+
+    def predicted(self, params: Params, steps: int, key: Array) -> Predicted:
+        terms, chances, laws, nodes = self._filtered(params, steps)
+        first, second, third = jax.random.split(key, 3)
+        laws = laws._replace(log_weights=laws.log_weights + jnp.log(jnp.roll(chances, 1, 0)))
+        pooled = laws.map(lambda array: array.swapaxes(-1, -2).reshape(*array.shape[:-3], -1, len(terms)))
+        # Spread over its cell, so that a last state has a continuous law.
+        ranks = jax.random.categorical(second, jnp.log(chances)) + jax.random.uniform(third, terms.shape)
+        drawn = self._nodes(self.series.values, self._rows, self.ends.T, (ranks / self.count)[:, None])[0][..., 0]
+        states = jnp.where(self._is_fixed, nodes[..., 0], drawn)
+        return Predicted(terms, *self.series.checks(pooled, self.series.deviations(params), first), states.T)
+
+    @property
+    def _kinds(self) -> Array:
+        """For each row: the family of its hidden number, as 0 for normal, 1 for gamma and 2 for lognormal."""
+        kinds = jnp.array([(NORMAL, GAMMA, LOGNORMAL).index(one) for one in self.series.families])
+        return kinds[self.series.is_hidden.argmax(0)]
+
+    @property
+    def _rows(self) -> tuple[Array, Array]:
+        return self.series.is_hidden, self._kinds
+
+    @property
+    def _is_fixed(self) -> Array:
+        series = self.series
+        return series.is_first & (series.is_hidden & (np.array(series.starts) == FIXED)[:, None]).any(0)
+
+    @staticmethod
+    def _evened(x: Array, kind: Array) -> Array:
+        return jnp.where(kind == 0, x, jnp.where(kind == 1, jnp.sqrt(abs(x)), jnp.log(abs(x) + _TINY)))
+
+    @staticmethod
+    def _nodes(values: Array, rows: tuple[Array, Array], ends: Array, shares: Array) -> tuple[Array, Array]:
+        """`[component, ..., node]`, and the width that each stands for."""
+        is_hidden, kind = rows[0][..., None], rows[1][..., None]
+        low, high = jnp.where(kind == 1, jnp.maximum(ends[0][..., None], 0), ends[0][..., None]), ends[1][..., None]
+        even = low + (high - low) * shares
+        x = jnp.where(kind == 0, even, jnp.where(kind == 1, even**2, jnp.exp(even * (kind == 2))))
+        widths = jnp.where(kind == 0, 1, jnp.where(kind == 1, 2 * even, x)) * (high - low) / shares.shape[-1]
+        return jnp.where(is_hidden, x, values[..., None]), jnp.where(is_hidden.any(0), widths, 1 / shares.shape[-1])
+
+    def _weighed(self, nodes: Array, values: Array, is_measured: Array, deviations: Array) -> Array:
+        """The density of what was measured."""
+        if not any(self.series.is_noisy):
+            return 1.0
+        logs = marginal(NORMAL, nodes, jnp.where(is_measured, deviations**2, 1)[..., None], values[..., None])[1]
+        return jnp.exp((logs * is_measured[..., None]).sum(0))
+
+    def _prior(self, start: Array, is_hidden: Array) -> Array:
+        has_prior = is_hidden & (np.array(self.series.starts) > FIXED).reshape(-1, *[1] * (is_hidden.ndim - 1))
+        return jnp.exp(jnp.where(has_prior[..., None], start[2], 0).sum(0))
+
+    def _filtered(self, params: Params, steps: int) -> tuple[Array, Array, Law, Array]:
+        series, is_fixed = self.series, self._is_fixed[:, None]
+        nodes, widths = self._nodes(series.values, self._rows, self.ends.T, _middles(self.count))
+        start = series.starting(params, nodes)
+        nodes = jnp.where(is_fixed & series.is_hidden[..., None], start[0], nodes)
+        weights = jnp.where(is_fixed, 1 / self.count, widths) * jnp.where(
+            series.is_first[:, None], self._prior(start, series.is_hidden), 1
+        )
+        weights *= self._weighed(nodes, series.values, series.is_seen & series.is_hidden, series.deviations(params))
+        laws = self._interpolated(params, nodes, self.knots, steps) if self.knots else series.laws(params, nodes, steps)
+        logs = series.log_density(laws.map(lambda array: array[..., None]), nodes[:, :, None])
+        kernels = jnp.exp(jnp.where(series.is_first[:, None, None], 0, logs))
+
+        def step(chances: Array, row: tuple[Array, Array]) -> tuple[Array, tuple[Array, Array]]:
+            joint = (chances @ row[0]) * row[1] + _TINY
+            return joint / joint.sum(), (joint.sum(), joint / joint.sum())
+
+        totals, chances = jax.lax.scan(step, jnp.full(self.count, 1 / self.count), (kernels, weights))[1]
+        return jnp.log(totals), chances, laws, nodes
+
+    def _interpolated(self, params: Params, nodes: Array, knots: int, steps: int) -> Law:
+        """The laws from the nodes, as polynomials of the hidden number through Chebyshev's points."""
+        places = np.cos(np.pi * (np.arange(knots) + 0.5) / knots)
+        low, reach = nodes[..., :1], nodes[..., -1:] - nodes[..., :1]
+        shares = self._before(_scaled(nodes))
+        weights = [math.prod((shares - other) / (own - other) for other in places if other != own) for own in places]
+        laws = self.series.laws(params, low + reach * (1 + places) / 2, steps)
+        return laws.map(lambda array: sum(array[..., [at]] * weight for at, weight in enumerate(weights)))
+
+    def _before(self, values: Array) -> Array:
+        """Of the row from which each step starts."""
+        return jnp.where(self.series.is_first[:, None], values, jnp.roll(values, 1, 0))
+
+    def _laid(self, params: Params, steps: int) -> Laid:
+        series = self.series
+        shared, varied = of_each_row(params, series.varying, series.owners)
+
+        def step(before: tuple[Array, Array], row: tuple[Array, ...]) -> tuple[tuple[Array, Array], Laid]:
+            (nodes, chances), (own, values, is_seen, is_hidden, kind, edges, is_first, is_fixed, first, noise) = (
+                before,
+                row,
+            )
+            given = supplied(series, shared | own)
+            laws = over_paths(lambda start: given.law(start, edges, steps), nodes)
+            mean, variance = ((is_hidden[:, None, None] * one).sum(0) for one in (laws.moments.mean, _diagonal(laws)))
+            centre = self._evened(mean, kind)
+            deviation = self._evened(mean + 1e-3 * jnp.sqrt(variance), kind) * 1e3 - centre * 1e3
+            matters = chances * jnp.exp(laws.log_weights) > _LEFT_OUT / 100
+            wide = jnp.stack(
+                [
+                    jnp.where(matters, centre - 7 * deviation, jnp.inf).min(),
+                    jnp.where(matters, centre + 7 * deviation, -jnp.inf).max(),
+                ]
+            )
+            value, reach = (is_hidden * values).sum(), 7 * (is_hidden * is_seen * noise).sum()
+            near = self._evened(
+                jnp.maximum(value + reach * np.array([-1, 1]), jnp.where(kind > 0, 1e-3 * reach, -jnp.inf)), kind
+            )
+            wide = jnp.where(is_first, first, wide)
+            wide = jnp.where((reach > 0) & (is_first | (jnp.diff(near)[0] < jnp.diff(wide)[0])), near, wide)
+
+            def joint(ends: Array, count: int) -> tuple[Array, Array]:
+                new, widths = self._nodes(values, (is_hidden, kind), ends, _middles(count))
+                start = jax.vmap(lambda x: given.start(Point(0.0, x), jnp.zeros(2, np.uint32)), -1, -1)(new)
+                new = jnp.where(is_fixed & is_hidden[:, None], start[0], new)
+                moved = chances @ jnp.exp(series.log_density(laws.map(lambda array: array[..., None]), new[:, None]))
+                weights = jnp.where(is_fixed, 1 / count, widths) * self._weighed(
+                    new, values, is_seen & is_hidden, noise
+                )
+                return new, jnp.where(is_first, self._prior(start, is_hidden), moved) * weights + _TINY
+
+            passed = joint(wide, _SEARCHED)[1].cumsum()
+            ranks = jnp.stack(
+                [(passed < _LEFT_OUT * passed[-1]).sum(), (passed < (1 - _LEFT_OUT) * passed[-1]).sum() + 1]
+            )
+            low = jnp.where(kind == 1, jnp.maximum(wide[0], 0), wide[0])
+            ends = low + (wide[1] - low) * ranks / _SEARCHED
+            new, found = joint(ends, _OWN_NODES)
+            # What is observed may tell much of the hidden number's step, which is then narrower.
+            covariance = laws.moments.covariance[:, :, 0, chances.argmax()]
+            told = jnp.where(is_hidden, 0, divide((is_hidden @ covariance) ** 2, jnp.diag(covariance))).sum()
+            narrowing = jnp.sqrt(jnp.clip(1 - divide(told, is_hidden @ covariance @ is_hidden), 0.05, 1))
+            typical = deviation[0] @ chances * narrowing * is_hidden.any() * ~is_first
+            return (new, found / found.sum()), Laid(jnp.log(found.sum()), ends, typical)
+
+        columns = (
+            series.values,
+            series.is_seen,
+            *self._rows,
+            series.edges,
+            series.is_first,
+            self._is_fixed,
+            self.first.T,
+        )
+        rows = (varied, *(jnp.moveaxis(one, -1, 0) for one in (*columns, series.deviations(params))))
+        nodes = jnp.repeat(series.values[:, :1], _OWN_NODES, 1)
+        return jax.lax.scan(step, (nodes, jnp.full(_OWN_NODES, 1 / _OWN_NODES)), rows)[1]
+
+
+@eqx.filter_jit
+def _interpolation_errors(likelihood: Quadrature, params: Params) -> Array:
+    """For each number of knots: the worst error of a step's mean or deviation, over that deviation."""
+    series, shares = likelihood.series, _middles(COUNTS[0])
+    nodes = likelihood._nodes(series.values, likelihood._rows, likelihood.ends.T, shares)[0]
+    laws, errors = series.laws(params, nodes, 1), []
+    values, deviation = jnp.concatenate([laws.moments.mean, _diagonal(laws)]), jnp.sqrt(_diagonal(laws))
+    scaled = likelihood._before(_scaled(nodes))
+    for knots in _KNOTS:  # a least-squares fit stands for the interpolation, so that steps are compiled once
+        basis = jnp.linalg.qr(jnp.cos(jnp.arccos(scaled.clip(-1, 1))[..., None] * np.arange(knots)))[0]
+        missed = values - jnp.einsum("rik,rjk,...rj->...ri", basis, basis, values)
+        error = abs(missed / jnp.concatenate([deviation, 2 * deviation**2])).mean(-1)
+        errors.append(jnp.quantile(jnp.where(jnp.roll(likelihood._is_fixed, 1) | series.is_first, 0, error), 0.99))
+    return jnp.stack(errors)
+
+
+def squarings_for(rate: float, gap: float) -> int:
+    """Few, since this filter takes a step from every node. A rate eight times as high would still be followed."""
+    return int(np.clip(math.ceil(math.log2(max(8 * rate * gap / 0.3, 1))), 0, 14))
+
+
+def _scaled(nodes: Array) -> Array:
+    """`[row, node]`: the hidden number, from -1 to 1."""
+    return 2 * divide((nodes - nodes[..., :1]).sum(0), (nodes[..., -1:] - nodes[..., :1]).sum(0)) - 1
+
+
+def _diagonal(law: Law) -> Array:
+    return jnp.stack([law.moments.covariance[at, at] for at in range(len(law.moments.mean))])
+
+
+def _middles(count: int) -> np.ndarray:
+    return (np.arange(count) + 0.5) / count
+
+
+_laid = eqx.filter_jit(Quadrature._laid)
