@@ -3,10 +3,24 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pandas as pd
 from numpyro.distributions import LogNormal, Normal, TransformedDistribution, Uniform
 from numpyro.distributions.transforms import AffineTransform
 
 import sdeprob as sp
+from sdeprob.inference.fitting import likelihood_of
+from sdeprob.inference.observations import observations
+from sdeprob.inference.series import noise_by_component
+from sdeprob.problem.build import build_problem
+
+
+def log_likelihoods(model, times, states, steps, *, latent=(), noise=None, route=None):
+    """Of each row but the first, for a model with no priors. `route` is the filter that must be used."""
+    with jax.enable_x64(True):
+        seen = observations(model._layout, states, times, None, 0.0, latent)
+        found = likelihood_of(model, build_problem(model), seen, noise_by_component(model, noise, latent))[0]
+        assert route is None or route in found.method
+        return np.asarray(jax.jit(lambda found: found.terms({}, steps))(found.adapted({})))[1:]
 
 
 def mean_reverting(*, is_square_root):
@@ -31,6 +45,20 @@ def series(rng, count, kappa, level, sigma, *, is_square_root):
         else:
             states.append(rng.normal(level + (states[-1] - level) * fade, sigma * np.sqrt((1 - fade**2) / (2 * kappa))))
     return times, np.array(states)
+
+
+def noisy():
+    model = mean_reverting(is_square_root=False)
+    return model.replace(x0=1.0, params={"blur": LogNormal(-1.6, 0.3)})
+
+
+def panel(rng, count, kappa, level, sigma, level_spread):
+    """A long table of series of different lengths; and the level of each."""
+    levels, rows = level * np.exp(level_spread * rng.normal(size=count)), []
+    for at, own in enumerate(levels):
+        times, states = series(rng, 20 + 3 * at, kappa, own, sigma, is_square_root=False)
+        rows.append(pd.DataFrame({"id": f"unit {at}", "t": times, "x": states}))
+    return pd.concat(rows, ignore_index=True).sample(frac=1, random_state=0), levels
 
 
 def heston():

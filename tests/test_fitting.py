@@ -3,20 +3,17 @@
 import datetime
 
 import arviz as az
-import jax
 import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 import pytest
-from numpyro.distributions import Bernoulli, LogNormal, Normal
+from numpyro.distributions import Bernoulli, LogNormal, Poisson
 from scipy import linalg, stats
 
 import sdeprob as sp
-from sdeprob.inference.likelihood import Likelihood
 from sdeprob.inference.observations import observations
-from sdeprob.problem.build import build_problem
 from sdeprob.problem.state import Layout
-from tests.series import mean_reverting, series
+from tests.series import log_likelihoods, mean_reverting, series
 
 TRUTH = {"kappa": 1.3, "level": 0.8, "sigma": 0.6}
 OU, CIR = mean_reverting(is_square_root=False), mean_reverting(is_square_root=True)
@@ -24,12 +21,6 @@ TIMES, STATES = series(np.random.default_rng(0), 300, **TRUTH, is_square_root=Fa
 PAIR = Layout(("s", "v"), ((), ()))
 DATES = pd.to_datetime(["2024-01-01", "2024-01-02", "2024-01-05"])
 FRAME = pd.DataFrame({"s": [1.0, 2.0, 3.0], "v": [4.0, 5.0, 6.0]}, DATES)
-
-
-def log_likelihoods(model, times, states, steps):
-    with jax.enable_x64(True):
-        data = Likelihood.of(build_problem(model), np.array(times), np.array(states))
-        return np.asarray(jax.jit(lambda data: data.log_likelihoods({}, data.moments({}, steps)))(data))
 
 
 @pytest.fixture(scope="module")
@@ -129,6 +120,7 @@ MESSY.loc["2024-01-03", "s"] = 9.0
 )
 def test_data_as_users_bring_it_gives_the_clean_result(states, times, unit):
     seen = observations(PAIR, states, times, unit, 0.0)
+    seen = seen.only(~np.isnan(seen.states).any(1))
     assert (seen.times.tolist(), seen.states.tolist()) == ([0, 1, 4], FRAME.to_numpy().tolist())
 
 
@@ -159,7 +151,7 @@ def test_bad_data_is_named(states, times, unit, message):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"jumps": [sp.Jumps(1.0, size=Normal(0.0, 1.0))]}, "ignore that jumps"),
+        ({"jumps": [sp.Jumps(1.0, size=Poisson(1.0))]}, "needs its quantile function"),
         ({"boundaries": [sp.Reflect(below=-5.0)]}, "ignore that a Reflect"),
         ({"boundaries": [sp.Absorb(above=1.1, name="top")]}, "beyond top"),
         ({"params": TRUTH}, "give priors"),
@@ -178,3 +170,14 @@ def test_a_state_that_the_model_cannot_reach_is_named_with_its_row():
     model = sp.Model(x0=1.0, diffusion=lambda x, s: s * x, params={"s": LogNormal(-2.0, 1.0)})
     with pytest.raises((sp.SolverError, ValueError), match=r"0 at 3.0 \(row 3"):
         model.fit([1.0, 1.1, 1.05, 0.0, 1.2, 1.1, 1.3], 1.0)
+
+
+@pytest.mark.parametrize(("separator", "spelling"), [(";", "%d.%m.%Y"), ("\t", "%m/%d/%Y"), (",", "%d %b %Y")])
+def test_a_file_reads_the_same_however_it_is_spelled(separator, spelling, tmp_path):
+    dates, rng = pd.bdate_range("2024-01-01", periods=30), np.random.default_rng(0)
+    table = pd.DataFrame({"id": ["b", "a"] * 30, "day": dates.repeat(2), "s": rng.integers(1, 9, 60), "v": 0.5})
+    table.sample(frac=1, random_state=0).to_csv(tmp_path / "a.csv", sep=separator, date_format=spelling, index=False)
+    clean, read = (observations(PAIR, one, "day", "day", 0.0, by="id") for one in (table, tmp_path / "a.csv"))
+    assert read.names == ("a", "b")
+    assert (read.times.tolist(), read.states.tolist()) == (clean.times.tolist(), clean.states.tolist())
+    assert read.states[:30, 0].tolist() == table["s"][1::2].tolist()

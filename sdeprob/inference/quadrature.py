@@ -26,6 +26,7 @@ _KNOTS, _KNOT_ERROR = (3, 6, 12), 2e-3  # from which the moments of a step are i
 _OWN_NODES, _SEARCHED = 64, 96  # of the filter that lays its own, and of its search for where to
 _LEFT_OUT, _MARGIN = 1e-6, 0.06  # the chance beyond each end of a row's nodes, and the share of their span added there
 _SPACING = 1.5  # in standard deviations of a step, at which the midpoint rule errs by 3e-4
+_BLOCK = 2**16  # entries of kernels
 _TINY = 1e-290
 
 
@@ -67,7 +68,7 @@ class Quadrature(Likelihood):
         ends = laid.ends + np.ptp(laid.ends, axis=1, keepdims=True) * [-_MARGIN, _MARGIN]
         needed = np.quantile(np.nan_to_num(divide(np.ptp(ends, axis=1), _SPACING * laid.deviation)), 0.9)
         count = next((count for count in COUNTS if count >= needed), COUNTS[-1])
-        count = self.count if 0.75 * self.count <= count <= self.count else count  # each is compiled anew
+        count = self.count if 0.82 * self.count <= count <= self.count else count  # each is compiled anew
         laid_out = dataclasses.replace(self, ends=ends, count=0, knots=0)
         errors = jax.device_get(_interpolation_errors(laid_out, params))
         knots = next((knots for knots, error in zip(_KNOTS, errors, strict=True) if error < _KNOT_ERROR), 0)
@@ -134,14 +135,7 @@ class Quadrature(Likelihood):
         )
         weights *= self._weighed(nodes, series.values, series.is_seen & series.is_hidden, series.deviations(params))
         laws = self._interpolated(params, nodes, self.knots, steps) if self.knots else series.laws(params, nodes, steps)
-        logs = series.log_density(laws.map(lambda array: array[..., None]), nodes[:, :, None])
-        kernels = jnp.exp(jnp.where(series.is_first[:, None, None], 0, logs))
-
-        def step(chances: Array, row: tuple[Array, Array]) -> tuple[Array, tuple[Array, Array]]:
-            joint = (chances @ row[0]) * row[1] + _TINY
-            return joint / joint.sum(), (joint.sum(), joint / joint.sum())
-
-        totals, chances = jax.lax.scan(step, jnp.full(self.count, 1 / self.count), (kernels, weights))[1]
+        totals, chances = _forward(series, laws, nodes, weights)
         return jnp.log(totals), chances, laws, nodes
 
     def _interpolated(self, params: Params, nodes: Array, knots: int, steps: int) -> Law:
@@ -221,6 +215,29 @@ class Quadrature(Likelihood):
         rows = (varied, *(jnp.moveaxis(one, -1, 0) for one in (*columns, series.deviations(params))))
         nodes = jnp.repeat(series.values[:, :1], _OWN_NODES, 1)
         return jax.lax.scan(step, (nodes, jnp.full(_OWN_NODES, 1 / _OWN_NODES)), rows)[1]
+
+
+def _forward(series: Series, laws: Law, nodes: Array, weights: Array) -> tuple[Array, Array]:
+    """Each row's likelihood, and the chances of its nodes. The kernels of a block of rows stay in the cache."""
+    rows, count = weights.shape
+    size = min(max(_BLOCK // count**2 // len(laws.log_weights), 1), rows)
+
+    def in_blocks(array: Array) -> Array:
+        padded = jnp.pad(array, [(0, 0)] * (array.ndim - 2) + [(0, -rows % size), (0, 0)], "edge")
+        return jnp.moveaxis(padded.reshape(*array.shape[:-2], -1, size, array.shape[-1]), -3, 0)
+
+    def step(chances: Array, row: tuple[Array, Array]) -> tuple[Array, tuple[Array, Array]]:
+        joint = (chances @ row[0]) * row[1] + _TINY
+        return joint / joint.sum(), (joint.sum(), joint / joint.sum())
+
+    def block(chances: Array, parts: tuple[Law, Array, Array, Array]) -> tuple[Array, tuple[Array, Array]]:
+        laws, nodes, weights, is_first = parts
+        logs = series.log_density(laws.map(lambda array: array[..., None]), nodes[:, :, None])
+        return jax.lax.scan(step, chances, (jnp.exp(jnp.where(is_first[..., None], 0, logs)), weights))
+
+    blocks = jax.tree.map(in_blocks, (laws, nodes, weights, series.is_first[:, None]))
+    totals, chances = jax.lax.scan(block, jnp.full(count, 1 / count), blocks)[1]
+    return totals.ravel()[:rows], chances.reshape(-1, count)[:rows]
 
 
 @eqx.filter_jit
