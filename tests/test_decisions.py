@@ -1,5 +1,9 @@
 """The joint density of an ending and its time, and fits to those."""
 
+from functools import partial
+
+import jax
+import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 import pyddm
@@ -8,6 +12,7 @@ from numpyro.distributions import Normal
 from scipy import stats
 
 import sdeprob as sp
+from sdeprob.solvers.tridiagonal import tridiagonal_solve
 from tests import series
 
 TRUTH = {"gain": 1.8, "height": 0.9, "delay": 0.25}
@@ -44,7 +49,7 @@ def test_a_geometric_motion_passes_a_level_by_walds_law():
 
 @pytest.mark.verify
 def test_decisions_with_conditions_a_delay_and_a_deadline():
-    data = pd.DataFrame(series.choices(np.random.default_rng(0), 600, **TRUTH, deadline=1.3))
+    data = pd.DataFrame(series.choices(np.random.default_rng(0), 600, **TRUTH, deadline=1.2))
     assert (data["choice"] == "horizon").mean() > 0.15  # so that dropping them would bias the fit
     model, columns = series.decisions(collapses=False), {"time": "rt", "ending": "choice", "delay": "delay"}
     fit, shuffled = (model.fit_exits(one, **columns, **SHORT) for one in (data, data.sample(frac=1, random_state=0)))
@@ -71,3 +76,17 @@ def test_what_cannot_be_fitted_is_named(changes, row, message):
     with pytest.raises(ValueError, match=message):
         model = series.decisions(collapses=False).replace(**changes)
         model.fit_exits(pd.DataFrame([good, good | row]), time="rt", ending="choice")
+
+
+def test_a_batch_of_tridiagonal_systems_is_one_call_to_lapack_with_the_right_gradient():
+    lower, upper, right = np.random.default_rng(0).random((3, 4, 5)) * [[[0, 1, 1, 1, 1]], [[1, 1, 1, 1, 0]], [[1] * 5]]
+
+    def dense(lower, diagonal, upper, right):
+        return jnp.linalg.solve(jnp.diag(diagonal) + jnp.diag(lower[1:], -1) + jnp.diag(upper[:-1], 1), right)
+
+    def total(solve, diagonal):
+        return (jax.vmap(solve, (0, None, 0, 0))(lower, diagonal, upper, right) ** 2).sum()
+
+    ours, exact = (jax.jit(jax.grad(partial(total, solve))) for solve in (tridiagonal_solve, dense))
+    assert np.asarray(ours(np.full(5, 3.0))) == pytest.approx(np.asarray(exact(np.full(5, 3.0))), rel=1e-4)
+    assert "tensor<20x1x" in ours.lower(np.full(5, 3.0)).as_text()

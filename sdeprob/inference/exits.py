@@ -154,9 +154,8 @@ def likelihood_of(model: Declaration, trials: Trials, delay: Any, vary: Any) -> 
     task = Task(problem, np.asarray(model._layout.flatten("x0", model._start))[None], 0.01, np.zeros(2, np.uint32))
     sides = "it does not take a random x0" if start.reads("words") else sides_of(problem)
     if isinstance(sides, str) or CAPABILITIES["pulses"].is_needed(task):
-        raise ModelError(
-            f"fit_exits cannot take this: {sides if isinstance(sides, str) else 'it does not take short pulses in time'}."
-        )
+        reason = sides if isinstance(sides, str) else "it does not take short pulses in time"
+        raise ModelError(f"fit_exits cannot take this: {reason}.")
     keys = np.c_[trials.series * bool(varying), *trials.conditions.values()]
     distinct, groups = np.unique(keys, axis=0, return_inverse=True)
     kind = Exits if has_a_series(problem) else MarchedExits
@@ -207,8 +206,8 @@ def fit_exits(
     terms = np.asarray(evaluated(posterior.peak.target, posterior.peak.position, posterior.peak.steps)[1])
     if terms.min() < np.median(terms) - _OUTLYING:
         posterior.warnings.append(
-            f"Row {trials.labels[terms.argmin()]} of data is all but impossible under the fitted model, and so distorts "
-            "it. Drop guesses and lapses, or give a delay."
+            f"Row {trials.labels[terms.argmin()]} of data is all but impossible under the fitted model, and so "
+            "distorts it. Drop guesses and lapses, or give a delay."
         )
     if not posterior.peak.is_resolved:
         posterior.warnings.append(

@@ -227,8 +227,8 @@ def _approximations(posterior: Posterior, seen: Observations, words: Array) -> l
         ]
         if not (miss := np.diff(pairs).std()) < _WORST_SHIFT:
             warnings.append(
-                f"The filter's grid does not hold the hidden state for all of the posterior (the log likelihood errs by "
-                f"{miss:.2g}), so that is approximate. Tighten the priors, above all those that keep its noise from 0."
+                "The filter's grid does not hold the hidden state for all of the posterior, which is thus approximate: "
+                f"the log likelihood errs by {miss:.2g}. Tighten the priors, above all those on that state's noise."
             )
     return warnings
 

@@ -7,11 +7,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from sdeprob.arrays import Array
+from sdeprob.arrays import Array, divide, root
 from sdeprob.inference.families import NORMAL, marginal
 from sdeprob.inference.likelihood import Likelihood, Params, Predicted
 from sdeprob.inference.moments import after, product
 from sdeprob.inference.series import FREE, RANDOM, Series
+from sdeprob.problem.correlation import cholesky
 from sdeprob.problem.problem import FullProblem
 from sdeprob.problem.tracing import Point
 
@@ -40,8 +41,9 @@ class Kalman(Likelihood):
     def predicted(self, params: Params, steps: Array, key: Array) -> Predicted:
         means, variances, mean, covariance = self._filtered(params, steps)
         normals, others = jax.random.normal(key, (2, *means.shape))
-        sizes, directions = jnp.linalg.eigh(covariance)
-        states = mean + (directions * (jnp.sqrt(jnp.maximum(sizes, 0)) * others)[:, None]).sum(-1)
+        sizes = root(jnp.diagonal(covariance, 0, 1, 2))
+        mixing = jax.vmap(cholesky)(divide(covariance, sizes[:, None] * sizes[..., None]))
+        states = mean + sizes * (mixing * others[:, None]).sum(-1)
         scores = marginal(NORMAL, means, variances, self.series.values.T)[0]
         return Predicted(self._terms(means, variances), means + jnp.sqrt(variances) * normals, scores, states)
 

@@ -70,7 +70,7 @@ class Quadrature(Likelihood):
         count = next((count for count in COUNTS if count >= needed), COUNTS[-1])
         count = self.count if 0.82 * self.count <= count <= self.count else count  # each is compiled anew
         laid_out = dataclasses.replace(self, ends=ends, count=0, knots=0)
-        errors = jax.device_get(_interpolation_errors(laid_out, params))
+        errors = _interpolation_errors(laid_out, params)
         knots = next((knots for knots, error in zip(_KNOTS, errors, strict=True) if error < _KNOT_ERROR), 0)
         return dataclasses.replace(laid_out, count=count, knots=knots)
 
@@ -240,20 +240,23 @@ def _forward(series: Series, laws: Law, nodes: Array, weights: Array) -> tuple[A
     return totals.ravel()[:rows], chances.reshape(-1, count)[:rows]
 
 
-@eqx.filter_jit
-def _interpolation_errors(likelihood: Quadrature, params: Params) -> Array:
+def _interpolation_errors(likelihood: Quadrature, params: Params) -> list[float]:
     """For each number of knots: the worst error of a step's mean or deviation, over that deviation."""
-    series, shares = likelihood.series, _middles(COUNTS[0])
-    nodes = likelihood._nodes(series.values, likelihood._rows, likelihood.ends.T, shares)[0]
-    laws, errors = series.laws(params, nodes, 1), []
-    values, deviation = jnp.concatenate([laws.moments.mean, _diagonal(laws)]), jnp.sqrt(_diagonal(laws))
-    scaled = likelihood._before(_scaled(nodes))
+    means, variances, scaled, is_skipped = jax.device_get(_moments_at_nodes(likelihood, params))
+    values, units, errors = np.r_[means, variances], np.r_[np.sqrt(abs(variances)), 2 * variances], []
     for knots in _KNOTS:  # a least-squares fit stands for the interpolation, so that steps are compiled once
-        basis = jnp.linalg.qr(jnp.cos(jnp.arccos(scaled.clip(-1, 1))[..., None] * np.arange(knots)))[0]
-        missed = values - jnp.einsum("rik,rjk,...rj->...ri", basis, basis, values)
-        error = abs(missed / jnp.concatenate([deviation, 2 * deviation**2])).mean(-1)
-        errors.append(jnp.quantile(jnp.where(jnp.roll(likelihood._is_fixed, 1) | series.is_first, 0, error), 0.99))
-    return jnp.stack(errors)
+        basis = np.linalg.qr(np.polynomial.chebyshev.chebvander(scaled, knots - 1))[0]
+        missed = values - (basis @ (basis.swapaxes(1, 2) @ values[..., None]))[..., 0]
+        errors.append(np.quantile(np.where(is_skipped, 0, abs(divide(missed, units)).mean(-1)), 0.99))
+    return errors
+
+
+@eqx.filter_jit
+def _moments_at_nodes(likelihood: Quadrature, params: Params) -> tuple[Array, ...]:
+    series = likelihood.series
+    nodes = likelihood._nodes(series.values, likelihood._rows, likelihood.ends.T, _middles(COUNTS[0]))[0]
+    laws, is_skipped = series.laws(params, nodes, 1), jnp.roll(likelihood._is_fixed, 1) | series.is_first
+    return laws.moments.mean, _diagonal(laws), likelihood._before(_scaled(nodes)), is_skipped
 
 
 def squarings_for(rate: float, gap: float) -> int:

@@ -124,7 +124,7 @@ class Series(eqx.Module):
         return Law(*with_jumps(self.problem, self.jumps, self.families, self.most_jumps, start, span, moments))
 
     def laws(self, params: Params, states: Array, steps: Array) -> Law:
-        """Of each row, from the state in the row before. `states` is `[component, row]`, or has a last axis of nodes."""
+        """Of each row, from the state in the row before. `states` is `[component, row]`, and then any nodes."""
         repeats, before = states[0, 0].size, jnp.where(_along(self.is_first, states), states, jnp.roll(states, 1, 1))
         found = self.each_row(
             params,

@@ -49,7 +49,8 @@ def trials(model: Declaration, problem: FullProblem, data: Any, time: Any, endin
     times = _figures(table, time, np.where(endings == len(known) - 1, latest, np.nan))
     for row in np.flatnonzero(times <= problem.t0)[:1]:
         raise ValueError(
-            f"The column {time!r} of data has {times[row]:g} in row {table.index[row]}, and paths start at t0 = {problem.t0:g}."
+            f"The column {time!r} of data has {times[row]:g} in row {table.index[row]}, "
+            f"and paths start at t0 = {problem.t0:g}."
         )
     conditions = {
         name: _figures(table, name) for name in model.params if name in table and name not in (time, ending, by)

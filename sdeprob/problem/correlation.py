@@ -53,7 +53,7 @@ def mixing_matrix(correlation: Any, layout: Layout | None, noisy: Sequence[int],
         matrix = _from_pairs(correlation, layout or Layout((), ((rows,),)), noisy)
     else:
         matrix = _from_array(values.numbers("correlation", correlation), noisy, rows)
-    factor = _cholesky(matrix) if is_traced(matrix) else _checked_factor(matrix)
+    factor = cholesky(matrix) if is_traced(matrix) else _checked_factor(matrix)
     return factor if len(noisy) == rows else placed @ factor
 
 
@@ -116,10 +116,10 @@ def _checked_factor(matrix: np.ndarray) -> np.ndarray:
         raise ModelError(
             f"correlation is impossible: it has the negative eigenvalue {least:.3g}. Move its entries towards 0."
         )
-    return _cholesky(matrix)
+    return cholesky(matrix)
 
 
-def _cholesky(matrix: Array) -> Array:
+def cholesky(matrix: Array) -> Array:
     """A factor that exists for singular matrices too, and gives equal rows to equal motions."""
     columns = []
     for index in range(len(matrix)):

@@ -15,6 +15,7 @@ from sdeprob.solvers.flows.generator import Cells, Dynamics
 from sdeprob.solvers.flows.history import Recorder
 from sdeprob.solvers.flows.particles import Flow
 from sdeprob.solvers.flows.solver import GeneratorStep, ParticleSolver
+from sdeprob.solvers.tridiagonal import tridiagonal_solve
 
 STEP = 4.0
 _MOST_ITERATIONS, _NEWTON_STEPS = 60, 4
@@ -36,7 +37,7 @@ def proximal_step(z: Array, energy: Energy) -> Array:
         force, stiffness = entropy_weight / gaps, entropy_weight / gaps**2
         gradient = (y - z) / STEP + y + padded(force, 0, 1) - padded(force, 1, 0)
         below, above = padded(stiffness, 1, 0), padded(stiffness, 0, 1)
-        move = -lax.linalg.tridiagonal_solve(-below, 1 + 1 / STEP + below + above, -above, gradient[:, None])[:, 0]
+        move = -tridiagonal_solve(-below, 1 + 1 / STEP + below + above, -above, gradient)
         strain = jnp.diff(move) / gaps
         # No gap may close, and the objective may not rise.
         trials = y + jnp.array(_SHARES)[:, None] * 0.9 / jnp.maximum(0.9, -strain.min()) * move
@@ -59,7 +60,7 @@ def jko_step(z: Array, dynamics: Dynamics, cells: Cells, length: Array) -> Array
     def newton(carry: tuple[Array, Array, Array], _: None) -> tuple[tuple[Array, Array, Array], None]:
         gaps, pressure, _ = carry
         diagonal = mobility[1:] + mobility[:-1] + gaps / pressure
-        solved = _tridiagonal_solve(diagonal, mobility[:-1], gaps + weight / pressure - jnp.diff(free, axis=0))
+        solved = _thomas(diagonal, mobility[:-1], gaps + weight / pressure - jnp.diff(free, axis=0))
         moved = free - mobility * jnp.diff(jnp.pad(solved, ((1, 1), (0, 0))), axis=0)
         return (jnp.maximum(jnp.diff(moved, axis=0), gaps / 8), jnp.maximum(solved, pressure / 8), moved), None
 
@@ -67,10 +68,10 @@ def jko_step(z: Array, dynamics: Dynamics, cells: Cells, length: Array) -> Array
     return lax.scan(newton, (gaps, weight / gaps, free), length=_NEWTON_STEPS)[0][2].T
 
 
-def _tridiagonal_solve(diagonal: Array, coupling: Array, right: Array) -> Array:
+def _thomas(diagonal: Array, coupling: Array, right: Array) -> Array:
     """Thomas' algorithm for each column, with `-coupling[k]` between rows `k - 1` and `k`.
 
-    Over many short systems it is several times as fast as `lax.linalg.tridiagonal_solve`.
+    Over many short systems it is several times as fast as LAPACK.
     """
 
     def forward(before: tuple[Array, Array], row: tuple[Array, Array, Array]) -> Any:

@@ -16,6 +16,7 @@ from sdeprob.problem.parts import Level
 from sdeprob.problem.problem import FullProblem
 from sdeprob.problem.tracing import Point
 from sdeprob.solvers.hjb.passage import mesh_through
+from sdeprob.solvers.tridiagonal import tridiagonal_solve
 
 BELOW, ABOVE, GOING = range(3)  # the two sides, and not having ended
 NODES, STEPS = 24, 32  # of the coarser mesh, at a resolution of 1
@@ -173,7 +174,7 @@ def _marched(problem: FullProblem, start: Array, span: Array, nodes: int, times:
 
     def solved(down: Array, up: Array, source: Array) -> Array:
         lower, upper = jnp.append(0, -up[:-1]), jnp.append(-down[1:], 0)
-        return jax.lax.linalg.tridiagonal_solve(lower, 1 + down + up, upper, source[:, None])[:, 0]
+        return tridiagonal_solve(lower, 1 + down + up, upper, source)
 
     def step(mass: Array, own: tuple[Array, Array]) -> tuple[Array, Array]:
         middle = solved(own[0][0], own[1][0], mass)
