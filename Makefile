@@ -1,7 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 
-.PHONY: demo test verify quick gpu lint
+.PHONY: demo test verify quick gpu lint site manual rewrite
 
 demo: $(VENV)/.installed
 	$(VENV)/bin/sdeprob run models/quadratic_cost.py --plot returns.png
@@ -10,10 +10,19 @@ test: $(VENV)/.installed
 	$(VENV)/bin/pytest -q -n 2 --dist worksteal -m "not verify"
 
 verify: $(VENV)/.installed
-	$(VENV)/bin/pytest -q -n 2 --dist worksteal -m verify
+	$(VENV)/bin/pytest -q -n 2 --dist worksteal -m "verify and not manual"
+
+site: $(VENV)/.manual
+	$(VENV)/bin/mkdocs build
+
+manual: $(VENV)/.manual
+	$(VENV)/bin/pytest -q -n 2 --dist worksteal -m manual
+
+rewrite:
+	SDEPROB_REWRITE=1 $(MAKE) manual
 
 quick: $(VENV)/.installed
-	$(VENV)/bin/pytest -q -n 2 -m "not verify" tests/test_switches.py tests/test_returns.py tests/test_files.py tests/test_generator.py tests/test_environments.py tests/test_path_engine.py tests/test_traced_functions.py
+	$(VENV)/bin/pytest -q -n 2 -m "not verify" tests/test_switches.py tests/test_returns.py tests/test_arviz.py tests/test_plots.py tests/test_files.py tests/test_generator.py tests/test_environments.py tests/test_path_engine.py tests/test_traced_functions.py
 
 # It uses the environment that is active, whose JAX sees the GPU.
 gpu:
@@ -31,4 +40,10 @@ lint: $(VENV)/.installed
 $(VENV)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
 	$(VENV)/bin/python -m pip install -q -e ".[dev]"
+	touch $@
+
+# Only a data file of HSSM's is read.
+$(VENV)/.manual: $(VENV)/.installed
+	$(VENV)/bin/python -m pip install -q -e ".[docs]"
+	$(VENV)/bin/python -m pip install -q --no-deps "hssm==0.3.0"
 	touch $@

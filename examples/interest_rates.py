@@ -1,6 +1,6 @@
 """Fit Vasicek and CIR to the US Treasury bill rate, compare them by LOO, and value a ten-year annuity.
 
-python -m examples.interest_rates        (needs statsmodels, from the `bench` extra)
+python -m examples.interest_rates        (needs statsmodels, from the `dev` extra)
 
 The data are statsmodels' `macrodata`, compiled by Skipper Seabold from the Federal Reserve Bank of
 St. Louis' FRED: the three-month rate, each quarter from 1959 to 2009. They are in the public domain.

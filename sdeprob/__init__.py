@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from sdeprob.exit_times import ExitTimes
     from sdeprob.fields.field import ReturnField
     from sdeprob.inference.fit import Fit
+    from sdeprob.laws.comparison import compare
     from sdeprob.laws.returns import Returns, distance
     from sdeprob.laws.statistics import CVaR, Mean, Probability, Quantile
     from sdeprob.loading import load
@@ -67,6 +68,7 @@ __all__ = [
     "SolverError",
     "Stop",
     "agents",
+    "compare",
     "distance",
     "load",
     "size",
@@ -79,6 +81,7 @@ _MODULES = {
     "exit_times": ("ExitTimes",),
     "fields.field": ("ReturnField",),
     "inference.fit": ("Fit",),
+    "laws.comparison": ("compare",),
     "laws.returns": ("Returns", "distance"),
     "laws.statistics": ("CVaR", "Mean", "Probability", "Quantile"),
     "loading": ("load",),

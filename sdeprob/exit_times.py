@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -79,7 +80,7 @@ class ExitTimes:
         if column == len(self._task.problem.endings):
             ended = exits.chances[..., None] * exits.laws.cdf(exits.laws.for_each_law(elapsed))
             return np.maximum(1 - ended[:, :-1].sum(1), 0)
-        laws = (exits.laws.map(lambda array, start=start: array[start, column]) for start in range(len(chances)))
+        laws = (exits.laws.map(itemgetter((start, column))) for start in range(len(chances)))
         counts = exits.counts[:, column].tolist()
         return chances[:, None] * [
             density(law, max(count, 1), 0.0, elapsed) for law, count in zip(laws, counts, strict=True)

@@ -37,6 +37,7 @@ from sdeprob.problem.generator import generator_of, quantile_residual_of
 from sdeprob.problem.policy import Override, held
 from sdeprob.problem.problem import FullProblem
 from sdeprob.problem.start import is_plain
+from sdeprob.problem.text import as_text
 from sdeprob.refinement import DEFAULT_BUDGET, DEFAULT_TOL
 from sdeprob.solvers import choice
 from sdeprob.solvers.hjb import HJB
@@ -92,6 +93,9 @@ class Model(Declaration):
     def __check_init__(self) -> None:
         with jax.enable_x64(True):
             build_problem(self, check=True)
+
+    def __repr__(self) -> str:
+        return as_text(self, "\n    ")
 
     def replace(self, **changes: Any) -> Self:
         """A changed copy. `params={...}` changes only the parameters that it names.

@@ -1,44 +1,53 @@
-"""The manual's snippets run, and the docstrings' examples give what they show."""
+"""The manual's pages and the docstrings' examples give what they show."""
 
 import dataclasses
 import doctest
-import re
-from pathlib import Path
+import inspect
 
 import jax.numpy as jnp
 import pytest
 
 import sdeprob as sp
-from docs import write_api
-from tests.sweeps import swept
+from tests import pages
+from tests.reference import OBJECTS
 
-ROOT = Path(__file__).parents[1]
 PAGES = {
-    page.name: re.findall(r"```python\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)
-    for page in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+    str(page.relative_to(pages.ROOT)): page
+    for page in [pages.ROOT / "README.md", *sorted((pages.ROOT / "docs").rglob("*.md"))]
+    if pages.BLOCK.search(page.read_text(encoding="utf-8"))
 }
-QUICK = ["README.md", "models.md", "results.md", "own-solver.md", "architecture.md"]
+EXAMPLES = {name: text for name, one in OBJECTS.items() if ">>>" in (text := one.__doc__ or "")}
 
 
-@pytest.mark.parametrize("name", swept([name for name in PAGES if PAGES[name]], quick=QUICK))
-def test_the_snippets_run_and_print(name, capsys, monkeypatch, tmp_path):
+@pytest.mark.parametrize("name", [pytest.param(name, marks=pages.MANUAL * (name != "README.md")) for name in PAGES])
+def test_a_page_prints_what_it_shows(name, monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
-    exec("\n".join(PAGES[name]), {"__name__": "snippet"})
-    assert capsys.readouterr().out
+    assert pages.run(PAGES[name])
 
 
-EXAMPLES = re.findall(r"^#+ `([\w.]+)(?:(?!^#).)*?```pycon\n(.*?)```", write_api.page(), re.DOTALL | re.MULTILINE)
-
-
-@pytest.mark.verify
-@pytest.mark.parametrize(("name", "example"), EXAMPLES, ids=[name for name, _ in EXAMPLES])
-def test_a_docstrings_example_gives_what_it_shows(name, example, monkeypatch, tmp_path):
+@pytest.mark.parametrize("name", [pytest.param(name, marks=pages.MANUAL) for name in EXAMPLES])
+def test_a_docstrings_example_gives_what_it_shows(name, monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
-    names = {"sp": sp, "jnp": jnp, "dataclasses": dataclasses, "__name__": __name__}
-    exec(doctest.DocTestParser().get_examples(dict(EXAMPLES)["sp.Model"])[0].source, names)
-    failed, tried = doctest.DocTestRunner().run(doctest.DocTestParser().get_doctest(example, names, name, name, 0))
+    names, parser = {"sp": sp, "jnp": jnp, "dataclasses": dataclasses, "__name__": __name__}, doctest.DocTestParser()
+    exec(parser.get_examples(sp.Model.__doc__)[0].source, names)
+    failed, tried = doctest.DocTestRunner().run(parser.get_doctest(EXAMPLES[name], names, name, name, 0))
     assert tried and not failed
 
 
-def test_the_api_reference_is_current():
-    assert write_api.PAGE.read_text(encoding="utf-8") == write_api.page(), "Run python -m docs.write_api"
+@pytest.mark.parametrize(
+    ("printed", "is_same"),
+    [
+        ("mean 1.015e-4, 0.4", True),
+        ("mean 1.05e-4, 0.3", False),
+        ("mean 1.00e-4, 0.5", False),
+        ("sd 1.00e-4, 0.3", False),
+    ],
+)
+def test_a_wrong_number_or_word_is_seen(printed, is_same):
+    assert (not pages.differences(printed, "mean 1.00e-4, 0.3")) == is_same
+
+
+@pytest.mark.parametrize("module", [sp, sp.agents, sp.sketch])
+def test_the_reference_lists_every_public_name(module):
+    names = [f"{module.__name__}.{name}" for name in module.__all__ if not inspect.ismodule(getattr(module, name))]
+    assert set(names) <= set(OBJECTS)

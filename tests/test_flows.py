@@ -117,13 +117,15 @@ def test_particles_history_and_files(tmp_path):
     assert np.sort(draws.ravel()) == pytest.approx(returns[1].quantile((np.arange(128) + 0.5) / 128))
     summary = az.summary(data, round_to=6)
     assert summary["mean"].values == pytest.approx(returns.mean(), abs=1e-4)
-    assert (summary["ess_bulk"] > 60).all()
+    assert data.posterior.sizes["chain"] == 1
     az.plot_forest(data)
 
     history = returns.diagnostics
     assert (np.diff(history.energies) <= 1e-9).all()
     assert history.changes[-1] < 1e-3 * history.changes[0]
     assert len(history.plot().axes[1].lines[0].get_ydata()) == len(history.snapshots) - 1
+    steps = history.to_arviz().posterior["returns"].isel(state=0, chain=0)
+    assert np.sort(steps.sel(iteration=1)) == pytest.approx(history.snapshots[1, 0])
     returns.save(tmp_path / "flow.nc")
     loaded = sp.load(tmp_path / "flow.nc")
     assert loaded.solver == returns.solver

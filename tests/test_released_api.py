@@ -7,12 +7,12 @@ from pathlib import Path
 import pytest
 
 import sdeprob as sp
-from docs.write_api import RESULTS
+from tests.reference import OBJECTS
 
 RELEASED = [
     line for path in (Path(__file__).parent / "data").glob("api_*.txt") for line in path.read_text().splitlines()
 ]
-ROOTS = {"sp": sp, **{kind.__name__: kind for kind in RESULTS}}
+ROOTS = {"sp": sp, **{kind.__name__: kind for kind in OBJECTS.values() if inspect.isclass(kind)}}
 
 
 def find(name):

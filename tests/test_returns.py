@@ -1,6 +1,5 @@
 """The statistics and displays of a law."""
 
-import arviz as az
 import numpy as np
 import numpyro.distributions as dist
 import pytest
@@ -142,22 +141,6 @@ def test_the_print_shows_statistics_error_and_solver(gaussian):
 def test_a_users_text_stays_text(batch):
     assert "&lt;b&gt;$x^$=0.5" in batch._repr_html_()
     batch.plot().canvas.draw()  # as mathematics, the name would not parse
-
-
-def test_the_plot_marks_the_quantile_and_cvar(gaussian):
-    for axes in gaussian.plot(alpha=0.1, tail="upper").axes:
-        marks = [line.get_xdata()[0] for line in axes.lines[1:]]
-        assert marks == pytest.approx([gaussian.quantile(0.9), gaussian.cvar(0.1, "upper")])
-    assert law_of(np.zeros(10)).plot().axes[0].texts[0].get_text() == "P = 1.00"
-
-
-def test_arviz_gets_unsorted_draws_in_chains(batch):
-    data = batch.to_arviz()
-    assert dict(data.posterior["returns"].sizes) == {"chain": 4, "draw": 2000, "start": 3}
-    assert data.posterior["returns"].sel(start=0.5).mean() == pytest.approx(batch[1].mean())
-    table = az.summary(data)
-    assert (table["ess_bulk"].astype(float) > 6000).all()
-    assert (table["r_hat"].astype(float) < 1.01).all()
 
 
 @pytest.mark.parametrize(

@@ -12,6 +12,7 @@ import numpy as np
 from sdeprob.agents.learner import Learner, Networks
 from sdeprob.agents.setting import Scales, Setting
 from sdeprob.arrays import Array, is_traced
+from sdeprob.axes import finished, literal, panels
 from sdeprob.laws import files
 from sdeprob.laws.estimate import Estimate
 from sdeprob.laws.returns import Returns
@@ -78,16 +79,13 @@ class Learned:
 
         return pd.DataFrame(self._curve, columns=_COLUMNS).astype(dict.fromkeys(_COLUMNS[:3], int))
 
-    def plot(self) -> "Figure":
+    def plot(self, *, ax: Any = None, label: str | None = None) -> "Figure":
         """The learning curve: each episode's total reward, and the loss."""
-        import matplotlib.pyplot as plt
-
-        curve = self.curve
-        figure, panels = plt.subplots(1, 2, figsize=(9, 3.4), layout="constrained")
-        for axes, across, up in zip(panels, ("steps", "updates"), ("total_reward", "loss"), strict=True):
-            axes.plot(*curve[[across, up]].dropna().to_numpy().T, ".-")
+        curve, drawn = self.curve, panels(ax, 1, 2, (9, 3.3))
+        for axes, across, up in zip(drawn, ("steps", "updates"), ("total_reward", "loss"), strict=False):
+            axes.plot(*curve[[across, up]].dropna().to_numpy().T, ".-", label=literal(label))
             axes.set(xlabel=across, ylabel=up.replace("_", " "))
-        return figure
+        return finished(drawn[0])
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a netCDF file for `sp.load`. If that fails, an older file at `path` stays whole."""

@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from sdeprob.cli.comparison import compare
+from sdeprob.cli.comparison import side_by_side
 from sdeprob.errors import AccuracyWarning, SolverError
 from sdeprob.laws.display import statistics
 from sdeprob.laws.returns import Returns
@@ -111,7 +111,7 @@ def _check_outputs(options: argparse.Namespace) -> None:
 
 
 def _compare(model: Model, options: argparse.Namespace) -> int:
-    print(compare(lambda solver: _evaluate(model, solver, options)))
+    print(side_by_side(lambda solver: _evaluate(model, solver, options)))
     return 0
 
 

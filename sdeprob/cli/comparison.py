@@ -4,16 +4,15 @@ import time
 import warnings
 from collections.abc import Callable
 
-import numpy as np
-
 from sdeprob.errors import AccuracyWarning, SolverError
-from sdeprob.laws.display import aligned, rounded, statistics
-from sdeprob.laws.returns import Returns, distance
+from sdeprob.laws.comparison import compare
+from sdeprob.laws.display import aligned, rounded
+from sdeprob.laws.returns import Returns
 from sdeprob.solvers.choice import FOR_MODELS
 from sdeprob.solvers.protocol import Solver
 
 
-def compare(evaluate: Callable[[Solver], Returns]) -> str:
+def side_by_side(evaluate: Callable[[Solver], Returns]) -> str:
     results, seconds, notes = {}, {}, []
     for kind in FOR_MODELS:
         began = time.perf_counter()
@@ -28,19 +27,19 @@ def compare(evaluate: Callable[[Solver], Returns]) -> str:
         results[kind.__name__], seconds[kind.__name__] = returns, time.perf_counter() - began
     if not results:
         raise SolverError("No solver gave a result.\n" + "\n".join(notes))
-    tables = [statistics(returns._estimate) for returns in results.values()]
+    table = compare(results)
     rows = [
         ["", *results],
-        *([name, *(rounded(*map(float, table[name])) for table in tables)] for name in tables[0]),
+        *([name, *map(rounded, table[name], bars.values())] for name, bars in table.attrs["error"].items()),
         ["seconds, with compiling", *(f"{spent:.2f}" for spent in seconds.values())],
-        ["estimated error", *(f"{returns.error:.2g}" for returns in results.values())],
-        ["converged", *("yes" if np.all(returns.converged) else "NO" for returns in results.values())],
+        ["estimated error", *(f"{error:.2g}" for error in table["error"])],
+        ["converged", *("yes" if is_met else "NO" for is_met in table["converged"])],
         *(
             [
-                f"distance to {name}",
-                *("" if ours is truth else f"{distance(ours, truth):.2g}" for ours in results.values()),
+                f"distance to {truth}",
+                *(f"{one:.2g}" * (ours != truth) for ours, one in table[f"distance to {truth}"].items()),
             ]
-            for name, truth in results.items()
+            for truth in results
         ),
     ]
     return "\n".join([*aligned(rows), "", *(repr(returns.solver) for returns in results.values()), *notes])

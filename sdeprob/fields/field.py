@@ -81,7 +81,7 @@ class ReturnField:
             )
         return returns
 
-    def plot(self, t: float | None = None) -> "Figure":
+    def plot(self, t: float | None = None, *, ax: Any = None, label: str | None = None) -> "Figure":
         """A fan chart of the quantiles against the start. Up to four components vary in turn about `x0`."""
         axes = self._table.axes[1:]
         centre = [nodes[abs(nodes - place).argmin()] for nodes, place in zip(axes, self._metadata.centre, strict=True)]
@@ -91,7 +91,11 @@ class ReturnField:
             starts = np.where(np.arange(len(axes)) == axis, nodes[:, None], centre)
             lines.append(self._returns(starts, t)._estimate)
         return plots.fan_chart(
-            lines, is_discrete=self._metadata.is_discrete, error=None if self.converged else self.error
+            lines,
+            is_discrete=self._metadata.is_discrete,
+            error=None if self.converged else self.error,
+            ax=ax,
+            label=label,
         )
 
     def to_arviz(self, t: float | None = None) -> Any:

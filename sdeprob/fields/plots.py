@@ -1,11 +1,11 @@
 """The fan chart."""
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from sdeprob.axes import finished, literal, next_colour, panels
 from sdeprob.laws.estimate import Estimate
-from sdeprob.laws.plots import literal
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -13,31 +13,29 @@ if TYPE_CHECKING:
 _TAILS = (0.01, 0.05, 0.25)
 
 
-def fan_chart(lines: list[Estimate], *, is_discrete: bool, error: float | None) -> "Figure":
+def fan_chart(lines: list[Estimate], *, is_discrete: bool, error: float | None, ax: Any, label: str | None) -> "Figure":
     """Panel `i` shows a batch of starts that differ in component `i`."""
-    import matplotlib.pyplot as plt
-
-    size = (2 + 4 * len(lines), 3.6)
-    figure, panels = plt.subplots(1, len(lines), figsize=size, sharey=True, layout="constrained", squeeze=False)
-    for component, (axes, line) in enumerate(zip(panels[0], lines, strict=True)):
+    drawn = panels(ax, 1, len(lines), (2 + 3.5 * len(lines), 3.5), sharey=True)
+    colour, flag = next_colour(drawn[0]), "" if error is None else f"not converged: error {error:.2g}"
+    for component, (axes, line) in enumerate(zip(drawn, lines, strict=False)):
         law, places = line.law, line.starts[:, component]
         for rank, tail in enumerate(_TAILS, 1):
             low, high = law.quantile(law.for_each_law([tail, 1 - tail])).T
-            style = {"color": "C0", "alpha": 0.14 * rank, "linewidth": 0, "label": f"{tail:.0%} to {1 - tail:.0%}"}
+            style = {"color": colour, "alpha": 0.12 * rank, "linewidth": 0}
+            style["label"] = f"{tail:.0%} to {1 - tail:.0%}" * (label is None)
             if is_discrete:
                 axes.bar(places, high - low, 0.6, low, **style)
             else:
                 axes.fill_between(places, low, high, **style)
-        axes.plot(places, law.median(), "o" if is_discrete else "-", color="C0", label="median")
-        axes.plot(places, law.mean(), "x" if is_discrete else "--", color="C3", label="mean")
+        axes.plot(
+            places, law.median(), "o" if is_discrete else "-", color=colour, label=literal(label or "median", flag)
+        )
+        axes.plot(places, law.mean(), "x" if is_discrete else "--", color=colour, label="mean" * (label is None))
         others = [
             f"{line.names[other]} = {line.starts[0, other]:.3g}"
             for other in np.arange(len(lines))
             if other != component
         ]
         axes.set_xlabel(literal(f"start {line.names[component]}" + (f", at {others[0]}" if len(others) == 1 else "")))
-    panels[0, 0].set_ylabel("return")
-    panels[0, 0].legend(fontsize="small")
-    if error is not None:
-        figure.suptitle(f"Not converged: estimated error {error:.2g}", color="C3")
-    return figure
+    drawn[0].set_ylabel("return")
+    return finished(drawn[0])

@@ -1,7 +1,7 @@
 """A fit to the times and the endings of paths that were not seen on the way."""
 
 import dataclasses
-from typing import Any
+from typing import Any, ClassVar
 
 import equinox as eqx
 import jax
@@ -48,7 +48,8 @@ class Exits(Likelihood):
     censored: Array  # the rows that were still going
     varying: tuple[str, ...] = eqx.field(static=True)
     method = "series for the time of exit"
-    ladder, first_steps, has_loop = (1,), 1, False
+    ladder: ClassVar[tuple[int, ...]] = (1,)
+    first_steps, has_loop = 1, False
 
     def terms(self, params: Params, steps: int) -> Array:
         solved, delay = self._solved(params, steps, self.times.max())
@@ -72,11 +73,8 @@ class Exits(Likelihood):
         edges = span * np.linspace(0, 1, _CELLS + 1) ** 3
         at_each_time = jax.vmap(jax.vmap(self._density, (None, None, 0)), (None, 0, None))
         logs = jax.vmap(at_each_time, (0, None, None))(solved, (edges[1:] + edges[:-1]) / 2, np.arange(2))
-        masses = (
-            jnp.exp(logs)
-            * jnp.diff(edges)[:, None]
-            * np.array([one.ending is not None for one in sides_of(self.problem)])
-        )  # type: ignore[union-attr]
+        absorbs = np.array([one.ending is not None for one in sides_of(self.problem)])  # type: ignore[union-attr]
+        masses = jnp.exp(logs) * jnp.diff(edges)[:, None] * absorbs
         passed = jnp.pad(masses.cumsum(1), ((0, 0), (1, 0), (0, 0))).swapaxes(1, 2)[self.groups]
         ended, levels = passed[..., -1].cumsum(1), jax.random.uniform(key, self.times.shape)
         levels *= ended[:, 1] + jnp.exp(jax.vmap(self._lasting, (0, None))(solved, span))[self.groups]

@@ -101,7 +101,7 @@ def _nodes(layout: Layout, on: int | None, argument: str, value: Any) -> Array:
     def displaced(size: Array) -> Array:
         own = parts | dict.fromkeys(random, size)
         if on is not None:
-            return jnp.reshape(own[None], ()) * np.eye(1, layout.size, on)[0]
+            return jnp.asarray(own[None]).reshape(()) * np.eye(1, layout.size, on)[0]
         return jnp.asarray(layout.flatten(argument, own.get(None, own)))
 
     weights, sizes = _components(argument, parts[random[0]]) if random else (np.ones(1), np.zeros((1, len(_INNER))))
@@ -122,4 +122,4 @@ def _components(argument: str, law: Any) -> tuple[Array, Array]:
             f"{argument} is a {type(law).__name__}, and fit needs its quantile function, which NumPyro lacks. "
             "Use a Normal, LogNormal, Laplace, Exponential or Pareto, or a transform or a mixture of those."
         ) from error
-    return jnp.outer(law.mixing_distribution.probs, _OUTER_WEIGHTS).ravel(), sizes.reshape(-1, len(_INNER))
+    return (law.mixing_distribution.probs[:, None] * _OUTER_WEIGHTS).ravel(), sizes.reshape(-1, len(_INNER))

@@ -88,7 +88,7 @@ class Kalman(Likelihood):
 
         rows = flow, shift, added, series.values, 1.0 * series.is_seen, series.deviations(params) ** 2
         return jax.lax.scan(
-            step, (jnp.zeros(size), jnp.zeros((size, size))), [jnp.moveaxis(one, -1, 0) for one in rows]
+            step, (jnp.zeros(size), jnp.zeros((size, size))), tuple(jnp.moveaxis(one, -1, 0) for one in rows)
         )[1]
 
 

@@ -31,7 +31,7 @@ class Observations(NamedTuple):
     def only(self, kept: np.ndarray) -> "Observations":
         if kept.sum() - len(np.unique(self.series[kept])) < 1:
             raise ValueError(f"states has {kept.sum()} rows with a time and a state, and a series needs at least 2.")
-        return Observations(*(one[kept] for one in self[:4]), self.names)
+        return Observations(self.times[kept], self.states[kept], self.labels[kept], self.series[kept], self.names)
 
     def place(self, row: int) -> str:
         return f"{self.labels[row]}" + (f" in the series {self.names[self.series[row]]!r}" if self.names else "")

@@ -54,7 +54,7 @@ def find_peak(target: Target, key: Array) -> Peak:
     steps, tried = target.likelihood.first_steps, np.asarray(_from_the_priors(target.unknowns, key))
     tried = tried[: _TRIED // 2 if target.likelihood.is_costly else None]
     first = _anywhere(target, tried[0], steps)  # which compiles, before threads share it
-    values, terms = zip(first, *in_threads(lambda one: _anywhere(target, one, steps), tried[1:]), strict=True)
+    values, terms = zip(first, *in_threads(lambda one: _anywhere(target, one, steps), list(tried[1:])), strict=True)
     position = tried[best := np.argmin(np.nan_to_num(values, nan=np.inf))]
     if not np.isfinite(values[best]):
         raise Impossible(np.asarray(terms[np.argmin([(~np.isfinite(one)).sum() for one in terms])]))
@@ -95,7 +95,7 @@ def _climbed(target: Target, position: np.ndarray, steps: int) -> tuple[Target, 
         target = target._replace(likelihood=target.likelihood.adapted(_params(target.unknowns, position)))
         before, slope = _potential(position, target, steps)
         # A first step along a steep gradient could leave for where the likelihood is flat.
-        options.setdefault("hess_inv0", np.eye(len(position)) / max(np.linalg.norm(slope), 1))
+        options.setdefault("hess_inv0", np.eye(len(position)) / max(float(np.linalg.norm(slope)), 1))
         found = minimize(_potential, position, (target, steps), "BFGS", jac=True, options=options)
         position = found.x
         del options["hess_inv0"]
@@ -126,7 +126,7 @@ def _potential(position: np.ndarray, target: Target, steps: int) -> tuple[float,
         nudges = _NUDGE * np.eye(len(position))
         value = float(evaluated(target, position, steps)[0])  # alone, in case it compiles
         ends = list(in_threads(lambda one: float(evaluated(target, position + one, steps)[0]), [*nudges, *-nudges]))
-        slope = np.subtract(*np.reshape(ends, (2, -1))) / (2 * _NUDGE) if np.isfinite(ends).all() else np.nan
+        slope = np.subtract(*np.reshape(ends, (2, -1))) / (2 * _NUDGE) if np.isfinite(ends).all() else np.nan * position
         return (value, slope) if np.isfinite(value + slope).all() else (_IMPOSSIBLE, np.zeros_like(position))
     is_forward = target.likelihood.has_loop and len(position) <= _MOST_FORWARD
     value, slope = jax.device_get(_sloped(target, position, np.asarray(steps) if is_forward else steps))

@@ -209,6 +209,7 @@ def _traced_start(builder: Any) -> tuple[Traced, list[int]]:
         value, state = layout.arranged(argument, value), layout.parts(point.x)
         pairs = [(value[key], state[key]) for key in layout.keys] if layout.keys else [(value, state)]
         rows, kinds[:] = [], []
+        row: tuple[Array, Array, Array]
         for part, x in pairs:
             if not is_distribution(part):
                 kind, row = FIXED, (part, 0.0, 0.0)

@@ -49,7 +49,7 @@ class Unknowns(eqx.Module):
 
     def constrained(self, position: Array) -> tuple[Params, Array]:
         """Every variable of the posterior, and their log prior density in the unconstrained space."""
-        free, total = ravel_pytree(self.blank())[1](position), 0.0
+        free, total = ravel_pytree(self.blank())[1](position), jnp.zeros(())
         values = dict(free)
         for name, prior in self.priors.items():
             transform = biject_to(prior.support)
@@ -76,7 +76,7 @@ class Unknowns(eqx.Module):
         free = {name: _free_draws(prior, own) for (name, prior), own in zip(self.priors.items(), keys, strict=True)}
         return ravel_pytree(self.blank() | free)[0]
 
-    def pooled(self, position: np.ndarray, curvatures: np.ndarray) -> tuple["Unknowns", np.ndarray]:
+    def pooled(self, position: Array, curvatures: Array) -> tuple["Unknowns", np.ndarray]:
         """With what the data say of each series, from a peak found with none of that; and the same point."""
         unravel = ravel_pytree(self.blank())[1]
         free, curvature, measured = unravel(position), unravel(curvatures), {}

@@ -23,12 +23,13 @@ def atoms(law: QuantileFunction, draws: int | None) -> tuple[np.ndarray, np.ndar
     return places[enough], masses[enough]
 
 
-def density(law: QuantileFunction, draws: int | None, error: float, z: np.ndarray) -> np.ndarray:
-    """The density of all but the atoms: the slope of a monotone spline through the CDF.
+def pieces_for(draws: float | None, error: float) -> int:
+    """Of the spline: as many as the number of draws can resolve, or with none the error."""
+    return max(int(1.5 * (draws or (3 / np.clip(np.nan_to_num(error, nan=1.0), 3e-4, 0.03)) ** 2) ** 0.27), 2)
 
-    The spline has as many knots as the number of draws can resolve, or with none the error. It integrates to the
-    right mass.
-    """
+
+def density(law: QuantileFunction, draws: int | None, error: float, z: np.ndarray, share: float = 1.0) -> np.ndarray:
+    """The density of all but the atoms: the slope of a monotone spline through the CDF, in a `share` of its pieces."""
     from scipy.interpolate import PchipInterpolator
 
     keep = (law.mass > 0) & ~((law.low == law.high) & np.isin(law.low, atoms(law, draws)[0]))
@@ -36,8 +37,7 @@ def density(law: QuantileFunction, draws: int | None, error: float, z: np.ndarra
         return np.where(np.isnan(z), np.nan, 0.0)
     total = law.mass[keep].sum()
     rest = QuantileFunction(np.r_[0, np.cumsum(law.mass[keep])] / total, law.low[keep], law.high[keep])
-    resolved = draws * total if draws else (3 / np.clip(np.nan_to_num(error, nan=1.0), 3e-4, 0.03)) ** 2
-    pieces = max(int(1.5 * resolved**0.27), 2)
+    pieces = max(int(share * pieces_for(draws and draws * total, error)), 2)
     even = np.linspace(0, 1, pieces + 1)
     knots = rest.quantile(even**2 / (even**2 + (1 - even) ** 2))
     # A gap that fills most of the distance between two knots gets knots of its own.

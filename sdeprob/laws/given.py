@@ -36,6 +36,10 @@ def of_quantiles(quantiles: Any) -> Estimate:
     return _estimate(law, error, error, None, None, count)
 
 
+def of_an_exact_law(law: QuantileFunction) -> Estimate:
+    return _estimate(law, np.zeros(law.batch_shape), np.zeros(law.batch_shape), None, None, law.low.shape[-1])
+
+
 def _estimate(
     law: QuantileFunction, error: Array, bias: Array, draws: Array, sample: Sample | None, values: int
 ) -> Estimate:

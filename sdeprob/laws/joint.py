@@ -41,7 +41,7 @@ def contributions(estimate: Estimate, risk: CVaR) -> "pd.Series":
     if not isinstance(risk, CVaR):
         raise ValueError(f"risk must be an sp.CVaR, such as sp.CVaR(0.005); got {risk!r}.")
     names, parts = _names("contributions", estimate), parts_of(estimate)
-    count = np.shape(parts.estimates[0].draws)[-1]
+    count = np.asarray(parts.estimates[0].draws).shape[-1]
     if estimate.sample and count * risk.alpha < _FEWEST:
         raise ValueError(
             f"The parts have {count:,} draws, too few to split {risk}. Evaluate with target={risk} and "

@@ -1,71 +1,95 @@
-"""Matplotlib figures of laws."""
+"""The density, the CDF and the tail of laws, each in its error band."""
 
 import math
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from scipy.special import expit, logit
 
-from sdeprob.laws import density
+from sdeprob.axes import finished, literal, next_colour, panels
+from sdeprob.laws import bands, density
 from sdeprob.laws.estimate import Estimate
-from sdeprob.laws.statistics import tail_mean
+from sdeprob.laws.statistics import CVaR, Quantile
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-_MOST_LAWS = 10
+_MOST_LAWS, _SHOWN = 10, 0.002  # the last is the chance beyond each end of a linear scale
+_AXIS_LABELS = {"density": "density", "cdf": "cumulative probability", "tail": "chance of exceeding"}
+_BAND = {"alpha": 0.25, "linewidth": 0}
 
 
-def literal(text: str) -> str:
-    """A user's text, which Matplotlib must not read as mathematics."""
-    return text.replace("$", r"\$")
+def plot_laws(named: dict[Any, Estimate], kind: str | None, risk: CVaR | None, ax: Any) -> "Figure":
+    """`named` has a law or a batch under each label. `risk` is marked."""
+    if kind not in (None, *_AXIS_LABELS):
+        raise ValueError(f"kind must be 'density', 'cdf' or 'tail'; got {kind!r}.")
+    if (size := sum(math.prod(one.shape) for one in named.values())) > _MOST_LAWS:
+        raise ValueError(f"plot shows at most {_MOST_LAWS} laws, and this has {size}: index it first.")
+    kinds = [kind] if kind else ["density", "cdf"]
+    drawn = dict(zip(kinds, panels(ax, 1, len(kinds), (1.6 + 3.7 * len(kinds), 3.3), sharex=True), strict=False))
+    first, last = next(iter(drawn.values())), [*drawn.values()][-1]
+    for label, batch in named.items():
+        for index, start in zip(np.ndindex(batch.shape), batch.start_labels(), strict=True):
+            one, colour = batch.select(index), next_colour(first)
+            is_flagged = not one.converged and not np.isnan(one.error)
+            flag = f"not converged: error {one.reported_error:.2g}" * is_flagged
+            for own, axes in drawn.items():
+                style = {"color": colour, "label": literal(label, start * bool(batch.shape), flag) * (axes is last)}
+                (_draw_density if own == "density" else _draw_chances)(axes, one, own == "tail", style)
+                axes.set(xlabel=axes.get_xlabel() or "return", ylabel=_AXIS_LABELS[own])
+                if risk:
+                    _mark(axes, one, risk, "0.25" if size == 1 and ax is None else colour, size == 1 and axes is last)
+    return finished(last)
 
 
-def plot_laws(estimate: Estimate, alpha: float, tail: str) -> "Figure":
-    import matplotlib.pyplot as plt
-
-    size = math.prod(estimate.shape)
-    if size > _MOST_LAWS:
-        raise ValueError(f"plot shows at most {_MOST_LAWS} laws, and this batch has {size}: index it first.")
-    batch = estimate.reshape((size,))
-    law, level = batch.law, alpha if tail == "lower" else 1 - alpha
-    quantiles = law.quantile(law.for_each_law(level))[:, 0]
-    cvars = tail_mean(law, law.for_each_law(alpha), tail)[:, 0]
-    shown = np.r_[law.quantile(law.for_each_law([0.002, 0.998])).ravel(), cvars]
-    margin = 0.05 * np.ptp(shown) or 0.1 * abs(shown[0]) or 1.0
-    grid = np.linspace(shown.min() - margin, shown.max() + margin, 600)
-
-    figure, (left, right) = plt.subplots(1, 2, figsize=(9, 3.2), sharex=True, layout="constrained")
-    lines = []
-    for row in range(size):
-        one, colour = batch.select(row), f"C{row}"
-        lines.append(_draw_law(left, right, one, grid, colour))
-        for axes in (left, right):
-            marks = [
-                axes.axvline(place, color=colour if estimate.shape else "C3", linestyle=style, linewidth=1)
-                for place, style in ((quantiles[row], "--"), (cvars[row], ":"))
-            ]
-    labels = [f"{100 * level:g}% quantile", f"CVaR, worst {100 * alpha:g}%"]
-    if estimate.shape:
-        right.legend(lines + marks, [*map(literal, batch.start_labels()), *labels], fontsize="small")
-    else:
-        right.legend(marks, [f"{labels[0]}: {quantiles[0]:.4g}", f"{labels[1]}: {cvars[0]:.4g}"])
-    left.set(xlabel="return", ylabel="density", xlim=grid[[0, -1]], ylim=(0, None))
-    right.set(xlabel="return", ylabel="cumulative probability", ylim=(-0.02, 1.02))
-    if not estimate.converged.all() and not np.isnan(estimate.error).all():
-        figure.suptitle(f"Not converged: estimated error {estimate.reported_error.max():.2g}", color="C3")
-    return figure
-
-
-def _draw_law(left: Any, right: Any, one: Estimate, grid: np.ndarray, colour: str) -> Any:
-    heights = density.density(one.law, one.draw_count, one.error, grid)
-    left.fill_between(grid, heights, color=colour, alpha=0.2, linewidth=0)
-    left.plot(grid, heights, color=colour)
+def _draw_density(axes: Any, one: Estimate, _: bool, style: dict[str, Any]) -> None:
+    z, colour = _across(one, _SHOWN, 1 - _SHOWN), style["color"]
+    heights, bars = bands.density_with_bars(one, z)
+    axes.plot(z, heights, **style)
+    top = np.minimum(heights + bars, 1.25 * heights.max())
+    axes.fill_between(z, np.maximum(heights - bars, 0), top, color=colour, **_BAND).sticky_edges.y.append(0)
     places, masses = density.atoms(one.law, one.draw_count)
     # An atom has no density: its stem is drawn against the height of the axes, and labelled.
-    frame = left.get_xaxis_transform()
-    left.vlines(places, 0, 0.85 * masses, color=colour, linewidth=3, transform=frame)
+    frame = axes.get_xaxis_transform()
+    axes.vlines(places, 0, 0.85 * masses, color=colour, linewidth=3, transform=frame)
     for place, mass in zip(places[masses > 0.02], masses[masses > 0.02], strict=True):
-        side = "left" if place < grid.mean() else "right"  # towards the middle, where there is room
-        left.text(place, 0.85 * mass + 0.02, f"P = {mass:.2f}", ha=side, transform=frame, clip_on=True)
-    z = np.sort(np.r_[grid, places, np.nextafter(places, -np.inf)])
-    return right.plot(z, one.law.cdf(z), color=colour)[0]
+        side = "left" if place < z.mean() else "right"  # towards the middle, where there is room
+        axes.text(place, 0.85 * mass + 0.02, f"P = {mass:.2f}", ha=side, color=colour, transform=frame, clip_on=True)
+    if not heights.any():
+        axes.set_ylim(0, max(axes.get_ylim()[1], 1))
+
+
+def _draw_chances(axes: Any, one: Estimate, is_tail: bool, style: dict[str, Any]) -> None:
+    """On a log scale it goes as far as the law is known."""
+    law, least, target = one.law, bands.least_chance(one), bands.target_point(one)
+    is_far, low, high = is_tail or axes.get_yscale() == "log", _SHOWN, 1 - _SHOWN
+    aimed = abs(is_tail - target[0]) if target else 0
+    depth = min(least, aimed / 3 or 1) if is_far else 0
+    if is_far:
+        low, high = (0.05, 1 - depth) if is_tail else (depth, 0.95)
+        axes.set_yscale("log")
+    places = density.atoms(law, one.draw_count)[0]
+    z = np.sort(np.r_[_across(one, low, high), places, np.nextafter(places, -np.inf)])
+    chances = (law.sf if is_tail else law.cdf)(z)
+    axes.plot(z, np.where(chances >= depth * 0.99, chances, np.nan), **style)
+    levels = expit(np.linspace(logit(max(low, least)), logit(min(high, 1 - least)), 80))
+    places, bars = law.quantile(levels), bands.quantile_bars(one, levels)
+    ends = np.clip([places - bars, places + bars], z[0], z[-1])
+    axes.fill_betweenx(abs(is_tail - levels), *ends, color=style["color"], **_BAND)
+    if is_far and target and 0 < aimed < 0.5 and any(target[1:]):
+        place = law.quantile(np.array(target[:1]))
+        axes.errorbar(place, aimed, xerr=target[1], yerr=target[2], color=style["color"], marker=".", capsize=2)
+
+
+def _across(one: Estimate, low: float, high: float) -> np.ndarray:
+    ends = one.law.quantile(np.array([low, high]))
+    margin = 0.05 * np.ptp(ends) or 0.1 * abs(ends[0]) or 1.0
+    return np.linspace(ends[0] - margin, ends[1] + margin, 600)
+
+
+def _mark(axes: Any, one: Estimate, risk: CVaR, colour: Any, is_named: bool) -> None:
+    level = np.clip(risk.alpha if risk.tail == "lower" else 1 - risk.alpha, 1e-15, 1 - 1e-15)
+    names = f"{100 * level:.10g}% quantile", f"CVaR, worst {100 * risk.alpha:g}%"
+    for name, statistic, style in zip(names, (Quantile(level), risk), ("--", ":"), strict=True):
+        place = statistic._of(one.law)
+        axes.axvline(place, color=colour, linestyle=style, linewidth=1, label=f"{name}: {place:.4g}" * is_named)

@@ -227,18 +227,36 @@ class Returns(eqx.Module):
         """
         return display.summary(self._estimate)
 
-    def plot(self, *, alpha: float = 0.05, tail: Literal["lower", "upper"] = "lower") -> "Figure":
-        """The density and the CDF, with the quantile and CVaR of the worst share `alpha` marked."""
-        check_tail(alpha, tail)
-        return plots.plot_laws(self._estimate, alpha, tail)
+    def plot(
+        self,
+        *,
+        kind: Literal["density", "cdf", "tail"] | None = None,
+        alpha: float = 0.05,
+        tail: Literal["lower", "upper"] = "lower",
+        ax: Any = None,
+        label: str | None = None,
+    ) -> "Figure":
+        """The density and the CDF in their error bands, with the quantile and CVaR of the worst share `alpha` marked.
+
+        Args:
+            kind: One panel alone. `"tail"` is the chance of exceeding, on a log scale. For the lower tail, give
+                `"cdf"` an `ax` with a log scale.
+            ax: The axes to draw on, or one for each panel, such as an earlier figure's `axes`. On these, and on a
+                tail, there are marks only for another `alpha` or `tail` than the default.
+            label: For the legend.
+        """
+        risk = CVaR(alpha, tail)
+        is_marked = (ax is None and kind != "tail") or risk != CVaR(0.05)
+        return plots.plot_laws({label: self._estimate}, kind, risk if is_marked else None, ax)
 
     def to_arviz(self, *, alpha: float = 0.05, tail: Literal["lower", "upper"] = "lower") -> Any:
-        """Draws in four chains, as the variable `returns` of the group `posterior`.
+        """Draws, as the variable `returns` of the group `posterior`, whose `attrs` say what they can show.
 
-        With uncertain parameters, each draw also has their values, and the `returns_mean` and the
-        `returns_cvar` of the worst share `alpha` that those values give.
+        Monte Carlo's paths make four independent chains. Any other law makes one chain, of stratified draws.
+        Rewards that are dicts add `parts`. With uncertain parameters, each draw also has their values, and the
+        `returns_mean` and the `returns_cvar` of the worst share `alpha` that those values give.
         """
-        return export.returns_to_arviz(self._estimate, repr(self.solver), CVaR(alpha, tail))
+        return export.returns_to_arviz(self._estimate, self.solver, CVaR(alpha, tail))
 
     def to_numpyro(self) -> Any:
         """A NumPyro distribution. Its `log_prob` is smooth, and finite for every return; an atom becomes a peak."""

@@ -8,11 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from sdeprob.arrays import Array
+from sdeprob.axes import finished, literal, next_colour, panels
 from sdeprob.devices import is_accelerated
 from sdeprob.errors import warn
 from sdeprob.laws import export
 from sdeprob.laws.empirical import paired_distance
-from sdeprob.laws.plots import literal
 from sdeprob.paths.chunks import simulate_chunks
 from sdeprob.paths.costs import chunk_size, step_seconds
 from sdeprob.paths.engine import Simulation
@@ -66,21 +66,20 @@ class Paths:
     def _names(self) -> tuple[str, ...]:
         return self._layout.names + self._layout.tracked
 
-    def plot(self) -> "Figure":
+    def plot(self, *, ax: Any = None, label: str | None = None) -> "Figure":
         """Up to 30 paths of the first five components, and of the return so far."""
-        import matplotlib.pyplot as plt
-
-        panels = [*zip(self._names, np.moveaxis(self._flat, -1, 0), strict=True)][: _MOST_PANELS - 1]
-        panels.append(("accrued return", self.accrued))
-        order = np.argsort(self.times)
-        figure, rows = plt.subplots(len(panels), sharex=True, figsize=(7, 1.8 * len(panels)), layout="constrained")
-        for axes, (name, values) in zip(rows, panels, strict=True):
+        curves = [*zip(self._names, np.moveaxis(self._flat, -1, 0), strict=True)][: _MOST_PANELS - 1]
+        curves.append(("accrued return", self.accrued))
+        order, rows = np.argsort(self.times), panels(ax, len(curves), 1, (7, 0.4 + 1.7 * len(curves)), sharex=True)
+        colour = next_colour(rows[0])
+        for axes, (name, values) in zip(rows, curves, strict=False):
             lines = values.reshape(-1, len(order))
             shown = lines[:: max(len(lines) // _MOST_LINES, 1)][:_MOST_LINES]
-            axes.plot(self.times[order], shown[:, order].T, linewidth=0.7, alpha=0.7)
+            style = {"color": colour, "linewidth": 0.7, "alpha": 0.6, "marker": "." if len(order) == 1 else None}
+            axes.plot(self.times[order], shown[:, order].T, **style)[0].set_label(literal(label))
             axes.set_ylabel(literal(name))
         rows[-1].set_xlabel("time")
-        return figure
+        return finished(rows[0])
 
     def to_arviz(self) -> Any:
         """The paths as draws of `states` and `accrued`, over the dimension `time`."""
@@ -92,6 +91,7 @@ class Paths:
             },
             {**coords, "time": self.times, "component": list(self._names)},
             {},
+            export.PATHS,
         )
 
     def __repr__(self) -> str:

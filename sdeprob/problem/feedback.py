@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from sdeprob.arrays import Array
+from sdeprob.axes import finished, literal, panels
 from sdeprob.problem.binding import Feedback
 from sdeprob.problem.state import Layout
 from sdeprob.problem.tracing import Point
@@ -52,27 +53,33 @@ class Policy(Feedback):
             states = jnp.stack(parts, -1)
         return self._at(states, self.view.t0 if t is None else t, accrued, discount)
 
-    def plot(self, t: float | None = None, accrued: float = 0.0, discount: float = 1.0) -> "Figure":
+    def plot(
+        self,
+        t: float | None = None,
+        accrued: float = 0.0,
+        discount: float = 1.0,
+        *,
+        ax: Any = None,
+        label: str | None = None,
+    ) -> "Figure":
         """The action against the state: a curve, or a map over the first two components with the rest at `x0`."""
-        import matplotlib.pyplot as plt
-
-        view, literal, names = self.view, {"parse_math": False}, self.view.layout.names + self._tracked
+        view, names = self.view, self.view.layout.names + self._tracked
         axes = np.linspace(view.region[0, :2], view.region[1, :2], 401 if len(names) == 1 else 81).T
         mesh = np.stack(np.meshgrid(*axes), -1)
         states = np.tile(view.centre, (*mesh.shape[:-1], 1))
         states[..., :2] = mesh
         actions = np.reshape(self._at(states, view.t0 if t is None else t, accrued, discount), (*mesh.shape[:-1], -1))
         count = min(actions.shape[-1], 3)
-        figure, panels = plt.subplots(1, count, figsize=(1 + 4 * count, 3.6), layout="constrained", squeeze=False)
-        for index, panel in enumerate(panels[0]):
-            label = "action" if actions.shape[-1] == 1 else f"action[{index}]"
-            panel.set_xlabel(names[0], **literal)
-            panel.set_ylabel(label if len(axes) == 1 else names[1], **literal)
+        drawn = panels(ax, 1, count, (1.3 + 4 * count, 3.5))
+        for index, panel in enumerate(drawn):
+            name = "action" if actions.shape[-1] == 1 else f"action[{index}]"
+            panel.set(xlabel=literal(names[0]), ylabel=name if len(axes) == 1 else literal(names[1]))
             if len(axes) == 1:
-                panel.plot(axes[0], actions[..., index])
+                panel.plot(axes[0], actions[..., index], label=literal(label))
             else:
-                figure.colorbar(panel.pcolormesh(*axes, actions[..., index], cmap="coolwarm"), label=label)
-        return figure
+                image = panel.pcolormesh(*axes, actions[..., index], cmap="coolwarm", rasterized=True)
+                panel.figure.colorbar(image, label=literal(name, label))
+        return finished(drawn[0])
 
     def _at(self, states: Array, *rest: Any) -> Array:
         shape = np.broadcast_shapes(states.shape[:-1], *map(np.shape, rest))

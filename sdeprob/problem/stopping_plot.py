@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from sdeprob.laws.plots import literal
+from sdeprob.axes import finished, literal, panels
 from sdeprob.problem.stopping import StoppingRule
 from sdeprob.problem.tracing import Point
 
@@ -17,9 +17,7 @@ _POINTS, _TIMES = 401, 161
 
 
 def plot_rule(rule: StoppingRule, t: float | None, ax: Any, label: str | None) -> "Figure":
-    import matplotlib.pyplot as plt
-
-    ax = ax or plt.subplots(figsize=(5.5, 3.6), layout="constrained")[1]
+    (ax,) = panels(ax, 1, 1, (5.3, 3.5))
     view, names = rule.view, rule.view.layout.names + rule.view.layout.tracked
     first, last = float(view.t0), float(view.end)
     for which, name in enumerate(rule.names):
@@ -28,22 +26,23 @@ def plot_rule(rule: StoppingRule, t: float | None, ax: Any, label: str | None) -
         if len(names) > 1:
             moment = (first + last) / 2 if t is None else t
             moment = moment if rule.is_watched[which] or not len(dates) else dates[abs(dates - moment).argmin()]
-            across, up = np.meshgrid(*np.linspace(*view.region[:, :2], _TIMES).T)
+            across, up = np.meshgrid(*np.linspace(view.region[0, :2], view.region[1, :2], _TIMES).T)
             states = np.tile(view.centre, (*across.shape, 1))
             states[..., 0], states[..., 1] = across, up
             _shade(ax, across, up, _excess(rule, which, moment + 0 * across, states), colour)
             ax.set(xlabel=literal(names[0]), ylabel=literal(names[1]), title=f"t = {moment:.4g}")
             continue
         times = np.linspace(first, last - 1e-4 * (last - first), _TIMES) if rule.is_watched[which] else dates
-        across, up = np.meshgrid(times if t is None else [t], np.linspace(*view.region[:, 0], _POINTS))
+        across, up = np.meshgrid(
+            times if t is None else [t], np.linspace(view.region[0, 0], view.region[1, 0], _POINTS)
+        )
         excess = _excess(rule, which, across, up[..., None])
         if rule.is_watched[which] and t is None:
             _shade(ax, across, up, excess, colour)
         else:
             _columns(ax, across[0], up[:, 0], excess > 0, colour)
         ax.set(xlabel="time", ylabel=literal(names[0]), ylim=view.region[:, 0])
-    ax.legend()
-    return ax.figure
+    return finished(ax)
 
 
 def _excess(rule: StoppingRule, which: int, times: np.ndarray, states: np.ndarray) -> np.ndarray:

@@ -111,7 +111,7 @@ def _table(rows: dict[str, Row], bound: Bound, pilot: Outcome) -> "pd.DataFrame"
     missed = [
         _miss(label, row, at, bound, pilot)
         for label, row in rows.items()
-        for at in np.flatnonzero(row.shares(bound) > 1)
+        for at in np.flatnonzero(row.shares(bound) > 1).tolist()
     ]
     table.attrs = {"converged": not missed, "methods": {label: row.method for label, row in rows.items()}}
     if missed:

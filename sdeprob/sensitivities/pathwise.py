@@ -84,7 +84,7 @@ class _Gradients:
     def valuations(self, solver: MonteCarlo, report: OnProgress) -> np.ndarray:
         """One for each input, as `OnPaths` reads them. Biases are measured on a quarter of the paths."""
         simulation = self._paths.simulation(self._base, solver)
-        simulation = simulation._replace(problem=None, noise=simulation.noise._replace(stress=None))
+        simulation = simulation._replace(problem=None, noise=simulation.noise._replace(stress=None))  # type: ignore[arg-type]
         each, saves = (solver.paths or 0) // REPLICATES, simulation.save_pairs.tolist()
         size = min(each, _CHUNK, chunk_size(self._base.problem))
         chunks, levels = each // size, [(0, saves[-1]), (1, saves[-1]), *((0, stop) for stop in saves[-2::-1])]

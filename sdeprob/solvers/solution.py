@@ -140,6 +140,6 @@ class Solution(NamedTuple):
         bias, names = namespace(shifts).concatenate(shifts, axis=-2), task.problem.layout.names
         common = (self.law, bias, self.error, self.error <= task.tol, self.draws, task.starts, names, self.particles)
         by_draw, target = self.by_draw() if self.by_draw else None, repr(task.target) if task.target else None
-        rest = {"unfinished": self.unfinished, "error_unit": self.error_unit, "parts": self.parts and self.parts()}
-        estimate = Estimate(*common, self.sample, by_draw, target, **rest)
+        parts = self.parts() if self.parts else None
+        estimate = Estimate(*common, self.sample, by_draw, target, None, self.unfinished, self.error_unit, parts)
         return Returns(estimate.reshape(shape), solver, self.diagnostics)

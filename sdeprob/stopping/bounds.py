@@ -63,7 +63,7 @@ def upper_bound(
     )  # the return and the value, less the martingale
     for date in range(dates):
         order = rng.permutation(outer)
-        found = arrivals(stopping.leg(*times[date : date + 2], steps, 2**22 + date), states[order], 1)
+        found = arrivals(stopping.leg(times[date], times[date + 1], steps, 2**22 + date), states[order], 1)
         states, _, weight = (array[np.argsort(order), 0] for array in found)
         discount, (paid, value) = discount * weight, values_at(stopping, solved, date, states)
         is_alive = discount > 0

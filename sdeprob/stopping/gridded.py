@@ -70,7 +70,9 @@ def on_a_grid(stopping: StoppingProblem, over: np.ndarray | None, effort: float,
     starts, sharp = np.array([one.t for one in stepped]), stopping.timeline.times[stopping.timeline.is_sharp]
     lengths = np.diff(starts, append=np.inf)
     lengths[np.diff(np.searchsorted(np.union1d(sharp, dates), starts, "right"), append=0) != 0] = np.inf
-    distances = [[_distances(mesh, lattice, one.used == right) for one in stepped] for right in range(is_due.shape[1])]
+    distances = [
+        [_distances(mesh, lattice, np.equal(one.used, right)) for one in stepped] for right in range(is_due.shape[1])
+    ]
     size = max(abs(mesh.interpolation(view.region, 2) @ one.going_on).max() for one in slices[:: len(slices) // 4 + 1])
     rule = TableRule(
         view,
@@ -166,7 +168,7 @@ def _marched(stopping: StoppingProblem, grid: Grid, due: dict[float, np.ndarray]
             # The scheme can undershoot, and a right that pays 0 would then look worth using.
             going_on = np.maximum(free - push / shift, 0 if later.min() >= 0 <= source.min() else -np.inf)
             values = np.maximum(going_on, paid)
-            push = np.where(paid > going_on, push + shift * (values - free), 0)
+            push = np.where(paid > going_on, push + shift * (values - free), 0)  # type: ignore[assignment]
         yield _Slice(early, values, np.where(paid - going_on > _TIE * (abs(paid) + abs(values).mean()), right, -1))
 
 
@@ -201,7 +203,7 @@ def _distances(mesh: Mesh, lattice: Lattice, stops: np.ndarray) -> np.ndarray:
         edge.append(places[:-1][crosses] + share[:, None] * np.diff(places, axis=0)[crosses])
     nodes = lattice.points
     sign = np.where(mesh.interpolation(nodes, 2) @ level.ravel() > 0, 1, -1)
-    if not len(edge := np.concatenate(edge)):
+    if not len(edge := np.concatenate(edge)):  # type: ignore[assignment]
         return _FAR * sign
     # The outermost cells are too wide for a slope to mean anything.
     return sign * np.minimum(KDTree(edge / lattice.width).query(nodes / lattice.width)[0], _FAR)

@@ -65,7 +65,7 @@ def by_regression(
     states, arrived = _starts(stopping, over, count, rng), []
     for date in range(len(dates)):
         order = rng.permutation(count)  # or a path would take related Sobol points on every leg
-        found = arrivals(stopping.leg(*times[date : date + 2], steps, 2 * date), states[order], 1)
+        found = arrivals(stopping.leg(times[date], times[date + 1], steps, 2 * date), states[order], 1)
         states, _, weight = (array[np.argsort(order), 0] for array in found)
         # A path that has ended takes a live one's place, so that every date has a full sample.
         if (alive := np.flatnonzero(weight > 0)).size:
@@ -123,7 +123,7 @@ def _starts(stopping: StoppingProblem, over: np.ndarray | None, count: int, rng:
     problem, start = stopping.task.problem, stopping.task.starts[0]
     starts = np.tile(start, (count, 1))
     if over is not None:
-        starts[::2] = rng.uniform(*over, starts[::2].shape)
+        starts[::2] = rng.uniform(over[0], over[1], starts[::2].shape)
     length = _WARM_UP * stopping.span / (1 if problem.horizon is not None else 10)
     still = arrivals(stopping.leg(problem.t0, problem.t0, 2, 0), starts, 1).flat[:, 0] if problem.tracks else starts
     moved = arrivals(stopping.leg(problem.t0, problem.t0 + length, 2, 2**20), starts, 1)

@@ -24,7 +24,8 @@ class Lattice(eqx.Module):
     @property
     def points(self) -> np.ndarray:
         """With the last axis fastest."""
-        even = np.linspace(*self._drawn_in(self.ends), self.count)
+        low, high = self._drawn_in(self.ends)
+        even = np.linspace(low, high, self.count)
         axes = (self.centre + self.width * even / (1 - abs(even))).T
         return np.stack(np.meshgrid(*axes, indexing="ij"), -1).reshape(-1, len(axes))
 
@@ -44,7 +45,7 @@ class Lattice(eqx.Module):
                     index * self.count + cells[axis] + side,
                     weight * (shares[axis] if side else 1 - shares[axis]),
                 )
-            total += weight * entries.at[index].get(mode="clip")
+            total += weight * entries.at[index].get(mode="clip")  # type: ignore[assignment]
         return total
 
     def _drawn_in(self, flat: Array) -> Array:

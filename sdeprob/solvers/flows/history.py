@@ -5,6 +5,9 @@ from typing import TYPE_CHECKING, Any
 import equinox as eqx
 import numpy as np
 
+from sdeprob.axes import finished, literal, next_colour, panels
+from sdeprob.laws import export
+
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
@@ -26,16 +29,31 @@ class FlowHistory(eqx.Module):
     changes: np.ndarray
     energies: np.ndarray | None = None
 
-    def plot(self, state: int = 0) -> "Figure":
+    def plot(self, state: int = 0, *, ax: Any = None, label: str | None = None) -> "Figure":
         """The paths of some particles at one of `states`, and the change in each iteration."""
-        import matplotlib.pyplot as plt
+        from matplotlib.ticker import MaxNLocator
 
-        figure, (left, right) = plt.subplots(1, 2, figsize=(9, 3.2), sharex=True, layout="constrained")
-        left.plot(self.snapshots[:, state, _ranks(self.snapshots.shape[-1], _MOST_LINES)], color="C0", linewidth=0.7)
-        left.set(xlabel="iteration", ylabel=f"particles at {', '.join(f'{x:.3g}' for x in self.states[state])}")
-        right.semilogy(np.arange(len(self.changes)) + 1, np.maximum(self.changes, 1e-16), ".-")
-        right.set(xlabel="iteration", ylabel="change, as a share of the spread")
-        return figure
+        left, *right = panels(ax, 1, 2, (9, 3.3), sharex=True)
+        shown, colour = self.snapshots[:, state, _ranks(self.snapshots.shape[-1], _MOST_LINES)], next_colour(left)
+        left.plot(shown, color=colour, linewidth=0.7)[0].set_label(literal(label))
+        left.set(
+            xlabel="iteration", ylabel=f"particles at state {', '.join(f'{x:.3g}' for x in self.states[state, :3])}"
+        )
+        left.xaxis.set_major_locator(MaxNLocator(integer=True))
+        for axes in right:
+            axes.semilogy(np.arange(len(self.changes)) + 1, np.maximum(self.changes, 1e-16), ".-", color=colour)
+            axes.set(xlabel="iteration", ylabel="change, as a share of the spread")
+        return finished(left)
+
+    def to_arviz(self) -> Any:
+        """The `snapshots` as one chain of `returns`, along `iteration` and `state`. A draw is one particle throughout."""
+        coords: dict[str, Any] = {"iteration": np.arange(len(self.snapshots)), "state": np.arange(len(self.states))}
+        coords |= {"change": ("iteration", np.r_[np.nan, self.changes])}
+        coords |= {f"x[{at}]": ("state", one) for at, one in enumerate(self.states.T)}
+        origin = export.STRATIFIED | {"draws": "A flow's particles, of equal mass. They interact, and are not sampled."}
+        return export.posterior(
+            {"returns": (["iteration", "state"], np.moveaxis(self.snapshots, -1, 0))}, coords, {}, origin
+        )
 
     def _stored(self) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
         return {}, {name: array for name, array in vars(self).items() if array is not None}

@@ -32,7 +32,11 @@ class Side(NamedTuple):
 
 def sides_of(problem: FullProblem) -> tuple[Side, Side] | str:
     """The lower and the upper one, or why the problem has not the form that this needs."""
-    others = {"jumps": problem.jumps, "dates": problem.schedules, "custom events": problem.custom_events}
+    others: dict[str, object] = {
+        "jumps": problem.jumps,
+        "dates": problem.schedules,
+        "custom events": problem.custom_events,
+    }
     others |= {
         "a Periodic": problem.layout.periods,
         "a policy that reads accrued": problem.reads("accrued", "discount"),

@@ -80,7 +80,7 @@ class DensityEstimator(Estimator["HJB"]):
                 )
             )
         chances, laws, *parts = zip(*rows, strict=True)
-        chance, (mesh, cut, mesh_in_time, cut_in_time) = np.array(chances), map(np.array, parts)
+        chance, (mesh, cut, mesh_in_time, cut_in_time) = np.array(chances), np.array(parts)
         law = concatenated(laws).map(lambda array: array.reshape(*chance.shape, -1))
         self.exits = Exits(chance, mesh + cut, chance > 0, law, mesh_in_time + cut_in_time)
         self.log_prob = partial(self._log_prob, resolution)

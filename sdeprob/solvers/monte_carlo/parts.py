@@ -30,4 +30,4 @@ def parts_of(task: Task, sizes: Sizes, scheme: Scheme) -> Parts:
             estimate: Estimate = solution.as_returns(own, None, (len(task.starts),))._stored
             estimates.append(estimate)
             coarse.append(run.saved.value[-1, 1] if run.saved else estimate.draws)
-    return Parts(task.problem.parts, tuple(estimates), np.stack(coarse, 1))
+    return Parts(task.problem.parts, tuple(estimates), np.array(coarse).swapaxes(0, 1))

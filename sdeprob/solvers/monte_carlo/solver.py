@@ -50,6 +50,8 @@ class MonteCarlo(BuiltIn):
 
     takes = tuple(CAPABILITIES)
 
+    _has_replicas = True  # its draws can be dealt into independent chains
+
     def __post_init__(self) -> None:
         super().__post_init__()
         self._check(positive_number, "until", "growth")

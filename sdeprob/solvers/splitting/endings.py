@@ -1,5 +1,7 @@
 """The chance of one ending, however rare, and the law of its time."""
 
+from operator import itemgetter
+
 import numpy as np
 
 from sdeprob.arrays import divide
@@ -48,7 +50,7 @@ class EndingEstimator(RareEstimator):
             rows.append((chance, bars, law, error))
         chances, each, laws, errors = map(list, zip(*rows, strict=True))
         bars, law, task = stacked(each), concatenated(laws), self.task
-        self.exits = self._with(np.array(chances), sum(bars.values()), law, np.array(errors))
+        self.exits = self._with(np.array(chances), np.sum([*bars.values()], 0), law, np.array(errors))
         unit = task.bound.rtol * np.array(chances) / task.tol  # type: ignore[union-attr]
         unit = np.where(unit > 0, unit, 1.0)
         return Solution(law, {source: bar / unit for source, bar in bars.items()}, error_unit=unit)
@@ -61,7 +63,7 @@ class EndingEstimator(RareEstimator):
         bars = exits.bars + abs(others - exits.chances)
         if len(is_own) == 2:
             others, bars = 1 - chance[:, None], bar[:, None]
-        columns = [law if own else exits.laws.map(lambda array, at=at: array[:, at]) for at, own in enumerate(is_own)]
+        columns = [law if own else exits.laws.map(itemgetter(np.s_[:, at])) for at, own in enumerate(is_own)]
         laws = concatenated(columns).map(lambda array: array.reshape(len(is_own), len(chance), -1).swapaxes(0, 1))
         count = np.where(chance > 0, np.clip(divide(2.0, error**2, 1.0), 1, 2**24), 0).astype(int)
         pairs = (
@@ -70,8 +72,8 @@ class EndingEstimator(RareEstimator):
             (count, exits.counts),
             (error, exits.errors),
         )
-        *first, last = (np.where(is_own, own[:, None], ordinary) for own, ordinary in pairs)
-        return Exits(*first, laws, last)
+        chances, bars, counts, errors = (np.where(is_own, own[:, None], ordinary) for own, ordinary in pairs)
+        return Exits(chances, bars, counts, laws, errors)
 
 
 def _law(tail: Tail, knots: np.ndarray) -> QuantileFunction:

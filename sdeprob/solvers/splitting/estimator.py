@@ -3,6 +3,7 @@
 import abc
 import dataclasses
 import math
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -207,7 +208,7 @@ class TailEstimator(RareEstimator):
         own = task._replace(target=None, bound=None, tol=max(task.tol, _BODY_TOL))
         self.body, self.searches = PathEstimator(self._plain(), own).solve(budget, False), []
         for start in range(len(task.starts)):
-            law, share = self.body.solution.law.map(lambda array, start=start: array[start]), None
+            law, share = self.body.solution.law.map(itemgetter(start)), None
             if isinstance(target, Probability):
                 sign = 1.0 if law.sf(np.array([target._level]))[0] < 0.5 else -1.0
                 level = target._level if sign > 0 else np.nextafter(-target._level, -np.inf)

@@ -23,7 +23,7 @@ class Tail(NamedTuple):
 
     @classmethod
     def of(cls, replica: Replica, knots: np.ndarray) -> "Tail":
-        masses, sums, least, most = [], [], np.full(len(knots), np.inf), np.full(len(knots), -np.inf)
+        masses, sums, least, most = list[np.ndarray](), [], np.full(len(knots), np.inf), np.full(len(knots), -np.inf)
         for outcomes, weights in zip(replica.outcomes, replica.weights, strict=True):
             outcomes, weights = outcomes[outcomes > knots[0]], weights[outcomes > knots[0]]
             bins = np.searchsorted(knots, outcomes) - 1
