@@ -13,7 +13,7 @@ verify: $(VENV)/.installed
 	$(VENV)/bin/pytest -q -n 2 --dist worksteal -m "verify and not manual"
 
 site: $(VENV)/.manual
-	$(VENV)/bin/mkdocs build
+	NO_MKDOCS_2_WARNING=1 $(VENV)/bin/mkdocs build
 
 manual: $(VENV)/.manual
 	$(VENV)/bin/pytest -q -n 2 --dist worksteal -m manual

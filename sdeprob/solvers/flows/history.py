@@ -46,7 +46,7 @@ class FlowHistory(eqx.Module):
         return finished(left)
 
     def to_arviz(self) -> Any:
-        """The `snapshots` as one chain of `returns`, along `iteration` and `state`. A draw is one particle throughout."""
+        """The `snapshots` as one chain of `returns`, along `iteration` and `state`. A draw is one particle."""
         coords: dict[str, Any] = {"iteration": np.arange(len(self.snapshots)), "state": np.arange(len(self.states))}
         coords |= {"change": ("iteration", np.r_[np.nan, self.changes])}
         coords |= {f"x[{at}]": ("state", one) for at, one in enumerate(self.states.T)}
