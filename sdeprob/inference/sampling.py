@@ -12,10 +12,11 @@ from sdeprob.arrays import Array
 from sdeprob.inference.metropolis import metropolis
 from sdeprob.inference.peak import Peak, Target, evaluated
 from sdeprob.inference.unknowns import Unknowns
-from sdeprob.refinement import progress_bar
+from sdeprob.refinement import OnProgress, no_progress, progress_bar
 from sdeprob.threads import in_threads
 
 _MOST_DENSE = 12  # unknowns
+_ACCEPTANCE, _CAUTIOUS = 0.85, 0.98  # that NUTS aims at: first, and again if it diverged
 
 
 class Sizes(NamedTuple):
@@ -51,16 +52,21 @@ def sample(peak: Peak, key: Array, sizes: Sizes, progress: bool | None) -> Chain
                 potential, peak.position, peak.factor, rng, *sizes, target.likelihood.moves, bar.update
             )
         else:
-            run, results = partial(_chain, target, peak.position, peak.factor), []
-            _chain.lower(
-                target, peak.position, peak.factor, key, peak.steps, *sizes[1:]
-            ).compile()  # not in each thread
-            keys = list(jax.random.split(key, sizes.chains))
-            for result in in_threads(lambda key: jax.device_get(run(key, peak.steps, *sizes[1:])), keys):
-                results.append(result)
-                bar.update(1 / sizes.chains)
-            positions, statistics = jax.tree.map(lambda *arrays: np.stack(arrays), *results)
+            positions, statistics = _nuts(peak, key, sizes, _ACCEPTANCE, bar.update)
+            if statistics["diverging"].any():
+                positions, statistics = _nuts(peak, key, sizes, _CAUTIOUS, no_progress)
     return Chains(jax.device_get(_constrained(target.unknowns, positions)), statistics, positions, sampler)
+
+
+def _nuts(peak: Peak, key: Array, sizes: Sizes, acceptance: float, report: OnProgress) -> tuple[np.ndarray, Any]:
+    shared, static, results = (peak.target, peak.position, peak.factor, acceptance), (peak.steps, *sizes[1:]), []
+    _chain.lower(*shared, key, *static).compile()  # not in each thread
+    for result in in_threads(
+        lambda key: jax.device_get(_chain(*shared, key, *static)), list(jax.random.split(key, sizes.chains))
+    ):
+        results.append(result)
+        report(1 / sizes.chains)
+    return jax.tree.map(lambda *arrays: np.stack(arrays), *results)
 
 
 @jax.jit
@@ -69,7 +75,16 @@ def _constrained(unknowns: Unknowns, positions: Array) -> dict[str, Array]:
 
 
 @partial(jax.jit, static_argnames=("steps", "warmup", "draws"))
-def _chain(target: Target, peak: Array, factor: Array | None, key: Array, steps: int, warmup: int, draws: int) -> Any:
+def _chain(
+    target: Target,
+    peak: Array,
+    factor: Array | None,
+    acceptance: Array,
+    key: Array,
+    steps: int,
+    warmup: int,
+    draws: int,
+) -> Any:
     """It moves in the coordinates in which Laplace's approximation is standard."""
 
     def position(white: Array) -> Array:
@@ -77,7 +92,7 @@ def _chain(target: Target, peak: Array, factor: Array | None, key: Array, steps:
 
     potential = jax.jit(lambda white: target.potential(position(white), steps)[0])
     kernel = NUTS(
-        potential_fn=potential, dense_mass=len(peak) <= _MOST_DENSE, max_tree_depth=8, target_accept_prob=0.85
+        potential_fn=potential, dense_mass=len(peak) <= _MOST_DENSE, max_tree_depth=8, target_accept_prob=acceptance
     )
     first, rest = jax.random.split(key)
     start = jax.random.normal(first, peak.shape)

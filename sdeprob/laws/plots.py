@@ -4,7 +4,6 @@ import math
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from scipy.special import expit, logit
 
 from sdeprob.axes import finished, literal, next_colour, panels
 from sdeprob.laws import bands, density
@@ -72,10 +71,10 @@ def _draw_chances(axes: Any, one: Estimate, is_tail: bool, style: dict[str, Any]
     z = np.sort(np.r_[_across(one, low, high), places, np.nextafter(places, -np.inf)])
     chances = (law.sf if is_tail else law.cdf)(z)
     axes.plot(z, np.where(chances >= depth * 0.99, chances, np.nan), **style)
-    levels = expit(np.linspace(logit(max(low, least)), logit(min(high, 1 - least)), 80))
-    places, bars = law.quantile(levels), bands.quantile_bars(one, levels)
-    ends = np.clip([places - bars, places + bars], z[0], z[-1])
-    axes.fill_betweenx(abs(is_tail - levels), *ends, color=style["color"], **_BAND)
+    if not np.isnan(one.error):
+        low_band, high_band = bands.chance_band(one, z, is_tail)
+        is_known = chances >= least * is_far
+        axes.fill_between(z, np.maximum(low_band, depth), high_band, where=is_known, color=style["color"], **_BAND)
     if is_far and target and 0 < aimed < 0.5 and any(target[1:]):
         place = law.quantile(np.array(target[:1]))
         axes.errorbar(place, aimed, xerr=target[1], yerr=target[2], color=style["color"], marker=".", capsize=2)

@@ -64,7 +64,8 @@ class Policy(Feedback):
     ) -> "Figure":
         """The action against the state: a curve, or a map over the first two components with the rest at `x0`."""
         view, names = self.view, self.view.layout.names + self._tracked
-        axes = np.linspace(view.region[0, :2], view.region[1, :2], 401 if len(names) == 1 else 81).T
+        inside = np.linspace(0.01, 0.99, 401 if len(names) == 1 else 121)  # on a boundary any action may do
+        axes = view.region[0, :2, None] + np.ptp(view.region, axis=0)[:2, None] * inside
         mesh = np.stack(np.meshgrid(*axes), -1)
         states = np.tile(view.centre, (*mesh.shape[:-1], 1))
         states[..., :2] = mesh
