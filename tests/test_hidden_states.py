@@ -47,6 +47,20 @@ def test_the_grid_filter_agrees_with_kalmans_where_both_apply():
     assert on_a_grid == pytest.approx(log_likelihoods(model, times, values, 1, noise=0.2), abs=2e-3)
 
 
+@pytest.mark.verify
+def test_the_grid_filter_holds_a_positive_state_that_starts_within_its_noise_of_zero():
+    model = sp.Model(x0=10.0, drift=lambda x: 0.9 * x * (1 - x / 110), diffusion=lambda x: 0.1 * x)
+    counts, rng = [7, 10, 16, 23, 37, 49, 52, 64, 83, 89, 103, 111, *[105, 115] * 30], np.random.default_rng(0)
+    x, exact = abs(rng.normal(counts[0], 4, 200_000)), []
+    x = x[rng.random(len(x)) < 1 / (1 + np.exp(-2 * x * counts[0] / 16))]  # undoes the folding at 0
+    for count in counts[1:8]:
+        for noise in rng.normal(size=(25, len(x))):
+            x = x * np.exp((0.9 * (1 - x / 110) - 0.005) * 0.02 + 0.1 * 0.02**0.5 * noise)
+        weights = stats.norm.pdf(count, x, 4)
+        x, exact = rng.choice(x, len(x), p=weights / weights.sum()), [*exact, np.log(weights.mean())]
+    assert log_likelihoods(model, 0.5, counts, 4, noise=4.0, route="grid")[:7] == pytest.approx(exact, abs=0.05)
+
+
 def test_hestons_likelihood_matches_a_particle_filter():
     rng, count, day = np.random.default_rng(0), 40_000, 1 / 252
     prices, (mu, kappa, level, xi, rho) = series.heston_prices(rng, 60, **HESTON)[0], HESTON.values()

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from numpyro.distributions import Normal
-from scipy.stats import norm
+from numpyro.distributions import Exponential, Normal
+from scipy.stats import gamma, norm
 
 import sdeprob as sp
 from sdeprob.laws.empirical import from_draws
@@ -90,3 +90,17 @@ def test_a_spliced_law_has_exactly_the_tails_mass(at, power):
 def test_a_bad_ending_is_named(arguments, message):
     with pytest.raises(ValueError, match=message):
         rare.insurer(5.0).exit_times(**arguments)
+
+
+@pytest.mark.verify
+def test_the_law_short_of_a_far_target_has_no_false_lumps():
+    model, exact = (
+        sp.Model(x0=0.0, jumps=[sp.Jumps(3.0, reward=Exponential(0.5))], discount_rate=1.0),
+        gamma(3, scale=2),
+    )
+    found, chances = (
+        model.evaluate_returns(target=sp.Probability(above=exact.isf(1e-7)), rtol=0.1),
+        np.logspace(-2, -7, 11),
+    )
+    assert found.sf(exact.isf(chances)) == pytest.approx(chances, rel=0.5)  # three standard errors of 40 draws
+    assert sp.distance(found, exact) < 0.03

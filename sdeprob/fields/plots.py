@@ -15,6 +15,8 @@ _TAILS = (0.01, 0.05, 0.25)
 
 def fan_chart(lines: list[Estimate], *, is_discrete: bool, error: float | None, ax: Any, label: str | None) -> "Figure":
     """Panel `i` shows a batch of starts that differ in component `i`."""
+    from matplotlib.ticker import MaxNLocator
+
     drawn = panels(ax, 1, len(lines), (2 + 3.5 * len(lines), 3.5), sharey=True)
     colour, flag = next_colour(drawn[0]), "" if error is None else f"not converged: error {error:.2g}"
     for component, (axes, line) in enumerate(zip(drawn, lines, strict=False)):
@@ -28,9 +30,10 @@ def fan_chart(lines: list[Estimate], *, is_discrete: bool, error: float | None, 
             else:
                 axes.fill_between(places, low, high, **style)
         axes.plot(
-            places, law.median(), "o" if is_discrete else "-", color=colour, label=literal(label or "median", flag)
+            places, law.median(), "_" if is_discrete else "-", color=colour, label=literal(label or "median", flag)
         )
         axes.plot(places, law.mean(), "x" if is_discrete else "--", color=colour, label="mean" * (label is None))
+        axes.xaxis.set_major_locator(MaxNLocator(6, integer=is_discrete, steps=[1, 2, 5, 10]))
         others = [
             f"{line.names[other]} = {line.starts[0, other]:.3g}"
             for other in np.arange(len(lines))

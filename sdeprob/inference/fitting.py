@@ -220,7 +220,12 @@ def _approximations(posterior: Posterior, seen: Observations, words: Array) -> l
             f"Over these gaps the model's transition law differs from the likelihood's {size}, so the posterior is "
             "approximate. Use closer observations, or a coordinate in which the noise is more even."
         )
-    if isinstance(likelihood, Quadrature):
+    if isinstance(likelihood, Quadrature) and (likelihood.needed or 0) > 1.25 * likelihood.count:
+        warnings.append(
+            "The hidden state moves too little in a step for the filter's grid, so the posterior may be wrong. "
+            "Give x0 a distribution that is narrow, or keep fewer rows."
+        )
+    elif isinstance(likelihood, Quadrature):
         pairs = [
             [one(peak.target, at, peak.steps)[0] for one in (evaluated, unadapted)]
             for at in posterior.some_positions(12)

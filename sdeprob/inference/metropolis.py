@@ -48,7 +48,7 @@ def metropolis(
     moves: int,
     report: OnProgress,
 ) -> tuple[np.ndarray, dict[str, np.ndarray]]:
-    """The positions `[chain, draw]`, and their statistics."""
+    """The positions `[chain, draw]`, and their statistics. A proposal whose density is NaN counts as a divergence."""
 
     def run(proposal: _Proposal, count: int, moves: int, own: tuple[np.ndarray, np.random.Generator]) -> np.ndarray:
         (position, rng), rows = own, []
@@ -62,7 +62,7 @@ def metropolis(
                 bias = proposal.log_density(position) - proposal.log_density(tried)
             if (found := potential(tried)) < value + bias + rng.exponential():
                 position, value = tried, found
-            rows += [np.r_[value, position]] * (move % moves == moves - 1)
+            rows += [np.r_[np.isnan(found), value, position]] * (move % moves == moves - 1)
             report(1 / moves / chains / (warmup + draws))
         return np.array(rows)
 
@@ -74,7 +74,7 @@ def metropolis(
                 list(in_threads(partial(run, proposal, count, each), list(zip(positions, streams, strict=True))))
             )
             positions, proposal = (
-                list(found[:, -1, 1:]),
-                proposal.refitted(found[:, count // 8 :, 1:].reshape(-1, len(peak))),
+                list(found[:, -1, 2:]),
+                proposal.refitted(found[:, count // 8 :, 2:].reshape(-1, len(peak))),
             )
-    return found[..., 1:], {"lp": -found[..., 0], "diverging": np.zeros(found.shape[:2], bool)}
+    return found[..., 2:], {"lp": -found[..., 1], "diverging": found[..., 0] > 0}

@@ -78,6 +78,9 @@ def find_peak(target: Target, key: Array) -> Peak:
         if (needed := enough or target.likelihood.ladder[-1]) == steps:
             break
         target, position = _climbed(target, position, steps := needed)
+    value, terms = evaluated(target, position, _held(target, steps))
+    if not np.isfinite(value):
+        raise Impossible(np.asarray(terms))
     hessian = _hessian(target, position, steps)
     scales = (abs(np.diag(hessian)) + 1e-12) ** -0.5
     sizes, directions = np.linalg.eigh(hessian * np.outer(scales, scales))

@@ -18,6 +18,7 @@ from sdeprob.inference.sampling import Chains, Sizes, sample
 from sdeprob.threads import in_threads
 
 _WORST_R_HAT, _LEAST_EFFECTIVE = 1.05, 0.04  # the last is a share of the draws
+_MOST_UNDEFINED = 0.01  # of proposals, which have far heavier tails than the posterior
 _MOST_NUMBERS = 2**26  # in a group that has a value for each draw and observation
 
 
@@ -87,8 +88,14 @@ def _predicted(target: Target, position: Array, steps: int, number: Array) -> Pr
 
 def _mixing_warnings(chains: Chains) -> list[str]:
     warnings, total = [], chains.statistics["lp"].size
-    if count := chains.statistics["diverging"].sum():
+    count = chains.statistics["diverging"].sum()
+    if count and chains.sampler == "NUTS":
         warnings.append(f"NUTS diverged in {count} draws, so the posterior may be biased: tighten the priors.")
+    elif count > _MOST_UNDEFINED * total:
+        warnings.append(
+            f"The likelihood was NaN at {count / total:.0%} of the proposals, so the posterior may be cut off: "
+            "check that the priors allow only valid values."
+        )
     with np.errstate(all="ignore"):
         r_hats = {name: np.nan_to_num(split_gelman_rubin(one), nan=np.inf).max() for name, one in chains.params.items()}
         sizes = {name: abs(np.nan_to_num(effective_sample_size(one))).min() for name, one in chains.params.items()}

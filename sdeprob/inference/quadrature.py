@@ -21,11 +21,12 @@ from sdeprob.paths.batching import over_paths
 from sdeprob.problem.priors import supplied
 from sdeprob.problem.tracing import Point
 
-COUNTS = (24, 32, 40, 48, 64, 96)  # of nodes
+COUNTS = (24, 32, 40, 48, 64, 96, 144)  # of nodes
 _KNOTS, _KNOT_ERROR = (3, 6, 12), 2e-3  # from which the moments of a step are interpolated, if it errs so little
+_WORST_NODE = 0.03  # and by less than this at any node, whose variance could otherwise turn negative
 _OWN_NODES, _SEARCHED = 64, 96  # of the filter that lays its own, and of its search for where to
 _LEFT_OUT, _MARGIN = 1e-6, 0.06  # the chance beyond each end of a row's nodes, and the share of their span added there
-_SPACING = 1.5  # in standard deviations of a step, at which the midpoint rule errs by 3e-4
+_SPACING, _WIDEST = 1.5, 2.2  # in standard deviations of a step: the midpoint rule errs by 3e-4, and at worst by 0.03
 _BLOCK = 2**16  # entries of kernels
 _TINY = 1e-290
 
@@ -42,6 +43,7 @@ class Quadrature(Likelihood):
     series: Series
     ends: Array  # as in `Laid`
     first: Array  # [row, 2]: a wide range for a start that is random
+    needed: Array = None  # nodes
     count: int = eqx.field(static=True, default=COUNTS[0])
     knots: int = eqx.field(static=True, default=0)  # or 0, to take a step from every node
     method = "filter on a grid"
@@ -62,14 +64,20 @@ class Quadrature(Likelihood):
         return self._laid(params, steps).terms
 
     def adapted(self, params: Params) -> "Quadrature":
-        laid = jax.device_get(_laid(dataclasses.replace(self, count=0, knots=0), params, 1))
+        laid = jax.device_get(_laid(dataclasses.replace(self, count=0, knots=0, needed=None), params, 1))
         if not np.isfinite(laid.ends).all():
             return self
         ends = laid.ends + np.ptp(laid.ends, axis=1, keepdims=True) * [-_MARGIN, _MARGIN]
-        needed = np.quantile(np.nan_to_num(divide(np.ptp(ends, axis=1), _SPACING * laid.deviation)), 0.9)
+        # A row's nodes must resolve the step into it, and the step out of it.
+        spans, deviations = np.ptp(ends, axis=1) * ~np.asarray(self._is_fixed), np.nan_to_num(laid.deviation)
+        widths = np.maximum(divide(spans, deviations), divide(spans, np.roll(deviations, -1)))
+        widths *= np.asarray(self.series.is_hidden).any(0)
+        needed = max(np.quantile(widths, 0.9) / _SPACING, widths.max() / _WIDEST)
         count = next((count for count in COUNTS if count >= needed), COUNTS[-1])
         count = self.count if 0.82 * self.count <= count <= self.count else count  # each is compiled anew
-        laid_out = dataclasses.replace(self, ends=ends, count=0, knots=0)
+        laid_out = dataclasses.replace(self, ends=ends, count=0, knots=0, needed=np.asarray(needed))
+        if np.any(np.asarray(self._kinds)[np.asarray(self.series.is_hidden).any(0)] == 2):
+            return dataclasses.replace(laid_out, count=count)  # its variance spans decades, which no polynomial follows
         errors = _interpolation_errors(laid_out, params)
         knots = next((knots for knots, error in zip(_KNOTS, errors, strict=True) if error < _KNOT_ERROR), 0)
         return dataclasses.replace(laid_out, count=count, knots=knots)
@@ -241,13 +249,14 @@ def _forward(series: Series, laws: Law, nodes: Array, weights: Array) -> tuple[A
 
 
 def _interpolation_errors(likelihood: Quadrature, params: Params) -> list[float]:
-    """For each number of knots: the worst error of a step's mean or deviation, over that deviation."""
+    """For each number of knots: the error of a step's mean or deviation, over that deviation."""
     means, variances, scaled, is_skipped = jax.device_get(_moments_at_nodes(likelihood, params))
     values, units, errors = np.r_[means, variances], np.r_[np.sqrt(abs(variances)), 2 * variances], []
     for knots in _KNOTS:  # a least-squares fit stands for the interpolation, so that steps are compiled once
         basis = np.linalg.qr(np.polynomial.chebyshev.chebvander(scaled, knots - 1))[0]
         missed = values - (basis @ (basis.swapaxes(1, 2) @ values[..., None]))[..., 0]
-        errors.append(np.quantile(np.where(is_skipped, 0, abs(divide(missed, units)).mean(-1)), 0.99))
+        missed = np.where(is_skipped[:, None], 0, abs(divide(missed, units)))
+        errors.append(np.quantile(missed.mean(-1), 0.99) if missed.max() < _WORST_NODE else np.inf)
     return errors
 
 

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 _MOST_LAWS, _SHOWN = 10, 0.002  # the last is the chance beyond each end of a linear scale
+_MOST_LABELS = 2  # of atoms
 _AXIS_LABELS = {"density": "density", "cdf": "cumulative probability", "tail": "chance of exceeding"}
 _BAND = {"alpha": 0.25, "linewidth": 0}
 
@@ -35,7 +36,8 @@ def plot_laws(named: dict[Any, Estimate], kind: str | None, risk: CVaR | None, a
             for own, axes in drawn.items():
                 style = {"color": colour, "label": literal(label, start * bool(batch.shape), flag) * (axes is last)}
                 (_draw_density if own == "density" else _draw_chances)(axes, one, own == "tail", style)
-                axes.set(xlabel=axes.get_xlabel() or "return", ylabel=_AXIS_LABELS[own])
+                axes.set(xlabel=axes.get_xlabel() or "return", ylabel=axes.get_ylabel() or _AXIS_LABELS[own])
+                axes.locator_params("x", **{"nbins": 6} if axes.get_xscale() == "linear" else {})
                 if risk:
                     _mark(axes, one, risk, "0.25" if size == 1 and ax is None else colour, size == 1 and axes is last)
     return finished(last)
@@ -48,14 +50,16 @@ def _draw_density(axes: Any, one: Estimate, _: bool, style: dict[str, Any]) -> N
     top = np.minimum(heights + bars, 1.25 * heights.max())
     axes.fill_between(z, np.maximum(heights - bars, 0), top, color=colour, **_BAND).sticky_edges.y.append(0)
     places, masses = density.atoms(one.law, one.draw_count)
-    # An atom has no density: its stem is drawn against the height of the axes, and labelled.
-    frame = axes.get_xaxis_transform()
-    axes.vlines(places, 0, 0.85 * masses, color=colour, linewidth=3, transform=frame)
-    for place, mass in zip(places[masses > 0.02], masses[masses > 0.02], strict=True):
-        side = "left" if place < z.mean() else "right"  # towards the middle, where there is room
-        axes.text(place, 0.85 * mass + 0.02, f"P = {mass:.2f}", ha=side, color=colour, transform=frame, clip_on=True)
-    if not heights.any():
-        axes.set_ylim(0, max(axes.get_ylim()[1], 1))
+    # An atom has no density: beside one, its stem is drawn against the height of the axes.
+    frame, tops = (axes.get_xaxis_transform(), 0.85 * masses) if heights.any() else (axes.transData, masses)
+    axes.vlines(places, 0, tops, color=colour, linewidth=3, transform=frame)
+    for at in np.argsort(-masses)[: _MOST_LABELS * (heights.any() or len(places) <= _MOST_LABELS)]:
+        side, where = 1 if places[at] < z.mean() else -1, {"xycoords": frame, "textcoords": "offset points"}
+        if masses[at] > 0.02:  # towards the middle, where there is room
+            text, align = f"P = {masses[at]:.2f}", "left" if side > 0 else "right"
+            axes.annotate(text, (places[at], tops[at]), (5 * side, 0), ha=align, color=colour, **where)
+    if not heights.any() and not axes.get_ylabel():
+        axes.set_ylabel("probability")
 
 
 def _draw_chances(axes: Any, one: Estimate, is_tail: bool, style: dict[str, Any]) -> None:

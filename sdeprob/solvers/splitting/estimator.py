@@ -33,7 +33,7 @@ from sdeprob.solvers.splitting.search import (
     paths_in_a_replica,
     seconds_of_a_path,
 )
-from sdeprob.solvers.splitting.tails import spliced
+from sdeprob.solvers.splitting.tails import bridged, spliced
 
 NOT_MET = ErrorSource(
     "no path met it",
@@ -247,8 +247,12 @@ class TailEstimator(RareEstimator):
         if found is None:
             return body, self._bars(None, 0.0, solver)
         tail, knots = found
-        law = spliced(body if is_upper else body.negated(), knots[0], *tail.cells(knots))
         share: float = target._share  # type: ignore[union-attr]
+        body, passed = body if is_upper else body.negated(), tail.masses[:, 0, ::-1].mean(0).cumsum()
+        aimed = (
+            (knots < search.aim.level).sum() if isinstance(target, Probability) else (passed > 1.5 * share).sum() - 1
+        )
+        law = spliced(body, knots[0], *bridged(body, tail, knots, max(aimed, 0)))
         level = float(search.aim.level) if isinstance(target, Probability) else law.quantile(np.array([1 - share]))[0]
         chances, excess = tail.beyond(knots, level if isinstance(target, Probability) else np.nextafter(level, -np.inf))
         chance = chances[:, 0].mean()

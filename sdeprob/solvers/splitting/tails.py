@@ -3,6 +3,8 @@
 from typing import NamedTuple
 
 import numpy as np
+from scipy.interpolate import PchipInterpolator
+from scipy.special import ndtr, ndtri
 
 from sdeprob.arrays import divide
 from sdeprob.laws.empirical import graded_levels
@@ -10,6 +12,7 @@ from sdeprob.laws.quantiles import QuantileFunction
 from sdeprob.solvers.splitting.replicas import Replica
 
 _IN_A_DECADE, _DECADES = 24, 15
+_NOISY, _BRIDGING = 0.08, 96  # a relative standard error, and the cells that replace such a stretch
 
 
 class Tail(NamedTuple):
@@ -49,6 +52,34 @@ class Tail(NamedTuple):
         # One outcome alone is no atom.
         is_lone = (reach == 0) & ((self.masses[:, 0] > 0).sum(0)[own] == 1)
         return masses[own], np.where(is_lone, np.nextafter(means, -np.inf), means - reach), means + reach
+
+
+def bridged(body: QuantileFunction, tail: Tail, knots: np.ndarray, aimed: int) -> tuple[np.ndarray, ...]:
+    """The tail's cells. Paths that fall short of the knot `aimed` can have huge weights, so that replicas disagree.
+
+    Up to where they agree, the normal score of the chance is interpolated from the body's.
+    """
+    each = tail.masses[:, 0, ::-1].cumsum(1)[:, ::-1]
+    chances, own = each.mean(0), body.sf(knots[:1])[0]
+    is_noisy = each.std(0, ddof=1) > _NOISY * len(each) ** 0.5 * chances
+    first = np.flatnonzero(is_noisy[:aimed]).max(initial=-1) + 1
+    if not first or not 0 < chances[first] < own < 1:
+        return tail.cells(knots)
+    further = min(np.searchsorted(-chances, -chances[first] / 3), len(knots) - 1)
+    nearer = body.quantile(np.array([1 - min(8 * own, (1 + own) / 2)]))
+    places, kept = np.unique(np.r_[knots[[0, first, further]], nearer], return_index=True)
+    scores = PchipInterpolator(
+        places, ndtri(np.clip(np.r_[own, chances[[first, further]], body.sf(nearer)][kept], 1e-300, 1 - 1e-9))
+    )
+    masses, low, high = tail.cells(knots)
+    count = np.count_nonzero(tail.masses[:, 0, :first].any(0))
+    if count and np.all(high[:count] <= np.nextafter(low[:count], np.inf)):  # a lattice keeps its atoms
+        lows = highs = high[:count]
+        ends = np.r_[knots[0], highs[:-1], knots[first]]
+    else:
+        ends = np.linspace(knots[0], knots[first], _BRIDGING + 1)
+        lows, highs = ends[:-1], ends[1:]
+    return np.r_[-np.diff(ndtr(scores(ends))), masses[count:]], np.r_[lows, low[count:]], np.r_[highs, high[count:]]
 
 
 def weighted_levels(replicas: list[Replica], chances: np.ndarray) -> np.ndarray:
