@@ -1,6 +1,6 @@
 """Rare events: the time from a cold start, the error, how often bars cover, and the gain over ordinary paths.
 
-python -m benchmarks.tails [SEEDS]
+python -m benchmarks.tails [SEEDS [CASE ...]]
 """
 
 import sys
@@ -25,7 +25,8 @@ def seconds_for_plain_paths(name, chance):
 
 if __name__ == "__main__":
     print(machine())
-    for name, (find, truth) in CASES.items():
+    for name in sys.argv[2:] or CASES:
+        find, truth = CASES[name]
         jax.clear_caches()
         found, seeds, exact = [], iter(range(10**6)), truth()
         first, warm = first_and_best(lambda: found.append(find(next(seeds))), int((sys.argv[1:] or [10])[0]) - 1)  # noqa: B023

@@ -117,3 +117,11 @@ def test_a_save_keeps_permissions_and_respects_a_read_only_file(returns, tmp_pat
         with pytest.raises(error, match="Cannot save"):
             returns[0].save(target)
     assert sp.load(path).shape == returns.shape
+
+
+def test_format_2_opens_with_parts_and_a_target():
+    loaded = sp.load(DATA / "parts_format_2.nc")
+    assert "in Mean(), converged" in str(loaded)
+    assert abs(loaded.mean() - 2) <= loaded.error <= 0.2
+    assert loaded.covariance().to_numpy() == pytest.approx(np.array([[1, 0], [0, 0]]), abs=0.1)
+    assert loaded.parts["fee"].mean() == pytest.approx(2)

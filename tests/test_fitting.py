@@ -181,3 +181,18 @@ def test_a_file_reads_the_same_however_it_is_spelled(separator, spelling, tmp_pa
     assert read.names == ("a", "b")
     assert (read.times.tolist(), read.states.tolist()) == (clean.times.tolist(), clean.states.tolist())
     assert read.states[:30, 0].tolist() == table["s"][1::2].tolist()
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("", "no table"),
+        ("id,t,s,v\n", "rows below"),
+        ("id,t,s,v\nsouth,0,1,2\nSouth,1,1,2\n", "'South' in row 3, and also 'south'"),
+        ("id;t;s;v\na;0;1;2\na;1;1,5;2\n", "'s'.*'1,5' in row 3"),
+    ],
+)
+def test_a_file_that_could_be_misread_is_named(text, message, tmp_path):
+    (tmp_path / "a.csv").write_text(text)
+    with pytest.raises(ValueError, match=message):
+        observations(PAIR, tmp_path / "a.csv", "t", None, 0.0, by="id")

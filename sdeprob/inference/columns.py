@@ -1,6 +1,7 @@
 """Columns as users bring them, as numbers, times and labels."""
 
 import contextlib
+import csv
 import datetime
 import os
 import warnings
@@ -23,9 +24,13 @@ def opened(argument: str, data: Any) -> Any:
         return data
     if not os.path.isfile(data):
         raise ValueError(f"{argument} must hold a row for each time, or be the path of a CSV file; got {data!r}.")
-    table = pd.read_csv(
-        data, sep=None, engine="python", encoding="utf-8-sig", skip_blank_lines=False, skipinitialspace=True
-    )
+    options = {"sep": None, "engine": "python", "encoding": "utf-8-sig", "skipinitialspace": True}
+    try:
+        table = pd.read_csv(data, skip_blank_lines=False, **options)
+    except (csv.Error, ValueError) as error:
+        raise ValueError(f"{argument} is {data}, which is no table of UTF-8 text with a header: {error}") from error
+    if table.empty or not isinstance(table.index, pd.RangeIndex):
+        raise ValueError(f"{argument} is {data}, which must have a name for each column in line 1, and rows below.")
     return table.rename(columns=str.strip, index=lambda row: row + 2)
 
 
@@ -48,7 +53,7 @@ def numeric(argument: str, name: Any, values: pd.Series) -> pd.Series:
         return values
     converted = pd.to_numeric(values.astype(str).str.strip(), errors="coerce")
     for row, cell in values[converted.isna().to_numpy() & ~is_blank(values)].items():
-        place = f"The column {name!r} of {argument}" if isinstance(name, str) else argument
+        place = f"The column {name!r} of {argument}" if isinstance(name, str) and "[" not in argument else argument
         raise ValueError(
             f"{place} holds text or dates, such as {cell!r} in row {row}: convert it to a number, or to NaN for a gap."
         )
@@ -68,6 +73,13 @@ def grouped(name: str, values: pd.Series, is_needed: np.ndarray) -> tuple[np.nda
     for row in values.index[text.isna().to_numpy() & is_needed][:1]:
         raise ValueError(f"The column {name!r} is empty in row {row}: give that row a label, or drop it.")
     is_number = values.dtype.kind in "iuf"
+    spellings = text[is_needed & (not is_number)].drop_duplicates().astype(str)
+    folded = spellings.str.normalize("NFKC").str.casefold().str.rstrip(".")
+    for at in np.flatnonzero(folded.duplicated() & (folded.str.len() > 1))[:1]:
+        raise ValueError(
+            f"The column {name!r} has {spellings.iloc[at]!r} in row {spellings.index[at]}, and also "
+            f"{spellings[folded == folded.iloc[at]].iloc[0]!r}: spell one label one way, or tell two apart by more."
+        )
     places, labels = pd.factorize((values if is_number else text).where(is_needed), sort=True)
     return places, tuple(int(one) if is_number and one % 1 == 0 else one for one in labels)
 

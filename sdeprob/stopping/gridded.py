@@ -71,7 +71,8 @@ def on_a_grid(stopping: StoppingProblem, over: np.ndarray | None, effort: float,
     lengths = np.diff(starts, append=np.inf)
     lengths[np.diff(np.searchsorted(np.union1d(sharp, dates), starts, "right"), append=0) != 0] = np.inf
     distances = [
-        [_distances(mesh, lattice, np.equal(one.used, right)) for one in stepped] for right in range(is_due.shape[1])
+        [_distances(mesh, lattice, np.asarray(one.used) == right) for one in stepped]
+        for right in range(is_due.shape[1])
     ]
     size = max(abs(mesh.interpolation(view.region, 2) @ one.going_on).max() for one in slices[:: len(slices) // 4 + 1])
     rule = TableRule(
