@@ -4,6 +4,7 @@ python -m benchmarks.tails [SEEDS [CASE ...]]
 """
 
 import sys
+import warnings
 from functools import partial
 
 import jax
@@ -24,6 +25,7 @@ def seconds_for_plain_paths(name, chance):
 
 
 if __name__ == "__main__":
+    warnings.filterwarnings("ignore", "MonteCarlo.paths=32768")  # those ordinary paths are only timed
     print(machine())
     for name in sys.argv[2:] or CASES:
         find, truth = CASES[name]

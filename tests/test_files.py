@@ -123,5 +123,5 @@ def test_format_2_opens_with_parts_and_a_target():
     loaded = sp.load(DATA / "parts_format_2.nc")
     assert "in Mean(), converged" in str(loaded)
     assert abs(loaded.mean() - 2) <= loaded.error <= 0.2
-    assert loaded.covariance().to_numpy() == pytest.approx(np.array([[1, 0], [0, 0]]), abs=0.1)
+    assert loaded.covariance().to_numpy() == pytest.approx(np.array([[0, 0], [0, 1]]), abs=0.1)
     assert loaded.parts["fee"].mean() == pytest.approx(2)
