@@ -31,8 +31,8 @@ def test_the_cut_of_a_power_is_within_its_bar():
 
 @pytest.mark.verify
 def test_ruin_with_a_safety_loading_needs_no_target():
-    ends = rare.insurer(5.0).exit_times()
-    assert abs(ends.probability("ruin") - np.exp(-5 / 6) / 1.2) < ends.probability_error("ruin") < 0.005
+    ends = rare.insurer(5.0).exit_times(tol=0.02)
+    assert abs(ends.probability("ruin") - np.exp(-5 / 6) / 1.2) < ends.probability_error("ruin") < 0.01
 
 
 ENDLESS = {

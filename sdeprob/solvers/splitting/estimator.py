@@ -81,10 +81,13 @@ class RareEstimator(Estimator[MonteCarlo], abc.ABC):
             rates = rates_at(task.problem, task.starts)
             until = max(first_cut(task, 0.0, is_noisy=True), float(divide(16.0, rates.jumps)))
         for search in self.searches if until and not self.given.until else ():
+            chance = 0.0
             for _ in range(_MOST_CUTS):
-                chance, cut = search.explore(self._sizes(until))
+                earlier, (chance, cut) = chance, search.explore(self._sizes(until))
                 later = float(f"{until * (4 if cut >= chance / 2 else 2 if cut > 0.1 * chance else 1.5):.3g}")
                 is_settled = cut < 0.8 * _CUT_SHARE * share * chance or (not chance and not task.problem.is_open_ended)
+                # A few early hits show nothing of the cut, so a shorter run must have found much the same.
+                is_settled &= not task.problem.is_open_ended or chance > _FAR or earlier > chance / 8
                 if is_settled or self.seconds(self._solver(self._sizes(later))) > (1.5 if chance else 0.5) * budget:
                     break
                 until = later
