@@ -6,11 +6,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from numpyro import distributions
 from numpyro.distributions import Exponential, Gamma, Normal
 from scipy import stats
 
 import sdeprob as sp
 from models.insurer import model as insurer
+from sdeprob.paths.samplers import drawn_by_inversion
+from sdeprob.problem.tracing import Point
 from tests import families
 from tests.exact import jumps
 
@@ -135,3 +138,57 @@ def test_the_noise_after_each_jump_is_fresh():
     model = sp.Model(x0=0.0, diffusion=1.0, horizon=1.0, terminal_reward=lambda x: x, jumps=[sp.Jumps(20.0, size=0.0)])
     returns = model.evaluate_returns(solver=sp.MonteCarlo(paths=2**14, steps=2), tol=1)
     assert sp.distance(returns, stats.norm()) < 3 * 1.6 / 2**7
+
+
+@pytest.mark.filterwarnings("ignore::sdeprob.AccuracyWarning")
+@pytest.mark.parametrize("part", ["size", "reward"])
+def test_sobol_points_make_the_first_jumps_even(part):
+    """Independent paths have a standard error of 2 / 128, and would pass with a chance of 0.002."""
+    jump = sp.Jumps(2.0, **{part: Exponential(1.0)})
+    model = sp.Model(x0=0.0, horizon=1.0, terminal_reward=lambda x: x, jumps=[jump])
+    means = np.array(
+        [model.evaluate_returns(solver=sp.MonteCarlo(paths=2**14), seed=seed).mean() for seed in range(24)]
+    )
+    assert np.sqrt(np.mean((means - 2) ** 2)) < 0.6 * 2 / 128
+
+
+class ReusedKey(Normal):
+    def sample(self, key, sample_shape=()):
+        return jax.random.normal(key) + jax.random.normal(key)
+
+
+class OwnKey(Normal):
+    def sample(self, key, sample_shape=()):
+        first, again = (jax.random.normal(jax.random.key(1)) for _ in range(2))
+        return first - again + jax.random.normal(key)
+
+
+def draws_by_inversion(size, count=2**14):
+    words = np.random.default_rng(0).integers(2**32, size=(count, 2), dtype=np.uint32)
+    bits = ((np.arange(count) + 0.5) * 2**32 / count).astype(np.uint32)
+    with sp.Model(x0=0.0, horizon=1.0, jumps=[sp.Jumps(1.0, size=size)])._problem(np.zeros((1, 1))) as (problem, _):
+        draw, point = problem.jumps[0].size.draw, Point(0.0, jnp.zeros(1))
+        return np.ravel(jax.vmap(lambda bits, words: drawn_by_inversion(draw, bits, point, words))(bits, words))
+
+
+@pytest.mark.parametrize(
+    ("size", "law"),
+    [
+        (Normal(1.0, 2.0), stats.norm(1, 2)),
+        (distributions.LogNormal(0.0, 0.5), stats.lognorm(0.5)),
+        (distributions.Pareto(1.0, 3.0), stats.pareto(3)),
+        (distributions.Uniform(-1.0, 3.0), stats.uniform(-1, 4)),
+    ],
+    ids=lambda one: type(one).__name__,
+)
+def test_even_bits_give_even_sizes(size, law):
+    assert stats.kstest(draws_by_inversion(size), law.cdf).statistic < 1 / 2**14
+
+
+@pytest.mark.parametrize(
+    ("size", "law"),
+    [(Gamma(2.0), stats.gamma(2)), (ReusedKey(), stats.norm(0, 2)), (OwnKey(), stats.norm())],
+    ids=["by rejection", "a key used twice", "a key of its own"],
+)
+def test_a_sampler_that_cannot_take_the_bits_keeps_its_law(size, law):
+    assert stats.kstest(draws_by_inversion(size), law.cdf).pvalue > 1e-3

@@ -151,3 +151,9 @@ def test_batching_agrees_with_vmap_on_loops_that_draw():
 def test_a_coefficient_may_check_its_input_with_equinox():
     model = sp.Model(x0=1.0, drift=lambda x: -eqx.error_if(x, x > 100, "too large"), reward=lambda x: x, horizon=1.0)
     assert model.evaluate_returns(solver=sp.MonteCarlo(steps=100)).mean() == pytest.approx(1 - np.exp(-1), abs=1e-4)
+
+
+def test_the_bridges_directions_do_not_hang_on_rounding():
+    grid = TimeGrid.graded(10.0, 82, 3.33)
+    first, *others = (SobolBridge.on(grid, 1, 5 + 1e-13 * nudge, 8).rotation for nudge in range(8))
+    assert max(abs(other - first).max() for other in others) < 1e-6

@@ -188,7 +188,9 @@ def _natural_edges(ordered: np.ndarray, wanted: int) -> np.ndarray:
     atoms = np.unique(probes[1:][probes[1:] == probes[:-1]])
     ends = [np.searchsorted(ordered, atoms, side) for side in ("left", "right")]  # type: ignore[call-overload]
     gaps = np.diff(ordered)
-    widest = np.argpartition(gaps, -wanted)[-wanted:]
+    # A partition among the equal gaps of an atom would be many times as slow.
+    open_gaps = np.flatnonzero(gaps) if len(atoms) and np.count_nonzero(gaps) >= wanted else np.arange(len(gaps))
+    widest = open_gaps[np.argpartition(gaps[open_gaps], -wanted)[-wanted:]]
     return np.concatenate([*ends, widest[np.argsort(-gaps[widest])] + 1])[:wanted]
 
 

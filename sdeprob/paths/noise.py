@@ -9,12 +9,14 @@ import numpy as np
 
 from sdeprob.arrays import Array
 from sdeprob.paths import sobol, threefry
-from sdeprob.paths.sobol_bridge import RESERVED, SobolBridge
+from sdeprob.paths.sobol_bridge import SobolBridge
 from sdeprob.paths.state import Origin
 from sdeprob.paths.stress import Stress
 from sdeprob.problem import priors
 from sdeprob.problem.problem import FullProblem
 from sdeprob.problem.tracing import Point
+
+_EARLY_JUMPS = 6  # whose times and sizes Sobol points choose. Later ones gain next to nothing.
 
 
 class Sharing(NamedTuple):
@@ -50,13 +52,16 @@ class NoiseSource(NamedTuple):
         key, motions = threefry.scrambled(self.key), problem.motions
         numbers = paths if self.sharing is None else paths % self.sharing.period * self.sharing.stride
         first, second, words = (threefry.hashed(key, numbers, np.uint32(2**32 - offset)) for offset in (1, 2, 3))
-        uniforms, sums = [threefry.uniform(bits) for bits in (first[0], first[1], first[1])], None
+        uniforms, sums, early_jumps = [threefry.uniform(bits) for bits in (first[0], first[1], first[1])], None, None
         if self.bridge is not None:
             draw = partial(sobol.uniforms, key, numbers, self.bridge.scrambles)
             # The earliest dimensions are the most even, so the path's first direction comes before the rarer needs.
             uniforms = [draw([dimension])[0] for dimension in (2, 3, 0)]
+            later = 4 + (2 * _EARLY_JUMPS - 1) * bool(problem.jumps)
+            if problem.jumps:
+                early_jumps = sobol.words(key, numbers, self.bridge.scrambles, range(4, later))
             if count := len(self.bridge.rotation) * motions:
-                sums = self.bridge.block_sums(draw([1, *range(RESERVED + 1, RESERVED + count)]))
+                sums = self.bridge.block_sums(draw([1, *range(later, later + count - 1)]))
         survival, first_jump, spare = (uniform.astype(float) for uniform in uniforms)
         early, late = (threefry.uniform(bits).astype(float) for bits in second)
         params = self.parameters(problem, paths)
@@ -68,7 +73,7 @@ class NoiseSource(NamedTuple):
         if problem.start is not None:
             keys = jnp.stack(threefry.hashed(words, np.uint32(0), np.uint32(2**32 - 1)))
             starts = jax.vmap(partial(_drawn_start, problem), -1, -1)(params, keys)
-        origin = Origin(numbers, starts, params, words, survival, (early, late), hazards, spare, sums)
+        origin = Origin(numbers, starts, params, words, survival, (early, late), hazards, spare, sums, early_jumps)
         return origin if self.stress is None else self.stress.applied(origin, paths)
 
 

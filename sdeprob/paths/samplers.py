@@ -10,6 +10,7 @@ import numpy as np
 from sdeprob.arrays import Array
 from sdeprob.paths import threefry
 from sdeprob.problem.fingerprints import is_library_code
+from sdeprob.problem.tracing import Point, Traced
 
 
 def drawn_quickly(equation: Any, inputs: list[Array]) -> Array | None:
@@ -19,9 +20,7 @@ def drawn_quickly(equation: Any, inputs: list[Array]) -> Array | None:
     """
     if len(inputs) != 1 or str(equation.invars[0].aval.dtype) != "key<fry>" or equation.invars[0].aval.shape:
         return None
-    name = equation.primitive.name
-    if name == "jit" and is_library_code(equation.params["jaxpr"].jaxpr.debug_info.func_filename):
-        name = equation.params["name"]
+    name = _name(equation)
     if name not in ("random_bits", "_normal", "_exponential") or (slot := equation.outvars[0].aval).dtype.kind == "c":
         return None
     words, zero = jax.random.key_data(inputs[0]), np.uint32(0)
@@ -33,8 +32,66 @@ def drawn_quickly(equation: Any, inputs: list[Array]) -> Array | None:
         return threefry.normal_pairs(key, zero, zero, counters).real.astype(slot.dtype)
     high, low = threefry.hashed(key, zero, counters)
     if name == "_exponential":
-        # The logarithm alone is 0 once in 30 million draws.
-        return (3e-8 * threefry.uniform(low) - jnp.log(threefry.uniform(high))).astype(slot.dtype)
+        return _exponential(high, low).astype(slot.dtype)
     if slot.dtype == np.uint64:
         return high.astype(np.uint64) << np.uint64(32) | low.astype(np.uint64)
     return (high ^ low).astype(slot.dtype)
+
+
+def drawn_by_inversion(draw: Traced, bits: Array, point: Point, words: Array, *mark: Array) -> Array:
+    """A draw whose first normal, exponential or uniform number is monotone in these bits, so Sobol points stay even.
+
+    The law is the same. A sampler that has no such number, as one by rejection, does not use the bits.
+    """
+    jaxpr, inputs = draw.program.jaxpr, draw.inputs(point, words, *mark)
+    keys = [atom for equation in jaxpr.eqns for atom in equation.invars if str(atom.aval.dtype).startswith("key")]
+    for place, equation in enumerate(jaxpr.eqns):
+        if (name := _name(equation)) not in ("_normal", "_exponential", "_uniform"):
+            continue
+        (output,), (key, *bounds) = equation.outvars, equation.invars
+        if output.aval.size != 1 or output.aval.dtype.kind != "f" or keys.count(key) > 1:
+            continue
+        if key not in _from_words(jaxpr, jaxpr.invars[len(inputs) - len(mark) - 1], place):
+            continue
+        if name == "_uniform":
+            low, high = jax.core.eval_jaxpr(jaxpr.replace(eqns=jaxpr.eqns[:place], outvars=bounds), (), *inputs)
+            value = low + (high - low) * _level(bits, words[0], output.aval.dtype)
+        else:
+            value = _normal(bits) if name == "_normal" else _exponential(bits, words[0])
+        rest = jaxpr.replace(invars=[*jaxpr.invars, output], eqns=jaxpr.eqns[:place] + jaxpr.eqns[place + 1 :])
+        return jax.core.eval_jaxpr(rest, (), *inputs, value.astype(output.aval.dtype).reshape(output.aval.shape))[0]
+    return draw(point, words, *mark)
+
+
+def _name(equation: Any) -> str:
+    is_call = equation.primitive.name == "jit"
+    if is_call and is_library_code(equation.params["jaxpr"].jaxpr.debug_info.func_filename):
+        return equation.params["name"]
+    return equation.primitive.name
+
+
+def _from_words(jaxpr: Any, words: Any, end: int) -> list[Any]:
+    """The variables that follow the path's key. One of the user's own gives the same number at every jump."""
+    reached = [words]
+    for equation in jaxpr.eqns[:end]:
+        if any(atom in reached for atom in equation.invars):
+            reached += equation.outvars
+    return reached
+
+
+def _exponential(high: Array, low: Array) -> Array:
+    # The logarithm alone is 0 once in 30 million draws.
+    return 3e-8 * threefry.uniform(low) - jnp.log(threefry.uniform(high))
+
+
+def _normal(bits: Array) -> Array:
+    """Both tails come from levels near 0, where float32 is finest."""
+    is_upper = bits >= np.uint32(2**31)
+    lower = threefry.normal_quantile(threefry.uniform(jnp.where(is_upper, ~bits, bits)))
+    return jnp.where(is_upper, -lower, lower)
+
+
+def _level(high: Array, low: Array, dtype: Any) -> Array:
+    """In [0, 1), to the precision of the type."""
+    level = ((high >> np.uint32(1)).astype(np.int32).astype(dtype) + threefry.uniform(low)) * 2.0**-31
+    return jnp.minimum(level, 1 - jnp.finfo(dtype).epsneg)

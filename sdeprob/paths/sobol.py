@@ -10,7 +10,7 @@ from jax import lax
 from sdeprob.arrays import Array
 from sdeprob.paths import threefry
 
-DIMENSIONS = 27
+DIMENSIONS = 38
 BITS = 16  # a scramble has this many points, to the power of two; later paths begin a new one
 
 
@@ -25,6 +25,10 @@ def directions() -> np.ndarray:
 
 
 def uniforms(key: tuple[Array, Array], paths: Array, scrambles: Array, dimensions: Sequence[int]) -> Array:
+    return jnp.minimum(threefry.uniform(words(key, paths, scrambles, dimensions)), 1 - 2.0**-24)
+
+
+def words(key: tuple[Array, Array], paths: Array, scrambles: Array, dimensions: Sequence[int]) -> Array:
     """`[dimension, path]`. Paths are dealt in turn to independent scrambles of Owen's kind (Burley, 2020).
 
     Their number is a power of two, since a division would keep XLA from vectorising.
@@ -38,7 +42,7 @@ def uniforms(key: tuple[Array, Array], paths: Array, scrambles: Array, dimension
     bits = (bits + seed) * (odd | 1)
     bits ^= bits * np.uint32(0x05526C56)
     bits ^= bits * np.uint32(0x53A22864)
-    return jnp.minimum(threefry.uniform(_reversed(bits)), 1 - 2.0**-24)
+    return _reversed(bits)
 
 
 def _reversed(bits: Array) -> Array:

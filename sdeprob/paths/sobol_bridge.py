@@ -11,11 +11,10 @@ import numpy as np
 from jax import lax
 
 from sdeprob.arrays import Array
-from sdeprob.paths import sobol, threefry
+from sdeprob.paths import threefry
 from sdeprob.paths.time_grid import TimeGrid
 
-RESERVED = 3  # the first dimensions of a point are for the path's uniforms
-_MOST_BLOCKS = 16
+_MOST_BLOCKS, _MOST_SUMS = 16, 24
 
 
 class SobolBridge(NamedTuple):
@@ -40,7 +39,9 @@ class SobolBridge(NamedTuple):
         if not decay and used:
             directions = np.linalg.qr(np.c_[weights, directions[:, 1:]])[0]
         rotation = np.eye(room)
-        rotation[:used, :used] = directions * np.where(directions[:1] < 0, -1, 1)
+        for column, direction in enumerate(directions.T):
+            # The sign of an entry that is only rounding would differ between machines, and so would the draws.
+            rotation[:used, column] = direction * np.sign(direction[abs(direction) > 1e-6][0])
         return cls(bounds, rotation, np.uint32(scrambles))
 
     def trimmed(self) -> "SobolBridge":
@@ -83,4 +84,4 @@ class SobolBridge(NamedTuple):
 
 
 def block_count(motions: int) -> int:
-    return min((sobol.DIMENSIONS - RESERVED) // motions, _MOST_BLOCKS) if motions else 0
+    return min(_MOST_SUMS // motions, _MOST_BLOCKS) if motions else 0

@@ -28,6 +28,7 @@ class Origin(NamedTuple):
     first_jumps: tuple[Scalar, ...]  # for each kind: the integral of its rate up to the first one
     spare: Scalar  # a uniform that the path itself does not use
     block_sums: Float[Array, "block motion"] | None  # that the Sobol bridge passes through
+    early_jumps: UInt32[Array, " word"] | None = None  # from a Sobol point: for a size, the next gap, a size and so on
     tilt: Any = None  # for importance sampling: a `Tilt`
 
     @classmethod

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from sdeprob.arrays import Array
+from sdeprob.caching import cached_by_value
 from sdeprob.paths.sobol_bridge import SobolBridge, block_count
 from sdeprob.paths.state import Origin
 
@@ -44,13 +45,18 @@ class Stress(NamedTuple):
 
 def draw_stress(bridge: SobolBridge, motions: int, kinds: int) -> tuple[Stress, np.ndarray]:
     """And each path's weight."""
+    return _drawn(bridge.rotation[:, :1].ravel(), motions, kinds)
+
+
+@cached_by_value
+def _drawn(principal: np.ndarray, motions: int, kinds: int) -> tuple[Stress, np.ndarray]:
     rng, blocks = np.random.default_rng(0), block_count(motions)
     sums, hazards = rng.normal(size=(blocks, motions, MOST_STRESSED)), rng.exponential(size=(kinds, MOST_STRESSED))
     # Each has a direction among the blocks, the motions that it magnifies, and its share of the paths.
     options: list[tuple[np.ndarray, slice, float]] = [(unit, slice(None), 1 / blocks) for unit in np.eye(blocks)]
     if blocks:
-        options += [(bridge.rotation[:, 0], slice(None), 0.5)]
-        options += [(bridge.rotation[:, 0], slice(one, one + 1), 1 / motions) for one in range(motions)]
+        options += [(principal, slice(None), 0.5)]
+        options += [(principal, slice(one, one + 1), 1 / motions) for one in range(motions)]
     shares = np.array([share for *_, share in options] + [2 / max(kinds, 1)] * kinds)
     shares = np.r_[shares * (1 - _UNSTRESSED) / shares.sum(), _UNSTRESSED if len(shares) else 1]
     chosen, ratios = rng.choice(len(shares), MOST_STRESSED, p=shares), []

@@ -14,6 +14,7 @@ from sdeprob.paths.batching import over_paths
 from sdeprob.paths.events.protocol import Event, Step
 from sdeprob.paths.increments import Increments, merged
 from sdeprob.paths.noise import NoiseSource
+from sdeprob.paths.orders import has_exact_steps
 from sdeprob.paths.scheme import Scheme
 from sdeprob.paths.state import Origin, PathState, choose
 from sdeprob.paths.step import Stepper, channels
@@ -133,8 +134,10 @@ class Walk(NamedTuple):
         return jax.lax.while_loop(lambda loop: loop[0] < last, through_piece, (jnp.int32(first), carry))[1]
 
     def _turn(self, piece: Array, stop: Array, carry: Carry, clock: _Clock) -> tuple[Carry, _Clock]:
-        """Each path goes to its next interruption or to the end of its pair: in two steps, or if coarse in one."""
-        problem, coarse, is_going = self.problem, self._coarse, carry.state.is_alive & (clock.pair < stop)
+        """Each path goes to its next interruption or its pair's end: in two steps, or one if coarse or exact."""
+        problem, is_going = self.problem, carry.state.is_alive & (clock.pair < stop)
+        is_exact = has_exact_steps(problem)
+        coarse = 1 if is_exact else self._coarse
         carry = choose(is_going & (clock.interruptions == 0), self._conditioned(clock.pair, carry), carry)
         end = self.grid.elapsed(2 * clock.pair + 2, piece)
 
@@ -164,7 +167,7 @@ class Walk(NamedTuple):
 
         waits = (clock.elapsed,) * sum(event.interrupts for event in self.events)
         unmoved = (carry.state, clock.elapsed, clock.elapsed, carry.state.point(problem), waits)
-        stepped = jax.lax.fori_loop(0, 2 - coarse, take, unmoved)
+        stepped = take(0, unmoved) if is_exact else jax.lax.fori_loop(0, 2 - coarse, take, unmoved)
         state, is_cut = over_paths(interrupt, stepped, end, carry.normals, self.origin)
         state = state._replace(accrued=jnp.where(clock.interruptions < MOST_INTERRUPTIONS, state.accrued, jnp.nan))
         is_cut &= jnp.isfinite(state.accrued)

@@ -17,6 +17,7 @@ from sdeprob.grid.time_steps import likely_timeline
 from sdeprob.laws.quantiles import equal_atoms
 from sdeprob.paths.chunks import simulate_all
 from sdeprob.paths.engine import Simulation
+from sdeprob.paths.orders import has_order_two
 from sdeprob.problem.problem import FullProblem, coefficients_in
 from sdeprob.sensitivities.inputs import Setting, are_equal
 from sdeprob.solvers.gridded.solution import REGION
@@ -25,7 +26,6 @@ from sdeprob.solvers.hjb.mean import MeanEstimator, MeanTable, extrapolated
 from sdeprob.solvers.monte_carlo import MonteCarlo
 from sdeprob.solvers.monte_carlo.errors import HORIZON_CUT, SAMPLING, TIME_STEP
 from sdeprob.solvers.monte_carlo.estimator import PathEstimator
-from sdeprob.solvers.monte_carlo.orders import has_order_two
 from sdeprob.solvers.monte_carlo.planning import Sizes, plan_simulation
 from sdeprob.solvers.monte_carlo.saved import observe
 from sdeprob.solvers.monte_carlo.sizing import even

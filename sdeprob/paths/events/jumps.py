@@ -1,6 +1,6 @@
 """Jumps at Poisson times. The rate at a step's start places one, and the trapezoid rule then corrects the hazard."""
 
-from functools import reduce
+from functools import partial, reduce
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -9,8 +9,10 @@ import numpy as np
 from sdeprob.arrays import Array, divide
 from sdeprob.paths import threefry
 from sdeprob.paths.events.protocol import Event, Step
+from sdeprob.paths.samplers import drawn_by_inversion
 from sdeprob.paths.state import Origin, PathState, choose
 from sdeprob.paths.tilting import Tilt, tilted_outcome
+from sdeprob.problem.parts import Jump
 from sdeprob.problem.problem import FullProblem
 from sdeprob.problem.tracing import Point
 
@@ -48,23 +50,33 @@ class PoissonJumps(Event):
         self, problem: FullProblem, state: PathState, step: Step, memory: Hazards, origin: Origin
     ) -> tuple[PathState, Hazards]:
         before, rates = problem.confined(state.point(problem)), memory.tilted(_mean_rates(problem, step))
-        *words, (_, bits) = (threefry.hashed(origin.words, state.interruptions, np.uint32(use)) for use in range(3))
+        *words, bits = (threefry.hashed(origin.words, state.interruptions, np.uint32(use)) for use in range(3))
+        leading = list(bits)  # for the size, and for the gap
+        for place, word in enumerate(() if origin.early_jumps is None else origin.early_jumps):
+            leading[place % 2] = jnp.where(state.interruptions == place // 2, word, leading[place % 2])
         earlier = tuple(hazard + step.length * rate for hazard, rate in zip(memory.left, rates, strict=True))
         waits, keys = _waits(problem, step.start, memory._replace(left=earlier)), list(map(jnp.stack, words))
         outcomes: list[tuple[Array, ...]] = [
             tilted_outcome(jump, origin.tilt.jumps[kind], before, *keys)
             if memory.tilts
-            else jump.outcome(before, *keys)
+            else _outcome(jump, before, leading[0], *keys)
             for kind, jump in enumerate(problem.jumps)
         ]
         first = (waits[0], 0, *outcomes[0])
         for kind in range(1, len(outcomes)):
             first = choose(waits[kind] < first[0], (waits[kind], kind, *outcomes[kind]), first)
         _, due, size, reward, *log_ratio = first
-        gap = -jnp.log(threefry.uniform(bits))
+        gap = -jnp.log(threefry.uniform(leading[1]))
         left = tuple(hazard + jnp.where(due == kind, gap, 0) for kind, hazard in enumerate(memory.left))
         moved = state.paid(reward)._replace(x=state.x + size, log_weight=sum(log_ratio, state.log_weight))
         return moved, memory._replace(left=left)
+
+
+def _outcome(jump: Jump, point: Point, bits: Array, size_words: Array, reward_words: Array) -> tuple[Array, Array]:
+    """As `Jump.outcome`. The bits decide the size, or if that is certain the reward."""
+    size = drawn_by_inversion(jump.size.draw, bits, point, size_words)
+    pay = jump.reward.draw if jump.size.is_random else partial(drawn_by_inversion, jump.reward.draw, bits)
+    return jump.displacement(size, point.x.size), pay(point, reward_words, size)
 
 
 def _waits(problem: FullProblem, point: Point, hazards: Hazards) -> list[Array]:

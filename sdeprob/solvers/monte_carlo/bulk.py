@@ -21,7 +21,7 @@ from sdeprob.solvers.solution import Task
 
 LONG_RUN = 2.0  # nominal seconds, from which code of its own is worth compiling
 _ROUNDING_SHARE = 0.05  # of the tolerance, within which float32 is chosen
-_SHORT, _WIDENING = 16, 4  # pairs of steps, up to which chunks are so many times as wide
+_WIDENINGS = {4: 16, 16: 4}  # up to so many pairs of steps, chunks are so many times as wide
 _COMPARED = 2**13  # paths in both precisions, over all starts
 _LEAST_GAIN = 8  # times as many must follow them
 
@@ -65,8 +65,9 @@ class Bulk(NamedTuple):
         if not self.is_lean:
             return run(observe, lambda saved: saved.value[-1, 0])
         # Calling the kernel would cost as much as such short paths do.
-        is_short = simulation.save_pairs[-1] <= _SHORT and not is_accelerated()
-        draws = np.asarray(run(_return, size=_WIDENING * chunk_size(simulation.problem) if is_short else None), float)
+        widening = next((by for pairs, by in _WIDENINGS.items() if simulation.save_pairs[-1] <= pairs), 0)
+        is_short = widening and not (is_accelerated() or simulation.problem.jumps)
+        draws = np.asarray(run(_return, size=widening * chunk_size(simulation.problem) if is_short else None), float)
         if self.in_float64 is None or np.isfinite(draws).all():
             return draws
         return self.in_float64.returns(starts, paths, alone=alone)

@@ -10,10 +10,10 @@ from sdeprob.laws.quantiles import QuantileFunction, equal_atoms, relative
 from sdeprob.laws.statistics import UNRESOLVED, Sample
 from sdeprob.laws.tails import tails_of
 from sdeprob.paths.engine import Simulation
+from sdeprob.paths.orders import has_order_two
 from sdeprob.paths.time_grid import TimeGrid
 from sdeprob.problem.problem import FullProblem
 from sdeprob.solvers.monte_carlo import rare
-from sdeprob.solvers.monte_carlo.orders import has_order_two
 from sdeprob.solvers.monte_carlo.planning import SCRAMBLES
 from sdeprob.solvers.monte_carlo.saved import SavedPath
 from sdeprob.solvers.solution import UNSEEN, Errors, ErrorSource, Shifts

@@ -11,12 +11,12 @@ from sdeprob.arrays import Array
 from sdeprob.errors import BudgetError, ModelError
 from sdeprob.laws.statistics import Mean, Probability, may_lack_mean
 from sdeprob.paths.costs import chunk_size, stepping_seconds
+from sdeprob.paths.orders import has_exact_steps
 from sdeprob.paths.time_grid import FIRST_PAIRS
 from sdeprob.paths.time_scales import rates_at
 from sdeprob.refinement import DEFAULT_BUDGET, OnProgress, no_progress
 from sdeprob.solvers.estimator import Estimator
 from sdeprob.solvers.monte_carlo.errors import HORIZON_CUT, RARE_EVENTS, ROUNDING, SAMPLING
-from sdeprob.solvers.monte_carlo.orders import has_exact_steps
 from sdeprob.solvers.monte_carlo.parts import parts_of
 from sdeprob.solvers.monte_carlo.planning import Sizes, plan_simulation, timeline_of
 from sdeprob.solvers.monte_carlo.sampling import MOST_STARTS_IN_BLOCKS, Run, sample, sample_traced

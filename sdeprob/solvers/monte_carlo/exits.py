@@ -9,6 +9,7 @@ from sdeprob.arrays import Array, divide
 from sdeprob.laws.empirical import from_draws
 from sdeprob.laws.quantiles import QuantileFunction, concatenated, point_masses, relative, wasserstein
 from sdeprob.paths.chunks import simulate_all
+from sdeprob.paths.orders import has_exact_steps
 from sdeprob.paths.state import PathState
 from sdeprob.problem.problem import FullProblem
 from sdeprob.refinement import OnProgress
@@ -19,7 +20,6 @@ from sdeprob.solvers.monte_carlo.errors import (
     TIME_STEP,
 )
 from sdeprob.solvers.monte_carlo.estimator import PathEstimator
-from sdeprob.solvers.monte_carlo.orders import has_exact_steps
 from sdeprob.solvers.monte_carlo.planning import SCRAMBLES, Sizes, plan_simulation
 from sdeprob.solvers.monte_carlo.sampling import Endings, Run, failed
 from sdeprob.solvers.monte_carlo.saved import is_nearer, is_still_watched

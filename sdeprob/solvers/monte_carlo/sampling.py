@@ -22,13 +22,13 @@ from sdeprob.paths.costs import chunk_size
 from sdeprob.paths.engine import Simulation
 from sdeprob.paths.failure import explain_failure
 from sdeprob.paths.hosts import from_each_host, own_share
+from sdeprob.paths.orders import has_exact_steps
 from sdeprob.paths.scheme import Platen, Scheme
 from sdeprob.paths.stress import FIRST_STRESSED
 from sdeprob.refinement import OnProgress
 from sdeprob.solvers.gradients import guarded
 from sdeprob.solvers.monte_carlo.bulk import Bulk
 from sdeprob.solvers.monte_carlo.errors import ROUNDING, TIME_STEP, estimate_errors, fading_power, replicates_of
-from sdeprob.solvers.monte_carlo.orders import has_exact_steps
 from sdeprob.solvers.monte_carlo.parameters import by_draw
 from sdeprob.solvers.monte_carlo.planning import Plan, Sizes, plan_simulation
 from sdeprob.solvers.monte_carlo.rare import Stressed, stressed_count, with_stress
