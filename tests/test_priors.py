@@ -102,7 +102,9 @@ def test_the_distribution_has_the_laws_functions_and_finite_tails(predictive):
     law, exact, z = predictive.to_numpyro(), stats.norm(2, math.sqrt(5) / 3), np.linspace(0, 4, 9)
     log_prob = jax.jit(lambda law, z: law.log_prob(z))
     assert np.asarray(log_prob(law, z)) == pytest.approx(exact.logpdf(z), abs=0.15)
-    assert np.asarray(law.icdf(law.cdf(z))) == pytest.approx(z, abs=3e-3)
+    # A point between two draws goes to the lower one. In the tails that gap is exponential, with this mean.
+    gap = 1 / (predictive.solver.paths * exact.pdf(z))
+    assert np.all(abs(law.icdf(law.cdf(z)) - z) < np.maximum(3e-3, 7 * gap))
     assert stats.kstest(law.sample(jax.random.key(0), (2000,)), exact.cdf).pvalue > 1e-3
     far, slopes = jax.vmap(jax.value_and_grad(log_prob, 1), (None, 0))(law, np.array([-1e6, 1e6]))
     assert np.isfinite(far).all()
