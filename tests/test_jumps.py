@@ -146,10 +146,10 @@ def test_sobol_points_make_the_first_jumps_even(part):
     """Independent paths have a standard error of 2 / 128, and would pass with a chance of 0.002."""
     jump = sp.Jumps(2.0, **{part: Exponential(1.0)})
     model = sp.Model(x0=0.0, horizon=1.0, terminal_reward=lambda x: x, jumps=[jump])
-    means = np.array(
-        [model.evaluate_returns(solver=sp.MonteCarlo(paths=2**14), seed=seed).mean() for seed in range(24)]
-    )
-    assert np.sqrt(np.mean((means - 2) ** 2)) < 0.6 * 2 / 128
+    laws = [model.evaluate_returns(solver=sp.MonteCarlo(paths=2**14), seed=seed) for seed in range(24)]
+    assert np.sqrt(np.mean([(law.mean() - 2) ** 2 for law in laws])) < 0.6 * 2 / 128
+    # The fourth cumulant is 48. Sizes and gaps that were not independent would change the variance.
+    assert np.mean([law.var() for law in laws]) == pytest.approx(4, abs=4 * (80 / 24 / 2**14) ** 0.5)
 
 
 class ReusedKey(Normal):
