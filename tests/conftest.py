@@ -9,6 +9,8 @@ XLA_FLAGS = [
     "--xla_disable_hlo_passes=cpu-parallel-task-assigner",
     "--xla_cpu_parallel_codegen_split_count=1",
     "--xla_llvm_disable_expensive_passes=true",
+    "--xla_backend_optimization_level=1",
+    "--xla_backend_extra_options=xla_cpu_disable_loop_unrolling=1,xla_cpu_disable_slp_vectorizer=1",
     *["--xla_cpu_use_fusion_emitters=false"] * version("jaxlib").startswith("0.10."),
 ]
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
