@@ -24,8 +24,10 @@ def test_importing_touches_nothing():
     subprocess.run([sys.executable, "-c", script], check=True)
 
 
-def test_other_parameters_starts_and_equal_lambdas_compile_nothing(caplog):
-    families.ou()[0].evaluate_returns(solver=sp.MonteCarlo(), tol=0.05)
+def test_other_parameters_starts_and_equal_lambdas_compile_nothing(caplog, monkeypatch):
+    # What earlier tests compiled must not fill the cache, nor what they traced spare the first call its compiling.
+    monkeypatch.setattr("sdeprob.compiled_code._MOST_MEGABYTES", np.inf)
+    families.ou(x0=0.937)[0].evaluate_returns(solver=sp.MonteCarlo(), tol=0.05)
     other, law = families.ou(theta=2.0, level=1.0, s=0.3, beta=1.0, x0=-1.0)
     with jax.log_compiles():
         returns = other.evaluate_returns(solver=sp.MonteCarlo(), seed=3)
