@@ -65,6 +65,37 @@ def test_a_rule_of_differentiation_is_part_of_the_program(kind):
         assert jax.grad(lambda x0: model.evaluate_returns(x0, solver=FIXED).mean())(0.0) == pytest.approx(slope, 1e-4)  # noqa: B023
 
 
+def on_the_host(function, x):
+    return jax.pure_callback(function, x.astype("float32"), x, vmap_method="expand_dims")
+
+
+def named_callback(levels):
+    def host(x):
+        return np.full(x.shape, levels[0], "float32")
+
+    return sp.Model(**BM, terminal_reward=lambda x: on_the_host(host, x))
+
+
+def inline_callback(levels):
+    def reward(x):
+        return on_the_host(lambda x: np.full(x.shape, levels[0], "float32"), x)
+
+    return sp.Model(**BM, terminal_reward=reward)
+
+
+@pytest.mark.parametrize("declared", [named_callback, inline_callback])
+def test_a_host_callback_is_part_of_the_program(declared):
+    levels = [3.0]
+    assert declared(levels).evaluate_returns(solver=FIXED).mean() == pytest.approx(3)
+    levels[0] = 5.0  # the first callback now gives another number than an equal new one
+    assert declared([3.0]).evaluate_returns(solver=FIXED).mean() == pytest.approx(3)
+
+
+def test_the_same_host_callback_is_the_same_program():
+    model = named_callback([3.0])
+    assert jax.tree.structure(build_problem(model)) == jax.tree.structure(build_problem(model.replace(x0=0.3)))
+
+
 def test_other_numbers_in_a_lambda_are_the_same_program():
     first, second = (build_problem(sp.Model(**BM, drift=lambda x, rate=rate: -rate * x)) for rate in (0.3, 0.4))
     assert jax.tree.structure(first) == jax.tree.structure(second)

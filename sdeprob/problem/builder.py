@@ -293,7 +293,8 @@ class Builder(NamedTuple):
 
 
 def _same(first: Traced, second: Traced) -> bool:
-    return first.program == second.program and all(
+    # Opaque objects may differ, since a function may make its callback anew each time.
+    return first.program.fingerprint.digest == second.program.fingerprint.digest and all(
         one is other or is_traced(one, other) or np.array_equal(one, other, equal_nan=True)
         for one, other in zip(jax.tree.leaves(first), jax.tree.leaves(second), strict=True)
     )

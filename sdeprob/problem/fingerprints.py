@@ -3,8 +3,9 @@
 import hashlib
 import itertools
 import os
+import re
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +17,7 @@ from sdeprob.jaxprs import equations
 _LIBRARIES = tuple(os.path.join(os.path.dirname(os.path.dirname(jax.__file__)), one, "") for one in ("jax", "numpyro"))
 _LIBRARIES += (os.path.join(os.path.dirname(os.path.dirname(__file__)), ""),)
 _RULES = ("custom_jvp_call", "custom_vjp_call")
+_ADDRESS = re.compile(" at 0x[0-9a-fX]+")  # JAX masks it with X in some versions
 _ORDERS = 3  # of a rule's derivatives: the generator takes two, and its gradient one more
 _FOLDED = (0.0, 0.5, 1.0, 2.0, np.inf)  # XLA makes shorter code of these
 _MOST_LIFTED = 48  # each is one more argument of every compiled call
@@ -59,17 +61,30 @@ def with_numbers_as_inputs(jaxpr: Any) -> tuple[Any, list[np.ndarray]]:
     return jaxpr.replace(invars=[*slots, *jaxpr.invars], eqns=steps, outvars=results), numbers
 
 
-def fingerprint(jaxpr: Any) -> str:
-    digest = hashlib.sha256()
+class Fingerprint(NamedTuple):
+    digest: str
+    opaque: tuple[Any, ...]  # Python objects that tracing does not look into, such as host callbacks
+
+
+def fingerprint(jaxpr: Any) -> Fingerprint:
+    digest, opaque = hashlib.sha256(), []
     for part in _parts(jaxpr, _ORDERS):
-        digest.update(part)
-    return digest.hexdigest()
+        if isinstance(part, bytes):
+            digest.update(part)
+        else:
+            opaque.append(part)
+    return Fingerprint(digest.hexdigest(), tuple(opaque))
 
 
-def _parts(jaxpr: Any, orders: int) -> Iterator[bytes]:
-    """The printed form, and what that hides: arrays, and a user's rules of differentiation."""
-    yield str(jaxpr).encode()
+def _parts(jaxpr: Any, orders: int) -> Iterator[Any]:
+    """The printed form, and what that hides: arrays, opaque objects, and a user's rules of differentiation."""
+    text, addresses = _ADDRESS.subn("", str(jaxpr))
+    yield text.encode()
     for equation in equations(jaxpr):
+        if equation.primitive.name not in _RULES:
+            for name, value in equation.params.items():
+                if name == "callback" or (addresses and _is_opaque(value)):
+                    yield value
         arrays = [atom.val for atom in equation.invars if isinstance(atom, Literal) and np.ndim(atom.val)]
         for inner in jax.tree.leaves(equation.params):
             arrays += getattr(inner, "consts", ())
@@ -81,6 +96,10 @@ def _parts(jaxpr: Any, orders: int) -> Iterator[bytes]:
                 yield type(error).__name__.encode()
             else:
                 yield from (*map(_bytes, closed.consts), *_parts(closed.jaxpr, orders - 1))
+
+
+def _is_opaque(parameter: Any) -> bool:
+    return not any(jaxprs_in_params({"": parameter})) and bool(_ADDRESS.search(repr(parameter)))
 
 
 def _derivative(equation: Any) -> Any:

@@ -16,7 +16,7 @@ import numpy as np
 
 from sdeprob.arrays import Array, is_traced
 from sdeprob.jaxprs import JUMPS, KINKS, equations, has_kink, is_continuous_lookup, needed_variables, operations_on
-from sdeprob.problem.fingerprints import fingerprint, fresh_jaxpr, with_numbers_as_inputs
+from sdeprob.problem.fingerprints import Fingerprint, fingerprint, fresh_jaxpr, with_numbers_as_inputs
 from sdeprob.problem.priors import Open, is_open
 from sdeprob.problem.state import Layout
 
@@ -52,7 +52,7 @@ class Point(NamedTuple):
 class Program:
     """A jaxpr, with what solvers need to know about it. Equal fingerprints mean equal programs."""
 
-    fingerprint: str
+    fingerprint: Fingerprint
     jaxpr: Any = field(compare=False, repr=False)
     # Fields of `Point`; "words", which are a key; and "mark", which is a jump's size or a date's index.
     reads: frozenset[str] = field(compare=False)
