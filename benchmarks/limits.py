@@ -39,10 +39,10 @@ def interrupts(after=8.0):
         *TRANSITIONS[:2],
     ):
         began = time.perf_counter()
-        (timer := threading.Timer(after, os.kill, (os.getpid(), signal.SIGINT))).start()
+        threading.Timer(after, os.kill, (os.getpid(), signal.SIGINT)).start()
         with contextlib.suppress(KeyboardInterrupt):
-            quadratic_cost.model.evaluate_returns(solver=solver, tol=1e-6, budget=1000)
-        timer.cancel()
+            while True:  # a call may end before the signal comes
+                quadratic_cost.model.evaluate_returns(solver=solver, tol=1e-6, budget=1000)
         stopped, used = time.perf_counter(), time.process_time()
         time.sleep(2)
         print(f"{solver!r:45} stopped in {stopped - began - after:.2f} s, then used {time.process_time() - used:.2f} s")
