@@ -13,7 +13,7 @@ from sdeprob.fields.building import Tabulated
 from sdeprob.fields.field import ReturnField
 from sdeprob.fields.table import Table
 from sdeprob.laws.returns import Returns
-from sdeprob.laws.statistics import Target, checked_goal
+from sdeprob.laws.targets import Target, checked_goal
 from sdeprob.problem.finite import FiniteProblem, finite_problem
 from sdeprob.refinement import DEFAULT_BUDGET
 from sdeprob.solvers import choice

@@ -19,7 +19,8 @@ from sdeprob.inference.draws import joint_draws
 from sdeprob.inference.fit import Fit
 from sdeprob.labels import Labelled, is_series, labels_of, order_of
 from sdeprob.laws.returns import Returns
-from sdeprob.laws.statistics import Bound, CVaR, Mean, Target, checked_goal, checked_target
+from sdeprob.laws.statistics import CVaR, Mean
+from sdeprob.laws.targets import Bound, Target, checked_goal, checked_target
 from sdeprob.paths.sample_paths import Paths, sample_paths
 from sdeprob.problem import values
 from sdeprob.problem.build import (

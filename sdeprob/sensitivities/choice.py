@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from sdeprob.errors import SolverError, UndefinedCoefficientError, warn
-from sdeprob.laws.statistics import Bound, Mean, Probability
+from sdeprob.laws.statistics import Mean, Probability
+from sdeprob.laws.targets import Bound
 from sdeprob.paths.time_scales import rates_at
 from sdeprob.problem.declaration import Declaration
 from sdeprob.problem.problem import FullProblem

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from sdeprob.errors import BudgetError
-from sdeprob.laws.statistics import Bound
+from sdeprob.laws.targets import Bound
 from sdeprob.refinement import OVERRUN, OnProgress, refine
 from sdeprob.sensitivities.inputs import Bumps, Input
 from sdeprob.sensitivities.rows import Row, Rows

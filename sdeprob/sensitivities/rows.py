@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from sdeprob.laws.statistics import Bound
+from sdeprob.laws.targets import Bound
 from sdeprob.solvers.solution import Errors
 
 _ROUNDING = 1e-8  # of a derivative's natural size, below which an error bar is met whatever the value

@@ -10,7 +10,8 @@ from sdeprob.arrays import Array, namespace
 from sdeprob.laws.estimate import ByDraw, Estimate, Parts
 from sdeprob.laws.quantiles import QuantileFunction, relative, stretches
 from sdeprob.laws.returns import Diagnostics, Returns
-from sdeprob.laws.statistics import Bound, Mean, Probability, Sample, Target
+from sdeprob.laws.statistics import Mean, Probability, Sample
+from sdeprob.laws.targets import Bound, Target
 from sdeprob.problem.finite import FiniteProblem
 
 
