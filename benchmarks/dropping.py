@@ -8,7 +8,7 @@ from unittest import mock
 
 import sdeprob as sp
 from benchmarks.timing import first_and_best, machine
-from sdeprob.paths import dropping
+from sdeprob.simulation import dropping
 from tests.families import case
 
 if __name__ == "__main__":

@@ -16,9 +16,9 @@ import numpy as np
 from scipy.ndimage import uniform_filter1d
 
 from benchmarks.timing import first_and_best, machine
-from sdeprob.paths.chunks import simulate_all
-from sdeprob.paths.scheme import Platen
 from sdeprob.problem.build import build_problem
+from sdeprob.simulation.chunks import simulate_all
+from sdeprob.simulation.scheme import Platen
 from sdeprob.solvers.monte_carlo.planning import Sizes, plan_simulation
 from sdeprob.solvers.monte_carlo.sampling import _studied
 from sdeprob.solvers.monte_carlo.saved import observe

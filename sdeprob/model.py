@@ -21,7 +21,6 @@ from sdeprob.labels import Labelled, is_series, labels_of, order_of
 from sdeprob.laws.returns import Returns
 from sdeprob.laws.statistics import CVaR, Mean
 from sdeprob.laws.targets import Bound, Target, checked_goal, checked_target
-from sdeprob.paths.sample_paths import Paths, sample_paths
 from sdeprob.problem import values
 from sdeprob.problem.build import (
     build_problem,
@@ -40,6 +39,7 @@ from sdeprob.problem.problem import FullProblem
 from sdeprob.problem.start import is_plain
 from sdeprob.problem.text import as_text
 from sdeprob.refinement import DEFAULT_BUDGET, DEFAULT_TOL
+from sdeprob.simulation.sample_paths import Paths, sample_paths
 from sdeprob.solvers import choice
 from sdeprob.solvers.hjb import HJB
 from sdeprob.solvers.monte_carlo import MonteCarlo
@@ -534,7 +534,7 @@ class Model(Declaration):
             calculus: That of the solver you will use: `"ito"` for `Euler` and `ItoMilstein`, and
                 `"stratonovich"` for `Heun` and the rest. By default the model's own.
         """
-        from sdeprob.paths.diffrax_bridge import to_terms
+        from sdeprob.simulation.diffrax_bridge import to_terms
 
         if calculus not in (None, "ito", "stratonovich"):
             raise ValueError(f"calculus must be 'ito' or 'stratonovich'; got {calculus!r}.")
@@ -550,7 +550,7 @@ class Model(Declaration):
         In Diffrax the solver decides the calculus: give `"ito"` if you used `Euler` or `ItoMilstein`,
         and `"stratonovich"` otherwise.
         """
-        from sdeprob.paths.diffrax_bridge import from_terms
+        from sdeprob.simulation.diffrax_bridge import from_terms
 
         for name in rest.keys() & {"drift", "diffusion"}:
             raise ModelError(f"from_diffrax takes {name} from terms: leave {name}= out.")

@@ -26,7 +26,7 @@ import matplotlib
 import pytest
 from hypothesis import settings
 
-from sdeprob.paths import costs
+from sdeprob.simulation import costs
 
 gc.set_threshold(100_000, 50, 100)  # JAX's caches hold millions of objects, which each full collection visits
 matplotlib.use("Agg")
@@ -38,7 +38,7 @@ settings.load_profile("seeded")
 def stopped_clock(monkeypatch):
     """No result may depend on the speed of the machine."""
     monkeypatch.setattr("sdeprob.clock.Stopwatch.seconds", lambda _: 0.0)
-    monkeypatch.setattr("sdeprob.paths.costs.speed", lambda: costs.Speed(1, 5e-6))
+    monkeypatch.setattr("sdeprob.simulation.costs.speed", lambda: costs.Speed(1, 5e-6))
 
 
 @pytest.fixture(autouse=True)

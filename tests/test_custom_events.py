@@ -7,7 +7,7 @@ import pytest
 from scipy import stats
 
 import sdeprob as sp
-from sdeprob.paths.events.protocol import Event
+from sdeprob.simulation.events.protocol import Event
 
 
 class Failure(Event):

@@ -10,8 +10,8 @@ import pytest
 
 import sdeprob as sp
 from sdeprob import devices
-from sdeprob.paths import chunks, costs
 from sdeprob.problem.build import build_problem
+from sdeprob.simulation import chunks, costs
 from tests import families
 from tests.sweeps import swept
 
@@ -85,7 +85,7 @@ def test_a_second_device_is_honoured_in_every_thread():
 import jax
 jax.config.update("jax_platforms", "cpu"); jax.config.update("jax_num_cpu_devices", 2)
 import sdeprob as sp
-from sdeprob.paths import chunks
+from sdeprob.simulation import chunks
 from models.quadratic_cost import model
 kernel, used = chunks._in_one_stage, set()
 def noted(*arguments):

@@ -12,8 +12,8 @@ from scipy import stats
 
 import sdeprob as sp
 from models.insurer import model as insurer
-from sdeprob.paths.samplers import drawn_by_inversion
 from sdeprob.problem.tracing import Point
+from sdeprob.simulation.samplers import drawn_by_inversion
 from tests import families
 from tests.exact import jumps
 

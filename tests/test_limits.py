@@ -8,11 +8,11 @@ import numpy as np
 import pytest
 
 import sdeprob as sp
-from sdeprob.paths import stages
-from sdeprob.paths.costs import step_seconds
-from sdeprob.paths.scheme import Platen
 from sdeprob.problem.build import build_problem
 from sdeprob.refinement import Measured, progress_bar, refine
+from sdeprob.simulation import stages
+from sdeprob.simulation.costs import step_seconds
+from sdeprob.simulation.scheme import Platen
 from tests import families
 
 BM = {"x0": 0.0, "diffusion": 1.0}
@@ -133,7 +133,7 @@ def test_a_long_run_goes_in_stages_that_change_nothing_and_stop_when_abandoned(m
     model = sp.Model(x0=0.0, diffusion=1.0, reward=lambda x: x, discount_rate=1.0, boundaries=[sp.Absorb(above=1.0)])
     options = {"solver": sp.MonteCarlo(paths=4096, steps=60, until=9), "tol": 1}
     whole = model.evaluate_returns(**options)
-    monkeypatch.setattr("sdeprob.paths.chunks.pairs_in_a_stage", lambda *_: 7)
+    monkeypatch.setattr("sdeprob.simulation.chunks.pairs_in_a_stage", lambda *_: 7)
     staged = model.evaluate_returns(**options)
     assert sp.distance(staged, whole) < 1e-6
     assert staged.error == pytest.approx(whole.error, rel=1e-3)

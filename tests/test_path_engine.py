@@ -7,17 +7,17 @@ import numpy as np
 import pytest
 
 import sdeprob as sp
-from sdeprob.paths import chunks, dropping
-from sdeprob.paths.batching import over_paths
-from sdeprob.paths.dropping import plan_stops
-from sdeprob.paths.engine import SaveAt, Simulation, initialise, simulate
-from sdeprob.paths.events import events_of
-from sdeprob.paths.events.protocol import Event
-from sdeprob.paths.noise import NoiseSource
-from sdeprob.paths.scheme import Platen
-from sdeprob.paths.sobol_bridge import SobolBridge
-from sdeprob.paths.time_grid import TimeGrid
 from sdeprob.problem.build import build_problem
+from sdeprob.simulation import chunks, dropping
+from sdeprob.simulation.batching import over_paths
+from sdeprob.simulation.dropping import plan_stops
+from sdeprob.simulation.engine import SaveAt, Simulation, initialise, simulate
+from sdeprob.simulation.events import events_of
+from sdeprob.simulation.events.protocol import Event
+from sdeprob.simulation.noise import NoiseSource
+from sdeprob.simulation.scheme import Platen
+from sdeprob.simulation.sobol_bridge import SobolBridge
+from sdeprob.simulation.time_grid import TimeGrid
 from sdeprob.timing.timeline import find_timeline
 from tests import families
 

@@ -10,9 +10,9 @@ from numpyro.distributions import Categorical, LogNormal, MixtureSameFamily, Nor
 from scipy import stats
 
 import sdeprob as sp
-from sdeprob.paths.sobol_bridge import SobolBridge
-from sdeprob.paths.stress import draw_stress
-from sdeprob.paths.time_grid import TimeGrid
+from sdeprob.simulation.sobol_bridge import SobolBridge
+from sdeprob.simulation.stress import draw_stress
+from sdeprob.simulation.time_grid import TimeGrid
 from sdeprob.solvers.neural import training
 from tests.sweeps import swept
 

@@ -10,12 +10,12 @@ from jax.extend.random import threefry_2x32
 from scipy import stats
 
 import sdeprob as sp
-from sdeprob.paths import threefry
-from sdeprob.paths.increments import Channels, merged
-from sdeprob.paths.scheme import Platen
-from sdeprob.paths.step import channels
 from sdeprob.problem.build import build_problem
 from sdeprob.problem.tracing import Point
+from sdeprob.simulation import threefry
+from sdeprob.simulation.increments import Channels, merged
+from sdeprob.simulation.scheme import Platen
+from sdeprob.simulation.step import channels
 
 DIFFUSIONS = {
     "additive": {"diffusion": [0.5, 1.0], "correlation": 0.4},

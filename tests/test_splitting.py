@@ -12,9 +12,9 @@ from scipy.stats import gamma, norm
 
 import sdeprob as sp
 from sdeprob.laws.empirical import from_draws
-from sdeprob.paths.tilting import JumpTilt, bin_edges, tilted_outcome
 from sdeprob.problem.build import build_problem
 from sdeprob.problem.tracing import Point
+from sdeprob.simulation.tilting import JumpTilt, bin_edges, tilted_outcome
 from sdeprob.solvers.splitting.tails import spliced
 from tests.exact import rare
 

@@ -5,7 +5,7 @@ import pytest
 from scipy.stats import norm
 
 import sdeprob as sp
-from sdeprob.paths.orders import has_exact_steps
+from sdeprob.simulation.orders import has_exact_steps
 from tests.exact import options
 from tests.sweeps import swept
 

@@ -11,8 +11,8 @@ from numpyro.distributions import Categorical, MixtureSameFamily, Normal
 
 import sdeprob as sp
 from sdeprob import compiled_code
-from sdeprob.paths import chunks
 from sdeprob.problem.build import build_problem
+from sdeprob.simulation import chunks
 from tests.sweeps import swept
 
 BM = {"x0": 0.0, "diffusion": 1.0, "horizon": 1.0}

@@ -12,7 +12,7 @@ from sdeprob.agents.replay import Rows
 from sdeprob.agents.setting import Setting
 from sdeprob.agents.simulator import Episode, Simulator
 from sdeprob.arrays import Array
-from sdeprob.paths.state import choose
+from sdeprob.simulation.state import choose
 
 Act = Callable[[Array], Array]  # from observations on one leading axis, to actions counted from 0
 

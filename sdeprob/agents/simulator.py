@@ -12,10 +12,6 @@ import numpy as np
 from sdeprob.arrays import Array, renewed
 from sdeprob.compiled_code import make_room
 from sdeprob.errors import ModelError, warn
-from sdeprob.paths.engine import transition
-from sdeprob.paths.state import PathState, terminal_payment
-from sdeprob.paths.time_scales import rates_at
-from sdeprob.paths.windows import Windows
 from sdeprob.problem import priors
 from sdeprob.problem.actions import Interval
 from sdeprob.problem.build import build_problem
@@ -25,6 +21,10 @@ from sdeprob.problem.policy import Override, choices
 from sdeprob.problem.problem import FullProblem
 from sdeprob.problem.tracing import Point
 from sdeprob.problem.values import is_distribution
+from sdeprob.simulation.engine import transition
+from sdeprob.simulation.state import PathState, terminal_payment
+from sdeprob.simulation.time_scales import rates_at
+from sdeprob.simulation.windows import Windows
 from sdeprob.timing.timeline import find_timeline
 
 _FORGOTTEN = 1e-4  # an episode is truncated once its discount falls below this

@@ -21,11 +21,11 @@ from sdeprob.grid.pilot import Pilot, marginal, run_pilot
 from sdeprob.grid.starts import place
 from sdeprob.grid.time_steps import grid_timeline, is_followed, step_times
 from sdeprob.laws.statistics import CVaR
-from sdeprob.paths.time_scales import rates_at
 from sdeprob.problem.build import build_problem
 from sdeprob.problem.declaration import Declaration
 from sdeprob.problem.feedback import Policy, View
 from sdeprob.refinement import DEFAULT_BUDGET, Measured, OnProgress, no_progress, refine, scaled
+from sdeprob.simulation.time_scales import rates_at
 from sdeprob.solvers import choice
 from sdeprob.solvers.monte_carlo import MonteCarlo
 from sdeprob.solvers.solution import Task

@@ -17,18 +17,18 @@ from sdeprob.errors import SolverError
 from sdeprob.laws.statistics import CVaR
 from sdeprob.networks.network import Network
 from sdeprob.networks.training import Adam, TrainingState, train
-from sdeprob.paths.engine import Simulation, simulate_chunk
-from sdeprob.paths.noise import NoiseSource
-from sdeprob.paths.scheme import Platen
-from sdeprob.paths.state import PathState
-from sdeprob.paths.time_grid import TimeGrid, piece_weights
-from sdeprob.paths.time_scales import rates_at
 from sdeprob.problem.build import build_problem
 from sdeprob.problem.declaration import Declaration
 from sdeprob.problem.feedback import Policy, View
 from sdeprob.problem.problem import FullProblem
 from sdeprob.problem.tracing import Point
 from sdeprob.refinement import OnProgress
+from sdeprob.simulation.engine import Simulation, simulate_chunk
+from sdeprob.simulation.noise import NoiseSource
+from sdeprob.simulation.scheme import Platen
+from sdeprob.simulation.state import PathState
+from sdeprob.simulation.time_grid import TimeGrid, piece_weights
+from sdeprob.simulation.time_scales import rates_at
 from sdeprob.solvers.gradients import bias_of_gradients
 from sdeprob.solvers.monte_carlo.saved import observe
 from sdeprob.timing.dependence import unsearched

@@ -10,8 +10,8 @@ from sdeprob.grid.coefficients import tabulate
 from sdeprob.grid.mesh import Grading, Mesh
 from sdeprob.grid.mesh_builder import MeshBuilder
 from sdeprob.grid.region import OUTWARD, reach_from
-from sdeprob.paths.time_scales import rates_at
 from sdeprob.problem.problem import FullProblem
+from sdeprob.simulation.time_scales import rates_at
 from sdeprob.timing.timeline import find_timeline
 
 _REACH = {1: 10, 2: 1.5}  # beyond the core, in its widths, by dimension

@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from sdeprob.paths.sample_paths import sample_paths
-from sdeprob.paths.time_scales import rates_at
 from sdeprob.problem.problem import FullProblem
+from sdeprob.simulation.sample_paths import sample_paths
+from sdeprob.simulation.time_scales import rates_at
 from sdeprob.timing.timeline import find_timeline
 
 

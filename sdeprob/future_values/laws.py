@@ -14,15 +14,15 @@ from sdeprob.laws.estimate import Estimate
 from sdeprob.laws.quantiles import relative, stretches
 from sdeprob.laws.returns import Returns
 from sdeprob.laws.statistics import Mean, Sample
-from sdeprob.paths.chunks import simulate_all
-from sdeprob.paths.costs import stepping_seconds
-from sdeprob.paths.failure import explain_failure
-from sdeprob.paths.sample_paths import checked_times, saving_at, timeline_through
-from sdeprob.paths.scheme import Platen
-from sdeprob.paths.sobol_bridge import SobolBridge
-from sdeprob.paths.state import PathState
 from sdeprob.problem.problem import FullProblem
 from sdeprob.refinement import OVERRUN, OnProgress, Refined, refine
+from sdeprob.simulation.chunks import simulate_all
+from sdeprob.simulation.costs import stepping_seconds
+from sdeprob.simulation.failure import explain_failure
+from sdeprob.simulation.sample_paths import checked_times, saving_at, timeline_through
+from sdeprob.simulation.scheme import Platen
+from sdeprob.simulation.sobol_bridge import SobolBridge
+from sdeprob.simulation.state import PathState
 from sdeprob.solvers import choice
 from sdeprob.solvers.capabilities import MARKOV, not_taken
 from sdeprob.solvers.hjb import HJB

@@ -8,8 +8,8 @@ import numpy as np
 
 from sdeprob.errors import SolverError
 from sdeprob.laws.empirical import paired_distance
-from sdeprob.paths.chunks import simulate_all
-from sdeprob.paths.costs import step_seconds
+from sdeprob.simulation.chunks import simulate_all
+from sdeprob.simulation.costs import step_seconds
 from sdeprob.solvers.gridded.solution import REGION
 from sdeprob.solvers.hjb import HJB
 from sdeprob.solvers.hjb.mean import NODES, STEPS, MeanEstimator, MeanTable, extrapolated

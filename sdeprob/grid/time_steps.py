@@ -3,9 +3,9 @@
 import numpy as np
 
 from sdeprob.errors import SolverError
-from sdeprob.paths.time_grid import TimeGrid, piece_weights
-from sdeprob.paths.time_scales import rates_at
 from sdeprob.problem.problem import FullProblem
+from sdeprob.simulation.time_grid import TimeGrid, piece_weights
+from sdeprob.simulation.time_scales import rates_at
 from sdeprob.timing.timeline import Timeline, find_timeline
 
 MOST_PIECES = 2000

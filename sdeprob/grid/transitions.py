@@ -10,15 +10,15 @@ from sdeprob.arrays import Array
 from sdeprob.errors import SolverError
 from sdeprob.grid.payouts import payout
 from sdeprob.grid.time_steps import SHORT_PIECES
-from sdeprob.paths.chunks import simulate_all
-from sdeprob.paths.engine import Simulation
-from sdeprob.paths.noise import NoiseSource
-from sdeprob.paths.scheme import Platen
-from sdeprob.paths.sobol_bridge import SobolBridge
-from sdeprob.paths.state import PathState
-from sdeprob.paths.time_grid import TimeGrid, piece_weights
 from sdeprob.problem.parts import Payment
 from sdeprob.problem.problem import FullProblem
+from sdeprob.simulation.chunks import simulate_all
+from sdeprob.simulation.engine import Simulation
+from sdeprob.simulation.noise import NoiseSource
+from sdeprob.simulation.scheme import Platen
+from sdeprob.simulation.sobol_bridge import SobolBridge
+from sdeprob.simulation.state import PathState
+from sdeprob.simulation.time_grid import TimeGrid, piece_weights
 from sdeprob.timing.timeline import find_timeline
 
 _RETRIES = 2  # each with four times the steps: the drift may be stiff at far nodes alone

@@ -7,8 +7,8 @@ from sdeprob.arrays import Array
 from sdeprob.inference.families import NORMAL, marginal
 from sdeprob.inference.likelihood import Likelihood, Params, Predicted
 from sdeprob.inference.series import FIXED, Law, Series
-from sdeprob.paths.events.absorption import crossing_exponent
 from sdeprob.problem.tracing import Point
+from sdeprob.simulation.events.absorption import crossing_exponent
 
 HIDDEN = "<hidden>"  # among the parameters: a number for each entry that is sampled
 _INSET = 1e-8  # of a gap, since a boundary may switch at the time of an observation

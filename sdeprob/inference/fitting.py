@@ -23,14 +23,14 @@ from sdeprob.inference.quadrature import Quadrature, squarings_for
 from sdeprob.inference.sampling import Sizes
 from sdeprob.inference.series import Series, noise_by_component
 from sdeprob.inference.unknowns import Unknowns, checked_priors
-from sdeprob.paths.noise import NoiseSource
-from sdeprob.paths.time_scales import rates_at
 from sdeprob.problem.build import with_its_start
 from sdeprob.problem.declaration import Declaration
 from sdeprob.problem.lookups import check_at
 from sdeprob.problem.priors import supplied
 from sdeprob.problem.problem import FullProblem, coefficients_in
 from sdeprob.problem.tracing import Point
+from sdeprob.simulation.noise import NoiseSource
+from sdeprob.simulation.time_scales import rates_at
 
 MOST_NUMBERS = 2**24  # observations, times the square of the dimension
 MOST_ON_A_GRID = 2**15  # rows

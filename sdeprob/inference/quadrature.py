@@ -17,9 +17,9 @@ from sdeprob.arrays import Array, divide
 from sdeprob.inference.families import GAMMA, LOGNORMAL, NORMAL, marginal
 from sdeprob.inference.likelihood import Likelihood, Params, Predicted, of_each_row
 from sdeprob.inference.series import FIXED, Law, Series
-from sdeprob.paths.batching import over_paths
 from sdeprob.problem.priors import supplied
 from sdeprob.problem.tracing import Point
+from sdeprob.simulation.batching import over_paths
 
 COUNTS = (24, 32, 40, 48, 64, 96, 144)  # of nodes
 _KNOTS, _KNOT_ERROR = (3, 6, 12), 2e-3  # from which the moments of a step are interpolated, if it errs so little

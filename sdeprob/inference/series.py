@@ -19,7 +19,6 @@ from sdeprob.inference.jumps import Kind, kinds_of, with_jumps
 from sdeprob.inference.likelihood import Params, of_each_row
 from sdeprob.inference.moments import SQUARINGS, Moments, after
 from sdeprob.inference.observations import Observations
-from sdeprob.paths.batching import over_paths
 from sdeprob.problem.build import builder_of
 from sdeprob.problem.declaration import Declaration
 from sdeprob.problem.priors import supplied
@@ -27,6 +26,7 @@ from sdeprob.problem.problem import FullProblem
 from sdeprob.problem.start import is_plain
 from sdeprob.problem.tracing import Point, Traced
 from sdeprob.problem.values import Function, is_distribution, suggestion
+from sdeprob.simulation.batching import over_paths
 
 FREE, FIXED, GAUSSIAN, RANDOM = range(4)  # how a component starts; a free one has a flat prior
 MOST_JUMPS = 24  # within one gap

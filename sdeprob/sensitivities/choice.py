@@ -9,7 +9,6 @@ import numpy as np
 from sdeprob.errors import SolverError, UndefinedCoefficientError, warn
 from sdeprob.laws.statistics import Mean, Probability
 from sdeprob.laws.targets import Bound
-from sdeprob.paths.time_scales import rates_at
 from sdeprob.problem.declaration import Declaration
 from sdeprob.problem.problem import FullProblem
 from sdeprob.sensitivities import pathwise
@@ -17,6 +16,7 @@ from sdeprob.sensitivities.differences import BUMP, Question, by_differences
 from sdeprob.sensitivities.inputs import TIME, Bumps, Input, Setting
 from sdeprob.sensitivities.rows import Row
 from sdeprob.sensitivities.valuations import OnAGrid, OnPaths
+from sdeprob.simulation.time_scales import rates_at
 from sdeprob.solvers import choice
 from sdeprob.solvers.estimator import Outcome
 from sdeprob.solvers.hjb import HJB

@@ -13,15 +13,15 @@ import numpy as np
 from sdeprob.arrays import Array, is_traced
 from sdeprob.devices import jit_on_one_core
 from sdeprob.errors import SolverError
-from sdeprob.paths.costs import chunk_size
-from sdeprob.paths.engine import SaveAt, Simulation, initialise, simulate
-from sdeprob.paths.scheme import Platen
 from sdeprob.problem.problem import FullProblem
 from sdeprob.refinement import OnProgress, refine
 from sdeprob.sensitivities.differences import Question, with_unseen
 from sdeprob.sensitivities.inputs import Input, Setting
 from sdeprob.sensitivities.rows import Row, Rows
 from sdeprob.sensitivities.valuations import REPLICATES, OnPaths
+from sdeprob.simulation.costs import chunk_size
+from sdeprob.simulation.engine import SaveAt, Simulation, initialise, simulate
+from sdeprob.simulation.scheme import Platen
 from sdeprob.solvers.gradients import bias_of_gradients, guarded
 from sdeprob.solvers.monte_carlo import MonteCarlo
 from sdeprob.solvers.monte_carlo.saved import observe

@@ -15,11 +15,11 @@ from sdeprob.arrays import divide
 from sdeprob.errors import SolverError
 from sdeprob.grid.time_steps import likely_timeline
 from sdeprob.laws.quantiles import equal_atoms
-from sdeprob.paths.chunks import simulate_all
-from sdeprob.paths.engine import Simulation
-from sdeprob.paths.orders import has_order_two
 from sdeprob.problem.problem import FullProblem, coefficients_in
 from sdeprob.sensitivities.inputs import Setting, are_equal
+from sdeprob.simulation.chunks import simulate_all
+from sdeprob.simulation.engine import Simulation
+from sdeprob.simulation.orders import has_order_two
 from sdeprob.solvers.gridded.solution import REGION
 from sdeprob.solvers.hjb import HJB
 from sdeprob.solvers.hjb.mean import MeanEstimator, MeanTable, extrapolated

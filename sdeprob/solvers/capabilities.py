@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from sdeprob.grid.time_steps import likely_timeline
-from sdeprob.paths.time_scales import rates_at
+from sdeprob.simulation.time_scales import rates_at
 from sdeprob.solvers.solution import Task
 
 _SHORT = 1 / 16  # of the time that matters: a few dozen even steps could pass over anything shorter

@@ -3,7 +3,7 @@
 import numpy as np
 
 from sdeprob.laws.quantiles import relative
-from sdeprob.paths.time_scales import rates_at
+from sdeprob.simulation.time_scales import rates_at
 from sdeprob.solvers.solution import ErrorSource, Solution, Task
 
 _DRAWS = 2**13  # that a solver with no paths takes of a payment, at the least

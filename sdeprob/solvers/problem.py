@@ -13,20 +13,20 @@ import numpy as np
 from jaxtyping import Float, PRNGKeyArray, Scalar, ScalarLike
 
 from sdeprob.arrays import Array, is_traced, key_words, positive_number, whole_number
-from sdeprob.paths.chunks import simulate_traced
-from sdeprob.paths.engine import Simulation
-from sdeprob.paths.noise import NoiseSource
-from sdeprob.paths.sample_paths import accurate_steps
-from sdeprob.paths.scheme import Platen
-from sdeprob.paths.state import PathState
-from sdeprob.paths.time_grid import TimeGrid, piece_weights
-from sdeprob.paths.time_scales import rates_at
-from sdeprob.paths.traced_grid import grid_at_run_time
 from sdeprob.problem.custom_events import refuse_custom_events
 from sdeprob.problem.generator import apply_generator, require_markov
 from sdeprob.problem.problem import FullProblem
 from sdeprob.problem.tracing import Point
 from sdeprob.refinement import Measured
+from sdeprob.simulation.chunks import simulate_traced
+from sdeprob.simulation.engine import Simulation
+from sdeprob.simulation.noise import NoiseSource
+from sdeprob.simulation.sample_paths import accurate_steps
+from sdeprob.simulation.scheme import Platen
+from sdeprob.simulation.state import PathState
+from sdeprob.simulation.time_grid import TimeGrid, piece_weights
+from sdeprob.simulation.time_scales import rates_at
+from sdeprob.simulation.traced_grid import grid_at_run_time
 from sdeprob.solvers.solution import Task
 from sdeprob.timing.timeline import find_timeline
 

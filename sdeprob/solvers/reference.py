@@ -6,8 +6,8 @@ from typing import NamedTuple
 import numpy as np
 
 from sdeprob.laws.quantiles import QuantileFunction, concatenated
-from sdeprob.paths.time_grid import TimeGrid
-from sdeprob.paths.time_scales import rates_at
+from sdeprob.simulation.time_grid import TimeGrid
+from sdeprob.simulation.time_scales import rates_at
 from sdeprob.solvers.monte_carlo import MonteCarlo
 from sdeprob.solvers.monte_carlo.estimator import PathEstimator
 from sdeprob.solvers.solution import Task

@@ -13,7 +13,6 @@ from sdeprob.arrays import Array
 from sdeprob.errors import ModelError
 from sdeprob.grid.coefficients import in_chunks
 from sdeprob.grid.time_steps import MOST_PIECES
-from sdeprob.paths.time_scales import rates_at
 from sdeprob.problem.build import build_problem
 from sdeprob.problem.dates import Schedule
 from sdeprob.problem.declaration import Declaration
@@ -21,6 +20,7 @@ from sdeprob.problem.parts import Payment
 from sdeprob.problem.problem import FullProblem
 from sdeprob.problem.stopping import Rights, StoppingRule
 from sdeprob.problem.tracing import Point
+from sdeprob.simulation.time_scales import rates_at
 from sdeprob.solvers.monte_carlo.planning import Sizes
 from sdeprob.solvers.monte_carlo.restarts import restarted
 from sdeprob.solvers.solution import Task

@@ -7,10 +7,10 @@ import numpy as np
 
 from sdeprob.grid.marching import SLICES, Factors, Grid
 from sdeprob.grid.planning import GridPlan
-from sdeprob.paths.costs import step_seconds
-from sdeprob.paths.scheme import Platen
-from sdeprob.paths.time_scales import rates_at
 from sdeprob.refinement import OnProgress
+from sdeprob.simulation.costs import step_seconds
+from sdeprob.simulation.scheme import Platen
+from sdeprob.simulation.time_scales import rates_at
 from sdeprob.solvers.bellman.basis import MeshBasis
 from sdeprob.solvers.bellman.operators import Transitioning
 from sdeprob.solvers.flows.transitions import through_transitions

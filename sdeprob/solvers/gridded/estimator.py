@@ -12,10 +12,10 @@ from sdeprob.grid.marching import SLICES, Grid
 from sdeprob.grid.planning import GridPlan, plan_grid
 from sdeprob.grid.starts import place
 from sdeprob.grid.time_steps import MOST_PIECES, SHORT_PIECES, is_followed, likely_timeline, too_many
-from sdeprob.paths.time_grid import piece_weights
-from sdeprob.paths.time_scales import rates_at
 from sdeprob.problem.tracing import Point
 from sdeprob.refinement import OnProgress, scaled
+from sdeprob.simulation.time_grid import piece_weights
+from sdeprob.simulation.time_scales import rates_at
 from sdeprob.solvers.estimator import S
 from sdeprob.solvers.gridded.solution import GridSolution, Level, Levels
 from sdeprob.solvers.halving import Halving

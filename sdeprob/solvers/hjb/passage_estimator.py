@@ -11,8 +11,8 @@ from sdeprob.grid.ranges import accrual
 from sdeprob.grid.time_steps import SHORT_PIECES, is_followed, step_times
 from sdeprob.laws.empirical import from_ranges
 from sdeprob.laws.quantiles import QuantileFunction, concatenated, relative
-from sdeprob.paths.time_grid import TimeGrid, piece_weights
 from sdeprob.refinement import OnProgress
+from sdeprob.simulation.time_grid import TimeGrid, piece_weights
 from sdeprob.solvers.halving import Cost, Halving, with_richardson_errors
 from sdeprob.solvers.hjb.passage import Passage, barriers_of, march, motion_at, walls_at
 from sdeprob.solvers.solution import ErrorSource, Solution, Task

@@ -10,12 +10,12 @@ from sdeprob.arrays import Array
 from sdeprob.devices import is_accelerated
 from sdeprob.laws.empirical import from_draws, paired_distance
 from sdeprob.laws.quantiles import relative
-from sdeprob.paths.chunks import simulate_all
-from sdeprob.paths.costs import chunk_size
-from sdeprob.paths.engine import Simulation
-from sdeprob.paths.scheme import Scheme
-from sdeprob.paths.state import PathState
 from sdeprob.problem.problem import FullProblem
+from sdeprob.simulation.chunks import simulate_all
+from sdeprob.simulation.costs import chunk_size
+from sdeprob.simulation.engine import Simulation
+from sdeprob.simulation.scheme import Scheme
+from sdeprob.simulation.state import PathState
 from sdeprob.solvers.monte_carlo.saved import observe
 from sdeprob.solvers.solution import Task
 

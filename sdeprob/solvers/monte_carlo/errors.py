@@ -9,10 +9,10 @@ from sdeprob.laws.empirical import graded_levels, paired_distance
 from sdeprob.laws.quantiles import QuantileFunction, equal_atoms, relative
 from sdeprob.laws.statistics import UNRESOLVED, Sample
 from sdeprob.laws.tails import tails_of
-from sdeprob.paths.engine import Simulation
-from sdeprob.paths.orders import has_order_two
-from sdeprob.paths.time_grid import TimeGrid
 from sdeprob.problem.problem import FullProblem
+from sdeprob.simulation.engine import Simulation
+from sdeprob.simulation.orders import has_order_two
+from sdeprob.simulation.time_grid import TimeGrid
 from sdeprob.solvers.monte_carlo import rare
 from sdeprob.solvers.monte_carlo.planning import SCRAMBLES
 from sdeprob.solvers.monte_carlo.saved import SavedPath

@@ -10,11 +10,11 @@ import numpy as np
 from sdeprob.arrays import Array
 from sdeprob.errors import BudgetError, ModelError
 from sdeprob.laws.statistics import Mean, Probability, may_lack_mean
-from sdeprob.paths.costs import chunk_size, stepping_seconds
-from sdeprob.paths.orders import has_exact_steps
-from sdeprob.paths.time_grid import FIRST_PAIRS
-from sdeprob.paths.time_scales import rates_at
 from sdeprob.refinement import DEFAULT_BUDGET, OnProgress, no_progress
+from sdeprob.simulation.costs import chunk_size, stepping_seconds
+from sdeprob.simulation.orders import has_exact_steps
+from sdeprob.simulation.time_grid import FIRST_PAIRS
+from sdeprob.simulation.time_scales import rates_at
 from sdeprob.solvers.estimator import Estimator
 from sdeprob.solvers.monte_carlo.errors import HORIZON_CUT, RARE_EVENTS, ROUNDING, SAMPLING
 from sdeprob.solvers.monte_carlo.parts import parts_of

@@ -8,11 +8,11 @@ import numpy as np
 from sdeprob.arrays import Array, divide
 from sdeprob.laws.empirical import from_draws
 from sdeprob.laws.quantiles import QuantileFunction, concatenated, point_masses, relative, wasserstein
-from sdeprob.paths.chunks import simulate_all
-from sdeprob.paths.orders import has_exact_steps
-from sdeprob.paths.state import PathState
 from sdeprob.problem.problem import FullProblem
 from sdeprob.refinement import OnProgress
+from sdeprob.simulation.chunks import simulate_all
+from sdeprob.simulation.orders import has_exact_steps
+from sdeprob.simulation.state import PathState
 from sdeprob.solvers.monte_carlo.errors import (
     HORIZON_CUT,
     SAMPLING,

@@ -8,12 +8,12 @@ import numpy as np
 
 from sdeprob.arrays import Array
 from sdeprob.errors import SolverError
-from sdeprob.paths.chunks import simulate_chunks
-from sdeprob.paths.scheme import Platen
-from sdeprob.paths.state import PathState
 from sdeprob.problem.lookups import Misread, check_dates, lookups_of, misread, refuse, scattered
 from sdeprob.problem.problem import FullProblem, coefficients_in
 from sdeprob.problem.tracing import Traced
+from sdeprob.simulation.chunks import simulate_chunks
+from sdeprob.simulation.scheme import Platen
+from sdeprob.simulation.state import PathState
 from sdeprob.solvers.monte_carlo.estimator import PathEstimator
 from sdeprob.solvers.monte_carlo.planning import Sizes, plan_simulation
 from sdeprob.solvers.monte_carlo.solver import MonteCarlo

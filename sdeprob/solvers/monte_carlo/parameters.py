@@ -6,10 +6,10 @@ import numpy as np
 from sdeprob.arrays import divide
 from sdeprob.errors import SolverError
 from sdeprob.laws.estimate import ByDraw
-from sdeprob.paths.costs import step_seconds
-from sdeprob.paths.engine import Simulation
-from sdeprob.paths.noise import NoiseSource, Sharing
-from sdeprob.paths.scheme import Scheme
+from sdeprob.simulation.costs import step_seconds
+from sdeprob.simulation.engine import Simulation
+from sdeprob.simulation.noise import NoiseSource, Sharing
+from sdeprob.simulation.scheme import Scheme
 from sdeprob.solvers.monte_carlo.bulk import Bulk
 
 _DRAWS, _PATHS, _CELLS = 1000, 1024, 128

@@ -4,8 +4,8 @@ import jax
 import numpy as np
 
 from sdeprob.laws.estimate import Estimate, Parts
-from sdeprob.paths.scheme import Scheme
 from sdeprob.refinement import no_progress
+from sdeprob.simulation.scheme import Scheme
 from sdeprob.solvers.monte_carlo.planning import Sizes, plan_simulation
 from sdeprob.solvers.monte_carlo.sampling import sample
 from sdeprob.solvers.solution import Task

@@ -8,14 +8,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from sdeprob.arrays import Array, is_traced, namespace
-from sdeprob.paths.engine import Simulation
-from sdeprob.paths.noise import NoiseSource, Sharing
-from sdeprob.paths.sobol_bridge import SobolBridge, block_count
-from sdeprob.paths.stress import Stress
-from sdeprob.paths.time_grid import TimeGrid, graded_shares
-from sdeprob.paths.traced_grid import grid_at_run_time
 from sdeprob.problem.problem import FullProblem
 from sdeprob.problem.tracing import Point
+from sdeprob.simulation.engine import Simulation
+from sdeprob.simulation.noise import NoiseSource, Sharing
+from sdeprob.simulation.sobol_bridge import SobolBridge, block_count
+from sdeprob.simulation.stress import Stress
+from sdeprob.simulation.time_grid import TimeGrid, graded_shares
+from sdeprob.simulation.traced_grid import grid_at_run_time
 from sdeprob.solvers.solution import Errors, ErrorSource, Task
 from sdeprob.timing.clocks import may_switch_with_a_clock
 from sdeprob.timing.timeline import Timeline, find_timeline, waits_for_values

@@ -7,10 +7,10 @@ import numpy as np
 from sdeprob.arrays import Array, divide, namespace
 from sdeprob.laws.quantiles import QuantileFunction
 from sdeprob.laws.tails import tails_of
-from sdeprob.paths.costs import chunk_size
-from sdeprob.paths.engine import Simulation
-from sdeprob.paths.stress import MOST_STRESSED, draw_stress
 from sdeprob.problem.problem import FullProblem
+from sdeprob.simulation.costs import chunk_size
+from sdeprob.simulation.engine import Simulation
+from sdeprob.simulation.stress import MOST_STRESSED, draw_stress
 from sdeprob.solvers.monte_carlo.saved import SavedPath
 
 _SEEN = 4  # paths that must have met an outcome, for the sampling error to show it

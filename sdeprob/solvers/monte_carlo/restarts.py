@@ -8,11 +8,11 @@ import numpy as np
 
 from sdeprob.arrays import Array
 from sdeprob.errors import SolverError
-from sdeprob.paths.chunks import simulate_all
-from sdeprob.paths.engine import Simulation
-from sdeprob.paths.scheme import Platen
-from sdeprob.paths.state import PathState
 from sdeprob.problem.problem import FullProblem
+from sdeprob.simulation.chunks import simulate_all
+from sdeprob.simulation.engine import Simulation
+from sdeprob.simulation.scheme import Platen
+from sdeprob.simulation.state import PathState
 from sdeprob.solvers.monte_carlo.planning import Sizes, plan_simulation
 from sdeprob.solvers.monte_carlo.saved import observe
 from sdeprob.solvers.solution import Task

@@ -17,15 +17,15 @@ from sdeprob.laws.empirical import from_draws
 from sdeprob.laws.quantiles import QuantileFunction
 from sdeprob.laws.statistics import Sample
 from sdeprob.laws.tally import Bins, Tally
-from sdeprob.paths.chunks import simulate_all, simulate_traced
-from sdeprob.paths.costs import chunk_size
-from sdeprob.paths.engine import Simulation
-from sdeprob.paths.failure import explain_failure
-from sdeprob.paths.hosts import from_each_host, own_share
-from sdeprob.paths.orders import has_exact_steps
-from sdeprob.paths.scheme import Platen, Scheme
-from sdeprob.paths.stress import FIRST_STRESSED
 from sdeprob.refinement import OnProgress
+from sdeprob.simulation.chunks import simulate_all, simulate_traced
+from sdeprob.simulation.costs import chunk_size
+from sdeprob.simulation.engine import Simulation
+from sdeprob.simulation.failure import explain_failure
+from sdeprob.simulation.hosts import from_each_host, own_share
+from sdeprob.simulation.orders import has_exact_steps
+from sdeprob.simulation.scheme import Platen, Scheme
+from sdeprob.simulation.stress import FIRST_STRESSED
 from sdeprob.solvers.gradients import guarded
 from sdeprob.solvers.monte_carlo.bulk import Bulk
 from sdeprob.solvers.monte_carlo.errors import ROUNDING, TIME_STEP, estimate_errors, fading_power, replicates_of

@@ -6,10 +6,10 @@ from typing import NamedTuple
 import jax.numpy as jnp
 
 from sdeprob.arrays import Array, divide
-from sdeprob.paths.state import PathState, terminal_payment
 from sdeprob.problem.parts import Absorber, Level
 from sdeprob.problem.problem import FullProblem
 from sdeprob.problem.tracing import Point
+from sdeprob.simulation.state import PathState, terminal_payment
 
 
 class SavedPath(NamedTuple):

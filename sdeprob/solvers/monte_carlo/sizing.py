@@ -3,11 +3,11 @@
 import math
 
 from sdeprob.errors import SolverError
-from sdeprob.paths.orders import has_exact_steps
-from sdeprob.paths.time_grid import FIRST_PAIRS, piece_weights
-from sdeprob.paths.time_scales import rates_at
 from sdeprob.problem.dates import MOST_DATES
 from sdeprob.problem.problem import FullProblem
+from sdeprob.simulation.orders import has_exact_steps
+from sdeprob.simulation.time_grid import FIRST_PAIRS, piece_weights
+from sdeprob.simulation.time_scales import rates_at
 from sdeprob.solvers.monte_carlo.errors import HORIZON_CUT, TIME_STEP
 from sdeprob.solvers.monte_carlo.planning import Sizes, timeline_of
 from sdeprob.solvers.monte_carlo.sampling import Endings, Run

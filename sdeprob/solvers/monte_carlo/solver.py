@@ -4,7 +4,7 @@ import dataclasses
 from typing import Any, Literal, Self
 
 from sdeprob.arrays import positive_number
-from sdeprob.paths.scheme import Platen, Scheme
+from sdeprob.simulation.scheme import Platen, Scheme
 from sdeprob.solvers.capabilities import CAPABILITIES
 from sdeprob.solvers.estimator import BuiltIn, Estimator
 from sdeprob.solvers.finite.monte_carlo import ChainPathEstimator
@@ -64,7 +64,7 @@ class MonteCarlo(BuiltIn):
         if not isinstance(self.splitting, bool | None):
             raise ValueError(f"splitting must be True, False or None; got {self.splitting!r}.")
         if self.integrator is not None and not isinstance(self.integrator, _Unavailable):
-            from sdeprob.paths.diffrax_bridge import check_integrator
+            from sdeprob.simulation.diffrax_bridge import check_integrator
 
             check_integrator(self.integrator)
 
@@ -72,7 +72,7 @@ class MonteCarlo(BuiltIn):
     def _scheme(self) -> Scheme:
         if self.integrator is None:
             return Platen()
-        from sdeprob.paths.diffrax_bridge import DiffraxScheme
+        from sdeprob.simulation.diffrax_bridge import DiffraxScheme
 
         return DiffraxScheme(self.integrator)
 

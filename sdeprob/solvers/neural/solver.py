@@ -6,10 +6,10 @@ import numpy as np
 
 from sdeprob.errors import SolverError
 from sdeprob.laws.quantiles import relative, wasserstein
-from sdeprob.paths.costs import step_seconds
-from sdeprob.paths.scheme import Platen
-from sdeprob.paths.windows import Windows
 from sdeprob.refinement import OnProgress
+from sdeprob.simulation.costs import step_seconds
+from sdeprob.simulation.scheme import Platen
+from sdeprob.simulation.windows import Windows
 from sdeprob.solvers.capabilities import MARKOV
 from sdeprob.solvers.estimator import BuiltIn, Estimator
 from sdeprob.solvers.neural.network import QuantileNetwork, Scales

@@ -12,11 +12,11 @@ from sdeprob.errors import SolverError
 from sdeprob.laws.empirical import score_weights
 from sdeprob.networks.network import Network
 from sdeprob.networks.training import Adam, TrainingState, train
-from sdeprob.paths.engine import transition
-from sdeprob.paths.state import PathState, terminal_payment
-from sdeprob.paths.windows import Windows
 from sdeprob.problem.problem import FullProblem
 from sdeprob.refinement import OnProgress
+from sdeprob.simulation.engine import transition
+from sdeprob.simulation.state import PathState, terminal_payment
+from sdeprob.simulation.windows import Windows
 from sdeprob.solvers.neural.network import SCORES, QuantileNetwork
 
 BATCH = 512

@@ -11,12 +11,12 @@ from sdeprob.arrays import Array, namespace, root
 from sdeprob.laws.empirical import from_draws
 from sdeprob.laws.quantiles import QuantileFunction, relative, wasserstein
 from sdeprob.laws.statistics import may_lack_variance
-from sdeprob.paths.chunks import simulate_traced
-from sdeprob.paths.engine import Simulation
-from sdeprob.paths.noise import NoiseSource
-from sdeprob.paths.scheme import Platen
-from sdeprob.paths.time_grid import FIRST_PAIRS, TimeGrid
 from sdeprob.refinement import DEFAULT_BUDGET
+from sdeprob.simulation.chunks import simulate_traced
+from sdeprob.simulation.engine import Simulation
+from sdeprob.simulation.noise import NoiseSource
+from sdeprob.simulation.scheme import Platen
+from sdeprob.simulation.time_grid import FIRST_PAIRS, TimeGrid
 from sdeprob.solvers.estimator import Outcome, S
 from sdeprob.solvers.halving import Halving
 from sdeprob.solvers.monte_carlo.saved import observe

@@ -11,12 +11,12 @@ from sdeprob.arrays import Array, is_traced, namespace
 from sdeprob.errors import SolverError
 from sdeprob.grid.time_steps import likely_timeline
 from sdeprob.laws.standardised import law_through
-from sdeprob.paths.events import events_of
-from sdeprob.paths.state import Origin
-from sdeprob.paths.step import Stepper
-from sdeprob.paths.time_grid import FIRST_PAIRS, TimeGrid, piece_weights
 from sdeprob.problem.problem import FullProblem
 from sdeprob.refinement import OnProgress
+from sdeprob.simulation.events import events_of
+from sdeprob.simulation.state import Origin
+from sdeprob.simulation.step import Stepper
+from sdeprob.simulation.time_grid import FIRST_PAIRS, TimeGrid, piece_weights
 from sdeprob.solvers.bellman.generator import SHOWN
 from sdeprob.solvers.gradients import guarded
 from sdeprob.solvers.halving import Cost

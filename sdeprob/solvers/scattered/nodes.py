@@ -12,13 +12,13 @@ import numpy as np
 from jaxtyping import Float
 
 from sdeprob.arrays import Array, divide, is_traced
-from sdeprob.paths.engine import Simulation, simulate_chunk
-from sdeprob.paths.noise import NoiseSource
-from sdeprob.paths.scheme import Platen
-from sdeprob.paths.state import PathState
-from sdeprob.paths.time_grid import TimeGrid
-from sdeprob.paths.time_scales import local_rates
 from sdeprob.problem.problem import FullProblem
+from sdeprob.simulation.engine import Simulation, simulate_chunk
+from sdeprob.simulation.noise import NoiseSource
+from sdeprob.simulation.scheme import Platen
+from sdeprob.simulation.state import PathState
+from sdeprob.simulation.time_grid import TimeGrid
+from sdeprob.simulation.time_scales import local_rates
 from sdeprob.solvers.scattered.compiling import compiled
 
 _CHUNK, _SAVES, _GROWTH = 1024, 24, 6.0

@@ -8,9 +8,9 @@ import numpy as np
 
 from sdeprob.arrays import middle_levels
 from sdeprob.grid.transitions import simulate_transitions
-from sdeprob.paths.costs import step_seconds
-from sdeprob.paths.scheme import Platen
 from sdeprob.refinement import OnProgress
+from sdeprob.simulation.costs import step_seconds
+from sdeprob.simulation.scheme import Platen
 from sdeprob.solvers.bellman.operators import Transitioning
 from sdeprob.solvers.halving import Cost, with_richardson_errors
 from sdeprob.solvers.scattered.check import Checked

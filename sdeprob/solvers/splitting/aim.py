@@ -6,9 +6,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from sdeprob.arrays import Array
-from sdeprob.paths.state import ALIVE, PathState
 from sdeprob.problem.problem import FullProblem
 from sdeprob.problem.tracing import Point
+from sdeprob.simulation.state import ALIVE, PathState
 from sdeprob.solvers.monte_carlo.saved import observe
 
 MOST_COMPONENTS = 64  # that are measured one by one

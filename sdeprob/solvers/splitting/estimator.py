@@ -11,9 +11,9 @@ import numpy as np
 from sdeprob.arrays import divide
 from sdeprob.laws.quantiles import QuantileFunction, concatenated
 from sdeprob.laws.statistics import CVaR, Probability, Quantile
-from sdeprob.paths.tilting import is_steered
-from sdeprob.paths.time_scales import rates_at
 from sdeprob.refinement import OnProgress, scaled
+from sdeprob.simulation.tilting import is_steered
+from sdeprob.simulation.time_scales import rates_at
 from sdeprob.solvers.estimator import Estimator, Outcome
 from sdeprob.solvers.monte_carlo import MonteCarlo
 from sdeprob.solvers.monte_carlo.errors import HORIZON_CUT, SAMPLING, TIME_STEP

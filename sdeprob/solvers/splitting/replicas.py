@@ -6,9 +6,9 @@ import jax
 import numpy as np
 
 from sdeprob.errors import SolverError
-from sdeprob.paths.engine import Simulation
-from sdeprob.paths.noise import NoiseSource
-from sdeprob.paths.scheme import Scheme
+from sdeprob.simulation.engine import Simulation
+from sdeprob.simulation.noise import NoiseSource
+from sdeprob.simulation.scheme import Scheme
 from sdeprob.solvers.splitting.importance import Transitions
 from sdeprob.solvers.splitting.stages import Guide, advanced, started
 from sdeprob.threads import stop_if_abandoned

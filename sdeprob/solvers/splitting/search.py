@@ -9,12 +9,12 @@ import jax
 import numpy as np
 
 from sdeprob.arrays import divide
-from sdeprob.paths.costs import chunk_size, step_seconds
-from sdeprob.paths.noise import NoiseSource
-from sdeprob.paths.orders import has_exact_steps, has_order_two
-from sdeprob.paths.scheme import Scheme
-from sdeprob.paths.time_scales import rates_at
 from sdeprob.refinement import OnProgress
+from sdeprob.simulation.costs import chunk_size, step_seconds
+from sdeprob.simulation.noise import NoiseSource
+from sdeprob.simulation.orders import has_exact_steps, has_order_two
+from sdeprob.simulation.scheme import Scheme
+from sdeprob.simulation.time_scales import rates_at
 from sdeprob.solvers.monte_carlo.errors import HORIZON_CUT, SAMPLING, SLOWEST_FADING, TIME_STEP
 from sdeprob.solvers.monte_carlo.planning import Sizes, plan_simulation
 from sdeprob.solvers.monte_carlo.sizing import span_of

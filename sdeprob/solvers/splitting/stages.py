@@ -14,12 +14,12 @@ import numpy as np
 
 from sdeprob.arrays import Array, divide, root
 from sdeprob.devices import jit_on_one_core
-from sdeprob.paths.engine import SaveAt, Simulation, initialise, simulate
-from sdeprob.paths.events import events_of
-from sdeprob.paths.scheme import Scheme
-from sdeprob.paths.state import PathState
-from sdeprob.paths.tilting import JumpTilt, Tilt, bin_edges, outcome_at
 from sdeprob.problem.problem import FullProblem
+from sdeprob.simulation.engine import SaveAt, Simulation, initialise, simulate
+from sdeprob.simulation.events import events_of
+from sdeprob.simulation.scheme import Scheme
+from sdeprob.simulation.state import PathState
+from sdeprob.simulation.tilting import JumpTilt, Tilt, bin_edges, outcome_at
 from sdeprob.solvers.monte_carlo.saved import observe
 from sdeprob.solvers.splitting.aim import Aim, ends_at_once, features, leading
 from sdeprob.solvers.splitting.importance import Importance

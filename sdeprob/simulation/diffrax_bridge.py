@@ -13,7 +13,6 @@ from jax.flatten_util import ravel_pytree
 
 from sdeprob.arrays import Array, as_float
 from sdeprob.errors import ModelError
-from sdeprob.paths.increments import Increments
 from sdeprob.problem import values
 from sdeprob.problem.binding import OfTimeAndState
 from sdeprob.problem.builder import NoiseMatrix
@@ -21,6 +20,7 @@ from sdeprob.problem.generator import require_markov
 from sdeprob.problem.problem import FullProblem
 from sdeprob.problem.state import Layout, tuple_keys
 from sdeprob.problem.tracing import Point
+from sdeprob.simulation.increments import Increments
 
 
 def to_terms(problem: FullProblem, brownian_path: Any, *, stratonovich: bool) -> diffrax.AbstractTerm:

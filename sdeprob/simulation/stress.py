@@ -13,8 +13,8 @@ import numpy as np
 
 from sdeprob.arrays import Array
 from sdeprob.caching import cached_by_value
-from sdeprob.paths.sobol_bridge import SobolBridge, block_count
-from sdeprob.paths.state import Origin
+from sdeprob.simulation.sobol_bridge import SobolBridge, block_count
+from sdeprob.simulation.state import Origin
 
 FIRST_STRESSED, MOST_STRESSED = 2**31, 2**13  # of the numbers of paths
 _RAREST = 1e-14  # the least chance of a jump that is brought forward

@@ -13,18 +13,18 @@ from sdeprob.devices import is_accelerated
 from sdeprob.errors import warn
 from sdeprob.laws import export
 from sdeprob.laws.empirical import paired_distance
-from sdeprob.paths.chunks import simulate_chunks
-from sdeprob.paths.costs import chunk_size, step_seconds
-from sdeprob.paths.engine import Simulation
-from sdeprob.paths.failure import explain_failure
-from sdeprob.paths.noise import NoiseSource
-from sdeprob.paths.scheme import Platen
-from sdeprob.paths.state import PathState, terminal_payment
-from sdeprob.paths.time_grid import FIRST_PAIRS, TimeGrid, piece_weights
 from sdeprob.problem.dates import rounding_of
 from sdeprob.problem.problem import FullProblem
 from sdeprob.problem.state import Layout
 from sdeprob.refinement import Measured, OnProgress, refine
+from sdeprob.simulation.chunks import simulate_chunks
+from sdeprob.simulation.costs import chunk_size, step_seconds
+from sdeprob.simulation.engine import Simulation
+from sdeprob.simulation.failure import explain_failure
+from sdeprob.simulation.noise import NoiseSource
+from sdeprob.simulation.scheme import Platen
+from sdeprob.simulation.state import PathState, terminal_payment
+from sdeprob.simulation.time_grid import FIRST_PAIRS, TimeGrid, piece_weights
 from sdeprob.timing.timeline import Timeline, find_timeline
 
 if TYPE_CHECKING:

@@ -9,13 +9,13 @@ import numpy as np
 from jaxtyping import PRNGKeyArray
 
 from sdeprob.arrays import Array, as_key
-from sdeprob.paths import threefry
-from sdeprob.paths.increments import Increments
-from sdeprob.paths.state import STOPPED, Origin, PathState
-from sdeprob.paths.time_grid import Due
 from sdeprob.problem.custom_events import CustomEvent
 from sdeprob.problem.problem import FullProblem
 from sdeprob.problem.tracing import Point
+from sdeprob.simulation import threefry
+from sdeprob.simulation.increments import Increments
+from sdeprob.simulation.state import STOPPED, Origin, PathState
+from sdeprob.simulation.time_grid import Due
 
 _FIRST_STREAM = 2**30  # of a path's key; jumps and dates draw from the lower ones
 

@@ -15,7 +15,7 @@ from jax.extend.core import Literal
 
 from sdeprob.arrays import Array
 from sdeprob.jaxprs import equations
-from sdeprob.paths.samplers import drawn_quickly
+from sdeprob.simulation.samplers import drawn_quickly
 
 _ELEMENTWISE = {"add", "sub", "mul", "div", "max", "min", "pow", "select_n", "and", "or"}
 _ELEMENTWISE |= {"eq", "ne", "lt", "le", "gt", "ge"}

@@ -8,13 +8,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from sdeprob.arrays import Array
-from sdeprob.paths import sobol, threefry
-from sdeprob.paths.sobol_bridge import SobolBridge
-from sdeprob.paths.state import Origin
-from sdeprob.paths.stress import Stress
 from sdeprob.problem import priors
 from sdeprob.problem.problem import FullProblem
 from sdeprob.problem.tracing import Point
+from sdeprob.simulation import sobol, threefry
+from sdeprob.simulation.sobol_bridge import SobolBridge
+from sdeprob.simulation.state import Origin
+from sdeprob.simulation.stress import Stress
 
 _EARLY_JUMPS = 6  # whose times and sizes Sobol points choose. Later ones gain next to nothing.
 

@@ -8,7 +8,7 @@ import numpy as np
 from jax import lax
 
 from sdeprob.arrays import Array
-from sdeprob.paths import threefry
+from sdeprob.simulation import threefry
 
 DIMENSIONS = 38
 BITS = 16  # a scramble has this many points, to the power of two; later paths begin a new one

@@ -5,12 +5,12 @@ from typing import Any
 import jax.numpy as jnp
 
 from sdeprob.arrays import divide, root
-from sdeprob.paths.events.absorption import is_beyond
-from sdeprob.paths.events.protocol import Event, Step
-from sdeprob.paths.increments import bridge_maximum
-from sdeprob.paths.state import Origin, PathState
-from sdeprob.paths.time_grid import Due
 from sdeprob.problem.problem import FullProblem
+from sdeprob.simulation.events.absorption import is_beyond
+from sdeprob.simulation.events.protocol import Event, Step
+from sdeprob.simulation.increments import bridge_maximum
+from sdeprob.simulation.state import Origin, PathState
+from sdeprob.simulation.time_grid import Due
 
 
 class Reflection(Event):

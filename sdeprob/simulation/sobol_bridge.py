@@ -11,8 +11,8 @@ import numpy as np
 from jax import lax
 
 from sdeprob.arrays import Array
-from sdeprob.paths import threefry
-from sdeprob.paths.time_grid import TimeGrid
+from sdeprob.simulation import threefry
+from sdeprob.simulation.time_grid import TimeGrid
 
 _MOST_BLOCKS, _MOST_SUMS = 16, 24
 

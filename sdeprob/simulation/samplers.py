@@ -8,9 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from sdeprob.arrays import Array
-from sdeprob.paths import threefry
 from sdeprob.problem.fingerprints import is_library_code
 from sdeprob.problem.tracing import Point, Traced
+from sdeprob.simulation import threefry
 
 
 def drawn_quickly(equation: Any, inputs: list[Array]) -> Array | None:

@@ -4,10 +4,10 @@ import numpy as np
 
 from sdeprob.arrays import Array
 from sdeprob.errors import SolverError, UndefinedCoefficientError
-from sdeprob.paths.engine import Simulation, simulate_chunk
-from sdeprob.paths.scheme import Scheme
-from sdeprob.paths.state import PathState
 from sdeprob.problem.problem import FullProblem
+from sdeprob.simulation.engine import Simulation, simulate_chunk
+from sdeprob.simulation.scheme import Scheme
+from sdeprob.simulation.state import PathState
 
 _LOOKS = 256
 

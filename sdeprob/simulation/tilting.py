@@ -10,10 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from sdeprob.arrays import Array, divide
-from sdeprob.paths import threefry
-from sdeprob.paths.state import choose
 from sdeprob.problem.parts import Jump
 from sdeprob.problem.tracing import Point
+from sdeprob.simulation import threefry
+from sdeprob.simulation.state import choose
 
 _TAIL = np.array([0, 1e-11, 1e-9, 1e-8, 1e-7, 6e-7, 3e-6, 1.6e-5, 8e-5, 4e-4, 2e-3, 0.01, 0.03, 0.1, 0.25, 0.5])
 _EDGES = np.r_[_TAIL, 1 - _TAIL[-2::-1]]

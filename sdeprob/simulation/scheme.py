@@ -9,10 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from sdeprob.arrays import Array
-from sdeprob.paths.increments import Increments
 from sdeprob.problem.parts import Noise
 from sdeprob.problem.problem import FullProblem
 from sdeprob.problem.tracing import Point
+from sdeprob.simulation.increments import Increments
 
 _UNROLLED = 4  # Brownian motions; more are handled by one batched evaluation, to compile quickly
 

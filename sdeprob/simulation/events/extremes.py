@@ -6,13 +6,13 @@ import jax.numpy as jnp
 from jax.scipy.special import erfc
 
 from sdeprob.arrays import Array, divide, root
-from sdeprob.paths.events.protocol import Event, Step
-from sdeprob.paths.increments import bridge_maximum
-from sdeprob.paths.state import Origin, PathState, choose
-from sdeprob.paths.time_grid import Due
 from sdeprob.problem.parts import Level, Track
 from sdeprob.problem.problem import FullProblem
 from sdeprob.problem.tracing import Point
+from sdeprob.simulation.events.protocol import Event, Step
+from sdeprob.simulation.increments import bridge_maximum
+from sdeprob.simulation.state import Origin, PathState, choose
+from sdeprob.simulation.time_grid import Due
 
 
 class RunningExtremes(Event):

@@ -8,9 +8,9 @@ import numpy as np
 
 from sdeprob.arrays import Array
 from sdeprob.devices import jit_on_one_core
-from sdeprob.paths.engine import Observer, SaveAt, Simulation, initialise, simulate
-from sdeprob.paths.scheme import Scheme
-from sdeprob.paths.state import PathState
+from sdeprob.simulation.engine import Observer, SaveAt, Simulation, initialise, simulate
+from sdeprob.simulation.scheme import Scheme
+from sdeprob.simulation.state import PathState
 from sdeprob.threads import stop_if_abandoned
 
 _LONG, _STAGE = 1.0, 0.2  # nominal seconds; a shorter run is not worth compiling again for

@@ -10,16 +10,16 @@ import jax.numpy as jnp
 import numpy as np
 
 from sdeprob.arrays import Array
-from sdeprob.paths.batching import over_paths
-from sdeprob.paths.events.protocol import Event, Step
-from sdeprob.paths.increments import Increments, merged
-from sdeprob.paths.noise import NoiseSource
-from sdeprob.paths.orders import has_exact_steps
-from sdeprob.paths.scheme import Scheme
-from sdeprob.paths.state import Origin, PathState, choose
-from sdeprob.paths.step import Stepper, channels
-from sdeprob.paths.time_grid import TimeGrid
 from sdeprob.problem.problem import FullProblem
+from sdeprob.simulation.batching import over_paths
+from sdeprob.simulation.events.protocol import Event, Step
+from sdeprob.simulation.increments import Increments, merged
+from sdeprob.simulation.noise import NoiseSource
+from sdeprob.simulation.orders import has_exact_steps
+from sdeprob.simulation.scheme import Scheme
+from sdeprob.simulation.state import Origin, PathState, choose
+from sdeprob.simulation.step import Stepper, channels
+from sdeprob.simulation.time_grid import TimeGrid
 
 MOST_INTERRUPTIONS = 512  # of one pair of steps
 _MOST_KEPT = 64  # states of a chunk, for a gradient

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from sdeprob.arrays import Array, divide
-from sdeprob.paths.time_grid import Breakpoints, TimeGrid
+from sdeprob.simulation.time_grid import Breakpoints, TimeGrid
 from sdeprob.timing.timeline import Timeline
 
 _FEWEST_PAIRS = 4  # in a whole piece. No error estimate refines these grids.

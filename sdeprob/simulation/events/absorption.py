@@ -9,13 +9,13 @@ import numpy as np
 from jax.scipy.special import ndtri
 
 from sdeprob.arrays import Array, divide, root
-from sdeprob.paths.events.protocol import Event, Step
-from sdeprob.paths.quadrature import trapezoid_weights
-from sdeprob.paths.state import ALIVE, Origin, PathState, choose
-from sdeprob.paths.time_grid import Due
 from sdeprob.problem.parts import Absorber, Level
 from sdeprob.problem.problem import FullProblem
 from sdeprob.problem.tracing import Point
+from sdeprob.simulation.events.protocol import Event, Step
+from sdeprob.simulation.quadrature import trapezoid_weights
+from sdeprob.simulation.state import ALIVE, Origin, PathState, choose
+from sdeprob.simulation.time_grid import Due
 
 
 class Crossing(NamedTuple):

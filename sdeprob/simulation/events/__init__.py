@@ -1,12 +1,12 @@
 """The kinds of event, and which of them a problem has."""
 
-from sdeprob.paths.events.absorption import Absorption
-from sdeprob.paths.events.dates import DatedUpdates
-from sdeprob.paths.events.extremes import RunningExtremes
-from sdeprob.paths.events.jumps import PoissonJumps
-from sdeprob.paths.events.protocol import Event
-from sdeprob.paths.events.reflection import Reflection
 from sdeprob.problem.problem import FullProblem
+from sdeprob.simulation.events.absorption import Absorption
+from sdeprob.simulation.events.dates import DatedUpdates
+from sdeprob.simulation.events.extremes import RunningExtremes
+from sdeprob.simulation.events.jumps import PoissonJumps
+from sdeprob.simulation.events.protocol import Event
+from sdeprob.simulation.events.reflection import Reflection
 
 
 def events_of(problem: FullProblem) -> tuple[Event, ...]:

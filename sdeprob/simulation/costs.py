@@ -12,11 +12,11 @@ import numpy as np
 from sdeprob import devices, threads
 from sdeprob.arrays import Array
 from sdeprob.caching import kept_with_first
-from sdeprob.paths import threefry
-from sdeprob.paths.events import events_of
-from sdeprob.paths.scheme import Scheme
-from sdeprob.paths.step import channels
 from sdeprob.problem.problem import FullProblem
+from sdeprob.simulation import threefry
+from sdeprob.simulation.events import events_of
+from sdeprob.simulation.scheme import Scheme
+from sdeprob.simulation.step import channels
 
 _LATENCY = 5e-6  # of a step on a CPU
 _REFERENCE_SECONDS = 2e-9  # for each path and turn of `_reference`, on two CPU cores

@@ -9,15 +9,15 @@ import jax.numpy as jnp
 import numpy as np
 
 from sdeprob.arrays import Array
-from sdeprob.paths.events import events_of
-from sdeprob.paths.events.protocol import Event
-from sdeprob.paths.noise import NoiseSource
-from sdeprob.paths.scheme import Platen, Scheme
-from sdeprob.paths.state import Origin, PathState
-from sdeprob.paths.step import Stepper
-from sdeprob.paths.time_grid import TimeGrid
-from sdeprob.paths.walks import Carry, Walk
 from sdeprob.problem.problem import FullProblem
+from sdeprob.simulation.events import events_of
+from sdeprob.simulation.events.protocol import Event
+from sdeprob.simulation.noise import NoiseSource
+from sdeprob.simulation.scheme import Platen, Scheme
+from sdeprob.simulation.state import Origin, PathState
+from sdeprob.simulation.step import Stepper
+from sdeprob.simulation.time_grid import TimeGrid
+from sdeprob.simulation.walks import Carry, Walk
 
 # Gives what to keep of one path at a save time. A path that has ended is saved there, with that ending paid.
 Observer = Callable[[FullProblem, PathState], Any]

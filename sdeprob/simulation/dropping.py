@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from sdeprob.paths.engine import Simulation
+from sdeprob.simulation.engine import Simulation
 
 _CANDIDATES = 24
 _SET_UP = 12  # the cost of starting and saving a path, in pairs of steps

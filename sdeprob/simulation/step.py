@@ -9,14 +9,14 @@ import jax.numpy as jnp
 
 from sdeprob.arrays import Array
 from sdeprob.errors import ModelError
-from sdeprob.paths.events.protocol import Event, Step
-from sdeprob.paths.increments import Channels, Increments
-from sdeprob.paths.quadrature import trapezoid_weights
-from sdeprob.paths.scheme import Scheme
-from sdeprob.paths.state import ALIVE, Origin, PathState, choose
-from sdeprob.paths.time_grid import Due
 from sdeprob.problem.parts import Inset
 from sdeprob.problem.problem import FullProblem
+from sdeprob.simulation.events.protocol import Event, Step
+from sdeprob.simulation.increments import Channels, Increments
+from sdeprob.simulation.quadrature import trapezoid_weights
+from sdeprob.simulation.scheme import Scheme
+from sdeprob.simulation.state import ALIVE, Origin, PathState, choose
+from sdeprob.simulation.time_grid import Due
 
 
 def channels(problem: FullProblem, scheme: Scheme, events: Sequence[Event]) -> Channels:

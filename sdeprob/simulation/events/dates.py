@@ -7,12 +7,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from sdeprob.arrays import Array
-from sdeprob.paths import threefry
-from sdeprob.paths.events.protocol import Event
-from sdeprob.paths.state import Origin, PathState, choose
-from sdeprob.paths.time_grid import Due
 from sdeprob.problem.problem import FullProblem
 from sdeprob.problem.tracing import Point
+from sdeprob.simulation import threefry
+from sdeprob.simulation.events.protocol import Event
+from sdeprob.simulation.state import Origin, PathState, choose
+from sdeprob.simulation.time_grid import Due
 
 _FIRST_STREAM = 16  # of a path's key; jumps draw from the lower ones
 

@@ -7,14 +7,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from sdeprob.arrays import Array, divide
-from sdeprob.paths import threefry
-from sdeprob.paths.events.protocol import Event, Step
-from sdeprob.paths.samplers import drawn_by_inversion
-from sdeprob.paths.state import Origin, PathState, choose
-from sdeprob.paths.tilting import Tilt, tilted_outcome
 from sdeprob.problem.parts import Jump
 from sdeprob.problem.problem import FullProblem
 from sdeprob.problem.tracing import Point
+from sdeprob.simulation import threefry
+from sdeprob.simulation.events.protocol import Event, Step
+from sdeprob.simulation.samplers import drawn_by_inversion
+from sdeprob.simulation.state import Origin, PathState, choose
+from sdeprob.simulation.tilting import Tilt, tilted_outcome
 
 
 class Hazards(NamedTuple):

@@ -12,16 +12,16 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from sdeprob.arrays import Array
 from sdeprob.caching import kept_with_first
 from sdeprob.devices import chosen_devices, is_accelerated, jit_on_one_core
-from sdeprob.paths.costs import chunk_size, speed, step_seconds
-from sdeprob.paths.dropping import in_rounds
-from sdeprob.paths.engine import Observer, Simulation, simulate_chunk
-from sdeprob.paths.hosts import across_hosts
-from sdeprob.paths.scheme import Scheme
-from sdeprob.paths.stages import in_stages, pairs_in_a_stage
-from sdeprob.paths.state import PathState
-from sdeprob.paths.stress import FIRST_STRESSED
-from sdeprob.paths.time_scales import rates_at
 from sdeprob.problem.problem import FullProblem
+from sdeprob.simulation.costs import chunk_size, speed, step_seconds
+from sdeprob.simulation.dropping import in_rounds
+from sdeprob.simulation.engine import Observer, Simulation, simulate_chunk
+from sdeprob.simulation.hosts import across_hosts
+from sdeprob.simulation.scheme import Scheme
+from sdeprob.simulation.stages import in_stages, pairs_in_a_stage
+from sdeprob.simulation.state import PathState
+from sdeprob.simulation.stress import FIRST_STRESSED
+from sdeprob.simulation.time_scales import rates_at
 from sdeprob.threads import THREADS, in_threads
 
 

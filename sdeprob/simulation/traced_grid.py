@@ -8,8 +8,8 @@ import numpy as np
 
 from sdeprob.arrays import Array
 from sdeprob.devices import call_on_the_host
-from sdeprob.paths.time_grid import Breakpoints, TimeGrid, shared_pairs
 from sdeprob.problem.problem import FullProblem
+from sdeprob.simulation.time_grid import Breakpoints, TimeGrid, shared_pairs
 from sdeprob.timing.clocks import may_switch_with_a_clock
 from sdeprob.timing.timeline import find_timeline
 
