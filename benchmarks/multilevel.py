@@ -17,7 +17,7 @@ from scipy.ndimage import uniform_filter1d
 
 from benchmarks.timing import first_and_best, machine
 from sdeprob.problem.build import build_problem
-from sdeprob.simulation.chunks import simulate_all
+from sdeprob.simulation.runs import simulate_all
 from sdeprob.simulation.scheme import Platen
 from sdeprob.solvers.monte_carlo.planning import Sizes, plan_simulation
 from sdeprob.solvers.monte_carlo.sampling import _studied

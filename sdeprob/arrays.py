@@ -68,6 +68,11 @@ def polynomial(coefficients: list[float], x: Array) -> Array:
     return total
 
 
+def entry(table: Array, index: Array) -> Array:
+    """Returns `table[index]` for a traced index that is not negative, with far fewer operations to trace and run."""
+    return jax.lax.dynamic_index_in_dim(table, index, keepdims=False, allow_negative_indices=False)
+
+
 def middle_levels(count: int) -> np.ndarray:
     """The middles of so many equal shares of 0 to 1."""
     return (np.arange(count) + 0.5) / count

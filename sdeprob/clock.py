@@ -9,6 +9,7 @@ from typing import Any
 
 import jax
 
+from sdeprob.devices import is_accelerated
 from sdeprob.errors import BudgetError
 from sdeprob.threads import THREADS
 
@@ -17,15 +18,29 @@ _limits: ContextVar[tuple[tuple["Stopwatch", float], ...]] = ContextVar("limits"
 
 
 class Stopwatch:
-    """It counts time on the cores, so other programs do not advance it. Compiling is left out."""
+    """It counts time on the cores, so other programs do not advance it. Compiling is left out.
+
+    The cores are idle while an accelerator works, so with one it counts all the time that passes.
+    """
 
     def __init__(self) -> None:
         _listen()
         self._began = _readings()
 
     def seconds(self) -> float:
-        own, shared, compiling = (now - then for now, then in zip(_readings(), self._began, strict=True))
-        return max(own, shared / THREADS) - compiling
+        own, shared, passed, compiling = (now - then for now, then in zip(_readings(), self._began, strict=True))
+        return (passed if is_accelerated() else max(own, shared / THREADS)) - compiling
+
+
+@contextlib.contextmanager
+def not_counted() -> Iterator[None]:
+    """The time within it counts as compiling."""
+    before = _compiling[0]
+    began = time.perf_counter()
+    try:
+        yield
+    finally:
+        _compiling[0] = before + time.perf_counter() - began  # JAX has reported some of it, which must not count twice
 
 
 @contextlib.contextmanager
@@ -46,8 +61,8 @@ def check_the_clock() -> None:
             )
 
 
-def _readings() -> tuple[float, float, float]:
-    return time.thread_time(), time.process_time(), _compiling[0]
+def _readings() -> tuple[float, float, float, float]:
+    return time.thread_time(), time.process_time(), time.perf_counter(), _compiling[0]
 
 
 @functools.cache

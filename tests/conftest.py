@@ -38,7 +38,7 @@ settings.load_profile("seeded")
 def stopped_clock(monkeypatch):
     """No result may depend on the speed of the machine."""
     monkeypatch.setattr("sdeprob.clock.Stopwatch.seconds", lambda _: 0.0)
-    monkeypatch.setattr("sdeprob.simulation.costs.speed", lambda: costs.Speed(1, 5e-6))
+    monkeypatch.setattr(costs, "core_factor", lambda: 1)
 
 
 @pytest.fixture(autouse=True)

@@ -133,7 +133,7 @@ def test_a_long_run_goes_in_stages_that_change_nothing_and_stop_when_abandoned(m
     model = sp.Model(x0=0.0, diffusion=1.0, reward=lambda x: x, discount_rate=1.0, boundaries=[sp.Absorb(above=1.0)])
     options = {"solver": sp.MonteCarlo(paths=4096, steps=60, until=9), "tol": 1}
     whole = model.evaluate_returns(**options)
-    monkeypatch.setattr("sdeprob.simulation.chunks.pairs_in_a_stage", lambda *_: 7)
+    monkeypatch.setattr("sdeprob.simulation.runs.pairs_in_a_stage", lambda *_: 7)
     staged = model.evaluate_returns(**options)
     assert sp.distance(staged, whole) < 1e-6
     assert staged.error == pytest.approx(whole.error, rel=1e-3)

@@ -5,12 +5,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from sdeprob.simulation.batching import over_paths
+from sdeprob.simulation.dropping import plan_stops
 
 import sdeprob as sp
 from sdeprob.problem.build import build_problem
 from sdeprob.simulation import chunks, dropping
-from sdeprob.simulation.batching import over_paths
-from sdeprob.simulation.dropping import plan_stops
 from sdeprob.simulation.engine import SaveAt, Simulation, initialise, simulate
 from sdeprob.simulation.events import events_of
 from sdeprob.simulation.events.protocol import Event

@@ -23,7 +23,7 @@ from sdeprob.problem.feedback import Policy, View
 from sdeprob.problem.problem import FullProblem
 from sdeprob.problem.tracing import Point
 from sdeprob.refinement import OnProgress
-from sdeprob.simulation.engine import Simulation, simulate_chunk
+from sdeprob.simulation.engine import Simulation, simulate_batch
 from sdeprob.simulation.noise import NoiseSource
 from sdeprob.simulation.scheme import Platen
 from sdeprob.simulation.state import PathState
@@ -242,9 +242,9 @@ def _trained(
             problem_under(model, dataclasses.replace(policy, network=network)),
             jnp.where(paths % 2, start[:, None], spread.T),
         )
-        simulation = Simulation(problem, grid, NoiseSource(jax.random.key_data(noise_key)), None)
-        saved = simulate_chunk(simulation, x, paths, Platen(), partial(_observe, policy.inputs), pairs, False)
-        returns, ends = (array[0, 0] for array in saved)
+        simulation = Simulation(problem, grid, NoiseSource(jax.random.key_data(noise_key)), np.array([pairs]))
+        saved = simulate_batch(simulation, x, paths, Platen(), partial(_observe, policy.inputs), pairs)
+        returns, ends = (array[0] for array in saved)
         sense = -1 if objective and objective.tail == "upper" else 1
         size = jax.lax.stop_gradient(returns.std() + 0.01 * abs(returns.mean()))
         size = jnp.where(size > 0, size, 1)

@@ -16,9 +16,9 @@ from sdeprob.laws.returns import Returns
 from sdeprob.laws.statistics import Mean, Sample
 from sdeprob.problem.problem import FullProblem
 from sdeprob.refinement import OVERRUN, OnProgress, Refined, refine
-from sdeprob.simulation.chunks import simulate_all
-from sdeprob.simulation.costs import stepping_seconds
+from sdeprob.simulation.costs import forecast
 from sdeprob.simulation.failure import explain_failure
+from sdeprob.simulation.runs import simulate_levels
 from sdeprob.simulation.sample_paths import checked_times, saving_at, timeline_through
 from sdeprob.simulation.scheme import Platen
 from sdeprob.simulation.sobol_bridge import SobolBridge
@@ -115,9 +115,9 @@ class _Outer:
         self.steps = even(max((pilot.steps or 0) * np.ptp(timeline.times) / (span or 1), 16))
 
     def seconds(self, paths: int, steps: int) -> float:
-        return stepping_seconds(
+        return forecast(
             self.task.problem, Platen(), paths, steps + 2 * (len(self.times) + self._timeline.pieces)
-        )
+        ).seconds
 
     def states(self, paths: int, steps: int) -> list[tuple[np.ndarray, np.ndarray]]:
         """For each time: the flat states, and whether each path goes on, with the axes `[level, path]`."""
@@ -125,7 +125,7 @@ class _Outer:
         simulation = saving_at(problem, self._timeline, self.times, steps, task.key)
         bridge = SobolBridge.on(simulation.grid, problem.motions, 0.5, SCRAMBLES)
         simulation = simulation._replace(noise=simulation.noise._replace(bridge=bridge))
-        flat, is_alive = simulate_all(simulation, task.starts, range(paths), Platen(), _observe, lambda saved: saved)
+        flat, is_alive = simulate_levels(simulation, task.starts, range(paths), Platen(), _observe)
         if not np.isfinite(flat).all():
             raise explain_failure(simulation, task.starts, paths, Platen(), np.isfinite(flat).all((0, 1, 2, 3)))
         return list(zip(np.moveaxis(flat[:, :, :, 0], 2, -1), is_alive[:, :, 0], strict=True))

@@ -8,8 +8,8 @@ import numpy as np
 
 from sdeprob.errors import SolverError
 from sdeprob.laws.empirical import paired_distance
-from sdeprob.simulation.chunks import simulate_all
 from sdeprob.simulation.costs import step_seconds
+from sdeprob.simulation.runs import simulate_levels
 from sdeprob.solvers.gridded.solution import REGION
 from sdeprob.solvers.hjb import HJB
 from sdeprob.solvers.hjb.mean import NODES, STEPS, MeanEstimator, MeanTable, extrapolated
@@ -107,21 +107,25 @@ class FromNestedPaths:
             """`[save, level, half, state]`"""
             blocks, width = [], max(_MOST_HELD // inner, 1)
             for begin in range(first, len(states[level, :last]), width):
-                own, run = (
-                    states[level, :last][begin : begin + width],
-                    simulation._replace(runs_coarse=np.bool_(has_coarse)),
-                )
+                own = states[level, :last][begin : begin + width]
                 paths = range(begin * inner % 2**30, begin * inner % 2**30 + inner)
-                draws = simulate_all(
-                    run, own, paths, solver._scheme, observe, lambda saved: saved.value, shares_noise=False
+                draws = simulate_levels(
+                    simulation,
+                    own,
+                    paths,
+                    solver._scheme,
+                    observe,
+                    lambda saved: saved.value,
+                    levels=1 + has_coarse,
+                    shares_noise=False,
                 )
                 blocks.append(np.moveaxis(draws.reshape(*draws.shape[:-1], 2, -1).mean(-1), -1, -2))
             return np.where(is_alive[level, first:last], np.concatenate(blocks, -1), 0)
 
         studied = means(0, 0, _STUDIED, True)
-        halves = np.concatenate([studied, *[means(0, _STUDIED, None, False) for _ in states[0, _STUDIED:][:1]]], -1)[
-            -1, 0
-        ]
+        halves = np.concatenate(
+            [studied[:, :1], *[means(0, _STUDIED, None, False) for _ in states[0, _STUDIED:][:1]]], -1
+        )[-1, 0]
         if not np.isfinite(halves).all():
             raise SolverError(
                 "Nested paths became NaN or infinite. If a component cannot go below 0, declare it in nonnegative."

@@ -12,9 +12,9 @@ from sdeprob.grid.payouts import payout
 from sdeprob.grid.time_steps import SHORT_PIECES
 from sdeprob.problem.parts import Payment
 from sdeprob.problem.problem import FullProblem
-from sdeprob.simulation.chunks import simulate_all
 from sdeprob.simulation.engine import Simulation
 from sdeprob.simulation.noise import NoiseSource
+from sdeprob.simulation.runs import simulate_all
 from sdeprob.simulation.scheme import Platen
 from sdeprob.simulation.sobol_bridge import SobolBridge
 from sdeprob.simulation.state import PathState

@@ -20,7 +20,7 @@ from sdeprob.sensitivities.inputs import Input, Setting
 from sdeprob.sensitivities.rows import Row, Rows
 from sdeprob.sensitivities.valuations import REPLICATES, OnPaths
 from sdeprob.simulation.costs import chunk_size
-from sdeprob.simulation.engine import SaveAt, Simulation, initialise, simulate
+from sdeprob.simulation.engine import Simulation, simulate_batch
 from sdeprob.simulation.scheme import Platen
 from sdeprob.solvers.gradients import bias_of_gradients, guarded
 from sdeprob.solvers.monte_carlo import MonteCarlo
@@ -124,13 +124,14 @@ class _Gradients:
 @partial(jit_on_one_core, static_argnames="room")
 def _gradient(varying: Any, fixed: Any, simulation: Simulation, numbers: Array, level: Array, room: int) -> Any:
     """`level` holds whether the paths are coarse, and after how many pairs of steps they are cut."""
-    grid, noise = simulation.grid._replace(is_coarse=level[0]), simulation.noise
+    simulation = simulation.at_level(level[0])._replace(save_pairs=level[1:])
 
     def mean(varying: Any) -> Array:
         problem, start = eqx.combine(varying, fixed)
-        origin = noise.origins(problem, jnp.broadcast_to(start[:, None], (len(start), len(numbers))), numbers)
-        state = initialise(problem, origin, grid)
-        return simulate(problem, state, grid, noise, Platen(), SaveAt(level[1], observe, room))[1].value.mean()
+        starts = jnp.broadcast_to(start[:, None], (len(start), len(numbers)))
+        return simulate_batch(
+            simulation._replace(problem=problem), starts, numbers, Platen(), observe, room
+        ).value.mean()
 
     return jax.grad(mean)(varying)
 

@@ -17,9 +17,9 @@ from sdeprob.grid.time_steps import likely_timeline
 from sdeprob.laws.quantiles import equal_atoms
 from sdeprob.problem.problem import FullProblem, coefficients_in
 from sdeprob.sensitivities.inputs import Setting, are_equal
-from sdeprob.simulation.chunks import simulate_all
 from sdeprob.simulation.engine import Simulation
 from sdeprob.simulation.orders import has_order_two
+from sdeprob.simulation.runs import simulate_levels
 from sdeprob.solvers.gridded.solution import REGION
 from sdeprob.solvers.hjb import HJB
 from sdeprob.solvers.hjb.mean import MeanEstimator, MeanTable, extrapolated
@@ -120,7 +120,7 @@ class OnPaths:
         return self._known[key][1]
 
     def _of_a_block(self, simulation: Simulation, start: np.ndarray, block: range, solver: MonteCarlo) -> np.ndarray:
-        draws = simulate_all(simulation, start[None], block, solver._scheme, observe, lambda saved: saved.value)[
+        draws = simulate_levels(simulation, start[None], block, solver._scheme, observe, lambda saved: saved.value)[
             :, :, 0
         ]
         if not np.isfinite(draws).all():

@@ -1,4 +1,4 @@
-"""What stepping paths costs on the devices at hand, and so how many to step at a time."""
+"""What stepping paths costs in each back end, and so which to use, and how many paths XLA steps at a time."""
 
 import functools
 import math
@@ -15,59 +15,110 @@ from sdeprob.caching import kept_with_first
 from sdeprob.problem.problem import FullProblem
 from sdeprob.simulation import threefry
 from sdeprob.simulation.events import events_of
+from sdeprob.simulation.native.kernel import takes
 from sdeprob.simulation.scheme import Scheme
 from sdeprob.simulation.step import channels
 
-_LATENCY = 5e-6  # of a step on a CPU
+_XLA_LATENCY = 5e-6  # seconds that XLA takes for a step on a CPU, however few the paths
+_KERNEL_GAIN = 4.0  # the native kernel's speed over XLA's on the same cores
+_FEWEST_BILLED = 32  # paths, since each of two cores steps a whole vector of them
 _REFERENCE_SECONDS = 2e-9  # for each path and turn of `_reference`, on two CPU cores
-_KERNELS = 8  # that a step launches, for each one of `_reference`
-_MOST_WIDENING, _MEMORY_SHARE = 64, 1 / 32  # several chunks are in flight, and the device is the user's too
+_LAUNCHES = 8  # of programs on an accelerator that a step needs, for each one that `_reference` does
+_MOST_WIDENING = 64  # of a chunk on an accelerator, over one on a CPU
+_MEMORY_SHARE = 1 / 32  # of an accelerator, for one chunk: several are in flight, and the device is the user's too
 
 
 class Speed(NamedTuple):
+    """That of XLA on the chosen devices."""
+
     factor: float  # over two CPU cores
     latency: float  # the seconds that a step takes, however few its paths
 
 
+class Forecast(NamedTuple):
+    seconds: float
+    prefers_kernel: bool
+
+
+def core_factor() -> int:
+    """Returns the speed of the CPU over that of two cores."""
+    return max(threads.THREADS // 2, 1)
+
+
 def speed() -> Speed:
-    """Counted for a CPU, and measured once for an accelerator. Both are rounded, so that results repeat."""
+    """It is counted for a CPU, and measured once for an accelerator. Both are rounded, so that results repeat."""
     if not devices.is_accelerated():
-        return Speed(max(threads.THREADS // 2, 1), _LATENCY)
+        return Speed(core_factor(), _XLA_LATENCY)
     each = _measured(devices.chosen_devices()[0])
     return each._replace(factor=each.factor * len(devices.chosen_devices()))
 
 
 def chunk_size(problem: FullProblem, paths: int = 0) -> int:
-    """How many of so many paths to step at a time. It gives one of two sizes, since each is compiled anew.
+    """Returns how many of so many paths XLA steps at a time on each device.
 
-    The narrow one fits a core's cache. An accelerator takes a wide one, if the paths fill half of it.
+    On a CPU a chunk fits a core's cache. An accelerator takes all the paths at once if its memory allows. Each size is
+    compiled anew, so there they go up fourfold.
     """
-    if not problem.is_random:
+    if not problem.is_random and not devices.is_accelerated():
         return 32
-    narrow = max(2**12 >> max((problem.dimension - 1).bit_length() - 2, 0), 64)
-    if paths <= narrow or not devices.is_accelerated():
-        return narrow
+    size = max(2**12 >> max((problem.dimension - 1).bit_length() - 2, 0), 64)
+    if not devices.is_accelerated():
+        return size
     path_bytes = 8 * (64 + 16 * problem.dimension + sum(one.program.cost for one in problem.coefficients))
-    room = _MEMORY_SHARE * devices.free_bytes() / path_bytes / narrow
-    wide = narrow * int(_power_of_two(max(min(speed().factor, room, _MOST_WIDENING), 1)))
-    return wide if 2 * paths >= wide * len(devices.chosen_devices()) else narrow
+    room = min(_MEMORY_SHARE * devices.free_bytes() / path_bytes, _MOST_WIDENING * size)
+    while size * len(devices.chosen_devices()) < paths and 4 * size <= room:
+        size *= 4
+    return size
+
+
+def forecast(problem: FullProblem, scheme: Scheme, paths: int, steps: float, jumps: float = 0.0) -> Forecast:
+    """Returns the nominal time of so many paths and their coarse paths in the quicker back end, and which that is.
+
+    `jumps` is the number of them in each step.
+    """
+    size = chunk_size(problem, paths) * (len(devices.chosen_devices()) if devices.is_accelerated() else 1)
+    on_xla = math.ceil(paths / size) * steps * chunk_step_seconds(problem, scheme, size, jumps)
+    if not _suits_the_kernel(problem):
+        return Forecast(on_xla, False)
+    natively = max(paths, _FEWEST_BILLED * core_factor()) * steps * _kernel_step_seconds(problem, scheme, jumps)
+    return Forecast(min(natively, on_xla), natively <= on_xla)
 
 
 def step_seconds(problem: FullProblem, scheme: Scheme, jumps: float = 0.0) -> float:
-    """The nominal time of one step of one path and its coarse path, with so many jumps in it."""
-    plain, interrupting = _step_work(problem, scheme)
-    return ((1.5 * plain + 6e-9 * interrupting) * (1 + 3 * jumps) if interrupting else plain) / speed().factor
+    """Returns the nominal time of one step of one path and its coarse path, in a run of very many."""
+    on_xla = xla_step_seconds(problem, scheme, jumps)
+    return min(_kernel_step_seconds(problem, scheme, jumps), on_xla) if _suits_the_kernel(problem) else on_xla
 
 
-def stepping_seconds(problem: FullProblem, scheme: Scheme, paths: int, steps: float, jumps: float = 0.0) -> float:
-    """For so many paths, in whole chunks. `jumps` is for each step."""
-    size = chunk_size(problem, paths)
-    return math.ceil(paths / size) * steps * max(size * step_seconds(problem, scheme, jumps), speed().latency)
+def xla_step_seconds(problem: FullProblem, scheme: Scheme, jumps: float = 0.0) -> float:
+    """Returns the same for XLA, which takes all paths that are within a larger compiled program."""
+    return _step_work(problem, scheme, jumps) / speed().factor
+
+
+def chunk_step_seconds(problem: FullProblem, scheme: Scheme, size: int, jumps: float) -> float:
+    """Returns the nominal time that XLA takes for one step of a chunk of this size."""
+    return max(size * xla_step_seconds(problem, scheme, jumps), speed().latency)
+
+
+def _kernel_step_seconds(problem: FullProblem, scheme: Scheme, jumps: float) -> float:
+    return _step_work(problem, scheme, jumps) / _KERNEL_GAIN / core_factor()
 
 
 @kept_with_first
-def _step_work(problem: FullProblem, scheme: Scheme) -> tuple[float, int]:
-    """The seconds of the diffusion on two CPU cores, and how many kinds of event interrupt it."""
+def _suits_the_kernel(problem: FullProblem) -> bool:
+    """Tells from the coefficients alone, so that nothing has to be traced. The kernel may still refuse the whole."""
+    return all(takes(one.program.jaxpr, len(one.constants)) for one in problem.coefficients)
+
+
+def _step_work(problem: FullProblem, scheme: Scheme, jumps: float) -> float:
+    """Returns the seconds of a step in XLA on two CPU cores."""
+    plain, interrupting = _diffusion_work(problem, scheme)
+    return (1.5 * plain + 6e-9 * interrupting) * (1 + 3 * jumps) if interrupting else plain
+
+
+@kept_with_first
+def _diffusion_work(problem: FullProblem, scheme: Scheme) -> tuple[float, int]:
+    """Returns those of the diffusion alone, and how many kinds of event interrupt it."""
     drawn = channels(problem, scheme, events_of(problem))
     operations = 2 * problem.declared_drift.program.cost + problem.reward.program.cost + 6 * problem.dimension
     if problem.noise is not None and not problem.noise.amplitude.is_constant:
@@ -93,7 +144,7 @@ def _measured(device: Any, turns: int = 32, paths: int = 2**20) -> Speed:
         return float(np.diff(ends).min()) / turns
 
     with jax.core.eval_context(), jax.enable_x64(True):
-        factor, latency = _REFERENCE_SECONDS * paths / seconds(paths), _KERNELS * seconds(64)
+        factor, latency = _REFERENCE_SECONDS * paths / seconds(paths), _LAUNCHES * seconds(64)
     return Speed(max(_power_of_two(factor), 1), 2 * _power_of_two(latency))
 
 
@@ -101,7 +152,7 @@ def _measured(device: Any, turns: int = 32, paths: int = 2**20) -> Speed:
 def _reference(x: Array, turns: Array) -> Array:
     def step(turn: Array, x: Array) -> Array:
         zero, paths = jnp.uint32(0), jnp.arange(len(x), dtype=np.uint32)
-        return x * jnp.exp(-x * x) + threefry.normal_pairs((zero, zero), zero, paths, turn.astype(np.uint32)).real
+        return x * jnp.exp(-x * x) + threefry.normal_pairs((zero, zero), zero, paths, turn.astype(np.uint32))[0]
 
     return jax.lax.fori_loop(0, turns, step, x)
 

@@ -1,4 +1,4 @@
-"""The one loop over time that every caller of paths uses."""
+"""The path engine, as ordinary JAX functions of one path. `runs` and `backends` apply them to many."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -7,132 +7,123 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Array, ArrayLike, Float, Int, UInt32
 
-from sdeprob.arrays import Array
 from sdeprob.problem.problem import FullProblem
 from sdeprob.simulation.events import events_of
 from sdeprob.simulation.events.protocol import Event
+from sdeprob.simulation.loops import Loops
+from sdeprob.simulation.native.reading import PATH_AXIS
 from sdeprob.simulation.noise import NoiseSource
 from sdeprob.simulation.scheme import Platen, Scheme
 from sdeprob.simulation.state import Origin, PathState
 from sdeprob.simulation.step import Stepper
 from sdeprob.simulation.time_grid import TimeGrid
-from sdeprob.simulation.walks import Carry, Walk
+from sdeprob.simulation.walks import Walk
 
 # Gives what to keep of one path at a save time. A path that has ended is saved there, with that ending paid.
 Observer = Callable[[FullProblem, PathState], Any]
 
 
-class SaveAt(NamedTuple):
-    """After so many pairs of steps, in increasing order.
-
-    With `room` there is one save time, in a loop of that fixed length, which reverse-mode gradients need.
-    """
-
-    pairs: Array
-    observe: Observer
-    room: int = 0
-
-
 class Simulation(NamedTuple):
-    """The arguments of `simulate` that are arrays. Changing their numbers compiles nothing."""
+    """The engine's arguments that are arrays. Changing their numbers compiles nothing."""
 
     problem: FullProblem
     grid: TimeGrid
     noise: NoiseSource
-    save_pairs: Array
-    runs_coarse: Array = np.True_  # false to skip the coarse paths without recompiling; they are saved as zeros
+    save_pairs: Int[ArrayLike, " save"]  # paths are saved after so many pairs of steps, in increasing order
+
+    def at_level(self, is_coarse: ArrayLike) -> "Simulation":
+        """Returns that of the fine paths for 0, and of the coarse ones for 1. Both share their compiled code."""
+        return self._replace(
+            grid=self.grid._replace(is_coarse=np.int32(is_coarse) if isinstance(is_coarse, int) else is_coarse)
+        )
 
 
-def initialise(
-    problem: FullProblem, origin: Origin, grid: TimeGrid, events: Sequence[Event] | None = None
-) -> PathState:
-    """A batch of paths at `t0`."""
-    events, first_step = events_of(problem) if events is None else events, grid.step_after(0)
-    state = _each(lambda origin: Stepper.of(problem, events, origin, grid.inset).in_step(*first_step).started())(origin)
-    remainder = None if origin.block_sums is None else origin.block_sums[0]
-    return state._replace(pair=jnp.zeros(origin.number.shape, np.int32), remainder=remainder, origin=origin)
+def start_path(simulation: Simulation, origin: Origin, events: Sequence[Event] | None = None) -> PathState:
+    """Returns the path at `t0`. `events` replace the problem's own."""
+    problem, grid = simulation.problem, simulation.grid
+    stepper = Stepper.of(problem, events_of(problem) if events is None else events, origin, grid.inset)
+    state = (stepper if grid.inset is None else stepper.in_step(*grid.step_after(0))).started()
+    return state._replace(remainder=None if origin.block_sums is None else origin.block_sums[0], origin=origin)
 
 
-def simulate(
-    problem: FullProblem,
+def advance_path(
+    simulation: Simulation,
     state: PathState,
-    grid: TimeGrid,
-    noise: NoiseSource,
+    first: ArrayLike,
+    last: ArrayLike,
     scheme: Scheme,
-    save_at: SaveAt,
+    observe: Observer,
+    loops: Loops,
     events: Sequence[Event] | None = None,
 ) -> tuple[PathState, Any]:
-    """Takes a batch of paths from where they are to the last save time.
+    """Takes a path that has done `first` pairs of steps on, until it has done `last`.
 
-    Gives their state, from which another call goes on, and what was saved, with axes `(save, ..., path)`.
+    Returns its state, from which another call can go on, and what is observed of it there.
     """
-    origin, first = state.origin, state.pair[0]
-    walk = Walk(problem, grid, noise, scheme, events_of(problem) if events is None else events, origin, save_at.room)
-
-    def observed(state: PathState, origin: Origin) -> Any:
-        return save_at.observe(problem.given(origin.params), walk.stepper(origin).finalised(state))
-
-    def to_save_time(carry: Carry, bounds: Any) -> tuple[Carry, Any]:
-        carry = walk.between(bounds[0], bounds[1], carry)
-        now = jnp.where(carry.state.is_alive, grid.elapsed(2 * bounds[1]), carry.state.elapsed)
-        carry = carry._replace(state=carry.state._replace(elapsed=now))
-        return carry, _each(observed)(carry.state, origin)
-
-    carry = Carry(state._replace(pair=None, remainder=None, origin=None), walk.normals(first), state.remainder)
-    last = save_at.pairs
-    if save_at.room:
-        carry, saved = to_save_time(carry, (first, last))
-        saved = jax.tree.map(lambda array: array[None], saved)
-    else:
-        bounds, last = (jnp.append(first, last[:-1]).astype(np.int32), last.astype(np.int32)), last[-1]
-        carry, saved = jax.lax.scan(to_save_time, carry, bounds)
-    return carry.state._replace(pair=jnp.full_like(state.pair, last), remainder=carry.remainder, origin=origin), saved
+    problem, grid, noise, _ = simulation
+    origin = state.origin
+    walk = Walk(problem, grid, noise, scheme, events_of(problem) if events is None else events, origin, loops)
+    state = walk.between(first, last, state._replace(origin=None))
+    state = state._replace(elapsed=jnp.where(state.is_alive, grid.elapsed(2 * last), state.elapsed), origin=origin)
+    return state, observe(problem.given(origin.params), walk.stepper.finalised(state))
 
 
-@partial(jax.jit, static_argnames=("scheme", "observe", "fixed_pairs", "has_coarse"))
-def simulate_chunk(
+def simulate_path(
     simulation: Simulation,
-    starts: Array,
-    paths: Array,
+    start: Float[Array, " d"],
+    number: UInt32[Array, ""],
+    scheme: Scheme,
+    observe: Observer,
+    loops: Loops,
+) -> Any:
+    """Returns what is observed of a new path, with the save times on a first axis. Its number fixes its noise."""
+    origin = simulation.noise.origin(simulation.problem, start, number)
+    stops = jnp.asarray(simulation.save_pairs, np.int32)
+
+    def to_save_time(carry: tuple[PathState, ArrayLike], stop: Array) -> tuple[tuple[PathState, Array], Any]:
+        state, done = carry
+        state, seen = advance_path(simulation, state._replace(origin=origin), done, stop, scheme, observe, loops)
+        return (state._replace(origin=None), stop), seen
+
+    first = (start_path(simulation, origin)._replace(origin=None), np.int32(0))
+    if len(stops) == 1:
+        return jax.tree.map(lambda array: jnp.asarray(array)[None], to_save_time(first, stops[0])[1])
+    return jax.lax.scan(to_save_time, first, stops)[1]
+
+
+def over_paths(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Returns `jax.vmap` of a function of one path. Arguments and results have the paths on their last axis."""
+    return jax.vmap(function, in_axes=-1, out_axes=-1, axis_name=PATH_AXIS)
+
+
+def simulate_batch(
+    simulation: Simulation,
+    starts: Float[ArrayLike, "d path"],
+    numbers: UInt32[ArrayLike, " path"],
     scheme: Scheme,
     observe: Observer,
     fixed_pairs: int = 0,
-    has_coarse: bool = True,
 ) -> Any:
-    """What is saved of new paths, with axes `(save, level, ..., path)`: level 0 is the fine path, and 1 the coarse.
+    """Returns `simulate_path` of each path, with axes `(save, ..., path)`, as a computation that JAX can transform.
 
-    `starts` has shape `(d, n)`, and `paths` numbers the paths. `fixed_pairs` replaces the simulation's save times.
+    With `fixed_pairs`, which is at least the one save time, it can be differentiated in reverse.
     """
-    problem, grid, noise, save_pairs, runs_coarse = simulation
-    state = initialise(problem, noise.origins(problem, starts, paths), grid)
-
-    def at_level(is_coarse: Array | None) -> Any:
-        save_at = SaveAt(fixed_pairs or save_pairs, observe, fixed_pairs)
-        return simulate(problem, state, grid._replace(is_coarse=is_coarse), noise, scheme, save_at)[1]
-
-    if not has_coarse:
-        return jax.tree.map(lambda array: array[:, None], at_level(None))
-
-    # The coarse paths take a second turn through the same code, so that a step is compiled once.
-    def record(level: Array, saved: Any) -> Any:
-        return jax.tree.map(
-            partial(jax.lax.dynamic_update_index_in_dim, index=level, axis=1), saved, traced_once(level)
-        )
-
-    traced_once = jax.jit(at_level)
-    shapes = jax.eval_shape(traced_once, np.int32(0))
-    blank = jax.tree.map(lambda one: jnp.zeros((one.shape[0], 2, *one.shape[1:]), one.dtype), shapes)
-    return jax.lax.fori_loop(np.int32(0), 1 + jnp.int32(runs_coarse), record, blank)
+    return _simulate_batch(simulation, starts, numbers, scheme, observe, Loops.for_xla(fixed_pairs))
 
 
-def transition(problem: FullProblem, grid: TimeGrid, key: Array, starts: Array, paths: Array, observe: Observer) -> Any:
-    """What is observed at the grid's end. `starts` and observations have the paths on a first axis."""
+@partial(jax.jit, static_argnames=("scheme", "observe", "loops"))
+def _simulate_batch(
+    simulation: Simulation, starts: Array, numbers: Array, scheme: Scheme, observe: Observer, loops: Loops
+) -> Any:
+    return over_paths(partial(simulate_path, simulation, scheme=scheme, observe=observe, loops=loops))(starts, numbers)
+
+
+def transition(
+    problem: FullProblem, grid: TimeGrid, key: Array, starts: ArrayLike, numbers: ArrayLike, observe: Observer
+) -> Any:
+    """Returns what is observed at the grid's end. `starts` and observations have the paths on a first axis."""
     simulation = Simulation(problem, grid, NoiseSource(jax.random.key_data(key)), grid.pairs[None])
-    saved = simulate_chunk(simulation, starts.T, paths, Platen(), observe, has_coarse=False)
-    return jax.tree.map(lambda array: array[0, 0].T, saved)
-
-
-def _each(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Batch over paths on the last axis, outside the loop of steps."""
-    return jax.vmap(function, in_axes=-1, out_axes=-1)
+    saved = simulate_batch(simulation, jnp.transpose(starts), numbers, Platen(), observe)
+    return jax.tree.map(lambda array: array[0].T, saved)

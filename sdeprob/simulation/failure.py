@@ -5,7 +5,8 @@ import numpy as np
 from sdeprob.arrays import Array
 from sdeprob.errors import SolverError, UndefinedCoefficientError
 from sdeprob.problem.problem import FullProblem
-from sdeprob.simulation.engine import Simulation, simulate_chunk
+from sdeprob.simulation.engine import Simulation
+from sdeprob.simulation.runs import simulate_all
 from sdeprob.simulation.scheme import Scheme
 from sdeprob.simulation.state import PathState
 
@@ -18,10 +19,11 @@ def explain_failure(
     """Replay the first failed path, and say what happened to it, in an error to raise."""
     start, path = divmod(int(np.argmin(is_finite)), paths)
     problem, saves = simulation.problem, np.rint(np.linspace(0, simulation.save_pairs[-1], _LOOKS)).astype(int)
-    saved = simulate_chunk(
-        simulation._replace(save_pairs=saves), starts[start][:, None], np.array([path], np.uint32), scheme, _observe
+    replay = simulation._replace(save_pairs=saves)
+    saved = simulate_all(
+        replay, starts[[start]], range(path, path + 1), scheme, _observe, lambda saved: saved.always, alone=True
     )
-    times, states, accrued = (np.asarray(array)[:, 0, ..., 0] for array in saved)
+    times, states, accrued = (array[..., 0, 0] for array in saved)
     opening = f"{100 * (1 - is_finite.mean()):.3g}% of paths became NaN or infinite, and none may be dropped. "
 
     is_sound = np.isfinite(states).all(1) & np.isfinite(accrued)

@@ -1,9 +1,7 @@
 """The source of all randomness. A path's number fixes its draws, so no result depends on how paths are batched."""
 
-from functools import partial
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -34,48 +32,52 @@ class NoiseSource(NamedTuple):
     sharing: Sharing | None = None  # with none, each path draws its own parameters
     stress: Stress | None = None  # for the paths that are numbered from `FIRST_STRESSED`
 
-    def normals(self, channels: int, numbers: Array, pair: Array) -> Array:
-        """`[channel, path]`: those of a pair of steps, as the parts of a complex number."""
-        rows = np.arange(channels, dtype=np.uint32)[:, None]
-        return threefry.normal_pairs(threefry.scrambled(self.key), rows, numbers, jnp.asarray(pair, jnp.uint32))
+    def normals(self, channels: int, number: Array, counter: Array) -> tuple[Array, Array]:
+        """Returns one path's normals for each of the two steps of a pair, with an entry for each channel."""
+        rows = np.arange(channels, dtype=np.uint32)
+        return threefry.normal_pairs(threefry.scrambled(self.key), rows, number, jnp.asarray(counter, jnp.uint32))
 
-    def parameters(self, problem: FullProblem, paths: Array) -> dict[str, Array]:
-        """Each path's draw of the uncertain ones."""
+    def parameters(self, problem: FullProblem, path: Array) -> dict[str, Array]:
+        """Returns one path's draw of the uncertain parameters."""
         if not problem.priors:
             return {}
-        key, groups = (self.key, paths) if self.sharing is None else (self.sharing.key, paths // self.sharing.paths)
-        words = jnp.stack(threefry.hashed(threefry.scrambled(key), groups, np.uint32(2**32 - 4)))
-        return jax.vmap(partial(priors.drawn, problem.priors), -1, -1)(words)
+        key, group = (self.key, path) if self.sharing is None else (self.sharing.key, path // self.sharing.paths)
+        words = threefry.hashed(threefry.scrambled(key), group, np.uint32(2**32 - 4))
+        return priors.drawn(problem.priors, jnp.stack(words))
 
-    def origins(self, problem: FullProblem, starts: Array, paths: Array) -> Origin:
-        """Drawn from the highest counters, which no step reaches."""
-        key, motions = threefry.scrambled(self.key), problem.motions
-        numbers = paths if self.sharing is None else paths % self.sharing.period * self.sharing.stride
-        first, second, words = (threefry.hashed(key, numbers, np.uint32(2**32 - offset)) for offset in (1, 2, 3))
-        uniforms, sums, early_jumps = [threefry.uniform(bits) for bits in (first[0], first[1], first[1])], None, None
-        if self.bridge is not None:
-            draw = partial(sobol.uniforms, key, numbers, self.bridge.scrambles)
-            # The earliest dimensions are the most even, so the path's first direction comes before the rarer needs.
-            uniforms = [draw([dimension])[0] for dimension in (2, 3, 0)]
-            later = 4 + (2 * _EARLY_JUMPS - 1) * bool(problem.jumps)
-            if problem.jumps:
-                early_jumps = sobol.words(key, numbers, self.bridge.scrambles, range(4, later))
-            if count := len(self.bridge.rotation) * motions:
-                sums = self.bridge.block_sums(draw([1, *range(later, later + count - 1)]))
+    def origin(self, problem: FullProblem, start: Array, path: Array) -> Origin:
+        """Returns all that one path draws at its start. It comes from the highest counters, which no step reaches."""
+        key = threefry.scrambled(self.key)
+        number = path if self.sharing is None else path % self.sharing.period * self.sharing.stride
+        first, second, words = (threefry.hashed(key, number, np.uint32(2**32 - offset)) for offset in (1, 2, 3))
+        if self.bridge is None:
+            uniforms = [threefry.uniform(bits) for bits in (first[0], first[1], first[1])]
+            sums = early_jumps = None
+        else:
+            uniforms, early_jumps, sums = _from_sobol_point(problem, self.bridge, key, number)
         survival, first_jump, spare = (uniform.astype(float) for uniform in uniforms)
         early, late = (threefry.uniform(bits).astype(float) for bits in second)
-        params = self.parameters(problem, paths)
-        others = (
-            threefry.hashed(key, numbers, np.uint32(2**32 - 4 - kind))[0] for kind in range(1, len(problem.jumps))
-        )
+        params = self.parameters(problem, path)
+        others = (threefry.hashed(key, number, np.uint32(2**32 - 4 - kind))[0] for kind in range(1, len(problem.jumps)))
         levels = [first_jump, *(threefry.uniform(bits).astype(float) for bits in others)][: len(problem.jumps)]
         hazards = tuple(-jnp.log(level) for level in levels)
         if problem.start is not None:
-            keys = jnp.stack(threefry.hashed(words, np.uint32(0), np.uint32(2**32 - 1)))
-            starts = jax.vmap(partial(_drawn_start, problem), -1, -1)(params, keys)
-        origin = Origin(numbers, starts, params, words, survival, (early, late), hazards, spare, sums, early_jumps)
-        return origin if self.stress is None else self.stress.applied(origin, paths)
+            start_words = jnp.stack(threefry.hashed(words, np.uint32(0), np.uint32(2**32 - 1)))
+            start = problem.given(params).start(Point(problem.t0, None), start_words)  # type: ignore[misc]
+        origin = Origin(number, start, params, words, survival, (early, late), hazards, spare, sums, early_jumps)
+        return origin if self.stress is None else self.stress.applied(origin, path)
 
 
-def _drawn_start(problem: FullProblem, params: dict[str, Array], words: Array) -> Array:
-    return problem.given(params).start(Point(problem.t0, None), words)  # type: ignore[misc]
+def _from_sobol_point(
+    problem: FullProblem, bridge: SobolBridge, key: tuple[Array, Array], number: Array
+) -> tuple[list[Array], Array | None, Array | None]:
+    """Returns three uniforms, the words of the early jumps, and the sums of the bridge's blocks."""
+    sum_count = len(bridge.rotation) * problem.motions
+    jump_count = (2 * _EARLY_JUMPS - 1) * bool(problem.jumps)
+    # The earliest dimensions are the most even, so the path's first direction comes before the rarer needs.
+    of_the_sums = [1, *range(4 + jump_count, 3 + jump_count + sum_count)][:sum_count]
+    words = sobol.words(key, number, bridge.scrambles, [2, 3, 0, *range(4, 4 + jump_count), *of_the_sums])
+    uniforms = jnp.minimum(threefry.uniform(words), 1 - 2.0**-24)
+    early_jumps = words[3 : 3 + jump_count] if jump_count else None
+    sums = bridge.block_sums(uniforms[3 + jump_count :]) if sum_count else None
+    return [uniforms[0], uniforms[1], uniforms[2]], early_jumps, sums

@@ -9,7 +9,6 @@ import numpy as np
 
 from sdeprob.arrays import Array
 from sdeprob.axes import finished, literal, next_colour, panels
-from sdeprob.devices import is_accelerated
 from sdeprob.errors import warn
 from sdeprob.laws import export
 from sdeprob.laws.empirical import paired_distance
@@ -17,11 +16,11 @@ from sdeprob.problem.dates import rounding_of
 from sdeprob.problem.problem import FullProblem
 from sdeprob.problem.state import Layout
 from sdeprob.refinement import Measured, OnProgress, refine
-from sdeprob.simulation.chunks import simulate_chunks
-from sdeprob.simulation.costs import chunk_size, step_seconds
+from sdeprob.simulation.costs import step_seconds
 from sdeprob.simulation.engine import Simulation
 from sdeprob.simulation.failure import explain_failure
 from sdeprob.simulation.noise import NoiseSource
+from sdeprob.simulation.runs import simulate_levels
 from sdeprob.simulation.scheme import Platen
 from sdeprob.simulation.state import PathState, terminal_payment
 from sdeprob.simulation.time_grid import FIRST_PAIRS, TimeGrid, piece_weights
@@ -168,15 +167,8 @@ def _observe(problem: FullProblem, state: PathState) -> Array:
 
 def _run(simulation: Simulation, starts: np.ndarray, paths: int, levels: int) -> np.ndarray:
     """Axes `(time, level, component, path)`, with the return as the last component."""
-    shape = (len(simulation.save_pairs), levels, simulation.problem.dimension + 1)
-    # On a CPU, the pilot's size serves for all paths, so that nothing more is compiled.
-    most, numbers = (np.inf, 2**25) if is_accelerated() else (_PILOT_PATHS, 2**21)
-    size = int(min(chunk_size(simulation.problem, len(starts) * paths), most, max(numbers // (shape[0] * shape[2]), 1)))
-    values = np.empty((*shape, len(starts) * paths))
-    simulation, lanes = simulation._replace(runs_coarse=np.bool_(levels > 1)), np.arange(values.shape[-1])
-    for own, saved, _ in simulate_chunks(simulation, starts, range(paths), lanes, Platen(), _observe, size):
-        values[..., own[0] : own[-1] + 1] = saved[:, :levels]  # a slice copies faster than indices do
-    return values
+    values = simulate_levels(simulation, starts, range(paths), Platen(), _observe, levels=levels)
+    return values.reshape(*values.shape[:3], -1)
 
 
 def accurate_steps(

@@ -10,33 +10,51 @@ from jax import lax
 from sdeprob.arrays import Array
 from sdeprob.simulation import threefry
 
-DIMENSIONS = 38
-BITS = 16  # a scramble has this many points, to the power of two; later paths begin a new one
+BITS = 16  # a scramble has 2 to this power points; later paths begin a new one
+
+# For each dimension after the first: its primitive polynomial in binary, and its first direction numbers. They are those
+# of Joe and Kuo (2008). SciPy has them too, but importing its module takes longer than a whole first call should.
+# fmt: off
+_JOE_AND_KUO = (
+    (3, 1), (7, 1, 3), (11, 1, 3, 1), (13, 1, 1, 1), (19, 1, 1, 3, 3), (25, 1, 3, 5, 13), (37, 1, 1, 5, 5, 17),
+    (41, 1, 1, 5, 5, 5), (47, 1, 1, 7, 11, 19), (55, 1, 1, 5, 1, 1), (59, 1, 1, 1, 3, 11), (61, 1, 3, 5, 5, 31),
+    (67, 1, 3, 3, 9, 7, 49), (91, 1, 1, 1, 15, 21, 21), (97, 1, 3, 1, 13, 27, 49), (103, 1, 1, 1, 15, 7, 5),
+    (109, 1, 3, 1, 15, 13, 25), (115, 1, 1, 5, 5, 19, 61), (131, 1, 3, 7, 11, 23, 15, 103),
+    (137, 1, 3, 7, 13, 13, 15, 69), (143, 1, 1, 3, 13, 7, 35, 63), (145, 1, 3, 5, 9, 1, 25, 53),
+    (157, 1, 3, 1, 13, 9, 35, 107), (167, 1, 3, 1, 5, 27, 61, 31), (171, 1, 1, 5, 11, 19, 41, 61),
+    (185, 1, 3, 5, 3, 3, 13, 69), (191, 1, 1, 7, 13, 1, 19, 1), (193, 1, 3, 7, 5, 13, 19, 59),
+    (203, 1, 1, 3, 9, 25, 29, 41), (211, 1, 3, 5, 13, 23, 1, 55), (213, 1, 3, 7, 3, 13, 59, 17),
+    (229, 1, 3, 1, 3, 5, 53, 69), (239, 1, 1, 5, 5, 23, 33, 13), (241, 1, 1, 7, 7, 1, 61, 123),
+    (247, 1, 1, 7, 9, 13, 61, 49), (253, 1, 3, 3, 5, 3, 55, 33), (285, 1, 3, 1, 15, 31, 13, 49, 245),
+)
+# fmt: on
 
 
 @functools.cache
 def directions() -> np.ndarray:
-    """`[bit, dimension]`, each with its bits reversed. SciPy's points come in Gray code order."""
-    from scipy.stats import qmc
+    """Returns the direction numbers with axes `[bit, dimension]`, each with its bits reversed."""
+    columns = [[1] * BITS]
+    for polynomial, *numbers in _JOE_AND_KUO:
+        degree = len(numbers)
+        while len(numbers) < BITS:  # by Sobol's recurrence
+            terms = (numbers[-lag] << lag for lag in range(1, degree + 1) if polynomial >> (degree - lag) & 1)
+            numbers.append(functools.reduce(int.__xor__, terms, numbers[-degree]))
+        columns.append(numbers)
+    return _reversed((np.transpose(columns) << np.arange(31, 31 - BITS, -1)[:, None]).astype(np.uint32))
 
-    points = (qmc.Sobol(DIMENSIONS, scramble=False, bits=32).random_base2(BITS) * 2**32).astype(np.uint32)
-    steps = 2 ** np.arange(BITS)
-    return _reversed(points[steps] ^ points[steps - 1])
 
+def words(key: tuple[Array, Array], path: Array, scrambles: Array, dimensions: Sequence[int]) -> Array:
+    """Returns these coordinates of one path's point, as 32-bit fractions.
 
-def uniforms(key: tuple[Array, Array], paths: Array, scrambles: Array, dimensions: Sequence[int]) -> Array:
-    return jnp.minimum(threefry.uniform(words(key, paths, scrambles, dimensions)), 1 - 2.0**-24)
-
-
-def words(key: tuple[Array, Array], paths: Array, scrambles: Array, dimensions: Sequence[int]) -> Array:
-    """`[dimension, path]`. Paths are dealt in turn to independent scrambles of Owen's kind (Burley, 2020).
-
-    Their number is a power of two, since a division would keep XLA from vectorising.
+    Paths are dealt in turn to independent scrambles of Owen's kind (Burley, 2020). The number of scrambles is a power
+    of two, since vector registers have no division.
     """
-    index, table = paths >> lax.population_count(scrambles - 1), directions()[:, dimensions, None]
-    bits = functools.reduce(jnp.bitwise_xor, (jnp.where(index & 1 << bit, table[bit], 0) for bit in range(BITS)))
-    scramble = (paths & (scrambles - 1)) + scrambles * (index >> BITS)
-    seed, odd = threefry.hashed((key[1], key[0]), scramble, np.array(dimensions, np.uint32)[:, None])
+    index = path >> lax.population_count(scrambles - 1)
+    masks = -((index >> np.arange(BITS, dtype=np.uint32)) & 1)  # all ones for each bit that is set
+    rows = zip(jnp.unstack(masks), directions()[:, dimensions], strict=True)
+    bits = functools.reduce(lax.bitwise_xor, (lax.bitwise_and(mask, row) for mask, row in rows))
+    scramble = (path & (scrambles - 1)) + scrambles * (index >> BITS)
+    seed, odd = threefry.hashed((key[1], key[0]), scramble, np.array(dimensions, np.uint32))
     # Each bit is flipped by a hash of the lower ones, which are the higher ones once reversed.
     bits ^= bits * np.uint32(0x3D20ADEA)
     bits = (bits + seed) * (odd | 1)

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from sdeprob.arrays import Array
+from sdeprob.arrays import Array, entry
 from sdeprob.simulation import threefry
 from sdeprob.simulation.time_grid import TimeGrid
 
@@ -50,37 +50,25 @@ class SobolBridge(NamedTuple):
         return self._replace(bounds=self.bounds[: used + 1], rotation=self.rotation[:used, :used])
 
     def block_sums(self, uniforms: Array) -> Array:
-        """`[block, motion, path]`: standard normals."""
-        normals = threefry.normal_quantile(jnp.maximum(uniforms, 2.0**-25))
-        blocks = len(self.rotation)
-        # Reshaping before the product would keep XLA from vectorising the Sobol points.
-        rotation = jnp.kron(
-            jnp.asarray(self.rotation, normals.dtype), jnp.eye(len(normals) // blocks, dtype=normals.dtype)
-        )
-        return jnp.matmul(rotation, normals, precision="highest").reshape(blocks, -1, uniforms.shape[-1])
+        """Returns standard normals with axes `[block, motion]`, from as many coordinates of a Sobol point."""
+        normals = threefry.normal_quantile(jnp.maximum(uniforms, 2.0**-25)).reshape(len(self.rotation), -1)
+        return jnp.matmul(jnp.asarray(self.rotation, normals.dtype), normals, precision="highest")
 
-    def conditioned(self, sums: Array, pair: Array, remainder: Array, normals: Array) -> tuple[Array, Array]:
-        """The pair's normals, whose first rows are now part of their block's sum; and what that sum still lacks.
-
-        `pair` is one for all paths, or each path's own.
-        """
-        bounds, motions = jnp.asarray(self.bounds, np.int32), sums.shape[1]
-        lengths = jnp.diff(bounds).astype(sums.dtype)
-        if jnp.ndim(pair):  # XLA vectorises a chain of choices, but no gather
-            end = bounds[1]
-            for block, own in enumerate(sums):
-                remainder = jnp.where(pair == bounds[block], own * jnp.sqrt(2 * lengths[block]), remainder)
-                end = jnp.where(bounds[block] <= pair, bounds[block + 1], end)
-        else:
-            block = (bounds[1:-1] <= pair).sum()
-            remainder = jnp.where(pair == bounds[block], sums[block] * jnp.sqrt(2 * lengths[block]), remainder)
-            end = bounds[block + 1]
+    def conditioned(
+        self, sums: Array, pair: Array, remainder: Array, normals: tuple[Array, Array]
+    ) -> tuple[tuple[Array, Array], Array]:
+        """Returns the pair's normals, whose first entries are now part of their block's sum, and what that still lacks."""
+        bounds = jnp.asarray(self.bounds, np.int32)
+        motions = sums.shape[1]
+        block = (bounds[1:-1] <= pair).sum(dtype=np.int32)
+        begin, end, own_sum = (entry(table, block) for table in (bounds[:-1], bounds[1:], sums))
+        remainder = jnp.where(pair == begin, own_sum * jnp.sqrt(2 * (end - begin).astype(sums.dtype)), remainder)
         left = (end - pair).astype(sums.dtype)
-        free, mean = normals[:motions].real + normals[:motions].imag, remainder / left
+        free = normals[0][:motions] + normals[1][:motions]
+        mean = remainder / left
         total = mean + jnp.sqrt(1 - 1 / left) * free
-        change = (total - free) / 2
-        moved = normals + jnp.pad(lax.complex(change, change), ((0, len(normals) - motions), (0, 0)))
-        return moved, mean * left - total
+        change = lax.pad((total - free) / 2, np.float32(0), [(0, len(normals[0]) - motions, 0)])
+        return (normals[0] + change, normals[1] + change), mean * left - total
 
 
 def block_count(motions: int) -> int:

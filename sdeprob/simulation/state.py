@@ -50,10 +50,8 @@ class PathState(NamedTuple):
     ending: Int32[Array, ""]  # an index into the problem's absorbers, `ALIVE` or `STOPPED`
     memory: tuple[Any, ...]  # of each event
     interruptions: UInt32[Array, ""]  # of its steps so far, which keys the next one's randomness
-    # The loop keeps these three to itself.
-    pair: Int32[Array, ""] = None  # of steps, that it takes next
     remainder: Float[Array, " motion"] | None = None  # what the Sobol bridge's current sum still lacks
-    origin: Any = None
+    origin: Any = None  # which the loop leaves out, since it never changes
 
     @property
     def is_alive(self) -> Array:

@@ -8,10 +8,10 @@ on the host, so they add next to nothing to what is compiled.
 import math
 from typing import NamedTuple
 
-import jax.numpy as jnp
+import jax
 import numpy as np
 
-from sdeprob.arrays import Array
+from sdeprob.arrays import Array, entry
 from sdeprob.caching import cached_by_value
 from sdeprob.simulation.sobol_bridge import SobolBridge, block_count
 from sdeprob.simulation.state import Origin
@@ -34,13 +34,18 @@ class Stress(NamedTuple):
             *(np.zeros((*shape, MOST_STRESSED), np.float32) for shape in ((block_count(motions), motions), (kinds,)))
         )
 
-    def applied(self, origin: Origin, paths: Array) -> Origin:
-        def chosen(table: Array, own: Array) -> Array:
-            drawn = jnp.asarray(table).at[..., paths % MOST_STRESSED].get(mode="promise_in_bounds")
-            return jnp.where(paths >= np.uint32(FIRST_STRESSED), drawn, own)
+    def applied(self, origin: Origin, path: Array) -> Origin:
+        """Returns the origin of the path with this number, which is unchanged unless the path is a stressed one."""
 
-        sums = None if origin.block_sums is None else chosen(self.block_sums, origin.block_sums)
-        return origin._replace(block_sums=sums, first_jumps=tuple(map(chosen, self.first_jumps, origin.first_jumps)))
+        def stressed(ordinary: tuple[Array | None, tuple[Array, ...]]) -> tuple[Array | None, tuple[Array, ...]]:
+            sums, first_jumps = ordinary
+            column = path % MOST_STRESSED
+            sums = None if sums is None else jax.lax.dynamic_index_in_dim(self.block_sums, column, 2, keepdims=False)
+            return sums, tuple(entry(row, column).astype(float) for row in self.first_jumps[: len(first_jumps)])
+
+        drawn = (origin.block_sums, origin.first_jumps)
+        sums, first_jumps = jax.lax.cond(path >= np.uint32(FIRST_STRESSED), stressed, lambda ordinary: ordinary, drawn)
+        return origin._replace(block_sums=sums, first_jumps=first_jumps)
 
 
 def draw_stress(bridge: SobolBridge, motions: int, kinds: int) -> tuple[Stress, np.ndarray]:

@@ -1,11 +1,12 @@
-"""Counter-based random numbers that XLA fuses into one loop.
+"""Counter-based random numbers, which need no state and so can be computed in any lane of a vector.
 
-A number depends only on the key, its channel, its path and its step, so results do not depend on
-how paths are split into chunks. This runs about three times as fast as `jax.random.normal` on a CPU.
+A number depends only on the key, its channel, its path and its step, so results do not depend on how paths are shared
+among threads, devices or back ends.
 """
 
 import math
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -22,8 +23,8 @@ _TAIL = [2.83297682, 1.00167406, 9.43887047e-3, -7.6224613e-3, 5.73950773e-3]
 _TAIL += [-3.67342844e-3, 1.34934322e-3, 1.00950558e-4, -2.00214257e-4]
 
 
-def hashed(key: tuple[Array, Array], first: Array, second: Array) -> tuple[Array, Array]:
-    """Threefry-2x32 with 20 rounds (Salmon and others, 2011), unrolled."""
+def rounds(key: tuple[Array, Array], first: Array, second: Array) -> tuple[Array, Array]:
+    """Threefry-2x32 with 20 rounds (Salmon and others, 2011), on anything that has the operators of a `uint32`."""
     schedule = (key[0], key[1], key[0] ^ key[1] ^ _PARITY)
     first, second = first + key[0], second + key[1]
     for group in range(5):
@@ -35,22 +36,22 @@ def hashed(key: tuple[Array, Array], first: Array, second: Array) -> tuple[Array
     return first, second
 
 
+hashed = jax.jit(rounds)  # so that its hundred operations are traced once, and not at each use
+
+
 def scrambled(key: Array) -> tuple[Array, Array]:
     """A key whose channels are unrelated to those of nearby seeds."""
     return hashed((key[0], key[1]), jnp.uint32(0), jnp.uint32(0))
 
 
-def normal_pairs(key: tuple[Array, Array], channel: Array, path: Array, counter: Array) -> Array:
-    """Two independent standard normals, as the parts of a complex64, by Box and Muller's method.
-
-    One output lets XLA compute the bits once; with two it computes them twice.
-    """
+def normal_pairs(key: tuple[Array, Array], channel: Array, path: Array, counter: Array) -> tuple[Array, Array]:
+    """Returns two independent standard normals in float32, by Box and Muller's method."""
     radial, angular = hashed((key[0], key[1] + channel), path, counter)
     radius = jnp.sqrt(-2 * jnp.log(uniform(radial)))
-    # XLA's own sine is not vectorised, and half the angle is within reach of a short series.
+    # Half the angle is within reach of a short series, with no reduction.
     half = lax.bitcast_convert_type(angular, jnp.int32).astype(jnp.float32) * (math.pi / 2**32)
     sine, cosine = half * polynomial(_SINE, half * half), polynomial(_COSINE, half * half)
-    return lax.complex(radius * (1 - 2 * sine * sine), radius * 2 * sine * cosine)
+    return radius * (1 - 2 * sine * sine), radius * 2 * sine * cosine
 
 
 def uniform(bits: Array) -> Array:
@@ -59,7 +60,7 @@ def uniform(bits: Array) -> Array:
 
 
 def normal_quantile(level: Array) -> Array:
-    """To float32 precision, by the polynomials of Giles (2010). XLA's own is not vectorised."""
+    """To float32 precision, by the polynomials of Giles (2010)."""
     depth = -jnp.log(4 * level * (1 - level))
     ratio = jnp.where(depth < 5, polynomial(_CENTRAL, depth - 2.5), polynomial(_TAIL, jnp.sqrt(abs(depth)) - 3))
     return math.sqrt(2) * (2 * level - 1) * ratio

@@ -102,6 +102,11 @@ class TimeGrid(NamedTuple):
         within = divide(xp.expm1(rate * xp.minimum(share, 1)), xp.expm1(rate), share)
         return xp.where(share < 1, edges[piece] + (edges[piece + 1] - edges[piece]) * within, edges[piece + 1])
 
+    def times_of_pair(self, pair: Array, piece: Array) -> tuple[Array, Array, Array]:
+        """Returns the time elapsed at the start, in the middle and at the end of a pair of steps in this piece."""
+        start, middle, end = self.elapsed(2 * pair + np.arange(3, dtype=np.int32), piece)
+        return start, middle, end
+
     @property
     def inset(self) -> Inset | None:
         return None if self.breakpoints is None else Inset(self.breakpoints.inset, self.breakpoints.velocity)

@@ -1,48 +1,58 @@
-"""Two ways to take a batch of paths through a grid's pairs of steps: all together, or each on its own clock."""
+"""Two ways to take one path through a grid's pairs of steps.
 
-import math
+With nothing to interrupt a step, all paths are at the same pair, so whatever depends on the time alone is computed once
+for all of them. With an event such as a jump, each path keeps a clock of its own.
+"""
+
 from collections.abc import Sequence
 from functools import partial, reduce
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Array, ArrayLike, Float, Int32
 
-from sdeprob.arrays import Array
 from sdeprob.problem.problem import FullProblem
-from sdeprob.simulation.batching import over_paths
 from sdeprob.simulation.events.protocol import Event, Step
 from sdeprob.simulation.increments import Increments, merged
+from sdeprob.simulation.loops import Loops, for_any_path
 from sdeprob.simulation.noise import NoiseSource
 from sdeprob.simulation.orders import has_exact_steps
 from sdeprob.simulation.scheme import Scheme
-from sdeprob.simulation.state import Origin, PathState, choose
+from sdeprob.simulation.state import Origin, PathState, Scalar, choose
 from sdeprob.simulation.step import Stepper, channels
 from sdeprob.simulation.time_grid import TimeGrid
 
 MOST_INTERRUPTIONS = 512  # of one pair of steps
-_MOST_KEPT = 64  # states of a chunk, for a gradient
 _ROUNDING = 256  # units in the last place, that a countdown over many steps may lose
 _AFTER_INTERRUPTION = np.uint32(2**31)  # the first counter of the noise that follows one
 
-
-class Carry(NamedTuple):
-    state: PathState
-    normals: Array  # complex, for both halves of a pair; drawn an iteration early, or XLA would redraw them at each use
-    remainder: Array | None
+Count = Int32[Array, ""]
+Normals = tuple[Float[Array, " channel"], Float[Array, " channel"]]  # for the two steps of a pair
 
 
 class _Clock(NamedTuple):
-    """Where each path is."""
+    """Where a path that can be interrupted is."""
 
-    pair: Array
-    elapsed: Array
-    interruptions: Array  # of this pair
+    pair: Count
+    elapsed: Scalar
+    end: Scalar  # of the pair
+    interruptions: Count  # of the pair, so far
+
+
+class _LastStep(NamedTuple):
+    """The step that has brought a path to where it is, on its way to an interruption or to its pair's end."""
+
+    began: Scalar
+    start: PathState
+    waits: tuple[Scalar, ...]  # from its start, until each event that interrupts
+    ended: Scalar
+    state: PathState
 
 
 class Walk(NamedTuple):
-    """All that stays fixed while a batch is stepped."""
+    """All that stays fixed while one path is stepped."""
 
     problem: FullProblem
     grid: TimeGrid
@@ -50,142 +60,125 @@ class Walk(NamedTuple):
     scheme: Scheme
     events: Sequence[Event]
     origin: Origin
-    room: int = 0  # as in `SaveAt`
-
-    def stepper(self, origin: Origin) -> Stepper:
-        return Stepper.of(self.problem, self.events, origin, self.grid.inset)
-
-    def normals(self, counter: Array) -> Array:
-        return self.noise.normals(channels(self.problem, self.scheme, self.events).total, self.origin.number, counter)
-
-    def between(self, first: Array, last: Array, carry: Carry) -> Carry:
-        """From one pair to a later one. The loop has a fixed length only if nothing interrupts it."""
-        if any(event.interrupts for event in self.events):
-            return self._on_own_clocks(first, last, carry)
-        return (partial(_fixed_loop, self.room) if self.room else jax.lax.fori_loop)(first, last, self._together, carry)
+    loops: Loops
 
     @property
-    def _coarse(self) -> Array:
+    def stepper(self) -> Stepper:
+        return Stepper.of(self.problem, self.events, self.origin, self.grid.inset)
+
+    def between(self, first: ArrayLike, last: ArrayLike, state: PathState) -> PathState:
+        """Takes the path from the start of one pair to that of a later one."""
+        if any(event.interrupts for event in self.events):
+            return self._on_its_own_clock(first, last, state)
+        can_end = any(event.can_end for event in self.events)
+        return self.loops.over_pairs(
+            first, last, self._whole_pair, state, lambda state: for_any_path(state.is_alive) if can_end else True
+        )
+
+    @property
+    def _is_coarse(self) -> ArrayLike:
         return 0 if self.grid.is_coarse is None else self.grid.is_coarse
 
-    def _increments(self, normals: Array, early: Array, late: Array) -> Increments:
-        """Over both halves of a pair, or over one of them if the other's length is given as 0."""
+    def _normals(self, counter: ArrayLike) -> Normals:
+        return self.noise.normals(channels(self.problem, self.scheme, self.events).total, self.origin.number, counter)
+
+    def _conditioned(self, pair: Count, normals: Normals, state: PathState) -> tuple[Normals, PathState]:
+        """Makes the pair's normals part of the sum that the Sobol bridge has chosen, if there is one."""
+        if self.noise.bridge is None or state.remainder is None:
+            return normals, state
+        normals, remainder = self.noise.bridge.conditioned(self.origin.block_sums, pair, state.remainder, normals)
+        return normals, state._replace(remainder=remainder)
+
+    def _increments(self, normals: Normals, early: ArrayLike, late: ArrayLike) -> Increments:
+        """Returns those over both halves of a pair, or over one of them if the other's length is given as 0."""
         layout = channels(self.problem, self.scheme, self.events)
-        first, second = (layout.increments(part.astype(float)) for part in (normals.real, normals.imag))
+        first, second = (layout.increments(half.astype(float)) for half in normals)
         return merged(first, second, early, late)
 
-    def _conditioned(self, pair: Array, carry: Carry) -> Carry:
-        if self.noise.bridge is None or carry.remainder is None:
-            return carry
-        sums = self.origin.block_sums
-        return Carry(carry.state, *self.noise.bridge.conditioned(sums, pair, carry.remainder, carry.normals))
-
-    def _past_any_breakpoint(self, done: Array, piece: Array, state: PathState) -> PathState:
+    def _past_any_breakpoint(self, pairs_done: Count, piece: Count, state: PathState) -> PathState:
         grid = self.grid
         if grid.breakpoints is None or grid.breakpoints.passed is None:
             return state
 
         def past(state: PathState) -> PathState:
-            next_step, elapsed, due = grid.step_after(done), jnp.asarray(grid.edges)[piece + 1], grid.due(piece)
+            stepper = self.stepper.in_step(*grid.step_after(pairs_done))
+            return stepper.past_breakpoint(state, jnp.asarray(grid.edges)[piece + 1], grid.due(piece))
 
-            def one(state: PathState, origin: Origin) -> PathState:
-                return self.stepper(origin).in_step(*next_step).past_breakpoint(state, elapsed, due)
+        return self.loops.only_if(2 * pairs_done >= jnp.asarray(grid.indices)[piece + 1], past, state)
 
-            return over_paths(one, state, self.origin)
+    def _whole_pair(self, pair: Count, state: PathState) -> PathState:
+        normals, state = self._conditioned(pair, self._normals(pair), state)
+        piece = self.grid.piece(2 * pair)
+        start, middle, end = self.grid.times_of_pair(pair, piece)
 
-        return jax.lax.cond(2 * done >= jnp.asarray(grid.indices)[piece + 1], past, lambda state: state, state)
+        def step(half: Count, state: PathState) -> PathState:
+            early = (1 - half) * (middle - start)
+            late = (half + self._is_coarse) * (end - middle)
+            span = jnp.where(half == 0, start, middle), early + late
+            drawn = self._increments(normals, early, late)
+            return self.stepper.in_step(*span).advanced(self.scheme, state, *span, drawn)
 
-    def _together(self, pair: Array, carry: Carry) -> Carry:
-        (state, normals, remainder), piece = self._conditioned(pair, carry), self.grid.piece(2 * pair)
-        times = self.grid.elapsed(2 * pair + np.arange(3), piece)
+        return self._past_any_breakpoint(pair + 1, piece, self.loops.over_halves(self._is_coarse, step, state))
 
-        def take(half: Array, state: PathState) -> PathState:
-            early, late = (1 - half) * (times[1] - times[0]), (half + self._coarse) * (times[2] - times[1])
-            span = times[half], early + late
-
-            def one(state: PathState, normals: Array, origin: Origin) -> PathState:
-                drawn = self._increments(normals, early, late)
-                return self.stepper(origin).in_step(*span).advanced(self.scheme, state, *span, drawn)
-
-            return over_paths(one, state, normals, self.origin)
-
-        if self.room and self.grid.is_coarse is not None:
-            state = jax.lax.cond(self._coarse == 0, partial(take, 1), lambda state: state, take(0, state))
-        else:
-            state = jax.lax.fori_loop(0, 2 - self._coarse, take, state)
-        return Carry(self._past_any_breakpoint(pair + 1, piece, state), self.normals(pair + 1), remainder)
-
-    def _on_own_clocks(self, first: Array, last: Array, carry: Carry) -> Carry:
+    def _on_its_own_clock(self, first: ArrayLike, last: ArrayLike, state: PathState) -> PathState:
         """Paths wait for each other only at breakpoints, so a jump costs one turn of one path's own."""
-        grid, blank = self.grid, jnp.zeros(self.origin.number.shape, np.int32)
+        grid = self.grid
 
-        def through_piece(loop: tuple[Array, Carry]) -> tuple[Array, Carry]:
-            pair, carry = loop
+        def through_piece(loop: tuple[Count, PathState]) -> tuple[Count, PathState]:
+            pair, state = loop
             piece = grid.piece(2 * pair)
             stop = jnp.clip((jnp.asarray(grid.indices)[piece + 1] + 1) // 2, pair + 1, last).astype(np.int32)
-            clock = _Clock(pair + blank, grid.elapsed(2 * pair, piece) + blank, blank)
-            carry, _ = jax.lax.while_loop(
-                lambda loop: (loop[0].state.is_alive & (loop[1].pair < stop)).any(),
+            start, _, end = grid.times_of_pair(pair, piece)
+            state, _ = self.loops.until_done(
+                lambda loop: for_any_path(loop[0].is_alive & (loop[1].pair < stop)),
                 lambda loop: self._turn(piece, stop, *loop),
-                (carry, clock),
+                (state, _Clock(pair, start, end, jnp.int32(0))),
             )
-            return stop, carry._replace(state=self._past_any_breakpoint(stop, piece, carry.state))
+            return stop, self._past_any_breakpoint(stop, piece, state)
 
-        return jax.lax.while_loop(lambda loop: loop[0] < last, through_piece, (jnp.int32(first), carry))[1]
+        return jax.lax.while_loop(lambda loop: loop[0] < last, through_piece, (jnp.asarray(first, np.int32), state))[1]
 
-    def _turn(self, piece: Array, stop: Array, carry: Carry, clock: _Clock) -> tuple[Carry, _Clock]:
-        """Each path goes to its next interruption or its pair's end: in two steps, or one if coarse or exact."""
-        problem, is_going = self.problem, carry.state.is_alive & (clock.pair < stop)
-        is_exact = has_exact_steps(problem)
-        coarse = 1 if is_exact else self._coarse
-        carry = choose(is_going & (clock.interruptions == 0), self._conditioned(clock.pair, carry), carry)
-        end = self.grid.elapsed(2 * clock.pair + 2, piece)
-
-        def step(half: Array, state: PathState, now: Array, end: Array, normals: Array, origin: Origin) -> Any:
-            # The second step asks again, so that a rate that varies shows as a gap between fine and coarse.
-            left, is_last = jnp.maximum(end - now, 0), half + coarse == 1
-            waits = self.stepper(origin).in_step(now, left).waits(state, now)
-            wait = reduce(jnp.minimum, waits)
-            length = jnp.where(wait < left, wait, left) * jnp.where(is_last, 1, 0.5)
-            drawn = self._increments(normals, 1.0 - half, 1.0 * is_last)
-            moved = self.stepper(origin).in_step(now, length).advanced(self.scheme, state, now, length, drawn)
-            return moved, now + length, now, state._replace(elapsed=now).point(problem), waits
-
-        def take(half: Array, loop: Any) -> Any:
-            return over_paths(partial(step, half), *loop[:2], end, carry.normals, self.origin)
-
-        def interrupt(loop: Any, end: Array, normals: Array, origin: Origin) -> Any:
-            state, now, began, start, waits = loop
-            there = state._replace(elapsed=now)
-            # An event that is due at the pair's end, which may be the horizon, happens whatever the rounding.
-            slack = _ROUNDING * jnp.finfo(now.dtype).eps * end
-            is_cut = state.is_alive & (began + reduce(jnp.minimum, waits) <= end + slack)
-            drawn = self._increments(normals, 1.0 * coarse, 1.0)
-            last_step = Step(start, there.point(problem), now - began, drawn, state.ending)
-            after = self.stepper(origin).in_step(began, end - began).interrupted(there, last_step, waits)
-            return choose(is_cut, after, state), is_cut
+    def _turn(self, piece: Count, stop: Count, state: PathState, clock: _Clock) -> tuple[PathState, _Clock]:
+        """Takes the path to its next interruption or to its pair's end: in two steps, or in one if coarse or exact."""
+        is_going = state.is_alive & (clock.pair < stop)
+        is_coarse = 1 if has_exact_steps(self.problem) else self._is_coarse
+        is_new_pair = clock.interruptions == 0
+        free = self._normals(jnp.where(is_new_pair, jnp.uint32(clock.pair), _AFTER_INTERRUPTION + state.interruptions))
+        normals, begun = choose(is_new_pair, self._conditioned(clock.pair, free, state), (free, state))
 
         waits = (clock.elapsed,) * sum(event.interrupts for event in self.events)
-        unmoved = (carry.state, clock.elapsed, clock.elapsed, carry.state.point(problem), waits)
-        stepped = take(0, unmoved) if is_exact else jax.lax.fori_loop(0, 2 - coarse, take, unmoved)
-        state, is_cut = over_paths(interrupt, stepped, end, carry.normals, self.origin)
-        state = state._replace(accrued=jnp.where(clock.interruptions < MOST_INTERRUPTIONS, state.accrued, jnp.nan))
-        is_cut &= jnp.isfinite(state.accrued)
-        moved = _Clock(clock.pair + ~is_cut, jnp.where(is_cut, stepped[1], end), (clock.interruptions + 1) * is_cut)
-        state, clock = choose(is_going, (state, moved), (carry.state, clock))
-        counter = jnp.where(clock.interruptions > 0, _AFTER_INTERRUPTION + state.interruptions, jnp.uint32(clock.pair))
-        return Carry(state, self.normals(counter), carry.remainder), clock
+        unmoved = _LastStep(clock.elapsed, begun, waits, clock.elapsed, begun)
+        last = self.loops.over_halves(is_coarse, partial(self._step_towards, clock.end, normals, is_coarse), unmoved)
+        # An event that is due at the pair's end, which may be the horizon, happens whatever the rounding.
+        slack = _ROUNDING * jnp.finfo(clock.end.dtype).eps * clock.end
+        is_cut = is_going & last.state.is_alive & (last.began + reduce(jnp.minimum, last.waits) <= clock.end + slack)
 
+        def interrupted(state: PathState) -> PathState:
+            there = state._replace(elapsed=last.ended)
+            start = last.start._replace(elapsed=last.began).point(self.problem)
+            drawn = self._increments(normals, 1.0 * is_coarse, 1.0)
+            step = Step(start, there.point(self.problem), last.ended - last.began, drawn, state.ending)
+            return self.stepper.in_step(last.began, clock.end - last.began).interrupted(there, step, last.waits)
 
-def _fixed_loop(room: int, first: Array, last: Array, body: Any, carry: Any) -> Any:
-    """A loop whose gradient keeps the state of each turn, or of a long one about twice the root of their number."""
+        after = self.loops.only_if(is_cut, interrupted, last.state)
+        after = after._replace(accrued=jnp.where(clock.interruptions < MOST_INTERRUPTIONS, after.accrued, jnp.nan))
+        is_cut &= jnp.isfinite(after.accrued)
+        pair = clock.pair + ~is_cut
+        end = self.loops.only_if(~is_cut & (pair < stop), lambda _: self.grid.elapsed(2 * pair + 2, piece), clock.end)
+        moved = _Clock(pair, jnp.where(is_cut, last.ended, clock.end), end, (clock.interruptions + 1) * is_cut)
+        return choose(is_going, (after, moved), (state, clock))
 
-    @jax.checkpoint
-    def turn(carry: Any, pair: Array) -> tuple[Any, None]:
-        return choose((first <= pair) & (pair < last), body(jnp.minimum(pair, last - 1), carry), carry), None
-
-    if room <= _MOST_KEPT:
-        return jax.lax.scan(turn, carry, np.arange(room))[0]
-    stride = math.isqrt(room)
-    pairs = np.arange(-(-room // stride) * stride).reshape(-1, stride)
-    return jax.lax.scan(jax.checkpoint(lambda carry, pairs: jax.lax.scan(turn, carry, pairs)), carry, pairs)[0]
+    def _step_towards(
+        self, end: Scalar, normals: Normals, is_coarse: ArrayLike, half: Count, last: _LastStep
+    ) -> _LastStep:
+        """Each step asks for the waits again, so that a rate that varies shows as a gap between fine and coarse."""
+        state = last.state
+        now = last.ended
+        is_last = half + is_coarse == 1
+        left = jnp.maximum(end - now, 0)
+        waits = self.stepper.in_step(now, left).waits(state, now)
+        wait = reduce(jnp.minimum, waits)
+        length = jnp.where(wait < left, wait, left) * jnp.where(is_last, 1, 0.5)
+        drawn = self._increments(normals, 1.0 - half, 1.0 * is_last)
+        moved = self.stepper.in_step(now, length).advanced(self.scheme, state, now, length, drawn)
+        return _LastStep(now, state, waits, now + length, moved)

@@ -18,9 +18,9 @@ from sdeprob.problem.generator import apply_generator, require_markov
 from sdeprob.problem.problem import FullProblem
 from sdeprob.problem.tracing import Point
 from sdeprob.refinement import Measured
-from sdeprob.simulation.chunks import simulate_traced
 from sdeprob.simulation.engine import Simulation
 from sdeprob.simulation.noise import NoiseSource
+from sdeprob.simulation.runs import simulate_traced
 from sdeprob.simulation.sample_paths import accurate_steps
 from sdeprob.simulation.scheme import Platen
 from sdeprob.simulation.state import PathState
@@ -148,7 +148,7 @@ class Problem:
             timeline = find_timeline(full, np.maximum(end, full.t0), self._task.starts, with_clocks=True)
             steps = self._steps(float(end - full.t0)) if steps is None else whole_number("steps", steps)
             grid, pairs = TimeGrid.over(timeline, round(steps * piece_weights(timeline).sum())), 0
-        simulation = Simulation(full, grid, NoiseSource(key_words(key)), grid.pairs[None], np.False_)
+        simulation = Simulation(full, grid, NoiseSource(key_words(key)), grid.pairs[None])
         return _simulated(simulation, jnp.asarray(starts, float), pairs)
 
     def __repr__(self) -> str:
@@ -185,7 +185,7 @@ def _plain(time: Array | None) -> Any:
 
 @partial(jax.jit, static_argnames="pairs")
 def _simulated(simulation: Simulation, starts: Array, pairs: int) -> Transition:
-    saved = simulate_traced(simulation, starts, 1, Platen(), _observe, pairs, shares_noise=False)
+    saved = simulate_traced(simulation, starts, 1, Platen(), _observe, pairs, levels=1, shares_noise=False)
     return Transition(*(array[0, 0, ..., 0].T for array in saved))
 
 

@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from jax.scipy.special import ndtri
 
 from sdeprob.arrays import Array, divide, root
 from sdeprob.problem.parts import Absorber, Level
@@ -15,6 +14,7 @@ from sdeprob.problem.tracing import Point
 from sdeprob.simulation.events.protocol import Event, Step
 from sdeprob.simulation.quadrature import trapezoid_weights
 from sdeprob.simulation.state import ALIVE, Origin, PathState, choose
+from sdeprob.simulation.threefry import normal_quantile
 from sdeprob.simulation.time_grid import Due
 
 
@@ -128,7 +128,7 @@ def _hitting_fraction(before: Array, after: Array, variance: Array, origin: Orig
     that it holds with no noise and with an end on the boundary.
     """
     product = before * after
-    chi_squared = variance * ndtri(origin.crossing[0] / 2) ** 2 / 2
+    chi_squared = variance * normal_quantile(jnp.maximum(jnp.float32(origin.crossing[0]) / 2, 2.0**-25)) ** 2 / 2
     larger = product + chi_squared + root(chi_squared * (chi_squared + 2 * product))
     early = origin.crossing[1] * (larger + product) <= larger
     return jnp.where(early, divide(before**2, before**2 + larger), divide(larger, larger + after**2))

@@ -7,13 +7,11 @@ from typing import NamedTuple
 import numpy as np
 
 from sdeprob.arrays import Array
-from sdeprob.devices import is_accelerated
 from sdeprob.laws.empirical import from_draws, paired_distance
 from sdeprob.laws.quantiles import relative
 from sdeprob.problem.problem import FullProblem
-from sdeprob.simulation.chunks import simulate_all
-from sdeprob.simulation.costs import chunk_size
 from sdeprob.simulation.engine import Simulation
+from sdeprob.simulation.runs import simulate_all
 from sdeprob.simulation.scheme import Scheme
 from sdeprob.simulation.state import PathState
 from sdeprob.solvers.monte_carlo.saved import observe
@@ -21,7 +19,6 @@ from sdeprob.solvers.solution import Task
 
 LONG_RUN = 2.0  # nominal seconds, from which code of its own is worth compiling
 _ROUNDING_SHARE = 0.05  # of the tolerance, within which float32 is chosen
-_WIDENINGS = {4: 16, 16: 4}  # up to so many pairs of steps, chunks are so many times as wide
 _COMPARED = 2**13  # paths in both precisions, over all starts
 _LEAST_GAIN = 8  # times as many must follow them
 
@@ -60,14 +57,10 @@ class Bulk(NamedTuple):
         self, starts: np.ndarray, paths: range, done: Callable[[int], object] = bool, alone: bool = False
     ) -> np.ndarray:
         """`[start, path]`, in float64."""
-        simulation = self.simulation._replace(runs_coarse=np.False_)
-        run = partial(simulate_all, simulation, starts, paths, self.scheme, report=done, alone=alone)
+        run = partial(simulate_all, self.simulation.at_level(0), starts, paths, self.scheme, report=done, alone=alone)
         if not self.is_lean:
-            return run(observe, lambda saved: saved.value[-1, 0])
-        # Calling the kernel would cost as much as such short paths do.
-        widening = next((by for pairs, by in _WIDENINGS.items() if simulation.save_pairs[-1] <= pairs), 0)
-        is_short = widening and not (is_accelerated() or simulation.problem.jumps)
-        draws = np.asarray(run(_return, size=widening * chunk_size(simulation.problem) if is_short else None), float)
+            return run(observe, lambda saved: saved.last.value)
+        draws = np.asarray(run(_return), float)
         if self.in_float64 is None or np.isfinite(draws).all():
             return draws
         return self.in_float64.returns(starts, paths, alone=alone)

@@ -11,7 +11,7 @@ from sdeprob.arrays import Array
 from sdeprob.errors import BudgetError, ModelError
 from sdeprob.laws.statistics import Mean, Probability, may_lack_mean
 from sdeprob.refinement import DEFAULT_BUDGET, OnProgress, no_progress
-from sdeprob.simulation.costs import chunk_size, stepping_seconds
+from sdeprob.simulation.costs import chunk_size, forecast
 from sdeprob.simulation.orders import has_exact_steps
 from sdeprob.simulation.time_grid import FIRST_PAIRS
 from sdeprob.simulation.time_scales import rates_at
@@ -188,7 +188,7 @@ class PathEstimator(Estimator["MonteCarlo"]):
         draws, steps = sizes.paths * len(task.starts), max(sizes.steps, 2 * timeline_of(task, sizes.until).pieces)
         jumps = rates_at(problem, task.starts).jumps * span_of(problem, sizes.until) / steps if problem.jumps else 0.0
         share = 2 / 3 if has_exact_steps(problem) else 1  # with no coarse path
-        return share * stepping_seconds(problem, self.scheme, draws, steps, jumps) + draws * _DRAW_SECONDS
+        return share * forecast(problem, self.scheme, draws, steps, jumps).seconds + draws * _DRAW_SECONDS
 
     def _affordable(self, sizes: Sizes, name: str, budget: float, least: int) -> Sizes:
         """The sizes, with one of them lowered to fit the budget."""

@@ -10,8 +10,8 @@ from sdeprob.laws.empirical import from_draws
 from sdeprob.laws.quantiles import QuantileFunction, concatenated, point_masses, relative, wasserstein
 from sdeprob.problem.problem import FullProblem
 from sdeprob.refinement import OnProgress
-from sdeprob.simulation.chunks import simulate_all
 from sdeprob.simulation.orders import has_exact_steps
+from sdeprob.simulation.runs import simulate_levels
 from sdeprob.simulation.state import PathState
 from sdeprob.solvers.monte_carlo.errors import (
     HORIZON_CUT,
@@ -59,16 +59,16 @@ class ExitEstimator(PathEstimator):
         problem, paths, plan = task.problem, sizes.paths, plan_simulation(task, sizes)
         simulation, total = plan.simulation._replace(save_pairs=np.array([plan.pairs])), paths * len(task.starts)
         is_exact = has_exact_steps(problem)
-        saved = simulate_all(
-            simulation._replace(runs_coarse=np.bool_(not is_exact)),
+        saved = simulate_levels(
+            simulation,
             task.starts,
             range(paths),
             self.scheme,
             _observe,
-            lambda end: end,
-            lambda done: report(done / total),
+            report=lambda done: report(done / total),
+            levels=1 if is_exact else 2,
         )
-        absorber, elapsed, may_end = (array[-1, [0, 0] if is_exact else [0, 1]] for array in saved)
+        absorber, elapsed, may_end = (array[-1, [0, -1]] for array in saved)
         if not np.isfinite(elapsed[0]).all():
             return failed(simulation, task, sizes, self.scheme, np.isfinite(elapsed[0])).solution
         absorber = np.array([*(problem.endings.index(one.name) for one in problem.absorbers), -1])[absorber]

@@ -11,7 +11,7 @@ from sdeprob.errors import SolverError
 from sdeprob.problem.lookups import Misread, check_dates, lookups_of, misread, refuse, scattered
 from sdeprob.problem.problem import FullProblem, coefficients_in
 from sdeprob.problem.tracing import Traced
-from sdeprob.simulation.chunks import simulate_chunks
+from sdeprob.simulation.runs import simulate_all
 from sdeprob.simulation.scheme import Platen
 from sdeprob.simulation.state import PathState
 from sdeprob.solvers.monte_carlo.estimator import PathEstimator
@@ -43,14 +43,12 @@ def check_lookups_on_paths(task: Task, end: float | None = None) -> None:
             return
         simulation = plan_simulation(task, sizes).simulation
         saves = np.rint(np.linspace(0, simulation.save_pairs[-1], _LOOKS)).astype(int)
-        simulation, last, lanes = simulation._replace(save_pairs=saves), problem.t0, np.arange(len(starts) * _PATHS)
-        for _, (times, found), _ in simulate_chunks(
-            simulation, starts, range(_PATHS), lanes, Platen(), _observe, _PATHS
-        ):
-            times, found = jax.tree.map(lambda array: array[:, 0], (times, found))
-            for (traced, _), one in zip(_checked(problem, None), found, strict=True):
-                refuse(traced, one, times)
-            last = max(last, times.max())
+        looking = simulation._replace(save_pairs=saves)
+        seen = simulate_all(looking, starts, range(_PATHS), Platen(), _observe, lambda saved: saved.always)
+        times, found = jax.tree.map(lambda array: array.reshape(*array.shape[:-2], -1), seen)
+        for (traced, _), misreads in zip(_checked(problem, None), found, strict=True):
+            refuse(traced, misreads, times)
+        last = max(problem.t0, times.max())
     check_dates(problem, starts[0], float(last))
 
 

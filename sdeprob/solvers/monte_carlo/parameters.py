@@ -1,13 +1,19 @@
 """How much of the return's spread is due to uncertain parameters."""
 
+from typing import Any
+
 import jax
 import numpy as np
 
-from sdeprob.arrays import divide
+from sdeprob.arrays import Array, divide
 from sdeprob.errors import SolverError
 from sdeprob.laws.estimate import ByDraw
+from sdeprob.problem.problem import FullProblem
+from sdeprob.simulation.backends import map_paths
 from sdeprob.simulation.costs import step_seconds
 from sdeprob.simulation.engine import Simulation
+from sdeprob.simulation.loops import Loops
+from sdeprob.simulation.mapping import PathMap
 from sdeprob.simulation.noise import NoiseSource, Sharing
 from sdeprob.simulation.scheme import Scheme
 from sdeprob.solvers.monte_carlo.bulk import Bulk
@@ -34,6 +40,10 @@ def by_draw(simulation: Simulation, starts: np.ndarray, scheme: Scheme, steps: i
     if not (np.isfinite(given).all() and np.isfinite(again).all()):
         raise SolverError("Paths became NaN or infinite for some draws of the parameters: narrow them, or raise steps.")
     with jax.enable_x64(True):
-        drawn = jax.jit(NoiseSource.parameters)(noise, problem, np.arange(count, dtype=np.uint32))
+        drawn = map_paths(PathMap(_parameters, problem, noise._replace(bridge=None, stress=None), (), count))
     params = {name: np.repeat(np.moveaxis(values, -1, 0)[None], len(starts), 0) for name, values in drawn.items()}
     return ByDraw(params, np.sort(given).reshape(len(starts), count, _CELLS, -1).mean(-1), np.clip(share, 0, 1))
+
+
+def _parameters(problem: FullProblem, noise: NoiseSource, own: Any, index: Array, loops: Loops) -> dict[str, Array]:
+    return noise.parameters(problem, index)

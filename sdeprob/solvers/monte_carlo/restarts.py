@@ -9,8 +9,8 @@ import numpy as np
 from sdeprob.arrays import Array
 from sdeprob.errors import SolverError
 from sdeprob.problem.problem import FullProblem
-from sdeprob.simulation.chunks import simulate_all
 from sdeprob.simulation.engine import Simulation
+from sdeprob.simulation.runs import simulate_all
 from sdeprob.simulation.scheme import Platen
 from sdeprob.simulation.state import PathState
 from sdeprob.solvers.monte_carlo.planning import Sizes, plan_simulation

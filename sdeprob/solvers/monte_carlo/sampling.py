@@ -18,12 +18,11 @@ from sdeprob.laws.quantiles import QuantileFunction
 from sdeprob.laws.statistics import Sample
 from sdeprob.laws.tally import Bins, Tally
 from sdeprob.refinement import OnProgress
-from sdeprob.simulation.chunks import simulate_all, simulate_traced
-from sdeprob.simulation.costs import chunk_size
 from sdeprob.simulation.engine import Simulation
 from sdeprob.simulation.failure import explain_failure
 from sdeprob.simulation.hosts import from_each_host, own_share
 from sdeprob.simulation.orders import has_exact_steps
+from sdeprob.simulation.runs import Saved, simulate_all, simulate_traced
 from sdeprob.simulation.scheme import Platen, Scheme
 from sdeprob.simulation.stress import FIRST_STRESSED
 from sdeprob.solvers.gradients import guarded
@@ -41,7 +40,6 @@ BLOCK = 2**23  # draws held at a time, over all starts
 _LATER_BLOCK = 2**20  # paths, whose arrays the allocator reuses
 MOST_STARTS_IN_BLOCKS = 2**11
 _STUDIED = 2**19  # errors other than sampling are estimated from up to this many paths, over all starts
-_TINY = 512  # paths, for which a chunk of the usual size would be nearly all padding
 
 
 class Endings(NamedTuple):
@@ -85,11 +83,7 @@ def sample(
     previous: Run | None,
 ) -> Run:
     """A run of about so many seconds. It keeps the paths of the previous one, if only their number has changed."""
-    problem, starts, is_exact = task.problem, task.starts, has_exact_steps(task.problem)
-    simulation = plan.simulation._replace(runs_coarse=np.bool_(not is_exact))
-
-    def keep(saved: SavedPath) -> SavedPath:
-        return saved.essentials()._replace(value=saved.value[:, [0, 0]]) if is_exact else saved.essentials()
+    problem, starts, simulation = task.problem, task.starts, plan.simulation
 
     def done(paths: int) -> None:
         report(paths / sizes.paths / len(starts))
@@ -98,7 +92,6 @@ def sample(
     if len(starts) <= MOST_STARTS_IN_BLOCKS:
         held = min(held, BLOCK >> (len(starts) - 1).bit_length())
     studied = _studied(held, len(starts))
-    size = _TINY if sizes.paths * len(starts) <= _TINY < chunk_size(problem) else None
     draws: Any = np.empty((len(starts), 0))
     saved: Any = None
     if previous and previous.saved and previous.sizes._replace(paths=sizes.paths) == sizes:
@@ -109,7 +102,7 @@ def sample(
     )
     is_rounded = precision == "float32" and bulk.rounding is not None  # then every draw is, so that an atom stays one
     if paths := range(first, min(first + studied - (saved.value.shape[-1] if saved else 0), held)):
-        more = simulate_all(simulation, starts, paths, scheme, observe, keep, done, size=size)
+        more = _with_coarse_paths(simulation, starts, paths, scheme, done)
         saved = more if saved is None else jax.tree.map(lambda *parts: np.concatenate(parts, -1), saved, more)
         draws = draws if is_rounded else np.concatenate([draws, more.value[-1, 0]], -1)
     if paths := range(draws.shape[-1], held):
@@ -128,7 +121,7 @@ def sample(
     stressed = previous.stressed if previous and is_alike else None
     if stressed is None and (count := stressed_count(simulation, len(starts), sizes.paths)):
         numbers, (tilted, weights) = range(FIRST_STRESSED, FIRST_STRESSED + count), with_stress(simulation)
-        found = simulate_all(tilted, starts, numbers, scheme, observe, keep, size=size)
+        found = _with_coarse_paths(tilted, starts, numbers, scheme)
         stressed = Stressed.of(found, weights)
     with np.errstate(all="ignore"):  # coarse paths may have overflowed, which counts as an infinite error
         errors, bias = estimate_errors(problem, simulation, law, sampled, saved, stressed, isinstance(scheme, Platen))
@@ -145,6 +138,21 @@ def sample(
         return Run(sizes, solution, endings)
     split = partial(by_draw, simulation, starts, scheme, sizes.steps, draws) if problem.priors else None
     return Run(sizes, solution._replace(draws=draws, sample=sampled, by_draw=split), endings, saved, stressed)
+
+
+def _with_coarse_paths(
+    simulation: Simulation, starts: np.ndarray, paths: range, scheme: Scheme, done: Callable[[int], object] = bool
+) -> SavedPath:
+    """Returns what `SavedPath.essentials` keeps. Where steps are exact, the fine paths stand for the coarse ones."""
+
+    def essentials(saved: Saved) -> SavedPath:
+        return saved.last._replace(value=saved.always.value)
+
+    fine = simulate_all(simulation.at_level(0), starts, paths, scheme, observe, essentials, done)
+    coarse = fine.value
+    if not has_exact_steps(simulation.problem):
+        coarse = simulate_all(simulation.at_level(1), starts, paths, scheme, observe, lambda saved: saved.always.value)
+    return fine._replace(value=np.stack([fine.value, coarse], 1))
 
 
 def _studied(paths: int, starts: int) -> int:

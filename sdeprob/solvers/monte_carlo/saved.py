@@ -25,7 +25,7 @@ class SavedPath(NamedTuple):
     payoff: Array  # for each absorber: what ending there would change
 
     def essentials(self) -> "SavedPath":
-        """All of the returns, and the rest for the fine path at the last save time."""
+        """From axes `(save, level, ...)`: all of the returns, and the rest for the fine path at the last save time."""
         return SavedPath(self.value, *(array[-1, 0] for array in self[1:]))
 
 

@@ -7,7 +7,7 @@ import numpy as np
 from sdeprob.errors import SolverError
 from sdeprob.laws.quantiles import relative, wasserstein
 from sdeprob.refinement import OnProgress
-from sdeprob.simulation.costs import step_seconds
+from sdeprob.simulation.costs import xla_step_seconds
 from sdeprob.simulation.scheme import Platen
 from sdeprob.simulation.windows import Windows
 from sdeprob.solvers.capabilities import MARKOV
@@ -74,7 +74,7 @@ class NeuralEstimator(Estimator[NeuralQuantiles]):
 
     def seconds(self, solver: NeuralQuantiles) -> float:
         problem, width = self.task.problem, solver.width or 0
-        each = 2e-10 * width * (width + 2 * problem.dimension + 30) + 1e-6 + 16 * step_seconds(problem, Platen())
+        each = 2e-10 * width * (width + 2 * problem.dimension + 30) + 1e-6 + 16 * xla_step_seconds(problem, Platen())
         return (1 + _CHECKING) * BATCH * each * (solver.iterations or 0)
 
     def run(self, solver: NeuralQuantiles, report: OnProgress) -> Solution:

@@ -12,9 +12,9 @@ from sdeprob.laws.empirical import from_draws
 from sdeprob.laws.quantiles import QuantileFunction, relative, wasserstein
 from sdeprob.laws.statistics import may_lack_variance
 from sdeprob.refinement import DEFAULT_BUDGET
-from sdeprob.simulation.chunks import simulate_traced
 from sdeprob.simulation.engine import Simulation
 from sdeprob.simulation.noise import NoiseSource
+from sdeprob.simulation.runs import simulate_traced
 from sdeprob.simulation.scheme import Platen
 from sdeprob.simulation.time_grid import FIRST_PAIRS, TimeGrid
 from sdeprob.solvers.estimator import Outcome, S

@@ -13,7 +13,7 @@ from jaxtyping import Float
 
 from sdeprob.arrays import Array, divide, is_traced
 from sdeprob.problem.problem import FullProblem
-from sdeprob.simulation.engine import Simulation, simulate_chunk
+from sdeprob.simulation.engine import Simulation, simulate_batch
 from sdeprob.simulation.noise import NoiseSource
 from sdeprob.simulation.scheme import Platen
 from sdeprob.simulation.state import PathState
@@ -65,7 +65,7 @@ def _advanced(
 ) -> Nodes:
     """Each path is taken at the time that has its level. One that has ended by then is taken earlier."""
     problem, visited, rate, starts = jax.lax.stop_gradient((problem, visited, rate, starts))
-    discounts, stiffness, _ = map(jnp.nan_to_num, local_rates(problem, visited[:: _CHUNK // 64]))
+    discounts, stiffness, _ = map(jnp.nan_to_num, jax.vmap(partial(local_rates, problem))(visited[:: _CHUNK // 64]))
     rate = discounts.mean() if rate is None else rate
     if problem.horizon is None:
         rate = jnp.where(rate > 0, rate, 1.0)
@@ -82,7 +82,7 @@ def _advanced(
     reach = jnp.where(is_signed & (spread > 0), jnp.minimum(reach, abs(starts)), reach)
     moved = (starts + jitter * reach).T
     simulation = Simulation(problem, grid, NoiseSource(key + np.uint32(1)), saves)
-    states, is_usable = (one[:, 0] for one in simulate_chunk(simulation, moved, paths, Platen(), _observe, 0, False))
+    states, is_usable = simulate_batch(simulation, moved, paths, Platen(), _observe)
     times = grid.elapsed(2 * saves)
     masses = -jnp.diff(jnp.exp(-rate * jnp.concatenate([times[:1], (times[1:] + times[:-1]) / 2])), append=0)
     totals = jnp.cumsum(masses[:, None] * is_usable, 0)

@@ -2,7 +2,6 @@
 
 from typing import NamedTuple
 
-import jax
 import numpy as np
 
 from sdeprob.errors import SolverError
@@ -39,14 +38,16 @@ class Replica(NamedTuple):
 
 def replica(course: Course, guide: Guide, number: int, *, records: bool = False) -> Replica:
     key = np.random.SeedSequence([*course.simulation.noise.key, number]).generate_state(2)
-    simulation, placed = jax.device_put((course.simulation._replace(noise=NoiseSource(key)), guide))
-    population = started(simulation, placed.aim, course.start, course.paths, course.levels)
+    simulation = course.simulation._replace(noise=NoiseSource(key))
+    population = started(simulation, guide.aim, course.start, course.paths, course.levels)
     ended, so_far, transitions, counted = [], np.zeros(len(course.stops)), [], 0.0
     for stage, stop in enumerate(course.stops):
         stop_if_abandoned()
         earlier = population
-        population, found = advanced(simulation, placed, earlier, np.int32(stage), np.int32(stop), course.scheme)
-        (parent, before, after), outcome, ending = jax.device_get((found, population.outcome, population.state.ending))
+        pairs = (course.stops[stage - 1] if stage else 0, stop)
+        population, (parent, before, after) = advanced(simulation, guide, earlier, stage, pairs, course.scheme)
+        outcome = population.outcome
+        ending = population.state.ending
         weights, is_over = np.exp(after), (ending >= 0) | (stop == course.stops[-1])
         if np.isnan(weights[0]).any() or np.isnan(outcome[0, weights[0] > 1e-6 * guide.least]).any():
             raise SolverError(

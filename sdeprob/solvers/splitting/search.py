@@ -5,7 +5,6 @@ from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
-import jax
 import numpy as np
 
 from sdeprob.arrays import divide
@@ -167,10 +166,8 @@ class Search:
         return Course(simulation, self.scheme, task.starts[0], stops, paths_in_a_replica(task), levels)
 
     def _unguided(self, course: Course) -> Guide:
-        shapes = jax.eval_shape(partial(started, paths=1, levels=1), course.simulation, self.aim, course.start)
-        return Guide(
-            self.aim, Importance.blank(shapes.features.shape[1] - 1), np.asarray(1.0), np.asarray(LEAST_CHANCE)
-        )
+        feature_count = started(course.simulation, self.aim, course.start, course.paths, 1).features.shape[1] - 1
+        return Guide(self.aim, Importance.blank(feature_count), np.asarray(1.0), np.asarray(LEAST_CHANCE))
 
     def _replicas(self, course: Course, guide: Guide, count: int, kept: Callable, *, records: bool = False) -> list:
         numbers, self._drawn = range(self._drawn, self._drawn + count), self._drawn + max(count, 0)

@@ -15,10 +15,14 @@ import numpy as np
 from sdeprob.arrays import Array, divide, root
 from sdeprob.devices import jit_on_one_core
 from sdeprob.problem.problem import FullProblem
-from sdeprob.simulation.engine import SaveAt, Simulation, initialise, simulate
+from sdeprob.simulation.backends import map_paths
+from sdeprob.simulation.costs import forecast
+from sdeprob.simulation.engine import Simulation, advance_path, start_path
 from sdeprob.simulation.events import events_of
+from sdeprob.simulation.loops import Loops
+from sdeprob.simulation.mapping import PathMap
 from sdeprob.simulation.scheme import Scheme
-from sdeprob.simulation.state import PathState
+from sdeprob.simulation.state import Origin, PathState
 from sdeprob.simulation.tilting import JumpTilt, Tilt, bin_edges, outcome_at
 from sdeprob.solvers.monte_carlo.saved import observe
 from sdeprob.solvers.splitting.aim import Aim, ends_at_once, features, leading
@@ -45,55 +49,98 @@ class Population(NamedTuple):
     outcome: Array  # if it ended now
 
 
-@partial(jax.jit, static_argnames=("paths", "levels"))
-def started(simulation: Simulation, aim: Aim, start: Array, paths: int, levels: int) -> Population:
-    problem, starts = simulation.problem, jnp.broadcast_to(start[:, None], (len(start), paths))
-    origin = simulation.noise.origins(problem, starts, np.arange(paths, dtype=np.uint32))
-    state = initialise(problem, origin, simulation.grid)
-    state = state._replace(log_weight=state.log_weight - np.log(paths))
-    found = Population(state, *_each(partial(_measured, problem, aim, 0.0))(state))
-    return jax.tree.map(lambda array: jnp.stack([array] * levels), found)
+def started(simulation: Simulation, aim: Aim, start: np.ndarray, paths: int, levels: int) -> Population:
+    problem, *rest = simulation
+    found = map_paths(PathMap(_started_path, problem, (rest, aim), start[:, None], paths))
+    found = found._replace(state=found.state._replace(log_weight=found.state.log_weight - np.log(paths)))
+    return jax.tree.map(lambda array: np.stack([array] * levels), found)
 
 
-@partial(jit_on_one_core, static_argnames="scheme")
+def _started_path(problem: FullProblem, shared: Any, start: Array, number: Array, loops: Loops) -> Population:
+    rest, aim = shared
+    simulation = Simulation(problem, *rest)
+    state = start_path(simulation, simulation.noise.origin(problem, start, number))
+    return Population(state, *_measured(problem, aim, 0.0, state))
+
+
 def advanced(
-    simulation: Simulation, guide: Guide, population: Population, stage: Array, stop: Array, scheme: Scheme
-) -> tuple[Population, Any]:
-    """To the pair `stop`. It also gives each path's parent, its weight before the steps, and its weight after them."""
-    problem, grid, noise = simulation[:3]
-    state, count = population.state, population.outcome.shape[-1]
-    weights = jnp.exp(state.log_weight)
-    is_fine = state.is_alive[0] & (weights[0] > 0)
-    lead = jax.tree.map(lambda array: jnp.where(is_fine, array[0], array[-1]), population)
+    simulation: Simulation, guide: Guide, population: Population, stage: int, pairs: tuple[int, int], scheme: Scheme
+) -> tuple[Population, tuple[np.ndarray, np.ndarray, np.ndarray]]:
+    """Takes the population from one count of pairs to another.
 
-    chances = jnp.exp(guide.importance.log_chance(population.features.swapaxes(1, 2)))
-    guided = (1 - guide.exploring) * _normalised((weights * chances).sum(0))
-    shares = _normalised(guided + guide.exploring * _spread(problem, guide, lead.features[1:], weights.max(0)))
-    fresh = noise.origins(problem, lead.state.origin.start, (np.arange(count) + count * (stage + 1)).astype(np.uint32))
-    parent = jnp.searchsorted(shares.cumsum(), (np.arange(count) + 0.999 * fresh.spare[0]) / count, method="scan")
-    parent = jnp.minimum(parent, count - 1)
-    state, lead, copies = state.take(parent), lead.state.take(parent), count * shares[parent]
-    log_weight = jnp.where(copies > 0, state.log_weight - jnp.log(copies), -jnp.inf)
-
-    first = state.pair[0, 0]
-    length, share = grid.elapsed(2 * stop) - grid.elapsed(2 * first), (first + stop) / 2 / grid.pairs
-    tilt = _each(partial(_tilt, problem, guide, share, length))(lead, divide(guided, shares)[parent])
-    origin = fresh._replace(start=lead.origin.start, params=lead.origin.params, tilt=tilt)
-
-    def moved(both: tuple[PathState, Array]) -> Population:
-        state, is_coarse = both
-        memory = tuple(event.renewed(own, origin) for event, own in zip(events_of(problem), state.memory, strict=True))
-        renewed = state._replace(origin=origin, memory=memory, interruptions=0 * state.interruptions)
-        saving = SaveAt(stop[None], lambda problem, state: _measured(problem, guide.aim, stop / grid.pairs, state))
-        own = grid._replace(is_coarse=is_coarse if len(weights) > 1 else 1)  # exact steps need no halves
-        after, saved = simulate(problem, renewed, own, noise, scheme, saving)
-        memory = tuple(event.renewed(own, fresh) for event, own in zip(events_of(problem), after.memory, strict=True))
-        return Population(after._replace(origin=state.origin, memory=memory), *(one[0] for one in saved))
-
-    found = jax.lax.map(moved, (state._replace(log_weight=log_weight), np.arange(len(weights), dtype=np.int32)))
-    after = jnp.where(log_weight > -jnp.inf, found.state.log_weight, -jnp.inf)
-    going = found.state._replace(log_weight=jnp.where(found.state.is_alive, after, -jnp.inf))
+    It also returns each path's parent, its log weight before the steps, and its log weight after them.
+    """
+    problem, *rest = simulation
+    count = population.outcome.shape[-1]
+    offset = np.random.default_rng([*simulation.noise.key, stage]).random()
+    parent, log_weight, strength = jax.device_get(
+        _resampled(
+            guide, population.features, population.state.log_weight, population.state.ending, offset, leading(problem)
+        )
+    )
+    state = population.state.take(parent)._replace(log_weight=log_weight)
+    is_fine = (population.state.is_alive[0] & (np.exp(population.state.log_weight[0]) > 0))[parent]
+    shared = (rest, guide, np.uint32(count * (stage + 1)), np.array(pairs, np.int32))
+    job = PathMap(_Stage(scheme), problem, shared, (state, is_fine, strength), count)
+    found = map_paths(job, prefers_kernel=forecast(problem, scheme, count, 2 * (pairs[1] - pairs[0])).prefers_kernel)
+    after = np.where(log_weight > -np.inf, found.state.log_weight, -np.inf)
+    going = found.state._replace(log_weight=np.where(found.state.is_alive, after, -np.inf))
     return found._replace(state=going), (parent, log_weight, after)
+
+
+@partial(jit_on_one_core, static_argnums=5)
+def _resampled(
+    guide: Guide, features: Array, log_weight: Array, ending: Array, offset: Array, leading_count: int
+) -> tuple[Array, Array, Array]:
+    """Resamples systematically. Returns each copy's parent, its log weights, and how much of it the guide chose."""
+    count = features.shape[-1]
+    weights = jnp.exp(log_weight)
+    lead = jnp.where((ending[0] < 0) & (weights[0] > 0), features[0], features[-1])
+    chances = jnp.exp(guide.importance.log_chance(features.swapaxes(1, 2)))
+    guided = (1 - guide.exploring) * _normalised((weights * chances).sum(0))
+    shares = _normalised(guided + guide.exploring * _spread(leading_count, guide, lead[1:], weights.max(0)))
+    parent = jnp.searchsorted(shares.cumsum(), (np.arange(count) + 0.999 * offset) / count, method="scan")
+    parent = jnp.minimum(parent, count - 1)
+    copies = count * shares[parent]
+    return (
+        parent,
+        jnp.where(copies > 0, log_weight[:, parent] - jnp.log(copies), -jnp.inf),
+        divide(guided, shares)[parent],
+    )
+
+
+class _Stage(NamedTuple):
+    """Tilts one copy and takes it on, at each level. The fine path decides the tilt, or the coarse one if that has ended."""
+
+    scheme: Scheme
+
+    def __call__(self, problem: FullProblem, shared: Any, own: Any, index: Array, loops: Loops) -> Population:
+        rest, guide, first_number, (first, stop) = shared
+        states, is_fine, strength = own
+        simulation = Simulation(problem, *rest)
+        grid = simulation.grid
+        events = events_of(problem)
+        lead = jax.tree.map(lambda array: jnp.where(is_fine, array[0], array[-1]), states)
+        length = grid.elapsed(2 * stop) - grid.elapsed(2 * first)
+        tilt = _tilt(problem, guide, (first + stop) / 2 / grid.pairs, length, lead, strength)
+        fresh = simulation.noise.origin(problem, lead.origin.start, first_number + index)
+        origin = fresh._replace(start=lead.origin.start, params=lead.origin.params, tilt=tilt)
+        levels = len(states.ending)
+
+        def measure(problem: FullProblem, state: PathState) -> tuple[Array, Array]:
+            return _measured(problem, guide.aim, stop / grid.pairs, state)
+
+        def renewed(state: PathState, origin: Origin) -> tuple[Any, ...]:
+            return tuple(event.renewed(memory, origin) for event, memory in zip(events, state.memory, strict=True))
+
+        def moved(both: tuple[PathState, Array]) -> Population:
+            state, is_coarse = both
+            copy = state._replace(origin=origin, memory=renewed(state, origin), interruptions=0 * state.interruptions)
+            at_level = simulation.at_level(is_coarse if levels > 1 else 1)  # exact steps need no halves
+            after, measured = advance_path(at_level, copy, first, stop, self.scheme, measure, loops)
+            return Population(after._replace(origin=state.origin, memory=renewed(after, fresh)), *measured)
+
+        return jax.lax.map(moved, (states, np.arange(levels, dtype=np.int32)))
 
 
 def _measured(problem: FullProblem, aim: Aim, share: Array, state: PathState) -> tuple[Array, Array]:
@@ -103,9 +150,9 @@ def _measured(problem: FullProblem, aim: Aim, share: Array, state: PathState) ->
     return jnp.append(share, features(problem, aim, state)), outcome
 
 
-def _spread(problem: FullProblem, guide: Guide, measured: Array, weights: Array) -> Array:
+def _spread(leading_count: int, guide: Guide, measured: Array, weights: Array) -> Array:
     """Shares that are equal for each occupied bin of each feature. Half go to the features that lead to the event."""
-    is_leading, is_going = np.arange(len(measured))[:, None] < leading(problem), weights > 0
+    is_leading, is_going = np.arange(len(measured))[:, None] < leading_count, weights > 0
     apart = jnp.where(is_going, measured - (measured * _normalised(weights)).sum(1, keepdims=True), 0)
     size = (abs(apart) * _normalised(weights)).sum(1, keepdims=True)
     size = jnp.maximum(size, 1e-3 * abs(apart).mean(1, keepdims=True)) + 1e-10 * abs(measured).mean(1, keepdims=True)
@@ -155,7 +202,3 @@ def _tilt(problem: FullProblem, guide: Guide, share: Array, length: Array, state
 
 def _normalised(values: Array) -> Array:
     return divide(values, values.sum())
-
-
-def _each(function: Any) -> Any:
-    return jax.vmap(function, in_axes=-1, out_axes=-1)

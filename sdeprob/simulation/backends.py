@@ -1,0 +1,32 @@
+"""The choice between the two back ends, which give the same paths but for rounding.
+
+The native kernel runs on the CPU, and takes whatever it can there. XLA takes the rest, and the work that is forecast to
+be quicker on an accelerator.
+"""
+
+import logging
+from collections.abc import Callable
+from typing import Any
+
+from sdeprob.simulation.mapping import PathMap
+from sdeprob.simulation.native.program import Unsupported
+from sdeprob.simulation.native_backend import run_natively
+from sdeprob.simulation.xla_backend import run_on_xla
+
+_logger = logging.getLogger("sdeprob")
+
+
+def map_paths(
+    job: PathMap,
+    report: Callable[[int], object] = bool,
+    *,
+    prefers_kernel: bool = True,
+    on_xla: Callable[[], Any] | None = None,
+) -> Any:
+    """Returns the job's results, and tells `report` of further paths. By default XLA takes them all in one chunk."""
+    if prefers_kernel:
+        try:
+            return run_natively(job, report)
+        except Unsupported as reason:
+            _logger.info("XLA takes these paths, since the native kernel lacks %s.", reason)
+    return on_xla() if on_xla else run_on_xla(job, report, job.count)

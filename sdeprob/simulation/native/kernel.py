@@ -1,0 +1,239 @@
+"""A compiled function of one path, and its calls on NumPy arrays."""
+
+import ctypes
+from collections.abc import Sequence
+
+import numpy as np
+from jax.extend.core import ClosedJaxpr, Jaxpr
+
+from sdeprob.simulation.native import machine
+from sdeprob.simulation.native.code import ALIGNMENT, Code
+from sdeprob.simulation.native.machine import Processor
+from sdeprob.simulation.native.program import Program, Unsupported, Value
+from sdeprob.simulation.native.reading import as_stored, read
+from sdeprob.simulation.native.scalars import Scalar, Variable, constant, minimum
+from sdeprob.simulation.native.tensors import (
+    MOST_IN_REGISTERS,
+    InMemory,
+    InRegisters,
+    Position,
+    Spec,
+    Tensor,
+    as_scalar,
+    for_each,
+    gather,
+    lane_numbers,
+    ravelled,
+    store,
+    tabulated,
+)
+from sdeprob.simulation.native.translation import Translator
+
+MOST_PATHS = 2**31 - 2**16  # in one call, so that their numbers fit 32 bits
+_MOST_SCRATCH = 2**28  # bytes for each thread
+_WORD = np.dtype(np.int64)
+_SIGNATURE = "@kernel(ptr noalias %words, ptr noalias %scratch, ptr %control)"
+_ATTRIBUTES = 'nounwind "min-legal-vector-width"="512"'
+_FUNCTION = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_void_p)
+
+# The control array has two words, a cache line apart, since one is written as often as the other is read.
+_NEXT_PATH = 0
+_IS_ABANDONED = 16
+_CLAIMS = 256  # into which the paths are cut, so that threads finish together
+_MOST_CLAIMED = 32  # vectors of paths, that a thread claims at a time
+
+
+class Kernel:
+    """The machine code for a jaxpr of one path.
+
+    The jaxpr's inputs are so many arrays that all paths share, then the path's own arrays, and last its index in the
+    call, as a `uint32`. It raises `Unsupported` if the compiler does not take the jaxpr.
+    """
+
+    def __init__(self, closed: ClosedJaxpr, shared_count: int, processor: Processor | None = None):
+        processor = processor or machine.this_processor()
+        program = read(closed, shared_count)
+        writer = _Writer(program, processor)
+        if writer.code.scratch_bytes > _MOST_SCRATCH:
+            raise Unsupported("too much working memory")
+        self.lanes = processor.lanes
+        self.scratch_bytes = writer.code.scratch_bytes
+        self.tables = writer.tables
+        # An input that the kernel never reads has no type here.
+        self.shared = [(value.shape, value.dtype) if value.is_needed else None for value in program.shared]
+        self.own = [(value.shape, value.dtype) if value.is_needed else None for value in program.own[:-1]]
+        self.results = [(value.shape, value.dtype) for value in program.path.results]
+        self._engine = machine.loaded(writer.text, processor)
+        self.function = _FUNCTION(self._engine.get_function_address("kernel"))
+
+
+def takes(jaxpr: Jaxpr, shared_count: int) -> bool:
+    """Whether the compiler has a rule for all that a jaxpr does, if so many of its first inputs are shared."""
+    try:
+        machine.this_processor()
+        read(ClosedJaxpr(jaxpr, ()), shared_count)
+    except Unsupported:
+        return False
+    return True
+
+
+def text_of(closed: ClosedJaxpr, shared_count: int, processor: Processor) -> str:
+    """Returns a kernel in LLVM's language."""
+    return _Writer(read(closed, shared_count), processor).text
+
+
+class Call:
+    """One call of a kernel, for `count` paths. Any number of threads may `work` on it together.
+
+    The paths' `own` arrays have one more axis than in the jaxpr, which comes last. Its length divides `count`, and each
+    entry serves that many paths in a row. Only the results that are `wanted` are kept.
+    """
+
+    def __init__(
+        self, kernel: Kernel, shared: Sequence[object], own: Sequence[object], count: int, wanted: Sequence[int]
+    ):
+        assert 0 < count <= MOST_PATHS
+        vectors = -(-count // kernel.lanes)
+        room = vectors * kernel.lanes
+        words = [count, room, kernel.lanes * min(-(-vectors // _CLAIMS), _MOST_CLAIMED)]
+        self._inputs = []  # which must outlive the call, since the kernel has only their addresses
+        for array, form in zip(shared, kernel.shared, strict=True):
+            if form is not None:
+                self._inputs.append(stored := as_stored(array, form[1]))
+                assert stored.shape == form[0]
+                words.append(_address(stored))
+        words += map(_address, kernel.tables)
+        for array, form in zip(own, kernel.own, strict=True):
+            if form is not None:
+                self._inputs.append(stored := as_stored(array, form[1]))
+                assert stored.shape[:-1] == form[0] and count % stored.shape[-1] == 0
+                words += [_address(stored), stored.shape[-1]]
+        outputs = {place: np.empty((*kernel.results[place][0], room), kernel.results[place][1]) for place in wanted}
+        words += [_address(outputs[place]) if place in outputs else 0 for place in range(len(kernel.results))]
+        self.results = {place: output[..., :count] for place, output in outputs.items()}
+        self.count = count
+        self._kernel = kernel
+        self._words = np.array(words, _WORD)
+        self._control = np.zeros(_IS_ABANDONED + 1, _WORD)
+
+    def work(self) -> None:
+        """Takes paths until none is left. It releases the GIL."""
+        scratch = np.empty(self._kernel.scratch_bytes + ALIGNMENT, np.uint8)
+        aligned = -(-_address(scratch) // ALIGNMENT) * ALIGNMENT
+        self._kernel.function(_address(self._words), aligned, _address(self._control))
+
+    @property
+    def begun(self) -> int:
+        """The number of paths that threads have claimed so far."""
+        return min(int(self._control[_NEXT_PATH]), self.count)
+
+    def abandon(self) -> None:
+        """Makes every thread leave its loops at their next turn. The results are then meaningless."""
+        self._control[_IS_ABANDONED] = 1
+
+
+def _address(array: np.ndarray) -> int:
+    return array.__array_interface__["data"][0]
+
+
+class _Writer:
+    """Writes the whole function. It reads the words of a `Call` in the order in which that lists them."""
+
+    def __init__(self, program: Program, processor: Processor):
+        self.code = Code(processor.lanes)
+        self.tables: list[np.ndarray] = []
+        self._program = program
+        self._translator = Translator(self.code, program, self._may_go_on)
+        self._words_read = 0
+        self._count = self._word()
+        self._room = self._word()
+        self._claimed = self._word()
+        with machine.subnormals_as_zero(self.code, processor):
+            self._read_shared()
+            self._translator.block(program.setup)
+            self._claim_paths()
+        self.text = self.code.text(_SIGNATURE, _ATTRIBUTES)
+
+    def _read_shared(self) -> None:
+        translator = self._translator
+        for value in self._program.shared:
+            if value.is_needed:
+                translator.tensors[value] = self._table(translator.spec(value))
+        for value in self._program.constants:
+            if not value.is_needed or value.constant is None:
+                continue
+            spec = translator.spec(value)
+            if value.size <= MOST_IN_REGISTERS:
+                translator.tensors[value] = InRegisters(spec, list(map(spec.constant, value.constant.flat)))
+            else:
+                self.tables.append(value.constant.copy())
+                translator.tensors[value] = self._table(spec)
+
+    def _table(self, spec: Spec) -> Tensor:
+        table = InMemory(spec, self._pointer(self._word()), is_input=True)
+        return table if spec.shape else InRegisters(spec, [table[()]])
+
+    def _claim_paths(self) -> None:
+        code = self.code
+        own = {
+            value: (self._pointer(self._word()), self._word()) for value in self._program.own[:-1] if value.is_needed
+        }
+        outputs = [self._word() for _ in self._program.path.results]
+        with code.loop() as continue_claiming:
+            claim = code.impure(f"atomicrmw add ptr %control, {self._claimed.typed} monotonic")
+            first = Variable(Scalar(code, claim, _WORD, False), False)
+            end = minimum(first.get() + self._claimed, self._count)
+            continue_claiming(((first.get() < end) & self._may_go_on()).name)
+            with code.loop() as continue_within_claim:
+                continue_within_claim((first.get() < end).name)
+                self._vector_of_paths(first.get(), own, outputs)
+                first.set(first.get() + code.lanes)
+
+    def _vector_of_paths(self, first: Scalar, own: dict[Value, tuple[str, Scalar]], outputs: list[Scalar]) -> None:
+        """Lanes past the last path repeat it."""
+        translator = self._translator
+        index = minimum(first.astype(np.int32) + lane_numbers(self.code), self._count.astype(np.int32) - 1)
+        index_value = self._program.own[-1]
+        translator.tensors[index_value] = InRegisters(translator.spec(index_value), [index.astype(np.uint32)])
+        for value, (address, columns) in own.items():
+            translator.tensors[value] = self._own_input(translator.spec(value), address, columns, index)
+        translator.block(self._program.path)
+        for result, address in zip(self._program.path.results, outputs, strict=True):
+            with self.code.only_if(address.astype(bool).name):
+                self._write(translator.tensors[result], self._pointer(address), first)
+
+    def _own_input(self, spec: Spec, address: str, columns: Scalar, index: Scalar) -> Tensor:
+        # Vectors of integers have no division. The half keeps the product far further from a whole number than rounding.
+        share = columns.astype(np.float64) / self._count.astype(np.float64)
+        column = minimum(((index.astype(np.float64) + 0.5) * share).astype(np.int32), columns.astype(np.int32) - 1)
+
+        def element(position: Position) -> Scalar:
+            return gather(self._row(address, spec, position, columns), column, spec.dtype)
+
+        return tabulated(spec, element, 20)
+
+    def _write(self, tensor: Tensor, address: str, first: Scalar) -> None:
+        def write(position: Position) -> None:
+            store(tensor[position].in_all_lanes(), self._row(address, tensor.spec, position, self._room, first))
+
+        for_each(self.code, tensor.shape, write, 60)
+
+    def _row(self, address: str, spec: Spec, position: Position, length: Scalar, offset: Scalar | int = 0) -> str:
+        """Returns the address of one element's entries, in an array that has `length` of them on its last axis."""
+        row = as_scalar(self.code, ravelled(position, spec.shape)).astype(_WORD)
+        return self.code.pure(
+            f"getelementptr i8, ptr {address}, {((row * length + offset) * spec.dtype.itemsize).typed}"
+        )
+
+    def _word(self) -> Scalar:
+        address = self.code.pure(f"getelementptr i64, ptr %words, i32 {self._words_read}")
+        self._words_read += 1
+        return Scalar(self.code, self.code.pure(f"load i64, ptr {address}"), _WORD, False)
+
+    def _pointer(self, address: Scalar) -> str:
+        return self.code.pure(f"inttoptr {address.typed} to ptr")
+
+    def _may_go_on(self) -> Scalar:
+        address = self.code.pure(f"getelementptr i64, ptr %control, i32 {_IS_ABANDONED}")
+        flag = Scalar(self.code, self.code.impure(f"load volatile i64, ptr {address}"), _WORD, False)
+        return flag.compare("eq", constant(self.code, 0, _WORD))

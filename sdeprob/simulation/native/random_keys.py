@@ -1,0 +1,88 @@
+"""The primitives of `jax.random` for its default generator, Threefry, which give the same bits as they do in XLA.
+
+A key is held as one 64-bit integer, with its first word in the upper half, so arrays of keys need no rules of their
+own. The rules have the form of those in `indexing`.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+
+from sdeprob.simulation import threefry
+from sdeprob.simulation.native.indexing import Axes
+from sdeprob.simulation.native.program import Unsupported
+from sdeprob.simulation.native.scalars import Scalar, where
+from sdeprob.simulation.native.tensors import Position, Spec, Tensor, as_scalar, ravelled, tabulated
+
+_HASH_COST = 120  # instructions
+
+
+def _joined(high: Scalar, low: Scalar) -> Scalar:
+    return high.astype(np.uint64) << 32 | low.astype(np.uint64)
+
+
+def _words(key: Scalar) -> tuple[Scalar, Scalar]:
+    return (key >> 32).astype(np.uint32), key.astype(np.uint32)
+
+
+def _hashed(key: Scalar, counter: Scalar) -> tuple[Scalar, Scalar]:
+    counter = counter.astype(np.uint32)
+    return threefry.rounds(_words(key), counter.like(0), counter)
+
+
+def _wrap(result: Spec, words: Tensor, *, impl: Any) -> Tensor:
+    return tabulated(result, lambda position: _joined(words[(*position, 0)], words[(*position, 1)]))
+
+
+def _unwrap(result: Spec, keys: Tensor) -> Tensor:
+    def element(position: Position) -> Scalar:
+        return where(as_scalar(result.code, position[-1]).compare("eq", 0), *_words(keys[position[:-1]]))
+
+    return tabulated(result, element)
+
+
+def _seed(result: Spec, seeds: Tensor, *, impl: Any) -> Tensor:
+    return tabulated(result, lambda position: seeds[position].astype(f"uint{seeds[position].bits}").astype(np.uint64))
+
+
+def _fold_in(result: Spec, keys: Tensor, data: Tensor) -> Tensor:
+    def element(position: Position) -> Scalar:
+        key, counter = (tensor[position if tensor.shape else ()] for tensor in (keys, data))
+        return _joined(*_hashed(key, counter))
+
+    return tabulated(result, element, _HASH_COST)
+
+
+def _numbered(result: Spec, keys: Tensor, shape: Axes, finish: Callable[[Scalar, Scalar], Scalar]) -> Tensor:
+    """Each key hashes the numbers of the elements of an array of this shape."""
+    if not jax.config.jax_threefry_partitionable:  # type: ignore[attr-defined]
+        raise Unsupported("JAX's older layout of random bits")
+    rank = len(keys.shape)
+
+    def element(position: Position) -> Scalar:
+        number = as_scalar(result.code, ravelled(position[rank:], tuple(shape)))
+        return finish(*_hashed(keys[position[:rank]], number))
+
+    return tabulated(result, element, _HASH_COST)
+
+
+def _split(result: Spec, keys: Tensor, *, shape: Axes) -> Tensor:
+    return _numbered(result, keys, shape, _joined)
+
+
+def _bits(result: Spec, keys: Tensor, *, bit_width: int, shape: Axes, num_streams: int = 1) -> Tensor:
+    if num_streams != 1:
+        raise Unsupported("several streams of random bits")
+    return _numbered(result, keys, shape, _joined if bit_width == 64 else lambda a, b: (a ^ b).astype(result.dtype))
+
+
+RULES: dict[str, Callable[..., Any]] = {
+    "random_wrap": _wrap,
+    "random_unwrap": _unwrap,
+    "random_seed": _seed,
+    "random_fold_in": _fold_in,
+    "random_split": _split,
+    "random_bits": _bits,
+}

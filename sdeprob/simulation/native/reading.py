@@ -1,0 +1,307 @@
+"""From a jaxpr to a `Program`. This is the only part of the compiler that knows how JAX lays out a computation.
+
+Calls are inlined, a repeated operation is kept once, and one that does not change within a loop is moved out of it.
+"""
+
+import contextlib
+import functools
+import inspect
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal
+
+from sdeprob.jaxprs import equations
+from sdeprob.simulation.native import indexing, random_keys, reductions
+from sdeprob.simulation.native.arithmetic import ELEMENTWISE
+from sdeprob.simulation.native.program import Block, Branch, Loop, Operation, Program, Unsupported, Value
+from sdeprob.simulation.native.scalars import BOOL, INDEX
+from sdeprob.simulation.native.tensors import InRegisters, Spec, Tensor, clamped, tabulated
+
+PATH_AXIS = "paths"  # the name of the axis over which `lax.pmax` may ask whether a condition holds for any path
+
+_RULES = indexing.RULES | reductions.RULES | random_keys.RULES
+_TYPES = {
+    np.dtype(name)
+    for name in ["bool", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64", "float32", "float64"]
+}
+# For each primitive that only calls a jaxpr: the parameter that holds it. The others concern devices and derivatives.
+_CALLS = {"jit": "jaxpr", "remat2": "jaxpr", "closed_call": "call_jaxpr"}
+_CALLS |= {"custom_jvp_call": "call_jaxpr", "custom_vjp_call": "call_jaxpr"}
+_IDENTITIES = ("copy", "stop_gradient", "device_put", "optimization_barrier", "name")
+_WRITTEN_IN_JAX = ("random_gamma", "call_hi_primitive")  # which stand for ordinary JAX code
+_WITHOUT_EFFECT = ("sharding", "out_sharding", "weak_type")  # parameters that leave the values as they are
+_LARGEST_VARYING = 2**11  # elements of one path's array, past which a vector of paths no longer fits the cache
+_LARGEST_PRODUCT = 2**15  # multiplications in one matrix product, past which XLA's blocked products are quicker
+_LARGEST_SHARED = 2**31 - 1  # elements, which a 32-bit index must reach
+
+
+def read(closed: ClosedJaxpr, shared_count: int) -> Program:
+    """Returns the program of a jaxpr whose first so many inputs are the same for all paths."""
+    reader = _Reader()
+    inputs = [_value_like(aval, int(place >= shared_count)) for place, aval in enumerate(closed.in_avals)]
+    with reader.block(repeats=False) as setup, reader.block(repeats=True) as path:
+        path.results = reader.call(closed, inputs)
+    program = Program(inputs[:shared_count], inputs[shared_count:], setup, path, reader.constants)
+    program.analyse()
+    for value, reason in reader.refused:
+        if value.is_needed:
+            raise Unsupported(reason)
+    if any(value.varies and value.size > _LARGEST_VARYING for value in (*reader.arrays, *inputs)):
+        raise Unsupported("a wide array for each path")
+    return program
+
+
+class _Reader:
+    def __init__(self) -> None:
+        self.constants: list[Value] = []
+        self.arrays: list[Value] = []  # the results of arithmetic
+        self.refused: list[tuple[Value, str]] = []  # a refusal counts only if its value turns out to be needed
+        self._blocks: list[Block] = []
+        self._known: list[dict[Hashable, list[Value]]] = []  # for each open block, the operations that it has
+        self._literals: dict[Hashable, Value] = {}
+
+    @contextlib.contextmanager
+    def block(self, *, repeats: bool) -> Iterator[Block]:
+        self._blocks.append(Block(repeats))
+        self._known.append({})
+        yield self._blocks[-1]
+        self._blocks.pop()
+        self._known.pop()
+
+    def call(self, function: ClosedJaxpr | Jaxpr, inputs: Sequence[Value]) -> list[Value]:
+        jaxpr = function if isinstance(function, Jaxpr) else function.jaxpr
+        values = dict(zip(jaxpr.invars, inputs, strict=True))
+        for variable, array in zip(jaxpr.constvars, getattr(function, "consts", ()), strict=True):
+            values[variable] = self._constant(array, variable.aval)
+
+        def value_of(atom: Any) -> Value:
+            return self._constant(atom.val, atom.aval) if isinstance(atom, Literal) else values[atom]
+
+        for equation in jaxpr.eqns:
+            outputs = self._equation(equation, [value_of(atom) for atom in equation.invars])
+            values.update(zip(equation.outvars, outputs, strict=True))
+        return [value_of(atom) for atom in jaxpr.outvars]
+
+    @property
+    def _depth(self) -> int:
+        return len(self._blocks) - 1
+
+    def _equation(self, equation: JaxprEqn, inputs: list[Value]) -> list[Value]:
+        name = equation.primitive.name
+        params = equation.params
+        if name in _CALLS:
+            return self.call(params[_CALLS[name]], inputs)
+        if name in _IDENTITIES:
+            return inputs
+        if name in _WRITTEN_IN_JAX and (expansion := _expansion(equation)) is not None:
+            return self.call(expansion, inputs)
+        control = {"while": self._while, "scan": self._scan, "cond": self._cond, "pmax": self._any_path}.get(name)
+        if control is not None:
+            return control(inputs, **_known_parameters(name, control, params))
+        if equation.effects:
+            raise Unsupported(f"{name}, which has an effect")
+        outputs = [_value_like(variable.aval, self._depth) for variable in equation.outvars]
+        try:
+            operation = _operation(equation, inputs, outputs)
+        except Unsupported as error:
+            self.refused += [(output, str(error)) for output in outputs]
+            return outputs
+        return self._add(operation, (name, repr(params) if params else "", *inputs))
+
+    def _add(self, operation: Operation, key: Hashable = None) -> list[Value]:
+        """Puts the operation outside every loop in which its inputs stay the same, unless an equal one is there."""
+        for known in self._known if key else ():
+            if key in known:
+                return known[key]
+        lowest = max((value.depth for value in operation.inputs), default=0)
+        depth = next((depth for depth in range(lowest, self._depth) if self._blocks[depth + 1].repeats), self._depth)
+        for output in operation.outputs:
+            output.depth = depth
+            output.sources = operation.inputs
+        self.arrays += operation.outputs * bool(operation.elementwise_cost)
+        self._blocks[depth].steps.append(operation)
+        self._known[depth][key] = operation.outputs
+        return operation.outputs
+
+    def _scalar(self, rule: Callable[..., Any], dtype: np.dtype, *inputs: Value) -> Value:
+        return self._add(Operation(rule, list(inputs), [Value((), dtype, self._depth)], elementwise_cost=1))[0]
+
+    def _constant(self, array: Any, aval: Any) -> Value:
+        if isinstance(array, jax.core.Tracer):
+            raise Unsupported("a number that an enclosing transformation traces")
+        value = _value_like(aval, 0)
+        if value.dtype not in _TYPES:
+            self.refused.append((value, f"a constant of type {aval.dtype}"))
+            return value
+        value.constant = as_stored(array, value.dtype)
+        key = (value.dtype, value.shape, value.constant.tobytes())
+        if key not in self._literals:
+            self._literals[key] = value
+            self.constants.append(value)
+        return self._literals[key]
+
+    def _any_path(self, inputs: list[Value], *, axes: Sequence[Any], axis_index_groups: None) -> list[Value]:
+        """Other paths are those in the same vector, so the answer may serve only to skip work that is of no use."""
+        if (
+            tuple(axes) != (PATH_AXIS,)
+            or axis_index_groups
+            or [(one.shape, one.dtype) for one in inputs] != [((), BOOL)]
+        ):
+            raise Unsupported("a reduction over paths, other than that of one condition")
+        answer = self._scalar(lambda condition: condition.in_any_lane(), BOOL, *inputs)
+        answer.is_shared = True
+        return [answer]
+
+    def _cond(self, inputs: list[Value], *, branches: Sequence[ClosedJaxpr]) -> list[Value]:
+        index, *operands = inputs
+        cases = []
+        for branch in branches:
+            with self.block(repeats=False) as case:
+                case.results = self.call(branch, operands)
+            cases.append(case)
+        outputs = [
+            Value(results[0].shape, results[0].dtype, self._depth, [index, *results])
+            for results in zip(*(case.results for case in cases), strict=True)
+        ]
+        self._blocks[-1].steps.append(Branch(index, cases, outputs))
+        return outputs
+
+    def _while(
+        self, inputs: list[Value], *, cond_nconsts: int, cond_jaxpr: Any, body_nconsts: int, body_jaxpr: Any
+    ) -> list[Value]:
+        first_carried = cond_nconsts + body_nconsts
+        return self._loop(
+            inputs[first_carried:],
+            lambda carried: self.call(cond_jaxpr, [*inputs[:cond_nconsts], *carried])[0],
+            lambda carried: self.call(body_jaxpr, [*inputs[cond_nconsts:first_carried], *carried]),
+        )
+
+    def _scan(
+        self,
+        inputs: list[Value],
+        *,
+        jaxpr: Any,
+        length: int,
+        reverse: bool,
+        unroll: Any,
+        num_consts: int = 0,
+        num_carry: int = 0,
+        ft_in: Any = None,
+        ft_out: Any = None,
+    ) -> list[Value]:
+        if ft_in is not None:  # newer versions of JAX give the inputs' structure in place of the two counts
+            num_consts, num_carry, _ = map(len, ft_in.unpack())
+        first_scanned = num_consts + num_carry
+        index = jax.ShapeDtypeStruct((), INDEX)
+
+        def goes_on(carried: list[Value]) -> Value:
+            return self._scalar(lambda row: row >= 0 if reverse else row < length, BOOL, carried[0])
+
+        def body(carried: list[Value]) -> list[Value]:
+            row, *carry = carried
+            rows = [
+                self._add(Operation(_row, [array, row], [Value(array.shape[1:], array.dtype, self._depth)]))[0]
+                for array in inputs[first_scanned:]
+            ]
+            following = self._scalar(lambda row: row + (-1 if reverse else 1), INDEX, row)
+            return [following, *self.call(jaxpr, [*inputs[:num_consts], *carry, *rows])]
+
+        first_row = self._constant(length - 1 if reverse else 0, index)
+        return self._loop([first_row, *inputs[num_consts:first_scanned]], goes_on, body, length)[1:]
+
+    def _loop(
+        self,
+        inputs: list[Value],
+        goes_on: Callable[[list[Value]], Value],
+        advance: Callable[[list[Value]], list[Value]],
+        rows: int = 0,
+    ) -> list[Value]:
+        """Results past the carried ones are stacked into so many rows, which the first carried value numbers."""
+        carried = [Value(value.shape, value.dtype, self._depth + 1) for value in inputs]
+        with self.block(repeats=True) as test:
+            test.results = [goes_on(carried)]
+        with self.block(repeats=True) as body:
+            body.results = advance(carried)
+        for value, first, following in zip(carried, inputs, body.results, strict=False):
+            value.sources = [first, following, *test.results]
+        outputs = [Value(value.shape, value.dtype, self._depth, [value]) for value in carried]
+        for result in body.results[len(carried) :]:
+            outputs.append(Value((rows, *result.shape), result.dtype, self._depth, [result, carried[0]]))
+        self._blocks[-1].steps.append(Loop(inputs, carried, test, body, outputs, carried[0] if rows else None))
+        return outputs
+
+
+def traced(function: Callable[..., Any], *arguments: Any) -> tuple[ClosedJaxpr, Any]:
+    """Returns the jaxpr of a function of one path, and the shapes of its results."""
+    return jax.make_jaxpr(function, axis_env=[(PATH_AXIS, 2)], return_shape=True)(*arguments)
+
+
+def as_stored(array: Any, dtype: np.dtype) -> np.ndarray:
+    """Returns an input or a constant as the kernel reads it from memory."""
+    if isinstance(array, jax.Array) and jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key):
+        words = np.asarray(jax.random.key_data(array), np.uint64)
+        array = words[..., 0] << np.uint64(32) | words[..., 1]
+    return np.asarray(array, dtype, order="C")
+
+
+def _expansion(equation: JaxprEqn) -> ClosedJaxpr | None:
+    """Returns the ordinary JAX code that a primitive stands for, if this version of JAX gives it."""
+    primitive = equation.primitive
+    inputs = [jax.ShapeDtypeStruct(atom.aval.shape, atom.aval.dtype) for atom in equation.invars]  # type: ignore[attr-defined]
+    if primitive.name == "call_hi_primitive":
+        closed = jax.jit(functools.partial(primitive.bind, **equation.params)).trace(*inputs).lojax.jaxpr
+    else:
+        closed = jax.make_jaxpr(functools.partial(primitive.impl, **equation.params))(*inputs)
+    return None if any(inner.primitive is primitive for inner in equations(closed)) else closed
+
+
+def _operation(equation: JaxprEqn, inputs: list[Value], outputs: list[Value]) -> Operation:
+    name = equation.primitive.name
+    for value in (*inputs, *outputs):
+        if value.dtype not in _TYPES or value.size > _LARGEST_SHARED:
+            raise Unsupported(f"{name} on an array of type {value.dtype} and shape {value.shape}")
+    if name == "bitcast_convert_type" and inputs[0].shape != outputs[0].shape:
+        raise Unsupported("a bitcast between types of different widths")
+    if name == "dot_general":
+        (summed, _), _ = equation.params["dimension_numbers"]
+        if outputs[0].size * np.prod([inputs[0].shape[axis] for axis in summed]) > _LARGEST_PRODUCT:
+            raise Unsupported("a large matrix product")
+    rule, cost = ELEMENTWISE.get(name) or (_RULES.get(name), 0)
+    if rule is None:
+        raise Unsupported(f"the primitive {name}")
+    if equation.params:
+        rule = functools.partial(rule, **_known_parameters(name, rule, equation.params))
+    return Operation(rule, inputs, outputs, cost, equation.primitive.multiple_results)
+
+
+def _known_parameters(name: str, rule: Callable[..., Any], params: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the parameters that the rule names. Any other must be one that is known to change no value."""
+    named = _keywords(getattr(rule, "__func__", rule))
+    for key, value in params.items():
+        # The elementary functions have one accuracy, which is about the highest that XLA has.
+        is_default = key in ("accuracy", "out_dtype") and (value is None or getattr(value, "name", "") == "HIGHEST")
+        if key not in named and key not in _WITHOUT_EFFECT and not is_default:
+            raise Unsupported(f"the parameter {key} of {name}")
+    return {key: value for key, value in params.items() if key in named}
+
+
+@functools.cache
+def _keywords(rule: Callable[..., Any]) -> frozenset[str]:
+    parameters = inspect.signature(rule).parameters.values()
+    return frozenset(parameter.name for parameter in parameters if parameter.kind is parameter.KEYWORD_ONLY)
+
+
+def _value_like(aval: Any, depth: int) -> Value:
+    """A type that the compiler lacks becomes `object`, which no operation takes."""
+    dtype = getattr(aval, "dtype", None)
+    if not isinstance(dtype, np.dtype):
+        dtype = np.dtype(np.uint64 if str(dtype) == "key<fry>" else object)
+    return Value(tuple(getattr(aval, "shape", ())), dtype, depth)
+
+
+def _row(result: Spec, array: Tensor, row: InRegisters) -> Tensor:
+    index = clamped(row[()], max(array.shape[0] - 1, 0))
+    return tabulated(result, lambda position: array[(index, *position)])

@@ -1,0 +1,195 @@
+"""From the blocks of a `Program` to code: loops, branches, and the fusion of elementwise operations."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+
+import numpy as np
+
+from sdeprob.simulation.native.code import Code
+from sdeprob.simulation.native.program import Block, Branch, Loop, Operation, Program, Value
+from sdeprob.simulation.native.scalars import Scalar, Variable, clip, where
+from sdeprob.simulation.native.tensors import (
+    MOST_IN_REGISTERS,
+    InMemory,
+    InRegisters,
+    Position,
+    Shape,
+    Spec,
+    Tensor,
+    View,
+    clamped,
+    copied,
+    for_each,
+    is_unrolled,
+    looping_over,
+)
+
+
+class Translator:
+    """`tensors` holds the code's form of each value so far. `may_go_on` reads whether the caller is still waiting."""
+
+    def __init__(self, code: Code, program: Program, may_go_on: Callable[[], Scalar]):
+        self.tensors: dict[Value, Tensor] = {}
+        self._code = code
+        self._readers = program.readers
+        self._may_go_on = may_go_on
+
+    def spec(self, value: Value) -> Spec:
+        return Spec(self._code, value.shape, value.dtype, value.varies)
+
+    def block(self, block: Block) -> None:
+        """Elementwise operations on arrays wait in groups by shape, until something else needs one of their results."""
+        groups: dict[Shape, list[Operation]] = {}
+        for step in block.steps:
+            if not any(output.is_needed for output in step.outputs):
+                continue
+            if not isinstance(step, Operation):
+                self._finish(groups, list(groups))
+                if isinstance(step, Loop):
+                    self._loop(step)
+                else:
+                    self._branch(step)
+                continue
+            shape = step.outputs[0].shape
+            awaited = [value.shape for value in step.inputs if value not in self.tensors]
+            if step.elementwise_cost and shape:
+                self._finish(groups, [other for other in awaited if other != shape])
+                groups.setdefault(shape, []).append(step)
+            else:
+                self._finish(groups, awaited)
+                self._operation(step)
+        self._finish(groups, list(groups))
+
+    def _operation(self, operation: Operation) -> None:
+        inputs = [self.tensors[value] for value in operation.inputs]
+        specs = [self.spec(output) for output in operation.outputs]
+        if operation.elementwise_cost:
+            results = [InRegisters(specs[0], [operation.rule(*(tensor[()] for tensor in inputs))])]
+        elif operation.gives_a_list:
+            # An output that is not needed has not been analysed, and could vary.
+            varies = any(spec.varies for spec in specs)
+            results = operation.rule([spec._replace(varies=varies) for spec in specs], *inputs)
+        else:
+            results = [operation.rule(specs[0], *inputs)]
+        self.tensors.update(zip(operation.outputs, results, strict=True))
+
+    def _finish(self, groups: dict[Shape, list[Operation]], shapes: Iterable[Shape]) -> None:
+        for shape in shapes:
+            if shape in groups:
+                self._fused(groups.pop(shape), shape)
+
+    def _fused(self, operations: list[Operation], shape: Shape) -> None:
+        """Computes a group an element at a time, and keeps only the results that something outside it reads."""
+        read_within = Counter(value for operation in operations for value in operation.inputs)
+        outputs = [operation.outputs[0] for operation in operations]
+        kept = [value for value in outputs if self._readers[value] > read_within[value]]
+        inputs = {value: self.tensors[value] for value in read_within if value in self.tensors}
+
+        def elements(position: Position) -> dict[Value, Scalar]:
+            scalars = {value: tensor[position if value.shape else ()] for value, tensor in inputs.items()}
+            for operation in operations:
+                scalars[operation.outputs[0]] = operation.rule(*(scalars[value] for value in operation.inputs))
+            return scalars
+
+        if is_unrolled(outputs[0].size, sum(operation.elementwise_cost for operation in operations)):
+            found = [elements(position) for position in np.ndindex(shape)]
+            for value in kept:
+                self.tensors[value] = InRegisters(self.spec(value), [scalars[value] for scalars in found])
+            return
+        for value, tensor in inputs.items():
+            if isinstance(tensor, InRegisters) and len({scalar.name for scalar in tensor.elements}) > 1:
+                inputs[value] = copied(tensor)  # a loop cannot index registers
+        stored = {value: InMemory(self.spec(value)) for value in kept}
+        with looping_over(self._code, shape) as position:
+            scalars = elements(position)
+            for value, tensor in stored.items():
+                tensor[position] = scalars[value]
+        self.tensors.update(stored)
+
+    def _loop(self, loop: Loop) -> None:
+        """It turns while any lane needs to, and lanes that are done keep their values."""
+        count = len(loop.carried)
+        needed = [place for place, value in enumerate(loop.carried) if value.is_needed]
+        variables = {
+            place: _Mutable(self.spec(loop.carried[place]), self.tensors[loop.inputs[place]]) for place in needed
+        }
+        stacked = {
+            place: InMemory(self.spec(output))
+            for place, output in enumerate(loop.outputs)
+            if place >= count and output.is_needed
+        }
+        with self._code.loop() as continue_if:
+            self.tensors.update({loop.carried[place]: variable.get() for place, variable in variables.items()})
+            self.block(loop.test)
+            goes_on = self.tensors[loop.test.results[0]][()]
+            continue_if((goes_on.in_any_lane() & self._may_go_on()).name)
+            self.block(loop.body)
+            for place, rows in stacked.items():
+                if loop.row is not None:
+                    _set_row(rows, self.tensors[loop.row][()], self.tensors[loop.body.results[place]])
+            changed = [place for place in needed if loop.body.results[place] is not loop.carried[place]]
+            following = {
+                place: _apart_from(variables.values(), self.tensors[loop.body.results[place]]) for place in changed
+            }
+            for place, tensor in following.items():
+                variables[place].set(tensor, goes_on)
+        self.tensors.update({loop.outputs[place]: variable.get() for place, variable in variables.items()})
+        self.tensors.update({loop.outputs[place]: rows for place, rows in stacked.items()})
+
+    def _branch(self, branch: Branch) -> None:
+        """A case runs only if some lane takes it."""
+        index = clip(self.tensors[branch.index][()], 0, len(branch.cases) - 1)
+        needed = {place: output for place, output in enumerate(branch.outputs) if output.is_needed}
+        variables = {place: _Mutable(self.spec(output)) for place, output in needed.items()}
+        for number, case in enumerate(branch.cases):
+            is_taken = index.compare("eq", number)
+            with self._code.only_if(is_taken.in_any_lane().name):
+                self.block(case)
+                for place, variable in variables.items():
+                    variable.set(self.tensors[case.results[place]], is_taken)
+        self.tensors.update({needed[place]: variable.get() for place, variable in variables.items()})
+
+
+class _Mutable:
+    """A tensor that a loop or a branch changes. With no initial value it holds zeros."""
+
+    def __init__(self, spec: Spec, initial: Tensor | None = None):
+        initial = initial or View(spec, lambda _: spec.constant(0))
+        self._spec = spec
+        self._variables: Sequence[Variable] = ()
+        self.memory = None
+        if spec.size > MOST_IN_REGISTERS:
+            self.memory = copied(View(spec, initial.__getitem__))
+        else:
+            self._variables = [Variable(initial[position], spec.varies) for position in np.ndindex(spec.shape)]
+
+    def get(self) -> Tensor:
+        return self.memory or InRegisters(self._spec, [variable.get() for variable in self._variables])
+
+    def set(self, tensor: Tensor, lanes: Scalar) -> None:
+        """Changes the chosen lanes. A uniform choice is known to hold wherever this runs."""
+        old = self.get()
+
+        def element(position: Position) -> Scalar:
+            return where(lanes, tensor[position], old[position]) if lanes.varies else tensor[position]
+
+        if (memory := self.memory) is not None:
+            for_each(
+                self._spec.code, self._spec.shape, lambda position: memory.__setitem__(position, element(position))
+            )
+        for variable, position in zip(self._variables, np.ndindex(self._spec.shape), strict=False):
+            variable.set(element(position))
+
+
+def _apart_from(variables: Iterable[_Mutable], tensor: Tensor) -> Tensor:
+    """Returns the tensor, or a copy if it may read the memory of a variable that is about to change."""
+    if isinstance(tensor, InRegisters):
+        return tensor
+    addresses = {variable.memory.address for variable in variables if variable.memory}
+    is_apart = not addresses or (isinstance(tensor, InMemory) and tensor.address not in addresses)
+    return tensor if is_apart else copied(tensor)
+
+
+def _set_row(rows: InMemory, row: Scalar, tensor: Tensor) -> None:
+    index = clamped(row, rows.shape[0] - 1)
+    for_each(row.code, tensor.shape, lambda position: rows.__setitem__((index, *position), tensor[position]))

@@ -1,0 +1,95 @@
+"""Running a function of one path as a native kernel, on all the cores."""
+
+import functools
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from sdeprob.caching import Keyed, kept_with_first
+from sdeprob.clock import not_counted
+from sdeprob.problem.problem import FullProblem
+from sdeprob.simulation.loops import Loops
+from sdeprob.simulation.mapping import PathFunction, PathMap
+from sdeprob.simulation.native.kernel import Call, Kernel
+from sdeprob.simulation.native.program import Unsupported
+from sdeprob.simulation.native.reading import traced
+from sdeprob.threads import THREADS, work_together
+
+_MOST_KERNELS = 64  # that are kept, at a few megabytes each
+_WORTH_A_THREAD = 1e-4  # nominal seconds, of which waking a thread takes about half
+_BRIEF = 0.02  # nominal seconds, for which the calling thread may work and so not hear Ctrl-C
+
+
+class _Compiled(NamedTuple):
+    kernel: Kernel
+    places: Any  # the function's results, with each array replaced by its place among the kernel's
+
+
+class _Form:
+    """The structure of a problem, and the shapes and types of its arrays. Equal problems share one, for quick lookups."""
+
+    def __init__(self, key: Hashable):
+        self.key = key
+
+
+def run_natively(job: PathMap, report: Callable[[int], object]) -> Any:
+    """Returns the job's results, and tells `report` of further paths. It raises `Unsupported` before any work."""
+    problem_leaves, form = _flattened(job.problem)
+    shared, shared_structure = jax.tree.flatten(job.shared)
+    own, own_structure = jax.tree.flatten(job.own)
+    shapes = (*map(_shape_and_type, shared), *((leaf.shape[:-1], leaf.dtype) for leaf in own))
+    settings = (jax.config.jax_enable_x64, jax.config.jax_threefry_partitionable)  # type: ignore[attr-defined]
+    key = (job.function, form, shared_structure, own_structure, shapes, settings)
+    compiled = _compiled(Keyed(key, ([job],)))
+    if isinstance(compiled, str):
+        raise Unsupported(compiled)
+
+    wanted, structure = jax.tree.flatten(job.pick(compiled.places))
+    call = Call(compiled.kernel, [*problem_leaves, *shared], own, job.count, wanted)
+    reported = 0
+
+    def report_progress() -> None:
+        nonlocal reported
+        earlier, reported = reported, call.begun
+        report(reported - earlier)
+
+    threads = min(THREADS if job.seconds > _WORTH_A_THREAD else 1, -(-job.count // compiled.kernel.lanes))
+    try:
+        work_together(call.work, threads, report_progress, is_brief=job.seconds < _BRIEF)
+    finally:
+        call.abandon()
+    report_progress()
+    return jax.tree.unflatten(structure, [call.results[place] for place in wanted])
+
+
+@functools.lru_cache(_MOST_KERNELS)
+def _compiled(request: Keyed) -> _Compiled | str:
+    """Returns the kernel, or the reason why there is none."""
+    job = request.arguments[0].pop()  # the cache keeps the request, and must not keep the job's arrays
+    with not_counted():
+        try:
+            return _compile(job.function, job.problem, job.shared, job.own)
+        except Unsupported as error:
+            return str(error)
+
+
+def _compile(function: PathFunction, problem: FullProblem, shared: Any, own: Any) -> _Compiled:
+    one_path = jax.tree.map(lambda leaf: leaf[..., 0], own)
+    closed, shapes = traced(functools.partial(function, loops=Loops()), problem, shared, one_path, np.uint32(0))
+    kernel = Kernel(closed, len(jax.tree.leaves((problem, shared))))
+    return _Compiled(kernel, jax.tree.unflatten(jax.tree.structure(shapes), range(len(kernel.results))))
+
+
+@kept_with_first
+def _flattened(problem: FullProblem) -> tuple[list[Any], _Form]:
+    leaves, structure = jax.tree.flatten(problem)
+    return leaves, _shared_form((structure, *map(_shape_and_type, leaves)))
+
+
+_shared_form = functools.lru_cache(4 * _MOST_KERNELS)(_Form)
+
+
+def _shape_and_type(leaf: Any) -> Hashable:
+    return (leaf.shape, leaf.dtype) if hasattr(leaf, "dtype") else type(leaf)
