@@ -113,7 +113,7 @@ class Builder(NamedTuple):
                 sees_action = scope is None and not (model.actions is None and model.policy is None)
                 own = names | {"action": partial(action, which)} if sees_action else names
                 result = evaluate(argument, value, own)
-                if is_reward and self.seen is not None and not is_zero(declared):
+                if is_reward and self.seen is not None:
                     self.seen[argument] = tuple(result) if isinstance(result, Mapping) else None
                 result = summed(argument, result, own, weights) if is_reward else result
                 try:
@@ -128,7 +128,9 @@ class Builder(NamedTuple):
                 return first
             return blend(argument, taken[0], [first, *map(under, range(1, len(taken[0].actions)))])
 
-        inputs, declared = (self.model, value, self.override, self.weights if is_reward else None), value
+        if is_reward and is_zero(value):  # a program that says so spares the work of paying it
+            return trace(argument, lambda _, point, *extra: jnp.zeros(()), (), self.model._layout, *extra)
+        inputs = (self.model, value, self.override, self.weights if is_reward else None)
         if self.check and isinstance(value, Function | Mapping):
             return self.pure(argument, function, inputs, *extra)
         return trace(argument, function, inputs, self.model._layout, *extra)

@@ -2,7 +2,6 @@
 
 from typing import NamedTuple
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -10,11 +9,13 @@ import numpy as np
 from sdeprob.arrays import Array
 from sdeprob.problem.dates import Schedule
 from sdeprob.problem.tracing import Point, Traced
+from sdeprob.pytrees import pytree, static
 
 _UNROLLED = 8  # up to this many columns, XLA fuses sums of products better than a matrix product
 
 
-class Noise(eqx.Module):
+@pytree
+class Noise:
     """The noise term `σ dW`, for `count` independent Brownian motions.
 
     An `amplitude` of shape `(d,)` means `σ = diag(amplitude) @ mixing`; one of shape `(d, m)` means
@@ -74,12 +75,13 @@ class Noise(eqx.Module):
         return columns(jnp.eye(self.count)).sum(0) / 2
 
 
-class Level(eqx.Module):
+@pytree
+class Level:
     """A bound on one component. `sign` is 1 for an upper bound and -1 for a lower one."""
 
     position: Traced
-    component: int = eqx.field(static=True)
-    sign: int = eqx.field(static=True)
+    component: int = static()
+    sign: int = static()
 
     def __call__(self, point: Point) -> Array:
         """How far the point is beyond the bound."""
@@ -94,7 +96,8 @@ class Level(eqx.Module):
         return point._replace(x=jnp.where(chosen, self.position(point), point.x))
 
 
-class Payment(eqx.Module):
+@pytree
+class Payment:
     """What an ending, a jump or a date pays; the size of a jump; or the state after a date."""
 
     draw: Traced  # of a point and two words of a key
@@ -112,11 +115,12 @@ class Payment(eqx.Module):
         return self.weighed is not None and self.weighed.shape == (1,)
 
 
-class Absorber(eqx.Module):
+@pytree
+class Absorber:
     excess: Level | Traced  # the path ends when this turns positive
     payment: Payment
     schedule: Schedule | None  # with none, it is watched all the time
-    name: str = eqx.field(static=True)
+    name: str = static()
 
     def normal(self, point: Point) -> Array:
         if isinstance(self.excess, Level):
@@ -124,16 +128,18 @@ class Absorber(eqx.Module):
         return _gradient(self.excess, point)
 
 
-class Reflector(eqx.Module):
+@pytree
+class Reflector:
     level: Level
     reward: Traced
 
 
-class Jump(eqx.Module):
+@pytree
+class Jump:
     rate: Traced
     size: Payment  # of one component, or with none of the whole state
     reward: Payment  # which also takes the size
-    component: int | None = eqx.field(static=True)
+    component: int | None = static()
 
     def displacement(self, size: Array, dimension: int) -> Array:
         return size if self.component is None else size * np.eye(1, dimension, self.component)[0]
@@ -144,7 +150,8 @@ class Jump(eqx.Module):
         return self.displacement(size, point.x.size), self.reward.draw(point, reward_words, size)
 
 
-class Dated(eqx.Module):
+@pytree
+class Dated:
     """What an `At` does. Both parts also take the date's index."""
 
     schedule: Schedule
@@ -152,12 +159,13 @@ class Dated(eqx.Module):
     update: Payment | None  # gives the flat state, and then the running extremes
 
 
-class Track(eqx.Module):
+@pytree
+class Track:
     """A running extreme. `sign` is 1 for a maximum and -1 for a minimum."""
 
     of: Traced
-    component: int | None = eqx.field(static=True)  # if `of` is one
-    sign: int = eqx.field(static=True)
+    component: int | None = static()  # if `of` is one
+    sign: int = static()
 
     def normal(self, point: Point) -> Array:
         """The direction in which it grows more extreme."""

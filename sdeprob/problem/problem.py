@@ -4,7 +4,6 @@ import dataclasses
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -17,9 +16,11 @@ from sdeprob.problem.priors import supplied
 from sdeprob.problem.state import Layout
 from sdeprob.problem.tracing import Point, Traced
 from sdeprob.problem.values import Function
+from sdeprob.pytrees import pytree, static
 
 
-class FullProblem(eqx.Module):
+@pytree
+class FullProblem:
     """`dX = drift dt + σ dW`, with its rewards and endings. `None` stands for "there is none"."""
 
     t0: Array
@@ -37,12 +38,12 @@ class FullProblem(eqx.Module):
     tracks: tuple[Track, ...]
     priors: dict[str, Any]  # of the parameters that coefficients hold open
     hold: Array | None  # the time after which a held action gives way to the policy
-    layout: Layout = eqx.field(static=True)
-    nonnegative: tuple[int, ...] = eqx.field(static=True)
-    is_stratonovich: bool = eqx.field(static=True)
+    layout: Layout = static()
+    nonnegative: tuple[int, ...] = static()
+    is_stratonovich: bool = static()
     inset: Inset | None = None
     start: Traced | None = None  # of two words of a key: where each path begins, in place of the start that it is given
-    parts: tuple[str, ...] = eqx.field(static=True, default=())  # the keys of rewards that are dicts
+    parts: tuple[str, ...] = static(default=())  # the keys of rewards that are dicts
 
     @property
     def dimension(self) -> int:

@@ -9,16 +9,17 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend.core import Literal
 
 from sdeprob.arrays import Array, is_traced
 from sdeprob.jaxprs import JUMPS, KINKS, equations, has_kink, is_continuous_lookup, needed_variables, operations_on
 from sdeprob.problem.fingerprints import Fingerprint, fingerprint, fresh_jaxpr, with_numbers_as_inputs
 from sdeprob.problem.priors import Open, is_open
 from sdeprob.problem.state import Layout
+from sdeprob.pytrees import pytree, static
 
 _ELEMENTWISE = (
     JUMPS - {"argmax", "argmin", "to_integer"}
@@ -62,14 +63,15 @@ class Program:
     argument: str = field(compare=False)  # of the model, for messages
 
 
-class Traced(eqx.Module):
+@pytree
+class Traced:
     """A function of a `Point` that gives one array.
 
     It may also take two words of a key, and then a mark: a jump's size, or a date's index.
     """
 
     constants: list[Array]  # `None` where unused, and `Open` where supplied later
-    program: Program = eqx.field(static=True)
+    program: Program = static()
 
     def __call__(self, point: Point, *extra: Array) -> Array:
         return jax.core.eval_jaxpr(self.program.jaxpr, (), *self.inputs(point, *extra))[0]
@@ -92,6 +94,12 @@ class Traced(eqx.Module):
     @property
     def is_constant(self) -> bool:
         return not self.program.reads
+
+    @property
+    def is_zero(self) -> bool:
+        """Whether it is a 0 that is written in its program, and so can take no other value."""
+        result = self.program.jaxpr.outvars[0]
+        return isinstance(result, Literal) and not np.any(result.val)
 
     @property
     def follows_path(self) -> bool:

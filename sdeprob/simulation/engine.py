@@ -43,7 +43,7 @@ class Simulation(NamedTuple):
 def start_path(simulation: Simulation, origin: Origin, events: Sequence[Event] | None = None) -> PathState:
     """Returns the path at `t0`. `events` replace the problem's own."""
     problem, grid = simulation.problem, simulation.grid
-    stepper = Stepper.of(problem, events_of(problem) if events is None else events, origin, grid.inset)
+    stepper = Stepper.of(problem, events_of(problem) if events is None else events, origin, grid.inset, Loops())
     state = (stepper if grid.inset is None else stepper.in_step(*grid.step_after(0))).started()
     return state._replace(remainder=None if origin.block_sums is None else origin.block_sums[0], origin=origin)
 

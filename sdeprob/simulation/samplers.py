@@ -31,7 +31,7 @@ def drawn_by_inversion(draw: Traced, bits: Array, point: Point, words: Array, *m
             low, high = jax.core.eval_jaxpr(jaxpr.replace(eqns=jaxpr.eqns[:place], outvars=bounds), (), *inputs)
             value = low + (high - low) * _level(bits, words[0], output.aval.dtype)
         else:
-            value = _normal(bits) if name == "_normal" else _exponential(bits, words[0])
+            value = _normal(bits) if name == "_normal" else _exponential(bits)
         rest = jaxpr.replace(invars=[*jaxpr.invars, output], eqns=jaxpr.eqns[:place] + jaxpr.eqns[place + 1 :])
         return jax.core.eval_jaxpr(rest, (), *inputs, value.astype(output.aval.dtype).reshape(output.aval.shape))[0]
     return draw(point, words, *mark)
@@ -53,9 +53,9 @@ def _from_words(jaxpr: Any, words: Any, end: int) -> list[Any]:
     return reached
 
 
-def _exponential(high: Array, low: Array) -> Array:
-    # The logarithm alone is 0 once in 30 million draws.
-    return 3e-8 * threefry.uniform(low) - jnp.log(threefry.uniform(high))
+def _exponential(bits: Array) -> Array:
+    # The logarithm alone is 0 once in 30 million draws, which then get their mean.
+    return jnp.maximum(-jnp.log(threefry.uniform(bits)), 1.5e-8)
 
 
 def _normal(bits: Array) -> Array:

@@ -1,9 +1,9 @@
 """The default step of the state: explicit, free of derivatives, and of weak order 2."""
 
 import math
+from dataclasses import dataclass
 from typing import Protocol
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -26,7 +26,8 @@ class Scheme(Protocol):
         """The next state. `ahead` is the point at the step's end, but with the old state."""
 
 
-class Platen(eqx.Module):
+@dataclass(frozen=True)
+class Platen:
     """Platen's scheme (Kloeden and Platen, 1992, section 15.1), with the terms a model lacks left out.
 
     With additive noise it is Heun's. Otherwise it evaluates the diffusion twice more if that is

@@ -13,7 +13,8 @@ from sdeprob.problem.parts import Inset
 from sdeprob.problem.problem import FullProblem
 from sdeprob.simulation.events.protocol import Event, Step
 from sdeprob.simulation.increments import Channels, Increments
-from sdeprob.simulation.quadrature import trapezoid_weights
+from sdeprob.simulation.loops import Loops
+from sdeprob.simulation.quadrature import Discounting, discounting
 from sdeprob.simulation.scheme import Scheme
 from sdeprob.simulation.state import ALIVE, Origin, PathState, choose
 from sdeprob.simulation.time_grid import Due
@@ -35,10 +36,13 @@ class Stepper(NamedTuple):
     problem: FullProblem
     events: Sequence[Event]
     origin: Origin
+    loops: Loops = Loops()
 
     @classmethod
-    def of(cls, problem: FullProblem, events: Sequence[Event], origin: Origin, inset: Inset | None) -> "Stepper":
-        return cls(dataclasses.replace(problem.given(origin.params), inset=inset), events, origin)
+    def of(
+        cls, problem: FullProblem, events: Sequence[Event], origin: Origin, inset: Inset | None, loops: Loops
+    ) -> "Stepper":
+        return cls(dataclasses.replace(problem.given(origin.params), inset=inset), events, origin, loops)
 
     def in_step(self, elapsed: Array, length: Array) -> "Stepper":
         return self._replace(problem=self.problem.in_step(self.problem.t0 + elapsed, length))
@@ -75,13 +79,18 @@ class Stepper(NamedTuple):
 
         inside = problem.confined(step.end)
         reward = problem.reward(inside)
-        decay = length * (rate if problem.has_constant_discount else (rate + problem.rate(inside)) / 2)
-        early, late = trapezoid_weights(decay)
-        gain = length * (early * state.reward + late * reward)
-        gain = gain if step.paid is None else gain + (early + late) * step.paid
-        end = step.end._replace(
-            accrued=state.accrued + state.discount * gain, discount=state.discount * jnp.exp(-decay)
-        )
+        end = step.end._replace(accrued=state.accrued, discount=state.discount)
+        if problem.discount_rate is None:
+            weights = Discounting(1.0, 0.5, 0.5)
+        else:
+            mean_rate = rate if problem.has_constant_discount else (rate + problem.rate(inside)) / 2
+            weights = discounting(length * mean_rate, self.loops)
+            end = end._replace(discount=state.discount * weights.factor)
+        gains = [] if problem.reward.is_zero else [length * (weights.early * state.reward + weights.late * reward)]
+        if step.paid is not None:
+            gains.append((weights.early + weights.late) * step.paid)
+        for gain in gains:
+            end = end._replace(accrued=end.accrued + state.discount * gain)
         moved = state.moved_to(end)._replace(reward=reward, memory=tuple(memory))
         moved = moved._replace(log_weight=log_weight if step.log_ratio is None else log_weight + step.log_ratio)
         if not any(event.can_end for event in self.events):

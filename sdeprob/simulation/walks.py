@@ -64,7 +64,7 @@ class Walk(NamedTuple):
 
     @property
     def stepper(self) -> Stepper:
-        return Stepper.of(self.problem, self.events, self.origin, self.grid.inset)
+        return Stepper.of(self.problem, self.events, self.origin, self.grid.inset, self.loops)
 
     def between(self, first: ArrayLike, last: ArrayLike, state: PathState) -> PathState:
         """Takes the path from the start of one pair to that of a later one."""

@@ -12,7 +12,8 @@ from sdeprob.problem.parts import Absorber, Level
 from sdeprob.problem.problem import FullProblem
 from sdeprob.problem.tracing import Point
 from sdeprob.simulation.events.protocol import Event, Step
-from sdeprob.simulation.quadrature import trapezoid_weights
+from sdeprob.simulation.loops import Loops
+from sdeprob.simulation.quadrature import discounting
 from sdeprob.simulation.state import ALIVE, Origin, PathState, choose
 from sdeprob.simulation.threefry import normal_quantile
 from sdeprob.simulation.time_grid import Due
@@ -37,8 +38,11 @@ class Absorption(Event):
         if not problem.barriers:
             return step, memory
         start, end = problem.within_step(step.start), problem.within_step(step.end)
-        # The path's uniform has float32's precision, so a quicker exponential loses nothing.
-        chance = jnp.exp(-crossing_exponent(problem, start, end, step.length).astype(np.float32))
+        if problem.noise is None:
+            chance = reduce(jnp.logical_or, (barrier.excess(end) > 0 for barrier in problem.barriers))
+        else:
+            # The path's uniform has float32's precision, so a quicker exponential loses nothing.
+            chance = jnp.exp(-crossing_exponent(problem, start, end, step.length).astype(np.float32))
         survival = memory.survival - memory.survival * chance
         ending = jnp.where((survival < origin.survival) & (step.ending < 0), _barriers(problem)[0], step.ending)
         return step._replace(ending=ending), Crossing(survival, step.end.flat, step.length)
@@ -104,8 +108,11 @@ def _at_the_crossing(problem: FullProblem, state: PathState, last: Crossing) -> 
     which = jnp.argmin(jnp.stack(ranks))
     lived = jnp.stack(shares)[which] * last.length
     decay = jnp.where(lived > 0, lived * problem.rate(problem.floored(start)), 0)
-    gain = jnp.where(lived > 0, lived * sum(trapezoid_weights(decay)) * state.reward, 0)
-    accrued, discount = state.accrued + state.discount * gain, state.discount * jnp.exp(-decay)
+    weights = discounting(decay, Loops())
+    accrued = state.accrued + state.discount * jnp.where(
+        lived > 0, lived * (weights.early + weights.late) * state.reward, 0
+    )
+    discount = state.discount * weights.factor
     there = problem.tracking(Point(first.t + lived, jnp.stack(states)[which], accrued, discount, state.tracked))
     return state.moved_to(there)._replace(elapsed=state.elapsed + lived, ending=jnp.asarray(_barriers(problem))[which])
 
@@ -118,7 +125,8 @@ def _exponent(problem: FullProblem, absorber: Absorber, start: Point, end: Point
     before, after = absorber.excess(start), absorber.excess(end)
     # Each distance is measured in the noise at its own end, which follows curvature to first order.
     variance = root(_variance(problem, absorber, start) * _variance(problem, absorber, end)) * length
-    return jnp.where(after > 0, 0, divide(2 * before * after, variance, jnp.inf))
+    # Where the variance is the same for all paths, so is its reciprocal, and no path needs a division of its own.
+    return jnp.where(after > 0, 0, jnp.where(variance > 0, before * after * divide(2.0, variance), jnp.inf))
 
 
 def _hitting_fraction(before: Array, after: Array, variance: Array, origin: Origin) -> Array:

@@ -44,6 +44,7 @@ class PoissonJumps(Event):
         left = tuple(hazard - step.length * rate for hazard, rate in zip(memory.left, tilted, strict=True))
         if memory.tilts:
             step = step._replace(log_ratio=step.length * (sum(tilted) - sum(rates)))
+        # A negative rate must not pass unseen, so it makes the path fail.
         return step.paying(jnp.where(is_valid, 0, jnp.nan)), memory._replace(left=left)
 
     def occur(
@@ -81,7 +82,11 @@ def _outcome(jump: Jump, point: Point, bits: Array, size_words: Array, reward_wo
 
 def _waits(problem: FullProblem, point: Point, hazards: Hazards) -> list[Array]:
     rates = hazards.tilted([jump.rate(problem.confined(point)) for jump in problem.jumps])
-    return [divide(jnp.maximum(hazard, 0), rate, jnp.inf) for hazard, rate in zip(hazards.left, rates, strict=True)]
+    # The reciprocal of a constant rate is computed once, where a division would be computed at every step.
+    return [
+        jnp.where(rate > 0, jnp.maximum(hazard, 0) * divide(1.0, rate), jnp.inf)
+        for hazard, rate in zip(hazards.left, rates, strict=True)
+    ]
 
 
 def _mean_rates(problem: FullProblem, step: Step) -> list[Array]:

@@ -6,6 +6,7 @@ pass arrays through memory. A kernel keeps the whole loop in registers, and leav
 The stages, in order:
 
 - `reading` turns a jaxpr into the flat `program`, and refuses any primitive or parameter that it does not know.
+- `memoisation` finds the work that depends on the step alone, and not on the path.
 - `translation` walks that program. It takes each operation from `arithmetic`, `elementary`, `indexing`, `reductions`
   or `random_keys`, which are written in terms of `tensors` and `scalars`.
 - `code` collects the resulting text in LLVM's language, and `machine` has LLVM compile it.

@@ -9,6 +9,7 @@ from jax.extend.core import ClosedJaxpr, Jaxpr
 from sdeprob.simulation.native import machine
 from sdeprob.simulation.native.code import ALIGNMENT, Code
 from sdeprob.simulation.native.machine import Processor
+from sdeprob.simulation.native.memoisation import memoise
 from sdeprob.simulation.native.program import Program, Unsupported, Value
 from sdeprob.simulation.native.reading import as_stored, read
 from sdeprob.simulation.native.scalars import Scalar, Variable, constant, minimum
@@ -140,6 +141,7 @@ class _Writer:
     """Writes the whole function. It reads the words of a `Call` in the order in which that lists them."""
 
     def __init__(self, program: Program, processor: Processor):
+        memoise(program)
         self.code = Code(processor.lanes)
         self.tables: list[np.ndarray] = []
         self._program = program

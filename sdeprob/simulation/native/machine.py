@@ -31,8 +31,13 @@ class Processor(NamedTuple):
 
     @property
     def lanes(self) -> int:
-        """The paths that a kernel takes at a time."""
-        return 16 if "+avx512f" in self.features.split(",") else 8
+        """The paths that a kernel takes at a time.
+
+        They fill two registers in float32. Each instruction of a path waits for the one before, so with a single
+        register the processor would be idle for half of the time.
+        """
+        features = self.features.split(",")
+        return 32 if "+avx512f" in features else 16 if "+avx2" in features else 8
 
 
 @functools.cache
@@ -72,7 +77,8 @@ def assembly(text: str, processor: Processor) -> str:
 def loaded(text: str, processor: Processor) -> llvm.ExecutionEngine:
     """Returns the machine code, ready to run for as long as this object lives."""
     with _compiling:
-        engine = llvm.create_mcjit_compiler(*_optimised(text, processor))
+        # llvmlite's own memory manager keeps the constants beside the code, as the small code model needs.
+        engine = llvm.create_mcjit_compiler(*_optimised(text, processor), use_lmm=True)
         engine.finalize_object()
         return engine
 
@@ -81,7 +87,7 @@ def _optimised(text: str, processor: Processor) -> tuple[llvm.ModuleRef, llvm.Ta
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     target = llvm.Target.from_triple(processor.triple).create_target_machine(
-        cpu=processor.name, features=processor.features, opt=2, jit=True
+        cpu=processor.name, features=processor.features, opt=2, reloc="pic", codemodel="small", jit=True
     )
     module = llvm.parse_assembly(text)
     module.triple = processor.triple

@@ -59,7 +59,7 @@ class Block:
     """Steps that run in order, and the values that they give to the step around them."""
 
     repeats: bool
-    steps: list[Operation | Loop | Branch] = field(default_factory=list)
+    steps: list[Step] = field(default_factory=list)
     results: list[Value] = field(default_factory=list)
 
 
@@ -89,6 +89,18 @@ class Branch:
 
 
 @dataclass(eq=False)
+class Memoised:
+    """A block whose outputs are uniform, and are the same whenever the integers in `keys` are."""
+
+    keys: list[Value]
+    block: Block
+    outputs: list[Value]
+
+
+Step = Operation | Loop | Branch | Memoised
+
+
+@dataclass(eq=False)
 class Program:
     """`setup` runs once, on what all paths share. `path` then runs for each vector of paths."""
 
@@ -97,6 +109,7 @@ class Program:
     setup: Block
     path: Block
     constants: list[Value]
+    memoised: list[Memoised] = field(default_factory=list)
     readers: Counter[Value] = field(default_factory=Counter)  # how often each value is used by a needed one
 
     def analyse(self) -> None:

@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterable, Sequence
 import numpy as np
 
 from sdeprob.simulation.native.code import Code
-from sdeprob.simulation.native.program import Block, Branch, Loop, Operation, Program, Value
-from sdeprob.simulation.native.scalars import Scalar, Variable, clip, where
+from sdeprob.simulation.native.program import Block, Branch, Loop, Memoised, Operation, Program, Value
+from sdeprob.simulation.native.scalars import BOOL, INDEX, Scalar, Variable, clip, constant, where
 from sdeprob.simulation.native.tensors import (
     MOST_IN_REGISTERS,
     InMemory,
@@ -22,7 +22,10 @@ from sdeprob.simulation.native.tensors import (
     for_each,
     is_unrolled,
     looping_over,
+    tabulated,
 )
+
+_TABLE_ROWS = 2**12  # a power of two; a path with more steps than this computes its memoised values again
 
 
 class Translator:
@@ -33,6 +36,9 @@ class Translator:
         self._code = code
         self._readers = program.readers
         self._may_go_on = may_go_on
+        # For each memoised step: whether each row of its table is filled. The flags are cleared before any path.
+        empty = View(Spec(code, (_TABLE_ROWS,), BOOL, False), lambda _: constant(code, False, BOOL))
+        self._is_filled = {step: copied(empty) for step in program.memoised}
 
     def spec(self, value: Value) -> Spec:
         return Spec(self._code, value.shape, value.dtype, value.varies)
@@ -47,8 +53,10 @@ class Translator:
                 self._finish(groups, list(groups))
                 if isinstance(step, Loop):
                     self._loop(step)
-                else:
+                elif isinstance(step, Branch):
                     self._branch(step)
+                else:
+                    self._memoised(step)
                 continue
             shape = step.outputs[0].shape
             awaited = [value.shape for value in step.inputs if value not in self.tensors]
@@ -148,6 +156,29 @@ class Translator:
                 for place, variable in variables.items():
                     variable.set(self.tensors[case.results[place]], is_taken)
         self.tensors.update({needed[place]: variable.get() for place, variable in variables.items()})
+
+    def _memoised(self, step: Memoised) -> None:
+        """Reads the outputs from the row for these keys, after computing them if the row holds those of other keys."""
+        keys = [self.tensors[key][()] for key in step.keys]
+        number = constant(self._code, 0, INDEX)
+        for key in keys:
+            number = 2 * number + key.astype(INDEX)  # which numbers the steps of pairs in order
+        row = number & (_TABLE_ROWS - 1)
+        index = clamped(row, _TABLE_ROWS - 1)
+        values = (*step.keys, *step.outputs)
+        tables = {value: InMemory(self.spec(value)._replace(shape=(_TABLE_ROWS, *value.shape))) for value in values}
+        is_known = self._is_filled[step][(index,)]
+        for value, key in zip(step.keys, keys, strict=True):
+            is_known = is_known & tables[value][(index,)].compare("eq", key)
+        with self._code.only_if((~is_known).name):
+            self.block(step.block)
+            for value, table in tables.items():
+                _set_row(table, row, self.tensors[value])
+            self._is_filled[step][(index,)] = constant(self._code, True, BOOL)
+        for value in step.outputs:
+            self.tensors[value] = tabulated(
+                self.spec(value), lambda position, table=tables[value]: table[(index, *position)]
+            )
 
 
 class _Mutable:

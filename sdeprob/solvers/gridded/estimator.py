@@ -12,7 +12,6 @@ from sdeprob.grid.marching import SLICES, Grid
 from sdeprob.grid.planning import GridPlan, plan_grid
 from sdeprob.grid.starts import place
 from sdeprob.grid.time_steps import MOST_PIECES, SHORT_PIECES, is_followed, likely_timeline, too_many
-from sdeprob.problem.tracing import Point
 from sdeprob.refinement import OnProgress, scaled
 from sdeprob.simulation.time_grid import piece_weights
 from sdeprob.simulation.time_scales import rates_at
@@ -119,8 +118,7 @@ class GridEstimator(Halving[S], Generic[S, Shared]):
         problem = self.task.problem
         if self.task.is_traced or not problem.jumps:
             return 0.0
-        constant = [jump.reward.draw for jump in problem.jumps if jump.reward.draw.is_constant]
-        if len(constant) == len(problem.jumps) and not any(one(Point(0.0, None), None, None) for one in constant):
+        if all(jump.reward.draw.is_zero for jump in problem.jumps):
             return 0.0
         rates = rates_at(problem, self.task.starts)
         fading = (
