@@ -10,6 +10,7 @@ import numpy as np
 
 # A NumPy array, a JAX array or a tracer. Their stubs share too little for a union to be useful.
 Array: TypeAlias = Any
+_PLAIN = frozenset({np.ndarray, np.float64, float, int})
 _flatten = jax.tree_util.default_registry.flatten
 
 
@@ -30,7 +31,8 @@ def is_staging() -> bool:
 
 def namespace(*trees: Any) -> Any:
     """`jax.numpy` if anything is traced, else `numpy`, which keeps float64 and compiles nothing."""
-    return jnp if is_traced(*trees) else np
+    # Taking trees apart would take longer than most of the operations that ask.
+    return np if _PLAIN.issuperset(map(type, trees)) or not is_traced(*trees) else jnp
 
 
 def renewed(tree: Any) -> Any:
@@ -56,8 +58,9 @@ def divide(numerator: Array, denominator: Array, otherwise: Array = 0.0) -> Arra
 
 def root(value: Array) -> Array:
     """The square root of the positive part, with a finite gradient at 0."""
-    xp = namespace(value)
-    return xp.where(value > 0, xp.sqrt(xp.where(value > 0, value, 1)), 0)
+    if namespace(value) is np:
+        return np.sqrt(np.fmax(value, 0))
+    return jnp.where(value > 0, jnp.sqrt(jnp.where(value > 0, value, 1)), 0)
 
 
 def polynomial(coefficients: list[float], x: Array) -> Array:
@@ -71,6 +74,18 @@ def polynomial(coefficients: list[float], x: Array) -> Array:
 def entry(table: Array, index: Array) -> Array:
     """Returns `table[index]` for a traced index that is not negative, with far fewer operations to trace and run."""
     return jax.lax.dynamic_index_in_dim(table, index, keepdims=False, allow_negative_indices=False)
+
+
+def last_not_above(table: Array, value: Array) -> Array:
+    """Returns the index of the last entry of a sorted table that is not above one traced value, or else 0.
+
+    It bisects, and unlike `jnp.searchsorted` needs no loop.
+    """
+    index = np.int32(0)
+    for bit in reversed(range((len(table) - 1).bit_length())):
+        trial = jax.lax.min(index + np.int32(1 << bit), np.int32(len(table) - 1))
+        index = jax.lax.select(entry(table, trial) <= value, trial, index)
+    return index
 
 
 def middle_levels(count: int) -> np.ndarray:
@@ -88,7 +103,8 @@ def count_below(rows: Array, values: Array, *, inclusive: bool) -> Array:
     xp = namespace(rows, values)
     size = rows.shape[-1]
     if rows.size == size:
-        return xp.searchsorted(rows.reshape(-1), values, side="right" if inclusive else "left")
+        rows = xp.asarray(rows)
+        return rows.reshape(-1).searchsorted(values, side="right" if inclusive else "left")
     if xp is np and values.shape[-1] > 32 and rows.shape[:-1] == values.shape[:-1]:  # a search in each row is quicker
         counts, side = np.empty(values.shape, int), "right" if inclusive else "left"
         for index in np.ndindex(values.shape[:-1]):

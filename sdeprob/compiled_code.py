@@ -4,7 +4,6 @@ import gc
 from typing import Any
 
 import jax
-import numpy as np
 
 _MOST_MEGABYTES = 600
 _Jitted: Any = type(jax.jit(abs))
@@ -15,7 +14,7 @@ _kept: dict[Any, int] = {}
 def make_room(subject: Any, megabytes: int) -> None:
     """Before code is compiled for this pytree. If there is too much, all of sdeprob's goes. The user's stays."""
     leaves, structure = jax.tree.flatten(subject)
-    key = (structure, *(leaf if isinstance(leaf, type) else np.shape(leaf) for leaf in leaves))
+    key = hash((structure, *(leaf if isinstance(leaf, type) else getattr(leaf, "shape", ()) for leaf in leaves)))
     if key not in _kept and sum(_kept.values()) + megabytes > _MOST_MEGABYTES:
         _kept.clear()
         for one in gc.get_objects():

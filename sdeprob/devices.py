@@ -5,9 +5,12 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 
 # For programs of many small kernels, where splitting each among the cores costs more than it gains.
 ONE_CORE = {"xla_disable_hlo_passes": "cpu-parallel-task-assigner", "xla_cpu_prefer_vector_width": 512}
+_WORTH_A_TRANSFER = 2**19  # numbers, which a CPU takes some milliseconds to sort
 
 
 def chosen_devices() -> list[Any]:
@@ -23,6 +26,20 @@ def free_bytes() -> float:
     """On the fullest of those devices. A CPU reports none, and counts as unlimited."""
     reports = (device.memory_stats() or {} for device in chosen_devices())
     return min(report.get("bytes_limit", float("inf")) - report.get("bytes_in_use", 0) for report in reports)
+
+
+def sorted_rows(values: Any) -> Any:
+    """Returns the floats in order along their last axis. Many concrete ones are sorted on an accelerator, if any."""
+    if isinstance(values, jax.core.Tracer):
+        return jnp.sort(values, axis=-1)
+    if values.size < _WORTH_A_TRANSFER or not is_accelerated():
+        return np.sort(values, axis=-1)
+    count = values.shape[-1]
+    padding = [(0, 0)] * (values.ndim - 1) + [(0, (1 << (count - 1).bit_length()) - count)]
+    with jax.enable_x64(True):
+        # Each length is compiled anew, so rows are filled up to a power of two, with NaNs since those are sorted last.
+        ordered = jnp.sort(jax.device_put(np.pad(values, padding, constant_values=np.nan)), axis=-1)
+    return np.array(jax.device_get(ordered)[..., :count])
 
 
 def jit_on_one_core(function: Callable[..., Any], **settings: Any) -> Callable[..., Any]:

@@ -4,6 +4,7 @@ Work is counted in nominal seconds on two CPU cores. They are computed from size
 The clock steps in only where the work would otherwise take twice its budget.
 """
 
+import contextlib
 import sys
 from collections.abc import Callable
 from functools import partial
@@ -68,7 +69,8 @@ def refine(
         work, began = seconds(sizes), stopwatch.seconds()
         try:
             limit = most if last or first_limit is None else first_limit
-            with progress_bar(repr(sizes), work, progress) as bar, time_limit(stopwatch, limit):
+            bar = progress_bar(repr(sizes), work, progress) if _is_shown(work, progress) else None
+            with contextlib.nullcontext() if bar is None else bar, time_limit(stopwatch, limit):
                 result = run(sizes, partial(_advanced, bar))
         except BudgetError:
             if not last:
@@ -89,14 +91,19 @@ def progress_bar(label: str, seconds: float, progress: bool | None) -> tqdm:
     return tqdm(
         total=1 + 1e-6,  # shares may add up to just over 1
         desc=label,
-        disable=seconds < _LONG or not _is_watched() if progress is None else not progress,
+        disable=not _is_shown(seconds, progress),
         leave=False,
         bar_format="{desc}: {percentage:3.0f}%|{bar}| {elapsed}<{remaining}",
     )
 
 
-def _advanced(bar: tqdm, share: float) -> None:
-    bar.update(share)
+def _is_shown(seconds: float, progress: bool | None) -> bool:
+    return seconds >= _LONG and _is_watched() if progress is None else progress
+
+
+def _advanced(bar: tqdm | None, share: float) -> None:
+    if bar is not None:
+        bar.update(share)
     check_the_clock()
 
 

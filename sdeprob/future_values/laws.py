@@ -14,6 +14,7 @@ from sdeprob.laws.estimate import Estimate
 from sdeprob.laws.quantiles import relative, stretches
 from sdeprob.laws.returns import Returns
 from sdeprob.laws.statistics import Mean, Sample
+from sdeprob.laws.tails import Outline
 from sdeprob.problem.problem import FullProblem
 from sdeprob.refinement import OVERRUN, OnProgress, Refined, refine
 from sdeprob.simulation.costs import forecast
@@ -153,7 +154,7 @@ def _refined(outer: _Outer, valuer: Valuer, budget: float, progress: bool | None
         errors = {
             source: relative(np.array([one.errors[source] for one in found]), scale) for source in found[0].errors
         }
-        errors[SAMPLING] = sampling_error(law, sample) * relative(law.scale(), scale)
+        errors[SAMPLING] = sampling_error(law, sample, Outline.of(law, sample.count)) * relative(law.scale(), scale)
         shifts = {
             source: stretches(law, error * divide(scale, law.scale()))
             for source, error in errors.items()

@@ -1,5 +1,6 @@
 """Laws made from draws, or from a quantile function's values."""
 
+import functools
 import math
 from collections.abc import Callable
 
@@ -9,6 +10,7 @@ from jaxtyping import Float
 from scipy.special import ndtri
 
 from sdeprob.arrays import Array, divide, graded, is_traced, namespace, root
+from sdeprob.devices import sorted_rows
 from sdeprob.laws.quantiles import QuantileFunction, equal_atoms
 
 MOST_CELLS = 2048
@@ -21,8 +23,8 @@ def from_draws(draws: Array) -> QuantileFunction:
     Many draws are pooled into cells that keep their mean, are finest in the tails, and end at
     atoms and at wide gaps.
     """
-    xp = namespace(draws)
-    ordered, count = xp.sort(draws, axis=-1), draws.shape[-1]
+    ordered = sorted_rows(namespace(draws).asarray(draws))
+    count = draws.shape[-1]
     if not is_traced(draws):
         _join_rounded_atoms(ordered.reshape(-1, count))
     cells = int(np.clip(2**22 // math.prod(draws.shape[:-1]), 256, MOST_CELLS))
@@ -131,24 +133,36 @@ def paired_distance(first: Array, second: Array) -> Array:
     At each `z` the two CDFs differ by the mean of a variable in {-1, 0, 1}, whose variance follows
     from the share of pairs that straddle `z`.
     """
-    xp, count = namespace(first, second), first.shape[-1]
-    places, opens = xp.concatenate([first, second], axis=-1), first < second
-    tags = xp.concatenate([1 + 2 * opens.astype(np.int8), 2 * (~opens).astype(np.int8)], axis=-1)
-    places, tags = _sorted_with(places, tags)
-    widths, straddling = xp.diff(places, axis=-1), xp.cumsum((tags & 2) - 1, axis=-1, dtype=np.int32)
-    difference = xp.cumsum(2 * (tags & 1) - 1, axis=-1, dtype=np.int32)[..., :-1] / count
-    observed = (abs(difference) * widths).sum(-1)
-    chance = (root((straddling[..., :-1] / count - difference**2) / count) * widths).sum(-1)
+    xp = namespace(first, second)
+    count = first.shape[-1]
+    # A draw's tag has one bit for whether it is of the first sample, and one for whether it is the lower of its pair.
+    is_lower = (first < second).astype(np.int8)
+    tags = xp.concatenate([1 + 2 * is_lower, 2 - 2 * is_lower], axis=-1)
+    places, tags = _sorted_with(xp.concatenate([first, second], axis=-1), tags)
+    widths = places[..., 1:] - places[..., :-1]
+    difference, straddling = _running_counts(tags[..., :-1])
+    observed = (abs(difference) * widths).sum(-1) / count
+    chance = (root(straddling - difference * difference / count) * widths).sum(-1) / count
     return root(observed - chance) * root(observed + chance)
 
 
 def _sorted_with(values: Array, tags: Array) -> tuple[Array, Array]:
-    """In the order of the values. The tags are from 0 to 3."""
+    """Returns both in the order of the values. The tags are from 0 to 3."""
     if is_traced(values):
         return jax.lax.sort_key_val(values, tags)
-    # NumPy sorts numbers several times as fast as it finds their order, so the tags replace the last two bits.
-    bits = np.sort((np.asarray(values, float).view(np.int64) & ~3 | tags).view(float)).view(np.int64)
-    return (bits & ~3).view(float), bits.astype(np.int8) & 3
+    # Numbers are sorted several times as fast as their order is found, so the tags replace their last two bits.
+    bits = np.asarray(values, float).view(np.int64) & ~3
+    bits |= tags
+    bits = sorted_rows(bits.view(float)).view(np.int64)
+    return (bits & ~3).view(float), bits & 3
+
+
+def _running_counts(tags: Array) -> tuple[Array, Array]:
+    """Returns, after each draw, how many more are of the first sample than of the second, and how many pairs are open."""
+    if is_traced(tags):
+        return tuple((2 * bit - 1.0).cumsum(-1) for bit in (tags & 1, tags >> 1))
+    both = np.array([-1 - 1j, 1 - 1j, -1 + 1j, 1 + 1j]).take(tags).cumsum(-1)  # one pass takes half the time of two
+    return both.real, both.imag
 
 
 def _join_rounded_atoms(rows: np.ndarray) -> None:
@@ -195,4 +209,9 @@ def _natural_edges(ordered: np.ndarray, wanted: int) -> np.ndarray:
 
 
 def graded_levels(cells: int) -> np.ndarray:
+    return _graded_levels(cells).copy()
+
+
+@functools.lru_cache(16)
+def _graded_levels(cells: int) -> np.ndarray:
     return graded(np.linspace(0, 1, cells + 1))

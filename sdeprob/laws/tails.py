@@ -27,6 +27,21 @@ class Tails(NamedTuple):
     square: Array
 
 
+class Outline(NamedTuple):
+    """What several estimates of error need to know about a law that was made from draws."""
+
+    median: Array
+    spread: Array
+    scale: Array  # as `QuantileFunction.scale` gives it
+    tails: Tails
+
+    @classmethod
+    def of(cls, law: QuantileFunction, draws: int) -> "Outline":
+        median = law.median()
+        spread = law.spread()
+        return cls(median, spread, namespace(law).where(spread > 0, spread, abs(median)), tails_of(law, draws))
+
+
 def tails_of(law: QuantileFunction, draws: int) -> Tails:
     """In a generalised Pareto tail, the distance between the ranks `r` and `2r` is proportional to `r ** -index`."""
     xp, resolved = namespace(law), min(draws, _FINEST)
@@ -34,9 +49,11 @@ def tails_of(law: QuantileFunction, draws: int) -> Tails:
     if len(ranks) < 4:
         return Tails(*[xp.zeros((*law.batch_shape, 2))] * 3)
     places = law.quantile(law.for_each_law([ranks / resolved, 1 - ranks / resolved])).reshape(*law.batch_shape, 2, -1)
-    gaps, weights, logs = abs(xp.diff(places)), ranks[:-1], np.log(ranks[:-1] * draws / resolved)
+    gaps = abs(places[..., 1:] - places[..., :-1])
+    weights = ranks[:-1]
+    logs = np.log(weights * draws / resolved)
     is_spread = (gaps > 0).all(-1)
-    sizes, centre = xp.log(xp.where(is_spread[..., None], gaps, 1)), np.average(logs, weights=weights)
+    sizes, centre = xp.log(xp.where(is_spread[..., None], gaps, 1)), logs @ weights / weights.sum()
     level, information = sizes @ weights / weights.sum(), weights @ (logs - centre) ** 2
     fitted = -sizes @ (weights * (logs - centre)) / information
     fits = (sizes - level[..., None] + fitted[..., None] * (logs - centre)) ** 2 @ weights < _WORST_FIT

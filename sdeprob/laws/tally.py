@@ -2,9 +2,10 @@
 
 from typing import NamedTuple
 
+import jax.numpy as jnp
 import numpy as np
 
-from sdeprob.arrays import count_below, divide
+from sdeprob.arrays import Array, count_below, divide, is_traced, namespace
 from sdeprob.laws.empirical import rebinned
 from sdeprob.laws.quantiles import QuantileFunction
 
@@ -20,16 +21,18 @@ class Bins(NamedTuple):
         below_atoms = np.where(laws.low == laws.high, np.nextafter(laws.low, -np.inf), laws.high)
         return cls(np.sort(np.c_[below_atoms, laws.high]), laws.median()[:, None])
 
-    def tally(self, draws: np.ndarray) -> "Tally":
-        ordered, count = np.sort(draws), draws.shape[-1]
-        ranks = np.pad(count_below(ordered, self.tops, inclusive=True), ((0, 0), (1, 1)), constant_values=(0, count))
-        least, most = (np.take_along_axis(ordered, at % count, -1) for at in (ranks[:, :-1], ranks[:, 1:] - 1))
-        ordered -= self.centre
-        counts, sums = np.diff(ranks), np.zeros(least.shape)
-        sums[counts > 0] = np.add.reduceat(
-            ordered.ravel(), (ranks[:, :-1] + count * np.arange(len(ranks))[:, None])[counts > 0]
-        )
-        return Tally(counts, sums, np.where(counts, least, np.inf), np.where(counts, most, -np.inf))
+    def tally(self, ordered: Array) -> "Tally":
+        """Counts draws with axes `[law, row, draw]`, of which each row is sorted. They may be traced."""
+        xp = namespace(ordered)
+        count = ordered.shape[-1]
+        tops = xp.broadcast_to(self.tops[:, None], (*ordered.shape[:-1], self.tops.shape[-1]))
+        below = count_below(ordered, tops, inclusive=True)
+        ranks = xp.pad(below, ((0, 0), (0, 0), (1, 1)), constant_values=(0, count))
+        counts = xp.diff(ranks)
+        least = xp.where(counts > 0, xp.take_along_axis(ordered, ranks[..., :-1] % count, -1), np.inf)
+        most = xp.where(counts > 0, xp.take_along_axis(ordered, (ranks[..., 1:] - 1) % count, -1), -np.inf)
+        sums = _sums_between(ordered - self.centre[:, None], ranks)
+        return Tally(counts.sum(1), sums.sum(1), least.min(1), most.max(1))
 
     def laws(self, tally: "Tally") -> QuantileFunction:
         counts, sums, least, most = tally
@@ -50,3 +53,21 @@ class Tally(NamedTuple):
     def merged(self, other: "Tally") -> "Tally":
         joins = (np.add, np.add, np.minimum, np.maximum)
         return Tally(*(join(*pair) for join, *pair in zip(joins, self, other, strict=True)))
+
+    def emptied(self) -> "Tally":
+        """Returns a tally that adds nothing when it is merged with this one."""
+        return self._replace(counts=0 * self.counts, sums=0 * self.sums)
+
+
+def _sums_between(values: Array, ranks: Array) -> Array:
+    """Returns the sums of the values between consecutive ranks. A running sum would lose the small ones' digits."""
+    count = values.shape[-1]
+    if is_traced(values):
+        bins = count_below(ranks[..., 1:], jnp.broadcast_to(jnp.arange(count), values.shape), inclusive=True)
+        laws, rows, _ = jnp.indices(values.shape, sparse=True)
+        return jnp.zeros(ranks[..., 1:].shape, values.dtype).at[laws, rows, bins].add(values)
+    is_used = np.diff(ranks) > 0
+    firsts = ranks[..., :-1] + np.arange(0, values.size, count).reshape(*values.shape[:-1], 1)
+    sums = np.zeros(is_used.shape)
+    sums[is_used] = np.add.reduceat(values.ravel(), firsts[is_used])
+    return sums

@@ -1,5 +1,6 @@
 """The Brownian increments of two steps, and of the one coarse step that spans both."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import NamedTuple
@@ -37,7 +38,7 @@ class Channels(NamedTuple):
         start = self.motions + self.areas
 
         def peak(channel: int, _: Array) -> Array:
-            return (normals[start + 2 * channel] ** 2 + normals[start + 2 * channel + 1] ** 2) / 2
+            return (normals[start + 2 * channel : start + 2 * channel + 2].astype(float) ** 2).sum() / 2
 
         return Increments(normals[: self.motions], normals[self.motions : start], peak)
 
@@ -46,14 +47,26 @@ def merged(first: Increments, second: Increments, first_length: Array, second_le
     """Those of the same Brownian path over both steps together."""
     share = divide(first_length, first_length + second_length, 1.0)
     early, late = root(share), root(1 - share)
-    brownian = early * first.brownian + late * second.brownian
-    area = first.area
+
+    def combined(*terms: tuple[Array, Array]) -> Array:
+        """The normals have only float32's digits, so they are combined in that type, which is twice as quick."""
+        return functools.reduce(jnp.add, (jnp.asarray(weight, draw.dtype) * draw for weight, draw in terms)).astype(
+            float
+        )
+
+    brownian = combined((early, first.brownian), (late, second.brownian))
+    area = first.area.astype(float)
     if area.size:
-        bend = late * first.brownian - early * second.brownian
-        area = math.sqrt(3) * early * late * bend + early**3 * first.area + late**3 * second.area
+        bend = math.sqrt(3) * early * late
+        area = combined(
+            (bend * late, first.brownian),
+            (-bend * early, second.brownian),
+            (early**3, first.area),
+            (late**3, second.area),
+        )
 
     def peak(channel: int, direction: Array) -> Array:
-        one, two = (direction * first.brownian).sum(), (direction * second.brownian).sum()
+        one, two = ((direction * half.brownian.astype(float)).sum() for half in (first, second))
         highest = jnp.maximum(
             early * bridge_maximum(0.0, one, first.peak(channel, direction)),
             early * one + late * bridge_maximum(0.0, two, second.peak(channel, direction)),

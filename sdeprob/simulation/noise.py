@@ -14,6 +14,10 @@ from sdeprob.simulation.sobol_bridge import SobolBridge
 from sdeprob.simulation.state import Origin
 from sdeprob.simulation.stress import Stress
 
+# The dimensions of a Sobol point that give the uniforms of an `Origin`.
+_SPARE = 0
+_SURVIVAL = 2
+_FIRST_JUMP = 3
 _EARLY_JUMPS = 6  # whose times and sizes Sobol points choose. Later ones gain next to nothing.
 
 
@@ -76,8 +80,12 @@ def _from_sobol_point(
     jump_count = (2 * _EARLY_JUMPS - 1) * bool(problem.jumps)
     # The earliest dimensions are the most even, so the path's first direction comes before the rarer needs.
     of_the_sums = [1, *range(4 + jump_count, 3 + jump_count + sum_count)][:sum_count]
-    words = sobol.words(key, number, bridge.scrambles, [2, 3, 0, *range(4, 4 + jump_count), *of_the_sums])
+    is_used = {_SPARE: True, _SURVIVAL: problem.absorbers or problem.custom_events, _FIRST_JUMP: problem.jumps}
+    singles = [dimension for dimension, is_needed in is_used.items() if is_needed]
+    words = sobol.words(key, number, bridge.scrambles, [*singles, *range(4, 4 + jump_count), *of_the_sums])
     uniforms = jnp.minimum(threefry.uniform(words), 1 - 2.0**-24)
-    early_jumps = words[3 : 3 + jump_count] if jump_count else None
-    sums = bridge.block_sums(uniforms[3 + jump_count :]) if sum_count else None
-    return [uniforms[0], uniforms[1], uniforms[2]], early_jumps, sums
+    drawn = {dimension: uniforms[place] for place, dimension in enumerate(singles)}
+    first_sum = len(singles) + jump_count
+    early_jumps = words[len(singles) : first_sum] if jump_count else None
+    sums = bridge.block_sums(uniforms[first_sum:]) if sum_count else None
+    return [drawn.get(dimension, drawn[_SPARE]) for dimension in (_SURVIVAL, _FIRST_JUMP, _SPARE)], early_jumps, sums

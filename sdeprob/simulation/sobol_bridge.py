@@ -4,13 +4,14 @@ The steps are cut into a few blocks. Sobol points fix each block's sum along the
 of the path, and the bridge fills in the steps. The law stays exact, and memory does not grow with the steps.
 """
 
+import functools
 from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from sdeprob.arrays import Array, entry
+from sdeprob.arrays import Array, entry, last_not_above
 from sdeprob.simulation import threefry
 from sdeprob.simulation.time_grid import TimeGrid
 
@@ -28,21 +29,12 @@ class SobolBridge(NamedTuple):
 
         With no decay the first direction is the motion's last value, which then follows one coordinate alone.
         """
-        pairs, room = int(grid.pairs), block_count(motions)
+        pairs = int(grid.pairs)
+        room = block_count(motions)
         used = min(room, pairs)
         bounds = np.minimum(np.arange(room + 1) * pairs // max(used, 1), pairs)
         times = grid.elapsed(2 * bounds[: used + 1]) / (grid.edges[-1] or 1)
-        middles = (times[1:] + times[:-1]) / 2
-        weights = np.sqrt(np.diff(times)) * np.exp(-decay * middles)
-        covariance = weights * weights[:, None] * np.exp(-max(decay, 1) * abs(middles - middles[:, None]))
-        directions = np.linalg.eigh(covariance)[1][:, ::-1]
-        if not decay and used:
-            directions = np.linalg.qr(np.c_[weights, directions[:, 1:]])[0]
-        rotation = np.eye(room)
-        for column, direction in enumerate(directions.T):
-            # The sign of an entry that is only rounding would differ between machines, and so would the draws.
-            rotation[:used, column] = direction * np.sign(direction[abs(direction) > 1e-6][0])
-        return cls(bounds, rotation, np.uint32(scrambles))
+        return cls(bounds, _principal_directions(tuple(times.tolist()), float(decay), room), np.uint32(scrambles))
 
     def trimmed(self) -> "SobolBridge":
         """Without its empty blocks. The noise is the same, and the compiled code is not."""
@@ -60,7 +52,7 @@ class SobolBridge(NamedTuple):
         """Returns the pair's normals, whose first entries are now part of their block's sum, and what that still lacks."""
         bounds = jnp.asarray(self.bounds, np.int32)
         motions = sums.shape[1]
-        block = (bounds[1:-1] <= pair).sum(dtype=np.int32)
+        block = last_not_above(bounds[:-1], pair)
         begin, end, own_sum = (entry(table, block) for table in (bounds[:-1], bounds[1:], sums))
         remainder = jnp.where(pair == begin, own_sum * jnp.sqrt(2 * (end - begin).astype(sums.dtype)), remainder)
         left = (end - pair).astype(sums.dtype)
@@ -69,6 +61,24 @@ class SobolBridge(NamedTuple):
         total = mean + jnp.sqrt(1 - 1 / left) * free
         change = lax.pad((total - free) / 2, np.float32(0), [(0, len(normals[0]) - motions, 0)])
         return (normals[0] + change, normals[1] + change), mean * left - total
+
+
+@functools.lru_cache(64)
+def _principal_directions(edges: tuple[float, ...], decay: float, room: int) -> np.ndarray:
+    """Returns the rotation for blocks that have these edges, as shares of the whole time."""
+    times = np.array(edges)
+    used = len(times) - 1
+    middles = (times[1:] + times[:-1]) / 2
+    weights = np.sqrt(np.diff(times)) * np.exp(-decay * middles)
+    covariance = weights * weights[:, None] * np.exp(-max(decay, 1) * abs(middles - middles[:, None]))
+    directions = np.linalg.eigh(covariance)[1][:, ::-1]
+    if not decay and used:
+        directions = np.linalg.qr(np.c_[weights, directions[:, 1:]])[0]
+    rotation = np.eye(room)
+    for column, direction in enumerate(directions.T):
+        # The sign of an entry that is only rounding would differ between machines, and so would the draws.
+        rotation[:used, column] = direction * np.sign(direction[abs(direction) > 1e-6][0])
+    return rotation
 
 
 def block_count(motions: int) -> int:

@@ -5,6 +5,7 @@ against the mixture of all these and of no stress at all, so it is bounded (Veac
 on the host, so they add next to nothing to what is compiled.
 """
 
+import functools
 import math
 from typing import NamedTuple
 
@@ -12,7 +13,6 @@ import jax
 import numpy as np
 
 from sdeprob.arrays import Array, entry
-from sdeprob.caching import cached_by_value
 from sdeprob.simulation.sobol_bridge import SobolBridge, block_count
 from sdeprob.simulation.state import Origin
 
@@ -28,6 +28,7 @@ class Stress(NamedTuple):
     first_jumps: Array
 
     @classmethod
+    @functools.lru_cache(8)
     def blank(cls, motions: int, kinds: int) -> "Stress":
         """For ordinary paths, which then share their compiled code with stressed ones."""
         return cls(
@@ -50,11 +51,12 @@ class Stress(NamedTuple):
 
 def draw_stress(bridge: SobolBridge, motions: int, kinds: int) -> tuple[Stress, np.ndarray]:
     """And each path's weight."""
-    return _drawn(bridge.rotation[:, :1].ravel(), motions, kinds)
+    return _drawn(tuple(bridge.rotation[:, :1].ravel().tolist()), motions, kinds)
 
 
-@cached_by_value
-def _drawn(principal: np.ndarray, motions: int, kinds: int) -> tuple[Stress, np.ndarray]:
+@functools.lru_cache(16)
+def _drawn(first_direction: tuple[float, ...], motions: int, kinds: int) -> tuple[Stress, np.ndarray]:
+    principal = np.array(first_direction)
     rng, blocks = np.random.default_rng(0), block_count(motions)
     sums, hazards = rng.normal(size=(blocks, motions, MOST_STRESSED)), rng.exponential(size=(kinds, MOST_STRESSED))
     # Each has a direction among the blocks, the motions that it magnifies, and its share of the paths.

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from sdeprob.arrays import Array, divide, namespace
+from sdeprob.arrays import Array, divide, last_not_above, namespace
 from sdeprob.problem.parts import Inset
 from sdeprob.timing.timeline import Timeline
 
@@ -91,16 +91,17 @@ class TimeGrid(NamedTuple):
         index = xp.minimum(index, xp.maximum(self.indices[-1] - 1, 0))
         if xp is np:
             return np.searchsorted(self.indices[1:-1], index, "right")
-        return jnp.searchsorted(self.indices[1:-1], index, "right", method="scan_unrolled")
+        return last_not_above(jnp.asarray(self.indices)[:-1], index)
 
     def elapsed(self, index: Array, piece: Array = None) -> Array:
         """The time after so many steps."""
         xp, piece = namespace(self, index), self.piece(index) if piece is None else piece
         edges, indices, rate = xp.asarray(self.edges), xp.asarray(self.indices), xp.asarray(self.log_growth)[piece]
         taken, count = xp.asarray(index) - indices[piece], indices[piece + 1] - indices[piece]
-        share = divide(taken.astype(float), count.astype(float), 1.0)
-        within = divide(xp.expm1(rate * xp.minimum(share, 1)), xp.expm1(rate), share)
-        return xp.where(share < 1, edges[piece] + (edges[piece + 1] - edges[piece]) * within, edges[piece + 1])
+        # Both reciprocals are the same for all the paths in a piece, which then need no division of their own.
+        share = taken.astype(float) * divide(1.0, count.astype(float))
+        within = xp.where(rate > 0, xp.expm1(rate * xp.minimum(share, 1)) * divide(1.0, xp.expm1(rate)), share)
+        return xp.where(taken < count, edges[piece] + (edges[piece + 1] - edges[piece]) * within, edges[piece + 1])
 
     def times_of_pair(self, pair: Array, piece: Array) -> tuple[Array, Array, Array]:
         """Returns the time elapsed at the start, in the middle and at the end of a pair of steps in this piece."""
@@ -141,5 +142,7 @@ def shared_pairs(timeline: Timeline, pairs: int, growth: float) -> np.ndarray:
 
 def graded_shares(timeline: Timeline, growth: float) -> np.ndarray:
     """The share that each piece would have of steps that grow over the whole span."""
+    if timeline.pieces == 1:
+        return np.ones(1)
     even = divide(timeline.times - timeline.times[0], np.ptp(timeline.times), np.linspace(0, 1, len(timeline.times)))
     return np.diff(np.log1p(even * (growth - 1)) / math.log(growth) if growth > 1 else even)

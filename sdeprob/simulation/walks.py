@@ -92,8 +92,7 @@ class Walk(NamedTuple):
     def _increments(self, normals: Normals, early: ArrayLike, late: ArrayLike) -> Increments:
         """Returns those over both halves of a pair, or over one of them if the other's length is given as 0."""
         layout = channels(self.problem, self.scheme, self.events)
-        first, second = (layout.increments(half.astype(float)) for half in normals)
-        return merged(first, second, early, late)
+        return merged(layout.increments(normals[0]), layout.increments(normals[1]), early, late)
 
     def _past_any_breakpoint(self, pairs_done: Count, piece: Count, state: PathState) -> PathState:
         grid = self.grid

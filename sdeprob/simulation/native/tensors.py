@@ -29,7 +29,7 @@ from sdeprob.simulation.native.scalars import (
 MOST_IN_REGISTERS = 16  # elements of a tensor
 _MOST_UNROLLED = 200  # instructions, past which the elements of a tensor share one copy of their code
 _MOST_UNROLLED_TERMS = 32  # of a sum or another fold
-_MOST_CHOICES = 32  # entries of a table, among which a chain of choices is quicker than a gather
+_MOST_CHOICES = 32  # entries of a table, among which choosing is quicker than a gather
 
 
 class Dynamic(NamedTuple):
@@ -259,12 +259,18 @@ def fold_cost(count: int, cost: int) -> int:
 
 
 def _chosen(place: Index, element: Callable[[int], Scalar]) -> Scalar:
+    """Chooses among the elements by each bit of their place in turn, from the lowest up."""
     if not isinstance(place, Dynamic):
         return element(place)
-    chosen = element(place.low)
-    for candidate in range(place.low + 1, place.high + 1):
-        chosen = where(place.scalar.compare("eq", candidate), element(candidate), chosen)
-    return chosen
+    offset = place.scalar - place.low if place.low else place.scalar
+    candidates = [element(candidate) for candidate in range(place.low, place.high + 1)]
+    bit = 1
+    while len(candidates) > 1:
+        is_odd = (offset & bit).astype(BOOL)
+        paired = [where(is_odd, odd, even) for even, odd in zip(candidates[::2], candidates[1::2], strict=False)]
+        candidates = paired + candidates[2 * len(paired) :]
+        bit *= 2
+    return candidates[0]
 
 
 def _stored_type(dtype: np.dtype) -> np.dtype:

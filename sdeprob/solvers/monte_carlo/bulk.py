@@ -17,7 +17,7 @@ from sdeprob.simulation.state import PathState
 from sdeprob.solvers.monte_carlo.saved import observe
 from sdeprob.solvers.solution import Task
 
-LONG_RUN = 2.0  # nominal seconds, from which code of its own is worth compiling
+LONG_RUN = 1.0  # nominal seconds, from which code of its own is worth compiling
 _ROUNDING_SHARE = 0.05  # of the tolerance, within which float32 is chosen
 _COMPARED = 2**13  # paths in both precisions, over all starts
 _LEAST_GAIN = 8  # times as many must follow them
@@ -53,17 +53,35 @@ class Bulk(NamedTuple):
         narrow = narrow._replace(rounding=error, in_float64=None if precision else wide)
         return narrow if precision or error.max() < _ROUNDING_SHARE * task.tol else wide
 
-    def returns(
-        self, starts: np.ndarray, paths: range, done: Callable[[int], object] = bool, alone: bool = False
-    ) -> np.ndarray:
-        """`[start, path]`, in float64."""
-        run = partial(simulate_all, self.simulation.at_level(0), starts, paths, self.scheme, report=done, alone=alone)
-        if not self.is_lean:
-            return run(observe, lambda saved: saved.last.value)
-        draws = np.asarray(run(_return), float)
+    def returns(self, starts: np.ndarray, paths: range, done: Callable[[int], object] = bool) -> np.ndarray:
+        """Returns the draws with axes `[start, path]`, in float64."""
+        draws = np.asarray(self.raw_returns(starts, paths, done), float)
         if self.in_float64 is None or np.isfinite(draws).all():
             return draws
-        return self.in_float64.returns(starts, paths, alone=alone)
+        return self.in_float64.returns(starts, paths)
+
+    def raw_returns(
+        self,
+        starts: np.ndarray,
+        paths: range,
+        done: Callable[[int], object] = bool,
+        *,
+        alone: bool = False,
+        stays_on_device: bool = False,
+    ) -> Array:
+        """Returns them in the precision in which they were computed. The options are those of `simulate_all`."""
+        simulation = self.simulation.at_level(0)
+        run = partial(
+            simulate_all,
+            simulation,
+            starts,
+            paths,
+            self.scheme,
+            report=done,
+            alone=alone,
+            stays_on_device=stays_on_device,
+        )
+        return run(_return) if self.is_lean else run(observe, lambda saved: saved.last.value)
 
     def _lean(self) -> "Bulk":
         simulation, noise = self.simulation, self.simulation.noise

@@ -42,7 +42,8 @@ _MOST_HELD, _MOST_PATHS = 10**7, 2**30  # of those that are chosen here
 _MOST_TO_FIND_RARE_EVENTS = 2**20
 _MEAN_EXPONENT = 1.5  # on Sobol points, a mean needs about this power of the accuracy in paths
 _BRIEF = 0.1  # nominal seconds
-_DRAW_SECONDS = 1.5e-7  # to start a path, and to sort its return on the host
+_DRAW_SECONDS = 6e-8  # to start a path, and to sort its return
+_SEARCH_SECONDS = 0.02  # that a few runs take to estimate their errors, however small they are
 
 
 class PathEstimator(Estimator["MonteCarlo"]):
@@ -85,7 +86,7 @@ class PathEstimator(Estimator["MonteCarlo"]):
         if problem.horizon is None and problem.changes_in_time:
             until = first_cut(task, rates_at(problem, task.starts).discount, is_noisy=True)
             steps = max(steps, fewest_steps(task, until, 1.0))
-        return 1.5 * self._seconds(Sizes(paths, steps, None, 1.0))
+        return 1.5 * self._seconds(Sizes(paths, steps, None, 1.0)) + _SEARCH_SECONDS
 
     def _forecast_by_trial(self) -> float:
         """Nothing else tells the target's size, or what Sobol points gain on it. The next run keeps these paths."""

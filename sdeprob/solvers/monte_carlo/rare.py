@@ -6,7 +6,7 @@ import numpy as np
 
 from sdeprob.arrays import Array, divide, namespace
 from sdeprob.laws.quantiles import QuantileFunction
-from sdeprob.laws.tails import tails_of
+from sdeprob.laws.tails import Outline
 from sdeprob.problem.problem import FullProblem
 from sdeprob.simulation.costs import chunk_size
 from sdeprob.simulation.engine import Simulation
@@ -43,20 +43,24 @@ def stressed_count(simulation: Simulation, starts: int, paths: int) -> int:
     return min(max(fewest // starts, paths // 8, 16), MOST_STRESSED, 8 * paths)
 
 
-def missed_tails(law: QuantileFunction, paths: int, stressed: Stressed | None) -> Array:
+def missed_tails(law: QuantileFunction, outline: Outline, paths: int, stressed: Stressed | None) -> Array:
     """`[start, side]`: how much more of the mean stressed paths find far out in each tail than the law has there."""
     xp = namespace(law, stressed)
     if stressed is None:
         return xp.zeros((*law.batch_shape, 2))
-    sides, median, share = [], law.median()[:, None], min(_SEEN / paths, 0.5)
-    for sign, one in ((-1, law.negated()), (1, law)):
-        edge = one.quantile(one.for_each_law(1 - share)) + (law.spread() + 1e-3 * law.scale())[:, None]
-        fine, coarse = sign * (stressed.fine - median), sign * (stressed.coarse - median)
-        # Stress can make a step unstable, and the fine and the coarse path then part.
-        is_sound = xp.isfinite(fine + coarse) & (coarse < 4 * fine) & (fine < 4 * coarse)
-        found = xp.where(is_sound, stressed.weights * xp.maximum(sign * stressed.fine - edge, 0), 0).mean(-1)
-        sides.append(found - (one.mass * xp.maximum(one.middle - edge, 0)).sum(-1))
-    return xp.maximum(xp.stack(sides, -1) - tails_of(law, paths).excess, 0)
+    share = min(_SEEN / paths, 0.5)
+    outward = np.array([[-1.0], [1.0]])
+    # The lower edge is read just above its level, so that an atom which ends there is treated as at the upper edge.
+    edges = outward * law.quantile(law.for_each_law([share + 1e-12, 1 - share]))[..., None]
+    edges += (outline.spread + 1e-3 * outline.scale)[:, None, None]
+    fine = stressed.fine - outline.median[:, None]
+    coarse = (stressed.coarse - outline.median[:, None]) * xp.sign(fine)
+    # Stress can make a step unstable, and the fine and the coarse path then part.
+    is_sound = xp.isfinite(fine + coarse) & (coarse < 4 * abs(fine)) & (abs(fine) < 4 * coarse)
+    sound = xp.where(is_sound, stressed.fine, outline.median[:, None])
+    found = (stressed.weights * xp.maximum(outward * sound[:, None] - edges, 0)).mean(-1)
+    held = (law.mass[:, None] * xp.maximum(outward * law.middle[:, None] - edges, 0)).sum(-1)
+    return xp.maximum(found - held - outline.tails.excess, 0)
 
 
 def missed_endings(problem: FullProblem, saved: SavedPath, paths: int) -> Array:

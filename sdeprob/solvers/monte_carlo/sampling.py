@@ -1,9 +1,8 @@
 """One Monte Carlo run at fixed sizes."""
 
 import math
-import operator
 from collections.abc import Callable
-from functools import partial, reduce
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -11,21 +10,18 @@ import jax.numpy as jnp
 import numpy as np
 
 from sdeprob.arrays import Array
-from sdeprob.devices import is_accelerated
 from sdeprob.errors import SolverError
 from sdeprob.laws.empirical import from_draws
-from sdeprob.laws.quantiles import QuantileFunction
 from sdeprob.laws.statistics import Sample
-from sdeprob.laws.tally import Bins, Tally
 from sdeprob.refinement import OnProgress
 from sdeprob.simulation.engine import Simulation
 from sdeprob.simulation.failure import explain_failure
-from sdeprob.simulation.hosts import from_each_host, own_share
-from sdeprob.simulation.orders import has_exact_steps
+from sdeprob.simulation.orders import has_exact_steps, has_order_two
 from sdeprob.simulation.runs import Saved, simulate_all, simulate_traced
 from sdeprob.simulation.scheme import Platen, Scheme
 from sdeprob.simulation.stress import FIRST_STRESSED
 from sdeprob.solvers.gradients import guarded
+from sdeprob.solvers.monte_carlo.blocks import with_later_blocks
 from sdeprob.solvers.monte_carlo.bulk import Bulk
 from sdeprob.solvers.monte_carlo.errors import ROUNDING, TIME_STEP, estimate_errors, fading_power, replicates_of
 from sdeprob.solvers.monte_carlo.parameters import by_draw
@@ -34,10 +30,8 @@ from sdeprob.solvers.monte_carlo.rare import Stressed, stressed_count, with_stre
 from sdeprob.solvers.monte_carlo.saved import SavedPath, observe
 from sdeprob.solvers.monte_carlo.ties import without_false_atoms
 from sdeprob.solvers.solution import ALL_SOURCES, Solution, Task
-from sdeprob.threads import in_threads
 
 BLOCK = 2**23  # draws held at a time, over all starts
-_LATER_BLOCK = 2**20  # paths, whose arrays the allocator reuses
 MOST_STARTS_IN_BLOCKS = 2**11
 _STUDIED = 2**19  # errors other than sampling are estimated from up to this many paths, over all starts
 
@@ -55,6 +49,8 @@ class Endings(NamedTuple):
 
     @classmethod
     def of(cls, is_alive: np.ndarray, elapsed: np.ndarray) -> "Endings":
+        if is_alive.all():
+            return cls(1.0, 1.0, last_end=float(elapsed.max()))
         ends = np.where(is_alive | (elapsed == 0), np.inf, elapsed)
         ended = np.isfinite(ends).sum(-1, keepdims=True)
         medians = np.take_along_axis(np.sort(ends), ended // 2 * (ended > 1), axis=-1) if ended.any() else np.inf
@@ -91,7 +87,7 @@ def sample(
     held = sizes.paths
     if len(starts) <= MOST_STARTS_IN_BLOCKS:
         held = min(held, BLOCK >> (len(starts) - 1).bit_length())
-    studied = _studied(held, len(starts))
+    studied = _studied(task, held)
     draws: Any = np.empty((len(starts), 0))
     saved: Any = None
     if previous and previous.saved and previous.sizes._replace(paths=sizes.paths) == sizes:
@@ -114,7 +110,7 @@ def sample(
 
     law, replicates = from_draws(draws), replicates_of(draws)
     if held < sizes.paths:
-        law, replicates = _with_later_blocks(bulk, starts, sizes.paths, done, draws, law)
+        law, replicates = with_later_blocks(bulk, starts, sizes.paths, done, draws, law)
     sampled = Sample(sizes.paths, replicates)
     # A small bias hardly moves a far tail, so stressed paths serve for later runs too.
     is_alike = previous and previous.sizes.until == sizes.until and previous.solution.worst(TIME_STEP) < 0.1
@@ -155,8 +151,11 @@ def _with_coarse_paths(
     return fine._replace(value=np.stack([fine.value, coarse], 1))
 
 
-def _studied(paths: int, starts: int) -> int:
-    return min(paths, max(min(max(paths // 4, 2**14), _STUDIED // starts), 2**11))
+def _studied(task: Task, paths: int) -> int:
+    """Returns how many of the paths have coarse paths beside them."""
+    # Where the step has order 2, the two stay so close that fewer show the bias above their noise.
+    share = 1 if task.target or not has_order_two(task.problem) else 2
+    return min(paths, max(min(max(paths // 4, 2**14) // share, _STUDIED // len(task.starts)), 2**11))
 
 
 def failed(simulation: Simulation, task: Task, sizes: Sizes, scheme: Scheme, is_finite: np.ndarray) -> Run:
@@ -171,10 +170,12 @@ def _unfinished(task: Task, saved: SavedPath) -> Array | None:
 
 
 def _endings(simulation: Simulation, saved: SavedPath) -> Endings:
-    changes = np.median(np.abs(np.diff(saved.value[:, 0, :, :2048], axis=0)), axis=-1)
-    is_growing = len(changes) == 2 and np.any(
-        (changes[1] > changes[0]) & (changes[1] > 1e-6 * np.median(np.abs(saved.value[-1, 0, :, :2048]), axis=-1))
-    )
+    is_growing = False
+    if simulation.problem.horizon is None:
+        early, middle, last = saved.value[:, 0, :, :2048]
+        sizes = np.sort(np.abs([middle - early, last - middle, last]))
+        earlier_change, later_change, size = sizes[..., sizes.shape[-1] // 2]
+        is_growing = np.any((later_change > earlier_change) & (later_change > 1e-6 * size))
     weight = float(saved.weight.mean(-1).max())
     endings = Endings.of(saved.absorber < 0, saved.elapsed)._replace(weight=weight, is_growing=bool(is_growing))
     if not simulation.problem.is_open_ended:
@@ -182,32 +183,6 @@ def _endings(simulation: Simulation, saved: SavedPath) -> Endings:
     return endings._replace(
         power=float(fading_power(saved, simulation.grid.elapsed(2 * simulation.save_pairs))[0].min())
     )
-
-
-def _with_later_blocks(
-    bulk: Bulk,
-    starts: np.ndarray,
-    paths: int,
-    done: Callable[[int], None],
-    first: np.ndarray,
-    law: QuantileFunction,
-) -> tuple[QuantileFunction, np.ndarray]:
-    """The first block sets the bins. Hosts take later blocks in turn, and exchange only their tallies."""
-    bins, held = Bins.of(law), first.shape[-1]
-    size = held if is_accelerated() else min(held, _LATER_BLOCK)
-    opening, summary = bins.tally(first), np.asarray(replicates_of(first))
-    tally, summed, failures = opening._replace(counts=0 * opening.counts, sums=0 * opening.sums), 0 * summary, 0
-    for begin in own_share(range(held, paths, size)):
-        draws = bulk.returns(starts, range(begin, min(begin + size, paths)), done, alone=True)
-        if not (is_finite := np.isfinite(draws)).all():
-            failures += int((~is_finite).sum())
-            continue
-        more, replicates = in_threads(operator.call, [partial(one, draws) for one in (bins.tally, replicates_of)])
-        tally, summed = tally.merged(more), summed + (replicates if draws.shape[-1] == size else 0)
-    tallies, sums, counts = zip(*from_each_host((tally, summed, np.asarray(failures))), strict=True)
-    if sum(counts):
-        raise SolverError(f"{sum(counts)} paths became NaN or infinite, and none may be dropped. Raise steps.")
-    return bins.laws(reduce(Tally.merged, tallies, opening)), (summary * (held // size) + sum(sums)) / (paths // size)
 
 
 def sample_traced(task: Task, sizes: Sizes, scheme: Scheme) -> Solution:
@@ -219,7 +194,7 @@ def sample_traced(task: Task, sizes: Sizes, scheme: Scheme) -> Solution:
     # A run of its own, which `jit` drops if the error is not read.
     tilted, weights = with_stress(simulation) if simulation.noise.stress else (simulation, np.zeros(0))
     fixed = jax.lax.stop_gradient((tilted, starts))
-    studied, count = _studied(paths, len(starts)), stressed_count(simulation, len(starts), paths)
+    studied, count = _studied(task, paths), stressed_count(simulation, len(starts), paths)
     both = simulate_traced(*fixed, studied + count, scheme, observe, stressed=count).essentials()
     saved, rest = (jax.tree.map(lambda array, part=part: array[..., part], both) for part in np.s_[:studied, studied:])
     # Sorting would move NaN paths to the top, where quantiles would not show them.
