@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import jax
@@ -26,6 +27,11 @@ def free_bytes() -> float:
     """On the fullest of those devices. A CPU reports none, and counts as unlimited."""
     reports = (device.memory_stats() or {} for device in chosen_devices())
     return min(report.get("bytes_limit", float("inf")) - report.get("bytes_in_use", 0) for report in reports)
+
+
+def full_precision() -> AbstractContextManager[Any]:
+    """Matrix products that are traced within it keep all their digits. By default a GPU keeps three in float32."""
+    return jax.default_matmul_precision("highest")
 
 
 def sorted_rows(values: Any) -> Any:

@@ -27,6 +27,7 @@ import pytest
 from hypothesis import settings
 
 from sdeprob.simulation import costs
+from sdeprob.simulation.native.program import Unsupported
 
 gc.set_threshold(100_000, 50, 100)  # JAX's caches hold millions of objects, which each full collection visits
 matplotlib.use("Agg")
@@ -39,6 +40,16 @@ def stopped_clock(monkeypatch):
     """No result may depend on the speed of the machine."""
     monkeypatch.setattr("sdeprob.clock.Stopwatch.seconds", lambda _: 0.0)
     monkeypatch.setattr(costs, "core_factor", lambda: 1)
+
+
+@pytest.fixture
+def only_xla(monkeypatch):
+    """The native kernel refuses all work."""
+
+    def refuse(*_):
+        raise Unsupported("everything")
+
+    monkeypatch.setattr("sdeprob.simulation.backends.run_natively", refuse)
 
 
 @pytest.fixture(autouse=True)

@@ -11,7 +11,7 @@ import pytest
 import sdeprob as sp
 from sdeprob import devices
 from sdeprob.problem.build import build_problem
-from sdeprob.simulation import chunks, costs
+from sdeprob.simulation import costs
 from tests import families
 from tests.sweeps import swept
 
@@ -85,14 +85,15 @@ def test_a_second_device_is_honoured_in_every_thread():
 import jax
 jax.config.update("jax_platforms", "cpu"); jax.config.update("jax_num_cpu_devices", 2)
 import sdeprob as sp
-from sdeprob.simulation import chunks
+from sdeprob.simulation import costs, xla_backend
+costs._suits_the_kernel = lambda problem: False
 from models.quadratic_cost import model
-kernel, used = chunks._in_one_stage, set()
+kernel, used = xla_backend.apply_to_chunk, set()
 def noted(*arguments):
     outcome = kernel(*arguments)
     used.update(device.id for leaf in jax.tree.leaves(outcome) for device in leaf.devices())
     return outcome
-chunks._in_one_stage = noted
+xla_backend.apply_to_chunk = noted
 with jax.default_device(jax.devices()[1]):
     model.evaluate_returns(solver=sp.MonteCarlo(paths=20_000), tol=0.1)
 print(used)
@@ -117,7 +118,6 @@ def test_a_faster_device_buys_accuracy(accelerator, monkeypatch):
     model, quantiles = families.case("shot-noise")
     slow = model.evaluate_returns(solver=sp.MonteCarlo(), tol=1e-4, budget=0.15)
     accelerator()
-    monkeypatch.setattr(chunks, "speed", costs.speed)
     fast = model.evaluate_returns(solver=sp.MonteCarlo(), tol=1e-4, budget=0.15)
     assert fast.error < slow.error / 2 and families.true_error(fast, quantiles) < 2 * fast.error
 

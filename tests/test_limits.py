@@ -1,5 +1,6 @@
 """What cannot be answered is refused, or marked, within bounded work."""
 
+import contextlib
 import signal
 import threading
 
@@ -12,6 +13,7 @@ from sdeprob.problem.build import build_problem
 from sdeprob.refinement import Measured, progress_bar, refine
 from sdeprob.simulation import stages
 from sdeprob.simulation.costs import step_seconds
+from sdeprob.simulation.native.kernel import Call
 from sdeprob.simulation.scheme import Platen
 from tests import families
 
@@ -129,7 +131,7 @@ def test_a_level_that_overruns_the_clock_gives_way_to_the_one_before(monkeypatch
         refine(1000, run, lambda *_: None, 1e-3, budget=5, first_limit=now[0] + 1)
 
 
-def test_a_long_run_goes_in_stages_that_change_nothing_and_stop_when_abandoned(monkeypatch):
+def test_a_long_run_in_xla_goes_in_stages_that_change_nothing_and_stop_when_abandoned(monkeypatch, only_xla):
     model = sp.Model(x0=0.0, diffusion=1.0, reward=lambda x: x, discount_rate=1.0, boundaries=[sp.Absorb(above=1.0)])
     options = {"solver": sp.MonteCarlo(paths=4096, steps=60, until=9), "tol": 1}
     whole = model.evaluate_returns(**options)
@@ -138,21 +140,46 @@ def test_a_long_run_goes_in_stages_that_change_nothing_and_stop_when_abandoned(m
     assert sp.distance(staged, whole) < 1e-6
     assert staged.error == pytest.approx(whole.error, rel=1e-3)
 
-    stages_taken, advanced = [], stages._advanced
+    stages_taken = []
+    apply_to_chunk = stages.apply_to_chunk
 
     def interrupted(*arguments):
         stages_taken.append(threading.current_thread())
         if len(stages_taken) == 3:
             signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
-        return advanced(*arguments)
+        return apply_to_chunk(*arguments)
 
-    monkeypatch.setattr(stages, "_advanced", interrupted)
+    monkeypatch.setattr(stages, "apply_to_chunk", interrupted)
+    with expecting_ctrl_c():
+        model.evaluate_returns(solver=sp.MonteCarlo(paths=8192, steps=70_000, until=9))
+    stages_taken[-1].join()
+    assert len(stages_taken) < 2000  # of 15,000
+
+
+def test_ctrl_c_stops_a_native_kernel_within_one_path(monkeypatch):
+    model = families.ou()[0]
+    expected = model.evaluate_returns(solver=sp.MonteCarlo(), tol=0.05).mean()
+    work = Call.work
+    has_returned = threading.Event()
+
+    def interrupted(call):
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+        work(call)
+        has_returned.set()
+
+    with monkeypatch.context() as patch, expecting_ctrl_c():
+        patch.setattr(Call, "work", interrupted)
+        model.evaluate_returns(solver=sp.MonteCarlo(paths=1, steps=2**30))  # which would take minutes
+    assert has_returned.wait(20)
+    assert model.evaluate_returns(solver=sp.MonteCarlo(), tol=0.05).mean() == expected
+
+
+@contextlib.contextmanager
+def expecting_ctrl_c():
     handler = signal.signal(signal.SIGINT, signal.default_int_handler)  # a job in the background ignores it
     with pytest.raises(KeyboardInterrupt):
-        model.evaluate_returns(solver=sp.MonteCarlo(paths=8192, steps=70_000, until=9))
+        yield
     signal.signal(signal.SIGINT, handler)
-    stages_taken[-1].join()
-    assert len(stages_taken) < 2000  # of 20,000
 
 
 def test_long_work_shows_no_bar_in_a_log(capsys):

@@ -4,6 +4,7 @@ import itertools
 
 import jax
 import jax.numpy as jnp
+import mpmath
 import numpy as np
 import pytest
 from jax.extend.random import threefry_2x32
@@ -12,8 +13,10 @@ from scipy import stats
 import sdeprob as sp
 from sdeprob.problem.build import build_problem
 from sdeprob.problem.tracing import Point
-from sdeprob.simulation import threefry
+from sdeprob.simulation import sobol, threefry
 from sdeprob.simulation.increments import Channels, merged
+from sdeprob.simulation.loops import Loops
+from sdeprob.simulation.quadrature import discounting
 from sdeprob.simulation.scheme import Platen
 from sdeprob.simulation.step import channels
 
@@ -67,11 +70,26 @@ def test_the_hash_is_threefry():
     np.testing.assert_array_equal(np.concatenate(ours), threefry_2x32(key, counts))
 
 
+def test_the_direction_numbers_are_those_of_scipy():
+    points = stats.qmc.Sobol(sobol.directions().shape[1], scramble=False, bits=32).random_base2(sobol.BITS)
+    words = (points * 2**32).astype(np.uint32)
+    steps = 2 ** np.arange(sobol.BITS)  # SciPy's points come in Gray code order
+    np.testing.assert_array_equal(sobol._reversed(sobol.directions()), words[steps] ^ words[steps - 1])
+
+
+@pytest.mark.parametrize("decay", [0.0, 1e-9, -0.3, 0.4999, 0.5001, -2.0, 7.0, 800.0])
+def test_the_weights_of_a_steps_rewards_are_their_integrals(decay):
+    with jax.enable_x64(True):
+        found = discounting(decay, Loops())
+    early = mpmath.quad(lambda s: mpmath.exp(-decay * s) * (1 - s), [0, 0.01, 0.1, 1])
+    late = mpmath.quad(lambda s: mpmath.exp(-decay * s) * s, [0, 0.01, 0.1, 1])
+    assert list(map(float, found)) == pytest.approx([np.exp(-decay), float(early), float(late)], rel=1e-14)
+
+
 def normals(count, channel_count):
     key = threefry.scrambled(jnp.array([0, 1], np.uint32))
     numbers = np.arange(channel_count, dtype=np.uint32)[:, None]
-    pairs = np.asarray(jax.jit(threefry.normal_pairs)(key, numbers, np.arange(count, dtype=np.uint32), np.uint32(3)))
-    return pairs.real, pairs.imag
+    return np.asarray(jax.jit(threefry.normal_pairs)(key, numbers, np.arange(count, dtype=np.uint32), np.uint32(3)))
 
 
 def assert_independent(rows):

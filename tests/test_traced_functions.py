@@ -12,7 +12,7 @@ from numpyro.distributions import Categorical, MixtureSameFamily, Normal
 import sdeprob as sp
 from sdeprob import compiled_code
 from sdeprob.problem.build import build_problem
-from sdeprob.simulation import chunks
+from sdeprob.simulation import xla_backend
 from tests.sweeps import swept
 
 BM = {"x0": 0.0, "diffusion": 1.0, "horizon": 1.0}
@@ -103,13 +103,13 @@ def test_other_numbers_in_a_lambda_are_the_same_program():
 
 
 @pytest.mark.verify
-def test_old_code_is_dropped_and_the_users_own_is_kept(monkeypatch):
+def test_old_code_is_dropped_and_the_users_own_is_kept(monkeypatch, only_xla):
     own = jax.jit(lambda x: x + 1)
     own(1.0)
     monkeypatch.setattr(compiled_code, "_MOST_MEGABYTES", 30)
     for power in (5, 7, 9):
         sp.Model(**BM, terminal_reward=lambda x, power=power: x + 0 * x**power).evaluate_returns(solver=FIXED, tol=1)
-    kernels = inspect.getclosurevars(chunks._in_one_stage).nonlocals.values()
+    kernels = inspect.getclosurevars(xla_backend.apply_to_chunk).nonlocals.values()
     assert 1 <= sum(kernel._cache_size() for kernel in kernels) <= 2
     assert own._cache_size() == 1
 

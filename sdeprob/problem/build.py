@@ -119,8 +119,7 @@ def current_problem(model: Declaration, override: Override | None = None) -> Ful
     """As `build_problem`, outside transformations. A recent one serves if nothing that the model reads has changed."""
     if (seen := snapshot((model, override))) is None:
         return build_problem(model, override)
-    settings = (jnp.result_type(float), jax.config.jax_default_matmul_precision)  # type: ignore[attr-defined]
-    return _remembered(Keyed((seen, settings), (model, override)))
+    return _remembered(Keyed((seen, jnp.result_type(float)), (model, override)))
 
 
 def problem_in_float32(model: Declaration, override: Override | None, draws_its_start: bool = False) -> FullProblem:

@@ -15,6 +15,7 @@ import numpy as np
 from jax.extend.core import Literal
 
 from sdeprob.arrays import Array, is_traced
+from sdeprob.devices import full_precision
 from sdeprob.jaxprs import JUMPS, KINKS, equations, has_kink, is_continuous_lookup, needed_variables, operations_on
 from sdeprob.problem.fingerprints import Fingerprint, fingerprint, fresh_jaxpr, with_numbers_as_inputs
 from sdeprob.problem.priors import Open, is_open
@@ -157,16 +158,20 @@ def trace(argument: str, function: Callable[..., Array], inputs: Any, layout: La
     scalar = jax.ShapeDtypeStruct((), jnp.result_type(float))
     x, tracked = (jax.ShapeDtypeStruct((size,), scalar.dtype) for size in (layout.size, len(layout.tracked)))
     point = Point(scalar, x, scalar, scalar, tracked)
-    closed = fresh_jaxpr(
-        lambda leaves, *rest: function(jax.tree.unflatten(structure, leaves), *rest), leaves, point, *extra
-    )
-    constants, jaxpr = [*closed.consts, *jax.tree.leaves(inputs, is_leaf=is_open)], closed.jaxpr
+    with full_precision():
+        closed = fresh_jaxpr(
+            lambda leaves, *rest: function(jax.tree.unflatten(structure, leaves), *rest), leaves, point, *extra
+        )
+    # JAX reuses its cast of a NumPy array, in any precision, for as long as that cast lives. So a copy is kept instead.
+    closed_over = [np.array(value) if isinstance(value, np.ndarray) else value for value in closed.consts]
+    constants = [*closed_over, *jax.tree.leaves(inputs, is_leaf=is_open)]
+    jaxpr = closed.jaxpr
     if closed.consts:  # arrays and tracers that the function closed over become inputs too
 
         def opened(consts: list[Array], *rest: Any) -> Any:
             return jax.core.eval_jaxpr(closed.jaxpr, consts, *jax.tree.leaves(rest))
 
-        jaxpr = jax.make_jaxpr(opened)(list(closed.consts), leaves, point, *extra).jaxpr
+        jaxpr = jax.make_jaxpr(opened)(closed_over, leaves, point, *extra).jaxpr
     jaxpr, numbers = with_numbers_as_inputs(jaxpr)
     constants = [*numbers, *constants]
     variables = jaxpr.invars[len(constants) :]

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Int, UInt32
 
+from sdeprob.devices import full_precision
 from sdeprob.problem.problem import FullProblem
 from sdeprob.simulation.events import events_of
 from sdeprob.simulation.events.protocol import Event
@@ -95,7 +96,12 @@ def simulate_path(
 
 def over_paths(function: Callable[..., Any]) -> Callable[..., Any]:
     """Returns `jax.vmap` of a function of one path. Arguments and results have the paths on their last axis."""
-    return jax.vmap(function, in_axes=-1, out_axes=-1, axis_name=PATH_AXIS)
+
+    def batched(*arguments: Any) -> Any:
+        with full_precision():
+            return jax.vmap(function, in_axes=-1, out_axes=-1, axis_name=PATH_AXIS)(*arguments)
+
+    return batched
 
 
 def simulate_batch(

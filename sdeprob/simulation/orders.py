@@ -12,6 +12,14 @@ def has_order_two(problem: FullProblem) -> bool:
 
 
 @kept_with_first
+def may_have_order_two(problem: FullProblem) -> bool:
+    """Additive noise, and continuous coefficients with nothing in the way of a path. Runs must then show the order."""
+    is_additive = problem.noise is None or problem.noise.amplitude.is_constant
+    is_continuous = not any(one.may_jump_on_paths for one in _smooth_parts(problem))
+    return _is_plain(problem) and not problem.absorbers and is_additive and is_continuous
+
+
+@kept_with_first
 def has_exact_steps(problem: FullProblem) -> bool:
     """Constant coefficients, under which a step of any length has the true law, and so has a bridge at one level."""
     levels = problem.levels

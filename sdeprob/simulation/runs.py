@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike, Float
+from jaxtyping import Array, ArrayLike, Float, Int
 
 from sdeprob.devices import is_accelerated
 from sdeprob.problem.problem import FullProblem
@@ -37,7 +37,7 @@ class Saved(NamedTuple):
 def simulate_all(
     simulation: Simulation,
     starts: Float[np.ndarray, "start d"],
-    paths: range,
+    paths: range | Int[np.ndarray, " path"],
     scheme: Scheme,
     observe: Observer,
     pick: Callable[[Saved], Any] = lambda saved: saved.last,
@@ -64,13 +64,19 @@ def simulate_all(
     function = _NumberedPath(scheme, observe)
     columns = np.ascontiguousarray(starts.T, float)
 
-    def run(paths: range) -> Any:
+    def run(paths: range | np.ndarray) -> Any:
         count = len(starts) * len(paths)
         forecast = costs.forecast(problem, scheme, count, steps, jumps)
-        # Each start subtracts the index of its first path, so that all starts have the same numbers.
-        offsets = (paths.start - shares_noise * len(paths) * np.arange(len(starts))).astype(np.uint32)
         shared = (grid, noise, np.asarray(save_pairs, np.int32))
-        job = PathMap(function, problem, shared, (columns, offsets), count, forecast.seconds, pick)
+        job = PathMap(
+            function,
+            problem,
+            shared,
+            (columns, _offsets(paths, len(starts), shares_noise)),
+            count,
+            forecast.seconds,
+            pick,
+        )
 
         def on_xla() -> Any:
             size = _chunk_size(simulation, count)
@@ -82,7 +88,9 @@ def simulate_all(
             results = map_paths(job, report, prefers_kernel=forecast.prefers_kernel, on_xla=on_xla)
         return jax.tree.map(lambda array: array.reshape(*array.shape[:-1], len(starts), len(paths)), results)
 
-    return run(paths) if alone or not shares_noise or jax.process_count() == 1 else across_hosts(run, paths)
+    if alone or not shares_noise or jax.process_count() == 1 or not isinstance(paths, range):
+        return run(paths)
+    return across_hosts(run, paths)
 
 
 def simulate_levels(
@@ -180,6 +188,12 @@ class _Staged(NamedTuple):
     def __call__(self, problem: FullProblem, shared: Any, own: Any, indices: Array) -> Saved:
         starts, offsets = own
         return _saved(in_stages(Simulation(problem, *shared), starts, indices + offsets, *self.path, self.pairs))
+
+
+def _offsets(paths: range | np.ndarray, starts: int, shares_noise: bool) -> np.ndarray:
+    """Returns what to add to a path's index in the whole call to get its number: for each start, or for each path."""
+    first = np.array([paths.start]) if isinstance(paths, range) else paths - np.arange(len(paths))
+    return (first - shares_noise * len(paths) * np.arange(starts)[:, None]).astype(np.uint32).ravel()
 
 
 def _saved(observations: Any) -> Saved:

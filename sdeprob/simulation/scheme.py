@@ -1,5 +1,6 @@
 """The default step of the state: explicit, free of derivatives, and of weak order 2."""
 
+import functools
 import math
 from dataclasses import dataclass
 from typing import Protocol
@@ -66,28 +67,34 @@ def _noise_refinement(
         return 0.0
     normal = drawn.brownian
 
-    def shifted(direction: Array) -> Array:
-        return noise.amplitude(problem.confined(drifted._replace(x=drifted.x + scale * direction)))
+    def shifted(shift: Array) -> Array:
+        return noise.amplitude(problem.confined(drifted._replace(x=drifted.x + shift)))
 
     if not noise.amplitude.reads("x"):
         return noise.apply(noise.amplitude(problem.within_step(drifted)) - amplitude, normal) / 2
     if noise.is_componentwise:
-        up, down, own = shifted(amplitude), shifted(-amplitude), noise.mix(normal)
+        up = shifted(scale * amplitude)
+        down = shifted(-scale * amplitude)
+        own = noise.mix(normal)
         return ((up + down - 2 * amplitude) * own + (up - down) * (own * own - 1)) / 4
 
-    centre = shifted(0.0) if noise.count > 1 else amplitude
-
-    def along(unit: Array, own: Array, own_area: Array) -> Array:
-        column = noise.apply(amplitude, unit)
-        up, down = shifted(column), shifted(-column)
+    def along(unit: Array, own: Array, own_area: Array) -> tuple[Array, Array]:
+        """Returns the sum of the amplitudes on either side along one motion, and the term from their difference."""
+        shift = noise.apply(amplitude, scale * unit)
+        up = shifted(shift)
+        down = shifted(-shift)
         iterated = own * normal - unit
         if drawn.area.size:  # a stand-in for the Lévy area, with its variance
-            iterated += (own_area * normal - own * drawn.area) / math.sqrt(2)
-        return (noise.apply(up + down - 2 * centre, normal) + noise.apply(up - down, iterated)) / 4
+            iterated += (own_area * normal - own * drawn.area) * math.sqrt(0.5)
+        return up + down, noise.apply(up - down, iterated)
 
     rows = (np.eye(noise.count), normal, drawn.area if drawn.area.size else normal)
     if noise.count > _UNROLLED:
-        total = jax.vmap(along)(*rows).sum(0)
+        sides, differences = (terms.sum(0) for terms in jax.vmap(along)(*rows))
     else:
-        total = sum(along(*(row[index] for row in rows)) for index in range(noise.count))
-    return total + noise.apply(centre - amplitude, normal) / 2 if noise.count > 1 else total
+        each = [along(*(row[index] for row in rows)) for index in range(noise.count)]
+        sides, differences = (functools.reduce(jnp.add, terms) for terms in zip(*each, strict=True))
+    curvature = sides - 2 * amplitude
+    if noise.count > 1:
+        curvature -= 2 * (noise.count - 1) * noise.amplitude(problem.confined(drifted))
+    return (noise.apply(curvature, normal) + differences) / 4

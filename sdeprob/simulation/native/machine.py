@@ -77,8 +77,7 @@ def assembly(text: str, processor: Processor) -> str:
 def loaded(text: str, processor: Processor) -> llvm.ExecutionEngine:
     """Returns the machine code, ready to run for as long as this object lives."""
     with _compiling:
-        # llvmlite's own memory manager keeps the constants beside the code, as the small code model needs.
-        engine = llvm.create_mcjit_compiler(*_optimised(text, processor), use_lmm=True)
+        engine = llvm.create_mcjit_compiler(*_optimised(text, processor))
         engine.finalize_object()
         return engine
 
@@ -86,8 +85,9 @@ def loaded(text: str, processor: Processor) -> llvm.ExecutionEngine:
 def _optimised(text: str, processor: Processor) -> tuple[llvm.ModuleRef, llvm.TargetMachine]:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
+    # The small code model would be a little quicker, but nothing guarantees that constants are loaded near the code.
     target = llvm.Target.from_triple(processor.triple).create_target_machine(
-        cpu=processor.name, features=processor.features, opt=2, reloc="pic", codemodel="small", jit=True
+        cpu=processor.name, features=processor.features, opt=2, jit=True
     )
     module = llvm.parse_assembly(text)
     module.triple = processor.triple

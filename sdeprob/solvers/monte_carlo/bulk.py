@@ -19,8 +19,8 @@ from sdeprob.solvers.solution import Task
 
 LONG_RUN = 1.0  # nominal seconds, from which code of its own is worth compiling
 _ROUNDING_SHARE = 0.05  # of the tolerance, within which float32 is chosen
-_COMPARED = 2**13  # paths in both precisions, over all starts
-_LEAST_GAIN = 8  # times as many must follow them
+_COMPARED = 2**12  # paths in both precisions, over all starts
+_LEAST_GAIN = 4  # times as many must follow them
 
 
 class Bulk(NamedTuple):
@@ -32,21 +32,30 @@ class Bulk(NamedTuple):
 
     @classmethod
     def chosen(
-        cls, task: Task, simulation: Simulation, scheme: Scheme, paths: int, seconds: float, precision: str | None
+        cls,
+        task: Task,
+        simulation: Simulation,
+        scheme: Scheme,
+        known: np.ndarray,
+        paths: int,
+        seconds: float,
+        precision: str | None,
     ) -> "Bulk":
-        """For a run of so many paths from each start, whose bulk takes about so many seconds."""
+        """For so many more paths from each start, which take about so many seconds in float64.
+
+        `known` are the returns of the first paths, in float64. Some of them are simulated again to measure the rounding.
+        """
         plain = cls(simulation, scheme)
         wide = plain._lean() if seconds > LONG_RUN else plain
-        count = min(max(_COMPARED // len(task.starts), 256), paths)
+        count = min(max(_COMPARED // len(task.starts), 256), known.shape[-1])
         is_worth_a_trial = wide.is_lean and paths >= _LEAST_GAIN * count
         if task.in_float32 is None or precision == "float64" or not (precision or is_worth_a_trial):
             return wide
-        compared = range(count)
-        exact = plain.returns(task.starts, compared)
+        exact = known[:, :count]
         if not precision and (np.diff(np.sort(exact)) == 0).any():  # rounding would move an atom, or split it
             return wide
         narrow = plain._lean()._in(task.in_float32())
-        rounded = narrow.returns(task.starts, compared)
+        rounded = narrow.returns(task.starts, range(count))
         with np.errstate(all="ignore"):
             error = relative(paired_distance(exact, rounded), from_draws(exact).scale())
         error = np.where(np.isfinite(exact + rounded).all(-1), error, np.inf)

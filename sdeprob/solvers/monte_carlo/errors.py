@@ -1,6 +1,7 @@
 """The estimate of each error, from what is kept of each path."""
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,7 +13,7 @@ from sdeprob.laws.statistics import UNRESOLVED, Sample
 from sdeprob.laws.tails import Outline
 from sdeprob.problem.problem import FullProblem
 from sdeprob.simulation.engine import Simulation
-from sdeprob.simulation.orders import has_exact_steps, has_order_two
+from sdeprob.simulation.orders import has_exact_steps, has_order_two, may_have_order_two
 from sdeprob.simulation.time_grid import TimeGrid
 from sdeprob.solvers.monte_carlo import rare
 from sdeprob.solvers.monte_carlo.planning import SCRAMBLES
@@ -23,7 +24,30 @@ SAMPLING, RARE_EVENTS = ErrorSource("sampling", "paths", is_sampling=True), Erro
 TIME_STEP, HORIZON_CUT = ErrorSource("time step", "steps"), ErrorSource("horizon cut", "until")
 ROUNDING = ErrorSource("rounding", advice="Rounding in float32 is too large for this model: leave precision out.")
 SLOWEST_FADING = 0.98
+_NEARLY_TWO = 1.7  # an observed order of convergence that counts as 2
 _REPLICATE_CELLS, _BIAS_CELLS = 512, 48
+
+
+class StepDistance(NamedTuple):
+    """How far the coarse paths' law is from the fine paths' in one run, and what that and earlier runs show."""
+
+    first_step: float
+    distance: Array  # for each start
+    is_second_order: bool
+
+    @classmethod
+    def after(
+        cls, earlier: "StepDistance | None", problem: FullProblem, grid: TimeGrid, distance: Array
+    ) -> "StepDistance":
+        """The order is 2 if the model allows that, and at every start the distance has fallen as fast as it should."""
+        first_step = float(grid.elapsed(1))
+        if earlier is None or not may_have_order_two(problem):
+            return cls(first_step, distance, False)
+        if first_step == earlier.first_step:
+            return cls(first_step, distance, earlier.is_second_order)
+        ratio = first_step / earlier.first_step
+        has_fallen = np.isfinite(earlier.distance) & (distance <= earlier.distance * ratio**_NEARLY_TWO)
+        return cls(first_step, distance, bool(ratio < 1 and has_fallen.all()))
 
 
 def replicates_of(draws: Array) -> Array | None:
@@ -68,29 +92,37 @@ def estimate_errors(
     saved: SavedPath,
     stressed: rare.Stressed | None,
     is_default_scheme: bool,
-) -> tuple[Errors, Callable[[], Shifts]]:
+    earlier: StepDistance | None = None,
+) -> tuple[Errors, Callable[[], Shifts], StepDistance | None]:
+    """Returns the errors, a function that gives their forms, and what the next run takes as `earlier`."""
     xp = namespace(law, saved)
     grid = simulation.grid
     outline = Outline.of(law, sample.count)
     scale = outline.scale
     fine, coarse = saved.value[-1]
-    others = {}
+    others: dict[ErrorSource, Array] = {}
+    factors: dict[ErrorSource, Array] = {}
 
-    def against(source: ErrorSource, other: Array, factor: Array) -> Array:
+    def distance_to(source: ErrorSource, other: Array) -> Array:
         is_sound = xp.isfinite(other).all(-1)
-        others[source] = (xp.where(is_sound[:, None], other, fine), factor)
-        return relative(xp.where(is_sound, factor * paired_distance(fine, others[source][0]), xp.inf), scale)
+        others[source] = xp.where(is_sound[:, None], other, fine)
+        return relative(xp.where(is_sound, paired_distance(fine, others[source]), xp.inf), scale)
 
     def bias() -> Shifts:
-        found = {source: (by[:, None] * shifts(law, fine, other))[:, None] for source, (other, by) in others.items()}
-        found = {TIME_STEP: xp.zeros_like(law.low)[:, None]} | found
+        found = {TIME_STEP: xp.zeros_like(law.low)[:, None]}
+        found |= {
+            source: (factors[source][:, None] * shifts(law, fine, other))[:, None] for source, other in others.items()
+        }
         return found | {RARE_EVENTS: rare.as_shifts(law, 1.5 * missed + unreached[:, None] / 2)}
 
     errors = {SAMPLING: sampling_error(law, sample, outline)}
+    is_concrete = not is_traced(saved)
+    distance = xp.zeros_like(scale) if is_concrete and has_exact_steps(problem) else distance_to(TIME_STEP, coarse)
+    found = StepDistance.after(earlier, problem, grid, distance) if is_concrete and is_default_scheme else None
     # The coarse path's distance equals the bias at order 1, which barriers have, and triples it at order 2.
-    share = 0.5 if is_default_scheme and has_order_two(problem) else 1.0
-    is_exact = has_exact_steps(problem) and not is_traced(saved)  # such paths have no coarse ones
-    stepping = 0 * scale if is_exact else against(TIME_STEP, coarse, xp.full_like(scale, share))
+    is_second_order = is_default_scheme and (has_order_two(problem) or (found is not None and found.is_second_order))
+    factors[TIME_STEP] = xp.full_like(scale, 0.5 if is_second_order else 1.0)
+    stepping = factors[TIME_STEP] * distance
     errors[TIME_STEP] = stepping + _unfollowed(problem, grid, saved)
     if problem.horizon is None:
         early, middle = saved.value[:2, 0]
@@ -100,14 +132,16 @@ def estimate_errors(
             if problem.is_open_ended
             else fading / (1 - fading)
         )
-        extrapolated = against(HORIZON_CUT, middle, rest)
+        factors[HORIZON_CUT] = rest
+        distance = distance_to(HORIZON_CUT, middle)
+        extrapolated = xp.where(xp.isinf(distance), xp.inf, rest * distance)
         errors[HORIZON_CUT] = xp.maximum(extrapolated, _unsettled(problem, saved, scale))
     missed = rare.missed_tails(law, outline, sample.count, stressed)
     unreached = xp.maximum(rare.missed_endings(problem, saved, sample.count) - missed.sum(-1), 0)
     errors[RARE_EVENTS] = relative(missed.sum(-1) + unreached, scale)
     may_hide = rare.may_hide_outcomes(problem, saved, sample.count)
     errors[UNSEEN] = xp.where((outline.spread == 0) & may_hide, 1.0, 0.0)
-    return errors, bias
+    return errors, bias, found
 
 
 def shifts(law: QuantileFunction, first: Array, second: Array) -> Array:

@@ -16,11 +16,12 @@ from sdeprob.simulation.orders import has_exact_steps
 from sdeprob.simulation.time_grid import FIRST_PAIRS
 from sdeprob.simulation.time_scales import rates_at
 from sdeprob.solvers.estimator import Estimator
-from sdeprob.solvers.monte_carlo.errors import HORIZON_CUT, RARE_EVENTS, ROUNDING, SAMPLING
+from sdeprob.solvers.monte_carlo.errors import HORIZON_CUT, RARE_EVENTS, ROUNDING, SAMPLING, TIME_STEP
 from sdeprob.solvers.monte_carlo.parts import parts_of
 from sdeprob.solvers.monte_carlo.planning import Sizes, plan_simulation, timeline_of
 from sdeprob.solvers.monte_carlo.sampling import MOST_STARTS_IN_BLOCKS, Run, sample, sample_traced
 from sdeprob.solvers.monte_carlo.sizing import (
+    bias_goal,
     even,
     fewest_steps,
     first_cut,
@@ -42,6 +43,7 @@ _MOST_HELD, _MOST_PATHS = 10**7, 2**30  # of those that are chosen here
 _MOST_TO_FIND_RARE_EVENTS = 2**20
 _MEAN_EXPONENT = 1.5  # on Sobol points, a mean needs about this power of the accuracy in paths
 _BRIEF = 0.1  # nominal seconds
+_LONG = 5.0  # nominal seconds
 _DRAW_SECONDS = 6e-8  # to start a path, and to sort its return
 _SEARCH_SECONDS = 0.02  # that a few runs take to estimate their errors, however small they are
 
@@ -72,7 +74,8 @@ class PathEstimator(Estimator["MonteCarlo"]):
         return self._solver(self._fixed() if self.task.is_traced else self._guessed(budget))
 
     def seconds(self, solver: "MonteCarlo") -> float:
-        return self._seconds(Sizes.of(solver))
+        sizes = Sizes.of(solver)
+        return self._seconds(sizes) - self._kept_seconds(sizes)
 
     def forecast(self) -> float:
         """For a law that is a little skewed, and a bias of order 2."""
@@ -96,8 +99,9 @@ class PathEstimator(Estimator["MonteCarlo"]):
             return math.inf
         if self.seconds(first) > DEFAULT_BUDGET / 8:
             return 8 * self.seconds(first)
+        seconds = self.seconds(first)
         excess = self.run(first, no_progress).for_target(self.task).error.max() / self.task.tol
-        return self.seconds(first) * min(max(excess, 1), 1e9) ** _MEAN_EXPONENT
+        return seconds * min(max(excess, 1), 1e9) ** _MEAN_EXPONENT
 
     def run(self, solver: "MonteCarlo", report: OnProgress) -> Solution:
         sizes, previous = Sizes.of(solver), getattr(self, "last", None)
@@ -117,13 +121,10 @@ class PathEstimator(Estimator["MonteCarlo"]):
                 raise solution.failure()
             return self._solver(finer)
 
-        most_paths = sizes.paths
-        if given.paths is None and task.problem.is_random:
-            most = max(_MOST_HELD // len(task.starts) if self.holds_all_draws else _MOST_PATHS, sizes.paths)
-            most_paths = self._affordable(sizes._replace(paths=most), "paths", budget, sizes.paths).paths
-        # Biases far below the least sampling error within reach are not worth their cost.
-        floor = solution.worst(SAMPLING) * math.sqrt(sizes.paths / most_paths)
-        goal = min(tol, 2.4 * (tol - floor)) if floor < 0.9 * tol else floor
+        most_paths = self._most_paths(sizes, budget + self._kept_seconds(sizes), sizes.paths)
+        least_sampling = solution.worst(SAMPLING) * math.sqrt(sizes.paths / most_paths)
+        is_short_of_time = most_paths < self._most_paths(sizes, math.inf, sizes.paths)
+        goal = bias_goal(tol, solution.worst(TIME_STEP), least_sampling, is_short_of_time and not given.steps)
 
         biases = sum(error for source, error in solution.errors.items() if source != SAMPLING)
         better = less_biased(self.last, given, task, solution, goal)
@@ -139,14 +140,29 @@ class PathEstimator(Estimator["MonteCarlo"]):
         paths = self._more_paths(sizes, solution, room, most_paths)
         return self._solver(sizes._replace(paths=paths)) if paths > 1.2 * sizes.paths else None
 
+    def _most_paths(self, sizes: Sizes, budget: float, least: int) -> int:
+        """Returns how many paths of these steps the budget and the memory allow."""
+        if self._given.paths is not None or not self.task.problem.is_random:
+            return sizes.paths
+        most = max(_MOST_HELD // len(self.task.starts) if self.holds_all_draws else _MOST_PATHS, least)
+        return self._affordable(sizes._replace(paths=most), "paths", budget, least).paths
+
+    def _kept_seconds(self, sizes: Sizes) -> float:
+        """Returns the work that a run at these sizes saves by keeping the paths of the last one."""
+        last = getattr(self, "last", None)
+        kept = 0 if last is None else last.paths_kept_for(sizes)
+        return self._seconds(sizes._replace(paths=kept)) if kept else 0.0
+
     def _more_paths(self, sizes: Sizes, solution: Solution, room: Array, most: int) -> int:
-        """To bring the sampling error within `room`."""
+        """Returns how many bring the sampling error within `room`."""
         factor = np.max(solution.errors[SAMPLING] / room) ** (_MEAN_EXPONENT if self.task.target == Mean() else 1.9)
         # Go in stages, since each larger run can reveal a bias that the last one could not resolve.
         wanted = math.ceil(sizes.paths * (32 if factor > 64 else max(factor, 1.5 * (factor > 0.6))))
         if solution.worst(UNSEEN) or solution.worst(RARE_EVENTS) > self.task.tol / 2:
             wanted = max(wanted, min(16 * sizes.paths, _MOST_TO_FIND_RARE_EVENTS))
-        unit = 2 ** max(wanted.bit_length() - 2, 4)  # Sobol points are most even in large powers of two
+        # Sobol points are most even in large powers of two. A long run is rounded up less, since that costs more.
+        digits = 2 if self._seconds(sizes._replace(paths=wanted)) < _LONG else 3
+        unit = 2 ** max(wanted.bit_length() - digits, 4)
         return max(min(-(-wanted // unit) * unit, most), sizes.paths)
 
     def advice(self, solver: "MonteCarlo", solution: Solution) -> str:

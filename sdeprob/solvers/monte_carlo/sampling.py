@@ -12,6 +12,7 @@ import numpy as np
 from sdeprob.arrays import Array
 from sdeprob.errors import SolverError
 from sdeprob.laws.empirical import from_draws
+from sdeprob.laws.quantiles import QuantileFunction
 from sdeprob.laws.statistics import Sample
 from sdeprob.refinement import OnProgress
 from sdeprob.simulation.engine import Simulation
@@ -23,7 +24,14 @@ from sdeprob.simulation.stress import FIRST_STRESSED
 from sdeprob.solvers.gradients import guarded
 from sdeprob.solvers.monte_carlo.blocks import with_later_blocks
 from sdeprob.solvers.monte_carlo.bulk import Bulk
-from sdeprob.solvers.monte_carlo.errors import ROUNDING, TIME_STEP, estimate_errors, fading_power, replicates_of
+from sdeprob.solvers.monte_carlo.errors import (
+    ROUNDING,
+    TIME_STEP,
+    StepDistance,
+    estimate_errors,
+    fading_power,
+    replicates_of,
+)
 from sdeprob.solvers.monte_carlo.parameters import by_draw
 from sdeprob.solvers.monte_carlo.planning import Plan, Sizes, plan_simulation
 from sdeprob.solvers.monte_carlo.rare import Stressed, stressed_count, with_stress
@@ -33,6 +41,7 @@ from sdeprob.solvers.solution import ALL_SOURCES, Solution, Task
 
 BLOCK = 2**23  # draws held at a time, over all starts
 MOST_STARTS_IN_BLOCKS = 2**11
+_TAIL = 0.02  # a share of the law, well beyond which stressed paths begin to count
 _STUDIED = 2**19  # errors other than sampling are estimated from up to this many paths, over all starts
 
 
@@ -66,6 +75,13 @@ class Run(NamedTuple):
     endings: Endings = Endings()
     saved: SavedPath | None = None  # of the first paths, on which the biases are estimated
     stressed: Stressed | None = None
+    step_distance: StepDistance | None = None
+    numbered: int = 0  # how many of the saved paths are numbered from 0 with no gap
+
+    def paths_kept_for(self, sizes: Sizes) -> int:
+        """Returns how many of its paths serve for a run at these sizes, which they do if only their number differs."""
+        is_alike = self.saved is not None and self.sizes._replace(paths=sizes.paths) == sizes
+        return min(np.shape(self.solution.draws)[-1], sizes.paths) if is_alike else 0
 
 
 def sample(
@@ -87,20 +103,24 @@ def sample(
     held = sizes.paths
     if len(starts) <= MOST_STARTS_IN_BLOCKS:
         held = min(held, BLOCK >> (len(starts) - 1).bit_length())
-    studied = _studied(task, held)
+    earlier = previous.step_distance if previous else None
+    studied = _studied(task, held, earlier is not None and earlier.is_second_order)
     draws: Any = np.empty((len(starts), 0))
     saved: Any = None
-    if previous and previous.saved and previous.sizes._replace(paths=sizes.paths) == sizes:
+    if previous and previous.paths_kept_for(sizes):
         draws, saved = previous.solution.draws, previous.saved
-    first, bulk = (
-        draws.shape[-1],
-        Bulk.chosen(task, simulation, scheme, sizes.paths, seconds * (1 - studied / sizes.paths), precision),
-    )
-    is_rounded = precision == "float32" and bulk.rounding is not None  # then every draw is, so that an atom stays one
+    first = draws.shape[-1]
     if paths := range(first, min(first + studied - (saved.value.shape[-1] if saved else 0), held)):
         more = _with_coarse_paths(simulation, starts, paths, scheme, done)
         saved = more if saved is None else jax.tree.map(lambda *parts: np.concatenate(parts, -1), saved, more)
-        draws = draws if is_rounded else np.concatenate([draws, more.value[-1, 0]], -1)
+        draws = np.concatenate([draws, more.value[-1, 0]], -1)
+    left = sizes.paths - draws.shape[-1]
+    numbered = previous.numbered if previous and first else saved.value.shape[-1]
+    known = saved.value[-1, 0, :, :numbered]
+    bulk = Bulk.chosen(task, simulation, scheme, known, left, seconds * left / sizes.paths, precision)
+    is_rounded = precision == "float32" and bulk.rounding is not None
+    if is_rounded:  # then every draw is, so that an atom stays one
+        draws = draws[:, :first]
     if paths := range(draws.shape[-1], held):
         draws = np.concatenate([draws, bulk.returns(starts, paths, done)], -1)
     if not np.isfinite(draws).all():
@@ -117,10 +137,11 @@ def sample(
     stressed = previous.stressed if previous and is_alike else None
     if stressed is None and (count := stressed_count(simulation, len(starts), sizes.paths)):
         numbers, (tilted, weights) = range(FIRST_STRESSED, FIRST_STRESSED + count), with_stress(simulation)
-        found = _with_coarse_paths(tilted, starts, numbers, scheme)
-        stressed = Stressed.of(found, weights)
+        stressed = _stressed(tilted, starts, numbers, scheme, weights, law)
     with np.errstate(all="ignore"):  # coarse paths may have overflowed, which counts as an infinite error
-        errors, bias = estimate_errors(problem, simulation, law, sampled, saved, stressed, isinstance(scheme, Platen))
+        errors, bias, step_distance = estimate_errors(
+            problem, simulation, law, sampled, saved, stressed, isinstance(scheme, Platen), earlier
+        )
         law = law if problem.horizon is not None else without_false_atoms(law, saved, 1e-5 if is_rounded else 1e-11)
         endings = _endings(simulation, saved)
     solution = Solution(law, errors | plan.errors(len(starts)), bias, unfinished=_unfinished(task, saved))
@@ -131,9 +152,10 @@ def sample(
     if bulk.rounding is not None:
         solution = solution.with_error(ROUNDING, bulk.rounding)
     if not problem.is_random:
-        return Run(sizes, solution, endings)
+        return Run(sizes, solution, endings, step_distance=step_distance)
     split = partial(by_draw, simulation, starts, scheme, sizes.steps, draws) if problem.priors else None
-    return Run(sizes, solution._replace(draws=draws, sample=sampled, by_draw=split), endings, saved, stressed)
+    solution = solution._replace(draws=draws, sample=sampled, by_draw=split)
+    return Run(sizes, solution, endings, saved, stressed, step_distance, numbered)
 
 
 def _with_coarse_paths(
@@ -151,10 +173,29 @@ def _with_coarse_paths(
     return fine._replace(value=np.stack([fine.value, coarse], 1))
 
 
-def _studied(task: Task, paths: int) -> int:
+def _stressed(
+    simulation: Simulation, starts: np.ndarray, paths: range, scheme: Scheme, weights: np.ndarray, law: QuantileFunction
+) -> Stressed:
+    """Only the paths that end in a tail of the law can count, so the others need no coarse paths."""
+
+    def returns(level: int, numbers: range | np.ndarray) -> np.ndarray:
+        return simulate_all(
+            simulation.at_level(level), starts, numbers, scheme, observe, lambda saved: saved.last.value
+        )
+
+    fine = returns(0, paths)
+    coarse = fine.copy()
+    low, high = law.quantile(law.for_each_law([_TAIL, 1 - _TAIL])).T[..., None]
+    (far,) = np.nonzero(((fine < low) | (fine > high)).any(0))
+    if len(far) and not has_exact_steps(simulation.problem):
+        coarse[:, far] = returns(1, paths.start + far)
+    return Stressed(fine, coarse, weights[: len(paths)])
+
+
+def _studied(task: Task, paths: int, has_shown_order_two: bool = False) -> int:
     """Returns how many of the paths have coarse paths beside them."""
     # Where the step has order 2, the two stay so close that fewer show the bias above their noise.
-    share = 1 if task.target or not has_order_two(task.problem) else 2
+    share = 2 if (has_shown_order_two or has_order_two(task.problem)) and not task.target else 1
     return min(paths, max(min(max(paths // 4, 2**14) // share, _STUDIED // len(task.starts)), 2**11))
 
 
@@ -201,6 +242,6 @@ def sample_traced(task: Task, sizes: Sizes, scheme: Scheme) -> Solution:
     draws = jnp.where(jnp.isfinite(draws).all(-1, keepdims=True), draws, jnp.nan)
     law, sampled = from_draws(draws), Sample(paths, replicates_of(jax.lax.stop_gradient(draws)))
     known = (task.problem, simulation, law, sampled, saved, Stressed.of(rest, weights) if count else None)
-    errors, bias = estimate_errors(*jax.lax.stop_gradient(known), isinstance(scheme, Platen))
+    errors, bias, _ = estimate_errors(*jax.lax.stop_gradient(known), isinstance(scheme, Platen))
     errors |= plan.errors(len(starts))
     return Solution(law, errors, bias, draws, sample=sampled, unfinished=_unfinished(task, saved))

@@ -2,10 +2,13 @@
 
 import math
 
+import numpy as np
+
+from sdeprob.arrays import divide
 from sdeprob.errors import SolverError
 from sdeprob.problem.dates import MOST_DATES
 from sdeprob.problem.problem import FullProblem
-from sdeprob.simulation.orders import has_exact_steps
+from sdeprob.simulation.orders import has_exact_steps, has_order_two, may_have_order_two
 from sdeprob.simulation.time_grid import FIRST_PAIRS, piece_weights
 from sdeprob.simulation.time_scales import rates_at
 from sdeprob.solvers.monte_carlo.errors import HORIZON_CUT, TIME_STEP
@@ -18,7 +21,24 @@ from sdeprob.timing.timeline import last_breakpoint
 _FEWEST_PERIODS = 24  # of dates before the cut, so that the last windows show how their payments fade
 _PATIENCE = 500  # of the model's own time scales, after which a return that has not faded never will
 _LEAST_POWER = 1.05  # of 1 / t, at which a return that is finite must stop changing
-_STEP_SHARE, _CUT_SHARE = 0.3, 0.1  # of the tolerance
+_STEP_SHARE = 0.3  # of the tolerance, for the error of the steps
+_CUT_SHARE = 0.1  # of the tolerance, for the error of the cut
+_MOST_STEP_GROWTH = 4  # from one run to the next; beyond that, the order of the error cannot be trusted
+
+
+def bias_goal(tol: float, step_error: float, least_sampling: float, steps_cost_paths: bool) -> float:
+    """Returns the error beside which the biases are to be small.
+
+    `least_sampling` is the sampling error with the most paths that can be had at the present steps. Biases far below it
+    are not worth their cost.
+    """
+    if not steps_cost_paths:
+        return min(tol, 2.4 * (tol - least_sampling)) if least_sampling < 0.9 * tol else least_sampling
+    # With f times the steps, and so 1 / f of the paths, the error is step_error / f² + least_sampling √f. It is least
+    # where the first term is a quarter of the second, which is about the share of the goal that the steps are given.
+    factor = np.clip(divide(4 * step_error, least_sampling, np.inf) ** 0.4, 1, _MOST_STEP_GROWTH)
+    sampling = float(least_sampling * np.sqrt(factor))
+    return tol if sampling < (1 - _STEP_SHARE - _CUT_SHARE) * tol else sampling
 
 
 def less_biased(run: Run, given: Sizes, task: Task, solution: Solution, goal: float) -> Sizes:
@@ -58,7 +78,10 @@ def less_biased(run: Run, given: Sizes, task: Task, solution: Solution, goal: fl
             )
             steps = max(steps, fewest_steps(task, until, growth))
         if step > _STEP_SHARE * goal and (cut < 10 * step or until == sizes.until or step > 0.1):
-            steps *= min(max(1.1 * math.sqrt(step / (_STEP_SHARE * goal)), 1.5), 4)
+            # Once the next run has shown the order to be 2, half as much of the coarse paths' distance will count.
+            has_shown_it = run.step_distance is None or run.step_distance.is_second_order or has_order_two(problem)
+            expected = step / 2 if may_have_order_two(problem) and not has_shown_it else step
+            steps *= min(max(1.1 * math.sqrt(expected / (_STEP_SHARE * goal)), 1.5), _MOST_STEP_GROWTH)
         steps = sizes.steps if steps == sizes.steps else even(steps)
     return Sizes(sizes.paths, steps, until, growth)
 

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 
 from sdeprob.arrays import is_staging, is_traced
-from sdeprob.devices import is_accelerated
+from sdeprob.devices import full_precision, is_accelerated
 
 # XLA's newer emitters take half as long again to compile these, and run no faster. Later versions have no choice.
 _OPTIONS: dict[str, Any] = {"xla_cpu_use_fusion_emitters": False} if jax.__version__.startswith("0.10.") else {}
@@ -24,7 +24,7 @@ def compiled(function: Callable[..., Any], static_argnames: Any = (), is_small: 
 
     @wraps(function)
     def call(*arguments: Any) -> Any:
-        with jax.default_matmul_precision("highest"):
+        with full_precision():
             # Only an outermost call can have options, and these would slow an accelerator.
             is_plain = is_staging() or is_traced(arguments) or is_accelerated()
             return (inner if is_plain else on_a_cpu)(*arguments)
