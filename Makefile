@@ -22,14 +22,16 @@ rewrite:
 	SDEPROB_REWRITE=1 $(MAKE) manual
 
 quick: $(VENV)/.installed
-	$(VENV)/bin/pytest -q -n 2 -m "not verify" tests/test_switches.py tests/test_returns.py tests/test_arviz.py tests/test_plots.py tests/test_files.py tests/test_generator.py tests/test_environments.py tests/test_path_engine.py tests/test_traced_functions.py
+	$(VENV)/bin/pytest -q -n 2 -m "not verify" tests/native tests/test_switches.py tests/test_returns.py tests/test_arviz.py tests/test_plots.py tests/test_files.py tests/test_generator.py tests/test_environments.py tests/test_path_engine.py tests/test_traced_functions.py
 
-# It uses the environment that is active, whose JAX sees the GPU.
+# It uses the environment that is active, whose JAX sees the GPU. Empty flags keep the tests from lowering XLA's effort.
 gpu:
-	$(PYTHON) -m pytest -q -m "not verify" tests/test_devices.py tests/test_precision.py tests/test_path_engine.py tests/test_generator.py
-	$(PYTHON) -m pytest -q tests/test_monte_carlo.py tests/test_generator_form.py -m "not verify" -k "tolerance"
+	XLA_FLAGS= $(PYTHON) -m pytest -q tests/test_path_engine.py
+	XLA_FLAGS= $(PYTHON) -m pytest -q -m "not verify" tests/test_devices.py tests/test_precision.py tests/test_generator.py
+	XLA_FLAGS= $(PYTHON) -m pytest -q tests/test_monte_carlo.py tests/test_generator_form.py -m "not verify" -k "tolerance"
+	$(PYTHON) -m benchmarks.back_ends
+	$(PYTHON) -m benchmarks.overheads tiny jumps billion
 	$(PYTHON) -m benchmarks.speed
-	$(PYTHON) -m benchmarks.overheads tiny jumps
 
 lint: $(VENV)/.installed
 	$(VENV)/bin/ruff check .

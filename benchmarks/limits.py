@@ -33,7 +33,7 @@ def budgets(budget=2.0):
 def interrupts(after=8.0):
     signal.signal(signal.SIGINT, signal.default_int_handler)
     for solver in (
-        sp.MonteCarlo(paths=8192, steps=5_000_000),
+        sp.MonteCarlo(paths=8192, steps=50_000_000),
         sp.HJB(),
         sp.NeuralQuantiles(iterations=10**6),
         *TRANSITIONS[:2],

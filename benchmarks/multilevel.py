@@ -9,7 +9,6 @@ for the coarse paths of its error estimate.
 
 import itertools
 import sys
-from functools import partial
 
 import jax
 import numpy as np
@@ -17,7 +16,7 @@ from scipy.ndimage import uniform_filter1d
 
 from benchmarks.timing import first_and_best, machine
 from sdeprob.problem.build import build_problem
-from sdeprob.simulation.runs import simulate_all
+from sdeprob.simulation.runs import simulate_levels
 from sdeprob.simulation.scheme import Platen
 from sdeprob.solvers.monte_carlo.planning import Sizes, plan_simulation
 from sdeprob.solvers.monte_carlo.sampling import _studied
@@ -36,12 +35,13 @@ def returns(name, steps, paths, seed, runs_coarse):
         problem = build_problem(model)
         starts = np.asarray(problem.layout.flatten("x0", model.x0))[None]
         plan = plan_simulation(Task(problem, starts, 1.0, np.uint32([seed, steps])), Sizes(paths, steps, *SPANS[name]))
-    simulation = plan.simulation._replace(runs_coarse=np.bool_(runs_coarse))
-    return partial(simulate_all, simulation, starts, range(paths), Platen(), observe, lambda seen: seen.value[-1])
+    arguments = (plan.simulation, starts, range(paths), Platen(), observe, lambda seen: seen.value)
+    return lambda: simulate_levels(*arguments, levels=1 + runs_coarse)[-1]
 
 
 def compare(name):
     quantiles, seconds, truth = {}, {}, case(name)[1]
+    task = Task(build_problem(case(name)[0]), np.zeros((1, 1)), 1.0, None)
     for steps in STEPS:
         draws = np.array([returns(name, steps, PATHS[-1], seed, True)()[:, 0] for seed in range(SEEDS)])
         for paths in PATHS:
@@ -52,7 +52,7 @@ def compare(name):
     def outcome(window, steps, paths, *finer):
         estimate, time = quantiles[steps, paths][:, 0], paths * seconds[steps, False]
         if not finer:
-            time += _studied(paths, 1) * (seconds[steps, True] - seconds[steps, False])
+            time += _studied(task, paths) * (seconds[steps, True] - seconds[steps, False])
         for level, fewer in enumerate(finer, 1):
             estimate = estimate - uniform_filter1d(np.diff(quantiles[steps << level, fewer], axis=1)[:, 0], window)
             time += fewer * seconds[steps << level, True]

@@ -8,7 +8,7 @@ import warnings
 from functools import partial
 
 import sdeprob as sp
-from benchmarks.speed import ou_with_jumps
+from benchmarks.models import ou_with_jumps
 from benchmarks.timing import SETUP, first_and_best, in_new_process, machine
 from models.quadratic_cost import model
 
@@ -26,7 +26,7 @@ def imports():
 
 
 def jumps(paths=2**16):
-    jumping, seconds = ou_with_jumps()[0], {}
+    jumping, seconds = ou_with_jumps(), {}
     for label, one in (("plain", jumping.replace(jumps=[])), ("with jumps", jumping)):
         solvers = (sp.MonteCarlo(paths=paths, steps=steps, until=8.0, precision="float64") for steps in (256, 512))
         seconds[label] = [first_and_best(partial(one.evaluate_returns, solver=each), 5)[1] for each in solvers]

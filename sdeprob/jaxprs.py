@@ -1,7 +1,7 @@
 """What a traced function computes, and refusing a gradient that would miss a term."""
 
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import jax
@@ -10,8 +10,22 @@ from jax.extend.core import Literal, jaxprs_in_params
 
 from sdeprob.errors import SolverError
 
+PATH_AXIS = "paths"  # the name of the axis over which `lax.pmax` may ask whether a condition holds for any path
 JUMPS = {"gt", "ge", "lt", "le", "eq", "ne", "sign", "floor", "ceil", "round", "rem", "argmax", "argmin", "to_integer"}
 KINKS = {"max", "min", "abs", "clamp", "reduce_max", "reduce_min"}
+
+
+def traced_for_one_path(function: Callable[..., Any], *arguments: Any) -> tuple[Any, Any]:
+    """Returns the function's closed jaxpr, and the shapes of its results. It may ask about the other paths."""
+    return jax.make_jaxpr(function, axis_env=[(PATH_AXIS, 2)], return_shape=True)(*arguments)
+
+
+def scan_layout(params: Mapping[str, Any]) -> tuple[int, int]:
+    """Returns how many of a scan's inputs are constants, and how many after those are carried."""
+    if "ft_in" in params:  # newer versions of JAX give the inputs' structure in place of the two counts
+        constants, carried, _ = params["ft_in"].unpack()
+        return len(constants), len(carried)
+    return params["num_consts"], params["num_carry"]
 
 
 def may_jump(function: Callable[[Any], Any], example: Any) -> bool:

@@ -7,11 +7,15 @@ from pathlib import Path
 import jax
 import numpy as np
 import pytest
+from scipy import stats
 
 import sdeprob as sp
-from sdeprob import devices
+from sdeprob import clock, devices
+from sdeprob.jaxprs import equations
 from sdeprob.problem.build import build_problem
-from sdeprob.simulation import costs
+from sdeprob.simulation import costs, runs
+from sdeprob.simulation.scheme import Platen
+from sdeprob.solvers.monte_carlo import blocks, sampling
 from tests import families
 from tests.sweeps import swept
 
@@ -25,7 +29,9 @@ def accelerator(monkeypatch):
     """Takes the device for one that is 32 times as fast as two cores, with so many bytes free."""
 
     def pretend(free=2**36):
-        monkeypatch.setattr(devices, "is_accelerated", lambda: True)
+        for name, module in list(sys.modules.items()):
+            if name.startswith("sdeprob.") and hasattr(module, "is_accelerated"):
+                monkeypatch.setattr(module, "is_accelerated", lambda: True)
         monkeypatch.setattr(devices, "free_bytes", lambda: free)
         monkeypatch.setattr(costs, "speed", lambda: costs.Speed(32, 2e-5))
 
@@ -73,7 +79,7 @@ def test_each_kernel_of_a_solver_that_the_host_drives_lowers_for_cuda(solver, mo
 
 
 @pytest.mark.parametrize("name", ["ou", "shot-noise"])
-def test_paths_need_no_implicit_transfer(name):
+def test_paths_need_no_implicit_transfer(name, only_xla):
     model = families.case(name)[0]
     expected = model.evaluate_returns(solver=sp.MonteCarlo(), tol=0.03).mean()
     with jax.transfer_guard("disallow"), jax.transfer_guard_host_to_device("disallow"):
@@ -102,14 +108,72 @@ print(used)
     assert run.stdout.strip() == "{1}", run.stderr
 
 
-def test_wide_chunks_need_many_paths_and_free_memory(accelerator, monkeypatch):
+def test_a_chunk_is_as_wide_as_the_paths_and_the_free_memory_allow(accelerator, monkeypatch):
     monkeypatch.setattr(devices, "is_accelerated", lambda: False)
     problem = build_problem(families.ou()[0])
     narrow = costs.chunk_size(problem, 10**9)
     accelerator()
-    assert [costs.chunk_size(problem, paths) for paths in (2 * narrow, 10**9)] == [narrow, 32 * narrow]
+    widths = [costs.chunk_size(problem, paths) // narrow for paths in (narrow, 2 * narrow, 10**9)]
+    assert widths == [1, 4, 64]
     accelerator(free=2**29)
-    assert narrow < costs.chunk_size(problem, 10**9) < 32 * narrow
+    assert narrow < costs.chunk_size(problem, 10**9) < 64 * narrow
+
+
+def test_few_long_paths_return_to_the_cpu_and_many_do_not(accelerator, monkeypatch):
+    accelerator()
+    problem = build_problem(families.ou()[0])
+    assert not costs.forecast(problem, Platen(), 10**6, 100).prefers_kernel
+    monkeypatch.setattr(runs, "run_on_xla", None)
+    model, law = families.ou(theta=2000.0, beta=1.0)
+    returns = model.evaluate_returns(solver=sp.MonteCarlo(), tol=0.03)
+    assert returns.converged and families.true_error(returns, law.quantile(families.LEVELS)) < 0.03
+
+
+def test_an_accelerator_waits_for_the_host_at_one_loop_alone(accelerator):
+    """A `while` has a condition that the host must read, and a `scan` has a fixed length."""
+    accelerator()
+    model = families.case("two-barrier")[0].replace(events=[sp.At(every=0.5, reward=1.0)])
+    solver = sp.MonteCarlo(paths=1024, steps=16, until=4.0)
+    jaxpr = jax.make_jaxpr(lambda x0: model.evaluate_returns(x0, solver=solver).error)(0.0).jaxpr
+    loops = [equation for equation in equations(jaxpr) if equation.primitive.name == "while"]
+    within = {inner.primitive.name for loop in loops for inner in equations(loop.params["body_jaxpr"].jaxpr)}
+    assert "scan" in within and within.isdisjoint({"while", "cond"})
+
+
+def test_every_matrix_product_of_a_path_has_full_precision():
+    matrix = np.eye(10) + 0.1
+    model = sp.Model(x0=np.ones(10), drift=lambda x: -matrix @ x, diffusion=matrix, reward=lambda x: x[0], horizon=1.0)
+    solver = sp.MonteCarlo(paths=64, steps=4)
+    text = for_cuda(jax.jit(lambda x0: model.evaluate_returns(x0, solver=solver).mean()), np.ones(10))
+    products = [line for line in text.splitlines() if "stablehlo.dot_general" in line]
+    assert len(products) >= 3 and all("HIGHEST" in line for line in products)
+
+
+def test_sorting_and_tallies_on_the_device_give_the_law_of_those_on_the_host(accelerator, monkeypatch):
+    model = sp.Model(x0=0.0, diffusion=1.0, horizon=1.0, terminal_reward=lambda x: x.clip(0))
+    options = {"x0": [0.0, 1.0], "solver": sp.MonteCarlo(paths=2**17 + 1000, steps=2, precision="float64")}
+    monkeypatch.setattr(sampling, "BLOCK", 2**16)
+    on_the_host = model.evaluate_returns(**options)
+    accelerator()
+    monkeypatch.setattr(devices, "_WORTH_A_TRANSFER", 1000)
+    monkeypatch.setattr(costs, "_suits_the_kernel", lambda problem: False)
+    summary = blocks._summary_on_the_device
+    kinds = []
+    monkeypatch.setattr(
+        blocks, "_summary_on_the_device", lambda *given: kinds.append(type(given[1])) or summary(*given)
+    )
+    on_the_device = model.evaluate_returns(**options)
+    assert len(kinds) == 4 and np.ndarray not in kinds
+    assert sp.distance(on_the_device, on_the_host).max() < 1e-5
+    assert on_the_device.cdf(0.0) == pytest.approx(stats.norm.cdf([0.0, -1.0]), abs=1e-4)
+
+
+def test_waiting_for_an_accelerator_counts_against_the_budget(accelerator, monkeypatch):
+    monkeypatch.undo()  # which lets the clock run
+    readings = iter([(0.0, 0.0, 0.0, 0.0), (0.1, 0.1, 5.0, 1.0)])
+    monkeypatch.setattr(clock, "_readings", lambda: next(readings))
+    accelerator()
+    assert clock.Stopwatch().seconds() == 4
 
 
 @pytest.mark.verify

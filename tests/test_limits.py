@@ -110,8 +110,8 @@ def test_a_dimension_past_the_limit_is_refused(arguments, message):
 
 @pytest.mark.parametrize("solver", [None, sp.HJB()])
 def test_too_many_jumps_are_refused(solver):
-    with pytest.raises(sp.SolverError, match=r"about 1e\+06 jumps"):
-        sp.Model(x0=0.0, horizon=1.0, jumps=[sp.Jumps(rate=1e6, reward=1e-6)]).evaluate_returns(solver=solver)
+    with pytest.raises(sp.SolverError, match=r"about 1e\+08 jumps"):
+        sp.Model(x0=0.0, horizon=1.0, jumps=[sp.Jumps(rate=1e8, reward=1e-8)]).evaluate_returns(solver=solver)
 
 
 def test_a_level_that_overruns_the_clock_gives_way_to_the_one_before(monkeypatch):

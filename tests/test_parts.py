@@ -20,7 +20,7 @@ MEANS, COVARIANCE = np.array([3, 0, 0]), np.array([[1, 1, 0], [1, 4, 0], [0, 0, 
 
 @pytest.fixture(scope="module")
 def found():
-    return BOOK.evaluate_returns()
+    return BOOK.evaluate_returns(solver=sp.MonteCarlo(paths=49152))
 
 
 def test_parts_have_their_own_laws_and_the_gaussian_covariance(found):

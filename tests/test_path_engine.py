@@ -1,6 +1,7 @@
 """The engine takes new kinds of event, can be stopped and resumed, and gives the same paths in each back end."""
 
 import logging
+from functools import partial
 
 import equinox as eqx
 import jax
@@ -13,7 +14,8 @@ from scipy import special
 import sdeprob as sp
 from sdeprob.problem.build import build_problem, with_its_start
 from sdeprob.simulation import loops, native_backend
-from sdeprob.simulation.engine import Simulation, advance_path, over_paths, start_path
+from sdeprob.simulation.batching import over_paths
+from sdeprob.simulation.engine import Simulation, advance_path, start_path
 from sdeprob.simulation.events import events_of
 from sdeprob.simulation.events.protocol import Event
 from sdeprob.simulation.loops import Loops
@@ -27,6 +29,8 @@ from sdeprob.solvers.monte_carlo.saved import observe
 from sdeprob.solvers.solution import Task
 from sdeprob.timing.timeline import find_timeline
 from tests import families
+from tests.native.running import by_vmap
+from tests.native.test_primitives import CONTROL_FLOW
 from tests.sweeps import swept
 
 
@@ -42,9 +46,9 @@ class Engine:
             events = (*events_of(problem), *more)
 
             def start(number):
-                return start_path(simulation, noise.origin(problem, jnp.zeros(1), number), events)
+                return start_path(simulation, noise.origin(problem, jnp.zeros(1), number, Loops()), events)
 
-            self.first = jax.jit(over_paths(start))(np.arange(paths, dtype=np.uint32))
+            self.first = jax.jit(partial(over_paths, start))(np.arange(paths, dtype=np.uint32))
 
         def keep(_, state):
             return state._replace(origin=None, memory=(), remainder=None)
@@ -52,8 +56,8 @@ class Engine:
         @jax.jit
         def run(states, first, last):
             return over_paths(
-                lambda state: advance_path(simulation, state, first, last, Platen(), keep, Loops(), events)
-            )(states)
+                lambda state: advance_path(simulation, state, first, last, Platen(), keep, Loops(), events), states
+            )
 
         self._run = run
 
@@ -193,6 +197,46 @@ def test_a_primitive_that_the_kernel_lacks_goes_to_xla(caplog):
     nodes, weights = np.polynomial.hermite_e.hermegauss(60)
     assert returns.mean() == pytest.approx(weights @ special.digamma(2 + nodes**2) / weights.sum(), abs=1e-3)
     assert "digamma" in caplog.text
+
+
+def test_batching_agrees_with_vmap_in_values_and_gradients():
+    def function(weights, x, t):
+        joined = jnp.array([x[0] * t, 2.0, jax.nn.relu(x[2])]) + weights @ x
+        longer = jnp.concatenate([joined, weights[0], x[:0]])
+        branch = jax.lax.cond(t > 0, jnp.sin, jnp.cos, x.sum())
+        return {"wide": jnp.where(x[:, None] > t, weights, x), "long": longer**2 / (2 + branch), "fixed": weights[1]}
+
+    rng = np.random.default_rng(0)
+    weights, x, t = (rng.normal(size=shape).astype(np.float32) for shape in [(3, 3), (3, 3), 3])
+
+    def outcome(batched):
+        def total(weights):
+            values = batched(lambda *path: function(weights, *path), x, t)
+            return sum(jnp.sin(part).sum() for part in values.values()), values
+
+        return jax.tree.leaves(jax.jit(jax.grad(total, has_aux=True))(weights))
+
+    expected = outcome(lambda function, *paths: jax.vmap(function, -1, -1)(*paths))
+    for ours, theirs in zip(outcome(over_paths), expected, strict=True):
+        np.testing.assert_allclose(ours, theirs, rtol=1e-4, atol=1e-5, strict=True)
+
+
+def test_batching_agrees_with_vmap_on_loops_that_draw():
+    def draws(words, mean):
+        return jax.random.poisson(jax.random.wrap_key_data(words), mean, (2,))
+
+    arguments = np.arange(16, dtype=np.uint32).reshape(2, 8), np.geomspace(1.5, 50, 8, dtype=np.float32)
+    ours = jax.jit(lambda *paths: over_paths(draws, *paths))(*arguments)
+    np.testing.assert_array_equal(ours, jax.jit(jax.vmap(draws, -1, -1))(*arguments), strict=True)
+
+
+@pytest.mark.parametrize("function", CONTROL_FLOW)
+def test_batching_agrees_with_vmap_on_control_flow(function):
+    x = np.random.default_rng(0).normal(size=(3, 7))
+    with jax.enable_x64(True):
+        ours = jax.jit(partial(over_paths, partial(function, 0.7)))(x)
+    expected = by_vmap(function, x, shared=[0.7])
+    jax.tree.map(partial(np.testing.assert_allclose, rtol=1e-12, strict=True), ours, expected)
 
 
 def test_a_coefficient_may_check_its_input_with_equinox():

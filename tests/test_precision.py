@@ -24,7 +24,7 @@ def every_run_is_long(monkeypatch):
     monkeypatch.setattr(bulk, "LONG_RUN", 0.0)
 
 
-@pytest.mark.parametrize(("model", "precision", "share"), [(NEAR, None, 0.75), (FAR, None, 0), (NEAR, "float64", 0)])
+@pytest.mark.parametrize(("model", "precision", "share"), [(NEAR, None, 0.875), (FAR, None, 0), (NEAR, "float64", 0)])
 def test_float32_is_chosen_only_where_it_does_no_harm(model, precision, share, every_run_is_long):
     solver = sp.MonteCarlo(paths=2**17, steps=6, precision=precision)
     returns = model.evaluate_returns(solver=solver)

@@ -8,6 +8,8 @@ import logging
 from collections.abc import Callable
 from typing import Any
 
+import jax
+
 from sdeprob.simulation.mapping import PathMap
 from sdeprob.simulation.native.program import Unsupported
 from sdeprob.simulation.native_backend import run_natively
@@ -24,9 +26,14 @@ def map_paths(
     on_xla: Callable[[], Any] | None = None,
 ) -> Any:
     """Returns the job's results, and tells `report` of further paths. By default XLA takes them all in one chunk."""
-    if prefers_kernel:
-        try:
-            return run_natively(job, report)
-        except Unsupported as reason:
-            _logger.info("XLA takes these paths, since the native kernel lacks %s.", reason)
-    return on_xla() if on_xla else run_on_xla(job, report, job.count)
+    with jax.enable_x64(job.problem.is_float64):
+        if prefers_kernel:
+            try:
+                return run_natively(job, report)
+            except Unsupported as reason:
+                log_refusal(reason)
+        return on_xla() if on_xla else run_on_xla(job, report, job.count)
+
+
+def log_refusal(reason: Unsupported) -> None:
+    _logger.info("XLA takes these paths, since the native kernel does not take %s.", reason)

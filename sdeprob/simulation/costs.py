@@ -14,8 +14,10 @@ from sdeprob.arrays import Array
 from sdeprob.caching import kept_with_first
 from sdeprob.problem.problem import FullProblem
 from sdeprob.simulation import threefry
+from sdeprob.simulation.backends import log_refusal
 from sdeprob.simulation.events import events_of
-from sdeprob.simulation.native.kernel import takes
+from sdeprob.simulation.native.kernel import check
+from sdeprob.simulation.native.program import Unsupported
 from sdeprob.simulation.scheme import Scheme
 from sdeprob.simulation.step import channels
 
@@ -107,7 +109,13 @@ def _kernel_step_seconds(problem: FullProblem, scheme: Scheme, jumps: float) -> 
 @kept_with_first
 def _suits_the_kernel(problem: FullProblem) -> bool:
     """Tells from the coefficients alone, so that nothing has to be traced. The kernel may still refuse the whole."""
-    return all(takes(one.program.jaxpr, len(one.constants)) for one in problem.coefficients)
+    try:
+        for coefficient in problem.coefficients:
+            check(coefficient.program.jaxpr, len(coefficient.constants))
+    except Unsupported as reason:
+        log_refusal(reason)
+        return False
+    return True
 
 
 def _step_work(problem: FullProblem, scheme: Scheme, jumps: float) -> float:

@@ -9,12 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Int, UInt32
 
-from sdeprob.devices import full_precision
 from sdeprob.problem.problem import FullProblem
+from sdeprob.simulation.batching import over_paths
 from sdeprob.simulation.events import events_of
 from sdeprob.simulation.events.protocol import Event
 from sdeprob.simulation.loops import Loops
-from sdeprob.simulation.native.reading import PATH_AXIS
 from sdeprob.simulation.noise import NoiseSource
 from sdeprob.simulation.scheme import Platen, Scheme
 from sdeprob.simulation.state import Origin, PathState
@@ -80,7 +79,7 @@ def simulate_path(
     loops: Loops,
 ) -> Any:
     """Returns what is observed of a new path, with the save times on a first axis. Its number fixes its noise."""
-    origin = simulation.noise.origin(simulation.problem, start, number)
+    origin = simulation.noise.origin(simulation.problem, start, number, loops)
     stops = jnp.asarray(simulation.save_pairs, np.int32)
 
     def to_save_time(carry: tuple[PathState, ArrayLike], stop: Array) -> tuple[tuple[PathState, Array], Any]:
@@ -92,16 +91,6 @@ def simulate_path(
     if len(stops) == 1:
         return jax.tree.map(lambda array: jnp.asarray(array)[None], to_save_time(first, stops[0])[1])
     return jax.lax.scan(to_save_time, first, stops)[1]
-
-
-def over_paths(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Returns `jax.vmap` of a function of one path. Arguments and results have the paths on their last axis."""
-
-    def batched(*arguments: Any) -> Any:
-        with full_precision():
-            return jax.vmap(function, in_axes=-1, out_axes=-1, axis_name=PATH_AXIS)(*arguments)
-
-    return batched
 
 
 def simulate_batch(
@@ -123,7 +112,7 @@ def simulate_batch(
 def _simulate_batch(
     simulation: Simulation, starts: Array, numbers: Array, scheme: Scheme, observe: Observer, loops: Loops
 ) -> Any:
-    return over_paths(partial(simulate_path, simulation, scheme=scheme, observe=observe, loops=loops))(starts, numbers)
+    return over_paths(partial(simulate_path, simulation, scheme=scheme, observe=observe, loops=loops), starts, numbers)
 
 
 def transition(

@@ -18,12 +18,8 @@ def explain_failure(
 ) -> SolverError:
     """Replay the first failed path, and say what happened to it, in an error to raise."""
     start, path = divmod(int(np.argmin(is_finite)), paths)
-    problem, saves = simulation.problem, np.rint(np.linspace(0, simulation.save_pairs[-1], _LOOKS)).astype(int)
-    replay = simulation._replace(save_pairs=saves)
-    saved = simulate_all(
-        replay, starts[[start]], range(path, path + 1), scheme, _observe, lambda saved: saved.always, alone=True
-    )
-    times, states, accrued = (array[..., 0, 0] for array in saved)
+    problem = simulation.problem
+    saves, times, states, accrued = _replayed(simulation, starts[start], path, scheme)
     opening = f"{100 * (1 - is_finite.mean()):.3g}% of paths became NaN or infinite, and none may be dropped. "
 
     is_sound = np.isfinite(states).all(1) & np.isfinite(accrued)
@@ -51,6 +47,32 @@ def explain_failure(
         f"{opening}{culprit} is not finite {when}, close to {where}. If it takes the root or logarithm of a "
         "component that cannot go below 0, declare that with nonnegative=."
     )
+
+
+def _replayed(simulation: Simulation, start: np.ndarray, path: int, scheme: Scheme) -> list[np.ndarray]:
+    """Returns counts of pairs, and the path's time, state and return after each. They crowd where it fails.
+
+    An unstable step can take the state from its usual size to NaN between two looks, and would then go unnoticed.
+    """
+    found: list[np.ndarray] = []
+    first = 0
+    last = int(simulation.save_pairs[-1])
+    while True:
+        saves = np.rint(np.linspace(first, last, _LOOKS)).astype(int)
+        replay = simulation._replace(save_pairs=saves)
+        saved = simulate_all(
+            replay, start[None], range(path, path + 1), scheme, _observe, lambda saved: saved.always, alone=True
+        )
+        looks = [saves, *(array[..., 0, 0] for array in saved)]
+        found = (
+            [np.concatenate([earlier[found[0] < first], later]) for earlier, later in zip(found, looks, strict=True)]
+            if found
+            else looks
+        )
+        failed = int(np.argmin(np.isfinite(looks[2]).all(1) & np.isfinite(looks[3])))
+        if failed == 0 or last - first < _LOOKS:
+            return found
+        first, last = saves[failed - 1 : failed + 1]
 
 
 def _observe(problem: FullProblem, state: PathState) -> tuple[Array, Array, Array]:

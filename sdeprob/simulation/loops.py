@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Bool
 
 from sdeprob.devices import is_accelerated
-from sdeprob.simulation.native.reading import PATH_AXIS
+from sdeprob.jaxprs import PATH_AXIS
 from sdeprob.simulation.state import choose
 
 Carry = TypeVar("Carry")
@@ -26,10 +26,13 @@ class Loops(NamedTuple):
         fixed_pairs: If not 0, the loop over pairs of steps has this length, as reverse-mode gradients need.
         turns_per_test: An accelerator waits for the host at each test of a condition that it computes. So it takes
             this many turns between two tests, and discards those that come after the condition has failed.
+        branches_by_path: Whether work that no path in a vector needs is skipped, as the native kernel can. XLA steps so
+            many paths together that some nearly always need it.
     """
 
     fixed_pairs: int = 0
     turns_per_test: int = 1
+    branches_by_path: bool = False
 
     @classmethod
     def for_xla(cls, fixed_pairs: int = 0) -> "Loops":
@@ -68,17 +71,23 @@ class Loops(NamedTuple):
         """Takes the two steps of a pair, or the one step of a coarse path."""
         if isinstance(is_coarse, int) and is_coarse:
             return turn(np.int32(0), carry)  # type: ignore[arg-type]
-        if isinstance(is_coarse, int) or self == Loops():
+        if isinstance(is_coarse, int) or not (self.fixed_pairs or self.turns_per_test > 1):
             return jax.lax.fori_loop(np.int32(0), np.int32(2) - is_coarse, turn, carry)
         return jax.lax.fori_loop(
             0, 2, lambda half, carry: choose(half + is_coarse < 2, turn(half, carry), carry), carry
         )
 
     def only_if(self, condition: ArrayLike, change: Callable[[Carry], Carry], carry: Carry) -> Carry:
-        """Makes the change if the condition holds. An accelerator would wait for the host to branch."""
+        """Makes the change if a condition that all paths share holds. An accelerator would wait for the host to branch."""
         if self.turns_per_test > 1:
             return choose(condition, change(carry), carry)
         return jax.lax.cond(condition, change, lambda carry: carry, carry)
+
+    def only_where(self, condition: ArrayLike, change: Callable[[Carry], Carry], carry: Carry) -> Carry:
+        """Makes the change if a condition of the path's own holds."""
+        if self.branches_by_path:
+            return jax.lax.cond(condition, change, lambda carry: carry, carry)
+        return choose(condition, change(carry), carry)
 
 
 def for_any_path(condition: Bool[Array, ""]) -> Bool[Array, ""]:

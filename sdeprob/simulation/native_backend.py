@@ -9,12 +9,12 @@ import numpy as np
 
 from sdeprob.caching import Keyed, kept_with_first
 from sdeprob.clock import not_counted
+from sdeprob.jaxprs import traced_for_one_path
 from sdeprob.problem.problem import FullProblem
 from sdeprob.simulation.loops import Loops
 from sdeprob.simulation.mapping import PathFunction, PathMap
 from sdeprob.simulation.native.kernel import Call, Kernel
 from sdeprob.simulation.native.program import Unsupported
-from sdeprob.simulation.native.reading import traced
 from sdeprob.threads import THREADS, work_together
 
 _MOST_KERNELS = 64  # that are kept, at a few megabytes each
@@ -77,7 +77,9 @@ def _compiled(request: Keyed) -> _Compiled | str:
 
 def _compile(function: PathFunction, problem: FullProblem, shared: Any, own: Any) -> _Compiled:
     one_path = jax.tree.map(lambda leaf: leaf[..., 0], own)
-    closed, shapes = traced(functools.partial(function, loops=Loops()), problem, shared, one_path, np.uint32(0))
+    closed, shapes = traced_for_one_path(
+        functools.partial(function, loops=Loops(branches_by_path=True)), problem, shared, one_path, np.uint32(0)
+    )
     kernel = Kernel(closed, len(jax.tree.leaves((problem, shared))))
     return _Compiled(kernel, jax.tree.unflatten(jax.tree.structure(shapes), range(len(kernel.results))))
 

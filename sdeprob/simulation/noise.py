@@ -10,6 +10,7 @@ from sdeprob.problem import priors
 from sdeprob.problem.problem import FullProblem
 from sdeprob.problem.tracing import Point
 from sdeprob.simulation import sobol, threefry
+from sdeprob.simulation.loops import Loops
 from sdeprob.simulation.sobol_bridge import SobolBridge
 from sdeprob.simulation.state import Origin
 from sdeprob.simulation.stress import Stress
@@ -49,7 +50,7 @@ class NoiseSource(NamedTuple):
         words = threefry.hashed(threefry.scrambled(key), group, np.uint32(2**32 - 4))
         return priors.drawn(problem.priors, jnp.stack(words))
 
-    def origin(self, problem: FullProblem, start: Array, path: Array) -> Origin:
+    def origin(self, problem: FullProblem, start: Array, path: Array, loops: Loops) -> Origin:
         """Returns all that one path draws at its start. It comes from the highest counters, which no step reaches."""
         key = threefry.scrambled(self.key)
         number = path if self.sharing is None else path % self.sharing.period * self.sharing.stride
@@ -69,7 +70,7 @@ class NoiseSource(NamedTuple):
             start_words = jnp.stack(threefry.hashed(words, np.uint32(0), np.uint32(2**32 - 1)))
             start = problem.given(params).start(Point(problem.t0, None), start_words)  # type: ignore[misc]
         origin = Origin(number, start, params, words, survival, (early, late), hazards, spare, sums, early_jumps)
-        return origin if self.stress is None else self.stress.applied(origin, path)
+        return origin if self.stress is None else self.stress.applied(origin, path, loops)
 
 
 def _from_sobol_point(

@@ -38,4 +38,4 @@ def discounting(decay: ArrayLike, loops: Loops) -> Discounting:
         late = (mean - factor) / large
         return Discounting(factor, mean - late, late)
 
-    return loops.only_if(~is_small, in_closed_form, Discounting(1 - small * mean, early, mean - early))
+    return loops.only_where(~is_small, in_closed_form, Discounting(1 - small * mean, early, mean - early))

@@ -84,8 +84,7 @@ def simulate_all(
             run_chunk = None if pairs is None else _Staged(function, pairs)
             return run_on_xla(job, report, size, run_chunk, stays_on_device=stays_on_device)
 
-        with jax.enable_x64(problem.is_float64):
-            results = map_paths(job, report, prefers_kernel=forecast.prefers_kernel, on_xla=on_xla)
+        results = map_paths(job, report, prefers_kernel=forecast.prefers_kernel, on_xla=on_xla)
         return jax.tree.map(lambda array: array.reshape(*array.shape[:-1], len(starts), len(paths)), results)
 
     if alone or not shares_noise or jax.process_count() == 1 or not isinstance(paths, range):

@@ -45,7 +45,7 @@ def in_stages(
 
 def _started(problem: FullProblem, shared: Any, start: Array, number: Array, loops: Loops) -> PathState:
     simulation = Simulation(problem, *shared)
-    return start_path(simulation, simulation.noise.origin(problem, start, number))
+    return start_path(simulation, simulation.noise.origin(problem, start, number, loops))
 
 
 class _Stage(NamedTuple):

@@ -13,6 +13,7 @@ import jax
 import numpy as np
 
 from sdeprob.arrays import Array, entry
+from sdeprob.simulation.loops import Loops
 from sdeprob.simulation.sobol_bridge import SobolBridge, block_count
 from sdeprob.simulation.state import Origin
 
@@ -35,7 +36,7 @@ class Stress(NamedTuple):
             *(np.zeros((*shape, MOST_STRESSED), np.float32) for shape in ((block_count(motions), motions), (kinds,)))
         )
 
-    def applied(self, origin: Origin, path: Array) -> Origin:
+    def applied(self, origin: Origin, path: Array, loops: Loops) -> Origin:
         """Returns the origin of the path with this number, which is unchanged unless the path is a stressed one."""
 
         def stressed(ordinary: tuple[Array | None, tuple[Array, ...]]) -> tuple[Array | None, tuple[Array, ...]]:
@@ -45,7 +46,7 @@ class Stress(NamedTuple):
             return sums, tuple(entry(row, column).astype(float) for row in self.first_jumps[: len(first_jumps)])
 
         drawn = (origin.block_sums, origin.first_jumps)
-        sums, first_jumps = jax.lax.cond(path >= np.uint32(FIRST_STRESSED), stressed, lambda ordinary: ordinary, drawn)
+        sums, first_jumps = loops.only_where(path >= np.uint32(FIRST_STRESSED), stressed, drawn)
         return origin._replace(block_sums=sums, first_jumps=first_jumps)
 
 

@@ -159,11 +159,13 @@ class Walk(NamedTuple):
             step = Step(start, there.point(self.problem), last.ended - last.began, drawn, state.ending)
             return self.stepper.in_step(last.began, clock.end - last.began).interrupted(there, step, last.waits)
 
-        after = self.loops.only_if(is_cut, interrupted, last.state)
+        after = self.loops.only_where(is_cut, interrupted, last.state)
         after = after._replace(accrued=jnp.where(clock.interruptions < MOST_INTERRUPTIONS, after.accrued, jnp.nan))
         is_cut &= jnp.isfinite(after.accrued)
         pair = clock.pair + ~is_cut
-        end = self.loops.only_if(~is_cut & (pair < stop), lambda _: self.grid.elapsed(2 * pair + 2, piece), clock.end)
+        end = self.loops.only_where(
+            ~is_cut & (pair < stop), lambda _: self.grid.elapsed(2 * pair + 2, piece), clock.end
+        )
         moved = _Clock(pair, jnp.where(is_cut, last.ended, clock.end), end, (clock.interruptions + 1) * is_cut)
         return choose(is_going, (after, moved), (state, clock))
 

@@ -13,7 +13,7 @@ from jaxtyping import Array
 from sdeprob.caching import kept_with_first
 from sdeprob.devices import chosen_devices, is_accelerated, jit_on_one_core
 from sdeprob.problem.problem import FullProblem
-from sdeprob.simulation.engine import over_paths
+from sdeprob.simulation.batching import over_paths
 from sdeprob.simulation.loops import Loops
 from sdeprob.simulation.mapping import PathFunction, PathMap
 from sdeprob.threads import THREADS, in_threads
@@ -67,7 +67,7 @@ def run_on_xla(
 def apply_to_chunk(
     function: PathFunction, loops: Loops, problem: FullProblem, shared: Any, own: Any, indices: Array
 ) -> Any:
-    return over_paths(partial(function, problem, shared, loops=loops))(own, indices)
+    return over_paths(partial(function, problem, shared, loops=loops), own, indices)
 
 
 @kept_with_first

@@ -68,14 +68,10 @@ class Kernel:
         self.function = _FUNCTION(self._engine.get_function_address("kernel"))
 
 
-def takes(jaxpr: Jaxpr, shared_count: int) -> bool:
-    """Whether the compiler has a rule for all that a jaxpr does, if so many of its first inputs are shared."""
-    try:
-        machine.this_processor()
-        read(ClosedJaxpr(jaxpr, ()), shared_count)
-    except Unsupported:
-        return False
-    return True
+def check(jaxpr: Jaxpr, shared_count: int) -> None:
+    """Raises `Unsupported` unless the compiler has a rule for all that a jaxpr does. It compiles nothing."""
+    machine.this_processor()
+    read(ClosedJaxpr(jaxpr, ()), shared_count)
 
 
 def text_of(closed: ClosedJaxpr, shared_count: int, processor: Processor) -> str:

@@ -13,14 +13,12 @@ import jax
 import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal
 
-from sdeprob.jaxprs import equations
+from sdeprob.jaxprs import PATH_AXIS, equations, scan_layout
 from sdeprob.simulation.native import indexing, random_keys, reductions
 from sdeprob.simulation.native.arithmetic import ELEMENTWISE
 from sdeprob.simulation.native.program import Block, Branch, Loop, Operation, Program, Unsupported, Value
 from sdeprob.simulation.native.scalars import BOOL, INDEX
 from sdeprob.simulation.native.tensors import InRegisters, Spec, Tensor, clamped, tabulated
-
-PATH_AXIS = "paths"  # the name of the axis over which `lax.pmax` may ask whether a condition holds for any path
 
 _RULES = indexing.RULES | reductions.RULES | random_keys.RULES
 _TYPES = {
@@ -32,6 +30,7 @@ _CALLS = {"jit": "jaxpr", "remat2": "jaxpr", "closed_call": "call_jaxpr"}
 _CALLS |= {"custom_jvp_call": "call_jaxpr", "custom_vjp_call": "call_jaxpr"}
 _IDENTITIES = ("copy", "stop_gradient", "device_put", "optimization_barrier", "name")
 _WRITTEN_IN_JAX = ("random_gamma", "call_hi_primitive")  # which stand for ordinary JAX code
+_SCAN_PARAMETERS = {"jaxpr", "length", "reverse", "unroll", "num_consts", "num_carry", "ft_in", "ft_out"}
 _WITHOUT_EFFECT = ("sharding", "out_sharding", "weak_type")  # parameters that leave the values as they are
 _LARGEST_VARYING = 2**11  # elements of one path's array, past which a vector of paths no longer fits the cache
 _LARGEST_PRODUCT = 2**15  # multiplications in one matrix product, past which XLA's blocked products are quicker
@@ -98,7 +97,9 @@ class _Reader:
             return inputs
         if name in _WRITTEN_IN_JAX and (expansion := _expansion(equation)) is not None:
             return self.call(expansion, inputs)
-        control = {"while": self._while, "scan": self._scan, "cond": self._cond, "pmax": self._any_path}.get(name)
+        if name == "scan":
+            return self._scan(inputs, params)
+        control = {"while": self._while, "cond": self._cond, "pmax": self._any_path}.get(name)
         if control is not None:
             return control(inputs, **_known_parameters(name, control, params))
         if equation.effects:
@@ -179,21 +180,13 @@ class _Reader:
             lambda carried: self.call(body_jaxpr, [*inputs[cond_nconsts:first_carried], *carried]),
         )
 
-    def _scan(
-        self,
-        inputs: list[Value],
-        *,
-        jaxpr: Any,
-        length: int,
-        reverse: bool,
-        unroll: Any,
-        num_consts: int = 0,
-        num_carry: int = 0,
-        ft_in: Any = None,
-        ft_out: Any = None,
-    ) -> list[Value]:
-        if ft_in is not None:  # newer versions of JAX give the inputs' structure in place of the two counts
-            num_consts, num_carry, _ = map(len, ft_in.unpack())
+    def _scan(self, inputs: list[Value], params: Mapping[str, Any]) -> list[Value]:
+        for key in params.keys() - _SCAN_PARAMETERS:
+            raise Unsupported(f"the parameter {key} of scan")
+        jaxpr = params["jaxpr"]
+        length = params["length"]
+        reverse = params["reverse"]
+        num_consts, num_carry = scan_layout(params)
         first_scanned = num_consts + num_carry
         index = jax.ShapeDtypeStruct((), INDEX)
 
@@ -232,11 +225,6 @@ class _Reader:
             outputs.append(Value((rows, *result.shape), result.dtype, self._depth, [result, carried[0]]))
         self._blocks[-1].steps.append(Loop(inputs, carried, test, body, outputs, carried[0] if rows else None))
         return outputs
-
-
-def traced(function: Callable[..., Any], *arguments: Any) -> tuple[ClosedJaxpr, Any]:
-    """Returns the jaxpr of a function of one path, and the shapes of its results."""
-    return jax.make_jaxpr(function, axis_env=[(PATH_AXIS, 2)], return_shape=True)(*arguments)
 
 
 def as_stored(array: Any, dtype: np.dtype) -> np.ndarray:

@@ -39,7 +39,8 @@ def with_later_blocks(
     """
     bins = Bins.of(law)
     held = first.shape[-1]
-    size = held if is_accelerated() else max(_BLOCK_ON_A_CPU >> (len(starts) - 1).bit_length(), _FEWEST_IN_A_BLOCK)
+    size_on_a_cpu = max(_BLOCK_ON_A_CPU >> (len(starts) - 1).bit_length(), _FEWEST_IN_A_BLOCK)
+    size = held if is_accelerated() else min(size_on_a_cpu, held)
 
     def summarise(begin: int) -> _Summary:
         numbers = range(begin, min(begin + size, paths))

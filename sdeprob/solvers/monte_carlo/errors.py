@@ -59,7 +59,7 @@ def replicates_of(draws: Array) -> Array | None:
     if each < 32:
         return None
     size = -(-each // _REPLICATE_CELLS)
-    return cell_means(by_scramble(draws[:, : each // size * size * SCRAMBLES]))
+    return by_scramble(draws[:, : each // size * size * SCRAMBLES]).reshape(len(draws), SCRAMBLES, -1, size).mean(-1)
 
 
 def by_scramble(draws: Array) -> Array:
@@ -68,9 +68,8 @@ def by_scramble(draws: Array) -> Array:
 
 
 def cell_means(ordered: Array) -> Array:
-    """Returns the replicates from what `by_scramble` gives."""
-    size = -(-ordered.shape[-1] // _REPLICATE_CELLS)
-    return ordered.reshape(*ordered.shape[:2], -1, size).mean(-1)
+    """Returns the same replicates from what `by_scramble` gives, if that has a large power of two of draws."""
+    return ordered.reshape(*ordered.shape[:2], _REPLICATE_CELLS, -1).mean(-1)
 
 
 def sampling_error(law: QuantileFunction, sample: Sample, outline: Outline) -> Array:

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import jax
 import numpy as np
 
 from sdeprob.arrays import Array, divide
@@ -39,8 +38,7 @@ def by_draw(simulation: Simulation, starts: np.ndarray, scheme: Scheme, steps: i
     given = Bulk(grouped, scheme).returns(starts, range(count * paths)).reshape(len(starts), count, paths)
     if not (np.isfinite(given).all() and np.isfinite(again).all()):
         raise SolverError("Paths became NaN or infinite for some draws of the parameters: narrow them, or raise steps.")
-    with jax.enable_x64(True):
-        drawn = map_paths(PathMap(_parameters, problem, noise._replace(bridge=None, stress=None), (), count))
+    drawn = map_paths(PathMap(_parameters, problem, noise._replace(bridge=None, stress=None), (), count))
     params = {name: np.repeat(np.moveaxis(values, -1, 0)[None], len(starts), 0) for name, values in drawn.items()}
     return ByDraw(params, np.sort(given).reshape(len(starts), count, _CELLS, -1).mean(-1), np.clip(share, 0, 1))
 

@@ -59,7 +59,7 @@ def started(simulation: Simulation, aim: Aim, start: np.ndarray, paths: int, lev
 def _started_path(problem: FullProblem, shared: Any, start: Array, number: Array, loops: Loops) -> Population:
     rest, aim = shared
     simulation = Simulation(problem, *rest)
-    state = start_path(simulation, simulation.noise.origin(problem, start, number))
+    state = start_path(simulation, simulation.noise.origin(problem, start, number, loops))
     return Population(state, *_measured(problem, aim, 0.0, state))
 
 
@@ -123,7 +123,7 @@ class _Stage(NamedTuple):
         lead = jax.tree.map(lambda array: jnp.where(is_fine, array[0], array[-1]), states)
         length = grid.elapsed(2 * stop) - grid.elapsed(2 * first)
         tilt = _tilt(problem, guide, (first + stop) / 2 / grid.pairs, length, lead, strength)
-        fresh = simulation.noise.origin(problem, lead.origin.start, first_number + index)
+        fresh = simulation.noise.origin(problem, lead.origin.start, first_number + index, loops)
         origin = fresh._replace(start=lead.origin.start, params=lead.origin.params, tilt=tilt)
         levels = len(states.ending)
 
