@@ -113,7 +113,8 @@ def peers_of(name):
 def first_call(label, repeats=3, **fields):
     """Returns the median seconds in new processes."""
     imports, call = FIRST_CALLS[label]
-    script = f"{imports}\nimport time\nbegan = time.perf_counter()\n{call.format(**fields)}\nprint(time.perf_counter() - began)"
+    lines = [imports, "import time", "began = time.perf_counter()", call, "print(time.perf_counter() - began)"]
+    script = "\n".join(lines).format(**fields)
     return np.median([float(in_new_process(script).output) for _ in range(repeats)])
 
 

@@ -1,7 +1,7 @@
 """A noisy cart-pole that a neural network balances. The return is the discounted cost, with its sign reversed.
 
 The state is the cart's position and speed, and the pole's angle and spin. The policy is a 4-32-32-1 network, whose last
-layer is fitted to the linear-quadratic regulator. The physical constants are those of Barto, Sutton and Anderson (1983).
+layer is fitted to the linear-quadratic regulator. The physical constants are from Barto, Sutton and Anderson (1983).
 """
 
 import equinox as eqx

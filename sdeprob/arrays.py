@@ -81,7 +81,7 @@ def last_not_above(table: Array, value: Array) -> Array:
 
     It bisects, and unlike `jnp.searchsorted` needs no loop.
     """
-    index = np.int32(0)
+    index: Array = np.int32(0)
     for bit in reversed(range((len(table) - 1).bit_length())):
         trial = jax.lax.min(index + np.int32(1 << bit), np.int32(len(table) - 1))
         index = jax.lax.select(entry(table, trial) <= value, trial, index)

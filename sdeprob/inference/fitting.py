@@ -29,11 +29,15 @@ from sdeprob.problem.lookups import check_at
 from sdeprob.problem.priors import supplied
 from sdeprob.problem.problem import FullProblem, coefficients_in
 from sdeprob.problem.tracing import Point
+from sdeprob.simulation.backends import map_paths
+from sdeprob.simulation.loops import Loops
+from sdeprob.simulation.mapping import PathMap
 from sdeprob.simulation.noise import NoiseSource
 from sdeprob.simulation.time_scales import rates_at
 
 MOST_NUMBERS = 2**24  # observations, times the square of the dimension
 MOST_ON_A_GRID = 2**15  # rows
+_START_DRAWS = 4096
 _WORST_SHIFT = 0.5  # of all terms together, which bounds that of the posterior in its standard deviations
 _CHECKED, _PATHS, _WORST_SHAPE = 8, 2048, 0.12
 
@@ -95,7 +99,7 @@ def likelihood_of(
     may_use_a_grid = not problem.absorbers and len(seen.times) <= MOST_ON_A_GRID
     if not is_whole.all() and (always_hidden == 0 or (always_hidden == 1 and may_use_a_grid)) and is_whole.mean() > 0.5:
         return likelihood_of(model, problem, seen.only(is_whole), noise, varying)
-    starts, own = _draws_of_the_start(model, problem), np.ptp(series.edges, axis=0)
+    starts, own = _range_of_the_start(model, problem), np.ptp(series.edges, axis=0)
     if series.is_hidden.sum(0).max() == 1 and may_use_a_grid and is_whole[seen.is_first].all():
         squarings = squarings_for(rates_at(problem, series.values.T).drift, own.max())
         return Quadrature.of(dataclasses.replace(series, squarings=squarings), starts), seen
@@ -105,15 +109,16 @@ def likelihood_of(
     return Sampled.of(series, np.where(step > 0, step, 0.1) / np.where(is_normal, 1, typical.x)), seen
 
 
-def _draws_of_the_start(model: Declaration, problem: FullProblem) -> np.ndarray:
-    start, count = np.asarray(model._layout.flatten("x0", model._start)), 4096
-    origins = jax.jit(NoiseSource.origins)(
-        NoiseSource(np.zeros(2, np.uint32)),
-        with_its_start(model, problem),
-        np.tile(start[:, None], count),
-        np.arange(count, dtype=np.uint32),
-    )
-    return np.quantile(origins.start, [0.001, 0.999], axis=1)
+def _range_of_the_start(model: Declaration, problem: FullProblem) -> np.ndarray:
+    """Returns the lowest and the highest likely value of each component of a start that may be uncertain."""
+    start = np.asarray(model._layout.flatten("x0", model._start))
+    noise = NoiseSource(np.zeros(2, np.uint32))
+    draws = map_paths(PathMap(_drawn_start, with_its_start(model, problem), noise, start[:, None], _START_DRAWS))
+    return np.quantile(draws, [0.001, 0.999], axis=1)
+
+
+def _drawn_start(problem: FullProblem, noise: NoiseSource, start: Array, index: Array, loops: Loops) -> Array:
+    return noise.origin(problem, start, index, loops).start
 
 
 def _table(seen: Observations, names: tuple[str, ...]) -> Table:

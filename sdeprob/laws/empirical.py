@@ -158,7 +158,7 @@ def _sorted_with(values: Array, tags: Array) -> tuple[Array, Array]:
 
 
 def _running_counts(tags: Array) -> tuple[Array, Array]:
-    """Returns, after each draw, how many more are of the first sample than of the second, and how many pairs are open."""
+    """Returns, after each draw, the first sample's lead over the second, and the number of pairs that are open."""
     if is_traced(tags):
         return tuple((2 * bit - 1.0).cumsum(-1) for bit in (tags & 1, tags >> 1))
     both = np.array([-1 - 1j, 1 - 1j, -1 + 1j, 1 + 1j]).take(tags).cumsum(-1)  # one pass takes half the time of two

@@ -32,7 +32,7 @@ def map_paths(
                 return run_natively(job, report)
             except Unsupported as reason:
                 log_refusal(reason)
-        return on_xla() if on_xla else run_on_xla(job, report, job.count)
+        return on_xla() if on_xla else run_on_xla(job, report, job.paths)
 
 
 def log_refusal(reason: Unsupported) -> None:

@@ -125,7 +125,9 @@ class _Batch:
             moved = self.evaluate(body, [*inputs[first_of_body:first_carried], *carry])
             moved = self.widened(moved, body.out_avals, carried)
             is_going = goes_on(carry)
-            return list(map(partial(jnp.where, is_going), moved, carry)) if is_going.ndim else moved
+            if not is_going.ndim:
+                return moved
+            return [jnp.where(is_going, new, old) for new, old in zip(moved, carry, strict=True)]
 
         first = self.widened(inputs[first_carried:], body.out_avals, carried)
         return lax.while_loop(lambda carry: goes_on(carry).any(), turn, first)

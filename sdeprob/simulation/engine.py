@@ -31,7 +31,7 @@ class Simulation(NamedTuple):
     problem: FullProblem
     grid: TimeGrid
     noise: NoiseSource
-    save_pairs: Int[ArrayLike, " save"]  # paths are saved after so many pairs of steps, in increasing order
+    save_pairs: Int[np.ndarray | Array, " save"]  # paths are saved after so many pairs of steps, in increasing order
 
     def at_level(self, is_coarse: ArrayLike) -> "Simulation":
         """Returns that of the fine paths for 0, and of the coarse ones for 1. Both share their compiled code."""
@@ -82,12 +82,12 @@ def simulate_path(
     origin = simulation.noise.origin(simulation.problem, start, number, loops)
     stops = jnp.asarray(simulation.save_pairs, np.int32)
 
-    def to_save_time(carry: tuple[PathState, ArrayLike], stop: Array) -> tuple[tuple[PathState, Array], Any]:
+    def to_save_time(carry: tuple[PathState, ArrayLike], stop: Array) -> tuple[tuple[PathState, ArrayLike], Any]:
         state, done = carry
         state, seen = advance_path(simulation, state._replace(origin=origin), done, stop, scheme, observe, loops)
         return (state._replace(origin=None), stop), seen
 
-    first = (start_path(simulation, origin)._replace(origin=None), np.int32(0))
+    first: tuple[PathState, ArrayLike] = (start_path(simulation, origin)._replace(origin=None), np.int32(0))
     if len(stops) == 1:
         return jax.tree.map(lambda array: jnp.asarray(array)[None], to_save_time(first, stops[0])[1])
     return jax.lax.scan(to_save_time, first, stops)[1]

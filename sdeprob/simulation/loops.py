@@ -26,13 +26,13 @@ class Loops(NamedTuple):
         fixed_pairs: If not 0, the loop over pairs of steps has this length, as reverse-mode gradients need.
         turns_per_test: An accelerator waits for the host at each test of a condition that it computes. So it takes
             this many turns between two tests, and discards those that come after the condition has failed.
-        branches_by_path: Whether work that no path in a vector needs is skipped, as the native kernel can. XLA steps so
-            many paths together that some nearly always need it.
+        is_native: Whether the loops are for the native kernel. That skips work which no path in a vector needs, where
+            XLA steps so many paths together that some nearly always need it.
     """
 
     fixed_pairs: int = 0
     turns_per_test: int = 1
-    branches_by_path: bool = False
+    is_native: bool = False
 
     @classmethod
     def for_xla(cls, fixed_pairs: int = 0) -> "Loops":
@@ -78,14 +78,14 @@ class Loops(NamedTuple):
         )
 
     def only_if(self, condition: ArrayLike, change: Callable[[Carry], Carry], carry: Carry) -> Carry:
-        """Makes the change if a condition that all paths share holds. An accelerator would wait for the host to branch."""
+        """Makes the change if a condition of all the paths holds. To branch, an accelerator would wait for the host."""
         if self.turns_per_test > 1:
             return choose(condition, change(carry), carry)
         return jax.lax.cond(condition, change, lambda carry: carry, carry)
 
     def only_where(self, condition: ArrayLike, change: Callable[[Carry], Carry], carry: Carry) -> Carry:
         """Makes the change if a condition of the path's own holds."""
-        if self.branches_by_path:
+        if self.is_native:
             return jax.lax.cond(condition, change, lambda carry: carry, carry)
         return choose(condition, change(carry), carry)
 

@@ -12,18 +12,20 @@ from sdeprob.simulation.loops import Loops
 class PathFunction(Protocol):
     """A JAX function of one path. Compiled code is kept for it, so equal functions must compare equal."""
 
-    def __call__(self, problem: FullProblem, shared: Any, own: Any, index: UInt32[Array, ""], loops: Loops) -> Any: ...
+    def __call__(
+        self, problem: FullProblem, shared: Any, own: Any, index: UInt32[Array, ""], /, loops: Loops
+    ) -> Any: ...
 
 
 class PathMap(NamedTuple):
-    """The function, applied to the paths whose indices run from 0 to before `count`.
+    """The function, applied to the paths whose indices run from 0 to before `paths`.
 
     Its results have the paths on a last axis.
 
     Attributes:
         shared: A pytree of the arrays that all paths have in common.
         own: A pytree of arrays that have a last axis over the paths. The length of that axis may be any divisor of
-            `count`, and each entry then serves several paths in a row.
+            `paths`, and each entry then serves several paths in a row.
         seconds: The nominal time of the work, which tells whether it is worth sharing among threads.
         pick: Chooses some of the arrays from the function's results, and must not compute with them. The others are
             never stored or transferred, and a new choice compiles nothing.
@@ -33,6 +35,6 @@ class PathMap(NamedTuple):
     problem: FullProblem
     shared: Any
     own: Any
-    count: int
+    paths: int
     seconds: float = 0.0
     pick: Callable[[Any], Any] = lambda results: results

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Hashable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax
 import numpy as np
@@ -28,7 +28,7 @@ class _Compiled(NamedTuple):
 
 
 class _Form:
-    """The structure of a problem, and the shapes and types of its arrays. Equal problems share one, for quick lookups."""
+    """The structure of a problem, and the shapes and types of its arrays. Equal problems share one."""
 
     def __init__(self, key: Hashable):
         self.key = key
@@ -42,12 +42,12 @@ def run_natively(job: PathMap, report: Callable[[int], object]) -> Any:
     shapes = (*map(_shape_and_type, shared), *((leaf.shape[:-1], leaf.dtype) for leaf in own))
     settings = (jax.config.jax_enable_x64, jax.config.jax_threefry_partitionable)  # type: ignore[attr-defined]
     key = (job.function, form, shared_structure, own_structure, shapes, settings)
-    compiled = _compiled(Keyed(key, ([job],)))
+    compiled = _compiled(Keyed(cast(Hashable, key), ([job],)))
     if isinstance(compiled, str):
         raise Unsupported(compiled)
 
     wanted, structure = jax.tree.flatten(job.pick(compiled.places))
-    call = Call(compiled.kernel, [*problem_leaves, *shared], own, job.count, wanted)
+    call = Call(compiled.kernel, [*problem_leaves, *shared], own, job.paths, wanted)
     reported = 0
 
     def report_progress() -> None:
@@ -55,7 +55,7 @@ def run_natively(job: PathMap, report: Callable[[int], object]) -> Any:
         earlier, reported = reported, call.begun
         report(reported - earlier)
 
-    threads = min(THREADS if job.seconds > _WORTH_A_THREAD else 1, -(-job.count // compiled.kernel.lanes))
+    threads = min(THREADS if job.seconds > _WORTH_A_THREAD else 1, -(-job.paths // compiled.kernel.lanes))
     try:
         work_together(call.work, threads, report_progress, is_brief=job.seconds < _BRIEF)
     finally:
@@ -78,7 +78,7 @@ def _compiled(request: Keyed) -> _Compiled | str:
 def _compile(function: PathFunction, problem: FullProblem, shared: Any, own: Any) -> _Compiled:
     one_path = jax.tree.map(lambda leaf: leaf[..., 0], own)
     closed, shapes = traced_for_one_path(
-        functools.partial(function, loops=Loops(branches_by_path=True)), problem, shared, one_path, np.uint32(0)
+        functools.partial(function, loops=Loops(is_native=True)), problem, shared, one_path, np.uint32(0)
     )
     kernel = Kernel(closed, len(jax.tree.leaves((problem, shared))))
     return _Compiled(kernel, jax.tree.unflatten(jax.tree.structure(shapes), range(len(kernel.results))))
@@ -93,5 +93,5 @@ def _flattened(problem: FullProblem) -> tuple[list[Any], _Form]:
 _shared_form = functools.lru_cache(4 * _MOST_KERNELS)(_Form)
 
 
-def _shape_and_type(leaf: Any) -> Hashable:
+def _shape_and_type(leaf: Any) -> object:
     return (leaf.shape, leaf.dtype) if hasattr(leaf, "dtype") else type(leaf)

@@ -4,7 +4,7 @@ import math
 from typing import NamedTuple
 
 import jax.numpy as jnp
-from jaxtyping import Array, ArrayLike
+from jaxtyping import ArrayLike
 
 from sdeprob.arrays import polynomial
 from sdeprob.simulation.loops import Loops
@@ -19,9 +19,9 @@ class Discounting(NamedTuple):
     The two integrals weigh the rewards at the step's ends, in a rule that is exact for a constant reward at any step.
     """
 
-    factor: Array
-    early: Array
-    late: Array
+    factor: ArrayLike
+    early: ArrayLike
+    late: ArrayLike
 
 
 def discounting(decay: ArrayLike, loops: Loops) -> Discounting:

@@ -12,8 +12,8 @@ from sdeprob.simulation import threefry
 
 BITS = 16  # a scramble has 2 to this power points; later paths begin a new one
 
-# For each dimension after the first: its primitive polynomial in binary, and its first direction numbers. They are those
-# of Joe and Kuo (2008). SciPy has them too, but importing its module takes longer than a whole first call should.
+# For each dimension after the first: its primitive polynomial in binary, and its first direction numbers. They are
+# from Joe and Kuo (2008). SciPy has them too, but importing its module takes longer than a whole first call should.
 # fmt: off
 _JOE_AND_KUO = (
     (3, 1), (7, 1, 3), (11, 1, 3, 1), (13, 1, 1, 1), (19, 1, 1, 3, 3), (25, 1, 3, 5, 13), (37, 1, 1, 5, 5, 17),

@@ -49,7 +49,7 @@ class SobolBridge(NamedTuple):
     def conditioned(
         self, sums: Array, pair: Array, remainder: Array, normals: tuple[Array, Array]
     ) -> tuple[tuple[Array, Array], Array]:
-        """Returns the pair's normals, whose first entries are now part of their block's sum, and what that still lacks."""
+        """Returns the pair's normals, with the motions' made part of their block's sum, and what that still lacks."""
         bounds = jnp.asarray(self.bounds, np.int32)
         motions = sums.shape[1]
         block = last_not_above(bounds[:-1], pair)

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike, Float, Int32
+from jaxtyping import Array, ArrayLike, Complex, Float, Int32, UInt32
 
 from sdeprob.problem.problem import FullProblem
 from sdeprob.simulation.events.protocol import Event, Step
@@ -30,6 +30,7 @@ _AFTER_INTERRUPTION = np.uint32(2**31)  # the first counter of the noise that fo
 
 Count = Int32[Array, ""]
 Normals = tuple[Float[Array, " channel"], Float[Array, " channel"]]  # for the two steps of a pair
+DrawnEarly = Complex[Array, " channel"] | None  # the same, as real and imaginary parts
 
 
 class _Clock(NamedTuple):
@@ -71,9 +72,11 @@ class Walk(NamedTuple):
         if any(event.interrupts for event in self.events):
             return self._on_its_own_clock(first, last, state)
         can_end = any(event.can_end for event in self.events)
-        return self.loops.over_pairs(
-            first, last, self._whole_pair, state, lambda state: for_any_path(state.is_alive) if can_end else True
-        )
+
+        def is_needed(carry: tuple[PathState, DrawnEarly]) -> ArrayLike:
+            return for_any_path(carry[0].is_alive) if can_end else True
+
+        return self.loops.over_pairs(first, last, self._whole_pair, (state, self._drawn_early(first)), is_needed)[0]
 
     @property
     def _is_coarse(self) -> ArrayLike:
@@ -81,6 +84,10 @@ class Walk(NamedTuple):
 
     def _normals(self, counter: ArrayLike) -> Normals:
         return self.noise.normals(channels(self.problem, self.scheme, self.events).total, self.origin.number, counter)
+
+    def _drawn_early(self, counter: ArrayLike) -> DrawnEarly:
+        """Draws the normals a turn early and as one array for XLA, which would otherwise draw them at each use."""
+        return None if self.loops.is_native else jax.lax.complex(*self._normals(counter))
 
     def _conditioned(self, pair: Count, normals: Normals, state: PathState) -> tuple[Normals, PathState]:
         """Makes the pair's normals part of the sum that the Sobol bridge has chosen, if there is one."""
@@ -105,8 +112,10 @@ class Walk(NamedTuple):
 
         return self.loops.only_if(2 * pairs_done >= jnp.asarray(grid.indices)[piece + 1], past, state)
 
-    def _whole_pair(self, pair: Count, state: PathState) -> PathState:
-        normals, state = self._conditioned(pair, self._normals(pair), state)
+    def _whole_pair(self, pair: Count, carry: tuple[PathState, DrawnEarly]) -> tuple[PathState, DrawnEarly]:
+        state, early_draw = carry
+        free = self._normals(pair) if early_draw is None else (early_draw.real, early_draw.imag)
+        normals, state = self._conditioned(pair, free, state)
         piece = self.grid.piece(2 * pair)
         start, middle, end = self.grid.times_of_pair(pair, piece)
 
@@ -117,7 +126,8 @@ class Walk(NamedTuple):
             drawn = self._increments(normals, early, late)
             return self.stepper.in_step(*span).advanced(self.scheme, state, *span, drawn)
 
-        return self._past_any_breakpoint(pair + 1, piece, self.loops.over_halves(self._is_coarse, step, state))
+        state = self.loops.over_halves(self._is_coarse, step, state)
+        return self._past_any_breakpoint(pair + 1, piece, state), self._drawn_early(pair + 1)
 
     def _on_its_own_clock(self, first: ArrayLike, last: ArrayLike, state: PathState) -> PathState:
         """Paths wait for each other only at breakpoints, so a jump costs one turn of one path's own."""
@@ -128,22 +138,23 @@ class Walk(NamedTuple):
             piece = grid.piece(2 * pair)
             stop = jnp.clip((jnp.asarray(grid.indices)[piece + 1] + 1) // 2, pair + 1, last).astype(np.int32)
             start, _, end = grid.times_of_pair(pair, piece)
-            state, _ = self.loops.until_done(
+            state, *_ = self.loops.until_done(
                 lambda loop: for_any_path(loop[0].is_alive & (loop[1].pair < stop)),
                 lambda loop: self._turn(piece, stop, *loop),
-                (state, _Clock(pair, start, end, jnp.int32(0))),
+                (state, _Clock(pair, start, end, jnp.int32(0)), self._drawn_early(pair)),
             )
             return stop, self._past_any_breakpoint(stop, piece, state)
 
         return jax.lax.while_loop(lambda loop: loop[0] < last, through_piece, (jnp.asarray(first, np.int32), state))[1]
 
-    def _turn(self, piece: Count, stop: Count, state: PathState, clock: _Clock) -> tuple[PathState, _Clock]:
+    def _turn(
+        self, piece: Count, stop: Count, state: PathState, clock: _Clock, early_draw: DrawnEarly
+    ) -> tuple[PathState, _Clock, DrawnEarly]:
         """Takes the path to its next interruption or to its pair's end: in two steps, or in one if coarse or exact."""
         is_going = state.is_alive & (clock.pair < stop)
         is_coarse = 1 if has_exact_steps(self.problem) else self._is_coarse
-        is_new_pair = clock.interruptions == 0
-        free = self._normals(jnp.where(is_new_pair, jnp.uint32(clock.pair), _AFTER_INTERRUPTION + state.interruptions))
-        normals, begun = choose(is_new_pair, self._conditioned(clock.pair, free, state), (free, state))
+        free = self._normals(_counter(state, clock)) if early_draw is None else (early_draw.real, early_draw.imag)
+        normals, begun = choose(clock.interruptions == 0, self._conditioned(clock.pair, free, state), (free, state))
 
         waits = (clock.elapsed,) * sum(event.interrupts for event in self.events)
         unmoved = _LastStep(clock.elapsed, begun, waits, clock.elapsed, begun)
@@ -167,7 +178,8 @@ class Walk(NamedTuple):
             ~is_cut & (pair < stop), lambda _: self.grid.elapsed(2 * pair + 2, piece), clock.end
         )
         moved = _Clock(pair, jnp.where(is_cut, last.ended, clock.end), end, (clock.interruptions + 1) * is_cut)
-        return choose(is_going, (after, moved), (state, clock))
+        state, clock = choose(is_going, (after, moved), (state, clock))
+        return state, clock, self._drawn_early(_counter(state, clock))
 
     def _step_towards(
         self, end: Scalar, normals: Normals, is_coarse: ArrayLike, half: Count, last: _LastStep
@@ -183,3 +195,8 @@ class Walk(NamedTuple):
         drawn = self._increments(normals, 1.0 - half, 1.0 * is_last)
         moved = self.stepper.in_step(now, length).advanced(self.scheme, state, now, length, drawn)
         return _LastStep(now, state, waits, now + length, moved)
+
+
+def _counter(state: PathState, clock: _Clock) -> UInt32[Array, ""]:
+    """Returns what keys the normals of a path's next turn: its pair, or within one, its interruptions so far."""
+    return jnp.where(clock.interruptions == 0, jnp.uint32(clock.pair), _AFTER_INTERRUPTION + state.interruptions)

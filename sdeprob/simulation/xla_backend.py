@@ -48,19 +48,19 @@ def run_on_xla(
         return jax.device_put(array, mesh and NamedSharding(mesh, PartitionSpec(*[None] * (array.ndim - 1), "devices")))
 
     def run(first: int) -> Any:
-        indices = np.minimum(np.arange(first, first + size), job.count - 1)  # the last path fills the last chunk
+        indices = np.minimum(np.arange(first, first + size), job.paths - 1)  # the last path fills the last chunk
         with jax.enable_x64(is_float64):
-            chunk = jax.tree.map(lambda array: by_path(array.take(indices // (job.count // array.shape[-1]), -1)), own)
+            chunk = jax.tree.map(lambda array: by_path(array.take(indices // (job.paths // array.shape[-1]), -1)), own)
             results = job.pick(run_chunk(problem, shared, chunk, by_path(indices.astype(np.uint32))))
         return jax.block_until_ready(results) if stays_on_device else jax.device_get(results)
 
     chunks = []
-    firsts = range(0, job.count, size)
+    firsts = range(0, job.paths, size)
     for first, results in zip(firsts, in_threads(run, firsts, _threads(), are_brief=True), strict=True):
         chunks.append(results)
-        report(min(size, job.count - first))
+        report(min(size, job.paths - first))
     join = jnp.concatenate if stays_on_device else np.concatenate
-    return jax.tree.map(lambda *parts: join(parts, -1)[..., : job.count], *chunks)
+    return jax.tree.map(lambda *parts: join(parts, -1)[..., : job.paths], *chunks)
 
 
 @partial(jit_on_one_core, static_argnums=(0, 1))

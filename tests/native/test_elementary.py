@@ -94,9 +94,14 @@ def test_whole_powers_of_whole_numbers_are_exact():
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 def test_special_numbers_give_what_they_do_in_xla(dtype):
     names = [*EXACT, "sqrt", "rsqrt", "asin", "acos", "atan", "sinh", "cosh", "asinh", "acosh", "atanh", "cbrt", "exp2"]
-    x = np.array([*SPECIAL, 89, -89, 710, -710, 800, -800], dtype)
+    x = np.array([*SPECIAL, 89, -89, 800, -800], dtype)
     tolerances = {"rtol": 100 * np.finfo(dtype).eps, "atol": 2 * np.finfo(dtype).tiny}
     assert_agrees_with_vmap(lambda x: {name: getattr(lax, name)(x) for name in names}, x, **tolerances)
+    # XLA's own cosh is 250 units in the last place out just below its overflow, so NumPy is the reference there.
+    edge = np.array([-1, 1], dtype) * np.log(np.finfo(dtype).max) * dtype(1.0003)
+    np.testing.assert_allclose(natively(jnp.cosh, edge), np.cosh(edge), **tolerances)
+    np.testing.assert_allclose(natively(jnp.sinh, edge), np.sinh(edge), **tolerances)
+    assert_agrees_with_vmap(jnp.exp, edge)
     subnormal = np.array([np.finfo(dtype).tiny / 8], dtype)
     assert_agrees_with_vmap(lambda x: [jnp.log(x), jnp.exp(x), x > 0], subnormal)
     pairs = all_pairs(x[: len(SPECIAL)], x[: len(SPECIAL)])

@@ -278,7 +278,7 @@ def _fitted(function: Callable[[np.ndarray], np.ndarray], low: float, high: floa
     values = function((low + high) / 2 + (high - low) / 2 * nodes)
     fit = Chebyshev.fit(nodes, values, degree, domain=(-1, 1))
     fit += Chebyshev.fit(nodes, values - fit(nodes), degree, domain=(-1, 1))  # which removes the first fit's rounding
-    return fit.convert(kind=Polynomial).coef.tolist()
+    return list(map(float, fit.convert(kind=Polynomial).coef.real))
 
 
 def _polynomial(coefficients: Sequence[float], x: Scalar) -> Scalar:

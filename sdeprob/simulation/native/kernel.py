@@ -196,12 +196,12 @@ class _Writer:
         for value, (address, columns) in own.items():
             translator.tensors[value] = self._own_input(translator.spec(value), address, columns, index)
         translator.block(self._program.path)
-        for result, address in zip(self._program.path.results, outputs, strict=True):
-            with self.code.only_if(address.astype(bool).name):
-                self._write(translator.tensors[result], self._pointer(address), first)
+        for result, output in zip(self._program.path.results, outputs, strict=True):
+            with self.code.only_if(output.astype(bool).name):
+                self._write(translator.tensors[result], self._pointer(output), first)
 
     def _own_input(self, spec: Spec, address: str, columns: Scalar, index: Scalar) -> Tensor:
-        # Vectors of integers have no division. The half keeps the product far further from a whole number than rounding.
+        # Vectors of integers have no division. The half keeps the product clear of whole numbers, despite rounding.
         share = columns.astype(np.float64) / self._count.astype(np.float64)
         column = minimum(((index.astype(np.float64) + 0.5) * share).astype(np.int32), columns.astype(np.int32) - 1)
 

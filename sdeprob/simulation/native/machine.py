@@ -50,7 +50,7 @@ def this_processor() -> Processor:
 
 @contextlib.contextmanager
 def subnormals_as_zero(code: Code, processor: Processor) -> Iterator[None]:
-    """The instructions within it take subnormal numbers for zero, as XLA's do. Some processors are very slow on them."""
+    """Instructions within it take subnormal numbers for zero, as XLA's do. Some processors are very slow on them."""
     if processor.is_x86:
         saved = code.local("i32")
         changed = code.local("i32")

@@ -1,7 +1,7 @@
 """Finding the work in a loop that depends on its counters alone, such as a step's length, its root and its discount.
 
-Every vector of paths would repeat that work, which in a simple model is most of a step. So a thread keeps its results in
-a table, by the values of the counters. That covers a user's own functions of time as well as the engine's.
+Every vector of paths would repeat that work, which in a simple model is most of a step. So a thread keeps its results
+in a table, by the values of the counters. That covers a user's own functions of time as well as the engine's.
 """
 
 from sdeprob.simulation.native.program import Block, Branch, Loop, Memoised, Operation, Program, Step, Value

@@ -99,9 +99,10 @@ class _Reader:
             return self.call(expansion, inputs)
         if name == "scan":
             return self._scan(inputs, params)
-        control = {"while": self._while, "cond": self._cond, "pmax": self._any_path}.get(name)
-        if control is not None:
-            return control(inputs, **_known_parameters(name, control, params))
+        controls: dict[str, Callable[..., list[Value]]]
+        controls = {"while": self._while, "cond": self._cond, "pmax": self._any_path}
+        if name in controls:
+            return controls[name](inputs, **_known_parameters(name, controls[name], params))
         if equation.effects:
             raise Unsupported(f"{name}, which has an effect")
         outputs = [_value_like(variable.aval, self._depth) for variable in equation.outvars]

@@ -10,6 +10,7 @@ from sdeprob.simulation.native.program import Block, Branch, Loop, Memoised, Ope
 from sdeprob.simulation.native.scalars import BOOL, INDEX, Scalar, Variable, clip, constant, where
 from sdeprob.simulation.native.tensors import (
     MOST_IN_REGISTERS,
+    Index,
     InMemory,
     InRegisters,
     Position,
@@ -176,9 +177,7 @@ class Translator:
                 _set_row(table, row, self.tensors[value])
             self._is_filled[step][(index,)] = constant(self._code, True, BOOL)
         for value in step.outputs:
-            self.tensors[value] = tabulated(
-                self.spec(value), lambda position, table=tables[value]: table[(index, *position)]
-            )
+            self.tensors[value] = _row_of(tables[value], index)
 
 
 class _Mutable:
@@ -219,6 +218,10 @@ def _apart_from(variables: Iterable[_Mutable], tensor: Tensor) -> Tensor:
     addresses = {variable.memory.address for variable in variables if variable.memory}
     is_apart = not addresses or (isinstance(tensor, InMemory) and tensor.address not in addresses)
     return tensor if is_apart else copied(tensor)
+
+
+def _row_of(rows: InMemory, index: Index) -> Tensor:
+    return tabulated(rows.spec._replace(shape=rows.shape[1:]), lambda position: rows[(index, *position)])
 
 
 def _set_row(rows: InMemory, row: Scalar, tensor: Tensor) -> None:

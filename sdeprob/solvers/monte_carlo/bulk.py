@@ -43,7 +43,7 @@ class Bulk(NamedTuple):
     ) -> "Bulk":
         """For so many more paths from each start, which take about so many seconds in float64.
 
-        `known` are the returns of the first paths, in float64. Some of them are simulated again to measure the rounding.
+        `known` are the returns of the first paths, in float64. Some are simulated again to measure the rounding.
         """
         plain = cls(simulation, scheme)
         wide = plain._lean() if seconds > LONG_RUN else plain

@@ -80,8 +80,10 @@ class Run(NamedTuple):
 
     def paths_kept_for(self, sizes: Sizes) -> int:
         """Returns how many of its paths serve for a run at these sizes, which they do if only their number differs."""
-        is_alike = self.saved is not None and self.sizes._replace(paths=sizes.paths) == sizes
-        return min(np.shape(self.solution.draws)[-1], sizes.paths) if is_alike else 0
+        draws = self.solution.draws
+        if draws is None or self.sizes._replace(paths=sizes.paths) != sizes:
+            return 0
+        return min(draws.shape[-1], sizes.paths)
 
 
 def sample(
@@ -216,9 +218,9 @@ def _endings(simulation: Simulation, saved: SavedPath) -> Endings:
         early, middle, last = saved.value[:, 0, :, :2048]
         sizes = np.sort(np.abs([middle - early, last - middle, last]))
         earlier_change, later_change, size = sizes[..., sizes.shape[-1] // 2]
-        is_growing = np.any((later_change > earlier_change) & (later_change > 1e-6 * size))
+        is_growing = bool(np.any((later_change > earlier_change) & (later_change > 1e-6 * size)))
     weight = float(saved.weight.mean(-1).max())
-    endings = Endings.of(saved.absorber < 0, saved.elapsed)._replace(weight=weight, is_growing=bool(is_growing))
+    endings = Endings.of(saved.absorber < 0, saved.elapsed)._replace(weight=weight, is_growing=is_growing)
     if not simulation.problem.is_open_ended:
         return endings
     return endings._replace(

@@ -161,7 +161,7 @@ class Search:
     def _course(self, sizes: Sizes) -> Course:
         task, plan = self.task, plan_simulation(self.task, sizes)
         stops = np.unique(np.rint(np.linspace(0, plan.pairs, stage_count(task, sizes) + 1)).astype(int))[1:]
-        simulation = plan.simulation._replace(noise=NoiseSource(task.key), save_pairs=None)
+        simulation = plan.simulation._replace(noise=NoiseSource(task.key), save_pairs=np.zeros(0, np.int32))
         levels = 2 - has_exact_steps(task.problem)
         return Course(simulation, self.scheme, task.starts[0], stops, paths_in_a_replica(task), levels)
 

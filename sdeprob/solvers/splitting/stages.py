@@ -110,7 +110,7 @@ def _resampled(
 
 
 class _Stage(NamedTuple):
-    """Tilts one copy and takes it on, at each level. The fine path decides the tilt, or the coarse one if that has ended."""
+    """Tilts one copy and takes it on, at each level. The fine path decides the tilt until it ends, then the coarse."""
 
     scheme: Scheme
 
