@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend.core import take_current_trace
 
 # A NumPy array, a JAX array or a tracer. Their stubs share too little for a union to be useful.
 Array: TypeAlias = Any
@@ -26,6 +27,9 @@ def _is_tracer(kind: type) -> bool:
 
 def is_staging() -> bool:
     """Whether an enclosing `jit` or `scan` records operations, even those on concrete values."""
+    with take_current_trace() as current, take_current_trace() as plain:
+        if current is plain:  # there is no transformation at all, so the slow test below can be spared
+            return False
     return is_traced(jax.lax.stop_gradient(jax.device_put(np.float32(0))))
 
 

@@ -135,6 +135,11 @@ def paired_distance(first: Array, second: Array) -> Array:
     """
     xp = namespace(first, second)
     count = first.shape[-1]
+    if xp is np and first.size == count:
+        # An equal pair adds nothing, and where paths end early nearly all pairs may be equal.
+        (differing,) = np.nonzero((first != second).ravel())
+        if len(differing) < count / 2:
+            first, second = first[..., differing], second[..., differing]
     # A draw's tag has one bit for whether it is of the first sample, and one for whether it is the lower of its pair.
     is_lower = (first < second).astype(np.int8)
     tags = xp.concatenate([1 + 2 * is_lower, 2 - 2 * is_lower], axis=-1)
@@ -202,9 +207,12 @@ def _natural_edges(ordered: np.ndarray, wanted: int) -> np.ndarray:
     atoms = np.unique(probes[1:][probes[1:] == probes[:-1]])
     ends = [np.searchsorted(ordered, atoms, side) for side in ("left", "right")]  # type: ignore[call-overload]
     gaps = np.diff(ordered)
-    # A partition among the equal gaps of an atom would be many times as slow.
-    open_gaps = np.flatnonzero(gaps) if len(atoms) and np.count_nonzero(gaps) >= wanted else np.arange(len(gaps))
-    widest = open_gaps[np.argpartition(gaps[open_gaps], -wanted)[-wanted:]]
+    # Each of so many runs has a gap that is at least this wide, so narrower ones need not be partitioned.
+    narrowest = np.maximum.reduceat(gaps, np.arange(wanted) * len(gaps) // wanted).min()
+    candidates = np.flatnonzero(gaps >= narrowest if narrowest else gaps)
+    if len(candidates) < wanted:
+        candidates = np.arange(len(gaps))
+    widest = candidates[np.argpartition(gaps[candidates], -wanted)[-wanted:]]
     return np.concatenate([*ends, widest[np.argsort(-gaps[widest])] + 1])[:wanted]
 
 

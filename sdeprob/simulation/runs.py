@@ -184,7 +184,7 @@ class _Staged(NamedTuple):
     path: _NumberedPath
     pairs: int
 
-    def __call__(self, problem: FullProblem, shared: Any, own: Any, indices: Array) -> Saved:
+    def __call__(self, problem: FullProblem, shared: Any, own: Any, indices: Array, /) -> Saved:
         starts, offsets = own
         return _saved(in_stages(Simulation(problem, *shared), starts, indices + offsets, *self.path, self.pairs))
 

@@ -10,7 +10,7 @@ import numpy as np
 from sdeprob.arrays import Array
 from sdeprob.errors import BudgetError, ModelError
 from sdeprob.laws.statistics import Mean, Probability, may_lack_mean
-from sdeprob.refinement import DEFAULT_BUDGET, OnProgress, no_progress
+from sdeprob.refinement import DEFAULT_BUDGET, DEFAULT_TOL, OnProgress, no_progress
 from sdeprob.simulation.costs import chunk_size, forecast
 from sdeprob.simulation.orders import has_exact_steps
 from sdeprob.simulation.time_grid import FIRST_PAIRS
@@ -42,6 +42,8 @@ _HELD_LIMIT = 2**26  # on paths times starts, where all draws are in memory at o
 _MOST_HELD, _MOST_PATHS = 10**7, 2**30  # of those that are chosen here
 _MOST_TO_FIND_RARE_EVENTS = 2**20
 _MEAN_EXPONENT = 1.5  # on Sobol points, a mean needs about this power of the accuracy in paths
+_TYPICAL_NOISE = 1.2  # the sampling error times the root of the paths, which is from 0.9 to 1.2 in the gallery
+_TYPICAL_NOISE_WITH_JUMPS = 1.5
 _BRIEF = 0.1  # nominal seconds
 _LONG = 5.0  # nominal seconds
 _DRAW_SECONDS = 6e-8  # to start a path, and to sort its return
@@ -71,7 +73,7 @@ class PathEstimator(Estimator["MonteCarlo"]):
         return self.scheme.unsupported(self.task.problem)
 
     def first(self, budget: float) -> "MonteCarlo":
-        return self._solver(self._fixed() if self.task.is_traced else self._guessed(budget))
+        return self._solver(self._fixed() if self.task.is_traced else self._likely(self._guessed(budget), budget))
 
     def seconds(self, solver: "MonteCarlo") -> float:
         sizes = Sizes.of(solver)
@@ -84,12 +86,16 @@ class PathEstimator(Estimator["MonteCarlo"]):
             return self._forecast_by_trial()
         noise = 1.3 / task.target._share**0.5 if task.target else 2.6 if problem.jumps else 1.5
         paths = math.ceil((noise / task.tol) ** 2) if problem.is_random else 1
-        steps = FIRST_STEPS * (1 if problem.horizon is not None else 2) * max(0.01 / task.tol, 1) ** 0.5
+        steps = FIRST_STEPS * self._likely_refinement()
         steps = 2 if has_exact_steps(problem) and problem.horizon is not None else steps
         if problem.horizon is None and problem.changes_in_time:
             until = first_cut(task, rates_at(problem, task.starts).discount, is_noisy=True)
             steps = max(steps, fewest_steps(task, until, 1.0))
         return 1.5 * self._seconds(Sizes(paths, steps, None, 1.0)) + _SEARCH_SECONDS
+
+    def _likely_refinement(self) -> float:
+        """Returns how many times the fewest steps the tolerance is likely to need, for a bias of order 2."""
+        return (1 if self.task.problem.horizon is not None else 2) * max(DEFAULT_TOL / self.task.tol, 1) ** 0.5
 
     def _forecast_by_trial(self) -> float:
         """Nothing else tells the target's size, or what Sobol points gain on it. The next run keeps these paths."""
@@ -160,10 +166,13 @@ class PathEstimator(Estimator["MonteCarlo"]):
         wanted = math.ceil(sizes.paths * (32 if factor > 64 else max(factor, 1.5 * (factor > 0.6))))
         if solution.worst(UNSEEN) or solution.worst(RARE_EVENTS) > self.task.tol / 2:
             wanted = max(wanted, min(16 * sizes.paths, _MOST_TO_FIND_RARE_EVENTS))
-        # Sobol points are most even in large powers of two. A long run is rounded up less, since that costs more.
-        digits = 2 if self._seconds(sizes._replace(paths=wanted)) < _LONG else 3
-        unit = 2 ** max(wanted.bit_length() - digits, 4)
-        return max(min(-(-wanted // unit) * unit, most), sizes.paths)
+        return max(min(self._rounded_up(sizes, wanted), most), sizes.paths)
+
+    def _rounded_up(self, sizes: Sizes, paths: int) -> int:
+        """Sobol points are most even in large powers of two. A long run is rounded up less, since that costs more."""
+        digits = 2 if self._seconds(sizes._replace(paths=paths)) < _LONG else 3
+        unit = 2 ** max(paths.bit_length() - digits, 4)
+        return -(-paths // unit) * unit
 
     def advice(self, solver: "MonteCarlo", solution: Solution) -> str:
         if warning := timeline_of(self.task, solver.until).warning:
@@ -218,6 +227,19 @@ class PathEstimator(Estimator["MonteCarlo"]):
         needed = {"paths": problem.is_random, "steps": True, "until": problem.horizon is None and not is_steady}
         self.require_fixed([name for name, is_needed in needed.items() if is_needed])
         return given._replace(paths=given.paths or 1, growth=given.growth or (4.0 if problem.horizon is None else 1.0))
+
+    def _likely(self, pilot: Sizes, budget: float) -> Sizes:
+        """Returns sizes that are likely to meet the tolerance, if they cost less than a search. If not, the pilot's."""
+        task, problem, given = self.task, self.task.problem, self._given
+        if task.target or not problem.is_random:
+            return pilot
+        noise = _TYPICAL_NOISE_WITH_JUMPS if problem.jumps else _TYPICAL_NOISE
+        paths = given.paths or max(self._rounded_up(pilot, math.ceil((noise / task.tol) ** 2)), pilot.paths)
+        steps = pilot.steps
+        if not (given.steps or has_exact_steps(problem)):
+            steps = max(steps, FIRST_STEPS * round(self._likely_refinement()))
+        likely = pilot._replace(paths=paths, steps=steps)
+        return likely if self._seconds(likely) < min(_SEARCH_SECONDS, budget / 8) else pilot
 
     def _guessed(self, budget: float) -> Sizes:
         task, problem, given = self.task, self.task.problem, self._given

@@ -13,6 +13,8 @@ _LASTING = 0.05  # the most of a tie that may still leave it, for it to count as
 def without_false_atoms(law: QuantileFunction, saved: SavedPath, rounding: float) -> QuantileFunction:
     """A tie that paths are still leaving gets the least width that a number can have."""
     heavy, low = (law.low == law.high) * law.mass * saved.value.shape[-1] > 1.5, law.low.copy()
+    if not heavy.any():
+        return law
     for start in np.flatnonzero(heavy.any(-1) & (law.spread() > 0)):
         values, is_cut = saved.value[:, 0, start], saved.absorber[start] < 0
         for place in np.unique(law.low[start, heavy[start]])[:_MOST_TIES]:
