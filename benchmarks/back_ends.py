@@ -1,42 +1,78 @@
-"""The same Monte Carlo runs in the native kernel and in XLA, on JAX's default device, and in both precisions.
+"""The same Monte Carlo runs in each back end, and what the special routes of the XLA back end gain.
 
-python -m benchmarks.back_ends [MODEL ...]
+python -m benchmarks.back_ends [kernel | routes]
+
+XLA runs on JAX's default device.
 """
 
+import contextlib
 import sys
 import warnings
 from functools import partial
 from unittest import mock
 
+import jax
+
 import sdeprob as sp
 from benchmarks.models import DECLARATIONS, declared
 from benchmarks.timing import first_and_best, machine
-from sdeprob.simulation import costs
+from sdeprob.jaxprs import PATH_AXIS
+from sdeprob.simulation import costs, walks, xla_backend
 
-PATHS = 2**19
+PATHS = 2**18
 STEPS = 128
 
 
-def seconds(name, prefers_kernel, precision):
+def plain_vmap(function, *arguments):
+    return jax.vmap(function, -1, -1, axis_name=PATH_AXIS)(*arguments)
+
+
+# Each of these takes one special route away.
+WITHOUT = {
+    "paths on the last axis": mock.patch.object(xla_backend, "over_paths", plain_vmap),
+    "normals drawn early": mock.patch.object(walks.Walk, "_drawn_early", lambda *_: None),
+}
+
+
+def seconds(name, prefers_kernel, precision="float64", paths=PATHS):
     """Returns those of a first call, and of the quickest later one."""
     model = declared(name)
-    until = None if model.horizon else 10.0
     solver = sp.MonteCarlo(
-        paths=PATHS // (16 if name.endswith("50d") else 1), steps=STEPS, until=until, precision=precision
+        paths=paths // (16 if name.endswith("50d") else 1),
+        steps=STEPS,
+        until=None if model.horizon else 10.0,
+        precision=precision,
     )
     forecast = costs.forecast
     with mock.patch.object(costs, "forecast", lambda *run: forecast(*run)._replace(prefers_kernel=prefers_kernel)):
-        return first_and_best(partial(model.evaluate_returns, solver=solver, progress=False))
+        return first_and_best(partial(model.evaluate_returns, solver=solver, progress=False), repeats=2)
+
+
+def kernel():
+    print("| model | kernel, s | kernel in float32, s | XLA, s | compiling the kernel, s | compiling for XLA, s |")
+    print("| --- " * 6 + "|")
+    for name in DECLARATIONS:
+        native = seconds(name, True)
+        narrow = seconds(name, True, "float32")
+        on_xla = seconds(name, False)
+        warm = " | ".join(f"{best:.2g}" for _, best in (native, narrow, on_xla))
+        compiling = " | ".join(f"{first - best:.1f}" for first, best in (native, on_xla))
+        print(f"| {name} | {warm} | {compiling} |", flush=True)
+
+
+def routes():
+    def heston_without(route):
+        jax.clear_caches()
+        with route:
+            return seconds("heston", False, paths=PATHS // 8)[1]
+
+    usual = heston_without(contextlib.nullcontext())
+    for label, route in WITHOUT.items():
+        print(f"without {label}, XLA takes {heston_without(route) / usual:.1f} times as long on Heston", flush=True)
 
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore", sp.AccuracyWarning)
     print(machine())
-    print("| model | kernel, s | XLA, s | kernel in float32, s | compiling: kernel, s | XLA, s |")
-    print("| --- " * 6 + "|")
-    for name in sys.argv[1:] or DECLARATIONS:
-        kernel, xla, narrow = (
-            seconds(name, *choice) for choice in [(True, "float64"), (False, "float64"), (True, "float32")]
-        )
-        compiling = " | ".join(f"{first - best:.1f}" for first, best in (kernel, xla))
-        print(f"| {name} | {kernel[1]:.2g} | {xla[1]:.2g} | {narrow[1]:.2g} | {compiling} |", flush=True)
+    for part in sys.argv[1:] or ("kernel", "routes"):
+        globals()[part]()

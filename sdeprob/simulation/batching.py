@@ -1,8 +1,8 @@
 """`jax.vmap` with the paths kept on the last axis throughout, along which XLA vectorises.
 
 `jax.vmap` moves them to the first axis in every loop, and whenever a state meets an array of another shape. XLA then
-transposes in every step, and loops innermost over the few components of the state. For a state of two or three
-components that takes up to three times as long on a CPU, as `python -m benchmarks.back_ends batching` shows.
+transposes in every step, and loops innermost over the few components of the state. On a CPU,
+`python -m benchmarks.back_ends routes` measures what that costs.
 
 A value that differs between paths has one axis more than its variable in the jaxpr.
 """
