@@ -16,8 +16,8 @@ import jax
 import sdeprob as sp
 from benchmarks.models import DECLARATIONS, declared
 from benchmarks.timing import first_and_best, machine
-from sdeprob.jaxprs import PATH_AXIS
-from sdeprob.simulation import costs, walks, xla_backend
+from sdeprob._tracing.jaxprs import PATH_AXIS
+from sdeprob.simulation import costs, time_loop, xla_backend
 
 PATHS = 2**18
 STEPS = 128
@@ -30,7 +30,7 @@ def plain_vmap(function, *arguments):
 # Each of these takes one special route away.
 WITHOUT = {
     "paths on the last axis": mock.patch.object(xla_backend, "over_paths", plain_vmap),
-    "normals drawn early": mock.patch.object(walks.Walk, "_drawn_early", lambda *_: None),
+    "normals drawn early": mock.patch.object(time_loop.TimeLoop, "_drawn_early", lambda *_: None),
 }
 
 

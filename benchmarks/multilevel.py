@@ -15,13 +15,13 @@ import numpy as np
 from scipy.ndimage import uniform_filter1d
 
 from benchmarks.timing import first_and_best, machine
+from sdeprob.accuracy.solution import Task
 from sdeprob.problem.build import build_problem
 from sdeprob.simulation.runs import simulate_levels
 from sdeprob.simulation.scheme import Platen
 from sdeprob.solvers.monte_carlo.planning import Sizes, plan_simulation
 from sdeprob.solvers.monte_carlo.sampling import _studied
 from sdeprob.solvers.monte_carlo.saved import observe
-from sdeprob.solvers.solution import Task
 from tests.families import LEVELS, case
 
 SPANS = {"quadratic": (14, 4.7), "heston": (None, 1), "two-barrier": (10, 6)}  # until, growth

@@ -3,14 +3,14 @@
 import os
 from typing import Any
 
+from sdeprob.accuracy.solver import restored_solver
 from sdeprob.agents import Learned
-from sdeprob.fields.field import ReturnField
+from sdeprob.analysis.fields.field import ReturnField
 from sdeprob.laws import files
 from sdeprob.laws.returns import Returns
-from sdeprob.sketch.diagnostics import Sketch
 from sdeprob.solvers import choice  # noqa: F401  (it defines every solver that a file may name)
 from sdeprob.solvers.flows.history import FlowHistory
-from sdeprob.solvers.protocol import restored_solver
+from sdeprob.solvers.sketch_dp.diagnostics import Sketch
 
 _DIAGNOSTICS: dict[str, Any] = {kind.__name__: kind for kind in (Sketch, FlowHistory)}
 
@@ -26,7 +26,8 @@ def load(path: str | os.PathLike[str]) -> Any:
     contents = files.read(path)
     if contents.header["kind"] == "agent":
         return Learned._from_contents(contents)
-    solver, diagnostics = restored_solver(contents.header["solver"]), None
+    solver = restored_solver(contents.header["solver"])
+    diagnostics = None
     if described := contents.header.get("diagnostics"):
         diagnostics = _DIAGNOSTICS[described["kind"]]._restored(
             described, files.under(files.DIAGNOSTICS, contents.arrays)

@@ -1,8 +1,8 @@
 import gc
 import importlib.util
 import os
-import tempfile
 from importlib.metadata import version
+from pathlib import Path
 
 # Two workers on two cores: further threads would only spin against each other. Most of their time goes to compiling.
 XLA_FLAGS = [
@@ -15,10 +15,9 @@ XLA_FLAGS = [
 ]
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 os.environ.setdefault("XLA_FLAGS", " ".join(XLA_FLAGS))
-if "PYTEST_XDIST_WORKER" not in os.environ:  # the workers share what they compile, for this run only
-    COMPILED = tempfile.TemporaryDirectory()
-    os.environ["JAX_COMPILATION_CACHE_DIR"] = COMPILED.name
-    os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.3"
+# Compiled code is kept between runs, in a folder that git ignores.
+os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(Path(__file__).parents[1] / ".jax_cache"))
+os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.05")
 
 if importlib.util.find_spec("arviz"):  # `make gpu` runs without it
     import arviz  # noqa: F401  (its first import writes a file, for which parallel workers would race)
@@ -38,7 +37,7 @@ settings.load_profile("seeded")
 @pytest.fixture(autouse=True)
 def stopped_clock(monkeypatch):
     """No result may depend on the speed of the machine."""
-    monkeypatch.setattr("sdeprob.clock.Stopwatch.seconds", lambda _: 0.0)
+    monkeypatch.setattr("sdeprob._runtime.clock.Stopwatch.seconds", lambda _: 0.0)
     monkeypatch.setattr(costs, "core_factor", lambda: 1)
 
 

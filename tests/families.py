@@ -3,7 +3,6 @@
 import json
 import math
 from functools import cache, partial
-from pathlib import Path
 
 import jax.numpy as jnp
 import numpy as np
@@ -12,6 +11,7 @@ from scipy.interpolate import PchipInterpolator
 from scipy.special import expit, logit
 
 import sdeprob as sp
+from tests import DATA
 from tests.exact import barriers, jumps, linear, positive
 
 LEVELS = (np.arange(4000) + 0.5) / 4000
@@ -80,7 +80,7 @@ class StoredLaw:
     """A law that is slow to compute, interpolated between stored values of its CDF."""
 
     def __init__(self, name):
-        stored = json.loads((Path(__file__).parent / "data" / "asian_cdf.json").read_text())[name]
+        stored = json.loads((DATA / "asian_cdf.json").read_text())[name]
         self.spline = PchipInterpolator(logit(stored["cdf"]), stored["z"])
 
     def quantile(self, u):

@@ -4,12 +4,10 @@ import contextlib
 import io
 import os
 import re
-from pathlib import Path
 
 import matplotlib.pyplot as plt
 import pytest
 
-ROOT = Path(__file__).parents[1]
 IS_REWRITING = bool(os.environ.get("SDEPROB_REWRITE"))
 MANUAL = [pytest.mark.verify, pytest.mark.manual]
 BLOCK = re.compile(

@@ -3,9 +3,10 @@
 import inspect
 import pkgutil
 import re
-from pathlib import Path
 
-LISTED = re.findall(r"^::: (\S+)", (Path(__file__).parents[1] / "docs" / "api.md").read_text(encoding="utf-8"), re.M)
+from tests import ROOT
+
+LISTED = re.findall(r"^::: (\S+)", (ROOT / "docs" / "api.md").read_text(encoding="utf-8"), re.M)
 OBJECTS = {name: pkgutil.resolve_name(name) for name in LISTED}
 OBJECTS |= {
     f"{name}.{member}": getattr(kind, member)

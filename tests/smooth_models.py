@@ -5,7 +5,6 @@ python -m tests.smooth_models    # stores that Monte Carlo again
 
 import json
 from functools import cache, partial
-from pathlib import Path
 
 import jax.numpy as jnp
 import numpy as np
@@ -13,10 +12,10 @@ from numpyro.distributions import Uniform
 from scipy.special import expit
 
 import sdeprob as sp
-from tests import families
+from tests import DATA, families
 from tests.exact import linear
 
-STORED = Path(__file__).parent / "data" / "smooth_quantiles.json"
+STORED = DATA / "smooth_quantiles.json"
 RANKS = np.unique(np.rint(3999 * expit(np.linspace(-8.3, 8.3, 300))).astype(int))  # of the levels that are stored
 
 

@@ -8,12 +8,13 @@ import pytest
 
 import sdeprob as sp
 from sdeprob.cli import main
+from tests import ROOT
 from tests.exact.barriers import two_barrier
 from tests.exact.dates import PRICES
 from tests.exact.jumps import mean_dividends
 from tests.sweeps import swept
 
-GALLERY = Path(__file__).parents[1] / "models"
+GALLERY = ROOT / "models"
 OU = str(GALLERY / "ou.py")
 
 

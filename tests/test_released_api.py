@@ -2,16 +2,14 @@
 
 import dataclasses
 import inspect
-from pathlib import Path
 
 import pytest
 
 import sdeprob as sp
+from tests import DATA
 from tests.reference import OBJECTS
 
-RELEASED = [
-    line for path in (Path(__file__).parent / "data").glob("api_*.txt") for line in path.read_text().splitlines()
-]
+RELEASED = [line for path in (DATA).glob("api_*.txt") for line in path.read_text().splitlines()]
 ROOTS = {"sp": sp, **{kind.__name__: kind for kind in OBJECTS.values() if inspect.isclass(kind)}}
 
 

@@ -2,7 +2,6 @@
 
 import dataclasses
 import re
-from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -10,8 +9,9 @@ import numpy as np
 from scipy.special import ndtri
 
 import sdeprob as sp
+from tests import ROOT
 
-_PAGE = (Path(__file__).parents[1] / "docs" / "own-solver.md").read_text(encoding="utf-8")
+_PAGE = (ROOT / "docs" / "own-solver.md").read_text(encoding="utf-8")
 _names = {"__name__": __name__}
 exec(re.search(r"```python\n(.*?)\nmodel =", _PAGE, re.DOTALL)[1], _names)
 Euler = _names["Euler"]

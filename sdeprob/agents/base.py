@@ -7,10 +7,10 @@ from typing import Any
 
 import jax
 
+from sdeprob._runtime.arrays import as_key_data, whole_number
 from sdeprob.agents import logs, training
 from sdeprob.agents.learned import Learned
 from sdeprob.agents.learner import Learner, checked_share
-from sdeprob.arrays import key_words, whole_number
 
 _MOST_STEPS = 2**31 - 2**14
 
@@ -64,7 +64,7 @@ class Agent(Learner):
         discount = checked_share("discount_factor", discount_factor)
         with jax.enable_x64(False):
             return training.train(
-                self, env, steps, updates, _function(policy), discount, key_words(seed), checkpoint, progress
+                self, env, steps, updates, _function(policy), discount, as_key_data(seed), checkpoint, progress
             )
 
     def evaluate(
@@ -87,10 +87,11 @@ class Agent(Learner):
 
         The rest is as for `train`.
         """
-        updates, words = whole_number("updates", updates), key_words(seed)
+        updates = whole_number("updates", updates)
+        key_data = as_key_data(seed)
         setting, rows = logs.logged_rows(log, _function(policy), checked_share("discount_factor", discount_factor))
         with jax.enable_x64(False):
-            return training.fit(self, setting, rows, updates, words, progress)
+            return training.fit(self, setting, rows, updates, key_data, progress)
 
 
 def _function(policy: Any) -> Any:

@@ -14,7 +14,7 @@ from sdeprob.agents.learner import Learner
 from sdeprob.agents.loop import AgentState, State
 from sdeprob.agents.setting import Setting
 from sdeprob.laws import files
-from sdeprob.laws.writing import writable
+from sdeprob.laws.files import writable
 
 _IDENTITY = "identity."
 

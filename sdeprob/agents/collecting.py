@@ -7,11 +7,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from sdeprob._runtime.arrays import Array
 from sdeprob.agents.exploration import HeldAction, explored
 from sdeprob.agents.replay import Rows
 from sdeprob.agents.setting import Setting
 from sdeprob.agents.simulator import Episode, Simulator
-from sdeprob.arrays import Array
 from sdeprob.simulation.state import choose
 
 Act = Callable[[Array], Array]  # from observations on one leading axis, to actions counted from 0
@@ -55,11 +55,17 @@ class Stepper:
     """One stream from any Gymnasium environment."""
 
     def __init__(self, env: Any, setting: Setting, discount: float, seed: int, follow: Act | None):
-        self._env, self._setting, self._discount, self._follow = env, setting, discount, follow
-        self._observation, self._is_over, self._burst = env.reset(seed=seed)[0], False, HeldAction(0, 0)
+        self._env = env
+        self._setting = setting
+        self._discount = discount
+        self._follow = follow
+        self._observation = env.reset(seed=seed)[0]
+        self._is_over = False
+        self._burst = HeldAction(0, 0)
 
     def rows(self, act: Callable[[Any], int], proposed: HeldAction) -> Rows:
-        setting, rows = self._setting, []
+        setting = self._setting
+        rows = []
         for proposal in zip(*(np.ravel(array) for array in proposed), strict=True):
             preferred = act(self._observation)
             action, self._burst = explored(np, self._burst, HeldAction(*proposal), preferred, np.bool_(self._is_over))
@@ -75,11 +81,13 @@ class Stepper:
 
     def _stepped(self, action: int) -> tuple[float, float, float, bool]:
         if action < 0:
-            self._observation, self._is_over = self._env.reset()[0], False
+            self._observation = self._env.reset()[0]
+            self._is_over = False
             return 0.0, 0.0, 0.0, False
         taken = action + self._setting.first_action if self._follow is None else self._follow(self._observation)
         if self._follow and (space := self._env.action_space).shape:
             taken = np.asarray(taken, space.dtype).reshape(space.shape)
         self._observation, reward, terminated, truncated, info = self._env.step(taken)
-        self._is_over, dt = bool(terminated or truncated), float(info.get("dt", 1.0))
+        self._is_over = bool(terminated or truncated)
+        dt = float(info.get("dt", 1.0))
         return float(reward), float(info.get("discount", self._discount**dt)), dt, bool(terminated)

@@ -10,6 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from scipy.special import ndtri
 
+from sdeprob._runtime.arrays import Array, middle_levels
+from sdeprob._runtime.networks import rising
 from sdeprob.agents import dynamics_model, torso
 from sdeprob.agents.base import Agent
 from sdeprob.agents.learner import Networks
@@ -17,14 +19,17 @@ from sdeprob.agents.quantiles import laws_of
 from sdeprob.agents.replay import Batch
 from sdeprob.agents.setting import Scales, Setting
 from sdeprob.agents.stein import stein_step
-from sdeprob.arrays import Array, middle_levels
 from sdeprob.laws.quantiles import QuantileFunction
-from sdeprob.networks.network import rising
 
 _AHEAD = "hop"  # the name in files of the time that a target looks ahead
 _MOST_MODELLED = 32  # components of an observation
-_AHEAD_LIVES, _AHEAD_DRIFT, _AHEAD_NOISE = 0.04, 0.1, 0.25  # the last two in the observations' spread
-_FIRST_SPREAD, _ADVANTAGE = 0.3, 0.1  # in the unit of returns
+# the last two in the observations' spread
+_AHEAD_LIVES = 0.04
+_AHEAD_DRIFT = 0.1
+_AHEAD_NOISE = 0.25
+# in the unit of returns
+_FIRST_SPREAD = 0.3
+_ADVANTAGE = 0.1
 
 Law = Callable[[Array], Array]
 
@@ -131,7 +136,8 @@ class DEICIDE(Agent):
 
     def _modelled_targets(self, law: Law, scales: Scales, model: dynamics_model.Prediction, batch: Batch) -> Array:
         """Each particle after a transition, less and plus the noise that the transition gives it."""
-        ahead, x = scales[_AHEAD], batch.observation
+        ahead = scales[_AHEAD]
+        x = batch.observation
         steps = ahead / jnp.maximum(batch.dt, 1e-3 * scales["dt"])
         factor = (batch.factor**steps)[:, None]
         rate = scales["speed"][-1] * model.drift[:, -1] / scales["unit"]
@@ -151,7 +157,8 @@ def _can_model(setting: Setting) -> bool:
 
 
 def _in_a_step(scales: Scales, differences: Array) -> Array:
-    share, shape = scales["dt"] / scales[_AHEAD], differences[..., 1:]
+    share = scales["dt"] / scales[_AHEAD]
+    shape = differences[..., 1:]
     return share * differences[..., :1] + jnp.sqrt(share) * (shape - shape.mean(-1, keepdims=True))
 
 

@@ -6,11 +6,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from sdeprob._runtime.arrays import Array
 from sdeprob.agents import torso
 from sdeprob.agents.learner import Networks
 from sdeprob.agents.replay import Batch
 from sdeprob.agents.setting import Scales, Setting
-from sdeprob.arrays import Array
 
 _FLOOR = 0.03  # of the noise's scale. It keeps the likelihood bounded where a component has no noise.
 
@@ -25,7 +25,8 @@ class Prediction(NamedTuple):
 def model_scales(batch: Batch) -> Scales:
     """The sizes of each component's rate of change, and of its noise."""
     usual = (batch.factor > 0) & (batch.dt > 0)
-    moves, dt = np.asarray(_moves(batch))[usual].astype(float), batch.dt[usual, None]
+    moves = np.asarray(_moves(batch))[usual].astype(float)
+    dt = batch.dt[usual, None]
     state = ((batch.observation - batch.observation.mean(0)) / (batch.observation.std(0) + 1e-30))[usual]
     # Drift is what the state and the action explain of the moves.
     causes = np.c_[state.reshape(len(dt), -1), batch.action[usual, None] == np.unique(batch.action)] * dt
@@ -62,7 +63,8 @@ def negative_log_likelihood(prediction: Prediction, scales: Scales, batch: Batch
     """
     dt = jnp.maximum(batch.dt, 1e-3 * scales["dt"])[:, None]
     misses = (_moves(batch) - scales["speed"] * prediction.drift * dt) / (scales["noise"] * jnp.sqrt(dt))
-    left, total = jax.lax.stop_gradient(misses), (misses**2).sum(-1) / 2
+    left = jax.lax.stop_gradient(misses)
+    total = (misses**2).sum(-1) / 2
     for motion in range(misses.shape[-1]):  # forward substitution
         own = prediction.loading[:, motion, motion] + _FLOOR
         innovation = left[:, motion] / own

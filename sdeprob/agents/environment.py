@@ -10,9 +10,10 @@ import gymnasium
 import jax
 import numpy as np
 
+from sdeprob._runtime.arrays import Array, as_key, positive_number, whole_number
+from sdeprob._runtime.compiling import jit
 from sdeprob.agents.forked import Remote, is_forked
 from sdeprob.agents.simulator import Episode, Outcome, Simulator
-from sdeprob.arrays import Array, as_key, positive_number, whole_number
 from sdeprob.errors import SolverError
 from sdeprob.problem.actions import Interval
 from sdeprob.problem.build import check_starts
@@ -34,17 +35,19 @@ class Dynamics:
         """The size of an observation, and the shape of an action."""
         return self._simulator.problem.dimension + self._simulator.problem.is_timed, self._simulator.action_shape
 
-    def reset(self, start: np.ndarray | None, words: np.ndarray) -> tuple[Episode, np.ndarray]:
+    def reset(self, start: np.ndarray | None, key_data: np.ndarray) -> tuple[Episode, np.ndarray]:
         simulator = self._simulator
         if start is not None:
             check_starts(simulator.problem, start)
             simulator = dataclasses.replace(simulator, region=np.array([start, start]))
         with jax.enable_x64(True):
-            return jax.tree.map(np.array, _reset(simulator, words))
+            return jax.tree.map(np.array, _reset(simulator, key_data))
 
-    def step(self, episode: Episode, action: np.ndarray, words: np.ndarray) -> tuple[Episode, np.ndarray, np.ndarray]:
+    def step(
+        self, episode: Episode, action: np.ndarray, key_data: np.ndarray
+    ) -> tuple[Episode, np.ndarray, np.ndarray]:
         with jax.enable_x64(True):
-            return jax.tree.map(np.array, _step(self._simulator, episode, action, words))
+            return jax.tree.map(np.array, _step(self._simulator, episode, action, key_data))
 
 
 class ModelEnv(gymnasium.Env):
@@ -96,7 +99,8 @@ class ModelEnv(gymnasium.Env):
     def step(self, action: Any) -> tuple[np.ndarray, float, bool, bool, dict[str, float]]:
         if self._episode is None:
             raise gymnasium.error.ResetNeeded("There is no episode under way: call reset first.")
-        space, action = self.action_space, np.asarray(action)
+        space = self.action_space
+        action = np.asarray(action)
         if isinstance(space, gymnasium.spaces.Discrete):
             if action.size != 1 or action.dtype.kind not in "iu" or not 0 <= action.item() < space.n:
                 raise ValueError(f"action must be an action's index, from 0 to {space.n - 1}; got {action}.")
@@ -128,13 +132,13 @@ def _action_space(actions: Any, shape: tuple[int, ...]) -> gymnasium.Space:
     return gymnasium.spaces.Box(low, high)
 
 
-@jax.jit
-def _reset(simulator: Simulator, words: Array) -> tuple[Episode, Array]:
-    episode = simulator.reset(as_key(words))
+@jit
+def _reset(simulator: Simulator, key_data: Array) -> tuple[Episode, Array]:
+    episode = simulator.reset(as_key(key_data))
     return episode, simulator.observed(episode)
 
 
-@jax.jit
-def _step(simulator: Simulator, episode: Episode, action: Array, words: Array) -> tuple[Episode, Array, Array]:
-    episode, outcome = simulator.step(episode, action, as_key(words))
+@jit
+def _step(simulator: Simulator, episode: Episode, action: Array, key_data: Array) -> tuple[Episode, Array, Array]:
+    episode, outcome = simulator.step(episode, action, as_key(key_data))
     return episode, simulator.observed(episode), jax.numpy.array(outcome)

@@ -10,7 +10,7 @@ from typing import Any
 
 import cloudpickle
 
-from sdeprob.threads import IMPORTED_BY
+from sdeprob._runtime.threads import IMPORTED_BY
 
 _SERVE = (
     "import pickle, sys; sys.path[:] = pickle.load(sys.stdin.buffer); from sdeprob.agents.forked import serve; serve()"
@@ -44,11 +44,13 @@ class Remote:
 
 
 def serve() -> None:
-    answers, served = os.fdopen(os.dup(1), "wb"), None
+    answers = os.fdopen(os.dup(1), "wb")
+    served = None
     os.dup2(2, 1)  # a user's print must not enter the answers
     while sys.stdin.buffer.peek(1):  # type: ignore[union-attr]
         try:
-            request, answer = pickle.load(sys.stdin.buffer), None
+            request = pickle.load(sys.stdin.buffer)
+            answer = None
             if served is None:
                 served = request()
             else:

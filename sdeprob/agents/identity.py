@@ -13,26 +13,31 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from sdeprob._runtime.arrays import Array
+from sdeprob._runtime.compiling import jit
 from sdeprob.agents.simulator import Simulator
-from sdeprob.arrays import Array
 from sdeprob.problem.priors import drawn, is_open
 from sdeprob.problem.problem import FullProblem
 from sdeprob.problem.tracing import Traced
 from sdeprob.problem.values import Function, is_distribution
 
 _NOT_NUMBERS = ("calculus", "nonnegative", "_layout")
-_VALUES, _CONSTANTS, _VERSION = ".values", ".constants", "jax_version"
-_POINTS, _OBSERVATIONS = 512, 256
+_VALUES = ".values"
+_CONSTANTS = ".constants"
+_VERSION = "jax_version"
+_POINTS = 512
+_OBSERVATIONS = 256
 
 
 def identity_of(
-    words: np.ndarray, discount: float, env: Any, policy: Callable[[Any], Any] | None
+    key_data: np.ndarray, discount: float, env: Any, policy: Callable[[Any], Any] | None
 ) -> dict[str, np.ndarray]:
     """By the argument that gave each."""
     from sdeprob.agents.environment import ModelEnv
 
-    arguments = {"seed": words, "discount_factor": discount, "env": _checksum(_described(env))}
-    identity, observations = {_VERSION: _checksum(jax.__version__)}, _observations(env.observation_space)
+    arguments = {"seed": key_data, "discount_factor": discount, "env": _checksum(_described(env))}
+    identity = {_VERSION: _checksum(jax.__version__)}
+    observations = _observations(env.observation_space)
     if isinstance(env.unwrapped, ModelEnv):
         declared = env.unwrapped._declared
         arguments |= {name: value for name, value in vars(declared["model"]).items() if name not in _NOT_NUMBERS}
@@ -62,16 +67,17 @@ def changes(recorded: dict[str, np.ndarray], identity: dict[str, np.ndarray]) ->
 
 
 def _functions(problem: FullProblem, region: np.ndarray) -> dict[str, np.ndarray]:
-    rng, found = np.random.RandomState(0), dict[str, Array]()  # its numbers are the same in every NumPy
+    # its numbers are the same in every NumPy
+    rng = np.random.RandomState(0)
+    found = dict[str, Array]()
     sizes = np.geomspace(1e-2, 1e2, _POINTS)[:, None] * (0.1 + abs(region).max(0))
     states = region.mean(0) + sizes * rng.normal(size=(_POINTS, region.shape[1]))
     span = np.geomspace(1e-2, 1e3, _POINTS) if problem.horizon is None else problem.horizon - problem.t0
-    times, counts = problem.t0 + span * rng.uniform(size=_POINTS), np.arange(_POINTS, dtype=np.uint32)
+    times = problem.t0 + span * rng.uniform(size=_POINTS)
+    counts = np.arange(_POINTS, dtype=np.uint32)
     for traced in problem.coefficients:
-        name, numbers = (
-            traced.program.argument,
-            [one for one in traced.constants if one is not None and not is_open(one)],
-        )
+        name = traced.program.argument
+        numbers = [one for one in traced.constants if one is not None and not is_open(one)]
         values = np.asarray(_values(traced, problem, times, states, counts), float).reshape(_POINTS, -1)
         found[name + _VALUES] = np.append(found.get(name + _VALUES, ()), values @ np.cos(np.arange(values.shape[1])))
         sums = [np.ravel(one).astype(float) @ np.cos(np.arange(np.size(one))) for one in numbers]
@@ -79,11 +85,12 @@ def _functions(problem: FullProblem, region: np.ndarray) -> dict[str, np.ndarray
     return found
 
 
-@jax.jit
+@jit
 def _values(traced: Traced, problem: FullProblem, times: Array, states: Array, counts: Array) -> Array:
     def at(t: Array, x: Array, count: Array) -> Array:
-        words, slots = jnp.stack([count, count]), traced.program.jaxpr.invars[len(traced.constants) + 5 :]
-        given = drawn(problem.priors, words)
+        key_data = jnp.stack([count, count])
+        slots = traced.program.jaxpr.invars[len(traced.constants) + 5 :]
+        given = drawn(problem.priors, key_data)
         for one in filter(is_open, traced.constants):
             given.setdefault(
                 one.name, one.typical + 3 * jnp.sin(count + jnp.arange(one.typical.size)).reshape(one.typical.shape)
@@ -92,7 +99,7 @@ def _values(traced: Traced, problem: FullProblem, times: Array, states: Array, c
         known = dataclasses.replace(
             traced, constants=[given[one.name] if is_open(one) else one for one in traced.constants]
         )
-        return known(problem.confined(problem.point(t, x)), *[words, *marks][: len(slots)])
+        return known(problem.confined(problem.point(t, x)), *[key_data, *marks][: len(slots)])
 
     return jax.vmap(at)(times, states, counts)
 

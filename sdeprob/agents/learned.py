@@ -9,15 +9,16 @@ from typing import TYPE_CHECKING, Any
 import jax
 import numpy as np
 
+from sdeprob._runtime.arrays import Array, is_traced
+from sdeprob._runtime.compiling import jit
+from sdeprob._runtime.method import restored
+from sdeprob._runtime.networks import Network
 from sdeprob.agents.learner import Learner, Networks
 from sdeprob.agents.setting import Scales, Setting
-from sdeprob.arrays import Array, is_traced
-from sdeprob.axes import finished, literal, panels
 from sdeprob.laws import files
+from sdeprob.laws.axes import finished, literal, panels
 from sdeprob.laws.estimate import Estimate
 from sdeprob.laws.returns import Returns
-from sdeprob.method import restored
-from sdeprob.networks.network import Network
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -59,7 +60,8 @@ class Learned:
         With no `action` the batch gains a last axis, over all of them. Experience alone does not show how
         wrong a law is, so `error` is NaN and `converged` is false.
         """
-        setting, (batch, flat) = self._setting, self._flat(observation)
+        setting = self._setting
+        (batch, flat) = self._flat(observation)
         actions = setting.first_action + np.arange(setting.actions)
         if action is not None and (np.ndim(action) or action not in actions):
             raise ValueError(f"action must be one whole number from {actions[0]} to {actions[-1]}; got {action!r}.")
@@ -81,7 +83,8 @@ class Learned:
 
     def plot(self, *, ax: Any = None, label: str | None = None) -> "Figure":
         """The learning curve: each episode's total reward, and the loss."""
-        curve, drawn = self.curve, panels(ax, 1, 2, (9, 3.3))
+        curve = self.curve
+        drawn = panels(ax, 1, 2, (9, 3.3))
         for axes, across, up in zip(drawn, ("steps", "updates"), ("total_reward", "loss"), strict=False):
             axes.plot(*curve[[across, up]].dropna().to_numpy().T, ".-", label=literal(label))
             axes.set(xlabel=across, ylabel=up.replace("_", " "))
@@ -108,7 +111,8 @@ class Learned:
         return cls(agent, setting, files.under("scales.", arrays), weights, arrays["curve"])
 
     def _flat(self, observation: Any) -> tuple[tuple[int, ...], Array]:
-        given, shape = self._setting.checked(observation), self._setting.shape
+        given = self._setting.checked(observation)
+        shape = self._setting.shape
         return given.shape[: given.ndim - len(shape)], given.reshape(-1, *shape)
 
 
@@ -120,6 +124,6 @@ def named_arrays(tree: Any) -> dict[str, Array]:
     return {jax.tree_util.keystr(path, simple=True, separator="."): leaf for path, leaf in leaves}
 
 
-@partial(jax.jit, static_argnums=(0, 1))
+@partial(jit, static_argnums=(0, 1))
 def greedy(agent: Learner, setting: Setting, scales: Scales, weights: Networks, observations: Array) -> Array:
     return agent._values(setting, scales, weights, observations).argmax(-1)

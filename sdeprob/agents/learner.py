@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
+from sdeprob._runtime.arrays import Array, positive_number, whole_number
+from sdeprob._runtime.method import Method
+from sdeprob._runtime.networks import Network
 from sdeprob.agents.replay import Batch, Replay
 from sdeprob.agents.setting import Scales, Setting
-from sdeprob.arrays import Array, positive_number, whole_number
 from sdeprob.laws.quantiles import QuantileFunction
-from sdeprob.method import Method
-from sdeprob.networks.network import Network
 
 Networks = dict[str, Network]
 _MOST = {"width": 4096, "batch": 2**14, "lookahead": 256, "longest_hold": 10**6, "quantiles": 256}

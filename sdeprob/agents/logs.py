@@ -6,19 +6,22 @@ from typing import Any
 
 import numpy as np
 
+from sdeprob._runtime.labels import entries_in_one_order
 from sdeprob.agents.replay import Rows
 from sdeprob.agents.setting import Setting, stored_type
-from sdeprob.labels import entries_in_one_order
 from sdeprob.problem.values import suggestion
 
-_NEEDED, _OPTIONAL = ("observation", "reward", "next_observation"), ("action", "terminated", "dt", "discount")
+_NEEDED = ("observation", "reward", "next_observation")
+_OPTIONAL = ("action", "terminated", "dt", "discount")
 _OTHER_NAMES = {
     "terminated": ("done", "terminal", "termination", "terminated", "is_terminal"),
     "action": ("action",),
     "discount": ("discount", "gamma"),
     "dt": ("dt", "duration"),
 }
-_FEWEST, _MOST_ACTIONS, _MOST_CATEGORIES = 10, 1024, 256
+_FEWEST = 10
+_MOST_ACTIONS = 1024
+_MOST_CATEGORIES = 256
 
 
 def logged_rows(log: Any, policy: Callable[[Any], Any] | None, discount: float) -> tuple[Setting, Rows]:
@@ -106,7 +109,8 @@ def _numbers(name: str, column: Any) -> np.ndarray:
 
 def _complete(columns: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
     """Without the rows that have a gap. A terminal row needs no next observation."""
-    now, later = columns["observation"], columns["next_observation"]
+    now = columns["observation"]
+    later = columns["next_observation"]
     if "terminated" in columns and now.shape == later.shape:
         is_terminal = (columns["terminated"] == 1).reshape(-1, *[1] * (now.ndim - 1))
         columns["next_observation"] = np.where(is_terminal & np.isnan(later), now, later)

@@ -9,6 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
+from sdeprob._runtime.arrays import Array
+from sdeprob._runtime.compiling import jit, jit_on_one_core
+from sdeprob._runtime.networks import Adam, TrainingState, train
 from sdeprob.agents.collecting import Streams, simulated
 from sdeprob.agents.exploration import HeldAction, proposals
 from sdeprob.agents.learned import greedy
@@ -16,9 +19,6 @@ from sdeprob.agents.learner import Learner, Networks
 from sdeprob.agents.replay import Replay, Rows
 from sdeprob.agents.setting import Scales, Setting
 from sdeprob.agents.simulator import Simulator
-from sdeprob.arrays import Array
-from sdeprob.devices import jit_on_one_core
-from sdeprob.networks.training import Adam, TrainingState, train
 
 _SETTLED = 0.3  # the share of training by which exploration has fallen to its last value
 
@@ -69,7 +69,8 @@ def blank_running(streams: int) -> Array:
 
 def compiled(function: Callable[..., State]) -> Callable[..., State]:
     """For a function of a plan and a state, which it uses up. Only convolutions gain from several cores."""
-    small, large = (jit(function, static_argnums=0, donate_argnums=1) for jit in (jit_on_one_core, jax.jit))
+    small = jit_on_one_core(function, static_argnums=0, donate_argnums=1)
+    large = jit(function, static_argnums=0, donate_argnums=1)
     return lambda plan, *rest: (large if plan.setting.is_image else small)(plan, *rest)
 
 
@@ -91,13 +92,15 @@ def preferred(plan: Plan, agent_state: AgentState | None, observations: Array) -
     return greedy(plan.agent, plan.setting, agent_state.scales, agent_state.weights, observations)
 
 
-@partial(jax.jit, static_argnums=0)
+@partial(jit, static_argnums=0)
 def proposed(plan: Plan, state: State, goal: Goal) -> HeldAction:
-    agent, count = plan.agent, state.replay.count
+    agent = plan.agent
+    count = state.replay.count
     share: Array = agent.exploration
     if plan.setting.is_control:
         share += (1 - share) * (1.0 if state.agent is None else jnp.maximum(1 - count / goal.rows / _SETTLED, 0))
-    key, shape = jax.random.fold_in(jax.random.fold_in(goal.key, 1), count), (plan.length, state.running.shape[1])
+    key = jax.random.fold_in(jax.random.fold_in(goal.key, 1), count)
+    shape = (plan.length, state.running.shape[1])
     return proposals(key, shape, share, plan.setting.actions, agent.longest_hold)
 
 
@@ -120,7 +123,9 @@ def _absorbed(plan: Plan, state: State, goal: Goal, rows: Rows) -> State:
 
 
 def _updated(plan: Plan, state: State, goal: Goal, until: Array) -> State:
-    agent, setting, replay = plan.agent, plan.setting, state.replay
+    agent = plan.agent
+    setting = plan.setting
+    replay = state.replay
     held = replay.rows.terminated.sum() if setting.uses_model else None
 
     assert state.agent is not None
@@ -139,7 +144,8 @@ def _updated(plan: Plan, state: State, goal: Goal, until: Array) -> State:
     return state._replace(agent=AgentState(scales, trained.weights, lagging, *trained[1:]), sums=sums)
 
 
-absorbed, updated = compiled(_absorbed), compiled(_updated)
+absorbed = compiled(_absorbed)
+updated = compiled(_updated)
 
 
 def _followed(plan: Plan, observations: Array) -> Array:

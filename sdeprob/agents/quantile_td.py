@@ -7,13 +7,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from sdeprob._runtime.arrays import Array, middle_levels
 from sdeprob.agents import torso
 from sdeprob.agents.base import Agent
 from sdeprob.agents.learner import Networks
 from sdeprob.agents.quantiles import laws_of
 from sdeprob.agents.replay import Batch
 from sdeprob.agents.setting import Scales, Setting
-from sdeprob.arrays import Array, middle_levels
 from sdeprob.laws.quantiles import QuantileFunction
 
 
@@ -48,7 +48,8 @@ class QuantileTD(Agent):
         later = torso.of_action(later, later.mean(-1).argmax(-1) if setting.is_control else batch.later_preferred)
         targets = batch.gain / scales["unit"] + batch.factor * later.T
         own = torso.of_action(self._quantiles(setting, scales, weights, batch.observation), batch.action).T
-        fixed, levels = jax.lax.stop_gradient(own), middle_levels(self.quantiles).astype(np.float32)[:, None]
+        fixed = jax.lax.stop_gradient(own)
+        levels = middle_levels(self.quantiles).astype(np.float32)[:, None]
 
         def add(sums: tuple[Array, Array], target: Array) -> tuple[tuple[Array, Array], None]:
             slope = levels - (target < fixed)

@@ -3,8 +3,8 @@
 import numpy as np
 from scipy.special import ndtri
 
+from sdeprob._runtime.arrays import Array, middle_levels
 from sdeprob.agents.setting import Scales
-from sdeprob.arrays import Array, middle_levels
 from sdeprob.laws.empirical import from_scores
 from sdeprob.laws.quantiles import QuantileFunction
 

@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from sdeprob._runtime.arrays import Array
 from sdeprob.agents.setting import Setting
-from sdeprob.arrays import Array
 
 _MOST_ENDINGS = 2**16
 
@@ -52,7 +52,8 @@ class Replay(NamedTuple):
         return cls(Rows(*arrays), jnp.int32(0), jnp.zeros((_MOST_ENDINGS, 2), np.int32), jnp.int32(0))
 
     def added(self, new: Rows) -> "Replay":
-        (length, streams), ended = new.action.shape, new.terminated.ravel()
+        (length, streams) = new.action.shape
+        ended = new.terminated.ravel()
         places = (self.count + jnp.arange(length)) % len(self.rows.action)
         rows = jax.tree.map(lambda ring, part: ring.at[places].set(part.astype(ring.dtype)), self.rows, new)
         slots = jnp.where(ended, (self.ending_count + jnp.cumsum(ended) - 1) % _MOST_ENDINGS, _MOST_ENDINGS)
@@ -72,19 +73,23 @@ class Replay(NamedTuple):
         """Terminating steps alone, of which the ring has `held`. Their weight is their share of all its steps."""
         back = jax.random.randint(key, (size,), 0, jnp.clip(held, 1, _MOST_ENDINGS))
         row, stream = self.endings[(self.ending_count - 1 - back) % _MOST_ENDINGS].T
-        batch, (capacity, streams) = self.runs(setting, row, stream), self.rows.action.shape
+        batch = self.runs(setting, row, stream)
+        (capacity, streams) = self.rows.action.shape
         return batch._replace(weight=batch.weight * held / (jnp.minimum(self.count, capacity) * streams))
 
     def runs(self, setting: Setting, row: Array, stream: Array) -> Batch:
-        rows, capacity = self.rows, len(self.rows.action)
+        rows = self.rows
+        capacity = len(self.rows.action)
         ahead = row + jnp.arange(setting.lookahead)[:, None]
         action, preferred, reward, discount, dt, terminated = (array[ahead % capacity, stream] for array in rows[1:])
         is_part = (action >= 0) & (ahead + 1 < self.count) & ((action == preferred) | (ahead == row))
 
         def extend(run: tuple[Array, ...], step: tuple[Array, ...]) -> tuple[tuple[Array, ...], None]:
-            (length, gain, factor, is_open), (is_part, reward, discount) = run, step
+            (length, gain, factor, is_open) = run
+            (is_part, reward, discount) = step
             is_open &= is_part
-            gain, factor = gain + is_open * factor * reward, factor * jnp.where(is_open, discount, 1)
+            gain = gain + is_open * factor * reward
+            factor = factor * jnp.where(is_open, discount, 1)
             return (length + is_open, gain, factor, is_open), None
 
         start = (0 * row, jnp.zeros(len(row)), jnp.ones(len(row)), jnp.ones(len(row), bool))
@@ -94,7 +99,8 @@ class Replay(NamedTuple):
         return Batch(now, action[0], preferred[0], gain, factor, dt[0], later, later_preferred, 1.0 * (length > 0))
 
     def _observations(self, setting: Setting, row: Array, stream: Array) -> Array:
-        capacity, stack = len(self.rows.action), [row]
+        capacity = len(self.rows.action)
+        stack = [row]
         if setting.frames == 1:
             return self.rows.observation[row % capacity, stream]
         for _ in range(setting.frames - 1):  # an episode's first frame stands for those before it

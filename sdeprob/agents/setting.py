@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from sdeprob.arrays import Array, namespace
+from sdeprob._runtime.arrays import Array, namespace
 
 Scales = dict[str, Array]
 _MOST_CATEGORIES = 2**14
@@ -34,7 +34,8 @@ class Setting(NamedTuple):
 
         if not isinstance(env, gymnasium.Env):
             raise ValueError(f"env must be one Gymnasium environment, such as model.to_gymnasium(dt); got {env!r}.")
-        space, actions = env.observation_space, env.action_space
+        space = env.observation_space
+        actions = env.action_space
         known: dict[str, Any] = {"actions": 1, "is_on_policy": True, "is_control": is_control}
         if isinstance(actions, Discrete):
             known |= {"actions": int(actions.n), "first_action": int(actions.start), "is_on_policy": False}
@@ -92,18 +93,23 @@ def stored_type(dtype: Any) -> str:
 
 def scales_of(setting: Setting, batch: Any) -> Scales:
     """From single steps of first experience, as NumPy arrays."""
-    goes_on, observations = batch.factor > 0, batch.observation.astype(np.float32)
+    goes_on = batch.factor > 0
+    observations = batch.observation.astype(np.float32)
     if setting.is_image or setting.categories:
-        centre, reach = np.zeros(()), np.asarray(max(abs(observations).max(), 1e-6) if setting.is_image else 1.0)
+        centre = np.zeros(())
+        reach = np.asarray(max(abs(observations).max(), 1e-6) if setting.is_image else 1.0)
     else:
-        centre, reach = observations.mean(0), np.maximum(observations.std(0), np.ptp(observations, axis=0) / 8)
+        centre = observations.mean(0)
+        reach = np.maximum(observations.std(0), np.ptp(observations, axis=0) / 8)
     usual = goes_on if goes_on.any() else ~goes_on
-    rewards, fading = batch.gain[usual].astype(float), 1 - batch.factor[usual].astype(float).mean()
+    rewards = batch.gain[usual].astype(float)
+    fading = 1 - batch.factor[usual].astype(float).mean()
     # A trained policy may keep episodes going far longer than a random one.
     life = 1 / (fading if fading > 1e-6 else max((~goes_on).mean() / 10, 1 / len(goes_on)))
     typical = np.clip(rewards.mean() + 3 * rewards.std() * np.array([-1, 1]), rewards.min(), rewards.max())
     ends = np.r_[0.0, batch.gain[~goes_on]]
-    low, high = min(life * typical[0], 0) + ends.min(), max(life * typical[1], 0) + ends.max()
+    low = min(life * typical[0], 0) + ends.min()
+    high = max(life * typical[1], 0) + ends.max()
     low, high = (low, high) if high > low else (-1.0, 1.0)
     return {
         "centre": centre,

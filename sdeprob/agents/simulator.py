@@ -9,8 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from sdeprob.arrays import Array, renewed
-from sdeprob.compiled_code import make_room
+from sdeprob._runtime.arrays import Array, renewed
 from sdeprob.errors import ModelError, warn
 from sdeprob.problem import priors
 from sdeprob.problem.actions import Interval
@@ -19,13 +18,13 @@ from sdeprob.problem.dates import MOST_DATES
 from sdeprob.problem.declaration import Declaration
 from sdeprob.problem.policy import Override, choices
 from sdeprob.problem.problem import FullProblem
+from sdeprob.problem.time.timeline import find_timeline
 from sdeprob.problem.tracing import Point
 from sdeprob.problem.values import is_distribution
 from sdeprob.simulation.engine import transition
 from sdeprob.simulation.state import PathState, terminal_payment
 from sdeprob.simulation.time_scales import rates_at
-from sdeprob.simulation.windows import Windows
-from sdeprob.timing.timeline import find_timeline
+from sdeprob.simulation.traced_grids import Windows
 
 _FORGOTTEN = 1e-4  # an episode is truncated once its discount falls below this
 _MOST_SUBSTEPS = 2**16
@@ -64,14 +63,15 @@ class Simulator(eqx.Module):
     def of(cls, model: Declaration, dt: Any, region: np.ndarray, until: float, substeps: int | None) -> "Simulator":
         """In JAX's current precision."""
         typical_step(dt)
-        (model, dt, region), override, example = renewed((model, dt, region)), None, 0.0
+        (model, dt, region) = renewed((model, dt, region))
+        override = None
+        example = 0.0
         if model.actions is not None:
             uncontrolled = eqx.tree_at(lambda model: model.policy, model, None, is_leaf=lambda node: node is None)
             centre = Point(model.t0, region.mean(0), tracked=np.zeros(len(model.track)))
             example = choices(uncontrolled, centre).actions[0]
             override = Override(priors.Open(np.asarray(example, float), "action"))
         problem = build_problem(model, override)
-        make_room((cls, problem), 20)
         if problem.reads("accrued", "discount"):
             raise ModelError("The policy reads accrued or discount, which an observation lacks: give actions=.")
         rates = rates_at(problem, np.linspace(region[0], region[1], 5)[1:-1])
@@ -81,7 +81,8 @@ class Simulator(eqx.Module):
         if substeps > _MOST_SUBSTEPS:
             raise ValueError(f"A step would take {substeps} substeps, and the limit is {_MOST_SUBSTEPS}: lower dt.")
         listed = None if isinstance(model.actions, Interval) else model.actions
-        (windows, known), pairs = _windows(problem, region, dt, until, rates.discount), np.asarray(-(-substeps // 2))
+        (windows, known) = _windows(problem, region, dt, until, rates.discount)
+        pairs = np.asarray(-(-substeps // 2))
         return cls(problem, listed, dt, region, np.asarray(until), pairs, windows, np.asarray(known), np.shape(example))
 
     def reset(self, key: Array) -> Episode:
@@ -107,12 +108,14 @@ class Simulator(eqx.Module):
         wanted = jnp.where(is_last, span, episode.elapsed + dt)
         end = self.windows.reach(episode.elapsed, wanted, _SLACK * dt)
         is_last, length = is_last & (end >= wanted), jnp.where(is_last, left, dt) + (end - wanted)
-        grid, only = self.windows.grid(episode.elapsed, end, length, self.pairs), np.zeros(1, np.uint32)
+        grid = self.windows.grid(episode.elapsed, end, length, self.pairs)
+        only = np.zeros(1, np.uint32)
         saved = transition(
             problem.restarted(problem.t0 + episode.elapsed), grid, path_key, episode.x[None], only, _observe
         )
         point, lived, is_absorbed, final = jax.tree.map(lambda array: array[0], saved)
-        length, terminated = jnp.where(is_absorbed, lived, length), is_absorbed | is_last
+        length = jnp.where(is_absorbed, lived, length)
+        terminated = is_absorbed | is_last
         elapsed = jnp.where(is_absorbed, episode.elapsed + lived, end)
         after = episode._replace(
             x=problem.layout.wrapped(point.flat), elapsed=elapsed, discount=episode.discount * point.discount
@@ -135,7 +138,8 @@ def typical_step(dt: Any) -> float:
 
 def _windows(problem: FullProblem, region: np.ndarray, dt: Any, until: float, discount: float) -> tuple[Windows, float]:
     """And the time up to which they know the breakpoints, past which an episode cannot go."""
-    step, span = typical_step(dt), np.inf if problem.horizon is None else float(problem.horizon - problem.t0)
+    step = typical_step(dt)
+    span = np.inf if problem.horizon is None else float(problem.horizon - problem.t0)
     if min(span, until) == np.inf:
         is_steady = discount > 0 and problem.has_constant_discount
         periods = [0.9 * MOST_DATES * float(one.every) for one in problem.schedules if one.every is not None]

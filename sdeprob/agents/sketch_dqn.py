@@ -8,21 +8,25 @@ import jax.numpy as jnp
 import numpy as np
 from scipy.optimize import nnls
 
+from sdeprob._runtime.arrays import Array, increasing_pair, whole_number
+from sdeprob._runtime.networks import Network
 from sdeprob.agents import torso
 from sdeprob.agents.base import Agent
 from sdeprob.agents.learner import Networks
 from sdeprob.agents.replay import Batch, Replay
 from sdeprob.agents.setting import Scales, Setting
-from sdeprob.arrays import Array, increasing_pair, whole_number
 from sdeprob.errors import SolverError, warn
 from sdeprob.laws.empirical import from_masses
 from sdeprob.laws.quantiles import QuantileFunction
-from sdeprob.networks.network import Network
-from sdeprob.sketch import features as families
+from sdeprob.solvers.sketch_dp import features as families
 
 _SHAPES: dict[type, Any] = {families.Sigmoid: jax.nn.sigmoid, families.Gaussian: lambda y: jnp.exp(-(y**2) / 2)}
-_COUNT, _POINTS_EACH, _MOST_POINTS = 40, 3, 2**15
-_RIDGE, _MOST_RESIDUAL, _SMOOTHING = 1e-3, 0.01, 0.01
+_COUNT = 40
+_POINTS_EACH = 3
+_MOST_POINTS = 2**15
+_RIDGE = 1e-3
+_MOST_RESIDUAL = 0.01
+_SMOOTHING = 0.01
 
 
 @dataclasses.dataclass(frozen=True, repr=False, kw_only=True)
@@ -68,7 +72,8 @@ class SketchDQN(Agent):
 
     def _adapted(self, setting: Setting, scales: Scales, batch: Batch) -> tuple[Setting, Scales]:
         family = families.checked(self.features)
-        anchors, margin = getattr(family, "anchors", None), np.ptp(scales["range"]) * np.array([-0.05, 0.05])
+        anchors = getattr(family, "anchors", None)
+        margin = np.ptp(scales["range"]) * np.array([-0.05, 0.05])
         low, high = self.support or (
             scales["range"] + margin if anchors is None else np.quantile(anchors, [0.08, 0.92])
         )
@@ -113,7 +118,8 @@ class SketchDQN(Agent):
 
     def _backed_up(self, scales: Scales, sketches: Array, gain: Array, factor: Array) -> Array:
         """`B U` without forming `B`: the regression turns `U` into signed masses on its points, which are moved."""
-        z, masses = scales["z"], _read(scales["fit"], sketches)
+        z = scales["z"]
+        masses = _read(scales["fit"], sketches)
         moved = jnp.clip(gain + factor * z[:, None], z[0], z[-1])
 
         def add(total: Array, point: tuple[Array, Array]) -> tuple[Array, None]:

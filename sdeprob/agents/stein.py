@@ -3,9 +3,11 @@
 import jax
 import jax.numpy as jnp
 
-from sdeprob.arrays import Array
+from sdeprob._runtime.arrays import Array
 
-_BANDWIDTH, _LEAST_BANDWIDTH = 0.8, 0.01  # in standard deviations, and in the unit of returns
+# in standard deviations, and in the unit of returns
+_BANDWIDTH = 0.8
+_LEAST_BANDWIDTH = 0.01
 _DAMPING = 0.05  # of the sparse particles in the tails
 
 
@@ -17,7 +19,8 @@ def stein_step(particles: Array, targets: Array) -> Array:
     with `D` as its temperature. It is linear in the targets' law, so one sampled step gives it unbiased.
     """
     bandwidth = _BANDWIDTH * particles.std(-1) + _LEAST_BANDWIDTH
-    own, other = particles.T / bandwidth, targets.T / bandwidth
+    own = particles.T / bandwidth
+    other = targets.T / bandwidth
 
     def smoothed(places: Array) -> tuple[Array, Array]:
         def add(sums: tuple[Array, Array], place: Array) -> tuple[tuple[Array, Array], None]:

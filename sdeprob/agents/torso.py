@@ -6,24 +6,27 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from sdeprob._runtime.arrays import Array
+from sdeprob._runtime.networks import Network
 from sdeprob.agents.setting import Scales, Setting
-from sdeprob.arrays import Array
-from sdeprob.networks.network import Network
 
 # Filters, their side and their stride: for DQN (Mnih and others, 2015), and for MinAtar (Young and Tian, 2019).
-_LARGE, _SMALL = ((32, 8, 4), (64, 4, 2), (64, 3, 1)), ((16, 3, 1),)
+_LARGE = ((32, 8, 4), (64, 4, 2), (64, 3, 1))
+_SMALL = ((16, 3, 1),)
 _LEAST_LARGE = 36
 
 
 def new_network(setting: Setting, width: int | None, outputs: int, rng: np.random.Generator) -> Network:
     if not setting.is_image:
         return Network.new(rng, [setting.size, width or 64, width or 64, outputs])
-    weights, (channels, *sides) = {}, sorted(setting.shape)
+    weights = {}
+    (channels, *sides) = sorted(setting.shape)
     for layer, (filters, side, stride) in enumerate(_convolutions(setting)):
         size = (2 / (side * side * channels)) ** 0.5
         weights[f"filters_{layer}"] = rng.normal(0, size, (side * side * channels, filters)).astype(np.float32)
         weights[f"offsets_{layer}"] = np.zeros(filters, np.float32)
-        channels, sides = filters, [(length - side) // stride + 1 for length in sides]
+        channels = filters
+        sides = [(length - side) // stride + 1 for length in sides]
     width = width or (512 if _convolutions(setting) is _LARGE else 128)
     return Network(weights | Network.new(rng, [channels * math.prod(sides), width, outputs]).weights)
 
@@ -38,7 +41,8 @@ def outputs(setting: Setting, scales: Scales, network: Network, observations: Ar
         return network((values / (1 + values**2 / 36) ** 0.25).reshape(len(values), -1))
     values = jnp.moveaxis(values, 1 + int(np.argmin(setting.shape)), -1)
     for layer, (_, side, stride) in enumerate(_convolutions(setting)):
-        filters, offsets = network.weights[f"filters_{layer}"], network.weights[f"offsets_{layer}"]
+        filters = network.weights[f"filters_{layer}"]
+        offsets = network.weights[f"offsets_{layer}"]
         values = jax.nn.relu(_patches(values, side, stride) @ filters + offsets)
     return network(values.reshape(len(values), -1), jax.nn.relu)
 
@@ -50,7 +54,9 @@ def of_action(values: Array, actions: Array) -> Array:
 
 def _patches(images: Array, side: int, stride: int) -> Array:
     """On a last axis, for a side that is a multiple of the stride. XLA's own convolution is slow in a loop on a CPU."""
-    rows, columns, reach = images.shape[1] // stride, images.shape[2] // stride, side // stride
+    rows = images.shape[1] // stride
+    columns = images.shape[2] // stride
+    reach = side // stride
     blocks = images[:, : rows * stride, : columns * stride].reshape(len(images), rows, stride, columns, -1)
     blocks = blocks.swapaxes(2, 3).reshape(len(images), rows, columns, -1)
     shifts = np.ndindex(reach, reach)

@@ -11,6 +11,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from sdeprob._runtime.arrays import Array, as_key
+from sdeprob._runtime.devices import free_bytes
+from sdeprob._runtime.progress import progress_bar
 from sdeprob.agents import checkpoints, loop
 from sdeprob.agents.collecting import Stepper, new_streams
 from sdeprob.agents.identity import identity_of
@@ -20,13 +23,14 @@ from sdeprob.agents.loop import AgentState, Goal, Plan, State
 from sdeprob.agents.replay import Replay, Rows
 from sdeprob.agents.setting import Setting, scales_of
 from sdeprob.agents.simulator import Simulator
-from sdeprob.arrays import Array, as_key
-from sdeprob.devices import free_bytes
 from sdeprob.errors import SolverError
-from sdeprob.refinement import progress_bar
 
-_STREAMS, _MOST_FIRST_STEPS, _STUDIED_NUMBERS = 32, 50_000, 2**24
-_REPORTS, _REPORTS_IN_A_SAVE, _USUAL_UPDATES = 50, 5, 20_000
+_STREAMS = 32
+_MOST_FIRST_STEPS = 50_000
+_STUDIED_NUMBERS = 2**24
+_REPORTS = 50
+_REPORTS_IN_A_SAVE = 5
+_USUAL_UPDATES = 20_000
 MOST_BYTES = 2**33
 
 
@@ -37,7 +41,7 @@ def train(
     updates: int | None,
     policy: Callable[[Any], Any] | None,
     discount: float,
-    words: np.ndarray,
+    key_data: np.ndarray,
     checkpoint: str | os.PathLike[str] | None,
     progress: bool | None,
 ) -> Learned:
@@ -47,20 +51,21 @@ def train(
     agent._check_setting(setting)
     declared = env._declared if type(env) is ModelEnv else {}
     simulator = Simulator.of(**declared) if declared else None
-    identity = {} if checkpoint is None else identity_of(words, discount, env, policy)
+    identity = {} if checkpoint is None else identity_of(key_data, discount, env, policy)
     saved = checkpoints.found(checkpoint, agent, setting, identity)
     updates = _updates(updates, steps, saved)
     streams = 1 if simulator is None else int(np.clip(min(steps, agent.replay) // 4096, 1, _STREAMS))
     streams = streams if saved is None else saved.arrays["running"].shape[1]
     length = 2 ** int(np.clip(np.log2(min(steps / 200, agent.replay / 8) / streams), 2, 8))
     rounds = -(-steps // (streams * length))
-    goal = Goal(np.int32(rounds * length), np.int32(updates), as_key(words))
+    goal = Goal(np.int32(rounds * length), np.int32(updates), as_key(key_data))
     capacity = min(agent.replay // streams, rounds * length)
     needed = capacity * streams * (math.prod(setting.shape) // setting.frames * np.dtype(setting.dtype).itemsize + 21)
     if needed > (most := min(MOST_BYTES, free_bytes() / 2)):
         raise ValueError(f"replay needs {needed / 2**30:.3g} GB, and the limit here is {most / 2**30:.3g}: lower it.")
 
-    plan, curve = Plan(agent, setting, length, policy), list[list[float]]()
+    plan = Plan(agent, setting, length, policy)
+    curve = list[list[float]]()
     state = _blank(setting, capacity, streams)
     if simulator is not None:
         _check_traceable(policy, setting, simulator.action_shape if setting.is_on_policy else ())
@@ -69,7 +74,7 @@ def train(
         setting, state, curve = checkpoints.resumed(saved, state)
         plan = plan._replace(setting=setting)
     if simulator is None:
-        seed = int(np.random.default_rng([*words, len(curve)]).integers(2**31))
+        seed = int(np.random.default_rng([*key_data, len(curve)]).integers(2**31))
         stepper = Stepper(env, setting, discount, seed, plan.follow)
 
     def advanced(state: State, rounds: int) -> State:
@@ -82,7 +87,7 @@ def train(
 
     if saved is None:
         first = min(max(steps / 20, 200), _MOST_FIRST_STEPS) / streams
-        plan, state = _prepared(plan, advanced(state, min(math.ceil(first / length), rounds - 1)), words)
+        plan, state = _prepared(plan, advanced(state, min(math.ceil(first / length), rounds - 1)), key_data)
     done = int(state.replay.count) // length
     stops = [done, *(stop for stop in np.unique(np.linspace(0, rounds, _REPORTS + 1).astype(int)) if stop > done)]
     with progress_bar(type(agent).__name__, updates / 1000, progress) as bar:
@@ -96,14 +101,15 @@ def train(
 
 
 def fit(
-    agent: Learner, setting: Setting, rows: Rows, updates: int, words: np.ndarray, progress: bool | None
+    agent: Learner, setting: Setting, rows: Rows, updates: int, key_data: np.ndarray, progress: bool | None
 ) -> Learned:
     """With all the experience given."""
     agent._check_setting(setting)
-    state, curve = _blank(setting, len(rows.action), 1), list[list[float]]()
+    state = _blank(setting, len(rows.action), 1)
+    curve = list[list[float]]()
     state = state._replace(replay=jax.jit(Replay.added, donate_argnums=0)(state.replay, rows))
-    plan, state = _prepared(Plan(agent, setting, 0), state, words)
-    goal = Goal(None, np.int32(updates), as_key(words))
+    plan, state = _prepared(Plan(agent, setting, 0), state, key_data)
+    goal = Goal(None, np.int32(updates), as_key(key_data))
     stops = np.unique(np.linspace(0, updates, _REPORTS + 1).astype(np.int32))
     with progress_bar(type(agent).__name__, updates / 1000, progress) as bar:
         for before, stop in itertools.pairwise(stops):
@@ -149,11 +155,14 @@ def _check_traceable(policy: Callable[[Array], Array] | None, setting: Setting, 
         raise ValueError(f"policy must give one action, of shape {shape}; got shape {given.shape}.")
 
 
-def _prepared(plan: Plan, state: State, words: np.ndarray) -> tuple[Plan, State]:
+def _prepared(plan: Plan, state: State, key_data: np.ndarray) -> tuple[Plan, State]:
     """With the scales that the experience so far shows, and untrained networks."""
-    agent, setting, rng = plan.agent, plan.setting, np.random.default_rng(words)
+    agent = plan.agent
+    setting = plan.setting
+    rng = np.random.default_rng(key_data)
     _check_policy(setting, state.replay)
-    (capacity, streams), count = state.replay.rows.action.shape, int(state.replay.count)
+    (capacity, streams) = state.replay.rows.action.shape
+    count = int(state.replay.count)
     size = min(_STUDIED_NUMBERS // math.prod(setting.shape), 2**16)
     places = rng.integers([[max(count - capacity, 0)], [0]], [[count], [streams]], (2, size))
     batch = jax.device_get(jax.jit(Replay.runs, static_argnums=1)(state.replay, setting, *places))

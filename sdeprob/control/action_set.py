@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from scipy.stats import qmc
 
-from sdeprob.arrays import Array
+from sdeprob._runtime.arrays import Array
 from sdeprob.errors import ModelError
 from sdeprob.problem import priors
 from sdeprob.problem.actions import Interval

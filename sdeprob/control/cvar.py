@@ -8,17 +8,17 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from scipy.special import exprel
 
-from sdeprob.arrays import Array
+from sdeprob._runtime.arrays import Array
+from sdeprob._runtime.compiling import jit
 from sdeprob.control.problem import ControlProblem
-from sdeprob.grid.chain import Chain
-from sdeprob.grid.dates import DateMap
-from sdeprob.grid.marching import Factors
-from sdeprob.grid.payouts import Ending
+from sdeprob.pde.chain import Chain
+from sdeprob.pde.dates import DateMap
+from sdeprob.pde.marching import Factors
+from sdeprob.pde.payouts import Ending
 
 _GAMMA = 1 - 0.5**0.5
 _MEAN_WEIGHT = 0.01  # where the threshold is safe or lost, the mean breaks the tie
@@ -95,7 +95,10 @@ class _Stepper:
     """Half the reward, the state's move by an L-stable scheme of order 2, and the other half."""
 
     def __init__(self, chain: Chain, needs: ThresholdGrid, sense: float):
-        self._chain, self._needs, self._sense, self._factors = chain, needs, sense, Factors()
+        self._chain = chain
+        self._needs = needs
+        self._sense = sense
+        self._factors = Factors()
         self._paid: tuple[float, Array] = (np.nan, 0.0)
         if payments := chain.payments:
             count = len(needs.nodes)
@@ -108,7 +111,9 @@ class _Stepper:
             )
 
     def earlier(self, losses: np.ndarray, length: float, origins: np.ndarray) -> np.ndarray:
-        chain, middle, shift = self._chain, origins.mean(), 1 / (_GAMMA * length)
+        chain = self._chain
+        middle = origins.mean()
+        shift = 1 / (_GAMMA * length)
         losses = self._carried(losses, length / 2, middle, origins[1])
 
         def resolved(values: np.ndarray, guess: np.ndarray) -> np.ndarray:
@@ -146,7 +151,9 @@ def _before_the_date(
     places = needs.nodes + origins[0] - origins[1]
     if found is None:
         return np.asarray(_read(losses, np.tile(places, (len(losses), 1)), needs))
-    chances, rows = found.chances[:, None], -len(found.amounts) % len(losses)  # padded, so that few sizes compile
+    # padded, so that few sizes compile
+    chances = found.chances[:, None]
+    rows = -len(found.amounts) % len(losses)
     terms = (found.links @ losses / chances, places - sense * found.amounts[:, None])
     read = np.asarray(_read(*(np.pad(array, ((0, rows), (0, 0))) for array in terms), needs))[: len(chances)]
     return found.by_node @ (chances * read) + _losses(found.ending, needs, origins[0], sense)
@@ -154,22 +161,24 @@ def _before_the_date(
 
 def _losses(ending: Ending, needs: ThresholdGrid, origin: float, sense: float) -> np.ndarray:
     laws = ending.laws if sense > 0 else ending.laws.negated()
-    places, centre = laws.for_each_law(needs.nodes + origin), laws.median()
+    places = laws.for_each_law(needs.nodes + origin)
+    centre = laws.median()
     below = laws.cdf(places)
     short = (places - centre[:, None]) * below - laws.integral(below, centre)
     return ending.weights @ (short + needs.tilt * (places - laws.mean()[:, None]))
 
 
-@jax.jit
+@jit
 def _read(losses: Array, places: Array, needs: ThresholdGrid) -> Array:
     """Each row at its own places. A loss rises with the need, so the cubic is kept between its neighbours."""
     value, low, high = _cubic(losses, places, needs)
     return jnp.clip(value, jnp.minimum(low, high), jnp.maximum(low, high))
 
 
-@jax.jit
+@jit
 def _cubic(losses: Array, places: Array, needs: ThresholdGrid) -> tuple[Array, Array, Array]:
-    nodes, count = needs.nodes, len(needs.nodes)
+    nodes = needs.nodes
+    count = len(needs.nodes)
     inside = jnp.clip(places, nodes[0], nodes[-1])
     beyond = needs.tilt * (places - inside) + jnp.maximum(places - inside, 0)
     rank = (jnp.arcsinh(inside / needs.scale) / jnp.arcsinh(nodes[-1] / needs.scale) + 1) * (count - 1) / 2

@@ -5,13 +5,13 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
-from sdeprob.arrays import divide
+from sdeprob._runtime.arrays import divide
 from sdeprob.control.action_set import ActionSet
 from sdeprob.control.policy_iteration import PolicyValues
 from sdeprob.control.problem import ControlProblem
 from sdeprob.control.state_grid import StateGrid
-from sdeprob.grid.marching import factorised
-from sdeprob.grid.mesh import Mesh
+from sdeprob.pde.marching import factorised
+from sdeprob.pde.mesh import Mesh
 from sdeprob.problem.tracing import Point
 
 _MISLEADING = 2e-3  # the share of the values' slope that an edge may cause
@@ -21,7 +21,9 @@ Kept = tuple[slice, ...]
 
 def sound_nodes(control: ControlProblem, solution: PolicyValues, state_grid: StateGrid, needed: np.ndarray) -> Kept:
     """For each axis, those at which no edge changes the slope of the values, and all within `needed[side, axis]`."""
-    mesh, codes, dropped = control.mesh, solution.codes[0], np.zeros(needed.shape, int)
+    mesh = control.mesh
+    codes = solution.codes[0]
+    dropped = np.zeros(needed.shape, int)
     # The policy may shun an edge as well as seek it, so the one from halfway to it is tried too.
     halfway = [
         np.add(np.searchsorted(nodes, ends), [0, len(nodes) - 1]) // 2
@@ -32,7 +34,8 @@ def sound_nodes(control: ControlProblem, solution: PolicyValues, state_grid: Sta
         fading = np.maximum(chain.rate, 0) + (1e-6 if len(control.times) == 1 else 1) / state_grid.lifetime
         factors = factorised(sparse.diags_array(fading) - chain.generator)
         for side, axis in np.argwhere(state_grid.is_artificial):
-            nodes, inwards = mesh.axes[axis], np.s_[::-1] if side else np.s_[:]
+            nodes = mesh.axes[axis]
+            inwards = np.s_[::-1] if side else np.s_[:]
             # An edge flattens the values by adding a multiple of the solution that is paid only there.
             mode = factors.solve(1.0 * (mesh.indices[:, axis] == side * (len(nodes) - 1)))
             own, caused = (_slopes(mesh, axis, needed.mean(0), one)[inwards] for one in (solution.values[0], mode))
@@ -54,10 +57,13 @@ def carried_on(
     axes: tuple[np.ndarray, ...], codes: np.ndarray, state_grid: StateGrid, action_set: ActionSet
 ) -> tuple[tuple[np.ndarray, ...], np.ndarray]:
     """With a node far beyond each artificial edge, out to which an action keeps a steady trend, or else its value."""
-    wider, start = list(axes), Point(state_grid.probes[0].t0, state_grid.start)
+    wider = list(axes)
+    start = Point(state_grid.probes[0].t0, state_grid.start)
     low, high = (np.ravel(action_set.action(np.full(codes.shape[-1], share), start)) for share in (0.0, 1.0))
     for side, axis in np.argwhere(state_grid.is_artificial):
-        nodes, lines, end = wider[axis], np.moveaxis(codes, axis, 0), -side
+        nodes = wider[axis]
+        lines = np.moveaxis(codes, axis, 0)
+        end = -side
         places = np.linspace(nodes[end], state_grid.core[:, axis].mean(), 4)[:3]
         near = abs(nodes[:, None] - places).argmin(0)
         if len(set(near)) < 3:

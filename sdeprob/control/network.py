@@ -10,33 +10,38 @@ import jax.numpy as jnp
 import numpy as np
 from numpyro.distributions import Categorical
 
-from sdeprob.arrays import Array, as_key
+from sdeprob._runtime.arrays import Array, as_key
+from sdeprob._runtime.networks import Adam, Network, TrainingState, train
+from sdeprob._runtime.progress import OnProgress
+from sdeprob.accuracy.gradients import bias_of_gradients
 from sdeprob.control.action_set import ActionSet, problem_under
 from sdeprob.control.tables import nearest_date
 from sdeprob.errors import SolverError
 from sdeprob.laws.statistics import CVaR
-from sdeprob.networks.network import Network
-from sdeprob.networks.training import Adam, TrainingState, train
 from sdeprob.problem.build import build_problem
 from sdeprob.problem.declaration import Declaration
 from sdeprob.problem.feedback import Policy, View
 from sdeprob.problem.problem import FullProblem
+from sdeprob.problem.time.dependence import unsearched
+from sdeprob.problem.time.timeline import Timeline, find_timeline
 from sdeprob.problem.tracing import Point
-from sdeprob.refinement import OnProgress
 from sdeprob.simulation.engine import Simulation, simulate_batch
 from sdeprob.simulation.noise import NoiseSource
 from sdeprob.simulation.scheme import Platen
 from sdeprob.simulation.state import PathState
 from sdeprob.simulation.time_grid import TimeGrid, piece_weights
 from sdeprob.simulation.time_scales import rates_at
-from sdeprob.solvers.gradients import bias_of_gradients
 from sdeprob.solvers.monte_carlo.saved import observe
-from sdeprob.timing.dependence import unsearched
-from sdeprob.timing.timeline import Timeline, find_timeline
 
-_WIDTH, _PATHS, _ITERATIONS, _STAGES = 32, 128, 400, 8
-_RATE, _LIFETIMES, _GROWTH = 0.03, 6, 4.0
-_FEWEST_STEPS, _MOST_STEPS = 32, 512
+_WIDTH = 32
+_PATHS = 128
+_ITERATIONS = 400
+_STAGES = 8
+_RATE = 0.03
+_LIFETIMES = 6
+_GROWTH = 4.0
+_FEWEST_STEPS = 32
+_MOST_STEPS = 512
 _GAIN = 0.35  # of the first weights, so that the hidden units start nearly linear
 
 
@@ -74,13 +79,13 @@ def best_network(
     key: Array,
 ) -> tuple[Policy, str | None]:
     """The policy, and any warning about it."""
-    action_set, rng = ActionSet.of(model), np.random.default_rng(key)
+    action_set = ActionSet.of(model)
+    rng = np.random.default_rng(key)
     plain = build_problem(model)
-    inputs, first = (plain.is_timed, objective is not None), np.asarray(plain.point(plain.t0, start).flat)
-    count, outputs = (
-        len(_features(Point(0.0, first), inputs)),
-        len(action_set.actions) if action_set.is_listed else action_set.width,
-    )
+    inputs = (plain.is_timed, objective is not None)
+    first = np.asarray(plain.point(plain.t0, start).flat)
+    count = len(_features(Point(0.0, first), inputs))
+    outputs = len(action_set.actions) if action_set.is_listed else action_set.width
     end = plain.horizon
     if end is None:
         discount = rates_at(plain, start[None]).discount
@@ -103,7 +108,8 @@ def best_network(
     trainer = _Trainer(model, plain, objective, min(paths, 4096), iterations, start, region, as_key(key))
     policy = trainer.scaled(trainer.centred(policy))
 
-    state, scores = TrainingState.new(network), []
+    state = TrainingState.new(network)
+    scores = []
     for _ in range(_STAGES):
         state, (stage_scores, returns, _) = trainer.stage(
             policy, state, _RATE / max(count / 4, 1) ** 0.5, iterations, trainer.steps(policy)
@@ -153,9 +159,11 @@ class _Trainer:
 
     def stage(self, policy: NetworkPolicy, state: TrainingState, rate: float, iterations: int, steps: int) -> Any:
         """The state after so many more updates; and their scores, with the returns and last inputs of the last one."""
-        timeline, growth = self.timeline(), _GROWTH if self.model.horizon is None else 1.0
+        timeline = self.timeline()
+        growth = _GROWTH if self.model.horizon is None else 1.0
         steps = max(steps, round(_FEWEST_STEPS * piece_weights(timeline, growth, _FEWEST_STEPS / 2).sum()))
-        grid, starts = TimeGrid.over(timeline, steps, growth), (self.start, self.region)
+        grid = TimeGrid.over(timeline, steps, growth)
+        starts = (self.start, self.region)
         blank = (np.zeros(self.iterations), np.zeros(self.paths), np.zeros((self.paths, len(policy.shift))))
         adam = Adam(np.asarray(rate), _STAGES * self.iterations, _STAGES * self.iterations / 20, memory=0.95, clip=1.0)
         until = state.updates + iterations
@@ -184,7 +192,8 @@ class _Trainer:
                 bias: sense * float(_score(returns(bias), self.objective)) for bias in (0.0, -1.5, 1.5, -3.0, 3.0)
             }
             bias = max(scores, key=lambda bias: scores[bias] if np.isfinite(scores[bias]) else -np.inf)
-            base, gain = returns(bias), 2.0
+            base = returns(bias)
+            gain = 2.0
             size = 3 * base.std() + abs(base.mean()) or np.finfo(float).max  # a return of 0 sets no scale
             while gain > 1e-6 and not abs(returns(bias + gain) - base).mean() <= size:
                 gain /= 2**0.5  # with half the gain that it could have, training falls well short
@@ -192,8 +201,10 @@ class _Trainer:
 
     def scaled(self, policy: NetworkPolicy) -> NetworkPolicy:
         """With inputs of order 1, as the first policy's paths have them early on."""
-        span, self.span = self.span, self.span / (_LIFETIMES if self.model.horizon is None else 1)
-        ends, self.span = self.tried(policy)[1], span
+        span = self.span
+        self.span = self.span / (_LIFETIMES if self.model.horizon is None else 1)
+        ends = self.tried(policy)[1]
+        self.span = span
         first = np.asarray(_features(self.plain.point(self.model.t0, self.start), policy.inputs))
         if not np.isfinite(ends).all():
             raise SolverError(
@@ -211,7 +222,8 @@ def _features(point: Point, inputs: tuple[bool, bool]) -> Array:
 def _score(returns: Array, objective: CVaR | None) -> Array:
     if objective is None:
         return returns.mean()
-    worst, ordered = max(round(objective.alpha * len(returns)), 1), returns[returns.argsort()]
+    worst = max(round(objective.alpha * len(returns)), 1)
+    ordered = returns[returns.argsort()]
     return (ordered[:worst] if objective.tail == "lower" else ordered[-worst:]).mean()
 
 
@@ -233,15 +245,14 @@ def _trained(
     objective: CVaR | None,
     pairs: int,
 ) -> Any:
-    (start, (low, high)), paths = starts, np.arange(len(blank[1]), dtype=np.uint32)
+    (start, (low, high)) = starts
+    paths = np.arange(len(blank[1]), dtype=np.uint32)
 
     def loss(network: Network, index: Array) -> tuple[Array, Any]:
         start_key, noise_key = jax.random.split(jax.random.fold_in(key, index))
         spread = low + (high - low) * jax.random.uniform(start_key, (len(paths), len(start)))
-        problem, x = (
-            problem_under(model, dataclasses.replace(policy, network=network)),
-            jnp.where(paths % 2, start[:, None], spread.T),
-        )
+        problem = problem_under(model, dataclasses.replace(policy, network=network))
+        x = jnp.where(paths % 2, start[:, None], spread.T)
         simulation = Simulation(problem, grid, NoiseSource(jax.random.key_data(noise_key)), np.array([pairs]))
         saved = simulate_batch(simulation, x, paths, Platen(), partial(_observe, policy.inputs), pairs)
         returns, ends = (array[0] for array in saved)

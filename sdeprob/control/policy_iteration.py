@@ -8,11 +8,11 @@ import numpy as np
 from scipy import sparse
 from scipy.ndimage import distance_transform_edt
 
-from sdeprob.arrays import divide
+from sdeprob._runtime.arrays import divide
 from sdeprob.control.problem import ControlProblem
 from sdeprob.errors import SolverError
-from sdeprob.grid.chain import Chain
-from sdeprob.grid.marching import NEVER_FADES, factorised, income
+from sdeprob.pde.chain import Chain
+from sdeprob.pde.marching import NEVER_FADES, factorised, income
 
 _MOST_SWEEPS = 200
 _SETTLED = 1e-7  # of the values' range
@@ -48,7 +48,8 @@ def best_mean(
     control: ControlProblem, lifetime: float, guess: np.ndarray | None, report: Callable[[float], object]
 ) -> PolicyValues:
     """By implicit Euler steps, backwards. `guess` holds codes for the last step."""
-    action_set, size = control.dynamics.action_set, control.mesh.size
+    action_set = control.dynamics.action_set
+    size = control.mesh.size
     patience = _PATIENCE / lifetime * control.dynamics.problem.is_open_ended
 
     def rows(codes: np.ndarray, t: float) -> Rows:
@@ -71,31 +72,38 @@ def best_mean(
         first = date_rows(guess)
         if not control.dynamics.acts_on_dates:
             return first.source, first, []
-        pool, search = (
-            list(map(date_rows, action_set.lattice())),
-            None if action_set.is_listed else _Search.around(guess),
-        )
+        pool = list(map(date_rows, action_set.lattice()))
+        search = None if action_set.is_listed else _Search.around(guess)
         values, best, _ = _iterated(first, pool, date_rows, search, later, 0.0, _MOST_SWEEPS // 8)
         return values, best, pool
 
-    is_stationary, is_changing, is_instant = len(control.times) == 1, control.dynamics.is_changing, control.is_instant
+    is_stationary = len(control.times) == 1
+    is_changing = control.dynamics.is_changing
+    is_instant = control.is_instant
     middle = action_set.lattice()[len(action_set.lattice()) // 2]
     current = rows(middle if guess is None else guess, control.times[-2:].mean() if is_changing else control.times[-1])
     values = control.sense * control.grid(current.codes[None]).final().mean()
-    search, is_fresh, is_settled = None, True, True
+    search = None
+    is_fresh = True
+    is_settled = True
     history: list[tuple[np.ndarray, ...]] = []
     for step in reversed(range(max(len(control.times) - 1, 1))):
-        later, shift = values, 0.0 if is_stationary or is_instant[step] else 1 / np.diff(control.times)[step]
+        later = values
+        shift = 0.0 if is_stationary or is_instant[step] else 1 / np.diff(control.times)[step]
         if not is_stationary and is_instant[step]:
-            (values, best, pool), is_fresh = on_the_date(step, later, current.codes), True
+            (values, best, pool) = on_the_date(step, later, current.codes)
+            is_fresh = True
         else:
             t = control.times[step : step + 2].mean() if is_changing else control.times[0]
-            current, pool = rows(current.codes, t) if is_changing else current, lattice(t)
+            current = rows(current.codes, t) if is_changing else current
+            pool = lattice(t)
             search = _Search.around(current.codes) if is_fresh and not action_set.is_listed else search
             # From one step to the next the policy changes little, unless an instant lies between.
             sweeps = _MOST_SWEEPS if is_fresh or action_set.is_listed else 3
             values, current, is_done = _iterated(current, pool, partial(rows, t=t), search, later, shift, sweeps)
-            best, is_settled, is_fresh = current, is_settled and (is_done or sweeps == 3), False
+            best = current
+            is_settled = is_settled and (is_done or sweeps == 3)
+            is_fresh = False
         if not action_set.is_listed:
             table = _continued(control, best)
         elif pool:
@@ -120,9 +128,11 @@ def _iterated(
     sweeps: int,
 ) -> tuple[np.ndarray, Rows, bool]:
     """The values of one step, its best actions, and whether they settled. An interval needs a `search`."""
-    values, fewest = later, 0 if search is None else min(8, sweeps - 2)
+    values = later
+    fewest = 0 if search is None else min(8, sweeps - 2)
     for sweep in range(sweeps):
-        before, values = values, _solved(current, shift, later)
+        before = values
+        values = _solved(current, shift, later)
         change = abs(values - before).max() / (np.ptp(values) + abs(values).max() * 1e-6 or 1)
         if sweep > fewest and change < _SETTLED:
             return values, current, True
@@ -145,14 +155,15 @@ class _Search:
         return cls(np.full(codes.shape, 0.05))
 
     def neighbours(self, current: Rows, values: np.ndarray, rows: Callable[[np.ndarray], Rows]) -> list[Rows]:
-        pool, here, move = [], current.slope(values), np.zeros(self._strides.shape)
+        pool = []
+        here = current.slope(values)
+        move = np.zeros(self._strides.shape)
         for entry, unit in enumerate(np.eye(len(move.T))):
             pool += [rows(current.codes + sign * unit * self._strides) for sign in (-1, 1)]
-            (down, up), stride = (
-                (abs(one.codes - current.codes)[:, entry] for one in pool[-2:]),
-                self._strides[:, entry],
-            )
-            left, right = divide(here - pool[-2].slope(values), down), divide(pool[-1].slope(values) - here, up)
+            (down, up) = (abs(one.codes - current.codes)[:, entry] for one in pool[-2:])
+            stride = self._strides[:, entry]
+            left = divide(here - pool[-2].slope(values), down)
+            right = divide(pool[-1].slope(values) - here, up)
             top = divide(left * up + right * down, 2 * (left - right) * (down * up > 0))
             move[:, entry] = np.clip(top, -16 * stride, 16 * stride)
         return [*pool, rows(current.codes + move)]

@@ -9,22 +9,22 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from sdeprob.arrays import Array
+from sdeprob._runtime.arrays import Array
 from sdeprob.control.action_set import ActionSet
 from sdeprob.control.tables import nearest
 from sdeprob.errors import ModelError
-from sdeprob.grid.chain import Chain, build_chain
-from sdeprob.grid.dates import DateMap
-from sdeprob.grid.marching import Grid
-from sdeprob.grid.mesh import Mesh
-from sdeprob.grid.time_steps import instants_among
+from sdeprob.pde.chain import Chain, build_chain
+from sdeprob.pde.dates import DateMap
+from sdeprob.pde.marching import Grid
+from sdeprob.pde.mesh import Mesh
+from sdeprob.pde.time_steps import instants_among
 from sdeprob.problem.build import build_problem
 from sdeprob.problem.declaration import Declaration
 from sdeprob.problem.policy import Override
 from sdeprob.problem.priors import Open
 from sdeprob.problem.problem import FullProblem
+from sdeprob.problem.time.timeline import Timeline
 from sdeprob.problem.tracing import Point
-from sdeprob.timing.timeline import Timeline
 
 _CODES = "<codes>"
 

@@ -5,14 +5,13 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from sdeprob.control.problem import ControlledDynamics
-from sdeprob.grid import breakpoints
-from sdeprob.grid.coefficients import tabulate
-from sdeprob.grid.mesh import Grading, Mesh
-from sdeprob.grid.mesh_builder import MeshBuilder
-from sdeprob.grid.region import OUTWARD, reach_from
+from sdeprob.pde import breakpoints
+from sdeprob.pde.coefficients import tabulate
+from sdeprob.pde.mesh import Grading, Mesh
+from sdeprob.pde.mesh_builder import OUTWARD, MeshBuilder, reach_from
 from sdeprob.problem.problem import FullProblem
+from sdeprob.problem.time.timeline import find_timeline
 from sdeprob.simulation.time_scales import rates_at
-from sdeprob.timing.timeline import find_timeline
 
 _REACH = {1: 10, 2: 1.5}  # beyond the core, in its widths, by dimension
 _STEEPNESS = 12
@@ -43,7 +42,8 @@ class StateGrid:
 
     @classmethod
     def of(cls, dynamics: ControlledDynamics, start: np.ndarray, hull: np.ndarray) -> "StateGrid":
-        lattice, problem = dynamics.action_set.lattice(), dynamics.problem
+        lattice = dynamics.action_set.lattice()
+        problem = dynamics.problem
         lattice = lattice[np.unique(np.linspace(0, len(lattice) - 1, 9).astype(int))]
         tables = [tabulate(dynamics.under(code), problem.t0, start[None]) for code in lattice]
         margin = 0.0 if dynamics.action_set.is_listed or all(table.is_finite.all() for table in tables) else 1e-6
@@ -65,7 +65,10 @@ class StateGrid:
 
     def mesh(self, nodes: int) -> tuple[Mesh, np.ndarray]:
         """The mesh, and which of its edges the true state can pass."""
-        gradings, edges, is_cut, problem = [], self.core.copy(), np.zeros(self.core.shape, bool), self.probes[-1]
+        gradings = []
+        edges = self.core.copy()
+        is_cut = np.zeros(self.core.shape, bool)
+        problem = self.probes[-1]
         self.is_artificial = is_cut.copy()
         for axis, declared in enumerate(self.declared.T[: problem.layout.size]):
             reach = _REACH[problem.dimension] * np.ptp(self.core[:, axis])
@@ -74,7 +77,8 @@ class StateGrid:
             ends = np.where(np.isfinite(walls), walls, far)
             is_cut[:, axis] = np.isinf(walls) & (ends != declared)
             core = self.core[:, axis] = np.clip(self.core[:, axis], *ends)
-            knots, width = np.unique([*ends, *core]), np.ptp(core)
+            knots = np.unique([*ends, *core])
+            width = np.ptp(core)
             has_noise = any(tabulate(probe, problem.t0, self.start[None]).variance[0, axis] for probe in self.probes)
             poles = [wall for wall in walls if np.isfinite(wall) and (has_noise or not self._is_livable(axis, wall))]
             for pole in poles:
@@ -98,7 +102,8 @@ class StateGrid:
 
     def _wall(self, axis: int, sign: int, far: float) -> float:
         """The first place from the start to `far` that no action takes a path past; infinite if there is none."""
-        inner, problem = self.start[axis], self.probes[0]
+        inner = self.start[axis]
+        problem = self.probes[0]
         anchors = [self.start] + list(self.core) * (problem.dimension > 1)
         times = problem.t0 + self.lifetime * np.array([0, 0.37, 0.71])
         edges = find_timeline(problem, problem.t0 + self.lifetime, self.start[None]).times
@@ -106,7 +111,8 @@ class StateGrid:
         has_update = any(dated.update for dated in problem.dated)
 
         def is_stopped(places: np.ndarray) -> np.ndarray:
-            is_held, is_dead = np.full(len(places), not (problem.jumps or has_update)), np.zeros(len(places), bool)
+            is_held = np.full(len(places), not (problem.jumps or has_update))
+            is_dead = np.zeros(len(places), bool)
             for probe in self.probes:
                 for anchor, t in [*zip(anchors * 3, times, strict=False), *((self.start, t) for t in middles)]:
                     table = breakpoints.line_through(probe, anchor, axis, t)(np.r_[inner, places])

@@ -9,11 +9,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from sdeprob.arrays import Array
+from sdeprob._runtime.arrays import Array
 from sdeprob.control.action_set import ActionSet
 from sdeprob.problem.feedback import Policy
+from sdeprob.problem.time.dependence import unsearched
 from sdeprob.problem.tracing import Point
-from sdeprob.timing.dependence import unsearched
 
 
 class TableTimes(eqx.Module):
@@ -33,7 +33,8 @@ class TableTimes(eqx.Module):
 
     @classmethod
     def of(cls, times: np.ndarray, is_instant: np.ndarray) -> "TableTimes":
-        rows, dated = np.flatnonzero(~is_instant), np.flatnonzero(is_instant)
+        rows = np.flatnonzero(~is_instant)
+        dated = np.flatnonzero(is_instant)
         lengths = np.where(np.r_[is_instant, True][rows + 1], np.inf, np.diff(times)[rows])
         return cls(times[rows], rows, lengths, times[dated + 1], dated)
 
@@ -41,7 +42,8 @@ class TableTimes(eqx.Module):
         """The row, and the share of the next."""
         t = unsearched(point.t)  # the table's many times are no switches of the model
         step = _count_below(self.starts[1:], t)
-        row, share = self.rows[step], jnp.clip((t - self.starts[step]) / self.lengths[step], 0, 1)
+        row = self.rows[step]
+        share = jnp.clip((t - self.starts[step]) / self.lengths[step], 0, 1)
         if not len(self.dates):
             return row, share
         date, is_date = nearest_date(self.dates, t)

@@ -91,7 +91,8 @@ def as_times(times: Any, rows: Any) -> pd.Index:
         return labels.to_timestamp()
     if labels.dtype.kind in "iufmM":
         return labels
-    is_given, text = ~is_blank(labels.to_series()), labels.astype(str).str.strip()
+    is_given = ~is_blank(labels.to_series())
+    text = labels.astype(str).str.strip()
     readings = {"number": pd.Index(pd.to_numeric(text, errors="coerce"))}
     for form in ["ISO8601", *_date_formats(text[is_given])]:
         readings[form] = pd.to_datetime(text, format=form, utc=True, errors="coerce")

@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 import numpy as np
 
-from sdeprob.arrays import Array
+from sdeprob._runtime.arrays import Array
 from sdeprob.inference.families import NORMAL, marginal
 from sdeprob.inference.likelihood import Likelihood, Params, Predicted
 from sdeprob.inference.series import FIXED, Law, Series
@@ -27,7 +27,8 @@ class Complete(Likelihood):
         return self._terms(params, states, self.series.laws(params, states, steps))
 
     def predicted(self, params: Params, steps: Array, key: Array) -> Predicted:
-        series, states = self.series, self.states(params)
+        series = self.series
+        states = self.states(params)
         laws = series.laws(params, states, steps)
         return Predicted(
             self._terms(params, states, laws), *series.checks(laws, series.deviations(params), key), states.T
@@ -37,12 +38,13 @@ class Complete(Likelihood):
         return jnp.asarray(self.series.values)
 
     def _terms(self, params: Params, states: Array, laws: Law) -> Array:
-        series, total = self.series, self.series.log_density(laws, states)
+        series = self.series
+        total = self.series.log_density(laws, states)
 
         def surviving(own: Series, start: Array, end: Array, edges: Array) -> Array:
-            inset = _INSET * (length := edges[-1] - edges[0])
+            side_offset = _INSET * (length := edges[-1] - edges[0])
             exponent = crossing_exponent(
-                own.problem, Point(edges[0] + inset, start), Point(edges[-1] - inset, end), length
+                own.problem, Point(edges[0] + side_offset, start), Point(edges[-1] - side_offset, end), length
             )
             return jnp.log1p(-jnp.exp(-exponent))
 
@@ -66,7 +68,9 @@ class Sampled(Complete):
         return cls(series, np.flatnonzero(series.is_hidden & ~cls._is_fixed(series)), scale[:, None])
 
     def states(self, params: Params) -> Array:
-        series, free, is_positive = self.series, self._free(params), self._is_positive
+        series = self.series
+        free = self._free(params)
+        is_positive = self._is_positive
         unseen = jnp.where(
             is_positive,
             abs(series.values) * jnp.exp(free * self.scale * is_positive),
@@ -78,8 +82,11 @@ class Sampled(Complete):
         return jnp.where(self._is_fixed(series), series.starting(params, series.values)[0], states)
 
     def _terms(self, params: Params, states: Array, laws: Law) -> Array:
-        series, is_positive, deviations = self.series, self._is_positive, self.series.deviations(params)
-        is_measured, is_free = series.is_seen & series.is_hidden, series.is_hidden & ~self._is_fixed(series)
+        series = self.series
+        is_positive = self._is_positive
+        deviations = self.series.deviations(params)
+        is_measured = series.is_seen & series.is_hidden
+        is_free = series.is_hidden & ~self._is_fixed(series)
         deviations = jnp.where(is_measured, deviations, 1)
         measured = is_measured * marginal(NORMAL, states, deviations**2, series.values)[1]
         stretch = jnp.log(jnp.where(is_free, jnp.where(is_positive, states, deviations), 1))

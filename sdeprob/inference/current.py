@@ -5,15 +5,16 @@ from typing import Any
 import jax
 import numpy as np
 
+from sdeprob._runtime.labels import Labelled
 from sdeprob.inference.posterior import Posterior
 from sdeprob.inference.unknowns import BY_SERIES
-from sdeprob.labels import Labelled
 from sdeprob.problem.priors import Draws
 from sdeprob.problem.problem import coefficients_in
 
 
 def fitted_model(model: Any, posterior: Posterior) -> Any:
-    unknowns, values = posterior.peak.target.unknowns, posterior.chains.params
+    unknowns = posterior.peak.target.unknowns
+    values = posterior.chains.params
     with jax.enable_x64(True):
         new = {
             name: unknowns.of_a_new_series(name, values, jax.random.key(at))
@@ -25,7 +26,9 @@ def fitted_model(model: Any, posterior: Posterior) -> Any:
 def current_models(model: Any, posterior: Posterior) -> Any:
     if (series := getattr(posterior.peak.target.likelihood, "series", None)) is None:
         raise ValueError("A fit to exits has no last state: use fit.model.")
-    layout, lasts, models = model._layout, np.flatnonzero(np.roll(series.is_first, -1)), {}
+    layout = model._layout
+    lasts = np.flatnonzero(np.roll(series.is_first, -1))
+    models = {}
     is_timed = any(
         one.reads("t") for one in coefficients_in((series.problem.declared_drift, series.problem.noise, series.jumps))
     )
@@ -34,7 +37,8 @@ def current_models(model: Any, posterior: Posterior) -> Any:
         return Labelled(current_state, layout.labels) if layout.labels else layout.parts(current_state)
 
     for at, row in enumerate(lasts):
-        is_hidden, owner = series.is_hidden[:, row].any(), series.owners[row]
+        is_hidden = series.is_hidden[:, row].any()
+        owner = series.owners[row]
         values = {
             name: one[:, :: posterior.stride if is_hidden else 1] for name, one in posterior.chains.params.items()
         }

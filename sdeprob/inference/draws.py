@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from sdeprob._runtime.labels import entries_in_one_order
 from sdeprob.errors import ModelError
 from sdeprob.inference.fit import Fit
-from sdeprob.labels import entries_in_one_order
 from sdeprob.problem import values
 from sdeprob.problem.priors import Draws
 

@@ -9,14 +9,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax.scipy.special import ndtri
 
-from sdeprob.arrays import Array
+from sdeprob._runtime.arrays import Array
+from sdeprob.accuracy.capabilities import CAPABILITIES
+from sdeprob.accuracy.solution import Task
 from sdeprob.errors import ModelError, SolverError
 from sdeprob.inference.likelihood import Likelihood, Params, Predicted, of_each_row
 from sdeprob.inference.peak import Impossible, Target, evaluated
 from sdeprob.inference.posterior import Posterior, Table
-from sdeprob.inference.sampling import Sizes
+from sdeprob.inference.sampling import ChainSizes
 from sdeprob.inference.trials import Trials
 from sdeprob.inference.unknowns import Unknowns, checked_priors
+from sdeprob.pde.exit_density import ABOVE, GOING, FrozenCoefficients, has_a_series, sides_of, table_of
 from sdeprob.problem import finishing
 from sdeprob.problem.build import build_problem, builder_of
 from sdeprob.problem.declaration import Declaration
@@ -24,9 +27,6 @@ from sdeprob.problem.priors import Draws, supplied
 from sdeprob.problem.problem import FullProblem
 from sdeprob.problem.tracing import Point, Traced
 from sdeprob.problem.values import suggestion
-from sdeprob.solvers.capabilities import CAPABILITIES
-from sdeprob.solvers.hjb.exit_density import ABOVE, GOING, Frozen, has_a_series, sides_of, table_of
-from sdeprob.solvers.solution import Task
 
 MOST_CONDITIONS = 512  # for which the forward equation is solved
 _CELLS = 128  # of time, from which predictions are drawn
@@ -49,13 +49,15 @@ class Exits(Likelihood):
     varying: tuple[str, ...] = eqx.field(static=True)
     method = "series for the time of exit"
     ladder: ClassVar[tuple[int, ...]] = (1,)
-    first_steps, has_loop = 1, False
+    first_steps = 1
+    has_loop = False
 
     def terms(self, params: Params, steps: int) -> Array:
         solved, delay = self._solved(params, steps, self.times.max())
         times = self.times - delay[self.groups]
         earliest = 1e-3 * self._frozen(solved).distance.min(1)[self.groups] ** 2
-        each, times_inside = jax.tree.map(lambda array: array[self.groups], solved), jnp.maximum(times, earliest)
+        each = jax.tree.map(lambda array: array[self.groups], solved)
+        times_inside = jnp.maximum(times, earliest)
         own = jax.vmap(self._density)(each, times_inside, jnp.minimum(self.outcomes, ABOVE))
         if len(self.censored):
             going = jax.tree.map(lambda array: array[self.groups[self.censored]], solved)
@@ -76,7 +78,8 @@ class Exits(Likelihood):
         absorbs = np.array([one.ending is not None for one in sides_of(self.problem)])  # type: ignore[union-attr]
         masses = jnp.exp(logs) * jnp.diff(edges)[:, None] * absorbs
         passed = jnp.pad(masses.cumsum(1), ((0, 0), (1, 0), (0, 0))).swapaxes(1, 2)[self.groups]
-        ended, levels = passed[..., -1].cumsum(1), jax.random.uniform(key, self.times.shape)
+        ended = passed[..., -1].cumsum(1)
+        levels = jax.random.uniform(key, self.times.shape)
         levels *= ended[:, 1] + jnp.exp(jax.vmap(self._lasting, (0, None))(solved, span))[self.groups]
         side = (levels[:, None] > ended).sum(1)
 
@@ -108,7 +111,7 @@ class Exits(Likelihood):
         return jax.vmap(one)(varied | self.conditions, self.owners)
 
     def _solution(self, problem: FullProblem, start: Array, span: Array, steps: int) -> Any:
-        return Frozen.of(problem, start, span)
+        return FrozenCoefficients.of(problem, start, span)
 
     def _density(self, solution: Any, t: Array, side: Array) -> Array:
         return solution.by_series(t, side)
@@ -116,13 +119,15 @@ class Exits(Likelihood):
     def _lasting(self, solution: Any, t: Array) -> Array:
         return solution.lasting(t)
 
-    def _frozen(self, solved: Any) -> Frozen:
+    def _frozen(self, solved: Any) -> FrozenCoefficients:
         return solved
 
 
 class MarchedExits(Exits):
     method = "forward equation for the time of exit"
-    ladder, is_costly, moves = (1, 2, 4, 8), True, 4
+    ladder = (1, 2, 4, 8)
+    is_costly = True
+    moves = 4
 
     def _solution(self, problem: FullProblem, start: Array, span: Array, steps: int) -> Any:
         return table_of(problem, start, span, steps)
@@ -133,7 +138,7 @@ class MarchedExits(Exits):
     def _lasting(self, solution: Any, t: Array) -> Array:
         return solution.at(t)[GOING]
 
-    def _frozen(self, solved: Any) -> Frozen:
+    def _frozen(self, solved: Any) -> FrozenCoefficients:
         return solved.frozen
 
 
@@ -142,15 +147,14 @@ def likelihood_of(model: Declaration, trials: Trials, delay: Any, vary: Any) -> 
         raise ValueError(f"delay must name a parameter; got {delay!r}. {suggestion(delay, model.params)}")
     set_by_rows = {name: Draws(values) for name, values in trials.conditions.items()}
     model = eqx.tree_at(lambda model: model.params, model, model.params | set_by_rows)
-    problem, builder = build_problem(model), builder_of(model)
+    problem = build_problem(model)
+    builder = builder_of(model)
     priors = {name: prior for name, prior in problem.priors.items() if name not in trials.conditions}
-    varying, problem = (
-        checked_priors("fit_exits", priors, vary, len(trials.names)),
-        dataclasses.replace(problem, priors=priors, terminal=None),
-    )
+    varying = checked_priors("fit_exits", priors, vary, len(trials.names))
+    problem = dataclasses.replace(problem, priors=priors, terminal=None)
     start = builder.start(lambda *arguments: finishing.state_draw(model._layout, *arguments))
     task = Task(problem, np.asarray(model._layout.flatten("x0", model._start))[None], 0.01, np.zeros(2, np.uint32))
-    sides = "it does not take a random x0" if start.reads("words") else sides_of(problem)
+    sides = "it does not take a random x0" if start.reads("key") else sides_of(problem)
     if isinstance(sides, str) or CAPABILITIES["pulses"].is_needed(task):
         reason = sides if isinstance(sides, str) else "it does not take short pulses in time"
         raise ModelError(f"fit_exits cannot take this: {reason}.")
@@ -181,9 +185,10 @@ def likelihood_of(model: Declaration, trials: Trials, delay: Any, vary: Any) -> 
 
 
 def fit_exits(
-    model: Declaration, trials: Trials, delay: Any, vary: Any, words: Array, sizes: Sizes, progress: bool | None
+    model: Declaration, trials: Trials, delay: Any, vary: Any, key_data: Array, sizes: ChainSizes, progress: bool | None
 ) -> Posterior:
-    likelihood, rows = likelihood_of(model, trials, delay, vary), np.argsort(trials.order)
+    likelihood = likelihood_of(model, trials, delay, vary)
+    rows = np.argsort(trials.order)
     problem = likelihood.problem
     names = ["" if side.ending is None else problem.absorbers[side.ending].name for side in sides_of(problem)]  # type: ignore[union-attr]
     coords = {"row": trials.labels[rows]} | (
@@ -195,7 +200,7 @@ def fit_exits(
     )
     target = Target(likelihood, Unknowns.of(problem.priors, likelihood.varying, len(trials.names)))
     try:
-        posterior = Posterior.of(target, table, words, sizes, progress)
+        posterior = Posterior.of(target, table, key_data, sizes, progress)
     except Impossible:
         raise SolverError(
             "The likelihood is not finite at any draw from the priors. Check that x0 lies between the boundaries, and "

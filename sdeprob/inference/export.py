@@ -12,13 +12,13 @@ from sdeprob.laws import export
 
 
 def posterior_to_arviz(posterior: Posterior, method: str) -> Any:
-    table, unknowns, sampled = posterior.table, posterior.peak.target.unknowns, ["chain", "draw"]
+    table = posterior.table
+    unknowns = posterior.peak.target.unknowns
+    sampled = ["chain", "draw"]
     export.check_names(posterior.chains.params, ["series"] * bool(unknowns.measured))
     params, statistics = jax.tree.map(lambda array: array[:, :: posterior.stride], posterior.chains[:2])
-    terms, draws = (
-        posterior.predicted.terms[:, :, table.rows],
-        posterior.predicted.draws[:, :, table.rows][..., table.places],
-    )
+    terms = posterior.predicted.terms[:, :, table.rows]
+    draws = posterior.predicted.draws[:, :, table.rows][..., table.places]
     by_series = [BY_SERIES.format(name) for name in unknowns.measured]
 
     def variables(values: np.ndarray, dims: list[str]) -> dict[str, Any]:
@@ -42,7 +42,8 @@ def posterior_to_arviz(posterior: Posterior, method: str) -> Any:
     if unknowns.hidden:
         del groups["log_likelihood"]
     axes = {"chain": np.arange(terms.shape[0]), "draw": np.arange(terms.shape[1]), "component": list(table.columns)}
-    axes["series"], datasets = list(table.series), {}
+    axes["series"] = list(table.series)
+    datasets = {}
     for group, own in groups.items():
         dataset = xr.Dataset(own, attrs={"inference_library": "sdeprob", "method": method})
         along = {name: (table.dimension, one) for name, one in table.coords.items() if table.dimension in dataset.dims}

@@ -11,7 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.scipy.special import gammaln
 
-from sdeprob.arrays import Array
+from sdeprob._runtime.arrays import Array
+from sdeprob._runtime.compiling import jit
 from sdeprob.inference.moments import Moments
 from sdeprob.problem.problem import FullProblem
 from sdeprob.problem.tracing import Point
@@ -32,7 +33,9 @@ def marginal(family: str, mean: Array, variance: Array, x: Array) -> tuple[Array
         score = (x - mean) * jax.lax.rsqrt(variance)
         return score, -(score**2) / 2 - (jnp.log(variance) / 2 + _LOG_ROOT)
     if family == GAMMA:  # the score is Wilson and Hilferty's
-        shape, rate, log_x = mean**2 / variance, mean / variance, jnp.log(x)
+        shape = mean**2 / variance
+        rate = mean / variance
+        log_x = jnp.log(x)
         score = (jnp.exp(log_x / 3) * jnp.exp(-jnp.log(mean) / 3) - (1 - 1 / (9 * shape))) * jnp.sqrt(9 * shape)
         return score, (shape - 1) * log_x - rate * x + (shape * jnp.log(rate) - gammaln(shape))
     square = jnp.log1p(variance / mean**2)
@@ -102,7 +105,7 @@ def _solved(lower: list[list[Array]], values: Array) -> list[Array]:
     return solution
 
 
-@jax.jit
+@jit
 def _powers(problem: FullProblem, t: Array, x: Array) -> Array:
     """The power of each component with which its own noise grows."""
     slopes = jax.jacfwd(lambda x: jnp.log((problem.noise.matrix(Point(t, x)) ** 2).sum(-1)))(x)  # type: ignore[union-attr]

@@ -70,11 +70,13 @@ class Fit:
         return plot_residuals(self._posterior, ax, label)
 
     def __repr__(self) -> str:
-        table, rows = self._posterior.table, [["", "mean", "sd", "5%", "95%"]]
+        table = self._posterior.table
+        rows = [["", "mean", "sd", "5%", "95%"]]
         for name, values in self._posterior.chains.params.items():
             is_by_series = name not in self.model.params and values.ndim == 3
             for index in list(np.ndindex(values.shape[2:]))[:_MOST_SHOWN]:
-                draws, place = values[(..., *index)], [table.series[index[0]]] if is_by_series else list(index)
+                draws = values[(..., *index)]
+                place = [table.series[index[0]]] if is_by_series else list(index)
                 figures = (draws.mean(), draws.std(), *np.quantile(draws, [0.05, 0.95]))
                 rows.append([name + (str(place) if index else ""), *(f"{figure:.4g}" for figure in figures)])
         count = len(table.rows) + (0 if table.endings else max(len(table.series), 1))

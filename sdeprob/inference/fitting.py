@@ -8,9 +8,9 @@ import jax
 import numpy as np
 from scipy.special import ndtri
 
-from sdeprob.arrays import Array, middle_levels
+from sdeprob._runtime.arrays import Array, middle_levels
+from sdeprob._runtime.compiling import jit
 from sdeprob.errors import ModelError, SolverError
-from sdeprob.grid.transitions import simulate_transitions
 from sdeprob.inference import families
 from sdeprob.inference.complete import Complete, Sampled
 from sdeprob.inference.gaps import edges_of, hides_a_barrier, motion_timeline
@@ -20,9 +20,10 @@ from sdeprob.inference.observations import Observations, observations
 from sdeprob.inference.peak import Impossible, Target, evaluated, unadapted
 from sdeprob.inference.posterior import Posterior, Table
 from sdeprob.inference.quadrature import Quadrature, squarings_for
-from sdeprob.inference.sampling import Sizes
+from sdeprob.inference.sampling import ChainSizes
 from sdeprob.inference.series import Series, noise_by_component
 from sdeprob.inference.unknowns import Unknowns, checked_priors
+from sdeprob.pde.transitions import simulate_transitions
 from sdeprob.problem.build import with_its_start
 from sdeprob.problem.declaration import Declaration
 from sdeprob.problem.lookups import check_at
@@ -39,7 +40,9 @@ MOST_NUMBERS = 2**24  # observations, times the square of the dimension
 MOST_ON_A_GRID = 2**15  # rows
 _START_DRAWS = 4096
 _WORST_SHIFT = 0.5  # of all terms together, which bounds that of the posterior in its standard deviations
-_CHECKED, _PATHS, _WORST_SHAPE = 8, 2048, 0.12
+_CHECKED = 8
+_PATHS = 2048
+_WORST_SHAPE = 0.12
 
 
 @dataclasses.dataclass
@@ -56,9 +59,10 @@ class Request:
 
 
 def fit_series(
-    model: Declaration, problem: FullProblem, asked: Request, words: Array, sizes: Sizes, progress: bool | None
+    model: Declaration, problem: FullProblem, asked: Request, key_data: Array, sizes: ChainSizes, progress: bool | None
 ) -> Posterior:
-    layout, named = model._layout, asked.latent if isinstance(asked.latent, list | tuple | set) else [asked.latent]
+    layout = model._layout
+    named = asked.latent if isinstance(asked.latent, list | tuple | set) else [asked.latent]
     latent = sorted({place for name in named if name is not None for place in layout.components("latent", name)})
     if len(latent) == layout.size:
         raise ValueError("latent names every component, so nothing is observed: for a noisy measurement, give noise.")
@@ -73,10 +77,10 @@ def fit_series(
     hidden = len(likelihood.places) if isinstance(likelihood, Sampled) else 0
     target = Target(likelihood, Unknowns.of(problem.priors, varying, len(seen.names), hidden))
     try:
-        posterior = Posterior.of(target, _table(seen, layout.names), words, sizes, progress)
+        posterior = Posterior.of(target, _table(seen, layout.names), key_data, sizes, progress)
     except Impossible as error:
         raise _impossible(seen, error.args[0]) from None
-    posterior.warnings += _approximations(posterior, seen, words)
+    posterior.warnings += _approximations(posterior, seen, key_data)
     return posterior
 
 
@@ -99,7 +103,8 @@ def likelihood_of(
     may_use_a_grid = not problem.absorbers and len(seen.times) <= MOST_ON_A_GRID
     if not is_whole.all() and (always_hidden == 0 or (always_hidden == 1 and may_use_a_grid)) and is_whole.mean() > 0.5:
         return likelihood_of(model, problem, seen.only(is_whole), noise, varying)
-    starts, own = _range_of_the_start(model, problem), np.ptp(series.edges, axis=0)
+    starts = _range_of_the_start(model, problem)
+    own = np.ptp(series.edges, axis=0)
     if series.is_hidden.sum(0).max() == 1 and may_use_a_grid and is_whole[seen.is_first].all():
         squarings = squarings_for(rates_at(problem, series.values.T).drift, own.max())
         return Quadrature.of(dataclasses.replace(series, squarings=squarings), starts), seen
@@ -122,7 +127,8 @@ def _drawn_start(problem: FullProblem, noise: NoiseSource, start: Array, index: 
 
 
 def _table(seen: Observations, names: tuple[str, ...]) -> Table:
-    rows, places = np.flatnonzero(~seen.is_first), np.flatnonzero(~np.isnan(seen.states).all(0))
+    rows = np.flatnonzero(~seen.is_first)
+    places = np.flatnonzero(~np.isnan(seen.states).all(0))
     coords = {"time": seen.labels[rows]} | ({"series": np.array(seen.names)[seen.series[rows]]} if seen.names else {})
     columns = tuple(names[place] for place in places)
     return Table(
@@ -167,7 +173,8 @@ def _check_model(problem: FullProblem) -> None:
 
 
 def _check_states(series: Series, seen: Observations) -> None:
-    problem, is_exact = series.problem, ~series.is_hidden
+    problem = series.problem
+    is_exact = ~series.is_hidden
     for component in problem.nonnegative:
         for row in np.flatnonzero((seen.states[:, component] < 0) & is_exact[component])[:1]:
             raise ValueError(
@@ -201,9 +208,10 @@ def _impossible(seen: Observations, terms: np.ndarray) -> SolverError:
     )
 
 
-def _approximations(posterior: Posterior, seen: Observations, words: Array) -> list[str]:
+def _approximations(posterior: Posterior, seen: Observations, key_data: Array) -> list[str]:
     """Warnings, from checks at a draw of typical density."""
-    peak, log_densities = posterior.peak, posterior.chains.statistics["lp"]
+    peak = posterior.peak
+    log_densities = posterior.chains.statistics["lp"]
     position = posterior.chains.positions[
         np.unravel_index(np.argsort(log_densities, None)[log_densities.size * 3 // 4], log_densities.shape)
     ]
@@ -219,7 +227,7 @@ def _approximations(posterior: Posterior, seen: Observations, words: Array) -> l
         else posterior.at(position[None], lasts_only=False).states[0]
     )
     warnings = _timing_warnings(posterior, series.problem, seen, states, position)
-    if not peak.is_resolved or (miss := _shape_error(series, states, peak.steps, words)) > _WORST_SHAPE:
+    if not peak.is_resolved or (miss := _shape_error(series, states, peak.steps, key_data)) > _WORST_SHAPE:
         size = f"by {miss:.2g} of its spread" if peak.is_resolved else "in its moments"
         warnings.append(
             f"Over these gaps the model's transition law differs from the likelihood's {size}, so the posterior is "
@@ -247,7 +255,8 @@ def _timing_warnings(
     posterior: Posterior, problem: FullProblem, seen: Observations, states: np.ndarray, position: np.ndarray
 ) -> list[str]:
     """The gaps were cut with typical values from the priors, and a fitted parameter may move a switch."""
-    target, warnings = posterior.peak.target, []
+    target = posterior.peak.target
+    warnings = []
     likelihood: Any = target.likelihood
     if warning := motion_timeline(problem, seen.times, states).warning:
         warnings.append(warning)
@@ -269,15 +278,17 @@ def _timing_warnings(
     return warnings
 
 
-def _shape_error(series: Series, states: np.ndarray, steps: int, words: Array) -> float:
+def _shape_error(series: Series, states: np.ndarray, steps: int, key_data: Array) -> float:
     """The mean distance from normal of the residuals of simulated transitions."""
     problem = dataclasses.replace(series.problem.free_motion(), jumps=series.problem.jumps if series.jumps else ())
     later = np.flatnonzero(~series.is_first)
-    chosen, misses = later[np.unique(np.linspace(0, len(later) - 1, _CHECKED).astype(int))], []
-    normal, is_normal = ndtri(middle_levels(_PATHS))[:, None], np.array(series.families)[:, None] == families.NORMAL
+    chosen = later[np.unique(np.linspace(0, len(later) - 1, _CHECKED).astype(int))]
+    misses = []
+    normal = ndtri(middle_levels(_PATHS))[:, None]
+    is_normal = np.array(series.families)[:, None] == families.NORMAL
     for row in chosen:
         ends = simulate_transitions(
-            problem, states[row - 1, None], series.edges[[0, -1], row], _PATHS, 256, words
+            problem, states[row - 1, None], series.edges[[0, -1], row], _PATHS, 256, key_data
         ).ends[:, 0]
         ends = np.where(is_normal, ends, np.maximum(ends, 1e-12 * states.max(0)[:, None]))
         own = dataclasses.replace(series, values=ends, is_noisy=(False,) * len(ends))
@@ -287,7 +298,7 @@ def _shape_error(series: Series, states: np.ndarray, steps: int, words: Array) -
     return float(np.mean(misses, 0).max() / abs(normal).mean())
 
 
-@jax.jit
+@jit
 def _residuals(series: Series, start: Array, edges: Array, steps: Array) -> Array:
     """Of its values, as ends of this one gap."""
     law = series.law(start, edges, steps)

@@ -7,7 +7,7 @@ import equinox as eqx
 import numpy as np
 
 from sdeprob.problem.problem import FullProblem
-from sdeprob.timing.timeline import Timeline, find_timeline
+from sdeprob.problem.time.timeline import Timeline, find_timeline
 
 MOST_PIECES = 2**22  # gaps, times the pieces of the gap that has most
 
@@ -19,7 +19,8 @@ def motion_timeline(problem: FullProblem, times: np.ndarray, states: np.ndarray)
 
 def edges_of(problem: FullProblem, times: np.ndarray, states: np.ndarray, is_first: np.ndarray) -> np.ndarray:
     """`[row, edge]`: those of the gap before each row. The first row of a series has that of the first real gap."""
-    timeline, own = motion_timeline(problem, times, states), np.split(times, np.flatnonzero(is_first)[1:])
+    timeline = motion_timeline(problem, times, states)
+    own = np.split(times, np.flatnonzero(is_first)[1:])
     each = [gap_edges(timeline, one) for one in own if len(one) > 1]
     most = max(one.shape[1] for one in each)
     gaps = np.concatenate([np.pad(one, ((0, 0), (0, most - one.shape[1])), "edge") for one in each])
@@ -29,12 +30,14 @@ def edges_of(problem: FullProblem, times: np.ndarray, states: np.ndarray, is_fir
 def gap_edges(timeline: Timeline, times: np.ndarray) -> np.ndarray:
     """`[gap, edge]`: from each observation's time to the next. A gap with fewer pieces repeats its end."""
     timeline = timeline.only((timeline.times > times[0]) & (timeline.times < times[-1]))
-    inner, lengths = timeline.times[1:-1], np.diff(timeline.times)
+    inner = timeline.times[1:-1]
+    lengths = np.diff(timeline.times)
     gap = np.searchsorted(times, inner) - 1
-    is_inside = np.minimum(inner - times[gap], times[gap + 1] - inner) > timeline.inset
+    is_inside = np.minimum(inner - times[gap], times[gap + 1] - inner) > timeline.side_offset
     # A smooth feature that is wider than its gap needs no edge there.
     is_needed = timeline.is_sharp[1:-1] | (np.minimum(lengths[1:], lengths[:-1]) < np.diff(times)[gap])
-    inner, gap = inner[is_inside & is_needed], gap[is_inside & is_needed]
+    inner = inner[is_inside & is_needed]
+    gap = gap[is_inside & is_needed]
     most = np.bincount(gap, minlength=1).max() + 1
     if most > 1 and most * (len(times) - 1) > MOST_PIECES:
         first = times[np.bincount(gap).argmax()]

@@ -10,7 +10,7 @@ import numpy as np
 from jax.scipy.special import gammaln, logsumexp
 from scipy.special import ndtr
 
-from sdeprob.arrays import Array, divide
+from sdeprob._runtime.arrays import Array, divide
 from sdeprob.errors import ModelError
 from sdeprob.inference.families import LOGNORMAL, Families
 from sdeprob.inference.moments import Moments
@@ -23,7 +23,8 @@ from sdeprob.problem.values import is_distribution
 # A size is a function of a standard normal, which is split in two: one part picks a component, and one spreads it.
 (_OUTER, _OUTER_WEIGHTS), (_INNER, _INNER_WEIGHTS) = (np.polynomial.hermite_e.hermegauss(count) for count in (9, 3))
 _LEVELS = ndtr(0.8 * _OUTER[:, None] + 0.6 * _INNER)
-_OUTER_WEIGHTS, _INNER_WEIGHTS = _OUTER_WEIGHTS / _OUTER_WEIGHTS.sum(), _INNER_WEIGHTS / _INNER_WEIGHTS.sum()
+_OUTER_WEIGHTS = _OUTER_WEIGHTS / _OUTER_WEIGHTS.sum()
+_INNER_WEIGHTS = _INNER_WEIGHTS / _INNER_WEIGHTS.sum()
 
 
 class Kind(NamedTuple):
@@ -33,10 +34,12 @@ class Kind(NamedTuple):
 
 def kinds_of(builder: Builder) -> tuple[Kind, ...]:
     """The jumps that move the state."""
-    kinds, layout = [], builder.model._layout
+    kinds = []
+    layout = builder.model._layout
     for number, jump in enumerate(builder.model.jumps):
         if not (is_zero(jump.rate) or is_zero(jump.size)):
-            name, is_whole = f"jumps[{number}]", jump.on is None and (layout.keys or layout.shapes[0])
+            name = f"jumps[{number}]"
+            is_whole = jump.on is None and (layout.keys or layout.shapes[0])
             on = None if is_whole else layout.component(f"{name}: on=", jump.on)
             nodes = builder.traced(f"{name}.size", jump.size, partial(_nodes, layout, on))
             kinds.append(Kind(builder.traced(f"{name}.rate", jump.rate), nodes))
@@ -53,7 +56,8 @@ def with_jumps(
     law: Moments,
 ) -> tuple[Array, Moments]:
     """Log weights, and moments with a last axis for the mixture. `law` is that of the diffusion alone."""
-    point, length = problem.floored(Point(span.mean(), (start + law.mean) / 2)), span[1] - span[0]
+    point = problem.floored(Point(span.mean(), (start + law.mean) / 2))
+    length = span[1] - span[0]
     is_relative = np.array(families) == LOGNORMAL  # a jump then multiplies, and its logs add up
     tables = [kind.nodes(point) for kind in kinds]
     weights = jnp.concatenate(
@@ -66,24 +70,28 @@ def with_jumps(
     slope = jnp.diag(jax.jacfwd(lambda x: problem.drift(point._replace(x=x)))(point.x))
     slope -= jnp.where(is_relative, problem.drift(point) / jnp.where(is_relative, point.x, 1), 0)
     left = jnp.exp(slope * length * (1 + np.array([[-1], [1]]) / 3**0.5) / 2)
-    sizes, inner = (sizes[:, None] * left[:, None]).reshape(len(sizes), -1, len(start)), np.tile(_INNER_WEIGHTS, 2) / 2
+    sizes = (sizes[:, None] * left[:, None]).reshape(len(sizes), -1, len(start))
+    inner = np.tile(_INNER_WEIGHTS, 2) / 2
 
     means = (sizes * inner[:, None]).sum(1)
     apart = sizes - means[:, None]
     covariances = (apart[..., None] * apart[..., None, :] * inner[:, None, None]).sum(1)
     expected = weights.sum()
-    shares, counts = divide(weights, expected), np.arange(2.0, most + 1)
+    shares = divide(weights, expected)
+    counts = np.arange(2.0, most + 1)
     mean = (shares[:, None] * means).sum(0)
     covariance = (shares[:, None, None] * (covariances + (means - mean)[..., None] * (means - mean)[:, None])).sum(0)
     means = jnp.concatenate([0 * mean[None], means, counts[:, None] * mean])
     covariances = jnp.concatenate([0 * covariance[None], covariances, counts[:, None, None] * covariance])
     logs = jnp.hstack([0.0, jnp.log(weights + 1e-300), counts * jnp.log(expected + 1e-300) - gammaln(counts + 1)])
 
-    both, scale = np.outer(is_relative, is_relative), jnp.where(is_relative, law.mean, 1)
+    both = np.outer(is_relative, is_relative)
+    scale = jnp.where(is_relative, law.mean, 1)
     relative = law.covariance / jnp.outer(scale, scale)
     relative = jnp.where(both, (1 + relative) * jnp.exp(jnp.where(both, covariances, 0)) - 1, relative + covariances)
     growth = jnp.exp(jnp.where(is_relative, means + jnp.diagonal(covariances, 0, 1, 2) / 2, 0))
-    moved, scale = jnp.where(is_relative, law.mean * growth, law.mean + means), scale * growth
+    moved = jnp.where(is_relative, law.mean * growth, law.mean + means)
+    scale = scale * growth
     moved = jnp.where(np.array(families) == "normal", moved, jnp.maximum(moved, 1e-3 * law.mean))
     return logs - logsumexp(logs), Moments(moved.T, jnp.moveaxis(relative * scale[..., None] * scale[:, None], 0, -1))
 

@@ -7,7 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from sdeprob.arrays import Array, divide, root
+from sdeprob._runtime.arrays import Array, divide, root
+from sdeprob._runtime.compiling import jit
 from sdeprob.inference.families import NORMAL, marginal
 from sdeprob.inference.likelihood import Likelihood, Params, Predicted
 from sdeprob.inference.moments import after, product
@@ -58,7 +59,8 @@ class Kalman(Likelihood):
 
     def _filtered(self, params: Params, steps: Array) -> tuple[Array, ...]:
         """The mean and the variance of each value, given all before it; and the law of the state after each row."""
-        series, size = self.series, len(self.series.values)
+        series = self.series
+        size = len(self.series.values)
 
         def linearised(own: Series, edges: Array) -> tuple[Array, ...]:
             def mean(start: Array) -> tuple[Array, Array]:
@@ -71,19 +73,20 @@ class Kalman(Likelihood):
         mean, variance, _ = series.starting(params, series.values)
         is_free = (np.array(series.starts) == FREE)[:, None]
         vague = _VAGUE * (series.values.var(1, keepdims=True) + 1e-12)
-        flow, shift = (
-            flow * ~series.is_first,
-            jnp.where(series.is_first, jnp.where(is_free, series.values, mean), shift),
-        )
+        flow = flow * ~series.is_first
+        shift = jnp.where(series.is_first, jnp.where(is_free, series.values, mean), shift)
         added = jnp.where(series.is_first, np.eye(size)[..., None] * jnp.where(is_free, vague, variance), added)
 
         def step(law: tuple[Array, Array], row: tuple[Array, ...]) -> tuple[tuple[Array, Array], tuple[Array, ...]]:
             flow, shift, added, values, is_seen, noise = row
-            mean, covariance, ahead = (flow * law[0]).sum(1) + shift, product(product(flow, law[1]), flow.T) + added, []
+            mean = (flow * law[0]).sum(1) + shift
+            covariance = product(product(flow, law[1]), flow.T) + added
+            ahead = []
             for at in range(size):
                 ahead.append((mean[at], total := covariance[at, at] + noise[at] + 1e-300))
                 gain = is_seen[at] * covariance[at] / total
-                mean, covariance = mean + gain * (values[at] - mean[at]), covariance - gain[:, None] * covariance[at]
+                mean = mean + gain * (values[at] - mean[at])
+                covariance = covariance - gain[:, None] * covariance[at]
             return (mean, covariance), (*map(jnp.stack, zip(*ahead, strict=True)), mean, covariance)
 
         rows = flow, shift, added, series.values, 1.0 * series.is_seen, series.deviations(params) ** 2
@@ -92,7 +95,7 @@ class Kalman(Likelihood):
         )[1]
 
 
-@jax.jit
+@jit
 def _curvature(problem: FullProblem, times: Array, states: Array, directions: Array) -> Array:
     def along(t: Array, x: Array, direction: Array) -> Array:
         return jax.jacfwd(jax.jacfwd(lambda by: problem.declared_drift(Point(t, x + by * direction))))(0.0)

@@ -5,7 +5,7 @@ from typing import Any, ClassVar, NamedTuple, Self
 
 import equinox as eqx
 
-from sdeprob.arrays import Array
+from sdeprob._runtime.arrays import Array
 
 Params = dict[str, Array]  # one that varies has a first axis for the series
 

@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sdeprob.refinement import OnProgress
-from sdeprob.threads import in_threads, stop_if_abandoned
+from sdeprob._runtime.progress import OnProgress
+from sdeprob._runtime.threads import in_threads, stop_if_abandoned
 
 _FREEDOM = 7
 _PRIOR_DRAWS = 10  # for each unknown: what the last proposal counts for, beside the warm-up's draws
@@ -51,30 +51,32 @@ def metropolis(
     """The positions `[chain, draw]`, and their statistics. A proposal whose density is NaN counts as a divergence."""
 
     def run(proposal: _Proposal, count: int, moves: int, own: tuple[np.ndarray, np.random.Generator]) -> np.ndarray:
-        (position, rng), rows = own, []
+        (position, rng) = own
+        rows = []
         value = np.nan_to_num(potential(position), nan=np.inf)
         for move in range(moves * count):
             stop_if_abandoned()
             if move % 4 == 3:
-                tried, bias = position + 2 / len(peak) ** 0.5 * proposal.factor @ rng.normal(size=len(peak)), 0.0
+                tried = position + 2 / len(peak) ** 0.5 * proposal.factor @ rng.normal(size=len(peak))
+                bias = 0.0
             else:
                 tried = proposal.drawn(rng)
                 bias = proposal.log_density(position) - proposal.log_density(tried)
             if (found := potential(tried)) < value + bias + rng.exponential():
-                position, value = tried, found
+                position = tried
+                value = found
             rows += [np.r_[np.isnan(found), value, position]] * (move % moves == moves - 1)
             report(1 / moves / chains / (warmup + draws))
         return np.array(rows)
 
-    proposal, streams = _Proposal(peak, 1.2 * factor), rng.spawn(chains)
+    proposal = _Proposal(peak, 1.2 * factor)
+    streams = rng.spawn(chains)
     positions = [proposal.drawn(rng) for _ in range(chains)]
     for count, each in ((warmup // 3, moves // 2), (warmup - warmup // 3, moves // 2), (draws, moves)):
         if count:
             found = np.array(
                 list(in_threads(partial(run, proposal, count, each), list(zip(positions, streams, strict=True))))
             )
-            positions, proposal = (
-                list(found[:, -1, 2:]),
-                proposal.refitted(found[:, count // 8 :, 2:].reshape(-1, len(peak))),
-            )
+            positions = list(found[:, -1, 2:])
+            proposal = proposal.refitted(found[:, count // 8 :, 2:].reshape(-1, len(peak)))
     return found[..., 2:], {"lp": -found[..., 1], "diverging": found[..., 0] > 0}

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from sdeprob.arrays import Array
+from sdeprob._runtime.arrays import Array
 from sdeprob.problem.problem import FullProblem
 from sdeprob.problem.tracing import Point
 
@@ -62,7 +62,8 @@ def _moved(now: Moments, drift: Array, slope: Array, noise: Array, length: Array
     if len(drift) == 1:
         exponent = slope * length + 1e-12
         growth = jnp.expm1(exponent)
-        flow, shift = 1 + growth, length * (growth / exponent)[0] * drift
+        flow = 1 + growth
+        shift = length * (growth / exponent)[0] * drift
         return Moments(
             now.mean + shift, flow**2 * now.covariance + noise * length * growth * (1 + growth / 2) / exponent
         )
@@ -72,7 +73,8 @@ def _moved(now: Moments, drift: Array, slope: Array, noise: Array, length: Array
         return product(flow, flow), shift + (flow * shift).sum(-1), added + product(product(flow, added), flow.T)
 
     tiny = length / 2**squarings
-    small, unit = slope * tiny, jnp.eye(len(drift))
+    small = slope * tiny
+    unit = jnp.eye(len(drift))
     average = unit + small / 2 + product(small, small) / 6
     first = (
         unit + product(small, average),

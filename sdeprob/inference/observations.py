@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
+from sdeprob._runtime.labels import aligned, in_one_order, is_pandas
 from sdeprob.inference.columns import UNITS, as_times, column, grouped, numeric, opened, seconds_in
-from sdeprob.labels import aligned, in_one_order, is_pandas
 from sdeprob.problem.state import Layout
 from sdeprob.problem.values import suggestion
 
@@ -44,21 +44,24 @@ def observations(
     if isinstance(times, datetime.timedelta | np.timedelta64):
         if time_unit is None:
             raise ValueError(f"times is a span of time, so give time_unit, the length of the model's unit: {UNITS}.")
-        times, time_unit = seconds_in("times", times) / seconds_in("time_unit", time_unit), None
+        times = seconds_in("times", times) / seconds_in("time_unit", time_unit)
+        time_unit = None
     parts, names = _series(layout, opened("states", states), times, by)
     read = [_one_table(layout, *part, t0, latent) for part in parts]
-    values, labels = np.concatenate([one[0] for one in read]), read[0][1].append([one[1] for one in read[1:]])
+    values = np.concatenate([one[0] for one in read])
+    labels = read[0][1].append([one[1] for one in read[1:]])
     series = np.repeat(np.arange(len(read)), [len(one[0]) for one in read])
     if labels.dtype.kind not in "iufmM":
         raise ValueError("The series have times of different kinds: give numbers for all, or dates in one time zone.")
     for name in np.delete(np.array(layout.names), latent)[np.isnan(np.delete(values, latent, 1)).all(0)][:1]:
         raise ValueError(f"states has no value for the component {name}. If it is never observed, name it in latent.")
-    is_kept, origin = ~(np.isnan(values).all(1) | labels.isna()), labels.min()
-    values, labels, series = values[is_kept], labels[is_kept], series[is_kept]
-    elapsed, plain = (
-        _elapsed(labels, origin, time_unit, t0),
-        labels.tz_convert(None) if getattr(labels, "tz", None) else labels,
-    )
+    is_kept = ~(np.isnan(values).all(1) | labels.isna())
+    origin = labels.min()
+    values = values[is_kept]
+    labels = labels[is_kept]
+    series = series[is_kept]
+    elapsed = _elapsed(labels, origin, time_unit, t0)
+    plain = labels.tz_convert(None) if getattr(labels, "tz", None) else labels
     order = np.lexsort((elapsed, series))
     found = Observations(elapsed[order], values[order], plain.to_numpy()[order], series[order], names)
     for row in np.flatnonzero((np.diff(found.times, prepend=np.nan) == 0) & ~found.is_first)[:1]:
@@ -80,7 +83,8 @@ def _series(layout: Layout, states: Any, times: Any, by: Any) -> tuple[list[tupl
     table = pd.DataFrame(states) if isinstance(states, Mapping) else states
     if isinstance(table, pd.DataFrame) and by in table.index.names and by not in table:
         table = table.reset_index(by)
-    labels, table = column("by", by, table, "states"), table.drop(columns=by)
+    labels = column("by", by, table, "states")
+    table = table.drop(columns=by)
     places, names = grouped(by, labels, table.notna().any(axis=1).to_numpy())
     if isinstance(times, str):  # read as one, since a short series may not tell a day from a month
         table = table.assign(**{times: as_times(column("times", times, table, "states"), table.index)})
@@ -143,7 +147,8 @@ def _flat(layout: Layout, states: Any, latent: Sequence[int]) -> np.ndarray:
         parts = [_numbers(f"states[{key!r}]", states[key], math.prod(shapes[key])) for key in keys]
         if len(set(map(len, parts))) > 1:
             raise ValueError(f"The entries of states have the lengths {list(map(len, parts))}: fill gaps with NaN.")
-        values, places = np.hstack(parts), [place for key in keys for place in layout.components("states", key)]
+        values = np.hstack(parts)
+        places = [place for key in keys for place in layout.components("states", key)]
     else:  # its columns are in the order of x0
         values = _numbers("states", _of_an_array_state(layout, states, seen), len(seen), layout.size)
         places = list(seen if values.shape[1] == len(seen) else range(layout.size))

@@ -8,16 +8,20 @@ import jax
 import numpy as np
 from scipy.optimize import minimize
 
-from sdeprob.arrays import Array
+from sdeprob._runtime.arrays import Array
+from sdeprob._runtime.compiling import jit
+from sdeprob._runtime.threads import in_threads
 from sdeprob.inference.likelihood import Likelihood, Params
 from sdeprob.inference.unknowns import Unknowns
-from sdeprob.threads import in_threads
 
 _TRIED = 32  # draws from the priors, of which the best starts the search
 _BIAS = 0.15  # that the resolution may leave, in posterior standard deviations
 _MOST_FORWARD = 12  # unknowns whose gradient is taken in forward mode, where other steps compile nothing
-_MOST_WITHOUT, _NUDGE = 10, 1e-4  # unknowns that may do without a gradient, and the step of their differences
-_MOST_ROUNDS, _IMPOSSIBLE = 8, 1e100
+# unknowns that may do without a gradient, and the step of their differences
+_MOST_WITHOUT = 10
+_NUDGE = 1e-4
+_MOST_ROUNDS = 8
+_IMPOSSIBLE = 1e100
 
 
 class Target(NamedTuple):
@@ -51,7 +55,8 @@ class Impossible(Exception):
 
 
 def find_peak(target: Target, key: Array) -> Peak:
-    steps, tried = target.likelihood.first_steps, np.asarray(_from_the_priors(target.unknowns, key))
+    steps = target.likelihood.first_steps
+    tried = np.asarray(_from_the_priors(target.unknowns, key))
     tried = tried[: _TRIED // 2 if target.likelihood.is_costly else None]
     first = _anywhere(target, tried[0], steps)  # which compiles, before threads share it
     values, terms = zip(first, *in_threads(lambda one: _anywhere(target, one, steps), list(tried[1:])), strict=True)
@@ -162,11 +167,11 @@ def _sloped(target: Target, position: Array, steps: Any) -> tuple[Array, Array]:
     return (jax.grad if isinstance(steps, int) else jax.jacfwd)(potential, has_aux=True)(position)[::-1]
 
 
-@jax.jit
+@jit
 def _params(unknowns: Unknowns, position: Array) -> Params:
     return unknowns.for_the_likelihood(unknowns.constrained(position)[0])
 
 
-@jax.jit
+@jit
 def _from_the_priors(unknowns: Unknowns, key: Array) -> Array:
     return jax.vmap(unknowns.drawn)(jax.random.split(key, _TRIED))

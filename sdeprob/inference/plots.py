@@ -5,17 +5,19 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from scipy import stats
 
-from sdeprob.axes import finished, literal, panels
 from sdeprob.inference.posterior import Posterior
+from sdeprob.laws.axes import finished, literal, panels
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-_DRAWS, _MOST_COLUMNS = 32, 6
+_DRAWS = 32
+_MOST_COLUMNS = 6
 
 
 def plot_residuals(posterior: Posterior, ax: Any, label: str | None) -> "Figure":
-    table, (*ordered, ax) = posterior.table, panels(ax, 1, 2, (9, 3.3), width_ratios=(2, 1), sharey=True)
+    table = posterior.table
+    (*ordered, ax) = panels(ax, 1, 2, (9, 3.3), width_ratios=(2, 1), sharey=True)
     scores = posterior.at(posterior.some_positions(_DRAWS)).scores.mean(0)[table.rows][:, table.places]
     scores = np.where(np.isnan(table.values), np.nan, scores)
     places = table.coords["time"] if table.dimension == "time" else np.arange(len(scores))

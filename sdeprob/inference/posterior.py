@@ -9,15 +9,16 @@ import jax
 import numpy as np
 from numpyro.diagnostics import effective_sample_size, split_gelman_rubin
 
-from sdeprob.arrays import Array, as_key
-from sdeprob.compiled_code import make_room
+from sdeprob._runtime.arrays import Array, as_key
+from sdeprob._runtime.threads import in_threads
 from sdeprob.inference.complete import HIDDEN
 from sdeprob.inference.likelihood import Predicted
 from sdeprob.inference.peak import Peak, Target, find_peak
-from sdeprob.inference.sampling import Chains, Sizes, sample
-from sdeprob.threads import in_threads
+from sdeprob.inference.sampling import Chains, ChainSizes, sample
 
-_WORST_R_HAT, _LEAST_EFFECTIVE = 1.05, 0.04  # the last is a share of the draws
+# the last is a share of the draws
+_WORST_R_HAT = 1.05
+_LEAST_EFFECTIVE = 0.04
 _MOST_UNDEFINED = 0.01  # of proposals, which have far heavier tails than the posterior
 _MOST_NUMBERS = 2**26  # in a group that has a value for each draw and observation
 
@@ -45,9 +46,8 @@ class Posterior:
     warnings: list[str]
 
     @classmethod
-    def of(cls, target: Target, table: Table, words: Array, sizes: Sizes, progress: bool | None) -> "Posterior":
-        make_room((type(target.likelihood), jax.tree.structure(target), table.values.shape), 60)
-        first, second = jax.random.split(as_key(words))
+    def of(cls, target: Target, table: Table, key_data: Array, sizes: ChainSizes, progress: bool | None) -> "Posterior":
+        first, second = jax.random.split(as_key(key_data))
         chains = sample(peak := find_peak(target, first), second, sizes, progress)
         chains.params.pop(HIDDEN, None)
         return cls(peak, chains, table, _mixing_warnings(chains))
@@ -87,7 +87,8 @@ def _predicted(target: Target, position: Array, steps: int, number: Array) -> Pr
 
 
 def _mixing_warnings(chains: Chains) -> list[str]:
-    warnings, total = [], chains.statistics["lp"].size
+    warnings = []
+    total = chains.statistics["lp"].size
     count = chains.statistics["diverging"].sum()
     if count and chains.sampler == "NUTS":
         warnings.append(f"NUTS diverged in {count} draws, so the posterior may be biased: tighten the priors.")
@@ -99,7 +100,8 @@ def _mixing_warnings(chains: Chains) -> list[str]:
     with np.errstate(all="ignore"):
         r_hats = {name: np.nan_to_num(split_gelman_rubin(one), nan=np.inf).max() for name, one in chains.params.items()}
         sizes = {name: abs(np.nan_to_num(effective_sample_size(one))).min() for name, one in chains.params.items()}
-    worst, fewest = max(r_hats, key=r_hats.__getitem__), min(sizes, key=sizes.__getitem__)
+    worst = max(r_hats, key=r_hats.__getitem__)
+    fewest = min(sizes, key=sizes.__getitem__)
     if r_hats[worst] > _WORST_R_HAT:
         warnings.append(f"The chains disagree on {worst} (R-hat {r_hats[worst]:.2f}): raise warmup and draws.")
     elif sizes[fewest] < min(_LEAST_EFFECTIVE * total, 100):

@@ -13,20 +13,28 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from sdeprob.arrays import Array, divide
+from sdeprob._runtime.arrays import Array, divide
+from sdeprob._tracing.batching import over_paths
 from sdeprob.inference.families import GAMMA, LOGNORMAL, NORMAL, marginal
 from sdeprob.inference.likelihood import Likelihood, Params, Predicted, of_each_row
 from sdeprob.inference.series import FIXED, Law, Series
 from sdeprob.problem.priors import supplied
 from sdeprob.problem.tracing import Point
-from sdeprob.simulation.batching import over_paths
 
 COUNTS = (24, 32, 40, 48, 64, 96, 144)  # of nodes
-_KNOTS, _KNOT_ERROR = (3, 6, 12), 2e-3  # from which the moments of a step are interpolated, if it errs so little
+# from which the moments of a step are interpolated, if it errs so little
+_KNOTS = (3, 6, 12)
+_KNOT_ERROR = 2e-3
 _WORST_NODE = 0.03  # and by less than this at any node, whose variance could otherwise turn negative
-_OWN_NODES, _SEARCHED = 64, 96  # of the filter that lays its own, and of its search for where to
-_LEFT_OUT, _MARGIN = 1e-6, 0.06  # the chance beyond each end of a row's nodes, and the share of their span added there
-_SPACING, _WIDEST = 1.5, 2.2  # in standard deviations of a step: the midpoint rule errs by 3e-4, and at worst by 0.03
+# of the filter that lays its own, and of its search for where to
+_OWN_NODES = 64
+_SEARCHED = 96
+# the chance beyond each end of a row's nodes, and the share of their span added there
+_LEFT_OUT = 1e-6
+_MARGIN = 0.06
+# in standard deviations of a step: the midpoint rule errs by 3e-4, and at worst by 0.03
+_SPACING = 1.5
+_WIDEST = 2.2
 _BLOCK = 2**16  # entries of kernels
 _TINY = 1e-290
 
@@ -47,7 +55,10 @@ class Quadrature(Likelihood):
     count: int = eqx.field(static=True, default=COUNTS[0])
     knots: int = eqx.field(static=True, default=0)  # or 0, to take a step from every node
     method = "filter on a grid"
-    ladder, first_steps, has_loop, is_costly = (1, 2, 4, 8, 16), 1, False, True
+    ladder = (1, 2, 4, 8, 16)
+    first_steps = 1
+    has_loop = False
+    is_costly = True
 
     @classmethod
     def of(cls, series: Series, starts: np.ndarray) -> "Quadrature":
@@ -69,7 +80,8 @@ class Quadrature(Likelihood):
             return self
         ends = laid.ends + np.ptp(laid.ends, axis=1, keepdims=True) * [-_MARGIN, _MARGIN]
         # A row's nodes must resolve the step into it, and the step out of it.
-        spans, deviations = np.ptp(ends, axis=1) * ~np.asarray(self._is_fixed), np.nan_to_num(laid.deviation)
+        spans = np.ptp(ends, axis=1) * ~np.asarray(self._is_fixed)
+        deviations = np.nan_to_num(laid.deviation)
         widths = np.maximum(divide(spans, deviations), divide(spans, np.roll(deviations, -1)))
         widths *= np.asarray(self.series.is_hidden).any(0)
         needed = max(np.quantile(widths, 0.9) / _SPACING, widths.max() / _WIDEST)
@@ -115,8 +127,10 @@ class Quadrature(Likelihood):
     @staticmethod
     def _nodes(values: Array, rows: tuple[Array, Array], ends: Array, shares: Array) -> tuple[Array, Array]:
         """`[component, ..., node]`, and the width that each stands for."""
-        is_hidden, kind = rows[0][..., None], rows[1][..., None]
-        low, high = jnp.where(kind == 1, jnp.maximum(ends[0][..., None], 0), ends[0][..., None]), ends[1][..., None]
+        is_hidden = rows[0][..., None]
+        kind = rows[1][..., None]
+        low = jnp.where(kind == 1, jnp.maximum(ends[0][..., None], 0), ends[0][..., None])
+        high = ends[1][..., None]
         even = low + (high - low) * shares
         x = jnp.where(kind == 0, even, jnp.where(kind == 1, even**2, jnp.exp(even * (kind == 2))))
         widths = jnp.where(kind == 0, 1, jnp.where(kind == 1, 2 * even, x)) * (high - low) / shares.shape[-1]
@@ -134,7 +148,8 @@ class Quadrature(Likelihood):
         return jnp.exp(jnp.where(has_prior[..., None], start[2], 0).sum(0))
 
     def _filtered(self, params: Params, steps: int) -> tuple[Array, Array, Law, Array]:
-        series, is_fixed = self.series, self._is_fixed[:, None]
+        series = self.series
+        is_fixed = self._is_fixed[:, None]
         nodes, widths = self._nodes(series.values, self._rows, self.ends.T, _middles(self.count))
         start = series.starting(params, nodes)
         nodes = jnp.where(is_fixed & series.is_hidden[..., None], start[0], nodes)
@@ -149,7 +164,8 @@ class Quadrature(Likelihood):
     def _interpolated(self, params: Params, nodes: Array, knots: int, steps: int) -> Law:
         """The laws from the nodes, as polynomials of the hidden number through Chebyshev's points."""
         places = np.cos(np.pi * (np.arange(knots) + 0.5) / knots)
-        low, reach = nodes[..., :1], nodes[..., -1:] - nodes[..., :1]
+        low = nodes[..., :1]
+        reach = nodes[..., -1:] - nodes[..., :1]
         shares = self._before(_scaled(nodes))
         weights = [math.prod((shares - other) / (own - other) for other in places if other != own) for own in places]
         laws = self.series.laws(params, low + reach * (1 + places) / 2, steps)
@@ -164,10 +180,8 @@ class Quadrature(Likelihood):
         shared, varied = of_each_row(params, series.varying, series.owners)
 
         def step(before: tuple[Array, Array], row: tuple[Array, ...]) -> tuple[tuple[Array, Array], Laid]:
-            (nodes, chances), (own, values, is_seen, is_hidden, kind, edges, is_first, is_fixed, first, noise) = (
-                before,
-                row,
-            )
+            (nodes, chances) = before
+            (own, values, is_seen, is_hidden, kind, edges, is_first, is_fixed, first, noise) = row
             given = supplied(series, shared | own)
             laws = over_paths(lambda start: given.law(start, edges, steps), nodes)
             mean, variance = ((is_hidden[:, None, None] * one).sum(0) for one in (laws.moments.mean, _diagonal(laws)))
@@ -180,7 +194,8 @@ class Quadrature(Likelihood):
                     jnp.where(matters, centre + 7 * deviation, -jnp.inf).max(),
                 ]
             )
-            value, reach = (is_hidden * values).sum(), 7 * (is_hidden * is_seen * noise).sum()
+            value = (is_hidden * values).sum()
+            reach = 7 * (is_hidden * is_seen * noise).sum()
             near = self._evened(
                 jnp.maximum(value + reach * np.array([-1, 1]), jnp.where(kind > 0, 1e-3 * reach, -jnp.inf)), kind
             )
@@ -251,7 +266,9 @@ def _forward(series: Series, laws: Law, nodes: Array, weights: Array) -> tuple[A
 def _interpolation_errors(likelihood: Quadrature, params: Params) -> list[float]:
     """For each number of knots: the error of a step's mean or deviation, over that deviation."""
     means, variances, scaled, is_skipped = jax.device_get(_moments_at_nodes(likelihood, params))
-    values, units, errors = np.r_[means, variances], np.r_[np.sqrt(abs(variances)), 2 * variances], []
+    values = np.r_[means, variances]
+    units = np.r_[np.sqrt(abs(variances)), 2 * variances]
+    errors = []
     for knots in _KNOTS:  # a least-squares fit stands for the interpolation, so that steps are compiled once
         basis = np.linalg.qr(np.polynomial.chebyshev.chebvander(scaled, knots - 1))[0]
         missed = values - (basis @ (basis.swapaxes(1, 2) @ values[..., None]))[..., 0]
@@ -264,7 +281,8 @@ def _interpolation_errors(likelihood: Quadrature, params: Params) -> list[float]
 def _moments_at_nodes(likelihood: Quadrature, params: Params) -> tuple[Array, ...]:
     series = likelihood.series
     nodes = likelihood._nodes(series.values, likelihood._rows, likelihood.ends.T, _middles(COUNTS[0]))[0]
-    laws, is_skipped = series.laws(params, nodes, 1), jnp.roll(likelihood._is_fixed, 1) | series.is_first
+    laws = series.laws(params, nodes, 1)
+    is_skipped = jnp.roll(likelihood._is_fixed, 1) | series.is_first
     return laws.moments.mean, _diagonal(laws), likelihood._before(_scaled(nodes)), is_skipped
 
 

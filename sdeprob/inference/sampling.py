@@ -8,18 +8,21 @@ import jax.numpy as jnp
 import numpy as np
 from numpyro.infer import MCMC, NUTS
 
-from sdeprob.arrays import Array
+from sdeprob._runtime.arrays import Array
+from sdeprob._runtime.compiling import jit
+from sdeprob._runtime.progress import OnProgress, no_progress, progress_bar
+from sdeprob._runtime.threads import in_threads
 from sdeprob.inference.metropolis import metropolis
 from sdeprob.inference.peak import Peak, Target, evaluated
 from sdeprob.inference.unknowns import Unknowns
-from sdeprob.refinement import OnProgress, no_progress, progress_bar
-from sdeprob.threads import in_threads
 
 _MOST_DENSE = 12  # unknowns
-_ACCEPTANCE, _CAUTIOUS = 0.85, 0.98  # that NUTS aims at: first, and again if it diverged
+# that NUTS aims at: first, and again if it diverged
+_ACCEPTANCE = 0.85
+_CAUTIOUS = 0.98
 
 
-class Sizes(NamedTuple):
+class ChainSizes(NamedTuple):
     chains: int
     warmup: int
     draws: int
@@ -34,8 +37,9 @@ class Chains(NamedTuple):
     sampler: str
 
 
-def sample(peak: Peak, key: Array, sizes: Sizes, progress: bool | None) -> Chains:
-    target, count = peak.target, len(peak.position)
+def sample(peak: Peak, key: Array, sizes: ChainSizes, progress: bool | None) -> Chains:
+    target = peak.target
+    count = len(peak.position)
     is_costly = target.is_costly
     sampler, seconds = (
         ("Metropolis", 60.0) if is_costly else ("NUTS", 1e-4 * sizes.chains * sizes.draws * count * peak.steps)
@@ -58,8 +62,10 @@ def sample(peak: Peak, key: Array, sizes: Sizes, progress: bool | None) -> Chain
     return Chains(jax.device_get(_constrained(target.unknowns, positions)), statistics, positions, sampler)
 
 
-def _nuts(peak: Peak, key: Array, sizes: Sizes, acceptance: float, report: OnProgress) -> tuple[np.ndarray, Any]:
-    shared, static, results = (peak.target, peak.position, peak.factor, acceptance), (peak.steps, *sizes[1:]), []
+def _nuts(peak: Peak, key: Array, sizes: ChainSizes, acceptance: float, report: OnProgress) -> tuple[np.ndarray, Any]:
+    shared = (peak.target, peak.position, peak.factor, acceptance)
+    static = (peak.steps, *sizes[1:])
+    results = []
     _chain.lower(*shared, key, *static).compile()  # not in each thread
     for result in in_threads(
         lambda key: jax.device_get(_chain(*shared, key, *static)), list(jax.random.split(key, sizes.chains))
@@ -69,12 +75,12 @@ def _nuts(peak: Peak, key: Array, sizes: Sizes, acceptance: float, report: OnPro
     return jax.tree.map(lambda *arrays: np.stack(arrays), *results)
 
 
-@jax.jit
+@jit
 def _constrained(unknowns: Unknowns, positions: Array) -> dict[str, Array]:
     return jax.vmap(jax.vmap(unknowns.constrained))(positions)[0]
 
 
-@partial(jax.jit, static_argnames=("steps", "warmup", "draws"))
+@partial(jit, static_argnames=("steps", "warmup", "draws"))
 def _chain(
     target: Target,
     peak: Array,

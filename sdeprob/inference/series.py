@@ -11,7 +11,8 @@ import numpy as np
 from jax.scipy.special import logsumexp, ndtr, ndtri
 from scipy.stats import poisson
 
-from sdeprob.arrays import Array
+from sdeprob._runtime.arrays import Array
+from sdeprob._tracing.batching import over_paths
 from sdeprob.errors import ModelError
 from sdeprob.inference import families
 from sdeprob.inference.gaps import edges_of
@@ -26,7 +27,6 @@ from sdeprob.problem.problem import FullProblem
 from sdeprob.problem.start import is_plain
 from sdeprob.problem.tracing import Point, Traced
 from sdeprob.problem.values import Function, is_distribution, suggestion
-from sdeprob.simulation.batching import over_paths
 
 FREE, FIXED, GAUSSIAN, RANDOM = range(4)  # how a component starts; a free one has a flat prior
 MOST_JUMPS = 24  # within one gap
@@ -71,17 +71,19 @@ class Series(eqx.Module):
         varying: tuple[str, ...] = (),
     ) -> "Series":
         """`noise` is as `noise_by_component` gives it."""
-        builder, is_seen, layout = builder_of(model), ~np.isnan(seen.states), model._layout
-        noise, x0 = noise or [0.0] * layout.size, np.asarray(layout.flatten("x0", model._start))
-        is_noisy, is_latent = np.array([one != 0 for one in noise]), ~is_seen.any(0)
+        builder = builder_of(model)
+        is_seen = ~np.isnan(seen.states)
+        layout = model._layout
+        noise = noise or [0.0] * layout.size
+        x0 = np.asarray(layout.flatten("x0", model._start))
+        is_noisy = np.array([one != 0 for one in noise])
+        is_latent = ~is_seen.any(0)
         typical = np.where(is_latent, x0, np.nanmedian(np.where(is_latent, 0, seen.states), axis=0))
         is_positive = ((np.nan_to_num(seen.states, nan=1.0) > 0).all(0) | is_noisy) & (typical > 0)
         start, kinds = _traced_start(builder)
         is_free = ~is_latent & (~is_noisy | _is_typed(model))
-        jumps, edges = (
-            kinds_of(builder),
-            edges_of(problem, seen.times, np.where(is_seen, seen.states, typical), seen.is_first),
-        )
+        jumps = kinds_of(builder)
+        edges = edges_of(problem, seen.times, np.where(is_seen, seen.states, typical), seen.is_first)
         # Four times the typical rate leaves room for the posterior to move.
         expected = (
             4 * sum(float(one.rate(Point(seen.times[0], typical))) for one in jumps) * np.ptp(edges, axis=1).max()
@@ -125,7 +127,8 @@ class Series(eqx.Module):
 
     def laws(self, params: Params, states: Array, steps: Array) -> Law:
         """Of each row, from the state in the row before. `states` is `[component, row]`, and then any nodes."""
-        repeats, before = states[0, 0].size, jnp.where(_along(self.is_first, states), states, jnp.roll(states, 1, 1))
+        repeats = states[0, 0].size
+        before = jnp.where(_along(self.is_first, states), states, jnp.roll(states, 1, 1))
         found = self.each_row(
             params,
             lambda own, start, edges: own.law(start, edges, steps),
@@ -158,7 +161,8 @@ class Series(eqx.Module):
         draws = families.drawn(self.families, chosen, jax.random.normal(second, self.values.shape))
         levels = []
         for at, family in enumerate(self.families):
-            mean, variance = law.moments.mean[at], law.moments.covariance[at, at] + deviations[at] ** 2
+            mean = law.moments.mean[at]
+            variance = law.moments.covariance[at, at] + deviations[at] ** 2
             score = families.marginal("normal" if self.is_noisy[at] else family, mean, variance, self.values[at])[0]
             levels.append([(jnp.exp(law.log_weights) * ndtr(sign * score)).sum(0) for sign in (1, -1)])
         lower, upper = jnp.array(levels).swapaxes(0, 1).clip(1e-300)
@@ -168,7 +172,8 @@ class Series(eqx.Module):
 
 def noise_by_component(model: Declaration, noise: Any, latent: Sequence[int]) -> list[Any]:
     """For each flat component: a number, or a parameter's name and the place within it."""
-    layout, found = model._layout, list[Any]([0.0] * model._layout.size)
+    layout = model._layout
+    found = list[Any]([0.0] * model._layout.size)
     seen = [place for place in range(layout.size) if place not in latent]
     given = (
         [(layout.components("noise", key), one) for key, one in noise.items()]
@@ -203,25 +208,28 @@ def _traced_noise(builder: Any, noise: Sequence[Any]) -> Traced:
 
 
 def _traced_start(builder: Any) -> tuple[Traced, list[int]]:
-    layout, kinds = builder.model._layout, list[int]()
+    layout = builder.model._layout
+    kinds = list[int]()
 
     def finish(point: Point, argument: str, value: Any, _: Array) -> Array:
-        value, state = layout.arranged(argument, value), layout.parts(point.x)
+        value = layout.arranged(argument, value)
+        state = layout.parts(point.x)
         pairs = [(value[key], state[key]) for key in layout.keys] if layout.keys else [(value, state)]
-        rows, kinds[:] = [], []
+        rows = []
+        kinds[:] = []
         row: tuple[Array, Array, Array]
         for part, x in pairs:
             if not is_distribution(part):
-                kind, row = FIXED, (part, 0.0, 0.0)
+                kind = FIXED
+                row = (part, 0.0, 0.0)
             elif type(part).__name__ == "Normal":
-                kind, row = GAUSSIAN, (part.mean, part.variance, part.log_prob(x))
+                kind = GAUSSIAN
+                row = (part.mean, part.variance, part.log_prob(x))
             else:
                 is_possible = part.support(x)
                 log_density = part.log_prob(jnp.where(is_possible, x, part.support.feasible_like(x)))
-                kind, row = (
-                    RANDOM,
-                    (0.0, 0.0, jnp.where(is_possible, log_density / (x.size if part.event_shape else 1), -jnp.inf)),
-                )
+                kind = RANDOM
+                row = (0.0, 0.0, jnp.where(is_possible, log_density / (x.size if part.event_shape else 1), -jnp.inf))
             kinds.extend([kind] * x.size)
             rows.append(jnp.stack([jnp.broadcast_to(one, x.shape).ravel() for one in row]))
         return jnp.concatenate(rows, 1)

@@ -34,7 +34,8 @@ def trials(model: Declaration, problem: FullProblem, data: Any, time: Any, endin
     table = table[~(is_blank(column("time", time, table, "data")) & is_blank(column("ending", ending, table, "data")))]
     if not len(table):
         raise ValueError("data has no row with a time or an ending.")
-    known, text = [*problem.endings, "horizon"], labels_as_text(table[ending])
+    known = [*problem.endings, "horizon"]
+    text = labels_as_text(table[ending])
     for row, label in text[~text.isin(known)].items():
         raise ValueError(
             f"The column {ending!r} of data has {label!r} in row {row}, which is no ending of the model. Name each "

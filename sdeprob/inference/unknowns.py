@@ -15,14 +15,15 @@ from jax.flatten_util import ravel_pytree
 from jax.scipy.stats import norm
 from numpyro.distributions import biject_to
 
-from sdeprob.arrays import Array
+from sdeprob._runtime.arrays import Array
 from sdeprob.errors import ModelError
 from sdeprob.inference.complete import HIDDEN
 from sdeprob.inference.likelihood import Params
 from sdeprob.problem.priors import Draws
 from sdeprob.problem.values import suggestion
 
-SPREAD, BY_SERIES = "{}_spread", "{}_by_series"
+SPREAD = "{}_spread"
+BY_SERIES = "{}_by_series"
 
 
 class Unknowns(eqx.Module):
@@ -49,7 +50,8 @@ class Unknowns(eqx.Module):
 
     def constrained(self, position: Array) -> tuple[Params, Array]:
         """Every variable of the posterior, and their log prior density in the unconstrained space."""
-        free, total = ravel_pytree(self.blank())[1](position), jnp.zeros(())
+        free = ravel_pytree(self.blank())[1](position)
+        total = jnp.zeros(())
         values = dict(free)
         for name, prior in self.priors.items():
             transform = biject_to(prior.support)
@@ -79,9 +81,12 @@ class Unknowns(eqx.Module):
     def pooled(self, position: Array, curvatures: Array) -> tuple["Unknowns", np.ndarray]:
         """With what the data say of each series, from a peak found with none of that; and the same point."""
         unravel = ravel_pytree(self.blank())[1]
-        free, curvature, measured = unravel(position), unravel(curvatures), {}
+        free = unravel(position)
+        curvature = unravel(curvatures)
+        measured = {}
         for name, width in self.widths.items():
-            spread, apart = width * jax.nn.softplus(free[SPREAD.format(name)]), free[BY_SERIES.format(name)]
+            spread = width * jax.nn.softplus(free[SPREAD.format(name)])
+            apart = free[BY_SERIES.format(name)]
             ratio = jnp.maximum(curvature[BY_SERIES.format(name)] - 1, 1e-3)
             measured[name] = np.array([free[name] + spread * apart * (1 + 1 / ratio), ratio / spread**2])
             free[BY_SERIES.format(name)] = 0 * apart

@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING, Any, Literal
 import numpy as np
 import pandas as pd
 
-from sdeprob.arrays import is_traced
+from sdeprob._runtime.arrays import is_traced
 from sdeprob.laws import export, given
 from sdeprob.laws.display import statistics
 from sdeprob.laws.estimate import Estimate
-from sdeprob.laws.foreign import from_distribution
+from sdeprob.laws.given import from_distribution
 from sdeprob.laws.plots import plot_laws
 from sdeprob.laws.quantiles import relative, wasserstein
 from sdeprob.laws.returns import Returns
@@ -70,17 +70,20 @@ def compare(results: Mapping[str, Any]) -> Comparison:
     estimates = {str(name): _estimate_of(f"results[{name!r}]", one) for name, one in results.items()}
     if len(shapes := {one.shape for one in estimates.values()}) > 1:
         raise ValueError(f"results has batches of the shapes {sorted(shapes)}: index them down to one shape.")
-    first, index = next(iter(estimates.values())), pd.Index(list(estimates), name="solver")
+    first = next(iter(estimates.values()))
+    index = pd.Index(list(estimates), name="solver")
     if first.shape:
         index = pd.MultiIndex.from_product([index, first.start_labels()], names=["solver", "start"])
-    found, laws = [statistics(one) for one in estimates.values()], [one.law for one in estimates.values()]
+    found = [statistics(one) for one in estimates.values()]
+    laws = [one.law for one in estimates.values()]
     columns, bars = ({name: np.ravel([one[name][at] for one in found]) for name in found[0]} for at in (0, 1))
     columns["error"] = np.ravel([one.reported_error for one in estimates.values()])
     columns["converged"] = np.ravel([one.converged for one in estimates.values()])
     for name, truth in zip(estimates, laws, strict=True):
         columns[f"distance to {name}"] = np.ravel([relative(wasserstein(law, truth), truth.scale()) for law in laws])
     table = Comparison(columns, index)
-    table._estimates, table.attrs["error"] = estimates, pd.DataFrame(bars, index).to_dict()
+    table._estimates = estimates
+    table.attrs["error"] = pd.DataFrame(bars, index).to_dict()
     return table
 
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from sdeprob.arrays import root
+from sdeprob._runtime.arrays import root
 from sdeprob.laws.quantiles import QuantileFunction
 
 
@@ -15,7 +15,8 @@ def atoms(law: QuantileFunction, draws: int | None) -> tuple[np.ndarray, np.ndar
     enough = (masses > 1.5 / draws) | ((masses > 0) & (masses < 0.5 / draws)) if draws else masses > 1e-9
     if draws and len(places) > 2 and np.array_equal(places, places.astype(np.float32)):
         # Draws in float32 tie by chance, about as often as their neighbours are one step of it away.
-        ends, steps = np.unique(np.r_[law.low, law.high]), np.spacing(abs(places).astype(np.float32))
+        ends = np.unique(np.r_[law.low, law.high])
+        steps = np.spacing(abs(places).astype(np.float32))
         near = np.clip(np.searchsorted(ends, places) + np.array([[-8], [8]]), 0, len(ends) - 1)
         chance = draws * (np.diff(law.cdf(ends[near].ravel()).reshape(2, -1), axis=0)[0] - masses) * steps
         chance /= np.diff(ends[near], axis=0)[0]
@@ -41,7 +42,8 @@ def density(law: QuantileFunction, draws: int | None, error: float, z: np.ndarra
     even = np.linspace(0, 1, pieces + 1)
     knots = rest.quantile(even**2 / (even**2 + (1 - even) ** 2))
     # A gap that fills most of the distance between two knots gets knots of its own.
-    starts, ends = rest.high[:-1], rest.low[1:]
+    starts = rest.high[:-1]
+    ends = rest.low[1:]
     piece = np.clip(np.searchsorted(knots, starts, "right") - 1, 0, pieces - 1)
     wide = (ends - starts > np.diff(knots)[piece] / 4) & (piece > 0) & (piece < pieces - 1)
     knots = np.unique(np.r_[knots, starts[wide], ends[wide]])

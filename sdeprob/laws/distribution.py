@@ -9,9 +9,9 @@ import numpy as np
 from numpyro.distributions import Distribution, constraints
 from scipy import stats
 
-from sdeprob.arrays import Array
-from sdeprob.jaxprs import first_order_only
-from sdeprob.laws import slopes
+from sdeprob._runtime.arrays import Array
+from sdeprob._tracing.jaxprs import first_order_only
+from sdeprob.laws import gradients
 from sdeprob.laws.quantiles import QuantileFunction
 
 _TAIL = 3.0  # normal scores, beyond the last knot, over which a Gaussian tail turns into a lognormal one
@@ -31,13 +31,14 @@ class ReturnDistribution(Distribution):
     def __init__(self, law: QuantileFunction, draws: int | None):
         reach, count = (stats.norm.isf(min(16 / draws, 0.2)), max(int(draws**0.28), 3)) if draws else (3.7, 48)
         bounds = np.r_[-np.inf, np.linspace(-reach, reach, count), np.inf]
-        levels, centre = stats.norm.cdf(bounds), law.median()
+        levels = stats.norm.cdf(bounds)
+        centre = law.median()
         means = jnp.asarray(_differences(law.integral(law.for_each_law(levels), centre)) / np.diff(levels))
         # An atom would make knots equal.
         least = 1e-4 * (means[..., -1:] - means[..., :1]) / count + 1e-6 * abs(centre)[..., None] + 1e-15
         steps = jnp.cumsum(jnp.maximum(jnp.diff(means), least), -1)
         knots = centre[..., None] + means[..., :1] + jnp.concatenate([0 * least, steps], -1)
-        self.knots = first_order_only(knots, slopes.REORDERING)
+        self.knots = first_order_only(knots, gradients.REORDERING)
         self.scores = jnp.asarray(-np.diff(stats.norm.pdf(bounds)) / np.diff(levels))
         self.law = law.map(jnp.asarray)
         super().__init__(batch_shape=law.batch_shape)
@@ -54,23 +55,27 @@ class ReturnDistribution(Distribution):
         return self.icdf(jax.random.uniform(key, sample_shape + self.batch_shape))
 
     def cdf(self, value: Any) -> Array:
-        return self._each(slopes.cdf, self.law, value)
+        return self._each(gradients.cdf, self.law, value)
 
     def icdf(self, q: Any) -> Array:
-        return self._each(slopes.quantile, self.law, q)
+        return self._each(gradients.quantile, self.law, q)
 
     def log_prob(self, value: Any) -> Array:
         return self._each(self._log_density, self.knots, value)
 
     def _log_density(self, knots: Array, z: Array) -> Array:
         """For one law."""
-        widths, rises = jnp.diff(knots), jnp.diff(self.scores)
+        widths = jnp.diff(knots)
+        rises = jnp.diff(self.scores)
         runs = widths / rises
         slope = 2 / (jnp.append(runs[0], runs) + jnp.append(runs, runs[-1]))  # at most twice a secant, so it rises
         inside = jnp.where(z < knots[0], knots[0], jnp.where(z > knots[-1], knots[-1], z))
         piece = jnp.clip(jnp.searchsorted(knots, inside) - 1, 0, len(widths) - 1)
-        share, first, last = (inside - knots[piece]) / widths[piece], slope[piece], slope[piece + 1]
-        square, cube = 3 / runs[piece] - 2 * first - last, first + last - 2 / runs[piece]
+        share = (inside - knots[piece]) / widths[piece]
+        first = slope[piece]
+        last = slope[piece + 1]
+        square = 3 / runs[piece] - 2 * first - last
+        cube = first + last - 2 / runs[piece]
         score = self.scores[piece] + widths[piece] * share * (first + share * (square + share * cube))
         steepness = first + share * (2 * square + 3 * share * cube)
         beyond = steepness * (z - inside) / _TAIL

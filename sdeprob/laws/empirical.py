@@ -9,8 +9,8 @@ import numpy as np
 from jaxtyping import Float
 from scipy.special import ndtri
 
-from sdeprob.arrays import Array, divide, graded, is_traced, namespace, root
-from sdeprob.devices import sorted_rows
+from sdeprob._runtime.arrays import Array, divide, graded, is_traced, namespace, root
+from sdeprob._runtime.devices import sorted_rows
 from sdeprob.laws.quantiles import QuantileFunction, equal_atoms
 
 MOST_CELLS = 2048
@@ -46,7 +46,9 @@ def from_quantile_function(quantile: Callable[[np.ndarray], Array]) -> QuantileF
 
 def from_particles(particles: Float[Array, "*batch particle"]) -> QuantileFunction:
     """Sorted particles of equal mass, each spread evenly over a cell whose mean it is."""
-    xp, count, reach = namespace(particles), particles.shape[-1], half_widths(particles)
+    xp = namespace(particles)
+    count = particles.shape[-1]
+    reach = half_widths(particles)
     high = particles + reach
     low = xp.maximum(particles - reach, xp.concatenate([particles[..., :1] - reach[..., :1], high[..., :-1]], -1))
     edges = xp.broadcast_to(xp.linspace(0, 1, count + 1), (*particles.shape[:-1], count + 1))
@@ -55,7 +57,8 @@ def from_particles(particles: Float[Array, "*batch particle"]) -> QuantileFuncti
 
 def half_widths(particles: Array) -> Array:
     """Of each particle's cell: as wide as it can be without meeting a neighbour, so that atoms and gaps stay."""
-    xp, gaps = namespace(particles), particles[..., 1:] - particles[..., :-1]
+    xp = namespace(particles)
+    gaps = particles[..., 1:] - particles[..., :-1]
     if particles.shape[-1] == 1:
         return 0 * particles
     return xp.minimum(xp.concatenate([gaps[..., :1] / 3, gaps], -1), xp.concatenate([gaps, gaps[..., -1:] / 3], -1)) / 2
@@ -65,7 +68,8 @@ def from_masses(masses: np.ndarray, edges: np.ndarray) -> QuantileFunction:
     """The laws with these masses between fixed returns. Empty cells at either end are closed."""
     levels = np.cumsum(np.insert(masses, 0, 0, axis=-1), -1)
     levels /= levels[..., -1:]
-    first, last = edges[(levels == 0).sum(-1) - 1], edges[-(levels == 1).sum(-1)]
+    first = edges[(levels == 0).sum(-1) - 1]
+    last = edges[-(levels == 1).sum(-1)]
     knots = np.clip(edges, first[..., None], last[..., None])
     return QuantileFunction(levels, knots[..., :-1], knots[..., 1:])
 
@@ -73,23 +77,27 @@ def from_masses(masses: np.ndarray, edges: np.ndarray) -> QuantileFunction:
 def from_ranges(masses: np.ndarray, ranges: Float[np.ndarray, "part 2"]) -> QuantileFunction:
     """A batch of one law, in which each mass is spread evenly between two returns. Negative ones are dropped."""
     is_kept = masses > 1e-15 * masses.sum()
-    masses, (low, high) = masses[is_kept], np.sort(ranges[is_kept]).T
+    masses = masses[is_kept]
+    (low, high) = np.sort(ranges[is_kept]).T
     high = np.where(high - low <= _ROUNDING * abs(low), low, high)
     places, index = np.unique(np.r_[low, high], return_inverse=True)
-    (first, last), is_atom = index.reshape(2, -1), low == high
+    (first, last) = index.reshape(2, -1)
+    is_atom = low == high
     # Each part is added to the gaps that it spans. A running sum of densities would lose the small ones.
     part = np.repeat(np.arange(len(low)), last - first)
     gap = np.arange(len(part)) - np.repeat(np.cumsum(last - first) - last, last - first)
     spread = np.bincount(gap, masses[part] * np.diff(places)[gap] / (high - low)[part], len(places))
     cells = np.c_[np.bincount(first, masses * is_atom, len(places)), spread].ravel()[:-1]
-    ends, is_used = places.repeat(2), cells > 0
+    ends = places.repeat(2)
+    is_used = cells > 0
     levels = np.r_[0, cells[is_used].cumsum()]
     return QuantileFunction(levels[None] / levels[-1], ends[None, :-1][:, is_used], ends[None, 1:][:, is_used])
 
 
 def score_weights(scores: np.ndarray, wanted: Array) -> Array:
     """`[score, wanted]`: the weights that interpolate linearly, and carry the end pieces on."""
-    xp, index = namespace(wanted), np.arange(len(scores))[:, None]
+    xp = namespace(wanted)
+    index = np.arange(len(scores))[:, None]
     piece = (wanted >= scores[1:-1, None]).sum(0)
     share = (wanted - xp.asarray(scores)[piece]) / xp.diff(scores)[piece]
     return (index == piece) * (1 - share) + (index == piece + 1) * share
@@ -119,8 +127,10 @@ def rebinned(laws: QuantileFunction, cells: int) -> QuantileFunction:
 
 def on_levels(laws: QuantileFunction, edges: np.ndarray) -> QuantileFunction:
     """In cells between these levels, which keep their means."""
-    centre, mass = laws.median(), np.diff(edges)
-    lowest, highest = laws.quantile(edges[..., :-1] + 1e-6 * mass), laws.quantile(edges[..., 1:] - 1e-6 * mass)
+    centre = laws.median()
+    mass = np.diff(edges)
+    lowest = laws.quantile(edges[..., :-1] + 1e-6 * mass)
+    highest = laws.quantile(edges[..., 1:] - 1e-6 * mass)
     means = np.clip(centre[..., None] + divide(np.diff(laws.integral(edges, centre)), mass), lowest, highest)
     reach = np.minimum(means - lowest, highest - means)
     low = np.maximum.accumulate(means - reach, axis=-1)
@@ -139,7 +149,8 @@ def paired_distance(first: Array, second: Array) -> Array:
         # An equal pair adds nothing, and where paths end early nearly all pairs may be equal.
         (differing,) = np.nonzero((first != second).ravel())
         if len(differing) < count / 2:
-            first, second = first[..., differing], second[..., differing]
+            first = first[..., differing]
+            second = second[..., differing]
     # A draw's tag has one bit for whether it is of the first sample, and one for whether it is the lower of its pair.
     is_lower = (first < second).astype(np.int8)
     tags = xp.concatenate([1 + 2 * is_lower, 2 - 2 * is_lower], axis=-1)
@@ -188,12 +199,14 @@ def _join_rounded_atoms(rows: np.ndarray) -> None:
 
 
 def _pooled(ordered: np.ndarray, cells: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    count, chosen = len(ordered), cells // 8
+    count = len(ordered)
+    chosen = cells // 8
     ranks = np.rint(count * graded_levels(cells - chosen)).astype(int)
     ranks = np.sort(np.concatenate([ranks, _natural_edges(ordered, chosen)]))
     sizes = np.diff(ranks)
     first = np.minimum(ranks[:-1], count - 1)
-    lowest, highest = ordered[first], ordered[np.maximum(ranks[1:] - 1, first)]
+    lowest = ordered[first]
+    highest = ordered[np.maximum(ranks[1:] - 1, first)]
     centre = ordered[count // 2]
     means = np.clip(centre + np.add.reduceat(ordered - centre, first) / np.maximum(sizes, 1), lowest, highest)
     reach = np.minimum(means - lowest, highest - means)

@@ -6,7 +6,7 @@ import equinox as eqx
 import jax
 import numpy as np
 
-from sdeprob.arrays import Array, namespace
+from sdeprob._runtime.arrays import Array, namespace
 from sdeprob.laws.quantiles import QuantileFunction, stretches
 from sdeprob.laws.statistics import Sample
 
@@ -82,3 +82,6 @@ class Estimate(eqx.Module):
         starts = self.starts.reshape(-1, len(self.names))
         shown = np.flatnonzero(np.ptp(starts, axis=0) > 0)[:3].tolist() or [0]
         return [", ".join(f"{self.names[index]}={start[index]:.6g}" for index in shown) for start in starts]
+
+
+DEFAULT_TOL = 0.01

@@ -6,13 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from sdeprob.arrays import middle_levels
+from sdeprob._runtime.arrays import middle_levels
 from sdeprob.laws.estimate import Estimate
 from sdeprob.laws.quantiles import QuantileFunction, equal_atoms
 from sdeprob.laws.statistics import CVaR
 
 _CHAINS = 4  # it divides the number of scrambles, to which paths are dealt in turn
-_STRATA, _FEWEST_STRATA, _MOST_NUMBERS = 8192, 128, 2**24
+_STRATA = 8192
+_FEWEST_STRATA = 128
+_MOST_NUMBERS = 2**24
 _MOST_DRAWS = 2**17  # ArviZ's diagnostics get slow beyond this
 _NO_BIAS = "No diagnostic of ArviZ's sees the solver's bias: read the attribute `error`."
 PATHS = {
@@ -31,23 +33,28 @@ _GIVEN = {
 
 
 def returns_to_arviz(estimate: Estimate, solver: Any, risk: CVaR) -> Any:
-    by_draw, parts, axis = estimate.by_draw, estimate.parts, len(estimate.shape)
+    by_draw = estimate.by_draw
+    parts = estimate.parts
+    axis = len(estimate.shape)
     dims, coords = start_axes(estimate.starts, estimate.names)
     attrs = {"solver": repr(solver), "error": float(estimate.reported_error.max())}
-    attrs["converged"], columns, params = int(estimate.converged.all()), dict[str, Any](), {}
+    attrs["converged"] = int(estimate.converged.all())
+    columns = dict[str, Any]()
+    params = {}
     draws, origin = _draws_of(estimate, solver)
     if parts:
-        columns["parts"], coords["part"] = (
-            np.moveaxis(np.array([one.draws for one in parts.estimates]), 0, -2),
-            list(parts.names),
-        )
-        draws, origin = columns["parts"].sum(-2), PATHS if estimate.sample else STRATIFIED
+        columns["parts"] = np.moveaxis(np.array([one.draws for one in parts.estimates]), 0, -2)
+        coords["part"] = list(parts.names)
+        draws = columns["parts"].sum(-2)
+        origin = PATHS if estimate.sample else STRATIFIED
     if by_draw:
-        laws, attrs["returns_cvar"] = equal_atoms(by_draw.cells), repr(risk)
+        laws = equal_atoms(by_draw.cells)
+        attrs["returns_cvar"] = repr(risk)
         columns |= {"returns_mean": laws.mean(), "returns_cvar": risk._of(laws)}
         params = {name: values[(0,) * axis] for name, values in by_draw.params.items()}
         if origin is not PATHS:  # a weighted tail has no paths of its own
-            draws, origin = laws.quantile(np.random.default_rng(0).random((*laws.batch_shape, 1)))[..., 0], PATHS
+            draws = laws.quantile(np.random.default_rng(0).random((*laws.batch_shape, 1)))[..., 0]
+            origin = PATHS
     columns = {"returns": draws, **columns}
     check_names(params, [*columns, *dims, *coords])
     variables = {name: (own_dims(name, values.ndim - 1), values) for name, values in params.items()}
@@ -59,14 +66,16 @@ def returns_to_arviz(estimate: Estimate, solver: Any, risk: CVaR) -> Any:
 def stratified(law: QuantileFunction, count: int | None = None) -> np.ndarray:
     """The mean of each slice of equal mass, or the atom at its middle. Each law of a batch is in its own order."""
     count = count or int(np.clip(_MOST_NUMBERS // math.prod(law.batch_shape), _FEWEST_STRATA, _STRATA))
-    centre, middles = law.median(), law.for_each_law(middle_levels(count))
+    centre = law.median()
+    middles = law.for_each_law(middle_levels(count))
     means = centre[..., None] + count * np.diff(law.integral(law.for_each_law(np.linspace(0, 1, count + 1)), centre))
     below, above = (law.quantile(middles + side * 0.01 / count) for side in (-1, 1))
     return np.random.default_rng(0).permuted(np.where(below == above, below, means), axis=-1)
 
 
 def _draws_of(estimate: Estimate, solver: Any) -> tuple[np.ndarray, dict[str, str]]:
-    draws, sample = estimate.draws, estimate.sample
+    draws = estimate.draws
+    sample = estimate.sample
     if draws is not None and sample and (sample.replicates is not None or getattr(solver, "_has_replicas", False)):
         return draws, PATHS
     if draws is not None and draws.shape[-1] <= _MOST_DRAWS:

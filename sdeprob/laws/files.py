@@ -1,9 +1,14 @@
 """The netCDF file format, which docs/results.md describes."""
 
+import contextlib
 import hashlib
 import json
 import os
-from collections.abc import Mapping
+import shutil
+import stat
+import uuid
+from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,7 +16,6 @@ import numpy as np
 from sdeprob.laws.estimate import ByDraw, Estimate, Parts
 from sdeprob.laws.quantiles import QuantileFunction
 from sdeprob.laws.statistics import Sample
-from sdeprob.laws.writing import replacing
 
 FORMAT_VERSION = 2
 DIAGNOSTICS = "diagnostics_"
@@ -31,7 +35,9 @@ def law_arrays(law: QuantileFunction, batch: list[str]) -> dict[str, tuple[list[
 
 def estimate_contents(estimate: Estimate) -> tuple[Variables, dict[str, Any]]:
     """The variables, and what the header holds of the rest."""
-    batch, sample, by_draw = [f"start_{axis}" for axis in range(len(estimate.shape))], estimate.sample, estimate.by_draw
+    batch = [f"start_{axis}" for axis in range(len(estimate.shape))]
+    sample = estimate.sample
+    by_draw = estimate.by_draw
     arrays = {
         "bias": (["source", "cell"], estimate.bias),
         "error": ([], estimate.error),
@@ -52,7 +58,8 @@ def estimate_contents(estimate: Estimate) -> tuple[Variables, dict[str, Any]]:
     variables = {name: (batch + dims, array) for name, (dims, array) in arrays.items() if array is not None}
     header: dict[str, Any] = {"count": estimate.draw_count, "target": estimate.target, "params": list(params)}
     if parts := estimate.parts:
-        header["parts"], variables["coarse_parts"] = [], ([*batch, "part", "coarse_draw"], parts.coarse)
+        header["parts"] = []
+        variables["coarse_parts"] = ([*batch, "part", "coarse_draw"], parts.coarse)
         for number, (name, one) in enumerate(zip(parts.names, parts.estimates, strict=True)):
             own_variables, own_header = estimate_contents(one)
             header["parts"].append({"name": name, **own_header})
@@ -68,7 +75,8 @@ def estimate_from(contents: Contents) -> Estimate:
     listed = header.get("parts", ())
     shared = {"names": header["names"], "solver": None}
     each = (Contents(shared | own, under(f"part_{number}_", arrays)) for number, own in enumerate(listed))
-    names, estimates = tuple(own["name"] for own in listed), tuple(map(estimate_from, each))
+    names = tuple(own["name"] for own in listed)
+    estimates = tuple(map(estimate_from, each))
     return Estimate(
         parts=Parts(names, estimates, arrays["coarse_parts"]) if listed else None,
         law=QuantileFunction(arrays["edges"], arrays["low"], arrays["high"]),
@@ -109,10 +117,8 @@ def write(
 ) -> None:
     import xarray as xr
 
-    fields, variables = (
-        {"kind": kind, "names": names, "solver": None if solver is None else solver._describe(), **extra},
-        dict(variables),
-    )
+    fields = {"kind": kind, "names": names, "solver": None if solver is None else solver._describe(), **extra}
+    variables = dict(variables)
     if diagnostics is not None:
         described, arrays = diagnostics._stored()
         fields["diagnostics"] = {"kind": type(diagnostics).__name__, **described}
@@ -153,3 +159,51 @@ def _checksum(header: str, arrays: Mapping[str, np.ndarray]) -> str:
         for part in np.array_split(np.ravel(arrays[name]), np.size(arrays[name]) // 2**22 + 1):
             digest.update(np.ascontiguousarray(part, "<f8").data)
     return digest.hexdigest()
+
+
+# MERGED:
+# Writing a file without destroying or exposing the one that it replaces.
+
+
+def writable(path: str | os.PathLike[str]) -> Path:
+    """The file that a write would replace, or an error if it must not."""
+    target = Path(path).resolve()
+    if not target.parent.is_dir():
+        raise FileNotFoundError(f"Cannot save to {path}: the folder {target.parent} does not exist.")
+    if target.exists() and not target.is_file():
+        kind = IsADirectoryError if target.is_dir() else OSError
+        raise kind(f"Cannot save to {path}, which is a folder or a device: give a file's name.")
+    # A rename needs no leave to write the file itself, and nor does root.
+    if target.exists() and not (os.access(target, os.W_OK) and target.stat().st_mode & 0o222):
+        raise PermissionError(f"Cannot save to {path}, which is read-only: give another path, or make it writable.")
+    if not os.access(target.parent, os.W_OK):
+        raise PermissionError(f"Cannot save to {path}: the folder {target.parent} is read-only.")
+    return target
+
+
+@contextlib.contextmanager
+def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
+    """A draft to write, which takes the file's place once it is whole. It has the file's permissions throughout."""
+    target = writable(path)
+    draft = target.with_name(f".{uuid.uuid4().hex}{target.suffix}")
+    draft.touch(0o600 if target.exists() else 0o666, exist_ok=False)
+    try:
+        if target.exists():
+            _copy_permissions(target, draft)
+        yield draft
+        with open(draft, "rb+") as written:
+            os.fsync(written.fileno())
+        draft.replace(target)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def _copy_permissions(source: Path, draft: Path) -> None:
+    old = source.stat()
+    new = draft.stat()
+    for owner, group in {(-1, old.st_gid), (old.st_uid, -1)} - {(-1, new.st_gid), (new.st_uid, -1)}:
+        with contextlib.suppress(PermissionError):
+            os.chown(draft, owner, group)
+    shutil.copystat(source, draft)
+    if draft.stat().st_gid != old.st_gid:  # another group must not gain the old one's access
+        draft.chmod(stat.S_IMODE(old.st_mode) & ~stat.S_IRWXG)

@@ -40,7 +40,8 @@ def contributions(estimate: Estimate, risk: CVaR) -> "pd.Series":
 
     if not isinstance(risk, CVaR):
         raise ValueError(f"risk must be an sp.CVaR, such as sp.CVaR(0.005); got {risk!r}.")
-    names, parts = _names("contributions", estimate), parts_of(estimate)
+    names = _names("contributions", estimate)
+    parts = parts_of(estimate)
     count = np.asarray(parts.estimates[0].draws).shape[-1]
     if estimate.sample and count * risk.alpha < _FEWEST:
         raise ValueError(
@@ -51,7 +52,9 @@ def contributions(estimate: Estimate, risk: CVaR) -> "pd.Series":
     def shares(draws: np.ndarray) -> np.ndarray:
         total = draws.sum(0) * (1 if risk.tail == "lower" else -1)
         edge = np.quantile(total, risk.alpha, method="inverted_cdf")
-        is_inside, is_tied = total < edge, total == edge  # paths that tie at the edge share what is left
+        # paths that tie at the edge share what is left
+        is_inside = total < edge
+        is_tied = total == edge
         weights = is_inside + is_tied * (risk.alpha * len(total) - is_inside.sum()) / is_tied.sum()
         return draws @ weights / weights.sum()
 
@@ -72,7 +75,8 @@ def _names(method: str, estimate: Estimate) -> list[str]:
 def _with_bar(parts: Parts, statistic: Callable[[np.ndarray], np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
     """Three standard errors, from groups of paths, plus the change that coarse steps make."""
     draws = np.array([one.draws for one in parts.estimates])
-    count, studied = min(_GROUPS, draws.shape[-1]), parts.coarse.shape[-1]
+    count = min(_GROUPS, draws.shape[-1])
+    studied = parts.coarse.shape[-1]
     groups = np.array([statistic(one) for one in _grouped(draws, count)])
     bias = np.nan_to_num(abs(statistic(parts.coarse) - statistic(draws[:, :studied])), nan=np.inf)
     return statistic(draws), 3.3 * groups.std(0) / max(count - 1, 1) ** 0.5 + bias

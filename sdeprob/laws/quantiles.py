@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from sdeprob.arrays import Array, count_below, divide, namespace, root
+from sdeprob._runtime.arrays import Array, count_below, divide, namespace, root
 
 _GAUSS_NODES, _GAUSS_WEIGHTS = np.polynomial.legendre.leggauss(4)
 
@@ -47,7 +47,8 @@ class QuantileFunction(NamedTuple):
 
     def quantile(self, u: Array) -> Array:
         cell, share = self._locate(u)
-        low, high = _pick(self.low, cell), _pick(self.high, cell)
+        low = _pick(self.low, cell)
+        high = _pick(self.high, cell)
         return namespace(self, u).minimum(low + share * (high - low), high)
 
     def cdf(self, z: Array) -> Array:
@@ -63,7 +64,8 @@ class QuantileFunction(NamedTuple):
         xp = namespace(self, z)
         begun = count_below(self.low, z, inclusive=True)
         cell = xp.maximum(begun - 1, 0)
-        low, high = _pick(self.low, cell), _pick(self.high, cell)
+        low = _pick(self.low, cell)
+        high = _pick(self.high, cell)
         left = divide(high - xp.clip(z, low, high), high - low)
         through = xp.where(xp.isnan(z), xp.nan, xp.where(begun > 0, _pick(self.edges, cell + 1), 0))
         return through, xp.where(begun > 0, left * _pick(self.mass, cell), 0)
@@ -89,7 +91,8 @@ class QuantileFunction(NamedTuple):
         xp = namespace(self, u)
         cell, share = self._locate(u)
         whole = self.mass * (self.middle - centre[..., None])
-        low, high = _pick(self.low, cell), _pick(self.high, cell)
+        low = _pick(self.low, cell)
+        high = _pick(self.high, cell)
         part = share * _pick(self.mass, cell) * (low - centre[..., None] + share * (high - low) / 2)
         return _pick(xp.cumsum(whole, axis=-1) - whole, cell) + part
 
@@ -141,7 +144,8 @@ def point_masses(places: np.ndarray) -> QuantileFunction:
 
 
 def equal_atoms(ordered: Array) -> QuantileFunction:
-    xp, count = namespace(ordered), ordered.shape[-1]
+    xp = namespace(ordered)
+    count = ordered.shape[-1]
     edges = xp.broadcast_to(xp.arange(count + 1) / count, (*ordered.shape[:-1], count + 1))
     return QuantileFunction(edges, ordered, ordered)
 
@@ -149,7 +153,8 @@ def equal_atoms(ordered: Array) -> QuantileFunction:
 def padded(law: QuantileFunction, cells: int) -> QuantileFunction:
     """With empty cells added at the top."""
     widths = [(0, 0)] * len(law.batch_shape) + [(0, cells - law.low.shape[-1])]
-    edges, high = np.pad(law.edges, widths, "edge"), np.pad(law.high, widths, "edge")
+    edges = np.pad(law.edges, widths, "edge")
+    high = np.pad(law.high, widths, "edge")
     return QuantileFunction(edges, np.concatenate([law.low, high[..., law.low.shape[-1] :]], -1), high)
 
 
@@ -161,7 +166,8 @@ def concatenated(batches: Sequence[QuantileFunction]) -> QuantileFunction:
 
 def stretches(law: QuantileFunction, error: Array) -> Array:
     """`[source, cell]`: a shift and a dilation of this size, for an error whose form is not known."""
-    xp, away = namespace(law, error), law.middle - law.median()[..., None]
+    xp = namespace(law, error)
+    away = law.middle - law.median()[..., None]
     moves = xp.stack([0 * away + law.scale()[..., None], away], axis=-2)
     return xp.minimum(error, 1e6)[..., None, None] * moves
 

@@ -9,13 +9,13 @@ import jax
 import numpy as np
 from jaxtyping import Float
 
-from sdeprob.arrays import Array, as_key, is_traced, key_words, namespace, root, whole_number
+from sdeprob._runtime.arrays import Array, as_key, as_key_data, is_traced, namespace, root, whole_number
+from sdeprob._tracing.jaxprs import first_order_only, may_bend, may_jump, without_gradient
 from sdeprob.errors import SolverError, warn
-from sdeprob.jaxprs import first_order_only, may_bend, may_jump, without_gradient
-from sdeprob.laws import density, display, export, files, given, joint, plots, slopes
+from sdeprob.laws import density, display, export, files, given, gradients, joint, plots
 from sdeprob.laws.empirical import from_draws
 from sdeprob.laws.estimate import Estimate
-from sdeprob.laws.foreign import from_distribution
+from sdeprob.laws.given import from_distribution
 from sdeprob.laws.quantiles import QuantileFunction, relative, wasserstein
 from sdeprob.laws.statistics import CVaR, check_levels, check_tail, may_lack_mean, may_lack_variance, tail_mean
 
@@ -169,11 +169,11 @@ class Returns(eqx.Module):
     def quantile(self, u: Any) -> Array:
         """The least return `z` with `cdf(z) >= u`."""
         check_levels("u", u)
-        return self._at(slopes.quantile if is_traced(self._stored, u) else QuantileFunction.quantile, u)
+        return self._at(gradients.quantile if is_traced(self._stored, u) else QuantileFunction.quantile, u)
 
     def cdf(self, z: Any) -> Array:
         """The chance that the return is at most `z`."""
-        return self._at(slopes.cdf if is_traced(self._stored, z) else QuantileFunction.cdf, z)
+        return self._at(gradients.cdf if is_traced(self._stored, z) else QuantileFunction.cdf, z)
 
     def sf(self, z: Any) -> Array:
         """The chance that the return is above `z`."""
@@ -197,7 +197,7 @@ class Returns(eqx.Module):
     def cvar(self, alpha: Any, tail: Literal["lower", "upper"] = "lower") -> Array:
         """The mean of the worst share `alpha` of returns: the lowest, or for costs `tail="upper"`."""
         check_tail(alpha, tail)
-        return first_order_only(self._at(lambda law, share: tail_mean(law, share, tail), alpha), slopes.REORDERING)
+        return first_order_only(self._at(lambda law, share: tail_mean(law, share, tail), alpha), gradients.REORDERING)
 
     def expect(self, f: Callable[[Array], Array]) -> Array:
         """The mean of `f(G)`. `f` is given an array, and acts on each entry."""
@@ -212,13 +212,14 @@ class Returns(eqx.Module):
 
     def sample(self, n: int, seed: Any = 0) -> Array:
         """`n` independent draws from each law, on a last axis."""
-        shape, words = (*self.shape, whole_number("n", n, least=0)), key_words(seed)
+        shape = (*self.shape, whole_number("n", n, least=0))
+        key_data = as_key_data(seed)
         levels: Array
-        if is_traced(words):
-            levels = jax.random.uniform(as_key(words), shape)
+        if is_traced(key_data):
+            levels = jax.random.uniform(as_key(key_data), shape)
         else:
-            levels = np.random.default_rng(words).random(shape)
-        return first_order_only(self._law.quantile(levels), slopes.REORDERING)
+            levels = np.random.default_rng(key_data).random(shape)
+        return first_order_only(self._law.quantile(levels), gradients.REORDERING)
 
     def summary(self) -> "pd.DataFrame":
         """Statistics with error bars: three standard errors of sampling, plus the estimated bias.
@@ -294,7 +295,8 @@ class Returns(eqx.Module):
         return display.as_html(self._estimate, repr(self.solver))
 
     def _at(self, method: Callable[[QuantileFunction, Array], Array], argument: Any) -> Array:
-        law, argument = self._law, namespace(argument).asarray(argument, float)
+        law = self._law
+        argument = namespace(argument).asarray(argument, float)
         return method(law, law.for_each_law(argument)).reshape(self.shape + argument.shape)[()]
 
 
@@ -309,8 +311,9 @@ def distance(ours: Any, truth: Any) -> Array:
         >>> float(sp.distance([0.0, 2.0], [1.0, 3.0]))
         1.0
     """
-    first, second = _as_law("ours", ours), _as_law("truth", truth)
-    return first_order_only(relative(wasserstein(first, second), second.scale())[()], slopes.REORDERING)
+    first = _as_law("ours", ours)
+    second = _as_law("truth", truth)
+    return first_order_only(relative(wasserstein(first, second), second.scale())[()], gradients.REORDERING)
 
 
 def _as_law(name: str, law: Any) -> QuantileFunction:

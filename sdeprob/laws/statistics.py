@@ -7,7 +7,7 @@ from typing import Any, Literal
 import equinox as eqx
 import numpy as np
 
-from sdeprob.arrays import Array, divide, is_traced, namespace, root
+from sdeprob._runtime.arrays import Array, divide, is_traced, namespace, root
 from sdeprob.errors import warn
 from sdeprob.laws.empirical import from_particles
 from sdeprob.laws.quantiles import QuantileFunction, equal_atoms
@@ -250,12 +250,14 @@ class Probability(Statistic):
         return root((chance := self._of(law)) * (1 - chance) / draws)
 
     def _standard_error(self, law: QuantileFunction, sample: Sample) -> Array:
-        plain, is_rare = self._plain_error(law, sample.count), self._scale(law) < _RESOLVED
+        plain = self._plain_error(law, sample.count)
+        is_rare = self._scale(law) < _RESOLVED
         return namespace(law).where(is_rare, plain, super()._standard_error(law, sample)) + 1.5 / sample.count
 
     def _moved(self, law: QuantileFunction, bias: Array) -> Array:
         """The area between two CDFs around the level, over its width. Unlike a shift, that holds beside an atom."""
-        xp, level = namespace(law, bias), law.cdf(law.for_each_law(self._level))
+        xp = namespace(law, bias)
+        level = law.cdf(law.for_each_law(self._level))
         reach = self._scale(law)[..., None] / 4
         is_near = (law.edges[..., 1:] >= level - reach) & (law.edges[..., :-1] <= level + reach) & (law.mass > 0)
         width = xp.where(is_near, law.high, -np.inf).max(-1) - xp.where(is_near, law.low, np.inf).min(-1)

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sdeprob.arrays import Array, namespace
+from sdeprob._runtime.arrays import Array, namespace
 from sdeprob.laws.quantiles import QuantileFunction
 
 _RANKS = 4 * 2 ** np.arange(8)
@@ -44,7 +44,8 @@ class Outline(NamedTuple):
 
 def tails_of(law: QuantileFunction, draws: int) -> Tails:
     """In a generalised Pareto tail, the distance between the ranks `r` and `2r` is proportional to `r ** -index`."""
-    xp, resolved = namespace(law), min(draws, _FINEST)
+    xp = namespace(law)
+    resolved = min(draws, _FINEST)
     ranks = _RANKS[: int((resolved >= 16 * _RANKS).sum())]
     if len(ranks) < 4:
         return Tails(*[xp.zeros((*law.batch_shape, 2))] * 3)
@@ -53,8 +54,10 @@ def tails_of(law: QuantileFunction, draws: int) -> Tails:
     weights = ranks[:-1]
     logs = np.log(weights * draws / resolved)
     is_spread = (gaps > 0).all(-1)
-    sizes, centre = xp.log(xp.where(is_spread[..., None], gaps, 1)), logs @ weights / weights.sum()
-    level, information = sizes @ weights / weights.sum(), weights @ (logs - centre) ** 2
+    sizes = xp.log(xp.where(is_spread[..., None], gaps, 1))
+    centre = logs @ weights / weights.sum()
+    level = sizes @ weights / weights.sum()
+    information = weights @ (logs - centre) ** 2
     fitted = -sizes @ (weights * (logs - centre)) / information
     fits = (sizes - level[..., None] + fitted[..., None] * (logs - centre)) ** 2 @ weights < _WORST_FIT
     # One standard error heavier, since a tail that looks light is one whose large draws have not come.

@@ -4,10 +4,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from sdeprob.arrays import Array, namespace, positive_number
+from sdeprob._runtime.arrays import Array, namespace, positive_number
 from sdeprob.laws.statistics import CVaR, Mean, Probability, Quantile
 
-_NEGLIGIBLE, _ROUNDING = 2e-3, 1e-10  # of the spread
+# of the spread
+_NEGLIGIBLE = 2e-3
+_ROUNDING = 1e-10
 
 Target = Mean | Probability | Quantile | CVaR
 

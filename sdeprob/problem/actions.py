@@ -5,9 +5,9 @@ from typing import Any
 import equinox as eqx
 import numpy as np
 
-from sdeprob.arrays import is_traced
+from sdeprob._runtime.arrays import is_traced
+from sdeprob._runtime.labels import in_one_order
 from sdeprob.errors import ModelError
-from sdeprob.labels import in_one_order
 from sdeprob.problem.values import Function, coefficient, numbers
 
 
@@ -22,7 +22,8 @@ class Interval(eqx.Module):
 
     def __init__(self, low: Any, high: Any):
         low, high = in_one_order(low, high)
-        self.low, self.high = _end("Interval's low", low), _end("Interval's high", high)
+        self.low = _end("Interval's low", low)
+        self.high = _end("Interval's high", high)
         ends = (self.low, self.high)
         if is_traced(ends) or any(isinstance(end, Function) for end in ends):
             return

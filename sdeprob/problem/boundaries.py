@@ -4,7 +4,7 @@ from typing import Any
 
 import equinox as eqx
 
-from sdeprob.arrays import is_traced
+from sdeprob._runtime.arrays import is_traced
 from sdeprob.errors import ModelError
 from sdeprob.problem import values
 from sdeprob.problem.dates import Schedule
@@ -58,7 +58,8 @@ class Absorb(eqx.Module):
         self.above = coefficient("Absorb's above", above)
         self.where = coefficient("Absorb's where", where)
         self.reward = values.reward("Absorb's reward", reward, may_be_random=True)
-        self.on, self.name = on, _ending_name("Absorb", name)
+        self.on = on
+        self.name = _ending_name("Absorb", name)
         self.schedule = None if at is None and every is None else Schedule.of("Absorb", "at", at, every)
         if where is not None and not isinstance(self.where, Function):
             raise ModelError("Absorb's where must be a function. For a level, use below= or above=.")
@@ -88,10 +89,8 @@ class Stop(eqx.Module):
     name: str | None = eqx.field(static=True)
 
     def __init__(self, reward: Any, *, at: Any = None, every: Any = None, name: str | None = None):
-        self.reward, self.name = (
-            values.reward("Stop's reward", 0.0 if reward is None else reward),
-            _ending_name("Stop", name),
-        )
+        self.reward = values.reward("Stop's reward", 0.0 if reward is None else reward)
+        self.name = _ending_name("Stop", name)
         self.schedule = None if at is None and every is None else Schedule.of("Stop", "at", at, every)
 
 
@@ -146,7 +145,9 @@ class Periodic(eqx.Module):
         ends = number("Periodic's low", low), number("Periodic's high", high)
         if is_traced(ends) or not ends[0] < ends[1]:
             raise ModelError(f"Periodic needs two fixed numbers, with low below high; got {low!r} and {high!r}.")
-        self.low, self.high, self.on = float(ends[0]), float(ends[1]), on
+        self.low = float(ends[0])
+        self.high = float(ends[1])
+        self.on = on
 
 
 Boundary = Absorb | Reflect | Stop | Periodic

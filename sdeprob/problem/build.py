@@ -11,8 +11,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from sdeprob.arrays import Array, is_traced, renewed
-from sdeprob.caching import Keyed
+from sdeprob._runtime.arrays import Array, is_traced, renewed
+from sdeprob._runtime.caching import Keyed
 from sdeprob.errors import ModelError
 from sdeprob.problem import finishing, priors
 from sdeprob.problem.boundaries import Absorb, Reflect
@@ -55,7 +55,7 @@ def with_its_start(model: Declaration, problem: FullProblem) -> FullProblem:
     if is_plain(model.x0):
         return problem
     draw = builder_of(model).start(partial(finishing.state_draw, model._layout))
-    is_uncertain = draw.reads("words") or any(map(priors.is_open, draw.constants))
+    is_uncertain = draw.reads("key") or any(map(priors.is_open, draw.constants))
     return dataclasses.replace(problem, start=draw) if is_uncertain else problem
 
 
@@ -66,7 +66,8 @@ def _opened(model: Declaration) -> Declaration:
 
 def _built(model: Declaration, override: Override | None, check: bool, weights: dict[str, Array] | None) -> FullProblem:
     model, override = renewed((model, override))
-    uncertain, layout = priors.uncertain(model.params), model._layout
+    uncertain = priors.uncertain(model.params)
+    layout = model._layout
     model = _opened(model)
     seen: dict[str, tuple[str, ...] | None] = {}
     builder = Builder(model, override, check, weights, seen)

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from sdeprob.arrays import Array, as_float, is_traced, namespace
+from sdeprob._runtime.arrays import Array, as_float, is_traced, namespace
 from sdeprob.errors import ModelError
 from sdeprob.problem import finishing, priors
 from sdeprob.problem.binding import OfTimeAndState, Scope, evaluate
@@ -18,7 +18,7 @@ from sdeprob.problem.boundaries import Absorb, Reflect
 from sdeprob.problem.correlation import mixing_matrix
 from sdeprob.problem.dates import At, Schedule
 from sdeprob.problem.declaration import Declaration
-from sdeprob.problem.jumps import Jumps
+from sdeprob.problem.events import Jumps
 from sdeprob.problem.parts import Absorber, Dated, Jump, Level, Noise, Payment, Reflector, Track
 from sdeprob.problem.policy import Choices, Override, choices
 from sdeprob.problem.rewards import summed
@@ -29,7 +29,8 @@ from sdeprob.problem.stopping import rule_of
 from sdeprob.problem.tracing import Point, Traced, trace
 from sdeprob.problem.values import Function
 
-_WORDS, _INDEX = jax.ShapeDtypeStruct((2,), np.uint32), jax.ShapeDtypeStruct((), np.int32)
+_WORDS = jax.ShapeDtypeStruct((2,), np.uint32)
+_INDEX = jax.ShapeDtypeStruct((), np.int32)
 
 # Makes one coefficient from its values under several actions.
 Blend = Callable[[str, Choices, list[Array]], Array]
@@ -99,7 +100,8 @@ class Builder(NamedTuple):
         """
 
         def function(inputs: tuple[Declaration, Any, Override | None, Any], point: Point, *extra: Array) -> Array:
-            (model, value, override, weights), taken = inputs, list[Choices]()
+            (model, value, override, weights) = inputs
+            taken = list[Choices]()
             names = dict((scope or state_scope)(model, point))
             for mark in extra[1:]:
                 name = "index" if mark.dtype == _INDEX.dtype else "size"
@@ -145,7 +147,8 @@ class Builder(NamedTuple):
         return first
 
     def noise(self) -> Noise | None:
-        model, layout = self.model, self.model._layout
+        model = self.model
+        layout = self.model._layout
         if model.diffusion is None or is_zero(model.diffusion):
             if model.diffusion is None and model.correlation is not None:
                 raise ModelError("correlation is between Brownian motions, and there are none: give diffusion=.")
@@ -153,7 +156,8 @@ class Builder(NamedTuple):
         noisy: list[int] = []
 
         def amplitude(argument: str, value: Any) -> Array:
-            value, is_vector_state = layout.arranged(argument, value), not layout.keys and len(layout.shapes[0]) == 1
+            value = layout.arranged(argument, value)
+            is_vector_state = not layout.keys and len(layout.shapes[0]) == 1
             if is_vector_state and not isinstance(value, Mapping | NoiseMatrix) and as_float(value).ndim == 2:
                 value = NoiseMatrix(as_float(value))
             if isinstance(value, NoiseMatrix):
@@ -200,7 +204,7 @@ class Builder(NamedTuple):
     def payment(self, argument: str, value: Any, *mark: Any, is_reward: bool = True) -> Payment:
         traced = partial(self.traced, argument, value, blend=_at_an_instant, is_reward=is_reward)
         draw = traced(finishing.draw, _WORDS, *mark)
-        if not draw.reads("words"):
+        if not draw.reads("key"):
             return Payment(draw)
         return Payment(draw, traced(finishing.weighed_draw, _WORDS, *mark), finishing.components(value))
 
@@ -210,9 +214,9 @@ class Builder(NamedTuple):
     def start(self, finish: Callable[..., Array], *, finish_sees_point: bool = False) -> Traced:
         """`finish` is also given two words of a key."""
 
-        def function(model: Declaration, point: Point, words: Array) -> Array:
+        def function(model: Declaration, point: Point, key_data: Array) -> Array:
             return jnp.asarray(
-                finish(*[point] * finish_sees_point, "x0", evaluated(model.x0, parameter_scope(model)), words)
+                finish(*[point] * finish_sees_point, "x0", evaluated(model.x0, parameter_scope(model)), key_data)
             )
 
         return trace("x0", function, self.model, self.model._layout, _WORDS)
@@ -229,9 +233,11 @@ class Builder(NamedTuple):
             else self.traced(f"{argument}.where", boundary.where, finishing.signed_number, scope=state_scope)
         )
         if isinstance(excess, Level) and excess.position.reads("tracked"):  # it moves with the path, as a region does
-            side, beyond = "below" if excess.sign < 0 else "above", partial(_beyond, excess.component, excess.sign)
+            side = "below" if excess.sign < 0 else "above"
+            beyond = partial(_beyond, excess.component, excess.sign)
             excess = self.traced(argument, getattr(boundary, side), beyond, scope=time_scope, finish_sees_point=True)
-        payment, schedule = self.payment(f"{argument}.reward", boundary.reward), boundary.schedule
+        payment = self.payment(f"{argument}.reward", boundary.reward)
+        schedule = boundary.schedule
         return Absorber(excess, payment, schedule and self.anchored(schedule), boundary.name or argument)
 
     def stops(self) -> Iterator[Absorber]:
@@ -253,7 +259,9 @@ class Builder(NamedTuple):
         return schedule if schedule.every is None else dataclasses.replace(schedule, origin=self.model.t0)
 
     def dated(self, argument: str, at: At) -> Dated:
-        layout, name, update = self.model._layout, f"{argument}.update", None
+        layout = self.model._layout
+        name = f"{argument}.update"
+        update = None
         if eqx.is_array(at.reward) and at.reward.ndim:
             reward = Payment(self.traced(argument, at.reward, finishing.listed_amount, _WORDS, _INDEX, is_reward=True))
         else:
@@ -261,13 +269,16 @@ class Builder(NamedTuple):
         if at.update is not None:
             traced = partial(self.traced, name, at.update, blend=_at_an_instant)
             draw = traced(partial(finishing.updated_state, layout), _WORDS, _INDEX, finish_sees_point=True)
-            is_weighed = draw.reads("words") and draw.shape == (1,)
+            is_weighed = draw.reads("key") and draw.shape == (1,)
             update = Payment(draw, traced(finishing.weighed_draw, _WORDS, _INDEX) if is_weighed else None)
         return Dated(self.anchored(at.schedule), reward, update)
 
     def track(self, which: int, name: str) -> Track:
-        argument, extreme = f"track[{name!r}]", self.model.track[name]
-        function, component, layout = extreme.function, None, self.model._layout
+        argument = f"track[{name!r}]"
+        extreme = self.model.track[name]
+        function = extreme.function
+        component = None
+        layout = self.model._layout
         if function is None:
             component = layout.component(f"{argument}: of=", extreme.component)
             function = Function(_Component(layout, component))
@@ -279,16 +290,16 @@ class Builder(NamedTuple):
         return Reflector(level, self.traced(f"{argument}.reward", boundary.reward, is_reward=True))
 
     def jump(self, argument: str, jump: Jumps) -> Jump:
-        layout, name, component = self.model._layout, f"{argument}.size", None
+        layout = self.model._layout
+        name = f"{argument}.size"
+        component = None
         if jump.on is None and (layout.keys or layout.shapes[0]):
             draw = self.traced(name, jump.size, partial(finishing.state_draw, layout), _WORDS, blend=_at_an_instant)
-            is_weighed = draw.reads("words") and layout.size == 1
+            is_weighed = draw.reads("key") and layout.size == 1
             size = Payment(draw, self.traced(name, jump.size, finishing.weighed_draw, _WORDS) if is_weighed else None)
         else:
-            size, component = (
-                self.payment(name, jump.size, is_reward=False),
-                layout.component(f"{argument}: on=", jump.on),
-            )
+            size = self.payment(name, jump.size, is_reward=False)
+            component = layout.component(f"{argument}: on=", jump.on)
         like = jax.ShapeDtypeStruct(size.draw.shape, jnp.result_type(float))
         reward = self.payment(f"{argument}.reward", jump.reward, like)
         return Jump(self.traced(f"{argument}.rate", jump.rate), size, reward, component)

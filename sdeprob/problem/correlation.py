@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from sdeprob.arrays import Array, divide, is_traced, namespace, root
+from sdeprob._runtime.arrays import Array, divide, is_traced, namespace, root
+from sdeprob._runtime.labels import aligned, is_pandas, labels_of, order_of, squared_up
 from sdeprob.errors import ModelError
-from sdeprob.labels import aligned, is_pandas, labels_of, order_of, squared_up
 from sdeprob.problem import values
 from sdeprob.problem.state import Layout
 
@@ -61,7 +61,8 @@ def _unlabelled(correlation: Any, layout: Layout) -> Any:
     """A DataFrame as a matrix in the state's order, or as pairs if it names only some components."""
     if not is_pandas(correlation) or correlation.ndim != 2:
         return correlation
-    frame, names = squared_up(correlation), layout.labels or (layout.names if layout.keys else ())
+    frame = squared_up(correlation)
+    names = layout.labels or (layout.names if layout.keys else ())
     if not labels_of(frame) and len(frame) == len(frame.columns):
         frame = frame.set_axis(frame.columns)
     given = labels_of(frame)
@@ -75,7 +76,8 @@ def _unlabelled(correlation: Any, layout: Layout) -> Any:
 
 def _from_pairs(pairs: Mapping[Any, Any], layout: Layout, noisy: Sequence[int]) -> Array:
     identity = np.eye(len(noisy))
-    matrix, seen = identity, set()
+    matrix = identity
+    seen = set()
     for pair, value in pairs.items():
         components = frozenset(layout.component("correlation", name) for name in pair)
         if len(components) < 2 or components in seen:

@@ -6,9 +6,9 @@ from typing import Any
 import equinox as eqx
 import numpy as np
 
-from sdeprob.arrays import Array, is_traced
+from sdeprob._runtime.arrays import Array, is_traced
+from sdeprob._runtime.labels import in_one_order, is_series, labels_of, order_of
 from sdeprob.errors import ModelError
-from sdeprob.labels import in_one_order, is_series, labels_of, order_of
 from sdeprob.problem import values
 
 MOST_DATES = 100_000

@@ -11,17 +11,15 @@ from typing import Any, Literal
 import equinox as eqx
 import numpy as np
 
-from sdeprob.arrays import Array, is_traced, namespace
+from sdeprob._runtime.arrays import Array, is_traced, namespace
+from sdeprob._runtime.labels import Labelled, Labels, aligned, is_pandas, is_series, labels_of, order_of
 from sdeprob.errors import ModelError
-from sdeprob.labels import Labelled, Labels, aligned, is_pandas, is_series, labels_of, order_of
 from sdeprob.problem import values
 from sdeprob.problem.actions import action_set
 from sdeprob.problem.boundaries import Absorb, Boundary, Periodic, Stop
 from sdeprob.problem.correlation import declared_correlation
-from sdeprob.problem.custom_events import declared_events
 from sdeprob.problem.dates import At
-from sdeprob.problem.extremes import Extreme
-from sdeprob.problem.jumps import Jumps
+from sdeprob.problem.events import Extreme, Jumps, declared_events
 from sdeprob.problem.priors import Draws
 from sdeprob.problem.start import declared_start, is_plain, typical_start
 from sdeprob.problem.state import Layout, Period
@@ -99,7 +97,8 @@ class Declaration(eqx.Module):
         typical = self.x0 if is_plain(self.x0) else typical_start(self.x0, _params(params, ()))
         labels = next((labels_of(one) for one in (x0, typical) if is_series(one) or isinstance(one, Labelled)), ())
         self.track = _track(track)
-        self.boundaries, layout = _boundaries(boundaries), Layout.of(declared_start(typical))
+        self.boundaries = _boundaries(boundaries)
+        layout = Layout.of(declared_start(typical))
         if layout.size > MOST_COMPONENTS:
             raise ModelError(
                 f"x0 has {layout.size:,} components, and the limit is {MOST_COMPONENTS:,}. "
@@ -112,7 +111,8 @@ class Declaration(eqx.Module):
             given = {"drift": drift, "diffusion": diffusion, "correlation": correlation, **named}
             _check_one_order({name: one for name, one in given.items() if len(labels_of(one)) == layout.size})
         correlation = declared_correlation(correlation, layout, diffusion)
-        drift, diffusion = layout.arranged("drift", drift), layout.arranged("diffusion", diffusion)
+        drift = layout.arranged("drift", drift)
+        diffusion = layout.arranged("diffusion", diffusion)
         self.t0 = values.number("t0", t0)
         self.drift = values.coefficient("drift", 0.0 if drift is None else drift)
         self.diffusion = values.coefficient("diffusion", diffusion)

@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from sdeprob.arrays import Array
-from sdeprob.axes import finished, literal, panels
+from sdeprob._runtime.arrays import Array
+from sdeprob.laws.axes import finished, literal, panels
 from sdeprob.problem.binding import Feedback
 from sdeprob.problem.state import Layout
 from sdeprob.problem.tracing import Point
@@ -63,7 +63,8 @@ class Policy(Feedback):
         label: str | None = None,
     ) -> "Figure":
         """The action against the state: a curve, or a map over the first two components with the rest at `x0`."""
-        view, names = self.view, self.view.layout.names + self._tracked
+        view = self.view
+        names = self.view.layout.names + self._tracked
         inside = np.linspace(0.01, 0.99, 401 if len(names) == 1 else 121)  # on a boundary any action may do
         axes = view.region[0, :2, None] + np.ptp(view.region, axis=0)[:2, None] * inside
         mesh = np.stack(np.meshgrid(*axes), -1)
@@ -85,10 +86,8 @@ class Policy(Feedback):
     def _at(self, states: Array, *rest: Any) -> Array:
         shape = np.broadcast_shapes(states.shape[:-1], *map(np.shape, rest))
         t, accrued, discount = (jnp.broadcast_to(jnp.asarray(part, float), shape) for part in rest)
-        act, policy = (
-            type(self)._act,
-            jax.tree.map(lambda leaf: jnp.asarray(leaf) if eqx.is_array(leaf) else leaf, self),
-        )
+        act = type(self)._act
+        policy = jax.tree.map(lambda leaf: jnp.asarray(leaf) if eqx.is_array(leaf) else leaf, self)
         for _ in shape:
             act = eqx.filter_vmap(act, in_axes=(None, 0))
         return act(policy, Point(t, jnp.broadcast_to(states, (*shape, states.shape[-1])), accrued, discount))

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from sdeprob.arrays import Array, as_float, as_key, graded, is_traced
+from sdeprob._runtime.arrays import Array, as_float, as_key, graded, is_traced
 from sdeprob.errors import ModelError
 from sdeprob.problem.state import Layout
 from sdeprob.problem.tracing import Point
@@ -33,8 +33,8 @@ def signed_number(argument: str, value: Any) -> Array:
     return one_number(argument, value)
 
 
-def draw(argument: str, value: Any, words: Array, *_: Array) -> Array:
-    return one_number(argument, value.sample(as_key(words)) if is_distribution(value) else value)
+def draw(argument: str, value: Any, key_data: Array, *_: Array) -> Array:
+    return one_number(argument, value.sample(as_key(key_data)) if is_distribution(value) else value)
 
 
 def components(value: Any) -> np.ndarray | None:
@@ -46,20 +46,20 @@ def components(value: Any) -> np.ndarray | None:
     return None
 
 
-def listed_amount(argument: str, amounts: Array, words: Array, index: Array) -> Array:
+def listed_amount(argument: str, amounts: Array, key_data: Array, index: Array) -> Array:
     return jnp.asarray(amounts)[index]
 
 
-def weighed_draw(argument: str, value: Any, words: Array, *_: Array) -> Array:
+def weighed_draw(argument: str, value: Any, key_data: Array, *_: Array) -> Array:
     """For `numbered_words`: a quantile if the distribution has them; if not, a draw and its log density."""
     if isinstance(value, Mapping):
         (value,) = value.values()
     with contextlib.suppress(NotImplementedError, ImportError):  # many have no quantile function
         if not value.is_discrete:
-            count, index = words.astype(float)
+            count, index = key_data.astype(float)
             level = jnp.minimum(graded((index + 0.5) / count), 1 - jnp.finfo(count.dtype).eps)
             return one_number(argument, value.icdf(level))[None]
-    sample = value.sample(as_key(words))
+    sample = value.sample(as_key(key_data))
     try:
         log_density = value.log_prob(sample)
     except NotImplementedError:
@@ -67,19 +67,20 @@ def weighed_draw(argument: str, value: Any, words: Array, *_: Array) -> Array:
     return jnp.stack([one_number(argument, sample), one_number(argument, log_density)])
 
 
-def state_draw(layout: Layout, argument: str, value: Any, words: Array) -> Array:
+def state_draw(layout: Layout, argument: str, value: Any, key_data: Array) -> Array:
     """A draw in the state's form, flat."""
-    return layout.flatten(argument, _sampled(layout, argument, layout.arranged(argument, value), words))
+    return layout.flatten(argument, _sampled(layout, argument, layout.arranged(argument, value), key_data))
 
 
-def updated_state(layout: Layout, point: Point, argument: str, value: Any, words: Array, *_: Array) -> Array:
+def updated_state(layout: Layout, point: Point, argument: str, value: Any, key_data: Array, *_: Array) -> Array:
     """The flat state and then the running extremes, with those that `value` leaves out as at the point."""
     value = layout.arranged(argument, value)
     is_one_draw = is_distribution(value) and not value.shape() and layout.size > 1
     if not isinstance(value, Mapping) and (len(layout.keys) > 1 or is_one_draw):
         form = "a dict of what changes" if layout.keys else f"the shape {layout.shapes[0]}"
         raise ModelError(f"{argument} must give the state's form, which is {form}.")
-    value, state = _sampled(layout, argument, value, words), layout.parts(point.x)
+    value = _sampled(layout, argument, value, key_data)
+    state = layout.parts(point.x)
     changed = dict(value) if isinstance(value, Mapping) else {(layout.keys or ("x",))[0]: value}
     tracked = [
         one_number(argument, changed.pop(name)) if name in changed else point.tracked[which]
@@ -92,12 +93,12 @@ def updated_state(layout: Layout, point: Point, argument: str, value: Any, words
     return jnp.hstack([flat, *tracked]) if tracked else flat
 
 
-def _sampled(layout: Layout, argument: str, value: Any, words: Array) -> Any:
+def _sampled(layout: Layout, argument: str, value: Any, key_data: Array) -> Any:
     if isinstance(value, Mapping):
-        keys = dict(zip(value, jax.random.split(as_key(words), len(value)), strict=True))
+        keys = dict(zip(value, jax.random.split(as_key(key_data), len(value)), strict=True))
         value = {name: part.sample(keys[name]) if is_distribution(part) else part for name, part in value.items()}
     elif is_distribution(value):
         if not value.shape() and layout.size > 1:
             raise ModelError(f"{argument} is one random number, and the state has several: pick one with on=.")
-        value = value.sample(as_key(words))
+        value = value.sample(as_key(key_data))
     return value

@@ -7,8 +7,8 @@ import numpy as np
 from scipy import sparse
 from scipy.sparse.csgraph import breadth_first_order
 
+from sdeprob._runtime.labels import in_one_order, squared_up
 from sdeprob.errors import ModelError
-from sdeprob.labels import in_one_order, squared_up
 from sdeprob.problem import values
 from sdeprob.problem.state import Layout
 
@@ -83,7 +83,8 @@ def _transition(transition: Any) -> tuple[sparse.csr_array, np.ndarray]:
 def _rewards(reward: Any, size: int) -> tuple[np.ndarray, list[RandomReward]]:
     random_rewards = []
     if values.is_distribution(reward):
-        random_rewards, reward = [RandomReward(np.arange(size), reward)], 0.0
+        random_rewards = [RandomReward(np.arange(size), reward)]
+        reward = 0.0
     elif isinstance(reward, Sequence) and any(map(values.is_distribution, reward)):
         random = [state for state, entry in enumerate(reward) if values.is_distribution(entry)]
         random_rewards = [RandomReward(np.array([state]), reward[state]) for state in random]

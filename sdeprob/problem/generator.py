@@ -6,14 +6,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from sdeprob.arrays import Array, as_float, divide
+from sdeprob._runtime.arrays import Array, as_float, divide
 from sdeprob.errors import ModelError
 from sdeprob.problem.binding import evaluate
-from sdeprob.problem.custom_events import refuse_custom_events
 from sdeprob.problem.declaration import Declaration
+from sdeprob.problem.events import refuse_custom_events
+from sdeprob.problem.expectations import jump_sizes
 from sdeprob.problem.problem import FullProblem
 from sdeprob.problem.scope import given, untracked_scope
-from sdeprob.problem.sizes import jump_sizes
 from sdeprob.problem.tracing import Point
 from sdeprob.problem.values import Function
 
@@ -67,7 +67,8 @@ def quantile_residual_of(model: Declaration, problem: FullProblem, q: Any) -> Ca
     @jax.jit
     def at_one_state(x: Array, t: Array, u: Array) -> Array:
         point = Point(t, x)
-        inside, slopes = problem.floored(point), jax.grad(lambda point, u: quantile(point, u=u), (0, 1))
+        inside = problem.floored(point)
+        slopes = jax.grad(lambda point, u: quantile(point, u=u), (0, 1))
 
         def flux(u: Array) -> Array:
             by_point, by_level = slopes(point, u)
@@ -114,7 +115,8 @@ def _bound(model: Declaration, argument: str, function: Any) -> Callable[..., Ar
 
 def _at_each(problem: FullProblem, function: Callable[..., Array], x: Any, *numbers: Any) -> Array:
     """A function of one flat state and some numbers, with the batch axes of all of them broadcast."""
-    flat, arrays = jnp.asarray(problem.layout.flatten_batch("x", x)), [jnp.asarray(one, float) for one in numbers]
+    flat = jnp.asarray(problem.layout.flatten_batch("x", x))
+    arrays = [jnp.asarray(one, float) for one in numbers]
     batch = jnp.broadcast_shapes(flat.shape[:-1], *(array.shape for array in arrays))
     states = jnp.broadcast_to(flat, (*batch, flat.shape[-1])).reshape(-1, flat.shape[-1])
     results = jax.vmap(function)(states, *(jnp.broadcast_to(array, batch).reshape(-1) for array in arrays))

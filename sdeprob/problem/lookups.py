@@ -11,9 +11,10 @@ from jax import lax
 from jax.extend.core import Literal, jaxprs_in_params
 from jax.extend.source_info_util import summarize
 
-from sdeprob.arrays import Array, is_traced
+from sdeprob._runtime.arrays import Array, is_traced
+from sdeprob._runtime.compiling import jit
+from sdeprob._tracing.fingerprints import is_library_code
 from sdeprob.errors import ModelError
-from sdeprob.problem.fingerprints import is_library_code
 from sdeprob.problem.problem import FullProblem
 from sdeprob.problem.tracing import Program, Traced
 
@@ -35,10 +36,11 @@ def lookups_of(program: Program) -> list[Any]:
     return list(_lookups(program.jaxpr))
 
 
-def misread(traced: Traced, problem: FullProblem, t: Array, x: Array, words: Array, mark: Array = None) -> Misread:
-    program, found = traced.program, list[Misread]()
+def misread(traced: Traced, problem: FullProblem, t: Array, x: Array, key_data: Array, mark: Array = None) -> Misread:
+    program = traced.program
+    found = list[Misread]()
     slots = program.jaxpr.invars[len(traced.constants) + 5 :]
-    inputs = traced.inputs(problem.point(t, x), *[words, mark][: len(slots)])
+    inputs = traced.inputs(problem.point(t, x), *[key_data, mark][: len(slots)])
     plain, *others = (_evaluate(program.jaxpr, inputs, lookups_of(program), sign, found)[0] for sign in (0, 1, -1))
     lookups, values, sizes, is_outside = (jnp.array(column) for column in zip(*found, strict=True))
     first = is_outside.argmax()
@@ -65,7 +67,8 @@ def check_dates(problem: FullProblem, start: Array, end: float) -> None:
     for dated in problem.dated:
         first, times = dated.schedule.between(float(problem.t0), end)
         comes = (times > problem.t0) & (times <= end + 1e-12 * abs(end))
-        times, marks = times[comes], dated.schedule.index(first + np.flatnonzero(comes)).astype(np.int32)
+        times = times[comes]
+        marks = dated.schedule.index(first + np.flatnonzero(comes)).astype(np.int32)
         for traced in (part.draw for part in (dated.reward, dated.update) if part and len(times)):
             if lookups_of(traced.program):
                 states = (np.tile(state, (len(times), 1)) for state in (start, 3 * start + 7.3))
@@ -76,7 +79,8 @@ def check_dates(problem: FullProblem, start: Array, end: float) -> None:
 
 def scattered(traced: Traced, problem: FullProblem, start: Array) -> Misread:
     """At points of every size about the start."""
-    rng, sizes = np.random.default_rng(0), np.geomspace(1e-3, 1e6, _SCATTERED)
+    rng = np.random.default_rng(0)
+    sizes = np.geomspace(1e-3, 1e6, _SCATTERED)
     states = start + sizes[:, None] * (1 + abs(start)) * rng.normal(size=(_SCATTERED, len(start)))
     span = 1e6 if problem.horizon is None else problem.horizon - problem.t0
     times = problem.t0 + span * np.linspace(1e-9, 1 - 1e-9, _SCATTERED)
@@ -100,7 +104,7 @@ def _at_points(traced: Traced, problem: FullProblem, times: Array, states: Array
         return jax.tree.map(np.asarray, _compiled(traced, known, times, states, marks))
 
 
-@jax.jit
+@jit
 def _compiled(traced: Traced, problem: FullProblem, times: Array, states: Array, marks: Array) -> Misread:
     def at(t: Array, x: Array, mark: Array) -> Misread:
         slot = traced.program.jaxpr.invars[-1].aval
@@ -111,7 +115,8 @@ def _compiled(traced: Traced, problem: FullProblem, times: Array, states: Array,
 
 def _lookups(jaxpr: Any) -> Iterator[Any]:
     for equation in jaxpr.eqns:
-        name, mode = equation.primitive.name, equation.params.get("mode")
+        name = equation.primitive.name
+        mode = equation.params.get("mode")
         if name in _CALLS:
             for inner in jaxprs_in_params(equation.params):
                 yield from () if is_library_code(inner.debug_info.func_filename) else _lookups(inner)
@@ -124,14 +129,17 @@ def _lookups(jaxpr: Any) -> Iterator[Any]:
 
 def _evaluate(closed: Any, inputs: list[Array], lookups: list[Any], sign: int, found: list[Misread]) -> list[Array]:
     """With all that comes from an index out of range changed, upwards or downwards."""
-    jaxpr, places = getattr(closed, "jaxpr", closed), {id(one): place for place, one in enumerate(lookups)}
+    jaxpr = getattr(closed, "jaxpr", closed)
+    places = {id(one): place for place, one in enumerate(lookups)}
     values = dict(zip((*jaxpr.constvars, *jaxpr.invars), (*getattr(closed, "consts", ()), *inputs), strict=True))
 
     def read(atom: Any) -> Array:
         return atom.val if isinstance(atom, Literal) else values[atom]
 
     for equation in jaxpr.eqns:
-        primitive, params, arguments = equation.primitive, equation.params, list(map(read, equation.invars))
+        primitive = equation.primitive
+        params = equation.params
+        arguments = list(map(read, equation.invars))
         if primitive.name == "cond":
             branches = [_evaluate(branch, arguments[1:], lookups, sign, found) for branch in params["branches"]]
             outputs = [lax.select_n(arguments[0], *options) for options in zip(*branches, strict=True)]
@@ -142,7 +150,8 @@ def _evaluate(closed: Any, inputs: list[Array], lookups: list[Any], sign: int, f
             outputs = outputs if primitive.multiple_results else [outputs]
         if id(equation) in places and (checked := _range_of(equation, arguments)):
             found.append(Misread(places[id(equation)], *checked[:3]))
-            (output,), is_outside = outputs, checked[3]
+            (output,) = outputs
+            is_outside = checked[3]
             changed = ~output if output.dtype == bool else (output + sign * (1 + 2 * abs(output))).astype(output.dtype)
             outputs = [jnp.where(is_outside, changed, output)] if sign else outputs
         values.update(zip(equation.outvars, outputs, strict=True))
@@ -152,10 +161,13 @@ def _evaluate(closed: Any, inputs: list[Array], lookups: list[Any], sign: int, f
 
 def _range_of(equation: Any, arguments: list[Array]) -> tuple[Array, Array, Array, Array] | None:
     """The worst index, its axis's size, whether that is out of range, and which entries of the result it reaches."""
-    name, params, shape = equation.primitive.name, equation.params, np.array(arguments[0].shape, int)
+    name = equation.primitive.name
+    params = equation.params
+    shape = np.array(arguments[0].shape, int)
     if name.startswith("dynamic"):
         lengths = params["slice_sizes"] if name == "dynamic_slice" else arguments[1].shape
-        indices, last = jnp.array(arguments[len(arguments) - len(shape) :]), shape - np.array(lengths, int)
+        indices = jnp.array(arguments[len(arguments) - len(shape) :])
+        last = shape - np.array(lengths, int)
     else:
         numbers = params["dimension_numbers"]
         axes = list(numbers.start_index_map if name == "gather" else numbers.scatter_dims_to_operand_dims)
@@ -164,7 +176,8 @@ def _range_of(equation: Any, arguments: list[Array]) -> tuple[Array, Array, Arra
     if not indices.size:
         return None
     is_outside = (indices < 0) | (indices > last)
-    worst, reached = is_outside.argmax(), is_outside.any()
+    worst = is_outside.argmax()
+    reached = is_outside.any()
     if name == "gather":
         reached = jnp.expand_dims(is_outside.any(-1), numbers.offset_dims)
     return indices.ravel()[worst], jnp.broadcast_to(shape, indices.shape).ravel()[worst], is_outside.any(), reached

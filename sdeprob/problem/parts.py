@@ -6,10 +6,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from sdeprob.arrays import Array
+from sdeprob._runtime.arrays import Array
+from sdeprob._runtime.pytrees import pytree, static
 from sdeprob.problem.dates import Schedule
 from sdeprob.problem.tracing import Point, Traced
-from sdeprob.pytrees import pytree, static
 
 _UNROLLED = 8  # up to this many columns, XLA fuses sums of products better than a matrix product
 
@@ -108,7 +108,7 @@ class Payment:
 
     @property
     def is_random(self) -> bool:
-        return self.draw.reads("words")
+        return self.draw.reads("key")
 
     @property
     def has_quantiles(self) -> bool:
@@ -144,10 +144,10 @@ class Jump:
     def displacement(self, size: Array, dimension: int) -> Array:
         return size if self.component is None else size * np.eye(1, dimension, self.component)[0]
 
-    def outcome(self, point: Point, size_words: Array, reward_words: Array) -> tuple[Array, Array]:
+    def outcome(self, point: Point, size_key: Array, reward_key: Array) -> tuple[Array, Array]:
         """One draw of the displacement and of the reward, from two words for each."""
-        size = self.size.draw(point, size_words)
-        return self.displacement(size, point.x.size), self.reward.draw(point, reward_words, size)
+        size = self.size.draw(point, size_key)
+        return self.displacement(size, point.x.size), self.reward.draw(point, reward_key, size)
 
 
 @pytree
@@ -174,7 +174,7 @@ class Track:
         return self.sign * _gradient(self.of, point)
 
 
-class Inset(NamedTuple):
+class OneSidedLimit(NamedTuple):
     """The times within which coefficients are read in one step, so that a switch at its end is seen from inside."""
 
     margin: Array
@@ -182,7 +182,7 @@ class Inset(NamedTuple):
     low: Array = -np.inf
     high: Array = np.inf
 
-    def of_step(self, t: Array, length: Array) -> "Inset":
+    def of_step(self, t: Array, length: Array) -> "OneSidedLimit":
         """In the shortest steps the margin is a share of the length, so that a pole shows as an error of the step."""
         margin = jnp.minimum(self.margin, length / 4)
         return self._replace(low=t + margin, high=t + length - margin)

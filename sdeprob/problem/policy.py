@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from sdeprob.arrays import Array, as_float, is_traced
+from sdeprob._runtime.arrays import Array, as_float, is_traced
 from sdeprob.errors import ModelError
 from sdeprob.problem import values
 from sdeprob.problem.actions import Interval
@@ -40,7 +40,8 @@ def held(model: Declaration, action: Any, hold: Any) -> Override | None:
         raise ValueError("action and hold go together: give the action, and the time for which it is held.")
     if model.policy is None:
         raise ModelError("action is held and then the policy follows, but the model has none: give policy=.")
-    action, hold = values.numbers("action", action), values.number("hold", hold)
+    action = values.numbers("action", action)
+    hold = values.number("hold", hold)
     if not is_traced(hold) and hold < 0:
         raise ValueError(f"hold must be at least 0; got {hold:g}.")
     actions = model.actions

@@ -8,7 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from sdeprob.arrays import Array, as_key, is_traced
+from sdeprob._runtime.arrays import Array, as_key, is_traced
+from sdeprob._runtime.compiling import jit
 from sdeprob.errors import ModelError
 from sdeprob.problem.values import is_distribution
 
@@ -46,9 +47,9 @@ def opened(name: str, prior: Any) -> Open:
     return Open(typical, name)
 
 
-def drawn(priors: Mapping[str, Any], words: Array) -> dict[str, Array]:
+def drawn(priors: Mapping[str, Any], key_data: Array) -> dict[str, Array]:
     """One value of each parameter."""
-    shared, *keys = jax.random.split(as_key(words), len(priors) + 1)
+    shared, *keys = jax.random.split(as_key(key_data), len(priors) + 1)
     return {
         name: jnp.asarray(prior.values)[jax.random.randint(shared, (), 0, len(prior.values))]
         if isinstance(prior, Draws)
@@ -66,6 +67,6 @@ def is_open(node: Any) -> bool:
     return isinstance(node, Open)
 
 
-@jax.jit
+@jit
 def _typical(prior: Any) -> Array:
     return jnp.sort(prior.sample(jax.random.key(0), (15,)), axis=0)[7]

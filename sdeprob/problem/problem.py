@@ -8,15 +8,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from sdeprob.arrays import Array, as_float
-from sdeprob.caching import kept_with_first
+from sdeprob._runtime.arrays import Array, as_float
+from sdeprob._runtime.caching import kept_with_first
+from sdeprob._runtime.pytrees import pytree, static
 from sdeprob.problem.dates import Schedule
-from sdeprob.problem.parts import Absorber, Dated, Inset, Jump, Level, Noise, Payment, Reflector, Track
+from sdeprob.problem.parts import Absorber, Dated, Jump, Level, Noise, OneSidedLimit, Payment, Reflector, Track
 from sdeprob.problem.priors import supplied
 from sdeprob.problem.state import Layout
 from sdeprob.problem.tracing import Point, Traced
 from sdeprob.problem.values import Function
-from sdeprob.pytrees import pytree, static
 
 
 @pytree
@@ -41,7 +41,7 @@ class FullProblem:
     layout: Layout = static()
     nonnegative: tuple[int, ...] = static()
     is_stratonovich: bool = static()
-    inset: Inset | None = None
+    side_offset: OneSidedLimit | None = None
     start: Traced | None = None  # of two words of a key: where each path begins, in place of the start that it is given
     parts: tuple[str, ...] = static(default=())  # the keys of rewards that are dicts
 
@@ -169,7 +169,11 @@ class FullProblem:
 
     def in_step(self, t: Array, length: Array) -> "FullProblem":
         """With coefficients that are read from inside this step."""
-        return self if self.inset is None else dataclasses.replace(self, inset=self.inset.of_step(t, length))
+        return (
+            self
+            if self.side_offset is None
+            else dataclasses.replace(self, side_offset=self.side_offset.of_step(t, length))
+        )
 
     def restarted(self, t: Array) -> "FullProblem":
         return dataclasses.replace(self, t0=as_float(t), start=None)
@@ -178,7 +182,8 @@ class FullProblem:
         """The point with its own state counted in its running extremes."""
         if not self.tracks:
             return point
-        inside, tracked = self.within_step(point), list(point.tracked)
+        inside = self.within_step(point)
+        tracked = list(point.tracked)
         for level in (reflector.level for reflector in self.reflectors):  # the path is never beyond one
             inside = level.onto(inside, level(inside) > 0)
         for which, track in enumerate(self.tracks):
@@ -221,10 +226,10 @@ class FullProblem:
         return jnp.array([jump.rate(point) for jump in self.jumps])
 
     def within_step(self, point: Point) -> Point:
-        """The point moved in time to within the `inset`, with its clocks."""
-        if self.inset is None:
+        """The point moved in time to within the `side_offset`, with its clocks."""
+        if self.side_offset is None:
             return point
-        _, velocity, low, high = self.inset
+        _, velocity, low, high = self.side_offset
         t = jnp.minimum(jnp.maximum(point.t, low), high)
         return point._replace(t=t, x=point.x if velocity is None else point.x + velocity * (t - point.t))
 

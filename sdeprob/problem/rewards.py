@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from sdeprob.arrays import Array
+from sdeprob._runtime.arrays import Array
 from sdeprob.errors import ModelError
 from sdeprob.problem.binding import Scope, evaluate
 from sdeprob.problem.finishing import one_number
@@ -43,11 +43,13 @@ def summed(argument: str, value: Any, scope: Scope, weights: Mapping[str, Array]
     """A reward's value, as one number or distribution."""
     if not isinstance(value, Mapping):
         return value
-    known, terms = 0.0, []
+    known = 0.0
+    terms = []
     for name, entry in value.items():
         if not isinstance(name, str):
             raise ModelError(f"{argument} is a dict with the key {name!r}, and the names of parts are strings.")
-        part, weight = evaluate(f"{argument}[{name!r}]", entry, scope), weights[name] if weights else 1.0
+        part = evaluate(f"{argument}[{name!r}]", entry, scope)
+        weight = weights[name] if weights else 1.0
         if is_distribution(part):
             terms.append((weight, part))
         else:

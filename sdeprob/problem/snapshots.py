@@ -20,7 +20,8 @@ _READERS = ("load", "fromfile", "fromregex", "genfromtxt", "memmap", "open", "co
 _BUILTINS = (abs, all, any, bool, dict, enumerate, float, int, len, list, map, max, min, pow, range, sum, tuple, zip)
 _ATOMS = (type(None), bool, int, str)
 _LEAF = jax.tree.structure(0)
-_MOST_PARTS, _MOST_NUMBERS = 4096, 2**18
+_MOST_PARTS = 4096
+_MOST_NUMBERS = 2**18
 
 
 class _Unreadable(Exception):
@@ -29,7 +30,9 @@ class _Unreadable(Exception):
 
 def snapshot(value: Any) -> Hashable | None:
     """Or `None`, if something that it reaches could change unseen."""
-    pending, parts, size = [value], list[Hashable](), 0
+    pending = [value]
+    parts = list[Hashable]()
+    size = 0
     try:
         while pending:
             if (
@@ -90,7 +93,8 @@ def _is_in(module: Any, packages: tuple[str, ...]) -> bool:
 
 def _is_published(value: Any) -> bool:
     """Whether it is a library's own function or class, and not one that the library made of a user's."""
-    module, name = getattr(value, "__module__", None), getattr(value, "__name__", None)
+    module = getattr(value, "__module__", None)
+    name = getattr(value, "__name__", None)
     if not _is_in(module, _LIBRARIES) or not isinstance(name, str) or name.startswith(_READERS):
         return any(value is one for one in _BUILTINS)
     return getattr(sys.modules.get(str(module)), name, None) is value

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from sdeprob.labels import Labelled, is_series, labels_of
+from sdeprob._runtime.labels import Labelled, is_series, labels_of
 from sdeprob.problem import priors, values
 from sdeprob.problem.binding import evaluate
 from sdeprob.problem.state import tuple_keys

@@ -11,9 +11,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from sdeprob.arrays import Array, as_float, is_traced, namespace
+from sdeprob._runtime.arrays import Array, as_float, is_traced, namespace
+from sdeprob._runtime.labels import Labelled, Labels, aligned, entries_in_one_order, is_pandas, is_series, labels_of
 from sdeprob.errors import ModelError
-from sdeprob.labels import Labelled, Labels, aligned, entries_in_one_order, is_pandas, is_series, labels_of
 from sdeprob.problem import values
 
 
@@ -27,7 +27,8 @@ class Period(NamedTuple):
 def _wrapped(periods: tuple[Period, ...], flat: Array) -> Array:
     low, length = np.zeros((2, flat.shape[-1]))
     for period in periods:
-        low[period.component], length[period.component] = period.low, period.high - period.low
+        low[period.component] = period.low
+        length[period.component] = period.high - period.low
     return (flat - length * jnp.floor((flat - low) / np.where(length > 0, length, 1))).astype(flat.dtype)
 
 
@@ -97,7 +98,8 @@ class Layout:
 
     def parts(self, flat: Array) -> Any:
         """As `unflatten`, with a tuple as a dict."""
-        parts, start = [], 0
+        parts = []
+        start = 0
         for shape in self.shapes:
             stop = start + math.prod(shape)
             parts.append(flat[..., start:stop].reshape(flat.shape[:-1] + shape))

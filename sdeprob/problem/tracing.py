@@ -14,13 +14,21 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Literal
 
-from sdeprob.arrays import Array, is_traced
-from sdeprob.devices import full_precision
-from sdeprob.jaxprs import JUMPS, KINKS, equations, has_kink, is_continuous_lookup, needed_variables, operations_on
-from sdeprob.problem.fingerprints import Fingerprint, fingerprint, fresh_jaxpr, with_numbers_as_inputs
+from sdeprob._runtime.arrays import Array, is_traced
+from sdeprob._runtime.devices import full_precision
+from sdeprob._runtime.pytrees import pytree, static
+from sdeprob._tracing.fingerprints import Fingerprint, fingerprint, fresh_jaxpr, with_numbers_as_inputs
+from sdeprob._tracing.jaxprs import (
+    JUMPS,
+    KINKS,
+    equations,
+    has_kink,
+    is_continuous_lookup,
+    needed_variables,
+    operations_on,
+)
 from sdeprob.problem.priors import Open, is_open
 from sdeprob.problem.state import Layout
-from sdeprob.pytrees import pytree, static
 
 _ELEMENTWISE = (
     JUMPS - {"argmax", "argmin", "to_integer"}
@@ -56,7 +64,7 @@ class Program:
 
     fingerprint: Fingerprint
     jaxpr: Any = field(compare=False, repr=False)
-    # Fields of `Point`; "words", which are a key; and "mark", which is a jump's size or a date's index.
+    # Fields of `Point`; "key", which are a key; and "mark", which is a jump's size or a date's index.
     reads: frozenset[str] = field(compare=False)
     operations: frozenset[str] = field(compare=False)  # primitives applied to anything but constants
     on_paths: frozenset[str] = field(compare=False)  # those applied to what differs between paths
@@ -176,7 +184,7 @@ def trace(argument: str, function: Callable[..., Array], inputs: Any, layout: La
     constants = [*numbers, *constants]
     variables = jaxpr.invars[len(constants) :]
     live = needed_variables(jaxpr)
-    names = (*Point._fields, *("words", "mark")[: len(extra)])
+    names = (*Point._fields, *("key", "mark")[: len(extra)])
     reads = {name for name, slot in zip(names, variables, strict=True) if slot in live}
     program = Program(
         fingerprint(jaxpr),

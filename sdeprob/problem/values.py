@@ -8,9 +8,9 @@ import equinox as eqx
 import jax
 import numpy as np
 
-from sdeprob.arrays import Array, as_float, is_traced
+from sdeprob._runtime.arrays import Array, as_float, is_traced
+from sdeprob._runtime.labels import Labelled, is_series, labels_of
 from sdeprob.errors import ModelError
-from sdeprob.labels import Labelled, is_series, labels_of
 
 
 class Function(eqx.Module):

@@ -9,9 +9,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from sdeprob import devices, threads
-from sdeprob.arrays import Array
-from sdeprob.caching import kept_with_first
+from sdeprob._runtime import devices, threads
+from sdeprob._runtime.arrays import Array
+from sdeprob._runtime.caching import kept_with_first
 from sdeprob.problem.problem import FullProblem
 from sdeprob.simulation import threefry
 from sdeprob.simulation.backends import log_refusal
@@ -145,21 +145,24 @@ def _diffusion_work(problem: FullProblem, scheme: Scheme) -> tuple[float, int]:
 @functools.cache
 def _measured(device: Any, turns: int = 32, paths: int = 2**20) -> Speed:
     def seconds(paths: int) -> float:
-        arguments, ends = jax.device_put((np.zeros(paths), turns), device), []
+        arguments = jax.device_put((np.zeros(paths), turns), device)
+        ends = []
         for _ in range(4):  # the first compiles
             jax.block_until_ready(_reference(*arguments))
             ends.append(time.perf_counter())
         return float(np.diff(ends).min()) / turns
 
     with jax.core.eval_context(), jax.enable_x64(True):
-        factor, latency = _REFERENCE_SECONDS * paths / seconds(paths), _LAUNCHES * seconds(64)
+        factor = _REFERENCE_SECONDS * paths / seconds(paths)
+        latency = _LAUNCHES * seconds(64)
     return Speed(max(_power_of_two(factor), 1), 2 * _power_of_two(latency))
 
 
 @jax.jit
 def _reference(x: Array, turns: Array) -> Array:
     def step(turn: Array, x: Array) -> Array:
-        zero, paths = jnp.uint32(0), jnp.arange(len(x), dtype=np.uint32)
+        zero = jnp.uint32(0)
+        paths = jnp.arange(len(x), dtype=np.uint32)
         return x * jnp.exp(-x * x) + threefry.normal_pairs((zero, zero), zero, paths, turn.astype(np.uint32))[0]
 
     return jax.lax.fori_loop(0, turns, step, x)

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
 
-from sdeprob.arrays import Array, as_float
+from sdeprob._runtime.arrays import Array, as_float
 from sdeprob.errors import ModelError
 from sdeprob.problem import values
 from sdeprob.problem.binding import OfTimeAndState
@@ -32,7 +32,8 @@ def to_terms(problem: FullProblem, brownian_path: Any, *, stratonovich: bool) ->
         raise ModelError(
             "Diffrax terms cannot hold updates. For the motion between them, use model.replace(events=[])."
         )
-    layout, noise = problem.layout, problem.noise
+    layout = problem.layout
+    noise = problem.noise
 
     def at(t: Array, state: Any) -> Point:
         return problem.floored(Point(t, layout.flatten("y0", state)))
@@ -63,7 +64,8 @@ class _SharedControlTerm(diffrax.ControlTerm):
 
 def from_terms(terms: Any, y0: Any, args: Any) -> tuple[Any, OfTimeAndState, OfTimeAndState | None]:
     """The start, the drift and the diffusion that the terms stand for."""
-    listed, (x0, form) = _unpacked(terms), _start(_unpacked(terms)[0], y0, args)
+    listed = _unpacked(terms)
+    (x0, form) = _start(_unpacked(terms)[0], y0, args)
     layout = Layout.of(values.constant("x0", x0))
     drifts = [term for term in listed if isinstance(term, diffrax.ODETerm)]
     groups: list[list[Any]] = []  # terms that share a Brownian path share its noise
@@ -127,7 +129,8 @@ class _Drift(OfTimeAndState):
     form: Any = eqx.field(static=True)
 
     def __call__(self, t: Array, state: Any) -> Any:
-        layout, form = self.layout, self.form
+        layout = self.layout
+        form = self.form
         parts = (_flat(layout, form, term.vf(t, _for_terms(layout, form, state), self.args)) for term in self.terms)
         return layout.parts(sum(parts, jnp.zeros(layout.size)))
 
@@ -195,7 +198,8 @@ class DiffraxScheme(eqx.Module):
         return isinstance(self.solver, diffrax.AbstractSRK)
 
     def step(self, problem: FullProblem, start: Point, ahead: Point, length: Array, drawn: Increments) -> Array:
-        noise, stratonovich = problem.noise, not isinstance(self.solver, diffrax.AbstractItoSolver)
+        noise = problem.noise
+        stratonovich = not isinstance(self.solver, diffrax.AbstractItoSolver)
 
         def field(function: Callable[[Point], Array]) -> Callable[..., Array]:
             return lambda t, x, _: function(problem.confined(start._replace(t=t, x=x)))
@@ -205,7 +209,8 @@ class DiffraxScheme(eqx.Module):
             increment = area = jnp.zeros(1)
             diffusion = field(lambda point: jnp.zeros((len(start.x), 1)))
         else:
-            increment, area = jnp.sqrt(length) * drawn.brownian, jnp.sqrt(length / 12) * drawn.area
+            increment = jnp.sqrt(length) * drawn.brownian
+            area = jnp.sqrt(length / 12) * drawn.area
             diffusion = field(noise.matrix)
         return self.stepped(drift, diffusion, increment, area, start, length)
 
@@ -222,7 +227,8 @@ def _takes_one_increment(scheme: DiffraxScheme) -> bool:
     """Whether a step of `dX = dW` moves by the increment, as it does not if the solver takes steps within it."""
 
     def moved() -> Array:
-        zero, drift = jnp.zeros(1), diffrax.ODETerm(lambda t, x, _: 0 * x)
+        zero = jnp.zeros(1)
+        drift = diffrax.ODETerm(lambda t, x, _: 0 * x)
         return scheme.stepped(drift, lambda *_: jnp.ones((1, 1)), zero + 1, zero, Point(zero[0], zero), zero[0] + 1)
 
     with jax.core.eval_context():

@@ -9,8 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Int, UInt32
 
+from sdeprob._runtime.compiling import jit
+from sdeprob._tracing.batching import over_paths
 from sdeprob.problem.problem import FullProblem
-from sdeprob.simulation.batching import over_paths
 from sdeprob.simulation.events import events_of
 from sdeprob.simulation.events.protocol import Event
 from sdeprob.simulation.loops import Loops
@@ -19,7 +20,7 @@ from sdeprob.simulation.scheme import Platen, Scheme
 from sdeprob.simulation.state import Origin, PathState
 from sdeprob.simulation.step import Stepper
 from sdeprob.simulation.time_grid import TimeGrid
-from sdeprob.simulation.walks import Walk
+from sdeprob.simulation.time_loop import TimeLoop
 
 # Gives what to keep of one path at a save time. A path that has ended is saved there, with that ending paid.
 Observer = Callable[[FullProblem, PathState], Any]
@@ -42,9 +43,10 @@ class Simulation(NamedTuple):
 
 def start_path(simulation: Simulation, origin: Origin, events: Sequence[Event] | None = None) -> PathState:
     """Returns the path at `t0`. `events` replace the problem's own."""
-    problem, grid = simulation.problem, simulation.grid
-    stepper = Stepper.of(problem, events_of(problem) if events is None else events, origin, grid.inset, Loops())
-    state = (stepper if grid.inset is None else stepper.in_step(*grid.step_after(0))).started()
+    problem = simulation.problem
+    grid = simulation.grid
+    stepper = Stepper.of(problem, events_of(problem) if events is None else events, origin, grid.side_offset, Loops())
+    state = (stepper if grid.side_offset is None else stepper.in_step(*grid.step_after(0))).started()
     return state._replace(remainder=None if origin.block_sums is None else origin.block_sums[0], origin=origin)
 
 
@@ -64,7 +66,7 @@ def advance_path(
     """
     problem, grid, noise, _ = simulation
     origin = state.origin
-    walk = Walk(problem, grid, noise, scheme, events_of(problem) if events is None else events, origin, loops)
+    walk = TimeLoop(problem, grid, noise, scheme, events_of(problem) if events is None else events, origin, loops)
     state = walk.between(first, last, state._replace(origin=None))
     state = state._replace(elapsed=jnp.where(state.is_alive, grid.elapsed(2 * last), state.elapsed), origin=origin)
     return state, observe(problem.given(origin.params), walk.stepper.finalised(state))
@@ -108,7 +110,7 @@ def simulate_batch(
     return _simulate_batch(simulation, starts, numbers, scheme, observe, Loops.for_xla(fixed_pairs))
 
 
-@partial(jax.jit, static_argnames=("scheme", "observe", "loops"))
+@partial(jit, static_argnames=("scheme", "observe", "loops"))
 def _simulate_batch(
     simulation: Simulation, starts: Array, numbers: Array, scheme: Scheme, observe: Observer, loops: Loops
 ) -> Any:

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from sdeprob.arrays import Array
+from sdeprob._runtime.arrays import Array
 from sdeprob.errors import SolverError, UndefinedCoefficientError
 from sdeprob.problem.problem import FullProblem
 from sdeprob.simulation.engine import Simulation

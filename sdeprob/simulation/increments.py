@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 
-from sdeprob.arrays import Array, divide, root
+from sdeprob._runtime.arrays import Array, divide, root
 
 
 class Increments(NamedTuple):
@@ -46,7 +46,8 @@ class Channels(NamedTuple):
 def merged(first: Increments, second: Increments, first_length: Array, second_length: Array) -> Increments:
     """Those of the same Brownian path over both steps together."""
     share = divide(first_length, first_length + second_length, 1.0)
-    early, late = root(share), root(1 - share)
+    early = root(share)
+    late = root(1 - share)
 
     def combined(*terms: tuple[Array, Array]) -> Array:
         """The normals have only float32's digits, so they are combined in that type, which is twice as quick."""

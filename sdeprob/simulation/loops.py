@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool
 
-from sdeprob.devices import is_accelerated
-from sdeprob.jaxprs import PATH_AXIS
+from sdeprob._runtime.devices import is_accelerated
+from sdeprob._tracing.jaxprs import PATH_AXIS
 from sdeprob.simulation.state import choose
 
 Carry = TypeVar("Carry")

@@ -7,15 +7,15 @@ from typing import Any, NamedTuple, cast
 import jax
 import numpy as np
 
-from sdeprob.caching import Keyed, kept_with_first
-from sdeprob.clock import not_counted
-from sdeprob.jaxprs import traced_for_one_path
+from sdeprob._runtime.caching import Keyed, kept_with_first
+from sdeprob._runtime.clock import not_counted
+from sdeprob._runtime.threads import THREADS, work_together
+from sdeprob._tracing.jaxprs import traced_for_one_path
 from sdeprob.problem.problem import FullProblem
 from sdeprob.simulation.loops import Loops
 from sdeprob.simulation.mapping import PathFunction, PathMap
 from sdeprob.simulation.native.kernel import Call, Kernel
 from sdeprob.simulation.native.program import Unsupported
-from sdeprob.threads import THREADS, work_together
 
 _MOST_KERNELS = 64  # that are kept, at a few megabytes each
 _WORTH_A_THREAD = 1e-4  # nominal seconds, of which waking a thread takes about half
@@ -52,7 +52,8 @@ def run_natively(job: PathMap, report: Callable[[int], object]) -> Any:
 
     def report_progress() -> None:
         nonlocal reported
-        earlier, reported = reported, call.begun
+        earlier = reported
+        reported = call.begun
         report(reported - earlier)
 
     threads = min(THREADS if job.seconds > _WORTH_A_THREAD else 1, -(-job.paths // compiled.kernel.lanes))

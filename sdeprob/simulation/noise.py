@@ -5,13 +5,13 @@ from typing import NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from sdeprob.arrays import Array
+from sdeprob._runtime.arrays import Array
 from sdeprob.problem import priors
 from sdeprob.problem.problem import FullProblem
 from sdeprob.problem.tracing import Point
 from sdeprob.simulation import sobol, threefry
 from sdeprob.simulation.loops import Loops
-from sdeprob.simulation.sobol_bridge import SobolBridge
+from sdeprob.simulation.sobol import SobolBridge
 from sdeprob.simulation.state import Origin
 from sdeprob.simulation.stress import Stress
 
@@ -47,14 +47,14 @@ class NoiseSource(NamedTuple):
         if not problem.priors:
             return {}
         key, group = (self.key, path) if self.sharing is None else (self.sharing.key, path // self.sharing.paths)
-        words = threefry.hashed(threefry.scrambled(key), group, np.uint32(2**32 - 4))
-        return priors.drawn(problem.priors, jnp.stack(words))
+        key_data = threefry.hashed(threefry.scrambled(key), group, np.uint32(2**32 - 4))
+        return priors.drawn(problem.priors, jnp.stack(key_data))
 
     def origin(self, problem: FullProblem, start: Array, path: Array, loops: Loops) -> Origin:
         """Returns all that one path draws at its start. It comes from the highest counters, which no step reaches."""
         key = threefry.scrambled(self.key)
         number = path if self.sharing is None else path % self.sharing.period * self.sharing.stride
-        first, second, words = (threefry.hashed(key, number, np.uint32(2**32 - offset)) for offset in (1, 2, 3))
+        first, second, key_data = (threefry.hashed(key, number, np.uint32(2**32 - offset)) for offset in (1, 2, 3))
         if self.bridge is None:
             uniforms = [threefry.uniform(bits) for bits in (first[0], first[1], first[1])]
             sums = early_jumps = None
@@ -67,9 +67,9 @@ class NoiseSource(NamedTuple):
         levels = [first_jump, *(threefry.uniform(bits).astype(float) for bits in others)][: len(problem.jumps)]
         hazards = tuple(-jnp.log(level) for level in levels)
         if problem.start is not None:
-            start_words = jnp.stack(threefry.hashed(words, np.uint32(0), np.uint32(2**32 - 1)))
-            start = problem.given(params).start(Point(problem.t0, None), start_words)  # type: ignore[misc]
-        origin = Origin(number, start, params, words, survival, (early, late), hazards, spare, sums, early_jumps)
+            start_key = jnp.stack(threefry.hashed(key_data, np.uint32(0), np.uint32(2**32 - 1)))
+            start = problem.given(params).start(Point(problem.t0, None), start_key)  # type: ignore[misc]
+        origin = Origin(number, start, params, key_data, survival, (early, late), hazards, spare, sums, early_jumps)
         return origin if self.stress is None else self.stress.applied(origin, path, loops)
 
 
@@ -83,10 +83,10 @@ def _from_sobol_point(
     of_the_sums = [1, *range(4 + jump_count, 3 + jump_count + sum_count)][:sum_count]
     is_used = {_SPARE: True, _SURVIVAL: problem.absorbers or problem.custom_events, _FIRST_JUMP: problem.jumps}
     singles = [dimension for dimension, is_needed in is_used.items() if is_needed]
-    words = sobol.words(key, number, bridge.scrambles, [*singles, *range(4, 4 + jump_count), *of_the_sums])
-    uniforms = jnp.minimum(threefry.uniform(words), 1 - 2.0**-24)
+    key_data = sobol.coordinates(key, number, bridge.scrambles, [*singles, *range(4, 4 + jump_count), *of_the_sums])
+    uniforms = jnp.minimum(threefry.uniform(key_data), 1 - 2.0**-24)
     drawn = {dimension: uniforms[place] for place, dimension in enumerate(singles)}
     first_sum = len(singles) + jump_count
-    early_jumps = words[len(singles) : first_sum] if jump_count else None
+    early_jumps = key_data[len(singles) : first_sum] if jump_count else None
     sums = bridge.block_sums(uniforms[first_sum:]) if sum_count else None
     return [drawn.get(dimension, drawn[_SPARE]) for dimension in (_SURVIVAL, _FIRST_JUMP, _SPARE)], early_jumps, sums

@@ -1,6 +1,6 @@
 """What the traced coefficients say for certain about the error of a step."""
 
-from sdeprob.caching import kept_with_first
+from sdeprob._runtime.caching import kept_with_first
 from sdeprob.problem.problem import FullProblem, coefficients_in
 from sdeprob.problem.tracing import Traced
 

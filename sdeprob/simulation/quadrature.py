@@ -6,7 +6,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jaxtyping import ArrayLike
 
-from sdeprob.arrays import polynomial
+from sdeprob._runtime.arrays import polynomial
 from sdeprob.simulation.loops import Loops
 
 _SMALL = 0.5  # a decay below which the closed form would lose digits, and the series has them all

@@ -8,12 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Int
 
-from sdeprob.devices import is_accelerated
+from sdeprob._runtime.devices import is_accelerated
+from sdeprob._runtime.hosts import across_hosts
 from sdeprob.problem.problem import FullProblem
 from sdeprob.simulation import costs
 from sdeprob.simulation.backends import map_paths
 from sdeprob.simulation.engine import Observer, Simulation, simulate_batch, simulate_path
-from sdeprob.simulation.hosts import across_hosts
 from sdeprob.simulation.loops import Loops
 from sdeprob.simulation.mapping import PathMap
 from sdeprob.simulation.scheme import Scheme
@@ -27,7 +27,7 @@ _SAVED_ON_A_CPU = 2**21  # numbers that one of XLA's chunks may save
 _SAVED_ON_AN_ACCELERATOR = 2**25
 
 
-class Saved(NamedTuple):
+class SavedResults(NamedTuple):
     """What is observed of a path at every save time, on a first axis, and at the last one alone."""
 
     always: Any
@@ -40,7 +40,7 @@ def simulate_all(
     paths: range | Int[np.ndarray, " path"],
     scheme: Scheme,
     observe: Observer,
-    pick: Callable[[Saved], Any] = lambda saved: saved.last,
+    pick: Callable[[SavedResults], Any] = lambda saved: saved.last,
     report: Callable[[int], object] = bool,
     *,
     alone: bool = False,
@@ -109,7 +109,7 @@ def simulate_levels(
     Level 0 has the fine paths, and level 1 the coarse ones, which take double steps through the same noise.
     """
 
-    def pick(saved: Saved) -> Any:
+    def pick(saved: SavedResults) -> Any:
         return select(saved.always)
 
     def at_level(level: int) -> Any:
@@ -172,7 +172,7 @@ class _NumberedPath(NamedTuple):
     scheme: Scheme
     observe: Observer
 
-    def __call__(self, problem: FullProblem, shared: Any, own: Any, index: Array, loops: Loops) -> Saved:
+    def __call__(self, problem: FullProblem, shared: Any, own: Any, index: Array, loops: Loops) -> SavedResults:
         start, offset = own
         simulation = Simulation(problem, *shared)
         return _saved(simulate_path(simulation, start, index + offset, self.scheme, self.observe, loops))
@@ -184,7 +184,7 @@ class _Staged(NamedTuple):
     path: _NumberedPath
     pairs: int
 
-    def __call__(self, problem: FullProblem, shared: Any, own: Any, indices: Array, /) -> Saved:
+    def __call__(self, problem: FullProblem, shared: Any, own: Any, indices: Array, /) -> SavedResults:
         starts, offsets = own
         return _saved(in_stages(Simulation(problem, *shared), starts, indices + offsets, *self.path, self.pairs))
 
@@ -195,8 +195,8 @@ def _offsets(paths: range | np.ndarray, starts: int, shares_noise: bool) -> np.n
     return (first - shares_noise * len(paths) * np.arange(starts)[:, None]).astype(np.uint32).ravel()
 
 
-def _saved(observations: Any) -> Saved:
-    return Saved(observations, jax.tree.map(lambda array: array[-1], observations))
+def _saved(observations: Any) -> SavedResults:
+    return SavedResults(observations, jax.tree.map(lambda array: array[-1], observations))
 
 
 def _chunk_size(simulation: Simulation, paths: int) -> int:

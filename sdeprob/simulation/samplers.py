@@ -6,35 +6,37 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from sdeprob.arrays import Array
-from sdeprob.problem.fingerprints import is_library_code
+from sdeprob._runtime.arrays import Array
+from sdeprob._tracing.fingerprints import is_library_code
 from sdeprob.problem.tracing import Point, Traced
 from sdeprob.simulation import threefry
 
 
-def drawn_by_inversion(draw: Traced, bits: Array, point: Point, words: Array, *mark: Array) -> Array:
+def drawn_by_inversion(draw: Traced, bits: Array, point: Point, key_data: Array, *mark: Array) -> Array:
     """A draw whose first normal, exponential or uniform number is monotone in these bits, so Sobol points stay even.
 
     The law is the same. A sampler that has no such number, as one by rejection, does not use the bits.
     """
-    jaxpr, inputs = draw.program.jaxpr, draw.inputs(point, words, *mark)
+    jaxpr = draw.program.jaxpr
+    inputs = draw.inputs(point, key_data, *mark)
     keys = [atom for equation in jaxpr.eqns for atom in equation.invars if str(atom.aval.dtype).startswith("key")]
     for place, equation in enumerate(jaxpr.eqns):
         if (name := _name(equation)) not in ("_normal", "_exponential", "_uniform"):
             continue
-        (output,), (key, *bounds) = equation.outvars, equation.invars
+        (output,) = equation.outvars
+        (key, *bounds) = equation.invars
         if output.aval.size != 1 or output.aval.dtype.kind != "f" or keys.count(key) > 1:
             continue
         if key not in _from_words(jaxpr, jaxpr.invars[len(inputs) - len(mark) - 1], place):
             continue
         if name == "_uniform":
             low, high = jax.core.eval_jaxpr(jaxpr.replace(eqns=jaxpr.eqns[:place], outvars=bounds), (), *inputs)
-            value = low + (high - low) * _level(bits, words[0], output.aval.dtype)
+            value = low + (high - low) * _level(bits, key_data[0], output.aval.dtype)
         else:
             value = _normal(bits) if name == "_normal" else _exponential(bits)
         rest = jaxpr.replace(invars=[*jaxpr.invars, output], eqns=jaxpr.eqns[:place] + jaxpr.eqns[place + 1 :])
         return jax.core.eval_jaxpr(rest, (), *inputs, value.astype(output.aval.dtype).reshape(output.aval.shape))[0]
-    return draw(point, words, *mark)
+    return draw(point, key_data, *mark)
 
 
 def _name(equation: Any) -> str:
@@ -44,9 +46,9 @@ def _name(equation: Any) -> str:
     return equation.primitive.name
 
 
-def _from_words(jaxpr: Any, words: Any, end: int) -> list[Any]:
+def _from_words(jaxpr: Any, key_data: Any, end: int) -> list[Any]:
     """The variables that follow the path's key. One of the user's own gives the same number at every jump."""
-    reached = [words]
+    reached = [key_data]
     for equation in jaxpr.eqns[:end]:
         if any(atom in reached for atom in equation.invars):
             reached += equation.outvars

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from sdeprob.arrays import Array
+from sdeprob._runtime.arrays import Array
 from sdeprob.problem.parts import Noise
 from sdeprob.problem.problem import FullProblem
 from sdeprob.problem.tracing import Point
@@ -43,12 +43,14 @@ class Platen:
         return noise is not None and noise.count > 1 and _is_coupled(noise)
 
     def step(self, problem: FullProblem, start: Point, ahead: Point, length: Array, drawn: Increments) -> Array:
-        noise, inside = problem.noise, problem.floored(start)
+        noise = problem.noise
+        inside = problem.floored(start)
         drift = problem.drift(inside)
         drifted = ahead._replace(x=start.x + length * drift)
         kick = refinement = 0.0
         if noise is not None:
-            amplitude, scale = noise.amplitude(inside), jnp.sqrt(length)
+            amplitude = noise.amplitude(inside)
+            scale = jnp.sqrt(length)
             kick = noise.apply(amplitude, scale * drawn.brownian)
             refinement = scale * _noise_refinement(problem, noise, amplitude, drifted, scale, drawn)
         predicted = problem.confined(drifted._replace(x=drifted.x + kick))

@@ -6,13 +6,13 @@ import jax
 import numpy as np
 from jaxtyping import Array
 
+from sdeprob._runtime.threads import stop_if_abandoned
 from sdeprob.problem.problem import FullProblem
 from sdeprob.simulation.engine import Observer, Simulation, advance_path, start_path
 from sdeprob.simulation.loops import Loops
 from sdeprob.simulation.scheme import Scheme
 from sdeprob.simulation.state import PathState
 from sdeprob.simulation.xla_backend import apply_to_chunk
-from sdeprob.threads import stop_if_abandoned
 
 _LONG = 1.0  # nominal seconds for one chunk; a shorter run is not worth compiling again for
 _STAGE = 0.2  # nominal seconds

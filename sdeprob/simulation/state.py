@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float, Int32, UInt32
 
-from sdeprob.arrays import Array
+from sdeprob._runtime.arrays import Array
 from sdeprob.problem.problem import FullProblem
 from sdeprob.problem.tracing import Point
 
@@ -22,7 +22,7 @@ class Origin(NamedTuple):
     number: UInt32[Array, ""]  # which keys its Brownian increments
     start: Float[Array, " d"]
     params: dict[str, Array]  # its draws of the uncertain ones
-    words: tuple[UInt32[Array, ""], UInt32[Array, ""]]  # the key of its random payments, jumps and updates
+    key_data: tuple[UInt32[Array, ""], UInt32[Array, ""]]  # the key of its random payments, jumps and updates
     survival: Scalar  # a uniform: it is absorbed when its chance of having survived falls below this
     crossing: tuple[Scalar, Scalar]  # two uniforms that place the crossing within its step
     first_jumps: tuple[Scalar, ...]  # for each kind: the integral of its rate up to the first one
@@ -32,9 +32,9 @@ class Origin(NamedTuple):
     tilt: Any = None  # for importance sampling: a `Tilt`
 
     @classmethod
-    def at(cls, start: Array, words: Array = (0, 0)) -> "Origin":
+    def at(cls, start: Array, key_data: Array = (0, 0)) -> "Origin":
         """Of a path that takes no step, to see what its start alone does."""
-        return cls(0, start, {}, tuple(jnp.asarray(words, np.uint32)), 0.5, (0.5, 0.5), (), 0.5, None)
+        return cls(0, start, {}, tuple(jnp.asarray(key_data, np.uint32)), 0.5, (0.5, 0.5), (), 0.5, None)
 
 
 class PathState(NamedTuple):
@@ -80,7 +80,7 @@ def terminal_payment(problem: FullProblem, state: PathState) -> Array:
     """What the horizon pays a path that is still alive there, discounted."""
     if problem.terminal is None:
         return jnp.zeros(())
-    payment = problem.terminal.draw(problem.floored(state.point(problem)), jnp.stack(state.origin.words))
+    payment = problem.terminal.draw(problem.floored(state.point(problem)), jnp.stack(state.origin.key_data))
     return jnp.where(state.is_alive, state.discount * payment, 0)
 
 

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 
-from sdeprob.arrays import Array
+from sdeprob._runtime.arrays import Array
 from sdeprob.errors import ModelError
-from sdeprob.problem.parts import Inset
+from sdeprob.problem.parts import OneSidedLimit
 from sdeprob.problem.problem import FullProblem
 from sdeprob.simulation.events.protocol import Event, Step
 from sdeprob.simulation.increments import Channels, Increments
@@ -23,10 +23,8 @@ from sdeprob.simulation.time_grid import Due
 def channels(problem: FullProblem, scheme: Scheme, events: Sequence[Event]) -> Channels:
     if problem.noise is None:
         return Channels(0, 0, 0)
-    count, uses_areas = (
-        problem.noise.count,
-        scheme.uses_areas(problem) or any(one.uses_areas(problem) for one in events),
-    )
+    count = problem.noise.count
+    uses_areas = scheme.uses_areas(problem) or any(one.uses_areas(problem) for one in events)
     return Channels(count, count * uses_areas, sum(event.bridge_maxima(problem) for event in events))
 
 
@@ -40,23 +38,31 @@ class Stepper(NamedTuple):
 
     @classmethod
     def of(
-        cls, problem: FullProblem, events: Sequence[Event], origin: Origin, inset: Inset | None, loops: Loops
+        cls,
+        problem: FullProblem,
+        events: Sequence[Event],
+        origin: Origin,
+        side_offset: OneSidedLimit | None,
+        loops: Loops,
     ) -> "Stepper":
-        return cls(dataclasses.replace(problem.given(origin.params), inset=inset), events, origin, loops)
+        return cls(dataclasses.replace(problem.given(origin.params), side_offset=side_offset), events, origin, loops)
 
     def in_step(self, elapsed: Array, length: Array) -> "Stepper":
         return self._replace(problem=self.problem.in_step(self.problem.t0 + elapsed, length))
 
     def started(self) -> PathState:
-        point, zero = self.problem.point(self.problem.t0, self.origin.start), jnp.zeros(())
+        point = self.problem.point(self.problem.t0, self.origin.start)
+        zero = jnp.zeros(())
         state = PathState(zero, point.x, zero, zero + 1, point.tracked, zero, zero, jnp.int32(ALIVE), (), jnp.uint32(0))
         memory = tuple(event.initial_memory(self.problem, state, self.origin) for event in self.events)
         return self._after_discontinuity(state._replace(memory=memory), None)
 
     def advanced(self, scheme: Scheme, state: PathState, elapsed: Array, length: Array, drawn: Increments) -> PathState:
         """After one step, within which nothing interrupts it."""
-        problem, start = self.problem, state._replace(elapsed=elapsed).point(self.problem)
-        rate, log_weight = problem.rate(problem.floored(start)), state.log_weight
+        problem = self.problem
+        start = state._replace(elapsed=elapsed).point(self.problem)
+        rate = problem.rate(problem.floored(start))
+        log_weight = state.log_weight
         if self.origin.tilt is not None and problem.noise is not None:
             shift = self.origin.tilt.brownian * jnp.sqrt(length)
             log_weight -= (shift * (drawn.brownian + shift / 2)).sum()
@@ -67,7 +73,9 @@ class Stepper(NamedTuple):
             discount=state.discount * (1 - rate * length),
         )
         end = ahead._replace(x=scheme.step(problem, start, ahead, length, drawn))
-        step, memory, first_peak = Step(start, end, length, drawn, jnp.int32(ALIVE)), [], 0
+        step = Step(start, end, length, drawn, jnp.int32(ALIVE))
+        memory = []
+        first_peak = 0
         for event, own in zip(self.events, state.memory, strict=True):
             increments = drawn.from_channel(first_peak)
             changed, own = event.on_step(problem, step._replace(increments=increments), own, self.origin)
@@ -112,7 +120,8 @@ class Stepper(NamedTuple):
 
     def interrupted(self, state: PathState, step: Step, waits: tuple[Array, ...]) -> PathState:
         """After the event whose wait was the shortest, at the end of the step that it cut short."""
-        sources, wait = [at for at, event in enumerate(self.events) if event.interrupts], reduce(jnp.minimum, waits)
+        sources = [at for at, event in enumerate(self.events) if event.interrupts]
+        wait = reduce(jnp.minimum, waits)
         for which, own_wait in zip(sources, waits, strict=True):
             outcome = self.events[which].occur(self.problem, state, step, state.memory[which], self.origin)
             occurred = self._with(which, state, *outcome)
@@ -120,7 +129,8 @@ class Stepper(NamedTuple):
         return self._after_discontinuity(state._replace(interruptions=state.interruptions + 1), None)
 
     def past_breakpoint(self, state: PathState, elapsed: Array, due: Due) -> PathState:
-        after, on_the_date = state._replace(elapsed=elapsed), dataclasses.replace(self.problem, inset=None)
+        after = state._replace(elapsed=elapsed)
+        on_the_date = dataclasses.replace(self.problem, side_offset=None)
         for event in self.events:
             after = _checked(event, after, event.at_breakpoint(on_the_date, after, due, self.origin))
         return choose(state.is_alive, self._after_discontinuity(after, due), state)

@@ -12,12 +12,14 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from sdeprob.arrays import Array, entry
+from sdeprob._runtime.arrays import Array, entry
 from sdeprob.simulation.loops import Loops
-from sdeprob.simulation.sobol_bridge import SobolBridge, block_count
+from sdeprob.simulation.sobol import SobolBridge, block_count
 from sdeprob.simulation.state import Origin
 
-FIRST_STRESSED, MOST_STRESSED = 2**31, 2**13  # of the numbers of paths
+# of the numbers of paths
+FIRST_STRESSED = 2**31
+MOST_STRESSED = 2**13
 _RAREST = 1e-14  # the least chance of a jump that is brought forward
 _UNSTRESSED = 1 / 8
 
@@ -58,8 +60,10 @@ def draw_stress(bridge: SobolBridge, motions: int, kinds: int) -> tuple[Stress, 
 @functools.lru_cache(16)
 def _drawn(first_direction: tuple[float, ...], motions: int, kinds: int) -> tuple[Stress, np.ndarray]:
     principal = np.array(first_direction)
-    rng, blocks = np.random.default_rng(0), block_count(motions)
-    sums, hazards = rng.normal(size=(blocks, motions, MOST_STRESSED)), rng.exponential(size=(kinds, MOST_STRESSED))
+    rng = np.random.default_rng(0)
+    blocks = block_count(motions)
+    sums = rng.normal(size=(blocks, motions, MOST_STRESSED))
+    hazards = rng.exponential(size=(kinds, MOST_STRESSED))
     # Each has a direction among the blocks, the motions that it magnifies, and its share of the paths.
     options: list[tuple[np.ndarray, slice, float]] = [(unit, slice(None), 1 / blocks) for unit in np.eye(blocks)]
     if blocks:
@@ -67,7 +71,8 @@ def _drawn(first_direction: tuple[float, ...], motions: int, kinds: int) -> tupl
         options += [(principal, slice(one, one + 1), 1 / motions) for one in range(motions)]
     shares = np.array([share for *_, share in options] + [2 / max(kinds, 1)] * kinds)
     shares = np.r_[shares * (1 - _UNSTRESSED) / shares.sum(), _UNSTRESSED if len(shares) else 1]
-    chosen, ratios = rng.choice(len(shares), MOST_STRESSED, p=shares), []
+    chosen = rng.choice(len(shares), MOST_STRESSED, p=shares)
+    ratios = []
     scales = [1 + 1.75 / math.sqrt(len(range(motions)[part])) for _, part, _ in options]
     for which, ((direction, part, _), scale) in enumerate(zip(options, scales, strict=True)):
         own = np.flatnonzero(chosen == which)

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from sdeprob.arrays import Array, polynomial
+from sdeprob._runtime.arrays import Array, polynomial
 
 _ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
 _PARITY = np.uint32(0x1BD11BDA)
@@ -26,7 +26,8 @@ _TAIL += [-3.67342844e-3, 1.34934322e-3, 1.00950558e-4, -2.00214257e-4]
 def rounds(key: tuple[Array, Array], first: Array, second: Array) -> tuple[Array, Array]:
     """Threefry-2x32 with 20 rounds (Salmon and others, 2011), on anything that has the operators of a `uint32`."""
     schedule = (key[0], key[1], key[0] ^ key[1] ^ _PARITY)
-    first, second = first + key[0], second + key[1]
+    first = first + key[0]
+    second = second + key[1]
     for group in range(5):
         for rotation in _ROTATIONS[group % 2]:
             first = first + second
@@ -50,7 +51,8 @@ def normal_pairs(key: tuple[Array, Array], channel: Array, path: Array, counter:
     radius = jnp.sqrt(-2 * jnp.log(uniform(radial)))
     # Half the angle is within reach of a short series, with no reduction.
     half = lax.bitcast_convert_type(angular, jnp.int32).astype(jnp.float32) * (math.pi / 2**32)
-    sine, cosine = half * polynomial(_SINE, half * half), polynomial(_COSINE, half * half)
+    sine = half * polynomial(_SINE, half * half)
+    cosine = polynomial(_COSINE, half * half)
     return radius * (1 - 2 * sine * sine), radius * 2 * sine * cosine
 
 

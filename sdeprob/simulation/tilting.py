@@ -9,7 +9,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from sdeprob.arrays import Array, divide
+from sdeprob._runtime.arrays import Array, divide
 from sdeprob.problem.parts import Jump
 from sdeprob.problem.tracing import Point
 from sdeprob.simulation import threefry
@@ -42,29 +42,32 @@ def bin_edges(jump: Jump) -> np.ndarray:
     return _EDGES if jump.size.has_quantiles or jump.reward.has_quantiles else np.array([0.0, 1.0])
 
 
-def outcome_at(jump: Jump, point: Point, level: Array, size_words: Array, reward_words: Array) -> tuple[Array, Array]:
+def outcome_at(jump: Jump, point: Point, level: Array, size_key: Array, reward_key: Array) -> tuple[Array, Array]:
     """As `Jump.outcome`, with the part that is binned at this level of its quantiles."""
     level = jnp.clip(level, 1e-15, 1 - 1e-15)  # a reflected distribution subtracts it from 1
     even = 1 / (1 + jnp.exp(jnp.log(1 / level - 1) / 3))  # which undoes `graded`
-    words = jnp.stack([_COUNT, jnp.minimum(even * _COUNT, _COUNT - 1)]).astype(np.uint32)
-    size = jump.size.draw(point, size_words)
+    key_data = jnp.stack([_COUNT, jnp.minimum(even * _COUNT, _COUNT - 1)]).astype(np.uint32)
+    size = jump.size.draw(point, size_key)
     if jump.size.has_quantiles:
-        size = jump.size.weighed(point, words).reshape(size.shape)  # type: ignore[misc]
+        size = jump.size.weighed(point, key_data).reshape(size.shape)  # type: ignore[misc]
     elif jump.reward.has_quantiles:
-        return jump.displacement(size, point.x.size), jump.reward.weighed(point, words, size)[0]  # type: ignore[misc]
-    return jump.displacement(size, point.x.size), jump.reward.draw(point, reward_words, size)
+        return jump.displacement(size, point.x.size), jump.reward.weighed(point, key_data, size)[0]  # type: ignore[misc]
+    return jump.displacement(size, point.x.size), jump.reward.draw(point, reward_key, size)
 
 
 def tilted_outcome(
-    jump: Jump, tilt: JumpTilt, point: Point, size_words: Array, reward_words: Array
+    jump: Jump, tilt: JumpTilt, point: Point, size_key: Array, reward_key: Array
 ) -> tuple[Array, Array, Array]:
     """The displacement, the reward, and the log of the likelihood ratio."""
-    rate, edges = jump.rate(point), bin_edges(jump)
-    pick, within = map(threefry.uniform, threefry.hashed(tuple(size_words), np.uint32(1), np.uint32(2**32 - 1)))
+    rate = jump.rate(point)
+    edges = bin_edges(jump)
+    pick, within = map(threefry.uniform, threefry.hashed(tuple(size_key), np.uint32(1), np.uint32(2**32 - 1)))
     totals = [rate * tilt.scaled[at] + tilt.added[at] for at in range(len(edges) - 1)]
-    low, width, intensity = 0.0, edges[1], totals[0]
+    low = 0.0
+    width = edges[1]
+    intensity = totals[0]
     for at in range(1, len(totals)):  # XLA vectorises choices, but not a search and a look-up
         own = edges[at], edges[at + 1] - edges[at], totals[at] - totals[at - 1]
         low, width, intensity = choose(totals[at - 1] < pick * totals[-1], own, (low, width, intensity))
-    outcome = outcome_at(jump, point, low + within * width, size_words, reward_words)
+    outcome = outcome_at(jump, point, low + within * width, size_key, reward_key)
     return *outcome, jnp.log(divide(rate * width, intensity))

@@ -9,9 +9,9 @@ from typing import NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from sdeprob.arrays import Array, divide, last_not_above, namespace
-from sdeprob.problem.parts import Inset
-from sdeprob.timing.timeline import Timeline
+from sdeprob._runtime.arrays import Array, divide, last_not_above, namespace
+from sdeprob.problem.parts import OneSidedLimit
+from sdeprob.problem.time.timeline import Timeline
 
 FIRST_PAIRS = 23  # a prime, so that no round period hides between the steps of both paths
 _SMALLEST_TABLE = 256  # tables grow sixteenfold, so that other dates seldom compile anything
@@ -22,7 +22,7 @@ class Breakpoints(NamedTuple):
 
     times: Array
     passed: Array
-    inset: Array
+    side_offset: Array
     velocity: Array | None
 
 
@@ -60,7 +60,7 @@ class TimeGrid(NamedTuple):
     @classmethod
     def over(cls, timeline: Timeline, steps: int, growth: float = 1.0) -> "TimeGrid":
         """So many steps in all, or if that is too few, two in each piece."""
-        if not timeline.inset:
+        if not timeline.side_offset:
             return cls.graded(np.ptp(timeline.times), steps, growth)
         return cls.of(timeline, shared_pairs(timeline, -(-steps // 2), growth), growth)
 
@@ -73,11 +73,12 @@ class TimeGrid(NamedTuple):
         def padded(array: np.ndarray) -> np.ndarray:
             return np.pad(array, [(0, room - len(pairs))] + [(0, 0)] * (array.ndim - 1), "edge")
 
-        times, indices = padded(timeline.times), padded(np.r_[0, 2 * np.cumsum(pairs)].astype(np.int32))
+        times = padded(timeline.times)
+        indices = padded(np.r_[0, 2 * np.cumsum(pairs)].astype(np.int32))
         passed = padded(timeline.passed) if timeline.is_sharp.any() or is_fixed else None
-        table = Breakpoints(times, passed, np.asarray(timeline.inset), timeline.velocity)
+        table = Breakpoints(times, passed, np.asarray(timeline.side_offset), timeline.velocity)
         log_growth = padded(math.log(growth) * graded_shares(timeline, growth))
-        return cls(times - times[0], indices, log_growth, table if timeline.inset else None)
+        return cls(times - times[0], indices, log_growth, table if timeline.side_offset else None)
 
     @property
     def pairs(self) -> Array:
@@ -95,9 +96,13 @@ class TimeGrid(NamedTuple):
 
     def elapsed(self, index: Array, piece: Array = None) -> Array:
         """The time after so many steps."""
-        xp, piece = namespace(self, index), self.piece(index) if piece is None else piece
-        edges, indices, rate = xp.asarray(self.edges), xp.asarray(self.indices), xp.asarray(self.log_growth)[piece]
-        taken, count = xp.asarray(index) - indices[piece], indices[piece + 1] - indices[piece]
+        xp = namespace(self, index)
+        piece = self.piece(index) if piece is None else piece
+        edges = xp.asarray(self.edges)
+        indices = xp.asarray(self.indices)
+        rate = xp.asarray(self.log_growth)[piece]
+        taken = xp.asarray(index) - indices[piece]
+        count = indices[piece + 1] - indices[piece]
         # Both reciprocals are the same for all the paths in a piece, which then need no division of their own.
         share = taken.astype(float) * divide(1.0, count.astype(float))
         within = xp.where(rate > 0, xp.expm1(rate * xp.minimum(share, 1)) * divide(1.0, xp.expm1(rate)), share)
@@ -109,8 +114,10 @@ class TimeGrid(NamedTuple):
         return start, middle, end
 
     @property
-    def inset(self) -> Inset | None:
-        return None if self.breakpoints is None else Inset(self.breakpoints.inset, self.breakpoints.velocity)
+    def side_offset(self) -> OneSidedLimit | None:
+        return (
+            None if self.breakpoints is None else OneSidedLimit(self.breakpoints.side_offset, self.breakpoints.velocity)
+        )
 
     def step_after(self, pairs: Array) -> tuple[Array, Array]:
         """The start and the length of the step that follows so many pairs, or of the last."""
@@ -131,8 +138,10 @@ def piece_weights(timeline: Timeline, growth: float = 1.0, fewest: float = FIRST
 
 def shared_pairs(timeline: Timeline, pairs: int, growth: float) -> np.ndarray:
     """For each piece, at least one of so many pairs. Short pieces get equally many, so a pulse has even steps."""
-    weights, total = piece_weights(timeline, growth), max(pairs, timeline.pieces)
-    wanted, is_short = weights * total / weights.sum(), weights < 1.001 / FIRST_PAIRS
+    weights = piece_weights(timeline, growth)
+    total = max(pairs, timeline.pieces)
+    wanted = weights * total / weights.sum()
+    is_short = weights < 1.001 / FIRST_PAIRS
     counts = np.where(is_short, np.maximum(np.rint(wanted), 1), 1)
     if (total - counts[is_short].sum()) < max(wanted[~is_short].sum() / 2, (~is_short).sum()):
         counts = np.where(is_short, np.maximum(np.floor(wanted), 1), 1)

@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from sdeprob.arrays import Array
-from sdeprob.caching import kept_with_first
+from sdeprob._runtime.arrays import Array
+from sdeprob._runtime.caching import kept_with_first
 from sdeprob.problem.problem import FullProblem
 from sdeprob.simulation.backends import map_paths
 from sdeprob.simulation.loops import Loops

@@ -10,13 +10,14 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array
 
-from sdeprob.caching import kept_with_first
-from sdeprob.devices import chosen_devices, is_accelerated, jit_on_one_core
+from sdeprob._runtime.caching import kept_with_first
+from sdeprob._runtime.compiling import jit_on_one_core
+from sdeprob._runtime.devices import chosen_devices, is_accelerated
+from sdeprob._runtime.threads import THREADS, in_threads
+from sdeprob._tracing.batching import over_paths
 from sdeprob.problem.problem import FullProblem
-from sdeprob.simulation.batching import over_paths
 from sdeprob.simulation.loops import Loops
 from sdeprob.simulation.mapping import PathFunction, PathMap
-from sdeprob.threads import THREADS, in_threads
 
 # Takes the problem, the shared arrays, and one chunk's own arrays and indices, and gives the function's results.
 ChunkRunner = Callable[[FullProblem, Any, Any, Array], Any]

@@ -5,25 +5,25 @@ from typing import Any
 
 import numpy as np
 
+from sdeprob.accuracy.black_box import BlackBoxEstimator
+from sdeprob.accuracy.capabilities import CAPABILITIES, not_taken
+from sdeprob.accuracy.estimator import BuiltIn, Estimator, Outcome
+from sdeprob.accuracy.problem import Problem
+from sdeprob.accuracy.solution import Task
+from sdeprob.accuracy.solver import Solver
 from sdeprob.errors import BudgetError, ModelError, SolverError, UndefinedCoefficientError
 from sdeprob.problem.problem import FullProblem
 from sdeprob.problem.values import suggestion
-from sdeprob.solvers.black_box.estimator import BlackBoxEstimator
-from sdeprob.solvers.capabilities import CAPABILITIES, not_taken
-from sdeprob.solvers.estimator import BuiltIn, Estimator, Outcome
-from sdeprob.solvers.finite.categorical import CategoricalDP
-from sdeprob.solvers.finite.sketches import SketchTD
+from sdeprob.solvers.bellman.generator.estimator import GeneratorEstimator
+from sdeprob.solvers.chains.categorical import CategoricalDP
 from sdeprob.solvers.flows import JKO, SVGD, Langevin
-from sdeprob.solvers.gridded.solution import REGION
+from sdeprob.solvers.grid_solution import REGION
 from sdeprob.solvers.hjb import HJB
 from sdeprob.solvers.monte_carlo import MonteCarlo
+from sdeprob.solvers.monte_carlo.splitting.estimator import TailEstimator
 from sdeprob.solvers.neural import NeuralQuantiles
-from sdeprob.solvers.problem import Problem
-from sdeprob.solvers.protocol import Solver
-from sdeprob.solvers.scattered.estimator import GeneratorEstimator
-from sdeprob.solvers.sketch_dp import SketchDP
-from sdeprob.solvers.solution import Task
-from sdeprob.solvers.splitting.estimator import TailEstimator
+from sdeprob.solvers.sketch_dp.chain import SketchTD
+from sdeprob.solvers.sketch_dp.solver import SketchDP
 
 FOR_MODELS: tuple[type[BuiltIn], ...] = (MonteCarlo, HJB, SketchDP, JKO, SVGD, Langevin, NeuralQuantiles)
 _FOR_CHAINS: tuple[type[BuiltIn], ...] = (MonteCarlo, SketchDP, CategoricalDP, SketchTD)
@@ -122,7 +122,8 @@ def _applicable(kinds: tuple[type[BuiltIn], ...], task: Task) -> list[Estimator]
 
 
 def _first_to_converge(estimators: list[Estimator], budget: float, progress: bool | None) -> Outcome:
-    outcomes, failures = [], []
+    outcomes = []
+    failures = []
     for estimator in estimators:
         try:
             outcome = estimator.solve(budget * (1 if estimator is estimators[-1] else 0.7), progress)

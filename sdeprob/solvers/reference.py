@@ -5,14 +5,15 @@ from typing import NamedTuple
 
 import numpy as np
 
+from sdeprob.accuracy.solution import Task
 from sdeprob.laws.quantiles import QuantileFunction, concatenated
 from sdeprob.simulation.time_grid import TimeGrid
 from sdeprob.simulation.time_scales import rates_at
 from sdeprob.solvers.monte_carlo import MonteCarlo
 from sdeprob.solvers.monte_carlo.estimator import PathEstimator
-from sdeprob.solvers.solution import Task
 
-MOST_CHECKS, _MOST_STEPS = 18, 96
+MOST_CHECKS = 18
+_MOST_STEPS = 96
 _LIFETIMES = 0.7  # of a transition. Errors of fitting are amplified by 1 / (1 - exp(-0.7)), which is 2.
 
 
@@ -29,7 +30,8 @@ def reference_for(task: Task, tol: float, budget: float, rows: np.ndarray | None
     """At these rows of the task's starts, or by default at evenly spaced ones."""
     rows = np.unique(np.linspace(0, len(task.starts) - 1, MOST_CHECKS).round().astype(int) if rows is None else rows)
     times = task.start_times[rows]
-    rows, runs = rows[np.argsort(times, kind="stable")], []
+    rows = rows[np.argsort(times, kind="stable")]
+    runs = []
     for t in np.unique(times):
         starts = task.starts[rows[task.start_times[rows] == t]]
         paths = PathEstimator(MonteCarlo(), Task(task.problem.restarted(t), starts, tol, ~task.key))
@@ -38,7 +40,9 @@ def reference_for(task: Task, tol: float, budget: float, rows: np.ndarray | None
     laws = concatenated([run.solution.law for run in runs])
     errors = np.concatenate([run.solution.error for run in runs])
 
-    problem, sizes, discount = task.problem, runs[0].sizes, rates_at(task.problem, task.starts).discount
+    problem = task.problem
+    sizes = runs[0].sizes
+    discount = rates_at(task.problem, task.starts).discount
     span = sizes.until or float(problem.horizon - problem.t0)
     duration = min(
         _LIFETIMES / discount if discount > 0 else math.inf,

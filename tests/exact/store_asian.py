@@ -2,10 +2,10 @@
 
 import json
 import math
-from pathlib import Path
 
 import numpy as np
 
+from tests import DATA
 from tests.exact.positive import asian
 
 if __name__ == "__main__":
@@ -14,4 +14,4 @@ if __name__ == "__main__":
         law = asian(mu=mu, s=s, T=T, x0=x0)
         z = law.mean * np.exp(s * math.sqrt(T / 3) * np.linspace(-4.2, 4.8, 73))
         stored[f"{mu=} {s=} {T=} {x0=}"] = {"z": z.tolist(), "cdf": law.cdf(z).tolist()}
-    (Path(__file__).parents[1] / "data" / "asian_cdf.json").write_text(json.dumps(stored) + "\n")
+    (DATA / "asian_cdf.json").write_text(json.dumps(stored) + "\n")

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from sdeprob.arrays import Array, divide, root
+from sdeprob._runtime.arrays import Array, divide, root
 from sdeprob.problem.parts import Absorber, Level
 from sdeprob.problem.problem import FullProblem
 from sdeprob.problem.tracing import Point
@@ -37,7 +37,8 @@ class Absorption(Event):
     def on_step(self, problem: FullProblem, step: Step, memory: Crossing, origin: Origin) -> tuple[Step, Crossing]:
         if not problem.barriers:
             return step, memory
-        start, end = problem.within_step(step.start), problem.within_step(step.end)
+        start = problem.within_step(step.start)
+        end = problem.within_step(step.end)
         if problem.noise is None:
             chance = reduce(jnp.logical_or, (barrier.excess(end) > 0 for barrier in problem.barriers))
         else:
@@ -50,13 +51,15 @@ class Absorption(Event):
     def after_discontinuity(
         self, problem: FullProblem, state: PathState, due: Due | None, memory: Crossing
     ) -> tuple[PathState, Crossing]:
-        point, ending, schedule = state.point(problem), jnp.int32(ALIVE), len(problem.schedules)
+        point = state.point(problem)
+        ending = jnp.int32(ALIVE)
+        schedule = len(problem.schedules)
         for which, absorber in reversed(list(enumerate(problem.absorbers))):  # so that the first one listed wins a tie
             if absorber.schedule is None:
                 ending = jnp.where(is_beyond(problem, absorber, problem.within_step(point)), which, ending)
             elif due is not None:
                 schedule -= 1
-                on_date = dataclasses.replace(problem, inset=None).floored(point._replace(t=due.t))
+                on_date = dataclasses.replace(problem, side_offset=None).floored(point._replace(t=due.t))
                 ending = jnp.where((due.count[schedule] > 0) & (absorber.excess(on_date) > 0), which, ending)
         ending = jnp.where(state.is_alive, ending, state.ending)
         return state._replace(ending=ending), memory._replace(length=jnp.zeros(()))
@@ -66,8 +69,9 @@ class Absorption(Event):
         if problem.barriers:
             crossed = _at_the_crossing(problem.in_step(problem.t0 + state.elapsed, memory.length), state, memory)
             ended = choose(memory.length > 0, crossed, state)
-        point, words = problem.floored(ended.point(problem)), jnp.stack(state.origin.words)
-        payment = jnp.stack([absorber.payment.draw(point, words) for absorber in problem.absorbers])[ended.ending]
+        point = problem.floored(ended.point(problem))
+        key_data = jnp.stack(state.origin.key_data)
+        payment = jnp.stack([absorber.payment.draw(point, key_data) for absorber in problem.absorbers])[ended.ending]
         return choose(~state.is_alive & (state.ending < len(problem.absorbers)), ended.paid(payment), state)
 
 
@@ -96,9 +100,14 @@ def _at_the_crossing(problem: FullProblem, state: PathState, last: Crossing) -> 
     """Given that the last step crossed: which barrier, when, and at what state."""
     first = state.point(problem)
     final = problem.point(first.t + last.length, last.end)._replace(accrued=first.accrued, discount=first.discount)
-    start, end, ranks, shares, states = problem.within_step(first), problem.within_step(final), [], [], []
+    start = problem.within_step(first)
+    end = problem.within_step(final)
+    ranks = []
+    shares = []
+    states = []
     for barrier in problem.barriers:
-        before, after = jnp.maximum(-barrier.excess(start), 0), abs(barrier.excess(end))
+        before = jnp.maximum(-barrier.excess(start), 0)
+        after = abs(barrier.excess(end))
         share = _hitting_fraction(before, after, _variance(problem, barrier, start) * last.length, state.origin)
         exponent = _exponent(problem, barrier, start, end, last.length)
         ranks.append(jnp.where(exponent > 0, 2 + exponent, divide(before, before + after)))  # certain ones come first
@@ -122,7 +131,8 @@ def _variance(problem: FullProblem, absorber: Absorber, point: Point) -> Array:
 
 
 def _exponent(problem: FullProblem, absorber: Absorber, start: Point, end: Point, length: Array) -> Array:
-    before, after = absorber.excess(start), absorber.excess(end)
+    before = absorber.excess(start)
+    after = absorber.excess(end)
     # Each distance is measured in the noise at its own end, which follows curvature to first order.
     variance = root(_variance(problem, absorber, start) * _variance(problem, absorber, end)) * length
     # Where the variance is the same for all paths, so is its reciprocal, and no path needs a division of its own.

@@ -5,7 +5,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax.scipy.special import erfc
 
-from sdeprob.arrays import Array, divide, root
+from sdeprob._runtime.arrays import Array, divide, root
 from sdeprob.problem.parts import Level, Track
 from sdeprob.problem.problem import FullProblem
 from sdeprob.problem.tracing import Point
@@ -46,7 +46,8 @@ class RunningExtremes(Event):
 
 def _peak(problem: FullProblem, track: Track, step: Step) -> Array:
     """The greatest value of `sign * of` within the step."""
-    start, end = problem.floored(step.start), problem.floored(step.end)
+    start = problem.floored(step.start)
+    end = problem.floored(step.end)
     first, last = (track.sign * track.of(point) for point in (start, end))
     early, late = (problem.loading(point, track.normal(point)) for point in (start, end))
     variance = step.length * ((early**2).sum() + (late**2).sum()) / 2

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from sdeprob.arrays import Array, divide
+from sdeprob._runtime.arrays import Array, divide
 from sdeprob.problem.parts import Jump
 from sdeprob.problem.problem import FullProblem
 from sdeprob.problem.tracing import Point
@@ -40,7 +40,8 @@ class PoissonJumps(Event):
 
     def on_step(self, problem: FullProblem, step: Step, memory: Hazards, origin: Origin) -> tuple[Step, Hazards]:
         rates = _mean_rates(problem, step)
-        is_valid, tilted = reduce(jnp.minimum, rates) >= 0, memory.tilted(rates)
+        is_valid = reduce(jnp.minimum, rates) >= 0
+        tilted = memory.tilted(rates)
         left = tuple(hazard - step.length * rate for hazard, rate in zip(memory.left, tilted, strict=True))
         if memory.tilts:
             step = step._replace(log_ratio=step.length * (sum(tilted) - sum(rates)))
@@ -50,13 +51,15 @@ class PoissonJumps(Event):
     def occur(
         self, problem: FullProblem, state: PathState, step: Step, memory: Hazards, origin: Origin
     ) -> tuple[PathState, Hazards]:
-        before, rates = problem.confined(state.point(problem)), memory.tilted(_mean_rates(problem, step))
-        *words, bits = (threefry.hashed(origin.words, state.interruptions, np.uint32(use)) for use in range(3))
+        before = problem.confined(state.point(problem))
+        rates = memory.tilted(_mean_rates(problem, step))
+        *key_data, bits = (threefry.hashed(origin.key_data, state.interruptions, np.uint32(use)) for use in range(3))
         leading = list(bits)  # for the size, and for the gap
         for place, word in enumerate(() if origin.early_jumps is None else origin.early_jumps):
             leading[place % 2] = jnp.where(state.interruptions == place // 2, word, leading[place % 2])
         earlier = tuple(hazard + step.length * rate for hazard, rate in zip(memory.left, rates, strict=True))
-        waits, keys = _waits(problem, step.start, memory._replace(left=earlier)), list(map(jnp.stack, words))
+        waits = _waits(problem, step.start, memory._replace(left=earlier))
+        keys = list(map(jnp.stack, key_data))
         outcomes: list[tuple[Array, ...]] = [
             tilted_outcome(jump, origin.tilt.jumps[kind], before, *keys)
             if memory.tilts
@@ -73,11 +76,11 @@ class PoissonJumps(Event):
         return moved, memory._replace(left=left)
 
 
-def _outcome(jump: Jump, point: Point, bits: Array, size_words: Array, reward_words: Array) -> tuple[Array, Array]:
+def _outcome(jump: Jump, point: Point, bits: Array, size_key: Array, reward_key: Array) -> tuple[Array, Array]:
     """As `Jump.outcome`. The bits decide the size, or if that is certain the reward."""
-    size = drawn_by_inversion(jump.size.draw, bits, point, size_words)
+    size = drawn_by_inversion(jump.size.draw, bits, point, size_key)
     pay = jump.reward.draw if jump.size.is_random else partial(drawn_by_inversion, jump.reward.draw, bits)
-    return jump.displacement(size, point.x.size), pay(point, reward_words, size)
+    return jump.displacement(size, point.x.size), pay(point, reward_key, size)
 
 
 def _waits(problem: FullProblem, point: Point, hazards: Hazards) -> list[Array]:
@@ -90,5 +93,6 @@ def _waits(problem: FullProblem, point: Point, hazards: Hazards) -> list[Array]:
 
 
 def _mean_rates(problem: FullProblem, step: Step) -> list[Array]:
-    start, end = problem.confined(step.start), problem.confined(step.end)
+    start = problem.confined(step.start)
+    end = problem.confined(step.end)
     return [(jump.rate(start) + jump.rate(end)) / 2 for jump in problem.jumps]

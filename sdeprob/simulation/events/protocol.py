@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import PRNGKeyArray
 
-from sdeprob.arrays import Array, as_key
-from sdeprob.problem.custom_events import CustomEvent
+from sdeprob._runtime.arrays import Array, as_key
+from sdeprob.problem.events import CustomEvent
 from sdeprob.problem.problem import FullProblem
 from sdeprob.problem.tracing import Point
 from sdeprob.simulation import threefry
@@ -61,7 +61,7 @@ class Event(CustomEvent):
         A path and its coarse path get the same key for the same counter, which keeps their distance a measure of bias.
         """
         stream = np.uint32(_FIRST_STREAM + self._number)
-        return as_key(jnp.stack(threefry.hashed(origin.words, jnp.asarray(counter, np.uint32), stream)))
+        return as_key(jnp.stack(threefry.hashed(origin.key_data, jnp.asarray(counter, np.uint32), stream)))
 
     def numbered(self, number: int) -> Self:
         event = copy.copy(self)

@@ -4,7 +4,7 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from sdeprob.arrays import divide, root
+from sdeprob._runtime.arrays import divide, root
 from sdeprob.problem.problem import FullProblem
 from sdeprob.simulation.events.absorption import is_beyond
 from sdeprob.simulation.events.protocol import Event, Step
@@ -19,10 +19,12 @@ class Reflection(Event):
 
     def on_step(self, problem: FullProblem, step: Step, memory: Any, origin: Origin) -> tuple[Step, Any]:
         """The push is the maximum of the Brownian bridge beyond the level (Lépingle, 1995)."""
-        start, end = problem.within_step(step.start), step.end
+        start = problem.within_step(step.start)
+        end = step.end
         for channel, reflector in enumerate(problem.reflectors):
             level = reflector.level
-            normal, beyond = level.normal(len(end.x)), level(problem.within_step(end))
+            normal = level.normal(len(end.x))
+            beyond = level(problem.within_step(end))
             if problem.noise is not None:
                 load = problem.loading(start, normal)
                 variance = (load**2).sum()
@@ -38,8 +40,10 @@ class Reflection(Event):
         self, problem: FullProblem, state: PathState, due: Due | None, memory: Any
     ) -> tuple[PathState, Any]:
         """A path beyond a level is moved onto it and paid for the move, unless it is beyond a barrier too."""
-        point, paid = problem.within_step(state.point(problem)), jnp.zeros(())
-        stays, x = jnp.array([is_beyond(problem, barrier, point) for barrier in problem.barriers], bool).any(), state.x
+        point = problem.within_step(state.point(problem))
+        paid = jnp.zeros(())
+        stays = jnp.array([is_beyond(problem, barrier, point) for barrier in problem.barriers], bool).any()
+        x = state.x
         for reflector in problem.reflectors:
             push = reflector.level(point)
             is_pushed = (push > 0) & ~stays

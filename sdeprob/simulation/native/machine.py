@@ -57,11 +57,15 @@ def subnormals_as_zero(code: Code, processor: Processor) -> Iterator[None]:
         code.statement(code.call("llvm.x86.sse.stmxcsr", "void", [("ptr", saved)]))
         mode = code.impure(f"or i32 {code.impure(f'load i32, ptr {saved}')}, {_X86_FLUSH_TO_ZERO}")
         code.statement(f"store i32 {mode}, ptr {changed}")
-        setter, new, old = "llvm.x86.sse.ldmxcsr", ("ptr", changed), ("ptr", saved)
+        setter = "llvm.x86.sse.ldmxcsr"
+        new = ("ptr", changed)
+        old = ("ptr", saved)
     else:
         saved = code.impure(code.call("llvm.aarch64.get.fpcr", "i64", []))
         changed = code.impure(f"or i64 {saved}, {_ARM_FLUSH_TO_ZERO}")
-        setter, new, old = "llvm.aarch64.set.fpcr", ("i64", changed), ("i64", saved)
+        setter = "llvm.aarch64.set.fpcr"
+        new = ("i64", changed)
+        old = ("i64", saved)
     code.statement(code.call(setter, "void", [new]))
     yield
     code.statement(code.call(setter, "void", [old]))

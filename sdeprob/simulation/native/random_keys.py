@@ -32,8 +32,8 @@ def _hashed(key: Scalar, counter: Scalar) -> tuple[Scalar, Scalar]:
     return threefry.rounds(_words(key), counter.like(0), counter)
 
 
-def _wrap(result: Spec, words: Tensor, *, impl: Any) -> Tensor:
-    return tabulated(result, lambda position: _joined(words[(*position, 0)], words[(*position, 1)]))
+def _wrap(result: Spec, key_data: Tensor, *, impl: Any) -> Tensor:
+    return tabulated(result, lambda position: _joined(key_data[(*position, 0)], key_data[(*position, 1)]))
 
 
 def _unwrap(result: Spec, keys: Tensor) -> Tensor:

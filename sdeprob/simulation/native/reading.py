@@ -13,7 +13,7 @@ import jax
 import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal
 
-from sdeprob.jaxprs import PATH_AXIS, equations, scan_layout
+from sdeprob._tracing.jaxprs import PATH_AXIS, equations, scan_layout
 from sdeprob.simulation.native import indexing, random_keys, reductions
 from sdeprob.simulation.native.arithmetic import ELEMENTWISE
 from sdeprob.simulation.native.program import Block, Branch, Loop, Operation, Program, Unsupported, Value
@@ -231,8 +231,8 @@ class _Reader:
 def as_stored(array: Any, dtype: np.dtype) -> np.ndarray:
     """Returns an input or a constant as the kernel reads it from memory."""
     if isinstance(array, jax.Array) and jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key):
-        words = np.asarray(jax.random.key_data(array), np.uint64)
-        array = words[..., 0] << np.uint64(32) | words[..., 1]
+        key_data = np.asarray(jax.random.key_data(array), np.uint64)
+        array = key_data[..., 0] << np.uint64(32) | key_data[..., 1]
     return np.asarray(array, dtype, order="C")
 
 

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from sdeprob.arrays import Array
+from sdeprob._runtime.arrays import Array
 
 _MOST_LIFETIMES = 100
 
@@ -32,10 +32,12 @@ def fixed_point(
     """
     last = remaining = math.inf
     for elapsed in np.arange(0, _MOST_LIFETIMES, lifetimes):
-        before, values = values, backup(values)
+        before = values
+        values = backup(values)
         change = distance(values, before)
         contraction = np.clip(change / (last or math.inf), math.exp(-lifetimes), _SLOWEST)
-        last, remaining = change, float(change * contraction / (1 - contraction))
+        last = change
+        remaining = float(change * contraction / (1 - contraction))
         if not remaining >= accuracy and elapsed >= least:
             break
     return values, remaining
@@ -46,7 +48,8 @@ def anderson(backup: Callable[[Array], tuple[Array, Any]], values: Array, steps:
 
     `backup` gives the new values and anything to record. The result is the last values, and all the records.
     """
-    memory, floor = min(_MEMORY, max(steps - 1, 1)), 1e3 * jnp.finfo(values.dtype).eps
+    memory = min(_MEMORY, max(steps - 1, 1))
+    floor = 1e3 * jnp.finfo(values.dtype).eps
 
     def step(carry: tuple[Array, Array, Array], index: Array) -> tuple[Any, Any]:
         values, results, changes = carry

@@ -5,22 +5,24 @@ at the temperature `2c`. The target sets `c`, as its own Stein kernel, which mak
 """
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import jax.numpy as jnp
 import numpy as np
 from scipy.special import ndtri
 
-from sdeprob.arrays import Array, divide, middle_levels, namespace
-from sdeprob.devices import is_accelerated
-from sdeprob.solvers.bellman.operators import TransitionOperator
+from sdeprob._runtime.arrays import Array, divide, middle_levels, namespace
+from sdeprob._runtime.devices import is_accelerated
+from sdeprob._runtime.threads import in_threads
+from sdeprob.solvers.bellman.transitions.operator import TransitionOperator
 from sdeprob.solvers.flows.history import Recorder
-from sdeprob.solvers.flows.particles import cell_means
-from sdeprob.threads import in_threads
 
-_ROWS, _ACCELERATED_ROWS = 4, 256  # at a time; one size, so that finer meshes compile nothing
+# at a time; one size, so that finer meshes compile nothing
+_ROWS = 4
+_ACCELERATED_ROWS = 256
 _LEAST_GAP = 1e-5  # over the number of particles; the entropy needs distinct ones
-_ARRIVED, _MOST_STEPS = 3e-4, 24
+_ARRIVED = 3e-4
+_MOST_STEPS = 24
 _AT_AN_ATOM = 2e-3
 
 
@@ -31,7 +33,8 @@ class Energy(NamedTuple):
     @classmethod
     def around(cls, targets: np.ndarray) -> "Energy":
         minimum = standardised(targets)
-        below, above = -np.cumsum(minimum, -1)[:, :-1], np.cumsum(minimum[:, ::-1], -1)[:, -2::-1]
+        below = -np.cumsum(minimum, -1)[:, :-1]
+        above = np.cumsum(minimum[:, ::-1], -1)[:, -2::-1]
         return cls(minimum, np.where(minimum[:, 1:] < 0, below, above))
 
     @property
@@ -50,7 +53,8 @@ Step = Callable[[Array, Energy], Array]
 
 def standardised(particles: np.ndarray) -> np.ndarray:
     """With mean 0 and variance near 1, and distinct. Equal particles become a Gaussian."""
-    count, deviation = particles.shape[-1], (particles - particles[:, :1]).std(-1, keepdims=True)
+    count = particles.shape[-1]
+    deviation = (particles - particles[:, :1]).std(-1, keepdims=True)
     gaps = divide(np.diff(particles), deviation, np.diff(ndtri(middle_levels(count))))
     places = np.cumsum(np.maximum(gaps, _LEAST_GAP / count), -1)
     places = np.c_[np.zeros(len(places)), places]
@@ -61,8 +65,12 @@ class Descent:
     """The `Flow` of a step that descends the energy."""
 
     def __init__(self, step: Step, particles: np.ndarray, recorder: Recorder, *, records_energy: bool = False):
-        self._step, self._records_energy, self._recorder = step, records_energy, recorder
-        self._particles, self._z, self.residual = particles, standardised(particles), 0.0
+        self._step = step
+        self._records_energy = records_energy
+        self._recorder = recorder
+        self._particles = particles
+        self._z = standardised(particles)
+        self.residual = 0.0
 
     def sweep(self, operator: TransitionOperator) -> np.ndarray:
         self._advance(operator(self._particles), steps=1)
@@ -83,7 +91,8 @@ class Descent:
 
     def _advance(self, returns: np.ndarray, steps: int) -> np.ndarray:
         targets = cell_means(returns, self._z.shape[-1])
-        energy, before = Energy.around(targets), self._z
+        energy = Energy.around(targets)
+        before = self._z
         self._z = self._moved(before, energy, steps)
         self._particles = _placed(self._z, targets)
         energies = np.c_[energy.energy(before), energy.energy(self._z)] if self._records_energy else None
@@ -117,3 +126,32 @@ def _placed(z: np.ndarray, targets: np.ndarray) -> np.ndarray:
 
 def padded(values: Array, before: int, after: int) -> Array:
     return jnp.pad(values, [(0, 0)] * (values.ndim - 1) + [(before, after)])
+
+
+# MERGED:
+# A law as sorted particles of equal mass, one row for each state, and what moves them.
+
+
+_ROUNDING = 1e-13
+
+
+class Flow(Protocol):
+    """Holds the particles at all points of a basis. `residual` is its largest miss of a target."""
+
+    residual: float
+
+    def sweep(self, operator: TransitionOperator) -> np.ndarray:
+        """One step towards the operator's fixed point."""
+
+    def step_back(self, operator: TransitionOperator) -> np.ndarray:
+        """Move to the backed-up law, one transition earlier in time."""
+
+    def read(self, returns: np.ndarray) -> np.ndarray:
+        """The particles at other states, from draws of their backed-up law."""
+
+
+def cell_means(draws: np.ndarray, count: int) -> np.ndarray:
+    """The `count` particles nearest in W₂ to each row. Those that differ only by rounding are made equal."""
+    means = np.sort(draws, axis=-1).reshape(len(draws), count, -1).mean(-1)
+    is_new = np.diff(means, prepend=-np.inf) > _ROUNDING * abs(means)
+    return np.take_along_axis(means, np.maximum.accumulate(is_new * np.arange(count), axis=-1), -1)

@@ -10,9 +10,9 @@ import numpy as np
 from jaxtyping import Float
 from scipy.special import ndtr, ndtri
 
-from sdeprob.arrays import Array, divide, renewed
-from sdeprob.laws.standardised import LEVELS, Readout
-from sdeprob.solvers.bellman.generator import SHOWN, GeneratorOperator, Weights
+from sdeprob._runtime.arrays import Array, divide, renewed
+from sdeprob.solvers.bellman.generator.operator import SHOWN, GeneratorOperator, Weights
+from sdeprob.solvers.bellman.generator.standardised import LEVELS, Readout
 
 _LEAST_GAP = 0.01  # of a Gaussian's
 
@@ -30,9 +30,11 @@ class Cells(NamedTuple):
 
     def interpolation(self, scores: np.ndarray, points: int) -> Float[Array, "particle score"]:
         """By polynomials through so many particles, and beyond the outer ones by lines."""
-        count, inside = len(self.scores), np.clip(scores, *self.scores[[0, -1]])
+        count = len(self.scores)
+        inside = np.clip(scores, *self.scores[[0, -1]])
         first = np.clip(np.searchsorted(self.scores, inside) - points // 2, 0, count - points)
-        near, matrix = first + np.arange(points)[:, None], np.zeros((count, len(scores)))
+        near = first + np.arange(points)[:, None]
+        matrix = np.zeros((count, len(scores)))
         for own, row in enumerate(near):
             others = self.scores[np.delete(near, own, 0)]
             matrix[row, np.arange(len(scores))] = ((inside - others) / (self.scores[row] - others)).prod(0)
@@ -46,7 +48,8 @@ class Cells(NamedTuple):
 def cells_of(count: int) -> Cells:
     reach = 1.2 + 0.4 * np.log2(count)  # the outer cells then hold about `1 / count²` each
     edges = np.linspace(-reach, reach, count - 1)
-    masses, density = np.diff(ndtr(edges), prepend=0, append=1), np.exp(-(edges**2) / 2) / np.sqrt(2 * np.pi)
+    masses = np.diff(ndtr(edges), prepend=0, append=1)
+    density = np.exp(-(edges**2) / 2) / np.sqrt(2 * np.pi)
     scores = -np.diff(density, prepend=0, append=0) / masses
     return Cells(edges, masses, scores, density * np.diff(scores))
 
@@ -103,17 +106,21 @@ class Particles(eqx.Module):
     def mover(
         self, operator: GeneratorOperator, length: Array
     ) -> Callable[[Weights, Weights | None], tuple[Weights, Any]]:
-        cells, between, rate = self.cells, self.cells.interpolation(self.cells.edges, 2), operator.rate[:, None]
+        cells = self.cells
+        between = self.cells.interpolation(self.cells.edges, 2)
+        rate = operator.rate[:, None]
 
         def move(weights: Weights, drift: Weights | None) -> tuple[Weights, Any]:
             weights = weights / self.units
             fitted = cells.scores + operator.values @ weights
             loadings = operator.v[..., None] + operator.w[..., None] * (fitted @ between)[:, None]
             temperature = ((loadings + operator.slopes @ (weights @ between)) ** 2).sum(1)
-            z, source = ordered(fitted, cells), operator.generated @ weights
+            z = ordered(fitted, cells)
+            source = operator.generated @ weights
             source += 0 if drift is None else operator.values @ (drift / self.units)
             dynamics = Dynamics(source, rate, temperature)
-            moved, shown = self.step(z, dynamics, cells, length), Dynamics(*(part[:SHOWN] for part in dynamics))
+            moved = self.step(z, dynamics, cells, length)
+            shown = Dynamics(*(part[:SHOWN] for part in dynamics))
             energies = jnp.stack([shown.energy(one[:SHOWN], cells) for one in (z, moved)], -1)
             return operator.test @ (moved - fitted) * self.units, energies
 

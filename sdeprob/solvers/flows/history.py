@@ -5,13 +5,15 @@ from typing import TYPE_CHECKING, Any
 import equinox as eqx
 import numpy as np
 
-from sdeprob.axes import finished, literal, next_colour, panels
 from sdeprob.laws import export
+from sdeprob.laws.axes import finished, literal, next_colour, panels
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-_MOST_STATES, _MOST_PARTICLES, _MOST_LINES = 5, 256, 32
+_MOST_STATES = 5
+_MOST_PARTICLES = 256
+_MOST_LINES = 32
 
 
 class FlowHistory(eqx.Module):
@@ -34,7 +36,8 @@ class FlowHistory(eqx.Module):
         from matplotlib.ticker import MaxNLocator
 
         left, *right = panels(ax, 1, 2, (9, 3.3), sharex=True)
-        shown, colour = self.snapshots[:, state, _ranks(self.snapshots.shape[-1], _MOST_LINES)], next_colour(left)
+        shown = self.snapshots[:, state, _ranks(self.snapshots.shape[-1], _MOST_LINES)]
+        colour = next_colour(left)
         left.plot(shown, color=colour, linewidth=0.7)[0].set_label(literal(label))
         left.set(
             xlabel="iteration", ylabel=f"particles at state {', '.join(f'{x:.3g}' for x in self.states[state, :3])}"
@@ -72,9 +75,13 @@ class Recorder:
     def __init__(self, points: np.ndarray, weights: np.ndarray, starts: np.ndarray, particles: np.ndarray):
         chosen = starts[_ranks(len(starts), _MOST_STATES), None]
         self.shown = np.unique((abs(points - chosen) / np.ptp(points, axis=0)).sum(-1).argmin(-1))
-        self._states, self._weights, self._last = points[self.shown], weights, particles
+        self._states = points[self.shown]
+        self._weights = weights
+        self._last = particles
         self._kept = np.ix_(self.shown, _ranks(particles.shape[-1], _MOST_PARTICLES))
-        self._snapshots, self._changes, self._energies = [particles[self._kept]], list[float](), list[np.ndarray]()
+        self._snapshots = [particles[self._kept]]
+        self._changes = list[float]()
+        self._energies = list[np.ndarray]()
 
     def distance(self, one: np.ndarray, other: np.ndarray) -> float:
         return float(self._weights @ abs(one - other).mean(-1))

@@ -8,21 +8,22 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from sdeprob.arrays import Array
-from sdeprob.solvers.bellman.operators import TransitionPlan
-from sdeprob.solvers.flows.descent import Descent, Energy, padded
+from sdeprob._runtime.arrays import Array
+from sdeprob._runtime.compiling import jit
+from sdeprob.pde.tridiagonal import tridiagonal_solve
+from sdeprob.solvers.bellman.transitions.operator import TransitionPlan
+from sdeprob.solvers.flows.descent import Descent, Energy, Flow, padded
 from sdeprob.solvers.flows.generator import Cells, Dynamics
 from sdeprob.solvers.flows.history import Recorder
-from sdeprob.solvers.flows.particles import Flow
 from sdeprob.solvers.flows.solver import GeneratorStep, ParticleSolver
-from sdeprob.solvers.tridiagonal import tridiagonal_solve
 
 STEP = 4.0
-_MOST_ITERATIONS, _NEWTON_STEPS = 60, 4
+_MOST_ITERATIONS = 60
+_NEWTON_STEPS = 4
 _SHARES = (1.0, 0.5, 0.1, 0.0)  # of a Newton step
 
 
-@jax.jit
+@jit
 @jax.vmap
 def proximal_step(z: Array, energy: Energy) -> Array:
     """`argmin |y - z|² / (2 STEP) + energy(y)`. On a line, the first term is the squared W₂ distance."""
@@ -34,9 +35,11 @@ def proximal_step(z: Array, energy: Energy) -> Array:
     def newton(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         y, _, count = carry
         gaps = jnp.diff(y)
-        force, stiffness = entropy_weight / gaps, entropy_weight / gaps**2
+        force = entropy_weight / gaps
+        stiffness = entropy_weight / gaps**2
         gradient = (y - z) / STEP + y + padded(force, 0, 1) - padded(force, 1, 0)
-        below, above = padded(stiffness, 1, 0), padded(stiffness, 0, 1)
+        below = padded(stiffness, 1, 0)
+        above = padded(stiffness, 0, 1)
         move = -tridiagonal_solve(-below, 1 + 1 / STEP + below + above, -above, gradient)
         strain = jnp.diff(move) / gaps
         # No gap may close, and the objective may not rise.
@@ -54,8 +57,10 @@ def jko_step(z: Array, dynamics: Dynamics, cells: Cells, length: Array) -> Array
 
     At the minimum each gap times its pressure is the entropy's weight there, and the gaps are linear in the pressures.
     """
-    shrinking, weight = 1 / (1 + length * dynamics.rate), dynamics.entropy_weight(cells).T
-    free, mobility = (shrinking * (z + length * dynamics.source)).T, (shrinking * length / cells.masses).T
+    shrinking = 1 / (1 + length * dynamics.rate)
+    weight = dynamics.entropy_weight(cells).T
+    free = (shrinking * (z + length * dynamics.source)).T
+    mobility = (shrinking * length / cells.masses).T
 
     def newton(carry: tuple[Array, Array, Array], _: None) -> tuple[tuple[Array, Array, Array], None]:
         gaps, pressure, _ = carry
@@ -108,7 +113,8 @@ class JKO(ParticleSolver):
         0.5
     """
 
-    _generator_step, _representation_sweeps = GeneratorStep(jko_step, seconds=8e-8, first_steps=48, has_energy=True), 2
+    _generator_step = GeneratorStep(jko_step, seconds=8e-8, first_steps=48, has_energy=True)
+    _representation_sweeps = 2
     _transition_plan = TransitionPlan(seconds=5e-7)
 
     def _flow(self, particles: np.ndarray, recorder: Recorder) -> Flow:

@@ -6,13 +6,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from sdeprob.arrays import Array, root
-from sdeprob.grid.marching import SLICES
-from sdeprob.solvers.bellman.operators import TransitionOperator, TransitionPlan
-from sdeprob.solvers.flows.descent import padded
+from sdeprob._runtime.arrays import Array, root
+from sdeprob.pde.marching import SLICES
+from sdeprob.solvers.bellman.transitions.operator import TransitionOperator, TransitionPlan
+from sdeprob.solvers.flows.descent import Flow, cell_means, padded
 from sdeprob.solvers.flows.generator import Cells, Dynamics, ordered
 from sdeprob.solvers.flows.history import Recorder
-from sdeprob.solvers.flows.particles import Flow, cell_means
 from sdeprob.solvers.flows.solver import GeneratorStep, ParticleSolver
 
 _SNAPSHOTS = 32
@@ -36,7 +35,9 @@ def _euler_step(z: Array, dynamics: Dynamics, cells: Cells, length: Array) -> Ar
     The mass between two particles takes every increment, so there is no sampling noise. What those carry across each
     edge of a cell gives the cells' new means, with no sorting.
     """
-    count, gaps, edges = len(cells.scores), jnp.diff(z), (z[:, 1:] + z[:, :-1]) / 2
+    count = len(cells.scores)
+    gaps = jnp.diff(z)
+    edges = (z[:, 1:] + z[:, :-1]) / 2
     # The step is short beside the time that the noise takes to cross a peak of the law.
     width = jnp.maximum(gaps / np.diff(cells.scores), 0.3 * root(z**2 @ cells.masses)[:, None])
     stiffness = (dynamics.temperature @ cells.entropy) * (width**-2 @ cells.entropy) / 2
@@ -44,7 +45,8 @@ def _euler_step(z: Array, dynamics: Dynamics, cells: Cells, length: Array) -> Ar
     reach = round(0.37 * count**0.75)  # in cells, which that noise then does not pass
     band = np.arange(-reach, reach + 1)[:, None] + np.arange(count - 1)
     near = band.clip(0, count - 2)
-    half, apart = gaps[:, near] / 2, abs(edges[:, near] - edges[:, None])
+    half = gaps[:, near] / 2
+    apart = abs(edges[:, near] - edges[:, None])
 
     def beyond(move: Array) -> Array:
         """`[node, gap nearby, edge]`: the mean of how far past the edge the gap's mass lands, if it moves that way."""
@@ -81,7 +83,8 @@ class Langevin(ParticleSolver):
         0.5
     """
 
-    _generator_step, _representation_sweeps = GeneratorStep(langevin_step, seconds=3e-7, first_steps=48, power=2.5), 3
+    _generator_step = GeneratorStep(langevin_step, seconds=3e-7, first_steps=48, power=2.5)
+    _representation_sweeps = 3
     _transition_plan = TransitionPlan(
         seconds=1e-6, paths=_SNAPSHOTS, length=0.2, per_sweep=_SNAPSHOTS, per_horizon=SLICES
     )
@@ -96,7 +99,8 @@ class _Langevin:
     residual = 0.0
 
     def __init__(self, particles: np.ndarray, recorder: Recorder):
-        self._recorder, self._count = recorder, particles.shape[-1]
+        self._recorder = recorder
+        self._count = particles.shape[-1]
         self._snapshots = [particles] * _SNAPSHOTS
 
     def sweep(self, operator: TransitionOperator) -> np.ndarray:

@@ -6,21 +6,20 @@ from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
-from sdeprob.arrays import Array, divide, middle_levels
+from sdeprob._runtime.arrays import Array, divide, middle_levels
+from sdeprob.accuracy.sizes import Size, size
 from sdeprob.laws.quantiles import QuantileFunction
 from sdeprob.problem.problem import FullProblem
-from sdeprob.solvers.bellman.generator import SHOWN
-from sdeprob.solvers.bellman.operators import Transitioning
-from sdeprob.solvers.bellman.solver import BellmanSolver
-from sdeprob.solvers.flows.estimator import FlowEstimator
+from sdeprob.solvers.bellman.forms import BellmanSolver
+from sdeprob.solvers.bellman.generator.operator import SHOWN
+from sdeprob.solvers.bellman.generator.shapes import ShapeBasis, Shapes
+from sdeprob.solvers.bellman.generator.solution import Level, values_at
+from sdeprob.solvers.bellman.nodes import Nodes
+from sdeprob.solvers.bellman.transitions.operator import Transitioning
+from sdeprob.solvers.flows.descent import Flow
 from sdeprob.solvers.flows.generator import Particles, Step, cells_of
 from sdeprob.solvers.flows.history import FlowHistory, Recorder
-from sdeprob.solvers.flows.particles import Flow
-from sdeprob.solvers.flows.transitions import through_transitions
-from sdeprob.solvers.scattered.nodes import Nodes
-from sdeprob.solvers.scattered.shapes import ShapeBasis, Shapes
-from sdeprob.solvers.scattered.solution import Level, values_at
-from sdeprob.solvers.sizes import Size, size
+from sdeprob.solvers.flows.transitions import FlowEstimator, through_transitions
 
 _FEWEST_EXPORTED = 128  # particles; with fewer, ArviZ gets draws from their law
 
@@ -68,7 +67,8 @@ class ParticleSolver(BellmanSolver):
         return Particles(first, self._generator_step.step, count, self._representation_sweeps)
 
     def _move_seconds(self, nodes: int, functions: int, motions: int) -> float:
-        count, step = self.particles or 0, self._generator_step
+        count = self.particles or 0
+        step = self._generator_step
         return nodes * (
             32 * step.seconds * (count / 32) ** step.power + count * (motions + 3) * (2e-9 + 5e-11 * functions)
         )
@@ -77,7 +77,8 @@ class ParticleSolver(BellmanSolver):
         self, problem: FullProblem, functions: ShapeBasis, nodes: Nodes, level: Level, shapes: Shapes
     ) -> FlowHistory:
         states, chosen = np.unique(nodes.states[:SHOWN], axis=0, return_index=True)
-        (wide, values), particles = values_at(functions, states), self._representation()
+        (wide, values) = values_at(functions, states)
+        particles = self._representation()
         history = shapes.history if problem.is_timed else np.r_[shapes.history, level.shapes]
         mean, variance = (level.moments[::-1] @ wide.T).swapaxes(0, 1)[..., None]
         z = np.sort(particles.cells.scores + values @ history / particles.units)

@@ -2,17 +2,16 @@
 
 import dataclasses
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from sdeprob.arrays import Array, divide
-from sdeprob.solvers.bellman.operators import TransitionPlan
-from sdeprob.solvers.flows.descent import Descent, Energy, padded
+from sdeprob._runtime.arrays import Array, divide
+from sdeprob._runtime.compiling import jit
+from sdeprob.solvers.bellman.transitions.operator import TransitionPlan
+from sdeprob.solvers.flows.descent import Descent, Energy, Flow, padded
 from sdeprob.solvers.flows.generator import Cells, Dynamics
 from sdeprob.solvers.flows.history import Recorder
-from sdeprob.solvers.flows.particles import Flow
 from sdeprob.solvers.flows.solver import GeneratorStep, ParticleSolver
 
 STEPS = 30  # towards each target
@@ -27,7 +26,8 @@ def stein_velocity(z: Array, entropy_weight: Array) -> tuple[Array, Array]:
 
     The kernel's slope is averaged over each gap. This kernel factors, so running sums replace all pairs.
     """
-    gaps, growth = jnp.diff(z), jnp.exp(z)
+    gaps = jnp.diff(z)
+    growth = jnp.exp(z)
     repulsion = entropy_weight * divide(-jnp.expm1(-gaps), gaps, 1.0)
     ones = jnp.ones_like(z)
     below = jnp.cumsum(jnp.stack([padded(repulsion, 1, 0) - z, ones]) * growth, -1) / growth
@@ -35,9 +35,10 @@ def stein_velocity(z: Array, entropy_weight: Array) -> tuple[Array, Array]:
     return below[0] + above[0] + z, below[1] + above[1] - 1
 
 
-@jax.jit
+@jit
 def stein_steps(z: Array, energy: Energy) -> Array:
-    entropy_weight, stiffness = energy.entropy_weight, padded(energy.pressure, 1, 0) + padded(energy.pressure, 0, 1)
+    entropy_weight = energy.entropy_weight
+    stiffness = padded(energy.pressure, 1, 0) + padded(energy.pressure, 0, 1)
 
     def step(_: Array, z: Array) -> Array:
         velocity, weight = stein_velocity(z, entropy_weight)
@@ -57,7 +58,8 @@ def svgd_step(z: Array, dynamics: Dynamics, cells: Cells, length: Array) -> Arra
 
     The kernel is divided by the larger of the two particles' masses, so that the tails move as fast as the middle.
     """
-    weight, gaps = dynamics.entropy_weight(cells), jnp.diff(z)
+    weight = dynamics.entropy_weight(cells)
+    gaps = jnp.diff(z)
     # Across a gap that has nearly closed the repulsion grows only linearly, or it would stop its neighbours too.
     eased = jnp.maximum(gaps, np.diff(cells.scores) * jnp.sqrt(length * weight / cells.entropy / _STIFFEST))
     repulsion = weight * (2 * eased - gaps) / eased**2
@@ -91,7 +93,8 @@ class SVGD(ParticleSolver):
         0.5
     """
 
-    _generator_step, _representation_sweeps = GeneratorStep(svgd_step, seconds=2e-8, first_steps=96), 4
+    _generator_step = GeneratorStep(svgd_step, seconds=2e-8, first_steps=96)
+    _representation_sweeps = 4
     _transition_plan = TransitionPlan(seconds=1.5e-6)
 
     def _flow(self, particles: np.ndarray, recorder: Recorder) -> Flow:

@@ -1,18 +1,29 @@
 """A particle flow that is backed up through simulated transitions, on any basis."""
 
 import itertools
+import math
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 import numpy as np
 
-from sdeprob.arrays import middle_levels
+from sdeprob._runtime.arrays import middle_levels
+from sdeprob._runtime.progress import OnProgress
+from sdeprob.accuracy.halving import Cost
+from sdeprob.accuracy.solution import ErrorSource
 from sdeprob.laws.empirical import from_particles
 from sdeprob.laws.quantiles import QuantileFunction
+from sdeprob.pde.marching import SLICES, Factors, Grid
+from sdeprob.pde.planning import GridPlan
+from sdeprob.simulation.costs import step_seconds
+from sdeprob.simulation.scheme import Platen
+from sdeprob.simulation.time_scales import rates_at
 from sdeprob.solvers.bellman.iteration import fixed_point
-from sdeprob.solvers.bellman.operators import Transitioning, TransitionOperator
+from sdeprob.solvers.bellman.transitions.bases import MeshBasis
+from sdeprob.solvers.bellman.transitions.operator import Transitioning, TransitionOperator
 from sdeprob.solvers.flows.history import FlowHistory, Recorder
-from sdeprob.solvers.solution import ErrorSource
+from sdeprob.solvers.grid_estimator import GridEstimator
+from sdeprob.solvers.grid_solution import GridSolution
 
 if TYPE_CHECKING:
     from sdeprob.solvers.flows.solver import ParticleSolver
@@ -29,15 +40,21 @@ def through_transitions(
     solver: "ParticleSolver", setting: Transitioning
 ) -> tuple[Callable[[np.ndarray, int], QuantileFunction], dict[ErrorSource, float], FlowHistory]:
     """The laws at any states and at one of the times; errors, which reading them adds to; and the history."""
-    plan, count, basis = solver._transition_plan, solver.particles or 0, setting.basis
+    plan = solver._transition_plan
+    count = solver.particles or 0
+    basis = setting.basis
 
     def operator(states: np.ndarray, index: int) -> TransitionOperator:
         return TransitionOperator(basis, setting.simulated(states, index, count * plan.paths, solver.steps or 1))
 
     first = np.tile(np.quantile(solver.initial or 0.0, middle_levels(count)), (len(basis.points), 1))
     recorder = Recorder(basis.points, setting.weights, setting.starts, first)
-    flow, last = solver._flow(first, recorder), len(setting.times) - 2
-    backup, later, unsettled = operator(basis.points, last), [first], 0.0  # at the end of each transition
+    flow = solver._flow(first, recorder)
+    last = len(setting.times) - 2
+    # at the end of each transition
+    backup = operator(basis.points, last)
+    later = [first]
+    unsettled = 0.0
     if setting.is_stationary:
         lifetimes = plan.length * plan.per_sweep
         elapsed = itertools.count(0, lifetimes)
@@ -67,3 +84,98 @@ def through_transitions(
         return from_particles(particles)
 
     return laws, errors, recorder.history()
+
+
+# MERGED:
+# A particle flow on a mesh, backed up through simulated transitions.
+
+
+_USUAL_LIFETIMES = 12  # that a flow takes to settle
+
+
+class FlowEstimator(GridEstimator["ParticleSolver", GridPlan]):
+    most_starts = 2**11
+    uses_grid_steps = False
+
+    def first_sizes(self) -> dict[str, int | None]:
+        problem = self.task.problem
+        particles = 2 ** round(math.log2(np.clip(4 / self.task.tol / problem.dimension, 64, 1024)))
+        nodes = 16 if problem.dimension == 2 else 32 if problem.absorbers else 20
+        return {"nodes": nodes, "particles": particles if problem.is_random else 8, "steps": self._first_steps()}
+
+    def grown(self, name: str, count: int, factor: float) -> int:
+        """Sobol points are most even in powers of two."""
+        wanted = super().grown(name, count, factor)
+        return 2 ** math.ceil(math.log2(wanted) - 0.5) if name == "particles" else wanted
+
+    def cost(self, solver: "ParticleSolver") -> Cost:
+        problem = self.task.problem
+        particles = solver.particles or 0
+        schedule = solver._transition_plan
+        nodes = (solver.nodes or 0) ** problem.dimension
+        paths = particles * schedule.paths
+        stencil = 4**problem.dimension
+        transitions = self._transitions() if problem.is_timed else 1
+        sweeps = transitions if transitions > 1 else 1 + _USUAL_LIFETIMES / (schedule.length * schedule.per_sweep)
+        steps = (solver.steps or 0) * max(self.in_time[0] / transitions, 1)
+        simulating = paths * (steps * step_seconds(problem, Platen()) + 1e-7 + 4e-8 * stencil)
+        sweeping = paths * (2e-8 + 2e-9 * stencil) + particles * schedule.seconds * (1 if transitions == 1 else 4)
+        seconds = nodes * (simulating * (transitions if problem.changes_in_time else 1) + sweeps * sweeping) + 0.05
+        return Cost(seconds + len(self.task.starts) * (simulating + 6 * sweeping), nodes * paths * (150 + 12 * stencil))
+
+    def prepare(self, solver: "ParticleSolver", plan: GridPlan) -> GridPlan:
+        return plan
+
+    def solve_on(self, solver: "ParticleSolver", grid: Grid, plan: GridPlan, report: OnProgress) -> GridSolution:
+        schedule = solver._transition_plan
+        count = solver.particles or 0
+        basis = MeshBasis(grid)
+        times = grid.kept_times[:: 1 if plan.is_timed else SLICES // schedule.per_horizon]
+        if grid.is_stationary:
+            times = np.r_[times, times + schedule.length * _lifetime(plan)]
+
+        setting = Transitioning(
+            grid.problem,
+            basis,
+            times,
+            grid.is_stationary,
+            grid.reaches_horizon,
+            _weights(plan, grid),
+            plan.starts,
+            self.task.key,
+        )
+        laws, errors, history = through_transitions(solver, setting)
+        report(1.0)
+        finer = plan.grid(min(8 * len(grid.mesh.axes[0]), 800) if len(grid.mesh.axes) == 1 else 64, 4 * SLICES)[0]
+        return GridSolution(laws, errors, history, count, finer)
+
+    def _transitions(self) -> int:
+        return self.given._transition_plan.per_horizon if self.task.kept is None else len(self.task.kept) - 1
+
+    def _first_steps(self) -> int:
+        task = self.task
+        problem = self.task.problem
+        lifetimes = self.given._transition_plan.length
+        if self.given.steps or task.is_traced:
+            return self.given.steps or 1
+        rates = rates_at(problem, task.starts)
+        length = lifetimes / rates.discount if rates.discount > 0 else 0.0
+        least = 32 * lifetimes
+        if problem.horizon is not None:
+            length = float(problem.horizon - problem.t0) / self._transitions()
+            least = 48 / self._transitions()
+        return 4 * math.ceil(np.clip(length * max(rates.drift / 0.15, rates.jumps / 4), least, 256) / 4)
+
+
+def _lifetime(plan: GridPlan) -> float:
+    """The mean over the states that paths visit, which a start beside an ending does not shorten."""
+    chain = plan.pilot.chains()[0]
+    visits = plan.pilot.visits[0]
+    return float(visits @ Factors().solve(chain.generator, chain.rate, np.ones(len(visits))) / visits.sum())
+
+
+def _weights(plan: GridPlan, grid: Grid) -> np.ndarray:
+    """Each node's share of the visits, over the scale of the starts' laws."""
+    pilot = plan.pilot
+    visits = pilot.visits.sum(0) @ grid.mesh.interpolation(pilot.grid.mesh.points, 2)
+    return visits / visits.sum() / pilot.scales.min()

@@ -9,17 +9,20 @@ import numpy as np
 from numpy.polynomial import legendre
 from scipy import sparse
 
-from sdeprob.grid.jump_operator import JumpPayments
-from sdeprob.grid.payouts import Ending
-from sdeprob.laws.cdfs import from_cdf
 from sdeprob.laws.quantiles import QuantileFunction
+from sdeprob.pde.jump_operator import JumpPayments
+from sdeprob.pde.payouts import Ending
+from sdeprob.solvers.hjb.cdfs import from_cdf
 
 MODES = 3
-AT_LOW, AT_HIGH = (-1.0) ** np.arange(MODES), np.ones(MODES)  # each mode at the ends of its cell
+# each mode at the ends of its cell
+AT_LOW = (-1.0) ** np.arange(MODES)
+AT_HIGH = np.ones(MODES)
 _NORMS = np.arange(MODES) + 0.5
 
 _POINTS, _WEIGHTS = legendre.leggauss(MODES)
-_VALUES, _SLOPES = legendre.legvander(_POINTS, MODES - 1), legendre.legval(_POINTS, legendre.legder(np.eye(MODES))).T
+_VALUES = legendre.legvander(_POINTS, MODES - 1)
+_SLOPES = legendre.legval(_POINTS, legendre.legder(np.eye(MODES))).T
 # Tested against each mode: the slope, the slope times the position, and the value at each end.
 _FORMS = _NORMS[:, None] * np.array(
     [
@@ -41,9 +44,12 @@ class Transport(NamedTuple):
 
 
 def transport(edges: np.ndarray, reward: np.ndarray, rate: np.ndarray) -> Transport:
-    speed, half = reward - rate * edges[:, None], np.diff(edges)[:, None] / 2
-    low, high = speed[:-1] / half, speed[1:] / half
-    rising, falling = np.maximum(low, 0), np.maximum(-high, 0)
+    speed = reward - rate * edges[:, None]
+    half = np.diff(edges)[:, None] / 2
+    low = speed[:-1] / half
+    high = speed[1:] / half
+    rising = np.maximum(low, 0)
+    falling = np.maximum(-high, 0)
     factors = np.stack([(low + high) / 2, (high - low) / 2, rising, falling], axis=-1)
     blocks = (factors @ _FORMS.reshape(4, -1)).reshape(*low.shape, MODES, MODES)
     return Transport(blocks, rising[..., None] * (_NORMS * AT_LOW), falling[..., None] * (_NORMS * AT_HIGH))
@@ -57,7 +63,8 @@ class Remap(NamedTuple):
 
     @classmethod
     def of(cls, edges: np.ndarray, gain: np.ndarray, factor: np.ndarray) -> "Remap":
-        nodes, count = len(gain), len(edges) - 1
+        nodes = len(gain)
+        count = len(edges) - 1
         images = gain[:, None] + np.maximum(factor, 1e-9)[:, None] * edges
         both = np.c_[np.broadcast_to(edges, images.shape), images]
         order = np.argsort(both, axis=-1, kind="stable")
@@ -66,8 +73,12 @@ class Remap(NamedTuple):
         new = np.cumsum(order <= count, axis=-1)[:, :-1] - 1
         old = np.arange(new.shape[1]) - new - 1
         node, piece = np.nonzero((new >= 0) & (new < count) & (old >= 0) & (np.diff(cuts) > 0))
-        new, old, start, end = new[node, piece], old[node, piece], cuts[node, piece], cuts[node, piece + 1]
-        is_above, old = old == count, np.minimum(old, count - 1)
+        new = new[node, piece]
+        old = old[node, piece]
+        start = cuts[node, piece]
+        end = cuts[node, piece + 1]
+        is_above = old == count
+        old = np.minimum(old, count - 1)
 
         def modes(low: np.ndarray, high: np.ndarray) -> np.ndarray:
             width = np.maximum(high - low, np.finfo(float).tiny ** 0.5)
@@ -77,7 +88,8 @@ class Remap(NamedTuple):
         weights = np.outer(_WEIGHTS, (end - start) / np.diff(edges)[new])
         tests = modes(edges[new], edges[new + 1]) * weights[..., None] * _NORMS
         blocks = np.einsum("qpi,qpj->pij", tests, modes(images[node, old], images[node, old + 1]))
-        rows, from_above = node * count + new, np.zeros((nodes * count, MODES))
+        rows = node * count + new
+        from_above = np.zeros((nodes * count, MODES))
         np.add.at(from_above, rows[is_above], tests[:, is_above].sum(0))
         starts = np.searchsorted(rows[~is_above], np.arange(nodes * count + 1))
         matrix = sparse.bsr_array((blocks[~is_above], (node * count + old)[~is_above], starts), (from_above.size,) * 2)
@@ -96,7 +108,8 @@ class Paying(NamedTuple):
 
     @classmethod
     def of(cls, edges: np.ndarray, payments: JumpPayments) -> "Paying":
-        remap, size = Remap.of(edges, payments.amounts, np.ones(len(payments.amounts))), MODES * (len(edges) - 1)
+        remap = Remap.of(edges, payments.amounts, np.ones(len(payments.amounts)))
+        size = MODES * (len(edges) - 1)
         entries = remap.matrix.tocoo()
         amount, new = np.divmod(entries.row, size)
         each = sparse.csr_array(
@@ -114,8 +127,10 @@ class Paying(NamedTuple):
 
 def projected(edges: np.ndarray, ending: Ending) -> np.ndarray:
     """For each node, the weighted sum of the CDFs of what the ending pays."""
-    count, (laws, _) = len(edges) - 1, ending.laws.low.shape
-    places, mass = ending.laws.middle.ravel(), ending.laws.mass.ravel()
+    count = len(edges) - 1
+    (laws, _) = ending.laws.low.shape
+    places = ending.laws.middle.ravel()
+    mass = ending.laws.mass.ravel()
     cell = np.clip(np.searchsorted(edges, places, "right") - 1, 0, count - 1)
     within = np.clip(2 * (places - edges[cell]) / np.diff(edges)[cell] - 1, -1, 1)
     rows = np.repeat(np.arange(laws), len(places) // laws)

@@ -5,20 +5,20 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sdeprob.grid.atoms import find_atoms, fixed_payments
-from sdeprob.grid.chain import Chain
-from sdeprob.grid.dates import DateMap
-from sdeprob.grid.marching import Grid, means
-from sdeprob.grid.mesh import Grading
-from sdeprob.grid.payouts import Ending
-from sdeprob.grid.pilot import Pilot
-from sdeprob.grid.ranges import Annuity, accrual, return_range, support
-from sdeprob.grid.semigroup import spread_over_step
-from sdeprob.laws.cdfs import with_atoms
+from sdeprob._runtime.progress import OnProgress
 from sdeprob.laws.quantiles import QuantileFunction, point_masses
-from sdeprob.refinement import OnProgress
-from sdeprob.solvers.gridded.solution import LawsAt
+from sdeprob.pde.atoms import find_atoms, fixed_payments
+from sdeprob.pde.chain import Chain
+from sdeprob.pde.dates import DateMap
+from sdeprob.pde.marching import Grid, means
+from sdeprob.pde.mesh import Grading
+from sdeprob.pde.payouts import Ending
+from sdeprob.pde.pilot import Pilot
+from sdeprob.pde.ranges import Annuity, accrual, return_range, support
+from sdeprob.pde.semigroup import spread_over_step
+from sdeprob.solvers.grid_solution import LawsAt
 from sdeprob.solvers.hjb import cells
+from sdeprob.solvers.hjb.cdfs import with_atoms
 from sdeprob.solvers.hjb.sweeps import Sweeps
 
 _PASSES = 2
@@ -43,14 +43,16 @@ def choose_axis(pilot: Pilot, grid: Grid, count: int, starts: np.ndarray, times:
     if axis.low == axis.high:
         return axis
     slices = abs(grid.kept_times[:, None] - times).argmin(0)
-    at_starts, deposit = grid.interpolation(starts), grid.mesh.interpolation(pilot.grid.mesh.points, 2)
+    at_starts = grid.interpolation(starts)
+    deposit = grid.mesh.interpolation(pilot.grid.mesh.points, 2)
     nearest = np.minimum(abs(pilot.grid.times[:, None] - grid.kept_times).argmin(0), len(pilot.visits) - 1)
     nearest -= np.r_[pilot.grid.is_instant, False][nearest]
     visits = pilot.visits[nearest] @ deposit
     for _ in range(_PASSES):
         edges = axis.edges(count)
         # The size of the highest mode falls as the width to this power, where the CDF is smooth.
-        highest, widths = _cdfs(grid, axis.origin, edges, bool, 1e-5)[..., -1], np.diff(edges)
+        highest = _cdfs(grid, axis.origin, edges, bool, 1e-5)[..., -1]
+        widths = np.diff(edges)
         needs = [
             sum(
                 abs(at_starts[slices == time] @ highest[time]).T @ (1 / pilot.scales[slices == time])
@@ -69,11 +71,14 @@ def choose_axis(pilot: Pilot, grid: Grid, count: int, starts: np.ndarray, times:
 def solve_cdfs(grid: Grid, axis: Axis, count: int, report: OnProgress) -> LawsAt:
     if axis.low == axis.high:
         return certain(grid)
-    edges, atoms, bounds = axis.edges(count), find_atoms(grid), support(grid)
+    edges = axis.edges(count)
+    atoms = find_atoms(grid)
+    bounds = support(grid)
     modes = _cdfs(grid, axis.origin, edges, report, 1e-4 / count**2)
 
     def solution(points: np.ndarray, time: int) -> QuantileFunction:
-        weights, origin = grid.interpolation(points), axis.origin(grid.kept_times[time])
+        weights = grid.interpolation(points)
+        origin = axis.origin(grid.kept_times[time])
         at_points = (weights @ modes[time].reshape(grid.mesh.size, -1)).reshape(len(points), count, -1)
         laws = cells.as_laws(edges + origin, axis.anchors + origin, at_points, bounds[time])
         return with_atoms(laws, atoms.places[time], weights @ atoms.masses[time])
@@ -103,13 +108,18 @@ class _Equation:
     """
 
     def __init__(self, grid: Grid, origin: Annuity, edges: np.ndarray, report: OnProgress, accuracy: float):
-        self._grid, self._origin, self._edges, self._report, self._accuracy = grid, origin, edges, report, accuracy
+        self._grid = grid
+        self._origin = origin
+        self._edges = edges
+        self._report = report
+        self._accuracy = accuracy
         self._sweeps = lru_cache(1)(self._new_sweeps)
         self._remap = lru_cache(1 if grid.is_changing else 2)(self._new_remap)
         self._shifts = lru_cache(2)(self._new_shifts)
 
     def resolve(self, t: float, shift: float, values: np.ndarray) -> np.ndarray:
-        chain, source = self._grid.chain(t), shift * values
+        chain = self._grid.chain(t)
+        source = shift * values
         for ending in [*chain.endings, Ending.unpaid(chain.lost)] if chain.lost.any() else chain.endings:
             source += cells.projected(self._edges, self._as_seen(ending, chain, t) if shift else ending)
         self._report(1 / max(2 * (~self._grid.is_instant).sum(), 1))
@@ -155,7 +165,8 @@ def _origin(pilot: Pilot) -> Annuity:
 
 def _income(pilot: Pilot) -> float:
     """The typical reward rate, if subtracting it keeps the laws still."""
-    problem, chain = pilot.grid.problem, pilot.chains()[0]
+    problem = pilot.grid.problem
+    chain = pilot.chains()[0]
     if pilot.grid.is_stationary or not problem.has_constant_discount:
         return 0.0
     reference = chain.reward[chain.is_free.argmax()]

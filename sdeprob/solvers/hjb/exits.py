@@ -8,22 +8,26 @@ from typing import TYPE_CHECKING
 import jax
 import numpy as np
 
-from sdeprob.arrays import Array, divide
+from sdeprob._runtime.arrays import Array, divide
+from sdeprob._runtime.compiling import jit
+from sdeprob._runtime.progress import OnProgress
+from sdeprob.accuracy.capabilities import MARKOV, not_taken
+from sdeprob.accuracy.estimator import Estimator
+from sdeprob.accuracy.solution import ErrorSource, Solution, Task
 from sdeprob.errors import SolverError
 from sdeprob.laws.quantiles import QuantileFunction, concatenated, point_masses, relative, wasserstein
-from sdeprob.refinement import OnProgress
-from sdeprob.solvers.capabilities import MARKOV, not_taken
-from sdeprob.solvers.estimator import Estimator
-from sdeprob.solvers.hjb.exit_density import GOING, NODES, Frozen, Table, sides_of, table_of
+from sdeprob.pde.exit_density import GOING, NODES, ExitTable, FrozenCoefficients, sides_of, table_of
 from sdeprob.solvers.monte_carlo.exits import Exits
-from sdeprob.solvers.solution import ErrorSource, Solution, Task
 
 if TYPE_CHECKING:
     from sdeprob.solvers.hjb.solver import HJB
 
-MESH, CUT = ErrorSource("mesh", "nodes"), ErrorSource("paths still going", advice="Give a horizon.")
+MESH = ErrorSource("mesh", "nodes")
+CUT = ErrorSource("paths still going", advice="Give a horizon.")
 TAKES = tuple(name for name in MARKOV if name not in ("jumps", "pulses"))
-_MOST_RESOLUTION, _MOST_STARTS, _CELLS = 32, 256, 2048
+_MOST_RESOLUTION = 32
+_MOST_STARTS = 256
+_CELLS = 2048
 _NEGLIGIBLE = 1e-7  # of the chance of ending, that may come in the last half of the time followed
 
 
@@ -34,7 +38,8 @@ class DensityEstimator(Estimator["HJB"]):
 
     def __init__(self, given: "HJB", task: Task, column: int = 0):
         super().__init__(given, task)
-        self._column, self._spans = column, dict[int, float]()
+        self._column = column
+        self._spans = dict[int, float]()
 
     def unsupported(self) -> str | None:
         problem = dataclasses.replace(self.task.problem, terminal=None)
@@ -59,7 +64,9 @@ class DensityEstimator(Estimator["HJB"]):
         return finer if is_of_use and is_possible else None
 
     def run(self, solver: "HJB", report: OnProgress) -> Solution:
-        task, resolution, rows = self.task, _resolution(solver), []
+        task = self.task
+        resolution = _resolution(solver)
+        rows = []
         for at, start in enumerate(task.starts[:, 0]):
             (chances, laws, late), (coarse, coarse_laws, _) = (
                 self._endings(start, self._span(at), one) for one in (resolution, resolution // 2)
@@ -80,7 +87,8 @@ class DensityEstimator(Estimator["HJB"]):
                 )
             )
         chances, laws, *parts = zip(*rows, strict=True)
-        chance, (mesh, cut, mesh_in_time, cut_in_time) = np.array(chances), np.array(parts)
+        chance = np.array(chances)
+        (mesh, cut, mesh_in_time, cut_in_time) = np.array(parts)
         law = concatenated(laws).map(lambda array: array.reshape(*chance.shape, -1))
         self.exits = Exits(chance, mesh + cut, chance > 0, law, mesh_in_time + cut_in_time)
         self.log_prob = partial(self._log_prob, resolution)
@@ -97,7 +105,8 @@ class DensityEstimator(Estimator["HJB"]):
 
     def _log_prob(self, resolution: int, column: int, times: np.ndarray) -> np.ndarray:
         """`[start, time]`. Later times than were followed get a table of their own."""
-        elapsed, rows = np.maximum(times - float(self.task.problem.t0), 1e-300), []
+        elapsed = np.maximum(times - float(self.task.problem.t0), 1e-300)
+        rows = []
         with jax.enable_x64(True):
             for at, start in enumerate(self.task.starts[:, 0]):
                 span = max(self._span(at), float(elapsed[np.isfinite(elapsed)].max(initial=0)))
@@ -111,7 +120,8 @@ class DensityEstimator(Estimator["HJB"]):
         return [*map(endings.index, range(len(self.task.problem.absorbers))), GOING]
 
     def _span(self, at: int) -> float:
-        problem, start = self.task.problem, self.task.starts[at, 0]
+        problem = self.task.problem
+        start = self.task.starts[at, 0]
         if problem.horizon is not None:
             return max(float(problem.horizon - problem.t0), 1e-300)
         if at not in self._spans:
@@ -147,9 +157,10 @@ def _resolution(solver: "HJB") -> int:
     return max(2 * round((solver.nodes or 0) / NODES / 4), 2)
 
 
-_table, _frozen = jax.jit(table_of, static_argnums=3), jax.jit(Frozen.of)
+_table = jit(table_of, static_argnums=3)
+_frozen = jit(FrozenCoefficients.of)
 
 
-@jax.jit
-def _read(table: Table, times: Array) -> Array:
+@jit
+def _read(table: ExitTable, times: Array) -> Array:
     return jax.vmap(table.at)(times)

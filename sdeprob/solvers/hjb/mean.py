@@ -7,25 +7,27 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from sdeprob.arrays import divide
-from sdeprob.grid.marching import Grid, means
-from sdeprob.grid.starts import ended_laws, place
+from sdeprob._runtime.arrays import divide
+from sdeprob._runtime.progress import OnProgress
+from sdeprob.accuracy.halving import MOST_BYTES, Cost, Halving
+from sdeprob.accuracy.sizes import Size, count_of, resized, sizes_of
+from sdeprob.accuracy.solution import MEAN, Errors, ErrorSource, Solution, Task
 from sdeprob.laws.quantiles import QuantileFunction
+from sdeprob.pde.marching import Grid, means
+from sdeprob.pde.starts import ended_laws, place
 from sdeprob.problem.problem import FullProblem
-from sdeprob.refinement import OnProgress
-from sdeprob.solvers.gridded.estimator import GridEstimator
-from sdeprob.solvers.gridded.solution import REGION
-from sdeprob.solvers.halving import MOST_BYTES, Cost, Halving
-from sdeprob.solvers.sizes import Size, count_of, resized, sizes_of
-from sdeprob.solvers.solution import MEAN, Errors, ErrorSource, Solution, Task
+from sdeprob.solvers.grid_estimator import GridEstimator
+from sdeprob.solvers.grid_solution import REGION
 
 if TYPE_CHECKING:
     from sdeprob.solvers.hjb.solver import HJB
 
-NODES, STEPS = ErrorSource("nodes", "nodes"), ErrorSource("steps", "steps")
+NODES = ErrorSource("nodes", "nodes")
+STEPS = ErrorSource("steps", "steps")
 _DIVISORS = ((1, 1), (2, 1), (4, 1), (2, 2), (2, 4))  # of the nodes and the steps, at each level
 _FIRST = {1: 192, 2: 64}  # nodes, by dimension
-_FEWEST_NODES, _FIRST_STEPS = 8, 48
+_FEWEST_NODES = 8
+_FIRST_STEPS = 48
 _LAW_TOL = 0.02  # for the first sizes of the law itself
 
 
@@ -86,8 +88,11 @@ class MeanEstimator(Halving["HJB"]):
         return counts | {"nodes": _FIRST[self.task.problem.dimension], "steps": counts["steps"] and _FIRST_STEPS}
 
     def cost(self, solver: "HJB") -> Cost:
-        problem, (each, dates, kept), side = self.task.problem, self.whole.in_time, solver.nodes or 0
-        nodes, solves = side**problem.dimension, 2 * (solver.steps or 0) * each or 1
+        problem = self.task.problem
+        (each, dates, kept) = self.whole.in_time
+        side = solver.nodes or 0
+        nodes = side**problem.dimension
+        solves = 2 * (solver.steps or 0) * each or 1
         chains = solves if problem.between_dates().reads("t") else 1
         fill = (
             6 * nodes
@@ -120,11 +125,13 @@ class MeanEstimator(Halving["HJB"]):
         return [grid for grid, _ in found], {source: one * plan.pilot.scales.min() for source, one in shared.items()}
 
     def run(self, solver: "HJB", report: OnProgress) -> Solution:
-        task, (grids, shared) = self.task, self.grids(solver)
+        task = self.task
+        (grids, shared) = self.grids(solver)
         coarse = self._law = self._law or self.whole.run(self._coarse(solver), report)
         values = np.array([MeanTable.on(task.problem, grid).at(task.starts, float(task.problem.t0)) for grid in grids])
         mean, errors = extrapolated(values)
-        law, errors = _with_mean(coarse.law, mean), errors | {REGION: shared.get(REGION, 0.0) + 0 * mean}
+        law = _with_mean(coarse.law, mean)
+        errors = errors | {REGION: shared.get(REGION, 0.0) + 0 * mean}
         # The mean is now known, so what each source may have moved it by is replaced by its own error.
         shifts = {
             source: shift - (shift * law.mass[:, None]).sum(-1, keepdims=True)
@@ -145,7 +152,8 @@ class MeanEstimator(Halving["HJB"]):
         return finer if self.cost(finer := resized(solver, counts)).memory <= MOST_BYTES else solver
 
     def _levels(self, solver: "HJB") -> list["HJB"]:
-        nodes, steps = solver.nodes or 0, solver.steps
+        nodes = solver.nodes or 0
+        steps = solver.steps
         return [
             resized(
                 solver, {"nodes": max(nodes // by_nodes, _FEWEST_NODES), "steps": steps and max(steps // by_steps, 1)}

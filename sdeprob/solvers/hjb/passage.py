@@ -1,140 +1,136 @@
-"""First passage between two barriers, by the forward equation.
+"""The estimator for first passage between two barriers: how long to march, and the law that the exits make."""
 
-Where the return depends only on when and where a path ends, the equation for its CDF needs no return axis: one march of
-its adjoint gives the chance of leaving through each side in each step. The interval is mapped onto (0, 1), so barriers
-may move. Rates between nodes are exponentially fitted (Scharfetter and Gummel, 1969).
-"""
+import math
+from functools import cached_property
+from typing import TYPE_CHECKING, NamedTuple
 
-from typing import NamedTuple
-
-import jax
-import jax.numpy as jnp
 import numpy as np
-from scipy.linalg.lapack import dgtsv
-from scipy.special import exprel
 
-from sdeprob.arrays import Array, namespace
-from sdeprob.caching import kept_with_first
-from sdeprob.clock import check_the_clock
-from sdeprob.grid.coefficients import in_chunks
-from sdeprob.grid.marching import GAMMA
-from sdeprob.problem.parts import Absorber, Level
-from sdeprob.problem.problem import FullProblem
-from sdeprob.problem.tracing import Point
+from sdeprob._runtime.progress import OnProgress
+from sdeprob.accuracy.halving import Cost, Halving, with_richardson_errors
+from sdeprob.accuracy.solution import ErrorSource, Solution, Task
+from sdeprob.errors import SolverError
+from sdeprob.laws.empirical import from_ranges
+from sdeprob.laws.quantiles import QuantileFunction, concatenated, relative
+from sdeprob.pde.passage import Passage, barriers_of, march, motion_at, walls_at
+from sdeprob.pde.ranges import accrual
+from sdeprob.pde.time_steps import SHORT_PIECES, is_followed, step_times
+from sdeprob.problem.time.timeline import Timeline, find_timeline
+from sdeprob.simulation.time_grid import TimeGrid, piece_weights
 
-_NARROWEST = 1e-6  # of the interval at the start; barriers that have met are held this far apart
+if TYPE_CHECKING:
+    from sdeprob.solvers.hjb.solver import HJB
 
-
-class Walls(NamedTuple):
-    """At some times. Last axes of length 2 are for the lower barrier and the upper one."""
-
-    place: Array
-    speed: Array
-    payment: Array
-    reward: Array
-    rate: Array
-
-
-class Passage(NamedTuple):
-    """Where the mass has gone."""
-
-    exits: np.ndarray  # [start, step, side]
-    left: np.ndarray  # [start, inner node], at the last time
-    nodes: np.ndarray  # [start, node], from 0 to 1
+_CUT = ErrorSource("paths still going", advice="Give cells=, which solves on a grid of returns too.")
+# past these, solving backwards on a grid of returns is as quick
+_MOST_STARTS = 64
+_MOST_PIECES = 64
+_NEGLIGIBLE = 1e-9  # a chance of going on, at which the march may stop
+# in times of diffusing across the interval
+_PILOT_NODES = 12
+_PILOT_STEPS = 32
+_PILOT_SPANS = (32, 2**11, 2**17)
 
 
-@kept_with_first
-def barriers_of(problem: FullProblem) -> tuple[Absorber, Absorber] | None:
-    """The lower and the upper one, if the problem has the form that this method needs."""
-    others = (problem.reflectors, problem.jumps, problem.schedules, problem.custom_events)
-    if problem.dimension != 1 or problem.noise is None or any(others) or len(problem.absorbers) != 2:
-        return None
-    sides = {one.excess.sign: one for one in problem.absorbers if isinstance(one.excess, Level)}
-    if len(sides) != 2 or any(one.is_random or one.draw.may_jump_on_paths for one in problem.payments):
-        return None
-    # A polynomial has no narrow feature that every mesh could step over.
-    motion = (problem.declared_drift, problem.noise.amplitude, *([problem.terminal.draw] if problem.terminal else []))
-    is_plain = all(one.is_polynomial for one in motion) and not any(one.position.may_jump for one in problem.levels)
-    is_plain &= not any(one.follows_path for one in (problem.reward, problem.discount_rate) if one is not None)
-    return (sides[-1], sides[1]) if is_plain else None
+class _Plan(NamedTuple):
+    timeline: Timeline
+    growth: float  # of the steps
 
 
-def walls_at(problem: FullProblem, times: np.ndarray) -> Walls:
-    return Walls(*in_chunks(_walls, problem, times))
+class PassageEstimator(Halving["HJB"]):
+    @classmethod
+    def of(cls, given: "HJB", task: Task) -> "PassageEstimator | None":
+        """If it suits the task. A field needs the laws from every node, and so the backward equation."""
+        is_field = task.times is not None or task.extra_starts is not None
+        if given.cells or is_field or not barriers_of(task.problem):
+            return None
+        estimator = cls(given, task)
+        return estimator if task.is_traced or estimator._plan else None
 
+    def first_sizes(self) -> dict[str, int | None]:
+        digits = min(max(math.sqrt(0.01 / self.task.tol), 0.7), 8)
+        return {"nodes": 4 * math.ceil(6 * digits), "steps": 4 * math.ceil(12 * digits)}
 
-def motion_at(problem: FullProblem, times: np.ndarray, x: np.ndarray) -> list[np.ndarray]:
-    """The drift, half the variance, and the terminal reward. `x` has a first axis for the times."""
-    flat = np.repeat(times, x[0].size), x.ravel()
-    return [column.reshape(x.shape) for column in in_chunks(_motion, problem, *flat, size=2**13)]
+    def grown(self, name: str, count: int, factor: float) -> int:
+        return 4 * math.ceil(count * factor / 4)
 
+    def cost(self, solver: "HJB") -> Cost:
+        plan = None if self.task.is_traced else self._plan
+        steps = (solver.steps or 0) * (piece_weights(*plan, SHORT_PIECES).sum() if plan else 1)
+        entries = 2 * (solver.nodes or 0) * steps * len(self.task.starts)
+        return Cost(1e-3 + 2e-5 * steps + 1.5e-7 * entries, 160 * entries)
 
-def mesh_through(shares: Array, nodes: int) -> Array:
-    """`[start, node]`. A start is the middle node, and the nodes crowd around one that is near a barrier."""
-    xp = namespace(shares)
-    near, even = xp.minimum(shares, 1 - shares)[:, None], np.linspace(0, 1, nodes // 2 + 1)
-    below, above = (near * xp.sinh(even * xp.arcsinh(side[:, None] / near)) for side in (shares, 1 - shares))
-    return shares[:, None] + xp.hstack([-below[:, :0:-1], above])
+    def forecast(self) -> float:
+        return 1.5 * self.seconds(self.first(math.inf))
 
+    def run(self, solver: "HJB", report: OnProgress) -> Solution:
+        if self._plan is None:  # under jit, this is known only now
+            backward = solver._backward(self.task)
+            return backward.run(backward.first(math.inf), report)
+        laws, cuts = zip(*map(self._laws, (levels := self.levels(solver)).values()), strict=True)
+        solution = with_richardson_errors(laws[0], dict(zip(levels, laws, strict=True)))
+        return solution.with_error(_CUT, relative(cuts[0], laws[0].scale()))
 
-def march(problem: FullProblem, starts: np.ndarray, nodes: int, times: np.ndarray, inset: float) -> Passage:
-    """From unit masses at the starts, by the L-stable scheme of order 2 that `Grid.march` uses."""
-    lengths = np.diff(times)
-    stages = np.c_[times[:-1] + GAMMA * lengths, times[1:] - np.minimum(inset, lengths / 4)].ravel()
-    is_moving = any(one.reads("t") for one in (problem.declared_drift, problem.noise.amplitude, *_positions(problem)))  # type: ignore[union-attr]
-    walls = walls_at(problem, np.r_[times[0], stages] if is_moving else times[[0, 0]])
-    low, width = walls.place[:, 0], np.maximum(np.diff(walls.place)[:, 0], _NARROWEST * np.ptp(walls.place[0]))
-    mesh = mesh_through((starts - low[0]) / width[0], nodes)
-    inner, gaps, (low, width, speed) = mesh[:, 1:-1], np.diff(mesh), (one[1:] for one in (low, width, walls.speed))
-    low, width, speed = low[:, None, None], width[:, None, None], speed[:, None, None]
-    drift, spread, _ = motion_at(problem, stages[: len(low)], low + width * inner)
-    drift, spread = (
-        (drift - speed[..., 0] - inner * np.diff(speed)[..., 0]) / width,
-        np.maximum(spread / width**2, 1e-200),
-    )
-    scale, room = GAMMA * np.repeat(lengths, 2)[:, None, None], (gaps[:, 1:] + gaps[:, :-1]) / 2
-    down, up = (
-        scale * (spread / (room * gap * exprel(np.minimum(sign * drift * gap / spread, 500))))
-        for sign, gap in ((1, gaps[:, :-1]), (-1, gaps[:, 1:]))
-    )
-    # The starts share one tridiagonal system, in which no rate joins them.
-    is_joined = np.arange(inner.shape[1]) > 0
-    lower, middle, upper = (
-        one.reshape(len(stages), -1) for one in (-up * is_joined[::-1], 1 + down + up, -down * is_joined)
-    )
-    mass, solved = np.tile(np.arange(inner.shape[1]) == inner.shape[1] // 2, len(starts)) * 1.0, np.empty_like(middle)
-    for stage in range(len(stages)):
-        source = mass + (solved[stage - 1] - mass) * (1 / GAMMA - 1) if stage % 2 else mass
-        solved[stage] = dgtsv(lower[stage, :-1], middle[stage], upper[stage, 1:], source)[3]
-        mass = solved[stage] if stage % 2 else mass
-    check_the_clock()
-    solved = solved.reshape(up.shape)
-    leaving = np.stack([down[..., 0] * solved[..., 0], up[..., -1] * solved[..., -1]], -1)
-    exits = leaving[::2] * (1 / GAMMA - 1) + leaving[1::2]
-    return Passage(exits.swapaxes(0, 1), solved[-1], mesh)
+    @cached_property
+    def _plan(self) -> _Plan | None:
+        """None if starts are many or one has ended, if paths hardly ever end, or if too much happens in time."""
+        problem = self.task.problem
+        starts = self.task.starts[:, 0]
+        t0 = float(self.task.problem.t0)
+        if len(starts) > _MOST_STARTS:
+            return None
+        walls = walls_at(problem, np.array([t0]))
+        (low, high) = walls.place[0]
+        (drift, spread, _) = motion_at(problem, np.array([t0]), starts[None])
+        near = np.minimum(starts - low, high - starts)
+        if not (np.all(near > 1e-6 * (high - low)) and np.all(spread > 0)) or problem.horizon == t0:
+            return None
+        first = 0.1 / max(np.max(spread / near**2 + abs(drift) / near), abs(walls.rate[0]))
+        end = None if problem.horizon is None else float(problem.horizon)
+        for span in () if end is not None else (high - low) ** 2 / spread.min() * np.array(_PILOT_SPANS):
+            times = t0 + TimeGrid.graded(span, _PILOT_STEPS, span / first).elapsed(np.arange(_PILOT_STEPS + 1))
+            with np.errstate(all="ignore"):
+                pilot = march(problem, starts, _PILOT_NODES, times, 0.0)
+            if (is_over := abs(1 - pilot.exits.sum(-1).cumsum(-1)).max(0) < 1e-4).any():
+                end = t0 + math.log(_NEGLIGIBLE) / math.log(1e-4) * (times[1 + is_over.argmax()] - t0)
+                break
+        if end is None or not is_followed(timeline := find_timeline(problem, end, self.task.starts)):
+            return None
+        return _Plan(timeline, max((end - t0) / first, 1)) if timeline.pieces <= _MOST_PIECES else None
 
+    def _laws(self, solver: "HJB") -> tuple[QuantileFunction, np.ndarray]:
+        """And how far the paths that are still going could move each."""
+        assert self._plan is not None
+        problem = self.task.problem
+        (timeline, growth) = self._plan
+        times = step_times(timeline, solver.steps or 0, growth)
+        side_offset = timeline.side_offset
+        lengths = np.diff(times)
+        margin = np.minimum(side_offset, lengths / 4)
+        walls = walls_at(problem, np.c_[times[:-1] + margin, times[1:] - margin].ravel())
+        reward, rate = (one.reshape(-1, 2).mean(-1) for one in (walls.reward, walls.rate))
+        gain, factor = accrual(reward, rate, lengths)
+        discount = np.r_[1, factor.cumprod()]
+        accrued = np.r_[0, (discount[:-1] * gain).cumsum()]
+        returns = accrued.repeat(2)[1:-1, None] + discount.repeat(2)[1:-1, None] * walls.payment
+        passage = march(problem, self.task.starts[:, 0], solver.nodes or 0, times, side_offset)
+        count = len(passage.left)
+        ranges = returns.reshape(-1, 2, 2).swapaxes(1, 2).reshape(-1, 2)
+        masses = passage.exits.reshape(count, -1)
+        ranges = np.broadcast_to(ranges, (count, *ranges.shape))
+        cut = 10 * abs(passage.left).sum(-1) * np.ptp(returns)
+        if problem.horizon is not None:
+            final = accrued[-1] + discount[-1] * self._terminal(passage, walls.place[-1], times[-1])
+            masses = np.c_[masses, passage.left]
+            cut = 0 * cut
+            ranges = np.concatenate([ranges, np.stack([final[:, :-1], final[:, 1:]], -1)], 1)
+        if not (np.isfinite(masses).all() and np.isfinite(ranges).all()):
+            raise SolverError(
+                "A coefficient or a payment is not finite between the barriers: check where it is defined."
+            )
+        return concatenated(list(map(from_ranges, masses, ranges))), cut
 
-def _positions(problem: FullProblem) -> list[Array]:
-    return [level.position for level in problem.levels]
-
-
-@jax.jit
-def _walls(problem: FullProblem, times: Array) -> Walls:
-    def at(t: Array) -> Walls:
-        sides, point = barriers_of(problem) or (), Point(t, jnp.zeros(1))
-        levels = [one.excess for one in sides if isinstance(one.excess, Level)]
-        place, speed = jax.jvp(lambda t: jnp.stack([one.position(point._replace(t=t)) for one in levels]), (t,), (1.0,))
-        paid = [one.payment.draw(point._replace(x=x[None]), None) for one, x in zip(sides, place, strict=True)]
-        return Walls(place, speed, jnp.stack(paid), problem.reward(point), problem.rate(point))
-
-    return jax.vmap(at)(times)
-
-
-@jax.jit
-def _motion(problem: FullProblem, times: Array, states: Array) -> tuple[Array, Array, Array]:
-    def at(t: Array, x: Array) -> tuple[Array, Array, Array]:
-        point = problem.floored(Point(t, x[None]))
-        terminal = jnp.zeros(()) if problem.terminal is None else problem.terminal.draw(point, None)
-        return problem.drift(point)[0], (problem.loading(point, np.ones(1)) ** 2).sum() / 2, terminal
-
-    return jax.vmap(at)(times, states)
+    def _terminal(self, passage: Passage, place: np.ndarray, horizon: float) -> np.ndarray:
+        """At the edges of the nodes' cells."""
+        edges = place[0] + max(place[1] - place[0], 0) * (passage.nodes[:, 1:] + passage.nodes[:, :-1]) / 2
+        return motion_at(self.task.problem, np.array([horizon]), edges[None])[2][0]

@@ -3,23 +3,23 @@
 import dataclasses
 import math
 
-from sdeprob.grid.dates import Resolution
-from sdeprob.grid.marching import SLICES, Grid
-from sdeprob.grid.planning import GridPlan
+from sdeprob._runtime.progress import OnProgress
+from sdeprob.accuracy.capabilities import MARKOV
+from sdeprob.accuracy.estimator import BuiltIn, Estimator
+from sdeprob.accuracy.halving import Cost
+from sdeprob.accuracy.sizes import size
+from sdeprob.accuracy.solution import Task
 from sdeprob.laws.statistics import Mean
-from sdeprob.refinement import OnProgress
-from sdeprob.solvers.capabilities import MARKOV
-from sdeprob.solvers.estimator import BuiltIn, Estimator
-from sdeprob.solvers.gridded.estimator import GridEstimator
-from sdeprob.solvers.gridded.solution import GridSolution
-from sdeprob.solvers.halving import Cost
+from sdeprob.pde.dates import Resolution
+from sdeprob.pde.marching import SLICES, Grid
+from sdeprob.pde.planning import GridPlan
+from sdeprob.solvers.grid_estimator import GridEstimator
+from sdeprob.solvers.grid_solution import GridSolution
 from sdeprob.solvers.hjb.cells import MODES
 from sdeprob.solvers.hjb.equation import Axis, certain, choose_axis, solve_cdfs
 from sdeprob.solvers.hjb.mean import MeanEstimator
-from sdeprob.solvers.hjb.passage_estimator import PassageEstimator
+from sdeprob.solvers.hjb.passage import PassageEstimator
 from sdeprob.solvers.hjb.sweeps import RESTART
-from sdeprob.solvers.sizes import size
-from sdeprob.solvers.solution import Task
 
 
 @dataclasses.dataclass(frozen=True, repr=False, kw_only=True)
@@ -60,7 +60,9 @@ class HJB(BuiltIn):
 
 class _Estimator(GridEstimator[HJB, Axis | None]):
     def first_sizes(self) -> dict[str, int | None]:
-        task, problem, digits = self.task, self.task.problem, min(math.sqrt(0.01 / self.task.tol), 4)
+        task = self.task
+        problem = self.task.problem
+        digits = min(math.sqrt(0.01 / self.task.tol), 4)
         nodes, cells = (48, 24) if problem.dimension == 1 else (32, 18)
         steps = 2 * SLICES if task.times is not None else 2 * round(11 * max(digits, 1))
         return {
@@ -70,13 +72,21 @@ class _Estimator(GridEstimator[HJB, Axis | None]):
         }
 
     def cost(self, solver: HJB) -> Cost:
-        problem, (each, dates, kept) = self.task.problem, self.in_time
-        side, cells, steps = solver.nodes or 0, solver.cells or 1, solver.steps or 0
-        nodes, solves = side**problem.dimension, 2 * steps * each or 1
+        problem = self.task.problem
+        (each, dates, kept) = self.in_time
+        side = solver.nodes or 0
+        cells = solver.cells or 1
+        steps = solver.steps or 0
+        nodes = side**problem.dimension
+        solves = 2 * steps * each or 1
         # Nanoseconds for each node of each cell, and entries in the factors.
-        factor, sweep, fill = 500.0, 150.0, 60.0
+        factor = 500.0
+        sweep = 150.0
+        fill = 60.0
         if problem.dimension == 2:
-            factor, sweep, fill = 3e3 * nodes**0.3, 300 * nodes**0.2, 90 * nodes**0.2
+            factor = 3e3 * nodes**0.3
+            sweep = 300 * nodes**0.2
+            fill = 90 * nodes**0.2
         factorings = solves if problem.between_dates().reads("t") else 1 + dates
         has_transport = not steps or bool(problem.reflectors)
         sweeps = 25 if not steps else 4 if problem.reflectors else 0.3
@@ -98,7 +108,8 @@ class _Estimator(GridEstimator[HJB, Axis | None]):
         return Cost(seconds, 8 * nodes * cells * (1.5 * fill + MODES * (RESTART + 20 + 2 * kept)))
 
     def prepare(self, solver: HJB, plan: GridPlan) -> Axis | None:
-        problem, nodes = self.task.problem, solver.nodes or 0
+        problem = self.task.problem
+        nodes = solver.nodes or 0
         if not problem.is_random:
             return None
         grid, _ = plan.grid(

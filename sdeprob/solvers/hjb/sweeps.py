@@ -12,9 +12,9 @@ from scipy import sparse
 from scipy.linalg import block_diag, lapack, lu_factor, lu_solve
 from scipy.sparse.linalg import LinearOperator, gmres
 
-from sdeprob.clock import check_the_clock
+from sdeprob._runtime.clock import check_the_clock
 from sdeprob.errors import SolverError
-from sdeprob.grid.marching import NEVER_FADES, factorised
+from sdeprob.pde.marching import NEVER_FADES, factorised
 from sdeprob.solvers.hjb.cells import AT_HIGH, AT_LOW, MODES, Paying, Transport
 
 RESTART = 30
@@ -24,13 +24,15 @@ _WIDEST_BAND = 4  # in nodes; beyond it a sparse factorisation is quicker
 class Sweeps:
     def __init__(self, generator: sparse.csr_array, shift: float, transport: Transport | None, paying: Paying | None):
         operator = sparse.coo_array(shift * sparse.eye_array(generator.shape[0]) - generator)
-        self._factors, self._paying = None, paying
+        self._factors = None
+        self._paying = paying
         if transport is None:
             self._factors = factorised(operator)
             return
         is_narrow = abs(operator.row - operator.col).max(initial=0) <= _WIDEST_BAND
         factored = _banded if is_narrow else _dense if operator.nnz > operator.shape[0] ** 2 / 10 else _sparse
-        self._transport, self._cells = transport, factored(operator, transport.blocks)
+        self._transport = transport
+        self._cells = factored(operator, transport.blocks)
         self._rises, self._falls = (np.flatnonzero(flow.any((1, 2))) for flow in transport[1:])
 
     def solve(self, source: np.ndarray, guess: np.ndarray, accuracy: float) -> np.ndarray:
@@ -38,7 +40,8 @@ class Sweeps:
         if self._factors is not None:
             return self._factors.solve(source.reshape(len(source), -1)).reshape(source.shape)
         source = source + self._paying.from_above if self._paying else source
-        source, guess = source.swapaxes(0, 1).copy(), guess.swapaxes(0, 1)
+        source = source.swapaxes(0, 1).copy()
+        guess = guess.swapaxes(0, 1)
         source[-1] += self._transport.from_above[-1]  # above the last cell the CDF is 1
         swept = self._sweep(source, guess)
         if not (self._paying or np.isin(self._rises, self._falls + 1).any()):
@@ -47,7 +50,8 @@ class Sweeps:
         def unexplained(flat: np.ndarray) -> np.ndarray:
             return flat - self._sweep(np.zeros_like(source), flat.reshape(source.shape)).ravel()
 
-        operator, tolerance = LinearOperator((source.size,) * 2, unexplained, dtype=float), accuracy * source.size**0.5
+        operator = LinearOperator((source.size,) * 2, unexplained, dtype=float)
+        tolerance = accuracy * source.size**0.5
         restart = RESTART * (4 if self._paying else 1)  # each turn follows one more jump
         change, failed = gmres(operator, (swept - guess).ravel(), rtol=0, atol=tolerance, restart=restart, maxiter=8)
         if failed:
@@ -59,10 +63,12 @@ class Sweeps:
         _, from_below, from_above = self._transport
         if self._paying:
             source = source + self._paying(old.swapaxes(0, 1)).swapaxes(0, 1)
-        new, known = np.empty_like(source), source.copy()
+        new = np.empty_like(source)
+        known = source.copy()
         lagged = source.copy()
         lagged[:-1] += from_above[:-1] * (old[1:] @ AT_LOW)[..., None]
-        count, last_rising = len(source), self._rises.max(initial=0)
+        count = len(source)
+        last_rising = self._rises.max(initial=0)
         for cell in range(min(last_rising + 1, count)):
             if cell:
                 inflow = from_below[cell] * (new[cell - 1] @ AT_HIGH)[:, None]
@@ -105,5 +111,6 @@ def _dense(operator: sparse.coo_array, blocks: np.ndarray) -> list[Callable[[np.
 
 
 def _sparse(operator: sparse.coo_array, blocks: np.ndarray) -> list[Callable[[np.ndarray], np.ndarray]]:
-    shared, nodes = sparse.kron(operator, sparse.eye_array(MODES), "csc"), np.arange(blocks.shape[1] + 1)
+    shared = sparse.kron(operator, sparse.eye_array(MODES), "csc")
+    nodes = np.arange(blocks.shape[1] + 1)
     return [factorised(shared + sparse.bsr_array((block, nodes[:-1], nodes)).tocsc()).solve for block in blocks]

@@ -7,15 +7,16 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from sdeprob.arrays import Array, namespace
-from sdeprob.devices import is_accelerated, sorted_rows
+from sdeprob._runtime.arrays import Array, namespace
+from sdeprob._runtime.compiling import jit
+from sdeprob._runtime.devices import is_accelerated, sorted_rows
+from sdeprob._runtime.hosts import from_each_host, own_share
+from sdeprob._runtime.threads import THREADS, in_threads
 from sdeprob.errors import SolverError
 from sdeprob.laws.quantiles import QuantileFunction
-from sdeprob.laws.tally import Bins, Tally
-from sdeprob.simulation.hosts import from_each_host, own_share
 from sdeprob.solvers.monte_carlo.bulk import Bulk
 from sdeprob.solvers.monte_carlo.errors import by_scramble, cell_means, replicates_of
-from sdeprob.threads import THREADS, in_threads
+from sdeprob.solvers.monte_carlo.tally import Bins, Tally
 
 _BLOCK_ON_A_CPU = 2**20  # draws over all starts, whose arrays the allocator reuses
 _FEWEST_IN_A_BLOCK = 2**12  # paths, which is as many as there are bins
@@ -76,7 +77,7 @@ def _summary(bins: Bins, draws: Array, is_whole: bool) -> _Summary:
         return _Summary(bins.tally(sorted_rows(draws)[:, None]), replicates_of(draws) if is_whole else 0.0, failures)
 
 
-_summary_on_the_device = jax.jit(_summary, static_argnums=2)
+_summary_on_the_device = jit(_summary, static_argnums=2)
 
 
 def _added(first: _Summary, second: _Summary) -> _Summary:

@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sdeprob.arrays import Array
+from sdeprob._runtime.arrays import Array
+from sdeprob.accuracy.solution import Task
 from sdeprob.laws.empirical import from_draws, paired_distance
 from sdeprob.laws.quantiles import relative
 from sdeprob.problem.problem import FullProblem
@@ -15,7 +16,6 @@ from sdeprob.simulation.runs import simulate_all
 from sdeprob.simulation.scheme import Scheme
 from sdeprob.simulation.state import PathState
 from sdeprob.solvers.monte_carlo.saved import observe
-from sdeprob.solvers.solution import Task
 
 LONG_RUN = 1.0  # nominal seconds, from which code of its own is worth compiling
 _ROUNDING_SHARE = 0.05  # of the tolerance, within which float32 is chosen
@@ -93,15 +93,16 @@ class Bulk(NamedTuple):
         return run(_return) if self.is_lean else run(observe, lambda saved: saved.last.value)
 
     def _lean(self) -> "Bulk":
-        simulation, noise = self.simulation, self.simulation.noise
+        simulation = self.simulation
+        noise = self.simulation.noise
         noise = noise._replace(bridge=noise.bridge and noise.bridge.trimmed(), stress=None)
         return Bulk(simulation._replace(noise=noise, save_pairs=simulation.save_pairs[-1:]), self.scheme, True)
 
     def _in(self, problem: FullProblem) -> "Bulk":
         grid = self.simulation.grid
         if (table := grid.breakpoints) is not None:  # a coefficient must still be read on its own side of a switch
-            inset = np.maximum(table.inset, 8 * np.finfo(np.float32).eps * abs(table.times).max())
-            grid = grid._replace(breakpoints=table._replace(inset=inset))
+            side_offset = np.maximum(table.side_offset, 8 * np.finfo(np.float32).eps * abs(table.times).max())
+            grid = grid._replace(breakpoints=table._replace(side_offset=side_offset))
         return self._replace(simulation=self.simulation._replace(problem=problem, grid=grid))
 
 

@@ -5,8 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sdeprob.arrays import Array, divide, is_traced, namespace, root
-from sdeprob.devices import sorted_rows
+from sdeprob._runtime.arrays import Array, divide, is_traced, namespace, root
+from sdeprob._runtime.devices import sorted_rows
+from sdeprob.accuracy.solution import UNSEEN, Errors, ErrorSource, Shifts
 from sdeprob.laws.empirical import graded_levels, paired_distance
 from sdeprob.laws.quantiles import QuantileFunction, relative
 from sdeprob.laws.statistics import UNRESOLVED, Sample
@@ -18,14 +19,16 @@ from sdeprob.simulation.time_grid import TimeGrid
 from sdeprob.solvers.monte_carlo import rare
 from sdeprob.solvers.monte_carlo.planning import SCRAMBLES
 from sdeprob.solvers.monte_carlo.saved import SavedPath
-from sdeprob.solvers.solution import UNSEEN, Errors, ErrorSource, Shifts
 
-SAMPLING, RARE_EVENTS = ErrorSource("sampling", "paths", is_sampling=True), ErrorSource("rare events", "paths")
-TIME_STEP, HORIZON_CUT = ErrorSource("time step", "steps"), ErrorSource("horizon cut", "until")
+SAMPLING = ErrorSource("sampling", "paths", is_sampling=True)
+RARE_EVENTS = ErrorSource("rare events", "paths")
+TIME_STEP = ErrorSource("time step", "steps")
+HORIZON_CUT = ErrorSource("horizon cut", "until")
 ROUNDING = ErrorSource("rounding", advice="Rounding in float32 is too large for this model: leave precision out.")
 SLOWEST_FADING = 0.98
 _NEARLY_TWO = 1.7  # an observed order of convergence that counts as 2
-_REPLICATE_CELLS, _BIAS_CELLS = 512, 48
+_REPLICATE_CELLS = 512
+_BIAS_CELLS = 48
 
 
 class StepDistance(NamedTuple):
@@ -145,7 +148,8 @@ def estimate_errors(
 
 def shifts(law: QuantileFunction, first: Array, second: Array) -> Array:
     """How far each cell moves from one sample to the other, averaged over enough draws to mean something."""
-    xp, levels = namespace(law, first), graded_levels(_BIAS_CELLS)
+    xp = namespace(law, first)
+    levels = graded_levels(_BIAS_CELLS)
     moves = sorted_rows(second) - sorted_rows(first)
     count = moves.shape[-1]
     # The integral of the moves up to each level takes whole draws, and then a part of the next one.
@@ -164,7 +168,8 @@ def _unfollowed(problem: FullProblem, grid: TimeGrid, saved: SavedPath) -> Array
 
 def _unsettled(problem: FullProblem, saved: SavedPath, scale: Array) -> Array:
     """A floor on the cut's error, for returns that are quiet now but may change later."""
-    xp, weight = namespace(saved), saved.weight.mean(-1)
+    xp = namespace(saved)
+    weight = saved.weight.mean(-1)
     floor = relative(saved.pending.mean(-1), scale)
     if not problem.has_constant_discount:
         floor = xp.maximum(floor, weight / 10)
@@ -179,3 +184,34 @@ def fading_power(saved: SavedPath, times: Array) -> tuple[Array, Array]:
     earlier, later = abs(xp.diff(saved.value[:, 0], axis=0)).mean(-1) / xp.diff(times)[:, None]
     power = 2 * xp.log(xp.maximum(divide(later, earlier, 1.0 * (later > 0)), 1e-9)) / xp.log(times[0] / times[2])
     return power, (times[1] / times[2]) ** (power / 2) * times[2] / (times[2] - times[1]) / xp.maximum(power - 1, 0.05)
+
+
+# MERGED:
+# Paths that are cut before anything has happened to them have equal returns, which are no atom of the law.
+
+
+_MOST_TIES = 32
+_LASTING = 0.05  # the most of a tie that may still leave it, for it to count as an atom
+
+
+def without_false_atoms(law: QuantileFunction, saved: SavedPath, rounding: float) -> QuantileFunction:
+    """A tie that paths are still leaving gets the least width that a number can have."""
+    heavy = (law.low == law.high) * law.mass * saved.value.shape[-1] > 1.5
+    low = law.low.copy()
+    if not heavy.any():
+        return law
+    for start in np.flatnonzero(heavy.any(-1) & (law.spread() > 0)):
+        values = saved.value[:, 0, start]
+        is_cut = saved.absorber[start] < 0
+        for place in np.unique(law.low[start, heavy[start]])[:_MOST_TIES]:
+            is_tied = np.isclose(values[-1], place, rtol=rounding, atol=0)
+            if (members := np.flatnonzero(is_tied & is_cut)).size < max(is_tied.sum() / 2, 1):
+                continue
+            # Those that were with these paths at the two earlier saves, and have parted from them since.
+            was_tied = np.isclose(values[:2], np.median(values[:2, members], -1, keepdims=True), rtol=1e-11, atol=0)
+            earlier = (was_tied[0] & ~was_tied[1]).sum()
+            later = (was_tied[1] & ~is_tied).sum()
+            fading = min(later / (earlier + 1), SLOWEST_FADING)
+            if later * fading / (1 - fading) > _LASTING * len(members):
+                low[start, (law.low[start] == place) & (law.high[start] == place)] = np.nextafter(place, -np.inf)
+    return law._replace(low=low)

@@ -7,15 +7,18 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from sdeprob.arrays import Array
+from sdeprob._runtime.arrays import Array
+from sdeprob._runtime.progress import OnProgress, no_progress
+from sdeprob.accuracy.estimator import Estimator
+from sdeprob.accuracy.refinement import DEFAULT_BUDGET
+from sdeprob.accuracy.solution import UNSEEN, Solution, Task
 from sdeprob.errors import BudgetError, ModelError
+from sdeprob.laws.estimate import DEFAULT_TOL
 from sdeprob.laws.statistics import Mean, Probability, may_lack_mean
-from sdeprob.refinement import DEFAULT_BUDGET, DEFAULT_TOL, OnProgress, no_progress
 from sdeprob.simulation.costs import chunk_size, forecast
 from sdeprob.simulation.orders import has_exact_steps
 from sdeprob.simulation.time_grid import FIRST_PAIRS
 from sdeprob.simulation.time_scales import rates_at
-from sdeprob.solvers.estimator import Estimator
 from sdeprob.solvers.monte_carlo.errors import HORIZON_CUT, RARE_EVENTS, ROUNDING, SAMPLING, TIME_STEP
 from sdeprob.solvers.monte_carlo.parts import parts_of
 from sdeprob.solvers.monte_carlo.planning import Sizes, plan_simulation, timeline_of
@@ -30,16 +33,18 @@ from sdeprob.solvers.monte_carlo.sizing import (
     span_of,
     step_growth,
 )
-from sdeprob.solvers.solution import UNSEEN, Solution, Task
 
 if TYPE_CHECKING:
     from sdeprob.solvers.monte_carlo.solver import MonteCarlo
 
-PILOT_PATHS, FIRST_STEPS = 8192, 2 * FIRST_PAIRS
+PILOT_PATHS = 8192
+FIRST_STEPS = 2 * FIRST_PAIRS
 _FEWEST_PATHS = 16
 _LIMITS = {"paths": 2**31, "steps": 2**30}  # on what a user gives
 _HELD_LIMIT = 2**26  # on paths times starts, where all draws are in memory at once
-_MOST_HELD, _MOST_PATHS = 10**7, 2**30  # of those that are chosen here
+# of those that are chosen here
+_MOST_HELD = 10**7
+_MOST_PATHS = 2**30
 _MOST_TO_FIND_RARE_EVENTS = 2**20
 _MEAN_EXPONENT = 1.5  # on Sobol points, a mean needs about this power of the accuracy in paths
 _TYPICAL_NOISE = 1.2  # the sampling error times the root of the paths, which is from 0.9 to 1.2 in the gallery
@@ -58,7 +63,8 @@ class PathEstimator(Estimator["MonteCarlo"]):
 
     def __init__(self, given: "MonteCarlo", task: Task):
         super().__init__(given, task)
-        self.scheme, self._given = given._scheme, Sizes.of(given)
+        self.scheme = given._scheme
+        self._given = Sizes.of(given)
         self.holds_all_draws = task.is_traced or len(task.starts) > MOST_STARTS_IN_BLOCKS
 
     def unsupported(self) -> str | None:
@@ -81,7 +87,8 @@ class PathEstimator(Estimator["MonteCarlo"]):
 
     def forecast(self) -> float:
         """For a law that is a little skewed, and a bias of order 2."""
-        task, problem = self.task, self.task.problem
+        task = self.task
+        problem = self.task.problem
         if task.target and (task.bound or isinstance(task.target, Mean | Probability)):
             return self._forecast_by_trial()
         noise = 1.3 / task.target._share**0.5 if task.target else 2.6 if problem.jumps else 1.5
@@ -110,17 +117,22 @@ class PathEstimator(Estimator["MonteCarlo"]):
         return seconds * min(max(excess, 1), 1e9) ** _MEAN_EXPONENT
 
     def run(self, solver: "MonteCarlo", report: OnProgress) -> Solution:
-        sizes, previous = Sizes.of(solver), getattr(self, "last", None)
+        sizes = Sizes.of(solver)
+        previous = getattr(self, "last", None)
         if self.task.is_traced:
             return sample_traced(self.task, sizes, self.scheme)
-        task, plan = self.task, plan_simulation(self.task, sizes)
+        task = self.task
+        plan = plan_simulation(self.task, sizes)
         self.last = sample(task, plan, sizes, self.scheme, solver.precision, self._seconds(sizes), report, previous)
         is_split = task.of_a_part and not task.problem.reads("accrued")
         return self.last.solution._replace(parts=partial(parts_of, task, sizes, self.scheme) if is_split else None)
 
     def finer(self, solver: "MonteCarlo", solution: Solution, budget: float) -> "MonteCarlo | None":
         """Mends the biases on few paths, and only then buys many."""
-        task, given, sizes, tol = self.task, self._given, Sizes.of(solver), self.task.tol
+        task = self.task
+        given = self._given
+        sizes = Sizes.of(solver)
+        tol = self.task.tol
         if solution.failure:
             finer = sizes._replace(steps=4 * sizes.steps)
             if given.steps or self._seconds(finer) > budget / 10:
@@ -210,8 +222,10 @@ class PathEstimator(Estimator["MonteCarlo"]):
         return dataclasses.replace(self.given, **sizes._asdict())
 
     def _seconds(self, sizes: Sizes) -> float:
-        task, problem = self.task, self.task.problem
-        draws, steps = sizes.paths * len(task.starts), max(sizes.steps, 2 * timeline_of(task, sizes.until).pieces)
+        task = self.task
+        problem = self.task.problem
+        draws = sizes.paths * len(task.starts)
+        steps = max(sizes.steps, 2 * timeline_of(task, sizes.until).pieces)
         jumps = rates_at(problem, task.starts).jumps * span_of(problem, sizes.until) / steps if problem.jumps else 0.0
         share = 2 / 3 if has_exact_steps(problem) else 1  # with no coarse path
         return share * forecast(problem, self.scheme, draws, steps, jumps).seconds + draws * _DRAW_SECONDS
@@ -222,7 +236,8 @@ class PathEstimator(Estimator["MonteCarlo"]):
         return sizes._replace(**{name: max(int(getattr(sizes, name) * share) // 2 * 2, least)})
 
     def _fixed(self) -> Sizes:
-        given, problem = self._given, self.task.problem
+        given = self._given
+        problem = self.task.problem
         is_steady = problem.discount_rate is not None and problem.has_constant_discount and not problem.schedules
         needed = {"paths": problem.is_random, "steps": True, "until": problem.horizon is None and not is_steady}
         self.require_fixed([name for name, is_needed in needed.items() if is_needed])
@@ -230,7 +245,9 @@ class PathEstimator(Estimator["MonteCarlo"]):
 
     def _likely(self, pilot: Sizes, budget: float) -> Sizes:
         """Returns sizes that are likely to meet the tolerance, if they cost less than a search. If not, the pilot's."""
-        task, problem, given = self.task, self.task.problem, self._given
+        task = self.task
+        problem = self.task.problem
+        given = self._given
         if task.target or not problem.is_random:
             return pilot
         noise = _TYPICAL_NOISE_WITH_JUMPS if problem.jumps else _TYPICAL_NOISE
@@ -242,8 +259,11 @@ class PathEstimator(Estimator["MonteCarlo"]):
         return likely if self._seconds(likely) < min(_SEARCH_SECONDS, budget / 8) else pilot
 
     def _guessed(self, budget: float) -> Sizes:
-        task, problem, given = self.task, self.task.problem, self._given
-        rates, must_fade = rates_at(problem, task.starts), problem.horizon is None and not problem.can_end_early
+        task = self.task
+        problem = self.task.problem
+        given = self._given
+        rates = rates_at(problem, task.starts)
+        must_fade = problem.horizon is None and not problem.can_end_early
         must_fade &= not problem.is_open_ended
         if must_fade and problem.has_constant_discount and rates.discount <= 0:
             raise ModelError(f"With no horizon, discount_rate must be positive; got {rates.discount:g}.")

@@ -5,11 +5,12 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from sdeprob.arrays import Array, divide
+from sdeprob._runtime.arrays import Array, divide
+from sdeprob._runtime.progress import OnProgress
+from sdeprob.accuracy.solution import Solution, Task
 from sdeprob.laws.empirical import from_draws
 from sdeprob.laws.quantiles import QuantileFunction, concatenated, point_masses, relative, wasserstein
 from sdeprob.problem.problem import FullProblem
-from sdeprob.refinement import OnProgress
 from sdeprob.simulation.orders import has_exact_steps
 from sdeprob.simulation.runs import simulate_levels
 from sdeprob.simulation.state import PathState
@@ -24,7 +25,6 @@ from sdeprob.solvers.monte_carlo.planning import SCRAMBLES, Sizes, plan_simulati
 from sdeprob.solvers.monte_carlo.sampling import Endings, Run, failed
 from sdeprob.solvers.monte_carlo.saved import is_nearer, is_still_watched
 from sdeprob.solvers.monte_carlo.solver import MonteCarlo
-from sdeprob.solvers.solution import Solution, Task
 
 _COMMON = 0.05  # the law of a rarer ending's time is not refined all the way to the tolerance
 
@@ -52,12 +52,17 @@ class ExitEstimator(PathEstimator):
 
     def __init__(self, given: MonteCarlo, task: Task, column: int = 0):
         super().__init__(given, task)
-        self.holds_all_draws, self._column = True, column
+        self.holds_all_draws = True
+        self._column = column
 
     def run(self, solver: MonteCarlo, report: OnProgress) -> Solution:
-        task, sizes = self.task, Sizes.of(solver)
-        problem, paths, plan = task.problem, sizes.paths, plan_simulation(task, sizes)
-        simulation, total = plan.simulation._replace(save_pairs=np.array([plan.pairs])), paths * len(task.starts)
+        task = self.task
+        sizes = Sizes.of(solver)
+        problem = task.problem
+        paths = sizes.paths
+        plan = plan_simulation(task, sizes)
+        simulation = plan.simulation._replace(save_pairs=np.array([plan.pairs]))
+        total = paths * len(task.starts)
         is_exact = has_exact_steps(problem)
         saved = simulate_levels(
             simulation,
@@ -72,7 +77,8 @@ class ExitEstimator(PathEstimator):
         if not np.isfinite(elapsed[0]).all():
             return failed(simulation, task, sizes, self.scheme, np.isfinite(elapsed[0])).solution
         absorber = np.array([*(problem.endings.index(one.name) for one in problem.absorbers), -1])[absorber]
-        kinds, until = [*range(len(problem.endings)), -1], sizes.until if problem.horizon is None else None
+        kinds = [*range(len(problem.endings)), -1]
+        until = sizes.until if problem.horizon is None else None
         rows = [
             _one_ending(absorber[:, start] == kind, np.nan_to_num(elapsed[:, start]), until if kind >= 0 else None)
             for start in range(len(task.starts))
@@ -84,10 +90,12 @@ class ExitEstimator(PathEstimator):
         if until is not None:
             # Where no path has ended yet, those that draw nearer still may.
             in_chance[2] += ((absorber[0] < 0).all(-1) * may_end[0].mean(-1))[:, None]
-            in_chance[2, :, -1], in_time[..., -1] = in_chance[2, :, :-1].sum(-1), 0
+            in_chance[2, :, -1] = in_chance[2, :, :-1].sum(-1)
+            in_time[..., -1] = 0
         in_chance[0] *= problem.is_random
         counted = np.reshape(counts, shape)
-        chances, law = counted / paths, concatenated(laws).map(lambda array: array.reshape(*shape, -1))
+        chances = counted / paths
+        law = concatenated(laws).map(lambda array: array.reshape(*shape, -1))
         bars = 3 * in_chance[0] + in_chance[1:].sum(0)
         self.exits = Exits(chances, np.minimum(bars, 1), counted, law, in_time.sum(0))
         worst = np.maximum(in_chance, np.minimum(in_time, 10) * np.sqrt(np.minimum(chances / _COMMON, 1))).max(-1)
@@ -107,12 +115,15 @@ def _observe(problem: FullProblem, state: PathState) -> _End:
 
 def _one_ending(is_met: np.ndarray, elapsed: np.ndarray, until: float | None) -> tuple[QuantileFunction, int, Any]:
     """From `[level, path]`: the law of its time, its count, and by source the errors of its chance and of that law."""
-    count, paths, errors = int(is_met[0].sum()), is_met.shape[-1], np.zeros((2, 3))
+    count = int(is_met[0].sum())
+    paths = is_met.shape[-1]
+    errors = np.zeros((2, 3))
     chance = count / paths
     errors[0, :2] = np.sqrt(chance * (1 - chance) / paths) + 1 / paths, abs(is_met[1].mean() - chance)
     if not count:
         return point_masses(np.zeros(1)), 0, errors
-    times, coarse = elapsed[0, is_met[0]], elapsed[1, is_met[1]]
+    times = elapsed[0, is_met[0]]
+    coarse = elapsed[1, is_met[1]]
     law = from_draws(times[None])
     plain = distance = law.sampling_distance(count)[0]
     dealt = [elapsed[0, at::SCRAMBLES][is_met[0, at::SCRAMBLES]] for at in range(SCRAMBLES)]

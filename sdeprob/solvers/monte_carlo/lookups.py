@@ -6,7 +6,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from sdeprob.arrays import Array
+from sdeprob._runtime.arrays import Array
+from sdeprob.accuracy.solution import Task
 from sdeprob.errors import SolverError
 from sdeprob.problem.lookups import Misread, check_dates, lookups_of, misread, refuse, scattered
 from sdeprob.problem.problem import FullProblem, coefficients_in
@@ -17,9 +18,10 @@ from sdeprob.simulation.state import PathState
 from sdeprob.solvers.monte_carlo.estimator import PathEstimator
 from sdeprob.solvers.monte_carlo.planning import Sizes, plan_simulation
 from sdeprob.solvers.monte_carlo.solver import MonteCarlo
-from sdeprob.solvers.solution import Task
 
-_PATHS, _STARTS, _LOOKS = 256, 4, 128
+_PATHS = 256
+_STARTS = 4
+_LOOKS = 128
 _FADED = 1e-4  # a discount below which nothing matters
 
 
@@ -35,7 +37,8 @@ def check_lookups_on_paths(task: Task, end: float | None = None) -> None:
     if not is_suspect and not problem.dated:
         return
     starts = task.starts[np.unique(np.linspace(0, len(task.starts) - 1, _STARTS).astype(int))]
-    task, last = Task(problem, starts, 0.1, task.key), problem.horizon
+    task = Task(problem, starts, 0.1, task.key)
+    last = problem.horizon
     if is_suspect or last is None:
         try:
             sizes = Sizes.of(PathEstimator(MonteCarlo(paths=_PATHS), task).solve(2.0, False).solver)
@@ -67,15 +70,16 @@ def _checked(problem: FullProblem, state: PathState | None) -> list[tuple[Traced
 
 
 def _observe(problem: FullProblem, state: PathState) -> tuple[Array, list[Misread]]:
-    point, words = problem.confined(state.point(problem)), jnp.stack(state.origin.words)
+    point = problem.confined(state.point(problem))
+    key_data = jnp.stack(state.origin.key_data)
     # A table may end just where time does, so what acts all the time is read a moment earlier.
     moment = 1e-9 * state.elapsed
     earlier = point._replace(t=point.t - moment, x=point.x - moment * problem.declared_drift(point))
     paid = [one.draw for one in problem.payments]
-    marks = {id(jump.reward.draw): jump.size.draw(point, ~words) for jump in problem.jumps}
+    marks = {id(jump.reward.draw): jump.size.draw(point, ~key_data) for jump in problem.jumps}
     found = []
     for traced, is_used in _checked(problem, state):
         at = point if any(traced is one for one in paid) else earlier
-        one = misread(traced, problem, at.t, at.flat, words, marks.get(id(traced)))
+        one = misread(traced, problem, at.t, at.flat, key_data, marks.get(id(traced)))
         found.append(one._replace(matters=one.matters & is_used & (state.discount > _FADED)))
     return jnp.where(state.discount > _FADED, point.t, problem.t0), found

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from sdeprob.arrays import Array, divide
+from sdeprob._runtime.arrays import Array, divide
 from sdeprob.errors import SolverError
 from sdeprob.laws.estimate import ByDraw
 from sdeprob.problem.problem import FullProblem
@@ -17,14 +17,17 @@ from sdeprob.simulation.noise import NoiseSource, Sharing
 from sdeprob.simulation.scheme import Scheme
 from sdeprob.solvers.monte_carlo.bulk import Bulk
 
-_DRAWS, _PATHS, _CELLS = 1000, 1024, 128
+_DRAWS = 1000
+_PATHS = 1024
+_CELLS = 128
 _SECONDS = 3.0  # nominal; with many starts or costly paths, there are fewer draws
 
 
 def by_draw(simulation: Simulation, starts: np.ndarray, scheme: Scheme, steps: int, returns: np.ndarray) -> ByDraw:
     """Draw `i` of the parameters is that of path `i` of `returns`."""
     # Two paths with the same parameters and independent noise covary by the variance of the conditional mean.
-    problem, noise = simulation.problem, simulation.noise
+    problem = simulation.problem
+    noise = simulation.noise
     other = Sharing(noise.key, np.uint32(1), np.uint32(2**32 - 1), np.uint32(0x9E3779B1))
     independent = simulation._replace(noise=noise._replace(key=~noise.key, sharing=other))
     again = Bulk(independent, scheme).returns(starts, range(returns.shape[-1]))

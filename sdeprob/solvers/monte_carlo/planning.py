@@ -7,18 +7,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from sdeprob.arrays import Array, is_traced, namespace
+from sdeprob._runtime.arrays import Array, is_traced, namespace
+from sdeprob.accuracy.solution import Errors, ErrorSource, Task
 from sdeprob.problem.problem import FullProblem
+from sdeprob.problem.time.clocks import may_switch_with_a_clock
+from sdeprob.problem.time.timeline import Timeline, find_timeline, waits_for_values
 from sdeprob.problem.tracing import Point
 from sdeprob.simulation.engine import Simulation
 from sdeprob.simulation.noise import NoiseSource, Sharing
-from sdeprob.simulation.sobol_bridge import SobolBridge, block_count
+from sdeprob.simulation.sobol import SobolBridge, block_count
 from sdeprob.simulation.stress import Stress
 from sdeprob.simulation.time_grid import TimeGrid, graded_shares
-from sdeprob.simulation.traced_grid import grid_at_run_time
-from sdeprob.solvers.solution import Errors, ErrorSource, Task
-from sdeprob.timing.clocks import may_switch_with_a_clock
-from sdeprob.timing.timeline import Timeline, find_timeline, waits_for_values
+from sdeprob.simulation.traced_grids import grid_at_run_time
 
 SCRAMBLES = 8
 SWITCHES = ErrorSource("switches")
@@ -52,16 +52,21 @@ def timeline_of(task: Task, until: float | None) -> Timeline:
 
 
 def plan_simulation(task: Task, sizes: Sizes) -> Plan:
-    problem, timeline = task.problem, _known_timeline(task, sizes)
+    problem = task.problem
+    timeline = _known_timeline(task, sizes)
     if timeline is not None:
         grid = even = TimeGrid.over(timeline, sizes.steps, sizes.growth)
-        is_resolved, shares = timeline.warning is None, graded_shares(timeline, sizes.growth)
+        is_resolved = timeline.warning is None
+        shares = graded_shares(timeline, sizes.growth)
     else:
         span = problem.horizon - problem.t0 if problem.horizon is not None else sizes.until or _default_cut(task)
-        grid, is_resolved, steps = TimeGrid.graded(span, sizes.steps, sizes.growth), True, sizes.steps
+        grid = TimeGrid.graded(span, sizes.steps, sizes.growth)
+        is_resolved = True
+        steps = sizes.steps
         if problem.changes_in_time or may_switch_with_a_clock(problem):
             grid, is_resolved, steps = grid_at_run_time(problem, span, task.starts, sizes.steps, sizes.growth)
-        even, shares = TimeGrid.graded(1.0, steps, sizes.growth), np.ones(1)
+        even = TimeGrid.graded(1.0, steps, sizes.growth)
+        shares = np.ones(1)
 
     pairs = int(even.pairs)
     saves = np.array([pairs])

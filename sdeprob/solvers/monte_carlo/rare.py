@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sdeprob.arrays import Array, divide, namespace
+from sdeprob._runtime.arrays import Array, divide, namespace
 from sdeprob.laws.quantiles import QuantileFunction
 from sdeprob.laws.tails import Outline
 from sdeprob.problem.problem import FullProblem
@@ -30,7 +30,8 @@ class Stressed(NamedTuple):
 
 def with_stress(simulation: Simulation) -> tuple[Simulation, np.ndarray]:
     """And the weights of its stressed paths."""
-    problem, noise = simulation.problem, simulation.noise
+    problem = simulation.problem
+    noise = simulation.noise
     assert noise.bridge is not None
     stress, weights = draw_stress(noise.bridge, problem.motions, len(problem.jumps))
     return simulation._replace(noise=noise._replace(stress=stress)), weights
@@ -65,7 +66,8 @@ def missed_tails(law: QuantileFunction, outline: Outline, paths: int, stressed: 
 
 def missed_endings(problem: FullProblem, saved: SavedPath, paths: int) -> Array:
     """A bound on the mean effect of the absorbers that no path reached, which stress may not reach either."""
-    xp, effect = namespace(saved), np.zeros(len(saved.elapsed))
+    xp = namespace(saved)
+    effect = np.zeros(len(saved.elapsed))
     for which, (excess, payoff) in enumerate(zip(saved.excess, saved.payoff, strict=True)):
         # Half the Gaussian exponent, for fatter tails and for visits at earlier times.
         far = 0 if problem.jumps else divide(excess.mean(-1) ** 2, 4 * excess.var(-1), xp.inf)

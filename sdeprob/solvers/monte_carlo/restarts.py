@@ -6,7 +6,8 @@ from typing import NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from sdeprob.arrays import Array
+from sdeprob._runtime.arrays import Array
+from sdeprob.accuracy.solution import Task
 from sdeprob.errors import SolverError
 from sdeprob.problem.problem import FullProblem
 from sdeprob.simulation.engine import Simulation
@@ -15,7 +16,6 @@ from sdeprob.simulation.scheme import Platen
 from sdeprob.simulation.state import PathState
 from sdeprob.solvers.monte_carlo.planning import Sizes, plan_simulation
 from sdeprob.solvers.monte_carlo.saved import observe
-from sdeprob.solvers.solution import Task
 
 
 class Arrival(NamedTuple):

@@ -9,19 +9,20 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from sdeprob.arrays import Array
+from sdeprob._runtime.arrays import Array
+from sdeprob._runtime.progress import OnProgress
+from sdeprob.accuracy.gradients import guarded
+from sdeprob.accuracy.solution import ALL_SOURCES, Solution, Task
 from sdeprob.errors import SolverError
 from sdeprob.laws.empirical import from_draws
 from sdeprob.laws.quantiles import QuantileFunction
 from sdeprob.laws.statistics import Sample
-from sdeprob.refinement import OnProgress
 from sdeprob.simulation.engine import Simulation
 from sdeprob.simulation.failure import explain_failure
 from sdeprob.simulation.orders import has_exact_steps, has_order_two
-from sdeprob.simulation.runs import Saved, simulate_all, simulate_traced
+from sdeprob.simulation.runs import SavedResults, simulate_all, simulate_traced
 from sdeprob.simulation.scheme import Platen, Scheme
 from sdeprob.simulation.stress import FIRST_STRESSED
-from sdeprob.solvers.gradients import guarded
 from sdeprob.solvers.monte_carlo.blocks import with_later_blocks
 from sdeprob.solvers.monte_carlo.bulk import Bulk
 from sdeprob.solvers.monte_carlo.errors import (
@@ -31,13 +32,12 @@ from sdeprob.solvers.monte_carlo.errors import (
     estimate_errors,
     fading_power,
     replicates_of,
+    without_false_atoms,
 )
 from sdeprob.solvers.monte_carlo.parameters import by_draw
 from sdeprob.solvers.monte_carlo.planning import Plan, Sizes, plan_simulation
 from sdeprob.solvers.monte_carlo.rare import Stressed, stressed_count, with_stress
 from sdeprob.solvers.monte_carlo.saved import SavedPath, observe
-from sdeprob.solvers.monte_carlo.ties import without_false_atoms
-from sdeprob.solvers.solution import ALL_SOURCES, Solution, Task
 
 BLOCK = 2**23  # draws held at a time, over all starts
 MOST_STARTS_IN_BLOCKS = 2**11
@@ -97,7 +97,9 @@ def sample(
     previous: Run | None,
 ) -> Run:
     """A run of about so many seconds. It keeps the paths of the previous one, if only their number has changed."""
-    problem, starts, simulation = task.problem, task.starts, plan.simulation
+    problem = task.problem
+    starts = task.starts
+    simulation = plan.simulation
 
     def done(paths: int) -> None:
         report(paths / sizes.paths / len(starts))
@@ -110,7 +112,8 @@ def sample(
     draws: Any = np.empty((len(starts), 0))
     saved: Any = None
     if previous and previous.paths_kept_for(sizes):
-        draws, saved = previous.solution.draws, previous.saved
+        draws = previous.solution.draws
+        saved = previous.saved
     first = draws.shape[-1]
     if paths := range(first, min(first + studied - (saved.value.shape[-1] if saved else 0), held)):
         more = _with_coarse_paths(simulation, starts, paths, scheme, done)
@@ -130,7 +133,8 @@ def sample(
             raise SolverError("Paths overflow or become NaN in float32, and not in float64: leave precision out.")
         return failed(simulation, task, sizes, scheme, np.isfinite(draws))
 
-    law, replicates = from_draws(draws), replicates_of(draws)
+    law = from_draws(draws)
+    replicates = replicates_of(draws)
     if held < sizes.paths:
         law, replicates = with_later_blocks(bulk, starts, sizes.paths, done, draws, law)
     sampled = Sample(sizes.paths, replicates)
@@ -138,7 +142,8 @@ def sample(
     is_alike = previous and previous.sizes.until == sizes.until and previous.solution.worst(TIME_STEP) < 0.1
     stressed = previous.stressed if previous and is_alike else None
     if stressed is None and (count := stressed_count(simulation, len(starts), sizes.paths)):
-        numbers, (tilted, weights) = range(FIRST_STRESSED, FIRST_STRESSED + count), with_stress(simulation)
+        numbers = range(FIRST_STRESSED, FIRST_STRESSED + count)
+        (tilted, weights) = with_stress(simulation)
         stressed = _stressed(tilted, starts, numbers, scheme, weights, law)
     with np.errstate(all="ignore"):  # coarse paths may have overflowed, which counts as an infinite error
         errors, bias, step_distance = estimate_errors(
@@ -165,7 +170,7 @@ def _with_coarse_paths(
 ) -> SavedPath:
     """Returns what `SavedPath.essentials` keeps. Where steps are exact, the fine paths stand for the coarse ones."""
 
-    def essentials(saved: Saved) -> SavedPath:
+    def essentials(saved: SavedResults) -> SavedPath:
         return saved.last._replace(value=saved.always.value)
 
     fine = simulate_all(simulation.at_level(0), starts, paths, scheme, observe, essentials, done)
@@ -204,7 +209,8 @@ def _studied(task: Task, paths: int, has_shown_order_two: bool = False) -> int:
 def failed(simulation: Simulation, task: Task, sizes: Sizes, scheme: Scheme, is_finite: np.ndarray) -> Run:
     """A run with NaN paths, which finer steps may mend."""
     explain = partial(explain_failure, simulation, task.starts, is_finite.shape[-1], scheme, is_finite.ravel())
-    nothing, errors = from_draws(np.zeros((len(is_finite), 1))), {ALL_SOURCES: np.full(len(is_finite), np.inf)}
+    nothing = from_draws(np.zeros((len(is_finite), 1)))
+    errors = {ALL_SOURCES: np.full(len(is_finite), np.inf)}
     return Run(sizes, Solution(nothing, errors, failure=explain))
 
 
@@ -230,19 +236,22 @@ def _endings(simulation: Simulation, saved: SavedPath) -> Endings:
 
 def sample_traced(task: Task, sizes: Sizes, scheme: Scheme) -> Solution:
     problem, starts = guarded(task.problem, task.starts)
-    plan, paths = plan_simulation(task, sizes), sizes.paths
+    plan = plan_simulation(task, sizes)
+    paths = sizes.paths
     simulation = plan.simulation._replace(problem=problem)
     plain = simulation._replace(noise=simulation.noise._replace(stress=None))
     draws = simulate_traced(plain, starts, paths, scheme, observe, plan.pairs).value[0, 0]
     # A run of its own, which `jit` drops if the error is not read.
     tilted, weights = with_stress(simulation) if simulation.noise.stress else (simulation, np.zeros(0))
     fixed = jax.lax.stop_gradient((tilted, starts))
-    studied, count = _studied(task, paths), stressed_count(simulation, len(starts), paths)
+    studied = _studied(task, paths)
+    count = stressed_count(simulation, len(starts), paths)
     both = simulate_traced(*fixed, studied + count, scheme, observe, stressed=count).essentials()
     saved, rest = (jax.tree.map(lambda array, part=part: array[..., part], both) for part in np.s_[:studied, studied:])
     # Sorting would move NaN paths to the top, where quantiles would not show them.
     draws = jnp.where(jnp.isfinite(draws).all(-1, keepdims=True), draws, jnp.nan)
-    law, sampled = from_draws(draws), Sample(paths, replicates_of(jax.lax.stop_gradient(draws)))
+    law = from_draws(draws)
+    sampled = Sample(paths, replicates_of(jax.lax.stop_gradient(draws)))
     known = (task.problem, simulation, law, sampled, saved, Stressed.of(rest, weights) if count else None)
     errors, bias, _ = estimate_errors(*jax.lax.stop_gradient(known), isinstance(scheme, Platen))
     errors |= plan.errors(len(starts))

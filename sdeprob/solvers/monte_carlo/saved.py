@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 
-from sdeprob.arrays import Array, divide
+from sdeprob._runtime.arrays import Array, divide
 from sdeprob.problem.parts import Absorber, Level
 from sdeprob.problem.problem import FullProblem
 from sdeprob.problem.tracing import Point
@@ -30,7 +30,8 @@ class SavedPath(NamedTuple):
 
 
 def observe(problem: FullProblem, state: PathState) -> SavedPath:
-    point, words = state.point(problem), jnp.stack(state.origin.words)
+    point = state.point(problem)
+    key_data = jnp.stack(state.origin.key_data)
     weight = jnp.where(state.is_alive, point.discount, 0)
     pending = rest = jnp.zeros(())
     if problem.horizon is not None:
@@ -44,7 +45,7 @@ def observe(problem: FullProblem, state: PathState) -> SavedPath:
     def change(absorber: Absorber, point: Point) -> Array:
         if isinstance(absorber.excess, Level):
             point = absorber.excess.onto(point)
-        amount = absorber.payment.draw(problem.floored(point), words) - rest
+        amount = absorber.payment.draw(problem.floored(point), key_data) - rest
         return jnp.where(jnp.isfinite(amount), abs(amount), 0)
 
     # An ending could also have come at any earlier time, and paid what it did then.
@@ -62,7 +63,8 @@ def observe(problem: FullProblem, state: PathState) -> SavedPath:
 
 def is_nearer(problem: FullProblem, state: PathState) -> Array:
     """For each absorber: whether the path is nearer to it than at its start."""
-    now, first = state.point(problem), problem.point(problem.t0, state.origin.start)
+    now = state.point(problem)
+    first = problem.point(problem.t0, state.origin.start)
     return jnp.array([one.excess(now) > one.excess(first) for one in problem.absorbers], bool)
 
 

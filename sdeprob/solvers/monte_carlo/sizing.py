@@ -4,19 +4,19 @@ import math
 
 import numpy as np
 
-from sdeprob.arrays import divide
+from sdeprob._runtime.arrays import divide
+from sdeprob.accuracy.solution import UNSEEN, Solution, Task
 from sdeprob.errors import SolverError
 from sdeprob.problem.dates import MOST_DATES
 from sdeprob.problem.problem import FullProblem
+from sdeprob.problem.time.clocks import find_clocks
+from sdeprob.problem.time.timeline import last_breakpoint
 from sdeprob.simulation.orders import has_exact_steps, has_order_two, may_have_order_two
 from sdeprob.simulation.time_grid import FIRST_PAIRS, piece_weights
 from sdeprob.simulation.time_scales import rates_at
 from sdeprob.solvers.monte_carlo.errors import HORIZON_CUT, TIME_STEP
 from sdeprob.solvers.monte_carlo.planning import Sizes, timeline_of
 from sdeprob.solvers.monte_carlo.sampling import Endings, Run
-from sdeprob.solvers.solution import UNSEEN, Solution, Task
-from sdeprob.timing.clocks import find_clocks
-from sdeprob.timing.timeline import last_breakpoint
 
 _FEWEST_PERIODS = 24  # of dates before the cut, so that the last windows show how their payments fade
 _PATIENCE = 500  # of the model's own time scales, after which a return that has not faded never will
@@ -43,9 +43,13 @@ def bias_goal(tol: float, step_error: float, least_sampling: float, steps_cost_p
 
 def less_biased(run: Run, given: Sizes, task: Task, solution: Solution, goal: float) -> Sizes:
     """Sizes whose steps and cut leave errors that are small beside `goal`."""
-    problem, sizes, endings = task.problem, run.sizes, run.endings
-    step, cut = solution.worst(TIME_STEP), solution.worst(HORIZON_CUT)
-    discount, until = rates_at(problem, task.starts).discount, sizes.until
+    problem = task.problem
+    sizes = run.sizes
+    endings = run.endings
+    step = solution.worst(TIME_STEP)
+    cut = solution.worst(HORIZON_CUT)
+    discount = rates_at(problem, task.starts).discount
+    until = sizes.until
     if until is not None and given.until is None:
         is_quiet = solution.worst(UNSEEN) and endings.weight > 1e-12
         # Unstable steps look like a return that does not settle, so they are mended first.
@@ -62,7 +66,8 @@ def less_biased(run: Run, given: Sizes, task: Task, solution: Solution, goal: fl
         elif endings.unfinished == 0 and 0 < 8 * endings.last_end < until:
             until = _tidy(2 * endings.last_end)
 
-    growth, steps = sizes.growth, sizes.steps
+    growth = sizes.growth
+    steps = sizes.steps
     if given.growth is None:
         is_unhurried = problem.is_open_ended and not rates_at(problem, task.starts).drift  # long steps are stable
         proposed = step_growth(span_of(problem, until), discount, endings.typical_end)
@@ -88,7 +93,8 @@ def less_biased(run: Run, given: Sizes, task: Task, solution: Solution, goal: fl
 
 def _refuse_if_endless(task: Task, endings: Endings, until: float) -> None:
     """Where paths can end, the return is known to be infinite only if some did, and the rest have long stopped."""
-    rates, can_end = rates_at(task.problem, task.starts), task.problem.can_end_early
+    rates = rates_at(task.problem, task.starts)
+    can_end = task.problem.can_end_early
     is_late = until > max(_PATIENCE / (max(rates.drift, rates.jumps) or 1), 4 * first_cut(task, 0.0, is_noisy=True))
     has_escaped = 0 < endings.last_exit < until / 64
     if is_late and endings.power < _LEAST_POWER and (has_escaped or not can_end):

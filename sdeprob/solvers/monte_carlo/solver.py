@@ -3,16 +3,16 @@
 import dataclasses
 from typing import Any, Literal, Self
 
-from sdeprob.arrays import positive_number
+from sdeprob._runtime.arrays import positive_number
+from sdeprob.accuracy.capabilities import CAPABILITIES
+from sdeprob.accuracy.estimator import BuiltIn, Estimator
+from sdeprob.accuracy.problem import Problem
+from sdeprob.accuracy.sizes import size
+from sdeprob.accuracy.solution import Task
+from sdeprob.accuracy.solver import Starts
 from sdeprob.simulation.scheme import Platen, Scheme
-from sdeprob.solvers.capabilities import CAPABILITIES
-from sdeprob.solvers.estimator import BuiltIn, Estimator
-from sdeprob.solvers.finite.monte_carlo import ChainPathEstimator
+from sdeprob.solvers.chains.paths import ChainPathEstimator
 from sdeprob.solvers.monte_carlo.estimator import FIRST_STEPS, PILOT_PATHS, PathEstimator
-from sdeprob.solvers.problem import Problem
-from sdeprob.solvers.protocol import Starts
-from sdeprob.solvers.sizes import size
-from sdeprob.solvers.solution import Task
 
 
 @dataclasses.dataclass(frozen=True, repr=False, kw_only=True)

@@ -4,10 +4,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sdeprob.arrays import Array, namespace
+from sdeprob._runtime.arrays import Array, namespace
+from sdeprob._runtime.networks import Network, rising
 from sdeprob.laws.empirical import from_scores
 from sdeprob.laws.quantiles import QuantileFunction
-from sdeprob.networks.network import Network, rising
 
 SCORES = np.linspace(-3, 3, 25)  # the normal scores of the levels at which it gives quantiles
 
@@ -32,7 +32,8 @@ class QuantileNetwork(NamedTuple):
 
     def knots(self, points: Array) -> Array:
         """For rows of a time and a state, the quantiles at `SCORES`: less the level, and over the spread."""
-        xp, scales = namespace(self, points), self.scales
+        xp = namespace(self, points)
+        scales = self.scales
         near = (6 * xp.arcsinh((points - scales.centre) / scales.reach / 6)).astype(np.float32)
         inputs = xp.concatenate([near, (near**2 - 1) / 2], -1)
         # In high dimension most of a law's dependence on the state is a sum over components.

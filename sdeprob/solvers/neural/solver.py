@@ -4,23 +4,25 @@ import dataclasses
 
 import numpy as np
 
+from sdeprob._runtime.progress import OnProgress
+from sdeprob.accuracy.capabilities import MARKOV
+from sdeprob.accuracy.estimator import BuiltIn, Estimator
+from sdeprob.accuracy.sizes import resized, size
+from sdeprob.accuracy.solution import ErrorSource, Solution, Task
 from sdeprob.errors import SolverError
 from sdeprob.laws.quantiles import relative, wasserstein
-from sdeprob.refinement import OnProgress
+from sdeprob.problem.time.timeline import find_timeline
 from sdeprob.simulation.costs import xla_step_seconds
 from sdeprob.simulation.scheme import Platen
-from sdeprob.simulation.windows import Windows
-from sdeprob.solvers.capabilities import MARKOV
-from sdeprob.solvers.estimator import BuiltIn, Estimator
+from sdeprob.simulation.traced_grids import Windows
 from sdeprob.solvers.neural.network import QuantileNetwork, Scales
 from sdeprob.solvers.neural.training import BATCH, TrainingTask, trained, visited
 from sdeprob.solvers.reference import Reference, reference_for
-from sdeprob.solvers.sizes import resized, size
-from sdeprob.solvers.solution import ErrorSource, Solution, Task
-from sdeprob.timing.timeline import find_timeline
 
-_FIRST_WIDTH, _FIRST_ITERATIONS = 64, 1500
-_MOST_WIDTH, _MOST_STARTS = 2048, 2**17
+_FIRST_WIDTH = 64
+_FIRST_ITERATIONS = 1500
+_MOST_WIDTH = 2048
+_MOST_STARTS = 2**17
 _CHECKING = 0.5  # the work of the reference, over that of training
 _DIVERGED = ErrorSource("divergence", advice="Training diverged, so the law means nothing: use another solver.")
 
@@ -51,7 +53,6 @@ class NeuralQuantiles(BuiltIn):
 
 
 class NeuralEstimator(Estimator[NeuralQuantiles]):
-    code_megabytes = 40
     network: QuantileNetwork
     reference: Reference
 
@@ -73,16 +74,19 @@ class NeuralEstimator(Estimator[NeuralQuantiles]):
         return solver if given.iterations else self._within(solver, budget, _FIRST_ITERATIONS)
 
     def seconds(self, solver: NeuralQuantiles) -> float:
-        problem, width = self.task.problem, solver.width or 0
+        problem = self.task.problem
+        width = solver.width or 0
         each = 2e-10 * width * (width + 2 * problem.dimension + 30) + 1e-6 + 16 * xla_step_seconds(problem, Platen())
         return (1 + _CHECKING) * BATCH * each * (solver.iterations or 0)
 
     def run(self, solver: NeuralQuantiles, report: OnProgress) -> Solution:
-        task, problem = self.task, self.task.problem
+        task = self.task
+        problem = self.task.problem
         if not hasattr(self, "reference") or self.reference.errors.max() > task.tol / 3:
             budget = max(self.seconds(solver) * _CHECKING / (1 + _CHECKING), 2.0)
             self.reference = reference_for(task, task.tol / 3, budget)
-        reference, starts = self.reference, task.starts if task.extra_starts is None else task.extra_starts
+        reference = self.reference
+        starts = task.starts if task.extra_starts is None else task.extra_starts
         timeline = find_timeline(problem, problem.t0 if problem.horizon is None else problem.horizon, starts)
         sizes = map(np.asarray, (reference.duration, reference.pairs, task.times is not None))
         training = TrainingTask(problem, starts, Windows.of(timeline, reference.duration), *sizes)
@@ -107,7 +111,8 @@ class NeuralEstimator(Estimator[NeuralQuantiles]):
     def finer(self, solver: NeuralQuantiles, solution: Solution, budget: float) -> NeuralQuantiles | None:
         if self.given.iterations or not np.isfinite(solution.error).all():
             return None
-        done, excess = solver.iterations or 0, solution.error.max() / self.task.tol
+        done = solver.iterations or 0
+        excess = solution.error.max() / self.task.tol
         finer = self._within(solver, budget, done * float(np.clip(2 * excess**2, 3, 16)))
         return finer if (finer.iterations or 0) > 1.5 * done else None
 
@@ -126,7 +131,8 @@ def _scales(points: np.ndarray, reference: Reference) -> Scales:
         raise SolverError("Paths from some starts became NaN or infinite: give a smaller over=.")
     lowest, low, centre, high, highest = np.quantile(points, [0.005, 0.16, 0.5, 0.84, 0.995], axis=0)
     reach = np.max([(high - low) / 2, (highest - lowest) / 6, np.ptp(points, axis=0) / 30], axis=0)
-    medians, spread = reference.laws.median(), 1.25 * np.median(reference.laws.spread())
+    medians = reference.laws.median()
+    spread = 1.25 * np.median(reference.laws.spread())
     spread = spread or medians.std() + 0.1 * abs(medians).mean() or 1.0
     scales = (centre, np.where(reach > 0, reach, 1), np.median(medians), np.hypot(medians.std(), spread), spread)
     return Scales(*map(np.asarray, scales))

@@ -7,21 +7,23 @@ import jax.numpy as jnp
 import numpy as np
 from scipy.special import ndtr
 
-from sdeprob.arrays import Array, as_key
+from sdeprob._runtime.arrays import Array, as_key
+from sdeprob._runtime.compiling import jit
+from sdeprob._runtime.networks import Adam, Network, TrainingState, train
+from sdeprob._runtime.progress import OnProgress
 from sdeprob.errors import SolverError
 from sdeprob.laws.empirical import score_weights
-from sdeprob.networks.network import Network
-from sdeprob.networks.training import Adam, TrainingState, train
 from sdeprob.problem.problem import FullProblem
-from sdeprob.refinement import OnProgress
 from sdeprob.simulation.engine import transition
 from sdeprob.simulation.state import PathState, terminal_payment
-from sdeprob.simulation.windows import Windows
+from sdeprob.simulation.traced_grids import Windows
 from sdeprob.solvers.neural.network import SCORES, QuantileNetwork
 
 BATCH = 512
 _GROUPS = 8  # with a horizon: the paths of a group share a time
-_TARGETS, _RATE, _AT_A_TIME = 8, 4e-3, 100
+_TARGETS = 8
+_RATE = 4e-3
+_AT_A_TIME = 100
 _LEVELS = ndtr(SCORES).astype(np.float32)
 _EMPHASIS = np.exp(SCORES**2 / 8).astype(np.float32)  # the loss is flat in the tails
 
@@ -55,7 +57,8 @@ def trained(
 ) -> QuantileNetwork:
     key = as_key(key)
     task = jax.device_put(task)
-    state, paths = TrainingState.new(network.network), _fresh(task, key)
+    state = TrainingState.new(network.network)
+    paths = _fresh(task, key)
     for first in range(0, iterations, _AT_A_TIME):
         last = min(first + _AT_A_TIME, iterations)
         state, paths = _iterate(state, paths, network.scales, task, key, last, iterations)
@@ -65,7 +68,7 @@ def trained(
     return network._replace(network=jax.tree.map(np.asarray, state.weights))
 
 
-@jax.jit
+@jit
 def _iterate(
     state: TrainingState, paths: _Paths, scales: Any, task: TrainingTask, key: Array, until: Array, total: Array
 ) -> tuple[TrainingState, _Paths]:
@@ -90,7 +93,7 @@ def _gradient(weights: Network, scales: Any, points: Array, targets: Array) -> N
     return backward((below - _LEVELS) * _EMPHASIS / spread / (BATCH * 4))[0]
 
 
-@jax.jit
+@jit
 def _visited(task: TrainingTask, key: Array) -> Array:
     def advance(paths: _Paths, key: Array) -> tuple[_Paths, Array]:
         points, *_, paths = _advanced(task, paths, key)
@@ -102,7 +105,8 @@ def _visited(task: TrainingTask, key: Array) -> Array:
 
 
 def _fresh(task: TrainingTask, key: Array) -> _Paths:
-    problem, (time_key, start_key) = task.problem, jax.random.split(key)
+    problem = task.problem
+    (time_key, start_key) = jax.random.split(key)
     groups, span = (1, 0.0) if problem.horizon is None else (_GROUPS, problem.horizon - problem.t0)
     shares = jnp.maximum(jax.random.uniform(time_key, (groups,), minval=-0.25, maxval=1), 0) * task.is_timed
     chosen = jax.random.randint(start_key, (groups, BATCH // groups), 0, len(task.starts))
@@ -111,9 +115,11 @@ def _fresh(task: TrainingTask, key: Array) -> _Paths:
 
 def _advanced(task: TrainingTask, paths: _Paths, key: Array) -> tuple[Array, Array, Array, Array, _Paths]:
     """Where each path starts, its gain, its discount, and where it ends; and the next transition's paths."""
-    problem, (paths_key, fresh_key, coin_key) = task.problem, jax.random.split(key, 3)
+    problem = task.problem
+    (paths_key, fresh_key, coin_key) = jax.random.split(key, 3)
     left = jnp.inf * jnp.ones(1) if problem.horizon is None else problem.horizon - paths.times
-    is_last, lengths = left <= task.duration, jnp.minimum(left, task.duration)
+    is_last = left <= task.duration
+    lengths = jnp.minimum(left, task.duration)
 
     def simulated(t: Array, length: Array, starts: Array, numbers: Array) -> Any:
         grid = task.windows.grid(t - problem.t0, t - problem.t0 + length, length, task.pairs)
@@ -121,8 +127,10 @@ def _advanced(task: TrainingTask, paths: _Paths, key: Array) -> tuple[Array, Arr
 
     numbers = np.arange(BATCH, dtype=np.uint32).reshape(paths.states.shape[:2])
     gain, final, factor, states = jax.vmap(simulated)(paths.times, lengths, paths.states, numbers)
-    gain, factor = gain + jnp.where(is_last[:, None], final, 0), factor * ~is_last[:, None]
-    fresh, times = _fresh(task, fresh_key), paths.times + lengths * (problem.horizon is not None)
+    gain = gain + jnp.where(is_last[:, None], final, 0)
+    factor = factor * ~is_last[:, None]
+    fresh = _fresh(task, fresh_key)
+    times = paths.times + lengths * (problem.horizon is not None)
     # Bootstrapping can diverge unless a state is trained on as often as the discount lets targets read it.
     staying = 0.5 if problem.horizon is not None else jnp.clip(factor, 0.5, 0.95)
     goes_on = (factor > 0) & jax.random.bernoulli(coin_key, staying, factor.shape)

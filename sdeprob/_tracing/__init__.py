@@ -1,0 +1,1 @@
+"""All that reads a jaxpr, except for the compiler of native kernels."""

@@ -1,0 +1,1 @@
+"""Results that are built on the solvers: fields, exit times, sensitivities, future values and sample paths."""

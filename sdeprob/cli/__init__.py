@@ -1,5 +1,0 @@
-"""The `sdeprob` command."""
-
-from sdeprob.cli.commands import main
-
-__all__ = ["main"]

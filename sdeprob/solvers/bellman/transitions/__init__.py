@@ -1,0 +1,1 @@
+"""The transitions form, which backs a law up through short simulated paths."""

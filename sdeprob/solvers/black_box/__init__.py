@@ -1,1 +1,0 @@
-"""Estimating the error of a solver that offers only `run`, as a user's does."""

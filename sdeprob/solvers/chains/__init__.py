@@ -1,0 +1,1 @@
+"""What solvers share on a finite Markov chain."""

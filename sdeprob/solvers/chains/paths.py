@@ -1,0 +1,84 @@
+"""Monte Carlo on a finite chain."""
+
+import math
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+
+from sdeprob._runtime.progress import OnProgress
+from sdeprob.accuracy.halving import Cost, Halving
+from sdeprob.accuracy.sizes import Size, resized, sizes_of
+from sdeprob.accuracy.solution import ErrorSource, Solution
+from sdeprob.laws.empirical import from_draws
+from sdeprob.laws.quantiles import relative, stretches
+from sdeprob.laws.statistics import Sample, sampling_distance
+from sdeprob.problem.finite import FiniteProblem
+from sdeprob.solvers.chains.estimator import checked, states
+from sdeprob.solvers.chains.outcomes import cumulative, lifetime, moments, outcomes
+
+_SAMPLING = ErrorSource("sampling", "paths", is_sampling=True)
+_CUT = ErrorSource("horizon cut", "steps")
+
+
+class ChainPathEstimator(Halving[Any]):
+    """What `MonteCarlo` does on a chain. A path that is cut short is paid its exact mean from there."""
+
+    @cached_property
+    def sizes(self) -> list[Size]:
+        paths, steps = sizes_of(self.given)
+        paths = paths._replace(first=max(min(paths.first, 2**20 // len(self.task.starts)), 64))
+        return [paths, steps._replace(first=math.ceil(8 * lifetime(self.task.problem)), order=4)]
+
+    def unsupported(self) -> str | None:
+        if self.given.integrator is not None or self.given.until or self.given.growth:
+            return "integrator, until and growth are for SDEs; leave them out"
+        return super().unsupported()
+
+    def cost(self, solver: Any) -> Cost:
+        draws = solver.paths * len(self.task.starts)
+        return Cost(solver.steps * (5e-8 * draws + 3e-5) + 3e-7 * draws, 100 * draws)
+
+    def forecast(self) -> float:
+        return self.seconds(resized(self.first(math.inf), {"paths": math.ceil((2.6 / self.task.tol) ** 2)}))
+
+    def levels(self, solver: Any) -> dict[Size | None, Any]:
+        return {None: solver}
+
+    def run(self, solver: Any, report: OnProgress) -> Solution:
+        task = self.task
+        problem = self.task.problem
+        paths = solver.paths
+        steps = solver.steps
+        rewards = outcomes(problem, 2**13 + 1)
+        rng = np.random.default_rng(task.key)
+        known = moments(problem, rewards)
+        paying = rewards.thresholds()
+        (moving, targets) = moves(problem)
+        state = np.repeat(states(task), paths)
+        draws = np.zeros(len(state))
+        going = np.arange(len(state))
+        for step in range(steps):
+            outcome = (
+                np.searchsorted(paying, state + rng.random(len(state)), "right") if problem.random_rewards else state
+            )
+            draws[going] += problem.factor**step * rewards.value[outcome]
+            state = targets[np.searchsorted(moving, state + rng.random(len(state)), "right")]
+            going = going[state < problem.size]
+            state = state[state < problem.size]
+            report(1 / steps)
+        draws[going] += problem.factor**steps * known.mean[state]
+        unknown = problem.factor**steps * np.bincount(going // paths, known.deviation[state], len(task.starts)) / paths
+        law = from_draws(draws.reshape(-1, paths))
+        cut = relative(unknown, law.scale())
+        errors = {_SAMPLING: relative(sampling_distance(law, paths), law.scale()), _CUT: cut}
+        solution = Solution(law, errors, lambda: {_CUT: stretches(law, cut)}, draws.reshape(-1, paths))
+        unfinished = np.bincount(going // paths, minlength=len(task.starts)) / paths
+        return checked(solution._replace(sample=Sample(paths), unfinished=unfinished), task, known)
+
+
+def moves(problem: FiniteProblem) -> tuple[np.ndarray, np.ndarray]:
+    """Thresholds as in `Outcomes`, and the state that each leads to, where one past the last is the end."""
+    links = sparse.hstack([problem.transition, sparse.csr_array(problem.ending[:, None])], "csr").tocoo()
+    return cumulative(links.row, links.data), links.col

@@ -1,1 +1,0 @@
-"""Solving on scattered states, with no mesh: from the generator, or from simulated transitions."""

@@ -1,1 +1,0 @@
-"""Rare events, by splitting and importance sampling with an importance function that is learned from the model."""
