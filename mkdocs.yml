@@ -21,7 +21,7 @@ plugins:
           options:
             docstring_options: {warn_missing_types: false, warn_unknown_params: false}
             docstring_section_style: list
-            filters: ["!^_", "!^(sign|tail|takes|form|quantiles)$", "^__call__$", "^__getitem__$"]
+            filters: ["!^_", "!^(sign|tail|takes|form|quantiles|flow|estimator|path_estimator)$", "^__call__$", "^__getitem__$"]
             force_inspection: true  # Equinox and the dataclasses make signatures when they are imported
             heading_level: 3
             members_order: source

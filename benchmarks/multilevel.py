@@ -19,7 +19,7 @@ from sdeprob.accuracy.solution import Task
 from sdeprob.problem.build import build_problem
 from sdeprob.simulation.runs import simulate_levels
 from sdeprob.simulation.scheme import Platen
-from sdeprob.solvers.monte_carlo.planning import Sizes, plan_simulation
+from sdeprob.solvers.monte_carlo.planning import path_sizes, plan_simulation
 from sdeprob.solvers.monte_carlo.sampling import _studied
 from sdeprob.solvers.monte_carlo.saved import observe
 from tests.families import LEVELS, case
@@ -34,7 +34,9 @@ def returns(name, steps, paths, seed, runs_coarse):
     with jax.enable_x64(True):
         problem = build_problem(model)
         starts = np.asarray(problem.layout.flatten("x0", model.x0))[None]
-        plan = plan_simulation(Task(problem, starts, 1.0, np.uint32([seed, steps])), Sizes(paths, steps, *SPANS[name]))
+        plan = plan_simulation(
+            Task(problem, starts, 1.0, np.uint32([seed, steps])), path_sizes(paths, steps, *SPANS[name])
+        )
     arguments = (plan.simulation, starts, range(paths), Platen(), observe, lambda seen: seen.value)
     return lambda: simulate_levels(*arguments, levels=1 + runs_coarse)[-1]
 

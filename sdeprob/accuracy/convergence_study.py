@@ -11,10 +11,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sdeprob._runtime.arrays import Array, divide, namespace, root
-from sdeprob.accuracy.sizes import Size, count_of
+from sdeprob._runtime.arrays import Array, divide, namespace
+from sdeprob.accuracy.error_rules import distance_beyond_chance
+from sdeprob.accuracy.sizes import Size, Sizes
 from sdeprob.accuracy.solution import ErrorSource, Solution
-from sdeprob.accuracy.solver import Solver
 from sdeprob.laws.empirical import half_widths
 from sdeprob.laws.quantiles import relative, wasserstein
 from sdeprob.laws.returns import Returns
@@ -27,8 +27,10 @@ _QUANTILES = ErrorSource("quantiles", "", "No size sets the number of values: gi
 _NO_DRAWS_SIZE = "No size sets the number of draws: make more, or declare one with sp.size."
 
 
-class Level(NamedTuple):
-    solver: Solver
+class Trial(NamedTuple):
+    """One run of the solver."""
+
+    sizes: Sizes
     returns: Returns | None  # none where a coarse level gave NaN
 
     @property
@@ -42,15 +44,15 @@ class ConvergenceStudy:
     """`halved` is keyed as `Halving.levels` is. `quartered` halves each again, and `others` repeat the coarsest."""
 
     def __init__(
-        self, halved: dict[Size | None, Level], quartered: dict[Size, Level], others: list[Level], is_traced: bool
+        self, halved: dict[Size | None, Trial], quartered: dict[Size, Trial], others: list[Trial], is_traced: bool
     ):
-        self._finest = halved[None]
+        self.finest = halved[None]
         self._quartered = quartered
         self._is_traced = is_traced
         self._replicates = [list(halved.values())[-1], *others]
         self._pairs = dict(zip(filter(None, halved), itertools.pairwise(halved.values()), strict=True))
-        assert self._finest.returns is not None
-        self._returns, self.estimate = self._finest.returns, self._finest.returns._estimate
+        assert self.finest.returns is not None
+        self._returns, self.estimate = self.finest.returns, self.finest.returns._estimate
         self._scale, self._xp = self.estimate.law.scale(), namespace(self.estimate)
         # The size that sets the number of draws or quantiles, and the one that reduces the noise.
         changing = (size for size, pair in self._pairs.items() if len({level.values for level in pair} - {0}) > 1)
@@ -68,7 +70,7 @@ class ConvergenceStudy:
         if self._is_sample or self._is_traced or self._replicate_noise.any():
             name, advice = (self._sampling.name, None) if self._sampling else ("", _NO_DRAWS_SIZE)
             noise = errors[ErrorSource("sampling", name, advice, self._is_sample)] = (
-                self._noise(self._finest) / _MEAN_DISTANCE
+                self._noise(self.finest) / _MEAN_DISTANCE
             )
             errors[ErrorSource("bias that sampling error could hide", name, advice)] = hidden
             sample = self._effective_sample(noise) if self._is_sample else None
@@ -89,7 +91,7 @@ class ConvergenceStudy:
         (fine, coarse) = self._pairs[size]
         factor = size.factor
         gain = 2 ** min(size.order, 4)
-        if count_of(coarse.solver, size.name) > count_of(fine.solver, size.name):
+        if coarse.sizes[size.name] > fine.sizes[size.name]:
             factor *= gain  # it was too small to halve, and was doubled
         change, chance = self._change(size, fine, coarse)
         coarser = self._quartered.get(size)
@@ -100,14 +102,14 @@ class ConvergenceStudy:
         observed = (change > chance) / (xp.maximum(divide(earlier, change, np.inf), _SLOWEST) - 1)
         return xp.maximum(xp.maximum(factor, observed) * change, factor * earlier / gain), factor * chance / gain
 
-    def _change(self, size: Size, fine: Level, coarse: Level) -> tuple[Array, Array]:
+    def _change(self, size: Size, fine: Trial, coarse: Trial) -> tuple[Array, Array]:
         """How far two levels are apart beyond chance, and how far chance alone would set them."""
         chance = self._xp.hypot(self._noise(fine), self._noise(coarse))
         # Nothing but chance is expected from the number of samples, so it takes more to show a bias there.
         margin = _NOISE_MARGIN * (1.5 if size is self._sampling else 1)
-        return root(self._distance(fine, coarse) ** 2 - (margin * chance) ** 2), chance
+        return distance_beyond_chance(self._distance(fine, coarse), margin * chance), chance
 
-    def _distance(self, one: Level, other: Level) -> Array:
+    def _distance(self, one: Trial, other: Trial) -> Array:
         if one.returns is None or other.returns is None:
             return np.full(len(self._scale), np.inf)
         return relative(wasserstein(one.returns._law, other.returns._law), self._scale)
@@ -126,7 +128,7 @@ class ConvergenceStudy:
         is_random = self._is_traced or self._replicate_noise.any() or (draws is not None and (np.diff(draws) < 0).any())
         return self.estimate.sample is not None and bool(is_random)
 
-    def _noise(self, level: Level) -> Array:
+    def _noise(self, level: Trial) -> Array:
         """The mean distance of a run from the law that it samples."""
         coarsest = self._replicates[0]
         size = self._sampling
@@ -135,10 +137,7 @@ class ConvergenceStudy:
             return self._xp.maximum(measured, _MEAN_DISTANCE * self._independent_error(level.returns))
         if size is None:
             return self._replicate_noise
-        return (
-            self._replicate_noise
-            * (count_of(coarsest.solver, size.name) / count_of(level.solver, size.name)) ** size.order
-        )
+        return self._replicate_noise * (coarsest.sizes[size.name] / level.sizes[size.name]) ** size.order
 
     def _independent_error(self, returns: Returns) -> Array:
         estimate = returns._estimate

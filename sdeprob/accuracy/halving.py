@@ -1,106 +1,144 @@
-"""Estimating the error by solving again with each size halved in turn, and growing the sizes from that."""
+"""Estimating the error by solving again with each size halved in turn, and growing the sizes from those errors."""
 
-import abc
 import itertools
-import math
-from functools import cached_property
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from sdeprob.accuracy.estimator import Estimator, S
-from sdeprob.accuracy.sizes import Size, count_of, resized, sizes_of
-from sdeprob.accuracy.solution import ErrorSource, Solution
+from sdeprob.accuracy.estimator import Estimator
+from sdeprob.accuracy.growth import INDEPENDENT_ORDER
+from sdeprob.accuracy.sizes import Size, Sizes, count_of
+from sdeprob.accuracy.solution import ErrorSource, Shifts, Solution
 from sdeprob.laws.quantiles import QuantileFunction, relative, wasserstein
 
 MOST_BYTES = 2**31
 _AIM = 0.8  # of the tolerance, since orders of convergence are not exact
-_MOST_REDUCTION = 9  # by which one level tries to reduce an error; beyond that, its order cannot be trusted
+_MOST_REDUCTION = 9  # by which one run tries to reduce an error; beyond that, its order cannot be trusted
+_LEAST_GROWTH = 1.25  # of a size that grows at all, before any damping
+_LEAST_USEFUL_GROWTH = 1.15  # after damping, below which a run would not be worth repeating
+_DAMPINGS = np.linspace(1, 0.2, 9)  # powers of the wanted growth, which are tried until one fits the budget
+_HOPELESS = 10  # tolerances, of an error that no size reduces, at which refining stops
+SECONDS_FOR_EACH_START = 2e-4  # to compare the laws of the levels
 _STORAGE = ErrorSource("storage")
 
 
 class Cost(NamedTuple):
-    seconds: float  # nominal
-    memory: float  # bytes
+    """That of one solve, in nominal seconds and in bytes."""
+
+    seconds: float
+    memory: float
 
 
-class Halving(Estimator[S]):
-    @abc.abstractmethod
-    def cost(self, solver: S) -> Cost:
-        """Of one level."""
+class Halving(NamedTuple):
+    """The choice of sizes for an estimator whose run is one solve at each of several *levels*.
 
-    @cached_property
-    def sizes(self) -> list[Size]:
-        return sizes_of(self.given)
+    Attributes:
+        sizes: Those that are halved and grown.
+        cost: Returns that of the solve at one level.
+    """
 
-    def first_sizes(self) -> dict[str, int | None]:
-        """One that this task does not use is `None`."""
-        return {size.name: size.first for size in self.sizes}
+    estimator: Estimator
+    sizes: Sequence[Size]
+    cost: Callable[[Sizes], Cost]
 
-    def grown(self, name: str, count: int, factor: float) -> int:
-        return 2 * math.ceil(count * factor / 2)
+    def first(self) -> Sizes:
+        self.estimator.require_fixed(size.name for size in self.sizes if size.first)
+        return self._first_or_given()
 
-    def levels(self, solver: S) -> dict[Size | None, S]:
-        """The solver under `None`, and under each size the level before with that size halved."""
-        levels: dict[Size | None, S] = {None: solver}
+    def levels(self, sizes: Sizes) -> dict[Size | None, Sizes]:
+        """Returns these sizes under `None`, and under each size the level before it with that size halved.
+
+        A size that is too small to halve is doubled instead.
+        """
+        levels: dict[Size | None, Sizes] = {None: sizes}
         # A number of samples comes last, so that the other sizes are compared with the least noise.
-        for size in sorted(self.sizes, key=lambda size: size.order > 0.5)[::-1]:
-            if count := count_of(solver, size.name):
-                other = count // 2 if count // 2 >= size.least else 2 * count
-                levels[size] = resized(list(levels.values())[-1], {size.name: other})
+        for size in sorted(reversed(self.sizes), key=lambda size: size.order <= INDEPENDENT_ORDER):
+            if count := sizes[size.name]:
+                sizes = sizes.replace(**{size.name: halved(count, size)})
+                levels[size] = sizes
         return levels
 
+    def seconds(self, sizes: Sizes) -> float:
+        """Returns the nominal time of all the levels together."""
+        solving = sum(self.cost(level).seconds for level in self.levels(sizes).values())
+        return solving + SECONDS_FOR_EACH_START * len(self.estimator.task.starts)
+
     def unsupported(self) -> str | None:
-        solver = self._filled(self.first_sizes())
-        if (needed := self.cost(solver).memory) > MOST_BYTES:
-            return f"{solver!r} needs {needed / 2**30:.3g} GB, and the limit is {MOST_BYTES / 2**30:g}; lower its sizes"
-        return None
-
-    def first(self, budget: float) -> S:
-        counts = self.first_sizes()
-        self.require_fixed([name for name, count in counts.items() if count])
-        return self._filled(counts)
-
-    def seconds(self, solver: S) -> float:
-        return sum(self.cost(level).seconds for level in self.levels(solver).values()) + 2e-4 * len(self.task.starts)
-
-    def finer(self, solver: S, solution: Solution, budget: float) -> S | None:
-        tol = self.task.tol
-        by_size = dict[str | None, float]()
-        for source in solution.errors:
-            by_size[source.size] = by_size.get(source.size, 0) + solution.worst(source)
-        rest = by_size.pop(None, 0)
-        free = [s for s in self.sizes if s.name in by_size and not count_of(self.given, s.name)]
-        if not free or any(one.advice and not one.size and solution.worst(one) > 10 * tol for one in solution.errors):
+        """Returns a reason if the first run would need too much memory."""
+        sizes = self._first_or_given()
+        needed = self.cost(sizes).memory
+        if needed <= MOST_BYTES:
             return None
-        needs = {size: by_size.pop(size.name) for size in free}
-        if max(by_size.values(), default=0) <= tol:  # otherwise a fixed size is the likelier cause of the rest
-            needs = {size: need + rest / len(free) for size, need in needs.items()}
-        if not np.isfinite(list(needs.values())).all():
-            needs = dict.fromkeys(free, tol)
-        # A source that is already small leaves its share of the tolerance to the others.
-        ordered = sorted(needs.values())
-        goal = max((_AIM * tol - sum(ordered[:small])) / (len(free) - small) for small in range(len(free)))
-        factors = {size.name: min(need / goal, _MOST_REDUCTION) ** (1 / size.order) for size, need in needs.items()}
-        for damping in np.linspace(1, 0.2, 9):
-            growth = {name: max(factor, 1.25) ** damping for name, factor in factors.items() if factor > 1}
-            if max(growth.values(), default=0) < 1.15:
-                break
-            finer = resized(solver, {name: self.grown(name, count_of(solver, name), by) for name, by in growth.items()})
-            is_larger = any(count_of(finer, name) > count_of(solver, name) for name in growth)
-            if is_larger and self.seconds(finer) <= budget and self.cost(finer).memory <= MOST_BYTES:
+        solver = self.estimator.solver_at(sizes)
+        return f"{solver!r} needs {needed / 2**30:.3g} GB, and the limit is {MOST_BYTES / 2**30:g}; lower its sizes"
+
+    def finer(self, sizes: Sizes, solution: Solution, budget: float) -> Sizes | None:
+        """Grows each size that the user left out by what its error asks for, or by as much of that as fits."""
+        factors = self._wanted_factors(solution)
+        for damping in _DAMPINGS:
+            damped = {size: max(factor, _LEAST_GROWTH) ** damping for size, factor in factors.items() if factor > 1}
+            if max(damped.values(), default=0) < _LEAST_USEFUL_GROWTH:
+                return None
+            counts = {size.name: _grown(size, sizes[size.name], factor) for size, factor in damped.items()}
+            finer = sizes.replace(**counts)
+            if finer != sizes and self.estimator.seconds(finer) <= budget and self.cost(finer).memory <= MOST_BYTES:
                 return finer
         return None
 
-    def _filled(self, counts: dict[str, int | None]) -> S:
-        return resized(self.given, {name: n and (count_of(self.given, name) or n) for name, n in counts.items()})
+    def _wanted_factors(self, solution: Solution) -> dict[Size, float]:
+        """Returns the factor by which each size that may grow should, to bring the errors' sum within the tolerance."""
+        errors = self._errors_to_remove(solution)
+        if not errors:
+            return {}
+        # An error that is already small leaves its share of the tolerance to the others.
+        ordered = sorted(errors.values())
+        room = _AIM * self.estimator.task.tol
+        goal = max((room - sum(ordered[:small])) / (len(ordered) - small) for small in range(len(ordered)))
+        return {size: min(error / goal, _MOST_REDUCTION) ** (1 / size.order) for size, error in errors.items()}
+
+    def _errors_to_remove(self, solution: Solution) -> dict[Size, float]:
+        """Returns the error that is charged to each size that may grow. It is empty if no growth could help."""
+        tol = self.estimator.task.tol
+        by_name: dict[str | None, float] = {}
+        for source in solution.errors:
+            if source.advice and not source.size and solution.worst(source) > _HOPELESS * tol:
+                return {}
+            by_name[source.size] = by_name.get(source.size, 0) + solution.worst(source)
+        of_no_size = by_name.pop(None, 0)
+        free = [size for size in self.sizes if size.name in by_name and not count_of(self.estimator.given, size.name)]
+        errors = {size: by_name.pop(size.name) for size in free}
+        # The free sizes share the errors of no size, unless a fixed size is too small, which is the likelier cause.
+        if max(by_name.values(), default=0) <= tol:
+            errors = {size: error + of_no_size / len(free) for size, error in errors.items()}
+        return errors if np.isfinite(list(errors.values())).all() else dict.fromkeys(free, tol)
+
+    def _first_or_given(self) -> Sizes:
+        given = self.estimator.given
+        return Sizes(**{size.name: size.first and (count_of(given, size.name) or size.first) for size in self.sizes})
 
 
-def with_richardson_errors(law: QuantileFunction, levels: dict[Size | None, QuantileFunction]) -> Solution:
-    """`law`, which stands for the finest level, with the errors that the others show."""
+def halved(count: int, size: Size) -> int:
+    """Returns half the count, or twice it if half would be too few."""
+    return count // 2 if count // 2 >= size.least else 2 * count
+
+
+def with_richardson_errors(law: QuantileFunction, levels: Mapping[Size | None, QuantileFunction]) -> Solution:
+    """Returns `law`, which is the finest level's or a copy of that in fewer cells, with the errors that the others show.
+
+    Each size's error is its Richardson factor, times the distance between the two levels that differ in that size.
+    """
     pairs = dict(zip(filter(None, levels), itertools.pairwise(levels.values()), strict=True))
     scale = law.scale()
     errors = {size.source: relative(size.factor * wasserstein(*pair), scale) for size, pair in pairs.items()}
     if law is not levels[None]:
         errors[_STORAGE] = relative(wasserstein(law, levels[None]), scale)
-    return Solution(law, errors, lambda: {size.source: law.cell_shifts(*pair)[:, None] for size, pair in pairs.items()})
+
+    def bias() -> Shifts:
+        return {size.source: law.cell_shifts(*pair)[:, None] for size, pair in pairs.items()}
+
+    return Solution(law, errors, bias)
+
+
+def _grown(size: Size, count: int, factor: float) -> int:
+    return int(max(min(size.grown(count, factor), size.most), count))

@@ -1,11 +1,12 @@
-"""The one loop that grows sizes until an error meets its tolerance, and the progress bar for long work.
+"""The two loops that spend a budget: one grows sizes until an error meets its tolerance, and one tries methods in turn.
 
 Work is counted in nominal seconds on two CPU cores. They are computed from sizes, so that results repeat.
 The clock steps in only where the work would otherwise take twice its budget.
 """
 
 import contextlib
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
@@ -14,12 +15,14 @@ from tqdm import tqdm
 
 from sdeprob._runtime.clock import Stopwatch, check_the_clock, time_limit
 from sdeprob._runtime.progress import OnProgress, _is_shown, progress_bar
-from sdeprob.errors import BudgetError
+from sdeprob.errors import BudgetError, SolverError, UndefinedCoefficientError
 
 DEFAULT_BUDGET = 30.0
-_OVERHEAD = 0.05  # the work of any level, which also bounds their number
-OVERRUN = 1.8  # budgets by the clock, after which a level is given up for the one before
-_JITTER = 0.25  # seconds by the clock, which say nothing of a level's speed
+JITTER = 0.25  # seconds by the clock, which say nothing of a run's speed
+_OVERHEAD = 0.05  # nominal seconds that are added for any run, which also bounds their number
+_OVERRUN = 1.8  # budgets by the clock, after which a run is given up for the one before
+_LONGEST_FIRST = 60.0  # seconds for which the coarsest run may go on, however small the budget
+_RESERVE = 0.3  # of a budget, that is kept for the methods that have yet to be tried
 
 
 class HasError(Protocol):
@@ -27,8 +30,19 @@ class HasError(Protocol):
     def error(self) -> Any: ...
 
 
-Sizes = TypeVar("Sizes")
+class Attempt(Protocol):
+    """What one method has achieved, and the nominal time that it took."""
+
+    @property
+    def converged(self) -> bool: ...
+
+    @property
+    def seconds(self) -> float: ...
+
+
+SizesType = TypeVar("SizesType")
 Result = TypeVar("Result", bound=HasError)
+AttemptType = TypeVar("AttemptType", bound=Attempt)
 Value = TypeVar("Value")
 
 
@@ -37,56 +51,98 @@ class Measured(NamedTuple, Generic[Value]):
     error: float
 
 
-class Refined(NamedTuple, Generic[Sizes, Result]):
-    sizes: Sizes
+class Refined(NamedTuple, Generic[SizesType, Result]):
+    """The last run that finished, and the nominal time of all the runs."""
+
+    sizes: SizesType
     result: Result
-    seconds: float  # of all levels
+    seconds: float
     converged: bool
 
 
+def first_run_limit(budget: float) -> float:
+    """Returns the seconds that the coarsest run may take. With no result at all to fall back on, it gets more time."""
+    return max(_OVERRUN * budget, _LONGEST_FIRST)
+
+
 def refine(
-    sizes: Sizes,
-    run: Callable[[Sizes, OnProgress], Result],
-    finer: Callable[[Sizes, Result, float], Sizes | None],
+    sizes: SizesType,
+    run: Callable[[SizesType, OnProgress], Result],
+    finer: Callable[[SizesType, Result, float], SizesType | None],
     tol: float,
     *,
-    seconds: Callable[[Sizes], float] = lambda sizes: 0.0,
+    seconds: Callable[[SizesType], float] = lambda sizes: 0.0,
     budget: float = DEFAULT_BUDGET,
-    most_levels: float = np.inf,
+    most_levels: float = math.inf,
     progress: bool | None = False,
     first_limit: float | None = None,
-) -> Refined[Sizes, Result]:
+    label: Callable[[SizesType], str] = repr,
+) -> Refined[SizesType, Result]:
     """Runs at `sizes`, and then at those that `finer` gives for the budget that is left, until it gives none.
 
-    With a `first_limit`, which is in seconds by the clock and is for the first level, the clock limits the rest too.
+    Args:
+        seconds: Returns the nominal time of a run.
+        first_limit: The seconds by the clock that the first run may take. With one, the clock limits the others too.
+        label: Names a run in its progress bar.
     """
-    spent = 0.0
-    levels = 0
     stopwatch = Stopwatch()
-    last = list[Refined[Sizes, Result]]()
-    most = np.inf if first_limit is None else OVERRUN * budget + _JITTER
+    clock_limit = math.inf if first_limit is None else _OVERRUN * budget + JITTER
+    spent = 0.0
+    runs = 0
+    last: Refined[SizesType, Result] | None = None
     while True:
         work = seconds(sizes)
         began = stopwatch.seconds()
+        limit = first_limit if last is None and first_limit is not None else clock_limit
         try:
-            limit = most if last or first_limit is None else first_limit
-            bar = progress_bar(repr(sizes), work, progress) if _is_shown(work, progress) else None
+            bar = progress_bar(label(sizes), work, progress) if _is_shown(work, progress) else None
             with contextlib.nullcontext() if bar is None else bar, time_limit(stopwatch, limit):
                 result = run(sizes, partial(_advanced, bar))
         except BudgetError:
-            if not last:
+            if last is None:
                 raise
-            return last[0]._replace(seconds=max(spent, budget))
-        spent = spent + work + _OVERHEAD
-        levels = levels + 1
+            return last._replace(seconds=max(spent, budget))
+        spent += work + _OVERHEAD
+        runs += 1
         clocked = stopwatch.seconds()
         converged = bool(np.all(result.error <= tol))
-        last = [Refined(sizes, result, max(spent, budget * clocked / most), converged)]
-        slowness = max((clocked - began - _JITTER) / (work + _OVERHEAD), 1)
-        left = min(budget - spent, (most - clocked) / slowness)
-        if converged or levels == most_levels or (following := finer(sizes, result, left)) is None:
-            return last[0]
+        last = Refined(sizes, result, max(spent, budget * clocked / clock_limit), converged)
+        if converged or runs == most_levels:
+            return last
+        # If this run was slower than its nominal time, the next one will be too.
+        slowness = max((clocked - began - JITTER) / (work + _OVERHEAD), 1)
+        following = finer(sizes, result, min(budget - spent, (clock_limit - clocked) / slowness))
+        if following is None:
+            return last
         sizes = following
+
+
+def try_in_turn(
+    methods: Sequence[Callable[[float], AttemptType | None]], budget: float
+) -> tuple[list[AttemptType], dict[int, SolverError]]:
+    """Calls each method with its share of the budget, until one converges. A method declines by giving `None`.
+
+    Returns the attempts that were made, and the error of each method that failed, under its index.
+    """
+    attempts = []
+    failures = {}
+    left = budget
+    for index, method in enumerate(methods):
+        is_last = index == len(methods) - 1
+        try:
+            attempt = method(left if is_last else (1 - _RESERVE) * left)
+        except UndefinedCoefficientError:  # which no other method could mend
+            raise
+        except SolverError as error:
+            failures[index] = error
+            continue
+        if attempt is None:
+            continue
+        attempts.append(attempt)
+        if attempt.converged:
+            break
+        left = max(left - attempt.seconds, _RESERVE * budget)
+    return attempts, failures
 
 
 def _advanced(bar: tqdm | None, share: float) -> None:

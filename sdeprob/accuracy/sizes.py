@@ -1,28 +1,90 @@
 """A solver's sizes: the arguments that set its error and its cost."""
 
 import dataclasses
-from collections.abc import Mapping
-from typing import Any, NamedTuple, TypeVar
+import math
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple, Protocol, Self, TypeVar, runtime_checkable
 
 from sdeprob._runtime.arrays import positive_number, whole_number
+from sdeprob.accuracy.error_rules import richardson_factor
 from sdeprob.accuracy.solution import ErrorSource
-from sdeprob.solvers.sketch_dp.features import Features
 
-S = TypeVar("S", bound=Any)
+SolverType = TypeVar("SolverType", bound=Any)
+
+
+class Sizes(Mapping[str, Any]):
+    """The values of some of a solver's arguments, by name. It is immutable, and `sizes.steps` is `sizes["steps"]`.
+
+    A size is `None` if the task has no use for it. Among the sizes that a user gave, it is `None` if it was left out.
+    """
+
+    def __init__(self, /, **values: Any):
+        self._values = values
+
+    def replace(self, /, **changes: Any) -> "Sizes":
+        return Sizes(**self._values | changes)
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return vars(self)["_values"][name]
+        except KeyError:
+            raise AttributeError(name) from None
+
+    def __getitem__(self, name: str) -> Any:
+        return self._values[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._values)
+
+    def __len__(self) -> int:
+        return len(self._values)
+
+    def __hash__(self) -> int:
+        return hash(frozenset(self._values.items()))
+
+    def __repr__(self) -> str:
+        return ", ".join(f"{name}={value}" for name, value in self._values.items() if value is not None)
+
+
+def even(count: float) -> int:
+    """Returns the next even number, which can be halved to estimate an error."""
+    return 2 * math.ceil(count / 2)
+
+
+def grown_to_even(count: int, factor: float) -> int:
+    return even(count * factor)
 
 
 class Size(NamedTuple):
-    """The arguments of `size`, with the field's name."""
+    """How one size affects the error, and how it is grown. The first fields are the arguments of `size`.
+
+    Attributes:
+        first: The value to try first, or `None` if the task has no use for this size.
+        grown: Returns the value to use for about so many times a count.
+        most: The value beyond which it is never grown.
+    """
 
     name: str
-    first: int
+    first: int | None
     order: float
     least: int
     factor: float
+    grown: Callable[[int, float], int] = grown_to_even
+    most: float = math.inf
 
     @property
     def source(self) -> ErrorSource:
         return ErrorSource(self.name, self.name)
+
+
+@runtime_checkable
+class Countable(Protocol):
+    """An argument that is no number, and yet is a size, as a family of features is."""
+
+    @property
+    def count(self) -> int | None: ...
+
+    def _resized(self, count: int) -> Self: ...
 
 
 def size(first: int, order: float, *, least: int = 1, factor: float | None = None) -> Any:
@@ -42,24 +104,30 @@ def size(first: int, order: float, *, least: int = 1, factor: float | None = Non
     """
     least = whole_number("least", least)
     order = positive_number("order", order)
-    factor = max(1 / (2 ** min(order, 2) - 1), 0.5) if factor is None else positive_number("factor", factor)
+    factor = richardson_factor(order) if factor is None else positive_number("factor", factor)
     declared = Size("", whole_number("first", first, least=least), order, least, factor)
     return dataclasses.field(default=None, metadata={Size: declared})
 
 
-def sizes_of(solver: Any) -> list[Size]:
-    return [one.metadata[Size]._replace(name=one.name) for one in dataclasses.fields(solver) if Size in one.metadata]
+def sizes_of(solver: Any) -> dict[str, Size]:
+    """Returns the sizes that the solver's class declares with `size`, by name."""
+    declared = (field for field in dataclasses.fields(solver) if Size in field.metadata)
+    return {field.name: field.metadata[Size]._replace(name=field.name) for field in declared}
 
 
 def count_of(solver: Any, name: str) -> int:
-    """The value of a size, or 0 if it is left out. That of a family of features is their number."""
+    """Returns the value of one of the solver's sizes, or 0 if it is left out."""
     value = getattr(solver, name)
-    return (value.count if isinstance(value, Features) else value) or 0
+    if value is None or isinstance(value, int) or not isinstance(value, Countable):
+        return value or 0
+    return value.count or 0
 
 
-def resized(solver: S, counts: Mapping[str, int | None]) -> S:
-    def value(old: Any, count: int | None) -> Any:
-        return old._resized(count) if isinstance(old, Features) and count else count
-
-    changes = {name: value(getattr(solver, name), count) for name, count in counts.items()}
+def resized(solver: SolverType, sizes: Mapping[str, Any]) -> SolverType:
+    """Returns a copy of the solver with these arguments. A `Countable` keeps its kind, and changes its count."""
+    changes = dict(sizes)
+    for name, count in sizes.items():
+        given = getattr(solver, name)
+        if count and given is not None and isinstance(given, Countable):
+            changes[name] = given._resized(count)
     return dataclasses.replace(solver, **changes) if changes else solver

@@ -59,6 +59,18 @@ Errors = dict[ErrorSource, Float[Array, " start"]]  # in the measure of `distanc
 Shifts = dict[ErrorSource, Float[Array, "start form cell"]]  # how far each source may have moved each cell of the law
 
 
+class Exits(NamedTuple):
+    """How paths end. The arrays have the axes `[start, ending]`, and the last ending stands for no absorber at all."""
+
+    chances: np.ndarray
+    bars: np.ndarray  # of the chances
+    counts: np.ndarray  # of the paths that met each ending
+    laws: QuantileFunction  # of the time since `t0`, given the ending
+    errors: np.ndarray  # of those laws
+    # Where an equation was solved: the log density of an ending, by its column, at some times, as `[start, time]`.
+    log_density: Callable[[int, np.ndarray], np.ndarray] | None = None
+
+
 class Solution(NamedTuple):
     """The outcome of one run at fixed sizes."""
 
@@ -76,6 +88,8 @@ class Solution(NamedTuple):
     of_the_target: Errors | None = None  # its errors in its own units, where it was solved for apart from the law
     noise_of_bias: Errors | None = None  # how much of a source's effect on the target may be chance, in its own units
     error_unit: Float[Array, " start"] | None = None  # as in `Estimate`
+    exits: Exits | None = None  # for `exit_times`
+    details: Any = None  # whatever else the run found, such as its laws at all other starts; each estimator says what
 
     @property
     def error(self) -> Float[Array, " start"]:

@@ -47,7 +47,7 @@ class Solver(Method):
     takes: ClassVar[Collection[str]] = ()
 
     def __post_init__(self) -> None:
-        for size in sizes_of(self):
+        for size in sizes_of(self).values():
             self._check(whole_number, size.name, least=size.least)
 
     def run(self, problem: Problem, starts: Starts, key: PRNGKeyArray) -> Returns:
@@ -60,7 +60,7 @@ class Solver(Method):
 
     def cost(self, problem: Problem, starts: Starts) -> float:
         """The seconds that `run` takes on two CPU cores, for `budget`. By default, as if each size were a loop."""
-        loops = math.prod(count_of(self, size.name) or size.first for size in sizes_of(self))
+        loops = math.prod(count_of(self, size.name) or size.first or 1 for size in sizes_of(self).values())
         return _STEP_SECONDS * (1 + problem.dimension) * len(starts) * loops
 
     def unsupported(self, problem: Problem, starts: Starts) -> str | None:

@@ -1,41 +1,153 @@
-"""Running a solver that computes on the host from under `jit` and `vmap`."""
+"""Taking one estimator to its task's tolerance, or running it once under a transformation."""
 
-from collections.abc import Callable
-from typing import Any
+import dataclasses
+import math
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from sdeprob._runtime.devices import call_on_the_host
+from sdeprob._runtime.progress import OnProgress, no_progress
 from sdeprob._tracing.jaxprs import without_gradient
+from sdeprob.accuracy.estimator import Estimator
+from sdeprob.accuracy.gradients import with_first_order_only
+from sdeprob.accuracy.mixtures import with_rare_components
+from sdeprob.accuracy.refinement import first_run_limit, refine
+from sdeprob.accuracy.sizes import Sizes, count_of, sizes_of
 from sdeprob.accuracy.solution import ALL_SOURCES, Solution, Task
-from sdeprob.errors import SolverError
+from sdeprob.accuracy.solver import Solver
+from sdeprob.errors import BudgetError, SolverError, warn
 from sdeprob.laws.empirical import rebinned
 from sdeprob.laws.quantiles import QuantileFunction, padded
+from sdeprob.laws.returns import Returns
 
-_CELLS = 512
+_CELLS_FROM_THE_HOST = 512  # of each law, since a callback must declare its shapes before it runs
 
 
-def on_the_host(name: str, run: Callable[[Task], Solution], task: Task) -> Solution:
+class Outcome(NamedTuple):
+    """The last run of a solver.
+
+    Attributes:
+        solver: The given solver, with that run's `sizes` filled in.
+        seconds: The nominal time of all the runs.
+        warning: Why the tolerance was missed, and what to raise.
+    """
+
+    task: Task
+    solver: Solver
+    sizes: Sizes
+    solution: Solution
+    seconds: float = 0.0
+    warning: str | None = None
+
+    @property
+    def converged(self) -> bool:
+        return self.warning is None
+
+    def as_returns(self, shape: tuple[int, ...]) -> Returns:
+        if self.warning:
+            warn(self.warning)
+        return self.solution.as_returns(self.task, self.solver, shape)
+
+
+def solve(estimator: Estimator, budget: float, progress: bool | None) -> Outcome:
+    """Grows the estimator's sizes until its error meets the tolerance, or the budget is spent."""
+    task = estimator.task
+    first = estimator.first(budget)
+    if task.is_traced:
+        solution = traced_run(estimator, first).for_target(task)
+        law, draws = with_first_order_only(task.problem, (solution.law, solution.draws))
+        return Outcome(task, estimator.solver_at(first), first, solution._replace(law=law, draws=draws))
+
+    def run(sizes: Sizes, report: OnProgress) -> Solution:
+        return with_rare_components(estimator.run(sizes, report), task).for_target(task)
+
+    def finer(sizes: Sizes, solution: Solution, budget: float) -> Sizes | None:
+        return None if _is_out_of_reach(task, solution) else estimator.finer(sizes, solution, budget)
+
+    # Sizes that the user gave are run whatever they cost.
+    is_sized = any(count_of(estimator.given, name) for name in sizes_of(estimator.given))
+    limit = math.inf if is_sized else first_run_limit(budget)
+    if (needed := estimator.seconds(first)) > limit:
+        solver = estimator.solver_at(first)
+        raise BudgetError(f"{solver!r} needs about {needed:.2g} s for its coarsest run: raise budget to that.")
+    sizes, solution, seconds, converged = refine(
+        first,
+        run,
+        finer,
+        task.tol,
+        seconds=estimator.seconds,
+        budget=budget,
+        progress=progress,
+        first_limit=limit,
+        label=lambda sizes: repr(estimator.solver_at(sizes)),
+    )
+    warning = None if converged else _warning(estimator, sizes, solution)
+    return Outcome(task, estimator.solver_at(sizes), sizes, solution, seconds, warning)
+
+
+def traced_run(estimator: Estimator, sizes: Sizes) -> Solution:
+    """Returns one run under `jit`, `vmap` or `grad`. An estimator that is not pure JAX runs on the host."""
+    if estimator.is_traceable:
+        return estimator.run(sizes, no_progress)
+    task = estimator.task
+    solver = estimator.solver_at(sizes)
     dtype = jnp.result_type(float)
-    count = len(task.starts)
-    inputs = (task.problem, task.starts, task.key)
 
-    def solve(problem: Any, starts: Any, key: Any) -> Any:
-        problem, starts = jax.tree.map(_widened, (problem, starts))
+    def on_the_host(problem: Any, starts: Any, key: Any) -> tuple[QuantileFunction, np.ndarray]:
+        problem, starts = jax.tree.map(_in_float64, (problem, starts))
+        concrete = task._replace(problem=problem, starts=starts, key=np.asarray(key), is_traced=False)
         with jax.enable_x64(True):
-            solution = run(task._replace(problem=problem, starts=starts, key=np.asarray(key), is_traced=False))
-        law = padded(rebinned(solution.law, _CELLS), _CELLS)
+            solution = dataclasses.replace(estimator, given=solver, task=concrete).run(sizes, no_progress)
+        law = padded(rebinned(solution.law, _CELLS_FROM_THE_HOST), _CELLS_FROM_THE_HOST)
         return jax.tree.map(lambda array: np.asarray(array, dtype), (law, solution.error))
 
-    refusal = SolverError(f"{name} has no gradient: differentiate sp.MonteCarlo, with its sizes fixed.")
-    cells = QuantileFunction(*(jax.ShapeDtypeStruct((count, _CELLS + extra), dtype) for extra in (1, 0, 0)))
-    shapes = (cells, jax.ShapeDtypeStruct((count,), dtype))
-    law, error = call_on_the_host(solve, shapes, *without_gradient(inputs, refusal))
+    def rows(*shape: int) -> Any:
+        return jax.ShapeDtypeStruct((len(task.starts), *shape), dtype)
+
+    law_shapes = QuantileFunction(
+        rows(_CELLS_FROM_THE_HOST + 1), rows(_CELLS_FROM_THE_HOST), rows(_CELLS_FROM_THE_HOST)
+    )
+    refusal = SolverError(
+        f"{type(solver).__name__} has no gradient: differentiate sp.MonteCarlo, with its sizes fixed."
+    )
+    inputs = without_gradient((task.problem, task.starts, task.key), refusal)
+    law, error = call_on_the_host(on_the_host, (law_shapes, rows()), *inputs)
     return Solution(law, {ALL_SOURCES: error})
 
 
-def _widened(leaf: Any) -> np.ndarray:
+def _in_float64(leaf: Any) -> np.ndarray:
     array = np.asarray(leaf)
     return array.astype(float) if array.dtype.kind == "f" else array
+
+
+def _is_out_of_reach(task: Task, solution: Solution) -> bool:
+    """Tells whether every start that has missed its bound has only `rtol`, and a value that cannot be told from 0."""
+    if not (task.bound and task.target) or solution.error_unit is None:
+        return False
+    value = task.target._of(solution.law)
+    bar = solution.error * solution.error_unit
+    is_zero = task.bound.is_out_of_reach(value, bar, task.target._reach(solution.law))
+    return bool((is_zero | (solution.error <= task.tol)).all())
+
+
+def _warning(estimator: Estimator, sizes: Sizes, solution: Solution) -> str:
+    """Returns the message for a missed tolerance, with the errors at the worst start."""
+    task = estimator.task
+    start = np.argmax(solution.error)
+    unit = 1.0 if solution.error_unit is None else solution.error_unit[start]
+    errors = {source.label: unit * error[start] for source, error in solution.errors.items() if error[start]}
+    total = sum(errors.values())
+    advice = estimator.advice(sizes, solution)
+    if task.bound:
+        advice = advice.replace(" tol", " atol" if task.bound.atol else " rtol")
+    has_special_advice = any(source.advice and solution.worst(source) for source in solution.errors)
+    if task.bound and task.target and not has_special_advice:
+        value = task.target._of(solution.law)[start]
+        if task.bound.is_of_zero(value, total, task.target._reach(solution.law)[start]):
+            advice = "It cannot be told from 0, of which no rtol can be met: give atol."
+    goal = f"{task.bound or f'tol={task.tol:g}'}{f' on {task.target}' if task.target else ''}"
+    parts = ", ".join(f"{label} {error:.2g}" for label, error in errors.items())
+    return f"{estimator.solver_at(sizes)!r} missed {goal}: its estimated error is {total:.2g} ({parts}). {advice}"

@@ -1,16 +1,19 @@
 """`ExitTimes`: how paths end, and when."""
 
 import dataclasses
-from collections.abc import Callable
+from functools import partial
 from operator import itemgetter
 from typing import Any
 
 import numpy as np
 
 from sdeprob._runtime.progress import no_progress
+from sdeprob.accuracy.estimator import Estimator
 from sdeprob.accuracy.problem import Problem
 from sdeprob.accuracy.refinement import DEFAULT_BUDGET
-from sdeprob.accuracy.solution import Task
+from sdeprob.accuracy.solution import Exits, Task
+from sdeprob.accuracy.solver import Solver
+from sdeprob.accuracy.solving import solve
 from sdeprob.errors import ModelError, SolverError, warn
 from sdeprob.laws.density import density
 from sdeprob.laws.display import aligned, rounded
@@ -23,9 +26,12 @@ from sdeprob.problem.values import suggestion
 from sdeprob.solvers.hjb import HJB
 from sdeprob.solvers.hjb.exits import DensityEstimator
 from sdeprob.solvers.monte_carlo import MonteCarlo
-from sdeprob.solvers.monte_carlo.exits import ExitEstimator, Exits
-from sdeprob.solvers.monte_carlo.splitting.endings import EndingEstimator
-from sdeprob.solvers.monte_carlo.splitting.estimator import MOST_STARTS
+from sdeprob.solvers.monte_carlo.estimator import PathEstimator
+from sdeprob.solvers.monte_carlo.exits import sample_exits
+from sdeprob.solvers.monte_carlo.splitting.endings import RareEnding
+from sdeprob.solvers.monte_carlo.splitting.estimator import MOST_STARTS, RareEstimator
+
+_COMMON = 0.01  # a chance above which ordinary paths serve
 
 
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
@@ -43,11 +49,10 @@ class ExitTimes:
 
     names: tuple[str, ...]
     converged: bool
-    solver: MonteCarlo | HJB
+    solver: Solver
     _exits: Exits
     _task: Task
     _shape: tuple[int, ...]
-    _log_prob: Callable[[int, np.ndarray], np.ndarray] | None = None  # of a column, with the axes [start, time]
 
     def probability(self, name: str) -> Any:
         """The chance of that ending."""
@@ -74,7 +79,11 @@ class ExitTimes:
             if name == "never":
                 raise ValueError("The ending 'never' has no time. For a path that was still going, give 'horizon'.")
             with np.errstate(divide="ignore"):
-                found = self._log_prob(column, at) if self._log_prob else np.log(self._from_paths(column, at, chance))
+                found = (
+                    self._exits.log_density(column, at)
+                    if self._exits.log_density
+                    else np.log(self._from_paths(column, at, chance))
+                )
             is_outside = (at <= problem.t0) | (at > (np.inf if problem.horizon is None else problem.horizon))
             logs[:, own] = found if name == "horizon" else np.where(is_outside, -np.inf, found)
         return logs.reshape(self._shape + times.shape)[()]
@@ -106,7 +115,9 @@ class ExitTimes:
             warn(message)
         parts = (stretches(law, error / 2), error, error <= task.tol, None, task.starts, task.problem.layout.names)
         return Returns(
-            Estimate(law, *parts, sample=None if self._log_prob else Sample(int(counts.min()))).reshape(self._shape),
+            Estimate(law, *parts, sample=None if self._exits.log_density else Sample(int(counts.min()))).reshape(
+                self._shape
+            ),
             self.solver,
         )
 
@@ -147,37 +158,33 @@ def find_exit_times(
         hint = suggestion(target, reachable)
         raise ValueError(f"target is {target!r}, which is no ending that a path can reach. {hint}")
     column = 0 if target is None else reachable.index(target)
-    estimator: ExitEstimator | EndingEstimator | DensityEstimator
+    estimator: Estimator
     if isinstance(solver, HJB):
         estimator = DensityEstimator(solver, task, column)
     else:
-        estimator = ExitEstimator(solver, task) if target is None else _for_one_ending(solver, task, column)
+        plain = dataclasses.replace(solver.path_estimator(task), sample_exits=partial(sample_exits, column))
+        is_rare = target is not None and _needs_splitting(plain, solver.splitting, column)
+        estimator = RareEstimator(solver, task, plain, RareEnding(column)) if is_rare else plain
     if reason := solver.unsupported(Problem(task), task.starts) or estimator.unsupported():
         hint = " sp.MonteCarlo() can." * isinstance(solver, HJB)
         raise SolverError(f"exit_times cannot take this with {solver!r}: {reason}.{hint}")
-    outcome = estimator.solve(budget, progress)
+    outcome = solve(estimator, budget, progress)
     if outcome.warning:
         warn(outcome.warning)
+    assert outcome.solution.exits is not None
     names = (*problem.endings, "horizon", "never")
-    return ExitTimes(
-        names,
-        outcome.warning is None,
-        outcome.solver,
-        estimator.exits,
-        task,
-        shape,
-        getattr(estimator, "log_prob", None),
-    )
+    return ExitTimes(names, outcome.converged, outcome.solver, outcome.solution.exits, task, shape)
 
 
-def _for_one_ending(solver: MonteCarlo, task: Task, column: int) -> ExitEstimator | EndingEstimator:
-    problem = task.problem
-    plain = ExitEstimator(solver, task, column)
-    may_split = problem.moves_at_random and len(task.starts) <= MOST_STARTS
-    if solver.splitting or (may_split and solver.splitting is None and not solver.paths and problem.horizon is None):
-        return EndingEstimator(solver, task, column)
-    if not may_split or solver.splitting is False or solver.paths:
-        return plain
-    plain.run(trial := plain.first(DEFAULT_BUDGET / 8), no_progress)
-    is_common = hasattr(plain, "exits") and plain.exits.counts[:, column].min() > 0.01 * (trial.paths or 0)
-    return plain if is_common else EndingEstimator(solver, task, column)
+def _needs_splitting(plain: PathEstimator, splitting: bool | None, column: int) -> bool:
+    """Tells whether one ending is too rare for ordinary paths. `splitting` is the user's own choice."""
+    task = plain.task
+    if splitting is not None:
+        return splitting
+    if plain.fixed.paths or not task.problem.moves_at_random or len(task.starts) > MOST_STARTS:
+        return False
+    if task.problem.horizon is None:
+        return True
+    trial = plain.first(DEFAULT_BUDGET / 8)
+    exits = plain.run(trial, no_progress).exits
+    return exits is None or exits.counts[:, column].min() <= _COMMON * trial.paths

@@ -8,10 +8,10 @@ import jax
 import numpy as np
 
 from sdeprob._runtime.arrays import as_key_data, is_staging, is_traced, positive_number
-from sdeprob.accuracy.estimator import Outcome
 from sdeprob.accuracy.refinement import DEFAULT_BUDGET
 from sdeprob.accuracy.solution import Task
 from sdeprob.accuracy.solver import Solver
+from sdeprob.accuracy.solving import Outcome
 from sdeprob.analysis.fields.building import Tabulated
 from sdeprob.analysis.fields.field import ReturnField
 from sdeprob.analysis.fields.table import LawTable
@@ -82,9 +82,8 @@ class MarkovChain:
         laws = outcome.solution.law.map(lambda array: array[None])
         errors = outcome.solution.error[None]
         table = LawTable((np.zeros(1), states), (np.zeros(0),) * 2, laws, errors)
-        tabulated = Tabulated(table, float(errors.max()), outcome)
-        tol = outcome.estimator.task.tol
-        return tabulated.as_field(tol, self._problem.layout, np.zeros(1), is_stationary=True, is_discrete=True)
+        tabulated = Tabulated(table, float(errors.max()), outcome.task.tol, outcome)
+        return tabulated.as_field(self._problem.layout, np.zeros(1), is_stationary=True, is_discrete=True)
 
     def _solved(
         self,

@@ -218,7 +218,7 @@ class Model(Declaration):
             choice.require_an_end(problem)
             check_lookups_on_paths(task := Task(problem, start[None], tol, key))
             tabulated = building.build(solver, task, region, budget, progress)
-        return tabulated.as_field(tol, self._layout, start, is_stationary=not problem.is_timed)
+        return tabulated.as_field(self._layout, start, is_stationary=not problem.is_timed)
 
     def exit_times(
         self,

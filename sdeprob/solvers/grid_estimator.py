@@ -1,16 +1,17 @@
 """The estimator of the solvers that work on a grid of states, and so solve for all starts at once."""
 
-import abc
+import dataclasses
+from collections.abc import Callable
 from functools import cached_property
-from typing import ClassVar, Generic, TypeVar
+from typing import Any, Protocol
 
 import numpy as np
 
 from sdeprob._runtime.progress import OnProgress, scaled
-from sdeprob.accuracy.estimator import S
-from sdeprob.accuracy.halving import Halving
-from sdeprob.accuracy.sizes import count_of, resized
-from sdeprob.accuracy.solution import ErrorSource, Solution
+from sdeprob.accuracy.estimator import Estimator
+from sdeprob.accuracy.halving import Cost, Halving
+from sdeprob.accuracy.sizes import Size, Sizes, count_of
+from sdeprob.accuracy.solution import ErrorSource, Solution, Task
 from sdeprob.pde.dates import unsupported_dates
 from sdeprob.pde.marching import SLICES, Grid
 from sdeprob.pde.planning import GridPlan, follows_the_clocks, plan_grid
@@ -18,9 +19,8 @@ from sdeprob.pde.starts import place
 from sdeprob.pde.time_steps import MOST_PIECES, SHORT_PIECES, is_followed, likely_timeline, too_many
 from sdeprob.simulation.time_grid import piece_weights
 from sdeprob.simulation.time_scales import rates_at
-from sdeprob.solvers.grid_solution import GridSolution, Level, Levels
+from sdeprob.solvers.grid_solution import GridSolution, MeshLevel, MeshLevels
 
-Shared = TypeVar("Shared")
 _SWITCHES = ErrorSource(
     "switches",
     advice="A coefficient has a pole, or changes too fast with t or an age for the grid. Use sp.MonteCarlo().",
@@ -33,77 +33,11 @@ _MOST_PAYING_JUMPS = 100_000
 _PILOT_SECONDS = {1: 0.1, 2: 0.5}  # by dimension
 
 
-class GridEstimator(Halving[S], Generic[S, Shared]):
-    """Its solver has the sizes `nodes` and `steps`."""
+@dataclasses.dataclass(eq=False)
+class GridWork:
+    """What a task adds to the cost of any solve on a grid."""
 
-    most_starts: ClassVar[int] = 2**17
-    uses_grid_steps: ClassVar[bool] = True  # whether `steps` are those of the grid
-    last: Levels
-
-    @abc.abstractmethod
-    def prepare(self, solver: S, plan: GridPlan) -> Shared:
-        """Whatever the solves at all levels share."""
-
-    @abc.abstractmethod
-    def solve_on(self, solver: S, grid: Grid, shared: Shared, report: OnProgress) -> GridSolution: ...
-
-    def unsupported(self) -> str | None:
-        task = self.task
-        problem = self.task.problem
-        if problem.dimension > 2:
-            counted = ", counting the running extremes" * bool(problem.tracks)
-            return f"a grid needs one or two state dimensions, and there are {problem.dimension}{counted}"
-        if reason := unsupported_dates(problem):
-            return reason
-        if problem.jumps and problem.dimension > 1:
-            return "a grid takes jumps in one state dimension only"
-        if self.paying_jumps > _MOST_PAYING_JUMPS:
-            return (
-                f"a path has about {self.paying_jumps:.2g} jumps that pay, and the limit is {_MOST_PAYING_JUMPS:,}; "
-                "declare many small payments as a reward and a diffusion"
-            )
-        if len(task.starts) > self.most_starts:
-            return f"there are {len(task.starts)} starts, and the limit is {self.most_starts}; use model.solve()"
-        if task.times is not None and 0 < count_of(self.given, "steps") <= SLICES and self.uses_grid_steps:
-            return f"a field over time needs more than {SLICES} steps"
-        if not task.is_traced and (timeline := likely_timeline(problem, task.starts)).pieces > MOST_PIECES:
-            return too_many(timeline)
-        return super().unsupported()
-
-    def first(self, budget: float) -> S:
-        """Down to half the usual sizes, if those would overrun the budget."""
-        usual = solver = super().first(budget)
-        free = [size for size in self.sizes if size.name != "steps" and not count_of(self.given, size.name)]
-        for share in () if self.task.is_traced else (0.75, 0.5):
-            if self.seconds(solver) > 1.5 * budget:
-                counts = {size: count_of(usual, size.name) for size in free if count_of(usual, size.name)}
-                fewer = {
-                    one.name: min(max(self.grown(one.name, n, share), 2 * one.least), n) for one, n in counts.items()
-                }
-                solver = resized(usual, fewer)
-        return solver
-
-    def forecast(self) -> float:
-        problem = self.task.problem
-        return _PILOT_SECONDS[problem.dimension] * (1 + 3 * len(problem.jumps)) + super().forecast()
-
-    def run(self, solver: S, report: OnProgress) -> Solution:
-        task = self.task
-        plan = self.plan
-        solvers = self.levels(solver)
-        levels = {size: Level(count_of(one, "nodes")) for size, one in solvers.items()}
-        errors = {}
-        if plan is not None:
-            shared = self.prepare(solver, plan)
-            total = self.seconds(solver)
-            for size, one in solvers.items():
-                steps = (count_of(one, "steps") or None) if self.uses_grid_steps else 2 * SLICES
-                grid, cut_error = plan.grid(levels[size].nodes, steps)
-                solution = self.solve_on(one, grid, shared, scaled(report, self.cost(one).seconds / total))
-                levels[size] = Level(levels[size].nodes, grid, solution, cut_error * plan.pilot.scales.min())
-            errors = self.shared_errors(solver, levels[None].grid, plan)
-        self.last = Levels(task.problem, levels, errors)
-        return self.last.read(task.starts, task.start_times)
+    task: Task
 
     @cached_property
     def in_time(self) -> tuple[float, int, int]:
@@ -143,6 +77,114 @@ class GridEstimator(Halving[S], Generic[S, Shared]):
             terms += min(nodes, 128) if is_entangled else 1
         return landings, terms
 
+
+class GridMethod(Protocol):
+    """A solver's own part on a grid, for one task.
+
+    Attributes:
+        uses_grid_steps: Whether its size `steps` counts the steps of the grid.
+    """
+
+    most_starts: int
+    uses_grid_steps: bool
+
+    @property
+    def sizes(self) -> list[Size]:
+        """They include `nodes` and `steps`."""
+
+    def cost(self, sizes: Sizes) -> Cost:
+        """Returns that of one solve."""
+
+    def prepare(self, sizes: Sizes, plan: GridPlan) -> Any:
+        """Returns whatever the solves at all levels share, given the finest level's sizes."""
+
+    def solve(self, sizes: Sizes, grid: Grid, shared: Any, report: OnProgress, /) -> GridSolution: ...
+
+
+@dataclasses.dataclass(eq=False)
+class GridEstimator(Estimator):
+    """It finds its errors by halving each size. Its solution's `details` are `MeshLevels`, which read at any start.
+
+    Attributes:
+        method_for: Returns the solver's own part for the task.
+    """
+
+    method_for: Callable[[GridWork], GridMethod]
+
+    def __post_init__(self) -> None:
+        self.work = GridWork(self.task)
+        self.method = self.method_for(self.work)
+
+    @cached_property
+    def _halving(self) -> Halving:
+        return Halving(self, self.method.sizes, self.method.cost)
+
+    def unsupported(self) -> str | None:
+        task = self.task
+        problem = self.task.problem
+        if problem.dimension > 2:
+            counted = ", counting the running extremes" * bool(problem.tracks)
+            return f"a grid needs one or two state dimensions, and there are {problem.dimension}{counted}"
+        if reason := unsupported_dates(problem):
+            return reason
+        if problem.jumps and problem.dimension > 1:
+            return "a grid takes jumps in one state dimension only"
+        if self.work.paying_jumps > _MOST_PAYING_JUMPS:
+            return (
+                f"a path has about {self.work.paying_jumps:.2g} jumps that pay, and the limit is {_MOST_PAYING_JUMPS:,}; "
+                "declare many small payments as a reward and a diffusion"
+            )
+        if len(task.starts) > self.method.most_starts:
+            return f"there are {len(task.starts)} starts, and the limit is {self.method.most_starts}; use model.solve()"
+        if task.times is not None and 0 < count_of(self.given, "steps") <= SLICES and self.method.uses_grid_steps:
+            return f"a field over time needs more than {SLICES} steps"
+        if not task.is_traced and (timeline := likely_timeline(problem, task.starts)).pieces > MOST_PIECES:
+            return too_many(timeline)
+        return self._halving.unsupported()
+
+    def first(self, budget: float) -> Sizes:
+        """Returns the usual first sizes, or down to half of them if those would overrun the budget."""
+        usual = self._halving.first()
+        sizes = usual
+        if self.task.is_traced:
+            return sizes
+        free = [size for size in self._halving.sizes if usual[size.name] and not count_of(self.given, size.name)]
+        for share in (0.75, 0.5):
+            if self.seconds(sizes) <= 1.5 * budget:
+                break
+            fewer = {size.name: _lowered(size, usual[size.name], share) for size in free if size.name != "steps"}
+            sizes = usual.replace(**fewer)
+        return sizes
+
+    def seconds(self, sizes: Sizes) -> float:
+        return self._halving.seconds(sizes)
+
+    def finer(self, sizes: Sizes, solution: Solution, budget: float) -> Sizes | None:
+        return self._halving.finer(sizes, solution, budget)
+
+    def forecast(self) -> float:
+        problem = self.task.problem
+        return _PILOT_SECONDS[problem.dimension] * (1 + 3 * len(problem.jumps)) + super().forecast()
+
+    def run(self, sizes: Sizes, report: OnProgress) -> Solution:
+        task = self.task
+        plan = self.plan
+        level_sizes = self._halving.levels(sizes)
+        levels = {size: MeshLevel(level.nodes) for size, level in level_sizes.items()}
+        errors = {}
+        if plan is not None:
+            shared = self.method.prepare(sizes, plan)
+            total = self.seconds(sizes)
+            for size, level in level_sizes.items():
+                grid, cut_error = plan.grid(level.nodes, level.steps if self.method.uses_grid_steps else 2 * SLICES)
+                solution = self.method.solve(
+                    level, grid, shared, scaled(report, self.method.cost(level).seconds / total)
+                )
+                levels[size] = MeshLevel(level.nodes, grid, solution, cut_error * plan.pilot.scales.min())
+            errors = self.shared_errors(sizes, levels[None].grid, plan)
+        solved = MeshLevels(task.problem, levels, errors)
+        return solved.read(task.starts, task.start_times)._replace(details=solved)
+
     @cached_property
     def plan(self) -> GridPlan | None:
         """There is none if every start has ended."""
@@ -163,13 +205,18 @@ class GridEstimator(Halving[S], Generic[S, Shared]):
         distinct = np.unique(going[chosen], axis=0)
         return plan_grid(task.problem, distinct[:, :-1], distinct[:, -1], task.kept)
 
-    def shared_errors(self, solver: S, grid: Grid, plan: GridPlan) -> dict[ErrorSource, float]:
+    def shared_errors(self, sizes: Sizes, grid: Grid, plan: GridPlan) -> dict[ErrorSource, float]:
         """Those that every level would share."""
-        return self._errors_in_time(solver, grid, plan) | ({_FAR_PAYMENT: 1.0} if plan.has_a_far_payment() else {})
+        return self._errors_in_time(sizes, grid, plan) | ({_FAR_PAYMENT: 1.0} if plan.has_a_far_payment() else {})
 
-    def _errors_in_time(self, solver: S, grid: Grid, plan: GridPlan) -> dict[ErrorSource, float]:
+    def _errors_in_time(self, sizes: Sizes, grid: Grid, plan: GridPlan) -> dict[ErrorSource, float]:
         if not (is_followed(grid.timeline) and follows_the_clocks(grid.problem, grid.mesh, plan.pilot.grid.mesh)):
             return {_SWITCHES: 1.0}
-        is_uneven = self.uses_grid_steps and grid.timeline is not None and grid.timeline.pieces > 1
+        is_uneven = self.method.uses_grid_steps and grid.timeline is not None and grid.timeline.pieces > 1
         # Halving so few would leave a short piece with its one step.
-        return {ErrorSource("steps", "steps"): 1.0} if is_uneven and count_of(solver, "steps") <= SHORT_PIECES else {}
+        return {ErrorSource("steps", "steps"): 1.0} if is_uneven and (sizes.steps or 0) <= SHORT_PIECES else {}
+
+
+def _lowered(size: Size, count: int, share: float) -> int:
+    """Returns about this share of a count, and no fewer than can still be halved."""
+    return min(max(size.grown(count, share), 2 * size.least), count)

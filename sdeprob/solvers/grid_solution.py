@@ -37,7 +37,7 @@ class GridSolution(NamedTuple):
     finer: Grid | None = None  # on which to check the mean, if the solve's own grid is too coarse for that
 
 
-class Level(NamedTuple):
+class MeshLevel(NamedTuple):
     """No grid is needed if every start has ended."""
 
     nodes: int
@@ -47,9 +47,9 @@ class Level(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Levels:
+class MeshLevels:
     problem: FullProblem
-    levels: dict[Size | None, Level]  # as in `Halving.levels`
+    levels: dict[Size | None, MeshLevel]  # as in `Halving.levels`
     shared_errors: Mapping[ErrorSource, float]  # added at every start
 
     def read(self, starts: np.ndarray, times: np.ndarray) -> Solution:
@@ -108,7 +108,7 @@ class Levels:
             particles = laws[None].quantile(law.for_each_law(middle_levels(count)))
         return Solution(law, errors, lambda: solution.shifts() | {ALL_SOURCES: shift}, particles=particles)
 
-    def _laws(self, level: Level, placed: Placed, times: np.ndarray) -> QuantileFunction:
+    def _laws(self, level: MeshLevel, placed: Placed, times: np.ndarray) -> QuantileFunction:
         groups, member = np.unique(np.c_[placed.ending, times], axis=0, return_inverse=True)
         parts = []
         for group, (ending, t) in enumerate(groups):

@@ -6,11 +6,11 @@ from typing import NamedTuple
 import numpy as np
 
 from sdeprob.accuracy.solution import Task
+from sdeprob.accuracy.solving import solve
 from sdeprob.laws.quantiles import QuantileFunction, concatenated
 from sdeprob.simulation.time_grid import TimeGrid
 from sdeprob.simulation.time_scales import rates_at
 from sdeprob.solvers.monte_carlo import MonteCarlo
-from sdeprob.solvers.monte_carlo.estimator import PathEstimator
 
 MOST_CHECKS = 18
 _MOST_STEPS = 96
@@ -34,9 +34,8 @@ def reference_for(task: Task, tol: float, budget: float, rows: np.ndarray | None
     runs = []
     for t in np.unique(times):
         starts = task.starts[rows[task.start_times[rows] == t]]
-        paths = PathEstimator(MonteCarlo(), Task(task.problem.restarted(t), starts, tol, ~task.key))
-        paths.solve(budget * len(starts) / len(rows), False)
-        runs.append(paths.last)
+        estimator = MonteCarlo().estimator(Task(task.problem.restarted(t), starts, tol, ~task.key))
+        runs.append(solve(estimator, budget * len(starts) / len(rows), False).solution.details)
     laws = concatenated([run.solution.law for run in runs])
     errors = np.concatenate([run.solution.error for run in runs])
 

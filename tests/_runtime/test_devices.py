@@ -26,14 +26,14 @@ ON_THE_HOST = [sp.HJB(), sp.NeuralQuantiles(iterations=100), *(kind(form="transi
 
 @pytest.fixture
 def accelerator(monkeypatch):
-    """Takes the device for one that is 32 times as fast as two cores, with so many bytes free."""
+    """Takes the device for one that is 32 times as fast as the native kernel on two cores, with so many bytes free."""
 
     def pretend(free=2**36):
         for name, module in list(sys.modules.items()):
             if name.startswith("sdeprob.") and hasattr(module, "is_accelerated"):
                 monkeypatch.setattr(module, "is_accelerated", lambda: True)
         monkeypatch.setattr(devices, "free_bytes", lambda: free)
-        monkeypatch.setattr(costs, "speed", lambda: costs.Speed(32, 2e-5))
+        monkeypatch.setattr(costs, "speed", lambda: costs.Speed(32 * costs._KERNEL_GAIN, 2e-5))
 
     return pretend
 
@@ -188,7 +188,7 @@ def test_a_faster_device_buys_accuracy(accelerator, monkeypatch):
 
 @pytest.mark.verify
 def test_a_faster_device_keeps_work_from_the_host(accelerator):
-    starts, model = np.linspace(0, 1, 12), families.ou()[0]
+    starts, model = np.linspace(0, 1, 48), families.ou()[0]
     assert isinstance(model.evaluate_returns(starts).solver, sp.HJB)
     accelerator()
     assert isinstance(model.evaluate_returns(starts).solver, sp.MonteCarlo)

@@ -14,9 +14,10 @@ from scipy import stats
 
 import sdeprob as sp
 from sdeprob.solvers.bellman.generator import galerkin
-from sdeprob.solvers.bellman.iteration import differentiable_fixed_point
 from sdeprob.solvers.flows import jko, langevin, svgd
 from sdeprob.solvers.flows.generator import Dynamics, cells_of
+from sdeprob.solvers.iteration import differentiable_fixed_point
+from sdeprob.solvers.sketch_dp.generator import SketchesInGeneratorForm
 from tests import DATA, families, smooth_models
 from tests.smooth_models import quadratic_law, true_errors
 
@@ -56,7 +57,7 @@ def test_a_small_solve_is_close():
 
 def broken(step):
     return lambda monkeypatch, kind: monkeypatch.setattr(
-        kind, "_generator_step", (whole := kind._generator_step)._replace(step=lambda *given: step(whole.step, *given))
+        kind, "flow", (whole := kind.flow)._replace(step=lambda *given: step(whole.step, *given))
     )
 
 
@@ -65,13 +66,13 @@ def cooled(step, z, dynamics, cells, length):
 
 
 def wrong_matrix(monkeypatch, kind):
-    whole = kind._representation
+    whole = SketchesInGeneratorForm.representation
 
-    def representation(solver):
-        right = whole(solver)
+    def representation(method, count):
+        right = whole(method, count)
         return type(right)(right.matrices * [[[1]], [[1]], [[1]], [[0.5]], [[1]]], right.gaussian, right.readout, 6)
 
-    monkeypatch.setattr(kind, "_representation", representation)
+    monkeypatch.setattr(SketchesInGeneratorForm, "representation", representation)
 
 
 def first_order(monkeypatch, kind):

@@ -1,17 +1,18 @@
 """Solving over a region, and tabulating the solution finely enough to interpolate."""
 
-import contextlib
 import dataclasses
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple, cast
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from sdeprob._runtime.progress import OnProgress
-from sdeprob.accuracy.estimator import Outcome
-from sdeprob.accuracy.refinement import Measured, refine
+from sdeprob.accuracy.refinement import Measured, refine, try_in_turn
 from sdeprob.accuracy.solution import Solution, Task
+from sdeprob.accuracy.solver import Solver
+from sdeprob.accuracy.solving import Outcome
 from sdeprob.analysis.fields.field import Metadata, ReturnField
 from sdeprob.analysis.fields.neural import NetworkTable, network_table
 from sdeprob.analysis.fields.regions import visited_region
@@ -51,12 +52,22 @@ _SOLVER_SHARE = 0.7  # of the tolerance; interpolation has the rest
 class Tabulated(NamedTuple):
     table: LawTable | NetworkTable | ScatteredTable
     error: float
+    tol: float
     outcome: Outcome
     warning: str | None = None
 
+    @property
+    def converged(self) -> bool:
+        return self.error <= self.tol
+
+    @property
+    def seconds(self) -> float:
+        return self.outcome.seconds
+
     def as_field(
-        self, tol: float, layout: Layout, centre: np.ndarray, *, is_stationary: bool, is_discrete: bool = False
+        self, layout: Layout, centre: np.ndarray, *, is_stationary: bool, is_discrete: bool = False
     ) -> ReturnField:
+        tol = self.tol
         solver = self.outcome.solver
         solution = self.outcome.solution
         if self.error > tol:
@@ -69,6 +80,9 @@ class Tabulated(NamedTuple):
         particles = None if solution.particles is None else solution.particles.shape[-1]
         metadata = Metadata(tol, self.error, centre.tolist(), is_stationary, is_discrete, particles)
         return ReturnField(self.table, layout, metadata, solver, solution.diagnostics)
+
+
+_Method = Callable[[float], Tabulated | None]  # of a budget
 
 
 def build(solver: Any, task: Task, over: np.ndarray | None, budget: float, progress: bool | None) -> Tabulated:
@@ -85,31 +99,33 @@ def build(solver: Any, task: Task, over: np.ndarray | None, budget: float, progr
         fits_a_grid = problem.dimension <= 2 and not unsupported_dates(problem)
         fits_a_grid = fits_a_grid and likely_timeline(problem, task.starts).pieces <= MOST_PIECES
         over = default_region(problem, start) if fits_a_grid else visited_region(problem, start, task.key)
-    if not is_generator:
-        return _by_other_means(solver, task, over, budget, progress)
 
-    if solver is not None and not (solver.form or refusal):
+    methods: list[_Method] = []
+    is_last = bool(refusal) or (is_generator and solver is not None and solver.form == "generator")
+    if is_generator:
+        methods.append(partial(_by_the_generator, given, task, over, progress, is_last))
+    if is_generator and solver is not None:
         solver = dataclasses.replace(solver, form="transitions")
-    is_last = bool(refusal) or (solver is not None and solver.form == "generator")
-    found = _by_the_generator(given, task, over, budget * (1 if is_last else 0.7), progress, is_last=is_last)
-    if found and (is_last or found[0].error <= task.tol):
-        return found[0]
-    budget -= sum(one.outcome.seconds for one in found)
-    return min([*found, _by_other_means(solver, task, over, budget, progress)], key=lambda one: one.error)
+    if not is_last:
+        methods += _other_methods(solver, task, over, progress)
+    attempts, failures = try_in_turn(methods, budget)
+    if failures and not any(attempt.converged for attempt in attempts):
+        raise next(iter(failures.values()))
+    return min(attempts, key=lambda attempt: attempt.error)
 
 
 def _by_the_generator(
-    solver: Any, task: Task, over: np.ndarray, budget: float, progress: bool | None, *, is_last: bool = False
-) -> list[Tabulated]:
-    """The field; or none, where this form cannot hold it and another is left to try."""
+    solver: Solver, task: Task, over: np.ndarray, progress: bool | None, is_last: bool, budget: float
+) -> Tabulated | None:
+    """Returns the field, or `None` if this form cannot hold it and another method is left to try."""
     estimator = scattered_estimator(solver, task, over)
     is_walled = not np.array_equal(within_walls(task.problem, over)[0], over)
     if is_walled and is_last:
         raise SolverError('over reaches past a Reflect, and in form="generator" a field ends there: narrow over.')
     if not is_last and (is_walled or not estimator.holds_the_law(budget)):
-        return []
+        return None
     table, outcome = scattered_table(estimator, over, task.starts[0], budget, progress)
-    return [Tabulated(table, float(outcome.solution.error.max()), outcome)]
+    return Tabulated(table, float(outcome.solution.error.max()), task.tol, outcome)
 
 
 def _refusal(solver: Any, task: Task) -> SolverError | None:
@@ -130,27 +146,38 @@ def _refusal(solver: Any, task: Task) -> SolverError | None:
     )
 
 
-def _by_other_means(solver: Any, task: Task, over: np.ndarray, budget: float, progress: bool | None) -> Tabulated:
-    """With no solver: the equation, the generator form and paths in turn; or past two dimensions, a network."""
-    solver = NeuralQuantiles() if solver is None and over.shape[1] > 2 else solver
+def _other_methods(solver: Solver | None, task: Task, over: np.ndarray, progress: bool | None) -> list[_Method]:
+    """With no solver they are the equation, the generator form and paths; or past two dimensions, a network."""
+    if solver is None and over.shape[1] > 2:
+        solver = NeuralQuantiles()
     if solver is not None and isinstance(choice.estimator_of(solver, task), NeuralEstimator):
-        table, outcome = network_table(solver, task, over, task.starts[0], budget, progress)
-        return Tabulated(table, table.error, outcome)
+        return [partial(_by_a_network, solver, task, over, progress)]
     corners = task._replace(starts=over)
+
+    def on_a_lattice(solver: Solver) -> _Method:
+        return partial(_built, solver, corners, over, progress=progress)
+
     if solver is not None:
-        return _built(solver, corners, over, budget, progress)
+        return [on_a_lattice(solver)]
     if isinstance(choice.estimator_or_reason(HJB(), corners), str):
-        return _built(MonteCarlo(), corners, over, budget, progress)
-    found = [_built(HJB(), corners, over, budget / 2, progress)]
-    smooth = SketchDP(form="generator")
-    # Where the laws are narrow beside their range, a return axis needs many cells, and a standardised return does not.
-    if found[0].error > task.tol and isinstance(choice.estimator_or_reason(smooth, task), GeneratorEstimator):
-        with contextlib.suppress(SolverError):
-            found += _by_the_generator(smooth, task, over, budget - found[0].outcome.seconds, progress)
-    if found[-1].error > task.tol:
-        left = max(budget - sum(one.outcome.seconds for one in found), 0.3 * budget)
-        found.append(_built(MonteCarlo(), corners, over, left, progress))
-    return min(found, key=lambda built: built.error)
+        return [on_a_lattice(MonteCarlo())]
+    return [on_a_lattice(HJB()), partial(_by_smooth_sketches, task, over, progress), on_a_lattice(MonteCarlo())]
+
+
+def _by_a_network(solver: Solver, task: Task, over: np.ndarray, progress: bool | None, budget: float) -> Tabulated:
+    table, outcome = network_table(solver, task, over, task.starts[0], budget, progress)
+    return Tabulated(table, table.error, task.tol, outcome)
+
+
+def _by_smooth_sketches(task: Task, over: np.ndarray, progress: bool | None, budget: float) -> Tabulated | None:
+    """Where laws are narrow beside their range, a return axis needs many cells, and a standardised return does not."""
+    solver = SketchDP(form="generator")
+    if isinstance(choice.estimator_or_reason(solver, task), str):
+        return None
+    try:
+        return _by_the_generator(solver, task, over, progress, False, budget)
+    except SolverError:  # which says nothing of the model, since the user did not ask for this solver
+        return None
 
 
 def _built(solver: Any, task: Task, over: np.ndarray, budget: float, progress: bool | None) -> Tabulated:
@@ -181,7 +208,7 @@ def _built(solver: Any, task: Task, over: np.ndarray, budget: float, progress: b
             starts=middles[:, 1:], times=middles[:, 0] if has_span else None, kept=times if has_span else None
         )
         outcome = choice.solve(solver, task._replace(extra_starts=_lattice(list(over.T))), budget, progress)
-        levels = cast(GridEstimator, outcome.estimator).last
+        levels = outcome.solution.details
 
         def tabulated(axes: list[np.ndarray]) -> LawTable:
             starts = _lattice(axes[1:])
@@ -193,7 +220,7 @@ def _built(solver: Any, task: Task, over: np.ndarray, budget: float, progress: b
     if in_time.warning:
         table = dataclasses.replace(table, errors=np.r_[table.errors[:1], np.full_like(table.errors[1:], np.inf)])
     _, solved, added = table.at(middles)
-    return Tabulated(table, float((solved + added).max()), outcome, in_time.warning)
+    return Tabulated(table, float((solved + added).max()), tol, outcome, in_time.warning)
 
 
 def default_region(problem: FullProblem, start: np.ndarray) -> np.ndarray:

@@ -1,19 +1,19 @@
 """A field that a quantile network holds, in place of a table."""
 
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from sdeprob._runtime.arrays import divide
 from sdeprob._runtime.networks import Network
-from sdeprob.accuracy.estimator import Outcome
 from sdeprob.accuracy.solution import Task
+from sdeprob.accuracy.solving import Outcome, solve
 from sdeprob.analysis.fields.regions import checked_starts, spanning_axes, spread_over
 from sdeprob.laws import files
 from sdeprob.laws.quantiles import QuantileFunction
 from sdeprob.solvers import choice
 from sdeprob.solvers.neural.network import QuantileNetwork, Scales
-from sdeprob.solvers.neural.solver import NeuralEstimator
+from sdeprob.solvers.neural.solver import TrainedNetwork
 from sdeprob.solvers.reference import MOST_CHECKS
 
 _TRAINING_NUMBERS = 2**21
@@ -52,10 +52,9 @@ def network_table(
     rng = np.random.default_rng(task.key)
     checks, times = checked_starts(problem, over, MOST_CHECKS, rng)
     pool = spread_over(over, min(_TRAINING_NUMBERS // problem.dimension, 2**16), rng)
-    estimator = cast(
-        NeuralEstimator, choice.estimator_of(solver, task._replace(starts=checks, times=times, extra_starts=pool))
-    )
-    outcome = estimator.solve(budget, progress)
+    estimator = choice.estimator_of(solver, task._replace(starts=checks, times=times, extra_starts=pool))
+    outcome = solve(estimator, budget, progress)
+    trained: TrainedNetwork = outcome.solution.details
     error = float(outcome.solution.error.max())
-    least_spread = estimator.reference.laws.spread().min()
-    return NetworkTable(spanning_axes(problem, over, start), estimator.network, error, least_spread), outcome
+    least_spread = trained.reference.laws.spread().min()
+    return NetworkTable(spanning_axes(problem, over, start), trained.network, error, least_spread), outcome

@@ -6,17 +6,17 @@ import jax
 import numpy as np
 
 from sdeprob._runtime.arrays import divide
-from sdeprob.accuracy.estimator import Outcome
 from sdeprob.accuracy.solution import Task
+from sdeprob.accuracy.solving import Outcome, solve
 from sdeprob.analysis.fields.regions import checked_starts, spanning_axes, spread_over
 from sdeprob.laws import files
 from sdeprob.laws.quantiles import QuantileFunction
 from sdeprob.problem.state import Period
 from sdeprob.solvers import choice
 from sdeprob.solvers.bellman.basis import Coordinates, Ridges, ScatteredBasis
-from sdeprob.solvers.bellman.generator.estimator import GeneratorEstimator
+from sdeprob.solvers.bellman.generator.estimator import GeneratorEstimator, GeneratorField
 from sdeprob.solvers.bellman.generator.shapes import ShapeBasis
-from sdeprob.solvers.bellman.generator.solution import GeneratorSolution, Level
+from sdeprob.solvers.bellman.generator.solution import Expansion, GeneratorSolution
 from sdeprob.solvers.bellman.generator.standardised import Readout, law_through
 
 # starts: at which the error is estimated; from which paths find the nodes
@@ -57,7 +57,7 @@ class ScatteredTable(NamedTuple):
         basis = ScatteredBasis(coordinates, wide["basis_pilot"], Ridges(**under("functions", "basis", "ridges")))
         functions = ShapeBasis(basis, wide["summaries"], wide["shift"], Ridges(**under("functions", "ridges")))
         levels = [
-            Level(level["times"], level["moments"], level["shapes"], Readout(**files.under("readout_", level)))
+            Expansion(level["times"], level["moments"], level["shapes"], Readout(**files.under("readout_", level)))
             for level in (under("levels", number) for number in range(4))
         ]
         axes = tuple(arrays[f"axis_{axis}_nodes"] for axis in range(len(files.under("axis_", arrays))))
@@ -79,10 +79,9 @@ def scattered_estimator(solver: Any, task: Task, over: np.ndarray) -> GeneratorE
 def scattered_table(
     estimator: GeneratorEstimator, over: np.ndarray, start: np.ndarray, budget: float, progress: bool | None
 ) -> tuple[ScatteredTable, Outcome]:
-    outcome = estimator.solve(budget, progress)
+    outcome = solve(estimator, budget, progress)
+    field: GeneratorField = outcome.solution.details
     unheld = [error.max() for source, error in outcome.solution.errors.items() if not source.size]
-    solution = jax.tree.map(np.asarray, estimator.last)
-    floor = float(max(estimator.floor, sum(unheld)))
+    floor = float(max(field.floor, sum(unheld)))
     axes = spanning_axes(estimator.task.problem, over, start)
-    least_spread = estimator.reference.laws.spread().min()
-    return ScatteredTable(axes, solution, floor, least_spread), outcome
+    return ScatteredTable(axes, jax.tree.map(np.asarray, field.solution), floor, field.least_spread), outcome

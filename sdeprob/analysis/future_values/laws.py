@@ -1,6 +1,6 @@
 """Paths go to each date, where each one's state is valued."""
 
-import math
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -9,11 +9,14 @@ import numpy as np
 from sdeprob._runtime.arrays import Array, divide
 from sdeprob._runtime.progress import OnProgress
 from sdeprob.accuracy.capabilities import MARKOV, not_taken
-from sdeprob.accuracy.refinement import OVERRUN, Refined, refine
+from sdeprob.accuracy.growth import grown_sizes
+from sdeprob.accuracy.refinement import Refined, first_run_limit, refine, try_in_turn
 from sdeprob.accuracy.save_times import checked_times, saving_at, timeline_through
+from sdeprob.accuracy.sizes import Sizes, even
 from sdeprob.accuracy.solution import Solution, Task
-from sdeprob.analysis.future_values.valuers import FromAGrid, FromNestedPaths, Valuer
-from sdeprob.errors import BudgetError, SolverError, UndefinedCoefficientError, warn
+from sdeprob.accuracy.solver import Solver
+from sdeprob.analysis.future_values.remaining import FromAGrid, FromNestedPaths, RemainingReturn
+from sdeprob.errors import BudgetError, SolverError, warn
 from sdeprob.laws.empirical import from_draws
 from sdeprob.laws.estimate import Estimate
 from sdeprob.laws.quantiles import relative, stretches
@@ -33,7 +36,6 @@ from sdeprob.solvers.hjb.mean import MeanEstimator
 from sdeprob.solvers.monte_carlo import MonteCarlo
 from sdeprob.solvers.monte_carlo.errors import SAMPLING, TIME_STEP, replicates_of, sampling_error
 from sdeprob.solvers.monte_carlo.planning import SCRAMBLES
-from sdeprob.solvers.monte_carlo.sizing import even
 
 MOST_TIMES = 2000
 _FIRST_PATHS = 4096
@@ -43,13 +45,19 @@ _PILOT_TOL = 0.03
 _LEAST_SCALE = 0.05  # of the largest among the dates, so that a law that has all but vanished needs no more work
 
 
-class _Sizes(NamedTuple):
-    paths: int
-    steps: int
-    valuer: Any
+class _NestedSizes(NamedTuple):
+    """Those of the paths to each date, and those with which the remaining return is valued there."""
+
+    outer: Sizes
+    inner: Sizes
+    remaining: RemainingReturn
+
+    @property
+    def solver(self) -> Solver:
+        return self.remaining.solver_at(self.inner)
 
     def __repr__(self) -> str:
-        return f"{self.paths} paths of {self.steps} steps, valued by {self.valuer!r}"
+        return f"{self.outer.paths} paths of {self.outer.steps} steps, valued by {self.solver!r}"
 
 
 def future_values(task: Task, times: Any, budget: float, progress: bool | None) -> Returns:
@@ -62,9 +70,9 @@ def future_values(task: Task, times: Any, budget: float, progress: bool | None) 
     exact = checked_times(problem, times)
     timeline, distinct, order = timeline_through(problem, task.starts, exact, np.asarray(times).dtype)
     pilot = choice.solve(MonteCarlo(), task._replace(tol=max(task.tol, _PILOT_TOL)), budget / 8, False)
-    outer = _Outer(task, timeline, distinct, pilot.solver)
+    outer = _Outer(task, timeline, distinct, pilot.sizes)
 
-    valuers: list[Valuer] = [FromNestedPaths(task, pilot.solver, distinct)]
+    methods: list[RemainingReturn] = [FromNestedPaths(task, pilot.sizes, distinct)]
     # A grid must hold where paths are on each date, however little the discount leaves of them by then.
     seen = np.concatenate([states[0, is_alive[0]] for states, is_alive in outer.states(_FIRST_PATHS, outer.steps)])
     reached = seen[np.r_[seen.argmin(0), seen.argmax(0)]] if len(seen) and problem.horizon is None else None
@@ -75,23 +83,13 @@ def future_values(task: Task, times: Any, budget: float, progress: bool | None) 
         extra_starts=reached,
     )
     if isinstance(grid := choice.estimator_or_reason(HJB(), own), MeanEstimator):
-        valuers.insert(0, FromAGrid(grid, distinct))
+        methods.insert(0, FromAGrid(grid, distinct))
 
-    found = list[Refined]()
-    failures = []
-    for valuer in valuers:
-        try:
-            found.append(_refined(outer, valuer, budget * (1 if valuer is valuers[-1] else 0.8), progress))
-        except UndefinedCoefficientError:
-            raise
-        except SolverError as error:
-            failures.append(error)
-            continue
-        if found[-1].converged:
-            break
-        budget = max(budget - found[-1].seconds, 0.2 * budget)
+    found, failures = try_in_turn(
+        [partial(_refined, outer, remaining, progress=progress) for remaining in methods], budget
+    )
     if not found:
-        raise failures[-1]
+        raise failures[max(failures)]
     sizes, solution, _, converged = min(found, key=lambda one: one.result.error.max())
     if pilot.warning and pilot.solution.error.max() > 0.5:
         converged = False
@@ -109,13 +107,13 @@ def future_values(task: Task, times: Any, budget: float, progress: bool | None) 
     estimate = Estimate(
         solution.law, bias, solution.error, is_met, solution.draws, distinct[:, None], ("t",), sample=solution.sample
     )
-    return Returns(estimate.select(order.reshape(shape)), sizes.valuer)
+    return Returns(estimate.select(order.reshape(shape)), sizes.solver)
 
 
 class _Outer:
     """The paths from the start."""
 
-    def __init__(self, task: Task, timeline: Any, times: np.ndarray, pilot: MonteCarlo):
+    def __init__(self, task: Task, timeline: Any, times: np.ndarray, pilot: Sizes):
         self.task = task
         self.times = times
         self._timeline = timeline
@@ -145,22 +143,22 @@ def _observe(problem: FullProblem, state: PathState) -> tuple[Array, Array]:
     return problem.floored(state.point(problem)).flat, jnp.asarray(state.is_alive)
 
 
-def _refined(outer: _Outer, valuer: Valuer, budget: float, progress: bool | None) -> Refined:
+def _refined(outer: _Outer, remaining: RemainingReturn, budget: float, progress: bool | None) -> Refined:
     task = outer.task
     problem = outer.task.problem
     most = _MOST_NUMBERS // len(outer.times) // (problem.dimension + 1)
 
-    def seconds(sizes: _Sizes) -> float:
-        return outer.seconds(sizes.paths, sizes.steps) + valuer.seconds(sizes.valuer, sizes.paths)
+    def seconds(sizes: _NestedSizes) -> float:
+        return outer.seconds(sizes.outer.paths, sizes.outer.steps) + remaining.seconds(sizes.inner, sizes.outer.paths)
 
-    def run(sizes: _Sizes, report: OnProgress) -> Solution:
+    def run(sizes: _NestedSizes, report: OnProgress) -> Solution:
         found = []
-        for t, arrived in zip(outer.times, outer.states(sizes.paths, sizes.steps), strict=True):
-            found.append(valuer.at(sizes.valuer, t, *arrived))
+        for t, arrived in zip(outer.times, outer.states(sizes.outer.paths, sizes.outer.steps), strict=True):
+            found.append(remaining.at(sizes.inner, t, *arrived))
             report(1 / len(outer.times))
         draws = np.array([one.values for one in found])
         law = from_draws(draws)
-        sample = Sample(sizes.paths, replicates_of(draws))
+        sample = Sample(sizes.outer.paths, replicates_of(draws))
         scale = np.maximum(law.scale(), _LEAST_SCALE * law.spread().max())
         errors = {
             source: relative(np.array([one.errors[source] for one in found]), scale) for source in found[0].errors
@@ -173,31 +171,31 @@ def _refined(outer: _Outer, valuer: Valuer, budget: float, progress: bool | None
         }
         return Solution(law, errors, lambda: shifts, draws, sample=sample)
 
-    def finer(sizes: _Sizes, solution: Solution, left: float) -> _Sizes | None:
+    def finer(sizes: _NestedSizes, solution: Solution, left: float) -> _NestedSizes | None:
         is_open = solution.error > task.tol
-        excess = {
-            source: min(error[is_open].max() / task.tol / _BIAS_SHARE, 1e6) for source, error in solution.errors.items()
-        }
-        noise = (
-            excess.pop(SAMPLING) * _BIAS_SHARE / max(1 - _BIAS_SHARE * sum(min(one, 1) for one in excess.values()), 0.4)
-        )
+        outer_excess = {}
+        inner_excess = {}
+        for source, error in solution.errors.items():
+            of_its_own = outer_excess if source in (SAMPLING, TIME_STEP) else inner_excess
+            of_its_own[source.size or source.label] = min(error[is_open].max() / task.tol / _BIAS_SHARE, 1e6)
+        # The sampling error has whatever the biases leave of the tolerance, once they are mended.
+        biases = [outer_excess["steps"], *inner_excess.values()]
+        room = max(1 - _BIAS_SHARE * sum(min(excess, 1) for excess in biases), 0.4)
+        outer_excess["paths"] *= _BIAS_SHARE / room
         for damping in (1.0, 0.6, 0.3):
-            paths = sizes.paths * 2 ** math.ceil(damping * math.log2(np.clip(noise**1.8, 1, 16)))
-            steps = sizes.steps * (
-                np.clip(1.2 * excess[TIME_STEP] ** 0.5, 1.5, 4) ** damping if excess[TIME_STEP] > 1 else 1
-            )
-            option = _Sizes(
-                paths if paths <= most else sizes.paths, even(steps), valuer.finer(sizes.valuer, excess, damping)
-            )
-            option = option._replace(paths=2 * paths) if option == sizes and 2 * paths <= most else option
+            grown = grown_sizes(sizes.outer, outer_excess, damping)
+            option = sizes._replace(outer=grown, inner=remaining.grown(sizes.inner, inner_excess, damping))
+            if option == sizes:  # no error is too large alone, and their sum is
+                option = option._replace(outer=grown.replace(paths=2 * grown.paths))
+            if option.outer.paths > most:
+                option = option._replace(outer=grown.replace(paths=sizes.outer.paths))
             if option != sizes and seconds(option) <= left:
                 return option
         return None
 
-    first = _Sizes(
-        min(_FIRST_PATHS, 2 ** most.bit_length() // 2) if problem.is_random else 2, outer.steps, valuer.first()
-    )
-    limit = max(OVERRUN * budget, 60.0)
+    first_paths = min(_FIRST_PATHS, 2 ** most.bit_length() // 2) if problem.is_random else 2
+    first = _NestedSizes(Sizes(paths=first_paths, steps=outer.steps), remaining.first, remaining)
+    limit = first_run_limit(budget)
     if seconds(first) > limit:
         raise BudgetError(
             f"value_at needs about {seconds(first):.2g} s for so many times: raise budget, or give fewer."

@@ -2,18 +2,20 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from sdeprob.accuracy.estimator import Outcome
+from sdeprob.accuracy.refinement import try_in_turn
+from sdeprob.accuracy.sizes import Sizes
 from sdeprob.accuracy.solution import ErrorSource, Task
+from sdeprob.accuracy.solving import Outcome
 from sdeprob.analysis.sensitivities import pathwise
-from sdeprob.analysis.sensitivities.differences import BUMP, Question, by_differences
+from sdeprob.analysis.sensitivities.differences import BUMP, SensitivityTask, by_differences
 from sdeprob.analysis.sensitivities.inputs import TIME, Bumps, Input, Setting
 from sdeprob.analysis.sensitivities.rows import Row
 from sdeprob.analysis.sensitivities.valuations import OnAGrid, OnPaths
-from sdeprob.errors import SolverError, UndefinedCoefficientError, warn
+from sdeprob.errors import warn
 from sdeprob.laws.statistics import Mean, Probability
 from sdeprob.laws.targets import Bound
 from sdeprob.problem.declaration import Declaration
@@ -27,11 +29,19 @@ from sdeprob.solvers.monte_carlo import MonteCarlo
 if TYPE_CHECKING:
     import pandas as pd
 
-Method = Callable[[Question, list[Input], float], tuple[list[Row], float]]
+Method = Callable[[SensitivityTask, list[Input], float], tuple[list[Row], float]]
 _PILOT_TOL = 0.05
 _PILOT_SHARE = 0.1
+_LEAST_SHARE = 0.2  # of the budget, that is left after a pilot run which has overrun its own share
 _MOST_NAMED = 6  # rows, in a warning
 _OF_THE_RETURN = ErrorSource("the return itself")
+
+
+class _Progress(NamedTuple):
+    """Whether every row is settled after one method's turn, and the nominal time of that turn."""
+
+    converged: bool
+    seconds: float
 
 
 def find_sensitivities(
@@ -40,48 +50,49 @@ def find_sensitivities(
     """For the task's target."""
     pilot = choice.solve(MonteCarlo(), task._replace(target=None, tol=_PILOT_TOL), _PILOT_SHARE * budget, False)
     question = _question(model, task, pilot, order, bound, progress)
-    left = budget - pilot.seconds
+    left = max(budget - pilot.seconds, _LEAST_SHARE * budget)
     zero = Row(np.zeros(order), {BUMP: np.zeros(order)}, np.zeros(order), "unread")
     rows = {
         one: zero
         for one in inputs
         if one.place == 0 and np.ndim(question.bumps.array(one.owner)) == 0 and question.bumps.has_no_effect(one)
     }
-    methods = _methods(task, pilot.solver, order)
-    failures = []
-    for method, takes in methods:
-        if waiting := [one for one in inputs if takes(one) and (one not in rows or rows[one].is_open(bound).any())]:
-            try:
-                found, seconds = method(
-                    question, waiting, max(left, 0.2 * budget) * (1 if method is methods[-1][0] else 0.8)
-                )
-            except UndefinedCoefficientError:
-                raise
-            except SolverError as error:
-                failures.append(error)
-                continue
-            for one, row in zip(waiting, found, strict=True):
-                row = row if row.method == OnAGrid.name else _doubted(row, pilot)
-                rows[one] = min([row, rows.get(one, row)], key=lambda row: row.shares(bound).max())
-            left -= seconds
+
+    def waiting(among: list[Input]) -> list[Input]:
+        return [number for number in among if number not in rows or rows[number].is_open(bound).any()]
+
+    def attempt(method: Method, takes: Callable[[Input], bool], budget: float) -> _Progress | None:
+        """Improves the rows that are still open, of those that the method takes."""
+        numbers = waiting(list(filter(takes, inputs)))
+        if not numbers:
+            return None
+        found, seconds = method(question, numbers, budget)
+        for number, row in zip(numbers, found, strict=True):
+            row = row if row.method == OnAGrid.name else _doubted(row, pilot)
+            rows[number] = min([row, rows.get(number, row)], key=lambda row: row.shares(bound).max())
+        return _Progress(not waiting(inputs), seconds)
+
+    _, failures = try_in_turn([partial(attempt, *method) for method in _methods(task, pilot.sizes, order)], left)
     if len(rows) < len(inputs):
-        raise failures[-1]
+        raise failures[max(failures)]
     return _table({one.label: rows[one] for one in inputs}, bound, pilot)
 
 
 def _question(
     model: Declaration, task: Task, pilot: Outcome, order: int, bound: Bound, progress: bool | None
-) -> Question:
+) -> SensitivityTask:
     problem = task.problem
     law = pilot.solution.law
     target = task.target or Mean()
-    span = pilot.solver.until if problem.horizon is None else float(problem.horizon - problem.t0)
+    span = pilot.sizes.until if problem.horizon is None else float(problem.horizon - problem.t0)
     rates = rates_at(problem, task.starts)
     lifetime = 1 / max(1 / (span or 1.0), rates.discount, 2 * rates.drift)
     is_chance = isinstance(target, Probability)
     rare = 1.0 if is_chance else float(law.high.max() - law.low.min()) / target._share * _may_hide_a_change(problem)
     bumps = Bumps(model, Setting(problem, task.starts[0]))
-    return Question(bumps, order, bound, float(target._scale(law)[0]), lifetime, rare * problem.is_random, progress)
+    return SensitivityTask(
+        bumps, order, bound, float(target._scale(law)[0]), lifetime, rare * problem.is_random, progress
+    )
 
 
 def _may_hide_a_change(problem: FullProblem) -> bool:
@@ -89,9 +100,9 @@ def _may_hide_a_change(problem: FullProblem) -> bool:
     return bool(is_piecewise or problem.absorbers or problem.reflectors or problem.jumps or problem.custom_events)
 
 
-def _methods(task: Task, solver: MonteCarlo, order: int) -> list[tuple[Method, Callable[[Input], bool]]]:
+def _methods(task: Task, pilot: Sizes, order: int) -> list[tuple[Method, Callable[[Input], bool]]]:
     """Each with the inputs that it takes. In one or two dimensions a grid is far sharper than differences of paths."""
-    paths = OnPaths(task, solver)
+    paths = OnPaths(task, pilot)
     is_mean = task.target == Mean()
     methods: list[tuple[Method, Callable[[Input], bool]]] = []
     if is_mean and order == 1 and pathwise.is_sound(task.problem):

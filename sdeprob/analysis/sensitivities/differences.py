@@ -2,12 +2,14 @@
 
 import functools
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from sdeprob._runtime.progress import OnProgress
-from sdeprob.accuracy.refinement import OVERRUN, refine
+from sdeprob.accuracy.error_rules import bias_and_chance
+from sdeprob.accuracy.refinement import first_run_limit, refine
+from sdeprob.accuracy.sizes import Sizes
 from sdeprob.accuracy.solution import UNSEEN, Errors, ErrorSource
 from sdeprob.analysis.sensitivities.inputs import Bumps, Input
 from sdeprob.analysis.sensitivities.rows import Row, Rows
@@ -22,7 +24,6 @@ _BUMP_SHARE = 0.25  # of the bound
 _NARROWEST = 1e-4
 _WIDEST = 64
 _SET_UP = 0.03  # seconds, to trace a bumped model
-_LONGEST_FIRST = 60.0  # seconds for which the coarsest differences may go on, however small the budget
 
 
 # MERGED:
@@ -74,7 +75,7 @@ def _weights(below: int) -> np.ndarray:
     return np.array([through(7), through(7) - through(5), [sixth * (below == _CENTRED), 0 * sixth]])
 
 
-class Question(NamedTuple):
+class SensitivityTask(NamedTuple):
     """What every method is asked."""
 
     bumps: Bumps
@@ -94,7 +95,7 @@ class Question(NamedTuple):
 class _Attempt(NamedTuple):
     one: Input
     stencil: Stencil
-    solver: Any
+    sizes: Sizes
     widest: float  # bump that may still be tried
 
     def __repr__(self) -> str:
@@ -102,16 +103,16 @@ class _Attempt(NamedTuple):
 
 
 def by_differences(
-    valuation: Valuation, question: Question, inputs: list[Input], budget: float
+    valuation: Valuation, question: SensitivityTask, inputs: list[Input], budget: float
 ) -> tuple[list[Row], float]:
     """The rows, and the seconds spent."""
     bumps = question.bumps
     bound = question.bound
-    solver = valuation.first()
+    sizes = valuation.first
     done = dict[_Attempt, Row]()
 
     def seconds(attempts: tuple[_Attempt, ...]) -> float:
-        return sum(7 * (valuation.seconds(one.solver) + _SET_UP) for one in attempts if one not in done)
+        return sum(7 * (valuation.seconds(one.sizes) + _SET_UP) for one in attempts if one not in done)
 
     def run(attempts: tuple[_Attempt, ...], report: OnProgress) -> Rows:
         total = seconds(attempts)
@@ -123,7 +124,7 @@ def by_differences(
 
     def finer(attempts: tuple[_Attempt, ...], found: Rows, left: float) -> tuple[_Attempt, ...] | None:
         following = list(attempts)
-        waiting = sorted(np.flatnonzero(found.error > 1), key=lambda at: valuation.seconds(attempts[at].solver))
+        waiting = sorted(np.flatnonzero(found.error > 1), key=lambda at: valuation.seconds(attempts[at].sizes))
         for turn, at in enumerate(waiting):
             for damping in (1.0, 0.7, 0.4, 0.0):
                 option = _next(valuation, question, attempts[at], found.rows[at], damping)
@@ -133,14 +134,14 @@ def by_differences(
                     break
         return None if tuple(following) == attempts else tuple(following)
 
-    limit = max(OVERRUN * budget, _LONGEST_FIRST)
-    if (needed := 7 * len(inputs) * (valuation.seconds(solver) + _SET_UP)) > limit:
+    limit = first_run_limit(budget)
+    if (needed := 7 * len(inputs) * (valuation.seconds(sizes) + _SET_UP)) > limit:
         raise BudgetError(
             f"{len(inputs)} sensitivities by differences need about {needed:.2g} s: raise budget to that."
         )
     firsts = [bumps.first_bump(one, question.lifetime) for one in inputs]
     first = tuple(
-        _Attempt(one, Stencil.fitting(bumps, one, bump), solver, _WIDEST * bump)
+        _Attempt(one, Stencil.fitting(bumps, one, bump), sizes, _WIDEST * bump)
         for one, bump in zip(inputs, firsts, strict=True)
     )
     refined = refine(
@@ -149,12 +150,12 @@ def by_differences(
     return refined.result.rows, refined.seconds
 
 
-def _row(valuation: Valuation, question: Question, attempt: _Attempt) -> Row:
+def _row(valuation: Valuation, question: SensitivityTask, attempt: _Attempt) -> Row:
     settings = [question.bumps.moved(attempt.one, by) for by in attempt.stencil.moves]
     weights = attempt.stencil.weights
     size = question.sizes(attempt.one)
     order = question.order
-    values = valuation.values([one for one in settings if one], attempt.solver) if all(settings) else np.nan
+    values = valuation.values([one for one in settings if one], attempt.sizes) if all(settings) else np.nan
     if not np.isfinite(values).all():
         return Row.of([(np.nan, {BUMP: np.inf})] * order, size, valuation.name)
     # Differences from one of them are exactly 0 wherever a bump changes nothing.
@@ -166,11 +167,12 @@ def _row(valuation: Valuation, question: Question, attempt: _Attempt) -> Row:
         value, errors = valuation.read(derivative)
         (missed, noise), (bend, bend_noise) = (valuation.read(part) for part in (truncation, kink))
         chance = SAMPLING if valuation.is_noisy else max(noise, key=noise.__getitem__)
-        by_chance = min(abs(missed), noise[chance])  # which a narrower bump would only make larger
+        # A narrower bump would only make the part that is due to chance larger.
+        truncation_error, by_chance = bias_and_chance(missed, noise[chance])
         errors[chance] += by_chance
-        errors[BUMP] = max(abs(missed) - by_chance, abs(bend) - sum(bend_noise.values()))
+        errors[BUMP] = max(truncation_error, abs(bend) - sum(bend_noise.values()))
         if valuation.is_noisy:
-            errors = with_unseen(errors, question.rare_effect * abs(own).max(), attempt.solver.paths)
+            errors = with_unseen(errors, question.rare_effect * abs(own).max(), attempt.sizes.paths)
         readings.append((value, errors))
     return Row.of(readings, size, valuation.name)
 
@@ -180,10 +182,10 @@ def with_unseen(errors: Errors, effect: float, paths: int) -> Errors:
     return errors | {UNSEEN: max(2 * effect / paths - errors[SAMPLING], 0.0)}
 
 
-def _next(valuation: Valuation, question: Question, attempt: _Attempt, row: Row, damping: float) -> _Attempt:
+def _next(valuation: Valuation, question: SensitivityTask, attempt: _Attempt, row: Row, damping: float) -> _Attempt:
     """A bump is narrowed while its own error shows, and widened while noise hides that."""
     excess = row.excess(question.bound)
-    (one, stencil, solver, widest) = attempt
+    (one, stencil, sizes, widest) = attempt
     of_bump = excess.pop(BUMP)
     rest = sum(excess.values())
     bump = stencil.bump
@@ -196,9 +198,9 @@ def _next(valuation: Valuation, question: Question, attempt: _Attempt, row: Row,
     elif valuation.is_noisy and not of_bump and excess[SAMPLING] + excess[UNSEEN] > 4:
         bump = min(bump * (2 if excess[UNSEEN] else math.sqrt(2)), widest)
     if rest + min(of_bump, _BUMP_SHARE) > 1 and damping and (bump >= stencil.bump or rest > of_bump):
-        solver = valuation.finer(solver, excess, damping)
+        sizes = valuation.grown(sizes, excess, damping)
     if bump != stencil.bump:
         fitted = Stencil.fitting(question.bumps, one, bump)
         # A wider stencil that no longer fits on both sides is worse than the last one.
         stencil = fitted if bump < stencil.bump or fitted == stencil._replace(bump=bump) else stencil
-    return _Attempt(one, stencil, solver, widest)
+    return _Attempt(one, stencil, sizes, widest)

@@ -1,6 +1,5 @@
 """First derivatives of the mean from each path's own, in reverse mode, so that their number hardly matters."""
 
-import dataclasses
 import math
 from functools import partial
 from typing import Any
@@ -16,7 +15,8 @@ from sdeprob._runtime.progress import OnProgress
 from sdeprob._runtime.threads import THREADS, in_threads
 from sdeprob.accuracy.gradients import bias_of_gradients, guarded
 from sdeprob.accuracy.refinement import refine
-from sdeprob.analysis.sensitivities.differences import Question, with_unseen
+from sdeprob.accuracy.sizes import Sizes
+from sdeprob.analysis.sensitivities.differences import SensitivityTask, with_unseen
 from sdeprob.analysis.sensitivities.inputs import Input, Setting
 from sdeprob.analysis.sensitivities.rows import Row, Rows
 from sdeprob.analysis.sensitivities.valuations import REPLICATES, OnPaths
@@ -25,7 +25,6 @@ from sdeprob.problem.problem import FullProblem
 from sdeprob.simulation.costs import chunk_size
 from sdeprob.simulation.engine import Simulation, simulate_batch
 from sdeprob.simulation.scheme import Platen
-from sdeprob.solvers.monte_carlo import MonteCarlo
 from sdeprob.solvers.monte_carlo.saved import observe
 
 _PRICES = 4  # that one gradient costs
@@ -39,32 +38,30 @@ def is_sound(problem: FullProblem) -> bool:
     return not (bias_of_gradients(problem) or has_root)
 
 
-def by_paths(paths: OnPaths, question: Question, inputs: list[Input], budget: float) -> tuple[list[Row], float]:
+def by_paths(paths: OnPaths, question: SensitivityTask, inputs: list[Input], budget: float) -> tuple[list[Row], float]:
     """The rows, and the seconds spent."""
     gradients = _Gradients(paths, question, inputs)
 
-    def run(solver: MonteCarlo, report: OnProgress) -> Rows:
-        if not np.isfinite(valuations := gradients.valuations(solver, report)).all():
+    def run(sizes: Sizes, report: OnProgress) -> Rows:
+        if not np.isfinite(valuations := gradients.valuations(sizes, report)).all():
             raise SolverError("The derivative of some path is not finite.")
         rows = []
         for one, (value, errors) in zip(inputs, map(paths.read, valuations), strict=True):
             effect = question.rare_effect / (3 * question.bumps.first_bump(one, question.lifetime))
-            rows.append(
-                Row.of([(value, with_unseen(errors, effect, solver.paths or 1))], question.sizes(one), "pathwise")
-            )
+            rows.append(Row.of([(value, with_unseen(errors, effect, sizes.paths))], question.sizes(one), "pathwise"))
         return Rows(rows, question.bound)
 
-    def seconds(solver: MonteCarlo) -> float:
-        return _PRICES * paths.seconds(solver)
+    def seconds(sizes: Sizes) -> float:
+        return _PRICES * paths.seconds(sizes)
 
-    def finer(solver: MonteCarlo, found: Rows, left: float) -> MonteCarlo | None:
+    def finer(sizes: Sizes, found: Rows, left: float) -> Sizes | None:
         each = [row.excess(question.bound) for row in found.rows]
         excess = {source: max(one[source] for one in each) for source in each[0]}
-        options = (paths.finer(solver, excess, damping) for damping in (1.0, 0.7, 0.4))
-        return next((option for option in options if option != solver and seconds(option) <= left), None)
+        options = (paths.grown(sizes, excess, damping) for damping in (1.0, 0.7, 0.4))
+        return next((option for option in options if option != sizes and seconds(option) <= left), None)
 
     refined = refine(
-        paths.first(), run, finer, 1.0, seconds=seconds, budget=budget, progress=question.progress, first_limit=math.inf
+        paths.first, run, finer, 1.0, seconds=seconds, budget=budget, progress=question.progress, first_limit=math.inf
     )
     return refined.result.rows, refined.seconds
 
@@ -72,7 +69,7 @@ def by_paths(paths: OnPaths, question: Question, inputs: list[Input], budget: fl
 class _Gradients:
     """Paths are differentiated in the problem's own numbers, and the chain rule then leads back to the inputs."""
 
-    def __init__(self, paths: OnPaths, question: Question, inputs: list[Input]):
+    def __init__(self, paths: OnPaths, question: SensitivityTask, inputs: list[Input]):
         self._paths = paths
         self._inputs = inputs
         self._base = question.bumps.base
@@ -85,17 +82,17 @@ class _Gradients:
 
         self._varying, self._backwards = jax.vjp(split, {one.owner: bumps.array(one.owner) for one in inputs})
 
-    def valuations(self, solver: MonteCarlo, report: OnProgress) -> np.ndarray:
+    def valuations(self, sizes: Sizes, report: OnProgress) -> np.ndarray:
         """One for each input, as `OnPaths` reads them. Biases are measured on a quarter of the paths."""
-        simulation = self._paths.simulation(self._base, solver)
+        simulation = self._paths.simulation(self._base, sizes)
         simulation = simulation._replace(problem=None, noise=simulation.noise._replace(stress=None))  # type: ignore[arg-type]
-        each = (solver.paths or 0) // REPLICATES
+        each = sizes.paths // REPLICATES
         saves = simulation.save_pairs.tolist()
         size = min(each, _CHUNK, chunk_size(self._base.problem))
         chunks = each // size
         levels = [(0, saves[-1]), (1, saves[-1]), *((0, stop) for stop in saves[-2::-1])]
         studied = max(chunks // 4, 1)
-        steps = dataclasses.replace(solver, paths=None)
+        steps = sizes.replace(paths=None)
         fixed = jax.device_put((self._varying, self._fixed, simulation))
 
         def gradient(job: tuple[Any, ...]) -> Any:

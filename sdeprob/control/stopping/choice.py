@@ -22,7 +22,6 @@ from sdeprob.solvers import choice
 from sdeprob.solvers.hjb import HJB
 from sdeprob.solvers.monte_carlo import MonteCarlo
 from sdeprob.solvers.monte_carlo.errors import TIME_STEP
-from sdeprob.solvers.monte_carlo.estimator import PathEstimator
 
 MOST_EFFORT = 16
 MOST_EFFORT_ON_A_GRID = 4
@@ -63,13 +62,13 @@ def best_rule(
         if fits_a_grid:
             solved = on_a_grid(stopping, over, effort, scaled(bar.update, 0.4))
         else:
-            steps = PathEstimator(MonteCarlo(paths=1), task._replace(problem=stopping.dated)).first(np.inf).steps
+            steps = MonteCarlo(paths=1).estimator(task._replace(problem=stopping.dated)).first(np.inf).steps
             solved = by_regression(stopping, over, (steps or 0) // 2, effort, scaled(bar.update, 0.4))
         ruled = eqx.tree_at(lambda model: model.policy, model, Function(solved.rule), is_leaf=lambda node: node is None)
         own = task._replace(problem=build_problem(ruled), tol=_TOL, key=streams[1], target=Mean())
         outcome = choice.solve(MonteCarlo(), own, effort * _SECONDS, False)
         bar.update(0.2)
-        upper, upper_bar = upper_bound(stopping, solved, min(outcome.solver.steps, 92), effort, scaled(bar.update, 0.4))
+        upper, upper_bar = upper_bound(stopping, solved, min(outcome.sizes.steps, 92), effort, scaled(bar.update, 0.4))
 
     lower = outcome.solution.as_returns(own, outcome.solver, ())
     (value, lower_bar) = lower.summary().loc["mean"]

@@ -23,7 +23,7 @@ from sdeprob.problem.stopping import Rights, StoppingRule
 from sdeprob.problem.time.timeline import Timeline, find_timeline
 from sdeprob.problem.tracing import Point
 from sdeprob.simulation.time_scales import rates_at
-from sdeprob.solvers.monte_carlo.planning import Sizes
+from sdeprob.solvers.monte_carlo.planning import path_sizes
 from sdeprob.solvers.monte_carlo.restarts import restarted
 
 MOMENT = 1e-5  # of the span: how long before a date a right to stop at any time has its last look
@@ -132,7 +132,7 @@ class StoppingProblem(NamedTuple):
         task = self.task
         if end is None and task.problem.horizon is None:
             end = self.timeline.times[-1]
-        return restarted(task, start, Sizes(None, steps, None, 1.0), stream, end)
+        return restarted(task, start, path_sizes(None, steps), stream, end)
 
 
 class Solved(NamedTuple):

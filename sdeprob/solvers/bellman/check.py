@@ -1,19 +1,17 @@
 """Checking a solve on scattered states against Monte Carlo, since two random bases may well miss the same thing."""
 
-import math
+import dataclasses
 from functools import cached_property
 from typing import Any
 
 import jax
 import numpy as np
 
-from sdeprob._runtime.arrays import Array, namespace, root
+from sdeprob._runtime.arrays import Array, namespace
 from sdeprob._runtime.compiling import jit
-from sdeprob.accuracy.estimator import Outcome, S
-from sdeprob.accuracy.halving import Halving
+from sdeprob.accuracy.error_rules import distance_beyond_chance
 from sdeprob.accuracy.refinement import DEFAULT_BUDGET
-from sdeprob.accuracy.sizes import count_of, resized
-from sdeprob.accuracy.solution import Errors, ErrorSource, Solution
+from sdeprob.accuracy.solution import Errors, ErrorSource, Task
 from sdeprob.laws.empirical import from_draws
 from sdeprob.laws.quantiles import QuantileFunction, relative, wasserstein
 from sdeprob.laws.statistics import may_lack_variance
@@ -39,48 +37,14 @@ _TRACED_LIFETIMES = 8
 # the least mass of an atom; the spreads that such a mass covers across a gap
 _ATOM = 0.003
 _GAP = 0.4
-_NODES = 16  # for each function of the basis
-_PROGRESS = 0.85  # the factor by which two refinements must lower the error
 
 
-class Checked(Halving[S]):
-    """Its solver has the sizes `basis` and `nodes`. The second follows the first, unless it is given."""
+@dataclasses.dataclass(eq=False)
+class MonteCarloCheck:
+    """Paths are simulated once, when they are first needed, within a share of the `budget` that is set by then."""
 
-    nodes_each: int = _NODES
-    fewest_nodes: int = 4096
-    floor: Array = 0.0  # the error that the last check left at a start that it did not see
-
-    def __init__(self, *arguments: Any):
-        super().__init__(*arguments)
-        self.budget = DEFAULT_BUDGET
-        self._errors = list[float]()
-
-    def solve(self, budget: float, progress: bool | None) -> Outcome:
-        self.budget = budget
-        return super().solve(budget, progress)
-
-    def nodes(self, solver: S) -> int:
-        return count_of(self.given, "nodes") or max(self.nodes_each * count_of(solver, "basis"), self.fewest_nodes)
-
-    def most_functions(self) -> float:
-        return max(count_of(self.given, "nodes") // 6, 4) if count_of(self.given, "nodes") else math.inf
-
-    def first(self, budget: float) -> S:
-        self.require_fixed([*self.first_sizes(), "nodes"])
-        return resized(solver := super().first(budget), {"nodes": self.nodes(solver)})
-
-    def grown(self, name: str, count: int, factor: float) -> int:
-        """By doubling, so that sizes recur and their programs are compiled once."""
-        if name == "basis":
-            return int(max(min(2 * count, self.most_functions()), count))
-        return count * (2 if factor < 3 else 4)
-
-    def finer(self, solver: S, solution: Solution, budget: float) -> S | None:
-        self._errors.append(solution.error.max())
-        if len(self._errors) > 2 and not self._errors[-1] < _PROGRESS * self._errors[-3]:
-            return None
-        finer = super().finer(solver, solution, budget)
-        return finer and resized(finer, {"nodes": self.nodes(finer)})
+    task: Task
+    budget: float = DEFAULT_BUDGET
 
     @cached_property
     def reference(self) -> Reference:
@@ -109,22 +73,25 @@ class Checked(Halving[S]):
             relative(1.5 * fine.sampling_distance(_TRACED_PATHS) + wasserstein(fine, coarse) / 2, fine.scale()),
         )
 
-    def with_check(self, law: QuantileFunction, errors: Errors, checked: tuple[Any, ...]) -> Errors:
-        """With whatever the worst checked start misses by, beyond what the other sources and chance explain."""
+    def with_check(self, law: QuantileFunction, errors: Errors, checked: tuple[Any, ...]) -> tuple[Errors, Array]:
+        """Adds whatever the worst checked start misses by, beyond what the other sources and chance explain.
+
+        It also returns the least error that is left at a start which the check did not see.
+        """
         (rows, reference, noise) = checked
         xp = namespace(law, checked)
         distance = relative(
             wasserstein(jax.lax.stop_gradient(law).map(lambda array: array[rows]), reference), reference.scale()
         )
-        miss = root(distance**2 - (_TYPICAL * noise) ** 2)
+        miss = distance_beyond_chance(distance, _TYPICAL * noise)
         known = xp.stack(list(errors.values())).sum(0)
         is_checked = np.isin(np.arange(law.batch_shape[0]), rows)
         # Paths at fixed sizes are too few to vouch for a small error, so they only show a clear miss.
         least, clear = (0, 1.3 * noise) if self.task.is_traced else (_UNRESOLVED * noise.max(), 0)
         unexplained = xp.where((miss > known[rows]) & (distance > clear), miss, 0).max()
-        self.floor = xp.maximum(_UNCHECKED * unexplained, least)
-        floor = xp.where(is_checked, xp.maximum(unexplained, least), self.floor)
-        return errors | {CHECK: xp.where(known < floor, floor - xp.minimum(known, floor), 0)}
+        elsewhere = xp.maximum(_UNCHECKED * unexplained, least)
+        floor = xp.where(is_checked, xp.maximum(unexplained, least), elsewhere)
+        return errors | {CHECK: xp.where(known < floor, floor - xp.minimum(known, floor), 0)}, elsewhere
 
 
 def irregularities(law: QuantileFunction) -> dict[str, Array]:

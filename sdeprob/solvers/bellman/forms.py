@@ -1,83 +1,42 @@
-"""What the flows and Sketch-DP share: two forms, and the choice between them."""
+"""The choice of form for the flows and Sketch-DP. Each of those solvers hands over its own part in each form."""
 
-import abc
-import dataclasses
-from typing import Any, ClassVar, Literal
+from collections.abc import Callable
+from typing import NamedTuple
 
-from sdeprob._runtime.arrays import Array, whole_number
-from sdeprob.accuracy.capabilities import MARKOV
-from sdeprob.accuracy.estimator import BuiltIn, Estimator
-from sdeprob.accuracy.sizes import Size
+from sdeprob.accuracy.estimator import Estimator
+from sdeprob.accuracy.sizes import count_of, resized
 from sdeprob.accuracy.solution import Task
-from sdeprob.laws.quantiles import QuantileFunction
-from sdeprob.problem.problem import FullProblem
-from sdeprob.solvers.bellman.generator.estimator import GeneratorEstimator
-from sdeprob.solvers.bellman.generator.operator import Representation
-from sdeprob.solvers.bellman.generator.shapes import ShapeBasis, Shapes
-from sdeprob.solvers.bellman.generator.solution import Level
-from sdeprob.solvers.bellman.nodes import Nodes
-from sdeprob.solvers.bellman.transitions.estimator import ScatteredTransitionEstimator
-from sdeprob.solvers.bellman.transitions.operator import Transitioning, TransitionPlan
+from sdeprob.accuracy.solver import Solver
+from sdeprob.solvers.bellman.generator.estimator import GeneratorEstimator, GeneratorMethod
+from sdeprob.solvers.bellman.transitions.estimator import ScatteredEstimator, TransitionMethod
+from sdeprob.solvers.grid_estimator import GridEstimator, GridMethod, GridWork
 
 
-@dataclasses.dataclass(frozen=True, repr=False, kw_only=True)
-class BellmanSolver(BuiltIn):
-    form: Literal["generator", "transitions"] | None = None
-    basis: int | None = None
-    nodes: int | None = None
-    steps: int | None = None
+class BellmanMethod(NamedTuple):
+    """One solver's own parts, which hold a law and back it up."""
 
-    takes = MARKOV
-    _transition_plan: ClassVar[TransitionPlan]
-    _representation_sweeps: ClassVar[int]  # in a step in time
+    in_generator_form: GeneratorMethod
+    on_a_mesh: Callable[[GridWork], GridMethod]
+    on_scattered_states: TransitionMethod
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self._check(whole_number, "basis")
-        if self.form not in (None, "generator", "transitions"):
-            raise ValueError(f"form must be 'generator' or 'transitions', or be left out; got {self.form!r}.")
 
-    def _estimator(self, task: Task) -> Estimator | None:
-        if task.is_chain:
-            return None
-        if self.form == "generator" or not (self.form or self.nodes or self.steps):
-            estimator = GeneratorEstimator(dataclasses.replace(self, form="generator"), task)
-            if self.form or not estimator.unsupported():
-                return estimator
-        given = dataclasses.replace(self, form="transitions")
-        problem = task.problem
-        fits_a_mesh = self.basis is None and problem.dimension <= (1 if problem.jumps else 2)
-        return self._on_a_mesh(given, task) if fits_a_mesh else ScatteredTransitionEstimator(given, task)
+def check_form(form: object) -> None:
+    if form not in (None, "generator", "transitions"):
+        raise ValueError(f"form must be 'generator' or 'transitions', or be left out; got {form!r}.")
 
-    @staticmethod
-    @abc.abstractmethod
-    def _on_a_mesh(given: Any, task: Task) -> Estimator: ...
 
-    @abc.abstractmethod
-    def _transition_size(self) -> Size:
-        """That of the particles or the features, on scattered states."""
+def bellman_estimator(solver: Solver, form: str | None, task: Task, method: BellmanMethod) -> Estimator:
+    """Returns the estimator of a solver that has the arguments `form`, `basis`, `nodes` and `steps`.
 
-    @abc.abstractmethod
-    def _on_transitions(self, setting: Transitioning, typical: QuantileFunction) -> tuple[Any, Any, Any]:
-        """A function from states to their laws; errors that no coarser level would show; and diagnostics."""
-
-    @abc.abstractmethod
-    def _generator_sizes(self) -> tuple[Size, Size]:
-        """That of the particles or the features, and that of the steps towards a stationary law."""
-
-    @abc.abstractmethod
-    def _representation(self) -> Representation: ...
-
-    @abc.abstractmethod
-    def _move_seconds(self, nodes: int, functions: int, motions: int) -> float: ...
-
-    @abc.abstractmethod
-    def _generator_diagnostics(
-        self, problem: FullProblem, functions: ShapeBasis, nodes: Nodes, level: Level, shapes: Shapes
-    ) -> Any: ...
-
-    def _unsupported_by_generator(self) -> str | None:
-        return None
-
-    def _exported_particles(self, law: QuantileFunction) -> Array | None:
-        return None
+    With no form it is that of the generator form if that applies, unless `nodes` or `steps` is given.
+    """
+    is_sized = count_of(solver, "nodes") or count_of(solver, "steps")
+    if form == "generator" or not (form or is_sized):
+        estimator = GeneratorEstimator(resized(solver, {"form": "generator"}), task, method.in_generator_form)
+        if form or not estimator.unsupported():
+            return estimator
+    given = resized(solver, {"form": "transitions"})
+    problem = task.problem
+    if not count_of(solver, "basis") and problem.dimension <= (1 if problem.jumps else 2):
+        return GridEstimator(given, task, method.on_a_mesh)
+    return ScatteredEstimator(given, task, method.on_scattered_states)

@@ -1,21 +1,22 @@
 """Categorical dynamic programming."""
 
 import dataclasses
+from typing import NamedTuple
 
 import numpy as np
 from scipy import sparse
 
 from sdeprob._runtime.arrays import increasing_pair
-from sdeprob._runtime.progress import OnProgress
-from sdeprob.accuracy.estimator import BuiltIn, Estimator
+from sdeprob.accuracy.built_in import BuiltIn
+from sdeprob.accuracy.estimator import Estimator
 from sdeprob.accuracy.halving import Cost
-from sdeprob.accuracy.sizes import size
+from sdeprob.accuracy.sizes import Size, Sizes, size, sizes_of
 from sdeprob.accuracy.solution import Task
 from sdeprob.laws.quantiles import QuantileFunction
 from sdeprob.pde.ranges import Range
-from sdeprob.solvers.bellman.iteration import fixed_point
-from sdeprob.solvers.chains.estimator import ChainEstimator, Solved, states
+from sdeprob.solvers.chains.estimator import ChainEstimator, ChainSolution, states
 from sdeprob.solvers.chains.outcomes import lifetime, outcomes
+from sdeprob.solvers.iteration import fixed_point
 
 _LIFETIMES = 25
 _MOST_OUTCOMES = 257
@@ -39,23 +40,34 @@ class CategoricalDP(BuiltIn):
         super().__post_init__()
         self._check(increasing_pair, "support")
 
-    def _estimator(self, task: Task) -> Estimator | None:
-        return _Estimator(self, task) if task.is_chain else None
+    def estimator(self, task: Task) -> Estimator | None:
+        if not task.is_chain:
+            return None
+        return ChainEstimator(self, task, _Categorical(task, list(sizes_of(self).values()), self.support))
 
 
-class _Estimator(ChainEstimator[CategoricalDP]):
-    def cost(self, solver: CategoricalDP) -> Cost:
+class _Categorical(NamedTuple):
+    """The `ChainMethod` of `CategoricalDP`."""
+
+    task: Task
+    sizes: list[Size]
+    support: tuple[float, float] | None
+
+    def prepare(self, span: Range) -> Range:
+        return span
+
+    def cost(self, sizes: Sizes) -> Cost:
         problem = self.task.problem
-        atoms = solver.atoms or 0
+        atoms = sizes.atoms
         random = sum(len(random_reward.states) for random_reward in problem.random_rewards)
         entries = 2 * atoms * (problem.size + random * min(atoms, _MOST_OUTCOMES))
         sweep = 2e-5 + 1e-9 * (entries + atoms * problem.transition.nnz)
         return Cost(1e-7 * entries + _LIFETIMES * lifetime(problem) * sweep, 60 * entries)
 
-    def solve_on(self, solver: CategoricalDP, span: Range, report: OnProgress) -> Solved:
+    def solve(self, sizes: Sizes, span: Range) -> ChainSolution:
         problem = self.task.problem
-        count = solver.atoms or 0
-        low, high = solver.support or span[:2]
+        count = sizes.atoms
+        low, high = self.support or span[:2]
         atoms = np.linspace(low, high, count)
         rewards = outcomes(problem, int(np.clip(count, 33, _MOST_OUTCOMES)))
         # One more column stands for having ended.
@@ -75,8 +87,7 @@ class _Estimator(ChainEstimator[CategoricalDP]):
         masses, _ = fixed_point(
             backup, first, lambda *pair: abs(np.subtract(*pair)).sum(-1).max(), 1e-9, 1 / lifetime(problem)
         )
-        report(1.0)
         masses = masses[states(self.task)]
         levels = np.pad(np.cumsum(masses, -1), ((0, 0), (1, 0)))
         places = np.broadcast_to(atoms, masses.shape)
-        return Solved(QuantileFunction(levels / levels[:, -1:], places, places), masses @ atoms)
+        return ChainSolution(QuantileFunction(levels / levels[:, -1:], places, places), masses @ atoms)

@@ -36,7 +36,7 @@ class Outcomes(NamedTuple):
         return cumulative(self.state, self.chance)
 
 
-class Moments(NamedTuple):
+class ChainMoments(NamedTuple):
     mean: np.ndarray
     deviation: np.ndarray
 
@@ -69,7 +69,7 @@ def lifetime(problem: FiniteProblem) -> float:
     return float(_discounted(problem, problem.factor, np.ones(problem.size)).max())
 
 
-def moments(problem: FiniteProblem, rewards: Outcomes) -> Moments:
+def moments(problem: FiniteProblem, rewards: Outcomes) -> ChainMoments:
     reward = rewards.mean_of(rewards.value)
     links = problem.transition.tocoo()
     mean = _discounted(problem, problem.factor, reward)
@@ -78,10 +78,10 @@ def moments(problem: FiniteProblem, rewards: Outcomes) -> Moments:
     noise = rewards.mean_of((rewards.value - reward[rewards.state]) ** 2)
     noise = noise + problem.factor**2 * (surprise + problem.ending * onward**2)
     deviation = root(_discounted(problem, problem.factor**2, noise))
-    return Moments(mean, deviation * (deviation > 1e-12 * abs(mean).max() + 1e-7 * deviation.max()))
+    return ChainMoments(mean, deviation * (deviation > 1e-12 * abs(mean).max() + 1e-7 * deviation.max()))
 
 
-def return_range(problem: FiniteProblem, rewards: Outcomes, known: Moments) -> Range:
+def return_range(problem: FiniteProblem, rewards: Outcomes, known: ChainMoments) -> Range:
     """The returns that rewards allow, as far as they are within reach of any state's law."""
     lowest = rewards.value.min()
     highest = rewards.value.max()

@@ -1,15 +1,15 @@
 """Monte Carlo on a finite chain."""
 
+import dataclasses
 import math
-from functools import cached_property
-from typing import Any
 
 import numpy as np
 from scipy import sparse
 
 from sdeprob._runtime.progress import OnProgress
-from sdeprob.accuracy.halving import Cost, Halving
-from sdeprob.accuracy.sizes import Size, resized, sizes_of
+from sdeprob.accuracy.estimator import Estimator
+from sdeprob.accuracy.halving import SECONDS_FOR_EACH_START, Cost, Halving
+from sdeprob.accuracy.sizes import Sizes, sizes_of
 from sdeprob.accuracy.solution import ErrorSource, Solution
 from sdeprob.laws.empirical import from_draws
 from sdeprob.laws.quantiles import relative, stretches
@@ -22,35 +22,50 @@ _SAMPLING = ErrorSource("sampling", "paths", is_sampling=True)
 _CUT = ErrorSource("horizon cut", "steps")
 
 
-class ChainPathEstimator(Halving[Any]):
-    """What `MonteCarlo` does on a chain. A path that is cut short is paid its exact mean from there."""
+@dataclasses.dataclass(eq=False)
+class ChainPathEstimator(Estimator):
+    """What `MonteCarlo` does on a chain. A path that is cut short is paid its exact mean from there.
 
-    @cached_property
-    def sizes(self) -> list[Size]:
-        paths, steps = sizes_of(self.given)
-        paths = paths._replace(first=max(min(paths.first, 2**20 // len(self.task.starts)), 64))
-        return [paths, steps._replace(first=math.ceil(8 * lifetime(self.task.problem)), order=4)]
+    Attributes:
+        has_sde_arguments: Whether the solver has an argument that means nothing on a chain.
+    """
+
+    has_sde_arguments: bool = False
+
+    def __post_init__(self) -> None:
+        declared = sizes_of(self.given)
+        paths = declared["paths"]
+        paths = paths._replace(first=max(min(paths.first or 0, 2**20 // len(self.task.starts)), 64))
+        steps = declared["steps"]._replace(first=math.ceil(8 * lifetime(self.task.problem)), order=4)
+        # One run gives both errors, so this serves only to grow the sizes.
+        self._halving = Halving(self, [paths, steps], self._cost)
 
     def unsupported(self) -> str | None:
-        if self.given.integrator is not None or self.given.until or self.given.growth:
+        if self.has_sde_arguments:
             return "integrator, until and growth are for SDEs; leave them out"
-        return super().unsupported()
+        return self._halving.unsupported()
 
-    def cost(self, solver: Any) -> Cost:
-        draws = solver.paths * len(self.task.starts)
-        return Cost(solver.steps * (5e-8 * draws + 3e-5) + 3e-7 * draws, 100 * draws)
+    def first(self, budget: float) -> Sizes:
+        return self._halving.first()
+
+    def seconds(self, sizes: Sizes) -> float:
+        return self._cost(sizes).seconds + SECONDS_FOR_EACH_START * len(self.task.starts)
+
+    def finer(self, sizes: Sizes, solution: Solution, budget: float) -> Sizes | None:
+        return self._halving.finer(sizes, solution, budget)
 
     def forecast(self) -> float:
-        return self.seconds(resized(self.first(math.inf), {"paths": math.ceil((2.6 / self.task.tol) ** 2)}))
+        return self.seconds(self.first(math.inf).replace(paths=math.ceil((2.6 / self.task.tol) ** 2)))
 
-    def levels(self, solver: Any) -> dict[Size | None, Any]:
-        return {None: solver}
+    def _cost(self, sizes: Sizes) -> Cost:
+        draws = sizes.paths * len(self.task.starts)
+        return Cost(sizes.steps * (5e-8 * draws + 3e-5) + 3e-7 * draws, 100 * draws)
 
-    def run(self, solver: Any, report: OnProgress) -> Solution:
+    def run(self, sizes: Sizes, report: OnProgress) -> Solution:
         task = self.task
         problem = self.task.problem
-        paths = solver.paths
-        steps = solver.steps
+        paths = sizes.paths
+        steps = sizes.steps
         rewards = outcomes(problem, 2**13 + 1)
         rng = np.random.default_rng(task.key)
         known = moments(problem, rewards)

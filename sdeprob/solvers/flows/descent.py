@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from scipy.special import ndtri
 
-from sdeprob._runtime.arrays import Array, divide, middle_levels, namespace
+from sdeprob._runtime.arrays import Array, chunk_rows, divide, middle_levels, namespace
 from sdeprob._runtime.devices import is_accelerated
 from sdeprob._runtime.threads import in_threads
 from sdeprob.solvers.bellman.transitions.operator import TransitionOperator
@@ -48,7 +48,7 @@ class Energy(NamedTuple):
 
 
 # Moves standardised particles, a row for each state.
-Step = Callable[[Array, Energy], Array]
+DescentStep = Callable[[Array, Energy], Array]
 
 
 def standardised(particles: np.ndarray) -> np.ndarray:
@@ -62,9 +62,9 @@ def standardised(particles: np.ndarray) -> np.ndarray:
 
 
 class Descent:
-    """The `Flow` of a step that descends the energy."""
+    """The `Population` of a step that descends the energy."""
 
-    def __init__(self, step: Step, particles: np.ndarray, recorder: Recorder, *, records_energy: bool = False):
+    def __init__(self, step: DescentStep, particles: np.ndarray, recorder: Recorder, *, records_energy: bool = False):
         self._step = step
         self._records_energy = records_energy
         self._recorder = recorder
@@ -106,7 +106,7 @@ class Descent:
             return np.asarray(self._step(z[chunk], Energy(*(array[chunk] for array in energy))))
 
         for _ in range(steps):
-            chunks = np.resize(rows, (-(-len(rows) // size), size))
+            chunks = rows[chunk_rows(len(rows), size)]
             z[chunks.ravel()] = np.concatenate(list(in_threads(move, list(chunks), are_brief=True)))
             rows = np.flatnonzero(abs(z - energy.minimum).mean(-1) > _ARRIVED)
             if not len(rows):
@@ -135,7 +135,7 @@ def padded(values: Array, before: int, after: int) -> Array:
 _ROUNDING = 1e-13
 
 
-class Flow(Protocol):
+class Population(Protocol):
     """Holds the particles at all points of a basis. `residual` is its largest miss of a target."""
 
     residual: float

@@ -11,6 +11,7 @@ from jaxtyping import Float
 from scipy.special import ndtr, ndtri
 
 from sdeprob._runtime.arrays import Array, divide, renewed
+from sdeprob._runtime.interpolation import lagrange_weights
 from sdeprob.solvers.bellman.generator.operator import SHOWN, GeneratorOperator, Weights
 from sdeprob.solvers.bellman.generator.standardised import LEVELS, Readout
 
@@ -35,9 +36,8 @@ class Cells(NamedTuple):
         first = np.clip(np.searchsorted(self.scores, inside) - points // 2, 0, count - points)
         near = first + np.arange(points)[:, None]
         matrix = np.zeros((count, len(scores)))
-        for own, row in enumerate(near):
-            others = self.scores[np.delete(near, own, 0)]
-            matrix[row, np.arange(len(scores))] = ((inside - others) / (self.scores[row] - others)).prod(0)
+        for row, weight in zip(near, lagrange_weights(list(self.scores[near]), inside), strict=True):
+            matrix[row, np.arange(len(scores))] = weight
         for end, inner in ((0, 1), (-1, -2)):
             beyond = np.maximum((scores - self.scores[end]) / (self.scores[end] - self.scores[inner]), 0)
             matrix[[end, inner]] += [beyond, -beyond]
@@ -69,14 +69,14 @@ class Dynamics(NamedTuple):
 
 
 # Moves ordered particles, a row for each node, for a time.
-Step = Callable[[Array, Dynamics, Cells, Array], Array]
+GeneratorStep = Callable[[Array, Dynamics, Cells, Array], Array]
 
 
 class Particles(eqx.Module):
     """The `Representation` of the flows. Its values are scaled, so that their norm is a Wasserstein distance."""
 
     first: Float[Array, " particle"] | None  # as returns
-    step: Step = eqx.field(static=True)
+    step: GeneratorStep = eqx.field(static=True)
     count: int = eqx.field(static=True)
     sweeps: int = eqx.field(static=True)
     length: float = eqx.field(static=True, default=0.2)

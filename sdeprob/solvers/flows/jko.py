@@ -1,21 +1,21 @@
 """The Wasserstein proximal step of Jordan, Kinderlehrer and Otto (1998)."""
 
 import dataclasses
+from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 
 from sdeprob._runtime.arrays import Array
 from sdeprob._runtime.compiling import jit
 from sdeprob.pde.tridiagonal import tridiagonal_solve
 from sdeprob.solvers.bellman.transitions.operator import TransitionPlan
-from sdeprob.solvers.flows.descent import Descent, Energy, Flow, padded
+from sdeprob.solvers.flows.descent import Descent, Energy, padded
+from sdeprob.solvers.flows.flow import Flow
 from sdeprob.solvers.flows.generator import Cells, Dynamics
-from sdeprob.solvers.flows.history import Recorder
-from sdeprob.solvers.flows.solver import GeneratorStep, ParticleSolver
+from sdeprob.solvers.flows.solver import ParticleSolver
 
 STEP = 4.0
 _MOST_ITERATIONS = 60
@@ -113,9 +113,12 @@ class JKO(ParticleSolver):
         0.5
     """
 
-    _generator_step = GeneratorStep(jko_step, seconds=8e-8, first_steps=48, has_energy=True)
-    _representation_sweeps = 2
-    _transition_plan = TransitionPlan(seconds=5e-7)
-
-    def _flow(self, particles: np.ndarray, recorder: Recorder) -> Flow:
-        return Descent(proximal_step, particles, recorder, records_energy=True)
+    flow = Flow(
+        step=jko_step,
+        step_seconds=8e-8,
+        stationary_steps=48,
+        sweeps=2,
+        population=partial(Descent, proximal_step, records_energy=True),
+        transitions=TransitionPlan(seconds=5e-7),
+        lowers_energy=True,
+    )

@@ -9,10 +9,11 @@ from jax import lax
 from sdeprob._runtime.arrays import Array, root
 from sdeprob.pde.marching import SLICES
 from sdeprob.solvers.bellman.transitions.operator import TransitionOperator, TransitionPlan
-from sdeprob.solvers.flows.descent import Flow, cell_means, padded
+from sdeprob.solvers.flows.descent import cell_means, padded
+from sdeprob.solvers.flows.flow import Flow
 from sdeprob.solvers.flows.generator import Cells, Dynamics, ordered
 from sdeprob.solvers.flows.history import Recorder
-from sdeprob.solvers.flows.solver import GeneratorStep, ParticleSolver
+from sdeprob.solvers.flows.solver import ParticleSolver
 
 _SNAPSHOTS = 32
 _PARTICLES_A_STEP = 12  # in generator form, for which a move has one more Euler step
@@ -62,38 +63,7 @@ def _euler_step(z: Array, dynamics: Dynamics, cells: Cells, length: Array) -> Ar
     return z + length * (dynamics.source - dynamics.rate * z) - jnp.diff(padded(flux, 1, 1)) / cells.masses
 
 
-@dataclasses.dataclass(frozen=True, repr=False, kw_only=True)
-class Langevin(ParticleSolver):
-    """Moves each particle by Euler steps of `dq = (L q + r - βq) dτ + σᵀ∇q·dW` (after Wiltzer, 2021).
-
-    The temperature is `|σᵀ∇q|²`, as the equation of the quantiles requires. In the transitions form each step follows
-    one short path of the state, so no particle falls into a gap of the law. It is the slowest of the flows.
-
-    Args:
-        form: `"generator"` or `"transitions"`. By default the first, wherever it can hold the law and neither
-            `nodes` nor `steps` is given.
-        basis: The number of functions of the state. With transitions, it replaces a mesh by scattered states.
-        nodes: The number of scattered states; on a mesh, that along each axis.
-        steps: Of the flow, or in time if the law depends on it; with transitions, the steps within one.
-        particles: The number of particles at each state.
-        initial: Returns whose quantiles are the first particles. By default a Gaussian, or with transitions 0.
-
-    Example:
-        >>> print(f"{model.evaluate_returns(solver=sp.Langevin(), tol=0.05).mean():.1f}")
-        0.5
-    """
-
-    _generator_step = GeneratorStep(langevin_step, seconds=3e-7, first_steps=48, power=2.5)
-    _representation_sweeps = 3
-    _transition_plan = TransitionPlan(
-        seconds=1e-6, paths=_SNAPSHOTS, length=0.2, per_sweep=_SNAPSHOTS, per_horizon=SLICES
-    )
-
-    def _flow(self, particles: np.ndarray, recorder: Recorder) -> Flow:
-        return _Langevin(particles, recorder)
-
-
-class _Langevin:
+class _Snapshots:
     """A stationary law pools the snapshots of one population. In time there is a population for each snapshot."""
 
     residual = 0.0
@@ -117,3 +87,35 @@ class _Langevin:
 
     def read(self, returns: np.ndarray) -> np.ndarray:
         return cell_means(returns, self._count)
+
+
+@dataclasses.dataclass(frozen=True, repr=False, kw_only=True)
+class Langevin(ParticleSolver):
+    """Moves each particle by Euler steps of `dq = (L q + r - βq) dτ + σᵀ∇q·dW` (after Wiltzer, 2021).
+
+    The temperature is `|σᵀ∇q|²`, as the equation of the quantiles requires. In the transitions form each step follows
+    one short path of the state, so no particle falls into a gap of the law. It is the slowest of the flows.
+
+    Args:
+        form: `"generator"` or `"transitions"`. By default the first, wherever it can hold the law and neither
+            `nodes` nor `steps` is given.
+        basis: The number of functions of the state. With transitions, it replaces a mesh by scattered states.
+        nodes: The number of scattered states; on a mesh, that along each axis.
+        steps: Of the flow, or in time if the law depends on it; with transitions, the steps within one.
+        particles: The number of particles at each state.
+        initial: Returns whose quantiles are the first particles. By default a Gaussian, or with transitions 0.
+
+    Example:
+        >>> print(f"{model.evaluate_returns(solver=sp.Langevin(), tol=0.05).mean():.1f}")
+        0.5
+    """
+
+    flow = Flow(
+        step=langevin_step,
+        step_seconds=3e-7,
+        stationary_steps=48,
+        sweeps=3,
+        population=_Snapshots,
+        transitions=TransitionPlan(1e-6, paths=_SNAPSHOTS, length=0.2, per_sweep=_SNAPSHOTS, per_horizon=SLICES),
+        power=2.5,
+    )

@@ -1,6 +1,7 @@
 """Stein variational gradient descent (Liu and Wang, 2016), with the Stein operator of a diffusion."""
 
 import dataclasses
+from functools import partial
 
 import jax.numpy as jnp
 import numpy as np
@@ -9,10 +10,10 @@ from jax import lax
 from sdeprob._runtime.arrays import Array, divide
 from sdeprob._runtime.compiling import jit
 from sdeprob.solvers.bellman.transitions.operator import TransitionPlan
-from sdeprob.solvers.flows.descent import Descent, Energy, Flow, padded
+from sdeprob.solvers.flows.descent import Descent, Energy, padded
+from sdeprob.solvers.flows.flow import Flow
 from sdeprob.solvers.flows.generator import Cells, Dynamics
-from sdeprob.solvers.flows.history import Recorder
-from sdeprob.solvers.flows.solver import GeneratorStep, ParticleSolver
+from sdeprob.solvers.flows.solver import ParticleSolver
 
 STEPS = 30  # towards each target
 _RATE = 0.8
@@ -93,9 +94,11 @@ class SVGD(ParticleSolver):
         0.5
     """
 
-    _generator_step = GeneratorStep(svgd_step, seconds=2e-8, first_steps=96)
-    _representation_sweeps = 4
-    _transition_plan = TransitionPlan(seconds=1.5e-6)
-
-    def _flow(self, particles: np.ndarray, recorder: Recorder) -> Flow:
-        return Descent(stein_steps, particles, recorder)
+    flow = Flow(
+        step=svgd_step,
+        step_seconds=2e-8,
+        stationary_steps=96,
+        sweeps=4,
+        population=partial(Descent, stein_steps),
+        transitions=TransitionPlan(seconds=1.5e-6),
+    )

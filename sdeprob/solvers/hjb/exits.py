@@ -3,7 +3,6 @@
 import dataclasses
 import math
 from functools import partial
-from typing import TYPE_CHECKING
 
 import jax
 import numpy as np
@@ -13,14 +12,11 @@ from sdeprob._runtime.compiling import jit
 from sdeprob._runtime.progress import OnProgress
 from sdeprob.accuracy.capabilities import MARKOV, not_taken
 from sdeprob.accuracy.estimator import Estimator
-from sdeprob.accuracy.solution import ErrorSource, Solution, Task
+from sdeprob.accuracy.sizes import Sizes, count_of
+from sdeprob.accuracy.solution import ErrorSource, Exits, Solution
 from sdeprob.errors import SolverError
 from sdeprob.laws.quantiles import QuantileFunction, concatenated, point_masses, relative, wasserstein
 from sdeprob.pde.exit_density import GOING, NODES, ExitTable, FrozenCoefficients, sides_of, table_of
-from sdeprob.solvers.monte_carlo.exits import Exits
-
-if TYPE_CHECKING:
-    from sdeprob.solvers.hjb.solver import HJB
 
 MESH = ErrorSource("mesh", "nodes")
 CUT = ErrorSource("paths still going", advice="Give a horizon.")
@@ -31,41 +27,45 @@ _CELLS = 2048
 _NEGLIGIBLE = 1e-7  # of the chance of ending, that may come in the last half of the time followed
 
 
-class DensityEstimator(Estimator["HJB"]):
-    """`nodes` sets the steps too. With a bound, the errors are those of the chance in `column`."""
+@dataclasses.dataclass(eq=False)
+class DensityEstimator(Estimator):
+    """Its solution has `exits`. `nodes` sets the steps too.
 
-    exits: Exits
+    Attributes:
+        column: With a bound, the errors are those of the chance of the ending in this column of `Exits`.
+    """
 
-    def __init__(self, given: "HJB", task: Task, column: int = 0):
-        super().__init__(given, task)
-        self._column = column
-        self._spans = dict[int, float]()
+    column: int = 0
+
+    def __post_init__(self) -> None:
+        self._given_nodes = count_of(self.given, "nodes")
+        self._spans: dict[int, float] = {}  # for how long paths are followed from each start
 
     def unsupported(self) -> str | None:
         problem = dataclasses.replace(self.task.problem, terminal=None)
         if isinstance(sides := sides_of(problem), str):
             return sides
-        if len(self.task.starts) > _MOST_STARTS or (self.given.nodes or 0) > 2 * NODES * _MOST_RESOLUTION:
+        if len(self.task.starts) > _MOST_STARTS or self._given_nodes > 2 * NODES * _MOST_RESOLUTION:
             return f"the limits are {_MOST_STARTS} starts and {2 * NODES * _MOST_RESOLUTION} nodes"
         if not all((np.asarray(_frozen(problem, start, 1.0).distance) > 0).all() for start in self.task.starts[:, 0]):
             return "each start must be strictly inside the boundaries, where there is noise"
         return not_taken(TAKES, self.task._replace(problem=problem))
 
-    def first(self, budget: float) -> "HJB":
-        return dataclasses.replace(self.given, nodes=self.given.nodes or 4 * NODES)
+    def first(self, budget: float) -> Sizes:
+        return Sizes(nodes=self._given_nodes or 4 * NODES)
 
-    def seconds(self, solver: "HJB") -> float:
-        return 1e-6 * (solver.nodes or 0) ** 2 * len(self.task.starts)
+    def seconds(self, sizes: Sizes) -> float:
+        return 1e-6 * sizes.nodes**2 * len(self.task.starts)
 
-    def finer(self, solver: "HJB", solution: Solution, budget: float) -> "HJB | None":
-        finer = dataclasses.replace(solver, nodes=2 * (solver.nodes or 0))
+    def finer(self, sizes: Sizes, solution: Solution, budget: float) -> Sizes | None:
+        finer = Sizes(nodes=2 * sizes.nodes)
         is_of_use = solution.worst(MESH) > max(self.task.tol - solution.worst(CUT), self.task.tol / 2)
-        is_possible = not self.given.nodes and _resolution(finer) <= _MOST_RESOLUTION and self.seconds(finer) < budget
+        is_possible = not self._given_nodes and _resolution(finer) <= _MOST_RESOLUTION and self.seconds(finer) < budget
         return finer if is_of_use and is_possible else None
 
-    def run(self, solver: "HJB", report: OnProgress) -> Solution:
+    def run(self, sizes: Sizes, report: OnProgress) -> Solution:
         task = self.task
-        resolution = _resolution(solver)
+        resolution = _resolution(sizes)
         rows = []
         for at, start in enumerate(task.starts[:, 0]):
             (chances, laws, late), (coarse, coarse_laws, _) = (
@@ -90,17 +90,18 @@ class DensityEstimator(Estimator["HJB"]):
         chance = np.array(chances)
         (mesh, cut, mesh_in_time, cut_in_time) = np.array(parts)
         law = concatenated(laws).map(lambda array: array.reshape(*chance.shape, -1))
-        self.exits = Exits(chance, mesh + cut, chance > 0, law, mesh_in_time + cut_in_time)
-        self.log_prob = partial(self._log_prob, resolution)
+        log_density = partial(self._log_prob, resolution)
+        exits = Exits(chance, mesh + cut, chance > 0, law, mesh_in_time + cut_in_time, log_density)
         if task.bound:
-            unit = task.bound.allowed(chance, mesh + cut)[:, self._column] / task.tol
-            errors = {source: relative(one[:, self._column], unit) for source, one in ((MESH, mesh), (CUT, cut))}
-            return Solution(law, errors, error_unit=unit)
+            unit = task.bound.allowed(chance, mesh + cut)[:, self.column] / task.tol
+            errors = {source: relative(one[:, self.column], unit) for source, one in ((MESH, mesh), (CUT, cut))}
+            return Solution(law, errors, error_unit=unit, exits=exits)
         weight = np.sqrt(np.minimum(chance / 0.05, 1))  # as for paths, a rare ending's time counts for less
         pairs = {MESH: (mesh, mesh_in_time), CUT: (cut, cut_in_time)}
         return Solution(
             law,
             {source: np.maximum(one, weight * np.minimum(other, 10)).max(-1) for source, (one, other) in pairs.items()},
+            exits=exits,
         )
 
     def _log_prob(self, resolution: int, column: int, times: np.ndarray) -> np.ndarray:
@@ -153,8 +154,8 @@ class DensityEstimator(Estimator["HJB"]):
         )
 
 
-def _resolution(solver: "HJB") -> int:
-    return max(2 * round((solver.nodes or 0) / NODES / 4), 2)
+def _resolution(sizes: Sizes) -> int:
+    return max(2 * round(sizes.nodes / NODES / 4), 2)
 
 
 _table = jit(table_of, static_argnums=3)

@@ -1,25 +1,28 @@
 """The estimator for first passage between two barriers: how long to march, and the law that the exits make."""
 
+import dataclasses
 import math
 from functools import cached_property
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from sdeprob._runtime.progress import OnProgress
+from sdeprob.accuracy.estimator import Estimator
 from sdeprob.accuracy.halving import Cost, Halving, with_richardson_errors
+from sdeprob.accuracy.sizes import Sizes, sizes_of
 from sdeprob.accuracy.solution import ErrorSource, Solution, Task
+from sdeprob.accuracy.solver import Solver
 from sdeprob.errors import SolverError
 from sdeprob.laws.empirical import from_ranges
+from sdeprob.laws.estimate import DEFAULT_TOL
 from sdeprob.laws.quantiles import QuantileFunction, concatenated, relative
 from sdeprob.pde.passage import Passage, barriers_of, march, motion_at, walls_at
 from sdeprob.pde.ranges import accrual
 from sdeprob.pde.time_steps import SHORT_PIECES, is_followed, step_times
 from sdeprob.problem.time.timeline import Timeline, find_timeline
 from sdeprob.simulation.time_grid import TimeGrid, piece_weights
-
-if TYPE_CHECKING:
-    from sdeprob.solvers.hjb.solver import HJB
+from sdeprob.solvers.hjb.method import cdf_estimator
 
 _CUT = ErrorSource("paths still going", advice="Give cells=, which solves on a grid of returns too.")
 # past these, solving backwards on a grid of returns is as quick
@@ -32,47 +35,63 @@ _PILOT_STEPS = 32
 _PILOT_SPANS = (32, 2**11, 2**17)
 
 
-class _Plan(NamedTuple):
+class _March(NamedTuple):
     timeline: Timeline
     growth: float  # of the steps
 
 
-class PassageEstimator(Halving["HJB"]):
+@dataclasses.dataclass(eq=False)
+class PassageEstimator(Estimator):
+    """It finds its errors by halving the nodes and the steps."""
+
     @classmethod
-    def of(cls, given: "HJB", task: Task) -> "PassageEstimator | None":
-        """If it suits the task. A field needs the laws from every node, and so the backward equation."""
+    def if_suitable(cls, given: Solver, task: Task) -> "PassageEstimator | None":
+        """A field is not suitable, since it needs the laws from every node, and so the backward equation."""
         is_field = task.times is not None or task.extra_starts is not None
-        if given.cells or is_field or not barriers_of(task.problem):
+        if is_field or not barriers_of(task.problem):
             return None
         estimator = cls(given, task)
         return estimator if task.is_traced or estimator._plan else None
 
-    def first_sizes(self) -> dict[str, int | None]:
-        digits = min(max(math.sqrt(0.01 / self.task.tol), 0.7), 8)
-        return {"nodes": 4 * math.ceil(6 * digits), "steps": 4 * math.ceil(12 * digits)}
+    def __post_init__(self) -> None:
+        declared = sizes_of(self.given)
+        fineness = min(max(math.sqrt(DEFAULT_TOL / self.task.tol), 0.7), 8)
+        nodes = declared["nodes"]._replace(first=4 * math.ceil(6 * fineness), grown=_grown_by_fours)
+        steps = declared["steps"]._replace(first=4 * math.ceil(12 * fineness), grown=_grown_by_fours)
+        self._halving = Halving(self, [nodes, steps], self._cost)
 
-    def grown(self, name: str, count: int, factor: float) -> int:
-        return 4 * math.ceil(count * factor / 4)
+    def unsupported(self) -> str | None:
+        return self._halving.unsupported()
 
-    def cost(self, solver: "HJB") -> Cost:
-        plan = None if self.task.is_traced else self._plan
-        steps = (solver.steps or 0) * (piece_weights(*plan, SHORT_PIECES).sum() if plan else 1)
-        entries = 2 * (solver.nodes or 0) * steps * len(self.task.starts)
-        return Cost(1e-3 + 2e-5 * steps + 1.5e-7 * entries, 160 * entries)
+    def first(self, budget: float) -> Sizes:
+        return self._halving.first()
+
+    def seconds(self, sizes: Sizes) -> float:
+        return self._halving.seconds(sizes)
+
+    def finer(self, sizes: Sizes, solution: Solution, budget: float) -> Sizes | None:
+        return self._halving.finer(sizes, solution, budget)
 
     def forecast(self) -> float:
         return 1.5 * self.seconds(self.first(math.inf))
 
-    def run(self, solver: "HJB", report: OnProgress) -> Solution:
+    def run(self, sizes: Sizes, report: OnProgress) -> Solution:
         if self._plan is None:  # under jit, this is known only now
-            backward = solver._backward(self.task)
+            backward = cdf_estimator(self.given, self.task)
             return backward.run(backward.first(math.inf), report)
-        laws, cuts = zip(*map(self._laws, (levels := self.levels(solver)).values()), strict=True)
+        levels = self._halving.levels(sizes)
+        laws, cuts = zip(*map(self._laws, levels.values()), strict=True)
         solution = with_richardson_errors(laws[0], dict(zip(levels, laws, strict=True)))
         return solution.with_error(_CUT, relative(cuts[0], laws[0].scale()))
 
+    def _cost(self, sizes: Sizes) -> Cost:
+        plan = None if self.task.is_traced else self._plan
+        steps = sizes.steps * (piece_weights(*plan, SHORT_PIECES).sum() if plan else 1)
+        entries = 2 * sizes.nodes * steps * len(self.task.starts)
+        return Cost(1e-3 + 2e-5 * steps + 1.5e-7 * entries, 160 * entries)
+
     @cached_property
-    def _plan(self) -> _Plan | None:
+    def _plan(self) -> _March | None:
         """None if starts are many or one has ended, if paths hardly ever end, or if too much happens in time."""
         problem = self.task.problem
         starts = self.task.starts[:, 0]
@@ -96,14 +115,14 @@ class PassageEstimator(Halving["HJB"]):
                 break
         if end is None or not is_followed(timeline := find_timeline(problem, end, self.task.starts)):
             return None
-        return _Plan(timeline, max((end - t0) / first, 1)) if timeline.pieces <= _MOST_PIECES else None
+        return _March(timeline, max((end - t0) / first, 1)) if timeline.pieces <= _MOST_PIECES else None
 
-    def _laws(self, solver: "HJB") -> tuple[QuantileFunction, np.ndarray]:
+    def _laws(self, sizes: Sizes) -> tuple[QuantileFunction, np.ndarray]:
         """And how far the paths that are still going could move each."""
         assert self._plan is not None
         problem = self.task.problem
         (timeline, growth) = self._plan
-        times = step_times(timeline, solver.steps or 0, growth)
+        times = step_times(timeline, sizes.steps, growth)
         side_offset = timeline.side_offset
         lengths = np.diff(times)
         margin = np.minimum(side_offset, lengths / 4)
@@ -113,7 +132,7 @@ class PassageEstimator(Halving["HJB"]):
         discount = np.r_[1, factor.cumprod()]
         accrued = np.r_[0, (discount[:-1] * gain).cumsum()]
         returns = accrued.repeat(2)[1:-1, None] + discount.repeat(2)[1:-1, None] * walls.payment
-        passage = march(problem, self.task.starts[:, 0], solver.nodes or 0, times, side_offset)
+        passage = march(problem, self.task.starts[:, 0], sizes.nodes, times, side_offset)
         count = len(passage.left)
         ranges = returns.reshape(-1, 2, 2).swapaxes(1, 2).reshape(-1, 2)
         masses = passage.exits.reshape(count, -1)
@@ -134,3 +153,7 @@ class PassageEstimator(Halving["HJB"]):
         """At the edges of the nodes' cells."""
         edges = place[0] + max(place[1] - place[0], 0) * (passage.nodes[:, 1:] + passage.nodes[:, :-1]) / 2
         return motion_at(self.task.problem, np.array([horizon]), edges[None])[2][0]
+
+
+def _grown_by_fours(count: int, factor: float) -> int:
+    return 4 * math.ceil(count * factor / 4)

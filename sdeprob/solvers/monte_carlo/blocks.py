@@ -14,8 +14,8 @@ from sdeprob._runtime.hosts import from_each_host, own_share
 from sdeprob._runtime.threads import THREADS, in_threads
 from sdeprob.errors import SolverError
 from sdeprob.laws.quantiles import QuantileFunction
-from sdeprob.solvers.monte_carlo.bulk import Bulk
 from sdeprob.solvers.monte_carlo.errors import by_scramble, cell_means, replicates_of
+from sdeprob.solvers.monte_carlo.return_sampler import ReturnSampler
 from sdeprob.solvers.monte_carlo.tally import Bins, Tally
 
 _BLOCK_ON_A_CPU = 2**20  # draws over all starts, whose arrays the allocator reuses
@@ -32,7 +32,12 @@ class _Summary(NamedTuple):
 
 
 def with_later_blocks(
-    bulk: Bulk, starts: np.ndarray, paths: int, done: Callable[[int], None], first: np.ndarray, law: QuantileFunction
+    bulk: ReturnSampler,
+    starts: np.ndarray,
+    paths: int,
+    done: Callable[[int], None],
+    first: np.ndarray,
+    law: QuantileFunction,
 ) -> tuple[QuantileFunction, np.ndarray]:
     """Returns the law and the replicates of so many paths, of which the `first` have been drawn and have this law.
 

@@ -7,6 +7,7 @@ import numpy as np
 
 from sdeprob._runtime.arrays import Array, divide, is_traced, namespace, root
 from sdeprob._runtime.devices import sorted_rows
+from sdeprob.accuracy.error_rules import geometric_tail, richardson_factor
 from sdeprob.accuracy.solution import UNSEEN, Errors, ErrorSource, Shifts
 from sdeprob.laws.empirical import graded_levels, paired_distance
 from sdeprob.laws.quantiles import QuantileFunction, relative
@@ -25,7 +26,6 @@ RARE_EVENTS = ErrorSource("rare events", "paths")
 TIME_STEP = ErrorSource("time step", "steps")
 HORIZON_CUT = ErrorSource("horizon cut", "until")
 ROUNDING = ErrorSource("rounding", advice="Rounding in float32 is too large for this model: leave precision out.")
-SLOWEST_FADING = 0.98
 _NEARLY_TWO = 1.7  # an observed order of convergence that counts as 2
 _REPLICATE_CELLS = 512
 _BIAS_CELLS = 48
@@ -123,16 +123,15 @@ def estimate_errors(
     found = StepDistance.after(earlier, problem, grid, distance) if is_concrete and is_default_scheme else None
     # The coarse path's distance equals the bias at order 1, which barriers have, and triples it at order 2.
     is_second_order = is_default_scheme and (has_order_two(problem) or (found is not None and found.is_second_order))
-    factors[TIME_STEP] = xp.full_like(scale, 0.5 if is_second_order else 1.0)
+    factors[TIME_STEP] = xp.full_like(scale, richardson_factor(2 if is_second_order else 1))
     stepping = factors[TIME_STEP] * distance
     errors[TIME_STEP] = stepping + _unfollowed(problem, grid, saved)
     if problem.horizon is None:
         early, middle = saved.value[:2, 0]
-        fading = xp.minimum(divide(abs(fine - middle).mean(-1), abs(middle - early).mean(-1), 1.0), SLOWEST_FADING)
         rest = (
             fading_power(saved, grid.elapsed(2 * simulation.save_pairs))[1]
             if problem.is_open_ended
-            else fading / (1 - fading)
+            else geometric_tail(abs(fine - middle).mean(-1), abs(middle - early).mean(-1))
         )
         factors[HORIZON_CUT] = rest
         distance = distance_to(HORIZON_CUT, middle)
@@ -211,7 +210,6 @@ def without_false_atoms(law: QuantileFunction, saved: SavedPath, rounding: float
             was_tied = np.isclose(values[:2], np.median(values[:2, members], -1, keepdims=True), rtol=1e-11, atol=0)
             earlier = (was_tied[0] & ~was_tied[1]).sum()
             later = (was_tied[1] & ~is_tied).sum()
-            fading = min(later / (earlier + 1), SLOWEST_FADING)
-            if later * fading / (1 - fading) > _LASTING * len(members):
+            if later * geometric_tail(later, earlier + 1) > _LASTING * len(members):
                 low[start, (law.low[start] == place) & (law.high[start] == place)] = np.nextafter(place, -np.inf)
     return law._replace(low=low)

@@ -5,38 +5,24 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from sdeprob._runtime.arrays import Array, divide
+from sdeprob._runtime.arrays import Array
 from sdeprob._runtime.progress import OnProgress
-from sdeprob.accuracy.solution import Solution, Task
+from sdeprob.accuracy.error_rules import geometric_tail
+from sdeprob.accuracy.sizes import Sizes
+from sdeprob.accuracy.solution import Exits, Solution, Task
 from sdeprob.laws.empirical import from_draws
 from sdeprob.laws.quantiles import QuantileFunction, concatenated, point_masses, relative, wasserstein
 from sdeprob.problem.problem import FullProblem
 from sdeprob.simulation.orders import has_exact_steps
 from sdeprob.simulation.runs import simulate_levels
+from sdeprob.simulation.scheme import Scheme
 from sdeprob.simulation.state import PathState
-from sdeprob.solvers.monte_carlo.errors import (
-    HORIZON_CUT,
-    SAMPLING,
-    SLOWEST_FADING,
-    TIME_STEP,
-)
-from sdeprob.solvers.monte_carlo.estimator import PathEstimator
-from sdeprob.solvers.monte_carlo.planning import SCRAMBLES, Sizes, plan_simulation
+from sdeprob.solvers.monte_carlo.errors import HORIZON_CUT, SAMPLING, TIME_STEP
+from sdeprob.solvers.monte_carlo.planning import SCRAMBLES, plan_simulation
 from sdeprob.solvers.monte_carlo.sampling import Endings, Run, failed
 from sdeprob.solvers.monte_carlo.saved import is_nearer, is_still_watched
-from sdeprob.solvers.monte_carlo.solver import MonteCarlo
 
 _COMMON = 0.05  # the law of a rarer ending's time is not refined all the way to the tolerance
-
-
-class Exits(NamedTuple):
-    """Axes `[start, ending]`. The last ending stands for the paths that no absorber ended."""
-
-    chances: np.ndarray
-    bars: np.ndarray
-    counts: np.ndarray
-    laws: QuantileFunction  # of the time since `t0`, given the ending
-    errors: np.ndarray
 
 
 class _End(NamedTuple):
@@ -45,67 +31,58 @@ class _End(NamedTuple):
     may_end: Array  # whether it is nearer than at its start to an absorber that is still watched
 
 
-class ExitEstimator(PathEstimator):
-    """Its errors are, for each start, the worst of any ending; or with a bound, those of one ending's chance."""
+def sample_exits(column: int, task: Task, sizes: Sizes, scheme: Scheme, report: OnProgress) -> Run:
+    """Returns a run whose solution has `exits`.
 
-    exits: Exits
-
-    def __init__(self, given: MonteCarlo, task: Task, column: int = 0):
-        super().__init__(given, task)
-        self.holds_all_draws = True
-        self._column = column
-
-    def run(self, solver: MonteCarlo, report: OnProgress) -> Solution:
-        task = self.task
-        sizes = Sizes.of(solver)
-        problem = task.problem
-        paths = sizes.paths
-        plan = plan_simulation(task, sizes)
-        simulation = plan.simulation._replace(save_pairs=np.array([plan.pairs]))
-        total = paths * len(task.starts)
-        is_exact = has_exact_steps(problem)
-        saved = simulate_levels(
-            simulation,
-            task.starts,
-            range(paths),
-            self.scheme,
-            _observe,
-            report=lambda done: report(done / total),
-            levels=1 if is_exact else 2,
-        )
-        absorber, elapsed, may_end = (array[-1, [0, -1]] for array in saved)
-        if not np.isfinite(elapsed[0]).all():
-            return failed(simulation, task, sizes, self.scheme, np.isfinite(elapsed[0])).solution
-        absorber = np.array([*(problem.endings.index(one.name) for one in problem.absorbers), -1])[absorber]
-        kinds = [*range(len(problem.endings)), -1]
-        until = sizes.until if problem.horizon is None else None
-        rows = [
-            _one_ending(absorber[:, start] == kind, np.nan_to_num(elapsed[:, start]), until if kind >= 0 else None)
-            for start in range(len(task.starts))
-            for kind in kinds
-        ]
-        laws, counts, by_source = zip(*rows, strict=True)
-        shape = (len(task.starts), len(kinds))
-        in_chance, in_time = np.moveaxis(np.reshape(by_source, (*shape, 2, 3)), (2, 3), (0, 1))
-        if until is not None:
-            # Where no path has ended yet, those that draw nearer still may.
-            in_chance[2] += ((absorber[0] < 0).all(-1) * may_end[0].mean(-1))[:, None]
-            in_chance[2, :, -1] = in_chance[2, :, :-1].sum(-1)
-            in_time[..., -1] = 0
-        in_chance[0] *= problem.is_random
-        counted = np.reshape(counts, shape)
-        chances = counted / paths
-        law = concatenated(laws).map(lambda array: array.reshape(*shape, -1))
-        bars = 3 * in_chance[0] + in_chance[1:].sum(0)
-        self.exits = Exits(chances, np.minimum(bars, 1), counted, law, in_time.sum(0))
-        worst = np.maximum(in_chance, np.minimum(in_time, 10) * np.sqrt(np.minimum(chances / _COMMON, 1))).max(-1)
-        unit = None
-        if task.bound:
-            unit = task.bound.allowed(chances, bars)[:, self._column] / task.tol
-            worst = relative(in_chance[..., self._column] * np.array([[3], [1], [1]]), unit)
-        errors = dict(zip((SAMPLING, TIME_STEP, HORIZON_CUT), worst, strict=True)) | plan.errors(len(task.starts))
-        self.last = Run(sizes, Solution(law, errors, error_unit=unit), Endings.of(absorber[0] < 0, elapsed[0]))
-        return self.last.solution
+    Its errors are, for each start, the worst of any ending. With a bound, they are those of the chance in `column`.
+    """
+    problem = task.problem
+    paths = sizes.paths
+    plan = plan_simulation(task, sizes)
+    simulation = plan.simulation._replace(save_pairs=np.array([plan.pairs]))
+    total = paths * len(task.starts)
+    is_exact = has_exact_steps(problem)
+    saved = simulate_levels(
+        simulation,
+        task.starts,
+        range(paths),
+        scheme,
+        _observe,
+        report=lambda done: report(done / total),
+        levels=1 if is_exact else 2,
+    )
+    absorber, elapsed, may_end = (array[-1, [0, -1]] for array in saved)
+    if not np.isfinite(elapsed[0]).all():
+        return failed(simulation, task, sizes, scheme, np.isfinite(elapsed[0]))
+    absorber = np.array([*(problem.endings.index(one.name) for one in problem.absorbers), -1])[absorber]
+    kinds = [*range(len(problem.endings)), -1]
+    until = sizes.until if problem.horizon is None else None
+    rows = [
+        _one_ending(absorber[:, start] == kind, np.nan_to_num(elapsed[:, start]), until if kind >= 0 else None)
+        for start in range(len(task.starts))
+        for kind in kinds
+    ]
+    laws, counts, by_source = zip(*rows, strict=True)
+    shape = (len(task.starts), len(kinds))
+    in_chance, in_time = np.moveaxis(np.reshape(by_source, (*shape, 2, 3)), (2, 3), (0, 1))
+    if until is not None:
+        # Where no path has ended yet, those that draw nearer still may.
+        in_chance[2] += ((absorber[0] < 0).all(-1) * may_end[0].mean(-1))[:, None]
+        in_chance[2, :, -1] = in_chance[2, :, :-1].sum(-1)
+        in_time[..., -1] = 0
+    in_chance[0] *= problem.is_random
+    counted = np.reshape(counts, shape)
+    chances = counted / paths
+    law = concatenated(laws).map(lambda array: array.reshape(*shape, -1))
+    bars = 3 * in_chance[0] + in_chance[1:].sum(0)
+    exits = Exits(chances, np.minimum(bars, 1), counted, law, in_time.sum(0))
+    worst = np.maximum(in_chance, np.minimum(in_time, 10) * np.sqrt(np.minimum(chances / _COMMON, 1))).max(-1)
+    unit = None
+    if task.bound:
+        unit = task.bound.allowed(chances, bars)[:, column] / task.tol
+        worst = relative(in_chance[..., column] * np.array([[3], [1], [1]]), unit)
+    errors = dict(zip((SAMPLING, TIME_STEP, HORIZON_CUT), worst, strict=True)) | plan.errors(len(task.starts))
+    return Run(sizes, Solution(law, errors, error_unit=unit, exits=exits), Endings.of(absorber[0] < 0, elapsed[0]))
 
 
 def _observe(problem: FullProblem, state: PathState) -> _End:
@@ -135,8 +112,8 @@ def _one_ending(is_met: np.ndarray, elapsed: np.ndarray, until: float | None) ->
     cut = 0.0
     if until is not None:
         earlier, later = np.histogram(times, [until / 2, 0.75 * until, np.inf])[0]
-        fading = min(float(divide(later, earlier + 1)), SLOWEST_FADING)
-        errors[0, 2] = later * fading / (1 - fading) / paths
-        cut = errors[0, 2] / chance * (until * (1 + 0.25 / (1 - fading)) - law.median()[0])
+        to_come = float(geometric_tail(later, earlier + 1))
+        errors[0, 2] = later * to_come / paths
+        cut = errors[0, 2] / chance * (until * (1 + 0.25 * (1 + to_come)) - law.median()[0])
     errors[1] = relative(np.array([distance, stepping, cut]), law.scale()) + np.array([count < min(16, paths), 0, 0])
     return law, count, errors

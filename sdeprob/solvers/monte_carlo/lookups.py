@@ -8,6 +8,7 @@ import numpy as np
 
 from sdeprob._runtime.arrays import Array
 from sdeprob.accuracy.solution import Task
+from sdeprob.accuracy.solving import solve
 from sdeprob.errors import SolverError
 from sdeprob.problem.lookups import Misread, check_dates, lookups_of, misread, refuse, scattered
 from sdeprob.problem.problem import FullProblem, coefficients_in
@@ -15,8 +16,7 @@ from sdeprob.problem.tracing import Traced
 from sdeprob.simulation.runs import simulate_all
 from sdeprob.simulation.scheme import Platen
 from sdeprob.simulation.state import PathState
-from sdeprob.solvers.monte_carlo.estimator import PathEstimator
-from sdeprob.solvers.monte_carlo.planning import Sizes, plan_simulation
+from sdeprob.solvers.monte_carlo.planning import plan_simulation
 from sdeprob.solvers.monte_carlo.solver import MonteCarlo
 
 _PATHS = 256
@@ -41,7 +41,7 @@ def check_lookups_on_paths(task: Task, end: float | None = None) -> None:
     last = problem.horizon
     if is_suspect or last is None:
         try:
-            sizes = Sizes.of(PathEstimator(MonteCarlo(paths=_PATHS), task).solve(2.0, False).solver)
+            sizes = solve(MonteCarlo(paths=_PATHS).estimator(task), 2.0, False).sizes
         except SolverError:  # the solver that was asked for will say why
             return
         simulation = plan_simulation(task, sizes).simulation

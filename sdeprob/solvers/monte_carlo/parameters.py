@@ -15,7 +15,7 @@ from sdeprob.simulation.loops import Loops
 from sdeprob.simulation.mapping import PathMap
 from sdeprob.simulation.noise import NoiseSource, Sharing
 from sdeprob.simulation.scheme import Scheme
-from sdeprob.solvers.monte_carlo.bulk import Bulk
+from sdeprob.solvers.monte_carlo.return_sampler import ReturnSampler
 
 _DRAWS = 1000
 _PATHS = 1024
@@ -30,7 +30,7 @@ def by_draw(simulation: Simulation, starts: np.ndarray, scheme: Scheme, steps: i
     noise = simulation.noise
     other = Sharing(noise.key, np.uint32(1), np.uint32(2**32 - 1), np.uint32(0x9E3779B1))
     independent = simulation._replace(noise=noise._replace(key=~noise.key, sharing=other))
-    again = Bulk(independent, scheme).returns(starts, range(returns.shape[-1]))
+    again = ReturnSampler(independent, scheme).returns(starts, range(returns.shape[-1]))
     first, second = (array - array[:, :1] for array in (returns, again))
     share = 1 - divide((first - second).var(-1), first.var(-1) + second.var(-1), 1.0)
 
@@ -38,7 +38,7 @@ def by_draw(simulation: Simulation, starts: np.ndarray, scheme: Scheme, steps: i
     count = min(int(np.clip(_SECONDS / each / _PATHS, 4, _DRAWS)) // 4 * 4, returns.shape[-1])
     paths = _PATHS if count > 4 else _CELLS
     grouped = simulation._replace(noise=noise._replace(sharing=Sharing(noise.key, np.uint32(paths), np.uint32(paths))))
-    given = Bulk(grouped, scheme).returns(starts, range(count * paths)).reshape(len(starts), count, paths)
+    given = ReturnSampler(grouped, scheme).returns(starts, range(count * paths)).reshape(len(starts), count, paths)
     if not (np.isfinite(given).all() and np.isfinite(again).all()):
         raise SolverError("Paths became NaN or infinite for some draws of the parameters: narrow them, or raise steps.")
     drawn = map_paths(PathMap(_parameters, problem, noise._replace(bridge=None, stress=None), (), count))

@@ -4,10 +4,11 @@ import jax
 import numpy as np
 
 from sdeprob._runtime.progress import no_progress
+from sdeprob.accuracy.sizes import Sizes
 from sdeprob.accuracy.solution import Task
 from sdeprob.laws.estimate import Estimate, Parts
 from sdeprob.simulation.scheme import Scheme
-from sdeprob.solvers.monte_carlo.planning import Sizes, plan_simulation
+from sdeprob.solvers.monte_carlo.planning import plan_simulation
 from sdeprob.solvers.monte_carlo.sampling import sample
 
 _MOST_DRAWS = 2**20  # of each part, over all starts
@@ -15,7 +16,7 @@ _MOST_DRAWS = 2**20  # of each part, over all starts
 
 def parts_of(task: Task, sizes: Sizes, scheme: Scheme) -> Parts:
     assert task.of_a_part is not None
-    sizes = sizes._replace(paths=min(sizes.paths, max(_MOST_DRAWS // len(task.starts), 64)))
+    sizes = sizes.replace(paths=min(sizes.paths, max(_MOST_DRAWS // len(task.starts), 64)))
     estimates = []
     coarse = []
     with jax.enable_x64(True):

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from sdeprob._runtime.arrays import Array, is_traced, namespace
+from sdeprob.accuracy.sizes import Sizes
 from sdeprob.accuracy.solution import Errors, ErrorSource, Task
 from sdeprob.problem.problem import FullProblem
 from sdeprob.problem.time.clocks import may_switch_with_a_clock
@@ -25,18 +26,17 @@ SWITCHES = ErrorSource("switches")
 _TRACED_LIFETIMES = 8  # for which paths are followed under `jit`, if `until` is left out
 
 
-class Sizes(NamedTuple):
-    paths: Any
-    steps: Any
-    until: Any
-    growth: Any
-
-    @classmethod
-    def of(cls, solver: Any) -> "Sizes":
-        return cls(*(getattr(solver, name) for name in cls._fields))
+def path_sizes(paths: int | None, steps: float | None, until: float | None = None, growth: float | None = 1.0) -> Sizes:
+    """Returns the sizes of a run of paths. They mean what the arguments of `MonteCarlo` do."""
+    return Sizes(paths=paths, steps=steps, until=until, growth=growth)
 
 
-class Plan(NamedTuple):
+def given_path_sizes(solver: Any) -> Sizes:
+    """Returns those that a `MonteCarlo` has, with `None` for each that is left out."""
+    return path_sizes(solver.paths, solver.steps, solver.until, solver.growth)
+
+
+class PathPlan(NamedTuple):
     simulation: Simulation
     pairs: int  # of steps
     is_resolved: Array  # whether the steps follow everything that happens in time
@@ -51,7 +51,7 @@ def timeline_of(task: Task, until: float | None) -> Timeline:
     return find_timeline(problem, end, task.starts, with_clocks=True)
 
 
-def plan_simulation(task: Task, sizes: Sizes) -> Plan:
+def plan_simulation(task: Task, sizes: Sizes) -> PathPlan:
     problem = task.problem
     timeline = _known_timeline(task, sizes)
     if timeline is not None:
@@ -80,7 +80,9 @@ def plan_simulation(task: Task, sizes: Sizes) -> Plan:
     bridge = SobolBridge.on(even, problem.motions, min(decay, 30) * (not _pays_only_at_the_end(problem)), SCRAMBLES)
     sharing = Sharing(task.key, np.uint32(1), np.uint32(2**32 - 1)) if problem.priors else None
     stress = Stress.blank(problem.motions, len(problem.jumps)) if _may_hide_a_tail(problem) else None
-    return Plan(Simulation(problem, grid, NoiseSource(task.key, bridge, sharing, stress), saves), pairs, is_resolved)
+    return PathPlan(
+        Simulation(problem, grid, NoiseSource(task.key, bridge, sharing, stress), saves), pairs, is_resolved
+    )
 
 
 def _known_timeline(task: Task, sizes: Sizes) -> Timeline | None:
@@ -92,7 +94,7 @@ def _known_timeline(task: Task, sizes: Sizes) -> Timeline | None:
         if problem.horizon is not None or is_traced(problem.t0, problem.discount_rate):
             return None
         with jax.core.eval_context():
-            sizes = sizes._replace(until=float(_default_cut(task)))
+            sizes = sizes.replace(until=float(_default_cut(task)))
     if not is_traced(problem, task.starts):
         return timeline_of(task, sizes.until)
     end = problem.t0 + sizes.until if problem.horizon is None else problem.horizon

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from sdeprob._runtime.arrays import Array
+from sdeprob.accuracy.sizes import Sizes
 from sdeprob.accuracy.solution import Task
 from sdeprob.errors import SolverError
 from sdeprob.problem.problem import FullProblem
@@ -14,7 +15,7 @@ from sdeprob.simulation.engine import Simulation
 from sdeprob.simulation.runs import simulate_all
 from sdeprob.simulation.scheme import Platen
 from sdeprob.simulation.state import PathState
-from sdeprob.solvers.monte_carlo.planning import Sizes, plan_simulation
+from sdeprob.solvers.monte_carlo.planning import plan_simulation
 from sdeprob.solvers.monte_carlo.saved import observe
 
 

@@ -12,6 +12,7 @@ import numpy as np
 from sdeprob._runtime.arrays import Array
 from sdeprob._runtime.progress import OnProgress
 from sdeprob.accuracy.gradients import guarded
+from sdeprob.accuracy.sizes import Sizes
 from sdeprob.accuracy.solution import ALL_SOURCES, Solution, Task
 from sdeprob.errors import SolverError
 from sdeprob.laws.empirical import from_draws
@@ -24,7 +25,6 @@ from sdeprob.simulation.runs import SavedResults, simulate_all, simulate_traced
 from sdeprob.simulation.scheme import Platen, Scheme
 from sdeprob.simulation.stress import FIRST_STRESSED
 from sdeprob.solvers.monte_carlo.blocks import with_later_blocks
-from sdeprob.solvers.monte_carlo.bulk import Bulk
 from sdeprob.solvers.monte_carlo.errors import (
     ROUNDING,
     TIME_STEP,
@@ -35,8 +35,9 @@ from sdeprob.solvers.monte_carlo.errors import (
     without_false_atoms,
 )
 from sdeprob.solvers.monte_carlo.parameters import by_draw
-from sdeprob.solvers.monte_carlo.planning import Plan, Sizes, plan_simulation
+from sdeprob.solvers.monte_carlo.planning import PathPlan, plan_simulation
 from sdeprob.solvers.monte_carlo.rare import Stressed, stressed_count, with_stress
+from sdeprob.solvers.monte_carlo.return_sampler import ReturnSampler
 from sdeprob.solvers.monte_carlo.saved import SavedPath, observe
 
 BLOCK = 2**23  # draws held at a time, over all starts
@@ -81,14 +82,14 @@ class Run(NamedTuple):
     def paths_kept_for(self, sizes: Sizes) -> int:
         """Returns how many of its paths serve for a run at these sizes, which they do if only their number differs."""
         draws = self.solution.draws
-        if draws is None or self.sizes._replace(paths=sizes.paths) != sizes:
+        if draws is None or self.sizes.replace(paths=sizes.paths) != sizes:
             return 0
         return min(draws.shape[-1], sizes.paths)
 
 
 def sample(
     task: Task,
-    plan: Plan,
+    plan: PathPlan,
     sizes: Sizes,
     scheme: Scheme,
     precision: str | None,
@@ -122,7 +123,7 @@ def sample(
     left = sizes.paths - draws.shape[-1]
     numbered = previous.numbered if previous and first else saved.value.shape[-1]
     known = saved.value[-1, 0, :, :numbered]
-    bulk = Bulk.chosen(task, simulation, scheme, known, left, seconds * left / sizes.paths, precision)
+    bulk = ReturnSampler.chosen(task, simulation, scheme, known, left, seconds * left / sizes.paths, precision)
     is_rounded = precision == "float32" and bulk.rounding is not None
     if is_rounded:  # then every draw is, so that an atom stays one
         draws = draws[:, :first]

@@ -5,6 +5,8 @@ import math
 import numpy as np
 
 from sdeprob._runtime.arrays import divide
+from sdeprob.accuracy.growth import MOST_STEP_GROWTH, later_cut, rounded, step_factor
+from sdeprob.accuracy.sizes import Sizes, even
 from sdeprob.accuracy.solution import UNSEEN, Solution, Task
 from sdeprob.errors import SolverError
 from sdeprob.problem.dates import MOST_DATES
@@ -15,7 +17,7 @@ from sdeprob.simulation.orders import has_exact_steps, has_order_two, may_have_o
 from sdeprob.simulation.time_grid import FIRST_PAIRS, piece_weights
 from sdeprob.simulation.time_scales import rates_at
 from sdeprob.solvers.monte_carlo.errors import HORIZON_CUT, TIME_STEP
-from sdeprob.solvers.monte_carlo.planning import Sizes, timeline_of
+from sdeprob.solvers.monte_carlo.planning import path_sizes, timeline_of
 from sdeprob.solvers.monte_carlo.sampling import Endings, Run
 
 _FEWEST_PERIODS = 24  # of dates before the cut, so that the last windows show how their payments fade
@@ -23,7 +25,6 @@ _PATIENCE = 500  # of the model's own time scales, after which a return that has
 _LEAST_POWER = 1.05  # of 1 / t, at which a return that is finite must stop changing
 _STEP_SHARE = 0.3  # of the tolerance, for the error of the steps
 _CUT_SHARE = 0.1  # of the tolerance, for the error of the cut
-_MOST_STEP_GROWTH = 4  # from one run to the next; beyond that, the order of the error cannot be trusted
 
 
 def bias_goal(tol: float, step_error: float, least_sampling: float, steps_cost_paths: bool) -> float:
@@ -36,7 +37,7 @@ def bias_goal(tol: float, step_error: float, least_sampling: float, steps_cost_p
         return min(tol, 2.4 * (tol - least_sampling)) if least_sampling < 0.9 * tol else least_sampling
     # With f times the steps, and so 1 / f of the paths, the error is step_error / f² + least_sampling √f. It is least
     # where the first term is a quarter of the second, which is about the share of the goal that the steps are given.
-    factor = np.clip(divide(4 * step_error, least_sampling, np.inf) ** 0.4, 1, _MOST_STEP_GROWTH)
+    factor = np.clip(divide(4 * step_error, least_sampling, np.inf) ** 0.4, 1, MOST_STEP_GROWTH)
     sampling = float(least_sampling * np.sqrt(factor))
     return tol if sampling < (1 - _STEP_SHARE - _CUT_SHARE) * tol else sampling
 
@@ -62,9 +63,11 @@ def less_biased(run: Run, given: Sizes, task: Task, solution: Solution, goal: fl
             if problem.is_open_ended:
                 _refuse_if_endless(task, endings, until)
             if until * max(discount, 1e-12) < 300:
-                until = max(min(_tidy(until * (1.6 if endings.weight < 0.02 else 4)), _latest_cut(problem)), until)
+                # Much weight at the cut shows that it is far too early.
+                later = later_cut(until) if endings.weight < 0.02 else rounded(4 * until)
+                until = max(min(later, _latest_cut(problem)), until)
         elif endings.unfinished == 0 and 0 < 8 * endings.last_end < until:
-            until = _tidy(2 * endings.last_end)
+            until = rounded(2 * endings.last_end)
 
     growth = sizes.growth
     steps = sizes.steps
@@ -74,7 +77,7 @@ def less_biased(run: Run, given: Sizes, task: Task, solution: Solution, goal: fl
         if problem.absorbers and not 1 / 3 < proposed / growth < 3 and step > _STEP_SHARE * goal:
             growth = proposed
         elif until != sizes.until and (growth > 1 or problem.absorbers or is_unhurried):
-            growth = _tidy(max(growth * until / sizes.until, 1))
+            growth = rounded(max(growth * until / sizes.until, 1))
     if given.steps is None:
         if until is not None and until > sizes.until:
             steps *= min(
@@ -86,9 +89,9 @@ def less_biased(run: Run, given: Sizes, task: Task, solution: Solution, goal: fl
             # Once the next run has shown the order to be 2, half as much of the coarse paths' distance will count.
             has_shown_it = run.step_distance is None or run.step_distance.is_second_order or has_order_two(problem)
             expected = step / 2 if may_have_order_two(problem) and not has_shown_it else step
-            steps *= min(max(1.1 * math.sqrt(expected / (_STEP_SHARE * goal)), 1.5), _MOST_STEP_GROWTH)
+            steps *= step_factor(expected / (_STEP_SHARE * goal))
         steps = sizes.steps if steps == sizes.steps else even(steps)
-    return Sizes(sizes.paths, steps, until, growth)
+    return path_sizes(sizes.paths, steps, until, growth)
 
 
 def _refuse_if_endless(task: Task, endings: Endings, until: float) -> None:
@@ -114,8 +117,8 @@ def first_cut(task: Task, discount: float, *, is_noisy: bool) -> float:
     # Twice as long as the last of them, so that the cut's error is judged on what follows.
     last = 2.1 * last_breakpoint(problem, task.starts, with_switches=discount <= 0)
     if discount > 0:
-        return min(_tidy(min(max(lifetimes / discount, last, *periods), 300 / discount)), _latest_cut(problem))
-    return min(_tidy(max(1.0, last, *periods)), _latest_cut(problem))
+        return min(rounded(min(max(lifetimes / discount, last, *periods), 300 / discount)), _latest_cut(problem))
+    return min(rounded(max(1.0, last, *periods)), _latest_cut(problem))
 
 
 def _latest_cut(problem: FullProblem) -> float:
@@ -134,17 +137,9 @@ def span_of(problem: FullProblem, until: float | None) -> float:
 
 def step_growth(span: float, discount: float, typical_end: float) -> float:
     """Steps grow once most of the return has been decided."""
-    return _tidy(max(span * discount / 1.5, span / (2 * typical_end), 1))
+    return rounded(max(span * discount / 1.5, span / (2 * typical_end), 1))
 
 
 def last_step(growth: float) -> float:
     """The last step over the mean one."""
     return growth * math.log(growth) / (growth - 1) if growth > 1 else 1.0
-
-
-def even(steps: float) -> int:
-    return 2 * math.ceil(steps / 2)
-
-
-def _tidy(value: float) -> float:
-    return float(f"{value:.3g}")

@@ -4,8 +4,9 @@ import dataclasses
 from typing import Any, Literal, Self
 
 from sdeprob._runtime.arrays import positive_number
+from sdeprob.accuracy.built_in import BuiltIn
 from sdeprob.accuracy.capabilities import CAPABILITIES
-from sdeprob.accuracy.estimator import BuiltIn, Estimator
+from sdeprob.accuracy.estimator import Estimator
 from sdeprob.accuracy.problem import Problem
 from sdeprob.accuracy.sizes import size
 from sdeprob.accuracy.solution import Task
@@ -81,8 +82,14 @@ class MonteCarlo(BuiltIn):
             return f"a file does not hold the integrator {self.integrator} itself; pass it again as integrator="
         return None
 
-    def _estimator(self, task: Task) -> Estimator:
-        return (ChainPathEstimator if task.is_chain else PathEstimator)(self, task)
+    def estimator(self, task: Task) -> Estimator:
+        if task.is_chain:
+            return ChainPathEstimator(self, task, bool(self.integrator is not None or self.until or self.growth))
+        return self.path_estimator(task)
+
+    def path_estimator(self, task: Task) -> PathEstimator:
+        """Returns its estimator for a model that is no chain."""
+        return PathEstimator(self, task, self._scheme, self.precision)
 
     def _arguments(self) -> dict[str, Any]:
         arguments = super()._arguments()

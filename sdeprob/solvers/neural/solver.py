@@ -1,13 +1,15 @@
 """The neural solver's public face."""
 
 import dataclasses
+from typing import NamedTuple
 
 import numpy as np
 
 from sdeprob._runtime.progress import OnProgress
+from sdeprob.accuracy.built_in import BuiltIn
 from sdeprob.accuracy.capabilities import MARKOV
-from sdeprob.accuracy.estimator import BuiltIn, Estimator
-from sdeprob.accuracy.sizes import resized, size
+from sdeprob.accuracy.estimator import Estimator
+from sdeprob.accuracy.sizes import Sizes, count_of, size
 from sdeprob.accuracy.solution import ErrorSource, Solution, Task
 from sdeprob.errors import SolverError
 from sdeprob.laws.quantiles import relative, wasserstein
@@ -48,53 +50,61 @@ class NeuralQuantiles(BuiltIn):
 
     takes = MARKOV
 
-    def _estimator(self, task: Task) -> Estimator | None:
+    def estimator(self, task: Task) -> Estimator | None:
         return None if task.is_chain else NeuralEstimator(self, task)
 
 
-class NeuralEstimator(Estimator[NeuralQuantiles]):
+class TrainedNetwork(NamedTuple):
+    """The `details` of a solution by `NeuralEstimator`."""
+
     network: QuantileNetwork
-    reference: Reference
+    reference: Reference  # against which its error was measured
+
+
+@dataclasses.dataclass(eq=False)
+class NeuralEstimator(Estimator):
+    """Each run trains a network afresh, and measures it against Monte Carlo."""
+
+    def __post_init__(self) -> None:
+        self._reference: Reference | None = None  # which later runs keep, if it is accurate enough
 
     def unsupported(self) -> str | None:
         reasons = {
             "the model depends on t and has no horizon": self.task.problem.reads("t")
             and self.task.problem.horizon is None,
-            f"width is above the limit of {_MOST_WIDTH}": (self.given.width or 0) > _MOST_WIDTH,
+            f"width is above the limit of {_MOST_WIDTH}": count_of(self.given, "width") > _MOST_WIDTH,
             f"there are more than {_MOST_STARTS} starts; use solve": len(self.task.starts) > _MOST_STARTS,
         }
         return next((reason for reason, applies in reasons.items() if applies), None)
 
-    def first(self, budget: float) -> NeuralQuantiles:
+    def first(self, budget: float) -> Sizes:
         self.require_fixed(["width", "iterations"])
-        given = self.given
-        solver = resized(
-            given, {"width": given.width or _FIRST_WIDTH, "iterations": given.iterations or _FIRST_ITERATIONS}
-        )
-        return solver if given.iterations else self._within(solver, budget, _FIRST_ITERATIONS)
+        iterations = count_of(self.given, "iterations")
+        sizes = Sizes(width=count_of(self.given, "width") or _FIRST_WIDTH, iterations=iterations or _FIRST_ITERATIONS)
+        return sizes if iterations else self._within(sizes, budget, _FIRST_ITERATIONS)
 
-    def seconds(self, solver: NeuralQuantiles) -> float:
+    def seconds(self, sizes: Sizes) -> float:
         problem = self.task.problem
-        width = solver.width or 0
+        width = sizes.width
         each = 2e-10 * width * (width + 2 * problem.dimension + 30) + 1e-6 + 16 * xla_step_seconds(problem, Platen())
-        return (1 + _CHECKING) * BATCH * each * (solver.iterations or 0)
+        return (1 + _CHECKING) * BATCH * each * sizes.iterations
 
-    def run(self, solver: NeuralQuantiles, report: OnProgress) -> Solution:
+    def run(self, sizes: Sizes, report: OnProgress) -> Solution:
         task = self.task
         problem = self.task.problem
-        if not hasattr(self, "reference") or self.reference.errors.max() > task.tol / 3:
-            budget = max(self.seconds(solver) * _CHECKING / (1 + _CHECKING), 2.0)
-            self.reference = reference_for(task, task.tol / 3, budget)
-        reference = self.reference
+        if self._reference is None or self._reference.errors.max() > task.tol / 3:
+            budget = max(self.seconds(sizes) * _CHECKING / (1 + _CHECKING), 2.0)
+            self._reference = reference_for(task, task.tol / 3, budget)
+        reference = self._reference
         starts = task.starts if task.extra_starts is None else task.extra_starts
         timeline = find_timeline(problem, problem.t0 if problem.horizon is None else problem.horizon, starts)
-        sizes = map(np.asarray, (reference.duration, reference.pairs, task.times is not None))
-        training = TrainingTask(problem, starts, Windows.of(timeline, reference.duration), *sizes)
+        lengths = map(np.asarray, (reference.duration, reference.pairs, task.times is not None))
+        training = TrainingTask(problem, starts, Windows.of(timeline, reference.duration), *lengths)
         scales = _scales(visited(training, task.key), reference)
-        network = QuantileNetwork.untrained(scales, solver.width or 0, np.random.default_rng(task.key))
-        self.network = trained(network, training, solver.iterations or 0, task.key, report)
+        network = QuantileNetwork.untrained(scales, sizes.width, np.random.default_rng(task.key))
+        network = trained(network, training, sizes.iterations, task.key, report)
 
-        law = self.network.laws(np.c_[task.start_times, task.starts])
+        law = network.laws(np.c_[task.start_times, task.starts])
         checked = law.map(lambda array: array[reference.rows])
         missed = relative(wasserstein(checked, reference.laws), reference.laws.scale())
         errors = {}
@@ -106,24 +116,24 @@ class NeuralEstimator(Estimator[NeuralQuantiles]):
         ):
             errors[source] = np.full(len(task.starts), measured.max())
             errors[source][reference.rows] = measured
-        return Solution(law, errors)
+        return Solution(law, errors, details=TrainedNetwork(network, reference))
 
-    def finer(self, solver: NeuralQuantiles, solution: Solution, budget: float) -> NeuralQuantiles | None:
-        if self.given.iterations or not np.isfinite(solution.error).all():
+    def finer(self, sizes: Sizes, solution: Solution, budget: float) -> Sizes | None:
+        if count_of(self.given, "iterations") or not np.isfinite(solution.error).all():
             return None
-        done = solver.iterations or 0
+        done = sizes.iterations
         excess = solution.error.max() / self.task.tol
-        finer = self._within(solver, budget, done * float(np.clip(2 * excess**2, 3, 16)))
-        return finer if (finer.iterations or 0) > 1.5 * done else None
+        finer = self._within(sizes, budget, done * float(np.clip(2 * excess**2, 3, 16)))
+        return finer if finer.iterations > 1.5 * done else None
 
-    def advice(self, solver: NeuralQuantiles, solution: Solution) -> str:
+    def advice(self, sizes: Sizes, solution: Solution) -> str:
         if _DIVERGED in solution.errors:
-            return super().advice(solver, solution)
-        return f"{super().advice(solver, solution)} A network blurs atoms and kinks, and seldom gets below 0.02."
+            return super().advice(sizes, solution)
+        return f"{super().advice(sizes, solution)} A network blurs atoms and kinks, and seldom gets below 0.02."
 
-    def _within(self, solver: NeuralQuantiles, budget: float, wanted: float) -> NeuralQuantiles:
-        affordable = (solver.iterations or 0) * budget / self.seconds(solver)
-        return resized(solver, {"iterations": max(int(min(wanted, affordable)) // 100, 1) * 100})
+    def _within(self, sizes: Sizes, budget: float, wanted: float) -> Sizes:
+        affordable = sizes.iterations * budget / self.seconds(sizes)
+        return sizes.replace(iterations=max(int(min(wanted, affordable)) // 100, 1) * 100)
 
 
 def _scales(points: np.ndarray, reference: Reference) -> Scales:

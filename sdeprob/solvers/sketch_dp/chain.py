@@ -2,8 +2,8 @@
 
 import dataclasses
 import math
-from functools import cached_property
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -11,55 +11,51 @@ import numpy as np
 
 from sdeprob._runtime.arrays import Array
 from sdeprob._runtime.compiling import jit
-from sdeprob._runtime.progress import OnProgress, no_progress
+from sdeprob.accuracy.built_in import BuiltIn
 from sdeprob.accuracy.estimator import Estimator
 from sdeprob.accuracy.halving import Cost
-from sdeprob.accuracy.sizes import Size, size, sizes_of
+from sdeprob.accuracy.sizes import Size, Sizes, size, sizes_of
 from sdeprob.accuracy.solution import Task
 from sdeprob.pde.ranges import Range
-from sdeprob.solvers.bellman.iteration import fixed_point
-from sdeprob.solvers.chains.estimator import ChainEstimator, Solved, states
+from sdeprob.solvers.chains.estimator import ChainEstimator, ChainSolution, states
 from sdeprob.solvers.chains.outcomes import Outcomes, lifetime, outcomes
 from sdeprob.solvers.chains.paths import moves
+from sdeprob.solvers.iteration import fixed_point
+from sdeprob.solvers.sketch_dp import features as families
 from sdeprob.solvers.sketch_dp.diagnostics import Sketch
-from sdeprob.solvers.sketch_dp.space import Sketching, SketchSpace, focused
+from sdeprob.solvers.sketch_dp.features import Features, Sigmoid
+from sdeprob.solvers.sketch_dp.sizing import feature_size, space_on, with_described_features, with_restored_features
+from sdeprob.solvers.sketch_dp.space import SketchSpace, focused
 from sdeprob.solvers.sketch_dp.sweeps import Backup, applied, relative_change
 
 
-class ChainSketchEstimator(ChainEstimator[Any]):
-    """What `SketchDP` does on a chain, where it has no use for `nodes` or `steps`."""
+class SweepsOnAChain(NamedTuple):
+    """The `ChainMethod` of `SketchDP`. It has no use for the `declared` sizes, which are `nodes` and `steps`."""
 
-    @cached_property
+    task: Task
+    family: Features
+    declared: Sequence[Size] = ()
+
+    @property
     def sizes(self) -> list[Size]:
-        return [self.given._feature_size(expects_atoms=True)]
+        unused = [size._replace(first=None) for size in self.declared]
+        return [*unused, feature_size(self.family, expects_atoms=True)]
 
-    def first_sizes(self) -> dict[str, int | None]:
-        return {size.name: None for size in sizes_of(self.given)} | super().first_sizes()
-
-    def cost(self, solver: Any) -> Cost:
+    def cost(self, sizes: Sizes) -> Cost:
         problem = self.task.problem
-        count = self.task.problem.size
-        size = solver._family.count + 1
+        count = problem.size
+        size = sizes.features + 1
         sweep = 1e-6 + count * size * (5e-11 * count + 1e-9 * size)
-        return Cost(self.setup(solver)[1] + 25 * lifetime(problem) * sweep, 8 * count * (2 * count + 4 * size**2))
-
-    def setup(self, solver: Sketching) -> tuple[int, float]:
-        """The number of Bellman matrices, and the seconds to fit them and to impute."""
-        problem = self.task.problem
-        size = solver._family.count + 1
-        count = problem.size + _outcome_count(solver) * sum(len(reward.states) for reward in problem.random_rewards)
-        return count, 0.05 + count * size**2 * (6e-8 + 1e-9 * size) + 6e-9 * size**3 * len(self.task.starts)
+        seconds = _setting_up(self.task, sizes)[1] + 25 * lifetime(problem) * sweep
+        return Cost(seconds, 8 * count * (2 * count + 4 * size**2))
 
     def prepare(self, span: Range) -> Range:
-        starts = self.task.starts
-        trial = dataclasses.replace(self.given, features=32)
-        some = ChainSketchEstimator(trial, self.task._replace(starts=starts[:: len(starts) // 16 + 1]))
-        return focused(span, some.solve_on(trial, span, no_progress).laws)
+        return _focused_on_the_laws(self.task, span)
 
-    def solve_on(self, solver: Any, span: Range, report: OnProgress) -> Solved:
+    def solve(self, sizes: Sizes, span: Range) -> ChainSolution:
         problem = self.task.problem
-        space = solver._space(span)
-        rewards = outcomes(problem, _outcome_count(solver))
+        space = space_on(span, self.family, sizes.features)
+        rewards = outcomes(problem, _outcome_count(sizes))
         matrices, residual = space.matrices(problem.fixed, np.full(problem.size, problem.factor))
         for random_reward in problem.random_rewards:
             for state in random_reward.states:
@@ -71,12 +67,11 @@ class ChainSketchEstimator(ChainEstimator[Any]):
         backup = Backup(matrices, problem.transition.toarray(), problem.transition @ last)
         going = space.at(np.zeros(problem.size)) * (1 - problem.ending[:, None])
         going, _ = fixed_point(backup.repeated(math.ceil(2 * lifetime(problem))), going, relative_change, 1e-12, 2.0)
-        report(1.0)
         return _solved(self.task, space, going + last, matrices, residual)
 
 
 @dataclasses.dataclass(frozen=True, repr=False, kw_only=True)
-class SketchTD(Sketching):
+class SketchTD(BuiltIn):
     """Learns the sketches of a `MarkovChain` from sampled transitions (Wenliang and others, 2024).
 
     Each sample `(x, r, x')` moves `U(x)` towards `B_r U(x')`. The step size falls, and the later
@@ -87,38 +82,59 @@ class SketchTD(Sketching):
         transitions: The number sampled from each state.
     """
 
+    features: Any = None
     transitions: int | None = size(2**13, order=0.5, factor=0.7)
 
-    def _estimator(self, task: Task) -> Estimator | None:
-        return _TDEstimator(self, task) if task.is_chain else None
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._check(lambda _, given: families.checked(given), "features")
+
+    def estimator(self, task: Task) -> Estimator | None:
+        if not task.is_chain:
+            return None
+        method = _TemporalDifferences(task, families.checked(self.features), sizes_of(self)["transitions"])
+        return ChainEstimator(self, task, method)
+
+    def _describe(self) -> dict[str, Any]:
+        return with_described_features(super()._describe(), self.features)
+
+    @classmethod
+    def _from_arguments(cls, arguments: dict[str, Any]) -> Self:
+        return cls(**with_restored_features(arguments))
 
 
-class _TDEstimator(ChainSketchEstimator):
-    @cached_property
+class _TemporalDifferences(NamedTuple):
+    """The `ChainMethod` of `SketchTD`."""
+
+    task: Task
+    family: Features
+    transitions: Size
+
+    @property
     def sizes(self) -> list[Size]:
-        (transitions,) = sizes_of(self.given)
-        life = math.ceil(lifetime(self.task.problem))
-        transitions = transitions._replace(first=max(transitions.first, 200 * life), least=4)
-        return [self.given._feature_size(expects_atoms=True), transitions]
+        first = max(self.transitions.first or 0, 200 * math.ceil(lifetime(self.task.problem)))
+        return [feature_size(self.family, expects_atoms=True), self.transitions._replace(first=first, least=4)]
 
-    def cost(self, solver: SketchTD) -> Cost:
-        (count, seconds) = self.setup(solver)
-        size = solver._family.count + 1
+    def cost(self, sizes: Sizes) -> Cost:
+        count, seconds = _setting_up(self.task, sizes)
+        size = sizes.features + 1
         step = 3e-6 + self.task.problem.size * (2e-7 + 1e-9 * size**2)
-        return Cost(seconds + (solver.transitions or 0) * step, 32 * count * size**2)
+        return Cost(seconds + sizes.transitions * step, 32 * count * size**2)
 
-    def solve_on(self, solver: SketchTD, span: Range, report: OnProgress) -> Solved:
+    def prepare(self, span: Range) -> Range:
+        return _focused_on_the_laws(self.task, span)
+
+    def solve(self, sizes: Sizes, span: Range) -> ChainSolution:
         task = self.task
-        problem = self.task.problem
-        space = solver._space(span)
-        rewards = outcomes(problem, _outcome_count(solver))
+        problem = task.problem
+        space = space_on(span, self.family, sizes.features)
+        rewards = outcomes(problem, _outcome_count(sizes))
         matrices, residual = space.matrices(rewards.value, np.full(len(rewards.value), problem.factor))
         # Runs of other lengths get other samples, so that their difference shows the sampling error.
-        key = jax.random.fold_in(jax.random.wrap_key_data(task.key, impl="threefry2x32"), solver.transitions or 0)
+        key = jax.random.fold_in(jax.random.wrap_key_data(task.key, impl="threefry2x32"), sizes.transitions)
         tables = (rewards.thresholds(), *moves(problem), matrices, space.at(rewards.value))
         first = space.at(np.zeros(problem.size))
-        embeddings = np.asarray(_learned(tables, first, key, solver.transitions, lifetime(problem)))
-        report(1.0)
+        embeddings = np.asarray(_learned(tables, first, key, sizes.transitions, lifetime(problem)))
         mean_matrices = np.add.reduceat(matrices * rewards.chance[:, None, None], _firsts(rewards))
         return _solved(task, space, embeddings, mean_matrices, residual)
 
@@ -142,8 +158,23 @@ def _learned(tables: tuple[Array, ...], embeddings: Array, key: Array, transitio
     return jax.lax.fori_loop(0, transitions, update, (embeddings, embeddings))[1]
 
 
-def _outcome_count(solver: Sketching) -> int:
-    return int(np.clip(2 * solver._family.count + 1, 33, 257))
+def _setting_up(task: Task, sizes: Sizes) -> tuple[int, float]:
+    """Returns the number of Bellman matrices, and the seconds to fit them and to impute the laws."""
+    problem = task.problem
+    size = sizes.features + 1
+    count = problem.size + _outcome_count(sizes) * sum(len(reward.states) for reward in problem.random_rewards)
+    return count, 0.05 + count * size**2 * (6e-8 + 1e-9 * size) + 6e-9 * size**3 * len(task.starts)
+
+
+def _focused_on_the_laws(task: Task, span: Range) -> Range:
+    """Returns the range, graded towards the laws that a few sigmoids find at some of the starts."""
+    trial = SweepsOnAChain(task._replace(starts=task.starts[:: len(task.starts) // 16 + 1]), Sigmoid())
+    return focused(span, trial.solve(Sizes(features=32), span).laws)
+
+
+def _outcome_count(sizes: Sizes) -> int:
+    """Returns the number of outcomes that stand for a random reward."""
+    return int(np.clip(2 * sizes.features + 1, 33, 257))
 
 
 def _firsts(rewards: Outcomes) -> np.ndarray:
@@ -154,7 +185,9 @@ def _last_rewards(space: SketchSpace, rewards: Outcomes) -> np.ndarray:
     return np.add.reduceat(space.at(rewards.value) * rewards.chance[:, None], _firsts(rewards))
 
 
-def _solved(task: Task, space: SketchSpace, embeddings: np.ndarray, matrices: np.ndarray, residual: float) -> Solved:
+def _solved(
+    task: Task, space: SketchSpace, embeddings: np.ndarray, matrices: np.ndarray, residual: float
+) -> ChainSolution:
     sketch = Sketch(space.features, np.arange(len(embeddings))[:, None], embeddings, matrices, space.readout, residual)
     at_starts = np.nan_to_num(embeddings[states(task)], posinf=0, neginf=0)
-    return Solved(space.imputed(at_starts), at_starts @ space.readout, sketch)
+    return ChainSolution(space.imputed(at_starts), at_starts @ space.readout, sketch)

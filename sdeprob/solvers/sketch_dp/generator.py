@@ -7,16 +7,26 @@ where `φ' ≈ Aφ`, `zφ' ≈ Bφ`, `φ'' ≈ A₂φ`, `zφ'' ≈ B₂φ` and `
 
 from collections.abc import Callable
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float
 
-from sdeprob._runtime.arrays import Array
+from sdeprob._runtime.arrays import Array, renewed
+from sdeprob._runtime.compiling import jit
+from sdeprob.accuracy.sizes import Size
+from sdeprob.laws.quantiles import QuantileFunction
+from sdeprob.pde.ranges import accrual
+from sdeprob.problem.problem import FullProblem
+from sdeprob.problem.tracing import Point
+from sdeprob.solvers.bellman.generator.estimator import GeneratorRun
 from sdeprob.solvers.bellman.generator.operator import GeneratorOperator, Weights
-from sdeprob.solvers.bellman.generator.standardised import Readout
+from sdeprob.solvers.bellman.generator.solution import values_at
+from sdeprob.solvers.bellman.generator.standardised import Readout, law_through
+from sdeprob.solvers.sketch_dp.diagnostics import Sketch, restated
 from sdeprob.solvers.sketch_dp.features import Features
 
 # of the regression's grid, and the deviations that it spans to either side
@@ -27,6 +37,8 @@ _ANCHORED = 5.0
 _CORE = 2.0
 _DECAY = 1.3  # of the regression's weight, for each deviation
 _DIFFERENCE = 1e-3
+_SHOWN_STATES = 64  # in the diagnostics
+_SHOWN_STEP = 0.1  # in lifetimes: the step whose Bellman matrices the diagnostics show
 
 
 class Sketches(eqx.Module):
@@ -98,3 +110,42 @@ def sketches_of(family: Features, sweeps: int) -> Sketches:
 def _spaced(count: int, reach: float) -> np.ndarray:
     """Closest near 0."""
     return _CORE * np.sinh(np.linspace(-1, 1, count) * np.arcsinh(reach / _CORE))
+
+
+class SketchesInGeneratorForm(NamedTuple):
+    """The `GeneratorMethod` of Sketch-DP."""
+
+    family: Features
+    stationary_steps: int = 128
+    sweeps: int = 6
+
+    @property
+    def size(self) -> Size:
+        return Size("features", 48, 2, 4, 0.45, most=self.family._MOST)
+
+    def unsupported(self) -> str | None:
+        if self.family._IS_SMOOTH and set(self.family._arguments()) <= {"count"}:
+            return None
+        return "features must be smooth, and given by their count alone, since they act on a standardised return"
+
+    def representation(self, count: int) -> Sketches:
+        return renewed(sketches_of(self.family._resized(count), self.sweeps))
+
+    def move_seconds(self, count: int, nodes: int, functions: int, motions: int) -> float:
+        return 3e-10 * functions * (count * (functions + count) + nodes * functions / 20) + 1e-4
+
+    def diagnostics(self, count: int, run: GeneratorRun) -> Sketch:
+        """Returns the sketches at some nodes, restated in the return's own units."""
+        states = run.nodes.states[:_SHOWN_STATES]
+        laws = law_through(np.nan_to_num(run.finest.quantiles(values_at(run.functions, states)), posinf=0, neginf=0))
+        reward, rate = (np.asarray(values)[:, None] for values in _rates(run.problem, states))
+        gain, factor = accrual(reward, rate, np.asarray(_SHOWN_STEP / float(run.nodes.rate)))
+        return restated(self.family._resized(count), states, laws, gain, factor)
+
+    def exported_particles(self, count: int, law: QuantileFunction) -> None:
+        return None
+
+
+@jit
+def _rates(problem: FullProblem, states: Array) -> tuple[Array, Array]:
+    return jax.vmap(lambda x: (problem.reward(Point(problem.t0, x)), problem.rate(Point(problem.t0, x))))(states)

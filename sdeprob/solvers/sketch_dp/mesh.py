@@ -1,15 +1,14 @@
 """Sketch-DP on a mesh: a sketch at each node, backed up through the Markov chain that stands for the generator."""
 
+import dataclasses
 import math
-from functools import cached_property
-from typing import TYPE_CHECKING
 
 import numpy as np
 from scipy import sparse
 
 from sdeprob._runtime.progress import OnProgress, no_progress
 from sdeprob.accuracy.halving import Cost
-from sdeprob.accuracy.sizes import Size, sizes_of
+from sdeprob.accuracy.sizes import Size, Sizes
 from sdeprob.accuracy.solution import ErrorSource
 from sdeprob.laws.empirical import rebinned
 from sdeprob.laws.quantiles import QuantileFunction, point_masses
@@ -19,58 +18,67 @@ from sdeprob.pde.payouts import Ending
 from sdeprob.pde.planning import GridPlan
 from sdeprob.pde.ranges import Annuity, Range, accrual, has_one_return, return_range
 from sdeprob.pde.semigroup import exponential, spread_over_step
-from sdeprob.solvers.bellman.iteration import fixed_point
-from sdeprob.solvers.grid_estimator import GridEstimator
+from sdeprob.solvers.grid_estimator import GridWork
 from sdeprob.solvers.grid_solution import GridSolution
+from sdeprob.solvers.iteration import fixed_point
 from sdeprob.solvers.sketch_dp.diagnostics import Sketch
+from sdeprob.solvers.sketch_dp.features import Features, Sigmoid
+from sdeprob.solvers.sketch_dp.sizing import feature_size, space_on
 from sdeprob.solvers.sketch_dp.space import SketchSpace, focused
 from sdeprob.solvers.sketch_dp.sweeps import Backup, JumpSeries, applied, relative_change, swept
-
-if TYPE_CHECKING:
-    from sdeprob.solvers.sketch_dp.solver import SketchDP
 
 _SETTLED = 2e-5
 _LIFETIMES = 7  # that sweeps typically take to settle
 
 
-class MeshSketchEstimator(GridEstimator["SketchDP", tuple[Range, float]]):
-    """Its levels share the range of returns, and the lifetime of a path."""
+@dataclasses.dataclass
+class SketchesOnAMesh:
+    """The `GridMethod` of Sketch-DP. Its levels share the range of returns, and the lifetime of a path."""
 
-    @cached_property
+    family: Features
+    declared: dict[str, Size]
+    work: GridWork
+
+    most_starts = 2**17
+    uses_grid_steps = True
+
+    @property
     def sizes(self) -> list[Size]:
-        nodes, steps = sizes_of(self.given)
-        nodes = nodes if self.task.problem.dimension == 1 else nodes._replace(first=30)
-        return [nodes, self.given._feature_size(expects_atoms=False), steps]
+        nodes = self.declared["nodes"]
+        if self.work.task.problem.dimension > 1:
+            nodes = nodes._replace(first=30)
+        return [nodes, feature_size(self.family, expects_atoms=False), self.declared["steps"]]
 
-    def cost(self, solver: "SketchDP") -> Cost:
-        problem = self.task.problem
-        size = solver._family.count + 1
-        steps = (solver.steps or 1) * self.in_time[0]
-        nodes = (solver.nodes or 0) ** problem.dimension
+    def cost(self, sizes: Sizes) -> Cost:
+        problem = self.work.task.problem
+        size = sizes.features + 1
+        steps = sizes.steps * self.work.in_time[0]
+        nodes = sizes.nodes**problem.dimension
         setups = steps if problem.changes_in_time else 1
         sweeps = steps * (1 if problem.is_timed else _LIFETIMES)
         setup = 5e-3 + 2e-10 * nodes**3 + nodes * size**2 * (5e-8 + 5e-10 * size)
         seconds = setups * setup + sweeps * nodes * size * (3e-11 * nodes + 7e-10 * size) + 0.1
-        landings, terms = self.jump_terms(solver.nodes or 0)
+        landings, terms = self.work.jump_terms(sizes.nodes)
         seconds += 2e-6 * landings * setups + 5e-10 * max(
-            sweeps, sweeps * self.paying_jumps / steps
+            sweeps, sweeps * self.work.paying_jumps / steps
         ) * terms * nodes * size * (nodes + size)
-        return Cost(seconds + 6e-9 * size**3 * len(self.task.starts), 8 * (6 * nodes**2 + 5 * nodes * size**2))
+        return Cost(seconds + 6e-9 * size**3 * len(self.work.task.starts), 8 * (6 * nodes**2 + 5 * nodes * size**2))
 
-    def prepare(self, solver: "SketchDP", plan: GridPlan) -> tuple[Range, float]:
-        problem = self.task.problem
+    def prepare(self, sizes: Sizes, plan: GridPlan) -> tuple[Range, float]:
+        problem = self.work.task.problem
         pilot = plan.pilot
-        grid = plan.grid(min(solver.nodes or 0, 32 if problem.dimension == 1 else 18), SLICES)[0]
+        grid = plan.grid(min(sizes.nodes, 32 if problem.dimension == 1 else 18), SLICES)[0]
         span = return_range(pilot, grid, plan.starts, Annuity())
         if span.low == span.high or not problem.is_random:
             reach = np.ptp(pilot.moments.mean) + abs(pilot.moments.mean).max() or 1.0
             return span._replace(low=-2 * reach, high=2 * reach), pilot.lifetime
-        laws = self.solve_on(type(solver)(features=40, steps=SLICES), grid, (span, pilot.lifetime), no_progress).laws
+        trial = dataclasses.replace(self, family=Sigmoid())
+        laws = trial.solve(Sizes(features=40, steps=SLICES), grid, (span, pilot.lifetime), no_progress).laws
         return focused(span, laws(plan.starts[:: len(plan.starts) // 16 + 1], 0)), pilot.lifetime
 
-    def solve_on(self, solver: "SketchDP", grid: Grid, shared: tuple[Range, float], report: OnProgress) -> GridSolution:
-        space = solver._space(shared[0])
-        steps = solver.steps or 1
+    def solve(self, sizes: Sizes, grid: Grid, shared: tuple[Range, float], report: OnProgress) -> GridSolution:
+        space = space_on(shared[0], self.family, sizes.features)
+        steps = sizes.steps
         if grid.is_stationary:
             embeddings, matrices, residual, unsettled = _stationary(grid, space, shared[1] / steps, steps)
         else:

@@ -3,7 +3,6 @@
 The sketch is of the return less its mean, which changes far more slowly with the state.
 """
 
-from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple, cast
 
@@ -11,14 +10,15 @@ import numpy as np
 from scipy import sparse
 
 from sdeprob._runtime.arrays import middle_levels
+from sdeprob.accuracy.sizes import Size, Sizes
 from sdeprob.accuracy.solution import ErrorSource
 from sdeprob.laws.quantiles import QuantileFunction
 from sdeprob.pde.mesh import Grading
 from sdeprob.pde.transitions import Transitions
-from sdeprob.solvers.bellman.iteration import fixed_point
 from sdeprob.solvers.bellman.transitions.bases import RegressionBasis
-from sdeprob.solvers.bellman.transitions.operator import Transitioning
-from sdeprob.solvers.sketch_dp.diagnostics import Sketch, restated
+from sdeprob.solvers.bellman.transitions.operator import TransitionPlan, TransitionSetting, TransitionSolution
+from sdeprob.solvers.iteration import fixed_point
+from sdeprob.solvers.sketch_dp.diagnostics import restated
 from sdeprob.solvers.sketch_dp.features import Features, Spacer
 from sdeprob.solvers.sketch_dp.space import SketchSpace
 from sdeprob.solvers.sketch_dp.sweeps import relative_change
@@ -78,9 +78,24 @@ class _Backup(NamedTuple):
         return embeddings
 
 
-def sketch_through_transitions(
-    family: Features, paths: int, steps: int, setting: Transitioning, typical: QuantileFunction
-) -> tuple[Callable[[np.ndarray, int], QuantileFunction], dict[ErrorSource, float], Sketch]:
+class SketchesOnTransitions(NamedTuple):
+    """The `TransitionMethod` of Sketch-DP."""
+
+    family: Features
+    plan: TransitionPlan = TransitionPlan(seconds=0.0, paths=16)
+
+    @property
+    def size(self) -> Size:
+        return Size("features", self.family._FIRST, 1.5, 2, 0.45, most=self.family._MOST)
+
+    def solve(self, sizes: Sizes, setting: TransitionSetting, typical: QuantileFunction) -> TransitionSolution:
+        paths = self.plan.paths * max(sizes.features, 16)
+        return _through_transitions(self.family._resized(sizes.features), paths, sizes.steps, setting, typical)
+
+
+def _through_transitions(
+    family: Features, paths: int, steps: int, setting: TransitionSetting, typical: QuantileFunction
+) -> TransitionSolution:
     """As for the flows, but only at the first time. The `typical` laws show how far from its mean a return goes."""
     basis = cast(RegressionBasis, setting.basis)
     last = len(setting.times) - 2
@@ -118,7 +133,7 @@ def sketch_through_transitions(
     sketch = restated(
         family, basis.points[shown], imputed(embeddings[shown], basis.points[shown]), gain[shown], factor[shown]
     )
-    return laws, {ErrorSource("sweeps"): 10 * unsettled if unsettled < 1 else np.inf}, sketch
+    return TransitionSolution(laws, {ErrorSource("sweeps"): 10 * unsettled if unsettled < 1 else np.inf}, sketch)
 
 
 def _spacer(typical: QuantileFunction) -> Spacer:

@@ -1,20 +1,15 @@
 """Features on a range of returns: their Bellman matrices, their value readout, and imputing a law from them."""
 
-import dataclasses
 from functools import cached_property
-from typing import Any, Self
 
 import numpy as np
 import scipy
 from scipy import sparse
 
-from sdeprob.accuracy.estimator import BuiltIn
-from sdeprob.accuracy.sizes import Size
 from sdeprob.laws.empirical import from_masses
 from sdeprob.laws.quantiles import QuantileFunction
 from sdeprob.pde.mesh import Grading
 from sdeprob.pde.ranges import Range
-from sdeprob.solvers.sketch_dp import features
 from sdeprob.solvers.sketch_dp.features import Features, Indicators, Polynomials, Spacer
 
 _POINTS = 6  # of regression, between two knots
@@ -132,38 +127,6 @@ def _subdivided(knots: np.ndarray, parts: int) -> np.ndarray:
 
 
 _STEEPEST = 10
-
-
-@dataclasses.dataclass(frozen=True, repr=False, kw_only=True)
-class Sketching(BuiltIn):
-    """`features` is a size too, though it is a family: refinement changes their count."""
-
-    features: Any = None
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self._check(lambda _, given: features.checked(given), "features")
-
-    @property
-    def _family(self) -> Any:
-        return features.checked(self.features)
-
-    def _feature_size(self, *, expects_atoms: bool) -> Size:
-        """Smooth features converge fast, but only on smooth laws."""
-        order, factor = (3.0, 0.45) if self._family._IS_SMOOTH and not expects_atoms else (1.3, 1.0)
-        return Size("features", self._family._FIRST, order, 2, factor)
-
-    def _space(self, span: Range) -> SketchSpace:
-        return SketchSpace(self._family, lambda count: span.grading.nodes(span.low, span.high, count))
-
-    def _describe(self) -> dict[str, Any]:
-        description = super()._describe()
-        description["arguments"]["features"] = features.describe(self._family)
-        return description
-
-    @classmethod
-    def _from_arguments(cls, arguments: dict[str, Any]) -> Self:
-        return cls(**{**arguments, "features": features.restore(arguments["features"])})
 
 
 def focused(span: Range, laws: QuantileFunction) -> Range:

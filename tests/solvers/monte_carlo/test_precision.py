@@ -7,7 +7,7 @@ import pytest
 from scipy import stats
 
 import sdeprob as sp
-from sdeprob.solvers.monte_carlo import bulk
+from sdeprob.solvers.monte_carlo import return_sampler
 from tests import families
 
 NEAR = sp.Model(x0=0.0, diffusion=1.0, horizon=1.0, terminal_reward=lambda x, far: x - far, params={"far": 0.0})
@@ -21,7 +21,7 @@ def share_in_float32(returns):
 
 @pytest.fixture
 def every_run_is_long(monkeypatch):
-    monkeypatch.setattr(bulk, "LONG_RUN", 0.0)
+    monkeypatch.setattr(return_sampler, "LONG_RUN", 0.0)
 
 
 @pytest.mark.parametrize(("model", "precision", "share"), [(NEAR, None, 0.875), (FAR, None, 0), (NEAR, "float64", 0)])
@@ -35,7 +35,7 @@ def test_float32_is_chosen_only_where_it_does_no_harm(model, precision, share, e
 def test_a_long_runs_own_code_gives_the_same_paths(monkeypatch):
     solver, draws = sp.MonteCarlo(paths=2**15, steps=6, precision="float64"), []
     for seconds in (np.inf, 0.0):
-        monkeypatch.setattr(bulk, "LONG_RUN", seconds)
+        monkeypatch.setattr(return_sampler, "LONG_RUN", seconds)
         draws.append(NEAR.evaluate_returns(solver=solver)._estimate.draws)
     np.testing.assert_allclose(*draws, atol=1e-5)  # the noise has float32's digits
 

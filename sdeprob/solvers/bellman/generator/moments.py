@@ -11,6 +11,7 @@ from jaxtyping import Float
 
 from sdeprob._runtime.arrays import Array, divide
 from sdeprob._runtime.compiling import jit_linear_algebra
+from sdeprob.pde.sdirk import GAMMA, sdirk2_step
 from sdeprob.problem.problem import FullProblem
 from sdeprob.problem.tracing import Point
 from sdeprob.solvers.bellman.basis import Coordinates, ScatteredBasis, polynomial_count, polynomials
@@ -18,7 +19,6 @@ from sdeprob.solvers.bellman.generator.galerkin import Collocation, moves_in_tim
 from sdeprob.solvers.bellman.nodes import Nodes
 
 _LEAST_SQUARES = 0.4
-_GAMMA = 1 - 0.5**0.5  # of Alexander's L-stable method of order 2
 
 
 def collocation(problem: FullProblem, coordinates: Coordinates, states: Array, is_coarse: Array = False) -> Collocation:
@@ -94,7 +94,7 @@ def solve_moments(
     fixed = None if moves_in_time(problem) else matrices(problem.t0)
 
     def factored(t: Array, length: Array) -> list[tuple[Array, Array]]:
-        return [lu_factor(mass + _GAMMA * length * one) for one in (matrices(t) if fixed is None else fixed)]
+        return [lu_factor(mass + GAMMA * length * one) for one in (matrices(t) if fixed is None else fixed)]
 
     even = None if problem.changes_in_time else factored(problem.t0, jnp.diff(times).max())
 
@@ -104,10 +104,10 @@ def solve_moments(
         paid = income(t)
 
         def stage(start: Array) -> Array:
-            mean = lu_solve(factors[0], mass @ start[0] + _GAMMA * length * paid)
-            return jnp.stack([mean, lu_solve(factors[1], mass @ start[1] + _GAMMA * length * risk(mean, t))])
+            mean = lu_solve(factors[0], mass @ start[0] + GAMMA * length * paid)
+            return jnp.stack([mean, lu_solve(factors[1], mass @ start[1] + GAMMA * length * risk(mean, t))])
 
-        return stage(later + (stage(later) - later) * (1 - _GAMMA) / _GAMMA)
+        return sdirk2_step(lambda _, source: stage(source), later)
 
     @jax.checkpoint
     def step(later: Array, span: tuple[Array, Array]) -> tuple[Array, Array]:

@@ -18,8 +18,8 @@ from sdeprob.solvers.bellman.basis import Ridges, ScatteredBasis, slopes_of, ste
 from sdeprob.solvers.bellman.generator.galerkin import Collocation, moves_in_time, penalty
 from sdeprob.solvers.bellman.generator.moments import collocation, gradients_of
 from sdeprob.solvers.bellman.generator.operator import GeneratorOperator, Representation, Weights
-from sdeprob.solvers.bellman.iteration import anderson, differentiable_fixed_point
 from sdeprob.solvers.bellman.nodes import Nodes
+from sdeprob.solvers.iteration import anderson, differentiable_fixed_point
 
 _LEAST_VARIANCE = 0.01  # of the mean one, below which its errors would decide the shape
 # beside the moments' ridges, since a shape may have fronts; on their weights

@@ -1,12 +1,13 @@
 """A solution in generator form, which reads at any state and time with no model."""
 
-from typing import Any, NamedTuple
+from functools import partial
+from typing import NamedTuple
 
 import jax
 import numpy as np
 from jaxtyping import Float
 
-from sdeprob._runtime.arrays import Array, divide, is_staging, is_traced, namespace, root
+from sdeprob._runtime.arrays import Array, divide, in_chunks, is_staging, is_traced, namespace, root
 from sdeprob._runtime.compiling import jit_linear_algebra
 from sdeprob.solvers.bellman.generator.shapes import ShapeBasis
 from sdeprob.solvers.bellman.generator.standardised import Readout, apart
@@ -14,7 +15,7 @@ from sdeprob.solvers.bellman.generator.standardised import Readout, apart
 _BLOCK = 256  # states at a time, so that other numbers of them compile nothing
 
 
-class Level(NamedTuple):
+class Expansion(NamedTuple):
     """One solve. A stationary one has one time."""
 
     times: Float[Array, " time"]
@@ -41,14 +42,14 @@ class GeneratorSolution(NamedTuple):
     """
 
     functions: ShapeBasis
-    levels: list[Level]
+    levels: list[Expansion]
     factors: Float[Array, " 3"]  # Richardson's, for each of those halvings
 
     def read(self, states: Array, times: np.ndarray | None) -> tuple[Float[Array, "n edge"], Float[Array, "3 n"]]:
         """The quantiles, and the error that each halving shows."""
         values = values_at(self.functions, states)
 
-        def of(level: Level) -> Array:
+        def of(level: Expansion) -> Array:
             if times is None:
                 return level.quantiles(values)
             distinct, index = np.unique(times, return_inverse=True)
@@ -67,14 +68,8 @@ def values_at(functions: ShapeBasis, states: Float[Array, "n d"]) -> tuple[Array
     """Of the moments' basis, and of the shape's."""
     if is_staging() or is_traced(functions, states):
         return _values(functions, states)
-    return in_blocks(lambda block: _values(functions, block), states, _BLOCK)
-
-
-def in_blocks(function: Any, states: np.ndarray, size: int) -> Any:
-    blocks = np.resize(states, (-(-len(states) // size), size, states.shape[1]))
     with jax.enable_x64(True):
-        parts = [jax.tree.map(np.asarray, function(block)) for block in blocks]
-    return jax.tree.map(lambda *arrays: np.concatenate(arrays)[: len(states)], *parts)
+        return in_chunks(partial(_values, functions), states, size=_BLOCK)
 
 
 @jit_linear_algebra

@@ -10,12 +10,11 @@ import numpy as np
 from jaxtyping import Bool, Float, Int
 from scipy import sparse
 
-from sdeprob._runtime.arrays import Array
+from sdeprob._runtime.arrays import Array, in_chunks
 from sdeprob._runtime.compiling import jit_linear_algebra
 from sdeprob.pde.marching import Grid
 from sdeprob.problem.state import Period
 from sdeprob.solvers.bellman.basis import Coordinates, ScatteredBasis, polynomial_count, polynomials
-from sdeprob.solvers.bellman.generator.solution import in_blocks
 
 _BLOCK = 2**15
 _PLASTIC = 1.324717957244746  # its inverse powers spread points evenly over a square (Roberts, 2018)
@@ -123,7 +122,8 @@ class RegressionBasis:
         """In float32, since there is a row for each transition."""
         if not len(states):
             return np.zeros((0, self._kept), np.float32)
-        return in_blocks(lambda block: _values(self._functions, block), states, _STATES_AT_ONCE)[:, : self._kept]
+        with jax.enable_x64(True):
+            return in_chunks(partial(_values, self._functions), states, size=_STATES_AT_ONCE)[:, : self._kept]
 
     def adapt(self, particles: np.ndarray) -> None:
         pass

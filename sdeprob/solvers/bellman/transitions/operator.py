@@ -8,8 +8,11 @@ import numpy as np
 from jaxtyping import Float
 
 from sdeprob._runtime.arrays import Array
+from sdeprob.accuracy.solution import ErrorSource
 from sdeprob.errors import SolverError
 from sdeprob.laws.empirical import half_widths
+from sdeprob.laws.quantiles import QuantileFunction
+from sdeprob.laws.returns import Diagnostics
 from sdeprob.pde.transitions import Transitions, simulate_transitions
 from sdeprob.problem.problem import FullProblem
 from sdeprob.solvers.bellman.transitions.bases import Basis
@@ -25,7 +28,7 @@ class TransitionPlan(NamedTuple):
     per_horizon: int = 4
 
 
-class Transitioning(NamedTuple):
+class TransitionSetting(NamedTuple):
     """Where and when a solver simulates transitions."""
 
     problem: FullProblem
@@ -51,6 +54,21 @@ class Transitioning(NamedTuple):
         transitions = parts[0] if len(parts) == 1 else Transitions.joined(parts)
         is_last = index == len(self.times) - 2 and not self.is_stationary
         return transitions.as_last(self.pays_terminal) if is_last else transitions
+
+
+class TransitionSolution(NamedTuple):
+    """The outcome of one solve through transitions.
+
+    Attributes:
+        laws: Returns the laws at some states, and at one of the setting's times, by its index.
+        errors: Those that no coarser level would show. Reading laws may add to them.
+        particles: The number of cells of equal mass in each law, if it is made of particles.
+    """
+
+    laws: Callable[[np.ndarray, int], QuantileFunction]
+    errors: dict[ErrorSource, float]
+    diagnostics: Diagnostics
+    particles: int | None = None
 
 
 class TransitionOperator:

@@ -22,7 +22,7 @@ _MOST_PULL = 100  # of one target on the fit, over that of a typical one
 _BELOW = 7.0  # how far the log chance is followed below that at the start
 
 
-class Transitions(NamedTuple):
+class StageRecords(NamedTuple):
     """One stage of one replica, with an entry for each path."""
 
     parent: np.ndarray  # its place in the stage before
@@ -56,7 +56,7 @@ class Importance(NamedTuple):
         return self.floor / 4 * (2 - self.network(inputs)[..., 0])
 
 
-def learned(replicas: Sequence[Sequence[Transitions]], level: float, chance: float, leading: int) -> Importance:
+def learned(replicas: Sequence[Sequence[StageRecords]], level: float, chance: float, leading: int) -> Importance:
     """For the event that the outcome is above `level`, which has about this chance. So many features lead to it."""
     rng = np.random.default_rng(0)
     stages = [stage for replica in replicas for stage in replica]

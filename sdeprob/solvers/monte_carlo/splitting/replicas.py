@@ -9,11 +9,11 @@ from sdeprob.errors import SolverError
 from sdeprob.simulation.engine import Simulation
 from sdeprob.simulation.noise import NoiseSource
 from sdeprob.simulation.scheme import Scheme
-from sdeprob.solvers.monte_carlo.splitting.importance import Transitions
-from sdeprob.solvers.monte_carlo.splitting.stages import Guide, advanced, started
+from sdeprob.solvers.monte_carlo.splitting.importance import StageRecords
+from sdeprob.solvers.monte_carlo.splitting.stages import Steering, advanced, started
 
 
-class Course(NamedTuple):
+class StagePlan(NamedTuple):
     """What all the replicas of a run share."""
 
     simulation: Simulation
@@ -33,13 +33,13 @@ class Replica(NamedTuple):
     weights: list[np.ndarray]
     so_far: np.ndarray  # after each stage: the chance of the event, if paths were cut there
     unfinished: float
-    transitions: list[Transitions]
+    transitions: list[StageRecords]
 
 
-def replica(course: Course, guide: Guide, number: int, *, records: bool = False) -> Replica:
+def replica(course: StagePlan, guide: Steering, number: int, *, records: bool = False) -> Replica:
     key = np.random.SeedSequence([*course.simulation.noise.key, number]).generate_state(2)
     simulation = course.simulation._replace(noise=NoiseSource(key))
-    population = started(simulation, guide.aim, course.start, course.paths, course.levels)
+    population = started(simulation, guide.event, course.start, course.paths, course.levels)
     ended = []
     so_far = np.zeros(len(course.stops))
     transitions = []
@@ -58,7 +58,7 @@ def replica(course: Course, guide: Guide, number: int, *, records: bool = False)
                 "Paths on their way to the rare event became NaN. If a component cannot go below 0, declare it in "
                 "nonnegative. Otherwise check where the coefficients are defined, or raise steps."
             )
-        is_met = outcome[0] > guide.aim.level
+        is_met = outcome[0] > guide.event.level
         so_far[stage:] = counted + weights[0] @ is_met
         counted += weights[0] @ (is_met & is_over[0])
         is_kept = is_over & (weights > 0) & np.isfinite(outcome)
@@ -68,7 +68,7 @@ def replica(course: Course, guide: Guide, number: int, *, records: bool = False)
                 ratio = after[0] - before[0]
                 result = np.where(is_over[0], outcome[0], np.nan)
             seen = np.asarray(earlier.features)[0][:, parent], np.asarray(population.features)[0]
-            transitions.append(Transitions(parent, seen[0], ratio, seen[1], result))
+            transitions.append(StageRecords(parent, seen[0], ratio, seen[1], result))
         if not (weights * ~is_over).any():
             break
     outcomes, masses = (

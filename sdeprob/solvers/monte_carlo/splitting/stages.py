@@ -25,7 +25,7 @@ from sdeprob.simulation.scheme import Scheme
 from sdeprob.simulation.state import Origin, PathState
 from sdeprob.simulation.tilting import JumpTilt, Tilt, bin_edges, outcome_at
 from sdeprob.solvers.monte_carlo.saved import observe
-from sdeprob.solvers.monte_carlo.splitting.aim import Aim, ends_at_once, features, leading
+from sdeprob.solvers.monte_carlo.splitting.event import RareEvent, ends_at_once, features, leading
 from sdeprob.solvers.monte_carlo.splitting.importance import Importance
 
 _BINS = 24  # of a feature's range
@@ -36,8 +36,8 @@ _MOST_ADDED = 2.0
 _EXPLORING = 0.5
 
 
-class Guide(NamedTuple):
-    aim: Aim
+class Steering(NamedTuple):
+    event: RareEvent
     importance: Importance
     exploring: Array  # the share of the copies
     least: Array  # chance that is worth exploring
@@ -51,22 +51,22 @@ class Population(NamedTuple):
     outcome: Array  # if it ended now
 
 
-def started(simulation: Simulation, aim: Aim, start: np.ndarray, paths: int, levels: int) -> Population:
+def started(simulation: Simulation, event: RareEvent, start: np.ndarray, paths: int, levels: int) -> Population:
     problem, *rest = simulation
-    found = map_paths(PathMap(_started_path, problem, (rest, aim), start[:, None], paths))
+    found = map_paths(PathMap(_started_path, problem, (rest, event), start[:, None], paths))
     found = found._replace(state=found.state._replace(log_weight=found.state.log_weight - np.log(paths)))
     return jax.tree.map(lambda array: np.stack([array] * levels), found)
 
 
 def _started_path(problem: FullProblem, shared: Any, start: Array, number: Array, loops: Loops) -> Population:
-    rest, aim = shared
+    rest, event = shared
     simulation = Simulation(problem, *rest)
     state = start_path(simulation, simulation.noise.origin(problem, start, number, loops))
-    return Population(state, *_measured(problem, aim, 0.0, state))
+    return Population(state, *_measured(problem, event, 0.0, state))
 
 
 def advanced(
-    simulation: Simulation, guide: Guide, population: Population, stage: int, pairs: tuple[int, int], scheme: Scheme
+    simulation: Simulation, guide: Steering, population: Population, stage: int, pairs: tuple[int, int], scheme: Scheme
 ) -> tuple[Population, tuple[np.ndarray, np.ndarray, np.ndarray]]:
     """Takes the population from one count of pairs to another.
 
@@ -92,7 +92,7 @@ def advanced(
 
 @partial(jit_on_one_core, static_argnums=5)
 def _resampled(
-    guide: Guide, features: Array, log_weight: Array, ending: Array, offset: Array, leading_count: int
+    guide: Steering, features: Array, log_weight: Array, ending: Array, offset: Array, leading_count: int
 ) -> tuple[Array, Array, Array]:
     """Resamples systematically. Returns each copy's parent, its log weights, and how much of it the guide chose."""
     count = features.shape[-1]
@@ -130,7 +130,7 @@ class _Stage(NamedTuple):
         levels = len(states.ending)
 
         def measure(problem: FullProblem, state: PathState) -> tuple[Array, Array]:
-            return _measured(problem, guide.aim, stop / grid.pairs, state)
+            return _measured(problem, guide.event, stop / grid.pairs, state)
 
         def renewed(state: PathState, origin: Origin) -> tuple[Any, ...]:
             return tuple(event.renewed(memory, origin) for event, memory in zip(events, state.memory, strict=True))
@@ -145,14 +145,14 @@ class _Stage(NamedTuple):
         return jax.lax.map(moved, (states, np.arange(levels, dtype=np.int32)))
 
 
-def _measured(problem: FullProblem, aim: Aim, share: Array, state: PathState) -> tuple[Array, Array]:
+def _measured(problem: FullProblem, event: RareEvent, share: Array, state: PathState) -> tuple[Array, Array]:
     problem = problem.given(state.origin.params)
     value = observe(problem, state).value
-    outcome = jnp.where(jnp.isnan(value), jnp.nan, aim.outcome(problem, value, state.ending, state.elapsed))
-    return jnp.append(share, features(problem, aim, state)), outcome
+    outcome = jnp.where(jnp.isnan(value), jnp.nan, event.outcome(problem, value, state.ending, state.elapsed))
+    return jnp.append(share, features(problem, event, state)), outcome
 
 
-def _spread(leading_count: int, guide: Guide, measured: Array, weights: Array) -> Array:
+def _spread(leading_count: int, guide: Steering, measured: Array, weights: Array) -> Array:
     """Shares that are equal for each occupied bin of each feature. Half go to the features that lead to the event."""
     is_leading = np.arange(len(measured))[:, None] < leading_count
     is_going = weights > 0
@@ -171,13 +171,15 @@ def _spread(leading_count: int, guide: Guide, measured: Array, weights: Array) -
     return _normalised(sum(half / jnp.maximum(half.sum(), 1) for half in halves))
 
 
-def _tilt(problem: FullProblem, guide: Guide, share: Array, length: Array, state: PathState, strength: Array) -> Tilt:
+def _tilt(
+    problem: FullProblem, guide: Steering, share: Array, length: Array, state: PathState, strength: Array
+) -> Tilt:
     """That of Doob's h-transform, held for a stage. Copies that explore get little of it, and some far jumps."""
     problem = problem.given(state.origin.params)
     point = problem.confined(state.point(problem))
 
     def log_chance(state: PathState) -> Array:
-        return guide.importance.log_chance(jnp.append(share, features(problem, guide.aim, state)))
+        return guide.importance.log_chance(jnp.append(share, features(problem, guide.event, state)))
 
     brownian = jnp.zeros(0)
     here = log_chance(state)
@@ -190,7 +192,7 @@ def _tilt(problem: FullProblem, guide: Guide, share: Array, length: Array, state
         def landing(level: Array) -> Array:
             size, reward = outcome_at(jump, point, level, *[jnp.stack(state.origin.key_data)] * 2)
             landed = state.paid(reward)._replace(x=state.x + size)
-            ends, is_met = ends_at_once(problem, guide.aim, landed)
+            ends, is_met = ends_at_once(problem, guide.event, landed)
             return jnp.where(ends, jnp.where(is_met, 0, guide.importance.floor), log_chance(landed))
 
         edges = bin_edges(jump)

@@ -23,12 +23,12 @@ _COMPARED = 2**12  # paths in both precisions, over all starts
 _LEAST_GAIN = 4  # times as many must follow them
 
 
-class Bulk(NamedTuple):
+class ReturnSampler(NamedTuple):
     simulation: Simulation
     scheme: Scheme
     is_lean: bool = False  # whether it has compiled code of its own, which computes nothing else
     rounding: np.ndarray | None = None  # for each start: the error of float32, if that is its precision
-    in_float64: "Bulk | None" = None  # where float32 was not asked for: what takes over if it overflows
+    in_float64: "ReturnSampler | None" = None  # where float32 was not asked for: what takes over if it overflows
 
     @classmethod
     def chosen(
@@ -40,7 +40,7 @@ class Bulk(NamedTuple):
         paths: int,
         seconds: float,
         precision: str | None,
-    ) -> "Bulk":
+    ) -> "ReturnSampler":
         """For so many more paths from each start, which take about so many seconds in float64.
 
         `known` are the returns of the first paths, in float64. Some are simulated again to measure the rounding.
@@ -92,13 +92,13 @@ class Bulk(NamedTuple):
         )
         return run(_return) if self.is_lean else run(observe, lambda saved: saved.last.value)
 
-    def _lean(self) -> "Bulk":
+    def _lean(self) -> "ReturnSampler":
         simulation = self.simulation
         noise = self.simulation.noise
         noise = noise._replace(bridge=noise.bridge and noise.bridge.trimmed(), stress=None)
-        return Bulk(simulation._replace(noise=noise, save_pairs=simulation.save_pairs[-1:]), self.scheme, True)
+        return ReturnSampler(simulation._replace(noise=noise, save_pairs=simulation.save_pairs[-1:]), self.scheme, True)
 
-    def _in(self, problem: FullProblem) -> "Bulk":
+    def _in(self, problem: FullProblem) -> "ReturnSampler":
         grid = self.simulation.grid
         if (table := grid.breakpoints) is not None:  # a coefficient must still be read on its own side of a switch
             side_offset = np.maximum(table.side_offset, 8 * np.finfo(np.float32).eps * abs(table.times).max())

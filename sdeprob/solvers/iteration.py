@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from sdeprob._runtime.arrays import Array
+from sdeprob.accuracy.error_rules import geometric_tail
 
 _MOST_LIFETIMES = 100
 
@@ -35,9 +36,9 @@ def fixed_point(
         before = values
         values = backup(values)
         change = distance(values, before)
-        contraction = np.clip(change / (last or math.inf), math.exp(-lifetimes), _SLOWEST)
+        contraction = np.maximum(change / (last or math.inf), math.exp(-lifetimes))
         last = change
-        remaining = float(change * contraction / (1 - contraction))
+        remaining = float(change * geometric_tail(contraction, 1.0, _SLOWEST))
         if not remaining >= accuracy and elapsed >= least:
             break
     return values, remaining

@@ -1,31 +1,35 @@
 """The mean remaining return at many states and times: from a grid, or from nested paths."""
 
-import dataclasses
 import math
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Mapping
+from typing import NamedTuple
 
 import numpy as np
 
+from sdeprob.accuracy.growth import grown_sizes
+from sdeprob.accuracy.sizes import Sizes, resized
 from sdeprob.accuracy.solution import Errors, ErrorSource, Task
+from sdeprob.accuracy.solver import Solver
 from sdeprob.errors import SolverError
 from sdeprob.laws.empirical import paired_distance
 from sdeprob.simulation.costs import step_seconds
 from sdeprob.simulation.runs import simulate_levels
+from sdeprob.simulation.scheme import Platen
 from sdeprob.solvers.grid_solution import REGION
-from sdeprob.solvers.hjb import HJB
-from sdeprob.solvers.hjb.mean import NODES, STEPS, MeanEstimator, MeanTable, extrapolated
+from sdeprob.solvers.hjb.mean import MeanEstimator, MeanTable, extrapolated
 from sdeprob.solvers.monte_carlo import MonteCarlo
 from sdeprob.solvers.monte_carlo.errors import HORIZON_CUT, TIME_STEP
-from sdeprob.solvers.monte_carlo.planning import Sizes, timeline_of
+from sdeprob.solvers.monte_carlo.planning import timeline_of
 from sdeprob.solvers.monte_carlo.restarts import restarted
 from sdeprob.solvers.monte_carlo.saved import observe
-from sdeprob.solvers.monte_carlo.sizing import even, span_of
+from sdeprob.solvers.monte_carlo.sizing import span_of
 
-NESTED_PATHS = ErrorSource("nested paths")
-NESTED_STEPS = ErrorSource("nested steps")
+NESTED_PATHS = ErrorSource("nested paths", "paths")
+NESTED_STEPS = ErrorSource("nested steps", "steps")
 _STUDIED = 2048  # states, at which the biases are estimated
 _MOST_HELD = 2**21  # nested paths
 _FIRST_NESTED = 32
+_BLUR_ORDER = 1.25  # at which the blur of a law falls with the nested paths
 
 
 class Values(NamedTuple):
@@ -35,40 +39,27 @@ class Values(NamedTuple):
     errors: Errors
 
 
-class Valuer(Protocol):
-    def first(self) -> Any:
-        """A solver with its sizes."""
-
-    def seconds(self, solver: Any, paths: int) -> float:
-        """For so many states at each time."""
-
-    def at(self, solver: Any, t: float, states: np.ndarray, is_alive: np.ndarray) -> Values:
-        """The arguments have the axes `[level, path]`: the fine paths, and the coarse ones."""
-
-    def finer(self, solver: Any, excess: dict[ErrorSource, float], damping: float) -> Any:
-        """For errors that are so many times their share of the tolerance."""
-
-
 class FromAGrid:
     def __init__(self, estimator: MeanEstimator, times: np.ndarray):
+        self.first = estimator.first(math.inf)
         self._estimator = estimator
         self._times = times
-        self._solved = dict[HJB, tuple[list[MeanTable], Errors]]()
+        self._solved = dict[Sizes, tuple[list[MeanTable], Errors]]()
 
-    def first(self) -> HJB:
-        return self._estimator.first(math.inf)
+    def solver_at(self, sizes: Sizes) -> Solver:
+        return self._estimator.solver_at(sizes)
 
-    def seconds(self, solver: HJB, paths: int) -> float:
+    def seconds(self, sizes: Sizes, paths: int) -> float:
         reading = 4e-6 * self._estimator.task.problem.dimension * paths * len(self._times)
-        return reading + (solver not in self._solved) * self._estimator.seconds_of_means(solver)
+        return reading + (sizes not in self._solved) * self._estimator.seconds_of_means(sizes)
 
-    def at(self, solver: HJB, t: float, states: np.ndarray, is_alive: np.ndarray) -> Values:
-        if solver not in self._solved:
-            grids, shared = self._estimator.grids(solver)
+    def at(self, sizes: Sizes, t: float, states: np.ndarray, is_alive: np.ndarray) -> Values:
+        if sizes not in self._solved:
+            grids, shared = self._estimator.grids(sizes)
             for source in shared.keys() - {REGION}:
                 raise SolverError(source.advice)
-            self._solved = {solver: ([MeanTable.on(self._estimator.task.problem, grid) for grid in grids], shared)}
-        tables, shared = self._solved[solver]
+            self._solved = {sizes: ([MeanTable.on(self._estimator.task.problem, grid) for grid in grids], shared)}
+        tables, shared = self._solved[sizes]
 
         def read(table: MeanTable, level: int, count: int | None = None) -> np.ndarray:
             values = np.zeros(len(is_alive[level, :count]))
@@ -83,34 +74,32 @@ class FromAGrid:
         errors = {source: error.mean() for source, error in errors.items()} | shared
         return Values(fine, errors | {TIME_STEP: paired_distance(fine[:studied], read(tables[0], 1, studied))})
 
-    def finer(self, solver: HJB, excess: dict[ErrorSource, float], damping: float) -> HJB:
-        return self._estimator.with_less_error(
-            solver, {source: excess.get(source, 0) for source in (NODES, STEPS)}, damping
-        )
+    def grown(self, sizes: Sizes, excess: Mapping[str, float], damping: float) -> Sizes:
+        return self._estimator.grown(sizes, excess, damping)
 
 
 class FromNestedPaths:
     """Each state has noise of its own, which only blurs the law. Half as many paths show by how much."""
 
-    def __init__(self, task: Task, solver: MonteCarlo, times: np.ndarray):
+    def __init__(self, task: Task, pilot: Sizes, times: np.ndarray):
         self._task = task
-        self._first = solver
+        self.first = pilot.replace(paths=_FIRST_NESTED if task.problem.is_random else 2)
         self._times = times
 
-    def first(self) -> MonteCarlo:
-        return dataclasses.replace(self._first, paths=_FIRST_NESTED if self._task.problem.is_random else 2)
+    def solver_at(self, sizes: Sizes) -> Solver:
+        return resized(MonteCarlo(), sizes)
 
-    def seconds(self, solver: MonteCarlo, paths: int) -> float:
+    def seconds(self, sizes: Sizes, paths: int) -> float:
         problem = self._task.problem
-        pieces = timeline_of(self._task, solver.until).pieces
-        steps = sum(max(self._steps(solver, t), 2 * pieces * self._share(t)) for t in self._times)
-        each = 0.7 * steps * step_seconds(problem, solver._scheme, 0.1 * bool(problem.jumps)) + 1e-7 * len(self._times)
-        return (paths + 1.5 * _STUDIED) * (solver.paths or 0) * each
+        pieces = timeline_of(self._task, sizes.until).pieces
+        steps = sum(max(self._steps(sizes, t), 2 * pieces * self._share(t)) for t in self._times)
+        each = 0.7 * steps * step_seconds(problem, Platen(), 0.1 * bool(problem.jumps)) + 1e-7 * len(self._times)
+        return (paths + 1.5 * _STUDIED) * sizes.paths * each
 
-    def at(self, solver: MonteCarlo, t: float, states: np.ndarray, is_alive: np.ndarray) -> Values:
-        sizes = Sizes.of(solver)._replace(steps=self._steps(solver, t))
-        inner = solver.paths or 0
-        simulation = restarted(self._task, t, sizes, int(np.searchsorted(self._times, t)))
+    def at(self, sizes: Sizes, t: float, states: np.ndarray, is_alive: np.ndarray) -> Values:
+        from_here = sizes.replace(steps=self._steps(sizes, t))
+        inner = sizes.paths
+        simulation = restarted(self._task, t, from_here, int(np.searchsorted(self._times, t)))
 
         def means(level: int, first: int, last: int | None, has_coarse: bool) -> np.ndarray:
             """`[save, level, half, state]`"""
@@ -123,7 +112,7 @@ class FromNestedPaths:
                     simulation,
                     own,
                     paths,
-                    solver._scheme,
+                    Platen(),
                     observe,
                     lambda saved: saved.value,
                     levels=1 + has_coarse,
@@ -152,22 +141,19 @@ class FromNestedPaths:
         blur = abs(np.sort(halves) - np.sort(fine)).mean()
         return Values(fine, errors | {NESTED_PATHS: min(1.5 * blur, abs(halves[0] - halves[1]).mean() / 2)})
 
-    def finer(self, solver: MonteCarlo, excess: dict[ErrorSource, float], damping: float) -> MonteCarlo:
-        paths, steps, until, _ = Sizes.of(solver)
-        if excess.get(HORIZON_CUT, 0) > 1:
-            until = float(f"{1.5 * until:.3g}")
-            steps = 1.3 * steps
-        if excess[NESTED_STEPS] > 1:
-            steps *= np.clip(1.2 * excess[NESTED_STEPS] ** 0.5, 1.5, 4) ** damping
-        if excess[NESTED_PATHS] > 1:
-            paths *= 2 ** math.ceil(damping * math.log2(min(excess[NESTED_PATHS] ** 0.8, 16)))
-        return dataclasses.replace(solver, paths=paths, steps=even(steps), until=until)
+    def grown(self, sizes: Sizes, excess: Mapping[str, float], damping: float) -> Sizes:
+        return grown_sizes(sizes, excess, damping, path_order=_BLUR_ORDER)
 
     def _share(self, t: float) -> float:
         problem = self._task.problem
         return 1.0 if problem.horizon is None else (problem.horizon - t) / (span_of(problem, None) or 1)
 
-    def _steps(self, solver: MonteCarlo, t: float) -> int:
+    def _steps(self, sizes: Sizes, t: float) -> int:
         """A multiple of 16, so that every time has a Sobol bridge of one of few sizes."""
-        steps = solver.steps or 0
+        steps = sizes.steps
         return min(16 * max(math.ceil(steps * self._share(t) / 16), 1), steps)
+
+
+# Both have `first` sizes, `seconds`, `grown` sizes, and the values `at` some states. Those states have the axes
+# `[level, path]`, where the levels are the fine paths and the coarse ones.
+RemainingReturn = FromAGrid | FromNestedPaths

@@ -14,7 +14,7 @@ from sdeprob.solvers.monte_carlo.saved import observe
 MOST_COMPONENTS = 64  # that are measured one by one
 
 
-class Aim(NamedTuple):
+class RareEvent(NamedTuple):
     """The event that a path's outcome is above `level`. The outcome is its return, or the time of some endings."""
 
     sign: Array  # of the return
@@ -33,19 +33,19 @@ def leading(problem: FullProblem) -> int:
     return 2 + len(problem.absorbers)
 
 
-def features(problem: FullProblem, aim: Aim, state: PathState) -> Array:
+def features(problem: FullProblem, event: RareEvent, state: PathState) -> Array:
     """The return if the path ended now, its rate, the excess at each absorber, the discount, and the state."""
     seen = observe(problem, state)
     point = state.point(problem)
-    paying = aim.sign * jnp.stack([seen.value, problem.reward(problem.confined(point))]) * (aim.endings is None)
-    towards = 1.0 if aim.endings is None else jnp.where(aim.endings[-1], -1.0, 1.0)
+    paying = event.sign * jnp.stack([seen.value, problem.reward(problem.confined(point))]) * (event.endings is None)
+    towards = 1.0 if event.endings is None else jnp.where(event.endings[-1], -1.0, 1.0)
     drawn = [jnp.ravel(value) for _, value in sorted(state.origin.params.items())]
     rest = jnp.hstack([point.flat, *drawn])[:MOST_COMPONENTS]
     found = jnp.hstack([paying, towards * seen.excess, point.discount, rest])
     return jnp.where(jnp.isfinite(found), found, 0)
 
 
-def ends_at_once(problem: FullProblem, aim: Aim, state: PathState) -> tuple[Array, Array]:
+def ends_at_once(problem: FullProblem, event: RareEvent, state: PathState) -> tuple[Array, Array]:
     """Whether a path that lands here is absorbed, and if so whether that is the event."""
     point: Point = problem.floored(state.point(problem))
     ending = jnp.int32(ALIVE)
@@ -56,4 +56,4 @@ def ends_at_once(problem: FullProblem, aim: Aim, state: PathState) -> tuple[Arra
             is_beyond = absorber.excess(point) > 0
             ending = jnp.where(is_beyond, np.int32(which), ending)
             value = jnp.where(is_beyond, paid, value)
-    return ending >= 0, aim.outcome(problem, value, ending, state.elapsed) > aim.level
+    return ending >= 0, event.outcome(problem, value, ending, state.elapsed) > event.level
