@@ -1,22 +1,31 @@
-"""Laws as tables, in text and in HTML."""
+"""Laws as tables: in pandas, in text and in HTML."""
 
 import html
 import math
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
 
+from sdeprob._runtime.arrays import Array
 from sdeprob.laws.estimate import Estimate
 from sdeprob.laws.statistics import SUMMARY
 
 if TYPE_CHECKING:
     import pandas as pd
 
-_MOST_ROWS = 10
+_MOST_ROWS = 10  # the laws of a batch that are printed
+
+# These are numbers of significant digits.
+_DIGITS_OF_BAR = 2  # a value is shown down to the place of this digit of its error bar
+_FEWEST_DIGITS = 2
+_MOST_DIGITS = 12
+_DIGITS_WITH_UNKNOWN_BAR = 4
+_DIGITS_WITHOUT_BAR = 9  # where the bar is 0 or infinite, and so sets no place to round to
 
 
-def statistics(estimate: Estimate) -> dict[str, tuple[np.ndarray, np.ndarray]]:
-    """The value and the error bar of each summary statistic."""
+def statistics(estimate: Estimate) -> dict[str, tuple[Array, Array]]:
+    """Returns the value and the error bar of each summary statistic, by its label. Both have the batch's shape."""
     law = estimate.law
     return {
         name: (statistic._of(law), statistic._error_bar(law, estimate.bias, estimate.sample))
@@ -25,38 +34,53 @@ def statistics(estimate: Estimate) -> dict[str, tuple[np.ndarray, np.ndarray]]:
 
 
 def summary(estimate: Estimate) -> "pd.DataFrame":
+    """Returns the table of `Returns.summary`, which has a row for each start and statistic."""
     import pandas as pd
 
-    table = np.moveaxis(np.array(list(statistics(estimate).values())), (0, 1), (-2, -1)).reshape(-1, 2)
+    by_statistic = np.array(list(statistics(estimate).values()))  # the axes are (statistic, value or bar, *batch)
+    rows = np.moveaxis(by_statistic, (0, 1), (-2, -1)).reshape(-1, 2)
     index = pd.Index(list(SUMMARY), name="statistic")
     if estimate.shape:
         index = pd.MultiIndex.from_product([estimate.start_labels(), index], names=["start", "statistic"])
-    return pd.DataFrame(table, index, ["value", "error"])
+    return pd.DataFrame(rows, index, ["value", "error"])
 
 
 def as_text(estimate: Estimate, solver: str) -> str:
-    return "\n".join([_title(estimate), *("  " + line for line in aligned(_rows(estimate))), *_notes(estimate, solver)])
+    """Returns the printed form of a result: a title, a table and notes. `solver` is the solver's `repr`."""
+    table = ["  " + line for line in aligned(_rows(estimate))]
+    return "\n".join([_title(estimate), *table, *_notes(estimate, solver)])
 
 
 def as_html(estimate: Estimate, solver: str) -> str:
-    rows = ("".join(f"<td>{html.escape(cell)}</td>" for cell in row) for row in _rows(estimate))
-    table = "".join(f"<tr>{row}</tr>" for row in rows)
+    """Returns what `as_text` does, as HTML for a notebook."""
+    table = ""
+    for row in _rows(estimate):
+        cells = "".join(f"<td>{html.escape(cell)}</td>" for cell in row)
+        table += f"<tr>{cells}</tr>"
     notes = "<br>".join(map(html.escape, _notes(estimate, solver)))
     return f"<div><b>{html.escape(_title(estimate))}</b><table>{table}</table><small>{notes}</small></div>"
 
 
-def aligned(rows: list[list[str]]) -> list[str]:
-    """Lines with the first column set left and the others right."""
+def aligned(rows: Sequence[Sequence[str]]) -> list[str]:
+    """Returns a line of text for each row, with the first column aligned left and the others right."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return ["  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]).rstrip() for row in rows]
+    lines = []
+    for row in rows:
+        label = row[0].ljust(widths[0])
+        cells = [cell.rjust(width) for cell, width in zip(row[1:], widths[1:], strict=True)]
+        lines.append("  ".join([label, *cells]).rstrip())
+    return lines
 
 
-def rounded(value: float, bar: float) -> str:
-    """The value, with the digits that its error bar supports."""
-    if not (0 < bar < math.inf and value):
-        return f"{value:.{4 if math.isnan(bar) else 9}g}"
-    digits = math.floor(math.log10(abs(value))) - math.floor(math.log10(bar)) + 2
-    return f"{value:#.{min(max(digits, 2), 12)}g}".rstrip(".")
+def rounded(value: float | Array, bar: float | Array) -> str:
+    """Returns one value as text, with the digits that its error bar supports."""
+    if math.isnan(bar):
+        return f"{value:.{_DIGITS_WITH_UNKNOWN_BAR}g}"
+    if value == 0 or not 0 < bar < math.inf:
+        return f"{value:.{_DIGITS_WITHOUT_BAR}g}"
+    digits_above_bar = math.floor(math.log10(math.fabs(value))) - math.floor(math.log10(bar))
+    digits = min(max(digits_above_bar + _DIGITS_OF_BAR, _FEWEST_DIGITS), _MOST_DIGITS)
+    return f"{value:#.{digits}g}".rstrip(".")  # `#` keeps trailing zeros, and may leave a bare decimal point
 
 
 def _title(estimate: Estimate) -> str:
@@ -64,32 +88,45 @@ def _title(estimate: Estimate) -> str:
 
 
 def _rows(estimate: Estimate) -> list[list[str]]:
-    if not estimate.shape:
-        entries = statistics(estimate).items()
-        return [[name, rounded(float(value), float(bar)), f"± {bar:.2g}"] for name, (value, bar) in entries]
+    """Returns the cells of the printed table. For one law, a row has a statistic's name, value and error bar."""
+    if estimate.shape:
+        return _batch_rows(estimate)
+    return [[name, rounded(value, bar), f"± {bar:.2g}"] for name, (value, bar) in statistics(estimate).items()]
+
+
+def _batch_rows(estimate: Estimate) -> list[list[str]]:
+    """Returns a header, a row of statistics for each of the first few starts, and a count of any that are left out."""
     size = math.prod(estimate.shape)
     shown = estimate.reshape((size,)).select(slice(_MOST_ROWS))
     columns = statistics(shown)
-    rows = [["start", *columns, "error"]] + [
-        [
-            label,
-            *(rounded(value[row], bar[row]) for value, bar in columns.values()),
-            f"{shown.reported_error[row]:.2g}",
-        ]
-        for row, label in enumerate(shown.start_labels())
-    ]
-    return rows + [[f"and {size - _MOST_ROWS} more"] + [""] * (len(columns) + 1)] * (size > _MOST_ROWS)
+    header = ["start", *columns, "error"]
+    rows = [header]
+    for index, label in enumerate(shown.start_labels()):
+        cells = [rounded(values[index], bars[index]) for values, bars in columns.values()]
+        rows.append([label, *cells, f"{shown.reported_error[index]:.2g}"])
+    if size > _MOST_ROWS:
+        blanks = [""] * (len(header) - 1)
+        rows.append([f"and {size - _MOST_ROWS} more", *blanks])
+    return rows
 
 
 def _notes(estimate: Estimate, solver: str) -> list[str]:
-    verdict = "converged" if estimate.converged.all() else "NOT converged"
-    bound = "at most " if estimate.shape else ""
-    target = f" in {estimate.target}" if estimate.target else ""
-    unit = " of the spread" * (estimate.error_unit is None)
-    notes = [f"error   {bound}{estimate.reported_error.max():.2g}{unit}{target}, {verdict}"]
-    notes += [f"solver  {solver}"] * (solver != repr(None))
-    if np.isnan(estimate.error).all():
-        notes[0] = "error   not estimated"
+    """Returns the lines below the table: the parameters' share of the variance, the error, and the solver."""
+    notes = []
     if estimate.by_draw is not None and not estimate.shape:
-        notes.insert(0, f"params  {estimate.by_draw.share:.1%} of the variance")
+        notes.append(f"params  {estimate.by_draw.share:.1%} of the variance")
+    notes.append(f"error   {_error_note(estimate)}")
+    if solver != repr(None):
+        notes.append(f"solver  {solver}")
     return notes
+
+
+def _error_note(estimate: Estimate) -> str:
+    """Returns a text such as "at most 0.004 of the spread in Mean(), converged"."""
+    if np.isnan(estimate.error).all():
+        return "not estimated"
+    bound = "at most " if estimate.shape else ""
+    unit = " of the spread" if estimate.error_unit is None else ""
+    target = f" in {estimate.target}" if estimate.target else ""
+    verdict = "converged" if estimate.converged.all() else "NOT converged"
+    return f"{bound}{estimate.reported_error.max():.2g}{unit}{target}, {verdict}"

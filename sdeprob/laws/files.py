@@ -1,4 +1,8 @@
-"""The netCDF file format, which docs/results.md describes."""
+"""Saving and loading: the netCDF format that docs/results.md describes, and the safe replacement of a file.
+
+A file holds named arrays, a JSON header for everything else, and a checksum of both. It is written as a draft and then
+renamed, so a save neither destroys nor exposes the file that it replaces.
+"""
 
 import contextlib
 import hashlib
@@ -9,76 +13,105 @@ import stat
 import uuid
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from sdeprob._runtime.arrays import Array
+from sdeprob._runtime.method import Method
 from sdeprob.laws.estimate import ByDraw, Estimate, Parts
-from sdeprob.laws.quantiles import QuantileFunction
+from sdeprob.laws.quantiles import Numbers, QuantileFunction
 from sdeprob.laws.statistics import Sample
 
 FORMAT_VERSION = 2
-DIAGNOSTICS = "diagnostics_"
+DIAGNOSTICS = "diagnostics_"  # the prefix of the arrays that belong to a solver's diagnostics
+_CHECKSUM_CHUNK = 2**22  # numbers that are converted to float64 at a time, which bounds the memory of the copy
+_WRITE_BITS = stat.S_IWUSR | stat.S_IWGRP | stat.S_IWOTH
 
-Variables = Mapping[str, tuple[list[str], np.ndarray]]
+Variable: TypeAlias = tuple[list[str], Array]  # the names of an array's dimensions, and the array
+Variables: TypeAlias = Mapping[str, Variable]
 
 
 class Contents(NamedTuple):
+    """What a file holds: its parsed JSON header, and its arrays by name."""
+
     header: dict[str, Any]
     arrays: dict[str, np.ndarray]
 
 
-def law_arrays(law: QuantileFunction, batch: list[str]) -> dict[str, tuple[list[str], np.ndarray]]:
-    cells = [*batch, "cell"]
-    return {"edges": ([*batch, "edge"], law.edges), "low": (cells, law.low), "high": (cells, law.high)}
+def law_arrays(law: QuantileFunction, batch: list[str]) -> dict[str, Variable]:
+    """Returns the three variables that store a batch of laws, whose leading dimensions have the names `batch`."""
+    return {
+        "edges": ([*batch, "edge"], law.edges),
+        "low": ([*batch, "cell"], law.low),
+        "high": ([*batch, "cell"], law.high),
+    }
 
 
 def estimate_contents(estimate: Estimate) -> tuple[Variables, dict[str, Any]]:
-    """The variables, and what the header holds of the rest."""
-    batch = [f"start_{axis}" for axis in range(len(estimate.shape))]
-    sample = estimate.sample
-    by_draw = estimate.by_draw
-    arrays = {
-        "bias": (["source", "cell"], estimate.bias),
-        "error": ([], estimate.error),
-        "converged": ([], estimate.converged.astype(np.int8)),
-        "starts": (["component"], estimate.starts),
-        "unfinished": ([], estimate.unfinished),
-        "error_unit": ([], estimate.error_unit),
-        "draws": (["draw"], estimate.draws),
-        "particles": (["particle"], estimate.particles),
-        "replicates": (["replicate", "replicate_cell"], sample and sample.replicates),
-        "draw_cells": (["parameter_draw", "draw_cell"], by_draw and by_draw.cells),
-        "parameter_share": ([], by_draw and by_draw.share),
-    }
-    params = by_draw.params if by_draw else {}
-    for number, values in enumerate(params.values()):  # a user's name may not be one that netCDF allows
-        own = [f"parameter_{number}_{axis}" for axis in range(values.ndim - len(batch) - 1)]
-        arrays[f"parameter_{number}"] = (["parameter_draw", *own], values)
-    variables = {name: (batch + dims, array) for name, (dims, array) in arrays.items() if array is not None}
-    header: dict[str, Any] = {"count": estimate.draw_count, "target": estimate.target, "params": list(params)}
-    if parts := estimate.parts:
-        header["parts"] = []
-        variables["coarse_parts"] = ([*batch, "part", "coarse_draw"], parts.coarse)
-        for number, (name, one) in enumerate(zip(parts.names, parts.estimates, strict=True)):
-            own_variables, own_header = estimate_contents(one)
-            header["parts"].append({"name": name, **own_header})
-            variables |= with_own_dimensions({f"part_{number}_{key}": one for key, (_, one) in own_variables.items()})
-    return law_arrays(estimate.law, batch) | variables, header
+    """Returns the variables that store an estimate, and the header's entries for what is no array.
+
+    `estimate_from` is its inverse.
+    """
+    batch_dims = [f"start_{axis}" for axis in range(len(estimate.shape))]
+    variables = law_arrays(estimate.law, batch_dims)
+
+    def add(name: str, dims: list[str], array: Array | None) -> None:
+        """Stores an array, if there is one, whose dimensions after the batch's have these names."""
+        if array is not None:
+            variables[name] = (batch_dims + dims, array)
+
+    add("bias", ["source", "cell"], estimate.bias)
+    add("error", [], estimate.error)
+    add("converged", [], estimate.converged.astype(np.int8))
+    add("starts", ["component"], estimate.starts)
+    add("unfinished", [], estimate.unfinished)
+    add("error_unit", [], estimate.error_unit)
+    add("draws", ["draw"], estimate.draws)
+    add("particles", ["particle"], estimate.particles)
+    header: dict[str, Any] = {"count": estimate.draw_count, "target": estimate.target, "params": []}
+    if estimate.sample is not None:
+        add("replicates", ["replicate", "replicate_cell"], estimate.sample.replicates)
+
+    # Parameters and parts are stored by number, since a user's name may not be one that netCDF allows.
+    if estimate.by_draw is not None:
+        add("draw_cells", ["parameter_draw", "draw_cell"], estimate.by_draw.cells)
+        add("parameter_share", [], estimate.by_draw.share)
+        header["params"] = list(estimate.by_draw.params)
+        for number, values in enumerate(estimate.by_draw.params.values()):
+            parameter_dims = [f"parameter_{number}_{axis}" for axis in range(values.ndim - len(batch_dims) - 1)]
+            add(f"parameter_{number}", ["parameter_draw", *parameter_dims], values)
+    if estimate.parts is not None:
+        add("coarse_parts", ["part", "coarse_draw"], estimate.parts.coarse)
+        part_variables, header["parts"] = _parts_contents(estimate.parts)
+        variables.update(part_variables)
+    return variables, header
+
+
+def _parts_contents(parts: Parts) -> tuple[Variables, list[dict[str, Any]]]:
+    """Returns the variables of all the parts' estimates, with the prefix `part_K_`, and a header for each part."""
+    arrays: dict[str, Array] = {}
+    headers = []
+    for number, (name, estimate) in enumerate(zip(parts.names, parts.estimates, strict=True)):
+        variables, header = estimate_contents(estimate)
+        arrays |= {f"part_{number}_{key}": array for key, (_, array) in variables.items()}
+        headers.append({"name": name, **header})
+    return with_own_dimensions(arrays), headers
 
 
 def estimate_from(contents: Contents) -> Estimate:
+    """Returns the estimate that a file of any format holds."""
     header, arrays = contents
-    count = header.get("count") or ("draws" in arrays and arrays["draws"].shape[-1])
-    params = {name: arrays[f"parameter_{number}"] for number, name in enumerate(header.get("params", ()))}
-    was_cut = "until" in (header["solver"] or {}).get("arguments", {})  # format 1 does not say how many paths were
-    listed = header.get("parts", ())
-    shared = {"names": header["names"], "solver": None}
-    each = (Contents(shared | own, under(f"part_{number}_", arrays)) for number, own in enumerate(listed))
-    names = tuple(own["name"] for own in listed)
-    estimates = tuple(map(estimate_from, each))
+    draw_count = header.get("count")
+    if not draw_count and "draws" in arrays:
+        draw_count = arrays["draws"].shape[-1]
+
+    unfinished = arrays.get("unfinished")
+    solver = header["solver"] or {}
+    if unfinished is None and "until" in solver.get("arguments", {}):
+        unfinished = np.nan * arrays["error"]  # paths were cut, and format 1 does not say how many
+
     return Estimate(
-        parts=Parts(names, estimates, arrays["coarse_parts"]) if listed else None,
         law=QuantileFunction(arrays["edges"], arrays["low"], arrays["high"]),
         bias=arrays["bias"],
         error=arrays["error"],
@@ -87,22 +120,49 @@ def estimate_from(contents: Contents) -> Estimate:
         starts=arrays["starts"],
         names=tuple(header["names"]),
         particles=arrays.get("particles"),
-        sample=Sample(count, arrays.get("replicates")) if count else None,
-        by_draw=ByDraw(params, arrays["draw_cells"], arrays["parameter_share"]) if params else None,
+        sample=Sample(draw_count, arrays.get("replicates")) if draw_count else None,
+        by_draw=_by_draw_from(contents),
         target=header.get("target"),
-        unfinished=arrays.get("unfinished", np.nan * arrays["error"] if was_cut else None),
+        unfinished=unfinished,
         error_unit=arrays.get("error_unit"),
+        parts=_parts_from(contents),
     )
 
 
-def with_own_dimensions(arrays: Mapping[str, Any]) -> Variables:
-    return {
-        name: ([f"{name}_{axis}" for axis in range(np.ndim(array))], np.asarray(array))
-        for name, array in arrays.items()
-    }
+def _by_draw_from(contents: Contents) -> ByDraw | None:
+    """Returns the laws given each draw of the uncertain parameters, or `None` if the file has none."""
+    header, arrays = contents
+    if not header.get("params"):
+        return None
+    params: dict[str, Array] = {name: arrays[f"parameter_{number}"] for number, name in enumerate(header["params"])}
+    return ByDraw(params, arrays["draw_cells"], arrays["parameter_share"])
+
+
+def _parts_from(contents: Contents) -> Parts | None:
+    """Returns the parts of the return, or `None` if the file has none."""
+    header, arrays = contents
+    if not header.get("parts"):
+        return None
+    names = []
+    estimates = []
+    for number, part_header in enumerate(header["parts"]):
+        full_header = {"names": header["names"], "solver": None, **part_header}
+        names.append(part_header["name"])
+        estimates.append(estimate_from(Contents(full_header, under(f"part_{number}_", arrays))))
+    return Parts(tuple(names), tuple(estimates), arrays["coarse_parts"])
+
+
+def with_own_dimensions(arrays: Mapping[str, Numbers]) -> dict[str, Variable]:
+    """Returns the arrays as variables that share no dimension, so that their shapes need not agree."""
+    variables: dict[str, Variable] = {}
+    for name, values in arrays.items():
+        array = np.asarray(values)
+        variables[name] = ([f"{name}_{axis}" for axis in range(array.ndim)], array)
+    return variables
 
 
 def under(prefix: str, arrays: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """Returns the arrays whose names start with the prefix, by the rest of their names."""
     return {name.removeprefix(prefix): array for name, array in arrays.items() if name.startswith(prefix)}
 
 
@@ -111,17 +171,26 @@ def write(
     kind: str,
     variables: Variables,
     names: tuple[str, ...],
-    solver: Any,
+    solver: Method | None,
     diagnostics: Any = None,
     extra: Mapping[str, Any] = {},
 ) -> None:
+    """Writes a file. If that fails, an older file at the path stays whole.
+
+    Args:
+        kind: What `load` is to make of it: `"returns"`, `"field"` or `"agent"`.
+        names: The names of the flat state's components.
+        solver: The solver or the agent that made the result.
+        diagnostics: The solver's `Diagnostics`, if it has any.
+        extra: Further entries for the header, which JSON must be able to hold.
+    """
     import xarray as xr
 
     fields = {"kind": kind, "names": names, "solver": None if solver is None else solver._describe(), **extra}
     variables = dict(variables)
     if diagnostics is not None:
-        described, arrays = diagnostics._stored()
-        fields["diagnostics"] = {"kind": type(diagnostics).__name__, **described}
+        description, arrays = diagnostics._stored()
+        fields["diagnostics"] = {"kind": type(diagnostics).__name__, **description}
         variables |= with_own_dimensions({DIAGNOSTICS + name: array for name, array in arrays.items()})
     header = json.dumps(fields)
     checksum = _checksum(header, {name: array for name, (_, array) in variables.items()})
@@ -131,6 +200,7 @@ def write(
 
 
 def read(path: str | os.PathLike[str]) -> Contents:
+    """Returns a file's contents. It raises `ValueError` if the file is damaged, foreign, or of a newer format."""
     import xarray as xr
 
     with open(path, "rb") as stream:
@@ -152,30 +222,30 @@ def read(path: str | os.PathLike[str]) -> Contents:
     return Contents(json.loads(header), arrays)
 
 
-def _checksum(header: str, arrays: Mapping[str, np.ndarray]) -> str:
+def _checksum(header: str, arrays: Mapping[str, Array]) -> str:
+    """Returns the SHA-256 of the header, and of each array's name, shape and values as little-endian float64."""
     digest = hashlib.sha256(header.encode())
     for name in sorted(arrays):
-        digest.update(f"{name}{np.shape(arrays[name])}".encode())
-        for part in np.array_split(np.ravel(arrays[name]), np.size(arrays[name]) // 2**22 + 1):
-            digest.update(np.ascontiguousarray(part, "<f8").data)
+        array = np.asarray(arrays[name])
+        digest.update(f"{name}{array.shape}".encode())
+        for chunk in np.array_split(array.ravel(), array.size // _CHECKSUM_CHUNK + 1):
+            digest.update(np.ascontiguousarray(chunk, "<f8").data)
     return digest.hexdigest()
 
 
-# MERGED:
-# Writing a file without destroying or exposing the one that it replaces.
-
-
 def writable(path: str | os.PathLike[str]) -> Path:
-    """The file that a write would replace, or an error if it must not."""
+    """Returns the file that a save to this path would write, with links followed, or raises an error if it must not."""
     target = Path(path).resolve()
     if not target.parent.is_dir():
         raise FileNotFoundError(f"Cannot save to {path}: the folder {target.parent} does not exist.")
-    if target.exists() and not target.is_file():
-        kind = IsADirectoryError if target.is_dir() else OSError
-        raise kind(f"Cannot save to {path}, which is a folder or a device: give a file's name.")
-    # A rename needs no leave to write the file itself, and nor does root.
-    if target.exists() and not (os.access(target, os.W_OK) and target.stat().st_mode & 0o222):
-        raise PermissionError(f"Cannot save to {path}, which is read-only: give another path, or make it writable.")
+    if target.exists():
+        if not target.is_file():
+            error_type = IsADirectoryError if target.is_dir() else OSError
+            raise error_type(f"Cannot save to {path}, which is a folder or a device: give a file's name.")
+        # A rename would replace a read-only file, so this is checked here. The mode is read too, because `os.access`
+        # lets root write anything.
+        if not (os.access(target, os.W_OK) and target.stat().st_mode & _WRITE_BITS):
+            raise PermissionError(f"Cannot save to {path}, which is read-only: give another path, or make it writable.")
     if not os.access(target.parent, os.W_OK):
         raise PermissionError(f"Cannot save to {path}: the folder {target.parent} is read-only.")
     return target
@@ -183,27 +253,35 @@ def writable(path: str | os.PathLike[str]) -> Path:
 
 @contextlib.contextmanager
 def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
-    """A draft to write, which takes the file's place once it is whole. It has the file's permissions throughout."""
+    """Yields a draft to write, which takes the file's place if the block succeeds, and is deleted otherwise.
+
+    The draft has the permissions of the file that it replaces before anything is written to it.
+    """
     target = writable(path)
     draft = target.with_name(f".{uuid.uuid4().hex}{target.suffix}")
+    # A replacement is private until it has the old permissions. A new file gets the usual ones, less the umask.
     draft.touch(0o600 if target.exists() else 0o666, exist_ok=False)
     try:
         if target.exists():
             _copy_permissions(target, draft)
         yield draft
         with open(draft, "rb+") as written:
-            os.fsync(written.fileno())
+            os.fsync(written.fileno())  # the contents must be on the disk before the rename is
         draft.replace(target)
     finally:
         draft.unlink(missing_ok=True)
 
 
 def _copy_permissions(source: Path, draft: Path) -> None:
-    old = source.stat()
-    new = draft.stat()
-    for owner, group in {(-1, old.st_gid), (old.st_uid, -1)} - {(-1, new.st_gid), (new.st_uid, -1)}:
+    """Gives the draft the source's mode, and its group and owner as far as this process may."""
+    wanted = source.stat()
+    current = draft.stat()
+    if current.st_gid != wanted.st_gid:
         with contextlib.suppress(PermissionError):
-            os.chown(draft, owner, group)
+            os.chown(draft, uid=-1, gid=wanted.st_gid)
+    if current.st_uid != wanted.st_uid:
+        with contextlib.suppress(PermissionError):
+            os.chown(draft, uid=wanted.st_uid, gid=-1)
     shutil.copystat(source, draft)
-    if draft.stat().st_gid != old.st_gid:  # another group must not gain the old one's access
-        draft.chmod(stat.S_IMODE(old.st_mode) & ~stat.S_IRWXG)
+    if draft.stat().st_gid != wanted.st_gid:  # another group must not gain the old one's access
+        draft.chmod(stat.S_IMODE(wanted.st_mode) & ~stat.S_IRWXG)

@@ -1,165 +1,292 @@
-"""Laws from a user's own draws or quantiles, with the error that those alone reveal."""
+"""Laws that a user gives: as draws, as quantiles, or as a SciPy or NumPyro distribution.
+
+Draws and quantiles get the error that they alone reveal. A distribution is taken to be exact.
+"""
 
 import contextlib
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Float
 
 from sdeprob._runtime.arrays import Array, as_float, divide, is_traced, namespace, root
 from sdeprob._runtime.labels import in_one_order, is_pandas, is_series
 from sdeprob.errors import InvalidLawError
 from sdeprob.laws.empirical import MOST_CELLS, from_draws, from_particles, from_quantile_function, rebinned
 from sdeprob.laws.estimate import DEFAULT_TOL, Estimate
-from sdeprob.laws.quantiles import QuantileFunction, relative, stretches, wasserstein
+from sdeprob.laws.quantiles import Numbers, QuantileFunction, relative, stretches, wasserstein
 from sdeprob.laws.statistics import Sample, sampling_distance
 
+if TYPE_CHECKING:
+    from numpyro.distributions import Distribution
 
-def of_draws(draws: Any, weights: Any) -> Estimate:
-    draws, weights = in_one_order(draws, weights)
-    if is_series(weights) and np.ndim(draws) == 2 and is_pandas(draws):
-        weights = in_one_order(draws.T, weights)[1]
-    draws = _checked("draws", draws)
-    law, count = (from_draws(draws), draws.shape[-1]) if weights is None else _weighted(draws, weights)
-    error = relative(sampling_distance(law, count), law.scale())
-    return _estimate(law, error, 0 * error, draws if weights is None else None, Sample(count), draws.shape[-1])
+# NumPyro raises these for a method that it lacks. It leaves some quantile functions to TensorFlow Probability.
+_MISSING_METHOD = (NotImplementedError, ImportError)
+_BATCH_DRAWS = 2**20  # of a NumPyro distribution with no quantile function, over its whole batch
+_FEWEST_DRAWS = 2**14  # of each law of that batch
+_DRAWS_PER_INTEGER = 4  # of a discrete law's range; a wider law is left as draws, and its masses are not listed
+_INTEGER_MARGIN = 8  # integers that are listed beyond each end of the draws, besides their range once more
 
-
-def of_quantiles(quantiles: Any) -> Estimate:
-    quantiles = _checked("quantiles", quantiles)
-    xp = namespace(quantiles)
-    count = quantiles.shape[-1]
-    law = from_particles(xp.sort(quantiles, axis=-1))
-    fewer = -(-count // 2)
-    # Half as many would have twice the error, so the distance to them is the error of these.
-    totals = law.integral(law.for_each_law(np.linspace(0, 1, fewer + 1)), law.median())
-    coarse = from_particles(xp.sort(law.median()[..., None] + fewer * xp.diff(totals), axis=-1))
-    error = relative(wasserstein(law, coarse), law.scale())
-    return _estimate(law, error, error, None, None, count)
+# A CDF is inverted by bisection in `t`, where the return is `median + unit * sinh(t)`.
+_BISECTION_UNIT = 1e-9  # of the median's magnitude
+_LEAST_MAGNITUDE = 1e-20  # it is added to that magnitude, since the median may be 0
+_BISECTION_LIMIT = 128  # the search covers `t` from minus this to this, which is over 55 powers of ten each way
+_BISECTIONS = 48  # they find `t`, and so the distance from the median relative to itself, to within 1e-12
 
 
-def of_an_exact_law(law: QuantileFunction) -> Estimate:
-    return _estimate(law, np.zeros(law.batch_shape), np.zeros(law.batch_shape), None, None, law.low.shape[-1])
+def estimate_of_draws(draws: Numbers, weights: Numbers | None) -> Estimate:
+    """Returns the law of the draws on the last axis, with the error of independent draws that have no bias."""
+    draws, weights = _with_matching_labels(draws, weights)
+    values = _checked_array("draws", draws)
+    count = values.shape[-1]
+    if weights is None:
+        law = from_draws(values)
+        effective_count = count
+    else:
+        law, effective_count = _weighted_law(values, _checked_weights(weights, values))
+    error = relative(sampling_distance(law, effective_count), law.scale())
+    kept_draws = values if weights is None else None
+    return _estimate(law, error, bias=0 * error, given_values=count, draws=kept_draws, sample=Sample(effective_count))
+
+
+def estimate_of_quantiles(quantiles: Numbers) -> Estimate:
+    """Returns the law with `m` quantiles at the levels `(k + 0.5) / m`, and the error of having only so many.
+
+    Half as many would have twice the error, so the distance to a law with half as many is the error of these.
+    """
+    values = _checked_array("quantiles", quantiles)
+    xp = namespace(values)
+    count = values.shape[-1]
+    law = from_particles(xp.sort(values, axis=-1))
+
+    coarse_count = math.ceil(count / 2)
+    centre = law.median()
+    integrals = law.integral(law.for_each_law(np.linspace(0, 1, coarse_count + 1)), centre)
+    coarse_means = centre[..., None] + coarse_count * xp.diff(integrals)
+    coarse_law = from_particles(xp.sort(coarse_means, axis=-1))
+    error = relative(wasserstein(law, coarse_law), law.scale())
+    return _estimate(law, error, bias=error, given_values=count)
+
+
+def estimate_of_exact_law(law: QuantileFunction) -> Estimate:
+    """Returns the law with an error of 0."""
+    no_error = np.zeros(law.batch_shape)
+    return _estimate(law, no_error, bias=no_error, given_values=law.low.shape[-1])
 
 
 def _estimate(
-    law: QuantileFunction, error: Array, bias: Array, draws: Array, sample: Sample | None, values: int
+    law: QuantileFunction,
+    error: Float[Array, " *batch"],
+    *,
+    bias: Float[Array, " *batch"],
+    given_values: int,
+    draws: Float[Array, "*batch draw"] | None = None,
+    sample: Sample | None = None,
 ) -> Estimate:
-    index = np.arange(math.prod(law.batch_shape), dtype=float).reshape(*law.batch_shape, 1)
+    """Returns the estimate for a user's law. `bias` is the part of `error` that is not sampling noise.
+
+    Such a law has no start, so its position in the batch stands in for one, under the name "index".
+    """
+    positions = np.arange(math.prod(law.batch_shape), dtype=float).reshape(*law.batch_shape, 1)
     error = namespace(error).asarray(error)
-    shifts = stretches(law, bias)
     return Estimate(
-        law, shifts, error, error <= DEFAULT_TOL, draws, index, ("index",), None, sample, given_values=values
+        law=law,
+        bias=stretches(law, bias),
+        error=error,
+        converged=error <= DEFAULT_TOL,
+        draws=draws,
+        starts=positions,
+        names=("index",),
+        sample=sample,
+        given_values=given_values,
     )
 
 
-def _weighted(draws: Array, weights: Any) -> tuple[QuantileFunction, int]:
-    """The law, and the number of unweighted draws that would have its error."""
-    weights = _checked("weights", weights)
-    xp = namespace(draws, weights)
-    count = draws.shape[-1]
-    if weights.shape not in (draws.shape, draws.shape[-1:]):
-        raise InvalidLawError(f"weights has shape {weights.shape}, and needs one for each of the draws: {draws.shape}.")
-    if xp is np and not (weights.min() >= 0 and weights.max(-1).min() > 0):
-        raise InvalidLawError("weights must be at least 0, and not all 0. For log weights, give exp(w - w.max()).")
-    order = xp.argsort(draws, axis=-1)
-    ordered, shares = (xp.take_along_axis(xp.broadcast_to(one, draws.shape), order, -1) for one in (draws, weights))
-    shares = shares / shares.max(-1, keepdims=True)
-    totals = xp.cumsum(xp.concatenate([0 * shares[..., :1], shares], -1), -1)
-    edges = totals / totals[..., -1:]
-    if xp is not np:
-        return QuantileFunction(edges, ordered, ordered), count
-    # A draw with no weight must not be the law's lowest or highest return.
-    lowest = np.where(shares > 0, ordered, np.inf).min(-1, keepdims=True)
-    ordered = np.maximum.accumulate(np.where(shares > 0, ordered, lowest), -1)
-    # The variance of a self-normalised CDF is `Σ w² (1{draw ≤ z} - F)²`.
-    squares = np.cumsum((shares / totals[..., -1:]) ** 2, -1)
-    levels = edges[..., 1:-1]
-    variance = (1 - levels) ** 2 * squares[..., :-1] + levels**2 * (squares[..., -1:] - squares[..., :-1])
-    own, plain = ((root(one) * np.diff(ordered)).sum(-1) for one in (variance, levels * (1 - levels)))
-    effective = max(round(np.min(divide(plain, own, 1 / squares[..., -1] ** 0.5)) ** 2), 1)
-    # A cell that is not quite flat keeps a lone draw with a large weight from counting as an atom.
-    is_tied = (np.diff(ordered, prepend=np.nan) == 0) | (np.diff(ordered, append=np.nan) == 0) | (count == 1)
-    return rebinned(
-        QuantileFunction(edges, np.where(is_tied, ordered, np.nextafter(ordered, -np.inf)), ordered), MOST_CELLS
-    ), effective
+def _with_matching_labels(draws: Any, weights: Any) -> tuple[Numbers, Numbers | None]:
+    """Returns both, with weights from pandas put in the order of the draws that have the same labels."""
+    draws, weights = in_one_order(draws, weights)
+    if is_series(weights) and np.ndim(draws) == 2 and is_pandas(draws):
+        _, weights = in_one_order(draws.T, weights)  # the draws of a DataFrame are its columns
+    return draws, weights
 
 
-def _checked(name: str, values: Any) -> Array:
+def _checked_array(name: str, values: Numbers) -> Array:
+    """Returns the argument `name` as a float array, which must be finite and not empty.
+
+    Traced values cannot raise an error, so a law that has any value that is not finite gets NaN for them all.
+    """
     try:
         array = as_float(values)
     except (TypeError, ValueError) as error:
         raise InvalidLawError(f"{name} must be real numbers, equally many for each law.") from error
-    if not (array.ndim and array.size):
+    if array.ndim == 0 or array.size == 0:
         raise InvalidLawError(f"{name} must have at least one value on its last axis; got shape {array.shape}.")
-    if is_traced(array):  # sorting would move NaN to the top, where quantiles would not show it
-        return namespace(array).where(namespace(array).isfinite(array).all(-1, keepdims=True), array, np.nan)
-    if count := (~np.isfinite(array)).sum():
-        raise InvalidLawError(f"{name} has {count} NaN or infinite values among {array.size}, and none may be dropped.")
+    if is_traced(array):
+        # Sorting would move a lone NaN to the top, where quantiles would not show it.
+        return jnp.where(jnp.isfinite(array).all(-1, keepdims=True), array, np.nan)
+    bad_count = (~np.isfinite(array)).sum()
+    if bad_count:
+        raise InvalidLawError(
+            f"{name} has {bad_count} NaN or infinite values among {array.size}, and none may be dropped."
+        )
     return array
 
 
-# MERGED:
-# SciPy's and NumPyro's distributions as laws, with their batches.
+def _checked_weights(weights: Numbers, draws: Float[Array, "*batch draw"]) -> Array:
+    """Returns the weights as an array, which has either the draws' shape, or one row for all the laws."""
+    array = _checked_array("weights", weights)
+    if array.shape not in (draws.shape, draws.shape[-1:]):
+        raise InvalidLawError(f"weights has shape {array.shape}, and needs one for each of the draws: {draws.shape}.")
+    if not is_traced(draws, array) and (array.min() < 0 or array.max(-1).min() == 0):
+        raise InvalidLawError("weights must be at least 0, and not all 0. For log weights, give exp(w - w.max()).")
+    return array
 
 
-_MISSING = (NotImplementedError, ImportError)  # NumPyro leaves some quantile functions to TensorFlow Probability
-_DRAWS = 2**20  # over a batch
+def _weighted_law(draws: Float[Array, "*batch draw"], weights: Array) -> tuple[QuantileFunction, int]:
+    """Returns the law of weighted draws, and the number of unweighted draws that would have its error.
+
+    That number cannot depend on traced values, so for those it is the number of draws.
+    """
+    xp = namespace(draws, weights)
+    count = draws.shape[-1]
+    order = xp.argsort(draws, axis=-1)
+    ordered = xp.take_along_axis(draws, order, -1)
+    ordered_weights = xp.take_along_axis(xp.broadcast_to(weights, draws.shape), order, -1)
+    ordered_weights = ordered_weights / ordered_weights.max(-1, keepdims=True)  # so that their sum cannot overflow
+    running_weight = xp.cumsum(xp.concatenate([0 * ordered_weights[..., :1], ordered_weights], -1), -1)
+    total_weight = running_weight[..., -1:]
+    edges = running_weight / total_weight
+    if xp is not np:
+        return QuantileFunction(edges, ordered, ordered), count
+
+    # A draw with no weight must not be the law's lowest or highest return, so it moves onto a neighbour with weight.
+    has_weight = ordered_weights > 0
+    lowest = np.where(has_weight, ordered, np.inf).min(-1, keepdims=True)
+    ordered = np.maximum.accumulate(np.where(has_weight, ordered, lowest), -1)
+
+    # A cell that is not quite flat keeps a lone draw with a large weight from counting as an atom.
+    ties_previous = np.diff(ordered, prepend=np.nan) == 0
+    ties_next = np.diff(ordered, append=np.nan) == 0
+    is_atom = ties_previous | ties_next | (count == 1)
+    low = np.where(is_atom, ordered, np.nextafter(ordered, -np.inf))
+    law = rebinned(QuantileFunction(edges, low, ordered), MOST_CELLS)
+    return law, _effective_count(ordered, ordered_weights / total_weight, edges[..., 1:-1])
 
 
-def from_distribution(name: str, law: Any) -> QuantileFunction | None:
-    """Or `None`, if it is no distribution."""
-    if hasattr(law, "log_prob") and hasattr(law, "batch_shape"):
-        if law.event_shape:
-            raise ValueError(f"{name} draws arrays of shape {law.event_shape}, and a return is one number.")
+def _effective_count(
+    ordered: Float[np.ndarray, "*batch draw"],
+    weights: Float[np.ndarray, "*batch draw"],
+    levels: Float[np.ndarray, "*batch gap"],
+) -> int:
+    """Returns the number of unweighted draws whose CDF has the same integrated standard error as the weighted CDF.
+
+    With weights `w` that sum to 1, the weighted CDF `F(z)` has the variance `Σ w² (1{draw <= z} - F)²`. That of `n`
+    unweighted draws has `F (1 - F) / n`. `levels` is `F` between neighbouring draws. A batch gets its least number.
+    """
+    running_squares = np.cumsum(weights**2, -1)
+    squares_below = running_squares[..., :-1]
+    squares_above = running_squares[..., -1:] - squares_below
+    variance = (1 - levels) ** 2 * squares_below + levels**2 * squares_above
+    gaps = np.diff(ordered)
+    weighted_error = (root(variance) * gaps).sum(-1)
+    error_of_one_draw = (root(levels * (1 - levels)) * gaps).sum(-1)
+    # A point mass has neither error, and gets the usual effective sample size, `1 / Σ w²`.
+    root_of_count = divide(error_of_one_draw, weighted_error, otherwise=1 / running_squares[..., -1] ** 0.5)
+    return max(round(np.min(root_of_count) ** 2), 1)
+
+
+def law_of_distribution(name: str, distribution: Any) -> QuantileFunction | None:
+    """Returns the law, or the batch of laws, of a distribution that the user gave as the argument `name`.
+
+    A distribution is NumPyro's, or any object with a method `quantile`, `ppf` or `icdf`. Anything else gives `None`.
+    """
+    is_numpyro = hasattr(distribution, "log_prob") and hasattr(distribution, "batch_shape")
+    if is_numpyro:
+        if distribution.event_shape:
+            raise ValueError(f"{name} draws arrays of shape {distribution.event_shape}, and a return is one number.")
         with jax.enable_x64(True):
-            return _from_numpyro(law)
-    for method in () if hasattr(law, "__array__") else ("quantile", "ppf", "icdf"):
-        if quantile := getattr(law, method, None):
+            return _from_numpyro(distribution)
+    if hasattr(distribution, "__array__"):  # a pandas Series has a method `quantile` too, but it holds draws
+        return None
+    for method in ("quantile", "ppf", "icdf"):
+        quantile = getattr(distribution, method, None)
+        if quantile:
+            # One level broadcasts against the parameters, so the result shows the batch's shape.
             medians = np.asarray(quantile(np.array([0.5])))
-            return _from_quantiles(quantile, medians.ndim * (medians.size > 1))
+            batch_axes = medians.ndim if medians.size > 1 else 0
+            return _from_broadcasting_quantile(quantile, batch_axes)
     return None
 
 
-def _from_quantiles(quantile: Callable[[np.ndarray], Array], batch_axes: int) -> QuantileFunction:
-    return from_quantile_function(lambda levels: np.moveaxis(quantile(levels.reshape(-1, *[1] * batch_axes)), 0, -1))
+def _from_broadcasting_quantile(quantile: Callable[[np.ndarray], Any], batch_axes: int) -> QuantileFunction:
+    """Returns the laws of a quantile function whose levels broadcast against so many last axes, as SciPy's do."""
+
+    def with_levels_last(levels: np.ndarray) -> np.ndarray:
+        column = levels.reshape((-1,) + (1,) * batch_axes)
+        return np.moveaxis(quantile(column), 0, -1)
+
+    return from_quantile_function(with_levels_last)
 
 
-def _from_numpyro(law: Any) -> QuantileFunction:
-    """By the first that it has of its masses, its quantiles, its CDF and its draws."""
-    axes = len(law.batch_shape)
-    count = max(_DRAWS // int(np.prod(law.batch_shape)), 2**14)
-    with contextlib.suppress(*_MISSING):
-        if not law.is_discrete:
-            return _from_quantiles(law.icdf, axes)
-    draws = np.asarray(law.sample(jax.random.key(0), (count,)), float)
-    with contextlib.suppress(*_MISSING):
-        if not law.is_discrete:
-            return _from_quantiles(lambda levels: _inverted(law, levels, np.median(draws, axis=0)), axes)
-        if np.ptp(draws) < count / 4:
-            return _from_masses(law, np.arange(draws.min() - np.ptp(draws) - 8, draws.max() + np.ptp(draws) + 8))
+def _from_numpyro(distribution: "Distribution") -> QuantileFunction:
+    """Returns the laws of a NumPyro distribution, from the most exact description that it implements.
+
+    For a continuous one that is its quantile function, or else its CDF. For a discrete one it is its masses. The last
+    resort for both is draws.
+    """
+    batch_axes = len(distribution.batch_shape)
+    with contextlib.suppress(*_MISSING_METHOD):
+        if not distribution.is_discrete:
+            return _from_broadcasting_quantile(distribution.icdf, batch_axes)
+
+    count = max(_BATCH_DRAWS // math.prod(distribution.batch_shape), _FEWEST_DRAWS)
+    draws = np.asarray(distribution.sample(jax.random.key(0), (count,)), float)
+    with contextlib.suppress(*_MISSING_METHOD):
+        if not distribution.is_discrete:
+            median = np.median(draws, axis=0)
+            return _from_broadcasting_quantile(lambda levels: _inverse_cdf(distribution, levels, median), batch_axes)
+        extent = np.ptp(draws)
+        if extent < count / _DRAWS_PER_INTEGER:
+            integers = np.arange(draws.min() - extent - _INTEGER_MARGIN, draws.max() + extent + _INTEGER_MARGIN)
+            return _from_integer_masses(distribution, integers)
     return from_draws(np.moveaxis(draws, 0, -1))
 
 
-def _from_masses(law: Any, places: np.ndarray) -> QuantileFunction:
-    places = places.reshape(-1, *[1] * len(law.batch_shape)).astype(int)
-    is_possible = np.broadcast_to(law.support(places), (len(places), *law.batch_shape))
-    possible = np.where(is_possible, places, places.ravel()[is_possible.argmax(0)])
-    totals = np.moveaxis(np.cumsum(np.exp(law.log_prob(possible)) * is_possible, 0, float), 0, -1)
-    cells = np.broadcast_to(places.ravel().astype(float), totals.shape)
-    return QuantileFunction(np.insert(totals / totals[..., -1:], 0, 0, axis=-1), cells, cells)
+def _from_integer_masses(distribution: "Distribution", integers: Float[np.ndarray, " place"]) -> QuantileFunction:
+    """Returns the laws of a discrete distribution, restricted to these integers, with an atom at each."""
+    batch_shape = distribution.batch_shape
+    places = integers.astype(int)
+    column = places.reshape((-1,) + (1,) * len(batch_shape))
+    is_in_support = np.broadcast_to(distribution.support(column), (len(places), *batch_shape))
+    # `log_prob` may be NaN outside the support, so it is asked about the first valid place instead, and then masked.
+    first_valid = places[is_in_support.argmax(0)]
+    valid_places = np.where(is_in_support, column, first_valid)
+    masses = np.exp(distribution.log_prob(valid_places)) * is_in_support
+    totals = np.moveaxis(np.cumsum(masses, axis=0, dtype=float), 0, -1)
+    edges = np.insert(totals / totals[..., -1:], 0, 0, axis=-1)
+    atoms = np.broadcast_to(places.astype(float), totals.shape)
+    return QuantileFunction(edges, atoms, atoms)
 
 
-def _inverted(law: Any, levels: Array, median: Array) -> Array:
-    """By bisection, on a scale that is logarithmic far from the median."""
-    unit = 1e-9 * (abs(median) + 1e-20)
+def _inverse_cdf(distribution: "Distribution", levels: np.ndarray, median: np.ndarray) -> jax.Array:
+    """Returns the quantiles at these levels, by bisection on the CDF, given a rough median.
 
-    def halved(turn: Array, low: Array) -> Array:
-        middle = low + 128 / 2.0**turn
+    It bisects in `t`, where the return is `median + unit * sinh(t)`. That scale is logarithmic far from the median, so
+    one bracket serves a law of any width.
+    """
+    unit = _BISECTION_UNIT * (abs(median) + _LEAST_MAGNITUDE)
+
+    def halve(iteration: jax.Array, low: jax.Array) -> jax.Array:
+        """Returns the lower end of the half of the bracket that holds the quantile."""
+        middle = low + _BISECTION_LIMIT / 2.0**iteration
         z = median + unit * jnp.sinh(middle)
-        return jnp.where(jnp.where(law.support(z), law.cdf(z) < levels, middle < 0), middle, low)
+        # Outside the support the CDF may be NaN. There `z` is too low just if it is below the median.
+        is_too_low = jnp.where(distribution.support(z), distribution.cdf(z) < levels, middle < 0)
+        return jnp.where(is_too_low, middle, low)
 
-    return median + unit * jnp.sinh(jax.lax.fori_loop(0, 48, halved, -128 + 0 * (levels + median)))
+    lowest = -_BISECTION_LIMIT + 0 * (levels + median)  # the second term gives it the result's shape
+    return median + unit * jnp.sinh(jax.lax.fori_loop(0, _BISECTIONS, halve, lowest))

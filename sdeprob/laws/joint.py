@@ -1,9 +1,14 @@
-"""Statistics of the parts' joint draws, each with an error bar."""
+"""Statistics of the joint draws of a return's parts, each with an error bar.
+
+Where rewards are dicts, a part is the return from one key. All parts are simulated on the same paths.
+"""
 
 from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING
 
 import numpy as np
+from jaxtyping import Float
 
 from sdeprob.laws.estimate import Estimate, Parts
 from sdeprob.laws.statistics import CVaR
@@ -11,11 +16,15 @@ from sdeprob.laws.statistics import CVaR
 if TYPE_CHECKING:
     import pandas as pd
 
-_GROUPS = 32  # of paths, none of which mixes two scrambles
-_FEWEST = 2 * _GROUPS  # draws in a tail that is to be split
+_SCRAMBLES = 8  # of the Sobol points, to which Monte Carlo deals its paths in turn
+_GROUPS = 32  # of paths, whose scatter gives a standard error; none of them mixes two scrambles
+_STANDARD_ERRORS = 3.3  # in a bar: three, widened as Student's t is for so few groups
+_FEWEST_TAIL_DRAWS = 2 * _GROUPS  # in a tail that is to be split among the parts
+_LEAST_WEIGHT = 1e-300  # it is added to error bars that serve as weights, since they may all be 0
 
 
 def parts_of(estimate: Estimate) -> Parts:
+    """Returns the estimate's parts, or raises an error that says how to get some."""
     if estimate.parts is None:
         raise ValueError(
             "This result has no parts. They need rewards that are dicts, and evaluate_returns by sp.MonteCarlo, "
@@ -25,64 +34,92 @@ def parts_of(estimate: Estimate) -> Parts:
 
 
 def covariance(estimate: Estimate) -> "pd.DataFrame":
+    """Returns the covariance matrix of one law's parts, with each entry's error bar in `attrs["error"]`."""
     import pandas as pd
 
-    names = _names("covariance", estimate)
-    value, bar = _with_bar(parts_of(estimate), lambda draws: np.atleast_2d(np.cov(draws, ddof=draws.shape[-1] > 1)))
-    table = pd.DataFrame(value, names, names)
-    table.attrs["error"] = pd.DataFrame(bar, names, names).to_dict()
+    parts = _parts_of_one_law("covariance", estimate)
+    names = list(parts.names)
+    matrix, bars = _with_error_bars(parts, _sample_covariance)
+    table = pd.DataFrame(matrix, names, names)
+    table.attrs["error"] = pd.DataFrame(bars, names, names).to_dict()
     return table
 
 
 def contributions(estimate: Estimate, risk: CVaR) -> "pd.Series":
-    """Euler's allocation: the mean of each part, over the paths that are in the total's tail."""
+    """Returns Euler's allocation of one law's CVaR: the mean of each part, over the paths in the total's tail."""
     import pandas as pd
 
     if not isinstance(risk, CVaR):
         raise ValueError(f"risk must be an sp.CVaR, such as sp.CVaR(0.005); got {risk!r}.")
-    names = _names("contributions", estimate)
-    parts = parts_of(estimate)
+    parts = _parts_of_one_law("contributions", estimate)
+    names = list(parts.names)
     count = np.asarray(parts.estimates[0].draws).shape[-1]
-    if estimate.sample and count * risk.alpha < _FEWEST:
+    if estimate.sample is not None and count * risk.alpha < _FEWEST_TAIL_DRAWS:
         raise ValueError(
             f"The parts have {count:,} draws, too few to split {risk}. Evaluate with target={risk} and "
             f"solver=sp.MonteCarlo(splitting=False). They never have more than about a million."
         )
+    means, bars = _with_error_bars(parts, partial(_means_in_tail, risk=risk))
 
-    def shares(draws: np.ndarray) -> np.ndarray:
-        total = draws.sum(0) * (1 if risk.tail == "lower" else -1)
-        edge = np.quantile(total, risk.alpha, method="inverted_cdf")
-        # paths that tie at the edge share what is left
-        is_inside = total < edge
-        is_tied = total == edge
-        weights = is_inside + is_tied * (risk.alpha * len(total) - is_inside.sum()) / is_tied.sum()
-        return draws @ weights / weights.sum()
-
-    value, bar = _with_bar(parts, shares)
-    # The total's law may have more draws than the parts. The least certain parts take most of the difference.
-    correction = (risk._of(estimate.law) - value.sum()) * (bar + 1e-300) / (bar + 1e-300).sum()
-    table = pd.Series(value + correction, names, name="contribution")
-    table.attrs["error"] = dict(zip(names, (bar + abs(correction)).tolist(), strict=True))
+    # The total's law may have more draws than the parts, and so a slightly different CVaR. The contributions are made
+    # to sum to it, and the least certain parts take most of the difference.
+    difference = risk._of(estimate.law) - means.sum()
+    weights = bars + _LEAST_WEIGHT
+    corrections = difference * weights / weights.sum()
+    table = pd.Series(means + corrections, names, name="contribution")
+    table.attrs["error"] = dict(zip(names, (bars + abs(corrections)).tolist(), strict=True))
     return table
 
 
-def _names(method: str, estimate: Estimate) -> list[str]:
+def _parts_of_one_law(method: str, estimate: Estimate) -> Parts:
+    """Returns the estimate's parts. For a batch it raises an error, which names the `method` that the user called."""
     if estimate.shape:
         raise ValueError(f"{method} needs one law, and this is a batch of shape {estimate.shape}: index it.")
-    return list(parts_of(estimate).names)
+    return parts_of(estimate)
 
 
-def _with_bar(parts: Parts, statistic: Callable[[np.ndarray], np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
-    """Three standard errors, from groups of paths, plus the change that coarse steps make."""
-    draws = np.array([one.draws for one in parts.estimates])
-    count = min(_GROUPS, draws.shape[-1])
-    studied = parts.coarse.shape[-1]
-    groups = np.array([statistic(one) for one in _grouped(draws, count)])
-    bias = np.nan_to_num(abs(statistic(parts.coarse) - statistic(draws[:, :studied])), nan=np.inf)
-    return statistic(draws), 3.3 * groups.std(0) / max(count - 1, 1) ** 0.5 + bias
+def _sample_covariance(draws: Float[np.ndarray, "part draw"]) -> Float[np.ndarray, "part part"]:
+    """Returns the unbiased sample covariance, or zeros if there is only one draw."""
+    ddof = 1 if draws.shape[-1] > 1 else 0
+    return np.atleast_2d(np.cov(draws, ddof=ddof))
 
 
-def _grouped(draws: np.ndarray, count: int) -> list[np.ndarray]:
-    """Runs of consecutive Sobol points are each even, as every so many of them are not."""
-    scrambles = min(count, 8)
-    return [run for at in range(scrambles) for run in np.array_split(draws[:, at::scrambles], count // scrambles, -1)]
+def _means_in_tail(draws: Float[np.ndarray, "part draw"], risk: CVaR) -> Float[np.ndarray, " part"]:
+    """Returns the mean of each part over the worst share `risk.alpha` of the paths, as ranked by their totals."""
+    totals = draws.sum(0) if risk.tail == "lower" else -draws.sum(0)
+    threshold = np.quantile(totals, risk.alpha, method="inverted_cdf")
+    is_beyond = totals < threshold
+    is_tied = totals == threshold
+    # The paths that tie at the threshold share equally what is left of the tail's weight.
+    remaining_weight = risk.alpha * len(totals) - is_beyond.sum()
+    weights = is_beyond + is_tied * remaining_weight / is_tied.sum()
+    return draws @ weights / weights.sum()
+
+
+def _with_error_bars(parts: Parts, statistic: Callable[[np.ndarray], np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
+    """Returns a statistic of the parts' draws, which it takes in the shape `(part, draw)`, and its error bars.
+
+    A bar is three standard errors, from the scatter among groups of paths, plus the change that doubling the time step
+    makes.
+    """
+    draws = np.array([part.draws for part in parts.estimates])
+    group_count = min(_GROUPS, draws.shape[-1])
+    by_group = np.array([statistic(group) for group in _grouped(draws, group_count)])
+    sampling_error = _STANDARD_ERRORS * by_group.std(0) / max(group_count - 1, 1) ** 0.5
+
+    coarse_draws = np.asarray(parts.coarse)
+    fine_draws = draws[:, : coarse_draws.shape[-1]]  # these are on the same paths
+    bias = np.nan_to_num(abs(statistic(coarse_draws) - statistic(fine_draws)), nan=np.inf)
+    return statistic(draws), sampling_error + bias
+
+
+def _grouped(draws: Float[np.ndarray, "part draw"], count: int) -> list[np.ndarray]:
+    """Splits the paths into at most `count` groups, each of which is a run of consecutive points of one scramble.
+
+    Consecutive Sobol points cover the space evenly, as every so many of them do not.
+    """
+    scrambles = min(count, _SCRAMBLES)
+    groups = []
+    for scramble in range(scrambles):
+        groups += np.array_split(draws[:, scramble::scrambles], count // scrambles, axis=-1)
+    return groups

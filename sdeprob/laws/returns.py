@@ -1,7 +1,10 @@
-"""`Returns`: the law that every solver gives back."""
+"""`Returns`, the law that every solver gives back, and the `distance` between two laws.
+
+Results are indexed with `[()]` throughout. That turns a NumPy array with no axes into a scalar, and changes no other.
+"""
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, Literal, Protocol
 
 import equinox as eqx
@@ -13,22 +16,23 @@ from sdeprob._runtime.arrays import Array, as_key, as_key_data, is_traced, names
 from sdeprob._tracing.jaxprs import first_order_only, may_bend, may_jump, without_gradient
 from sdeprob.errors import SolverError, warn
 from sdeprob.laws import density, display, export, files, given, gradients, joint, plots
+from sdeprob.laws.axes import AxesLike
 from sdeprob.laws.empirical import from_draws
 from sdeprob.laws.estimate import Estimate
-from sdeprob.laws.given import from_distribution
-from sdeprob.laws.quantiles import QuantileFunction, relative, wasserstein
+from sdeprob.laws.quantiles import Numbers, QuantileFunction, relative, wasserstein
 from sdeprob.laws.statistics import CVaR, check_levels, check_tail, may_lack_mean, may_lack_variance, tail_mean
 
 if TYPE_CHECKING:
     import pandas as pd
     from matplotlib.figure import Figure
+    from numpyro.distributions import Distribution
 
 
 class Diagnostics(Protocol):
-    """What a solver shows of its work."""
+    """What a solver shows of its work. It must be able to go into a file."""
 
     def _stored(self) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
-        """For a file: JSON, and arrays."""
+        """Returns what a file keeps of it: entries for the JSON header, and arrays by name."""
 
 
 class Returns(eqx.Module):
@@ -48,15 +52,17 @@ class Returns(eqx.Module):
         0.5 0.18 0.5
     """
 
-    _stored: Estimate
+    _stored: Estimate  # with its arrays as the solver or `jit` left them; compute with `_estimate` instead
     solver: Any = eqx.field(static=True)
     diagnostics: Any = None
 
     @classmethod
     def from_draws(
-        cls, draws: Float[Array, "*batch draw"], weights: Float[Array, "*batch draw"] | None = None
+        cls,
+        draws: Float[Array, "*batch draw"] | Sequence[Any],
+        weights: Float[Array, "*batch draw"] | Sequence[Any] | None = None,
     ) -> "Returns":
-        """The law of the draws on the last axis. Any other axes are a batch.
+        """Makes the law of the draws on the last axis. Any other axes are a batch.
 
         Its `error` is that of independent draws with no bias, and `converged` says whether that is within 0.01.
 
@@ -67,11 +73,11 @@ class Returns(eqx.Module):
             >>> float(sp.Returns.from_draws([0.0, 4.0], weights=[3, 1]).mean().round(9))
             1.0
         """
-        return cls(given.of_draws(draws, weights), None)
+        return cls(given.estimate_of_draws(draws, weights), solver=None)
 
     @classmethod
-    def from_quantiles(cls, quantiles: Float[Array, "*batch level"]) -> "Returns":
-        """The law with `m` quantiles on the last axis, at the levels `(k + 0.5) / m`. Equal ones make an atom.
+    def from_quantiles(cls, quantiles: Float[Array, "*batch level"] | Sequence[Any]) -> "Returns":
+        """Makes the law with `m` quantiles on the last axis, at the levels `(k + 0.5) / m`. Equal ones make an atom.
 
         Any that cross are sorted. Its `error` is that of having only `m`, and `converged` is as for `from_draws`.
 
@@ -79,15 +85,19 @@ class Returns(eqx.Module):
             >>> float(sp.Returns.from_quantiles([1.0, 2.0, 4.0]).quantile(0.5))
             2.0
         """
-        return cls(given.of_quantiles(quantiles), None)
+        return cls(given.estimate_of_quantiles(quantiles), solver=None)
 
     @property
     def _estimate(self) -> Estimate:
-        # Arrays that come out of `jit` are float32, in which sums over many cells lose digits.
+        """The estimate to compute with: in NumPy float64, unless it is traced.
+
+        Arrays that come out of `jit` are float32, in which sums over many cells lose digits.
+        """
         return self._stored if is_traced(self._stored) else self._stored.in_numpy()
 
     @property
     def _law(self) -> QuantileFunction:
+        """The quantile function of `_estimate`, without its errors."""
         return self._estimate.law
 
     @property
@@ -104,10 +114,12 @@ class Returns(eqx.Module):
         return self._estimate.reported_error[()]
 
     @property
-    def converged(self) -> Array:
+    def converged(self) -> Array | bool:
         """Whether `error` met the tolerance."""
         converged = self._estimate.converged
-        return converged if self.shape or is_traced(converged) else bool(converged)
+        if self.shape or is_traced(converged):
+            return converged
+        return bool(converged)
 
     @property
     def unfinished(self) -> Array:
@@ -116,20 +128,24 @@ class Returns(eqx.Module):
         It is 0 with a horizon, and for a solver that follows no paths.
         """
         shares = self._estimate.unfinished
-        return (np.zeros(self.shape) if shares is None else shares)[()]
+        if shares is None:
+            shares = np.zeros(self.shape)
+        return shares[()]
 
     @property
     def parts(self) -> dict[str, "Returns"]:
         """Where rewards are dicts: the law of the return from each key, on the paths that gave the total."""
         parts = joint.parts_of(self._estimate)
-        return {name: Returns(one, self.solver) for name, one in zip(parts.names, parts.estimates, strict=True)}
+        return {name: Returns(part, self.solver) for name, part in zip(parts.names, parts.estimates, strict=True)}
 
     def covariance(self) -> "pd.DataFrame":
-        """Of the `parts`. Its `attrs["error"][a][b]` is each entry's error bar."""
+        """Returns the covariance matrix of the `parts`. Its `attrs["error"][a][b]` is each entry's error bar."""
         return joint.covariance(self._estimate)
 
     def contributions(self, risk: CVaR) -> "pd.Series":
-        """The mean of each part within the total's tail. They sum to its CVaR, and `attrs["error"]` has their bars.
+        """Returns the mean of each part within the total's tail.
+
+        They sum to its CVaR, and `attrs["error"]` has their bars.
 
         Example:
             >>> split = model.replace(reward=lambda x: {"fee": 0.1, "stock": x}).evaluate_returns()
@@ -139,14 +155,15 @@ class Returns(eqx.Module):
         return joint.contributions(self._estimate, risk)
 
     def mean(self) -> Array:
-        """The mean."""
+        """Returns the mean."""
         return self._law.mean()[()]
 
     def var(self) -> Array:
-        """The variance. It warns if a tail is so heavy that there may be none."""
+        """Returns the variance. It warns if a tail is so heavy that there may be none."""
         law = self._law
-        if not is_traced(law) and may_lack_variance(law, self._stored.sample).any():
-            if may_lack_mean(law, self._stored.sample).any():
+        sample = self._stored.sample
+        if not is_traced(law) and may_lack_variance(law, sample).any():
+            if may_lack_mean(law, sample).any():
                 warn(
                     "The law's tail is so heavy that its mean and its variance may be infinite: use quantiles instead."
                 )
@@ -155,7 +172,7 @@ class Returns(eqx.Module):
         return law.central_moment(2)[()]
 
     def variance_shares(self) -> dict[str, Array]:
-        """The shares of the variance that come from uncertain `"parameters"`, and from the `"noise"`."""
+        """Returns the shares of the variance that come from uncertain `"parameters"`, and from the `"noise"`."""
         if is_traced(self._stored):
             raise ValueError("variance_shares needs a result from outside jit, vmap and grad.")
         by_draw = self._estimate.by_draw
@@ -163,55 +180,66 @@ class Returns(eqx.Module):
         return {"parameters": share[()], "noise": (1 - share)[()]}
 
     def std(self) -> Array:
-        """The standard deviation."""
+        """Returns the standard deviation."""
         return root(self.var())[()]
 
-    def quantile(self, u: Any) -> Array:
-        """The least return `z` with `cdf(z) >= u`."""
+    def quantile(self, u: Numbers) -> Array:
+        """Returns the least return `z` with `cdf(z) >= u`."""
         check_levels("u", u)
-        return self._at(gradients.quantile if is_traced(self._stored, u) else QuantileFunction.quantile, u)
+        if is_traced(self._stored, u):
+            return self._at(gradients.quantile, u)
+        return self._at(QuantileFunction.quantile, u)
 
-    def cdf(self, z: Any) -> Array:
-        """The chance that the return is at most `z`."""
-        return self._at(gradients.cdf if is_traced(self._stored, z) else QuantileFunction.cdf, z)
+    def cdf(self, z: Numbers) -> Array:
+        """Returns the chance that the return is at most `z`."""
+        if is_traced(self._stored, z):
+            return self._at(gradients.cdf, z)
+        return self._at(QuantileFunction.cdf, z)
 
-    def sf(self, z: Any) -> Array:
-        """The chance that the return is above `z`."""
-        return 1 - self.cdf(z) if is_traced(self._stored, z) else self._at(QuantileFunction.sf, z)
+    def sf(self, z: Numbers) -> Array:
+        """Returns the chance that the return is above `z`."""
+        if is_traced(self._stored, z):
+            return 1 - self.cdf(z)
+        return self._at(QuantileFunction.sf, z)
 
-    def pdf(self, z: Any) -> Array:
-        """A smooth estimate of the density at `z`. It leaves out the `atoms`."""
+    def pdf(self, z: Numbers) -> np.ndarray:
+        """Returns a smooth estimate of the density at `z`. It leaves out the `atoms`."""
         if is_traced(self._stored, z):
             raise ValueError("pdf runs on the host. Under jit, vmap or grad, use to_numpyro().log_prob.")
-        z = np.asarray(z, float)
-        laws = [self._estimate.select(index) for index in np.ndindex(self.shape)]
-        values = [density.density(one.law, one.draw_count, one.error, z) for one in laws]
-        return np.reshape(values, self.shape + z.shape)[()]
+        points = np.asarray(z, float)
+        densities = []
+        for index in np.ndindex(self.shape):
+            estimate = self._estimate.select(index)
+            densities.append(density.density(estimate.law, estimate.draw_count, float(estimate.error), points))
+        return np.reshape(densities, self.shape + points.shape)[()]
 
     def atoms(self) -> tuple[np.ndarray, np.ndarray]:
-        """The returns that have a probability of their own, and those probabilities. For one law."""
+        """Gives the returns that have a probability of their own, and those probabilities. It needs one law."""
         if self.shape:
             raise ValueError(f"atoms needs one law, and this is a batch of shape {self.shape}: index it.")
         return density.atoms(self._law, self._estimate.draw_count)
 
-    def cvar(self, alpha: Any, tail: Literal["lower", "upper"] = "lower") -> Array:
-        """The mean of the worst share `alpha` of returns: the lowest, or for costs `tail="upper"`."""
+    def cvar(self, alpha: Numbers, tail: Literal["lower", "upper"] = "lower") -> Array:
+        """Returns the mean of the worst share `alpha` of returns: the lowest, or for costs `tail="upper"`."""
         check_tail(alpha, tail)
-        return first_order_only(self._at(lambda law, share: tail_mean(law, share, tail), alpha), gradients.REORDERING)
+        means = self._at(lambda law, shares: tail_mean(law, shares, tail), alpha)
+        return first_order_only(means, gradients.REORDERING)
 
     def expect(self, f: Callable[[Array], Array]) -> Array:
-        """The mean of `f(G)`. `f` is given an array, and acts on each entry."""
+        """Returns the mean of `f(G)`. `f` is given an array, and acts on each entry."""
         law = self._law
-        if is_traced(law) and may_jump(f, law.low[..., None]):
-            law = without_gradient(
-                law, SolverError("f may jump, so its gradient would miss a term: use cdf, or smooth f.")
-            )
-        if is_traced(law) and may_bend(f, law.low[..., None]):
-            law = first_order_only(law, "f has a kink")
+        if is_traced(law):
+            # Pathwise derivatives are wrong from the first order if `f` jumps, and from the second if it has a kink.
+            example = law.low[..., None]
+            if may_jump(f, example):
+                refusal = SolverError("f may jump, so its gradient would miss a term: use cdf, or smooth f.")
+                law = without_gradient(law, refusal)
+            if may_bend(f, example):
+                law = first_order_only(law, "f has a kink")
         return law.expect(f)[()]
 
-    def sample(self, n: int, seed: Any = 0) -> Array:
-        """`n` independent draws from each law, on a last axis."""
+    def sample(self, n: int, seed: int | Array = 0) -> Array:
+        """Returns `n` independent draws from each law, on a last axis."""
         shape = (*self.shape, whole_number("n", n, least=0))
         key_data = as_key_data(seed)
         levels: Array
@@ -222,7 +250,7 @@ class Returns(eqx.Module):
         return first_order_only(self._law.quantile(levels), gradients.REORDERING)
 
     def summary(self) -> "pd.DataFrame":
-        """Statistics with error bars: three standard errors of sampling, plus the estimated bias.
+        """Returns statistics with error bars: three standard errors of sampling, plus the estimated bias.
 
         The columns are `value` and `error`. A batch has its starts as the first level of the index.
         """
@@ -234,10 +262,10 @@ class Returns(eqx.Module):
         kind: Literal["density", "cdf", "tail"] | None = None,
         alpha: float = 0.05,
         tail: Literal["lower", "upper"] = "lower",
-        ax: Any = None,
+        ax: AxesLike = None,
         label: str | None = None,
     ) -> "Figure":
-        """The density and the CDF in their error bands, with the quantile and CVaR of the worst share `alpha` marked.
+        """Plots the density and the CDF in error bands, and marks the quantile and CVaR of the worst share `alpha`.
 
         Args:
             kind: One panel alone. `"tail"` is the chance of exceeding, on a log scale. For the lower tail, give
@@ -247,11 +275,12 @@ class Returns(eqx.Module):
             label: For the legend.
         """
         risk = CVaR(alpha, tail)
-        is_marked = (ax is None and kind != "tail") or risk != CVaR(0.05)
-        return plots.plot_laws({label: self._estimate}, kind, risk if is_marked else None, ax)
+        is_marked_by_default = ax is None and kind != "tail"
+        is_marked = is_marked_by_default or risk != CVaR(0.05)
+        return plots.plot_laws([(label, self._estimate)], kind, risk if is_marked else None, ax)
 
     def to_arviz(self, *, alpha: float = 0.05, tail: Literal["lower", "upper"] = "lower") -> Any:
-        """Draws, as the variable `returns` of the group `posterior`, whose `attrs` say what they can show.
+        """Returns draws, as the variable `returns` of the group `posterior`, whose `attrs` say what they can show.
 
         Monte Carlo's paths make four independent chains. Any other law makes one chain, of stratified draws.
         Rewards that are dicts add `parts`. With uncertain parameters, each draw also has their values, and the
@@ -259,16 +288,19 @@ class Returns(eqx.Module):
         """
         return export.returns_to_arviz(self._estimate, self.solver, CVaR(alpha, tail))
 
-    def to_numpyro(self) -> Any:
-        """A NumPyro distribution. Its `log_prob` is smooth, and finite for every return; an atom becomes a peak."""
-        from sdeprob.laws.distribution import ReturnDistribution
+    def to_numpyro(self) -> "Distribution":
+        """Returns the law as a NumPyro distribution.
+
+        Its `log_prob` is smooth, and finite for every return; an atom becomes a peak.
+        """
+        from sdeprob.laws.distribution import ReturnDistribution  # NumPyro is imported only when it is needed
 
         return ReturnDistribution(self._law, self._stored.draw_count)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write a netCDF file for `sp.load`. If that fails, an older file at `path` stays whole."""
-        arrays, header = files.estimate_contents(self._estimate)
-        files.write(path, "returns", arrays, self._stored.names, self.solver, self.diagnostics, header)
+        """Writes a netCDF file for `sp.load`. If that fails, an older file at `path` stays whole."""
+        variables, header = files.estimate_contents(self._estimate)
+        files.write(path, "returns", variables, self._stored.names, self.solver, self.diagnostics, header)
 
     def __len__(self) -> int:
         if not self.shape:
@@ -276,7 +308,7 @@ class Returns(eqx.Module):
         return self.shape[0]
 
     def __bool__(self) -> bool:
-        return True
+        return True  # Python would otherwise ask for the length, which one law does not have
 
     def __iter__(self) -> Iterator["Returns"]:
         return (self[index] for index in range(len(self)))
@@ -294,14 +326,16 @@ class Returns(eqx.Module):
     def _repr_html_(self) -> str:
         return display.as_html(self._estimate, repr(self.solver))
 
-    def _at(self, method: Callable[[QuantileFunction, Array], Array], argument: Any) -> Array:
+    def _at(self, method: Callable[[QuantileFunction, Array], Array], argument: Numbers) -> Array:
+        """Returns `method(law, argument)` for every law and every entry, in the shape `batch + argument's shape`."""
         law = self._law
-        argument = namespace(argument).asarray(argument, float)
-        return method(law, law.for_each_law(argument)).reshape(self.shape + argument.shape)[()]
+        points = namespace(argument).asarray(argument, float)
+        values = method(law, law.for_each_law(points))
+        return values.reshape(self.shape + points.shape)[()]
 
 
 def distance(ours: Any, truth: Any) -> Array:
-    """`W₁(ours, truth) / E|G - median G|`: the share of `truth`'s spread that `ours` gets wrong.
+    """Returns `W₁(ours, truth) / E|G - median G|`: the share of `truth`'s spread that `ours` gets wrong.
 
     A point mass at the median scores 1. Where `truth` has no spread the scale is `|mean|`, and 0/0
     is 0. Each law is a `Returns`, an array of draws on its last axis, a NumPyro distribution, or an
@@ -311,17 +345,21 @@ def distance(ours: Any, truth: Any) -> Array:
         >>> float(sp.distance([0.0, 2.0], [1.0, 3.0]))
         1.0
     """
-    first = _as_law("ours", ours)
-    second = _as_law("truth", truth)
-    return first_order_only(relative(wasserstein(first, second), second.scale())[()], gradients.REORDERING)
+    our_law = _as_law("ours", ours)
+    true_law = _as_law("truth", truth)
+    share = relative(wasserstein(our_law, true_law), true_law.scale())
+    return first_order_only(share[()], gradients.REORDERING)
 
 
-def _as_law(name: str, law: Any) -> QuantileFunction:
-    if isinstance(law, Returns):
-        return law._law
-    if (found := from_distribution(name, law)) is not None:
-        return found
-    draws = namespace(law).atleast_1d(namespace(law).asarray(law, float))
-    if not is_traced(draws) and not (draws.size and np.isfinite(draws).all()):
+def _as_law(name: str, value: Any) -> QuantileFunction:
+    """Returns the law of the argument `name` of `distance`, which is a `Returns`, a distribution, or draws."""
+    if isinstance(value, Returns):
+        return value._law
+    law = given.law_of_distribution(name, value)
+    if law is not None:
+        return law
+    xp = namespace(value)
+    draws = xp.atleast_1d(xp.asarray(value, float))
+    if not is_traced(draws) and (draws.size == 0 or not np.isfinite(draws).all()):
         raise ValueError(f"{name} must hold at least one draw, and no NaN or infinity.")
     return from_draws(draws)
