@@ -1,6 +1,5 @@
 """The exceptions and the warning that users may catch."""
 
-import itertools
 import sys
 import traceback
 import warnings
@@ -31,7 +30,11 @@ class AccuracyWarning(UserWarning):
 
 
 def warn(message: str, category: type[Warning] = AccuracyWarning) -> None:
-    """At the user's own line, however deep the call is. Equinox wraps methods in frames of its own."""
-    modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(sys._getframe(1)))
-    depth = len(list(itertools.takewhile(lambda name: name.startswith(("sdeprob.", "equinox.")), modules)))
-    warnings.warn(message, category, stacklevel=depth + 2)
+    """Issues a warning that points at the user's own line, however deep in the library the call is."""
+    stacklevel = 2  # the caller of this function
+    for frame, _ in traceback.walk_stack(sys._getframe(1)):
+        module = frame.f_globals.get("__name__", "")
+        if not module.startswith(("sdeprob.", "equinox.")):  # Equinox wraps methods in frames of its own
+            break
+        stacklevel += 1
+    warnings.warn(message, category, stacklevel=stacklevel)

@@ -1,11 +1,14 @@
-"""The clock that backs up a budget, where nominal seconds turn out to be far too few."""
+"""The clock that enforces a time budget.
+
+Solvers choose their sizes from estimated ("nominal") seconds, so that results do not depend on a machine's load. The
+real clock only stops a run whose estimate turns out to be far too low.
+"""
 
 import contextlib
 import functools
 import time
 from collections.abc import Iterator
 from contextvars import ContextVar
-from typing import Any
 
 import jax
 
@@ -13,34 +16,41 @@ from sdeprob._runtime.devices import is_accelerated
 from sdeprob._runtime.threads import THREADS
 from sdeprob.errors import BudgetError
 
-_compiling = [0.0]
+_seconds_compiling = 0.0  # the running total for this process
+# This holds the stopwatch and the allowed seconds of each enclosing `time_limit`.
 _limits: ContextVar[tuple[tuple["Stopwatch", float], ...]] = ContextVar("limits", default=())
 
 
 class Stopwatch:
-    """It counts time on the cores, so other programs do not advance it. Compiling is left out.
+    """Counts the time spent on the cores, so that other programs do not advance it. Compiling is left out.
 
     The cores are idle while an accelerator works, so with one it counts all the time that passes.
     """
 
     def __init__(self) -> None:
-        _listen()
+        _start_timing_compilations()
         self._began = _readings()
 
     def seconds(self) -> float:
-        own, shared, passed, compiling = (now - then for now, then in zip(_readings(), self._began, strict=True))
-        return (passed if is_accelerated() else max(own, shared / THREADS)) - compiling
+        """Returns the seconds that it has counted since it was made."""
+        elapsed = [now - then for now, then in zip(_readings(), self._began, strict=True)]
+        this_thread, all_threads, wall_clock, compiling = elapsed
+        if is_accelerated():
+            return wall_clock - compiling
+        return max(this_thread, all_threads / THREADS) - compiling
 
 
 @contextlib.contextmanager
 def not_counted() -> Iterator[None]:
-    """The time within it counts as compiling."""
-    before = _compiling[0]
+    """Counts the time within it as compiling, which stopwatches leave out."""
+    global _seconds_compiling
+    before = _seconds_compiling
     began = time.perf_counter()
     try:
         yield
     finally:
-        _compiling[0] = before + time.perf_counter() - began  # JAX has reported some of it, which must not count twice
+        # JAX may have reported some of this time meanwhile, which must not count twice.
+        _seconds_compiling = before + time.perf_counter() - began
 
 
 @contextlib.contextmanager
@@ -54,6 +64,7 @@ def time_limit(stopwatch: Stopwatch, seconds: float) -> Iterator[None]:
 
 
 def check_the_clock() -> None:
+    """Raises a `BudgetError` if any enclosing `time_limit` has passed. Long loops call this now and then."""
     for stopwatch, seconds in _limits.get():
         if stopwatch.seconds() > seconds:
             raise BudgetError(
@@ -62,12 +73,17 @@ def check_the_clock() -> None:
 
 
 def _readings() -> tuple[float, float, float, float]:
-    return time.thread_time(), time.process_time(), time.perf_counter(), _compiling[0]
+    """Returns this thread's CPU time, the process's CPU time, the wall-clock time and the time spent compiling."""
+    return time.thread_time(), time.process_time(), time.perf_counter(), _seconds_compiling
 
 
 @functools.cache
-def _listen() -> None:
-    def count(event: str, duration_secs: float, **kwargs: Any) -> None:
-        _compiling[0] += duration_secs * event.startswith("/jax/core/compile/")
+def _start_timing_compilations() -> None:
+    """Has JAX report how long each compilation takes. The cache makes this happen only once."""
 
-    jax.monitoring.register_event_duration_secs_listener(count)
+    def record(event: str, duration_secs: float, **kwargs: str | int) -> None:
+        global _seconds_compiling
+        if event.startswith("/jax/core/compile/"):
+            _seconds_compiling += duration_secs
+
+    jax.monitoring.register_event_duration_secs_listener(record)

@@ -59,10 +59,11 @@ class Compiled:
         return self._with_options(*arguments, **keywords)
 
     def clear_cache(self) -> None:
+        """Drops this function's compiled programs."""
         self.programs = 0
-        self.jitted.clear_cache()
+        self.jitted.clear_cache()  # type: ignore[attr-defined]
         if self._with_options is not None:
-            self._with_options.clear_cache()
+            self._with_options.clear_cache()  # type: ignore[attr-defined]
 
 
 def jit(function: Callable[..., Any], **settings: Any) -> Compiled:
@@ -86,10 +87,16 @@ def jit_linear_algebra(function: Callable[..., Any], *, is_small: bool = False, 
         with full_precision():
             return function(*arguments, **keywords)
 
-    return Compiled(precise, _OLDER_EMITTERS | ({"xla_backend_optimization_level": 0} if is_small else {}), **settings)
+    cpu_options: dict[str, bool | int] = dict(_OLDER_EMITTERS)
+    if is_small:
+        cpu_options["xla_backend_optimization_level"] = 0
+    return Compiled(precise, cpu_options, **settings)
 
 
 def _drop_old_programs() -> None:
+    """Clears the functions that were used least recently, until the programs in all are within the bound."""
     while sum(function.programs for function in _functions) > _MOST_PROGRAMS:
-        # Another thread may have dropped everything meanwhile, and any function is then as good as another.
-        min(_functions, key=lambda function: (not function.programs, function.last_used)).clear_cache()
+        # Functions with no programs sort last. They are not filtered out, since another thread may have dropped
+        # everything meanwhile, and any function is then as good as another.
+        oldest = min(_functions, key=lambda function: (function.programs == 0, function.last_used))
+        oldest.clear_cache()

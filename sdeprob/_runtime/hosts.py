@@ -1,30 +1,38 @@
 """Sharing work among the processes of `jax.distributed`. All of them must make the same calls."""
 
+import math
+import operator
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TypeVar
 
 import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
+from sdeprob._runtime.arrays import Tree
 
-def own_share(items: Sequence[Any]) -> Sequence[Any]:
+_Item = TypeVar("_Item")
+
+
+def own_share(items: Sequence[_Item]) -> Sequence[_Item]:
+    """Returns the items that fall to this host, when they are dealt to the hosts in turn."""
     return items[jax.process_index() :: jax.process_count()]
 
 
-def from_each_host(tree: Any) -> list[Any]:
-    """Every host's arrays, which must have the same shapes."""
+def from_each_host(tree: Tree) -> list[Tree]:
+    """Returns the tree that each host gives, in the hosts' order. Their arrays must have the same shapes."""
     if jax.process_count() == 1:
         return [tree]
-    stacked = multihost_utils.process_allgather(tree)
-    return [
-        jax.tree.map(lambda array, host=host: np.asarray(array)[host], stacked) for host in range(jax.process_count())
-    ]
+    stacked = jax.tree.map(np.asarray, multihost_utils.process_allgather(tree))
+    return [jax.tree.map(operator.itemgetter(host), stacked) for host in range(jax.process_count())]
 
 
-def across_hosts(run: Callable[[range], Any], paths: range) -> Any:
-    """Arrays with these paths on their last axis, of which each host computes an equal part."""
-    each = -(-len(paths) // jax.process_count())
-    first = paths.start + each * jax.process_index()
-    parts = from_each_host(run(range(first, first + each)))
+def across_hosts(run: Callable[[range], Tree], paths: range) -> Tree:
+    """Returns `run(paths)`, whose arrays have the paths on their last axis. Each host computes an equal part.
+
+    If the paths do not divide evenly, some beyond their end are computed too, and dropped.
+    """
+    paths_per_host = math.ceil(len(paths) / jax.process_count())
+    first = paths.start + paths_per_host * jax.process_index()
+    parts = from_each_host(run(range(first, first + paths_per_host)))
     return jax.tree.map(lambda *arrays: np.concatenate(arrays, -1)[..., : len(paths)], *parts)

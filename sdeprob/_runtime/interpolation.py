@@ -1,12 +1,12 @@
 """Polynomial interpolation, on NumPy arrays and on traced ones."""
 
-import math
 from collections.abc import Sequence
+from typing import Any
 
-from sdeprob._runtime.arrays import ArrayLike, ArrayType
+from sdeprob._runtime.arrays import Array, ArrayType
 
 
-def lagrange_weights(nodes: Sequence[ArrayLike], place: ArrayType) -> list[ArrayType]:
+def lagrange_weights(nodes: Sequence[Array | float], place: ArrayType) -> list[ArrayType]:
     """Returns each node's weight in the polynomial through all the nodes, evaluated at `place`.
 
     The weight of node `i` is the product over the other nodes `j` of `(place - nodes[j]) / (nodes[i] - nodes[j])`. The
@@ -15,7 +15,11 @@ def lagrange_weights(nodes: Sequence[ArrayLike], place: ArrayType) -> list[Array
     distances = [place - node for node in nodes]
     weights = []
     for index, node in enumerate(nodes):
-        others = [other for other in range(len(nodes)) if other != index]
-        scale = math.prod(node - nodes[other] for other in others)
-        weights.append(math.prod((distances[other] for other in others), start=0 * place + 1) / scale)
+        numerator: Any = 0 * place + 1  # this gives even a single node's weight the shape and the kind of `place`
+        denominator: Any = 1
+        for other_index, other_node in enumerate(nodes):
+            if other_index != index:
+                numerator = numerator * distances[other_index]
+                denominator = denominator * (node - other_node)
+        weights.append(numerator / denominator)
     return weights

@@ -1,7 +1,11 @@
-"""Honouring the labels of a pandas Series or DataFrame. Nothing here imports pandas."""
+"""Matching the entries of a pandas Series or DataFrame by their labels, and not by their positions.
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+Nothing here imports pandas, which is slow to import. The functions take any value, and leave those without labels as
+they are.
+"""
+
+from collections.abc import Collection, Hashable, Mapping
+from typing import Any, TypeVar
 
 import equinox as eqx
 import numpy as np
@@ -10,16 +14,17 @@ from sdeprob._runtime.arrays import Array
 from sdeprob.errors import ModelError
 
 Labels = tuple[str, ...]
+_Key = TypeVar("_Key")
 
 
 class Labelled(eqx.Module):
-    """A Series as a pytree, until the state that it belongs to is known."""
+    """Holds a Series as a pytree, until the state that it belongs to is known."""
 
     values: Array
     labels: Labels = eqx.field(static=True)
 
 
-def is_pandas(value: Any) -> bool:
+def is_pandas(value: object) -> bool:
     return hasattr(value, "iloc")
 
 
@@ -28,55 +33,72 @@ def is_series(value: Any) -> bool:
 
 
 def labels_of(value: Any, axis: int = 0) -> Labels:
-    """As text. Those that only count 0, 1, 2, ... are none."""
+    """Returns the labels along an axis as text, or `()` if there are none. Pandas' default 0, 1, 2, ... is none."""
     if isinstance(value, Labelled):
         return value.labels
-    labels = tuple(map(str, value.axes[axis])) if is_pandas(value) else ()
-    return () if labels == counted(len(labels)) else labels
+    if not is_pandas(value):
+        return ()
+    labels = tuple(map(str, value.axes[axis]))
+    return () if labels == _default_labels(len(labels)) else labels
 
 
-def counted(size: int) -> Labels:
+def _default_labels(size: int) -> Labels:
     return tuple(map(str, range(size)))
 
 
-def order_of(given: Sequence[Any], wanted: Sequence[Any]) -> list[int] | None:
-    """Where each wanted label is among the given ones, if both are the same distinct labels."""
-    places = {label: place for place, label in enumerate(given)}
-    is_same = len(places) == len(given) == len(wanted) and places.keys() == set(wanted)
-    return [places[label] for label in wanted] if is_same and places else None
+def order_of(given: Collection[Hashable], wanted: Collection[Hashable]) -> list[int] | None:
+    """Returns the position of each wanted label among the given ones.
+
+    The result is `None` unless both hold the same labels, at least one, and each of them once.
+    """
+    positions = {label: position for position, label in enumerate(given)}
+    are_distinct = len(positions) == len(given) == len(wanted)
+    if positions and are_distinct and positions.keys() == set(wanted):
+        return [positions[label] for label in wanted]
+    return None
 
 
 def aligned(argument: str, value: Any, wanted: Labels, axis: int = 0) -> Any:
-    """A labelled value in the wanted order along one axis. With no labels wanted, whole numbers are indices."""
-    if not (given := labels_of(value, axis)):
+    """Returns a labelled value with one axis in the order of the wanted labels. A `Labelled` becomes its array.
+
+    If no labels are wanted, labels that are whole numbers count as indices. Labels that have nothing in common with
+    the wanted ones are ignored, and a partial match is an error that names `argument`.
+    """
+    given = labels_of(value, axis)
+    if not given:
         return value
-    values = value.values
-    order = order_of(given, wanted or counted(len(given)))
-    if order is None and wanted and given != wanted and not set(given).isdisjoint(wanted):
+    order = order_of(given, wanted or _default_labels(len(given)))
+    if order is None and given != wanted and not set(given).isdisjoint(wanted):
         raise ModelError(f"{argument} has the labels {list(given)}, and the state has {list(wanted)}: use the same.")
     if isinstance(value, Labelled):
-        return values if order is None else values[np.array(order)]
+        return value.values if order is None else value.values[np.array(order)]
     return value if order is None else value.take(order, axis=axis % value.ndim)
 
 
 def in_one_order(*values: Any) -> list[Any]:
-    """Each Series or DataFrame with its rows in the order of the first one, where both have the same labels."""
-    first = next((value.index for value in values if is_pandas(value)), None)
+    """Returns the values, with the rows of each Series or DataFrame in the order of the first such value.
+
+    One whose row labels are not those of the first stays as it is.
+    """
+    first_index = next((value.index for value in values if is_pandas(value)), ())
 
     def reordered(value: Any) -> Any:
-        if not is_pandas(value) or value.index.equals(first):
+        if not is_pandas(value) or value.index.equals(first_index):
             return value
-        order = order_of(value.index, first)  # type: ignore[arg-type]
+        order = order_of(value.index, first_index)
         return value if order is None else value.take(order)
 
-    return list(map(reordered, values))
+    return [reordered(value) for value in values]
 
 
-def entries_in_one_order(entries: Mapping[Any, Any]) -> dict[Any, Any]:
+def entries_in_one_order(entries: Mapping[_Key, Any]) -> dict[_Key, Any]:
+    """Applies `in_one_order` to the values of a dict."""
     return dict(zip(entries, in_one_order(*entries.values()), strict=True))
 
 
-def squared_up(matrix: Any) -> Any:
-    """A DataFrame with its columns in the order of its rows."""
-    order = order_of(matrix.columns, matrix.index) if is_pandas(matrix) and matrix.ndim == 2 else None
+def columns_in_row_order(matrix: Any) -> Any:
+    """Returns a DataFrame with its columns in the order of its rows, if both have the same labels."""
+    if not is_pandas(matrix) or matrix.ndim != 2:
+        return matrix
+    order = order_of(matrix.columns, matrix.index)
     return matrix if order is None else matrix.take(order, axis=1)

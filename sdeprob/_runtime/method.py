@@ -1,7 +1,7 @@
-"""What solvers and agents share: arguments that are checked when given, and kept in files."""
+"""The base class of solvers and agents, which checks their arguments and describes them for files."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, Self
 
 KINDS: dict[str, type["Method"]] = {}  # every subclass, by the name under which files hold it
@@ -9,34 +9,48 @@ KINDS: dict[str, type["Method"]] = {}  # every subclass, by the name under which
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Method:
+    """A frozen dataclass whose fields are the arguments of a solver or of an agent."""
+
     def __init_subclass__(cls) -> None:
         KINDS[cls._saved_name()] = cls
 
     @classmethod
     def _saved_name(cls) -> str:
+        """Returns the name under which files hold this class."""
         return cls.__name__
 
     def _describe(self) -> dict[str, Any]:
-        """As JSON, for files."""
+        """Returns what a file holds of it, as JSON. `restored` is the inverse."""
         return {"name": self._saved_name(), "arguments": self._arguments()}
 
     @classmethod
     def _from_arguments(cls, arguments: dict[str, Any]) -> Self:
+        """Makes an instance from what `_arguments` returned."""
         return cls(**arguments)
 
     def _arguments(self) -> dict[str, Any]:
-        values = {field: getattr(self, field.name) for field in dataclasses.fields(self) if field.init}
-        return {field.name: value for field, value in values.items() if not (value is field.default is None)}
+        """Returns the constructor's arguments by name, without those that were left at a default of `None`."""
+        arguments = {}
+        for field in dataclasses.fields(self):
+            if not field.init:
+                continue
+            value = getattr(self, field.name)
+            is_left_unset = value is None and field.default is None
+            if not is_left_unset:
+                arguments[field.name] = value
+        return arguments
 
-    def _check(self, check: Callable[..., Any], *names: str, **limits: Any) -> None:
-        """Check and normalise the arguments that were given."""
+    def _check(self, check: Callable[..., object], *names: str, **limits: object) -> None:
+        """Replaces each named field that is not `None` by `check(name, value, **limits)`, which may also raise."""
         for name in names:
-            if getattr(self, name) is not None:
-                object.__setattr__(self, name, check(name, getattr(self, name), **limits))
+            value = getattr(self, name)
+            if value is not None:
+                object.__setattr__(self, name, check(name, value, **limits))  # the dataclass is frozen
 
 
-def restored(description: dict[str, Any]) -> Any:
-    """The solver or the agent that a file describes."""
-    if description["name"] not in KINDS:
-        raise ValueError(f"The file names the method {description['name']!r}, which is unknown: upgrade sdeprob.")
-    return KINDS[description["name"]]._from_arguments(description["arguments"])
+def restored(description: Mapping[str, Any]) -> Any:
+    """Returns the solver or the agent that a file describes."""
+    name = description["name"]
+    if name not in KINDS:
+        raise ValueError(f"The file names the method {name!r}, which is unknown: upgrade sdeprob.")
+    return KINDS[name]._from_arguments(description["arguments"])

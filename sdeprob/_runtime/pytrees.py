@@ -1,7 +1,7 @@
 """Immutable records that JAX can take apart.
 
-An Equinox module does the same, but takes a microsecond to read each attribute and fifty to bind each method. A call
-reads a problem's thousands of times, so that would be a third of a short one.
+An Equinox module does the same, but takes a microsecond to read each attribute and fifty to bind each method. One call
+of the library reads a problem's attributes thousands of times, which would take a third of a short call's time.
 """
 
 import dataclasses

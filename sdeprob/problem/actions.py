@@ -5,7 +5,7 @@ from typing import Any
 import equinox as eqx
 import numpy as np
 
-from sdeprob._runtime.arrays import is_traced
+from sdeprob._runtime.arrays import Array, is_traced
 from sdeprob._runtime.labels import in_one_order
 from sdeprob.errors import ModelError
 from sdeprob.problem.values import Function, coefficient, numbers
@@ -17,22 +17,22 @@ class Interval(eqx.Module):
     A policy's action is clipped to the interval.
     """
 
-    low: Any
-    high: Any
+    low: Array | Function
+    high: Array | Function
 
     def __init__(self, low: Any, high: Any):
         low, high = in_one_order(low, high)
-        self.low = _end("Interval's low", low)
-        self.high = _end("Interval's high", high)
-        ends = (self.low, self.high)
-        if is_traced(ends) or any(isinstance(end, Function) for end in ends):
-            return
-        if len({end.shape for end in ends} - {()}) > 1 or np.any(self.low > self.high):
+        self.low = _stored_end("Interval's low", low)
+        self.high = _stored_end("Interval's high", high)
+        if isinstance(self.low, Function) or isinstance(self.high, Function) or is_traced(self.low, self.high):
+            return  # the ends cannot be compared yet
+        shapes_clash = self.low.ndim > 0 and self.high.ndim > 0 and self.low.shape != self.high.shape
+        if shapes_clash or np.any(self.low > self.high):
             raise ModelError(f"Interval needs low <= high, with equal shapes; got {low!r} and {high!r}.")
 
 
-def action_set(actions: Any) -> Any:
-    """An `Interval`, or the listed actions stacked on a first axis."""
+def declared_actions(actions: object) -> Interval | Array | None:
+    """Returns the stored form of a model's `actions`. Listed actions are stacked on the first axis of one array."""
     if actions is None or isinstance(actions, Interval):
         return actions
     listed = numbers("actions", actions)
@@ -41,5 +41,5 @@ def action_set(actions: Any) -> Any:
     return listed
 
 
-def _end(argument: str, value: Any) -> Any:
+def _stored_end(argument: str, value: object) -> Array | Function:
     return coefficient(argument, value) if callable(value) else numbers(argument, value)

@@ -1,4 +1,8 @@
-"""Calling a user's function with the arguments that it names."""
+"""Calling a user's function with the arguments that it names.
+
+A drift may be written `lambda x: ...` or `lambda t, s, kappa: ...`. This module reads the function's signature, and
+looks each name up in a scope. `scope.py` makes the scopes.
+"""
 
 import abc
 import functools
@@ -12,12 +16,14 @@ import jax
 from sdeprob.errors import ModelError
 from sdeprob.problem.values import Function, suggestion
 
-# Names are given lazily, so that the policy runs only for functions that ask for the action.
+# A scope maps each name to a function that gives its value, so that the policy runs only if the action is asked for.
 Scope = Mapping[str, Callable[[], Any]]
 STATE = "<state>"  # the whole state, under a name that no key of a dict state can shadow
 
+# The names of these packages' arguments mean nothing to a model, so their functions are simply given the state.
 _LIBRARIES = {"jax", "jaxlib", "numpy", "scipy", "equinox", "math", "builtins"}
-_NEEDS_A_VALUE = (
+# JAX raises these where Python or NumPy needs the value of something that is being traced.
+_CONCRETIZATION_ERRORS = (
     jax.errors.ConcretizationTypeError,
     jax.errors.TracerArrayConversionError,
     jax.errors.TracerIntegerConversionError,
@@ -37,22 +43,27 @@ class Feedback(eqx.Module):
 
     @property
     @abc.abstractmethod
-    def _tracked(self) -> tuple[str, ...]: ...
+    def _tracked(self) -> tuple[str, ...]:
+        """The names of the running extremes that it takes."""
 
 
 def evaluate(argument: str, value: Any, scope: Scope) -> Any:
-    """A coefficient's value: the constant itself, or its function called with what it names."""
+    """Returns a coefficient's value: the constant itself, or the result of its function on the names that it takes.
+
+    Any error in the user's function becomes a `ModelError` that names `argument`.
+    """
     if not isinstance(value, Function):
         return value
     function = value.original
-    positional, named = _requests(argument, function, scope)
-    for name in set(named) - set(scope):
-        raise ModelError(f"{argument} reads the running extreme {name!r}, which track lacks: keep it there.")
+    positional, named = _names_to_pass(argument, function, scope)
+    for name in named:
+        if name not in scope:  # only a `Feedback` that was made for another model can ask for such a name
+            raise ModelError(f"{argument} reads the running extreme {name!r}, which track lacks: keep it there.")
     args = [scope[name]() for name in positional]
     kwargs = {name: scope[name]() for name in named}
     try:
         result = function(*args, **kwargs)
-    except _NEEDS_A_VALUE as error:
+    except _CONCRETIZATION_ERRORS as error:
         raise ModelError(
             f"{argument} uses Python or NumPy on a JAX value. Write jnp.where(x > 0, a, b) for `if`, "
             "jnp.maximum for max, & and | for `and` and `or`, and jnp.exp for np.exp or math.exp."
@@ -66,19 +77,15 @@ def evaluate(argument: str, value: Any, scope: Scope) -> Any:
     return result
 
 
-def _requests(argument: str, function: Any, scope: Scope) -> tuple[list[str], list[str]]:
-    """The names to pass by position and by keyword."""
+def _names_to_pass(argument: str, function: Callable[..., Any], scope: Scope) -> tuple[list[str], list[str]]:
+    """Returns the names whose values the function is to be given by position, and those to be given by keyword."""
     if isinstance(function, OfTimeAndState):
         return ["t", STATE], []
     if isinstance(function, Feedback):
         return [STATE, "t", "accrued", "discount"], list(function._tracked)
-    ready_made = [name for name in (STATE, "t") if name in scope][:1], list[str]()
-    core = function
-    while isinstance(core, functools.partial):
-        core = core.func
-    core = inspect.unwrap(core)
-    if (getattr(core, "__module__", None) or "builtins").partition(".")[0] in _LIBRARIES:
-        return ready_made
+    innermost = _innermost(function)
+    if _is_from_a_library(innermost):
+        return _default_input(scope), []
 
     parameters = [
         parameter
@@ -87,19 +94,41 @@ def _requests(argument: str, function: Any, scope: Scope) -> tuple[list[str], li
     ]
     required = [parameter.name for parameter in parameters if parameter.default is parameter.empty]
     unknown = [name for name in required if name not in scope]
-    if unknown and len(required) == 1 and not inspect.isroutine(core):
-        return ready_made  # a network, whatever it calls its input
     if unknown:
+        is_callable_object = not inspect.isroutine(innermost)
+        if is_callable_object and len(required) == 1:  # a network gets the state, whatever it calls its input
+            return _default_input(scope), []
         raise ModelError(f"{argument} asks for {unknown[0]!r}, {_why_unknown(unknown[0], scope)}")
-    fixed = getattr(function, "keywords", {})
-    wanted = [parameter for parameter in parameters if parameter.name in scope and parameter.name not in fixed]
-    return (
-        [parameter.name for parameter in wanted if parameter.kind is parameter.POSITIONAL_ONLY],
-        [parameter.name for parameter in wanted if parameter.kind is not parameter.POSITIONAL_ONLY],
-    )
+
+    already_bound = getattr(function, "keywords", {})  # by `functools.partial`
+    wanted = [parameter for parameter in parameters if parameter.name in scope and parameter.name not in already_bound]
+    positional = [parameter.name for parameter in wanted if parameter.kind is parameter.POSITIONAL_ONLY]
+    named = [parameter.name for parameter in wanted if parameter.kind is not parameter.POSITIONAL_ONLY]
+    return positional, named
+
+
+def _innermost(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Returns the callable inside any `functools.partial`s, and inside decorators such as `jax.jit`."""
+    while isinstance(function, functools.partial):
+        function = function.func
+    return inspect.unwrap(function)
+
+
+def _is_from_a_library(function: Callable[..., Any]) -> bool:
+    module = getattr(function, "__module__", None) or "builtins"
+    package, _, _ = module.partition(".")
+    return package in _LIBRARIES
+
+
+def _default_input(scope: Scope) -> list[str]:
+    """Returns the name to pass to a function whose signature does not say: the state, or else the time, or none."""
+    if STATE in scope:
+        return [STATE]
+    return ["t"] if "t" in scope else []
 
 
 def _why_unknown(name: str, scope: Scope) -> str:
+    """Returns the end of the message for a function that asks for a name which is not in its scope."""
     known = [key for key in scope if key != STATE]
     if STATE not in scope:
         return f"which it cannot depend on. {suggestion(name, known)}"

@@ -1,4 +1,4 @@
-"""The boundaries that a user declares."""
+"""The boundaries that a user declares. They only check and store their arguments, which `builder.py` then traces."""
 
 from typing import Any
 
@@ -60,7 +60,7 @@ class Absorb(eqx.Module):
         self.reward = values.reward("Absorb's reward", reward, may_be_random=True)
         self.on = on
         self.name = _ending_name("Absorb", name)
-        self.schedule = None if at is None and every is None else Schedule.of("Absorb", "at", at, every)
+        self.schedule = _optional_schedule("Absorb", at, every)
         if where is not None and not isinstance(self.where, Function):
             raise ModelError("Absorb's where must be a function. For a level, use below= or above=.")
         if where is not None and on is not None:
@@ -91,7 +91,7 @@ class Stop(eqx.Module):
     def __init__(self, reward: Any, *, at: Any = None, every: Any = None, name: str | None = None):
         self.reward = values.reward("Stop's reward", 0.0 if reward is None else reward)
         self.name = _ending_name("Stop", name)
-        self.schedule = None if at is None and every is None else Schedule.of("Stop", "at", at, every)
+        self.schedule = _optional_schedule("Stop", at, every)
 
 
 class Reflect(eqx.Module):
@@ -142,23 +142,36 @@ class Periodic(eqx.Module):
     on: str | int | None = eqx.field(static=True)
 
     def __init__(self, low: float, high: float, on: str | int | None = None):
-        ends = number("Periodic's low", low), number("Periodic's high", high)
-        if is_traced(ends) or not ends[0] < ends[1]:
+        checked_low = number("Periodic's low", low)
+        checked_high = number("Periodic's high", high)
+        if is_traced(checked_low, checked_high) or checked_low >= checked_high:
             raise ModelError(f"Periodic needs two fixed numbers, with low below high; got {low!r} and {high!r}.")
-        self.low = float(ends[0])
-        self.high = float(ends[1])
+        self.low = float(checked_low)
+        self.high = float(checked_high)
         self.on = on
 
 
 Boundary = Absorb | Reflect | Stop | Periodic
 
 
-def _ending_name(kind: str, name: Any) -> str | None:
-    if name is not None and (not isinstance(name, str) or name in ("horizon", "never")):
+def _ending_name(kind: str, name: object) -> str | None:
+    """Checks and returns the name of an ending. Results use "horizon" and "never" for paths that meet no boundary."""
+    if name is None:
+        return None
+    if not isinstance(name, str) or name in ("horizon", "never"):
         raise ModelError(f"{kind}'s name must be a string other than 'horizon' and 'never'; got {name!r}.")
     return name
 
 
-def _require_one(kind: str, **choices: Any) -> None:
-    if sum(value is not None for value in choices.values()) != 1:
+def _optional_schedule(kind: str, at: object, every: object) -> Schedule | None:
+    """Returns the dates on which a boundary applies, or `None` if it applies all the time."""
+    if at is None and every is None:
+        return None
+    return Schedule.of(kind, "at", at, every)
+
+
+def _require_one(kind: str, **choices: object) -> None:
+    """Refuses the keyword arguments of the class `kind` unless exactly one of them was given."""
+    given = [name for name, value in choices.items() if value is not None]
+    if len(given) != 1:
         raise ModelError(f"{kind} takes exactly one of {', '.join(choices)}. Use one {kind} for each side.")

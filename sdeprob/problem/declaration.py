@@ -15,7 +15,7 @@ from sdeprob._runtime.arrays import Array, is_traced, namespace
 from sdeprob._runtime.labels import Labelled, Labels, aligned, is_pandas, is_series, labels_of, order_of
 from sdeprob.errors import ModelError
 from sdeprob.problem import values
-from sdeprob.problem.actions import action_set
+from sdeprob.problem.actions import declared_actions
 from sdeprob.problem.boundaries import Absorb, Boundary, Periodic, Stop
 from sdeprob.problem.correlation import declared_correlation
 from sdeprob.problem.dates import At
@@ -24,20 +24,22 @@ from sdeprob.problem.priors import Draws
 from sdeprob.problem.start import declared_start, is_plain, typical_start
 from sdeprob.problem.state import Layout, Period
 
-MOST_COMPONENTS = 2**20
+MOST_COMPONENTS = 2**20  # in one state; a larger `x0` is more likely to be a batch of starts
 
 
 class _ArgumentError(ModelError, TypeError):
-    """Python's own error for a wrong argument is a `TypeError`."""
+    """A wrong argument of `Model`. It is also a `TypeError`, since that is what Python itself would raise."""
 
 
 def _checking_names(init: Callable[..., None]) -> Callable[..., None]:
-    known = list(inspect.signature(init).parameters)[1:]
+    """Wraps the constructor, so that a misspelt, positional or missing argument gets a message that helps."""
+    known = list(inspect.signature(init).parameters)[1:]  # without `self`
 
     @functools.wraps(init)
-    def checked(self: Any, *positional: Any, **arguments: Any) -> None:
-        for name in arguments.keys() - known:
-            raise _ArgumentError(f"Model has no argument {name!r}. {values.suggestion(name, known)}")
+    def checked(self: object, *positional: Any, **arguments: Any) -> None:
+        for name in arguments:
+            if name not in known:
+                raise _ArgumentError(f"Model has no argument {name!r}. {values.suggestion(name, known)}")
         if positional or "x0" not in arguments:
             raise _ArgumentError("Model needs x0, and takes every argument by name, as in Model(x0=1.0, drift=...).")
         init(self, **arguments)
@@ -46,7 +48,11 @@ def _checking_names(init: Callable[..., None]) -> Callable[..., None]:
 
 
 class Declaration(eqx.Module):
-    """The fields of `Model`, which documents them."""
+    """The fields of `Model`, which documents them.
+
+    A coefficient is stored as `values.py` describes: as an array, a `Function`, a distribution, a dict of those, or
+    `None`. So the constructor also takes each field in its stored form, which `Model.replace` relies on.
+    """
 
     x0: Any
     t0: Array
@@ -92,45 +98,37 @@ class Declaration(eqx.Module):
         actions: Any = None,
         policy: Any = None,
     ):
-        params = dict(params.items()) if params is not None and is_series(params) else params
+        if params is not None and is_series(params):
+            params = dict(params.items())
+
+        # The state's form comes first, since the labels of the other arguments are matched against it.
         self.x0 = declared_start(x0)
-        typical = self.x0 if is_plain(self.x0) else typical_start(self.x0, _params(params, ()))
-        labels = next((labels_of(one) for one in (x0, typical) if is_series(one) or isinstance(one, Labelled)), ())
-        self.track = _track(track)
-        self.boundaries = _boundaries(boundaries)
-        layout = Layout.of(declared_start(typical))
-        if layout.size > MOST_COMPONENTS:
-            raise ModelError(
-                f"x0 has {layout.size:,} components, and the limit is {MOST_COMPONENTS:,}. "
-                "For many starts, declare one state here, and give them all to evaluate_returns."
-            )
-        layout = dataclasses.replace(layout, labels=labels)
-        self._layout = dataclasses.replace(layout, tracked=tuple(self.track), periods=_periods(layout, self.boundaries))
+        typical_x0 = self.x0 if is_plain(self.x0) else typical_start(self.x0, _declared_params(params, labels=()))
+        labels = _state_labels(x0, typical_x0)
+        self.track = _declared_track(track)
+        self.boundaries = _declared_boundaries(boundaries)
+        layout = _layout_of(typical_x0, labels, self.track, self.boundaries)
+        self._layout = layout
         if not layout.keys and not labels:
-            named = {f"params[{name!r}]": one for name, one in params.items()} if isinstance(params, Mapping) else {}
-            given = {"drift": drift, "diffusion": diffusion, "correlation": correlation, **named}
-            _check_one_order({name: one for name, one in given.items() if len(labels_of(one)) == layout.size})
-        correlation = declared_correlation(correlation, layout, diffusion)
+            _check_one_order(layout, {"drift": drift, "diffusion": diffusion, "correlation": correlation}, params)
+        self.correlation = declared_correlation(correlation, layout, diffusion)
         drift = layout.arranged("drift", drift)
         diffusion = layout.arranged("diffusion", diffusion)
+
         self.t0 = values.number("t0", t0)
         self.drift = values.coefficient("drift", 0.0 if drift is None else drift)
         self.diffusion = values.coefficient("diffusion", diffusion)
-        self.correlation = correlation
         self.reward = values.reward("reward", 0.0 if reward is None else reward)
-        self.discount_rate = _discount_rate(discount_rate, discount_factor)
-        self.horizon = _horizon(horizon, self.t0)
+        self.discount_rate = _declared_discount_rate(discount_rate, discount_factor)
+        self.horizon = _declared_horizon(horizon, self.t0)
         self.terminal_reward = values.reward("terminal_reward", terminal_reward, may_be_random=True)
-        self.jumps = _jumps(jumps)
+        self.jumps = _declared_jumps(jumps)
         self.events = declared_events(events)
-        self.actions = action_set(actions)
+        self.actions = declared_actions(actions)
         self.policy = values.coefficient("policy", policy)
-        self.params = _params(params, labels)
+        self.params = _declared_params(params, labels)
         self.calculus = calculus
-        if isinstance(nonnegative, bool | np.bool_):
-            self.nonnegative = bool(nonnegative)
-        else:
-            self.nonnegative = tuple(np.atleast_1d(np.asarray(nonnegative, object)))
+        self.nonnegative = _declared_nonnegative(nonnegative)
 
         if calculus not in ("ito", "stratonovich"):
             raise ModelError(f"calculus must be 'ito' or 'stratonovich'; got {calculus!r}.")
@@ -139,53 +137,107 @@ class Declaration(eqx.Module):
                 "terminal_reward is paid at the horizon, and there is none: give horizon=, "
                 "or pay at a boundary with Absorb(reward=)."
             )
-        _check_names(self)
+        _check_name_clashes(self)
 
     @property
     def _start(self) -> Any:
-        """`x0`, or a typical value of it."""
-        return self.x0 if is_plain(self.x0) else declared_start(typical_start(self.x0, self.params))
+        """The start as numbers in the state's form: `x0` itself, or a typical value of it if it is uncertain."""
+        if is_plain(self.x0):
+            return self.x0
+        return declared_start(typical_start(self.x0, self.params))
 
     @property
     def _stops(self) -> dict[str, Stop]:
-        """By their arguments."""
-        return {f"boundaries[{at}]": one for at, one in enumerate(self.boundaries) if isinstance(one, Stop)}
+        """The `Stop`s among the boundaries, each under its name in messages, such as `boundaries[1]`."""
+        return {
+            f"boundaries[{index}]": boundary
+            for index, boundary in enumerate(self.boundaries)
+            if isinstance(boundary, Stop)
+        }
 
 
-def _check_one_order(arguments: Mapping[str, Any]) -> None:
-    """A state with no labels cannot say which of two orders is meant."""
-    for (name, one), (other_name, other) in itertools.combinations(arguments.items(), 2):
-        if labels_of(one) != labels_of(other) and order_of(labels_of(one), labels_of(other)):
+def _state_labels(x0: object, typical_x0: object) -> Labels:
+    """Returns the labels of a start that is a Series, or that is a function giving one."""
+    for start in (x0, typical_x0):
+        if is_series(start) or isinstance(start, Labelled):
+            return labels_of(start)
+    return ()
+
+
+def _layout_of(typical_x0: Any, labels: Labels, track: Mapping[str, Extreme], boundaries: Sequence[Boundary]) -> Layout:
+    """Returns the layout of the state, with its labels, its running extremes and its periodic components."""
+    layout = Layout.of(declared_start(typical_x0))
+    if layout.size > MOST_COMPONENTS:
+        raise ModelError(
+            f"x0 has {layout.size:,} components, and the limit is {MOST_COMPONENTS:,}. "
+            "For many starts, declare one state here, and give them all to evaluate_returns."
+        )
+    layout = dataclasses.replace(layout, labels=labels)  # a `Periodic` may name its component by a label
+    return dataclasses.replace(layout, tracked=tuple(track), periods=_periods(layout, boundaries))
+
+
+def _periods(layout: Layout, boundaries: Sequence[Boundary]) -> tuple[Period, ...]:
+    """Returns the range of each component that a `Periodic` wraps."""
+    argument = "Periodic's on="
+    periods = []
+    for boundary in boundaries:
+        if not isinstance(boundary, Periodic):
+            continue
+        if boundary.on is None:
+            components = [layout.component(argument, None)]
+        else:
+            components = list(layout.components(argument, boundary.on))
+        periods += [Period(component, boundary.low, boundary.high) for component in components]
+    if len({period.component for period in periods}) < len(periods):
+        raise ModelError("boundaries has two Periodic on one component: keep one.")
+    return tuple(periods)
+
+
+def _check_one_order(layout: Layout, coefficients: Mapping[str, object], params: object) -> None:
+    """Refuses two arguments that have a label for each component, and have the same labels in different orders.
+
+    This is for a state with no labels of its own, which cannot say which of the orders is meant.
+    """
+    arguments = dict(coefficients)
+    if isinstance(params, Mapping):
+        arguments |= {f"params[{name!r}]": value for name, value in params.items()}
+    labels = {name: labels_of(value) for name, value in arguments.items()}
+    labelled = [name for name in labels if len(labels[name]) == layout.size]
+    for first, second in itertools.combinations(labelled, 2):
+        have_the_same_labels = order_of(labels[first], labels[second]) is not None
+        if have_the_same_labels and labels[first] != labels[second]:
             raise ModelError(
-                f"{name} and {other_name} have their labels in different orders, and x0 has none. "
+                f"{first} and {second} have their labels in different orders, and x0 has none. "
                 "Give x0 as a Series, whose order then holds."
             )
 
 
-def _discount_rate(rate: Any, factor: Any) -> Any:
+def _declared_discount_rate(rate: object, factor: object) -> Any:
+    """Returns the stored discount rate, from the rate itself or from the factor `exp(-rate)`."""
     if factor is None:
         return values.coefficient("discount_rate", rate)
     if rate is not None:
         raise ModelError("Give discount_rate or discount_factor, not both: the factor is exp(-rate).")
     if callable(factor):
         raise ModelError("discount_factor must be a number. For a function, use discount_rate.")
-    factor = values.number("discount_factor", factor)
-    if not is_traced(factor) and not 0 < factor <= 1:
-        raise ModelError(f"discount_factor must be above 0 and at most 1; got {factor:g}.")
-    return values.number("discount_factor", -namespace(factor).log(factor))
+    checked_factor = values.number("discount_factor", factor)
+    if not is_traced(checked_factor) and not 0 < checked_factor <= 1:
+        raise ModelError(f"discount_factor must be above 0 and at most 1; got {checked_factor:g}.")
+    return values.number("discount_factor", -namespace(checked_factor).log(checked_factor))
 
 
-def _horizon(horizon: Any, t0: Array) -> Array | None:
+def _declared_horizon(horizon: object, t0: Array) -> Array | None:
+    """Returns the checked end time, or `None` if there is none or it is infinite."""
     if horizon is None or (isinstance(horizon, float) and horizon == np.inf):
         return None
-    horizon = values.number("horizon", horizon)
-    if not is_traced(horizon, t0) and horizon < t0:
-        raise ModelError(f"horizon is the end time, so it must be at least t0 = {t0:g}; got {horizon:g}.")
-    return horizon
+    end = values.number("horizon", horizon)
+    if not is_traced(end, t0) and end < t0:
+        raise ModelError(f"horizon is the end time, so it must be at least t0 = {t0:g}; got {end:g}.")
+    return end
 
 
-def _boundaries(boundaries: Any) -> tuple[Boundary, ...]:
-    listed = tuple(boundaries) if isinstance(boundaries, list | tuple) else (boundaries,)
+def _declared_boundaries(boundaries: object) -> tuple[Boundary, ...]:
+    listed = values.as_tuple(boundaries)
     if not all(isinstance(boundary, Boundary) for boundary in listed):
         raise ModelError(
             f"boundaries must be a list of sp.Absorb, sp.Reflect, sp.Stop and sp.Periodic; got {boundaries!r}."
@@ -196,67 +248,67 @@ def _boundaries(boundaries: Any) -> tuple[Boundary, ...]:
     return listed
 
 
-def _periods(layout: Layout, boundaries: Sequence[Any]) -> tuple[Period, ...]:
-    periods = [
-        Period(component, one.low, one.high)
-        for one in boundaries
-        if isinstance(one, Periodic)
-        for component in (
-            [layout.component("Periodic's on=", None)]
-            if one.on is None
-            else layout.components("Periodic's on=", one.on)
-        )
-    ]
-    if len({period.component for period in periods}) < len(periods):
-        raise ModelError("boundaries has two Periodic on one component: keep one.")
-    return tuple(periods)
-
-
-def _jumps(jumps: Any) -> tuple[Jumps, ...]:
-    listed = tuple(jumps) if isinstance(jumps, list | tuple) else (jumps,)
+def _declared_jumps(jumps: object) -> tuple[Jumps, ...]:
+    listed = values.as_tuple(jumps)
     if not all(isinstance(entry, Jumps) for entry in listed):
         raise ModelError(f"jumps must be a list of sp.Jumps; got {jumps!r}.")
     return listed
 
 
-def _track(track: Any) -> dict[str, Extreme]:
-    track = {} if track is None else track
+def _declared_track(track: object) -> dict[str, Extreme]:
+    if track is None:
+        return {}
     if not isinstance(track, Mapping) or not all(isinstance(extreme, Extreme) for extreme in track.values()):
         raise ModelError(f"track must be a dict such as {{'high': sp.Max()}}, of sp.Max and sp.Min; got {track!r}.")
     for name in track:
-        if not (isinstance(name, str) and name.isidentifier()) or keyword.iskeyword(name):
+        if not isinstance(name, str) or not name.isidentifier() or keyword.iskeyword(name):
             raise ModelError(f"track has the key {name!r}, which no function could name as an argument: rename it.")
     return dict(track)
 
 
-def _params(params: Any, labels: Labels) -> dict[str, Any]:
+def _declared_nonnegative(nonnegative: object) -> bool | tuple[str | int, ...]:
+    """Returns a Boolean that applies to every component, or a tuple of the names and indices that were given."""
+    if isinstance(nonnegative, bool | np.bool_):
+        return bool(nonnegative)
+    names = np.asarray(nonnegative, dtype=object)  # with another type, indices among names would become text
+    return tuple(np.atleast_1d(names))
+
+
+def _declared_params(params: object, labels: Labels) -> dict[str, Any]:
+    """Returns the stored parameters. Those that have the state's `labels` are put in the state's order."""
     if params is None:
         return {}
     if not isinstance(params, Mapping) or not all(isinstance(name, str) for name in params):
         raise ModelError(f"params must be a dict from names to values; got {params!r}.")
     return {
-        name: value if isinstance(value, Draws) else values.parameter(name, _in_order(value, labels))
+        name: value if isinstance(value, Draws) else values.parameter(name, _in_order_of(labels, value))
         for name, value in params.items()
     }
 
 
-def _in_order(value: Any, labels: Labels) -> Any:
-    """Each axis of a parameter that has the state's labels takes their order."""
-    for axis in range(value.ndim if is_pandas(value) else 0):
-        value = aligned("params", value, labels, axis) if order_of(labels_of(value, axis), labels) else value
-    return value
+def _in_order_of(labels: Labels, parameter: Any) -> Any:
+    """Returns the parameter, with each axis that has exactly these labels put in their order."""
+    if not is_pandas(parameter):
+        return parameter
+    for axis in range(parameter.ndim):
+        if order_of(labels_of(parameter, axis), labels) is not None:
+            parameter = aligned("params", parameter, labels, axis)
+    return parameter
 
 
-def _check_names(model: Declaration) -> None:
-    taken = {"t": "the time", "action": "the action"}
+def _check_name_clashes(model: Declaration) -> None:
+    """Refuses a key of `x0`, `params` or `track` that a function's argument could confuse with another name."""
+    meanings = {"t": "the time", "action": "the action"}
     if model.policy is not None or (model.track and model.actions is not None):
-        taken |= {"accrued": "the return so far", "discount": "the discount so far"}
+        meanings["accrued"] = "the return so far"
+        meanings["discount"] = "the discount so far"
     if model.jumps:
-        taken |= {"size": "the size of a jump"}
+        meanings["size"] = "the size of a jump"
     if model.events:
-        taken |= {"index": "the place of a date"}
+        meanings["index"] = "the place of a date"
     for argument, names in (("x0", model._layout.keys), ("params", model.params), ("track", model.track)):
         for name in names:
-            if name in taken:
-                raise ModelError(f"{argument} has the key {name!r}, which clashes with {taken[name]}: rename it.")
-        taken |= {"x": "the state"} | dict.fromkeys(names, f"a key of {argument}")
+            if name in meanings:
+                raise ModelError(f"{argument} has the key {name!r}, which clashes with {meanings[name]}: rename it.")
+        meanings["x"] = "the state"  # this is set only after the turn of `x0`, which may have a key `x`
+        meanings |= dict.fromkeys(names, f"a key of {argument}")

@@ -1,6 +1,7 @@
-"""The jumps that a user declares."""
+"""The jumps, the running extremes and the custom events that a user declares. `dates.py` has the event `At`."""
 
 import numbers
+from collections.abc import Iterable
 from typing import Any, ClassVar
 
 import equinox as eqx
@@ -41,11 +42,13 @@ class Jumps(eqx.Module):
         self.on = on
 
 
-# MERGED:
-# The running extremes that a user declares.
-
-
 class Extreme(eqx.Module):
+    """The base class of `Max` and `Min`.
+
+    It follows a `function` of the state, or else a `component`. With neither, it follows the state's only component.
+    Its `sign` is 1 for a maximum and -1 for a minimum.
+    """
+
     function: Function | None
     component: str | int | None = eqx.field(static=True)
 
@@ -56,7 +59,12 @@ class Extreme(eqx.Module):
             raise ModelError(
                 f"{type(self).__name__}'s of must be a component's name or index, or a function; got {of!r}."
             )
-        self.function, self.component = (Function(of), None) if callable(of) else (None, of)
+        if callable(of):
+            self.function = Function(of)
+            self.component = None
+        else:
+            self.function = None
+            self.component = of
 
 
 class Max(Extreme):
@@ -84,25 +92,32 @@ class Min(Extreme):
     sign = -1
 
 
-# MERGED:
-# Events that bring their own behaviour, which only the path engine can follow.
-
-
 class CustomEvent(eqx.Module):
-    """All that this layer knows of `paths.events.protocol.Event`, which is the class to subclass."""
+    """An event that brings its own behaviour, which only simulated paths can follow.
+
+    This is all that this layer knows of `simulation.events.protocol.Event`, which is the class to subclass.
+    """
 
 
 def declared_events(events: Any) -> tuple[At | Function, ...]:
-    """A `Function` holds a custom event, so that its fields may be numbers, functions or anything else hashable."""
-    listed = tuple(events) if isinstance(events, list | tuple) else (events,)
-    if not all(isinstance(getattr(event, "original", event), At | CustomEvent) for event in listed):
-        raise ModelError(f"events must be a list of instances, such as sp.At([1.0]); got {events!r}.")
-    return tuple(Function(event) if isinstance(event, CustomEvent) else event for event in listed)
+    """Returns the stored form of a model's `events`.
+
+    A custom event is held in a `Function`, so that its fields may be numbers, functions or anything else hashable.
+    """
+    stored: list[At | Function] = []
+    for event in values.as_tuple(events):
+        bare_event = getattr(event, "original", event)  # `Model.replace` passes events in their stored form
+        if not isinstance(bare_event, At | CustomEvent):
+            raise ModelError(f"events must be a list of instances, such as sp.At([1.0]); got {events!r}.")
+        stored.append(Function(event) if isinstance(event, CustomEvent) else event)
+    return tuple(stored)
 
 
-def refuse_custom_events(purpose: str, events: Any) -> None:
-    for event in (one.original for one in events if isinstance(one, Function)):
-        raise ModelError(
-            f"{purpose} cannot follow the custom event {type(event).__name__}: take it out of events, "
-            "or use sp.MonteCarlo() or Model.simulate."
-        )
+def refuse_custom_events(purpose: str, events: Iterable[At | Function]) -> None:
+    """Raises a `ModelError` if any of these stored events is a custom one. `purpose` names what cannot follow it."""
+    for event in events:
+        if isinstance(event, Function):
+            raise ModelError(
+                f"{purpose} cannot follow the custom event {type(event.original).__name__}: take it out of events, "
+                "or use sp.MonteCarlo() or Model.simulate."
+            )

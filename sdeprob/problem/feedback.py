@@ -1,4 +1,4 @@
-"""Policies that the library makes: they take batches, and can be plotted."""
+"""The base class of the policies that the library makes. They take batches of states, and can be plotted."""
 
 import abc
 from typing import TYPE_CHECKING, Any
@@ -7,8 +7,9 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Float
 
-from sdeprob._runtime.arrays import Array
+from sdeprob._runtime.arrays import Array, ArrayLike
 from sdeprob.laws.axes import finished, literal, panels
 from sdeprob.problem.binding import Feedback
 from sdeprob.problem.state import Layout
@@ -17,15 +18,33 @@ from sdeprob.problem.tracing import Point
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
+_CURVE_POINTS = 401  # at which a policy of one component is plotted
+_MAP_POINTS = 121  # along each side of the map of a policy of several components
+_PLOT_MARGIN = 0.01  # the share of the region that is left out at each end, since on a boundary any action may do
+_MOST_PANELS = 3  # a plot has one for each entry of the action, up to this many
+
 
 class View(eqx.Module):
-    """Where a policy is meant to be used. Its states are flat, and end with any running extremes."""
+    """The states and times for which a policy is meant. Its states are flat, and end with any running extremes.
+
+    Attributes:
+        layout: The form of the states that the policy is called with.
+        centre: The state that gives a plot the values of the components that are not on its axes.
+        region: The lower and the upper corner of the box to plot.
+        t0: The time at which the policy is read by default.
+        end: The last time to plot, for a stopping rule.
+    """
 
     layout: Layout = eqx.field(static=True)
-    centre: Array
-    region: Array  # [side, component]
+    centre: Float[Array, " d"]
+    region: Float[Array, "2 d"]
     t0: Array
-    end: Array = None  # of the times to show, for a stopping rule
+    end: Array | None = None
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        """The name of each component, and then of each running extreme."""
+        return self.layout.names + self.layout.tracked
 
 
 class Policy(Feedback):
@@ -34,7 +53,8 @@ class Policy(Feedback):
     view: View
 
     @abc.abstractmethod
-    def _act(self, point: Point) -> Array: ...
+    def _act(self, point: Point) -> Array:
+        """Returns the action at one point, whose `x` ends with any running extremes."""
 
     @property
     def _tracked(self) -> tuple[str, ...]:
@@ -49,9 +69,10 @@ class Policy(Feedback):
             raise ValueError(f"This policy takes the running extremes {list(self._tracked)}; got {list(tracked)}.")
         states = self.view.layout.flatten_batch("x", x)
         if tracked:
-            parts = jnp.broadcast_arrays(*jnp.moveaxis(states, -1, 0), *(tracked[name] for name in self._tracked))
-            states = jnp.stack(parts, -1)
-        return self._at(states, self.view.t0 if t is None else t, accrued, discount)
+            components = jnp.moveaxis(states, -1, 0)
+            extremes = [tracked[name] for name in self._tracked]
+            states = jnp.stack(jnp.broadcast_arrays(*components, *extremes), -1)
+        return self._act_on_batch(states, t, accrued, discount)
 
     def plot(
         self,
@@ -63,31 +84,49 @@ class Policy(Feedback):
         label: str | None = None,
     ) -> "Figure":
         """The action against the state: a curve, or a map over the first two components with the rest at `x0`."""
-        view = self.view
-        names = self.view.layout.names + self._tracked
-        inside = np.linspace(0.01, 0.99, 401 if len(names) == 1 else 121)  # on a boundary any action may do
-        axes = view.region[0, :2, None] + np.ptp(view.region, axis=0)[:2, None] * inside
-        mesh = np.stack(np.meshgrid(*axes), -1)
-        states = np.tile(view.centre, (*mesh.shape[:-1], 1))
-        states[..., :2] = mesh
-        actions = np.reshape(self._at(states, view.t0 if t is None else t, accrued, discount), (*mesh.shape[:-1], -1))
-        count = min(actions.shape[-1], 3)
-        drawn = panels(ax, 1, count, (1.3 + 4 * count, 3.5))
-        for index, panel in enumerate(drawn):
-            name = "action" if actions.shape[-1] == 1 else f"action[{index}]"
-            panel.set(xlabel=literal(names[0]), ylabel=name if len(axes) == 1 else literal(names[1]))
-            if len(axes) == 1:
-                panel.plot(axes[0], actions[..., index], label=literal(label))
+        names = self.view.names
+        coordinates, states = _states_to_plot(self.view)
+        actions = np.reshape(self._act_on_batch(states, t, accrued, discount), (*states.shape[:-1], -1))
+        entries = actions.shape[-1]
+        columns = min(entries, _MOST_PANELS)
+        figure_inches = (1.3 + 4 * columns, 3.5)
+        axes = panels(ax, 1, columns, figure_inches)
+        for index, panel in enumerate(axes):
+            action_name = "action" if entries == 1 else f"action[{index}]"
+            if len(coordinates) == 1:
+                panel.set(xlabel=literal(names[0]), ylabel=action_name)
+                panel.plot(coordinates[0], actions[..., index], label=literal(label))
             else:
-                image = panel.pcolormesh(*axes, actions[..., index], cmap="coolwarm", rasterized=True)
-                panel.figure.colorbar(image, label=literal(name, label))
-        return finished(drawn[0])
+                panel.set(xlabel=literal(names[0]), ylabel=literal(names[1]))
+                image = panel.pcolormesh(*coordinates, actions[..., index], cmap="coolwarm", rasterized=True)
+                panel.figure.colorbar(image, label=literal(action_name, label))
+        return finished(axes[0])
 
-    def _at(self, states: Array, *rest: Any) -> Array:
-        shape = np.broadcast_shapes(states.shape[:-1], *map(np.shape, rest))
-        t, accrued, discount = (jnp.broadcast_to(jnp.asarray(part, float), shape) for part in rest)
-        act = type(self)._act
+    def _act_on_batch(
+        self, states: Float[Array, "*batch d"], t: ArrayLike | None, accrued: ArrayLike, discount: ArrayLike
+    ) -> Array:
+        """Returns the actions at flat states, whose batch axes are broadcast against the other three arguments."""
+        if t is None:
+            t = self.view.t0
+        batch = np.broadcast_shapes(states.shape[:-1], np.shape(t), np.shape(accrued), np.shape(discount))
+        t, accrued, discount = (jnp.broadcast_to(jnp.asarray(part, float), batch) for part in (t, accrued, discount))
+        # A traced index cannot look into a NumPy array, so the policy's tables become JAX's arrays.
         policy = jax.tree.map(lambda leaf: jnp.asarray(leaf) if eqx.is_array(leaf) else leaf, self)
-        for _ in shape:
+        states = jnp.broadcast_to(states, (*batch, states.shape[-1]))
+        act = type(self)._act
+        for _ in batch:
             act = eqx.filter_vmap(act, in_axes=(None, 0))
-        return act(policy, Point(t, jnp.broadcast_to(states, (*shape, states.shape[-1])), accrued, discount))
+        return act(policy, Point(t, states, accrued, discount))
+
+
+def _states_to_plot(view: View) -> tuple[Float[Array, "axis point"], Float[np.ndarray, "*mesh d"]]:
+    """Returns the coordinates along the first one or two components, and the states on the mesh that they span."""
+    points = _CURVE_POINTS if len(view.names) == 1 else _MAP_POINTS
+    shares = np.linspace(_PLOT_MARGIN, 1 - _PLOT_MARGIN, points)
+    lows = view.region[0, :2, None]
+    widths = np.ptp(view.region, axis=0)[:2, None]
+    coordinates = lows + widths * shares
+    mesh = np.stack(np.meshgrid(*coordinates), -1)
+    states = np.tile(view.centre, (*mesh.shape[:-1], 1))
+    states[..., :2] = mesh
+    return coordinates, states

@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jaxtyping import Float
 
 from sdeprob._runtime.arrays import Array, as_float, divide
 from sdeprob.errors import ModelError
@@ -18,77 +19,98 @@ from sdeprob.problem.tracing import Point
 from sdeprob.problem.values import Function
 
 
-def apply_generator(problem: FullProblem, function: Callable[[Array], Array], point: Point) -> Array:
-    """`L function` at a point. It takes one second derivative per Brownian motion, and no Hessian."""
+def apply_generator(problem: FullProblem, function: Callable[[Any], Array], point: Point) -> jax.Array:
+    """Returns `L function` at a point. The function takes a flat state, and may return an array of any shape.
 
-    def slope(x: Array, direction: Array) -> Array:
-        return jax.jvp(function, (x,), (direction,))[1]
+    The trace is the sum of the second derivatives along the columns of `σ`. So this takes one such derivative for each
+    Brownian motion, and forms no Hessian.
+    """
 
-    def curvature(direction: Array) -> Array:
-        return jax.jvp(lambda x: slope(x, direction), (point.x,), (direction,))[1]
+    def slope(x: Array, direction: Float[Array, " d"]) -> jax.Array:
+        _, derivative = jax.jvp(function, (x,), (direction,))
+        return derivative
 
-    inside = problem.floored(point)
-    total = slope(point.x, problem.drift(inside))
+    def curvature(direction: Float[Array, " d"]) -> jax.Array:
+        _, second_derivative = jax.jvp(lambda x: slope(x, direction), (point.x,), (direction,))
+        return second_derivative
+
+    floored = problem.floored(point)  # the coefficients are read here, and the function at the point itself
+    total = slope(point.x, problem.drift(floored))
     if problem.noise is not None:
-        total += jax.vmap(curvature, in_axes=1)(problem.noise.matrix(inside)).sum(0) / 2
+        curvatures = jax.vmap(curvature, in_axes=1)(problem.noise.matrix(floored))
+        total += curvatures.sum(0) / 2
     for jump in problem.jumps:
-        sizes, chances = jump_sizes(jump, inside)
-        landed = point.x + jax.vmap(jump.displacement, (0, None))(sizes, len(point.x))
-        total += jump.rate(inside) * jnp.tensordot(chances, jax.vmap(function)(landed) - function(point.x), 1)
+        sizes, probabilities = jump_sizes(jump, floored)
+        destinations = point.x + jax.vmap(jump.displacement, in_axes=(0, None))(sizes, len(point.x))
+        rate = jump.rate(floored)
+        changes = jax.vmap(function)(destinations) - function(point.x)
+        total += rate * jnp.tensordot(probabilities, changes, axes=1)
     return total
 
 
-def generator_of(model: Declaration, problem: FullProblem, f: Any) -> Callable[..., Array]:
-    """`L f` as a function of states in the user's form, with any leading batch axes."""
+def generator_of(model: Declaration, problem: FullProblem, f: object) -> Callable[..., jax.Array]:
+    """Returns `L f` as a function of `(x, t)`, where `x` has the user's form, with any leading batch axes."""
     require_markov(problem, "generator")
-    function = _bound(model, "f", f)
+    function = _as_function_of_point(model, "f", f)
 
     @jax.jit
-    def at_one_state(x: Array, t: Array) -> Array:
+    def at_one_state(x: jax.Array, t: jax.Array) -> jax.Array:
         return apply_generator(problem, lambda x: function(Point(t, x)), Point(t, x))
 
-    def generator(x: Any, t: Any = model.t0) -> Array:
-        return _at_each(problem, at_one_state, x, t)
+    def generator(x: Any, t: Any = model.t0) -> jax.Array:
+        return _over_batch(problem, at_one_state, x, t)
 
     return generator
 
 
-def quantile_residual_of(model: Declaration, problem: FullProblem, q: Any) -> Callable[..., Array]:
-    """`∂q/∂t + L q + r - βq - ½ ∂/∂u (D / (∂q/∂u))`, with `D = |σᵀ∇q|²`."""
+def quantile_residual_of(model: Declaration, problem: FullProblem, q: object) -> Callable[..., jax.Array]:
+    """Returns, as a function of `(x, u, t)`, the residual of a candidate `q` for the return's quantile at level `u`.
+
+    The residual is `∂q/∂t + L q + r - βq - ½ ∂/∂u (D / (∂q/∂u))`, where `r` is the reward, `β` the discount rate and
+    `D = |σᵀ∇q|²`. It is 0 for the true quantile function.
+    """
     require_markov(problem, "quantile_residual")
     if problem.jumps:
         raise ModelError("quantile_residual needs a model with no jumps: with them, quantiles have no local equation.")
     if problem.tracks:
         raise ModelError("quantile_residual needs a model with no track: with one, the state does not fix the law.")
-    if "u" in (*model.params, *problem.layout.keys):
+    if "u" in model.params or "u" in problem.layout.keys:
         raise ModelError("quantile_residual gives q its level as u, which clashes with a key of the model: rename it.")
-    quantile = _bound(model, "q", q)
+    quantile = _as_function_of_point(model, "q", q)
+    # The first of these two derivatives is itself a `Point`, whose `t` is `∂q/∂t` and whose `x` is `∇q`.
+    derivatives = jax.grad(lambda point, u: quantile(point, u=u), argnums=(0, 1))
 
     @jax.jit
-    def at_one_state(x: Array, t: Array, u: Array) -> Array:
+    def at_one_state(x: jax.Array, t: jax.Array, u: jax.Array) -> jax.Array:
         point = Point(t, x)
-        inside = problem.floored(point)
-        slopes = jax.grad(lambda point, u: quantile(point, u=u), (0, 1))
+        floored = problem.floored(point)
 
-        def flux(u: Array) -> Array:
-            by_point, by_level = slopes(point, u)
-            loads = 0.0 if problem.noise is None else by_point.x @ problem.noise.matrix(inside)
-            return divide(jnp.sum(loads**2), by_level)
+        def flux(u: jax.Array) -> Array:
+            """Returns `D / (∂q/∂u)`."""
+            by_point, by_level = derivatives(point, u)
+            loading = 0.0 if problem.noise is None else by_point.x @ problem.noise.matrix(floored)
+            return divide(jnp.sum(loading**2), by_level)
 
-        motion = slopes(point, u)[0].t + apply_generator(problem, lambda x: quantile(Point(t, x), u=u), point)
-        return motion + problem.reward(inside) - problem.rate(inside) * quantile(point, u=u) - jax.grad(flux)(u) / 2
+        by_point, _ = derivatives(point, u)
+        generated = apply_generator(problem, lambda x: quantile(Point(t, x), u=u), point)
+        linear_terms = by_point.t + generated + problem.reward(floored) - problem.rate(floored) * quantile(point, u=u)
+        return linear_terms - jax.grad(flux)(u) / 2
 
-    def residual(x: Any, u: Any, t: Any = model.t0) -> Array:
-        return _at_each(problem, at_one_state, x, t, u)
+    def residual(x: Any, u: Any, t: Any = model.t0) -> jax.Array:
+        return _over_batch(problem, at_one_state, x, t, u)
 
     return residual
 
 
 def require_markov(problem: FullProblem, purpose: str) -> None:
-    """Refuse dynamics that depend on more than the time and the state."""
+    """Refuses dynamics that depend on more than the time and the state. `purpose` names what needs that."""
     refuse_custom_events(purpose, problem.custom_events)
-    dynamics = [problem.declared_drift, *(part for jump in problem.jumps for part in (jump.rate, jump.size.draw))]
-    dynamics += [] if problem.noise is None else [problem.noise.amplitude]
+    dynamics = [problem.declared_drift]
+    if problem.noise is not None:
+        dynamics.append(problem.noise.amplitude)
+    for jump in problem.jumps:
+        dynamics += [jump.rate, jump.size.draw]
+
     if any(coefficient.reads("accrued", "discount") for coefficient in dynamics):
         raise ModelError(
             f"{purpose} needs dynamics that depend on t and x alone, but policy reads accrued or discount. "
@@ -102,22 +124,26 @@ def require_markov(problem: FullProblem, purpose: str) -> None:
         )
 
 
-def _bound(model: Declaration, argument: str, function: Any) -> Callable[..., Array]:
+def _as_function_of_point(model: Declaration, argument: str, function: object) -> Callable[..., jax.Array]:
+    """Returns a user's function as a function of a `Point`. Its keywords are further names that the user's may take."""
     if not callable(function):
         raise ModelError(f"{argument} must be a function of the state; got {function!r}.")
 
-    def at(point: Point, **names: Array) -> Array:
-        scope = {**untracked_scope(model, point), **given(names)}
-        return jnp.asarray(as_float(evaluate(argument, Function(function), scope)))
+    def at_point(point: Point, **further_names: Array) -> jax.Array:
+        scope = {**untracked_scope(model, point), **given(further_names)}
+        result = evaluate(argument, Function(function), scope)
+        return jnp.asarray(as_float(result))
 
-    return at
+    return at_point
 
 
-def _at_each(problem: FullProblem, function: Callable[..., Array], x: Any, *numbers: Any) -> Array:
-    """A function of one flat state and some numbers, with the batch axes of all of them broadcast."""
-    flat = jnp.asarray(problem.layout.flatten_batch("x", x))
-    arrays = [jnp.asarray(one, float) for one in numbers]
-    batch = jnp.broadcast_shapes(flat.shape[:-1], *(array.shape for array in arrays))
-    states = jnp.broadcast_to(flat, (*batch, flat.shape[-1])).reshape(-1, flat.shape[-1])
-    results = jax.vmap(function)(states, *(jnp.broadcast_to(array, batch).reshape(-1) for array in arrays))
+def _over_batch(problem: FullProblem, function: Callable[..., jax.Array], x: Any, *scalars: Any) -> jax.Array:
+    """Applies a function of one flat state and some scalars to batches of them, whose batch axes are broadcast."""
+    states = jnp.asarray(problem.layout.flatten_batch("x", x))
+    size = states.shape[-1]
+    arrays = [jnp.asarray(scalar, float) for scalar in scalars]
+    batch = jnp.broadcast_shapes(states.shape[:-1], *(array.shape for array in arrays))
+    state_rows = jnp.broadcast_to(states, (*batch, size)).reshape(-1, size)
+    scalar_rows = [jnp.broadcast_to(array, batch).reshape(-1) for array in arrays]
+    results = jax.vmap(function)(state_rows, *scalar_rows)
     return results.reshape(batch + results.shape[1:])

@@ -1,25 +1,34 @@
-"""The actions that are taken at a point, each with its share of the time."""
+"""The actions that are taken at a point, each with its share of the time.
+
+A policy that is not random takes one action. A random one takes each listed action for a share of every instant, and
+the coefficients are averaged with those shares.
+"""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
+import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Float
 
-from sdeprob._runtime.arrays import Array, as_float, is_traced
+from sdeprob._runtime.arrays import Array, ArrayLike, as_float, is_traced
 from sdeprob.errors import ModelError
 from sdeprob.problem import values
 from sdeprob.problem.actions import Interval
 from sdeprob.problem.binding import evaluate
 from sdeprob.problem.declaration import Declaration
-from sdeprob.problem.scope import policy_scope, state_scope
+from sdeprob.problem.priors import Open
+from sdeprob.problem.scope import ScopeSource, policy_scope, state_scope
 from sdeprob.problem.tracing import Point
 
 
 class Override(NamedTuple):
-    """An action that overrides the policy: for the time `hold` from the start, or with none for ever.
+    """An action that is taken in place of the policy's.
 
-    For ever, it may also be `Open`, or a function of the model and the point.
+    Attributes:
+        action: An array. If it is held for ever, it may also be `Open`, or a function of the model and the point.
+        hold: The time from the start for which it is taken. `None` means for ever.
     """
 
     action: Any
@@ -27,82 +36,117 @@ class Override(NamedTuple):
 
 
 class Choices(NamedTuple):
+    """The actions that are taken at a point, and their shares, which sum to 1.
+
+    Unless the policy `is_random`, one share is 1 and any other is 0.
+    """
+
     actions: list[Array]
-    shares: list[Array]
+    shares: list[ArrayLike]
     is_random: bool = False
 
 
-def held(model: Declaration, action: Any, hold: Any) -> Override | None:
-    """The arguments of `evaluate_returns`, checked."""
+class _HasActions(ScopeSource, Protocol):
+    """What `interval_ends` reads of a model."""
+
+    @property
+    def actions(self) -> Any: ...
+
+
+def held(model: Declaration, action: object, hold: object) -> Override | None:
+    """Checks the arguments `action` and `hold` of `evaluate_returns`, and returns the override that they ask for."""
     if action is None and hold is None:
         return None
     if action is None or hold is None:
         raise ValueError("action and hold go together: give the action, and the time for which it is held.")
     if model.policy is None:
         raise ModelError("action is held and then the policy follows, but the model has none: give policy=.")
-    action = values.numbers("action", action)
-    hold = values.number("hold", hold)
-    if not is_traced(hold) and hold < 0:
-        raise ValueError(f"hold must be at least 0; got {hold:g}.")
-    actions = model.actions
-    if actions is not None and not is_traced(action, actions):
-        if isinstance(actions, Interval):
-            ends = [(sign, end) for sign, end in ((-1, actions.low), (1, actions.high)) if isinstance(end, np.ndarray)]
-            is_allowed = all(np.all(sign * (action - end) <= 0) for sign, end in ends)
-        else:
-            is_allowed = any(action.shape == one.shape and np.allclose(action, one) for one in actions)
-        if not is_allowed:
-            raise ValueError(f"action must be one of the model's actions, not its index; got {action}.")
-    return Override(action, hold)
+    held_action = values.numbers("action", action)
+    duration = values.number("hold", hold)
+    if not is_traced(duration) and duration < 0:
+        raise ValueError(f"hold must be at least 0; got {duration:g}.")
+    can_be_checked = model.actions is not None and not is_traced(held_action, model.actions)
+    if can_be_checked and not _is_among(held_action, model.actions):
+        raise ValueError(f"action must be one of the model's actions, not its index; got {held_action}.")
+    return Override(held_action, duration)
 
 
-def interval_ends(model: Any, point: Point) -> tuple[Array, Array]:
-    """`model` needs only `actions`, `params` and `_layout`."""
+def _is_among(action: Array, actions: Interval | Array) -> bool:
+    """Returns whether a concrete action is listed, or within an interval. An end that is a function is not checked."""
+    if not isinstance(actions, Interval):
+        return any(action.shape == listed.shape and np.allclose(action, listed) for listed in actions)
+    is_too_low = isinstance(actions.low, np.ndarray) and np.any(action < actions.low)
+    is_too_high = isinstance(actions.high, np.ndarray) and np.any(action > actions.high)
+    return not (is_too_low or is_too_high)
+
+
+def interval_ends(model: _HasActions, point: Point) -> tuple[jax.Array, jax.Array]:
+    """Returns the two ends of the model's `Interval` of actions at a point, broadcast to one shape."""
     scope = state_scope(model, point)
-    low, high = (as_float(evaluate(f"Interval's {end}", getattr(model.actions, end), scope)) for end in ("low", "high"))
-    return tuple(jnp.broadcast_arrays(low, high))  # type: ignore[return-value]
+    low = as_float(evaluate("Interval's low", model.actions.low, scope))
+    high = as_float(evaluate("Interval's high", model.actions.high, scope))
+    broadcast_low, broadcast_high = jnp.broadcast_arrays(low, high)
+    return broadcast_low, broadcast_high
 
 
 def choices(model: Declaration, point: Point, override: Override | None = None) -> Choices:
-    """With no policy it is any allowed action, which serves to check shapes."""
-    allowed = _allowing(model, point)
+    """Returns the actions that the policy, or an override of it, takes at a point.
+
+    A model with neither takes an arbitrary allowed action, which serves to check the shapes of its coefficients.
+    """
+    as_allowed = _action_checker(model, point)
     if override is not None and override.hold is None:
         action = override.action(model, point) if callable(override.action) else override.action
-        return Choices([allowed("action", getattr(action, "typical", action))], [1.0])
+        if isinstance(action, Open):
+            action = action.typical
+        return Choices([as_allowed("action", action)], [1.0])
     if model.policy is None:
         example = interval_ends(model, point)[0] if isinstance(model.actions, Interval) else model.actions[0]
         return Choices([example], [1.0])
-    chosen = evaluate("policy", model.policy, policy_scope(model, point))
-    if values.is_distribution(chosen):
-        chances = _chances(model, chosen)
-        own = Choices(list(model.actions), list(chances), is_random=True)
+
+    decision = evaluate("policy", model.policy, policy_scope(model, point))
+    if values.is_distribution(decision):
+        probabilities = _action_probabilities(model, decision)
+        by_policy = Choices(list(model.actions), list(probabilities), is_random=True)
     else:
-        own = Choices([allowed("policy", chosen)], [1.0])
-    if override is None:
-        return own
+        by_policy = Choices([as_allowed("policy", decision)], [1.0])
+    if override is None or override.hold is None:
+        return by_policy
+
+    # The time is traced, so both the held action and the policy's are listed, and their shares switch between them.
     is_held = point.t < model.t0 + override.hold
-    shares = [1.0 * is_held, *(jnp.where(is_held, 0, share) for share in own.shares)]
-    return Choices([allowed("action", override.action), *own.actions], shares, own.is_random)
+    held_share = 1.0 * is_held  # as a float
+    policy_shares = [jnp.where(is_held, 0, share) for share in by_policy.shares]
+    held_action = as_allowed("action", override.action)
+    return Choices([held_action, *by_policy.actions], [held_share, *policy_shares], by_policy.is_random)
 
 
-def _allowing(model: Declaration, point: Point) -> Callable[[str, Any], Array]:
-    ends = interval_ends(model, point) if isinstance(model.actions, Interval) else None
-    shape = ends[0].shape if ends else None if model.actions is None else model.actions.shape[1:]
+def _action_checker(model: Declaration, point: Point) -> Callable[[str, object], Array]:
+    """Returns a function of `(argument, action)` that gives an action its declared shape, and clips it to any ends."""
+    ends = None
+    shape = None
+    if isinstance(model.actions, Interval):
+        ends = interval_ends(model, point)
+        shape = ends[0].shape
+    elif model.actions is not None:
+        shape = model.actions.shape[1:]
 
-    def allowed(argument: str, action: Any) -> Array:
-        action = as_float(action)
+    def as_allowed(argument: str, value: object) -> Array:
+        action = as_float(value)
         if shape is not None and action.shape != shape:
             if action.size != np.prod(shape):
                 raise ModelError(f"{argument} gives shape {action.shape}, but actions have shape {shape}.")
             action = action.reshape(shape)
-        return jnp.clip(action, *ends) if ends else action
+        return action if ends is None else jnp.clip(action, *ends)
 
-    return allowed
+    return as_allowed
 
 
-def _chances(model: Declaration, distribution: Any) -> Array:
-    is_listed = model.actions is not None and not isinstance(model.actions, Interval)
-    if not is_listed or not type(distribution).__name__.startswith("Categorical"):
+def _action_probabilities(model: Declaration, distribution: Any) -> Float[Array, " action"]:
+    """Checks the distribution that a random policy gave, and returns its probability of each listed action."""
+    are_listed = model.actions is not None and not isinstance(model.actions, Interval)
+    is_categorical = type(distribution).__name__.startswith("Categorical")  # NumPyro has one for probs, one for logits
+    if not (are_listed and is_categorical):
         raise ModelError("A random policy must give a Categorical that indexes a list of actions: give actions=[...].")
     if distribution.probs.shape != model.actions.shape[:1]:
         raise ModelError(

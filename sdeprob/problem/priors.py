@@ -1,4 +1,8 @@
-"""Parameters that differ from path to path."""
+"""Uncertain parameters, of which each path draws its own values.
+
+Such a parameter is a NumPyro distribution, or the `Draws` of a posterior. Coefficients are traced with an `Open`
+placeholder for it. Each path then replaces the placeholders by its own values: `supplied(tree, drawn(priors, key))`.
+"""
 
 from collections.abc import Mapping
 from typing import Any
@@ -8,10 +12,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from sdeprob._runtime.arrays import Array, as_key, is_traced
+from sdeprob._runtime.arrays import Array, ArrayLike, KeyData, Tree, as_key, is_traced
 from sdeprob._runtime.compiling import jit
 from sdeprob.errors import ModelError
 from sdeprob.problem.values import is_distribution
+
+_DRAWS_FOR_A_MEDIAN = 15  # their median is a distribution's typical value; an odd number has a middle one
 
 
 class Draws(eqx.Module):
@@ -24,49 +30,74 @@ class Draws(eqx.Module):
 
 
 class Open(eqx.Module):
-    """A number in a traced coefficient that is supplied later. Until then a typical value stands in."""
+    """A placeholder in a traced coefficient, for numbers that are supplied later under `name`.
+
+    Until then, the `typical` value stands in for them.
+    """
 
     typical: Array
     name: str = eqx.field(static=True)
 
 
+def is_open(node: object) -> bool:
+    return isinstance(node, Open)
+
+
+def is_uncertain(value: object) -> bool:
+    return isinstance(value, Draws) or is_distribution(value)
+
+
 def uncertain(params: Mapping[str, Any]) -> dict[str, Any]:
-    found = {name: value for name, value in params.items() if isinstance(value, Draws) or is_distribution(value)}
-    if len({len(value.values) for value in found.values() if isinstance(value, Draws)}) > 1:
+    """Returns those parameters that are distributions or posterior draws."""
+    priors = {name: value for name, value in params.items() if is_uncertain(value)}
+    posterior_sizes = {len(prior.values) for prior in priors.values() if isinstance(prior, Draws)}
+    if len(posterior_sizes) > 1:
         raise ModelError("params holds draws from posteriors of different sizes: give them all to one with_draws.")
-    return found
+    return priors
 
 
 def opened(name: str, prior: Any) -> Open:
+    """Returns the placeholder for an uncertain parameter, with the median of some draws as its typical value.
+
+    Of posterior draws that are being traced, the first is taken instead.
+    """
     if isinstance(prior, Draws):
-        return Open(prior.values[0] if is_traced(prior) else np.median(prior.values, axis=0), name)
-    with jax.ensure_compile_time_eval():
-        typical = _typical(prior)
+        typical = prior.values[0] if is_traced(prior) else np.median(prior.values, axis=0)
+        return Open(typical, name)
+    with jax.ensure_compile_time_eval():  # so that a concrete prior gives a concrete value, even within `jit`
+        typical = _sample_median(prior)
     if not is_traced(typical) and not np.isfinite(typical).all():
         raise ModelError(f"params[{name!r}] gives draws that are not finite: check its distribution's arguments.")
     return Open(typical, name)
 
 
-def drawn(priors: Mapping[str, Any], key_data: Array) -> dict[str, Array]:
-    """One value of each parameter."""
-    shared, *keys = jax.random.split(as_key(key_data), len(priors) + 1)
-    return {
-        name: jnp.asarray(prior.values)[jax.random.randint(shared, (), 0, len(prior.values))]
-        if isinstance(prior, Draws)
-        else prior.sample(key)
-        for (name, prior), key in zip(sorted(priors.items()), keys, strict=True)
-    }
+def drawn(priors: Mapping[str, Any], key_data: KeyData) -> dict[str, jax.Array]:
+    """Returns one random value of each uncertain parameter.
+
+    All posterior draws use one key, so that they come from the same row and keep their dependence.
+    """
+    row_key, *keys = jax.random.split(as_key(key_data), len(priors) + 1)
+    values = {}
+    for name, key in zip(sorted(priors), keys, strict=True):
+        prior = priors[name]
+        if isinstance(prior, Draws):
+            row = jax.random.randint(row_key, (), 0, len(prior.values))
+            values[name] = jnp.asarray(prior.values)[row]
+        else:
+            values[name] = prior.sample(key)
+    return values
 
 
-def supplied(tree: Any, values: Mapping[str, Array]) -> Any:
-    """With these open numbers in place."""
-    return jax.tree.map(lambda node: values.get(node.name, node) if is_open(node) else node, tree, is_leaf=is_open)
+def supplied(tree: Tree, values: Mapping[str, ArrayLike]) -> Tree:
+    """Returns the tree with each `Open` replaced by the value of its name. Those that `values` lacks stay open."""
 
+    def replaced(node: object) -> object:
+        return values.get(node.name, node) if isinstance(node, Open) else node
 
-def is_open(node: Any) -> bool:
-    return isinstance(node, Open)
+    return jax.tree.map(replaced, tree, is_leaf=is_open)
 
 
 @jit
-def _typical(prior: Any) -> Array:
-    return jnp.sort(prior.sample(jax.random.key(0), (15,)), axis=0)[7]
+def _sample_median(distribution: Any) -> jax.Array:
+    draws = distribution.sample(jax.random.key(0), (_DRAWS_FOR_A_MEDIAN,))
+    return jnp.sort(draws, axis=0)[_DRAWS_FOR_A_MEDIAN // 2]

@@ -7,8 +7,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Float, PyTree
 
-from sdeprob._runtime.arrays import Array, as_float
+from sdeprob._runtime.arrays import Array, ArrayLike, as_float
 from sdeprob._runtime.caching import kept_with_first
 from sdeprob._runtime.pytrees import pytree, static
 from sdeprob.problem.dates import Schedule
@@ -21,7 +22,31 @@ from sdeprob.problem.values import Function
 
 @pytree
 class FullProblem:
-    """`dX = drift dt + σ dW`, with its rewards and endings. `None` stands for "there is none"."""
+    """The SDE `dX = drift dt + σ dW`, with its rewards and endings. A field is `None` if the model has no such part.
+
+    Attributes:
+        t0: The start time.
+        horizon: The end time.
+        declared_drift: The drift in the user's calculus. The method `drift` converts it.
+        noise: The term `σ dW`.
+        reward: What is paid per unit time.
+        discount_rate: The rate `β`. The method `rate` also serves where there is none.
+        terminal: What reaching the horizon pays.
+        absorbers: The boundaries that end a path: each `Absorb`, and then each `Stop`.
+        reflectors: The boundaries that push a path back.
+        jumps: The kinds of jump.
+        dated: The events on dates, in the order in which they act.
+        custom_events: The user's own events, each held in a `Function`.
+        tracks: The running extremes.
+        priors: The distribution or the posterior draws of each parameter that the coefficients hold `Open`.
+        hold: The time from the start after which a held action gives way to the policy.
+        layout: The form of the user's state.
+        nonnegative: The indices of the components that cannot go below 0.
+        is_stratonovich: Whether `declared_drift` is meant in Stratonovich's calculus, and not in Itô's.
+        side_offset: The interval within the current step in which coefficients are read, if any may jump in time.
+        start: For an uncertain `x0`, draws a path's start from a key's data. It replaces the given start.
+        parts: The keys of the rewards, if those are dicts.
+    """
 
     t0: Array
     horizon: Array | None
@@ -36,24 +61,21 @@ class FullProblem:
     dated: tuple[Dated, ...]
     custom_events: tuple[Function, ...]
     tracks: tuple[Track, ...]
-    priors: dict[str, Any]  # of the parameters that coefficients hold open
-    hold: Array | None  # the time after which a held action gives way to the policy
+    priors: dict[str, Any]
+    hold: Array | None
     layout: Layout = static()
     nonnegative: tuple[int, ...] = static()
     is_stratonovich: bool = static()
     side_offset: OneSidedLimit | None = None
-    start: Traced | None = None  # of two words of a key: where each path begins, in place of the start that it is given
-    parts: tuple[str, ...] = static(default=())  # the keys of rewards that are dicts
+    start: Traced | None = None
+    parts: tuple[str, ...] = static(default=())
+
+    # Its sizes, and its parts by kind.
 
     @property
     def dimension(self) -> int:
-        """Of the state, with its running extremes."""
+        """The number of components of the state, with its running extremes."""
         return self.layout.size + len(self.tracks)
-
-    @property
-    def is_float64(self) -> bool:
-        """As it was traced."""
-        return self.reward.program.jaxpr.outvars[0].aval.dtype == np.float64
 
     @property
     def motions(self) -> int:
@@ -62,6 +84,7 @@ class FullProblem:
 
     @property
     def names(self) -> tuple[str, ...]:
+        """The name of each component, and then of each running extreme."""
         return self.layout.names + self.layout.tracked
 
     @property
@@ -71,53 +94,94 @@ class FullProblem:
 
     @property
     def endings(self) -> list[str]:
-        """The absorbers' names. One `Stop` may be two absorbers."""
+        """The distinct names of the absorbers. One `Stop` may be two absorbers with one name."""
         return list(dict.fromkeys(absorber.name for absorber in self.absorbers))
 
     @property
     def schedules(self) -> list[Schedule]:
-        """Those of `dated`, and then those of the absorbers that have one."""
-        watched = [absorber.schedule for absorber in self.absorbers if absorber.schedule is not None]
-        return [dated.schedule for dated in self.dated] + watched
-
-    @property
-    @kept_with_first
-    def continuous(self) -> list[Traced]:
-        """The coefficients that act at all times, and not just on dates or at the horizon."""
-        motion = (self.declared_drift, self.noise, self.reward, self.discount_rate)
-        return list(coefficients_in((*motion, self.barriers, self.reflectors, self.jumps, self.tracks)))
+        """The schedules of `dated`, and then those of the absorbers that have one."""
+        of_absorbers = [absorber.schedule for absorber in self.absorbers if absorber.schedule is not None]
+        return [dated.schedule for dated in self.dated] + of_absorbers
 
     @property
     def levels(self) -> list[Level]:
+        """The bounds on single components that hold all the time: the absorbing ones, and then the reflecting ones."""
         absorbing = [absorber.excess for absorber in self.barriers if isinstance(absorber.excess, Level)]
         return absorbing + [reflector.level for reflector in self.reflectors]
 
     @property
     @kept_with_first
     def payments(self) -> list[Payment]:
-        """Of the endings and the dates, with the dates' updates."""
-        on_dates = [part for dated in self.dated for part in (dated.reward, dated.update)]
-        return [one for one in (*(end.payment for end in self.absorbers), self.terminal, *on_dates) if one is not None]
+        """The payments of the absorbers and of the horizon, and then the reward and the update of each dated event."""
+        payments = [absorber.payment for absorber in self.absorbers]
+        if self.terminal is not None:
+            payments.append(self.terminal)
+        for dated in self.dated:
+            payments.append(dated.reward)
+            if dated.update is not None:
+                payments.append(dated.update)
+        return payments
+
+    @property
+    @kept_with_first
+    def coefficients(self) -> list[Traced]:
+        """All of its traced functions."""
+        return list(coefficients_in(self))
+
+    @property
+    @kept_with_first
+    def continuous(self) -> list[Traced]:
+        """The coefficients that act at all times, and not just on dates or at the horizon."""
+        rates = (self.declared_drift, self.noise, self.reward, self.discount_rate)
+        events = (self.barriers, self.reflectors, self.jumps, self.tracks)
+        return list(coefficients_in((rates, events)))
+
+    @property
+    def _amounts(self) -> list[Traced]:
+        """The functions that give the running reward, the `payments`, and the rewards of jumps."""
+        return [
+            self.reward,
+            *(payment.draw for payment in self.payments),
+            *(jump.reward.draw for jump in self.jumps),
+        ]
+
+    # What kind of problem it is, which decides the solver and its sizes.
+
+    def reads(self, *names: str) -> bool:
+        """Returns whether any coefficient reads one of these fields of `Point`."""
+        return any(coefficient.reads(*names) for coefficient in self.coefficients)
+
+    @property
+    def is_float64(self) -> bool:
+        """Whether its coefficients were traced in float64."""
+        return self.reward.program.jaxpr.outvars[0].aval.dtype == np.float64
 
     @property
     @kept_with_first
     def moves_at_random(self) -> bool:
-        return bool(self.noise is not None or self.jumps or any(one.original.is_random for one in self.custom_events))
+        """Whether it has noise, jumps, or a custom event that is random."""
+        if self.noise is not None or self.jumps:
+            return True
+        return any(event.original.is_random for event in self.custom_events)
 
     @property
     @kept_with_first
     def is_random(self) -> bool:
-        is_drawn = self.priors or self.start is not None or any(one.is_random for one in self.payments)
-        return bool(self.moves_at_random or is_drawn)
+        """Whether two paths may differ, in their motion, their parameters, their start or their payments."""
+        if self.moves_at_random or self.priors or self.start is not None:
+            return True
+        return any(payment.is_random for payment in self.payments)
 
     @property
     def may_pay_at_random(self) -> bool:
-        """Whether the return may be random, even if all that a solver saw of it was one number."""
-        paying = [self.reward, *(one.draw for one in (*self.payments, *(jump.reward for jump in self.jumps)))]
-        return self.moves_at_random and bool(self.custom_events or any(one.follows_path for one in paying))
+        """Whether a random path may make the return random, even if all that a solver saw of it was one number."""
+        if not self.moves_at_random:
+            return False
+        return bool(self.custom_events) or any(amount.follows_path for amount in self._amounts)
 
     @property
     def can_end_early(self) -> bool:
+        """Whether a path can end other than at the horizon."""
         return bool(self.absorbers) or any(event.original.can_end for event in self.custom_events)
 
     @property
@@ -127,128 +191,146 @@ class FullProblem:
 
     @property
     def may_settle(self) -> bool:
-        """Whether what is paid can fade by itself, as in a perpetual integral."""
-        paid = [self.reward, *(one.draw for one in self.payments), *(jump.reward.draw for jump in self.jumps)]
-        is_listed = any(one.schedule.times is not None for one in self.dated)
-        varies = any(one.reads("t", "x") for one in (*paid, *(jump.rate for jump in self.jumps)))
-        return bool(varies or is_listed or self.reflectors or any(one.reward.draw.reads("mark") for one in self.dated))
+        """Whether the payments may die out by themselves, so that the return converges as a perpetual integral does."""
+        jump_rates = [jump.rate for jump in self.jumps]
+        has_varying_amounts = any(function.reads("t", "x") for function in self._amounts + jump_rates)
+        has_a_last_date = any(dated.schedule.times is not None for dated in self.dated)
+        pays_by_index = any(dated.reward.draw.reads("mark") for dated in self.dated)
+        return has_varying_amounts or has_a_last_date or pays_by_index or bool(self.reflectors)
 
     @property
     def is_timed(self) -> bool:
-        """Whether the state alone may not tell what lies ahead."""
+        """Whether the law of the return may depend on the start time, as well as on the state."""
         return self.horizon is not None or self.reads("t") or bool(self.schedules)
 
     @property
     @kept_with_first
     def changes_in_time(self) -> bool:
         """Whether anything depends on the time, other than what the horizon pays."""
-        return bool(self.schedules) or any("t" in one.program.reads for one in self.continuous)
+        return bool(self.schedules) or any(coefficient.reads("t") for coefficient in self.continuous)
 
     @property
     def has_constant_discount(self) -> bool:
         return self.discount_rate is None or self.discount_rate.is_constant
 
-    def given(self, values: Mapping[str, Array]) -> "FullProblem":
-        """With these open numbers supplied."""
+    # Changed copies.
+
+    def given(self, values: Mapping[str, ArrayLike]) -> "FullProblem":
+        """Returns the problem with these values in place of the `Open` numbers that have their names."""
         return supplied(self, values) if values else self
 
     def free_motion(self) -> "FullProblem":
-        """The diffusion alone, with nothing paid and nothing to end it."""
+        """Returns the diffusion alone, with no horizon, discount, absorbers, jumps, dates or priors.
+
+        The running reward, the reflectors and the running extremes stay.
+        """
         return dataclasses.replace(
             self, horizon=None, discount_rate=None, terminal=None, absorbers=(), jumps=(), dated=(), priors={}
         )
 
-    def point(self, t: Array, flat: Array) -> Point:
-        """From a flat state. If that lacks the running extremes, they are those of a path that starts there."""
+    def in_step(self, t: ArrayLike, length: ArrayLike) -> "FullProblem":
+        """Returns the problem with coefficients that are read from inside the step of this length from `t`."""
+        if self.side_offset is None:
+            return self
+        return dataclasses.replace(self, side_offset=self.side_offset.of_step(t, length))
+
+    def restarted(self, t: ArrayLike) -> "FullProblem":
+        """Returns the problem for paths that begin at time `t`, from the states that they are given."""
+        return dataclasses.replace(self, t0=as_float(t), start=None)
+
+    @kept_with_first
+    def between_dates(self) -> "FullProblem":
+        """Returns the problem without the parts that act only on dates or at the horizon."""
+        return dataclasses.replace(self, terminal=None, dated=(), absorbers=tuple(self.barriers))
+
+    # The coefficients at a point.
+
+    def drift(self, point: Point, *, stratonovich: bool = False) -> Float[Array, " d"]:
+        """Returns the drift in Itô's calculus, or in Stratonovich's."""
+        drift = self.declared_drift(point)
+        if stratonovich == self.is_stratonovich:
+            return drift
+        if self.noise is None or not self.noise.amplitude.reads("x"):  # the two calculi then agree
+            return drift
+        sign = -1 if stratonovich else 1
+        return drift + sign * self.noise.ito_correction(point)
+
+    def rate(self, point: Point) -> Float[Array, ""]:
+        """Returns the discount rate, which is 0 if none was declared."""
+        return jnp.zeros(()) if self.discount_rate is None else self.discount_rate(point)
+
+    def loading(self, point: Point, normal: Float[Array, " d"]) -> Float[Array, " motion"]:
+        """Returns `σᵀ @ normal`, with `σ` read at the `confined` point. With no noise it is a single 0."""
+        if self.noise is None:
+            return jnp.zeros(1)
+        amplitude = self.noise.amplitude(self.confined(point))
+        return self.noise.loading(amplitude, normal)
+
+    def jump_rates(self, point: Point) -> Float[jax.Array, " jump"]:
+        return jnp.array([jump.rate(point) for jump in self.jumps])
+
+    # Making points, and moving them to where the coefficients may be read.
+
+    def point(self, t: ArrayLike, flat: Array) -> Point:
+        """Returns the point of a flat state, which may end with the running extremes.
+
+        If it does not, they are those of a path that starts there.
+        """
         size = self.layout.size
         if not self.tracks:
             return Point(t, flat)
         if len(flat) > size:
             return Point(t, flat[:size], tracked=flat[size:])
-        return self.tracking(Point(t, flat, tracked=jnp.array([-track.sign * np.inf for track in self.tracks])))
-
-    def in_step(self, t: Array, length: Array) -> "FullProblem":
-        """With coefficients that are read from inside this step."""
-        return (
-            self
-            if self.side_offset is None
-            else dataclasses.replace(self, side_offset=self.side_offset.of_step(t, length))
-        )
-
-    def restarted(self, t: Array) -> "FullProblem":
-        return dataclasses.replace(self, t0=as_float(t), start=None)
+        of_no_path = jnp.array([-track.sign * np.inf for track in self.tracks])  # any value is more extreme
+        return self.tracking(Point(t, flat, tracked=of_no_path))
 
     def tracking(self, point: Point) -> Point:
-        """The point with its own state counted in its running extremes."""
+        """Returns the point with its running extremes updated, so that they include its own state."""
         if not self.tracks:
             return point
+        assert point.tracked is not None
         inside = self.within_step(point)
-        tracked = list(point.tracked)
-        for level in (reflector.level for reflector in self.reflectors):  # the path is never beyond one
-            inside = level.onto(inside, level(inside) > 0)
-        for which, track in enumerate(self.tracks):
-            value = track.of(self.floored(inside._replace(tracked=jnp.stack(tracked))))
-            tracked[which] = track.sign * jnp.maximum(track.sign * tracked[which], track.sign * value)
-        return point._replace(tracked=jnp.stack(tracked))
-
-    @kept_with_first
-    def between_dates(self) -> "FullProblem":
-        """Without what acts on dates or at the horizon alone."""
-        return dataclasses.replace(self, terminal=None, dated=(), absorbers=tuple(self.barriers))
-
-    @property
-    @kept_with_first
-    def coefficients(self) -> list[Traced]:
-        return list(coefficients_in(self))
-
-    def reads(self, *names: str) -> bool:
-        """Whether any coefficient reads one of these fields of `Point`."""
-        return any(not one.program.reads.isdisjoint(names) for one in self.coefficients)
-
-    def drift(self, point: Point, *, stratonovich: bool = False) -> Array:
-        """The drift in Itô's calculus, or in Stratonovich's."""
-        drift = self.declared_drift(point)
-        if self.noise is None or not self.noise.amplitude.reads("x") or stratonovich == self.is_stratonovich:
-            return drift
-        return drift + (-1 if stratonovich else 1) * self.noise.ito_correction(point)
-
-    def rate(self, point: Point) -> Array:
-        """The discount rate."""
-        return jnp.zeros(()) if self.discount_rate is None else self.discount_rate(point)
-
-    def loading(self, point: Point, normal: Array) -> Array:
-        """How each Brownian motion moves the state along `normal`."""
-        if self.noise is None:
-            return jnp.zeros(1)
-        return self.noise.loading(self.noise.amplitude(self.confined(point)), normal)
-
-    def jump_rates(self, point: Point) -> Array:
-        return jnp.array([jump.rate(point) for jump in self.jumps])
+        extremes = list(point.tracked)
+        for reflector in self.reflectors:  # the true path is never beyond a reflecting level
+            inside = _kept_within(reflector.level, inside)
+        for index, track in enumerate(self.tracks):
+            # A running extreme may read those before it, so it is given their new values.
+            value = track.of(self.floored(inside._replace(tracked=jnp.stack(extremes))))
+            extremes[index] = track.sign * jnp.maximum(track.sign * extremes[index], track.sign * value)
+        return point._replace(tracked=jnp.stack(extremes))
 
     def within_step(self, point: Point) -> Point:
-        """The point moved in time to within the `side_offset`, with its clocks."""
-        if self.side_offset is None:
+        """Returns the point with its time clipped to the interval `side_offset`. Any clocks in its state move too."""
+        limit = self.side_offset
+        if limit is None:
             return point
-        _, velocity, low, high = self.side_offset
-        t = jnp.minimum(jnp.maximum(point.t, low), high)
-        return point._replace(t=t, x=point.x if velocity is None else point.x + velocity * (t - point.t))
+        t = jnp.minimum(jnp.maximum(point.t, limit.low), limit.high)
+        if limit.velocity is None:
+            return point._replace(t=t)
+        return point._replace(t=t, x=point.x + limit.velocity * (t - point.t))
 
     def floored(self, point: Point) -> Point:
-        """The point within the step, with its nonnegative components raised to 0."""
+        """Returns the point `within_step`, with those of its `nonnegative` components that are below 0 raised to 0."""
         point = self.within_step(point)
         if not self.nonnegative:
             return point
-        floored = np.isin(np.arange(len(point.x)), self.nonnegative)
-        return point._replace(x=jnp.where(floored & (point.x <= 0), 0, point.x))
+        has_a_floor = np.isin(np.arange(len(point.x)), self.nonnegative)
+        return point._replace(x=jnp.where(has_a_floor & (point.x <= 0), 0, point.x))
 
     def confined(self, point: Point) -> Point:
-        """The nearest point within all levels, outside which coefficients may be undefined."""
+        """Returns the nearest `floored` point within all the `levels`, outside which coefficients may be undefined."""
         point = self.within_step(point)
         for level in self.levels:
-            point = level.onto(point, level(point) > 0)
+            point = _kept_within(level, point)
         return self.floored(point)
 
 
-def coefficients_in(tree: Any) -> Iterator[Traced]:
+def coefficients_in(tree: PyTree) -> Iterator[Traced]:
+    """Returns an iterator over the traced functions in a pytree, such as a problem or some of its parts."""
     nodes = jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, Traced))
     return (node for node in nodes if isinstance(node, Traced))
+
+
+def _kept_within(level: Level, point: Point) -> Point:
+    """Returns the point, moved onto the level if it is beyond it."""
+    return level.onto(point, where=level(point) > 0)

@@ -1,4 +1,8 @@
-"""The rule by which a model uses its rights to stop, and the absorbers that it makes of them."""
+"""The rule by which a model uses its rights to stop, and the plot of where it does.
+
+Each `Stop` is one such right. Once a model has a rule, the builder turns each right into absorbers whose excess is the
+rule, so that solvers need know nothing of stopping.
+"""
 
 import abc
 import dataclasses
@@ -8,6 +12,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Bool, Float
 
 from sdeprob._runtime.arrays import Array
 from sdeprob.errors import ModelError
@@ -25,11 +30,21 @@ from sdeprob.problem.tracing import Point
 
 if TYPE_CHECKING:
     import pandas as pd
+    from matplotlib.axes import Axes
     from matplotlib.figure import Figure
+    from matplotlib.typing import ColorType
+
+_SAME_TIME = 1e-6  # a time within this relative distance of a date counts as that date
+
+_FIGURE_INCHES = (5.3, 3.5)
+_STATE_POINTS = 401  # along the state's axis, in a plot against time
+_TIME_POINTS = 161  # along the time axis, for a right that may be used at any time
+_MAP_POINTS = 161  # along each side of a plot over two components
+_END_MARGIN = 1e-4  # the share of the span of time that a plot leaves out at its end
 
 
 class Rights(eqx.Module):
-    """What each `Stop` pays, under the parameters for which a rule was made."""
+    """The reward of each `Stop`, with the parameters for which a rule was made."""
 
     rewards: tuple[Any, ...]
     params: dict[str, Any]
@@ -39,10 +54,15 @@ class Rights(eqx.Module):
     def of(cls, model: Declaration) -> "Rights":
         return cls(tuple(stop.reward for stop in model._stops.values()), model.params, model._layout)
 
-    def __call__(self, point: Point) -> Array:
-        scope, name = state_scope(self, point), "Stop's reward"  # type: ignore[arg-type]
-        paid = (summed(name, evaluate(name, one, scope), scope) for one in self.rewards)
-        return jnp.stack([finishing.one_number(name, one) for one in paid])
+    def __call__(self, point: Point) -> Float[jax.Array, " right"]:
+        """Returns what each right pays if it is used at this point."""
+        argument = "Stop's reward"
+        scope = state_scope(self, point)
+        amounts = []
+        for reward in self.rewards:
+            total = summed(argument, evaluate(argument, reward, scope), scope)
+            amounts.append(finishing.one_number(argument, total))
+        return jnp.stack(amounts)
 
 
 class StoppingRule(Policy):
@@ -52,13 +72,15 @@ class StoppingRule(Policy):
     """
 
     rights: Rights
-    dates: Array  # on which any right is looked at
-    is_due: Array  # [date, right]
-    schedules: tuple[Schedule | None, ...]  # for each right: its own of those dates
-    reported: Array  # [bound, column]
-    is_watched: tuple[bool, ...] = eqx.field(static=True)  # for each right: whether it is also looked at all the time
-    names: tuple[str, ...] = eqx.field(static=True)
-    shown: tuple[int, bool] | None = eqx.field(static=True)  # as an absorber: the right, and whether on its dates
+    dates: Float[Array, " date"]  # the dates on which any right is considered
+    is_due: Bool[Array, "date right"]  # whether the right is considered on the date
+    schedules: tuple[Schedule | None, ...]  # for each right, the dates on which it is due, if there are any
+    reported: Float[Array, "bound column"]  # the table that `bounds` shows
+    is_watched: tuple[bool, ...] = eqx.field(static=True)  # for each right, whether it is also considered all the time
+    names: tuple[str, ...] = eqx.field(static=True)  # for each right, the name of its ending
+    # This is `None` in the user's rule. In a copy that serves as an absorber's excess, it holds the index of the right,
+    # and whether the absorber is the one for that right's dates.
+    shown: tuple[int, bool] | None = eqx.field(static=True)
 
     @property
     def bounds(self) -> "pd.DataFrame":
@@ -68,139 +90,207 @@ class StoppingRule(Policy):
         """
         import pandas as pd
 
-        return pd.DataFrame(np.asarray(self.reported), ["lower", "upper"], ["value", "error"])
+        return pd.DataFrame(np.asarray(self.reported), index=["lower", "upper"], columns=["value", "error"])
 
     def plot(self, t: float | None = None, *, ax: Any = None, label: str | None = None) -> "Figure":  # type: ignore[override]
         """The exercise boundary: against time, or over the first two components at `t`, with the rest at `x0`."""
-
-        return plot_rule(self, t, ax, label)
+        (axes,) = panels(ax, 1, 1, _FIGURE_INCHES)
+        for right in range(len(self.names)):
+            # An empty line takes the next colour, and gives the right its entry in the legend.
+            (line,) = axes.plot([], [], label=literal(label or _default_label(self, right)))
+            if len(self.view.names) > 1:
+                _plot_over_two_components(axes, self, right, t, line.get_color())
+            else:
+                _plot_against_time(axes, self, right, t, line.get_color())
+        return finished(axes)
 
     def __repr__(self) -> str:
-        if not isinstance(self.reported, np.ndarray):
+        if not isinstance(self.reported, np.ndarray):  # it may be traced
             return "StoppingRule"
-        lower, upper = (f"{rounded(value, bar)} ± {bar:.2g}" for value, bar in self.reported.tolist())
+        lower, upper = (f"{rounded(value, error)} ± {error:.2g}" for value, error in self.reported.tolist())
         return f"StoppingRule(worth {lower}; no rule is worth more than {upper})"
 
     @abc.abstractmethod
-    def _gains(self, date: Array, point: Point) -> Array:
-        """For each right: what it pays on this date, less the value of going on."""
+    def _gains(self, date: Array, point: Point) -> Float[Array, " right"]:
+        """Returns, for each right, what it pays on the date with this index, less the value of continuing."""
 
-    def _depths(self, point: Point) -> Array:
-        """For each right that is watched: how far the point is inside the region where it is used."""
+    def _depths(self, point: Point) -> Float[Array, " right"]:
+        """Returns, for each right that is watched, how far the point is inside the region where it is used."""
         raise NotImplementedError
 
-    def _on_the_date(self, which: int, point: Point) -> tuple[Array, Array]:
-        """Positive where this right is the one to use on its nearest date; and how far off that date is."""
-        is_due = jnp.asarray(self.is_due)
-        apart = jnp.where(is_due[:, which], abs(self.dates - point.t), jnp.inf)
-        gains = jnp.where(is_due[date := apart.argmin()], self._gains(date, point), -jnp.inf)
-        return jnp.where(gains.argmax() == which, gains[which], -abs(gains[which])), apart[date]
+    def _on_nearest_date(self, right: int, point: Point) -> tuple[Float[jax.Array, ""], Float[jax.Array, ""]]:
+        """Returns a right's excess on its date nearest to the point's time, and the distance to that date.
 
-    def _excess(self, which: int, point: Point) -> Array:
-        """Positive where the right is used."""
-        if not self.is_watched[which]:
-            return self._on_the_date(which, point)[0] if len(self.dates) else -jnp.ones(())
-        depth = self._depths(point)[which]
-        if self.schedules[which] is None:
+        The excess is positive if the right's gain is positive, and is the largest of all the rights that are due then.
+        """
+        is_due = jnp.asarray(self.is_due)
+        distances = jnp.where(is_due[:, right], jnp.abs(self.dates - point.t), jnp.inf)
+        date = distances.argmin()
+        gains = jnp.where(is_due[date], self._gains(date, point), -jnp.inf)
+        is_best = gains.argmax() == right
+        excess = jnp.where(is_best, gains[right], -abs(gains[right]))
+        return excess, distances[date]
+
+    def _excess(self, right: int, point: Point) -> Float[Array, ""]:
+        """Returns a number that is positive where the rule uses this right."""
+        if not self.is_watched[right]:
+            if len(self.dates) == 0:
+                return -jnp.ones(())
+            excess, _ = self._on_nearest_date(right, point)
+            return excess
+        depth = self._depths(point)[right]
+        if self.schedules[right] is None:
             return depth
-        excess, apart = self._on_the_date(which, point)
-        return jnp.where(apart <= 1e-6 * abs(point.t), excess, depth)
+        excess, distance = self._on_nearest_date(right, point)
+        is_on_the_date = distance <= _SAME_TIME * jnp.abs(point.t)
+        return jnp.where(is_on_the_date, excess, depth)
 
     def _act(self, point: Point) -> Array:
+        """Returns whether to stop. A copy that serves as an absorber's excess returns that excess instead."""
         if self.shown is None:
-            return jnp.stack([self._excess(which, point) for which in range(len(self.names))]).max() > 0
-        which, is_dated = self.shown
-        return self._on_the_date(which, point)[0] if is_dated else self._depths(point)[which]
+            excesses = jnp.stack([self._excess(right, point) for right in range(len(self.names))])
+            return excesses.max() > 0
+        right, is_dated = self.shown
+        if is_dated:
+            excess, _ = self._on_nearest_date(right, point)
+            return excess
+        return self._depths(point)[right]
 
-    def _parts(self, which: int) -> list[tuple["StoppingRule", Schedule | None]]:
-        """For each absorber that stands for this right: its excess, and its dates."""
-        kinds = [False] * self.is_watched[which] + [True] * (self.schedules[which] is not None)
-        return [
-            (dataclasses.replace(self, shown=(which, dated)), self.schedules[which] if dated else None)
-            for dated in kinds
-        ]
+    def _parts(self, right: int) -> list[tuple["StoppingRule", Schedule | None]]:
+        """Returns the excess and the schedule of each absorber that stands for this right.
+
+        There is one without a schedule if the right is watched all the time, and one with a schedule if it has dates.
+        """
+        absorbers: list[tuple[StoppingRule, Schedule | None]] = []
+        if self.is_watched[right]:
+            absorbers.append((dataclasses.replace(self, shown=(right, False)), None))
+        if self.schedules[right] is not None:
+            absorbers.append((dataclasses.replace(self, shown=(right, True)), self.schedules[right]))
+        return absorbers
 
 
 def rule_of(model: Declaration) -> StoppingRule | None:
-    """Its policy, if that is a rule for its `Stop`s."""
-    rule = getattr(model.policy, "original", model.policy)
+    """Returns the model's policy if that is a stopping rule, and refuses a policy that does not suit its `Stop`s."""
+    policy = getattr(model.policy, "original", model.policy)
     stops = model._stops
-    if stops and (model.actions is not None or not isinstance(rule, StoppingRule | None)):
+    has_another_policy = policy is not None and not isinstance(policy, StoppingRule)
+    if stops and (model.actions is not None or has_another_policy):
         raise ModelError(
             "boundaries has a Stop, whose rule is the model's policy, so it cannot also have actions or a policy of "
             "yours. Write a known action into the coefficients, or a known rule as an Absorb."
         )
-    if not isinstance(rule, StoppingRule):
+    if not isinstance(policy, StoppingRule):
         return None
-    if len(rule.names) != len(stops) or rule.view.layout != model._layout:
+    if len(policy.names) != len(stops) or policy.view.layout != model._layout:
         raise ModelError(
             "policy is a rule for other Stops, or for another state: give policy=None, and optimize again."
         )
-    return rule
+    return policy
 
 
-# MERGED:
-# A picture of where a rule stops.
+def _default_label(rule: StoppingRule, right: int) -> str:
+    return f"stop: {rule.names[right]}" if len(rule.names) > 1 else "stop"
 
 
-_POINTS = 401
-_TIMES = 161
+def _time_span(rule: StoppingRule) -> tuple[float, float]:
+    """Returns the first and the last time to plot."""
+    assert rule.view.end is not None
+    return float(rule.view.t0), float(rule.view.end)
 
 
-def plot_rule(rule: StoppingRule, t: float | None, ax: Any, label: str | None) -> "Figure":
-    (ax,) = panels(ax, 1, 1, (5.3, 3.5))
+def _dates_of(rule: StoppingRule, right: int) -> Float[np.ndarray, " date"]:
+    """Returns the dates on which this right is due."""
+    is_due = np.asarray(rule.is_due)[:, right]
+    return np.asarray(rule.dates)[is_due]
+
+
+def _plot_over_two_components(
+    axes: "Axes", rule: StoppingRule, right: int, t: float | None, colour: "ColorType"
+) -> None:
+    """Shades where a right is used, over the first two components, at time `t` or else in the middle of the span.
+
+    For a right that may be used only on dates, the nearest of those is shown.
+    """
     view = rule.view
-    names = rule.view.layout.names + rule.view.layout.tracked
-    first = float(view.t0)
-    last = float(view.end)
-    for which, name in enumerate(rule.names):
-        (line,) = ax.plot([], [], label=literal(label or f"stop: {name}" if len(rule.names) > 1 or label else "stop"))
-        dates = np.asarray(rule.dates)[np.asarray(rule.is_due)[:, which]]
-        colour = line.get_color()
-        if len(names) > 1:
-            moment = (first + last) / 2 if t is None else t
-            moment = moment if rule.is_watched[which] or not len(dates) else dates[abs(dates - moment).argmin()]
-            across, up = np.meshgrid(*np.linspace(view.region[0, :2], view.region[1, :2], _TIMES).T)
-            states = np.tile(view.centre, (*across.shape, 1))
-            states[..., 0] = across
-            states[..., 1] = up
-            _shade(ax, across, up, _excess(rule, which, moment + 0 * across, states), colour)
-            ax.set(xlabel=literal(names[0]), ylabel=literal(names[1]), title=f"t = {moment:.4g}")
-            continue
-        times = np.linspace(first, last - 1e-4 * (last - first), _TIMES) if rule.is_watched[which] else dates
-        across, up = np.meshgrid(
-            times if t is None else [t], np.linspace(view.region[0, 0], view.region[1, 0], _POINTS)
-        )
-        excess = _excess(rule, which, across, up[..., None])
-        if rule.is_watched[which] and t is None:
-            _shade(ax, across, up, excess, colour)
-        else:
-            _columns(ax, across[0], up[:, 0], excess > 0, colour)
-        ax.set(xlabel="time", ylabel=literal(names[0]), ylim=view.region[:, 0])
-    return finished(ax)
+    if t is None:
+        first, last = _time_span(rule)
+        t = (first + last) / 2
+    dates = _dates_of(rule, right)
+    if not rule.is_watched[right] and len(dates) > 0:
+        t = float(dates[abs(dates - t).argmin()])
+
+    low, high = view.region[:, :2]
+    horizontal, vertical = np.meshgrid(*np.linspace(low, high, _MAP_POINTS).T)
+    states = np.tile(view.centre, (*horizontal.shape, 1))
+    states[..., 0] = horizontal
+    states[..., 1] = vertical
+    excess = _tabulated_excess(rule, right, np.full(horizontal.shape, t, float), states)
+    _shade(axes, horizontal, vertical, excess, colour)
+    axes.set(xlabel=literal(view.names[0]), ylabel=literal(view.names[1]), title=f"t = {t:.4g}")
 
 
-def _excess(rule: StoppingRule, which: int, times: np.ndarray, states: np.ndarray) -> np.ndarray:
-    def at(rule: StoppingRule, t: Any, x: Any) -> Any:
-        return rule._excess(which, Point(t, x))
+def _plot_against_time(axes: "Axes", rule: StoppingRule, right: int, t: float | None, colour: "ColorType") -> None:
+    """Shows where a right is used, for a state with one component.
 
+    A right that is watched all the time gets a shaded region. On dates, or at the one time `t`, it gets vertical lines.
+    """
+    view = rule.view
+    is_region = t is None and rule.is_watched[right]
+    if is_region:
+        first, last = _time_span(rule)
+        times = np.linspace(first, last - _END_MARGIN * (last - first), _TIME_POINTS)
+    elif t is None:
+        times = _dates_of(rule, right)
+    else:
+        times = np.array([t])
+    states = np.linspace(view.region[0, 0], view.region[1, 0], _STATE_POINTS)
+
+    time_mesh, state_mesh = np.meshgrid(times, states)
+    excess = _tabulated_excess(rule, right, time_mesh, state_mesh[..., None])
+    if is_region:
+        _shade(axes, time_mesh, state_mesh, excess, colour)
+    else:
+        _draw_stopping_intervals(axes, times, states, excess > 0, colour)
+    axes.set(xlabel="time", ylabel=literal(view.names[0]), ylim=view.region[:, 0])
+
+
+def _tabulated_excess(
+    rule: StoppingRule, right: int, times: Float[np.ndarray, "*mesh"], states: Float[np.ndarray, "*mesh d"]
+) -> Float[np.ndarray, "*mesh"]:
+    """Returns a right's excess at each pair of a time and a flat state, computed in float64."""
+
+    def at_one_point(rule: StoppingRule, t: Array, x: Array) -> Array:
+        return rule._excess(right, Point(t, x))
+
+    at_all_points = jax.jit(jax.vmap(at_one_point, in_axes=(None, 0, 0)))
     with jax.enable_x64(True):
-        arguments = jax.tree.map(jnp.asarray, rule), times.ravel(), states.reshape(times.size, -1)
-        return np.asarray(jax.jit(jax.vmap(at, (None, 0, 0)))(*arguments)).reshape(times.shape)
+        excess = at_all_points(jax.tree.map(jnp.asarray, rule), times.ravel(), states.reshape(times.size, -1))
+        return np.asarray(excess).reshape(times.shape)
 
 
-def _shade(ax: Any, across: np.ndarray, up: np.ndarray, excess: np.ndarray, colour: str) -> None:
+def _shade(axes: "Axes", horizontal: np.ndarray, vertical: np.ndarray, excess: np.ndarray, colour: "ColorType") -> None:
+    """Shades the part of a mesh where the excess is positive, and draws its boundary."""
     if excess.max() > 0:
-        ax.contourf(across, up, excess, [0, np.inf], colors=[colour], alpha=0.2)
+        axes.contourf(horizontal, vertical, excess, [0, np.inf], colors=[colour], alpha=0.2)
     if excess.min() < 0 < excess.max():
-        ax.contour(across, up, excess, [0], colors=[colour])
+        axes.contour(horizontal, vertical, excess, [0], colors=[colour])
 
 
-def _columns(ax: Any, dates: np.ndarray, places: np.ndarray, stops: np.ndarray, colour: str) -> None:
-    """On each date, a line over the states that stop, and a dot where that set ends."""
-    edges = np.diff(stops.T, axis=1, prepend=False, append=False)
-    column, row = np.nonzero(edges)
-    ends = np.r_[places[0], (places[1:] + places[:-1]) / 2, places[-1]][row]
-    ax.vlines(dates[column[::2]], ends[::2], ends[1::2], color=colour, alpha=0.3)
-    is_inner = (row > 0) & (row < len(places))
-    ax.plot(dates[column[is_inner]], ends[is_inner], ".", color=colour)
+def _draw_stopping_intervals(
+    axes: "Axes",
+    dates: Float[np.ndarray, " date"],
+    states: Float[np.ndarray, " state"],
+    stops: Bool[np.ndarray, "state date"],
+    colour: "ColorType",
+) -> None:
+    """Draws on each date a line over each interval of states that stop, and a dot at each end inside the plot."""
+    # A face is the midpoint between two states, or an end of the range. With `False` added beyond both ends, the
+    # decision changes at an even number of faces on each date, which alternate between starts and ends of intervals.
+    faces = np.r_[states[0], (states[1:] + states[:-1]) / 2, states[-1]]
+    changes = np.diff(stops.T, axis=1, prepend=False, append=False)
+    date_index, face_index = np.nonzero(changes)
+    times = dates[date_index]
+    ends = faces[face_index]
+    axes.vlines(times[::2], ends[::2], ends[1::2], color=colour, alpha=0.3)
+    is_inside = (face_index > 0) & (face_index < len(states))
+    axes.plot(times[is_inside], ends[is_inside], ".", color=colour)

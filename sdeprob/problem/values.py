@@ -1,4 +1,8 @@
-"""How a declared value is stored: numbers as float64 leaves, functions as static structure."""
+"""Checking and storing the values that a user declares.
+
+Numbers are stored as float64 arrays, which are leaves of the model's pytree. A function is stored as a `Function`,
+whose code is static structure. A NumPyro distribution is a pytree already.
+"""
 
 import difflib
 from collections.abc import Iterable, Mapping
@@ -7,26 +11,37 @@ from typing import Any
 import equinox as eqx
 import jax
 import numpy as np
+from jaxtyping import PyTreeDef
 
 from sdeprob._runtime.arrays import Array, as_float, is_traced
 from sdeprob._runtime.labels import Labelled, is_series, labels_of
 from sdeprob.errors import ModelError
 
+_SYNONYMS = {"time": "t", "state": "x", "a": "action", "u": "action"}  # names that users try, and those that they mean
+_LEAST_SIMILARITY = 0.4  # on difflib's scale from 0 to 1, for a known name to be suggested
+
 
 class Function(eqx.Module):
-    """Any callable as a pytree. A network's weights are leaves; the rest is static."""
+    """Any callable as a pytree. Its arrays, such as a network's weights, are leaves, and the rest is static.
 
-    arrays: list[Array]
-    others: tuple[Any, ...] = eqx.field(static=True)
-    structure: Any = eqx.field(static=True)
+    Attributes:
+        arrays: For each leaf of the callable, the leaf if it is an array, and otherwise `None`.
+        others: For each leaf, `None` if it is an array, and otherwise the leaf. A plain function is one such leaf.
+        structure: The tree that the leaves came from.
+    """
 
-    def __init__(self, function: Any):
+    arrays: list[Array | None]
+    others: tuple[object, ...] = eqx.field(static=True)
+    structure: PyTreeDef = eqx.field(static=True)
+
+    def __init__(self, function: object):
         leaves, self.structure = jax.tree.flatten(function)
-        self.arrays = [_widen(leaf) if eqx.is_array(leaf) else None for leaf in leaves]
+        self.arrays = [_in_float64(leaf) if eqx.is_array(leaf) else None for leaf in leaves]
         self.others = tuple(None if eqx.is_array(leaf) else leaf for leaf in leaves)
 
     @property
     def original(self) -> Any:
+        """The callable, put together again from its leaves."""
         pairs = zip(self.arrays, self.others, strict=True)
         return self.structure.unflatten([other if array is None else array for array, other in pairs])
 
@@ -35,25 +50,25 @@ class Function(eqx.Module):
 
     @property
     def plot(self) -> Any:
-        """That of a policy which the library made."""
+        """The `plot` method of a policy that the library made, so that users can call `model.policy.plot()`."""
         return self.original.plot
 
     @property
     def bounds(self) -> Any:
-        """Those of a stopping rule."""
+        """The `bounds` of a stopping rule, so that users can read `model.policy.bounds`."""
         return self.original.bounds
 
     def __repr__(self) -> str:
         return repr(self.original)
 
 
-def is_distribution(value: Any) -> bool:
-    """Whether this is a NumPyro distribution, told without importing NumPyro."""
+def is_distribution(value: object) -> bool:
+    """Returns whether this is a NumPyro distribution, without importing NumPyro."""
     return all(hasattr(value, name) for name in ("sample", "log_prob", "batch_shape"))
 
 
-def numbers(argument: str, value: Any) -> Array:
-    """Finite numbers as one array."""
+def numbers(argument: str, value: object) -> Array:
+    """Returns the value as a float array of any shape, and refuses it unless it is real and finite."""
     try:
         array = as_float(value)
     except (TypeError, ValueError) as error:
@@ -63,29 +78,32 @@ def numbers(argument: str, value: Any) -> Array:
     return array
 
 
-def number(argument: str, value: Any) -> Array:
-    """One finite number."""
+def number(argument: str, value: object) -> Array:
+    """Returns the value as an array of shape `()`, and refuses it unless it is one finite number."""
     array = numbers(argument, value)
     if array.size != 1:
         raise ModelError(f"{argument} must be one number; got shape {array.shape}.")
     return array.reshape(())
 
 
-def constant(argument: str, value: Any) -> Any:
-    """Numbers, or a dict of them."""
+def constant(argument: str, value: object) -> Any:
+    """Returns finite numbers as an array, or a dict of such numbers as a dict of arrays."""
     if isinstance(value, Mapping):
         return {key: numbers(f"{argument}[{key!r}]", entry) for key, entry in value.items()}
     return numbers(argument, value)
 
 
-def coefficient(argument: str, value: Any, *, may_be_random: bool = False) -> Any:
-    """A constant, a function or, where allowed, a distribution. `None` stays as it is."""
+def coefficient(argument: str, value: object, *, may_be_random: bool = False) -> Any:
+    """Returns the stored form of a constant, a function or, if it `may_be_random`, a distribution.
+
+    `None` stays as it is, and so does a value that is in its stored form already.
+    """
     if value is None or isinstance(value, Function):
         return value
     if is_distribution(value):
         if not may_be_random:
             raise ModelError(f"{argument} cannot be a distribution: give a number or a function.")
-        return jax.tree.map(_widen, value)
+        return jax.tree.map(_in_float64, value)
     if callable(value):
         return Function(value)
     if isinstance(value, Mapping) and any(map(callable, value.values())):
@@ -93,45 +111,57 @@ def coefficient(argument: str, value: Any, *, may_be_random: bool = False) -> An
     return constant(argument, value)
 
 
-def reward(argument: str, value: Any, *, may_be_random: bool = False) -> Any:
-    """A coefficient, or a dict of them."""
-    if isinstance(value, Mapping):
-        if not all(isinstance(key, str) for key in value):
-            raise ModelError(f"{argument} is a dict, whose keys must be the names of parts; got {list(value)}.")
-        return {
-            key: coefficient(f"{argument}[{key!r}]", 0.0 if part is None else part, may_be_random=may_be_random)
-            for key, part in value.items()
-        }
-    return coefficient(argument, value, may_be_random=may_be_random)
+def reward(argument: str, value: object, *, may_be_random: bool = False) -> Any:
+    """Returns the stored form of a reward, which is a coefficient, or a dict of coefficients for its named parts."""
+    if not isinstance(value, Mapping):
+        return coefficient(argument, value, may_be_random=may_be_random)
+    if not all(isinstance(key, str) for key in value):
+        raise ModelError(f"{argument} is a dict, whose keys must be the names of parts; got {list(value)}.")
+    parts = {}
+    for key, part in value.items():
+        amount = 0.0 if part is None else part
+        parts[key] = coefficient(f"{argument}[{key!r}]", amount, may_be_random=may_be_random)
+    return parts
 
 
 def random_state(argument: str, value: Any) -> Any:
-    """A coefficient in the state's form, whose parts may be distributions."""
+    """Returns the stored form of a coefficient that is shaped like the state, and whose parts may be distributions."""
     if is_series(value) and len(value) > 1 and labels_of(value):
         return Labelled(numbers(argument, value), labels_of(value))
-    if isinstance(value, Mapping) and all(is_distribution(part) or not callable(part) for part in value.values()):
-        return {key: coefficient(argument, part, may_be_random=True) for key, part in value.items()}
+    if isinstance(value, Mapping):
+        has_function = any(callable(part) and not is_distribution(part) for part in value.values())
+        if not has_function:  # a dict with one is refused below
+            return {key: coefficient(argument, part, may_be_random=True) for key, part in value.items()}
     return coefficient(argument, value, may_be_random=True)
 
 
 def parameter(name: str, value: Any) -> Any:
-    """A value in `params`. Integer arrays keep their type, so that they can index."""
+    """Returns the stored form of a value in `params`. Integer arrays keep their type, so that they can index."""
     if eqx.is_array(value) and value.ndim > 0 and value.dtype.kind in "biu":
         return value
     return coefficient(f"params[{name!r}]", value, may_be_random=True)
 
 
+def as_tuple(value: object) -> tuple[Any, ...]:
+    """Returns a list or a tuple as a tuple. Anything else is taken to be the only entry of a list."""
+    return tuple(value) if isinstance(value, list | tuple) else (value,)
+
+
 def suggestion(name: Any, known: Iterable[str]) -> str:
-    """The tail of a message about an unknown name: the nearest known one, then all of them."""
+    """Returns the end of a message about an unknown name, which gives the nearest known name and then all of them."""
     known = list(known)
     if not known:
         return "None are declared."
-    spelled_out = {"time": "t", "state": "x", "a": "action", "u": "action"}.get(name)
-    nearest = [spelled_out] if spelled_out in known else difflib.get_close_matches(str(name), known, 1, 0.4)
+    synonym = _SYNONYMS.get(name)
+    if synonym is not None and synonym in known:
+        nearest = [synonym]
+    else:
+        nearest = difflib.get_close_matches(str(name), known, n=1, cutoff=_LEAST_SIMILARITY)
     guess = f"Did you mean {nearest[0]!r}? " if nearest else ""
     return f"{guess}Known names: {', '.join(known)}."
 
 
-def _widen(leaf: Any) -> Any:
+def _in_float64(leaf: Any) -> Any:
+    """Returns a floating-point leaf in the widest precision that is available, and any other leaf as it is."""
     is_float = isinstance(leaf, float) or eqx.is_inexact_array(leaf)
     return as_float(leaf) if is_float else leaf

@@ -16,14 +16,17 @@ from sdeprob.problem.tracing import Point
 
 NAMES = ["a", "b", "c"]
 CORRELATION = pd.DataFrame([[1, 0.1, -0.2], [0.1, 1, 0.9], [-0.2, 0.9, 1]], NAMES, NAMES)
-START, DRIFT, SCALES = (pd.Series(values, NAMES) for values in ([1.0, 2, 3], [4.0, 5, 6], [0.5, 1, 2]))
+START = pd.Series([1.0, 2, 3], NAMES)
+DRIFT = pd.Series([4.0, 5, 6], NAMES)
+SCALES = pd.Series([0.5, 1, 2], NAMES)
 orders = st.permutations(NAMES)
 
 
 def motion(model):
-    """The drift, and the covariance of the noise."""
+    """Returns the drift, and the covariance of the noise."""
     with jax.enable_x64(True):
-        problem, point = build_problem(model), Point(0.0, np.zeros(3))
+        problem = build_problem(model)
+        point = Point(0.0, np.zeros(3))
         matrix = np.asarray(problem.noise.matrix(point))
         return np.asarray(problem.drift(point)), matrix @ matrix.T
 
@@ -95,14 +98,15 @@ def test_rows_that_belong_together():
 
 
 def read(states, times=None, unit=None, x0=0.0):
+    """Returns the observations that `fit` would make of these data."""
     return observations(sp.Model(x0=x0)._layout, states, times, unit, 0.0)
 
 
 def test_observed_columns_and_times():
     frame = pd.DataFrame([START, 2 * START], [10, 20])
-    found = read(frame[["c", "a", "b"]], pd.Series({20: 2.0, 10: 1.0}), x0=START)
-    assert found.states.tolist() == frame.to_numpy().tolist()
-    assert found.times.tolist() == [1, 2]
+    observed = read(frame[["c", "a", "b"]], pd.Series({20: 2.0, 10: 1.0}), x0=START)
+    assert observed.states.tolist() == frame.to_numpy().tolist()
+    assert observed.times.tolist() == [1, 2]
 
 
 def test_gaps_do_not_move_the_origin_of_time():

@@ -24,11 +24,13 @@ BOTH = pytest.mark.parametrize("solver", [sp.MonteCarlo(), sp.HJB()], ids=repr)
 
 
 def assert_mean(returns, expected):
+    """Checks that the mean is within its error bar of the expected one, and that the bar is small."""
     row = returns.summary().loc["mean"]
     assert abs(row.value - expected) <= row.error <= 0.05 * returns.std()
 
 
-def certain(solver=None, **arguments):
+def certain_return(solver=None, **arguments):
+    """Returns the return of a model with no noise, which by default starts at 1 and ends at time 1."""
     return sp.Model(**{"x0": 1.0, "horizon": 1.0} | arguments).evaluate_returns(solver=solver).mean()
 
 
@@ -108,26 +110,28 @@ def test_a_late_date_is_waited_for(event):
 
 @BOTH
 def test_on_one_date_come_events_as_listed_then_boundaries_then_the_horizon(solver):
-    double, add = (sp.At([1.0], reward=lambda x: x, update=update) for update in (lambda x: 2 * x, lambda x: x + 5))
+    double = sp.At([1.0], reward=lambda x: x, update=lambda x: 2 * x)
+    add = sp.At([1.0], reward=lambda x: x, update=lambda x: x + 5)
     wall = sp.Absorb(above=10.0, at=[1.0], reward=lambda x: 100 * x)
     ends = {"boundaries": [wall], "terminal_reward": lambda x: 10 * x}
-    assert certain(solver, events=[double, add], **ends) == pytest.approx(1 + 2 + 70, rel=0.01)
-    assert certain(solver, events=[add, double], **ends) == pytest.approx(1 + 6 + 1200, rel=0.01)
+    assert certain_return(solver, events=[double, add], **ends) == pytest.approx(1 + 2 + 70, rel=0.01)
+    assert certain_return(solver, events=[add, double], **ends) == pytest.approx(1 + 6 + 1200, rel=0.01)
 
 
 @BOTH
 def test_an_update_meets_the_boundaries_that_are_always_watched(solver):
     walls = [sp.Reflect(above=3.0, reward=1.0), sp.Absorb(below=0.0, reward=lambda x: x)]
-    assert certain(solver, events=[sp.At([0.5], update=7.0)], boundaries=walls, **END) == pytest.approx(4 + 3)
-    assert certain(solver, events=[sp.At([0.5], update=-2.0)], boundaries=walls, **END) == pytest.approx(-2)
+    assert certain_return(solver, events=[sp.At([0.5], update=7.0)], boundaries=walls, **END) == pytest.approx(4 + 3)
+    assert certain_return(solver, events=[sp.At([0.5], update=-2.0)], boundaries=walls, **END) == pytest.approx(-2)
 
 
 @settings(max_examples=20)
 @given(st.lists(st.integers(-2, 12), min_size=5, max_size=5))
 def test_dates_in_any_order_and_repeated_pay_their_own_amounts(tenths):
-    times, amounts = np.array(tenths) / 10, 10.0 ** np.arange(5)
+    times = np.array(tenths) / 10
+    amounts = 10.0 ** np.arange(5)
     due = (times > 0) & (times <= 1)
-    assert certain(events=[sp.At(times, reward=amounts)], discount_rate=0.3) == pytest.approx(
+    assert certain_return(events=[sp.At(times, reward=amounts)], discount_rate=0.3) == pytest.approx(
         amounts @ (due * np.exp(-0.3 * times))
     )
 
@@ -144,12 +148,14 @@ def test_dates_in_any_order_and_repeated_pay_their_own_amounts(tenths):
 )
 def test_dates_that_differ_by_rounding_are_one_date(dates):
     events = [sp.At(**dates, reward=1.0, update=lambda x: x + 1), sp.At([0.3], reward=lambda x: 100 * x)]
-    assert certain(x0=0.0, horizon=0.7, events=events) == pytest.approx(7 + 300)
+    assert certain_return(x0=0.0, horizon=0.7, events=events) == pytest.approx(7 + 300)
 
 
 def test_a_period_counts_from_t0_and_index_from_zero():
     event = sp.At(every=2, reward=lambda t, index: 100 * t + index)
-    assert certain(t0=5, horizon=9, events=[event, sp.At([]), sp.At(range(6), reward=1e6)]) == pytest.approx(700 + 901)
+    assert certain_return(t0=5, horizon=9, events=[event, sp.At([]), sp.At(range(6), reward=1e6)]) == pytest.approx(
+        700 + 901
+    )
 
 
 @pytest.mark.parametrize(
@@ -230,8 +236,9 @@ def test_gradients_pass_through_dates():
     def closed(s, sigma):
         return exact.geometric_asian(np.arange(1, 13) / 12, s0=s, strike=100, rate=0.05, sigma=sigma)
 
-    slopes = (closed(100.01, 0.25) - closed(99.99, 0.25)) / 0.02, (closed(100, 0.251) - closed(100, 0.249)) / 0.002
-    np.testing.assert_allclose(jax.jit(jax.grad(price, (0, 1)))(100.0, 0.25), slopes, rtol=0.01)
+    delta = (closed(100.01, 0.25) - closed(99.99, 0.25)) / 0.02
+    vega = (closed(100, 0.251) - closed(100, 0.249)) / 0.002
+    np.testing.assert_allclose(jax.jit(jax.grad(price, (0, 1)))(100.0, 0.25), (delta, vega), rtol=0.01)
 
 
 @pytest.mark.verify
@@ -268,12 +275,14 @@ def test_an_environment_pays_each_date_once(dt):
     events = [sp.At(every=0.2, reward=lambda index: 2.0**index)]
     env = sp.Model(x0=0.0, drift=1.0, events=events, boundaries=[sp.Absorb(above=0.5, at=[0.3, 2.0])]).to_gymnasium(dt)
     env.reset(seed=0)
-    rewards, terminated = [], False
+    rewards = []
+    terminated = False
     while not terminated:
         observation, reward, terminated, *_ = env.step(0)
         rewards.append(reward)
     assert (sum(rewards), *observation) == pytest.approx([1023, 2, 2])
-    assert dt != 0.1 or rewards == [0 if step % 2 == 0 else 2.0 ** (step // 2) for step in range(20)]
+    if dt == 0.1:
+        assert rewards == [0 if step % 2 == 0 else 2.0 ** (step // 2) for step in range(20)]
 
 
 CORRECTIONS = sp.Model(
@@ -318,7 +327,7 @@ def test_the_best_cvar_counts_what_dates_pay():
         model = sp.Model(
             x0=0.0, drift=lambda action: action, diffusion=lambda action: action, horizon=1.0, actions=[0.1, 1.0], **END
         )
-        found = model.replace(events=events).optimize_policy(objective=sp.CVaR(0.4), effort=0.5)
-        return found.evaluate_returns(solver=sp.MonteCarlo(paths=2**14, steps=256), tol=1).cvar(0.4)
+        optimal = model.replace(events=events).optimize_policy(objective=sp.CVaR(0.4), effort=0.5)
+        return optimal.evaluate_returns(solver=sp.MonteCarlo(paths=2**14, steps=256), tol=1).cvar(0.4)
 
     assert best([sp.At(every=0.5, reward=3.0)]) == pytest.approx(6 + best([]), abs=0.02)

@@ -98,7 +98,7 @@ def test_a_wrong_part_fails_at_construction(message, make):
 
 
 def rate(x0=2.0, **arguments):
-    """The drift that the declaration gives at its start."""
+    """Returns the drift that the declaration gives at its start."""
     return sp.Model(x0=x0, **arguments).generator(lambda x: x)(x0)
 
 

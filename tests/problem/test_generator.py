@@ -1,3 +1,5 @@
+"""`Model.generator`, against formulas worked by hand."""
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -8,7 +10,8 @@ from models.heston import model as heston
 
 
 def test_it_matches_the_formula_by_hand_on_a_batch():
-    s, v = np.array([90.0, 110.0]), 0.09
+    s = np.array([90.0, 110.0])
+    v = 0.09
     expected = 0.02 * s * 2 * s * v + 1.5 * (0.04 - v) * s**2 + s**2 * v * v - 0.7 * 0.5 * s * v * 2 * s
     np.testing.assert_allclose(heston.generator(lambda s, v: s**2 * v)({"s": s, "v": v}), expected, rtol=1e-5)
 
