@@ -4,29 +4,40 @@
 transposes in every step, and loops innermost over the few components of the state. On a CPU,
 `python -m benchmarks.back_ends routes` measures what that costs.
 
-A value that differs between paths has one axis more than its variable in the jaxpr.
+A value that differs between paths is called batched. It has one axis more than its variable in the jaxpr.
 """
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal
-from jaxtyping import Array
+from jax.core import ShapedArray
+from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal
 
 from sdeprob._runtime.devices import full_precision
-from sdeprob._tracing.jaxprs import PATH_AXIS, equations, scan_layout, traced_for_one_path
+from sdeprob._tracing.evaluation import bind, evaluate
+from sdeprob._tracing.jaxprs import (
+    PATH_AXIS,
+    AnyJaxpr,
+    Atom,
+    array_type,
+    equations,
+    scan_layout,
+    traced_for_one_path,
+    without_constants,
+)
+from sdeprob._tracing.primitives import COMPARISONS
 
-_ELEMENTWISE = {"add", "sub", "mul", "div", "max", "min", "pow", "select_n", "and", "or"}
-_ELEMENTWISE |= {"eq", "ne", "lt", "le", "gt", "ge"}
-# These rely on values that stay common to all paths, as in Equinox's error_if, or on state.
+# These take several arguments of one shape, so each argument is broadcast to the shape of the batched result.
+_BROADCASTING = COMPARISONS | {"add", "sub", "mul", "div", "max", "min", "pow", "select_n", "and", "or"}
+# Primitives whose names begin so rely on state, or on values that stay common to all paths, as Equinox's error_if does.
 _NEED_VMAP = ("unvmap", "nonbatchable", "pure_callback", "new_ref")
-_MOST_CHOSEN = 8  # components that are joined by choosing among them
+_MOST_SELECTED = 8  # numbers that are joined into a vector by selecting among them, and not by concatenation
 
-Flags = list[bool]  # whether each of some values differs between paths
+Flags: TypeAlias = list[bool]  # whether each of some values is batched
 
 
 def over_paths(function: Callable[..., Any], *arguments: Any) -> Any:
@@ -34,181 +45,203 @@ def over_paths(function: Callable[..., Any], *arguments: Any) -> Any:
     leaves = jax.tree.leaves(arguments)
     one_path = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape[:-1], leaf.dtype), arguments)
     with full_precision():
-        closed, shapes = traced_for_one_path(function, *one_path)
-        if any(equation.primitive.name.startswith(_NEED_VMAP) for equation in equations(closed.jaxpr)):
+        closed, result_shapes = traced_for_one_path(function, *one_path)
+        if any(equation.primitive.name.startswith(_NEED_VMAP) for equation in equations(closed)):
             return jax.vmap(function, -1, -1, axis_name=PATH_AXIS)(*arguments)
-    batch = _Batch(leaves[0].shape[-1])
-    outputs = batch.widened(batch.evaluate(closed, leaves), closed.out_avals)
-    return jax.tree.unflatten(jax.tree.structure(shapes), outputs)
+    interpreter = _BatchInterpreter(path_count=leaves[0].shape[-1])
+    outputs = interpreter.batched(interpreter.evaluate(closed, leaves), closed.out_avals)
+    return jax.tree.unflatten(jax.tree.structure(result_shapes), outputs)
 
 
-class _Batch:
-    """Evaluates jaxprs for so many paths."""
+class _BatchInterpreter:
+    """Evaluates the jaxprs of one path for many paths at once."""
 
-    def __init__(self, count: int):
-        self._count = count
+    def __init__(self, path_count: int):
+        self._path_count = path_count
 
-    def evaluate(self, function: ClosedJaxpr | Jaxpr, inputs: Sequence[Array]) -> list[Array]:
-        jaxpr = function if isinstance(function, Jaxpr) else function.jaxpr
-        constants = getattr(function, "consts", ())
-        values = dict(zip((*jaxpr.constvars, *jaxpr.invars), (*constants, *inputs), strict=True))
+    def evaluate(self, function: AnyJaxpr, inputs: Sequence[jax.Array]) -> list[jax.Array]:
+        """Returns the function's results. Any of the inputs may be batched, and so may any of the results."""
+        return evaluate(function, inputs, self._apply)
 
-        def read(atom: Any) -> Array:
-            return atom.val if isinstance(atom, Literal) else values[atom]
+    def batched(
+        self, values: Sequence[jax.Array], types: Sequence[ShapedArray], flags: Flags | None = None
+    ) -> list[jax.Array]:
+        """Returns the values with an axis for the paths: all of them, or those whose flags are set.
 
-        for equation in jaxpr.eqns:
-            outputs = self._apply(equation, [read(atom) for atom in equation.invars])
-            values.update(zip(equation.outvars, outputs, strict=True))
-        return [read(atom) for atom in jaxpr.outvars]
+        `types` are those of the values for one path.
+        """
+        if flags is None:
+            flags = [True] * len(values)
+        return [
+            self._broadcast(value, value_type, value_type.shape) if flag else value
+            for value, value_type, flag in zip(values, types, flags, strict=True)
+        ]
 
-    def widened(self, values: Sequence[Array], avals: Sequence[Any], flags: Flags | None = None) -> list[Array]:
-        """Returns the values with an axis for the paths: all of them, or those whose flags are set."""
-        flags = [True] * len(values) if flags is None else flags
-        entries = zip(values, avals, flags, strict=True)
-        return [self._broadcast(value, aval, aval.shape) if flag else value for value, aval, flag in entries]
+    def _broadcast(self, value: jax.Array, value_type: ShapedArray, shape: tuple[int, ...]) -> jax.Array:
+        """Broadcasts a value, which may be batched already, to `shape` and then an axis for the paths."""
+        kept_axes = list(range(value_type.ndim))
+        if jnp.ndim(value) > value_type.ndim:
+            kept_axes.append(len(shape))
+        return lax.broadcast_in_dim(value, (*shape, self._path_count), tuple(kept_axes))
 
-    def _broadcast(self, value: Array, aval: Any, shape: tuple[int, ...]) -> Array:
-        last = [len(shape)] * (jnp.ndim(value) > aval.ndim)
-        return lax.broadcast_in_dim(value, (*shape, self._count), (*range(aval.ndim), *last))
-
-    def _apply(self, equation: JaxprEqn, inputs: list[Array]) -> list[Array]:
-        primitive = equation.primitive
+    def _apply(self, equation: JaxprEqn, inputs: Sequence[jax.Array]) -> list[jax.Array]:
+        """Returns the results of one equation."""
+        name = equation.primitive.name
         params = equation.params
-        avals: list[Any] = [atom.aval for atom in equation.invars]
-        flags = [jnp.ndim(value) > aval.ndim for value, aval in zip(inputs, avals, strict=True)]
-
-        def bind(*inputs: Array) -> list[Array]:
-            outputs = primitive.bind(*inputs, **primitive.get_bind_params(params))
-            return outputs if primitive.multiple_results else [outputs]
-
-        if primitive.name == "pmax":
+        flags = [jnp.ndim(value) > array_type(atom).ndim for value, atom in zip(inputs, equation.invars, strict=True)]
+        if name == "pmax":
             return [jnp.any(condition) for condition in inputs]
-        if primitive.name == "while":
+        if name == "while":
             return self._while(equation, inputs, flags)
-        if primitive.name == "scan":
+        if name == "scan":
             return self._scan(equation, inputs, flags)
-        if primitive.name == "remat2":
-            evaluate = partial(self.evaluate, params["jaxpr"])
-            return jax.checkpoint(evaluate, prevent_cse=params["prevent_cse"], policy=params["policy"])(inputs)
+        if name == "remat2":
+            body = partial(self.evaluate, params["jaxpr"])
+            return jax.checkpoint(body, prevent_cse=params["prevent_cse"], policy=params["policy"])(inputs)
         if not any(flags):
-            return bind(*inputs)
-        if primitive.name == "jit":
+            return bind(equation, inputs)
+        if name == "jit":
             return self.evaluate(params["jaxpr"], inputs)
-        if primitive.name == "cond" and not flags[0]:
+        if name == "cond" and not flags[0]:
             return self._cond(equation, inputs, flags)
-        if primitive.name in ("sin", "cos"):
-            # XLA takes these for cheap, and would repeat them in every user, which could then not be vectorised.
-            return [bind(*inputs)[0] / (1 + 0 * inputs[0])]
-        shape = getattr(equation.outvars[0].aval, "shape", ()) if equation.outvars else ()
-        if primitive.name == "broadcast_in_dim":
-            dimensions = (*params["broadcast_dimensions"], len(shape))
-            return [lax.broadcast_in_dim(inputs[0], (*shape, self._count), dimensions)]
-        if primitive.name in _ELEMENTWISE:
-            return bind(*(self._broadcast(value, aval, shape) for value, aval in zip(inputs, avals, strict=True)))
-        if primitive.name in ("concatenate", "stack"):
-            is_short = shape == (len(inputs),) and len(inputs) <= _MOST_CHOSEN and all(one.size == 1 for one in avals)
-            return [self._rows(inputs)] if is_short else bind(*self.widened(inputs, avals))
-        return jax.vmap(bind, [-1 if flag else None for flag in flags], -1, axis_name=PATH_AXIS)(*inputs)
+        return self._apply_to_arrays(equation, inputs, flags)
 
-    def _while(self, equation: JaxprEqn, inputs: list[Array], flags: Flags) -> list[Array]:
-        """Turns go on while any path needs one, and leave the others as they are."""
+    def _apply_to_arrays(self, equation: JaxprEqn, inputs: Sequence[jax.Array], flags: Flags) -> list[jax.Array]:
+        """Returns the results of an equation with a batched input. One with no rule here is left to `jax.vmap`."""
+        name = equation.primitive.name
+        types = [array_type(atom) for atom in equation.invars]
+        shape = getattr(equation.outvars[0].aval, "shape", ()) if equation.outvars else ()
+        if name in ("sin", "cos"):
+            # XLA takes these for cheap, and would repeat them in every equation that uses them, which could then not be
+            # vectorised. It does not repeat a division.
+            return [bind(equation, inputs)[0] / (1 + 0 * inputs[0])]
+        if name == "broadcast_in_dim":
+            kept_axes = (*equation.params["broadcast_dimensions"], len(shape))
+            return [lax.broadcast_in_dim(inputs[0], (*shape, self._path_count), kept_axes)]
+        if name in _BROADCASTING:
+            pairs = zip(inputs, types, strict=True)
+            return bind(equation, [self._broadcast(value, value_type, shape) for value, value_type in pairs])
+        if name in ("concatenate", "stack"):
+            joins_numbers = shape == (len(inputs),) and all(value_type.size == 1 for value_type in types)
+            if joins_numbers and len(inputs) <= _MOST_SELECTED:
+                return [self._stacked_by_selection(inputs)]
+            return bind(equation, self.batched(inputs, types))
+        path_axes = [-1 if flag else None for flag in flags]
+        return jax.vmap(lambda *inputs: bind(equation, inputs), path_axes, -1, axis_name=PATH_AXIS)(*inputs)
+
+    def _while(self, equation: JaxprEqn, inputs: Sequence[jax.Array], flags: Flags) -> list[jax.Array]:
+        """Runs a loop for as long as any path needs a turn. The paths that have finished keep their values."""
         params = equation.params
         body = params["body_jaxpr"]
         first_of_body = params["cond_nconsts"]
         first_carried = first_of_body + params["body_nconsts"]
-        carried = _output_flags(equation, flags)
+        condition_constants = inputs[:first_of_body]
+        body_constants = inputs[first_of_body:first_carried]
+        carry_flags = _output_flags(equation, flags)
 
-        def goes_on(carry: list[Array]) -> Array:
-            return jnp.asarray(self.evaluate(params["cond_jaxpr"], [*inputs[:first_of_body], *carry])[0])
+        def goes_on(carry: list[jax.Array]) -> jax.Array:
+            return jnp.asarray(self.evaluate(params["cond_jaxpr"], [*condition_constants, *carry])[0])
 
-        def turn(carry: list[Array]) -> list[Array]:
-            moved = self.evaluate(body, [*inputs[first_of_body:first_carried], *carry])
-            moved = self.widened(moved, body.out_avals, carried)
+        def turn(carry: list[jax.Array]) -> list[jax.Array]:
+            moved = self.evaluate(body, [*body_constants, *carry])
+            moved = self.batched(moved, body.out_avals, carry_flags)
             is_going = goes_on(carry)
-            if not is_going.ndim:
+            if not is_going.ndim:  # all paths share the condition
                 return moved
             return [jnp.where(is_going, new, old) for new, old in zip(moved, carry, strict=True)]
 
-        first = self.widened(inputs[first_carried:], body.out_avals, carried)
-        return lax.while_loop(lambda carry: goes_on(carry).any(), turn, first)
+        first_carry = self.batched(inputs[first_carried:], body.out_avals, carry_flags)
+        return lax.while_loop(lambda carry: goes_on(carry).any(), turn, first_carry)
 
-    def _scan(self, equation: JaxprEqn, inputs: list[Array], flags: Flags) -> list[Array]:
+    def _scan(self, equation: JaxprEqn, inputs: Sequence[jax.Array], flags: Flags) -> list[jax.Array]:
+        """Runs a scan, whose inputs are its constants, its first carry and the arrays that it runs along."""
         params = equation.params
         body = params["jaxpr"]
         first_carried, carried_count = scan_layout(params)
         first_scanned = first_carried + carried_count
         output_flags = _output_flags(equation, flags)
 
-        def turn(carry: list[Array], rows: list[Array]) -> tuple[list[Array], list[Array]]:
+        def turn(carry: list[jax.Array], rows: list[jax.Array]) -> tuple[list[jax.Array], list[jax.Array]]:
             outputs = self.evaluate(body, [*inputs[:first_carried], *carry, *rows])
-            outputs = self.widened(outputs, body.out_avals, output_flags)
+            outputs = self.batched(outputs, body.out_avals, output_flags)
             return outputs[:carried_count], outputs[carried_count:]
 
-        first = self.widened(
+        first_carry = self.batched(
             inputs[first_carried:first_scanned], body.out_avals[:carried_count], output_flags[:carried_count]
         )
         options = {name: params[name] for name in ("length", "reverse", "unroll")}
-        last, stacked = lax.scan(turn, first, inputs[first_scanned:], **options)
-        return [*last, *stacked]
+        last_carry, stacked = lax.scan(turn, first_carry, list(inputs[first_scanned:]), **options)
+        return [*last_carry, *stacked]
 
-    def _cond(self, equation: JaxprEqn, inputs: list[Array], flags: Flags) -> list[Array]:
-        """For an index that all paths share."""
+    def _cond(self, equation: JaxprEqn, inputs: Sequence[jax.Array], flags: Flags) -> list[jax.Array]:
+        """Runs the one branch that is chosen by an index which all paths share."""
+        index, *operands = inputs
         output_flags = _output_flags(equation, flags)
 
-        def case(branch: ClosedJaxpr) -> list[Array]:
-            return self.widened(self.evaluate(branch, inputs[1:]), branch.out_avals, output_flags)
+        def run(branch: ClosedJaxpr) -> list[jax.Array]:
+            return self.batched(self.evaluate(branch, operands), branch.out_avals, output_flags)
 
-        return lax.switch(inputs[0], [partial(case, branch) for branch in equation.params["branches"]])
+        return lax.switch(index, [partial(run, branch) for branch in equation.params["branches"]])
 
-    def _rows(self, values: list[Array]) -> Array:
-        """XLA vectorises a choice among rows, but not their concatenation."""
-        index = jnp.arange(len(values))[:, None]
-        rows = jnp.broadcast_to(jnp.ravel(values[0]), (len(values), self._count))
+    def _stacked_by_selection(self, values: Sequence[jax.Array]) -> jax.Array:
+        """Returns an array with a row for each value. XLA vectorises a choice among rows, but not a concatenation."""
+        row_index = jnp.arange(len(values))[:, None]
+        rows = jnp.broadcast_to(jnp.ravel(values[0]), (len(values), self._path_count))
         for place, value in enumerate(values[1:], 1):
-            rows = jnp.where(index == place, jnp.ravel(value), rows)
+            rows = jnp.where(row_index == place, jnp.ravel(value), rows)
         return rows
 
 
-def _result_flags(function: ClosedJaxpr | Jaxpr, flags: Flags) -> Flags:
-    """Returns which results of the function differ between paths, given which of its inputs do."""
-    jaxpr = function if isinstance(function, Jaxpr) else function.jaxpr
-    differing = {variable for variable, flag in zip(jaxpr.invars, flags, strict=True) if flag}
+def _result_flags(function: AnyJaxpr, input_flags: Flags) -> Flags:
+    """Returns which results of the function are batched, given which of its inputs are."""
+    jaxpr = without_constants(function)
+    batched = {variable for variable, flag in zip(jaxpr.invars, input_flags, strict=True) if flag}
 
-    def flags_of(atoms: Sequence[Any]) -> Flags:
-        return [not isinstance(atom, Literal) and atom in differing for atom in atoms]
+    def flags_of(atoms: Sequence[Atom]) -> Flags:
+        return [not isinstance(atom, Literal) and atom in batched for atom in atoms]
 
     for equation in jaxpr.eqns:
-        found = _output_flags(equation, flags_of(equation.invars))
-        differing.update(variable for variable, flag in zip(equation.outvars, found, strict=True) if flag)
+        output_flags = _output_flags(equation, flags_of(equation.invars))
+        batched.update(variable for variable, flag in zip(equation.outvars, output_flags, strict=True) if flag)
     return flags_of(jaxpr.outvars)
 
 
-def _output_flags(equation: JaxprEqn, flags: Flags) -> Flags:
+def _output_flags(equation: JaxprEqn, input_flags: Flags) -> Flags:
+    """Returns which results of the equation are batched, given which of its inputs are."""
     name = equation.primitive.name
     params = equation.params
-    if name == "pmax" or not any(flags):
-        return [False] * len(equation.outvars)
+    output_count = len(equation.outvars)
+    if name == "pmax" or not any(input_flags):
+        return [False] * output_count
     if name in ("jit", "remat2"):
-        return _result_flags(params["jaxpr"], flags)
-    if name == "cond" and not flags[0]:
-        return list(map(any, zip(*(_result_flags(branch, flags[1:]) for branch in params["branches"]), strict=True)))
+        return _result_flags(params["jaxpr"], input_flags)
+    if name == "cond" and not input_flags[0]:
+        by_branch = [_result_flags(branch, input_flags[1:]) for branch in params["branches"]]
+        return [any(flags) for flags in zip(*by_branch, strict=True)]
     if name == "scan":
-        return _settled(params["jaxpr"], flags, *scan_layout(params))
+        return _loop_flags(params["jaxpr"], input_flags, *scan_layout(params))
     if name == "while":
         first_of_body = params["cond_nconsts"]
-        carried = _settled(params["body_jaxpr"], flags[first_of_body:], params["body_nconsts"], len(equation.outvars))
-        if not _result_flags(params["cond_jaxpr"], [*flags[:first_of_body], *carried])[0]:
-            return carried
-    return [True] * len(equation.outvars)
+        carry_flags = _loop_flags(
+            params["body_jaxpr"], input_flags[first_of_body:], params["body_nconsts"], output_count
+        )
+        (is_condition_batched,) = _result_flags(params["cond_jaxpr"], [*input_flags[:first_of_body], *carry_flags])
+        if not is_condition_batched:  # otherwise paths take different numbers of turns, so every result differs
+            return carry_flags
+    return [True] * output_count
 
 
-def _settled(body: ClosedJaxpr, flags: Flags, first_carried: int, carried_count: int) -> Flags:
-    """Returns the flags of a loop body's results, once each carried value has its flag from every earlier turn."""
+def _loop_flags(body: ClosedJaxpr, input_flags: Flags, first_carried: int, carried_count: int) -> Flags:
+    """Returns which results of a loop's body are batched.
+
+    A carried value is batched if it is so in any turn, so the flags are passed through the body until they settle.
+    """
     carried = slice(first_carried, first_carried + carried_count)
-    flags = list(flags)
+    input_flags = list(input_flags)
     while True:
-        results = _result_flags(body, flags)
-        wider = [before or after for before, after in zip(flags[carried], results, strict=False)]
-        if wider == flags[carried]:
-            return wider + results[carried_count:]
-        flags[carried] = wider
+        result_flags = _result_flags(body, input_flags)
+        pairs = zip(input_flags[carried], result_flags[:carried_count], strict=True)
+        carry_flags = [before or after for before, after in pairs]
+        if carry_flags == input_flags[carried]:
+            return carry_flags + result_flags[carried_count:]
+        input_flags[carried] = carry_flags

@@ -1,77 +1,123 @@
-"""What makes two traced functions the same program, so that JAX may reuse compiled code."""
+"""Tracing a function afresh, and telling whether two traces are the same program, so that compiled code is reused."""
 
 import hashlib
 import itertools
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import Literal, Var, jaxprs_in_params
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var, jaxprs_in_params
 
-from sdeprob._tracing.jaxprs import equations
+from sdeprob._runtime.arrays import ArrayLike
+from sdeprob._tracing.evaluation import bind
+from sdeprob._tracing.jaxprs import Atom, array_type, equations
+from sdeprob._tracing.primitives import CUSTOM_DERIVATIVES
 
-_LIBRARIES = tuple(os.path.join(os.path.dirname(os.path.dirname(jax.__file__)), one, "") for one in ("jax", "numpyro"))
-_LIBRARIES += (os.path.join(os.path.dirname(os.path.dirname(__file__)), ""),)
-_RULES = ("custom_jvp_call", "custom_vjp_call")
-_ADDRESS = re.compile(" at 0x[0-9a-fX]+")  # JAX masks it with X in some versions
-_ORDERS = 3  # of a rule's derivatives: the generator takes two, and its gradient one more
-_FOLDED = (0.0, 0.5, 1.0, 2.0, np.inf)  # XLA makes shorter code of these
-_MOST_LIFTED = 48  # each is one more argument of every compiled call
+_SITE_PACKAGES = os.path.dirname(os.path.dirname(jax.__file__))
+# Each ends with a separator, so that the folder of JAX does not match that of `jaxtyping`.
+_LIBRARY_FOLDERS = (
+    os.path.join(_SITE_PACKAGES, "jax", ""),
+    os.path.join(_SITE_PACKAGES, "numpyro", ""),
+    os.path.join(os.path.dirname(os.path.dirname(__file__)), ""),
+)
+_ADDRESS = re.compile(" at 0x[0-9a-fX]+")  # in the text of an object; JAX masks it with X in some versions
+_DERIVATIVE_ORDERS = 3  # of a custom rule that are compared: the generator takes two, and its gradient one more
+_KEPT_LITERALS = (0.0, 0.5, 1.0, 2.0, np.inf)  # absolute values for which XLA makes shorter code
+_MOST_LIFTED = 48  # literals that may become inputs, since each is one more argument of every compiled call
 
-_context = jax.make_user_context(0)
-_serial = itertools.count(1)
-
-
-def is_library_code(place: str | None) -> bool:
-    return bool(place and place.startswith(_LIBRARIES))
-
-
-def fresh_jaxpr(function: Callable[..., Any], *arguments: Any) -> Any:
-    """JAX reuses the trace of a named branch, loop body or jitted helper, even if a global in it has changed."""
-    closed = jax.make_jaxpr(function)(*arguments)
-    if not any(map(_may_be_remembered, equations(closed.jaxpr))):
-        return closed
-    with _context(next(_serial)):
-        return jax.make_jaxpr(lambda *arguments: function(*arguments))(*arguments)
-
-
-def with_numbers_as_inputs(jaxpr: Any) -> tuple[Any, list[np.ndarray]]:
-    """The numbers that are written in a function become its first inputs, so other numbers compile nothing."""
-    slots = list[Any]()
-    numbers = list[np.ndarray]()
-
-    def lifted(atom: Any) -> Any:
-        slot = atom.aval
-        if not isinstance(atom, Literal) or slot.shape or not jnp.issubdtype(slot.dtype, jnp.floating):
-            return atom
-        if abs(float(atom.val)) in _FOLDED or np.isnan(float(atom.val)):
-            return atom
-        slots.append(Var(slot))
-        numbers.append(np.asarray(atom.val, slot.dtype))
-        return slots[-1]
-
-    steps = [
-        one if one.primitive.name == "pow" else one.replace(invars=list(map(lifted, one.invars))) for one in jaxpr.eqns
-    ]
-    results = list(map(lifted, jaxpr.outvars))
-    if not 0 < len(slots) <= _MOST_LIFTED:
-        return jaxpr, []
-    return jaxpr.replace(invars=[*slots, *jaxpr.invars], eqns=steps, outvars=results), numbers
+_cache_context = jax.make_user_context(0)  # JAX reuses no trace that was made under another value of this
+_serial_numbers = itertools.count(1)
 
 
 class Fingerprint(NamedTuple):
+    """Two jaxprs with equal fingerprints compute the same thing, and have the same derivatives."""
+
     digest: str
-    opaque: tuple[Any, ...]  # Python objects that tracing does not look into, such as host callbacks
+    opaque: tuple[object, ...]  # Python objects that tracing does not look into, such as host callbacks
 
 
-def fingerprint(jaxpr: Any) -> Fingerprint:
+def is_library_code(path: str | None) -> bool:
+    """Returns whether the source file belongs to JAX, NumPyro or this library, and so is not a user's."""
+    return path is not None and path.startswith(_LIBRARY_FOLDERS)
+
+
+def fresh_jaxpr(function: Callable[..., Any], *arguments: Any) -> ClosedJaxpr:
+    """Traces a function that JAX has not seen before, so that all of a user's code within it runs again.
+
+    JAX reuses the trace of a named branch, loop body or jitted helper, even if a global in it has changed. Bypassing
+    its caches is slow, so that is done in a second trace, and only if the first one holds such a part.
+    """
+    closed = jax.make_jaxpr(function)(*arguments)
+    if not any(map(_may_come_from_a_cache, equations(closed))):
+        return closed
+    with _cache_context(next(_serial_numbers)):
+        return jax.make_jaxpr(lambda *arguments: function(*arguments))(*arguments)
+
+
+def _may_come_from_a_cache(equation: JaxprEqn) -> bool:
+    """Returns whether the equation holds a jaxpr of a user's code which JAX may have traced earlier."""
+    if equation.params.get("name") == "_piecewise":  # this jitted function of JAX's calls the user's pieces
+        return True
+    if equation.primitive.name in CUSTOM_DERIVATIVES:  # JAX traces these again at each call
+        return False
+    return any(not is_library_code(body.debug_info.func_filename) for body in jaxprs_in_params(equation.params))
+
+
+def with_constants_as_inputs(closed: ClosedJaxpr, constants: Sequence[ArrayLike], *arguments: Any) -> Jaxpr:
+    """Returns a jaxpr that takes the arrays and tracers that `closed` holds, and then its own arguments."""
+    if not closed.consts:
+        return closed.jaxpr
+
+    def opened(constants: list[jax.Array], *arguments: Any) -> list[jax.Array]:
+        return jax.core.eval_jaxpr(closed.jaxpr, constants, *jax.tree.leaves(arguments))
+
+    return jax.make_jaxpr(opened)(constants, *arguments).jaxpr
+
+
+def with_numbers_as_inputs(jaxpr: Jaxpr) -> tuple[Jaxpr, list[np.ndarray]]:
+    """Returns a jaxpr whose first inputs replace the real numbers that are written in this one, and those numbers.
+
+    A function that differs only in such numbers then has the same program, and compiles nothing. Powers keep theirs.
+    """
+    new_inputs: list[Var] = []
+    numbers: list[np.ndarray] = []
+
+    def lifted(atom: Atom) -> Atom:
+        if not isinstance(atom, Literal) or not _is_worth_lifting(atom):
+            return atom
+        new_inputs.append(Var(atom.aval))
+        numbers.append(np.asarray(atom.val, array_type(atom).dtype))
+        return new_inputs[-1]
+
+    new_equations = []
+    for equation in jaxpr.eqns:
+        if equation.primitive.name != "pow":
+            equation = equation.replace(invars=[lifted(atom) for atom in equation.invars])
+        new_equations.append(equation)
+    results = [lifted(atom) for atom in jaxpr.outvars]
+    if not 0 < len(new_inputs) <= _MOST_LIFTED:
+        return jaxpr, []
+    return jaxpr.replace(invars=[*new_inputs, *jaxpr.invars], eqns=new_equations, outvars=results), numbers
+
+
+def _is_worth_lifting(literal: Literal) -> bool:
+    """Returns whether the literal is one real number, of which XLA would not make shorter code."""
+    literal_type = array_type(literal)
+    if literal_type.shape or not jnp.issubdtype(literal_type.dtype, jnp.floating):
+        return False
+    number = float(literal.val)
+    return abs(number) not in _KEPT_LITERALS and not np.isnan(number)
+
+
+def fingerprint(jaxpr: Jaxpr) -> Fingerprint:
+    """Returns the jaxpr's fingerprint. It covers the constants of inner jaxprs, but not those of this one."""
     digest = hashlib.sha256()
     opaque = []
-    for part in _parts(jaxpr, _ORDERS):
+    for part in _identifying_parts(jaxpr, _DERIVATIVE_ORDERS):
         if isinstance(part, bytes):
             digest.update(part)
         else:
@@ -79,63 +125,76 @@ def fingerprint(jaxpr: Any) -> Fingerprint:
     return Fingerprint(digest.hexdigest(), tuple(opaque))
 
 
-def _parts(jaxpr: Any, orders: int) -> Iterator[Any]:
-    """The printed form, and what that hides: arrays, opaque objects, and a user's rules of differentiation."""
-    text, addresses = _ADDRESS.subn("", str(jaxpr))
+def _identifying_parts(jaxpr: Jaxpr, orders: int) -> Iterator[object]:
+    """Yields the jaxpr's text, and what that hides: arrays, opaque objects, and so many orders of a user's rules.
+
+    All but the opaque objects are given as bytes.
+    """
+    text, address_count = _ADDRESS.subn("", str(jaxpr))
     yield text.encode()
     for equation in equations(jaxpr):
-        if equation.primitive.name not in _RULES:
+        has_custom_rule = equation.primitive.name in CUSTOM_DERIVATIVES
+        if not has_custom_rule:
             for name, value in equation.params.items():
-                if name == "callback" or (addresses and _is_opaque(value)):
+                if name == "callback" or (address_count and _is_opaque(value)):
                     yield value
-        arrays = [atom.val for atom in equation.invars if isinstance(atom, Literal) and np.ndim(atom.val)]
-        for inner in jax.tree.leaves(equation.params):
-            arrays += getattr(inner, "consts", ())
-        yield from map(_bytes, arrays)
-        if orders and equation.primitive.name in _RULES and not _is_librarys_rule(equation):
-            try:
-                closed = _derivative(equation)
-            except Exception as error:  # a rule may refuse, which matters only if a gradient is asked for
-                yield type(error).__name__.encode()
-            else:
-                yield from (*map(_bytes, closed.consts), *_parts(closed.jaxpr, orders - 1))
+        yield from map(array_bytes, _arrays_in(equation))
+        if has_custom_rule and orders and not _has_a_librarys_rule(equation):
+            yield from _parts_of_the_rule(equation, orders)
 
 
-def _is_opaque(parameter: Any) -> bool:
-    return not any(jaxprs_in_params({"": parameter})) and bool(_ADDRESS.search(repr(parameter)))
+def _is_opaque(parameter: object) -> bool:
+    """Returns whether a parameter of an equation is printed by its address, so that the text does not identify it."""
+    holds_a_jaxpr = any(jaxprs_in_params({"": parameter}))
+    return not holds_a_jaxpr and _ADDRESS.search(repr(parameter)) is not None
 
 
-def _derivative(equation: Any) -> Any:
-    primitive = equation.primitive
-    slots = [jax.ShapeDtypeStruct(one.aval.shape, one.aval.dtype) for one in equation.invars]
-    varied = [place for place, slot in enumerate(slots) if jnp.issubdtype(slot.dtype, jnp.inexact)]
-    varied = [place for place in varied if place >= equation.params.get("num_consts", 0)]
-
-    def derivative(*inputs: Any) -> Any:
-        def apply(values: dict[int, Any]) -> Any:
-            given = [values.get(place, value) for place, value in enumerate(inputs)]
-            outputs = primitive.bind(*given, **primitive.get_bind_params(equation.params))
-            return [one for one in outputs if jnp.issubdtype(one.dtype, jnp.inexact)]
-
-        outputs, backward = jax.vjp(apply, {place: inputs[place] for place in varied})
-        return backward(outputs)
-
-    return jax.make_jaxpr(derivative)(*slots)
+def _arrays_in(equation: JaxprEqn) -> list[ArrayLike]:
+    """Returns the arrays whose entries are not printed: literals with an axis, and the constants of inner jaxprs."""
+    arrays = [atom.val for atom in equation.invars if isinstance(atom, Literal) and np.ndim(atom.val)]
+    for parameter in jax.tree.leaves(equation.params):
+        arrays += getattr(parameter, "consts", ())
+    return arrays
 
 
-def _is_librarys_rule(equation: Any) -> bool:
+def array_bytes(array: ArrayLike) -> bytes:
+    """Returns the array's entries as bytes. A tracer's are not known, so it gets new bytes at each call."""
+    if isinstance(array, jax.core.Tracer):
+        return str(next(_serial_numbers)).encode()
+    if isinstance(array, jax.Array) and jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key):
+        array = jax.random.key_data(array)
+    return np.asarray(array).tobytes()
+
+
+def _has_a_librarys_rule(equation: JaxprEqn) -> bool:
     rule = equation.params.get("jvp_jaxpr_fun") or equation.params["fwd_jaxpr_thunk"]
     return is_library_code(rule.debug_info.func_filename)
 
 
-def _may_be_remembered(equation: Any) -> bool:
-    inner = () if equation.primitive.name in _RULES else jaxprs_in_params(equation.params)
-    is_users = any(not is_library_code(one.debug_info.func_filename) for one in inner)
-    return is_users or equation.params.get("name") == "_piecewise"
+def _parts_of_the_rule(equation: JaxprEqn, orders: int) -> Iterator[object]:
+    """Yields what identifies a custom rule of differentiation, which is the jaxpr of the derivative that it gives."""
+    try:
+        derivative = _traced_derivative(equation)
+    except Exception as error:  # a rule may refuse, which matters only if a gradient is asked for
+        yield type(error).__name__.encode()
+        return
+    yield from map(array_bytes, derivative.consts)
+    yield from _identifying_parts(derivative.jaxpr, orders - 1)
 
 
-def _bytes(array: Any) -> bytes:
-    if isinstance(array, jax.core.Tracer):
-        return str(next(_serial)).encode()
-    is_key = isinstance(array, jax.Array) and jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key)
-    return np.asarray(jax.random.key_data(array) if is_key else array).tobytes()
+def _traced_derivative(equation: JaxprEqn) -> ClosedJaxpr:
+    """Traces the product of the equation's Jacobian, in its real arguments, with its own real results."""
+    input_types = [jax.ShapeDtypeStruct(array_type(atom).shape, array_type(atom).dtype) for atom in equation.invars]
+    # The first inputs are values that the function closed over, in which a custom rule gives no derivative.
+    places = range(equation.params.get("num_consts", 0), len(input_types))
+    varied_places = [place for place in places if jnp.issubdtype(input_types[place].dtype, jnp.inexact)]
+
+    def derivative(*inputs: jax.Array) -> Any:
+        def real_results(varied: dict[int, jax.Array]) -> list[jax.Array]:
+            outputs = bind(equation, [varied.get(place, value) for place, value in enumerate(inputs)])
+            return [output for output in outputs if jnp.issubdtype(output.dtype, jnp.inexact)]
+
+        outputs, pull_back = jax.vjp(real_results, {place: inputs[place] for place in varied_places})
+        return pull_back(outputs)
+
+    return jax.make_jaxpr(derivative)(*input_types)

@@ -1,23 +1,47 @@
-"""What a traced function computes, and refusing a gradient that would miss a term."""
+"""Walking a jaxpr to tell what it computes, and refusing a gradient that would miss a term."""
 
 import itertools
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, TypeAlias, TypeVar, cast
 
 import jax
 import numpy as np
-from jax.extend.core import Literal, jaxprs_in_params
+from jax.core import ShapedArray
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var, jaxprs_in_params
 
+from sdeprob._runtime.arrays import ArrayLike
+from sdeprob._tracing.primitives import JUMPS, KINKS, TO_INTEGER
 from sdeprob.errors import SolverError
 
+Atom: TypeAlias = Var | Literal  # an argument of an equation, or a result of a jaxpr
+AnyJaxpr: TypeAlias = Jaxpr | ClosedJaxpr
+Tree = TypeVar("Tree")
+
 PATH_AXIS = "paths"  # the name of the axis over which `lax.pmax` may ask whether a condition holds for any path
-JUMPS = {"gt", "ge", "lt", "le", "eq", "ne", "sign", "floor", "ceil", "round", "rem", "argmax", "argmin", "to_integer"}
-KINKS = {"max", "min", "abs", "clamp", "reduce_max", "reduce_min"}
+
+# JAX computes these with a maximum, but they have no kink.
+_SMOOTH_FUNCTIONS = ("softplus", "logaddexp", "log_sigmoid", "log_softmax")
 
 
-def traced_for_one_path(function: Callable[..., Any], *arguments: Any) -> tuple[Any, Any]:
+def traced_for_one_path(function: Callable[..., Any], *arguments: Any) -> tuple[ClosedJaxpr, Any]:
     """Returns the function's closed jaxpr, and the shapes of its results. It may ask about the other paths."""
     return jax.make_jaxpr(function, axis_env=[(PATH_AXIS, 2)], return_shape=True)(*arguments)
+
+
+def without_constants(function: AnyJaxpr) -> Jaxpr:
+    """Returns the jaxpr that a closed jaxpr holds, or the jaxpr itself."""
+    return cast(Jaxpr, getattr(function, "jaxpr", function))
+
+
+def array_type(atom: Atom) -> ShapedArray:
+    """Returns the shape and the dtype of a variable or a literal."""
+    return cast(ShapedArray, atom.aval)
+
+
+def variables_among(atoms: Iterable[Atom]) -> set[Var]:
+    """Returns the atoms that are not literals. A literal cannot be hashed, so it cannot be looked up in a set."""
+    return {atom for atom in atoms if not isinstance(atom, Literal)}
 
 
 def scan_layout(params: Mapping[str, Any]) -> tuple[int, int]:
@@ -28,99 +52,130 @@ def scan_layout(params: Mapping[str, Any]) -> tuple[int, int]:
     return params["num_consts"], params["num_carry"]
 
 
-def may_jump(function: Callable[[Any], Any], example: Any) -> bool:
-    jaxpr = jax.make_jaxpr(function)(example).jaxpr
-    return not JUMPS.isdisjoint(operations_on(jaxpr, set(jaxpr.invars)))
-
-
-def may_bend(function: Callable[[Any], Any], example: Any) -> bool:
-    jaxpr = jax.make_jaxpr(function)(example).jaxpr
-    return has_kink(jaxpr, set(jaxpr.invars))
-
-
-def has_kink(jaxpr: Any, reached: set[Any]) -> bool:
-    """Whether the slope of the outputs in these variables may jump."""
-    return not (KINKS | JUMPS).isdisjoint(operations_on(jaxpr, set(reached), _is_smooth))
-
-
-def without_gradient(values: Any, refusal: Exception) -> Any:
-    """The same values, which raise this error when they are differentiated."""
-
-    def refuse(primals: Any, tangents: Any) -> Any:
-        raise refusal
-
-    return _with_rule(values, refuse)
-
-
-def first_order_only(values: Any, reason: str) -> Any:
-    """The same values, which raise an error when they are differentiated twice."""
-    refusal = SolverError(
-        f"A second derivative would miss a term: {reason}. Take finite differences of the gradient, with a fixed seed."
-    )
-    return _with_rule(values, lambda primals, tangents: (without_gradient(primals[0], refusal), tangents[0]))
-
-
-def _with_rule(values: Any, rule: Callable[[Any, Any], Any]) -> Any:
-    same = jax.custom_jvp(lambda value: value)
-    same.defjvp(rule)
-    return jax.tree.map(lambda leaf: same(leaf) if isinstance(leaf, jax.core.Tracer) else leaf, values)
-
-
-def is_continuous_lookup(equation: Any) -> bool:
-    """`jnp.interp` with no `left`, `right` or `period`. Its search jumps, and its value does not."""
-    return equation.primitive.name == "jit" and equation.params["name"] == "_interp" and len(equation.invars) == 3
-
-
-def _is_smooth(equation: Any) -> bool:
-    """These are computed with a maximum, and have no kink."""
-    names = (one.debug_info.func_name for one in jaxprs_in_params(equation.params))
-    return any(name.lstrip("_").startswith(("softplus", "logaddexp", "log_sigmoid", "log_softmax")) for name in names)
-
-
-def _variables(atoms: Any) -> set[Any]:
-    return {atom for atom in atoms if not isinstance(atom, Literal)}
-
-
-def equations(jaxpr: Any) -> Iterator[Any]:
-    for equation in jaxpr.eqns:
+def equations(function: AnyJaxpr) -> Iterator[JaxprEqn]:
+    """Yields every equation, with those inside calls, branches and loops."""
+    for equation in function.eqns:
         yield equation
         for inner in jaxprs_in_params(equation.params):
             yield from equations(inner)
 
 
-def needed_variables(jaxpr: Any) -> set[Any]:
-    """The variables that the outputs are computed from."""
-    needed = _variables(jaxpr.outvars)
+def needed_variables(jaxpr: Jaxpr) -> set[Var]:
+    """Returns the variables from which the results are computed."""
+    needed = variables_among(jaxpr.outvars)
     for equation in reversed(jaxpr.eqns):
         if not needed.isdisjoint(equation.outvars):
-            needed |= _variables(equation.invars)
+            needed |= variables_among(equation.invars)
     return needed
 
 
-def operations_on(jaxpr: Any, reached: set[Any], skip: Callable[[Any], bool] | None = None) -> Iterator[str]:
-    """The primitives that lie between the variables in `reached` and the outputs, but for calls to `skip`."""
+def gives_literal_zero(jaxpr: Jaxpr) -> bool:
+    """Returns whether the first result is a 0 that is written in the jaxpr."""
+    result = jaxpr.outvars[0]
+    return isinstance(result, Literal) and not np.any(result.val)
+
+
+def arithmetic_cost(jaxpr: Jaxpr) -> int:
+    """Returns a rough count of arithmetic operations: one for each entry of each result, or each term of a product."""
+    total = 0
+    for equation in equations(jaxpr):
+        count = sum(math.prod(getattr(result.aval, "shape", ())) for result in equation.outvars)
+        if equation.primitive.name == "dot_general":
+            (contracted_axes, _), _ = equation.params["dimension_numbers"]
+            left_shape = array_type(equation.invars[0]).shape
+            count *= math.prod(left_shape[axis] for axis in contracted_axes)
+        total += count
+    return total
+
+
+def operations_on(
+    jaxpr: Jaxpr, sources: Iterable[Var], skip: Callable[[JaxprEqn], bool] | None = None
+) -> Iterator[str]:
+    """Yields the name of each primitive that lies between the `sources` and the results.
+
+    It looks inside calls, branches and loops, but not at an equation for which `skip` is true. Three kinds of operation
+    are named by their effect on smoothness: a conversion to an integer is `TO_INTEGER`, a division by a constant is
+    `mul`, and a jump inside a function with its own derivative is `max`.
+    """
+    reached = set(sources)
     needed = needed_variables(jaxpr)
     for equation in jaxpr.eqns:
-        if reached.isdisjoint(_variables(equation.invars)) or needed.isdisjoint(equation.outvars):
+        if reached.isdisjoint(variables_among(equation.invars)) or needed.isdisjoint(equation.outvars):
             continue
         is_reached = [not isinstance(atom, Literal) and atom in reached for atom in equation.invars]
-        reached |= set(equation.outvars)
-        name = equation.primitive.name
-        inner = list(jaxprs_in_params(equation.params))
-        if skip and skip(equation):
-            continue
-        if name == "custom_jvp_call":
-            # Its author vouches for its derivative, whatever branches compute it (softplus, relu).
-            inside = operations_on(inner[0], set(inner[0].invars), skip)
-            yield from ("max" if operation in JUMPS else operation for operation in inside)
-        elif name == "jit":
-            yield from operations_on(inner[0], set(itertools.compress(inner[0].invars, is_reached)), skip)
-        elif inner:
-            for body in inner:
-                yield from operations_on(body, set(body.invars), skip)
-        elif name == "convert_element_type" and np.dtype(equation.params["new_dtype"]).kind in "biu":
-            yield "to_integer"
-        elif name == "div" and not is_reached[1] and equation.outvars[0].aval.dtype.kind == "f":
-            yield "mul"
-        else:
-            yield name
+        reached.update(equation.outvars)
+        if skip is None or not skip(equation):
+            yield from _operations_of(equation, is_reached, skip)
+
+
+def _operations_of(
+    equation: JaxprEqn, is_reached: list[bool], skip: Callable[[JaxprEqn], bool] | None
+) -> Iterator[str]:
+    """Yields the operations that one equation applies to those of its arguments that are flagged as reached."""
+    name = equation.primitive.name
+    bodies = list(jaxprs_in_params(equation.params))
+    if name == "custom_jvp_call":
+        # Its author vouches for its derivative, whatever branches compute it (softplus, relu), so at worst it bends.
+        for operation in operations_on(bodies[0], bodies[0].invars, skip):
+            yield "max" if operation in JUMPS else operation
+    elif name == "jit":
+        yield from operations_on(bodies[0], itertools.compress(bodies[0].invars, is_reached), skip)
+    elif bodies:
+        for body in bodies:
+            yield from operations_on(body, body.invars, skip)
+    elif name == "convert_element_type" and np.dtype(equation.params["new_dtype"]).kind in "biu":
+        yield TO_INTEGER
+    elif name == "div" and not is_reached[1] and array_type(equation.outvars[0]).dtype.kind == "f":
+        yield "mul"
+    else:
+        yield name
+
+
+def may_jump(function: Callable[[Any], Any], example: ArrayLike) -> bool:
+    """Returns whether the function's value may jump as its argument changes. `example` gives that argument's type."""
+    jaxpr = jax.make_jaxpr(function)(example).jaxpr
+    return not JUMPS.isdisjoint(operations_on(jaxpr, jaxpr.invars))
+
+
+def may_bend(function: Callable[[Any], Any], example: ArrayLike) -> bool:
+    """Returns whether the function's value or its slope may jump. `example` gives the type of its argument."""
+    jaxpr = jax.make_jaxpr(function)(example).jaxpr
+    return has_kink(jaxpr, jaxpr.invars)
+
+
+def has_kink(jaxpr: Jaxpr, sources: Iterable[Var]) -> bool:
+    """Returns whether the results, or their slope in these variables, may jump."""
+    return not (KINKS | JUMPS).isdisjoint(operations_on(jaxpr, sources, skip=_calls_a_smooth_function))
+
+
+def _calls_a_smooth_function(equation: JaxprEqn) -> bool:
+    names = (body.debug_info.func_name for body in jaxprs_in_params(equation.params))
+    return any(name.lstrip("_").startswith(_SMOOTH_FUNCTIONS) for name in names)
+
+
+def without_gradient(values: Tree, refusal: Exception) -> Tree:
+    """Returns the same values, which raise this error when they are differentiated."""
+
+    def refuse(primals: tuple[jax.Array], tangents: tuple[jax.Array]) -> tuple[jax.Array, jax.Array]:
+        raise refusal
+
+    return _with_jvp_rule(values, refuse)
+
+
+def first_order_only(values: Tree, reason: str) -> Tree:
+    """Returns the same values, which raise an error when they are differentiated twice."""
+    refusal = SolverError(
+        f"A second derivative would miss a term: {reason}. Take finite differences of the gradient, with a fixed seed."
+    )
+
+    def pass_once(primals: tuple[jax.Array], tangents: tuple[jax.Array]) -> tuple[jax.Array, jax.Array]:
+        return without_gradient(primals[0], refusal), tangents[0]
+
+    return _with_jvp_rule(values, pass_once)
+
+
+def _with_jvp_rule(values: Tree, rule: Callable[..., tuple[jax.Array, jax.Array]]) -> Tree:
+    """Passes each traced leaf through an identity function that has this rule of differentiation."""
+    identity = jax.custom_jvp(lambda value: value)
+    identity.defjvp(rule)
+    return jax.tree.map(lambda leaf: identity(leaf) if isinstance(leaf, jax.core.Tracer) else leaf, values)

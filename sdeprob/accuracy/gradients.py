@@ -1,12 +1,15 @@
-"""Refusing the gradients that a path's own derivative would get wrong."""
+"""Refusing the gradients that the pathwise method would get wrong.
+
+The mean of the paths' own derivatives is the derivative of the mean only if each path's return is continuous in what is
+varied. A second derivative also needs the first one to be continuous.
+"""
 
 import dataclasses
-import itertools
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 
-from sdeprob._runtime.arrays import Array, is_traced
+from sdeprob._runtime.arrays import ArrayType, is_traced
 from sdeprob._tracing.jaxprs import first_order_only, may_jump, without_gradient
 from sdeprob.errors import SolverError
 from sdeprob.problem.priors import is_open
@@ -14,9 +17,14 @@ from sdeprob.problem.problem import FullProblem
 from sdeprob.problem.time.dependence import dependence_of
 from sdeprob.problem.tracing import Traced
 
+Tree = TypeVar("Tree")
+
+_ADVICE = "Differentiate in the start and the other parameters, or take finite differences with a fixed seed."
+_MOVES_A_SWITCH = f"it moves the time of a switch. {_ADVICE}"
+
 
 def bias_of_gradients(problem: FullProblem) -> str | None:
-    """What in the model a path's own derivative does not feel."""
+    """Returns the words for a part of the model that makes a path's return jump, or `None` if it has no such part."""
     causes = {
         "an Absorb": problem.absorbers,
         "Jumps": problem.jumps,
@@ -27,70 +35,97 @@ def bias_of_gradients(problem: FullProblem) -> str | None:
             coefficient.jumps_on_paths for coefficient in problem.coefficients
         ),
     }
-    return next((cause for cause, applies in causes.items() if applies), None)
+    return _first_that_applies(causes)
 
 
-def with_first_order_only(problem: FullProblem, values: Any) -> Any:
-    """A path's own second derivative does not feel a kink."""
+def with_first_order_only(problem: FullProblem, values: Tree) -> Tree:
+    """Returns the same values. If the model has a kink, they raise an error when they are differentiated twice."""
+    has_kink = any(coefficient.has_kink_on_paths for coefficient in problem.coefficients)
     causes = {
         "a Reflect": problem.reflectors,
         "a running extreme": problem.tracks,
         "nonnegative (if paths never reach 0, leave it out)": problem.nonnegative,
-        "a kink, such as jnp.maximum, abs or clip": any(one.has_kink_on_paths for one in problem.coefficients),
+        "a kink, such as jnp.maximum, abs or clip": has_kink,
     }
-    cause = next((cause for cause, applies in causes.items() if applies), None)
-    return first_order_only(values, f"the model has {cause}") if cause else values
+    cause = _first_that_applies(causes)
+    return values if cause is None else first_order_only(values, f"the model has {cause}")
 
 
-def guarded(problem: FullProblem, starts: Array) -> tuple[FullProblem, Array]:
-    """The same values. Those whose gradient would miss a term raise an error when they are differentiated."""
-    if cause := bias_of_gradients(problem):
+def guarded(problem: FullProblem, starts: ArrayType) -> tuple[FullProblem, ArrayType]:
+    """Returns the same values. Those whose gradient would miss a term raise an error when they are differentiated."""
+    cause = bias_of_gradients(problem)
+    if cause is not None:
         advice = "Smooth the model, use jnp.maximum for a kink, or call model.sensitivities."
         return _refusing((problem, starts), f"the model has {cause}. {advice}")
-    advice = "Differentiate in the start and the other parameters, or take finite differences with a fixed seed."
-    moves_a_switch = f"it moves the time of a switch. {advice}"
-    fixed = set[str]()
-
-    def guard(node: Any) -> Any:
-        if not isinstance(node, Traced) or not any(node is one for one in timed):
-            return node
-        switching = dependence_of(node).switching
-        fixed.update(node.constants[index].name for index in switching if is_open(node.constants[index]))
-        constants = [
-            _refusing(one, moves_a_switch) if at in switching else one for at, one in enumerate(node.constants)
-        ]
-        return dataclasses.replace(node, constants=constants)
-
-    timed = [one for one in problem.continuous if one.reads("t")]
-    problem = jax.tree.map(guard, problem, is_leaf=lambda node: isinstance(node, Traced))
-    priors = {name: _refusing(one, moves_a_switch) if name in fixed else one for name, one in problem.priors.items()}
-    problem = dataclasses.replace(problem, priors={name: _pathwise(name, one) for name, one in priors.items()})
+    problem = _with_switches_guarded(problem)
+    priors = {name: _guarded_prior(name, prior) for name, prior in problem.priors.items()}
+    problem = dataclasses.replace(problem, priors=priors)
     if problem.schedules:
-        reason = f"t0, the horizon and the dates decide which dates come. {advice}"
-        t0, horizon = _refusing((problem.t0, problem.horizon), reason)
-        dated = tuple(dataclasses.replace(one, schedule=_refusing(one.schedule, reason)) for one in problem.dated)
-        problem = dataclasses.replace(problem, t0=t0, horizon=horizon, dated=dated)
+        problem = _with_dates_guarded(problem)
     return problem, starts
 
 
-def _pathwise(name: str, prior: Any) -> Any:
-    """A draw may jump with one of a prior's numbers, as with a mixture's weights, and move smoothly with the rest."""
+def _first_that_applies(causes: dict[str, object]) -> str | None:
+    return next((cause for cause, applies in causes.items() if applies), None)
+
+
+def _with_switches_guarded(problem: FullProblem) -> FullProblem:
+    """Refuses the gradient in each constant that moves the time of a jump, and in the prior of each such parameter."""
+    reading_time = {id(coefficient) for coefficient in problem.continuous if coefficient.reads("t")}
+    switching_parameters: set[str] = set()
+
+    def guard(node: Any) -> Any:
+        if id(node) not in reading_time:
+            return node
+        constants = list(node.constants)
+        for place in sorted(dependence_of(node).switching):
+            if is_open(constants[place]):
+                switching_parameters.add(constants[place].name)
+            constants[place] = _refusing(constants[place], _MOVES_A_SWITCH)
+        return dataclasses.replace(node, constants=constants)
+
+    problem = jax.tree.map(guard, problem, is_leaf=lambda node: isinstance(node, Traced))
+    priors = {
+        name: _refusing(prior, _MOVES_A_SWITCH) if name in switching_parameters else prior
+        for name, prior in problem.priors.items()
+    }
+    return dataclasses.replace(problem, priors=priors)
+
+
+def _with_dates_guarded(problem: FullProblem) -> FullProblem:
+    """Refuses the gradient in `t0`, the horizon and the dates, since the return jumps as a date passes an end."""
+    reason = f"t0, the horizon and the dates decide which dates come. {_ADVICE}"
+    t0, horizon = _refusing((problem.t0, problem.horizon), reason)
+    dated = tuple(dataclasses.replace(event, schedule=_refusing(event.schedule, reason)) for event in problem.dated)
+    return dataclasses.replace(problem, t0=t0, horizon=horizon, dated=dated)
+
+
+def _guarded_prior(name: str, prior: Any) -> Any:
+    """Refuses the gradient in each of a prior's numbers with which its draws jump.
+
+    A mixture's draws jump with its weights, for example, but move smoothly with the numbers of its components.
+    """
     if getattr(prior, "has_rsample", True) or not is_traced(prior):
         return prior
     leaves, structure = jax.tree.flatten(prior)
+    reason = f"draws of params[{name!r}] jump with it. Differentiate each component's model, and mix the results."
 
-    def checked(place: int, leaf: Any) -> Any:
-        def draw(value: Array) -> Array:
-            return jax.tree.unflatten(structure, [*leaves[:place], value, *leaves[place + 1 :]]).sample(
-                jax.random.key(0)
-            )
+    def draws_jump_with(place: int) -> bool:
+        def draw(value: jax.Array) -> jax.Array:
+            varied = jax.tree.unflatten(structure, [*leaves[:place], value, *leaves[place + 1 :]])
+            return varied.sample(jax.random.key(0))
 
-        reason = f"draws of params[{name!r}] jump with it. Differentiate each component's model, and mix the results."
-        return _refusing(leaf, reason) if is_traced(leaf) and may_jump(draw, leaf) else leaf
+        return may_jump(draw, leaves[place])
 
-    return jax.tree.unflatten(structure, list(itertools.starmap(checked, enumerate(leaves))))
+    guarded_leaves = [
+        _refusing(leaf, reason) if is_traced(leaf) and draws_jump_with(place) else leaf
+        for place, leaf in enumerate(leaves)
+    ]
+    return jax.tree.unflatten(structure, guarded_leaves)
 
 
-def _refusing(values: Any, reason: str) -> Any:
-    refusal = SolverError(f"This gradient would miss a term: {reason}")
-    return without_gradient(values, refusal) if is_traced(values) else values
+def _refusing(values: Tree, reason: str) -> Tree:
+    """Returns the same values, which raise an error with this reason when they are differentiated."""
+    if not is_traced(values):
+        return values
+    return without_gradient(values, SolverError(f"This gradient would miss a term: {reason}"))

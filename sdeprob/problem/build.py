@@ -1,10 +1,11 @@
-"""From a declaration to a `FullProblem`, with the checks that need the whole model."""
+"""Making a `FullProblem` from a declaration, with the checks that need the whole model."""
 
 import dataclasses
 import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from functools import partial
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
@@ -13,10 +14,11 @@ import numpy as np
 
 from sdeprob._runtime.arrays import Array, is_traced, renewed
 from sdeprob._runtime.caching import Keyed
+from sdeprob._tracing.replay import CallLog, NoFingerprint, value_fingerprint
 from sdeprob.errors import ModelError
 from sdeprob.problem import finishing, priors
 from sdeprob.problem.boundaries import Absorb, Reflect
-from sdeprob.problem.builder import Builder, is_zero
+from sdeprob.problem.builder import Builder, RewardKeys, is_zero
 from sdeprob.problem.dates import At
 from sdeprob.problem.declaration import Declaration
 from sdeprob.problem.lookups import check_fixed_indices
@@ -24,34 +26,43 @@ from sdeprob.problem.parts import Level
 from sdeprob.problem.policy import Override, choices
 from sdeprob.problem.problem import FullProblem
 from sdeprob.problem.rewards import part_names
-from sdeprob.problem.snapshots import snapshot
 from sdeprob.problem.start import is_plain
 from sdeprob.problem.stopping import rule_of
 from sdeprob.problem.tracing import Point
+from sdeprob.problem.values import Function
+
+_MOST_REMEMBERED = 8  # problems that `current_problem` keeps
 
 
 def build_problem(model: Declaration, override: Override | None = None, *, check: bool = False) -> FullProblem:
-    """The problem, in JAX's current precision. `check` also refuses functions that are not pure."""
-    problem = _built(model, override, check, None)
+    """Returns the model's problem, in JAX's current precision.
+
+    `check` adds the checks that are needed only once for each model, such as that its functions are pure.
+    """
+    problem = _built(model, override, check=check)
+    if not problem.parts:
+        return problem
     # With weights, the total and each part have the same programs, and so share compiled code.
-    return _built(model, override, False, dict.fromkeys(problem.parts, np.ones(()))) if problem.parts else problem
+    return _built(model, override, weights=dict.fromkeys(problem.parts, np.ones(())))
 
 
 def build_problem_of_a_part(
     model: Declaration, override: Override | None, whole: FullProblem, name: str
 ) -> FullProblem:
+    """Returns the problem `whole` in float64, with only the part of its rewards that has this name."""
+    weights = {part: np.asarray(1.0 if part == name else 0.0) for part in whole.parts}
     with jax.enable_x64(True):
-        part = _built(model, override, False, {one: np.asarray(float(one == name)) for one in whole.parts})
-    return dataclasses.replace(part, start=whole.start)
+        problem = _built(model, override, weights=weights)
+    return dataclasses.replace(problem, start=whole.start)
 
 
 def builder_of(model: Declaration) -> Builder:
-    """For a further function of the model, with its uncertain parameters open."""
-    return Builder(_opened(renewed(model)), None, False)
+    """Returns a builder that traces further functions of the model, with its uncertain parameters open."""
+    return Builder(_with_open_parameters(renewed(model)), override=None, check=False)
 
 
 def with_its_start(model: Declaration, problem: FullProblem) -> FullProblem:
-    """For paths from the model's own `x0`, which each path draws if it is uncertain."""
+    """Returns the problem for paths from the model's own `x0`, which each path draws if it is uncertain."""
     if is_plain(model.x0):
         return problem
     draw = builder_of(model).start(partial(finishing.state_draw, model._layout))
@@ -59,27 +70,101 @@ def with_its_start(model: Declaration, problem: FullProblem) -> FullProblem:
     return dataclasses.replace(problem, start=draw) if is_uncertain else problem
 
 
-def _opened(model: Declaration) -> Declaration:
-    opened = {name: priors.opened(name, prior) for name, prior in priors.uncertain(model.params).items()}
-    return eqx.tree_at(lambda model: model.params, model, {**model.params, **opened}) if opened else model
+def problem_in_float32(model: Declaration, override: Override | None, draws_its_start: bool = False) -> FullProblem:
+    """Returns the `current_problem` traced in float32, and `with_its_start` if that is asked for."""
+    with jax.enable_x64(False):
+        problem = current_problem(model, override)
+        return with_its_start(model, problem) if draws_its_start else problem
 
 
-def _built(model: Declaration, override: Override | None, check: bool, weights: dict[str, Array] | None) -> FullProblem:
+def current_problem(model: Declaration, override: Override | None = None) -> FullProblem:
+    """Returns what `build_problem` would, outside JAX's transformations. A recent problem serves if it is still right.
+
+    It is right if the model holds the same numbers and the same functions, and those functions, traced afresh, still
+    have the same fingerprint. A model that holds anything else, such as a network, is built anew at each call.
+    """
+    try:
+        declared = value_fingerprint((model, override), Function, _identity_of)
+    except NoFingerprint:
+        return build_problem(model, override)
+    # The key holds on to the model, so that no other object can take the `id` of one of its functions.
+    memory = _memory_for(Keyed((declared, jnp.result_type(float)), (model,)))
+    latest = memory.latest
+    if latest is not None and latest.calls.fingerprint() == latest.fingerprint:
+        return latest.problem
+
+    calls = CallLog()
+    problem = build_problem(_recording_calls(_copied(model), calls), _copied(override))
+    fingerprint = None if is_traced(problem) else calls.fingerprint()  # a function may have closed over a tracer
+    memory.latest = None if fingerprint is None else _Build(problem, calls, fingerprint)
+    return problem
+
+
+class _Build(NamedTuple):
+    """A problem, the calls of the user's functions that building it made, and their fingerprint at that time."""
+
+    problem: FullProblem
+    calls: CallLog
+    fingerprint: Hashable
+
+
+@dataclasses.dataclass
+class _Memory:
+    """Holds the latest build of one model in one precision, if that may be reused."""
+
+    latest: _Build | None = None
+
+
+@functools.lru_cache(_MOST_REMEMBERED)
+def _memory_for(key: Keyed) -> _Memory:
+    """Returns the same memory for equal keys. It is empty at first."""
+    return _Memory()
+
+
+def _identity_of(function: Function) -> int:
+    """Returns the `id` of a plain callable. One that is a pytree has no lasting `id`, and so no fingerprint."""
+    original = function.original
+    if not jax.tree_util.all_leaves([original]):
+        raise NoFingerprint
+    return id(original)
+
+
+def _copied(tree: Any) -> Any:
+    """Copies a pytree's NumPy arrays, so that a remembered problem shares no memory that a user could write to."""
+    return jax.tree.map(lambda leaf: np.array(leaf) if isinstance(leaf, np.ndarray) else leaf, tree)
+
+
+def _recording_calls(model: Declaration, calls: CallLog) -> Declaration:
+    """Returns the model with functions that add their calls to the log.
+
+    Those in `params` stay as they are. Only the user's other functions call them, so they are traced as part of those.
+    """
+
+    def is_leaf(node: object) -> bool:
+        return isinstance(node, Function) or node is model.params
+
+    def recording(node: object) -> object:
+        return Function(calls.recording(node.original)) if isinstance(node, Function) else node
+
+    return jax.tree.map(recording, model, is_leaf=is_leaf)
+
+
+def _built(
+    model: Declaration, override: Override | None, *, check: bool = False, weights: Mapping[str, Array] | None = None
+) -> FullProblem:
+    """Traces every coefficient once. `weights` are those of the named parts of the rewards."""
     model, override = renewed((model, override))
     uncertain = priors.uncertain(model.params)
-    layout = model._layout
-    model = _opened(model)
-    seen: dict[str, tuple[str, ...] | None] = {}
-    builder = Builder(model, override, check, weights, seen)
+    model = _with_open_parameters(model)
+    reward_keys: RewardKeys = {}
+    builder = Builder(model, override, check, weights, reward_keys)
     if check and rule_of(model) is None and model.policy is not None:
-        builder.pure("policy", _all_of_the_policy, model)
-    listed = [(f"boundaries[{index}]", boundary) for index, boundary in enumerate(model.boundaries)]
-    if isinstance(model.nonnegative, bool):
-        nonnegative = set(range(layout.size if model.nonnegative else 0))
-    else:
-        nonnegative = {index for name in model.nonnegative for index in layout.components("nonnegative", name)}
+        builder.traced_if_pure("policy", _all_of_the_policy, model)
+
+    layout = model._layout
+    nonnegative = _nonnegative_components(model)
     has_discount = model.discount_rate is not None and not is_zero(model.discount_rate)
-    terminal = model.terminal_reward
+    terminal_reward = model.terminal_reward
     problem = FullProblem(
         t0=model.t0,
         horizon=model.horizon,
@@ -87,90 +172,112 @@ def _built(model: Declaration, override: Override | None, check: bool, weights: 
         noise=builder.noise(),
         reward=builder.traced("reward", model.reward, is_reward=True),
         discount_rate=builder.traced("discount_rate", model.discount_rate) if has_discount else None,
-        terminal=None if terminal is None else builder.payment("terminal_reward", terminal),
-        absorbers=(*(builder.absorber(*entry) for entry in listed if isinstance(entry[1], Absorb)), *builder.stops()),
-        reflectors=tuple(builder.reflector(*entry) for entry in listed if isinstance(entry[1], Reflect)),
-        jumps=tuple(builder.jump(f"jumps[{n}]", jump) for n, jump in enumerate(model.jumps) if not is_zero(jump.rate)),
-        dated=tuple(
-            builder.dated(f"events[{n}]", at)
-            for n, at in enumerate(model.events)
-            if isinstance(at, At) and at.schedule.shape != (0,)
-        ),
+        terminal=None if terminal_reward is None else builder.payment("terminal_reward", terminal_reward),
+        absorbers=builder.absorbers(),
+        reflectors=builder.reflectors(),
+        jumps=builder.jumps(),
+        dated=builder.dated_events(),
         custom_events=tuple(event for event in model.events if not isinstance(event, At)),
-        tracks=tuple(builder.track(*entry) for entry in enumerate(layout.tracked)),
+        tracks=builder.tracks(),
         priors=uncertain,
         hold=None if override is None else override.hold,
         layout=layout,
-        nonnegative=tuple(sorted(nonnegative)),
+        nonnegative=nonnegative,
         is_stratonovich=model.calculus == "stratonovich",
-        parts=part_names(seen),
+        parts=part_names(reward_keys),  # this comes last, since tracing the rewards fills in their keys
     )
     if check:
-        _check_levels(model)
-        _check_periods(problem)
-        if model.horizon is not None and not is_traced(model.t0, model.horizon, problem.schedules):
-            for schedule in problem.schedules:
-                schedule.between(float(model.t0), float(model.horizon))  # which refuses too many dates
-        check_starts(problem, start := layout.flatten("x0", model._start))
-        check_fixed_indices(problem, start)
+        _check_whole(model, problem)
     return problem
 
 
-def current_problem(model: Declaration, override: Override | None = None) -> FullProblem:
-    """As `build_problem`, outside transformations. A recent one serves if nothing that the model reads has changed."""
-    if (seen := snapshot((model, override))) is None:
-        return build_problem(model, override)
-    return _remembered(Keyed((seen, jnp.result_type(float)), (model, override)))
+def _with_open_parameters(model: Declaration) -> Declaration:
+    """Returns the model with an `Open` number, which each path supplies later, for each uncertain parameter."""
+    opened = {name: priors.opened(name, prior) for name, prior in priors.uncertain(model.params).items()}
+    if not opened:
+        return model
+    return eqx.tree_at(lambda model: model.params, model, {**model.params, **opened})
 
 
-def problem_in_float32(model: Declaration, override: Override | None, draws_its_start: bool = False) -> FullProblem:
-    with jax.enable_x64(False):
-        problem = current_problem(model, override)
-        return with_its_start(model, problem) if draws_its_start else problem
+def _nonnegative_components(model: Declaration) -> tuple[int, ...]:
+    """Returns, in order, the flat components that the model declares to be nonnegative."""
+    layout = model._layout
+    if isinstance(model.nonnegative, bool):
+        return tuple(range(layout.size)) if model.nonnegative else ()
+    components: set[int] = set()
+    for name in model.nonnegative:
+        components.update(layout.components("nonnegative", name))
+    return tuple(sorted(components))
 
 
-@functools.lru_cache(8)
-def _remembered(key: Keyed) -> FullProblem:
-    return build_problem(*key.arguments)
+def _all_of_the_policy(model: Declaration, point: Point) -> jax.Array:
+    """Returns the policy's actions and their shares as one vector, so that it can be traced like a coefficient."""
+    taken = choices(model, point)
+    return jnp.hstack([jnp.ravel(part) for part in (*taken.actions, *taken.shares)])
+
+
+def _check_whole(model: Declaration, problem: FullProblem) -> None:
+    """Refuses a model whose arguments are each valid, but do not fit together."""
+    _check_levels(model)
+    _check_periods(problem)
+    if model.horizon is not None and not is_traced(model.t0, model.horizon, problem.schedules):
+        for schedule in problem.schedules:
+            schedule.between(float(model.t0), float(model.horizon))  # this refuses too many dates
+    start = model._layout.flatten("x0", model._start)
+    check_starts(problem, start)
+    check_fixed_indices(problem, start)
 
 
 def check_starts(problem: FullProblem, starts: Array) -> None:
-    """Refuse flat starts that break `nonnegative`."""
-    for component in () if is_traced(starts) else problem.nonnegative:
+    """Refuses flat starts that break `nonnegative`, unless they are traced."""
+    if is_traced(starts):
+        return
+    for component in problem.nonnegative:
         if np.any(starts[..., component] < 0):
             name = problem.layout.names[component]
             raise ModelError(f"x0 puts {name} below 0, but nonnegative names it: change one of the two.")
 
 
 def _check_periods(problem: FullProblem) -> None:
-    levels = [*problem.levels, *(one.excess for one in problem.absorbers if isinstance(one.excess, Level))]
-    uses: dict[str, Sequence[int | None]] = {
+    """Refuses a periodic component that also has a level, a running extreme or a floor at 0."""
+    absorbing_levels = [absorber.excess for absorber in problem.absorbers if isinstance(absorber.excess, Level)]
+    levels = [*problem.levels, *absorbing_levels]
+    components_by_use: dict[str, Sequence[int | None]] = {
         "an Absorb or a Reflect at a level (Absorb's where= sees it wrapped)": [level.component for level in levels],
         "a running extreme": [track.component for track in problem.tracks],
         "nonnegative": problem.nonnegative,
     }
-    for period, (use, components) in itertools.product(problem.layout.periods, uses.items()):
-        if period.component in components:
-            raise ModelError(f"{problem.names[period.component]} is Periodic, so it cannot also have {use}.")
+    for period in problem.layout.periods:
+        for use, components in components_by_use.items():
+            if period.component in components:
+                raise ModelError(f"{problem.names[period.component]} is Periodic, so it cannot also have {use}.")
+
+
+class _FixedLevel(NamedTuple):
+    component: int
+    side: str  # "below" or "above"
+    position: np.ndarray
 
 
 def _check_levels(model: Declaration) -> None:
-    """Refuse fixed levels that leave a component no room, which is usually a swap of the sides."""
-    sides = [
-        (model._layout.component("on", boundary.on), side, getattr(boundary, side))
-        for boundary in model.boundaries
-        if isinstance(boundary, Absorb | Reflect)
-        for side in ("below", "above")
-        if isinstance(getattr(boundary, side), np.ndarray) and getattr(boundary, "schedule", None) is None
-    ]
-    for (component, side, low), (other, other_side, high) in itertools.permutations(sides, 2):
-        if component == other and (side, other_side) == ("below", "above") and low >= high:
+    """Refuses fixed levels that leave a component no room, which is usually a swap of the sides."""
+    for lower, upper in itertools.permutations(_fixed_levels(model), 2):
+        are_opposite = lower.component == upper.component and lower.side == "below" and upper.side == "above"
+        if are_opposite and lower.position >= upper.position:
             raise ModelError(
-                f"boundaries leave no room between below={low} and above={high}. "
+                f"boundaries leave no room between below={lower.position} and above={upper.position}. "
                 "`below` is the lower level and `above` the upper one."
             )
 
 
-def _all_of_the_policy(model: Declaration, point: Point) -> Array:
-    taken = choices(model, point)
-    return jnp.hstack([jnp.ravel(part) for part in (*taken.actions, *taken.shares)])
+def _fixed_levels(model: Declaration) -> list[_FixedLevel]:
+    """Returns the levels that are plain numbers, and that are watched all the time."""
+    levels = []
+    for boundary in model.boundaries:
+        if not isinstance(boundary, Absorb | Reflect) or getattr(boundary, "schedule", None) is not None:
+            continue
+        for side in ("below", "above"):
+            position = getattr(boundary, side)
+            if isinstance(position, np.ndarray):
+                levels.append(_FixedLevel(model._layout.component("on", boundary.on), side, position))
+    return levels

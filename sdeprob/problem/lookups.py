@@ -1,183 +1,141 @@
-"""Finding an index that is out of range. JAX reads the nearest entry instead, or drops the write."""
+"""Refusing a coefficient that takes an index out of range, where JAX would read the nearest entry or drop the write.
 
-import os
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+This module chooses the points at which a coefficient is tried. `_tracing/indices.py` checks the indices at one point.
+It does not use `jax.experimental.checkify`, which also reports an entry that `jnp.where` discards, and an index that
+the user has asked to clip or fill, and so would refuse sound models. `tests/_tracing/test_unit_indices.py` shows both.
+"""
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
-from jax.extend.core import Literal, jaxprs_in_params
-from jax.extend.source_info_util import summarize
+from jax.extend.core import JaxprEqn
+from jaxtyping import Float, Int
 
-from sdeprob._runtime.arrays import Array, is_traced
+from sdeprob._runtime.arrays import Array, ArrayLike, is_traced
 from sdeprob._runtime.compiling import jit
-from sdeprob._tracing.fingerprints import is_library_code
+from sdeprob._tracing.indices import Misread, first_misread, indexing_equations, source_line
 from sdeprob.errors import ModelError
+from sdeprob.problem.dates import rounding_of
+from sdeprob.problem.parts import Dated
 from sdeprob.problem.problem import FullProblem
-from sdeprob.problem.tracing import Program, Traced
+from sdeprob.problem.tracing import CoefficientProgram, Traced
 
-_CALLS = ("jit", "closed_call", "custom_jvp_call", "checkpoint", "remat2", "cond")
-_SCATTERED = 256  # points at which a coefficient is tried before any path is known
-
-
-class Misread(NamedTuple):
-    """The first index that is out of range."""
-
-    lookup: Array  # its place in `lookups_of`, or -1 if there is none
-    value: Array
-    size: Array
-    matters: Array  # whether the coefficient depends on what was read there
+_SCATTERED_POINTS = 256  # at which a coefficient is tried before any path is known
+_NEAREST = 1e-3  # the least distance of such a point from the start, relative to 1 + |start|
+_FURTHEST = 1e6  # the greatest such distance
+_SPAN_WITH_NO_HORIZON = 1e6  # in the model's unit of time
+_END_MARGIN = 1e-9  # the share of the span that is left out at each end, since a table may end just where time does
 
 
-def lookups_of(program: Program) -> list[Any]:
-    """The equations in which a user's own code takes an index, without asking for it to be clipped."""
-    return list(_lookups(program.jaxpr))
+def lookups_of(program: CoefficientProgram) -> list[JaxprEqn]:
+    """Returns the equations in which a user's own code takes an index, without asking for it to be clipped."""
+    return list(indexing_equations(program.jaxpr))
 
 
-def misread(traced: Traced, problem: FullProblem, t: Array, x: Array, key_data: Array, mark: Array = None) -> Misread:
-    program = traced.program
-    found = list[Misread]()
-    slots = program.jaxpr.invars[len(traced.constants) + 5 :]
-    inputs = traced.inputs(problem.point(t, x), *[key_data, mark][: len(slots)])
-    plain, *others = (_evaluate(program.jaxpr, inputs, lookups_of(program), sign, found)[0] for sign in (0, 1, -1))
-    lookups, values, sizes, is_outside = (jnp.array(column) for column in zip(*found, strict=True))
-    first = is_outside.argmax()
-    matters = is_outside.any() & ((jnp.array(others) != plain) & (plain == plain)).any()
-    return Misread(jnp.where(is_outside.any(), lookups[first], -1), values[first], sizes[first], matters)
+def misread(
+    traced: Traced, problem: FullProblem, t: ArrayLike, x: Array, key_data: Array, mark: Array | None = None
+) -> Misread:
+    """Returns the first index out of range at one point. `key_data` and `mark` are used only if it takes them."""
+    extra = [key_data, mark][: len(traced.extra_types)]
+    return first_misread(traced.program.jaxpr, traced.inputs(problem.point(t, x), *extra))
 
 
-def check_at(traced: Traced, problem: FullProblem, times: Array, states: Array) -> None:
+def check_at(
+    traced: Traced, problem: FullProblem, times: Float[Array, " point"], states: Float[Array, "point d"]
+) -> None:
+    """Refuses an index that is out of range at any of these points."""
     if lookups_of(traced.program):
-        refuse(traced, _at_points(traced, problem, times, states, np.zeros(len(times), np.int32)), times)
+        marks = np.zeros(len(times), np.int32)
+        refuse(traced, _misreads_at(traced, problem, times, states, marks), times)
 
 
 def check_fixed_indices(problem: FullProblem, start: Array) -> None:
-    """Those that are out of range in every state, at all times or on a date."""
+    """Refuses an index that is out of range, and has the same value in every state and at all times."""
     for traced in problem.coefficients:
         if lookups_of(traced.program) and not is_traced(traced, problem.t0, problem.horizon, start):
-            found = scattered(traced, problem, start)
-            if (found.lookup >= 0).all() and np.ptp(found.value) == 0:
-                refuse(traced, found, None)
+            misreads = scattered(traced, problem, start)
+            if (misreads.lookup >= 0).all() and np.ptp(misreads.value) == 0:
+                refuse(traced, misreads, None)
 
 
 def check_dates(problem: FullProblem, start: Array, end: float) -> None:
-    """An index that is out of range on a date, whatever the state."""
+    """Refuses an index that is out of range on a date up to `end`, whatever the state."""
     for dated in problem.dated:
-        first, times = dated.schedule.between(float(problem.t0), end)
-        comes = (times > problem.t0) & (times <= end + 1e-12 * abs(end))
-        times = times[comes]
-        marks = dated.schedule.index(first + np.flatnonzero(comes)).astype(np.int32)
-        for traced in (part.draw for part in (dated.reward, dated.update) if part and len(times)):
-            if lookups_of(traced.program):
-                states = (np.tile(state, (len(times), 1)) for state in (start, 3 * start + 7.3))
-                one, other = (_at_points(traced, problem, times, each, marks) for each in states)
-                is_fixed = (one.lookup == other.lookup) & (one.value == other.value)
-                refuse(traced, one._replace(matters=is_fixed & (one.matters | other.matters)), times)
+        times, indices = _dates_that_come(dated, problem.t0, end)
+        for part in (dated.reward, dated.update):
+            if part is not None and len(times) and lookups_of(part.draw.program):
+                _check_on_dates(part.draw, problem, start, times, indices)
+
+
+def _dates_that_come(dated: Dated, t0: Array, end: float) -> tuple[np.ndarray, Array]:
+    """Returns the dates after `t0` and up to `end`, and the `index` that a user's function sees on each."""
+    first_position, times = dated.schedule.between(float(t0), end)
+    comes = (times > t0) & (times <= end + rounding_of(float) * abs(end))
+    indices = dated.schedule.index(first_position + np.flatnonzero(comes))
+    return times[comes], indices.astype(np.int32)
+
+
+def _check_on_dates(traced: Traced, problem: FullProblem, start: Array, times: np.ndarray, indices: Array) -> None:
+    """Refuses an index that is out of range on a date, and is the same at the start as in an unrelated state."""
+
+    def misreads_in(state: Array) -> Misread:
+        return _misreads_at(traced, problem, times, np.tile(state, (len(times), 1)), indices)
+
+    at_start = misreads_in(start)
+    elsewhere = misreads_in(3 * start + 7.3)
+    is_fixed = (at_start.lookup == elsewhere.lookup) & (at_start.value == elsewhere.value)
+    refuse(traced, at_start._replace(matters=is_fixed & (at_start.matters | elsewhere.matters)), times)
 
 
 def scattered(traced: Traced, problem: FullProblem, start: Array) -> Misread:
-    """At points of every size about the start."""
-    rng = np.random.default_rng(0)
-    sizes = np.geomspace(1e-3, 1e6, _SCATTERED)
-    states = start + sizes[:, None] * (1 + abs(start)) * rng.normal(size=(_SCATTERED, len(start)))
-    span = 1e6 if problem.horizon is None else problem.horizon - problem.t0
-    times = problem.t0 + span * np.linspace(1e-9, 1 - 1e-9, _SCATTERED)
-    return _at_points(traced, problem, times, states, np.arange(_SCATTERED, dtype=np.int32))
+    """Returns the first index out of range at each of many points, at distances of every size from the start."""
+    distances = np.geomspace(_NEAREST, _FURTHEST, _SCATTERED_POINTS)
+    directions = np.random.default_rng(0).normal(size=(_SCATTERED_POINTS, len(start)))
+    states = start + distances[:, None] * (1 + abs(start)) * directions
+    span = _SPAN_WITH_NO_HORIZON if problem.horizon is None else problem.horizon - problem.t0
+    times = problem.t0 + span * np.linspace(_END_MARGIN, 1 - _END_MARGIN, _SCATTERED_POINTS)
+    return _misreads_at(traced, problem, times, states, np.arange(_SCATTERED_POINTS, dtype=np.int32))
 
 
-def refuse(traced: Traced, found: Misread, times: Array | None) -> None:
-    for at in np.flatnonzero(found.matters)[:1]:
-        lookup, value, size, _ = (np.ravel(part)[at] for part in found)
-        place = os.path.basename(summarize(lookups_of(traced.program)[lookup].source_info)).partition(" (")[0]
-        when = "" if times is None else f" at t = {np.ravel(times)[at]:.4g}"
-        raise ModelError(
-            f"{traced.program.argument} takes the index {value - size if value < 0 else value} of an axis of {size} "
-            f"entries{when}, in {place}. Lengthen the array, or if the last entry is meant to hold, jnp.clip the index."
-        )
+def refuse(traced: Traced, misreads: Misread, times: Array | None) -> None:
+    """Raises an error for the first of the misreads that matters, if any does. `times` are those of their points."""
+    points = np.flatnonzero(misreads.matters)
+    if not len(points):
+        return
+    first = points[0]
+    lookup, index, size, _ = (np.ravel(field)[first] for field in misreads)
+    if index < 0:  # JAX has added the size to the index that the user wrote
+        index = index - size
+    place = source_line(lookups_of(traced.program)[lookup])
+    when = "" if times is None else f" at t = {np.ravel(times)[first]:.4g}"
+    raise ModelError(
+        f"{traced.program.argument} takes the index {index} of an axis of {size} "
+        f"entries{when}, in {place}. Lengthen the array, or if the last entry is meant to hold, jnp.clip the index."
+    )
 
 
-def _at_points(traced: Traced, problem: FullProblem, times: Array, states: Array, marks: Array) -> Misread:
+def _misreads_at(
+    traced: Traced,
+    problem: FullProblem,
+    times: Float[Array, " point"],
+    states: Float[Array, "point d"],
+    marks: Int[Array, " point"],
+) -> Misread:
+    """Returns the first index out of range at each point, in NumPy arrays, even inside a JAX transformation."""
     with jax.core.eval_context():
-        known = jax.tree.map(lambda leaf: np.ones(leaf.shape, leaf.dtype) if is_traced(leaf) else leaf, problem)
-        return jax.tree.map(np.asarray, _compiled(traced, known, times, states, marks))
+        # The problem only makes the points, so ones can stand in for any of its numbers that are traced.
+        concrete = jax.tree.map(lambda leaf: np.ones(leaf.shape, leaf.dtype) if is_traced(leaf) else leaf, problem)
+        return jax.tree.map(np.asarray, _compiled_misreads(traced, concrete, times, states, marks))
 
 
 @jit
-def _compiled(traced: Traced, problem: FullProblem, times: Array, states: Array, marks: Array) -> Misread:
-    def at(t: Array, x: Array, mark: Array) -> Misread:
-        slot = traced.program.jaxpr.invars[-1].aval
-        return misread(traced, problem, t, x, jnp.full(2, mark, np.uint32), jnp.full(slot.shape, mark))
+def _compiled_misreads(
+    traced: Traced, problem: FullProblem, times: jax.Array, states: jax.Array, marks: jax.Array
+) -> Misread:
+    """Returns the first index out of range at each point. A point's mark also serves as the data of its key."""
+    mark_shape = traced.extra_types[-1].shape if traced.extra_types else ()
 
-    return jax.vmap(at)(times, states, marks)
+    def at_point(t: jax.Array, x: jax.Array, mark: jax.Array) -> Misread:
+        return misread(traced, problem, t, x, jnp.full(2, mark, np.uint32), jnp.full(mark_shape, mark))
 
-
-def _lookups(jaxpr: Any) -> Iterator[Any]:
-    for equation in jaxpr.eqns:
-        name = equation.primitive.name
-        mode = equation.params.get("mode")
-        if name in _CALLS:
-            for inner in jaxprs_in_params(equation.params):
-                yield from () if is_library_code(inner.debug_info.func_filename) else _lookups(inner)
-        elif name.startswith(("dynamic_slice", "dynamic_update_slice", "gather", "scatter")):
-            is_meant = mode == lax.GatherScatterMode.CLIP or (
-                name == "gather" and mode == lax.GatherScatterMode.FILL_OR_DROP
-            )
-            yield from () if is_meant or is_library_code(summarize(equation.source_info)) else [equation]
-
-
-def _evaluate(closed: Any, inputs: list[Array], lookups: list[Any], sign: int, found: list[Misread]) -> list[Array]:
-    """With all that comes from an index out of range changed, upwards or downwards."""
-    jaxpr = getattr(closed, "jaxpr", closed)
-    places = {id(one): place for place, one in enumerate(lookups)}
-    values = dict(zip((*jaxpr.constvars, *jaxpr.invars), (*getattr(closed, "consts", ()), *inputs), strict=True))
-
-    def read(atom: Any) -> Array:
-        return atom.val if isinstance(atom, Literal) else values[atom]
-
-    for equation in jaxpr.eqns:
-        primitive = equation.primitive
-        params = equation.params
-        arguments = list(map(read, equation.invars))
-        if primitive.name == "cond":
-            branches = [_evaluate(branch, arguments[1:], lookups, sign, found) for branch in params["branches"]]
-            outputs = [lax.select_n(arguments[0], *options) for options in zip(*branches, strict=True)]
-        elif primitive.name in _CALLS:
-            outputs = _evaluate(params.get("jaxpr") or params["call_jaxpr"], arguments, lookups, sign, found)
-        else:
-            outputs = primitive.bind(*arguments, **primitive.get_bind_params(params))
-            outputs = outputs if primitive.multiple_results else [outputs]
-        if id(equation) in places and (checked := _range_of(equation, arguments)):
-            found.append(Misread(places[id(equation)], *checked[:3]))
-            (output,) = outputs
-            is_outside = checked[3]
-            changed = ~output if output.dtype == bool else (output + sign * (1 + 2 * abs(output))).astype(output.dtype)
-            outputs = [jnp.where(is_outside, changed, output)] if sign else outputs
-        values.update(zip(equation.outvars, outputs, strict=True))
-    found += [] if found else [Misread(-1, 0, 0, False)]
-    return list(map(read, jaxpr.outvars))
-
-
-def _range_of(equation: Any, arguments: list[Array]) -> tuple[Array, Array, Array, Array] | None:
-    """The worst index, its axis's size, whether that is out of range, and which entries of the result it reaches."""
-    name = equation.primitive.name
-    params = equation.params
-    shape = np.array(arguments[0].shape, int)
-    if name.startswith("dynamic"):
-        lengths = params["slice_sizes"] if name == "dynamic_slice" else arguments[1].shape
-        indices = jnp.array(arguments[len(arguments) - len(shape) :])
-        last = shape - np.array(lengths, int)
-    else:
-        numbers = params["dimension_numbers"]
-        axes = list(numbers.start_index_map if name == "gather" else numbers.scatter_dims_to_operand_dims)
-        lengths = np.array(params["slice_sizes"], int)[axes] if name == "gather" else 1
-        indices, shape, last = jnp.asarray(arguments[1]), shape[axes], shape[axes] - lengths
-    if not indices.size:
-        return None
-    is_outside = (indices < 0) | (indices > last)
-    worst = is_outside.argmax()
-    reached = is_outside.any()
-    if name == "gather":
-        reached = jnp.expand_dims(is_outside.any(-1), numbers.offset_dims)
-    return indices.ravel()[worst], jnp.broadcast_to(shape, indices.shape).ravel()[worst], is_outside.any(), reached
+    return jax.vmap(at_point)(times, states, marks)

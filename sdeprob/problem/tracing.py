@@ -4,53 +4,52 @@ A compile cache keyed on a function's identity goes stale when a global changes,
 each equal lambda. A `Traced` is keyed on its operations, and holds its numbers as leaves.
 """
 
-import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import Literal
+from jax.core import ShapedArray
+from jax.extend.core import Jaxpr, Var
 
-from sdeprob._runtime.arrays import Array, is_traced
+from sdeprob._runtime.arrays import Array, ArrayLike, is_traced
 from sdeprob._runtime.devices import full_precision
 from sdeprob._runtime.pytrees import pytree, static
-from sdeprob._tracing.fingerprints import Fingerprint, fingerprint, fresh_jaxpr, with_numbers_as_inputs
+from sdeprob._tracing.evaluation import as_input, jumps_outside_tables
+from sdeprob._tracing.fingerprints import (
+    Fingerprint,
+    fingerprint,
+    fresh_jaxpr,
+    with_constants_as_inputs,
+    with_numbers_as_inputs,
+)
 from sdeprob._tracing.jaxprs import (
-    JUMPS,
-    KINKS,
-    equations,
+    arithmetic_cost,
+    array_type,
+    gives_literal_zero,
     has_kink,
-    is_continuous_lookup,
     needed_variables,
     operations_on,
 )
+from sdeprob._tracing.primitives import ELEMENTWISE, JUMPS, KINKS, POLYNOMIAL, ROOTS, SLOWLY_VARYING
 from sdeprob.problem.priors import Open, is_open
 from sdeprob.problem.state import Layout
-
-_ELEMENTWISE = (
-    JUMPS - {"argmax", "argmin", "to_integer"}
-    | {"add", "sub", "mul", "div", "neg", "pow", "integer_pow", "square", "sqrt", "rsqrt", "exp", "expm1"}
-    | {"log", "log1p", "sin", "cos", "tanh", "logistic", "max", "min", "abs", "clamp", "select_n"}
-    | {"convert_element_type", "reshape", "broadcast_in_dim", "copy"}
-)
-_POLYNOMIAL = {"add", "sub", "mul", "neg", "square", "dot_general", "reduce_sum", "convert_element_type", "copy"}
-_POLYNOMIAL |= {"integer_pow", "reshape", "broadcast_in_dim", "squeeze", "slice", "concatenate", "stack"}
 
 
 class Point(NamedTuple):
     """All that a coefficient can depend on. Only a policy reads `accrued` and `discount`.
 
-    The running extremes are in `tracked`, or on a grid at the end of `x`.
+    The running extremes are in `tracked`, or on a grid at the end of `x`. A coefficient that does not read the state
+    also accepts `None` for `x`.
     """
 
-    t: Array
+    t: ArrayLike
     x: Array
-    accrued: Array = 0.0
-    discount: Array = 1.0
-    tracked: Array = None
+    accrued: ArrayLike = 0.0
+    discount: ArrayLike = 1.0
+    tracked: Array | None = None
 
     @property
     def flat(self) -> Array:
@@ -59,46 +58,85 @@ class Point(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Program:
-    """A jaxpr, with what solvers need to know about it. Equal fingerprints mean equal programs."""
+class CoefficientProgram:
+    """A coefficient's jaxpr, with what solvers need to know about it. Equal fingerprints mean equal programs.
+
+    Attributes:
+        jaxpr: It takes the coefficient's constants, the fields of a `Point`, and then any key data and mark.
+        reads: The inputs that the result depends on, among the fields of `Point`, "key" and "mark".
+        operations: The names of the primitives that are applied to anything but constants.
+        on_paths: The names of those that are applied to what differs between paths.
+        cost: A rough count of arithmetic operations.
+        argument: The model's argument that it comes from, for messages.
+    """
 
     fingerprint: Fingerprint
-    jaxpr: Any = field(compare=False, repr=False)
-    # Fields of `Point`; "key", which are a key; and "mark", which is a jump's size or a date's index.
+    jaxpr: Jaxpr = field(compare=False, repr=False)
     reads: frozenset[str] = field(compare=False)
-    operations: frozenset[str] = field(compare=False)  # primitives applied to anything but constants
-    on_paths: frozenset[str] = field(compare=False)  # those applied to what differs between paths
-    cost: int = field(compare=False)  # rough count of arithmetic operations
-    argument: str = field(compare=False)  # of the model, for messages
+    operations: frozenset[str] = field(compare=False)
+    on_paths: frozenset[str] = field(compare=False)
+    cost: int = field(compare=False)
+    argument: str = field(compare=False)
 
 
 @pytree
 class Traced:
     """A function of a `Point` that gives one array.
 
-    It may also take two words of a key, and then a mark: a jump's size, or a date's index.
+    It may also take the data of a random key, and then a mark: a jump's size, or a date's index.
     """
 
-    constants: list[Array]  # `None` where unused, and `Open` where supplied later
-    program: Program = static()
+    constants: list[Any]  # each is an array, `None` if it is unused, or `Open` if it is supplied later
+    program: CoefficientProgram = static()
 
-    def __call__(self, point: Point, *extra: Array) -> Array:
+    def __call__(self, point: Point, *extra: ArrayLike | None) -> jax.Array:
         return jax.core.eval_jaxpr(self.program.jaxpr, (), *self.inputs(point, *extra))[0]
 
-    def inputs(self, point: Point, *extra: Array) -> list[Array]:
-        """The arguments of the program."""
-        slots = self.program.jaxpr.invars
-        (size,) = slots[len(self.constants) + 1].aval.shape
+    def inputs(self, point: Point, *extra: ArrayLike | None) -> list[jax.Array]:
+        """Returns the arguments of the program's jaxpr, in the dtypes that it expects."""
+        (size,) = self.type_of("x").shape
         if point.tracked is None and point.x is not None and (len(point.x) > size or self.reads("tracked")):
             point = point._replace(x=point.x[:size], tracked=point.x[size:])
-        return [_cast(value, slot.aval) for value, slot in zip((*self.constants, *point, *extra), slots, strict=True)]
+        values = [value.typical if isinstance(value, Open) else value for value in (*self.constants, *point, *extra)]
+        pairs = zip(values, self.program.jaxpr.invars, strict=True)
+        return [as_input(value, array_type(variable)) for value, variable in pairs]
 
     def reads(self, *names: str) -> bool:
+        """Returns whether the result depends on any of these: fields of `Point`, "key" or "mark"."""
         return not self.program.reads.isdisjoint(names)
+
+    def type_of(self, name: str) -> ShapedArray:
+        """Returns the shape and the dtype in which the program takes this field of a `Point`."""
+        return array_type(self._variables[Point._fields.index(name)])
+
+    @property
+    def extra_types(self) -> list[ShapedArray]:
+        """The shapes and dtypes of what it takes after the point: nothing, key data, or key data and a mark."""
+        return [array_type(variable) for variable in self._variables[len(Point._fields) :]]
+
+    @property
+    def key_variable(self) -> Var:
+        """The jaxpr's input for the key data, which it must take."""
+        return self._variables[len(Point._fields)]
+
+    @property
+    def _variables(self) -> list[Var]:
+        """The jaxpr's inputs that come after the constants."""
+        return self.program.jaxpr.invars[len(self.constants) :]
+
+    @property
+    def _constants_by_variable(self) -> dict[Var, Any]:
+        return dict(zip(self.program.jaxpr.invars, self.constants, strict=False))
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return self.program.jaxpr.outvars[0].aval.shape
+        """The shape of the result."""
+        return array_type(self.program.jaxpr.outvars[0]).shape
+
+    @property
+    def dtype(self) -> np.dtype:
+        """The dtype of the result."""
+        return array_type(self.program.jaxpr.outvars[0]).dtype
 
     @property
     def is_constant(self) -> bool:
@@ -107,15 +145,16 @@ class Traced:
     @property
     def is_zero(self) -> bool:
         """Whether it is a 0 that is written in its program, and so can take no other value."""
-        result = self.program.jaxpr.outvars[0]
-        return isinstance(result, Literal) and not np.any(result.val)
+        return gives_literal_zero(self.program.jaxpr)
 
     @property
     def follows_path(self) -> bool:
+        """Whether it reads the state, or the return or the discount so far."""
         return self.reads("x", "accrued", "discount")
 
     @property
     def may_jump(self) -> bool:
+        """Whether its value may jump with anything that it reads, which includes the time."""
         return not self.program.operations.isdisjoint(JUMPS)
 
     @property
@@ -125,110 +164,103 @@ class Traced:
 
     @property
     def jumps_on_paths(self) -> bool:
-        """The same, but for tables that are known to be continuous: `jnp.interp` on knots that all differ."""
-        jaxpr = self.program.jaxpr
-        known = dict(zip(jaxpr.invars, self.constants, strict=False))
-
-        def is_continuous(equation: Any) -> bool:
-            if not is_continuous_lookup(equation) or equation not in jaxpr.eqns:
-                return False
-            knots = _value_of(equation.invars[1], jaxpr, known)
-            return knots is not None and bool((np.diff(knots) > 0).all())
-
-        own = _differing(jaxpr.invars[len(self.constants) :])
-        return self.may_jump_on_paths and not JUMPS.isdisjoint(operations_on(jaxpr, own, is_continuous))
+        """Whether it `may_jump_on_paths` other than inside a `jnp.interp` whose knots are known, and all differ."""
+        if not self.may_jump_on_paths:
+            return False
+        known = {
+            variable: value
+            for variable, value in self._constants_by_variable.items()
+            if not is_open(value) and not is_traced(value)
+        }
+        return jumps_outside_tables(self.program.jaxpr, _differing_between_paths(self._variables), known)
 
     @property
     def is_piecewise(self) -> bool:
+        """Whether its value or its slope may jump with anything that it reads."""
         return self.may_jump or not self.program.operations.isdisjoint(KINKS)
 
     @property
     def has_kink_on_paths(self) -> bool:
-        """Whether its slope may jump with what differs between paths."""
-        own = _differing(self.program.jaxpr.invars[len(self.constants) :])
-        own |= {slot for slot, value in zip(self.program.jaxpr.invars, self.constants, strict=False) if is_open(value)}
-        return has_kink(self.program.jaxpr, own)
+        """Whether its slope may jump with what differs between paths, which includes the uncertain parameters."""
+        uncertain = {variable for variable, value in self._constants_by_variable.items() if is_open(value)}
+        return has_kink(self.program.jaxpr, _differing_between_paths(self._variables) | uncertain)
+
+    @property
+    def has_root_on_paths(self) -> bool:
+        """Whether it takes a root or a real power of what differs between paths."""
+        return not self.program.on_paths.isdisjoint(ROOTS)
 
     @property
     def is_polynomial(self) -> bool:
-        """In what differs between paths."""
-        return self.program.on_paths <= _POLYNOMIAL
+        """Whether it is a polynomial in what differs between paths."""
+        return self.program.on_paths <= POLYNOMIAL
+
+    @property
+    def varies_slowly_on_paths(self) -> bool:
+        """Whether it can make no switch and no pulse out of a component that grows steadily."""
+        return self.program.on_paths <= SLOWLY_VARYING
 
     @property
     def is_elementwise(self) -> bool:
         """Whether output `i` is sure to read no component of the state but `i`."""
-        return self.program.operations <= _ELEMENTWISE
+        return self.program.operations <= ELEMENTWISE
 
 
-def trace(argument: str, function: Callable[..., Array], inputs: Any, layout: Layout, *extra: Any) -> Traced:
-    """Trace `function(inputs, point, *extra)`. New values in `inputs` give an equal program."""
+def trace(
+    argument: str, function: Callable[..., ArrayLike], inputs: Any, layout: Layout, *extra: jax.ShapeDtypeStruct
+) -> Traced:
+    """Traces `function(inputs, point, *extra)`, for the model's argument of this name.
+
+    The leaves of the pytree `inputs` become constants, so new values in them give an equal program. So do the arrays
+    that the function closes over, and most numbers that are written in it.
+    """
     leaves, structure = jax.tree.flatten(inputs)
-    scalar = jax.ShapeDtypeStruct((), jnp.result_type(float))
-    x, tracked = (jax.ShapeDtypeStruct((size,), scalar.dtype) for size in (layout.size, len(layout.tracked)))
-    point = Point(scalar, x, scalar, scalar, tracked)
+
+    def of_leaves(leaves: list[jax.Array], point: Point, *extra: jax.Array) -> ArrayLike:
+        return function(jax.tree.unflatten(structure, leaves), point, *extra)
+
+    arguments = (leaves, _abstract_point(layout), *extra)
     with full_precision():
-        closed = fresh_jaxpr(
-            lambda leaves, *rest: function(jax.tree.unflatten(structure, leaves), *rest), leaves, point, *extra
-        )
+        closed = fresh_jaxpr(of_leaves, *arguments)
     # JAX reuses its cast of a NumPy array, in any precision, for as long as that cast lives. So a copy is kept instead.
     closed_over = [np.array(value) if isinstance(value, np.ndarray) else value for value in closed.consts]
-    constants = [*closed_over, *jax.tree.leaves(inputs, is_leaf=is_open)]
-    jaxpr = closed.jaxpr
-    if closed.consts:  # arrays and tracers that the function closed over become inputs too
+    jaxpr = with_constants_as_inputs(closed, closed_over, *arguments)
+    jaxpr, written_numbers = with_numbers_as_inputs(jaxpr)
+    constants = [*written_numbers, *closed_over, *jax.tree.leaves(inputs, is_leaf=is_open)]
 
-        def opened(consts: list[Array], *rest: Any) -> Any:
-            return jax.core.eval_jaxpr(closed.jaxpr, consts, *jax.tree.leaves(rest))
-
-        jaxpr = jax.make_jaxpr(opened)(closed_over, leaves, point, *extra).jaxpr
-    jaxpr, numbers = with_numbers_as_inputs(jaxpr)
-    constants = [*numbers, *constants]
-    variables = jaxpr.invars[len(constants) :]
-    live = needed_variables(jaxpr)
-    names = (*Point._fields, *("key", "mark")[: len(extra)])
-    reads = {name for name, slot in zip(names, variables, strict=True) if slot in live}
-    program = Program(
-        fingerprint(jaxpr),
-        jaxpr,
-        frozenset(reads | {"x"} if "tracked" in reads else reads),
-        frozenset(operations_on(jaxpr, set(variables))),
-        frozenset(operations_on(jaxpr, _differing(variables))),
-        sum(map(_cost, equations(jaxpr))),
-        argument,
-    )
     # Unused numbers are dropped, since each leaf adds to the cost of calling compiled code.
-    kept = [value if slot in live else None for value, slot in zip(constants, jaxpr.invars, strict=False)]
-    return Traced(kept, program)
+    needed = needed_variables(jaxpr)
+    kept = [value if variable in needed else None for value, variable in zip(constants, jaxpr.invars, strict=False)]
+    return Traced(kept, _program_of(argument, jaxpr, jaxpr.invars[len(constants) :], needed))
 
 
-def _differing(variables: list[Any]) -> set[Any]:
-    """Neither the time nor a date's index."""
-    return {slot for slot in variables[1:] if slot.aval.dtype != np.int32}
+def _abstract_point(layout: Layout) -> Point:
+    """Returns a point whose fields are shapes and dtypes, in JAX's current precision."""
+
+    def floats(*shape: int) -> Any:
+        return jax.ShapeDtypeStruct(shape, jnp.result_type(float))
+
+    scalar = floats()
+    return Point(t=scalar, x=floats(layout.size), accrued=scalar, discount=scalar, tracked=floats(len(layout.tracked)))
 
 
-def _value_of(variable: Any, jaxpr: Any, known: dict[Any, Any]) -> np.ndarray | None:
-    """Of a variable that is computed from plain numbers alone."""
-    part = jaxpr.replace(outvars=[variable])
-    needed = needed_variables(part)
-    slots = [slot for slot in jaxpr.invars if slot in needed]
-    if any(slot not in known or is_open(known[slot]) or is_traced(known[slot]) for slot in slots):
-        return None
-    used = [equation for equation in jaxpr.eqns if not needed.isdisjoint(equation.outvars)]
-    with jax.core.eval_context(), jax.enable_x64(variable.aval.dtype.itemsize == 8):
-        values = [_cast(known[slot], slot.aval) for slot in slots]
-        return np.asarray(jax.core.eval_jaxpr(part.replace(invars=slots, eqns=used), (), *values)[0])
+def _program_of(argument: str, jaxpr: Jaxpr, variables: Sequence[Var], needed: set[Var]) -> CoefficientProgram:
+    """Analyses a jaxpr. `variables` are its inputs after the constants, and `needed` are all that its result uses."""
+    names = (*Point._fields, "key", "mark")[: len(variables)]
+    reads = {name for name, variable in zip(names, variables, strict=True) if variable in needed}
+    if "tracked" in reads:  # a running extreme moves with the state
+        reads.add("x")
+    return CoefficientProgram(
+        fingerprint=fingerprint(jaxpr),
+        jaxpr=jaxpr,
+        reads=frozenset(reads),
+        operations=frozenset(operations_on(jaxpr, variables)),
+        on_paths=frozenset(operations_on(jaxpr, _differing_between_paths(variables))),
+        cost=arithmetic_cost(jaxpr),
+        argument=argument,
+    )
 
 
-def _cast(value: Any, slot: Any) -> Array:
-    if value is None:
-        return jnp.zeros(slot.shape, slot.dtype)
-    value = value.typical if isinstance(value, Open) else value
-    is_ready = isinstance(value, jax.Array) and value.dtype == slot.dtype
-    return value if is_ready else jnp.asarray(value, slot.dtype)
-
-
-def _cost(equation: Any) -> int:
-    size = sum(math.prod(getattr(slot.aval, "shape", ())) for slot in equation.outvars)
-    if equation.primitive.name == "dot_general":
-        (contracted, _), _ = equation.params["dimension_numbers"]
-        return size * math.prod(equation.invars[0].aval.shape[axis] for axis in contracted)
-    return size
+def _differing_between_paths(variables: Sequence[Var]) -> set[Var]:
+    """Returns these inputs without the time, which is the first, and without a date's index, the only one in int32."""
+    return {variable for variable in variables[1:] if array_type(variable).dtype != np.int32}

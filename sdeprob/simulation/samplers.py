@@ -1,73 +1,64 @@
-"""Drawing from a user's distribution by inversion, so that Sobol points can choose the draw."""
+"""Drawing from a user's distribution by inversion, so that Sobol points can choose the draw.
 
-from typing import Any
+Most of NumPyro's samplers transform one normal, exponential or uniform number. That number is replaced by its quantile
+at a level that the caller chooses.
+"""
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 
 from sdeprob._runtime.arrays import Array
-from sdeprob._tracing.fingerprints import is_library_code
+from sdeprob._tracing.random_draws import first_standard_draw
 from sdeprob.problem.tracing import Point, Traced
 from sdeprob.simulation import threefry
 
+# A float32 level rounds to 1 once in 30 million draws, and its logarithm is then 0. Those draws get their mean instead.
+_LEAST_EXPONENTIAL = 1.5e-8
 
-def drawn_by_inversion(draw: Traced, bits: Array, point: Point, key_data: Array, *mark: Array) -> Array:
-    """A draw whose first normal, exponential or uniform number is monotone in these bits, so Sobol points stay even.
 
-    The law is the same. A sampler that has no such number, as one by rejection, does not use the bits.
+def drawn_by_inversion(draw: Traced, bits: Array, point: Point, key_data: Array, *mark: Array) -> jax.Array:
+    """Returns a draw whose first normal, exponential or uniform number is monotone in these 32 bits.
+
+    The law is that of `draw(point, key_data, *mark)`, and evenly spread bits give evenly spread draws. A sampler that
+    has no such number, as one by rejection has none, does not use the bits.
     """
-    jaxpr = draw.program.jaxpr
+    standard = first_standard_draw(draw.program.jaxpr, draw.key_variable)
+    if standard is None:
+        return draw(point, key_data, *mark)
     inputs = draw.inputs(point, key_data, *mark)
-    keys = [atom for equation in jaxpr.eqns for atom in equation.invars if str(atom.aval.dtype).startswith("key")]
-    for place, equation in enumerate(jaxpr.eqns):
-        if (name := _name(equation)) not in ("_normal", "_exponential", "_uniform"):
-            continue
-        (output,) = equation.outvars
-        (key, *bounds) = equation.invars
-        if output.aval.size != 1 or output.aval.dtype.kind != "f" or keys.count(key) > 1:
-            continue
-        if key not in _from_words(jaxpr, jaxpr.invars[len(inputs) - len(mark) - 1], place):
-            continue
-        if name == "_uniform":
-            low, high = jax.core.eval_jaxpr(jaxpr.replace(eqns=jaxpr.eqns[:place], outvars=bounds), (), *inputs)
-            value = low + (high - low) * _level(bits, key_data[0], output.aval.dtype)
-        else:
-            value = _normal(bits) if name == "_normal" else _exponential(bits)
-        rest = jaxpr.replace(invars=[*jaxpr.invars, output], eqns=jaxpr.eqns[:place] + jaxpr.eqns[place + 1 :])
-        return jax.core.eval_jaxpr(rest, (), *inputs, value.astype(output.aval.dtype).reshape(output.aval.shape))[0]
-    return draw(point, key_data, *mark)
+    if standard.law == "uniform":
+        low, high = standard.bounds(inputs)
+        number = low + (high - low) * _unit_uniform(bits, key_data[0], standard.result_type.dtype)
+    elif standard.law == "normal":
+        number = _standard_normal(bits)
+    else:
+        number = _standard_exponential(bits)
+    return standard.sample_with(number, inputs)
 
 
-def _name(equation: Any) -> str:
-    is_call = equation.primitive.name == "jit"
-    if is_call and is_library_code(equation.params["jaxpr"].jaxpr.debug_info.func_filename):
-        return equation.params["name"]
-    return equation.primitive.name
+def _standard_exponential(bits: Array) -> jax.Array:
+    """Returns `-log(u)`, where `u` is the level in (0, 1] that the bits stand for."""
+    return jnp.maximum(-jnp.log(threefry.uniform(bits)), _LEAST_EXPONENTIAL)
 
 
-def _from_words(jaxpr: Any, key_data: Any, end: int) -> list[Any]:
-    """The variables that follow the path's key. One of the user's own gives the same number at every jump."""
-    reached = [key_data]
-    for equation in jaxpr.eqns[:end]:
-        if any(atom in reached for atom in equation.invars):
-            reached += equation.outvars
-    return reached
+def _standard_normal(bits: Array) -> jax.Array:
+    """Returns the normal quantile at the level that the bits stand for.
 
-
-def _exponential(bits: Array) -> Array:
-    # The logarithm alone is 0 once in 30 million draws, which then get their mean.
-    return jnp.maximum(-jnp.log(threefry.uniform(bits)), 1.5e-8)
-
-
-def _normal(bits: Array) -> Array:
-    """Both tails come from levels near 0, where float32 is finest."""
+    The upper half is the mirror image of the lower, so both tails come from levels near 0, where float32 is finest.
+    """
     is_upper = bits >= np.uint32(2**31)
-    lower = threefry.normal_quantile(threefry.uniform(jnp.where(is_upper, ~bits, bits)))
-    return jnp.where(is_upper, -lower, lower)
+    lower_level = threefry.uniform(jnp.where(is_upper, ~bits, bits))
+    lower_quantile = threefry.normal_quantile(lower_level)
+    return jnp.where(is_upper, -lower_quantile, lower_quantile)
 
 
-def _level(high: Array, low: Array, dtype: Any) -> Array:
-    """In [0, 1), to the precision of the type."""
-    level = ((high >> np.uint32(1)).astype(np.int32).astype(dtype) + threefry.uniform(low)) * 2.0**-31
+def _unit_uniform(leading_bits: Array, further_bits: Array, dtype: DTypeLike) -> jax.Array:
+    """Returns a number in [0, 1), to the precision of the dtype.
+
+    The first 31 of the leading bits choose one of 2³¹ equal cells, and the further bits choose a place within it.
+    """
+    cell = (leading_bits >> np.uint32(1)).astype(np.int32).astype(dtype)
+    level = (cell + threefry.uniform(further_bits)) * 2.0**-31
     return jnp.minimum(level, 1 - jnp.finfo(dtype).epsneg)

@@ -102,13 +102,13 @@ def test_other_numbers_in_a_lambda_are_the_same_program():
 
 @pytest.mark.verify
 def test_old_code_is_dropped_and_the_users_own_is_kept(monkeypatch, only_xla):
-    own = jax.jit(lambda x: x + 1)
-    own(1.0)
+    users_function = jax.jit(lambda x: x + 1)
+    users_function(1.0)
     monkeypatch.setattr(compiling, "_MOST_PROGRAMS", 2)
     for power in (5, 7, 9):
         sp.Model(**BM, terminal_reward=lambda x, power=power: x + 0 * x**power).evaluate_returns(solver=FIXED, tol=1)
     assert 1 <= xla_backend.apply_to_chunk._with_options._cache_size() <= 2
-    assert own._cache_size() == 1
+    assert users_function._cache_size() == 1
 
 
 @pytest.mark.parametrize(
@@ -199,5 +199,5 @@ def test_a_second_derivative_across_a_kink_is_refused(name):
 def test_a_smooth_second_derivative_is_right():
     places, weights = np.polynomial.hermite_e.hermegauss(40)
     exact = 2 + weights @ (0.25 / np.cosh(places / 2) ** 2) / weights.sum()
-    found = second_derivative(sp.Returns.mean, terminal_reward=lambda x: x**2 + jax.nn.softplus(x))
-    assert jax.jit(found)(0.0) == pytest.approx(exact, abs=0.003)
+    curvature = second_derivative(sp.Returns.mean, terminal_reward=lambda x: x**2 + jax.nn.softplus(x))
+    assert jax.jit(curvature)(0.0) == pytest.approx(exact, abs=0.003)

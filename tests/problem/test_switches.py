@@ -37,7 +37,7 @@ def poisson_mixture():
 
 
 def hit_within_the_window():
-    """The mean of 10 if the motion is above 0 at some time within half a day of t = 1, and otherwise of its end."""
+    """Returns the mean of a payment of 10 if the motion is above 0 within half a day of t = 1, or else of its end."""
 
     def value(x):
         hits = 2 * stats.norm.cdf(x / math.sqrt(DAY))
@@ -339,16 +339,22 @@ def test_fit_integrates_a_window_within_each_gap():
     states = np.r_[0, np.cumsum(np.random.default_rng(0).normal(0.3 * 2, 0.1, 200))]
     drift = {"drift": lambda t, a: jnp.where(t % 1 < 0.3, a, 0.0), "params": {"a": Normal(0.0, 10.0)}}
     fit = sp.Model(x0=0.0, diffusion=0.1, **drift).fit(states, np.arange(201), chains=2)
-    draws, spread = fit.model.params["a"].values, 0.1 * 200**0.5 / 60
+    draws = fit.model.params["a"].values
+    spread = 0.1 * 200**0.5 / 60
     assert abs(draws.mean() - states[-1] / 60) < 0.25 * spread  # five standard errors of 400 effective draws
     assert draws.std() == pytest.approx(spread, rel=0.2)
 
 
 def random_calendar(seed, diffusion):
-    """A model with a window, a period, two tables, a pulse and four dates; and its law."""
+    """Returns a model with a window, a period, two tables, a pulse and four dates, and the law of its return."""
     uniform = np.random.default_rng(seed).uniform
-    begin, width, period, duty = uniform(0, 0.9), 10 ** uniform(-6, -1), uniform(0.07, 0.6), uniform(0.01, 0.9)
-    table, knots, dates = uniform(-3, 3, 7), uniform(0.001, 0.2, 5).cumsum(), uniform(-0.25, 1.25, 4)
+    begin = uniform(0, 0.9)
+    width = 10 ** uniform(-6, -1)
+    period = uniform(0.07, 0.6)
+    duty = uniform(0.01, 0.9)
+    table = uniform(-3, 3, 7)
+    knots = uniform(0.001, 0.2, 5).cumsum()
+    dates = uniform(-0.25, 1.25, 4)
     params = {"begin": begin, "width": width, "period": period, "duty": duty, "table": table, "knots": knots}
     params |= {"centre": uniform(0.05, 0.95), "sharpness": 10 ** uniform(-3.6, -2)}
 
@@ -359,7 +365,8 @@ def random_calendar(seed, diffusion):
         return jnp.interp(t, knots, table[:5]) + jax.scipy.stats.norm.pdf(t, centre, sharpness)
 
     parts = {"drift": drift, "reward": reward, "events": [sp.At(dates, reward=np.arange(4.0))], "params": params}
-    (cycles, rest), edges = divmod(1, period), np.r_[0, knots, 1]
+    cycles, rest = divmod(1, period)
+    edges = np.r_[0, knots, 1]
     mean = 2 + cycles * duty * period + min(rest, duty * period) + table.mean()
     mean += np.arange(4) @ ((dates > 0) & (dates <= 1)) + np.trapezoid(np.interp(edges, knots, table[:5]), edges)
     return sp.Model(x0=0.0, diffusion=diffusion, horizon=1.0, **parts, **END), stats.norm(mean, diffusion)

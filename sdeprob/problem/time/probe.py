@@ -1,129 +1,186 @@
 """Reading what a problem's coefficients do in time, at any number of times."""
 
 import dataclasses
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Float, Int
 
 from sdeprob._runtime.arrays import Array, is_traced
 from sdeprob._runtime.compiling import jit
 from sdeprob.problem import priors
 from sdeprob.problem.problem import FullProblem
 from sdeprob.problem.time.clocks import MOST_CLOCK_STARTS, Clocks
-from sdeprob.problem.time.dependence import branch_taken, dependence_of, values_in
+from sdeprob.problem.time.dependence import dependence_of
 from sdeprob.problem.tracing import Point, Traced
 
-_CHUNK = 2048  # one size, so that a probe compiles once
-_STATES = 4
-_PRIOR_DRAWS = 16
-_MOST_MARGINS = 64  # of one comparison
+_CHUNK = 2048  # times in each compiled call; there is one size, so that a probe compiles once
+_STATES = 4  # at which the coefficients are read
+_STATES_WITH_PRIORS = 16  # if an uncertain parameter may move a feature, since each state has its own draw of it
+_MOST_MARGINS = 64  # that are kept of one comparison of arrays
+_IN_PLACE_OF_ZERO = 0.1  # for a component of a start, since a factor of the state would hide everything at 0
+_STATE_SPREAD = 0.3  # the greatest share by which a component is moved from its start
+_ROUNDINGS_IN_A_SIGNAL = 64  # machine epsilons of a signal's size that are put down to rounding
+
+_Reading = tuple[jax.Array, jax.Array, jax.Array]  # the fields of `Samples` for one time, while they are traced
 
 
 class Samples(NamedTuple):
-    """Each array has a row for each time."""
+    """What a probe reads at some times."""
 
-    branches: Array  # a hash of every branch that is taken
-    signals: Array
-    margins: Array  # the difference between the two sides of each comparison
+    branches: Int[np.ndarray, " time"]  # a hash of every branch that is taken, which changes at each switch
+    signals: Float[np.ndarray, "time signal"]  # the values that depend on time
+    margins: Float[np.ndarray, "time margin"]  # the difference between the two sides of each inequality
 
 
 class Probe(eqx.Module):
-    """The coefficients that may change in time, read at a few states and summed with random weights."""
+    """The coefficients that may change in time, read at a few states and summed with random weights.
+
+    Attributes:
+        states: The states at `t0`. Their clocks run with `velocity`, which is `None` if there are no clocks.
+        priors: Those of the uncertain parameters, if any of them may move a switch or a pulse.
+    """
 
     coefficients: list[Traced]
     t0: Array
-    states: Array
-    velocity: Array | None
-    priors: dict[str, Any]  # that may move a feature
+    states: Float[Array, "state d"]
+    velocity: np.ndarray | None
+    priors: dict[str, Any]
 
     @classmethod
-    def of(cls, problem: FullProblem, starts: np.ndarray, clocks: Clocks | None) -> "Probe":
-        """Constants that are traced are left out, with all that depends on them."""
-        found = [
-            dataclasses.replace(one, constants=[None if is_traced(value) else value for value in one.constants])
-            for one in problem.continuous
-            if one.reads("t") or (clocks is not None and one.reads("x"))
+    def of(cls, problem: FullProblem, starts: Float[np.ndarray, "start d"], clocks: Clocks | None) -> "Probe":
+        """Returns a probe near these starts. Constants that are traced are left out, with all that depends on them."""
+        has_clocks = clocks is not None
+        coefficients = [
+            _without_traced_constants(coefficient)
+            for coefficient in problem.continuous
+            if coefficient.reads("t") or (has_clocks and coefficient.reads("x"))
         ]
-        shaping = shaping_constants(found, has_clocks=clocks is not None)
-        moving = {one.name for one in shaping if priors.is_open(one)} & problem.priors.keys()
-        count = _PRIOR_DRAWS if moving else _STATES
-        starts = starts[:, : problem.layout.size]
-        if clocks is not None:
-            starts = clocks.among(starts)
-            count = count if len(starts) <= count else MOST_CLOCK_STARTS
-        states = starts[np.linspace(0, len(starts) - 1, count).round().astype(int)]
-        # A factor of the state would hide everything at 0.
-        moved = (states + 0.1 * (states == 0)) * (1 + 0.3 * np.sin(np.arange(states.size))).reshape(states.shape)
-        states = moved if clocks is None else np.where(clocks.is_clock, states, moved)
-        return cls(found, problem.t0, states, clocks and clocks.velocity, problem.priors if moving else {})
+        shaping = shaping_constants(coefficients, has_clocks=has_clocks)
+        needs_priors = any(priors.is_open(constant) and constant.name in problem.priors for constant in shaping)
+        count = _STATES_WITH_PRIORS if needs_priors else _STATES
+        return cls(
+            coefficients,
+            problem.t0,
+            _states_near(starts[:, : problem.layout.size], count, clocks),
+            None if clocks is None else clocks.velocity,
+            problem.priors if needs_priors else {},
+        )
 
-    def __call__(self, times: np.ndarray) -> Samples:
-        padded = np.pad(times, (0, -len(times) % _CHUNK), "edge").reshape(-1, _CHUNK)
-        parts = [_read(self, chunk) for chunk in padded]
-        return Samples(*(np.concatenate(column)[: len(times)] for column in zip(*parts, strict=True)))
+    def __call__(self, times: Float[np.ndarray, " time"]) -> Samples:
+        chunks = np.pad(times, (0, -len(times) % _CHUNK), "edge").reshape(-1, _CHUNK)
+        readings = [_read(self, chunk) for chunk in chunks]
+        return Samples(*(np.concatenate(field)[: len(times)] for field in zip(*readings, strict=True)))
 
     @property
     def time_rounding(self) -> float:
         """The relative rounding of the time that the coefficients are given."""
-        slots = [one.program.jaxpr.invars[len(one.constants)] for one in self.coefficients]
-        return float(np.finfo(slots[0].aval.dtype if slots else float).eps)
+        dtype = self.coefficients[0].type_of("t").dtype if self.coefficients else np.dtype(float)
+        return float(np.finfo(dtype).eps)
 
     @property
-    def rounding(self) -> float:
-        """The relative rounding of the coarsest type of number that the coefficients compute in."""
-        jaxprs = [dependence_of(one).closed.jaxpr for one in self.coefficients]
-        slots = [slot for jaxpr in jaxprs for equation in jaxpr.eqns for slot in equation.outvars]
-        return float(np.finfo(np.float32 if any(slot.aval.dtype == np.float32 for slot in slots) else float).eps)
+    def signal_rounding(self) -> float:
+        """The relative error that rounding may leave in a signal, in the coarsest dtype that a coefficient uses."""
+        uses_float32 = any(dependence_of(coefficient).uses_float32 for coefficient in self.coefficients)
+        return _ROUNDINGS_IN_A_SIGNAL * float(np.finfo(np.dtype("float32" if uses_float32 else "float64")).eps)
 
 
-def shaping_constants(coefficients: Any, *, has_clocks: bool = False) -> list[Any]:
-    """The constants of these coefficients that may move a switch or a pulse."""
-    return [
-        one.constants[index]
-        for one in coefficients
-        if one.reads("t") or has_clocks
-        for index in dependence_of(one, has_clocks=has_clocks).shaping
-    ]
+def shaping_constants(coefficients: Iterable[Traced], *, has_clocks: bool = False) -> list[Any]:
+    """Returns the constants of these coefficients that may move a switch or a pulse."""
+    constants = []
+    for coefficient in coefficients:
+        if coefficient.reads("t") or has_clocks:
+            places = dependence_of(coefficient, has_clocks=has_clocks).shaping
+            constants += [coefficient.constants[place] for place in places]
+    return constants
+
+
+def _without_traced_constants(coefficient: Traced) -> Traced:
+    constants = [None if is_traced(constant) else constant for constant in coefficient.constants]
+    return dataclasses.replace(coefficient, constants=constants)
+
+
+def _states_near(
+    starts: Float[np.ndarray, "start d"], count: int, clocks: Clocks | None
+) -> Float[np.ndarray, "state d"]:
+    """Returns so many states near the starts, or more if the clocks have more settings. Clocks are not moved."""
+    if clocks is not None:
+        starts = clocks.among(starts)
+        if len(starts) > count:
+            count = MOST_CLOCK_STARTS
+    picked = starts[np.linspace(0, len(starts) - 1, count).round().astype(int)]
+    nonzero = picked + np.where(picked == 0, _IN_PLACE_OF_ZERO, 0.0)
+    factors = 1 + _STATE_SPREAD * np.sin(np.arange(picked.size))
+    moved = nonzero * factors.reshape(picked.shape)
+    return moved if clocks is None else np.where(clocks.is_clock, picked, moved)
+
+
+class _RandomWeights:
+    """Sums arrays with random weights, so that changes in different entries are unlikely to cancel.
+
+    The weights are drawn while a function is traced, so they are constants of its compiled code.
+    """
+
+    def __init__(self) -> None:
+        self._rng = np.random.default_rng(0)
+
+    def positive(self, shape: tuple[int, ...]) -> np.ndarray:
+        """Returns weights near 1."""
+        return self._rng.uniform(0.5, 1.5, shape)
+
+    def sum(self, values: jax.Array) -> jax.Array:
+        """Returns a weighted sum of the values that are finite."""
+        finite = jnp.nan_to_num(jnp.real(values).astype(float), posinf=0, neginf=0)
+        return (finite * self.positive(finite.shape)).sum()
+
+    def hash(self, whole_numbers: jax.Array) -> jax.Array:
+        """Returns a hash of the numbers. Its weights are odd, so no overflow can hide a change in one of them."""
+        odd_weights = self._rng.integers(2**31, size=whole_numbers.shape, dtype=np.int32) | 1
+        return (whole_numbers.astype(np.int32) * odd_weights).sum()
 
 
 @jit
-def _read(probe: Probe, times: Array) -> Samples:
-    rng = np.random.default_rng(0)
+def _read(probe: Probe, times: Float[jax.Array, " time"]) -> _Reading:
+    """Returns the fields of `Samples`. Branches and signals are summed over the states, and margins are the first's."""
+    weights = _RandomWeights()
+    state_count = len(probe.states)
+    params = {}
+    if probe.priors:
+        key_data = np.arange(2 * state_count, dtype=np.uint32).reshape(-1, 2)
+        params = jax.vmap(lambda key_data: priors.drawn(probe.priors, key_data))(key_data)
 
-    def hashed(branches: Array) -> Array:
-        return (branches.astype(np.int32) * (rng.integers(2**31, size=branches.shape, dtype=np.int32) | 1)).sum()
+    def at_time(t: jax.Array) -> _Reading:
+        in_each_state = jax.vmap(lambda x, params: _read_in_one_state(probe, weights, t, x, params))
+        branches, signals, margins = in_each_state(probe.states, params)
+        return weights.hash(branches), weights.positive((state_count,)) @ signals, margins[0]
 
-    def summed(values: Array) -> Array:
-        finite = jnp.nan_to_num(jnp.real(values).astype(float), posinf=0, neginf=0)
-        return (finite * rng.uniform(0.5, 1.5, finite.shape)).sum()
+    return jax.vmap(at_time)(times)
 
-    def in_one_state(t: Array, x: Array, params: dict[str, Array]) -> Samples:
-        x = x if probe.velocity is None else x + probe.velocity * (t - probe.t0)
-        branches = jnp.zeros((), int)
-        signals = []
-        margins = [jnp.zeros(0)]
-        for traced in priors.supplied(probe.coefficients, params):
-            slots = traced.program.jaxpr.invars[len(traced.constants) + len(Point._fields) - 1 :]
-            tracked, *extra = (jnp.zeros(slot.aval.shape, slot.aval.dtype) for slot in slots)
-            for has_clocks in (False, True)[: 1 + (probe.velocity is not None)]:
-                found = dependence_of(traced, has_clocks=has_clocks)
-                read = values_in(found.closed, traced.inputs(Point(t, x, tracked=tracked), *extra))
-                branches += sum(hashed(branch_taken(equation, read)) for equation in found.branching)
-                signals += [summed(jnp.asarray(read(signal))) for signal in found.signals]
-                margins += [
-                    jnp.ravel(jnp.subtract(*map(read, equation.invars)))[:_MOST_MARGINS]
-                    for equation in found.branching
-                    if equation.primitive.name in ("lt", "le", "gt", "ge")
-                ]
-        return Samples(branches, jnp.array(signals, float), jnp.concatenate(margins))
 
-    def at(t: Array) -> Samples:
-        each = jax.vmap(in_one_state, (None, 0, 0))(t, probe.states, params)
-        return Samples(hashed(each.branches), rng.uniform(0.5, 1.5, len(probe.states)) @ each.signals, each.margins[0])
-
-    key_data = np.arange(2 * len(probe.states), dtype=np.uint32).reshape(-1, 2)
-    params = jax.vmap(lambda key_data: priors.drawn(probe.priors, key_data))(key_data) if probe.priors else {}
-    return jax.vmap(at)(times)
+def _read_in_one_state(
+    probe: Probe, weights: _RandomWeights, t: jax.Array, start: jax.Array, params: dict[str, Array]
+) -> _Reading:
+    """Reads every coefficient at the time `t`, for a path from this start with these uncertain parameters."""
+    if probe.velocity is None:
+        x = start
+        clock_options = [False]
+    else:
+        x = start + probe.velocity * (t - probe.t0)
+        clock_options = [False, True]  # the time is followed alone, and then with the clocks
+    branches = jnp.zeros((), int)
+    signals = []
+    margins = [jnp.zeros(0)]
+    for coefficient in priors.supplied(probe.coefficients, params):
+        tracked = jnp.zeros(coefficient.type_of("tracked").shape)
+        no_extras = [None] * len(coefficient.extra_types)
+        inputs = coefficient.inputs(Point(t, x, tracked=tracked), *no_extras)
+        for has_clocks in clock_options:
+            readings = dependence_of(coefficient, has_clocks=has_clocks).read(inputs)
+            branches += sum(weights.hash(branch) for branch in readings.branches)
+            signals += [weights.sum(signal) for signal in readings.signals]
+            margins += [jnp.ravel(margin)[:_MOST_MARGINS] for margin in readings.margins]
+    return branches, jnp.array(signals, float), jnp.concatenate(margins)

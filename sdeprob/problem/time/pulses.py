@@ -1,86 +1,141 @@
 """Cutting time into cells on which every signal is close to a cubic, so that no step can pass over a pulse."""
 
 import numpy as np
+from jaxtyping import Bool, Float
+from numpy.polynomial import chebyshev
 
 from sdeprob.problem.time.probe import Probe
 from sdeprob.problem.time.switches import MOST_SWITCHES, Switches
 
-# A cubic through the first four of these shares of a cell is checked at the others, and at the scan's times.
-_SHARES = np.array([0.04, 0.31, 0.69, 0.96, 0.153, 0.471, 0.862])
-_FIT = np.linalg.inv(np.polynomial.chebyshev.chebvander(2 * _SHARES[:4] - 1, 3))
-# What the cubic misses may be this share of its own bend, which is what a step's error estimate sees.
-_UNEXPLAINED = 0.05
-_NEGLIGIBLE = 1e-6  # of the area between a signal and its median
-_EVENED = 4  # times the least width
+# A cubic is fitted to a signal at these shares of the way through a cell.
+_FITTED_SHARES = np.array([0.04, 0.31, 0.69, 0.96])
+# It is checked at these shares, and at the times of the scan.
+_CHECKED_SHARES = np.array([0.153, 0.471, 0.862])
+# The first matrix gives the cubic's Chebyshev coefficients, and the second gives its values at the checked shares.
+_TO_COEFFICIENTS = np.linalg.inv(chebyshev.chebvander(2 * _FITTED_SHARES - 1, 3))
+_TO_CHECKED_VALUES = chebyshev.chebvander(2 * _CHECKED_SHARES - 1, 3)
+
+_UNEXPLAINED = 0.05  # the share of its own bend that a cubic may miss, since a step's error estimate sees that bend
+_NEGLIGIBLE = 1e-6  # the share of the area between a signal and its median that a cell may miss in any case
+_NARROWEST = 16  # resolutions: a cell that is no wider is not examined
 _WIDEST = 1 / 32  # of the span: a wider cell's bend could hide a small pulse
+_WIDTH_SLACK = 1.01  # so that rounding does not split a cell of just the widest width
+_MOST_EVENED = 4  # the greatest multiple of the least width that `_evened` cuts up
 
 
 def smooth_cells(probe: Probe, edges: np.ndarray, switches: Switches, resolution: float) -> np.ndarray | None:
-    """Further edges between the given ones, at kinks where there are any; or `None` if too many are needed."""
+    """Returns the given edges with those that pulses need between them, or `None` if too many are needed.
+
+    Cells are split in two, at a kink if they hold one, until each is smooth and narrow. Only a rough cell leaves edges,
+    which are its ends and the time at which it was split.
+    """
     span = np.ptp(edges)
     kinks = switches.kinks
-    times = switches.scan
-    values = switches.signals
-    least_area = _NEGLIGIBLE * span * abs(values - np.median(values, axis=0))[1:-1].mean(0)  # an end may be a pole
-    rounding = 64 * probe.rounding
-    if len(kinks):
-        times, order = np.unique(np.r_[times, kinks], return_index=True)
-        values = np.r_[values, probe(kinks).signals][order]
+    deviations = abs(switches.signals - np.median(switches.signals, axis=0))[1:-1]  # an end may be a pole
+    least_area = _NEGLIGIBLE * span * deviations.mean(0)
+    times, signals = _scan_with_kinks(probe, switches)
+
     low = edges[:-1]
     high = edges[1:]
-    found = [np.zeros(0)]
-    while (is_wide := high - low > 16 * resolution).any():
-        low = low[is_wide]
-        high = high[is_wide]
-        nodes = low[:, None] + (high - low)[:, None] * _SHARES
-        own = probe(nodes.ravel()).signals.reshape(*nodes.shape, values.shape[-1])
-        cubics = _FIT @ own[:, :4]
-        miss = abs(np.polynomial.chebyshev.chebvander(2 * _SHARES[4:] - 1, 3) @ cubics - own[:, 4:]).max(1)
-        miss = np.maximum(miss, _miss_on_the_scan(low, high, cubics, times, values, resolution))
-        allowed = _UNEXPLAINED * abs(cubics[:, 2:]).sum(1) + rounding * abs(own).max(1)
-        is_rough = ((miss > allowed) & (miss * (high - low)[:, None] > least_area)).any(-1)
-        middle = _split(low, high, kinks, resolution)
-        found.append(np.r_[low[is_rough], middle[is_rough], high[is_rough]])
-        is_split = is_rough | (high - low > 1.01 * _WIDEST * span)
-        low, high = (np.stack(ends, -1)[is_split].ravel() for ends in ((low, middle), (middle, high)))
+    new_edges = [np.zeros(0)]
+    while True:
+        is_examined = high - low > _NARROWEST * resolution
+        if not is_examined.any():
+            break
+        low = low[is_examined]
+        high = high[is_examined]
+        is_rough = _is_rough(probe, low, high, times, signals, least_area, resolution)
+        middle = _split_times(low, high, kinks, resolution)
+        new_edges.append(np.r_[low[is_rough], middle[is_rough], high[is_rough]])
+        is_split = is_rough | (high - low > _WIDTH_SLACK * _WIDEST * span)
+        # The halves are interleaved, so that the cells stay in order.
+        low = np.stack([low, middle], -1)[is_split].ravel()
+        high = np.stack([middle, high], -1)[is_split].ravel()
         if len(low) > MOST_SWITCHES:
             return None
-    needed = np.union1d(np.concatenate(found), edges)
-    needed = _evened(needed, np.union1d(edges, needed[np.isin(needed, kinks)]))
+
+    needed = np.union1d(np.concatenate(new_edges), edges)
+    fixed = np.union1d(edges, needed[np.isin(needed, kinks)])
+    needed = _evened(needed, fixed)
     return needed if len(needed) <= len(edges) + MOST_SWITCHES else None
 
 
-def _evened(cells: np.ndarray, fixed: np.ndarray) -> np.ndarray:
-    """Cells of nearly the least width between two fixed edges are cut to that width.
+def _scan_with_kinks(probe: Probe, switches: Switches) -> tuple[np.ndarray, np.ndarray]:
+    """Returns the times of the scan and of the kinks, in order, and the signals at those times."""
+    if not len(switches.kinks):
+        return switches.scan, switches.signals
+    times, order = np.unique(np.r_[switches.scan, switches.kinks], return_index=True)
+    return times, np.r_[switches.signals, probe(switches.kinks).signals][order]
 
-    Over even steps the trapezoid rule errs far less on a pulse, and so does its gradient in the pulse's place.
+
+def _is_rough(
+    probe: Probe,
+    low: Float[np.ndarray, " cell"],
+    high: Float[np.ndarray, " cell"],
+    times: Float[np.ndarray, " time"],
+    signals: Float[np.ndarray, "time signal"],
+    least_area: Float[np.ndarray, " signal"],
+    resolution: float,
+) -> Bool[np.ndarray, " cell"]:
+    """Returns whether, in each cell, a cubic misses some signal by too much, and over more than its `least_area`.
+
+    `times` and `signals` are the scan, which shows a pulse that falls between the cell's own nodes.
     """
-    widths = np.diff(cells)
-    piece = np.searchsorted(fixed, cells[:-1], "right") - 1
-    ratios = widths / np.minimum.reduceat(widths, np.searchsorted(cells, fixed[:-1]))[piece]
-    parts = np.where(ratios < _EVENED + 0.5, np.rint(ratios), 1)
-    return np.interp(np.arange(parts.sum() + 1), np.r_[0, parts.cumsum()], cells)
+    widths = (high - low)[:, None]
+    nodes = low[:, None] + widths * np.r_[_FITTED_SHARES, _CHECKED_SHARES]
+    at_nodes = probe(nodes.ravel()).signals.reshape(*nodes.shape, signals.shape[-1])
+    fitted, checked = np.split(at_nodes, [len(_FITTED_SHARES)], axis=1)
+    cubics = _TO_COEFFICIENTS @ fitted
+    miss = abs(_TO_CHECKED_VALUES @ cubics - checked).max(1)
+    miss = np.maximum(miss, _miss_on_the_scan(low, high, cubics, times, signals, resolution))
+    bend = abs(cubics[:, 2:]).sum(1)  # the size of the quadratic and the cubic terms
+    allowed = _UNEXPLAINED * bend + probe.signal_rounding * abs(at_nodes).max(1)
+    return ((miss > allowed) & (miss * widths > least_area)).any(-1)
 
 
 def _miss_on_the_scan(
-    low: np.ndarray, high: np.ndarray, cubics: np.ndarray, times: np.ndarray, values: np.ndarray, resolution: float
-) -> np.ndarray:
-    """`[cell, signal]`: the furthest that the values well within each cell are from its cubic."""
-    cell = np.searchsorted(low + resolution, times) - 1
-    inside = np.flatnonzero((cell >= 0) & (times < high[cell] - resolution))
-    cell = cell[inside]
-    miss = np.zeros(cubics.shape[::2])
-    if len(inside):
-        place = (2 * (times[inside] - low[cell]) / (high - low)[cell] - 1)[:, None]
-        fitted = np.polynomial.chebyshev.chebval(place, cubics.swapaxes(0, 1)[:, cell], tensor=False)
-        begins = np.flatnonzero(np.diff(cell, prepend=-1))
-        miss[cell[begins]] = np.maximum.reduceat(abs(fitted - values[inside]), begins)
+    low: Float[np.ndarray, " cell"],
+    high: Float[np.ndarray, " cell"],
+    cubics: Float[np.ndarray, "cell 4 signal"],
+    times: Float[np.ndarray, " time"],
+    signals: Float[np.ndarray, "time signal"],
+    resolution: float,
+) -> Float[np.ndarray, "cell signal"]:
+    """Returns the furthest that the scan's values well within each cell are from its cubic."""
+    cell_count, _, signal_count = cubics.shape
+    miss = np.zeros((cell_count, signal_count))
+    cells = np.searchsorted(low + resolution, times) - 1
+    inside = np.flatnonzero((cells >= 0) & (times < high[cells] - resolution))
+    if not len(inside):
+        return miss
+    cells = cells[inside]
+    positions = 2 * (times[inside] - low[cells]) / (high - low)[cells] - 1  # from -1 to 1 across the cell
+    fitted = chebyshev.chebval(positions[:, None], cubics.swapaxes(0, 1)[:, cells], tensor=False)
+    first_of_each_cell = np.flatnonzero(np.diff(cells, prepend=-1))
+    miss[cells[first_of_each_cell]] = np.maximum.reduceat(abs(fitted - signals[inside]), first_of_each_cell)
     return miss
 
 
-def _split(low: np.ndarray, high: np.ndarray, kinks: np.ndarray, resolution: float) -> np.ndarray:
+def _split_times(
+    low: Float[np.ndarray, " cell"], high: Float[np.ndarray, " cell"], kinks: np.ndarray, resolution: float
+) -> Float[np.ndarray, " cell"]:
+    """Returns the kink nearest to the middle of each cell if that is well within the cell, and otherwise the middle."""
     middle = (low + high) / 2
     if not len(kinks):
         return middle
-    kink = kinks[np.searchsorted((kinks[1:] + kinks[:-1]) / 2, middle)]
-    return np.where((low + resolution < kink) & (kink < high - resolution), kink, middle)
+    nearest = kinks[np.searchsorted((kinks[1:] + kinks[:-1]) / 2, middle)]
+    is_within = (low + resolution < nearest) & (nearest < high - resolution)
+    return np.where(is_within, nearest, middle)
+
+
+def _evened(edges: np.ndarray, fixed: np.ndarray) -> np.ndarray:
+    """Returns the edges, with each cell of a few times the least width between two `fixed` edges cut to that width.
+
+    Over even steps the trapezoid rule errs far less on a pulse, and so does its gradient in the pulse's place.
+    """
+    widths = np.diff(edges)
+    piece_of_cell = np.searchsorted(fixed, edges[:-1], "right") - 1
+    least_width_of_piece = np.minimum.reduceat(widths, np.searchsorted(edges, fixed[:-1]))
+    ratios = widths / least_width_of_piece[piece_of_cell]
+    part_counts = np.where(ratios < _MOST_EVENED + 0.5, np.rint(ratios), 1)
+    return np.interp(np.arange(part_counts.sum() + 1), np.r_[0, part_counts.cumsum()], edges)

@@ -1,95 +1,148 @@
-"""Finding each time at which a coefficient changes its branch: a comparison, a rounding, a look-up or a kink."""
+"""Finding each time at which a coefficient changes its branch: a comparison, a rounding, a look-up or a kink.
+
+The span is scanned at many times, and each interval whose ends take different branches is bisected. Two switches may
+hide between neighbouring times, so the scan is also searched for inequalities that nearly changed.
+"""
 
 from typing import NamedTuple
 
 import numpy as np
+from jaxtyping import Bool, Float, Int
 
 from sdeprob.problem.time.probe import Probe, Samples
 
-MOST_SWITCHES = 100_000
-_SCANS = (2**14, 2**17, 2**20)  # times in each; the next is taken if a scan is too coarse
+MOST_SWITCHES = 100_000  # that steps will follow
+_SCAN_SIZES = (2**14, 2**17, 2**20)  # times in a scan; the next size is taken if one is too coarse
+_JITTER = (0.2, 0.8)  # the range of the share of the way through its cell at which each of those times lies
 _CROWDED = 0.25  # the share of a scan's cells with a switch, past which pairs of switches could hide in others
-_ZOOM = 8
-_MOST_NEAR_MISSES = 2**14
+_ZOOM = 8  # intervals into which the bracket of a near miss is cut at each turn
+_MOST_NEAR_MISSES = 2**14  # that are followed up
+_JUMP_RATIO = 4  # a jump changes a signal by more than this many times the sum of its changes on either side
+_EARLIEST = 1e-3  # the time after `t0` at which the search for the last switch begins
+_LATEST = 1e7  # the time after `t0` at which it ends
+_LATE_SCAN_SIZE = 2048  # times between those two, in geometric progression
 
 
 class Switches(NamedTuple):
-    jumps: np.ndarray
-    kinks: np.ndarray  # where no signal jumps
-    scan: np.ndarray  # the times that were read, evenly spread
-    signals: np.ndarray  # at those times
+    """The times at which coefficients change their branch, and the scan that found them."""
+
+    jumps: np.ndarray  # the times at which a signal jumps
+    kinks: np.ndarray  # the times at which none does
+    scan: Float[np.ndarray, " time"]  # the times that were read, evenly spread
+    signals: Float[np.ndarray, "time signal"]  # at those times
 
 
 def find_switches(probe: Probe, start: float, end: float, resolution: float) -> Switches | None:
-    """Those between two times, each to well within `resolution`; or `None` if there are too many."""
-    for count in _SCANS:
-        # Even times could all fall on one phase of a period.
-        inner = start + (end - start) * (np.arange(count) + np.random.default_rng(0).uniform(0.2, 0.8, count)) / count
-        scan = np.r_[start + resolution, inner.clip(start + resolution, end - resolution), end - resolution]
+    """Returns the switches between two times, each to well within `resolution`, or `None` if there are too many."""
+    for count in _SCAN_SIZES:
+        scan = _scan_times(start, end, count, resolution)
         samples = probe(scan)
-        if (changes := np.count_nonzero(np.diff(samples.branches))) > MOST_SWITCHES:
+        change_count = np.count_nonzero(np.diff(samples.branches))
+        if change_count > MOST_SWITCHES:
             return None
-        if changes < _CROWDED * count:
+        if change_count < _CROWDED * count:
             break
     times = scan
     branches = samples.branches
-    if len(closest := _near_misses(probe, scan, samples, resolution)):
-        times, order = np.unique(np.r_[scan, closest], return_index=True)
-        branches = np.r_[branches, probe(closest).branches][order]
-    if (found := _bisected(probe, times, branches, resolution / 4)) is None:
+    near_misses = _near_misses(probe, scan, samples, resolution)
+    if len(near_misses):
+        times, order = np.unique(np.r_[scan, near_misses], return_index=True)
+        branches = np.r_[branches, probe(near_misses).branches][order]
+    switches = _bisected(probe, times, branches, resolution / 4)
+    if switches is None:
         return None
-    is_jump = _is_jump(probe, found, resolution) if len(found) else np.zeros(0, bool)
-    return Switches(found[is_jump], found[~is_jump], scan, samples.signals)
+    is_jump = _is_jump(probe, switches, resolution) if len(switches) else np.zeros(0, bool)
+    return Switches(switches[is_jump], switches[~is_jump], scan, samples.signals)
 
 
 def last_switch(probe: Probe) -> float:
-    """The time after `t0` by which the switches are over, or 0 if they never are."""
-    elapsed = np.geomspace(1e-3, 1e7, 2048)
-    last = elapsed[1:][np.diff(probe(probe.t0 + elapsed).branches) != 0].max(initial=0)
-    return float(last) if last < elapsed[-1] / 10 else 0.0
+    """Returns the time after `t0` by which the switches are over, or 0 if there are none or they never are."""
+    elapsed = np.geomspace(_EARLIEST, _LATEST, _LATE_SCAN_SIZE)
+    has_switched = np.diff(probe(np.asarray(probe.t0) + elapsed).branches) != 0
+    last = elapsed[1:][has_switched].max(initial=0)
+    goes_on_for_ever = last >= elapsed[-1] / 10  # a switch in the last decade of the scan is taken to show that
+    return 0.0 if goes_on_for_ever else float(last)
 
 
-def _bisected(probe: Probe, times: np.ndarray, branches: np.ndarray, width: float) -> np.ndarray | None:
-    """Both halves of a cell are kept if each holds a change, so a narrow window beside a switch is found too."""
-    cells = np.flatnonzero(np.diff(branches))
-    (low, high), (before, after) = ((array[cells], array[cells + 1]) for array in (times, branches))
+def _scan_times(start: float, end: float, count: int, resolution: float) -> np.ndarray:
+    """Returns a time in each of so many equal cells, and a time just inside each end."""
+    # Even times could all fall on one phase of a period.
+    shares = np.random.default_rng(0).uniform(*_JITTER, count)
+    inner = start + (end - start) * (np.arange(count) + shares) / count
+    first = start + resolution
+    last = end - resolution
+    return np.r_[first, inner.clip(first, last), last]
+
+
+def _bisected(
+    probe: Probe, times: Float[np.ndarray, " time"], branches: Int[np.ndarray, " time"], width: float
+) -> np.ndarray | None:
+    """Returns each time at which the branches change, to within `width`, or `None` if there are too many.
+
+    Both halves of a bracket are kept if each holds a change, so a narrow window beside a switch is found too.
+    """
+    changes = np.flatnonzero(np.diff(branches))
+    low = times[changes]
+    high = times[changes + 1]
+    at_low = branches[changes]
+    at_high = branches[changes + 1]
     while len(low) and (high - low).max() > width:
         middle = (low + high) / 2
-        there = probe(middle).branches
-        differs = np.r_[before != there, there != after]
-        low = np.r_[low, middle][differs]
-        high = np.r_[middle, high][differs]
-        before = np.r_[before, there][differs]
-        after = np.r_[there, after][differs]
+        at_middle = probe(middle).branches
+        # The lower halves come first, and then the upper ones.
+        holds_a_change = np.r_[at_low != at_middle, at_middle != at_high]
+        low = np.r_[low, middle][holds_a_change]
+        high = np.r_[middle, high][holds_a_change]
+        at_low = np.r_[at_low, at_middle][holds_a_change]
+        at_high = np.r_[at_middle, at_high][holds_a_change]
         if len(low) > 2 * MOST_SWITCHES:
             return None
-    found = np.sort((low + high) / 2)
-    found = found[np.diff(found, prepend=-np.inf) > 2 * width]
-    return found if len(found) <= MOST_SWITCHES else None
+    switches = np.sort((low + high) / 2)
+    is_distinct = np.diff(switches, prepend=-np.inf) > 2 * width
+    switches = switches[is_distinct]
+    return switches if len(switches) <= MOST_SWITCHES else None
 
 
 def _near_misses(probe: Probe, scan: np.ndarray, samples: Samples, resolution: float) -> np.ndarray:
-    """Where the sides of a comparison turn back just short of each other, and so may cross between two samples."""
-    with np.errstate(all="ignore"):
-        before, own, after = (np.sign(samples.margins[1:-1]) * samples.margins[at:][: len(scan) - 2] for at in range(3))
-        rows, columns = np.nonzero((own < before) & (own <= after) & (3 * own < before + after))
-    rows = rows[:_MOST_NEAR_MISSES]
-    columns = columns[:_MOST_NEAR_MISSES]
-    low = scan[rows]
-    high = scan[rows + 2]
-    sign = np.sign(samples.margins[rows + 1, columns])
-    each = range(len(rows))
+    """Returns the times at which the two sides of an inequality come closest, where they may cross between samples.
+
+    Such a place shows in the scan as a sharp dip of the margin towards 0. Its bracket is narrowed about the least
+    margin, until it is no wider than `resolution`.
+    """
+    rows, columns = _dips(samples.margins)
+    low = scan[rows - 1]
+    high = scan[rows + 1]
+    signs = np.sign(samples.margins[rows, columns])
+    dips = np.arange(len(rows))
     while len(rows) and (high - low).max() > resolution:
         times = np.linspace(low, high, _ZOOM + 1, axis=-1)
-        margins = probe(times.ravel()).margins.reshape(*times.shape, -1)[each, :, columns]
-        nearest = (sign[:, None] * margins).argmin(-1).clip(1, _ZOOM - 1)
-        low = times[each, nearest - 1]
-        high = times[each, nearest + 1]
+        all_margins = probe(times.ravel()).margins.reshape(*times.shape, -1)
+        margins = signs[:, None] * all_margins[dips, :, columns]
+        nearest = margins.argmin(-1).clip(1, _ZOOM - 1)
+        low = times[dips, nearest - 1]
+        high = times[dips, nearest + 1]
     return (low + high) / 2
 
 
-def _is_jump(probe: Probe, times: np.ndarray, resolution: float) -> np.ndarray:
-    values = probe(np.add.outer(resolution * np.array([-3, -1, 1, 3]), times).ravel()).signals
-    values = values.reshape(4, len(times), values.shape[-1])
-    before, across, after = abs(np.diff(values, axis=0))
-    return (across > 4 * (before + after) + 64 * probe.rounding * abs(values).max(0)).any(-1)
+def _dips(margins: Float[np.ndarray, "time margin"]) -> tuple[np.ndarray, np.ndarray]:
+    """Returns the rows and the columns at which a margin is nearer to 0 than both its neighbours in time.
+
+    It must also be less than a third of their sum, so a shallow dip far from 0 does not count.
+    """
+    with np.errstate(all="ignore"):
+        signs = np.sign(margins[1:-1])
+        before = signs * margins[:-2]
+        here = signs * margins[1:-1]
+        after = signs * margins[2:]
+        rows, columns = np.nonzero((here < before) & (here <= after) & (3 * here < before + after))
+    return rows[:_MOST_NEAR_MISSES] + 1, columns[:_MOST_NEAR_MISSES]
+
+
+def _is_jump(probe: Probe, times: Float[np.ndarray, " time"], resolution: float) -> Bool[np.ndarray, " time"]:
+    """Returns whether any signal changes far more across each time than over equal intervals on either side of it."""
+    offsets = resolution * np.array([-3, -1, 1, 3])
+    signals = probe(np.add.outer(offsets, times).ravel()).signals
+    signals = signals.reshape(len(offsets), len(times), signals.shape[-1])
+    before, across, after = abs(np.diff(signals, axis=0))
+    rounding = probe.signal_rounding * abs(signals).max(0)
+    return (across > _JUMP_RATIO * (before + after) + rounding).any(-1)

@@ -4,8 +4,9 @@ from typing import NamedTuple
 
 import jax
 import numpy as np
+from jaxtyping import Bool, Float, Int
 
-from sdeprob._runtime.arrays import Array, is_traced
+from sdeprob._runtime.arrays import ArrayLike, is_traced
 from sdeprob._runtime.caching import cached_by_value
 from sdeprob.errors import ModelError
 from sdeprob.problem.dates import Schedule, rounding_of
@@ -16,8 +17,16 @@ from sdeprob.problem.time.probe import Probe, shaping_constants
 from sdeprob.problem.time.pulses import smooth_cells
 from sdeprob.problem.time.switches import MOST_SWITCHES, find_switches, last_switch
 
-_FEW_KINKS = 32  # all get an edge; of more, only those that a smooth curve does not pass through
-_COARSEST = 1e-4  # of the span: the rounding of time past which a window could be lost in it
+# The resolution, within which a switch is placed, is the sum of these two.
+_RESOLUTION_IN_SPANS = 1e-12
+_RESOLUTION_IN_ROUNDINGS = 4  # of the time that is furthest from 0
+
+_SHORTEST_SEARCHED = 64  # resolutions: no switch is looked for in a span that is no longer
+_COARSEST = 1e-4  # of the span: the resolution past which a window could be lost in the rounding of time
+_FEW_KINKS = 32  # up to so many all get an edge; of more, only those that a smooth curve does not pass through
+_LEAST_DATE_SIZE = 1e-3  # of the end that is furthest from 0: a date nearer to 0 is taken to have this one's rounding
+_SHORT_DENOMINATOR = 1024  # a multiple of its reciprocal, such as 0.25, is taken to have been typed exactly
+
 _TOO_FAR = "The span of time is too short beside t0 for switches to be placed in this precision: count time from t0."
 _TOO_FAST = (
     f"A coefficient switches or turns more than {MOST_SWITCHES:,} times, so the steps cannot follow it. "
@@ -33,53 +42,78 @@ class Timeline(NamedTuple):
     """Between neighbouring `times` there is no date, and every coefficient is smooth in time.
 
     Attributes:
-        times: From the start to the end.
+        times: The breakpoints, from the start to the end.
         is_sharp: Whether each is a date, a switch or a kink, and not just the edge of a smooth pulse.
-        passed: `[time, schedule]`: how many of its dates are not later.
-        inset: A coefficient is read this far inside a step, which clears the rounding of a switch at its end.
-        velocity: Of the components that are clocks.
+        passed: For each time and each schedule, how many of the schedule's dates are not later.
+        side_offset: A coefficient is read this far inside a step, which clears the rounding of a switch at its end.
+        velocity: The drift of the components that are clocks, if there are any.
         warning: What could not be resolved, and what to do about it.
     """
 
-    times: np.ndarray
-    is_sharp: np.ndarray
-    passed: np.ndarray
+    times: Float[np.ndarray, " time"]
+    is_sharp: Bool[np.ndarray, " time"]
+    passed: Int[np.ndarray, "time schedule"]
     side_offset: float
     velocity: np.ndarray | None = None
     warning: str | None = None
 
     @property
     def pieces(self) -> int:
+        """The number of intervals between the times."""
         return len(self.times) - 1
 
     @property
-    def is_date(self) -> np.ndarray:
+    def is_date(self) -> Bool[np.ndarray, " time"]:
+        """Whether a date of any schedule falls on each time. One at the start has passed, and does not count."""
         return np.r_[False, np.diff(self.passed, axis=0).any(-1)]
 
-    def only(self, kept: np.ndarray) -> "Timeline":
-        """With the chosen times, and both ends."""
-        kept = np.r_[True, kept[1:-1], True]
-        return self._replace(times=self.times[kept], is_sharp=self.is_sharp[kept], passed=self.passed[kept])
+    def only(self, kept: Bool[np.ndarray, " time"]) -> "Timeline":
+        """Returns the timeline with only the chosen times, and both ends."""
+        return self._rows(np.r_[True, kept[1:-1], True])
 
     def until(self, end: float) -> "Timeline":
+        """Returns the timeline cut short at this time."""
         whole, (last,) = self.split(np.array([end]), 0)
-        return whole._replace(**{name: getattr(whole, name)[: last + 1] for name in ("times", "is_sharp", "passed")})
+        return whole._rows(slice(last + 1))
 
     def split(self, times: np.ndarray, rounding: float = rounding_of(float)) -> tuple["Timeline", np.ndarray]:
-        """With edges at these times too, and the index of each of them. One that is a date but for rounding is it."""
+        """Returns the timeline with edges at these times too, and the index of each of them in it.
+
+        A time that differs from a breakpoint by no more than the relative `rounding` is taken to be that breakpoint.
+        """
         snapped = _snapped(times, self.times, np.maximum(rounding * abs(times), self.side_offset / 2))
         merged = np.union1d(self.times, snapped)
         passed = self.passed[np.searchsorted(self.times, merged, "right") - 1]
         is_sharp = np.isin(merged, self.times[self.is_sharp])
         return self._replace(times=merged, is_sharp=is_sharp, passed=passed), np.searchsorted(merged, snapped)
 
+    def _rows(self, rows: np.ndarray | slice) -> "Timeline":
+        return self._replace(times=self.times[rows], is_sharp=self.is_sharp[rows], passed=self.passed[rows])
+
+
+class _Dates(NamedTuple):
+    """Consecutive dates of one schedule, which include all of those between the ends of a timeline."""
+
+    first_position: int  # in the schedule
+    times: np.ndarray
+
 
 def find_timeline(
-    problem: FullProblem, end: Array, starts: np.ndarray, *, with_clocks: bool = False, rounding: float = 0.0
+    problem: FullProblem,
+    end: ArrayLike,
+    starts: Float[np.ndarray, "start d"],
+    *,
+    with_clocks: bool = False,
+    rounding: float = 0.0,
 ) -> Timeline:
-    """From `t0` to `end`. Constants that are traced are ignored, so none of them may move a feature.
+    """Returns the breakpoints from `t0` to `end`.
 
-    Clocks are for paths that all begin at `t0`, from these `starts`. `rounding` is that of `end`.
+    Constants that are traced are ignored, so none of them may move a breakpoint: see `waits_for_values`.
+
+    Args:
+        starts: The coefficients are read at states near these.
+        with_clocks: Whether to follow the clocks too. That is right for paths that all begin at `t0`, from `starts`.
+        rounding: The relative rounding of `end`. A date that is so near to it is taken to fall on it.
     """
     plain = Timeline(np.array([problem.t0, end], float), np.zeros(2, bool), np.zeros((2, 0), int), 0.0)
     if not problem.changes_in_time and not (with_clocks and may_have_clocks(problem)):
@@ -90,80 +124,145 @@ def find_timeline(
         probe = Probe.of(problem, settings, clocks)
         if not probe.coefficients and not problem.schedules:
             return plain
-        dtypes = [np.asarray(leaf).dtype for leaf in jax.tree.leaves((problem.t0, end, problem.schedules))]
-        timeline = _found(probe, problem.schedules, float(end), max(map(rounding_of, dtypes)), rounding)
-    if clocks and clocks.is_crowded(starts, settings) and timeline.pieces > find_timeline(problem, end, starts).pieces:
-        return timeline._replace(warning=_TOO_MANY_CLOCKS)
+        given_times = jax.tree.leaves((problem.t0, end, problem.schedules))
+        date_rounding = max(rounding_of(np.asarray(leaf).dtype) for leaf in given_times)
+        timeline = _searched_timeline(probe, problem.schedules, float(end), date_rounding, rounding)
+    if clocks is not None and clocks.is_crowded(starts, settings):
+        clocks_add_breakpoints = timeline.pieces > find_timeline(problem, end, starts).pieces
+        if clocks_add_breakpoints:
+            return timeline._replace(warning=_TOO_MANY_CLOCKS)
     return timeline
 
 
-def waits_for_values(problem: FullProblem, end: Array) -> bool:
-    """Whether a traced number may move a breakpoint."""
+def waits_for_values(problem: FullProblem, end: ArrayLike | None) -> bool:
+    """Returns whether a traced number may move a breakpoint, so that the timeline cannot be found yet."""
     if not problem.changes_in_time:
         return False
     shaping = shaping_constants(problem.continuous)
-    return is_traced(problem.t0, end, problem.schedules, shaping, problem.priors if any(map(is_open, shaping)) else {})
+    shaping_priors = problem.priors if any(map(is_open, shaping)) else {}
+    return is_traced(problem.t0, end, problem.schedules, shaping, shaping_priors)
 
 
-def last_breakpoint(problem: FullProblem, starts: np.ndarray, *, with_switches: bool) -> float:
-    """The time from `t0` to the last listed date, or switch if they come to an end."""
-    latest = [float(one.times.max(initial=-np.inf) - problem.t0) for one in problem.schedules if one.times is not None]
-    if with_switches and (probe := Probe.of(problem, starts, find_clocks(problem, starts))).coefficients:
-        latest.append(last_switch(probe))
-    return max([0.0, *latest])
+def last_breakpoint(problem: FullProblem, starts: Float[np.ndarray, "start d"], *, with_switches: bool) -> float:
+    """Returns the time from `t0` to the last listed date, or to the last switch if the switches come to an end."""
+    candidates = [0.0]
+    for schedule in problem.schedules:
+        if schedule.times is not None:
+            candidates.append(float(schedule.times.max(initial=-np.inf) - problem.t0))
+    if with_switches:
+        probe = Probe.of(problem, starts, find_clocks(problem, starts))
+        if probe.coefficients:
+            candidates.append(last_switch(probe))
+    return max(candidates)
 
 
 @cached_by_value
-def _found(probe: Probe, schedules: list[Schedule], end: float, rounding: float, end_rounding: float) -> Timeline:
+def _searched_timeline(
+    probe: Probe, schedules: list[Schedule], end: float, date_rounding: float, end_rounding: float
+) -> Timeline:
+    """Returns the timeline of the schedules' dates, and of the switches and pulses that the probe shows.
+
+    `date_rounding` and `end_rounding` are the relative differences that rounding explains, between two dates and
+    between a date and an end.
+    """
     start = float(probe.t0)
-    resolution = 1e-12 * (end - start) + 4 * probe.time_rounding * max(abs(start), abs(end))
+    span = end - start
     ends = np.array([start, end])
-    dates = {}
-    times = np.unique(ends)
-    for which, schedule in sorted(enumerate(schedules), key=lambda entry: entry[1].rounding):
-        first, listed = schedule.between(start, end)
-        tolerance = max(schedule.rounding, rounding) * np.maximum(abs(listed), 1e-3 * abs(ends).max())
-        listed = _snapped(
-            _snapped(listed, ends, max(end_rounding, _rounding_of_ends(ends)) * abs(listed)), times, tolerance
-        )
-        dates[which] = first, _merged(listed, tolerance)
-        times = np.union1d(times, dates[which][1].clip(start, end))
+    furthest = max(abs(start), abs(end))
+    resolution = _RESOLUTION_IN_SPANS * span + _RESOLUTION_IN_ROUNDINGS * probe.time_rounding * furthest
 
-    sharp = times
+    times, dates = _placed_dates(schedules, ends, date_rounding, end_rounding)
+    sharp_times = times
     warning = None
-    if probe.coefficients and end - start > 64 * resolution:
+    if probe.coefficients and span > _SHORTEST_SEARCHED * resolution:
         probe = jax.device_put(probe)
-        cells = None
-        if switches := find_switches(probe, start, end, resolution):
-            landed = np.r_[switches.jumps, switches.kinks if len(switches.kinks) <= _FEW_KINKS else ()]
-            sharp = times = np.union1d(times, _snapped(landed, times, resolution))
-            cells = smooth_cells(probe, times, switches, resolution) if switches.signals.size else times
-        times, warning = (times, _TOO_FAST) if cells is None else (np.union1d(times, cells), None)
-        if switches and len(switches.jumps) and resolution > _COARSEST * (end - start):
-            warning = _TOO_FAR
+        times, sharp_times, warning = _with_switches_and_pulses(probe, times, start, end, resolution)
+    if start == end:  # a timeline has at least one piece, even if that is empty
+        times = ends
 
-    times = ends if start == end else times
-    passed = np.zeros((len(times), len(schedules)), np.int32)
-    for which, (first, listed) in dates.items():
-        passed[:, which] = first + np.searchsorted(listed, times, "right")
-        if np.diff(passed[:, which]).max() > schedules[which].repeats:
-            raise ModelError(f"{schedules[which].argument} has dates too close to tell apart in this precision.")
-    is_sharp = np.isin(times, sharp[1:-1])
-    is_sharp[-1] = (passed[-1] != passed[-2]).any()
+    passed = _passed_counts(schedules, dates, times)
+    is_sharp = np.isin(times, sharp_times[1:-1])
+    is_sharp[-1] = (passed[-1] != passed[-2]).any()  # the end is sharp only if a date falls on it
     return Timeline(times, is_sharp, passed, 2 * resolution, probe.velocity, warning)
 
 
+def _placed_dates(
+    schedules: list[Schedule], ends: np.ndarray, date_rounding: float, end_rounding: float
+) -> tuple[np.ndarray, dict[int, _Dates]]:
+    """Returns the ends and all dates between them, in order, and the dates of each schedule by its place in the list.
+
+    Dates that differ by rounding alone are made equal. The most precise schedule is placed first, so that the dates of
+    the others move to its own.
+    """
+    start, end = ends.tolist()
+    end_rounding = max(end_rounding, _rounding_of_ends(ends))
+    times = np.unique(ends)
+    dates = {}
+    for which in sorted(range(len(schedules)), key=lambda which: schedules[which].rounding):
+        schedule = schedules[which]
+        first_position, listed = schedule.between(start, end)
+        sizes = np.maximum(abs(listed), _LEAST_DATE_SIZE * abs(ends).max())
+        tolerance = max(schedule.rounding, date_rounding) * sizes
+        listed = _snapped(listed, ends, end_rounding * abs(listed))
+        listed = _snapped(listed, times, tolerance)
+        listed = _merged(listed, tolerance)
+        dates[which] = _Dates(first_position, listed)
+        times = np.union1d(times, listed.clip(start, end))
+    return times, dates
+
+
+def _with_switches_and_pulses(
+    probe: Probe, times: np.ndarray, start: float, end: float, resolution: float
+) -> tuple[np.ndarray, np.ndarray, str | None]:
+    """Adds the switches and the edges of pulses to the times. Returns them all, the sharp ones, and any warning."""
+    switches = find_switches(probe, start, end, resolution)
+    if switches is None:
+        return times, times, _TOO_FAST
+    sharp_switches = switches.jumps
+    if len(switches.kinks) <= _FEW_KINKS:
+        sharp_switches = np.r_[switches.jumps, switches.kinks]
+    sharp_times = np.union1d(times, _snapped(sharp_switches, times, resolution))
+
+    edges = smooth_cells(probe, sharp_times, switches, resolution) if switches.signals.size else sharp_times
+    warning = None
+    if len(switches.jumps) and resolution > _COARSEST * (end - start):
+        warning = _TOO_FAR
+    elif edges is None:
+        warning = _TOO_FAST
+    all_times = sharp_times if edges is None else np.union1d(sharp_times, edges)
+    return all_times, sharp_times, warning
+
+
+def _passed_counts(
+    schedules: list[Schedule], dates: dict[int, _Dates], times: Float[np.ndarray, " time"]
+) -> Int[np.ndarray, "time schedule"]:
+    """Returns how many of each schedule's dates are not later than each time."""
+    passed = np.zeros((len(times), len(schedules)), np.int32)
+    for which, placed in dates.items():
+        passed[:, which] = placed.first_position + np.searchsorted(placed.times, times, "right")
+        if np.diff(passed[:, which]).max() > schedules[which].repeats:
+            raise ModelError(f"{schedules[which].argument} has dates too close to tell apart in this precision.")
+    return passed
+
+
 def _rounding_of_ends(ends: np.ndarray) -> float:
-    """A start or a horizon that float32 holds exactly, and is no short binary fraction, was rounded to float32."""
-    return rounding_of(np.float32) if ((ends.astype(np.float32) == ends) & (ends * 1024 % 1 != 0)).any() else 0.0
+    """Returns the rounding of float32 if the start or the end seems to have been rounded to float32, and otherwise 0.
+
+    That is so if float32 holds the number exactly, although it is no short binary fraction.
+    """
+    is_exact_in_float32 = ends.astype(np.float32) == ends
+    is_long_fraction = ends * _SHORT_DENOMINATOR % 1 != 0
+    return rounding_of(np.float32) if (is_exact_in_float32 & is_long_fraction).any() else 0.0
 
 
-def _snapped(times: np.ndarray, anchors: np.ndarray, tolerance: Array) -> np.ndarray:
+def _snapped(times: np.ndarray, anchors: np.ndarray, tolerance: np.ndarray | float) -> np.ndarray:
+    """Returns the times, with each moved to the nearest of the sorted anchors if that is within the tolerance."""
     nearest = anchors[np.searchsorted((anchors[1:] + anchors[:-1]) / 2, times)]
     return np.where(abs(nearest - times) <= tolerance, nearest, times)
 
 
 def _merged(times: np.ndarray, tolerance: np.ndarray) -> np.ndarray:
-    """Each of these sorted times, or the first of a run that differs by rounding alone."""
-    is_new = np.diff(times, prepend=-np.inf) > tolerance
-    return times[np.maximum.accumulate(is_new * np.arange(len(times)))]
+    """Returns the sorted times, with each run that differs by rounding alone set to the first of the run."""
+    begins_a_run = np.diff(times, prepend=-np.inf) > tolerance
+    first_of_run = np.maximum.accumulate(np.where(begins_a_run, np.arange(len(times)), 0))
+    return times[first_of_run]

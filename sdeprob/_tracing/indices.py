@@ -1,0 +1,159 @@
+"""Evaluating a jaxpr while checking each index that a user's code takes.
+
+`jax.experimental.checkify` with `index_checks` finds indices out of range too, but it would refuse sound models.
+`tests/_tracing/test_unit_indices.py` shows two things that it lacks:
+
+- It reports an entry that `jnp.where` then discards, as in `jnp.where(t < 0.5, table[index], 0)`. Here the entry is
+  changed, to see whether the result depends on it.
+- It reports an index for which the user has asked for `mode="clip"` or `mode="fill"`.
+"""
+
+import os
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import Jaxpr, JaxprEqn, jaxprs_in_params
+from jax.extend.source_info_util import summarize
+from jax.lax import GatherScatterMode
+
+from sdeprob._runtime.arrays import Array
+from sdeprob._tracing.evaluation import bind, bind_inline, evaluate
+from sdeprob._tracing.fingerprints import is_library_code
+from sdeprob._tracing.primitives import CALLS
+
+_INDEXING = ("dynamic_slice", "dynamic_update_slice", "gather", "scatter")  # the beginnings of primitives' names
+_SEARCHED = (CALLS - {"custom_vjp_call"}) | {"cond"}  # the primitives whose inner jaxprs are checked; loops are not
+
+
+class Misread(NamedTuple):
+    """The first index that is out of range. Each field is a scalar, or has an entry for each point that was tried."""
+
+    lookup: Array  # the place of its equation in `indexing_equations`, or -1 if every index is in range
+    value: Array  # the index, after JAX has added the size to a negative one
+    size: Array  # of the axis
+    matters: Array  # whether the result depends on what was read there
+
+
+class _RangeCheck(NamedTuple):
+    """What one equation's indices were found to be."""
+
+    index: jax.Array  # the first that is out of range, or else the first of all
+    size: jax.Array  # of its axis
+    is_outside: jax.Array  # whether any is out of range
+    is_affected: jax.Array  # for each entry of the equation's result: whether it comes from such an index
+
+
+def indexing_equations(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
+    """Yields the equations in which a user's own code takes an index, without asking for it to be clipped."""
+    for equation in jaxpr.eqns:
+        if equation.primitive.name in _SEARCHED:
+            for body in jaxprs_in_params(equation.params):
+                if not is_library_code(body.debug_info.func_filename):
+                    yield from indexing_equations(body)
+        elif equation.primitive.name.startswith(_INDEXING):
+            is_exempt = _allows_any_index(equation) or is_library_code(summarize(equation.source_info))
+            if not is_exempt:
+                yield equation
+
+
+def _allows_any_index(equation: JaxprEqn) -> bool:
+    """Returns whether the user chose what happens out of range. Dropping a write is JAX's default, and so no choice."""
+    mode = equation.params.get("mode")
+    is_filled_read = equation.primitive.name == "gather" and mode == GatherScatterMode.FILL_OR_DROP
+    return mode == GatherScatterMode.CLIP or is_filled_read
+
+
+def source_line(equation: JaxprEqn) -> str:
+    """Returns where the user wrote the equation, as `file.py:line:column`."""
+    return os.path.basename(summarize(equation.source_info)).partition(" (")[0]
+
+
+def first_misread(jaxpr: Jaxpr, inputs: Sequence[jax.Array]) -> Misread:
+    """Returns the first index that is out of range for these inputs.
+
+    To tell whether it matters, the jaxpr is evaluated twice more, with all that such indices give moved up and down.
+    """
+    plain, checks = _evaluate_checking(jaxpr, inputs, direction=0)
+    if not checks:  # every array of indices is empty
+        return Misread(jnp.array(-1), jnp.array(0), jnp.array(0), jnp.array(False))
+    raised, _ = _evaluate_checking(jaxpr, inputs, direction=1)
+    lowered, _ = _evaluate_checking(jaxpr, inputs, direction=-1)
+    places = jnp.array([place for place, _ in checks])
+    indices = jnp.array([check.index for _, check in checks])
+    sizes = jnp.array([check.size for _, check in checks])
+    is_outside = jnp.array([check.is_outside for _, check in checks])
+
+    first = is_outside.argmax()
+    is_number = plain == plain  # NaN would differ from any result, even itself
+    matters = is_outside.any() & ((jnp.array([raised, lowered]) != plain) & is_number).any()
+    return Misread(jnp.where(is_outside.any(), places[first], -1), indices[first], sizes[first], matters)
+
+
+def _evaluate_checking(
+    jaxpr: Jaxpr, inputs: Sequence[jax.Array], direction: int
+) -> tuple[jax.Array, list[tuple[int, _RangeCheck]]]:
+    """Returns the jaxpr's first result, and the place and the check of each of its `indexing_equations`.
+
+    All that comes from an index out of range is moved up if `direction` is 1, or down if it is -1.
+    """
+    places = {id(equation): place for place, equation in enumerate(indexing_equations(jaxpr))}
+    checks = []
+
+    def checking_rule(equation: JaxprEqn, arguments: Sequence[jax.Array]) -> list[jax.Array]:
+        if equation.primitive.name in _SEARCHED:
+            return bind_inline(equation, arguments, checking_rule)
+        outputs = bind(equation, arguments)
+        check = _check_range(equation, arguments) if id(equation) in places else None
+        if check is None:
+            return outputs
+        checks.append((places[id(equation)], check))
+        if direction == 0:
+            return outputs
+        (output,) = outputs
+        return [jnp.where(check.is_affected, _moved(output, direction), output)]
+
+    return evaluate(jaxpr, inputs, checking_rule)[0], checks
+
+
+def _moved(values: jax.Array, direction: int) -> jax.Array:
+    """Returns other values of the same dtype. The move exceeds their size, so no rounding can lose it."""
+    if values.dtype == bool:
+        return ~values
+    return (values + direction * (1 + 2 * abs(values))).astype(values.dtype)
+
+
+def _check_range(equation: JaxprEqn, arguments: Sequence[jax.Array]) -> _RangeCheck | None:
+    """Compares the equation's indices with their range, or returns `None` if it takes no index."""
+    indices, sizes, slice_lengths = _indices_and_axes(equation, arguments)
+    if not indices.size:
+        return None
+    is_outside = (indices < 0) | (indices > sizes - slice_lengths)
+    if equation.primitive.name == "gather":
+        is_affected = jnp.expand_dims(is_outside.any(-1), equation.params["dimension_numbers"].offset_dims)
+    else:
+        is_affected = is_outside.any()
+    first = is_outside.argmax()
+    size = jnp.broadcast_to(sizes, indices.shape).ravel()[first]
+    return _RangeCheck(indices.ravel()[first], size, is_outside.any(), is_affected)
+
+
+def _indices_and_axes(equation: JaxprEqn, arguments: Sequence[jax.Array]) -> tuple[jax.Array, np.ndarray, np.ndarray]:
+    """Returns the indices at which slices start, the size of each indexed axis, and the slices' length along it.
+
+    The last axis of the indices runs over the indexed axes.
+    """
+    name = equation.primitive.name
+    params = equation.params
+    shape = np.array(arguments[0].shape, int)
+    if name == "dynamic_slice":
+        return jnp.array(arguments[1:]), shape, np.array(params["slice_sizes"], int)
+    if name == "dynamic_update_slice":
+        return jnp.array(arguments[2:]), shape, np.array(arguments[1].shape, int)
+    if name == "gather":
+        axes = list(params["dimension_numbers"].start_index_map)
+        return jnp.asarray(arguments[1]), shape[axes], np.array(params["slice_sizes"], int)[axes]
+    axes = list(params["dimension_numbers"].scatter_dims_to_operand_dims)
+    return jnp.asarray(arguments[1]), shape[axes], np.ones(len(axes), int)

@@ -1,0 +1,221 @@
+"""Finding the parts of a coefficient's jaxpr that depend on the time and on its constants alone.
+
+Only such a part can switch, or have a narrow pulse, at a time that all paths share.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.ad_checkpoint import checkpoint_name
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Var
+
+from sdeprob._runtime.arrays import ArrayLike
+from sdeprob._tracing.evaluation import Reader, bind_inline, evaluate, values_in
+from sdeprob._tracing.jaxprs import Atom, array_type, needed_variables, variables_among
+from sdeprob._tracing.primitives import AFFINE, KINKS, ORDERINGS, STAIRCASES
+
+_UNSEARCHED = "unsearched time"  # the name that marks a value in which no switch is looked for
+
+
+class Readings(NamedTuple):
+    """What the parts of a coefficient that depend on time give, at one point."""
+
+    branches: list[jax.Array]  # whole numbers, which change wherever an equation changes its branch
+    signals: list[jax.Array]
+    margins: list[jax.Array]  # the difference between the two sides of each inequality
+
+
+class TimeDependence(NamedTuple):
+    """How one coefficient depends on the time.
+
+    Attributes:
+        inlined: Its jaxpr, with calls and branches written out.
+        branching: The equations that choose a branch by the time: comparisons, roundings and kinks.
+        signals: The values that depend on the time, in the form in which the rest of the coefficient receives them.
+        shaping: The places of the constants that may move a switch or a pulse.
+        switching: The places of the constants that may move a jump.
+    """
+
+    inlined: ClosedJaxpr
+    branching: list[JaxprEqn]
+    signals: list[Var]
+    shaping: frozenset[int]
+    switching: frozenset[int]
+
+    @property
+    def uses_float32(self) -> bool:
+        """Whether any of its values is computed in float32."""
+        results = (result for equation in self.inlined.eqns for result in equation.outvars)
+        return any(array_type(result).dtype == np.float32 for result in results)
+
+    def read(self, inputs: Sequence[jax.Array]) -> Readings:
+        """Evaluates the coefficient for these inputs, and returns what its parts that depend on time give."""
+        read = values_in(self.inlined, inputs)
+        inequalities = [equation for equation in self.branching if equation.primitive.name in ORDERINGS]
+        return Readings(
+            branches=[_branch_taken(equation, read) for equation in self.branching],
+            signals=[jnp.asarray(read(signal)) for signal in self.signals],
+            margins=[jnp.subtract(*map(read, equation.invars)) for equation in inequalities],
+        )
+
+
+class _Sources(NamedTuple):
+    """What a value is computed from."""
+
+    time: bool = False
+    path: bool = False  # anything that differs between paths
+    unknown: bool = False  # anything for which no value can be supplied, as one can for the state
+    constants: frozenset[int] = frozenset()  # by their places among the inputs
+
+
+_UNKNOWN = _Sources(path=True, unknown=True)
+
+
+def marked_as_unsearched(t: ArrayLike) -> jax.Array:
+    """Returns the same value, which `time_dependence` will not take for the time."""
+    return checkpoint_name(t, _UNSEARCHED)
+
+
+def time_dependence(jaxpr: Jaxpr, is_unknown: Sequence[bool], state_follows_time: bool) -> TimeDependence:
+    """Analyses a jaxpr whose inputs are some constants, the time, the state, and then any others.
+
+    Args:
+        is_unknown: For each constant, whether its value is unknown.
+        state_follows_time: Whether to take the state for a function of the time, as a component that is a clock is.
+    """
+    inlined = _inlined(jaxpr)
+    given = [
+        _UNKNOWN if unknown else _Sources(constants=frozenset({place})) for place, unknown in enumerate(is_unknown)
+    ]
+    given.append(_Sources(time=True))
+    given.append(_Sources(time=True) if state_follows_time else _Sources(path=True))
+    given += [_UNKNOWN] * (len(jaxpr.invars) - len(given))
+
+    analysis = _Analysis(dict(zip(inlined.jaxpr.invars, given, strict=True)), needed_variables(inlined.jaxpr))
+    for equation in inlined.eqns:
+        analysis.add_equation(equation)
+    analysis.add_result(inlined.jaxpr.outvars[0])
+    # A random key may follow the time too, but it is not a number.
+    signals = [
+        signal
+        for signal in analysis.signals
+        if not jax.dtypes.issubdtype(array_type(signal).dtype, jax.dtypes.extended)
+    ]
+    return TimeDependence(
+        inlined, analysis.branching, signals, frozenset(analysis.shaping), frozenset(analysis.switching)
+    )
+
+
+class _Analysis:
+    """Follows the sources of each value through a jaxpr, and collects the fields of a `TimeDependence`."""
+
+    def __init__(self, input_sources: dict[Var, _Sources], needed: set[Var]):
+        self.branching: list[JaxprEqn] = []
+        self.signals: dict[Var, None] = {}  # a set that keeps its order
+        self.shaping: set[int] = set()
+        self.switching: set[int] = set()
+        self._sources = input_sources
+        self._needed = needed
+        self._branches_differ_between_states = False
+
+    def add_equation(self, equation: JaxprEqn) -> None:
+        """Notes the sources of the equation's results, and what it does with the time."""
+        is_unsearched = equation.primitive.name == "name" and equation.params["name"] == _UNSEARCHED
+        sources = _UNKNOWN if is_unsearched else self._sources_of(*equation.invars)
+        self._sources.update(dict.fromkeys(equation.outvars, sources))
+        if not sources.time or self._needed.isdisjoint(equation.outvars):
+            return
+        # Whole numbers change only where an earlier equation has jumped, so only a real argument brings a new branch.
+        reads_real_time = any(self._sources_of(atom).time and _is_real(atom) for atom in equation.invars)
+        jumps = reads_real_time and _jumps(equation)
+        branches = jumps or (reads_real_time and equation.primitive.name in KINKS)
+        if sources.path:
+            self._add_equation_on_paths(equation, sources, jumps, branches)
+            return
+        if branches:
+            self.branching.append(equation)
+        if jumps:
+            self.switching |= sources.constants
+        if jumps or not self._is_affine(equation):
+            self.shaping |= sources.constants
+
+    def _add_equation_on_paths(self, equation: JaxprEqn, sources: _Sources, jumps: bool, branches: bool) -> None:
+        """Notes an equation in which the time meets something that differs between paths."""
+        for atom in equation.invars:
+            argument_sources = self._sources_of(atom)
+            if isinstance(atom, Var) and argument_sources.time and not argument_sources.path:
+                self.signals[atom] = None
+        if branches:
+            self._branches_differ_between_states = True
+        # Such a switch moves with the state. An edge near it still keeps a narrow window from being missed.
+        if jumps and not sources.unknown:
+            self.branching.append(equation)
+
+    def add_result(self, result: Atom) -> None:
+        """Makes the coefficient's result a signal too, if it follows the time.
+
+        One that also depends on the state is read at a few states, unless its branches would differ between them.
+        """
+        sources = self._sources_of(result)
+        if isinstance(result, Var) and sources.time and not (sources.unknown or self._branches_differ_between_states):
+            self.signals[result] = None
+
+    def _is_affine(self, equation: JaxprEqn) -> bool:
+        if equation.primitive.name == "div":
+            return not self._sources_of(equation.invars[1]).time
+        return equation.primitive.name in AFFINE
+
+    def _sources_of(self, *atoms: Atom) -> _Sources:
+        """Returns the union of the atoms' sources. Literals and the jaxpr's own constants have none."""
+        parts = [self._sources.get(variable, _Sources()) for variable in variables_among(atoms)]
+        return _Sources(
+            time=any(part.time for part in parts),
+            path=any(part.path for part in parts),
+            unknown=any(part.unknown for part in parts),
+            constants=frozenset(place for part in parts for place in part.constants),
+        )
+
+
+def _inlined(jaxpr: Jaxpr) -> ClosedJaxpr:
+    """Returns the same function, with the bodies of its calls and all its branches written out."""
+
+    def inline(equation: JaxprEqn, inputs: Sequence[jax.Array]) -> list[jax.Array]:
+        return bind_inline(equation, inputs, inline)
+
+    input_types = [jax.ShapeDtypeStruct(array_type(atom).shape, array_type(atom).dtype) for atom in jaxpr.invars]
+    with jax.enable_x64(True):
+        return jax.make_jaxpr(lambda *inputs: evaluate(jaxpr, inputs, inline))(*input_types)
+
+
+def _is_real(atom: Atom) -> bool:
+    return jax.dtypes.issubdtype(array_type(atom).dtype, jnp.inexact)
+
+
+def _jumps(equation: JaxprEqn) -> bool:
+    """Returns whether the equation's results jump as a real argument changes, because they are whole or rounded."""
+    name = equation.primitive.name
+    if name == "bitcast_convert_type":  # the bits of a number change at every time
+        return False
+    return name in STAIRCASES or not all(map(_is_real, equation.outvars))
+
+
+def _branch_taken(equation: JaxprEqn, read: Reader) -> jax.Array:
+    """Returns whole numbers that change wherever one of the `branching` equations changes its branch."""
+    name = equation.primitive.name
+    inputs = [read(atom) for atom in equation.invars]
+    output = read(equation.outvars[0])
+    if name == "rem":  # the number of whole periods
+        return jnp.round((inputs[0] - output) / inputs[1])
+    if name in ("reduce_max", "reduce_min"):  # which entries are the extreme ones
+        return inputs[0] == jnp.expand_dims(output, equation.params["axes"])
+    if name == "clamp":  # which bound holds, if either
+        return jnp.sign(inputs[1] - output)
+    if name == "abs":
+        return inputs[0] > 0
+    if name in ("max", "min"):
+        return inputs[0] > inputs[1]
+    whole_results = [read(result) for result in equation.outvars if name in STAIRCASES or not _is_real(result)]
+    return jnp.hstack([jnp.ravel(result) for result in whole_results])
