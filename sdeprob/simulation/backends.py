@@ -25,7 +25,12 @@ def map_paths(
     prefers_kernel: bool = True,
     on_xla: Callable[[], Any] | None = None,
 ) -> Any:
-    """Returns the job's results, and tells `report` of further paths. By default XLA takes them all in one chunk."""
+    """Returns the job's results, from the native kernel if that is preferred and takes the job, and otherwise from XLA.
+
+    Args:
+        report: Is called with the number of further paths, as they are done. By default it does nothing.
+        on_xla: Runs the job through XLA. By default XLA takes all the paths in one chunk.
+    """
     with jax.enable_x64(job.problem.is_float64):
         if prefers_kernel:
             try:

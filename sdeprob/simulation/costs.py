@@ -1,17 +1,21 @@
-"""What stepping paths costs in each back end, and so which to use, and how many paths XLA steps at a time."""
+"""What stepping paths costs in each back end, and so which to use, and how many paths XLA steps at a time.
+
+Times here are *nominal*: they are counted from the sizes of the work and not read from a clock, so that results repeat.
+The cost of a step includes its share of the coarse path.
+"""
 
 import functools
 import math
 import time
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from sdeprob._runtime import devices, threads
-from sdeprob._runtime.arrays import Array
 from sdeprob._runtime.caching import kept_with_first
+from sdeprob.problem.parts import Noise
 from sdeprob.problem.problem import FullProblem
 from sdeprob.simulation import threefry
 from sdeprob.simulation.backends import log_refusal
@@ -21,23 +25,51 @@ from sdeprob.simulation.native.program import Unsupported
 from sdeprob.simulation.scheme import Scheme
 from sdeprob.simulation.step import channels
 
+# These give the time of one step of one path, in XLA on two CPU cores.
+_NORMAL_NANOSECONDS = 2  # for each normal that is drawn
+_OPERATION_NANOSECONDS = 0.2  # for each arithmetic operation
+_BOUNDARY_NANOSECONDS = 8  # for each boundary or running extreme, which also takes 1 for each component of the state
+_STEP_OPERATIONS = 6  # of the scheme itself, for each component
+_EVALUATION_OPERATIONS = 4  # of the scheme, for each component and each evaluation of the diffusion
+_PRODUCT_GAIN = 4  # the speed of an operation within a matrix product, over that of any other
+_OWN_CLOCK_FACTOR = 1.5  # by which a step is slower if events can interrupt it
+_INTERRUPTION_SECONDS = 6e-9  # for each kind of event that can interrupt it
+_JUMP_STEPS = 3  # steps that take as long as one jump
+
+# These compare the back ends.
 _XLA_LATENCY = 5e-6  # seconds that XLA takes for a step on a CPU, however few the paths
 _KERNEL_GAIN = 4.0  # the native kernel's speed over XLA's on the same cores
 _FEWEST_BILLED = 32  # paths, since each of two cores steps a whole vector of them
-_REFERENCE_SECONDS = 2e-9  # for each path and turn of `_reference`, on two CPU cores
-_LAUNCHES = 8  # of programs on an accelerator that a step needs, for each one that `_reference` does
+
+# These measure an accelerator, by the time that it takes over `_reference_loop`.
+_REFERENCE_SECONDS = 2e-9  # for each path and turn of that loop, on two CPU cores
+_REFERENCE_TURNS = 32
+_MANY_PATHS = 2**20  # whose time shows the throughput
+_FEW_PATHS = 64  # whose time is nothing but latency
+_TIMED_RUNS = 3  # of which the quickest counts
+_LAUNCHES = 8  # of programs on an accelerator that a step needs, for each one that a turn of the loop does
+
+# These size XLA's chunks.
+_CPU_CHUNK = 2**12  # paths of up to 4 components, which fit a core's cache
+_SMALLEST_CHUNK = 64  # paths, however many components they have
+_DETERMINISTIC_CHUNK = 32  # paths on a CPU, for a problem in which all the paths from one start are the same
+_WIDENING = 4  # the factor between two sizes of chunk on an accelerator, each of which is compiled anew
 _MOST_WIDENING = 64  # of a chunk on an accelerator, over one on a CPU
 _MEMORY_SHARE = 1 / 32  # of an accelerator, for one chunk: several are in flight, and the device is the user's too
+_PATH_NUMBERS = 64  # that a path holds in an accelerator's memory, beside those of its components and coefficients
+_COMPONENT_NUMBERS = 16  # that it holds for each component
 
 
 class Speed(NamedTuple):
-    """That of XLA on the chosen devices."""
+    """The speed of XLA on the chosen devices."""
 
-    factor: float  # over two CPU cores
+    factor: float  # their throughput over that of two CPU cores
     latency: float  # the seconds that a step takes, however few its paths
 
 
 class Forecast(NamedTuple):
+    """The nominal time of a run in the quicker back end, and whether that is the native kernel."""
+
     seconds: float
     prefers_kernel: bool
 
@@ -48,53 +80,60 @@ def core_factor() -> int:
 
 
 def speed() -> Speed:
-    """It is counted for a CPU, and measured once for an accelerator. Both are rounded, so that results repeat."""
+    """Returns XLA's speed: counted for a CPU, and measured once for an accelerator. Both are rounded, and so repeat."""
     if not devices.is_accelerated():
         return Speed(core_factor(), _XLA_LATENCY)
-    each = _measured(devices.chosen_devices()[0])
-    return each._replace(factor=each.factor * len(devices.chosen_devices()))
+    chosen = devices.chosen_devices()
+    one_device = _measured_speed(chosen[0])
+    return one_device._replace(factor=one_device.factor * len(chosen))
 
 
 def chunk_size(problem: FullProblem, paths: int = 0) -> int:
     """Returns how many of so many paths XLA steps at a time on each device.
 
-    On a CPU a chunk fits a core's cache. An accelerator takes all the paths at once if its memory allows. Each size is
-    compiled anew, so there they go up fourfold.
+    On a CPU a chunk fits a core's cache. An accelerator takes all the paths at once if its memory allows.
     """
     if not problem.is_random and not devices.is_accelerated():
-        return 32
-    size = max(2**12 >> max((problem.dimension - 1).bit_length() - 2, 0), 64)
+        return _DETERMINISTIC_CHUNK
+    doublings_past_four = max((problem.dimension - 1).bit_length() - 2, 0)  # of the number of components
+    size = max(_CPU_CHUNK >> doublings_past_four, _SMALLEST_CHUNK)
     if not devices.is_accelerated():
         return size
-    path_bytes = 8 * (64 + 16 * problem.dimension + sum(one.program.cost for one in problem.coefficients))
-    room = min(_MEMORY_SHARE * devices.free_bytes() / path_bytes, _MOST_WIDENING * size)
-    while size * len(devices.chosen_devices()) < paths and 4 * size <= room:
-        size *= 4
+    intermediate_numbers = sum(coefficient.program.cost for coefficient in problem.coefficients)
+    path_bytes = 8 * (_PATH_NUMBERS + _COMPONENT_NUMBERS * problem.dimension + intermediate_numbers)
+    largest = min(_MEMORY_SHARE * devices.free_bytes() / path_bytes, _MOST_WIDENING * size)
+    while size * len(devices.chosen_devices()) < paths and _WIDENING * size <= largest:
+        size *= _WIDENING
     return size
 
 
 def forecast(problem: FullProblem, scheme: Scheme, paths: int, steps: float, jumps: float = 0.0) -> Forecast:
     """Returns the nominal time of so many paths and their coarse paths in the quicker back end, and which that is.
 
-    `jumps` is the number of them in each step.
+    `jumps` is the mean number of jumps in each step.
     """
-    size = chunk_size(problem, paths) * (len(devices.chosen_devices()) if devices.is_accelerated() else 1)
+    size = chunk_size(problem, paths)
+    if devices.is_accelerated():
+        size *= len(devices.chosen_devices())
     on_xla = math.ceil(paths / size) * steps * chunk_step_seconds(problem, scheme, size, jumps)
     if not _suits_the_kernel(problem):
-        return Forecast(on_xla, False)
-    natively = max(paths, _FEWEST_BILLED * core_factor()) * steps * _kernel_step_seconds(problem, scheme, jumps)
-    return Forecast(min(natively, on_xla), natively <= on_xla)
+        return Forecast(on_xla, prefers_kernel=False)
+    billed_paths = max(paths, _FEWEST_BILLED * core_factor())
+    natively = billed_paths * steps * _kernel_step_seconds(problem, scheme, jumps)
+    return Forecast(min(natively, on_xla), prefers_kernel=natively <= on_xla)
 
 
 def step_seconds(problem: FullProblem, scheme: Scheme, jumps: float = 0.0) -> float:
-    """Returns the nominal time of one step of one path and its coarse path, in a run of very many."""
+    """Returns the nominal time of one step of one path in the quicker back end, in a run of very many paths."""
     on_xla = xla_step_seconds(problem, scheme, jumps)
-    return min(_kernel_step_seconds(problem, scheme, jumps), on_xla) if _suits_the_kernel(problem) else on_xla
+    if not _suits_the_kernel(problem):
+        return on_xla
+    return min(_kernel_step_seconds(problem, scheme, jumps), on_xla)
 
 
 def xla_step_seconds(problem: FullProblem, scheme: Scheme, jumps: float = 0.0) -> float:
-    """Returns the same for XLA, which takes all paths that are within a larger compiled program."""
-    return _step_work(problem, scheme, jumps) / speed().factor
+    """Returns the nominal time of one step of one path in XLA, which takes all paths in a larger compiled program."""
+    return _two_core_seconds(problem, scheme, jumps) / speed().factor
 
 
 def chunk_step_seconds(problem: FullProblem, scheme: Scheme, size: int, jumps: float) -> float:
@@ -103,12 +142,13 @@ def chunk_step_seconds(problem: FullProblem, scheme: Scheme, size: int, jumps: f
 
 
 def _kernel_step_seconds(problem: FullProblem, scheme: Scheme, jumps: float) -> float:
-    return _step_work(problem, scheme, jumps) / _KERNEL_GAIN / core_factor()
+    """Returns the nominal time of one step of one path in the native kernel."""
+    return _two_core_seconds(problem, scheme, jumps) / _KERNEL_GAIN / core_factor()
 
 
 @kept_with_first
 def _suits_the_kernel(problem: FullProblem) -> bool:
-    """Tells from the coefficients alone, so that nothing has to be traced. The kernel may still refuse the whole."""
+    """Whether the native kernel takes each coefficient. That needs no tracing, but it may still refuse the whole."""
     try:
         for coefficient in problem.coefficients:
             check(coefficient.program.jaxpr, len(coefficient.constants))
@@ -118,55 +158,86 @@ def _suits_the_kernel(problem: FullProblem) -> bool:
     return True
 
 
-def _step_work(problem: FullProblem, scheme: Scheme, jumps: float) -> float:
-    """Returns the seconds of a step in XLA on two CPU cores."""
-    plain, interrupting = _diffusion_work(problem, scheme)
-    return (1.5 * plain + 6e-9 * interrupting) * (1 + 3 * jumps) if interrupting else plain
+def _two_core_seconds(problem: FullProblem, scheme: Scheme, jumps: float) -> float:
+    """Returns the time of one step of one path in XLA on two CPU cores, with so many jumps in it on average."""
+    seconds = _uninterrupted_seconds(problem, scheme)
+    interrupting_kinds = len(problem.jumps) + sum(event.original.interrupts for event in problem.custom_events)
+    if not interrupting_kinds:
+        return seconds
+    without_jumps = _OWN_CLOCK_FACTOR * seconds + _INTERRUPTION_SECONDS * interrupting_kinds
+    return without_jumps * (1 + _JUMP_STEPS * jumps)
 
 
 @kept_with_first
-def _diffusion_work(problem: FullProblem, scheme: Scheme) -> tuple[float, int]:
-    """Returns those of the diffusion alone, and how many kinds of event interrupt it."""
-    drawn = channels(problem, scheme, events_of(problem))
-    operations = 2 * problem.declared_drift.program.cost + problem.reward.program.cost + 6 * problem.dimension
-    if problem.noise is not None and not problem.noise.amplitude.is_constant:
-        evaluations = 3 if problem.noise.is_componentwise else 2 + 2 * drawn.motions
-        operations += evaluations * (problem.noise.amplitude.program.cost + 4 * problem.dimension)
-    if (noise := problem.noise) is not None:  # a matrix product is several times as quick for each operation
-        entries = (0 if noise.correlated is None else math.prod(noise.correlated.shape)) + (
-            0 if noise.is_diagonal else math.prod(noise.amplitude.shape)
-        )
-        operations += entries // 4 * (1 if noise.amplitude.is_constant or noise.is_componentwise else 3 * noise.count)
+def _uninterrupted_seconds(problem: FullProblem, scheme: Scheme) -> float:
+    """Returns the time of one step of one path in XLA on two CPU cores, if nothing can interrupt it."""
+    normals = channels(problem, scheme, events_of(problem)).total
+    # A step evaluates the drift twice, and the reward once.
+    operations = 2 * problem.declared_drift.program.cost + problem.reward.program.cost
+    operations += _STEP_OPERATIONS * problem.dimension
+    if problem.noise is not None:
+        operations += _noise_operations(problem.noise, problem.dimension)
     boundaries = len(problem.absorbers) + len(problem.reflectors) + len(problem.tracks)
-    seconds = 1e-9 * (2 * drawn.total + 0.2 * operations + boundaries * (8 + problem.dimension))
-    return seconds, len(problem.jumps) + sum(event.original.interrupts for event in problem.custom_events)
+    nanoseconds = (
+        _NORMAL_NANOSECONDS * normals
+        + _OPERATION_NANOSECONDS * operations
+        + boundaries * (_BOUNDARY_NANOSECONDS + problem.dimension)
+    )
+    return 1e-9 * nanoseconds
+
+
+def _noise_operations(noise: Noise, dimension: int) -> int:
+    """Returns the operations in a step of Platen's scheme that evaluate the diffusion, or multiply by its matrices."""
+    if noise.amplitude.is_constant:
+        evaluations = 0
+        products = 1
+    elif noise.is_componentwise:
+        evaluations = 3
+        products = 1
+    else:
+        evaluations = 2 + 2 * noise.count
+        products = 3 * noise.count
+    matrix_entries = 0
+    if noise.correlated is not None:
+        matrix_entries += math.prod(noise.correlated.shape)
+    if not noise.is_diagonal:
+        matrix_entries += math.prod(noise.amplitude.shape)
+    evaluation_operations = noise.amplitude.program.cost + _EVALUATION_OPERATIONS * dimension
+    return evaluations * evaluation_operations + products * (matrix_entries // _PRODUCT_GAIN)
 
 
 @functools.cache
-def _measured(device: Any, turns: int = 32, paths: int = 2**20) -> Speed:
-    def seconds(paths: int) -> float:
-        arguments = jax.device_put((np.zeros(paths), turns), device)
-        ends = []
-        for _ in range(4):  # the first compiles
-            jax.block_until_ready(_reference(*arguments))
-            ends.append(time.perf_counter())
-        return float(np.diff(ends).min()) / turns
-
+def _measured_speed(device: jax.Device) -> Speed:
+    """Times an accelerator. Its throughput is rounded down to a power of two, and its latency is rounded up to one."""
     with jax.core.eval_context(), jax.enable_x64(True):
-        factor = _REFERENCE_SECONDS * paths / seconds(paths)
-        latency = _LAUNCHES * seconds(64)
-    return Speed(max(_power_of_two(factor), 1), 2 * _power_of_two(latency))
+        factor = _REFERENCE_SECONDS * _MANY_PATHS / _seconds_per_turn(device, _MANY_PATHS)
+        latency = _LAUNCHES * _seconds_per_turn(device, _FEW_PATHS)
+    return Speed(max(_power_of_two_below(factor), 1), 2 * _power_of_two_below(latency))
+
+
+def _seconds_per_turn(device: jax.Device, paths: int) -> float:
+    """Returns the real time that the device takes for one turn of `_reference_loop`, with so many paths."""
+    arguments = jax.device_put((np.zeros(paths), _REFERENCE_TURNS), device)
+    finish_times = []
+    for _ in range(1 + _TIMED_RUNS):  # the first run compiles, and only starts the clock
+        jax.block_until_ready(_reference_loop(*arguments))
+        finish_times.append(time.perf_counter())
+    return float(np.diff(finish_times).min()) / _REFERENCE_TURNS
 
 
 @jax.jit
-def _reference(x: Array, turns: Array) -> Array:
-    def step(turn: Array, x: Array) -> Array:
+def _reference_loop(x: jax.Array, turns: jax.Array) -> jax.Array:
+    """Does the work of a simple simulation: each turn has an exponential and a normal for each path."""
+
+    def step(turn: jax.Array, x: jax.Array) -> jax.Array:
         zero = jnp.uint32(0)
         paths = jnp.arange(len(x), dtype=np.uint32)
-        return x * jnp.exp(-x * x) + threefry.normal_pairs((zero, zero), zero, paths, turn.astype(np.uint32))[0]
+        drifted = x * jnp.exp(-x * x)
+        normals, _ = threefry.normal_pairs((zero, zero), zero, paths, turn.astype(np.uint32))
+        return drifted + normals
 
     return jax.lax.fori_loop(0, turns, step, x)
 
 
-def _power_of_two(value: float) -> float:
+def _power_of_two_below(value: float) -> float:
     return 2.0 ** math.floor(math.log2(value))

@@ -10,6 +10,8 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
+from jax.tree_util import PyTreeDef
+from jaxtyping import Float, PyTree
 
 from sdeprob._runtime.arrays import Array, as_float
 from sdeprob.errors import ModelError
@@ -22,9 +24,13 @@ from sdeprob.problem.state import Layout, tuple_keys
 from sdeprob.problem.tracing import Point
 from sdeprob.simulation.increments import Increments
 
+_ROUNDING = 1e-4  # by which a solver's step of `dX = dW` may miss an increment of 1
 
-def to_terms(problem: FullProblem, brownian_path: Any, *, stratonovich: bool) -> diffrax.AbstractTerm:
-    """Terms that act on states in the user's form."""
+
+def to_terms(
+    problem: FullProblem, brownian_path: diffrax.AbstractPath | None, *, stratonovich: bool
+) -> diffrax.AbstractTerm:
+    """Returns the problem's drift and diffusion as Diffrax terms, which act on states in the user's form."""
     require_markov(problem, "to_diffrax")
     if problem.jumps:
         raise ModelError("Diffrax terms cannot hold jumps. For the motion between them, use model.replace(jumps=[]).")
@@ -35,129 +41,167 @@ def to_terms(problem: FullProblem, brownian_path: Any, *, stratonovich: bool) ->
     layout = problem.layout
     noise = problem.noise
 
-    def at(t: Array, state: Any) -> Point:
+    def point_at(t: Any, state: PyTree) -> Point:
         return problem.floored(Point(t, layout.flatten("y0", state)))
 
-    drift = diffrax.ODETerm(lambda t, y, _: layout.unflatten(problem.drift(at(t, y), stratonovich=stratonovich)))
+    def drift(t: Any, state: PyTree, args: PyTree) -> PyTree:
+        return layout.unflatten(problem.drift(point_at(t, state), stratonovich=stratonovich))
+
     if noise is None:
-        return drift
-    shape = getattr(getattr(brownian_path, "shape", None), "shape", None)
-    if shape is None or math.prod(shape) != noise.count:
+        return diffrax.ODETerm(drift)
+    increment_form = getattr(brownian_path, "shape", None)  # a `ShapeDtypeStruct`, if the path gives one array
+    noise_shape = getattr(increment_form, "shape", None)
+    if brownian_path is None or noise_shape is None or math.prod(noise_shape) != noise.count:
         raise ModelError(
             f"brownian_path must be a Diffrax Brownian path of shape ({noise.count},), "
             "one entry for each of the model's independent Brownian motions."
         )
 
-    def diffusion(t: Array, state: Any, _: Any) -> Any:
-        columns = layout.unflatten(noise.matrix(at(t, state)).T)
-        return jax.tree.map(lambda part: jnp.moveaxis(part, 0, -1).reshape(part.shape[1:] + shape), columns)
+    def with_noise_axes_last(part: jax.Array) -> jax.Array:
+        return jnp.moveaxis(part, 0, -1).reshape(part.shape[1:] + noise_shape)
 
-    return diffrax.MultiTerm(drift, _SharedControlTerm(diffusion, brownian_path))
+    def diffusion(t: Any, state: PyTree, args: PyTree) -> PyTree:
+        columns = layout.unflatten(noise.matrix(point_at(t, state)).T)  # with the motions on each part's first axis
+        return jax.tree.map(with_noise_axes_last, columns)
+
+    return diffrax.MultiTerm(diffrax.ODETerm(drift), _SharedControlTerm(diffusion, brownian_path))
 
 
 class _SharedControlTerm(diffrax.ControlTerm):
     """Drives every part of a dict state with one array of noise, which `ControlTerm` cannot."""
 
-    def prod(self, vf: Any, control: Array) -> Any:
+    def prod(self, vf: PyTree, control: Array) -> PyTree:
         return jax.tree.map(lambda part: jnp.tensordot(part, control, jnp.ndim(control)), vf)
 
 
-def from_terms(terms: Any, y0: Any, args: Any) -> tuple[Any, OfTimeAndState, OfTimeAndState | None]:
-    """The start, the drift and the diffusion that the terms stand for."""
-    listed = _unpacked(terms)
-    (x0, form) = _start(_unpacked(terms)[0], y0, args)
+def from_terms(
+    terms: diffrax.AbstractTerm, y0: PyTree, args: PyTree
+) -> tuple[PyTree, OfTimeAndState, OfTimeAndState | None]:
+    """Returns the start, the drift and the diffusion that the terms stand for, as `Model` takes them."""
+    single_terms = _single_terms(terms)
+    x0, form = _start_and_form(single_terms[0], y0, args)
     layout = Layout.of(values.constant("x0", x0))
-    drifts = [term for term in listed if isinstance(term, diffrax.ODETerm)]
-    groups: list[list[Any]] = []  # terms that share a Brownian path share its noise
-    for term in listed:
-        if isinstance(term, diffrax.ODETerm):
-            continue
+    drift_terms = [term for term in single_terms if isinstance(term, diffrax.ODETerm)]
+    noise_terms = [term for term in single_terms if not isinstance(term, diffrax.ODETerm)]
+    groups = _grouped_by_brownian_path(noise_terms)
+    drift = _Drift(drift_terms, args, layout, form)
+    diffusion = _Diffusion(groups, args, layout, form) if groups else None
+    return x0, drift, diffusion
+
+
+def _single_terms(terms: diffrax.AbstractTerm) -> list[diffrax.AbstractTerm]:
+    """Returns the terms in one list, with every `MultiTerm` unpacked."""
+    if not isinstance(terms, diffrax.MultiTerm):
+        return [terms]
+    single_terms = []
+    for term in terms.terms:
+        single_terms += _single_terms(term)
+    return single_terms
+
+
+def _grouped_by_brownian_path(terms: list[Any]) -> list[list[diffrax.ControlTerm]]:
+    """Returns the terms in groups that have equal Brownian paths, and so share their noise."""
+    groups: list[list[diffrax.ControlTerm]] = []
+    for term in terms:
         if not isinstance(getattr(term, "control", None), diffrax.AbstractBrownianPath):
             raise ModelError(f"terms may hold ODETerms, and ControlTerms on Brownian paths; got {term!r}.")
-        shared = [
-            group for group in groups if eqx.tree_equal(_keys_as_data(group[0].control), _keys_as_data(term.control))
-        ]
-        if shared:
-            shared[0].append(term)
+        for group in groups:
+            if eqx.tree_equal(_keys_as_data(group[0].control), _keys_as_data(term.control)):
+                group.append(term)
+                break
         else:
             groups.append([term])
-    return x0, _Drift(drifts, args, layout, form), _Diffusion(groups, args, layout, form) if groups else None
+    return groups
 
 
-def _start(term: Any, y0: Any, args: Any) -> tuple[Any, Any]:
-    """As `Model` takes it; and the structure in which the terms take a state, unless that is an array or a dict."""
-    leaves, form = jax.tree.flatten(y0)
-    if not isinstance(y0, tuple | list):
-        return y0, None
-    try:
-        given = jax.eval_shape(lambda y: term.vf(0.0, y, args), jax.tree.unflatten(form, list(map(as_float, leaves))))
-    except (TypeError, AttributeError):  # the terms treat it as one array
-        return y0, None
-    if not isinstance(given, tuple | list) or len(jax.tree.leaves(given)) != len(leaves):
-        return y0, None
-    names = getattr(y0, "_fields", ())
-    return dict(zip(names if len(names) == len(leaves) else tuple_keys(len(leaves)), leaves, strict=True)), form
+def _keys_as_data(tree: PyTree) -> PyTree:
+    """Returns the tree with its random keys as arrays of integers, which can be compared."""
 
-
-def _for_terms(layout: Layout, form: Any, state: Any) -> Any:
-    return state if form is None else form.unflatten(layout.parts(layout.flatten("x", state)).values())
-
-
-def _flat(layout: Layout, form: Any, value: Any) -> Array:
-    return layout.flatten(
-        "terms", value if form is None else dict(zip(layout.keys, jax.tree.leaves(value), strict=True))
-    )
-
-
-def _keys_as_data(tree: Any) -> Any:
     def is_key(leaf: Any) -> bool:
         return eqx.is_array(leaf) and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
 
     return jax.tree.map(lambda leaf: jax.random.key_data(leaf) if is_key(leaf) else leaf, tree)
 
 
-def _unpacked(terms: Any) -> list[Any]:
-    if isinstance(terms, diffrax.MultiTerm):
-        return [inner for term in terms.terms for inner in _unpacked(term)]
-    return [terms]
+def _start_and_form(term: diffrax.AbstractTerm, y0: PyTree, args: PyTree) -> tuple[PyTree, PyTreeDef | None]:
+    """Returns `y0` as `Model` takes it, and the structure in which the terms take a state, if that is another one.
+
+    A tuple or a list may be one array, or may hold several parts. It holds parts if the term gives one value for each,
+    and the model then has them in a dict. An array or a dict needs no change, and its structure is given as `None`.
+    """
+    if not isinstance(y0, tuple | list):
+        return y0, None
+    leaves, form = jax.tree.flatten(y0)
+    try:
+        in_parts = jax.tree.unflatten(form, [as_float(leaf) for leaf in leaves])
+        vector_field = jax.eval_shape(lambda y: term.vf(0.0, y, args), in_parts)
+    except (TypeError, AttributeError):  # the terms treat it as one array
+        return y0, None
+    if not isinstance(vector_field, tuple | list) or len(jax.tree.leaves(vector_field)) != len(leaves):
+        return y0, None
+    names = getattr(y0, "_fields", ())  # those of a named tuple
+    if len(names) != len(leaves):
+        names = tuple_keys(len(leaves))
+    return dict(zip(names, leaves, strict=True)), form
+
+
+def _in_form_of_terms(layout: Layout, form: PyTreeDef | None, state: PyTree) -> PyTree:
+    """Returns a model's state in the structure that the terms take."""
+    if form is None:
+        return state
+    parts = layout.parts(layout.flatten("x", state))
+    return form.unflatten(parts.values())
+
+
+def _flattened(layout: Layout, form: PyTreeDef | None, value: PyTree) -> Float[Array, " d"]:
+    """Returns a value that the terms give, in the order of the model's flat state."""
+    if form is not None:
+        value = dict(zip(layout.keys, jax.tree.leaves(value), strict=True))
+    return layout.flatten("terms", value)
 
 
 class _Drift(OfTimeAndState):
-    terms: list[Any]
-    args: Any
-    layout: Layout = eqx.field(static=True)
-    form: Any = eqx.field(static=True)
+    """The sum of the vector fields of some `ODETerm`s. `form` is as `_start_and_form` gives it."""
 
-    def __call__(self, t: Array, state: Any) -> Any:
-        layout = self.layout
-        form = self.form
-        parts = (_flat(layout, form, term.vf(t, _for_terms(layout, form, state), self.args)) for term in self.terms)
-        return layout.parts(sum(parts, jnp.zeros(layout.size)))
+    terms: list[diffrax.ODETerm]
+    args: PyTree
+    layout: Layout = eqx.field(static=True)
+    form: PyTreeDef | None = eqx.field(static=True)
+
+    def __call__(self, t: Any, state: PyTree) -> PyTree:
+        total = jnp.zeros(self.layout.size)
+        for term in self.terms:
+            vector_field = term.vf(t, _in_form_of_terms(self.layout, self.form, state), self.args)
+            total = total + _flattened(self.layout, self.form, vector_field)
+        return self.layout.parts(total)
 
 
 class _Diffusion(OfTimeAndState):
-    groups: list[list[Any]]
-    args: Any
-    layout: Layout = eqx.field(static=True)
-    form: Any = eqx.field(static=True)
+    """The matrix of some `ControlTerm`s, in which each group that shares a Brownian path has columns of its own."""
 
-    def __call__(self, t: Array, state: Any) -> NoiseMatrix:
-        state = _for_terms(self.layout, self.form, state)
+    groups: list[list[diffrax.ControlTerm]]
+    args: PyTree
+    layout: Layout = eqx.field(static=True)
+    form: PyTreeDef | None = eqx.field(static=True)
+
+    def __call__(self, t: Any, state: PyTree) -> NoiseMatrix:
+        state = _in_form_of_terms(self.layout, self.form, state)
         return NoiseMatrix(jnp.concatenate([self._columns(group, t, state) for group in self.groups], axis=1))
 
-    def _columns(self, group: list[Any], t: Array, state: Any) -> Array:
-        zeros = jax.tree.map(lambda spec: jnp.zeros(spec.shape), group[0].control.shape)
-        flat, restore = ravel_pytree(zeros)
+    def _columns(self, group: list[Any], t: Any, state: PyTree) -> Float[jax.Array, "d motion"]:
+        """Returns how the group's terms move the state, for a unit increment of each entry of their Brownian path."""
+        zero_increment = jax.tree.map(lambda leaf: jnp.zeros(leaf.shape), group[0].control.shape)
+        flat_increment, unravel = ravel_pytree(zero_increment)
 
-        def response(increment: Array) -> Array:
-            moves = (term.vf_prod(t, state, self.args, restore(increment)) for term in group)
-            return sum(_flat(self.layout, self.form, move) for move in moves)
+        def response(increment: jax.Array) -> Any:
+            moves = (term.vf_prod(t, state, self.args, unravel(increment)) for term in group)
+            return sum(_flattened(self.layout, self.form, move) for move in moves)
 
-        return jax.vmap(response, out_axes=1)(jnp.eye(flat.size))
+        return jax.vmap(response, out_axes=1)(jnp.eye(flat_increment.size))
 
 
 class _OneIncrement(diffrax.AbstractBrownianPath):
-    """A Brownian path that knows only the step being taken."""
+    """A Brownian path that knows only the step being taken, and gives its increment whatever times it is asked for."""
 
     increment: Array
     area: Array
@@ -166,7 +210,7 @@ class _OneIncrement(diffrax.AbstractBrownianPath):
     t0 = -math.inf
     t1 = math.inf
 
-    def evaluate(self, t0: Array, t1: Array = None, left: bool = True, use_levy: bool = False) -> Any:
+    def evaluate(self, t0: Any, t1: Any = None, left: bool = True, use_levy: bool = False) -> Any:
         if not use_levy:
             return self.increment
         if self.levy_area is diffrax.BrownianIncrement:
@@ -175,14 +219,13 @@ class _OneIncrement(diffrax.AbstractBrownianPath):
 
 
 class DiffraxScheme(eqx.Module):
-    """Steps a Diffrax solver with our noise, and with the drift in the calculus that it converges to."""
+    """A `Scheme` that steps a Diffrax solver with our noise, and gives it the drift in the solver's own calculus."""
 
     solver: Any
 
     def unsupported(self, problem: FullProblem) -> str | None:
-        # Diffrax does not export the class that marks a method for additive noise.
-        kind = type(self.solver.tableau.coeffs_w).__name__ if self.uses_areas(problem) else None
-        if kind == "AdditiveCoeffs" and problem.noise and problem.noise.amplitude.reads("x"):
+        """Refuses a method for additive noise if the noise is not, and a solver that takes steps within a step."""
+        if self._needs_additive_noise and problem.noise is not None and problem.noise.amplitude.reads("x"):
             return (
                 f"integrator={type(self.solver).__name__}() needs a diffusion that does not depend on the state; "
                 "use diffrax.GeneralShARK(), or leave integrator out"
@@ -195,47 +238,80 @@ class DiffraxScheme(eqx.Module):
         return None
 
     def uses_areas(self, problem: FullProblem) -> bool:
-        return isinstance(self.solver, diffrax.AbstractSRK)
+        return self._is_stochastic_runge_kutta
 
-    def step(self, problem: FullProblem, start: Point, ahead: Point, length: Array, drawn: Increments) -> Array:
+    def step(
+        self, problem: FullProblem, start: Point, ahead: Point, length: Array, drawn: Increments
+    ) -> Float[Array, " d"]:
+        """Returns the next state. With no noise, the solver gets one Brownian motion that moves nothing."""
         noise = problem.noise
         stratonovich = not isinstance(self.solver, diffrax.AbstractItoSolver)
 
-        def field(function: Callable[[Point], Array]) -> Callable[..., Array]:
-            return lambda t, x, _: function(problem.confined(start._replace(t=t, x=x)))
+        def as_vector_field(coefficient: Callable[[Point], Array]) -> Callable[..., Array]:
+            return lambda t, x, args: coefficient(problem.confined(start._replace(t=t, x=x)))
 
-        drift = diffrax.ODETerm(field(lambda point: problem.drift(point, stratonovich=stratonovich)))
+        drift = as_vector_field(lambda point: problem.drift(point, stratonovich=stratonovich))
         if noise is None:
             increment = area = jnp.zeros(1)
-            diffusion = field(lambda point: jnp.zeros((len(start.x), 1)))
+            diffusion = as_vector_field(lambda point: jnp.zeros((len(start.x), 1)))
         else:
             increment = jnp.sqrt(length) * drawn.brownian
-            area = jnp.sqrt(length / 12) * drawn.area
-            diffusion = field(noise.matrix)
+            area = jnp.sqrt(length / 12) * drawn.area  # a space-time Lévy area has the variance `length / 12`
+            diffusion = as_vector_field(noise.matrix)
         return self.stepped(drift, diffusion, increment, area, start, length)
 
-    def stepped(self, drift: Any, diffusion: Any, increment: Array, area: Array, start: Point, length: Array) -> Array:
-        has_areas = isinstance(self.solver, diffrax.AbstractSRK)
-        path = _OneIncrement(increment, area, diffrax.SpaceTimeLevyArea if has_areas else diffrax.BrownianIncrement)
-        terms: Any = diffrax.MultiTerm(drift, diffrax.ControlTerm(diffusion, path))
-        arguments = (terms, start.t, start.t + length, start.x, None)
-        return self.solver.step(*arguments, self.solver.init(*arguments), False)[0]
+    def stepped(
+        self,
+        drift: Callable[..., Array],
+        diffusion: Callable[..., Array],
+        increment: Float[Array, " motion"],
+        area: Float[Array, " motion"],
+        start: Point,
+        length: Array,
+    ) -> Float[jax.Array, " d"]:
+        """Returns the state after one step of the solver, for two vector fields and the step's Brownian increments."""
+        levy_area = diffrax.SpaceTimeLevyArea if self._is_stochastic_runge_kutta else diffrax.BrownianIncrement
+        path = _OneIncrement(increment=increment, area=area, levy_area=levy_area)
+        terms: diffrax.AbstractTerm = diffrax.MultiTerm(diffrax.ODETerm(drift), diffrax.ControlTerm(diffusion, path))
+        end_time = start.t + length
+        args = None
+        made_jump = False
+        solver_state = self.solver.init(terms, start.t, end_time, start.x, args)
+        end_state, *_ = self.solver.step(terms, start.t, end_time, start.x, args, solver_state, made_jump)
+        return end_state
+
+    @property
+    def _is_stochastic_runge_kutta(self) -> bool:
+        return isinstance(self.solver, diffrax.AbstractSRK)
+
+    @property
+    def _needs_additive_noise(self) -> bool:
+        # Diffrax does not export the class that marks a method for additive noise.
+        return self._is_stochastic_runge_kutta and type(self.solver.tableau.coeffs_w).__name__ == "AdditiveCoeffs"
 
 
 @functools.lru_cache(16)
 def _takes_one_increment(scheme: DiffraxScheme) -> bool:
-    """Whether a step of `dX = dW` moves by the increment, as it does not if the solver takes steps within it."""
+    """Whether a step of `dX = dW` moves by the increment, which it does not if the solver takes steps within it."""
 
-    def moved() -> Array:
+    def after_a_unit_step() -> jax.Array:
         zero = jnp.zeros(1)
-        drift = diffrax.ODETerm(lambda t, x, _: 0 * x)
-        return scheme.stepped(drift, lambda *_: jnp.ones((1, 1)), zero + 1, zero, Point(zero[0], zero), zero[0] + 1)
+        return scheme.stepped(
+            drift=lambda t, x, args: 0 * x,
+            diffusion=lambda t, x, args: jnp.ones((1, 1)),
+            increment=zero + 1,
+            area=zero,
+            start=Point(zero[0], zero),
+            length=zero[0] + 1,
+        )
 
     with jax.core.eval_context():
-        return abs(float(jax.jit(moved)()[0]) - 1) < 1e-4
+        moved = float(jax.jit(after_a_unit_step)()[0])
+    return abs(moved - 1) < _ROUNDING
 
 
-def check_integrator(solver: Any) -> None:
+def check_integrator(solver: object) -> None:
+    """Raises a `ValueError` unless this is a Diffrax solver for general SDEs, which one for Langevin's alone is not."""
     is_sde_solver = isinstance(solver, diffrax.AbstractItoSolver | diffrax.AbstractStratonovichSolver)
     if not is_sde_solver or isinstance(solver, diffrax.AbstractFosterLangevinSRK):
         raise ValueError(

@@ -7,14 +7,15 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike, Float, Int, UInt32
+from jaxtyping import Float, Int, UInt32
 
+from sdeprob._runtime.arrays import Array
 from sdeprob._runtime.compiling import jit
 from sdeprob._tracing.batching import over_paths
 from sdeprob.problem.problem import FullProblem
 from sdeprob.simulation.events import events_of
 from sdeprob.simulation.events.protocol import Event
-from sdeprob.simulation.loops import Loops
+from sdeprob.simulation.loops import Count, Loops
 from sdeprob.simulation.noise import NoiseSource
 from sdeprob.simulation.scheme import Platen, Scheme
 from sdeprob.simulation.state import Origin, PathState
@@ -22,7 +23,8 @@ from sdeprob.simulation.step import Stepper
 from sdeprob.simulation.time_grid import TimeGrid
 from sdeprob.simulation.time_loop import TimeLoop
 
-# Gives what to keep of one path at a save time. A path that has ended is saved there, with that ending paid.
+# An observer returns what to keep of one path at a save time. A path that has ended is shown where it ended, with that
+# ending paid.
 Observer = Callable[[FullProblem, PathState], Any]
 
 
@@ -32,29 +34,35 @@ class Simulation(NamedTuple):
     problem: FullProblem
     grid: TimeGrid
     noise: NoiseSource
-    save_pairs: Int[np.ndarray | Array, " save"]  # paths are saved after so many pairs of steps, in increasing order
+    save_pairs: Int[Array, " save"]  # paths are saved after so many pairs of steps, in increasing order
 
-    def at_level(self, is_coarse: ArrayLike) -> "Simulation":
-        """Returns that of the fine paths for 0, and of the coarse ones for 1. Both share their compiled code."""
-        return self._replace(
-            grid=self.grid._replace(is_coarse=np.int32(is_coarse) if isinstance(is_coarse, int) else is_coarse)
-        )
+    def at_level(self, is_coarse: Count) -> "Simulation":
+        """Returns the simulation of the fine paths for 0, and of the coarse ones for 1. Both share compiled code."""
+        if isinstance(is_coarse, int):
+            is_coarse = np.int32(is_coarse)
+        return self._replace(grid=self.grid._replace(is_coarse=is_coarse))
 
 
 def start_path(simulation: Simulation, origin: Origin, events: Sequence[Event] | None = None) -> PathState:
     """Returns the path at `t0`. `events` replace the problem's own."""
     problem = simulation.problem
     grid = simulation.grid
-    stepper = Stepper.of(problem, events_of(problem) if events is None else events, origin, grid.side_offset, Loops())
-    state = (stepper if grid.side_offset is None else stepper.in_step(*grid.step_after(0))).started()
-    return state._replace(remainder=None if origin.block_sums is None else origin.block_sums[0], origin=origin)
+    if events is None:
+        events = events_of(problem)
+    stepper = Stepper.of(problem, events, origin, grid.side_offset, Loops())
+    if grid.side_offset is not None:  # the coefficients at `t0` are read from inside the first step
+        stepper = stepper.in_step(*grid.step_after(0))
+    state = stepper.started()
+    # The remainder gets only its shape here. The first pair of each block of the Sobol bridge sets its value.
+    remainder = None if origin.block_sums is None else origin.block_sums[0]
+    return state._replace(remainder=remainder, origin=origin)
 
 
 def advance_path(
     simulation: Simulation,
     state: PathState,
-    first: ArrayLike,
-    last: ArrayLike,
+    first: Count,
+    last: Count,
     scheme: Scheme,
     observe: Observer,
     loops: Loops,
@@ -66,10 +74,12 @@ def advance_path(
     """
     problem, grid, noise, _ = simulation
     origin = state.origin
-    walk = TimeLoop(problem, grid, noise, scheme, events_of(problem) if events is None else events, origin, loops)
-    state = walk.between(first, last, state._replace(origin=None))
+    if events is None:
+        events = events_of(problem)
+    time_loop = TimeLoop(problem, grid, noise, scheme, events, origin, loops)
+    state = time_loop.between(first, last, state._replace(origin=None))
     state = state._replace(elapsed=jnp.where(state.is_alive, grid.elapsed(2 * last), state.elapsed), origin=origin)
-    return state, observe(problem.given(origin.params), walk.stepper.finalised(state))
+    return state, observe(problem.given(origin.params), time_loop.stepper.finalised(state))
 
 
 def simulate_path(
@@ -84,28 +94,32 @@ def simulate_path(
     origin = simulation.noise.origin(simulation.problem, start, number, loops)
     stops = jnp.asarray(simulation.save_pairs, np.int32)
 
-    def to_save_time(carry: tuple[PathState, ArrayLike], stop: Array) -> tuple[tuple[PathState, ArrayLike], Any]:
-        state, done = carry
-        state, seen = advance_path(simulation, state._replace(origin=origin), done, stop, scheme, observe, loops)
-        return (state._replace(origin=None), stop), seen
+    def to_save_time(carry: tuple[PathState, Count], stop: Array) -> tuple[tuple[PathState, Count], Any]:
+        state, pairs_done = carry
+        state = state._replace(origin=origin)
+        state, observed = advance_path(simulation, state, pairs_done, stop, scheme, observe, loops)
+        return (state._replace(origin=None), stop), observed
 
-    first: tuple[PathState, ArrayLike] = (start_path(simulation, origin)._replace(origin=None), np.int32(0))
+    at_start: tuple[PathState, Count] = (start_path(simulation, origin)._replace(origin=None), np.int32(0))
     if len(stops) == 1:
-        return jax.tree.map(lambda array: jnp.asarray(array)[None], to_save_time(first, stops[0])[1])
-    return jax.lax.scan(to_save_time, first, stops)[1]
+        _, observed = to_save_time(at_start, stops[0])
+        return jax.tree.map(lambda array: jnp.asarray(array)[None], observed)
+    _, observed = jax.lax.scan(to_save_time, at_start, stops)
+    return observed
 
 
 def simulate_batch(
     simulation: Simulation,
-    starts: Float[ArrayLike, "d path"],
-    numbers: UInt32[ArrayLike, " path"],
+    starts: Float[Array, "d path"],
+    numbers: UInt32[Array, " path"],
     scheme: Scheme,
     observe: Observer,
     fixed_pairs: int = 0,
 ) -> Any:
     """Returns `simulate_path` of each path, with axes `(save, ..., path)`, as a computation that JAX can transform.
 
-    With `fixed_pairs`, which is at least the one save time, it can be differentiated in reverse.
+    With `fixed_pairs` it can be differentiated in reverse. There must then be one save time, after at most so many
+    pairs of steps.
     """
     return _simulate_batch(simulation, starts, numbers, scheme, observe, Loops.for_xla(fixed_pairs))
 
@@ -118,7 +132,12 @@ def _simulate_batch(
 
 
 def transition(
-    problem: FullProblem, grid: TimeGrid, key: Array, starts: ArrayLike, numbers: ArrayLike, observe: Observer
+    problem: FullProblem,
+    grid: TimeGrid,
+    key: jax.Array,
+    starts: Float[Array, "path d"],
+    numbers: UInt32[Array, " path"],
+    observe: Observer,
 ) -> Any:
     """Returns what is observed at the grid's end. `starts` and observations have the paths on a first axis."""
     simulation = Simulation(problem, grid, NoiseSource(jax.random.key_data(key)), grid.pairs[None])

@@ -2,25 +2,27 @@
 
 import math
 from collections.abc import Callable
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple, TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike, Bool
+from jaxtyping import Bool
 
+from sdeprob._runtime.arrays import Array, ArrayLike
 from sdeprob._runtime.devices import is_accelerated
 from sdeprob._tracing.jaxprs import PATH_AXIS
 from sdeprob.simulation.state import choose
 
 Carry = TypeVar("Carry")
+Count: TypeAlias = Array | np.integer | int  # a whole number, which may be traced
 
 _MOST_KEPT = 64  # states of a path that a gradient keeps, past which it computes some of them again
 _TURNS_ON_AN_ACCELERATOR = 8  # that make the wait for the host small, while few are wasted at the loop's end
 
 
 class Loops(NamedTuple):
-    """By default a loop tests its condition at every turn, which suits a CPU.
+    """The form of a path's loops. By default a loop tests its condition at every turn, which suits a CPU.
 
     Attributes:
         fixed_pairs: If not 0, the loop over pairs of steps has this length, as reverse-mode gradients need.
@@ -36,6 +38,7 @@ class Loops(NamedTuple):
 
     @classmethod
     def for_xla(cls, fixed_pairs: int = 0) -> "Loops":
+        """Returns the loops that suit XLA on the chosen devices."""
         return cls(fixed_pairs, _TURNS_ON_AN_ACCELERATOR if is_accelerated() else 1)
 
     def until_done(self, goes_on: Callable[[Carry], ArrayLike], turn: Callable[[Carry], Carry], carry: Carry) -> Carry:
@@ -46,36 +49,46 @@ class Loops(NamedTuple):
         def turn_if_needed(_: int, carry: Carry) -> Carry:
             return choose(goes_on(carry), turn(carry), carry)
 
-        return jax.lax.while_loop(
-            goes_on, lambda carry: jax.lax.fori_loop(0, self.turns_per_test, turn_if_needed, carry), carry
-        )
+        def several_turns(carry: Carry) -> Carry:
+            return jax.lax.fori_loop(0, self.turns_per_test, turn_if_needed, carry)
+
+        return jax.lax.while_loop(goes_on, several_turns, carry)
 
     def over_pairs(
         self,
-        first: ArrayLike,
-        last: ArrayLike,
+        first: Count,
+        last: Count,
         turn: Callable[[Array, Carry], Carry],
         carry: Carry,
-        is_needed: Callable[[Carry], ArrayLike],
+        is_needed: Callable[[Carry], Array | bool],
     ) -> Carry:
         """Takes a turn for each pair from `first` to before `last`. It may leave off once no turn `is_needed`."""
         if self.fixed_pairs:
             return _checkpointed(self.fixed_pairs, first, last, turn, carry)
-        return self.until_done(
-            lambda loop: (loop[0] < last) & is_needed(loop[1]),
-            lambda loop: (loop[0] + 1, turn(*loop)),
-            (jnp.asarray(first, np.int32), carry),
-        )[1]
 
-    def over_halves(self, is_coarse: ArrayLike, turn: Callable[[Array, Carry], Carry], carry: Carry) -> Carry:
+        def goes_on(loop: tuple[jax.Array, Carry]) -> ArrayLike:
+            pair, carry = loop
+            return (pair < last) & is_needed(carry)
+
+        def counted_turn(loop: tuple[jax.Array, Carry]) -> tuple[jax.Array, Carry]:
+            pair, carry = loop
+            return pair + 1, turn(pair, carry)
+
+        _, carry = self.until_done(goes_on, counted_turn, (jnp.asarray(first, np.int32), carry))
+        return carry
+
+    def over_halves(self, is_coarse: Count, turn: Callable[[Array, Carry], Carry], carry: Carry) -> Carry:
         """Takes the two steps of a pair, or the one step of a coarse path."""
         if isinstance(is_coarse, int) and is_coarse:
             return turn(np.int32(0), carry)  # type: ignore[arg-type]
-        if isinstance(is_coarse, int) or not (self.fixed_pairs or self.turns_per_test > 1):
+        needs_fixed_length = self.fixed_pairs > 0 or self.turns_per_test > 1
+        if isinstance(is_coarse, int) or not needs_fixed_length:
             return jax.lax.fori_loop(np.int32(0), np.int32(2) - is_coarse, turn, carry)
-        return jax.lax.fori_loop(
-            0, 2, lambda half, carry: choose(half + is_coarse < 2, turn(half, carry), carry), carry
-        )
+
+        def turn_if_due(half: jax.Array, carry: Carry) -> Carry:
+            return choose(half + is_coarse < 2, turn(half, carry), carry)
+
+        return jax.lax.fori_loop(0, 2, turn_if_due, carry)
 
     def only_if(self, condition: ArrayLike, change: Callable[[Carry], Carry], carry: Carry) -> Carry:
         """Makes the change if a condition of all the paths holds. To branch, an accelerator would wait for the host."""
@@ -90,25 +103,35 @@ class Loops(NamedTuple):
         return choose(condition, change(carry), carry)
 
 
-def for_any_path(condition: Bool[Array, ""]) -> Bool[Array, ""]:
-    """Whether it holds for any of the paths that are stepped together.
+def for_any_path(condition: Bool[Array, ""]) -> Bool[jax.Array, ""]:
+    """Whether the condition holds for any of the paths that are stepped together.
 
     Which those are depends on the back end, so the answer may serve only to skip work that would change nothing.
     """
     return jax.lax.pmax(condition, PATH_AXIS)
 
 
-def _checkpointed(
-    length: int, first: ArrayLike, last: ArrayLike, turn: Callable[[Array, Carry], Carry], carry: Carry
-) -> Carry:
-    """A loop whose gradient keeps the state of each turn, or of a long one about twice the root of their number."""
+def _checkpointed(length: int, first: Count, last: Count, turn: Callable[[Array, Carry], Carry], carry: Carry) -> Carry:
+    """Takes the turns from `first` to before `last`, within a loop of a fixed length whose other turns change nothing.
+
+    The gradient of a short loop keeps the state of each turn. A long one is cut into about `√length` groups of turns,
+    and its gradient keeps about `2 √length` states.
+    """
 
     @jax.checkpoint
     def turn_if_due(carry: Carry, pair: Array) -> tuple[Carry, None]:
-        return choose((first <= pair) & (pair < last), turn(jnp.minimum(pair, last - 1), carry), carry), None
+        is_due = (first <= pair) & (pair < last)
+        return choose(is_due, turn(jnp.minimum(pair, last - 1), carry), carry), None
+
+    @jax.checkpoint
+    def group_of_turns(carry: Carry, pairs: Array) -> tuple[Carry, None]:
+        return jax.lax.scan(turn_if_due, carry, pairs)
 
     if length <= _MOST_KEPT:
-        return jax.lax.scan(turn_if_due, carry, np.arange(length, dtype=np.int32))[0]
-    stride = math.isqrt(length)
-    pairs = np.arange(-(-length // stride) * stride, dtype=np.int32).reshape(-1, stride)
-    return jax.lax.scan(jax.checkpoint(lambda carry, pairs: jax.lax.scan(turn_if_due, carry, pairs)), carry, pairs)[0]
+        carry, _ = jax.lax.scan(turn_if_due, carry, np.arange(length, dtype=np.int32))
+        return carry
+    group_size = math.isqrt(length)
+    groups = -(-length // group_size)
+    pairs = np.arange(groups * group_size, dtype=np.int32).reshape(groups, group_size)
+    carry, _ = jax.lax.scan(group_of_turns, carry, pairs)
+    return carry

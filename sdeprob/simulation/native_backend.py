@@ -23,12 +23,17 @@ _BRIEF = 0.02  # nominal seconds, for which the calling thread may work and so n
 
 
 class _Compiled(NamedTuple):
+    """A kernel, and how its list of results maps back to the pytree that the function returns."""
+
     kernel: Kernel
     places: Any  # the function's results, with each array replaced by its place among the kernel's
 
 
 class _Form:
-    """The structure of a problem, and the shapes and types of its arrays. Equal problems share one."""
+    """The structure of a problem, and the shapes and types of its arrays. Equal problems share one object.
+
+    It is compared by its identity, which is far quicker than comparing its key.
+    """
 
     def __init__(self, key: Hashable):
         self.key = key
@@ -38,16 +43,17 @@ def run_natively(job: PathMap, report: Callable[[int], object]) -> Any:
     """Returns the job's results, and tells `report` of further paths. It raises `Unsupported` before any work."""
     problem_leaves, form = _flattened(job.problem)
     shared, shared_structure = jax.tree.flatten(job.shared)
-    own, own_structure = jax.tree.flatten(job.own)
-    shapes = (*map(_shape_and_type, shared), *((leaf.shape[:-1], leaf.dtype) for leaf in own))
+    per_path, per_path_structure = jax.tree.flatten(job.per_path)
+    shared_shapes = tuple(map(_shape_and_type, shared))
+    path_shapes = tuple((leaf.shape[:-1], leaf.dtype) for leaf in per_path)
     settings = (jax.config.jax_enable_x64, jax.config.jax_threefry_partitionable)  # type: ignore[attr-defined]
-    key = (job.function, form, shared_structure, own_structure, shapes, settings)
+    key = (job.function, form, shared_structure, per_path_structure, shared_shapes, path_shapes, settings)
     compiled = _compiled(Keyed(cast(Hashable, key), ([job],)))
     if isinstance(compiled, str):
         raise Unsupported(compiled)
 
     wanted, structure = jax.tree.flatten(job.pick(compiled.places))
-    call = Call(compiled.kernel, [*problem_leaves, *shared], own, job.paths, wanted)
+    call = Call(compiled.kernel, [*problem_leaves, *shared], per_path, job.paths, wanted)
     reported = 0
 
     def report_progress() -> None:
@@ -56,7 +62,8 @@ def run_natively(job: PathMap, report: Callable[[int], object]) -> Any:
         reported = call.begun
         report(reported - earlier)
 
-    threads = min(THREADS if job.seconds > _WORTH_A_THREAD else 1, -(-job.paths // compiled.kernel.lanes))
+    vectors = -(-job.paths // compiled.kernel.lanes)
+    threads = min(THREADS, vectors) if job.seconds > _WORTH_A_THREAD else 1
     try:
         work_together(call.work, threads, report_progress, is_brief=job.seconds < _BRIEF)
     finally:
@@ -67,17 +74,18 @@ def run_natively(job: PathMap, report: Callable[[int], object]) -> Any:
 
 @functools.lru_cache(_MOST_KERNELS)
 def _compiled(request: Keyed) -> _Compiled | str:
-    """Returns the kernel, or the reason why there is none."""
+    """Returns the kernel for a job, or the reason why there is none. The request holds the job in a list."""
     job = request.arguments[0].pop()  # the cache keeps the request, and must not keep the job's arrays
     with not_counted():
         try:
-            return _compile(job.function, job.problem, job.shared, job.own)
+            return _compile(job.function, job.problem, job.shared, job.per_path)
         except Unsupported as error:
             return str(error)
 
 
-def _compile(function: PathFunction, problem: FullProblem, shared: Any, own: Any) -> _Compiled:
-    one_path = jax.tree.map(lambda leaf: leaf[..., 0], own)
+def _compile(function: PathFunction, problem: FullProblem, shared: Any, per_path: Any) -> _Compiled:
+    """Traces the function for one path, and compiles that to a kernel."""
+    one_path = jax.tree.map(lambda leaf: leaf[..., 0], per_path)
     closed, shapes = traced_for_one_path(
         functools.partial(function, loops=Loops(is_native=True)), problem, shared, one_path, np.uint32(0)
     )
@@ -87,6 +95,7 @@ def _compile(function: PathFunction, problem: FullProblem, shared: Any, own: Any
 
 @kept_with_first
 def _flattened(problem: FullProblem) -> tuple[list[Any], _Form]:
+    """Returns the problem's arrays and its form, which are kept on it, since flattening is slow beside a short call."""
     leaves, structure = jax.tree.flatten(problem)
     return leaves, _shared_form((structure, *map(_shape_and_type, leaves)))
 

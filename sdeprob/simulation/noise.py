@@ -4,89 +4,165 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Float, Float32, UInt32
 
-from sdeprob._runtime.arrays import Array
+from sdeprob._runtime.arrays import Array, ArrayLike
 from sdeprob.problem import priors
 from sdeprob.problem.problem import FullProblem
 from sdeprob.problem.tracing import Point
 from sdeprob.simulation import sobol, threefry
+from sdeprob.simulation.increments import Normals
 from sdeprob.simulation.loops import Loops
 from sdeprob.simulation.sobol import SobolBridge
 from sdeprob.simulation.state import Origin
 from sdeprob.simulation.stress import Stress
 
-# The dimensions of a Sobol point that give the uniforms of an `Origin`.
+# What a path draws at its start comes from the highest counters, which no step reaches.
+_UNIFORMS_COUNTER = 2**32 - 1
+_CROSSING_COUNTER = 2**32 - 2
+_KEY_COUNTER = 2**32 - 3
+_PARAMETERS_COUNTER = 2**32 - 4  # the counters below this one give the first jumps of the second kind, the third...
+_START_STREAM = 2**32 - 1  # of the path's own key, from which an uncertain start is drawn
+
+# These are the dimensions of a Sobol point. The earliest are the most evenly spread, so the first principal direction
+# of the Brownian motion comes before the rarer needs. Its other directions follow the early jumps.
 _SPARE = 0
+_FIRST_DIRECTION = 1
 _SURVIVAL = 2
 _FIRST_JUMP = 3
-_EARLY_JUMPS = 6  # whose times and sizes Sobol points choose. Later ones gain next to nothing.
+_FIRST_OF_EARLY_JUMPS = 4
+
+_EARLY_JUMPS = 6  # jumps, whose times and sizes Sobol points choose; later ones gain next to nothing
+_BELOW_ONE = 1 - 2.0**-24  # the greatest float32 that is less than 1
 
 
 class Sharing(NamedTuple):
-    """So many paths in a row share a draw of the parameters, and each such group has the same noise."""
+    """Which paths share a draw of the uncertain parameters, and which share their noise.
 
-    key: Array
-    paths: Array
-    period: Array
-    stride: Array = np.uint32(1)  # a large odd one gives each path noise that is unrelated to its own
+    Attributes:
+        key: The key from which the parameters are drawn.
+        paths: So many paths in a row share a draw of the parameters.
+        period: The noise repeats after so many paths. If it equals `paths`, each such group has the same noise.
+        stride: A factor of the number that fixes a path's noise. A large odd one gives each path noise that is
+            unrelated to what it has otherwise.
+    """
+
+    key: UInt32[Array, "2"]
+    paths: Array | np.uint32
+    period: Array | np.uint32
+    stride: Array | np.uint32 = np.uint32(1)
+
+
+class _StartDraws(NamedTuple):
+    """The part of an `Origin` that comes from the path's Sobol point, if it has one. The first three are uniform."""
+
+    survival: Float32[Array, ""]
+    first_jump: Float32[Array, ""]
+    spare: Float32[Array, ""]
+    block_sums: Float[Array, "block motion"] | None = None
+    early_jumps: UInt32[Array, " word"] | None = None
 
 
 class NoiseSource(NamedTuple):
-    key: Array
-    bridge: SobolBridge | None = None  # with none, paths are independent
-    sharing: Sharing | None = None  # with none, each path draws its own parameters
-    stress: Stress | None = None  # for the paths that are numbered from `FIRST_STRESSED`
+    """All that determines the random numbers of a path, given its number.
 
-    def normals(self, channels: int, number: Array, counter: Array) -> tuple[Array, Array]:
+    Attributes:
+        key: The two words of the seed.
+        bridge: How Sobol points are used. With none, paths are independent.
+        sharing: Which paths share their parameters or their noise. With none, each path draws its own.
+        stress: The draws of the paths that are numbered from `FIRST_STRESSED`.
+    """
+
+    key: UInt32[Array, "2"]
+    bridge: SobolBridge | None = None
+    sharing: Sharing | None = None
+    stress: Stress | None = None
+
+    def normals(self, channels: int, number: ArrayLike, counter: ArrayLike) -> Normals:
         """Returns one path's normals for each of the two steps of a pair, with an entry for each channel."""
-        rows = np.arange(channels, dtype=np.uint32)
-        return threefry.normal_pairs(threefry.scrambled(self.key), rows, number, jnp.asarray(counter, jnp.uint32))
+        key = threefry.scrambled(self.key)
+        channel_numbers = np.arange(channels, dtype=np.uint32)
+        return threefry.normal_pairs(key, channel_numbers, number, jnp.asarray(counter, jnp.uint32))
 
-    def parameters(self, problem: FullProblem, path: Array) -> dict[str, Array]:
+    def parameters(self, problem: FullProblem, path: UInt32[Array, ""]) -> dict[str, Array]:
         """Returns one path's draw of the uncertain parameters."""
         if not problem.priors:
             return {}
-        key, group = (self.key, path) if self.sharing is None else (self.sharing.key, path // self.sharing.paths)
-        key_data = threefry.hashed(threefry.scrambled(key), group, np.uint32(2**32 - 4))
+        if self.sharing is None:
+            key = self.key
+            group = path
+        else:
+            key = self.sharing.key
+            group = path // self.sharing.paths
+        key_data = threefry.hashed(threefry.scrambled(key), group, np.uint32(_PARAMETERS_COUNTER))
         return priors.drawn(problem.priors, jnp.stack(key_data))
 
-    def origin(self, problem: FullProblem, start: Array, path: Array, loops: Loops) -> Origin:
-        """Returns all that one path draws at its start. It comes from the highest counters, which no step reaches."""
+    def origin(self, problem: FullProblem, start: Float[Array, " d"], path: UInt32[Array, ""], loops: Loops) -> Origin:
+        """Returns all that one path draws at its start. If the problem's start is uncertain, it replaces `start`."""
         key = threefry.scrambled(self.key)
         number = path if self.sharing is None else path % self.sharing.period * self.sharing.stride
-        first, second, key_data = (threefry.hashed(key, number, np.uint32(2**32 - offset)) for offset in (1, 2, 3))
+        survival_bits, jump_bits = threefry.hashed(key, number, np.uint32(_UNIFORMS_COUNTER))
+        crossing_bits = threefry.hashed(key, number, np.uint32(_CROSSING_COUNTER))
+        key_data = threefry.hashed(key, number, np.uint32(_KEY_COUNTER))
+
         if self.bridge is None:
-            uniforms = [threefry.uniform(bits) for bits in (first[0], first[1], first[1])]
-            sums = early_jumps = None
+            draws = _StartDraws(
+                survival=threefry.uniform(survival_bits),
+                first_jump=threefry.uniform(jump_bits),
+                spare=threefry.uniform(jump_bits),
+            )
         else:
-            uniforms, early_jumps, sums = _from_sobol_point(problem, self.bridge, key, number)
-        survival, first_jump, spare = (uniform.astype(float) for uniform in uniforms)
-        early, late = (threefry.uniform(bits).astype(float) for bits in second)
+            draws = _from_sobol_point(problem, self.bridge, key, number)
+        survival = draws.survival.astype(float)
+        first_jump = draws.first_jump.astype(float)
+        spare = draws.spare.astype(float)
+        crossing = (threefry.uniform(crossing_bits[0]).astype(float), threefry.uniform(crossing_bits[1]).astype(float))
         params = self.parameters(problem, path)
-        others = (threefry.hashed(key, number, np.uint32(2**32 - 4 - kind))[0] for kind in range(1, len(problem.jumps)))
-        levels = [first_jump, *(threefry.uniform(bits).astype(float) for bits in others)][: len(problem.jumps)]
-        hazards = tuple(-jnp.log(level) for level in levels)
+        first_jumps = _first_jumps(len(problem.jumps), first_jump, key, number)
+
         if problem.start is not None:
-            start_key = jnp.stack(threefry.hashed(key_data, np.uint32(0), np.uint32(2**32 - 1)))
-            start = problem.given(params).start(Point(problem.t0, None), start_key)  # type: ignore[misc]
-        origin = Origin(number, start, params, key_data, survival, (early, late), hazards, spare, sums, early_jumps)
+            start_key = jnp.stack(threefry.hashed(key_data, np.uint32(0), np.uint32(_START_STREAM)))
+            draw_start = problem.given(params).start
+            assert draw_start is not None
+            start = draw_start(Point(problem.t0, None), start_key)
+        origin = Origin(
+            number, start, params, key_data, survival, crossing, first_jumps, spare, draws.block_sums, draws.early_jumps
+        )
         return origin if self.stress is None else self.stress.applied(origin, path, loops)
 
 
-def _from_sobol_point(
-    problem: FullProblem, bridge: SobolBridge, key: tuple[Array, Array], number: Array
-) -> tuple[list[Array], Array | None, Array | None]:
-    """Returns three uniforms, the words of the early jumps, and the sums of the bridge's blocks."""
+def _first_jumps(kinds: int, first_uniform: Array, key: threefry.Key, number: Array) -> tuple[Array, ...]:
+    """Returns a standard exponential for each kind of jump. That of the first kind comes from the given uniform."""
+    if not kinds:
+        return ()
+    uniforms = [first_uniform]
+    for kind in range(1, kinds):
+        bits, _ = threefry.hashed(key, number, np.uint32(_PARAMETERS_COUNTER - kind))
+        uniforms.append(threefry.uniform(bits).astype(float))
+    return tuple(-jnp.log(uniform) for uniform in uniforms)
+
+
+def _from_sobol_point(problem: FullProblem, bridge: SobolBridge, key: threefry.Key, number: Array) -> _StartDraws:
+    """Returns a path's draws from its Sobol point, computing only the coordinates that the problem needs."""
+    uniform_dimensions = [_SPARE]
+    if problem.absorbers or problem.custom_events:
+        uniform_dimensions.append(_SURVIVAL)
+    if problem.jumps:
+        uniform_dimensions.append(_FIRST_JUMP)
+    # Each early jump takes a dimension for its size, and each but the first takes one for the wait before it.
+    jump_count = 2 * _EARLY_JUMPS - 1 if problem.jumps else 0
+    first_free = _FIRST_OF_EARLY_JUMPS + jump_count
+    jump_dimensions = range(_FIRST_OF_EARLY_JUMPS, first_free)
     sum_count = len(bridge.rotation) * problem.motions
-    jump_count = (2 * _EARLY_JUMPS - 1) * bool(problem.jumps)
-    # The earliest dimensions are the most even, so the path's first direction comes before the rarer needs.
-    of_the_sums = [1, *range(4 + jump_count, 3 + jump_count + sum_count)][:sum_count]
-    is_used = {_SPARE: True, _SURVIVAL: problem.absorbers or problem.custom_events, _FIRST_JUMP: problem.jumps}
-    singles = [dimension for dimension, is_needed in is_used.items() if is_needed]
-    key_data = sobol.coordinates(key, number, bridge.scrambles, [*singles, *range(4, 4 + jump_count), *of_the_sums])
-    uniforms = jnp.minimum(threefry.uniform(key_data), 1 - 2.0**-24)
-    drawn = {dimension: uniforms[place] for place, dimension in enumerate(singles)}
-    first_sum = len(singles) + jump_count
-    early_jumps = key_data[len(singles) : first_sum] if jump_count else None
-    sums = bridge.block_sums(uniforms[first_sum:]) if sum_count else None
-    return [drawn.get(dimension, drawn[_SPARE]) for dimension in (_SURVIVAL, _FIRST_JUMP, _SPARE)], early_jumps, sums
+    sum_dimensions = [_FIRST_DIRECTION, *range(first_free, first_free + sum_count - 1)] if sum_count else []
+
+    bits = sobol.coordinates(key, number, bridge.scrambles, [*uniform_dimensions, *jump_dimensions, *sum_dimensions])
+    uniforms = jnp.minimum(threefry.uniform(bits), _BELOW_ONE)
+    by_dimension = {dimension: uniforms[place] for place, dimension in enumerate(uniform_dimensions)}
+    first_sum = len(uniform_dimensions) + jump_count
+    early_jumps = bits[len(uniform_dimensions) : first_sum] if jump_count else None
+    block_sums = bridge.block_sums(uniforms[first_sum:]) if sum_count else None
+    spare = by_dimension[_SPARE]  # which also stands in for a uniform that nothing will read
+    return _StartDraws(
+        by_dimension.get(_SURVIVAL, spare), by_dimension.get(_FIRST_JUMP, spare), spare, block_sums, early_jumps
+    )

@@ -1,4 +1,4 @@
-"""What the traced coefficients say for certain about the error of a step."""
+"""What the traced coefficients say for certain about the weak error of a step."""
 
 from sdeprob._runtime.caching import kept_with_first
 from sdeprob.problem.problem import FullProblem, coefficients_in
@@ -7,33 +7,49 @@ from sdeprob.problem.tracing import Traced
 
 @kept_with_first
 def has_order_two(problem: FullProblem) -> bool:
-    """Polynomials of the state, with nothing in the way of a path but jumps at constant rates."""
-    return _is_plain(problem) and not problem.absorbers and all(one.is_polynomial for one in _smooth_parts(problem))
+    """Whether the weak order is sure to be 2: the coefficients are polynomials, and only plain jumps act on a path."""
+    if problem.absorbers or not _is_plain(problem):
+        return False
+    return all(coefficient.is_polynomial for coefficient in _step_coefficients(problem))
 
 
 @kept_with_first
 def may_have_order_two(problem: FullProblem) -> bool:
-    """Additive noise, and continuous coefficients with nothing in the way of a path. Runs must then show the order."""
+    """Whether the weak order may be 2, which runs must then show.
+
+    That takes additive noise and continuous coefficients, with nothing but plain jumps acting on a path.
+    """
+    if problem.absorbers or not _is_plain(problem):
+        return False
     is_additive = problem.noise is None or problem.noise.amplitude.is_constant
-    is_continuous = not any(one.may_jump_on_paths for one in _smooth_parts(problem))
-    return _is_plain(problem) and not problem.absorbers and is_additive and is_continuous
+    is_continuous = not any(coefficient.may_jump_on_paths for coefficient in _step_coefficients(problem))
+    return is_additive and is_continuous
 
 
 @kept_with_first
 def has_exact_steps(problem: FullProblem) -> bool:
-    """Constant coefficients, under which a step of any length has the true law, and so has a bridge at one level."""
+    """Whether a step of any length has the true law.
+
+    That takes constant coefficients. Any absorber must be a fixed level, and if there is noise there must be only one
+    level in one dimension, where the Brownian bridge gives the exact law of the crossing.
+    """
     levels = problem.levels
     if len(levels) < len(problem.absorbers) or not all(level.position.is_constant for level in levels):
         return False
-    is_bridged = problem.noise is None or not levels or len(levels) == problem.dimension == 1
-    return _is_plain(problem) and is_bridged and all(one.is_constant for one in _smooth_parts(problem))
+    has_exact_crossings = problem.noise is None or not levels or len(levels) == problem.dimension == 1
+    is_constant = all(coefficient.is_constant for coefficient in _step_coefficients(problem))
+    return _is_plain(problem) and has_exact_crossings and is_constant
 
 
 def _is_plain(problem: FullProblem) -> bool:
-    is_free = not (problem.reflectors or problem.tracks or problem.nonnegative or problem.layout.periods)
-    is_steady = not (problem.custom_events or problem.changes_in_time)
-    return is_free and is_steady and all(jump.rate.is_constant for jump in problem.jumps)
+    """Whether, absorbers apart, the problem is a time-homogeneous diffusion with at most jumps at constant rates."""
+    if problem.reflectors or problem.tracks or problem.nonnegative or problem.layout.periods:
+        return False
+    if problem.custom_events or problem.changes_in_time:
+        return False
+    return all(jump.rate.is_constant for jump in problem.jumps)
 
 
-def _smooth_parts(problem: FullProblem) -> list[Traced]:
+def _step_coefficients(problem: FullProblem) -> list[Traced]:
+    """Returns the coefficients that each step integrates: the drift, the noise, the reward and the discount rate."""
     return list(coefficients_in((problem.declared_drift, problem.noise, problem.reward, problem.discount_rate)))

@@ -1,13 +1,15 @@
 """Simulating any number of paths from a batch of starts."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike, Float, Int
+from jaxtyping import Float, Int, UInt32
 
+from sdeprob._runtime.arrays import Array
 from sdeprob._runtime.devices import is_accelerated
 from sdeprob._runtime.hosts import across_hosts
 from sdeprob.problem.problem import FullProblem
@@ -23,8 +25,8 @@ from sdeprob.simulation.time_scales import rates_at
 from sdeprob.simulation.xla_backend import run_on_xla
 
 _FEW_PATHS = 512  # for which one of XLA's usual chunks would be nearly all padding
-_SAVED_ON_A_CPU = 2**21  # numbers that one of XLA's chunks may save
-_SAVED_ON_AN_ACCELERATOR = 2**25
+_SAVED_ON_A_CPU = 2**21  # numbers that one of XLA's chunks may save on a CPU
+_SAVED_ON_AN_ACCELERATOR = 2**25  # numbers that it may save on an accelerator
 
 
 class SavedResults(NamedTuple):
@@ -36,7 +38,7 @@ class SavedResults(NamedTuple):
 
 def simulate_all(
     simulation: Simulation,
-    starts: Float[np.ndarray, "start d"],
+    starts: Float[Array, "start d"],
     paths: range | Int[np.ndarray, " path"],
     scheme: Scheme,
     observe: Observer,
@@ -60,28 +62,24 @@ def simulate_all(
     """
     problem, grid, noise, save_pairs = simulation
     steps = 2 * int(save_pairs[-1])
-    jumps = rates_at(problem, starts).jumps * grid.edges[-1] / max(grid.indices[-1], 1) if problem.jumps else 0.0
+    jumps_per_step = 0.0
+    if problem.jumps:
+        jumps_per_step = float(rates_at(problem, starts).jumps * grid.edges[-1] / max(grid.indices[-1], 1))
     function = _NumberedPath(scheme, observe)
-    columns = np.ascontiguousarray(starts.T, float)
+    start_columns = np.ascontiguousarray(starts.T, float)
 
     def run(paths: range | np.ndarray) -> Any:
         count = len(starts) * len(paths)
-        forecast = costs.forecast(problem, scheme, count, steps, jumps)
+        forecast = costs.forecast(problem, scheme, count, steps, jumps_per_step)
         shared = (grid, noise, np.asarray(save_pairs, np.int32))
-        job = PathMap(
-            function,
-            problem,
-            shared,
-            (columns, _offsets(paths, len(starts), shares_noise)),
-            count,
-            forecast.seconds,
-            pick,
-        )
+        per_path = (start_columns, _offsets(paths, len(starts), shares_noise))
+        job = PathMap(function, problem, shared, per_path, count, forecast.seconds, pick)
 
         def on_xla() -> Any:
             size = _chunk_size(simulation, count)
-            pairs = pairs_in_a_stage(steps // 2, steps * costs.chunk_step_seconds(problem, scheme, size, jumps))
-            run_chunk = None if pairs is None else _Staged(function, pairs)
+            chunk_seconds = steps * costs.chunk_step_seconds(problem, scheme, size, jumps_per_step)
+            pairs = pairs_in_a_stage(steps // 2, chunk_seconds)
+            run_chunk = None if pairs is None else partial(_chunk_in_stages, function, pairs)
             return run_on_xla(job, report, size, run_chunk, stays_on_device=stays_on_device)
 
         results = map_paths(job, report, prefers_kernel=forecast.prefers_kernel, on_xla=on_xla)
@@ -94,7 +92,7 @@ def simulate_all(
 
 def simulate_levels(
     simulation: Simulation,
-    starts: Float[np.ndarray, "start d"],
+    starts: Float[Array, "start d"],
     paths: range,
     scheme: Scheme,
     observe: Observer,
@@ -113,9 +111,9 @@ def simulate_levels(
         return select(saved.always)
 
     def at_level(level: int) -> Any:
-        own = simulation.at_level(level)
+        report_level = report if level == 0 else bool  # only the fine paths count as progress
         return simulate_all(
-            own, starts, paths, scheme, observe, pick, bool if level else report, shares_noise=shares_noise
+            simulation.at_level(level), starts, paths, scheme, observe, pick, report_level, shares_noise=shares_noise
         )
 
     if levels == 1:
@@ -125,7 +123,7 @@ def simulate_levels(
 
 def simulate_traced(
     simulation: Simulation,
-    starts: Float[ArrayLike, "start d"],
+    starts: Float[Array, "start d"],
     paths: int,
     scheme: Scheme,
     observe: Observer,
@@ -137,19 +135,27 @@ def simulate_traced(
 ) -> Any:
     """Returns what `simulate_levels` does, as one computation that JAX can transform.
 
-    With `pairs`, paths are saved after so many alone, have no coarse paths, and can be differentiated in reverse.
-    So many of the last paths are `stressed`.
+    Args:
+        paths: The number of paths from each start.
+        pairs: If not 0, paths are saved only after so many pairs of steps, have no coarse paths, and can be
+            differentiated in reverse.
+        stressed: So many of the last paths from each start are the stressed ones of `stress.py`.
     """
     starts = jnp.asarray(starts)
     total = len(starts) * paths
     size = min(costs.chunk_size(simulation.problem, total), total)
-    chunks = jnp.minimum(jnp.arange(-(-total // size) * size), total - 1).reshape(-1, size)
-    simulation = simulation._replace(save_pairs=np.array([pairs])) if pairs else simulation
+    # The last path fills up the last chunk. The indices are computed on the device, and so are no constant to compile.
+    chunk_count = -(-total // size)
+    chunks = jnp.minimum(jnp.arange(chunk_count * size), total - 1).reshape(-1, size)
+    if pairs:
+        simulation = simulation._replace(save_pairs=np.array([pairs]))
 
-    def run(indices: Array) -> Any:
+    def run(indices: jax.Array) -> Any:
         numbers = (indices % paths if shares_noise else indices).astype(np.uint32)
         if stressed:
-            numbers += (indices % paths >= paths - stressed) * np.uint32(FIRST_STRESSED - (paths - stressed))
+            ordinary = paths - stressed
+            is_stressed = indices % paths >= ordinary
+            numbers += is_stressed * np.uint32(FIRST_STRESSED - ordinary)
 
         def simulated(simulation: Simulation) -> Any:
             return simulate_batch(simulation, starts[indices // paths].T, numbers, scheme, observe, pairs)
@@ -159,7 +165,8 @@ def simulate_traced(
         # The coarse paths take a second turn through the same code, so that a step is compiled once.
         return jax.lax.map(lambda level: simulated(simulation.at_level(level)), np.arange(levels, dtype=np.int32))
 
-    def joined(array: Array) -> Array:
+    def joined(array: jax.Array) -> jax.Array:
+        """Turns the axes `(chunk, level, save, ..., path in chunk)` into `(save, level, ..., start, path)`."""
         flat = jnp.moveaxis(array, 0, -2).reshape(*array.shape[1:-1], chunks.size)[..., :total]
         return flat.reshape(*flat.shape[:-1], len(starts), paths).swapaxes(0, 1)
 
@@ -167,32 +174,35 @@ def simulate_traced(
 
 
 class _NumberedPath(NamedTuple):
-    """The path from its own start, whose number is its index plus its own offset."""
+    """This `PathFunction` simulates a path from its start. The path's number is its index plus its offset."""
 
     scheme: Scheme
     observe: Observer
 
-    def __call__(self, problem: FullProblem, shared: Any, own: Any, index: Array, loops: Loops) -> SavedResults:
-        start, offset = own
+    def __call__(self, problem: FullProblem, shared: Any, per_path: Any, index: Array, loops: Loops) -> SavedResults:
+        start, offset = per_path
         simulation = Simulation(problem, *shared)
         return _saved(simulate_path(simulation, start, index + offset, self.scheme, self.observe, loops))
 
 
-class _Staged(NamedTuple):
-    """Takes a chunk of such paths in stages of so many pairs."""
-
-    path: _NumberedPath
-    pairs: int
-
-    def __call__(self, problem: FullProblem, shared: Any, own: Any, indices: Array, /) -> SavedResults:
-        starts, offsets = own
-        return _saved(in_stages(Simulation(problem, *shared), starts, indices + offsets, *self.path, self.pairs))
+def _chunk_in_stages(
+    function: _NumberedPath, pairs: int, problem: FullProblem, shared: Any, per_path: Any, indices: Array
+) -> SavedResults:
+    """Returns the function's results for one chunk of paths, which it takes in stages of so many pairs of steps."""
+    starts, offsets = per_path
+    simulation = Simulation(problem, *shared)
+    return _saved(in_stages(simulation, starts, indices + offsets, function.scheme, function.observe, pairs))
 
 
-def _offsets(paths: range | np.ndarray, starts: int, shares_noise: bool) -> np.ndarray:
-    """Returns what to add to a path's index in the whole call to get its number: for each start, or for each path."""
-    first = np.array([paths.start]) if isinstance(paths, range) else paths - np.arange(len(paths))
-    return (first - shares_noise * len(paths) * np.arange(starts)[:, None]).astype(np.uint32).ravel()
+def _offsets(paths: range | np.ndarray, starts: int, shares_noise: bool) -> UInt32[np.ndarray, " offset"]:
+    """Returns what to add to a path's index in the whole call to get its number, modulo 2³².
+
+    There is one offset for each start if the paths are a range, and otherwise one for each start and path.
+    """
+    of_first_start = np.array([paths.start]) if isinstance(paths, range) else paths - np.arange(len(paths))
+    # To share noise, the paths from a later start take the same numbers again, so the earlier paths are subtracted.
+    earlier_paths = len(paths) * np.arange(starts) if shares_noise else np.zeros(starts, int)
+    return (of_first_start - earlier_paths[:, None]).astype(np.uint32).ravel()
 
 
 def _saved(observations: Any) -> SavedResults:
@@ -200,7 +210,10 @@ def _saved(observations: Any) -> SavedResults:
 
 
 def _chunk_size(simulation: Simulation, paths: int) -> int:
+    """Returns XLA's usual size of chunk, or a smaller one if the paths are few or if each of them saves much."""
     size = costs.chunk_size(simulation.problem, paths)
-    room = _SAVED_ON_AN_ACCELERATOR if is_accelerated() else _SAVED_ON_A_CPU
-    each = np.size(simulation.save_pairs) * (simulation.problem.dimension + 1)
-    return min(size, _FEW_PATHS if paths <= _FEW_PATHS else size, max(room // each, 1))
+    if paths <= _FEW_PATHS:
+        size = min(size, _FEW_PATHS)
+    most_saved = _SAVED_ON_AN_ACCELERATOR if is_accelerated() else _SAVED_ON_A_CPU
+    saved_per_path = np.size(simulation.save_pairs) * (simulation.problem.dimension + 1)
+    return min(size, max(most_saved // saved_per_path, 1))

@@ -1,21 +1,33 @@
-"""Scrambled Sobol points, computed from a path's number like all other noise."""
+"""Scrambled Sobol points, and the Brownian bridge through the coarse increments that they choose.
+
+A path's point is computed from its number, like all other noise. The steps are cut into a few blocks. The point fixes
+the Brownian increment over each block, along the principal directions of the path, and the bridge fills in the steps
+with pseudo-random normals. The law stays exact, and memory does not grow with the number of steps.
+"""
 
 import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jaxtyping import Float, Int, UInt32
 
-from sdeprob._runtime.arrays import Array, entry, last_not_above
+from sdeprob._runtime.arrays import Array, ArrayLike, entry, last_not_above
 from sdeprob.simulation import threefry
+from sdeprob.simulation.increments import Normals
 from sdeprob.simulation.time_grid import TimeGrid
 
 BITS = 16  # a scramble has 2 to this power points; later paths begin a new one
 
-# For each dimension after the first: its primitive polynomial in binary, and its first direction numbers. They are
-# from Joe and Kuo (2008). SciPy has them too, but importing its module takes longer than a whole first call should.
+_MOST_BLOCKS = 16  # of steps, for each Brownian motion
+_MOST_SUMS = 24  # blocks times Brownian motions, each of which takes one of the dimensions in the table below
+_ROUNDING = 1e-6  # the size below which an entry of a unit vector may be nothing but rounding
+
+# Each dimension after the first has a primitive polynomial, here in binary, and then its first direction numbers. They
+# are from Joe and Kuo (2008). SciPy has them too, but importing its module takes longer than a whole first call should.
 # fmt: off
 _JOE_AND_KUO = (
     (3, 1), (7, 1, 3), (11, 1, 3, 1), (13, 1, 1, 1), (19, 1, 1, 3, 3), (25, 1, 3, 5, 13), (37, 1, 1, 5, 5, 17),
@@ -33,117 +45,172 @@ _JOE_AND_KUO = (
 
 
 @functools.cache
-def directions() -> np.ndarray:
-    """Returns the direction numbers with axes `[bit, dimension]`, each with its bits reversed."""
+def directions() -> UInt32[np.ndarray, "bit dimension"]:
+    """Returns the direction numbers as 32-bit fractions, each with its bits reversed, as `coordinates` needs them."""
     columns = [[1] * BITS]
-    for polynomial, *numbers in _JOE_AND_KUO:
-        degree = len(numbers)
-        while len(numbers) < BITS:  # by Sobol's recurrence
-            terms = (numbers[-lag] << lag for lag in range(1, degree + 1) if polynomial >> (degree - lag) & 1)
-            numbers.append(functools.reduce(int.__xor__, terms, numbers[-degree]))
-        columns.append(numbers)
-    return _reversed((np.transpose(columns) << np.arange(31, 31 - BITS, -1)[:, None]).astype(np.uint32))
+    for polynomial, *initial in _JOE_AND_KUO:
+        columns.append(_by_sobols_recurrence(polynomial, initial))
+    shifts = np.arange(31, 31 - BITS, -1)[:, None]  # which divide the k-th number by 2ᵏ
+    fractions = np.transpose(columns) << shifts
+    return _with_bits_reversed(fractions.astype(np.uint32))
 
 
-def coordinates(key: tuple[Array, Array], path: Array, scrambles: Array, dimensions: Sequence[int]) -> Array:
+def _by_sobols_recurrence(polynomial: int, initial: list[int]) -> list[int]:
+    """Returns the first `BITS` direction numbers of one dimension, as odd integers.
+
+    For the polynomial `xˢ + a₁ xˢ⁻¹ + ... + aₛ`, they follow `mₖ = mₖ₋ₛ ⊕ 2 a₁ mₖ₋₁ ⊕ ... ⊕ 2ˢ aₛ mₖ₋ₛ`.
+    """
+    degree = len(initial)
+    numbers = list(initial)
+    while len(numbers) < BITS:
+        following = numbers[-degree]
+        for lag in range(1, degree + 1):
+            coefficient = (polynomial >> (degree - lag)) & 1
+            if coefficient:
+                following ^= numbers[-lag] << lag
+        numbers.append(following)
+    return numbers
+
+
+def coordinates(
+    key: threefry.Key, path: UInt32[Array, ""], scrambles: Array | np.uint32, dimensions: Sequence[int]
+) -> UInt32[jax.Array, " dimension"]:
     """Returns these coordinates of one path's point, as 32-bit fractions.
 
     Paths are dealt in turn to independent scrambles of Owen's kind (Burley, 2020). The number of scrambles is a power
     of two, since vector registers have no division.
     """
-    index = path >> lax.population_count(scrambles - 1)
-    masks = -((index >> np.arange(BITS, dtype=np.uint32)) & 1)  # all ones for each bit that is set
-    rows = zip(jnp.unstack(masks), directions()[:, dimensions], strict=True)
-    bits = functools.reduce(lax.bitwise_xor, (lax.bitwise_and(mask, row) for mask, row in rows))
+    index = path >> lax.population_count(scrambles - 1)  # path // scrambles
+    reversed_point = _unscrambled_point(index, dimensions)
     scramble = (path & (scrambles - 1)) + scrambles * (index >> BITS)
-    seed, odd = threefry.hashed((key[1], key[0]), scramble, np.array(dimensions, np.uint32))
-    # Each bit is flipped by a hash of the lower ones, which are the higher ones once reversed.
+    # The key's words are swapped, which keeps these bits apart from those of the normals.
+    offset, multiplier = threefry.hashed((key[1], key[0]), scramble, np.array(dimensions, np.uint32))
+    return _with_bits_reversed(_owen_scrambled(reversed_point, offset, multiplier))
+
+
+def _unscrambled_point(index: Array, dimensions: Sequence[int]) -> jax.Array:
+    """Returns the exclusive or of the direction numbers of the bits that are set in the index."""
+    index_bits = (index >> np.arange(BITS, dtype=np.uint32)) & 1
+    masks = jnp.unstack(-index_bits)  # all ones for each bit that is set, and otherwise all zeros
+    rows = directions()[:, dimensions]
+    point = lax.bitwise_and(masks[0], rows[0])
+    for mask, row in zip(masks[1:], rows[1:], strict=True):
+        point = lax.bitwise_xor(point, lax.bitwise_and(mask, row))
+    return point
+
+
+def _owen_scrambled(bits: jax.Array, offset: jax.Array, multiplier: jax.Array) -> jax.Array:
+    """Flips each bit by a hash of the lower ones, which are the leading digits of a fraction that is reversed.
+
+    Sums and products carry only towards higher bits, and each line here is a permutation of the 32-bit words.
+    """
     bits ^= bits * np.uint32(0x3D20ADEA)
-    bits = (bits + seed) * (odd | 1)
+    bits = (bits + offset) * (multiplier | 1)
     bits ^= bits * np.uint32(0x05526C56)
     bits ^= bits * np.uint32(0x53A22864)
-    return _reversed(bits)
-
-
-def _reversed(bits: Array) -> Array:
-    for shift, mask in ((1, 0x55555555), (2, 0x33333333), (4, 0x0F0F0F0F), (8, 0x00FF00FF), (16, 0x0000FFFF)):
-        bits = ((bits >> np.uint32(shift)) & np.uint32(mask)) | ((bits & np.uint32(mask)) << np.uint32(shift))
     return bits
 
 
-# MERGED:
-# A Brownian bridge through coarse increments that Sobol points choose.
-#
-# The steps are cut into a few blocks. Sobol points fix each block's sum along the principal directions
-# of the path, and the bridge fills in the steps. The law stays exact, and memory does not grow with the steps.
+def _with_bits_reversed(bits: threefry.Word) -> threefry.Word:
+    """Reverses each 32-bit word, by swapping neighbouring bits, then neighbouring pairs of bits, and so on."""
+    for shift, mask in ((1, 0x55555555), (2, 0x33333333), (4, 0x0F0F0F0F), (8, 0x00FF00FF), (16, 0x0000FFFF)):
+        moved_down = (bits >> np.uint32(shift)) & np.uint32(mask)
+        moved_up = (bits & np.uint32(mask)) << np.uint32(shift)
+        bits = moved_down | moved_up
+    return bits
 
 
-_MOST_BLOCKS = 16
-_MOST_SUMS = 24
+def block_count(motions: int) -> int:
+    """Returns the number of blocks that a bridge has for so many Brownian motions. It is 0 if they are too many."""
+    return min(_MOST_SUMS // motions, _MOST_BLOCKS) if motions else 0
 
 
 class SobolBridge(NamedTuple):
-    bounds: Array  # of the blocks, in pairs of steps; unused blocks are empty, and come last
-    rotation: Array  # [block, direction]
-    scrambles: Array
+    """The blocks of steps whose Brownian increments come from Sobol points.
+
+    Attributes:
+        bounds: The number of pairs of steps before each block, and then in all. Unused blocks are empty, and come last.
+        rotation: An orthogonal matrix, whose columns are the principal directions, with the most important first.
+        scrambles: The number of independent scrambles, which is a power of two.
+    """
+
+    bounds: Int[Array, " block+1"]
+    rotation: Float[Array, "block direction"]
+    scrambles: Array | np.uint32
 
     @classmethod
     def on(cls, grid: TimeGrid, motions: int, decay: float, scrambles: int) -> "SobolBridge":
-        """For a return in which noise at the end counts `exp(-decay)` times as much as at the start.
+        """Returns the bridge for a return in which noise at the end counts `exp(-decay)` times as much as at the start.
 
         With no decay the first direction is the motion's last value, which then follows one coordinate alone.
         """
         pairs = int(grid.pairs)
-        room = block_count(motions)
-        used = min(room, pairs)
-        bounds = np.minimum(np.arange(room + 1) * pairs // max(used, 1), pairs)
-        times = grid.elapsed(2 * bounds[: used + 1]) / (grid.edges[-1] or 1)
-        return cls(bounds, _principal_directions(tuple(times.tolist()), float(decay), room), np.uint32(scrambles))
+        blocks = block_count(motions)
+        used_blocks = min(blocks, pairs)
+        bounds = np.minimum(np.arange(blocks + 1) * pairs // max(used_blocks, 1), pairs)
+        span = grid.edges[-1] if grid.edges[-1] != 0 else 1
+        edges = grid.elapsed(2 * bounds[: used_blocks + 1]) / span
+        rotation = _principal_directions(tuple(edges.tolist()), float(decay), blocks)
+        return cls(bounds, rotation, np.uint32(scrambles))
 
     def trimmed(self) -> "SobolBridge":
-        """Without its empty blocks. The noise is the same, and the compiled code is not."""
-        used = np.count_nonzero(np.diff(self.bounds))
-        return self._replace(bounds=self.bounds[: used + 1], rotation=self.rotation[:used, :used])
+        """Returns the bridge without its empty blocks. It gives the same noise, but needs compiled code of its own."""
+        used_blocks = np.count_nonzero(np.diff(self.bounds))
+        return self._replace(bounds=self.bounds[: used_blocks + 1], rotation=self.rotation[:used_blocks, :used_blocks])
 
-    def block_sums(self, uniforms: Array) -> Array:
-        """Returns standard normals with axes `[block, motion]`, from as many coordinates of a Sobol point."""
-        normals = threefry.normal_quantile(jnp.maximum(uniforms, 2.0**-25)).reshape(len(self.rotation), -1)
-        return jnp.matmul(jnp.asarray(self.rotation, normals.dtype), normals, precision="highest")
+    def block_sums(self, uniforms: Float[Array, " block*motion"]) -> Float[jax.Array, "block motion"]:
+        """Returns the standardised Brownian increment over each block, from as many coordinates of a Sobol point."""
+        normals = threefry.normal_quantile(jnp.maximum(uniforms, threefry.LEAST_LEVEL))
+        by_direction = normals.reshape(len(self.rotation), -1)
+        return jnp.matmul(jnp.asarray(self.rotation, by_direction.dtype), by_direction, precision="highest")
 
     def conditioned(
-        self, sums: Array, pair: Array, remainder: Array, normals: tuple[Array, Array]
-    ) -> tuple[tuple[Array, Array], Array]:
-        """Returns the pair's normals, with the motions' made part of their block's sum, and what that still lacks."""
+        self, sums: Float[Array, "block motion"], pair: ArrayLike, remainder: Float[Array, " motion"], normals: Normals
+    ) -> tuple[Normals, Float[jax.Array, " motion"]]:
+        """Returns the normals of a pair of steps given the sum over their block, and the remainder after them.
+
+        The remainder `R` is what the normals of the `n` pairs that are left in the block must add up to. Given that,
+        the sum of this pair's two normals is `R / n + √(1 - 1 / n) Z`, where `Z` is their sum as they were drawn.
+        Their difference stays as it is, and so do the channels that follow those of the Brownian motions.
+        """
         bounds = jnp.asarray(self.bounds, np.int32)
         motions = sums.shape[1]
         block = last_not_above(bounds[:-1], pair)
-        begin, end, own_sum = (entry(table, block) for table in (bounds[:-1], bounds[1:], sums))
-        remainder = jnp.where(pair == begin, own_sum * jnp.sqrt(2 * (end - begin).astype(sums.dtype)), remainder)
-        left = (end - pair).astype(sums.dtype)
-        free = normals[0][:motions] + normals[1][:motions]
-        mean = remainder / left
-        total = mean + jnp.sqrt(1 - 1 / left) * free
-        change = lax.pad((total - free) / 2, np.float32(0), [(0, len(normals[0]) - motions, 0)])
-        return (normals[0] + change, normals[1] + change), mean * left - total
+        begin, end, block_sum = (entry(table, block) for table in (bounds[:-1], bounds[1:], sums))
+        is_first_pair = pair == begin
+        steps_in_block = 2 * (end - begin).astype(sums.dtype)
+        remainder = jnp.where(is_first_pair, block_sum * jnp.sqrt(steps_in_block), remainder)
+
+        pairs_left = (end - pair).astype(sums.dtype)
+        free_sum = normals[0][:motions] + normals[1][:motions]
+        mean = remainder / pairs_left
+        conditioned_sum = mean + jnp.sqrt(1 - 1 / pairs_left) * free_sum
+        other_channels = len(normals[0]) - motions
+        change = lax.pad((conditioned_sum - free_sum) / 2, np.float32(0), [(0, other_channels, 0)])
+        return (normals[0] + change, normals[1] + change), mean * pairs_left - conditioned_sum
 
 
 @functools.lru_cache(64)
-def _principal_directions(edges: tuple[float, ...], decay: float, room: int) -> np.ndarray:
-    """Returns the rotation for blocks that have these edges, as shares of the whole time."""
+def _principal_directions(edges: tuple[float, ...], decay: float, blocks: int) -> Float[np.ndarray, "block direction"]:
+    """Returns the rotation for blocks that have these edges, as shares of the whole time. Any further blocks are empty.
+
+    The directions are the eigenvectors of a model of how the return depends on the blocks' increments. A block of
+    length `Δ` at the time `t` has the weight `√Δ exp(-decay t)`, and two blocks act alike if they are close in time.
+    """
     times = np.array(edges)
-    used = len(times) - 1
+    used_blocks = len(times) - 1
     middles = (times[1:] + times[:-1]) / 2
     weights = np.sqrt(np.diff(times)) * np.exp(-decay * middles)
-    covariance = weights * weights[:, None] * np.exp(-max(decay, 1) * abs(middles - middles[:, None]))
-    directions = np.linalg.eigh(covariance)[1][:, ::-1]
-    if not decay and used:
-        directions = np.linalg.qr(np.c_[weights, directions[:, 1:]])[0]
-    rotation = np.eye(room)
-    for column, direction in enumerate(directions.T):
-        # The sign of an entry that is only rounding would differ between machines, and so would the draws.
-        rotation[:used, column] = direction * np.sign(direction[abs(direction) > 1e-6][0])
+    correlation = np.exp(-max(decay, 1) * abs(middles - middles[:, None]))
+    covariance = weights * weights[:, None] * correlation
+    eigenvectors = np.linalg.eigh(covariance).eigenvectors[:, ::-1]  # from the largest eigenvalue down
+    if decay == 0 and used_blocks:
+        # The weights are then the direction of the motion's last value. It comes first, and the rest are orthogonal.
+        eigenvectors = np.linalg.qr(np.c_[weights, eigenvectors[:, 1:]]).Q
+    rotation = np.eye(blocks)
+    for column, direction in enumerate(eigenvectors.T):
+        # An eigenvector's sign is arbitrary, so its first entry is made positive. The sign of an entry that is only
+        # rounding would differ between machines, and so would the draws.
+        first_entry = direction[abs(direction) > _ROUNDING][0]
+        rotation[:used_blocks, column] = direction * np.sign(first_entry)
     return rotation
-
-
-def block_count(motions: int) -> int:
-    return min(_MOST_SUMS // motions, _MOST_BLOCKS) if motions else 0

@@ -4,8 +4,9 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jaxtyping import Array
+from jaxtyping import Float, UInt32
 
+from sdeprob._runtime.arrays import Array
 from sdeprob._runtime.threads import stop_if_abandoned
 from sdeprob.problem.problem import FullProblem
 from sdeprob.simulation.engine import Observer, Simulation, advance_path, start_path
@@ -14,44 +15,58 @@ from sdeprob.simulation.scheme import Scheme
 from sdeprob.simulation.state import PathState
 from sdeprob.simulation.xla_backend import apply_to_chunk
 
-_LONG = 1.0  # nominal seconds for one chunk; a shorter run is not worth compiling again for
-_STAGE = 0.2  # nominal seconds
+_LONG_CHUNK = 1.0  # nominal seconds; a shorter run is not worth compiling again for
+_STAGE_SECONDS = 0.2  # nominal, for which Ctrl-C and the clock may have to wait
 
 
 def pairs_in_a_stage(pairs: int, chunk_seconds: float) -> int | None:
-    """For a chunk that takes so long over so many pairs of steps. It returns `None` if one stage will do."""
-    return max(int(pairs * _STAGE / chunk_seconds), 1) if chunk_seconds > _LONG else None
+    """Returns the length of a stage, for a chunk that takes so long over so many pairs, or `None` if one will do."""
+    if chunk_seconds > _LONG_CHUNK:
+        return max(int(pairs * _STAGE_SECONDS / chunk_seconds), 1)
+    return None
 
 
 def in_stages(
-    simulation: Simulation, starts: Array, numbers: Array, scheme: Scheme, observe: Observer, pairs: int
+    simulation: Simulation,
+    starts: Float[Array, "d path"],
+    numbers: UInt32[Array, " path"],
+    scheme: Scheme,
+    observe: Observer,
+    pairs: int,
 ) -> Any:
     """Returns what `simulate_batch` does, in compiled calls of at most so many pairs of steps."""
     loops = Loops.for_xla()
-    problem, *rest = simulation
-    state = apply_to_chunk(_started, loops, problem, rest, starts, numbers)
-    done = 0
+    problem, *other_fields = simulation
+    advance = _AdvanceOneStage(scheme, observe)
+    state = apply_to_chunk(_started, loops, problem, other_fields, starts, numbers)
+    pairs_done = 0
     saves = []
-    for save in jax.device_get(simulation.save_pairs).tolist():
-        for stop in (*range(done + pairs, save, pairs), save):
+    for save_pair in jax.device_get(simulation.save_pairs).tolist():
+        stops = [*range(pairs_done + pairs, save_pair, pairs), save_pair]
+        for stop in stops:
             stop_if_abandoned()
-            shared = (rest, jax.device_put(np.array([done, stop], np.int32)))
-            stage = apply_to_chunk(_Stage(scheme, observe), loops, problem, shared, state, numbers)
-            state, seen = jax.block_until_ready(stage)
-            done = stop
-        saves.append(jax.device_get(seen))
+            bounds = jax.device_put(np.array([pairs_done, stop], np.int32))
+            pending = apply_to_chunk(advance, loops, problem, (other_fields, bounds), state, numbers)
+            state, observed = jax.block_until_ready(pending)
+            pairs_done = stop
+        saves.append(jax.device_get(observed))
     return jax.tree.map(lambda *parts: np.stack(parts), *saves)
 
 
-def _started(problem: FullProblem, shared: Any, start: Array, number: Array, loops: Loops) -> PathState:
-    simulation = Simulation(problem, *shared)
+def _started(problem: FullProblem, other_fields: Any, start: Array, number: Array, loops: Loops) -> PathState:
+    """This `PathFunction` starts a path. All paths share the fields of the `Simulation` that follow its problem."""
+    simulation = Simulation(problem, *other_fields)
     return start_path(simulation, simulation.noise.origin(problem, start, number, loops))
 
 
-class _Stage(NamedTuple):
+class _AdvanceOneStage(NamedTuple):
+    """This `PathFunction` takes a path through a stage. It is a tuple, so that equal ones share compiled code."""
+
     scheme: Scheme
     observe: Observer
 
-    def __call__(self, problem: FullProblem, shared: Any, state: PathState, number: Array, loops: Loops) -> Any:
-        rest, (first, last) = shared
-        return advance_path(Simulation(problem, *rest), state, first, last, self.scheme, self.observe, loops)
+    def __call__(
+        self, problem: FullProblem, shared: Any, state: PathState, number: Array, loops: Loops
+    ) -> tuple[PathState, Any]:
+        other_fields, (first, last) = shared
+        return advance_path(Simulation(problem, *other_fields), state, first, last, self.scheme, self.observe, loops)

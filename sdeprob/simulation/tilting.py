@@ -6,68 +6,105 @@ Each bin has an intensity of its own, so rare and large jumps can both be made c
 
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Float
 
-from sdeprob._runtime.arrays import Array, divide
-from sdeprob.problem.parts import Jump
+from sdeprob._runtime.arrays import Array, ArrayLike, divide
+from sdeprob.problem.parts import Jump, Payment
 from sdeprob.problem.tracing import Point
 from sdeprob.simulation import threefry
-from sdeprob.simulation.state import choose
 
-_TAIL = np.array([0, 1e-11, 1e-9, 1e-8, 1e-7, 6e-7, 3e-6, 1.6e-5, 8e-5, 4e-4, 2e-3, 0.01, 0.03, 0.1, 0.25, 0.5])
-_EDGES = np.r_[_TAIL, 1 - _TAIL[-2::-1]]
-_COUNT = 2**31  # of the levels that `Payment.weighed` numbers
+# The edges of the bins are quantile levels, and those above the median mirror those below it.
+_LOW_EDGES = np.array([0, 1e-11, 1e-9, 1e-8, 1e-7, 6e-7, 3e-6, 1.6e-5, 8e-5, 4e-4, 2e-3, 0.01, 0.03, 0.1, 0.25, 0.5])
+_EDGES = np.r_[_LOW_EDGES, 1 - _LOW_EDGES[-2::-1]]
+_LEAST_LEVEL = 1e-15  # which a reflected distribution can still subtract from 1
+_LEVEL_COUNT = 2**31  # of the levels that `Payment.weighed` is asked to choose from
+_BIN_COUNTER = (np.uint32(1), np.uint32(2**32 - 1))  # at which the key of a jump's size gives its bin and its level
 
 
 class JumpTilt(NamedTuple):
-    """Bins up to each one have the intensity `rate * scaled + added`."""
+    """The intensities of one kind of jump, summed over the bins: those up to `k` have `rate * scaled[k] + added[k]`."""
 
-    scaled: Array
-    added: Array
+    scaled: Float[Array, " bin"]
+    added: Float[Array, " bin"]
 
 
 class Tilt(NamedTuple):
-    brownian: Array
+    """A change of measure: the drift of each Brownian motion, and the intensities of each kind of jump."""
+
+    brownian: Float[Array, " motion"]
     jumps: tuple[JumpTilt, ...]
 
 
 def is_steered(jump: Jump) -> bool:
-    """Whether a tilt reaches all that is random in it."""
-    random = [one for one in (jump.size, jump.reward) if one.is_random]
-    return len(random) <= 1 and all(one.has_quantiles for one in random)
+    """Whether a tilt reaches all that is random in a jump, which must then be one part with a quantile function."""
+    random_parts = [part for part in (jump.size, jump.reward) if part.is_random]
+    return len(random_parts) <= 1 and all(part.has_quantiles for part in random_parts)
 
 
-def bin_edges(jump: Jump) -> np.ndarray:
-    return _EDGES if jump.size.has_quantiles or jump.reward.has_quantiles else np.array([0.0, 1.0])
+def bin_edges(jump: Jump) -> Float[np.ndarray, " bin+1"]:
+    """Returns the quantile levels that bound a jump's bins. With no quantile function it has only one bin."""
+    if jump.size.has_quantiles or jump.reward.has_quantiles:
+        return _EDGES
+    return np.array([0.0, 1.0])
 
 
-def outcome_at(jump: Jump, point: Point, level: Array, size_key: Array, reward_key: Array) -> tuple[Array, Array]:
-    """As `Jump.outcome`, with the part that is binned at this level of its quantiles."""
-    level = jnp.clip(level, 1e-15, 1 - 1e-15)  # a reflected distribution subtracts it from 1
-    even = 1 / (1 + jnp.exp(jnp.log(1 / level - 1) / 3))  # which undoes `graded`
-    key_data = jnp.stack([_COUNT, jnp.minimum(even * _COUNT, _COUNT - 1)]).astype(np.uint32)
+def outcome_at(jump: Jump, point: Point, level: ArrayLike, size_key: Array, reward_key: Array) -> tuple[Array, Array]:
+    """Returns a jump's displacement and reward, as `Jump.outcome` does, with the binned one at this quantile level."""
+    numbered_level = _numbered(level)
     size = jump.size.draw(point, size_key)
     if jump.size.has_quantiles:
-        size = jump.size.weighed(point, key_data).reshape(size.shape)  # type: ignore[misc]
-    elif jump.reward.has_quantiles:
-        return jump.displacement(size, point.x.size), jump.reward.weighed(point, key_data, size)[0]  # type: ignore[misc]
-    return jump.displacement(size, point.x.size), jump.reward.draw(point, reward_key, size)
+        size = _quantile(jump.size, point, numbered_level).reshape(size.shape)
+    displacement = jump.displacement(size, point.x.size)
+    if jump.reward.has_quantiles and not jump.size.has_quantiles:
+        return displacement, _quantile(jump.reward, point, numbered_level, size)[0]
+    return displacement, jump.reward.draw(point, reward_key, size)
+
+
+def _numbered(level: ArrayLike) -> jax.Array:
+    """Returns a level as `Payment.weighed` takes it: a count of levels, and an index among them.
+
+    That spaces its levels by `arrays.graded`, which is `u³ / (u³ + (1 - u)³)` for an even `u`, and is inverted here.
+    """
+    level = jnp.clip(level, _LEAST_LEVEL, 1 - _LEAST_LEVEL)
+    even = 1 / (1 + jnp.exp(jnp.log(1 / level - 1) / 3))
+    index = jnp.minimum(even * _LEVEL_COUNT, _LEVEL_COUNT - 1)
+    return jnp.stack([_LEVEL_COUNT, index]).astype(np.uint32)
+
+
+def _quantile(part: Payment, point: Point, numbered_level: Array, *size: Array) -> Float[Array, "1"]:
+    """Returns the quantile of a jump's size, or of its reward given its size."""
+    assert part.weighed is not None
+    return part.weighed(point, numbered_level, *size)
 
 
 def tilted_outcome(
     jump: Jump, tilt: JumpTilt, point: Point, size_key: Array, reward_key: Array
 ) -> tuple[Array, Array, Array]:
-    """The displacement, the reward, and the log of the likelihood ratio."""
+    """Draws a jump under the tilt, and returns its displacement, its reward and the log of its likelihood ratio.
+
+    A bin is chosen in proportion to its tilted intensity, and then a level uniformly within it. The likelihood ratio
+    is the bin's true intensity, which is the rate times its width, over its tilted one.
+    """
     rate = jump.rate(point)
     edges = bin_edges(jump)
-    pick, within = map(threefry.uniform, threefry.hashed(tuple(size_key), np.uint32(1), np.uint32(2**32 - 1)))
-    totals = [rate * tilt.scaled[at] + tilt.added[at] for at in range(len(edges) - 1)]
-    low = 0.0
+    bin_bits, level_bits = threefry.hashed(tuple(size_key), *_BIN_COUNTER)
+    bin_uniform = threefry.uniform(bin_bits)
+    level_uniform = threefry.uniform(level_bits)
+    cumulative = [rate * tilt.scaled[index] + tilt.added[index] for index in range(len(edges) - 1)]
+
+    # Each bin in turn replaces the one before if the draw reaches it, since XLA vectorises choices but not a search.
+    low: ArrayLike = 0.0
     width = edges[1]
-    intensity = totals[0]
-    for at in range(1, len(totals)):  # XLA vectorises choices, but not a search and a look-up
-        own = edges[at], edges[at + 1] - edges[at], totals[at] - totals[at - 1]
-        low, width, intensity = choose(totals[at - 1] < pick * totals[-1], own, (low, width, intensity))
-    outcome = outcome_at(jump, point, low + within * width, size_key, reward_key)
-    return *outcome, jnp.log(divide(rate * width, intensity))
+    intensity = cumulative[0]
+    for index in range(1, len(cumulative)):
+        bin_intensity = cumulative[index] - cumulative[index - 1]
+        is_reached = cumulative[index - 1] < bin_uniform * cumulative[-1]
+        low = jnp.where(is_reached, edges[index], low)
+        width = jnp.where(is_reached, edges[index + 1] - edges[index], width)
+        intensity = jnp.where(is_reached, bin_intensity, intensity)
+
+    displacement, reward = outcome_at(jump, point, low + level_uniform * width, size_key, reward_key)
+    return displacement, reward, jnp.log(divide(rate * width, intensity))

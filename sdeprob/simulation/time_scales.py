@@ -1,10 +1,11 @@
-"""How fast things happen at the starts, from which first sizes are guessed."""
+"""How fast things happen at the starts, from which solvers guess their first sizes."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Float
 
 from sdeprob._runtime.arrays import Array
 from sdeprob._runtime.caching import kept_with_first
@@ -13,38 +14,62 @@ from sdeprob.simulation.backends import map_paths
 from sdeprob.simulation.loops import Loops
 from sdeprob.simulation.mapping import PathMap
 
+_SAMPLED_STARTS = 4  # at which the rates are computed, from the first start to the last
+_POWER_ITERATIONS = 12  # for the largest eigenvalue of the drift's Jacobian
+_DISCARDED_ITERATIONS = 4  # of those, in which the direction is still far from an eigenvector
+
 
 class Rates(NamedTuple):
-    """Each is one over a time scale."""
+    """The reciprocals of a problem's time scales, over a few of its starts. One that is not finite counts as 0.
 
-    discount: float  # the least
-    drift: float  # the largest eigenvalue of its Jacobian
-    jumps: float  # the largest total
+    Attributes:
+        discount: The least discount rate.
+        drift: The largest modulus of an eigenvalue of the drift's Jacobian.
+        jumps: The largest total rate of jumps.
+    """
+
+    discount: float
+    drift: float
+    jumps: float
 
 
-def rates_at(problem: FullProblem, starts: np.ndarray) -> Rates:
-    return _rates(problem, np.asarray(starts[np.arange(4) * (len(starts) - 1) // 3], float))
+def rates_at(problem: FullProblem, starts: Float[Array, "start d"]) -> Rates:
+    """Returns the rates at `t0`, from a few of the starts that are spread evenly through the batch."""
+    sampled = np.arange(_SAMPLED_STARTS) * (len(starts) - 1) // (_SAMPLED_STARTS - 1)
+    return _rates(problem, np.asarray(starts[sampled], float))
 
 
 @kept_with_first
-def _rates(problem: FullProblem, starts: np.ndarray) -> Rates:
-    found = map_paths(PathMap(_rates_of_a_start, problem, (), starts.T, len(starts)))
-    discount, drift, jumps = (np.where(np.isfinite(rate), rate, 0.0) for rate in found)
+def _rates(problem: FullProblem, starts: Float[np.ndarray, "start d"]) -> Rates:
+    rates = map_paths(PathMap(_rates_of_a_start, problem, (), starts.T, len(starts)))
+    discount, drift, jumps = (np.where(np.isfinite(rate), rate, 0.0) for rate in rates)
     return Rates(float(discount.min()), float(drift.max()), max(float(jumps.max()), 0.0))
 
 
-def _rates_of_a_start(problem: FullProblem, shared: Any, x: Array, index: Array, loops: Loops) -> tuple[Array, ...]:
+def _rates_of_a_start(
+    problem: FullProblem, shared: tuple[()], x: Array, index: Array, loops: Loops
+) -> tuple[Array, Array, Array]:
+    """This is `local_rates` with the signature of a `PathFunction`."""
     return local_rates(problem, x)
 
 
-def local_rates(problem: FullProblem, x: Array) -> tuple[Array, Array, Array]:
-    """Returns the three rates at one state. That of the drift comes from power iteration."""
+def local_rates(problem: FullProblem, x: Float[Array, " d"]) -> tuple[Array, Array, Array]:
+    """Returns the discount rate, the spectral radius of the drift's Jacobian, and the total rate of jumps at one state.
+
+    The spectral radius is the geometric mean of the growth in power iteration, which suits complex eigenvalues too.
+    """
     point = problem.confined(problem.point(problem.t0, x))
 
-    def stretch(direction: Array, _: None) -> tuple[Array, Array]:
-        image = jax.jvp(lambda x: problem.declared_drift(point._replace(x=x)), (point.x,), (direction,))[1]
-        size = abs(image).max()
-        return image / size, jnp.log(size)
+    def drift(x: Array) -> Array:
+        return problem.declared_drift(point._replace(x=x))
 
-    logs = jax.lax.scan(stretch, np.cos(np.arange(problem.layout.size)), length=12)[1]
-    return problem.rate(point), jnp.exp(logs[4:].mean()), problem.jump_rates(point).sum()
+    def iterate(direction: Array, _: None) -> tuple[Array, Array]:
+        _, image = jax.jvp(drift, (point.x,), (direction,))
+        growth = abs(image).max()
+        return image / growth, jnp.log(growth)
+
+    first_direction: Array = np.cos(np.arange(problem.layout.size))  # which is unlikely to miss any eigenvector
+    _, log_growth = jax.lax.scan(iterate, first_direction, length=_POWER_ITERATIONS)
+    discount_rate = problem.rate(point)
+    spectral_radius = jnp.exp(log_growth[_DISCARDED_ITERATIONS:].mean())
+    return discount_rate, spectral_radius, problem.jump_rates(point).sum()

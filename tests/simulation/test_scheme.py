@@ -74,7 +74,7 @@ def test_the_direction_numbers_are_those_of_scipy():
     points = stats.qmc.Sobol(sobol.directions().shape[1], scramble=False, bits=32).random_base2(sobol.BITS)
     key_data = (points * 2**32).astype(np.uint32)
     steps = 2 ** np.arange(sobol.BITS)  # SciPy's points come in Gray code order
-    np.testing.assert_array_equal(sobol._reversed(sobol.directions()), key_data[steps] ^ key_data[steps - 1])
+    np.testing.assert_array_equal(sobol._with_bits_reversed(sobol.directions()), key_data[steps] ^ key_data[steps - 1])
 
 
 @pytest.mark.parametrize("decay", [0.0, 1e-9, -0.3, 0.4999, 0.5001, -2.0, 7.0, 800.0])

@@ -10,13 +10,19 @@ from sdeprob.simulation.events.reflection import Reflection
 
 
 def events_of(problem: FullProblem) -> tuple[Event, ...]:
-    """In the order in which they act. Custom ones come first, so that boundaries see what they did."""
-    kinds = {
-        DatedUpdates: problem.dated,
-        Reflection: problem.reflectors,
-        RunningExtremes: problem.tracks,
-        Absorption: problem.absorbers,
-        PoissonJumps: problem.jumps,
-    }
-    custom = (event.original.numbered(number) for number, event in enumerate(problem.custom_events))
-    return (*custom, *(kind() for kind, parts in kinds.items() if parts))
+    """Returns a problem's events, in the order in which they act.
+
+    Custom events come first, so that the boundaries see what they have done.
+    """
+    events = [event.original.numbered(number) for number, event in enumerate(problem.custom_events)]
+    if problem.dated:
+        events.append(DatedUpdates())
+    if problem.reflectors:
+        events.append(Reflection())
+    if problem.tracks:
+        events.append(RunningExtremes())
+    if problem.absorbers:
+        events.append(Absorption())
+    if problem.jumps:
+        events.append(PoissonJumps())
+    return tuple(events)

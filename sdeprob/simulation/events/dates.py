@@ -14,29 +14,46 @@ from sdeprob.simulation.events.protocol import Event
 from sdeprob.simulation.state import Origin, PathState, choose
 from sdeprob.simulation.time_grid import Due
 
-_FIRST_STREAM = 16  # of a path's key; jumps draw from the lower ones
+_FIRST_STREAM = 16  # of a path's key, from which each `At` takes two; jumps draw from the lower ones
 
 
 class DatedUpdates(Event):
+    """The payments and updates of all of a problem's `At`s."""
+
     def at_breakpoint(self, problem: FullProblem, state: PathState, due: Due, origin: Origin) -> PathState:
+        """Applies each `At` in turn, once for each of its dates that fall here."""
         point = state.point(problem)._replace(t=due.t)
-        for which, dated in enumerate(problem.dated):
-            once = partial(_once, problem, which, due, origin)
-            repeats = dated.schedule.repeats
-            point = once(0, point) if repeats == 1 else jax.lax.fori_loop(0, repeats, once, point)
+        for schedule, dated in enumerate(problem.dated):
+            after_date = partial(_after_date, problem, schedule, due, origin)
+            if dated.schedule.repeats == 1:
+                point = after_date(0, point)
+            else:
+                point = jax.lax.fori_loop(0, dated.schedule.repeats, after_date, point)
         return state.moved_to(point)
 
 
-def _once(problem: FullProblem, which: int, due: Due, origin: Origin, turn: Array, point: Point) -> Point:
-    """A draw is keyed by its date, so the fine and the coarse path share it."""
-    dated = problem.dated[which]
-    position = due.first[which] + turn
+def _after_date(
+    problem: FullProblem, schedule: int, due: Due, origin: Origin, repeat: Array | int, point: Point
+) -> Point:
+    """Returns the point after one date's payment and update, or unchanged if no such date is due.
+
+    `schedule` is the index of the `At`, and `repeat` counts from 0 among those of its dates that fall together. The
+    random numbers depend on the date and not on the step, so the fine and the coarse path share them.
+    """
+    dated = problem.dated[schedule]
+    position = due.first[schedule] + repeat
     before = problem.floored(point)
-    streams = _FIRST_STREAM + 2 * which + np.arange(2, dtype=np.uint32)
-    key_data = [jnp.stack(threefry.hashed(origin.key_data, position.astype(np.uint32), stream)) for stream in streams]
-    index = jax.tree.map(jnp.asarray, dated.schedule).index(position)
-    after = point._replace(accrued=point.accrued + point.discount * dated.reward.draw(before, key_data[0], index))
+
+    def key_of(stream: int) -> jax.Array:
+        return jnp.stack(threefry.hashed(origin.key_data, position.astype(np.uint32), np.uint32(stream)))
+
+    reward_key = key_of(_FIRST_STREAM + 2 * schedule)
+    update_key = key_of(_FIRST_STREAM + 2 * schedule + 1)
+    index = jax.tree.map(jnp.asarray, dated.schedule).index(position)  # a NumPy array takes no traced position
+    reward = dated.reward.draw(before, reward_key, index)
+    after = point._replace(accrued=point.accrued + point.discount * reward)
     if dated.update is not None:
-        updated = problem.floored(problem.point(point.t, dated.update.draw(before, key_data[1], index)))
+        new_state = dated.update.draw(before, update_key, index)
+        updated = problem.floored(problem.point(point.t, new_state))
         after = problem.tracking(after._replace(x=updated.x, tracked=updated.tracked))
-    return choose(turn < due.count[which], after, point)
+    return choose(repeat < due.count[schedule], after, point)

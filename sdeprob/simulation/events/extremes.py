@@ -1,22 +1,27 @@
-"""Running extremes in continuous time, from the maximum of the Brownian bridge within each step."""
+"""Running extremes in continuous time, from the maximum of the Brownian bridge within each step.
 
-from typing import Any
+A minimum is handled as the maximum of the negated function, so `track.sign * track.of` is always maximised.
+"""
 
+from collections.abc import Iterable
+
+import jax
 import jax.numpy as jnp
 from jax.scipy.special import erfc
+from jaxtyping import Float
 
 from sdeprob._runtime.arrays import Array, divide, root
 from sdeprob.problem.parts import Level, Track
 from sdeprob.problem.problem import FullProblem
-from sdeprob.problem.tracing import Point
+from sdeprob.problem.tracing import Point, Traced
 from sdeprob.simulation.events.protocol import Event, Step
-from sdeprob.simulation.increments import bridge_maximum
-from sdeprob.simulation.state import Origin, PathState, choose
+from sdeprob.simulation.increments import Increments, bridge_maximum
+from sdeprob.simulation.state import Origin, PathState, Scalar, choose
 from sdeprob.simulation.time_grid import Due
 
 
 class RunningExtremes(Event):
-    """One extreme draws the bridge's maximum exactly.
+    """All of a problem's running extremes. A single one draws the bridge's maximum exactly.
 
     Several must move together as their directions do, so each takes its maximum from the Lévy area in its direction.
     That leaves each one's law exact, and the coarse path shows the error of their joint law.
@@ -28,9 +33,11 @@ class RunningExtremes(Event):
     def uses_areas(self, problem: FullProblem) -> bool:
         return len(problem.tracks) > 1
 
-    def on_step(self, problem: FullProblem, step: Step, memory: Any, origin: Origin) -> tuple[Step, Any]:
+    def on_step(self, problem: FullProblem, step: Step, memory: None, origin: Origin) -> tuple[Step, None]:
+        """Counts the peak within the step, and then the state at its end, in each running extreme."""
         end = step.end
         if problem.noise is not None:
+            assert end.tracked is not None
             extremes = [
                 track.sign * jnp.maximum(track.sign * so_far, _peak(problem, track, step))
                 for track, so_far in zip(problem.tracks, end.tracked, strict=True)
@@ -39,45 +46,77 @@ class RunningExtremes(Event):
         return step._replace(end=problem.tracking(end)), memory
 
     def after_discontinuity(
-        self, problem: FullProblem, state: PathState, due: Due | None, memory: Any
-    ) -> tuple[PathState, Any]:
+        self, problem: FullProblem, state: PathState, due: Due | None, memory: None
+    ) -> tuple[PathState, None]:
+        """Counts the state at which the path has landed in each running extreme."""
         return state.moved_to(problem.tracking(state.point(problem))), memory
 
 
-def _peak(problem: FullProblem, track: Track, step: Step) -> Array:
-    """The greatest value of `sign * of` within the step."""
+def _peak(problem: FullProblem, track: Track, step: Step) -> Scalar:
+    """Returns the greatest value of `track.sign * track.of` within the step.
+
+    That is taken to be a Brownian bridge between its values at the two ends, with the mean of its variances there.
+    """
     start = problem.floored(step.start)
     end = problem.floored(step.end)
-    first, last = (track.sign * track.of(point) for point in (start, end))
-    early, late = (problem.loading(point, track.normal(point)) for point in (start, end))
-    variance = step.length * ((early**2).sum() + (late**2).sum()) / 2
-    direction = divide(early + late, root(((early + late) ** 2).sum()))
-    if len(problem.tracks) == 1:
-        exponential = step.increments.peak(0, direction)
-    else:
-        exponential = -jnp.log(erfc((direction * step.increments.area).sum() / 2**0.5) / 2)
+    start_value = track.sign * track.of(start)
+    end_value = track.sign * track.of(end)
+    start_loading = problem.loading(start, track.normal(start))
+    end_loading = problem.loading(end, track.normal(end))
+    variance = step.length * ((start_loading**2).sum() + (end_loading**2).sum()) / 2
+    direction = divide(start_loading + end_loading, root(((start_loading + end_loading) ** 2).sum()))
+    exponential = _exponential_along(problem, step.increments, direction)
+
     if track.component is None:
-        rise = bridge_maximum(first, last, variance * exponential) - jnp.maximum(first, last)
-        higher, load = choose(first > last, (start, early), (end, late))
-        return _at_the_bridge_maximum(problem, track, higher, load, rise)
+        rise = bridge_maximum(start_value, end_value, variance * exponential) - jnp.maximum(start_value, end_value)
+        higher_end, loading = choose(start_value > end_value, (start, start_loading), (end, end_loading))
+        return _value_after_rise(problem, track, higher_end, loading, rise)
 
-    def is_ahead(level: Any) -> bool:
-        return isinstance(level, Level) and (level.component, level.sign) == (track.component, track.sign)
-
-    for level in filter(is_ahead, (barrier.excess for barrier in problem.barriers)):
+    for level in _levels_ahead(track, (barrier.excess for barrier in problem.barriers)):
         # Only a path that survives the step keeps this peak, so it is drawn given that it stayed within the level.
-        exponent = divide(2 * jnp.maximum(level(start) * level(end), 0), variance, jnp.inf)
-        exponential = -jnp.log1p(-jnp.expm1(-exponential) * jnp.expm1(-exponent))
-    peak = bridge_maximum(first, last, variance * exponential)
-    for level in filter(is_ahead, (reflector.level for reflector in problem.reflectors)):
-        peak = jnp.minimum(peak, jnp.maximum(first - level(start), last - level(end)))
-    return jnp.minimum(peak, 0) if track.sign < 0 and track.component in problem.nonnegative else peak
+        # The bridge reaches the level when the exponential variable is `limit`, so that is truncated there.
+        limit = divide(2 * jnp.maximum(level(start) * level(end), 0), variance, jnp.inf)
+        exponential = -jnp.log1p(-jnp.expm1(-exponential) * jnp.expm1(-limit))
+    peak = bridge_maximum(start_value, end_value, variance * exponential)
+    for level in _levels_ahead(track, (reflector.level for reflector in problem.reflectors)):
+        # A reflected path never passes the level, which may move within the step.
+        highest_position = jnp.maximum(start_value - level(start), end_value - level(end))
+        peak = jnp.minimum(peak, highest_position)
+    if track.sign < 0 and track.component in problem.nonnegative:
+        return jnp.minimum(peak, 0)
+    return peak
 
 
-def _at_the_bridge_maximum(problem: FullProblem, track: Track, point: Point, load: Array, rise: Array) -> Array:
-    """The function itself at the state where its tangent has risen so far, so that it never leaves its range."""
-    direction = problem.noise.apply(problem.noise.amplitude(problem.confined(point)), load)  # type: ignore[union-attr]
-    value = track.sign * track.of(
-        problem.confined(point._replace(x=point.x + divide(rise, (load**2).sum()) * direction))
-    )
+def _exponential_along(problem: FullProblem, increments: Increments, direction: Float[Array, " motion"]) -> Scalar:
+    """Returns the standard exponential variable that fixes the bridge's maximum in this direction.
+
+    For one of several extremes it is `-log(1 - Φ(H))`, where `H` is the standardised Lévy area in the direction.
+    """
+    if len(problem.tracks) == 1:
+        return increments.peak(0, direction)
+    area = (direction * increments.area).sum()
+    return -jnp.log(erfc(area / 2**0.5) / 2)
+
+
+def _levels_ahead(track: Track, boundaries: Iterable[Level | Traced]) -> list[Level]:
+    """Returns those of the boundaries that are levels of the tracked component, on the side of its extreme."""
+    return [
+        boundary
+        for boundary in boundaries
+        if isinstance(boundary, Level) and boundary.component == track.component and boundary.sign == track.sign
+    ]
+
+
+def _value_after_rise(
+    problem: FullProblem, track: Track, point: Point, loading: Float[Array, " motion"], rise: Scalar
+) -> jax.Array:
+    """Returns the tracked function at the state where noise has raised its tangent at `point` by `rise`.
+
+    The function itself is evaluated there, and not its tangent, so that the extreme never leaves the function's range.
+    """
+    assert problem.noise is not None
+    direction = problem.noise.apply(problem.noise.amplitude(problem.confined(point)), loading)
+    distance = divide(rise, (loading**2).sum())
+    at_the_peak = problem.confined(point._replace(x=point.x + distance * direction))
+    value = track.sign * track.of(at_the_peak)
     return jnp.where(jnp.isfinite(value), value, -jnp.inf)

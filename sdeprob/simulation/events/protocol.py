@@ -6,36 +6,48 @@ from typing import Any, ClassVar, NamedTuple, Self
 import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import PRNGKeyArray
+from jaxtyping import Bool, Int32, PRNGKeyArray
 
-from sdeprob._runtime.arrays import Array, as_key
+from sdeprob._runtime.arrays import Array, ArrayLike, as_key
 from sdeprob.problem.events import CustomEvent
 from sdeprob.problem.problem import FullProblem
 from sdeprob.problem.tracing import Point
 from sdeprob.simulation import threefry
 from sdeprob.simulation.increments import Increments
-from sdeprob.simulation.state import STOPPED, Origin, PathState
+from sdeprob.simulation.state import STOPPED, Origin, PathState, Scalar
 from sdeprob.simulation.time_grid import Due
 
-_FIRST_STREAM = 2**30  # of a path's key; jumps and dates draw from the lower ones
+# A path's key is hashed with a counter and with a *stream*, which keeps the draws of different events apart.
+_FIRST_STREAM = 2**30  # that of the first custom event; jumps and dates draw from the lower ones
 
 
 class Step(NamedTuple):
-    """One step of the diffusion, as the events before this one have left it."""
+    """One step of the diffusion, as the events before this one have left it.
+
+    Attributes:
+        start: The path at the step's start.
+        end: The path at its end. The return and the discount there are predictions, which an event must not change.
+        length: The time between them.
+        increments: The step's random numbers, whose bridge maxima are this event's own.
+        ending: How the path ends within the step, as in `PathState`.
+        paid: What the events have paid along the step, before discounting.
+        log_ratio: The logarithm of the step's likelihood ratio, from an event that follows a tilt.
+    """
 
     start: Point
     end: Point
-    length: Array
-    increments: Increments  # whose bridge maxima are this event's own
-    ending: Array  # as in `PathState`
-    paid: Array | None = None  # along the step, before discounting
-    log_ratio: Array | None = None  # of the likelihoods, for an event that follows a tilt
+    length: Scalar
+    increments: Increments
+    ending: Int32[Array, ""]
+    paid: Array | float | None = None
+    log_ratio: Scalar | None = None
 
-    def paying(self, amount: Array) -> "Step":
+    def paying(self, amount: Array | float) -> "Step":
+        """Returns the step with this further amount paid along it."""
         return self._replace(paid=amount if self.paid is None else self.paid + amount)
 
-    def stopped(self, where: Array) -> "Step":
-        """The path ends at `start`, with nothing more paid."""
+    def stopped(self, where: Bool[Array, ""] | bool) -> "Step":
+        """Returns the step with its path ended at `start`, if the condition holds. Nothing more is then paid."""
         return self._replace(ending=jnp.where(where & (self.ending < 0), jnp.int32(STOPPED), self.ending))
 
 
@@ -53,67 +65,79 @@ class Event(CustomEvent):
 
     @property
     def interrupts(self) -> bool:
+        """Whether the event cuts steps short, which it does if its class overrides `time_to_next`."""
         return type(self).time_to_next is not Event.time_to_next
 
-    def key(self, origin: Origin, counter: Array) -> PRNGKeyArray:
-        """A key of this event's own, for this path. In `occur`, `1 + state.interruptions` is a new counter each time.
+    def key(self, origin: Origin, counter: ArrayLike) -> PRNGKeyArray:
+        """Returns a key of this event's own, for this path. In `occur`, `1 + state.interruptions` is a new counter.
 
         A path and its coarse path get the same key for the same counter, which keeps their distance a measure of bias.
         """
         stream = np.uint32(_FIRST_STREAM + self._number)
-        return as_key(jnp.stack(threefry.hashed(origin.key_data, jnp.asarray(counter, np.uint32), stream)))
+        key_data = threefry.hashed(origin.key_data, jnp.asarray(counter, np.uint32), stream)
+        return as_key(jnp.stack(key_data))
 
     def numbered(self, number: int) -> Self:
+        """Returns a copy that knows its place among a model's custom events, and so draws from a stream of its own."""
         event = copy.copy(self)
-        object.__setattr__(event, "_number", number)
+        object.__setattr__(event, "_number", number)  # an Equinox module is frozen
         return event
 
     def bridge_maxima(self, problem: FullProblem) -> int:
-        """How many maxima of the Brownian bridge it needs in a step."""
+        """Returns how many maxima of the Brownian bridge the event needs in a step."""
         return 0
 
     def uses_areas(self, problem: FullProblem) -> bool:
-        """Whether it needs the space-time Lévy areas."""
+        """Whether the event needs the space-time Lévy areas."""
         return False
 
     def initial_memory(self, problem: FullProblem, state: PathState, origin: Origin) -> Any:
-        """When the path starts."""
+        """Returns the event's memory when the path starts."""
         return None
 
     def renewed(self, memory: Any, origin: Origin) -> Any:
-        """For a copy of the path, which goes on with a new origin. Copies share all that is not drawn again here."""
+        """Returns the memory for a copy of the path, which goes on with a new origin.
+
+        The copies of a path share all that is not drawn again here.
+        """
         return memory
 
     def on_step(self, problem: FullProblem, step: Step, memory: Any, origin: Origin) -> tuple[Step, Any]:
-        """Within a step, or the part of one up to an interruption. A countdown in `memory` loses `step.length` here."""
+        """Acts within a step, or within the part of one up to an interruption, and returns the step and the memory.
+
+        A countdown in `memory` loses `step.length` here.
+        """
         return step, memory
 
-    def time_to_next(self, problem: FullProblem, point: Point, memory: Any) -> Array:
-        """The time from `point` until it next occurs, or infinity. A step that is longer is cut short there."""
+    def time_to_next(self, problem: FullProblem, point: Point, memory: Any) -> Scalar:
+        """Returns the time from `point` until the event next occurs, or infinity. A longer step is cut short there."""
         raise NotImplementedError
 
     def occur(
         self, problem: FullProblem, state: PathState, step: Step, memory: Any, origin: Origin
     ) -> tuple[PathState, Any]:
-        """At the end of a step that it cut short."""
+        """Acts at the end of a step that the event has cut short, and returns the path and the memory."""
         raise NotImplementedError
 
     def at_breakpoint(self, problem: FullProblem, state: PathState, due: Due, origin: Origin) -> PathState:
-        """At a date, a switch in time or the horizon, if the model has any date or switch.
+        """Acts at a date, a switch in time or the horizon, if the model has any date or switch, and returns the path.
 
-        `due.count[k]` is how many dates of its `k`-th `At` fall here, and may be 0.
+        `due.count[k]` is how many dates of the model's `k`-th `At` fall here, and may be 0.
         """
         return state
 
     def after_discontinuity(
         self, problem: FullProblem, state: PathState, due: Due | None, memory: Any
     ) -> tuple[PathState, Any]:
-        """At the start, and after anything that is not continuous: an interruption, or a breakpoint.
+        """Acts at the start, and after an interruption or a breakpoint, and returns the path and the memory.
 
-        Here a boundary deals with a path that has landed beyond it. `due` is none except at a breakpoint.
+        Here a boundary deals with a path that has landed beyond it. `due` is `None` except at a breakpoint.
         """
         return state, memory
 
     def finalise(self, problem: FullProblem, state: PathState, memory: Any) -> PathState:
-        """The path as it is saved, ended or not. Work that a path needs only once belongs here, outside the loop."""
+        """Returns the path as it is saved, whether it has ended or not.
+
+        Work that a path needs only once belongs here, outside the loop.
+        """
         return state

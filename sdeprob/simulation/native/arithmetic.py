@@ -14,11 +14,14 @@ from sdeprob.simulation.native.scalars import BOOL, Scalar, clip, intrinsic, max
 
 
 class Elementwise(NamedTuple):
+    """The rule of an elementwise primitive."""
+
     function: Callable[..., Scalar]
     cost: int = 1  # the rough number of instructions
 
 
 def _select(which: Scalar, *cases: Scalar) -> Scalar:
+    """Returns the case that `which` numbers. A number out of range gives the nearest case."""
     if which.dtype == BOOL:
         return where(which, cases[-1], cases[0])
     chosen = cases[0]
@@ -44,6 +47,7 @@ def _round(x: Scalar, *, rounding_method: lax.RoundingMethod) -> Scalar:
 
 
 def _integer_power(x: Scalar, *, y: int) -> Scalar:
+    """Returns `x` to a power that is known while compiling, by repeated squaring."""
     if y < 0:
         return 1 / _integer_power(x, y=-y)
     if y <= 1:
@@ -65,6 +69,7 @@ def _polynomial(x: Scalar, *coefficients: Scalar, unroll: int | None) -> Scalar:
 
 
 def _next_after(x: Scalar, towards: Scalar) -> Scalar:
+    """Returns the float next to `x` in the direction of `towards`. Its bits, read as an integer, differ by 1."""
     whole = f"int{x.bits}"
     grows = (towards > x) ^ (x < 0)
     moved = (x.view(whole) + where(grows, x.view(whole).like(1), -1)).view(x.dtype)
@@ -130,10 +135,18 @@ _CHEAP: dict[str, Callable[..., Scalar]] = {
 _IN_VECTOR_FORM = ("exp", "expm1", "log", "log1p", "tanh", "logistic", "sin", "cos", "tan", "erf", "erfc", "erf_inv")
 _FROM_C_LIBRARY = ("asin", "acos", "atan", "atan2", "sinh", "cosh", "asinh", "acosh", "atanh", "cbrt", "exp2", "lgamma")
 
+# These are rough numbers of instructions, which decide what is unrolled and what is memoised.
+_ELEMENTARY_COST = 40
+_POLYNOMIAL_COST = 10
+_POWER_COST = 150
+
 ELEMENTWISE = {
     **{name: Elementwise(function) for name, function in _CHEAP.items()},
-    **{name: Elementwise(getattr(elementary, name), 40) for name in _IN_VECTOR_FORM},
-    **{name: Elementwise(functools.partial(elementary.from_c_library, name), 40) for name in _FROM_C_LIBRARY},
-    "polynomial": Elementwise(_polynomial, 10),
-    "pow": Elementwise(_power, 150),
+    **{name: Elementwise(getattr(elementary, name), _ELEMENTARY_COST) for name in _IN_VECTOR_FORM},
+    **{
+        name: Elementwise(functools.partial(elementary.from_c_library, name), _ELEMENTARY_COST)
+        for name in _FROM_C_LIBRARY
+    },
+    "polynomial": Elementwise(_polynomial, _POLYNOMIAL_COST),
+    "pow": Elementwise(_power, _POWER_COST),
 }

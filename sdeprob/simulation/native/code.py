@@ -11,7 +11,7 @@ ALIGNMENT = 64  # bytes: a cache line, and the widest vector register
 
 
 class Code:
-    """Instructions are strings, and each result is known by its name."""
+    """A function that is being written. Instructions are strings, and each result is known by its name."""
 
     def __init__(self, lanes: int):
         self.lanes = lanes
@@ -93,6 +93,7 @@ class Code:
         self._lines += [f"br label %{start}", f"{after}:"]
 
     def _continue_if(self, condition: str, otherwise: str) -> None:
+        """Goes on to the next instruction if the condition holds, and otherwise jumps to this label."""
         following = self._label()
         self._lines += [f"br i1 {condition}, label %{following}, label %{otherwise}", f"{following}:"]
 
@@ -101,6 +102,7 @@ class Code:
 
     @contextlib.contextmanager
     def _nested(self) -> Iterator[None]:
+        """Opens a block whose results are forgotten at its end, so that `pure` does not reuse them outside it."""
         self._results = self._results.new_child()
         yield
         self._results = self._results.parents

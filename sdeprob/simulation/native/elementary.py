@@ -112,6 +112,7 @@ def power(x: Scalar, y: Scalar) -> Scalar:
     rest = where(abs(product) < 1000, _fused(y, high, -product) + y * low, 0)
     half_scale, excess = _exponential_parts(product, rest)
     value = (2 * excess + 2) * half_scale
+    # What follows makes small whole powers exact, and gives the signs and the special cases of C's `pow`.
     value = where(_is_whole(size) & _is_whole(y) & (y > 0) & (value < 2.0**48), intrinsic("rint", value), value)
     value = where(_is_whole(y) & ~_is_whole(y * 0.5), intrinsic("copysign", value, x), value)
     value = where((x < 0) & (x > -np.inf) & ~_is_whole(y), np.nan, value)
@@ -137,7 +138,8 @@ def erf_inv(x: Scalar) -> Scalar:
     depth = -log((1 - x) * (1 + x))
     is_double = x.bits == 64
     central = _interpolated(_inverse_erf_ratio, 0.0, 6.25, 26 if is_double else 10, depth)
-    tail = _interpolated(_inverse_erf_ratio_by_root, 2.5, *((6.1, 36) if is_double else (4.1, 9)), sqrt(depth))
+    largest_root = 6.1 if is_double else 4.1  # of the depth, for the float next to 1
+    tail = _interpolated(_inverse_erf_ratio_by_root, 2.5, largest_root, 36 if is_double else 9, sqrt(depth))
     return x * where(depth < 6.25, central, where(depth < np.inf, tail, depth))
 
 
@@ -171,6 +173,7 @@ def _logarithm_parts(x: Scalar) -> tuple[Scalar, Scalar]:
 
 
 def _at_the_ends_of_log(x: Scalar, value: Scalar) -> Scalar:
+    """Returns the value for a positive, finite `x`, and otherwise what the logarithm is: infinite or NaN."""
     return where(x > 0, where(x < np.inf, value, x), where(x.compare("eq", 0), x.like(-np.inf), np.nan))
 
 
@@ -250,6 +253,7 @@ def _upper_tail(x: Scalar) -> Scalar:
 
 
 def _scaled_erfc(t: np.ndarray) -> np.ndarray:
+    """Returns `erfc(x) exp(x²) / t` at the `x` for which `t = 3 / (3 + x)`."""
     return special.erfcx(3 / t - 3) / t
 
 
@@ -312,7 +316,8 @@ def _fused(first: Scalar, second: Operand, addend: Scalar) -> Scalar:
 
 def _in_parts(parts: Sequence[float], dtype: np.dtype) -> Sequence[float]:
     """Returns three numbers of this type that have the same sum as the given doubles."""
-    found: list[float] = []
+    narrow_parts: list[float] = []
     for _ in range(3):
-        found.append(float(dtype.type(math.fsum([*parts, *(-part for part in found)]))))
-    return found
+        rest = math.fsum([*parts, *(-part for part in narrow_parts)])
+        narrow_parts.append(float(dtype.type(rest)))
+    return narrow_parts

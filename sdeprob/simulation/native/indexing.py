@@ -42,6 +42,7 @@ _MODES = (lax.GatherScatterMode.CLIP, lax.GatherScatterMode.FILL_OR_DROP, lax.Ga
 
 
 def replaced(position: Position, axis: int, index: Index) -> Position:
+    """Returns the position with another index along one axis."""
     return (*position[:axis], index, *position[axis + 1 :])
 
 
@@ -59,6 +60,7 @@ def _broadcast(result: Spec, x: Tensor, *, shape: Axes, broadcast_dimensions: Ax
 
 
 def _with_shape(result: Spec, x: Tensor) -> Tensor:
+    """Returns the same elements in another shape. They are copied only if they must first be put in row-major order."""
     if isinstance(x, InRegisters):
         return InRegisters(result, x.elements)
     if [size for size in x.shape if size != 1] == [size for size in result.shape if size != 1]:
@@ -96,6 +98,8 @@ def _reverse(result: Spec, x: Tensor, *, dimensions: Axes) -> Tensor:
 
 
 def _tile(result: Spec, x: Tensor, *, reps: Axes) -> Tensor:
+    """Along each axis, an element of the result is that of `x` at the remainder of its index by the length of `x`."""
+
     def element(position: Position) -> Scalar:
         sizes = zip(position, reps, x.shape, strict=True)
         return x[tuple(unravelled(index, (copies, size))[1] for index, copies, size in sizes)]
@@ -123,17 +127,17 @@ def _unstack(results: list[Spec], x: Tensor, *, axis: int) -> list[Tensor]:
 
 
 def _concatenate(result: Spec, *pieces: Tensor, dimension: int) -> Tensor:
+    """Joins the pieces along one axis: in registers if the result is small, and otherwise by copying each to memory."""
     starts = list(itertools.accumulate((piece.shape[dimension] for piece in pieces), initial=0))
 
     def placed(start: int, position: Position) -> Position:
         return replaced(position, dimension, scaled(position[dimension], 1, start))
 
     if result.size <= MOST_IN_REGISTERS:
-        elements = {
-            placed(start, position): piece[position]
-            for start, piece in zip(starts, pieces, strict=False)
-            for position in np.ndindex(piece.shape)
-        }
+        elements = {}
+        for start, piece in zip(starts, pieces, strict=False):
+            for position in np.ndindex(piece.shape):
+                elements[placed(start, position)] = piece[position]
         return tabulated(result, elements.__getitem__)
     joined = InMemory(result)
 
@@ -147,20 +151,23 @@ def _concatenate(result: Spec, *pieces: Tensor, dimension: int) -> Tensor:
 
 def _stack(result: Spec, *pieces: Tensor, axis: int) -> Tensor:
     shape = (*result.shape[:axis], 1, *result.shape[axis + 1 :])
-    return _concatenate(
-        result, *(_with_shape(piece.spec._replace(shape=shape), piece) for piece in pieces), dimension=axis
-    )
+    with_new_axis = [_with_shape(piece.spec._replace(shape=shape), piece) for piece in pieces]
+    return _concatenate(result, *with_new_axis, dimension=axis)
 
 
 def _pad(result: Spec, x: Tensor, padding: Tensor, *, padding_config: Sequence[Axes]) -> Tensor:
+    """For each axis, `padding_config` has the amounts of padding before, after and between the elements of `x`."""
+
     def element(position: Position) -> Scalar:
         is_inside = constant(result.code, True, BOOL)
         source = []
         for index, size, (before, _, between) in zip(position, x.shape, padding_config, strict=True):
             offset = as_scalar(result.code, index) - before
-            own = offset / (between + 1) if between else offset
-            is_inside = is_inside & (offset >= 0) & (own < size) & (own * (between + 1)).compare("eq", offset)
-            source.append(clamped(own, max(size - 1, 0)))
+            index_in_x = offset / (between + 1) if between else offset
+            is_inside = is_inside & (offset >= 0) & (index_in_x < size)
+            is_on_an_element = (index_in_x * (between + 1)).compare("eq", offset)
+            is_inside = is_inside & is_on_an_element
+            source.append(clamped(index_in_x, max(size - 1, 0)))
         return where(is_inside, x[tuple(source)], padding[()])
 
     return tabulated(result, element)
@@ -172,6 +179,7 @@ def _dynamic_slice(result: Spec, x: Tensor, *starts: Tensor, slice_sizes: Axes) 
 
 
 def _dynamic_update(result: Spec, x: Tensor, update: Tensor, *starts: Tensor) -> Tensor:
+    """Each element comes from the update if the update's window covers it, and otherwise from `x`."""
     corner = _corner(x, starts, update.shape)
 
     def element(position: Position) -> Scalar:
@@ -196,7 +204,8 @@ def _gather(
     unique_indices: bool,
     indices_are_sorted: bool,
 ) -> Tensor:
-    windows = _Windows(x, starts, slice_sizes, mode, *dimension_numbers)
+    """Reads windows of `x`. One that is out of bounds is moved inside, or in the mode that fills gives `fill_value`."""
+    windows = _IndexedWindows(x, starts, slice_sizes, mode, *dimension_numbers)
 
     def element(position: Position) -> Scalar:
         source, is_within = windows.locate(position)
@@ -231,7 +240,7 @@ def _scatter(
     window_axes, dropped_axes, _, batch_axes, _ = dimension_numbers
     lengths = (updates.shape[axis] for axis in window_axes)
     sizes = [1 if axis in (*dropped_axes, *batch_axes) else next(lengths) for axis in range(len(x.shape))]
-    windows = _Windows(x, starts, sizes, mode, *dimension_numbers)
+    windows = _IndexedWindows(x, starts, sizes, mode, *dimension_numbers)
 
     def element(position: Position) -> Scalar:
         place = as_scalar(result.code, ravelled(position, x.shape))
@@ -239,10 +248,10 @@ def _scatter(
         def step(number: Index, totals: Sequence[Scalar]) -> list[Scalar]:
             update = unravelled(number, updates.shape)
             target, is_within = windows.locate(update)
-            is_own = as_scalar(result.code, ravelled(target, x.shape)).compare("eq", place)
+            is_target = as_scalar(result.code, ravelled(target, x.shape)).compare("eq", place)
             if mode != lax.GatherScatterMode.CLIP:
-                is_own = is_own & is_within
-            return [where(is_own, combine(totals[0], updates[update]), totals[0])]
+                is_target = is_target & is_within
+            return [where(is_target, combine(totals[0], updates[update]), totals[0])]
 
         return fold(updates.spec.size, [x[position]], step, result.varies)[0]
 
@@ -253,7 +262,7 @@ def _overwritten(old: Scalar, new: Scalar) -> Scalar:
     return new
 
 
-class _Windows:
+class _IndexedWindows:
     """The windows of an array that a gather reads or a scatter writes, as StableHLO specifies them.
 
     A position in the gather's result, or in the scatter's updates, has `window_axes` that run within a window. Its
@@ -284,17 +293,17 @@ class _Windows:
     def locate(self, position: Position) -> tuple[Position, Scalar]:
         """Returns the position in the array once the window is moved inside it, and whether it was inside already."""
         window = tuple(index for axis, index in enumerate(position) if axis not in self._within_window)
-        found: list[Index] = [0] * len(self._last_corner)
-        for own_axis, axis in self._within_window.items():
-            found[axis] = position[own_axis]
-        for own_axis, axis in self._batched.items():
-            found[axis] = window[own_axis]
+        located: list[Index] = [0] * len(self._last_corner)
+        for position_axis, axis in self._within_window.items():
+            located[axis] = position[position_axis]
+        for position_axis, axis in self._batched.items():
+            located[axis] = window[position_axis]
         is_within = constant(self._starts.spec.code, True, BOOL)
         for column, axis in enumerate(self._indexed_axes):
             start = self._starts[(*window, column)]
             is_within = is_within & _is_between(start, self._last_corner[axis])
-            found[axis] = _added(found[axis], clamped(start, self._last_corner[axis]))
-        return tuple(found), is_within
+            located[axis] = _added(located[axis], clamped(start, self._last_corner[axis]))
+        return tuple(located), is_within
 
 
 def _corner(x: Tensor, starts: Sequence[Tensor], sizes: Axes) -> Position:

@@ -37,11 +37,14 @@ class Processor(NamedTuple):
         register the processor would be idle for half of the time.
         """
         features = self.features.split(",")
-        return 32 if "+avx512f" in features else 16 if "+avx2" in features else 8
+        if "+avx512f" in features:
+            return 32
+        return 16 if "+avx2" in features else 8
 
 
 @functools.cache
 def this_processor() -> Processor:
+    """Returns the processor that this process runs on, or raises `Unsupported` if no kernel can be built for it."""
     triple = llvm.get_process_triple()
     if not triple.startswith(("x86_64", "aarch64", "arm64")) or not any(system in triple for system in _SYSTEMS):
         raise Unsupported(f"the platform {triple}")
@@ -55,7 +58,8 @@ def subnormals_as_zero(code: Code, processor: Processor) -> Iterator[None]:
         saved = code.local("i32")
         changed = code.local("i32")
         code.statement(code.call("llvm.x86.sse.stmxcsr", "void", [("ptr", saved)]))
-        mode = code.impure(f"or i32 {code.impure(f'load i32, ptr {saved}')}, {_X86_FLUSH_TO_ZERO}")
+        saved_mode = code.impure(f"load i32, ptr {saved}")
+        mode = code.impure(f"or i32 {saved_mode}, {_X86_FLUSH_TO_ZERO}")
         code.statement(f"store i32 {mode}, ptr {changed}")
         setter = "llvm.x86.sse.ldmxcsr"
         new = ("ptr", changed)
@@ -87,6 +91,7 @@ def loaded(text: str, processor: Processor) -> llvm.ExecutionEngine:
 
 
 def _optimised(text: str, processor: Processor) -> tuple[llvm.ModuleRef, llvm.TargetMachine]:
+    """Returns the text as an optimised module, with the target machine for the processor."""
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     # The small code model would be a little quicker, but nothing guarantees that constants are loaded near the code.

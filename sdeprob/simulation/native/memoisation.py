@@ -4,59 +4,84 @@ Every vector of paths would repeat that work, which in a simple model is most of
 in a table, by the values of the counters. That covers a user's own functions of time as well as the engine's.
 """
 
-from sdeprob.simulation.native.program import Block, Branch, Loop, Memoised, Operation, Program, Step, Value
+from sdeprob.simulation.native.program import Block, Branch, FlatProgram, Loop, Memoised, Operation, Statement, Value
 from sdeprob.simulation.native.tensors import MOST_IN_REGISTERS
 
 _LEAST_COST = 16  # instructions, below which looking results up is no quicker than computing them
 
-# For each value that is a function of uniform integers which loops carry, and of nothing else that changes: those.
+# A counter is a uniform integer that a loop carries. This maps each value that is a function of counters, and of
+# nothing else that changes, to those counters.
 _Counters = dict[Value, tuple[Value, ...]]
 
 
-def memoise(program: Program) -> None:
-    """Gathers such work into one step at the start of each loop's body."""
-    _within(program.path, 1, program, {})
+def memoise(program: FlatProgram) -> None:
+    """Gathers the work that depends on counters alone into one `Memoised` statement, at the start of each loop."""
+    _visit(program.path, 1, program, {})
 
 
-def _within(block: Block, depth: int, program: Program, counters: _Counters) -> list[Step]:
-    """Visits a block and those inside it, and returns its steps that depend on counters alone."""
-    found = []
-    for step in block.steps:
-        outputs = [output for output in step.outputs if output.is_needed]
-        inputs = _inputs(step, depth)
-        is_small = all(output.size <= MOST_IN_REGISTERS and not output.varies for output in outputs)
-        if outputs and is_small and all(value.depth == 0 or value in counters for value in inputs):
-            own = tuple(dict.fromkeys(counter for value in inputs for counter in counters.get(value, ())))
-            counters.update(dict.fromkeys(outputs, own))
-            found.append(step)
-        elif outputs and isinstance(step, Branch):
-            for case in step.cases:
-                _within(case, depth + 1, program, counters)
-        elif outputs and isinstance(step, Loop):
-            for value in step.carried:
+def _visit(block: Block, depth: int, program: FlatProgram, counters: _Counters) -> list[Statement]:
+    """Memoises the loops within a block, and returns the block's own statements that depend on counters alone."""
+    memoisable = []
+    for statement in block.statements:
+        outputs = _needed_outputs(statement)
+        if not outputs:
+            continue
+        inputs = _inputs(statement, depth)
+        is_small_and_uniform = all(output.size <= MOST_IN_REGISTERS and not output.varies for output in outputs)
+        reads_only_counters = all(value.depth == 0 or value in counters for value in inputs)
+        if is_small_and_uniform and reads_only_counters:
+            counters.update(dict.fromkeys(outputs, _counters_of(inputs, counters)))
+            memoisable.append(statement)
+        elif isinstance(statement, Branch):
+            for case in statement.cases:
+                _visit(case, depth + 1, program, counters)
+        elif isinstance(statement, Loop):
+            for value in statement.carried:
                 if value.dtype.kind in "iu" and not value.shape and not value.varies:
                     counters[value] = (value,)
-            _gather(step.body, _within(step.body, depth + 1, program, counters), program, counters)
-    return found
+            in_body = _visit(statement.body, depth + 1, program, counters)
+            _gather(statement.body, in_body, program, counters)
+    return memoisable
 
 
-def _gather(body: Block, steps: list[Step], program: Program, counters: _Counters) -> None:
-    if sum(map(_cost, steps)) < _LEAST_COST:
+def _gather(body: Block, statements: list[Statement], program: FlatProgram, counters: _Counters) -> None:
+    """Replaces these statements of a loop's body by a `Memoised` one, if they cost enough for that to pay."""
+    if sum(map(_cost, statements)) < _LEAST_COST:
         return
-    outputs = [output for step in steps for output in step.outputs if output.is_needed]
-    read_within = [value for step in steps if isinstance(step, Operation) for value in step.inputs]
-    kept = [value for value in outputs if program.readers[value] > read_within.count(value)]
-    keys = sorted(dict.fromkeys(key for value in outputs for key in counters[value]), key=lambda key: key.depth)
-    program.memoised.append(Memoised(keys, Block(False, steps), kept))
-    body.steps = [program.memoised[-1], *(step for step in body.steps if step not in steps)]
+    outputs = []
+    read_within = []
+    for statement in statements:
+        outputs += _needed_outputs(statement)
+        if isinstance(statement, Operation):
+            read_within += statement.inputs
+    read_outside = [value for value in outputs if program.readers[value] > read_within.count(value)]
+    keys = sorted(_counters_of(outputs, counters), key=lambda key: key.depth)
+    memoised = Memoised(keys, Block(repeats=False, statements=statements), read_outside)
+    program.memoised.append(memoised)
+    others = [statement for statement in body.statements if statement not in statements]
+    body.statements = [memoised, *others]
 
 
-def _inputs(step: Step, depth: int) -> list[Value]:
-    """Returns the values that the step reads from its own block, which has this depth, and from those around it."""
-    if isinstance(step, Operation):
-        return step.inputs
-    pending = [source for output in step.outputs if output.is_needed for source in output.sources]
-    seen = dict.fromkeys(pending)
+def _counters_of(values: list[Value], counters: _Counters) -> tuple[Value, ...]:
+    """Returns each counter that any of the values depends on, once, in the order in which they are met."""
+    with_repeats: list[Value] = []
+    for value in values:
+        with_repeats += counters.get(value, ())
+    return tuple(dict.fromkeys(with_repeats))
+
+
+def _needed_outputs(statement: Statement) -> list[Value]:
+    return [output for output in statement.outputs if output.is_needed]
+
+
+def _inputs(statement: Statement, depth: int) -> list[Value]:
+    """Returns the values that a statement reads from its own block, which has this depth, and from those around it."""
+    if isinstance(statement, Operation):
+        return statement.inputs
+    pending = []
+    for output in _needed_outputs(statement):
+        pending += output.sources
+    seen = dict.fromkeys(pending)  # a set that keeps its order
     while pending:
         value = pending.pop()
         if value.depth > depth:
@@ -65,5 +90,8 @@ def _inputs(step: Step, depth: int) -> list[Value]:
     return [value for value in seen if value.depth <= depth]
 
 
-def _cost(step: Step) -> int:
-    return step.elementwise_cost * step.outputs[0].size if isinstance(step, Operation) else _LEAST_COST
+def _cost(statement: Statement) -> int:
+    """Returns a rough number of instructions. A loop or a branch always counts as enough to memoise."""
+    if isinstance(statement, Operation):
+        return statement.elementwise_cost * statement.outputs[0].size
+    return _LEAST_COST

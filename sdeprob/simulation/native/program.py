@@ -24,9 +24,12 @@ class Value:
     """An array of one path.
 
     Attributes:
-        depth: That of the block that computes it, where the outermost is 0.
+        depth: The depth of the block that computes it, where the outermost is 0.
+        sources: The values that it depends on.
         constant: Its elements, if they are written in the function.
         is_shared: Whether it is the same for all paths in a vector, even if its sources are not.
+        varies: Whether it may differ between paths. `FlatProgram.analyse` sets this.
+        is_needed: Whether a result depends on it. `FlatProgram.analyse` sets this too.
     """
 
     shape: tuple[int, ...]
@@ -56,10 +59,10 @@ class Operation:
 
 @dataclass(eq=False)
 class Block:
-    """Steps that run in order, and the values that they give to the step around them."""
+    """Statements that run in order, and the values that they give to the statement around them."""
 
-    repeats: bool
-    steps: list[Step] = field(default_factory=list)
+    repeats: bool  # whether it may run many times for each run of the block around it
+    statements: list[Statement] = field(default_factory=list)
     results: list[Value] = field(default_factory=list)
 
 
@@ -97,15 +100,18 @@ class Memoised:
     outputs: list[Value]
 
 
-Step = Operation | Loop | Branch | Memoised
+Statement = Operation | Loop | Branch | Memoised
 
 
 @dataclass(eq=False)
-class Program:
-    """`setup` runs once, on what all paths share. `path` then runs for each vector of paths."""
+class FlatProgram:
+    """A whole function. `setup` runs once, on what all paths share, and `path` then runs for each vector of paths.
+
+    The function's inputs are the `shared` values, and then those that it has `per_path`.
+    """
 
     shared: list[Value]
-    own: list[Value]
+    per_path: list[Value]
     setup: Block
     path: Block
     constants: list[Value]
@@ -119,13 +125,18 @@ class Program:
             value.is_needed = True
             for source in value.sources:
                 dependents[source].append(value)
-        for value in _reached(self.own, lambda value: [other for other in dependents[value] if not other.is_shared]):
+
+        def varying_with(value: Value) -> list[Value]:
+            return [dependent for dependent in dependents[value] if not dependent.is_shared]
+
+        for value in _reached(self.per_path, varying_with):
             value.varies = True
         self.readers.update({value: len(others) for value, others in dependents.items()})
         self.readers.update(self.path.results)
 
 
 def _reached(first: Sequence[Value], neighbours: Callable[[Value], Iterable[Value]]) -> set[Value]:
+    """Returns the first values, their neighbours, the neighbours of those, and so on."""
     reached = set(first)
     pending = list(first)
     while pending:

@@ -20,14 +20,17 @@ _HASH_COST = 120  # instructions
 
 
 def _joined(high: Scalar, low: Scalar) -> Scalar:
+    """Returns two 32-bit words as one key."""
     return high.astype(np.uint64) << 32 | low.astype(np.uint64)
 
 
 def _words(key: Scalar) -> tuple[Scalar, Scalar]:
+    """Returns the two 32-bit words of a key, with the higher one first."""
     return (key >> 32).astype(np.uint32), key.astype(np.uint32)
 
 
 def _hashed(key: Scalar, counter: Scalar) -> tuple[Scalar, Scalar]:
+    """Returns Threefry's two words for a key and a 32-bit counter."""
     counter = counter.astype(np.uint32)
     return threefry.rounds(_words(key), counter.like(0), counter)
 
@@ -44,6 +47,7 @@ def _unwrap(result: Spec, keys: Tensor) -> Tensor:
 
 
 def _seed(result: Spec, seeds: Tensor, *, impl: Any) -> Tensor:
+    """An integer seed becomes a key with the same bits, and with zeros above them."""
     return tabulated(result, lambda position: seeds[position].astype(f"uint{seeds[position].bits}").astype(np.uint64))
 
 
@@ -56,7 +60,7 @@ def _fold_in(result: Spec, keys: Tensor, data: Tensor) -> Tensor:
 
 
 def _numbered(result: Spec, keys: Tensor, shape: Axes, finish: Callable[[Scalar, Scalar], Scalar]) -> Tensor:
-    """Each key hashes the numbers of the elements of an array of this shape."""
+    """Has each key hash the number of each element of an array of this shape. `finish` joins the two words."""
     if not jax.config.jax_threefry_partitionable:  # type: ignore[attr-defined]
         raise Unsupported("JAX's older layout of random bits")
     rank = len(keys.shape)
@@ -75,7 +79,9 @@ def _split(result: Spec, keys: Tensor, *, shape: Axes) -> Tensor:
 def _bits(result: Spec, keys: Tensor, *, bit_width: int, shape: Axes, num_streams: int = 1) -> Tensor:
     if num_streams != 1:
         raise Unsupported("several streams of random bits")
-    return _numbered(result, keys, shape, _joined if bit_width == 64 else lambda a, b: (a ^ b).astype(result.dtype))
+    if bit_width == 64:
+        return _numbered(result, keys, shape, _joined)
+    return _numbered(result, keys, shape, lambda high, low: (high ^ low).astype(result.dtype))
 
 
 RULES: dict[str, Callable[..., Any]] = {

@@ -1,4 +1,4 @@
-"""From a jaxpr to a `Program`. This is the only part of the compiler that knows how JAX lays out a computation.
+"""From a jaxpr to a `FlatProgram`. This is the only part of the compiler that knows how JAX lays out a computation.
 
 Calls are inlined, a repeated operation is kept once, and one that does not change within a loop is moved out of it.
 """
@@ -16,7 +16,7 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal
 from sdeprob._tracing.jaxprs import PATH_AXIS, equations, scan_layout
 from sdeprob.simulation.native import indexing, random_keys, reductions
 from sdeprob.simulation.native.arithmetic import ELEMENTWISE
-from sdeprob.simulation.native.program import Block, Branch, Loop, Operation, Program, Unsupported, Value
+from sdeprob.simulation.native.program import Block, Branch, FlatProgram, Loop, Operation, Unsupported, Value
 from sdeprob.simulation.native.scalars import BOOL, INDEX
 from sdeprob.simulation.native.tensors import InRegisters, Spec, Tensor, clamped, tabulated
 
@@ -25,9 +25,14 @@ _TYPES = {
     np.dtype(name)
     for name in ["bool", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64", "float32", "float64"]
 }
-# For each primitive that only calls a jaxpr: the parameter that holds it. The others concern devices and derivatives.
-_CALLS = {"jit": "jaxpr", "remat2": "jaxpr", "closed_call": "call_jaxpr"}
-_CALLS |= {"custom_jvp_call": "call_jaxpr", "custom_vjp_call": "call_jaxpr"}
+# These primitives only call a jaxpr, which the given parameter holds. Their others concern devices and derivatives.
+_CALLS = {
+    "jit": "jaxpr",
+    "remat2": "jaxpr",
+    "closed_call": "call_jaxpr",
+    "custom_jvp_call": "call_jaxpr",
+    "custom_vjp_call": "call_jaxpr",
+}
 _IDENTITIES = ("copy", "stop_gradient", "device_put", "optimization_barrier", "name")
 _WRITTEN_IN_JAX = ("random_gamma", "call_hi_primitive")  # which stand for ordinary JAX code
 _SCAN_PARAMETERS = {"jaxpr", "length", "reverse", "unroll", "num_consts", "num_carry", "ft_in", "ft_out"}
@@ -37,13 +42,15 @@ _LARGEST_PRODUCT = 2**15  # multiplications in one matrix product, past which XL
 _LARGEST_SHARED = 2**31 - 1  # elements, which a 32-bit index must reach
 
 
-def read(closed: ClosedJaxpr, shared_count: int) -> Program:
+def read(closed: ClosedJaxpr, shared_count: int) -> FlatProgram:
     """Returns the program of a jaxpr whose first so many inputs are the same for all paths."""
     reader = _Reader()
-    inputs = [_value_like(aval, int(place >= shared_count)) for place, aval in enumerate(closed.in_avals)]
+    shared = [_value_like(aval, depth=0) for aval in closed.in_avals[:shared_count]]
+    per_path = [_value_like(aval, depth=1) for aval in closed.in_avals[shared_count:]]
+    inputs = shared + per_path
     with reader.block(repeats=False) as setup, reader.block(repeats=True) as path:
         path.results = reader.call(closed, inputs)
-    program = Program(inputs[:shared_count], inputs[shared_count:], setup, path, reader.constants)
+    program = FlatProgram(shared, per_path, setup, path, reader.constants)
     program.analyse()
     for value, reason in reader.refused:
         if value.is_needed:
@@ -54,6 +61,8 @@ def read(closed: ClosedJaxpr, shared_count: int) -> Program:
 
 
 class _Reader:
+    """Turns a jaxpr's equations into statements, and adds them to the blocks that are open."""
+
     def __init__(self) -> None:
         self.constants: list[Value] = []
         self.arrays: list[Value] = []  # the results of arithmetic
@@ -64,6 +73,7 @@ class _Reader:
 
     @contextlib.contextmanager
     def block(self, *, repeats: bool) -> Iterator[Block]:
+        """Opens a block within the innermost one, for the statements that are read meanwhile."""
         self._blocks.append(Block(repeats))
         self._known.append({})
         yield self._blocks[-1]
@@ -71,6 +81,7 @@ class _Reader:
         self._known.pop()
 
     def call(self, function: ClosedJaxpr | Jaxpr, inputs: Sequence[Value]) -> list[Value]:
+        """Reads a jaxpr in place, on these inputs, and returns its outputs."""
         jaxpr = function if isinstance(function, Jaxpr) else function.jaxpr
         values = dict(zip(jaxpr.invars, inputs, strict=True))
         for variable, array in zip(jaxpr.constvars, getattr(function, "consts", ()), strict=True):
@@ -89,13 +100,15 @@ class _Reader:
         return len(self._blocks) - 1
 
     def _equation(self, equation: JaxprEqn, inputs: list[Value]) -> list[Value]:
+        """Reads one equation, and returns its outputs."""
         name = equation.primitive.name
         params = equation.params
         if name in _CALLS:
             return self.call(params[_CALLS[name]], inputs)
         if name in _IDENTITIES:
             return inputs
-        if name in _WRITTEN_IN_JAX and (expansion := _expansion(equation)) is not None:
+        expansion = _expansion(equation) if name in _WRITTEN_IN_JAX else None
+        if expansion is not None:
             return self.call(expansion, inputs)
         if name == "scan":
             return self._scan(inputs, params)
@@ -111,27 +124,37 @@ class _Reader:
         except Unsupported as error:
             self.refused += [(output, str(error)) for output in outputs]
             return outputs
-        return self._add(operation, (name, repr(params) if params else "", *inputs))
+        key = (name, repr(params) if params else "", *inputs)
+        return self._add(operation, key)
 
     def _add(self, operation: Operation, key: Hashable = None) -> list[Value]:
-        """Puts the operation outside every loop in which its inputs stay the same, unless an equal one is there."""
-        for known in self._known if key else ():
-            if key in known:
-                return known[key]
-        lowest = max((value.depth for value in operation.inputs), default=0)
-        depth = next((depth for depth in range(lowest, self._depth) if self._blocks[depth + 1].repeats), self._depth)
+        """Adds an operation, outside every loop in which its inputs stay the same, and returns its outputs.
+
+        If an open block already has an operation with the same key, it returns the outputs of that one instead.
+        """
+        if key is not None:
+            for known in self._known:
+                if key in known:
+                    return known[key]
+        # It goes as far out as its inputs allow, but then into any branches, so as to run only if they are taken.
+        depth = max((value.depth for value in operation.inputs), default=0)
+        while depth < self._depth and not self._blocks[depth + 1].repeats:
+            depth += 1
         for output in operation.outputs:
             output.depth = depth
             output.sources = operation.inputs
-        self.arrays += operation.outputs * bool(operation.elementwise_cost)
-        self._blocks[depth].steps.append(operation)
+        if operation.elementwise_cost:
+            self.arrays += operation.outputs
+        self._blocks[depth].statements.append(operation)
         self._known[depth][key] = operation.outputs
         return operation.outputs
 
     def _scalar(self, rule: Callable[..., Any], dtype: np.dtype, *inputs: Value) -> Value:
+        """Adds an elementwise operation that gives one number, and returns that."""
         return self._add(Operation(rule, list(inputs), [Value((), dtype, self._depth)], elementwise_cost=1))[0]
 
     def _constant(self, array: Any, aval: Any) -> Value:
+        """Returns the value of an array that is written in the function. Equal arrays share one value."""
         if isinstance(array, jax.core.Tracer):
             raise Unsupported("a number that an enclosing transformation traces")
         value = _value_like(aval, 0)
@@ -146,18 +169,20 @@ class _Reader:
         return self._literals[key]
 
     def _any_path(self, inputs: list[Value], *, axes: Sequence[Any], axis_index_groups: None) -> list[Value]:
-        """Other paths are those in the same vector, so the answer may serve only to skip work that is of no use."""
-        if (
-            tuple(axes) != (PATH_AXIS,)
-            or axis_index_groups
-            or [(one.shape, one.dtype) for one in inputs] != [((), BOOL)]
-        ):
+        """Reads `loops.for_any_path`, whose paths here are those in the same vector.
+
+        So the answer may serve only to skip work that is of no use.
+        """
+        is_over_paths = tuple(axes) == (PATH_AXIS,) and not axis_index_groups
+        is_one_condition = [(value.shape, value.dtype) for value in inputs] == [((), BOOL)]
+        if not (is_over_paths and is_one_condition):
             raise Unsupported("a reduction over paths, other than that of one condition")
         answer = self._scalar(lambda condition: condition.in_any_lane(), BOOL, *inputs)
         answer.is_shared = True
         return [answer]
 
     def _cond(self, inputs: list[Value], *, branches: Sequence[ClosedJaxpr]) -> list[Value]:
+        """Reads a `cond` as a `Branch`. Its first input is the number of the case."""
         index, *operands = inputs
         cases = []
         for branch in branches:
@@ -168,12 +193,13 @@ class _Reader:
             Value(results[0].shape, results[0].dtype, self._depth, [index, *results])
             for results in zip(*(case.results for case in cases), strict=True)
         ]
-        self._blocks[-1].steps.append(Branch(index, cases, outputs))
+        self._blocks[-1].statements.append(Branch(index, cases, outputs))
         return outputs
 
     def _while(
         self, inputs: list[Value], *, cond_nconsts: int, cond_jaxpr: Any, body_nconsts: int, body_jaxpr: Any
     ) -> list[Value]:
+        """Reads a `while` as a `Loop`. Its inputs are the test's constants, the body's, and then the carried values."""
         first_carried = cond_nconsts + body_nconsts
         return self._loop(
             inputs[first_carried:],
@@ -182,8 +208,10 @@ class _Reader:
         )
 
     def _scan(self, inputs: list[Value], params: Mapping[str, Any]) -> list[Value]:
-        for key in params.keys() - _SCAN_PARAMETERS:
-            raise Unsupported(f"the parameter {key} of scan")
+        """Reads a `scan` as a `Loop` that also carries the number of the row, as its first value."""
+        for key in params:
+            if key not in _SCAN_PARAMETERS:
+                raise Unsupported(f"the parameter {key} of scan")
         jaxpr = params["jaxpr"]
         length = params["length"]
         reverse = params["reverse"]
@@ -213,7 +241,11 @@ class _Reader:
         advance: Callable[[list[Value]], list[Value]],
         rows: int = 0,
     ) -> list[Value]:
-        """Results past the carried ones are stacked into so many rows, which the first carried value numbers."""
+        """Adds a `Loop` whose carried values begin as `inputs`, and returns its outputs.
+
+        The results of `advance` past the carried ones are stacked into so many rows, which the first carried value
+        numbers.
+        """
         carried = [Value(value.shape, value.dtype, self._depth + 1) for value in inputs]
         with self.block(repeats=True) as test:
             test.results = [goes_on(carried)]
@@ -224,7 +256,7 @@ class _Reader:
         outputs = [Value(value.shape, value.dtype, self._depth, [value]) for value in carried]
         for result in body.results[len(carried) :]:
             outputs.append(Value((rows, *result.shape), result.dtype, self._depth, [result, carried[0]]))
-        self._blocks[-1].steps.append(Loop(inputs, carried, test, body, outputs, carried[0] if rows else None))
+        self._blocks[-1].statements.append(Loop(inputs, carried, test, body, outputs, carried[0] if rows else None))
         return outputs
 
 
@@ -248,6 +280,7 @@ def _expansion(equation: JaxprEqn) -> ClosedJaxpr | None:
 
 
 def _operation(equation: JaxprEqn, inputs: list[Value], outputs: list[Value]) -> Operation:
+    """Returns the operation for an equation, or raises `Unsupported` if no rule takes it."""
     name = equation.primitive.name
     for value in (*inputs, *outputs):
         if value.dtype not in _TYPES or value.size > _LARGEST_SHARED:
@@ -258,8 +291,12 @@ def _operation(equation: JaxprEqn, inputs: list[Value], outputs: list[Value]) ->
         (summed, _), _ = equation.params["dimension_numbers"]
         if outputs[0].size * np.prod([inputs[0].shape[axis] for axis in summed]) > _LARGEST_PRODUCT:
             raise Unsupported("a large matrix product")
-    rule, cost = ELEMENTWISE.get(name) or (_RULES.get(name), 0)
-    if rule is None:
+    if name in ELEMENTWISE:
+        rule, cost = ELEMENTWISE[name]
+    elif name in _RULES:
+        rule = _RULES[name]
+        cost = 0
+    else:
         raise Unsupported(f"the primitive {name}")
     if equation.params:
         rule = functools.partial(rule, **_known_parameters(name, rule, equation.params))
@@ -279,12 +316,13 @@ def _known_parameters(name: str, rule: Callable[..., Any], params: Mapping[str, 
 
 @functools.cache
 def _keywords(rule: Callable[..., Any]) -> frozenset[str]:
+    """Returns the names of a rule's keyword-only parameters."""
     parameters = inspect.signature(rule).parameters.values()
     return frozenset(parameter.name for parameter in parameters if parameter.kind is parameter.KEYWORD_ONLY)
 
 
 def _value_like(aval: Any, depth: int) -> Value:
-    """A type that the compiler lacks becomes `object`, which no operation takes."""
+    """Returns a value of this shape and type. A type that the compiler lacks becomes `object`, which no rule takes."""
     dtype = getattr(aval, "dtype", None)
     if not isinstance(dtype, np.dtype):
         dtype = np.dtype(np.uint64 if str(dtype) == "key<fry>" else object)
@@ -292,5 +330,6 @@ def _value_like(aval: Any, depth: int) -> Value:
 
 
 def _row(result: Spec, array: Tensor, row: InRegisters) -> Tensor:
+    """This is the rule that takes one row of an array that a `scan` goes through."""
     index = clamped(row[()], max(array.shape[0] - 1, 0))
     return tabulated(result, lambda position: array[(index, *position)])

@@ -60,6 +60,7 @@ def _merged(outer: Position, axes: Axes, inner: Position) -> Position:
 
 
 def _reduce(operation: str, result: Spec, x: Tensor, *, axes: Axes) -> Tensor:
+    """Combines the elements along these axes by one of the `_OPERATIONS`."""
     lengths = tuple(x.shape[axis] for axis in axes)
     count = math.prod(lengths)
 
@@ -74,13 +75,16 @@ def _reduce(operation: str, result: Spec, x: Tensor, *, axes: Axes) -> Tensor:
 
 
 def _accumulate(operation: str, result: Spec, x: Tensor, *, axis: int, reverse: bool) -> Tensor:
+    """Returns the running totals of one of the `_OPERATIONS` along an axis, as `cumsum` does for the sum."""
     length = x.shape[axis]
     accumulated = InMemory(result)
 
     def along_the_axis(position: Position) -> None:
         def step(place: Index, totals: Sequence[Scalar]) -> list[Scalar]:
-            own = replaced(position, axis, scaled(place, -1, length - 1) if reverse else place)
-            total = accumulated[own] = _OPERATIONS[operation](totals[0], x[own])
+            index = scaled(place, -1, length - 1) if reverse else place
+            current = replaced(position, axis, index)
+            total = _OPERATIONS[operation](totals[0], x[current])
+            accumulated[current] = total
             return [total]
 
         fold(length, [_identity(operation, result)], step, result.varies)
@@ -90,7 +94,7 @@ def _accumulate(operation: str, result: Spec, x: Tensor, *, axis: int, reverse: 
 
 
 def _place_of_extreme(relation: str, result: Spec, x: Tensor, *, axes: Axes, index_dtype: Any) -> Tensor:
-    """The first of equal elements wins, and a NaN wins over any number."""
+    """Returns `argmax` or `argmin`. The first of equal elements wins, and a NaN wins over any number."""
     length = x.shape[axes[0]]
 
     def element(position: Position) -> Scalar:
@@ -98,8 +102,8 @@ def _place_of_extreme(relation: str, result: Spec, x: Tensor, *, axes: Axes, ind
             best, best_place = totals
             candidate = x[_merged(position, axes, (place,))]
             wins = candidate.compare(relation, best) | (candidate.is_nan() & ~best.is_nan())
-            own_place = as_scalar(result.code, place).astype(result.dtype)
-            return [where(wins, candidate, best), where(wins, own_place, best_place)]
+            candidate_place = as_scalar(result.code, place).astype(result.dtype)
+            return [where(wins, candidate, best), where(wins, candidate_place, best_place)]
 
         return fold(length, [x[_merged(position, axes, (0,))], result.constant(0)], step, result.varies)[1]
 
@@ -115,7 +119,10 @@ def _dot(
     precision: Any,
     preferred_element_type: Any,
 ) -> Tensor:
-    """Every product has the full precision of its type, as on any CPU."""
+    """Returns `dot_general`, in which every product has the full precision of its type, as on any CPU.
+
+    The result has the batch axes, then the other axes of `left` that are not summed, and then those of `right`.
+    """
     if result.dtype == BOOL or not isinstance(precision, tuple | None):
         raise Unsupported("a product of Booleans, or one by a named algorithm")
     (left_summed, right_summed), (left_batch, right_batch) = dimension_numbers
@@ -144,7 +151,7 @@ def _dot(
 
 
 def _sort(results: list[Spec], *operands: Tensor, dimension: int, is_stable: bool, num_keys: int) -> list[Tensor]:
-    """Each element goes to the place that its rank gives. NaNs come last."""
+    """Sorts by the first operand. Each element goes to its rank, which counts the keys before it. NaNs come last."""
     keys = operands[0]
     length = keys.shape[dimension]
     if num_keys != 1 or length > _LONGEST_SORTED:
@@ -152,13 +159,14 @@ def _sort(results: list[Spec], *operands: Tensor, dimension: int, is_stable: boo
     code = keys.spec.code
 
     def rank(position: Position) -> Scalar:
-        own = keys[position]
+        key = keys[position]
         count = as_scalar(code, 0)
         for place in range(length):
             other = keys[replaced(position, dimension, place)]
-            is_less = (other < own) | (own.is_nan() & ~other.is_nan())
-            is_equal = other.compare("eq", own) | (own.is_nan() & other.is_nan())
-            count += (is_less | (is_equal & (as_scalar(code, position[dimension]) > place))).astype(count.dtype)
+            is_less = (other < key) | (key.is_nan() & ~other.is_nan())
+            is_equal = other.compare("eq", key) | (key.is_nan() & other.is_nan())
+            is_earlier = as_scalar(code, position[dimension]) > place
+            count += (is_less | (is_equal & is_earlier)).astype(count.dtype)
         return count
 
     ranks = tabulated(keys.spec._replace(dtype=as_scalar(code, 0).dtype), rank, 10 * length)

@@ -20,8 +20,15 @@ Number: TypeAlias = "float | np.number"
 Operand: TypeAlias = "Scalar | Number"
 
 # Integer operations on constants are done here, so that a constant index stays one.
-_FOLDED = {"add": operator.add, "sub": operator.sub, "mul": operator.mul}
-_FOLDED |= {"and": operator.and_, "or": operator.or_, "xor": operator.xor}
+_FOLDED = {
+    "add": operator.add,
+    "sub": operator.sub,
+    "mul": operator.mul,
+    "and": operator.and_,
+    "or": operator.or_,
+    "xor": operator.xor,
+}
+_NEUTRAL = {"add": 0, "mul": 1}  # the integer that leaves the other operand as it is
 _COMPARISONS = {name: getattr(operator, name) for name in ("eq", "ne", "lt", "le", "gt", "ge")}
 
 
@@ -49,6 +56,7 @@ class Scalar:
 
     @property
     def typed(self) -> str:
+        """Its type and its name, as an instruction lists an operand."""
         return f"{self.type} {self.name}"
 
     @property
@@ -68,6 +76,7 @@ class Scalar:
         return Scalar(self.code, self.code.pure(instruction), self.dtype if dtype is None else dtype, self.varies)
 
     def in_all_lanes(self) -> Scalar:
+        """Returns the scalar as a varying one, with a copy of it in each lane if it is uniform."""
         if self.varies:
             return self
         if self.known is not None:
@@ -85,6 +94,7 @@ class Scalar:
         return Scalar(self.code, self.code.pure(f"icmp ne i{self.code.lanes} {mask}, 0"), BOOL, False)
 
     def astype(self, dtype: DTypeLike) -> Scalar:
+        """Returns the number converted to another type, as XLA converts it."""
         dtype = np.dtype(dtype)
         if dtype == self.dtype:
             return self
@@ -202,15 +212,16 @@ class Scalar:
         raise TypeError("A scalar has no value while the kernel is being written: use `where`.")
 
     def _arithmetic(self, name: str, other: Operand) -> Scalar:
+        """Applies one of the operations in `_FOLDED`. For integers it adds no instruction if the result is known."""
         other = self.like(other)
         if self.is_float:
             # XLA too lets a product and a sum be fused, with one rounding.
             return self._instruction(f"f{name} contract", other)
         if self.known is not None and other.known is not None:
             return self.like(_FOLDED[name](self.known, other.known))
-        if name in ("add", "mul") and self.known == (name == "mul"):
+        if name in _NEUTRAL and self.known == _NEUTRAL[name]:
             return other
-        if name in ("add", "mul") and other.known == (name == "mul"):
+        if name in _NEUTRAL and other.known == _NEUTRAL[name]:
             return self
         return self._instruction(name, other)
 
@@ -235,6 +246,7 @@ class Scalar:
         return self.result(f"{instruction} {self.typed} to {self.code.type(dtype, self.varies)}", dtype)
 
     def _instruction(self, instruction: str, other: Scalar, dtype: np.dtype | None = None) -> Scalar:
+        """Returns the result of an instruction with two operands, which are first made both uniform or both varying."""
         left, right = alike(self, other)
         return left.result(f"{instruction} {left.typed}, {right.name}", dtype)
 
@@ -261,7 +273,7 @@ def alike(*scalars: Scalar) -> list[Scalar]:
 
 
 def where(condition: Scalar, chosen: Operand, otherwise: Operand) -> Scalar:
-    """At least one of the two choices must be a scalar, which gives the type."""
+    """Returns `chosen` where the condition holds. At least one choice must be a scalar, which gives the type."""
     model = chosen if isinstance(chosen, Scalar) else otherwise
     assert isinstance(model, Scalar)
     chosen = model.like(chosen)
@@ -287,6 +299,7 @@ def clip(value: Scalar, low: Operand, high: Operand) -> Scalar:
 
 
 def _extreme(relation: str, first: Scalar, second: Scalar) -> Scalar:
+    """Returns `second` if it has this relation to `first`, or is NaN, and otherwise `first`."""
     # A comparison with a NaN fails, so the first choice already passes on one in `first`.
     chosen = where(second.compare(relation, first), second, first)
     return where(second.is_nan(), second, chosen) if first.is_float else chosen
@@ -294,14 +307,17 @@ def _extreme(relation: str, first: Scalar, second: Scalar) -> Scalar:
 
 def intrinsic(name: str, *operands: Scalar) -> Scalar:
     """Calls one of LLVM's own functions, whose operands and result all have one type."""
-    first, *_ = widened = alike(*operands)
+    widened = alike(*operands)
+    first = widened[0]
     arguments = [(operand.type, operand.name) for operand in widened]
     return first.result(first.code.call(f"llvm.{name}.{type_suffix(first)}", first.type, arguments))
 
 
 def type_suffix(scalar: Scalar) -> str:
     """Returns the scalar's type as it is spelled in the names of LLVM's functions."""
-    return (f"v{scalar.code.lanes}" if scalar.varies else "") + ("f" if scalar.is_float else "i") + str(scalar.bits)
+    vector = f"v{scalar.code.lanes}" if scalar.varies else ""
+    kind = "f" if scalar.is_float else "i"
+    return f"{vector}{kind}{scalar.bits}"
 
 
 class Variable:
@@ -314,9 +330,8 @@ class Variable:
 
     def get(self) -> Scalar:
         model = self._model
-        return Scalar(
-            model.code, model.code.impure(f"load {model.type}, ptr {self._address}"), model.dtype, model.varies
-        )
+        name = model.code.impure(f"load {model.type}, ptr {self._address}")
+        return Scalar(model.code, name, model.dtype, model.varies)
 
     def set(self, value: Scalar) -> None:
         value = value.in_all_lanes() if self._model.varies else value
@@ -337,7 +352,8 @@ def counting(code: Code, count: int) -> Iterator[Scalar]:
 
 def lane_by_lane(function: Callable[..., Scalar], *operands: Scalar) -> Scalar:
     """Applies a function of uniform scalars, which keeps their type, to each lane in turn."""
-    first, *_ = widened = alike(*operands)
+    widened = alike(*operands)
+    first = widened[0]
     if not first.varies:
         return function(*operands)
     code = first.code

@@ -46,7 +46,7 @@ Shape: TypeAlias = tuple[int, ...]
 
 
 class Spec(NamedTuple):
-    """The form of a tensor."""
+    """The form of a tensor, and the code that it belongs to."""
 
     code: Code
     shape: Shape
@@ -69,7 +69,8 @@ def clamped(index: Index | Scalar, highest: int) -> Index:
     """Returns the nearest index from 0 to `highest`. A scalar may be of any integer type."""
     if isinstance(index, Scalar):
         if index.known is not None or highest == 0:
-            return min(max(int(index.known or 0), 0), highest)
+            known = 0 if index.known is None else int(index.known)
+            return min(max(known, 0), highest)
         within = clip(index, 0, min(highest, np.iinfo(index.dtype).max))
         return Dynamic(within.astype(INDEX), 0, highest)
     if isinstance(index, Dynamic):
@@ -80,7 +81,9 @@ def clamped(index: Index | Scalar, highest: int) -> Index:
 def scaled(index: Index, factor: int, offset: Index = 0) -> Index:
     """Returns `factor * index + offset`."""
     if not isinstance(index, Dynamic):
-        return scaled(offset, 1, int(factor * index)) if isinstance(offset, Dynamic) else int(factor * index + offset)
+        if isinstance(offset, Dynamic):
+            return scaled(offset, 1, int(factor * index))
+        return int(factor * index + offset)
     low, high = sorted((factor * index.low, factor * index.high))
     if isinstance(offset, Dynamic):
         return Dynamic(index.scalar * factor + offset.scalar, low + offset.low, high + offset.high)
@@ -106,6 +109,8 @@ def unravelled(place: Index, shape: Shape) -> Position:
 
 
 class Tensor(abc.ABC):
+    """An array of one path, whose elements are read by their position. Subclasses differ in where they keep them."""
+
     def __init__(self, spec: Spec):
         self.spec = spec
         self.shape = spec.shape
@@ -119,6 +124,8 @@ class Tensor(abc.ABC):
 
 
 class InRegisters(Tensor):
+    """A tensor that is a list of scalars, in row-major order."""
+
     def __init__(self, spec: Spec, elements: Sequence[Scalar]):
         super().__init__(spec)
         self.elements = elements
@@ -127,8 +134,8 @@ class InRegisters(Tensor):
         return _chosen(ravelled(position, self.shape), self.elements.__getitem__)
 
 
-class View(Tensor):
-    """Its elements are computed where they are read."""
+class OnDemand(Tensor):
+    """A tensor whose elements are computed where they are read."""
 
     def __init__(self, spec: Spec, element: Callable[[Position], Scalar]):
         super().__init__(spec)
@@ -139,7 +146,7 @@ class View(Tensor):
 
 
 class InMemory(Tensor):
-    """Its elements are in row-major order, and the lanes of a varying one lie side by side.
+    """A tensor in memory. Its elements are in row-major order, and the lanes of a varying one lie side by side.
 
     With no address, it gets new working memory. With one that `is_input`, it never changes.
     """
@@ -147,7 +154,9 @@ class InMemory(Tensor):
     def __init__(self, spec: Spec, address: str | None = None, *, is_input: bool = False):
         super().__init__(spec)
         lanes = spec.code.lanes if spec.varies else 1
-        self.address = address or spec.code.scratch(spec.size * lanes * spec.dtype.itemsize)
+        if address is None:
+            address = spec.code.scratch(spec.size * lanes * spec.dtype.itemsize)
+        self.address = address
         self.is_input = is_input
 
     def __setitem__(self, position: Position, value: Scalar) -> None:
@@ -166,6 +175,7 @@ class InMemory(Tensor):
         return gather(self.address, offsets, self.spec.dtype)
 
     def _load(self, place: Index) -> Scalar:
+        """Reads the element at a place in row-major order that is the same for all lanes."""
         code, _, dtype, varies = self.spec
         stored = _stored_type(dtype)
         load = f"load {code.type(stored, varies)}, ptr {self._address_of(as_scalar(code, place))}, align 1"
@@ -194,6 +204,7 @@ def gather(address: str, offsets: Scalar, dtype: np.dtype) -> Scalar:
 
 
 def lane_numbers(code: Code) -> Scalar:
+    """Returns the varying scalar that is 0 in the first lane, 1 in the second, and so on."""
     return Scalar(code, "<" + ", ".join(f"i32 {lane}" for lane in range(code.lanes)) + ">", INDEX, True)
 
 
@@ -212,6 +223,7 @@ def looping_over(code: Code, shape: Shape) -> Iterator[Position]:
 
 
 def for_each(code: Code, shape: Shape, act: Callable[[Position], None], cost: int = 1) -> None:
+    """Acts on each position of an array of this shape: unrolled if that is short, and otherwise in a loop."""
     if is_unrolled(math.prod(shape), cost):
         for position in np.ndindex(shape):
             act(position)
@@ -221,21 +233,31 @@ def for_each(code: Code, shape: Shape, act: Callable[[Position], None], cost: in
 
 
 def tabulated(spec: Spec, element: Callable[[Position], Scalar], cost: int = 1) -> Tensor:
-    """Computes each element now. `cost` is the rough number of instructions for one."""
+    """Returns a tensor whose elements are all computed now. `cost` is the rough number of instructions for one."""
     if is_unrolled(spec.size, cost):
         return InRegisters(spec, [element(position) for position in np.ndindex(spec.shape)])
-    return copied(View(spec, element), cost)
+    return copied(OnDemand(spec, element), cost)
 
 
 def viewed(spec: Spec, element: Callable[[Position], Scalar]) -> Tensor:
-    """For elements that cost nothing but their index. Those of a large tensor are not copied."""
-    return tabulated(spec, element) if spec.size <= MOST_IN_REGISTERS else View(spec, element)
+    """Returns a tensor whose elements cost nothing but their index. Those of a large one are not copied."""
+    return tabulated(spec, element) if spec.size <= MOST_IN_REGISTERS else OnDemand(spec, element)
 
 
 def copied(tensor: Tensor, cost: int = 1) -> InMemory:
+    """Returns a copy of the tensor in new working memory."""
     result = InMemory(tensor.spec)
-    for_each(tensor.spec.code, tensor.shape, lambda position: result.__setitem__(position, tensor[position]), cost)
+    fill(result, tensor.__getitem__, cost)
     return result
+
+
+def fill(tensor: InMemory, element: Callable[[Position], Scalar], cost: int = 1) -> None:
+    """Sets every element of a tensor in memory."""
+
+    def set_element(position: Position) -> None:
+        tensor[position] = element(position)
+
+    for_each(tensor.spec.code, tensor.shape, set_element, cost)
 
 
 def fold(
@@ -274,5 +296,5 @@ def _chosen(place: Index, element: Callable[[int], Scalar]) -> Scalar:
 
 
 def _stored_type(dtype: np.dtype) -> np.dtype:
-    """NumPy keeps a Boolean in a byte, where LLVM would pack a vector of them into bits."""
+    """Returns the type that memory holds. NumPy keeps a Boolean in a byte, where LLVM would pack a vector into bits."""
     return np.dtype(np.uint8) if dtype == BOOL else dtype

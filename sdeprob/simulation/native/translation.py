@@ -1,4 +1,4 @@
-"""From the blocks of a `Program` to code: loops, branches, and the fusion of elementwise operations."""
+"""From the blocks of a `FlatProgram` to code: loops, branches, and the fusion of elementwise operations."""
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
@@ -6,20 +6,21 @@ from collections.abc import Callable, Iterable, Sequence
 import numpy as np
 
 from sdeprob.simulation.native.code import Code
-from sdeprob.simulation.native.program import Block, Branch, Loop, Memoised, Operation, Program, Value
+from sdeprob.simulation.native.program import Block, Branch, FlatProgram, Loop, Memoised, Operation, Value
 from sdeprob.simulation.native.scalars import BOOL, INDEX, Scalar, Variable, clip, constant, where
 from sdeprob.simulation.native.tensors import (
     MOST_IN_REGISTERS,
     Index,
     InMemory,
     InRegisters,
+    OnDemand,
     Position,
     Shape,
     Spec,
     Tensor,
-    View,
     clamped,
     copied,
+    fill,
     for_each,
     is_unrolled,
     looping_over,
@@ -30,46 +31,55 @@ _TABLE_ROWS = 2**12  # a power of two; a path with more steps than this computes
 
 
 class Translator:
-    """`tensors` holds the code's form of each value so far. `may_go_on` reads whether the caller is still waiting."""
+    """Writes the code of a program's blocks.
 
-    def __init__(self, code: Code, program: Program, may_go_on: Callable[[], Scalar]):
+    `tensors` holds the code's form of each value so far. `may_go_on` writes the code that reads whether the caller is
+    still waiting.
+    """
+
+    def __init__(self, code: Code, program: FlatProgram, may_go_on: Callable[[], Scalar]):
         self.tensors: dict[Value, Tensor] = {}
         self._code = code
         self._readers = program.readers
         self._may_go_on = may_go_on
-        # For each memoised step: whether each row of its table is filled. The flags are cleared before any path.
-        empty = View(Spec(code, (_TABLE_ROWS,), BOOL, False), lambda _: constant(code, False, BOOL))
-        self._is_filled = {step: copied(empty) for step in program.memoised}
+        # Each memoised statement has a flag for each row of its table that is filled. They are cleared before any path.
+        empty = OnDemand(Spec(code, (_TABLE_ROWS,), BOOL, False), lambda _: constant(code, False, BOOL))
+        self._is_filled = {statement: copied(empty) for statement in program.memoised}
 
     def spec(self, value: Value) -> Spec:
         return Spec(self._code, value.shape, value.dtype, value.varies)
 
     def block(self, block: Block) -> None:
-        """Elementwise operations on arrays wait in groups by shape, until something else needs one of their results."""
+        """Writes the code of a block.
+
+        Elementwise operations on arrays wait in groups by shape, until something else needs one of their results. Each
+        group is then fused into one pass over the elements.
+        """
         groups: dict[Shape, list[Operation]] = {}
-        for step in block.steps:
-            if not any(output.is_needed for output in step.outputs):
+        for statement in block.statements:
+            if not any(output.is_needed for output in statement.outputs):
                 continue
-            if not isinstance(step, Operation):
+            if not isinstance(statement, Operation):
                 self._finish(groups, list(groups))
-                if isinstance(step, Loop):
-                    self._loop(step)
-                elif isinstance(step, Branch):
-                    self._branch(step)
+                if isinstance(statement, Loop):
+                    self._loop(statement)
+                elif isinstance(statement, Branch):
+                    self._branch(statement)
                 else:
-                    self._memoised(step)
+                    self._memoised(statement)
                 continue
-            shape = step.outputs[0].shape
-            awaited = [value.shape for value in step.inputs if value not in self.tensors]
-            if step.elementwise_cost and shape:
+            shape = statement.outputs[0].shape
+            awaited = [value.shape for value in statement.inputs if value not in self.tensors]
+            if statement.elementwise_cost and shape:
                 self._finish(groups, [other for other in awaited if other != shape])
-                groups.setdefault(shape, []).append(step)
+                groups.setdefault(shape, []).append(statement)
             else:
                 self._finish(groups, awaited)
-                self._operation(step)
+                self._operation(statement)
         self._finish(groups, list(groups))
 
     def _operation(self, operation: Operation) -> None:
+        """Writes one operation that is not fused with any other."""
         inputs = [self.tensors[value] for value in operation.inputs]
         specs = [self.spec(output) for output in operation.outputs]
         if operation.elementwise_cost:
@@ -83,6 +93,7 @@ class Translator:
         self.tensors.update(zip(operation.outputs, results, strict=True))
 
     def _finish(self, groups: dict[Shape, list[Operation]], shapes: Iterable[Shape]) -> None:
+        """Writes the waiting groups that have these shapes, and removes them from `groups`."""
         for shape in shapes:
             if shape in groups:
                 self._fused(groups.pop(shape), shape)
@@ -101,9 +112,9 @@ class Translator:
             return scalars
 
         if is_unrolled(outputs[0].size, sum(operation.elementwise_cost for operation in operations)):
-            found = [elements(position) for position in np.ndindex(shape)]
+            by_position = [elements(position) for position in np.ndindex(shape)]
             for value in kept:
-                self.tensors[value] = InRegisters(self.spec(value), [scalars[value] for scalars in found])
+                self.tensors[value] = InRegisters(self.spec(value), [scalars[value] for scalars in by_position])
             return
         for value, tensor in inputs.items():
             if isinstance(tensor, InRegisters) and len({scalar.name for scalar in tensor.elements}) > 1:
@@ -116,7 +127,7 @@ class Translator:
         self.tensors.update(stored)
 
     def _loop(self, loop: Loop) -> None:
-        """It turns while any lane needs to, and lanes that are done keep their values."""
+        """Writes a loop that turns while any lane needs to. Lanes that are done keep their values."""
         count = len(loop.carried)
         needed = [place for place, value in enumerate(loop.carried) if value.is_needed]
         variables = {
@@ -137,6 +148,7 @@ class Translator:
                 if loop.row is not None:
                     _set_row(rows, self.tensors[loop.row][()], self.tensors[loop.body.results[place]])
             changed = [place for place in needed if loop.body.results[place] is not loop.carried[place]]
+            # All new values are read before any variable is set, since one may be the old value of another.
             following = {
                 place: _apart_from(variables.values(), self.tensors[loop.body.results[place]]) for place in changed
             }
@@ -146,7 +158,7 @@ class Translator:
         self.tensors.update({loop.outputs[place]: rows for place, rows in stacked.items()})
 
     def _branch(self, branch: Branch) -> None:
-        """A case runs only if some lane takes it."""
+        """Writes a branch. Each case runs only if some lane takes it, and sets the outputs in those lanes."""
         index = clip(self.tensors[branch.index][()], 0, len(branch.cases) - 1)
         needed = {place: output for place, output in enumerate(branch.outputs) if output.is_needed}
         variables = {place: _Mutable(self.spec(output)) for place, output in needed.items()}
@@ -158,25 +170,25 @@ class Translator:
                     variable.set(self.tensors[case.results[place]], is_taken)
         self.tensors.update({needed[place]: variable.get() for place, variable in variables.items()})
 
-    def _memoised(self, step: Memoised) -> None:
+    def _memoised(self, statement: Memoised) -> None:
         """Reads the outputs from the row for these keys, after computing them if the row holds those of other keys."""
-        keys = [self.tensors[key][()] for key in step.keys]
+        keys = [self.tensors[key][()] for key in statement.keys]
         number = constant(self._code, 0, INDEX)
         for key in keys:
             number = 2 * number + key.astype(INDEX)  # which numbers the steps of pairs in order
         row = number & (_TABLE_ROWS - 1)
         index = clamped(row, _TABLE_ROWS - 1)
-        values = (*step.keys, *step.outputs)
+        values = (*statement.keys, *statement.outputs)
         tables = {value: InMemory(self.spec(value)._replace(shape=(_TABLE_ROWS, *value.shape))) for value in values}
-        is_known = self._is_filled[step][(index,)]
-        for value, key in zip(step.keys, keys, strict=True):
+        is_known = self._is_filled[statement][(index,)]
+        for value, key in zip(statement.keys, keys, strict=True):
             is_known = is_known & tables[value][(index,)].compare("eq", key)
         with self._code.only_if((~is_known).name):
-            self.block(step.block)
+            self.block(statement.block)
             for value, table in tables.items():
                 _set_row(table, row, self.tensors[value])
-            self._is_filled[step][(index,)] = constant(self._code, True, BOOL)
-        for value in step.outputs:
+            self._is_filled[statement][(index,)] = constant(self._code, True, BOOL)
+        for value in statement.outputs:
             self.tensors[value] = _row_of(tables[value], index)
 
 
@@ -184,17 +196,20 @@ class _Mutable:
     """A tensor that a loop or a branch changes. With no initial value it holds zeros."""
 
     def __init__(self, spec: Spec, initial: Tensor | None = None):
-        initial = initial or View(spec, lambda _: spec.constant(0))
+        if initial is None:
+            initial = OnDemand(spec, lambda _: spec.constant(0))
         self._spec = spec
         self._variables: Sequence[Variable] = ()
         self.memory = None
         if spec.size > MOST_IN_REGISTERS:
-            self.memory = copied(View(spec, initial.__getitem__))
+            self.memory = copied(OnDemand(spec, initial.__getitem__))
         else:
             self._variables = [Variable(initial[position], spec.varies) for position in np.ndindex(spec.shape)]
 
     def get(self) -> Tensor:
-        return self.memory or InRegisters(self._spec, [variable.get() for variable in self._variables])
+        if self.memory is not None:
+            return self.memory
+        return InRegisters(self._spec, [variable.get() for variable in self._variables])
 
     def set(self, tensor: Tensor, lanes: Scalar) -> None:
         """Changes the chosen lanes. A uniform choice is known to hold wherever this runs."""
@@ -203,10 +218,8 @@ class _Mutable:
         def element(position: Position) -> Scalar:
             return where(lanes, tensor[position], old[position]) if lanes.varies else tensor[position]
 
-        if (memory := self.memory) is not None:
-            for_each(
-                self._spec.code, self._spec.shape, lambda position: memory.__setitem__(position, element(position))
-            )
+        if self.memory is not None:
+            fill(self.memory, element)
         for variable, position in zip(self._variables, np.ndindex(self._spec.shape), strict=False):
             variable.set(element(position))
 
@@ -221,9 +234,11 @@ def _apart_from(variables: Iterable[_Mutable], tensor: Tensor) -> Tensor:
 
 
 def _row_of(rows: InMemory, index: Index) -> Tensor:
+    """Returns a copy of one row of a table."""
     return tabulated(rows.spec._replace(shape=rows.shape[1:]), lambda position: rows[(index, *position)])
 
 
 def _set_row(rows: InMemory, row: Scalar, tensor: Tensor) -> None:
+    """Writes a tensor into one row of a table."""
     index = clamped(row, rows.shape[0] - 1)
     for_each(row.code, tensor.shape, lambda position: rows.__setitem__((index, *position), tensor[position]))
