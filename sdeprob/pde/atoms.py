@@ -1,160 +1,242 @@
 """The atoms of the return, each from a linear equation of its own.
 
-A path has a return known in advance while it stays on a plateau of the reward, and then meets a
-fixed payment or never ends. The chance of that solves `L m = 0` on the plateau, with `m = 0` off it.
+A plateau is a set of states in which the reward rate and the discount rate are both constant. A path has a return that
+is known in advance if it stays on a plateau, and then meets a fixed payment or never ends. The chance `m` of that
+solves the backward equation of the chain on the plateau, with `m = 0` off it.
 """
 
 from typing import NamedTuple
 
 import numpy as np
+from jaxtyping import Float, Int
 
-from sdeprob._runtime.arrays import divide
+from sdeprob._runtime.arrays import Array, divide
 from sdeprob.pde.chain import Chain
 from sdeprob.pde.dates import DateMap
 from sdeprob.pde.marching import Factors, Grid
 from sdeprob.pde.payouts import Ending
 
-_MOST_PLATEAUS = 4
-_MOST_ATOMS = 32
-_ROUNDING = 1e-11
-_NEVER = 1e-9  # of the discount rate: a path that outlives this clock counts as never ending
+_MOST_PLATEAUS = 4  # that are searched for atoms
+_MOST_ATOMS = 32  # of those that begin at the last time, and about as many again of those that begin on dates
+_MOST_AMOUNTS_ON_A_DATE = 2  # an ending on a date makes atoms only if it pays at most this many fixed amounts
+_ROUNDING = 1e-11  # two amounts that differ by less than this share are the same
+_NEVER = 1e-9  # times the discount rate: a path that outlasts a clock of this rate counts as never ending
+_KILLING = 1e12  # times a node's other rates: a path off the plateau is killed at this rate, which makes `m` vanish
 
 
 class Atoms(NamedTuple):
-    places: np.ndarray  # [time, atom]
-    masses: np.ndarray  # [time, node, atom]
+    """The returns that have a probability of their own, and that probability from each node."""
+
+    places: Float[np.ndarray, "time atom"]
+    masses: Float[np.ndarray, "time node atom"]
 
 
 def find_atoms(grid: Grid) -> Atoms:
-    """At `grid.kept_times`."""
-    places, plateaus = _candidates(grid)
-    first_dated = len(places)
-    (dates, dated_places, dated_plateaus) = _on_dates(grid)
-    places = np.r_[places, dated_places]
-    plateaus = np.r_[plateaus, dated_plateaus]
-    size = grid.mesh.size
-    factors = [Factors() for _ in places]
-
-    def resolve(t: float, shift: float, values: np.ndarray) -> np.ndarray:
-        """The last row holds the places, which move as the return of a path that stays on the plateau."""
-        chain = grid.chain(t)
-        solved = np.empty_like(values)
-        unpaid = chain.unpaid
-        forever = _forever(chain) if grid.is_stationary else np.zeros(size)
-        for which, node in enumerate(plateaus):
-            place = values[-1, which]
-            speed = 0.0
-            if shift:
-                place = (shift * place + chain.reward[node]) / (shift + chain.rate[node])
-                speed = chain.reward[node] - chain.rate[node] * place
-            on_plateau = _is_close(chain.reward, chain.rate * place + speed) | (~chain.is_free & (chain.pushing == 0))
-            source = shift * values[:-1, which]
-            if which < first_dated:
-                source += forever + chain.lost * (place == 0) + sum(_mass_at(one, place) for one in chain.endings)
-            killing = 1e12 * (abs(chain.generator.diagonal()) + shift + chain.rate) * ~on_plateau
-            solved[:-1, which] = factors[which].solve(unpaid, shift + forever + killing, source * on_plateau)
-            solved[-1, which] = place
-        return solved
-
-    def cross(t: float, found: DateMap, values: np.ndarray) -> np.ndarray:
-        """An atom moves by the commonest amount that the date pays, and keeps the paths that are paid just that."""
-        amounts, term = np.unique(np.r_[found.amounts, 0.0], return_inverse=True)
-        usual = np.bincount(term, np.r_[found.chances, 1e-9]).argmax()
-        kept = found.by_node @ ((term[:-1] == usual)[:, None] * (found.links @ values[:-1]))
-        crossed = np.r_[kept, values[-1:] + amounts[usual]]
-        for which in first_dated + np.flatnonzero(dates == t):
-            crossed[:, which] = [*_mass_at(found.ending, places[which]), places[which]]
-        return crossed
-
-    if not len(places):
-        return Atoms(np.zeros((len(grid.kept_times), 0)), np.zeros((len(grid.kept_times), size, 0)))
-    final = grid.final()
-    last = [[*_mass_at(final, place) * (which < first_dated), place] for which, place in enumerate(places)]
-    kept = grid.march(np.array(last).T, resolve, cross)
+    """Returns the atoms of the return, at `grid.kept_times`."""
+    equations = _AtomEquations(grid)
+    if not len(equations.places):
+        times = len(grid.kept_times)
+        return Atoms(np.zeros((times, 0)), np.zeros((times, grid.mesh.size, 0)))
+    kept = grid.march(equations.final_values(), equations.resolve, equations.cross)
     return Atoms(kept[:, -1], kept[:, :-1])
 
 
-def fixed_payments(grid: Grid) -> np.ndarray:
-    """The amounts that absorbers pay with a probability of their own."""
+def fixed_payments(grid: Grid) -> Float[np.ndarray, " amount"]:
+    """Returns the amounts that absorbers pay with a probability of their own, in increasing order."""
     chain = grid.chain(grid.times[0])
     amounts = [np.zeros(0)]
     for absorber, ending in zip(grid.problem.absorbers, chain.endings, strict=False):
         if ending.weights.nnz and not absorber.payment.draw.reads("t"):
-            amounts.append(_common(ending, 1 if grid.problem.dimension == 1 else len(ending.laws.low) / 8))
-    by_jumps = chain.jumps.endings if chain.jumps else []
-    amounts += [_common(ending, 1) for ending in by_jumps if ending.laws.low.size <= _MOST_PLATEAUS]
+            # On a plane the boundary is a curve, and an amount has to be paid along a fair part of it.
+            least_laws = 1 if grid.problem.dimension == 1 else len(ending.laws.low) / 8
+            amounts.append(_common_amounts(ending, least_laws))
+    if chain.jumps:
+        few_valued = [ending for ending in chain.jumps.endings if ending.laws.low.size <= _MOST_PLATEAUS]
+        amounts += [_common_amounts(ending, 1) for ending in few_valued]
     return np.unique(np.concatenate(amounts))
 
 
-def _candidates(grid: Grid) -> tuple[np.ndarray, np.ndarray]:
-    """Where atoms may lie at the last time, and for each a node on its plateau."""
+class _AtomEquations:
+    """The backward equations of all the candidate atoms, in the form that `Grid.march` takes.
+
+    The values have a column for each atom. That holds the atom's mass from each node, and then in a last row its place,
+    which moves in time as the return of a path that stays on the plateau.
+
+    Attributes:
+        places: Where each atom is when it begins. The first ones begin at the last time, and the rest on dates.
+    """
+
+    def __init__(self, grid: Grid):
+        undated_places, undated_plateaus = _atoms_at_the_last_time(grid)
+        self._dates, dated_places, dated_plateaus = _atoms_on_dates(grid)
+        self.places = np.r_[undated_places, dated_places]
+        self._grid = grid
+        self._first_dated = len(undated_places)
+        self._plateau_nodes = np.r_[undated_plateaus, dated_plateaus]
+        self._factors = [Factors() for _ in self.places]
+
+    def final_values(self) -> Float[np.ndarray, "node+1 atom"]:
+        """Returns the values at the last time, when an atom that begins on a date has no mass yet."""
+        final = self._grid.final()
+        columns = []
+        for atom, place in enumerate(self.places):
+            masses = _mass_at(final, place) if atom < self._first_dated else np.zeros(self._grid.mesh.size)
+            columns.append(np.r_[masses, place])
+        return np.array(columns).T
+
+    def resolve(self, t: float, shift: float, values: np.ndarray) -> np.ndarray:
+        """Solves one implicit stage, as a `marching.Resolvent` does.
+
+        The place `z` of an atom follows `-dz/dt = r - β z`, with the reward `r` and the discount `β` of its plateau. A
+        node is on the plateau if its own `r - β z` is the same.
+        """
+        chain = self._grid.chain(t)
+        generator = chain.unpaid
+        never_ending = _rate_of_never_ending(chain) if self._grid.is_stationary else np.zeros(self._grid.mesh.size)
+        # A path leaves a node that is not free at once, so it earns nothing there unless a wall pays for the push.
+        is_passed_through = ~chain.is_free & (chain.pushing == 0)
+        solved = np.empty_like(values)
+        for atom, node in enumerate(self._plateau_nodes):
+            place = values[-1, atom]
+            speed = 0.0
+            if shift:
+                place = (shift * place + chain.reward[node]) / (shift + chain.rate[node])
+                speed = chain.reward[node] - chain.rate[node] * place
+            on_plateau = _is_close(chain.reward, chain.rate * place + speed) | is_passed_through
+
+            source = shift * values[:-1, atom]
+            if atom < self._first_dated:
+                ending_unpaid = chain.lost if place == 0 else 0.0
+                ending_paid = sum(_mass_at(ending, place) for ending in chain.endings)
+                source += never_ending + ending_unpaid + ending_paid
+            killing = _KILLING * (abs(chain.generator.diagonal()) + shift + chain.rate) * ~on_plateau
+            solved[:-1, atom] = self._factors[atom].solve(
+                generator, shift + never_ending + killing, source * on_plateau
+            )
+            solved[-1, atom] = place
+        return solved
+
+    def cross(self, t: float, date: DateMap, values: np.ndarray) -> np.ndarray:
+        """Takes the values back through a date, as a `marching.Crosser` does.
+
+        Each atom moves by the commonest amount that the date pays, and keeps the paths that are paid just that. The
+        atoms that begin on this date get the mass of the paths that it ends.
+        """
+        # The extra amount of 0, with next to no chance, is the commonest if no path goes on.
+        amounts, amount_of_term = np.unique(np.r_[date.amounts, 0.0], return_inverse=True)
+        commonest = np.bincount(amount_of_term, np.r_[date.chances, 1e-9]).argmax()
+        pays_commonest = amount_of_term[:-1] == commonest
+        masses = date.by_node @ (pays_commonest[:, None] * (date.links @ values[:-1]))
+        crossed = np.r_[masses, values[-1:] + amounts[commonest]]
+        for atom in self._first_dated + np.flatnonzero(self._dates == t):
+            crossed[:-1, atom] = _mass_at(date.ending, self.places[atom])
+            crossed[-1, atom] = self.places[atom]
+        return crossed
+
+
+def _atoms_at_the_last_time(grid: Grid) -> tuple[Float[np.ndarray, " atom"], Int[np.ndarray, " atom"]]:
+    """Returns the places at which atoms may lie at the last time, and for each a node on its plateau."""
     chain = grid.chain(grid.times[-1])
     plateaus = _plateaus(grid, chain)
-    paid = fixed_payments(grid)
-    reward = chain.reward[plateaus]
-    rate = chain.rate[plateaus]
+    payments = fixed_payments(grid)
+    rewards = chain.reward[plateaus]
+    rates = chain.rate[plateaus]
+
     if grid.is_stationary:
-        ends = np.r_[paid, np.zeros(int(chain.lost.any()))] if ((rate == 0) & (reward == 0)).any() else []
-        places = np.union1d(divide(reward, rate)[rate > 0], ends)[:_MOST_ATOMS]
+        # Staying on a discounted plateau for ever is worth `r / β`. A payment is the whole return only after a plateau
+        # with neither reward nor discount. These places never move, so the node does not matter.
+        places = np.unique(divide(rewards, rates)[rates > 0])
+        if ((rates == 0) & (rewards == 0)).any():
+            unpaid = [0.0] if chain.lost.any() else []
+            places = np.union1d(places, np.r_[payments, unpaid])
+        places = places[:_MOST_ATOMS]
         return places, np.zeros(len(places), int)
+
     final = grid.final()
-    at_the_end = _common(final, 1 if len(final.laws.low) == 1 else 3 * len(final.laws.low) / min(grid.mesh.shape))
-    pairs = [
-        (place, node)
-        for which, node in enumerate(plateaus)
-        for place in np.union1d(at_the_end, paid[_is_close(rate[which] * paid, reward[which])])
-    ][:_MOST_ATOMS]
-    return np.array([place for place, _ in pairs]), np.array([node for _, node in pairs], int)
+    laws = len(final.laws.low)
+    # An amount that depends on the state has to be paid over about three cells along an axis.
+    terminal_amounts = _common_amounts(final, 1 if laws == 1 else 3 * laws / min(grid.mesh.shape))
+    atom_places: list[float] = []
+    atom_nodes: list[int] = []
+    for node, reward, rate in zip(plateaus, rewards, rates, strict=True):
+        # An absorber pays at a random time, which leaves the return the same only if the payment is `r / β`.
+        timeless_payments = payments[_is_close(rate * payments, reward)]
+        for place in np.union1d(terminal_amounts, timeless_payments):
+            atom_places.append(place)
+            atom_nodes.append(node)
+    return np.array(atom_places[:_MOST_ATOMS]), np.array(atom_nodes[:_MOST_ATOMS], int)
 
 
-def _on_dates(grid: Grid) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """For each atom that an ending at an instant makes: its time, its place then, and a node on its plateau."""
-    found: list[tuple[float, float, int]] = []
+def _atoms_on_dates(
+    grid: Grid,
+) -> tuple[Float[np.ndarray, " atom"], Float[np.ndarray, " atom"], Int[np.ndarray, " atom"]]:
+    """Returns the atoms that endings on dates make: the date of each, its place then, and a node on its plateau."""
+    # An amount is a fixed one if more than this many nodes pay it.
+    few_nodes = 2 if grid.problem.dimension == 1 else 2 * max(grid.mesh.shape)
+    atoms: list[tuple[float, float, int]] = []
     for t in grid.times[1:][grid.is_instant]:
-        if len(found) < _MOST_ATOMS and (dated := grid.date_map(t)) and dated.ending.weights.nnz:
-            # A fixed amount is paid from many nodes.
-            counts = np.bincount(dated.ending.weights.indices, minlength=len(dated.ending.laws.low))
-            fixed = dated.ending.laws.low[counts > (2 if grid.problem.dimension == 1 else 2 * max(grid.mesh.shape)), 0]
-            plateaus = _plateaus(grid, grid.chain(grid.times[0]))[:1]
-            found += [(t, place, node) for place in fixed[: 2 * (len(fixed) <= 2)] for node in plateaus]
-    times, places, plateaus = np.reshape(found, (-1, 3)).T
-    return times, places, plateaus.astype(int)
+        if len(atoms) >= _MOST_ATOMS:
+            break
+        date = grid.date_map(t)
+        if date is None or not date.ending.weights.nnz:
+            continue
+        paying_nodes = np.bincount(date.ending.weights.indices, minlength=len(date.ending.laws.low))
+        fixed_amounts = date.ending.laws.low[paying_nodes > few_nodes, 0]
+        largest_plateau = _plateaus(grid, grid.chain(grid.times[0]))[:1]
+        if len(fixed_amounts) <= _MOST_AMOUNTS_ON_A_DATE:
+            atoms += [(t, amount, node) for amount in fixed_amounts for node in largest_plateau]
+    dates, places, nodes = np.reshape(atoms, (-1, 3)).T
+    return dates, places, nodes.astype(int)
 
 
-def _plateaus(grid: Grid, chain: Chain) -> np.ndarray:
-    """A node for each of the commonest pairs of reward and discount that hold over a whole cell."""
+def _plateaus(grid: Grid, chain: Chain) -> Int[np.ndarray, " plateau"]:
+    """Returns one node from each of the largest plateaus, beginning with the largest.
+
+    A node is on a plateau if all its neighbours have the same reward rate and discount rate as it has.
+    """
     mesh = grid.mesh
     pairs = np.c_[chain.reward, chain.rate]
     is_flat = chain.is_free.copy()
     for unit in np.eye(len(mesh.axes), dtype=int):
         for offset in (unit, -unit):
-            beside = mesh.number(np.clip(mesh.indices + offset, 0, np.array(mesh.shape) - 1))
-            is_flat &= (pairs[beside] == pairs).all(-1) & chain.is_free[beside]
-    _, first, counts = np.unique(pairs[is_flat], axis=0, return_index=True, return_counts=True)
-    return np.flatnonzero(is_flat)[first[np.argsort(-counts)[:_MOST_PLATEAUS]]]
+            neighbours = mesh.number(np.clip(mesh.indices + offset, 0, np.array(mesh.shape) - 1))
+            is_flat &= (pairs[neighbours] == pairs).all(-1) & chain.is_free[neighbours]
+    _, first_nodes, sizes = np.unique(pairs[is_flat], axis=0, return_index=True, return_counts=True)
+    largest = np.argsort(-sizes)[:_MOST_PLATEAUS]
+    return np.flatnonzero(is_flat)[first_nodes[largest]]
 
 
-def _common(ending: Ending, least: float) -> np.ndarray:
-    """The amounts that at least so many of an ending's laws pay as atoms, commonest first."""
+def _common_amounts(ending: Ending, least_laws: float) -> Float[np.ndarray, " amount"]:
+    """Returns the amounts that are atoms of at least so many of an ending's laws, beginning with the heaviest."""
     laws = ending.laws
     is_atom = (laws.low == laws.high) & (laws.mass > 0)
-    amounts, index, counts = np.unique(laws.low[is_atom], return_inverse=True, return_counts=True)
-    masses = np.bincount(index, laws.mass[is_atom], len(amounts))
-    lone_draw = 1 / laws.low.shape[-1] if laws.low.shape[-1] > 1 else 0
+    amounts, amount_of_atom, counts = np.unique(laws.low[is_atom], return_inverse=True, return_counts=True)
+    masses = np.bincount(amount_of_atom, laws.mass[is_atom], len(amounts))
+    # In a law that was made from draws, each draw looks like an atom. A true one weighs more than a single draw.
+    cells = laws.low.shape[-1]
+    mass_of_a_draw = 1 / cells if cells > 1 else 0
+    is_common = (counts >= least_laws) & (masses > 1.5 * mass_of_a_draw)
     order = np.argsort(-masses)
-    return amounts[order][((counts >= least) & (masses > 1.5 * lone_draw))[order]][:_MOST_ATOMS]
+    return amounts[order][is_common[order]][:_MOST_ATOMS]
 
 
-def _forever(chain: Chain) -> np.ndarray:
-    """The rate at which a discounted path is taken never to leave its plateau."""
-    is_outward = np.array([chain.table.drift < 0, chain.table.drift > 0])
-    return (_NEVER * chain.rate + (chain.escape * is_outward).sum((0, 2))) * (chain.rate > 0)
+def _rate_of_never_ending(chain: Chain) -> Float[np.ndarray, " node"]:
+    """Returns the rate at which a discounted path is taken to stay on its plateau for ever.
+
+    It does so once it has lasted very long, or when its drift takes it out through a cut edge of the mesh.
+    """
+    drifts_outwards = np.array([chain.table.drift < 0, chain.table.drift > 0])
+    drifting_off = (chain.escape * drifts_outwards).sum((0, 2))
+    return (_NEVER * chain.rate + drifting_off) * (chain.rate > 0)
 
 
-def _mass_at(ending: Ending, place: float) -> np.ndarray:
+def _mass_at(ending: Ending, place: float) -> Float[np.ndarray, " node"]:
+    """Returns, for each node, the rate or the chance of being paid exactly this amount by an ending."""
     laws = ending.laws
-    return ending.weights @ (laws.mass * (laws.low == laws.high) * _is_close(laws.low, place)).sum(-1)
+    is_that_atom = (laws.low == laws.high) & _is_close(laws.low, place)
+    return ending.weights @ (laws.mass * is_that_atom).sum(-1)
 
 
-def _is_close(one: np.ndarray, other: np.ndarray | float) -> np.ndarray:
-    return abs(one - other) <= _ROUNDING * (abs(one) + np.abs(other))
+def _is_close(first: Array, second: np.ndarray | float) -> np.ndarray:
+    """Returns whether amounts are equal but for rounding."""
+    return np.abs(first - second) <= _ROUNDING * (np.abs(first) + np.abs(second))

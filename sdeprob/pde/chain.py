@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 import numpy as np
+from jaxtyping import Bool, Float, Int
 from scipy import sparse
 
 from sdeprob.pde import stencils
@@ -10,125 +11,225 @@ from sdeprob.pde.coefficients import CoefficientTable, not_finite, tabulate
 from sdeprob.pde.extremes import mirror_images
 from sdeprob.pde.jump_operator import JumpOperator, JumpPayments, build_jump_operator
 from sdeprob.pde.mesh import Mesh
-from sdeprob.pde.payouts import SAMPLES, Ending, payout
+from sdeprob.pde.payouts import MOST_DRAWS, SAMPLES, Ending, payout
 from sdeprob.problem.parts import Payment
 from sdeprob.problem.problem import FullProblem
 
-# times the fastest rate
-_AT_ONCE = 1e9
-_MIRRORED = 1e5
+# What a path does at once, the chain does at a high rate. These are multiples of the fastest of its other rates.
+_AT_ONCE = 1e9  # ending, from a node beyond an absorbing boundary
+_MIRRORED = 1e5  # moving to the mirror image, from a node whose running extreme is short of its state
+_PUSHED_BACK = 1e3  # moving one node inwards, from a node beyond a reflecting level
+
+_DRAWS_PER_NODE = 256  # of a random payment, for each node of the longest axis
+_WALL_REACH = 2  # a reflecting level counts only if it is within this many cells of a node
 
 
 class Chain(NamedTuple):
-    """A Markov reward process in continuous time. A node beyond an absorbing boundary ends at once."""
+    """A Markov reward process in continuous time. A node beyond an absorbing boundary ends at once.
 
-    generator: sparse.csr_array  # a row sums to minus the rate of ending
-    reward: np.ndarray
-    pushing: np.ndarray  # the part of the reward that reflection pays, which grows as the mesh gets finer
-    rate: np.ndarray  # of discount
-    endings: list[Ending]  # one for each absorber, and then those by jumps
-    is_free: np.ndarray  # whether a path can be at the node
-    escape: np.ndarray  # [side, node, axis]: the rate of running into a cut edge of the mesh
-    lost: np.ndarray  # the rate of ending unpaid, which stands for never ending
-    fidelity: np.ndarray  # as in `stencils.Rates`
+    Attributes:
+        generator: The rates from node to node. A row sums to minus the rate of ending.
+        reward: The reward rate.
+        pushing: The part of the reward rate that reflection pays, which grows as the mesh gets finer.
+        rate: The discount rate.
+        endings: One for each absorber, and then those that jumps bring.
+        is_free: Whether a path can be at the node.
+        escape: The rate of running into the lower and the upper edge of each axis, if the true state can pass it.
+        lost: The rate of ending unpaid, which stands for never ending.
+        fidelity: The model's variance over the chain's, as in `stencils.StencilRates`.
+        table: The coefficients that the chain was built from.
+        jumps: The model's own jumps, if it has any. Their rates are part of `generator`.
+    """
+
+    generator: sparse.csr_array
+    reward: Float[np.ndarray, " node"]
+    pushing: Float[np.ndarray, " node"]
+    rate: Float[np.ndarray, " node"]
+    endings: list[Ending]
+    is_free: Bool[np.ndarray, " node"]
+    escape: Float[np.ndarray, "2 node d"]
+    lost: Float[np.ndarray, " node"]
+    fidelity: Float[np.ndarray, " node"]
     table: CoefficientTable
     jumps: JumpOperator | None
 
     @property
     def payments(self) -> JumpPayments | None:
+        """The jumps that pay, if there are any."""
         return self.jumps.payments if self.jumps else None
 
     @property
     def unpaid(self) -> sparse.csr_array:
-        """The generator, were every jump that pays to end the path."""
-        return self.generator - self.jumps.paying if self.jumps and self.jumps.paying.nnz else self.generator
+        """The generator that the chain would have if every jump that pays ended the path."""
+        if self.jumps and self.jumps.paying.nnz:
+            return self.generator - self.jumps.paying
+        return self.generator
 
 
-def build_chain(problem: FullProblem, mesh: Mesh, t: float, is_cut: np.ndarray, *, monotone: bool) -> Chain:
-    """The chain at time `t`. `is_cut[side, axis]` marks the edges that the true state can pass."""
+class _ReflectingWall(NamedTuple):
+    """A reflecting level that bounds the mesh."""
+
+    reflector: int  # its index in `problem.reflectors`
+    side: int  # 0 for the lower side and 1 for the upper side
+    axis: int
+
+
+class _LocalMoves(NamedTuple):
+    """The arms of all the nodes in one list. The other fields are those of `stencils.Arm`."""
+
+    source: Int[np.ndarray, " move"]
+    rate: Float[np.ndarray, " move"]
+    target: Int[np.ndarray, " move"]
+    step: Float[np.ndarray, "move d"]
+    absorber: Int[np.ndarray, " move"]
+
+    @classmethod
+    def of(cls, arms: list[stencils.ArmWithRate]) -> "_LocalMoves":
+        columns = [(np.arange(len(rate)), rate, arm.target, arm.step, arm.absorber) for arm, rate in arms]
+        return cls(*map(np.concatenate, zip(*columns, strict=True)))
+
+    def generator(self, leaving: Float[np.ndarray, " node"]) -> sparse.csr_array:
+        """Returns the matrix of the moves that are not absorbed, with minus the rates of `leaving` on its diagonal."""
+        nodes = np.arange(len(leaving))
+        goes_on = (self.absorber < 0) & (self.rate != 0)
+        entries = np.r_[self.rate[goes_on], -leaving]
+        rows = np.r_[self.source[goes_on], nodes]
+        columns = np.r_[self.target[goes_on], nodes]
+        return sparse.csr_array((entries, (rows, columns)), (len(nodes), len(nodes)))
+
+
+def build_chain(
+    problem: FullProblem, mesh: Mesh, t: float, is_cut: Bool[np.ndarray, "2 d"], *, monotone: bool
+) -> Chain:
+    """Returns the chain that approximates the problem at time `t`.
+
+    Args:
+        is_cut: For the lower and the upper edge of each axis, whether the true state can pass it.
+        monotone: Whether to give up accuracy so that no rate is negative. See `stencils.rates`.
+    """
     table = _cell_table(problem, mesh, t)
-    domain, absorbed, walls = _domain(problem, mesh, table)
+    absorbed_by = _absorbed_by(mesh, table)
+    domain, walls = _domain(problem, mesh, table, absorbed_by)
     mirrors = None
     if problem.tracks:
         mirrors = mirror_images(mesh, table.watched[:, 0], problem.tracks[0].sign, monotone=monotone)
-        mirrors = sparse.diags_array(1.0 * (absorbed < 0)) @ mirrors
+        mirrors = sparse.diags_array((absorbed_by < 0).astype(float)) @ mirrors
         domain = domain._replace(is_free=domain.is_free & (mirrors.sum(1) == 0))
-    if not table.is_finite[domain.is_free].all():
-        raise not_finite(problem, mesh.points[domain.is_free & ~table.is_finite][0], "A coefficient")
-    drift, covariance = (np.where(domain.is_free, array.T, 0).T for array in (table.drift, table.covariance))
-    reward, rate = (np.where(table.is_finite, array, 0) for array in (table.reward, table.rate))
+    is_free = domain.is_free
+    if not table.is_finite[is_free].all():
+        raise not_finite(problem, mesh.points[is_free & ~table.is_finite][0], "A coefficient")
+
+    # The diffusion and the reflecting walls give moves between nearby nodes.
+    drift, covariance = (np.where(is_free, array.T, 0).T for array in (table.drift, table.covariance))
+    reward, discount_rate = (np.where(table.is_finite, array, 0) for array in (table.reward, table.rate))
+    jump_rates = np.where(is_free[:, None], table.jumping, 0)
     local = stencils.rates(domain, drift, covariance, monotone=monotone)
-    arms = local.arms
-    nodes = np.arange(mesh.size)
-    pushing = np.zeros(mesh.size)
-    jumping = np.where(domain.is_free[:, None], table.jumping, 0)
-    fastest = max(*(abs(speed).max() for _, speed in arms), abs(rate).max(), jumping.max(initial=0)) or 1.0
+    fastest_arm = max(abs(rate).max() for _, rate in local.arms)
+    fastest = max(fastest_arm, abs(discount_rate).max(), jump_rates.max(initial=0)) or 1.0
+    inward_arms, pushing = _reflection(domain, walls, absorbed_by, local.push, table.push_reward, fastest)
+    moves = _LocalMoves.of(local.arms + inward_arms)
+    leaving = np.bincount(moves.source, moves.rate, mesh.size) + _AT_ONCE * fastest * (absorbed_by >= 0)
 
-    for which, side, axis in walls:
-        inward = np.eye(problem.dimension, dtype=int)[axis] * (1 - 2 * side)
-        is_outside = (inward[axis] * (domain.last[side, axis] - mesh.indices[:, axis]) > 0) & (absorbed < 0)
-        index = mesh.indices + inward * is_outside[:, None]
-        step = mesh.at(index) - mesh.points
-        arms.append(
-            (stencils.Arm(mesh.number(index), step, np.full(mesh.size, -1), ~is_outside), 1e3 * fastest * is_outside)
-        )
-        pushed = local.push[side, :, axis] + arms[-1][1] * abs(step[:, axis])
-        pushing += np.where(pushed > 0, pushed * table.push_reward[:, which], 0)
-        is_cut = is_cut & ~((np.arange(2) == side)[:, None] & (inward != 0))
-
+    # Paths run into the cut edges by diffusing and by jumping, except where a wall reflects them first.
+    is_cut = np.array(is_cut)
+    for wall in walls:
+        is_cut[wall.side, wall.axis] = False
     edge_cells = np.array([np.diff(axis)[[0, -1]] for axis in mesh.axes]).T
     escape = local.push * (is_cut / edge_cells)[:, None]
-    target, speed, absorber = (
-        np.concatenate(part) for part in zip(*((arm.target, speed, arm.absorber) for arm, speed in arms), strict=True)
-    )
-    source = np.tile(nodes, len(arms))
-    stays = (absorber < 0) & (speed != 0)
-    leaving = np.bincount(source, speed, mesh.size) + _AT_ONCE * fastest * (absorbed >= 0)
-    jumps = build_jump_operator(problem, mesh, t, jumping, is_cut, monotone=monotone) if problem.jumps else None
+    jumps = build_jump_operator(problem, mesh, t, jump_rates, is_cut, monotone=monotone) if problem.jumps else None
     if jumps:
         leaving += jumps.leaving
         escape += jumps.escape[..., None]
-    # With nothing else to end it, a path sent back from a cut would always find a boundary.
-    lost = (escape.sum((0, 2)) + fastest * ((leaving == 0) & (reward == 0))) * problem.is_open_ended
-    leaving += lost
-    generator = sparse.csr_array(
-        (np.r_[speed[stays], -leaving], (np.r_[source[stays], nodes], np.r_[target[stays], nodes])), (mesh.size,) * 2
-    )
 
+    lost = np.zeros(mesh.size)
+    if problem.is_open_ended:
+        # With nothing else to end it, a path sent back from a cut would always find a boundary. So it ends unpaid, as
+        # does a path that neither moves nor earns.
+        lost = escape.sum((0, 2)) + fastest * ((leaving == 0) & (reward == 0))
+
+    generator = moves.generator(leaving + lost)
     if mirrors is not None:
         generator += _MIRRORED * fastest * (mirrors - sparse.diags_array(mirrors.sum(1)))
-
-    endings = []
-    steps = np.concatenate([arm.step for arm, _ in arms])
-    for which, boundary in enumerate(problem.absorbers):
-        crossing = (absorber == which) & (speed != 0)
-        beyond = np.flatnonzero(absorbed == which)
-        endings.append(
-            _ending(
-                problem,
-                boundary.payment,
-                mesh,
-                t,
-                np.r_[source[crossing], beyond],
-                np.r_[speed[crossing], np.full(len(beyond), _AT_ONCE * fastest)],
-                np.r_[mesh.points[source[crossing]] + steps[crossing], mesh.points[beyond]],
-            )
-        )
+    endings = _absorber_endings(problem, mesh, t, moves, absorbed_by, fastest)
     if jumps:
         generator = generator + jumps.rates
         endings = endings + jumps.endings
     return Chain(
-        generator, reward + pushing, pushing, rate, endings, domain.is_free, escape, lost, local.fidelity, table, jumps
+        generator=generator,
+        reward=reward + pushing,
+        pushing=pushing,
+        rate=discount_rate,
+        endings=endings,
+        is_free=is_free,
+        escape=escape,
+        lost=lost,
+        fidelity=local.fidelity,
+        table=table,
+        jumps=jumps,
     )
 
 
-def final_ending(problem: FullProblem, mesh: Mesh, t: float, payment: Payment | None, is_free: np.ndarray) -> Ending:
-    """What the horizon pays, spread over each node's cell: at the nodes alone, its law would be a comb."""
-    count = SAMPLES[problem.dimension] if problem.noise is not None else 1
-    points = mesh.samples(count)
-    each = len(points) // mesh.size
-    nodes = np.repeat(np.arange(mesh.size), each)
-    return _ending(problem, payment, mesh, t, nodes, np.full(len(points), 1 / each), points, is_free[nodes])
+def final_ending(
+    problem: FullProblem, mesh: Mesh, t: float, payment: Payment | None, is_free: Bool[np.ndarray, " node"]
+) -> Ending:
+    """Returns the ending by which the horizon pays.
+
+    With noise, the payment is sampled across each node's cell. Read at the nodes alone, its law would be a set of
+    atoms.
+    """
+    points = mesh.samples(SAMPLES[problem.dimension] if problem.noise is not None else 1)
+    per_node = len(points) // mesh.size
+    nodes = np.repeat(np.arange(mesh.size), per_node)
+    return _ending(problem, payment, mesh, t, nodes, np.full(len(points), 1 / per_node), points, is_free[nodes])
+
+
+def _reflection(
+    domain: stencils.Domain,
+    walls: list[_ReflectingWall],
+    absorbed_by: Int[np.ndarray, " node"],
+    push: Float[np.ndarray, "2 node d"],
+    push_reward: Float[np.ndarray, "node reflector"],
+    fastest: float,
+) -> tuple[list[stencils.ArmWithRate], Float[np.ndarray, " node"]]:
+    """Returns the arms that bring a path back from beyond each wall, and the rate at which the walls pay for pushing.
+
+    `push` is the speed at which the walls push at the nodes within them.
+    """
+    mesh = domain.mesh
+    arms = []
+    pushing = np.zeros(mesh.size)
+    for reflector, side, axis in walls:
+        inward = np.zeros(len(mesh.axes), int)
+        inward[axis] = -1 if side else 1
+        nodes_beyond = inward[axis] * (domain.outermost[side, axis] - mesh.indices[:, axis])
+        is_outside = (nodes_beyond > 0) & (absorbed_by < 0)
+        target = mesh.indices + inward * is_outside[:, None]
+        step = mesh.at(target) - mesh.points
+        rate = _PUSHED_BACK * fastest * is_outside
+        arms.append((stencils.Arm(mesh.number(target), step, np.full(mesh.size, -1), ~is_outside), rate))
+        speed = push[side, :, axis] + rate * abs(step[:, axis])
+        pushing += np.where(speed > 0, speed * push_reward[:, reflector], 0)
+    return arms, pushing
+
+
+def _absorber_endings(
+    problem: FullProblem,
+    mesh: Mesh,
+    t: float,
+    moves: _LocalMoves,
+    absorbed_by: Int[np.ndarray, " node"],
+    fastest: float,
+) -> list[Ending]:
+    """Returns the ending at each absorber: by the moves that meet it, and at once from the nodes beyond it."""
+    endings = []
+    for index, absorber in enumerate(problem.absorbers):
+        meets = (moves.absorber == index) & (moves.rate != 0)
+        beyond = np.flatnonzero(absorbed_by == index)
+        nodes = np.r_[moves.source[meets], beyond]
+        rates = np.r_[moves.rate[meets], np.full(len(beyond), _AT_ONCE * fastest)]
+        points = np.r_[mesh.points[moves.source[meets]] + moves.step[meets], mesh.points[beyond]]
+        endings.append(_ending(problem, absorber.payment, mesh, t, nodes, rates, points))
+    return endings
 
 
 def _ending(
@@ -136,75 +237,107 @@ def _ending(
     payment: Payment | None,
     mesh: Mesh,
     t: float,
-    nodes: np.ndarray,
-    weights: np.ndarray,
-    points: np.ndarray,
-    matters: np.ndarray | None = None,
+    nodes: Int[np.ndarray, " way"],
+    weights: Float[np.ndarray, " way"],
+    points: Float[np.ndarray, "way d"],
+    must_be_finite: Bool[np.ndarray, " way"] | None = None,
 ) -> Ending:
-    laws = payout(problem, payment if len(nodes) else None, t, points, draws=min(256 * max(mesh.shape), 2**17))
-    is_finite = np.isfinite(laws.low).all(-1)
+    """Returns the ending in which `nodes[i]` is paid the payment at `points[i]`, at the rate or chance `weights[i]`.
+
+    A payment that is not finite is an error where it `must_be_finite`. Elsewhere a finite one stands in for it. By
+    default, only the nodes that end at once are excused, since they are beyond the boundary.
+    """
+    draws = min(_DRAWS_PER_NODE * max(mesh.shape), MOST_DRAWS)
+    laws = payout(problem, payment if len(nodes) else None, t, points, draws)
+    is_finite = np.asarray(np.isfinite(laws.low).all(-1))
     if not is_finite.all():
-        if (failed := ~is_finite & (weights <= weights.min() * _AT_ONCE**0.5 if matters is None else matters)).any():
-            raise not_finite(problem, points[failed.argmax()], "What an ending pays")
+        if must_be_finite is None:
+            must_be_finite = weights <= weights.min() * _AT_ONCE**0.5
+        has_failed = ~is_finite & must_be_finite
+        if has_failed.any():
+            raise not_finite(problem, points[has_failed.argmax()], "What an ending pays")
         laws = laws.map(lambda array: np.where(is_finite[:, None], array, array[is_finite.argmax()]))
-    columns = np.arange(len(nodes)) % len(laws.low)
+    columns = np.arange(len(nodes)) % len(laws.low)  # there is a law for each point, or one for all
     return Ending(sparse.csr_array((weights, (nodes, columns)), (mesh.size, len(laws.low))), laws)
 
 
 def _cell_table(problem: FullProblem, mesh: Mesh, t: float) -> CoefficientTable:
-    """The coefficients at the nodes, with those that may jump averaged over each cell."""
+    """Returns the coefficients at the nodes. With noise, those that may jump are averaged over each node's cell."""
     table = tabulate(problem, t, mesh.points)
+    if problem.noise is None:
+        return table
     coefficients = {"reward": problem.reward, "rate": problem.discount_rate, "drift": problem.declared_drift}
     rough = [name for name, traced in coefficients.items() if traced and traced.may_jump and traced.reads("x")]
-    if problem.noise is None or not (rough or problem.noise.amplitude.may_jump):
+    is_noise_rough = problem.noise.amplitude.may_jump
+    if not (rough or is_noise_rough):
         return table
-    samples = tabulate(problem, t, mesh.samples(SAMPLES[problem.dimension]))
-    # Paths linger where the noise is weak.
-    weight = 1 / np.maximum(samples.variance.sum(-1), 1e-100) if problem.noise.amplitude.may_jump else 1.0
-    weight = (weight * samples.is_finite * (samples.excess <= 0).all(-1)).reshape(mesh.size, -1)
-    is_seen = weight.sum(-1) > 0
-    weight /= np.where(is_seen, weight.sum(-1), 1)[:, None]
 
-    def averaged(values: np.ndarray, at_nodes: np.ndarray) -> np.ndarray:
-        changes = np.nan_to_num(values.reshape(*weight.shape, -1) - at_nodes.reshape(mesh.size, 1, -1))
-        return at_nodes + (weight[..., None] * changes).sum(1).reshape(at_nodes.shape)
+    samples = tabulate(problem, t, mesh.samples(SAMPLES[problem.dimension]))
+    # Paths stay longer where the noise is weak, so those samples count for more.
+    time_spent = 1 / np.maximum(samples.variance.sum(-1), 1e-100) if is_noise_rough else 1.0
+    is_inside = (samples.excess <= 0).all(-1)
+    weights = (time_spent * samples.is_finite * is_inside).reshape(mesh.size, -1)
+    totals = weights.sum(-1)
+    weights /= np.where(totals > 0, totals, 1)[:, None]
+
+    def averaged(at_samples: np.ndarray, at_nodes: np.ndarray) -> np.ndarray:
+        changes = np.nan_to_num(at_samples.reshape(*weights.shape, -1) - at_nodes.reshape(mesh.size, 1, -1))
+        return at_nodes + (weights[..., None] * changes).sum(1).reshape(at_nodes.shape)
 
     table = table._replace(**{name: averaged(getattr(samples, name), getattr(table, name)) for name in rough})
-    if problem.noise.amplitude.may_jump and problem.dimension == 1:
+    if is_noise_rough and problem.dimension == 1:
         table = table._replace(loading=np.sqrt(averaged(samples.variance, table.variance))[..., None])
     return table
 
 
-def _domain(
-    problem: FullProblem, mesh: Mesh, table: CoefficientTable
-) -> tuple[stencils.Domain, np.ndarray, list[tuple[int, int, int]]]:
-    """The domain; the absorber that ends each node, or -1; and the index, side and axis of each reflector in it."""
-    last = np.array([[0] * problem.dimension, np.array(mesh.shape) - 1])
-    gap = np.zeros((2, problem.dimension))
-    walls = {}
-    positions = table.levels[0, len(problem.levels) - len(problem.reflectors) :]
-    for which, (reflector, position) in enumerate(zip(problem.reflectors, positions, strict=True)):
-        axis = reflector.level.component
-        side = (reflector.level.sign + 1) // 2
-        sign = reflector.level.sign
-        nodes = mesh.axes[axis]
-        within = sign * (position - nodes) >= -stencils.ON_BOUNDARY * np.gradient(nodes)
-        index = np.flatnonzero(within)[-side] if within.any() else (len(nodes) - 1) * (1 - side)
-        distance = max(sign * (position - nodes[index]), 0)
-        is_nearest = (sign * index, distance) <= (
-            sign * last[side, axis],
-            gap[side, axis] if (side, axis) in walls else np.inf,
-        )
-        if distance <= 2 * np.gradient(nodes)[index] and is_nearest:
-            last[side, axis] = index
-            gap[side, axis] = distance
-            walls[side, axis] = which
+def _absorbed_by(mesh: Mesh, table: CoefficientTable) -> Int[np.ndarray, " node"]:
+    """Returns, for each node, the index of the first absorber that ends a path there at once, or -1.
 
+    A node that is on a boundary, to within rounding, is absorbed only if a path there would cross.
+    """
     excess = table.excess.reshape(*mesh.shape, -1)
-    slope = sum(abs(np.gradient(excess, axis=axis)) for axis in range(problem.dimension))
-    slack = stencils.ON_BOUNDARY * np.reshape(slope, table.excess.shape)
-    is_beyond = (table.excess > slack) | ((table.excess >= -slack) & table.outward)
-    absorbed = np.where(is_beyond.any(-1), np.c_[is_beyond, np.ones(mesh.size, bool)].argmax(-1), -1)
-    is_free = (absorbed < 0) & ((mesh.indices >= last[0]) & (mesh.indices <= last[1])).all(-1)
-    listed = [(which, side, axis) for (side, axis), which in walls.items()]
-    return stencils.Domain(mesh, table.excess, is_free, last, gap), absorbed, listed
+    change_per_cell = sum(abs(np.gradient(excess, axis=axis)) for axis in range(len(mesh.axes)))
+    rounding = stencils.ON_BOUNDARY * np.reshape(change_per_cell, table.excess.shape)
+    is_beyond = (table.excess > rounding) | ((table.excess >= -rounding) & table.outward)
+    # The extra column gives each row a maximum even if there is no absorber.
+    first = np.c_[is_beyond, np.ones(mesh.size, bool)].argmax(-1)
+    return np.where(is_beyond.any(-1), first, -1)
+
+
+def _domain(
+    problem: FullProblem, mesh: Mesh, table: CoefficientTable, absorbed_by: Int[np.ndarray, " node"]
+) -> tuple[stencils.Domain, list[_ReflectingWall]]:
+    """Returns the part of the mesh in which paths move, and the reflecting levels that bound it.
+
+    Of several levels on one side of an axis, the innermost counts. One that is far outside the mesh does not.
+    """
+    outermost = np.array([[0] * problem.dimension, np.array(mesh.shape) - 1])
+    gap = np.zeros((2, problem.dimension))
+    walls: dict[tuple[int, int], _ReflectingWall] = {}
+    positions = table.levels[0, len(problem.levels) - len(problem.reflectors) :]
+    for index, (reflector, position) in enumerate(zip(problem.reflectors, positions, strict=True)):
+        axis = reflector.level.component
+        sign = reflector.level.sign
+        side = (sign + 1) // 2
+        node, distance = _last_node_within(mesh.axes[axis], position, sign)
+        gap_so_far = gap[side, axis] if (side, axis) in walls else np.inf
+        is_innermost = (sign * node, distance) <= (sign * outermost[side, axis], gap_so_far)
+        if is_innermost and distance <= _WALL_REACH * np.gradient(mesh.axes[axis])[node]:
+            outermost[side, axis] = node
+            gap[side, axis] = distance
+            walls[side, axis] = _ReflectingWall(index, side, axis)
+
+    is_within_walls = ((mesh.indices >= outermost[0]) & (mesh.indices <= outermost[1])).all(-1)
+    domain = stencils.Domain(mesh, table.excess, (absorbed_by < 0) & is_within_walls, outermost, gap)
+    return domain, list(walls.values())
+
+
+def _last_node_within(nodes: Float[np.ndarray, " node"], level: float, sign: int) -> tuple[int, float]:
+    """Returns the index of the outermost node that is not beyond a level, and its distance from the level.
+
+    `sign` is 1 for an upper level and -1 for a lower one. If all the nodes are beyond it, the nearest is taken.
+    """
+    distances = sign * (level - nodes)
+    within = np.flatnonzero(distances >= -stencils.ON_BOUNDARY * np.gradient(nodes))
+    index = within.max(initial=0) if sign > 0 else within.min(initial=len(nodes) - 1)
+    return index, max(distances[index], 0)

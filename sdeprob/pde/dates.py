@@ -1,241 +1,369 @@
-"""What happens at one instant, as a map between the nodes of a mesh: payments, updates and endings."""
+"""What happens at one instant, as a map between the nodes of a mesh: payments, updates and endings.
+
+The map is found by quadrature. Points from each node's cell are taken through the events that are due, and are split
+wherever a payment or an update is random. Each weighted point that results is called an outcome.
+"""
 
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
+from jaxtyping import Bool, Float, Int
 from scipy import sparse
 
+from sdeprob._runtime.arrays import ArrayLike
 from sdeprob.errors import SolverError
 from sdeprob.laws.quantiles import point_masses
 from sdeprob.pde.coefficients import tabulate
 from sdeprob.pde.mesh import Mesh
-from sdeprob.pde.payouts import SAMPLES, Ending, drawn_states, jump_outcomes, payout
+from sdeprob.pde.payouts import DRAWS_PER_OUTCOME, SAMPLES, Ending, drawn_states, floored, jump_outcomes, payout
 from sdeprob.pde.starts import place
 from sdeprob.problem.parts import Payment
 from sdeprob.problem.problem import FullProblem, coefficients_in
 
-MOST_RANDOM_PARTS = 2
-_BENT = 0.05  # of a cell's landings: how far their mean may be from its node's own, if the map is smooth there
+MOST_RANDOM_PARTS = 2  # payments and updates on one date, each of which multiplies the number of outcomes
+
+# An update is smooth over a cell if the mean of the cell's landings is within this share of their width from where the
+# node itself lands.
+_MOST_BEND = 0.05
+_EDGE_ROUNDING = 1e-9  # a landing that is beyond an edge by less than this share of a cell is on it
 
 
 @dataclass(frozen=True, eq=False)
 class DateMap:
-    """Paths that go on are sorted into terms, each of one node and one amount paid.
+    """What an instant does to the paths. Those that go on are sorted into terms, each of one node and one amount paid.
 
     Attributes:
-        source: The node of each term.
-        links: `[term, node]`: the chance of that term, shared among the nodes around where it lands.
-        ending: Of the paths that end, with all that the date pays them.
-        overrun: `[side, node, axis]`: the chance of landing beyond a cut edge, times at least one, in cells.
+        source: The node that each term comes from.
+        amounts: What each term is paid.
+        links: A `[term, node]` matrix of the chance of each term, shared among the nodes around where it lands.
+        ending: The paths that end, with all that the date pays them.
+        overrun: The chance of landing beyond the lower or the upper cut edge of each axis, times the number of cells by
+            which it is beyond. That number counts as at least 1.
     """
 
-    source: np.ndarray
-    amounts: np.ndarray
+    source: Int[np.ndarray, " term"]
+    amounts: Float[np.ndarray, " term"]
     links: sparse.csr_array
     ending: Ending
-    overrun: np.ndarray
+    overrun: Float[np.ndarray, "2 node d"]
 
     @cached_property
-    def chances(self) -> np.ndarray:
+    def chances(self) -> Float[np.ndarray, " term"]:
+        """The chance of each term, from its own node."""
         return self.links.sum(1)
 
     @cached_property
     def by_node(self) -> sparse.csr_array:
-        """Adds up each node's terms."""
-        terms = len(self.source)
-        return sparse.csr_array((np.ones(terms), (self.source, np.arange(terms))), (self.links.shape[1], terms))
+        """The `[node, term]` matrix that adds up each node's terms."""
+        terms, nodes = self.links.shape
+        return sparse.csr_array((np.ones(terms), (self.source, np.arange(terms))), (nodes, terms))
 
-    def mean(self, later: np.ndarray) -> np.ndarray:
+    def mean(self, later: Float[np.ndarray, " node"]) -> Float[np.ndarray, " node"]:
+        """Returns the mean return just before the instant, from the mean return just after it."""
         return self.by_node @ (self.links @ later + self.chances * self.amounts) + self.ending.mean()
 
-    def variance(self, mean: np.ndarray, later_mean: np.ndarray, later_variance: np.ndarray) -> np.ndarray:
+    def variance(
+        self,
+        mean: Float[np.ndarray, " node"],
+        later_mean: Float[np.ndarray, " node"],
+        later_variance: Float[np.ndarray, " node"],
+    ) -> Float[np.ndarray, " node"]:
+        """Returns the variance of the return just before the instant, by the law of total variance.
+
+        `mean` is the mean return just before it, and the other two are the moments just after it.
+        """
         links = self.links.tocoo()
-        nodes = self.source[links.row]
-        squares = later_variance[links.col] + (later_mean[links.col] + self.amounts[links.row] - mean[nodes]) ** 2
-        return np.bincount(nodes, links.data * squares, len(mean)) + self.ending.mean_square_from(mean)
+        sources = self.source[links.row]
+        change_in_mean = later_mean[links.col] + self.amounts[links.row] - mean[sources]
+        squares = later_variance[links.col] + change_in_mean**2
+        return np.bincount(sources, links.data * squares, len(mean)) + self.ending.mean_square_from(mean)
 
 
 class Instant(NamedTuple):
-    """One instant: its time, a time just within what follows, and the positions of each schedule's dates at it."""
+    """A time at which dates are due, or at which a boundary may jump.
+
+    Attributes:
+        t: The time itself.
+        after: A slightly later time, at which coefficients have the values that follow the instant.
+        due: For each of `problem.schedules`, the positions in it of the dates that are due.
+    """
 
     t: float
     after: float
     due: tuple[range, ...]
 
 
-class _Outcomes(NamedTuple):
-    """Each node has one of no weight that starts at the node itself; the others start across its cell."""
-
-    node: np.ndarray
-    weight: np.ndarray
-    x: np.ndarray
-    paid: np.ndarray
-
-    def take(self, rows: np.ndarray) -> "_Outcomes":
-        return _Outcomes(*(array[rows] for array in self))
-
-
-def unsupported_dates(problem: FullProblem) -> str | None:
-    """Why a grid cannot take the dates or the running extremes."""
-    random = len(_random_parts(problem))
-    reasons = {
-        "dates on a grid need a horizon or a discount": problem.schedules and problem.is_open_ended,
-        "a grid takes random payments and updates in one dimension only": random and problem.dimension > 1,
-        f"a grid takes up to {MOST_RANDOM_PARTS} random payments and updates": random > MOST_RANDOM_PARTS,
-        "a running extreme on a grid cannot depend on t": any(track.of.reads("t") for track in problem.tracks),
-    }
-    return next((unsupported for unsupported, applies in reasons.items() if applies), None)
-
-
-def is_same_on_each_date(problem: FullProblem) -> bool:
-    parts = coefficients_in((problem.dated, problem.absorbers, problem.reflectors))
-    return not any(one.reads("t", "mark") for one in parts)
-
-
 class Resolution(NamedTuple):
-    """It grows with the mesh, so that halving that shows its error too."""
+    """The size of the quadrature for a date. It grows with the mesh, so that halving the mesh shows its error too.
 
-    samples: int  # along each axis of a cell
-    draws: int  # of each random part
-    terms: int  # of one node, at most
+    Attributes:
+        samples: The points along each axis of a cell.
+        draws: The values that each random payment or update takes.
+        terms: The most terms that one node can have.
+    """
+
+    samples: int
+    draws: int
+    terms: int
 
     @classmethod
     def of(cls, problem: FullProblem, nodes: int) -> "Resolution":
-        """Read at the nodes alone, a level would move to a cell's edge, and the law of a payment would be a comb."""
+        """Returns the size for a mesh whose longest axis has so many nodes."""
         rewards = [dated.reward for dated in problem.dated]
-        random = _random_parts(problem)
-        is_spread = problem.is_random and (problem.absorbers or any(one.draw.reads("x") for one in problem.payments))
-        is_varied = is_spread and any(reward.draw.reads("x") for reward in rewards)
-        samples = 2 if is_varied and random else SAMPLES[problem.dimension] if is_spread else 1
-        draws = 2 * nodes if len(random) < 2 and not is_varied else nodes // max(3 * len(random) - 2, 1)
-        return cls(samples, draws, (samples if is_varied else 1) * draws ** sum(one.is_random for one in rewards))
+        random_parts = len(_random_parts(problem))
+        # If only the nodes were read, a level would move to the edge of a cell, and the law of a payment that depends
+        # on the state would be a set of atoms.
+        state_matters = bool(problem.absorbers) or any(payment.draw.reads("x") for payment in problem.payments)
+        needs_samples = problem.is_random and state_matters
+        reward_varies_in_cell = needs_samples and any(reward.draw.reads("x") for reward in rewards)
+
+        # The samples and the draws of all the random parts multiply, so each gets fewer where there are several.
+        if reward_varies_in_cell and random_parts:
+            samples = 2
+        elif needs_samples:
+            samples = SAMPLES[problem.dimension]
+        else:
+            samples = 1
+        if random_parts >= 2:
+            draws = nodes // (3 * random_parts - 2)
+        elif reward_varies_in_cell:
+            draws = nodes
+        else:
+            draws = 2 * nodes
+
+        terms = draws ** sum(reward.is_random for reward in rewards)
+        if reward_varies_in_cell:
+            terms *= samples
+        return cls(samples, draws, terms)
 
 
-def date_map(problem: FullProblem, mesh: Mesh, instant: Instant, is_cut: np.ndarray, *, monotone: bool) -> DateMap:
-    sampled, count, _ = Resolution.of(problem, max(mesh.shape))
-    samples = mesh.samples(sampled)
-    each = len(samples) // mesh.size
-    nodes = np.arange(mesh.size)
-    weights = np.r_[np.zeros(mesh.size), np.full(len(samples), 1 / each)]
-    now = _Outcomes(np.r_[nodes, nodes.repeat(each)], weights, np.r_[mesh.points, samples], 0 * weights)
-    now, is_scattered = _after_the_events(problem, mesh, instant, now, count)
-    now, ending = _after_the_boundaries(problem, instant, now)
-    if not is_scattered:
-        now = _from_the_nodes_where_smooth(now, ending, mesh.size)
-    going = now.take((ending < 0) & (now.weight > 0))
-    paid = _ending(problem, mesh, instant.t, now.take(now.weight > 0), ending[now.weight > 0], count)
-    return DateMap(*_terms(problem, mesh, going, monotone), paid, _overrun(mesh, going, is_cut))
+class _DateOutcomes(NamedTuple):
+    """Weighted points on their way through an instant.
+
+    The first outcome of each node begins at the node itself, and has no weight. The others begin across its cell.
+
+    Attributes:
+        node: The node that the outcome comes from.
+        weight: Its chance, from that node.
+        x: The state that it has reached.
+        paid: What it has been paid so far.
+    """
+
+    node: Int[np.ndarray, " outcome"]
+    weight: Float[np.ndarray, " outcome"]
+    x: Float[np.ndarray, "outcome d"]
+    paid: Float[np.ndarray, " outcome"]
+
+    @classmethod
+    def across_cells(cls, mesh: Mesh, samples_per_axis: int) -> "_DateOutcomes":
+        """Returns the outcomes before anything has happened."""
+        samples = mesh.samples(samples_per_axis)
+        per_node = len(samples) // mesh.size
+        nodes = np.arange(mesh.size)
+        weights = np.r_[np.zeros(mesh.size), np.full(len(samples), 1 / per_node)]
+        return cls(np.r_[nodes, nodes.repeat(per_node)], weights, np.r_[mesh.points, samples], np.zeros(len(weights)))
+
+    def take(self, rows: np.ndarray) -> "_DateOutcomes":
+        """Returns the outcomes that these indices, or this mask, select."""
+        return _DateOutcomes(*(array[rows] for array in self))
+
+
+def unsupported_dates(problem: FullProblem) -> str | None:
+    """Returns the reason why a grid cannot take the problem's dates or running extremes, or `None` if it can."""
+    random_parts = len(_random_parts(problem))
+    if problem.schedules and problem.is_open_ended:
+        return "dates on a grid need a horizon or a discount"
+    if random_parts and problem.dimension > 1:
+        return "a grid takes random payments and updates in one dimension only"
+    if random_parts > MOST_RANDOM_PARTS:
+        return f"a grid takes up to {MOST_RANDOM_PARTS} random payments and updates"
+    if any(track.of.reads("t") for track in problem.tracks):
+        return "a running extreme on a grid cannot depend on t"
+    return None
+
+
+def is_same_on_each_date(problem: FullProblem) -> bool:
+    """Returns whether nothing that acts at an instant depends on the time, or on which date it is."""
+    coefficients = coefficients_in((problem.dated, problem.absorbers, problem.reflectors))
+    return not any(coefficient.reads("t", "mark") for coefficient in coefficients)
+
+
+def date_map(
+    problem: FullProblem, mesh: Mesh, instant: Instant, is_cut: Bool[np.ndarray, "2 d"], *, monotone: bool
+) -> DateMap:
+    """Returns what an instant does to the paths from each node. A `monotone` map has no negative chances."""
+    resolution = Resolution.of(problem, max(mesh.shape))
+    outcomes = _DateOutcomes.across_cells(mesh, resolution.samples)
+    outcomes, has_random_update = _after_the_events(problem, instant, outcomes, resolution.draws)
+    outcomes = _made_finite(mesh, instant.t, outcomes)
+    outcomes, absorbed_by = _after_the_boundaries(problem, instant, outcomes)
+    if not has_random_update:
+        outcomes = _landing_with_their_nodes(outcomes, absorbed_by, mesh.size)
+
+    has_weight = outcomes.weight > 0
+    ending = _ending(problem, mesh, instant.t, outcomes.take(has_weight), absorbed_by[has_weight], resolution.draws)
+    going_on = outcomes.take(has_weight & (absorbed_by < 0))
+    source, amounts, links = _terms(problem, mesh, going_on, monotone)
+    return DateMap(source, amounts, links, ending, _overrun(mesh, going_on, is_cut))
 
 
 def _random_parts(problem: FullProblem) -> list[Payment]:
-    """As often as each may act on one date."""
-    parts = [one for dated in problem.dated for one in (dated.reward, dated.update) * dated.schedule.repeats]
-    return [one for one in parts if one and one.is_random]
+    """Returns the random payments and updates of the dates, each as often as it may act at one instant."""
+    parts = []
+    for dated in problem.dated:
+        random = [part for part in (dated.reward, dated.update) if part is not None and part.is_random]
+        parts += random * dated.schedule.repeats
+    return parts
 
 
 def _after_the_events(
-    problem: FullProblem, mesh: Mesh, instant: Instant, now: _Outcomes, count: int
-) -> tuple[_Outcomes, bool]:
-    """And whether an update was random."""
-    is_scattered = False
+    problem: FullProblem, instant: Instant, outcomes: _DateOutcomes, draws: int
+) -> tuple[_DateOutcomes, bool]:
+    """Returns the outcomes after the rewards and the updates that are due, and whether any update was random."""
+    has_random_update = False
     for dated, positions in zip(problem.dated, instant.due, strict=False):
-        for index in map(dated.schedule.index, positions):
-            now, amounts = _drawn(problem, dated.reward, now, instant.t, count, index)
-            now = now._replace(paid=now.paid + amounts)
-            if dated.update is not None and dated.update.is_random:
-                (now, states) = _drawn(problem, dated.update, now, instant.t, count, index)
-                is_scattered = True
-                now = now._replace(x=_floored(problem, states[:, None]))
-            elif dated.update is not None:
-                now = now._replace(x=_floored(problem, drawn_states(problem, dated.update, instant.t, now.x, index)))
-    is_lost = ~(np.isfinite(now.paid) & np.isfinite(now.x).all(-1))
-    # An edge may be a wall that paths never reach, such as 0 under a logarithm.
+        for date_index in map(dated.schedule.index, positions):
+            outcomes, amounts = _split_by(problem, dated.reward, outcomes, instant.t, draws, date_index)
+            outcomes = outcomes._replace(paid=outcomes.paid + amounts)
+            if dated.update is None:
+                continue
+            if dated.update.is_random:
+                has_random_update = True
+                outcomes, values = _split_by(problem, dated.update, outcomes, instant.t, draws, date_index)
+                states = values[:, None]  # a random update is taken in one dimension only
+            else:
+                states = drawn_states(problem, dated.update, instant.t, outcomes.x, date_index)
+            outcomes = outcomes._replace(x=floored(problem, states))
+    return outcomes, has_random_update
+
+
+def _made_finite(mesh: Mesh, t: float, outcomes: _DateOutcomes) -> _DateOutcomes:
+    """Returns the outcomes, with those that are not finite left unpaid at their nodes.
+
+    This is allowed only for nodes on an edge, which may be a wall that paths never reach, such as 0 under a logarithm.
+    """
+    has_failed = ~(np.isfinite(outcomes.paid) & np.isfinite(outcomes.x).all(-1))
     is_edge = ((mesh.indices == 0) | (mesh.indices == np.array(mesh.shape) - 1)).any(-1)
-    if not is_edge[now.node[is_lost]].all():
-        raise SolverError(f"A reward or an update is not finite at t = {instant.t:g}, in a state that the grid needs.")
-    x = np.where(is_lost[:, None], mesh.points[now.node], now.x)
-    paid = np.where(is_lost, 0, now.paid)
-    return now._replace(x=x, paid=paid), is_scattered
+    if not is_edge[outcomes.node[has_failed]].all():
+        raise SolverError(f"A reward or an update is not finite at t = {t:g}, in a state that the grid needs.")
+    x = np.where(has_failed[:, None], mesh.points[outcomes.node], outcomes.x)
+    paid = np.where(has_failed, 0, outcomes.paid)
+    return outcomes._replace(x=x, paid=paid)
 
 
-def _after_the_boundaries(problem: FullProblem, instant: Instant, now: _Outcomes) -> tuple[_Outcomes, np.ndarray]:
-    """And the absorber that ends each outcome, or -1."""
-    placed = place(problem, now.x, np.full(len(now.x), instant.after), has_horizon=False)
-    now = now._replace(x=placed.points, paid=now.paid + placed.paid)
-    ending = placed.ending
-    watched = [which for which, absorber in enumerate(problem.absorbers) if absorber.schedule is not None]
-    excess = tabulate(problem, instant.t, now.x).on_dates if watched else None
-    for which, positions in zip(watched, instant.due[len(problem.dated) :], strict=True):
-        if positions and excess is not None:
-            ending = np.where((excess[:, which] > 0) & ((ending < 0) | (ending > which)), which, ending)
-    return now, ending
+def _after_the_boundaries(
+    problem: FullProblem, instant: Instant, outcomes: _DateOutcomes
+) -> tuple[_DateOutcomes, Int[np.ndarray, " outcome"]]:
+    """Returns the outcomes after reflection, and for each the index of the first absorber that ends it, or -1."""
+    placed = place(problem, outcomes.x, np.full(len(outcomes.x), instant.after), has_horizon=False)
+    outcomes = outcomes._replace(x=placed.points, paid=outcomes.paid + placed.paid)
+    absorbed_by = placed.ending
+
+    watched_on_dates = [index for index, absorber in enumerate(problem.absorbers) if absorber.schedule is not None]
+    if not watched_on_dates:
+        return outcomes, absorbed_by
+    excess = tabulate(problem, instant.t, outcomes.x).on_dates
+    for index, positions in zip(watched_on_dates, instant.due[len(problem.dated) :], strict=True):
+        if positions:
+            comes_first = (absorbed_by < 0) | (absorbed_by > index)
+            absorbed_by = np.where((excess[:, index] > 0) & comes_first, index, absorbed_by)
+    return outcomes, absorbed_by
 
 
-def _ending(problem: FullProblem, mesh: Mesh, t: float, now: _Outcomes, ending: np.ndarray, count: int) -> Ending:
-    ended = [now.take(np.zeros(0, int))]
-    for which in np.unique(ending[ending >= 0]):
-        own, amounts = _drawn(problem, problem.absorbers[which].payment, now.take(ending == which), t, count)
-        ended.append(own._replace(paid=own.paid + amounts))
-    node, weight, _, paid = map(np.concatenate, zip(*ended, strict=True))
-    if not np.isfinite(paid).all():
+def _ending(
+    problem: FullProblem,
+    mesh: Mesh,
+    t: float,
+    outcomes: _DateOutcomes,
+    absorbed_by: Int[np.ndarray, " outcome"],
+    draws: int,
+) -> Ending:
+    """Returns the ending of the absorbed outcomes, which pays what the date paid and what the absorber pays."""
+    groups = [outcomes.take(np.zeros(0, int))]  # an empty group, in case nothing is absorbed
+    for index in np.unique(absorbed_by[absorbed_by >= 0]):
+        payment = problem.absorbers[index].payment
+        group, amounts = _split_by(problem, payment, outcomes.take(absorbed_by == index), t, draws)
+        groups.append(group._replace(paid=group.paid + amounts))
+    ended = _DateOutcomes(*map(np.concatenate, zip(*groups, strict=True)))
+    if not np.isfinite(ended.paid).all():
         raise SolverError(f"What an ending pays is not finite at t = {t:g}, in a state that the grid needs.")
-    amounts, column = np.unique(paid if len(paid) else [0.0], return_inverse=True)
-    weights = sparse.csr_array((weight, (node, column[: len(node)])), (mesh.size, len(amounts)))
+
+    # An `Ending` needs at least one law, even if no node leads to it.
+    amounts, columns = np.unique(ended.paid if len(ended.paid) else [0.0], return_inverse=True)
+    weights = sparse.csr_array((ended.weight, (ended.node, columns[: len(ended.node)])), (mesh.size, len(amounts)))
     return Ending(weights, point_masses(amounts))
 
 
-def _drawn(
-    problem: FullProblem, payment: Payment, now: _Outcomes, t: float, count: int, index: int | None = None
-) -> tuple[_Outcomes, np.ndarray]:
-    """Each outcome split by the values of a payment, and those values."""
-    points = now.x if payment.draw.reads("x") else now.x[:1]
-    laws = payout(problem, payment, t, points, 64 * count, None if index is None else np.full(len(points), index))
-    values, chances = (np.broadcast_to(one, (len(now.x), one.shape[1])) for one in jump_outcomes(laws, count))
-    split = now.take(np.arange(len(now.x)).repeat(values.shape[1]))
+def _split_by(
+    problem: FullProblem,
+    payment: Payment,
+    outcomes: _DateOutcomes,
+    t: float,
+    draws: int,
+    date_index: ArrayLike | None = None,
+) -> tuple[_DateOutcomes, Float[np.ndarray, " outcome"]]:
+    """Splits each outcome among about `draws` values of a payment, and returns the new outcomes and their values."""
+    count = len(outcomes.x)
+    points = outcomes.x if payment.draw.reads("x") else outcomes.x[:1]
+    marks = None if date_index is None else np.full(len(points), date_index)
+    laws = payout(problem, payment, t, points, DRAWS_PER_OUTCOME * draws, marks)
+    values, chances = (np.broadcast_to(array, (count, array.shape[1])) for array in jump_outcomes(laws, draws))
+    split = outcomes.take(np.arange(count).repeat(values.shape[1]))
     return split._replace(weight=split.weight * chances.ravel()), values.ravel()
 
 
-def _floored(problem: FullProblem, states: np.ndarray) -> np.ndarray:
-    return np.where(np.isin(np.arange(problem.dimension), problem.nonnegative), np.maximum(states, 0), states)
+def _landing_with_their_nodes(
+    outcomes: _DateOutcomes, absorbed_by: Int[np.ndarray, " outcome"], nodes: int
+) -> _DateOutcomes:
+    """Moves the outcomes of each cell to where its node lands, if the instant acts smoothly on the whole cell.
 
-
-def _from_the_nodes_where_smooth(now: _Outcomes, ending: np.ndarray, size: int) -> _Outcomes:
-    """Landings from across a cell would blur the state a little on every date, so they serve only where they must."""
-    first = np.unique(now.node, return_index=True)[1]
-    away = now.x - now.x[first][now.node]
-    is_smooth = np.bincount(now.node, ending != ending[first][now.node], size) == 0
-    for column in away.T:
-        mean, width = (np.bincount(now.node, now.weight * values, size) for values in (column, 4 * abs(column)))
-        is_smooth &= abs(mean) <= _BENT * width
-    return now._replace(x=np.where((is_smooth[now.node] & (ending < 0))[:, None], now.x[first][now.node], now.x))
+    Landings from across a cell would blur the state a little on every date, so they are kept only where they must be:
+    in a cell that is partly absorbed, or in which the update jumps or bends sharply.
+    """
+    first_of_node = np.unique(outcomes.node, return_index=True)[1]
+    node_landing = outcomes.x[first_of_node][outcomes.node]
+    ends_differently = absorbed_by != absorbed_by[first_of_node][outcomes.node]
+    is_smooth = np.bincount(outcomes.node, ends_differently, nodes) == 0
+    for offsets in (outcomes.x - node_landing).T:
+        mean_offset = np.bincount(outcomes.node, outcomes.weight * offsets, nodes)
+        # Evenly spread points are on average a quarter of their width from their middle.
+        width = np.bincount(outcomes.node, outcomes.weight * (4 * abs(offsets)), nodes)
+        is_smooth &= abs(mean_offset) <= _MOST_BEND * width
+    is_moved = is_smooth[outcomes.node] & (absorbed_by < 0)
+    return outcomes._replace(x=np.where(is_moved[:, None], node_landing, outcomes.x))
 
 
 def _terms(
-    problem: FullProblem, mesh: Mesh, going: _Outcomes, monotone: bool
-) -> tuple[np.ndarray, np.ndarray, sparse.csr_array]:
-    if not len(going.node):
-        return going.node, going.paid, sparse.csr_array((0, mesh.size))
-    (pairs, term), (landings, landing) = (_distinct(rows) for rows in (np.c_[going.node, going.paid], going.x))
-    chances = sparse.csr_array((going.weight, (term, landing)), (len(pairs), len(landings)))
-    spread = mesh.interpolation(landings, 2 if monotone else 4, one_sided=problem.noise is None)
-    spread.eliminate_zeros()
-    return pairs[:, 0].astype(int), pairs[:, 1], chances @ spread
+    problem: FullProblem, mesh: Mesh, going_on: _DateOutcomes, monotone: bool
+) -> tuple[Int[np.ndarray, " term"], Float[np.ndarray, " term"], sparse.csr_array]:
+    """Groups the outcomes that go on by node and amount, and returns the `source`, `amounts` and `links` of a map."""
+    if not len(going_on.node):
+        return going_on.node, going_on.paid, sparse.csr_array((0, mesh.size))
+    terms, term_of_outcome = _distinct_rows(np.c_[going_on.node, going_on.paid])
+    landings, landing_of_outcome = _distinct_rows(going_on.x)
+    chances = sparse.csr_array((going_on.weight, (term_of_outcome, landing_of_outcome)), (len(terms), len(landings)))
+    to_nodes = mesh.interpolation(landings, 2 if monotone else 4, one_sided=problem.noise is None)
+    to_nodes.eliminate_zeros()
+    return terms[:, 0].astype(int), terms[:, 1], chances @ to_nodes
 
 
-def _distinct(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """For one or two columns. As complex numbers they sort far sooner than as rows."""
-    _, first, index = np.unique(rows[:, 0] + 1j * rows[:, -1], return_index=True, return_inverse=True)
-    return rows[first], index
+def _distinct_rows(rows: np.ndarray) -> tuple[np.ndarray, Int[np.ndarray, " row"]]:
+    """Returns the distinct rows of an array with one or two columns, and the index of each row among them."""
+    # As complex numbers they are sorted far sooner than by `np.unique(rows, axis=0)`.
+    _, first, inverse = np.unique(rows[:, 0] + 1j * rows[:, -1], return_index=True, return_inverse=True)
+    return rows[first], inverse
 
 
-def _overrun(mesh: Mesh, going: _Outcomes, is_cut: np.ndarray) -> np.ndarray:
+def _overrun(mesh: Mesh, going_on: _DateOutcomes, is_cut: Bool[np.ndarray, "2 d"]) -> Float[np.ndarray, "2 node d"]:
+    """Returns `DateMap.overrun`: how often, and by how many cells, the outcomes land beyond each cut edge."""
     overrun = np.zeros((2, mesh.size, len(mesh.axes)))
-    for axis, (nodes, places) in enumerate(zip(mesh.axes, going.x.T, strict=True)):
-        for side, cells in enumerate(
-            ((nodes[0] - places) / np.diff(nodes)[0], (places - nodes[-1]) / np.diff(nodes)[-1])
-        ):
-            beyond = np.where(cells > 1e-9, np.maximum(cells, 1), 0) * is_cut[side, axis]
-            overrun[side, :, axis] = np.bincount(going.node, going.weight * beyond, mesh.size)
+    for axis, (nodes, landings) in enumerate(zip(mesh.axes, going_on.x.T, strict=True)):
+        cells_below = (nodes[0] - landings) / np.diff(nodes)[0]
+        cells_above = (landings - nodes[-1]) / np.diff(nodes)[-1]
+        for side, cells in enumerate((cells_below, cells_above)):
+            if is_cut[side, axis]:
+                counted = np.where(cells > _EDGE_ROUNDING, np.maximum(cells, 1), 0)
+                overrun[side, :, axis] = np.bincount(going_on.node, going_on.weight * counted, mesh.size)
     return overrun

@@ -1,244 +1,326 @@
-"""The density of each ending's time in one dimension, from the forward equation, in pure JAX so that it can be fitted.
+"""The density of the time at which a path leaves through each side, in one dimension and in JAX, so it can be fitted.
 
-The interval is mapped onto (0, 1) as in `passage.py`, whose NumPy march needs no compiling but has no gradient.
-A side with no boundary gets a reflecting one that paths do not reach. Two meshes are extrapolated in the log density.
+Constant coefficients between two fixed absorbing levels have a series. Other problems are solved by the forward
+equation, on two meshes whose log densities are extrapolated. A side with no boundary gets a reflecting one, so far away
+that paths do not reach it.
 """
 
+from functools import partial
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Float
 
-from sdeprob._runtime.arrays import Array
-from sdeprob.pde.passage import mesh_through
-from sdeprob.pde.sdirk import GAMMA
-from sdeprob.pde.tridiagonal import tridiagonal_solve
+from sdeprob._runtime.arrays import Array, ArrayLike
+from sdeprob._runtime.interpolation import lagrange_weights
+from sdeprob.pde.forward_equation import MappedInterval, forward_stage_times, motion_changes_in_time, solve_forward
 from sdeprob.problem.parts import Level
 from sdeprob.problem.problem import FullProblem
 from sdeprob.problem.tracing import Point
 
-BELOW, ABOVE, GOING = range(3)  # the two sides, and not having ended
-# of the coarser mesh, at a resolution of 1
-NODES = 24
-STEPS = 32
-_NARROWEST = 1e-4  # of the interval at the start; barriers that have met are held this far apart
-_EARLIEST = 4.0  # the exponent of the density, beyond which the coarsest mesh cannot follow its rise
-_REACH = 6.0
-_TINY = 1e-100
-_TERMS = 24
+# These are the columns of a table: leaving through the lower side, leaving through the upper side, and not having left.
+BELOW = 0
+ABOVE = 1
+GOING = 2
+
+NODES = 24  # the cells of the coarser mesh, at a resolution of 1
+STEPS = 32  # the time steps on the coarser mesh, at a resolution of 1
+
+_NARROWEST = 1e-4  # barriers that have met are held apart by this share of their first distance
+_END_MARGIN = 1e-9  # coefficients are read this share of a step before its end, where they may switch
+_STEEPEST_EXPONENT = 4.0  # `STEPS` steps cannot follow the rise of a density while its exponent is below minus this
+_LARGEST_LOG_GAP = 0.6  # a greater difference between the two meshes' log densities is extrapolated as if it were this
+_OVERSHOOT = 0.1  # how far an interpolated log density may be outside the range of the four that it comes from
+_TINY = 1e-100  # the least density whose logarithm is taken
+_LOG_SQRT_2PI = 0.9189385332
+_SURVIVAL_TERMS = 24  # the sine series for the chance of not having left stops before this term
+_QUADRATURE_NODES = 6  # of the Gauss-Legendre rule for the distance to a side
+
+# These place the reflecting boundary of a side that has none.
+_FAR_DEVIATIONS = 6.0  # its distance from the start, in standard deviations of the noise over the span
+_FAR_EXPONENT = 30  # against a drift, it need only be so far that the chance of getting there is about exp(-this)
+_FAR_STEPS = 32  # the steps in which that distance is covered, each with the coefficients where it begins
+_FAR_TIMES = 5  # the times in the span at which those coefficients are read
 
 
 class Side(NamedTuple):
+    """The boundary on one side of the start.
+
+    Attributes:
+        level: Where it is, or `None` if the side has no boundary.
+        ending: Its index in `problem.absorbers`, or `None` if it does not absorb.
+    """
+
     level: Level | None
-    ending: int | None  # among the absorbers, if it is one
+    ending: int | None
 
 
 def sides_of(problem: FullProblem) -> tuple[Side, Side] | str:
-    """The lower and the upper one, or why the problem has not the form that this needs."""
-    others: dict[str, object] = {
+    """Returns the lower and the upper side, or else the reason why this method cannot take the problem."""
+    if problem.dimension != 1 or problem.noise is None:
+        return "it needs one component, with a diffusion and no running extreme"
+    unsupported: dict[str, object] = {
         "jumps": problem.jumps,
         "dates": problem.schedules,
         "custom events": problem.custom_events,
-    }
-    others |= {
         "a Periodic": problem.layout.periods,
         "a policy that reads accrued": problem.reads("accrued", "discount"),
     }
-    if problem.dimension != 1 or problem.noise is None:
-        return "it needs one component, with a diffusion and no running extreme"
-    if found := next((name for name, parts in others.items() if parts), None):
-        return f"it does not take {found}"
-    if not problem.absorbers or not all(isinstance(one.excess, Level) for one in problem.absorbers):
+    for name, is_present in unsupported.items():
+        if is_present:
+            return f"it does not take {name}"
+
+    levels = [absorber.excess for absorber in problem.absorbers if isinstance(absorber.excess, Level)]
+    if not levels or len(levels) < len(problem.absorbers):
         return "it needs an Absorb, and each must have below= or above="
-    walls = [Side(one.excess, which) for which, one in enumerate(problem.absorbers)]  # type: ignore[arg-type]
-    walls += [Side(one.level, None) for one in problem.reflectors]
-    lower, upper = ([one for one in walls if one.level and one.level.sign == sign] for sign in (-1, 1))
-    if len(lower) > 1 or len(upper) > 1:
+    by_sign: dict[int, list[Side]] = {-1: [], 1: []}
+    for ending, level in enumerate(levels):
+        by_sign[level.sign].append(Side(level, ending))
+    for reflector in problem.reflectors:
+        by_sign[reflector.level.sign].append(Side(reflector.level, None))
+    if any(len(sides) > 1 for sides in by_sign.values()):
         return "it takes one boundary on each side"
-    return (*lower, Side(None, None))[0], (*upper, Side(None, None))[0]
+    lower, upper = (sides[0] if sides else Side(None, None) for sides in by_sign.values())
+    return lower, upper
 
 
 def has_a_series(problem: FullProblem) -> bool:
-    """Constant coefficients between two fixed absorbing levels."""
-    constant = (problem.declared_drift, problem.noise.amplitude, *(level.position for level in problem.levels))  # type: ignore[union-attr]
-    return len(problem.absorbers) == 2 and not problem.nonnegative and all(one.is_constant for one in constant)
+    """Returns whether the coefficients are constant between two fixed absorbing levels, so that a series is exact."""
+    assert problem.noise is not None
+    positions = [level.position for level in problem.levels]
+    is_constant = all(part.is_constant for part in (problem.declared_drift, problem.noise.amplitude, *positions))
+    return len(problem.absorbers) == 2 and not problem.nonnegative and is_constant
 
 
 class FrozenCoefficients(NamedTuple):
-    """The model as it is at its start. Each array has an entry for each side."""
+    """The Brownian motion with drift that approximates the model at its start, scaled to have unit noise.
 
-    distance: Array  # in units of the noise
-    speed: Array  # towards the side
-    sign: Array  # of its image: -1 if it absorbs
+    Each array has an entry for the lower side and one for the upper side. Times are counted from `t0`.
+
+    Attributes:
+        distance: The distance `a` from the start to the side.
+        speed: The drift `m` towards the side, relative to the side's own motion.
+        sign: The sign of the side's mirror image in the method of images: -1 if it absorbs, and 1 if it reflects.
+    """
+
+    distance: Float[Array, " 2"]
+    speed: Float[Array, " 2"]
+    sign: Float[Array, " 2"]
 
     @classmethod
-    def of(cls, problem: FullProblem, start: Array, span: Array) -> "FrozenCoefficients":
-        place, speed = _walls(problem, start, span, problem.t0 + jnp.zeros(()))
-        drift, spread = _motion(problem, problem.t0, start)
-        outward = np.array([-1, 1]) / jnp.sqrt(2 * spread)
-        signs = np.array([1.0 if side.ending is None else -1.0 for side in sides_of(problem)])  # type: ignore[union-attr]
-        nodes, weights = np.polynomial.legendre.leggauss(6)
-        between = start + (jnp.where(signs < 0, place, start) - start)[:, None] * (1 + nodes) / 2
-        spreads = jax.vmap(jax.vmap(lambda x: _motion(problem, problem.t0, x)[1]))(between)
-        distance = np.array([-1, 1]) * (place - start) * ((2 * spreads + 1e-12 * spread) ** -0.5 @ weights / 2)
-        return cls(distance, outward * (drift - speed), signs)
+    def of(cls, problem: FullProblem, start: ArrayLike, span: ArrayLike) -> "FrozenCoefficients":
+        """Returns those of a problem at `t0`, for paths that are followed for the time `span`.
 
-    def earliest(self, steps: int) -> Array:
-        """The time before which so many steps cannot follow the rise of each density."""
-        exponent = _EARLIEST * (steps / STEPS) ** 0.5
-        return self.distance**2 / (2 * exponent + 2 * abs(self.speed * self.distance))
+        The distance to an absorbing side is `∫ dx / σ(x)`. That to a reflecting side takes `σ` at the start.
+        """
+        positions, velocities = _boundaries_at(problem, start, span, problem.t0 + jnp.zeros(()))
+        drift, half_variance = _motion(problem, problem.t0, start)
+        outward = np.array([-1, 1])
+        speed = outward / jnp.sqrt(2 * half_variance) * (drift - velocities)
+        signs = np.where(_absorbs(problem), -1.0, 1.0)
 
-    def leading(self, t: Array) -> Array:
-        """`[side]`: the log density if the other side were not there."""
-        return (
-            jnp.log(self.distance) - 1.5 * jnp.log(t) - (self.distance - self.speed * t) ** 2 / (2 * t) - 0.9189385332
-        )
+        nodes, weights = np.polynomial.legendre.leggauss(_QUADRATURE_NODES)
+        ends = jnp.where(signs < 0, positions, start)
+        states = start + (ends - start)[:, None] * (1 + nodes) / 2
+        half_variances = jax.vmap(jax.vmap(lambda x: _motion(problem, problem.t0, x)[1]))(states)
+        # The small term keeps the integral finite where the noise vanishes.
+        mean_inverse_noise = (2 * half_variances + 1e-12 * half_variance) ** -0.5 @ weights / 2
+        return cls(outward * (positions - start) * mean_inverse_noise, speed, signs)
 
-    def by_series(self, t: Array, side: Array) -> Array:
-        """The log density between two absorbing sides: by images early, and by sines late."""
+    def earliest_resolved(self, steps: int) -> Float[Array, " 2"]:
+        """Returns, for each side, the time before which its density rises too steeply for so many steps to follow."""
+        exponent = _STEEPEST_EXPONENT * (steps / STEPS) ** 0.5
+        return self.distance**2 / (2 * exponent + 2 * jnp.abs(self.speed * self.distance))
+
+    def one_sided_log_density(self, t: ArrayLike) -> Float[jax.Array, " 2"]:
+        """Returns, for each side, the log density of leaving through it at `t` if the other side were not there.
+
+        That density is the inverse Gaussian, `a exp(-(a - m t)² / (2 t)) / √(2π t³)`.
+        """
+        exponent = (self.distance - self.speed * t) ** 2 / (2 * t)
+        return jnp.log(self.distance) - 1.5 * jnp.log(t) - exponent - _LOG_SQRT_2PI
+
+    def by_series(self, t: ArrayLike, side: ArrayLike) -> Float[jax.Array, ""]:
+        """Returns the log density of leaving through this side at `t`, where both sides absorb.
+
+        For the width `w` between the sides, it sums images before the time `w² / 4`, and sines after it.
+        """
         width = self.distance.sum()
-        own = FrozenCoefficients(*(jnp.where(side == BELOW, one[0], one[1]) for one in self))
-        early = jnp.minimum(t, width**2 / 4)
-        late = jnp.maximum(t, width**2 / 4)
-        shifts = (2 * width * count for count in (-2, -1, 1, 2))
-        images = sum((own.distance + by) * jnp.exp(-by * (own.distance + by / 2) / early) for by in shifts)
-        angle = np.pi * own.distance / width
+        chosen = FrozenCoefficients(*(jnp.where(side == BELOW, pair[BELOW], pair[ABOVE]) for pair in self))
+        crossover = width**2 / 4
+
+        # Each image at the distance `a + shift` adds to the one-sided density, in proportion to it.
+        early = jnp.minimum(t, crossover)
+        shifts = [2 * width * count for count in (-2, -1, 1, 2)]
+        images = sum(
+            (chosen.distance + shift) * jnp.exp(-shift * (chosen.distance + shift / 2) / early) for shift in shifts
+        )
+        by_images = chosen.one_sided_log_density(t) + _log(1 + images / chosen.distance)
+
+        # These are three terms of `Σ k sin(k θ) exp(-(k² - 1) rate t)`, with each sine as a multiple of `sin θ`.
+        late = jnp.maximum(t, crossover)
+        angle = np.pi * chosen.distance / width
         rate = (np.pi / width) ** 2 / 2
-        double = 2 * jnp.cos(angle)
-        sines = jnp.sin(angle) * (
-            1 + 2 * double * jnp.exp(-3 * rate * late) + 3 * (double**2 - 1) * jnp.exp(-8 * rate * late)
-        )
-        by_sines = _log(np.pi / width**2 * sines) + own.speed * own.distance - (rate + own.speed**2 / 2) * t
-        return jnp.where(t < width**2 / 4, own.leading(t) + _log(1 + images / own.distance), by_sines)
+        twice_cosine = 2 * jnp.cos(angle)
+        second_term = 2 * twice_cosine * jnp.exp(-3 * rate * late)
+        third_term = 3 * (twice_cosine**2 - 1) * jnp.exp(-8 * rate * late)
+        sines = jnp.sin(angle) * (1 + second_term + third_term)
+        by_sines = _log(np.pi / width**2 * sines) + chosen.speed * chosen.distance - (rate + chosen.speed**2 / 2) * t
+        return jnp.where(t < crossover, by_images, by_sines)
 
-    def lasting(self, t: Array) -> Array:
-        """The log chance that it has left through neither by then."""
+    def lasting(self, t: ArrayLike) -> Float[jax.Array, ""]:
+        """Returns the log chance that a path has left through neither side by `t`, where both sides absorb.
+
+        The chance is `π / w² Σ k sin(k π a / w) exp(m a - λₖ t) / λₖ`, summed over `k` and over both sides, where `w`
+        is the width between them and `λₖ = (k π / w)² / 2 + m² / 2`.
+        """
         width = self.distance.sum()
-        count = np.arange(1, _TERMS)[:, None]
-        rates = (np.pi * count / width) ** 2 / 2 + self.speed**2 / 2
-        t = jnp.maximum(t, width**2 / _TERMS**2 * 4)  # before which the sum has not settled
-        terms = count * jnp.sin(np.pi * count * self.distance / width) / rates
-        total = (terms * jnp.exp(self.speed * self.distance - (rates - rates[0]) * t)).sum()
+        k = np.arange(1, _SURVIVAL_TERMS)[:, None]
+        rates = (np.pi * k / width) ** 2 / 2 + self.speed**2 / 2
+        t = jnp.maximum(t, width**2 / _SURVIVAL_TERMS**2 * 4)  # before this time, so few terms have not converged
+        amplitudes = k * jnp.sin(np.pi * k * self.distance / width) / rates
+        # The slowest decay is taken out of the sum, which would otherwise underflow at late times.
+        total = (amplitudes * jnp.exp(self.speed * self.distance - (rates - rates[0]) * t)).sum()
         return jnp.minimum(_log(np.pi / width**2 * total) - rates[0, 0] * t, 0)
 
 
 class ExitTable(NamedTuple):
-    """At the ends of the steps."""
+    """The solution of the forward equation, at the ends of its steps.
 
-    times: Array  # since `t0`
-    logs: Array  # [time, 3]; for each side, less its leading term
+    Attributes:
+        times: The times since `t0`.
+        logs: In the columns `BELOW` and `ABOVE`, the log density of leaving less `frozen.one_sided_log_density`, which
+            leaves a function that is smooth enough to interpolate. In `GOING`, the log chance of not having left.
+        frozen: The approximation of the model at its start.
+    """
+
+    times: Float[Array, " time"]
+    logs: Float[Array, "time 3"]
     frozen: FrozenCoefficients
 
-    def at(self, t: Array) -> Array:
-        """The logs at `BELOW`, `ABOVE` and `GOING`."""
-        earliest = jnp.minimum(self.frozen.earliest(len(self.times) - 1), self.times[-1])
-        held = jnp.append(jnp.maximum(t, earliest), t)
-        # The times are even in this, so no search is needed.
-        first = _first_time(self.frozen, self.times[-1], len(self.times) - 1)
-        rank = jnp.arcsinh(held / first) / jnp.arcsinh(self.times[-1] / first) * (len(self.times) - 1)
-        cell = jnp.clip(jax.lax.stop_gradient(rank).astype(np.int32) - 1, 0, len(self.times) - 4)
-        share = rank - cell
-        knots = self.logs[cell + np.arange(4)[:, None], np.arange(3)]
-        cubic = sum(knots[own] * _lagrange(share, own) for own in range(4))
-        inside = jnp.clip(cubic, knots.min(0) - 0.1, knots.max(0) + 0.1)
-        return jnp.append(inside[:2] + self.frozen.leading(t), jnp.minimum(inside[2], 0))
+    def at(self, t: ArrayLike) -> Float[jax.Array, " 3"]:
+        """Returns the log densities of leaving `BELOW` and `ABOVE` at `t`, and the log chance of still `GOING`.
+
+        It interpolates the table by cubics. Before the earliest time that the steps resolve, a density keeps the ratio
+        to the one-sided density that it has at that time.
+        """
+        steps = len(self.times) - 1
+        span = self.times[-1]
+        earliest = jnp.minimum(self.frozen.earliest_resolved(steps), span)
+        time_by_column = jnp.append(jnp.maximum(t, earliest), t)
+
+        # This inverts the formula for the times in `table_of`, so no search is needed.
+        scale = _time_scale(self.frozen, span, steps)
+        row = jnp.arcsinh(time_by_column / scale) / jnp.arcsinh(span / scale) * steps
+        first_row = jnp.clip(jax.lax.stop_gradient(row).astype(np.int32) - 1, 0, len(self.times) - 4)
+        knots = self.logs[first_row + np.arange(4)[:, None], np.arange(3)]
+        weights = lagrange_weights(range(4), row - first_row)
+        cubic = sum(knots[index] * weight for index, weight in enumerate(weights))
+        logs = jnp.clip(cubic, knots.min(0) - _OVERSHOOT, knots.max(0) + _OVERSHOOT)
+        return jnp.append(logs[:GOING] + self.frozen.one_sided_log_density(t), jnp.minimum(logs[GOING], 0))
 
 
-def table_of(problem: FullProblem, start: Array, span: Array, resolution: int) -> ExitTable:
+def table_of(problem: FullProblem, start: ArrayLike, span: ArrayLike, resolution: int) -> ExitTable:
+    """Solves the forward equation from one start, for the time `span`.
+
+    It solves with `resolution` times `NODES` and `STEPS`, and with twice as many. The scheme has order 2, so
+    Richardson's extrapolation of the logarithms is `fine + (fine - coarse) / 3`.
+    """
     frozen = FrozenCoefficients.of(problem, start, span)
-    first = _first_time(frozen, span, resolution * STEPS)
-    times = first * jnp.sinh(jnp.arcsinh(span / first) * np.linspace(0, 1, 2 * resolution * STEPS + 1))
-    coarse = _log(_marched(problem, start, span, resolution * NODES, times[::2]))
-    fine = _log(_marched(problem, start, span, 2 * resolution * NODES, times))[::2]
-    logs = fine + jnp.clip(fine - coarse, -0.6, 0.6) / 3
-    times = times[::2]
-    leading = jax.vmap(frozen.leading)(jnp.maximum(times, times[1]))
-    return ExitTable(times, logs - jnp.pad(leading, ((0, 0), (0, 1))), frozen)
+    scale = _time_scale(frozen, span, resolution * STEPS)
+    fine_times = scale * jnp.sinh(jnp.arcsinh(span / scale) * np.linspace(0, 1, 2 * resolution * STEPS + 1))
+    times = fine_times[::2]
+    coarse = _log(_fluxes_and_survival(problem, start, span, resolution * NODES, times))
+    fine = _log(_fluxes_and_survival(problem, start, span, 2 * resolution * NODES, fine_times))[::2]
+    logs = fine + jnp.clip(fine - coarse, -_LARGEST_LOG_GAP, _LARGEST_LOG_GAP) / 3
+    one_sided = jax.vmap(frozen.one_sided_log_density)(jnp.maximum(times, times[1]))
+    return ExitTable(times, logs - jnp.pad(one_sided, ((0, 0), (0, 1))), frozen)
 
 
-def _first_time(frozen: FrozenCoefficients, span: Array, steps: int) -> Array:
-    """Below which the steps are even."""
-    return jnp.minimum(jnp.where(frozen.sign < 0, frozen.earliest(steps), jnp.inf).min(), span) / 2
+def _time_scale(frozen: FrozenCoefficients, span: ArrayLike, steps: int) -> Float[jax.Array, ""]:
+    """Returns the time before which the steps are about even, and after which they grow geometrically."""
+    earliest_exit = jnp.where(frozen.sign < 0, frozen.earliest_resolved(steps), jnp.inf).min()
+    return jnp.minimum(earliest_exit, span) / 2
 
 
-def _marched(problem: FullProblem, start: Array, span: Array, nodes: int, times: Array) -> Array:
-    """`[time, 3]`: the flux through each side, and the mass that is left."""
-    lengths, absorbs = jnp.diff(times), [side.ending is not None for side in sides_of(problem)]  # type: ignore[union-attr]
-    stages = problem.t0 + jnp.stack([times[:-1] + GAMMA * lengths, times[1:] - 1e-9 * lengths], 1).ravel()
-    first = _walls(problem, start, span, problem.t0 + jnp.zeros(()))[0]
-    mesh = mesh_through(((start - first[0]) / (first[1] - first[0]))[None], nodes)[0]
-    inner = mesh[1:-1]
-    gaps = jnp.diff(mesh)
-    room = (gaps[1:] + gaps[:-1]) / 2 + jnp.zeros(nodes - 1).at[np.array([0, -1])].set(
-        gaps[np.array([0, -1])] / 2 * ~np.array(absorbs)
-    )
+def _fluxes_and_survival(
+    problem: FullProblem, start: ArrayLike, span: ArrayLike, cells: int, times: Float[jax.Array, " time"]
+) -> Float[jax.Array, "time 3"]:
+    """Returns the flux through each side and the mass that remains, at these times since `t0`, on one mesh."""
+    lengths = jnp.diff(times)
+    stages = problem.t0 + forward_stage_times(times, _END_MARGIN * lengths)
+    if not motion_changes_in_time(problem):
+        stages = stages[:1]
+    initial, _ = _boundaries_at(problem, start, span, problem.t0 + jnp.zeros(()))
+    positions, velocities = jax.vmap(lambda t: _boundaries_at(problem, start, span, t))(stages)
+    interval = MappedInterval(initial, positions, velocities, _absorbs(problem), _NARROWEST)
 
-    def rates(t: Array) -> tuple[Array, Array]:
-        place, speed = _walls(problem, start, span, t)
-        width = jnp.maximum(place[1] - place[0], _NARROWEST * (first[1] - first[0]))
-        drift, spread = jax.vmap(lambda x: _motion(problem, t, x))(place[0] + width * inner)
-        drift = (drift - speed[0] - inner * (speed[1] - speed[0])) / width
-        spread = spread / width**2 + 1e-30
-        down, up = (
-            spread / (room * gap) * _bernoulli(sign * drift * gap / spread)
-            for sign, gap in ((1, gaps[:-1]), (-1, gaps[1:]))
-        )
-        return down.at[0].multiply(absorbs[0]), up.at[-1].multiply(absorbs[1])
+    def motion(states: Array) -> tuple[Array, Array]:
+        at_one_time = jax.vmap(partial(_motion, problem), (None, 0))
+        drift, half_variance = jax.vmap(at_one_time)(stages, states[:, 0])  # there is only one start
+        return drift[:, None], half_variance[:, None]
 
-    def solved(down: Array, up: Array, source: Array) -> Array:
-        lower = jnp.append(0, -up[:-1])
-        upper = jnp.append(-down[1:], 0)
-        return tridiagonal_solve(lower, 1 + down + up, upper, source)
-
-    def step(mass: Array, own: tuple[Array, Array]) -> tuple[Array, Array]:
-        middle = solved(own[0][0], own[1][0], mass)
-        mass = solved(own[0][1], own[1][1], mass + (middle - mass) * (1 / GAMMA - 1))
-        return mass, mass
-
-    down, up = (one.reshape(len(lengths), 2, -1) for one in jax.vmap(rates)(stages))
-    scale = GAMMA * lengths[:, None, None]
-    masses = jax.lax.scan(step, 1.0 * (np.arange(nodes - 1) == nodes // 2 - 1), (scale * down, scale * up))[1]
-    found = jnp.stack([down[:, 1, 0] * masses[:, 0], up[:, 1, -1] * masses[:, -1], masses.sum(1)], 1)
-    return jnp.concatenate([found[:1].at[0, GOING].set(1), found])
+    solution = solve_forward(interval, motion, jnp.reshape(start, 1), cells, lengths)
+    rows = jnp.concatenate([solution.fluxes[:, 0], solution.masses[:, 0].sum(1, keepdims=True)], 1)
+    # At time 0 all the mass remains. The fluxes are 0, which has no logarithm, so the first step's stand in for them.
+    return jnp.concatenate([rows[:1].at[0, GOING].set(1), rows])
 
 
-def _walls(problem: FullProblem, start: Array, span: Array, t: Array) -> tuple[Array, Array]:
-    """Their places and their speeds."""
-
-    def place(side: Side, sign: int, t: Array) -> Array:
-        if side.level is not None:
-            return side.level.position(Point(t, jnp.zeros(1)))
-
-        def further(_: Array, x: Array) -> Array:
-            drift, spread = jax.vmap(lambda t: _motion(problem, t, x))(problem.t0 + span * np.linspace(0, 1, 5))
-            # A drift towards the other side leaves only a short excursion against it.
-            reach = _REACH * jnp.sqrt(2 * spread.max() * span + 1e-300) + span * jnp.maximum(sign * drift, 0).max()
-            return x + sign * jnp.minimum(reach, 30 * spread.max() / jnp.maximum(-sign * drift, 1e-30).min()) / 32
-
-        far = jax.lax.fori_loop(0, 32, further, start + jnp.zeros(()))
-        return jnp.maximum(far, 0) if problem.nonnegative else far
-
+def _sides(problem: FullProblem) -> tuple[Side, Side]:
+    """Returns the lower and the upper side of a problem that `sides_of` accepts."""
     sides = sides_of(problem)
-    return jax.jvp(lambda t: jnp.stack([place(sides[0], -1, t), place(sides[1], 1, t)]), (t,), (jnp.ones_like(t),))  # type: ignore[arg-type]
+    assert not isinstance(sides, str), sides
+    return sides
 
 
-def _motion(problem: FullProblem, t: Array, x: Array) -> tuple[Array, Array]:
-    """The drift, and half the variance."""
+def _absorbs(problem: FullProblem) -> tuple[bool, bool]:
+    """Returns whether the lower side absorbs, and whether the upper side does."""
+    lower, upper = _sides(problem)
+    return lower.ending is not None, upper.ending is not None
+
+
+def _boundaries_at(
+    problem: FullProblem, start: ArrayLike, span: ArrayLike, t: ArrayLike
+) -> tuple[Float[jax.Array, " 2"], Float[jax.Array, " 2"]]:
+    """Returns the positions and the velocities of the lower and the upper boundary at time `t`."""
+    lower, upper = _sides(problem)
+
+    def position(side: Side, sign: int, t: jax.Array) -> Array:
+        if side.level is None:
+            return _far_boundary(problem, start, span, sign)
+        return side.level.position(Point(t, jnp.zeros(1)))
+
+    def positions(t: jax.Array) -> jax.Array:
+        return jnp.stack([position(lower, -1, t), position(upper, 1, t)])
+
+    return jax.jvp(positions, (t,), (jnp.ones_like(t),))
+
+
+def _far_boundary(problem: FullProblem, start: ArrayLike, span: ArrayLike, sign: int) -> Float[jax.Array, ""]:
+    """Returns a state that paths hardly reach within `span`: above the start if `sign` is 1, and below it if -1."""
+
+    def step_outwards(_: jax.Array, x: jax.Array) -> jax.Array:
+        times = problem.t0 + span * np.linspace(0, 1, _FAR_TIMES)
+        drift, half_variance = jax.vmap(lambda t: _motion(problem, t, x))(times)
+        by_noise = _FAR_DEVIATIONS * jnp.sqrt(2 * half_variance.max() * span + 1e-300)
+        by_drift = span * jnp.maximum(sign * drift, 0).max()
+        # A drift towards the other side leaves only a short excursion against it.
+        excursion = _FAR_EXPONENT * half_variance.max() / jnp.maximum(-sign * drift, 1e-30).min()
+        return x + sign * jnp.minimum(by_noise + by_drift, excursion) / _FAR_STEPS
+
+    far = jax.lax.fori_loop(0, _FAR_STEPS, step_outwards, start + jnp.zeros(()))
+    return jnp.maximum(far, 0) if problem.nonnegative else far
+
+
+def _motion(problem: FullProblem, t: ArrayLike, x: ArrayLike) -> tuple[Float[Array, ""], Float[Array, ""]]:
+    """Returns the drift and half the variance, at one time and in one state."""
+    assert problem.noise is not None
     point = problem.floored(Point(t, jnp.reshape(x, 1)))
-    return problem.drift(point)[0], (problem.noise.matrix(point) ** 2).sum() / 2  # type: ignore[union-attr]
+    return problem.drift(point)[0], (problem.noise.matrix(point) ** 2).sum() / 2
 
 
-def _bernoulli(z: Array) -> Array:
-    """`z / (exp(z) - 1)`"""
-    safe = jnp.where(abs(z) < 1e-5, 1, jnp.minimum(z, 300))
-    return jnp.where(abs(z) < 1e-5, 1 - z / 2, safe / jnp.expm1(safe))
-
-
-def _lagrange(share: Array, own: int) -> Array:
-    first, second, third = ((share - other) / (own - other) for other in range(4) if other != own)
-    return first * second * third
-
-
-def _log(value: Array) -> Array:
+def _log(value: ArrayLike) -> jax.Array:
+    """Returns the logarithm, with values below `_TINY` raised to that first."""
     return jnp.log(jnp.maximum(value, _TINY))

@@ -1,200 +1,301 @@
-"""A model's own jumps on a line of nodes: where they land, what they pay, and the paths that they end."""
+"""A model's own jumps on a line of nodes: where they land, what they pay, and the paths that they end.
+
+The integral over a jump's size becomes a sum over some sizes, and the solution at each landing is interpolated from the
+nodes around it. What the jump pays is likewise summed over some amounts.
+"""
 
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
+from jaxtyping import Bool, Float, Int
 from scipy import linalg, sparse
 
 from sdeprob.errors import SolverError
 from sdeprob.laws.empirical import rebinned
 from sdeprob.laws.quantiles import QuantileFunction, point_masses
 from sdeprob.pde.mesh import Mesh, stencil
-from sdeprob.pde.payouts import Ending, jump_outcomes, payout
+from sdeprob.pde.payouts import DRAWS_PER_OUTCOME, MOST_DRAWS, Ending, jump_outcomes, payout
 from sdeprob.pde.starts import ended_laws, place
 from sdeprob.problem.parts import Jump
 from sdeprob.problem.problem import FullProblem
 
-_MOST_SIZES = 384
-_MOST_AMOUNTS = 128
+_MOST_SIZES = 384  # in the sum over the sizes of one kind of jump
+_MOST_AMOUNTS = 128  # in the common list of amounts that one kind of jump pays
+_ABSORBER_DRAWS = 4096  # of what an absorber pays to a path that jumps into it
+_ENDING_CELLS = 2**12  # over all the laws of one ending, as far as `_LEAST_CELLS` allows
+_LEAST_CELLS = 32  # of the law of what the absorber pays at one landing
 
 
 class Landing(NamedTuple):
-    """The jumps of one kind after which a path goes on. Arrays have axes `[node, size]`, which may be of length 1."""
+    """The jumps of one kind after which a path goes on.
 
-    rates: np.ndarray
-    weights: sparse.csr_array  # from each pair, to the nodes around its landing
-    amounts: np.ndarray  # with a last axis for a random payment
-    chances: np.ndarray
+    Attributes:
+        rates: The rate of each size of jump from each node.
+        weights: A `[node * size, node]` matrix that interpolates at the landing of each such jump.
+        amounts: The amounts that each such jump may pay. An axis on which they do not depend may have length 1.
+        chances: The chance of each amount.
+    """
+
+    rates: Float[np.ndarray, "node size"]
+    weights: sparse.csr_array
+    amounts: Float[np.ndarray, "#node #size amount"]
+    chances: Float[np.ndarray, "#node #size amount"]
 
     def matrix(self, factor: np.ndarray | float = 1.0) -> sparse.csr_array:
-        """Rates from node to node, each times the mean of a factor over the amounts."""
+        """Returns the rates from node to node, each times the mean of a `factor` that has a value for each amount."""
         nodes, sizes = self.rates.shape
         rates = (self.rates * (self.chances * factor).sum(-1)).ravel()
-        return sparse.csr_array((rates, np.arange(rates.size), np.arange(nodes + 1) * sizes)) @ self.weights
+        # Each node's row holds the rates of its own sizes.
+        row_starts = np.arange(nodes + 1) * sizes
+        return sparse.csr_array((rates, np.arange(rates.size), row_starts)) @ self.weights
 
 
 class JumpPayments(NamedTuple):
-    """The jumps that pay, as a sum of terms that each move the state and, independently, draw an amount."""
+    """The jumps that pay, as a sum of terms that each move the state and, independently, draw an amount.
 
-    links: sparse.csr_array  # [node, term * node]
-    chances: np.ndarray  # [term, amount]
-    amounts: np.ndarray
+    Attributes:
+        links: A `[node, term * node]` matrix of the rates from node to node, for one term after another.
+        chances: The chance of each amount in each term.
+        amounts: The amounts.
+    """
+
+    links: sparse.csr_array
+    chances: Float[np.ndarray, "term amount"]
+    amounts: Float[np.ndarray, " amount"]
 
 
 @dataclass(frozen=True)
 class JumpOperator:
-    """All kinds of jump, at one time.
+    """All the kinds of jump, at one time.
 
     Attributes:
-        leaving: The total rate at each node.
-        escape: `[side, node]`: the rate of passing a cut edge.
-        overrun: That rate, times how many of the edge's cells further the jump would go.
-        endings: By jumps into an absorber.
+        landings: For each kind, the jumps after which a path goes on.
+        leaving: The total rate of jumps from each node.
+        escape: The rate of jumping past the lower and the upper edge, if that edge is a cut.
+        overrun: That rate, times the number of the edge's cells by which the jump would pass it.
+        endings: The endings by jumps into an absorber.
     """
 
     landings: list[Landing]
-    leaving: np.ndarray
-    escape: np.ndarray
-    overrun: np.ndarray
+    leaving: Float[np.ndarray, " node"]
+    escape: Float[np.ndarray, "2 node"]
+    overrun: Float[np.ndarray, "2 node"]
     endings: list[Ending]
 
     @cached_property
     def rates(self) -> sparse.csr_array:
+        """The rates of jumping from node to node."""
         return sum(landing.matrix() for landing in self.landings)
 
     @cached_property
     def paying(self) -> sparse.csr_array:
-        """The part of `rates` that pays."""
+        """The part of `rates` that pays an amount other than 0."""
         return sum(landing.matrix(landing.amounts != 0) for landing in self.landings)
 
     @cached_property
     def income(self) -> sparse.csr_array:
+        """The `rates`, each times the mean amount that it pays."""
         return sum(landing.matrix(landing.amounts) for landing in self.landings)
 
     @cached_property
-    def extremes(self) -> np.ndarray:
-        """The least and the greatest amount, or 0."""
-        paid = [(landing.amounts * (landing.rates > 0)[..., None]).ravel() for landing in self.landings]
-        return np.quantile(np.concatenate([[0.0], *paid]), [0, 1])
-
-    def surprise(self, values: np.ndarray) -> np.ndarray:
-        """For each node, the rate of `(amount + values[there] - values[here])²`."""
-        total = np.zeros(len(values))
-        for landing in self.landings:
-            change = (landing.weights @ values).reshape(landing.rates.shape) - values[:, None]
-            total += (landing.rates * (landing.chances * (landing.amounts + change[..., None]) ** 2).sum(-1)).sum(-1)
-        return total
+    def extremes(self) -> Float[np.ndarray, " 2"]:
+        """The least and the greatest of 0 and the amounts that a jump can pay."""
+        possible = [(landing.amounts * (landing.rates > 0)[..., None]).ravel() for landing in self.landings]
+        return np.quantile(np.concatenate([[0.0], *possible]), [0, 1])
 
     @cached_property
     def payments(self) -> JumpPayments | None:
-        terms = [_payments(landing) for landing in self.landings if (landing.amounts * landing.rates[..., None]).any()]
-        if not terms:
+        """The jumps of all kinds that pay, or `None` if none does."""
+        paying = [landing for landing in self.landings if (landing.amounts * landing.rates[..., None]).any()]
+        if not paying:
             return None
-        links, chances, amounts = zip(*terms, strict=True)
+        links, chances, amounts = zip(*map(_payments, paying), strict=True)
         return JumpPayments(sparse.hstack(links, "csr"), linalg.block_diag(*chances), np.concatenate(amounts))
+
+    def variance_rate(self, mean: Float[np.ndarray, " node"]) -> Float[np.ndarray, " node"]:
+        """Returns the rate at which the jumps that go on add to the variance of the return, given its mean.
+
+        That is the sum over the jumps of `rate (amount + mean[landing] - mean[node])²`.
+        """
+        total = np.zeros(len(mean))
+        for landing in self.landings:
+            change = (landing.weights @ mean).reshape(landing.rates.shape) - mean[:, None]
+            mean_square = (landing.chances * (landing.amounts + change[..., None]) ** 2).sum(-1)
+            total += (landing.rates * mean_square).sum(-1)
+        return total
+
+
+class _JumpQuadrature(NamedTuple):
+    """The sizes of one kind of jump from each node, and the amounts that each size pays, with their chances."""
+
+    sizes: Float[np.ndarray, "node size"]
+    size_chances: Float[np.ndarray, "node size"]
+    amounts: Float[np.ndarray, "#node #size amount"]
+    amount_chances: Float[np.ndarray, "#node #size amount"]
 
 
 def build_jump_operator(
-    problem: FullProblem, mesh: Mesh, t: float, rates: np.ndarray, is_cut: np.ndarray, *, monotone: bool
+    problem: FullProblem,
+    mesh: Mesh,
+    t: float,
+    rates: Float[np.ndarray, "node kind"],
+    is_cut: Bool[np.ndarray, "2 1"],
+    *,
+    monotone: bool,
 ) -> JumpOperator:
-    """The sums over sizes and amounts get finer with the mesh, so that halving it shows their error too."""
+    """Returns the problem's jumps at time `t`, given the rate of each kind at each node.
+
+    A jump past a cut edge lands on that edge. In a problem with neither a horizon nor a discount it is left out, and
+    the chain ends the path instead. If `monotone`, landings are interpolated linearly, so that no rate is negative.
+    """
     (nodes,) = mesh.axes
-    if not (np.isfinite(rates) & (rates >= 0)).all():
-        where = nodes[(~np.isfinite(rates) | (rates < 0)).any(-1).argmax()]
+    is_valid = np.isfinite(rates) & (rates >= 0)
+    if not is_valid.all():
+        where = nodes[(~is_valid).any(-1).argmax()]
         raise SolverError(f"A rate of jumps is negative or not finite at {where:.3g}: keep it at 0 or more there.")
+
     landings = []
     endings = []
     escape = np.zeros((2, mesh.size))
     overrun = np.zeros((2, mesh.size))
     for jump, rate in zip(problem.jumps, rates.T, strict=True):
-        sizes, shares, amounts, chances = _outcomes(problem, jump, mesh, t, rate > 0)
-        flow = rate[:, None] * shares
-        ends = nodes[:, None] + sizes
-        placed = place(problem, ends.reshape(-1, 1), np.full(ends.size, t), has_horizon=False)
-        landed, pushed, ending = (array.reshape(ends.shape) for array in placed)
-        for which in np.unique(ending[(ending >= 0) & (flow > 0)]):
-            is_ended = (ending == which) & (flow > 0)
-            endings.append(_ending(problem, int(which), t, is_ended, flow, ends, amounts, chances))
-        flow = flow * (ending < 0)
-        beyond = np.maximum([nodes[0] - landed, landed - nodes[-1]], 0) * is_cut[:, :, None]
-        escape += (flow * (beyond > 0)).sum(-1)
-        overrun += (flow * beyond).sum(-1) / np.diff(nodes)[[0, -1], None]
-        flow = flow * ~(beyond.any(0) & problem.is_open_ended)
+        quadrature = _quadrature(problem, jump, mesh, t, rate > 0)
+        size_rates = rate[:, None] * quadrature.size_chances
+        targets = nodes[:, None] + quadrature.sizes
+        placed = place(problem, targets.reshape(-1, 1), np.full(targets.size, t), has_horizon=False)
+        landed, paid_for_push, absorbed_by = (array.reshape(targets.shape) for array in placed)
+
+        for absorber in np.unique(absorbed_by[(absorbed_by >= 0) & (size_rates > 0)]):
+            is_ended = (absorbed_by == absorber) & (size_rates > 0)
+            endings.append(_ending(problem, int(absorber), t, is_ended, size_rates, targets, quadrature))
+        size_rates = size_rates * (absorbed_by < 0)
+
+        past_cut = np.maximum([nodes[0] - landed, landed - nodes[-1]], 0) * is_cut[:, :, None]
+        escape += (size_rates * (past_cut > 0)).sum(-1)
+        overrun += (size_rates * past_cut).sum(-1) / np.diff(nodes)[[0, -1], None]
+        if problem.is_open_ended:
+            size_rates = size_rates * ~past_cut.any(0)
+
         weights = mesh.interpolation(landed.reshape(-1, 1), 2 if monotone else 4, one_sided=problem.noise is None)
-        landings.append(Landing(flow, weights, amounts + pushed[..., None] if pushed.any() else amounts, chances))
-    return JumpOperator(landings, rates.sum(-1) - problem.is_open_ended * escape.sum(0), escape, overrun, endings)
+        amounts = quadrature.amounts
+        if paid_for_push.any():
+            amounts = amounts + paid_for_push[..., None]
+        landings.append(Landing(size_rates, weights, amounts, quadrature.amount_chances))
+
+    leaving = rates.sum(-1)
+    if problem.is_open_ended:
+        leaving = leaving - escape.sum(0)
+    return JumpOperator(landings, leaving, escape, overrun, endings)
 
 
-def _outcomes(problem: FullProblem, jump: Jump, mesh: Mesh, t: float, is_used: np.ndarray) -> list[np.ndarray]:
-    """Sizes with their chances, and for each the amounts with theirs."""
+def _quadrature(
+    problem: FullProblem, jump: Jump, mesh: Mesh, t: float, can_jump: Bool[np.ndarray, " node"]
+) -> _JumpQuadrature:
+    """Returns the sizes and the amounts of one kind of jump.
+
+    Their numbers grow with the mesh, so that halving the mesh shows their error too.
+    """
     count = min(2 * mesh.size, _MOST_SIZES)
-    is_entangled = jump.reward.draw.reads("x", "mark")
-    points = mesh.points[np.where(is_used, np.arange(mesh.size), is_used.argmax())]
-    laws = payout(problem, jump.size, t, points, draws=min(64 * count, 2**17))
-    if jump.size.is_random and jump.reward.is_random and (is_entangled or problem.reflectors):
-        count //= 4
-    # What follows a jump changes abruptly at a level, so no cell of sizes straddles one.
-    sizes, shares = jump_outcomes(laws, count, np.concatenate(mesh.breaks) - points)
-    rows, given = (np.repeat(points, sizes.shape[1], 0), sizes.ravel()) if is_entangled else (points[:1], np.zeros(1))
-    paid = payout(problem, jump.reward, t, rows, draws=min(64 * count, 2**17), marks=given)
-    shape = (*sizes.shape, -1) if is_entangled else (1, 1, -1)
-    amounts, chances = (array.reshape(shape) for array in jump_outcomes(paid, count))
+    # The jump may be undefined at a node where its rate is 0, so another node stands in for that one.
+    points = mesh.points[np.where(can_jump, np.arange(mesh.size), can_jump.argmax())]
+    size_laws = payout(problem, jump.size, t, points, min(DRAWS_PER_OUTCOME * count, MOST_DRAWS))
+    reward_varies = jump.reward.draw.reads("x", "mark")
+    if jump.size.is_random and jump.reward.is_random and (reward_varies or problem.reflectors):
+        count //= 4  # each size from each node will have amounts of its own
+    # What follows a jump changes abruptly at a level, so no cell of sizes may straddle one.
+    sizes, size_chances = jump_outcomes(size_laws, count, np.concatenate(mesh.breaks) - points)
+
+    draws = min(DRAWS_PER_OUTCOME * count, MOST_DRAWS)
+    if reward_varies:
+        reward_laws = payout(problem, jump.reward, t, np.repeat(points, sizes.shape[1], 0), draws, sizes.ravel())
+        shape = sizes.shape
+    else:
+        reward_laws = payout(problem, jump.reward, t, points[:1], draws, np.zeros(1))
+        shape = (1, 1)
+    amounts, amount_chances = (array.reshape(*shape, -1) for array in jump_outcomes(reward_laws, count))
     if not (np.isfinite(sizes).all() and np.isfinite(amounts).all()):
         raise SolverError("The size or the reward of a jump is not finite at a state that the grid needs.")
-    return [sizes, shares, amounts, chances]
+    return _JumpQuadrature(sizes, size_chances, amounts, amount_chances)
 
 
 def _ending(
     problem: FullProblem,
-    which: int,
+    absorber: int,
     t: float,
-    is_ended: np.ndarray,
-    flow: np.ndarray,
-    ends: np.ndarray,
-    amounts: np.ndarray,
-    chances: np.ndarray,
+    is_ended: Bool[np.ndarray, "node size"],
+    size_rates: Float[np.ndarray, "node size"],
+    targets: Float[np.ndarray, "node size"],
+    quadrature: _JumpQuadrature,
 ) -> Ending:
-    """It pays the jump's own amount, and the absorber's at the overshoot."""
-    points = ends[is_ended][: None if problem.absorbers[which].payment.draw.reads("x") else 1, None]
-    laws = rebinned(ended_laws(problem, which, t, points, 4096), max(2**12 // len(points) // amounts.shape[-1], 32))
-    amounts, chances = (
-        array[0] if amounts.shape[:2] == (1, 1) else np.broadcast_to(array, amounts.shape)[is_ended]
-        for array in (amounts, chances)
-    )
-    sums, masses = np.broadcast_arrays(
-        laws.middle[..., None] + amounts[:, None], laws.mass[..., None] * chances[:, None]
-    )
-    sums, masses = sums.reshape(len(sums), -1), masses.reshape(len(sums), -1)
-    if sums.shape[1] == 1:
-        distinct, columns = np.unique(sums.ravel(), return_inverse=True)
-        laws = point_masses(distinct)
+    """Returns the ending by the jumps that `is_ended` marks, all of which land in this absorber.
+
+    Such a jump pays its own amount and, independently, what the absorber pays at the jump's target.
+    """
+    points = targets[is_ended][:, None]
+    if not problem.absorbers[absorber].payment.draw.reads("x"):
+        points = points[:1]
+    cells = max(_ENDING_CELLS // len(points) // quadrature.amounts.shape[-1], _LEAST_CELLS)
+    absorber_laws = rebinned(ended_laws(problem, absorber, t, points, _ABSORBER_DRAWS), cells)
+
+    if quadrature.amounts.shape[:2] == (1, 1):
+        amounts = quadrature.amounts[0]
+        chances = quadrature.amount_chances[0]
     else:
-        order = np.argsort(sums)
-        columns = np.arange(len(sums))
-        sums = np.take_along_axis(sums, order, -1)
-        edges = np.cumsum(np.take_along_axis(masses, order, -1), -1)
-        laws = QuantileFunction(np.pad(edges, ((0, 0), (1, 0))), sums, sums)
-    rows = np.nonzero(is_ended)[0]
-    links = (flow[is_ended], (rows, np.broadcast_to(columns, rows.shape)))
-    return Ending(sparse.csr_array(links, (len(flow), len(laws.low))), laws)
+        amounts = quadrature.amounts[is_ended]
+        chances = np.broadcast_to(quadrature.amount_chances, quadrature.amounts.shape)[is_ended]
+
+    # Every cell of the absorber's law is paired with every amount. There is a row for each jump, or one for all.
+    totals, masses = np.broadcast_arrays(
+        absorber_laws.middle[..., None] + amounts[:, None], absorber_laws.mass[..., None] * chances[:, None]
+    )
+    laws, law_of_row = _discrete_laws(totals.reshape(len(totals), -1), masses.reshape(len(totals), -1))
+    sources = np.nonzero(is_ended)[0]
+    entries = (size_rates[is_ended], (sources, np.broadcast_to(law_of_row, sources.shape)))
+    return Ending(sparse.csr_array(entries, (len(size_rates), len(laws.low))), laws)
+
+
+def _discrete_laws(
+    values: Float[np.ndarray, "row value"], masses: Float[np.ndarray, "row value"]
+) -> tuple[QuantileFunction, Int[np.ndarray, " row"]]:
+    """Returns the laws that put these masses on these values, and the index of each row's law among them.
+
+    Rows of a single value share a law if their values are equal.
+    """
+    if values.shape[1] == 1:
+        distinct, law_of_row = np.unique(values.ravel(), return_inverse=True)
+        return point_masses(distinct), law_of_row
+    order = np.argsort(values)
+    ordered = np.take_along_axis(values, order, -1)
+    levels = np.cumsum(np.take_along_axis(masses, order, -1), -1)
+    return QuantileFunction(np.pad(levels, ((0, 0), (1, 0))), ordered, ordered), np.arange(len(values))
 
 
 def _payments(landing: Landing) -> JumpPayments:
-    """Amounts that depend on the node or the size are shared between the nearest two of a common list."""
+    """Returns the jumps of one kind that pay, as terms in which the move and the amount are independent.
+
+    If the amounts depend on neither the node nor the size, one term is enough. Otherwise there is a term for each entry
+    of a common list of amounts, and each amount is shared between the nearest two entries, which keeps its mean.
+    """
     amounts = landing.amounts
-    nodes = len(landing.rates)
+    is_paid = amounts != 0
     if amounts.shape[:2] == (1, 1):
-        chances = (landing.chances * (amounts != 0))[0]
-        return JumpPayments(landing.matrix(amounts != 0), chances / chances.sum(), amounts.ravel())
-    rates = landing.rates[..., None] * landing.chances * (amounts != 0)
-    node, size, _ = where = np.nonzero(rates)
-    distinct = np.unique(amounts[where])
-    common = distinct[np.unique(np.linspace(0, len(distinct) - 1, min(nodes, _MOST_AMOUNTS)).round().astype(int))]
-    index, shares = stencil(common, np.zeros(0), amounts[where], 2)
-    pairs = (node[:, None] * len(common) + index).ravel(), np.repeat(node * rates.shape[1] + size, 2)
-    split = sparse.csr_array(
-        ((rates[where][:, None] * shares).ravel(), pairs), (nodes * len(common), landing.rates.size)
-    )
-    return JumpPayments((split @ landing.weights).reshape(nodes, -1), np.eye(len(common)), common)
+        chances = (landing.chances * is_paid)[0]
+        return JumpPayments(landing.matrix(is_paid), chances / chances.sum(), amounts.ravel())
+
+    nodes, sizes = landing.rates.shape
+    rates = landing.rates[..., None] * landing.chances * is_paid
+    node, size, slot = np.nonzero(rates)
+    paid = amounts[node, size, slot]
+    distinct = np.unique(paid)
+    evenly_ranked = np.linspace(0, len(distinct) - 1, min(nodes, _MOST_AMOUNTS)).round().astype(int)
+    common = distinct[np.unique(evenly_ranked)]
+    terms, shares = stencil(common, np.zeros(0), paid, 2)
+
+    # This matrix has a row for each pair of a node and a term, and a column for each pair of a node and a size.
+    entries = (rates[node, size, slot][:, None] * shares).ravel()
+    rows = (node[:, None] * len(common) + terms).ravel()
+    columns = np.repeat(node * sizes + size, 2)
+    by_term = sparse.csr_array((entries, (rows, columns)), (nodes * len(common), nodes * sizes))
+    return JumpPayments((by_term @ landing.weights).reshape(nodes, -1), np.eye(len(common)), common)

@@ -1,11 +1,15 @@
-"""The one builder of meshes, for the solvers on a grid, for control and for the tables of fields."""
+"""Building a mesh for a problem: the box of states that it covers, and the nodes that it must have.
+
+`Region` grows a box until it holds the paths. `MeshBuilder` fills a box with nodes, and is the one builder of meshes
+for the solvers on a grid, for control and for the tables of fields. In arrays of shape `(2, d)`, the first row is for
+the lower side of each axis and the second for the upper side.
+"""
 
 from collections.abc import Sequence
 
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 
-from sdeprob._runtime.arrays import Array
 from sdeprob.pde import breakpoints
 from sdeprob.pde.coefficients import tabulate
 from sdeprob.pde.extremes import extreme_axis
@@ -14,103 +18,137 @@ from sdeprob.pde.payouts import payout
 from sdeprob.problem.problem import FullProblem
 from sdeprob.problem.time.timeline import Timeline
 
+OUTWARD = np.array([-1, 1])  # the direction that leads out through the lower side, and through the upper side
+
+_LARGEST = 1e60  # an edge stops growing at this distance from 0
+_LEAST_GROWTH = 1e-9  # an edge first moves by at least this share of the centre's size, which rounding cannot lose
+_GROWTH_FACTOR = 3  # each move of an edge is at least this many times as long as the one before
+_POLE_APPROACH = 16  # each move towards a pole divides the distance to it by this
+_JUMP_DRAWS = 64  # of a jump's size, from which its typical size is estimated
+
 
 class MeshBuilder:
-    """Given a region and a grading, it puts a node on each breakpoint, and adds a running extreme's axis."""
+    """Makes meshes that have a node on each breakpoint, and an axis for a running extreme.
 
-    def __init__(self, problem: FullProblem, centre: Float[Array, " d"], starts: Float[Array, "start d"]):
+    Call `find_walls` and `find_discontinuities` to collect the breakpoints, and then `mesh`.
+
+    Args:
+        centre: A typical state. Each axis is searched for breakpoints along the line through it.
+        starts: The states from which paths begin.
+    """
+
+    def __init__(self, problem: FullProblem, centre: Float[np.ndarray, " d"], starts: Float[np.ndarray, "start d"]):
         self._problem = problem
         self._centre = centre
         self._starts = starts
-        self._regimes = breakpoints.orbit(problem, starts)
+        self._regimes = breakpoints.regimes(problem, starts)
         self._levels: list[np.ndarray] = [np.zeros(0)] * problem.dimension
         self._discontinuities: list[list[float]] = [[]] * problem.dimension
 
-    def find_walls(self, timeline: Timeline) -> Float[Array, "2 d"]:
-        """The furthest that boundaries let the state go on each side. Their levels become breakpoints."""
+    def find_walls(self, timeline: Timeline) -> Float[np.ndarray, "2 d"]:
+        """Returns the furthest that boundaries let the state go on each side, and keeps their levels as breakpoints."""
         walls, self._levels = breakpoints.declared_walls(self._problem, self._centre, timeline)
         return walls
 
     def find_discontinuities(self, axes: Sequence[np.ndarray]) -> None:
-        """Where a coefficient jumps along these nodes becomes a breakpoint."""
+        """Searches along these nodes for places where a coefficient jumps, and keeps them as breakpoints."""
         for axis, nodes in enumerate(axes[: self._problem.layout.size]):
             line = breakpoints.line_through(self._problem, self._centre, axis, self._problem.t0)
-            self._discontinuities[axis] = breakpoints.breaks(self._problem, line, nodes)
+            self._discontinuities[axis] = breakpoints.discontinuities(self._problem, line, nodes)
 
     @property
     def breaks(self) -> tuple[np.ndarray, ...]:
-        found = zip(self._discontinuities, self._levels, strict=True)
-        return tuple(np.unique([*jumps, *levels, *self._regimes]) for jumps, levels in found)
+        """For each axis, the breakpoints that have been found so far, in increasing order."""
+        return tuple(
+            np.unique([*discontinuities, *levels, *self._regimes])
+            for discontinuities, levels in zip(self._discontinuities, self._levels, strict=True)
+        )
 
-    def mesh(self, gradings: Sequence[Grading], edges: Float[Array, "2 d"], count: int) -> Mesh:
-        """With `count` nodes along each axis."""
+    def mesh(self, gradings: Sequence[Grading], edges: Float[np.ndarray, "2 d"], count: int) -> Mesh:
+        """Returns a mesh between these edges, with `count` nodes along each axis."""
         problem = self._problem
         breaks = self.breaks
         axes = [
             gradings[axis].nodes(edges[0, axis], edges[1, axis], count, breaks[axis])
             for axis in range(problem.layout.size)
         ]
-        return Mesh((*axes, extreme_axis(problem, axes[0], self._starts)) if problem.tracks else tuple(axes), breaks)
-
-
-# MERGED:
-# A box of states that grows until it holds the paths.
-
-
-OUTWARD = np.array([-1, 1])
-_LARGEST = 1e60
+        if problem.tracks:
+            axes.append(extreme_axis(problem, axes[0], self._starts))
+        return Mesh(tuple(axes), breaks)
 
 
 class Region:
-    """Arrays have axes `[side, axis]`.
+    """A box of states, which begins as the smallest that holds the starts and grows on request.
 
-    An edge stops for good at a declared level. It pauses at a natural wall, such as 0 for geometric
-    Brownian motion, and passes that only if paths are then seen to push against it.
+    An edge stops for good at a declared level. It pauses at a natural wall, such as 0 for geometric Brownian motion,
+    and passes that only if paths are then seen to push against it.
+
+    Attributes:
+        centre: The middle one of the starts.
+        edges: The present edges of the box.
+        poles: The natural walls at which a coefficient is not finite, which an edge approaches and never reaches. The
+            entry of a side with no such wall is infinite.
     """
 
-    def __init__(self, problem: FullProblem, starts: np.ndarray, lifetime: float):
+    def __init__(self, problem: FullProblem, starts: Float[np.ndarray, "start d"], lifetime: float):
         self._problem = problem
         self.centre = starts[len(starts) // 2]
         self.edges = np.array([starts.min(0), starts.max(0)])
-        reach = reach_from(problem, starts, lifetime)
-        reach = np.where(reach > 0, reach, np.maximum(abs(self.centre), reach.max() or 1))
-        self._growth = np.tile(np.maximum(reach, 1e-9 * abs(self.centre)), (2, 1))
-        self._natural = np.outer(OUTWARD, np.full(problem.dimension, np.inf))
-        self.poles = self._natural.copy()  # walls where a coefficient is infinite: approached, never reached
-        self._natural[0, list(problem.nonnegative)] = 0
+        self.poles = np.outer(OUTWARD, np.full(problem.dimension, np.inf))
+        self._natural_walls = self.poles.copy()
+        self._natural_walls[0, list(problem.nonnegative)] = 0
 
-    def grow(self, sides: np.ndarray, declared: np.ndarray) -> np.ndarray:
-        """Move these sides outwards, and say which did move."""
+        reach = reach_from(problem, starts, lifetime)
+        reach_if_still = np.maximum(abs(self.centre), reach.max() or 1)
+        reach = np.where(reach > 0, reach, reach_if_still)
+        self._next_moves = np.tile(np.maximum(reach, _LEAST_GROWTH * abs(self.centre)), (2, 1))
+
+    def grow(self, sides: Bool[np.ndarray, "2 d"], declared: Float[np.ndarray, "2 d"]) -> Bool[np.ndarray, "2 d"]:
+        """Moves these sides outwards, no further than the `declared` walls, and returns which of them did move."""
         before = self.edges.copy()
-        for side, axis in zip(*np.nonzero(sides & (abs(self.edges) < _LARGEST)), strict=True):
-            sign = OUTWARD[side]
-            inner = self.edges[side, axis]
-            outer = sign * min(sign * inner + self._growth[side, axis], sign * declared[side, axis])
-            line = breakpoints.line_through(self._problem, self.centre, axis, self._problem.t0)
-            if np.isinf(self._natural[side, axis]) and outer != inner:
-                self._natural[side, axis] = breakpoints.natural_wall(line, axis, inner, outer)
-            wall = self._natural[side, axis]
-            if sign * outer >= sign * wall:
-                outer = wall
-                if not line(np.array([wall])).is_livable[0]:
-                    self.poles[side, axis] = wall
-                    outer = wall + (inner - wall) / 16
-            self.edges[side, axis] = outer
-        self.edges[1] += self._growth[1] * (self.edges[0] == self.edges[1])
+        for side, axis in np.argwhere(sides & (abs(self.edges) < _LARGEST)):
+            self._move_edge(side, axis, declared[side, axis])
+        has_no_width = self.edges[0] == self.edges[1]
+        self.edges[1] += self._next_moves[1] * has_no_width
         has_moved = self.edges != before
-        self._growth = np.where(has_moved, np.maximum(3 * self._growth, np.ptp(self.edges, axis=0) / 2), self._growth)
+        longer_moves = np.maximum(_GROWTH_FACTOR * self._next_moves, np.ptp(self.edges, axis=0) / 2)
+        self._next_moves = np.where(has_moved, longer_moves, self._next_moves)
         return has_moved
 
-    def pass_walls(self, sides: np.ndarray) -> None:
-        """Give up the natural walls that these sides rest on."""
-        self._natural = np.where(sides & (self.edges == self._natural), 2 * _LARGEST * OUTWARD[:, None], self._natural)
+    def pass_walls(self, sides: Bool[np.ndarray, "2 d"]) -> None:
+        """Lets those of these sides that rest on a natural wall grow past it from now on."""
+        is_resting = sides & (self.edges == self._natural_walls)
+        # A wall that is finite is not searched for again, and this one is out of any edge's reach.
+        self._natural_walls = np.where(is_resting, 2 * _LARGEST * OUTWARD[:, None], self._natural_walls)
+
+    def _move_edge(self, side: int, axis: int, declared: float) -> None:
+        """Moves one edge outwards by its next move, or as far as a declared or a natural wall allows."""
+        sign = OUTWARD[side]
+        old = self.edges[side, axis]
+        new = sign * min(sign * old + self._next_moves[side, axis], sign * declared)
+        line = breakpoints.line_through(self._problem, self.centre, axis, self._problem.t0)
+        if np.isinf(self._natural_walls[side, axis]) and new != old:
+            self._natural_walls[side, axis] = breakpoints.natural_wall(line, axis, old, new)
+        wall = self._natural_walls[side, axis]
+        if sign * new >= sign * wall:
+            new = wall
+            if not line(np.array([wall])).is_livable[0]:
+                self.poles[side, axis] = wall
+                new = wall + (old - wall) / _POLE_APPROACH
+        self.edges[side, axis] = new
 
 
-def reach_from(problem: FullProblem, starts: np.ndarray, lifetime: float) -> np.ndarray:
-    """Roughly how far each component would move in this time, were the coefficients those at the starts."""
+def reach_from(problem: FullProblem, starts: Float[np.ndarray, "start d"], lifetime: float) -> Float[np.ndarray, " d"]:
+    """Returns roughly how far each component would move in this time, if it kept its coefficients at the starts.
+
+    That is `σ √t + |μ| t`, and for each kind of jump its typical size times the root of the number of jumps.
+    """
     table = tabulate(problem, problem.t0, starts)
-    reach = np.nan_to_num(np.sqrt(table.variance * lifetime) + abs(table.drift) * lifetime, posinf=0).max(0)
+    from_each_start = np.sqrt(table.variance * lifetime) + abs(table.drift) * lifetime
+    reach = np.nan_to_num(from_each_start, posinf=0).max(0)
+    centre = starts[None, len(starts) // 2]
     for jump, rate in zip(problem.jumps, table.jumping.max(0), strict=True):
-        sizes = payout(problem, jump.size, problem.t0, starts[None, len(starts) // 2], 64)
-        reach += np.nan_to_num(abs(sizes.median()) + sizes.spread()) * np.fmax(rate * lifetime, 1) ** 0.5
+        sizes = payout(problem, jump.size, problem.t0, centre, _JUMP_DRAWS)
+        typical_size = np.nan_to_num(np.abs(sizes.median()) + sizes.spread())
+        reach += typical_size * np.fmax(rate * lifetime, 1) ** 0.5
     return reach

@@ -1,8 +1,8 @@
-"""First passage between two barriers, by the forward equation.
+"""First passage between two absorbing barriers, in NumPy.
 
-Where the return depends only on when and where a path ends, the equation for its CDF needs no return axis: one march of
-its adjoint gives the chance of leaving through each side in each step. The interval is mapped onto (0, 1), so barriers
-may move. Rates between nodes are exponentially fitted (Scharfetter and Gummel, 1969).
+Where the return depends only on when and where a path ends, the equation for its CDF needs no axis of returns. One
+march of its adjoint, the forward equation, gives the chance of leaving through each side in each step. Only the
+evaluation of the coefficients is compiled, so even a first call is quick.
 """
 
 from typing import NamedTuple
@@ -10,139 +10,152 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from scipy.linalg.lapack import dgtsv
-from scipy.special import exprel
+from jaxtyping import Float
 
-from sdeprob._runtime.arrays import Array, namespace
+from sdeprob._runtime.arrays import Array
 from sdeprob._runtime.caching import kept_with_first
 from sdeprob._runtime.clock import check_the_clock
 from sdeprob._runtime.compiling import jit
 from sdeprob.pde.coefficients import evaluated_in_chunks
-from sdeprob.pde.sdirk import GAMMA
+from sdeprob.pde.forward_equation import MappedInterval, forward_stage_times, motion_changes_in_time, solve_forward
 from sdeprob.problem.parts import Absorber, Level
 from sdeprob.problem.problem import FullProblem
 from sdeprob.problem.tracing import Point
 
-_NARROWEST = 1e-6  # of the interval at the start; barriers that have met are held this far apart
+_NARROWEST = 1e-6  # barriers that have met are held apart by this share of their first distance
+_MOTION_CHUNK = 2**13  # the number of points at which one compiled call evaluates the motion
 
 
 class Walls(NamedTuple):
-    """At some times. Last axes of length 2 are for the lower barrier and the upper one."""
+    """The barriers, and what is paid, at some times. Last axes of length 2 are for the lower and the upper barrier.
 
-    place: Array
-    speed: Array
-    payment: Array
-    reward: Array
-    rate: Array
+    Attributes:
+        place: The position of each barrier.
+        velocity: The derivative of that position in time.
+        payment: What a path is paid if it ends at each barrier.
+        reward: The reward rate, which is the same in all states.
+        rate: The discount rate, which is the same in all states.
+    """
+
+    place: Float[np.ndarray, "time 2"]
+    velocity: Float[np.ndarray, "time 2"]
+    payment: Float[np.ndarray, "time 2"]
+    reward: Float[np.ndarray, " time"]
+    rate: Float[np.ndarray, " time"]
 
 
 class Passage(NamedTuple):
-    """Where the mass has gone."""
+    """Where the mass from each start has gone.
 
-    exits: np.ndarray  # [start, step, side]
-    left: np.ndarray  # [start, inner node], at the last time
-    nodes: np.ndarray  # [start, node], from 0 to 1
+    Attributes:
+        exits: The chance of leaving in each step, through the lower and through the upper barrier.
+        left: The mass that remains at each inner node at the last time.
+        nodes: The mesh, from 0 at the lower barrier to 1 at the upper one.
+    """
+
+    exits: Float[np.ndarray, "start step 2"]
+    left: Float[np.ndarray, "start inner"]
+    nodes: Float[np.ndarray, "start node"]
 
 
 @kept_with_first
 def barriers_of(problem: FullProblem) -> tuple[Absorber, Absorber] | None:
-    """The lower and the upper one, if the problem has the form that this method needs."""
-    others = (problem.reflectors, problem.jumps, problem.schedules, problem.custom_events)
-    if problem.dimension != 1 or problem.noise is None or any(others) or len(problem.absorbers) != 2:
+    """Returns the lower and the upper barrier, or `None` if the problem lacks the form that this method needs."""
+    other_events = (problem.reflectors, problem.jumps, problem.schedules, problem.custom_events)
+    if problem.dimension != 1 or problem.noise is None or any(other_events) or len(problem.absorbers) != 2:
         return None
-    sides = {one.excess.sign: one for one in problem.absorbers if isinstance(one.excess, Level)}
-    if len(sides) != 2 or any(one.is_random or one.draw.may_jump_on_paths for one in problem.payments):
+    by_sign = {absorber.excess.sign: absorber for absorber in problem.absorbers if isinstance(absorber.excess, Level)}
+    if len(by_sign) != 2:
         return None
+    if any(payment.is_random or payment.draw.may_jump_on_paths for payment in problem.payments):
+        return None
+
     # A polynomial has no narrow feature that every mesh could step over.
-    motion = (problem.declared_drift, problem.noise.amplitude, *([problem.terminal.draw] if problem.terminal else []))
-    is_plain = all(one.is_polynomial for one in motion) and not any(one.position.may_jump for one in problem.levels)
-    is_plain &= not any(one.follows_path for one in (problem.reward, problem.discount_rate) if one is not None)
-    return (sides[-1], sides[1]) if is_plain else None
+    read_on_the_mesh = [problem.declared_drift, problem.noise.amplitude]
+    if problem.terminal is not None:
+        read_on_the_mesh.append(problem.terminal.draw)
+    if not all(coefficient.is_polynomial for coefficient in read_on_the_mesh):
+        return None
+    if any(level.position.may_jump for level in problem.levels):
+        return None
+    if any(rate.follows_path for rate in (problem.reward, problem.discount_rate) if rate is not None):
+        return None
+    return by_sign[-1], by_sign[1]
 
 
-def walls_at(problem: FullProblem, times: np.ndarray) -> Walls:
+def walls_at(problem: FullProblem, times: Float[Array, " time"]) -> Walls:
+    """Returns the barriers, and what is paid, at these times."""
     return Walls(*evaluated_in_chunks(_walls, problem, times))
 
 
-def motion_at(problem: FullProblem, times: np.ndarray, x: np.ndarray) -> list[np.ndarray]:
-    """The drift, half the variance, and the terminal reward. `x` has a first axis for the times."""
-    flat = np.repeat(times, x[0].size), x.ravel()
-    return [column.reshape(x.shape) for column in evaluated_in_chunks(_motion, problem, *flat, size=2**13)]
+def motion_at(
+    problem: FullProblem, times: Float[Array, " time"], x: Float[Array, "time ..."]
+) -> list[Float[np.ndarray, "time ..."]]:
+    """Returns the drift, half the variance and the terminal reward, at the states `x[i]` for each time `times[i]`."""
+    time_of_each_state = np.repeat(times, x[0].size)
+    columns = evaluated_in_chunks(_motion, problem, time_of_each_state, x.ravel(), size=_MOTION_CHUNK)
+    return [column.reshape(x.shape) for column in columns]
 
 
-def mesh_through(shares: Array, nodes: int) -> Array:
-    """`[start, node]`. A start is the middle node, and the nodes crowd around one that is near a barrier."""
-    xp = namespace(shares)
-    near = xp.minimum(shares, 1 - shares)[:, None]
-    even = np.linspace(0, 1, nodes // 2 + 1)
-    below, above = (near * xp.sinh(even * xp.arcsinh(side[:, None] / near)) for side in (shares, 1 - shares))
-    return shares[:, None] + xp.hstack([-below[:, :0:-1], above])
+def march(
+    problem: FullProblem,
+    starts: Float[np.ndarray, " start"],
+    nodes: int,
+    times: Float[np.ndarray, " time"],
+    side_offset: float,
+) -> Passage:
+    """Solves the forward equation from a unit mass at each start, with steps that end at these times.
 
-
-def march(problem: FullProblem, starts: np.ndarray, nodes: int, times: np.ndarray, side_offset: float) -> Passage:
-    """From unit masses at the starts, by the L-stable scheme of order 2 that `Grid.march` uses."""
+    The mesh has `nodes` cells. Coefficients are read `side_offset` before the end of a step, where they may switch.
+    """
     lengths = np.diff(times)
-    stages = np.c_[times[:-1] + GAMMA * lengths, times[1:] - np.minimum(side_offset, lengths / 4)].ravel()
-    is_moving = any(one.reads("t") for one in (problem.declared_drift, problem.noise.amplitude, *_positions(problem)))  # type: ignore[union-attr]
-    walls = walls_at(problem, np.r_[times[0], stages] if is_moving else times[[0, 0]])
-    low = walls.place[:, 0]
-    width = np.maximum(np.diff(walls.place)[:, 0], _NARROWEST * np.ptp(walls.place[0]))
-    mesh = mesh_through((starts - low[0]) / width[0], nodes)
-    inner = mesh[:, 1:-1]
-    gaps = np.diff(mesh)
-    (low, width, speed) = (one[1:] for one in (low, width, walls.speed))
-    low = low[:, None, None]
-    width = width[:, None, None]
-    speed = speed[:, None, None]
-    drift, spread, _ = motion_at(problem, stages[: len(low)], low + width * inner)
-    drift = (drift - speed[..., 0] - inner * np.diff(speed)[..., 0]) / width
-    spread = np.maximum(spread / width**2, 1e-200)
-    scale = GAMMA * np.repeat(lengths, 2)[:, None, None]
-    room = (gaps[:, 1:] + gaps[:, :-1]) / 2
-    down, up = (
-        scale * (spread / (room * gap * exprel(np.minimum(sign * drift * gap / spread, 500))))
-        for sign, gap in ((1, gaps[:, :-1]), (-1, gaps[:, 1:]))
-    )
-    # The starts share one tridiagonal system, in which no rate joins them.
-    is_joined = np.arange(inner.shape[1]) > 0
-    lower, middle, upper = (
-        one.reshape(len(stages), -1) for one in (-up * is_joined[::-1], 1 + down + up, -down * is_joined)
-    )
-    mass = np.tile(np.arange(inner.shape[1]) == inner.shape[1] // 2, len(starts)) * 1.0
-    solved = np.empty_like(middle)
-    for stage in range(len(stages)):
-        source = mass + (solved[stage - 1] - mass) * (1 / GAMMA - 1) if stage % 2 else mass
-        solved[stage] = dgtsv(lower[stage, :-1], middle[stage], upper[stage, 1:], source)[3]
-        mass = solved[stage] if stage % 2 else mass
+    if motion_changes_in_time(problem):
+        stages = forward_stage_times(times, np.minimum(side_offset, lengths / 4))
+    else:
+        stages = times[:1]
+    walls = walls_at(problem, np.r_[times[0], stages])
+    interval = MappedInterval(walls.place[0], walls.place[1:], walls.velocity[1:], (True, True), _NARROWEST)
+
+    def motion(states: Array) -> tuple[Array, Array]:
+        drift, half_variance, _ = motion_at(problem, stages, states)
+        return drift, half_variance
+
+    solution = solve_forward(interval, motion, starts, nodes, lengths)
     check_the_clock()
-    solved = solved.reshape(up.shape)
-    leaving = np.stack([down[..., 0] * solved[..., 0], up[..., -1] * solved[..., -1]], -1)
-    exits = leaving[::2] * (1 / GAMMA - 1) + leaving[1::2]
-    return Passage(exits.swapaxes(0, 1), solved[-1], mesh)
-
-
-def _positions(problem: FullProblem) -> list[Array]:
-    return [level.position for level in problem.levels]
+    mesh, masses, _, exits = map(np.asarray, solution)
+    return Passage(exits.swapaxes(0, 1), masses[-1], mesh)
 
 
 @jit
-def _walls(problem: FullProblem, times: Array) -> Walls:
-    def at(t: Array) -> Walls:
-        sides = barriers_of(problem) or ()
-        point = Point(t, jnp.zeros(1))
-        levels = [one.excess for one in sides if isinstance(one.excess, Level)]
-        place, speed = jax.jvp(lambda t: jnp.stack([one.position(point._replace(t=t)) for one in levels]), (t,), (1.0,))
-        paid = [one.payment.draw(point._replace(x=x[None]), None) for one, x in zip(sides, place, strict=True)]
-        return Walls(place, speed, jnp.stack(paid), problem.reward(point), problem.rate(point))
+def _walls(problem: FullProblem, times: Float[jax.Array, " time"]) -> tuple[Array, ...]:
+    """Returns the fields of `Walls`, in their order."""
+    barriers = barriers_of(problem)
+    assert barriers is not None
+    levels = [barrier.excess for barrier in barriers if isinstance(barrier.excess, Level)]
+
+    def positions(t: jax.Array) -> jax.Array:
+        return jnp.stack([level.position(Point(t, jnp.zeros(1))) for level in levels])
+
+    def at(t: jax.Array) -> tuple[Array, ...]:
+        place, velocity = jax.jvp(positions, (t,), (1.0,))
+        payments = [barrier.payment.draw(Point(t, x[None]), None) for barrier, x in zip(barriers, place, strict=True)]
+        any_state = Point(t, jnp.zeros(1))
+        return place, velocity, jnp.stack(payments), problem.reward(any_state), problem.rate(any_state)
 
     return jax.vmap(at)(times)
 
 
 @jit
-def _motion(problem: FullProblem, times: Array, states: Array) -> tuple[Array, Array, Array]:
-    def at(t: Array, x: Array) -> tuple[Array, Array, Array]:
+def _motion(
+    problem: FullProblem, times: Float[jax.Array, " point"], states: Float[jax.Array, " point"]
+) -> tuple[Array, Array, Array]:
+    """Returns the drift, half the variance and the terminal reward, at each pair of a time and a state."""
+
+    def at(t: jax.Array, x: jax.Array) -> tuple[Array, Array, Array]:
         point = problem.floored(Point(t, x[None]))
         terminal = jnp.zeros(()) if problem.terminal is None else problem.terminal.draw(point, None)
-        return problem.drift(point)[0], (problem.loading(point, np.ones(1)) ** 2).sum() / 2, terminal
+        drift = problem.drift(point)[0]
+        half_variance = (problem.loading(point, np.ones(1)) ** 2).sum() / 2
+        return drift, half_variance, terminal
 
     return jax.vmap(at)(times, states)

@@ -1,8 +1,9 @@
-"""Where the chain is after a short step, and what an ending within it pays."""
+"""One time step of a chain, taken exactly: where the chain is after it, and what an ending within it pays."""
 
 import math
 
 import numpy as np
+from jaxtyping import Float
 from scipy import sparse
 
 from sdeprob._runtime.arrays import divide, middle_levels
@@ -11,39 +12,61 @@ from sdeprob.pde.chain import Chain
 from sdeprob.pde.payouts import Ending
 from sdeprob.pde.ranges import Annuity, accrual
 
-_MOMENTS = 8  # of a step, at which an ending pays
-_FASTEST = 2**12  # jumps in a step; a node that is left sooner than that is left at once
-_TERMS = 12
+_PAYMENT_TIMES = 8  # the times within a step at which an ending pays
+_MOST_JUMPS = 2**12  # in a step: a node that would be left faster is slowed to this, which is still as good as at once
+_TAYLOR_TERMS = 12  # of the exponential of the scaled matrix, whose norm is at most 1/2
+_NEGLIGIBLE = 1e-100  # smaller entries are set to 0, since subnormal numbers would slow a product a hundredfold
 
 
-def exponential(generator: sparse.csr_array, source: np.ndarray, length: float) -> tuple[np.ndarray, np.ndarray]:
-    """`exp(length L)`, and `∫ exp(s L) ds @ source` over the step, by scaling and squaring."""
-    speed = abs(generator).sum(1) * length
-    slowed = length * _FASTEST / np.maximum(speed, _FASTEST)
-    squarings = math.ceil(math.log2(np.clip(speed.max(), 0.5, _FASTEST) * 2))
-    small = sparse.diags_array(slowed / 2**squarings) @ generator
-    count = len(source)
-    first = np.c_[small.toarray(), source * slowed[:, None] / 2**squarings]
-    both = first
-    for order in range(_TERMS, 1, -1):
-        both = first + small @ both / order
-    both[:, :count] += np.eye(count)
+def exponential(
+    generator: sparse.csr_array, source: Float[np.ndarray, "node column"], length: float
+) -> tuple[Float[np.ndarray, "node node"], Float[np.ndarray, "node column"]]:
+    """Returns `exp(length L)` for the generator `L`, and the integral of `exp(s L) @ source` over `0 < s < length`.
+
+    The two are the upper blocks of the exponential of `length [[L, source], [0, 0]]`, which is found by scaling and
+    squaring.
+    """
+    nodes = len(source)
+    row_norms = abs(generator).sum(1) * length
+    row_lengths = length * _MOST_JUMPS / np.maximum(row_norms, _MOST_JUMPS)
+    squarings = math.ceil(math.log2(np.clip(row_norms.max(), 0.5, _MOST_JUMPS) * 2))
+    scaled = sparse.diags_array(row_lengths / 2**squarings) @ generator
+
+    # Horner's rule sums the Taylor series. Both blocks are kept side by side in one array.
+    first_term = np.c_[scaled.toarray(), source * row_lengths[:, None] / 2**squarings]
+    blocks = first_term
+    for order in range(_TAYLOR_TERMS, 1, -1):
+        blocks = first_term + scaled @ blocks / order
+    blocks[:, :nodes] += np.eye(nodes)
+
+    # Doubling the time takes the blocks `[P, I]` to `[P P, P I + I]`.
     for _ in range(squarings):
-        both[abs(both) < 1e-100] = 0  # subnormal numbers would slow the product a hundredfold
-        ended = both[:, count:]
-        both = both[:, :count] @ both
-        both[:, count:] += ended
-    return both[:, :count], both[:, count:]
+        blocks[abs(blocks) < _NEGLIGIBLE] = 0
+        integral = blocks[:, nodes:]
+        blocks = blocks[:, :nodes] @ blocks
+        blocks[:, nodes:] += integral
+    return blocks[:, :nodes], blocks[:, nodes:]
 
 
 def spread_over_step(ending: Ending, chain: Chain, middle: float, length: float, origin: Annuity) -> Ending:
-    """Payments at all times of a step, as of its middle and from `origin`. Paid at one, their law would be a comb."""
-    usage = ending.weights.sum(1) * chain.is_free
-    count = _MOMENTS if ending.laws.low.shape[-1] == 1 else 1
-    offsets = (middle_levels(count) - 0.5) * length
-    reward, rate = (divide(usage @ array, usage.sum()) for array in (chain.reward - chain.pushing, chain.rate))
-    gain, factor = accrual(reward - origin.income, rate, offsets)
-    gain -= factor * origin(middle + offsets)
+    """Returns the ending with its payments spread over the times of a step, and valued at the middle of that step.
+
+    If a fixed amount were always paid at one time of the step, the law of the return would be a set of atoms. So it is
+    paid at several, with the reward and the discount between each and the middle. A random amount is paid at the
+    middle. All amounts are measured from the value of the annuity `origin`.
+    """
     edges, low, high = ending.laws
-    edges = edges if count == 1 else np.tile(np.linspace(0, 1, count + 1), (len(low), 1))
+    is_fixed_amount = low.shape[-1] == 1
+    count = _PAYMENT_TIMES if is_fixed_amount else 1
+    offsets = (middle_levels(count) - 0.5) * length
+
+    # The rates of reward and of discount are averaged over the nodes, by how often paths end from each.
+    ending_rates = ending.weights.sum(1) * chain.is_free
+    reward = divide(ending_rates @ (chain.reward - chain.pushing), ending_rates.sum())
+    discount_rate = divide(ending_rates @ chain.rate, ending_rates.sum())
+    gain, factor = accrual(reward - origin.income, discount_rate, offsets)
+    gain -= factor * origin(middle + offsets)
+
+    if is_fixed_amount:
+        edges = np.tile(np.linspace(0, 1, count + 1), (len(low), 1))
     return Ending(ending.weights, QuantileFunction(edges, gain + factor * low, gain + factor * high))

@@ -1,9 +1,14 @@
-"""Starts as a grid takes them: some have ended already, and some are pushed inside first."""
+"""What the boundaries do at once to a state: it may have ended already, or be pushed inside first.
+
+This applies to the starts that a user gives, and to the states that jumps and updates land in.
+"""
 
 from typing import NamedTuple
 
 import numpy as np
+from jaxtyping import Float, Int
 
+from sdeprob._runtime.arrays import ArrayLike
 from sdeprob.laws.quantiles import QuantileFunction
 from sdeprob.pde.coefficients import not_finite, tabulate
 from sdeprob.pde.payouts import payout
@@ -11,32 +16,54 @@ from sdeprob.problem.problem import FullProblem
 
 
 class Placed(NamedTuple):
-    points: np.ndarray  # with any running extremes
-    paid: np.ndarray  # for the push
-    ending: np.ndarray  # an index into `problem.absorbers`, one more for the horizon, or -1
+    """Some states, after the boundaries have acted on them.
+
+    Attributes:
+        points: The states after reflection, with any running extremes.
+        paid: What the reflectors pay for that push.
+        ending: The index in `problem.absorbers` of the absorber that ends the path at once. It is one past the last of
+            them if the horizon does so, and -1 if the path goes on.
+    """
+
+    points: Float[np.ndarray, "start d"]
+    paid: Float[np.ndarray, " start"]
+    ending: Int[np.ndarray, " start"]
 
 
-def place(problem: FullProblem, starts: np.ndarray, times: np.ndarray, *, has_horizon: bool = True) -> Placed:
+def place(
+    problem: FullProblem,
+    starts: Float[np.ndarray, "start d"],
+    times: Float[np.ndarray, " start"],
+    *,
+    has_horizon: bool = True,
+) -> Placed:
+    """Returns what the boundaries do at once to each start at its time. Without `has_horizon`, no time is too late."""
     table = tabulate(problem, times, starts)
-    is_late = times >= (np.inf if problem.horizon is None or not has_horizon else problem.horizon)
-    has_ended = np.c_[(table.excess > 0) | ((table.excess == 0) & table.outward), is_late]
+    is_absorbed = (table.excess > 0) | ((table.excess == 0) & table.outward)
+    horizon = problem.horizon if has_horizon and problem.horizon is not None else np.inf
+    has_ended = np.c_[is_absorbed, times >= horizon]
     ending = np.where(has_ended.any(-1), has_ended.argmax(-1), -1)
-    points = np.c_[starts[:, : problem.layout.size], table.flat[:, problem.layout.size :]]
+
+    size = problem.layout.size
+    points = np.c_[starts[:, :size], table.flat[:, size:]]
     paid = np.zeros(len(starts))
-    positions = table.levels[:, len(problem.levels) - len(problem.reflectors) :]
-    for which, reflector in enumerate(problem.reflectors):
+    positions = table.levels[:, len(problem.levels) - len(problem.reflectors) :]  # the reflectors' levels come last
+    for index, reflector in enumerate(problem.reflectors):
         axis = reflector.level.component
-        push = reflector.level.sign * (points[:, axis] - positions[:, which])
-        is_pushed = (push > 0) & ~has_ended[:, :-1].any(-1)
-        points[is_pushed, axis] = positions[is_pushed, which]
-        paid[is_pushed] += (push * table.push_reward[:, which])[is_pushed]
+        distance_beyond = reflector.level.sign * (points[:, axis] - positions[:, index])
+        is_pushed = (distance_beyond > 0) & ~is_absorbed.any(-1)
+        points[is_pushed, axis] = positions[is_pushed, index]
+        paid[is_pushed] += (distance_beyond * table.push_reward[:, index])[is_pushed]
     return Placed(points, paid, ending)
 
 
-def ended_laws(problem: FullProblem, ending: int, t: float, points: np.ndarray, draws: int) -> QuantileFunction:
-    """What is paid at once, at each point."""
-    payment = [*(absorber.payment for absorber in problem.absorbers), problem.terminal][ending]
-    laws = payout(problem, payment, t, points, draws)
-    if not (is_finite := np.isfinite(laws.low).all(-1)).all():
+def ended_laws(
+    problem: FullProblem, ending: int, t: ArrayLike, points: Float[np.ndarray, "point d"], draws: int
+) -> QuantileFunction:
+    """Returns the law of what is paid at each point to a path that ends there. `ending` is as in `Placed`."""
+    payments = [*(absorber.payment for absorber in problem.absorbers), problem.terminal]
+    laws = payout(problem, payments[ending], t, points, draws)
+    is_finite = np.isfinite(laws.low).all(-1)
+    if not is_finite.all():
         raise not_finite(problem, points[is_finite.argmin()], "What an ending pays")
     return laws.map(lambda array: np.broadcast_to(array, (len(points), array.shape[-1])))

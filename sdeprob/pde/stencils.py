@@ -1,143 +1,229 @@
-"""Jump rates between nodes that reproduce a drift and a covariance."""
+"""Finite-difference stencils, written as the rates of jumps between nodes that reproduce a drift and a covariance.
+
+An arm of a stencil is the jump from each node to one of its neighbours. An arm that meets an absorbing boundary is
+shortened to end on it, and one that meets a reflecting level or the edge of the mesh is blocked.
+"""
 
 from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
+from jaxtyping import Bool, Float, Int
 
 from sdeprob._runtime.arrays import divide
 from sdeprob.pde.mesh import Mesh
 
-ON_BOUNDARY = 1e-9  # of a cell
-_SMOOTH = 3  # where three cells in a row differ by more than this factor, negative rates can be unstable
+ON_BOUNDARY = 1e-9  # a node within this share of a cell from a boundary counts as being on it
+
+_MOST_CELL_RATIO = 3  # where three cells in a row differ by more than this factor, negative rates can be unstable
+_LENGTH_PENALTY = 1e-6  # for each node that a diagonal arm spans, so that the shortest of those that suit is chosen
 
 
 class Arm(NamedTuple):
-    """A jump from each node."""
+    """One jump from each node.
 
-    target: np.ndarray
-    step: np.ndarray  # as far as the boundary, if one is in the way
-    absorber: np.ndarray  # that boundary, or -1
-    is_blocked: np.ndarray  # by a reflecting level, or the mesh's edge
+    Attributes:
+        target: The number of the node that it leads to.
+        step: Its displacement, which stops at an absorbing boundary if one is in the way.
+        absorber: The index of that boundary, or -1 if there is none.
+        is_blocked: Whether a reflecting level or the edge of the mesh is in the way.
+    """
+
+    target: Int[np.ndarray, " node"]
+    step: Float[np.ndarray, "node d"]
+    absorber: Int[np.ndarray, " node"]
+    is_blocked: Bool[np.ndarray, " node"]
+
+
+ArmWithRate = tuple[Arm, np.ndarray]  # an arm, and the rate of its jump from each node
 
 
 class Domain(NamedTuple):
-    """Where jumps may go. Arrays of shape `(2, d)` hold the lower and the upper side."""
+    """The part of a mesh in which jumps may go. Arrays of shape `(2, d)` are for the lower and the upper side.
+
+    Attributes:
+        excess: How far each node is beyond each absorbing boundary. It is negative inside.
+        is_free: Whether a node is neither absorbed nor beyond a reflecting level.
+        outermost: The indices of the outermost nodes within the reflecting levels.
+        gap: The distances from those nodes to the levels.
+    """
 
     mesh: Mesh
-    excess: np.ndarray  # [node, absorber]
-    is_free: np.ndarray  # neither absorbed, nor beyond a reflecting level
-    last: np.ndarray  # the outermost indices within the reflecting levels
-    gap: np.ndarray  # from those nodes to the levels
+    excess: Float[np.ndarray, "node absorber"]
+    is_free: Bool[np.ndarray, " node"]
+    outermost: Int[np.ndarray, "2 d"]
+    gap: Float[np.ndarray, "2 d"]
 
-    def arm(self, offset: np.ndarray) -> Arm:
+    def arm(self, offset: Int[np.ndarray, "*node d"]) -> Arm:
+        """Returns the arm that adds `offset` to each node's indices, as far as the boundaries allow."""
         wanted = self.mesh.indices + offset
-        index = np.clip(wanted, *self.last)
-        target = self.mesh.number(index)
-        step = self.mesh.at(index) - self.mesh.points
-        is_blocked = (index != wanted).any(-1)
+        allowed = np.clip(wanted, self.outermost[0], self.outermost[1])
+        target = self.mesh.number(allowed)
+        step = self.mesh.at(allowed) - self.mesh.points
+        is_blocked = (allowed != wanted).any(-1)
+
+        # The excess is taken to be linear along the step, and a boundary is where it is 0.
         here = np.minimum(self.excess, 0)
         there = self.excess[target]
         crosses = (there >= ON_BOUNDARY * here) & (there > here) & ~is_blocked[:, None]
-        shares = np.c_[np.where(crosses, divide(-here, there - here), np.inf), np.full(len(target), 2.0)]
-        first = shares.argmin(-1)
+        shares = np.where(crosses, divide(-here, there - here), np.inf)
+        # A last column, past the end of the step, gives each row a minimum even if there is no absorber.
+        shares = np.c_[shares, np.full(len(target), 2.0)]
+        absorber = np.where(crosses.any(-1), shares.argmin(-1), -1)
         share = np.clip(shares.min(-1), ON_BOUNDARY, 1)
-        return Arm(target, step * share[:, None], np.where(crosses.any(-1), first, -1), is_blocked)
+        return Arm(target, step * share[:, None], absorber, is_blocked)
 
 
-class Rates(NamedTuple):
-    arms: list[tuple[Arm, np.ndarray]]  # with their rates
-    push: np.ndarray  # [side, node, axis]: how fast a blocked side pushes back
-    fidelity: np.ndarray  # [node]: the model's variance over the jumps', in cells
+class StencilRates(NamedTuple):
+    """The jumps that stand for a diffusion.
 
-
-def rates(domain: Domain, drift: np.ndarray, covariance: np.ndarray, *, monotone: bool) -> Rates:
-    """Rates whose first two moments are the model's, which is of second order in the mesh.
-
-    Strong drift or correlation needs negative rates for that. If `monotone`, the least diffusion
-    that avoids them is added, and diagonal jumps reach further. If not, negative rates are allowed
-    away from boundaries, and an upwind third difference makes the drift stable and of third order.
+    Attributes:
+        arms: The arms, each with its rate.
+        push: The mean speed at which a blocked side pushes the state back, for the lower and the upper side.
+        fidelity: The model's variance over that of the jumps, both measured in cells. It is below 1 where diffusion
+            had to be added.
     """
-    mesh = domain.mesh
-    dimension = drift.shape[1]
-    drift = drift.copy()
-    variance = np.einsum("nii->ni", covariance).copy()
-    units = np.eye(dimension, dtype=int)
+
+    arms: list[ArmWithRate]
+    push: Float[np.ndarray, "2 node d"]
+    fidelity: Float[np.ndarray, " node"]
+
+
+def rates(
+    domain: Domain, drift: Float[np.ndarray, "node d"], covariance: Float[np.ndarray, "node d d"], *, monotone: bool
+) -> StencilRates:
+    """Returns jumps whose first two moments are the drift and the covariance, which is of second order in the mesh.
+
+    Along an axis with drift `μ` and variance `v`, where the arms have the lengths `down` and `up`, their rates are
+    `(v - μ up) / (down (down + up))` and `(v + μ down) / (up (down + up))`.
+
+    Strong drift or correlation makes some rates negative. If `monotone`, the least diffusion that avoids this is added,
+    and diagonal jumps reach further. If not, negative rates are allowed away from boundaries, and an upwind third
+    difference makes the drift stable and of third order.
+    """
+    nodes, dimension = drift.shape
     arms = []
+
+    # The diagonal jumps carry the covariance. The drift and the variance that they leave over are for the axes.
+    axial_drift = drift.copy()
+    axial_variance = np.einsum("nii->ni", covariance).copy()
     if dimension == 2 and covariance[:, 0, 1].any():
-        for arm, rate in _diagonal(domain, covariance, monotone):
-            drift -= rate[:, None] * arm.step
-            variance -= rate[:, None] * arm.step**2
+        for arm, rate in _diagonal_arms(domain, covariance, monotone):
+            axial_drift -= rate[:, None] * arm.step
+            axial_variance -= rate[:, None] * arm.step**2
             arms.append((arm, rate))
 
-    push = np.zeros((2, *drift.shape))
-    true = np.zeros(mesh.size)
-    added = np.zeros(mesh.size)
-    for axis, unit in enumerate(units):
-        pair = domain.arm(-unit), domain.arm(unit)
-        # A wall acts as the mirror image of the node, so it is twice its distance away.
-        down, up = (
-            np.where(arm.is_blocked, 2 * domain.gap[side, axis], abs(arm.step[:, axis]))
-            for side, arm in enumerate(pair)
-        )
-        along = drift[:, axis]
-        wanted = variance[:, axis]
-        lacking = np.maximum(np.maximum(along * up, -along * down) - wanted, 0)
-        if not monotone and along.any():
-            far = domain.arm(np.where(along > 0, 2, -2)[:, None] * unit)
-            is_clear = ~np.isin(mesh.axes[axis], mesh.breaks[axis])[mesh.indices[:, axis]]
-            for arm in pair:
-                is_clear &= ~np.isin(mesh.points[arm.target, axis], mesh.breaks[axis])
-            for arm in (*pair, far):
-                is_clear &= ~arm.is_blocked & (arm.absorber < 0) & domain.is_free[arm.target]
-            sizes = np.array([down, up, abs(far.step[:, axis]) - np.where(along > 0, up, down)])
-            is_clear &= sizes.max(0) < _SMOOTH * sizes.min(0)
-            arms += _third_difference((*pair, far), axis, -along * up * down * is_clear)
-            lacking *= ~is_clear
-        fluxes = (wanted + lacking - along * up, wanted + lacking + along * down)
-        for side, (arm, length) in enumerate(zip(pair, (down, up), strict=True)):
-            flux = divide(fluxes[side], down + up)
-            arms.append((arm, divide(flux, length) * ~arm.is_blocked))
-            push[side, :, axis] = np.maximum(flux, 0) * arm.is_blocked * domain.is_free
-        true += divide(covariance[:, axis, axis], (down + up) ** 2)
-        added += divide(lacking, (down + up) ** 2)
-    return Rates([(arm, rate * domain.is_free) for arm, rate in arms], push, divide(true, true + added))
+    push = np.zeros((2, nodes, dimension))
+    model_variance = np.zeros(nodes)
+    added_variance = np.zeros(nodes)
+    for axis, unit in enumerate(np.eye(dimension, dtype=int)):
+        pair = (domain.arm(-unit), domain.arm(unit))
+        down, up = _arm_lengths(domain, pair, axis)
+        mu = axial_drift[:, axis]
+        variance = axial_variance[:, axis]
+        added = np.maximum(np.maximum(mu * up, -mu * down) - variance, 0)  # the least that leaves no rate negative
+        if not monotone and mu.any():
+            upwind_arms, is_upwinded = _upwind_correction(domain, pair, axis, mu)
+            arms += upwind_arms
+            added *= ~is_upwinded
+
+        # A speed is the rate of a jump times its length. That of a blocked arm is what the wall pushes back.
+        speeds = (divide(variance + added - mu * up, down + up), divide(variance + added + mu * down, down + up))
+        for side, (arm, length, speed) in enumerate(zip(pair, (down, up), speeds, strict=True)):
+            arms.append((arm, divide(speed, length) * ~arm.is_blocked))
+            push[side, :, axis] = np.maximum(speed, 0) * arm.is_blocked * domain.is_free
+        model_variance += divide(covariance[:, axis, axis], (down + up) ** 2)
+        added_variance += divide(added, (down + up) ** 2)
+
+    free_arms = [(arm, rate * domain.is_free) for arm, rate in arms]
+    return StencilRates(free_arms, push, divide(model_variance, model_variance + added_variance))
 
 
-def _diagonal(domain: Domain, covariance: np.ndarray, monotone: bool) -> Iterator[tuple[Arm, np.ndarray]]:
-    """The two opposite jumps that carry the covariance."""
-    cross = covariance[:, 0, 1]
-    offset = _reach(domain, covariance) if monotone else np.ones((len(cross), 2), int)
-    offset[:, 1] *= np.where(cross < 0, -1, 1)
-    pair = domain.arm(offset), domain.arm(-offset)
-    first, second = (abs(arm.step.prod(-1)) for arm in pair)
-    # At a wall the mixed derivative vanishes.
-    total = abs(cross) * ~(pair[0].is_blocked | pair[1].is_blocked)
-    for arm, area in zip(pair, (first, second), strict=True):
-        yield arm, divide(total, np.sqrt(area) * (np.sqrt(first) + np.sqrt(second)))
+def _arm_lengths(domain: Domain, pair: tuple[Arm, Arm], axis: int) -> list[Float[np.ndarray, " node"]]:
+    """Returns the lengths of the downward and the upward arm along an axis.
+
+    A blocked arm leads to the node's mirror image in the wall, which is twice as far away as the wall.
+    """
+    return [
+        np.where(arm.is_blocked, 2 * domain.gap[side, axis], abs(arm.step[:, axis])) for side, arm in enumerate(pair)
+    ]
 
 
-def _reach(domain: Domain, covariance: np.ndarray) -> np.ndarray:
-    """The shortest diagonal that takes from neither axis more variance than it has, or the nearest to that."""
+def _upwind_correction(
+    domain: Domain, pair: tuple[Arm, Arm], axis: int, drift: Float[np.ndarray, " node"]
+) -> tuple[list[ArmWithRate], Bool[np.ndarray, " node"]]:
+    """Returns the jumps that cancel the central difference's leading error in the drift, and the nodes that get them.
+
+    That error is `drift down up f''' / 6`. The third derivative is taken from the pair of arms and a third arm that
+    reaches two nodes in the direction of the drift. So a node gets none near a break, a boundary or a sharp change in
+    the size of the cells.
+    """
     mesh = domain.mesh
-    longest = max(round(np.sqrt(min(mesh.shape)) / 2), 1)
-    offsets = np.indices((longest, longest)).reshape(2, -1).T + 1
-    cell = np.stack([np.gradient(axis)[index] for axis, index in zip(mesh.axes, mesh.indices.T, strict=True)], -1)
-    slope = (cell[:, 0] / cell[:, 1])[:, None] * offsets[:, 0] / offsets[:, 1]
-    cross = abs(covariance[:, 0, 1, None])
-    taken = np.maximum(
-        divide(cross * slope, covariance[:, 0, 0, None]), divide(cross / slope, covariance[:, 1, 1, None])
-    )
-    space = np.maximum(np.minimum(mesh.indices - domain.last[0], domain.last[1] - mesh.indices), 1)
-    fits = (offsets <= space[:, None]).all(-1)
-    return offsets[np.where(fits, np.maximum(taken, 1) + 1e-6 * offsets.sum(-1), np.inf).argmin(-1)]
+    down, up = _arm_lengths(domain, pair, axis)
+    unit = np.eye(len(mesh.axes), dtype=int)[axis]
+    far = domain.arm(np.where(drift > 0, 2, -2)[:, None] * unit)
+
+    is_clear = ~np.isin(mesh.axes[axis], mesh.breaks[axis])[mesh.indices[:, axis]]
+    for arm in pair:
+        is_clear &= ~np.isin(mesh.points[arm.target, axis], mesh.breaks[axis])
+    for arm in (*pair, far):
+        is_clear &= ~arm.is_blocked & (arm.absorber < 0) & domain.is_free[arm.target]
+    far_cell = abs(far.step[:, axis]) - np.where(drift > 0, up, down)
+    cells = np.array([down, up, far_cell])
+    is_clear &= cells.max(0) < _MOST_CELL_RATIO * cells.min(0)
+    return _third_difference((*pair, far), axis, -drift * up * down * is_clear), is_clear
 
 
-def _third_difference(arms: tuple[Arm, ...], axis: int, weight: np.ndarray) -> list[tuple[Arm, np.ndarray]]:
-    """`weight` times the divided difference over each node and its three targets."""
+def _third_difference(arms: tuple[Arm, ...], axis: int, weight: Float[np.ndarray, " node"]) -> list[ArmWithRate]:
+    """Returns the rates that make `weight` times the divided difference over each node and its three arms' targets.
+
+    For steps `a`, `b` and `c`, the rate of the first arm is `weight / (a (a - b) (a - c))`, and likewise for the rest.
+    """
     steps = [arm.step[:, axis] for arm in arms]
     terms = []
-    for which, arm in enumerate(arms):
-        product = steps[which] * (steps[which] - steps[which - 1]) * (steps[which] - steps[which - 2])
+    for index, arm in enumerate(arms):
+        product = steps[index] * (steps[index] - steps[index - 1]) * (steps[index] - steps[index - 2])
+        # This is `weight / product` for a product of either sign, and 0 where two targets coincide.
         terms.append((arm, divide(weight * product, product**2)))
     return terms
+
+
+def _diagonal_arms(domain: Domain, covariance: Float[np.ndarray, "node 2 2"], monotone: bool) -> Iterator[ArmWithRate]:
+    """Yields the two opposite diagonal jumps that carry the covariance of the two components.
+
+    An arm whose step spans a rectangle of area `A` gets the rate `|covariance| / (√A (√A + √B))`, where `B` is the
+    area for the opposite arm.
+    """
+    cross = covariance[:, 0, 1]
+    offset = _monotone_offsets(domain, covariance) if monotone else np.ones((len(cross), 2), int)
+    offset[:, 1] *= np.where(cross < 0, -1, 1)
+    forward = domain.arm(offset)
+    backward = domain.arm(-offset)
+    forward_area = abs(forward.step.prod(-1))
+    backward_area = abs(backward.step.prod(-1))
+    # At a wall the mixed derivative vanishes.
+    carried = abs(cross) * ~(forward.is_blocked | backward.is_blocked)
+    for arm, area in ((forward, forward_area), (backward, backward_area)):
+        yield arm, divide(carried, np.sqrt(area) * (np.sqrt(forward_area) + np.sqrt(backward_area)))
+
+
+def _monotone_offsets(domain: Domain, covariance: Float[np.ndarray, "node 2 2"]) -> Int[np.ndarray, "node 2"]:
+    """Returns, for each node, how many nodes along each axis its diagonal arms span.
+
+    A diagonal step `(h₀, h₁)` takes the variance `|covariance| h₀ / h₁` from the first axis, and `|covariance| h₁ / h₀`
+    from the second. The shortest step is chosen that takes from neither more than it has, or else the nearest to that.
+    """
+    mesh = domain.mesh
+    longest = max(round(np.sqrt(min(mesh.shape)) / 2), 1)
+    candidates = np.indices((longest, longest)).reshape(2, -1).T + 1
+    first_cell, second_cell = (np.gradient(axis)[index] for axis, index in zip(mesh.axes, mesh.indices.T, strict=True))
+    aspect = (first_cell / second_cell)[:, None] * candidates[:, 0] / candidates[:, 1]
+    cross = abs(covariance[:, 0, 1, None])
+    share_of_first = divide(cross * aspect, covariance[:, 0, 0, None])
+    share_of_second = divide(cross / aspect, covariance[:, 1, 1, None])
+    share_taken = np.maximum(share_of_first, share_of_second)
+    cost = np.maximum(share_taken, 1) + _LENGTH_PENALTY * candidates.sum(-1)
+
+    nodes_to_wall = np.minimum(mesh.indices - domain.outermost[0], domain.outermost[1] - mesh.indices)
+    fits = (candidates <= np.maximum(nodes_to_wall, 1)[:, None]).all(-1)
+    return candidates[np.where(fits, cost, np.inf).argmin(-1)]

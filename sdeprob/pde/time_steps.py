@@ -1,56 +1,92 @@
-"""A grid's steps in time. Each date and switch ends an instant: a step so short that nothing else happens in it."""
+"""A grid's steps in time.
+
+The dates and switches of a timeline cut time into pieces, and each piece gets a whole number of steps. Each date and
+switch also ends an instant: a step so short that nothing else happens in it.
+"""
 
 import numpy as np
+from jaxtyping import Bool, Float
 
+from sdeprob._runtime.arrays import ArrayLike
 from sdeprob.errors import SolverError
 from sdeprob.problem.problem import FullProblem
 from sdeprob.problem.time.timeline import Timeline, find_timeline
 from sdeprob.simulation.time_grid import TimeGrid, piece_weights
 from sdeprob.simulation.time_scales import rates_at
 
-MOST_PIECES = 2000
+MOST_PIECES = 2000  # of a timeline that a grid takes
 SHORT_PIECES = 11  # a piece gets at least one in this many steps, so two at the first size and one at half of it
-_USUAL_LIFETIMES = 16  # for which a grid with no horizon is solved
+
+_USUAL_LIFETIMES = 16  # a grid with no horizon is usually solved for this many times `1 / discount rate`
+_COUNT_ROUNDING = 1e-6  # a number of steps that is above a whole number by less than this is not rounded up
+_TINY_PIECE = 10  # a piece that is shorter than this many side offsets is at the limit of the precision of time
 
 
-def grid_timeline(problem: FullProblem, end: float, starts: np.ndarray) -> Timeline:
+def grid_timeline(problem: FullProblem, end: ArrayLike, starts: Float[np.ndarray, "start d"]) -> Timeline:
+    """Returns the problem's timeline up to `end`, or raises a `SolverError` if it has too many pieces for a grid."""
     timeline = find_timeline(problem, end, starts)
     if timeline.pieces > MOST_PIECES:
         raise SolverError(f"A grid cannot take this: {too_many(timeline)}. Use sp.MonteCarlo().")
     return timeline
 
 
-def likely_timeline(problem: FullProblem, starts: np.ndarray, *, with_clocks: bool = False) -> Timeline:
-    """For costs and refusals, before a pilot run has found how long a problem with no horizon lasts."""
+def likely_timeline(
+    problem: FullProblem, starts: Float[np.ndarray, "start d"], *, with_clocks: bool = False
+) -> Timeline:
+    """Returns the timeline that a grid will probably have to follow, for estimating costs and refusing problems.
+
+    With no horizon its end is a guess, since only a pilot run can tell how long the paths matter.
+    """
     end = problem.t0 if problem.horizon is None else problem.horizon
     if problem.horizon is None and (problem.changes_in_time or with_clocks):
         discount = rates_at(problem, starts).discount
-        periods = [2 * MOST_PIECES * float(one.every) for one in problem.schedules if one.every is not None]
-        end = end + min([_USUAL_LIFETIMES / discount if discount > 0 else 1, *periods])
+        usual_span = _USUAL_LIFETIMES / discount if discount > 0 else 1
+        # Twice as many dates as a grid takes are enough to refuse the problem, so no more are listed.
+        periods = [float(schedule.every) for schedule in problem.schedules if schedule.every is not None]
+        end = end + min([usual_span, *(2 * MOST_PIECES * period for period in periods)])
     return find_timeline(problem, end, starts, with_clocks=with_clocks)
 
 
 def too_many(timeline: Timeline) -> str:
+    """Returns the reason for refusing a timeline that has more than `MOST_PIECES` pieces."""
     return f"it has {timeline.pieces:,} dates, switches and turns in time, and the limit is {MOST_PIECES:,}"
 
 
-def step_times(timeline: Timeline, steps: float, growth: float = 1.0, fewest: float = SHORT_PIECES) -> np.ndarray:
-    """The ends of `steps` steps over the span, and of more where pieces are short."""
-    counts = np.ceil(steps * piece_weights(timeline, growth, fewest) - 1e-6).astype(int)
-    times = timeline.times[0] + TimeGrid.of(timeline, counts, growth).elapsed(2 * np.arange(counts.sum() + 1))
-    times[np.r_[0, counts.cumsum()]] = timeline.times
-    sharp = counts.cumsum()[timeline.is_sharp[1:]]
-    return np.insert(times, sharp, times[sharp] - np.minimum(2 * timeline.side_offset, np.diff(times)[sharp - 1] / 2))
+def step_times(
+    timeline: Timeline, steps: float, growth: float = 1.0, fewest: float = SHORT_PIECES
+) -> Float[np.ndarray, " time"]:
+    """Returns the ends of about `steps` steps over a timeline, with an instant before each date and switch.
+
+    Args:
+        growth: About how many times longer the last step is than the first.
+        fewest: However short a piece is, it gets at least `steps / fewest` steps, which are then added to the total.
+    """
+    counts = np.ceil(steps * piece_weights(timeline, growth, fewest) - _COUNT_ROUNDING).astype(int)
+    # A `TimeGrid` counts its steps in pairs, and each of its pairs is one step here.
+    elapsed = TimeGrid.of(timeline, counts, growth).elapsed(2 * np.arange(counts.sum() + 1))
+    times = timeline.times[0] + elapsed
+    piece_ends = counts.cumsum()
+    times[np.r_[0, piece_ends]] = timeline.times  # exactly, without the rounding of the sum above
+
+    sharp = piece_ends[timeline.is_sharp[1:]]
+    instant_lengths = np.minimum(2 * timeline.side_offset, np.diff(times)[sharp - 1] / 2)
+    return np.insert(times, sharp, times[sharp] - instant_lengths)
 
 
-def instants_among(times: np.ndarray, timeline: Timeline | None) -> np.ndarray:
-    """For each step, whether it is an instant."""
-    return np.isin(times[1:], () if timeline is None else timeline.times[timeline.is_sharp])
+def instants_among(times: Float[np.ndarray, " time"], timeline: Timeline | None) -> Bool[np.ndarray, " step"]:
+    """Returns, for each step between these times, whether it is an instant."""
+    sharp_times = () if timeline is None else timeline.times[timeline.is_sharp]
+    return np.isin(times[1:], sharp_times)
 
 
 def is_followed(timeline: Timeline | None) -> bool:
-    """Whether a grid's steps can follow it. They cannot follow a pole, towards which its pieces shrink without end."""
+    """Returns whether a grid's steps can follow all that happens in a timeline.
+
+    They cannot follow a pole of a coefficient, which shows as several tiny pieces that are not just the gaps between
+    dates or switches.
+    """
     if timeline is None:
         return True
-    is_smooth = ~(timeline.is_sharp[1:] & timeline.is_sharp[:-1])
-    return timeline.warning is None and ((np.diff(timeline.times) < 10 * timeline.side_offset) & is_smooth).sum() < 2
+    is_between_sharp_times = timeline.is_sharp[1:] & timeline.is_sharp[:-1]
+    is_tiny = np.diff(timeline.times) < _TINY_PIECE * timeline.side_offset
+    return timeline.warning is None and (is_tiny & ~is_between_sharp_times).sum() < 2

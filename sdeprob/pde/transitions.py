@@ -1,18 +1,18 @@
-"""Short paths from many states, each ending in a return so far, a discount and a new state."""
+"""Short paths from many states, each of which ends with a return so far, a discount factor and a new state."""
 
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Float
 
-from sdeprob._runtime.arrays import Array
+from sdeprob._runtime.arrays import Array, ArrayLike
 from sdeprob.errors import SolverError
-from sdeprob.pde.payouts import payout
+from sdeprob.pde.payouts import MOST_DRAWS, payout
 from sdeprob.pde.time_steps import SHORT_PIECES
 from sdeprob.problem.parts import Payment
 from sdeprob.problem.problem import FullProblem
-from sdeprob.problem.time.timeline import find_timeline
+from sdeprob.problem.time.timeline import Timeline, find_timeline
 from sdeprob.simulation.engine import Simulation
 from sdeprob.simulation.noise import NoiseSource
 from sdeprob.simulation.runs import simulate_all
@@ -21,30 +21,46 @@ from sdeprob.simulation.sobol import SobolBridge
 from sdeprob.simulation.state import PathState
 from sdeprob.simulation.time_grid import TimeGrid, piece_weights
 
-_RETRIES = 2  # each with four times the steps: the drift may be stiff at far nodes alone
+_RETRIES = 2  # for the states whose paths were not finite, since the drift may be stiff at far nodes alone
+_RETRY_FACTOR = 4  # each retry has this many times the steps of the try before
+_DRAWS_PER_PATH = 16  # from which the law of a payment is made, if all the paths share that law
 
 
 class Transitions(NamedTuple):
-    """Axes `[state, path]`. The return is `gain + factor * G(end)`, with `G(end)` read at the path's `level`."""
+    """Some paths from each of some states.
 
-    gain: np.ndarray
-    factor: np.ndarray  # 0 once the path has ended
-    ends: np.ndarray  # with the components on a first axis
-    level: np.ndarray  # uniform, and the same from every state
-    terminal: np.ndarray  # what a horizon at the end would pay
+    A path's return is `gain + factor * G(end)`, where `G(end)` is the quantile, at the path's `level`, of the return
+    from the state in which the path ends.
+
+    Attributes:
+        gain: The discounted sum of what the path has been paid.
+        factor: Its discount factor, or 0 if it has been absorbed.
+        ends: The state in which it ends.
+        level: A uniform number, which is the same from every state.
+        terminal: What a horizon at the end of the path would pay.
+    """
+
+    gain: Float[np.ndarray, "state path"]
+    factor: Float[np.ndarray, "state path"]
+    ends: Float[np.ndarray, "d state path"]
+    level: Float[np.ndarray, " path"]
+    terminal: Float[np.ndarray, "state path"]
 
     @classmethod
     def joined(cls, parts: list["Transitions"]) -> "Transitions":
-        """Of several groups of states. All take the levels of the first, which are independent of any path."""
+        """Joins those of several groups of states. All take the first group's levels, which no path depends on."""
         gain, factor, ends, levels, terminal = zip(*parts, strict=True)
         return cls(np.vstack(gain), np.vstack(factor), np.concatenate(ends, 1), levels[0], np.vstack(terminal))
 
     def block(self, paths: slice) -> "Transitions":
+        """Returns these of the paths, from every state."""
         return Transitions(*(array[..., paths] for array in self))
 
     def as_last(self, pays_terminal: bool) -> "Transitions":
-        """With nothing to follow them."""
-        gain = self.gain + self.factor * np.where(self.factor > 0, self.terminal, 0) if pays_terminal else self.gain
+        """Returns the transitions with no return after them, other than the terminal reward if `pays_terminal`."""
+        gain = self.gain
+        if pays_terminal:
+            gain = gain + self.factor * np.where(self.factor > 0, self.terminal, 0)
         if not np.isfinite(gain).all():
             raise SolverError(
                 "terminal_reward is not finite where a path from the grid ended: check it, or raise steps."
@@ -53,58 +69,89 @@ class Transitions(NamedTuple):
 
 
 def simulate_transitions(
-    problem: FullProblem, states: np.ndarray, span: np.ndarray, paths: int, steps: int, key: Array
+    problem: FullProblem,
+    states: Float[np.ndarray, "state d"],
+    span: Float[np.ndarray, " 2"],
+    paths: int,
+    steps: int,
+    key: Array,
 ) -> Transitions:
-    """From each state, over the two times of `span`. All states get the same Sobol points."""
-    problem, simulated = problem.restarted(span[0]), range(paths if problem.is_random else 1)
+    """Simulates paths from each state, from the time `span[0]` to `span[1]`. All states get the same Sobol points."""
+    problem = problem.restarted(span[0])
     timeline = find_timeline(problem, span[1], states)
-
-    def run(states: np.ndarray, steps: int, retries: int) -> list[np.ndarray]:
-        grid = TimeGrid.over(timeline, round(steps * piece_weights(timeline, fewest=SHORT_PIECES).sum()))
-        bridge = SobolBridge.on(grid, 0 if problem.noise is None else problem.noise.count, 0.5, scrambles=1)
-        simulation = Simulation(problem, grid, NoiseSource(key, bridge), np.array([grid.pairs]))
-        seen = simulate_all(simulation, states, simulated, Platen(), _observe)
-        failed = ~np.isfinite(seen[0] + seen[1] + seen[2].sum(0)).all(-1)
-        if failed.any():
-            if not retries:
-                raise _not_finite(problem, states[failed][0])
-            for array, finer in zip(seen, run(states[failed], 4 * steps, retries - 1), strict=True):
-                array[..., failed, :] = finer
-        return seen
-
-    gain, discount, ends, level, terminal, absorber = jax.tree.map(
-        lambda array: np.broadcast_to(array, (*array.shape[:-1], paths)), run(states, steps, _RETRIES)
+    distinct_paths = paths if problem.is_random else 1
+    observed = _simulate_until_finite(problem, timeline, states, distinct_paths, steps, key, _RETRIES)
+    gain, discount, ends, level, terminal, absorbed_by = (
+        np.broadcast_to(array, (*array.shape[:-1], paths)) for array in observed
     )
 
-    def drawn(payment: Payment) -> np.ndarray:
-        law = payout(problem, payment, span[1], states[:1], draws=min(16 * paths, 2**17))
+    def at_the_paths_levels(payment: Payment) -> Array:
+        law = payout(problem, payment, span[1], states[:1], draws=min(_DRAWS_PER_PATH * paths, MOST_DRAWS))
         return law.quantile(level[:1])
 
-    for which, boundary in enumerate(problem.absorbers):
-        if _is_shared_law(boundary.payment):
-            gain = gain + (absorber == which) * discount * drawn(boundary.payment)
-    if problem.terminal is not None and _is_shared_law(problem.terminal):
-        terminal = np.broadcast_to(drawn(problem.terminal), gain.shape)
-    return Transitions(gain, discount * (absorber < 0), ends, level[0], terminal)
+    for index, absorber in enumerate(problem.absorbers):
+        if _has_shared_law(absorber.payment):
+            gain = gain + (absorbed_by == index) * discount * at_the_paths_levels(absorber.payment)
+    if problem.terminal is not None and _has_shared_law(problem.terminal):
+        terminal = np.broadcast_to(at_the_paths_levels(problem.terminal), gain.shape)
+    return Transitions(gain, discount * (absorbed_by < 0), ends, level[0], terminal)
 
 
-def _is_shared_law(payment: Payment) -> bool:
-    """One law for all paths can be read at their levels, which is far more even than drawing from it."""
+def _simulate_until_finite(
+    problem: FullProblem,
+    timeline: Timeline,
+    states: Float[np.ndarray, "state d"],
+    paths: int,
+    steps: int,
+    key: Array,
+    retries: int,
+) -> list[np.ndarray]:
+    """Returns the arrays of `_observe`, with last axes `[state, path]`.
+
+    The states from which some path is not finite are simulated again with more steps, up to `retries` times.
+    """
+    grid = TimeGrid.over(timeline, round(steps * piece_weights(timeline, fewest=SHORT_PIECES).sum()))
+    bridge = SobolBridge.on(grid, problem.motions, 0.5, scrambles=1)
+    simulation = Simulation(problem, grid, NoiseSource(key, bridge), np.array([grid.pairs]))
+    observed = simulate_all(simulation, states, range(paths), Platen(), _observe)
+
+    gain, discount, ends, *_ = observed
+    has_failed = ~np.isfinite(gain + discount + ends.sum(0)).all(-1)
+    if has_failed.any():
+        if not retries:
+            raise _not_finite(problem, states[has_failed][0])
+        more_steps = _RETRY_FACTOR * steps
+        retried = _simulate_until_finite(problem, timeline, states[has_failed], paths, more_steps, key, retries - 1)
+        for array, replacement in zip(observed, retried, strict=True):
+            array[..., has_failed, :] = replacement
+    return observed
+
+
+def _has_shared_law(payment: Payment) -> bool:
+    """Returns whether a payment is random, with one law for all paths.
+
+    Such a law is read at the paths' levels, which covers it far more evenly than drawing from it does.
+    """
     return payment.is_random and not payment.draw.reads("t", "x")
 
 
-def _observe(problem: FullProblem, state: PathState) -> list[Array]:
+def _observe(problem: FullProblem, state: PathState) -> list[ArrayLike]:
+    """Returns a path's gain, discount factor, state, level, terminal reward and absorber, at its end.
+
+    The gain leaves out a payment that has a shared law, which `simulate_transitions` adds afterwards.
+    """
     point = problem.floored(state.point(problem))
     key_data = jnp.stack(state.origin.key_data)
     gain = point.accrued
-    for which, absorber in enumerate(problem.absorbers):
-        if _is_shared_law(absorber.payment):
-            gain -= (state.ending == which) * point.discount * absorber.payment.draw(point, key_data)
+    for index, absorber in enumerate(problem.absorbers):
+        if _has_shared_law(absorber.payment):
+            gain -= (state.ending == index) * point.discount * absorber.payment.draw(point, key_data)
     terminal = jnp.zeros(()) if problem.terminal is None else problem.terminal.draw(point, key_data)
     return [gain, point.discount, point.x, state.origin.spare, terminal, state.ending]
 
 
-def _not_finite(problem: FullProblem, state: np.ndarray) -> SolverError:
+def _not_finite(problem: FullProblem, state: Float[np.ndarray, " d"]) -> SolverError:
+    """Returns the error to raise if the paths from this state are not finite."""
     where = ", ".join(f"{name}={value:.3g}" for name, value in zip(problem.layout.names, state, strict=True))
     return SolverError(
         f"Paths from {where}, which the grid needs, became NaN or infinite. If the drift is stiff, raise steps. "

@@ -27,8 +27,8 @@ def generator(drift, noise, correlation, *, monotone):
 def test_the_accurate_chain_is_exact_on_quadratics(drift, noise, correlation):
     x, y = MESH.points.T
     expected = drift[0] * (2 * x + y) + drift[1] * (x - 2 * y) + noise[0] ** 2 - noise[1] ** 2
-    found = generator(drift, noise, correlation, monotone=False) @ (x**2 + x * y - y**2)
-    np.testing.assert_allclose(found[INNER], (expected + correlation * noise[0] * noise[1])[INNER], atol=1e-8)
+    applied = generator(drift, noise, correlation, monotone=False) @ (x**2 + x * y - y**2)
+    np.testing.assert_allclose(applied[INNER], (expected + correlation * noise[0] * noise[1])[INNER], atol=1e-8)
 
 
 @given(drifts, noises, st.floats(-1, 1))
