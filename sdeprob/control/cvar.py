@@ -1,193 +1,305 @@
 """The best CVaR, by dynamic programming on the state and on what is still to be earned.
 
-`CVaR = max over b of b - E(b - G)⁺ / alpha` (Rockafellar and Uryasev, 2000). The need
-`c = (b - accrued) / discount` moves as `dc = (βc - r) dt`, so the least `E(c - G)⁺` is an ordinary value of
-`(x, c)`, and one solve serves every threshold `b` (Bäuerle and Ott, 2011).
+For the return `G`, `CVaR = max over b of b - E(b - G)⁺ / alpha` (Rockafellar and Uryasev, 2000). Along a path, the
+remaining threshold `c = (b - accrued) / discount` moves as `dc = (βc - r) dt`. So the least expected shortfall
+`E(c - G)⁺` is an ordinary value function of `(x, c)`, and one solve serves every threshold `b` (Bäuerle and Ott, 2011).
+
+Where the threshold is certain to be met or to be missed, many policies tie. So the loss that is minimised has a small
+linear term, which prefers the better mean: it is `E[(c - G)⁺ + tilt (c - G)]`. Tables of it have a row for each node of
+the state's mesh, and a column for each node of `c`.
 """
 
-from collections.abc import Callable
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Float, Int
 from scipy.special import exprel
 
-from sdeprob._runtime.arrays import Array
+from sdeprob._runtime.arrays import Array, in_chunks
 from sdeprob._runtime.compiling import jit
+from sdeprob._runtime.interpolation import lagrange_weights
+from sdeprob._runtime.progress import OnProgress
 from sdeprob.control.problem import ControlProblem
 from sdeprob.pde.chain import Chain
 from sdeprob.pde.dates import DateMap
+from sdeprob.pde.jump_operator import JumpPayments
 from sdeprob.pde.marching import Factors
 from sdeprob.pde.payouts import Ending
+from sdeprob.pde.sdirk import GAMMA, sdirk2_step
 
-_GAMMA = 1 - 0.5**0.5
-_MEAN_WEIGHT = 0.01  # where the threshold is safe or lost, the mean breaks the tie
+_MEAN_WEIGHT = 0.01  # the weight of the mean beside the CVaR in the objective, so that it breaks ties
+_TIE = 1e-9  # the share of the thresholds' scale by which a candidate must beat the policy with the best mean
+_SUBDIVISIONS = 8  # the thresholds in each cell of their grid, among which the best is sought
+_CUBIC_NODES = 4
+
+Losses = Float[np.ndarray, "node threshold"]
 
 
 class ThresholdGrid(NamedTuple):
-    """Nodes that are even in `asinh(need / scale)`."""
+    """The nodes of the remaining threshold `c`, measured from an origin. They are even in `asinh(c / scale)`.
+
+    Attributes:
+        tilt: The weight of the linear term in the loss `(c - G)⁺ + tilt (c - G)`.
+    """
 
     scale: float
-    nodes: np.ndarray
-    tilt: float  # the loss is `(c - G)⁺ + tilt (c - G)`
+    nodes: Float[np.ndarray, " threshold"]
+    tilt: float
 
     @classmethod
     def spanning(cls, scale: float, reach: float, count: int, alpha: float) -> "ThresholdGrid":
-        return cls(scale, scale * np.sinh(np.linspace(-1, 1, count) * np.arcsinh(reach / scale)), _MEAN_WEIGHT * alpha)
+        """Returns `count` nodes from `-reach` to `reach`, for the CVaR at the level `alpha`."""
+        nodes = scale * np.sinh(np.linspace(-1, 1, count) * np.arcsinh(reach / scale))
+        return cls(scale, nodes, _MEAN_WEIGHT * alpha)
 
 
-class Plan(NamedTuple):
-    chosen: np.ndarray  # [step, node, need]: the candidate
+class CVaRSolution(NamedTuple):
+    """The best policy for the CVaR, as a choice among candidate policies.
+
+    Attributes:
+        chosen: The index of the best candidate. A stationary problem keeps the first step alone.
+        threshold: The best `b` for the return from the start.
+        cvar: The objective at the start, which is the CVaR averaged with a little of the mean.
+    """
+
+    chosen: Int[np.ndarray, "step node threshold"]
     threshold: float
     cvar: float
 
 
 def best_cvar(
     control: ControlProblem,
-    candidates: np.ndarray,
-    needs: ThresholdGrid,
-    origins: np.ndarray,
-    last: np.ndarray | None,
-    start: np.ndarray,
+    candidates: Float[np.ndarray, "candidate node code"],
+    thresholds: ThresholdGrid,
+    origins: Float[np.ndarray, " time"],
+    final_values: Float[np.ndarray, " node"] | None,
+    start: Float[np.ndarray, " d"],
     alpha: float,
-    report: Callable[[float], object],
-) -> Plan:
-    """Each candidate policy is held for a step, and the best is taken.
+    report: OnProgress,
+) -> CVaRSolution:
+    """Returns the best policy that holds one of the candidates over each time step, by backward induction.
 
-    Thresholds are measured from the `origins`, one for each time. With no horizon, `last` is paid at the end.
+    Args:
+        candidates: The policies to choose among. The first has the best mean, and wins any tie.
+        origins: For each of `control.times`, the return from which the nodes of `thresholds` are measured.
+        final_values: What each node is paid at the last time, in a problem with no horizon.
     """
-    if last is None:
-        losses = _losses(control.grid(candidates[:1]).final(), needs, origins[-1], control.sense)
+    if final_values is None:
+        losses = _ending_losses(control.grid(candidates[:1]).final(), thresholds, origins[-1], control.sense)
     else:
-        short = needs.nodes + origins[-1] - last[:, None]
-        losses = np.maximum(short, 0) + needs.tilt * short
-    steppers: list[_Stepper] = []
-    chosen: list[np.ndarray] = []
+        shortfall = thresholds.nodes + origins[-1] - final_values[:, None]
+        losses = np.maximum(shortfall, 0) + thresholds.tilt * shortfall
+
+    depends_on_time = final_values is None or control.dynamics.problem.changes_in_time
     is_instant = control.is_instant
-    for step, length in list(enumerate(np.diff(control.times)))[::-1]:
-        ends = origins[step : step + 2]
+    lengths = np.diff(control.times)
+    steppers: list[_LossStepper] = []
+    chosen = []
+    for step in reversed(range(len(lengths))):
+        step_origins = origins[step : step + 2]
         if is_instant[step]:
-            tried = candidates[: None if control.dynamics.acts_on_dates else 1]
+            tried = candidates if control.dynamics.acts_on_dates else candidates[:1]
             maps = [control.date_map(codes, control.times[step + 1], monotone=False) for codes in tried]
-            options = np.array([_before_the_date(found, losses, needs, ends, control.sense) for found in maps])
+            options = [_before_instant(date_map, losses, thresholds, step_origins, control.sense) for date_map in maps]
         else:
             if control.dynamics.is_changing or not steppers:
-                t = control.times[step] + length / 2
-                steppers = [
-                    _Stepper(control.chain(codes, t, monotone=False), needs, control.sense) for codes in candidates
-                ]
-            options = np.array([one.earlier(losses, float(f"{length:.9g}"), ends) for one in steppers])
-        options[0] -= 1e-9 * needs.scale  # the best for the mean, unless another is better
-        losses = options.min(0)
-        chosen = [
-            options.argmin(0).astype(np.int16),
-            *chosen[: len(control.times) * (last is None or control.dynamics.problem.changes_in_time)],
-        ]
-        report(1 / (len(control.times) - 1))
+                middle = control.times[step] + lengths[step] / 2
+                chains = [control.chain(codes, middle, monotone=False) for codes in candidates]
+                steppers = [_LossStepper(chain, thresholds, control.sense) for chain in chains]
+            length = float(f"{lengths[step]:.9g}")  # steps that differ only by rounding then share their factors
+            options = [stepper.step_back(losses, length, step_origins) for stepper in steppers]
 
-    finer = np.interp(np.arange(8 * len(needs.nodes) - 7) / 8, np.arange(len(needs.nodes)), needs.nodes)
-    at_start = _read(control.mesh.interpolation(start[None]) @ losses, finer[None], needs)[0]
-    worth = ((finer + origins[0]) * (1 + _MEAN_WEIGHT) - np.asarray(at_start) / alpha) / (1 + _MEAN_WEIGHT)
-    return Plan(np.array(chosen), finer[worth.argmax()] + origins[0], worth.max())
+        by_candidate = np.array(options)
+        by_candidate[0] -= _TIE * thresholds.scale
+        losses = by_candidate.min(0)
+        if depends_on_time or step == 0:
+            chosen.append(by_candidate.argmin(0).astype(np.int16))
+        report(1 / len(lengths))
+
+    at_start = control.mesh.interpolation(start[None]) @ losses
+    threshold, cvar = _best_threshold(at_start, thresholds, origins[0], alpha)
+    return CVaRSolution(np.array(chosen[::-1]), threshold, cvar)
 
 
-class _Stepper:
-    """Half the reward, the state's move by an L-stable scheme of order 2, and the other half."""
+def _best_threshold(
+    losses: Float[np.ndarray, "1 threshold"], thresholds: ThresholdGrid, origin: float, alpha: float
+) -> tuple[float, float]:
+    """Returns the threshold `b` that maximises the objective, given the losses at the start, and that maximum.
 
-    def __init__(self, chain: Chain, needs: ThresholdGrid, sense: float):
+    With `w = _MEAN_WEIGHT`, the objective `(CVaR + w mean) / (1 + w)` is `((1 + w) b - loss(b) / alpha) / (1 + w)`.
+    """
+    count = len(thresholds.nodes)
+    ranks = np.arange(_SUBDIVISIONS * (count - 1) + 1) / _SUBDIVISIONS
+    places = np.interp(ranks, np.arange(count), thresholds.nodes)
+    loss = np.asarray(_read_losses(losses, places[None], thresholds))[0]
+    tried = places + origin
+    objective = (tried * (1 + _MEAN_WEIGHT) - loss / alpha) / (1 + _MEAN_WEIGHT)
+    return tried[objective.argmax()], objective.max()
+
+
+class _LossStepper:
+    """Steps the losses backwards in time under one candidate policy, by Strang splitting.
+
+    A step accrues the reward for half its length, moves the state by SDIRK2, and accrues for the other half.
+    """
+
+    def __init__(self, chain: Chain, thresholds: ThresholdGrid, sense: float):
         self._chain = chain
-        self._needs = needs
+        self._thresholds = thresholds
         self._sense = sense
         self._factors = Factors()
-        self._paid: tuple[float, Array] = (np.nan, 0.0)
-        if payments := chain.payments:
-            count = len(needs.nodes)
-            places = (needs.nodes - sense * payments.amounts[:, None]).reshape(1, -1).repeat(count + 1, 0)
-            # Reading is affine in the values, bar its limiter, so unit values give its matrix.
-            read = np.asarray(_cubic(np.eye(count + 1, count), places, needs)[0]).reshape(count + 1, -1, count)
-            self._shifted = (
-                np.einsum("ta,kac->tkc", payments.chances, read - read[-1])[:, :-1],
-                payments.chances @ read[-1],
+        self._ending_origin = np.nan  # the origin for which `_ending_source` was last computed
+        self._ending_source: np.ndarray | float = 0.0
+        if chain.payments is not None:
+            self._payment_matrix, self._payment_offset = _payment_map(chain.payments, thresholds, sense)
+
+    def step_back(self, losses: Losses, length: float, origins: Float[np.ndarray, " 2"]) -> Losses:
+        """Returns the losses at a step's start, from those at its end. `origins` has the origin at each of the two."""
+        middle_origin = origins.mean()
+        losses = self._accrue(losses, length / 2, middle_origin, origins[1])
+        losses = self._move_state(losses, length, middle_origin)
+        return self._accrue(losses, length / 2, origins[0], middle_origin)
+
+    def _move_state(self, later: Losses, length: float, origin: float) -> Losses:
+        """Returns the losses a step earlier, if the state moves and jumps but nothing accrues or is discounted."""
+        shift = 1 / (GAMMA * length)
+
+        def solve_stage(stage: int, source: Losses) -> Losses:
+            # The payments of jumps couple the columns, so they are explicit. The second stage takes them at the first
+            # stage's change extrapolated to the whole step, of which its `source` holds the share `1 - GAMMA`.
+            predicted = later if stage == 0 else later + (source - later) / (1 - GAMMA)
+            right_side = shift * source + self._from_endings(origin) + self._from_payments(predicted)
+            diagonal = np.full(len(source), shift)
+            return self._factors.solve(self._chain.generator, diagonal, np.asfortranarray(right_side))
+
+        return sdirk2_step(solve_stage, later)
+
+    def _accrue(self, later: Losses, length: float, early_origin: float, late_origin: float) -> Losses:
+        """Returns the losses a time `h = length` earlier, if the state stands still.
+
+        A node earns `gain = r (1 - exp(-βh)) / β`, so `loss(c) = exp(-βh) later((c - gain) exp(βh))`.
+        """
+        chain = self._chain
+        decay = (np.where(chain.is_free, chain.rate, 0) * length)[:, None]
+        reward = np.where(chain.is_free, self._sense * chain.reward, 0)[:, None]
+        gain = reward * length * exprel(-decay)
+        places = (self._thresholds.nodes + (early_origin - gain)) * np.exp(decay) - late_origin
+        return np.exp(-decay) * np.asarray(_read_losses(later, places, self._thresholds))
+
+    def _from_endings(self, origin: float) -> Losses | float:
+        """Returns the rate at which paths end from each node, times the loss that they end with."""
+        if origin != self._ending_origin:
+            endings = list(self._chain.endings)
+            if self._chain.lost.any():
+                endings.append(Ending.unpaid(self._chain.lost))
+            self._ending_origin = origin
+            self._ending_source = sum(
+                _ending_losses(ending, self._thresholds, origin, self._sense) for ending in endings
             )
+        return self._ending_source
 
-    def earlier(self, losses: np.ndarray, length: float, origins: np.ndarray) -> np.ndarray:
-        chain = self._chain
-        middle = origins.mean()
-        shift = 1 / (_GAMMA * length)
-        losses = self._carried(losses, length / 2, middle, origins[1])
+    def _from_payments(self, losses: Losses) -> Losses | float:
+        """Returns the rate at which the payments of jumps change the losses.
 
-        def resolved(values: np.ndarray, guess: np.ndarray) -> np.ndarray:
-            source = shift * values + self._endings(middle) + self._payments(guess)
-            return self._factors.solve(chain.generator, np.full(len(values), shift), np.asfortranarray(source))
-
-        inner = resolved(losses, losses)
-        losses = resolved(losses + (inner - losses) * (1 / _GAMMA - 1), losses + (inner - losses) / _GAMMA)
-        return self._carried(losses, length / 2, origins[0], middle)
-
-    def _carried(self, losses: np.ndarray, length: float, early: float, late: float) -> np.ndarray:
-        chain = self._chain
-        decay = (chain.rate * chain.is_free * length)[:, None]
-        gain = (self._sense * chain.reward * chain.is_free)[:, None] * length * exprel(-decay)
-        places = (self._needs.nodes + (early - gain)) * np.exp(decay) - late
-        return np.exp(-decay) * np.asarray(_read(losses, places, self._needs))
-
-    def _endings(self, origin: float) -> Array:
-        if origin != self._paid[0]:
-            endings = [*self._chain.endings, *[Ending.unpaid(self._chain.lost)] * bool(self._chain.lost.any())]
-            self._paid = origin, sum(_losses(one, self._needs, origin, self._sense) for one in endings)
-        return self._paid[1]
-
-    def _payments(self, losses: np.ndarray) -> Array:
-        """What the payments of jumps change, beyond the moves that the generator holds."""
-        if not (self._chain.jumps and self._chain.payments):
+        The generator holds the same jumps as moves of the state that pay nothing, so those are subtracted.
+        """
+        jumps = self._chain.jumps
+        if jumps is None or jumps.payments is None:
             return 0.0
-        moved = losses @ self._shifted[0] + self._shifted[1][:, None]
-        return self._chain.payments.links @ moved.reshape(-1, losses.shape[1]) - self._chain.jumps.paying @ losses
+        after_paying = losses @ self._payment_matrix + self._payment_offset[:, None]
+        return jumps.payments.links @ after_paying.reshape(-1, losses.shape[1]) - jumps.paying @ losses
 
 
-def _before_the_date(
-    found: DateMap | None, losses: np.ndarray, needs: ThresholdGrid, origins: np.ndarray, sense: float
-) -> np.ndarray:
-    places = needs.nodes + origins[0] - origins[1]
-    if found is None:
-        return np.asarray(_read(losses, np.tile(places, (len(losses), 1)), needs))
-    # padded, so that few sizes compile
-    chances = found.chances[:, None]
-    rows = -len(found.amounts) % len(losses)
-    terms = (found.links @ losses / chances, places - sense * found.amounts[:, None])
-    read = np.asarray(_read(*(np.pad(array, ((0, rows), (0, 0))) for array in terms), needs))[: len(chances)]
-    return found.by_node @ (chances * read) + _losses(found.ending, needs, origins[0], sense)
+def _payment_map(
+    payments: JumpPayments, thresholds: ThresholdGrid, sense: float
+) -> tuple[Float[np.ndarray, "term threshold threshold"], Float[np.ndarray, "term threshold"]]:
+    """Returns, for each term of the jumps, the matrix and the offset of the map from `loss(c)` to `E loss(c - paid)`.
+
+    Interpolation without its limiter is affine in the losses. So interpolating each unit vector gives the matrix, and
+    interpolating zeros gives the offset.
+    """
+    count = len(thresholds.nodes)
+    units_then_zeros = np.eye(count + 1, count)
+    places = (thresholds.nodes - sense * payments.amounts[:, None]).reshape(1, -1).repeat(count + 1, 0)
+    cubic, _, _ = _cubic_and_neighbours(units_then_zeros, places, thresholds)
+    images = np.asarray(cubic).reshape(count + 1, -1, count)  # the axes are [vector, amount, threshold]
+    matrix = np.einsum("ta,kac->tkc", payments.chances, images - images[-1])[:, :-1]
+    return matrix, payments.chances @ images[-1]
 
 
-def _losses(ending: Ending, needs: ThresholdGrid, origin: float, sense: float) -> np.ndarray:
+def _before_instant(
+    date_map: DateMap | None, later: Losses, thresholds: ThresholdGrid, origins: Float[np.ndarray, " 2"], sense: float
+) -> Losses:
+    """Returns the losses just before an instant, from those just after it. `origins` has the origin at each of the two.
+
+    What the instant pays to a path that goes on lowers its remaining threshold.
+    """
+    places = thresholds.nodes + origins[0] - origins[1]
+    if date_map is None:
+        return np.asarray(_read_losses(later, np.tile(places, (len(later), 1)), thresholds))
+    from_endings = _ending_losses(date_map.ending, thresholds, origins[0], sense)
+    if not len(date_map.amounts):  # every path ends
+        return from_endings
+
+    chances = date_map.chances[:, None]
+    at_landing = date_map.links @ later / chances
+    after_paying = places - sense * date_map.amounts[:, None]
+    # Chunks with as many rows as the mesh has nodes reuse the program that the time steps compile.
+    by_term = in_chunks(lambda *rows: _read_losses(*rows, thresholds), at_landing, after_paying, size=len(later))
+    return date_map.by_node @ (chances * by_term) + from_endings
+
+
+def _ending_losses(ending: Ending, thresholds: ThresholdGrid, origin: float, sense: float) -> Losses:
+    """Returns the loss `E[(c - G)⁺ + tilt (c - G)]` of the ending's payments `G`, times each node's weights for them.
+
+    With the CDF `F`, the quantile function `Q` and any centre `m`, `E(c - G)⁺ = (c - m) F(c) - ∫ (Q(u) - m) du`, where
+    the integral runs from 0 to `F(c)`.
+    """
     laws = ending.laws if sense > 0 else ending.laws.negated()
-    places = laws.for_each_law(needs.nodes + origin)
+    places = laws.for_each_law(thresholds.nodes + origin)
     centre = laws.median()
     below = laws.cdf(places)
-    short = (places - centre[:, None]) * below - laws.integral(below, centre)
-    return ending.weights @ (short + needs.tilt * (places - laws.mean()[:, None]))
+    shortfall = (places - centre[:, None]) * below - laws.integral(below, centre)
+    return ending.weights @ (shortfall + thresholds.tilt * (places - laws.mean()[:, None]))
 
 
 @jit
-def _read(losses: Array, places: Array, needs: ThresholdGrid) -> Array:
-    """Each row at its own places. A loss rises with the need, so the cubic is kept between its neighbours."""
-    value, low, high = _cubic(losses, places, needs)
-    return jnp.clip(value, jnp.minimum(low, high), jnp.maximum(low, high))
+def _read_losses(
+    losses: Float[Array, "row threshold"], places: Float[Array, "row place"], thresholds: ThresholdGrid
+) -> Float[jax.Array, "row place"]:
+    """Returns each row of losses, interpolated to that row's own places on the axis of thresholds.
+
+    A loss rises with the threshold, so the cubic is limited to lie between the losses at the two nodes around it.
+    """
+    cubic, below, above = _cubic_and_neighbours(losses, places, thresholds)
+    return jnp.clip(cubic, jnp.minimum(below, above), jnp.maximum(below, above))
 
 
 @jit
-def _cubic(losses: Array, places: Array, needs: ThresholdGrid) -> tuple[Array, Array, Array]:
-    nodes = needs.nodes
-    count = len(needs.nodes)
+def _cubic_and_neighbours(
+    losses: Float[Array, "row threshold"], places: Float[Array, "row place"], thresholds: ThresholdGrid
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """Returns the cubic interpolant of each row at its places, and the losses at the nodes below and above each place.
+
+    Beyond the nodes all three continue linearly. The slope is `tilt` below them, where the threshold is certain to be
+    met, and `1 + tilt` above them, where it is certain to be missed.
+    """
+    nodes = thresholds.nodes
+    count = len(nodes)
     inside = jnp.clip(places, nodes[0], nodes[-1])
-    beyond = needs.tilt * (places - inside) + jnp.maximum(places - inside, 0)
-    rank = (jnp.arcsinh(inside / needs.scale) / jnp.arcsinh(nodes[-1] / needs.scale) + 1) * (count - 1) / 2
+    continuation = thresholds.tilt * (places - inside) + jnp.maximum(places - inside, 0)
+
+    # Inverting the formula of the nodes finds the cell with no search.
+    from_middle = jnp.arcsinh(inside / thresholds.scale) / jnp.arcsinh(nodes[-1] / thresholds.scale)
+    rank = (from_middle + 1) * (count - 1) / 2
     cell = jnp.clip(rank.astype(int), 0, count - 2)
-    used = [jnp.clip(cell - 1, 0, count - 4) + offset for offset in range(4)]
-    value: Array = 0.0
-    for own in used:
-        weight = 1.0
-        for other in used:
-            weight *= 1.0 if other is own else (inside - nodes[other]) / (nodes[own] - nodes[other])
-        value += weight * jnp.take_along_axis(losses, own, -1)
-    return value + beyond, *(jnp.take_along_axis(losses, cell + side, -1) + beyond for side in (0, 1))
+
+    first = jnp.clip(cell - 1, 0, count - _CUBIC_NODES)
+    stencil = [first + offset for offset in range(_CUBIC_NODES)]
+    weights = lagrange_weights([nodes[index] for index in stencil], inside)
+    cubic = sum(weight * jnp.take_along_axis(losses, index, -1) for weight, index in zip(weights, stencil, strict=True))
+    below = jnp.take_along_axis(losses, cell, -1)
+    above = jnp.take_along_axis(losses, cell + 1, -1)
+    return cubic + continuation, below + continuation, above + continuation

@@ -1,8 +1,11 @@
-"""A mesh sends paths back from its edge, and the best policy on it makes use of that. Those nodes are dropped."""
+"""Repairing a policy near the artificial edges of its mesh.
 
-from typing import Any
+A mesh sends paths back from its edge, and the best policy on the mesh makes use of that. So the nodes that an edge
+misleads are dropped, and the policy is extrapolated from those that remain.
+"""
 
 import numpy as np
+from jaxtyping import Float
 from scipy import sparse
 
 from sdeprob._runtime.arrays import divide
@@ -12,67 +15,120 @@ from sdeprob.control.problem import ControlProblem
 from sdeprob.control.state_grid import StateGrid
 from sdeprob.pde.marching import factorised
 from sdeprob.pde.mesh import Mesh
+from sdeprob.pde.mesh_builder import OUTWARD
 from sdeprob.problem.tracing import Point
 
-_MISLEADING = 2e-3  # the share of the values' slope that an edge may cause
-_FAR = 1e3  # widths of the mesh, over which a trend is carried on
-Kept = tuple[slice, ...]
+_MISLEADING = 2e-3  # the share of the values' slope that an edge may cause at a node that is kept
+_LEAST_DISCOUNT = 1e-6  # a rate, times the lifetime, that keeps a stationary problem's matrix from being singular
+_FAR = 1e3  # the distance over which a trend is extrapolated, in widths of the mesh
+_MOST_BEND = 0.25  # the relative difference between two successive slopes of a trend that counts as steady
+_LEAST_TREND = 0.02  # the relative change of an action that counts as a trend
 
 
-def sound_nodes(control: ControlProblem, solution: PolicyValues, state_grid: StateGrid, needed: np.ndarray) -> Kept:
-    """For each axis, those at which no edge changes the slope of the values, and all within `needed[side, axis]`."""
+def trusted_nodes(
+    control: ControlProblem, solution: PolicyValues, state_grid: StateGrid, needed: Float[np.ndarray, "2 d"]
+) -> tuple[slice, ...]:
+    """Returns, for each axis, the range of nodes at which no artificial edge changes the slope of the values.
+
+    The nodes within the box `needed` are always kept. An edge flattens the values by adding a multiple of its boundary
+    layer, which is the value of a reward that is paid only on that edge.
+    """
     mesh = control.mesh
-    codes = solution.codes[0]
+    best_codes = solution.codes[0]
+    added_discount = (_LEAST_DISCOUNT if control.is_stationary else 1) / state_grid.lifetime
     dropped = np.zeros(needed.shape, int)
-    # The policy may shun an edge as well as seek it, so the one from halfway to it is tried too.
-    halfway = [
-        np.add(np.searchsorted(nodes, ends), [0, len(nodes) - 1]) // 2
-        for nodes, ends in zip(mesh.axes, needed.T, strict=True)
-    ]
-    inside = codes[mesh.number(np.clip(mesh.indices, *np.transpose(halfway)))]
-    for chain in (control.chain(one, control.times[:2].mean()) for one in (codes, inside)):
-        fading = np.maximum(chain.rate, 0) + (1e-6 if len(control.times) == 1 else 1) / state_grid.lifetime
-        factors = factorised(sparse.diags_array(fading) - chain.generator)
+    # The best policy may shun an edge as well as seek it, so the actions from halfway to the edge are tried too.
+    for codes in (best_codes, _held_from_halfway(mesh, best_codes, needed)):
+        chain = control.chain(codes, control.times[:2].mean())
+        discount = np.maximum(chain.rate, 0) + added_discount
+        factors = factorised(sparse.diags_array(discount) - chain.generator)
         for side, axis in np.argwhere(state_grid.is_artificial):
-            nodes = mesh.axes[axis]
-            inwards = np.s_[::-1] if side else np.s_[:]
-            # An edge flattens the values by adding a multiple of the solution that is paid only there.
-            mode = factors.solve(1.0 * (mesh.indices[:, axis] == side * (len(nodes) - 1)))
-            own, caused = (_slopes(mesh, axis, needed.mean(0), one)[inwards] for one in (solution.values[0], mode))
-            caused = caused * divide(own[: max(len(nodes) // 10, 4)].max(), caused[:2].max())
-            outside = max(((nodes - needed[side, axis]) * (2 * side - 1) > 0).sum() - 1, 0)
-            first = np.argmax(np.r_[(caused < _MISLEADING * own)[:outside], True])
-            dropped[side, axis] = max(dropped[side, axis], first)
+            is_on_edge = mesh.indices[:, axis] == (mesh.shape[axis] - 1 if side else 0)
+            layer = factors.solve(is_on_edge.astype(float))
+            misled = _count_misled(mesh, side, axis, needed, solution.values[0], layer)
+            dropped[side, axis] = max(dropped[side, axis], misled)
     return tuple(slice(low, size - high) for (low, high), size in zip(dropped.T, mesh.shape, strict=True))
 
 
-def _slopes(mesh: Mesh, axis: int, through: np.ndarray, values: np.ndarray) -> np.ndarray:
-    """Their sizes, along one line of the mesh."""
-    line: list[Any] = [abs(nodes - place).argmin() for nodes, place in zip(mesh.axes, through, strict=True)]
+def _held_from_halfway(
+    mesh: Mesh, codes: Float[np.ndarray, "node code"], needed: Float[np.ndarray, "2 d"]
+) -> Float[np.ndarray, "node code"]:
+    """Returns the codes, held constant outwards from the nodes that are halfway from the needed box to each edge."""
+    lowest = []
+    highest = []
+    for nodes, ends in zip(mesh.axes, needed.T, strict=True):
+        low, high = np.searchsorted(nodes, ends)
+        lowest.append(low // 2)
+        highest.append((high + len(nodes) - 1) // 2)
+    return codes[mesh.number(np.clip(mesh.indices, lowest, highest))]
+
+
+def _count_misled(
+    mesh: Mesh,
+    side: int,
+    axis: int,
+    needed: Float[np.ndarray, "2 d"],
+    values: Float[np.ndarray, " node"],
+    layer: Float[np.ndarray, " node"],
+) -> int:
+    """Returns how many nodes, counted inwards from one edge, have a slope that the edge's boundary layer distorts.
+
+    `side` is 0 for the low edge and 1 for the high one. The count stops short of the needed box.
+    """
+    nodes = mesh.axes[axis]
+    from_edge = np.s_[::-1] if side else np.s_[:]
+    value_slopes = _slopes(mesh, axis, needed.mean(0), values)[from_edge]
+    layer_slopes = _slopes(mesh, axis, needed.mean(0), layer)[from_edge]
+    # At the edge the layer cancels the true slope, for which the largest in the outer tenth of the nodes stands.
+    true_slope = value_slopes[: max(len(nodes) // 10, 4)].max()
+    distortion = layer_slopes * divide(true_slope, layer_slopes[:2].max())
+
+    is_outside = (nodes - needed[side, axis]) * OUTWARD[side] > 0
+    most_dropped = max(is_outside.sum() - 1, 0)
+    is_trusted = (distortion < _MISLEADING * value_slopes)[:most_dropped]
+    return int(np.argmax(np.r_[is_trusted, True]))
+
+
+def _slopes(
+    mesh: Mesh, axis: int, through: Float[np.ndarray, " d"], values: Float[np.ndarray, " node"]
+) -> Float[np.ndarray, " cell"]:
+    """Returns the absolute slopes of the values along an axis, on the line of nodes that is nearest to a point."""
+    line: list[int | slice] = [abs(nodes - place).argmin() for nodes, place in zip(mesh.axes, through, strict=True)]
     line[axis] = slice(None)
-    return abs(np.diff(values.reshape(mesh.shape)[*line]) / np.diff(mesh.axes[axis]))
+    on_line = values.reshape(mesh.shape)[*line]
+    return abs(np.diff(on_line) / np.diff(mesh.axes[axis]))
 
 
-def carried_on(
-    axes: tuple[np.ndarray, ...], codes: np.ndarray, state_grid: StateGrid, action_set: ActionSet
-) -> tuple[tuple[np.ndarray, ...], np.ndarray]:
-    """With a node far beyond each artificial edge, out to which an action keeps a steady trend, or else its value."""
-    wider = list(axes)
+def extrapolated(
+    axes: tuple[np.ndarray, ...], codes: Float[np.ndarray, "... code"], state_grid: StateGrid, action_set: ActionSet
+) -> tuple[tuple[np.ndarray, ...], Float[np.ndarray, "... code"]]:
+    """Returns the axes and an interval's table of codes, with one more node far beyond each artificial edge.
+
+    Out to that node an action keeps its trend if that is steady, and otherwise its value at the edge. The trend is read
+    at three nodes: at the edge, and one and two thirds of the way from it to the middle of the core.
+    """
     start = Point(state_grid.probes[0].t0, state_grid.start)
-    low, high = (np.ravel(action_set.action(np.full(codes.shape[-1], share), start)) for share in (0.0, 1.0))
+    low = np.ravel(action_set.action(np.zeros(codes.shape[-1]), start))
+    high = np.ravel(action_set.action(np.ones(codes.shape[-1]), start))
+    wider_axes = list(axes)
     for side, axis in np.argwhere(state_grid.is_artificial):
-        nodes = wider[axis]
-        lines = np.moveaxis(codes, axis, 0)
-        end = -side
-        places = np.linspace(nodes[end], state_grid.core[:, axis].mean(), 4)[:3]
-        near = abs(nodes[:, None] - places).argmin(0)
-        if len(set(near)) < 3:
+        nodes = wider_axes[axis]
+        edge = -1 if side else 0
+        places = np.linspace(nodes[edge], state_grid.core[:, axis].mean(), 4)[:3]
+        sampled = abs(nodes[:, None] - places).argmin(0)
+        if len(set(sampled)) < 3:
             continue
-        outer, inner = (np.diff(lines[near], axis=0).T / np.diff(nodes[near])).T
-        actions = low + (high - low) * lines[near]
-        is_steady = (abs(outer - inner) < abs(outer) / 4) & (abs(actions[0] - actions[1]) > 0.02 * abs(actions[0]))
-        reach = (2 * side - 1) * _FAR * np.ptp(axes[axis])
-        far = lines[end] + reach * outer * is_steady
-        wider[axis] = np.insert(nodes, side * len(nodes), nodes[end] + reach)
-        codes = np.moveaxis(np.insert(lines, side * len(nodes), far, axis=0), 0, axis)
-    return tuple(wider), codes
+
+        by_node = np.moveaxis(codes, axis, 0)
+        outer_slope, inner_slope = (np.diff(by_node[sampled], axis=0).T / np.diff(nodes[sampled])).T
+        at_edge, further_in, _ = low + (high - low) * by_node[sampled]
+        is_straight = abs(outer_slope - inner_slope) < _MOST_BEND * abs(outer_slope)
+        is_changing = abs(at_edge - further_in) > _LEAST_TREND * abs(at_edge)
+        trend = np.where(is_straight & is_changing, outer_slope, 0)
+
+        reach = OUTWARD[side] * _FAR * np.ptp(axes[axis])
+        position = len(nodes) if side else 0
+        wider_axes[axis] = np.insert(nodes, position, nodes[edge] + reach)
+        by_node = np.insert(by_node, position, by_node[edge] + reach * trend, axis=0)
+        codes = np.moveaxis(by_node, 0, axis)
+    return tuple(wider_axes), codes

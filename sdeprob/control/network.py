@@ -1,13 +1,14 @@
-"""The best policy in any dimension: a network, trained on the gradients of simulated paths."""
+"""The best policy in any dimension: a network, trained on the pathwise gradients of simulated returns."""
 
 import dataclasses
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Float, Int
 from numpyro.distributions import Categorical
 
 from sdeprob._runtime.arrays import Array, as_key
@@ -15,7 +16,8 @@ from sdeprob._runtime.networks import Adam, Network, TrainingState, train
 from sdeprob._runtime.progress import OnProgress
 from sdeprob.accuracy.gradients import bias_of_gradients
 from sdeprob.control.action_set import ActionSet, problem_under
-from sdeprob.control.tables import nearest_date
+from sdeprob.control.interpolation import nearest_date
+from sdeprob.control.problem import sense_of
 from sdeprob.errors import SolverError
 from sdeprob.laws.statistics import CVaR
 from sdeprob.problem.build import build_problem
@@ -33,237 +35,410 @@ from sdeprob.simulation.time_grid import TimeGrid, piece_weights
 from sdeprob.simulation.time_scales import rates_at
 from sdeprob.solvers.monte_carlo.saved import observe
 
-_WIDTH = 32
-_PATHS = 128
-_ITERATIONS = 400
-_STAGES = 8
-_RATE = 0.03
-_LIFETIMES = 6
-_GROWTH = 4.0
+_WIDTH = 32  # the units in each of the two hidden layers
+_FIRST_WEIGHTS = 0.35  # the scale of the first weights, so that the hidden units start nearly linear
+_NONLINEAR_WEIGHT = 0.25  # the weight of the hidden layers' output, beside that of the linear map
+
+_PATHS = 128  # in each update, for the mean
+_TAIL_SHARE = 0.25  # a CVaR gets enough paths for its tail to hold this share of that number
+_MOST_PATHS = 4096  # in each update, however small the CVaR's level
+_ITERATIONS = 400  # the updates in all, at an effort of 1
+_STAGES = 8  # into which they are cut; between stages the time steps adapt, and mixtures of actions sharpen
+_SHARPENING = 1.4  # the factor on the logits of listed actions after each stage
+_LEARNING_RATE = 0.03  # for up to `_FEW_FEATURES` inputs; with more, it falls as one over their square root
+_FEW_FEATURES = 4
+_WARM_UP_PARTS = 20  # the learning rate rises over the first of this many equal parts of the updates
+_ADAM_MEMORY = 0.95  # the decay of Adam's second moment
+_MEAN_WEIGHT = 0.01  # the weight of the mean beside the objective, so that paths outside a CVaR's tail count too
+_LEAST_SPREAD = 0.01  # the share of the mean return that is added to its deviation, in case that is 0
+
+_LIFETIMES = 6  # for which paths are simulated, if there is no horizon
+_DATE_LIFETIMES = 3 * _LIFETIMES  # for which the policy knows the dates, if there is no horizon
+_STEP_GROWTH = 4.0  # how the time steps lengthen, if there is no horizon
+_STEPS_PER_TIME_SCALE = 1.5  # the least number of steps in the time scale of the drift
 _FEWEST_STEPS = 32
 _MOST_STEPS = 512
-_GAIN = 0.35  # of the first weights, so that the hidden units start nearly linear
+
+_TRIAL_BIASES = (0.0, -1.5, 1.5, -3.0, 3.0)  # the logits of the constant actions from which training may start
+_LARGEST_GAIN = 2.0  # on the network's outputs, for an interval
+_LEAST_GAIN = 1e-6
+
+# A warning is given if the last two stages moved the objective by more than the sum of these.
+_LATE_MOVE_BY_SPREAD = 0.3  # a share of the return's standard deviation
+_LATE_MOVE_BY_SIZE = 0.02  # a share of the objective
+
+
+class PolicyInputs(NamedTuple):
+    """Says what a network reads besides the state: the time, and the return so far with its discount factor."""
+
+    has_time: bool
+    has_return: bool
+
+    def features(self, point: Point) -> Float[jax.Array, " feature"]:
+        """Returns the network's inputs at a point, before they are standardised."""
+        parts = [point.flat]
+        if self.has_time:
+            parts.append(point.t)
+        if self.has_return:
+            parts += [point.accrued, point.discount]
+        return jnp.hstack(parts)
 
 
 class NetworkPolicy(Policy):
-    """A network. While it is trained, it mixes listed actions, so that it has a gradient."""
+    """A network whose outputs are logits: of the listed actions, or of an interval's code.
+
+    Attributes:
+        shift: It is subtracted from the inputs.
+        scale: It then divides them.
+        bias: It is added to the outputs, after `gain` has multiplied them.
+        dates: If there are any, the first half of the outputs chooses on these dates, and the second between them.
+        is_mixing: Whether listed actions are mixed by their softmax, which gives training a gradient. Otherwise the
+            action with the largest logit is taken.
+    """
 
     action_set: ActionSet
     network: Network
-    shift: Array  # of the inputs: the state, the time, the return so far and the discount
-    scale: Array
-    bias: Array  # of the outputs, which are logits
-    gain: Array
-    dates: Array  # on which a second set of outputs chooses
-    inputs: tuple[bool, bool] = eqx.field(static=True)  # whether it reads the time, and the return so far
+    shift: Float[Array, " feature"]
+    scale: Float[Array, " feature"]
+    bias: Float[Array, ""]
+    gain: Float[Array, ""]
+    dates: Float[Array, " date"]
+    inputs: PolicyInputs = eqx.field(static=True)
     is_mixing: bool = eqx.field(static=True)
 
     def _act(self, point: Point) -> Any:
-        features = (_features(point, self.inputs) - self.shift) / self.scale
-        network, features = jax.tree.map(lambda leaf: leaf.astype(np.float32), (self.network, features))
-        logits = self.bias + self.gain * (network.linear(features) + network(features, jnp.tanh) / 4)
-        if len(self.dates):
-            logits = jnp.where(nearest_date(self.dates, unsearched(point.t))[1], *jnp.split(logits, 2))
+        """Returns the action, or a `Categorical` over the listed actions while they are mixed."""
+        logits = self._logits(point)
         if not self.action_set.is_listed:
             return self.action_set.action(jax.nn.sigmoid(logits), point)
-        return Categorical(logits=logits) if self.is_mixing else self.action_set.action(logits.argmax()[None], point)
+        if self.is_mixing:
+            return Categorical(logits=logits)
+        return self.action_set.action(jnp.argmax(logits)[None], point)
+
+    def _logits(self, point: Point) -> Float[Array, " choice"]:
+        """Returns the logits at a point. The network itself always runs in float32."""
+        features = ((self.inputs.features(point) - self.shift) / self.scale).astype(np.float32)
+        network = jax.tree.map(lambda weights: weights.astype(np.float32), self.network)
+        outputs = network.linear(features) + network(features, jnp.tanh) * _NONLINEAR_WEIGHT
+        logits = self.bias + self.gain * outputs
+        if not len(self.dates):
+            return logits
+        _, is_date = nearest_date(self.dates, unsearched(point.t))
+        on_dates, between_dates = jnp.split(logits, 2)
+        return jnp.where(is_date, on_dates, between_dates)
+
+
+class _StageRecord(NamedTuple):
+    """What a stage of training saw.
+
+    Attributes:
+        scores: The objective on the paths of each update.
+        returns: The returns of the last update's paths.
+        final_features: The network's inputs at the ends of those paths.
+    """
+
+    scores: Float[Array, " update"]
+    returns: Float[Array, " path"]
+    final_features: Float[Array, "path feature"]
 
 
 def best_network(
     model: Declaration,
-    start: np.ndarray,
-    over: np.ndarray | None,
+    start: Float[np.ndarray, " d"],
+    over: Float[np.ndarray, "2 d"] | None,
     objective: CVaR | None,
     effort: float,
     report: OnProgress,
     key: Array,
 ) -> tuple[Policy, str | None]:
-    """The policy, and any warning about it."""
+    """Returns the trained policy, and any warning about it. The arguments are those of `Model.optimize_policy`."""
     action_set = ActionSet.of(model)
-    rng = np.random.default_rng(key)
-    plain = build_problem(model)
-    inputs = (plain.is_timed, objective is not None)
-    first = np.asarray(plain.point(plain.t0, start).flat)
-    count = len(_features(Point(0.0, first), inputs))
-    outputs = len(action_set.actions) if action_set.is_listed else action_set.width
-    end = plain.horizon
-    if end is None:
-        discount = rates_at(plain, start[None]).discount
-        end = plain.t0 + (3 * _LIFETIMES / discount if discount > 0 and plain.schedules else 0)
-    dates = (timeline := find_timeline(plain, end, start[None])).times[timeline.is_date]
-    outputs *= 2 if len(dates) else 1
-    network = Network.new(rng, [count, _WIDTH, _WIDTH, outputs], linear=outputs, gain=_GAIN)
-    view = View(model._layout, first, np.array([first - 1, first + 1]), model.t0)
-    policy = NetworkPolicy(
-        view, action_set, network, np.zeros(count), np.ones(count), np.zeros(()), np.ones(()), dates, inputs, True
-    )
+    uncontrolled = build_problem(model)
+    policy = _untrained_policy(model, action_set, uncontrolled, start, objective, np.random.default_rng(key))
     if cause := bias_of_gradients(problem_under(model, policy)):
         raise SolverError(
             f"This policy is a network, trained by gradients, and they would miss a term: the model has {cause}. "
             "Smooth the model, reduce it to a grid's two dimensions, or train one of sp.agents on to_gymnasium."
         )
-    paths = round(_PATHS * (1 if objective is None else max(0.25 / objective.alpha, 1)))
-    iterations = max(round(effort * _ITERATIONS / _STAGES), 1)
-    region = np.array([start, start]) if objective or over is None else over
-    trainer = _Trainer(model, plain, objective, min(paths, 4096), iterations, start, region, as_key(key))
-    policy = trainer.scaled(trainer.centred(policy))
 
-    state = TrainingState.new(network)
-    scores = []
-    for _ in range(_STAGES):
-        state, (stage_scores, returns, _) = trainer.stage(
-            policy, state, _RATE / max(count / 4, 1) ** 0.5, iterations, trainer.steps(policy)
-        )
-        report(1 / _STAGES)
-        scores.append(np.median(stage_scores))
-        # Sharper mixtures approach the single action that is taken in the end.
-        gain = np.asarray(policy.gain * (1.4 if action_set.is_listed else 1))
-        policy = dataclasses.replace(policy, network=state.weights, gain=gain)
-    if not np.isfinite(stage_scores).all():
-        raise SolverError("Paths became NaN or infinite under the trained policy: narrow actions, or give a horizon.")
-    warning = None
-    if abs(scores[-1] - scores[-3]) > 0.3 * np.std(returns) + 0.02 * abs(scores[-1]):
-        warning = f"The objective still moved from {scores[-3]:.4g} to {scores[-1]:.4g} late in training. Raise effort."
-    ends = policy.shift[: len(first)] + np.outer([-2, 2], policy.scale[: len(first)])
-    view = dataclasses.replace(view, region=ends if over is None else np.c_[over, ends[:, len(start) :]])
-    return dataclasses.replace(policy, view=view, is_mixing=False), trainer.timeline().warning or warning
+    paths = _PATHS
+    if objective is not None:
+        paths = min(round(_PATHS * max(_TAIL_SHARE / objective.alpha, 1)), _MOST_PATHS)
+    iterations = max(round(effort * _ITERATIONS / _STAGES), 1)
+    # A CVaR is that of the return from the one start, so only the mean is trained over a region.
+    region = over if over is not None and objective is None else np.array([start, start])
+    trainer = _PolicyTrainer(model, uncontrolled, objective, paths, iterations, start, region, as_key(key))
+    policy = trainer.with_scaled_outputs(policy)
+    policy = trainer.with_scaled_inputs(policy)
+    policy, warning = trainer.trained(policy, report)
+
+    # A plot shows each component over `over`, or else within two scales of where the paths went.
+    dimension = len(policy.view.centre)
+    shown = policy.shift[:dimension] + np.outer([-2, 2], policy.scale[:dimension])
+    if over is not None:
+        shown = np.c_[over, shown[:, len(start) :]]
+    view = dataclasses.replace(policy.view, region=shown)
+    policy = dataclasses.replace(policy, view=view, is_mixing=False)
+    timeline_warning = trainer.timeline(trainer.span).warning
+    return policy, timeline_warning if timeline_warning else warning
+
+
+def _untrained_policy(
+    model: Declaration,
+    action_set: ActionSet,
+    uncontrolled: FullProblem,
+    start: Float[np.ndarray, " d"],
+    objective: CVaR | None,
+    rng: np.random.Generator,
+) -> NetworkPolicy:
+    """Returns a policy whose logits are all 0, and whose inputs and outputs are not scaled yet."""
+    inputs = PolicyInputs(has_time=uncontrolled.is_timed, has_return=objective is not None)
+    centre = np.asarray(uncontrolled.point(uncontrolled.t0, start).flat)
+    feature_count = len(inputs.features(Point(0.0, centre)))
+    dates = _dates(uncontrolled, start)
+    output_count = 2 * action_set.choice_size if len(dates) else action_set.choice_size
+    network = Network.new(rng, [feature_count, _WIDTH, _WIDTH, output_count], linear=output_count, gain=_FIRST_WEIGHTS)
+    return NetworkPolicy(
+        view=View(model._layout, centre, np.array([centre - 1, centre + 1]), model.t0),
+        action_set=action_set,
+        network=network,
+        shift=np.zeros(feature_count),
+        scale=np.ones(feature_count),
+        bias=np.zeros(()),
+        gain=np.ones(()),
+        dates=dates,
+        inputs=inputs,
+        is_mixing=True,
+    )
+
+
+def _dates(problem: FullProblem, start: Float[np.ndarray, " d"]) -> Float[np.ndarray, " date"]:
+    """Returns the problem's dates up to its horizon, or else for as long as the discount lets them matter."""
+    end = problem.horizon
+    if end is None:
+        discount = rates_at(problem, start[None]).discount
+        span = _DATE_LIFETIMES / discount if discount > 0 and problem.schedules else 0
+        end = problem.t0 + span
+    timeline = find_timeline(problem, end, start[None])
+    return timeline.times[timeline.is_date]
 
 
 @dataclasses.dataclass
-class _Trainer:
+class _PolicyTrainer:
+    """Trains a policy in stages, and adapts the simulation's time steps to it between them.
+
+    Attributes:
+        uncontrolled: The problem with no policy, whose timeline stays the same throughout.
+        paths: The number of paths in each update.
+        iterations: The number of updates in each stage.
+        region: The box in which half of the paths start. The other half begin at `start`.
+        span: The time for which paths are simulated. `_adapt_steps` sets it.
+        steps: The number of time steps, which `_adapt_steps` only ever raises.
+    """
+
     model: Declaration
-    plain: FullProblem  # with no policy, so that its timeline stays the same
+    uncontrolled: FullProblem
     objective: CVaR | None
     paths: int
-    iterations: int  # in a stage
-    start: np.ndarray
-    region: np.ndarray  # in which every other path starts
-    key: Array
+    iterations: int
+    start: Float[np.ndarray, " d"]
+    region: Float[np.ndarray, "2 d"]
+    key: jax.Array
     span: float = 0.0
-    least_steps: int = _FEWEST_STEPS
+    steps: int = _FEWEST_STEPS
 
-    def steps(self, policy: NetworkPolicy) -> int:
-        """Enough for the motion under this policy, in powers of two so that few are compiled."""
+    def with_scaled_outputs(self, policy: NetworkPolicy) -> NetworkPolicy:
+        """Returns the untrained policy with a bias and a gain that suit an interval of actions.
+
+        An interval may be far wider than the actions that are worth taking. So the bias is that of the best of a few
+        constant actions, and the gain is lowered until an output of 1 changes the returns by no more than their size.
+        """
+        self._adapt_steps(policy)
+        if policy.action_set.is_listed:
+            return policy
+
+        def returns_at(bias: float) -> np.ndarray:
+            record = self._trial(dataclasses.replace(policy, bias=np.asarray(bias)), self.span)
+            return np.nan_to_num(record.returns, nan=np.inf)
+
+        def score_at(bias: float) -> float:
+            score = sense_of(self.objective) * float(_score(returns_at(bias), self.objective))
+            return score if np.isfinite(score) else -np.inf
+
+        with np.errstate(all="ignore"):
+            bias = max(_TRIAL_BIASES, key=score_at)
+            returns = returns_at(bias)
+            size = 3 * returns.std() + abs(returns.mean())
+            if size == 0:  # a return of 0 sets no scale
+                size = np.finfo(float).max
+            gain = _LARGEST_GAIN
+            while gain > _LEAST_GAIN:
+                if abs(returns_at(bias + gain) - returns).mean() <= size:
+                    break
+                gain /= 2**0.5  # with half the gain that it could have, training falls well short
+        return dataclasses.replace(policy, bias=np.asarray(bias), gain=np.asarray(gain))
+
+    def with_scaled_inputs(self, policy: NetworkPolicy) -> NetworkPolicy:
+        """Returns the policy with its inputs standardised to be of order 1 on its own paths.
+
+        Those run to the horizon, or else for one lifetime, since the early part of a path matters most.
+        """
+        span = self.span / _LIFETIMES if self.model.horizon is None else self.span
+        final = self._trial(policy, span).final_features
+        first = np.asarray(policy.inputs.features(self.uncontrolled.point(self.model.t0, self.start)))
+        if not np.isfinite(final).all():
+            raise SolverError(
+                "Paths became NaN or infinite under a constant action: narrow actions, or add nonnegative=."
+            )
+        shift = (first + np.median(final, 0)) / 2
+        scale = np.hypot(np.median(abs(final - shift), 0), first - shift)
+        scale = np.where(scale > 0, scale, np.maximum(abs(shift), 1))
+        return dataclasses.replace(policy, shift=shift, scale=scale)
+
+    def trained(self, policy: NetworkPolicy, report: OnProgress) -> tuple[NetworkPolicy, str | None]:
+        """Returns the policy after all stages of training, and a warning if the objective was still moving."""
+        learning_rate = _LEARNING_RATE / max(len(policy.shift) / _FEW_FEATURES, 1) ** 0.5
+        state = TrainingState.new(policy.network)
+        scores = []
+        for _ in range(_STAGES):
+            self._adapt_steps(policy)
+            state, record = self._run(policy, state, learning_rate, self.iterations, self.span)
+            report(1 / _STAGES)
+            scores.append(np.median(record.scores))
+            gain = policy.gain
+            if policy.action_set.is_listed:
+                # Sharper mixtures approach the single action that is taken in the end.
+                gain = np.asarray(gain * _SHARPENING)
+            policy = dataclasses.replace(policy, network=state.weights, gain=gain)
+
+        if not np.isfinite(record.scores).all():
+            raise SolverError(
+                "Paths became NaN or infinite under the trained policy: narrow actions, or give a horizon."
+            )
+        earlier = scores[-3]
+        last = scores[-1]
+        if abs(last - earlier) > _LATE_MOVE_BY_SPREAD * np.std(record.returns) + _LATE_MOVE_BY_SIZE * abs(last):
+            return policy, f"The objective still moved from {earlier:.4g} to {last:.4g} late in training. Raise effort."
+        return policy, None
+
+    def timeline(self, span: float) -> Timeline:
+        """Returns the timeline up to the horizon, or over this span if there is none."""
+        problem = self.uncontrolled
+        end = problem.t0 + span if problem.horizon is None else problem.horizon
+        return find_timeline(problem, end, self.start[None])
+
+    def _adapt_steps(self, policy: NetworkPolicy) -> None:
+        """Sets the span, and raises the number of steps until they resolve the drift under this policy.
+
+        The number is a power of two, so that few programs are compiled.
+        """
         problem = problem_under(self.model, policy)
         rates = rates_at(problem, self.start[None])
         if problem.horizon is None and rates.discount <= 0:
             raise SolverError("Training needs a horizon, or a discount_rate that is positive at x0.")
         self.span = _LIFETIMES / rates.discount if problem.horizon is None else float(problem.horizon - problem.t0)
-        wanted = self.span * max(1.5 * rates.drift * (not policy.action_set.is_listed), 1e-9)
-        self.least_steps = int(np.clip(2 ** np.ceil(np.log2(wanted)), self.least_steps, _MOST_STEPS))
-        return self.least_steps
+        steps_per_time = 0.0 if policy.action_set.is_listed else _STEPS_PER_TIME_SCALE * rates.drift
+        wanted = self.span * max(steps_per_time, 1e-9)  # it stays positive, for the logarithm
+        self.steps = int(np.clip(2 ** np.ceil(np.log2(wanted)), self.steps, _MOST_STEPS))
 
-    def timeline(self) -> Timeline:
-        end = self.plain.t0 + self.span if self.plain.horizon is None else self.plain.horizon
-        return find_timeline(self.plain, end, self.start[None])
+    def _trial(self, policy: NetworkPolicy, span: float) -> _StageRecord:
+        """Simulates the policy on some fixed paths. One update at a learning rate of 0 reuses training's program."""
+        _, record = self._run(policy, TrainingState.new(policy.network), 0.0, 1, span)
+        return jax.tree.map(np.asarray, record)
 
-    def stage(self, policy: NetworkPolicy, state: TrainingState, rate: float, iterations: int, steps: int) -> Any:
-        """The state after so many more updates; and their scores, with the returns and last inputs of the last one."""
-        timeline = self.timeline()
-        growth = _GROWTH if self.model.horizon is None else 1.0
-        steps = max(steps, round(_FEWEST_STEPS * piece_weights(timeline, growth, _FEWEST_STEPS / 2).sum()))
-        grid = TimeGrid.over(timeline, steps, growth)
-        starts = (self.start, self.region)
-        blank = (np.zeros(self.iterations), np.zeros(self.paths), np.zeros((self.paths, len(policy.shift))))
-        adam = Adam(np.asarray(rate), _STAGES * self.iterations, _STAGES * self.iterations / 20, memory=0.95, clip=1.0)
-        until = state.updates + iterations
-        return _trained(
-            self.model, policy, state, blank, until, adam, grid, starts, self.key, self.objective, int(grid.pairs)
+    def _run(
+        self, policy: NetworkPolicy, state: TrainingState, learning_rate: float, updates: int, span: float
+    ) -> tuple[TrainingState, _StageRecord]:
+        """Returns the state of training after so many more updates, and their record."""
+        timeline = self.timeline(span)
+        growth = _STEP_GROWTH if self.model.horizon is None else 1.0
+        # Each piece of the timeline needs a pair of steps at least.
+        steps_for_pieces = round(_FEWEST_STEPS * piece_weights(timeline, growth, _FEWEST_STEPS / 2).sum())
+        grid = TimeGrid.over(timeline, max(self.steps, steps_for_pieces), growth)
+
+        all_updates = _STAGES * self.iterations
+        adam = Adam(np.asarray(learning_rate), all_updates, all_updates / _WARM_UP_PARTS, memory=_ADAM_MEMORY, clip=1.0)
+        blank = _StageRecord(np.zeros(self.iterations), np.zeros(self.paths), np.zeros((self.paths, len(policy.shift))))
+        return _train_until(
+            model=self.model,
+            policy=policy,
+            state=state,
+            blank=blank,
+            until=state.updates + updates,
+            adam=adam,
+            grid=grid,
+            start=self.start,
+            region=self.region,
+            key=self.key,
+            objective=self.objective,
+            pairs=int(grid.pairs),
         )
 
-    def tried(self, policy: NetworkPolicy) -> tuple[np.ndarray, np.ndarray]:
-        """The returns and the last inputs of some fixed paths."""
-        return jax.tree.map(
-            np.asarray, self.stage(policy, TrainingState.new(policy.network), 0.0, 1, self.least_steps)[1][1:]
-        )
 
-    def centred(self, policy: NetworkPolicy) -> NetworkPolicy:
-        """An interval may be far wider than the actions worth taking, so constant ones set the outputs' scale."""
-        self.steps(policy)
-        if policy.action_set.is_listed:
-            return policy
-
-        def returns(bias: float) -> np.ndarray:
-            return np.nan_to_num(self.tried(dataclasses.replace(policy, bias=np.asarray(bias)))[0], nan=np.inf)
-
-        sense = -1 if self.objective and self.objective.tail == "upper" else 1
-        with np.errstate(all="ignore"):
-            scores = {
-                bias: sense * float(_score(returns(bias), self.objective)) for bias in (0.0, -1.5, 1.5, -3.0, 3.0)
-            }
-            bias = max(scores, key=lambda bias: scores[bias] if np.isfinite(scores[bias]) else -np.inf)
-            base = returns(bias)
-            gain = 2.0
-            size = 3 * base.std() + abs(base.mean()) or np.finfo(float).max  # a return of 0 sets no scale
-            while gain > 1e-6 and not abs(returns(bias + gain) - base).mean() <= size:
-                gain /= 2**0.5  # with half the gain that it could have, training falls well short
-        return dataclasses.replace(policy, bias=np.asarray(bias), gain=np.asarray(gain))
-
-    def scaled(self, policy: NetworkPolicy) -> NetworkPolicy:
-        """With inputs of order 1, as the first policy's paths have them early on."""
-        span = self.span
-        self.span = self.span / (_LIFETIMES if self.model.horizon is None else 1)
-        ends = self.tried(policy)[1]
-        self.span = span
-        first = np.asarray(_features(self.plain.point(self.model.t0, self.start), policy.inputs))
-        if not np.isfinite(ends).all():
-            raise SolverError(
-                "Paths became NaN or infinite under a constant action: narrow actions, or add nonnegative=."
-            )
-        shift = (first + np.median(ends, 0)) / 2
-        scale = np.hypot(np.median(abs(ends - shift), 0), first - shift)
-        return dataclasses.replace(policy, shift=shift, scale=np.where(scale > 0, scale, np.maximum(abs(shift), 1)))
-
-
-def _features(point: Point, inputs: tuple[bool, bool]) -> Array:
-    return jnp.hstack([point.flat, *[point.t] * inputs[0], *[point.accrued, point.discount] * inputs[1]])
-
-
-def _score(returns: Array, objective: CVaR | None) -> Array:
+def _score(returns: Float[Array, " path"], objective: CVaR | None) -> Float[Array, ""]:
+    """Returns the objective on a sample of returns: their mean, or the mean of those in the CVaR's tail."""
     if objective is None:
         return returns.mean()
-    worst = max(round(objective.alpha * len(returns)), 1)
+    count = max(round(objective.alpha * len(returns)), 1)
     ordered = returns[returns.argsort()]
-    return (ordered[:worst] if objective.tail == "lower" else ordered[-worst:]).mean()
+    tail = ordered[:count] if objective.tail == "lower" else ordered[-count:]
+    return tail.mean()
 
 
-def _observe(inputs: tuple[bool, bool], problem: FullProblem, state: PathState) -> tuple[Array, Array]:
-    return observe(problem, state).value, _features(state.point(problem), inputs)
+def _return_and_features(inputs: PolicyInputs, problem: FullProblem, state: PathState) -> tuple[Array, Array]:
+    """Returns what training keeps of a finished path: its return, and the network's inputs at its end."""
+    return observe(problem, state).value, inputs.features(state.point(problem))
 
 
 @eqx.filter_jit
-def _trained(
+def _train_until(
     model: Declaration,
     policy: NetworkPolicy,
     state: TrainingState,
-    blank: tuple[Array, Array, Array],
-    until: Array,
+    blank: _StageRecord,
+    until: Int[Array, ""],
     adam: Adam,
     grid: TimeGrid,
-    starts: tuple[Array, Array],
-    key: Array,
+    start: Float[Array, " d"],
+    region: Float[Array, "2 d"],
+    key: jax.Array,
     objective: CVaR | None,
     pairs: int,
-) -> Any:
-    (start, (low, high)) = starts
-    paths = np.arange(len(blank[1]), dtype=np.uint32)
+) -> tuple[TrainingState, _StageRecord]:
+    """Updates the network until there have been `until` updates in all, each on fresh paths.
 
-    def loss(network: Network, index: Array) -> tuple[Array, Any]:
-        start_key, noise_key = jax.random.split(jax.random.fold_in(key, index))
-        spread = low + (high - low) * jax.random.uniform(start_key, (len(paths), len(start)))
+    Args:
+        blank: A record of zeros, whose shapes give the number of paths and of scores.
+        region: The box in which the even paths start. The odd ones begin at `start`.
+        pairs: The number of pairs of steps in the grid. It is static, so that paths can be differentiated in reverse.
+    """
+    low, high = region
+    path_numbers = np.arange(len(blank.returns), dtype=np.uint32)
+
+    def simulate(network: Network, update: Array) -> tuple[Float[Array, " path"], Float[Array, "path feature"]]:
+        """Returns the returns of one update's paths, and the network's inputs at their ends."""
+        start_key, noise_key = jax.random.split(jax.random.fold_in(key, update))
+        in_region = low + (high - low) * jax.random.uniform(start_key, (len(path_numbers), len(start)))
+        starts = jnp.where(path_numbers % 2, start[:, None], in_region.T)
         problem = problem_under(model, dataclasses.replace(policy, network=network))
-        x = jnp.where(paths % 2, start[:, None], spread.T)
         simulation = Simulation(problem, grid, NoiseSource(jax.random.key_data(noise_key)), np.array([pairs]))
-        saved = simulate_batch(simulation, x, paths, Platen(), partial(_observe, policy.inputs), pairs)
-        returns, ends = (array[0] for array in saved)
-        sense = -1 if objective and objective.tail == "upper" else 1
-        size = jax.lax.stop_gradient(returns.std() + 0.01 * abs(returns.mean()))
-        size = jnp.where(size > 0, size, 1)
-        return -sense * (_score(returns, objective) + 0.01 * returns.mean()) / size, (returns, ends.T)
+        observer = partial(_return_and_features, policy.inputs)
+        returns, features = simulate_batch(simulation, starts, path_numbers, Platen(), observer, pairs)
+        return returns[0], features[0].T  # there is one save time
 
-    def gradient(network: Network, index: Array, carry: Any) -> tuple[Network, Any]:
-        slope, (returns, ends) = jax.grad(loss, has_aux=True)(network, index)
-        scores = carry[0].at[index % len(carry[0])].set(_score(returns, objective))
-        return jax.tree.map(lambda part: jnp.where(jnp.isnan(part), 0, part), slope), (scores, returns, ends)
+    def loss(network: Network, update: Array) -> tuple[Array, tuple[Array, Array]]:
+        """Returns the objective as a loss, in units of the returns' spread, and then the results of `simulate`."""
+        returns, final_features = simulate(network, update)
+        spread = jax.lax.stop_gradient(returns.std() + _LEAST_SPREAD * abs(returns.mean()))
+        unit = jnp.where(spread > 0, spread, 1)
+        score = _score(returns, objective) + _MEAN_WEIGHT * returns.mean()
+        return -sense_of(objective) * score / unit, (returns, final_features)
+
+    def gradient(network: Network, update: Array, record: _StageRecord) -> tuple[Network, _StageRecord]:
+        """Returns the gradient of the loss, with 0 in place of NaN, and the record with this update in it."""
+        slope, (returns, final_features) = jax.grad(loss, has_aux=True)(network, update)
+        slope = jax.tree.map(lambda part: jnp.where(jnp.isnan(part), 0, part), slope)
+        scores = jnp.asarray(record.scores).at[update % len(record.scores)].set(_score(returns, objective))
+        return slope, _StageRecord(scores, returns, final_features)
 
     return train(gradient, state, blank, until, adam)

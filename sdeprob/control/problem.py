@@ -1,18 +1,23 @@
-"""A controlled problem on a mesh: one Markov chain for each way of giving every node an action."""
+"""A controlled problem on a mesh: one Markov chain for each way of giving every node an action.
+
+The model is traced once, under a policy that looks its action up in a table whose arrays are left open. Trying another
+policy then only supplies other arrays, and compiles nothing.
+"""
 
 import math
 from dataclasses import dataclass, field
-from typing import Any
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Bool, Float
 
 from sdeprob._runtime.arrays import Array
 from sdeprob.control.action_set import ActionSet
-from sdeprob.control.tables import nearest
+from sdeprob.control.interpolation import nearest
 from sdeprob.errors import ModelError
+from sdeprob.laws.statistics import CVaR
 from sdeprob.pde.chain import Chain, build_chain
 from sdeprob.pde.dates import DateMap
 from sdeprob.pde.marching import Grid
@@ -26,36 +31,52 @@ from sdeprob.problem.problem import FullProblem
 from sdeprob.problem.time.timeline import Timeline
 from sdeprob.problem.tracing import Point
 
-_CODES = "<codes>"
+# These name the open arrays. No parameter of a model can have such a name.
+_TABLE_NAME = "<codes>"
+_AXIS_NAME = "<axis {}>"
 
 
-class _ByNode(eqx.Module):
-    """The action of the nearest node. Its arrays are supplied later."""
+def sense_of(objective: CVaR | None) -> float:
+    """Returns the sign that makes the objective one to maximise: -1 if the return is a cost, and otherwise 1."""
+    return -1.0 if objective is not None and objective.tail == "upper" else 1.0
+
+
+class _NearestNodePolicy(eqx.Module):
+    """Takes the action of the nearest node. Its arrays are supplied later, by `ControlledDynamics.under`.
+
+    Attributes:
+        axes: The nodes along each axis of the state.
+        table: For each node, an interval's code, or a one-hot vector over the listed actions.
+    """
 
     action_set: ActionSet
     axes: tuple[Open, ...]
-    codes: Open
+    table: Open
 
     def __call__(self, model: Declaration, point: Point) -> Array:
-        code = _looked_up([axis.typical for axis in self.axes], self.codes.typical, point.flat)
-        return (
-            jnp.tensordot(code, self.action_set.actions, 1)
-            if self.action_set.is_listed
-            else self.action_set.action(code, point)
-        )
+        entry = _at_nearest_node([axis.typical for axis in self.axes], self.table.typical, point.flat)
+        if self.action_set.is_listed:
+            return jnp.tensordot(entry, self.action_set.listed, 1)
+        return self.action_set.action(entry, point)
 
 
-@jax.custom_jvp  # a derivative of its own marks it as no jump, so that coefficients are not averaged over cells
-def _looked_up(axes: list[Array], codes: Array, x: Array) -> Array:
-    return codes[tuple(map(nearest, axes, x))]
+# A function with a derivative of its own is not taken for a jump, so the grid does not average it over each cell.
+@jax.custom_jvp
+def _at_nearest_node(axes: list[Array], table: Float[Array, "*node entry"], x: Array) -> Float[Array, " entry"]:
+    """Returns the table's entry for the node that is nearest to the state `x`."""
+    return table[tuple(map(nearest, axes, x))]
 
 
-_looked_up.defjvp(lambda primals, _: (_looked_up(*primals), jnp.zeros(primals[1].shape[-1])))
+@_at_nearest_node.defjvp
+def _zero_derivative(primals: tuple[list[Array], Array, Array], _tangents: object) -> tuple[Array, Array]:
+    """Returns the look-up's value, and its tangent, which is 0 since it is constant around each node."""
+    axes, table, x = primals
+    return _at_nearest_node(axes, table, x), jnp.zeros(table.shape[-1])
 
 
 @dataclass(frozen=True)
 class ControlledDynamics:
-    """A problem whose actions are tables over meshes of one shape."""
+    """A problem whose actions are still to be given, as a table over any mesh of this `shape`."""
 
     problem: FullProblem
     action_set: ActionSet
@@ -63,87 +84,109 @@ class ControlledDynamics:
 
     @classmethod
     def of(cls, model: Declaration, action_set: ActionSet, shape: tuple[int, ...]) -> "ControlledDynamics":
-        axes = tuple(Open(np.arange(size, dtype=float), f"<axis {axis}>") for axis, size in enumerate(shape))
-        codes = Open(np.zeros((*shape, len(action_set.actions) if action_set.is_listed else action_set.width)), _CODES)
-        problem = build_problem(model, Override(_ByNode(action_set, axes, codes)))
-        if problem.is_stratonovich and problem.noise and _names_action(problem.noise):
+        """Traces the model under a policy whose table and nodes are left open."""
+        axes = tuple(Open(np.arange(size, dtype=float), _AXIS_NAME.format(axis)) for axis, size in enumerate(shape))
+        table = Open(np.zeros((*shape, action_set.choice_size)), _TABLE_NAME)
+        problem = build_problem(model, Override(_NearestNodePolicy(action_set, axes, table)))
+        if problem.is_stratonovich and problem.noise and _reads_action(problem.noise):
             raise ModelError("diffusion names action, so the best policy needs calculus='ito': convert the drift.")
         return cls(problem, action_set, shape)
 
     @property
     def is_changing(self) -> bool:
+        """Whether any coefficient that acts between the dates depends on time."""
         return self.problem.between_dates().reads("t")
 
     @property
     def acts_on_dates(self) -> bool:
-        return _names_action((self.problem.dated, self.problem.absorbers, self.problem.reflectors))
+        """Whether the action can change what happens on a date."""
+        return _reads_action((self.problem.dated, self.problem.absorbers, self.problem.reflectors))
 
-    def under(self, codes: np.ndarray, mesh: Mesh | None = None) -> FullProblem:
-        """With a code for each node, or one for all states."""
-        codes = np.eye(len(self.action_set.actions))[codes[..., 0].astype(int)] if self.action_set.is_listed else codes
-        table = np.broadcast_to(codes, (math.prod(self.shape), codes.shape[-1])).reshape(*self.shape, -1)
-        axes = {f"<axis {axis}>": nodes for axis, nodes in enumerate(mesh.axes if mesh else ())}
-        return self.problem.given({_CODES: table, **axes})
+    def under(self, codes: Float[np.ndarray, "*node code"], mesh: Mesh | None = None) -> FullProblem:
+        """Returns the problem under a code for each node of the mesh. One code for all states needs no mesh."""
+        entries = self.action_set.one_hot(codes) if self.action_set.is_listed else codes
+        by_node = np.broadcast_to(entries, (math.prod(self.shape), entries.shape[-1]))
+        arrays = {_TABLE_NAME: by_node.reshape(*self.shape, -1)}
+        if mesh is not None:
+            arrays |= {_AXIS_NAME.format(axis): nodes for axis, nodes in enumerate(mesh.axes)}
+        return self.problem.given(arrays)
 
 
 @dataclass(frozen=True)
 class ControlProblem:
-    """A dynamics problem, with its mesh.
+    """Controlled dynamics, with the mesh and the time steps on which they are solved.
 
     Attributes:
-        times: The ends of the time steps, or `t0` alone.
-        timeline: Whose breakpoints are among `times`.
-        margin: How far an interval's shares keep from 0 and 1, where a coefficient such as `log` is infinite.
-        sense: -1 where the return is a cost.
+        is_cut: Marks the edges of the mesh that the true state can pass.
+        times: The ends of the time steps, or `t0` alone for a stationary problem.
+        timeline: The problem's breakpoints, which are all among `times`.
+        margin: The distance that an interval's codes keep from 0 and 1, where a coefficient such as `log` is infinite.
+        sense: It is 1 if the return is a reward, and -1 if it is a cost.
     """
 
     dynamics: ControlledDynamics
     mesh: Mesh
-    is_cut: np.ndarray
-    times: np.ndarray
+    is_cut: Bool[np.ndarray, "2 d"]
+    times: Float[np.ndarray, " time"]
     timeline: Timeline | None
     margin: float
     sense: float
 
-    def chain(self, codes: np.ndarray, t: float, *, monotone: bool = True) -> Chain:
+    @property
+    def is_stationary(self) -> bool:
+        return len(self.times) == 1
+
+    @property
+    def is_instant(self) -> Bool[np.ndarray, " step"]:
+        """For each step, whether it is an instant: a very short step that ends on a date or a switch."""
+        return instants_among(self.times, self.timeline)
+
+    def chain(self, codes: Float[np.ndarray, "node code"], t: float, *, monotone: bool = True) -> Chain:
+        """Returns the Markov chain at time `t`, when each node takes the action of its code."""
         return build_chain(self.dynamics.under(codes, self.mesh), self.mesh, t, self.is_cut, monotone=monotone)
 
-    def date_map(self, codes: np.ndarray, t: float, *, monotone: bool = True) -> DateMap | None:
-        """Of the instant that ends at `t`."""
+    def date_map(self, codes: Float[np.ndarray, "node code"], t: float, *, monotone: bool = True) -> DateMap | None:
+        """Returns what the instant that ends at `t` does under these actions, or `None` if it does nothing."""
         grid = Grid(self.dynamics.under(codes, self.mesh), self.mesh, self.is_cut, self.times, self.timeline)
         return grid.date_map(t, monotone=monotone)
 
-    @property
-    def is_instant(self) -> np.ndarray:
-        """For each step."""
-        return instants_among(self.times, self.timeline)
-
     def allowed(self, codes: np.ndarray) -> np.ndarray:
-        return codes if self.dynamics.action_set.is_listed else np.clip(codes, self.margin, 1 - self.margin)
+        """Returns the codes, with those of an interval clipped to keep the margin from its ends."""
+        if self.dynamics.action_set.is_listed:
+            return codes
+        return np.clip(codes, self.margin, 1 - self.margin)
 
-    def grid(self, codes: np.ndarray) -> Grid:
-        """Under the policy `codes[step, node]`."""
+    def grid(self, codes: Float[np.ndarray, "step node code"]) -> Grid:
+        """Returns the uncontrolled problem on this grid that results from following a policy."""
         problem = self.dynamics.under(codes[-1], self.mesh)
         return _PolicyGrid(problem, self.mesh, self.is_cut, self.times, self.timeline, control=self, codes=codes)
 
 
 @dataclass(frozen=True, kw_only=True)
 class _PolicyGrid(Grid):
+    """A grid whose actions change from step to step. Its chains are always monotone, as in policy iteration."""
+
     control: ControlProblem
-    codes: np.ndarray
-    _by_step: dict[int, Chain] = field(default_factory=dict, init=False)
+    codes: Float[np.ndarray, "step node code"]
+    _chain_by_step: dict[int, Chain] = field(default_factory=dict, init=False)
+    _map_by_date: dict[float, DateMap | None] = field(default_factory=dict, init=False)
 
     def chain(self, t: float, *, monotone: bool = True) -> Chain:
+        """Returns the chain of the step that begins at `t`, or of the last step if `t` is the end."""
         step = min(int(np.searchsorted(self.times, t)), len(self.codes) - 1)
-        if step not in self._by_step:
-            self._by_step[step] = self.control.chain(self.codes[step], self.just_after(self.times[step]))
-        return self._by_step[step]
+        if step not in self._chain_by_step:
+            self._chain_by_step[step] = self.control.chain(self.codes[step], self.just_after(self.times[step]))
+        return self._chain_by_step[step]
 
     def date_map(self, t: float, *, monotone: bool = True) -> DateMap | None:
-        if t not in self._maps:
-            self._maps[t] = self.control.date_map(self.codes[np.searchsorted(self.times, t) - 1], t)
-        return self._maps[t]
+        """Returns what the instant that ends at `t` does, under the actions of that instant."""
+        if t not in self._map_by_date:
+            step = np.searchsorted(self.times, t) - 1
+            self._map_by_date[t] = self.control.date_map(self.codes[step], t)
+        return self._map_by_date[t]
 
 
-def _names_action(tree: Any) -> bool:
-    return any(isinstance(node, Open) for node in jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, Open)))
+def _reads_action(coefficients: object) -> bool:
+    """Returns whether any coefficient in a pytree reads the action, which shows as an array that is still open."""
+    leaves = jax.tree.leaves(coefficients, is_leaf=lambda node: isinstance(node, Open))
+    return any(isinstance(leaf, Open) for leaf in leaves)

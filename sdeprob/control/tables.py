@@ -1,47 +1,55 @@
 """Policies that are tables over a mesh."""
 
-import itertools
-import math
-from collections.abc import Sequence
-
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Bool, Float, Int
 
 from sdeprob._runtime.arrays import Array
 from sdeprob.control.action_set import ActionSet
+from sdeprob.control.interpolation import count_not_above, interpolated, nearest, nearest_date
 from sdeprob.problem.feedback import Policy
 from sdeprob.problem.time.dependence import unsearched
 from sdeprob.problem.tracing import Point
 
+_LEAST_DISCOUNT = 1e-30  # a discount factor that has underflowed is raised to this, so that it can divide
+
 
 class TableTimes(eqx.Module):
-    """Which row of a table holds at each time. What is chosen on a date has a row of its own.
+    """Says which row of a policy's table holds at each time.
+
+    A table has one row for each time step of the grid. That includes the instants, which are the very short steps that
+    end on a date or a switch, so the action on a date has a row of its own.
 
     Attributes:
-        starts: Of the steps that are not instants.
-        rows: Of those steps.
-        lengths: Over which each passes into the next row; infinite if a date or a switch lies between.
+        starts: The times at which the ordinary steps begin.
+        rows: The rows of those steps.
+        lengths: The time over which each of those rows blends into the next. It is infinite if an instant or the end
+            follows, so that the row then holds unchanged.
+        dates: The times at which the instants end.
+        date_rows: The rows of the instants.
     """
 
-    starts: Array
-    rows: Array
-    lengths: Array
-    dates: Array
-    date_rows: Array
+    starts: Float[Array, " step"]
+    rows: Int[Array, " step"]
+    lengths: Float[Array, " step"]
+    dates: Float[Array, " date"]
+    date_rows: Int[Array, " date"]
 
     @classmethod
-    def of(cls, times: np.ndarray, is_instant: np.ndarray) -> "TableTimes":
+    def of(cls, times: Float[np.ndarray, " row+1"], is_instant: Bool[np.ndarray, " row"]) -> "TableTimes":
+        """Returns the look-up for a table with one row for each step between these times."""
         rows = np.flatnonzero(~is_instant)
-        dated = np.flatnonzero(is_instant)
-        lengths = np.where(np.r_[is_instant, True][rows + 1], np.inf, np.diff(times)[rows])
-        return cls(times[rows], rows, lengths, times[dated + 1], dated)
+        date_rows = np.flatnonzero(is_instant)
+        has_no_successor = np.r_[is_instant, True][rows + 1]
+        lengths = np.where(has_no_successor, np.inf, np.diff(times)[rows])
+        return cls(times[rows], rows, lengths, times[date_rows + 1], date_rows)
 
-    def locate(self, point: Point) -> tuple[Array, Array]:
-        """The row, and the share of the next."""
-        t = unsearched(point.t)  # the table's many times are no switches of the model
-        step = _count_below(self.starts[1:], t)
+    def locate(self, point: Point) -> tuple[Int[Array, ""], Float[jax.Array, ""]]:
+        """Returns the row that holds at the point's time, and the weight that the next row has in the blend."""
+        t = unsearched(point.t)  # the table's many times must not be taken for switches of the model
+        step = count_not_above(self.starts[1:], t)
         row = self.rows[step]
         share = jnp.clip((t - self.starts[step]) / self.lengths[step], 0, 1)
         if not len(self.dates):
@@ -51,68 +59,72 @@ class TableTimes(eqx.Module):
 
 
 class TablePolicy(Policy):
-    """Interpolates an interval's shares, or each listed action's advantage, which puts a switch between nodes."""
+    """The best policy for the mean, interpolated linearly in the state and in time.
+
+    Attributes:
+        times: The look-up of rows by time, or `None` for a stationary policy.
+        axes: The nodes along each axis of the state.
+        table: Its axes are `[*node, row, entry]`, with no axis of rows if the policy is stationary. For an interval,
+            the entries are the action's code. For listed actions they are each action's advantage, and the largest
+            wins, so that the policy can switch between two nodes.
+        margin: The distance that an interval's code keeps from 0 and 1.
+    """
 
     action_set: ActionSet
     times: TableTimes | None
     axes: tuple[Array, ...]
-    table: Array  # [*node, row, entry], with no axis of rows if `times` is `None`
-    margin: Array  # by which an interval's shares keep from 0 and 1
+    table: Float[Array, "... entry"]
+    margin: Float[Array, ""]
 
     def _act(self, point: Point) -> Array:
+        entries = self._entries(point)
+        if self.action_set.is_listed:
+            return self.action_set.action(entries.argmax()[None], point)
+        return self.action_set.action(jnp.clip(entries, self.margin, 1 - self.margin), point)
+
+    def _entries(self, point: Point) -> Float[jax.Array, " entry"]:
+        """Returns the table, interpolated to the point's state and time."""
         if self.times is None:
-            found = interpolated(self.axes, self.table, point.x)
-        else:
-            row, share = self.times.locate(point)
-            now, later = (interpolated(self.axes, self.table, point.x, row + ahead) for ahead in (0, share > 0))
-            found = now + share * (later - now)
-        code = found.argmax()[None] if self.action_set.is_listed else jnp.clip(found, self.margin, 1 - self.margin)
-        return self.action_set.action(code, point)
+            return interpolated(self.axes, self.table, point.x)
+        row, share = self.times.locate(point)
+        next_row = row + (share > 0)  # where the share is 0, there may be no next row
+        now = interpolated(self.axes, self.table, point.x, row)
+        later = interpolated(self.axes, self.table, point.x, next_row)
+        return now + share * (later - now)
 
 
 class ThresholdPolicy(Policy):
-    """Chooses among candidate policies by how much of a threshold is still to be earned."""
+    """The best policy for a CVaR. It chooses among candidate policies by how much of a threshold is left to earn.
+
+    That remaining threshold is `(threshold - sense * accrued) / discount`, as `sdeprob.control.cvar` explains.
+
+    Attributes:
+        times: The look-up of time steps, or `None` for a stationary policy.
+        axes: The nodes along each axis of the state.
+        candidates: Each candidate's action code at each node.
+        remaining: The nodes along the axis of the remaining threshold, measured from the step's origin.
+        origins: That origin, for each time.
+        chosen: The index of the best candidate.
+        threshold: The best threshold for the whole return from the start.
+        sense: It is 1 if the return is a reward, and -1 if it is a cost.
+    """
 
     action_set: ActionSet
     times: TableTimes | None
     axes: tuple[Array, ...]
-    candidates: Array  # [*node, candidate, code]
-    needs: Array  # what is still to be earned, in today's money, less the origin
-    origins: Array  # for each time
-    chosen: Array  # [time, *node, need]
-    threshold: Array
-    sense: Array  # -1 for costs
+    candidates: Float[Array, "*node candidate code"]
+    remaining: Float[Array, " threshold"]
+    origins: Float[Array, " time"]
+    chosen: Int[Array, "step *node threshold"]
+    threshold: Float[Array, ""]
+    sense: Float[Array, ""]
 
     def _act(self, point: Point) -> Array:
         step = 0 if self.times is None else self.times.locate(point)[0]
-        need = (self.threshold - self.sense * point.accrued) / jnp.maximum(point.discount, 1e-30) - self.origins[step]
+        remaining = (self.threshold - self.sense * point.accrued) / jnp.maximum(point.discount, _LEAST_DISCOUNT)
+        column = nearest(self.remaining, remaining - self.origins[step])
         node = tuple(map(nearest, self.axes, point.x))
-        which = self.chosen[step, *node, nearest(self.needs, need)].astype(int)
+        candidate = self.chosen[step, *node, column].astype(int)
         if self.action_set.is_listed:
-            return self.action_set.action(self.candidates[*node, which], point)
-        return self.action_set.action(interpolated(self.axes, self.candidates, point.x, which), point)
-
-
-def nearest(nodes: Array, place: Array) -> Array:
-    return _count_below((nodes[1:] + nodes[:-1]) / 2, place)
-
-
-def nearest_date(dates: Array, t: Array) -> tuple[Array, Array]:
-    """Its index, and whether it is `t`. A step reads the policy further from a date than this."""
-    date = nearest(dates, t)
-    return date, abs(t - dates[date]) <= 3 * jnp.finfo(t.dtype).eps * abs(dates[date])
-
-
-def interpolated(axes: Sequence[Array], table: Array, places: Sequence[Array], *further: Array) -> Array:
-    """Linear along each axis, and flat beyond its ends. `further` indexes the axes that follow."""
-    sides = []
-    for nodes, place in zip(axes, places, strict=True):
-        cell = _count_below(nodes[1:-1], place)
-        share = jnp.clip((place - nodes[cell]) / (nodes[cell + 1] - nodes[cell]), 0, 1)
-        sides.append([(cell, 1 - share), (cell + 1, share)])
-    corners = (zip(*corner, strict=True) for corner in itertools.product(*sides))
-    return sum(math.prod(weights) * table[*index, *further] for index, weights in corners)
-
-
-def _count_below(nodes: Array, place: Array) -> Array:
-    return jnp.searchsorted(nodes, jax.lax.stop_gradient(place), side="right")
+            return self.action_set.action(self.candidates[*node, candidate], point)
+        return self.action_set.action(interpolated(self.axes, self.candidates, point.x, candidate), point)

@@ -1,230 +1,397 @@
-"""The best stopping rule in one or two dimensions, from the obstacle problem on a mesh."""
+"""The best stopping rule in one or two dimensions, from the obstacle problem on a mesh.
+
+Where a right to stop at any time pays `g`, the value solves `max(∂v/∂t + (L - β) v + r, g - v) = 0`. On a date of a
+right, it is the larger of that right's reward and the continuation value.
+"""
 
 import dataclasses
 from collections.abc import Iterator
 from typing import NamedTuple
 
+import jax
 import numpy as np
+from jaxtyping import Bool, Float, Int
 from scipy import ndimage, sparse
 from scipy.spatial import KDTree
 
+from sdeprob._runtime.arrays import Array
 from sdeprob._runtime.progress import OnProgress
+from sdeprob.control.state_grid import visited_box
 from sdeprob.control.stopping.problem import MOMENT, Solved, StoppingProblem, at_states
 from sdeprob.control.stopping.tables import Lattice, TableRule
 from sdeprob.errors import SolverError
 from sdeprob.pde.coefficients import tabulate
 from sdeprob.pde.marching import Factors, Grid, factorised, income, stage_times
 from sdeprob.pde.mesh import Mesh
-from sdeprob.pde.pilot import marginal
-from sdeprob.pde.planning import plan_grid
-from sdeprob.pde.sdirk import GAMMA
+from sdeprob.pde.planning import GridPlan, plan_grid
+from sdeprob.pde.sdirk import GAMMA, sdirk2_step
 from sdeprob.pde.starts import place
 from sdeprob.pde.time_steps import step_times
 from sdeprob.problem.builder import Builder
 from sdeprob.problem.feedback import View
 
-# by dimension
-_NODES = {1: 1001, 2: 121}
-_STEPS = {1: 256, 2: 48}
-_TABLE = {1: 1025, 2: 129}
-_LEFT_OUT = {1: 1e-8, 2: 1e-5}  # the share of visits beyond each edge of the mesh
-_MOST_DENSE = 401  # nodes, where jumps make the matrix dense
-_CHECKS = 24  # times at which the dual bound looks at a right that is watched
-_TIE = 1e-9  # of the values' size: a gain so small is no reason to stop
-_FAR = 10.0  # widths, that stand for the distance to an empty region
+# These sizes are for an effort of 1, by dimension.
+_MESH_NODES = {1: 1001, 2: 121}  # along each axis
+_LATTICE_NODES = {1: 1025, 2: 129}  # along each axis of the rule's tables
+_STEPS = {1: 256, 2: 48}  # up to a horizon
+_ENDLESS_STRETCH = 4  # the factor on the number of steps, and of the dual bound's dates, where a problem has no end
+_DENSE_NODES = 401  # in place of `_MESH_NODES`, where jumps of random size make the matrix dense
+_FEWEST_NODES = 24  # along each axis, however low the effort
+
+# These are shares of the paths' visits, which lie beyond each side of a box.
+_BEYOND_MESH = {1: 1e-8, 2: 1e-5}  # by dimension
+_BEYOND_CORE = 0.16  # so the lattice's width is about two standard deviations
+_BEYOND_PLOT = 0.002
+_BEYOND_ENDLESS_PLOT = 0.03  # where there is no horizon
+
+_CHECKS = 24  # the times at which the dual bound looks at a right to stop at any time
+_TIE = 1e-9  # a gain from stopping below this share of the values' size is no reason to stop
+_ROUNDING = 1e-13  # the relative gain that policy iteration takes for rounding
+_FAR = 10.0  # the largest distance to an exercise boundary, in the lattice's widths; it also stands for having none
+_SMOOTHING = 0.8  # the standard deviation, in nodes, of the filter that smooths an exercise boundary on a plane
 
 
-class _Slice(NamedTuple):
-    """The solution at one time, at the nodes."""
+class _StoppingLayout(NamedTuple):
+    """Where the problem is solved, where the rule is tabulated, and where a plot shows it.
+
+    Attributes:
+        is_cut: Marks the edges of the mesh that the true state can pass.
+    """
+
+    mesh: Mesh
+    is_cut: Bool[np.ndarray, "2 d"]
+    lattice: Lattice
+    view: View
+
+
+class _Snapshot(NamedTuple):
+    """The solution at one time, at the nodes of the mesh.
+
+    Attributes:
+        continuation: The value if no right is used on a date at `t`.
+        used: At the start of a step, the right to stop at any time that is used at each node, or -1. On a date it is
+            `None`.
+    """
 
     t: float
-    going_on: np.ndarray
-    used: np.ndarray | None  # after a step: the right to stop at any time that is used at each node, or -1
+    continuation: Float[np.ndarray, " node"]
+    used: Int[np.ndarray, " node"] | None
 
 
-def on_a_grid(stopping: StoppingProblem, over: np.ndarray | None, effort: float, report: OnProgress) -> Solved:
+def on_a_grid(
+    stopping: StoppingProblem, over: Float[np.ndarray, "2 d"] | None, effort: float, report: OnProgress
+) -> Solved:
+    """Returns the best rule, with its continuation values at the times at which the dual bound looks."""
     problem = stopping.dated
-    (dates, is_due) = stopping.chances()
-    mesh, is_cut, lattice, view = _layout(stopping, over, effort)
+    dates, is_due = stopping.chances()
+    layout = _lay_out(stopping, over, effort)
     if stopping.is_steady and stopping.is_anytime.all():
-        slices = [_stationary(stopping, Grid(problem, mesh, is_cut, np.array([problem.t0], float)))]
-        checks = problem.t0 + stopping.span * np.linspace(0, 1, 4 * _CHECKS + 1)[1:] ** 2
+        grid = Grid(problem, layout.mesh, layout.is_cut, np.array([problem.t0], float))
+        snapshots = [_solve_stationary(stopping, grid)]
+        # The discount makes late times matter less, so they are looked at less often.
+        checks = problem.t0 + stopping.span * np.linspace(0, 1, _ENDLESS_STRETCH * _CHECKS + 1)[1:] ** 2
     else:
-        timeline, places = stopping.timeline.split(dates)
-        timeline = timeline._replace(is_sharp=timeline.is_sharp & (timeline.side_offset > 0))
-        steps = round(effort * _STEPS[problem.dimension] * (1 if problem.horizon is not None else 4))
-        times = step_times(timeline, steps, fewest=max(steps / 4, timeline.pieces / 2))
-        grid = Grid(problem, mesh, is_cut, times, timeline if timeline.side_offset else None)
-        slices = []
-        for one in _marched(stopping, grid, dict(zip(timeline.times[places], is_due, strict=True))):
-            slices.insert(0, one)
-            report((one.used is not None) / len(times))
-        starts = np.array([one.t for one in slices if one.used is not None])
-        checks = (
-            starts[np.linspace(0, len(starts) - 1, _CHECKS + 1).astype(int)[1:]] if stopping.is_anytime.any() else []
-        )
+        snapshots = _solve_in_time(stopping, layout, dates, is_due, effort, report)
+        checks = np.zeros(0)
+        if stopping.is_anytime.any():
+            starts = np.array([snapshot.t for snapshot in snapshots if snapshot.used is not None])
+            checks = starts[np.linspace(0, len(starts) - 1, _CHECKS + 1).astype(int)[1:]]
 
-    moments = np.array([one.t for one in slices])
-    to_lattice = mesh.interpolation(lattice.points, 2)
+    to_lattice = layout.mesh.interpolation(layout.lattice.points, 2)
+    rule = _table_rule(stopping, layout, snapshots, to_lattice, dates, is_due)
 
-    def tables(times: np.ndarray) -> np.ndarray:
-        # On a date the first slice is the one before stopping.
-        return np.array([to_lattice @ slices[abs(moments - t).argmin()].going_on for t in times]).reshape(
-            len(times), -1
-        )
+    bound_times = np.union1d(dates, checks[checks > problem.t0])
+    is_due_for_bound = np.tile(stopping.is_anytime, (len(bound_times), 1))
+    is_due_for_bound[np.searchsorted(bound_times, dates)] |= is_due
+    tables = _continuation_tables(snapshots, to_lattice, bound_times)
 
-    stepped = [one for one in slices if one.used is not None][: None if stopping.is_anytime.any() else 0]
-    starts = np.array([one.t for one in stepped])
-    sharp = stopping.timeline.times[stopping.timeline.is_sharp]
+    def continuation(date: int, states: np.ndarray) -> np.ndarray:
+        (values,) = at_states(_read_table, (layout.lattice, tables[date]), states)
+        return values
+
+    return Solved(rule, bound_times, is_due_for_bound, continuation)
+
+
+def _lay_out(stopping: StoppingProblem, over: Float[np.ndarray, "2 d"] | None, effort: float) -> _StoppingLayout:
+    """Returns a mesh, a lattice and a view that cover the paths that never stop."""
+    problem = stopping.task.problem
+    plan = _plan_without_stopping(stopping, over)
+    pilot = plan.pilot
+
+    edges = visited_box(pilot, _BEYOND_MESH[problem.dimension], spare_nodes=3)
+    is_dense = any(jump.size.is_random for jump in problem.jumps)
+    nodes = _DENSE_NODES if is_dense else _MESH_NODES[problem.dimension]
+    mesh = plan.builder.mesh(plan.gradings, edges, max(round(effort * nodes), _FEWEST_NODES))
+    is_cut = pilot.grid.is_cut | (edges != pilot.grid.mesh.points[[0, -1]])
+
+    core = visited_box(pilot, _BEYOND_CORE, spare_nodes=1)
+    count = max(round(effort * _LATTICE_NODES[problem.dimension]), _FEWEST_NODES)
+    lattice = Lattice(core.mean(0), np.ptp(core, axis=0), mesh.points[[0, -1]], count)
+
+    if problem.horizon is not None:
+        shown = visited_box(pilot, _BEYOND_PLOT, spare_nodes=1)
+        last_shown = stopping.timeline.times[-1]
+    else:
+        shown = visited_box(pilot, _BEYOND_ENDLESS_PLOT, spare_nodes=1)
+        last_shown = problem.t0 + stopping.span / 5
+    centre = tabulate(problem, problem.t0, stopping.task.starts).flat[0]
+    view = View(problem.layout, centre, shown, problem.t0, np.asarray(last_shown))
+    return _StoppingLayout(mesh, is_cut, lattice, view)
+
+
+def _plan_without_stopping(stopping: StoppingProblem, over: Float[np.ndarray, "2 d"] | None) -> GridPlan:
+    """Returns the plan of a grid for paths that never stop, from `x0` and from the corners of `over`.
+
+    The plan refines the mesh where the return depends on the state. So unless the running reward does, the paths are
+    paid the first right's reward in its place.
+    """
+    problem = stopping.task.problem
+    reward = problem.reward
+    if not reward.follows_path:
+        argument, stop = next(iter(stopping.model._stops.items()))
+        reward = Builder(stopping.model, None, False).traced(argument, stop.reward, is_reward=True)
+
+    starts = stopping.task.starts if over is None else np.r_[stopping.task.starts, over]
+    placed = place(problem, np.asarray(starts, float), np.full(len(starts), problem.t0))
+    if (placed.ending >= 0).all():
+        raise SolverError("Every start is beyond an Absorb, so there is nothing to decide: change x0.")
+    live_starts = placed.points[placed.ending < 0]
+    return plan_grid(dataclasses.replace(problem, reward=reward), live_starts, np.full(len(live_starts), problem.t0))
+
+
+def _solve_stationary(stopping: StoppingProblem, grid: Grid) -> _Snapshot:
+    """Returns the solution of `max((L - β) v + r, g - v) = 0`, by policy iteration on the set of nodes that stop.
+
+    Each iteration moves the exercise boundary by at least a node, which bounds their number.
+    """
+    t = grid.times[0]
+    chain = grid.chain(t, monotone=True)
+    obstacle, best_right = _obstacle(stopping, grid, t, stopping.is_anytime)
+    matrix = sparse.csr_array(sparse.diags_array(chain.rate) - chain.generator)
+    source = income(chain)
+    stops = np.zeros(len(obstacle), bool)
+    for _ in range(4 * max(grid.mesh.shape)):
+        # A node that stops has the equation `v = g`, and any other has `(β - L) v = r`.
+        system = sparse.diags_array((~stops).astype(float)) @ matrix + sparse.diags_array(stops.astype(float))
+        values = factorised(system).solve(np.where(stops, obstacle, source))
+        # This is each node's value if it alone were to go on.
+        continuation = values + (source - matrix @ values) / matrix.diagonal()
+        previous = stops
+        stops = obstacle - continuation > _ROUNDING * abs(continuation)
+        if (stops == previous).all():
+            break
+    return _Snapshot(t, values, np.where(stops, best_right, -1))
+
+
+def _solve_in_time(
+    stopping: StoppingProblem,
+    layout: _StoppingLayout,
+    dates: Float[np.ndarray, " date"],
+    is_due: Bool[np.ndarray, "date right"],
+    effort: float,
+    report: OnProgress,
+) -> list[_Snapshot]:
+    """Returns the solution at the start of each time step and on each date, in the order of time."""
+    problem = stopping.dated
+    timeline, date_indices = stopping.timeline.split(dates)
+    # An instant lasts two of the timeline's offsets, so there are none if that is 0.
+    timeline = timeline._replace(is_sharp=timeline.is_sharp & (timeline.side_offset > 0))
+    stretch = _ENDLESS_STRETCH if problem.horizon is None else 1
+    steps = round(effort * _STEPS[problem.dimension] * stretch)
+    times = step_times(timeline, steps, fewest=max(steps / 4, timeline.pieces / 2))
+    grid = Grid(problem, layout.mesh, layout.is_cut, times, timeline if timeline.side_offset else None)
+
+    due_by_date = dict(zip(timeline.times[date_indices], is_due, strict=True))
+    snapshots = []
+    for snapshot in _march(stopping, grid, due_by_date):
+        snapshots.append(snapshot)
+        if snapshot.used is not None:
+            report(1 / len(times))
+    return snapshots[::-1]
+
+
+def _march(stopping: StoppingProblem, grid: Grid, due_by_date: dict[float, np.ndarray]) -> Iterator[_Snapshot]:
+    """Yields the solution backwards in time. `due_by_date` marks, for each date, the rights that may be used on it."""
+    values = grid.final().mean()
+    final_continuation = _terminal_at_nodes(grid, values)
+    stepper = _ObstacleStepper(stopping, grid)
+    for late, early, length in grid.steps():
+        if late in due_by_date:
+            yield _Snapshot(late, final_continuation if late == grid.times[-1] else values, None)
+            obstacle, _ = _obstacle(stopping, grid, late, due_by_date[late])
+            values = np.maximum(values, obstacle)
+            stepper.reset()
+        if length:
+            values, used = stepper.step_back(values, late, early, length)
+            yield _Snapshot(early, values, used)
+        elif (date_map := grid.date_map(late)) is not None:
+            values = date_map.mean(values)
+
+
+def _terminal_at_nodes(grid: Grid, cell_means: Float[np.ndarray, " node"]) -> Float[np.ndarray, " node"]:
+    """Returns what the horizon pays exactly at each node, where that is known, and elsewhere its mean over the cell.
+
+    A cell's mean is the better value to march from. But beside a right's reward, it would make a gain out of a tie.
+    """
+    terminal = grid.problem.terminal
+    if terminal is None or terminal.is_random or not grid.reaches_horizon:
+        return cell_means
+    at_nodes = tabulate(grid.problem, grid.times[-1], grid.mesh.points).terminal
+    return np.where(np.isfinite(at_nodes), at_nodes, cell_means)
+
+
+class _ObstacleStepper:
+    """Takes SDIRK2 steps of the obstacle problem, by operator splitting (Ikonen and Toivanen, 2004).
+
+    Each stage solves the linear equation with the last multiplier as a further source. It then lifts the values onto
+    the obstacle, and updates the multiplier. The matrix does not depend on where paths stop, so steps share factors.
+    """
+
+    def __init__(self, stopping: StoppingProblem, grid: Grid):
+        self._stopping = stopping
+        self._grid = grid
+        self._factors = Factors()
+        self._multiplier = np.zeros(grid.mesh.size)  # the rate at which the obstacle holds each node's value up
+
+    def reset(self) -> None:
+        """Forgets the multiplier, as is needed once a date has changed the values."""
+        self._multiplier = np.zeros(self._grid.mesh.size)
+
+    def step_back(
+        self, later: Float[np.ndarray, " node"], late: float, early: float, length: float
+    ) -> tuple[Float[np.ndarray, " node"], Int[np.ndarray, " node"]]:
+        """Returns the values at `early` from those at `late`, and the right that each node uses then, or -1."""
+        stopping = self._stopping
+        shift = 1 / (GAMMA * length)
+        times = stage_times(late, early)
+        # A right to stop at any time has a date a moment before each instant. In the short step after that date it is
+        # closed, or the continuation value would include stopping, and the two would tie.
+        is_open = stopping.is_anytime & (length > 2 * MOMENT * stopping.span)
+        used = np.full(len(later), -1)
+
+        def solve_stage(stage: int, source: np.ndarray) -> np.ndarray:
+            nonlocal used
+            chain = self._grid.chain(times[stage])
+            obstacle, best_right = _obstacle(stopping, self._grid, times[stage], is_open)
+            rewards = income(chain)
+            right_side = shift * source + rewards + self._multiplier
+            linear = self._factors.solve(chain.generator, shift + chain.rate, right_side)
+            continuation = linear - self._multiplier / shift
+            if later.min() >= 0 and rewards.min() >= 0:
+                # The scheme can undershoot, and a right that pays 0 would then look worth using.
+                continuation = np.maximum(continuation, 0)
+
+            values = np.maximum(continuation, obstacle)
+            self._multiplier = np.where(obstacle > continuation, self._multiplier + shift * (values - linear), 0)
+            if stage == 1:
+                stops = obstacle - continuation > _TIE * (abs(obstacle) + abs(values).mean())
+                used = np.where(stops, best_right, -1)
+            return values
+
+        values = sdirk2_step(solve_stage, later)
+        return values, used
+
+
+def _obstacle(
+    stopping: StoppingProblem, grid: Grid, t: float, is_open: Bool[np.ndarray, " right"]
+) -> tuple[Float[np.ndarray, " node"], Int[np.ndarray, " node"]]:
+    """Returns, for each node, the most that any open right pays at time `t`, and which right that is.
+
+    It is minus infinity where no right is open, or where paths have ended.
+    """
+    if not is_open.any():
+        return np.full(grid.mesh.size, -np.inf), np.zeros(grid.mesh.size, int)
+    is_usable = is_open & grid.chain(t).is_free[:, None]
+    rewards = np.where(is_usable, stopping.rewards(t, grid.mesh.points), -np.inf)
+    return rewards.max(1), rewards.argmax(1)
+
+
+def _table_rule(
+    stopping: StoppingProblem,
+    layout: _StoppingLayout,
+    snapshots: list[_Snapshot],
+    to_lattice: sparse.csr_array,
+    dates: Float[np.ndarray, " date"],
+    is_due: Bool[np.ndarray, "date right"],
+) -> TableRule:
+    """Returns the solution as a rule. `to_lattice` interpolates from the mesh's nodes to the lattice's."""
+    continuation = np.zeros((1, 1))  # with no dates it is never read
+    if len(dates):
+        continuation = _continuation_tables(snapshots, to_lattice, dates[:1] if stopping.is_steady else dates)
+
+    # Only a right to stop at any time needs its exercise boundary at every step.
+    steps = [snapshot for snapshot in snapshots if snapshot.used is not None] if stopping.is_anytime.any() else []
+    starts = np.array([step.t for step in steps])
+    distances = []
+    for right in range(is_due.shape[1]):
+        stops_by_step = [np.asarray(step.used) == right for step in steps]
+        distances.append([_signed_distances(layout.mesh, layout.lattice, stops) for stops in stops_by_step])
+
+    # The boundary may jump at a date or a switch, so the row before one does not blend into the next.
+    breaks = np.union1d(stopping.timeline.times[stopping.timeline.is_sharp], dates)
+    breaks_passed = np.searchsorted(breaks, starts, "right")
     lengths = np.diff(starts, append=np.inf)
-    lengths[np.diff(np.searchsorted(np.union1d(sharp, dates), starts, "right"), append=0) != 0] = np.inf
-    distances = [
-        [_distances(mesh, lattice, np.asarray(one.used) == right) for one in stepped]
-        for right in range(is_due.shape[1])
-    ]
-    size = max(abs(mesh.interpolation(view.region, 2) @ one.going_on).max() for one in slices[:: len(slices) // 4 + 1])
-    rule = TableRule(
-        view,
+    lengths[np.diff(breaks_passed, append=0) != 0] = np.inf
+
+    # The values' size is read at the corners of the view, at a few times.
+    at_corners = layout.mesh.interpolation(layout.view.region, 2)
+    size = max(abs(at_corners @ snapshot.continuation).max() for snapshot in snapshots[:: len(snapshots) // 4 + 1])
+    return TableRule(
+        layout.view,
         **stopping.rule_parts(dates, is_due, is_watched=True),
-        lattice=lattice,
-        going_on=tables(dates[: 1 if stopping.is_steady else None]) if len(dates) else np.zeros((1, 1)),
+        lattice=layout.lattice,
+        continuation=continuation,
         tie=np.asarray(_TIE * size),
         starts=starts,
         lengths=lengths,
         distances=np.array(distances),
     )
-    times = np.union1d(dates, [t for t in checks if t > problem.t0])
-    due = np.tile(stopping.is_anytime, (len(times), 1))
-    due[np.searchsorted(times, dates)] |= is_due
-    values = tables(times)
-    return Solved(rule, times, due, lambda date, states: at_states(_read, (lattice, values[date]), states)[0])
 
 
-def _layout(
-    stopping: StoppingProblem, over: np.ndarray | None, effort: float
-) -> tuple[Mesh, np.ndarray, Lattice, View]:
-    """Paths that never stop show where the mesh must be. They are paid the right's reward, so that it counts too."""
-    model = stopping.model
-    plain = stopping.task.problem
-    argument, stop = next(iter(model._stops.items()))
-    reward = (
-        plain.reward
-        if plain.reward.follows_path
-        else Builder(model, None, False).traced(argument, stop.reward, is_reward=True)
-    )
-    starts = np.r_[stopping.task.starts, np.zeros((0, plain.layout.size)) if over is None else over]
-    placed = place(plain, starts, np.full(len(starts), plain.t0))
-    if (placed.ending >= 0).all():
-        raise SolverError("Every start is beyond an Absorb, so there is nothing to decide: change x0.")
-    starts = placed.points[placed.ending < 0]
-    plan = plan_grid(dataclasses.replace(plain, reward=reward), starts, np.full(len(starts), plain.t0))
-    trial = plan.pilot.grid
+def _continuation_tables(
+    snapshots: list[_Snapshot], to_lattice: sparse.csr_array, times: Float[np.ndarray, " time"]
+) -> Float[np.ndarray, "time node"]:
+    """Returns the continuation value on the lattice, from the snapshot that is nearest to each time.
 
-    def where(share: float, spare: int = 0) -> np.ndarray:
-        shares = [marginal(plan.pilot, axis).cumsum() for axis in range(plain.dimension)]
-        ranks = [np.searchsorted(one, [share, 1 - share]) + np.array([-spare, spare]) for one in shares]
-        return np.array(
-            [nodes[one.clip(0, len(nodes) - 1)] for nodes, one in zip(trial.mesh.axes, ranks, strict=True)]
-        ).T
-
-    edges = where(_LEFT_OUT[plain.dimension], 3)
-    core = where(0.16, 1)
-    nodes = _MOST_DENSE if any(jump.size.is_random for jump in plain.jumps) else _NODES[plain.dimension]
-    mesh = plan.builder.mesh(plan.gradings, edges, max(round(effort * nodes), 24))
-    lattice = Lattice(
-        core.mean(0), np.ptp(core, axis=0), mesh.points[[0, -1]], max(round(effort * _TABLE[plain.dimension]), 24)
-    )
-    shown = where(0.002, 1) if plain.horizon is not None else where(0.03, 1)
-    end = stopping.timeline.times[-1] if plain.horizon is not None else plain.t0 + stopping.span / 5
-    view = View(plain.layout, tabulate(plain, plain.t0, stopping.task.starts).flat[0], shown, plain.t0, np.asarray(end))
-    return mesh, trial.is_cut | (edges != trial.mesh.points[[0, -1]]), lattice, view
+    Of two snapshots at one time it takes the first, which on a date is the one that leaves that date's rights out.
+    """
+    snapshot_times = np.array([snapshot.t for snapshot in snapshots])
+    nearest = [snapshots[abs(snapshot_times - t).argmin()] for t in times]
+    return np.array([to_lattice @ snapshot.continuation for snapshot in nearest]).reshape(len(times), -1)
 
 
-def _obstacle(stopping: StoppingProblem, grid: Grid, t: float, is_open: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """At each node: the most that one of these rights pays, and which does."""
-    is_usable = is_open & grid.chain(t).is_free[:, None]
-    rewards = (
-        np.where(is_usable, stopping.rewards(t, grid.mesh.points), -np.inf) if is_open.any() else is_usable - np.inf
-    )
-    return rewards.max(1), rewards.argmax(1)
+def _signed_distances(mesh: Mesh, lattice: Lattice, stops: Bool[np.ndarray, " node"]) -> Float[np.ndarray, " point"]:
+    """Returns the distance from each point of the lattice to the boundary of the mesh's nodes that stop.
 
-
-def _marched(stopping: StoppingProblem, grid: Grid, due: dict[float, np.ndarray]) -> Iterator[_Slice]:
-    """Backwards. The obstacle is split off with a multiplier (Ikonen and Toivanen, 2004), so steps share factors."""
-    values = grid.final().mean()
-    factors = Factors()
-    push = 0.0
-    if grid.problem.terminal is not None and grid.reaches_horizon and not grid.problem.terminal.is_random:
-        # A cell's mean is the better value, but beside a reward it would make a gain out of a tie.
-        at_nodes = tabulate(grid.problem, grid.times[-1], grid.mesh.points).terminal
-        exact = np.where(np.isfinite(at_nodes), at_nodes, values)
-    else:
-        exact = values
-    for late, early, length in grid.steps():
-        if late in due:
-            yield _Slice(late, exact if late == grid.times[-1] else values, None)
-            values = np.maximum(values, _obstacle(stopping, grid, late, due[late])[0])
-            push = 0.0
-        if not length:
-            values = found.mean(values) if (found := grid.date_map(late)) else values
-            continue
-        shift = 1 / (GAMMA * length)
-        later = values
-        # After a last look the value of going on must not include stopping, or the two would tie.
-        is_open = stopping.is_anytime & (length > 2 * MOMENT * stopping.span)
-        for stage, t in enumerate(stage_times(late, early)):
-            chain = grid.chain(t)
-            (paid, right) = _obstacle(stopping, grid, t, is_open)
-            source = income(chain)
-            free = factors.solve(
-                chain.generator,
-                shift + chain.rate,
-                shift * (later + stage * (values - later) * (1 / GAMMA - 1)) + source + push,
-            )
-            # The scheme can undershoot, and a right that pays 0 would then look worth using.
-            going_on = np.maximum(free - push / shift, 0 if later.min() >= 0 <= source.min() else -np.inf)
-            values = np.maximum(going_on, paid)
-            push = np.where(paid > going_on, push + shift * (values - free), 0)  # type: ignore[assignment]
-        yield _Slice(early, values, np.where(paid - going_on > _TIE * (abs(paid) + abs(values).mean()), right, -1))
-
-
-def _stationary(stopping: StoppingProblem, grid: Grid) -> _Slice:
-    """By policy iteration, which moves the boundary by at least a node each time."""
-    chain = grid.chain(grid.times[0], monotone=True)
-    (paid, right) = _obstacle(stopping, grid, grid.times[0], stopping.is_anytime)
-    matrix = sparse.csr_array(sparse.diags_array(chain.rate) - chain.generator)
-    source = income(chain)
-    stops = np.zeros(len(paid), bool)
-    for _ in range(4 * max(grid.mesh.shape)):
-        system = sparse.diags_array(1.0 * ~stops) @ matrix + sparse.diags_array(1.0 * stops)
-        values = factorised(system).solve(np.where(stops, paid, source))
-        going_on = values + (source - matrix @ values) / matrix.diagonal()
-        stops, before = paid - going_on > 1e-13 * abs(going_on), stops
-        if (stops == before).all():
-            break
-    return _Slice(grid.times[0], values, np.where(stops, right, -1))
-
-
-def _distances(mesh: Mesh, lattice: Lattice, stops: np.ndarray) -> np.ndarray:
-    """From each point of the lattice to the edge of the nodes that stop, in widths. It is positive inside."""
-    level = stops.reshape(mesh.shape) - 0.5
-    points = mesh.points.reshape(*mesh.shape, -1)
+    It is measured in the lattice's widths, and is positive among the nodes that stop.
+    """
+    level = stops.reshape(mesh.shape) - 0.5  # the boundary is where this crosses 0
     if len(mesh.shape) > 1:  # a staircase would give the boundary a wrong direction
-        level = ndimage.gaussian_filter(level, 0.8, mode="nearest")
-    edge = []
-    for axis in range(len(mesh.shape)):
-        lines = np.moveaxis(level, axis, 0)
-        places = np.moveaxis(points, axis, 0)
-        crosses = (lines[1:] > 0) != (lines[:-1] > 0)
-        share = lines[:-1][crosses] / (lines[:-1] - lines[1:])[crosses]
-        edge.append(places[:-1][crosses] + share[:, None] * np.diff(places, axis=0)[crosses])
-    nodes = lattice.points
-    sign = np.where(mesh.interpolation(nodes, 2) @ level.ravel() > 0, 1, -1)
-    if not len(edge := np.concatenate(edge)):  # type: ignore[assignment]
+        level = ndimage.gaussian_filter(level, _SMOOTHING, mode="nearest")
+    points = lattice.points
+    sign = np.where(mesh.interpolation(points, 2) @ level.ravel() > 0, 1, -1)
+    boundary = _zero_crossings(mesh, level)
+    if not len(boundary):
         return _FAR * sign
-    # The outermost cells are too wide for a slope to mean anything.
-    return sign * np.minimum(KDTree(edge / lattice.width).query(nodes / lattice.width)[0], _FAR)
+    distances, _ = KDTree(boundary / lattice.width).query(points / lattice.width)
+    # Further out than the cap, the lattice's cells are too wide for a slope to mean anything.
+    return sign * np.minimum(distances, _FAR)
 
 
-def _read(fixed: tuple[Lattice, np.ndarray], flat: np.ndarray) -> tuple[np.ndarray]:
-    return (fixed[0].read(fixed[1], 0, flat),)
+def _zero_crossings(mesh: Mesh, level: Float[np.ndarray, "..."]) -> Float[np.ndarray, "crossing d"]:
+    """Returns the points between neighbouring nodes at which `level`, interpolated linearly, changes its sign."""
+    points = mesh.points.reshape(*mesh.shape, -1)
+    crossings = []
+    for axis in range(len(mesh.shape)):
+        levels = np.moveaxis(level, axis, 0)
+        places = np.moveaxis(points, axis, 0)
+        is_crossed = (levels[1:] > 0) != (levels[:-1] > 0)
+        share = levels[:-1][is_crossed] / (levels[:-1] - levels[1:])[is_crossed]
+        crossings.append(places[:-1][is_crossed] + share[:, None] * np.diff(places, axis=0)[is_crossed])
+    return np.concatenate(crossings)
+
+
+def _read_table(lattice_and_table: tuple[Lattice, Array], state: Float[Array, " d"]) -> tuple[jax.Array]:
+    """Returns a table of one row at a state, in the form that `at_states` takes."""
+    lattice, table = lattice_and_table
+    return (lattice.read(table, 0, state),)

@@ -1,83 +1,136 @@
 """An upper bound on the value of any rule, by duality (Rogers, 2002; Haugh and Kogan, 2004).
 
-No rule beats the mean of each path's best stop, in hindsight, once any martingale is subtracted. Here that is
-the rule's own value less its mean one date ahead, which nested paths give without bias.
+No rule beats the mean of each path's best stop, in hindsight, once any martingale is subtracted. Here the martingale's
+increment on each date is the rule's own value less its mean from one date before, which nested paths give without bias.
+
+Leg `k` of a path is the stretch of time that ends on date `k`. One more leg runs from the last date to the end.
 """
 
 import math
 
 import numpy as np
+from jaxtyping import Float
 
 from sdeprob._runtime.progress import OnProgress
 from sdeprob.control.stopping.problem import Solved, StoppingProblem
+from sdeprob.simulation.engine import Simulation
 from sdeprob.solvers.monte_carlo.restarts import arrivals
 
-_TRANSITIONS = 2**22  # of nested paths, over all dates
-# the ranges of their numbers
-_OUTER = (96, 512)
-_INNER = (128, 1024)
+_NESTED_LEGS = 2**22  # the legs of nested paths that are simulated over all dates, at an effort of 1
+_OUTER_PATHS = (96, 512)  # the least and the greatest number of paths over which the bound is averaged
+_INNER_PATHS = (128, 1024)  # the least and the greatest number of nested paths from each state
+_MOST_LAST_LEG = 64  # the last leg counts as at most this many times as long as all the others together
+
+# Each leg has a stream of noise of its own. These are the first, beyond those that the regression uses.
+_INNER_STREAMS = 2**21
+_OUTER_STREAMS = 2**22
 
 
-def values_at(
-    stopping: StoppingProblem, solved: Solved, date: int, states: np.ndarray
-) -> tuple[np.ndarray, np.ndarray]:
-    """At one of the times: the most that stopping pays, and the value."""
-    paid = np.where(solved.is_due[date], stopping.rewards(solved.times[date], states), -np.inf).max(1)
-    return paid, np.maximum(paid, solved.going_on(date, states))
+def best_reward(
+    stopping: StoppingProblem, t: float, is_due: np.ndarray, states: Float[np.ndarray, "state d"]
+) -> Float[np.ndarray, " state"]:
+    """Returns, for each state, the most that any right pays at time `t` among those that `is_due` marks."""
+    return np.where(is_due, stopping.rewards(t, states), -np.inf).max(1)
+
+
+def reward_and_value(
+    stopping: StoppingProblem, solved: Solved, date: int, states: Float[np.ndarray, "state d"]
+) -> tuple[Float[np.ndarray, " state"], Float[np.ndarray, " state"]]:
+    """Returns, for each state on a date, the most that stopping pays, and the rule's estimate of the value."""
+    reward = best_reward(stopping, solved.times[date], solved.is_due[date], states)
+    return reward, np.maximum(reward, solved.going_on(date, states))
+
+
+def advance(
+    leg: Simulation, states: Float[np.ndarray, "state d"], rng: np.random.Generator
+) -> tuple[Float[np.ndarray, "state d"], Float[np.ndarray, " state"]]:
+    """Returns where one path from each state is after a leg, and its discount over the leg, or 0 if it has ended."""
+    order = rng.permutation(len(states))  # without this, a path would take related Sobol points on every leg
+    arrived = arrivals(leg, states[order], 1)
+    restored = np.argsort(order)
+    return np.asarray(arrived.flat)[restored, 0], np.asarray(arrived.weight)[restored, 0]
 
 
 def mean_value_ahead(
-    stopping: StoppingProblem, solved: Solved, date: int, states: np.ndarray, paths: int, steps: int, stream: int
-) -> np.ndarray:
-    """From the time before this one: the mean of what is paid until then, and of the value there."""
+    stopping: StoppingProblem,
+    solved: Solved,
+    date: int,
+    states: Float[np.ndarray, "state d"],
+    paths: int,
+    steps: int,
+    stream: int,
+) -> Float[np.ndarray, " state"]:
+    """Returns, for each state at the start of leg `date`, the mean of what the leg pays plus the value at its end.
+
+    Both are discounted to the leg's start. The mean is over so many nested `paths`, with `steps` on an average leg.
+    """
+    if date == len(solved.times):
+        return _mean_of_last_leg(stopping, solved, states, paths, steps, stream)
     start = np.r_[stopping.task.problem.t0, solved.times][date]
-    is_last = date == len(solved.times)
-    if is_last:
-        left = stopping.timeline.times[-1] - start
-        if not left and stopping.task.problem.terminal is None:
-            return np.zeros(len(states))
-        steps *= max(round(left / max(start - stopping.timeline.times[0], left / 64, 1e-300) * date), 1)
-    found = arrivals(stopping.leg(start, None if is_last else solved.times[date], steps, stream), states, paths)
-    if is_last:
-        return found.paid.mean(1)
-    values = values_at(stopping, solved, date, found.flat.reshape(-1, found.flat.shape[-1]))[1].reshape(
-        found.paid.shape
-    )
-    return (found.paid + found.weight * np.where(found.weight > 0, values, 0)).mean(1)
+    arrived = arrivals(stopping.leg(start, solved.times[date], steps, stream), states, paths)
+    ends = np.asarray(arrived.flat)
+    _, values = reward_and_value(stopping, solved, date, ends.reshape(-1, ends.shape[-1]))
+    values = np.where(arrived.weight > 0, values.reshape(arrived.paid.shape), 0)
+    return np.asarray(arrived.paid + arrived.weight * values).mean(1)
+
+
+def _mean_of_last_leg(
+    stopping: StoppingProblem, solved: Solved, states: Float[np.ndarray, "state d"], paths: int, steps: int, stream: int
+) -> Float[np.ndarray, " state"]:
+    """Returns, for each state on the last date, the mean of all that is paid afterwards."""
+    start = np.r_[stopping.task.problem.t0, solved.times][-1]
+    length = stopping.timeline.times[-1] - start
+    if not length and stopping.task.problem.terminal is None:
+        return np.zeros(len(states))
+    # This leg may be far longer than the others, so it gets steps in proportion to its length.
+    elapsed = max(start - stopping.timeline.times[0], length / _MOST_LAST_LEG, 1e-300)
+    steps *= max(round(length / elapsed * len(solved.times)), 1)
+    return np.asarray(arrivals(stopping.leg(start, None, steps, stream), states, paths).paid).mean(1)
 
 
 def upper_bound(
     stopping: StoppingProblem, solved: Solved, steps: int, effort: float, report: OnProgress
 ) -> tuple[float, float]:
-    """And three standard errors. `steps` is for the whole span."""
+    """Returns the dual bound on the best value, and three of its standard errors. `steps` is for the whole span.
+
+    The bound is `E max over k of (Z[k] - M[k])`, where `Z[k]` is the return from stopping on date `k`, and `M` is the
+    martingale.
+    """
     problem = stopping.task.problem
-    dates = len(solved.times)
+    date_count = len(solved.times)
     rng = np.random.default_rng(~stopping.task.key)
-    outer = round(effort * np.clip(_TRANSITIONS / (dates + 1) / _INNER[0] / 2, *_OUTER)) if problem.is_random else 2
-    inner = (
-        2 ** round(math.log2(np.clip(effort * _TRANSITIONS / (dates + 1) / outer, *_INNER))) if problem.is_random else 1
-    )
+    outer, inner = _path_counts(date_count, effort) if problem.is_random else (2, 1)
     times = np.r_[problem.t0, solved.times]
-    start = stopping.task.starts[0]
-    steps = 2 * max(math.ceil(steps / 2 * (times[-1] - times[0]) / max(dates, 1) / stopping.span), 1)
-    states = np.tile(problem.point(problem.t0, start).flat, (outer, 1))
-    discount = np.ones(outer)
-    # Between the times, a right that is watched pays no more than the value, which then stands for it.
+    pairs_per_leg = steps / 2 * (times[-1] - times[0]) / max(date_count, 1) / stopping.span
+    leg_steps = 2 * max(math.ceil(pairs_per_leg), 1)
     is_watched = any(solved.rule.is_watched)
-    best = np.where(stopping.is_anytime, stopping.rewards(times[0], states), -np.inf).max(1)
-    level = mean_value_ahead(
-        stopping, solved, 0, states, inner, steps, 2**21
-    )  # the return and the value, less the martingale
-    for date in range(dates):
-        order = rng.permutation(outer)
-        found = arrivals(stopping.leg(times[date], times[date + 1], steps, 2**22 + date), states[order], 1)
-        states, _, weight = (array[np.argsort(order), 0] for array in found)
-        discount = discount * weight
-        (paid, value) = values_at(stopping, solved, date, states)
+
+    states = np.tile(problem.point(problem.t0, stopping.task.starts[0]).flat, (outer, 1))
+    discount = np.ones(outer)
+    best = best_reward(stopping, times[0], stopping.is_anytime, states)
+    # For each path, this is the return so far plus the discounted value on the next date, less the martingale then.
+    hedged = mean_value_ahead(stopping, solved, 0, states, inner, leg_steps, _INNER_STREAMS)
+    for date in range(date_count):
+        leg = stopping.leg(times[date], times[date + 1], leg_steps, _OUTER_STREAMS + date)
+        states, leg_discount = advance(leg, states, rng)
+        discount = discount * leg_discount
         is_alive = discount > 0
-        best = np.maximum(best, level + discount * np.where(is_alive & (not is_watched), paid - value, 0))
-        ahead = mean_value_ahead(stopping, solved, date + 1, states, inner, steps, 2**21 + date + 1)
-        level = level + discount * np.where(is_alive, ahead - value, 0)
-        report(1 / dates)
-    best = np.maximum(best, level)
+        reward, value = reward_and_value(stopping, solved, date, states)
+        if is_watched:
+            # Between the dates, a right to stop at any time pays no more than the value, which then stands for it.
+            best = np.maximum(best, hedged)
+        else:
+            best = np.maximum(best, hedged + discount * np.where(is_alive, reward - value, 0))
+        ahead = mean_value_ahead(stopping, solved, date + 1, states, inner, leg_steps, _INNER_STREAMS + date + 1)
+        hedged = hedged + discount * np.where(is_alive, ahead - value, 0)
+        report(1 / date_count)
+    best = np.maximum(best, hedged)  # a path may also never stop
     return float(best.mean()), float(3 * best.std(ddof=1) / math.sqrt(outer))
+
+
+def _path_counts(date_count: int, effort: float) -> tuple[int, int]:
+    """Returns the number of outer paths, and of nested paths from each, which is a power of two for Sobol points."""
+    legs = date_count + 1
+    outer = round(effort * np.clip(_NESTED_LEGS / legs / _INNER_PATHS[0] / 2, *_OUTER_PATHS))
+    inner = np.clip(effort * _NESTED_LEGS / legs / outer, *_INNER_PATHS)
+    return outer, 2 ** round(math.log2(inner))

@@ -4,14 +4,18 @@ What is regressed is each path's own later return, less a martingale made from t
 keeps its mean, and removes most of its noise.
 """
 
+import dataclasses
+from typing import NamedTuple
+
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Float
 
-from sdeprob._runtime.arrays import Array
+from sdeprob._runtime.arrays import Array, ArrayLike
 from sdeprob._runtime.progress import OnProgress
-from sdeprob.control.stopping.bounds import mean_value_ahead
+from sdeprob.control.stopping.bounds import advance, best_reward, mean_value_ahead
 from sdeprob.control.stopping.problem import MOMENT, Solved, StoppingProblem, at_states
 from sdeprob.problem.feedback import View
 from sdeprob.problem.stopping import StoppingRule
@@ -20,127 +24,207 @@ from sdeprob.solvers.bellman.basis import ScatteredBasis
 from sdeprob.solvers.bellman.transitions.bases import fitted_basis
 from sdeprob.solvers.monte_carlo.restarts import arrivals
 
-_FUNCTIONS = 320
-_STATES = 2**15
-_INNER = 16
-# over all dates, and on one
-_ALL_STATES = 2**19
-_FEWEST_STATES = 2**12
-_EVEN_DATES = 64  # that stand for any time
-_PENALTY = 1e-7
-_TIE = 1e-6  # of the values' spread: a gain so small is no reason to stop
-_WARM_UP = 1 / 16  # of the span, for which half of the starts are first let spread
+# These sizes are for an effort of 1.
+_ALL_STATES = 2**19  # the states over all dates
+_FEWEST_STATES = 2**12  # on one date
+_MOST_STATES = 2**15  # on one date
+_FUNCTIONS = 320  # in the basis
+_EVEN_DATES = 64  # the dates that stand for a right to stop at any time; with no horizon there are twice as many
+
+_STATES_PER_FUNCTION = 32  # at least, on each date
+_INNER_PATHS = 16  # the nested paths from each state, which give the martingale
+_POOLED_DATES = 16  # the dates from whose states the basis is placed
+_POOLED_STATES = 1024  # the states that are drawn from those for it
+_PENALTY = 1e-7  # the ridge penalty, as a share of the states' total weight
+_TIE = 1e-6  # a gain from stopping below this share of the returns' spread is no reason to stop
+_THINNING = 4  # with no horizon, the gaps between the even dates grow by the exponential of this
+_WARM_UP = 1 / 16  # the share of the span for which half of the starts are first left to spread
+_WARM_UP_STREAM = 2**20  # the stream of noise for that; the legs take the streams from 0 on, two each
 
 
 class Regression(eqx.Module):
-    """The value of going on. The basis sees each right's reward as one more component, and so has its kinks."""
+    """The continuation value on each date, as a function of the state followed by each right's reward.
+
+    With the rewards among its inputs, the basis has their kinks.
+
+    Attributes:
+        floors: The least that any state went on to earn from each date. The fit is not allowed below it.
+    """
 
     basis: ScatteredBasis
-    weights: Array  # [date, function]
-    least: Array  # for each date: the least that any path went on to earn
+    weights: Float[Array, "date function"]
+    floors: Float[Array, " date"]
 
-    def __call__(self, date: Array, features: Array) -> Array:
+    def __call__(self, date: ArrayLike, features: Float[Array, " feature"]) -> Float[jax.Array, ""]:
         # In float32 the basis is several times as quick, and its rounding is far below the error of the fit.
         basis, weights, features = jax.tree.map(
             lambda leaf: jnp.asarray(leaf, np.float32), (self.basis, self.weights, features)
         )
-        return jnp.maximum((basis(features) @ weights[date]).astype(float), jnp.asarray(self.least)[date])
+        fitted = (basis(features) @ weights[date]).astype(float)
+        return jnp.maximum(fitted, jnp.asarray(self.floors)[date])
 
 
 class RegressionRule(StoppingRule):
-    going_on: Regression
-    tie: Array
+    """Stops on a date if a right pays more than the fitted continuation value, by more than `tie`."""
 
-    def _gains(self, date: Array, point: Point) -> Array:
+    continuation: Regression
+    tie: ArrayLike
+
+    def _gains(self, date: Array, point: Point) -> Float[Array, " right"]:
+        """Returns, for each right, what it pays on this date less the continuation value."""
         rewards = self.rights(point)
-        return rewards - self.going_on(date, jnp.concatenate([point.flat, rewards])) - self.tie
+        return rewards - self.continuation(date, jnp.concatenate([point.flat, rewards])) - self.tie
+
+
+class _DateSample(NamedTuple):
+    """The states of the paths on one date.
+
+    Attributes:
+        discount: Each path's discount factor since the date before, or 0 if it ended and was replaced.
+    """
+
+    states: Float[np.ndarray, "path d"]
+    discount: Float[np.ndarray, " path"]
 
 
 def by_regression(
-    stopping: StoppingProblem, over: np.ndarray | None, steps: int, effort: float, report: OnProgress
+    stopping: StoppingProblem, over: Float[np.ndarray, "2 d"] | None, steps: int, effort: float, report: OnProgress
 ) -> Solved:
-    """`steps` is for the whole span."""
+    """Returns the rule that is fitted backwards along simulated paths. `steps` is for the whole span."""
     problem = stopping.task.problem
     rng = np.random.default_rng(stopping.task.key)
     dates, is_due = stopping.chances(_even_dates(stopping, effort))
-    count = round(effort * np.clip(_ALL_STATES / len(dates), _FEWEST_STATES, _STATES))
+    path_count = round(effort * np.clip(_ALL_STATES / len(dates), _FEWEST_STATES, _MOST_STATES))
     times = np.r_[problem.t0, dates]
-    steps = 2 * max(round(steps / 2 * np.diff(times).mean() / stopping.span), 1)
+    leg_steps = 2 * max(round(steps / 2 * np.diff(times).mean() / stopping.span), 1)
+    samples = _simulate(stopping, _starts(stopping, over, path_count, rng), times, leg_steps, rng)
 
-    states = _starts(stopping, over, count, rng)
-    arrived = []
-    for date in range(len(dates)):
-        order = rng.permutation(count)  # or a path would take related Sobol points on every leg
-        found = arrivals(stopping.leg(times[date], times[date + 1], steps, 2 * date), states[order], 1)
-        states, _, weight = (array[np.argsort(order), 0] for array in found)
-        # A path that has ended takes a live one's place, so that every date has a full sample.
-        if (alive := np.flatnonzero(weight > 0)).size:
-            states = np.where(weight[:, None] > 0, states, states[rng.choice(alive, count)])
-        arrived.append((states, weight))
+    pooled = _pooled_features(stopping, dates, samples, rng)
+    pooled_states = pooled[:, : problem.dimension]
+    pooled_rewards = pooled[:, problem.dimension :]
+    function_count = round(min(_FUNCTIONS * effort**0.5, path_count / _STATES_PER_FUNCTION))
+    basis = fitted_basis(pooled, pooled_rewards.max(1), function_count, problem.layout.periods)
 
-    def features(date: int, states: np.ndarray) -> np.ndarray:
-        return np.c_[states, np.nan_to_num(stopping.rewards(dates[date], states), neginf=0)]
+    # The loop below fills these in from the last date back, and reads only the dates that it has filled.
+    weights = np.zeros((len(dates), basis.count))
+    floors = np.zeros(len(dates))
 
-    picks = np.unique(np.linspace(0, len(dates) - 1, 16).astype(int))
-    pooled = rng.permutation(np.concatenate([features(date, arrived[date][0][:1024]) for date in picks]))[:1024]
-    functions = round(min(_FUNCTIONS * effort**0.5, count / 32))
-    basis = fitted_basis(pooled, pooled[:, problem.dimension :].max(1), functions, problem.layout.periods)
-    fit = Regression(basis, np.zeros((len(dates), basis.count)), np.zeros(len(dates)))
+    def continuation(date: int, states: np.ndarray) -> np.ndarray:
+        one_date = Regression(basis, weights[[date]], floors[[date]])
+        (values,) = at_states(_value_on_only_date, one_date, _features(stopping, dates[date], states))
+        return values
 
-    def going_on(date: int, states: np.ndarray) -> np.ndarray:
-        return at_states(_value, (Regression(basis, fit.weights[[date]], fit.least[[date]])), features(date, states))[0]
-
-    solved, residual = Solved(None, dates, is_due, going_on), np.zeros(count)  # type: ignore[arg-type]
-    for date, (states, _) in reversed(list(enumerate(arrived))):
-        is_last = date == len(dates) - 1
-        ahead = mean_value_ahead(stopping, solved, date + 1, states, _INNER, steps, 2 * date + 1)
-        returns = ahead + (0 if is_last else arrived[date + 1][1] * residual)
-        values, weights = at_states(_functions, basis, features(date, states))
-        weighed = values * weights[:, None]
-        gram = weighed.T @ values + _PENALTY * weights.sum() * np.eye(basis.count)
-        fit.weights[date] = np.linalg.solve(gram, weighed.T @ returns)
-        fit.least[date] = ahead.min()
-        fitted = np.maximum(values @ fit.weights[date], fit.least[date])
-        best = np.where(is_due[date], stopping.rewards(dates[date], states), -np.inf).max(1)
-        residual = np.where(best > fitted, 0, returns - fitted)
-        report(1 / len(dates))
-
-    region = np.quantile(pooled[:, : problem.dimension], [0.01, 0.99], axis=0)
-    view = View(
-        problem.layout,
-        np.asarray(problem.point(problem.t0, stopping.task.starts[0]).flat),
-        region,
-        problem.t0,
-        dates[-1],
-    )
+    centre = np.asarray(problem.point(problem.t0, stopping.task.starts[0]).flat)
+    view = View(problem.layout, centre, np.quantile(pooled_states, [0.01, 0.99], axis=0), problem.t0, dates[-1])
     parts = stopping.rule_parts(dates, is_due, is_watched=False)
-    return solved._replace(rule=RegressionRule(view, **parts, going_on=fit, tie=_TIE * returns.std()))
+    rule = RegressionRule(view, **parts, continuation=Regression(basis, weights, floors), tie=0.0)
+    solved = Solved(rule, dates, is_due, continuation)
+
+    # This is what each path goes on to earn beyond the fitted value on the next date, discounted to the current one.
+    later_residual = np.zeros(path_count)
+    for date in reversed(range(len(dates))):
+        states, discount = samples[date]
+        ahead = mean_value_ahead(stopping, solved, date + 1, states, _INNER_PATHS, leg_steps, 2 * date + 1)
+        returns = ahead + later_residual
+        design, state_weights = at_states(_basis_and_weight, basis, _features(stopping, dates[date], states))
+        weights[date] = _ridge_regression(design, state_weights, returns)
+        floors[date] = ahead.min()
+
+        fitted = np.maximum(design @ weights[date], floors[date])
+        stops = best_reward(stopping, dates[date], is_due[date], states) > fitted
+        later_residual = discount * np.where(stops, 0, returns - fitted)
+        report(1 / len(dates))
+    return solved._replace(rule=dataclasses.replace(rule, tie=_TIE * returns.std()))
 
 
-def _even_dates(stopping: StoppingProblem, effort: float) -> np.ndarray:
-    """With one just after the start. With no horizon, they thin out as the discount makes them matter less."""
-    has_horizon = stopping.task.problem.horizon is not None
-    shares = np.linspace(0, 1, round(effort * _EVEN_DATES * (1 if has_horizon else 2)) + 1)
-    shares = shares if has_horizon else np.expm1(4 * shares) / np.expm1(4)
-    return stopping.timeline.times[0] + stopping.span * np.maximum(shares, MOMENT)[: -1 if has_horizon else None]
+def _even_dates(stopping: StoppingProblem, effort: float) -> Float[np.ndarray, " date"]:
+    """Returns the dates that stand for a right to stop at any time. The first is just after the start.
+
+    With no horizon, they thin out as the discount makes them matter less.
+    """
+    if stopping.task.problem.horizon is not None:
+        shares = np.linspace(0, 1, round(effort * _EVEN_DATES) + 1)[:-1]  # the horizon is a date in any case
+    else:
+        even = np.linspace(0, 1, round(effort * _EVEN_DATES * 2) + 1)
+        shares = np.expm1(_THINNING * even) / np.expm1(_THINNING)
+    return stopping.timeline.times[0] + stopping.span * np.maximum(shares, MOMENT)
 
 
-def _starts(stopping: StoppingProblem, over: np.ndarray | None, count: int, rng: np.random.Generator) -> np.ndarray:
-    """Half are at `x0`. The others are spread, so that the rule holds around it too."""
+def _starts(
+    stopping: StoppingProblem, over: Float[np.ndarray, "2 d"] | None, count: int, rng: np.random.Generator
+) -> Float[np.ndarray, "path d"]:
+    """Returns the states from which the paths start. Half are at `x0`.
+
+    The others are spread, so that the rule holds around `x0` too. They are drawn evenly from `over` if that is given,
+    and then follow the model for a short time.
+    """
     problem = stopping.task.problem
-    start = stopping.task.starts[0]
-    starts = np.tile(start, (count, 1))
+    starts = np.tile(stopping.task.starts[0], (count, 1))
     if over is not None:
         starts[::2] = rng.uniform(over[0], over[1], starts[::2].shape)
-    length = _WARM_UP * stopping.span / (1 if problem.horizon is not None else 10)
-    still = arrivals(stopping.leg(problem.t0, problem.t0, 2, 0), starts, 1).flat[:, 0] if problem.tracks else starts
-    moved = arrivals(stopping.leg(problem.t0, problem.t0 + length, 2, 2**20), starts, 1)
-    return np.where((np.arange(count)[:, None] % 2 == 0) & (moved.weight > 0), moved.flat[:, 0], still)
+    unmoved = starts
+    if problem.tracks:  # a leg of no length appends the running extremes
+        unmoved = np.asarray(arrivals(stopping.leg(problem.t0, problem.t0, 2, 0), starts, 1).flat[:, 0])
+
+    warm_up = _WARM_UP * stopping.span
+    if problem.horizon is None:
+        warm_up /= 10  # the span is then about ten lifetimes
+    moved = arrivals(stopping.leg(problem.t0, problem.t0 + warm_up, 2, _WARM_UP_STREAM), starts, 1)
+    is_spread = np.arange(count)[:, None] % 2 == 0
+    return np.where(is_spread & (moved.weight > 0), moved.flat[:, 0], unmoved)
 
 
-def _value(fit: Regression, features: Array) -> tuple[Array]:
+def _simulate(
+    stopping: StoppingProblem,
+    states: Float[np.ndarray, "path d"],
+    times: Float[np.ndarray, " time"],
+    leg_steps: int,
+    rng: np.random.Generator,
+) -> list[_DateSample]:
+    """Returns, for each of the times after the first, where paths from these states are if they never stop."""
+    samples = []
+    for date in range(len(times) - 1):
+        states, discount = advance(stopping.leg(times[date], times[date + 1], leg_steps, 2 * date), states, rng)
+        alive = np.flatnonzero(discount > 0)
+        if alive.size:
+            # A path that has ended takes a live one's place, so that every date has a full sample.
+            states = np.where(discount[:, None] > 0, states, states[rng.choice(alive, len(states))])
+        samples.append(_DateSample(states, discount))
+    return samples
+
+
+def _features(
+    stopping: StoppingProblem, t: float, states: Float[np.ndarray, "state d"]
+) -> Float[np.ndarray, "state feature"]:
+    """Returns the inputs of the basis: each state, followed by each right's reward, or 0 where that is not defined."""
+    return np.c_[states, np.nan_to_num(stopping.rewards(t, states), neginf=0)]
+
+
+def _pooled_features(
+    stopping: StoppingProblem, dates: Float[np.ndarray, " date"], samples: list[_DateSample], rng: np.random.Generator
+) -> Float[np.ndarray, "state feature"]:
+    """Returns a random sample of the basis's inputs, from dates that are spread over the whole span."""
+    picked = np.unique(np.linspace(0, len(dates) - 1, _POOLED_DATES).astype(int))
+    by_date = [_features(stopping, dates[date], samples[date].states[:_POOLED_STATES]) for date in picked]
+    return rng.permutation(np.concatenate(by_date))[:_POOLED_STATES]
+
+
+def _ridge_regression(
+    design: Float[np.ndarray, "state function"],
+    state_weights: Float[np.ndarray, " state"],
+    targets: Float[np.ndarray, " state"],
+) -> Float[np.ndarray, " function"]:
+    """Returns the `w` that minimises `Σ weight (design @ w - target)² + _PENALTY Σ weight |w|²`."""
+    weighted = design * state_weights[:, None]
+    gram = weighted.T @ design + _PENALTY * state_weights.sum() * np.eye(design.shape[1])
+    return np.linalg.solve(gram, weighted.T @ targets)
+
+
+def _value_on_only_date(fit: Regression, features: Float[Array, " feature"]) -> tuple[jax.Array]:
+    """Returns the continuation value of a fit that holds one date, in the form that `at_states` takes."""
     return (fit(0, features),)
 
 
-def _functions(basis: ScatteredBasis, features: Array) -> tuple[Array, Array]:
+def _basis_and_weight(basis: ScatteredBasis, features: Float[Array, " feature"]) -> tuple[Array, Array]:
+    """Returns one state's row of the design matrix, and its weight in the regression."""
     return basis(features), basis.coordinates.weight(features)

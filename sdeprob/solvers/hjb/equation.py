@@ -1,11 +1,16 @@
-"""`∂F/∂t + L F - (r - βz) ∂F/∂z = 0` on a grid, and the choice of the return's axis."""
+"""The distributional HJB equation on a grid, and the choice of the return's axis.
+
+The CDF `F(t, x, z)` of the return from the state `x` at time `t` solves `∂F/∂t + L F - (r - βz) ∂F/∂z = 0`, where `L`
+is the state's generator, `r` is the reward rate and `β` is the discount rate.
+"""
 
 from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
+from jaxtyping import Float
 
-from sdeprob._runtime.progress import OnProgress
+from sdeprob._runtime.progress import OnProgress, no_progress
 from sdeprob.laws.quantiles import QuantileFunction, point_masses
 from sdeprob.pde.atoms import find_atoms, fixed_payments
 from sdeprob.pde.chain import Chain
@@ -21,165 +26,242 @@ from sdeprob.solvers.hjb import cells
 from sdeprob.solvers.hjb.cdfs import with_atoms
 from sdeprob.solvers.hjb.sweeps import Sweeps
 
-_PASSES = 2
+_GRADING_PASSES = 2  # the coarse solves, after each of which the return's axis is graded anew
+_GRADING_ACCURACY = 1e-5  # the root-mean-square accuracy of their linear solves
+_ACCURACY = 1e-4  # that of the final solve, times the square of its number of cells
+_MOST_ANCHORS = 8  # the fixed payments that get an edge of a cell
+_LEAST_LASTING = 0.01  # the discount factor over the whole span, below which the end hardly moves the laws
+
+# The cells are divided in these shares.
+_CELLS_FOR_STARTS = 0.65  # they go where the laws of the starts have their errors
+_CELLS_FOR_VISITS = 0.3  # they go where the laws of the states that paths visit have theirs
+_CELLS_AS_BEFORE = 0.05  # they are spread as in the pass before, so that no stretch is left empty
+
+Cdfs = Float[np.ndarray, "node cell mode"]
 
 
 class Axis(NamedTuple):
-    """The return's axis."""
+    """The return's axis, from `low` to `high`. The two are equal if the model allows only one return.
+
+    Attributes:
+        origin: The return from which the axis is measured, as a function of time.
+        anchors: The fixed payments, at which a CDF may jump. Each gets an edge of a cell.
+    """
 
     origin: Annuity
     grading: Grading
     low: float
     high: float
-    anchors: np.ndarray  # fixed payments, at which a CDF may jump
+    anchors: Float[np.ndarray, " anchor"]
 
-    def edges(self, count: int) -> np.ndarray:
+    def edges(self, count: int) -> Float[np.ndarray, " cell+1"]:
+        """Returns the edges of so many cells."""
         return self.grading.nodes(self.low, self.high, count + 1, self.anchors)
 
 
-def choose_axis(pilot: Pilot, grid: Grid, count: int, starts: np.ndarray, times: np.ndarray) -> Axis:
-    """An axis that covers every node's law, graded by solves on this coarse grid."""
+def choose_axis(
+    pilot: Pilot, grid: Grid, count: int, starts: Float[np.ndarray, "start d"], times: Float[np.ndarray, " start"]
+) -> Axis:
+    """Returns an axis that covers every node's law, graded by solves with `count` cells on this coarse grid.
+
+    The size of a cell's highest mode indicates its error. Cells are concentrated where that is large for the laws of
+    the starts, each at its own time, and for the laws of the states that paths visit.
+    """
     axis = _first_axis(pilot, grid, starts)
     if axis.low == axis.high:
         return axis
-    slices = abs(grid.kept_times[:, None] - times).argmin(0)
-    at_starts = grid.interpolation(starts)
-    deposit = grid.mesh.interpolation(pilot.grid.mesh.points, 2)
-    nearest = np.minimum(abs(pilot.grid.times[:, None] - grid.kept_times).argmin(0), len(pilot.visits) - 1)
-    nearest -= np.r_[pilot.grid.is_instant, False][nearest]
-    visits = pilot.visits[nearest] @ deposit
-    for _ in range(_PASSES):
+    kept_time_of_start = abs(grid.kept_times[:, None] - times).argmin(0)
+    to_starts = grid.interpolation(starts)
+    visits = _visits(pilot, grid)
+    for _ in range(_GRADING_PASSES):
         edges = axis.edges(count)
-        # The size of the highest mode falls as the width to this power, where the CDF is smooth.
-        highest = _cdfs(grid, axis.origin, edges, bool, 1e-5)[..., -1]
-        widths = np.diff(edges)
-        needs = [
-            sum(
-                abs(at_starts[slices == time] @ highest[time]).T @ (1 / pilot.scales[slices == time])
-                for time in set(slices)
-            ),
-            np.einsum(
-                "tnc,tn->c", abs(highest[:-1] if len(highest) > 1 else highest), visits[: max(len(highest) - 1, 1)]
-            ),
-        ]
-        shares = [(need * widths) ** (1 / cells.MODES) for need in needs]
-        total = sum(weight * share / (share.sum() or 1) for weight, share in zip((0.65, 0.3), shares, strict=True))
-        axis = axis._replace(grading=Grading.sharing(edges, np.add(total, 0.05 / count), steepest=max(count / 1.5, 12)))
+        highest_mode = _solve(grid, axis.origin, edges, no_progress, _GRADING_ACCURACY)[..., -1]
+        at_starts = np.zeros(count)
+        for time in set(kept_time_of_start):
+            is_now = kept_time_of_start == time
+            at_starts += abs(to_starts[is_now] @ highest_mode[time]).T @ (1 / pilot.scales[is_now])
+        step_count = max(len(highest_mode) - 1, 1)  # paths spend no time after the last of several times
+        where_visited = np.einsum("tnc,tn->c", abs(highest_mode[:step_count]), visits[:step_count])
+
+        shares = _cell_shares(at_starts, edges, _CELLS_FOR_STARTS)
+        shares += _cell_shares(where_visited, edges, _CELLS_FOR_VISITS)
+        shares += _CELLS_AS_BEFORE / count
+        # With this steepness and many cells, neighbours differ in width by a factor of about 2 at most.
+        axis = axis._replace(grading=Grading.sharing(edges, shares, steepest=max(count / 1.5, 12)))
     return axis
 
 
+def _visits(pilot: Pilot, grid: Grid) -> Float[np.ndarray, "time node"]:
+    """Returns the time that the pilot's paths spend around each of the grid's nodes, in the step at each kept time."""
+    nearest_time = abs(pilot.grid.times[:, None] - grid.kept_times).argmin(0)
+    step = np.minimum(nearest_time, len(pilot.visits) - 1)
+    # No time is spent in an instant, so it takes the step before it.
+    is_instant = np.r_[pilot.grid.is_instant, False][step]
+    step = np.where(is_instant, step - 1, step)
+    return pilot.visits[step] @ grid.mesh.interpolation(pilot.grid.mesh.points, 2)
+
+
+def _cell_shares(
+    highest_mode: Float[np.ndarray, " cell"], edges: Float[np.ndarray, " cell+1"], total: float
+) -> Float[np.ndarray, " cell"]:
+    """Returns how a `total` share of the new cells is best divided among the present ones.
+
+    Where the CDF is smooth, the highest mode times the width falls as the width to the power `MODES`. So these shares
+    would make it equal in all cells. They are 0 if there is no error at all.
+    """
+    shares = (highest_mode * np.diff(edges)) ** (1 / cells.MODES)
+    return total * shares / shares.sum() if shares.any() else shares
+
+
 def solve_cdfs(grid: Grid, axis: Axis, count: int, report: OnProgress) -> LawsAt:
+    """Solves the equation with `count` cells. Returns a function that gives the laws at any points, at a kept time."""
     if axis.low == axis.high:
         return certain(grid)
     edges = axis.edges(count)
     atoms = find_atoms(grid)
-    bounds = support(grid)
-    modes = _cdfs(grid, axis.origin, edges, report, 1e-4 / count**2)
+    supports = support(grid)
+    cdfs = _solve(grid, axis.origin, edges, report, _ACCURACY / count**2)
 
-    def solution(points: np.ndarray, time: int) -> QuantileFunction:
-        weights = grid.interpolation(points)
+    def laws_at(points: Float[np.ndarray, "point d"], time: int) -> QuantileFunction:
+        to_points = grid.interpolation(points)
         origin = axis.origin(grid.kept_times[time])
-        at_points = (weights @ modes[time].reshape(grid.mesh.size, -1)).reshape(len(points), count, -1)
-        laws = cells.as_laws(edges + origin, axis.anchors + origin, at_points, bounds[time])
-        return with_atoms(laws, atoms.places[time], weights @ atoms.masses[time])
+        at_points = (to_points @ cdfs[time].reshape(grid.mesh.size, -1)).reshape(len(points), count, -1)
+        laws = cells.as_laws(edges + origin, axis.anchors + origin, at_points, supports[time])
+        return with_atoms(laws, atoms.places[time], to_points @ atoms.masses[time])
 
-    return solution
+    return laws_at
 
 
 def certain(grid: Grid) -> LawsAt:
-    """With nothing random, the equation of the law is that of its mean."""
+    """Returns the laws of a return that is not random. Each is an atom at the solution of the mean's equation."""
     values = means(grid)
     return lambda points, time: point_masses(grid.interpolation(points) @ values[time])
 
 
-def _cdfs(grid: Grid, origin: Annuity, edges: np.ndarray, report: OnProgress, accuracy: float) -> np.ndarray:
-    """Axes `[time, node, cell, degree]`."""
-    equation = _Equation(grid, origin, edges, report, accuracy)
-    weights, paid = grid.final()
-    final = Ending(weights, paid.shifted(np.array([-origin(grid.times[-1])])))
-    return grid.march(cells.projected(edges, final), equation.resolve, equation.cross, equation.carry)
+def _solve(
+    grid: Grid, origin: Annuity, edges: Float[np.ndarray, " cell+1"], report: OnProgress, accuracy: float
+) -> Float[np.ndarray, "time node cell mode"]:
+    """Returns the CDFs at the grid's kept times, on cells whose edges are measured from the origin."""
+    equation = _CdfEquation(grid, origin, edges, report, accuracy)
+    final = equation.ending_cdfs(grid.final(), grid.times[-1])
+    return grid.march(final, equation.resolve, equation.cross, equation.carry)
 
 
-class _Equation:
-    """In time, rewards and discounting are carried exactly, between steps of the state's motion.
+class _CdfEquation:
+    """The three operations with which `Grid.march` steps the CDFs backwards in time.
 
-    What reflection pays comes too fast for that, so it stays in the linear solve, as everything does
-    in a stationary problem.
+    In time, rewards and discounting are carried exactly, between steps of the state's motion. What reflection pays
+    comes too fast for that, so it stays in the linear solve, as everything does in a stationary problem.
     """
 
-    def __init__(self, grid: Grid, origin: Annuity, edges: np.ndarray, report: OnProgress, accuracy: float):
+    def __init__(
+        self, grid: Grid, origin: Annuity, edges: Float[np.ndarray, " cell+1"], report: OnProgress, accuracy: float
+    ):
         self._grid = grid
         self._origin = origin
         self._edges = edges
         self._report = report
         self._accuracy = accuracy
+        # Neighbouring steps mostly share these operators, which are too large to keep for all steps.
         self._sweeps = lru_cache(1)(self._new_sweeps)
-        self._remap = lru_cache(1 if grid.is_changing else 2)(self._new_remap)
-        self._shifts = lru_cache(2)(self._new_shifts)
+        self._accrual = lru_cache(1 if grid.is_changing else 2)(self._new_accrual)
+        self._date_shifts = lru_cache(2)(self._new_date_shifts)
 
-    def resolve(self, t: float, shift: float, values: np.ndarray) -> np.ndarray:
+    def resolve(self, t: float, shift: float, cdfs: Cdfs) -> Cdfs:
+        """Returns the `F` that solves `(shift - L + transport) F = shift * cdfs + endings` at time `t`.
+
+        `endings` is the rate at which paths end, times the CDF of what they are paid. If stationary, the shift is 0.
+        """
         chain = self._grid.chain(t)
-        source = shift * values
-        for ending in [*chain.endings, Ending.unpaid(chain.lost)] if chain.lost.any() else chain.endings:
-            source += cells.projected(self._edges, self._as_seen(ending, chain, t) if shift else ending)
-        self._report(1 / max(2 * (~self._grid.is_instant).sum(), 1))
-        return self._sweeps(self._grid.chain_time(t), shift).solve(source, values, self._accuracy)
+        endings = list(chain.endings)
+        if chain.lost.any():
+            endings.append(Ending.unpaid(chain.lost))
+        source = shift * cdfs
+        for ending in endings:
+            source += cells.projected(self._edges, self._spread_over_step(ending, chain, t) if shift else ending)
+        stage_count = 2 * (~self._grid.is_instant).sum()
+        self._report(1 / max(stage_count, 1))
+        return self._sweeps(self._grid.chain_time(t), shift).solve(source, cdfs, self._accuracy)
 
-    def carry(self, t: float, duration: float, values: np.ndarray) -> np.ndarray:
-        remap = self._remap(self._grid.chain_time(t), duration)
-        return values if remap is None else remap(values)
+    def carry(self, t: float, duration: float, cdfs: Cdfs) -> Cdfs:
+        """Returns the CDFs so much earlier, if the state stands still while rewards accrue and are discounted."""
+        remap = self._accrual(self._grid.chain_time(t), duration)
+        return cdfs if remap is None else remap(cdfs)
 
-    def cross(self, t: float, found: DateMap, values: np.ndarray) -> np.ndarray:
-        terms = (found.links @ values.reshape(len(values), -1)).reshape(-1, *values.shape[1:])
-        if found.amounts.any():
-            shifts = self._shifts(found)
-            terms = shifts(terms) + (found.chances[:, None, None] - 1) * shifts.from_above
-        weights, paid = found.ending
-        ended = cells.projected(self._edges, Ending(weights, paid.shifted(np.array([-self._origin(t)]))))
-        return (found.by_node @ terms.reshape(-1, values[0].size)).reshape(values.shape) + ended
+    def cross(self, t: float, date_map: DateMap, cdfs: Cdfs) -> Cdfs:
+        """Returns the CDFs just before the instant that ends at `t`, from those just after it."""
+        # Each term of the map has the CDF where it lands, times its chance.
+        terms = (date_map.links @ cdfs.reshape(len(cdfs), -1)).reshape(-1, *cdfs.shape[1:])
+        if date_map.amounts.any():
+            shifts = self._date_shifts(date_map)
+            # The remap takes a CDF to be 1 above the last cell, whereas a term is only its chance there.
+            terms = shifts(terms) + (date_map.chances[:, None, None] - 1) * shifts.from_above
+        going_on = (date_map.by_node @ terms.reshape(-1, cdfs[0].size)).reshape(cdfs.shape)
+        return going_on + self.ending_cdfs(date_map.ending, t)
 
-    def _new_shifts(self, found: DateMap) -> cells.Remap:
-        return cells.Remap.of(self._edges, found.amounts, np.ones(len(found.amounts)))
+    def ending_cdfs(self, ending: Ending, t: float) -> Cdfs:
+        """Returns the CDFs of what an ending pays at time `t`, measured from the origin, times each node's weights."""
+        from_origin = ending.laws.shifted(np.array([-self._origin(t)]))
+        return cells.projected(self._edges, Ending(ending.weights, from_origin))
 
-    def _as_seen(self, ending: Ending, chain: Chain, t: float) -> Ending:
-        step = np.searchsorted(self._grid.times, t, "right")
-        early, late = self._grid.times[step - 1 : step + 1]
+    def _spread_over_step(self, ending: Ending, chain: Chain, t: float) -> Ending:
+        """Returns the ending with its payments spread over the time step that holds `t`, as of that step's middle."""
+        step_end = np.searchsorted(self._grid.times, t, "right")
+        early, late = self._grid.times[step_end - 1 : step_end + 1]
         return spread_over_step(ending, chain, (early + late) / 2, late - early, self._origin)
 
     def _new_sweeps(self, t: float, shift: float) -> Sweeps:
+        """Returns the factorised linear equation that `resolve` solves."""
         chain = self._grid.chain(t)
-        reward, rate = (chain.pushing, 0 * chain.rate) if shift else (chain.reward, chain.rate)
-        transport = cells.transport(self._edges, reward, rate) if reward.any() or rate.any() or chain.payments else None
-        return Sweeps(chain.unpaid, shift, transport, chain.payments and cells.Paying.of(self._edges, chain.payments))
+        if shift:  # `carry` takes the discount, and all rewards but those of reflection
+            reward = chain.pushing
+            rate = np.zeros_like(chain.rate)
+        else:
+            reward = chain.reward
+            rate = chain.rate
+        paying = None if chain.payments is None else cells.PayingJumps.of(self._edges, chain.payments)
+        has_transport = reward.any() or rate.any() or paying is not None
+        transport = cells.transport(self._edges, reward, rate) if has_transport else None
+        return Sweeps(chain.unpaid, shift, transport, paying)
 
-    def _new_remap(self, t: float, duration: float) -> cells.Remap | None:
+    def _new_accrual(self, t: float, duration: float) -> cells.Remap | None:
+        """Returns the map that `carry` applies, or `None` if it would change nothing."""
         chain = self._grid.chain(t)
         gain, factor = accrual(chain.reward - chain.pushing - self._origin.income, chain.rate, duration)
         return cells.Remap.of(self._edges, gain, factor) if gain.any() or chain.rate.any() else None
 
+    def _new_date_shifts(self, date_map: DateMap) -> cells.Remap:
+        """Returns the map that shifts the CDF of each of a date's terms by the amount that it pays."""
+        return cells.Remap.of(self._edges, date_map.amounts, np.ones(len(date_map.amounts)))
 
-def _origin(pilot: Pilot) -> Annuity:
+
+def _first_axis(pilot: Pilot, grid: Grid, starts: Float[np.ndarray, "start d"]) -> Axis:
+    """Returns an axis whose range and grading come from the pilot's means and variances alone."""
     chain = pilot.chains()[0]
-    return Annuity(_income(pilot), chain.rate[chain.is_free.argmax()], pilot.grid.times[-1])
+    first_free_node = chain.is_free.argmax()
+    rate = chain.rate[first_free_node]
+    origin = Annuity(_typical_income(pilot, chain.reward[first_free_node], rate), rate, pilot.grid.times[-1])
+    low, high, grading = return_range(pilot, grid, starts, origin)
+    anchors = fixed_payments(grid)[:_MOST_ANCHORS] - origin(grid.times[0])
+    return Axis(origin, grading, low, high, anchors)
 
 
-def _income(pilot: Pilot) -> float:
-    """The typical reward rate, if subtracting it keeps the laws still."""
+def _typical_income(pilot: Pilot, reward: float, rate: float) -> float:
+    """Returns the reward rate whose annuity should be the origin of the axis, or 0 if the origin should stay fixed.
+
+    Measured from the annuity of the mean reward rate, the laws hardly move in time, provided that most paths last until
+    the end. `reward` and `rate` are the reward rate and the discount rate at any one node where paths can be.
+    """
     problem = pilot.grid.problem
-    chain = pilot.chains()[0]
     if pilot.grid.is_stationary or not problem.has_constant_discount:
         return 0.0
-    reference = chain.reward[chain.is_free.argmax()]
     if problem.reward.is_constant and not problem.reflectors:
-        return reference
-    lasting = np.exp(-chain.rate[chain.is_free.argmax()] * np.ptp(pilot.grid.times))
-    if lasting < 0.01 or pilot.present[-1].sum() < lasting * pilot.present[0].sum() / 2:
+        return reward
+    final_discount = np.exp(-rate * np.ptp(pilot.grid.times))
+    most_end_early = pilot.present[-1].sum() < final_discount * pilot.present[0].sum() / 2
+    if final_discount < _LEAST_LASTING or most_end_early:
         return 0.0
-    excess = sum(spent @ (each.reward - reference) for spent, each in zip(pilot.visits, pilot.chains(), strict=True))
-    return reference + excess / pilot.visits.sum()
-
-
-def _first_axis(pilot: Pilot, grid: Grid, starts: np.ndarray) -> Axis:
-    origin = _origin(pilot)
-    low, high, grading = return_range(pilot, grid, starts, origin)
-    return Axis(origin, grading, low, high, fixed_payments(grid)[:8] - origin(grid.times[0]))
+    # Averaging the excess over one node's reward gives that reward exactly if all nodes share it.
+    steps = zip(pilot.visits, pilot.chains(), strict=True)
+    excess = sum(visits @ (chain.reward - reward) for visits, chain in steps)
+    return reward + excess / pilot.visits.sum()
