@@ -1,92 +1,224 @@
-"""The time of large fits, and how often 90% intervals cover parameters that were drawn from their priors.
+"""Benchmarks of fitting, in three parts.
 
-python -m benchmarks.fitting [times] [CASE ...]
+`times` measures how long large fits take. `samplers` compares our Metropolis sampler with NumPyro's gradient-free
+kernels. The name of a case measures how often 90% intervals cover parameters that were drawn from their priors.
+
+python -m benchmarks.fitting [times] [samplers] [CASE ...]
 """
 
 import sys
 import time
 import warnings
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
 
+import jax
+import jax.numpy as jnp
 import numpy as np
+from jax.scipy.special import logsumexp
+from jax.scipy.stats import norm, poisson
 from numpyro.diagnostics import effective_sample_size, split_gelman_rubin
+from numpyro.infer import AIES, MCMC, SA
+from scipy.optimize import minimize
 
 import sdeprob as sp
 from benchmarks.timing import machine
+from sdeprob._runtime.progress import no_progress
+from sdeprob.inference.metropolis import metropolis
 from tests import series
 
 SHORT = {"chains": 2, "warmup": 100, "draws": 200, "progress": False}
 COLUMNS = {"time": "rt", "ending": "choice", "delay": "delay"}
-OU, CIR = (series.mean_reverting(is_square_root=one) for one in (False, True))
+DAY = 1 / 252  # of a year
+OU = series.mean_reverting(is_square_root=False)
+CIR = series.mean_reverting(is_square_root=True)
+
+# The samplers are compared at the default sizes of a fit, with the moves that a fit to series makes for each draw.
+CHAINS = 4
+WARMUP = 300
+DRAWS = 500
+MOVES = 2
+EVALUATIONS = CHAINS * (WARMUP * MOVES // 2 + DRAWS * MOVES)  # of the potential, which every sampler may spend
+WALKERS = 10  # of the ensemble sampler, which asks for twice as many as there are parameters
+REPEATS = 32  # independent runs of each sampler
 
 
-def plain(model, rng, truth, count=100, **options):
+def fit_plain(model, rng, truth, count=100, **options):
     times, states = series.series(rng, count, **truth, is_square_root=model is CIR)
     return model.fit(states, times, **options)
 
 
-def noisy(model, rng, truth, count=150, **options):
+def fit_noisy(model, rng, truth, count=150, **options):
     times, states = series.series(rng, count, truth["kappa"], truth["level"], truth["sigma"], is_square_root=False)
     return model.fit(rng.normal(states, truth["blur"]), times, noise="blur", **options)
 
 
-def heston(model, rng, truth, count=200, **options):
-    return model.fit({"s": series.heston_prices(rng, count, **truth)[0]}, 1 / 252, latent=["v"], **options)
+def fit_heston(model, rng, truth, count=200, **options):
+    prices, _ = series.heston_prices(rng, count, **truth)
+    return model.fit({"s": prices}, DAY, latent=["v"], **options)
 
 
-def merton(model, rng, truth, count=250, **options):
-    return model.fit(series.merton_prices(rng, count, **truth), 1 / 252, **options)
+def fit_merton(model, rng, truth, count=250, **options):
+    return model.fit(series.merton_prices(rng, count, **truth), DAY, **options)
 
 
-def panel(model, rng, truth, count=6, **options):
+def fit_panel(model, rng, truth, count=6, **options):
     table, _ = series.panel(rng, count, **truth, level_spread=abs(rng.normal(0, 0.3)))
     return model.fit(table, "t", by="id", vary=["level"], **options)
 
 
-def decisions(model, rng, truth, count=200, **options):
+def fit_decisions(model, rng, truth, count=200, **options):
     return model.fit_exits(series.choices(rng, count, **truth, deadline=8.0), **COLUMNS, **options)
 
 
+class Case(NamedTuple):
+    model: sp.Model
+    fit: Callable[..., sp.Fit]  # simulates data from given parameters, and fits the model to them
+    count: int  # of data sets where coverage is measured, and of rows where time is
+
+
 CASES = {
-    "OU": (OU, plain, 400),
-    "CIR": (CIR, plain, 50),
-    "noisy": (series.noisy(), noisy, 50),
-    "Heston": (series.heston(), heston, 50),
-    "Merton": (series.merton(), merton, 50),
-    "panel": (OU, panel, 50),
-    "decisions": (series.decisions(collapses=False), decisions, 50),
+    "OU": Case(OU, fit_plain, 400),
+    "CIR": Case(CIR, fit_plain, 50),
+    "noisy": Case(series.noisy(), fit_noisy, 50),
+    "Heston": Case(series.heston(), fit_heston, 50),
+    "Merton": Case(series.merton(), fit_merton, 50),
+    "panel": Case(OU, fit_panel, 50),
+    "decisions": Case(series.decisions(collapses=False), fit_decisions, 50),
 }
 TIMED = {
-    "OU": (OU, plain, 1000),
-    "decisions": (series.decisions(collapses=False), decisions, 1000),
-    "collapsing bounds": (series.decisions(collapses=True), decisions, 1000),
-    "Heston": (series.heston(), heston, 2500),
+    "OU": Case(OU, fit_plain, 1000),
+    "decisions": Case(series.decisions(collapses=False), fit_decisions, 1000),
+    "collapsing bounds": Case(series.decisions(collapses=True), fit_decisions, 1000),
+    "Heston": Case(series.heston(), fit_heston, 2500),
 }
 
 
-def coverage(name):
-    (model, fitted, count), rng, covered = CASES[name], np.random.default_rng(0), []
-    for seed in range(count):
-        truth = series.drawn_from_the_priors(model, seed)
-        posterior = fitted(model, rng, truth, seed=seed, **SHORT)._posterior.chains.params
-        covered.append([0.05 < np.mean(posterior[one] < value) < 0.95 for one, value in truth.items()])
-    each = ", ".join(f"{one} {share:.0%}" for one, share in zip(truth, np.mean(covered, 0), strict=True))
-    noise = np.mean(covered, 1).std() / count**0.5
-    print(f"{name}, {count} sets: {np.mean(covered):.1%} ± {noise:.1%} ({each})", flush=True)
+def print_coverage(name):
+    """Prints how often the central 90% interval holds the true value, for all parameters together and for each."""
+    case = CASES[name]
+    rng = np.random.default_rng(0)
+    covered = []
+    for seed in range(case.count):
+        truth = series.drawn_from_the_priors(case.model, seed)
+        draws = case.fit(case.model, rng, truth, seed=seed, **SHORT)._posterior.chains.params
+        covered.append([0.05 < np.mean(draws[parameter] < value) < 0.95 for parameter, value in truth.items()])
+    shares = zip(truth, np.mean(covered, 0), strict=True)
+    by_parameter = ", ".join(f"{parameter} {share:.0%}" for parameter, share in shares)
+    standard_error = np.mean(covered, 1).std() / case.count**0.5
+    print(f"{name}, {case.count} sets: {np.mean(covered):.1%} ± {standard_error:.1%} ({by_parameter})", flush=True)
 
 
-def times():
-    for name, (model, fitted, count) in TIMED.items():
-        truth, start = series.drawn_from_the_priors(model, 0), time.perf_counter()
-        draws = fitted(model, np.random.default_rng(0), truth, count, progress=False)._posterior.chains.params.values()
+def print_times():
+    for name, case in TIMED.items():
+        truth = series.drawn_from_the_priors(case.model, 0)
+        start = time.perf_counter()
+        fit = case.fit(case.model, np.random.default_rng(0), truth, case.count, progress=False)
+        draws = fit._posterior.chains.params.values()
         print(
-            f"{name}, {count} rows: {time.perf_counter() - start:.0f} s with compiling, R-hat up to "
+            f"{name}, {case.count} rows: {time.perf_counter() - start:.0f} s with compiling, R-hat up to "
             f"{max(map(split_gelman_rubin, draws)):.3f}, {min(map(effective_sample_size, draws)):.0f} effective draws",
             flush=True,
         )
 
 
+def merton_potential():
+    """Returns minus the log posterior density of Merton's five parameters, given a year of daily prices.
+
+    It is the posterior of the case "Merton", by the Poisson series, which is cheap. Its coordinates are those in which
+    Laplace's approximation is standard normal, so every sampler starts with what a fit knows before it samples.
+    """
+    prices = series.merton_prices(np.random.default_rng(0), 251, mu=0.05, sigma=0.2, rate=10.0, mean=-0.04, spread=0.05)
+    log_returns = np.diff(np.log(prices))
+    prior_means = np.array([0.05, -1.7, 2.0, -0.03, -3.0])
+    prior_deviations = np.array([0.1, 0.2, 0.4, 0.02, 0.3])
+    jumps = np.arange(4)[:, None]
+
+    def potential(position):
+        mu, log_sigma, log_rate, jump_mean, log_spread = position
+        variance = jnp.exp(2 * log_sigma) * DAY
+        means = mu * DAY - variance / 2 + jumps * jump_mean
+        deviations = jnp.sqrt(variance + jumps * jnp.exp(2 * log_spread))
+        terms = norm.logpdf(log_returns, means, deviations) + poisson.logpmf(jumps, jnp.exp(log_rate) * DAY)
+        return -logsumexp(terms, 0).sum() - norm.logpdf(position, prior_means, prior_deviations).sum()
+
+    mode = minimize(jax.jit(jax.value_and_grad(potential)), prior_means, jac=True).x
+    factor = np.linalg.cholesky(np.linalg.inv(jax.jit(jax.hessian(potential))(mode)))
+    return jax.jit(lambda white: potential(mode + factor @ white)), len(mode)
+
+
+def our_draws(potential, size, seed):
+    def on_the_host(position):
+        return float(potential(position))
+
+    rng = np.random.default_rng(seed)
+    return metropolis(on_the_host, np.zeros(size), np.eye(size), rng, CHAINS, WARMUP, DRAWS, MOVES, no_progress)[0]
+
+
+@partial(jax.jit, static_argnums=(0, 1, 2))
+def sample_adaptive_draws(points, potential, size, seed):
+    """Runs chains of `SA`, which fits its proposal to so many points. Its first points count towards its warm-up."""
+
+    def chain(key):
+        kernel = SA(potential_fn=potential, adapt_state_size=points)
+        warmup = EVALUATIONS // CHAINS - DRAWS * MOVES - points
+        mcmc = MCMC(kernel, num_warmup=warmup, num_samples=DRAWS * MOVES, thinning=MOVES, progress_bar=False)
+        mcmc.run(key, init_params=jnp.zeros(size))
+        return mcmc.get_samples()
+
+    return jax.lax.map(chain, jax.random.split(jax.random.key(seed), CHAINS))
+
+
+@partial(jax.jit, static_argnums=(0, 1))
+def ensemble_draws(potential, size, seed):
+    """Runs `AIES`. Only its proposals are counted, though it also evaluates each walker's position again."""
+    start_key, key = jax.random.split(jax.random.key(seed))
+    kept = CHAINS * DRAWS * MOVES // WALKERS
+    mcmc = MCMC(
+        AIES(potential_fn=potential),
+        num_warmup=EVALUATIONS // WALKERS - kept,
+        num_samples=kept,
+        num_chains=WALKERS,
+        chain_method="vectorized",
+        progress_bar=False,
+    )
+    mcmc.run(key, init_params=jax.random.normal(start_key, (WALKERS, size)))
+    return mcmc.get_samples(group_by_chain=True)
+
+
+def print_samplers():
+    """Prints each sampler's effective draws for each evaluation of the potential, with the warm-up counted.
+
+    The effective draws of a run are the posterior's variance over the variance of the run's mean among independent
+    runs, averaged over the parameters. This assumes nothing about autocorrelations or about dependence between chains.
+    """
+    samplers = {"ours": our_draws, "AIES": ensemble_draws}
+    for points in (10, 40, 80):  # the first is NumPyro's default here
+        samplers[f"SA with {points} points"] = partial(sample_adaptive_draws, points)
+    with jax.enable_x64(True):
+        potential, size = merton_potential()
+        for name, sampler in samplers.items():
+            runs = np.array([sampler(potential, size, seed) for seed in range(REPEATS)])  # [run, chain, draw, size]
+            squared_errors = (runs.mean((1, 2)) - runs.mean((0, 1, 2))) ** 2 / runs.var((0, 1, 2))
+            by_run = squared_errors.mean(1) * REPEATS / (REPEATS - 1)
+            efficiency = 1 / by_run.mean() / EVALUATIONS
+            standard_error = efficiency * by_run.std() / by_run.mean() / REPEATS**0.5
+            r_hat = max(split_gelman_rubin(run).max() for run in runs)
+            print(
+                f"{name}: {efficiency:.3f} ± {standard_error:.3f} effective draws for each evaluation, "
+                f"R-hat up to {r_hat:.3f}",
+                flush=True,
+            )
+
+
 if __name__ == "__main__":
     warnings.simplefilter("ignore", sp.AccuracyWarning)
     print(machine())
-    for name in sys.argv[1:] or ["times", *CASES]:
-        times() if name == "times" else coverage(name)
+    for part in sys.argv[1:] or ["times", "samplers", *CASES]:
+        if part == "times":
+            print_times()
+        elif part == "samplers":
+            print_samplers()
+        else:
+            print_coverage(part)

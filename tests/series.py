@@ -8,22 +8,25 @@ from numpyro.distributions import LogNormal, Normal, TransformedDistribution, Un
 from numpyro.distributions.transforms import AffineTransform
 
 import sdeprob as sp
-from sdeprob.inference.fitting import likelihood_of
+from sdeprob.inference.fitting import series_likelihood
 from sdeprob.inference.observations import observations
 from sdeprob.inference.series import noise_by_component
 from sdeprob.problem.build import build_problem
 
 
 def log_likelihoods(model, times, states, steps, *, latent=(), noise=None, route=None):
-    """Of each row but the first, for a model with no priors. `route` is the filter that must be used."""
+    """Returns the term of each row but the first, for a model with no priors. `route` must be in the method's name."""
     with jax.enable_x64(True):
-        seen = observations(model._layout, states, times, None, 0.0, latent)
-        found = likelihood_of(model, build_problem(model), seen, noise_by_component(model, noise, latent))[0]
-        assert route is None or route in found.method
-        return np.asarray(jax.jit(lambda found: found.terms({}, steps))(found.adapted({})))[1:]
+        observed = observations(model._layout, states, times, None, 0.0, latent)
+        noise_levels = noise_by_component(model, noise, latent)
+        likelihood, _ = series_likelihood(model, build_problem(model), observed, noise_levels)
+        assert route is None or route in likelihood.method
+        terms = jax.jit(lambda adapted: adapted.terms({}, steps))(likelihood.adapted({}))
+        return np.asarray(terms)[1:]
 
 
 def mean_reverting(*, is_square_root):
+    """Returns the Cox-Ingersoll-Ross model if `is_square_root`, and otherwise the Ornstein-Uhlenbeck model."""
     return sp.Model(
         x0=1.0,
         drift=lambda x, kappa, level: kappa * (level - x),
@@ -36,8 +39,9 @@ def mean_reverting(*, is_square_root):
 
 
 def series(rng, count, kappa, level, sigma, *, is_square_root):
-    """Times and states. The mean gap is 0.7, so one Euler step would be far off."""
-    times, states = np.cumsum(0.35 * rng.geometric(0.5, count)), [1.0]
+    """Returns the times and the states of `mean_reverting`. The mean gap is 0.7, so one Euler step would be far off."""
+    times = np.cumsum(0.35 * rng.geometric(0.5, count))
+    states = [1.0]
     for fade in np.exp(-kappa * np.diff(times)):
         if is_square_root:
             scale = sigma**2 * (1 - fade) / (4 * kappa)
@@ -48,17 +52,19 @@ def series(rng, count, kappa, level, sigma, *, is_square_root):
 
 
 def noisy():
+    """Returns the Ornstein-Uhlenbeck model with a parameter `blur`, for the standard deviation of measurement."""
     model = mean_reverting(is_square_root=False)
     return model.replace(x0=1.0, params={"blur": LogNormal(-1.6, 0.3)})
 
 
 def panel(rng, count, kappa, level, sigma, level_spread):
-    """A long table of series of different lengths; and the level of each."""
-    levels, rows = level * np.exp(level_spread * rng.normal(size=count)), []
-    for at, own in enumerate(levels):
-        times, states = series(rng, 20 + 3 * at, kappa, own, sigma, is_square_root=False)
-        rows.append(pd.DataFrame({"id": f"unit {at}", "t": times, "x": states}))
-    return pd.concat(rows, ignore_index=True).sample(frac=1, random_state=0), levels
+    """Returns a shuffled long table of Ornstein-Uhlenbeck series of different lengths, and the level of each."""
+    levels = level * np.exp(level_spread * rng.normal(size=count))
+    tables = []
+    for unit, unit_level in enumerate(levels):
+        times, states = series(rng, 20 + 3 * unit, kappa, unit_level, sigma, is_square_root=False)
+        tables.append(pd.DataFrame({"id": f"unit {unit}", "t": times, "x": states}))
+    return pd.concat(tables, ignore_index=True).sample(frac=1, random_state=0), levels
 
 
 def heston():
@@ -81,13 +87,17 @@ def heston():
 
 
 def heston_prices(rng, count, mu, kappa, level, xi, rho):
-    """Daily, by Euler's steps of a fiftieth of a day; and the variances."""
-    step, log_price, v, rows = 1 / 252 / 50, np.log(100), rng.lognormal(-3.2, 0.3), []
+    """Returns daily prices and variances, by Euler's steps of a fiftieth of a day."""
+    step = 1 / 252 / 50
+    log_price = np.log(100)
+    v = rng.lognormal(-3.2, 0.3)
+    rows = []
     for day in rng.normal(size=(count, 50, 2)) * step**0.5:
         rows.append((np.exp(log_price), v))
-        for own, other in day.tolist():
-            log_price += (mu - v / 2) * step + v**0.5 * (rho * own + (1 - rho**2) ** 0.5 * other)
-            v = abs(v + kappa * (level - v) * step + xi * v**0.5 * own)
+        for variance_noise, independent_noise in day.tolist():
+            price_noise = rho * variance_noise + (1 - rho**2) ** 0.5 * independent_noise
+            log_price += (mu - v / 2) * step + v**0.5 * price_noise
+            v = abs(v + kappa * (level - v) * step + xi * v**0.5 * variance_noise)
     return np.transpose(rows)
 
 
@@ -113,13 +123,16 @@ def merton():
 
 
 def merton_prices(rng, count, mu, sigma, rate, mean, spread):
+    """Returns daily prices. Given the number of jumps in a day, its log return is normal."""
     jumps = rng.poisson(rate / 252, count)
-    return 100 * np.exp(
-        rng.normal((mu - sigma**2 / 2) / 252 + jumps * mean, (sigma**2 / 252 + jumps * spread**2) ** 0.5).cumsum()
-    )
+    means = (mu - sigma**2 / 2) / 252 + jumps * mean
+    variances = sigma**2 / 252 + jumps * spread**2
+    return 100 * np.exp(rng.normal(means, variances**0.5).cumsum())
 
 
 def decisions(*, collapses):
+    """Returns a drift-diffusion model of a choice between two answers, with bounds that are fixed or that collapse."""
+
     def bound(t, height, collapse):
         return height * jnp.exp(-collapse * t)
 
@@ -142,21 +155,29 @@ def decisions(*, collapses):
 
 
 def choices(rng, count, gain, height, delay, collapse=0.0, deadline=2.5):
-    """By small steps, each with the chance that a Brownian bridge crosses. Those past the deadline are censored."""
-    coherence, step = rng.choice([0.1, 0.4, 1.0], count), 1e-3
-    x, times, endings = np.zeros(count), np.full(count, deadline), np.full(count, "horizon")
+    """Returns trials of `decisions`, with those past the deadline censored.
+
+    It takes small steps, each with the chance that a Brownian bridge crosses a bound.
+    """
+    coherence = rng.choice([0.1, 0.4, 1.0], count)
+    step = 1e-3
+    x = np.zeros(count)
+    times = np.full(count, deadline)
+    endings = np.full(count, "horizon")
     for t in np.arange(0, deadline - delay - step / 2, step):
-        before, x = x, x + gain * coherence * step + step**0.5 * rng.normal(size=count)
-        early, late = height * np.exp(-collapse * np.array([t, t + step]))
+        before = x
+        x = x + gain * coherence * step + step**0.5 * rng.normal(size=count)
+        bound_before, bound_after = height * np.exp(-collapse * np.array([t, t + step]))
         for name, sign in (("right", 1), ("wrong", -1)):
-            crosses = (endings == "horizon") & (
-                2 * (early - sign * before) * (late - sign * x) < step * rng.exponential(size=count)
-            )
-            times[crosses], endings[crosses] = t + step * rng.random(crosses.sum()) + delay, name
+            exponent = 2 * (bound_before - sign * before) * (bound_after - sign * x)
+            crosses = (endings == "horizon") & (exponent < step * rng.exponential(size=count))
+            times[crosses] = t + step * rng.random(crosses.sum()) + delay
+            endings[crosses] = name
     return {"rt": times, "choice": endings, "coherence": coherence}
 
 
 def drawn_from_the_priors(model, seed):
-    priors = {name: one for name, one in model.params.items() if hasattr(one, "sample")}
+    """Returns one value of each parameter that has a prior."""
+    priors = {name: value for name, value in model.params.items() if hasattr(value, "sample")}
     keys = jax.random.split(jax.random.key(seed), len(priors))
     return {name: float(prior.sample(key)) for (name, prior), key in zip(priors.items(), keys, strict=True)}

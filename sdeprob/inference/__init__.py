@@ -1,1 +1,14 @@
-"""Fitting parameters to observed states, and taking posteriors from other tools."""
+"""Fitting a model's parameters to data, and taking posteriors from other tools.
+
+A fit goes through these stages:
+
+1. `observations` and `trials` read the user's data, with the help of `columns`.
+2. `fitting` chooses a likelihood for observed series, among `complete`, `kalman` and `grid_filter`. These get the law
+   of a transition from `series`, which builds on `gaps`, `moments`, `families` and `jumps`. `exits` has the
+   likelihood of exit times.
+3. `unknowns` makes the parameters one unconstrained vector, and `peak` finds the posterior's mode.
+4. `sampling` runs chains from there, by NUTS or by `metropolis`, and `posterior` checks them.
+5. `fit` presents the result, through `current`, `export` and `plots`.
+
+`draws` reads a posterior that came from anywhere else.
+"""

@@ -1,10 +1,14 @@
-"""Columns as users bring them, as numbers, times and labels."""
+"""Reading the columns that users bring, as numbers, times and labels.
+
+A function's `argument` is the name by which its error messages refer to the user's input.
+"""
 
 import contextlib
 import csv
 import datetime
 import os
 import warnings
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,46 +17,65 @@ from pandas.tseries.api import guess_datetime_format
 
 from sdeprob.problem.values import suggestion
 
-_DAYS = {"year": 365.25, "quarter": 365.25 / 4, "month": 365.25 / 12, "week": 7.0}
-_NUMPY_UNITS = {"Y": "year", "M": "month"}
 UNITS = "'year', 'quarter', 'month', 'week', 'day', 'hour', 'minute', 'second', or a span such as '15min'"
+_DAYS_IN = {"year": 365.25, "quarter": 365.25 / 4, "month": 365.25 / 12, "week": 7.0}
+_SECONDS_IN_A_DAY = 86400
+_NUMPY_CALENDAR_UNITS = {"Y": "year", "M": "month"}  # pandas refuses these, since their length varies
+
+# Times that are text are read as numbers, as ISO dates, or by a format of `strptime`.
+_AS_NUMBERS = "number"
+_AS_ISO_DATES = "ISO8601"
+_TWO_DIGIT_YEARS = ["%d/%m/%y", "%m/%d/%y", "%d.%m.%y", "%d-%b-%y"]  # the usual formats, which pandas does not guess
+_GUESSED_FROM = 8  # the most entries from which a format is guessed
 
 
-def opened(argument: str, data: Any) -> Any:
-    """A path is read as delimited text. Its rows are numbered as the file's lines."""
+def read_if_path(argument: str, data: Any) -> Any:
+    """Returns the table in a file of delimited text if `data` is a path, and otherwise `data` itself.
+
+    The table's rows are numbered as the file's lines, so that a message can point to one.
+    """
     if not isinstance(data, str | os.PathLike):
         return data
     if not os.path.isfile(data):
         raise ValueError(f"{argument} must hold a row for each time, or be the path of a CSV file; got {data!r}.")
-    options = {"sep": None, "engine": "python", "encoding": "utf-8-sig", "skipinitialspace": True}
     try:
-        table = pd.read_csv(data, skip_blank_lines=False, **options)
+        # With no separator given, pandas detects it.
+        table = pd.read_csv(
+            data, sep=None, engine="python", encoding="utf-8-sig", skipinitialspace=True, skip_blank_lines=False
+        )
     except (csv.Error, ValueError) as error:
         raise ValueError(f"{argument} is {data}, which is no table of UTF-8 text with a header: {error}") from error
+    # Where the header has too few names, pandas makes an index of the first columns.
     if table.empty or not isinstance(table.index, pd.RangeIndex):
         raise ValueError(f"{argument} is {data}, which must have a name for each column in line 1, and rows below.")
     return table.rename(columns=str.strip, index=lambda row: row + 2)
 
 
-def column(argument: str, name: Any, table: Any, owner: str) -> Any:
-    if not hasattr(table, "keys") or isinstance(table, pd.Series) or name not in table:
-        known = [] if isinstance(table, pd.Series) or not hasattr(table, "keys") else map(str, table)
-        raise ValueError(f"{argument} names the column {name!r}, which {owner} lacks. {suggestion(name, known)}")
+def column(argument: str, name: Hashable, table: Any, table_name: str) -> Any:
+    """Returns the one column of a DataFrame or a dict that has this name."""
+    has_columns = hasattr(table, "keys") and not isinstance(table, pd.Series)
+    if not has_columns or name not in table:
+        known = [str(key) for key in table] if has_columns else []
+        raise ValueError(f"{argument} names the column {name!r}, which {table_name} lacks. {suggestion(name, known)}")
     if np.ndim(table[name]) > 1 and isinstance(table, pd.DataFrame):
-        raise ValueError(f"{owner} has several columns named {name!r}: keep one.")
+        raise ValueError(f"{table_name} has several columns named {name!r}: keep one.")
     return table[name]
 
 
 def is_blank(values: pd.Series) -> np.ndarray:
+    """Returns whether each cell is missing, or holds only white space."""
     return (values.isna() | (values.astype(str).str.strip() == "")).to_numpy()
 
 
-def numeric(argument: str, name: Any, values: pd.Series) -> pd.Series:
-    """Numbers that were read as text are converted."""
+def as_numbers(argument: str, name: Hashable, values: pd.Series) -> pd.Series:
+    """Returns a column with any text converted to numbers, and with NaN for blank cells. Other text is an error."""
     if values.dtype.kind in "biuf":
         return values
     converted = pd.to_numeric(values.astype(str).str.strip(), errors="coerce")
-    for row, cell in values[converted.isna().to_numpy() & ~is_blank(values)].items():
+    unreadable = values[converted.isna().to_numpy() & ~is_blank(values)]
+    if len(unreadable):
+        row, cell = next(iter(unreadable.items()))
+        # An argument such as "states['v']" names its column already.
         place = f"The column {name!r} of {argument}" if isinstance(name, str) and "[" not in argument else argument
         raise ValueError(
             f"{place} holds text or dates, such as {cell!r} in row {row}: convert it to a number, or to NaN for a gap."
@@ -61,76 +84,120 @@ def numeric(argument: str, name: Any, values: pd.Series) -> pd.Series:
 
 
 def labels_as_text(values: pd.Series) -> pd.Series:
-    """So that 1, 1.0 and " 1" are one label. A blank one is NaN."""
-    figures = pd.to_numeric(values, errors="coerce") if values.dtype.kind in "iuf" else None
-    text = values.astype(str).str.strip() if figures is None else figures.map(lambda one: f"{one:.15g}")
+    """Returns labels as text, so that 1, 1.0 and " 1" are one label. A blank one becomes NaN."""
+    if values.dtype.kind in "iuf":
+        text = pd.to_numeric(values, errors="coerce").map(lambda number: f"{number:.15g}")
+    else:
+        text = values.astype(str).str.strip()
     return text.astype(object).mask(is_blank(values))
 
 
-def grouped(name: str, values: pd.Series, is_needed: np.ndarray) -> tuple[np.ndarray, tuple[Any, ...]]:
-    """Each row's place among the sorted labels, which is -1 for a blank one; and those labels."""
+def grouped(name: str, values: pd.Series, is_needed: np.ndarray) -> tuple[np.ndarray, tuple[Hashable, ...]]:
+    """Returns the index of each row's label among the distinct labels, and those labels in sorted order.
+
+    A row that `is_needed` must have a label. Any other gets the index -1.
+    """
     text = labels_as_text(values)
-    for row in values.index[text.isna().to_numpy() & is_needed][:1]:
+    is_missing = text.isna().to_numpy() & is_needed
+    if is_missing.any():
+        row = next(iter(values.index[is_missing]))
         raise ValueError(f"The column {name!r} is empty in row {row}: give that row a label, or drop it.")
-    is_number = values.dtype.kind in "iuf"
-    spellings = text[is_needed & (not is_number)].drop_duplicates().astype(str)
+    if values.dtype.kind in "iuf":
+        indices, numbers = pd.factorize(values.where(is_needed), sort=True)
+        return indices, tuple(int(number) if number % 1 == 0 else number for number in numbers)
+    _refuse_variant_spellings(name, text[is_needed])
+    indices, labels = pd.factorize(text.where(is_needed), sort=True)
+    return indices, tuple(labels)
+
+
+def _refuse_variant_spellings(name: str, text: pd.Series) -> None:
+    """Raises if two labels differ only in case, in Unicode form or by a final full stop. Single letters may do so."""
+    spellings = text.drop_duplicates().astype(str)
     folded = spellings.str.normalize("NFKC").str.casefold().str.rstrip(".")
-    for at in np.flatnonzero(folded.duplicated() & (folded.str.len() > 1))[:1]:
+    variants = np.flatnonzero(folded.duplicated() & (folded.str.len() > 1))
+    if len(variants):
+        variant = variants[0]
+        original = spellings[folded == folded.iloc[variant]].iloc[0]
         raise ValueError(
-            f"The column {name!r} has {spellings.iloc[at]!r} in row {spellings.index[at]}, and also "
-            f"{spellings[folded == folded.iloc[at]].iloc[0]!r}: spell one label one way, or tell two apart by more."
+            f"The column {name!r} has {spellings.iloc[variant]!r} in row {spellings.index[variant]}, and also "
+            f"{original!r}: spell one label one way, or tell two apart by more."
         )
-    places, labels = pd.factorize((values if is_number else text).where(is_needed), sort=True)
-    return places, tuple(int(one) if is_number and one % 1 == 0 else one for one in labels)
 
 
-def as_times(times: Any, rows: Any) -> pd.Index:
-    """Numbers, dates or spans of time. `rows` name them in messages."""
-    labels = pd.Index(times if isinstance(times, pd.Index | pd.Series | list) else np.asarray(times)).infer_objects()
-    if isinstance(labels, pd.PeriodIndex):
-        return labels.to_timestamp()
-    if labels.dtype.kind in "iufmM":
-        return labels
-    is_given = ~is_blank(labels.to_series())
-    text = labels.astype(str).str.strip()
-    readings = {"number": pd.Index(pd.to_numeric(text, errors="coerce"))}
-    for form in ["ISO8601", *_date_formats(text[is_given])]:
-        readings[form] = pd.to_datetime(text, format=form, utc=True, errors="coerce")
-    counts = {form: read.notna().sum() for form, read in readings.items()}
-    best = [form for form, count in counts.items() if count == max(counts.values())]
-    form = "ISO8601" if "ISO8601" in best else best[0]
-    for row in np.flatnonzero(readings[form].isna() & is_given)[:1]:
+def as_times(times: Any, row_names: Sequence[Hashable] | pd.Index) -> pd.Index:
+    """Returns a column of times as an index of numbers, dates or spans of time."""
+    if not isinstance(times, pd.Index | pd.Series | list):
+        times = np.asarray(times)
+    index = pd.Index(times).infer_objects()
+    if isinstance(index, pd.PeriodIndex):
+        return index.to_timestamp()
+    if index.dtype.kind in "iufmM":
+        return index
+    return _parsed_times(index, row_names)
+
+
+def _parsed_times(times: pd.Index, row_names: Sequence[Hashable] | pd.Index) -> pd.Index:
+    """Reads times that are text, in the format that fits most of them. It must fit all, and leave no doubt."""
+    is_given = ~is_blank(times.to_series())
+    text = times.astype(str).str.strip()
+    readings = {_AS_NUMBERS: pd.Index(pd.to_numeric(text, errors="coerce"))}
+    for date_format in [_AS_ISO_DATES, *_date_formats(text[is_given])]:
+        readings[date_format] = pd.to_datetime(text, format=date_format, utc=True, errors="coerce")
+
+    counts = {form: reading.notna().sum() for form, reading in readings.items()}
+    best_forms = [form for form, count in counts.items() if count == max(counts.values())]
+    form = _AS_ISO_DATES if _AS_ISO_DATES in best_forms else best_forms[0]
+    is_unread = readings[form].isna() & is_given
+    if is_unread.any():
+        row = is_unread.argmax()
+        expected = "number" if form == _AS_NUMBERS else "date like the others"
         raise ValueError(
-            f"times holds text that is no {'number' if form == 'number' else 'date like the others'}, such as "
-            f"{labels[row]!r} in row {rows[row]}: drop that row, or convert the times with pandas.to_datetime."
+            f"times holds text that is no {expected}, such as {times[row]!r} in row {row_names[row]}: "
+            "drop that row, or convert the times with pandas.to_datetime."
         )
-    for other in best[1:] if form not in ("ISO8601", "number") else ():
-        for row in np.flatnonzero((readings[other] != readings[form]) & is_given)[:1]:
+    if form in (_AS_ISO_DATES, _AS_NUMBERS):
+        return readings[form]
+
+    for rival in best_forms[1:]:
+        is_ambiguous = (readings[rival] != readings[form]) & is_given
+        if is_ambiguous.any():
+            row = is_ambiguous.argmax()
             raise ValueError(
-                f"times is no ISO date, and {labels[row]!r} in row {rows[row]} could have the day or the month first: "
-                "convert the times with pandas.to_datetime and its format."
+                f"times is no ISO date, and {times[row]!r} in row {row_names[row]} could have the day or the month "
+                "first: convert the times with pandas.to_datetime and its format."
             )
     return readings[form]
 
 
 def _date_formats(text: pd.Index) -> list[str]:
-    """Those that pandas can tell from a few entries, and the usual ones with years of two digits."""
+    """Returns the formats that pandas guesses from a few entries, and the usual ones with years of two digits."""
+    samples = text[:: len(text) // _GUESSED_FROM + 1]
     with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        guessed = [guess_datetime_format(one, first) for one in text[:: len(text) // 8 + 1] for first in (False, True)]
-    short = ["%d/%m/%y", "%m/%d/%y", "%d.%m.%y", "%d-%b-%y"]
-    return [form for form in dict.fromkeys(guessed + short) if form and not form.startswith("%Y-%d")]
+        warnings.simplefilter("ignore")  # pandas warns where an entry does not fit the order that is tried
+        guessed = [guess_datetime_format(sample, day_first) for sample in samples for day_first in (False, True)]
+    distinct = dict.fromkeys(guessed + _TWO_DIGIT_YEARS)
+    # A date that begins with its year is taken to have its month next.
+    return [form for form in distinct if form and not form.startswith("%Y-%d")]
 
 
 def seconds_in(argument: str, span: Any) -> float:
-    if isinstance(span, np.timedelta64) and (name := _NUMPY_UNITS.get(np.datetime_data(span.dtype)[0])):
-        return int(span.astype(int)) * seconds_in(argument, name)
+    """Returns the seconds in a positive span of time, which is a unit's name, text such as "15min", or a timedelta."""
+    if isinstance(span, np.timedelta64):
+        numpy_unit = np.datetime_data(span.dtype)[0]
+        if numpy_unit in _NUMPY_CALENDAR_UNITS:
+            return int(span.astype(int)) * seconds_in(argument, _NUMPY_CALENDAR_UNITS[numpy_unit])
+
     text = span.strip() if isinstance(span, str) else ""
-    if days := _DAYS.get(text.lower().removesuffix("s")):
-        return days * 86400
-    # pandas would read "M" as a minute, and a number as nanoseconds.
-    if isinstance(span, datetime.timedelta | np.timedelta64 | pd.DateOffset) or text.lstrip("0123456789. ") not in "mM":
+    singular = text.lower().removesuffix("s")
+    if singular in _DAYS_IN:
+        return _DAYS_IN[singular] * _SECONDS_IN_A_DAY
+
+    # pandas would read "M" as a minute, and a number with no unit as nanoseconds.
+    has_clear_unit = text.lstrip("0123456789. ") not in ("", "m", "M")
+    if has_clear_unit or isinstance(span, datetime.timedelta | np.timedelta64 | pd.DateOffset):
+        with_count = f"1{text}" if text[:1].isalpha() else span
         with contextlib.suppress(ValueError):
-            if (seconds := pd.Timedelta(f"1{text}" if text[:1].isalpha() else span) / pd.Timedelta(seconds=1)) > 0:
+            seconds = pd.Timedelta(with_count) / pd.Timedelta(seconds=1)
+            if seconds > 0:
                 return seconds
     raise ValueError(f"{argument} must be {UNITS}; got {span!r}.")

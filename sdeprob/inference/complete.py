@@ -1,106 +1,128 @@
 """The likelihood of states that are all known: because they were observed, or because the hidden ones are sampled."""
 
+import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Bool, Float, Int
 
 from sdeprob._runtime.arrays import Array
 from sdeprob.inference.families import NORMAL, marginal
-from sdeprob.inference.likelihood import Likelihood, Params, Predicted
-from sdeprob.inference.series import FIXED, Law, Series
+from sdeprob.inference.likelihood import HIDDEN, OneStepPredictions, Params, Steps
+from sdeprob.inference.series import FIXED, ObservedSeries, SeriesLikelihood, TransitionLaw
 from sdeprob.problem.tracing import Point
 from sdeprob.simulation.events.absorption import crossing_exponent
 
-HIDDEN = "<hidden>"  # among the parameters: a number for each entry that is sampled
-_INSET = 1e-8  # of a gap, since a boundary may switch at the time of an observation
+# A boundary is read this share of a gap inside its ends, since it may switch at the time of an observation.
+_SIDE_OFFSET = 1e-8
 
 
-class Complete(Likelihood):
-    series: Series
+class CompleteDataLikelihood(SeriesLikelihood):
+    """The product over the gaps of the transition density, and of the chance of meeting no absorbing boundary."""
+
     method = "transitions between observed states"
 
     @property
-    def is_costly(self) -> bool:  # type: ignore[override]
+    def is_costly(self) -> bool:
         return bool(self.series.jumps)
 
-    def terms(self, params: Params, steps: Array) -> Array:
+    def terms(self, params: Params, steps: Steps) -> Float[jax.Array, " row"]:
         states = self.states(params)
-        return self._terms(params, states, self.series.laws(params, states, steps))
+        return self._terms(params, states, self.series.transitions(params, states, steps))
 
-    def predicted(self, params: Params, steps: Array, key: Array) -> Predicted:
+    def predicted(self, params: Params, steps: Steps, key: jax.Array) -> OneStepPredictions:
         series = self.series
         states = self.states(params)
-        laws = series.laws(params, states, steps)
-        return Predicted(
-            self._terms(params, states, laws), *series.checks(laws, series.deviations(params), key), states.T
-        )
+        laws = series.transitions(params, states, steps)
+        draws, scores = series.draws_and_scores(laws, series.noise_deviations(params), key)
+        return OneStepPredictions(self._terms(params, states, laws), draws, scores, states.T)
 
-    def states(self, params: Params) -> Array:
+    def states(self, params: Params) -> Float[jax.Array, "d row"]:
+        """Returns the true state in each row."""
         return jnp.asarray(self.series.values)
 
-    def _terms(self, params: Params, states: Array, laws: Law) -> Array:
+    def _terms(
+        self, params: Params, states: Float[jax.Array, "d row"], laws: TransitionLaw
+    ) -> Float[jax.Array, " row"]:
+        """Returns the log density of each row's state under its transition law, and 0 for the first of a series."""
         series = self.series
-        total = self.series.log_density(laws, states)
-
-        def surviving(own: Series, start: Array, end: Array, edges: Array) -> Array:
-            side_offset = _INSET * (length := edges[-1] - edges[0])
-            exponent = crossing_exponent(
-                own.problem, Point(edges[0] + side_offset, start), Point(edges[-1] - side_offset, end), length
-            )
-            return jnp.log1p(-jnp.exp(-exponent))
-
+        terms = series.log_density(laws, states)
         if series.problem.absorbers:
-            before = jnp.where(series.is_first, states, jnp.roll(states, 1, 1))
-            total += series.each_row(params, surviving, before, states, series.edges)
-        return jnp.where(series.is_first, 0, total)
+            previous = jnp.where(series.is_first, states, jnp.roll(states, 1, 1))
+            terms += series.map_rows(params, _log_survival, previous, states, series.edges)
+        return jnp.where(series.is_first, 0, terms)
 
 
-class Sampled(Complete):
-    """A noisy value moves in units of its noise, and one that is not seen on the scale of its family."""
+class AugmentedLikelihood(CompleteDataLikelihood):
+    """The joint density of the data and of the hidden states, which are sampled with the parameters.
 
-    places: Array  # of the hidden entries, in the flat table
-    scale: Array  # [component, 1]
+    Each hidden value has an unconstrained coordinate `z` in `params[HIDDEN]`. With `y` for its entry in
+    `series.values`, the true value is
+
+    - `|y| exp(scale z)` if its family is positive;
+    - otherwise `y + noise z` if it was measured with noise;
+    - and otherwise `y + scale z`.
+
+    Attributes:
+        sampled_entries: The indices of the hidden values that are sampled, in the flattened `series.values`.
+        scale: The size of a typical step of each component, or of its log if it is positive.
+    """
+
+    sampled_entries: Int[Array, " hidden"]
+    scale: Float[Array, "d 1"]
     method = "sampling of the hidden states"
-    has_loop = False
+    takes_traced_steps = False
     first_steps = 2
 
     @classmethod
-    def of(cls, series: Series, scale: np.ndarray) -> "Sampled":
-        return cls(series, np.flatnonzero(series.is_hidden & ~cls._is_fixed(series)), scale[:, None])
+    def of(cls, series: ObservedSeries, scale: Float[np.ndarray, " d"]) -> "AugmentedLikelihood":
+        return cls(series, np.flatnonzero(_is_sampled(series)), scale[:, None])
 
-    def states(self, params: Params) -> Array:
+    def states(self, params: Params) -> Float[jax.Array, "d row"]:
         series = self.series
-        free = self._free(params)
-        is_positive = self._is_positive
-        unseen = jnp.where(
-            is_positive,
-            abs(series.values) * jnp.exp(free * self.scale * is_positive),
-            series.values + free * self.scale,
-        )
-        states = jnp.where(
-            series.is_seen & ~(is_positive & series.is_hidden), series.values + free * series.deviations(params), unseen
-        )
-        return jnp.where(self._is_fixed(series), series.starting(params, series.values)[0], states)
+        is_positive = series.is_positive[:, None]
+        coordinates = jnp.zeros(series.values.size).at[self.sampled_entries].set(params[HIDDEN])
+        coordinates = coordinates.reshape(series.values.shape)
 
-    def _terms(self, params: Params, states: Array, laws: Law) -> Array:
+        # The mask keeps the exponential finite for the components that do not use it.
+        multiplied = abs(series.values) * jnp.exp(coordinates * self.scale * is_positive)
+        by_scale = jnp.where(is_positive, multiplied, series.values + coordinates * self.scale)
+        by_noise = series.values + coordinates * series.noise_deviations(params)  # this leaves an exact value as it is
+        states = jnp.where(series.is_seen & ~(is_positive & series.is_hidden), by_noise, by_scale)
+        return jnp.where(_is_fixed_start(series), series.start_laws(params, series.values).mean, states)
+
+    def _terms(
+        self, params: Params, states: Float[jax.Array, "d row"], laws: TransitionLaw
+    ) -> Float[jax.Array, " row"]:
+        """Adds the log densities of the measurements and of the starts, and the log Jacobian of `states`."""
         series = self.series
-        is_positive = self._is_positive
-        deviations = self.series.deviations(params)
-        is_measured = series.is_seen & series.is_hidden
-        is_free = series.is_hidden & ~self._is_fixed(series)
-        deviations = jnp.where(is_measured, deviations, 1)
-        measured = is_measured * marginal(NORMAL, states, deviations**2, series.values)[1]
-        stretch = jnp.log(jnp.where(is_free, jnp.where(is_positive, states, deviations), 1))
-        has_prior = series.is_first & (np.array(series.starts) > FIXED)[:, None]
-        start = jnp.where(has_prior, series.starting(params, states)[2], 0)
-        return super()._terms(params, states, laws) + (measured + stretch + start).sum(0)
+        has_noise = series.is_seen & series.is_hidden
+        deviations = jnp.where(has_noise, series.noise_deviations(params), 1)
+        measurements = has_noise * marginal(NORMAL, states, deviations**2, series.values).log_density
 
-    def _free(self, params: Params) -> Array:
-        return jnp.zeros(self.series.values.size).at[self.places].set(params[HIDDEN]).reshape(self.series.values.shape)
+        derivatives = jnp.where(series.is_positive[:, None], states, deviations)  # up to the constant `scale`
+        log_jacobians = jnp.log(jnp.where(_is_sampled(series), derivatives, 1))
 
-    @property
-    def _is_positive(self) -> np.ndarray:
-        return (np.array(self.series.families) != NORMAL)[:, None]
+        has_prior = series.is_first & series.has_start_density[:, None]
+        starts = jnp.where(has_prior, series.start_laws(params, states).log_density, 0)
+        return super()._terms(params, states, laws) + (measurements + log_jacobians + starts).sum(0)
 
-    @staticmethod
-    def _is_fixed(series: Series) -> Array:
-        return series.is_first & (np.array(series.starts) == FIXED)[:, None]
+
+def _log_survival(
+    series: ObservedSeries, start: Float[Array, " d"], end: Float[Array, " d"], edges: Float[Array, " edge"]
+) -> jax.Array:
+    """Returns the log of the chance that a Brownian bridge over one gap meets no absorbing boundary."""
+    length = edges[-1] - edges[0]
+    offset = _SIDE_OFFSET * length
+    exponent = crossing_exponent(
+        series.problem, Point(edges[0] + offset, start), Point(edges[-1] - offset, end), length
+    )
+    return jnp.log1p(-jnp.exp(-exponent))
+
+
+def _is_fixed_start(series: ObservedSeries) -> Bool[Array, "d row"]:
+    """Returns whether each value is the start of a component that `x0` fixes."""
+    return series.is_first & series.starts_as(FIXED)[:, None]
+
+
+def _is_sampled(series: ObservedSeries) -> Bool[Array, "d row"]:
+    return series.is_hidden & ~_is_fixed_start(series)

@@ -1,58 +1,77 @@
-"""Fitted models: for a new series, and for each observed one from its last row on."""
+"""The models that a fit gives: one for a new series, and one for each observed series from its last row on.
+
+Their type is `Model`, which is written `Any` here because `Model`'s own module imports this one.
+"""
 
 from typing import Any
 
 import jax
 import numpy as np
 
+from sdeprob._runtime.arrays import Array
 from sdeprob._runtime.labels import Labelled
 from sdeprob.inference.posterior import Posterior
+from sdeprob.inference.series import ObservedSeries, SeriesLikelihood
 from sdeprob.inference.unknowns import BY_SERIES
 from sdeprob.problem.priors import Draws
 from sdeprob.problem.problem import coefficients_in
 
 
 def fitted_model(model: Any, posterior: Posterior) -> Any:
+    """Returns the model with the posterior's draws. A parameter that varies gets the draws of a new series."""
     unknowns = posterior.peak.target.unknowns
-    values = posterior.chains.params
+    draws = {name: posterior.chains.params[name] for name in unknowns.priors}
     with jax.enable_x64(True):
-        new = {
-            name: unknowns.of_a_new_series(name, values, jax.random.key(at))
-            for at, name in enumerate(unknowns.measured)
-        }
-    return model.with_draws({name: new.get(name, values[name]) for name in unknowns.priors})
+        for seed, name in enumerate(unknowns.varying):
+            draws[name] = unknowns.draws_for_a_new_series(name, posterior.chains.params, jax.random.key(seed))
+    return model.with_draws(draws)
 
 
 def current_models(model: Any, posterior: Posterior) -> Any:
-    if (series := getattr(posterior.peak.target.likelihood, "series", None)) is None:
+    """Returns `Fit.current`: the model from the last row on, or for a panel a dict of those by series."""
+    likelihood = posterior.peak.target.likelihood
+    if not isinstance(likelihood, SeriesLikelihood):
         raise ValueError("A fit to exits has no last state: use fit.model.")
-    layout = model._layout
-    lasts = np.flatnonzero(np.roll(series.is_first, -1))
-    models = {}
-    is_timed = any(
-        one.reads("t") for one in coefficients_in((series.problem.declared_drift, series.problem.noise, series.jumps))
-    )
+    series = likelihood.series
+    last_rows = np.flatnonzero(np.roll(series.is_first, -1))
+    models = [_from_a_last_row(model, posterior, series, rank, row) for rank, row in enumerate(last_rows)]
+    names = posterior.data.series_names
+    if not names:
+        return models[0]
+    return {names[series.series_of_row[row]]: current for row, current in zip(last_rows, models, strict=True)}
 
-    def start(current_state: Any) -> Any:
+
+def _from_a_last_row(model: Any, posterior: Posterior, series: ObservedSeries, rank: int, row: int) -> Any:
+    """Returns the model that goes on from this row, which ends the series of this rank among those with any rows."""
+    layout = model._layout
+    is_hidden = series.is_hidden[:, row].any()
+    stride = posterior.stride if is_hidden else 1  # only so many of the draws come with a draw of the state
+
+    draws: dict[str, Array] = {}
+    for name in series.problem.priors:
+        if name in series.varying:
+            draws[name] = posterior.chains.params[BY_SERIES.format(name)][:, ::stride, series.series_of_row[row]]
+        else:
+            draws[name] = posterior.chains.params[name][:, ::stride]
+
+    def start(current_state: Array) -> Any:
+        """Returns a flat state in the form of `x0`. As an `x0` itself, it reads the parameter `current_state`."""
         return Labelled(current_state, layout.labels) if layout.labels else layout.parts(current_state)
 
-    for at, row in enumerate(lasts):
-        is_hidden = series.is_hidden[:, row].any()
-        owner = series.owners[row]
-        values = {
-            name: one[:, :: posterior.stride if is_hidden else 1] for name, one in posterior.chains.params.items()
-        }
-        values |= {name: values[BY_SERIES.format(name)][..., owner] for name in series.varying}
-        values = {name: values[name] for name in series.problem.priors}
-        values |= {"current_state": posterior.predicted.states[:, :, at]} if is_hidden else {}
-        params = {name: Draws(one.reshape(-1, *one.shape[2:])) for name, one in values.items()}
-        now = posterior.table.last_times[at] if is_timed else model.t0
-        if model.horizon is not None and model.horizon < now:
-            raise ValueError(
-                f"The dynamics read t, so fit.current starts at t = {now:g}, and the horizon is {model.horizon:g}: "
-                "fit a model with a later horizon, or none."
-            )
-        models[owner] = model.replace(x0=start if is_hidden else start(series.values[:, row]), t0=now, params=params)
-    return (
-        {posterior.table.series[owner]: one for owner, one in models.items()} if posterior.table.series else models[0]
-    )
+    if is_hidden:
+        draws["current_state"] = posterior.predictions.states[:, :, rank]
+    x0 = start if is_hidden else start(series.values[:, row])
+    params = {name: Draws(values.reshape(-1, *values.shape[2:])) for name, values in draws.items()}
+
+    t0 = posterior.data.last_times[rank] if _motion_reads_time(series) else model.t0
+    if model.horizon is not None and model.horizon < t0:
+        raise ValueError(
+            f"The dynamics read t, so fit.current starts at t = {t0:g}, and the horizon is {model.horizon:g}: "
+            "fit a model with a later horizon, or none."
+        )
+    return model.replace(x0=x0, t0=t0, params=params)
+
+
+def _motion_reads_time(series: ObservedSeries) -> bool:
+    motion = (series.problem.declared_drift, series.problem.noise, series.jumps)
+    return any(coefficient.reads("t") for coefficient in coefficients_in(motion))

@@ -1,25 +1,34 @@
-"""A fit to the times and the endings of paths that were not seen on the way."""
+"""A fit to the times and the endings of paths that were not seen on the way.
 
+A path's outcome is the side through which it left, `BELOW` or `ABOVE`, or else `GOING` if it is censored. Its
+likelihood is the density of leaving through that side at its time, or the chance of lasting until then. Rows that share
+their conditions, and their series if any parameter varies, form a group, for which the exit problem is solved once.
+"""
+
+import abc
 import dataclasses
-from typing import Any, ClassVar
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Generic, TypeVar
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.scipy.special import ndtri
+from jaxtyping import Float, Int
 
 from sdeprob._runtime.arrays import Array
 from sdeprob.accuracy.capabilities import CAPABILITIES
 from sdeprob.accuracy.solution import Task
 from sdeprob.errors import ModelError, SolverError
-from sdeprob.inference.likelihood import Likelihood, Params, Predicted, of_each_row
-from sdeprob.inference.peak import Impossible, Target, evaluated
-from sdeprob.inference.posterior import Posterior, Table
+from sdeprob.inference.likelihood import Likelihood, OneStepPredictions, Params, Steps, split_params
+from sdeprob.inference.peak import NoFiniteLikelihood, Target, compiled_potential
+from sdeprob.inference.posterior import ObservedData, Posterior
 from sdeprob.inference.sampling import ChainSizes
-from sdeprob.inference.trials import Trials
-from sdeprob.inference.unknowns import Unknowns, checked_priors
-from sdeprob.pde.exit_density import ABOVE, GOING, FrozenCoefficients, has_a_series, sides_of, table_of
+from sdeprob.inference.trials import CENSORED, Trials
+from sdeprob.inference.unknowns import Unknowns, check_priors, varying_names
+from sdeprob.pde.exit_density import ABOVE, GOING, ExitTable, FrozenCoefficients, has_a_series, sides_of, table_of
 from sdeprob.problem import finishing
 from sdeprob.problem.build import build_problem, builder_of
 from sdeprob.problem.declaration import Declaration
@@ -28,192 +37,320 @@ from sdeprob.problem.problem import FullProblem
 from sdeprob.problem.tracing import Point, Traced
 from sdeprob.problem.values import suggestion
 
-MOST_CONDITIONS = 512  # for which the forward equation is solved
-_CELLS = 128  # of time, from which predictions are drawn
-_OUTLYING = 20  # by which one log density may be below the median
-_BEYOND = 2.0  # times the latest observed time, up to which they are
+MOST_CONDITIONS = 512  # groups for which the forward equation is solved
+_EARLIEST = 1e-3  # times the squared distance to the nearer side, in units of the noise, is the earliest time evaluated
+_EARLY_PENALTY = 500  # taken from the log density of a time of 0, and in proportion from other times before that
+_TIME_CELLS = 128  # on which the CDFs of predictions are tabulated
+_PREDICTED_SPAN = 2.0  # times the latest observed time is how long predicted paths are followed, if there is no horizon
+_OUTLYING = 20  # a log likelihood that is this far below the median of the rows' warns
+
+ExitLaw = TypeVar("ExitLaw")  # the solution of one group's exit problem, as a pytree
 
 
-class Exits(Likelihood):
-    """Rows that share their conditions, and their series if any parameter varies, share one solution."""
+class ExitLikelihood(Likelihood, Generic[ExitLaw]):
+    """The likelihood of trials. A subclass says how one group's exit problem is solved.
+
+    Attributes:
+        problem: The model, with its uncertain parameters and its conditions still to be supplied.
+        start: The start, as a function of the parameters.
+        delay: The delay that is part of each observed time, as a function of the parameters.
+        conditions: The values of the parameters that the data set, for each group.
+        series_of_group: The index of each group's series.
+        group_of_row: The index of each row's group.
+        times: Each row's time since `t0`, which includes the delay.
+        outcomes: Each row's outcome.
+        censored_rows: The indices of the rows whose outcome is `GOING`.
+        varying: The names of the parameters that have a value for each series.
+    """
 
     problem: FullProblem
     start: Traced
     delay: Traced
-    conditions: dict[str, Array]  # [group]
-    owners: Array  # [group]: its series
-    groups: Array  # [row]
-    times: Array  # since t0, with the delay
-    outcomes: Array  # a side, or `GOING`
-    censored: Array  # the rows that were still going
+    conditions: dict[str, Float[Array, " group"]]
+    series_of_group: Int[Array, " group"]
+    group_of_row: Int[Array, " row"]
+    times: Float[Array, " row"]
+    outcomes: Int[Array, " row"]
+    censored_rows: Int[Array, " censored"]
     varying: tuple[str, ...] = eqx.field(static=True)
-    method = "series for the time of exit"
-    ladder: ClassVar[tuple[int, ...]] = (1,)
     first_steps = 1
-    has_loop = False
+    takes_traced_steps = False
 
-    def terms(self, params: Params, steps: int) -> Array:
-        solved, delay = self._solved(params, steps, self.times.max())
-        times = self.times - delay[self.groups]
-        earliest = 1e-3 * self._frozen(solved).distance.min(1)[self.groups] ** 2
-        each = jax.tree.map(lambda array: array[self.groups], solved)
-        times_inside = jnp.maximum(times, earliest)
-        own = jax.vmap(self._density)(each, times_inside, jnp.minimum(self.outcomes, ABOVE))
-        if len(self.censored):
-            going = jax.tree.map(lambda array: array[self.groups[self.censored]], solved)
-            own = own.at[self.censored].set(jax.vmap(self._lasting)(going, times_inside[self.censored]))
-        # A time within the delay is as good as impossible, with a slope that leads back.
-        own -= 500 * jnp.maximum(1 - times / earliest, 0) * (self.outcomes != GOING)
-        return jnp.where((self._frozen(solved).distance > 0).all(1)[self.groups], own, -jnp.inf)
+    @abc.abstractmethod
+    def _solve(self, problem: FullProblem, start: Array, span: Array, steps: int) -> ExitLaw:
+        """Solves one group's exit problem, for the times up to `span` after `t0`."""
 
-    def predicted(self, params: Params, steps: int, key: Array) -> Predicted:
-        """Its columns are the time and the outcome. A path that outlasts the time followed is censored there."""
-        span = (
-            self.problem.horizon - self.problem.t0 if self.problem.horizon is not None else _BEYOND * self.times.max()
+    @abc.abstractmethod
+    def _log_density(self, law: ExitLaw, t: Array, side: Array) -> Array:
+        """Returns the log density of leaving through this side, at the time `t` after `t0`."""
+
+    @abc.abstractmethod
+    def _log_survival(self, law: ExitLaw, t: Array) -> Array:
+        """Returns the log of the chance that a path is still going at the time `t` after `t0`."""
+
+    @abc.abstractmethod
+    def _distances(self, laws: ExitLaw) -> Float[Array, "group side"]:
+        """Returns the distance from the start to each side, in units of the noise. It is negative beyond a side."""
+
+    def terms(self, params: Params, steps: Steps) -> Float[jax.Array, " row"]:
+        laws, delays = self._solve_all(params, steps, self.times.max())
+        distances = self._distances(laws)
+        times = self.times - delays[self.group_of_row]
+        earliest = _EARLIEST * distances.min(1)[self.group_of_row] ** 2
+        safe_times = jnp.maximum(times, earliest)
+
+        def laws_of(groups: Array) -> ExitLaw:
+            return jax.tree.map(lambda array: array[groups], laws)
+
+        sides = jnp.minimum(self.outcomes, ABOVE)  # for a censored row this is a placeholder
+        terms = jnp.asarray(jax.vmap(self._log_density)(laws_of(self.group_of_row), safe_times, sides))
+        if len(self.censored_rows):
+            censored_laws = laws_of(self.group_of_row[self.censored_rows])
+            survivals = jax.vmap(self._log_survival)(censored_laws, safe_times[self.censored_rows])
+            terms = terms.at[self.censored_rows].set(survivals)
+
+        # An exit within the delay is as good as impossible, and this gives it a gradient that leads back.
+        terms -= _EARLY_PENALTY * jnp.maximum(1 - times / earliest, 0) * (self.outcomes != GOING)
+        starts_inside = (distances > 0).all(1)
+        return jnp.where(starts_inside[self.group_of_row], terms, -jnp.inf)
+
+    def predicted(self, params: Params, steps: Steps, key: jax.Array) -> OneStepPredictions:
+        """Predicts two columns, the time and the outcome. A path that outlasts the time followed is censored there."""
+        horizon = self.problem.horizon
+        span = _PREDICTED_SPAN * self.times.max() if horizon is None else horizon - self.problem.t0
+        laws, delays = self._solve_all(params, steps, span)
+        row_delays = delays[self.group_of_row]
+        edges = span * np.linspace(0, 1, _TIME_CELLS + 1) ** 3  # they crowd at early times, where the density rises
+        cdfs = self._exit_cdfs(laws, edges)[self.group_of_row]
+        survivals = jnp.exp(jax.vmap(self._log_survival, (0, None))(laws, span))[self.group_of_row]
+
+        times, outcomes = _drawn_exits(cdfs, survivals, edges, key)
+        times = jnp.where(outcomes == GOING, span, times) + row_delays + self.problem.t0
+        scores = _time_scores(cdfs, edges, self.times - row_delays, self.outcomes)
+        return OneStepPredictions(
+            terms=self.terms(params, steps),
+            draws=jnp.stack([times, outcomes], 1),
+            scores=jnp.stack([scores, scores * np.nan], 1),  # an outcome has no score
+            states=jnp.zeros((0, 1)),
         )
-        solved, delay = self._solved(params, steps, span)
-        edges = span * np.linspace(0, 1, _CELLS + 1) ** 3
-        at_each_time = jax.vmap(jax.vmap(self._density, (None, None, 0)), (None, 0, None))
-        logs = jax.vmap(at_each_time, (0, None, None))(solved, (edges[1:] + edges[:-1]) / 2, np.arange(2))
-        absorbs = np.array([one.ending is not None for one in sides_of(self.problem)])  # type: ignore[union-attr]
-        masses = jnp.exp(logs) * jnp.diff(edges)[:, None] * absorbs
-        passed = jnp.pad(masses.cumsum(1), ((0, 0), (1, 0), (0, 0))).swapaxes(1, 2)[self.groups]
-        ended = passed[..., -1].cumsum(1)
-        levels = jax.random.uniform(key, self.times.shape)
-        levels *= ended[:, 1] + jnp.exp(jax.vmap(self._lasting, (0, None))(solved, span))[self.groups]
-        side = (levels[:, None] > ended).sum(1)
 
-        def of(side: Array) -> Array:
-            return jnp.take_along_axis(passed, jnp.minimum(side, 1)[:, None, None], 1)[:, 0]
+    def _solve_all(self, params: Params, steps: Steps, span: Array) -> tuple[ExitLaw, Float[Array, " group"]]:
+        """Returns the solution and the delay of each group, with the groups on a first axis."""
+        shared, by_group = split_params(params, self.varying, self.series_of_group)
 
-        times = jax.vmap(jnp.interp, (0, 0, None))(levels - ended[:, 0] * (side > 0), of(side), edges)
-        drawn = jnp.where(side == GOING, span, times) + delay[self.groups] + self.problem.t0
-        share = (
-            jax.vmap(jnp.interp, (0, None, 0))(self.times - delay[self.groups], edges, of(self.outcomes))
-            / of(self.outcomes)[:, -1]
-        )
-        scores = jnp.where(self.outcomes == GOING, jnp.nan, ndtri(jnp.clip(share, 1e-9, 1 - 1e-9)))
-        return Predicted(
-            self.terms(params, steps),
-            jnp.stack([drawn, side], 1),
-            jnp.stack([scores, scores * np.nan], 1),
-            jnp.zeros((0, 1)),
-        )
-
-    def _solved(self, params: Params, steps: int, span: Array) -> tuple[Any, Array]:
-        shared, varied = of_each_row(params, self.varying, self.owners)
-
-        def one(own: Params, _: Array) -> tuple[Any, Array]:
-            problem, start, delay = supplied((self.problem, self.start, self.delay), shared | own)
+        def solve(group_params: dict[str, Array], _series: Array) -> tuple[ExitLaw, Array]:
+            problem, start, delay = supplied((self.problem, self.start, self.delay), shared | group_params)
             point = Point(problem.t0, None)
-            return self._solution(problem, start(point, jnp.zeros(2, np.uint32))[0], span, steps), delay(point)
+            unused_key_data = jnp.zeros(2, np.uint32)
+            return self._solve(problem, start(point, unused_key_data)[0], span, int(steps)), delay(point)
 
-        return jax.vmap(one)(varied | self.conditions, self.owners)
+        # The second argument tells `vmap` the number of groups, even if no parameter differs between them.
+        return jax.vmap(solve)(by_group | self.conditions, self.series_of_group)
 
-    def _solution(self, problem: FullProblem, start: Array, span: Array, steps: int) -> Any:
+    def _exit_cdfs(self, laws: ExitLaw, edges: Float[Array, " edge"]) -> Float[jax.Array, "group side edge"]:
+        """Returns the chance of having left through each side by each of these times, by the midpoint rule."""
+        over_sides = jax.vmap(self._log_density, (None, None, 0))
+        over_times = jax.vmap(over_sides, (None, 0, None))
+        over_groups = jax.vmap(over_times, (0, None, None))
+        log_densities = over_groups(laws, (edges[1:] + edges[:-1]) / 2, np.arange(2))
+        absorbs = np.array([absorber is not None for absorber in _absorber_of_each_side(self.problem)])
+        masses = jnp.exp(log_densities) * jnp.diff(edges)[:, None] * absorbs
+        return jnp.pad(masses.cumsum(1), ((0, 0), (1, 0), (0, 0))).swapaxes(1, 2)
+
+
+class ClosedFormExitLikelihood(ExitLikelihood[FrozenCoefficients]):
+    """The likelihood for constant coefficients between two fixed levels, whose density is a known series."""
+
+    method = "series for the time of exit"
+    step_counts = (1,)
+
+    def _solve(self, problem: FullProblem, start: Array, span: Array, steps: int) -> FrozenCoefficients:
         return FrozenCoefficients.of(problem, start, span)
 
-    def _density(self, solution: Any, t: Array, side: Array) -> Array:
-        return solution.by_series(t, side)
+    def _log_density(self, law: FrozenCoefficients, t: Array, side: Array) -> Array:
+        return law.by_series(t, side)
 
-    def _lasting(self, solution: Any, t: Array) -> Array:
-        return solution.lasting(t)
+    def _log_survival(self, law: FrozenCoefficients, t: Array) -> Array:
+        return law.lasting(t)
 
-    def _frozen(self, solved: Any) -> FrozenCoefficients:
-        return solved
+    def _distances(self, laws: FrozenCoefficients) -> Float[Array, "group side"]:
+        return laws.distance
 
 
-class MarchedExits(Exits):
+class MarchedExitLikelihood(ExitLikelihood[ExitTable]):
+    """The likelihood for any other model, from a numerical solution of the forward equation."""
+
     method = "forward equation for the time of exit"
-    ladder = (1, 2, 4, 8)
+    step_counts = (1, 2, 4, 8)
     is_costly = True
     moves = 4
 
-    def _solution(self, problem: FullProblem, start: Array, span: Array, steps: int) -> Any:
+    def _solve(self, problem: FullProblem, start: Array, span: Array, steps: int) -> ExitTable:
         return table_of(problem, start, span, steps)
 
-    def _density(self, solution: Any, t: Array, side: Array) -> Array:
-        return solution.at(t)[side]
+    def _log_density(self, law: ExitTable, t: Array, side: Array) -> Array:
+        return law.at(t)[side]
 
-    def _lasting(self, solution: Any, t: Array) -> Array:
-        return solution.at(t)[GOING]
+    def _log_survival(self, law: ExitTable, t: Array) -> Array:
+        return law.at(t)[GOING]
 
-    def _frozen(self, solved: Any) -> FrozenCoefficients:
-        return solved.frozen
+    def _distances(self, laws: ExitTable) -> Float[Array, "group side"]:
+        return laws.frozen.distance
 
 
-def likelihood_of(model: Declaration, trials: Trials, delay: Any, vary: Any) -> Exits:
+def _cdf_of_the_side(cdfs: Float[Array, "row side edge"], outcomes: Int[Array, " row"]) -> Float[jax.Array, "row edge"]:
+    """Returns the CDF of the side through which each row left. A censored row gets a placeholder."""
+    return jnp.take_along_axis(cdfs, jnp.minimum(outcomes, ABOVE)[:, None, None], 1)[:, 0]
+
+
+def _drawn_exits(
+    cdfs: Float[Array, "row side edge"], survivals: Float[Array, " row"], edges: Float[Array, " edge"], key: jax.Array
+) -> tuple[Float[jax.Array, " row"], Int[jax.Array, " row"]]:
+    """Draws each row's time and outcome by inversion. The time of a path that is still going means nothing.
+
+    One uniform runs through the exits below, then the exits above, and then survival. It is scaled to the sum of their
+    chances, which the quadrature leaves slightly off 1.
+    """
+    cumulative = cdfs[..., -1].cumsum(1)  # the chance of leaving below, and of leaving at all
+    levels = jax.random.uniform(key, survivals.shape) * (cumulative[:, 1] + survivals)
+    outcomes = (levels[:, None] > cumulative).sum(1)
+    levels_within_side = levels - cumulative[:, 0] * (outcomes > 0)
+    times = jax.vmap(jnp.interp, (0, 0, None))(levels_within_side, _cdf_of_the_side(cdfs, outcomes), edges)
+    return times, outcomes
+
+
+def _time_scores(
+    cdfs: Float[Array, "row side edge"],
+    edges: Float[Array, " edge"],
+    times: Float[Array, " row"],
+    outcomes: Int[Array, " row"],
+) -> Float[jax.Array, " row"]:
+    """Returns the normal score of each time under the law of the time given its side, and NaN for a censored row."""
+    side_cdfs = _cdf_of_the_side(cdfs, outcomes)
+    levels = jax.vmap(jnp.interp, (0, None, 0))(times, edges, side_cdfs) / side_cdfs[:, -1]
+    return jnp.where(outcomes == GOING, jnp.nan, ndtri(jnp.clip(levels, 1e-9, 1 - 1e-9)))
+
+
+def _absorber_of_each_side(problem: FullProblem) -> list[int | None]:
+    """Returns the index of the absorber below and of the one above, with `None` for a side that has none."""
+    sides = sides_of(problem)
+    assert not isinstance(sides, str)  # `_check_problem` has refused any other form
+    return [side.ending for side in sides]
+
+
+def exit_likelihood(model: Declaration, trials: Trials, delay: str | None, vary: str | Sequence[str]) -> ExitLikelihood:
+    """Checks that the model can be fitted to these trials, and returns their likelihood."""
     if delay is not None and (not isinstance(delay, str) or delay not in model.params):
         raise ValueError(f"delay must name a parameter; got {delay!r}. {suggestion(delay, model.params)}")
-    set_by_rows = {name: Draws(values) for name, values in trials.conditions.items()}
-    model = eqx.tree_at(lambda model: model.params, model, model.params | set_by_rows)
+
+    # Declaring the conditions as uncertain leaves them open in the traced coefficients, for each group to supply.
+    open_conditions = {name: Draws(values) for name, values in trials.conditions.items()}
+    model = eqx.tree_at(lambda model: model.params, model, model.params | open_conditions)
     problem = build_problem(model)
     builder = builder_of(model)
     priors = {name: prior for name, prior in problem.priors.items() if name not in trials.conditions}
-    varying = checked_priors("fit_exits", priors, vary, len(trials.names))
+    check_priors("fit_exits", priors)
+    varying = varying_names(vary, priors, len(trials.names))
     problem = dataclasses.replace(problem, priors=priors, terminal=None)
-    start = builder.start(lambda *arguments: finishing.state_draw(model._layout, *arguments))
-    task = Task(problem, np.asarray(model._layout.flatten("x0", model._start))[None], 0.01, np.zeros(2, np.uint32))
-    sides = "it does not take a random x0" if start.reads("key") else sides_of(problem)
-    if isinstance(sides, str) or CAPABILITIES["pulses"].is_needed(task):
-        reason = sides if isinstance(sides, str) else "it does not take short pulses in time"
-        raise ModelError(f"fit_exits cannot take this: {reason}.")
-    keys = np.c_[trials.series * bool(varying), *trials.conditions.values()]
-    distinct, groups = np.unique(keys, axis=0, return_inverse=True)
-    kind = Exits if has_a_series(problem) else MarchedExits
-    if kind is MarchedExits and len(distinct) > MOST_CONDITIONS:
+    start = builder.start(partial(finishing.state_draw, model._layout))
+    _check_problem(model, problem, start)
+
+    series = trials.series if varying else np.zeros_like(trials.series)
+    groups, group_of_row = np.unique(np.c_[series, *trials.conditions.values()], axis=0, return_inverse=True)
+    is_closed_form = has_a_series(problem)
+    if not is_closed_form and len(groups) > MOST_CONDITIONS:
         raise ValueError(
-            f"data has {len(distinct):,} different conditions, and with moving bounds or a drift that varies the limit "
+            f"data has {len(groups):,} different conditions, and with moving bounds or a drift that varies the limit "
             f"is {MOST_CONDITIONS}: round the columns {list(trials.conditions)}."
         )
-    columns = [side.ending for side in sides]
-    outcomes = np.array([*map(columns.index, range(len(problem.absorbers))), GOING])[trials.endings]
-    return kind(
-        problem,
-        start,
-        builder.of_parameters(
-            "delay", lambda scope: finishing.one_number("delay", scope[delay]() if delay else jnp.zeros(()))
-        ),
-        dict(zip(trials.conditions, distinct.T[1:], strict=True)),
-        distinct[:, 0].astype(int),
-        groups.ravel(),
-        trials.times - float(problem.t0),
-        outcomes,
-        np.flatnonzero(outcomes == GOING),
-        varying,
+
+    absorbers = _absorber_of_each_side(problem)
+    side_of_absorber = [absorbers.index(absorber) for absorber in range(len(problem.absorbers))]
+    outcomes = np.array([*side_of_absorber, GOING])[trials.endings]
+
+    def delay_from(parameters: Mapping[str, Callable[[], Array]]) -> Array:
+        return finishing.one_number("delay", parameters[delay]() if delay else jnp.zeros(()))
+
+    likelihood_class = ClosedFormExitLikelihood if is_closed_form else MarchedExitLikelihood
+    return likelihood_class(
+        problem=problem,
+        start=start,
+        delay=builder.of_parameters("delay", delay_from),
+        conditions=dict(zip(trials.conditions, groups.T[1:], strict=True)),
+        series_of_group=groups[:, 0].astype(int),
+        group_of_row=group_of_row.ravel(),
+        times=trials.times - float(problem.t0),
+        outcomes=outcomes,
+        censored_rows=np.flatnonzero(outcomes == GOING),
+        varying=varying,
     )
+
+
+def _check_problem(model: Declaration, problem: FullProblem, start: Traced) -> None:
+    """Raises unless the exit problem has the form that `pde.exit_density` solves."""
+    starts = np.asarray(model._layout.flatten("x0", model._start))[None]
+    task = Task(problem, starts, 0.01, np.zeros(2, np.uint32))  # the tolerance and the key are placeholders
+    if start.reads("key"):
+        reason = "it does not take a random x0"
+    elif isinstance(sides_or_reason := sides_of(problem), str):
+        reason = sides_or_reason
+    elif CAPABILITIES["pulses"].is_needed(task):
+        reason = "it does not take short pulses in time"
+    else:
+        return
+    raise ModelError(f"fit_exits cannot take this: {reason}.")
 
 
 def fit_exits(
-    model: Declaration, trials: Trials, delay: Any, vary: Any, key_data: Array, sizes: ChainSizes, progress: bool | None
+    model: Declaration,
+    trials: Trials,
+    delay: str | None,
+    vary: str | Sequence[str],
+    key_data: Array,
+    sizes: ChainSizes,
+    progress: bool | None,
 ) -> Posterior:
-    likelihood = likelihood_of(model, trials, delay, vary)
-    rows = np.argsort(trials.order)
-    problem = likelihood.problem
-    names = ["" if side.ending is None else problem.absorbers[side.ending].name for side in sides_of(problem)]  # type: ignore[union-attr]
-    coords = {"row": trials.labels[rows]} | (
-        {"series": np.array(trials.names)[trials.series[rows]]} if trials.names else {}
-    )
-    values = np.c_[trials.times, likelihood.outcomes][rows]
-    table = Table(
-        "exits", "row", rows, coords, ("time", "ending"), np.arange(2), values, trials.names, (*names, "horizon")
-    )
-    target = Target(likelihood, Unknowns.of(problem.priors, likelihood.varying, len(trials.names)))
+    """Does the work of `Model.fit_exits`, once its table has been read."""
+    likelihood = exit_likelihood(model, trials, delay, vary)
+    target = Target(likelihood, Unknowns.of(likelihood.problem.priors, likelihood.varying, len(trials.names)))
     try:
-        posterior = Posterior.of(target, table, key_data, sizes, progress)
-    except Impossible:
+        posterior = Posterior.sampled(target, _observed_data(trials, likelihood), key_data, sizes, progress)
+    except NoFiniteLikelihood:
         raise SolverError(
             "The likelihood is not finite at any draw from the priors. Check that x0 lies between the boundaries, and "
             "that the priors allow only valid values."
         ) from None
-    terms = np.asarray(evaluated(posterior.peak.target, posterior.peak.position, posterior.peak.steps)[1])
+
+    peak = posterior.peak
+    terms = np.asarray(compiled_potential(peak.target, peak.position, peak.steps)[1])
     if terms.min() < np.median(terms) - _OUTLYING:
         posterior.warnings.append(
             f"Row {trials.labels[terms.argmin()]} of data is all but impossible under the fitted model, and so "
             "distorts it. Drop guesses and lapses, or give a delay."
         )
-    if not posterior.peak.is_resolved:
+    if not peak.is_resolved:
         posterior.warnings.append(
             "The forward equation is not resolved at the latest times, so the posterior is approximate."
         )
     return posterior
+
+
+def _observed_data(trials: Trials, likelihood: ExitLikelihood) -> ObservedData:
+    """Returns the trials in the order in which they were given."""
+    rows = np.argsort(trials.order)
+    coords = {"row": trials.labels[rows]}
+    if trials.names:
+        coords["series"] = np.array(trials.names)[trials.series[rows]]
+    problem = likelihood.problem
+    side_names = ["" if index is None else problem.absorbers[index].name for index in _absorber_of_each_side(problem)]
+    return ObservedData(
+        name="exits",
+        dimension="row",
+        rows=rows,
+        coords=coords,
+        columns=("time", "ending"),
+        column_indices=np.arange(2),
+        values=np.c_[trials.times, likelihood.outcomes][rows],
+        series_names=trials.names,
+        endings=(*side_names, CENSORED),
+    )

@@ -1,4 +1,7 @@
-"""`Fit`: the posterior of a model's parameters."""
+"""`Fit`: the posterior of a model's parameters.
+
+`Model` imports this module. So what needs NumPyro, pandas, xarray or Matplotlib is imported only when it is used.
+"""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -9,11 +12,12 @@ import numpy as np
 from sdeprob.laws.display import aligned
 
 if TYPE_CHECKING:
+    from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
     from sdeprob.inference.posterior import Posterior
 
-_MOST_SHOWN = 12  # entries of one parameter
+_MOST_SHOWN = 12  # entries of one parameter, in the printed summary
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -50,7 +54,7 @@ class Fit:
         return current_models(self.model, self._posterior)
 
     def to_arviz(self) -> Any:
-        """The groups `posterior`, `sample_stats`, `log_likelihood`, `observed_data` and `posterior_predictive`.
+        """Returns the groups `posterior`, `sample_stats`, `log_likelihood`, `observed_data` and `posterior_predictive`.
 
         The last three have the variable `states`: each observation but a series' first, given those before. For exits
         they have `time` and `ending`, and `log_likelihood` has `exits`. Where hidden states were sampled there is no
@@ -60,8 +64,8 @@ class Fit:
 
         return posterior_to_arviz(self._posterior, self.method)
 
-    def plot(self, *, ax: Any = None, label: str | None = None) -> "Figure":
-        """The one-step residuals, which are independent standard normals if the model is right.
+    def plot(self, *, ax: "Axes | None" = None, label: str | None = None) -> "Figure":
+        """Plots the one-step residuals, which are independent standard normals if the model is right.
 
         It shows them in order, and beside that against normal quantiles. With `ax` it draws only the second.
         """
@@ -70,15 +74,23 @@ class Fit:
         return plot_residuals(self._posterior, ax, label)
 
     def __repr__(self) -> str:
-        table = self._posterior.table
+        data = self._posterior.data
+        count = len(data.rows)
+        if not data.endings:
+            count += max(len(data.series_names), 1)  # the first row of each series is not among the predicted rows
+        title = f"Fit to {count} observations, {'converged' if self.converged else 'NOT converged'}"
+        table = ["  " + line for line in aligned(self._summary_rows())]
+        return "\n".join([title, *table, f"method  {self.method}"])
+
+    def _summary_rows(self) -> list[list[str]]:
+        """Returns a header, and a row of figures for each entry of each of the posterior's variables."""
         rows = [["", "mean", "sd", "5%", "95%"]]
         for name, values in self._posterior.chains.params.items():
             is_by_series = name not in self.model.params and values.ndim == 3
             for index in list(np.ndindex(values.shape[2:]))[:_MOST_SHOWN]:
-                draws = values[(..., *index)]
-                place = [table.series[index[0]]] if is_by_series else list(index)
+                subscript = [self._posterior.data.series_names[index[0]]] if is_by_series else list(index)
+                label = f"{name}{subscript}" if index else name
+                draws = values[:, :, *index]
                 figures = (draws.mean(), draws.std(), *np.quantile(draws, [0.05, 0.95]))
-                rows.append([name + (str(place) if index else ""), *(f"{figure:.4g}" for figure in figures)])
-        count = len(table.rows) + (0 if table.endings else max(len(table.series), 1))
-        title = f"Fit to {count} observations, {'converged' if self.converged else 'NOT converged'}"
-        return "\n".join([title, *("  " + line for line in aligned(rows)), f"method  {self.method}"])
+                rows.append([label, *(f"{figure:.4g}" for figure in figures)])
+        return rows

@@ -6,29 +6,32 @@ from typing import Any
 
 import jax
 import numpy as np
+from jaxtyping import Float
 from scipy.special import ndtri
 
 from sdeprob._runtime.arrays import Array, middle_levels
 from sdeprob._runtime.compiling import jit
 from sdeprob.errors import ModelError, SolverError
-from sdeprob.inference import families
-from sdeprob.inference.complete import Complete, Sampled
-from sdeprob.inference.gaps import edges_of, hides_a_barrier, motion_timeline
-from sdeprob.inference.kalman import Kalman, is_linear
-from sdeprob.inference.likelihood import Likelihood
+from sdeprob.inference.complete import AugmentedLikelihood, CompleteDataLikelihood
+from sdeprob.inference.families import residuals
+from sdeprob.inference.gaps import barrier_switches_in_a_gap, edges_of, motion_timeline
+from sdeprob.inference.grid_filter import GridFilter, squarings_for
+from sdeprob.inference.kalman import KalmanFilter, is_linear
+from sdeprob.inference.likelihood import Steps
+from sdeprob.inference.moments import diffusion_matrix
 from sdeprob.inference.observations import Observations, observations
-from sdeprob.inference.peak import Impossible, Target, evaluated, unadapted
-from sdeprob.inference.posterior import Posterior, Table
-from sdeprob.inference.quadrature import Quadrature, squarings_for
-from sdeprob.inference.sampling import ChainSizes
-from sdeprob.inference.series import Series, noise_by_component
-from sdeprob.inference.unknowns import Unknowns, checked_priors
+from sdeprob.inference.peak import NoFiniteLikelihood, Peak, Target, compiled_potential, compiled_unadapted_potential
+from sdeprob.inference.posterior import ObservedData, Posterior
+from sdeprob.inference.sampling import Chains, ChainSizes
+from sdeprob.inference.series import NoiseLevel, ObservedSeries, SeriesLikelihood, noise_by_component
+from sdeprob.inference.unknowns import Unknowns, check_priors, varying_names
 from sdeprob.pde.transitions import simulate_transitions
 from sdeprob.problem.build import with_its_start
 from sdeprob.problem.declaration import Declaration
 from sdeprob.problem.lookups import check_at
 from sdeprob.problem.priors import supplied
 from sdeprob.problem.problem import FullProblem, coefficients_in
+from sdeprob.problem.state import Layout
 from sdeprob.problem.tracing import Point
 from sdeprob.simulation.backends import map_paths
 from sdeprob.simulation.loops import Loops
@@ -36,122 +39,171 @@ from sdeprob.simulation.mapping import PathMap
 from sdeprob.simulation.noise import NoiseSource
 from sdeprob.simulation.time_scales import rates_at
 
-MOST_NUMBERS = 2**24  # observations, times the square of the dimension
-MOST_ON_A_GRID = 2**15  # rows
-_START_DRAWS = 4096
-_WORST_SHIFT = 0.5  # of all terms together, which bounds that of the posterior in its standard deviations
-_CHECKED = 8
-_PATHS = 2048
-_WORST_SHAPE = 0.12
+MOST_NUMBERS = 2**24  # the limit on the number of rows, times the square of the dimension
+MOST_ON_A_GRID = 2**15  # rows for which the filter on a grid is used
+
+_START_DRAWS = 4096  # of an uncertain start, from which its likely range is found
+_START_LEVELS = (0.001, 0.999)  # the quantile levels that bound that range
+_NOISELESS_STEP = 0.1  # stands in for the typical step of a hidden component that no noise drives directly
+
+# These set the checks that follow sampling.
+_WORST_SHIFT = 0.5  # of all log likelihood terms together, which bounds the posterior's in its standard deviations
+_GRID_CHECK_DRAWS = 12  # of the posterior, at which the fixed grid is compared with the adaptive one
+_CHECKED_GAPS = 8  # whose transitions are simulated
+_CHECK_PATHS = 2048  # over each of those gaps
+_CHECK_STEPS = 256  # of each of those paths
+_WORST_SHAPE_ERROR = 0.12  # as `_shape_error` measures it
 
 
 @dataclasses.dataclass
 class Request:
-    """The arguments of `Model.fit` that describe the data."""
+    """The arguments of `Model.fit` that describe the data. That method documents them."""
 
     states: Any
     times: Any
     time_unit: Any
-    latent: Any
+    latent: str | int | Sequence[str | int] | None
     noise: Any
-    by: Any
-    vary: Any
+    by: str | None
+    vary: str | Sequence[str]
 
 
 def fit_series(
-    model: Declaration, problem: FullProblem, asked: Request, key_data: Array, sizes: ChainSizes, progress: bool | None
+    model: Declaration,
+    problem: FullProblem,
+    request: Request,
+    key_data: Array,
+    sizes: ChainSizes,
+    progress: bool | None,
 ) -> Posterior:
+    """Does the work of `Model.fit`: it reads and checks the data, samples the posterior, and checks the result."""
     layout = model._layout
-    named = asked.latent if isinstance(asked.latent, list | tuple | set) else [asked.latent]
-    latent = sorted({place for name in named if name is not None for place in layout.components("latent", name)})
-    if len(latent) == layout.size:
-        raise ValueError("latent names every component, so nothing is observed: for a noisy measurement, give noise.")
-    noise = noise_by_component(model, asked.noise, latent)
-    seen = observations(layout, asked.states, asked.times, asked.time_unit, float(model.t0), latent, asked.by)
-    varying = checked_priors("fit", problem.priors, asked.vary, len(seen.names))
+    latent = _latent_components(layout, request.latent)
+    noise = noise_by_component(model, request.noise, latent)
+    observed = observations(
+        layout, request.states, request.times, request.time_unit, float(model.t0), latent, request.by
+    )
+    check_priors("fit", problem.priors)
+    varying = varying_names(request.vary, problem.priors, len(observed.names))
     _check_model(problem)
-    if (rows := len(seen.times)) * layout.size**2 > MOST_NUMBERS:
+    rows = len(observed.times)
+    if rows * layout.size**2 > MOST_NUMBERS:
         raise ValueError(f"states has {rows} rows, and the limit here is {MOST_NUMBERS // layout.size**2}: thin them.")
-    likelihood, seen = likelihood_of(model, problem, seen, noise, varying)
-    _check_states(likelihood.series, seen)
-    hidden = len(likelihood.places) if isinstance(likelihood, Sampled) else 0
-    target = Target(likelihood, Unknowns.of(problem.priors, varying, len(seen.names), hidden))
+
+    likelihood, observed = series_likelihood(model, problem, observed, noise, varying)
+    _check_states(likelihood.series, observed)
+    hidden = len(likelihood.sampled_entries) if isinstance(likelihood, AugmentedLikelihood) else 0
+    target = Target(likelihood, Unknowns.of(problem.priors, varying, len(observed.names), hidden))
     try:
-        posterior = Posterior.of(target, _table(seen, layout.names), key_data, sizes, progress)
-    except Impossible as error:
-        raise _impossible(seen, error.args[0]) from None
-    posterior.warnings += _approximations(posterior, seen, key_data)
+        posterior = Posterior.sampled(target, _observed_data(observed, layout.names), key_data, sizes, progress)
+    except NoFiniteLikelihood as error:
+        raise _no_finite_likelihood_error(observed, error.terms) from None
+    posterior.warnings += _approximation_warnings(posterior, observed, key_data)
     return posterior
 
 
-def likelihood_of(
+def _latent_components(layout: Layout, latent: Any) -> list[int]:
+    """Returns the sorted indices of the flat components that the argument `latent` names."""
+    names = latent if isinstance(latent, list | tuple | set) else [latent]
+    components: set[int] = set()
+    for name in names:
+        if name is not None:
+            components.update(layout.components("latent", name))
+    if len(components) == layout.size:
+        raise ValueError("latent names every component, so nothing is observed: for a noisy measurement, give noise.")
+    return sorted(components)
+
+
+def _observed_data(observed: Observations, component_names: tuple[str, ...]) -> ObservedData:
+    """Returns the data that a fit predicts: every row but the first of each series, without the latent components."""
+    rows = np.flatnonzero(~observed.is_first)
+    components = np.flatnonzero(~np.isnan(observed.states).all(0))
+    coords = {"time": observed.labels[rows]}
+    if observed.names:
+        coords["series"] = np.array(observed.names)[observed.series[rows]]
+    return ObservedData(
+        name="states",
+        dimension="row" if observed.names else "time",
+        rows=rows,
+        coords=coords,
+        columns=tuple(component_names[component] for component in components),
+        column_indices=components,
+        values=observed.states[rows][:, components],
+        series_names=observed.names,
+        last_times=tuple(observed.times[np.roll(observed.is_first, -1)]),
+    )
+
+
+# The choice of a likelihood.
+
+
+def series_likelihood(
     model: Declaration,
     problem: FullProblem,
-    seen: Observations,
-    noise: Sequence[Any] = (),
+    observed: Observations,
+    noise: Sequence[NoiseLevel] = (),
     varying: tuple[str, ...] = (),
-) -> tuple[Any, Observations]:
-    """And the rows that it uses. A row with some values missing is a gap, unless a filter is needed anyway or exact."""
-    series = Series.of(model, problem, seen, noise, varying)
+) -> tuple[SeriesLikelihood, Observations]:
+    """Returns the simplest likelihood that suits the model and the data, and the rows that it uses.
+
+    The Kalman filter uses a row with some values missing exactly. For other models such rows are dropped, if they are
+    fewer than half and dropping them spares a filter or the sampling of hidden states.
+    """
+    series = ObservedSeries.of(model, problem, observed, noise, varying)
     if not series.is_hidden.any():
-        return Complete(series), seen
+        return CompleteDataLikelihood(series), observed
     if is_linear(series):
-        return Kalman(series), seen
-    is_latent = ~series.is_seen.any(1)
-    is_whole = series.is_seen[~is_latent].all(0)
+        return KalmanFilter(series), observed
+
+    is_seen = np.asarray(series.is_seen)
+    is_latent = ~is_seen.any(1)
+    is_whole_row = is_seen[~is_latent].all(0)
+    may_use_a_grid = not problem.absorbers and len(observed.times) <= MOST_ON_A_GRID
     always_hidden = int((is_latent | series.is_noisy).sum())
-    may_use_a_grid = not problem.absorbers and len(seen.times) <= MOST_ON_A_GRID
-    if not is_whole.all() and (always_hidden == 0 or (always_hidden == 1 and may_use_a_grid)) and is_whole.mean() > 0.5:
-        return likelihood_of(model, problem, seen.only(is_whole), noise, varying)
-    starts = _range_of_the_start(model, problem)
-    own = np.ptp(series.edges, axis=0)
-    if series.is_hidden.sum(0).max() == 1 and may_use_a_grid and is_whole[seen.is_first].all():
-        squarings = squarings_for(rates_at(problem, series.values.T).drift, own.max())
-        return Quadrature.of(dataclasses.replace(series, squarings=squarings), starts), seen
-    typical = Point(seen.times[0], np.median(series.values, axis=1))
-    step = np.linalg.norm(problem.noise.matrix(typical), axis=1) * np.median(own) ** 0.5  # type: ignore[union-attr]
-    is_normal = np.array(series.families) == families.NORMAL
-    return Sampled.of(series, np.where(step > 0, step, 0.1) / np.where(is_normal, 1, typical.x)), seen
+    whole_rows_need_no_sampling = always_hidden == 0 or (always_hidden == 1 and may_use_a_grid)
+    if whole_rows_need_no_sampling and 0.5 < is_whole_row.mean() < 1:
+        return series_likelihood(model, problem, observed.only(is_whole_row), noise, varying)
+
+    likely_starts = _range_of_the_start(model, problem)
+    gaps = np.ptp(series.edges, axis=0)
+    hides_one_number_at_most = series.is_hidden.sum(0).max() == 1
+    if hides_one_number_at_most and may_use_a_grid and is_whole_row[observed.is_first].all():
+        squarings = squarings_for(rates_at(problem, np.asarray(series.values).T).drift, gaps.max())
+        return GridFilter.of(dataclasses.replace(series, squarings=squarings), likely_starts), observed
+    return AugmentedLikelihood.of(series, _typical_steps(series, observed.times[0], np.median(gaps))), observed
 
 
-def _range_of_the_start(model: Declaration, problem: FullProblem) -> np.ndarray:
+def _typical_steps(series: ObservedSeries, t: float, gap: float) -> Float[np.ndarray, " d"]:
+    """Returns the size of a step over a gap, from the median state, of each component or of a positive one's log."""
+    typical = np.median(series.values, axis=1)
+    deviations = np.linalg.norm(diffusion_matrix(series.problem, Point(t, typical)), axis=1) * gap**0.5
+    return np.where(deviations > 0, deviations, _NOISELESS_STEP) / np.where(series.is_positive, typical, 1)
+
+
+def _range_of_the_start(model: Declaration, problem: FullProblem) -> Float[np.ndarray, "2 d"]:
     """Returns the lowest and the highest likely value of each component of a start that may be uncertain."""
     start = np.asarray(model._layout.flatten("x0", model._start))
     noise = NoiseSource(np.zeros(2, np.uint32))
     draws = map_paths(PathMap(_drawn_start, with_its_start(model, problem), noise, start[:, None], _START_DRAWS))
-    return np.quantile(draws, [0.001, 0.999], axis=1)
+    return np.quantile(draws, _START_LEVELS, axis=1)
 
 
 def _drawn_start(problem: FullProblem, noise: NoiseSource, start: Array, index: Array, loops: Loops) -> Array:
+    """Returns the start that the path with this index draws. Its signature is the one that `PathMap` asks for."""
     return noise.origin(problem, start, index, loops).start
 
 
-def _table(seen: Observations, names: tuple[str, ...]) -> Table:
-    rows = np.flatnonzero(~seen.is_first)
-    places = np.flatnonzero(~np.isnan(seen.states).all(0))
-    coords = {"time": seen.labels[rows]} | ({"series": np.array(seen.names)[seen.series[rows]]} if seen.names else {})
-    columns = tuple(names[place] for place in places)
-    return Table(
-        "states",
-        "row" if seen.names else "time",
-        rows,
-        coords,
-        columns,
-        places,
-        seen.states[rows][:, places],
-        seen.names,
-        (),
-        seen.times[np.roll(seen.is_first, -1)],
-    )
+# What a fit refuses.
 
 
 def _check_model(problem: FullProblem) -> None:
+    """Raises if the model has no likelihood, or has a part that the likelihood would ignore."""
     if problem.noise is None:
         raise ModelError("fit needs a diffusion: with no noise, the states have no likelihood.")
     if problem.reads("accrued", "discount"):
         raise ModelError("fit needs dynamics that depend on t and x alone, but policy reads accrued or discount.")
-    watching = [problem.declared_drift, problem.noise, *(barrier.excess for barrier in problem.barriers)]
-    if any(one.reads("tracked") for one in coefficients_in(watching)):
+    dynamics_and_barriers = [problem.declared_drift, problem.noise, *(barrier.excess for barrier in problem.barriers)]
+    if any(coefficient.reads("tracked") for coefficient in coefficients_in(dynamics_and_barriers)):
         raise ModelError(
             "fit needs dynamics and boundaries that depend on t and x alone, but they read a name in track."
         )
@@ -160,150 +212,218 @@ def _check_model(problem: FullProblem) -> None:
             "fit cannot tell how often a Periodic component turned between observations: unwrap it with np.unwrap, "
             "fit the model without that boundary, and give the result to model.with_draws."
         )
-    ignored = {
-        ("boundaries", "a Reflect pushes the state"): problem.reflectors,
-        ("boundaries", "an Absorb ends paths on dates"): len(problem.barriers) < len(problem.absorbers),
-        ("events", "an At updates the state"): any(dated.update for dated in problem.dated),
-    }
-    for argument, what in (key for key, is_ignored in ignored.items() if is_ignored):
-        raise ModelError(
-            f"The likelihood would ignore that {what}. If that never happened in the data, fit "
-            f"model.replace({argument}=[]), and give the result to model.with_draws."
-        )
+    if problem.reflectors:
+        raise _ignored_part_error("boundaries", "a Reflect pushes the state")
+    if len(problem.barriers) < len(problem.absorbers):
+        raise _ignored_part_error("boundaries", "an Absorb ends paths on dates")
+    if any(dated.update for dated in problem.dated):
+        raise _ignored_part_error("events", "an At updates the state")
 
 
-def _check_states(series: Series, seen: Observations) -> None:
+def _ignored_part_error(argument: str, what_it_does: str) -> ModelError:
+    return ModelError(
+        f"The likelihood would ignore that {what_it_does}. If that never happened in the data, fit "
+        f"model.replace({argument}=[]), and give the result to model.with_draws."
+    )
+
+
+def _check_states(series: ObservedSeries, observed: Observations) -> None:
+    """Raises if an exact observation is where the model cannot be, or a coefficient indexes outside an array there."""
     problem = series.problem
-    is_exact = ~series.is_hidden
+    is_exact = ~np.asarray(series.is_hidden)
+    states = series.values.T
     for component in problem.nonnegative:
-        for row in np.flatnonzero((seen.states[:, component] < 0) & is_exact[component])[:1]:
-            raise ValueError(
-                f"states puts {problem.layout.names[component]} below 0 at {seen.place(row)}, against nonnegative."
-            )
-    times, states = (one[1:] + 1e-9 * (one[:-1] - one[1:]) for one in (seen.times, series.values.T))
+        is_negative = (observed.states[:, component] < 0) & is_exact[component]
+        if is_negative.any():
+            place = observed.describe_row(is_negative.argmax())
+            raise ValueError(f"states puts {problem.layout.names[component]} below 0 at {place}, against nonnegative.")
+
+    def just_before_each_row(values: Array) -> Array:
+        return values[1:] + 1e-9 * (values[:-1] - values[1:])
+
+    # The likelihood reads coefficients only within the gaps, so a table may end exactly at the last observation.
     for coefficient in coefficients_in((problem.declared_drift, problem.noise)):
-        check_at(coefficient, problem, times, states)
+        check_at(coefficient, problem, just_before_each_row(observed.times), just_before_each_row(states))
+
     for absorber in problem.absorbers:
-        excess = jax.vmap(lambda t, x, absorber=absorber: absorber.excess(Point(t, x)))(seen.times, series.values.T)
-        for row in np.flatnonzero((np.asarray(excess) >= 0) & is_exact.all(0))[:1]:
+        excess = jax.vmap(lambda t, x, absorber=absorber: absorber.excess(Point(t, x)))(observed.times, states)
+        has_ended = (np.asarray(excess) >= 0) & is_exact.all(0)
+        if has_ended.any():
+            place = observed.describe_row(has_ended.argmax())
             raise ValueError(
-                f"states is on or beyond {absorber.name} at {seen.place(row)}, where paths end: keep the rows before."
+                f"states is on or beyond {absorber.name} at {place}, where paths end: keep the rows before."
             )
 
 
-def _impossible(seen: Observations, terms: np.ndarray) -> SolverError:
-    failed = np.flatnonzero(~np.isfinite(terms) & ~seen.is_first)
+def _no_finite_likelihood_error(observed: Observations, terms: Float[np.ndarray, " row"]) -> SolverError:
+    """Returns an error that names the first transition whose term is not finite, unless most of them fail."""
+    failed = np.flatnonzero(~np.isfinite(terms) & ~observed.is_first)
     if not 0 < len(failed) <= max(len(terms) // 2, 2):
         return SolverError(
             "The likelihood is not finite at any draw from the priors. Check that noise reaches every component, "
             "that the states lie where the model can go, and that the priors allow only valid values."
         )
-    early, late = (
-        f"{', '.join(f'{value:g}' for value in seen.states[row])} at {seen.place(row)} (row {row} of those used)"
-        for row in (failed[0] - 1, failed[0])
-    )
+
+    def described(row: int) -> str:
+        state = ", ".join(f"{value:g}" for value in observed.states[row])
+        return f"{state} at {observed.describe_row(row)} (row {row} of those used)"
+
     return SolverError(
-        f"The likelihood is not finite for the step of states from {early} to {late}. The model cannot reach one of "
-        "these, or has no noise there: mend that row, or make it NaN."
+        f"The likelihood is not finite for the step of states from {described(failed[0] - 1)} to "
+        f"{described(failed[0])}. The model cannot reach one of these, or has no noise there: mend that row, or make "
+        "it NaN."
     )
 
 
-def _approximations(posterior: Posterior, seen: Observations, key_data: Array) -> list[str]:
-    """Warnings, from checks at a draw of typical density."""
+# The checks after sampling.
+
+
+def _approximation_warnings(posterior: Posterior, observed: Observations, key_data: Array) -> list[str]:
+    """Returns a warning for each approximation of the likelihood that matters at a typical draw of the posterior."""
     peak = posterior.peak
-    log_densities = posterior.chains.statistics["lp"]
-    position = posterior.chains.positions[
-        np.unravel_index(np.argsort(log_densities, None)[log_densities.size * 3 // 4], log_densities.shape)
-    ]
-    likelihood: Any = peak.target.likelihood
-    params = {
-        name: np.median(one) if name in likelihood.series.varying else one
-        for name, one in peak.target.params(position).items()
-    }
+    likelihood = peak.target.likelihood
+    assert isinstance(likelihood, SeriesLikelihood)
+    position = _typical_position(posterior.chains)
+    params: dict[str, Any] = peak.target.unknowns.params(position)
+    for name in likelihood.series.varying:
+        params[name] = np.median(params[name])
     series = supplied(likelihood.series, params)
-    states = (
-        series.values.T
-        if isinstance(likelihood, Complete | Kalman) and not peak.target.unknowns.hidden
-        else posterior.at(position[None], lasts_only=False).states[0]
-    )
-    warnings = _timing_warnings(posterior, series.problem, seen, states, position)
-    if not peak.is_resolved or (miss := _shape_error(series, states, peak.steps, key_data)) > _WORST_SHAPE:
-        size = f"by {miss:.2g} of its spread" if peak.is_resolved else "in its moments"
-        warnings.append(
-            f"Over these gaps the model's transition law differs from the likelihood's {size}, so the posterior is "
-            "approximate. Use closer observations, or a coordinate in which the noise is more even."
-        )
-    if isinstance(likelihood, Quadrature) and (likelihood.needed or 0) > 1.25 * likelihood.count:
-        warnings.append(
-            "The hidden state moves too little in a step for the filter's grid, so the posterior may be wrong. "
-            "Give x0 a distribution that is narrow, or keep fewer rows."
-        )
-    elif isinstance(likelihood, Quadrature):
-        pairs = [
-            [one(peak.target, at, peak.steps)[0] for one in (evaluated, unadapted)]
-            for at in posterior.some_positions(12)
-        ]
-        if not (miss := np.diff(pairs).std()) < _WORST_SHIFT:
-            warnings.append(
-                "The filter's grid does not hold the hidden state for all of the posterior, which is thus approximate: "
-                f"the log likelihood errs by {miss:.2g}. Tighten the priors, above all those on that state's noise."
-            )
-    return warnings
+
+    if isinstance(likelihood, GridFilter) or peak.target.unknowns.hidden:
+        states = posterior.predictions_at(position[None], last_states_only=False).states[0]
+    else:
+        states = series.values.T
+    states = np.asarray(states)
+
+    warnings = [
+        _switch_warning(posterior, series.problem, observed, states, position),
+        _barrier_warning(series.problem, observed, states),
+        _transition_law_warning(peak, series, states, key_data),
+    ]
+    if isinstance(likelihood, GridFilter):
+        warnings.append(_grid_warning(posterior, likelihood))
+    return [warning for warning in warnings if warning]
 
 
-def _timing_warnings(
-    posterior: Posterior, problem: FullProblem, seen: Observations, states: np.ndarray, position: np.ndarray
-) -> list[str]:
-    """The gaps were cut with typical values from the priors, and a fitted parameter may move a switch."""
+def _typical_position(chains: Chains) -> Float[np.ndarray, " unknown"]:
+    """Returns the draw whose posterior density is at the upper quartile of the draws'."""
+    log_densities = chains.statistics["lp"].ravel()
+    index = np.argsort(log_densities)[len(log_densities) * 3 // 4]
+    return chains.positions.reshape(len(log_densities), -1)[index]
+
+
+def _switch_warning(
+    posterior: Posterior,
+    fitted: FullProblem,
+    observed: Observations,
+    states: Float[np.ndarray, "row d"],
+    position: Float[np.ndarray, " unknown"],
+) -> str | None:
+    """Warns if the gaps should be cut elsewhere under the fitted parameters, and the likelihood would then change.
+
+    They were cut with typical values from the priors, and a fitted parameter may move a switch.
+    """
+    unresolved = motion_timeline(fitted, observed.times, states).warning
+    if unresolved:
+        return unresolved
     target = posterior.peak.target
-    warnings = []
-    likelihood: Any = target.likelihood
-    if warning := motion_timeline(problem, seen.times, states).warning:
-        warnings.append(warning)
-    elif not np.array_equal(edges := edges_of(problem, seen.times, states, seen.is_first).T, likelihood.series.edges):
-        other: Likelihood = dataclasses.replace(likelihood, series=dataclasses.replace(likelihood.series, edges=edges))
-        used, exact = (
-            evaluated(one, position, posterior.peak.steps)[1] for one in (target, target._replace(likelihood=other))
-        )
-        if not np.linalg.norm(used - exact) < _WORST_SHIFT:
-            warnings.append(
-                "A fitted parameter moves a switch or a pulse within the gaps between observations, so the posterior "
-                "is approximate. Fix that parameter, or centre its prior on this fit's value and fit again."
-            )
-    if problem.barriers and hides_a_barrier(problem, seen.times, states):
-        warnings.append(
+    likelihood = target.likelihood
+    assert isinstance(likelihood, SeriesLikelihood)
+    edges = edges_of(fitted, observed.times, states, observed.is_first).T
+    if np.array_equal(edges, likelihood.series.edges):
+        return None
+
+    recut = dataclasses.replace(likelihood, series=dataclasses.replace(likelihood.series, edges=edges))
+    _, used_terms = compiled_potential(target, position, posterior.peak.steps)
+    _, recut_terms = compiled_potential(target._replace(likelihood=recut), position, posterior.peak.steps)
+    if np.linalg.norm(used_terms - recut_terms) < _WORST_SHIFT:
+        return None
+    return (
+        "A fitted parameter moves a switch or a pulse within the gaps between observations, so the posterior "
+        "is approximate. Fix that parameter, or centre its prior on this fit's value and fit again."
+    )
+
+
+def _barrier_warning(fitted: FullProblem, observed: Observations, states: Float[np.ndarray, "row d"]) -> str | None:
+    if fitted.barriers and barrier_switches_in_a_gap(fitted, observed.times, states):
+        return (
             "An Absorb changes abruptly between two observations, and the likelihood ignores that. "
             "Fit model.replace(boundaries=[]) if no path came near it, and give the result to model.with_draws."
         )
-    return warnings
+    return None
 
 
-def _shape_error(series: Series, states: np.ndarray, steps: int, key_data: Array) -> float:
-    """The mean distance from normal of the residuals of simulated transitions."""
-    problem = dataclasses.replace(series.problem.free_motion(), jumps=series.problem.jumps if series.jumps else ())
-    later = np.flatnonzero(~series.is_first)
-    chosen = later[np.unique(np.linspace(0, len(later) - 1, _CHECKED).astype(int))]
-    misses = []
-    normal = ndtri(middle_levels(_PATHS))[:, None]
-    is_normal = np.array(series.families)[:, None] == families.NORMAL
-    for row in chosen:
-        ends = simulate_transitions(
-            problem, states[row - 1, None], series.edges[[0, -1], row], _PATHS, 256, key_data
-        ).ends[:, 0]
-        ends = np.where(is_normal, ends, np.maximum(ends, 1e-12 * states.max(0)[:, None]))
-        own = dataclasses.replace(series, values=ends, is_noisy=(False,) * len(ends))
-        misses.append(
-            abs(np.sort(_residuals(own, states[row - 1], series.edges[:, row], steps), axis=0) - normal).mean(0)
+def _transition_law_warning(
+    peak: Peak, fitted: ObservedSeries, states: Float[np.ndarray, "row d"], key_data: Array
+) -> str | None:
+    """Warns if the moments of the transitions are not resolved, or if their laws differ from simulated ones."""
+    if not peak.is_resolved:
+        difference = "in its moments"
+    elif (error := _shape_error(fitted, states, peak.steps, key_data)) > _WORST_SHAPE_ERROR:
+        difference = f"by {error:.2g} of its spread"
+    else:
+        return None
+    return (
+        f"Over these gaps the model's transition law differs from the likelihood's {difference}, so the posterior is "
+        "approximate. Use closer observations, or a coordinate in which the noise is more even."
+    )
+
+
+def _grid_warning(posterior: Posterior, likelihood: GridFilter) -> str | None:
+    """Warns if the filter's fixed grid is too coarse, or if its error varies over the posterior."""
+    if likelihood.has_too_few_nodes:
+        return (
+            "The hidden state moves too little in a step for the filter's grid, so the posterior may be wrong. "
+            "Give x0 a distribution that is narrow, or keep fewer rows."
         )
-    return float(np.mean(misses, 0).max() / abs(normal).mean())
+    peak = posterior.peak
+    errors = []
+    for position in posterior.some_positions(_GRID_CHECK_DRAWS):
+        on_the_fixed_grid, _ = compiled_potential(peak.target, position, peak.steps)
+        on_the_adaptive_grid, _ = compiled_unadapted_potential(peak.target, position, peak.steps)
+        errors.append(float(on_the_adaptive_grid) - float(on_the_fixed_grid))
+    variation = np.std(errors)  # an error that is the same everywhere does not change the posterior
+    if variation < _WORST_SHIFT:
+        return None
+    return (
+        "The filter's grid does not hold the hidden state for all of the posterior, which is thus approximate: "
+        f"the log likelihood errs by {variation:.2g}. Tighten the priors, above all those on that state's noise."
+    )
+
+
+def _shape_error(series: ObservedSeries, states: Float[np.ndarray, "row d"], steps: int, key_data: Array) -> float:
+    """Returns how far from standard normal the residuals of simulated transitions are, in the worst component.
+
+    It is their Wasserstein-1 distance from that law, averaged over a few gaps and divided by `E|Z|`.
+    """
+    problem = dataclasses.replace(series.problem.free_motion(), jumps=series.problem.jumps if series.jumps else ())
+    later_rows = np.flatnonzero(~series.is_first)
+    checked_rows = later_rows[np.unique(np.linspace(0, len(later_rows) - 1, _CHECKED_GAPS).astype(int))]
+    normal_quantiles = ndtri(middle_levels(_CHECK_PATHS))[:, None]
+    floor = 1e-12 * states.max(0)[:, None]  # a simulated path may reach 0, where a positive family has no score
+
+    distances = []
+    for row in checked_rows:
+        start = states[row - 1]
+        edges = np.asarray(series.edges[:, row])
+        simulated = simulate_transitions(problem, start[None], edges[[0, -1]], _CHECK_PATHS, _CHECK_STEPS, key_data)
+        ends = simulated.ends[:, 0]
+        ends = np.where(series.is_positive[:, None], np.maximum(ends, floor), ends)
+        as_data = dataclasses.replace(series, values=ends, is_noisy=(False,) * len(ends))
+        quantiles = np.sort(_residuals_over_one_gap(as_data, start, edges, steps), axis=0)
+        distances.append(abs(quantiles - normal_quantiles).mean(0))
+    return float(np.mean(distances, 0).max() / abs(normal_quantiles).mean())
 
 
 @jit
-def _residuals(series: Series, start: Array, edges: Array, steps: Array) -> Array:
-    """Of its values, as ends of this one gap."""
-    law = series.law(start, edges, steps)
-    if series.jumps:
-        return series.checks(
-            law.map(lambda array: array[..., None] + np.zeros(_PATHS)), 0 * series.values, jax.random.key(0)
-        )[1]
-    return families.residuals(series.families, law.moments, series.values).T
+def _residuals_over_one_gap(
+    series: ObservedSeries, start: Float[Array, " d"], edges: Float[Array, " edge"], steps: Steps
+) -> Float[jax.Array, "path d"]:
+    """Returns the residuals of `series.values`, each column of which is an end of this one gap from `start`."""
+    law = series.transition(start, edges, steps)
+    if not series.jumps:
+        return residuals(series.families, law.moments, series.values).T
+    # A mixture has no one correlation matrix, so its marginal scores are used.
+    for_each_path = law.map(lambda array: array[..., None] + np.zeros(_CHECK_PATHS))
+    _, scores = series.draws_and_scores(for_each_path, 0 * series.values, jax.random.key(0))
+    return scores

@@ -1,4 +1,11 @@
-"""Jumps within a gap, as a mixture over their number. One jump keeps the shape of its size, and more are normal."""
+"""The law of a transition with jumps, as a mixture over their number in the gap, which is Poisson.
+
+The parts of the mixture are, in order: no jump; one jump, in several parts that keep the shape of the law of its size;
+and each count from two up, for which the sum of the sizes is taken as normal.
+
+A size is a function of a standard normal `Z = 0.8 U + 0.6 V`, where `U` and `V` are independent standard normals. Each
+Gauss-Hermite node of `U`, an outer node, gives one part. The inner nodes, of `V`, give that part's mean and covariance.
+"""
 
 from collections.abc import Mapping
 from functools import partial
@@ -8,121 +15,208 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.scipy.special import gammaln, logsumexp
+from jaxtyping import Bool, Float
 from scipy.special import ndtr
 
 from sdeprob._runtime.arrays import Array, divide
 from sdeprob.errors import ModelError
-from sdeprob.inference.families import LOGNORMAL, Families
-from sdeprob.inference.moments import Moments
+from sdeprob.inference.families import LOGNORMAL, NORMAL, Families
+from sdeprob.inference.moments import StateMoments
 from sdeprob.problem.builder import Builder, is_zero
 from sdeprob.problem.problem import FullProblem
 from sdeprob.problem.state import Layout
 from sdeprob.problem.tracing import Point, Traced
 from sdeprob.problem.values import is_distribution
 
-# A size is a function of a standard normal, which is split in two: one part picks a component, and one spreads it.
-(_OUTER, _OUTER_WEIGHTS), (_INNER, _INNER_WEIGHTS) = (np.polynomial.hermite_e.hermegauss(count) for count in (9, 3))
-_LEVELS = ndtr(0.8 * _OUTER[:, None] + 0.6 * _INNER)
-_OUTER_WEIGHTS = _OUTER_WEIGHTS / _OUTER_WEIGHTS.sum()
-_INNER_WEIGHTS = _INNER_WEIGHTS / _INNER_WEIGHTS.sum()
+
+def _normal_rule(count: int) -> tuple[np.ndarray, np.ndarray]:
+    """Returns the nodes and the weights of the Gauss-Hermite rule for a standard normal."""
+    nodes, weights = np.polynomial.hermite_e.hermegauss(count)
+    return nodes, weights / weights.sum()
 
 
-class Kind(NamedTuple):
+_OUTER_NODES, _OUTER_WEIGHTS = _normal_rule(9)
+_INNER_NODES, _INNER_WEIGHTS = _normal_rule(3)
+_LEVELS = ndtr(0.8 * _OUTER_NODES[:, None] + 0.6 * _INNER_NODES)  # the size's quantile level at each pair of nodes
+_LEAST_FACTOR = 1e-12  # by which one jump may multiply a lognormal component, so that its log is finite
+_LEAST_MEAN = 1e-3  # the share of a positive component's mean that is left after jumps, however far down they go
+_TINY = 1e-300  # keeps the log of a weight finite
+
+
+class JumpSource(NamedTuple):
+    """One `Jumps` of the model, with its size tabulated."""
+
     rate: Traced
-    nodes: Traced  # [component of the mixture, inner node, 1 + d]: its weight, and the displacement
+    # It gives `[part, inner node, 1 + d]`. The last axis holds the part's weight, and then the state's displacement.
+    size_table: Traced
 
 
-def kinds_of(builder: Builder) -> tuple[Kind, ...]:
-    """The jumps that move the state."""
-    kinds = []
+class _JumpMixture(NamedTuple):
+    """The law of the displacement by jumps. For a lognormal component it is the displacement of the log."""
+
+    log_weights: Float[jax.Array, " part"]  # not normalised
+    means: Float[jax.Array, "part d"]
+    covariances: Float[jax.Array, "part d d"]
+
+
+def jump_sources(builder: Builder) -> tuple[JumpSource, ...]:
+    """Returns those of the model's jumps that move the state."""
     layout = builder.model._layout
+    is_scalar_state = not (layout.keys or layout.shapes[0])
+    sources = []
     for number, jump in enumerate(builder.model.jumps):
-        if not (is_zero(jump.rate) or is_zero(jump.size)):
-            name = f"jumps[{number}]"
-            is_whole = jump.on is None and (layout.keys or layout.shapes[0])
-            on = None if is_whole else layout.component(f"{name}: on=", jump.on)
-            nodes = builder.traced(f"{name}.size", jump.size, partial(_nodes, layout, on))
-            kinds.append(Kind(builder.traced(f"{name}.rate", jump.rate), nodes))
-    return tuple(kinds)
+        if is_zero(jump.rate) or is_zero(jump.size):
+            continue
+        name = f"jumps[{number}]"
+        moves_whole_state = jump.on is None and not is_scalar_state
+        component = None if moves_whole_state else layout.component(f"{name}: on=", jump.on)
+        size_table = builder.traced(f"{name}.size", jump.size, partial(_size_table, layout, component))
+        sources.append(JumpSource(builder.traced(f"{name}.rate", jump.rate), size_table))
+    return tuple(sources)
 
 
 def with_jumps(
     problem: FullProblem,
-    kinds: tuple[Kind, ...],
+    sources: tuple[JumpSource, ...],
     families: Families,
-    most: int,
-    start: Array,
-    span: Array,
-    law: Moments,
-) -> tuple[Array, Moments]:
-    """Log weights, and moments with a last axis for the mixture. `law` is that of the diffusion alone."""
-    point = problem.floored(Point(span.mean(), (start + law.mean) / 2))
+    most_jumps: int,
+    start: Float[Array, " d"],
+    span: Float[Array, "2"],
+    diffused: StateMoments,
+) -> tuple[Float[jax.Array, " part"], StateMoments]:
+    """Returns the log weight and the moments of each part of the mixture, with the parts on the last axis.
+
+    `span` holds the gap's start and end, and `diffused` the moments at its end if there is no jump. Rates and sizes are
+    read at the middle of the gap, halfway between `start` and that mean.
+    """
+    middle = problem.floored(Point(span.mean(), (start + diffused.mean) / 2))
     length = span[1] - span[0]
-    is_relative = np.array(families) == LOGNORMAL  # a jump then multiplies, and its logs add up
-    tables = [kind.nodes(point) for kind in kinds]
-    weights = jnp.concatenate(
-        [kind.rate(point) * length * one[:, 0, 0] for kind, one in zip(kinds, tables, strict=True)]
+    is_lognormal = np.array(families) == LOGNORMAL  # jumps then multiply the component, so their logs add up
+
+    tables = [source.size_table(middle) for source in sources]
+    expected_counts = jnp.concatenate(
+        [source.rate(middle) * length * table[:, 0, 0] for source, table in zip(sources, tables, strict=True)]
     )
     sizes = jnp.concatenate(tables)[..., 1:]
-    sizes = jnp.where(is_relative, jnp.log(jnp.maximum(1 + sizes / jnp.where(is_relative, point.x, 1), 1e-12)), sizes)
+    factors = 1 + sizes / jnp.where(is_lognormal, middle.x, 1)
+    sizes = jnp.where(is_lognormal, jnp.log(jnp.maximum(factors, _LEAST_FACTOR)), sizes)
 
-    # The drift wears a jump down for the rest of the gap, which is uniform.
-    slope = jnp.diag(jax.jacfwd(lambda x: problem.drift(point._replace(x=x)))(point.x))
-    slope -= jnp.where(is_relative, problem.drift(point) / jnp.where(is_relative, point.x, 1), 0)
-    left = jnp.exp(slope * length * (1 + np.array([[-1], [1]]) / 3**0.5) / 2)
-    sizes = (sizes[:, None] * left[:, None]).reshape(len(sizes), -1, len(start))
-    inner = np.tile(_INNER_WEIGHTS, 2) / 2
+    means, covariances = _moments_at_the_end(sizes, _reversion_slopes(problem, middle, is_lognormal), length)
+    mixture = _poisson_mixture(expected_counts, means, covariances, most_jumps)
+    return mixture.log_weights - logsumexp(mixture.log_weights), _displaced(diffused, mixture, families)
 
-    means = (sizes * inner[:, None]).sum(1)
-    apart = sizes - means[:, None]
-    covariances = (apart[..., None] * apart[..., None, :] * inner[:, None, None]).sum(1)
-    expected = weights.sum()
-    shares = divide(weights, expected)
-    counts = np.arange(2.0, most + 1)
+
+def _reversion_slopes(problem: FullProblem, point: Point, is_lognormal: Bool[np.ndarray, " d"]) -> Float[Array, " d"]:
+    """Returns the rate at which the drift `b` makes a displacement of each component grow.
+
+    That is `∂b/∂x`, or `∂b/∂x - b/x` for the log of a lognormal component.
+    """
+    slopes = jnp.diag(jax.jacfwd(lambda x: problem.drift(point._replace(x=x)))(point.x))
+    return slopes - jnp.where(is_lognormal, problem.drift(point) / jnp.where(is_lognormal, point.x, 1), 0)
+
+
+def _moments_at_the_end(
+    sizes: Float[jax.Array, "part inner d"], slopes: Float[Array, " d"], length: Array
+) -> tuple[Float[jax.Array, "part d"], Float[jax.Array, "part d d"]]:
+    """Returns, for each part, the mean and the covariance of what is left of one jump at the end of the gap.
+
+    The drift multiplies a jump by `exp(slope * time left)`. The time left is uniform over the gap, and is integrated
+    out by the two-point Gauss-Legendre rule.
+    """
+    legendre_nodes = np.array([[-1], [1]]) / 3**0.5
+    decays = jnp.exp(slopes * length * (1 + legendre_nodes) / 2)
+    remainders = (sizes[:, None] * decays[:, None]).reshape(len(sizes), -1, len(slopes))
+    weights = np.tile(_INNER_WEIGHTS, 2) / 2
+    means = (remainders * weights[:, None]).sum(1)
+    centred = remainders - means[:, None]
+    covariances = (centred[..., None] * centred[..., None, :] * weights[:, None, None]).sum(1)
+    return means, covariances
+
+
+def _poisson_mixture(
+    expected_counts: Float[jax.Array, " part"],
+    means: Float[jax.Array, "part d"],
+    covariances: Float[jax.Array, "part d d"],
+    most_jumps: int,
+) -> _JumpMixture:
+    """Returns the law of the sum of a gap's jumps, from the expected count and the moments of each part of one jump.
+
+    If `λ` jumps are expected in all, then `n` jumps have the weight `λⁿ / n!`, and `n` times the moments of one.
+    """
+    expected = expected_counts.sum()
+    shares = divide(expected_counts, expected)
     mean = (shares[:, None] * means).sum(0)
-    covariance = (shares[:, None, None] * (covariances + (means - mean)[..., None] * (means - mean)[:, None])).sum(0)
-    means = jnp.concatenate([0 * mean[None], means, counts[:, None] * mean])
-    covariances = jnp.concatenate([0 * covariance[None], covariances, counts[:, None, None] * covariance])
-    logs = jnp.hstack([0.0, jnp.log(weights + 1e-300), counts * jnp.log(expected + 1e-300) - gammaln(counts + 1)])
+    centred = means - mean
+    covariance = (shares[:, None, None] * (covariances + centred[..., None] * centred[:, None])).sum(0)
 
-    both = np.outer(is_relative, is_relative)
-    scale = jnp.where(is_relative, law.mean, 1)
-    relative = law.covariance / jnp.outer(scale, scale)
-    relative = jnp.where(both, (1 + relative) * jnp.exp(jnp.where(both, covariances, 0)) - 1, relative + covariances)
-    growth = jnp.exp(jnp.where(is_relative, means + jnp.diagonal(covariances, 0, 1, 2) / 2, 0))
-    moved = jnp.where(is_relative, law.mean * growth, law.mean + means)
-    scale = scale * growth
-    moved = jnp.where(np.array(families) == "normal", moved, jnp.maximum(moved, 1e-3 * law.mean))
-    return logs - logsumexp(logs), Moments(moved.T, jnp.moveaxis(relative * scale[..., None] * scale[:, None], 0, -1))
-
-
-def _nodes(layout: Layout, on: int | None, argument: str, value: Any) -> Array:
-    parts = (
-        dict(value)
-        if isinstance(value := value if on is not None else layout.arranged(argument, value), Mapping)
-        else {None: value}
+    counts = np.arange(2.0, most_jumps + 1)
+    log_weights_of_several = counts * jnp.log(expected + _TINY) - gammaln(counts + 1)
+    return _JumpMixture(
+        log_weights=jnp.hstack([0.0, jnp.log(expected_counts + _TINY), log_weights_of_several]),
+        means=jnp.concatenate([0 * mean[None], means, counts[:, None] * mean]),
+        covariances=jnp.concatenate([0 * covariance[None], covariances, counts[:, None, None] * covariance]),
     )
-    random = [key for key, part in parts.items() if is_distribution(part)]
-    if len(random) > 1 or any(np.prod(parts[key].shape()) > 1 for key in random):
+
+
+def _displaced(diffused: StateMoments, jumps: _JumpMixture, families: Families) -> StateMoments:
+    """Returns the moments of the state after the diffusion and each part of the jumps, with the parts last.
+
+    A normal displacement `J` is added to the state, except that a lognormal component is multiplied by `exp(J)`.
+    """
+    is_lognormal = np.array(families) == LOGNORMAL
+    are_both_lognormal = np.outer(is_lognormal, is_lognormal)
+
+    # Covariances are combined with each lognormal component in units of its mean.
+    units = jnp.where(is_lognormal, diffused.mean, 1)
+    relative = diffused.covariance / jnp.outer(units, units)
+    multiplied = (1 + relative) * jnp.exp(jnp.where(are_both_lognormal, jumps.covariances, 0)) - 1
+    relative = jnp.where(are_both_lognormal, multiplied, relative + jumps.covariances)
+
+    variances = jnp.diagonal(jumps.covariances, 0, 1, 2)
+    growth = jnp.exp(jnp.where(is_lognormal, jumps.means + variances / 2, 0))  # E[exp(J)]
+    means = jnp.where(is_lognormal, diffused.mean * growth, diffused.mean + jumps.means)
+    means = jnp.where(np.array(families) == NORMAL, means, jnp.maximum(means, _LEAST_MEAN * diffused.mean))
+    new_units = units * growth
+    covariances = relative * new_units[..., None] * new_units[:, None]
+    return StateMoments(means.T, jnp.moveaxis(covariances, 0, -1))
+
+
+def _size_table(layout: Layout, component: int | None, argument: str, size: Any) -> Float[jax.Array, "part inner _"]:
+    """Returns the table of `JumpSource.size_table`, from a size as the user's function gives it.
+
+    The size moves one `component`, or has the state's form if that is `None`. At most one number in it may be random.
+    """
+    if component is None:
+        size = layout.arranged(argument, size)
+    entries = dict(size) if isinstance(size, Mapping) else {None: size}
+    random_keys = [key for key, entry in entries.items() if is_distribution(entry)]
+    if len(random_keys) > 1 or any(np.prod(entries[key].shape()) > 1 for key in random_keys):
         raise ModelError(f"{argument} has several random numbers, and fit takes one: declare a Jumps for each.")
 
-    def displaced(size: Array) -> Array:
-        own = parts | dict.fromkeys(random, size)
-        if on is not None:
-            return jnp.asarray(own[None]).reshape(()) * np.eye(1, layout.size, on)[0]
-        return jnp.asarray(layout.flatten(argument, own.get(None, own)))
+    def displacement(random_value: Array) -> jax.Array:
+        known = entries | dict.fromkeys(random_keys, random_value)
+        if component is not None:
+            return jnp.asarray(known[None]).reshape(()) * np.eye(1, layout.size, component)[0]
+        return jnp.asarray(layout.flatten(argument, known.get(None, known)))
 
-    weights, sizes = _components(argument, parts[random[0]]) if random else (np.ones(1), np.zeros((1, len(_INNER))))
-    return jnp.concatenate([(weights[:, None] + 0 * sizes)[..., None], jax.vmap(jax.vmap(displaced))(sizes)], -1)
+    weights: Array = np.ones(1)
+    values: Array = np.zeros((1, len(_INNER_NODES)))
+    if random_keys:
+        weights, values = _quantiles_by_part(argument, entries[random_keys[0]])
+    weight_at_each_node = weights[:, None] + 0 * values
+    return jnp.concatenate([weight_at_each_node[..., None], jax.vmap(jax.vmap(displacement))(values)], -1)
 
 
-def _components(argument: str, law: Any) -> tuple[Array, Array]:
-    """The weight of each, and the sizes at its inner nodes."""
+def _quantiles_by_part(argument: str, law: Any) -> tuple[Float[Array, " part"], Float[Array, "part inner"]]:
+    """Returns the weight of each part of a size's NumPyro distribution, and the sizes at that part's inner nodes.
+
+    If the law is itself a mixture, each of its members gets a part for every outer node.
+    """
     try:
         if not hasattr(law, "mixing_distribution"):
             return _OUTER_WEIGHTS, law.icdf(_LEVELS[..., None])[..., 0]
-        if hasattr(law, "component_distributions"):
-            sizes = jnp.stack([one.icdf(_LEVELS) for one in law.component_distributions])
+        if hasattr(law, "component_distributions"):  # its members may be of different families
+            sizes = jnp.stack([member.icdf(_LEVELS) for member in law.component_distributions])
         else:
             sizes = jnp.moveaxis(law.component_distribution.icdf(_LEVELS[..., None]), -1, 0)
     except (NotImplementedError, ImportError) as error:
@@ -130,4 +224,5 @@ def _components(argument: str, law: Any) -> tuple[Array, Array]:
             f"{argument} is a {type(law).__name__}, and fit needs its quantile function, which NumPyro lacks. "
             "Use a Normal, LogNormal, Laplace, Exponential or Pareto, or a transform or a mixture of those."
         ) from error
-    return (law.mixing_distribution.probs[:, None] * _OUTER_WEIGHTS).ravel(), sizes.reshape(-1, len(_INNER))
+    weights = law.mixing_distribution.probs[:, None] * _OUTER_WEIGHTS
+    return weights.ravel(), sizes.reshape(-1, len(_INNER_NODES))

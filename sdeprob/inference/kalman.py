@@ -1,103 +1,171 @@
 """The Kalman filter, which is exact for a linear model with Gaussian noise.
 
-The steps of all rows are found together, so the loop holds only a few products of small matrices.
+The transitions of all rows are computed together beforehand, so the loop holds only a few products of small matrices.
 """
+
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Float
 
 from sdeprob._runtime.arrays import Array, divide, root
 from sdeprob._runtime.compiling import jit
 from sdeprob.inference.families import NORMAL, marginal
-from sdeprob.inference.likelihood import Likelihood, Params, Predicted
-from sdeprob.inference.moments import after, product
-from sdeprob.inference.series import FREE, RANDOM, Series
+from sdeprob.inference.likelihood import OneStepPredictions, Params, Steps
+from sdeprob.inference.moments import LinearTransition, StateMoments, moments_after, transformed_covariance
+from sdeprob.inference.series import FREE, RANDOM, ObservedSeries, SeriesLikelihood
 from sdeprob.problem.correlation import cholesky
 from sdeprob.problem.problem import FullProblem
 from sdeprob.problem.tracing import Point
 
-_VAGUE = 1e7  # of the data's variance, which stands for a flat prior
+_DIFFUSE = 1e7  # times the variance of the data is the variance of a start that has a flat prior
+_PROBES = 64  # random points and directions at which a polynomial drift is tested for curvature
 
 
-def is_linear(series: Series) -> bool:
+class KalmanRow(NamedTuple):
+    """What the filter knows of one row, or of all rows with those on a first axis."""
+
+    # These are the moments of each measurement, given the earlier rows and the earlier components of its own row.
+    forecast_means: Float[Array, "... d"]
+    forecast_variances: Float[Array, "... d"]
+    # These are the moments of the state, given the whole row too.
+    mean: Float[Array, "... d"]
+    covariance: Float[Array, "... d d"]
+
+
+def is_linear(series: ObservedSeries) -> bool:
+    """Returns whether the model is linear and Gaussian, so that the Kalman filter is exact for it."""
     problem = series.problem
-    is_plain = not (series.jumps or problem.absorbers or problem.nonnegative or RANDOM in series.starts)
-    if not is_plain or problem.noise.amplitude.reads("x") or not problem.declared_drift.is_polynomial:  # type: ignore[union-attr]
+    assert problem.noise is not None  # a fit refuses a model with no diffusion
+    if series.jumps or problem.absorbers or problem.nonnegative or RANDOM in series.start_kinds:
+        return False
+    if problem.noise.amplitude.reads("x") or not problem.declared_drift.is_polynomial:
         return False
     rng = np.random.default_rng(0)
-    times = rng.choice(series.edges[-1], 64)
-    # A parameter that is typically 0 may still multiply a square.
-    params = {name: one.sample(jax.random.key(0)) for name, one in problem.priors.items() if one.has_rsample}
-    return not np.any(_curvature(problem.given(params), times, *rng.normal(size=(2, 64, len(series.values)))))
+    times = rng.choice(series.edges[-1], _PROBES)
+    states, directions = rng.normal(size=(2, _PROBES, len(series.values)))
+    # The parameters are drawn, since one whose typical value is 0 may still multiply a square.
+    params = {name: prior.sample(jax.random.key(0)) for name, prior in problem.priors.items() if prior.has_rsample}
+    return not np.any(_drift_curvatures(problem.given(params), times, states, directions))
 
 
-class Kalman(Likelihood):
-    series: Series
+class KalmanFilter(SeriesLikelihood):
+    """The likelihood as the product of the normal densities of the filter's forecast errors."""
+
     method = "Kalman filter"
 
-    def terms(self, params: Params, steps: Array) -> Array:
-        return self._terms(*self._filtered(params, steps)[:2])
+    def terms(self, params: Params, steps: Steps) -> Float[jax.Array, " row"]:
+        return self._terms(self._filtered(params, steps))
 
-    def predicted(self, params: Params, steps: Array, key: Array) -> Predicted:
-        means, variances, mean, covariance = self._filtered(params, steps)
-        normals, others = jax.random.normal(key, (2, *means.shape))
-        sizes = root(jnp.diagonal(covariance, 0, 1, 2))
-        mixing = jax.vmap(cholesky)(divide(covariance, sizes[:, None] * sizes[..., None]))
-        states = mean + sizes * (mixing * others[:, None]).sum(-1)
-        scores = marginal(NORMAL, means, variances, self.series.values.T)[0]
-        return Predicted(self._terms(means, variances), means + jnp.sqrt(variances) * normals, scores, states)
+    def predicted(self, params: Params, steps: Steps, key: jax.Array) -> OneStepPredictions:
+        rows = self._filtered(params, steps)
+        measurement_normals, state_normals = jax.random.normal(key, (2, *rows.forecast_means.shape))
+        draws = rows.forecast_means + jnp.sqrt(rows.forecast_variances) * measurement_normals
+        scores = marginal(NORMAL, rows.forecast_means, rows.forecast_variances, self.series.values.T).score
 
-    def _terms(self, means: Array, variances: Array) -> Array:
-        """A free component's first value only starts it."""
+        deviations = root(jnp.diagonal(rows.covariance, 0, 1, 2))
+        correlations = divide(rows.covariance, deviations[:, None] * deviations[..., None])
+        factors = jax.vmap(cholesky)(correlations)
+        states = rows.mean + deviations * (factors * state_normals[:, None]).sum(-1)
+        return OneStepPredictions(self._terms(rows), draws, scores, states)
+
+    def _terms(self, rows: KalmanRow) -> Float[jax.Array, " row"]:
+        """Sums the log densities of each row's values. The first value of a free component only starts it."""
         series = self.series
-        counts = series.is_seen.cumsum(1)
-        earlier = jax.lax.cummax(jnp.where(series.is_first, counts - series.is_seen, 0), 1)
-        is_counted = series.is_seen & ((counts - earlier > 1) | (np.array(series.starts) != FREE)[:, None])
-        logs = marginal(NORMAL, means, jnp.where(is_counted.T, variances, 1), series.values.T)[1]
-        return jnp.where(is_counted.T, logs, 0).sum(1)
+        seen_so_far = series.is_seen.cumsum(1)
+        seen_in_earlier_series = jax.lax.cummax(jnp.where(series.is_first, seen_so_far - series.is_seen, 0), 1)
+        was_seen_before = seen_so_far - seen_in_earlier_series > 1
+        is_counted = (series.is_seen & (was_seen_before | ~series.starts_as(FREE)[:, None])).T
+        variances = jnp.where(is_counted, rows.forecast_variances, 1)
+        log_densities = marginal(NORMAL, rows.forecast_means, variances, series.values.T).log_density
+        return jnp.where(is_counted, log_densities, 0).sum(1)
 
-    def _filtered(self, params: Params, steps: Array) -> tuple[Array, ...]:
-        """The mean and the variance of each value, given all before it; and the law of the state after each row."""
+    def _filtered(self, params: Params, steps: Steps) -> KalmanRow:
+        """Runs the filter over all the rows."""
         series = self.series
-        size = len(self.series.values)
+        size = len(series.values)
 
-        def linearised(own: Series, edges: Array) -> tuple[Array, ...]:
-            def mean(start: Array) -> tuple[Array, Array]:
-                return (found := after(own.problem, start, edges, steps, own.squarings)).mean, found
+        def step(state: StateMoments, row: tuple) -> tuple[StateMoments, KalmanRow]:
+            result = kalman_step(state, *row)
+            return StateMoments(result.mean, result.covariance), result
 
-            flow, (shift, added) = jax.jacfwd(mean, has_aux=True)(jnp.zeros(size))
-            return flow, shift, added
+        noise_variances = series.noise_deviations(params) ** 2
+        inputs = (self._transitions(params, steps), series.values, 1.0 * series.is_seen, noise_variances)
+        rows_first = jax.tree.map(lambda array: jnp.moveaxis(array, -1, 0), inputs)
+        unused_start = StateMoments(jnp.zeros(size), jnp.zeros((size, size)))
+        return jax.lax.scan(step, unused_start, rows_first)[1]
 
-        flow, shift, added = series.each_row(params, linearised, series.edges)
-        mean, variance, _ = series.starting(params, series.values)
-        is_free = (np.array(series.starts) == FREE)[:, None]
-        vague = _VAGUE * (series.values.var(1, keepdims=True) + 1e-12)
-        flow = flow * ~series.is_first
-        shift = jnp.where(series.is_first, jnp.where(is_free, series.values, mean), shift)
-        added = jnp.where(series.is_first, np.eye(size)[..., None] * jnp.where(is_free, vague, variance), added)
+    def _transitions(self, params: Params, steps: Steps) -> LinearTransition:
+        """Returns the transition into each row, with the rows last.
 
-        def step(law: tuple[Array, Array], row: tuple[Array, ...]) -> tuple[tuple[Array, Array], tuple[Array, ...]]:
-            flow, shift, added, values, is_seen, noise = row
-            mean = (flow * law[0]).sum(1) + shift
-            covariance = product(product(flow, law[1]), flow.T) + added
-            ahead = []
-            for at in range(size):
-                ahead.append((mean[at], total := covariance[at, at] + noise[at] + 1e-300))
-                gain = is_seen[at] * covariance[at] / total
-                mean = mean + gain * (values[at] - mean[at])
-                covariance = covariance - gain[:, None] * covariance[at]
-            return (mean, covariance), (*map(jnp.stack, zip(*ahead, strict=True)), mean, covariance)
+        That into the first row of a series forgets the state before it, and gives the law of the start.
+        """
+        series = self.series
+        size = len(series.values)
 
-        rows = flow, shift, added, series.values, 1.0 * series.is_seen, series.deviations(params) ** 2
-        return jax.lax.scan(
-            step, (jnp.zeros(size), jnp.zeros((size, size))), tuple(jnp.moveaxis(one, -1, 0) for one in rows)
-        )[1]
+        def over_one_gap(series: ObservedSeries, edges: Array) -> LinearTransition:
+            def mean_from(start: Array) -> tuple[Array, StateMoments]:
+                moments = moments_after(series.problem, start, edges, steps, series.squarings)
+                return moments.mean, moments
+
+            flow, from_zero = jax.jacfwd(mean_from, has_aux=True)(jnp.zeros(size))
+            return LinearTransition(flow, from_zero.mean, from_zero.covariance)
+
+        gaps = series.map_rows(params, over_one_gap, series.edges)
+        start = series.start_laws(params, series.values)
+        is_free = series.starts_as(FREE)[:, None]
+        diffuse_variance = _DIFFUSE * (series.values.var(1, keepdims=True) + 1e-12)
+        start_mean = jnp.where(is_free, series.values, start.mean)
+        start_covariance = np.eye(size)[..., None] * jnp.where(is_free, diffuse_variance, start.variance)
+        return LinearTransition(
+            flow=gaps.flow * ~series.is_first,
+            shift=jnp.where(series.is_first, start_mean, gaps.shift),
+            noise=jnp.where(series.is_first, start_covariance, gaps.noise),
+        )
+
+
+def kalman_step(
+    state: StateMoments,
+    transition: LinearTransition,
+    values: Float[Array, " d"],
+    is_seen: Float[Array, " d"],
+    noise_variances: Float[Array, " d"],
+) -> KalmanRow:
+    """Carries the state's law over one gap, and conditions it on the values for which `is_seen` is 1.
+
+    The measurements' noises are independent, so they are taken one at a time and no matrix is inverted. For component
+    `i` the gain is `K = P[i] / (P[i, i] + noise)`. Then `K (value - m[i])` is added to the mean `m`, and
+    `K P[i]ᵀ` is taken from the covariance `P`.
+    """
+    mean = (transition.flow * state.mean).sum(1) + transition.shift
+    covariance = transformed_covariance(transition.flow, state.covariance) + transition.noise
+    forecast_means = []
+    forecast_variances = []
+    for i in range(len(values)):
+        variance = covariance[i, i] + noise_variances[i] + 1e-300  # a known value would otherwise give 0 / 0
+        forecast_means.append(mean[i])
+        forecast_variances.append(variance)
+        gain = is_seen[i] * covariance[i] / variance
+        mean = mean + gain * (values[i] - mean[i])
+        covariance = covariance - gain[:, None] * covariance[i]
+    return KalmanRow(jnp.stack(forecast_means), jnp.stack(forecast_variances), mean, covariance)
 
 
 @jit
-def _curvature(problem: FullProblem, times: Array, states: Array, directions: Array) -> Array:
-    def along(t: Array, x: Array, direction: Array) -> Array:
-        return jax.jacfwd(jax.jacfwd(lambda by: problem.declared_drift(Point(t, x + by * direction))))(0.0)
+def _drift_curvatures(
+    problem: FullProblem,
+    times: Float[Array, " probe"],
+    states: Float[Array, "probe d"],
+    directions: Float[Array, "probe d"],
+) -> Float[jax.Array, "probe d"]:
+    """Returns the second derivative of the drift at each point, along that point's direction."""
 
-    return jax.vmap(along)(times, states, directions)
+    def curvature(t: Array, x: Array, direction: Array) -> jax.Array:
+        def drift_along(distance: Array) -> Array:
+            return problem.declared_drift(Point(t, x + distance * direction))
+
+        return jax.jacfwd(jax.jacfwd(drift_along))(0.0)
+
+    return jax.vmap(curvature)(times, states, directions)

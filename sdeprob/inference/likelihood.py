@@ -1,51 +1,73 @@
-"""What sampling and checking ask of any likelihood."""
+"""The interface that every likelihood offers to the samplers and to the checks of a fit."""
 
 import abc
-from typing import Any, ClassVar, NamedTuple, Self
+from collections.abc import Mapping
+from typing import ClassVar, NamedTuple, Self, TypeAlias
 
 import equinox as eqx
+import jax
+from jaxtyping import Float, Int
 
 from sdeprob._runtime.arrays import Array
 
-Params = dict[str, Array]  # one that varies has a first axis for the series
+Params: TypeAlias = Mapping[str, Array]  # a parameter that varies between series has a first axis for the series
+Steps: TypeAlias = int | Array  # the resolution of a likelihood, which is static under `jit` if it is an int
+
+HIDDEN = "<hidden>"  # the key, among the parameters, of the vector of hidden states that are sampled with them
 
 
-class Predicted(NamedTuple):
-    """For one draw of the parameters. Each row is predicted from those before it."""
+class OneStepPredictions(NamedTuple):
+    """What one draw of the parameters predicts of each row of the data, from the rows before it."""
 
-    terms: Array  # [row]: of the log likelihood
-    draws: Array  # [row, column]
-    scores: Array  # [row, column]: standard normal, if the model is right
-    states: Array  # [row, component]: a draw of the state, given the rows so far
+    terms: Float[Array, "... row"]  # the log likelihood of the row
+    draws: Float[Array, "... row column"]  # a draw from the row's predictive law
+    scores: Float[Array, "... row column"]  # the row's normal scores, which are standard normal if the model is right
+    states: Float[Array, "... row d"]  # a draw of the state, given this row and those before it
 
 
 class Likelihood(eqx.Module):
-    """Its `steps` set its resolution. Where `has_loop` is true they may be an array, which compiles nothing anew."""
+    """The likelihood of some data, as a function of the parameters and of a resolution, `steps`.
 
-    ladder: ClassVar[tuple[int, ...]] = (1, 2, 3, 4, 6, 8, 12, 16, 32, 64)
-    first_steps: ClassVar[int] = 4
-    has_loop: ClassVar[bool] = True
-    is_costly: ClassVar[bool] = False  # whether a gradient takes several milliseconds
-    moves: ClassVar[int] = 2  # for each draw, if it is sampled without one
+    Attributes:
+        method: The words by which `Fit.method` names it.
+        step_counts: The values of `steps` that are tried in turn, until one is fine enough.
+        first_steps: The value of `steps` at which the search for the posterior's peak begins.
+        takes_traced_steps: Whether `steps` may be an array, so that another value compiles nothing anew.
+        moves: The number of Metropolis moves for each draw, if the posterior is sampled without gradients.
+    """
+
     method: ClassVar[str]
+    step_counts: ClassVar[tuple[int, ...]] = (1, 2, 3, 4, 6, 8, 12, 16, 32, 64)
+    first_steps: ClassVar[int] = 4
+    takes_traced_steps: ClassVar[bool] = True
+    moves: ClassVar[int] = 2
+
+    @property
+    def is_costly(self) -> bool:
+        """Whether a gradient takes several milliseconds."""
+        return False
 
     @abc.abstractmethod
-    def terms(self, params: Params, steps: Any) -> Array:
-        """Of the log likelihood, one for each row."""
+    def terms(self, params: Params, steps: Steps) -> Float[jax.Array, " row"]:
+        """Returns the log likelihood of each row, given the rows before it."""
 
     @abc.abstractmethod
-    def predicted(self, params: Params, steps: Any, key: Array) -> Predicted: ...
+    def predicted(self, params: Params, steps: Steps, key: jax.Array) -> OneStepPredictions:
+        """Returns the same terms, with a prediction and the residuals of each row."""
 
     def adapted(self, params: Params) -> Self:
-        """With any grid laid out for these parameters."""
+        """Returns the likelihood with its grid, if it has one, placed to suit these parameters."""
         return self
 
-    def unadapted_terms(self, params: Params, steps: Any) -> Array:
-        """Which hold however far the parameters are from those of the grid."""
+    def unadapted_terms(self, params: Params, steps: Steps) -> Float[jax.Array, " row"]:
+        """Returns `terms` by a way that stays accurate far from the parameters to which the grid was adapted."""
         return self.terms(params, steps)
 
 
-def of_each_row(params: Params, varying: tuple[str, ...], series: Array) -> tuple[Params, Params]:
-    """The parameters that all rows share, and the others with a last axis for the rows."""
+def split_params(
+    params: Params, varying: tuple[str, ...], series_of_row: Int[Array, " row"]
+) -> tuple[dict[str, Array], dict[str, Array]]:
+    """Returns the parameters that all rows share, and then those in `varying` with their value for each row."""
     shared = {name: value for name, value in params.items() if name not in varying}
-    return shared, {name: params[name][series] for name in varying}
+    by_row = {name: params[name][series_of_row] for name in varying}
+    return shared, by_row

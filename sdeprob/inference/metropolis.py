@@ -1,7 +1,12 @@
-"""Metropolis and Hastings' sampler, with a Student proposal that is fitted to the posterior during the warm-up.
+"""Metropolis and Hastings' sampler, with an independent Student proposal that is fitted during the warm-up.
 
 For a few parameters and much data it needs two values of the likelihood for each draw, where NUTS needs about five
 gradients. Every fourth move is a step of a random walk, which frees a chain from wherever the proposal is thin.
+
+It is used in place of NumPyro's gradient-free kernels because it wastes fewer evaluations of the potential, which are
+nearly all of the cost. On the posterior of Merton's five parameters, at a fit's default sizes, each evaluation gives
+0.25 effective draws. It gives 0.04 with `AIES`, 0.02 with `SA` at its default size, and 0.11 with `SA` on 40 points.
+`python -m benchmarks.fitting samplers` measures these.
 """
 
 from collections.abc import Callable
@@ -9,74 +14,125 @@ from functools import partial
 from typing import NamedTuple
 
 import numpy as np
+from jaxtyping import Bool, Float
 
 from sdeprob._runtime.progress import OnProgress
 from sdeprob._runtime.threads import in_threads, stop_if_abandoned
 
-_FREEDOM = 7
-_PRIOR_DRAWS = 10  # for each unknown: what the last proposal counts for, beside the warm-up's draws
+_DEGREES_OF_FREEDOM = 7  # of the proposal
+_FIRST_WIDTH = 1.2  # of the first proposal, relative to Laplace's approximation
+_PRIOR_DRAWS = 10  # for each unknown, are what the last proposal counts for beside the draws to which it is refitted
+_RANDOM_WALK_PERIOD = 4  # moves, of which the last is a step of the random walk
+_RANDOM_WALK_LENGTH = 2  # of a typical step, in the metric of the proposal's scale
+
+Potential = Callable[[np.ndarray], float]  # minus the log of an unnormalised density
 
 
 class _Proposal(NamedTuple):
-    centre: np.ndarray
-    factor: np.ndarray
+    """A multivariate Student law, whose scale matrix is `factor @ factor.T`."""
 
-    def drawn(self, rng: np.random.Generator) -> np.ndarray:
-        return (
-            self.centre + self.factor @ rng.normal(size=len(self.centre)) * (_FREEDOM / rng.chisquare(_FREEDOM)) ** 0.5
-        )
+    centre: Float[np.ndarray, " unknown"]
+    factor: Float[np.ndarray, "unknown unknown"]
 
-    def log_density(self, position: np.ndarray) -> float:
+    def draw(self, rng: np.random.Generator) -> Float[np.ndarray, " unknown"]:
+        normal = self.factor @ rng.normal(size=len(self.centre))
+        return self.centre + normal * (_DEGREES_OF_FREEDOM / rng.chisquare(_DEGREES_OF_FREEDOM)) ** 0.5
+
+    def random_step(self, rng: np.random.Generator) -> Float[np.ndarray, " unknown"]:
+        """Returns a centred normal step with the proposal's shape."""
+        size = len(self.centre)
+        return _RANDOM_WALK_LENGTH / size**0.5 * self.factor @ rng.normal(size=size)
+
+    def log_density(self, position: Float[np.ndarray, " unknown"]) -> float:
+        """Returns the log density, up to a constant."""
         white = np.linalg.solve(self.factor, position - self.centre)
-        return -(_FREEDOM + len(white)) / 2 * np.log1p(white @ white / _FREEDOM)
+        return -(_DEGREES_OF_FREEDOM + len(white)) / 2 * np.log1p(white @ white / _DEGREES_OF_FREEDOM)
 
-    def refitted(self, positions: np.ndarray) -> "_Proposal":
-        share = len(positions) / (len(positions) + _PRIOR_DRAWS * len(self.centre))
-        apart = positions - positions.mean(0)
-        covariance = share * apart.T @ apart / len(apart) + (1 - share) * self.factor @ self.factor.T
-        return _Proposal(self.centre + share * (positions.mean(0) - self.centre), np.linalg.cholesky(covariance))
+    def refitted(self, positions: Float[np.ndarray, "draw unknown"]) -> "_Proposal":
+        """Returns a weighted average of this proposal's centre and scale, and of the draws' mean and covariance."""
+        weight = len(positions) / (len(positions) + _PRIOR_DRAWS * len(self.centre))
+        mean = positions.mean(0)
+        centred = positions - mean
+        covariance = weight * centred.T @ centred / len(centred) + (1 - weight) * self.factor @ self.factor.T
+        return _Proposal(self.centre + weight * (mean - self.centre), np.linalg.cholesky(covariance))
+
+
+class _ChainDraws(NamedTuple):
+    """The draws of one stage, for one chain or with the chains on a first axis."""
+
+    positions: Float[np.ndarray, "... draw unknown"]
+    potentials: Float[np.ndarray, "... draw"]
+    met_nan: Bool[np.ndarray, "... draw"]  # whether the potential was NaN at the last proposal before the draw
 
 
 def metropolis(
-    potential: Callable[[np.ndarray], float],
-    peak: np.ndarray,
-    factor: np.ndarray,
+    potential: Potential,
+    peak: Float[np.ndarray, " unknown"],
+    factor: Float[np.ndarray, "unknown unknown"],
     rng: np.random.Generator,
     chains: int,
     warmup: int,
     draws: int,
     moves: int,
     report: OnProgress,
-) -> tuple[np.ndarray, dict[str, np.ndarray]]:
-    """The positions `[chain, draw]`, and their statistics. A proposal whose density is NaN counts as a divergence."""
+) -> tuple[Float[np.ndarray, "chain draw unknown"], dict[str, np.ndarray]]:
+    """Returns the positions that the chains visit, and their statistics under ArviZ's names.
 
-    def run(proposal: _Proposal, count: int, moves: int, own: tuple[np.ndarray, np.random.Generator]) -> np.ndarray:
-        (position, rng) = own
-        rows = []
-        value = np.nan_to_num(potential(position), nan=np.inf)
-        for move in range(moves * count):
-            stop_if_abandoned()
-            if move % 4 == 3:
-                tried = position + 2 / len(peak) ** 0.5 * proposal.factor @ rng.normal(size=len(peak))
-                bias = 0.0
-            else:
-                tried = proposal.drawn(rng)
-                bias = proposal.log_density(position) - proposal.log_density(tried)
-            if (found := potential(tried)) < value + bias + rng.exponential():
-                position = tried
-                value = found
-            rows += [np.r_[np.isnan(found), value, position]] * (move % moves == moves - 1)
-            report(1 / moves / chains / (warmup + draws))
-        return np.array(rows)
+    The first proposal comes from Laplace's approximation, which has the mean `peak` and the covariance
+    `factor @ factor.T`. It is refitted to all chains together, after a third of the warm-up and at its end. Each draw
+    takes `moves` moves, or half as many in the warm-up. A proposal whose potential is NaN counts as a divergence.
+    """
+    proposal = _Proposal(peak, _FIRST_WIDTH * factor)
+    chain_rngs = rng.spawn(chains)
+    positions = [proposal.draw(rng) for _ in range(chains)]
 
-    proposal = _Proposal(peak, 1.2 * factor)
-    streams = rng.spawn(chains)
-    positions = [proposal.drawn(rng) for _ in range(chains)]
-    for count, each in ((warmup // 3, moves // 2), (warmup - warmup // 3, moves // 2), (draws, moves)):
+    def report_draws(count: float) -> None:
+        report(count / chains / (warmup + draws))
+
+    def run_stage(count: int, moves_per_draw: int) -> _ChainDraws:
+        run = partial(_run_chain, potential, proposal, count, moves_per_draw, report_draws)
+        results = in_threads(lambda chain: run(positions[chain], chain_rngs[chain]), range(chains))
+        return _ChainDraws(*(np.array(field) for field in zip(*results, strict=True)))
+
+    for count in (warmup // 3, warmup - warmup // 3):
         if count:
-            found = np.array(
-                list(in_threads(partial(run, proposal, count, each), list(zip(positions, streams, strict=True))))
-            )
-            positions = list(found[:, -1, 2:])
-            proposal = proposal.refitted(found[:, count // 8 :, 2:].reshape(-1, len(peak)))
-    return found[..., 2:], {"lp": -found[..., 1], "diverging": found[..., 0] > 0}
+            stage = run_stage(count, moves // 2)
+            positions = list(stage.positions[:, -1])
+            after_burn_in = stage.positions[:, count // 8 :]
+            proposal = proposal.refitted(after_burn_in.reshape(-1, len(peak)))
+    kept = run_stage(draws, moves)
+    return kept.positions, {"lp": -kept.potentials, "diverging": kept.met_nan}
+
+
+def _run_chain(
+    potential: Potential,
+    proposal: _Proposal,
+    draws: int,
+    moves_per_draw: int,
+    report_draws: Callable[[float], None],
+    position: Float[np.ndarray, " unknown"],
+    rng: np.random.Generator,
+) -> _ChainDraws:
+    """Runs one chain with a fixed proposal `q`.
+
+    A move from `x` to `y` is accepted with the chance `exp(U(x) - U(y)) q(x) / q(y)`, where `U` is the potential. For
+    a step of the random walk, which is symmetric, the ratio is 1.
+    """
+    value = np.nan_to_num(potential(position), nan=np.inf)
+    rows = []
+    for move in range(1, moves_per_draw * draws + 1):
+        stop_if_abandoned()
+        if move % _RANDOM_WALK_PERIOD == 0:
+            proposed = position + proposal.random_step(rng)
+            log_ratio = 0.0
+        else:
+            proposed = proposal.draw(rng)
+            log_ratio = proposal.log_density(position) - proposal.log_density(proposed)
+        proposed_value = potential(proposed)
+        if proposed_value < value + log_ratio + rng.exponential():  # which is minus the log of a uniform
+            position = proposed
+            value = proposed_value
+        if move % moves_per_draw == 0:
+            rows.append((position, value, np.isnan(proposed_value)))
+        report_draws(1 / moves_per_draw)
+    return _ChainDraws(*(np.array(field) for field in zip(*rows, strict=True)))

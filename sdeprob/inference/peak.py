@@ -1,177 +1,280 @@
-"""The posterior's peak, its curvature there, and the resolution that the likelihood needs."""
+"""The posterior's peak, its curvature there, and the resolution that the likelihood needs.
 
-import contextlib
-from typing import Any, NamedTuple
+The potential is minus the log of the unnormalised posterior density, as a function of the unconstrained position.
+"""
+
+from typing import NamedTuple
 
 import equinox as eqx
 import jax
 import numpy as np
+from jaxtyping import Float
 from scipy.optimize import minimize
 
 from sdeprob._runtime.arrays import Array
 from sdeprob._runtime.compiling import jit
 from sdeprob._runtime.threads import in_threads
-from sdeprob.inference.likelihood import Likelihood, Params
+from sdeprob.inference.likelihood import Likelihood, Steps
 from sdeprob.inference.unknowns import Unknowns
 
-_TRIED = 32  # draws from the priors, of which the best starts the search
-_BIAS = 0.15  # that the resolution may leave, in posterior standard deviations
-_MOST_FORWARD = 12  # unknowns whose gradient is taken in forward mode, where other steps compile nothing
-# unknowns that may do without a gradient, and the step of their differences
-_MOST_WITHOUT = 10
-_NUDGE = 1e-4
-_MOST_ROUNDS = 8
-_IMPOSSIBLE = 1e100
+_CANDIDATES = 32  # draws from the priors, of which the best starts the search; a costly likelihood tries half
+_MOST_BIAS = 0.15  # that the resolution may leave, in posterior standard deviations
+_MOST_FORWARD = 12  # unknowns whose gradient is taken in forward mode, where another value of steps compiles nothing
+_MOST_WITHOUT_GRADIENTS = 10  # unknowns for which a costly likelihood is never differentiated
+_DIFFERENCE_STEP = 1e-4  # of the central differences that then stand in for derivatives
+_MOST_ADAPTATIONS = 8  # of a likelihood's grid, in one minimisation
+_LEAST_GAIN = 0.5  # the fall of the potential below which the grid is not adapted again
+_HUGE_POTENTIAL = 1e100  # what the minimiser sees where the potential or its gradient is not finite
+
+Position = Float[np.ndarray, " unknown"]
 
 
 class Target(NamedTuple):
+    """The posterior density that is to be sampled."""
+
     likelihood: Likelihood
     unknowns: Unknowns
 
     @property
-    def is_costly(self) -> bool:
-        """Whether to do without gradients."""
-        return self.likelihood.is_costly and sum(one.size for one in self.unknowns.blank().values()) <= _MOST_WITHOUT
+    def avoids_gradients(self) -> bool:
+        """Whether gradients are costly, and the unknowns are few enough to do without them."""
+        return self.likelihood.is_costly and self.unknowns.size <= _MOST_WITHOUT_GRADIENTS
 
-    def params(self, position: Array) -> Params:
-        return self.unknowns.for_the_likelihood(self.unknowns.constrained(position)[0])
+    def potential(self, position: Float[Array, " unknown"], steps: Steps) -> tuple[jax.Array, Float[jax.Array, " row"]]:
+        """Returns the potential, and the terms of the log likelihood that are part of it."""
+        terms = self.likelihood.terms(self.unknowns.params(position), steps)
+        _, log_prior = self.unknowns.constrained(position)
+        return -log_prior - terms.sum(), terms
 
-    def potential(self, position: Array, steps: Any) -> tuple[Array, Array]:
-        """And the terms of the log likelihood."""
-        terms = self.likelihood.terms(self.params(position), steps)
-        return -self.unknowns.constrained(position)[1] - terms.sum(), terms
+    def unadapted_potential(
+        self, position: Float[Array, " unknown"], steps: Steps
+    ) -> tuple[jax.Array, Float[jax.Array, " row"]]:
+        """Returns the same from the likelihood's `unadapted_terms`, which hold at any position."""
+        terms = self.likelihood.unadapted_terms(self.unknowns.params(position), steps)
+        _, log_prior = self.unknowns.constrained(position)
+        return -log_prior - terms.sum(), terms
+
+
+compiled_potential = eqx.filter_jit(Target.potential)
+compiled_unadapted_potential = eqx.filter_jit(Target.unadapted_potential)
 
 
 class Peak(NamedTuple):
+    """All that a sampler needs to start.
+
+    Attributes:
+        target: The density, with its likelihood's grid and its pseudo-observations adapted to the peak.
+        position: The peak itself, or just a plausible point if hidden states are sampled.
+        factor: A matrix `L` for which `L Lᵀ` is the covariance of Laplace's approximation. It is `None` if hidden
+            states are sampled.
+        steps: The resolution of the likelihood.
+        is_resolved: Whether that resolution is fine enough.
+    """
+
     target: Target
-    position: np.ndarray
-    factor: np.ndarray | None  # of the covariance of Laplace's approximation, which sampled states do without
+    position: Position
+    factor: Float[np.ndarray, "unknown unknown"] | None
     steps: int
-    is_resolved: bool  # whether those steps are enough
+    is_resolved: bool
 
 
-class Impossible(Exception):
-    """No draw from the priors has a finite likelihood. Its argument holds the terms at one of them."""
+class NoFiniteLikelihood(Exception):
+    """No position was found at which the likelihood is finite. `terms` are those at the one that came nearest."""
+
+    def __init__(self, terms: Float[Array, " row"]):
+        super().__init__(terms)
+        self.terms = np.asarray(terms)
 
 
-def find_peak(target: Target, key: Array) -> Peak:
+def find_peak(target: Target, key: jax.Array) -> Peak:
+    """Minimises the potential from the best of some draws from the priors, and chooses the resolution there."""
     steps = target.likelihood.first_steps
-    tried = np.asarray(_from_the_priors(target.unknowns, key))
-    tried = tried[: _TRIED // 2 if target.likelihood.is_costly else None]
-    first = _anywhere(target, tried[0], steps)  # which compiles, before threads share it
-    values, terms = zip(first, *in_threads(lambda one: _anywhere(target, one, steps), list(tried[1:])), strict=True)
-    position = tried[best := np.argmin(np.nan_to_num(values, nan=np.inf))]
-    if not np.isfinite(values[best]):
-        raise Impossible(np.asarray(terms[np.argmin([(~np.isfinite(one)).sum() for one in terms])]))
-    if target.unknowns.hidden:  # the peak of the states and the parameters together is where the noise vanishes
-        return Peak(
-            target,
-            np.median(tried, axis=0)
-            if np.isfinite(_anywhere(target, np.median(tried, axis=0), steps)[0])
-            else position,
-            None,
-            steps,
-            True,
-        )
+    candidates = np.asarray(_prior_draws(target.unknowns, key))
+    if target.likelihood.is_costly:
+        candidates = candidates[: _CANDIDATES // 2]
+    position = _best_candidate(target, candidates, steps)
 
-    target, position = _climbed(target, position, steps)
-    if target.unknowns.measured:
-        unknowns, position = target.unknowns.pooled(position, np.diag(_hessian(target, position, steps)))
-        target, position = _climbed(target._replace(unknowns=unknowns), position, steps)
+    if target.unknowns.hidden:
+        # The joint peak of the states and the parameters is where the noise vanishes, so it is no place to start.
+        median = np.median(candidates, axis=0)
+        if np.isfinite(_potential_anywhere(target, median, steps)[0]):
+            position = median
+        return Peak(target, position, factor=None, steps=steps, is_resolved=True)
+
+    target, position = _minimised(target, position, steps)
+    if target.unknowns.varying:
+        unknowns, position = target.unknowns.recentred(position, np.diag(_hessian(target, position, steps)))
+        target, position = _minimised(target._replace(unknowns=unknowns), position, steps)
+
+    # The peak moves with the resolution, and may need another resolution where it has moved to.
     for _ in range(2):
-        enough = next((count for count in target.likelihood.ladder if _is_enough(target, position, count)), None)
-        if (needed := enough or target.likelihood.ladder[-1]) == steps:
+        needed, is_resolved = _steps_needed(target, position)
+        if needed == steps:
             break
-        target, position = _climbed(target, position, steps := needed)
-    value, terms = evaluated(target, position, _held(target, steps))
+        steps = needed
+        target, position = _minimised(target, position, steps)
+
+    value, terms = compiled_potential(target, position, _traced_if_possible(target, steps))
     if not np.isfinite(value):
-        raise Impossible(np.asarray(terms))
-    hessian = _hessian(target, position, steps)
-    scales = (abs(np.diag(hessian)) + 1e-12) ** -0.5
-    sizes, directions = np.linalg.eigh(hessian * np.outer(scales, scales))
-    return Peak(
-        target, position, scales[:, None] * directions / np.maximum(abs(sizes), 1e-6) ** 0.5, steps, bool(enough)
-    )
+        raise NoFiniteLikelihood(terms)
+    return Peak(target, position, _laplace_factor(_hessian(target, position, steps)), steps, is_resolved)
 
 
-def _climbed(target: Target, position: np.ndarray, steps: int) -> tuple[Target, np.ndarray]:
-    """A grid holds only near the parameters that it was laid for, so it is laid again until they stop moving."""
-    options: dict[str, Any] = (
-        {"gtol": 0.1, "maxiter": 12} if target.likelihood.is_costly else {"gtol": 1e-3, "maxiter": 300}
-    )
-    for _ in range(_MOST_ROUNDS):
-        target = target._replace(likelihood=target.likelihood.adapted(_params(target.unknowns, position)))
-        before, slope = _potential(position, target, steps)
-        # A first step along a steep gradient could leave for where the likelihood is flat.
-        options.setdefault("hess_inv0", np.eye(len(position)) / max(float(np.linalg.norm(slope)), 1))
-        found = minimize(_potential, position, (target, steps), "BFGS", jac=True, options=options)
-        position = found.x
-        del options["hess_inv0"]
-        with contextlib.suppress(np.linalg.LinAlgError):
-            np.linalg.cholesky(inverse := (found.hess_inv + found.hess_inv.T) / 2)
-            options["hess_inv0"] = inverse
-        if before - found.fun < 0.5:
+def _best_candidate(target: Target, candidates: Float[np.ndarray, "candidate unknown"], steps: int) -> Position:
+    """Returns the position with the lowest potential, which must be finite."""
+
+    def evaluate(position: Position) -> tuple[np.ndarray, np.ndarray]:
+        return _potential_anywhere(target, position, steps)
+
+    first = evaluate(candidates[0])  # this compiles the potential, before threads share it
+    values, terms = zip(first, *in_threads(evaluate, list(candidates[1:])), strict=True)
+    best = np.argmin(np.nan_to_num(values, nan=np.inf))
+    if not np.isfinite(values[best]):
+        failed_rows = [(~np.isfinite(candidate_terms)).sum() for candidate_terms in terms]
+        raise NoFiniteLikelihood(terms[np.argmin(failed_rows)])
+    return candidates[best]
+
+
+def _minimised(target: Target, position: Position, steps: int) -> tuple[Target, Position]:
+    """Minimises the potential by BFGS. Returns the target as it was last adapted, and the minimum.
+
+    A likelihood's grid holds only near the parameters to which it was adapted. So adapting and minimising alternate
+    until the parameters stop moving.
+    """
+    limits = {"gtol": 0.1, "maxiter": 12} if target.likelihood.is_costly else {"gtol": 1e-3, "maxiter": 300}
+    inverse_hessian = None
+    for _ in range(_MOST_ADAPTATIONS):
+        params = _compiled_params(target.unknowns, position)
+        target = target._replace(likelihood=target.likelihood.adapted(params))
+        first_value, gradient = _finite_value_and_gradient(position, target, steps)
+        if inverse_hessian is None:
+            # A full first step along a steep gradient could leave for where the likelihood is flat.
+            inverse_hessian = np.eye(len(position)) / max(float(np.linalg.norm(gradient)), 1)
+        options = {**limits, "hess_inv0": inverse_hessian}
+        result = minimize(_finite_value_and_gradient, position, (target, steps), "BFGS", jac=True, options=options)
+        position = result.x
+        inverse_hessian = _if_positive_definite((result.hess_inv + result.hess_inv.T) / 2)
+        if first_value - result.fun < _LEAST_GAIN:
             break
     return target, position
 
 
-def _hessian(target: Target, position: np.ndarray, steps: int) -> np.ndarray:
-    nudges = np.diag(_NUDGE + 0 * position if target.is_costly else 1e-5 * np.maximum(abs(position), 1e-2))
-    slopes = np.array(
-        [slope for _, slope in in_threads(lambda one: _potential(position + one, target, steps), [*nudges, *-nudges])]
-    )
-    hessian = (slopes[: len(nudges)] - slopes[len(nudges) :]) / (2 * np.diag(nudges)[:, None])
+def _if_positive_definite(matrix: np.ndarray) -> np.ndarray | None:
+    """Returns a symmetric matrix if it is positive definite, and otherwise `None`."""
+    try:
+        np.linalg.cholesky(matrix)
+    except np.linalg.LinAlgError:
+        return None
+    return matrix
+
+
+def _hessian(target: Target, position: Position, steps: int) -> Float[np.ndarray, "unknown unknown"]:
+    """Returns the potential's Hessian, by central differences of its gradient."""
+    if target.avoids_gradients:
+        increments = np.full(len(position), _DIFFERENCE_STEP)
+    else:
+        increments = 1e-5 * np.maximum(abs(position), 1e-2)  # relative to each coordinate, unless that is near 0
+
+    def gradient_at(offset: Position) -> np.ndarray:
+        return _finite_value_and_gradient(position + offset, target, steps)[1]
+
+    offsets = np.diag(increments)
+    gradients = np.array(list(in_threads(gradient_at, [*offsets, *-offsets])))
+    above, below = np.split(gradients, 2)
+    hessian = (above - below) / (2 * increments[:, None])
     return (hessian + hessian.T) / 2
 
 
-def _is_enough(target: Target, position: np.ndarray, steps: int) -> bool:
-    few, many = (np.asarray(evaluated(target, position, _held(target, count))[1]) for count in (steps, 2 * steps))
-    return bool((few - many).std() * len(few) ** 0.5 < _BIAS)
+def _laplace_factor(hessian: Float[np.ndarray, "unknown unknown"]) -> Float[np.ndarray, "unknown unknown"]:
+    """Returns an `L` for which `L Lᵀ` is the inverse of the Hessian.
+
+    The Hessian is first scaled to a unit diagonal. Its eigenvalues are then made positive and kept away from 0, since
+    the minimiser may have stopped short of the peak, or the posterior may be flat in some direction.
+    """
+    scales = (abs(np.diag(hessian)) + 1e-12) ** -0.5
+    eigenvalues, eigenvectors = np.linalg.eigh(hessian * np.outer(scales, scales))
+    return scales[:, None] * eigenvectors / np.maximum(abs(eigenvalues), 1e-6) ** 0.5
 
 
-def _potential(position: np.ndarray, target: Target, steps: int) -> tuple[float, np.ndarray]:
-    if target.is_costly:  # differences spare the compiling of a gradient
-        nudges = _NUDGE * np.eye(len(position))
-        value = float(evaluated(target, position, steps)[0])  # alone, in case it compiles
-        ends = list(in_threads(lambda one: float(evaluated(target, position + one, steps)[0]), [*nudges, *-nudges]))
-        slope = np.subtract(*np.reshape(ends, (2, -1))) / (2 * _NUDGE) if np.isfinite(ends).all() else np.nan * position
-        return (value, slope) if np.isfinite(value + slope).all() else (_IMPOSSIBLE, np.zeros_like(position))
-    is_forward = target.likelihood.has_loop and len(position) <= _MOST_FORWARD
-    value, slope = jax.device_get(_sloped(target, position, np.asarray(steps) if is_forward else steps))
-    return (float(value), slope) if np.isfinite(value + slope).all() else (_IMPOSSIBLE, np.zeros_like(position))
+def _steps_needed(target: Target, position: Position) -> tuple[int, bool]:
+    """Returns the coarsest resolution that is fine enough and `True`, or else the finest that there is and `False`.
+
+    One is fine enough if doubling it changes the terms of the log likelihood so little that the root of the sum of the
+    squared changes, about their mean, is below `_MOST_BIAS`.
+    """
+
+    def terms(steps: int) -> np.ndarray:
+        return np.asarray(compiled_potential(target, position, _traced_if_possible(target, steps))[1])
+
+    for steps in target.likelihood.step_counts:
+        changes = terms(steps) - terms(2 * steps)
+        if changes.std() * len(changes) ** 0.5 < _MOST_BIAS:
+            return steps, True
+    return target.likelihood.step_counts[-1], False
 
 
-def _held(target: Target, steps: int) -> Any:
-    return np.asarray(steps) if target.likelihood.has_loop and not target.is_costly else steps
+def _finite_value_and_gradient(position: Position, target: Target, steps: int) -> tuple[float, np.ndarray]:
+    """Returns the potential and its gradient, or a huge value and no gradient where either is not finite."""
+    if target.avoids_gradients:
+        value, gradient = _value_and_differences(target, position, steps)
+    else:
+        is_forward = target.likelihood.takes_traced_steps and len(position) <= _MOST_FORWARD
+        value, gradient = jax.device_get(
+            _value_and_gradient(target, position, np.asarray(steps) if is_forward else steps)
+        )
+    if not np.isfinite(value + gradient).all():
+        return _HUGE_POTENTIAL, np.zeros_like(position)
+    return float(value), gradient
 
 
-def _anywhere(target: Target, position: np.ndarray, steps: int) -> tuple[Array, Array]:
-    is_plain = type(target.likelihood).unadapted_terms is Likelihood.unadapted_terms
-    return jax.device_get((evaluated if is_plain else unadapted)(target, position, _held(target, steps)))
+def _value_and_differences(target: Target, position: Position, steps: int) -> tuple[float, np.ndarray]:
+    """Returns the potential and its gradient by central differences, which spares the compiling of a gradient."""
 
+    def value_at(point: Position) -> float:
+        return float(compiled_potential(target, point, steps)[0])
 
-evaluated = eqx.filter_jit(Target.potential)
+    value = value_at(position)  # this may compile the potential, so it comes before threads share it
+    offsets = _DIFFERENCE_STEP * np.eye(len(position))
+    neighbours = np.array(list(in_threads(value_at, [*(position + offsets), *(position - offsets)])))
+    if not np.isfinite(neighbours).all():
+        return value, np.full(len(position), np.nan)
+    above, below = np.split(neighbours, 2)
+    return value, (above - below) / (2 * _DIFFERENCE_STEP)
 
 
 @eqx.filter_jit
-def unadapted(target: Target, position: Array, steps: Any) -> tuple[Array, Array]:
-    terms = target.likelihood.unadapted_terms(target.params(position), steps)
-    return -target.unknowns.constrained(position)[1] - terms.sum(), terms
+def _value_and_gradient(target: Target, position: jax.Array, steps: Steps) -> tuple[jax.Array, jax.Array]:
+    """Differentiates the potential. A loop over a traced number of steps allows only forward mode."""
+
+    def potential(position: jax.Array) -> tuple[jax.Array, jax.Array]:
+        value, _ = target.potential(position, steps)
+        return value, value  # the first is differentiated, and the second is passed through
+
+    if isinstance(steps, int):
+        gradient, value = jax.grad(potential, has_aux=True)(position)
+    else:
+        gradient, value = jax.jacfwd(potential, has_aux=True)(position)
+    return value, gradient
 
 
-@eqx.filter_jit
-def _sloped(target: Target, position: Array, steps: Any) -> tuple[Array, Array]:
-    def potential(position: Array) -> tuple[Array, Array]:
-        return (target.potential(position, steps)[0],) * 2
+def _traced_if_possible(target: Target, steps: int) -> Steps:
+    """Returns `steps` as an array, so that one program serves every resolution, unless an int is needed or quicker."""
+    if target.likelihood.takes_traced_steps and not target.avoids_gradients:
+        return np.asarray(steps)
+    return steps
 
-    return (jax.grad if isinstance(steps, int) else jax.jacfwd)(potential, has_aux=True)(position)[::-1]
+
+def _potential_anywhere(target: Target, position: Position, steps: int) -> tuple[np.ndarray, np.ndarray]:
+    """Returns the potential and the likelihood's terms, at a position to which no grid has been adapted."""
+    # For a likelihood with no grid the two potentials are the same, and only one of them should be compiled.
+    has_a_grid = type(target.likelihood).unadapted_terms is not Likelihood.unadapted_terms
+    potential = compiled_unadapted_potential if has_a_grid else compiled_potential
+    return jax.device_get(potential(target, position, _traced_if_possible(target, steps)))
+
+
+_compiled_params = jit(Unknowns.params)
 
 
 @jit
-def _params(unknowns: Unknowns, position: Array) -> Params:
-    return unknowns.for_the_likelihood(unknowns.constrained(position)[0])
-
-
-@jit
-def _from_the_priors(unknowns: Unknowns, key: Array) -> Array:
-    return jax.vmap(unknowns.drawn)(jax.random.split(key, _TRIED))
+def _prior_draws(unknowns: Unknowns, key: jax.Array) -> Float[jax.Array, "candidate unknown"]:
+    return jax.vmap(unknowns.prior_draw)(jax.random.split(key, _CANDIDATES))

@@ -1,109 +1,145 @@
-"""A sampled posterior, with what each of its draws predicts."""
+"""A sampled posterior, with its diagnostics and with what each of its draws predicts."""
 
 import dataclasses
+from collections.abc import Hashable
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import equinox as eqx
 import jax
 import numpy as np
+from jaxtyping import Float, Int
 from numpyro.diagnostics import effective_sample_size, split_gelman_rubin
 
 from sdeprob._runtime.arrays import Array, as_key
 from sdeprob._runtime.threads import in_threads
-from sdeprob.inference.complete import HIDDEN
-from sdeprob.inference.likelihood import Predicted
+from sdeprob.inference.likelihood import HIDDEN, OneStepPredictions
 from sdeprob.inference.peak import Peak, Target, find_peak
 from sdeprob.inference.sampling import Chains, ChainSizes, sample
+from sdeprob.inference.series import SeriesLikelihood
 
-# the last is a share of the draws
 _WORST_R_HAT = 1.05
-_LEAST_EFFECTIVE = 0.04
-_MOST_UNDEFINED = 0.01  # of proposals, which have far heavier tails than the posterior
-_MOST_NUMBERS = 2**26  # in a group that has a value for each draw and observation
+_LEAST_EFFECTIVE_SHARE = 0.04  # of the draws; a smaller effective sample size warns
+_ENOUGH_EFFECTIVE_DRAWS = 100  # an effective sample size that never warns, however many draws there are
+_MOST_UNDEFINED_SHARE = 0.01  # of Metropolis' proposals, which have far heavier tails than the posterior
+_MOST_NUMBERS = 2**26  # in an array that has a value for each draw and observation
 
 
-class Table(NamedTuple):
-    """The data, as ArviZ is to show it."""
+class ObservedData(NamedTuple):
+    """The data of a fit, arranged as ArviZ and the plots show them.
+
+    Attributes:
+        name: The name of the data's variable in ArviZ.
+        dimension: The name of the axis along the rows.
+        rows: The likelihood's index of each row that is shown, in the order shown.
+        coords: The coordinates along that axis.
+        columns: The names of the columns that are shown.
+        column_indices: The index of each of those among the columns that the likelihood predicts.
+        values: The data in those rows and columns.
+        series_names: The names of the series, if they are a panel.
+        endings: For a fit to exits, the name of each outcome. It is empty for a fit to series.
+        last_times: For a fit to series, the time of each one's last row.
+    """
 
     name: str
     dimension: str
-    rows: np.ndarray  # of the likelihood, in the order shown
-    coords: dict[str, np.ndarray]  # along the dimension
+    rows: Int[np.ndarray, " row"]
+    coords: dict[str, np.ndarray]
     columns: tuple[str, ...]
-    places: np.ndarray  # of those columns, among the likelihood's
-    values: np.ndarray  # [row, column]
-    series: tuple[Any, ...]  # the names of a panel's
-    endings: tuple[str, ...] = ()  # for exits: the name of each outcome
-    last_times: Any = None  # of each series
+    column_indices: Int[np.ndarray, " column"]
+    values: Float[np.ndarray, "row column"]
+    series_names: tuple[Hashable, ...]
+    endings: tuple[str, ...] = ()
+    last_times: tuple[float, ...] = ()
 
 
 @dataclasses.dataclass
 class Posterior:
+    """The draws of a fit, with the density that they came from, the data, and the warnings of the checks."""
+
     peak: Peak
     chains: Chains
-    table: Table
+    data: ObservedData
     warnings: list[str]
 
     @classmethod
-    def of(cls, target: Target, table: Table, key_data: Array, sizes: ChainSizes, progress: bool | None) -> "Posterior":
-        first, second = jax.random.split(as_key(key_data))
-        chains = sample(peak := find_peak(target, first), second, sizes, progress)
+    def sampled(
+        cls, target: Target, data: ObservedData, key_data: Array, sizes: ChainSizes, progress: bool | None
+    ) -> "Posterior":
+        """Finds the target's peak, runs chains from there, and checks that they mixed."""
+        peak_key, sampling_key = jax.random.split(as_key(key_data))
+        peak = find_peak(target, peak_key)
+        chains = sample(peak, sampling_key, sizes, progress)
         chains.params.pop(HIDDEN, None)
-        return cls(peak, chains, table, _mixing_warnings(chains))
+        return cls(peak, chains, data, _mixing_warnings(chains))
 
     @property
     def stride(self) -> int:
-        """Between the draws that are kept beside their predictions."""
-        return self.chains.statistics["lp"].size * self.table.values.size // _MOST_NUMBERS + 1
+        """The thinning of the draws that get predictions, which bounds the memory that those take."""
+        draw_count = self.chains.statistics["lp"].size
+        return draw_count * self.data.values.size // _MOST_NUMBERS + 1
 
     @cached_property
-    def predicted(self) -> Predicted:
-        """With the axes `[chain, draw]` first. Of the states it keeps each series' last."""
+    def predictions(self) -> OneStepPredictions:
+        """The predictions of every `stride`th draw, with `[chain, draw]` first. The states are each series' last."""
         positions = self.chains.positions[:, :: self.stride]
-        found = self.at(positions.reshape(-1, positions.shape[-1]))
-        return jax.tree.map(lambda array: array.reshape(positions.shape[:2] + array.shape[1:]), found)
+        flat = self.predictions_at(positions.reshape(-1, positions.shape[-1]))
+        return jax.tree.map(lambda array: array.reshape(positions.shape[:2] + array.shape[1:]), flat)
 
-    def at(self, positions: np.ndarray, *, lasts_only: bool = True) -> Predicted:
-        series = getattr(self.peak.target.likelihood, "series", None)
-        lasts = np.roll(series.is_first, -1) if series and lasts_only else np.s_[:]
-
-        def one(at: int) -> Predicted:
-            found = jax.device_get(_predicted(target, positions[at], self.peak.steps, np.asarray(at)))
-            return found._replace(scores=found.scores.astype(np.float32), states=found.states[lasts])
+    def predictions_at(
+        self, positions: Float[np.ndarray, "draw unknown"], *, last_states_only: bool = True
+    ) -> OneStepPredictions:
+        """Returns the predictions at each position, with the positions on a first axis."""
+        likelihood = self.peak.target.likelihood
+        kept_states: Array | slice = slice(None)
+        if last_states_only and isinstance(likelihood, SeriesLikelihood):
+            kept_states = np.roll(likelihood.series.is_first, -1)
 
         with jax.enable_x64(True):
             target = jax.device_put(self.peak.target)
-            return jax.tree.map(lambda *arrays: np.array(arrays), one(0), *in_threads(one, range(1, len(positions))))
 
-    def some_positions(self, count: int) -> np.ndarray:
+            def predict(index: int) -> OneStepPredictions:
+                result = jax.device_get(_predicted(target, positions[index], self.peak.steps, np.asarray(index)))
+                return result._replace(scores=result.scores.astype(np.float32), states=result.states[kept_states])
+
+            first = predict(0)  # this compiles the function, before threads share it
+            others = in_threads(predict, range(1, len(positions)))
+            return jax.tree.map(lambda *arrays: np.array(arrays), first, *others)
+
+    def some_positions(self, count: int) -> Float[np.ndarray, "draw unknown"]:
+        """Returns up to so many of the positions, evenly spaced over all the chains."""
         flat = self.chains.positions.reshape(-1, self.chains.positions.shape[-1])
         return flat[np.unique(np.linspace(0, len(flat) - 1, count).astype(int))]
 
 
 @eqx.filter_jit
-def _predicted(target: Target, position: Array, steps: int, number: Array) -> Predicted:
-    return target.likelihood.predicted(target.params(position), steps, jax.random.key(number))
+def _predicted(target: Target, position: Float[Array, " unknown"], steps: int, seed: Array) -> OneStepPredictions:
+    return target.likelihood.predicted(target.unknowns.params(position), steps, jax.random.key(seed))
 
 
 def _mixing_warnings(chains: Chains) -> list[str]:
+    """Returns warnings of divergences, and of the variable with the worst R-hat or the fewest effective draws."""
     warnings = []
     total = chains.statistics["lp"].size
-    count = chains.statistics["diverging"].sum()
-    if count and chains.sampler == "NUTS":
-        warnings.append(f"NUTS diverged in {count} draws, so the posterior may be biased: tighten the priors.")
-    elif count > _MOST_UNDEFINED * total:
+    divergences = chains.statistics["diverging"].sum()
+    if divergences and chains.sampler == "NUTS":
+        warnings.append(f"NUTS diverged in {divergences} draws, so the posterior may be biased: tighten the priors.")
+    elif divergences > _MOST_UNDEFINED_SHARE * total:
         warnings.append(
-            f"The likelihood was NaN at {count / total:.0%} of the proposals, so the posterior may be cut off: "
+            f"The likelihood was NaN at {divergences / total:.0%} of the proposals, so the posterior may be cut off: "
             "check that the priors allow only valid values."
         )
-    with np.errstate(all="ignore"):
-        r_hats = {name: np.nan_to_num(split_gelman_rubin(one), nan=np.inf).max() for name, one in chains.params.items()}
-        sizes = {name: abs(np.nan_to_num(effective_sample_size(one))).min() for name, one in chains.params.items()}
-    worst = max(r_hats, key=r_hats.__getitem__)
-    fewest = min(sizes, key=sizes.__getitem__)
+
+    r_hats = {}
+    effective = {}
+    with np.errstate(all="ignore"):  # a chain that never moved gives NaN, which counts as the worst value
+        for name, draws in chains.params.items():
+            r_hats[name] = np.nan_to_num(split_gelman_rubin(draws), nan=np.inf).max()
+            effective[name] = abs(np.nan_to_num(effective_sample_size(draws))).min()
+    worst = max(r_hats, key=lambda name: r_hats[name])
+    slowest = min(effective, key=lambda name: effective[name])
     if r_hats[worst] > _WORST_R_HAT:
         warnings.append(f"The chains disagree on {worst} (R-hat {r_hats[worst]:.2f}): raise warmup and draws.")
-    elif sizes[fewest] < min(_LEAST_EFFECTIVE * total, 100):
-        warnings.append(f"The chains mix slowly: {fewest} has {sizes[fewest]:.0f} effective draws. Raise draws.")
+    elif effective[slowest] < min(_LEAST_EFFECTIVE_SHARE * total, _ENOUGH_EFFECTIVE_DRAWS):
+        warnings.append(f"The chains mix slowly: {slowest} has {effective[slowest]:.0f} effective draws. Raise draws.")
     return warnings

@@ -1,26 +1,28 @@
-"""Observed series under a model: the law of each step, of each start, and of the noise of measurement."""
+"""Observed series under a model: the law of each transition, of each start, and of the noise of measurement."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.scipy.special import logsumexp, ndtr, ndtri
+from jaxtyping import Bool, Float, Int
 from scipy.stats import poisson
 
 from sdeprob._runtime.arrays import Array
 from sdeprob._tracing.batching import over_paths
 from sdeprob.errors import ModelError
-from sdeprob.inference import families
+from sdeprob.inference.families import NORMAL, Families, families_of, from_normals, joint_log_density, marginal
 from sdeprob.inference.gaps import edges_of
-from sdeprob.inference.jumps import Kind, kinds_of, with_jumps
-from sdeprob.inference.likelihood import Params, of_each_row
-from sdeprob.inference.moments import SQUARINGS, Moments, after
+from sdeprob.inference.jumps import JumpSource, jump_sources, with_jumps
+from sdeprob.inference.likelihood import Likelihood, Params, Steps, split_params
+from sdeprob.inference.moments import SQUARINGS, StateMoments, moments_after
 from sdeprob.inference.observations import Observations
 from sdeprob.problem.build import builder_of
+from sdeprob.problem.builder import Builder
 from sdeprob.problem.declaration import Declaration
 from sdeprob.problem.priors import supplied
 from sdeprob.problem.problem import FullProblem
@@ -28,34 +30,87 @@ from sdeprob.problem.start import is_plain
 from sdeprob.problem.tracing import Point, Traced
 from sdeprob.problem.values import Function, is_distribution, suggestion
 
-FREE, FIXED, GAUSSIAN, RANDOM = range(4)  # how a component starts; a free one has a flat prior
-MOST_JUMPS = 24  # within one gap
+# These are the ways in which a component may start.
+FREE = 0  # it has a flat prior
+FIXED = 1  # it is a number, which may depend on the parameters
+GAUSSIAN = 2  # it has a normal prior
+RANDOM = 3  # it has any other prior
+
+# The mixture over the number of jumps in one gap stops at a count that is chosen by these.
+MOST_JUMPS = 24
+_FEWEST_JUMPS = 3
+_RATE_HEADROOM = 4  # times the typical rate is assumed, which leaves room for the posterior to move
+_JUMP_TAIL = 1e-4  # the chance of more jumps than that count, in the longest gap
+
+# The standard deviation of a measurement is a number, or else a parameter's name and an index into its flat value.
+NoiseLevel: TypeAlias = float | tuple[str, int]
+Result = TypeVar("Result")
 
 
-class Law(NamedTuple):
-    """A mixture, whose axis follows those of the components."""
+class TransitionLaw(NamedTuple):
+    """The law of the state after a gap, as a mixture that has a single part if there are no jumps.
 
-    log_weights: Array
-    moments: Moments
+    The axis of the parts follows those of the components, and comes before any for rows or nodes.
+    """
 
-    def map(self, function: Any) -> "Law":
+    log_weights: Float[Array, "part ..."]
+    moments: StateMoments
+
+    def map(self, function: Callable[[Array], Array]) -> "TransitionLaw":
+        """Returns the law with a function applied to each of its arrays."""
         return jax.tree.map(function, self)
 
+    @property
+    def variances(self) -> Float[jax.Array, "d part ..."]:
+        """The diagonal of the covariance."""
+        covariance = self.moments.covariance
+        return jnp.stack([covariance[component, component] for component in range(len(covariance))])
 
-class Series(eqx.Module):
-    """Arrays have the rows last."""
+
+class StartLaw(NamedTuple):
+    """What `x0` says of each component. The moments are those of a fixed or a normal start, and otherwise 0."""
+
+    mean: Float[Array, "d ..."]
+    variance: Float[Array, "d ..."]
+    log_density: Float[Array, "d ..."]  # at a given state
+
+    @classmethod
+    def unstacked(cls, fields: Float[Array, "3 d ..."]) -> "StartLaw":
+        return cls(fields[0], fields[1], fields[2])
+
+
+class ObservedSeries(eqx.Module):
+    """One or several series, end to end, with the parts of the model that their likelihood needs.
+
+    Attributes:
+        problem: The model, with its uncertain parameters still to be supplied.
+        jumps: The jumps that move the state.
+        start: A function of a state that gives the three fields of `StartLaw`, stacked.
+        noise: A function that gives the standard deviation with which each component is measured.
+        values: The observations, with a typical value where there is none.
+        is_seen: Whether each value was observed, with or without noise.
+        is_first: Whether each row is the first of its series.
+        series_of_row: The index of each row's series.
+        edges: The edges of the gap before each row, as `gaps.edges_of` gives them.
+        families: The family of each component's transition law.
+        start_kinds: How each component starts, from `FREE` to `RANDOM`.
+        is_noisy: Whether each component is measured with noise.
+        varying: The names of the parameters that have a value for each series.
+        most_jumps: The largest number of jumps in one gap that the transition law allows.
+        squarings: The number of squarings in each matrix exponential.
+    """
 
     problem: FullProblem
-    jumps: tuple[Kind, ...]
-    start: Traced  # of a state: the mean and the variance of each component of `x0`, and its log density there
-    noise: Traced  # the standard deviation of each component's measurement
-    values: Array  # with a typical value where none is seen
-    is_seen: Array
-    is_first: Array
-    owners: Array  # each row's series
-    edges: Array  # of the gap before each row, as `gap_edges` gives them
-    families: tuple[str, ...] = eqx.field(static=True)
-    starts: tuple[int, ...] = eqx.field(static=True)
+    jumps: tuple[JumpSource, ...]
+    start: Traced
+    noise: Traced
+    values: Float[Array, "d row"]
+    is_seen: Bool[Array, "d row"]
+    is_first: Bool[Array, " row"]
+    series_of_row: Int[Array, " row"]
+    edges: Float[Array, "edge row"]
+    families: Families = eqx.field(static=True)
+    start_kinds: tuple[int, ...] = eqx.field(static=True)
     is_noisy: tuple[bool, ...] = eqx.field(static=True)
     varying: tuple[str, ...] = eqx.field(static=True)
     most_jumps: int = eqx.field(static=True)
@@ -66,184 +121,269 @@ class Series(eqx.Module):
         cls,
         model: Declaration,
         problem: FullProblem,
-        seen: Observations,
-        noise: Sequence[Any] = (),
+        observed: Observations,
+        noise: Sequence[NoiseLevel] = (),
         varying: tuple[str, ...] = (),
-    ) -> "Series":
-        """`noise` is as `noise_by_component` gives it."""
+    ) -> "ObservedSeries":
+        """Joins a model and its data. `noise` is as `noise_by_component` gives it, or empty if there is none."""
         builder = builder_of(model)
-        is_seen = ~np.isnan(seen.states)
         layout = model._layout
         noise = noise or [0.0] * layout.size
-        x0 = np.asarray(layout.flatten("x0", model._start))
-        is_noisy = np.array([one != 0 for one in noise])
+        is_noisy = np.array([level != 0 for level in noise])
+        is_seen = ~np.isnan(observed.states)
         is_latent = ~is_seen.any(0)
-        typical = np.where(is_latent, x0, np.nanmedian(np.where(is_latent, 0, seen.states), axis=0))
-        is_positive = ((np.nan_to_num(seen.states, nan=1.0) > 0).all(0) | is_noisy) & (typical > 0)
-        start, kinds = _traced_start(builder)
-        is_free = ~is_latent & (~is_noisy | _is_typed(model))
-        jumps = kinds_of(builder)
-        edges = edges_of(problem, seen.times, np.where(is_seen, seen.states, typical), seen.is_first)
-        # Four times the typical rate leaves room for the posterior to move.
-        expected = (
-            4 * sum(float(one.rate(Point(seen.times[0], typical))) for one in jumps) * np.ptp(edges, axis=1).max()
-        )
+
+        x0 = np.asarray(layout.flatten("x0", model._start))
+        medians = np.nanmedian(np.where(is_latent, 0, observed.states), axis=0)
+        typical = np.where(is_latent, x0, medians)
+        values = np.where(is_seen, observed.states, typical)
+        # Noise may take the measurement of a positive component below 0.
+        is_seen_positive = (np.nan_to_num(observed.states, nan=1.0) > 0).all(0)
+        is_positive = (is_seen_positive | is_noisy) & (typical > 0)
+
+        # The first observation starts a component, unless it is noisy and `x0` states a prior for it.
+        start, declared_kinds = _traced_start(builder)
+        is_free = ~is_latent & (~is_noisy | _starts_at_a_plain_number(model))
+
+        jumps = jump_sources(builder)
+        edges = edges_of(problem, observed.times, values, observed.is_first)
+        most_jumps = _most_jumps(jumps, Point(observed.times[0], typical), np.ptp(edges, axis=1).max())
         return cls(
-            problem,
-            jumps,
-            start,
-            _traced_noise(builder, noise),
-            np.where(is_seen, seen.states, typical).T,
-            is_seen.T,
-            seen.is_first,
-            seen.series,
-            edges.T,
-            families.families_of(problem, seen.times[0], typical, is_positive),
-            tuple(np.where(is_free, FREE, kinds).tolist()),
-            tuple(is_noisy.tolist()),
-            varying,
-            int(np.clip(poisson.isf(1e-4, max(expected, 1e-9)), 3, MOST_JUMPS)),
+            problem=problem,
+            jumps=jumps,
+            start=start,
+            noise=_traced_noise(builder, noise),
+            values=values.T,
+            is_seen=is_seen.T,
+            is_first=observed.is_first,
+            series_of_row=observed.series,
+            edges=edges.T,
+            families=families_of(problem, observed.times[0], typical, is_positive),
+            start_kinds=tuple(np.where(is_free, FREE, declared_kinds).tolist()),
+            is_noisy=tuple(is_noisy.tolist()),
+            varying=varying,
+            most_jumps=most_jumps,
         )
 
     @property
-    def is_hidden(self) -> Array:
+    def is_hidden(self) -> Bool[Array, "d row"]:
+        """Whether each true value is unknown, because it was not observed or was observed with noise."""
         return ~self.is_seen | np.array(self.is_noisy)[:, None]
 
-    def each_row(self, params: Params, function: Any, *arrays: Array) -> Any:
-        """`function(self, *entries)`, with each row's own parameters in `self`. Axes before the last are its own."""
-        shared, own = of_each_row(params, self.varying, self.owners)
-        bare = dataclasses.replace(self, values=None, is_seen=None, is_first=None, owners=None, edges=None)
-        repeats = arrays[0].shape[-1] // len(self.owners)
-        own = {name: jnp.repeat(values, repeats) for name, values in own.items()}
-        return over_paths(lambda own, *entries: function(supplied(bare, shared | own), *entries), own, *arrays)
+    @property
+    def is_positive(self) -> Bool[np.ndarray, " d"]:
+        """Whether each component's family has only positive values."""
+        return np.array(self.families) != NORMAL
 
-    def law(self, start: Array, edges: Array, steps: Array) -> Law:
-        """After one gap."""
-        moments = after(self.problem, start, edges, steps, self.squarings)
+    @property
+    def has_start_density(self) -> Bool[np.ndarray, " d"]:
+        """Whether each component starts from a distribution, whose density is then part of the likelihood."""
+        return self.starts_as(GAUSSIAN) | self.starts_as(RANDOM)
+
+    def starts_as(self, kind: int) -> Bool[np.ndarray, " d"]:
+        """Returns whether each component starts in this way."""
+        return np.array(self.start_kinds) == kind
+
+    def map_rows(self, params: Params, function: Callable[..., Result], *arrays: Array) -> Result:
+        """Maps `function(series, *entries)` over the last axis of the arrays, and stacks its results on a last axis.
+
+        That axis has one entry for each row, or equally many neighbouring entries for each. The function's `series` is
+        this one with the row's parameters supplied, and without its arrays of data.
+        """
+        shared, by_row = split_params(params, self.varying, self.series_of_row)
+        entries_per_row = arrays[0].shape[-1] // len(self.series_of_row)
+        by_entry = {name: jnp.repeat(values, entries_per_row) for name, values in by_row.items()}
+        no_data: dict[str, Any] = dict.fromkeys(("values", "is_seen", "is_first", "series_of_row", "edges"))
+        model_only = dataclasses.replace(self, **no_data)
+
+        def on_one_entry(varying_params: dict[str, Array], *entries: Array) -> Result:
+            return function(supplied(model_only, shared | varying_params), *entries)
+
+        return over_paths(on_one_entry, by_entry, *arrays)
+
+    def transition(self, start: Float[Array, " d"], edges: Float[Array, " edge"], steps: Steps) -> TransitionLaw:
+        """Returns the law of the state after one gap. The parameters must have been supplied."""
+        moments = moments_after(self.problem, start, edges, steps, self.squarings)
         if not self.jumps:
-            return Law(jnp.zeros(1), Moments(*(one[..., None] for one in moments)))
+            return TransitionLaw(jnp.zeros(1), StateMoments(moments.mean[..., None], moments.covariance[..., None]))
         span = jnp.stack([edges[0], edges[-1]])
-        return Law(*with_jumps(self.problem, self.jumps, self.families, self.most_jumps, start, span, moments))
+        return TransitionLaw(
+            *with_jumps(self.problem, self.jumps, self.families, self.most_jumps, start, span, moments)
+        )
 
-    def laws(self, params: Params, states: Array, steps: Array) -> Law:
-        """Of each row, from the state in the row before. `states` is `[component, row]`, and then any nodes."""
-        repeats = states[0, 0].size
-        before = jnp.where(_along(self.is_first, states), states, jnp.roll(states, 1, 1))
-        found = self.each_row(
+    def transitions(self, params: Params, states: Float[Array, "d row ..."], steps: Steps) -> TransitionLaw:
+        """Returns the law of each row, given the state in the row before. `states` may have a last axis of nodes.
+
+        The first row of a series sets out from its own state, as a placeholder.
+        """
+        is_first = self.is_first.reshape(-1, *[1] * (states.ndim - 2))
+        previous = jnp.where(is_first, states, jnp.roll(states, 1, 1))
+        nodes_per_row = states[0, 0].size
+        laws = self.map_rows(
             params,
-            lambda own, start, edges: own.law(start, edges, steps),
-            before.reshape(len(states), -1),
-            jnp.repeat(self.edges, repeats, -1),
+            lambda series, start, edges: series.transition(start, edges, steps),
+            previous.reshape(len(states), -1),
+            jnp.repeat(self.edges, nodes_per_row, -1),
         )
-        return found.map(lambda array: array.reshape(*array.shape[:-1], *states.shape[1:]))
+        return laws.map(lambda array: array.reshape(*array.shape[:-1], *states.shape[1:]))
 
-    def log_density(self, law: Law, state: Array) -> Array:
-        logs = families.log_density(self.families, law.moments, state)
-        return logsumexp(logs + law.log_weights, 0) if self.jumps else logs[0]
+    def log_density(self, law: TransitionLaw, state: Float[Array, "d ..."]) -> Float[jax.Array, "..."]:
+        """Returns the log density of a transition law at a state."""
+        by_part = joint_log_density(self.families, law.moments, state)
+        return logsumexp(by_part + law.log_weights, 0) if self.jumps else by_part[0]
 
-    def deviations(self, params: Params) -> Array:
-        """`[component, row]`: of the noise of measurement."""
-        return abs(self.each_row(params, lambda own, t: own.noise(Point(t, None)), self.edges[-1]))
+    def noise_deviations(self, params: Params) -> Float[Array, "d row"]:
+        """Returns the standard deviation with which each value is measured."""
+        return abs(self.map_rows(params, lambda series, t: series.noise(Point(t, None)), self.edges[-1]))
 
-    def starting(self, params: Params, states: Array) -> Array:
-        """`[3, component, ...]`: as `start` gives it, for states like those of `laws`."""
-        flat = states.reshape(len(states), -1)
-        found = self.each_row(params, lambda own, x: own.start(Point(0.0, x), jnp.zeros(2, np.uint32)), flat)
-        return found.reshape(3, *states.shape)
+    def start_at(self, state: Float[Array, " d"]) -> Float[Array, "3 d"]:
+        """Returns the fields of `StartLaw` at one state, stacked. The parameters must have been supplied."""
+        unused_key_data = jnp.zeros(2, np.uint32)
+        return self.start(Point(0.0, state), unused_key_data)
 
-    def checks(self, law: Law, deviations: Array, key: Array) -> tuple[Array, Array]:
-        """A draw of each row, and its normal scores, from laws with the axes `[part of the mixture, row]`."""
-        first, second, third = jax.random.split(key, 3)
-        part = jax.random.categorical(first, law.log_weights, 0)
-        chosen = Moments(
-            *(jnp.take_along_axis(one, part[(None,) * (one.ndim - 1)], -2)[..., 0, :] for one in law.moments)
-        )
-        draws = families.drawn(self.families, chosen, jax.random.normal(second, self.values.shape))
-        levels = []
-        for at, family in enumerate(self.families):
-            mean = law.moments.mean[at]
-            variance = law.moments.covariance[at, at] + deviations[at] ** 2
-            score = families.marginal("normal" if self.is_noisy[at] else family, mean, variance, self.values[at])[0]
-            levels.append([(jnp.exp(law.log_weights) * ndtr(sign * score)).sum(0) for sign in (1, -1)])
-        lower, upper = jnp.array(levels).swapaxes(0, 1).clip(1e-300)
-        scores = jnp.where(lower < upper, ndtri(lower), -ndtri(upper))
-        return (draws + deviations * jax.random.normal(third, draws.shape)).T, scores.T
+    def start_laws(self, params: Params, states: Float[Array, "d row ..."]) -> StartLaw:
+        """Returns the law of the start under each row's parameters, with its density at these states."""
+        stacked = self.map_rows(params, ObservedSeries.start_at, states.reshape(len(states), -1))
+        return StartLaw.unstacked(stacked.reshape(3, *states.shape))
+
+    def draws_and_scores(
+        self, laws: TransitionLaw, noise_deviations: Float[Array, "d row"], key: jax.Array
+    ) -> tuple[Float[Array, "row d"], Float[jax.Array, "row d"]]:
+        """Returns a draw of each row's measurement, and the normal scores of the values that were measured.
+
+        `laws` has the predictive law of each row's true state, with the axes `[part, row]` last.
+        """
+        part_key, state_key, noise_key = jax.random.split(key, 3)
+        part = jax.random.categorical(part_key, laws.log_weights, 0)
+
+        def of_the_drawn_part(array: Array) -> jax.Array:
+            index = part[(None,) * (array.ndim - 1)]
+            return jnp.take_along_axis(array, index, -2)[..., 0, :]
+
+        moments = jax.tree.map(of_the_drawn_part, laws.moments)
+        states = from_normals(self.families, moments, jax.random.normal(state_key, self.values.shape))
+        measurements = states + noise_deviations * jax.random.normal(noise_key, states.shape)
+        return measurements.T, self._scores(laws, noise_deviations).T
+
+    def _scores(self, laws: TransitionLaw, noise_deviations: Float[Array, "d row"]) -> Float[jax.Array, "d row"]:
+        """Returns `Φ⁻¹(F(value))`, for the mixture's marginal CDF `F`. With noise, each part is taken as normal."""
+        tails = []
+        for component, family in enumerate(self.families):
+            mean = laws.moments.mean[component]
+            variance = laws.moments.covariance[component, component] + noise_deviations[component] ** 2
+            measured_family = NORMAL if self.is_noisy[component] else family
+            scores_by_part = marginal(measured_family, mean, variance, self.values[component]).score
+            tails.append([(jnp.exp(laws.log_weights) * ndtr(sign * scores_by_part)).sum(0) for sign in (1, -1)])
+        # The smaller tail is inverted, since the larger may have been rounded to 1.
+        lower, upper = jnp.array(tails).swapaxes(0, 1).clip(1e-300)
+        return jnp.where(lower < upper, ndtri(lower), -ndtri(upper))
 
 
-def noise_by_component(model: Declaration, noise: Any, latent: Sequence[int]) -> list[Any]:
-    """For each flat component: a number, or a parameter's name and the place within it."""
+class SeriesLikelihood(Likelihood):
+    """A likelihood of observed series, as opposed to one of exit times."""
+
+    series: ObservedSeries
+
+
+def noise_by_component(model: Declaration, noise: Any, latent: Sequence[int]) -> list[NoiseLevel]:
+    """Checks the argument `noise` of `Model.fit`, and returns the level that it sets for each flat component."""
     layout = model._layout
-    found = list[Any]([0.0] * model._layout.size)
-    seen = [place for place in range(layout.size) if place not in latent]
-    given = (
-        [(layout.components("noise", key), one) for key, one in noise.items()]
-        if isinstance(noise, Mapping)
-        else [(seen, noise)]
-    )
-    for places, one in given if noise is not None else ():
-        if not set(places).isdisjoint(latent):
-            raise ModelError(f"noise names {layout.names[places[0]]}, which is latent and so is never measured.")
-        if isinstance(one, str):
-            if one not in model.params:
-                raise ModelError(f"noise names {one!r}, which is not in params. {suggestion(one, model.params)}")
-            size = int(np.prod(value.shape() if is_distribution(value := model.params[one]) else np.shape(value)))
-            if size not in (1, len(places)):
-                raise ModelError(f"noise names {one!r}, which has {size} numbers for {len(places)} components.")
-        elif np.ndim(one) or np.asarray(one).dtype.kind not in "iuf" or not 0 <= one < np.inf:
+    levels: list[NoiseLevel] = [0.0] * layout.size
+    if noise is None:
+        return levels
+
+    groups: list[tuple[Sequence[int], Any]]
+    if isinstance(noise, Mapping):
+        groups = [(layout.components("noise", key), level) for key, level in noise.items()]
+    else:
+        groups = [([component for component in range(layout.size) if component not in latent], noise)]
+
+    for components, level in groups:
+        if not set(components).isdisjoint(latent):
+            raise ModelError(f"noise names {layout.names[components[0]]}, which is latent and so is never measured.")
+        if isinstance(level, str):
+            size = _noise_parameter_size(model, level, len(components))
+            for rank, component in enumerate(components):
+                levels[component] = (level, rank % size)
+        elif np.ndim(level) == 0 and np.asarray(level).dtype.kind in "iuf" and 0 <= level < np.inf:
+            for component in components:
+                levels[component] = float(level)
+        else:
             raise ModelError(
-                f"noise must be a standard deviation, a parameter's name, or a dict of those; got {one!r}."
+                f"noise must be a standard deviation, a parameter's name, or a dict of those; got {level!r}."
             )
-        for at, place in enumerate(places):
-            found[place] = (one, at % size) if isinstance(one, str) else float(one)
-    return found
+    return levels
 
 
-def _traced_noise(builder: Any, noise: Sequence[Any]) -> Traced:
-    return builder.of_parameters(
-        "noise",
-        lambda scope: jnp.stack(
-            [jnp.ravel(scope[one[0]]())[one[1]] if isinstance(one, tuple) else one for one in noise]
-        ),
-    )
+def _noise_parameter_size(model: Declaration, name: str, components: int) -> int:
+    """Returns how many numbers a parameter holds, which must be one for all these components or one for each."""
+    if name not in model.params:
+        raise ModelError(f"noise names {name!r}, which is not in params. {suggestion(name, model.params)}")
+    parameter = model.params[name]
+    size = int(np.prod(parameter.shape() if is_distribution(parameter) else np.shape(parameter)))
+    if size not in (1, components):
+        raise ModelError(f"noise names {name!r}, which has {size} numbers for {components} components.")
+    return size
 
 
-def _traced_start(builder: Any) -> tuple[Traced, list[int]]:
-    layout = builder.model._layout
-    kinds = list[int]()
+def _most_jumps(jumps: tuple[JumpSource, ...], typical: Point, longest_gap: float) -> int:
+    """Returns a number of jumps that one gap is unlikely to exceed."""
+    expected = _RATE_HEADROOM * sum(float(source.rate(typical)) for source in jumps) * longest_gap
+    count = poisson.isf(_JUMP_TAIL, max(expected, 1e-9))
+    return int(np.clip(count, _FEWEST_JUMPS, MOST_JUMPS))
 
-    def finish(point: Point, argument: str, value: Any, _: Array) -> Array:
-        value = layout.arranged(argument, value)
-        state = layout.parts(point.x)
-        pairs = [(value[key], state[key]) for key in layout.keys] if layout.keys else [(value, state)]
-        rows = []
-        kinds[:] = []
-        row: tuple[Array, Array, Array]
-        for part, x in pairs:
-            if not is_distribution(part):
-                kind = FIXED
-                row = (part, 0.0, 0.0)
-            elif type(part).__name__ == "Normal":
-                kind = GAUSSIAN
-                row = (part.mean, part.variance, part.log_prob(x))
+
+def _traced_noise(builder: Builder, levels: Sequence[NoiseLevel]) -> Traced:
+    """Returns `ObservedSeries.noise`, as a function of the parameters."""
+
+    def deviations(parameters: Mapping[str, Callable[[], Array]]) -> jax.Array:
+        values: list[jax.Array | float] = []
+        for level in levels:
+            if isinstance(level, tuple):
+                name, index = level
+                values.append(jnp.ravel(parameters[name]())[index])
             else:
-                is_possible = part.support(x)
-                log_density = part.log_prob(jnp.where(is_possible, x, part.support.feasible_like(x)))
-                kind = RANDOM
-                row = (0.0, 0.0, jnp.where(is_possible, log_density / (x.size if part.event_shape else 1), -jnp.inf))
+                values.append(level)
+        return jnp.stack(values)
+
+    return builder.of_parameters("noise", deviations)
+
+
+def _traced_start(builder: Builder) -> tuple[Traced, list[int]]:
+    """Returns `ObservedSeries.start`, and the way in which `x0` starts each flat component."""
+    layout = builder.model._layout
+    kinds: list[int] = []  # filled in while `x0` is traced, since it may be a function
+
+    def stacked_start_law(point: Point, argument: str, x0: Any, _key_data: Array) -> jax.Array:
+        x0 = layout.arranged(argument, x0)
+        state = layout.parts(point.x)
+        entries = [(x0[key], state[key]) for key in layout.keys] if layout.keys else [(x0, state)]
+        kinds.clear()
+        blocks = []
+        for declared, x in entries:
+            kind, fields = _start_of_one_entry(declared, x)
             kinds.extend([kind] * x.size)
-            rows.append(jnp.stack([jnp.broadcast_to(one, x.shape).ravel() for one in row]))
-        return jnp.concatenate(rows, 1)
+            blocks.append(jnp.stack([jnp.broadcast_to(field, x.shape).ravel() for field in fields]))
+        return jnp.concatenate(blocks, 1)
 
-    return builder.start(finish, finish_sees_point=True), kinds
+    return builder.start(stacked_start_law, finish_sees_point=True), kinds
 
 
-def _is_typed(model: Declaration) -> np.ndarray:
-    """For each flat component: whether `x0` gives it as a plain number, which says nothing about the data."""
+def _start_of_one_entry(declared: Any, x: Array) -> tuple[int, tuple[Any, Any, Any]]:
+    """Returns how an entry of `x0` starts, and the fields of its `StartLaw` at `x`, which broadcast against `x`."""
+    if not is_distribution(declared):
+        return FIXED, (declared, 0.0, 0.0)
+    if type(declared).__name__ == "Normal":
+        return GAUSSIAN, (declared.mean, declared.variance, declared.log_prob(x))
+    is_possible = declared.support(x)
+    log_density = declared.log_prob(jnp.where(is_possible, x, declared.support.feasible_like(x)))
+    sharing = x.size if declared.event_shape else 1  # a joint log density is shared equally among its components
+    return RANDOM, (0.0, 0.0, jnp.where(is_possible, log_density / sharing, -jnp.inf))
+
+
+def _starts_at_a_plain_number(model: Declaration) -> Bool[np.ndarray, " d"]:
+    """Returns whether `x0` gives each flat component as a plain number, which says nothing about the data."""
     layout = model._layout
     if isinstance(model.x0, Function) or not layout.keys:
         return np.full(layout.size, is_plain(model.x0))
     return np.array([is_plain(model.x0[key]) for key in layout.keys for _ in layout.components("x0", key)])
-
-
-def _along(rows: Array, states: Array) -> Array:
-    return rows.reshape(-1, *[1] * (states.ndim - 2))

@@ -1,72 +1,108 @@
-"""From a table of exits as users bring it to times, endings and conditions."""
+"""Reading a table of exits, in the forms that `Model.fit_exits` accepts, into times, endings and conditions."""
 
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
+from jaxtyping import Float, Int
 
-from sdeprob.inference.columns import column, grouped, is_blank, labels_as_text, numeric, opened
+from sdeprob.inference.columns import as_numbers, column, grouped, is_blank, labels_as_text, read_if_path
 from sdeprob.problem.declaration import Declaration
 from sdeprob.problem.problem import FullProblem
 from sdeprob.problem.values import suggestion
 
 MOST_ROWS = 2**22
+CENSORED = "horizon"  # the ending of a path that was still going at its time
 
 
 class Trials(NamedTuple):
-    """Sorted, so that the order of the rows changes nothing."""
+    """One row for each path. The rows are sorted, so that the order in which they were given changes nothing."""
 
-    times: np.ndarray
-    endings: np.ndarray  # an absorber's place, or one past the last for a path that was still going
-    conditions: dict[str, np.ndarray]
-    series: np.ndarray
-    names: tuple[Any, ...]  # of the series
-    labels: np.ndarray  # of the rows
-    order: np.ndarray  # each row's place among those given
+    times: Float[np.ndarray, " row"]
+    endings: Int[np.ndarray, " row"]  # the index of an absorber, or one past the last for a censored path
+    conditions: dict[str, Float[np.ndarray, " row"]]  # the values of the parameters that the table sets
+    series: Int[np.ndarray, " row"]  # the index of each row's series
+    names: tuple[Hashable, ...]  # of the series, if they are a panel
+    labels: np.ndarray  # of the rows, from the table's index
+    order: Int[np.ndarray, " row"]  # each row's position in the table as it was given
 
 
-def trials(model: Declaration, problem: FullProblem, data: Any, time: Any, ending: Any, by: Any) -> Trials:
-    """A row with neither a time nor an ending is dropped."""
-    table = pd.DataFrame(data) if isinstance(data := opened("data", data), Mapping) else data
+def trials(model: Declaration, problem: FullProblem, data: Any, time: str, ending: str, by: str | None) -> Trials:
+    """Reads the arguments of `Model.fit_exits` that have these names."""
+    table = _filled_rows(data, time, ending)
+    endings = _endings(problem, table, ending)
+    times = _times(problem, table, time, is_censored=endings == len(problem.endings))
+    conditions = {
+        name: _finite_numbers(table, name) for name in model.params if name in table and name not in (time, ending, by)
+    }
+    series = np.zeros_like(endings)
+    names: tuple[Hashable, ...] = ()
+    if by is not None:
+        series, names = grouped(by, column("by", by, table, "data"), is_needed=np.ones(len(table), bool))
+
+    order = np.lexsort((times, endings, *conditions.values(), series))
+    return Trials(
+        times=times[order],
+        endings=endings[order],
+        conditions={name: values[order] for name, values in conditions.items()},
+        series=series[order],
+        names=names,
+        labels=table.index.to_numpy()[order],
+        order=order,
+    )
+
+
+def _filled_rows(data: Any, time: str, ending: str) -> pd.DataFrame:
+    """Returns the data as a table, without the rows that have neither a time nor an ending."""
+    data = read_if_path("data", data)
+    table = pd.DataFrame(data) if isinstance(data, Mapping) else data
     if not isinstance(table, pd.DataFrame) or len(table) > MOST_ROWS:
         raise ValueError(f"data must be a DataFrame, a dict of columns or a CSV file, with up to {MOST_ROWS:,} rows.")
-    table = table[~(is_blank(column("time", time, table, "data")) & is_blank(column("ending", ending, table, "data")))]
-    if not len(table):
+    is_empty = is_blank(column("time", time, table, "data")) & is_blank(column("ending", ending, table, "data"))
+    if is_empty.all():
         raise ValueError("data has no row with a time or an ending.")
-    known = [*problem.endings, "horizon"]
-    text = labels_as_text(table[ending])
-    for row, label in text[~text.isin(known)].items():
+    return table[~is_empty]
+
+
+def _endings(problem: FullProblem, table: pd.DataFrame, name: str) -> Int[np.ndarray, " row"]:
+    """Returns the column of endings as `Trials.endings` holds it."""
+    known = [*problem.endings, CENSORED]
+    labels = labels_as_text(table[name])
+    unknown = labels[~labels.isin(known)]
+    if len(unknown):
+        row, label = next(iter(unknown.items()))
         raise ValueError(
-            f"The column {ending!r} of data has {label!r} in row {row}, which is no ending of the model. Name each "
+            f"The column {name!r} of data has {label!r} in row {row}, which is no ending of the model. Name each "
             f"Absorb as the data does. {suggestion(label, known)}"
         )
-    endings = text.map(known.index).to_numpy(int)
-    if table[time].dtype.kind in "mM":
+    return labels.map(known.index).to_numpy(int)
+
+
+def _times(problem: FullProblem, table: pd.DataFrame, name: str, is_censored: np.ndarray) -> Float[np.ndarray, " row"]:
+    """Returns the column of times. A censored row may leave its time blank if the model has a horizon."""
+    if table[name].dtype.kind in "mM":
         raise ValueError(
-            f"The column {time!r} of data holds dates or spans: give numbers, in the model's unit of time."
+            f"The column {name!r} of data holds dates or spans: give numbers, in the model's unit of time."
         )
-    latest = np.inf if problem.horizon is None else float(problem.horizon)
-    times = _figures(table, time, np.where(endings == len(known) - 1, latest, np.nan))
-    for row in np.flatnonzero(times <= problem.t0)[:1]:
+    horizon = np.inf if problem.horizon is None else float(problem.horizon)
+    times = _finite_numbers(table, name, if_blank=np.where(is_censored, horizon, np.nan))
+    is_too_early = np.asarray(times <= problem.t0)
+    if is_too_early.any():
+        row = is_too_early.argmax()
         raise ValueError(
-            f"The column {time!r} of data has {times[row]:g} in row {table.index[row]}, "
+            f"The column {name!r} of data has {times[row]:g} in row {table.index[row]}, "
             f"and paths start at t0 = {problem.t0:g}."
         )
-    conditions = {
-        name: _figures(table, name) for name in model.params if name in table and name not in (time, ending, by)
-    }
-    series, names = (0 * endings, ()) if by is None else grouped(by, column("by", by, table, "data"), endings >= 0)
-    order = np.lexsort((times, endings, *conditions.values(), series))
-    conditions = {name: values[order] for name, values in conditions.items()}
-    return Trials(times[order], endings[order], conditions, series[order], names, table.index.to_numpy()[order], order)
+    return times
 
 
-def _figures(table: pd.DataFrame, name: str, otherwise: Any = np.nan) -> np.ndarray:
-    values = (
-        numeric("data", name, column("data", name, table, "data")).astype("Float64").to_numpy(float, na_value=np.nan)
-    )
-    values = np.where(np.isnan(values), otherwise, values)
-    for row in table.index[~np.isfinite(values)][:1]:
+def _finite_numbers(table: pd.DataFrame, name: str, if_blank: np.ndarray | float = np.nan) -> Float[np.ndarray, " row"]:
+    """Returns a column as floats, which must all be finite once its blank cells are filled with `if_blank`."""
+    cells = as_numbers("data", name, column("data", name, table, "data"))
+    values = cells.astype("Float64").to_numpy(float, na_value=np.nan)
+    values = np.where(np.isnan(values), if_blank, values)
+    if not np.isfinite(values).all():
+        row = next(iter(table.index[~np.isfinite(values)]))
         raise ValueError(f"The column {name!r} of data has no finite number in row {row}: fill it in, or drop the row.")
     return values

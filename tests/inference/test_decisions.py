@@ -26,7 +26,8 @@ def densities(model, ending, tol=0.002):
 
 @pytest.mark.parametrize(("ending", "sign"), [("right", 1), ("wrong", -1)])
 def test_the_density_equals_the_series(ending, sign):
-    drift, gaps = sign * 0.9, 0.9 * (1 + 4 * np.arange(-20, 21))[:, None]
+    drift = sign * 0.9
+    gaps = 0.9 * (1 + 4 * np.arange(-20, 21))[:, None]
     images = (gaps * stats.norm.pdf(gaps, 0, TIMES**0.5) / TIMES).sum(0)
     exact = images * np.exp(drift * 0.9 - drift**2 * TIMES / 2)
     assert densities(series.decisions(collapses=False).replace(params=TRUTH), ending) == pytest.approx(exact, rel=2e-3)
@@ -51,8 +52,10 @@ def test_a_geometric_motion_passes_a_level_by_walds_law():
 def test_decisions_with_conditions_a_delay_and_a_deadline():
     data = pd.DataFrame(series.choices(np.random.default_rng(0), 600, **TRUTH, deadline=1.2))
     assert (data["choice"] == "horizon").mean() > 0.15  # so that dropping them would bias the fit
-    model, columns = series.decisions(collapses=False), {"time": "rt", "ending": "choice", "delay": "delay"}
-    fit, shuffled = (model.fit_exits(one, **columns, **SHORT) for one in (data, data.sample(frac=1, random_state=0)))
+    model = series.decisions(collapses=False)
+    columns = {"time": "rt", "ending": "choice", "delay": "delay"}
+    fit = model.fit_exits(data, **columns, **SHORT)
+    shuffled = model.fit_exits(data.sample(frac=1, random_state=0), **columns, **SHORT)
     for name, value in TRUTH.items():
         draws = fit.model.params[name].values
         assert abs(draws.mean() - value) < 3 * draws.std() < 0.2 * value

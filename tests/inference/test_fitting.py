@@ -16,7 +16,8 @@ from sdeprob.problem.state import Layout
 from tests.series import log_likelihoods, mean_reverting, series
 
 TRUTH = {"kappa": 1.3, "level": 0.8, "sigma": 0.6}
-OU, CIR = mean_reverting(is_square_root=False), mean_reverting(is_square_root=True)
+OU = mean_reverting(is_square_root=False)
+CIR = mean_reverting(is_square_root=True)
 TIMES, STATES = series(np.random.default_rng(0), 300, **TRUTH, is_square_root=False)
 PAIR = Layout(("s", "v"), ((), ()))
 DATES = pd.to_datetime(["2024-01-01", "2024-01-02", "2024-01-05"])
@@ -29,7 +30,8 @@ def fit():
 
 
 def test_the_posterior_matches_one_from_the_exact_likelihood(fit):
-    rng, draws = np.random.default_rng(1), fit.to_arviz().posterior
+    rng = np.random.default_rng(1)
+    draws = fit.to_arviz().posterior
     logs = np.log([draws[name].values.ravel() for name in TRUTH])
     proposal = stats.multivariate_normal(logs.mean(1), 2 * np.cov(logs))
     tried = proposal.rvs(20_000, rng)
@@ -74,9 +76,12 @@ def test_short_chains_and_a_two_peaked_transition_warn():
 
 
 def test_a_linear_system_is_exact_in_one_step_however_long():
-    slope, noise = np.array([[0.0, 1.0], [-2.0, -0.5]]), np.array([[0.0], [0.7]])
-    times, states = [0.0, 0.1, 4.0, 60.0], np.random.default_rng(0).normal(size=(4, 2)) / 100
-    steady, exact = linalg.solve_continuous_lyapunov(slope, -noise @ noise.T), []
+    slope = np.array([[0.0, 1.0], [-2.0, -0.5]])
+    noise = np.array([[0.0], [0.7]])
+    times = [0.0, 0.1, 4.0, 60.0]
+    states = np.random.default_rng(0).normal(size=(4, 2)) / 100
+    steady = linalg.solve_continuous_lyapunov(slope, -noise @ noise.T)
+    exact = []
     for gap, start, end in zip(np.diff(times), states, states[1:], strict=False):
         flow = linalg.expm(gap * slope)
         exact.append(stats.multivariate_normal(flow @ start, steady - flow @ steady @ flow.T).logpdf(end))
@@ -174,10 +179,12 @@ def test_a_state_that_the_model_cannot_reach_is_named_with_its_row():
 
 @pytest.mark.parametrize(("separator", "spelling"), [(";", "%d.%m.%Y"), ("\t", "%m/%d/%Y"), (",", "%d %b %Y")])
 def test_a_file_reads_the_same_however_it_is_spelled(separator, spelling, tmp_path):
-    dates, rng = pd.bdate_range("2024-01-01", periods=30), np.random.default_rng(0)
+    dates = pd.bdate_range("2024-01-01", periods=30)
+    rng = np.random.default_rng(0)
     table = pd.DataFrame({"id": ["b", "a"] * 30, "day": dates.repeat(2), "s": rng.integers(1, 9, 60), "v": 0.5})
     table.sample(frac=1, random_state=0).to_csv(tmp_path / "a.csv", sep=separator, date_format=spelling, index=False)
-    clean, read = (observations(PAIR, one, "day", "day", 0.0, by="id") for one in (table, tmp_path / "a.csv"))
+    clean = observations(PAIR, table, "day", "day", 0.0, by="id")
+    read = observations(PAIR, tmp_path / "a.csv", "day", "day", 0.0, by="id")
     assert read.names == ("a", "b")
     assert (read.times.tolist(), read.states.tolist()) == (clean.times.tolist(), clean.states.tolist())
     assert read.states[:30, 0].tolist() == table["s"][1::2].tolist()

@@ -24,12 +24,16 @@ def assert_recovered(fit, truth):
 
 
 def noisy_states(count):
-    times, states = series.series(rng := np.random.default_rng(0), count, **OU, is_square_root=False)
+    """Returns the times, the measurements and the true states of an Ornstein-Uhlenbeck series."""
+    rng = np.random.default_rng(0)
+    times, states = series.series(rng, count, **OU, is_square_root=False)
     return times, states + 0.2 * rng.normal(size=count), states
 
 
 def test_a_noisy_ou_has_the_likelihood_of_statsmodels_filter():
-    values, fade, steady = noisy_states(80)[1], np.exp(-1.3 * 0.5), 0.6**2 / 2.6
+    _, values, _ = noisy_states(80)
+    fade = np.exp(-1.3 * 0.5)
+    steady = 0.6**2 / 2.6
     values[[7, 8, 30]] = np.nan
     model = series.noisy().replace(x0=Normal(0.8, steady**0.5), params=OU | {"blur": 0.2})
     theirs = SARIMAX(values - 0.8, order=(1, 0, 0), measurement_error=True).loglikeobs(
@@ -50,35 +54,46 @@ def test_the_grid_filter_agrees_with_kalmans_where_both_apply():
 @pytest.mark.verify
 def test_the_grid_filter_holds_a_positive_state_that_starts_within_its_noise_of_zero():
     model = sp.Model(x0=10.0, drift=lambda x: 0.9 * x * (1 - x / 110), diffusion=lambda x: 0.1 * x)
-    counts, rng = [7, 10, 16, 23, 37, 49, 52, 64, 83, 89, 103, 111, *[105, 115] * 30], np.random.default_rng(0)
-    x, exact = abs(rng.normal(counts[0], 4, 200_000)), []
+    counts = [7, 10, 16, 23, 37, 49, 52, 64, 83, 89, 103, 111, *[105, 115] * 30]
+    rng = np.random.default_rng(0)
+    exact = []
+    x = abs(rng.normal(counts[0], 4, 200_000))
     x = x[rng.random(len(x)) < 1 / (1 + np.exp(-2 * x * counts[0] / 16))]  # undoes the folding at 0
     for count in counts[1:8]:
         for noise in rng.normal(size=(25, len(x))):
             x = x * np.exp((0.9 * (1 - x / 110) - 0.005) * 0.02 + 0.1 * 0.02**0.5 * noise)
         weights = stats.norm.pdf(count, x, 4)
-        x, exact = rng.choice(x, len(x), p=weights / weights.sum()), [*exact, np.log(weights.mean())]
+        exact.append(np.log(weights.mean()))
+        x = rng.choice(x, len(x), p=weights / weights.sum())
     assert log_likelihoods(model, 0.5, counts, 4, noise=4.0, route="grid")[:7] == pytest.approx(exact, abs=0.05)
 
 
 def test_hestons_likelihood_matches_a_particle_filter():
-    rng, count, day = np.random.default_rng(0), 40_000, 1 / 252
-    prices, (mu, kappa, level, xi, rho) = series.heston_prices(rng, 60, **HESTON)[0], HESTON.values()
-    v, exact = rng.lognormal(-3.2, 0.3, count), []
+    rng = np.random.default_rng(0)
+    count = 40_000
+    day = 1 / 252
+    prices, _ = series.heston_prices(rng, 60, **HESTON)
+    mu, kappa, level, xi, rho = HESTON.values()
+    v = rng.lognormal(-3.2, 0.3, count)
+    exact = []
     for change in np.diff(np.log(prices)):  # given the path of the variance, a return is normal
-        area, shock = 0, 0
-        for own in rng.normal(size=(8, count)) * (day / 8) ** 0.5:
-            area, shock = area + v * day / 8, shock + v**0.5 * own
-            v = abs(v + kappa * (level - v) * day / 8 + xi * v**0.5 * own)
+        area = 0
+        shock = 0
+        for noise in rng.normal(size=(8, count)) * (day / 8) ** 0.5:
+            area = area + v * day / 8
+            shock = shock + v**0.5 * noise
+            v = abs(v + kappa * (level - v) * day / 8 + xi * v**0.5 * noise)
         weights = stats.norm.pdf(change, mu * day - area / 2 + rho * shock, ((1 - rho**2) * area) ** 0.5)
-        v, exact = rng.choice(v, count, p=weights / weights.sum()), [*exact, np.log(weights.mean())]
+        exact.append(np.log(weights.mean()))
+        v = rng.choice(v, count, p=weights / weights.sum())
     ours = log_likelihoods(series.heston().replace(params=HESTON), day, {"s": prices}, 1, latent=[1], route="grid")
     # The normal law of a day leaves out a skew of about 0.1, and the terms themselves vary by 0.7.
     assert (ours + np.log(prices[1:]) - exact).std() < 0.04
 
 
 def test_mertons_likelihood_matches_its_poisson_series():
-    prices, counts = series.merton_prices(np.random.default_rng(0), 200, **MERTON), np.arange(12)[:, None]
+    prices = series.merton_prices(np.random.default_rng(0), 200, **MERTON)
+    counts = np.arange(12)[:, None]
     given = stats.norm(0.03 / 252 - 0.04 * counts, (0.04 / 252 + counts * 0.05**2) ** 0.5)
     exact = special.logsumexp(given.logpdf(np.diff(np.log(prices))) + stats.poisson(10 / 252).logpmf(counts), 0)
     ours = log_likelihoods(series.merton().replace(params=MERTON), 1 / 252, prices, 1) + np.log(prices[1:])
@@ -119,23 +134,23 @@ def test_a_panel_is_partly_pooled():
     table, levels = series.panel(np.random.default_rng(0), 8, **OU, level_spread=0.3)
     fit = series.mean_reverting(is_square_root=False).fit(table, "t", by="id", vary=["level"], **SHORT)
     assert_recovered(fit, {"kappa": 1.3, "sigma": 0.6})
-    own = fit.to_arviz().posterior["level_by_series"]
-    assert (abs(own.mean(["chain", "draw"]) - levels) < 3 * own.std(["chain", "draw"])).all()
-    assert own.std(["chain", "draw"]).max() < 0.15
+    draws = fit.to_arviz().posterior["level_by_series"]
+    assert (abs(draws.mean(["chain", "draw"]) - levels) < 3 * draws.std(["chain", "draw"])).all()
+    assert draws.std(["chain", "draw"]).max() < 0.15
     assert fit.current["unit 3"].x0 == table[table["id"] == "unit 3"].sort_values("t")["x"].iloc[-1]
 
 
 @pytest.mark.verify
 def test_sampled_states_give_the_posterior_of_the_exact_filter():
-    rng, priors = np.random.default_rng(0), {"sigma": LogNormal(0.0, 0.5)}
+    rng = np.random.default_rng(0)
+    priors = {"sigma": LogNormal(0.0, 0.5)}
     values = rng.normal(size=(40, 2)).cumsum(0) * 0.7 + 0.3 * rng.normal(size=(40, 2))
     linear = sp.Model(x0=[0.0, 0.0], diffusion=lambda sigma: sigma, params=priors)
-    exact, sampled = (
-        one.fit(values, 1.0, noise=0.3, chains=2) for one in (linear, linear.replace(drift=lambda x: 1e-9 * jnp.sin(x)))
-    )
+    exact = linear.fit(values, 1.0, noise=0.3, chains=2)
+    sampled = linear.replace(drift=lambda x: 1e-9 * jnp.sin(x)).fit(values, 1.0, noise=0.3, chains=2)
     assert "sampling" in sampled.method
     # Two samples of 400 effective draws are 0.1 apart.
-    assert sp.distance(*(one.model.params["sigma"].values for one in (sampled, exact))) < 0.25
+    assert sp.distance(sampled.model.params["sigma"].values, exact.model.params["sigma"].values) < 0.25
 
 
 @pytest.mark.parametrize(
@@ -161,5 +176,5 @@ def test_a_start_may_be_drawn_given_a_drawn_parameter():
     model = sp.Model(
         x0=lambda m: Normal(m, 2.0), horizon=1.0, terminal_reward=lambda x, m: x + m, params={"m": Normal(1.0, 1.0)}
     )
-    found = model.evaluate_returns(tol=0.03)
-    assert sp.distance(found, stats.norm(2, 8**0.5)) < 2 * found.error
+    returns = model.evaluate_returns(tol=0.03)
+    assert sp.distance(returns, stats.norm(2, 8**0.5)) < 2 * returns.error
