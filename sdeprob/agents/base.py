@@ -1,18 +1,28 @@
-"""What all agents share: the two ways to train them."""
+"""What all agents share: the two ways to train them, and the reading of a network's quantiles as laws."""
 
 import dataclasses
 import os
-from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
+import numpy as np
+from jaxtyping import Float
+from scipy.special import ndtri
 
-from sdeprob._runtime.arrays import as_key_data, whole_number
+from sdeprob._runtime.arrays import Array, as_key_data, middle_levels, whole_number
 from sdeprob.agents import logs, training
 from sdeprob.agents.learned import Learned
 from sdeprob.agents.learner import Learner, checked_share
+from sdeprob.agents.scales import AgentScales
+from sdeprob.agents.setting import GivenPolicy
+from sdeprob.laws.empirical import from_scores
+from sdeprob.laws.quantiles import QuantileFunction
 
-_MOST_STEPS = 2**31 - 2**14
+if TYPE_CHECKING:
+    import gymnasium
+
+_LEAST_STEPS = 100  # of the environment, in a run
+_MOST_STEPS = 2**31 - 2**14  # steps or updates, since counters have 32 bits and the last round may overshoot
 
 
 @dataclasses.dataclass(frozen=True, repr=False, kw_only=True)
@@ -20,13 +30,13 @@ class Agent(Learner):
     """The arguments and methods of every agent.
 
     Args:
-        width: Of the hidden layers. By default 64; 128 for small images, and 512 for large ones.
-        learning_rate: Adam's.
+        width: The width of the hidden layers. By default it is 64; 128 for small images, and 512 for large ones.
+        learning_rate: Adam's learning rate.
         anneal: Whether that rate falls to 0 by the last update.
         batch: The number of targets in an update.
         replay: The number of steps that are remembered.
         lag: The number of updates by which the target network trails.
-        lookahead: The most observed steps in a target. By default a twentieth of the discount's lifetime,
+        lookahead: The most observed steps in a target. By default it is a twentieth of the discount's lifetime,
             up to 32. `DEICIDE` ignores it where it looks ahead by its learned model.
         exploration: The share of steps with a random action. For control it starts at 1, and falls to this.
         longest_hold: The most steps for which a random action is held. 1 gives plain ε-greedy.
@@ -34,47 +44,49 @@ class Agent(Learner):
 
     def train(
         self,
-        env: Any,
+        env: "gymnasium.Env",
         steps: int,
         *,
         updates: int | None = None,
-        policy: Callable[[Any], Any] | None = None,
+        policy: GivenPolicy | None = None,
         discount_factor: float = 0.99,
-        seed: Any = 0,
+        seed: int | Array = 0,
         checkpoint: str | os.PathLike[str] | None = None,
         progress: bool | None = None,
     ) -> Learned:
         """Learn the best policy and its return laws, on a Gymnasium environment with discrete actions.
 
         Args:
-            steps: Of the environment, in all. A reset counts as one.
-            updates: Of the networks, in all. By default half of `steps`, up to 20,000; a run that
-                is extended keeps its ratio.
+            steps: The total number of steps of the environment. A reset counts as one.
+            updates: The total number of updates of the networks. By default it is half of `steps`, up to 20,000;
+                a run that is extended keeps its ratio.
             policy: A function from an observation to an action as `env` takes it, to evaluate instead.
                 Actions may then be continuous too, and `Learned.returns` has the one action 0: the policy's.
-            discount_factor: Per unit of time, where `info` has no `"discount"`. With no `"dt"` a step lasts 1.
+            discount_factor: The discount per unit of time, where `info` has no `"discount"`.
+                With no `"dt"` a step lasts 1.
             seed: An integer or a JAX key.
             checkpoint: A file that is written ten times in a run. If it exists, the run goes on from it.
             progress: Whether to show a bar. By default it appears for long work.
         """
-        steps = whole_number("steps", steps, least=100)
-        updates = None if updates is None else whole_number("updates", updates)
+        steps = whole_number("steps", steps, least=_LEAST_STEPS)
+        if updates is not None:
+            updates = whole_number("updates", updates)
         if max(steps, updates or 0) > _MOST_STEPS:
             raise ValueError(f"steps and updates must be at most {_MOST_STEPS:.3g}.")
         discount = checked_share("discount_factor", discount_factor)
         with jax.enable_x64(False):
-            return training.train(
-                self, env, steps, updates, _function(policy), discount, as_key_data(seed), checkpoint, progress
-            )
+            policy = _checked_policy(policy)
+            key_data = as_key_data(seed)
+            return training.train_on_env(self, env, steps, updates, policy, discount, key_data, checkpoint, progress)
 
     def evaluate(
         self,
         log: Any,
         *,
-        policy: Callable[[Any], Any] | None = None,
+        policy: GivenPolicy | None = None,
         updates: int = 10_000,
         discount_factor: float = 0.99,
-        seed: Any = 0,
+        seed: int | Array = 0,
         progress: bool | None = None,
     ) -> Learned:
         """Learn a fixed policy's return laws from logged transitions, which must try the actions that it takes.
@@ -89,12 +101,31 @@ class Agent(Learner):
         """
         updates = whole_number("updates", updates)
         key_data = as_key_data(seed)
-        setting, rows = logs.logged_rows(log, _function(policy), checked_share("discount_factor", discount_factor))
+        policy = _checked_policy(policy)
+        discount = checked_share("discount_factor", discount_factor)
+        setting, experience = logs.read_log(log, policy, discount)
         with jax.enable_x64(False):
-            return training.fit(self, setting, rows, updates, key_data, progress)
+            return training.train_on_log(self, setting, experience, updates, key_data, progress)
 
 
-def _function(policy: Any) -> Any:
-    if policy is not None and not callable(policy):
+def laws_from_quantiles(scales: AgentScales, quantiles: Float[Array, "*batch quantile"]) -> QuantileFunction:
+    """Returns the laws that have a network's `n` quantiles at the levels `(i + ½) / n`.
+
+    The quantiles are in the unit of returns. They may cross, so they are sorted first.
+    """
+    sorted_quantiles = np.sort(np.asarray(quantiles, float))
+    normal_scores = ndtri(middle_levels(quantiles.shape[-1]))
+    return from_scores(np.asarray(scales["unit"]) * sorted_quantiles, normal_scores)
+
+
+def _checked_policy(policy: GivenPolicy | None) -> GivenPolicy | None:
+    """Returns a user's policy inside a new function, or `None` if none was given.
+
+    Compiled code is cached by the policy. A new function is always hashable, and never matches code that was compiled
+    for an earlier call, which would be stale if anything that the policy reads has changed.
+    """
+    if policy is None:
+        return None
+    if not callable(policy):
         raise ValueError(f"policy must be a function from an observation to an action; got {policy!r}.")
-    return policy and (lambda observation: policy(observation))  # hashable, and never found in a stale cache
+    return lambda observation: policy(observation)

@@ -1,93 +1,151 @@
-"""Gathering rows of experience: compiled for a model's own environment, and step by step for any other."""
+"""Collecting experience: in compiled code on a model's own environment, and step by step on any other."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Bool, PRNGKeyArray
 
 from sdeprob._runtime.arrays import Array
-from sdeprob.agents.exploration import HeldAction, explored
-from sdeprob.agents.replay import Rows
-from sdeprob.agents.setting import Setting
-from sdeprob.agents.simulator import Episode, Simulator
+from sdeprob.agents.exploration import HeldAction, choose_action
+from sdeprob.agents.replay import Experience
+from sdeprob.agents.setting import GivenPolicy, TaskSetting
+from sdeprob.agents.simulator import Episode, Simulator, StepOutcome
 from sdeprob.simulation.state import choose
 
-Act = Callable[[Array], Array]  # from observations on one leading axis, to actions counted from 0
+if TYPE_CHECKING:
+    import gymnasium
 
 
 class Streams(NamedTuple):
-    """Parallel episodes of a model."""
+    """Parallel episodes of a model, on the first axis of every array. Checkpoints hold these fields by name."""
 
     episode: Episode
-    is_over: Array
-    burst: HeldAction  # checkpoints hold it by this name
+    is_over: Bool[Array, " stream"]  # whether the last step ended the episode, so that the next one is a reset
+    burst: HeldAction  # the random action that exploration is holding
 
 
-def new_streams(simulator: Simulator, key: Array, count: int) -> Streams:
+def new_streams(simulator: Simulator, key: PRNGKeyArray, count: int) -> Streams:
+    """Returns `count` new episodes, none of which is holding a random action."""
     episodes = jax.vmap(simulator.reset)(jax.random.split(key, count))
-    return Streams(episodes, jnp.zeros(count, bool), HeldAction(jnp.zeros(count, np.int32), jnp.zeros(count, np.int32)))
+    no_hold = HeldAction(jnp.zeros(count, np.int32), jnp.zeros(count, np.int32))
+    return Streams(episodes, jnp.zeros(count, bool), no_hold)
 
 
-def simulated(
-    simulator: Simulator, streams: Streams, act: Act, proposed: HeldAction, key: Array, follow: Act | None
-) -> tuple[Streams, Rows]:
-    """`follow` gives the action itself for one observation, where actions cannot be listed."""
+def simulate_streams(
+    simulator: Simulator,
+    streams: Streams,
+    preferred_actions: Callable[[Array], Array],
+    proposals: HeldAction,
+    key: PRNGKeyArray,
+    acting_policy: GivenPolicy | None,
+) -> tuple[Streams, Experience]:
+    """Takes one step of every stream for each row of `proposals`, and returns the streams and their experience.
 
-    def one(episode: Episode, action: Array, key: Array) -> Any:
-        taken = action if follow is None else jnp.reshape(follow(simulator.observed(episode)), simulator.action_shape)
+    Args:
+        preferred_actions: The policy, as a function from a batch of observations to actions counted from 0.
+        proposals: The random actions that exploration proposes, on the axes `[row, stream]`.
+        acting_policy: Where actions cannot be listed, the function that gives the action's value for one observation.
+    """
+
+    def step_or_reset(episode: Episode, action: Array, key: PRNGKeyArray) -> tuple[Episode, StepOutcome]:
+        taken = action
+        if acting_policy is not None:
+            taken = jnp.reshape(acting_policy(simulator.observation(episode)), simulator.action_shape)
         stepped, outcome = simulator.step(episode, taken, key)
-        return choose(action < 0, (simulator.reset(key), jax.tree.map(jnp.zeros_like, outcome)), (stepped, outcome))
+        no_outcome = jax.tree.map(jnp.zeros_like, outcome)
+        return choose(action < 0, (simulator.reset(key), no_outcome), (stepped, outcome))
 
-    def row(streams: Streams, inputs: tuple[HeldAction, Array]) -> tuple[Streams, Rows]:
-        observations = jax.vmap(simulator.observed)(streams.episode)
-        preferred = act(observations)
-        action, held_action = explored(jnp, streams.burst, inputs[0], preferred, streams.is_over)
-        episodes, outcome = jax.vmap(one)(streams.episode, action, inputs[1])
-        after = Streams(episodes, outcome.terminated | outcome.truncated, held_action)
-        return after, Rows(observations, action, preferred, *outcome[:4])
+    def simulate_row(streams: Streams, inputs: tuple[HeldAction, PRNGKeyArray]) -> tuple[Streams, Experience]:
+        proposal, keys = inputs
+        observations = jax.vmap(simulator.observation)(streams.episode)
+        preferred = preferred_actions(observations)
+        action, held_action = choose_action(jnp, streams.burst, proposal, preferred, streams.is_over)
+        episodes, outcome = jax.vmap(step_or_reset)(streams.episode, action, keys)
+        row = Experience(
+            observations, action, preferred, outcome.reward, outcome.discount, outcome.dt, outcome.terminated
+        )
+        return Streams(episodes, outcome.terminated | outcome.truncated, held_action), row
 
-    return jax.lax.scan(row, streams, (proposed, jax.random.split(key, proposed.left.shape)))
+    keys = jax.random.split(key, proposals.left.shape)
+    return jax.lax.scan(simulate_row, streams, (proposals, keys))
 
 
-class Stepper:
-    """One stream from any Gymnasium environment."""
+class GymCollector:
+    """Collects one stream of experience from any Gymnasium environment, by calling it from Python.
 
-    def __init__(self, env: Any, setting: Setting, discount: float, seed: int, follow: Act | None):
+    Args:
+        discount: The discount per unit of time, for steps whose `info` has none.
+        seed: The seed of the environment's first reset.
+        acting_policy: Where actions cannot be listed, the function that gives the action's value for one observation.
+    """
+
+    def __init__(
+        self, env: "gymnasium.Env", setting: TaskSetting, discount: float, seed: int, acting_policy: GivenPolicy | None
+    ):
         self._env = env
         self._setting = setting
         self._discount = discount
-        self._follow = follow
+        self._acting_policy = acting_policy
         self._observation = env.reset(seed=seed)[0]
         self._is_over = False
-        self._burst = HeldAction(0, 0)
+        self._held_action = HeldAction(np.zeros((), np.int32), np.zeros((), np.int32))
 
-    def rows(self, act: Callable[[Any], int], proposed: HeldAction) -> Rows:
-        setting = self._setting
+    def collect(self, preferred_action: Callable[[Any], int], proposals: HeldAction) -> Experience:
+        """Takes one step for each random action that exploration proposes, and returns the experience.
+
+        `preferred_action` is the policy, as a function from one observation to an action counted from 0.
+        """
         rows = []
-        for proposal in zip(*(np.ravel(array) for array in proposed), strict=True):
-            preferred = act(self._observation)
-            action, self._burst = explored(np, self._burst, HeldAction(*proposal), preferred, np.bool_(self._is_over))
-            # A copy, since an environment may change its observation in place.
-            stored = np.array(self._observation[-1] if setting.frames > 1 else self._observation, setting.dtype)
-            rows.append((stored, action, preferred, *self._stepped(int(action))))
-        found = Rows(*(np.array(column)[:, None] for column in zip(*rows, strict=True)))
-        if not all(np.isfinite(column).all() for column in found):
-            raise ValueError("env gave an observation, a reward, a dt or a discount that is NaN or infinite.")
-        if np.any((found.discount < 0) | (found.discount > 1) | (found.dt < 0)):
-            raise ValueError('env must give an info["discount"] from 0 to 1, and an info["dt"] of at least 0.')
-        return found
+        for random_action, length in zip(np.ravel(proposals.action), np.ravel(proposals.left), strict=True):
+            preferred = preferred_action(self._observation)
+            proposal = HeldAction(random_action, length)
+            action, self._held_action = choose_action(np, self._held_action, proposal, preferred, self._is_over)
+            frame = self._newest_frame()
+            reward, discount, dt, terminated = self._step_or_reset(int(action))
+            rows.append((frame, action, preferred, reward, discount, dt, terminated))
 
-    def _stepped(self, action: int) -> tuple[float, float, float, bool]:
+        columns = [np.array(column)[:, None] for column in zip(*rows, strict=True)]  # with an axis for the one stream
+        experience = Experience(*columns)
+        _check_experience(experience)
+        return experience
+
+    def _newest_frame(self) -> np.ndarray:
+        """Returns what the replay buffer stores of the observation, as a copy: an environment may change its own."""
+        frame = self._observation[-1] if self._setting.frames > 1 else self._observation
+        return np.array(frame, self._setting.dtype)
+
+    def _step_or_reset(self, action: int) -> tuple[float, float, float, bool]:
+        """Takes a step, and returns its reward, its discount, its length and whether it terminated the episode.
+
+        A negative action, which is `NO_ACTION`, resets the environment instead.
+        """
         if action < 0:
             self._observation = self._env.reset()[0]
             self._is_over = False
             return 0.0, 0.0, 0.0, False
-        taken = action + self._setting.first_action if self._follow is None else self._follow(self._observation)
-        if self._follow and (space := self._env.action_space).shape:
-            taken = np.asarray(taken, space.dtype).reshape(space.shape)
-        self._observation, reward, terminated, truncated, info = self._env.step(taken)
+        self._observation, reward, terminated, truncated, info = self._env.step(self._env_action(action))
         self._is_over = bool(terminated or truncated)
         dt = float(info.get("dt", 1.0))
-        return float(reward), float(info.get("discount", self._discount**dt)), dt, bool(terminated)
+        discount = float(info.get("discount", self._discount**dt))
+        return float(reward), discount, dt, bool(terminated)
+
+    def _env_action(self, action: int) -> Any:
+        """Returns the action with this index, or else the acting policy's, in the form that the environment takes."""
+        if self._acting_policy is None:
+            return action + self._setting.first_action
+        value = self._acting_policy(self._observation)
+        space = self._env.action_space
+        if space.shape:
+            return np.asarray(value, space.dtype).reshape(space.shape)
+        return value
+
+
+def _check_experience(experience: Experience) -> None:
+    """Raises `ValueError` if an environment gave a number that is not finite, or is out of its range."""
+    if not all(np.isfinite(column).all() for column in experience):
+        raise ValueError("env gave an observation, a reward, a dt or a discount that is NaN or infinite.")
+    if np.any((experience.discount < 0) | (experience.discount > 1) | (experience.dt < 0)):
+        raise ValueError('env must give an info["discount"] from 0 to 1, and an info["dt"] of at least 0.')

@@ -1,37 +1,43 @@
-"""DEICIDE, corrected so that the spread comes from the dynamics. docs/agents.md has the method."""
+"""DEICIDE, corrected so that the spread of a law comes from the dynamics. docs/agents.md describes the method.
+
+Here `h` is the mean length of a step, and `H` is the *lookahead time*, by which a target looks ahead. Where steps are
+short, `H` spans many of them, and a learned drift and diffusion carry the target that far. Otherwise `H = h`, and the
+targets are observed n-step transitions. Quantiles, which serve as the Stein step's particles, are in the unit of
+returns, `scales["unit"]`.
+"""
 
 import dataclasses
 from collections.abc import Callable
 from functools import partial
-from typing import Any, Literal
+from typing import Literal, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Float
 from scipy.special import ndtri
 
 from sdeprob._runtime.arrays import Array, middle_levels
 from sdeprob._runtime.networks import rising
 from sdeprob.agents import dynamics_model, torso
-from sdeprob.agents.base import Agent
+from sdeprob.agents.base import Agent, laws_from_quantiles
 from sdeprob.agents.learner import Networks
-from sdeprob.agents.quantiles import laws_of
 from sdeprob.agents.replay import Batch
-from sdeprob.agents.setting import Scales, Setting
+from sdeprob.agents.scales import AgentScales
+from sdeprob.agents.setting import ObservationBatch, TaskSetting
 from sdeprob.agents.stein import stein_step
 from sdeprob.laws.quantiles import QuantileFunction
 
-_AHEAD = "hop"  # the name in files of the time that a target looks ahead
-_MOST_MODELLED = 32  # components of an observation
-# the last two in the observations' spread
-_AHEAD_LIVES = 0.04
-_AHEAD_DRIFT = 0.1
-_AHEAD_NOISE = 0.25
-# in the unit of returns
-_FIRST_SPREAD = 0.3
-_ADVANTAGE = 0.1
+_LOOKAHEAD_TIME = "hop"  # the key of `H` among the scales, under which files hold it
+_MOST_MODELLED = 32  # components of an observation, for a learned drift and diffusion
+_MOST_LIFETIMES_AHEAD = 0.04  # `H` is at most this share of the discount's lifetime
+_MOST_DRIFT_AHEAD = 0.1  # in the observations' spread: how far the drift may move them in the time `H`
+_MOST_NOISE_AHEAD = 0.25  # in the observations' spread: how far the noise may move them in the time `H`
+_LEAST_STEPS_AHEAD = 2  # the form "differences" learns a model only if `H` is longer than so many steps
+_INITIAL_SPREAD = 0.3  # in the unit of returns: the standard deviation of the untrained law, which is Gaussian
+_ADVANTAGE_SCALE = 0.1  # in the unit of returns: the advantage for which a network's output of 1 stands
 
-Law = Callable[[Array], Array]
+_QuantilesAt: TypeAlias = Callable[[Array], Array]  # from a batch of observations to the quantiles of their laws
 
 
 @dataclasses.dataclass(frozen=True, repr=False, kw_only=True)
@@ -43,7 +49,7 @@ class DEICIDE(Agent):
     scales as the step in its mean, and as the step's square root in its shape.
 
     Args:
-        quantiles: Their number.
+        quantiles: The number of quantiles of each law.
         form: How a target reaches ahead, along a learned drift and diffusion. `"generator"` (the thesis'
             Algorithm 3) applies their generator by autodiff, and needs smooth, small steps. `"differences"`
             (Algorithm 4) takes finite differences; where a step is long enough, these are the observed ones.
@@ -57,122 +63,241 @@ class DEICIDE(Agent):
         if self.form not in ("differences", "generator"):
             raise ValueError(f"form must be 'differences' or 'generator'; got {self.form!r}.")
 
-    def _check_setting(self, setting: Setting) -> None:
+    def _check_setting(self, setting: TaskSetting) -> None:
         if self.form == "generator" and not _can_model(setting):
             raise ValueError(
                 f"form='generator' needs observations that are up to {_MOST_MODELLED} real numbers: use 'differences'."
             )
 
-    def _adapted(self, setting: Setting, scales: Scales, batch: Batch) -> tuple[Setting, Scales]:
-        if _can_model(setting) and (batch.factor > 0).any():  # if every step terminates, there is no motion to model
-            sizes = dynamics_model.model_scales(batch)
-            speed, noise = (np.max(sizes[name][:-1] / scales["reach"].ravel()) for name in ("speed", "noise"))
-            ahead = min(_AHEAD_LIVES * scales["life"] * scales["dt"], _AHEAD_DRIFT / speed, (_AHEAD_NOISE / noise) ** 2)
-            if self.form == "generator" or ahead > 2 * scales["dt"]:
-                return setting._replace(uses_model=True), scales | sizes | {_AHEAD: max(ahead, scales["dt"])}
-        return super()._adapted(setting, scales | {_AHEAD: scales["dt"]}, batch)
+    def _calibrate(self, setting: TaskSetting, scales: AgentScales, batch: Batch) -> tuple[TaskSetting, AgentScales]:
+        """Chooses the lookahead time `H`, and whether targets come from a learned model or from observed steps."""
+        dt = scales["dt"]
+        has_motion = (batch.discount > 0).any()  # if every step terminates, there is nothing to model
+        if _can_model(setting) and has_motion:
+            model_scales = scales | dynamics_model.measure_scales(batch)
+            longest = _longest_lookahead_time(model_scales)
+            if self.form == "generator" or longest > _LEAST_STEPS_AHEAD * dt:
+                return setting._replace(uses_model=True), model_scales | {_LOOKAHEAD_TIME: max(longest, dt)}
+        return super()._calibrate(setting, scales | {_LOOKAHEAD_TIME: dt}, batch)
 
-    def _new_networks(self, setting: Setting, scales: Scales, rng: np.random.Generator) -> Networks:
-        count = self.quantiles + 1
-        sizes = {"law": count, "actions": setting.actions * count}
-        weights = {name: torso.new_network(setting, self.width, size, rng) for name, size in sizes.items()}
-        return weights | (dynamics_model.new_networks(setting, self.width, rng) if setting.uses_model else {})
+    def _new_networks(self, setting: TaskSetting, scales: AgentScales, rng: np.random.Generator) -> Networks:
+        """Returns networks for the state's law, for the actions' advantages and, if it is used, for the model."""
+        outputs = 1 + self.quantiles  # one for a law's mean, and the rest for its shape
+        networks = {
+            "law": torso.new_network(setting, self.width, outputs, rng),
+            "actions": torso.new_network(setting, self.width, setting.actions * outputs, rng),
+        }
+        if setting.uses_model:
+            networks |= dynamics_model.new_networks(setting, self.width, rng)
+        return networks
 
-    def _state_law(self, setting: Setting, scales: Scales, weights: Networks, observations: Array) -> Array:
+    def _state_quantiles(
+        self, setting: TaskSetting, scales: AgentScales, weights: Networks, observations: ObservationBatch
+    ) -> Float[Array, "batch quantile"]:
+        """Returns the quantiles of the return under the policy, as a mean plus increasing offsets from it."""
         outputs = torso.outputs(setting, scales, weights["law"], observations)
-        return outputs[:, :1] + rising(outputs[:, 1:], _FIRST_SPREAD * ndtri(middle_levels(self.quantiles)))
+        initial_offsets = _INITIAL_SPREAD * ndtri(middle_levels(self.quantiles))
+        mean = outputs[:, :1]
+        return mean + rising(outputs[:, 1:], initial_offsets)
 
-    def _differences(self, setting: Setting, scales: Scales, weights: Networks, observations: Array) -> Array:
-        """`[row, action, ...]`: what the action adds to the mean in a transition, and then to the shape."""
-        outputs = torso.outputs(setting, scales, weights["actions"], observations) * _ADVANTAGE
+    def _advantages(
+        self, setting: TaskSetting, scales: AgentScales, weights: Networks, observations: ObservationBatch
+    ) -> Float[Array, "batch action 1+quantile"]:
+        """Returns what each action adds to the state's law over the time `H`.
+
+        The first entry is the change in the mean. The others are the change in the shape, one for each quantile.
+        """
+        outputs = torso.outputs(setting, scales, weights["actions"], observations) * _ADVANTAGE_SCALE
         return outputs.reshape(len(outputs), setting.actions, -1)
 
-    def _values(self, setting: Setting, scales: Scales, weights: Networks, observations: Array) -> Array:
-        return self._differences(setting, scales, weights, observations)[..., 0]
+    def _values(
+        self, setting: TaskSetting, scales: AgentScales, weights: Networks, observations: ObservationBatch
+    ) -> Float[Array, "batch action"]:
+        """Returns each action's advantage in the mean."""
+        return self._advantages(setting, scales, weights, observations)[..., 0]
 
-    def _laws(self, setting: Setting, scales: Scales, weights: Networks, observations: Array) -> QuantileFunction:
-        differences = self._differences(setting, scales, weights, observations)
-        particles = self._state_law(setting, scales, weights, observations)[:, None] + _in_a_step(scales, differences)
-        return laws_of(scales, particles)
+    def _laws(
+        self, setting: TaskSetting, scales: AgentScales, weights: Networks, observations: ObservationBatch
+    ) -> QuantileFunction:
+        """Returns the state's law plus what each action adds to it in one step."""
+        advantages = self._advantages(setting, scales, weights, observations)
+        state_quantiles = self._state_quantiles(setting, scales, weights, observations)
+        return laws_from_quantiles(scales, state_quantiles[:, None] + _change_in_one_step(scales, advantages))
 
     def _loss(
-        self, setting: Setting, scales: Scales, weights: Networks, lagging: Networks, batch: Batch, endings: Any
-    ) -> Array:
-        later = partial(self._state_law, setting, scales, lagging)
-        regressed = partial(self._regressed, setting, scales, weights)
-        if not setting.uses_model:
-            return regressed(batch, (batch.gain / scales["unit"] + batch.factor * later(batch.later).T).T)
-        batch = batch._replace(weight=batch.weight * (batch.factor > 0))
-        model = dynamics_model.predicted(setting, scales, weights, batch)
-        targets = self._modelled_targets(later, scales, jax.lax.stop_gradient(model), batch)
-        # A transition holds many steps, and so as many chances to end.
-        endings = endings._replace(weight=endings.weight * scales[_AHEAD] / scales["dt"])
-        ended = regressed(endings, endings.gain[:, None] / scales["unit"], is_one_step=True)
-        unlikely = (batch.weight * dynamics_model.negative_log_likelihood(model, scales, batch)).mean()
-        return regressed(batch, targets) + ended + (unlikely - jax.lax.stop_gradient(unlikely))
-
-    def _regressed(
         self,
-        setting: Setting,
-        scales: Scales,
+        setting: TaskSetting,
+        scales: AgentScales,
+        weights: Networks,
+        target_weights: Networks,
+        batch: Batch,
+        endings: Batch | None,
+    ) -> Float[Array, ""]:
+        """Returns the loss of regressing the quantiles onto where a Stein step towards their targets moves them.
+
+        With no model, the targets are `r + γ q(x')` for the target network's quantiles `q`. With one, the model gives
+        the targets of the steps that go on, terminating steps are taken as observed, and the model is trained too.
+        """
+        target_quantiles = partial(self._state_quantiles, setting, scales, target_weights)
+        regression_loss = partial(self._regression_loss, setting, scales, weights)
+        if not setting.uses_model:
+            targets = batch.reward / scales["unit"] + batch.discount * target_quantiles(batch.next_observation).T
+            return regression_loss(batch, targets.T)
+
+        continuing = batch._replace(weight=jnp.where(batch.discount > 0, batch.weight, 0))
+        prediction = dynamics_model.predict(setting, scales, weights, continuing)
+        targets = self._modelled_targets(target_quantiles, scales, jax.lax.stop_gradient(prediction), continuing)
+
+        # The time `H` holds `H / h` steps, and so as many chances to terminate.
+        assert endings is not None
+        endings = endings._replace(weight=endings.weight * scales[_LOOKAHEAD_TIME] / scales["dt"])
+        ending_loss = regression_loss(endings, endings.reward[:, None] / scales["unit"], is_one_step=True)
+
+        model_loss = (continuing.weight * dynamics_model.negative_log_likelihood(prediction, scales, continuing)).mean()
+        # The model's loss adds its gradient but not its value, so that the learning curve shows the laws' loss alone.
+        return regression_loss(continuing, targets) + ending_loss + (model_loss - jax.lax.stop_gradient(model_loss))
+
+    def _regression_loss(
+        self,
+        setting: TaskSetting,
+        scales: AgentScales,
         weights: Networks,
         batch: Batch,
-        targets: Array,
+        targets: Float[Array, "batch target"],
         is_one_step: bool = False,
-    ) -> Array:
-        """The squared W₂ from the action's law over a transition to its particles after a Stein step."""
-        state_law = self._state_law(setting, scales, weights, batch.observation)
-        differences = self._differences(setting, scales, weights, batch.observation)
-        best = torso.of_action(differences, differences[..., 0].argmax(-1) if setting.is_control else batch.preferred)
-        change = _in_a_step(scales, torso.of_action(differences, batch.action) - best)
-        if setting.is_control:  # no action can pass the best, so lucky draws of the others would lift the state's law
-            is_best = (batch.action == differences[..., 0].argmax(-1))[:, None]
-            state_law = jnp.where(is_best, state_law, jax.lax.stop_gradient(state_law))
-        particles = state_law + change * scales[_AHEAD] / scales["dt"]
-        step = stein_step(*jax.lax.stop_gradient((state_law + change if is_one_step else particles, targets)))
-        misses = (particles - jax.lax.stop_gradient(particles + step)) ** 2
-        # The policy's own action must add nothing to the state's law.
-        return (batch.weight * (misses.mean(-1) + (best**2).mean(-1) + best[:, 0] ** 2)).mean() / 2
+    ) -> Float[Array, ""]:
+        """Returns half the squared W₂ distance from the taken action's particles to where a Stein step moves them.
 
-    def _modelled_targets(self, law: Law, scales: Scales, model: dynamics_model.Prediction, batch: Batch) -> Array:
-        """Each particle after a transition, less and plus the noise that the transition gives it."""
-        ahead = scales[_AHEAD]
+        The particles are the quantiles of the action's law over the time `H`. If the targets look only one step ahead,
+        as `is_one_step` says, the Stein step is found at its law over one step instead. A penalty is added that keeps
+        the advantage of the policy's own action at 0, since that action's law is the state's.
+        """
+        state_quantiles = self._state_quantiles(setting, scales, weights, batch.observation)
+        advantages = self._advantages(setting, scales, weights, batch.observation)
+        policy_action = advantages[..., 0].argmax(-1) if setting.is_control else batch.preferred
+        policy_advantage = torso.at_action(advantages, policy_action)
+        change = _change_in_one_step(scales, torso.at_action(advantages, batch.action) - policy_advantage)
+        if setting.is_control:
+            # Only greedy steps train the state's law. No action's advantage can pass that of the greedy one, so lucky
+            # draws of the other actions would lift the state's law instead.
+            is_greedy = (batch.action == policy_action)[:, None]
+            state_quantiles = jnp.where(is_greedy, state_quantiles, jax.lax.stop_gradient(state_quantiles))
+
+        particles = state_quantiles + change * scales[_LOOKAHEAD_TIME] / scales["dt"]
+        compared_particles = state_quantiles + change if is_one_step else particles
+        step = stein_step(jax.lax.stop_gradient(compared_particles), jax.lax.stop_gradient(targets))
+        moved_particles = jax.lax.stop_gradient(particles + step)
+        squared_distance = ((particles - moved_particles) ** 2).mean(-1)
+
+        # The penalty is on all entries of the advantage, and once more on its mean.
+        losses = squared_distance + (policy_advantage**2).mean(-1) + policy_advantage[:, 0] ** 2
+        return (batch.weight * losses).mean() / 2
+
+    def _modelled_targets(
+        self, quantiles_at: _QuantilesAt, scales: AgentScales, prediction: dynamics_model.Prediction, batch: Batch
+    ) -> Float[jax.Array, "batch 2*quantile"]:
+        """Returns two targets for each quantile `q`: the mean of `R + Γ q(X)`, less and plus its standard deviation.
+
+        `X` is the observation after the time `H` under the learned model, `R` is the reward meanwhile, and `Γ` is the
+        discount. To first order the variance is `Σₖ (Γ Δₖq + ΔₖR)²`, where `Δₖ` is the change that one standard
+        deviation of Brownian motion `k` makes.
+        """
+        time_ahead = scales[_LOOKAHEAD_TIME]
         x = batch.observation
-        steps = ahead / jnp.maximum(batch.dt, 1e-3 * scales["dt"])
-        factor = (batch.factor**steps)[:, None]
-        rate = scales["speed"][-1] * model.drift[:, -1] / scales["unit"]
-        move = (ahead * scales["speed"] * model.drift)[:, :-1].reshape(x.shape)
-        loading = jnp.sqrt(ahead) * scales["noise"][:, None] * model.loading
-        increments = jnp.moveaxis(loading, -1, 0)  # [motion, row, component]
-        advanced = _by_generator if self.form == "generator" else _by_differences
-        mean, slopes = advanced(law, x, move, increments[:-1, :, :-1].reshape(-1, *x.shape))
-        paid = increments[..., -1:] / scales["unit"]
-        deviation = jnp.sqrt(((factor * slopes + paid[:-1]) ** 2).sum(0) + paid[-1] ** 2)
-        centre = ahead * rate[:, None] * (1 + factor) / (1 + batch.factor[:, None]) + factor * mean
-        return jnp.concatenate([centre - deviation, centre + deviation], -1)
+        steps_ahead = time_ahead / dynamics_model.floored_dt(scales, batch)
+        discount = (batch.discount**steps_ahead)[:, None]
+
+        # The reward is the model's last component. The diffusion matrix is lower triangular, so the last Brownian
+        # motion moves the reward alone.
+        reward_rate = scales["speed"][-1] * prediction.drift[:, -1] / scales["unit"]
+        drift_move = (time_ahead * scales["speed"] * prediction.drift)[:, :-1].reshape(x.shape)
+        diffusion = jnp.sqrt(time_ahead) * scales["noise"][:, None] * prediction.diffusion
+        shocks = jnp.moveaxis(diffusion, -1, 0)  # [motion, batch, component]
+        noise_moves = shocks[:-1, :, :-1].reshape(-1, *x.shape)
+
+        look_ahead = _ahead_by_generator if self.form == "generator" else _ahead_by_differences
+        mean_quantiles, quantile_shocks = look_ahead(quantiles_at, x, drift_move, noise_moves)
+        reward_shocks = shocks[..., -1:] / scales["unit"]
+        variance = ((discount * quantile_shocks + reward_shocks[:-1]) ** 2).sum(0) + reward_shocks[-1] ** 2
+        deviation = jnp.sqrt(variance)
+
+        # By the trapezoidal rule, an observed reward includes the mean discount over one step, `(1 + γ) / 2`. That over
+        # the time `H` takes its place.
+        reward = time_ahead * reward_rate[:, None] * (1 + discount) / (1 + batch.discount[:, None])
+        mean = reward + discount * mean_quantiles
+        return jnp.concatenate([mean - deviation, mean + deviation], -1)
 
 
-def _can_model(setting: Setting) -> bool:
+def _can_model(setting: TaskSetting) -> bool:
+    """Returns whether observations are real numbers, and few enough for a full diffusion matrix."""
     return setting.dtype == "float32" and setting.size <= _MOST_MODELLED
 
 
-def _in_a_step(scales: Scales, differences: Array) -> Array:
-    share = scales["dt"] / scales[_AHEAD]
-    shape = differences[..., 1:]
-    return share * differences[..., :1] + jnp.sqrt(share) * (shape - shape.mean(-1, keepdims=True))
+def _longest_lookahead_time(scales: AgentScales) -> Array:
+    """Returns the longest time over which the discount, the drift and the noise all have a small effect."""
+    spread = scales["reach"].ravel()
+    # The last component, which is the reward, sets no limit.
+    fastest_drift = (scales["speed"][:-1] / spread).max()
+    largest_volatility = (scales["noise"][:-1] / spread).max()
+    discount_limit: Array = _MOST_LIFETIMES_AHEAD * scales["life"] * scales["dt"]
+    drift_limit: Array = _MOST_DRIFT_AHEAD / fastest_drift
+    noise_limit: Array = (_MOST_NOISE_AHEAD / largest_volatility) ** 2
+    return min(discount_limit, drift_limit, noise_limit)
 
 
-def _by_generator(law: Law, x: Array, move: Array, increments: Array) -> tuple[Array, Array]:
-    """Each quantile's mean ahead, and its change along each increment. The drift's second order keeps it stable."""
+def _change_in_one_step(
+    scales: AgentScales, advantages: Float[Array, "*batch 1+quantile"]
+) -> Float[Array, "*batch quantile"]:
+    """Returns what an action adds to each quantile when it is taken for one step.
 
-    def along(direction: Array) -> tuple[Array, Array]:
-        return jax.jvp(lambda x: jax.jvp(law, (x,), (direction,))[1], (x,), (direction,))
+    That is `h / H` times its advantage in the mean, plus `√(h / H)` times its change in the shape, which is centred.
+    """
+    share = scales["dt"] / scales[_LOOKAHEAD_TIME]
+    shape_change = advantages[..., 1:]
+    return share * advantages[..., :1] + jnp.sqrt(share) * (shape_change - shape_change.mean(-1, keepdims=True))
 
-    slopes, curvatures = jax.vmap(along)(jnp.concatenate([move[None], increments]))
-    return law(x) + slopes[0] + curvatures.sum(0) / 2, slopes[1:]
+
+def _ahead_by_generator(
+    quantiles_at: _QuantilesAt,
+    x: ObservationBatch,
+    drift_move: Float[Array, "batch ..."],
+    noise_moves: Float[Array, "motion batch ..."],
+) -> tuple[Float[Array, "batch quantile"], Float[Array, "motion batch quantile"]]:
+    """Returns each quantile's mean after the moves, and its change along each move of the noise, by autodiff.
+
+    For a quantile `q`, the drift's move `b` and the noise's moves `sₖ`, the mean is
+    `q + ∇q·b + ½ bᵀ∇²q b + ½ Σₖ sₖᵀ∇²q sₖ`, and the changes are `∇q·sₖ`. The term of second order in `b` is not part of
+    the generator, but keeps the step stable.
+    """
+
+    def slope_and_curvature(direction: Array) -> tuple[Array, Array]:
+        def slope_at(point: Array) -> Array:
+            _, slope = jax.jvp(quantiles_at, (point,), (direction,))
+            return slope
+
+        return jax.jvp(slope_at, (x,), (direction,))
+
+    directions = jnp.concatenate([drift_move[None], noise_moves])
+    slopes, curvatures = jax.vmap(slope_and_curvature)(directions)
+    mean = quantiles_at(x) + slopes[0] + curvatures.sum(0) / 2
+    return mean, slopes[1:]
 
 
-def _by_differences(law: Law, x: Array, move: Array, increments: Array) -> tuple[Array, Array]:
-    values = jax.vmap(law)(x + move + jnp.concatenate([0 * increments[:1], increments, -increments]))
-    up, down = jnp.split(values[1:], 2)
-    return values[0] + ((up + down) / 2 - values[0]).sum(0), (up - down) / 2
+def _ahead_by_differences(
+    quantiles_at: _QuantilesAt,
+    x: ObservationBatch,
+    drift_move: Float[Array, "batch ..."],
+    noise_moves: Float[Array, "motion batch ..."],
+) -> tuple[Float[Array, "batch quantile"], Float[Array, "motion batch quantile"]]:
+    """Returns each quantile's mean after the moves, and its change along each move of the noise, by differences.
+
+    For a quantile `q`, the point `y = x + drift_move` and the noise's moves `sₖ`, the mean is
+    `q(y) + Σₖ ((q(y + sₖ) + q(y - sₖ)) / 2 - q(y))`, and the changes are `(q(y + sₖ) - q(y - sₖ)) / 2`.
+    """
+    drifted = x + drift_move
+    no_move = 0 * noise_moves[:1]
+    quantiles = jax.vmap(quantiles_at)(drifted + jnp.concatenate([no_move, noise_moves, -noise_moves]))
+    up, down = jnp.split(quantiles[1:], 2)
+    centre = quantiles[0]
+    mean = centre + ((up + down) / 2 - centre).sum(0)
+    return mean, (up - down) / 2

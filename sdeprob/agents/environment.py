@@ -1,4 +1,7 @@
-"""A model as a Gymnasium environment."""
+"""A model as a Gymnasium environment.
+
+Other modules import this one only inside functions, so that Gymnasium is not loaded until it is needed.
+"""
 
 import dataclasses
 import math
@@ -8,34 +11,42 @@ from typing import Any
 
 import gymnasium
 import jax
+import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Float, UInt32
 
 from sdeprob._runtime.arrays import Array, as_key, positive_number, whole_number
 from sdeprob._runtime.compiling import jit
 from sdeprob.agents.forked import Remote, is_forked
-from sdeprob.agents.simulator import Episode, Outcome, Simulator
+from sdeprob.agents.simulator import EnvArguments, Episode, Simulator
 from sdeprob.errors import SolverError
 from sdeprob.problem.actions import Interval
 from sdeprob.problem.build import check_starts
 from sdeprob.problem.declaration import Declaration
 from sdeprob.problem.values import coefficient, is_distribution
 
-_WIDEST = np.finfo(np.float32).max / 4
+_UNBOUNDED = np.finfo(np.float32).max / 4  # stands for no bound in a `Box`, whose width is then still finite
 
 
-class Dynamics:
-    """All of an environment that uses JAX. It takes and gives NumPy arrays."""
+class HostSimulator:
+    """A `Simulator` in float64 whose methods take and give NumPy arrays.
 
-    def __init__(self, declared: dict[str, Any]):
+    It does all of an environment's work in JAX, so that a forked process can run it in another interpreter.
+    """
+
+    def __init__(self, arguments: EnvArguments):
         with jax.enable_x64(True):
-            self._simulator = Simulator.of(**declared)
-        check_starts(self._simulator.problem, declared["region"])
+            self._simulator = Simulator.of(**arguments)
+        check_starts(self._simulator.problem, arguments["region"])
 
     def shapes(self) -> tuple[int, tuple[int, ...]]:
-        """The size of an observation, and the shape of an action."""
-        return self._simulator.problem.dimension + self._simulator.problem.is_timed, self._simulator.action_shape
+        """Returns the size of an observation, and the shape of an action."""
+        problem = self._simulator.problem
+        observation_size = problem.dimension + 1 if problem.is_timed else problem.dimension
+        return observation_size, self._simulator.action_shape
 
-    def reset(self, start: np.ndarray | None, key_data: np.ndarray) -> tuple[Episode, np.ndarray]:
+    def reset(self, start: Array | None, key_data: UInt32[np.ndarray, "2"]) -> tuple[Episode, np.ndarray]:
+        """Returns a new episode and its first observation. With no `start`, one is drawn from the region."""
         simulator = self._simulator
         if start is not None:
             check_starts(simulator.problem, start)
@@ -44,8 +55,9 @@ class Dynamics:
             return jax.tree.map(np.array, _reset(simulator, key_data))
 
     def step(
-        self, episode: Episode, action: np.ndarray, key_data: np.ndarray
-    ) -> tuple[Episode, np.ndarray, np.ndarray]:
+        self, episode: Episode, action: np.ndarray, key_data: UInt32[np.ndarray, "2"]
+    ) -> tuple[Episode, np.ndarray, Float[np.ndarray, "5"]]:
+        """Returns the episode after one step, its observation, and the fields of `StepOutcome` as one array."""
         with jax.enable_x64(True):
             return jax.tree.map(np.array, _step(self._simulator, episode, action, key_data))
 
@@ -53,92 +65,111 @@ class Dynamics:
 class ModelEnv(gymnasium.Env):
     """What `Model.to_gymnasium` gives. `reset(options={"x0": x})` chooses an episode's start."""
 
-    def __init__(self, model: Declaration, dt: Any, over: Any, until: float | None, substeps: int | None):
+    def __init__(
+        self, model: Declaration, dt: Any, over: tuple[Any, Any] | None, until: float | None, substeps: int | None
+    ):
         dt = coefficient("dt", dt, may_be_random=True) if is_distribution(dt) else np.asarray(positive_number("dt", dt))
-        layout = self._layout = model._layout
-        region = (
-            np.array([layout.flatten("x0", model._start)] * 2) if over is None else layout.flatten_region("over", over)
+        self._layout = model._layout
+        if over is None:
+            start = self._layout.flatten("x0", model._start)
+            region = np.array([start, start])
+        else:
+            region = np.asarray(self._layout.flatten_region("over", over))
+        self._declared = EnvArguments(
+            model=model,
+            dt=dt,
+            region=region,
+            until=math.inf if until is None else positive_number("until", until),
+            substeps=None if substeps is None else whole_number("substeps", substeps),
         )
-        until = math.inf if until is None else positive_number("until", until)
-        substeps = None if substeps is None else whole_number("substeps", substeps)
-        self._declared: dict[str, Any] = {
-            "model": model,
-            "dt": dt,
-            "region": region,
-            "until": until,
-            "substeps": substeps,
-        }
-        self._built: dict[int, Any] = {}  # by the process that may use it
-        size, self._action_shape = self._dynamics.shapes()
-        self.observation_space = gymnasium.spaces.Box(-_WIDEST, _WIDEST, (size,))
-        self.action_space = _action_space(model.actions, self._action_shape or (1,))
+        self._built: dict[int, HostSimulator | Remote] = {}  # by the id of the process that may use it
         self._episode: Episode | None = None
 
+        observation_size, action_shape = self._simulator.shapes()
+        self._action_shape: tuple[int, ...] = action_shape
+        self.observation_space = gymnasium.spaces.Box(-_UNBOUNDED, _UNBOUNDED, (observation_size,))
+        self.action_space = _action_space(model.actions, self._action_shape or (1,))
+
     @property
-    def _dynamics(self) -> Dynamics:
-        if os.getpid() not in self._built:
-            make = partial(Dynamics, self._declared)
-            self._built[os.getpid()] = Remote(make) if is_forked() else make()
-        return self._built[os.getpid()]
+    def _simulator(self) -> HostSimulator | Remote:
+        """This process's simulator, which is built on first use. A forked process runs it in a new interpreter."""
+        process = os.getpid()
+        if process not in self._built:
+            build = partial(HostSimulator, self._declared)
+            self._built[process] = Remote(build) if is_forked() else build()
+        return self._built[process]
 
     def __getstate__(self) -> dict[str, Any]:
-        """A copy goes on from the same point of the episode, with the same random numbers."""
+        """Leaves out the simulators. A copy goes on from the same point of the episode, with the same draws."""
         return vars(self) | {"_built": {}}
 
     def close(self) -> None:
+        """Drops this process's simulator, which ends any interpreter that was started for it."""
         self._built.pop(os.getpid(), None)
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[np.ndarray, dict]:
+        """Begins an episode, and returns its first observation and an empty `info`."""
         super().reset(seed=seed)
         start = None
         if options and "x0" in options:
             start = self._layout.flatten_batch("x0", options["x0"]).reshape(self._layout.size)
-        self._episode, observation = self._dynamics.reset(start, self._words())
+        self._episode, observation = self._simulator.reset(start, self._next_key_data())
         return observation, {}
 
     def step(self, action: Any) -> tuple[np.ndarray, float, bool, bool, dict[str, float]]:
+        """Returns the observation, the reward, `terminated`, `truncated`, and an `info` with `dt` and `discount`."""
         if self._episode is None:
             raise gymnasium.error.ResetNeeded("There is no episode under way: call reset first.")
+        action = self._checked_action(np.asarray(action))
+        self._episode, observation, outcome = self._simulator.step(self._episode, action, self._next_key_data())
+        reward, discount, dt, terminated, truncated = outcome.tolist()
+        if not (np.isfinite(observation).all() and math.isfinite(reward)):
+            raise SolverError("The state or the reward became NaN or infinite: lower dt, or declare nonnegative=.")
+        if terminated:
+            self._episode = None
+        return observation, reward, bool(terminated), bool(truncated), {"dt": dt, "discount": discount}
+
+    def _checked_action(self, action: np.ndarray) -> np.ndarray:
+        """Returns a user's action as the simulator takes it: one index, or floats of the action's shape."""
         space = self.action_space
-        action = np.asarray(action)
         if isinstance(space, gymnasium.spaces.Discrete):
             if action.size != 1 or action.dtype.kind not in "iu" or not 0 <= action.item() < space.n:
                 raise ValueError(f"action must be an action's index, from 0 to {space.n - 1}; got {action}.")
-            action = action.reshape(()).astype(int)
-        elif action.size != math.prod(space.shape or ()) or not np.isfinite(action).all():
+            return action.reshape(()).astype(int)
+        if action.size != math.prod(space.shape or ()) or not np.isfinite(action).all():
             raise ValueError(f"action must be finite, with shape {space.shape}; got {action}.")
-        else:
-            action = action.astype(float).reshape(self._action_shape)
-        self._episode, observation, numbers = self._dynamics.step(self._episode, action, self._words())
-        outcome = Outcome(*numbers.tolist())
-        if not (np.isfinite(observation).all() and math.isfinite(outcome.reward)):
-            raise SolverError("The state or the reward became NaN or infinite: lower dt, or declare nonnegative=.")
-        if outcome.terminated:
-            self._episode = None
-        info = {"dt": outcome.dt, "discount": outcome.discount}
-        return observation, outcome.reward, bool(outcome.terminated), bool(outcome.truncated), info
+        return action.astype(float).reshape(self._action_shape)
 
-    def _words(self) -> np.ndarray:
+    def _next_key_data(self) -> UInt32[np.ndarray, "2"]:
+        """Draws the data of a JAX key from Gymnasium's generator, which `reset(seed=...)` seeds."""
         return self.np_random.integers(2**32, size=2, dtype=np.uint32)
 
 
-def _action_space(actions: Any, shape: tuple[int, ...]) -> gymnasium.Space:
+def _action_space(actions: Interval | Array | None, shape: tuple[int, ...]) -> gymnasium.Space:
+    """Returns a `Box` of this shape for an interval, and otherwise the indices of the actions."""
+    if actions is None:
+        return gymnasium.spaces.Discrete(1)
     if not isinstance(actions, Interval):
-        return gymnasium.spaces.Discrete(1 if actions is None else len(actions))
-    low, high = (
-        np.broadcast_to(sign * _WIDEST if callable(end) else end, shape).astype(np.float32)
-        for sign, end in ((-1, actions.low), (1, actions.high))
+        return gymnasium.spaces.Discrete(len(actions))
+    # An end that is a function varies, so the space cannot state it.
+    low = -_UNBOUNDED if callable(actions.low) else actions.low
+    high = _UNBOUNDED if callable(actions.high) else actions.high
+    return gymnasium.spaces.Box(
+        np.broadcast_to(low, shape).astype(np.float32), np.broadcast_to(high, shape).astype(np.float32)
     )
-    return gymnasium.spaces.Box(low, high)
 
 
 @jit
-def _reset(simulator: Simulator, key_data: Array) -> tuple[Episode, Array]:
+def _reset(simulator: Simulator, key_data: Array) -> tuple[Episode, jax.Array]:
+    """Returns a new episode and its first observation."""
     episode = simulator.reset(as_key(key_data))
-    return episode, simulator.observed(episode)
+    return episode, simulator.observation(episode)
 
 
 @jit
-def _step(simulator: Simulator, episode: Episode, action: Array, key_data: Array) -> tuple[Episode, Array, Array]:
+def _step(
+    simulator: Simulator, episode: Episode, action: Array, key_data: Array
+) -> tuple[Episode, jax.Array, jax.Array]:
+    """Returns the episode after one step, its observation, and the fields of `StepOutcome` as one array."""
     episode, outcome = simulator.step(episode, action, as_key(key_data))
-    return episode, simulator.observed(episode), jax.numpy.array(outcome)
+    return episode, simulator.observation(episode), jnp.array(outcome)

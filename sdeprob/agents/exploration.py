@@ -3,32 +3,53 @@
 A fresh random action at each step would cancel out as steps shrink.
 """
 
-from typing import Any, NamedTuple
+from types import ModuleType
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Int, PRNGKeyArray
 
-from sdeprob._runtime.arrays import Array
+from sdeprob._runtime.arrays import Array, ArrayLike
+from sdeprob.agents.replay import NO_ACTION
 
 
 class HeldAction(NamedTuple):
-    action: Array
-    left: Array  # steps
+    """A random action, and how long it is held. Checkpoints hold these fields by name."""
+
+    action: Int[Array, "..."]
+    left: Int[Array, "..."]  # the number of steps that are left; at 0 the policy acts
 
 
-def proposals(key: Array, shape: tuple[int, ...], share: Array, actions: int, longest: int) -> HeldAction:
-    """The held action that begins at each step if none is under way, so that about `share` of all steps explore."""
-    chance, level, pick = jax.random.uniform(key, (3, *shape))
-    mean = (1 / np.arange(1, longest + 1)).sum()
-    lengths = jnp.minimum(1 / (1 - level), longest).astype(np.int32)
-    return HeldAction((pick * actions).astype(np.int32), lengths * (chance * (mean * (1 - share) + share) < share))
+def draw_proposals(
+    key: PRNGKeyArray, shape: tuple[int, ...], epsilon: ArrayLike, actions: int, longest: int
+) -> HeldAction:
+    """Returns, for each step, the random action that begins there unless another is still being held.
+
+    A hold's length has `P(length ≥ n) = 1 / n` up to `longest` steps, so its mean `m` is a harmonic sum. A hold begins
+    with the probability `ε / (m (1 - ε) + ε)`, at which a share `ε` of all steps explore in the long run. Where none
+    begins, `left` is 0.
+    """
+    begin_uniform, length_uniform, action_uniform = jax.random.uniform(key, (3, *shape))
+    mean_length = (1 / np.arange(1, longest + 1)).sum()
+    length = jnp.minimum(1 / (1 - length_uniform), longest).astype(np.int32)
+    begins = begin_uniform * (mean_length * (1 - epsilon) + epsilon) < epsilon
+    action = (action_uniform * actions).astype(np.int32)
+    return HeldAction(action, jnp.where(begins, length, 0))
 
 
-def explored(
-    xp: Any, held_action: HeldAction, proposal: HeldAction, preferred: Array, is_over: Array
+def choose_action(
+    xp: ModuleType, held: HeldAction, proposal: HeldAction, preferred: ArrayLike, is_over: ArrayLike
 ) -> tuple[Array, HeldAction]:
-    """The action to take, which is -1 once an episode is over, and the held action after it."""
-    action, left = (xp.where(held_action.left > 0, old, new) for old, new in zip(held_action, proposal, strict=True))
-    taken = xp.where(is_over, -1, xp.where(left > 0, action, preferred))
-    return taken, HeldAction(action, xp.maximum(left - 1, 0) * ~is_over)
+    """Returns the action to take at one step, and the held action after that step.
+
+    A hold that is under way comes first, then the proposed one, and then the policy's `preferred` action. Where the
+    episode `is_over`, the action is `NO_ACTION` and the hold ends. `xp` is `numpy` or `jax.numpy`.
+    """
+    is_holding = held.left > 0
+    random_action = xp.where(is_holding, held.action, proposal.action)
+    steps_left = xp.where(is_holding, held.left, proposal.left)
+    action = xp.where(steps_left > 0, random_action, preferred)
+    steps_left_after = xp.maximum(steps_left - 1, 0)
+    return xp.where(is_over, NO_ACTION, action), HeldAction(random_action, xp.where(is_over, 0, steps_left_after))

@@ -1,4 +1,8 @@
-"""Running an object in a new interpreter, for a process that was forked after JAX began, and so cannot use it."""
+"""Running an object in a new interpreter, for a process that was forked after JAX began, and so cannot use it.
+
+The parent writes pickles to the child's standard input: first its import path, then a function that builds the object,
+and then a method's name and arguments for each call. The child answers all but the first on its standard output.
+"""
 
 import os
 import pickle
@@ -12,55 +16,67 @@ import cloudpickle
 
 from sdeprob._runtime.threads import IMPORTED_BY
 
-_SERVE = (
+_CHILD_PROGRAM = (
     "import pickle, sys; sys.path[:] = pickle.load(sys.stdin.buffer); from sdeprob.agents.forked import serve; serve()"
 )
+_STDOUT = 1  # a file descriptor
+_STDERR = 2  # a file descriptor
 
 
 def is_forked() -> bool:
+    """Returns whether this process is a fork of the one that imported the library."""
     return os.getpid() != IMPORTED_BY
 
 
 class Remote:
-    """Calls the methods of `make()`, which lives in a child process for as long as this object does."""
+    """A proxy for the object `build()`, which lives in a child process for as long as the proxy does."""
 
-    def __init__(self, make: Callable[[], Any]):
-        self._child = subprocess.Popen([sys.executable, "-c", _SERVE], stdin=subprocess.PIPE, stdout=subprocess.PIPE)
-        self.close = weakref.finalize(self, _end, self._child)
-        pickle.dump(sys.path, self._child.stdin)  # type: ignore[arg-type]
-        self._ask(make)
+    def __init__(self, build: Callable[[], Any]):
+        child = subprocess.Popen([sys.executable, "-c", _CHILD_PROGRAM], stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+        self.close = weakref.finalize(self, _end_process, child)
+        assert child.stdin is not None and child.stdout is not None
+        self._requests = child.stdin
+        self._answers = child.stdout
+        pickle.dump(sys.path, self._requests)
+        self._ask(build)
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
+        """Returns a function that calls the remote object's method of this name, with positional arguments."""
         return lambda *arguments: self._ask((name, arguments))
 
-    def _ask(self, request: Any) -> Any:
-        assert self._child.stdin and self._child.stdout
-        cloudpickle.dump(request, self._child.stdin)
-        self._child.stdin.flush()
-        answer = pickle.load(self._child.stdout)
+    def _ask(self, request: Callable[[], Any] | tuple[str, tuple[Any, ...]]) -> Any:
+        """Sends a request to the child and returns its answer. An exception in the child is raised again here."""
+        cloudpickle.dump(request, self._requests)
+        self._requests.flush()
+        answer = pickle.load(self._answers)
         if isinstance(answer, Exception):
             raise answer
         return answer
 
 
 def serve() -> None:
-    answers = os.fdopen(os.dup(1), "wb")
+    """Answers a `Remote`'s requests in the child process, until the parent closes the pipe."""
+    # The answers take over the standard output, and what a user's code prints goes to the standard error instead.
+    answers = os.fdopen(os.dup(_STDOUT), "wb")
+    os.dup2(_STDERR, _STDOUT)
+
     served = None
-    os.dup2(2, 1)  # a user's print must not enter the answers
     while sys.stdin.buffer.peek(1):  # type: ignore[union-attr]
         try:
             request = pickle.load(sys.stdin.buffer)
-            answer = None
-            if served is None:
+            if served is None:  # the first request builds the object
                 served = request()
+                answer = None
             else:
-                answer = getattr(served, request[0])(*request[1])
+                method_name, arguments = request
+                answer = getattr(served, method_name)(*arguments)
         except Exception as error:
             answer = error
         cloudpickle.dump(answer, answers)
         answers.flush()
 
 
-def _end(child: subprocess.Popen) -> None:
+def _end_process(child: subprocess.Popen) -> None:
+    """Kills the child, closes its pipes and waits for it."""
     child.kill()
     child.communicate()

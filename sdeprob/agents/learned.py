@@ -1,20 +1,22 @@
-"""`Learned`: what training gives."""
+"""`Learned`: a trained agent, with its policy, its return laws, its learning curve and its file."""
 
 import math
 import os
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import jax
 import numpy as np
+from jaxtyping import Float, Int
 
 from sdeprob._runtime.arrays import Array, is_traced
 from sdeprob._runtime.compiling import jit
 from sdeprob._runtime.method import restored
 from sdeprob._runtime.networks import Network
 from sdeprob.agents.learner import Learner, Networks
-from sdeprob.agents.setting import Scales, Setting
+from sdeprob.agents.scales import AgentScales
+from sdeprob.agents.setting import ObservationBatch, TaskSetting
 from sdeprob.laws import files
 from sdeprob.laws.axes import finished, literal, panels
 from sdeprob.laws.estimate import Estimate
@@ -24,8 +26,12 @@ if TYPE_CHECKING:
     import pandas as pd
     from matplotlib.figure import Figure
 
-_COLUMNS = ("steps", "updates", "episodes", "total_reward", "discounted_return", "duration", "loss")
-_MOST_NAMED = 16
+CurveRows: TypeAlias = list[list[float]]  # a learning curve while it grows, with the columns below
+
+_CURVE_COUNTS = ("steps", "updates", "episodes")
+_CURVE_COLUMNS = (*_CURVE_COUNTS, "total_reward", "discounted_return", "duration", "loss")
+_MOST_LABELLED_COMPONENTS = 16  # a larger observation is left out of its laws' labels
+_FIGURE_SIZE = (9, 3.3)  # inches
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -37,10 +43,10 @@ class Learned:
     """
 
     agent: Learner
-    _setting: Setting
-    _scales: Scales
+    _setting: TaskSetting
+    _scales: AgentScales
     _weights: Networks
-    _curve: np.ndarray
+    _curve: Float[np.ndarray, "point column"]
 
     def policy(self, observation: Any) -> Array:
         """The action with the highest mean return, as the environment takes it. It works under `jit`.
@@ -49,10 +55,12 @@ class Learned:
         """
         if self._setting.is_on_policy:
             raise ValueError("This agent evaluated a policy on actions that are not listed, so it knows no other.")
-        batch, flat = self._flat(observation)
-        chosen = greedy(self.agent, self._setting, self._scales, self._weights, flat)
-        chosen = chosen if is_traced(chosen) else np.asarray(chosen)
-        return (chosen.reshape(batch) + self._setting.first_action)[()]
+        batch_shape, observations = self._as_batch(observation)
+        indices = greedy_actions(self.agent, self._setting, self._scales, self._weights, observations)
+        if not is_traced(indices):
+            indices = np.asarray(indices)
+        actions = indices.reshape(batch_shape) + self._setting.first_action
+        return actions[()]  # a scalar, for a single observation
 
     def returns(self, observation: Any, action: int | None = None) -> Returns:
         """The law of the return when `action`, an index, is taken for a step, and the policy follows.
@@ -61,69 +69,106 @@ class Learned:
         wrong a law is, so `error` is NaN and `converged` is false.
         """
         setting = self._setting
-        (batch, flat) = self._flat(observation)
+        batch_shape, observations = self._as_batch(observation)
         actions = setting.first_action + np.arange(setting.actions)
         if action is not None and (np.ndim(action) or action not in actions):
             raise ValueError(f"action must be one whole number from {actions[0]} to {actions[-1]}; got {action!r}.")
-        law = self.agent._laws(setting, self._scales, self._weights, flat)
-        named = flat.reshape(len(flat), 1, -1)[..., : _MOST_NAMED * (math.prod(setting.shape) <= _MOST_NAMED)]
-        starts = np.concatenate([np.tile(actions[:, None], (len(flat), 1, 1)), named.repeat(len(actions), 1)], -1)
-        names = ("action", *(f"observation[{index}]" for index in range(named.shape[-1])))
-        unknown = np.full(law.batch_shape, np.nan)
-        estimate = Estimate(law, np.nan * law.low[..., None, :], unknown, unknown < 0, None, starts, names)
-        returns = Returns(estimate.reshape((*batch, len(actions))), self.agent)
-        return returns if action is None else returns[..., int(action) - setting.first_action]
+
+        laws = self.agent._laws(setting, self._scales, self._weights, observations)
+        bias = np.nan * laws.low[..., None, :]
+        error = np.full(laws.batch_shape, np.nan)
+        converged = np.zeros(laws.batch_shape, bool)
+        starts, names = _labels_of_laws(observations, actions)
+        estimate = Estimate(laws, bias, error, converged, None, starts, names)
+        returns = Returns(estimate.reshape((*batch_shape, len(actions))), self.agent)
+        if action is None:
+            return returns
+        return returns[..., int(action) - setting.first_action]
 
     @property
     def curve(self) -> "pd.DataFrame":
         """The learning curve: means over the episodes, exploration included, and the updates since the row before."""
         import pandas as pd
 
-        return pd.DataFrame(self._curve, columns=_COLUMNS).astype(dict.fromkeys(_COLUMNS[:3], int))
+        return pd.DataFrame(self._curve, columns=_CURVE_COLUMNS).astype(dict.fromkeys(_CURVE_COUNTS, int))
 
     def plot(self, *, ax: Any = None, label: str | None = None) -> "Figure":
-        """The learning curve: each episode's total reward, and the loss."""
+        """Draws the learning curve: each episode's total reward, and the loss."""
         curve = self.curve
-        drawn = panels(ax, 1, 2, (9, 3.3))
-        for axes, across, up in zip(drawn, ("steps", "updates"), ("total_reward", "loss"), strict=False):
-            axes.plot(*curve[[across, up]].dropna().to_numpy().T, ".-", label=literal(label))
-            axes.set(xlabel=across, ylabel=up.replace("_", " "))
-        return finished(drawn[0])
+        all_axes = panels(ax, 1, 2, _FIGURE_SIZE)
+        plotted_columns = [("steps", "total_reward"), ("updates", "loss")]
+        for axes, (x_column, y_column) in zip(all_axes, plotted_columns, strict=False):  # a user may give one panel
+            x, y = curve[[x_column, y_column]].dropna().to_numpy().T
+            axes.plot(x, y, ".-", label=literal(label))
+            axes.set(xlabel=x_column, ylabel=y_column.replace("_", " "))
+        return finished(all_axes[0])
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a netCDF file for `sp.load`. If that fails, an older file at `path` stays whole."""
         self._write(path, {})
 
     def __repr__(self) -> str:
-        return f"Learned by {self.agent!r} in {self._curve[-1, 0]:.0f} steps and {self._curve[-1, 1]:.0f} updates"
+        steps, updates = self._curve[-1, :2]
+        return f"Learned by {self.agent!r} in {steps:.0f} steps and {updates:.0f} updates"
 
-    def _write(self, path: str | os.PathLike[str], more: dict[str, Array]) -> None:
-        arrays = named_arrays({"scales": self._scales, "weights": self._weights, "curve": self._curve}) | more
-        extra = {"setting": self._setting._asdict(), "networks": list(self._weights)}
-        files.write(path, "agent", files.with_own_dimensions(arrays), (), self.agent, extra=extra)
+    def _write(self, path: str | os.PathLike[str], checkpoint_arrays: dict[str, Array]) -> None:
+        """Writes the agent's file, with any further arrays that make it a checkpoint."""
+        arrays = named_arrays({"scales": self._scales, "weights": self._weights, "curve": self._curve})
+        variables = files.with_own_dimensions(arrays | checkpoint_arrays)
+        header = {"setting": self._setting._asdict(), "networks": list(self._weights)}
+        files.write(path, "agent", variables, (), self.agent, extra=header)
 
     @classmethod
     def _from_contents(cls, contents: files.Contents) -> "Learned":
+        """Returns the agent that `_write` wrote."""
         header, arrays = contents
         agent = restored(header["solver"])
-        setting = Setting(**{**header["setting"], "shape": tuple(header["setting"]["shape"])})
-        weights = {name: Network(files.under(f"weights.{name}.", arrays)) for name in header["networks"]}
-        return cls(agent, setting, files.under("scales.", arrays), weights, arrays["curve"])
+        setting = TaskSetting(**header["setting"])
+        setting = setting._replace(shape=tuple(setting.shape))  # JSON holds it as a list
+        scales: AgentScales = {**files.under("scales.", arrays)}
+        weights = {name: Network({**files.under(f"weights.{name}.", arrays)}) for name in header["networks"]}
+        return cls(agent, setting, scales, weights, arrays["curve"])
 
-    def _flat(self, observation: Any) -> tuple[tuple[int, ...], Array]:
-        given = self._setting.checked(observation)
+    def _as_batch(self, observation: Any) -> tuple[tuple[int, ...], ObservationBatch]:
+        """Checks a user's observations. Returns the shape of their leading axes, and them with those axes merged."""
+        observations = self._setting.checked_observations(observation)
         shape = self._setting.shape
-        return given.shape[: given.ndim - len(shape)], given.reshape(-1, *shape)
+        batch_shape = observations.shape[: observations.ndim - len(shape)]
+        return batch_shape, observations.reshape(-1, *shape)
+
+
+def _labels_of_laws(
+    observations: ObservationBatch, actions: Int[np.ndarray, " action"]
+) -> tuple[Float[np.ndarray, "batch action label"], tuple[str, ...]]:
+    """Returns the numbers that label each law in tables and plots, and their names.
+
+    They are the action and then, unless there are too many, the components of the observation.
+    """
+    size = math.prod(observations.shape[1:])
+    shown = size if size <= _MOST_LABELLED_COMPONENTS else 0
+    components = observations.reshape(len(observations), 1, -1)[..., :shown]
+    action_labels = np.tile(actions[:, None], (len(observations), 1, 1))
+    labels = np.concatenate([action_labels, components.repeat(len(actions), 1)], -1)
+    return labels, ("action", *(f"observation[{index}]" for index in range(shown)))
 
 
 def named_arrays(tree: Any) -> dict[str, Array]:
-    """In the order of its leaves."""
-    leaves = jax.tree.leaves_with_path(
-        jax.tree.map(lambda node: getattr(node, "weights", node), tree, is_leaf=lambda node: isinstance(node, Network))
-    )
+    """Returns a pytree's leaves in order, each named by its path with dots, such as `weights.law.bias_0`.
+
+    A `Network` counts as the dict of its weights, so that its one field adds nothing to their names.
+    """
+
+    def is_network(node: Any) -> bool:
+        return isinstance(node, Network)
+
+    plain_tree = jax.tree.map(lambda node: node.weights if is_network(node) else node, tree, is_leaf=is_network)
+    leaves = jax.tree.leaves_with_path(plain_tree)
     return {jax.tree_util.keystr(path, simple=True, separator="."): leaf for path, leaf in leaves}
 
 
 @partial(jit, static_argnums=(0, 1))
-def greedy(agent: Learner, setting: Setting, scales: Scales, weights: Networks, observations: Array) -> Array:
+def greedy_actions(
+    agent: Learner, setting: TaskSetting, scales: AgentScales, weights: Networks, observations: ObservationBatch
+) -> Int[Array, " batch"]:
+    """Returns, for each observation, the action with the highest mean return, counted from 0."""
     return agent._values(setting, scales, weights, observations).argmax(-1)

@@ -1,105 +1,90 @@
-"""Logged transitions, as rows for the replay buffer."""
+"""Reading a user's log of transitions: checking its columns, and laying it out as rows for the replay buffer."""
 
 import itertools
-from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from sdeprob._runtime.labels import entries_in_one_order
-from sdeprob.agents.replay import Rows
-from sdeprob.agents.setting import Setting, stored_type
+from sdeprob.agents.replay import NO_ACTION, Experience
+from sdeprob.agents.setting import GivenPolicy, TaskSetting, stored_type
 from sdeprob.problem.values import suggestion
 
-_NEEDED = ("observation", "reward", "next_observation")
-_OPTIONAL = ("action", "terminated", "dt", "discount")
-_OTHER_NAMES = {
+_Columns: TypeAlias = dict[str, np.ndarray]  # by name, each with the transitions on its first axis
+
+_REQUIRED_COLUMNS = ("observation", "reward", "next_observation")
+_OPTIONAL_COLUMNS = ("action", "terminated", "dt", "discount")
+# What a user may have called each optional column, in lower case and in the singular. Such a column is refused, since
+# ignoring it would silently give a wrong answer.
+_LIKELY_NAMES = {
     "terminated": ("done", "terminal", "termination", "terminated", "is_terminal"),
     "action": ("action",),
     "discount": ("discount", "gamma"),
     "dt": ("dt", "duration"),
 }
-_FEWEST = 10
+_LEAST_TRANSITIONS = 10  # that are complete
 _MOST_ACTIONS = 1024
-_MOST_CATEGORIES = 256
+_MOST_CATEGORIES = 256  # whole numbers that span more values are read as quantities, and not as indices of states
 
 
-def logged_rows(log: Any, policy: Callable[[Any], Any] | None, discount: float) -> tuple[Setting, Rows]:
-    """Where a transition begins at the end of the one before, the two are joined into a run."""
-    columns = _complete(_columns(log))
-    now, later, reward = (columns[name] for name in ("observation", "next_observation", "reward"))
-    if now.shape != later.shape:
-        raise ValueError(f"log's observation has shape {now.shape}, and its next_observation {later.shape}.")
-    action, terminated = (columns.get(name, np.zeros(len(now))) for name in ("action", "terminated"))
-    dt = columns.get("dt", np.ones(len(now)))
-    factor = columns.get("discount", discount ** np.maximum(dt, 0))
-    rules = {
-        "action": (
-            np.isin(action, np.arange(_MOST_ACTIONS)),
-            f"an index, from 0 to {_MOST_ACTIONS - 1} (or left out, to evaluate the policy that made the log)",
-        ),
-        "terminated": (np.isin(terminated, (0, 1)), "true or false"),
-        "dt": (dt >= 0, "at least 0"),
-        "discount": ((factor >= 0) & (factor <= 1), "from 0 to 1"),
-    }
-    for name, (holds, rule) in rules.items():
-        if not holds.all():
-            raise ValueError(f"log's {name} must be {rule}; got {columns[name][~holds][0]:g}.")
-    setting = Setting(now.shape[1:], stored_type(now.dtype), int(action.max()) + 1, is_control=False)
-    if now.ndim == 1:
-        setting = _for_single_numbers(setting, np.r_[now, later])
+def read_log(log: Any, policy: GivenPolicy | None, discount: float) -> tuple[TaskSetting, Experience]:
+    """Returns the setting that a log implies, and its transitions as one stream of experience.
+
+    Args:
+        log: A dict or a DataFrame, with the columns that `Agent.evaluate` describes.
+        policy: The policy to evaluate. It may be `None` if the log has only one action.
+        discount: The discount per unit of time, which is used if the log has no column of discounts.
+    """
+    columns = _complete_transitions(_read_columns(log))
+    shape = columns["observation"].shape
+    next_shape = columns["next_observation"].shape
+    if shape != next_shape:
+        raise ValueError(f"log's observation has shape {shape}, and its next_observation {next_shape}.")
+    columns = _with_defaults(columns, discount)
+    _check_ranges(columns)
+
+    setting = _setting_of(columns)
     if policy is None and setting.actions > 1:
         raise ValueError("log has several actions, so give policy=: a function from an observation to an action.")
-
-    joins = (later[:-1] == now[1:]).reshape(len(now) - 1, -1).all(-1) & (terminated[:-1] == 0)
-    ends = np.flatnonzero(~np.r_[joins, False])
-    observations = np.insert(now.astype(setting.dtype), ends + 1, later[ends], axis=0)
-    preferred = [setting.index_of(policy, one) for one in observations] if policy else np.zeros(len(observations), int)
-    if untried := set(preferred) - set(action):
-        raise ValueError(f"policy takes the action {min(untried)}, which log never tries, so it cannot be evaluated.")
-    observations = observations.reshape(len(observations), *setting.shape)
-    rest = (np.insert(column.astype(float), ends + 1, 0) for column in (reward, factor, dt, terminated))
-    rows = Rows(observations, np.insert(action.astype(int), ends + 1, -1), np.array(preferred), *rest)
-    return setting, Rows(*(column[:, None] for column in rows._replace(terminated=rows.terminated > 0)))
+    return setting, _as_experience(columns, setting, policy)
 
 
-def _for_single_numbers(setting: Setting, values: np.ndarray) -> Setting:
-    """A few whole numbers are the indices of states."""
-    if (values == values.astype(int)).all() and np.ptp(values := values.astype(int)) < _MOST_CATEGORIES:
-        return setting._replace(dtype="int32", categories=int(np.ptp(values)) + 1, first_category=int(values.min()))
-    return setting._replace(shape=(1,), dtype="float32")
-
-
-def _columns(log: Any) -> dict[str, np.ndarray]:
+def _read_columns(log: Any) -> _Columns:
+    """Returns the log's known columns as arrays of one length. All but the observations have one axis."""
     if not hasattr(log, "keys"):
-        raise ValueError(f"log must be a dict or a DataFrame, with the columns {', '.join(_NEEDED)}.")
+        raise ValueError(f"log must be a dict or a DataFrame, with the columns {', '.join(_REQUIRED_COLUMNS)}.")
     names = [str(name) for name in log]
-    for name in _NEEDED:
-        if name not in names:
-            raise ValueError(f"log lacks the column {name!r}. {suggestion(name, names)}")
-    for name, meant in itertools.product(names, _OTHER_NAMES):
-        if name.lower().removesuffix("s") in _OTHER_NAMES[meant] and meant not in names:
-            raise ValueError(f"log has the column {name!r}, which would be ignored: name it {meant!r}.")
-    given = entries_in_one_order({name: log[name] for name in (*_NEEDED, *_OPTIONAL) if name in names})
-    columns = {name: _numbers(name, column) for name, column in given.items()}
+    _check_names(names)
+    known = {name: log[name] for name in (*_REQUIRED_COLUMNS, *_OPTIONAL_COLUMNS) if name in names}
+    columns = {name: _as_numbers(name, column) for name, column in entries_in_one_order(known).items()}
+
     for name, column in columns.items():
-        is_seen = name.endswith("observation")
-        if len(column) != len(columns["reward"]) or not (is_seen or column.size == len(column)):
+        is_observation = name.endswith("observation")
+        has_single_numbers = column.size == len(column)
+        if len(column) != len(columns["reward"]) or not (is_observation or has_single_numbers):
             raise ValueError(f"log's {name} has shape {column.shape}, and needs one entry for each reward.")
-        columns[name] = column if is_seen else column.ravel()
+        if not is_observation:
+            columns[name] = column.ravel()
     return columns
 
 
-def _numbers(name: str, column: Any) -> np.ndarray:
-    import pandas as pd
+def _check_names(names: list[str]) -> None:
+    """Refuses a log that lacks a required column, or that seems to have an optional one under another name."""
+    for name in _REQUIRED_COLUMNS:
+        if name not in names:
+            raise ValueError(f"log lacks the column {name!r}. {suggestion(name, names)}")
+    for name, meant in itertools.product(names, _LIKELY_NAMES):
+        singular = name.lower().removesuffix("s")
+        if singular in _LIKELY_NAMES[meant] and meant not in names:
+            raise ValueError(f"log has the column {name!r}, which would be ignored: name it {meant!r}.")
 
-    is_plain_array = getattr(getattr(column, "dtype", None), "kind", "O") != "O" and not hasattr(column, "iloc")
+
+def _as_numbers(name: str, column: Any) -> np.ndarray:
+    """Returns one column as a numeric array, with NaN for what is missing. `name` is for error messages."""
+    kind = getattr(getattr(column, "dtype", None), "kind", "O")  # a list counts as an array of objects
+    is_pandas = hasattr(column, "iloc")
     try:
-        if not is_plain_array:
-            entries = [np.nan if np.ndim(entry) == 0 and pd.isna(entry) else entry for entry in column]
-            shape = max(map(np.shape, entries), key=len, default=())
-            column = [entry if np.ndim(entry) else np.full(shape, entry) for entry in entries] if shape else entries
-        array = np.asarray(column)
+        array = np.asarray(_with_gaps_as_nan(column) if kind == "O" or is_pandas else column)
     except (TypeError, ValueError) as error:
         raise ValueError(f"log's {name} must hold numbers, with one shape in every row.") from error
     if array.dtype.kind not in "biuf" or not array.ndim:
@@ -107,17 +92,133 @@ def _numbers(name: str, column: Any) -> np.ndarray:
     return array
 
 
-def _complete(columns: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
-    """Without the rows that have a gap. A terminal row needs no next observation."""
-    now = columns["observation"]
-    later = columns["next_observation"]
-    if "terminated" in columns and now.shape == later.shape:
-        is_terminal = (columns["terminated"] == 1).reshape(-1, *[1] * (now.ndim - 1))
-        columns["next_observation"] = np.where(is_terminal & np.isnan(later), now, later)
+def _with_gaps_as_nan(column: Any) -> list[Any]:
+    """Returns a column's entries, with NaN for each that pandas counts as missing.
+
+    If some entries are arrays, each single number is repeated to their shape, so that one NaN can stand for an array.
+    """
+    import pandas as pd
+
+    entries = [np.nan if np.ndim(entry) == 0 and pd.isna(entry) else entry for entry in column]
+    shape = max(map(np.shape, entries), key=len, default=())
+    if not shape:
+        return entries
+    return [entry if np.ndim(entry) else np.full(shape, entry) for entry in entries]
+
+
+def _complete_transitions(columns: _Columns) -> _Columns:
+    """Returns the columns without the transitions that have a NaN. One that terminates needs no next observation."""
+    observations = columns["observation"]
+    next_observations = columns["next_observation"]
+    if "terminated" in columns and observations.shape == next_observations.shape:
+        terminates = np.expand_dims(columns["terminated"] == 1, _entry_axes(observations))
+        # What follows a termination is never used, so the observation before it can fill the gap.
+        filled = np.where(terminates & np.isnan(next_observations), observations, next_observations)
+        columns = columns | {"next_observation": filled}
+
+    is_complete = np.ones(len(observations), bool)
     for name, column in columns.items():
         if np.isinf(column).any():
             raise ValueError(f"log's {name} holds an infinite number: mend that row, or make it NaN to skip it.")
-    whole = ~np.any([np.isnan(column).any(tuple(range(1, column.ndim))) for column in columns.values()], axis=0)
-    if whole.sum() < _FEWEST:
-        raise ValueError(f"log has {whole.sum()} complete transitions, and at least {_FEWEST} are needed.")
-    return {name: column[whole] for name, column in columns.items()}
+        is_complete &= ~np.isnan(column).any(_entry_axes(column))
+    count = is_complete.sum()
+    if count < _LEAST_TRANSITIONS:
+        raise ValueError(f"log has {count} complete transitions, and at least {_LEAST_TRANSITIONS} are needed.")
+    return {name: column[is_complete] for name, column in columns.items()}
+
+
+def _entry_axes(column: np.ndarray) -> tuple[int, ...]:
+    """Returns the axes of one transition's entry, which are all but the first."""
+    return tuple(range(1, column.ndim))
+
+
+def _with_defaults(columns: _Columns, discount: float) -> _Columns:
+    """Returns the columns with every optional one. By default a step takes action 0, lasts 1 and does not terminate."""
+    count = len(columns["reward"])
+    dt = columns.get("dt", np.ones(count))
+    defaults = {
+        "action": np.zeros(count),
+        "terminated": np.zeros(count),
+        "dt": dt,
+        "discount": discount ** np.maximum(dt, 0),  # a negative `dt` is refused later, and must not overflow here
+    }
+    return defaults | columns
+
+
+def _check_ranges(columns: _Columns) -> None:
+    """Raises `ValueError` at the first entry of an optional column that is outside its range."""
+
+    def require(name: str, is_valid: np.ndarray, rule: str) -> None:
+        if not is_valid.all():
+            raise ValueError(f"log's {name} must be {rule}; got {columns[name][~is_valid][0]:g}.")
+
+    require(
+        "action",
+        np.isin(columns["action"], np.arange(_MOST_ACTIONS)),
+        f"an index, from 0 to {_MOST_ACTIONS - 1} (or left out, to evaluate the policy that made the log)",
+    )
+    require("terminated", np.isin(columns["terminated"], (0, 1)), "true or false")
+    require("dt", columns["dt"] >= 0, "at least 0")
+    require("discount", (columns["discount"] >= 0) & (columns["discount"] <= 1), "from 0 to 1")
+
+
+def _setting_of(columns: _Columns) -> TaskSetting:
+    """Returns the setting of a log. Observations that are single whole numbers in a small range index states."""
+    observations = columns["observation"]
+    actions = int(columns["action"].max()) + 1
+    if observations.ndim > 1:
+        return TaskSetting(observations.shape[1:], stored_type(observations.dtype), actions, is_control=False)
+
+    values = np.r_[observations, columns["next_observation"]]
+    whole_values = values.astype(int)
+    if (values == whole_values).all() and np.ptp(whole_values) < _MOST_CATEGORIES:
+        categories = int(np.ptp(whole_values)) + 1
+        return TaskSetting((), "int32", actions, categories, first_category=int(whole_values.min()), is_control=False)
+    return TaskSetting((1,), "float32", actions, is_control=False)
+
+
+def _as_experience(columns: _Columns, setting: TaskSetting, policy: GivenPolicy | None) -> Experience:
+    """Returns the transitions as one stream, in which each step's next observation is that of the next row.
+
+    A transition that begins where the one before it ended joins its trajectory, so that a target can span both. After
+    the last transition of each trajectory, a row with `NO_ACTION` is inserted to hold its next observation.
+    """
+    last_steps = _last_steps_of_trajectories(columns)
+
+    def with_final_rows(column: np.ndarray, final_entries: np.ndarray | int) -> np.ndarray:
+        return np.insert(column, last_steps + 1, final_entries, axis=0)
+
+    final_observations = columns["next_observation"][last_steps]
+    observations = with_final_rows(columns["observation"].astype(setting.dtype), final_observations)
+    experience = Experience(
+        observation=observations.reshape(len(observations), *setting.shape),
+        action=with_final_rows(columns["action"].astype(int), NO_ACTION),
+        preferred=_policy_actions(setting, policy, observations, logged_actions=columns["action"]),
+        reward=with_final_rows(columns["reward"].astype(float), 0),
+        discount=with_final_rows(columns["discount"].astype(float), 0),
+        dt=with_final_rows(columns["dt"].astype(float), 0),
+        terminated=with_final_rows(columns["terminated"] > 0, False),
+    )
+    return Experience(*(column[:, None] for column in experience))  # with an axis for the one stream
+
+
+def _last_steps_of_trajectories(columns: _Columns) -> np.ndarray:
+    """Returns the indices of the transitions that terminate, or that the next one in the log does not continue."""
+    observations = columns["observation"]
+    next_begins_here = (columns["next_observation"][:-1] == observations[1:]).all(_entry_axes(observations))
+    is_continued = next_begins_here & (columns["terminated"][:-1] == 0)
+    return np.flatnonzero(~np.r_[is_continued, False])
+
+
+def _policy_actions(
+    setting: TaskSetting, policy: GivenPolicy | None, observations: np.ndarray, logged_actions: np.ndarray
+) -> np.ndarray:
+    """Returns the policy's action at each observation, and refuses a policy that takes one which the log lacks."""
+    if policy is None:
+        actions = np.zeros(len(observations), int)
+    else:
+        actions = np.array([setting.action_index(policy, observation) for observation in observations])
+    untried = set(actions) - set(logged_actions)
+    if untried:
+        raise ValueError(f"policy takes the action {min(untried)}, which log never tries, so it cannot be evaluated.")
+    return actions

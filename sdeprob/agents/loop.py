@@ -1,5 +1,11 @@
-"""The training loop that all agents share: rounds of gathering experience and of learning from it."""
+"""The compiled training loop that all agents share.
 
+Training goes in *rounds*. Each collects a few rows of experience, stores them in the replay buffer, and makes the
+updates that are then due. The first rounds are a *warm-up*, in which there are no networks yet. Checkpoints hold the
+fields of `State` and `AgentState` by name.
+"""
+
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
@@ -8,149 +14,266 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from jaxtyping import Float, Int, PRNGKeyArray
 
-from sdeprob._runtime.arrays import Array
+from sdeprob._runtime.arrays import Array, ArrayLike
 from sdeprob._runtime.compiling import jit, jit_on_one_core
 from sdeprob._runtime.networks import Adam, TrainingState, train
-from sdeprob.agents.collecting import Streams, simulated
-from sdeprob.agents.exploration import HeldAction, proposals
-from sdeprob.agents.learned import greedy
+from sdeprob.agents.collecting import Streams, simulate_streams
+from sdeprob.agents.exploration import HeldAction, draw_proposals
+from sdeprob.agents.learned import greedy_actions
 from sdeprob.agents.learner import Learner, Networks
-from sdeprob.agents.replay import Replay, Rows
-from sdeprob.agents.setting import Scales, Setting
+from sdeprob.agents.replay import NO_ACTION, Experience, Replay
+from sdeprob.agents.scales import AgentScales
+from sdeprob.agents.setting import GivenPolicy, ObservationBatch, TaskSetting
 from sdeprob.agents.simulator import Simulator
 
-_SETTLED = 0.3  # the share of training by which exploration has fallen to its last value
+_EXPLORATION_DECAY = 0.3  # the share of training over which exploration falls from 1 to its last value
+_ENDINGS_SHARE = 0.25  # the size of the batch of terminating steps, as a share of the main batch
+
+# Each use of random numbers folds its own number into the run's key.
+_SIMULATION_DRAWS = 0
+_EXPLORATION_DRAWS = 1
+_REPLAY_DRAWS = 2
+
+_EPISODE_SUMS = slice(0, 4)  # the entries of `State.sums` that are about episodes
+_UPDATE_SUMS = slice(4, 6)  # the entries of `State.sums` that are about updates
 
 
-class Plan(NamedTuple):
-    """What is compiled in."""
+class LoopConfig(NamedTuple):
+    """The static arguments of the loop. Any change to them compiles it anew."""
 
     agent: Learner
-    setting: Setting
-    length: int  # of a round, in rows
-    policy: Callable[[Array], Array] | None = None
+    setting: TaskSetting
+    round_length: int  # in rows
+    policy: GivenPolicy | None = None  # the policy to evaluate, or `None` to seek the best
 
     @property
-    def follow(self) -> Callable[[Array], Array] | None:
+    def acting_policy(self) -> GivenPolicy | None:
+        """The given policy if actions cannot be listed, since its own values are then passed to the environment."""
         return self.policy if self.setting.is_on_policy else None
 
 
 class Goal(NamedTuple):
-    rows: Array
-    updates: Array
-    key: Array
+    """The traced arguments that stay the same throughout a run."""
+
+    rows: ArrayLike  # the number of rows of experience in the whole run
+    updates: ArrayLike  # the number of updates in the whole run
+    key: PRNGKeyArray
 
 
 class AgentState(NamedTuple):
-    scales: Scales
+    """An agent's scales and networks, and the state of Adam, which trains them."""
+
+    scales: AgentScales
     weights: Networks
-    lagging: Networks  # the target network's
-    first_moment: Any
-    second_moment: Any
-    updates: Array
+    lagging: Networks  # the target networks, which are a moving average of `weights`
+    first_moment: Networks
+    second_moment: Networks
+    updates: Int[Array, ""]  # the number made so far
 
     @classmethod
-    def new(cls, scales: Scales, weights: Any) -> "AgentState":
-        return jax.tree.map(jnp.array, cls(scales, weights, *TrainingState.new(weights)))
+    def new(cls, scales: AgentScales, weights: Networks) -> "AgentState":
+        """Returns the state before any update, in which the target networks equal the networks."""
+        adam = TrainingState.new(weights)
+        state = cls(scales, weights, adam.weights, adam.first_moment, adam.second_moment, adam.updates)
+        return jax.tree.map(jnp.array, state)  # copies, since the loop overwrites its arrays
 
 
 class State(NamedTuple):
+    """All that changes during training.
+
+    Attributes:
+        replay: The replay buffer.
+        running: For each stream's episode so far: its total reward, discounted return, duration and discount.
+        sums: Six sums since the last point of the learning curve: the number of finished episodes, their total rewards,
+            their discounted returns and their durations; then the number of updates, and their losses.
+        streams: The episodes under way, or `None` if the experience does not come from a `Simulator`.
+        agent: The networks, or `None` during the warm-up.
+    """
+
     replay: Replay
-    running: Array  # [4, stream]: each episode's total reward, return, duration and discount so far
-    sums: Array  # since they were last read: episodes, their first three figures, updates and their losses
+    running: Float[jax.Array, "4 stream"]
+    sums: Float[jax.Array, "6"]
     streams: Streams | None
-    agent: AgentState | None  # none while first experience is gathered
+    agent: AgentState | None
+
+    @classmethod
+    def blank(cls, setting: TaskSetting, capacity: int, streams: int) -> "State":
+        """Returns the state before any experience, with a replay buffer of `capacity` rows."""
+        return cls(Replay.empty(setting, capacity, streams), _blank_running(streams), blank_sums(), None, None)
 
 
-def blank_running(streams: int) -> Array:
+def blank_sums() -> Float[jax.Array, "6"]:
+    """Returns `State.sums` with nothing counted."""
+    return jnp.zeros(_UPDATE_SUMS.stop)
+
+
+def _blank_running(streams: int) -> Float[jax.Array, "4 stream"]:
+    """Returns `State.running` for episodes that have just begun: all is 0 but the discount, which is 1."""
     return jnp.zeros((4, streams)).at[3].set(1)
 
 
-def compiled(function: Callable[..., State]) -> Callable[..., State]:
-    """For a function of a plan and a state, which it uses up. Only convolutions gain from several cores."""
-    small = jit_on_one_core(function, static_argnums=0, donate_argnums=1)
-    large = jit(function, static_argnums=0, donate_argnums=1)
-    return lambda plan, *rest: (large if plan.setting.is_image else small)(plan, *rest)
+def _compiled(function: Callable[..., State]) -> Callable[..., State]:
+    """Compiles `function(config, state, ...)`. A call donates the state's arrays, so they must not be used again.
+
+    It runs on one core unless observations are images, since only convolutions gain from several.
+    """
+    on_one_core = jit_on_one_core(function, static_argnums=0, donate_argnums=1)
+    on_all_cores = jit(function, static_argnums=0, donate_argnums=1)
+
+    def call(config: LoopConfig, *arguments: Any) -> State:
+        compiled = on_all_cores if config.setting.is_image else on_one_core
+        return compiled(config, *arguments)
+
+    return call
 
 
-@compiled
-def compiled_rounds(plan: Plan, state: State, goal: Goal, simulator: Simulator, rounds: Array) -> State:
-    def one_round(_: Array, state: State) -> State:
+@_compiled
+def simulate_rounds(config: LoopConfig, state: State, goal: Goal, simulator: Simulator, rounds: Array) -> State:
+    """Returns the state after so many rounds on a model's own environment."""
+
+    def run_round(_: Array, state: State) -> State:
         assert state.streams is not None
-        key = jax.random.fold_in(jax.random.fold_in(goal.key, 0), state.replay.count)
-        act = partial(preferred, plan, state.agent) if plan.policy is None else partial(_followed, plan)
-        streams, rows = simulated(simulator, state.streams, act, proposed(plan, state, goal), key, plan.follow)
-        return _absorbed(plan, state._replace(streams=streams), goal, rows)
+        key = _key_for(goal, _SIMULATION_DRAWS, state.replay.count)
+        preferred_actions: Callable[[Array], Array]
+        if config.policy is None:
+            preferred_actions = partial(learned_actions, config, state.agent)
+        else:
+            preferred_actions = partial(_given_actions, config.setting, config.policy)
+        proposals = exploration_proposals(config, state, goal)
+        streams, experience = simulate_streams(
+            simulator, state.streams, preferred_actions, proposals, key, config.acting_policy
+        )
+        return _store_and_learn(config, state._replace(streams=streams), goal, experience)
 
-    return jax.lax.fori_loop(0, rounds, one_round, state)
+    return jax.lax.fori_loop(0, rounds, run_round, state)
 
 
-def preferred(plan: Plan, agent_state: AgentState | None, observations: Array) -> Array:
+def learned_actions(
+    config: LoopConfig, agent_state: AgentState | None, observations: ObservationBatch
+) -> Int[Array, " batch"]:
+    """Returns the greedy actions. During the warm-up every step explores, and there are none."""
     if agent_state is None:
-        return np.full(len(observations), -1, np.int32)
-    return greedy(plan.agent, plan.setting, agent_state.scales, agent_state.weights, observations)
+        return np.full(len(observations), NO_ACTION, np.int32)
+    return greedy_actions(config.agent, config.setting, agent_state.scales, agent_state.weights, observations)
+
+
+def _given_actions(
+    setting: TaskSetting, policy: GivenPolicy, observations: ObservationBatch
+) -> Int[jax.Array, " batch"]:
+    """Returns the given policy's actions as indices.
+
+    Compiled code cannot raise an error, so a result that is no index becomes `NO_ACTION`, which the host looks for.
+    """
+    if setting.is_on_policy:
+        return jnp.zeros(len(observations), np.int32)
+    actions = jax.vmap(lambda observation: jnp.asarray(policy(observation)).reshape(()))(observations)
+    is_index = jnp.isin(actions, np.arange(setting.actions))
+    return jnp.where(is_index, actions, NO_ACTION).astype(np.int32)
 
 
 @partial(jit, static_argnums=0)
-def proposed(plan: Plan, state: State, goal: Goal) -> HeldAction:
-    agent = plan.agent
-    count = state.replay.count
-    share: Array = agent.exploration
-    if plan.setting.is_control:
-        share += (1 - share) * (1.0 if state.agent is None else jnp.maximum(1 - count / goal.rows / _SETTLED, 0))
-    key = jax.random.fold_in(jax.random.fold_in(goal.key, 1), count)
-    shape = (plan.length, state.running.shape[1])
-    return proposals(key, shape, share, plan.setting.actions, agent.longest_hold)
+def exploration_proposals(config: LoopConfig, state: State, goal: Goal) -> HeldAction:
+    """Returns the random actions that exploration proposes in the next round, on the axes `[row, stream]`."""
+    epsilon = _exploration_share(config, state, goal)
+    key = _key_for(goal, _EXPLORATION_DRAWS, state.replay.count)
+    shape = (config.round_length, state.replay.streams)
+    return draw_proposals(key, shape, epsilon, config.setting.actions, config.agent.longest_hold)
 
 
-def _absorbed(plan: Plan, state: State, goal: Goal, rows: Rows) -> State:
-    """The state after storing these rows, and after the updates that are then due."""
+def _exploration_share(config: LoopConfig, state: State, goal: Goal) -> ArrayLike:
+    """Returns ε, the share of steps that explore. For control it is 1 in the warm-up, and then falls linearly."""
+    final_share = config.agent.exploration
+    if not config.setting.is_control:
+        return final_share
+    decay_left: ArrayLike = 1.0
+    if state.agent is not None:
+        decay_left = jnp.maximum(1 - state.replay.count / goal.rows / _EXPLORATION_DECAY, 0)
+    return final_share + (1 - final_share) * decay_left
 
-    def count(running: Array, row: Rows) -> tuple[Array, Array]:
-        total, value, duration, discount = running
-        after = jnp.stack(
-            [total + row.reward, value + discount * row.reward, duration + row.dt, discount * row.discount]
-        )
-        is_over = row.action < 0
-        return jnp.where(is_over, blank_running(1), after), jnp.append(is_over.sum(), (is_over * running[:3]).sum(-1))
 
-    running, sums = jax.lax.scan(count, state.running, rows._replace(observation=None))
-    state = state._replace(replay=state.replay.added(rows), running=running, sums=state.sums.at[:4].add(sums.sum(0)))
+def _key_for(goal: Goal, use: int, counter: Array) -> PRNGKeyArray:
+    """Returns the key for one use at one row or update. A run that goes on from a checkpoint gets the same keys."""
+    return jax.random.fold_in(jax.random.fold_in(goal.key, use), counter)
+
+
+def _store_and_learn(config: LoopConfig, state: State, goal: Goal, experience: Experience) -> State:
+    """Returns the state after storing a round's experience, and making the updates that are then due.
+
+    Updates keep pace with experience: once a share of the run's rows is stored, that share of its updates is due.
+    """
+    rows_without_observations = (experience.action, experience.reward, experience.discount, experience.dt)
+    running, finished = jax.lax.scan(_tally_episodes, state.running, rows_without_observations)
+    state = state._replace(
+        replay=state.replay.with_rows(experience),
+        running=running,
+        sums=state.sums.at[_EPISODE_SUMS].add(finished.sum(0)),
+    )
     if state.agent is None:
         return state
-    return _updated(plan, state, goal, jnp.round(jnp.minimum(state.replay.count / goal.rows, 1) * goal.updates))
+    share_done = jnp.minimum(state.replay.count / goal.rows, 1)
+    return _learn(config, state, goal, jnp.round(share_done * goal.updates))
 
 
-def _updated(plan: Plan, state: State, goal: Goal, until: Array) -> State:
-    agent = plan.agent
-    setting = plan.setting
-    replay = state.replay
-    held = replay.rows.terminated.sum() if setting.uses_model else None
+def _tally_episodes(
+    running: Float[jax.Array, "4 stream"], row: tuple[Array, Array, Array, Array]
+) -> tuple[Float[jax.Array, "4 stream"], Float[jax.Array, "4"]]:
+    """Adds a row's actions, rewards, discounts and step lengths to `State.running`.
 
+    It also returns the number of episodes that finish in this row, and the sums of their total rewards, discounted
+    returns and durations.
+    """
+    action, reward, step_discount, dt = row
+    total_reward, discounted_return, duration, discount = running
+    continued = jnp.stack(
+        [total_reward + reward, discounted_return + discount * reward, duration + dt, discount * step_discount]
+    )
+    is_over = action < 0
+    finished_sums = jnp.where(is_over, running[:3], 0).sum(-1)
+    return jnp.where(is_over, _blank_running(1), continued), jnp.append(is_over.sum(), finished_sums)
+
+
+def _learn(config: LoopConfig, state: State, goal: Goal, until: Array) -> State:
+    """Returns the state after updating the networks on batches from the replay buffer, until `until` updates in all."""
     assert state.agent is not None
-    scales, weights, lagging, *progress = state.agent
+    agent = config.agent
+    setting = config.setting
+    replay = state.replay
+    before = state.agent
+    stored_endings = replay.rows.terminated.sum() if setting.uses_model else None
 
-    def gradient(weights: Networks, index: Array, carry: tuple[Networks, Array]) -> tuple[Networks, Any]:
-        lagging = optax.incremental_update(weights, carry[0], 1 / agent.lag)
-        keys = jax.random.split(jax.random.fold_in(jax.random.fold_in(goal.key, 2), index))
-        batch = replay.drawn(setting, keys[0], agent.batch)
-        endings = None if held is None else replay.drawn_endings(setting, keys[1], -(-agent.batch // 4), held)
-        loss, slope = jax.value_and_grad(agent._loss, 2)(setting, scales, weights, lagging, batch, endings)
-        return slope, (lagging, carry[1].at[4:].add(jnp.array([1, loss])))
+    def gradient(
+        weights: Networks, update: Array, carry: tuple[Networks, jax.Array]
+    ) -> tuple[Networks, tuple[Networks, jax.Array]]:
+        """Returns one update's gradient, and the target networks and `State.sums` after it."""
+        target_weights, sums = carry
+        target_weights = _moved_towards(target_weights, weights, 1 / agent.lag)
+        batch_key, endings_key = jax.random.split(_key_for(goal, _REPLAY_DRAWS, update))
+        batch = replay.sample(setting, batch_key, agent.batch)
+        endings = None
+        if stored_endings is not None:
+            size = math.ceil(_ENDINGS_SHARE * agent.batch)
+            endings = replay.sample_endings(setting, endings_key, size, stored_endings)
+
+        def loss_at(weights: Networks) -> Array:
+            return agent._loss(setting, before.scales, weights, target_weights, batch, endings)
+
+        loss, loss_gradient = jax.value_and_grad(loss_at)(weights)
+        return loss_gradient, (target_weights, sums.at[_UPDATE_SUMS].add(jnp.array([1, loss])))
 
     adam = Adam(agent.learning_rate, goal.updates if agent.anneal else None)
-    trained, (lagging, sums) = train(gradient, TrainingState(weights, *progress), (lagging, state.sums), until, adam)
-    return state._replace(agent=AgentState(scales, trained.weights, lagging, *trained[1:]), sums=sums)
+    start = TrainingState(before.weights, before.first_moment, before.second_moment, before.updates)
+    end, (target_weights, sums) = train(gradient, start, (before.lagging, state.sums), until, adam)
+    after = AgentState(before.scales, end.weights, target_weights, end.first_moment, end.second_moment, end.updates)
+    return state._replace(agent=after, sums=sums)
 
 
-absorbed = compiled(_absorbed)
-updated = compiled(_updated)
+def _moved_towards(target_weights: Any, weights: Any, share: float) -> Any:
+    """Returns the Polyak average `(1 - share) target_weights + share weights` of two pytrees."""
+    return optax.incremental_update(weights, target_weights, share)
 
 
-def _followed(plan: Plan, observations: Array) -> Array:
-    """The given policy's actions, with -1 for what is no index."""
-    if plan.setting.is_on_policy:
-        return jnp.zeros(len(observations), np.int32)
-    actions = jax.vmap(lambda one: jnp.asarray(plan.policy(one)).reshape(()))(observations)  # type: ignore[misc]
-    return jnp.where(jnp.isin(actions, np.arange(plan.setting.actions)), actions, -1).astype(np.int32)
+# The host calls these where the experience comes from Python: from a Gymnasium environment, or from a log.
+store_and_learn = _compiled(_store_and_learn)
+learn = _compiled(_learn)

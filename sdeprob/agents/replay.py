@@ -1,110 +1,210 @@
-"""The replay buffer: parallel streams of steps in a ring, with each observation stored once."""
+"""The replay buffer: a ring of steps from parallel streams of episodes, with each observation stored once.
+
+A *stream* is one copy of the environment, and a *row* holds one step of every stream. Rows are numbered from the start
+of training, and row `i` is stored at `i % capacity`. Checkpoints hold the fields of `Experience` and `Replay` by name.
+"""
 
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Bool, Float, Int, PRNGKeyArray, Shaped
 
 from sdeprob._runtime.arrays import Array
-from sdeprob.agents.setting import Setting
+from sdeprob.agents.setting import ObservationBatch, TaskSetting
 
-_MOST_ENDINGS = 2**16
+NO_ACTION = -1  # marks the row that holds an episode's last observation, from which no step is taken
+BYTES_BESIDE_AN_OBSERVATION = 21  # for each step: five numbers of four bytes, and one flag
+_MOST_ENDINGS = 2**16  # terminations whose positions are remembered
 
 
-class Rows(NamedTuple):
-    """Axes `[row, stream]`. A step leads to the next row, so an episode's last observation has a row of its own."""
+class Experience(NamedTuple):
+    """Consecutive steps of each stream.
 
-    observation: Array
-    action: Array  # -1 in such a row
-    preferred: Array  # the policy's action, from which exploration may have strayed
-    reward: Array
-    discount: Array
-    dt: Array
-    terminated: Array
+    A step's next observation is that of the next row. So an episode's last observation has a row of its own, whose
+    action is `NO_ACTION`.
+    """
+
+    observation: Shaped[Array, "row stream *frame"]
+    action: Int[Array, "row stream"]
+    preferred: Int[Array, "row stream"]  # the policy's action, which differs from `action` where the agent explored
+    reward: Float[Array, "row stream"]
+    discount: Float[Array, "row stream"]
+    dt: Float[Array, "row stream"]
+    terminated: Bool[Array, "row stream"]
 
 
 class Batch(NamedTuple):
-    """Runs of steps that begin with any action, and go on while the policy was followed."""
+    """A batch of n-step transitions. Each begins with any action, and goes on for as long as the policy was followed.
 
-    observation: Array
-    action: Array
-    preferred: Array
-    gain: Array
-    factor: Array  # 0 if the run terminated
-    dt: Array  # of its first step
-    later: Array  # the observation after it
-    later_preferred: Array
-    weight: Array  # 0 where no step was drawn
+    Attributes:
+        observation: The observation before the first step.
+        action: The action that was taken there.
+        preferred: The policy's action there.
+        reward: The sum of the steps' rewards, each discounted to the start of the first.
+        discount: The product of the steps' discounts, or 0 if the episode terminated.
+        dt: The length of the first step.
+        next_observation: The observation after the last step.
+        next_preferred: The policy's action there.
+        weight: The transition's weight in a loss. It is 0 where the row that was drawn begins no step.
+    """
+
+    observation: ObservationBatch
+    action: Int[Array, " batch"]
+    preferred: Int[Array, " batch"]
+    reward: Float[Array, " batch"]
+    discount: Float[Array, " batch"]
+    dt: Float[Array, " batch"]
+    next_observation: ObservationBatch
+    next_preferred: Int[Array, " batch"]
+    weight: Float[Array, " batch"]
 
 
 class Replay(NamedTuple):
-    rows: Rows
-    count: Array  # of the rows ever written
-    endings: Array  # a ring of the row and the stream of each termination
-    ending_count: Array
+    """The replay buffer. Its methods are pure, so that a compiled loop can carry it.
+
+    Attributes:
+        rows: The ring of the latest rows.
+        count: The number of rows that have ever been written.
+        endings: A second ring, with the row and the stream of each of the latest terminating steps.
+        ending_count: The number of terminating steps that have ever been written.
+    """
+
+    rows: Experience
+    count: Int[jax.Array, ""]  # type: ignore[assignment]  # it hides `tuple.count`, but files hold it by this name
+    endings: Int[jax.Array, "ending 2"]
+    ending_count: Int[jax.Array, ""]
 
     @classmethod
-    def empty(cls, setting: Setting, rows: int, streams: int) -> "Replay":
-        kinds = Rows(setting.dtype, "int32", "int32", "float32", "float32", "float32", "bool")
-        frame = setting.shape[setting.frames > 1 :]
-        arrays = (jnp.zeros((rows, streams, *(() if index else frame)), kind) for index, kind in enumerate(kinds))
-        return cls(Rows(*arrays), jnp.int32(0), jnp.zeros((_MOST_ENDINGS, 2), np.int32), jnp.int32(0))
-
-    def added(self, new: Rows) -> "Replay":
-        (length, streams) = new.action.shape
-        ended = new.terminated.ravel()
-        places = (self.count + jnp.arange(length)) % len(self.rows.action)
-        rows = jax.tree.map(lambda ring, part: ring.at[places].set(part.astype(ring.dtype)), self.rows, new)
-        slots = jnp.where(ended, (self.ending_count + jnp.cumsum(ended) - 1) % _MOST_ENDINGS, _MOST_ENDINGS)
-        row, stream = jnp.divmod(jnp.arange(length * streams), streams)
-        endings = self.endings.at[slots].set(jnp.stack([self.count + row, stream], -1), mode="drop")
-        return Replay(rows, self.count + length, endings, self.ending_count + ended.sum())
-
-    def drawn(self, setting: Setting, key: Array, size: int) -> Batch:
-        capacity, streams = self.rows.action.shape
-        first = jnp.maximum(self.count - capacity + setting.frames - 1, 0)
-        row, stream = jax.random.randint(
-            key, (2, size), jnp.array([[first], [0]]), jnp.array([[self.count - 1], [streams]])
+    def empty(cls, setting: TaskSetting, capacity: int, streams: int) -> "Replay":
+        """Returns a buffer with room for `capacity` rows, none of which is written yet."""
+        shape = (capacity, streams)
+        rows = Experience(
+            observation=jnp.zeros((*shape, *setting.frame_shape), setting.dtype),
+            action=jnp.zeros(shape, np.int32),
+            preferred=jnp.zeros(shape, np.int32),
+            reward=jnp.zeros(shape, np.float32),
+            discount=jnp.zeros(shape, np.float32),
+            dt=jnp.zeros(shape, np.float32),
+            terminated=jnp.zeros(shape, bool),
         )
-        return self.runs(setting, row, stream)
+        endings = jnp.zeros((_MOST_ENDINGS, 2), np.int32)
+        return cls(rows, count=jnp.int32(0), endings=endings, ending_count=jnp.int32(0))
 
-    def drawn_endings(self, setting: Setting, key: Array, size: int, held: Array) -> Batch:
-        """Terminating steps alone, of which the ring has `held`. Their weight is their share of all its steps."""
-        back = jax.random.randint(key, (size,), 0, jnp.clip(held, 1, _MOST_ENDINGS))
-        row, stream = self.endings[(self.ending_count - 1 - back) % _MOST_ENDINGS].T
-        batch = self.runs(setting, row, stream)
-        (capacity, streams) = self.rows.action.shape
-        return batch._replace(weight=batch.weight * held / (jnp.minimum(self.count, capacity) * streams))
+    @property
+    def capacity(self) -> int:
+        """The number of rows that the ring has room for."""
+        return self.rows.action.shape[0]
 
-    def runs(self, setting: Setting, row: Array, stream: Array) -> Batch:
-        rows = self.rows
-        capacity = len(self.rows.action)
-        ahead = row + jnp.arange(setting.lookahead)[:, None]
-        action, preferred, reward, discount, dt, terminated = (array[ahead % capacity, stream] for array in rows[1:])
-        is_part = (action >= 0) & (ahead + 1 < self.count) & ((action == preferred) | (ahead == row))
+    @property
+    def streams(self) -> int:
+        """The number of steps in a row."""
+        return self.rows.action.shape[1]
 
-        def extend(run: tuple[Array, ...], step: tuple[Array, ...]) -> tuple[tuple[Array, ...], None]:
-            (length, gain, factor, is_open) = run
-            (is_part, reward, discount) = step
-            is_open &= is_part
-            gain = gain + is_open * factor * reward
-            factor = factor * jnp.where(is_open, discount, 1)
-            return (length + is_open, gain, factor, is_open), None
+    def with_rows(self, new: Experience) -> "Replay":
+        """Returns the buffer with the new rows written over its oldest, and with their terminations recorded."""
+        length, streams = new.action.shape
+        positions = (self.count + jnp.arange(length)) % self.capacity
+        rows = jax.tree.map(lambda ring, column: ring.at[positions].set(column.astype(ring.dtype)), self.rows, new)
 
-        start = (0 * row, jnp.zeros(len(row)), jnp.ones(len(row)), jnp.ones(len(row), bool))
-        length, gain, factor, _ = jax.lax.scan(extend, start, (is_part, reward, discount * ~terminated))[0]
-        now, later = (self._observations(setting, at, stream) for at in (row, row + length))
-        later_preferred = rows.preferred[(row + length) % capacity, stream]
-        return Batch(now, action[0], preferred[0], gain, factor, dt[0], later, later_preferred, 1.0 * (length > 0))
+        # Each terminating step takes the next slot of `endings`. Other steps get a slot out of bounds, and are dropped.
+        terminated = new.terminated.ravel()
+        next_slots = (self.ending_count + jnp.cumsum(terminated) - 1) % _MOST_ENDINGS
+        slots = jnp.where(terminated, next_slots, _MOST_ENDINGS)
+        new_row, stream = jnp.divmod(jnp.arange(length * streams), streams)
+        endings = self.endings.at[slots].set(jnp.stack([self.count + new_row, stream], -1), mode="drop")
+        return Replay(rows, self.count + length, endings, self.ending_count + terminated.sum())
 
-    def _observations(self, setting: Setting, row: Array, stream: Array) -> Array:
-        capacity = len(self.rows.action)
-        stack = [row]
+    def sample(self, setting: TaskSetting, key: PRNGKeyArray, size: int) -> Batch:
+        """Returns `size` transitions, whose first steps are drawn uniformly from the buffer."""
+        # The oldest rows have lost the earlier frames of their stacks, and the newest has no next observation yet.
+        first_row = jnp.maximum(self.count - self.capacity + setting.frames - 1, 0)
+        lowest = jnp.array([[first_row], [0]])
+        beyond_highest = jnp.array([[self.count - 1], [self.streams]])
+        row, stream = jax.random.randint(key, (2, size), lowest, beyond_highest)
+        return self.transitions_from(setting, row, stream)
+
+    def sample_endings(
+        self, setting: TaskSetting, key: PRNGKeyArray, size: int, stored_endings: Int[Array, ""]
+    ) -> Batch:
+        """Returns `size` transitions, drawn uniformly from the terminating steps alone.
+
+        `stored_endings` is the number of such steps that are still in the buffer. Each transition's weight is their
+        share of all its steps, which undoes the oversampling.
+        """
+        age = jax.random.randint(key, (size,), 0, jnp.clip(stored_endings, 1, _MOST_ENDINGS))  # 0 is the newest
+        row, stream = self.endings[(self.ending_count - 1 - age) % _MOST_ENDINGS].T
+        batch = self.transitions_from(setting, row, stream)
+        stored_steps = jnp.minimum(self.count, self.capacity) * self.streams
+        return batch._replace(weight=batch.weight * stored_endings / stored_steps)
+
+    def transitions_from(self, setting: TaskSetting, row: Int[Array, " batch"], stream: Int[Array, " batch"]) -> Batch:
+        """Returns the n-step transitions that begin at these rows of these streams.
+
+        Each takes up to `setting.lookahead` steps. It stops early at the end of its episode, at the newest row, or
+        before a later step at which the agent explored.
+        """
+        rows_ahead = row + jnp.arange(setting.lookahead)[:, None]  # [step, batch]
+
+        def ahead(column: Array) -> Array:
+            return column[rows_ahead % self.capacity, stream]
+
+        action = ahead(self.rows.action)
+        preferred = ahead(self.rows.preferred)
+        is_complete_step = (action >= 0) & (rows_ahead + 1 < self.count)
+        is_first_or_on_policy = (action == preferred) | (rows_ahead == row)
+        discounts = jnp.where(ahead(self.rows.terminated), 0, ahead(self.rows.discount))
+        steps, reward, discount = _n_step_return(
+            is_complete_step & is_first_or_on_policy, ahead(self.rows.reward), discounts
+        )
+
+        next_row = row + steps
+        return Batch(
+            observation=self._observations_at(setting, row, stream),
+            action=action[0],
+            preferred=preferred[0],
+            reward=reward,
+            discount=discount,
+            dt=ahead(self.rows.dt)[0],
+            next_observation=self._observations_at(setting, next_row, stream),
+            next_preferred=self.rows.preferred[next_row % self.capacity, stream],
+            weight=jnp.where(steps > 0, 1.0, 0.0),
+        )
+
+    def _observations_at(
+        self, setting: TaskSetting, row: Int[Array, " batch"], stream: Int[Array, " batch"]
+    ) -> ObservationBatch:
+        """Returns the observations at these rows. A stack of frames is rebuilt from the rows before, oldest first."""
         if setting.frames == 1:
-            return self.rows.observation[row % capacity, stream]
-        for _ in range(setting.frames - 1):  # an episode's first frame stands for those before it
-            before = stack[0] - 1
-            is_same_episode = (before >= 0) & (self.rows.action[before % capacity, stream] >= 0)
-            stack.insert(0, jnp.where(is_same_episode, before, stack[0]))
-        return self.rows.observation[jnp.stack(stack, -1) % capacity, stream[:, None]]
+            return self.rows.observation[row % self.capacity, stream]
+        frame_rows = [row]
+        for _ in range(setting.frames - 1):
+            earliest = frame_rows[0]
+            previous = earliest - 1
+            is_same_episode = (previous >= 0) & (self.rows.action[previous % self.capacity, stream] >= 0)
+            # An episode's first frame is repeated in place of the frames before it.
+            frame_rows.insert(0, jnp.where(is_same_episode, previous, earliest))
+        return self.rows.observation[jnp.stack(frame_rows, -1) % self.capacity, stream[:, None]]
+
+
+def _n_step_return(
+    is_usable: Bool[Array, "step batch"], rewards: Float[Array, "step batch"], discounts: Float[Array, "step batch"]
+) -> tuple[Int[jax.Array, " batch"], Float[jax.Array, " batch"], Float[jax.Array, " batch"]]:
+    """Returns the number `n` of steps before the first that is not usable, their reward, and their discount.
+
+    The reward is `r₁ + γ₁ r₂ + ... + γ₁ ⋯ γₙ₋₁ rₙ`, and the discount is `γ₁ ⋯ γₙ`.
+    """
+
+    def add_step(so_far: tuple[jax.Array, ...], step: tuple[Array, ...]) -> tuple[tuple[jax.Array, ...], None]:
+        steps, reward, discount, goes_on = so_far
+        step_is_usable, step_reward, step_discount = step
+        goes_on = goes_on & step_is_usable
+        reward = reward + jnp.where(goes_on, discount, 0) * step_reward
+        discount = discount * jnp.where(goes_on, step_discount, 1)
+        return (steps + goes_on, reward, discount, goes_on), None
+
+    size = rewards.shape[1]
+    no_steps: tuple[jax.Array, ...] = (jnp.zeros(size, np.int32), jnp.zeros(size), jnp.ones(size), jnp.ones(size, bool))
+    (steps, reward, discount, _), _ = jax.lax.scan(add_step, no_steps, (is_usable, rewards, discounts))
+    return steps, reward, discount

@@ -1,13 +1,14 @@
-"""A model as an environment's two pure functions, which a training loop can compile."""
+"""A model as an environment's two pure functions, `reset` and `step`, which a training loop can compile."""
 
 import dataclasses
 import math
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias, TypedDict
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Bool, Float, Int, PRNGKeyArray
 
 from sdeprob._runtime.arrays import Array, renewed
 from sdeprob.errors import ModelError, warn
@@ -26,132 +27,261 @@ from sdeprob.simulation.state import PathState, terminal_payment
 from sdeprob.simulation.time_scales import rates_at
 from sdeprob.simulation.traced_grids import Windows
 
-_FORGOTTEN = 1e-4  # an episode is truncated once its discount falls below this
-_MOST_SUBSTEPS = 2**16
-_LONGEST_EPISODE = 10_000  # in steps, if it has breakpoints and nothing else ends it
-_LONGEST_DRAW = 16  # of a random step, over its mean, that is sure to hold its breakpoints
-_SLACK = 1e-3  # of a step: sums of steps are rounded, and must still meet a date
+if TYPE_CHECKING:
+    from numpyro.distributions import Distribution
+
+StepLength: TypeAlias = "Array | Distribution"  # one number, or a law from which each step's length is drawn
+
+_NEGLIGIBLE_DISCOUNT = 1e-4  # by default, an episode is truncated once its discount falls below this
+_LONGEST_EPISODE = 10_000  # steps, if the model has breakpoints and nothing else ends an episode
+_SHARE_OF_MOST_DATES = 0.9  # an episode with no end is truncated before a schedule passes this share of its limit
+
+_SUBSTEPS_PER_TIME_SCALE = 20  # by default, within the shortest time scale of the discount, the drift and the jumps
+_LEAST_SUBSTEPS = 2  # in a step, by default
+_LEAST_ROUGH_SUBSTEPS = 4  # the same, where noise depends on the state or can carry it across an absorbing boundary
+_MOST_SUBSTEPS = 2**16  # in a step
+
+# Sums of steps are rounded, so comparisons of times need some slack.
+_DATE_SLACK = 1e-3  # of a step; one that would end so little before a date ends on it
+_END_SLACK = 0.01  # of a step; one that would end so little before the horizon or `until` is the last
+_LONGEST_FIXED_STEP = 1.02  # in steps, which leaves room for both slacks
+_LONGEST_RANDOM_STEP = 16  # mean steps; a longer draw may be cut short if it holds many breakpoints
+_DRAWS_FOR_THE_MEAN = 1024  # of a random step
+
+
+class EnvArguments(TypedDict):
+    """The checked arguments of `Model.to_gymnasium`, as `Simulator.of` takes them."""
+
+    model: Declaration
+    dt: StepLength
+    region: Float[np.ndarray, "2 d"]
+    until: float
+    substeps: int | None
 
 
 class Episode(NamedTuple):
-    x: Array  # flat, with any running extremes
-    elapsed: Array
-    discount: Array
-    params: dict[str, Array]
+    """The state of an episode between two steps. Checkpoints hold these fields by name."""
+
+    x: Float[Array, " d"]  # the flat state, followed by any running extremes
+    elapsed: Float[Array, ""]  # the time since the episode began
+    discount: Float[Array, ""]  # the product of the steps' discounts so far
+    params: dict[str, Array]  # this episode's draw of the uncertain parameters
 
 
-class Outcome(NamedTuple):
-    reward: Array  # discounted to the start of the step
-    discount: Array
-    dt: Array
-    terminated: Array
-    truncated: Array
+class StepOutcome(NamedTuple):
+    """What one step gives, beside the next state."""
+
+    reward: Float[Array, ""]  # discounted to the start of the step
+    discount: Float[Array, ""]  # across the step
+    dt: Float[Array, ""]  # the step's actual length
+    terminated: Bool[Array, ""]  # by absorption, or at the horizon
+    truncated: Bool[Array, ""]  # by a time limit that is not part of the model
 
 
 class Simulator(eqx.Module):
-    problem: FullProblem  # with the action open
-    actions: Array | None  # if they are listed
-    dt: Any
-    region: Array  # of the starts
-    until: Array
-    pairs: Array  # of substeps in a step
+    """A model that is advanced one step at a time, with the action held constant over each step.
+
+    Attributes:
+        problem: The traced model, in which the action is a parameter named "action" that each step supplies.
+        actions: The actions' values, if the model lists them.
+        dt: The length of a step.
+        region: The lowest and the highest corner of the box in which episodes start.
+        until: The time after which an episode is truncated, which may be infinite.
+        substep_pairs: The least number of pairs of the integrator's substeps in a step.
+        windows: The model's breakpoints, which are its dates and switches, from which each step's time grid is cut.
+        windows_end: The time up to which `windows` holds every breakpoint. No episode goes on beyond it.
+        action_shape: The shape of one action's value.
+    """
+
+    problem: FullProblem
+    actions: Array | None
+    dt: StepLength
+    region: Float[Array, "2 d"]
+    until: Float[Array, ""]
+    substep_pairs: Int[Array, ""]
     windows: Windows
-    known: Array  # the time up to which the windows hold
+    windows_end: Float[Array, ""]
     action_shape: tuple[int, ...] = eqx.field(static=True)
 
     @classmethod
-    def of(cls, model: Declaration, dt: Any, region: np.ndarray, until: float, substeps: int | None) -> "Simulator":
-        """In JAX's current precision."""
-        typical_step(dt)
-        (model, dt, region) = renewed((model, dt, region))
-        override = None
-        example = 0.0
-        if model.actions is not None:
-            uncontrolled = eqx.tree_at(lambda model: model.policy, model, None, is_leaf=lambda node: node is None)
-            centre = Point(model.t0, region.mean(0), tracked=np.zeros(len(model.track)))
-            example = choices(uncontrolled, centre).actions[0]
-            override = Override(priors.Open(np.asarray(example, float), "action"))
-        problem = build_problem(model, override)
+    def of(
+        cls, model: Declaration, dt: StepLength, region: Float[np.ndarray, "2 d"], until: float, substeps: int | None
+    ) -> "Simulator":
+        """Traces the model in JAX's current precision, and returns its simulator."""
+        model, dt, region = renewed((model, dt, region))
+        mean_dt = _mean_step(dt)
+        problem, action_shape = _problem_with_open_action(model, region)
         if problem.reads("accrued", "discount"):
             raise ModelError("The policy reads accrued or discount, which an observation lacks: give actions=.")
+
+        # The model's time scales are measured at the quartiles of the region's diagonal.
         rates = rates_at(problem, np.linspace(region[0], region[1], 5)[1:-1])
         if substeps is None:
-            is_rough = problem.noise is not None and (problem.absorbers or problem.noise.amplitude.reads("x"))
-            substeps = max(math.ceil(20 * max(rates) * typical_step(dt)), 4 if is_rough else 2)
+            substeps = _default_substeps(problem, max(rates), mean_dt)
         if substeps > _MOST_SUBSTEPS:
             raise ValueError(f"A step would take {substeps} substeps, and the limit is {_MOST_SUBSTEPS}: lower dt.")
-        listed = None if isinstance(model.actions, Interval) else model.actions
-        (windows, known) = _windows(problem, region, dt, until, rates.discount)
-        pairs = np.asarray(-(-substeps // 2))
-        return cls(problem, listed, dt, region, np.asarray(until), pairs, windows, np.asarray(known), np.shape(example))
 
-    def reset(self, key: Array) -> Episode:
+        longest_step = mean_dt * (_LONGEST_RANDOM_STEP if is_distribution(dt) else _LONGEST_FIXED_STEP)
+        time_limit = _time_limit(problem, until, mean_dt, rates.discount)
+        windows, windows_end = _breakpoint_windows(problem, region, time_limit, longest_step)
+        return cls(
+            problem=problem,
+            actions=None if isinstance(model.actions, Interval) else model.actions,
+            dt=dt,
+            region=region,
+            until=np.asarray(until),
+            substep_pairs=np.asarray(math.ceil(substeps / 2)),
+            windows=windows,
+            windows_end=np.asarray(windows_end),
+            action_shape=action_shape,
+        )
+
+    def reset(self, key: PRNGKeyArray) -> Episode:
+        """Returns a new episode, with a start drawn uniformly from the region and its own draw of the parameters."""
         start_key, params_key = jax.random.split(key)
         low, high = self.region
         x = low + (high - low) * jax.random.uniform(start_key, low.shape)
         params = priors.drawn(self.problem.priors, jax.random.key_data(params_key))
-        return Episode(self.problem.given(params).point(self.problem.t0, x).flat, jnp.zeros(()), jnp.ones(()), params)
+        start = self.problem.given(params).point(self.problem.t0, x)
+        return Episode(start.flat, elapsed=jnp.zeros(()), discount=jnp.ones(()), params=params)
 
-    def observed(self, episode: Episode) -> Array:
-        """The flat state, and then the time if anything depends on it."""
-        return jnp.hstack([episode.x, *[self.problem.t0 + episode.elapsed] * self.problem.is_timed]).astype(np.float32)
+    def observation(self, episode: Episode) -> Float[jax.Array, " component"]:
+        """Returns what an agent sees: the flat state, and then the time if anything depends on it."""
+        parts = [episode.x]
+        if self.problem.is_timed:
+            parts.append(self.problem.t0 + episode.elapsed)
+        return jnp.hstack(parts).astype(np.float32)
 
-    def step(self, episode: Episode, action: Array, key: Array) -> tuple[Episode, Outcome]:
+    def step(self, episode: Episode, action: Array, key: PRNGKeyArray) -> tuple[Episode, StepOutcome]:
+        """Simulates one step, and returns the episode after it and its outcome.
+
+        `action` is an index if the model lists its actions, and otherwise the action's value.
+        """
         dt_key, path_key = jax.random.split(key)
-        dt = self.dt.sample(dt_key) if is_distribution(self.dt) else self.dt
-        action = action if self.actions is None else jnp.asarray(self.actions)[action]
+        dt = _draw_step(self.dt, dt_key)
+        if self.actions is not None:
+            action = jnp.asarray(self.actions)[action]
+        # The episode has drawn its parameters already, so the path must not draw them again.
         problem = dataclasses.replace(self.problem.given({**episode.params, "action": action}), priors={})
-        span = jnp.inf if problem.horizon is None else problem.horizon - problem.t0
-        left = span - episode.elapsed
-        # Sums of steps are rounded, and must not leave a sliver before the end.
-        is_last = left <= 1.01 * dt
-        wanted = jnp.where(is_last, span, episode.elapsed + dt)
-        end = self.windows.reach(episode.elapsed, wanted, _SLACK * dt)
-        is_last, length = is_last & (end >= wanted), jnp.where(is_last, left, dt) + (end - wanted)
-        grid = self.windows.grid(episode.elapsed, end, length, self.pairs)
-        only = np.zeros(1, np.uint32)
-        saved = transition(
-            problem.restarted(problem.t0 + episode.elapsed), grid, path_key, episode.x[None], only, _observe
-        )
-        point, lived, is_absorbed, final = jax.tree.map(lambda array: array[0], saved)
-        length = jnp.where(is_absorbed, lived, length)
-        terminated = is_absorbed | is_last
-        elapsed = jnp.where(is_absorbed, episode.elapsed + lived, end)
+
+        end, length, reaches_horizon = self._step_extent(episode.elapsed, dt)
+        grid = self.windows.grid(episode.elapsed, end, length, self.substep_pairs)
+        restarted = problem.restarted(problem.t0 + episode.elapsed)
+        path_numbers = np.zeros(1, np.uint32)  # a batch of one path
+        path_ends = transition(restarted, grid, path_key, episode.x[None], path_numbers, _observe_path_end)
+        point, time_alive, is_absorbed, terminal_reward = jax.tree.map(lambda array: array[0], path_ends)
+
+        # Absorption ends the step at its own time.
+        length = jnp.where(is_absorbed, time_alive, length)
         after = episode._replace(
-            x=problem.layout.wrapped(point.flat), elapsed=elapsed, discount=episode.discount * point.discount
+            x=problem.layout.wrapped(point.flat),
+            elapsed=jnp.where(is_absorbed, episode.elapsed + time_alive, end),
+            discount=episode.discount * point.discount,
         )
-        is_late = (after.elapsed + 0.01 * dt >= self.until) | ((after.discount < _FORGOTTEN) & (self.until == jnp.inf))
-        is_late |= after.elapsed >= self.known
-        reward = point.accrued + jnp.where(is_last, final, 0)
-        truncated = is_late & ~terminated & ((problem.horizon is None) | (self.until < jnp.inf))
-        return after, Outcome(reward, point.discount, length, terminated, truncated)
+        reward = point.accrued + jnp.where(reaches_horizon, terminal_reward, 0)
+        terminated = is_absorbed | reaches_horizon
+        truncated = self._is_out_of_time(after, dt) & ~terminated
+        return after, StepOutcome(reward, point.discount, length, terminated, truncated)
+
+    def _step_extent(self, elapsed: Array, dt: Array) -> tuple[Array, Array, Array]:
+        """Returns when a step of about `dt` from `elapsed` ends, its length, and whether it reaches the horizon.
+
+        The length is not found as the end less the start, which would round it as coarsely as `elapsed`.
+        """
+        span = jnp.inf if self.problem.horizon is None else self.problem.horizon - self.problem.t0
+        time_left = span - elapsed
+        # Sums of steps are rounded, and must not leave a sliver before the horizon.
+        is_last = time_left <= (1 + _END_SLACK) * dt
+        planned_end = jnp.where(is_last, span, elapsed + dt)
+        planned_length = jnp.where(is_last, time_left, dt)
+
+        # The end moves to a date that it would just miss, or earlier if the step would hold too many breakpoints.
+        end = self.windows.reach(elapsed, planned_end, _DATE_SLACK * dt)
+        return end, planned_length + (end - planned_end), is_last & (end >= planned_end)
+
+    def _is_out_of_time(self, episode: Episode, dt: Array) -> Array:
+        """Returns whether an episode is due to be truncated. With a horizon, that happens only if `until` was given."""
+        is_past_until = episode.elapsed + _END_SLACK * dt >= self.until
+        has_faded = (episode.discount < _NEGLIGIBLE_DISCOUNT) & (self.until == jnp.inf)
+        is_past_windows = episode.elapsed >= self.windows_end
+        may_be_truncated = (self.problem.horizon is None) | (self.until < jnp.inf)
+        return (is_past_until | has_faded | is_past_windows) & may_be_truncated
 
 
-def typical_step(dt: Any) -> float:
-    if not is_distribution(dt):
+def _draw_step(dt: StepLength, key: PRNGKeyArray) -> Array:
+    """Returns the length of one step, which is drawn if `dt` is a distribution."""
+    return dt if isinstance(dt, Array) else dt.sample(key)
+
+
+def _mean_step(dt: StepLength) -> float:
+    """Returns the mean length of a step. That of a distribution is estimated from draws, which are checked too."""
+    if isinstance(dt, Array):
         return float(dt)
-    draws = np.asarray(dt.sample(jax.random.key(0), (1024,)))
+    draws = np.asarray(dt.sample(jax.random.key(0), (_DRAWS_FOR_THE_MEAN,)))
     if draws.ndim > 1 or not (np.isfinite(draws).all() and draws.min() > 0):
         raise ValueError("dt is a distribution that must give one positive number, such as Exponential(100.0).")
     return float(draws.mean())
 
 
-def _windows(problem: FullProblem, region: np.ndarray, dt: Any, until: float, discount: float) -> tuple[Windows, float]:
-    """And the time up to which they know the breakpoints, past which an episode cannot go."""
-    step = typical_step(dt)
-    span = np.inf if problem.horizon is None else float(problem.horizon - problem.t0)
-    if min(span, until) == np.inf:
-        is_steady = discount > 0 and problem.has_constant_discount
-        periods = [0.9 * MOST_DATES * float(one.every) for one in problem.schedules if one.every is not None]
-        until = min([-math.log(_FORGOTTEN) / discount + step if is_steady else _LONGEST_EPISODE * step, *periods])
-    longest = step * (_LONGEST_DRAW if is_distribution(dt) else 1.02)
-    timeline = find_timeline(
-        problem, problem.horizon if span <= until + longest else problem.t0 + until + longest, region
-    )
+def _problem_with_open_action(
+    model: Declaration, region: Float[np.ndarray, "2 d"]
+) -> tuple[FullProblem, tuple[int, ...]]:
+    """Returns the model traced with a parameter named "action" in place of its policy, and the shape of an action."""
+    if model.actions is None:
+        return build_problem(model, None), ()
+    uncontrolled = eqx.tree_at(lambda model: model.policy, model, None, is_leaf=lambda node: node is None)
+    centre = Point(model.t0, region.mean(0), tracked=np.zeros(len(model.track)))
+    example_action = np.asarray(choices(uncontrolled, centre).actions[0], float)
+    return build_problem(model, Override(priors.Open(example_action, "action"))), example_action.shape
+
+
+def _default_substeps(problem: FullProblem, fastest_rate: float, mean_dt: float) -> int:
+    """Returns enough of the integrator's substeps in a step to resolve the shortest time scale, `1 / fastest_rate`."""
+    is_rough = problem.noise is not None and (bool(problem.absorbers) or problem.noise.amplitude.reads("x"))
+    least = _LEAST_ROUGH_SUBSTEPS if is_rough else _LEAST_SUBSTEPS
+    return max(math.ceil(_SUBSTEPS_PER_TIME_SCALE * fastest_rate * mean_dt), least)
+
+
+def _time_limit(problem: FullProblem, until: float, mean_dt: float, discount_rate: float) -> float:
+    """Returns the time for which an episode's breakpoints must be known, unless the horizon comes sooner.
+
+    That is `until`. With neither `until` nor a horizon, it is when a constant discount becomes negligible, or else a
+    fixed number of steps. It is then shortened if a periodic schedule would have too many dates.
+    """
+    if min(_time_to_horizon(problem), until) < np.inf:
+        return until
+    if discount_rate > 0 and problem.has_constant_discount:
+        limit = -math.log(_NEGLIGIBLE_DISCOUNT) / discount_rate + mean_dt
+    else:
+        limit = _LONGEST_EPISODE * mean_dt
+    for schedule in problem.schedules:
+        if schedule.every is not None:
+            limit = min(limit, _SHARE_OF_MOST_DATES * MOST_DATES * float(schedule.every))
+    return limit
+
+
+def _breakpoint_windows(
+    problem: FullProblem, region: Float[np.ndarray, "2 d"], time_limit: float, longest_step: float
+) -> tuple[Windows, float]:
+    """Returns the breakpoints up to one step beyond the time limit, and the time past which an episode cannot go.
+
+    That time is infinite if the model has no breakpoints.
+    """
+    if problem.horizon is not None and _time_to_horizon(problem) <= time_limit + longest_step:
+        end = problem.horizon
+    else:
+        end = problem.t0 + time_limit + longest_step
+    timeline = find_timeline(problem, end, region)
     if timeline.warning:
         warn(timeline.warning)
-    return Windows.of(timeline, longest), until if timeline.pieces > 1 or problem.schedules else np.inf
+    has_breakpoints = timeline.pieces > 1 or bool(problem.schedules)
+    return Windows.of(timeline, longest_step), time_limit if has_breakpoints else np.inf
 
 
-def _observe(problem: FullProblem, state: PathState) -> tuple[Point, Array, Array, Array]:
+def _time_to_horizon(problem: FullProblem) -> float:
+    return np.inf if problem.horizon is None else float(problem.horizon - problem.t0)
+
+
+def _observe_path_end(problem: FullProblem, state: PathState) -> tuple[Point, Array, Array, Array]:
+    """Returns a path's last point, how long it lived, whether it was absorbed, and what a horizon there would pay."""
     return problem.floored(state.point(problem)), state.elapsed, ~state.is_alive, terminal_payment(problem, state)

@@ -1,11 +1,24 @@
-"""Sketch-TD with a network."""
+"""Sketch-TD with a network. A law's *sketch* is the mean `U = E φ(G)` of some features `φ` of the return `G`.
+
+The features, and a regression on them over a grid of returns, are fixed after the warm-up. They are kept among the
+scales, and files hold them under these keys. The regression has a constant feature too, which comes first.
+
+| key | meaning |
+| --- | --- |
+| `anchors`, `slopes` | Feature `i` is `kernel(slopes[i] (z - anchors[i]))`. |
+| `z` | The grid of returns. |
+| `fit` | The matrix that takes a function's values on the grid to its coefficients on the features. |
+| `readout` | The coefficients of the function `z` itself, which give a law's mean from its sketch. |
+"""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Float
 from scipy.optimize import nnls
 
 from sdeprob._runtime.arrays import Array, increasing_pair, whole_number
@@ -14,19 +27,43 @@ from sdeprob.agents import torso
 from sdeprob.agents.base import Agent
 from sdeprob.agents.learner import Networks
 from sdeprob.agents.replay import Batch, Replay
-from sdeprob.agents.setting import Scales, Setting
+from sdeprob.agents.scales import AgentScales
+from sdeprob.agents.setting import ObservationBatch, TaskSetting
 from sdeprob.errors import SolverError, warn
 from sdeprob.laws.empirical import from_masses
 from sdeprob.laws.quantiles import QuantileFunction
 from sdeprob.solvers.sketch_dp import features as families
 
-_SHAPES: dict[type, Any] = {families.Sigmoid: jax.nn.sigmoid, families.Gaussian: lambda y: jnp.exp(-(y**2) / 2)}
-_COUNT = 40
-_POINTS_EACH = 3
-_MOST_POINTS = 2**15
-_RIDGE = 1e-3
-_MOST_RESIDUAL = 0.01
-_SMOOTHING = 0.01
+# The kernels, in JAX, of the families whose features lie from 0 to 1.
+_KERNELS: dict[type, Callable[[Array], jax.Array]] = {
+    families.Sigmoid: jax.nn.sigmoid,
+    families.Gaussian: lambda y: jnp.exp(-(y**2) / 2),
+}
+
+# The features and their regression
+_DEFAULT_FEATURES = 40
+_POINTS_PER_FEATURE = 3  # on the grid of returns, by default
+_LEAST_POINTS = 16  # on the grid of returns
+_MOST_POINTS = 2**15  # on the grid of returns
+_SUPPORT_MARGIN = 0.05  # of the expected range of returns; the default support is so much wider on each side
+_OUTER_ANCHORS = 0.08  # the share of a user's anchors that lie beyond each end of the default support
+_RIDGE = 1e-3  # of the largest singular value, over the number of features; it damps the network's own errors
+_MOST_RESIDUAL = 0.01  # in any feature, of the fit to a typical Bellman step
+
+# The untrained network
+_INITIAL_DECAY = 12  # across the support, the log of the untrained law's density falls by this much
+_LEAST_INITIAL_FEATURE = 0.01  # an output starts at least this far from 0 and 1, where its sigmoid is flat
+
+# Recovering a law from its sketch
+_CELLS_PER_FEATURE = 2  # in the law's histogram
+_SMOOTHING = 0.01  # the weight of the differences between neighbouring cells, where a feature's weight is 1
+_TOTAL_MASS_WEIGHT = 100.0  # the weight of the condition that the masses add up to 1
+_ITERATIONS_PER_CELL = 50  # the limit on non-negative least squares
+
+# The check that the support was wide enough
+_CHECKED_OBSERVATIONS = 16
+_END_WIDTH = 0.02  # of the support; a return that is nearer to an end counts as being at it
+_LEAST_INNER_MASS = 0.9  # the mean probability away from both ends, below which the check warns
 
 
 @dataclasses.dataclass(frozen=True, repr=False, kw_only=True)
@@ -42,122 +79,228 @@ class SketchDQN(Agent):
         points: The number of returns on which `B` is fitted. By default three for each feature.
     """
 
-    features: Any = None
+    features: int | families.Features | None = None
     support: tuple[float, float] | None = None
     points: int | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if type(families.checked(self.features)) not in _SHAPES:
+        if type(families.checked(self.features)) not in _KERNELS:
             raise ValueError("features must lie from 0 to 1, as the network's outputs do: use Sigmoid or Gaussian.")
         if isinstance(self.features, np.integer):
             object.__setattr__(self, "features", int(self.features))
         self._check(increasing_pair, "support")
         if self.points is not None:
-            self._check(whole_number, "points", least=16)
+            self._check(whole_number, "points", least=_LEAST_POINTS)
             if self.points > _MOST_POINTS:
                 raise ValueError(f"points is {self.points}, and the limit is {_MOST_POINTS}.")
 
     @classmethod
     def atari(cls, **changes: Any) -> Self:
-        """With the paper's settings, for rewards clipped to ±1 and a stack of four 84 × 84 frames."""
-        features = families.Sigmoid(anchors=np.linspace(-12, 12, 401), slope=10.0)
-        sketch = {"features": features, "support": (-10, 10), "points": 10_000}
-        learning = {"learning_rate": 5e-5, "anneal": False, "batch": 32, "lag": 2500, "lookahead": 1}
-        return cls(**{**sketch, **learning, "exploration": 0.01, "longest_hold": 1, **changes})
+        """Returns an agent with the paper's settings, for rewards clipped to ±1 and a stack of four 84 × 84 frames."""
+        arguments: dict[str, Any] = {
+            "features": families.Sigmoid(anchors=np.linspace(-12, 12, 401), slope=10.0),
+            "support": (-10, 10),
+            "points": 10_000,
+            "learning_rate": 5e-5,
+            "anneal": False,
+            "batch": 32,
+            "lag": 2500,
+            "lookahead": 1,
+            "exploration": 0.01,
+            "longest_hold": 1,
+        }
+        return cls(**(arguments | changes))
 
-    def _features(self, scales: Scales, z: Array) -> Array:
-        shape = _SHAPES[type(families.checked(self.features))]
-        return shape(scales["slopes"] * (z[..., None] - scales["anchors"]))
+    def _feature_values(self, scales: AgentScales, z: Float[Array, "*batch"]) -> Float[jax.Array, "*batch feature"]:
+        """Returns `φ(z)`, without the constant feature."""
+        kernel = _KERNELS[type(families.checked(self.features))]
+        return kernel(scales["slopes"] * (z[..., None] - scales["anchors"]))
 
-    def _adapted(self, setting: Setting, scales: Scales, batch: Batch) -> tuple[Setting, Scales]:
+    def _chosen_support(self, scales: AgentScales) -> tuple[float, float]:
+        """Returns the user's support, or else most of the span of their anchors, or else the expected range."""
+        if self.support is not None:
+            return self.support
+        anchors = getattr(self.features, "anchors", None)
+        if anchors is None:
+            margins = np.ptp(scales["range"]) * np.array([-_SUPPORT_MARGIN, _SUPPORT_MARGIN])
+            low, high = margins + scales["range"]
+        else:
+            low, high = np.quantile(anchors, [_OUTER_ANCHORS, 1 - _OUTER_ANCHORS])
+        return low, high
+
+    def _calibrate(self, setting: TaskSetting, scales: AgentScales, batch: Batch) -> tuple[TaskSetting, AgentScales]:
+        """Places the features on the support, and adds them and their regression to the scales.
+
+        It raises `SolverError` if the features cannot fit their own change in a typical Bellman step.
+        """
+        low, high = self._chosen_support(scales)
         family = families.checked(self.features)
-        anchors = getattr(family, "anchors", None)
-        margin = np.ptp(scales["range"]) * np.array([-0.05, 0.05])
-        low, high = self.support or (
-            scales["range"] + margin if anchors is None else np.quantile(anchors, [0.08, 0.92])
-        )
-        placed: Any = family._resized(family.count or _COUNT)._placed(lambda count: np.linspace(low, high, count))
-        z = np.linspace(low, high, self.points or _POINTS_EACH * placed.count)
-        samples = placed(z)
-        left, singular, right = np.linalg.svd(samples, full_matrices=False)
-        # Damped, so that the network's own errors are not amplified.
-        fit = (right.T * singular / (singular**2 + (_RIDGE * singular[0] / placed.count) ** 2)) @ left.T
-        change = placed(scales["reward"] + (1 - 1 / scales["life"]) * z) - samples
-        if (residual := abs(samples @ (fit @ change) - change).max()) > _MOST_RESIDUAL:
+        family = family._resized(family.count or _DEFAULT_FEATURES)
+        features: Any = family._placed(lambda count: np.linspace(low, high, count))  # a `Sigmoid` or a `Gaussian`
+        z = np.linspace(low, high, self.points or _POINTS_PER_FEATURE * features.count)
+        design = features(z)
+        fit = _ridge_inverse(design, features.count)
+
+        typical_discount = 1 - 1 / scales["life"]
+        change = features(scales["reward"] + typical_discount * z) - design
+        residual = abs(design @ (fit @ change) - change).max()
+        if residual > _MOST_RESIDUAL:
             raise SolverError(
                 f"These features fit a Bellman step with a residual of {residual:.2g}, and the limit is "
                 f"{_MOST_RESIDUAL}: give more of them, a lower slope, or anchors that reach beyond support=."
             )
-        own = {"anchors": placed.anchors, "slopes": placed.slope, "z": z, "fit": fit, "readout": fit @ z}
-        return super()._adapted(setting, scales | own, batch)
+        sketch_scales = {"anchors": features.anchors, "slopes": features.slope, "z": z, "fit": fit, "readout": fit @ z}
+        return super()._calibrate(setting, scales | sketch_scales, batch)
 
-    def _new_networks(self, setting: Setting, scales: Scales, rng: np.random.Generator) -> Networks:
-        z = scales["z"]
-        chances = np.exp(-abs(z - np.clip(0, z[0], z[-1])) / np.ptp(z) * 12)
-        start = np.clip(chances @ np.asarray(self._features(scales, z)) / chances.sum(), 0.01, 0.99)
-        weights = torso.new_network(setting, self.width, setting.actions * len(start), rng).weights
-        last = max(name for name in weights if name.startswith("bias_"))
-        return {"sketch": Network(weights | {last: np.tile(np.log(start / (1 - start)), setting.actions)})}
+    def _new_networks(self, setting: TaskSetting, scales: AgentScales, rng: np.random.Generator) -> Networks:
+        """Returns one network, which at first gives every action the sketch of a Laplace law that peaks nearest 0."""
+        z = np.asarray(scales["z"])
+        peak = np.clip(0, z[0], z[-1])
+        density = np.exp(-abs(z - peak) / np.ptp(z) * _INITIAL_DECAY)
+        sketch = density @ np.asarray(self._feature_values(scales, z)) / density.sum()
+        sketch = np.clip(sketch, _LEAST_INITIAL_FEATURE, 1 - _LEAST_INITIAL_FEATURE)
+        logits = np.log(sketch / (1 - sketch))
 
-    def _sketches(self, setting: Setting, scales: Scales, weights: Networks, observations: Array) -> Array:
+        weights = torso.new_network(setting, self.width, setting.actions * len(sketch), rng).weights
+        output_bias = max(name for name in weights if name.startswith("bias_"))
+        return {"sketch": Network(weights | {output_bias: np.tile(logits, setting.actions)})}
+
+    def _sketches(
+        self, setting: TaskSetting, scales: AgentScales, weights: Networks, observations: ObservationBatch
+    ) -> Float[jax.Array, "batch action feature"]:
+        """Returns each action's sketch, which is the sigmoid of the network's outputs."""
         outputs = torso.outputs(setting, scales, weights["sketch"], observations)
         return jax.nn.sigmoid(outputs).reshape(len(outputs), setting.actions, -1)
 
-    def _values(self, setting: Setting, scales: Scales, weights: Networks, observations: Array) -> Array:
-        return _read(scales["readout"], self._sketches(setting, scales, weights, observations))
+    def _values(
+        self, setting: TaskSetting, scales: AgentScales, weights: Networks, observations: ObservationBatch
+    ) -> Float[Array, "batch action"]:
+        """Returns each action's mean return."""
+        return _affine_map(scales["readout"], self._sketches(setting, scales, weights, observations))
 
     def _loss(
-        self, setting: Setting, scales: Scales, weights: Networks, lagging: Networks, batch: Batch, endings: Any
-    ) -> Array:
-        later = self._sketches(setting, scales, lagging, batch.later)
-        best = _read(scales["readout"], later).argmax(-1) if setting.is_control else batch.later_preferred
-        targets = self._backed_up(scales, torso.of_action(later, best), batch.gain, batch.factor)
-        own = torso.of_action(self._sketches(setting, scales, weights, batch.observation), batch.action)
-        return (batch.weight * ((own - targets) ** 2).sum(-1)).mean() / 2
+        self,
+        setting: TaskSetting,
+        scales: AgentScales,
+        weights: Networks,
+        target_weights: Networks,
+        batch: Batch,
+        endings: Batch | None,
+    ) -> Float[Array, ""]:
+        """Returns the mean of `|U(x, a) - B U(x', a')|² / 2`, in which the target network gives the second sketch.
 
-    def _backed_up(self, scales: Scales, sketches: Array, gain: Array, factor: Array) -> Array:
-        """`B U` without forming `B`: the regression turns `U` into signed masses on its points, which are moved."""
+        The next action `a'` is the greedy one, or else the given policy's.
+        """
+        next_sketches = self._sketches(setting, scales, target_weights, batch.next_observation)
+        if setting.is_control:
+            next_action: Array = _affine_map(scales["readout"], next_sketches).argmax(-1)
+        else:
+            next_action = batch.next_preferred
+        next_sketch = torso.at_action(next_sketches, next_action)
+        targets = self._bellman_backup(scales, next_sketch, batch.reward, batch.discount)
+
+        sketch = torso.at_action(self._sketches(setting, scales, weights, batch.observation), batch.action)
+        return (batch.weight * ((sketch - targets) ** 2).sum(-1)).mean() / 2
+
+    def _bellman_backup(
+        self,
+        scales: AgentScales,
+        sketches: Float[Array, "batch feature"],
+        reward: Float[Array, " batch"],
+        discount: Float[Array, " batch"],
+    ) -> Float[Array, "batch feature"]:
+        """Returns `B U`, the sketch of `r + γ G` given the sketch `U` of `G`, without forming the matrix `B`.
+
+        The regression turns `U` into signed masses `mⱼ` at the points `zⱼ` of the grid. These points are moved, and
+        kept within the support:
+
+            B U = Σⱼ mⱼ φ(r + γ zⱼ) + γ (U - Σⱼ mⱼ φ(zⱼ))
+
+        The second term restores what the regression misses of `U`. So only the change is fitted, and the ridge has
+        nothing to shrink when the step is short.
+        """
         z = scales["z"]
-        masses = _read(scales["fit"], sketches)
-        moved = jnp.clip(gain + factor * z[:, None], z[0], z[-1])
+        masses = _affine_map(scales["fit"], sketches)  # [batch, point]
+        moved_points = jnp.clip(reward + discount * z[:, None], z[0], z[-1])  # [point, batch]
+        unfitted = sketches - jnp.matmul(masses, self._feature_values(scales, z), precision="highest")
 
-        def add(total: Array, point: tuple[Array, Array]) -> tuple[Array, None]:
-            return total + point[0][:, None] * self._features(scales, point[1]), None
+        def add_point(total: Array, point: tuple[Array, Array]) -> tuple[Array, None]:
+            mass, moved_point = point
+            return total + mass[:, None] * self._feature_values(scales, moved_point), None
 
-        # Fitting only the change leaves the damping nothing to shrink when the step is short.
-        unfitted = sketches - jnp.matmul(masses, self._features(scales, z), precision="highest")
-        return jax.lax.scan(add, factor[:, None] * unfitted, (masses.T, moved))[0]
+        backed_up, _ = jax.lax.scan(add_point, discount[:, None] * unfitted, (masses.T, moved_points))
+        return backed_up
 
-    def _laws(self, setting: Setting, scales: Scales, weights: Networks, observations: Array) -> QuantileFunction:
-        """By least squares over the simplex. Among laws with nearly the same sketch, it takes the smoothest."""
+    def _laws(
+        self, setting: TaskSetting, scales: AgentScales, weights: Networks, observations: ObservationBatch
+    ) -> QuantileFunction:
+        """Returns the histograms on the support whose sketches are nearest to the network's."""
         sketches = np.asarray(self._sketches(setting, scales, weights, observations), float)
-        edges = np.linspace(scales["z"][0], scales["z"][-1], 2 * sketches.shape[-1] + 1, dtype=float)
-        cells = np.asarray(self._features(scales, (edges[1:] + edges[:-1]) / 2)).T
-        roughness = _SMOOTHING * np.diff(np.eye(len(edges) - 1), axis=0)
-        system = np.r_[np.full((1, len(edges) - 1), 100.0), cells, roughness]
-        goals = np.pad(sketches, ((0, 0), (0, 0), (1, len(roughness))), constant_values=((0, 0), (0, 0), (100, 0)))
-        masses = np.apply_along_axis(lambda goal: nnls(system, goal, maxiter=50 * len(edges))[0], -1, goals)
-        return from_masses(masses, edges)
+        z = np.asarray(scales["z"])
+        cells = _CELLS_PER_FEATURE * sketches.shape[-1]
+        edges = np.linspace(z[0], z[-1], cells + 1, dtype=float)
+        cell_features = np.asarray(self._feature_values(scales, (edges[1:] + edges[:-1]) / 2))
+        return from_masses(_masses_with_sketches(sketches, cell_features), edges)
 
-    def _review(self, setting: Setting, scales: Scales, weights: Networks, replay: Replay) -> None:
-        batch = jax.jit(Replay.drawn, static_argnums=(1, 3))(replay, setting, jax.random.key(0), 16)
-        low, high = scales["z"][[0, -1]]
+    def _check_result(self, setting: TaskSetting, scales: AgentScales, weights: Networks, replay: Replay) -> None:
+        """Warns if the laws at a few observations from the replay buffer pile up at the ends of the support."""
+        sample = jax.jit(Replay.sample, static_argnums=(1, 3))
+        batch = sample(replay, setting, jax.random.key(0), _CHECKED_OBSERVATIONS)
         laws = self._laws(setting, scales, weights, batch.observation)
-        inside = np.diff(laws.cdf(laws.for_each_law(low + (high - low) * np.array([0.02, 0.98]))))
-        if inside.mean() < 0.9:
+
+        low, high = np.asarray(scales["z"])[[0, -1]]
+        inner_ends = low + (high - low) * np.array([_END_WIDTH, 1 - _END_WIDTH])
+        inner_mass = np.diff(laws.cdf(laws.for_each_law(inner_ends)))
+        if inner_mass.mean() < _LEAST_INNER_MASS:
             warn(f"The learned laws pile up at an end of their range, {low:.3g} to {high:.3g}: give a wider support=.")
 
     def _arguments(self) -> dict[str, Any]:
-        is_family = isinstance(self.features, families.Features)
-        return super()._arguments() | ({"features": families.describe(self.features)} if is_family else {})
+        """Returns the arguments as JSON for a file, in which a family of features becomes a dict."""
+        arguments = super()._arguments()
+        if isinstance(self.features, families.Features):
+            arguments["features"] = families.describe(self.features)
+        return arguments
 
     @classmethod
     def _from_arguments(cls, arguments: dict[str, Any]) -> Self:
-        features = arguments.get("features")
-        return cls(**{**arguments, "features": families.restore(features) if isinstance(features, dict) else features})
+        """Returns the agent that `_arguments` described."""
+        if isinstance(arguments.get("features"), dict):
+            arguments = arguments | {"features": families.restore(arguments["features"])}
+        return cls(**arguments)
 
 
-def _read(coefficients: Array, sketches: Array) -> Array:
-    """A linear map whose first row is for the constant feature."""
+def _ridge_inverse(design: Float[np.ndarray, "point 1+feature"], features: int) -> Float[np.ndarray, "1+feature point"]:
+    """Returns `(ΦᵀΦ + λ² I)⁻¹ Φᵀ` for the design matrix `Φ`, by its singular value decomposition.
+
+    The ridge `λ` keeps the network's own errors from being amplified.
+    """
+    left, singular_values, right = np.linalg.svd(design, full_matrices=False)
+    ridge = _RIDGE * singular_values[0] / features
+    return (right.T * singular_values / (singular_values**2 + ridge**2)) @ left.T
+
+
+def _masses_with_sketches(
+    sketches: Float[np.ndarray, "*batch feature"], cell_features: Float[np.ndarray, "cell feature"]
+) -> Float[np.ndarray, "*batch cell"]:
+    """Returns, for each sketch, the cells' probabilities that reproduce it best, by non-negative least squares.
+
+    A heavily weighted equation makes them add up to 1. A light penalty on the differences between neighbours picks the
+    smoothest among the laws that have nearly the same sketch.
+    """
+    cells = len(cell_features)
+    total_mass = np.full((1, cells), _TOTAL_MASS_WEIGHT)
+    roughness = _SMOOTHING * np.diff(np.eye(cells), axis=0)
+    matrix = np.r_[total_mass, cell_features.T, roughness]
+
+    def solve(sketch: np.ndarray) -> np.ndarray:
+        right_side = np.r_[_TOTAL_MASS_WEIGHT, sketch, np.zeros(len(roughness))]
+        masses, _ = nnls(matrix, right_side, maxiter=_ITERATIONS_PER_CELL * (cells + 1))
+        return masses
+
+    return np.apply_along_axis(solve, -1, sketches)
+
+
+def _affine_map(coefficients: Float[Array, "1+feature ..."], sketches: Float[Array, "*batch feature"]) -> Array:
+    """Returns `(1, U) @ coefficients` for each sketch `U`. The first coefficient is that of the constant feature."""
     return coefficients[0] + jnp.matmul(sketches, coefficients[1:], precision="highest")

@@ -1,36 +1,53 @@
-"""The particle step of DEICIDE."""
+"""The Stein step, by which DEICIDE moves the particles of a return's law towards a target law."""
 
 import jax
 import jax.numpy as jnp
+from jaxtyping import Float
 
 from sdeprob._runtime.arrays import Array
 
-# in standard deviations, and in the unit of returns
-_BANDWIDTH = 0.8
-_LEAST_BANDWIDTH = 0.01
-_DAMPING = 0.05  # of the sparse particles in the tails
+_BANDWIDTH = 0.8  # the kernel's half-width, in standard deviations of the particles
+_LEAST_BANDWIDTH = 0.01  # in the unit of returns; it is added, so that particles that coincide still have a kernel
+_DAMPING = 0.05  # is added to the density, which shortens the steps of the sparse particles in the tails
 
 
-def stein_step(particles: Array, targets: Array) -> Array:
-    """How far each particle `[row, particle]` moves towards the law of the `[row, target]`.
+def stein_step(
+    particles: Float[Array, "batch particle"], targets: Float[Array, "batch target"]
+) -> Float[Array, "batch particle"]:
+    """Returns how far each particle moves towards the empirical law of the targets.
 
-    It is the gap between the two smoothed CDFs, over the smoothed density. Where each target is a
-    particle moved by a drift `w` and a noise of variance `D`, that is `Σ K w + ½ D ∂K`: SVGD's step,
-    with `D` as its temperature. It is linear in the targets' law, so one sampled step gives it unbiased.
+    A particle at `z` moves by `(F(z) - G(z)) / f(z)`. Here `F` and `G` are the CDFs of the particles and of the
+    targets, smoothed by a kernel `K`, and `f` is the particles' smoothed density.
+
+    Where each target is a particle moved by a drift `w` and a noise of variance `D`, the gap `F - G` is
+    `Σ K w + ½ D ∂K`. That is the step of Stein variational gradient descent (SVGD), with `D` as its temperature. The
+    step is linear in the targets' law, so one sampled transition gives an unbiased estimate of it.
     """
     bandwidth = _BANDWIDTH * particles.std(-1) + _LEAST_BANDWIDTH
-    own = particles.T / bandwidth
-    other = targets.T / bandwidth
+    scaled_particles = particles.T / bandwidth
+    scaled_targets = targets.T / bandwidth
+    particle_cdf, density = _smoothed_cdf_and_density(scaled_particles, at=scaled_particles)
+    target_cdf, _ = _smoothed_cdf_and_density(scaled_targets, at=scaled_particles)
+    step = (bandwidth * (particle_cdf - target_cdf) / (density + _DAMPING)).T
 
-    def smoothed(places: Array) -> tuple[Array, Array]:
-        def add(sums: tuple[Array, Array], place: Array) -> tuple[tuple[Array, Array], None]:
-            away = jnp.clip(own - place, -1, 1)  # the kernel is a triangle
-            return (sums[0] + away * (1 - abs(away) / 2), sums[1] + 1 - abs(away)), None
+    # A common shift takes the mean exactly to that of the targets, since the mean decides the action.
+    shift = targets.mean(-1) - particles.mean(-1) - step.mean(-1)
+    return step + shift[:, None]
 
-        level, density = jax.lax.scan(add, (jnp.zeros_like(own),) * 2, places)[0]
-        return level / len(places), density / len(places)
 
-    level, density = smoothed(own)
-    step = (bandwidth * (level - smoothed(other)[0]) / (density + _DAMPING)).T
-    # The mean moves exactly, since it decides the action.
-    return step + (targets.mean(-1) - particles.mean(-1) - step.mean(-1))[:, None]
+def _smoothed_cdf_and_density(
+    samples: Float[Array, "sample batch"], at: Float[Array, "point batch"]
+) -> tuple[Float[jax.Array, "point batch"], Float[jax.Array, "point batch"]]:
+    """Returns kernel estimates of the samples' CDF less ½, and of their density, at the given points.
+
+    The kernel is the triangle `1 - |u|` on `[-1, 1]`, whose integral from 0 is `u (1 - |u| / 2)`.
+    """
+
+    def add_sample(sums: tuple[jax.Array, jax.Array], sample: Array) -> tuple[tuple[jax.Array, jax.Array], None]:
+        cdf_sum, density_sum = sums
+        u = jnp.clip(at - sample, -1, 1)
+        return (cdf_sum + u * (1 - abs(u) / 2), density_sum + 1 - abs(u)), None
+
+    zeros = jnp.zeros_like(at)
+    (cdf_sum, density_sum), _ = jax.lax.scan(add_sample, (zeros, zeros), samples)
+    return cdf_sum / len(samples), density_sum / len(samples)

@@ -1,67 +1,127 @@
-"""From observations to a network's outputs: a perceptron, after convolutions if they are images."""
+"""The network that every agent uses: a multilayer perceptron, which follows convolutions if observations are images.
+
+A saved agent is its weights alone, so how this module reads them is part of the file format.
+"""
 
 import math
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Float, Int
 
 from sdeprob._runtime.arrays import Array
 from sdeprob._runtime.networks import Network
-from sdeprob.agents.setting import Scales, Setting
-
-# Filters, their side and their stride: for DQN (Mnih and others, 2015), and for MinAtar (Young and Tian, 2019).
-_LARGE = ((32, 8, 4), (64, 4, 2), (64, 3, 1))
-_SMALL = ((16, 3, 1),)
-_LEAST_LARGE = 36
+from sdeprob.agents.scales import AgentScales
+from sdeprob.agents.setting import ObservationBatch, TaskSetting
 
 
-def new_network(setting: Setting, width: int | None, outputs: int, rng: np.random.Generator) -> Network:
-    if not setting.is_image:
-        return Network.new(rng, [setting.size, width or 64, width or 64, outputs])
-    weights = {}
-    (channels, *sides) = sorted(setting.shape)
-    for layer, (filters, side, stride) in enumerate(_convolutions(setting)):
-        size = (2 / (side * side * channels)) ** 0.5
-        weights[f"filters_{layer}"] = rng.normal(0, size, (side * side * channels, filters)).astype(np.float32)
-        weights[f"offsets_{layer}"] = np.zeros(filters, np.float32)
-        channels = filters
-        sides = [(length - side) // stride + 1 for length in sides]
-    width = width or (512 if _convolutions(setting) is _LARGE else 128)
-    return Network(weights | Network.new(rng, [channels * math.prod(sides), width, outputs]).weights)
+class _Convolution(NamedTuple):
+    """A layer of square filters, with no padding. Its side and its stride are in pixels."""
+
+    filters: int
+    side: int
+    stride: int
 
 
-def outputs(setting: Setting, scales: Scales, network: Network, observations: Array) -> Array:
-    """For observations on one leading axis."""
+# Large images take the layers of DQN (Mnih and others, 2015), and small ones that of MinAtar (Young and Tian, 2019).
+_LARGE_IMAGE_LAYERS = (_Convolution(32, 8, 4), _Convolution(64, 4, 2), _Convolution(64, 3, 1))
+_SMALL_IMAGE_LAYERS = (_Convolution(16, 3, 1),)
+_LEAST_LARGE_SIDE = 36  # pixels, which is the least of which DQN's layers leave one
+
+_VECTOR_WIDTH = 64  # units in each of two hidden layers, by default
+_SMALL_IMAGE_WIDTH = 128  # units in the one hidden layer, by default
+_LARGE_IMAGE_WIDTH = 512  # units in the one hidden layer, by default
+_LINEAR_RANGE = 6  # in an observation's spread; beyond it, an input grows only as the square root
+
+
+def new_network(setting: TaskSetting, width: int | None, outputs: int, rng: np.random.Generator) -> Network:
+    """Returns an untrained network for the setting's observations, whose outputs all start at 0."""
+    if setting.is_image:
+        return _new_image_network(setting, width, outputs, rng)
+    width = width or _VECTOR_WIDTH
+    return Network.new(rng, [setting.size, width, width, outputs])
+
+
+def _new_image_network(setting: TaskSetting, width: int | None, outputs: int, rng: np.random.Generator) -> Network:
+    """Returns convolutions, whose filters have the variance `2 / inputs`, followed by one hidden layer."""
+    weights: dict[str, Array] = {}
+    channels, *image_sides = sorted(setting.shape)  # the shortest axis holds the channels
+    for index, layer in enumerate(_convolutions(setting)):
+        inputs = layer.side * layer.side * channels
+        deviation = (2 / inputs) ** 0.5
+        weights[f"filters_{index}"] = rng.normal(0, deviation, (inputs, layer.filters)).astype(np.float32)
+        weights[f"offsets_{index}"] = np.zeros(layer.filters, np.float32)
+        channels = layer.filters
+        image_sides = [(length - layer.side) // layer.stride + 1 for length in image_sides]
+
+    default_width = _LARGE_IMAGE_WIDTH if _is_large_image(setting) else _SMALL_IMAGE_WIDTH
+    perceptron = Network.new(rng, [channels * math.prod(image_sides), width or default_width, outputs])
+    return Network(weights | perceptron.weights)
+
+
+def outputs(
+    setting: TaskSetting, scales: AgentScales, network: Network, observations: ObservationBatch
+) -> Float[Array, "batch output"]:
+    """Normalises the observations, and returns the network's outputs for them."""
     if setting.categories:
-        return network(jax.nn.one_hot(observations - setting.first_category, setting.size) * setting.size**0.5)
-    values = (observations.astype(np.float32) - scales["centre"]) / scales["reach"]
-    if not setting.is_image:
-        # A trained policy may go far beyond where first experience went.
-        return network((values / (1 + values**2 / 36) ** 0.25).reshape(len(values), -1))
-    values = jnp.moveaxis(values, 1 + int(np.argmin(setting.shape)), -1)
-    for layer, (_, side, stride) in enumerate(_convolutions(setting)):
-        filters = network.weights[f"filters_{layer}"]
-        offsets = network.weights[f"offsets_{layer}"]
-        values = jax.nn.relu(_patches(values, side, stride) @ filters + offsets)
-    return network(values.reshape(len(values), -1), jax.nn.relu)
+        one_hot = jax.nn.one_hot(observations - setting.first_category, setting.size)
+        return network(one_hot * setting.size**0.5)  # the inputs' mean square is then 1
+    inputs = (observations.astype(np.float32) - scales["centre"]) / scales["reach"]
+    if setting.is_image:
+        return _image_outputs(setting, network, inputs)
+    # Large inputs are compressed, since a trained policy may go far beyond where the warm-up went.
+    compressed = inputs / (1 + inputs**2 / _LINEAR_RANGE**2) ** 0.25
+    return network(compressed.reshape(len(inputs), -1))
 
 
-def of_action(values: Array, actions: Array) -> Array:
-    """From `[row, action, ...]`, each row's own."""
-    return jnp.einsum("ra,ra...->r...", jax.nn.one_hot(actions, values.shape[1]), values, precision="highest")
+def _image_outputs(setting: TaskSetting, network: Network, images: ObservationBatch) -> Float[Array, "batch output"]:
+    """Applies the convolutions and then the perceptron to normalised images, with ReLU between all layers."""
+    channel_axis = 1 + int(np.argmin(setting.shape))
+    features = jnp.moveaxis(images, channel_axis, -1)
+    for index, layer in enumerate(_convolutions(setting)):
+        filters = network.weights[f"filters_{index}"]
+        offsets = network.weights[f"offsets_{index}"]
+        features = jax.nn.relu(_patches(features, layer.side, layer.stride) @ filters + offsets)
+    return network(features.reshape(len(features), -1), jax.nn.relu)
 
 
-def _patches(images: Array, side: int, stride: int) -> Array:
-    """On a last axis, for a side that is a multiple of the stride. XLA's own convolution is slow in a loop on a CPU."""
-    rows = images.shape[1] // stride
-    columns = images.shape[2] // stride
-    reach = side // stride
-    blocks = images[:, : rows * stride, : columns * stride].reshape(len(images), rows, stride, columns, -1)
-    blocks = blocks.swapaxes(2, 3).reshape(len(images), rows, columns, -1)
-    shifts = np.ndindex(reach, reach)
-    return jnp.concatenate([blocks[:, i : rows - reach + 1 + i, j : columns - reach + 1 + j] for i, j in shifts], -1)
+def at_action(values: Float[Array, "batch action ..."], actions: Int[Array, " batch"]) -> Float[jax.Array, "batch ..."]:
+    """Returns `values[i, actions[i]]` for each `i` of the batch, as a product with one-hot vectors."""
+    one_hot = jax.nn.one_hot(actions, values.shape[1])
+    return jnp.einsum("ra,ra...->r...", one_hot, values, precision="highest")
 
 
-def _convolutions(setting: Setting) -> tuple[tuple[int, int, int], ...]:
-    return _LARGE if sorted(setting.shape)[1] >= _LEAST_LARGE else _SMALL
+def _patches(
+    images: Float[jax.Array, "batch height width channel"], side: int, stride: int
+) -> Float[jax.Array, "batch row column patch"]:
+    """Returns the pixels under each position of a filter, flattened, so that a convolution is a matrix product.
+
+    XLA's own convolution is slow inside a loop on a CPU. `side` must be a multiple of `stride`: the image is cut into
+    square blocks of `stride` pixels a side, and each patch is then a square of neighbouring blocks.
+    """
+    size = len(images)
+    block_rows = images.shape[1] // stride
+    block_columns = images.shape[2] // stride
+    cropped = images[:, : block_rows * stride, : block_columns * stride]
+    blocks = cropped.reshape(size, block_rows, stride, block_columns, -1)
+    blocks = blocks.swapaxes(2, 3).reshape(size, block_rows, block_columns, -1)
+
+    blocks_a_side = side // stride
+    patch_rows = block_rows - blocks_a_side + 1
+    patch_columns = block_columns - blocks_a_side + 1
+    shifted_blocks = [
+        blocks[:, down : down + patch_rows, across : across + patch_columns]
+        for down, across in np.ndindex(blocks_a_side, blocks_a_side)
+    ]
+    return jnp.concatenate(shifted_blocks, -1)
+
+
+def _is_large_image(setting: TaskSetting) -> bool:
+    _channels, shorter_side, _longer_side = sorted(setting.shape)
+    return shorter_side >= _LEAST_LARGE_SIDE
+
+
+def _convolutions(setting: TaskSetting) -> tuple[_Convolution, ...]:
+    return _LARGE_IMAGE_LAYERS if _is_large_image(setting) else _SMALL_IMAGE_LAYERS

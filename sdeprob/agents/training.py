@@ -1,11 +1,14 @@
-"""Running the loop: first experience, progress, the learning curve and checkpoints."""
+"""The host's side of training: a run's sizes, the warm-up, progress, the learning curve and checkpoints.
+
+`loop.py` has the compiled side, and says what a round and the warm-up are.
+"""
 
 import itertools
 import math
 import os
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,185 +18,295 @@ from sdeprob._runtime.arrays import Array, as_key
 from sdeprob._runtime.devices import free_bytes
 from sdeprob._runtime.progress import progress_bar
 from sdeprob.agents import checkpoints, loop
-from sdeprob.agents.collecting import Stepper, new_streams
+from sdeprob.agents.checkpoints import Checkpoint
+from sdeprob.agents.collecting import GymCollector, new_streams
 from sdeprob.agents.identity import identity_of
-from sdeprob.agents.learned import Learned
+from sdeprob.agents.learned import CurveRows, Learned
 from sdeprob.agents.learner import Learner
-from sdeprob.agents.loop import AgentState, Goal, Plan, State
-from sdeprob.agents.replay import Replay, Rows
-from sdeprob.agents.setting import Setting, scales_of
+from sdeprob.agents.loop import AgentState, Goal, LoopConfig, State
+from sdeprob.agents.replay import BYTES_BESIDE_AN_OBSERVATION, Batch, Experience, Replay
+from sdeprob.agents.scales import measure_scales
+from sdeprob.agents.setting import GivenPolicy, TaskSetting
 from sdeprob.agents.simulator import Simulator
 from sdeprob.errors import SolverError
 
-_STREAMS = 32
-_MOST_FIRST_STEPS = 50_000
-_STUDIED_NUMBERS = 2**24
-_REPORTS = 50
-_REPORTS_IN_A_SAVE = 5
-_USUAL_UPDATES = 20_000
-MOST_BYTES = 2**33
+if TYPE_CHECKING:
+    import gymnasium
+
+# The sizes of a run
+_MOST_STREAMS = 32  # parallel episodes of a model
+_LEAST_STEPS_PER_STREAM = 4096  # in the run and in the replay buffer; a shorter run has fewer streams
+_LEAST_ROUNDS = 200  # in a run, unless rounds are at their shortest already
+_LEAST_ROUNDS_IN_REPLAY = 8  # the replay buffer holds at least so many rounds
+_SHORTEST_ROUND = 4  # rows
+_LONGEST_ROUND = 256  # rows
+_STEPS_PER_UPDATE = 2  # by default
+_MOST_DEFAULT_UPDATES = 20_000
+_MOST_REPLAY_BYTES = 2**33
+
+# The warm-up, and the sample of its steps on which the scales are measured
+_STEPS_PER_WARM_UP_STEP = 20  # so the warm-up is 5% of a run
+_LEAST_WARM_UP_STEPS = 200
+_MOST_WARM_UP_STEPS = 50_000
+_MOST_SAMPLED_STEPS = 2**16
+_MOST_SAMPLED_NUMBERS = 2**24  # in all the sampled observations, which bounds the memory that images take
+
+# Reporting
+_CURVE_POINTS = 50  # in a run
+_CURVE_POINTS_PER_SAVE = 5  # so a run writes its checkpoint ten times
+_UPDATES_PER_SECOND = 1000  # a nominal speed, which decides whether the work is long enough for a progress bar
 
 
-def train(
+class _RunSizes(NamedTuple):
+    """How a run's steps are laid out."""
+
+    streams: int
+    round_length: int  # in rows
+    rounds: int
+    capacity: int  # of the replay buffer, in rows
+
+
+def train_on_env(
     agent: Learner,
-    env: Any,
+    env: "gymnasium.Env",
     steps: int,
     updates: int | None,
-    policy: Callable[[Any], Any] | None,
+    policy: GivenPolicy | None,
     discount: float,
-    key_data: np.ndarray,
+    key_data: Array,
     checkpoint: str | os.PathLike[str] | None,
     progress: bool | None,
 ) -> Learned:
+    """Does the work of `Agent.train`, which documents the arguments and has checked them."""
+    setting = TaskSetting.of(env, is_control=policy is None)
+    agent._check_setting(setting)
+    simulator = _simulator_of(env)
+    identity = {} if checkpoint is None else identity_of(key_data, discount, env, policy)
+    earlier = checkpoints.read(checkpoint, agent, setting, identity)
+    updates = _total_updates(updates, steps, earlier)
+    sizes = _run_sizes(agent, steps, earlier, is_compiled=simulator is not None)
+    _check_replay_fits(setting, sizes)
+    goal = Goal(np.int32(sizes.rounds * sizes.round_length), np.int32(updates), as_key(key_data))
+
+    # The state is that of the checkpoint if there is one, and otherwise blank.
+    state = State.blank(setting, sizes.capacity, sizes.streams)
+    curve: CurveRows = []
+    if simulator is not None:
+        _check_policy_compiles(policy, setting, simulator)
+        streams = new_streams(simulator, goal.key, sizes.streams)
+        state = state._replace(streams=jax.tree.map(jnp.array, streams))
+    if earlier is not None:
+        setting, state, curve = checkpoints.resume(earlier, state)
+    config = LoopConfig(agent, setting, sizes.round_length, policy)
+
+    run_rounds: Callable[[LoopConfig, State, int], State]
+    if simulator is not None:
+        run_rounds = partial(_run_compiled_rounds, simulator, goal)
+    else:
+        # The curve's length is part of the seed, so that a resumed run does not repeat the first episodes.
+        seed = int(np.random.default_rng([*np.asarray(key_data), len(curve)]).integers(2**31))
+        collector = GymCollector(env, setting, discount, seed, config.acting_policy)
+        run_rounds = partial(_run_python_rounds, collector, goal)
+
+    if earlier is None:
+        state = run_rounds(config, state, _warm_up_rounds(steps, sizes))
+        config, state = _end_warm_up(config, state, key_data)
+
+    # The remaining rounds go in stretches, each of which adds a point to the learning curve.
+    rounds_done = int(state.replay.count) // sizes.round_length
+    later_stops = [stop for stop in _curve_stops(sizes.rounds) if stop > rounds_done]
+    with progress_bar(type(agent).__name__, updates / _UPDATES_PER_SECOND, progress) as bar:
+        bar.update(min(rounds_done / sizes.rounds, 1))
+        for start, stop in itertools.pairwise([rounds_done, *later_stops]):
+            state = run_rounds(config, state, stop - start)
+            state = _add_curve_point(curve, state, steps=stop * sizes.round_length * sizes.streams)
+            bar.update((stop - start) / sizes.rounds)
+            is_save_due = len(curve) % _CURVE_POINTS_PER_SAVE == 0 or stop == sizes.rounds
+            if checkpoint is not None and is_save_due:
+                checkpoints.save(checkpoint, _result(config, state, curve), state, identity)
+    return _checked_result(config, state, curve)
+
+
+def train_on_log(
+    agent: Learner, setting: TaskSetting, experience: Experience, updates: int, key_data: Array, progress: bool | None
+) -> Learned:
+    """Does the work of `Agent.evaluate`. All the experience is stored at once, and serves as the warm-up too."""
+    agent._check_setting(setting)
+    rows = len(experience.action)
+    state = State.blank(setting, capacity=rows, streams=1)
+    state = state._replace(replay=jax.jit(Replay.with_rows, donate_argnums=0)(state.replay, experience))
+    config, state = _end_warm_up(LoopConfig(agent, setting, round_length=0), state, key_data)
+
+    goal = Goal(np.int32(rows), np.int32(updates), as_key(key_data))
+    steps = int((experience.action >= 0).sum())
+    curve: CurveRows = []
+    with progress_bar(type(agent).__name__, updates / _UPDATES_PER_SECOND, progress) as bar:
+        for start, stop in itertools.pairwise(_curve_stops(updates)):
+            state = loop.learn(config, state, goal, np.int32(stop))
+            state = _add_curve_point(curve, state, steps)
+            bar.update((stop - start) / updates)
+    return _checked_result(config, state, curve)
+
+
+def _simulator_of(env: "gymnasium.Env") -> Simulator | None:
+    """Returns the simulator of a model's own environment, or `None` for any other, which must be called from Python.
+
+    A wrapper or a subclass may change what a step does, so it counts as another environment.
+    """
     from sdeprob.agents.environment import ModelEnv
 
-    setting = Setting.of(env, is_control=policy is None)
-    agent._check_setting(setting)
-    declared = env._declared if type(env) is ModelEnv else {}
-    simulator = Simulator.of(**declared) if declared else None
-    identity = {} if checkpoint is None else identity_of(key_data, discount, env, policy)
-    saved = checkpoints.found(checkpoint, agent, setting, identity)
-    updates = _updates(updates, steps, saved)
-    streams = 1 if simulator is None else int(np.clip(min(steps, agent.replay) // 4096, 1, _STREAMS))
-    streams = streams if saved is None else saved.arrays["running"].shape[1]
-    length = 2 ** int(np.clip(np.log2(min(steps / 200, agent.replay / 8) / streams), 2, 8))
-    rounds = -(-steps // (streams * length))
-    goal = Goal(np.int32(rounds * length), np.int32(updates), as_key(key_data))
-    capacity = min(agent.replay // streams, rounds * length)
-    needed = capacity * streams * (math.prod(setting.shape) // setting.frames * np.dtype(setting.dtype).itemsize + 21)
-    if needed > (most := min(MOST_BYTES, free_bytes() / 2)):
+    return Simulator.of(**env._declared) if type(env) is ModelEnv else None
+
+
+def _total_updates(given: int | None, steps: int, earlier: Checkpoint | None) -> int:
+    """Returns the number of updates in the whole run, including any that a checkpoint has made already."""
+    wanted = given or min(steps // _STEPS_PER_UPDATE, _MOST_DEFAULT_UPDATES)
+    if earlier is None:
+        return wanted
+    steps_taken, updates_made = earlier.arrays["curve"][-1, :2]
+    if steps <= steps_taken or wanted > updates_made:
+        return wanted
+    # There are more steps to take, but no updates would be left for them.
+    if given:
+        raise ValueError(
+            f"updates counts the whole run, and checkpoint has made {updates_made:.0f} already: give more."
+        )
+    return math.ceil(updates_made * steps / steps_taken)  # the same number for each step as before
+
+
+def _run_sizes(agent: Learner, steps: int, earlier: Checkpoint | None, *, is_compiled: bool) -> _RunSizes:
+    """Divides at least `steps` steps among streams and rounds. A round's length is a power of 2."""
+    if earlier is not None:
+        streams = earlier.arrays["running"].shape[1]
+    elif is_compiled:
+        streams = int(np.clip(min(steps, agent.replay) // _LEAST_STEPS_PER_STREAM, 1, _MOST_STREAMS))
+    else:
+        streams = 1
+    most_steps_in_a_round = min(steps / _LEAST_ROUNDS, agent.replay / _LEAST_ROUNDS_IN_REPLAY)
+    most_rows = np.clip(most_steps_in_a_round / streams, _SHORTEST_ROUND, _LONGEST_ROUND)
+    round_length = 2 ** int(np.log2(most_rows))
+    rounds = math.ceil(steps / (streams * round_length))
+    capacity = min(agent.replay // streams, rounds * round_length)
+    return _RunSizes(streams, round_length, rounds, capacity)
+
+
+def _warm_up_rounds(steps: int, sizes: _RunSizes) -> int:
+    """Returns the number of rounds in the warm-up, which leaves at least one for learning."""
+    warm_up_steps = min(max(steps / _STEPS_PER_WARM_UP_STEP, _LEAST_WARM_UP_STEPS), _MOST_WARM_UP_STEPS)
+    return min(math.ceil(warm_up_steps / sizes.streams / sizes.round_length), sizes.rounds - 1)
+
+
+def _curve_stops(total: int) -> list[int]:
+    """Returns evenly spaced counts from 0 to `total`. The learning curve gets a point at each but the first."""
+    return np.unique(np.linspace(0, total, _CURVE_POINTS + 1).astype(int)).tolist()
+
+
+def _check_replay_fits(setting: TaskSetting, sizes: _RunSizes) -> None:
+    """Refuses a replay buffer that would pass a fixed limit, or take over half of the device's free memory."""
+    frame_bytes = math.prod(setting.frame_shape) * np.dtype(setting.dtype).itemsize
+    needed = sizes.capacity * sizes.streams * (frame_bytes + BYTES_BESIDE_AN_OBSERVATION)
+    most = min(_MOST_REPLAY_BYTES, free_bytes() / 2)
+    if needed > most:
         raise ValueError(f"replay needs {needed / 2**30:.3g} GB, and the limit here is {most / 2**30:.3g}: lower it.")
 
-    plan = Plan(agent, setting, length, policy)
-    curve = list[list[float]]()
-    state = _blank(setting, capacity, streams)
-    if simulator is not None:
-        _check_traceable(policy, setting, simulator.action_shape if setting.is_on_policy else ())
-        state = state._replace(streams=jax.tree.map(jnp.array, new_streams(simulator, goal.key, streams)))
-    if saved is not None:
-        setting, state, curve = checkpoints.resumed(saved, state)
-        plan = plan._replace(setting=setting)
-    if simulator is None:
-        seed = int(np.random.default_rng([*key_data, len(curve)]).integers(2**31))
-        stepper = Stepper(env, setting, discount, seed, plan.follow)
 
-    def advanced(state: State, rounds: int) -> State:
-        if simulator is not None:
-            return loop.compiled_rounds(plan, state, goal, simulator, rounds)
-        for _ in range(rounds):
-            act = partial(_greedy, plan, state.agent) if policy is None else partial(setting.index_of, policy)
-            state = loop.absorbed(plan, state, goal, stepper.rows(act, loop.proposed(plan, state, goal)))
-        return state
-
-    if saved is None:
-        first = min(max(steps / 20, 200), _MOST_FIRST_STEPS) / streams
-        plan, state = _prepared(plan, advanced(state, min(math.ceil(first / length), rounds - 1)), key_data)
-    done = int(state.replay.count) // length
-    stops = [done, *(stop for stop in np.unique(np.linspace(0, rounds, _REPORTS + 1).astype(int)) if stop > done)]
-    with progress_bar(type(agent).__name__, updates / 1000, progress) as bar:
-        bar.update(min(done / rounds, 1))
-        for before, stop in itertools.pairwise(stops):
-            state = _reported(advanced(state, int(stop - before)), int(stop * length * streams), curve)
-            bar.update((stop - before) / rounds)
-            if checkpoint is not None and (len(curve) % _REPORTS_IN_A_SAVE == 0 or stop == rounds):
-                checkpoints.save(checkpoint, _learned(plan, state, curve), state, identity)
-    return _checked(plan, state, curve)
-
-
-def fit(
-    agent: Learner, setting: Setting, rows: Rows, updates: int, key_data: np.ndarray, progress: bool | None
-) -> Learned:
-    """With all the experience given."""
-    agent._check_setting(setting)
-    state = _blank(setting, len(rows.action), 1)
-    curve = list[list[float]]()
-    state = state._replace(replay=jax.jit(Replay.added, donate_argnums=0)(state.replay, rows))
-    plan, state = _prepared(Plan(agent, setting, 0), state, key_data)
-    goal = Goal(None, np.int32(updates), as_key(key_data))
-    stops = np.unique(np.linspace(0, updates, _REPORTS + 1).astype(np.int32))
-    with progress_bar(type(agent).__name__, updates / 1000, progress) as bar:
-        for before, stop in itertools.pairwise(stops):
-            state = _reported(loop.updated(plan, state, goal, stop), int((rows.action >= 0).sum()), curve)
-            bar.update((stop - before) / updates)
-    return _checked(plan, state, curve)
-
-
-def _updates(given: int | None, steps: int, saved: checkpoints.Saved | None) -> int:
-    wanted = given or min(steps // 2, _USUAL_UPDATES)
-    taken, made = (0, 0) if saved is None else saved.arrays["curve"][-1, :2]
-    if steps <= taken or wanted > made:
-        return wanted
-    if given:
-        raise ValueError(f"updates counts the whole run, and checkpoint has made {made:.0f} already: give more.")
-    return math.ceil(made * steps / taken)
-
-
-def _check_policy(setting: Setting, replay: Replay) -> None:
-    if not setting.is_control and np.asarray(replay.rows.preferred).min() < 0:
-        raise ValueError(f"policy must give an action's index, from 0 to {setting.actions - 1}, and not its value.")
-
-
-def _greedy(plan: Plan, agent_state: AgentState | None, observation: Any) -> int:
-    return int(np.asarray(loop.preferred(plan, agent_state, np.asarray(observation, plan.setting.dtype)[None]))[0])
-
-
-def _blank(setting: Setting, capacity: int, streams: int) -> State:
-    return State(Replay.empty(setting, capacity, streams), loop.blank_running(streams), jnp.zeros(6), None, None)
-
-
-def _check_traceable(policy: Callable[[Array], Array] | None, setting: Setting, shape: tuple[int, ...]) -> None:
+def _check_policy_compiles(policy: GivenPolicy | None, setting: TaskSetting, simulator: Simulator) -> None:
+    """Refuses a given policy that JAX cannot trace, or whose result has the wrong size for an action."""
     if policy is None:
         return
     try:
-        given = jax.eval_shape(lambda one: jnp.asarray(policy(one)), np.zeros(setting.shape, np.float32))
+        example = np.zeros(setting.shape, np.float32)
+        action = jax.eval_shape(lambda observation: jnp.asarray(policy(observation)), example)
     except jax.errors.JAXTypeError as error:
         raise ValueError(
             "On a model's environment policy is compiled, so write it with jax.numpy, as in jnp.where(x[0] > 0, 1, 0). "
             "To call plain Python at each step instead, pass gymnasium.Wrapper(env)."
         ) from error
-    if given.size != math.prod(shape):
-        raise ValueError(f"policy must give one action, of shape {shape}; got shape {given.shape}.")
+    shape = simulator.action_shape if setting.is_on_policy else ()  # a listed action is one index
+    if action.size != math.prod(shape):
+        raise ValueError(f"policy must give one action, of shape {shape}; got shape {action.shape}.")
 
 
-def _prepared(plan: Plan, state: State, key_data: np.ndarray) -> tuple[Plan, State]:
-    """With the scales that the experience so far shows, and untrained networks."""
-    agent = plan.agent
-    setting = plan.setting
-    rng = np.random.default_rng(key_data)
-    _check_policy(setting, state.replay)
-    (capacity, streams) = state.replay.rows.action.shape
-    count = int(state.replay.count)
-    size = min(_STUDIED_NUMBERS // math.prod(setting.shape), 2**16)
-    places = rng.integers([[max(count - capacity, 0)], [0]], [[count], [streams]], (2, size))
-    batch = jax.device_get(jax.jit(Replay.runs, static_argnums=1)(state.replay, setting, *places))
-    batch = jax.tree.map(lambda array: array[batch.weight > 0], batch)
-    if not (np.isfinite(batch.later).all() and np.isfinite(batch.gain).all()):
+def _check_policy_gave_indices(setting: TaskSetting, replay: Replay) -> None:
+    """Raises `ValueError` if the compiled loop has marked any of a given policy's results as no action's index."""
+    if not setting.is_control and np.asarray(replay.rows.preferred).min() < 0:
+        raise ValueError(f"policy must give an action's index, from 0 to {setting.actions - 1}, and not its value.")
+
+
+def _run_compiled_rounds(simulator: Simulator, goal: Goal, config: LoopConfig, state: State, rounds: int) -> State:
+    """Returns the state after so many rounds, which all run within one compiled call."""
+    return loop.simulate_rounds(config, state, goal, simulator, rounds)
+
+
+def _run_python_rounds(collector: GymCollector, goal: Goal, config: LoopConfig, state: State, rounds: int) -> State:
+    """Returns the state after so many rounds, each of which collects in Python and then learns in compiled code."""
+    for _ in range(rounds):
+        preferred_action = partial(_preferred_action, config, state.agent)
+        experience = collector.collect(preferred_action, loop.exploration_proposals(config, state, goal))
+        state = loop.store_and_learn(config, state, goal, experience)
+    return state
+
+
+def _preferred_action(config: LoopConfig, agent_state: AgentState | None, observation: Any) -> int:
+    """Returns the index of the given policy's action at one observation, or else that of the greedy action."""
+    if config.policy is not None:
+        return config.setting.action_index(config.policy, observation)
+    batch_of_one = np.asarray(observation, config.setting.dtype)[None]
+    actions = loop.learned_actions(config, agent_state, batch_of_one)
+    return int(np.asarray(actions)[0])
+
+
+def _end_warm_up(config: LoopConfig, state: State, key_data: Array) -> tuple[LoopConfig, State]:
+    """Measures the scales on the experience so far, and lets the agent complete the setting.
+
+    It returns the configuration with that setting, and the state with untrained networks.
+    """
+    agent = config.agent
+    rng = np.random.default_rng(np.asarray(key_data))
+    _check_policy_gave_indices(config.setting, state.replay)
+    batch = _sample_single_steps(config.setting, state.replay, rng)
+    if not (np.isfinite(batch.next_observation).all() and np.isfinite(batch.reward).all()):
         raise SolverError("The state or the reward became NaN or infinite: lower dt, or declare nonnegative=.")
-    setting, scales = agent._adapted(setting, scales_of(setting, batch), batch)
+
+    setting, scales = agent._calibrate(config.setting, measure_scales(config.setting, batch), batch)
     scales = {name: np.asarray(value, np.float32) for name, value in scales.items()}
     agent_state = AgentState.new(scales, agent._new_networks(setting, scales, rng))
-    return plan._replace(setting=setting), state._replace(agent=agent_state)
+    return config._replace(setting=setting), state._replace(agent=agent_state)
 
 
-def _reported(state: State, steps: int, curve: list[list[float]]) -> State:
-    """Add a point to the curve."""
+def _sample_single_steps(setting: TaskSetting, replay: Replay, rng: np.random.Generator) -> Batch:
+    """Returns a large uniform sample of the stored steps, in NumPy arrays. `setting.lookahead` must still be 1."""
+    size = min(_MOST_SAMPLED_NUMBERS // math.prod(setting.shape), _MOST_SAMPLED_STEPS)
+    count = int(replay.count)
+    oldest_row = max(count - replay.capacity, 0)
+    row, stream = rng.integers([[oldest_row], [0]], [[count], [replay.streams]], (2, size))
+    batch = jax.device_get(jax.jit(Replay.transitions_from, static_argnums=1)(replay, setting, row, stream))
+    is_step = batch.weight > 0
+    return jax.tree.map(lambda array: array[is_step], batch)
+
+
+def _add_curve_point(curve: CurveRows, state: State, steps: int) -> State:
+    """Appends the means of `state.sums` to the learning curve, and returns the state with those sums cleared."""
     assert state.agent is not None
-    episodes, *figures, updates, loss = np.asarray(state.sums).tolist()
-    if not math.isfinite(loss):
+    episodes, *episode_sums, updates, loss_sum = np.asarray(state.sums).tolist()
+    if not math.isfinite(loss_sum):
         raise SolverError("Training became NaN or infinite: lower learning_rate, raise lag, or check the environment.")
-    means = [figure / episodes if episodes else math.nan for figure in figures]
-    curve.append([steps, int(state.agent.updates), episodes, *means, loss / updates if updates else math.nan])
-    return state._replace(sums=jnp.zeros(6))
+    episode_means = [total / episodes if episodes else math.nan for total in episode_sums]
+    mean_loss = loss_sum / updates if updates else math.nan
+    curve.append([steps, int(state.agent.updates), episodes, *episode_means, mean_loss])
+    return state._replace(sums=loop.blank_sums())
 
 
-def _learned(plan: Plan, state: State, curve: list[list[float]]) -> Learned:
+def _result(config: LoopConfig, state: State, curve: CurveRows) -> Learned:
+    """Returns the agent as it is now, with NumPy copies of its arrays."""
     assert state.agent is not None
     scales, weights = jax.tree.map(np.array, (state.agent.scales, state.agent.weights))
-    return Learned(plan.agent, plan.setting, scales, weights, np.array(curve))
+    return Learned(config.agent, config.setting, scales, weights, np.array(curve))
 
 
-def _checked(plan: Plan, state: State, curve: list[list[float]]) -> Learned:
-    _check_policy(plan.setting, state.replay)
-    learned = _learned(plan, state, curve)
-    plan.agent._review(plan.setting, learned._scales, learned._weights, state.replay)
+def _checked_result(config: LoopConfig, state: State, curve: CurveRows) -> Learned:
+    """Returns the trained agent, after the last checks of the given policy and of the learned laws."""
+    _check_policy_gave_indices(config.setting, state.replay)
+    learned = _result(config, state, curve)
+    config.agent._check_result(config.setting, learned._scales, learned._weights, state.replay)
     return learned

@@ -1,26 +1,19 @@
 """Short runs of each agent, which fail if learning is broken. `benchmarks/agents.py` has the long ones."""
 
 import gymnasium
-import jax
 import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 from numpyro.distributions import Gamma, Laplace, Normal
 from scipy import stats
 
 import sdeprob as sp
-from sdeprob.agents import DEICIDE, QuantileTD, SketchDQN, checkpoints, stein
-from sdeprob.agents.identity import changes, identity_of
-from sdeprob.agents.replay import Replay, Rows
-from sdeprob.agents.setting import Setting
+from sdeprob.agents import DEICIDE, QuantileTD, SketchDQN, checkpoints
+from sdeprob.agents.identity import changed_arguments, identity_of
 from tests import families
 from tests.exact import barriers, linear
 from tests.sweeps import swept
-
-stein_step = jax.jit(stein.stein_step)
 
 
 class Corridor(gymnasium.Env):
@@ -49,10 +42,14 @@ class Corridor(gymnasium.Env):
 
 
 def ou_log(sigma, dt, count):
-    rng, fade, states = np.random.default_rng(0), np.exp(-dt), [0.0]
+    """Returns a log of exact steps of an Ornstein-Uhlenbeck process, whose reward rate is its state."""
+    rng = np.random.default_rng(0)
+    fade = np.exp(-dt)
+    states = [0.0]
     for innovation in sigma * np.sqrt((1 - fade**2) / 2) * rng.standard_normal(count):
         states.append(fade * states[-1] + innovation)
-    now, later = np.array(states[:-1]), np.array(states[1:])
+    now = np.array(states[:-1])
+    later = np.array(states[1:])
     reward = dt * (now + np.exp(-dt / 2) * later) / 2
     return {"observation": now, "reward": reward, "next_observation": later, "dt": np.full(count, dt)}
 
@@ -108,8 +105,11 @@ def test_a_given_policy_is_evaluated_and_an_outside_run_goes_on(tmp_path):
 
 @pytest.mark.verify
 def test_a_run_repeats_from_its_seed_through_a_checkpoint(tmp_path, monkeypatch):
-    env, agent, path = families.ou()[0].to_gymnasium(0.1), QuantileTD(quantiles=5, replay=1000), tmp_path / "run.nc"
-    whole, save = agent.train(env, 4000, updates=200), checkpoints.save
+    env = families.ou()[0].to_gymnasium(0.1)
+    agent = QuantileTD(quantiles=5, replay=1000)
+    path = tmp_path / "run.nc"
+    whole = agent.train(env, 4000, updates=200)
+    save = checkpoints.save
 
     def save_and_stop(path, learned, *rest):
         save(path, learned, *rest)
@@ -144,7 +144,8 @@ def test_a_log_of_indexed_states_in_any_order():
 
 
 def test_a_messy_log_gives_the_clean_result():
-    clean, agent = pd.DataFrame(ou_log(1.0, 0.1, 300)), QuantileTD(quantiles=5)
+    clean = pd.DataFrame(ou_log(1.0, 0.1, 300))
+    agent = QuantileTD(quantiles=5)
     messy = pd.concat([clean, clean.tail(1) * np.nan]).assign(note="text").convert_dtypes()
     first, second = (agent.evaluate(log, updates=50).returns(0.0).mean() for log in (clean, messy))
     assert first == second
@@ -184,25 +185,6 @@ def test_refusals(call, message):
         call()
 
 
-def test_the_replay_rebuilds_stacks_of_frames_and_cuts_runs_at_exploration():
-    setting = Setting((3,), "uint8", 2, frames=3, lookahead=4)
-    action, ones = np.array([0, 0, -1, 1, 0, 1, 0, -1]), np.ones(8)
-    rows = Rows(np.arange(8), action, 0 * action, ones, ones / 2, ones, np.arange(8) == 6)
-    replay = Replay.empty(setting, 8, 1).added(Rows(*(column[:, None] for column in rows)))
-    batch = replay.runs(setting, np.array([0, 2, 3, 5]), np.zeros(4, int))
-    assert batch.weight.tolist() == [1, 0, 1, 1]
-    assert (batch.gain.tolist(), batch.factor.tolist()) == ([1.5, 0, 1.5, 1.5], [0.25, 1, 0.25, 0])
-    assert (batch.observation[2].tolist(), batch.later[2].tolist()) == ([3, 3, 3], [3, 4, 5])
-
-
-@given(st.floats(-3, 3), st.floats(0.1, 10), st.integers(0, 100))
-def test_the_stein_step_rests_at_its_target_and_takes_its_mean(shift, stretch, seed):
-    particles = np.sort(np.random.default_rng(seed).gamma(2, size=(1, 16))).astype(np.float32)
-    targets = shift + stretch * particles
-    assert abs(stein_step(particles, particles)).max() < 1e-5
-    assert (particles + stein_step(particles, targets)).mean() == pytest.approx(targets.mean(), abs=1e-4)
-
-
 @pytest.mark.parametrize("wrap", swept([lambda env: env, gymnasium.Wrapper], quick=[]))
 def test_a_fixed_policy_on_continuous_actions(wrap):
     """Under it the state is an OU process."""
@@ -224,6 +206,7 @@ def test_a_fixed_policy_on_continuous_actions(wrap):
 
 
 def identity(dt=0.1, policy=None, **changes):
+    """Returns the identity of a run on a small model, with these changes to its arguments."""
     parts = {"x0": 1.0, "drift": lambda x, action: action - x, "diffusion": 1.0, "actions": [0.0, 1.0], "horizon": 5.0}
     parts |= {"reward": lambda x: jnp.where(x > 0.5, 1.0, 0.0), "boundaries": [sp.Absorb(above=3.0)]}
     return identity_of(np.zeros(2), 0.99, sp.Model(**parts | changes).to_gymnasium(dt), policy)
@@ -243,5 +226,5 @@ CHANGES = {
 @pytest.mark.parametrize("name", CHANGES)
 def test_a_checkpoint_notices_any_change_to_its_task(name):
     before, after = CHANGES[name]
-    assert not list(changes(identity(**before), identity(**before)))
-    assert name in changes(identity(**before), identity(**after))
+    assert not changed_arguments(identity(**before), identity(**before))
+    assert name in changed_arguments(identity(**before), identity(**after))

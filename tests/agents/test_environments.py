@@ -1,4 +1,4 @@
-"""`to_gymnasium`."""
+"""Tests of the environments that `Model.to_gymnasium` gives."""
 
 import copy
 import math
@@ -18,9 +18,10 @@ from tests.sweeps import swept
 
 
 def episode(env, action, **reset):
-    """Each step's reward, dt and discount; and whether the last terminated."""
+    """Runs an episode, and returns each step's reward, dt and discount, and whether the last step terminated."""
     env.reset(**reset)
-    steps, terminated, truncated = [], False, False
+    steps = []
+    terminated = truncated = False
     while not (terminated or truncated):
         _, reward, terminated, truncated, info = env.step(action)
         steps.append((reward, info["dt"], info["discount"]))
@@ -28,6 +29,7 @@ def episode(env, action, **reset):
 
 
 def discounted(rewards, _, discounts, __):
+    """Returns the discounted return of what `episode` gives."""
     return rewards @ np.r_[1, np.cumprod(discounts)[:-1]]
 
 
@@ -36,7 +38,8 @@ def test_the_cart_pole_passes_the_checker_and_has_random_steps_and_unit_noise():
     env = cartpole.model.to_gymnasium(cartpole.dt)
     check_env(env, skip_render_check=True)
     assert env.action_space == gymnasium.spaces.Discrete(5)
-    forces, steps = [], []
+    forces = []
+    steps = []
     for seed in range(1000):
         env.reset(seed=seed, options={"x0": np.zeros(4)})
         observation, *_, info = env.step(3)
@@ -86,7 +89,8 @@ def test_refusals():
     for dt in (0, "fast", cartpole.Exponential(np.ones(2))):
         with pytest.raises(ValueError, match="dt"):
             model.to_gymnasium(dt)
-    (env := model.to_gymnasium(0.2)).reset()
+    env = model.to_gymnasium(0.2)
+    env.reset()
     with pytest.raises(ValueError, match="index, from 0 to 1"):
         env.step(-1.0)
 
@@ -114,9 +118,10 @@ def test_a_copy_goes_on_as_the_original_does(duplicate):
 @pytest.mark.filterwarnings("ignore:.*fork")
 @pytest.mark.parametrize("context", swept(["fork", "spawn"], quick=["fork"]))
 def test_vector_environments_agree(context):
-    makers, found = [lambda: steered().to_gymnasium(0.1)] * 2, []
+    makers = [lambda: steered().to_gymnasium(0.1)] * 2
+    rewards = []
     for envs in (gymnasium.vector.SyncVectorEnv(makers), gymnasium.vector.AsyncVectorEnv(makers, context=context)):
         envs.reset(seed=3)
-        found.append([envs.step(np.array([0, 1]))[1] for _ in range(3)])
+        rewards.append([envs.step(np.array([0, 1]))[1] for _ in range(3)])
         envs.close()
-    assert np.array_equal(*found)
+    assert np.array_equal(*rewards)
