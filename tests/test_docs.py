@@ -8,12 +8,12 @@ import jax.numpy as jnp
 import pytest
 
 import sdeprob as sp
-from tests import pages
+from tests import ROOT, pages
 from tests.reference import OBJECTS
 
 PAGES = {
-    str(page.relative_to(pages.ROOT)): page
-    for page in [pages.ROOT / "README.md", *sorted((pages.ROOT / "docs").rglob("*.md"))]
+    str(page.relative_to(ROOT)): page
+    for page in [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
     if pages.BLOCK.search(page.read_text(encoding="utf-8"))
 }
 EXAMPLES = {name: text for name, one in OBJECTS.items() if ">>>" in (text := one.__doc__ or "")}

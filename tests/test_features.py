@@ -10,10 +10,10 @@ from numpyro.distributions import Normal
 from scipy import stats
 
 import sdeprob as sp
-from tests import families, pages
+from tests import ROOT, families, pages
 from tests.user_solvers import Euler
 
-PAGE, TOL = pages.ROOT / "docs" / "features.md", 0.05
+PAGE, TOL = ROOT / "docs" / "features.md", 0.05
 SOLVERS = [sp.MonteCarlo, sp.HJB, sp.SketchDP, sp.JKO, sp.SVGD, sp.Langevin, sp.NeuralQuantiles, Euler]
 Z = stats.norm.ppf(families.LEVELS)
 FIRST, SECOND = np.random.default_rng(0).normal(0, 0.5**0.5, (2, 10**6))  # the halves of a Brownian path

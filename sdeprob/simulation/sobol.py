@@ -150,7 +150,8 @@ class SobolBridge(NamedTuple):
         bounds = np.minimum(np.arange(blocks + 1) * pairs // max(used_blocks, 1), pairs)
         span = grid.edges[-1] if grid.edges[-1] != 0 else 1
         edges = grid.elapsed(2 * bounds[: used_blocks + 1]) / span
-        rotation = _principal_directions(tuple(edges.tolist()), float(decay), blocks)
+        # JAX remembers the cast of a NumPy array by its identity, so a shared array could keep an earlier precision.
+        rotation = _principal_directions(tuple(edges.tolist()), float(decay), blocks).copy()
         return cls(bounds, rotation, np.uint32(scrambles))
 
     def trimmed(self) -> "SobolBridge":

@@ -26,7 +26,7 @@ from sdeprob.simulation.runs import simulate_all, simulate_levels
 from sdeprob.simulation.scheme import Platen
 from sdeprob.simulation.sobol import SobolBridge
 from sdeprob.simulation.time_grid import TimeGrid
-from sdeprob.solvers.monte_carlo.planning import Sizes, plan_simulation
+from sdeprob.solvers.monte_carlo.planning import path_sizes, plan_simulation
 from sdeprob.solvers.monte_carlo.saved import observe
 from tests import families
 from tests.simulation.native.running import by_vmap
@@ -138,7 +138,7 @@ def planned(model, paths):
         problem = with_its_start(model, build_problem(model))
         starts = model._starts(None) + np.array([[0.0], [0.01]])
         task = Task(problem, starts, 0.01, np.uint32([0, 5]))
-        return plan_simulation(task, Sizes(paths, 20, 3.0, 2.0)).simulation, starts
+        return plan_simulation(task, path_sizes(paths, 20, 3.0, 2.0)).simulation, starts
 
 
 def observed(model, paths=range(3, 204)):
