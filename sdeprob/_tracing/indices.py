@@ -40,7 +40,7 @@ class Misread(NamedTuple):
 class _RangeCheck(NamedTuple):
     """What one equation's indices were found to be."""
 
-    index: jax.Array  # the first that is out of range, or else the first of all
+    value: jax.Array  # the first index that is out of range, or else the first of all
     size: jax.Array  # of its axis
     is_outside: jax.Array  # whether any is out of range
     is_affected: jax.Array  # for each entry of the equation's result: whether it comes from such an index
@@ -82,7 +82,7 @@ def first_misread(jaxpr: Jaxpr, inputs: Sequence[jax.Array]) -> Misread:
     raised, _ = _evaluate_checking(jaxpr, inputs, direction=1)
     lowered, _ = _evaluate_checking(jaxpr, inputs, direction=-1)
     places = jnp.array([place for place, _ in checks])
-    indices = jnp.array([check.index for _, check in checks])
+    indices = jnp.array([check.value for _, check in checks])
     sizes = jnp.array([check.size for _, check in checks])
     is_outside = jnp.array([check.is_outside for _, check in checks])
 

@@ -35,7 +35,7 @@ def value_fingerprint(value: object, special: type[Special], describe: Callable[
     """
 
     def key_of(value: object) -> Hashable:
-        kind = type(value)
+        kind: type = type(value)
         if value is None or kind in (bool, int, str):
             return kind, value
         if isinstance(value, special):

@@ -1,7 +1,7 @@
 """Paths saved at chosen times."""
 
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -21,9 +21,6 @@ from sdeprob.simulation.runs import simulate_levels
 from sdeprob.simulation.scheme import Platen
 from sdeprob.simulation.state import PathState, terminal_payment
 from sdeprob.simulation.time_grid import FIRST_PAIRS, TimeGrid, piece_weights
-
-if TYPE_CHECKING:
-    pass
 
 _PILOT_PATHS = 2048
 _PILOT_TIMES = 8

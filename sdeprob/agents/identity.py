@@ -25,6 +25,7 @@ from jaxtyping import Float, UInt32
 
 from sdeprob._runtime.arrays import Array
 from sdeprob._runtime.compiling import jit
+from sdeprob._tracing.jaxprs import array_type
 from sdeprob.agents.setting import GivenPolicy
 from sdeprob.agents.simulator import EnvArguments, Simulator
 from sdeprob.problem.priors import drawn, is_open
@@ -177,7 +178,7 @@ def _coefficient_values(
         closed = _with_test_parameters(coefficient, drawn(problem.priors, key_data), number)
         extras = [key_data] if extra_inputs else []
         for mark_input in extra_inputs[1:]:
-            extras.append(jnp.full(mark_input.aval.shape, _MEAN_MARK + _MEAN_MARK * jnp.sin(number)))
+            extras.append(jnp.full(array_type(mark_input).shape, _MEAN_MARK + _MEAN_MARK * jnp.sin(number)))
         return closed(problem.confined(problem.point(t, x)), *extras)
 
     return jax.vmap(value_at)(times, states, point_numbers)

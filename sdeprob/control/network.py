@@ -11,7 +11,7 @@ import numpy as np
 from jaxtyping import Float, Int
 from numpyro.distributions import Categorical
 
-from sdeprob._runtime.arrays import Array, as_key
+from sdeprob._runtime.arrays import Array, ArrayLike, as_key
 from sdeprob._runtime.networks import Adam, Network, TrainingState, train
 from sdeprob._runtime.progress import OnProgress
 from sdeprob.accuracy.gradients import bias_of_gradients
@@ -76,7 +76,7 @@ class PolicyInputs(NamedTuple):
 
     def features(self, point: Point) -> Float[jax.Array, " feature"]:
         """Returns the network's inputs at a point, before they are standardised."""
-        parts = [point.flat]
+        parts: list[ArrayLike] = [point.flat]
         if self.has_time:
             parts.append(point.t)
         if self.has_return:

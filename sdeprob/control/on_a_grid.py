@@ -323,7 +323,7 @@ def _steps_for_a_stationary_cvar(state_grid: StateGrid, lifetime: float, steps: 
     """
     drift_rate = max(rates_at(probe, state_grid.start[None]).drift for probe in state_grid.probes)
     steps = round(steps * np.clip(drift_rate * lifetime / _USUAL_SPAN, *_CVAR_STRETCH))
-    return state_grid.probes[0].t0 + np.linspace(0, _CVAR_LIFETIMES * lifetime, steps + 1)
+    return float(state_grid.probes[0].t0) + np.linspace(0, _CVAR_LIFETIMES * lifetime, steps + 1)
 
 
 def _threshold_axis(

@@ -84,7 +84,7 @@ class AugmentedLikelihood(CompleteDataLikelihood):
         coordinates = coordinates.reshape(series.values.shape)
 
         # The mask keeps the exponential finite for the components that do not use it.
-        multiplied = abs(series.values) * jnp.exp(coordinates * self.scale * is_positive)
+        multiplied = jnp.abs(series.values) * jnp.exp(coordinates * self.scale * is_positive)
         by_scale = jnp.where(is_positive, multiplied, series.values + coordinates * self.scale)
         by_noise = series.values + coordinates * series.noise_deviations(params)  # this leaves an exact value as it is
         states = jnp.where(series.is_seen & ~(is_positive & series.is_hidden), by_noise, by_scale)

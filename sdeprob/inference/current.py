@@ -34,7 +34,7 @@ def current_models(model: Any, posterior: Posterior) -> Any:
         raise ValueError("A fit to exits has no last state: use fit.model.")
     series = likelihood.series
     last_rows = np.flatnonzero(np.roll(series.is_first, -1))
-    models = [_from_a_last_row(model, posterior, series, rank, row) for rank, row in enumerate(last_rows)]
+    models = [_from_a_last_row(model, posterior, series, rank, row) for rank, row in enumerate(last_rows.tolist())]
     names = posterior.data.series_names
     if not names:
         return models[0]

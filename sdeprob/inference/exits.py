@@ -111,7 +111,7 @@ class ExitLikelihood(Likelihood, Generic[ExitLaw]):
 
         # An exit within the delay is as good as impossible, and this gives it a gradient that leads back.
         terms -= _EARLY_PENALTY * jnp.maximum(1 - times / earliest, 0) * (self.outcomes != GOING)
-        starts_inside = (distances > 0).all(1)
+        starts_inside = jnp.all(distances > 0, axis=1)
         return jnp.where(starts_inside[self.group_of_row], terms, -jnp.inf)
 
     def predicted(self, params: Params, steps: Steps, key: jax.Array) -> OneStepPredictions:
@@ -140,7 +140,7 @@ class ExitLikelihood(Likelihood, Generic[ExitLaw]):
 
         def solve(group_params: dict[str, Array], _series: Array) -> tuple[ExitLaw, Array]:
             problem, start, delay = supplied((self.problem, self.start, self.delay), shared | group_params)
-            point = Point(problem.t0, None)
+            point = Point.with_no_state(problem.t0)
             unused_key_data = jnp.zeros(2, np.uint32)
             return self._solve(problem, start(point, unused_key_data)[0], span, int(steps)), delay(point)
 

@@ -98,7 +98,7 @@ def joint_log_density(families: Families, law: StateMoments, state: Float[Array,
     decorrelated = _forward_substitution(factor, scores)
     squares = sum(score**2 - residual**2 for score, residual in zip(scores, decorrelated, strict=True))
     log_determinant = sum(jnp.log(row[-1]) for row in factor)
-    return sum(log_densities) + squares / 2 - log_determinant
+    return jnp.asarray(sum(log_densities) + squares / 2 - log_determinant)
 
 
 def residuals(families: Families, law: StateMoments, state: Float[Array, "d ..."]) -> Float[jax.Array, "d ..."]:

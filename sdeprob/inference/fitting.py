@@ -156,8 +156,8 @@ def series_likelihood(
         return KalmanFilter(series), observed
 
     is_seen = np.asarray(series.is_seen)
-    is_latent = ~is_seen.any(1)
-    is_whole_row = is_seen[~is_latent].all(0)
+    is_latent = is_seen.sum(1) == 0
+    is_whole_row = (~is_seen[~is_latent]).sum(0) == 0
     may_use_a_grid = not problem.absorbers and len(observed.times) <= MOST_ON_A_GRID
     always_hidden = int((is_latent | series.is_noisy).sum())
     whole_rows_need_no_sampling = always_hidden == 0 or (always_hidden == 1 and may_use_a_grid)

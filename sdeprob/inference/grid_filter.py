@@ -234,7 +234,7 @@ def _by_family(family: Array, normal: Array | int, gamma: Array, lognormal: Arra
 
 def _stabilised(x: Array, family: Array) -> jax.Array:
     """Returns `x` on the scale on which the size of its noise is about constant."""
-    return _by_family(family, x, jnp.sqrt(abs(x)), jnp.log(abs(x) + _TINY))
+    return _by_family(family, x, jnp.sqrt(jnp.abs(x)), jnp.log(jnp.abs(x) + _TINY))
 
 
 def _lower_end(low: Array, family: Array) -> jax.Array:
@@ -320,7 +320,7 @@ def _forward_recursion(
         """Turns the axes `[..., row, node]` into `[block, ..., row in the block, node]`."""
         return jnp.moveaxis(array[..., rows_by_block, :], -3, 0)
 
-    def filter_row(chances: jax.Array, row: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, Any]:
+    def filter_row(chances: jax.Array, row: tuple[jax.Array, Array]) -> tuple[jax.Array, Any]:
         matrix, weights = row
         joint = (chances @ matrix) * weights + _TINY
         likelihood = joint.sum()

@@ -243,7 +243,7 @@ def _value_and_differences(target: Target, position: Position, steps: int) -> tu
 
 
 @eqx.filter_jit
-def _value_and_gradient(target: Target, position: jax.Array, steps: Steps) -> tuple[jax.Array, jax.Array]:
+def _value_and_gradient(target: Target, position: Array, steps: Steps) -> tuple[jax.Array, jax.Array]:
     """Differentiates the potential. A loop over a traced number of steps allows only forward mode."""
 
     def potential(position: jax.Array) -> tuple[jax.Array, jax.Array]:

@@ -234,7 +234,7 @@ class ObservedSeries(eqx.Module):
 
     def noise_deviations(self, params: Params) -> Float[Array, "d row"]:
         """Returns the standard deviation with which each value is measured."""
-        return abs(self.map_rows(params, lambda series, t: series.noise(Point(t, None)), self.edges[-1]))
+        return abs(self.map_rows(params, lambda series, t: series.noise(Point.with_no_state(t)), self.edges[-1]))
 
     def start_at(self, state: Float[Array, " d"]) -> Float[Array, "3 d"]:
         """Returns the fields of `StartLaw` at one state, stacked. The parameters must have been supplied."""

@@ -91,7 +91,7 @@ class Unknowns(eqx.Module):
             shrinkage = 1 / (1 + precision * spread**2)
             normals = coordinates[BY_SERIES.format(name)]
             offsets = (1 - shrinkage) * (observation - centre) / spread + shrinkage**0.5 * normals
-            values[SPREAD.format(name)] = spread
+            values[SPREAD.format(name)] = jnp.asarray(spread)
             values[BY_SERIES.format(name)] = biject_to(self.priors[name].support)(centre + spread * offsets)
 
             log_prior_of_normals = (norm.logpdf(offsets) + jnp.log(shrinkage) / 2).sum()

@@ -83,7 +83,7 @@ class ReturnDistribution(Distribution):
     def log_prob(self, value: ArrayLike) -> jax.Array:
         return self._map_over_batch(self._log_density, self.knots, value)
 
-    def _log_density(self, knots: Float[jax.Array, " knot"], z: Float[jax.Array, " n"]) -> Float[jax.Array, " n"]:
+    def _log_density(self, knots: Float[Array, " knot"], z: Float[jax.Array, " n"]) -> Float[jax.Array, " n"]:
         """Returns `log(φ(s(z)) s'(z))` for the one law that has these knots.
 
         Past an end knot, `s` goes on as an inverse hyperbolic sine with the same slope. That is linear at first, as for

@@ -10,6 +10,7 @@ from scipy import sparse
 
 from sdeprob._runtime.arrays import ArrayLike, divide
 from sdeprob._runtime.compiling import jit
+from sdeprob._tracing.jaxprs import array_type
 from sdeprob.laws.empirical import graded_levels
 from sdeprob.laws.quantiles import QuantileFunction, point_masses
 from sdeprob.pde.coefficients import evaluated_in_chunks, tabulate
@@ -87,7 +88,7 @@ def payout(
     key_data = np.tile(numbered_words(count), (len(points), 1))
     arguments = [times, np.repeat(points, count, 0), key_data]
     if marks is not None:
-        mark_shape = payment.draw.program.jaxpr.invars[-1].aval.shape
+        mark_shape = array_type(payment.draw.program.jaxpr.invars[-1]).shape
         arguments.append(np.repeat(marks, count).reshape(-1, *mark_shape))
     (drawn,) = evaluated_in_chunks(_drawn, payment.weighed or payment.draw, *arguments)
     if payment.weighed is None:

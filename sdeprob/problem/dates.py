@@ -123,7 +123,7 @@ class Schedule(eqx.Module):
         positions = first + np.arange(int(periods) + 3)
         return first, origin + every * (positions + 1)
 
-    def index(self, position: Array) -> Array:
+    def index(self, position: Any) -> Any:
         """Returns the `index` that a user's function sees for the date at this position: its place as it was typed."""
         return position if self.order is None else self.order[position]
 

@@ -91,7 +91,7 @@ def scattered(traced: Traced, problem: FullProblem, start: Array) -> Misread:
     """Returns the first index out of range at each of many points, at distances of every size from the start."""
     distances = np.geomspace(_NEAREST, _FURTHEST, _SCATTERED_POINTS)
     directions = np.random.default_rng(0).normal(size=(_SCATTERED_POINTS, len(start)))
-    states = start + distances[:, None] * (1 + abs(start)) * directions
+    states = start + distances[:, None] * (1 + np.abs(start)) * directions
     span = _SPAN_WITH_NO_HORIZON if problem.horizon is None else problem.horizon - problem.t0
     times = problem.t0 + span * np.linspace(_END_MARGIN, 1 - _END_MARGIN, _SCATTERED_POINTS)
     return _misreads_at(traced, problem, times, states, np.arange(_SCATTERED_POINTS, dtype=np.int32))

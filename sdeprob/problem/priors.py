@@ -71,7 +71,7 @@ def opened(name: str, prior: Any) -> Open:
     return Open(typical, name)
 
 
-def drawn(priors: Mapping[str, Any], key_data: KeyData) -> dict[str, jax.Array]:
+def drawn(priors: Mapping[str, Any], key_data: KeyData) -> dict[str, Array]:
     """Returns one random value of each uncertain parameter.
 
     All posterior draws use one key, so that they come from the same row and keep their dependence.

@@ -12,6 +12,7 @@ from jaxtyping import Float, PyTree
 from sdeprob._runtime.arrays import Array, ArrayLike, as_float
 from sdeprob._runtime.caching import kept_with_first
 from sdeprob._runtime.pytrees import pytree, static
+from sdeprob._tracing.jaxprs import array_type
 from sdeprob.problem.dates import Schedule
 from sdeprob.problem.parts import Absorber, Dated, Jump, Level, Noise, OneSidedLimit, Payment, Reflector, Track
 from sdeprob.problem.priors import supplied
@@ -154,7 +155,7 @@ class FullProblem:
     @property
     def is_float64(self) -> bool:
         """Whether its coefficients were traced in float64."""
-        return self.reward.program.jaxpr.outvars[0].aval.dtype == np.float64
+        return array_type(self.reward.program.jaxpr.outvars[0]).dtype == np.float64
 
     @property
     @kept_with_first

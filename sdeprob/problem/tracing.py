@@ -41,8 +41,7 @@ from sdeprob.problem.state import Layout
 class Point(NamedTuple):
     """All that a coefficient can depend on. Only a policy reads `accrued` and `discount`.
 
-    The running extremes are in `tracked`, or on a grid at the end of `x`. A coefficient that does not read the state
-    also accepts `None` for `x`.
+    The running extremes are in `tracked`, or on a grid at the end of `x`.
     """
 
     t: ArrayLike
@@ -50,6 +49,11 @@ class Point(NamedTuple):
     accrued: ArrayLike = 0.0
     discount: ArrayLike = 1.0
     tracked: Array | None = None
+
+    @classmethod
+    def with_no_state(cls, t: ArrayLike) -> "Point":
+        """Returns a point for a coefficient that does not read the state."""
+        return cls(t, None)  # type: ignore[arg-type]
 
     @property
     def flat(self) -> Array:

@@ -124,7 +124,7 @@ class NoiseSource(NamedTuple):
             start_key = jnp.stack(threefry.hashed(key_data, np.uint32(0), np.uint32(_START_STREAM)))
             draw_start = problem.given(params).start
             assert draw_start is not None
-            start = draw_start(Point(problem.t0, None), start_key)
+            start = draw_start(Point.with_no_state(problem.t0), start_key)
         origin = Origin(
             number, start, params, key_data, survival, crossing, first_jumps, spare, draws.block_sums, draws.early_jumps
         )

@@ -111,7 +111,9 @@ class PathState(NamedTuple):
 
     def moved_to(self, point: Point) -> "PathState":
         """Returns the path with all that the point holds, except for its time."""
-        return self._replace(x=point.x, accrued=point.accrued, discount=point.discount, tracked=point.tracked)
+        accrued = jnp.asarray(point.accrued)
+        discount = jnp.asarray(point.discount)
+        return self._replace(x=point.x, accrued=accrued, discount=discount, tracked=point.tracked)
 
     def paid(self, amount: Float[ArrayLike, ""]) -> "PathState":
         """Returns the path with this amount paid now, and so added to its return at the current discount."""

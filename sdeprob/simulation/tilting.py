@@ -54,7 +54,7 @@ def bin_edges(jump: Jump) -> Float[np.ndarray, " bin+1"]:
 def outcome_at(jump: Jump, point: Point, level: ArrayLike, size_key: Array, reward_key: Array) -> tuple[Array, Array]:
     """Returns a jump's displacement and reward, as `Jump.outcome` does, with the binned one at this quantile level."""
     numbered_level = _numbered(level)
-    size = jump.size.draw(point, size_key)
+    size: Array = jump.size.draw(point, size_key)
     if jump.size.has_quantiles:
         size = _quantile(jump.size, point, numbered_level).reshape(size.shape)
     displacement = jump.displacement(size, point.x.size)

@@ -149,7 +149,7 @@ def test_a_while_takes_the_conditions_constants_then_the_bodys_then_the_carry():
 
 def test_a_scan_takes_its_constants_then_its_carry_then_its_rows():
     def loop(count, x, rows):
-        return lax.scan(lambda total, row: (total + count * row, row), x, rows, reverse=True, unroll=3)
+        return lax.scan(lambda total, row: (total + count * row, 2 * row), x, rows, reverse=True, unroll=3)
 
     equation = equation_named("scan", loop, INDEX, NUMBER, VECTOR)
     assert scan_layout(equation.params) == (1, 1)

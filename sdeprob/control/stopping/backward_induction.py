@@ -334,7 +334,7 @@ def _table_rule(
     lengths[np.diff(breaks_passed, append=0) != 0] = np.inf
 
     # The values' size is read at the corners of the view, at a few times.
-    at_corners = layout.mesh.interpolation(layout.view.region, 2)
+    at_corners = layout.mesh.interpolation(np.asarray(layout.view.region), 2)
     size = max(abs(at_corners @ snapshot.continuation).max() for snapshot in snapshots[:: len(snapshots) // 4 + 1])
     return TableRule(
         layout.view,

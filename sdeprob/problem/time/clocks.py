@@ -140,7 +140,7 @@ def _motion(
             moves.append(noise.apply(noise.amplitude(point), increments))
         total_move = jnp.zeros(len(x))
         for move in moves:
-            total_move += abs(move)
+            total_move += jnp.abs(move)
         return problem.declared_drift(point), total_move != 0
 
     return jax.vmap(at_point)(times, states)

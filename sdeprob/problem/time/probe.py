@@ -79,7 +79,7 @@ class Probe(eqx.Module):
     @property
     def time_rounding(self) -> float:
         """The relative rounding of the time that the coefficients are given."""
-        dtype = self.coefficients[0].type_of("t").dtype if self.coefficients else np.dtype(float)
+        dtype: np.dtype[Any] = self.coefficients[0].type_of("t").dtype if self.coefficients else np.dtype(float)
         return float(np.finfo(dtype).eps)
 
     @property

@@ -177,6 +177,11 @@ class PathEstimator(Estimator):
             source = UNSEEN
         if source is ROUNDING and source.advice:
             return source.advice
+        if source is HORIZON_CUT and solution.details.endings.mean_is_growing and not self.fixed.until:
+            return (
+                "The return changes more in each window of time than in the one before, so its mean may be infinite. "
+                "Give a horizon or more discount, or bound what is paid."
+            )
         name = source.size or "paths"
         remedy = f"Raise {name}, or leave it out." if self.fixed[name] else "Raise budget or tol."
         if name == "paths" and self.fixed.paths is None and len(self.task.starts) > MOST_STARTS_IN_BLOCKS:

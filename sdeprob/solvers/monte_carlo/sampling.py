@@ -55,6 +55,7 @@ class Endings(NamedTuple):
     last_end: float = 0.0
     last_exit: float = 0.0  # among the paths that ended
     is_growing: bool = False  # whether a typical path's return changes ever faster
+    mean_is_growing: bool = False  # whether the mean size of those changes grows, which a few paths can cause
     power: float = math.inf  # of `1 / t`, at which returns change; only where there is no horizon or discount
 
     @classmethod
@@ -221,13 +222,17 @@ def _unfinished(task: Task, saved: SavedPath) -> Array | None:
 
 def _endings(simulation: Simulation, saved: SavedPath) -> Endings:
     is_growing = False
+    mean_is_growing = False
     if simulation.problem.horizon is None:
         early, middle, last = saved.value[:, 0, :, :2048]
         sizes = np.sort(np.abs([middle - early, last - middle, last]))
         earlier_change, later_change, size = sizes[..., sizes.shape[-1] // 2]
         is_growing = bool(np.any((later_change > earlier_change) & (later_change > 1e-6 * size)))
+        earlier_mean, later_mean = np.abs(np.diff(saved.value[:, 0], axis=0)).mean(-1)
+        mean_is_growing = bool(np.any(later_mean > earlier_mean))
     weight = float(saved.weight.mean(-1).max())
-    endings = Endings.of(saved.absorber < 0, saved.elapsed)._replace(weight=weight, is_growing=is_growing)
+    endings = Endings.of(saved.absorber < 0, saved.elapsed)
+    endings = endings._replace(weight=weight, is_growing=is_growing, mean_is_growing=mean_is_growing)
     if not simulation.problem.is_open_ended:
         return endings
     return endings._replace(
