@@ -28,7 +28,7 @@ _INDEXING = ("dynamic_slice", "dynamic_update_slice", "gather", "scatter")  # th
 _SEARCHED = (CALLS - {"custom_vjp_call"}) | {"cond"}  # the primitives whose inner jaxprs are checked; loops are not
 
 
-class Misread(NamedTuple):
+class IndexOutOfRange(NamedTuple):
     """The first index that is out of range. Each field is a scalar, or has an entry for each point that was tried."""
 
     lookup: Array  # the place of its equation in `indexing_equations`, or -1 if every index is in range
@@ -71,14 +71,14 @@ def source_line(equation: JaxprEqn) -> str:
     return os.path.basename(summarize(equation.source_info)).partition(" (")[0]
 
 
-def first_misread(jaxpr: Jaxpr, inputs: Sequence[jax.Array]) -> Misread:
+def first_misread(jaxpr: Jaxpr, inputs: Sequence[jax.Array]) -> IndexOutOfRange:
     """Returns the first index that is out of range for these inputs.
 
     To tell whether it matters, the jaxpr is evaluated twice more, with all that such indices give moved up and down.
     """
     plain, checks = _evaluate_checking(jaxpr, inputs, direction=0)
     if not checks:  # every array of indices is empty
-        return Misread(jnp.array(-1), jnp.array(0), jnp.array(0), jnp.array(False))
+        return IndexOutOfRange(jnp.array(-1), jnp.array(0), jnp.array(0), jnp.array(False))
     raised, _ = _evaluate_checking(jaxpr, inputs, direction=1)
     lowered, _ = _evaluate_checking(jaxpr, inputs, direction=-1)
     places = jnp.array([place for place, _ in checks])
@@ -89,7 +89,7 @@ def first_misread(jaxpr: Jaxpr, inputs: Sequence[jax.Array]) -> Misread:
     first = is_outside.argmax()
     is_number = plain == plain  # NaN would differ from any result, even itself
     matters = is_outside.any() & ((jnp.array([raised, lowered]) != plain) & is_number).any()
-    return Misread(jnp.where(is_outside.any(), places[first], -1), indices[first], sizes[first], matters)
+    return IndexOutOfRange(jnp.where(is_outside.any(), places[first], -1), indices[first], sizes[first], matters)
 
 
 def _evaluate_checking(

@@ -73,7 +73,7 @@ def _contents(value: Any) -> list[object]:
     raise NoFingerprint
 
 
-class _Call(NamedTuple):
+class _RecordedCall(NamedTuple):
     """A call of a function, with the type of each traced argument in place of its tracer."""
 
     function: Callable[..., Any]
@@ -91,7 +91,7 @@ class CallLog:
     """The distinct calls that were made of some functions."""
 
     def __init__(self) -> None:
-        self._calls: dict[Hashable, _Call] = {}
+        self._calls: dict[Hashable, _RecordedCall] = {}
 
     def recording(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """Returns a stand-in for the function, with the same signature, that adds each of its calls to this log."""
@@ -112,7 +112,7 @@ class CallLog:
         arguments = _replaced((positional, keywords), jax.core.Tracer, type_of)
         leaves, structure = jax.tree.flatten(arguments)
         leaf_keys = tuple(leaf if isinstance(leaf, jax.ShapeDtypeStruct) else id(leaf) for leaf in leaves)
-        self._calls.setdefault((id(function), structure, leaf_keys), _Call(function, arguments, input_types))
+        self._calls.setdefault((id(function), structure, leaf_keys), _RecordedCall(function, arguments, input_types))
 
     def fingerprint(self) -> Hashable | None:
         """Traces the calls afresh, and returns a key for all that they compute.
@@ -139,7 +139,7 @@ class _StandIn(functools.partial):
         return self.original(*positional, **keywords)
 
 
-def _fingerprint_of_results(calls: list[_Call]) -> Hashable:
+def _fingerprint_of_results(calls: list[_RecordedCall]) -> Hashable:
     """Traces all the calls in one jaxpr, since each jaxpr has a fixed cost of a few operations.
 
     The tracers among the results become the jaxpr's outputs. The rest is read as Python values, because a function may

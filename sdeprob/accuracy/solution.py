@@ -7,8 +7,8 @@ import numpy as np
 from jaxtyping import Float, UInt32
 
 from sdeprob._runtime.arrays import Array, namespace
-from sdeprob.laws.estimate import ByDraw, Estimate, Parts
-from sdeprob.laws.quantiles import QuantileFunction, relative, stretches
+from sdeprob.laws.estimate import ConditionalLaws, Estimate, Parts
+from sdeprob.laws.quantiles import QuantileFunction, relative, shift_and_dilation
 from sdeprob.laws.returns import Diagnostics, Returns
 from sdeprob.laws.statistics import Mean, Probability, Sample
 from sdeprob.laws.targets import Bound, Target
@@ -81,7 +81,7 @@ class Solution(NamedTuple):
     particles: Float[Array, "start particle"] | None = None
     diagnostics: Diagnostics | None = None
     sample: Sample | None = None
-    by_draw: Callable[[], ByDraw] | None = None
+    by_draw: Callable[[], ConditionalLaws] | None = None
     parts: Callable[[], Parts] | None = None
     failure: Callable[[], Exception] | None = None  # explains NaN paths, if there were any
     unfinished: Float[Array, " start"] | None = None  # the share of paths that were cut
@@ -102,11 +102,11 @@ class Solution(NamedTuple):
         if self.bias:
             return self.bias()
         biases = (error for source, error in self.errors.items() if not source.is_sampling)
-        return {ALL_SOURCES: stretches(self.law, sum(biases, np.zeros(self.law.batch_shape)))}
+        return {ALL_SOURCES: shift_and_dilation(self.law, sum(biases, np.zeros(self.law.batch_shape)))}
 
     def with_error(self, source: ErrorSource, error: Array) -> "Solution":
         """With one more source, whose form is not known."""
-        shifts = {source: stretches(self.law, error)}
+        shifts = {source: shift_and_dilation(self.law, error)}
         return self._replace(errors=self.errors | {source: error}, bias=lambda: self.shifts() | shifts)
 
     def for_target(self, task: Task) -> "Solution":

@@ -146,7 +146,7 @@ def _warning(estimator: Estimator, sizes: Sizes, solution: Solution) -> str:
     has_special_advice = any(source.advice and solution.worst(source) for source in solution.errors)
     if task.bound and task.target and not has_special_advice:
         value = task.target._of(solution.law)[start]
-        if task.bound.is_of_zero(value, total, task.target._reach(solution.law)[start]):
+        if task.bound.may_be_share_of_zero(value, total, task.target._reach(solution.law)[start]):
             advice = "It cannot be told from 0, of which no rtol can be met: give atol."
     goal = f"{task.bound or f'tol={task.tol:g}'}{f' on {task.target}' if task.target else ''}"
     parts = ", ".join(f"{label} {error:.2g}" for label, error in errors.items())

@@ -54,7 +54,7 @@ class LoopConfig(NamedTuple):
         return self.policy if self.setting.is_on_policy else None
 
 
-class Goal(NamedTuple):
+class RunConstants(NamedTuple):
     """The traced arguments that stay the same throughout a run."""
 
     rows: ArrayLike  # the number of rows of experience in the whole run
@@ -130,7 +130,7 @@ def _compiled(function: Callable[..., State]) -> Callable[..., State]:
 
 
 @_compiled
-def simulate_rounds(config: LoopConfig, state: State, goal: Goal, simulator: Simulator, rounds: Array) -> State:
+def simulate_rounds(config: LoopConfig, state: State, goal: RunConstants, simulator: Simulator, rounds: Array) -> State:
     """Returns the state after so many rounds on a model's own environment."""
 
     def run_round(_: Array, state: State) -> State:
@@ -174,7 +174,7 @@ def _given_actions(
 
 
 @partial(jit, static_argnums=0)
-def exploration_proposals(config: LoopConfig, state: State, goal: Goal) -> HeldAction:
+def exploration_proposals(config: LoopConfig, state: State, goal: RunConstants) -> HeldAction:
     """Returns the random actions that exploration proposes in the next round, on the axes `[row, stream]`."""
     epsilon = _exploration_share(config, state, goal)
     key = _key_for(goal, _EXPLORATION_DRAWS, state.replay.count)
@@ -182,7 +182,7 @@ def exploration_proposals(config: LoopConfig, state: State, goal: Goal) -> HeldA
     return draw_proposals(key, shape, epsilon, config.setting.actions, config.agent.longest_hold)
 
 
-def _exploration_share(config: LoopConfig, state: State, goal: Goal) -> ArrayLike:
+def _exploration_share(config: LoopConfig, state: State, goal: RunConstants) -> ArrayLike:
     """Returns ε, the share of steps that explore. For control it is 1 in the warm-up, and then falls linearly."""
     final_share = config.agent.exploration
     if not config.setting.is_control:
@@ -193,12 +193,12 @@ def _exploration_share(config: LoopConfig, state: State, goal: Goal) -> ArrayLik
     return final_share + (1 - final_share) * decay_left
 
 
-def _key_for(goal: Goal, use: int, counter: Array) -> PRNGKeyArray:
+def _key_for(goal: RunConstants, use: int, counter: Array) -> PRNGKeyArray:
     """Returns the key for one use at one row or update. A run that goes on from a checkpoint gets the same keys."""
     return jax.random.fold_in(jax.random.fold_in(goal.key, use), counter)
 
 
-def _store_and_learn(config: LoopConfig, state: State, goal: Goal, experience: Experience) -> State:
+def _store_and_learn(config: LoopConfig, state: State, goal: RunConstants, experience: Experience) -> State:
     """Returns the state after storing a round's experience, and making the updates that are then due.
 
     Updates keep pace with experience: once a share of the run's rows is stored, that share of its updates is due.
@@ -234,7 +234,7 @@ def _tally_episodes(
     return jnp.where(is_over, _blank_running(1), continued), jnp.append(is_over.sum(), finished_sums)
 
 
-def _learn(config: LoopConfig, state: State, goal: Goal, until: Array) -> State:
+def _learn(config: LoopConfig, state: State, goal: RunConstants, until: Array) -> State:
     """Returns the state after updating the networks on batches from the replay buffer, until `until` updates in all."""
     assert state.agent is not None
     agent = config.agent

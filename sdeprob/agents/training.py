@@ -23,7 +23,7 @@ from sdeprob.agents.collecting import GymCollector, new_streams
 from sdeprob.agents.identity import identity_of
 from sdeprob.agents.learned import CurveRows, Learned
 from sdeprob.agents.learner import Learner
-from sdeprob.agents.loop import AgentState, Goal, LoopConfig, State
+from sdeprob.agents.loop import AgentState, LoopConfig, RunConstants, State
 from sdeprob.agents.replay import BYTES_BESIDE_AN_OBSERVATION, Batch, Experience, Replay
 from sdeprob.agents.scales import measure_scales
 from sdeprob.agents.setting import GivenPolicy, TaskSetting
@@ -86,7 +86,7 @@ def train_on_env(
     updates = _total_updates(updates, steps, earlier)
     sizes = _run_sizes(agent, steps, earlier, is_compiled=simulator is not None)
     _check_replay_fits(setting, sizes)
-    goal = Goal(np.int32(sizes.rounds * sizes.round_length), np.int32(updates), as_key(key_data))
+    goal = RunConstants(np.int32(sizes.rounds * sizes.round_length), np.int32(updates), as_key(key_data))
 
     # The state is that of the checkpoint if there is one, and otherwise blank.
     state = State.blank(setting, sizes.capacity, sizes.streams)
@@ -137,7 +137,7 @@ def train_on_log(
     state = state._replace(replay=jax.jit(Replay.with_rows, donate_argnums=0)(state.replay, experience))
     config, state = _end_warm_up(LoopConfig(agent, setting, round_length=0), state, key_data)
 
-    goal = Goal(np.int32(rows), np.int32(updates), as_key(key_data))
+    goal = RunConstants(np.int32(rows), np.int32(updates), as_key(key_data))
     steps = int((experience.action >= 0).sum())
     curve: CurveRows = []
     with progress_bar(type(agent).__name__, updates / _UPDATES_PER_SECOND, progress) as bar:
@@ -233,12 +233,16 @@ def _check_policy_gave_indices(setting: TaskSetting, replay: Replay) -> None:
         raise ValueError(f"policy must give an action's index, from 0 to {setting.actions - 1}, and not its value.")
 
 
-def _run_compiled_rounds(simulator: Simulator, goal: Goal, config: LoopConfig, state: State, rounds: int) -> State:
+def _run_compiled_rounds(
+    simulator: Simulator, goal: RunConstants, config: LoopConfig, state: State, rounds: int
+) -> State:
     """Returns the state after so many rounds, which all run within one compiled call."""
     return loop.simulate_rounds(config, state, goal, simulator, rounds)
 
 
-def _run_python_rounds(collector: GymCollector, goal: Goal, config: LoopConfig, state: State, rounds: int) -> State:
+def _run_python_rounds(
+    collector: GymCollector, goal: RunConstants, config: LoopConfig, state: State, rounds: int
+) -> State:
     """Returns the state after so many rounds, each of which collects in Python and then learns in compiled code."""
     for _ in range(rounds):
         preferred_action = partial(_preferred_action, config, state.agent)

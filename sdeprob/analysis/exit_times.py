@@ -18,7 +18,7 @@ from sdeprob.errors import ModelError, SolverError, warn
 from sdeprob.laws.density import density
 from sdeprob.laws.display import aligned, rounded
 from sdeprob.laws.estimate import Estimate
-from sdeprob.laws.quantiles import stretches
+from sdeprob.laws.quantiles import shift_and_dilation
 from sdeprob.laws.returns import Returns
 from sdeprob.laws.statistics import Sample
 from sdeprob.problem.events import refuse_custom_events
@@ -113,7 +113,14 @@ class ExitTimes:
         if self.converged and not task.bound and np.any(error > task.tol):
             message = f"{name!r} is rare, so the law of its time has an error of {error.max():.2g}: lower tol."
             warn(message)
-        parts = (stretches(law, error / 2), error, error <= task.tol, None, task.starts, task.problem.layout.names)
+        parts = (
+            shift_and_dilation(law, error / 2),
+            error,
+            error <= task.tol,
+            None,
+            task.starts,
+            task.problem.layout.names,
+        )
         return Returns(
             Estimate(law, *parts, sample=None if self._exits.log_density else Sample(int(counts.min()))).reshape(
                 self._shape

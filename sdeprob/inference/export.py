@@ -49,7 +49,7 @@ def _groups(posterior: Posterior) -> dict[str, _Variables]:
     by_series = [BY_SERIES.format(name) for name in unknowns.varying]
     variables: _Variables = {}
     for name, draws in params.items():
-        value_axes = ["series"] if name in by_series else export.own_dims(name, draws.ndim - 2)
+        value_axes = ["series"] if name in by_series else export.default_dims(name, draws.ndim - 2)
         variables[name] = ([*_DRAW_AXES, *value_axes], draws)
 
     draw_and_row_axes = [*_DRAW_AXES, data.dimension]

@@ -56,7 +56,7 @@ _WORST_SHAPE_ERROR = 0.12  # as `_shape_error` measures it
 
 
 @dataclasses.dataclass
-class Request:
+class FitRequest:
     """The arguments of `Model.fit` that describe the data. That method documents them."""
 
     states: Any
@@ -71,7 +71,7 @@ class Request:
 def fit_series(
     model: Declaration,
     problem: FullProblem,
-    request: Request,
+    request: FitRequest,
     key_data: Array,
     sizes: ChainSizes,
     progress: bool | None,

@@ -16,7 +16,7 @@ DEFAULT_TOL = 0.01  # of the law's spread, as `distance` measures errors
 _MOST_LABEL_COMPONENTS = 3  # of the state, in the label of a start
 
 
-class ByDraw(NamedTuple):
+class ConditionalLaws(NamedTuple):
     """The conditional law of the return, given each of some draws of the uncertain parameters.
 
     Attributes:
@@ -74,7 +74,7 @@ class Estimate(eqx.Module):
     names: tuple[str, ...] = eqx.field(static=True)
     particles: Float[Array, "*batch particle"] | None = None
     sample: Sample | None = None
-    by_draw: ByDraw | None = None
+    by_draw: ConditionalLaws | None = None
     target: str | None = eqx.field(static=True, default=None)
     given_values: int | None = eqx.field(static=True, default=None)
     unfinished: Float[Array, " *batch"] | None = None

@@ -94,7 +94,7 @@ def _as_variables(
 
     A parameter comes with its draws on its first axis, and an output with its draws on its last.
     """
-    variables = {name: (own_dims(name, draws.ndim - 1), draws) for name, draws in params.items()}
+    variables = {name: (default_dims(name, draws.ndim - 1), draws) for name, draws in params.items()}
     for name, draws in outputs.items():
         dims = [*start_dims, "part"] if name == "parts" else start_dims
         variables[name] = (dims, np.moveaxis(np.asarray(draws), -1, 0))
@@ -123,7 +123,7 @@ def check_names(params: Mapping[str, Array], taken: Sequence[str]) -> None:
     """Raises an error if a parameter has the name of a dimension or of another variable, since one would be lost."""
     reserved = {"chain", "draw", *taken}
     for name, values in params.items():
-        reserved.update(own_dims(name, values.ndim))
+        reserved.update(default_dims(name, values.ndim))
     for name in params:
         if name in reserved:
             raise ValueError(
@@ -131,7 +131,7 @@ def check_names(params: Mapping[str, Array], taken: Sequence[str]) -> None:
             )
 
 
-def own_dims(name: str, count: int) -> list[str]:
+def default_dims(name: str, count: int) -> list[str]:
     """Returns ArviZ's default names for so many dimensions that belong to this variable alone."""
     return [f"{name}_dim_{axis}" for axis in range(count)]
 

@@ -19,7 +19,7 @@ import numpy as np
 
 from sdeprob._runtime.arrays import Array
 from sdeprob._runtime.method import Method
-from sdeprob.laws.estimate import ByDraw, Estimate, Parts
+from sdeprob.laws.estimate import ConditionalLaws, Estimate, Parts
 from sdeprob.laws.quantiles import Numbers, QuantileFunction
 from sdeprob.laws.statistics import Sample
 
@@ -129,13 +129,13 @@ def estimate_from(contents: Contents) -> Estimate:
     )
 
 
-def _by_draw_from(contents: Contents) -> ByDraw | None:
+def _by_draw_from(contents: Contents) -> ConditionalLaws | None:
     """Returns the laws given each draw of the uncertain parameters, or `None` if the file has none."""
     header, arrays = contents
     if not header.get("params"):
         return None
     params: dict[str, Array] = {name: arrays[f"parameter_{number}"] for number, name in enumerate(header["params"])}
-    return ByDraw(params, arrays["draw_cells"], arrays["parameter_share"])
+    return ConditionalLaws(params, arrays["draw_cells"], arrays["parameter_share"])
 
 
 def _parts_from(contents: Contents) -> Parts | None:

@@ -18,7 +18,7 @@ from sdeprob._runtime.labels import in_one_order, is_pandas, is_series
 from sdeprob.errors import InvalidLawError
 from sdeprob.laws.empirical import MOST_CELLS, from_draws, from_particles, from_quantile_function, rebinned
 from sdeprob.laws.estimate import DEFAULT_TOL, Estimate
-from sdeprob.laws.quantiles import Numbers, QuantileFunction, relative, stretches, wasserstein
+from sdeprob.laws.quantiles import Numbers, QuantileFunction, relative, shift_and_dilation, wasserstein
 from sdeprob.laws.statistics import Sample, sampling_distance
 
 if TYPE_CHECKING:
@@ -95,7 +95,7 @@ def _estimate(
     error = namespace(error).asarray(error)
     return Estimate(
         law=law,
-        bias=stretches(law, bias),
+        bias=shift_and_dilation(law, bias),
         error=error,
         converged=error <= DEFAULT_TOL,
         draws=draws,

@@ -16,7 +16,7 @@ from sdeprob.laws.statistics import CVaR
 if TYPE_CHECKING:
     import pandas as pd
 
-_SCRAMBLES = 8  # of the Sobol points, to which Monte Carlo deals its paths in turn
+SCRAMBLES = 8  # independent scrambles of the Sobol points, to which Monte Carlo deals its paths in turn
 _GROUPS = 32  # of paths, whose scatter gives a standard error; none of them mixes two scrambles
 _STANDARD_ERRORS = 3.3  # in a bar: three, widened as Student's t is for so few groups
 _FEWEST_TAIL_DRAWS = 2 * _GROUPS  # in a tail that is to be split among the parts
@@ -118,7 +118,7 @@ def _grouped(draws: Float[np.ndarray, "part draw"], count: int) -> list[np.ndarr
 
     Consecutive Sobol points cover the space evenly, as every so many of them do not.
     """
-    scrambles = min(count, _SCRAMBLES)
+    scrambles = min(count, SCRAMBLES)
     groups = []
     for scramble in range(scrambles):
         groups += np.array_split(draws[:, scramble::scrambles], count // scrambles, axis=-1)

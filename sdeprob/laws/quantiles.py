@@ -219,7 +219,7 @@ def concatenated(batches: Sequence[QuantileFunction]) -> QuantileFunction:
     )
 
 
-def stretches(law: QuantileFunction, error: ArrayLike) -> Float[Array, "*batch 2 cell"]:
+def shift_and_dilation(law: QuantileFunction, error: ArrayLike) -> Float[Array, "*batch 2 cell"]:
     """Returns how far each cell may have moved, for an error whose size is known and whose form is not.
 
     `error` is a W₁ distance as a share of the law's scale, one for each law. The two rows are two forms that it may

@@ -21,7 +21,9 @@ from sdeprob.laws.quantiles import Numbers, QuantileFunction, equal_atoms
 from sdeprob.laws.tails import Tails, tails_of
 
 STANDARD_ERRORS = 3  # the number that an error bar covers
-UNRESOLVED = 0.15  # of independent draws' error: what remains within the replicates' cells, where they cannot show it
+REPLICATE_ERROR_FLOOR = (
+    0.15  # of independent draws' error: what remains within the replicates' cells, where they cannot show it
+)
 _LEAST_RESOLVED_SHARE = 0.02  # the least probability of a tail on which the replicates' scatter is trusted
 _T_WIDENING = 1.5  # so few replicates give a t distribution, whose tails are half as wide again as a Gaussian's
 _MEAN_FLOOR_DRAWS = 8  # one for each replicate: so many draws may each be wrong by about a standard deviation
@@ -75,7 +77,7 @@ class Statistic(abc.ABC):
 
     def _floor(self, draws: int) -> float:
         """Returns the least share of `_plain_error` that is reported, however well the replicates agree."""
-        return UNRESOLVED
+        return REPLICATE_ERROR_FLOOR
 
     def _of_cells(self, means: Float[Array, "*batch cell"]) -> Float[Array, " *batch"]:
         """Returns the value for laws that are given by the sorted means of cells of equal mass, as replicates are."""
@@ -145,7 +147,7 @@ class Mean(Statistic):
 
         What remains is that one draw of each replicate may fall on either side of a jump in the return.
         """
-        return min(_MEAN_FLOOR_DRAWS / draws**0.5, UNRESOLVED)
+        return min(_MEAN_FLOOR_DRAWS / draws**0.5, REPLICATE_ERROR_FLOOR)
 
     def _of(self, law: QuantileFunction) -> Float[Array, " *batch"]:
         return law.mean()

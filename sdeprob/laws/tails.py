@@ -43,7 +43,7 @@ class Tails(NamedTuple):
     added_variance: Float[Array, "*batch 2"]
 
 
-class Outline(NamedTuple):
+class SampleSummary(NamedTuple):
     """Statistics of a law that was made from draws. Several estimates of error need them, so they are found once."""
 
     median: Float[Array, " *batch"]
@@ -52,7 +52,7 @@ class Outline(NamedTuple):
     tails: Tails
 
     @classmethod
-    def of(cls, law: QuantileFunction, draws: int) -> "Outline":
+    def of(cls, law: QuantileFunction, draws: int) -> "SampleSummary":
         """Returns the statistics of a law that was made from this number of draws."""
         median = law.median()
         spread = law.spread()

@@ -56,9 +56,9 @@ class Bound(NamedTuple):
 
     def is_out_of_reach(self, value: Array, bar: Array, scale: Array) -> Array:
         """Returns whether more work is futile: only `rtol` is given, and the value is 0 to within a negligible bar."""
-        return self.is_of_zero(value, bar, scale) & (bar > 0) & (bar < _NEGLIGIBLE_BAR * scale)
+        return self.may_be_share_of_zero(value, bar, scale) & (bar > 0) & (bar < _NEGLIGIBLE_BAR * scale)
 
-    def is_of_zero(self, value: Array | float, bar: Array | float, scale: Array | float) -> Array:
+    def may_be_share_of_zero(self, value: Array | float, bar: Array | float, scale: Array | float) -> Array:
         """Returns whether the bound may be a share of 0: only `rtol` is given, and the value is within its bar of 0.
 
         `scale` is the size of the law in the value's units, against which rounding error is measured.

@@ -389,11 +389,11 @@ class Model(Declaration):
             >>> print(f"{float(unsure.fit(path, 0.1).to_arviz().posterior['s'].mean()):.1f}")
             0.5
         """
-        from sdeprob.inference.fitting import Request, fit_series
+        from sdeprob.inference.fitting import FitRequest, fit_series
 
         refuse_custom_events("fit", self.events)
         sizes = _chain_sizes(chains, warmup, draws)
-        asked = Request(states, times, time_unit, latent, noise, by, vary)
+        asked = FitRequest(states, times, time_unit, latent, noise, by, vary)
         with self._concrete_problem("fit", self._starts(None), key := as_key_data(seed)) as problem:
             return self._fitted(fit_series(self, problem, asked, key, sizes, progress))
 

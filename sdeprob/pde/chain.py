@@ -75,7 +75,7 @@ class _ReflectingWall(NamedTuple):
 
 
 class _LocalMoves(NamedTuple):
-    """The arms of all the nodes in one list. The other fields are those of `stencils.Arm`."""
+    """The arms of all the nodes in one list. The other fields are those of `stencils.StencilArm`."""
 
     source: Int[np.ndarray, " move"]
     rate: Float[np.ndarray, " move"]
@@ -206,7 +206,7 @@ def _reflection(
         target = mesh.indices + inward * is_outside[:, None]
         step = mesh.at(target) - mesh.points
         rate = _PUSHED_BACK * fastest * is_outside
-        arms.append((stencils.Arm(mesh.number(target), step, np.full(mesh.size, -1), ~is_outside), rate))
+        arms.append((stencils.StencilArm(mesh.number(target), step, np.full(mesh.size, -1), ~is_outside), rate))
         speed = push[side, :, axis] + rate * abs(step[:, axis])
         pushing += np.where(speed > 0, speed * push_reward[:, reflector], 0)
     return arms, pushing

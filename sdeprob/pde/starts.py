@@ -15,7 +15,7 @@ from sdeprob.pde.payouts import payout
 from sdeprob.problem.problem import FullProblem
 
 
-class Placed(NamedTuple):
+class ConfinedStates(NamedTuple):
     """Some states, after the boundaries have acted on them.
 
     Attributes:
@@ -36,7 +36,7 @@ def place(
     times: Float[np.ndarray, " start"],
     *,
     has_horizon: bool = True,
-) -> Placed:
+) -> ConfinedStates:
     """Returns what the boundaries do at once to each start at its time. Without `has_horizon`, no time is too late."""
     table = tabulate(problem, times, starts)
     is_absorbed = (table.excess > 0) | ((table.excess == 0) & table.outward)
@@ -54,13 +54,13 @@ def place(
         is_pushed = (distance_beyond > 0) & ~is_absorbed.any(-1)
         points[is_pushed, axis] = positions[is_pushed, index]
         paid[is_pushed] += (distance_beyond * table.push_reward[:, index])[is_pushed]
-    return Placed(points, paid, ending)
+    return ConfinedStates(points, paid, ending)
 
 
 def ended_laws(
     problem: FullProblem, ending: int, t: ArrayLike, points: Float[np.ndarray, "point d"], draws: int
 ) -> QuantileFunction:
-    """Returns the law of what is paid at each point to a path that ends there. `ending` is as in `Placed`."""
+    """Returns the law of what is paid at each point to a path that ends there. `ending` is as in `ConfinedStates`."""
     payments = [*(absorber.payment for absorber in problem.absorbers), problem.terminal]
     laws = payout(problem, payments[ending], t, points, draws)
     is_finite = np.isfinite(laws.low).all(-1)

@@ -19,7 +19,7 @@ _MOST_CELL_RATIO = 3  # where three cells in a row differ by more than this fact
 _LENGTH_PENALTY = 1e-6  # for each node that a diagonal arm spans, so that the shortest of those that suit is chosen
 
 
-class Arm(NamedTuple):
+class StencilArm(NamedTuple):
     """One jump from each node.
 
     Attributes:
@@ -35,7 +35,7 @@ class Arm(NamedTuple):
     is_blocked: Bool[np.ndarray, " node"]
 
 
-ArmWithRate = tuple[Arm, np.ndarray]  # an arm, and the rate of its jump from each node
+ArmWithRate = tuple[StencilArm, np.ndarray]  # an arm, and the rate of its jump from each node
 
 
 class Domain(NamedTuple):
@@ -54,7 +54,7 @@ class Domain(NamedTuple):
     outermost: Int[np.ndarray, "2 d"]
     gap: Float[np.ndarray, "2 d"]
 
-    def arm(self, offset: Int[np.ndarray, "*node d"]) -> Arm:
+    def arm(self, offset: Int[np.ndarray, "*node d"]) -> StencilArm:
         """Returns the arm that adds `offset` to each node's indices, as far as the boundaries allow."""
         wanted = self.mesh.indices + offset
         allowed = np.clip(wanted, self.outermost[0], self.outermost[1])
@@ -71,7 +71,7 @@ class Domain(NamedTuple):
         shares = np.c_[shares, np.full(len(target), 2.0)]
         absorber = np.where(crosses.any(-1), shares.argmin(-1), -1)
         share = np.clip(shares.min(-1), ON_BOUNDARY, 1)
-        return Arm(target, step * share[:, None], absorber, is_blocked)
+        return StencilArm(target, step * share[:, None], absorber, is_blocked)
 
 
 class StencilRates(NamedTuple):
@@ -139,7 +139,7 @@ def rates(
     return StencilRates(free_arms, push, divide(model_variance, model_variance + added_variance))
 
 
-def _arm_lengths(domain: Domain, pair: tuple[Arm, Arm], axis: int) -> list[Float[np.ndarray, " node"]]:
+def _arm_lengths(domain: Domain, pair: tuple[StencilArm, StencilArm], axis: int) -> list[Float[np.ndarray, " node"]]:
     """Returns the lengths of the downward and the upward arm along an axis.
 
     A blocked arm leads to the node's mirror image in the wall, which is twice as far away as the wall.
@@ -150,7 +150,7 @@ def _arm_lengths(domain: Domain, pair: tuple[Arm, Arm], axis: int) -> list[Float
 
 
 def _upwind_correction(
-    domain: Domain, pair: tuple[Arm, Arm], axis: int, drift: Float[np.ndarray, " node"]
+    domain: Domain, pair: tuple[StencilArm, StencilArm], axis: int, drift: Float[np.ndarray, " node"]
 ) -> tuple[list[ArmWithRate], Bool[np.ndarray, " node"]]:
     """Returns the jumps that cancel the central difference's leading error in the drift, and the nodes that get them.
 
@@ -174,7 +174,7 @@ def _upwind_correction(
     return _third_difference((*pair, far), axis, -drift * up * down * is_clear), is_clear
 
 
-def _third_difference(arms: tuple[Arm, ...], axis: int, weight: Float[np.ndarray, " node"]) -> list[ArmWithRate]:
+def _third_difference(arms: tuple[StencilArm, ...], axis: int, weight: Float[np.ndarray, " node"]) -> list[ArmWithRate]:
     """Returns the rates that make `weight` times the divided difference over each node and its three arms' targets.
 
     For steps `a`, `b` and `c`, the rate of the first arm is `weight / (a (a - b) (a - c))`, and likewise for the rest.

@@ -145,7 +145,7 @@ class _Coefficient:
             raise ModelError(f"{argument} must give real numbers in a regular shape: {error}") from error
 
 
-class _Diffusion:
+class _DiffusionFinisher:
     """Finishes and blends a model's diffusion, and notes what that shows about its Brownian motions.
 
     Attributes:
@@ -302,7 +302,7 @@ class Builder(NamedTuple):
             raise ModelError("correlation is between Brownian motions, and there are none: give diffusion=.")
         if model.diffusion is None or is_zero(model.diffusion):
             return None
-        diffusion = _Diffusion(model)
+        diffusion = _DiffusionFinisher(model)
         amplitude = self.traced("diffusion", model.diffusion, diffusion.finish, blend=diffusion.blend)
 
         def mixing_on_a_path(model: Declaration, _: Point) -> jax.Array:

@@ -13,7 +13,7 @@ from jaxtyping import Float, Int
 
 from sdeprob._runtime.arrays import Array, ArrayLike, is_traced
 from sdeprob._runtime.compiling import jit
-from sdeprob._tracing.indices import Misread, first_misread, indexing_equations, source_line
+from sdeprob._tracing.indices import IndexOutOfRange, first_misread, indexing_equations, source_line
 from sdeprob.errors import ModelError
 from sdeprob.problem.dates import rounding_of
 from sdeprob.problem.parts import Dated
@@ -34,7 +34,7 @@ def lookups_of(program: CoefficientProgram) -> list[JaxprEqn]:
 
 def misread(
     traced: Traced, problem: FullProblem, t: ArrayLike, x: Array, key_data: Array, mark: Array | None = None
-) -> Misread:
+) -> IndexOutOfRange:
     """Returns the first index out of range at one point. `key_data` and `mark` are used only if it takes them."""
     extra = [key_data, mark][: len(traced.extra_types)]
     return first_misread(traced.program.jaxpr, traced.inputs(problem.point(t, x), *extra))
@@ -78,7 +78,7 @@ def _dates_that_come(dated: Dated, t0: Array, end: float) -> tuple[np.ndarray, A
 def _check_on_dates(traced: Traced, problem: FullProblem, start: Array, times: np.ndarray, indices: Array) -> None:
     """Refuses an index that is out of range on a date, and is the same at the start as in an unrelated state."""
 
-    def misreads_in(state: Array) -> Misread:
+    def misreads_in(state: Array) -> IndexOutOfRange:
         return _misreads_at(traced, problem, times, np.tile(state, (len(times), 1)), indices)
 
     at_start = misreads_in(start)
@@ -87,7 +87,7 @@ def _check_on_dates(traced: Traced, problem: FullProblem, start: Array, times: n
     refuse(traced, at_start._replace(matters=is_fixed & (at_start.matters | elsewhere.matters)), times)
 
 
-def scattered(traced: Traced, problem: FullProblem, start: Array) -> Misread:
+def scattered(traced: Traced, problem: FullProblem, start: Array) -> IndexOutOfRange:
     """Returns the first index out of range at each of many points, at distances of every size from the start."""
     distances = np.geomspace(_NEAREST, _FURTHEST, _SCATTERED_POINTS)
     directions = np.random.default_rng(0).normal(size=(_SCATTERED_POINTS, len(start)))
@@ -97,7 +97,7 @@ def scattered(traced: Traced, problem: FullProblem, start: Array) -> Misread:
     return _misreads_at(traced, problem, times, states, np.arange(_SCATTERED_POINTS, dtype=np.int32))
 
 
-def refuse(traced: Traced, misreads: Misread, times: Array | None) -> None:
+def refuse(traced: Traced, misreads: IndexOutOfRange, times: Array | None) -> None:
     """Raises an error for the first of the misreads that matters, if any does. `times` are those of their points."""
     points = np.flatnonzero(misreads.matters)
     if not len(points):
@@ -120,7 +120,7 @@ def _misreads_at(
     times: Float[Array, " point"],
     states: Float[Array, "point d"],
     marks: Int[Array, " point"],
-) -> Misread:
+) -> IndexOutOfRange:
     """Returns the first index out of range at each point, in NumPy arrays, even inside a JAX transformation."""
     with jax.core.eval_context():
         # The problem only makes the points, so ones can stand in for any of its numbers that are traced.
@@ -131,11 +131,11 @@ def _misreads_at(
 @jit
 def _compiled_misreads(
     traced: Traced, problem: FullProblem, times: jax.Array, states: jax.Array, marks: jax.Array
-) -> Misread:
+) -> IndexOutOfRange:
     """Returns the first index out of range at each point. A point's mark also serves as the data of its key."""
     mark_shape = traced.extra_types[-1].shape if traced.extra_types else ()
 
-    def at_point(t: jax.Array, x: jax.Array, mark: jax.Array) -> Misread:
+    def at_point(t: jax.Array, x: jax.Array, mark: jax.Array) -> IndexOutOfRange:
         return misread(traced, problem, t, x, jnp.full(2, mark, np.uint32), jnp.full(mark_shape, mark))
 
     return jax.vmap(at_point)(times, states, marks)

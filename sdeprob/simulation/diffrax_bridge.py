@@ -85,7 +85,7 @@ def from_terms(
     noise_terms = [term for term in single_terms if not isinstance(term, diffrax.ODETerm)]
     groups = _grouped_by_brownian_path(noise_terms)
     drift = _Drift(drift_terms, args, layout, form)
-    diffusion = _Diffusion(groups, args, layout, form) if groups else None
+    diffusion = _DiffusionMatrix(groups, args, layout, form) if groups else None
     return x0, drift, diffusion
 
 
@@ -176,7 +176,7 @@ class _Drift(OfTimeAndState):
         return self.layout.parts(total)
 
 
-class _Diffusion(OfTimeAndState):
+class _DiffusionMatrix(OfTimeAndState):
     """The matrix of some `ControlTerm`s, in which each group that shares a Brownian path has columns of its own."""
 
     groups: list[list[diffrax.ControlTerm]]

@@ -22,7 +22,7 @@ _WORTH_A_THREAD = 1e-4  # nominal seconds, of which waking a thread takes about 
 _BRIEF = 0.02  # nominal seconds, for which the calling thread may work and so not hear Ctrl-C
 
 
-class _Compiled(NamedTuple):
+class _KernelWithStructure(NamedTuple):
     """A kernel, and how its list of results maps back to the pytree that the function returns."""
 
     kernel: Kernel
@@ -73,7 +73,7 @@ def run_natively(job: PathMap, report: Callable[[int], object]) -> Any:
 
 
 @functools.lru_cache(_MOST_KERNELS)
-def _compiled(request: Keyed) -> _Compiled | str:
+def _compiled(request: Keyed) -> _KernelWithStructure | str:
     """Returns the kernel for a job, or the reason why there is none. The request holds the job in a list."""
     job = request.arguments[0].pop()  # the cache keeps the request, and must not keep the job's arrays
     with not_counted():
@@ -83,14 +83,14 @@ def _compiled(request: Keyed) -> _Compiled | str:
             return str(error)
 
 
-def _compile(function: PathFunction, problem: FullProblem, shared: Any, per_path: Any) -> _Compiled:
+def _compile(function: PathFunction, problem: FullProblem, shared: Any, per_path: Any) -> _KernelWithStructure:
     """Traces the function for one path, and compiles that to a kernel."""
     one_path = jax.tree.map(lambda leaf: leaf[..., 0], per_path)
     closed, shapes = traced_for_one_path(
         functools.partial(function, loops=Loops(is_native=True)), problem, shared, one_path, np.uint32(0)
     )
     kernel = Kernel(closed, len(jax.tree.leaves((problem, shared))))
-    return _Compiled(kernel, jax.tree.unflatten(jax.tree.structure(shapes), range(len(kernel.results))))
+    return _KernelWithStructure(kernel, jax.tree.unflatten(jax.tree.structure(shapes), range(len(kernel.results))))
 
 
 @kept_with_first

@@ -14,7 +14,7 @@ from sdeprob.accuracy.solution import ALL_SOURCES, MEAN, UNSEEN, ErrorSource, Sh
 from sdeprob.laws.empirical import rebinned
 from sdeprob.laws.quantiles import QuantileFunction, concatenated, relative
 from sdeprob.pde.marching import Grid, means
-from sdeprob.pde.starts import Placed, ended_laws, place
+from sdeprob.pde.starts import ConfinedStates, ended_laws, place
 from sdeprob.problem.problem import FullProblem
 
 REGION = ErrorSource(
@@ -108,7 +108,7 @@ class MeshLevels:
             particles = laws[None].quantile(law.for_each_law(middle_levels(count)))
         return Solution(law, errors, lambda: solution.shifts() | {ALL_SOURCES: shift}, particles=particles)
 
-    def _laws(self, level: MeshLevel, placed: Placed, times: np.ndarray) -> QuantileFunction:
+    def _laws(self, level: MeshLevel, placed: ConfinedStates, times: np.ndarray) -> QuantileFunction:
         groups, member = np.unique(np.c_[placed.ending, times], axis=0, return_inverse=True)
         parts = []
         for group, (ending, t) in enumerate(groups):

@@ -14,7 +14,7 @@ from sdeprob.laws.quantiles import (
     padded,
     point_masses,
     relative,
-    stretches,
+    shift_and_dilation,
     wasserstein,
 )
 
@@ -103,7 +103,7 @@ def test_the_distance_is_exact_where_quantile_functions_cross_and_broadcasts():
 
 
 def test_each_form_of_an_unknown_error_moves_the_law_by_that_error():
-    for shift in stretches(MIXED, np.array(0.1)):
+    for shift in shift_and_dilation(MIXED, np.array(0.1)):
         moved = QuantileFunction(MIXED.edges, MIXED.low + shift, MIXED.high + shift)
         assert wasserstein(moved, MIXED) / MIXED.scale() == pytest.approx(0.1)
 

@@ -6,7 +6,7 @@ from scipy import stats
 
 from sdeprob.laws.display import rounded
 from sdeprob.laws.empirical import from_quantile_function
-from sdeprob.laws.statistics import UNRESOLVED, CVaR, Mean, Probability, Quantile, Sample, StandardDeviation
+from sdeprob.laws.statistics import REPLICATE_ERROR_FLOOR, CVaR, Mean, Probability, Quantile, Sample, StandardDeviation
 from sdeprob.laws.targets import Bound
 
 EXACT = stats.norm(1, 2)
@@ -55,7 +55,7 @@ def test_replicates_lower_the_standard_error_to_a_floor_and_never_raise_it():
     scattered = Sample(1024, cells + np.arange(8)[:, None])
     median = Quantile(0.5)
     plain = median._plain_error(LAW, 1024)
-    assert median._standard_error(LAW, agreeing) == pytest.approx(UNRESOLVED * plain)
+    assert median._standard_error(LAW, agreeing) == pytest.approx(REPLICATE_ERROR_FLOOR * plain)
     assert median._standard_error(LAW, scattered) == plain
     far_tail = Quantile(0.01)
     assert far_tail._standard_error(LAW, agreeing) == far_tail._plain_error(LAW, 1024)

@@ -7,7 +7,7 @@ from scipy import stats
 from sdeprob.laws.empirical import from_quantile_function
 from sdeprob.laws.quantiles import equal_atoms
 from sdeprob.laws.statistics import Sample, may_lack_mean, may_lack_variance
-from sdeprob.laws.tails import Outline, tails_of
+from sdeprob.laws.tails import SampleSummary, tails_of
 
 DRAWS = 10_000
 
@@ -44,7 +44,7 @@ def test_nothing_is_extrapolated_from_few_draws_or_from_atoms():
 
 def test_an_outline_has_the_laws_own_statistics():
     for law in (pareto(0.3), equal_atoms(np.array([-2.0]))):
-        outline = Outline.of(law, DRAWS)
+        outline = SampleSummary.of(law, DRAWS)
         assert (outline.median, outline.spread, outline.scale) == (law.median(), law.spread(), law.scale())
 
 

@@ -14,7 +14,7 @@ from sdeprob.errors import warn
 from sdeprob.laws import files
 from sdeprob.laws.axes import finished, literal, next_colour, panels
 from sdeprob.laws.estimate import Estimate
-from sdeprob.laws.quantiles import stretches
+from sdeprob.laws.quantiles import shift_and_dilation
 from sdeprob.laws.returns import Returns
 from sdeprob.pde.mesh import Mesh
 from sdeprob.problem.state import Layout
@@ -174,7 +174,9 @@ class ReturnField:
         error = solved + added
         particles = law.quantile(law.for_each_law(middle_levels(count))) if count else None
         converged = error <= self._metadata.tol
-        estimate = Estimate(law, stretches(law, error), error, converged, None, flat, self._layout.names, particles)
+        estimate = Estimate(
+            law, shift_and_dilation(law, error), error, converged, None, flat, self._layout.names, particles
+        )
         return Returns(estimate.reshape(starts.shape[:-1]), self.solver, self.diagnostics)
 
 

@@ -19,10 +19,11 @@ from sdeprob.analysis.future_values.remaining import FromAGrid, FromNestedPaths,
 from sdeprob.errors import BudgetError, SolverError, warn
 from sdeprob.laws.empirical import from_draws
 from sdeprob.laws.estimate import Estimate
-from sdeprob.laws.quantiles import relative, stretches
+from sdeprob.laws.joint import SCRAMBLES
+from sdeprob.laws.quantiles import relative, shift_and_dilation
 from sdeprob.laws.returns import Returns
 from sdeprob.laws.statistics import Mean, Sample
-from sdeprob.laws.tails import Outline
+from sdeprob.laws.tails import SampleSummary
 from sdeprob.problem.problem import FullProblem
 from sdeprob.simulation.costs import forecast
 from sdeprob.simulation.failure import explain_failure
@@ -35,7 +36,6 @@ from sdeprob.solvers.hjb import HJB
 from sdeprob.solvers.hjb.mean import MeanEstimator
 from sdeprob.solvers.monte_carlo import MonteCarlo
 from sdeprob.solvers.monte_carlo.errors import SAMPLING, TIME_STEP, replicates_of, sampling_error
-from sdeprob.solvers.monte_carlo.planning import SCRAMBLES
 
 MOST_TIMES = 2000
 _FIRST_PATHS = 4096
@@ -163,9 +163,11 @@ def _refined(outer: _Outer, remaining: RemainingReturn, budget: float, progress:
         errors = {
             source: relative(np.array([one.errors[source] for one in found]), scale) for source in found[0].errors
         }
-        errors[SAMPLING] = sampling_error(law, sample, Outline.of(law, sample.count)) * relative(law.scale(), scale)
+        errors[SAMPLING] = sampling_error(law, sample, SampleSummary.of(law, sample.count)) * relative(
+            law.scale(), scale
+        )
         shifts = {
-            source: stretches(law, error * divide(scale, law.scale()))
+            source: shift_and_dilation(law, error * divide(scale, law.scale()))
             for source, error in errors.items()
             if source is not SAMPLING
         }

@@ -145,7 +145,7 @@ def _miss(label: str, row: Row, at: int, bound: Bound, pilot: Outcome) -> str:
         advice = str(pilot.warning)
     elif largest is BUMP:
         advice = "Raise budget. If that does not settle it, there may be no derivative here."
-    elif bound.is_of_zero(row.value[at], row.bar[at], row.size[at]):
+    elif bound.may_be_share_of_zero(row.value[at], row.bar[at], row.size[at]):
         advice = "It cannot be told from 0, of which no rtol can be met: give atol."
     found = f"{row.value[at]:.3g} ± {row.bar[at]:.2g} ({largest.label})"
     return f"The {['first', 'second'][at]} derivative in {label} is {found}. {advice}"

@@ -17,7 +17,7 @@ from scipy.spatial import KDTree
 from sdeprob._runtime.arrays import Array
 from sdeprob._runtime.progress import OnProgress
 from sdeprob.control.state_grid import visited_box
-from sdeprob.control.stopping.problem import MOMENT, Solved, StoppingProblem, at_states
+from sdeprob.control.stopping.problem import MOMENT, SolvedRule, StoppingProblem, at_states
 from sdeprob.control.stopping.tables import Lattice, TableRule
 from sdeprob.errors import SolverError
 from sdeprob.pde.coefficients import tabulate
@@ -80,7 +80,7 @@ class _Snapshot(NamedTuple):
 
 def on_a_grid(
     stopping: StoppingProblem, over: Float[np.ndarray, "2 d"] | None, effort: float, report: OnProgress
-) -> Solved:
+) -> SolvedRule:
     """Returns the best rule, with its continuation values at the times at which the dual bound looks."""
     problem = stopping.dated
     dates, is_due = stopping.chances()
@@ -109,7 +109,7 @@ def on_a_grid(
         (values,) = at_states(_read_table, (layout.lattice, tables[date]), states)
         return values
 
-    return Solved(rule, bound_times, is_due_for_bound, continuation)
+    return SolvedRule(rule, bound_times, is_due_for_bound, continuation)
 
 
 def _lay_out(stopping: StoppingProblem, over: Float[np.ndarray, "2 d"] | None, effort: float) -> _StoppingLayout:

@@ -12,7 +12,7 @@ import numpy as np
 from jaxtyping import Float
 
 from sdeprob._runtime.progress import OnProgress
-from sdeprob.control.stopping.problem import Solved, StoppingProblem
+from sdeprob.control.stopping.problem import SolvedRule, StoppingProblem
 from sdeprob.simulation.engine import Simulation
 from sdeprob.solvers.monte_carlo.restarts import arrivals
 
@@ -34,7 +34,7 @@ def best_reward(
 
 
 def reward_and_value(
-    stopping: StoppingProblem, solved: Solved, date: int, states: Float[np.ndarray, "state d"]
+    stopping: StoppingProblem, solved: SolvedRule, date: int, states: Float[np.ndarray, "state d"]
 ) -> tuple[Float[np.ndarray, " state"], Float[np.ndarray, " state"]]:
     """Returns, for each state on a date, the most that stopping pays, and the rule's estimate of the value."""
     reward = best_reward(stopping, solved.times[date], solved.is_due[date], states)
@@ -53,7 +53,7 @@ def advance(
 
 def mean_value_ahead(
     stopping: StoppingProblem,
-    solved: Solved,
+    solved: SolvedRule,
     date: int,
     states: Float[np.ndarray, "state d"],
     paths: int,
@@ -75,7 +75,12 @@ def mean_value_ahead(
 
 
 def _mean_of_last_leg(
-    stopping: StoppingProblem, solved: Solved, states: Float[np.ndarray, "state d"], paths: int, steps: int, stream: int
+    stopping: StoppingProblem,
+    solved: SolvedRule,
+    states: Float[np.ndarray, "state d"],
+    paths: int,
+    steps: int,
+    stream: int,
 ) -> Float[np.ndarray, " state"]:
     """Returns, for each state on the last date, the mean of all that is paid afterwards."""
     start = np.r_[stopping.task.problem.t0, solved.times][-1]
@@ -89,7 +94,7 @@ def _mean_of_last_leg(
 
 
 def upper_bound(
-    stopping: StoppingProblem, solved: Solved, steps: int, effort: float, report: OnProgress
+    stopping: StoppingProblem, solved: SolvedRule, steps: int, effort: float, report: OnProgress
 ) -> tuple[float, float]:
     """Returns the dual bound on the best value, and three of its standard errors. `steps` is for the whole span.
 

@@ -135,7 +135,7 @@ class StoppingProblem(NamedTuple):
         return restarted(task, start, path_sizes(None, steps), stream, end)
 
 
-class Solved(NamedTuple):
+class SolvedRule(NamedTuple):
     """A rule, with the values that it came from at some times after `t0`."""
 
     rule: StoppingRule

@@ -16,7 +16,7 @@ from jaxtyping import Float
 from sdeprob._runtime.arrays import Array, ArrayLike
 from sdeprob._runtime.progress import OnProgress
 from sdeprob.control.stopping.bounds import advance, best_reward, mean_value_ahead
-from sdeprob.control.stopping.problem import MOMENT, Solved, StoppingProblem, at_states
+from sdeprob.control.stopping.problem import MOMENT, SolvedRule, StoppingProblem, at_states
 from sdeprob.problem.feedback import View
 from sdeprob.problem.stopping import StoppingRule
 from sdeprob.problem.tracing import Point
@@ -89,7 +89,7 @@ class _DateSample(NamedTuple):
 
 def by_regression(
     stopping: StoppingProblem, over: Float[np.ndarray, "2 d"] | None, steps: int, effort: float, report: OnProgress
-) -> Solved:
+) -> SolvedRule:
     """Returns the rule that is fitted backwards along simulated paths. `steps` is for the whole span."""
     problem = stopping.task.problem
     rng = np.random.default_rng(stopping.task.key)
@@ -118,7 +118,7 @@ def by_regression(
     view = View(problem.layout, centre, np.quantile(pooled_states, [0.01, 0.99], axis=0), problem.t0, dates[-1])
     parts = stopping.rule_parts(dates, is_due, is_watched=False)
     rule = RegressionRule(view, **parts, continuation=Regression(basis, weights, floors), tie=0.0)
-    solved = Solved(rule, dates, is_due, continuation)
+    solved = SolvedRule(rule, dates, is_due, continuation)
 
     # This is what each path goes on to earn beyond the fitted value on the next date, discounted to the current one.
     later_residual = np.zeros(path_count)

@@ -26,10 +26,10 @@ _IN_PLACE_OF_ZERO = 0.1  # for a component of a start, since a factor of the sta
 _STATE_SPREAD = 0.3  # the greatest share by which a component is moved from its start
 _ROUNDINGS_IN_A_SIGNAL = 64  # machine epsilons of a signal's size that are put down to rounding
 
-_Reading = tuple[jax.Array, jax.Array, jax.Array]  # the fields of `Samples` for one time, while they are traced
+_Reading = tuple[jax.Array, jax.Array, jax.Array]  # the fields of `ProbeReadings` for one time, while they are traced
 
 
-class Samples(NamedTuple):
+class ProbeReadings(NamedTuple):
     """What a probe reads at some times."""
 
     branches: Int[np.ndarray, " time"]  # a hash of every branch that is taken, which changes at each switch
@@ -71,10 +71,10 @@ class Probe(eqx.Module):
             problem.priors if needs_priors else {},
         )
 
-    def __call__(self, times: Float[np.ndarray, " time"]) -> Samples:
+    def __call__(self, times: Float[np.ndarray, " time"]) -> ProbeReadings:
         chunks = np.pad(times, (0, -len(times) % _CHUNK), "edge").reshape(-1, _CHUNK)
         readings = [_read(self, chunk) for chunk in chunks]
-        return Samples(*(np.concatenate(field)[: len(times)] for field in zip(*readings, strict=True)))
+        return ProbeReadings(*(np.concatenate(field)[: len(times)] for field in zip(*readings, strict=True)))
 
     @property
     def time_rounding(self) -> float:
@@ -145,7 +145,7 @@ class _RandomWeights:
 
 @jit
 def _read(probe: Probe, times: Float[jax.Array, " time"]) -> _Reading:
-    """Returns the fields of `Samples`. Branches and signals are summed over the states, and margins are the first's."""
+    """Returns a `_Reading`. Branches and signals are summed over the states, and margins are the first state's."""
     weights = _RandomWeights()
     state_count = len(probe.states)
     params = {}

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
-from sdeprob.problem.time.probe import Probe, Samples
+from sdeprob.problem.time.probe import Probe, ProbeReadings
 
 MOST_SWITCHES = 100_000  # that steps will follow
 _SCAN_SIZES = (2**14, 2**17, 2**20)  # times in a scan; the next size is taken if one is too coarse
@@ -103,7 +103,7 @@ def _bisected(
     return switches if len(switches) <= MOST_SWITCHES else None
 
 
-def _near_misses(probe: Probe, scan: np.ndarray, samples: Samples, resolution: float) -> np.ndarray:
+def _near_misses(probe: Probe, scan: np.ndarray, samples: ProbeReadings, resolution: float) -> np.ndarray:
     """Returns the times at which the two sides of an inequality come closest, where they may cross between samples.
 
     Such a place shows in the scan as a sharp dip of the margin towards 0. Its bracket is narrowed about the least

@@ -21,8 +21,8 @@ from sdeprob.simulation.native.tensors import (
     InMemory,
     InRegisters,
     Position,
-    Spec,
     Tensor,
+    TensorSpec,
     as_scalar,
     clamped,
     copied,
@@ -46,20 +46,20 @@ def replaced(position: Position, axis: int, index: Index) -> Position:
     return (*position[:axis], index, *position[axis + 1 :])
 
 
-def _iota(result: Spec, *, dtype: Any, shape: Axes, dimension: int) -> Tensor:
+def _iota(result: TensorSpec, *, dtype: Any, shape: Axes, dimension: int) -> Tensor:
     return viewed(result, lambda position: as_scalar(result.code, position[dimension]).astype(result.dtype))
 
 
-def _empty(result: Spec, *, dtype: Any, shape: Axes) -> Tensor:
+def _empty(result: TensorSpec, *, dtype: Any, shape: Axes) -> Tensor:
     return viewed(result, lambda _: result.constant(0))
 
 
-def _broadcast(result: Spec, x: Tensor, *, shape: Axes, broadcast_dimensions: Axes) -> Tensor:
+def _broadcast(result: TensorSpec, x: Tensor, *, shape: Axes, broadcast_dimensions: Axes) -> Tensor:
     # An index along an axis of length 1 is clamped to 0.
     return viewed(result, lambda position: x[tuple(position[axis] for axis in broadcast_dimensions)])
 
 
-def _with_shape(result: Spec, x: Tensor) -> Tensor:
+def _with_shape(result: TensorSpec, x: Tensor) -> Tensor:
     """Returns the same elements in another shape. They are copied only if they must first be put in row-major order."""
     if isinstance(x, InRegisters):
         return InRegisters(result, x.elements)
@@ -74,21 +74,21 @@ def _with_shape(result: Spec, x: Tensor) -> Tensor:
     return InMemory(stored.spec._replace(shape=result.shape), stored.address, is_input=stored.is_input)
 
 
-def _reshape(result: Spec, x: Tensor, *, new_sizes: Axes, dimensions: Axes | None) -> Tensor:
+def _reshape(result: TensorSpec, x: Tensor, *, new_sizes: Axes, dimensions: Axes | None) -> Tensor:
     if dimensions is not None:
         x = _transpose(x.spec._replace(shape=tuple(x.shape[axis] for axis in dimensions)), x, permutation=dimensions)
     return _with_shape(result, x)
 
 
-def _squeeze(result: Spec, x: Tensor, *, dimensions: Axes) -> Tensor:
+def _squeeze(result: TensorSpec, x: Tensor, *, dimensions: Axes) -> Tensor:
     return _with_shape(result, x)
 
 
-def _transpose(result: Spec, x: Tensor, *, permutation: Axes) -> Tensor:
+def _transpose(result: TensorSpec, x: Tensor, *, permutation: Axes) -> Tensor:
     return viewed(result, lambda position: x[tuple(position[axis] for axis in np.argsort(permutation))])
 
 
-def _reverse(result: Spec, x: Tensor, *, dimensions: Axes) -> Tensor:
+def _reverse(result: TensorSpec, x: Tensor, *, dimensions: Axes) -> Tensor:
     def element(position: Position) -> Scalar:
         for axis in dimensions:
             position = replaced(position, axis, scaled(position[axis], -1, x.shape[axis] - 1))
@@ -97,7 +97,7 @@ def _reverse(result: Spec, x: Tensor, *, dimensions: Axes) -> Tensor:
     return viewed(result, element)
 
 
-def _tile(result: Spec, x: Tensor, *, reps: Axes) -> Tensor:
+def _tile(result: TensorSpec, x: Tensor, *, reps: Axes) -> Tensor:
     """Along each axis, an element of the result is that of `x` at the remainder of its index by the length of `x`."""
 
     def element(position: Position) -> Scalar:
@@ -107,26 +107,26 @@ def _tile(result: Spec, x: Tensor, *, reps: Axes) -> Tensor:
     return tabulated(result, element)
 
 
-def _slice(result: Spec, x: Tensor, *, start_indices: Axes, limit_indices: Axes, strides: Axes | None) -> Tensor:
+def _slice(result: TensorSpec, x: Tensor, *, start_indices: Axes, limit_indices: Axes, strides: Axes | None) -> Tensor:
     steps = strides or [1] * len(x.shape)
     return viewed(result, lambda position: x[tuple(map(scaled, position, map(int, steps), map(int, start_indices)))])
 
 
-def _split(results: list[Spec], x: Tensor, *, sizes: Axes, axis: int) -> list[Tensor]:
-    def piece(result: Spec, start: int) -> Tensor:
+def _split(results: list[TensorSpec], x: Tensor, *, sizes: Axes, axis: int) -> list[Tensor]:
+    def piece(result: TensorSpec, start: int) -> Tensor:
         return viewed(result, lambda position: x[replaced(position, axis, scaled(position[axis], 1, start))])
 
     return list(map(piece, results, itertools.accumulate(map(int, sizes), initial=0)))
 
 
-def _unstack(results: list[Spec], x: Tensor, *, axis: int) -> list[Tensor]:
-    def piece(result: Spec, index: int) -> Tensor:
+def _unstack(results: list[TensorSpec], x: Tensor, *, axis: int) -> list[Tensor]:
+    def piece(result: TensorSpec, index: int) -> Tensor:
         return viewed(result, lambda position: x[(*position[:axis], index, *position[axis:])])
 
     return list(map(piece, results, itertools.count()))
 
 
-def _concatenate(result: Spec, *pieces: Tensor, dimension: int) -> Tensor:
+def _concatenate(result: TensorSpec, *pieces: Tensor, dimension: int) -> Tensor:
     """Joins the pieces along one axis: in registers if the result is small, and otherwise by copying each to memory."""
     starts = list(itertools.accumulate((piece.shape[dimension] for piece in pieces), initial=0))
 
@@ -149,13 +149,13 @@ def _concatenate(result: Spec, *pieces: Tensor, dimension: int) -> Tensor:
     return joined
 
 
-def _stack(result: Spec, *pieces: Tensor, axis: int) -> Tensor:
+def _stack(result: TensorSpec, *pieces: Tensor, axis: int) -> Tensor:
     shape = (*result.shape[:axis], 1, *result.shape[axis + 1 :])
     with_new_axis = [_with_shape(piece.spec._replace(shape=shape), piece) for piece in pieces]
     return _concatenate(result, *with_new_axis, dimension=axis)
 
 
-def _pad(result: Spec, x: Tensor, padding: Tensor, *, padding_config: Sequence[Axes]) -> Tensor:
+def _pad(result: TensorSpec, x: Tensor, padding: Tensor, *, padding_config: Sequence[Axes]) -> Tensor:
     """For each axis, `padding_config` has the amounts of padding before, after and between the elements of `x`."""
 
     def element(position: Position) -> Scalar:
@@ -173,12 +173,12 @@ def _pad(result: Spec, x: Tensor, padding: Tensor, *, padding_config: Sequence[A
     return tabulated(result, element)
 
 
-def _dynamic_slice(result: Spec, x: Tensor, *starts: Tensor, slice_sizes: Axes) -> Tensor:
+def _dynamic_slice(result: TensorSpec, x: Tensor, *starts: Tensor, slice_sizes: Axes) -> Tensor:
     corner = _corner(x, starts, result.shape)
     return tabulated(result, lambda position: x[tuple(map(_added, position, corner))])
 
 
-def _dynamic_update(result: Spec, x: Tensor, update: Tensor, *starts: Tensor) -> Tensor:
+def _dynamic_update(result: TensorSpec, x: Tensor, update: Tensor, *starts: Tensor) -> Tensor:
     """Each element comes from the update if the update's window covers it, and otherwise from `x`."""
     corner = _corner(x, starts, update.shape)
 
@@ -193,7 +193,7 @@ def _dynamic_update(result: Spec, x: Tensor, update: Tensor, *starts: Tensor) ->
 
 
 def _gather(
-    result: Spec,
+    result: TensorSpec,
     x: Tensor,
     starts: Tensor,
     *,
@@ -220,7 +220,7 @@ def _gather(
 
 def _scatter(
     combine: Callable[[Scalar, Scalar], Scalar],
-    result: Spec,
+    result: TensorSpec,
     x: Tensor,
     starts: Tensor,
     updates: Tensor,

@@ -18,8 +18,8 @@ from sdeprob.simulation.native.tensors import (
     InMemory,
     InRegisters,
     Position,
-    Spec,
     Tensor,
+    TensorSpec,
     as_scalar,
     for_each,
     gather,
@@ -180,7 +180,7 @@ class _Writer:
                 self.tables.append(value.constant.copy())
                 translator.tensors[value] = self._table(spec)
 
-    def _table(self, spec: Spec) -> Tensor:
+    def _table(self, spec: TensorSpec) -> Tensor:
         """Returns the input whose address is the next word. A single number is loaded at once."""
         table = InMemory(spec, self._pointer(self._word()), is_input=True)
         return table if spec.shape else InRegisters(spec, [table[()]])
@@ -216,7 +216,7 @@ class _Writer:
             with self.code.only_if(output.astype(bool).name):
                 self._write(translator.tensors[result], self._pointer(output), first)
 
-    def _per_path_input(self, spec: Spec, address: str, columns: Scalar, index: Scalar) -> Tensor:
+    def _per_path_input(self, spec: TensorSpec, address: str, columns: Scalar, index: Scalar) -> Tensor:
         """Gathers each lane's entry from an array that has so many columns: the column `index * columns // count`."""
         # Vectors of integers have no division. The half keeps the product clear of whole numbers, despite rounding.
         share = columns.astype(np.float64) / self._count.astype(np.float64)
@@ -235,7 +235,7 @@ class _Writer:
 
         for_each(self.code, tensor.shape, write, _WRITE_COST)
 
-    def _row(self, address: str, spec: Spec, position: Position, length: Scalar, offset: Scalar | int = 0) -> str:
+    def _row(self, address: str, spec: TensorSpec, position: Position, length: Scalar, offset: Scalar | int = 0) -> str:
         """Returns the address of one element's entries, in an array that has `length` of them on its last axis."""
         row = as_scalar(self.code, ravelled(position, spec.shape)).astype(_WORD)
         byte_offset = (row * length + offset) * spec.dtype.itemsize

@@ -14,7 +14,7 @@ from sdeprob.simulation import threefry
 from sdeprob.simulation.native.indexing import Axes
 from sdeprob.simulation.native.program import Unsupported
 from sdeprob.simulation.native.scalars import Scalar, where
-from sdeprob.simulation.native.tensors import Position, Spec, Tensor, as_scalar, ravelled, tabulated
+from sdeprob.simulation.native.tensors import Position, Tensor, TensorSpec, as_scalar, ravelled, tabulated
 
 _HASH_COST = 120  # instructions
 
@@ -35,23 +35,23 @@ def _hashed(key: Scalar, counter: Scalar) -> tuple[Scalar, Scalar]:
     return threefry.rounds(_words(key), counter.like(0), counter)
 
 
-def _wrap(result: Spec, key_data: Tensor, *, impl: Any) -> Tensor:
+def _wrap(result: TensorSpec, key_data: Tensor, *, impl: Any) -> Tensor:
     return tabulated(result, lambda position: _joined(key_data[(*position, 0)], key_data[(*position, 1)]))
 
 
-def _unwrap(result: Spec, keys: Tensor) -> Tensor:
+def _unwrap(result: TensorSpec, keys: Tensor) -> Tensor:
     def element(position: Position) -> Scalar:
         return where(as_scalar(result.code, position[-1]).compare("eq", 0), *_words(keys[position[:-1]]))
 
     return tabulated(result, element)
 
 
-def _seed(result: Spec, seeds: Tensor, *, impl: Any) -> Tensor:
+def _seed(result: TensorSpec, seeds: Tensor, *, impl: Any) -> Tensor:
     """An integer seed becomes a key with the same bits, and with zeros above them."""
     return tabulated(result, lambda position: seeds[position].astype(f"uint{seeds[position].bits}").astype(np.uint64))
 
 
-def _fold_in(result: Spec, keys: Tensor, data: Tensor) -> Tensor:
+def _fold_in(result: TensorSpec, keys: Tensor, data: Tensor) -> Tensor:
     def element(position: Position) -> Scalar:
         key, counter = (tensor[position if tensor.shape else ()] for tensor in (keys, data))
         return _joined(*_hashed(key, counter))
@@ -59,7 +59,7 @@ def _fold_in(result: Spec, keys: Tensor, data: Tensor) -> Tensor:
     return tabulated(result, element, _HASH_COST)
 
 
-def _numbered(result: Spec, keys: Tensor, shape: Axes, finish: Callable[[Scalar, Scalar], Scalar]) -> Tensor:
+def _numbered(result: TensorSpec, keys: Tensor, shape: Axes, finish: Callable[[Scalar, Scalar], Scalar]) -> Tensor:
     """Has each key hash the number of each element of an array of this shape. `finish` joins the two words."""
     if not jax.config.jax_threefry_partitionable:  # type: ignore[attr-defined]
         raise Unsupported("JAX's older layout of random bits")
@@ -72,11 +72,11 @@ def _numbered(result: Spec, keys: Tensor, shape: Axes, finish: Callable[[Scalar,
     return tabulated(result, element, _HASH_COST)
 
 
-def _split(result: Spec, keys: Tensor, *, shape: Axes) -> Tensor:
+def _split(result: TensorSpec, keys: Tensor, *, shape: Axes) -> Tensor:
     return _numbered(result, keys, shape, _joined)
 
 
-def _bits(result: Spec, keys: Tensor, *, bit_width: int, shape: Axes, num_streams: int = 1) -> Tensor:
+def _bits(result: TensorSpec, keys: Tensor, *, bit_width: int, shape: Axes, num_streams: int = 1) -> Tensor:
     if num_streams != 1:
         raise Unsupported("several streams of random bits")
     if bit_width == 64:

@@ -18,7 +18,7 @@ from sdeprob.simulation.native import indexing, random_keys, reductions
 from sdeprob.simulation.native.arithmetic import ELEMENTWISE
 from sdeprob.simulation.native.program import Block, Branch, FlatProgram, Loop, Operation, Unsupported, Value
 from sdeprob.simulation.native.scalars import BOOL, INDEX
-from sdeprob.simulation.native.tensors import InRegisters, Spec, Tensor, clamped, tabulated
+from sdeprob.simulation.native.tensors import InRegisters, Tensor, TensorSpec, clamped, tabulated
 
 _RULES = indexing.RULES | reductions.RULES | random_keys.RULES
 _TYPES = {
@@ -329,7 +329,7 @@ def _value_like(aval: Any, depth: int) -> Value:
     return Value(tuple(getattr(aval, "shape", ())), dtype, depth)
 
 
-def _row(result: Spec, array: Tensor, row: InRegisters) -> Tensor:
+def _row(result: TensorSpec, array: Tensor, row: InRegisters) -> Tensor:
     """This is the rule that takes one row of an array that a `scan` goes through."""
     index = clamped(row[()], max(array.shape[0] - 1, 0))
     return tabulated(result, lambda position: array[(index, *position)])

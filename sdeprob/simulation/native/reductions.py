@@ -16,8 +16,8 @@ from sdeprob.simulation.native.tensors import (
     Index,
     InMemory,
     Position,
-    Spec,
     Tensor,
+    TensorSpec,
     as_scalar,
     fold,
     fold_cost,
@@ -40,7 +40,7 @@ _OPERATIONS: dict[str, Callable[[Scalar, Scalar], Scalar]] = {
 }
 
 
-def _identity(operation: str, result: Spec) -> Scalar:
+def _identity(operation: str, result: TensorSpec) -> Scalar:
     """Returns the result of the operation on no elements."""
     if operation not in ("max", "min"):
         # The sum of floats starts from -0, which LLVM can drop, since adding it changes nothing.
@@ -59,7 +59,7 @@ def _merged(outer: Position, axes: Axes, inner: Position) -> Position:
     return tuple(along[axis] if axis in along else next(others) for axis in range(len(outer) + len(inner)))
 
 
-def _reduce(operation: str, result: Spec, x: Tensor, *, axes: Axes) -> Tensor:
+def _reduce(operation: str, result: TensorSpec, x: Tensor, *, axes: Axes) -> Tensor:
     """Combines the elements along these axes by one of the `_OPERATIONS`."""
     lengths = tuple(x.shape[axis] for axis in axes)
     count = math.prod(lengths)
@@ -74,7 +74,7 @@ def _reduce(operation: str, result: Spec, x: Tensor, *, axes: Axes) -> Tensor:
     return tabulated(result, element, fold_cost(count, 1))
 
 
-def _accumulate(operation: str, result: Spec, x: Tensor, *, axis: int, reverse: bool) -> Tensor:
+def _accumulate(operation: str, result: TensorSpec, x: Tensor, *, axis: int, reverse: bool) -> Tensor:
     """Returns the running totals of one of the `_OPERATIONS` along an axis, as `cumsum` does for the sum."""
     length = x.shape[axis]
     accumulated = InMemory(result)
@@ -93,7 +93,7 @@ def _accumulate(operation: str, result: Spec, x: Tensor, *, axis: int, reverse: 
     return accumulated
 
 
-def _place_of_extreme(relation: str, result: Spec, x: Tensor, *, axes: Axes, index_dtype: Any) -> Tensor:
+def _place_of_extreme(relation: str, result: TensorSpec, x: Tensor, *, axes: Axes, index_dtype: Any) -> Tensor:
     """Returns `argmax` or `argmin`. The first of equal elements wins, and a NaN wins over any number."""
     length = x.shape[axes[0]]
 
@@ -111,7 +111,7 @@ def _place_of_extreme(relation: str, result: Spec, x: Tensor, *, axes: Axes, ind
 
 
 def _dot(
-    result: Spec,
+    result: TensorSpec,
     left: Tensor,
     right: Tensor,
     *,
@@ -150,7 +150,7 @@ def _dot(
     return tabulated(result, element, fold_cost(count // sums, 2 * sums))
 
 
-def _sort(results: list[Spec], *operands: Tensor, dimension: int, is_stable: bool, num_keys: int) -> list[Tensor]:
+def _sort(results: list[TensorSpec], *operands: Tensor, dimension: int, is_stable: bool, num_keys: int) -> list[Tensor]:
     """Sorts by the first operand. Each element goes to its rank, which counts the keys before it. NaNs come last."""
     keys = operands[0]
     length = keys.shape[dimension]

@@ -32,7 +32,7 @@ _MOST_UNROLLED_TERMS = 32  # of a sum or another fold
 _MOST_CHOICES = 32  # entries of a table, among which choosing is quicker than a gather
 
 
-class Dynamic(NamedTuple):
+class DynamicIndex(NamedTuple):
     """An index that is known only at run time, with the least and the greatest value that it can have."""
 
     scalar: Scalar
@@ -40,12 +40,12 @@ class Dynamic(NamedTuple):
     high: int
 
 
-Index: TypeAlias = int | Dynamic
+Index: TypeAlias = int | DynamicIndex
 Position: TypeAlias = tuple[Index, ...]
 Shape: TypeAlias = tuple[int, ...]
 
 
-class Spec(NamedTuple):
+class TensorSpec(NamedTuple):
     """The form of a tensor, and the code that it belongs to."""
 
     code: Code
@@ -62,7 +62,7 @@ class Spec(NamedTuple):
 
 
 def as_scalar(code: Code, index: Index) -> Scalar:
-    return index.scalar if isinstance(index, Dynamic) else constant(code, index, INDEX)
+    return index.scalar if isinstance(index, DynamicIndex) else constant(code, index, INDEX)
 
 
 def clamped(index: Index | Scalar, highest: int) -> Index:
@@ -72,22 +72,22 @@ def clamped(index: Index | Scalar, highest: int) -> Index:
             known = 0 if index.known is None else int(index.known)
             return min(max(known, 0), highest)
         within = clip(index, 0, min(highest, np.iinfo(index.dtype).max))
-        return Dynamic(within.astype(INDEX), 0, highest)
-    if isinstance(index, Dynamic):
+        return DynamicIndex(within.astype(INDEX), 0, highest)
+    if isinstance(index, DynamicIndex):
         return index if index.low >= 0 and index.high <= highest else clamped(index.scalar, highest)
     return min(max(index, 0), highest)
 
 
 def scaled(index: Index, factor: int, offset: Index = 0) -> Index:
     """Returns `factor * index + offset`."""
-    if not isinstance(index, Dynamic):
-        if isinstance(offset, Dynamic):
+    if not isinstance(index, DynamicIndex):
+        if isinstance(offset, DynamicIndex):
             return scaled(offset, 1, int(factor * index))
         return int(factor * index + offset)
     low, high = sorted((factor * index.low, factor * index.high))
-    if isinstance(offset, Dynamic):
-        return Dynamic(index.scalar * factor + offset.scalar, low + offset.low, high + offset.high)
-    return Dynamic(index.scalar * factor + offset, low + offset, high + offset)
+    if isinstance(offset, DynamicIndex):
+        return DynamicIndex(index.scalar * factor + offset.scalar, low + offset.low, high + offset.high)
+    return DynamicIndex(index.scalar * factor + offset, low + offset, high + offset)
 
 
 def ravelled(position: Position, shape: Shape) -> Index:
@@ -100,18 +100,18 @@ def ravelled(position: Position, shape: Shape) -> Index:
 
 def unravelled(place: Index, shape: Shape) -> Position:
     """Returns the indices of the element that has this place in row-major order."""
-    if not isinstance(place, Dynamic):
+    if not isinstance(place, DynamicIndex):
         return tuple(map(int, np.unravel_index(place, shape)))
     if len(shape) == 1:
         return (place,)
     quotients = [place.scalar / math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
-    return tuple(Dynamic(quotient % size, 0, size - 1) for quotient, size in zip(quotients, shape, strict=True))
+    return tuple(DynamicIndex(quotient % size, 0, size - 1) for quotient, size in zip(quotients, shape, strict=True))
 
 
 class Tensor(abc.ABC):
     """An array of one path, whose elements are read by their position. Subclasses differ in where they keep them."""
 
-    def __init__(self, spec: Spec):
+    def __init__(self, spec: TensorSpec):
         self.spec = spec
         self.shape = spec.shape
 
@@ -126,7 +126,7 @@ class Tensor(abc.ABC):
 class InRegisters(Tensor):
     """A tensor that is a list of scalars, in row-major order."""
 
-    def __init__(self, spec: Spec, elements: Sequence[Scalar]):
+    def __init__(self, spec: TensorSpec, elements: Sequence[Scalar]):
         super().__init__(spec)
         self.elements = elements
 
@@ -137,7 +137,7 @@ class InRegisters(Tensor):
 class OnDemand(Tensor):
     """A tensor whose elements are computed where they are read."""
 
-    def __init__(self, spec: Spec, element: Callable[[Position], Scalar]):
+    def __init__(self, spec: TensorSpec, element: Callable[[Position], Scalar]):
         super().__init__(spec)
         self._compute = element
 
@@ -151,7 +151,7 @@ class InMemory(Tensor):
     With no address, it gets new working memory. With one that `is_input`, it never changes.
     """
 
-    def __init__(self, spec: Spec, address: str | None = None, *, is_input: bool = False):
+    def __init__(self, spec: TensorSpec, address: str | None = None, *, is_input: bool = False):
         super().__init__(spec)
         lanes = spec.code.lanes if spec.varies else 1
         if address is None:
@@ -166,7 +166,7 @@ class InMemory(Tensor):
 
     def _element(self, position: Position) -> Scalar:
         place = ravelled(position, self.shape)
-        if not isinstance(place, Dynamic) or not place.scalar.varies:
+        if not isinstance(place, DynamicIndex) or not place.scalar.varies:
             return self._load(place)
         if place.high - place.low < _MOST_CHOICES:
             return _chosen(place, self._load)
@@ -218,7 +218,7 @@ def looping_over(code: Code, shape: Shape) -> Iterator[Position]:
     """The instructions within it run for each position of an array of this shape."""
     with contextlib.ExitStack() as loops:
         yield tuple(
-            0 if size == 1 else Dynamic(loops.enter_context(counting(code, size)), 0, size - 1) for size in shape
+            0 if size == 1 else DynamicIndex(loops.enter_context(counting(code, size)), 0, size - 1) for size in shape
         )
 
 
@@ -232,14 +232,14 @@ def for_each(code: Code, shape: Shape, act: Callable[[Position], None], cost: in
             act(position)
 
 
-def tabulated(spec: Spec, element: Callable[[Position], Scalar], cost: int = 1) -> Tensor:
+def tabulated(spec: TensorSpec, element: Callable[[Position], Scalar], cost: int = 1) -> Tensor:
     """Returns a tensor whose elements are all computed now. `cost` is the rough number of instructions for one."""
     if is_unrolled(spec.size, cost):
         return InRegisters(spec, [element(position) for position in np.ndindex(spec.shape)])
     return copied(OnDemand(spec, element), cost)
 
 
-def viewed(spec: Spec, element: Callable[[Position], Scalar]) -> Tensor:
+def viewed(spec: TensorSpec, element: Callable[[Position], Scalar]) -> Tensor:
     """Returns a tensor whose elements cost nothing but their index. Those of a large one are not copied."""
     return tabulated(spec, element) if spec.size <= MOST_IN_REGISTERS else OnDemand(spec, element)
 
@@ -282,7 +282,7 @@ def fold_cost(count: int, cost: int) -> int:
 
 def _chosen(place: Index, element: Callable[[int], Scalar]) -> Scalar:
     """Chooses among the elements by each bit of their place in turn, from the lowest up."""
-    if not isinstance(place, Dynamic):
+    if not isinstance(place, DynamicIndex):
         return element(place)
     offset = place.scalar - place.low if place.low else place.scalar
     candidates = [element(candidate) for candidate in range(place.low, place.high + 1)]

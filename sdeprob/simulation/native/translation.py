@@ -16,8 +16,8 @@ from sdeprob.simulation.native.tensors import (
     OnDemand,
     Position,
     Shape,
-    Spec,
     Tensor,
+    TensorSpec,
     clamped,
     copied,
     fill,
@@ -43,11 +43,11 @@ class Translator:
         self._readers = program.readers
         self._may_go_on = may_go_on
         # Each memoised statement has a flag for each row of its table that is filled. They are cleared before any path.
-        empty = OnDemand(Spec(code, (_TABLE_ROWS,), BOOL, False), lambda _: constant(code, False, BOOL))
+        empty = OnDemand(TensorSpec(code, (_TABLE_ROWS,), BOOL, False), lambda _: constant(code, False, BOOL))
         self._is_filled = {statement: copied(empty) for statement in program.memoised}
 
-    def spec(self, value: Value) -> Spec:
-        return Spec(self._code, value.shape, value.dtype, value.varies)
+    def spec(self, value: Value) -> TensorSpec:
+        return TensorSpec(self._code, value.shape, value.dtype, value.varies)
 
     def block(self, block: Block) -> None:
         """Writes the code of a block.
@@ -195,7 +195,7 @@ class Translator:
 class _Mutable:
     """A tensor that a loop or a branch changes. With no initial value it holds zeros."""
 
-    def __init__(self, spec: Spec, initial: Tensor | None = None):
+    def __init__(self, spec: TensorSpec, initial: Tensor | None = None):
         if initial is None:
             initial = OnDemand(spec, lambda _: spec.constant(0))
         self._spec = spec

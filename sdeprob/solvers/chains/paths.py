@@ -12,7 +12,7 @@ from sdeprob.accuracy.halving import SECONDS_FOR_EACH_START, Cost, Halving
 from sdeprob.accuracy.sizes import Sizes, sizes_of
 from sdeprob.accuracy.solution import ErrorSource, Solution
 from sdeprob.laws.empirical import from_draws
-from sdeprob.laws.quantiles import relative, stretches
+from sdeprob.laws.quantiles import relative, shift_and_dilation
 from sdeprob.laws.statistics import Sample, sampling_distance
 from sdeprob.problem.finite import FiniteProblem
 from sdeprob.solvers.chains.estimator import checked, states
@@ -88,7 +88,7 @@ class ChainPathEstimator(Estimator):
         law = from_draws(draws.reshape(-1, paths))
         cut = relative(unknown, law.scale())
         errors = {_SAMPLING: relative(sampling_distance(law, paths), law.scale()), _CUT: cut}
-        solution = Solution(law, errors, lambda: {_CUT: stretches(law, cut)}, draws.reshape(-1, paths))
+        solution = Solution(law, errors, lambda: {_CUT: shift_and_dilation(law, cut)}, draws.reshape(-1, paths))
         unfinished = np.bincount(going // paths, minlength=len(task.starts)) / paths
         return checked(solution._replace(sample=Sample(paths), unfinished=unfinished), task, known)
 

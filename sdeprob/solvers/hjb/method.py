@@ -22,11 +22,11 @@ from sdeprob.solvers.hjb.sweeps import RESTART
 
 def cdf_estimator(given: Solver, task: Task) -> GridEstimator:
     """Returns the estimator that solves backwards for the CDF at every node. `given` is an `HJB`."""
-    return GridEstimator(given, task, partial(_CdfEquation, sizes_of(given)))
+    return GridEstimator(given, task, partial(_CdfMethod, sizes_of(given)))
 
 
 @dataclasses.dataclass
-class _CdfEquation:
+class _CdfMethod:
     """The `GridMethod` of `HJB`. Its levels share the axis of the return."""
 
     declared: dict[str, Size]

@@ -10,15 +10,15 @@ from sdeprob._runtime.devices import sorted_rows
 from sdeprob.accuracy.error_rules import geometric_tail, richardson_factor
 from sdeprob.accuracy.solution import UNSEEN, Errors, ErrorSource, Shifts
 from sdeprob.laws.empirical import graded_levels, paired_distance
+from sdeprob.laws.joint import SCRAMBLES
 from sdeprob.laws.quantiles import QuantileFunction, relative
-from sdeprob.laws.statistics import UNRESOLVED, Sample
-from sdeprob.laws.tails import Outline
+from sdeprob.laws.statistics import REPLICATE_ERROR_FLOOR, Sample
+from sdeprob.laws.tails import SampleSummary
 from sdeprob.problem.problem import FullProblem
 from sdeprob.simulation.engine import Simulation
 from sdeprob.simulation.orders import has_exact_steps, has_order_two, may_have_order_two
 from sdeprob.simulation.time_grid import TimeGrid
 from sdeprob.solvers.monte_carlo import rare
-from sdeprob.solvers.monte_carlo.planning import SCRAMBLES
 from sdeprob.solvers.monte_carlo.saved import SavedPath
 
 SAMPLING = ErrorSource("sampling", "paths", is_sampling=True)
@@ -75,7 +75,7 @@ def cell_means(ordered: Array) -> Array:
     return ordered.reshape(*ordered.shape[:2], _REPLICATE_CELLS, -1).mean(-1)
 
 
-def sampling_error(law: QuantileFunction, sample: Sample, outline: Outline) -> Array:
+def sampling_error(law: QuantileFunction, sample: Sample, outline: SampleSummary) -> Array:
     """For independent draws this is 1.25 times their mean distance, and so it is for scrambles."""
     plain = law.sampling_distance(sample.count)
     beyond = outline.tails.excess.sum(-1)
@@ -83,7 +83,9 @@ def sampling_error(law: QuantileFunction, sample: Sample, outline: Outline) -> A
         return relative(plain + beyond, outline.scale)
     apart = sample.replicates - sample.replicates[:, :1]
     scatter = 1.25 * abs(apart - apart.mean(1, keepdims=True)).mean((1, 2)) / (SCRAMBLES - 1) ** 0.5
-    return relative(root(scatter**2 + (UNRESOLVED * plain) ** 2) * (outline.spread > 0) + beyond, outline.scale)
+    return relative(
+        root(scatter**2 + (REPLICATE_ERROR_FLOOR * plain) ** 2) * (outline.spread > 0) + beyond, outline.scale
+    )
 
 
 def estimate_errors(
@@ -99,7 +101,7 @@ def estimate_errors(
     """Returns the errors, a function that gives their forms, and what the next run takes as `earlier`."""
     xp = namespace(law, saved)
     grid = simulation.grid
-    outline = Outline.of(law, sample.count)
+    outline = SampleSummary.of(law, sample.count)
     scale = outline.scale
     fine, coarse = saved.value[-1]
     others: dict[ErrorSource, Array] = {}

@@ -11,6 +11,7 @@ from sdeprob.accuracy.error_rules import geometric_tail
 from sdeprob.accuracy.sizes import Sizes
 from sdeprob.accuracy.solution import Exits, Solution, Task
 from sdeprob.laws.empirical import from_draws
+from sdeprob.laws.joint import SCRAMBLES
 from sdeprob.laws.quantiles import QuantileFunction, concatenated, point_masses, relative, wasserstein
 from sdeprob.problem.problem import FullProblem
 from sdeprob.simulation.orders import has_exact_steps
@@ -18,7 +19,7 @@ from sdeprob.simulation.runs import simulate_levels
 from sdeprob.simulation.scheme import Scheme
 from sdeprob.simulation.state import PathState
 from sdeprob.solvers.monte_carlo.errors import HORIZON_CUT, SAMPLING, TIME_STEP
-from sdeprob.solvers.monte_carlo.planning import SCRAMBLES, plan_simulation
+from sdeprob.solvers.monte_carlo.planning import plan_simulation
 from sdeprob.solvers.monte_carlo.sampling import Endings, Run, failed
 from sdeprob.solvers.monte_carlo.saved import is_nearer, is_still_watched
 

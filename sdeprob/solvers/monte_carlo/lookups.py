@@ -10,7 +10,7 @@ from sdeprob._runtime.arrays import Array
 from sdeprob.accuracy.solution import Task
 from sdeprob.accuracy.solving import solve
 from sdeprob.errors import SolverError
-from sdeprob.problem.lookups import Misread, check_dates, lookups_of, misread, refuse, scattered
+from sdeprob.problem.lookups import IndexOutOfRange, check_dates, lookups_of, misread, refuse, scattered
 from sdeprob.problem.problem import FullProblem, coefficients_in
 from sdeprob.problem.tracing import Traced
 from sdeprob.simulation.runs import simulate_all
@@ -69,7 +69,7 @@ def _checked(problem: FullProblem, state: PathState | None) -> list[tuple[Traced
     return [(one, is_used) for part, is_used in uses for one in coefficients_in(part) if lookups_of(one.program)]
 
 
-def _observe(problem: FullProblem, state: PathState) -> tuple[Array, list[Misread]]:
+def _observe(problem: FullProblem, state: PathState) -> tuple[Array, list[IndexOutOfRange]]:
     point = problem.confined(state.point(problem))
     key_data = jnp.stack(state.origin.key_data)
     # A table may end just where time does, so what acts all the time is read a moment earlier.

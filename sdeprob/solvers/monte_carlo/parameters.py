@@ -6,7 +6,7 @@ import numpy as np
 
 from sdeprob._runtime.arrays import Array, divide
 from sdeprob.errors import SolverError
-from sdeprob.laws.estimate import ByDraw
+from sdeprob.laws.estimate import ConditionalLaws
 from sdeprob.problem.problem import FullProblem
 from sdeprob.simulation.backends import map_paths
 from sdeprob.simulation.costs import step_seconds
@@ -23,7 +23,9 @@ _CELLS = 128
 _SECONDS = 3.0  # nominal; with many starts or costly paths, there are fewer draws
 
 
-def by_draw(simulation: Simulation, starts: np.ndarray, scheme: Scheme, steps: int, returns: np.ndarray) -> ByDraw:
+def by_draw(
+    simulation: Simulation, starts: np.ndarray, scheme: Scheme, steps: int, returns: np.ndarray
+) -> ConditionalLaws:
     """Draw `i` of the parameters is that of path `i` of `returns`."""
     # Two paths with the same parameters and independent noise covary by the variance of the conditional mean.
     problem = simulation.problem
@@ -43,7 +45,9 @@ def by_draw(simulation: Simulation, starts: np.ndarray, scheme: Scheme, steps: i
         raise SolverError("Paths became NaN or infinite for some draws of the parameters: narrow them, or raise steps.")
     drawn = map_paths(PathMap(_parameters, problem, noise._replace(bridge=None, stress=None), (), count))
     params = {name: np.repeat(np.moveaxis(values, -1, 0)[None], len(starts), 0) for name, values in drawn.items()}
-    return ByDraw(params, np.sort(given).reshape(len(starts), count, _CELLS, -1).mean(-1), np.clip(share, 0, 1))
+    return ConditionalLaws(
+        params, np.sort(given).reshape(len(starts), count, _CELLS, -1).mean(-1), np.clip(share, 0, 1)
+    )
 
 
 def _parameters(problem: FullProblem, noise: NoiseSource, own: Any, index: Array, loops: Loops) -> dict[str, Array]:

@@ -10,6 +10,7 @@ import numpy as np
 from sdeprob._runtime.arrays import Array, is_traced, namespace
 from sdeprob.accuracy.sizes import Sizes
 from sdeprob.accuracy.solution import Errors, ErrorSource, Task
+from sdeprob.laws.joint import SCRAMBLES
 from sdeprob.problem.problem import FullProblem
 from sdeprob.problem.time.clocks import may_switch_with_a_clock
 from sdeprob.problem.time.timeline import Timeline, find_timeline, waits_for_values
@@ -21,7 +22,6 @@ from sdeprob.simulation.stress import Stress
 from sdeprob.simulation.time_grid import TimeGrid, graded_shares
 from sdeprob.simulation.traced_grids import grid_at_run_time
 
-SCRAMBLES = 8
 SWITCHES = ErrorSource("switches")
 _TRACED_LIFETIMES = 8  # for which paths are followed under `jit`, if `until` is left out
 

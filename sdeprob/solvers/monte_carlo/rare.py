@@ -6,7 +6,7 @@ import numpy as np
 
 from sdeprob._runtime.arrays import Array, divide, namespace
 from sdeprob.laws.quantiles import QuantileFunction
-from sdeprob.laws.tails import Outline
+from sdeprob.laws.tails import SampleSummary
 from sdeprob.problem.problem import FullProblem
 from sdeprob.simulation.costs import chunk_size
 from sdeprob.simulation.engine import Simulation
@@ -44,7 +44,7 @@ def stressed_count(simulation: Simulation, starts: int, paths: int) -> int:
     return min(max(fewest // starts, paths // 8, 16), MOST_STRESSED, 8 * paths)
 
 
-def missed_tails(law: QuantileFunction, outline: Outline, paths: int, stressed: Stressed | None) -> Array:
+def missed_tails(law: QuantileFunction, outline: SampleSummary, paths: int, stressed: Stressed | None) -> Array:
     """`[start, side]`: how much more of the mean stressed paths find far out in each tail than the law has there."""
     xp = namespace(law, stressed)
     if stressed is None:
