@@ -1,10 +1,13 @@
 PYTHON ?= python3
 VENV ?= .venv
 
-.PHONY: demo test verify quick gpu lint site manual rewrite
+.PHONY: demo unit test verify quick gpu lint site manual rewrite
 
 demo: $(VENV)/.installed
 	$(VENV)/bin/sdeprob run models/quadratic_cost.py --plot returns.png
+
+unit: $(VENV)/.installed
+	$(VENV)/bin/pytest -q -n 2 --dist worksteal -o python_files="test_unit_*.py" -m "not verify"
 
 test: $(VENV)/.installed
 	$(VENV)/bin/pytest -q -n 2 --dist worksteal -m "not verify"

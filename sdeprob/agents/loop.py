@@ -130,22 +130,24 @@ def _compiled(function: Callable[..., State]) -> Callable[..., State]:
 
 
 @_compiled
-def simulate_rounds(config: LoopConfig, state: State, goal: RunConstants, simulator: Simulator, rounds: Array) -> State:
+def simulate_rounds(
+    config: LoopConfig, state: State, constants: RunConstants, simulator: Simulator, rounds: Array
+) -> State:
     """Returns the state after so many rounds on a model's own environment."""
 
     def run_round(_: Array, state: State) -> State:
         assert state.streams is not None
-        key = _key_for(goal, _SIMULATION_DRAWS, state.replay.count)
+        key = _key_for(constants, _SIMULATION_DRAWS, state.replay.count)
         preferred_actions: Callable[[Array], Array]
         if config.policy is None:
             preferred_actions = partial(learned_actions, config, state.agent)
         else:
             preferred_actions = partial(_given_actions, config.setting, config.policy)
-        proposals = exploration_proposals(config, state, goal)
+        proposals = exploration_proposals(config, state, constants)
         streams, experience = simulate_streams(
             simulator, state.streams, preferred_actions, proposals, key, config.acting_policy
         )
-        return _store_and_learn(config, state._replace(streams=streams), goal, experience)
+        return _store_and_learn(config, state._replace(streams=streams), constants, experience)
 
     return jax.lax.fori_loop(0, rounds, run_round, state)
 
@@ -174,31 +176,31 @@ def _given_actions(
 
 
 @partial(jit, static_argnums=0)
-def exploration_proposals(config: LoopConfig, state: State, goal: RunConstants) -> HeldAction:
+def exploration_proposals(config: LoopConfig, state: State, constants: RunConstants) -> HeldAction:
     """Returns the random actions that exploration proposes in the next round, on the axes `[row, stream]`."""
-    epsilon = _exploration_share(config, state, goal)
-    key = _key_for(goal, _EXPLORATION_DRAWS, state.replay.count)
+    epsilon = _exploration_share(config, state, constants)
+    key = _key_for(constants, _EXPLORATION_DRAWS, state.replay.count)
     shape = (config.round_length, state.replay.streams)
     return draw_proposals(key, shape, epsilon, config.setting.actions, config.agent.longest_hold)
 
 
-def _exploration_share(config: LoopConfig, state: State, goal: RunConstants) -> ArrayLike:
+def _exploration_share(config: LoopConfig, state: State, constants: RunConstants) -> ArrayLike:
     """Returns ε, the share of steps that explore. For control it is 1 in the warm-up, and then falls linearly."""
     final_share = config.agent.exploration
     if not config.setting.is_control:
         return final_share
     decay_left: ArrayLike = 1.0
     if state.agent is not None:
-        decay_left = jnp.maximum(1 - state.replay.count / goal.rows / _EXPLORATION_DECAY, 0)
+        decay_left = jnp.maximum(1 - state.replay.count / constants.rows / _EXPLORATION_DECAY, 0)
     return final_share + (1 - final_share) * decay_left
 
 
-def _key_for(goal: RunConstants, use: int, counter: Array) -> PRNGKeyArray:
+def _key_for(constants: RunConstants, use: int, counter: Array) -> PRNGKeyArray:
     """Returns the key for one use at one row or update. A run that goes on from a checkpoint gets the same keys."""
-    return jax.random.fold_in(jax.random.fold_in(goal.key, use), counter)
+    return jax.random.fold_in(jax.random.fold_in(constants.key, use), counter)
 
 
-def _store_and_learn(config: LoopConfig, state: State, goal: RunConstants, experience: Experience) -> State:
+def _store_and_learn(config: LoopConfig, state: State, constants: RunConstants, experience: Experience) -> State:
     """Returns the state after storing a round's experience, and making the updates that are then due.
 
     Updates keep pace with experience: once a share of the run's rows is stored, that share of its updates is due.
@@ -212,8 +214,8 @@ def _store_and_learn(config: LoopConfig, state: State, goal: RunConstants, exper
     )
     if state.agent is None:
         return state
-    share_done = jnp.minimum(state.replay.count / goal.rows, 1)
-    return _learn(config, state, goal, jnp.round(share_done * goal.updates))
+    share_done = jnp.minimum(state.replay.count / constants.rows, 1)
+    return _learn(config, state, constants, jnp.round(share_done * constants.updates))
 
 
 def _tally_episodes(
@@ -234,7 +236,7 @@ def _tally_episodes(
     return jnp.where(is_over, _blank_running(1), continued), jnp.append(is_over.sum(), finished_sums)
 
 
-def _learn(config: LoopConfig, state: State, goal: RunConstants, until: Array) -> State:
+def _learn(config: LoopConfig, state: State, constants: RunConstants, until: Array) -> State:
     """Returns the state after updating the networks on batches from the replay buffer, until `until` updates in all."""
     assert state.agent is not None
     agent = config.agent
@@ -249,7 +251,7 @@ def _learn(config: LoopConfig, state: State, goal: RunConstants, until: Array) -
         """Returns one update's gradient, and the target networks and `State.sums` after it."""
         target_weights, sums = carry
         target_weights = _moved_towards(target_weights, weights, 1 / agent.lag)
-        batch_key, endings_key = jax.random.split(_key_for(goal, _REPLAY_DRAWS, update))
+        batch_key, endings_key = jax.random.split(_key_for(constants, _REPLAY_DRAWS, update))
         batch = replay.sample(setting, batch_key, agent.batch)
         endings = None
         if stored_endings is not None:
@@ -262,7 +264,7 @@ def _learn(config: LoopConfig, state: State, goal: RunConstants, until: Array) -
         loss, loss_gradient = jax.value_and_grad(loss_at)(weights)
         return loss_gradient, (target_weights, sums.at[_UPDATE_SUMS].add(jnp.array([1, loss])))
 
-    adam = Adam(agent.learning_rate, goal.updates if agent.anneal else None)
+    adam = Adam(agent.learning_rate, constants.updates if agent.anneal else None)
     start = TrainingState(before.weights, before.first_moment, before.second_moment, before.updates)
     end, (target_weights, sums) = train(gradient, start, (before.lagging, state.sums), until, adam)
     after = AgentState(before.scales, end.weights, target_weights, end.first_moment, end.second_moment, end.updates)

@@ -86,14 +86,14 @@ def train_on_env(
     updates = _total_updates(updates, steps, earlier)
     sizes = _run_sizes(agent, steps, earlier, is_compiled=simulator is not None)
     _check_replay_fits(setting, sizes)
-    goal = RunConstants(np.int32(sizes.rounds * sizes.round_length), np.int32(updates), as_key(key_data))
+    constants = RunConstants(np.int32(sizes.rounds * sizes.round_length), np.int32(updates), as_key(key_data))
 
     # The state is that of the checkpoint if there is one, and otherwise blank.
     state = State.blank(setting, sizes.capacity, sizes.streams)
     curve: CurveRows = []
     if simulator is not None:
         _check_policy_compiles(policy, setting, simulator)
-        streams = new_streams(simulator, goal.key, sizes.streams)
+        streams = new_streams(simulator, constants.key, sizes.streams)
         state = state._replace(streams=jax.tree.map(jnp.array, streams))
     if earlier is not None:
         setting, state, curve = checkpoints.resume(earlier, state)
@@ -101,12 +101,12 @@ def train_on_env(
 
     run_rounds: Callable[[LoopConfig, State, int], State]
     if simulator is not None:
-        run_rounds = partial(_run_compiled_rounds, simulator, goal)
+        run_rounds = partial(_run_compiled_rounds, simulator, constants)
     else:
         # The curve's length is part of the seed, so that a resumed run does not repeat the first episodes.
         seed = int(np.random.default_rng([*np.asarray(key_data), len(curve)]).integers(2**31))
         collector = GymCollector(env, setting, discount, seed, config.acting_policy)
-        run_rounds = partial(_run_python_rounds, collector, goal)
+        run_rounds = partial(_run_python_rounds, collector, constants)
 
     if earlier is None:
         state = run_rounds(config, state, _warm_up_rounds(steps, sizes))
@@ -137,12 +137,12 @@ def train_on_log(
     state = state._replace(replay=jax.jit(Replay.with_rows, donate_argnums=0)(state.replay, experience))
     config, state = _end_warm_up(LoopConfig(agent, setting, round_length=0), state, key_data)
 
-    goal = RunConstants(np.int32(rows), np.int32(updates), as_key(key_data))
+    constants = RunConstants(np.int32(rows), np.int32(updates), as_key(key_data))
     steps = int((experience.action >= 0).sum())
     curve: CurveRows = []
     with progress_bar(type(agent).__name__, updates / _UPDATES_PER_SECOND, progress) as bar:
         for start, stop in itertools.pairwise(_curve_stops(updates)):
-            state = loop.learn(config, state, goal, np.int32(stop))
+            state = loop.learn(config, state, constants, np.int32(stop))
             state = _add_curve_point(curve, state, steps)
             bar.update((stop - start) / updates)
     return _checked_result(config, state, curve)
@@ -234,20 +234,20 @@ def _check_policy_gave_indices(setting: TaskSetting, replay: Replay) -> None:
 
 
 def _run_compiled_rounds(
-    simulator: Simulator, goal: RunConstants, config: LoopConfig, state: State, rounds: int
+    simulator: Simulator, constants: RunConstants, config: LoopConfig, state: State, rounds: int
 ) -> State:
     """Returns the state after so many rounds, which all run within one compiled call."""
-    return loop.simulate_rounds(config, state, goal, simulator, rounds)
+    return loop.simulate_rounds(config, state, constants, simulator, rounds)
 
 
 def _run_python_rounds(
-    collector: GymCollector, goal: RunConstants, config: LoopConfig, state: State, rounds: int
+    collector: GymCollector, constants: RunConstants, config: LoopConfig, state: State, rounds: int
 ) -> State:
     """Returns the state after so many rounds, each of which collects in Python and then learns in compiled code."""
     for _ in range(rounds):
         preferred_action = partial(_preferred_action, config, state.agent)
-        experience = collector.collect(preferred_action, loop.exploration_proposals(config, state, goal))
-        state = loop.store_and_learn(config, state, goal, experience)
+        experience = collector.collect(preferred_action, loop.exploration_proposals(config, state, constants))
+        state = loop.store_and_learn(config, state, constants, experience)
     return state
 
 

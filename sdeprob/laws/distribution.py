@@ -145,7 +145,7 @@ def _band_means(law: QuantileFunction, levels: Float[np.ndarray, " bound"]) -> F
 
 
 def _monotone_cubic(
-    knots: Float[jax.Array, " knot"], scores: Float[jax.Array, " knot"], z: Float[jax.Array, " n"]
+    knots: Float[Array, " knot"], scores: Float[jax.Array, " knot"], z: Float[jax.Array, " n"]
 ) -> tuple[jax.Array, jax.Array]:
     """Returns the value and the slope of a rising cubic Hermite spline through `(knots, scores)`, at `z` among them.
 

@@ -21,9 +21,8 @@ from sdeprob.laws.quantiles import Numbers, QuantileFunction, equal_atoms
 from sdeprob.laws.tails import Tails, tails_of
 
 STANDARD_ERRORS = 3  # the number that an error bar covers
-REPLICATE_ERROR_FLOOR = (
-    0.15  # of independent draws' error: what remains within the replicates' cells, where they cannot show it
-)
+# This share of independent draws' error remains within the replicates' cells, where their scatter cannot show it.
+REPLICATE_ERROR_FLOOR = 0.15
 _LEAST_RESOLVED_SHARE = 0.02  # the least probability of a tail on which the replicates' scatter is trusted
 _T_WIDENING = 1.5  # so few replicates give a t distribution, whose tails are half as wide again as a Gaussian's
 _MEAN_FLOOR_DRAWS = 8  # one for each replicate: so many draws may each be wrong by about a standard deviation

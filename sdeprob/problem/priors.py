@@ -77,7 +77,7 @@ def drawn(priors: Mapping[str, Any], key_data: KeyData) -> dict[str, Array]:
     All posterior draws use one key, so that they come from the same row and keep their dependence.
     """
     row_key, *keys = jax.random.split(as_key(key_data), len(priors) + 1)
-    values = {}
+    values: dict[str, Array] = {}
     for name, key in zip(sorted(priors), keys, strict=True):
         prior = priors[name]
         if isinstance(prior, Draws):

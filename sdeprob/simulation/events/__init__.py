@@ -1,4 +1,7 @@
-"""The kinds of event, and which of them a problem has."""
+"""The kinds of event, and which of them a problem has.
+
+`protocol.py` says what the engine asks of an event. docs/architecture.md shows how to add a kind.
+"""
 
 from sdeprob.problem.problem import FullProblem
 from sdeprob.simulation.events.absorption import Absorption

@@ -69,7 +69,7 @@ def everything(rate, x, key_data):
         (Processor("arm64-apple-darwin", "apple-m1", ""), "fmla.2d"),
         (Processor("x86_64-unknown-linux-gnu", "skylake-avx512", "+avx512f"), "%zmm"),
     ],
-    ids=["StencilArm", "Apple", "AVX-512"],
+    ids=["Arm", "Apple", "AVX-512"],
 )
 def test_it_builds_vector_code_for_other_processors(processor, instruction):
     closed = jaxpr_of(everything, [np.array(0.7)], [np.ones((3, 1)), np.zeros((2, 1), np.uint32)])[0]
