@@ -1,4 +1,8 @@
-"""Running a user's solver at several sizes and keys, and checking what it gives."""
+"""The estimator of a user's solver, of which nothing is known but its `run`, its `cost` and its declared sizes.
+
+Each round of refinement calls `run` at several sizes and keys, and checks what it gives. `ConvergenceStudy` then turns
+those runs into errors. A user's `cost` may be far too low, so the runs are timed as well.
+"""
 
 import dataclasses
 import math
@@ -10,7 +14,7 @@ import numpy as np
 from sdeprob._runtime.arrays import as_key
 from sdeprob._runtime.clock import Stopwatch
 from sdeprob._runtime.progress import OnProgress
-from sdeprob.accuracy.convergence_study import ConvergenceStudy, Trial
+from sdeprob.accuracy.convergence_study import ConvergenceStudy, SolverRun
 from sdeprob.accuracy.estimator import Estimator
 from sdeprob.accuracy.gradients import guarded
 from sdeprob.accuracy.halving import Cost, Halving
@@ -21,30 +25,40 @@ from sdeprob.accuracy.solution import UNSEEN, ErrorSource, Solution
 from sdeprob.errors import InvalidLawError, SolverError
 from sdeprob.laws.returns import Returns
 
-_REPLICATES = 3  # runs of the coarsest level, each with a key of its own
-_DRAW = Cost(seconds=3e-7, memory=64)  # of sorting and comparing one
-_WITH_QUARTERED = 1.5  # the work of a halved level and its quartered one, over that of the first
-_MOST_GROWTH = 32  # of the work from one round to the next, so that a wrong `cost` shows before it is paid
-_OVERRUN = 3  # budgets, to which the clock limits the work
-_SIMULATION = ErrorSource("steps of simulate", "", "Pass steps= to problem.simulate, and declare it with sp.size.")
+_REPLICATES = 3  # the number of runs at the coarsest level, each with a key of its own
+_COST_OF_A_DRAW = Cost(seconds=3e-7, memory=64)  # for sorting it and comparing it with other runs
+_WITH_QUARTERED = 1.5  # the work of a halved level and its quartered one together, over that of the halved level
+_MOST_WORK_GROWTH = 32  # from one round to the next, so that a wrong `cost` shows before it is paid in full
+_MOST_BUDGETS = 3  # the clock limits the work to so many times the budget
+_RUNS_SHARE = 0.9  # the share of the progress bar that the runs fill; comparing them takes the rest
+_DOUBLING_SLACK = 0.25  # doublings, by which the wanted growth may pass a power of two without being rounded up
+_STEPS_OF_SIMULATE = ErrorSource(
+    "steps of simulate", size="", advice="Pass steps= to problem.simulate, and declare it with sp.size."
+)
 
 
 @dataclasses.dataclass(eq=False)
 class BlackBoxEstimator(Estimator):
-    """The estimator of any solver that has only `run`. `ConvergenceStudy` turns its runs into errors."""
+    """The estimator of any solver that has only `run`. It learns the solver's true cost from one round to the next."""
 
     is_traceable = True
 
     def __post_init__(self) -> None:
         task = self.task
-        problem, starts = guarded(task.problem, task.starts) if task.is_traced else (task.problem, task.starts)
+        problem = task.problem
+        starts = task.starts
+        if task.is_traced:
+            problem, starts = guarded(problem, starts)
         self._problem = Problem(task._replace(problem=problem))
+        # The solver sees each start with its running extremes appended.
         self._starts = jax.vmap(lambda x: problem.point(problem.t0, x).flat)(jnp.asarray(starts))
-        sizes = [size._replace(grown=_doubled) for size in sizes_of(self.given).values()]
+        sizes = [size._replace(grown=_grown_by_doubling) for size in sizes_of(self.given).values()]
         self._halving = Halving(self, sizes, self._cost)
-        self._draws_per_unit: dict[str, float] = {}  # for the size that sets the number of draws, once that is known
-        self._slowness = 0.0  # seconds by the clock for each nominal one
-        self._clocked = 0.0  # seconds by the clock so far
+
+        # Each round updates these, for choosing the sizes of the next.
+        self._draws_per_unit: dict[str, float] = {}  # of the size that sets the number of draws, under its name
+        self._slowness = 0.0  # the seconds by the clock that one nominal second takes
+        self._seconds_by_the_clock = 0.0  # of all rounds so far
 
     def unsupported(self) -> str | None:
         return self._halving.unsupported()
@@ -53,59 +67,83 @@ class BlackBoxEstimator(Estimator):
         return self._halving.first()
 
     def seconds(self, sizes: Sizes) -> float:
-        costs = [self._cost(level).seconds for level in self._halving.levels(sizes).values()]
-        return costs[0] + _WITH_QUARTERED * sum(costs[1:]) + (_REPLICATES - 1) * costs[-1]
+        """Returns the nominal time of one round: its finest, halved and quartered levels, and its replicates."""
+        finest_first = [self._cost(level).seconds for level in self._halving.levels(sizes).values()]
+        coarser_levels = _WITH_QUARTERED * sum(finest_first[1:])
+        further_replicates = (_REPLICATES - 1) * finest_first[-1]
+        return finest_first[0] + coarser_levels + further_replicates
 
     def finer(self, sizes: Sizes, solution: Solution, budget: float) -> Sizes | None:
-        by_the_clock = (_OVERRUN * budget - self._clocked) / self._slowness if self._slowness else math.inf
-        most = max(_MOST_GROWTH, 2 ** len(sizes)) * self.seconds(sizes)
-        return self._halving.finer(sizes, solution, min(budget, by_the_clock, most))
+        """Returns what `Halving.finer` does, for a budget that is cut down in case the solver's `cost` is too low."""
+        allowed_by_the_clock = math.inf
+        if self._slowness:
+            allowed_by_the_clock = (_MOST_BUDGETS * budget - self._seconds_by_the_clock) / self._slowness
+        most_growth = max(_MOST_WORK_GROWTH, 2 ** len(sizes))  # it must be possible to double every size at once
+        allowed_by_growth = most_growth * self.seconds(sizes)
+        return self._halving.finer(sizes, solution, min(budget, allowed_by_the_clock, allowed_by_growth))
 
     def run(self, sizes: Sizes, report: OnProgress) -> Solution:
+        """Returns the solver's laws at these sizes, with the errors that one round of runs shows."""
         study = self._study(sizes, report)
         solution = study.solution()
-        if study.estimate.sample and study.resolution:
-            name = study.resolution.name
-            self._draws_per_unit = {name: study.finest.values / sizes[name]}
-        stepping = max((pilot.error for pilot in self._problem._pilot_runs.values()), default=0)
+        if study.estimate.sample and study.counting_size:
+            name = study.counting_size.name
+            self._draws_per_unit = {name: study.finest.value_count / sizes[name]}
+
+        # A single return is suspect if the model has had time to pay at random. It gets an error of 1.
         has_time = self.task.is_traced or self._problem.horizon != self._problem.t0
-        is_unseen = (solution.law.spread() == 0) & self.task.problem.may_pay_at_random & has_time
-        further = {_SIMULATION: np.full(len(self._starts), stepping), UNSEEN: 1.0 * is_unseen}
-        return solution._replace(errors=solution.errors | further)
+        may_hide_outcomes = (solution.law.spread() == 0) & self.task.problem.may_pay_at_random & has_time
+        further_errors = {
+            _STEPS_OF_SIMULATE: np.full(len(self._starts), self._problem._error_of_chosen_steps),
+            UNSEEN: 1.0 * may_hide_outcomes,
+        }
+        return solution._replace(errors=solution.errors | further_errors)
 
     def _study(self, sizes: Sizes, report: OnProgress) -> ConvergenceStudy:
-        """Runs the solver with each size quartered and halved, with other keys, and last at these sizes."""
+        """Runs the solver with each size quartered, with other keys, with each size halved, and last at these sizes."""
         levels = self._halving.levels(sizes)
-        total = self.seconds(sizes)
-        clocked: list[float] = []
+        last_halved = list(levels)[-1]  # its level is the coarsest
+        round_seconds = self.seconds(sizes)
 
-        def trial(level: Sizes, replicate: int = 0) -> Trial:
+        def timed_run(level: Sizes, replicate: int = 0) -> SolverRun:
             stopwatch = Stopwatch()
             returns = self._checked_run(level, replicate, may_fail=level != sizes)
-            clocked.append(stopwatch.seconds())
-            report(0 if self.task.is_traced else 0.9 * min(self._cost(level).seconds / (total or 1), 1))
-            return Trial(level, returns)
+            finished = SolverRun(level, returns, stopwatch.seconds())
+            share_of_round = 0 if self.task.is_traced else min(self._cost(level).seconds / (round_seconds or 1), 1)
+            report(_RUNS_SHARE * share_of_round)
+            return finished
 
         quartered = {}
         for size, level in levels.items():
-            if size and 2 * size.least <= level[size.name] < sizes[size.name]:
-                quartered[size] = trial(level.replace(**{size.name: level[size.name] // 2}))
-        coarsest = list(levels.values())[-1]
-        replicates = [trial(coarsest, number) for number in range(1, _REPLICATES)]
-        trials = {size: trial(level) for size, level in reversed(levels.items())}
+            if size is None:
+                continue
+            count = level[size.name]
+            was_halved = count < sizes[size.name]  # one that is too small has been doubled instead
+            if was_halved and count >= 2 * size.least:
+                quartered[size] = timed_run(level.replace(**{size.name: count // 2}))
+        replicates = [timed_run(levels[last_halved], replicate) for replicate in range(1, _REPLICATES)]
+        coarsest_first = {size: timed_run(level) for size, level in reversed(levels.items())}
+        runs = {size: coarsest_first[size] for size in levels}
+
         # Each size may compile anew, so only the finest level's time beyond the coarsest one's counts.
-        extra = clocked[-1] - clocked[-len(levels)] - JITTER
-        self._slowness = max(extra, 0) / (self._cost(sizes).seconds or math.inf)
-        self._clocked += self._slowness * total
-        return ConvergenceStudy({size: trials[size] for size in levels}, quartered, replicates, self.task.is_traced)
+        extra_seconds = max(runs[None].seconds - runs[last_halved].seconds - JITTER, 0)
+        self._slowness = extra_seconds / (self._cost(sizes).seconds or math.inf)
+        self._seconds_by_the_clock += self._slowness * round_seconds
+        return ConvergenceStudy(runs, quartered, replicates, self.task.is_traced)
 
     def _cost(self, sizes: Sizes) -> Cost:
-        draws = len(self._starts) * sum(sizes[name] * count for name, count in self._draws_per_unit.items())
-        running = self.solver_at(sizes).cost(self._problem, self._starts)
-        return Cost(running + _DRAW.seconds * draws, _DRAW.memory * draws)
+        """Returns the cost of one run: what the solver declares, plus that of handling its draws."""
+        draws_per_start = sum(sizes[name] * per_unit for name, per_unit in self._draws_per_unit.items())
+        draws = len(self._starts) * draws_per_start
+        declared_seconds = self.solver_at(sizes).cost(self._problem, self._starts)
+        return Cost(declared_seconds + _COST_OF_A_DRAW.seconds * draws, _COST_OF_A_DRAW.memory * draws)
 
     def _checked_run(self, sizes: Sizes, replicate: int, *, may_fail: bool) -> Returns | None:
-        """A coarse level may be unstable and give NaN, which only shows that it is too coarse. It then gives `None`."""
+        """Returns the solver's laws at these sizes, or raises an error that says what is wrong with its result.
+
+        A coarse level may be unstable and give NaN, which only shows that it is too coarse. So if it `may_fail`, the
+        result is then `None`. Each `replicate` has a key of its own.
+        """
         solver = self.solver_at(sizes)
         count = len(self._starts)
         key = jax.random.fold_in(as_key(self.task.key), replicate)
@@ -132,6 +170,7 @@ class BlackBoxEstimator(Estimator):
         return returns
 
 
-def _doubled(count: int, factor: float) -> int:
-    """Grows a count by doubling, so that a power of two stays one."""
-    return count * 2 ** max(math.ceil(math.log2(factor) - 0.25), 1)
+def _grown_by_doubling(count: int, factor: float) -> int:
+    """Returns about `count * factor`, and at least twice the count. It only doubles, so a power of two stays one."""
+    doublings = max(math.ceil(math.log2(factor) - _DOUBLING_SLACK), 1)
+    return count * 2**doublings

@@ -25,7 +25,8 @@ from sdeprob.laws.returns import Returns
 class BuiltIn(Solver, abc.ABC):
     """A solver with an estimator of its own, which shares work between runs or needs no second run for its error.
 
-    A subclass declares its arguments, and defines `estimator`. Its `run` and `cost` are for users' solvers that call it.
+    A subclass declares its arguments, and defines `estimator`. Its `run` and `cost` are there for users' solvers
+    that call it.
     """
 
     @abc.abstractmethod
@@ -33,16 +34,22 @@ class BuiltIn(Solver, abc.ABC):
         """Returns its estimator for the task, or `None` if it needs a chain and is given an SDE, or the reverse."""
 
     def run(self, problem: Problem, starts: Starts, key: PRNGKeyArray) -> Returns:
+        """Computes the law of the return from each row of `starts` by one run, with no refinement.
+
+        A size that was left out takes the value that the solver would try first.
+        """
         starts = starts[:, : problem._full.layout.size]  # without the running extremes
         is_transformed = problem._task.is_traced or is_staging() or is_traced(starts, key)
         if not is_transformed:
             starts = np.asarray(starts, float)
         task = Task(problem._full, starts, problem._task.tol, as_key_data(key), is_transformed)
+
         estimator = self.estimator(task)
         if estimator is None:
             raise SolverError(f"{self!r} cannot take this: it needs an sp.MarkovChain.")
         if reason := not_taken(self.takes, task) or estimator.unsupported():
             raise SolverError(f"{self!r} cannot take this: {reason}.")
+
         if is_transformed:
             sizes = estimator.first(DEFAULT_BUDGET)
             solution = traced_run(estimator, sizes)
@@ -53,5 +60,6 @@ class BuiltIn(Solver, abc.ABC):
         return solution.as_returns(task, estimator.solver_at(sizes), (len(starts),))
 
     def cost(self, problem: Problem, starts: Starts) -> float:
+        """Returns the seconds that `run` takes on two CPU cores, or infinity if the solver needs a Markov chain."""
         estimator = self.estimator(problem._task)
         return math.inf if estimator is None else estimator.seconds(estimator.first(DEFAULT_BUDGET))

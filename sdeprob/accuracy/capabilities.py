@@ -9,22 +9,34 @@ from sdeprob.accuracy.solution import Task
 from sdeprob.pde.time_steps import likely_timeline
 from sdeprob.simulation.time_scales import rates_at
 
-_SHORT = 1 / 16  # of the time that matters: a few dozen even steps could pass over anything shorter
+_SHORT_SHARE = 1 / 16  # of the time that matters: a few dozen even steps could pass over anything shorter
 
 
 class Capability(NamedTuple):
+    """A feature of a model that not every solver takes.
+
+    Attributes:
+        description: The words for it, in the message that refuses a solver.
+        is_needed: Returns something true if a task has the feature, such as its list of absorbers.
+    """
+
     description: str
     is_needed: Callable[[Task], object]
 
 
 def _has_pulses(task: Task) -> bool:
-    if task.is_traced:  # the sizes were fixed outside, where this was checked
+    """Returns whether anything in the model lasts for so short a time that even steps could pass over it."""
+    if task.is_traced:  # the sizes were fixed outside the transformation, where this was checked
         return False
-    timeline = likely_timeline(task.problem, task.starts, with_clocks=True)
+    timeline = likely_timeline(task.problem, np.asarray(task.starts), with_clocks=True)
+    if timeline.warning:  # something changes too fast for the timeline to follow
+        return True
     if timeline.pieces == 1:
-        return bool(timeline.warning)
-    span = 1 / max(1 / np.ptp(timeline.times), rates_at(task.problem, task.starts).discount)
-    return bool(timeline.warning or np.diff(timeline.times).min() < _SHORT * span)
+        return False
+    # The time that matters is the whole span, or the discount's lifetime `1 / β` if that is shorter.
+    discount_rate = rates_at(task.problem, task.starts).discount
+    time_that_matters = 1 / max(1 / np.ptp(timeline.times), discount_rate)
+    return bool(np.diff(timeline.times).min() < _SHORT_SHARE * time_that_matters)
 
 
 CAPABILITIES = {
@@ -49,11 +61,13 @@ CAPABILITIES = {
     ),
     "pulses": Capability("short windows, pulses or fast cycles in time", _has_pulses),
 }
-# All that leave the law of the return a function of the time and the state alone.
+# These are all the features that leave the law of the return a function of the time and the state alone.
 MARKOV = ("absorb", "reflect", "jumps", "random_terminal_reward", "pulses")
 
 
 def not_taken(takes: Collection[str], task: Task) -> str | None:
-    """Why a solver that takes these cannot take the task."""
-    needed = (one for name, one in CAPABILITIES.items() if name not in takes and one.is_needed(task))
-    return next((f"it does not take {one.description}" for one in needed), None)
+    """Returns the reason to refuse the task to a solver that takes these features, or `None` if it needs no other."""
+    for name, capability in CAPABILITIES.items():
+        if name not in takes and capability.is_needed(task):
+            return f"it does not take {capability.description}"
+    return None

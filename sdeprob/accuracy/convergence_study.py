@@ -1,7 +1,8 @@
-"""A solver's errors, from its laws at several sizes and keys.
+"""Estimating the errors of a user's solver, from its laws at several sizes and keys.
 
 Each size is halved twice, which shows its bias and checks its declared order (Roache, 1994). Runs with other keys show
-the noise, and a difference that noise explains is not counted as bias.
+the noise, and a difference that noise explains is not counted as bias. All distances here are W₁, as a share of the
+scale of the finest run's law.
 """
 
 import itertools
@@ -10,142 +11,244 @@ from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
+from jaxtyping import Float
 
 from sdeprob._runtime.arrays import Array, divide, namespace
 from sdeprob.accuracy.error_rules import distance_beyond_chance
 from sdeprob.accuracy.sizes import Size, Sizes
-from sdeprob.accuracy.solution import ErrorSource, Solution
+from sdeprob.accuracy.solution import Errors, ErrorSource, Solution
 from sdeprob.laws.empirical import half_widths
 from sdeprob.laws.quantiles import relative, wasserstein
 from sdeprob.laws.returns import Returns
 from sdeprob.laws.statistics import Sample
 
-_MEAN_DISTANCE = math.sqrt(2 / math.pi)  # of a sample from its law, over `sampling_distance`
-_NOISE_MARGIN = 1.5  # times the mean distance between two noisy runs, which nine pairs in ten stay within
-_SLOWEST = 1.2  # the least factor by which halving a size is taken to raise its error
-_QUANTILES = ErrorSource("quantiles", "", "No size sets the number of values: give more, or declare one with sp.size.")
-_NO_DRAWS_SIZE = "No size sets the number of draws: make more, or declare one with sp.size."
+_MEAN_DISTANCE = math.sqrt(2 / math.pi)  # E|Z|: a sample's mean distance from its law, over its `sampling_distance`
+_NOISE_MARGIN = 1.5  # nine pairs of noisy runs in ten are within this many times their mean distance of each other
+_SAMPLING_MARGIN = 1.5  # multiplies that for the size that sets the noise, from which nothing but chance is expected
+_LEAST_ERROR_RATIO = 1.2  # the least factor by which halving a size is taken to raise its error
+_HIGHEST_ORDER = 4  # a declared order counts as this at most
+_ROUNDING = 1e-12  # an error below this is taken to be 0
+
+_FEW_QUANTILES = ErrorSource(
+    "quantiles", size="", advice="No size sets the number of values: give more, or declare one with sp.size."
+)
+_NO_SIZE_SETS_THE_DRAWS = "No size sets the number of draws: make more, or declare one with sp.size."
 
 
-class Trial(NamedTuple):
-    """One run of the solver."""
+class SolverRun(NamedTuple):
+    """One call of a solver's `run`.
+
+    Attributes:
+        sizes: The sizes that the solver had.
+        returns: What it gave, or `None` if it was so coarse that it gave NaN.
+        seconds: The time that it took by the clock.
+    """
 
     sizes: Sizes
-    returns: Returns | None  # none where a coarse level gave NaN
+    returns: Returns | None
+    seconds: float = 0.0
 
     @property
-    def values(self) -> int:
-        """The number of draws or quantiles of each law; 0 if it failed."""
-        stored = None if self.returns is None else self.returns._stored
-        return 0 if stored is None else stored.given_values or stored.draw_count or stored.law.low.shape[-1]
+    def value_count(self) -> int:
+        """The number of draws or quantiles in each of its laws, or 0 if it failed."""
+        if self.returns is None:
+            return 0
+        estimate = self.returns._stored
+        return estimate.given_values or estimate.draw_count or estimate.law.low.shape[-1]
 
 
 class ConvergenceStudy:
-    """`halved` is keyed as `Halving.levels` is. `quartered` halves each again, and `others` repeat the coarsest."""
+    """The runs of one solver at several sizes and keys, from which `solution` estimates the finest one's errors.
+
+    Args:
+        levels: The finest run under `None`, and under each size the run in which that size is halved too, in the order
+            of `Halving.levels`. So the last run is the coarsest.
+        quartered: For each size that could be halved once more, the run in which it was.
+        replicates: Further runs at the coarsest sizes, each with another key.
+        is_traced: Whether the runs are under `jit`, `vmap` or `grad`, where no branch may depend on their values.
+
+    Attributes:
+        finest: The run whose errors are estimated.
+        estimate: Its laws, with the error that the result itself reports.
+        counting_size: The size that sets the number of draws or quantiles, if any does.
+    """
 
     def __init__(
-        self, halved: dict[Size | None, Trial], quartered: dict[Size, Trial], others: list[Trial], is_traced: bool
+        self,
+        levels: dict[Size | None, SolverRun],
+        quartered: dict[Size, SolverRun],
+        replicates: list[SolverRun],
+        is_traced: bool,
     ):
-        self.finest = halved[None]
-        self._quartered = quartered
-        self._is_traced = is_traced
-        self._replicates = [list(halved.values())[-1], *others]
-        self._pairs = dict(zip(filter(None, halved), itertools.pairwise(halved.values()), strict=True))
+        self.finest = levels[None]
         assert self.finest.returns is not None
-        self._returns, self.estimate = self.finest.returns, self.finest.returns._estimate
-        self._scale, self._xp = self.estimate.law.scale(), namespace(self.estimate)
-        # The size that sets the number of draws or quantiles, and the one that reduces the noise.
-        changing = (size for size, pair in self._pairs.items() if len({level.values for level in pair} - {0}) > 1)
-        self.resolution = next(changing, None)
-        self._sampling = self.resolution if self.estimate.sample else list(halved)[-1]
+        self._returns = self.finest.returns
+        self.estimate = self._returns._estimate
+        self._scale = self.estimate.law.scale()
+        self._xp = namespace(self.estimate)
+        self._is_traced = is_traced
+
+        halved_sizes = [size for size in levels if size is not None]
+        last_halved = halved_sizes[-1] if halved_sizes else None
+        # For each size, these are the finer and the coarser of the two runs that differ in it alone.
+        self._pairs = dict(zip(halved_sizes, itertools.pairwise(levels.values()), strict=True))
+        self._quartered = quartered
+        self._coarsest = levels[last_halved]
+        self._replicates = replicates
+
+        self.counting_size = next((size for size in halved_sizes if _differ_in_count(*self._pairs[size])), None)
+        # This size reduces the noise. Where there are no draws to count, it is taken to be the one that was halved
+        # last, since `Halving.levels` puts a number of samples there.
+        self._sampling_size = self.counting_size if self.estimate.sample else last_halved
 
     def solution(self) -> Solution:
-        estimate = self.estimate
-        errors = dict[ErrorSource, Array]()
-        hidden = np.zeros(len(self._scale))
-        sample = None
+        """Returns the finest run's laws, with the errors from each size, from noise, and from the result itself."""
+        xp = self._xp
+        errors: Errors = {}
+        hidden_bias: Array = np.zeros(len(self._scale))
         for size in self._pairs:
-            errors[size.source], concealed = self._bias(size)
-            hidden = hidden + concealed * (size is not self._sampling)
+            errors[size.source], hidden_by_noise = self._bias(size)
+            is_another_size = size is not self._sampling_size
+            hidden_bias = hidden_bias + hidden_by_noise * is_another_size
+
+        sample = None
         if self._is_sample or self._is_traced or self._replicate_noise.any():
-            name, advice = (self._sampling.name, None) if self._sampling else ("", _NO_DRAWS_SIZE)
-            noise = errors[ErrorSource("sampling", name, advice, self._is_sample)] = (
-                self._noise(self.finest) / _MEAN_DISTANCE
-            )
-            errors[ErrorSource("bias that sampling error could hide", name, advice)] = hidden
-            sample = self._effective_sample(noise) if self._is_sample else None
-        # The result's own error: that of another solver which it called, or of having only so many quantiles.
-        own = estimate.error - (self._independent_error(self._returns) if estimate.sample else 0)
-        if estimate.sample and not self._is_sample:  # a quadrature rule, whose values stand for the cells around them
-            own += relative((estimate.law.mass * half_widths(estimate.law.middle)).sum(-1) / 2, self._scale)
-        source = self.resolution.source if self.resolution else _QUANTILES
-        source = source if self._returns.solver is None else ErrorSource(type(self._returns.solver).__name__)
-        errors[source] = self._xp.maximum(errors.get(source, 0), self._xp.where(own > 1e-12, own, 0))
+            size_name = self._sampling_size.name if self._sampling_size else ""
+            advice = None if self._sampling_size else _NO_SIZE_SETS_THE_DRAWS
+            sampling_error = self._noise(self.finest) / _MEAN_DISTANCE
+            errors[ErrorSource("sampling", size_name, advice, is_sampling=self._is_sample)] = sampling_error
+            errors[ErrorSource("bias that sampling error could hide", size_name, advice)] = hidden_bias
+            if self._is_sample:
+                sample = self._effective_sample(sampling_error)
+
+        source, own_error = self._own_error()
+        errors[source] = xp.maximum(errors.get(source, 0), own_error)
         return Solution(
-            estimate.law, errors, None, estimate.draws, estimate.particles, self._returns.diagnostics, sample
+            self.estimate.law,
+            errors,
+            draws=self.estimate.draws,
+            particles=self.estimate.particles,
+            diagnostics=self._returns.diagnostics,
+            sample=sample,
         )
 
-    def _bias(self, size: Size) -> tuple[Array, Array]:
-        """The error that this size leaves, and how much more the noise could conceal."""
+    def _own_error(self) -> tuple[ErrorSource, Float[Array, " start"]]:
+        """Returns the source and the size of the error that the finest result has by itself, apart from its noise.
+
+        It is that of a built-in solver which the user's has called, or that of having only so many values.
+        """
+        law = self.estimate.law
+        error = self.estimate.error
+        if self.estimate.sample:
+            error = error - self._error_if_independent(self._returns)
+            if not self._is_sample:  # it is a quadrature rule, whose values stand for the cells around them
+                distance_to_cells = (law.mass * half_widths(law.middle)).sum(-1) / 2
+                error = error + relative(distance_to_cells, self._scale)
+
+        if self._returns.solver is not None:
+            source = ErrorSource(type(self._returns.solver).__name__)
+        else:
+            source = self.counting_size.source if self.counting_size else _FEW_QUANTILES
+        return source, self._xp.where(error > _ROUNDING, error, 0)
+
+    def _bias(self, size: Size) -> tuple[Float[Array, " start"], Float[Array, " start"]]:
+        """Returns the bias that this size leaves in the finest run, and how much more the noise could hide.
+
+        If halving the size multiplies its error by `r`, the bias is `change / (r - 1)`, by Richardson's rule. With a
+        quartered run, the largest of three such estimates counts: from the declared `r`, from the observed `r`, and
+        from the change between the two coarser runs.
+        """
         xp = self._xp
-        (fine, coarse) = self._pairs[size]
+        fine, coarse = self._pairs[size]
+        declared_ratio = 2 ** min(size.order, _HIGHEST_ORDER)
         factor = size.factor
-        gain = 2 ** min(size.order, 4)
-        if coarse.sizes[size.name] > fine.sizes[size.name]:
-            factor *= gain  # it was too small to halve, and was doubled
+        if coarse.sizes[size.name] > fine.sizes[size.name]:  # the size was too small to halve, and was doubled
+            factor *= declared_ratio
         change, chance = self._change(size, fine, coarse)
         coarser = self._quartered.get(size)
         if coarser is None or coarser.returns is None or coarse.returns is None:
             return factor * change, factor * chance
-        earlier, _ = self._change(size, coarse, coarser)
-        # Richardson's factor for the order that was observed, where the change is clear of the noise.
-        observed = (change > chance) / (xp.maximum(divide(earlier, change, np.inf), _SLOWEST) - 1)
-        return xp.maximum(xp.maximum(factor, observed) * change, factor * earlier / gain), factor * chance / gain
 
-    def _change(self, size: Size, fine: Trial, coarse: Trial) -> tuple[Array, Array]:
-        """How far two levels are apart beyond chance, and how far chance alone would set them."""
+        coarser_change, _ = self._change(size, coarse, coarser)
+        observed_ratio = xp.maximum(divide(coarser_change, change, np.inf), _LEAST_ERROR_RATIO)
+        is_clear_of_noise = change > chance
+        observed_factor = is_clear_of_noise / (observed_ratio - 1)
+        from_the_finer_pair = xp.maximum(factor, observed_factor) * change
+        from_the_coarser_pair = factor * coarser_change / declared_ratio
+        # The coarser pair shows a bias that many times magnified, so the noise can hide that much less.
+        return xp.maximum(from_the_finer_pair, from_the_coarser_pair), factor * chance / declared_ratio
+
+    def _change(
+        self, size: Size, fine: SolverRun, coarse: SolverRun
+    ) -> tuple[Float[Array, " start"], Float[Array, " start"]]:
+        """Returns how far apart two runs that differ in this size are beyond chance, and how far by chance alone."""
         chance = self._xp.hypot(self._noise(fine), self._noise(coarse))
-        # Nothing but chance is expected from the number of samples, so it takes more to show a bias there.
-        margin = _NOISE_MARGIN * (1.5 if size is self._sampling else 1)
+        margin = _NOISE_MARGIN * (_SAMPLING_MARGIN if size is self._sampling_size else 1)
         return distance_beyond_chance(self._distance(fine, coarse), margin * chance), chance
 
-    def _distance(self, one: Trial, other: Trial) -> Array:
-        if one.returns is None or other.returns is None:
+    def _distance(self, first: SolverRun, second: SolverRun) -> Float[Array, " start"]:
+        """Returns the distance between the laws of two runs, which is infinite if either failed."""
+        if first.returns is None or second.returns is None:
             return np.full(len(self._scale), np.inf)
-        return relative(wasserstein(one.returns._law, other.returns._law), self._scale)
+        return relative(wasserstein(first.returns._law, second.returns._law), self._scale)
 
     @cached_property
-    def _replicate_noise(self) -> Array:
-        """The `_noise` of the coarsest level, as its replicates show it."""
-        distances = list(itertools.starmap(self._distance, itertools.combinations(self._replicates, 2)))
-        scatter = sum(distances) / len(distances) / 2**0.5
-        return self._xp.where(self._xp.isfinite(scatter), scatter, 0)
+    def _replicate_noise(self) -> Float[Array, " start"]:
+        """The noise of the coarsest run, as the runs with other keys show it. It is 0 if any of them failed.
+
+        Two independent runs are `√2` times as far from each other as either is from the law that they sample.
+        """
+        pairs = itertools.combinations([self._coarsest, *self._replicates], 2)
+        distances = [self._distance(first, second) for first, second in pairs]
+        noise = sum(distances) / len(distances) / 2**0.5
+        return self._xp.where(self._xp.isfinite(noise), noise, 0)
 
     @cached_property
     def _is_sample(self) -> bool:
-        """Values that no key changes are a quadrature rule if sorted, and otherwise draws from a fixed seed."""
-        draws = self.estimate.draws
-        is_random = self._is_traced or self._replicate_noise.any() or (draws is not None and (np.diff(draws) < 0).any())
-        return self.estimate.sample is not None and bool(is_random)
+        """Whether the finest run's values are random draws, and not quantiles or the nodes of a quadrature rule.
 
-    def _noise(self, level: Trial) -> Array:
-        """The mean distance of a run from the law that it samples."""
-        coarsest = self._replicates[0]
-        size = self._sampling
-        if self._is_sample and level.returns is not None:
-            measured = self._replicate_noise * (coarsest.values / level.values) ** 0.5
-            return self._xp.maximum(measured, _MEAN_DISTANCE * self._independent_error(level.returns))
+        Values that no key changes are taken to be such nodes if they are sorted, and otherwise draws from a fixed seed.
+        """
+        if self.estimate.sample is None:
+            return False
+        if self._is_traced or self._replicate_noise.any():
+            return True
+        draws = self.estimate.draws
+        return draws is not None and bool((np.diff(draws) < 0).any())
+
+    def _noise(self, run: SolverRun) -> Float[Array, " start"]:
+        """Returns the mean distance of a run from the law that it samples, by scaling the noise of the coarsest run.
+
+        For draws, it falls as the square root of their number, and is never less than that of independent draws.
+        Otherwise it falls at the declared order of the size that reduces it.
+        """
+        if self._is_sample and run.returns is not None:
+            scaled_noise = self._replicate_noise * (self._coarsest.value_count / run.value_count) ** 0.5
+            return self._xp.maximum(scaled_noise, _MEAN_DISTANCE * self._error_if_independent(run.returns))
+        size = self._sampling_size
         if size is None:
             return self._replicate_noise
-        return self._replicate_noise * (coarsest.sizes[size.name] / level.sizes[size.name]) ** size.order
+        return self._replicate_noise * (self._coarsest.sizes[size.name] / run.sizes[size.name]) ** size.order
 
-    def _independent_error(self, returns: Returns) -> Array:
+    def _error_if_independent(self, returns: Returns) -> Float[Array, " start"]:
+        """Returns the sampling error that these laws would have if their draws were independent."""
         estimate = returns._estimate
         return relative(estimate.law.sampling_distance(estimate.draw_count or 1), self._scale)
 
-    def _effective_sample(self, error: Array) -> Sample | None:
-        """Correlated draws count as fewer, in the error bars too."""
-        if self._is_traced or self.estimate.sample is None:
-            return self.estimate.sample
-        share = divide(self._independent_error(self._returns), error, 1.0).min() ** 2
-        return Sample(max(round(self.estimate.sample.count * min(share, 1)), 1))
+    def _effective_sample(self, sampling_error: Float[Array, " start"]) -> Sample | None:
+        """Returns a sample of as many independent draws as would have this error, at the start where that is fewest.
+
+        Correlated draws then count as fewer in the error bars too.
+        """
+        sample = self.estimate.sample
+        if self._is_traced or sample is None:
+            return sample
+        error_ratios = divide(self._error_if_independent(self._returns), sampling_error, 1.0)
+        effective_share = min(float(error_ratios.min() ** 2), 1)
+        return Sample(max(round(sample.count * effective_share), 1))
+
+
+def _differ_in_count(first: SolverRun, second: SolverRun) -> bool:
+    """Returns whether both runs succeeded, and gave different numbers of draws or quantiles."""
+    have_succeeded = first.value_count > 0 and second.value_count > 0
+    return have_succeeded and first.value_count != second.value_count

@@ -1,7 +1,7 @@
 """The protocol of an estimator, which is one solver at work on one task.
 
-`solving.solve` asks it for `first` sizes, has it `run` at those, and then asks for `finer` ones until the error of a run
-meets the tolerance. All that a run finds is in its `Solution`.
+`solving.solve` asks it for `first` sizes, has it `run` at those, and then asks for `finer` ones until the error of a
+run meets the tolerance. All that a run finds is in its `Solution`.
 """
 
 import abc
@@ -21,10 +21,13 @@ _RUNS_TO_CONVERGE = 3  # the usual work of reaching a tolerance, over that of th
 
 @dataclasses.dataclass(eq=False)
 class Estimator(abc.ABC):
-    """Every estimator is a direct subclass, and a dataclass, so that `dataclasses.replace` gives it another task.
+    """One solver at work on one task.
+
+    Every estimator is a direct subclass, and a dataclass, so that `dataclasses.replace` gives it another task.
 
     Attributes:
         given: The solver as the user gave it. It names the method in messages, and has the sizes that must stay fixed.
+        task: The laws that are wanted, and their tolerance.
         is_traceable: Whether `run` is pure JAX. If not, a call under `jit` or `vmap` runs it on the host.
     """
 
@@ -62,10 +65,11 @@ class Estimator(abc.ABC):
         for source in solution.errors:
             if source.advice and solution.worst(source) > self.task.tol:
                 return source.advice
-        largest = max((source for source in solution.errors if source.size), key=solution.worst, default=None)
+        sources_with_a_size = [source for source in solution.errors if source.size]
+        largest = max(sources_with_a_size, key=solution.worst, default=None)
         if largest and largest.advice:
             return largest.advice
-        if largest and largest.size and count_of(self.given, largest.size):
+        if largest and largest.size and count_of(self.given, largest.size):  # the user has fixed that size
             return f"Raise {largest.size}, or leave it out."
         return "Raise budget or tol."
 
@@ -74,7 +78,7 @@ class Estimator(abc.ABC):
         return resized(self.given, sizes)
 
     def require_fixed(self, names: Iterable[str]) -> None:
-        """Under a transformation no size can be chosen, so it raises an error unless these were given."""
+        """Raises an error under `jit`, `vmap` or `grad`, where no size can be chosen, unless these sizes were given."""
         if not self.task.is_traced:
             return
         if missing := [name for name in names if not count_of(self.given, name)]:

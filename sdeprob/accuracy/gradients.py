@@ -5,11 +5,11 @@ varied. A second derivative also needs the first one to be continuous.
 """
 
 import dataclasses
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 
-from sdeprob._runtime.arrays import ArrayType, is_traced
+from sdeprob._runtime.arrays import ArrayType, Tree, is_traced
 from sdeprob._tracing.jaxprs import first_order_only, may_jump, without_gradient
 from sdeprob.errors import SolverError
 from sdeprob.problem.priors import is_open
@@ -17,22 +17,23 @@ from sdeprob.problem.problem import FullProblem
 from sdeprob.problem.time.dependence import dependence_of
 from sdeprob.problem.tracing import Traced
 
-Tree = TypeVar("Tree")
-
 _ADVICE = "Differentiate in the start and the other parameters, or take finite differences with a fixed seed."
 _MOVES_A_SWITCH = f"it moves the time of a switch. {_ADVICE}"
 
 
 def bias_of_gradients(problem: FullProblem) -> str | None:
     """Returns the words for a part of the model that makes a path's return jump, or `None` if it has no such part."""
+    # A prior may also be posterior draws, which have no such attribute.
+    has_discrete_prior = any(getattr(prior, "is_discrete", False) for prior in problem.priors.values())
+    has_jumping_coefficient = any(coefficient.jumps_on_paths for coefficient in problem.coefficients)
     causes = {
         "an Absorb": problem.absorbers,
         "Jumps": problem.jumps,
         "a Periodic, at whose seam a coefficient may jump (if none does, leave it out)": problem.layout.periods,
         "a custom event": problem.custom_events,
-        "a discrete parameter": any(getattr(prior, "is_discrete", False) for prior in problem.priors.values()),
-        "a coefficient that may jump with the state (a comparison, jnp.where, jnp.sign, a choice among actions)": any(
-            coefficient.jumps_on_paths for coefficient in problem.coefficients
+        "a discrete parameter": has_discrete_prior,
+        "a coefficient that may jump with the state (a comparison, jnp.where, jnp.sign, a choice among actions)": (
+            has_jumping_coefficient
         ),
     }
     return _first_that_applies(causes)
@@ -66,6 +67,7 @@ def guarded(problem: FullProblem, starts: ArrayType) -> tuple[FullProblem, Array
 
 
 def _first_that_applies(causes: dict[str, object]) -> str | None:
+    """Returns the first key whose value is true, or `None` if there is none."""
     return next((cause for cause, applies in causes.items() if applies), None)
 
 
@@ -75,6 +77,7 @@ def _with_switches_guarded(problem: FullProblem) -> FullProblem:
     switching_parameters: set[str] = set()
 
     def guard(node: Any) -> Any:
+        """Returns a coefficient with its switching constants guarded, and notes those that are uncertain parameters."""
         if id(node) not in reading_time:
             return node
         constants = list(node.constants)
@@ -105,12 +108,15 @@ def _guarded_prior(name: str, prior: Any) -> Any:
 
     A mixture's draws jump with its weights, for example, but move smoothly with the numbers of its components.
     """
-    if getattr(prior, "has_rsample", True) or not is_traced(prior):
+    draws_are_smooth = getattr(prior, "has_rsample", True)  # posterior draws have no such attribute
+    if draws_are_smooth or not is_traced(prior):
         return prior
     leaves, structure = jax.tree.flatten(prior)
     reason = f"draws of params[{name!r}] jump with it. Differentiate each component's model, and mix the results."
 
     def draws_jump_with(place: int) -> bool:
+        """Returns whether a draw with a fixed key may jump as the prior's leaf at this place varies."""
+
         def draw(value: jax.Array) -> jax.Array:
             varied = jax.tree.unflatten(structure, [*leaves[:place], value, *leaves[place + 1 :]])
             return varied.sample(jax.random.key(0))

@@ -23,11 +23,16 @@ _STEP_GROWTH_WITH_THE_CUT = 1.3  # which is less, since late steps are long
 
 
 def growth_factor(excess: float, order: float, most: float) -> float:
-    """Returns the factor by which a size must grow to remove this excess."""
-    return float(min(max(_MARGIN * excess ** (1 / order), _LEAST_GROWTH), most))
+    """Returns the factor by which a size must grow to remove this excess, if its error falls as `size ** -order`.
+
+    That is `excess ** (1 / order)` with a margin, but at least enough to be worth a run, and at most `most`.
+    """
+    wanted = _MARGIN * excess ** (1 / order)
+    return float(min(max(wanted, _LEAST_GROWTH), most))
 
 
 def step_factor(excess: float) -> float:
+    """Returns the factor by which the number of steps must grow to remove this excess."""
     return growth_factor(excess, STEP_ORDER, MOST_STEP_GROWTH)
 
 
@@ -37,6 +42,7 @@ def rounded(value: float) -> float:
 
 
 def later_cut(until: float) -> float:
+    """Returns the next time to try for the cut, which is where paths with no horizon are stopped."""
     return rounded(_CUT_GROWTH * until)
 
 
@@ -56,8 +62,9 @@ def grown_sizes(
     """Returns the sizes, with each of `until`, `steps`, `nodes` and `paths` grown if it has an excess.
 
     Args:
-        excess: For each size's name.
+        excess: The excess of each size's error, under the size's name.
         damping: A power of each factor. Below 1 it takes a part of the step, for a budget that cannot pay for all.
+        path_order: The order at which the sampling error falls with the number of paths.
         most_growth: The largest factor for the steps and the nodes.
     """
     grown = with_a_later_cut(sizes) if excess.get("until", 0) > 1 else sizes

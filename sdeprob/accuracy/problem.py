@@ -1,4 +1,7 @@
-"""`Problem`: a model as a solver sees it."""
+"""`Problem`: a model as a user's solver sees it.
+
+It is a small public view of `FullProblem`, whose functions take a time and a flat state, and check their shapes.
+"""
 
 import dataclasses
 import inspect
@@ -10,9 +13,9 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Float, PRNGKeyArray, Scalar, ScalarLike
+from jaxtyping import Float, PRNGKeyArray, ScalarLike
 
-from sdeprob._runtime.arrays import Array, as_key_data, is_traced, positive_number, whole_number
+from sdeprob._runtime.arrays import Array, ArrayLike, as_key_data, is_traced, positive_number, whole_number
 from sdeprob._runtime.compiling import jit
 from sdeprob.accuracy.refinement import Measured
 from sdeprob.accuracy.save_times import accurate_steps
@@ -32,26 +35,38 @@ from sdeprob.simulation.time_scales import rates_at
 from sdeprob.simulation.traced_grids import grid_at_run_time
 
 State = Float[Array, " d"]
-_STEP_SHARE = 0.2  # of the tolerance, that the steps of `simulate` may take
-_LIFETIMES = 2  # multiples of 1/β, over which those steps are checked if there is no horizon
+
+_STEP_SHARE = 0.2  # of the tolerance, that the error of the steps which `simulate` chooses may take
+_PILOT_LIFETIMES = 2  # multiples of `1 / β`, over which those steps are checked if there is no horizon
+_PILOT_CHECKS = 4  # the number of evenly spaced times at which they are checked
+_DURATION_ROUNDING = 1e-9  # of a transition's duration: an end that is so near to the horizon is taken to be on it
 
 
 class Transition(NamedTuple):
+    """Where the paths of `Problem.simulate` have ended, and what they were paid on the way.
+
+    Attributes:
+        states: The flat state at the end of each path.
+        rewards: All that the path was paid, discounted to its start.
+        discounts: The discount factor from its start to its end, or 0 if it was absorbed.
+    """
+
     states: Float[Array, "n d"]
     rewards: Float[Array, " n"]
     discounts: Float[Array, " n"]
 
 
 class Problem:
-    """What `Solver.run` is given: the model in Itô form, with its policy and parameters applied.
+    """The model as `Solver.run` is given it: in Itô form, with its policy and its parameters applied.
 
-    A state is one flat array of shape `(d,)`, in the order of `x0`, and then any running extremes. The functions take
-    one state, and work under `jax.vmap`, `jit` and `grad`. They read a `nonnegative` component that is below 0 as 0.
+    A state is one flat array of shape `(d,)`. It holds the components in the order of `x0`, and then any running
+    extremes. The coefficients take one state, and work under `jax.vmap`, `jit` and `grad`. They read a `nonnegative`
+    component that is below 0 as 0.
 
     Attributes:
-        dimension: `d`.
+        dimension: The length `d` of a state.
         t0: The start time.
-        horizon: The end time, or `None`.
+        horizon: The end time, or `None` if there is none.
 
     Example:
         >>> class Certain(sp.Solver):  # for a constant reward
@@ -64,103 +79,109 @@ class Problem:
 
     def __init__(self, _task: Task):
         self._task = _task
-        self._full = _task.problem
-        self._pilot_runs: dict[float, Measured[int]] = {}  # the steps that `simulate` needs, by span of time
+        self._full: FullProblem = _task.problem
+        self._pilot_runs: dict[float, Measured[int]] = {}  # the steps that `simulate` needs, for each span of time
         self.dimension: int = self._full.dimension
-        self.t0, self.horizon = _plain(self._full.t0), _plain(self._full.horizon)
+        self.t0 = _float_if_concrete(self._full.t0)
+        self.horizon = _float_if_concrete(self._full.horizon)
 
     def drift(self, t: ScalarLike, x: State) -> State:
-        """Itô's drift, whatever the model's `calculus`."""
-        return jnp.pad(self._full.drift(self._point(t, x)), (0, len(self._full.tracks)))
+        """Returns the drift in Itô's calculus, whatever the model's `calculus` is. That of a running extreme is 0."""
+        drift = self._full.drift(self._point(t, x))
+        return jnp.pad(drift, (0, len(self._full.tracks)))
 
     def diffusion(self, t: ScalarLike, x: State) -> Float[Array, "d m"]:
-        """The matrix that multiplies `m` independent Brownian motions, with any correlation in it."""
+        """Returns the matrix that multiplies `m` independent Brownian motions. It includes any correlation."""
         point = self._point(t, x)
         noise = self._full.noise
         matrix = jnp.zeros((len(point.x), 1)) if noise is None else noise.matrix(point)
-        return jnp.pad(matrix, ((0, len(self._full.tracks)), (0, 0)))
+        return jnp.pad(matrix, ((0, len(self._full.tracks)), (0, 0)))  # each running extreme gets a row of zeros
 
-    def reward(self, t: ScalarLike, x: State) -> Scalar:
-        """The reward per unit time."""
+    def reward(self, t: ScalarLike, x: State) -> Float[Array, ""]:
+        """Returns the reward per unit time."""
         return self._full.reward(self._point(t, x))
 
-    def discount_rate(self, t: ScalarLike, x: State) -> Scalar:
-        """β, or 0 if the model has none."""
+    def discount_rate(self, t: ScalarLike, x: State) -> Float[Array, ""]:
+        """Returns the discount rate β, or 0 if the model has none."""
         return self._full.rate(self._point(t, x))
 
-    def terminal_reward(self, x: State, key: PRNGKeyArray | None = None) -> Scalar:
-        """What the horizon pays, or 0. One that is random needs a `key`."""
+    def terminal_reward(self, x: State, key: PRNGKeyArray | None = None) -> Float[Array, ""]:
+        """Returns what the horizon pays, or 0 if it pays nothing. A random payment needs a `key`, and is drawn once."""
         point = self._point(self.horizon, x)
         terminal = self._full.terminal
-        if terminal is not None and terminal.is_random and key is None:
+        if terminal is None:
+            return jnp.zeros(())
+        if terminal.is_random and key is None:
             raise ValueError("terminal_reward is random in this model: call problem.terminal_reward(x, key).")
-        return jnp.zeros(()) if terminal is None else terminal.draw(point, as_key_data(0 if key is None else key))
+        return terminal.draw(point, as_key_data(0 if key is None else key))
 
     def generator(self, f: Callable[..., Array]) -> Callable[..., Array]:
-        """`L f = b·∇f + ½ tr(σσᵀ ∇²f)`, with any jumps' term, by autodiff. `f` is `f(x)`, or `f(t, x)` if it names `t`.
+        """Returns the function `L f = b·∇f + ½ tr(σσᵀ ∇²f)`, plus the term of any jumps. It uses autodiff.
 
-        Call the result with `(t, x)`, or at `t0` with `x` alone.
+        `f` is called as `f(x)`, or as `f(t, x)` if it has an argument named `t`. Call the result with `(t, x)`, or for
+        its value at `t0` with `x` alone.
         """
         require_markov(self._full, "generator")
-        parameters = inspect.signature(f).parameters
+        takes_time = "t" in inspect.signature(f).parameters
 
-        def applied(*arguments: Array, t: ScalarLike = self.t0) -> Array:
-            t, x = (t, *arguments) if len(arguments) == 1 else arguments
-            point = self._point(t, x)._replace(x=jnp.asarray(x, float)[: self._full.layout.size])
+        def generator_of_f(*arguments: Array, t: ScalarLike = self.t0) -> Array:
+            if len(arguments) == 1:
+                (x,) = arguments
+            else:
+                t, x = arguments
+            # `f` is differentiated at the components as they were given, without the floor of `nonnegative`.
+            floored = self._point(t, x)
+            point = floored._replace(x=jnp.asarray(x, float)[: self._full.layout.size])
 
-            def of_state(x: State) -> Array:
-                return jnp.asarray(f(t, point._replace(x=x).flat) if "t" in parameters else f(point._replace(x=x).flat))
+            def f_of_components(components: Array) -> Array:
+                state = point._replace(x=components).flat
+                return jnp.asarray(f(t, state) if takes_time else f(state))
 
-            return apply_generator(self._full, of_state, point)
+            return apply_generator(self._full, f_of_components, point)
 
-        return applied
+        return generator_of_f
 
     def simulate(
-        self, starts: Array, duration: Any, key: PRNGKeyArray, *, t: float | None = None, steps: int | None = None
+        self,
+        starts: Float[Array, "n d"],
+        duration: ArrayLike,
+        key: PRNGKeyArray,
+        *,
+        t: float | None = None,
+        steps: int | None = None,
     ) -> Transition:
-        """One independent path from each row of `starts`, with every boundary, jump and date of the model.
+        """Simulates one independent path from each row of `starts`, with every boundary, jump and date of the model.
 
         Args:
-            starts: Of shape `(n, d)`.
-            duration: For how long to follow the paths. They stop at the horizon.
-            t: The time at which they start; by default `t0`.
-            steps: By default a pilot run chooses enough for the tolerance, and their error is counted.
+            starts: The flat states, with the shape `(n, d)`.
+            duration: The time for which to follow the paths. They stop at the horizon if that comes first.
+            key: The JAX key from which the paths are drawn.
+            t: The time at which the paths start. By default it is `t0`.
+            steps: The number of time steps. By default a pilot run chooses enough for the tolerance, and their error
+                counts in the result's. It must be given where JAX traces the model or a time.
 
         Returns:
-            `(states, rewards, discounts)`, so that the return is `rewards + discounts * G(states)`. `rewards` leaves
-            out `terminal_reward`. An absorbed path has been paid for that, and has a discount of 0.
+            The arrays `(states, rewards, discounts)`, for which the return is `rewards + discounts * G(states)`.
+            `rewards` leaves out `terminal_reward`. A path that was absorbed has been paid for that, and has a discount
+            of 0.
         """
         refuse_custom_events("Problem.simulate", self._full.custom_events)  # a state does not hold their memory
         if np.ndim(starts) != 2 or np.shape(starts)[1] != self.dimension:
             raise ValueError(f"starts must have shape (n, {self.dimension}); got {np.shape(starts)}.")
-        full = self._full if t is None else self._full.restarted(t)
-        if is_traced(full, duration) or self._task.is_traced:
-            if steps is None:
-                raise ValueError("simulate cannot choose its steps where JAX traces the model or a time: give steps=.")
-            steps = whole_number("steps", steps)
-            duration = duration if self.horizon is None else jnp.minimum(duration, self.horizon - full.t0)
-            grid = TimeGrid.graded(duration, steps)
-            taken = steps
-            if full.changes_in_time:
-                grid, _, taken = grid_at_run_time(
-                    dataclasses.replace(full, horizon=None), duration, self._task.starts, steps, 1.0
-                )
-            pairs = -(-taken // 2)
+        problem = self._full if t is None else self._full.restarted(t)
+        if is_traced(problem, duration) or self._task.is_traced:
+            grid, fixed_pairs = self._traced_grid(problem, duration, steps)
         else:
-            end = full.t0 + positive_number("duration", duration)
-            # A sum of durations is rounded, and must still meet a date on the horizon.
-            end = self.horizon if self.horizon is not None and end > self.horizon - 1e-9 * duration else end
-            timeline = find_timeline(full, np.maximum(end, full.t0), self._task.starts, with_clocks=True)
-            steps = self._steps(float(end - full.t0)) if steps is None else whole_number("steps", steps)
-            grid = TimeGrid.over(timeline, round(steps * piece_weights(timeline).sum()))
-            pairs = 0
-        simulation = Simulation(full, grid, NoiseSource(as_key_data(key)), grid.pairs[None])
-        return _simulated(simulation, jnp.asarray(starts, float), pairs)
+            grid = self._concrete_grid(problem, duration, steps)
+            fixed_pairs = 0
+        simulation = Simulation(problem, grid, NoiseSource(as_key_data(key)), save_pairs=grid.pairs[None])
+        return _transitions(simulation, jnp.asarray(starts, float), fixed_pairs)
 
     def __repr__(self) -> str:
         return f"Problem(dimension={self.dimension}, t0={self.t0}, horizon={self.horizon})"
 
-    def _point(self, t: Any, x: Any) -> Point:
+    def _point(self, t: Any, x: State) -> Point:
+        """Checks the shapes of a time and a state, and returns the point at which the coefficients are to be read."""
         if np.ndim(t) or np.shape(x) != (self.dimension,):
             raise ValueError(
                 f"t must be one number and x one state, of shape ({self.dimension},); got shapes {np.shape(t)} and "
@@ -168,35 +189,83 @@ class Problem:
             )
         return self._full.floored(self._full.point(t, jnp.asarray(x, float)))
 
-    def _steps(self, duration: float) -> int:
-        """Errors add up over transitions, so the step is chosen on the whole return."""
-        full = self._full
-        starts = self._task.starts
-        key = self._task.key
+    def _traced_grid(self, problem: FullProblem, duration: ArrayLike, steps: int | None) -> tuple[TimeGrid, int]:
+        """Returns the time grid of a transition whose model or times are traced, and its number of pairs of steps."""
+        if steps is None:
+            raise ValueError("simulate cannot choose its steps where JAX traces the model or a time: give steps=.")
+        steps = whole_number("steps", steps)
+        if self.horizon is not None:
+            duration = jnp.minimum(duration, self.horizon - problem.t0)
+        if problem.changes_in_time:
+            without_horizon = dataclasses.replace(problem, horizon=None)  # so that the grid ends after `duration`
+            grid, _, steps = grid_at_run_time(without_horizon, duration, self._task.starts, steps, growth=1.0)
+        else:
+            grid = TimeGrid.graded(duration, steps)
+        return grid, math.ceil(steps / 2)
+
+    def _concrete_grid(self, problem: FullProblem, duration: ArrayLike, steps: int | None) -> TimeGrid:
+        """Returns the time grid of a transition, with further steps where short pieces of the timeline need them."""
+        end = problem.t0 + positive_number("duration", duration)
+        # A sum of durations is rounded, and must still meet a date on the horizon.
+        if self.horizon is not None and end > self.horizon - _DURATION_ROUNDING * duration:
+            end = self.horizon
+        starts = np.asarray(self._task.starts)
+        timeline = find_timeline(problem, np.maximum(end, problem.t0), starts, with_clocks=True)
+        steps = self._chosen_steps(float(end - problem.t0)) if steps is None else whole_number("steps", steps)
+        return TimeGrid.over(timeline, round(steps * piece_weights(timeline).sum()))
+
+    def _chosen_steps(self, duration: float) -> int:
+        """Returns the number of steps for a transition of this duration.
+
+        Errors add up over transitions. So a pilot run chooses the steps for the whole return, and a transition gets
+        its share of those.
+        """
         with jax.core.eval_context():  # the solver may call this inside a `jit` of its own
-            discount = rates_at(full, starts).discount
-            span = max(duration, _LIFETIMES / discount if discount > 0 else 0)
-            span = span if self.horizon is None else self.horizon - self.t0
+            if self.horizon is None:
+                discount_rate = rates_at(self._full, self._task.starts).discount
+                span = max(duration, _PILOT_LIFETIMES / discount_rate if discount_rate > 0 else 0)
+                end = self.t0 + span
+            else:
+                span = self.horizon - self.t0
+                end = self.horizon
             if span not in self._pilot_runs:
-                end = self.t0 + span if self.horizon is None else self.horizon
-                timeline = find_timeline(full, end, starts, with_clocks=True)
-                times = np.linspace(self.t0, end, 5)[1:]
-                self._pilot_runs[span] = accurate_steps(
-                    full, starts, timeline, times, key, _STEP_SHARE * self._task.tol
-                )
-        return max(math.ceil(self._pilot_runs[span].value * duration / (span or 1)), 2)
+                self._pilot_runs[span] = self._pilot_run(end)
+        steps_over_span = self._pilot_runs[span].value
+        return max(math.ceil(steps_over_span * duration / (span or 1)), 2)
+
+    def _pilot_run(self, end: float) -> Measured[int]:
+        """Returns the number of steps that paths from the task's starts need from `t0` to `end`, with their error."""
+        task = self._task
+        starts = np.asarray(task.starts)
+        timeline = find_timeline(self._full, end, starts, with_clocks=True)
+        check_times = np.linspace(self.t0, end, _PILOT_CHECKS + 1)[1:]
+        return accurate_steps(self._full, starts, timeline, check_times, task.key, _STEP_SHARE * task.tol)
+
+    @property
+    def _error_of_chosen_steps(self) -> float:
+        """The largest error of the steps that `simulate` has chosen so far, or 0 if it has chosen none."""
+        return max((pilot.error for pilot in self._pilot_runs.values()), default=0)
 
 
-def _plain(time: Array | None) -> Any:
+def _float_if_concrete(time: Array | None) -> Any:
+    """Returns a time as a Python float. One that is traced or `None` stays as it is."""
     return time if time is None or is_traced(time) else float(time)
 
 
-@partial(jit, static_argnames="pairs")
-def _simulated(simulation: Simulation, starts: Array, pairs: int) -> Transition:
-    saved = simulate_traced(simulation, starts, 1, Platen(), _observe, pairs, levels=1, shares_noise=False)
-    return Transition(*(array[0, 0, ..., 0].T for array in saved))
+@partial(jit, static_argnames="fixed_pairs")
+def _transitions(simulation: Simulation, starts: Float[Array, "n d"], fixed_pairs: int) -> Transition:
+    """Returns the end of one path from each start.
+
+    If `fixed_pairs` is not 0, it is the grid's number of pairs of steps, and the paths can be differentiated in
+    reverse mode.
+    """
+    saved = simulate_traced(simulation, starts, 1, Platen(), _end_of_path, fixed_pairs, levels=1, shares_noise=False)
+    # Each array has the axes `(save, level, ..., start, path)`, with only one save, one level and one path.
+    states, rewards, discounts = (array[0, 0, ..., 0].T for array in saved)
+    return Transition(states, rewards, discounts)
 
 
-def _observe(problem: FullProblem, state: PathState) -> tuple[Array, Array, Array]:
+def _end_of_path(problem: FullProblem, state: PathState) -> tuple[Array, ArrayLike, Array]:
+    """Returns one path's entries of a `Transition`."""
     point = problem.floored(state.point(problem))
     return problem.layout.wrapped(point.flat), point.accrued, point.discount * state.is_alive

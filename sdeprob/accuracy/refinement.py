@@ -17,8 +17,8 @@ from sdeprob._runtime.clock import Stopwatch, check_the_clock, time_limit
 from sdeprob._runtime.progress import OnProgress, _is_shown, progress_bar
 from sdeprob.errors import BudgetError, SolverError, UndefinedCoefficientError
 
-DEFAULT_BUDGET = 30.0
-JITTER = 0.25  # seconds by the clock, which say nothing of a run's speed
+DEFAULT_BUDGET = 30.0  # nominal seconds
+JITTER = 0.25  # a delay of so many seconds by the clock says nothing of a run's speed
 _OVERHEAD = 0.05  # nominal seconds that are added for any run, which also bounds their number
 _OVERRUN = 1.8  # budgets by the clock, after which a run is given up for the one before
 _LONGEST_FIRST = 60.0  # seconds for which the coarsest run may go on, however small the budget
@@ -26,6 +26,8 @@ _RESERVE = 0.3  # of a budget, that is kept for the methods that have yet to be 
 
 
 class HasError(Protocol):
+    """The result of a run, whose `error` is one number or an array with one for each start."""
+
     @property
     def error(self) -> Any: ...
 
@@ -47,12 +49,21 @@ Value = TypeVar("Value")
 
 
 class Measured(NamedTuple, Generic[Value]):
+    """A value with its estimated error, which is the simplest result that a run can give."""
+
     value: Value
     error: float
 
 
 class Refined(NamedTuple, Generic[SizesType, Result]):
-    """The last run that finished, and the nominal time of all the runs."""
+    """The last run that finished.
+
+    Attributes:
+        sizes: The sizes of that run.
+        result: What it gave.
+        seconds: How much of the budget all the runs have used. It is their nominal time, or more if they were slow.
+        converged: Whether its error met the tolerance.
+    """
 
     sizes: SizesType
     result: Result
@@ -78,10 +89,16 @@ def refine(
     first_limit: float | None = None,
     label: Callable[[SizesType], str] = repr,
 ) -> Refined[SizesType, Result]:
-    """Runs at `sizes`, and then at those that `finer` gives for the budget that is left, until it gives none.
+    """Runs at ever finer sizes until the error meets `tol` or no finer ones fit, and returns the last run.
 
     Args:
+        sizes: The sizes of the first run.
+        run: Returns the result at some sizes. It reports its progress, which is also when the clock may stop it.
+        finer: Takes the last sizes, their result and the budget that is left. It returns the next sizes, or `None`.
         seconds: Returns the nominal time of a run.
+        budget: The nominal time for all the runs together.
+        most_levels: The largest number of runs.
+        progress: Whether to show a bar for each run. With `None`, only a long run gets one.
         first_limit: The seconds by the clock that the first run may take. With one, the clock limits the others too.
         label: Names a run in its progress bar.
     """
@@ -94,24 +111,28 @@ def refine(
         work = seconds(sizes)
         began = stopwatch.seconds()
         limit = first_limit if last is None and first_limit is not None else clock_limit
+        bar = progress_bar(label(sizes), work, progress) if _is_shown(work, progress) else None
         try:
-            bar = progress_bar(label(sizes), work, progress) if _is_shown(work, progress) else None
             with contextlib.nullcontext() if bar is None else bar, time_limit(stopwatch, limit):
-                result = run(sizes, partial(_advanced, bar))
-        except BudgetError:
+                result = run(sizes, partial(_report_progress, bar))
+        except BudgetError:  # the clock has stopped this run, so the one before it stands
             if last is None:
                 raise
             return last._replace(seconds=max(spent, budget))
+
         spent += work + _OVERHEAD
         runs += 1
         clocked = stopwatch.seconds()
         converged = bool(np.all(result.error <= tol))
-        last = Refined(sizes, result, max(spent, budget * clocked / clock_limit), converged)
+        spent_by_the_clock = budget * clocked / clock_limit
+        last = Refined(sizes, result, max(spent, spent_by_the_clock), converged)
         if converged or runs == most_levels:
             return last
+
         # If this run was slower than its nominal time, the next one will be too.
         slowness = max((clocked - began - JITTER) / (work + _OVERHEAD), 1)
-        following = finer(sizes, result, min(budget - spent, (clock_limit - clocked) / slowness))
+        budget_left = min(budget - spent, (clock_limit - clocked) / slowness)
+        following = finer(sizes, result, budget_left)
         if following is None:
             return last
         sizes = following
@@ -122,6 +143,7 @@ def try_in_turn(
 ) -> tuple[list[AttemptType], dict[int, SolverError]]:
     """Calls each method with its share of the budget, until one converges. A method declines by giving `None`.
 
+    Each method but the last is given most of the budget that is left, and some is always left for the next.
     Returns the attempts that were made, and the error of each method that failed, under its index.
     """
     attempts = []
@@ -145,7 +167,8 @@ def try_in_turn(
     return attempts, failures
 
 
-def _advanced(bar: tqdm | None, share: float) -> None:
+def _report_progress(bar: tqdm | None, share: float) -> None:
+    """Advances the bar, if there is one, and raises a `BudgetError` if the run has overrun its time."""
     if bar is not None:
         bar.update(share)
     check_the_clock()

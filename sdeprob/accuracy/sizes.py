@@ -22,10 +22,12 @@ class Sizes(Mapping[str, Any]):
         self._values = values
 
     def replace(self, /, **changes: Any) -> "Sizes":
+        """Returns a copy with these sizes changed or added."""
         return Sizes(**self._values | changes)
 
     def __getattr__(self, name: str) -> Any:
         try:
+            # While an instance is being copied or unpickled it has no `_values`, and to ask for those would recurse.
             return vars(self)["_values"][name]
         except KeyError:
             raise AttributeError(name) from None
@@ -47,19 +49,24 @@ class Sizes(Mapping[str, Any]):
 
 
 def even(count: float) -> int:
-    """Returns the next even number, which can be halved to estimate an error."""
+    """Rounds a count up to an even number, which can be halved to estimate an error."""
     return 2 * math.ceil(count / 2)
 
 
 def grown_to_even(count: int, factor: float) -> int:
+    """Returns `count * factor`, rounded up to an even number."""
     return even(count * factor)
 
 
 class Size(NamedTuple):
-    """How one size affects the error, and how it is grown. The first fields are the arguments of `size`.
+    """How one size affects the error, and how it is grown.
 
     Attributes:
+        name: The name of the solver's argument.
         first: The value to try first, or `None` if the task has no use for this size.
+        order: The error falls as the size to the power `-order`.
+        least: The smallest value with which the solver can run.
+        factor: The error, over the change in the law when the size is halved.
         grown: Returns the value to use for about so many times a count.
         most: The value beyond which it is never grown.
     """
@@ -74,6 +81,7 @@ class Size(NamedTuple):
 
     @property
     def source(self) -> ErrorSource:
+        """The source of error that this size reduces."""
         return ErrorSource(self.name, self.name)
 
 
@@ -82,13 +90,15 @@ class Countable(Protocol):
     """An argument that is no number, and yet is a size, as a family of features is."""
 
     @property
-    def count(self) -> int | None: ...
+    def count(self) -> int | None:
+        """Its size, or `None` if that is left to be chosen."""
 
-    def _resized(self, count: int) -> Self: ...
+    def _resized(self, count: int) -> Self:
+        """Returns an argument of the same kind, with this count."""
 
 
 def size(first: int, order: float, *, least: int = 1, factor: float | None = None) -> Any:
-    """A field of a `Solver`: a whole number that is chosen to meet the tolerance, unless the user gives it.
+    """Declares a field of a `Solver`: a whole number that is chosen to meet the tolerance, unless the user gives it.
 
     Args:
         first: The value to try first.
@@ -105,7 +115,8 @@ def size(first: int, order: float, *, least: int = 1, factor: float | None = Non
     least = whole_number("least", least)
     order = positive_number("order", order)
     factor = richardson_factor(order) if factor is None else positive_number("factor", factor)
-    declared = Size("", whole_number("first", first, least=least), order, least, factor)
+    first = whole_number("first", first, least=least)
+    declared = Size("", first, order, least, factor)  # `sizes_of` fills in the name, which is that of the field
     return dataclasses.field(default=None, metadata={Size: declared})
 
 
@@ -118,6 +129,7 @@ def sizes_of(solver: Any) -> dict[str, Size]:
 def count_of(solver: Any, name: str) -> int:
     """Returns the value of one of the solver's sizes, or 0 if it is left out."""
     value = getattr(solver, name)
+    # The plain cases are tried first, since checking for a protocol is slow.
     if value is None or isinstance(value, int) or not isinstance(value, Countable):
         return value or 0
     return value.count or 0

@@ -1,4 +1,4 @@
-"""`Solver`: the base of every solver, a user's or a built-in one."""
+"""`Solver`, the base of every solver, whether a user's or a built-in one, and how a file holds a solver."""
 
 import contextlib
 import dataclasses
@@ -17,19 +17,22 @@ from sdeprob.accuracy.sizes import count_of, sizes_of
 from sdeprob.laws.returns import Returns
 
 Starts = Float[Array, "n d"]
-_STEP_SECONDS = 1e-8  # for each component of the state, and for the reward, in a plain loop in JAX
+
+_STEP_SECONDS = 1e-8  # that one turn of a plain loop in JAX takes, for each component of the state and for the reward
+_MOST_SHOWN_CHARACTERS = 200  # of one argument, in a solver's `repr`
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Solver(Method):
-    """A method and its sizes. To write one, subclass this as a frozen dataclass, and define `run`.
+    """A numerical method with its sizes. To write one, subclass this as a frozen dataclass, and define `run`.
 
-    Fields made by `size` are grown until the tolerance is met. The error is estimated from runs with each of them
-    halved, and with other keys. A bias that no size changes goes unseen.
+    The fields that are made by `size` are grown until the tolerance is met. The error is estimated from runs with each
+    of them halved, and from runs with other keys. A bias that no size changes goes unseen.
 
     Attributes:
-        takes: What it takes beyond a plain diffusion, out of `"absorb"`, `"reflect"`, `"jumps"`, `"dates"`, `"track"`,
-            `"priors"`, `"random_terminal_reward"`, `"hold"`, `"history"` and `"pulses"`. The rest is refused for it.
+        takes: The features that the solver takes beyond a plain diffusion, out of `"absorb"`, `"reflect"`, `"jumps"`,
+            `"dates"`, `"track"`, `"priors"`, `"random_terminal_reward"`, `"random_start"`, `"perpetual"`, `"hold"`,
+            `"history"` and `"pulses"`. A model with any other feature is refused before `run` is called.
 
     Example:
         >>> @dataclasses.dataclass(frozen=True)
@@ -51,39 +54,45 @@ class Solver(Method):
             self._check(whole_number, size.name, least=size.least)
 
     def run(self, problem: Problem, starts: Starts, key: PRNGKeyArray) -> Returns:
-        """The law of the return from each row of `starts`, at this solver's sizes, which are all filled in.
+        """Computes the law of the return from each row of `starts`, at this solver's sizes, which are all filled in.
+
+        Args:
+            problem: The model's coefficients, and a way to simulate its paths.
+            starts: The flat states, with the shape `(n, d)`.
+            key: The JAX key from which to draw any random numbers.
 
         Returns:
-            A batch of shape `(n,)`, from `Returns.from_draws` or `Returns.from_quantiles`.
+            A batch of laws with the shape `(n,)`, made by `Returns.from_draws` or `Returns.from_quantiles`.
         """
         raise NotImplementedError(f"{type(self).__name__} needs a method run(self, problem, starts, key).")
 
     def cost(self, problem: Problem, starts: Starts) -> float:
-        """The seconds that `run` takes on two CPU cores, for `budget`. By default, as if each size were a loop."""
-        loops = math.prod(count_of(self, size.name) or size.first or 1 for size in sizes_of(self).values())
-        return _STEP_SECONDS * (1 + problem.dimension) * len(starts) * loops
+        """Returns the seconds that `run` takes on two CPU cores, which count against `budget`.
+
+        By default each size is taken to be the length of one of some nested loops.
+        """
+        turns = math.prod(count_of(self, size.name) or size.first or 1 for size in sizes_of(self).values())
+        return _STEP_SECONDS * (1 + problem.dimension) * len(starts) * turns
 
     def unsupported(self, problem: Problem, starts: Starts) -> str | None:
-        """Any reason beside `takes` why it cannot take the problem, such as `"it needs a horizon"`."""
+        """Returns any reason beyond `takes` to refuse the problem, such as `"it needs a horizon"`, or else `None`."""
         return None
 
     def __repr__(self) -> str:
-        shown = (
-            f"{name}={value:g}"
-            if isinstance(value, float)
-            else f"{name}={textwrap.shorten((repr if name == 'form' else str)(value), 200)}"
-            for name, value in self._arguments().items()
-        )
-        return f"{type(self).__name__}({', '.join(shown)})"
+        arguments = [f"{name}={_argument_text(name, value)}" for name, value in self._arguments().items()]
+        return f"{type(self).__name__}({', '.join(arguments)})"
 
     @classmethod
     def _saved_name(cls) -> str:
-        """A user's solver may have the name of a built-in one."""
-        return cls.__name__ if cls.__module__.startswith("sdeprob.") else f"{cls.__module__}.{cls.__qualname__}"
+        """Returns the class's name in files. A user's has its module in it, since a built-in one may share its name."""
+        is_built_in = cls.__module__.startswith("sdeprob.")
+        return cls.__name__ if is_built_in else f"{cls.__module__}.{cls.__qualname__}"
 
     def _describe(self) -> dict[str, Any]:
+        """Returns what a file holds of it. Of a user's solver, that is its name, its plain arguments and its `repr`."""
         description = super()._describe()
-        if description["name"] == type(self).__name__:
+        is_built_in = description["name"] == type(self).__name__
+        if is_built_in:
             return description
         plain = {name: value for name, value in description["arguments"].items() if _is_plain(value)}
         has_all_arguments = len(plain) == len(description["arguments"])
@@ -92,34 +101,58 @@ class Solver(Method):
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class SavedSolver(Solver):
-    """Stands for a user's solver that a file names, and that cannot be made again. Its arguments are attributes."""
+    """Stands for a user's solver that a file names, and that cannot be made again. Its arguments are attributes.
 
-    description: str  # JSON
+    Attributes:
+        description: What the file holds of the solver, as JSON text.
+    """
+
+    description: str
 
     def unsupported(self, problem: Problem, starts: Starts) -> str:
+        """Returns the reason why it can take no problem at all."""
         return f"a file holds only the name and the plain arguments of {self!r}, so make that solver again"
 
     def __getattr__(self, name: str) -> Any:
-        arguments = json.loads(vars(self).get("description", "{}")).get("arguments", {})
+        """Returns the saved argument that has this name."""
+        # While an instance is being copied or unpickled it has no `description`, and to ask for that would recurse.
+        description = json.loads(vars(self).get("description", "{}"))
+        arguments = description.get("arguments", {})
         return arguments[name] if name in arguments else super().__getattribute__(name)
 
     def __repr__(self) -> str:
         return self._describe()["repr"]
 
     def _describe(self) -> dict[str, Any]:
+        """Returns the description as it was read, so that saving it again loses nothing."""
         return json.loads(self.description)
 
 
-def restored_solver(description: dict[str, Any] | None) -> Any:
-    """A file never makes Python import anything, so a user's solver comes back only if its class is defined."""
-    if description is None or "repr" not in description:
-        return description and restored(description)
+def restored_solver(description: dict[str, Any] | None) -> Solver | None:
+    """Returns the solver that a file describes, or `None` if it describes none.
+
+    A file never makes Python import anything. So a user's solver comes back only if its class is defined already and
+    the file has all of its arguments. Otherwise a `SavedSolver` stands for it.
+    """
+    if not description:
+        return None
+    is_built_in = "repr" not in description
+    if is_built_in:
+        return restored(description)
     if description["has_all_arguments"] and description["name"] in KINDS:
-        with contextlib.suppress(TypeError, ValueError):  # the class may have changed since
+        with contextlib.suppress(TypeError, ValueError):  # the class may have changed since the file was saved
             return restored(description)
     return SavedSolver(json.dumps(description))
 
 
-def _is_plain(value: Any) -> bool:
-    """Whether JSON gives it back unchanged."""
+def _argument_text(name: str, value: object) -> str:
+    """Returns one of a solver's arguments as its `repr` shows it. Only the text of `form` gets quotes."""
+    if isinstance(value, float):
+        return f"{value:g}"
+    text = repr(value) if name == "form" else str(value)
+    return textwrap.shorten(text, _MOST_SHOWN_CHARACTERS)
+
+
+def _is_plain(value: object) -> bool:
+    """Returns whether JSON gives the value back unchanged."""
     return type(value) in (type(None), bool, int, float, str)

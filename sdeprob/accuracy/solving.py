@@ -30,9 +30,12 @@ class Outcome(NamedTuple):
     """The last run of a solver.
 
     Attributes:
+        task: What the solver was asked.
         solver: The given solver, with that run's `sizes` filled in.
+        sizes: The sizes of that run.
+        solution: What it found.
         seconds: The nominal time of all the runs.
-        warning: Why the tolerance was missed, and what to raise.
+        warning: Why the tolerance was missed, and what to raise. It is `None` if the tolerance was met.
     """
 
     task: Task
@@ -44,9 +47,11 @@ class Outcome(NamedTuple):
 
     @property
     def converged(self) -> bool:
+        """Whether the tolerance was met. A traced run, whose error is not known yet, counts as having met it."""
         return self.warning is None
 
     def as_returns(self, shape: tuple[int, ...]) -> Returns:
+        """Returns the result that users see, as a batch of this shape, and warns if it missed the tolerance."""
         if self.warning:
             warn(self.warning)
         return self.solution.as_returns(self.task, self.solver, shape)
@@ -97,6 +102,7 @@ def traced_run(estimator: Estimator, sizes: Sizes) -> Solution:
     dtype = jnp.result_type(float)
 
     def on_the_host(problem: Any, starts: Any, key: Any) -> tuple[QuantileFunction, np.ndarray]:
+        """Runs the estimator in float64 on concrete values, and returns its laws and errors in the declared shapes."""
         problem, starts = jax.tree.map(_in_float64, (problem, starts))
         concrete = task._replace(problem=problem, starts=starts, key=np.asarray(key), is_traced=False)
         with jax.enable_x64(True):
@@ -104,27 +110,27 @@ def traced_run(estimator: Estimator, sizes: Sizes) -> Solution:
         law = padded(rebinned(solution.law, _CELLS_FROM_THE_HOST), _CELLS_FROM_THE_HOST)
         return jax.tree.map(lambda array: np.asarray(array, dtype), (law, solution.error))
 
-    def rows(*shape: int) -> Any:
+    def for_each_start(*shape: int) -> Any:
         return jax.ShapeDtypeStruct((len(task.starts), *shape), dtype)
 
-    law_shapes = QuantileFunction(
-        rows(_CELLS_FROM_THE_HOST + 1), rows(_CELLS_FROM_THE_HOST), rows(_CELLS_FROM_THE_HOST)
-    )
+    cells = for_each_start(_CELLS_FROM_THE_HOST)
+    law_shapes = QuantileFunction(edges=for_each_start(_CELLS_FROM_THE_HOST + 1), low=cells, high=cells)
     refusal = SolverError(
         f"{type(solver).__name__} has no gradient: differentiate sp.MonteCarlo, with its sizes fixed."
     )
     inputs = without_gradient((task.problem, task.starts, task.key), refusal)
-    law, error = call_on_the_host(on_the_host, (law_shapes, rows()), *inputs)
+    law, error = call_on_the_host(on_the_host, (law_shapes, for_each_start()), *inputs)
     return Solution(law, {ALL_SOURCES: error})
 
 
-def _in_float64(leaf: Any) -> np.ndarray:
+def _in_float64(leaf: object) -> np.ndarray:
+    """Returns a leaf as a NumPy array, which is in float64 if it holds floats."""
     array = np.asarray(leaf)
     return array.astype(float) if array.dtype.kind == "f" else array
 
 
 def _is_out_of_reach(task: Task, solution: Solution) -> bool:
-    """Tells whether every start that has missed its bound has only `rtol`, and a value that cannot be told from 0."""
+    """Returns whether more work is futile: only `rtol` is given, and no value that misses it can be told from 0."""
     if not (task.bound and task.target) or solution.error_unit is None:
         return False
     value = task.target._of(solution.law)
@@ -136,18 +142,32 @@ def _is_out_of_reach(task: Task, solution: Solution) -> bool:
 def _warning(estimator: Estimator, sizes: Sizes, solution: Solution) -> str:
     """Returns the message for a missed tolerance, with the errors at the worst start."""
     task = estimator.task
-    start = np.argmax(solution.error)
+    start = int(np.argmax(solution.error))
     unit = 1.0 if solution.error_unit is None else solution.error_unit[start]
     errors = {source.label: unit * error[start] for source, error in solution.errors.items() if error[start]}
-    total = sum(errors.values())
+    total = float(sum(errors.values()))
+    by_source = ", ".join(f"{label} {error:.2g}" for label, error in errors.items())
+
+    goal = str(task.bound) if task.bound else f"tol={task.tol:g}"
+    if task.target:
+        goal += f" on {task.target}"
+    advice = _advice(estimator, sizes, solution, start, total)
+    return f"{estimator.solver_at(sizes)!r} missed {goal}: its estimated error is {total:.2g} ({by_source}). {advice}"
+
+
+def _advice(estimator: Estimator, sizes: Sizes, solution: Solution, start: int, bar: float) -> str:
+    """Returns the estimator's advice, put in terms of `atol` or `rtol` if the user gave those.
+
+    `start` is the index of the worst start, and `bar` is the target's error bar there.
+    """
+    task = estimator.task
     advice = estimator.advice(sizes, solution)
-    if task.bound:
-        advice = advice.replace(" tol", " atol" if task.bound.atol else " rtol")
+    if task.bound is None:
+        return advice
     has_special_advice = any(source.advice and solution.worst(source) for source in solution.errors)
-    if task.bound and task.target and not has_special_advice:
+    if task.target and not has_special_advice:
         value = task.target._of(solution.law)[start]
-        if task.bound.may_be_share_of_zero(value, total, task.target._reach(solution.law)[start]):
-            advice = "It cannot be told from 0, of which no rtol can be met: give atol."
-    goal = f"{task.bound or f'tol={task.tol:g}'}{f' on {task.target}' if task.target else ''}"
-    parts = ", ".join(f"{label} {error:.2g}" for label, error in errors.items())
-    return f"{estimator.solver_at(sizes)!r} missed {goal}: its estimated error is {total:.2g} ({parts}). {advice}"
+        reach = task.target._reach(solution.law)[start]
+        if task.bound.may_be_share_of_zero(value, bar, reach):
+            return "It cannot be told from 0, of which no rtol can be met: give atol."
+    return advice.replace(" tol", " atol" if task.bound.atol else " rtol")
