@@ -1,4 +1,8 @@
-"""Opening saved results."""
+"""Opening saved results.
+
+`laws/files.py` reads the file. This module stands above the solvers and the agents, so it can make again whichever of
+them the file names.
+"""
 
 import os
 from typing import Any
@@ -12,11 +16,14 @@ from sdeprob.solvers import choice  # noqa: F401  (it defines every solver that 
 from sdeprob.solvers.flows.history import FlowHistory
 from sdeprob.solvers.sketch_dp.diagnostics import Sketch
 
-_DIAGNOSTICS: dict[str, Any] = {kind.__name__: kind for kind in (Sketch, FlowHistory)}
+# These are the kinds of diagnostics that a file may hold, by the names that it gives them.
+_DIAGNOSTICS: dict[str, type[Sketch] | type[FlowHistory]] = {"Sketch": Sketch, "FlowHistory": FlowHistory}
 
 
 def load(path: str | os.PathLike[str]) -> Any:
-    """What `save` wrote: a `Returns`, `ReturnField` or `Learned`. A damaged or newer file raises `ValueError`.
+    """Opens a file that `save` wrote, and returns the `Returns`, `ReturnField` or `Learned` that it holds.
+
+    A file that is damaged, or that has a newer format than this version reads, raises a `ValueError`.
 
     Example:
         >>> sp.Returns.from_draws([1.0, 3.0]).save("law.nc")
@@ -24,14 +31,20 @@ def load(path: str | os.PathLike[str]) -> Any:
         2.0
     """
     contents = files.read(path)
-    if contents.header["kind"] == "agent":
+    kind = contents.header["kind"]
+    if kind == "agent":
         return Learned._from_contents(contents)
     solver = restored_solver(contents.header["solver"])
-    diagnostics = None
-    if described := contents.header.get("diagnostics"):
-        diagnostics = _DIAGNOSTICS[described["kind"]]._restored(
-            described, files.under(files.DIAGNOSTICS, contents.arrays)
-        )
-    if contents.header["kind"] == "field":
+    diagnostics = _restored_diagnostics(contents)
+    if kind == "field":
         return ReturnField._from_contents(contents, solver, diagnostics)
     return Returns(files.estimate_from(contents), solver, diagnostics)
+
+
+def _restored_diagnostics(contents: files.Contents) -> Sketch | FlowHistory | None:
+    """Returns what the solver showed of its work, if the file holds any of that."""
+    description = contents.header.get("diagnostics")
+    if not description:
+        return None
+    arrays = files.under(files.DIAGNOSTICS, contents.arrays)
+    return _DIAGNOSTICS[description["kind"]]._restored(description, arrays)

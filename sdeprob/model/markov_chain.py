@@ -1,6 +1,5 @@
 """`MarkovChain`: a finite Markov reward process in discrete time."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,6 +15,7 @@ from sdeprob.analysis.fields.building import Tabulated
 from sdeprob.analysis.fields.field import ReturnField
 from sdeprob.analysis.fields.table import LawTable
 from sdeprob.errors import SolverError
+from sdeprob.laws.estimate import DEFAULT_TOL
 from sdeprob.laws.returns import Returns
 from sdeprob.laws.targets import Target, checked_goal
 from sdeprob.problem.finite import FiniteProblem, finite_problem
@@ -24,13 +24,13 @@ from sdeprob.solvers import choice
 
 @dataclass(frozen=True, eq=False)
 class MarkovChain:
-    """The return is `Σ γⁿ reward[Xₙ]`, until the chain ends.
+    """A finite Markov chain with rewards. Its return is `Σ γⁿ reward[Xₙ]`, summed until the chain ends.
 
     Args:
-        transition: A dense or SciPy sparse matrix: `[i, j]` is the chance of going from `i` to `j`.
-            What a row lacks of 1 is the chance of ending.
+        transition: A dense or SciPy sparse matrix, whose entry `[i, j]` is the chance of going from state `i` to state
+            `j`. What a row lacks of 1 is the chance of ending.
         reward: What is paid on leaving each state: a number or a NumPyro distribution.
-        discount_factor: γ, for each step.
+        discount_factor: The factor γ by which each step discounts.
 
     Example:
         >>> chain = sp.MarkovChain([[0.5, 0.5], [0.0, 0.0]], reward=[1.0, 0.0], discount_factor=0.8)
@@ -44,15 +44,16 @@ class MarkovChain:
     _problem: FiniteProblem = field(init=False, repr=False)
 
     def __post_init__(self) -> None:
-        _require_concrete(is_traced(self.transition, self.reward, self.discount_factor))
-        object.__setattr__(self, "_problem", finite_problem(self.transition, self.reward, self.discount_factor))
+        _refuse_if(is_traced(self.transition, self.reward, self.discount_factor))
+        problem = finite_problem(self.transition, self.reward, self.discount_factor)
+        object.__setattr__(self, "_problem", problem)  # the dataclass is frozen
 
     def evaluate_returns(
         self,
         x0: Any = 0,
         *,
         solver: Solver | None = None,
-        tol: float = 0.01,
+        tol: float = DEFAULT_TOL,
         target: Target | None = None,
         atol: float | None = None,
         rtol: float | None = None,
@@ -60,48 +61,51 @@ class MarkovChain:
         progress: bool | None = None,
         budget: float = DEFAULT_BUDGET,
     ) -> Returns:
-        """The law of the return from the state with index `x0`, or from each of several. The rest is as for `Model`."""
-        _require_concrete(is_traced(x0))
+        """Computes the law of the return from the state with the index `x0`, or from each of several.
+
+        The other arguments are as for `Model.evaluate_returns`.
+        """
+        _refuse_if(is_traced(x0))
         starts = self._problem.indices("x0", x0)
-        return self._solved(starts, solver, tol, seed, progress, budget, checked_goal(target, atol, rtol)).as_returns(
-            starts.shape
-        )
+        goal = checked_goal(target, atol, rtol)
+        task = self._task(starts, tol, seed)._replace(**goal)
+        return _solved(solver, task, budget, progress).as_returns(starts.shape)
 
     def solve(
         self,
         solver: Solver | None = None,
         *,
-        tol: float = 0.01,
+        tol: float = DEFAULT_TOL,
         seed: Any = 0,
         progress: bool | None = None,
         budget: float = DEFAULT_BUDGET,
     ) -> ReturnField:
-        """The law of the return from every state."""
+        """Computes the law of the return from every state. The arguments are as for `Model.evaluate_returns`."""
         states = np.arange(self._problem.size, dtype=float)
-        outcome = self._solved(states, solver, tol, seed, progress, budget)
+        outcome = _solved(solver, self._task(states, tol, seed), budget, progress)
+
+        # The first axis of a field's table is time, of which a chain needs only one value.
         laws = outcome.solution.law.map(lambda array: array[None])
-        errors = outcome.solution.error[None]
-        table = LawTable((np.zeros(1), states), (np.zeros(0),) * 2, laws, errors)
+        errors = np.asarray(outcome.solution.error)[None]
+        no_breaks = np.zeros(0)
+        table = LawTable(axes=(np.zeros(1), states), breaks=(no_breaks, no_breaks), laws=laws, errors=errors)
         tabulated = Tabulated(table, float(errors.max()), outcome.task.tol, outcome)
         return tabulated.as_field(self._problem.layout, np.zeros(1), is_stationary=True, is_discrete=True)
 
-    def _solved(
-        self,
-        starts: np.ndarray,
-        solver: Any,
-        tol: float,
-        seed: Any,
-        progress: bool | None,
-        budget: float,
-        goal: Mapping[str, Any] = {},
-    ) -> Outcome:
-        _require_concrete(is_staging() or is_traced(seed))
-        task = Task(self._problem, starts.reshape(-1, 1).astype(float), positive_number("tol", tol), as_key_data(seed))
-        task = task._replace(**goal)
-        with jax.enable_x64(True):
-            return choice.solve(solver, task, positive_number("budget", budget), progress)
+    def _task(self, states: np.ndarray, tol: float, seed: object) -> Task:
+        """Checks the user's `tol` and `seed`, and returns the task of finding the whole law from these states."""
+        _refuse_if(is_staging() or is_traced(seed))
+        starts = states.reshape(-1, 1).astype(float)  # a state's index is its one component
+        return Task(self._problem, starts, positive_number("tol", tol), as_key_data(seed))
 
 
-def _require_concrete(is_transformed: bool) -> None:
+def _solved(solver: Solver | None, task: Task, budget: float, progress: bool | None) -> Outcome:
+    """Checks the user's `budget`, and solves the task in float64."""
+    with jax.enable_x64(True):
+        return choice.solve(solver, task, positive_number("budget", budget), progress)
+
+
+def _refuse_if(is_transformed: bool) -> None:
+    """Raises the error for a chain that is used under `jit`, `vmap` or `grad`, if it is."""
     if is_transformed:
         raise SolverError("A MarkovChain is solved on the host: use it outside jit, vmap and grad.")

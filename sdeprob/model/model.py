@@ -1,4 +1,8 @@
-"""`Model`: the front door."""
+"""`Model`, which users declare, and whose methods lead to all that the library does.
+
+`Declaration` stores the arguments. Each method here checks its own arguments, builds the model's `FullProblem`, and
+hands the work to the package that does it. A package that is slow to import is imported by the method that needs it.
+"""
 
 import contextlib
 import dataclasses
@@ -8,6 +12,7 @@ from typing import TYPE_CHECKING, Any, Literal, Self
 
 import jax
 import numpy as np
+from jaxtyping import Float
 
 from sdeprob._runtime.arrays import Array, as_key_data, is_staging, is_traced, positive_number, whole_number
 from sdeprob._runtime.labels import Labelled, is_series, labels_of, order_of
@@ -41,6 +46,7 @@ from sdeprob.problem.generator import generator_of, quantile_residual_of
 from sdeprob.problem.policy import Override, held
 from sdeprob.problem.problem import FullProblem
 from sdeprob.problem.start import is_plain
+from sdeprob.problem.state import Layout
 from sdeprob.solvers import choice
 from sdeprob.solvers.hjb import HJB
 from sdeprob.solvers.monte_carlo import MonteCarlo
@@ -49,40 +55,49 @@ from sdeprob.solvers.monte_carlo.lookups import check_lookups_on_paths
 if TYPE_CHECKING:
     import pandas as pd
 
+    from sdeprob.agents.environment import ModelEnv
+    from sdeprob.inference.posterior import Posterior
+    from sdeprob.inference.sampling import ChainSizes
+
+_DEFAULT_RTOL_OF_AN_ENDING = 0.05  # for the chance of the ending that is the `target` of `exit_times`
+
 
 class Model(Declaration):
-    """A state SDE and a reward: `dX = drift dt + diffusion dW`, `G = ∫ D(t) reward dt + D(τ) g`.
+    """An SDE with rewards: the state follows `dX = drift dt + diffusion dW`, and earns `G = ∫ D(t) reward dt + D(τ) g`.
 
-    `D` is the discount so far, τ the first of absorption and the horizon, and `g` what that ending
-    pays. A model is immutable, and a JAX pytree. Each coefficient is a constant, or a function of
-    one state whose arguments are bound by name: `x`, `t`, `action`, or a key of `params`, of `track` or of a
-    dict state.
+    `G` is the return. `D` is the discount so far, τ is the time of absorption or the horizon, whichever comes first,
+    and `g` is what that ending pays. A model is immutable, and is a JAX pytree.
+
+    Each coefficient is a constant, or a function of one state. A function's arguments are bound by their names, which
+    may be `x`, `t`, `action`, or any key of `params`, of `track`, or of a state that is a dict.
 
     Args:
-        x0: The default start. It fixes the state's form: a number, an array, or a dict of those. Each may also be a
-            NumPyro distribution, which each path draws, or a function of parameters giving either.
+        x0: The default start, which also fixes the state's form: a number, an array, or a dict of those. Each may also
+            be a NumPyro distribution, which each path draws from, or a function of parameters that gives either.
         t0: The start time.
-        drift: In the state's form. A number is broadcast, and a missing key means 0.
-        diffusion: A number or the state's form, giving each component its own Brownian motion; or,
-            for a state of shape `(d,)`, a `(d, m)` matrix.
-        correlation: Between the Brownian motions: a number for every pair, a matrix in the order of
-            `x0`, a dict such as `{("s", "v"): -0.7}`, or a function of parameters giving one of those.
-        calculus: How the diffusion is meant. No integrator changes the law.
-        reward: Per unit time. Any reward may be a dict of named parts, which `returns.parts` then has.
-        discount_rate: β, which may be a function.
-        discount_factor: `exp(-β)` per unit time, instead. It is stored as the rate.
+        drift: The drift, in the state's form. A number is broadcast, and a missing key means 0.
+        diffusion: The diffusion. As a number or in the state's form, it gives each component its own Brownian motion.
+            For a state of shape `(d,)` it may also be a `(d, m)` matrix.
+        correlation: The correlation between the Brownian motions. It is one number for every pair, a matrix in the
+            order of `x0`, a dict such as `{("s", "v"): -0.7}`, or a function of parameters that gives one of those.
+        calculus: Whether the SDE is meant in Itô's sense or in Stratonovich's. No integrator changes the law.
+        reward: What is paid per unit time. This and any other reward may be a dict of named parts, which
+            `returns.parts` then has.
+        discount_rate: The rate β at which rewards are discounted. It may be a function.
+        discount_factor: The discount per unit time, `exp(-β)`, to give instead of the rate. It is stored as the rate.
         horizon: The end time.
         terminal_reward: What reaching the horizon pays. It may be, or give, a NumPyro distribution.
         boundaries: A list of `Absorb`, `Reflect`, `Stop` and `Periodic`.
-        nonnegative: `True`, or the names or indices of components that cannot go below 0.
+        nonnegative: The names or the indices of the components that cannot go below 0, or `True` for all of them.
         jumps: A list of `Jumps`.
-        events: A list of `At`. On one date they act as listed, then `boundaries`, and then the horizon.
+        events: A list of `At`. On one date they act in the order of the list, then `boundaries` do, and then the
+            horizon does.
         track: A dict from names to `Max` and `Min`. Every function may name these running extremes.
-        params: Names for numbers and arrays, which can change without compiling; or for NumPyro
-            distributions, which each path draws once.
+        params: A dict from names to parameters. Numbers and arrays can change without compiling anything again. A
+            NumPyro distribution is drawn from once by each path.
         actions: A list of actions, or an `Interval`.
-        policy: A function giving the action, or a `Categorical` that indexes `actions`. It
-            may also name `accrued` and `discount`.
+        policy: A function that gives the action, or a `Categorical` that indexes `actions`. It may also name `accrued`
+            and `discount`, which are the return and the discount so far.
 
     Example:
         >>> model = sp.Model(x0=1.0, drift=lambda x: -x, diffusion=0.5, reward=lambda x: x, discount_rate=1.0)
@@ -91,14 +106,15 @@ class Model(Declaration):
     """
 
     def __check_init__(self) -> None:
+        """Traces every coefficient once, so that a mistake shows when the model is declared. Equinox calls this."""
         with jax.enable_x64(True):
             build_problem(self, check=True)
 
     def __repr__(self) -> str:
-        return as_text(self, "\n    ")
+        return as_text(self, one_argument_per_line=True)
 
     def replace(self, **changes: Any) -> Self:
-        """A changed copy. `params={...}` changes only the parameters that it names.
+        """Returns a copy with these arguments changed. `params={...}` changes only the parameters that it names.
 
         Example:
             >>> float(model.replace(x0=2.0).x0)
@@ -106,30 +122,25 @@ class Model(Declaration):
         """
         arguments = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
         layout = arguments.pop("_layout")
-        keys = layout.keys
-        labels = layout.labels
-        arguments["track"] = {name: self.track[name] for name in self._layout.tracked}  # in the order first typed
-        for name in changes.keys() - {*arguments, "discount_factor"}:
-            raise ModelError(
-                f"replace got {name!r}, which is no argument of Model. {values.suggestion(name, arguments)}"
-            )
+        arguments["track"] = {name: self.track[name] for name in layout.tracked}  # JAX may have sorted the keys
+        for name in changes:
+            if name not in arguments and name != "discount_factor":
+                hint = values.suggestion(name, arguments)
+                raise ModelError(f"replace got {name!r}, which is no argument of Model. {hint}")
         if "discount_factor" in changes:
             del arguments["discount_rate"]
+
         arguments |= changes
-        if isinstance(params := changes.get("params"), Mapping) or is_series(params):
-            arguments["params"] = {**self.params, **params}  # type: ignore[dict-item]
-        x0 = arguments["x0"]
-        if order_of(labels_of(x0), keys or labels) or (layout.is_tuple and isinstance(x0, tuple)):
-            x0 = arguments["x0"] = layout.arranged("x0", x0)
-        if labels and is_plain(x0) and np.shape(x0) == (len(labels),) and labels_of(x0) in ((), labels):
-            arguments["x0"] = Labelled(values.numbers("x0", x0), labels)
-        if isinstance(arguments["x0"], Mapping) and set(arguments["x0"]) == set(keys):
-            arguments["x0"] = {key: arguments["x0"][key] for key in keys}
+        arguments["x0"] = _in_the_order_of(layout, arguments["x0"])
+        if isinstance(arguments["params"], Mapping) or is_series(arguments["params"]):
+            arguments["params"] = {**self.params, **arguments["params"]}
         model = type(self)(**arguments)
+
         if self.params and changes.keys() == {"params"}:
-            # With no new function, a new name can only be a misspelling.
-            for name in model.params.keys() - self.params.keys():
-                raise ModelError(f"params has no {name!r} to replace. {values.suggestion(name, self.params)}")
+            # With no new function to read it, a new name can only be a misspelling.
+            for name in model.params:
+                if name not in self.params:
+                    raise ModelError(f"params has no {name!r} to replace. {values.suggestion(name, self.params)}")
         return model
 
     def evaluate_returns(
@@ -137,7 +148,7 @@ class Model(Declaration):
         x0: Any = None,
         *,
         solver: Solver | None = None,
-        tol: float = 0.01,
+        tol: float = DEFAULT_TOL,
         target: Target | None = None,
         atol: float | None = None,
         rtol: float | None = None,
@@ -147,25 +158,26 @@ class Model(Declaration):
         progress: bool | None = None,
         budget: float = DEFAULT_BUDGET,
     ) -> Returns:
-        """The law of the return.
+        """Computes the law of the return, with an estimate of its error.
 
         Args:
-            x0: The start, in the state's form with any leading batch axes.
-            solver: By default the cheapest that applies. Under `jit`, `vmap` and `grad` its sizes
+            x0: The start, in the state's form with any leading batch axes. By default it is the model's own.
+            solver: The method. By default it is the cheapest that applies. Under `jit`, `vmap` and `grad` its sizes
                 must be fixed, as those of `returns.solver` are.
             tol: The error to reach, as `distance` measures it.
             target: A statistic whose error `tol` is to bound instead, on the same scale: `Mean`, `Probability`,
                 `Quantile` or `CVaR`. The rest of the law is then only as good as `summary()` says.
-            atol: A bound on the target's error bar in its own units, instead of `tol`.
-            rtol: The same, as a share of its value. With both, meeting either is enough.
-            action: An action to take for the time `hold`, after which the policy follows.
+            atol: A bound on the target's error bar in its own units, to give instead of `tol`.
+            rtol: A bound on that bar as a share of the target's value. If both are given, meeting either is enough.
+            action: An action to take at first, after which the policy follows.
+            hold: The time for which `action` is taken.
             seed: An integer or a JAX key.
-            progress: Whether to show a bar. By default it appears for long work.
-            budget: The most work to spend on reaching `tol`, in nominal seconds on two CPU cores.
-                If that is too little, `converged` is false and an `AccuracyWarning` says why.
+            progress: Whether to show a progress bar. By default one appears for long work.
+            budget: The most work to spend on reaching `tol`, in nominal seconds on two CPU cores. If that is too
+                little, `converged` is false and an `AccuracyWarning` says why.
 
         Returns:
-            One law, or a batch with the leading axes of `x0`.
+            One law, or a batch of laws with the leading axes of `x0`.
 
         Example:
             >>> model.evaluate_returns([1.0, 3.0], tol=0.02).mean().round(1)
@@ -176,10 +188,13 @@ class Model(Declaration):
         starts = self._starts(x0)
         key = as_key_data(seed)
         goal = checked_goal(target, atol, rtol)
-        with self._problem(starts, key, override=(override := held(self, action, hold))) as (problem, traced):
-            problem = with_its_start(self, problem) if x0 is None else problem
-            narrow = partial(problem_in_float32, self, override, x0 is None)
-            task = Task(problem, starts.reshape(-1, starts.shape[-1]), tol, key, traced, in_float32=narrow, **goal)
+        override = held(self, action, hold)
+        uses_its_own_start = x0 is None
+        with self._problem(starts, key, override=override) as (problem, traced):
+            if uses_its_own_start:
+                problem = with_its_start(self, problem)
+            in_float32 = partial(problem_in_float32, self, override, uses_its_own_start)
+            task = Task(problem, _as_rows(starts), tol, key, is_traced=traced, in_float32=in_float32, **goal)
             if problem.parts and not traced:
                 task = task._replace(of_a_part=partial(build_problem_of_a_part, self, override, problem))
             check_lookups_on_paths(task)
@@ -191,17 +206,18 @@ class Model(Declaration):
         solver: Solver | None = None,
         *,
         over: tuple[Any, Any] | None = None,
-        tol: float = 0.01,
+        tol: float = DEFAULT_TOL,
         seed: Any = 0,
         progress: bool | None = None,
         budget: float = DEFAULT_BUDGET,
     ) -> ReturnField:
-        """The law of the return at every start in a region, and at every time up to the horizon.
+        """Computes the law of the return from every start in a region, and at every time up to the horizon.
+
+        The other arguments are as for `evaluate_returns`.
 
         Args:
-            over: `(low, high)`, each a number or in the state's form. By default, where paths from `x0` go.
-
-        The rest is as for `evaluate_returns`.
+            over: The region's corners `(low, high)`, each a number or in the state's form. By default the region is
+                where paths from `x0` go.
 
         Example:
             >>> field = model.solve(over=(0.0, 2.0))
@@ -216,28 +232,31 @@ class Model(Declaration):
         region = None if over is None else self._layout.flatten_region("over", over)
         with self._concrete_problem("solve", start if region is None else region, key) as problem:
             choice.require_an_end(problem)
-            check_lookups_on_paths(task := Task(problem, start[None], tol, key))
-            tabulated = building.build(solver, task, region, budget, progress)
-        return tabulated.as_field(self._layout, start, is_stationary=not problem.is_timed)
+            task = Task(problem, start[None], tol, key)
+            check_lookups_on_paths(task)
+            tabulated = building.build(solver, task, _on_the_host(region), budget, progress)
+        return tabulated.as_field(self._layout, np.asarray(start), is_stationary=not problem.is_timed)
 
     def exit_times(
         self,
         x0: Any = None,
         *,
         solver: MonteCarlo | HJB | None = None,
-        tol: float = 0.01,
+        tol: float = DEFAULT_TOL,
         target: str | None = None,
         rtol: float | None = None,
         seed: Any = 0,
         progress: bool | None = None,
         budget: float = DEFAULT_BUDGET,
     ) -> ExitTimes:
-        """The chance of each ending, and the law of its time. The other arguments are as for `evaluate_returns`.
+        """Computes the chance of each ending, and the law of its time.
+
+        The other arguments are as for `evaluate_returns`.
 
         Args:
-            solver: `MonteCarlo`, or for one component with no jumps or dates `HJB`.
+            solver: `MonteCarlo`. For a state with one component and no jumps or dates, it may also be `HJB`.
             target: The name of one ending, whose chance is wanted however rare it is.
-            rtol: A bound on that chance's error bar, as a share of it. By default 0.05.
+            rtol: A bound on that chance's error bar, as a share of the chance. By default it is 0.05.
 
         Example:
             >>> walls = [sp.Absorb(below=0.0, name="ruin"), sp.Absorb(above=5.0)]
@@ -250,10 +269,13 @@ class Model(Declaration):
         key = as_key_data(seed)
         if target is None and rtol is not None:
             raise ValueError("rtol bounds the chance of one ending: give its name as target.")
-        bound = None if target is None else Bound.of(None, 0.05 if rtol is None else rtol)
+        bound = None
+        if target is not None:
+            bound = Bound.of(atol=None, rtol=_DEFAULT_RTOL_OF_AN_ENDING if rtol is None else rtol)
         with self._concrete_problem("exit_times", starts, key) as problem:
-            problem = with_its_start(self, problem) if x0 is None else problem
-            task = Task(problem, starts.reshape(-1, starts.shape[-1]), tol, key, bound=bound)
+            if x0 is None:
+                problem = with_its_start(self, problem)
+            task = Task(problem, _as_rows(starts), tol, key, bound=bound)
             check_lookups_on_paths(task)
             return find_exit_times(solver, task, starts.shape[:-1], target, budget, progress)
 
@@ -269,18 +291,21 @@ class Model(Declaration):
         progress: bool | None = None,
         budget: float = DEFAULT_BUDGET,
     ) -> "pd.DataFrame":
-        """Derivatives of a statistic of the return, with error bars that include bias. It picks a sound method.
+        """Computes derivatives of a statistic of the return, with error bars that include bias.
+
+        It picks a method that is sound for the model. The other arguments are as for `evaluate_returns`.
 
         Args:
-            wrt: Names: `"x0"`, keys of a dict state, keys of `params`, or `"t0"`. An array's entries are `name[i]`.
-            of: `Mean`, `Probability`, `Quantile` or `CVaR`.
-            order: 2 adds the second derivative in each number.
-            rtol: A bound on each error bar, as a share of its value.
-            atol: The same in its own units. Meeting either is enough.
+            wrt: The names of the numbers to vary: `"x0"`, keys of a dict state, keys of `params`, or `"t0"`. The
+                entries of an array are named `name[i]`.
+            of: The statistic, which is a `Mean`, `Probability`, `Quantile` or `CVaR`.
+            order: With 2, the second derivative in each number is computed too.
+            rtol: A bound on each error bar, as a share of its derivative.
+            atol: A bound on each error bar in its own units. Meeting either bound is enough.
 
         Returns:
-            A row for each number, with the columns `value` and `error`, and at order 2 `second` and `second_error`.
-            Its `attrs` have `converged`, and each row's method in `methods`.
+            A table with a row for each number. Its columns are `value` and `error`, and at order 2 also `second` and
+            `second_error`. Its `attrs` have `converged`, and each row's method in `methods`.
 
         Example:
             >>> print(f"{model.sensitivities('x0').value['x0']:.2f}")
@@ -298,27 +323,27 @@ class Model(Declaration):
         start = self._starts(None)
         key = as_key_data(seed)
         with self._concrete_problem("sensitivities", start, key) as problem:
-            check_lookups_on_paths(
-                task := Task(with_its_start(self, problem), start[None], DEFAULT_TOL, key, target=target)
-            )
+            task = Task(with_its_start(self, problem), start[None], DEFAULT_TOL, key, target=target)
+            check_lookups_on_paths(task)
             return find_sensitivities(self, task, inputs, int(order), bound, budget, progress)
 
     def value_at(
         self,
         times: Any,
         *,
-        tol: float = 0.01,
+        tol: float = DEFAULT_TOL,
         seed: Any = 0,
         progress: bool | None = None,
         budget: float = DEFAULT_BUDGET,
     ) -> Returns:
-        """The law of the value `V(t, X_t)` at each of `times`: the mean of what is still to come, discounted to `t`.
+        """Computes the law of the value `V(t, X_t)` at each of `times`.
 
-        It is 0 for a path that has ended. On a date it is taken after what happens then, and at the horizon it is the
-        mean of `terminal_reward`. The other arguments are as for `evaluate_returns`.
+        The value is the mean of what is still to come, discounted to `t`. It is 0 for a path that has ended. On a date
+        it is taken after what happens then, and at the horizon it is the mean of `terminal_reward`. The other
+        arguments are as for `evaluate_returns`.
 
         Returns:
-            A batch with the shape of `times`. Its draws are joint: each index is one path.
+            A batch of laws with the shape of `times`. Its draws are joint: those with one index are from one path.
 
         Example:
             >>> model.value_at([1.0, 2.0]).mean().round(2)
@@ -331,11 +356,14 @@ class Model(Declaration):
         start = self._starts(None)
         key = as_key_data(seed)
         with self._concrete_problem("value_at", start, key, times) as problem:
-            check_lookups_on_paths(task := Task(with_its_start(self, problem), start[None], tol, key))
+            task = Task(with_its_start(self, problem), start[None], tol, key)
+            check_lookups_on_paths(task)
             return future_values(task, times, budget, progress)
 
     def simulate(self, times: Any, *, paths: int, x0: Any = None, seed: Any = 0) -> Paths:
-        """The states and the return so far at `times`, with steps between them as fine as accuracy needs.
+        """Simulates so many `paths`, and returns the state and the return so far of each at `times`.
+
+        The steps between those times are as fine as accuracy needs. `x0` and `seed` are as for `evaluate_returns`.
 
         Example:
             >>> model.simulate([0.5, 1.0], paths=3).states.shape
@@ -345,10 +373,10 @@ class Model(Declaration):
         starts = self._starts(x0)
         key = as_key_data(seed)
         with self._concrete_problem("simulate", starts, key, times) as problem:
-            simulated = sample_paths(
-                with_its_start(self, problem) if x0 is None else problem, starts, times, paths, key
-            )
-            check_lookups_on_paths(Task(problem, starts.reshape(-1, starts.shape[-1]), 1.0, key), simulated.times.max())
+            with_a_start = with_its_start(self, problem) if x0 is None else problem
+            simulated = sample_paths(with_a_start, np.asarray(starts), times, paths, key)
+            task = Task(problem, _as_rows(starts), 1.0, key)  # the check does not read the tolerance
+            check_lookups_on_paths(task, simulated.times.max())
             return simulated
 
     def fit(
@@ -367,20 +395,26 @@ class Model(Declaration):
         draws: int = 500,
         progress: bool | None = None,
     ) -> Fit:
-        """The posterior of the `params` that are distributions, given observed series. `fit.method` tells how.
+        """Samples the posterior of the `params` that are distributions, given observed series of the state.
+
+        The result's `method` tells how that was done. `seed` and `progress` are as for `evaluate_returns`.
 
         Args:
-            states: An array with a row for each time, a dict of those, a pandas Series or DataFrame, or the path of a
-                CSV file; or a list of series. Rows may come in any order, and NaN marks what is missing.
-            times: Numbers or dates; the one step between rows; or the name of a column. By default the index.
-            time_unit: For dates, the length of the model's unit of time: `"year"`, `"day"`, `"15min"`, a timedelta.
+            states: The observations. They are an array with a row for each time, a dict of those, a pandas Series or
+                DataFrame, or the path of a CSV file; or else a list of series. Rows may come in any order, and NaN
+                marks what is missing.
+            times: The rows' times, as numbers or dates; or the one step between rows; or the name of a column. By
+                default they are the index.
+            time_unit: Where the times are dates, the length of the model's unit of time, such as `"year"`, `"day"`,
+                `"15min"` or a timedelta.
             latent: The components that are never observed. They start as `x0` says, which may be a distribution.
-            noise: The standard deviation of measurement: a number, a parameter's name, or a dict of those by component.
+            noise: The standard deviation of the error of measurement. It is a number, a parameter's name, or a dict of
+                those by component.
             by: The column that tells independent series apart.
-            vary: Parameters of which each series has its own value, partially pooled.
-            chains: The number of chains.
+            vary: The parameters of which each series has its own value. Those values are partially pooled.
+            chains: The number of Markov chains.
             warmup: The number of draws with which each chain adapts.
-            draws: The number that each then keeps.
+            draws: The number of draws that each chain then keeps.
 
         Example:
             >>> from numpyro.distributions import HalfNormal
@@ -393,9 +427,12 @@ class Model(Declaration):
 
         refuse_custom_events("fit", self.events)
         sizes = _chain_sizes(chains, warmup, draws)
-        asked = FitRequest(states, times, time_unit, latent, noise, by, vary)
-        with self._concrete_problem("fit", self._starts(None), key := as_key_data(seed)) as problem:
-            return self._fitted(fit_series(self, problem, asked, key, sizes, progress))
+        request = FitRequest(states, times, time_unit, latent, noise, by, vary)
+        start = self._starts(None)
+        key = as_key_data(seed)
+        with self._concrete_problem("fit", start, key) as problem:
+            posterior = fit_series(self, problem, request, key, sizes, progress)
+            return self._fitted(posterior)
 
     def fit_exits(
         self,
@@ -412,14 +449,18 @@ class Model(Declaration):
         draws: int = 500,
         progress: bool | None = None,
     ) -> Fit:
-        """The same, given only when and how paths ended, as in decisions. The state has one component.
+        """Samples the posterior of the `params` that are distributions, given only when and how paths ended.
+
+        Such data come from experiments on decisions, for example. The state must have one component. The other
+        arguments are as for `fit`.
 
         Args:
-            data: A DataFrame, a dict of columns, or the path of a CSV file. A column that is named like a parameter
-                sets it for that row.
-            time: The column of times.
-            ending: The column of endings, each an `Absorb`'s name; or `"horizon"`, for a path still going at its time.
-            delay: A parameter that is added to each time, such as that of perception and movement.
+            data: A DataFrame, a dict of columns, or the path of a CSV file, with a row for each path. A column that is
+                named like a parameter sets that parameter for each row.
+            time: The name of the column of times.
+            ending: The name of the column of endings. Each is the name of an `Absorb`, or `"horizon"` for a path that
+                was still going at its time.
+            delay: The name of a parameter that is added to each time, such as the time for perception and movement.
 
         Example:
             >>> from numpyro.distributions import Normal
@@ -433,13 +474,15 @@ class Model(Declaration):
         from sdeprob.inference.trials import trials
 
         sizes = _chain_sizes(chains, warmup, draws)
-        with self._concrete_problem("fit_exits", self._starts(None), key := as_key_data(seed)) as problem:
-            return self._fitted(
-                fit_exits(self, trials(self, problem, data, time, ending, by), delay, vary, key, sizes, progress)
-            )
+        start = self._starts(None)
+        key = as_key_data(seed)
+        with self._concrete_problem("fit_exits", start, key) as problem:
+            observed = trials(self, problem, data, time, ending, by)
+            posterior = fit_exits(self, observed, delay, vary, key, sizes, progress)
+            return self._fitted(posterior)
 
     def with_draws(self, posterior: Any) -> Self:
-        """The model with joint draws of its parameters, of which each path takes one.
+        """Returns the model with joint draws of its parameters, of which each path takes one.
 
         `posterior` is an ArviZ object, a `Fit`, a NumPyro `MCMC`, or a dict or DataFrame of arrays whose
         leading axes are draws, or chains and draws. Variables that are not in `params` are ignored.
@@ -460,16 +503,20 @@ class Model(Declaration):
         effort: float = 1.0,
         progress: bool | None = None,
     ) -> Self:
-        """The model with the best policy set: by policy iteration in one or two dimensions, or else a network.
+        """Returns the model with the best policy set.
 
-        Its `policy(x, t, accrued, discount)` takes batches, and has `plot()`. For a model with a `Stop` it is
-        the rule for stopping, found on a grid or else by regression, and it also has `bounds` on the best value.
+        In one or two dimensions the policy is found by policy iteration, and otherwise it is a trained network. The
+        result's `policy(x, t, accrued, discount)` takes batches, and has `plot()`.
+
+        For a model with a `Stop`, the policy is the rule for stopping. That is found on a grid or else by regression,
+        and also has `bounds` on the best value. `seed` and `progress` are as for `evaluate_returns`.
 
         Args:
-            objective: By default the mean return is maximised. `CVaR(alpha)` maximises that of the whole
-                return from `x0`, and with `tail="upper"` minimises that of a cost.
-            over: `(low, high)`: further starts from which the policy must be good, for the mean.
-            effort: Multiplies the grid's nodes and steps, or the network's iterations.
+            objective: What to optimise. By default the mean return is maximised. `CVaR(alpha)` maximises the CVaR of
+                the whole return from `x0`, and with `tail="upper"` it minimises that of a cost.
+            over: The corners `(low, high)` of a region of further starts, from which the policy must be good too. It
+                is for the mean only.
+            effort: A factor on the grid's nodes and steps, or on the network's iterations.
 
         Example:
             >>> steering = model.replace(drift=lambda action: action, reward=lambda x: -(x**2), actions=[-1.0, 1.0])
@@ -487,27 +534,31 @@ class Model(Declaration):
         if is_staging() or is_traced(self, key, region):
             raise SolverError("optimize_policy chooses its own sizes, so it cannot run under jit, vmap or grad.")
         with jax.enable_x64(True):
-            choice.require_an_end(problem := build_problem(uncontrolled := self.replace(policy=None)))
+            uncontrolled = self.replace(policy=None)
+            problem = build_problem(uncontrolled)
+            choice.require_an_end(problem)
             if (self._stops or objective) and with_its_start(self, problem).start is not None:
                 raise ModelError("A Stop or an objective is optimized from one start, and x0 is uncertain: fix it.")
             optimize = best_rule if self._stops else best_policy
-            return self.replace(policy=optimize(uncontrolled, start, region, objective, effort, key, progress))
+            policy = optimize(uncontrolled, np.asarray(start), _on_the_host(region), objective, effort, key, progress)
+            return self.replace(policy=policy)
 
     def to_gymnasium(
         self, dt: Any, *, over: tuple[Any, Any] | None = None, until: float | None = None, substeps: int | None = None
-    ) -> Any:
-        """A Gymnasium environment. Its `info` has each step's `dt`, and the `discount` across it.
+    ) -> "ModelEnv":
+        """Returns the model as a Gymnasium environment.
 
-        An observation is the flat state, any running extremes, and then the time if anything depends on it. An
-        action is an index into `actions`, or a point of their `Interval`. A reward is discounted to its
-        step's start. Absorption and the horizon terminate an episode.
+        An observation is the flat state, any running extremes, and then the time if anything depends on it. An action
+        is an index into `actions`, or a point of their `Interval`. A reward is discounted to the start of its step.
+        Absorption and the horizon terminate an episode. A step's `info` has its `dt`, and the `discount` across it.
 
         Args:
-            dt: The length of a step: a number, or a NumPyro distribution.
-            over: `(low, high)`: episodes start evenly within it, instead of at `x0`.
-            until: The time after which an episode is truncated. With no horizon, the default is when
-                its discount falls below 0.0001.
-            substeps: Of the integrator, within a step. By default they follow the model's time scales.
+            dt: The length of a step, which is a number or a NumPyro distribution.
+            over: The corners `(low, high)` of a region. Episodes then start evenly within it, instead of at `x0`.
+            until: The time after which an episode is truncated. With no horizon, the default is the time at which its
+                discount falls below 0.0001.
+            substeps: The number of the integrator's steps within one step of the environment. By default it follows
+                the model's time scales.
 
         Example:
             >>> env = model.replace(actions=[0.0, 1.0]).to_gymnasium(dt=0.1)
@@ -519,15 +570,17 @@ class Model(Declaration):
         refuse_custom_events("to_gymnasium", self.events)
         if self._stops:
             raise ModelError("to_gymnasium does not take a Stop: write a known rule as an Absorb, or leave it out.")
-        if over is None and not is_plain(self.x0) and with_its_start(self, build_problem(self)).start is not None:
-            raise ModelError("to_gymnasium does not draw an uncertain x0: fix it, or give over=(low, high).")
+        if over is None and not is_plain(self.x0):  # a function of fixed parameters is not plain, and yet is certain
+            is_uncertain = with_its_start(self, build_problem(self)).start is not None
+            if is_uncertain:
+                raise ModelError("to_gymnasium does not draw an uncertain x0: fix it, or give over=(low, high).")
         return ModelEnv(self, dt, over, until, substeps)
 
     def generator(self, f: Callable[..., Any]) -> Callable[..., Array]:
-        """The function `(x, t=t0) ↦ (L f)(x)`, where `L f = b·∇f + ½ tr(σσᵀ ∇²f)` in Itô form.
+        """Applies the model's generator to `f`, and returns the function `(x, t=t0) ↦ (L f)(x)`.
 
-        Each kind of jump adds `rate E[f(x + size) - f(x)]`. `f` names its arguments like a
-        coefficient. `x` may have leading batch axes.
+        `L f = b·∇f + ½ tr(σσᵀ ∇²f)`, for Itô's drift `b` and the diffusion `σ`. Each kind of jump adds
+        `rate E[f(x + size) - f(x)]`. `f` names its arguments as a coefficient does. `x` may have leading batch axes.
 
         Example:
             >>> float(model.generator(lambda x: x**2)(1.0))
@@ -536,20 +589,20 @@ class Model(Declaration):
         return generator_of(self, build_problem(self._closed()), f)
 
     def quantile_residual(self, q: Callable[..., Any]) -> Callable[..., Array]:
-        """The function `(x, u, t=t0) ↦` the residual of the distributional HJB equation, for the quantiles `q`.
+        """Returns the residual of the distributional HJB equation for the quantiles `q`, a function of `(x, u, t=t0)`.
 
-        It is `∂q/∂t + L q + r - βq - ½ ∂/∂u (|σᵀ∇q|² / (∂q/∂u))`, which vanishes for the return's own
-        quantiles where they are smooth. `q` names its arguments like a coefficient, and the level as `u`.
+        The residual is `∂q/∂t + L q + r - βq - ½ ∂/∂u (|σᵀ∇q|² / (∂q/∂u))`. It vanishes for the return's own quantiles
+        where they are smooth. `q` names its arguments as a coefficient does, and names the level `u`.
         """
         return quantile_residual_of(self, build_problem(self._closed()), q)
 
     def to_diffrax(self, brownian_path: Any, *, calculus: Literal["ito", "stratonovich"] | None = None) -> Any:
-        """The state's drift and diffusion as terms for `diffeqsolve`, without boundaries or rewards.
+        """Returns the state's drift and diffusion as terms for `diffeqsolve`. Boundaries and rewards are left out.
 
         Args:
-            brownian_path: Of shape `(m,)`, for the model's `m` independent Brownian motions.
-            calculus: That of the solver you will use: `"ito"` for `Euler` and `ItoMilstein`, and
-                `"stratonovich"` for `Heun` and the rest. By default the model's own.
+            brownian_path: A Diffrax Brownian path of shape `(m,)`, for the model's `m` independent Brownian motions.
+            calculus: The calculus of the solver that you will use: `"ito"` for `Euler` and `ItoMilstein`, and
+                `"stratonovich"` for `Heun` and the rest. By default it is the model's own.
         """
         from sdeprob.simulation.diffrax_bridge import to_terms
 
@@ -562,19 +615,21 @@ class Model(Declaration):
     def from_diffrax(
         cls, terms: Any, *, x0: Any, calculus: Literal["ito", "stratonovich"], args: Any = None, **rest: Any
     ) -> Self:
-        """A model from Diffrax terms. `rest` takes the other arguments of `Model`.
+        """Makes a model from Diffrax terms, which are called with `args`. `rest` takes the other arguments of `Model`.
 
         In Diffrax the solver decides the calculus: give `"ito"` if you used `Euler` or `ItoMilstein`,
         and `"stratonovich"` otherwise.
         """
         from sdeprob.simulation.diffrax_bridge import from_terms
 
-        for name in rest.keys() & {"drift", "diffusion"}:
-            raise ModelError(f"from_diffrax takes {name} from terms: leave {name}= out.")
+        for name in ("drift", "diffusion"):
+            if name in rest:
+                raise ModelError(f"from_diffrax takes {name} from terms: leave {name}= out.")
         x0, drift, diffusion = from_terms(terms, x0, args)
         return cls(x0=x0, drift=drift, diffusion=diffusion, calculus=calculus, **rest)
 
-    def _fitted(self, posterior: Any) -> Fit:
+    def _fitted(self, posterior: "Posterior") -> Fit:
+        """Issues the sampler's warnings, and returns the fit, which holds this model with the posterior's draws."""
         from sdeprob.inference.current import fitted_model
 
         for warning in posterior.warnings:
@@ -582,17 +637,20 @@ class Model(Declaration):
         return Fit(fitted_model(self, posterior), posterior)
 
     def _closed(self) -> Self:
+        """Returns the model itself, or refuses it if it leaves a decision open: an action, or when to stop."""
         if self.actions is not None and self.policy is None:
             raise ModelError("The model has actions but no policy to choose among them: give policy=.")
         if self._stops and self.policy is None:
             raise ModelError("The model has a Stop but no rule for using it: call optimize_policy() first.")
         return self
 
-    def _starts(self, x0: Any) -> Array:
+    def _starts(self, x0: object) -> Float[Array, "*batch d"]:
+        """Returns the user's `x0` as flat states. For `None` it is the model's own start, or a typical value of it."""
         return self._layout.flatten_batch("x0", self._start if x0 is None else x0)
 
     @contextlib.contextmanager
-    def _concrete_problem(self, method: str, starts: Array, *inputs: Any) -> Iterator[FullProblem]:
+    def _concrete_problem(self, method: str, starts: Array, *inputs: object) -> Iterator[FullProblem]:
+        """Yields the problem as `_problem` does, for a method that cannot run under a transformation, and says so."""
         with self._problem(starts, *inputs) as (problem, traced):
             if traced:
                 raise SolverError(
@@ -603,9 +661,12 @@ class Model(Declaration):
 
     @contextlib.contextmanager
     def _problem(
-        self, starts: Array, *inputs: Any, override: Override | None = None
+        self, starts: Array, *inputs: object, override: Override | None = None
     ) -> Iterator[tuple[FullProblem, bool]]:
-        """The problem, and whether it is being traced. If not, the block computes in float64."""
+        """Yields the model's problem, and whether the call is under `jit`, `vmap` or `grad`.
+
+        If it is not, the `with` block computes in float64. `inputs` are the call's other arguments that may be traced.
+        """
         traced = is_staging() or is_traced(self, starts, inputs, override)
         if not traced:
             with jax.enable_x64(True):
@@ -617,7 +678,36 @@ class Model(Declaration):
         yield build_problem(self._closed(), override), True
 
 
-def _chain_sizes(chains: Any, warmup: Any, draws: Any) -> Any:
+def _in_the_order_of(layout: Layout, x0: Any) -> Any:
+    """Returns the `x0` of a changed model, with the old state's order and labels if it has the same components.
+
+    The model's other arguments are stored in that order, so a new start must not change it.
+    """
+    keys = layout.keys
+    labels = layout.labels
+    has_the_same_names = order_of(labels_of(x0), keys or labels) is not None
+    if has_the_same_names or (layout.is_tuple and isinstance(x0, tuple)):
+        x0 = layout.arranged("x0", x0)
+    fits_the_labels = labels and is_plain(x0) and np.shape(x0) == (len(labels),)
+    if fits_the_labels and labels_of(x0) in ((), labels):
+        return Labelled(values.numbers("x0", x0), labels)
+    if isinstance(x0, Mapping) and set(x0) == set(keys):
+        return {key: x0[key] for key in keys}
+    return x0
+
+
+def _as_rows(starts: Float[Array, "*batch d"]) -> Float[Array, "start d"]:
+    """Returns the starts with their batch axes flattened into one, as a `Task` has them."""
+    return starts.reshape(-1, starts.shape[-1])
+
+
+def _on_the_host(region: Float[Array, "2 d"] | None) -> Float[np.ndarray, "2 d"] | None:
+    """Returns a region that is known not to be traced as a NumPy array, or `None` if there is no region."""
+    return None if region is None else np.asarray(region)
+
+
+def _chain_sizes(chains: int, warmup: int, draws: int) -> "ChainSizes":
+    """Checks and returns these arguments of `fit` and `fit_exits`."""
     from sdeprob.inference.sampling import ChainSizes
 
     return ChainSizes(

@@ -1,36 +1,42 @@
-"""A declaration as text."""
+"""The `repr` of a model, which shows its arguments much as they were typed."""
 
 import dataclasses
 import inspect
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 
 from sdeprob.problem.priors import Draws
 from sdeprob.problem.values import Function, is_distribution
 
+_MOST_SHOWN_ENTRIES = 6  # of a larger array, only the shape is shown
+_LEFT_OUT = ("None", "False", "[]", "{}")  # an argument with one of these texts is taken not to have been given
 
-def as_text(value: Any, separator: str = " ") -> str:
-    """Much as it was typed, with only the arguments of a function."""
-    value = value.original if isinstance(value, Function) else value
+
+def as_text(value: object, *, one_argument_per_line: bool = False) -> str:
+    """Returns a model, or any of its stored arguments, as short text. Of a function it shows only the signature."""
+    if isinstance(value, Function):
+        value = value.original
     if inspect.isfunction(value):
-        return f"{value.__name__.strip('<>')}({', '.join(inspect.signature(value).parameters)})"
+        name = value.__name__.strip("<>")  # the name of a lambda is "<lambda>"
+        return f"{name}({', '.join(inspect.signature(value).parameters)})"
     if isinstance(value, Draws):
         return f"<{len(value.values)} draws>"
     if is_distribution(value):
         return f"<{type(value).__name__}>"
     if isinstance(value, np.ndarray):
-        return str(value.tolist()) if value.size <= 6 else f"<shape {value.shape}>"
+        return str(value.tolist()) if value.size <= _MOST_SHOWN_ENTRIES else f"<shape {value.shape}>"
     if isinstance(value, Mapping):
-        return "{" + ", ".join(f"{key!r}: {as_text(one)}" for key, one in value.items()) + "}"
+        return "{" + ", ".join(f"{key!r}: {as_text(entry)}" for key, entry in value.items()) + "}"
     if isinstance(value, tuple):
         return "[" + ", ".join(map(as_text, value)) + "]"
     if not dataclasses.is_dataclass(value):
         return repr(value)
-    if callable(value):
+    if callable(value):  # such as a network, whose fields would fill the screen
         return f"<{type(value).__name__}>"
-    fields = {field.name: getattr(value, field.name) for field in dataclasses.fields(value) if field.repr}
-    texts = {name: as_text(one) for name, one in fields.items()}
-    given = [f"{name}={text}" for name, text in texts.items() if text not in ("None", "False", "[]", "{}")]
-    return f"{type(value).__name__}({separator.strip(' ') and separator}{f',{separator}'.join(given)})"
+
+    texts = {field.name: as_text(getattr(value, field.name)) for field in dataclasses.fields(value) if field.repr}
+    arguments = [f"{name}={text}" for name, text in texts.items() if text not in _LEFT_OUT]
+    if one_argument_per_line:
+        return f"{type(value).__name__}(\n    " + ",\n    ".join(arguments) + ")"
+    return f"{type(value).__name__}({', '.join(arguments)})"

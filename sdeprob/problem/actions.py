@@ -12,9 +12,11 @@ from sdeprob.problem.values import Function, coefficient, numbers
 
 
 class Interval(eqx.Module):
-    """All actions from `low` to `high`: numbers, arrays or functions of the state.
+    """The set of all actions from `low` to `high`. A policy's action is clipped to it.
 
-    A policy's action is clipped to the interval.
+    Args:
+        low: The least action. It is a number, an array, or a function of the state.
+        high: The greatest action, in any of the same forms.
     """
 
     low: Array | Function
@@ -42,4 +44,5 @@ def declared_actions(actions: object) -> Interval | Array | None:
 
 
 def _stored_end(argument: str, value: object) -> Array | Function:
+    """Checks one end of an `Interval`, and returns its stored form. `argument` names it in messages."""
     return coefficient(argument, value) if callable(value) else numbers(argument, value)

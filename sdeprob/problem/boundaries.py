@@ -12,20 +12,21 @@ from sdeprob.problem.values import Function, coefficient, number
 
 
 class Absorb(eqx.Module):
-    """Ends the path, and pays `reward`. Give one of `below`, `above` and `where`.
+    """A boundary that ends the path, and pays `reward`. Give exactly one of `below`, `above` and `where`.
 
-    A diffusion that starts on the boundary ends at once. Ties follow the order of `boundaries`.
+    A diffusion that starts on the boundary ends at once. If a path meets several boundaries at the same time, the one
+    that comes first in `boundaries` ends it.
 
     Args:
-        below: The path ends when component `on` first goes below this level: a number, or a
-            function of `t` and parameters.
-        above: The same, above the level.
+        below: The path ends when component `on` first goes below this level. The level is a number, or a function of
+            `t` and parameters.
+        above: The path ends when component `on` first goes above this level, which has the same forms.
         where: A function of the state. The path ends when it turns positive.
-        on: The name or index of the component, if the state has several.
-        reward: A number, a NumPyro distribution, or a function giving either.
-        name: A label for this ending.
-        at: The only dates on which to look, in any order. By default the boundary is watched all the time.
-        every: Instead, the period `h` of the dates `t0 + h, t0 + 2h, ...`.
+        on: The name or the index of the component, if the state has several.
+        reward: What the ending pays. It is a number, a NumPyro distribution, or a function that gives either.
+        name: The name of this ending in results, such as those of `exit_times`.
+        at: The only dates on which the boundary applies, in any order. By default it applies all the time.
+        every: A period `h`, to give instead of `at`. The dates are then `t0 + h, t0 + 2h, ...`.
 
     Example:
         >>> ruin = model.replace(boundaries=[sp.Absorb(below=0.0, reward=-1.0, name="ruin")])
@@ -73,10 +74,11 @@ class Stop(eqx.Module):
     An `Absorb` that is met at the same time comes first, and so does an `At` on the same date.
 
     Args:
-        reward: A number or a function.
-        at: The only dates on which it may be used, in any order. By default any time will do, the horizon included.
-        every: Instead, the period `h` of the dates `t0 + h, t0 + 2h, ...`.
-        name: A label for this ending.
+        reward: What stopping pays. It is a number or a function.
+        at: The only dates on which the right may be used, in any order. By default it may be used at any time, the
+            horizon included.
+        every: A period `h`, to give instead of `at`. The dates are then `t0 + h, t0 + 2h, ...`.
+        name: The name of this ending in results, such as those of `exit_times`.
 
     Example:
         >>> sale = sp.Model(x0=0.0, diffusion=1.0, discount_rate=0.5, boundaries=[sp.Stop(lambda x: x)])
@@ -95,16 +97,16 @@ class Stop(eqx.Module):
 
 
 class Reflect(eqx.Module):
-    """Pushes the path back at a level, and pays `reward` per unit pushed. Give `below` or `above`.
+    """A boundary that pushes the path back at a level, and pays for that. Give exactly one of `below` and `above`.
 
     A path that starts beyond the level is moved onto it, and paid for the move, at once.
 
     Args:
-        below: Component `on` is kept from going below this level: a number, or a function of `t`
-            and parameters.
-        above: The same, above the level.
-        on: The name or index of the component, if the state has several.
-        reward: A number or a function.
+        below: Component `on` is kept from going below this level. The level is a number, or a function of `t` and
+            parameters.
+        above: Component `on` is kept from going above this level, which has the same forms.
+        on: The name or the index of the component, if the state has several.
+        reward: What is paid for each unit of distance that the path is pushed. It is a number or a function.
 
     Example:
         >>> dividends = sp.Model(x0=3.0, horizon=1.0, boundaries=[sp.Reflect(above=1.0, reward=1.0)])
@@ -126,10 +128,14 @@ class Reflect(eqx.Module):
 
 
 class Periodic(eqx.Module):
-    """Wraps a component, such as an angle, into `[low, high)`. Every function sees it wrapped, and so do paths.
+    """A boundary that wraps a component, such as an angle, into `[low, high)`.
+
+    Every function sees the component wrapped, and simulated paths show it wrapped.
 
     Args:
-        on: The name or index of the component, if the state has several. A name may stand for an array of them.
+        low: The lower end of the range, which is a fixed number.
+        high: The upper end, which stands for the same point as `low`.
+        on: The name or the index of the component, if the state has several. A name may stand for an array of them.
 
     Example:
         >>> wheel = sp.Model(x0=0.0, drift=1.0, boundaries=[sp.Periodic(0.0, 1.0)], horizon=3.0)

@@ -1,82 +1,129 @@
-"""Choosing between the grid and regression, and valuing the rule from both sides."""
+"""Finding the best stopping rule, and bounding the best value from both sides.
+
+The rule comes from a grid where one applies, and otherwise from regression. Its own value on fresh paths is a lower
+bound on the best value, and duality gives an upper one. A wide gap between the two draws a warning.
+"""
 
 import dataclasses
-from typing import Any
 
 import equinox as eqx
 import numpy as np
+from jaxtyping import Float
 
-from sdeprob._runtime.arrays import Array
+from sdeprob._runtime.arrays import KeyData
 from sdeprob._runtime.progress import progress_bar, scaled
+from sdeprob.accuracy.estimator import Estimator
+from sdeprob.accuracy.solving import Outcome
+from sdeprob.control.choice import MOST_EFFORT_ON_A_GRID
 from sdeprob.control.stopping.backward_induction import on_a_grid
 from sdeprob.control.stopping.bounds import upper_bound
 from sdeprob.control.stopping.problem import StoppingProblem
 from sdeprob.control.stopping.regression import by_regression
 from sdeprob.errors import ModelError, warn
-from sdeprob.laws.statistics import Mean
+from sdeprob.laws.statistics import CVaR, Mean
 from sdeprob.problem.build import build_problem
 from sdeprob.problem.declaration import Declaration
 from sdeprob.problem.stopping import StoppingRule
 from sdeprob.problem.values import Function
+from sdeprob.simulation.time_grid import FIRST_PAIRS
 from sdeprob.solvers import choice
 from sdeprob.solvers.hjb import HJB
 from sdeprob.solvers.monte_carlo import MonteCarlo
 from sdeprob.solvers.monte_carlo.errors import TIME_STEP
 
-MOST_EFFORT = 16
-MOST_EFFORT_ON_A_GRID = 4
-MOST_COMPONENTS = 128
-# for the rule's own value
-_TOL = 0.003
-_SECONDS = 3.0
-_WIDEST_GAP = 0.02  # of the value or of the spread, whichever is larger
+_MOST_EFFORT_BY_REGRESSION = 16  # effort multiplies its paths, and for a right to stop at any time its dates too
+_MOST_COMPONENTS = 128  # of the state, with its running extremes
+_VALUE_TOL = 0.003  # the tolerance of the rule's own value, as a share of the return's spread
+_VALUE_BUDGET = 3.0  # the nominal seconds for finding that value, at an effort of 1
+_MOST_DUAL_STEPS = 4 * FIRST_PAIRS  # over the whole span, for the nested paths of the upper bound
+_WIDEST_GAP = 0.02  # between the bounds, as a share of the value or of the spread, whichever is larger
+_LONG_SECONDS = 5.0  # a nominal duration that is long enough to get a progress bar
 
 
 def best_rule(
     model: Declaration,
-    start: np.ndarray,
-    over: np.ndarray | None,
-    objective: Any,
+    start: Float[np.ndarray, " d"],
+    over: Float[np.ndarray, "2 d"] | None,
+    objective: CVaR | None,
     effort: float,
-    key: Array,
+    key: KeyData,
     progress: bool | None,
 ) -> StoppingRule:
+    """Returns the best rule, with its bounds, for a model that has none. The arguments are as in `optimize_policy`."""
     if objective is not None:
         raise ValueError("A Stop is optimized for the mean: leave objective out.")
     if model.horizon is not None and model.horizon == model.t0:
         raise ModelError("horizon equals t0, so there is nothing to decide: give a later horizon.")
-    streams = np.random.SeedSequence(list(key)).generate_state(4).reshape(2, 2)
-    stopping = StoppingProblem.of(model, start, streams[0])
-    task = stopping.task
-    plain = stopping.task.problem
+    # The rule is valued on other paths than those to which it was fitted, or its value would be biased upwards.
+    fitting_key, valuing_key = np.random.SeedSequence(list(key)).generate_state(4).reshape(2, 2)
+    stopping = StoppingProblem.of(model, start, fitting_key)
+    _check_problem(stopping)
+    fits_a_grid = _fits_a_grid(stopping)
+    most_effort = MOST_EFFORT_ON_A_GRID if fits_a_grid else _MOST_EFFORT_BY_REGRESSION
+    if effort > most_effort:
+        raise ValueError(f"effort is {effort:g}, and the limit for this model is {most_effort}.")
+
+    with progress_bar("optimize_policy", _LONG_SECONDS, progress) as bar:
+        # Finding the rule and the upper bound each count as two fifths of the work, and valuing the rule as the rest.
+        report = scaled(bar.update, 0.4)
+        if fits_a_grid:
+            solved = on_a_grid(stopping, over, effort, report)
+        else:
+            solved = by_regression(stopping, over, _regression_steps(stopping), effort, report)
+        valuation = _valued(stopping, solved.rule, valuing_key, effort)
+        bar.update(0.2)
+        dual_steps = min(valuation.sizes.steps, _MOST_DUAL_STEPS)
+        upper, upper_bar = upper_bound(stopping, solved, dual_steps, effort, report)
+    return dataclasses.replace(solved.rule, reported=_checked_bounds(valuation, upper, upper_bar))
+
+
+def _check_problem(stopping: StoppingProblem) -> None:
+    """Refuses a problem in which no right can ever be used, or whose state has too many components."""
     if not (stopping.is_anytime.any() or stopping.is_due.any()):
         raise ModelError("No date of the Stop lies after t0 and up to the horizon: change its at or every.")
-    if plain.dimension > MOST_COMPONENTS:
-        raise ModelError(f"The state has {plain.dimension} components, and with a Stop the limit is {MOST_COMPONENTS}.")
-    grid = choice.estimator_or_reason(HJB(), task._replace(problem=stopping.dated, target=Mean()))
-    fits_a_grid = not isinstance(grid, str) and not plain.layout.periods and plain.moves_at_random
-    if effort > (most := MOST_EFFORT_ON_A_GRID if fits_a_grid else MOST_EFFORT):
-        raise ValueError(f"effort is {effort:g}, and the limit for this model is {most}.")
+    dimension = stopping.task.problem.dimension
+    if dimension > _MOST_COMPONENTS:
+        raise ModelError(f"The state has {dimension} components, and with a Stop the limit is {_MOST_COMPONENTS}.")
 
-    with progress_bar("optimize_policy", 5.0, progress) as bar:
-        if fits_a_grid:
-            solved = on_a_grid(stopping, over, effort, scaled(bar.update, 0.4))
-        else:
-            steps = MonteCarlo(paths=1).estimator(task._replace(problem=stopping.dated)).first(np.inf).steps
-            solved = by_regression(stopping, over, (steps or 0) // 2, effort, scaled(bar.update, 0.4))
-        ruled = eqx.tree_at(lambda model: model.policy, model, Function(solved.rule), is_leaf=lambda node: node is None)
-        own = task._replace(problem=build_problem(ruled), tol=_TOL, key=streams[1], target=Mean())
-        outcome = choice.solve(MonteCarlo(), own, effort * _SECONDS, False)
-        bar.update(0.2)
-        upper, upper_bar = upper_bound(stopping, solved, min(outcome.sizes.steps, 92), effort, scaled(bar.update, 0.4))
 
-    lower = outcome.solution.as_returns(own, outcome.solver, ())
-    (value, lower_bar) = lower.summary().loc["mean"]
-    spread = float(lower._law.scale())
-    upper_bar += outcome.solution.worst(TIME_STEP) * spread
-    if not abs(upper - value) - lower_bar - upper_bar <= _WIDEST_GAP * max(abs(value), spread):
+def _fits_a_grid(stopping: StoppingProblem) -> bool:
+    """Returns whether `HJB` takes the problem's mean, and the state moves at random and has no periodic component."""
+    problem = stopping.task.problem
+    task_of_the_mean = stopping.task._replace(problem=stopping.dated, target=Mean())
+    is_taken_by_hjb = isinstance(choice.estimator_or_reason(HJB(), task_of_the_mean), Estimator)
+    return is_taken_by_hjb and not problem.layout.periods and problem.moves_at_random
+
+
+def _regression_steps(stopping: StoppingProblem) -> int:
+    """Returns the time steps of the regression's paths over the whole span: half those of Monte Carlo's first run."""
+    estimator = MonteCarlo(paths=1).estimator(stopping.task._replace(problem=stopping.dated))
+    first_steps = estimator.first(np.inf).steps or 0
+    return first_steps // 2
+
+
+def _valued(stopping: StoppingProblem, rule: StoppingRule, key: KeyData, effort: float) -> Outcome:
+    """Returns the Monte Carlo run that finds the mean return under this rule."""
+    with_the_rule = eqx.tree_at(
+        lambda model: model.policy, stopping.model, Function(rule), is_leaf=lambda node: node is None
+    )
+    task = stopping.task._replace(problem=build_problem(with_the_rule), tol=_VALUE_TOL, key=key, target=Mean())
+    return choice.solve(MonteCarlo(), task, effort * _VALUE_BUDGET, progress=False)
+
+
+def _checked_bounds(valuation: Outcome, upper: float, upper_bar: float) -> Float[np.ndarray, "2 2"]:
+    """Returns a row for the lower bound and one for the upper, each with its bar, and warns if they are far apart."""
+    # `valuation.as_returns` would warn of a missed tolerance. That only widens the bar, which is reported anyway.
+    returns = valuation.solution.as_returns(valuation.task, valuation.solver, shape=())
+    lower, lower_bar = returns.summary().loc["mean"]
+    spread = float(returns._law.scale())
+    # The upper bound's paths have a bias from their steps too, which is taken to be that of the valuation's paths.
+    upper_bar += valuation.solution.worst(TIME_STEP) * spread
+
+    gap = abs(upper - lower) - lower_bar - upper_bar
+    is_narrow = gap <= _WIDEST_GAP * max(abs(lower), spread)  # this is false for NaN too
+    if not is_narrow:
         warn(
-            f"The rule is worth {value:.4g} ± {lower_bar:.2g}, and the bound on any rule is "
+            f"The rule is worth {lower:.4g} ± {lower_bar:.2g}, and the bound on any rule is "
             f"{upper:.4g} ± {upper_bar:.2g}, so it may be well short of the best. Raise effort."
         )
-    return dataclasses.replace(solved.rule, reported=np.array([[value, lower_bar], [upper, upper_bar]]))
+    return np.array([[lower, lower_bar], [upper, upper_bar]])
