@@ -13,7 +13,7 @@ from sdeprob.simulation.time_scales import rates_at
 
 _LEAST_DRAWS = 2**13  # a solver that has no paths takes at least so many draws of a payment
 _FADING_DRAWS = 3  # a component's error falls by a factor of e with every so many draws that are expected to meet it
-_UNDISCOUNTED_LIFETIME = 1000.0  # in the model's unit of time: it stands for `1 / β` where there is no discount
+_UNDISCOUNTED_LIFETIME = 1000.0  # in the model's unit of time: it stands for `1 / β` where the rate `β` is not positive
 _RARE = ErrorSource(
     "rare components", advice="A mixture has a rare component that matters: use sp.MonteCarlo(paths=...)."
 )
@@ -49,7 +49,7 @@ def with_rare_components(solution: Solution, task: Task) -> Solution:
 def _expected_repeats(problem: FullProblem, starts: Array) -> dict[int, float]:
     """Returns about how often one path gets the reward of each jump and each dated event, by the reward's `id`."""
     rates = rates_at(problem, starts)
-    lifetime = 1 / rates.discount if rates.discount else _UNDISCOUNTED_LIFETIME
+    lifetime = 1 / rates.discount if rates.discount > 0 else _UNDISCOUNTED_LIFETIME
     if problem.horizon is not None:
         lifetime = min(float(problem.horizon - problem.t0), lifetime)
 

@@ -7,6 +7,7 @@ import threading
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from numpyro.distributions import Categorical, MixtureSameFamily, Normal
 
 import sdeprob as sp
 from sdeprob._runtime.progress import progress_bar
@@ -55,6 +56,13 @@ def test_an_unseen_rare_payment_is_never_a_converged_zero():
     model = sp.Model(**BM, horizon=1.0, terminal_reward=lambda x: 1e12 * jnp.maximum(x - 6.5, 0))
     with pytest.warns(sp.AccuracyWarning, match="rarer"):
         assert not model.evaluate_returns(solver=sp.MonteCarlo()).converged
+
+
+def test_a_mixtures_rare_component_counts_under_a_negative_discount_rate():
+    reward = MixtureSameFamily(Categorical(np.array([1 - 1e-4, 1e-4])), Normal(np.array([0, 1e3])))
+    model = sp.Model(x0=0.0, horizon=2.0, discount_rate=-0.01, events=[sp.At(every=0.5, reward=reward)])
+    with pytest.warns(sp.AccuracyWarning, match="rare components 0.2"):
+        assert not model.evaluate_returns(solver=sp.MonteCarlo(paths=1024, steps=8)).converged
 
 
 def test_a_late_ending_is_waited_for():
