@@ -1,11 +1,16 @@
-"""`ExitTimes`: how paths end, and when."""
+"""`ExitTimes` tells how paths end, and when.
+
+By default paths are simulated, and their endings are counted. The chance of one rare ending comes from splitting. In
+one dimension, `HJB` solves an equation for the density of each ending's time instead.
+"""
 
 import dataclasses
 from functools import partial
 from operator import itemgetter
-from typing import Any
 
 import numpy as np
+from jaxtyping import Float
+from numpy.typing import ArrayLike
 
 from sdeprob._runtime.progress import no_progress
 from sdeprob.accuracy.estimator import Estimator
@@ -22,6 +27,7 @@ from sdeprob.laws.quantiles import shift_and_dilation
 from sdeprob.laws.returns import Returns
 from sdeprob.laws.statistics import Sample
 from sdeprob.problem.events import refuse_custom_events
+from sdeprob.problem.problem import FullProblem
 from sdeprob.problem.values import suggestion
 from sdeprob.solvers.hjb import HJB
 from sdeprob.solvers.hjb.exits import DensityEstimator
@@ -31,7 +37,8 @@ from sdeprob.solvers.monte_carlo.exits import sample_exits
 from sdeprob.solvers.monte_carlo.splitting.endings import RareEnding
 from sdeprob.solvers.monte_carlo.splitting.estimator import MOST_STARTS, RareEstimator
 
-_COMMON = 0.01  # a chance above which ordinary paths serve
+_RARE_CHANCE = 0.01  # an ending that no more than this share of a pilot run's paths meet is left to splitting
+_PILOT_BUDGET = DEFAULT_BUDGET / 8  # nominal seconds for that pilot run
 
 
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
@@ -50,83 +57,58 @@ class ExitTimes:
     names: tuple[str, ...]
     converged: bool
     solver: Solver
-    _exits: Exits
-    _task: Task
-    _shape: tuple[int, ...]
+    _exits: Exits  # its arrays have a row for each start, and a column for each ending
+    _task: Task  # that was solved
+    _shape: tuple[int, ...]  # of the user's batch of starts
 
-    def probability(self, name: str) -> Any:
-        """The chance of that ending."""
-        return self._column(name, self._exits.chances)
+    def probability(self, name: str) -> Float[np.ndarray, " *batch"]:
+        """Returns the chance of that ending."""
+        return self._entries(name, self._exits.chances)
 
-    def probability_error(self, name: str) -> Any:
-        """Its error bar: three standard errors, plus the estimated bias."""
-        return self._column(name, self._exits.bars)
+    def probability_error(self, name: str) -> Float[np.ndarray, " *batch"]:
+        """Returns the error bar of that ending's chance: three standard errors, plus the estimated bias."""
+        return self._entries(name, self._exits.bars)
 
-    def log_prob(self, ending: Any, time: Any) -> Any:
-        """The joint log density of an ending and its time. For `"horizon"`, the log chance of lasting until then.
+    def log_prob(self, ending: ArrayLike, time: ArrayLike) -> np.ndarray:
+        """Returns the joint log density of an ending and its time.
 
-        The arguments broadcast, and a batch's axes come first. From paths it is a smooth estimate, and `-inf` beyond
-        them all. `solver=sp.HJB()` gives it accurately.
+        For `"horizon"` it is the log chance of lasting until that time. The arguments broadcast, and a batch's axes
+        come first. From paths it is a smooth estimate, and `-inf` beyond them all. `solver=sp.HJB()` gives it
+        accurately.
         """
         endings, times = np.broadcast_arrays(np.asarray(ending, object), np.asarray(time, float))
-        logs = np.empty((len(self._task.starts), times.size))
-        problem = self._task.problem
+        log_probs = np.empty((len(self._task.starts), times.size))
         for name in dict.fromkeys(endings.ravel()):
-            chance = np.ravel(self.probability(name))
-            own = endings.ravel() == name
-            at = times.ravel()[own]
-            column = min(self.names.index(name), len(problem.endings))
-            if name == "never":
-                raise ValueError("The ending 'never' has no time. For a path that was still going, give 'horizon'.")
-            with np.errstate(divide="ignore"):
-                found = (
-                    self._exits.log_density(column, at)
-                    if self._exits.log_density
-                    else np.log(self._from_paths(column, at, chance))
-                )
-            is_outside = (at <= problem.t0) | (at > (np.inf if problem.horizon is None else problem.horizon))
-            logs[:, own] = found if name == "horizon" else np.where(is_outside, -np.inf, found)
-        return logs.reshape(self._shape + times.shape)[()]
-
-    def _from_paths(self, column: int, times: np.ndarray, chances: np.ndarray) -> np.ndarray:
-        exits = self._exits
-        elapsed = times - float(self._task.problem.t0)
-        if column == len(self._task.problem.endings):
-            ended = exits.chances[..., None] * exits.laws.cdf(exits.laws.for_each_law(elapsed))
-            return np.maximum(1 - ended[:, :-1].sum(1), 0)
-        laws = (exits.laws.map(itemgetter((start, column))) for start in range(len(chances)))
-        counts = exits.counts[:, column].tolist()
-        return chances[:, None] * [
-            density(law, max(count, 1), 0.0, elapsed) for law, count in zip(laws, counts, strict=True)
-        ]
+            is_named = endings.ravel() == name
+            log_probs[:, is_named] = self._log_prob_of(name, times.ravel()[is_named])
+        return log_probs.reshape(self._shape + times.shape)[()]
 
     def __getitem__(self, name: str) -> Returns:
-        """The law of the time `t` of that ending, given that it happens."""
+        """Returns the law of the time `t` of that ending, given that it happens."""
         task = self._task
-        counts = np.ravel(self._column(name, self._exits.counts))
+        exits = self._exits
+        counts = np.ravel(self._entries(name, exits.counts))
         if name == "never" or not counts.all():
             reason = "is infinite" if name == "never" else "has no law here, since no path from some start met it"
             raise ValueError(f"The time of {name!r} {reason}. Its chance is probability({name!r}).")
-        index = min(self.names.index(name), len(task.problem.endings))
-        law = self._exits.laws.map(lambda array: array[:, index]).shifted(np.asarray(task.problem.t0))
-        error = self._exits.errors[:, index]
+
+        column = self._column(name)
+        time_since_t0 = exits.laws.map(lambda array: array[:, column])
+        law = time_since_t0.shifted(np.asarray(task.problem.t0))
+        error = exits.errors[:, column]
         if self.converged and not task.bound and np.any(error > task.tol):
-            message = f"{name!r} is rare, so the law of its time has an error of {error.max():.2g}: lower tol."
-            warn(message)
-        parts = (
-            shift_and_dilation(law, error / 2),
-            error,
-            error <= task.tol,
-            None,
-            task.starts,
-            task.problem.layout.names,
+            warn(f"{name!r} is rare, so the law of its time has an error of {error.max():.2g}: lower tol.")
+        estimate = Estimate(
+            law=law,
+            bias=shift_and_dilation(law, error / 2),
+            error=error,
+            converged=error <= task.tol,
+            draws=None,
+            starts=task.starts,
+            names=task.problem.layout.names,
+            sample=None if exits.log_density else Sample(int(counts.min())),
         )
-        return Returns(
-            Estimate(law, *parts, sample=None if self._exits.log_density else Sample(int(counts.min()))).reshape(
-                self._shape
-            ),
-            self.solver,
-        )
+        return Returns(estimate.reshape(self._shape), self.solver)
 
     def __repr__(self) -> str:
         if self._shape:
@@ -136,44 +118,85 @@ class ExitTimes:
         for name in self.names:
             chance = self.probability(name)
             bar = self.probability_error(name)
-            median = f"{self._column(name, medians):.4g}" if chance and name != "never" else ""
-            rows += [[name, rounded(chance, bar), f"± {bar:.2g}", median]] if bar or chance else []
+            if chance or bar:
+                median = f"{self._entries(name, medians):.4g}" if chance and name != "never" else ""
+                rows.append([name, rounded(chance, bar), f"± {bar:.2g}", median])
+        table = ["  " + line for line in aligned(rows)]
         verdict = "converged" if self.converged else "NOT converged"
-        return "\n".join(["ExitTimes", *("  " + line for line in aligned(rows)), f"solver  {self.solver!r}, {verdict}"])
+        return "\n".join(["ExitTimes", *table, f"solver  {self.solver!r}, {verdict}"])
 
-    def _column(self, name: str, table: np.ndarray) -> Any:
+    def _column(self, name: str) -> int:
+        """Returns the ending's column in the arrays of `Exits`. `"horizon"` and `"never"` share the last one."""
         if name not in self.names:
             raise KeyError(f"{name!r} is no ending of this model. {suggestion(name, self.names)}")
-        is_possible = name != ("horizon" if self._task.problem.horizon is None else "never")
-        return (is_possible * table[:, min(self.names.index(name), table.shape[1] - 1)]).reshape(self._shape)[()]
+        return min(self.names.index(name), len(self._task.problem.endings))
+
+    def _entries(self, name: str, table: Float[np.ndarray, "start ending"]) -> Float[np.ndarray, " *batch"]:
+        """Returns the ending's column of a table, in the shape of the batch. It is 0 if the ending is impossible."""
+        impossible_ending = "horizon" if self._task.problem.horizon is None else "never"
+        is_possible = name != impossible_ending
+        entries = is_possible * table[:, self._column(name)]
+        return entries.reshape(self._shape)[()]
+
+    def _log_prob_of(self, name: str, times: Float[np.ndarray, " time"]) -> Float[np.ndarray, "start time"]:
+        """Returns `log_prob` for one ending."""
+        column = self._column(name)
+        if name == "never":
+            raise ValueError("The ending 'never' has no time. For a path that was still going, give 'horizon'.")
+        problem = self._task.problem
+        elapsed = times - float(problem.t0)
+        with np.errstate(divide="ignore"):
+            if self._exits.log_density:
+                log_probs = self._exits.log_density(column, times)
+            elif name == "horizon":
+                log_probs = np.log(self._sampled_survival(elapsed))
+            else:
+                log_probs = np.log(self._sampled_density(column, elapsed))
+        if name == "horizon":
+            return log_probs
+        last_time = np.inf if problem.horizon is None else problem.horizon
+        is_outside = (times <= problem.t0) | (times > last_time)
+        return np.where(is_outside, -np.inf, log_probs)
+
+    def _sampled_survival(self, elapsed: Float[np.ndarray, " time"]) -> Float[np.ndarray, "start time"]:
+        """Returns the chance of lasting so long, `1 - Σ P(ending) P(τ <= elapsed | ending)` over the absorbers."""
+        laws = self._exits.laws
+        by_ending = self._exits.chances[..., None] * laws.cdf(laws.for_each_law(elapsed))
+        absorbed = by_ending[:, :-1].sum(1)
+        return np.maximum(1 - absorbed, 0)
+
+    def _sampled_density(self, column: int, elapsed: Float[np.ndarray, " time"]) -> Float[np.ndarray, "start time"]:
+        """Returns an absorber's chance, times a smooth estimate of the density of the time at which paths meet it."""
+        exits = self._exits
+        densities = []
+        for start, count in enumerate(exits.counts[:, column].tolist()):
+            law = exits.laws.map(itemgetter((start, column)))
+            densities.append(density(law, draws=max(count, 1), error=0.0, z=elapsed))
+        return exits.chances[:, column, None] * np.array(densities)
 
 
 def find_exit_times(
-    solver: Any, task: Task, shape: tuple[int, ...], target: str | None, budget: float, progress: bool | None
+    solver: Solver | None, task: Task, shape: tuple[int, ...], target: str | None, budget: float, progress: bool | None
 ) -> ExitTimes:
-    """With a `target`, the task has a bound."""
+    """Returns the result of `Model.exit_times`, for the task's starts as a batch of this shape.
+
+    Args:
+        target: The ending whose chance must meet `task.bound`. With none, all endings must meet `task.tol`.
+    """
     problem = task.problem
     refuse_custom_events("exit_times", [event for event in problem.custom_events if event.original.can_end])
     if not problem.absorbers and problem.horizon is None:
         raise ModelError("No path of this model ends: give an Absorb in boundaries, or a horizon.")
-    if not problem.reads("accrued", "discount"):  # an ending counts however late it is
-        task = task._replace(problem=dataclasses.replace(problem, discount_rate=None))
-    if not isinstance(solver := solver or MonteCarlo(), MonteCarlo | HJB):
+    solver = solver or MonteCarlo()
+    if not isinstance(solver, MonteCarlo | HJB):
         raise ValueError(f"exit_times needs solver=sp.MonteCarlo(), or in one dimension sp.HJB(); got {solver!r}.")
-    reachable = [*problem.endings, *["horizon"] * (problem.horizon is not None)]
-    if target is not None and target not in reachable:
-        hint = suggestion(target, reachable)
-        raise ValueError(f"target is {target!r}, which is no ending that a path can reach. {hint}")
-    column = 0 if target is None else reachable.index(target)
-    estimator: Estimator
-    if isinstance(solver, HJB):
-        estimator = DensityEstimator(solver, task, column)
-    else:
-        plain = dataclasses.replace(solver.path_estimator(task), sample_exits=partial(sample_exits, column))
-        is_rare = target is not None and _needs_splitting(plain, solver.splitting, column)
-        estimator = RareEstimator(solver, task, plain, RareEnding(column)) if is_rare else plain
+    if not problem.reads("accrued", "discount"):
+        # An ending counts however late it is, so the discount must not decide for how long paths are followed.
+        task = task._replace(problem=dataclasses.replace(problem, discount_rate=None))
+
+    estimator = _estimator(solver, task, target)
     if reason := solver.unsupported(Problem(task), task.starts) or estimator.unsupported():
-        hint = " sp.MonteCarlo() can." * isinstance(solver, HJB)
+        hint = " sp.MonteCarlo() can." if isinstance(solver, HJB) else ""
         raise SolverError(f"exit_times cannot take this with {solver!r}: {reason}.{hint}")
     outcome = solve(estimator, budget, progress)
     if outcome.warning:
@@ -183,15 +206,39 @@ def find_exit_times(
     return ExitTimes(names, outcome.converged, outcome.solver, outcome.solution.exits, task, shape)
 
 
-def _needs_splitting(plain: PathEstimator, splitting: bool | None, column: int) -> bool:
-    """Tells whether one ending is too rare for ordinary paths. `splitting` is the user's own choice."""
-    task = plain.task
+def _estimator(solver: MonteCarlo | HJB, task: Task, target: str | None) -> Estimator:
+    """Returns the estimator that solves for the densities, that counts ordinary paths, or that splits paths."""
+    column = 0 if target is None else _column_of_target(task.problem, target)
+    if isinstance(solver, HJB):
+        return DensityEstimator(solver, task, column)
+    ordinary = dataclasses.replace(solver.path_estimator(task), sample_exits=partial(sample_exits, column))
+    if target is not None and _needs_splitting(ordinary, solver.splitting, column):
+        return RareEstimator(solver, task, ordinary, RareEnding(column))
+    return ordinary
+
+
+def _column_of_target(problem: FullProblem, target: str) -> int:
+    """Returns the target's column in the arrays of `Exits`, or raises an error if no path can end in that way."""
+    reachable = problem.endings if problem.horizon is None else [*problem.endings, "horizon"]
+    if target not in reachable:
+        hint = suggestion(target, reachable)
+        raise ValueError(f"target is {target!r}, which is no ending that a path can reach. {hint}")
+    return reachable.index(target)
+
+
+def _needs_splitting(ordinary: PathEstimator, splitting: bool | None, column: int) -> bool:
+    """Returns whether the ending in this column is too rare for ordinary paths.
+
+    `splitting` is the user's own choice, which decides if it was given. Otherwise a pilot run does, for a model with a
+    horizon. A model with none is always split, where splitting applies.
+    """
+    task = ordinary.task
     if splitting is not None:
         return splitting
-    if plain.fixed.paths or not task.problem.moves_at_random or len(task.starts) > MOST_STARTS:
+    if ordinary.fixed.paths or not task.problem.moves_at_random or len(task.starts) > MOST_STARTS:
         return False
     if task.problem.horizon is None:
         return True
-    trial = plain.first(DEFAULT_BUDGET / 8)
-    exits = plain.run(trial, no_progress).exits
-    return exits is None or exits.counts[:, column].min() <= _COMMON * trial.paths
+    pilot_sizes = ordinary.first(_PILOT_BUDGET)
+    exits = ordinary.run(pilot_sizes, no_progress).exits
+    return exits is None or exits.counts[:, column].min() <= _RARE_CHANCE * pilot_sizes.paths

@@ -1,50 +1,138 @@
-"""Regions of starts in any dimension."""
+"""The region that a field covers by default, and the starts within a region at which a field is fitted or checked.
+
+A region `over` is a box. Its first row is the lowest corner, and its second the highest.
+"""
+
+import math
 
 import numpy as np
+from jaxtyping import Float
 
+from sdeprob._runtime.arrays import KeyData
 from sdeprob.analysis.sample_paths import sample_paths
+from sdeprob.errors import ModelError
+from sdeprob.pde.dates import unsupported_dates
+from sdeprob.pde.pilot import Pilot, marginal
+from sdeprob.pde.planning import plan_grid
+from sdeprob.pde.starts import place
+from sdeprob.pde.time_steps import MOST_PIECES, likely_timeline
 from sdeprob.problem.problem import FullProblem
 from sdeprob.problem.time.timeline import find_timeline
 from sdeprob.simulation.time_scales import rates_at
 
+_CENTRAL_LEVELS = (0.025, 0.975)  # a default region lies between these quantiles of where paths go
+_PILOT_PATHS = 512
+_PILOT_TIMES = 8
+_NEGLIGIBLE_WIDTH = 1e-3  # of a mesh's width: with no noise, a path that stays within this is taken to stand still
+_NEAR_A_WALL = 3  # widths of a default region, within which it is extended to a boundary
+_CHECKED_SHARES = (0.0, 0.35, 0.7)  # of the way to the horizon, at which scattered starts are checked
+_CHECKED_BREAKPOINTS = 9  # the most breakpoints in time at which they are checked too
 
-def visited_region(problem: FullProblem, start: np.ndarray, key: np.ndarray) -> np.ndarray:
-    """`[side, axis]`: where 95% of paths from the start are, over the first two lifetimes of the discount."""
-    discount = rates_at(problem, start[None]).discount
-    span = min(
-        2 / discount if discount > 0 else np.inf, np.inf if problem.horizon is None else problem.horizon - problem.t0
+
+def default_region(problem: FullProblem, start: Float[np.ndarray, " d"], key: KeyData) -> Float[np.ndarray, "2 d"]:
+    """Returns the region where paths from the start mostly go, from a pilot grid if one applies, or else from paths."""
+    fits_a_grid = (
+        problem.dimension <= 2
+        and not unsupported_dates(problem)
+        and likely_timeline(problem, start[None]).pieces <= MOST_PIECES
     )
-    times = problem.t0 + np.linspace(0, span if span < np.inf else 1.0, 9)[:-1]
-    states = sample_paths(problem, start, times, 512, key)._flat[..., : len(start)].reshape(-1, len(start))
-    low, high = np.quantile(states, [0.025, 0.975], axis=0)
-    return np.array([np.minimum(low, start), np.maximum(high, start)])
+    return _region_from_a_grid(problem, start) if fits_a_grid else _region_from_paths(problem, start, key)
 
 
-def spread_over(over: np.ndarray, count: int, rng: np.random.Generator) -> np.ndarray:
-    """Even draws in high dimension all lie on one shell, so half are drawn in towards places on the diagonal."""
-    even = rng.random((count, over.shape[1]))
-    anchors = rng.random((count, 1))
-    kept = np.where(np.arange(count)[:, None] % 2, rng.random((count, 1)), 1) if over.shape[1] > 2 else 1
-    return over[0] + (over[1] - over[0]) * (anchors + kept * (even - anchors))
+def spread_over(over: Float[np.ndarray, "2 d"], count: int, rng: np.random.Generator) -> Float[np.ndarray, "count d"]:
+    """Returns random starts that cover the region.
+
+    In high dimension, uniform draws all lie at nearly one distance from the centre. So past two dimensions every
+    second draw is pulled a random part of the way to a random point on the box's diagonal.
+    """
+    dimension = over.shape[1]
+    uniform = rng.random((count, dimension))
+    on_the_diagonal = rng.random((count, 1))
+    offsets = uniform - on_the_diagonal
+    if dimension > 2:
+        kept_shares = rng.random((count, 1))
+        offsets[1::2] *= kept_shares[1::2]
+    low, high = over
+    return low + (high - low) * (on_the_diagonal + offsets)
 
 
 def checked_starts(
-    problem: FullProblem, over: np.ndarray, count: int, rng: np.random.Generator
-) -> tuple[np.ndarray, np.ndarray | None]:
-    """Where a field's error is measured, and if it has a span of time, when."""
+    problem: FullProblem, over: Float[np.ndarray, "2 d"], count: int, rng: np.random.Generator
+) -> tuple[Float[np.ndarray, "count d"], Float[np.ndarray, " count"] | None]:
+    """Returns the starts at which a field's error is measured, and their times, or `None` if all are at `t0`."""
     starts = spread_over(over, count, rng)
-    if problem.dimension == 1:  # just inside a boundary the spread vanishes
+    if problem.dimension == 1:
+        # The midpoints of equal cells keep clear of a boundary, just inside which the spread vanishes.
         starts = np.linspace(over[0], over[1], 2 * count + 1)[1::2]
     if problem.horizon is None or problem.horizon == problem.t0:
         return starts, None
-    times = problem.t0 + (problem.horizon - problem.t0) * np.resize([0.0, 0.35, 0.7], count)
-    # A fast change in time is easily blurred, so a field is also checked where there are any.
-    if len(inner := find_timeline(problem, problem.horizon, over).times[1:-1]):
-        times[count // 2 :] = np.resize(np.quantile(inner, np.linspace(0, 1, 9), method="nearest"), count - count // 2)
+
+    t0 = float(problem.t0)
+    times = t0 + (float(problem.horizon) - t0) * np.resize(_CHECKED_SHARES, count)
+    breakpoints = find_timeline(problem, problem.horizon, over).times[1:-1]
+    if len(breakpoints):
+        # A fast change in time is easily blurred, so half of the starts are checked at such changes.
+        chosen = np.quantile(breakpoints, np.linspace(0, 1, _CHECKED_BREAKPOINTS), method="nearest")
+        half = count // 2
+        times[half:] = np.resize(chosen, count - half)
     return starts, times
 
 
-def spanning_axes(problem: FullProblem, over: np.ndarray, start: np.ndarray) -> tuple[np.ndarray, ...]:
-    """The ends of time's range, and of each component's with the start between."""
-    span = np.unique([problem.t0, problem.t0 if problem.horizon is None else problem.horizon])
-    return (span, *map(np.unique, np.c_[over[0], np.clip(start, over[0], over[1]), over[1]]))
+def spanning_axes(
+    problem: FullProblem, over: Float[np.ndarray, "2 d"], start: Float[np.ndarray, " d"]
+) -> tuple[np.ndarray, ...]:
+    """Returns the axes of a field that has no lattice, which only tell what it covers.
+
+    The first has the ends of the span of time. Each other has the ends of one component's range, and between them
+    that component of the start, through which the field is plotted.
+    """
+    last_time = problem.t0 if problem.horizon is None else problem.horizon
+    time_axis = np.unique([problem.t0, last_time])
+    low, high = over
+    state_axes = [np.unique(nodes) for nodes in np.c_[low, np.clip(start, low, high), high]]
+    return (time_axis, *state_axes)
+
+
+def _region_from_a_grid(problem: FullProblem, start: Float[np.ndarray, " d"]) -> Float[np.ndarray, "2 d"]:
+    """Returns where paths from the start spend 95% of their discounted time, out to any boundary near that."""
+    times = np.array([problem.t0], float)
+    placed = place(problem, start[None], times)
+    if placed.ending[0] >= 0:
+        raise ModelError("A path from x0 ends at once, so x0 suggests no region: give over=(low, high).")
+    pilot = plan_grid(problem, placed.points, times).pilot
+    return np.stack([_visited_range(problem, pilot, axis, component) for axis, component in enumerate(start)], axis=1)
+
+
+def _visited_range(problem: FullProblem, pilot: Pilot, axis: int, start: float) -> Float[np.ndarray, " 2"]:
+    """Returns the ends of `_region_from_a_grid` along one axis. They hold that component of the start."""
+    nodes = pilot.grid.mesh.axes[axis]
+    edges = nodes[[0, -1]]
+    visited_low, visited_high = np.interp(_CENTRAL_LEVELS, np.cumsum(marginal(pilot, axis)), nodes)
+    low = min(visited_low, start)
+    high = max(visited_high, start)
+    has_width = problem.noise is not None or high - low > _NEGLIGIBLE_WIDTH * np.ptp(nodes)
+    width = high - low if has_width else np.ptp(nodes)
+
+    # Each end is rounded outwards, at the second digit of the width, or of its distance to the edge if that is less.
+    to_edges = np.abs(edges - [low, high])
+    room = np.clip(to_edges, 1e-9 * width, width)
+    low_unit, high_unit = 10.0 ** (np.floor(np.log10(room)) - 1)
+    rounded = [math.floor(low / low_unit) * low_unit, math.ceil(high / high_unit) * high_unit]
+    rounded_low, rounded_high = np.clip(rounded, edges[0], edges[1])
+
+    is_near_a_wall = ~pilot.grid.is_cut[:, axis] & (to_edges < _NEAR_A_WALL * width)
+    return np.where(is_near_a_wall, edges, [min(rounded_low, low), max(rounded_high, high)])
+
+
+def _region_from_paths(problem: FullProblem, start: Float[np.ndarray, " d"], key: KeyData) -> Float[np.ndarray, "2 d"]:
+    """Returns where 95% of paths from the start are, until the horizon or until the discount has fallen to `e⁻²`."""
+    discount_rate = rates_at(problem, start[None]).discount
+    until_discounted = 2 / discount_rate if discount_rate > 0 else np.inf
+    until_horizon = np.inf if problem.horizon is None else problem.horizon - problem.t0
+    span = min(until_discounted, until_horizon)
+    times = problem.t0 + np.linspace(0, span if span < np.inf else 1.0, _PILOT_TIMES, endpoint=False)
+
+    paths = sample_paths(problem, start, times, _PILOT_PATHS, key)
+    states = paths._flat[..., : len(start)].reshape(-1, len(start))
+    low, high = np.quantile(states, _CENTRAL_LEVELS, axis=0)
+    return np.array([np.minimum(low, start), np.maximum(high, start)])

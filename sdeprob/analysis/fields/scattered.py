@@ -1,87 +1,131 @@
-"""A field that the generator form's bases hold, in place of a table."""
+"""A field that the generator form holds, as weights of basis functions that were fitted on scattered states."""
 
-from typing import Any, NamedTuple, cast
+from typing import NamedTuple
 
 import jax
 import numpy as np
+from jaxtyping import Float
 
 from sdeprob._runtime.arrays import divide
 from sdeprob.accuracy.solution import Task
 from sdeprob.accuracy.solving import Outcome, solve
 from sdeprob.analysis.fields.regions import checked_starts, spanning_axes, spread_over
+from sdeprob.analysis.fields.table import FieldLaws
 from sdeprob.laws import files
-from sdeprob.laws.quantiles import QuantileFunction
 from sdeprob.problem.state import Period
-from sdeprob.solvers import choice
 from sdeprob.solvers.bellman.basis import Coordinates, Ridges, ScatteredBasis
 from sdeprob.solvers.bellman.generator.estimator import GeneratorEstimator, GeneratorField
 from sdeprob.solvers.bellman.generator.shapes import ShapeBasis
 from sdeprob.solvers.bellman.generator.solution import Expansion, GeneratorSolution
 from sdeprob.solvers.bellman.generator.standardised import Readout, law_through
 
-# starts: at which the error is estimated; from which paths find the nodes
-_CHECKED = 96
-_SOURCES = 4096
-_CORNERS = 8  # one of those paths in so many starts at a corner of the region
+_CHECKED_STARTS = 96  # at which the error is estimated
+_PATH_STARTS = 4096  # of the paths that find the states on which the basis is fitted
+_CORNER_STRIDE = 8  # one of those paths in so many starts at a corner of the region
+_TRUSTED_SPREAD = 0.5  # of the least spread that was checked: the floor holds for laws down to this spread
+_LEVELS = 4  # that a `GeneratorSolution` has
 
 
 class ScatteredTable(NamedTuple):
-    axes: tuple[np.ndarray, ...]  # as for a network
-    solution: GeneratorSolution
-    floor: float  # the error that the check against Monte Carlo left
-    least_spread: float  # of the laws in that check
+    """The laws of a field as a solution in generator form, which is read and saved as a `LawTable` is.
 
-    def at(self, points: np.ndarray) -> tuple[QuantileFunction, np.ndarray, np.ndarray]:
-        """The coarser levels give each state its own error. The floor's share grows as the spread shrinks."""
-        quantiles, errors = self.solution.read(points[:, 1:], points[:, 0])
+    Attributes:
+        axes: What the field covers, as `spanning_axes` gives it.
+        solution: The bases, and their weights at the finest sizes and at coarser ones.
+        floor: The error that the check against Monte Carlo left, as a share of the spread. No law claims less.
+        least_spread: The least spread of the laws in that check.
+    """
+
+    axes: tuple[np.ndarray, ...]
+    solution: GeneratorSolution
+    floor: float
+    least_spread: float
+
+    def at(self, points: Float[np.ndarray, "point 1+d"]) -> FieldLaws:
+        """Returns the law and its error at each row, which is a time followed by a state.
+
+        The coarser levels give each state its own error. For a law that is narrower than all that were checked, the
+        floor under that error grows in inverse proportion to its spread.
+        """
+        quantiles, errors_by_size = self.solution.read(points[:, 1:], points[:, 0])
         laws = law_through(quantiles)
-        floor = self.floor * np.maximum(divide(0.5 * self.least_spread, laws.spread(), 1.0), 1)
-        return laws, np.maximum(errors.sum(0), floor), np.zeros(len(points))
+        growth = divide(_TRUSTED_SPREAD * self.least_spread, laws.spread(), 1.0)
+        error = np.maximum(errors_by_size.sum(0), self.floor * np.maximum(growth, 1))
+        return FieldLaws(laws, error, interpolation_error=np.zeros(len(points)))
 
     def variables(self) -> files.Variables:
-        paths = jax.tree.leaves_with_path(self.solution)
-        arrays = {"generator_" + jax.tree_util.keystr(path, simple=True, separator="_"): leaf for path, leaf in paths}
-        arrays |= {f"axis_{axis}_nodes": nodes for axis, nodes in enumerate(self.axes)}
-        periods = np.reshape(self.solution.functions.basis.coordinates.periods, (-1, 3))
-        arrays |= {f"period_{number}": period for number, period in enumerate(periods)}
-        return files.with_own_dimensions(arrays | {"floor": self.floor, "least_spread": self.least_spread})
+        """Returns the variables that store the table in a file.
+
+        Each array of the solution is named by its path in the pytree, as in `generator_levels_0_moments`.
+        """
+        arrays = {}
+        for path, leaf in jax.tree.leaves_with_path(self.solution):
+            arrays["generator_" + jax.tree_util.keystr(path, simple=True, separator="_")] = leaf
+        for axis, nodes in enumerate(self.axes):
+            arrays[f"axis_{axis}_nodes"] = nodes
+        for number, period in enumerate(self.solution.functions.basis.coordinates.periods):  # these are no leaves
+            arrays[f"period_{number}"] = np.array(period, float)
+        return files.with_own_dimensions({**arrays, "floor": self.floor, "least_spread": self.least_spread})
 
     @classmethod
     def from_arrays(cls, arrays: dict[str, np.ndarray]) -> "ScatteredTable":
-        def under(*path: Any) -> dict[str, Any]:
-            return files.under("_".join(map(str, ("generator", *path, ""))), arrays)
-
-        periods = tuple(Period(int(row[0]), *row[1:].tolist()) for row in files.under("period_", arrays).values())
-        coordinates = Coordinates(**under("functions", "basis", "coordinates"), periods=periods)
-        wide = under("functions")
-        basis = ScatteredBasis(coordinates, wide["basis_pilot"], Ridges(**under("functions", "basis", "ridges")))
-        functions = ShapeBasis(basis, wide["summaries"], wide["shift"], Ridges(**under("functions", "ridges")))
-        levels = [
-            Expansion(level["times"], level["moments"], level["shapes"], Readout(**files.under("readout_", level)))
-            for level in (under("levels", number) for number in range(4))
-        ]
-        axes = tuple(arrays[f"axis_{axis}_nodes"] for axis in range(len(files.under("axis_", arrays))))
+        """Returns the table whose `variables` a file holds."""
+        periods = tuple(
+            Period(int(component), float(low), float(high))
+            for component, low, high in files.under("period_", arrays).values()
+        )
+        functions = _restored_basis(files.under("generator_functions_", arrays), periods)
+        levels = [_restored_level(files.under(f"generator_levels_{level}_", arrays)) for level in range(_LEVELS)]
         solution = GeneratorSolution(functions, levels, arrays["generator_factors"])
+        axis_count = len(files.under("axis_", arrays))
+        axes = tuple(arrays[f"axis_{axis}_nodes"] for axis in range(axis_count))
         return cls(axes, solution, float(arrays["floor"]), float(arrays["least_spread"]))
 
 
-def scattered_estimator(solver: Any, task: Task, over: np.ndarray) -> GeneratorEstimator:
+def scattered_task(task: Task, over: Float[np.ndarray, "2 d"]) -> Task:
+    """Returns the task of fitting the generator form all over the region, and of checking it at some starts there."""
     rng = np.random.default_rng(task.key)
-    (checks, times) = checked_starts(task.problem, over, _CHECKED, rng)
-    sources = spread_over(over, _SOURCES, rng)
-    corners = sources[1::_CORNERS]
-    corners[:] = np.where(rng.random(corners.shape) < rng.random((len(corners), 1)), *over)
-    return cast(
-        GeneratorEstimator, choice.estimator_of(solver, task._replace(starts=checks, times=times, extra_starts=sources))
-    )
+    checked, times = checked_starts(task.problem, over, _CHECKED_STARTS, rng)
+    path_starts = spread_over(over, _PATH_STARTS, rng)
+
+    # Each corner has its own chance of taking the low end in a component, so that the lowest and the highest corner
+    # come up even in high dimension.
+    corner_count, dimension = path_starts[1::_CORNER_STRIDE].shape
+    uniform = rng.random((corner_count, dimension))
+    chance_of_low = rng.random((corner_count, 1))
+    path_starts[1::_CORNER_STRIDE] = np.where(uniform < chance_of_low, over[0], over[1])
+    return task._replace(starts=checked, times=times, extra_starts=path_starts)
 
 
 def scattered_table(
-    estimator: GeneratorEstimator, over: np.ndarray, start: np.ndarray, budget: float, progress: bool | None
+    estimator: GeneratorEstimator,
+    over: Float[np.ndarray, "2 d"],
+    start: Float[np.ndarray, " d"],
+    budget: float,
+    progress: bool | None,
 ) -> tuple[ScatteredTable, Outcome]:
+    """Solves a `scattered_task`, and returns its table with the solver's outcome. `start` is the model's `x0`."""
     outcome = solve(estimator, budget, progress)
     field: GeneratorField = outcome.solution.details
-    unheld = [error.max() for source, error in outcome.solution.errors.items() if not source.size]
-    floor = float(max(field.floor, sum(unheld)))
-    axes = spanning_axes(estimator.task.problem, over, start)
-    return ScatteredTable(axes, jax.tree.map(np.asarray, field.solution), floor, field.least_spread), outcome
+    # The coarser levels show only the errors that some size reduces, so the others go into the floor.
+    other_errors = sum(error.max() for source, error in outcome.solution.errors.items() if not source.size)
+    table = ScatteredTable(
+        axes=spanning_axes(estimator.task.problem, over, start),
+        solution=jax.tree.map(np.asarray, field.solution),
+        floor=max(float(field.floor), float(other_errors)),
+        least_spread=field.least_spread,
+    )
+    return table, outcome
+
+
+def _restored_basis(arrays: dict[str, np.ndarray], periods: tuple[Period, ...]) -> ShapeBasis:
+    """Returns a solution's `functions`, from their arrays, which are named by their paths within it."""
+    coordinates = Coordinates(**files.under("basis_coordinates_", arrays), periods=periods)
+    basis = ScatteredBasis(coordinates, arrays["basis_pilot"], Ridges(**files.under("basis_ridges_", arrays)))
+    return ShapeBasis(basis, arrays["summaries"], arrays["shift"], Ridges(**files.under("ridges_", arrays)))
+
+
+def _restored_level(arrays: dict[str, np.ndarray]) -> Expansion:
+    """Returns one of a solution's `levels`, from its arrays, which are named by their paths within it."""
+    readout = Readout(**files.under("readout_", arrays))
+    return Expansion(arrays["times"], arrays["moments"], arrays["shapes"], readout)

@@ -1,10 +1,18 @@
-"""Paths go to each date, where each one's state is valued."""
+"""The law of `V(t, X_t)` on each of some dates, which `Model.value_at` returns.
 
+Outer paths go from the start through all the dates. A value function from `remaining.py` values each path's state on
+each date, and those values are the draws of that date's law. The sizes of the outer paths and those of the value
+function grow together, until every date's law meets the tolerance.
+"""
+
+from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Float
+from numpy.typing import ArrayLike
 
 from sdeprob._runtime.arrays import Array, divide
 from sdeprob._runtime.progress import OnProgress
@@ -15,7 +23,13 @@ from sdeprob.accuracy.save_times import checked_times, saving_at, timeline_throu
 from sdeprob.accuracy.sizes import Sizes, even
 from sdeprob.accuracy.solution import Solution, Task
 from sdeprob.accuracy.solver import Solver
-from sdeprob.analysis.future_values.remaining import FromAGrid, FromNestedPaths, RemainingReturn
+from sdeprob.analysis.future_values.remaining import (
+    GridValueFunction,
+    NestedValueFunction,
+    OuterStates,
+    ValueFunction,
+    ValuesOnADate,
+)
 from sdeprob.errors import BudgetError, SolverError, warn
 from sdeprob.laws.empirical import from_draws
 from sdeprob.laws.estimate import Estimate
@@ -25,6 +39,7 @@ from sdeprob.laws.returns import Returns
 from sdeprob.laws.statistics import Mean, Sample
 from sdeprob.laws.tails import SampleSummary
 from sdeprob.problem.problem import FullProblem
+from sdeprob.problem.time.timeline import Timeline
 from sdeprob.simulation.costs import forecast
 from sdeprob.simulation.failure import explain_failure
 from sdeprob.simulation.runs import simulate_levels
@@ -36,170 +51,257 @@ from sdeprob.solvers.hjb import HJB
 from sdeprob.solvers.hjb.mean import MeanEstimator
 from sdeprob.solvers.monte_carlo import MonteCarlo
 from sdeprob.solvers.monte_carlo.errors import SAMPLING, TIME_STEP, replicates_of, sampling_error
+from sdeprob.solvers.monte_carlo.sizing import span_of
 
-MOST_TIMES = 2000
+_MOST_TIMES = 2000
+_MOST_NUMBERS = 2**26  # in the states and the values of all the fine outer paths on all the dates
 _FIRST_PATHS = 4096
-_MOST_NUMBERS = 2**26
-_BIAS_SHARE = 0.2  # of the tolerance, for each source
+_FEWEST_STEPS = 16  # of the outer paths
+
+# A pilot run finds the law of the return itself, and with it the steps and the cut that paths need.
 _PILOT_TOL = 0.03
-_LEAST_SCALE = 0.05  # of the largest among the dates, so that a law that has all but vanished needs no more work
+_PILOT_SHARE = 1 / 8  # of the budget
+_UNRESOLVED_ERROR = 0.5  # of the spread: if the pilot run errs by more, no mean of the return can be trusted
+
+_BIAS_SHARE = 0.2  # of the tolerance, for each source of bias
+_LEAST_SAMPLING_SHARE = 0.4  # of the tolerance, however many sources of bias there are
+_LARGEST_EXCESS = 1e6  # it stands for an infinite one
+_LEAST_SCALE = 0.05  # of the largest spread among the dates, so that a law that has all but vanished needs no more work
+_DAMPINGS = (1.0, 0.6, 0.3)  # for `grown_sizes`; they are tried in turn until the next run fits the budget
 
 
 class _NestedSizes(NamedTuple):
-    """Those of the paths to each date, and those with which the remaining return is valued there."""
+    """The sizes of one run. Its `repr` names the run in progress bars and in warnings."""
 
-    outer: Sizes
-    inner: Sizes
-    remaining: RemainingReturn
-
-    @property
-    def solver(self) -> Solver:
-        return self.remaining.solver_at(self.inner)
+    outer: Sizes  # the paths and the steps, from the start to the last date
+    inner: Sizes  # those of the value function
+    solver: Solver  # that of the value function, with the inner sizes filled in
 
     def __repr__(self) -> str:
         return f"{self.outer.paths} paths of {self.outer.steps} steps, valued by {self.solver!r}"
 
 
-def future_values(task: Task, times: Any, budget: float, progress: bool | None) -> Returns:
-    problem = task.problem
-    shape = np.shape(times)
-    if reason := not_taken((*MARKOV, "dates", "track", "random_start"), task):
-        raise SolverError(f"value_at needs a value that the time and the state fix, so {reason}.")
-    if np.size(times) > MOST_TIMES:
-        raise ValueError(f"times has {np.size(times):,} entries, and the limit is {MOST_TIMES:,}.")
-    exact = checked_times(problem, times)
-    timeline, distinct, order = timeline_through(problem, task.starts, exact, np.asarray(times).dtype)
-    pilot = choice.solve(MonteCarlo(), task._replace(tol=max(task.tol, _PILOT_TOL)), budget / 8, False)
-    outer = _Outer(task, timeline, distinct, pilot.sizes)
+@dataclass(frozen=True, eq=False)
+class _OuterPaths:
+    """The paths from the task's start through all the dates.
 
-    methods: list[RemainingReturn] = [FromNestedPaths(task, pilot.sizes, distinct)]
-    # A grid must hold where paths are on each date, however little the discount leaves of them by then.
-    seen = np.concatenate([states[0, is_alive[0]] for states, is_alive in outer.states(_FIRST_PATHS, outer.steps)])
-    reached = seen[np.r_[seen.argmin(0), seen.argmax(0)]] if len(seen) and problem.horizon is None else None
-    own = task._replace(
-        problem=problem.restarted(problem.t0),
-        target=Mean(),
-        kept=np.union1d(problem.t0, distinct) if problem.is_timed else None,
-        extra_starts=reached,
-    )
-    if isinstance(grid := choice.estimator_or_reason(HJB(), own), MeanEstimator):
-        methods.insert(0, FromAGrid(grid, distinct))
+    Attributes:
+        times: The distinct dates, in increasing order.
+        timeline: The problem's breakpoints, up to the last date.
+        first_steps: The number of steps to try first.
+    """
 
-    found, failures = try_in_turn(
-        [partial(_refined, outer, remaining, progress=progress) for remaining in methods], budget
-    )
-    if not found:
-        raise failures[max(failures)]
-    sizes, solution, _, converged = min(found, key=lambda one: one.result.error.max())
-    if pilot.warning and pilot.solution.error.max() > 0.5:
-        converged = False
-        warn(f"value_at rests on the return itself. {pilot.warning}")
-    elif not converged:
-        at = solution.error.argmax()
-        parts = ", ".join(f"{source.label} {error[at]:.2g}" for source, error in solution.errors.items() if error[at])
-        warn(
-            f"value_at missed tol={task.tol:g} with {sizes!r}: at t = {distinct[at]:g} its estimated error is "
-            f"{solution.error[at]:.2g} ({parts}). Raise budget or tol, or give fewer times."
-        )
-    bias = np.concatenate(list(solution.shifts().values()), -2)
-    is_met = solution.error <= task.tol
-    is_met &= converged or not is_met.all()
-    estimate = Estimate(
-        solution.law, bias, solution.error, is_met, solution.draws, distinct[:, None], ("t",), sample=solution.sample
-    )
-    return Returns(estimate.select(order.reshape(shape)), sizes.solver)
+    task: Task
+    times: Float[np.ndarray, " time"]
+    timeline: Timeline
+    first_steps: int
 
+    @property
+    def most_paths(self) -> int:
+        """The largest number of paths that is held in memory."""
+        return _MOST_NUMBERS // len(self.times) // (self.task.problem.dimension + 1)
 
-class _Outer:
-    """The paths from the start."""
+    def seconds(self, sizes: Sizes) -> float:
+        """Returns the nominal time of `simulate`. Each date and each breakpoint may add a pair of steps."""
+        steps = sizes.steps + 2 * (len(self.times) + self.timeline.pieces)
+        return forecast(self.task.problem, Platen(), sizes.paths, steps).seconds
 
-    def __init__(self, task: Task, timeline: Any, times: np.ndarray, pilot: Sizes):
-        self.task = task
-        self.times = times
-        self._timeline = timeline
-        problem = task.problem
-        span = pilot.until if problem.horizon is None else problem.horizon - problem.t0
-        self.steps = even(max((pilot.steps or 0) * np.ptp(timeline.times) / (span or 1), 16))
-
-    def seconds(self, paths: int, steps: int) -> float:
-        return forecast(
-            self.task.problem, Platen(), paths, steps + 2 * (len(self.times) + self._timeline.pieces)
-        ).seconds
-
-    def states(self, paths: int, steps: int) -> list[tuple[np.ndarray, np.ndarray]]:
-        """For each time: the flat states, and whether each path goes on, with the axes `[level, path]`."""
-        task = self.task
+    def simulate(self, sizes: Sizes) -> tuple[list[OuterStates], list[OuterStates]]:
+        """Returns the states on each date, of the fine paths and of the coarse ones."""
         problem = self.task.problem
-        simulation = saving_at(problem, self._timeline, self.times, steps, task.key)
-        bridge = SobolBridge.on(simulation.grid, problem.motions, 0.5, SCRAMBLES)
+        starts = np.asarray(self.task.starts)
+        simulation = saving_at(problem, self.timeline, self.times, sizes.steps, self.task.key)
+        bridge = SobolBridge.on(simulation.grid, problem.motions, decay=0.5, scrambles=SCRAMBLES)
         simulation = simulation._replace(noise=simulation.noise._replace(bridge=bridge))
-        flat, is_alive = simulate_levels(simulation, task.starts, range(paths), Platen(), _observe)
+        # The axes of `flat` are (date, level, component, start, path), and there is one start.
+        flat, is_alive = simulate_levels(simulation, starts, range(sizes.paths), Platen(), _observe)
         if not np.isfinite(flat).all():
-            raise explain_failure(simulation, task.starts, paths, Platen(), np.isfinite(flat).all((0, 1, 2, 3)))
-        return list(zip(np.moveaxis(flat[:, :, :, 0], 2, -1), is_alive[:, :, 0], strict=True))
+            raise explain_failure(simulation, starts, sizes.paths, Platen(), np.isfinite(flat).all((0, 1, 2, 3)))
+
+        def of_level(level: int) -> list[OuterStates]:
+            dates = range(len(self.times))
+            return [OuterStates(flat[date, level, :, 0].T, is_alive[date, level, 0]) for date in dates]
+
+        return of_level(0), of_level(1)
 
 
-def _observe(problem: FullProblem, state: PathState) -> tuple[Array, Array]:
-    return problem.floored(state.point(problem)).flat, jnp.asarray(state.is_alive)
+@dataclass(frozen=True, eq=False)
+class _FutureValueMethod:
+    """The outer paths with one value function. `seconds`, `run` and `finer` are the arguments of `refine`."""
 
+    outer: _OuterPaths
+    value_function: ValueFunction
 
-def _refined(outer: _Outer, remaining: RemainingReturn, budget: float, progress: bool | None) -> Refined:
-    task = outer.task
-    problem = outer.task.problem
-    most = _MOST_NUMBERS // len(outer.times) // (problem.dimension + 1)
-
-    def seconds(sizes: _NestedSizes) -> float:
-        return outer.seconds(sizes.outer.paths, sizes.outer.steps) + remaining.seconds(sizes.inner, sizes.outer.paths)
-
-    def run(sizes: _NestedSizes, report: OnProgress) -> Solution:
-        found = []
-        for t, arrived in zip(outer.times, outer.states(sizes.outer.paths, sizes.outer.steps), strict=True):
-            found.append(remaining.at(sizes.inner, t, *arrived))
-            report(1 / len(outer.times))
-        draws = np.array([one.values for one in found])
-        law = from_draws(draws)
-        sample = Sample(sizes.outer.paths, replicates_of(draws))
-        scale = np.maximum(law.scale(), _LEAST_SCALE * law.spread().max())
-        errors = {
-            source: relative(np.array([one.errors[source] for one in found]), scale) for source in found[0].errors
-        }
-        errors[SAMPLING] = sampling_error(law, sample, SampleSummary.of(law, sample.count)) * relative(
-            law.scale(), scale
+    def solve(self, budget: float, progress: bool | None) -> Refined[_NestedSizes, Solution]:
+        """Grows the sizes until every date's law meets the tolerance, or the budget is spent."""
+        task = self.outer.task
+        power_of_two_that_fits = 2 ** self.outer.most_paths.bit_length() // 2
+        paths = min(_FIRST_PATHS, power_of_two_that_fits) if task.problem.is_random else 2
+        first = self._sizes(Sizes(paths=paths, steps=self.outer.first_steps), self.value_function.first)
+        limit = first_run_limit(budget)
+        if (needed := self.seconds(first)) > limit:
+            raise BudgetError(f"value_at needs about {needed:.2g} s for so many times: raise budget, or give fewer.")
+        return refine(
+            first,
+            self.run,
+            self.finer,
+            task.tol,
+            seconds=self.seconds,
+            budget=budget,
+            progress=progress,
+            first_limit=limit,
         )
-        shifts = {
-            source: shift_and_dilation(law, error * divide(scale, law.scale()))
-            for source, error in errors.items()
-            if source is not SAMPLING
-        }
-        return Solution(law, errors, lambda: shifts, draws, sample=sample)
 
-    def finer(sizes: _NestedSizes, solution: Solution, left: float) -> _NestedSizes | None:
-        is_open = solution.error > task.tol
-        outer_excess = {}
-        inner_excess = {}
-        for source, error in solution.errors.items():
-            of_its_own = outer_excess if source in (SAMPLING, TIME_STEP) else inner_excess
-            of_its_own[source.size or source.label] = min(error[is_open].max() / task.tol / _BIAS_SHARE, 1e6)
-        # The sampling error has whatever the biases leave of the tolerance, once they are mended.
-        biases = [outer_excess["steps"], *inner_excess.values()]
-        room = max(1 - _BIAS_SHARE * sum(min(excess, 1) for excess in biases), 0.4)
-        outer_excess["paths"] *= _BIAS_SHARE / room
-        for damping in (1.0, 0.6, 0.3):
-            grown = grown_sizes(sizes.outer, outer_excess, damping)
-            option = sizes._replace(outer=grown, inner=remaining.grown(sizes.inner, inner_excess, damping))
-            if option == sizes:  # no error is too large alone, and their sum is
-                option = option._replace(outer=grown.replace(paths=2 * grown.paths))
-            if option.outer.paths > most:
-                option = option._replace(outer=grown.replace(paths=sizes.outer.paths))
-            if option != sizes and seconds(option) <= left:
+    def seconds(self, sizes: _NestedSizes) -> float:
+        """Returns the nominal time of a run."""
+        return self.outer.seconds(sizes.outer) + self.value_function.seconds(sizes.inner, sizes.outer.paths)
+
+    def run(self, sizes: _NestedSizes, report: OnProgress) -> Solution:
+        """Returns the laws at these sizes, as a batch over the dates."""
+        times = self.outer.times
+        fine_states, coarse_states = self.outer.simulate(sizes.outer)
+        by_date = []
+        for t, fine, coarse in zip(times, fine_states, coarse_states, strict=True):
+            by_date.append(self.value_function.at(sizes.inner, t, fine, coarse))
+            report(1 / len(times))
+        return _solution_of(by_date)
+
+    def finer(self, sizes: _NestedSizes, solution: Solution, budget: float) -> _NestedSizes | None:
+        """Returns better sizes that fit the budget that is left, if there are any."""
+        outer_excess, inner_excess = _excesses(solution, self.outer.task.tol)
+        for damping in _DAMPINGS:
+            outer = grown_sizes(sizes.outer, outer_excess, damping)
+            inner = self.value_function.grown(sizes.inner, inner_excess, damping)
+            if outer == sizes.outer and inner == sizes.inner:  # no error is too large alone, and yet their sum is
+                outer = outer.replace(paths=2 * outer.paths)
+            if outer.paths > self.outer.most_paths:
+                outer = outer.replace(paths=sizes.outer.paths)
+            has_grown = outer != sizes.outer or inner != sizes.inner
+            option = self._sizes(outer, inner)
+            if has_grown and self.seconds(option) <= budget:
                 return option
         return None
 
-    first_paths = min(_FIRST_PATHS, 2 ** most.bit_length() // 2) if problem.is_random else 2
-    first = _NestedSizes(Sizes(paths=first_paths, steps=outer.steps), remaining.first, remaining)
-    limit = first_run_limit(budget)
-    if seconds(first) > limit:
-        raise BudgetError(
-            f"value_at needs about {seconds(first):.2g} s for so many times: raise budget, or give fewer."
-        )
-    return refine(first, run, finer, task.tol, seconds=seconds, budget=budget, progress=progress, first_limit=limit)
+    def _sizes(self, outer: Sizes, inner: Sizes) -> _NestedSizes:
+        return _NestedSizes(outer, inner, self.value_function.solver_at(inner))
+
+
+def future_values(task: Task, times: ArrayLike, budget: float, progress: bool | None) -> Returns:
+    """Returns the result of `Model.value_at`: a batch of laws with the shape of the user's `times`."""
+    problem = task.problem
+    if reason := not_taken((*MARKOV, "dates", "track", "random_start"), task):
+        raise SolverError(f"value_at needs a value that the time and the state fix, so {reason}.")
+    if np.size(times) > _MOST_TIMES:
+        raise ValueError(f"times has {np.size(times):,} entries, and the limit is {_MOST_TIMES:,}.")
+    exact_times = checked_times(problem, times)
+    starts = np.asarray(task.starts)
+    timeline, dates, date_indices = timeline_through(problem, starts, exact_times, np.asarray(times).dtype)
+
+    pilot = choice.solve(MonteCarlo(), task._replace(tol=max(task.tol, _PILOT_TOL)), _PILOT_SHARE * budget, False)
+    outer = _OuterPaths(task, dates, timeline, _first_steps(problem, timeline, pilot.sizes))
+    methods = [_FutureValueMethod(outer, value_function) for value_function in _value_functions(outer, pilot.sizes)]
+    attempts, failures = try_in_turn([partial(method.solve, progress=progress) for method in methods], budget)
+    if not attempts:
+        raise failures[max(failures)]
+    sizes, solution, _, converged = min(attempts, key=lambda attempt: attempt.result.error.max())
+
+    is_met = solution.error <= task.tol
+    if pilot.warning and pilot.solution.error.max() > _UNRESOLVED_ERROR:
+        warn(f"value_at rests on the return itself. {pilot.warning}")
+        if is_met.all():  # the result must not count as converged
+            is_met = np.zeros_like(is_met)
+    elif not converged:
+        warn(_missed_tolerance(task.tol, sizes, solution, dates))
+    estimate = Estimate(
+        law=solution.law,
+        bias=np.concatenate(list(solution.shifts().values()), -2),
+        error=solution.error,
+        converged=is_met,
+        draws=solution.draws,
+        starts=dates[:, None],  # the dates label the batch, as starts usually do
+        names=("t",),
+        sample=solution.sample,
+    )
+    return Returns(estimate.select(date_indices.reshape(np.shape(times))), sizes.solver)
+
+
+def _first_steps(problem: FullProblem, timeline: Timeline, pilot_sizes: Sizes) -> int:
+    """Returns how many steps of the pilot run's mean length reach the last date."""
+    pilot_span = span_of(problem, pilot_sizes.until) or 1
+    steps = (pilot_sizes.steps or 0) * np.ptp(timeline.times) / pilot_span
+    return even(max(steps, _FEWEST_STEPS))
+
+
+def _value_functions(outer: _OuterPaths, pilot_sizes: Sizes) -> list[ValueFunction]:
+    """Returns the value functions to try in turn: a grid if one applies, and then nested paths."""
+    problem = outer.task.problem
+    # With no horizon, a grid must be told to cover where paths are on each date, however little the discount leaves
+    # of them by then. The states that are lowest or highest in some component stand for all.
+    fine_states, _ = outer.simulate(Sizes(paths=_FIRST_PATHS, steps=outer.first_steps))
+    visited = np.concatenate([states.flat[states.is_alive] for states in fine_states])
+    outermost = None
+    if problem.horizon is None and len(visited):
+        outermost = visited[np.r_[visited.argmin(0), visited.argmax(0)]]
+    grid_task = outer.task._replace(
+        problem=problem.restarted(problem.t0),  # which leaves out a random start
+        target=Mean(),
+        kept=np.union1d(problem.t0, outer.times) if problem.is_timed else None,
+        extra_starts=outermost,
+    )
+    estimator = choice.estimator_or_reason(HJB(), grid_task)
+    nested = NestedValueFunction(outer.task, pilot_sizes, outer.times)
+    return [GridValueFunction(estimator, outer.times), nested] if isinstance(estimator, MeanEstimator) else [nested]
+
+
+def _observe(problem: FullProblem, state: PathState) -> tuple[Array, Array]:
+    """Returns what is kept of an outer path on a date: its flat state, and whether it goes on."""
+    return problem.floored(state.point(problem)).flat, jnp.asarray(state.is_alive)
+
+
+def _solution_of(by_date: list[ValuesOnADate]) -> Solution:
+    """Returns the law of the values on each date, with its errors as shares of its scale, which has a floor."""
+    draws = np.array([values.draws for values in by_date])
+    law = from_draws(draws)
+    sample = Sample(draws.shape[-1], replicates_of(draws))
+    own_scale = law.scale()
+    floored_scale = np.maximum(own_scale, _LEAST_SCALE * law.spread().max())
+
+    errors = {}
+    shifts = {}
+    for source in by_date[0].errors:
+        distances = np.array([values.errors[source] for values in by_date])
+        errors[source] = relative(distances, floored_scale)
+        shifts[source] = shift_and_dilation(law, errors[source] * divide(floored_scale, own_scale))
+    over_own_scale = sampling_error(law, sample, SampleSummary.of(law, sample.count))
+    sampling = over_own_scale * relative(own_scale, floored_scale)
+    return Solution(law, {**errors, SAMPLING: sampling}, lambda: shifts, draws, sample=sample)
+
+
+def _excesses(solution: Solution, tol: float) -> tuple[dict[str, float], dict[str, float]]:
+    """Returns the excess of each outer size and of each inner one, at its worst over the dates that missed `tol`.
+
+    Each bias may have a fixed share of the tolerance. The sampling error may have what they leave, once all are mended.
+    """
+    has_missed = solution.error > tol
+    outer: dict[str, float] = {}
+    inner: dict[str, float] = {}
+    for source, error in solution.errors.items():
+        excesses = outer if source in (SAMPLING, TIME_STEP) else inner
+        worst_error = float(error[has_missed].max())
+        excesses[source.size or source.label] = min(worst_error / tol / _BIAS_SHARE, _LARGEST_EXCESS)
+
+    bias_excesses = [outer["steps"], *inner.values()]
+    share_of_biases = _BIAS_SHARE * sum(min(excess, 1) for excess in bias_excesses)
+    sampling_share = max(1 - share_of_biases, _LEAST_SAMPLING_SHARE)
+    outer["paths"] *= _BIAS_SHARE / sampling_share  # above, it was measured against the share of a bias
+    return outer, inner
+
+
+def _missed_tolerance(tol: float, sizes: _NestedSizes, solution: Solution, dates: Float[np.ndarray, " time"]) -> str:
+    """Returns the warning for a missed tolerance, with the errors on the worst date."""
+    worst = solution.error.argmax()
+    parts = ", ".join(f"{source.label} {error[worst]:.2g}" for source, error in solution.errors.items() if error[worst])
+    return (
+        f"value_at missed tol={tol:g} with {sizes!r}: at t = {dates[worst]:g} its estimated error is "
+        f"{solution.error[worst]:.2g} ({parts}). Raise budget or tol, or give fewer times."
+    )

@@ -1,8 +1,12 @@
-"""Choosing the methods for a table of sensitivities, and trying them in turn."""
+"""Choosing the methods for a table of sensitivities, and trying them in turn.
+
+A pilot run first finds the law of the return, which sets the scales and the first sizes. Each method then works on the
+inputs whose derivatives still miss the bound, and each input keeps the best result that any method gave.
+"""
 
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
@@ -11,13 +15,14 @@ from sdeprob.accuracy.sizes import Sizes
 from sdeprob.accuracy.solution import ErrorSource, Task
 from sdeprob.accuracy.solving import Outcome
 from sdeprob.analysis.sensitivities import pathwise
-from sdeprob.analysis.sensitivities.differences import BUMP, SensitivityTask, by_differences
-from sdeprob.analysis.sensitivities.inputs import TIME, Bumps, Input, Setting
-from sdeprob.analysis.sensitivities.rows import Row
-from sdeprob.analysis.sensitivities.valuations import OnAGrid, OnPaths
+from sdeprob.analysis.sensitivities.derivatives import Derivatives, SensitivityRequest
+from sdeprob.analysis.sensitivities.differences import BUMP, by_differences
+from sdeprob.analysis.sensitivities.inputs import TIME, BumpableModel, Input, Scenario
+from sdeprob.analysis.sensitivities.valuations import GridValuation, PathValuation
 from sdeprob.errors import warn
+from sdeprob.laws.quantiles import QuantileFunction
 from sdeprob.laws.statistics import Mean, Probability
-from sdeprob.laws.targets import Bound
+from sdeprob.laws.targets import Bound, Target
 from sdeprob.problem.declaration import Declaration
 from sdeprob.problem.problem import FullProblem
 from sdeprob.simulation.time_scales import rates_at
@@ -25,127 +30,176 @@ from sdeprob.solvers import choice
 from sdeprob.solvers.hjb import HJB
 from sdeprob.solvers.hjb.mean import MeanEstimator
 from sdeprob.solvers.monte_carlo import MonteCarlo
+from sdeprob.solvers.monte_carlo.sizing import span_of
 
 if TYPE_CHECKING:
     import pandas as pd
 
-Method = Callable[[SensitivityTask, list[Input], float], tuple[list[Row], float]]
 _PILOT_TOL = 0.05
-_PILOT_SHARE = 0.1
-_LEAST_SHARE = 0.2  # of the budget, that is left after a pilot run which has overrun its own share
-_MOST_NAMED = 6  # rows, in a warning
-_OF_THE_RETURN = ErrorSource("the return itself")
+_PILOT_SHARE = 0.1  # of the budget
+_LEAST_SHARE_LEFT = 0.2  # of the budget, for the methods, even after a pilot run that has overrun its own share
+_UNRESOLVED_ERROR = 0.5  # of the spread: if the pilot run's paths miss so much, none of their derivatives is trusted
+_MOST_NAMED_MISSES = 6  # in a warning
+_UNRESOLVED_RETURN = ErrorSource("the return itself")
 
 
-class _Progress(NamedTuple):
-    """Whether every row is settled after one method's turn, and the nominal time of that turn."""
+class _SensitivityMethod(NamedTuple):
+    """One way to find derivatives.
 
-    converged: bool
-    seconds: float
+    Attributes:
+        find: Takes the request, some inputs and a budget. It returns their derivatives, and the seconds that it spent.
+        takes_time: Whether `t0` may be among those inputs.
+    """
+
+    find: Callable[[SensitivityRequest, list[Input], float], tuple[list[Derivatives], float]]
+    takes_time: bool = True
+
+
+class _SensitivityAttempt(NamedTuple):
+    """What `try_in_turn` is told after one method has had its turn."""
+
+    converged: bool  # whether no input needs any more work
+    seconds: float  # the nominal time of that turn
 
 
 def find_sensitivities(
     model: Declaration, task: Task, inputs: list[Input], order: int, bound: Bound, budget: float, progress: bool | None
 ) -> "pd.DataFrame":
-    """For the task's target."""
-    pilot = choice.solve(MonteCarlo(), task._replace(target=None, tol=_PILOT_TOL), _PILOT_SHARE * budget, False)
-    question = _question(model, task, pilot, order, bound, progress)
-    left = max(budget - pilot.seconds, _LEAST_SHARE * budget)
-    zero = Row(np.zeros(order), {BUMP: np.zeros(order)}, np.zeros(order), "unread")
-    rows = {
-        one: zero
-        for one in inputs
-        if one.place == 0 and np.ndim(question.bumps.array(one.owner)) == 0 and question.bumps.has_no_effect(one)
-    }
-
-    def waiting(among: list[Input]) -> list[Input]:
-        return [number for number in among if number not in rows or rows[number].is_open(bound).any()]
-
-    def attempt(method: Method, takes: Callable[[Input], bool], budget: float) -> _Progress | None:
-        """Improves the rows that are still open, of those that the method takes."""
-        numbers = waiting(list(filter(takes, inputs)))
-        if not numbers:
-            return None
-        found, seconds = method(question, numbers, budget)
-        for number, row in zip(numbers, found, strict=True):
-            row = row if row.method == OnAGrid.name else _doubted(row, pilot)
-            rows[number] = min([row, rows.get(number, row)], key=lambda row: row.shares(bound).max())
-        return _Progress(not waiting(inputs), seconds)
-
-    _, failures = try_in_turn([partial(attempt, *method) for method in _methods(task, pilot.sizes, order)], left)
-    if len(rows) < len(inputs):
-        raise failures[max(failures)]
-    return _table({one.label: rows[one] for one in inputs}, bound, pilot)
-
-
-def _question(
-    model: Declaration, task: Task, pilot: Outcome, order: int, bound: Bound, progress: bool | None
-) -> SensitivityTask:
+    """Returns the result of `Model.sensitivities`: the derivatives of the task's target in each input."""
     problem = task.problem
-    law = pilot.solution.law
-    target = task.target or Mean()
-    span = pilot.sizes.until if problem.horizon is None else float(problem.horizon - problem.t0)
-    rates = rates_at(problem, task.starts)
-    lifetime = 1 / max(1 / (span or 1.0), rates.discount, 2 * rates.drift)
-    is_chance = isinstance(target, Probability)
-    rare = 1.0 if is_chance else float(law.high.max() - law.low.min()) / target._share * _may_hide_a_change(problem)
-    bumps = Bumps(model, Setting(problem, task.starts[0]))
-    return SensitivityTask(
-        bumps, order, bound, float(target._scale(law)[0]), lifetime, rare * problem.is_random, progress
+    statistic = task.target or Mean()
+    pilot = choice.solve(MonteCarlo(), task._replace(target=None, tol=_PILOT_TOL), _PILOT_SHARE * budget, False)
+    request = SensitivityRequest(
+        model=BumpableModel(model, Scenario(problem, task.starts[0])),
+        order=order,
+        bound=bound,
+        statistic_scale=float(statistic._scale(pilot.solution.law)[0]),
+        time_scale=_time_scale(task, pilot.sizes),
+        rare_effect=_rare_effect(problem, statistic, pilot.solution.law),
+        progress=progress,
     )
+    budget_left = max(budget - pilot.seconds, _LEAST_SHARE_LEFT * budget)
+    best = _best_derivatives(_methods(task, pilot.sizes, order), request, inputs, pilot, budget_left)
+    return _table({wrt.label: best[wrt] for wrt in inputs}, bound, pilot)
 
 
-def _may_hide_a_change(problem: FullProblem) -> bool:
-    is_piecewise = any(one.is_piecewise for one in problem.coefficients)
-    return bool(is_piecewise or problem.absorbers or problem.reflectors or problem.jumps or problem.custom_events)
+def _time_scale(task: Task, pilot_sizes: Sizes) -> float:
+    """Returns the shortest of the span for which paths are followed, `1 / discount rate`, and `1 / (2 drift rate)`.
+
+    The last is the time in which the variance of a mean-reverting state settles.
+    """
+    span = span_of(task.problem, pilot_sizes.until) or 1.0
+    rates = rates_at(task.problem, task.starts)
+    return 1 / max(1 / span, rates.discount, 2 * rates.drift)
 
 
-def _methods(task: Task, pilot: Sizes, order: int) -> list[tuple[Method, Callable[[Input], bool]]]:
-    """Each with the inputs that it takes. In one or two dimensions a grid is far sharper than differences of paths."""
-    paths = OnPaths(task, pilot)
-    is_mean = task.target == Mean()
-    methods: list[tuple[Method, Callable[[Input], bool]]] = []
-    if is_mean and order == 1 and pathwise.is_sound(task.problem):
-        methods.append((partial(pathwise.by_paths, paths), lambda one: one.owner != TIME))
-    if is_mean and isinstance(grid := choice.estimator_or_reason(HJB(), task), MeanEstimator):
-        methods.append((partial(by_differences, OnAGrid(grid)), lambda one: True))
-    return [*methods, (partial(by_differences, paths), lambda one: True)]
+def _rare_effect(problem: FullProblem, statistic: Target, pilot_law: QuantileFunction) -> float:
+    """Returns `SensitivityRequest.rare_effect`.
+
+    One path changes a count by 1. Any other statistic it may change by the range of the returns, over the share of
+    paths that decide that statistic. But that needs a model with a kink or a jump, which only some paths meet.
+    """
+    if not problem.is_random:
+        return 0.0
+    if isinstance(statistic, Probability):
+        return 1.0
+    has_events = problem.absorbers or problem.reflectors or problem.jumps or problem.custom_events
+    if not (has_events or any(coefficient.is_piecewise for coefficient in problem.coefficients)):
+        return 0.0
+    return float(pilot_law.high.max() - pilot_law.low.min()) / statistic._share
 
 
-def _doubted(row: Row, pilot: Outcome) -> Row:
-    """Paths that miss much of the return itself, in a heavy tail or a rare outcome, miss as much of its change."""
-    missed = [error.max() for source, error in pilot.solution.errors.items() if source.size not in ("steps", "until")]
-    if sum(missed) < 0.5 and "may be infinite" not in (pilot.warning or ""):
-        return row
-    return row._replace(errors=row.errors | {_OF_THE_RETURN: np.full(len(row.value), np.inf)})
+def _methods(task: Task, pilot_sizes: Sizes, order: int) -> list[_SensitivityMethod]:
+    """Returns the methods that apply, in the order in which to try them.
+
+    Pathwise derivatives are the cheapest. In one or two dimensions a grid is far sharper than differences of paths,
+    which come last and take everything.
+    """
+    on_paths = PathValuation(task, pilot_sizes)
+    methods = []
+    if task.target == Mean():
+        if order == 1 and pathwise.is_sound(task.problem):
+            methods.append(_SensitivityMethod(partial(pathwise.by_paths, on_paths), takes_time=False))
+        grid_estimator = choice.estimator_or_reason(HJB(), task)
+        if isinstance(grid_estimator, MeanEstimator):
+            methods.append(_SensitivityMethod(partial(by_differences, GridValuation(grid_estimator))))
+    methods.append(_SensitivityMethod(partial(by_differences, on_paths)))
+    return methods
 
 
-def _table(rows: dict[str, Row], bound: Bound, pilot: Outcome) -> "pd.DataFrame":
+def _best_derivatives(
+    methods: list[_SensitivityMethod], request: SensitivityRequest, inputs: list[Input], pilot: Outcome, budget: float
+) -> dict[Input, Derivatives]:
+    """Tries the methods in turn, and returns each input's derivatives with the least excess over the bound."""
+    bound = request.bound
+    zeros = np.zeros(request.order)
+    exactly_zero = Derivatives(zeros, {BUMP: zeros}, natural_sizes=zeros, method="unread")
+    best = {wrt: exactly_zero for wrt in inputs if request.model.is_unread(wrt)}
+
+    def needs_work(wrt: Input) -> bool:
+        return wrt not in best or bool(best[wrt].needs_work(bound).any())
+
+    def attempt(method: _SensitivityMethod, budget: float) -> _SensitivityAttempt | None:
+        """Lets the method improve the inputs that it takes and that need work. It returns `None` if there are none."""
+        waiting = [wrt for wrt in inputs if needs_work(wrt) and (method.takes_time or wrt.array_name != TIME)]
+        if not waiting:
+            return None
+        results, seconds = method.find(request, waiting, budget)
+        for wrt, found in zip(waiting, results, strict=True):
+            is_from_paths = found.method != GridValuation.name
+            if is_from_paths and _misses_much_of_the_return(pilot):
+                found = found._replace(errors=found.errors | {_UNRESOLVED_RETURN: np.full(request.order, np.inf)})
+            if wrt not in best or found.excess(bound).max() <= best[wrt].excess(bound).max():
+                best[wrt] = found
+        return _SensitivityAttempt(converged=not any(map(needs_work, inputs)), seconds=seconds)
+
+    _, failures = try_in_turn([partial(attempt, method) for method in methods], budget)
+    if len(best) < len(inputs):
+        raise failures[max(failures)]
+    return best
+
+
+def _misses_much_of_the_return(pilot: Outcome) -> bool:
+    """Returns whether paths miss a heavy tail or a rare outcome of the return. They then miss as much of its change."""
+    errors = pilot.solution.errors
+    missed = sum(error.max() for source, error in errors.items() if source.size not in ("steps", "until"))
+    is_resolved = missed < _UNRESOLVED_ERROR and "may be infinite" not in (pilot.warning or "")
+    return not is_resolved
+
+
+def _table(rows: dict[str, Derivatives], bound: Bound, pilot: Outcome) -> "pd.DataFrame":
+    """Returns the user's table, with a row for each label, and warns of every derivative that missed the bound."""
     import pandas as pd
 
-    columns = ["value", "error", "second", "second_error"]
-    numbers = [np.c_[row.value, row.bar].ravel() for row in rows.values()]
-    table = pd.DataFrame(numbers, pd.Index(list(rows), name="wrt"), columns[: len(numbers[0])])
-    missed = [
-        _miss(label, row, at, bound, pilot)
-        for label, row in rows.items()
-        for at in np.flatnonzero(row.shares(bound) > 1).tolist()
-    ]
-    table.attrs = {"converged": not missed, "methods": {label: row.method for label, row in rows.items()}}
-    if missed:
-        more = f" So did {len(missed) - _MOST_NAMED} more." * (len(missed) > _MOST_NAMED)
-        warn(f"sensitivities missed {bound}. {' '.join(missed[:_MOST_NAMED])}{more}")
+    numbers = [np.c_[row.values, row.bars].ravel() for row in rows.values()]  # each value is followed by its bar
+    columns = ["value", "error", "second", "second_error"][: len(numbers[0])]
+    table = pd.DataFrame(numbers, index=pd.Index(list(rows), name="wrt"), columns=columns)
+
+    misses = []
+    for label, row in rows.items():
+        for index in np.flatnonzero(row.excess(bound) > 1).tolist():
+            misses.append(_miss_text(label, row, index, bound, pilot))
+    table.attrs = {"converged": not misses, "methods": {label: row.method for label, row in rows.items()}}
+    if misses:
+        named = " ".join(misses[:_MOST_NAMED_MISSES])
+        unnamed_count = len(misses) - _MOST_NAMED_MISSES
+        others = f" So did {unnamed_count} more." if unnamed_count > 0 else ""
+        warn(f"sensitivities missed {bound}. {named}{others}")
     return table
 
 
-def _miss(label: str, row: Row, at: int, bound: Bound, pilot: Outcome) -> str:
-    largest: Any = max(row.errors, key=lambda source: row.errors[source][at])
-    advice = "Raise budget, rtol or atol."
-    if largest is _OF_THE_RETURN:
+def _miss_text(label: str, row: Derivatives, index: int, bound: Bound, pilot: Outcome) -> str:
+    """Returns what a warning says of a row's first derivative (`index` 0) or its second: its value, and what to do."""
+    value = row.values[index]
+    bar = row.bars[index]
+    largest_source = max(row.errors, key=lambda source: row.errors[source][index])
+    if largest_source is _UNRESOLVED_RETURN:
         advice = str(pilot.warning)
-    elif largest is BUMP:
+    elif largest_source is BUMP:
         advice = "Raise budget. If that does not settle it, there may be no derivative here."
-    elif bound.may_be_share_of_zero(row.value[at], row.bar[at], row.size[at]):
+    elif bound.may_be_share_of_zero(value, bar, row.natural_sizes[index]):
         advice = "It cannot be told from 0, of which no rtol can be met: give atol."
-    found = f"{row.value[at]:.3g} ± {row.bar[at]:.2g} ({largest.label})"
-    return f"The {['first', 'second'][at]} derivative in {label} is {found}. {advice}"
+    else:
+        advice = "Raise budget, rtol or atol."
+    ordinal = "second" if index else "first"
+    return f"The {ordinal} derivative in {label} is {value:.3g} ± {bar:.2g} ({largest_source.label}). {advice}"

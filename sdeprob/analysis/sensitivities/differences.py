@@ -1,206 +1,270 @@
-"""Derivatives by differences. Each number gets its own bump and its own sizes, and all share one budget."""
+"""Derivatives by finite differences of a valuation, through seven evenly spaced values of an input.
+
+The truncation error is the change when only five of those are used. A narrower bump lowers it, and magnifies the
+valuation's noise, so the bump is tuned along with the valuation's sizes. Each input has a bump and sizes of its own,
+and all share one budget.
+"""
 
 import functools
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
+from jaxtyping import Float
 
 from sdeprob._runtime.progress import OnProgress
 from sdeprob.accuracy.error_rules import bias_and_chance
-from sdeprob.accuracy.refinement import first_run_limit, refine
+from sdeprob.accuracy.refinement import Measured, first_run_limit, refine
 from sdeprob.accuracy.sizes import Sizes
-from sdeprob.accuracy.solution import UNSEEN, Errors, ErrorSource
-from sdeprob.analysis.sensitivities.inputs import Bumps, Input
-from sdeprob.analysis.sensitivities.rows import Row, Rows
-from sdeprob.analysis.sensitivities.valuations import Valuation
+from sdeprob.accuracy.solution import UNSEEN, ErrorSource
+from sdeprob.analysis.sensitivities.derivatives import (
+    DAMPINGS,
+    ORDERS,
+    Derivatives,
+    SensitivityRequest,
+    ValueWithErrors,
+    with_largest_excess,
+)
+from sdeprob.analysis.sensitivities.inputs import BumpableModel, Input
+from sdeprob.analysis.sensitivities.valuations import NOISE_OVER_BIAS, Valuation
 from sdeprob.errors import BudgetError, SolverError
-from sdeprob.laws.targets import Bound
 from sdeprob.solvers.monte_carlo.errors import SAMPLING
 
-BUMP = ErrorSource("bump")
-_BUMP_SHARE = 0.25  # of the bound
-# of the first bump
-_NARROWEST = 1e-4
-_WIDEST = 64
-_SET_UP = 0.03  # seconds, to trace a bumped model
-
-
-# MERGED:
-# Differences through seven evenly spaced points, with their error from those through five.
-
+BUMP = ErrorSource("bump")  # the truncation error of the differences
 
 _POINTS = 7
-_CENTRED = 3
-_MOST_HALVINGS = 24
+_CENTRED = _POINTS // 2  # the number of points on each side of a centred stencil
+_TRUNCATION_ORDER = 4  # the error of differences through five centred points falls as the bump to this power
+_MOST_HALVINGS = 24  # of a bump, in the search for a stencil whose points are all valid
+_ONE_SIDED_AFTER = 3  # halvings: a one-sided stencil is so much noisier that a centred one may be 8 times as narrow
+
+_BUMP_SHARE = 0.25  # of the bound, that the truncation error may have
+_NARROWEST = 1e-4  # of the first bump
+_WIDEST = 64  # times the first bump
+_NOISE_TO_WIDEN = 4  # times the bound: a bump is widened only against more noise than this
+_TRACING_SECONDS = 0.03  # nominal, for each bumped model
 
 
 class Stencil(NamedTuple):
-    bump: float
-    below: int = _CENTRED  # how many of its points are below the number itself
+    """Seven evenly spaced points, of which one is the input's own value."""
+
+    bump: float  # the spacing of the points
+    below: int = _CENTRED  # how many of them are below the input's own value
 
     @classmethod
-    def fitting(cls, bumps: Bumps, one: Input, bump: float) -> "Stencil":
-        """With valid points. One side alone is far noisier, so a centred stencil may be up to eight times as narrow."""
+    def fitting(cls, model: BumpableModel, wrt: Input, bump: float) -> "Stencil":
+        """Returns the best stencil, with at most this bump, at both ends of which the bumped model is valid."""
         for halvings in range(_MOST_HALVINGS):
             options = [cls(bump / 2**halvings)]
-            options += [cls(bump / 2 ** (halvings - 3), below) for below in (0, _POINTS - 1)] * (halvings >= 3)
-            for option in options:
-                if all(bumps.moved(one, by) for by in option.moves[[0, -1]]):
-                    return option
-        raise SolverError(f"wrt names {one.label!r}, and the model is not valid on either side of its value.")
+            if halvings >= _ONE_SIDED_AFTER:
+                one_sided_bump = bump / 2 ** (halvings - _ONE_SIDED_AFTER)
+                options += [cls(one_sided_bump, below=0), cls(one_sided_bump, below=_POINTS - 1)]
+            for stencil in options:
+                if all(model.bumped(wrt, end) is not None for end in stencil.moves[[0, -1]]):
+                    return stencil
+        raise SolverError(f"wrt names {wrt.label!r}, and the model is not valid on either side of its value.")
 
     @property
-    def moves(self) -> np.ndarray:
+    def moves(self) -> Float[np.ndarray, " point"]:
+        """What is added to the input at each point."""
         return self.bump * (np.arange(_POINTS) - self.below)
 
     @property
-    def weights(self) -> np.ndarray:
-        """`[kind, order, point]`. The kinds give the derivative, its error, and what a kink would add to that."""
-        return _weights(self.below) / self.bump ** np.array([1, 2])[:, None]
+    def weights(self) -> Float[np.ndarray, "3 order point"]:
+        """The points' weights in the derivatives, in their truncation errors, and in what a kink adds to those."""
+        return _unit_weights(self.below) / self.bump ** ORDERS[:, None]
 
 
-@functools.cache
-def _weights(below: int) -> np.ndarray:
-    offsets = np.arange(_POINTS) - below
+class _DifferencePlan(NamedTuple):
+    """How the derivatives in one input are to be found in one run."""
 
-    def through(count: int) -> np.ndarray:
-        used = np.argsort(abs(offsets), kind="stable")[:count]
-        weights = np.zeros((2, _POINTS))
-        weights[:, used] = np.linalg.inv(np.vander(offsets[used], increasing=True))[1:3] * [[1], [2]]
-        return weights
-
-    # Centred differences of odd order cannot see a kink at the centre. For |x| the sixth difference is 12.
-    sixth = np.array([(-1) ** point * math.comb(6, point) for point in range(_POINTS)]) / 12
-    return np.array([through(7), through(7) - through(5), [sixth * (below == _CENTRED), 0 * sixth]])
-
-
-class SensitivityTask(NamedTuple):
-    """What every method is asked."""
-
-    bumps: Bumps
-    order: int
-    bound: Bound
-    scale: float  # of the statistic
-    lifetime: float
-    rare_effect: (
-        float  # the most that one path, unlike all that were seen, may change the statistic, times their number
-    )
-    progress: bool | None
-
-    def sizes(self, one: Input) -> np.ndarray:
-        return self.scale / (3 * self.bumps.first_bump(one, self.lifetime)) ** np.array([1, 2])
-
-
-class _Attempt(NamedTuple):
-    one: Input
+    wrt: Input
     stencil: Stencil
-    sizes: Sizes
-    widest: float  # bump that may still be tried
+    sizes: Sizes  # of the valuation
+    widest_bump: float  # that a later run may try
 
     def __repr__(self) -> str:
-        return self.one.label
+        return self.wrt.label  # which is what a progress bar shows
+
+
+_Plans = tuple[_DifferencePlan, ...]  # one for each input
 
 
 def by_differences(
-    valuation: Valuation, question: SensitivityTask, inputs: list[Input], budget: float
-) -> tuple[list[Row], float]:
-    """The rows, and the seconds spent."""
-    bumps = question.bumps
-    bound = question.bound
-    sizes = valuation.first
-    done = dict[_Attempt, Row]()
+    valuation: Valuation, request: SensitivityRequest, inputs: list[Input], budget: float
+) -> tuple[list[Derivatives], float]:
+    """Returns the derivatives in each input, and the nominal seconds that were spent."""
+    finished: dict[_DifferencePlan, Derivatives] = {}
 
-    def seconds(attempts: tuple[_Attempt, ...]) -> float:
-        return sum(7 * (valuation.seconds(one.sizes) + _SET_UP) for one in attempts if one not in done)
+    def seconds(plans: Sequence[_DifferencePlan]) -> float:
+        """Returns the nominal time of those plans that no run has yet carried out."""
+        return sum(_seconds_per_stencil(valuation, plan.sizes) for plan in plans if plan not in finished)
 
-    def run(attempts: tuple[_Attempt, ...], report: OnProgress) -> Rows:
-        total = seconds(attempts)
-        for attempt in (one for one in attempts if one not in done):
-            share = seconds((attempt,)) / total
-            done[attempt] = _row(valuation, question, attempt)
-            report(share)
-        return Rows([done[one] for one in attempts], bound)
+    def run(plans: _Plans, report: OnProgress) -> Measured[list[Derivatives]]:
+        total_seconds = seconds(plans)
+        for plan in plans:
+            if plan not in finished:
+                share = seconds([plan]) / total_seconds
+                finished[plan] = _derivatives(valuation, request, plan)
+                report(share)
+        return with_largest_excess([finished[plan] for plan in plans], request.bound)
 
-    def finer(attempts: tuple[_Attempt, ...], found: Rows, left: float) -> tuple[_Attempt, ...] | None:
-        following = list(attempts)
-        waiting = sorted(np.flatnonzero(found.error > 1), key=lambda at: valuation.seconds(attempts[at].sizes))
-        for turn, at in enumerate(waiting):
-            for damping in (1.0, 0.7, 0.4, 0.0):
-                option = _next(valuation, question, attempts[at], found.rows[at], damping)
-                if option not in done and (cost := seconds((option,))) <= left / (len(waiting) - turn):
-                    following[at] = option
-                    left = left - cost
+    def finer(plans: _Plans, _: Measured[list[Derivatives]], seconds_left: float) -> _Plans | None:
+        """Returns better plans for the inputs that need them. From the cheapest on, each gets its share of the time."""
+        waiting = [plan for plan in plans if finished[plan].needs_work(request.bound).any()]
+        waiting.sort(key=lambda plan: valuation.seconds(plan.sizes))
+        improved = {}
+        for turn, plan in enumerate(waiting):
+            affordable = seconds_left / (len(waiting) - turn)
+            for damping in (*DAMPINGS, 0.0):  # with the last, only the bump may change
+                option = _next_plan(valuation, request, plan, finished[plan], damping)
+                if option not in finished and (cost := seconds([option])) <= affordable:
+                    improved[plan] = option
+                    seconds_left -= cost
                     break
-        return None if tuple(following) == attempts else tuple(following)
+        return tuple(improved.get(plan, plan) for plan in plans) if improved else None
 
     limit = first_run_limit(budget)
-    if (needed := 7 * len(inputs) * (valuation.seconds(sizes) + _SET_UP)) > limit:
+    if (needed := len(inputs) * _seconds_per_stencil(valuation, valuation.first)) > limit:
         raise BudgetError(
             f"{len(inputs)} sensitivities by differences need about {needed:.2g} s: raise budget to that."
         )
-    firsts = [bumps.first_bump(one, question.lifetime) for one in inputs]
-    first = tuple(
-        _Attempt(one, Stencil.fitting(bumps, one, bump), sizes, _WIDEST * bump)
-        for one, bump in zip(inputs, firsts, strict=True)
-    )
+    first = tuple(_first_plan(valuation, request, wrt) for wrt in inputs)
     refined = refine(
-        first, run, finer, 1.0, seconds=seconds, budget=budget, progress=question.progress, first_limit=limit
+        first, run, finer, tol=1.0, seconds=seconds, budget=budget, progress=request.progress, first_limit=limit
     )
-    return refined.result.rows, refined.seconds
+    return refined.result.value, refined.seconds
 
 
-def _row(valuation: Valuation, question: SensitivityTask, attempt: _Attempt) -> Row:
-    settings = [question.bumps.moved(attempt.one, by) for by in attempt.stencil.moves]
-    weights = attempt.stencil.weights
-    size = question.sizes(attempt.one)
-    order = question.order
-    values = valuation.values([one for one in settings if one], attempt.sizes) if all(settings) else np.nan
-    if not np.isfinite(values).all():
-        return Row.of([(np.nan, {BUMP: np.inf})] * order, size, valuation.name)
-    # Differences from one of them are exactly 0 wherever a bump changes nothing.
-    changes = values - np.asarray(values)[attempt.stencil.below]
-    readings = []
-    for own, (derivative, truncation, kink) in zip(
-        weights[0, :order], np.tensordot(weights, changes, 1).swapaxes(0, 1), strict=False
-    ):
-        value, errors = valuation.read(derivative)
-        (missed, noise), (bend, bend_noise) = (valuation.read(part) for part in (truncation, kink))
-        chance = SAMPLING if valuation.is_noisy else max(noise, key=noise.__getitem__)
-        # A narrower bump would only make the part that is due to chance larger.
-        truncation_error, by_chance = bias_and_chance(missed, noise[chance])
-        errors[chance] += by_chance
-        errors[BUMP] = max(truncation_error, abs(bend) - sum(bend_noise.values()))
+@functools.cache
+def _unit_weights(below: int) -> Float[np.ndarray, "3 order point"]:
+    """Returns `Stencil.weights` for a bump of 1."""
+    offsets = np.arange(_POINTS) - below
+    through_seven = _differentiation_weights(offsets, 7)
+    through_five = _differentiation_weights(offsets, 5)
+
+    # A centred first difference cannot see a kink at its centre, where there is no derivative. The sixth difference
+    # can: that of `a |x|` is `12 a`, and `a` is how far each one-sided slope is from their mean.
+    kink = np.zeros((2, _POINTS))
+    if below == _CENTRED:
+        kink[0] = [(-1) ** point * math.comb(6, point) / 12 for point in range(_POINTS)]
+    return np.array([through_seven, through_seven - through_five, kink])
+
+
+def _differentiation_weights(offsets: np.ndarray, count: int) -> Float[np.ndarray, "order point"]:
+    """Returns the weights for `p'(0)` and `p''(0)`, where the polynomial `p` fits the `count` offsets nearest to 0."""
+    nearest = np.argsort(np.abs(offsets), kind="stable")[:count]
+    # Row `k` of the inverse Vandermonde matrix gives the coefficient of `xᵏ`.
+    coefficients = np.linalg.inv(np.vander(offsets[nearest], increasing=True))
+    weights = np.zeros((2, len(offsets)))
+    weights[0, nearest] = coefficients[1]
+    weights[1, nearest] = 2 * coefficients[2]
+    return weights
+
+
+def _seconds_per_stencil(valuation: Valuation, sizes: Sizes) -> float:
+    """Returns the nominal time to value the model at all the points of one stencil."""
+    return _POINTS * (valuation.seconds(sizes) + _TRACING_SECONDS)
+
+
+def _derivatives(valuation: Valuation, request: SensitivityRequest, plan: _DifferencePlan) -> Derivatives:
+    """Carries out one plan. If some point has no finite value, the derivatives are NaN, and the bump is to blame."""
+    stencil = plan.stencil
+    natural_sizes = request.natural_sizes(plan.wrt)
+    bumped = [request.model.bumped(plan.wrt, move) for move in stencil.moves]
+    scenarios = [scenario for scenario in bumped if scenario is not None]
+    raw = valuation.raw_estimates(scenarios, plan.sizes) if len(scenarios) == _POINTS else None
+    if raw is None or not np.isfinite(raw).all():
+        unknown = ValueWithErrors(np.nan, {BUMP: np.inf})
+        return Derivatives.of([unknown] * request.order, natural_sizes, valuation.name)
+
+    # Changes from the unbumped point are exactly 0 wherever a bump changes nothing, and so then are their sums.
+    changes = raw - raw[stencil.below]
+    weights = stencil.weights
+    differences, truncations, kinks = np.tensordot(weights, changes, 1)
+    by_order = []
+    for index in range(request.order):
+        derivative = _read_difference(valuation, differences[index], truncations[index], kinks[index])
         if valuation.is_noisy:
-            errors = with_unseen(errors, question.rare_effect * abs(own).max(), attempt.sizes.paths)
-        readings.append((value, errors))
-    return Row.of(readings, size, valuation.name)
+            largest_weight = np.abs(weights[0, index]).max()
+            derivative = derivative.with_unseen_outcomes(request.rare_effect * largest_weight, plan.sizes.paths)
+        by_order.append(derivative)
+    return Derivatives.of(by_order, natural_sizes, valuation.name)
 
 
-def with_unseen(errors: Errors, effect: float, paths: int) -> Errors:
-    """Replicates can all agree, on a change that no path met or on one that Sobol points count alike."""
-    return errors | {UNSEEN: max(2 * effect / paths - errors[SAMPLING], 0.0)}
+def _read_difference(
+    valuation: Valuation, raw_difference: np.ndarray, raw_truncation: np.ndarray, raw_kink: np.ndarray
+) -> ValueWithErrors:
+    """Returns one derivative, with the valuation's errors and that of the bump.
+
+    The arguments are raw estimates that have been summed with each of the three kinds of `Stencil.weights`.
+    """
+    value, errors = valuation.read(raw_difference)
+    truncation = valuation.read(raw_truncation)
+    kink = valuation.read(raw_kink)
+
+    # What the valuation's own error explains of the truncation is charged to that source, since a narrower bump would
+    # only make it larger.
+    noise = SAMPLING if valuation.is_noisy else max(truncation.errors, key=lambda source: truncation.errors[source])
+    truncation_error, explained_by_noise = bias_and_chance(truncation.value, truncation.errors[noise])
+    errors[noise] += explained_by_noise
+    kink_beyond_its_bar = abs(kink.value) - sum(kink.errors.values())
+    errors[BUMP] = max(truncation_error, kink_beyond_its_bar)
+    return ValueWithErrors(value, errors)
 
 
-def _next(valuation: Valuation, question: SensitivityTask, attempt: _Attempt, row: Row, damping: float) -> _Attempt:
-    """A bump is narrowed while its own error shows, and widened while noise hides that."""
-    excess = row.excess(question.bound)
-    (one, stencil, sizes, widest) = attempt
-    of_bump = excess.pop(BUMP)
-    rest = sum(excess.values())
-    bump = stencil.bump
-    if of_bump > max(_BUMP_SHARE, rest / 8) or not excess:
-        bump = widest = bump * float(
-            np.clip((0.5 * max(_BUMP_SHARE, rest / 8) / max(of_bump, 1e-9)) ** 0.25, 0.25, 0.8)
-        )
-        if bump < _NARROWEST * question.bumps.first_bump(one, question.lifetime):
-            return attempt
-    elif valuation.is_noisy and not of_bump and excess[SAMPLING] + excess[UNSEEN] > 4:
-        bump = min(bump * (2 if excess[UNSEEN] else math.sqrt(2)), widest)
-    if rest + min(of_bump, _BUMP_SHARE) > 1 and damping and (bump >= stencil.bump or rest > of_bump):
-        sizes = valuation.grown(sizes, excess, damping)
-    if bump != stencil.bump:
-        fitted = Stencil.fitting(question.bumps, one, bump)
-        # A wider stencil that no longer fits on both sides is worse than the last one.
-        stencil = fitted if bump < stencil.bump or fitted == stencil._replace(bump=bump) else stencil
-    return _Attempt(one, stencil, sizes, widest)
+def _first_plan(valuation: Valuation, request: SensitivityRequest, wrt: Input) -> _DifferencePlan:
+    """Returns the plan for an input's first run."""
+    bump = request.first_bump(wrt)
+    return _DifferencePlan(wrt, Stencil.fitting(request.model, wrt, bump), valuation.first, _WIDEST * bump)
+
+
+def _next_plan(
+    valuation: Valuation, request: SensitivityRequest, plan: _DifferencePlan, found: Derivatives, damping: float
+) -> _DifferencePlan:
+    """Returns the plan to follow one whose result missed the bound, or the same plan if no other would help.
+
+    The bump is narrowed while its own error is too large, and widened while noise hides that error altogether. The
+    valuation's sizes grow if its errors are too large, unless a narrower bump is about to mend a larger one.
+    """
+    valuation_excess = found.excess_by_source(request.bound)
+    bump_excess = valuation_excess.pop(BUMP)
+    valuation_total = sum(valuation_excess.values())
+    allowed_bump_excess = max(_BUMP_SHARE, valuation_total / NOISE_OVER_BIAS)
+    has_failed = not valuation_excess  # some point had no finite value
+
+    bump = plan.stencil.bump
+    widest_bump = plan.widest_bump
+    if bump_excess > allowed_bump_excess or has_failed:
+        bump *= _narrowing_factor(bump_excess, allowed_bump_excess)
+        widest_bump = bump
+        if bump < _NARROWEST * request.first_bump(plan.wrt):
+            return plan
+    elif valuation.is_noisy and bump_excess == 0:
+        unseen_excess = valuation_excess[UNSEEN]
+        if valuation_excess[SAMPLING] + unseen_excess > _NOISE_TO_WIDEN:
+            bump = min(bump * (2 if unseen_excess else math.sqrt(2)), widest_bump)
+
+    sizes = plan.sizes
+    would_still_miss = valuation_total + min(bump_excess, _BUMP_SHARE) > 1
+    narrows_first = bump < plan.stencil.bump and bump_excess >= valuation_total
+    if damping > 0 and would_still_miss and not narrows_first:
+        sizes = valuation.grown(sizes, valuation_excess, damping)
+    return _DifferencePlan(plan.wrt, _stencil_with_bump(request.model, plan, bump), sizes, widest_bump)
+
+
+def _narrowing_factor(excess: float, allowed: float) -> float:
+    """Returns the factor for a bump that should bring its excess to half of what is allowed, from 0.25 to 0.8."""
+    factor = (0.5 * allowed / max(excess, 1e-9)) ** (1 / _TRUNCATION_ORDER)
+    return float(np.clip(factor, 0.25, 0.8))
+
+
+def _stencil_with_bump(model: BumpableModel, plan: _DifferencePlan, bump: float) -> Stencil:
+    """Returns the stencil for a new bump. The plan's own stays if a wider one would not fit in the same shape."""
+    old = plan.stencil
+    if bump == old.bump:
+        return old
+    fitted = Stencil.fitting(model, plan.wrt, bump)
+    is_narrower = bump < old.bump
+    return fitted if is_narrower or fitted == Stencil(bump, old.below) else old

@@ -1,13 +1,14 @@
-"""The numbers that `wrt` names, and the model with one of them moved."""
+"""The numbers that `wrt` names, and the model with one of them bumped, which is to say moved by a small amount."""
 
 import dataclasses
 from collections.abc import Iterable, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Bool, Float
 
 from sdeprob._runtime.arrays import Array
 from sdeprob._runtime.compiling import jit
@@ -18,148 +19,203 @@ from sdeprob.problem.problem import FullProblem
 from sdeprob.problem.start import is_plain
 from sdeprob.problem.values import suggestion
 
-MOST_INPUTS = 4096
+# These name the two arrays that are no parameters. No key of `params` looks like them.
 START = "<start>"
 TIME = "<t0>"
 
+_MOST_INPUTS = 4096
+_TRIAL_BUMP = 1e-3  # of a parameter, or absolute if it is 0: the bump that shows whether anything reads it
+
+# The first bump of finite differences is one of these.
+_BUMP_OF_TIME = 1 / 16  # of the problem's time scale, for `t0`
+_BUMP_OF_DIFFUSION = 0.3  # of how far noise carries the state in that time, for a component of the start
+_BUMP_OF_VALUE = 0.1  # of the number itself, for any other
+_BUMP_OF_ZERO = 0.02  # for one of those that is 0
+
 
 class Input(NamedTuple):
-    """One number."""
+    """One number, with respect to which derivatives are wanted."""
 
-    label: str
-    owner: str  # a key of `params`, `START` or `TIME`
-    place: int  # in its flat array
+    label: str  # of its row in the user's table, such as `"vol"` or `"x0[1]"`
+    array_name: str  # a key of `params`, or `START`, or `TIME`
+    position: int  # within that array, when it is flattened
 
 
-class Setting(NamedTuple):
+class Scenario(NamedTuple):
+    """A problem and a flat start, which together fix the law of the return."""
+
     problem: FullProblem
-    start: np.ndarray
+    start: Float[Array, " d"]
 
 
-def named_inputs(model: Declaration, wrt: Any) -> list[Input]:
-    names = [wrt] if isinstance(wrt, str) else list(wrt) if isinstance(wrt, Iterable) else None
+@dataclasses.dataclass
+class BumpableModel:
+    """Gives the scenarios in which one of a model's numbers is bumped, and keeps them, since each costs a trace.
+
+    Attributes:
+        model: As the user gave it.
+        base: Its scenario with nothing bumped.
+    """
+
+    model: Declaration
+    base: Scenario
+    _bumped: dict[tuple[Input, float], Scenario | None] = dataclasses.field(default_factory=dict)
+
+    def array(self, name: str) -> Array:
+        """Returns the unbumped array that has this `Input.array_name`."""
+        if name == START:
+            return self.base.start
+        return self.model.t0 if name == TIME else self.model.params[name]
+
+    def value(self, wrt: Input) -> float:
+        """Returns the unbumped value of an input."""
+        return float(np.ravel(self.array(wrt.array_name))[wrt.position])
+
+    def with_arrays(self, arrays: Mapping[str, Array]) -> Scenario:
+        """Returns the scenario in which the arrays with these names are replaced. They may be traced."""
+        if arrays.keys() == {START}:
+            return self.base._replace(start=arrays[START])
+        changed_params = {name: array for name, array in arrays.items() if name not in (START, TIME)}
+        params = {**self.model.params, **changed_params}
+        t0 = arrays.get(TIME, self.model.t0)
+        model = eqx.tree_at(lambda model: (model.params, model.t0), self.model, (params, t0))
+        # An `x0` that is a function or a distribution may itself depend on the parameters.
+        start = self.base.start if is_plain(model.x0) else model._layout.flatten("x0", model._start)
+        return Scenario(with_its_start(model, build_problem(model)), arrays.get(START, start))
+
+    def bumped(self, wrt: Input, bump: float) -> Scenario | None:
+        """Returns the scenario with `bump` added to one input, or `None` if no difference may be taken to there.
+
+        That is so if the model becomes invalid, or if the start crosses a boundary or a date.
+        """
+        if bump == 0:
+            return self.base
+        if (wrt, bump) not in self._bumped:
+            array = np.array(self.array(wrt.array_name), float)
+            array.flat[wrt.position] += bump
+            self._bumped[wrt, bump] = self._if_comparable({wrt.array_name: array})
+        return self._bumped[wrt, bump]
+
+    def is_unread(self, wrt: Input) -> bool:
+        """Returns whether the input is a scalar parameter that nothing reads, so that its derivatives are all 0."""
+        if wrt.array_name in (START, TIME) or np.ndim(self.array(wrt.array_name)) > 0:
+            return False
+        bumped = self.bumped(wrt, _TRIAL_BUMP * abs(self.value(wrt)) or _TRIAL_BUMP)
+        return bumped is not None and have_equal_leaves(bumped, self.base)
+
+    def first_bump(self, wrt: Input, time_scale: float) -> float:
+        """Returns the bump to try first, for a problem whose return is decided over about this span of time."""
+        if wrt.array_name == TIME:
+            return _BUMP_OF_TIME * time_scale
+        if wrt.array_name == START:
+            volatility = float(_volatility(self.base.problem, self.base.start, wrt.position))
+            diffusion_distance = volatility * time_scale**0.5
+            if 0 < diffusion_distance < np.inf:
+                return _BUMP_OF_DIFFUSION * diffusion_distance
+        return _BUMP_OF_VALUE * abs(self.value(wrt)) or _BUMP_OF_ZERO
+
+    def _if_comparable(self, arrays: Mapping[str, Array]) -> Scenario | None:
+        """Returns `with_arrays(arrays)` if that is valid, and is on the base's side of everything in `_sides`."""
+        try:
+            scenario = self.with_arrays(arrays)
+            check_starts(scenario.problem, scenario.start)
+        except ModelError:
+            return None
+        problem = scenario.problem
+        if problem.horizon is not None and problem.t0 > problem.horizon:
+            return None
+        return scenario if np.array_equal(_sides(*scenario), _sides(*self.base)) else None
+
+
+def named_inputs(model: Declaration, wrt: object) -> list[Input]:
+    """Checks the user's `wrt`, and returns each number that it names once, in the order in which they are named."""
+    names = [wrt] if isinstance(wrt, str) or not isinstance(wrt, Iterable) else list(wrt)
     if not names or not all(isinstance(name, str) for name in names):
         raise ValueError(f'wrt must be a name or a list of names, such as ["x0", "vol"]; got {wrt!r}.')
-    inputs = list(dict.fromkeys(one for name in names for one in _entries(model, str(name))))
-    if len(inputs) > MOST_INPUTS:
-        raise ValueError(f"wrt names {len(inputs):,} numbers, and the limit is {MOST_INPUTS:,}: name single entries.")
+    with_repeats = [entry for name in names for entry in _inputs_named(model, str(name))]
+    inputs = list(dict.fromkeys(with_repeats))
+    if len(inputs) > _MOST_INPUTS:
+        raise ValueError(f"wrt names {len(inputs):,} numbers, and the limit is {_MOST_INPUTS:,}: name single entries.")
     return inputs
 
 
-def _entries(model: Declaration, name: str) -> list[Input]:
-    layout = model._layout
-    whole = name.partition("[")[0]
-    if name in model.params or (whole in model.params and name not in layout.keys):
-        found = _of_a_parameter(name if name in model.params else whole, model.params)
-    elif name in layout.keys or whole in (*layout.keys, "x0"):
-        if not is_plain(model.x0):
-            raise ValueError(f"wrt names {name!r}, and x0 is a function or a distribution: name a parameter in it.")
-        labels = layout.names if layout.keys else ["x0" + label[1:] for label in layout.names]
-        places = (
-            range(layout.size)
-            if whole == "x0" and name not in layout.keys
-            else layout.components("wrt", name if name in layout.keys else whole)
-        )
-        found = [Input(labels[place], START, place) for place in places]
+def have_equal_leaves(first: object, second: object) -> bool:
+    """Returns whether two pytrees of one structure hold the same numbers."""
+    return all(map(np.array_equal, jax.tree.leaves(first), jax.tree.leaves(second)))
+
+
+def _inputs_named(model: Declaration, name: str) -> list[Input]:
+    """Returns all the entries of an array for a name such as `"x0"`, and one of them for a name such as `"x0[1]"`."""
+    state_keys = model._layout.keys
+    is_a_key = name in model.params or name in state_keys  # a key may itself have brackets
+    whole_name = name if is_a_key else name.partition("[")[0]
+    if whole_name in model.params:
+        entries = _entries_of_a_parameter(model, whole_name)
+    elif whole_name in state_keys or whole_name == "x0":
+        entries = _entries_of_the_start(model, name, whole_name)
     elif name == "t0":
-        return [Input(name, TIME, 0)]
+        entries = [Input(name, TIME, 0)]
     else:
-        hint = suggestion(name, ["x0", *layout.keys, *model.params, "t0"])
+        hint = suggestion(name, ["x0", *state_keys, *model.params, "t0"])
         raise ValueError(
             f"wrt names {name!r}, which is no start or parameter. {hint} To add one, declare it in params."
         )
-    if name == whole or name in (*model.params, *layout.keys):
-        return found
-    if chosen := [one for one in found if one.label.replace(" ", "") == name.replace(" ", "")]:
-        return chosen
-    raise ValueError(
-        f"wrt names {name!r}, but the entries of {whole!r} run from {found[0].label} to {found[-1].label}."
-    )
+    if name == whole_name:
+        return entries
+
+    chosen = [entry for entry in entries if entry.label.replace(" ", "") == name.replace(" ", "")]
+    if not chosen:
+        raise ValueError(
+            f"wrt names {name!r}, but the entries of {whole_name!r} run from {entries[0].label} to {entries[-1].label}."
+        )
+    return chosen
 
 
-def _of_a_parameter(name: str, params: Mapping[str, Any]) -> list[Input]:
-    value = params[name]
+def _entries_of_a_parameter(model: Declaration, name: str) -> list[Input]:
+    """Returns an input for each entry of a parameter. Those of an array have labels such as `"rates[0, 1]"`."""
+    value = model.params[name]
     if not eqx.is_inexact_array(value) or not value.size:
         raise ValueError(
             f"wrt names {name!r}, which is no float or array of floats. For a distribution or a function, "
             "declare the number within it in params, and name that."
         )
-    indices = enumerate(np.ndindex(value.shape))
-    return [Input(name + (str(list(index)) if index else ""), name, place) for place, index in indices]
+    labels = [f"{name}{list(index)}" if index else name for index in np.ndindex(value.shape)]
+    return [Input(label, name, position) for position, label in enumerate(labels)]
 
 
-@dataclasses.dataclass
-class Bumps:
-    """A model and its start, with any one number moved."""
+def _entries_of_the_start(model: Declaration, name: str, whole_name: str) -> list[Input]:
+    """Returns an input for each component of `whole_name`, which is `"x0"` or a key of the state.
 
-    model: Declaration
-    base: Setting
-    _known: dict[tuple[Input, float], Setting | None] = dataclasses.field(default_factory=dict)
-
-    def value(self, one: Input) -> float:
-        return float(np.ravel(self.array(one.owner))[one.place])
-
-    def array(self, owner: str) -> np.ndarray:
-        return self.base.start if owner == START else self.model.t0 if owner == TIME else self.model.params[owner]
-
-    def setting(self, arrays: Mapping[str, Array]) -> Setting:
-        """With these owners' arrays replaced, which may be traced."""
-        changed = {name: array for name, array in arrays.items() if name not in (START, TIME)}
-        model = self.model
-        if not changed and TIME not in arrays:
-            return self.base._replace(start=arrays[START])
-        parts = ({**model.params, **changed}, arrays.get(TIME, model.t0))
-        model = eqx.tree_at(lambda model: (model.params, model.t0), model, parts)
-        start = self.base.start if is_plain(model.x0) else model._layout.flatten("x0", model._start)
-        return Setting(with_its_start(model, build_problem(model)), arrays.get(START, start))
-
-    def moved(self, one: Input, by: float) -> Setting | None:
-        """Or `None`, if that makes the model invalid or takes its start across a boundary."""
-        if not by:
-            return self.base
-        if (one, by) not in self._known:
-            array = np.array(self.array(one.owner), float)
-            array.flat[one.place] += by
-            self._known[one, by] = self._if_alike({one.owner: array})
-        return self._known[one, by]
-
-    def has_no_effect(self, one: Input) -> bool:
-        """Whether nothing reads it."""
-        moved = None if one.owner in (START, TIME) else self.moved(one, 1e-3 * abs(self.value(one)) or 1e-3)
-        return moved is not None and are_equal(moved, self.base)
-
-    def first_bump(self, one: Input, lifetime: float) -> float:
-        """A fraction of how far noise carries a start, or of the number itself."""
-        if one.owner == TIME:
-            return lifetime / 16
-        reach = float(_noise(*self.base, one.place)) * lifetime**0.5 if one.owner == START else 0.0
-        return 0.3 * reach if 0 < reach < np.inf else 0.1 * abs(self.value(one)) or 0.02
-
-    def _if_alike(self, arrays: Mapping[str, Array]) -> Setting | None:
-        try:
-            moved = self.setting(arrays)
-            check_starts(*moved)
-        except ModelError:
-            return None
-        is_over = moved.problem.horizon is not None and moved.problem.t0 > moved.problem.horizon
-        return None if is_over or not np.array_equal(_sides(*moved), _sides(*self.base)) else moved
-
-
-def are_equal(first: Any, second: Any) -> bool:
-    return all(map(np.array_equal, jax.tree.leaves(first), jax.tree.leaves(second)))
+    `name` is what the user wrote, which may add an index to that.
+    """
+    if not is_plain(model.x0):
+        raise ValueError(f"wrt names {name!r}, and x0 is a function or a distribution: name a parameter in it.")
+    layout = model._layout
+    # A state with no keys calls its components `x[i]`, and here they are `x0[i]`.
+    labels = layout.names if layout.keys else ["x0" + label[1:] for label in layout.names]
+    is_whole_state = whole_name == "x0" and name not in layout.keys
+    positions = range(layout.size) if is_whole_state else layout.components("wrt", whole_name)
+    return [Input(labels[position], START, position) for position in positions]
 
 
 @jit
-def _noise(problem: FullProblem, start: Array, component: Array) -> Array:
-    return jnp.linalg.norm(problem.loading(problem.point(problem.t0, start), jax.nn.one_hot(component, len(start))))
+def _volatility(problem: FullProblem, start: Float[jax.Array, " d"], component: jax.Array) -> jax.Array:
+    """Returns `|σᵀ e|` at the start, for the unit vector `e` of one component."""
+    direction = jax.nn.one_hot(component, len(start))
+    return jnp.linalg.norm(problem.loading(problem.point(problem.t0, start), direction))
 
 
 @jit
-def _sides(problem: FullProblem, start: Array) -> Array:
-    """What changes where the value has a kink, or stops being defined."""
+def _sides(problem: FullProblem, start: Float[jax.Array, " d"]) -> Bool[jax.Array, " test"]:
+    """Returns on which side the start is of each place where the statistic has a kink, or stops being defined.
+
+    Those are the boundaries, the listed dates, and where a jump's rate turns negative or the motion turns NaN.
+    """
     point = problem.point(problem.t0, start)
-    inside = problem.confined(point)
-    levels = [one.excess(point) for one in problem.barriers] + [one.level(point) for one in problem.reflectors]
-    passed = [one.times <= problem.t0 for one in problem.schedules if one.times is not None]
-    motion = problem.drift(inside).sum() + problem.loading(inside, jnp.ones_like(start)).sum()
-    return jnp.hstack([jnp.array(levels) > 0, *passed, problem.jump_rates(inside) < 0, jnp.isnan(motion)])
+    confined = problem.confined(point)
+    beyond_barriers = [barrier.excess(point) for barrier in problem.barriers]
+    beyond_reflectors = [reflector.level(point) for reflector in problem.reflectors]
+    is_beyond = jnp.array(beyond_barriers + beyond_reflectors) > 0
+    have_passed = [schedule.times <= problem.t0 for schedule in problem.schedules if schedule.times is not None]
+    motion = problem.drift(confined).sum() + problem.loading(confined, jnp.ones_like(start)).sum()
+    return jnp.hstack([is_beyond, *have_passed, problem.jump_rates(confined) < 0, jnp.isnan(motion)])

@@ -1,22 +1,26 @@
-"""Two ways to value a bumped model: on paths with common random numbers, and on a grid.
+"""Two ways to find the statistic in a bumped scenario: on paths with common random numbers, and on a grid.
 
-A valuation is an array, with entries for its replicates and its coarser levels. Its errors are read from that array, so
-they can be read from any linear combination of valuations too.
+Neither gives a single number. It gives *raw estimates*: an array with the statistic at the finest sizes, at coarser
+ones, and from each replicate. `read` turns that array into a value with its errors. Raw estimates can be combined
+linearly before they are read, so a finite difference gets its own errors, in which what its scenarios share cancels.
 """
 
 import math
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import ClassVar
 
 import numpy as np
+from jaxtyping import Float
 
 from sdeprob.accuracy.error_rules import bias_and_chance, geometric_tail, richardson_factor
 from sdeprob.accuracy.growth import grown_sizes
 from sdeprob.accuracy.sizes import Sizes
-from sdeprob.accuracy.solution import UNSEEN, Errors, ErrorSource, Task
-from sdeprob.analysis.sensitivities.inputs import Setting, are_equal
+from sdeprob.accuracy.solution import UNSEEN, ErrorSource, Task
+from sdeprob.analysis.sensitivities.derivatives import ValueWithErrors
+from sdeprob.analysis.sensitivities.inputs import Scenario, have_equal_leaves
 from sdeprob.errors import SolverError
 from sdeprob.laws.quantiles import equal_atoms
+from sdeprob.laws.statistics import Mean
 from sdeprob.pde.time_steps import likely_timeline
 from sdeprob.problem.problem import FullProblem, coefficients_in
 from sdeprob.simulation.engine import Simulation
@@ -31,163 +35,217 @@ from sdeprob.solvers.monte_carlo.errors import HORIZON_CUT, SAMPLING, TIME_STEP
 from sdeprob.solvers.monte_carlo.planning import plan_simulation
 from sdeprob.solvers.monte_carlo.saved import observe
 
-REPLICATES = 16  # scrambles; three standard errors of so many cover 99%
-_BLOCK = 2**20  # paths that are held at a time
-_SLOWEST_FADING = 0.9
-_BIAS_SHARE = 0.3  # of the bound, above which a bias is mended before paths are added
+REPLICATES = 16  # independent scrambles, to which paths are dealt in turn; three standard errors of so many cover 99%
+PATH_LEVELS = 4  # in the raw estimates from paths: fine paths, coarse ones, and fine ones at two earlier cuts
+NOISE_OVER_BIAS = 8  # a bias is not worth mending while the noise is more than this many times as large
+
+_FIRST_PATHS = 1024 * REPLICATES
+_MOST_HELD_PATHS = 2**20  # that are in memory at a time
+_SLOWEST_FADING = 0.9  # for `geometric_tail`, of the changes from one cut to the next
+_BIAS_SHARE = 0.3  # of the bound: a bias that is larger is mended
+_MOST_SHARE_OF_BIASES = 0.4  # of the bound: the sampling error may always have the rest
 _LEAST_EXCESS = 1.01  # which asks for the least growth
-_MOST_CUT = 1e-3  # of the return's scale, that a grid's edges may cause
+_MOST_REGION_ERROR = 1e-3  # of the return's scale, that a grid's edges may cause
 
 
-class OnPaths:
-    """A valuation has axes `[level, 1 + replicate]`. The levels are fine paths, coarse ones, and two earlier cuts."""
+class PathValuation:
+    """Finds any statistic by Monte Carlo, with the same random numbers in every scenario.
 
-    name = "coupled differences"
-    is_noisy = True
+    Its raw estimates have a row for each of the `PATH_LEVELS`. With a horizon there is no cut, and the rows of the
+    earlier cuts repeat the first. A row has the statistic of all paths, and then that of each replicate.
 
-    def __init__(self, task: Task, pilot: Sizes):
-        self.task = task
-        self.first = pilot.replace(paths=1024 * REPLICATES if task.problem.is_random else REPLICATES)
+    Args:
+        pilot_sizes: Those of a run of the unbumped model, which supply the first steps and the first cut.
+
+    Attributes:
+        first: The sizes to try first.
+    """
+
+    name: ClassVar[str] = "coupled differences"
+    is_noisy: ClassVar[bool] = True
+
+    def __init__(self, task: Task, pilot_sizes: Sizes):
+        self.first = pilot_sizes.replace(paths=_FIRST_PATHS if task.problem.is_random else REPLICATES)
+        self._task = task
         self._estimator = MonteCarlo().path_estimator(task)
-        self._known: dict[tuple[int, bytes, Sizes], tuple[Setting, np.ndarray]] = {}
+        self._known: dict[tuple[int, bytes, Sizes], tuple[Scenario, np.ndarray]] = {}
 
     def seconds(self, sizes: Sizes) -> float:
-        """Returns the nominal time for one setting."""
+        """Returns the nominal time for one scenario."""
         return self._estimator.seconds_afresh(sizes)
 
-    def simulation(self, setting: Setting, sizes: Sizes) -> Simulation:
-        task = self.task._replace(problem=setting.problem, starts=setting.start[None])
+    def simulation(self, scenario: Scenario, sizes: Sizes) -> Simulation:
+        """Returns Monte Carlo's usual simulation of the scenario, but with `REPLICATES` scrambles."""
+        task = self._task._replace(problem=scenario.problem, starts=scenario.start[None])
         simulation = plan_simulation(task, sizes).simulation
-        bridge = simulation.noise.bridge and simulation.noise.bridge._replace(scrambles=np.uint32(REPLICATES))
-        return simulation._replace(noise=simulation.noise._replace(bridge=bridge))
+        noise = simulation.noise
+        if noise.bridge is None:
+            return simulation
+        bridge = noise.bridge._replace(scrambles=np.uint32(REPLICATES))
+        return simulation._replace(noise=noise._replace(bridge=bridge))
 
-    def values(self, settings: list[Setting], sizes: Sizes) -> np.ndarray:
-        return np.array([self._valuation(setting, sizes) for setting in settings])
+    def raw_estimates(self, scenarios: Sequence[Scenario], sizes: Sizes) -> Float[np.ndarray, "scenario level column"]:
+        """Returns the raw estimates in each scenario. They are NaN for one in which some path is not finite."""
+        return np.array([self._of_a_scenario(scenario, sizes) for scenario in scenarios])
 
-    def read(self, valuation: np.ndarray) -> tuple[float, Errors]:
-        def standard_error(row: np.ndarray) -> float:
-            return row[1:].std(ddof=1) / math.sqrt(REPLICATES)
+    def read(self, raw: Float[np.ndarray, "level column"]) -> ValueWithErrors:
+        """Returns the value that the fine paths give, with the errors of sampling, of the time step and of the cut.
 
-        fine, coarse, middle, early = valuation
-        stepping = richardson_factor(2 if has_order_two(self.task.problem) else 1) * (coarse - fine)
-        after_the_cut = (fine - middle) * geometric_tail(abs(fine - middle)[0], abs(middle - early)[0], _SLOWEST_FADING)
-        errors = {SAMPLING: 3 * standard_error(fine)}
-        for source, change in ((TIME_STEP, stepping), (HORIZON_CUT, after_the_cut)):
-            errors[source], by_chance = bias_and_chance(change[0], 2 * standard_error(change))
-            errors[SAMPLING] += by_chance
-        return fine[0], errors
+        The bar for sampling is three standard errors. Each bias is extrapolated from the change between two levels. As
+        much of it as two of its own standard errors could explain counts as sampling, since more paths mend that.
+        """
+        fine, coarse, at_the_middle_cut, at_the_early_cut = raw
+        order = 2 if has_order_two(self._task.problem) else 1
+        step_bias = richardson_factor(order) * (coarse - fine)
+        last_change = fine - at_the_middle_cut
+        change_before = at_the_middle_cut - at_the_early_cut
+        cut_bias = last_change * geometric_tail(abs(last_change[0]), abs(change_before[0]), _SLOWEST_FADING)
+
+        step_error, noise_in_step = bias_and_chance(step_bias[0], 2 * _standard_error(step_bias))
+        cut_error, noise_in_cut = bias_and_chance(cut_bias[0], 2 * _standard_error(cut_bias))
+        sampling_error = 3 * _standard_error(fine) + noise_in_step + noise_in_cut
+        return ValueWithErrors(fine[0], {SAMPLING: sampling_error, TIME_STEP: step_error, HORIZON_CUT: cut_error})
 
     def grown(self, sizes: Sizes, errors: Mapping[ErrorSource, float], damping: float) -> Sizes:
         """Returns finer sizes, for errors that are given as shares of their bound."""
         sampling = errors[SAMPLING] + errors[UNSEEN]
         biases = sum(errors.values()) - sampling
-        bias_share = max(_BIAS_SHARE, sampling / 8)  # a bias is not worth mending while the noise is far larger
-        excess = {"until": errors[HORIZON_CUT] / bias_share, "steps": errors[TIME_STEP] / bias_share}
-        if self.task.problem.is_random:
-            excess["paths"] = sampling / (1 - min(biases, 0.4))
-            if max(excess.values()) <= 1:  # no error is too large alone, and their sum is
+        allowed_bias = max(_BIAS_SHARE, sampling / NOISE_OVER_BIAS)
+        excess = {"until": errors[HORIZON_CUT] / allowed_bias, "steps": errors[TIME_STEP] / allowed_bias}
+        if self._task.problem.is_random:
+            excess["paths"] = sampling / (1 - min(biases, _MOST_SHARE_OF_BIASES))
+            if max(excess.values()) <= 1:  # no error is too large alone, and yet their sum is
                 excess["paths"] = _LEAST_EXCESS
         return grown_sizes(sizes, excess, damping)
 
-    def _valuation(self, setting: Setting, sizes: Sizes) -> np.ndarray:
-        key = (id(setting.problem), setting.start.tobytes(), sizes)
+    def _of_a_scenario(self, scenario: Scenario, sizes: Sizes) -> Float[np.ndarray, "level column"]:
+        """Returns one scenario's raw estimates, as their mean over blocks of paths. They are computed only once."""
+        start = np.asarray(scenario.start)
+        key = (id(scenario.problem), start.tobytes(), sizes)
         if key not in self._known:
-            simulation = self.simulation(setting, sizes)
-            paths = sizes.paths
-            blocks = [range(begin, min(begin + _BLOCK, paths)) for begin in range(0, paths, _BLOCK)]
-            found = [self._of_a_block(simulation, setting.start, block, sizes) for block in blocks]
-            self._known[key] = setting, np.mean(found, 0)  # the setting is kept so that its `id` stays its own
-        return self._known[key][1]
+            simulation = self.simulation(scenario, sizes)
+            by_block = []
+            for begin in range(0, sizes.paths, _MOST_HELD_PATHS):
+                block = range(begin, min(begin + _MOST_HELD_PATHS, sizes.paths))
+                by_block.append(self._of_a_block(simulation, start, block))
+            # The scenario is kept too, so that no other problem can come to have the `id` of its problem.
+            self._known[key] = (scenario, np.mean(by_block, 0))
+        _, raw = self._known[key]
+        return raw
 
-    def _of_a_block(self, simulation: Simulation, start: np.ndarray, block: range, sizes: Sizes) -> np.ndarray:
-        draws = simulate_levels(simulation, start[None], block, Platen(), observe, lambda saved: saved.value)[:, :, 0]
-        if not np.isfinite(draws).all():
-            return np.full((4, 1 + REPLICATES), np.nan)
-        levels = [self._statistics(one) for one in (*draws[-1], *draws[-2::-1, 0])]
-        return np.array(levels + levels[:1] * (4 - len(levels)))
+    def _of_a_block(self, simulation: Simulation, start: np.ndarray, block: range) -> Float[np.ndarray, "level column"]:
+        """Returns the raw estimates from the paths that have these numbers."""
+        saved = simulate_levels(simulation, start[None], block, Platen(), observe, lambda path: path.value)
+        returns = saved[:, :, 0]  # its axes are (save time, fine or coarse, path)
+        if not np.isfinite(returns).all():
+            return np.full((PATH_LEVELS, 1 + REPLICATES), np.nan)
+        fine, coarse = returns[-1]
+        at_earlier_cuts = returns[-2::-1, 0]  # the latest comes first
+        rows = [self._statistics(draws) for draws in (fine, coarse, *at_earlier_cuts)]
+        rows += [rows[0]] * (PATH_LEVELS - len(rows))
+        return np.array(rows)
 
-    def _statistics(self, draws: np.ndarray) -> np.ndarray:
-        target: Any = self.task.target
-        if (terms := target._terms(draws)) is not None:
-            each = terms.reshape(-1, REPLICATES).mean(0)
-            return np.r_[each.mean(), each]
-        whole = draws[None]
-        dealt = draws.reshape(-1, REPLICATES).T
-        return np.concatenate([target._of(equal_atoms(np.sort(part))) for part in (whole, dealt)])
+    def _statistics(self, draws: Float[np.ndarray, " path"]) -> Float[np.ndarray, " column"]:
+        """Returns the statistic of all the draws, and then that of each replicate's."""
+        statistic = self._task.target or Mean()
+        terms = statistic._terms(draws)
+        if terms is not None:  # the statistic is an expectation, which needs no sorting
+            by_replicate = terms.reshape(-1, REPLICATES).mean(0)
+            return np.r_[by_replicate.mean(), by_replicate]
+        whole_law = equal_atoms(np.sort(draws[None]))
+        replicate_laws = equal_atoms(np.sort(draws.reshape(-1, REPLICATES).T))
+        return np.concatenate([statistic._of(whole_law), statistic._of(replicate_laws)])
 
 
-class OnAGrid:
-    """For the mean. A valuation has an entry for each level. Settings share one mesh unless they move its features."""
+class GridValuation:
+    """Finds the mean from its own equation on a grid. Its raw estimates are the mean on each grid of a `MeanEstimator`.
 
-    name = "differences on a grid"
-    is_noisy = False
+    Scenarios share one mesh wherever they can, so that its error mostly cancels in their differences.
+
+    Attributes:
+        first: The sizes to try first.
+    """
+
+    name: ClassVar[str] = "differences on a grid"
+    is_noisy: ClassVar[bool] = False
 
     def __init__(self, estimator: MeanEstimator):
-        self._estimator = estimator
-        self.task = estimator.task
         self.first = estimator.first(math.inf)
-        self._by_starts: dict[bytes, MeanEstimator] = {self.task.starts.tobytes(): estimator}
+        self._task = estimator.task
+        self._estimator = estimator
+        self._estimators_by_starts = {np.asarray(self._task.starts).tobytes(): estimator}
 
     def seconds(self, sizes: Sizes) -> float:
+        """Returns the nominal time for one scenario."""
         return self._estimator.seconds_of_means(sizes)
 
-    def values(self, settings: list[Setting], sizes: Sizes) -> np.ndarray:
-        base = self.task.problem
-        starts = np.array([setting.start for setting in settings])
-        if all(setting.problem is base for setting in settings):
-            return self._at(self._covering(starts), base, starts, sizes).T
-        is_shared = not np.ptp(starts, axis=0).any() and all(
-            _fits_the_mesh(setting.problem, base, starts[:1]) for setting in settings
-        )
-        return np.array(
-            [
-                self._at(
-                    self._estimator
-                    if is_shared
-                    else MeanEstimator(HJB(), self.task._replace(problem=problem, starts=start[None])),
-                    problem,
-                    start[None],
-                    sizes,
-                )[:, 0]
-                for problem, start in settings
-            ]
-        )
+    def raw_estimates(self, scenarios: Sequence[Scenario], sizes: Sizes) -> Float[np.ndarray, "scenario level"]:
+        """Returns the raw estimates in each scenario."""
+        base = self._task.problem
+        starts = np.array([scenario.start for scenario in scenarios])
+        if all(scenario.problem is base for scenario in scenarios):  # only the start is bumped, so one solve serves all
+            return _means_on_each_grid(self._estimator_covering(starts), base, starts, sizes).T
 
-    def read(self, valuation: np.ndarray) -> tuple[float, Errors]:
-        value, errors = extrapolated(valuation)
-        return float(value), errors
+        has_one_start = not np.ptp(starts, axis=0).any()
+        shares_the_mesh = has_one_start and all(
+            have_equal_leaves(_mesh_features(scenario.problem, starts[:1]), _mesh_features(base, starts[:1]))
+            for scenario in scenarios
+        )
+        raw = []
+        for scenario in scenarios:
+            own_task = self._task._replace(problem=scenario.problem, starts=scenario.start[None])
+            estimator = self._estimator if shares_the_mesh else MeanEstimator(HJB(), own_task)
+            raw.append(_means_on_each_grid(estimator, scenario.problem, np.asarray(own_task.starts), sizes)[:, 0])
+        return np.array(raw)
+
+    def read(self, raw: Float[np.ndarray, " level"]) -> ValueWithErrors:
+        """Returns the value by Richardson's extrapolation, with the errors of the nodes and of the steps."""
+        value, errors = extrapolated(raw)
+        return ValueWithErrors(float(value), {source: float(error) for source, error in errors.items()})
 
     def grown(self, sizes: Sizes, errors: Mapping[ErrorSource, float], damping: float) -> Sizes:
         """Returns finer sizes, for errors that are given as shares of their bound."""
         excess = {source.size: error / _BIAS_SHARE for source, error in errors.items() if source.size}
         return self._estimator.grown(sizes, excess, damping)
 
-    def _covering(self, starts: np.ndarray) -> MeanEstimator:
-        return self._by_starts.setdefault(starts.tobytes(), MeanEstimator(HJB(), self.task._replace(starts=starts)))
+    def _estimator_covering(self, starts: Float[np.ndarray, "start d"]) -> MeanEstimator:
+        """Returns an estimator of the unbumped problem whose mesh covers these starts. It is planned only once."""
+        key = starts.tobytes()
+        if key not in self._estimators_by_starts:
+            self._estimators_by_starts[key] = MeanEstimator(HJB(), self._task._replace(starts=starts))
+        return self._estimators_by_starts[key]
 
-    def _at(self, estimator: MeanEstimator, problem: FullProblem, starts: np.ndarray, sizes: Sizes) -> np.ndarray:
-        grids, shared = estimator.grids(sizes)
-        if (plan := estimator.whole.plan) and shared[REGION] > _MOST_CUT * plan.pilot.scales.min():
-            raise SolverError(REGION.advice)
-        for source in shared.keys() - {REGION}:
+
+Valuation = PathValuation | GridValuation
+
+
+def _standard_error(row: Float[np.ndarray, " column"]) -> float:
+    """Returns the standard error of a row's first entry, from the scatter of the replicates that follow it."""
+    return row[1:].std(ddof=1) / math.sqrt(REPLICATES)
+
+
+def _means_on_each_grid(
+    estimator: MeanEstimator, problem: FullProblem, starts: Float[np.ndarray, "start d"], sizes: Sizes
+) -> Float[np.ndarray, "level start"]:
+    """Returns the problem's mean return from each start, on each of the estimator's grids.
+
+    An error that all those grids share would not show in the result, so a grid that has one is refused.
+    """
+    grids, shared_errors = estimator.grids(sizes)
+    plan = estimator.whole.plan
+    if plan and shared_errors[REGION] > _MOST_REGION_ERROR * plan.pilot.scales.min():
+        raise SolverError(REGION.advice)
+    for source in shared_errors:
+        if source != REGION:  # any other marks something in the model that the grid cannot follow
             raise SolverError(source.advice)
-        return np.array([MeanTable.on(problem, grid).at(starts, float(problem.t0)) for grid in grids])
+    return np.array([MeanTable.on(problem, grid).at(starts, float(problem.t0)) for grid in grids])
 
 
-# Both have `first` sizes, `seconds`, `grown` sizes, the `values` of some settings, and a way to `read` one of those.
-Valuation = OnPaths | OnAGrid
-
-
-def _fits_the_mesh(problem: FullProblem, base: FullProblem, starts: np.ndarray) -> bool:
-    """Whether its walls, its jumps in the state and its times are those of the base."""
-
-    def features(one: FullProblem) -> Any:
-        walls = [absorber.excess for absorber in one.absorbers], one.levels, one.tracks, [at.update for at in one.dated]
-        rough = [
-            part
-            for part in coefficients_in((one.declared_drift, one.noise, one.reward, one.discount_rate))
-            if part.may_jump
-        ]
-        return walls, rough, one.t0, likely_timeline(one, starts).times[:-1]
-
-    return are_equal(features(problem), features(base))
+def _mesh_features(problem: FullProblem, starts: Float[np.ndarray, "start d"]) -> object:
+    """Returns a pytree of all that decides where a grid needs nodes and steps. If it moves, so must the grid."""
+    absorbing = [absorber.excess for absorber in problem.absorbers]
+    dated_updates = [event.update for event in problem.dated]
+    coefficients = coefficients_in((problem.declared_drift, problem.noise, problem.reward, problem.discount_rate))
+    discontinuous = [coefficient for coefficient in coefficients if coefficient.may_jump]
+    breakpoints = likely_timeline(problem, starts).times[:-1]
+    return absorbing, problem.levels, problem.tracks, dated_updates, discontinuous, problem.t0, breakpoints
