@@ -1,20 +1,31 @@
-"""Iterating a Bellman backup to its fixed point."""
+"""Iterating a Bellman backup to its fixed point.
+
+`fixed_point` runs on the host, and stops once the values have settled. `anderson` is pure JAX, and takes a fixed number
+of accelerated steps. `differentiable_fixed_point` adds implicit derivatives to that.
+
+A *lifetime* is the mean discounted life of a path, which is `1 / β` if nothing ends it.
+"""
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Float
 
 from sdeprob._runtime.arrays import Array
 from sdeprob.accuracy.error_rules import geometric_tail
 
-_MOST_LIFETIMES = 100
+_MOST_LIFETIMES = 100  # after which `fixed_point` gives up
+_SLOWEST_CONTRACTION = 0.99  # the largest ratio of one change to the one before that is believed
 
-_MEMORY = 12  # of Anderson's method, in iterates
-_SLOWEST = 0.99  # the largest contraction factor that is believed
+_MEMORY = 12  # the number of earlier backups that Anderson's method mixes
+_DIFFERENCE_PENALTY = 1e-8  # on a backup's share in that mixture, relative to its own entry of the Gram matrix
+_CHANGE_PENALTY = 1e-6  # on the same share, relative to the squared norm of the latest change
+
+Record = TypeVar("Record")  # a pytree that a backup returns beside its values, for diagnostics
 
 
 def fixed_point(
@@ -25,62 +36,96 @@ def fixed_point(
     lifetimes: float,
     least: float = 0.0,
 ) -> tuple[np.ndarray, float]:
-    """The last values, and their distance from the fixed point if the changes go on shrinking as they did.
+    """Repeats `backup` until the values settle. Returns the last values, and their distance from the fixed point.
+
+    That distance is the sum of all further changes, if they go on shrinking as the last one did.
 
     Args:
-        lifetimes: The time that one backup covers, over the mean discounted life of a path.
+        accuracy: The distance from the fixed point at which it stops.
+        lifetimes: The time that one backup covers, in lifetimes.
         least: The lifetimes to cover before it may stop.
     """
-    last = remaining = math.inf
+    # A quicker contraction than the discount's may be a passing one, so it is not believed.
+    quickest_contraction = math.exp(-lifetimes)
+    last_change = math.inf
+    remaining = math.inf
     for elapsed in np.arange(0, _MOST_LIFETIMES, lifetimes):
         before = values
         values = backup(values)
         change = distance(values, before)
-        contraction = np.maximum(change / (last or math.inf), math.exp(-lifetimes))
-        last = change
-        remaining = float(change * geometric_tail(contraction, 1.0, _SLOWEST))
-        if not remaining >= accuracy and elapsed >= least:
+        contraction = np.maximum(change / (last_change or math.inf), quickest_contraction)
+        last_change = change
+        remaining = float(change * geometric_tail(contraction, 1.0, _SLOWEST_CONTRACTION))
+        is_finished = remaining < accuracy or math.isnan(remaining)
+        if is_finished and elapsed >= least:
             break
     return values, remaining
 
 
-def anderson(backup: Callable[[Array], tuple[Array, Any]], values: Array, steps: int) -> tuple[Array, Any]:
-    """So many backups, each from the mixture of the latest ones that should change least (Anderson, 1965).
+class _AndersonState(NamedTuple):
+    """The next values to back up, and ring buffers of what the latest backups gave and changed."""
 
-    `backup` gives the new values and anything to record. The result is the last values, and all the records.
+    values: Float[jax.Array, " *shape"]
+    results: Float[jax.Array, " memory *shape"]
+    changes: Float[jax.Array, "memory size"]
+
+
+def anderson(
+    backup: Callable[[jax.Array], tuple[jax.Array, Record]], values: jax.Array, steps: int
+) -> tuple[jax.Array, Record]:
+    """Takes so many backups with Anderson's (1965) acceleration. Returns the last values, and all records stacked.
+
+    `backup` returns the new values and a record. Let `gₖ` be the result of backup `k`, `fₖ` the change that it made,
+    and `g` and `f` the latest of them. The next backup starts from `g + Σ αₖ (gₖ - g)`, where the shares `α` minimise
+    `|f + Σ αₖ (fₖ - f)|²`, which is the change that a linear backup would make there.
     """
     memory = min(_MEMORY, max(steps - 1, 1))
-    floor = 1e3 * jnp.finfo(values.dtype).eps
+    rounding = 1e3 * jnp.finfo(values.dtype).eps
 
-    def step(carry: tuple[Array, Array, Array], index: Array) -> tuple[Any, Any]:
-        values, results, changes = carry
-        result, record = backup(values)
-        change = (result - values).ravel()
-        differences = (change - changes) * (np.arange(memory) < index)[:, None]
+    def step(state: _AndersonState, index: Array) -> tuple[_AndersonState, Record]:
+        result, record = backup(state.values)
+        change = (result - state.values).ravel()
+        is_filled = np.arange(memory) < index
+        differences = (change - state.changes) * is_filled[:, None]
+
+        # The differences become nearly dependent as the values settle, so the least squares need a penalty.
         gram = differences @ differences.T
-        ridge = (1e-8 + floor) * jnp.diag(gram) + 1e-6 * (change @ change) + floor**2
-        shares = jnp.linalg.solve(gram + jnp.diag(ridge), differences @ change)
-        mixed = result + jnp.tensordot(shares, results - result, 1)
-        return (mixed, results.at[index % memory].set(result), changes.at[index % memory].set(change)), record
+        penalty = (_DIFFERENCE_PENALTY + rounding) * jnp.diag(gram) + _CHANGE_PENALTY * (change @ change) + rounding**2
+        shares = jnp.linalg.solve(gram + jnp.diag(penalty), differences @ change)
 
-    blank = jnp.zeros((memory, *values.shape), values.dtype)
-    last, records = jax.lax.scan(step, (values, blank, blank.reshape(memory, -1)), np.arange(steps))
-    return last[0], records
+        mixed = result + jnp.tensordot(shares, state.results - result, 1)
+        slot = index % memory
+        return _AndersonState(mixed, state.results.at[slot].set(result), state.changes.at[slot].set(change)), record
+
+    empty = jnp.zeros((memory, *values.shape), values.dtype)
+    first = _AndersonState(values, empty, empty.reshape(memory, -1))
+    last, records = jax.lax.scan(step, first, np.arange(steps))
+    return last.values, records
 
 
 def differentiable_fixed_point(
-    backup: Callable[[Array], tuple[Array, Any]], values: Array, steps: int
-) -> tuple[Array, Any]:
-    """As `anderson`, with the derivatives of the fixed point itself, which the same iteration finds."""
+    backup: Callable[[jax.Array], tuple[jax.Array, Record]], values: jax.Array, steps: int
+) -> tuple[jax.Array, Record]:
+    """Returns what `anderson` does, but its derivatives are those of the fixed point, and not of the iteration.
 
-    def linear_solve(product: Callable[[Array], Array], right: Array) -> Array:
-        size = jnp.linalg.norm(right) + jnp.finfo(right.dtype).tiny
-        return size * anderson(lambda x: (x + product(x) - right / size, None), 0 * right, 2 * steps)[0]
+    By the implicit function theorem they solve a linear system in `J - I`, where `J` is the backup's Jacobian.
+    """
 
-    return jax.lax.custom_root(
-        lambda values: backup(values)[0] - values,
-        values,
-        lambda _, first: anderson(backup, first, steps),
-        lambda product, right: jax.lax.custom_linear_solve(product, right, linear_solve, linear_solve),
-        has_aux=True,
-    )
+    def residual(values: jax.Array) -> jax.Array:
+        result, _ = backup(values)
+        return result - values
+
+    def find_root(_residual: object, first: jax.Array) -> tuple[jax.Array, Record]:
+        return anderson(backup, first, steps)
+
+    def solve_by_iteration(multiply: Callable[[jax.Array], jax.Array], right: jax.Array) -> jax.Array:
+        """Solves `(J - I) x = right`, as the fixed point of `x ↦ J x - right`, which contracts as the backup does."""
+        # The system is scaled to a norm of 1, since the penalty in `anderson` has an absolute part.
+        norm = jnp.linalg.norm(right) + jnp.finfo(right.dtype).tiny
+        solution, _ = anderson(lambda x: (x + multiply(x) - right / norm, None), 0 * right, 2 * steps)
+        return norm * solution
+
+    def solve_for_tangent(multiply: Callable[[jax.Array], jax.Array], right: jax.Array) -> jax.Array:
+        return jax.lax.custom_linear_solve(multiply, right, solve_by_iteration, solve_by_iteration)
+
+    return jax.lax.custom_root(residual, values, find_root, solve_for_tangent, has_aux=True)

@@ -91,7 +91,7 @@ def test_a_proximal_step_lowers_the_energy_by_its_transport_cost_and_contracts(s
     with jax.enable_x64(True):
         moved = np.asarray(jko.proximal_step(z, energy))
     assert (np.diff(moved) > 0).all()
-    assert energy.energy(moved) + ((moved - z) ** 2).sum() / (2 * jko.STEP) <= energy.energy(z) + 1e-9
+    assert energy.at(moved) + ((moved - z) ** 2).sum() / (2 * jko.STEP) <= energy.at(z) + 1e-9
     # The energy is 1-convex.
     assert np.linalg.norm(moved - energy.minimum) <= np.linalg.norm(z - energy.minimum) / (1 + jko.STEP) + 1e-3
 

@@ -15,7 +15,7 @@ from scipy import stats
 import sdeprob as sp
 from sdeprob.solvers.bellman.generator import galerkin
 from sdeprob.solvers.flows import jko, langevin, svgd
-from sdeprob.solvers.flows.generator import Dynamics, cells_of
+from sdeprob.solvers.flows.flow import FlowCoefficients, cells_of
 from sdeprob.solvers.iteration import differentiable_fixed_point
 from sdeprob.solvers.sketch_dp.generator import SketchesInGeneratorForm
 from tests import DATA, families, smooth_models
@@ -61,8 +61,8 @@ def broken(step):
     )
 
 
-def cooled(step, z, dynamics, cells, length):
-    return step(z, dynamics._replace(temperature=dynamics.temperature / 2), cells, length)
+def cooled(step, z, coefficients, cells, length):
+    return step(z, coefficients._replace(temperature=coefficients.temperature / 2), cells, length)
 
 
 def wrong_matrix(monkeypatch, kind):
@@ -239,21 +239,22 @@ def test_bad_arguments_are_named(arguments):
 
 @pytest.mark.parametrize("step", STEPS)
 def test_each_step_takes_particles_to_the_gaussian_that_its_temperature_sets(step):
-    dynamics = Dynamics(np.full((1, 16), 1.0), np.full((1, 1), 2.0), np.full((1, 15), 9.0))
+    coefficients = FlowCoefficients(np.full((1, 16), 1.0), np.full((1, 1), 2.0), np.full((1, 15), 9.0))
     with jax.enable_x64(True):
-        z = jax.lax.fori_loop(0, 400, lambda _, z: step(z, dynamics, CELLS, 0.1), np.linspace(-4, 1, 16)[None])
+        z = jax.lax.fori_loop(0, 400, lambda _, z: step(z, coefficients, CELLS, 0.1), np.linspace(-4, 1, 16)[None])
     assert abs(np.asarray(z)[0] - (0.5 + 1.5 * CELLS.scores)) @ CELLS.masses < (0.01 if step is STEPS[2] else 1e-4)
 
 
-proximal_step = jax.jit(lambda z, dynamics: jko.jko_step(z, dynamics, CELLS, 0.3))
+proximal_step = jax.jit(lambda z, coefficients: jko.jko_step(z, coefficients, CELLS, 0.3))
 
 
 @given(st.lists(st.floats(0.1, 1), min_size=31, max_size=31))
 def test_a_proximal_step_keeps_the_order_and_pays_for_its_transport(numbers):
-    z, dynamics = np.cumsum([numbers[:16]], -1), Dynamics(np.zeros((1, 16)), np.ones((1, 1)), np.array([numbers[16:]]))
+    z = np.cumsum([numbers[:16]], -1)
+    coefficients = FlowCoefficients(np.zeros((1, 16)), np.ones((1, 1)), np.array([numbers[16:]]))
     with jax.enable_x64(True):
-        moved = np.asarray(proximal_step(z, dynamics))
-        gain = np.asarray(dynamics.energy(z, CELLS) - dynamics.energy(moved, CELLS))
+        moved = np.asarray(proximal_step(z, coefficients))
+        gain = np.asarray(coefficients.energy(z, CELLS) - coefficients.energy(moved, CELLS))
     assert (np.diff(moved) > 0).all() and gain >= (moved - z) ** 2 @ CELLS.masses / 0.6
     assert moved @ CELLS.masses == pytest.approx(z @ CELLS.masses / 1.3)
 

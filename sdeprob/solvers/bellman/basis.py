@@ -1,7 +1,16 @@
-"""Functions of the state, placed to suit some scattered states: polynomials of degree 2, and random ridges."""
+"""A basis of functions of the state, placed to suit some scattered states.
+
+It has polynomials of degree 2, and then random *ridges* `tanh(w·u + b)`. A ridge's inputs `u` are the state's
+coordinates, followed by *summaries*: functions of the state, such as a first guess at the mean return, on which the
+solution may mostly depend.
+
+A saved field keeps only the arrays of these classes. So their field names and their formulas are part of the file
+format.
+"""
 
 import math
 from collections.abc import Callable
+from functools import partial
 
 import equinox as eqx
 import jax
@@ -9,166 +18,278 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float
 
-from sdeprob._runtime.arrays import Array, divide, root
+from sdeprob._runtime.arrays import Array, ArrayLike, divide, root
 from sdeprob.problem.state import Period
 
-_PRODUCTS = 0.75  # of the basis, that polynomials may fill if they are to include the products of components
-_STEEPNESS = 0.45  # steeper ridges gave larger errors on oscillators
-_FAR = 4.0  # the mean square of a state's coordinates, beyond which it counts for less
+PLACING_STATES = 1024  # a basis is placed to suit at most this many of the states
+_SCALING_STATES = 256  # over which the variance of a ridge's argument is measured
+
+_GAUSSIAN_DECILE_RANGE = 2.5  # about the distance from a Gaussian's 10% to its 90% quantile, in standard deviations
+_FAR = 4.0  # the mean square of a state's plain coordinates, beyond which the state counts for less in a fit
+_MOST_POLYNOMIAL_SHARE = 0.75  # of the basis; products of coordinates are left out if they would take it beyond this
+
+_STEEPNESS = 0.45  # of a single ridge, for inputs of order 1; steeper ridges gave larger errors on oscillators
+_LEAST_STEEPNESS = 0.3  # of a ridge, as a share of that of the steepest
+_LEAST_IMPORTANCE = 0.3  # of a coordinate in which the summary is flat; the one in which it is steepest has 1 more
+_SLOPE_SCATTER = 0.3  # the length of the random vector that is added to a unit direction along a slope
+_MOST_SUMMARY_SCATTER = 0.5  # the same for a unit direction among the summaries, at the most
+_CENTRE_SPREAD = 1.2  # the centres of the ridges are this many times as spread out as the states
 
 
 class Coordinates(eqx.Module):
-    """Two maps from the state to numbers of order 1. A periodic component gives its cosine and its sine."""
+    """Two maps from the state to numbers of order 1: a linear one for polynomials, and a warped one for ridges.
 
-    centre: Float[Array, " e"]
-    scale: Float[Array, " e"]
-    origin: Float[Array, " e"]
-    width: Float[Array, " e"]
-    warped_centre: Float[Array, " e"]
-    warped_scale: Float[Array, " e"]
+    Both start from the *embedded* state, in which a periodic component is replaced by its cosine and its sine.
+
+    Attributes:
+        centre: The median of each embedded component.
+        scale: A measure of its spread that far states hardly affect.
+        origin: The value about which the warp is linear.
+        width: The distance from `origin` beyond which the warp is logarithmic.
+        warped_centre: The mean of each component after the warp.
+        warped_scale: Its standard deviation after the warp.
+        periods: The periodic components.
+    """
+
+    centre: Float[Array, " coordinate"]
+    scale: Float[Array, " coordinate"]
+    origin: Float[Array, " coordinate"]
+    width: Float[Array, " coordinate"]
+    warped_centre: Float[Array, " coordinate"]
+    warped_scale: Float[Array, " coordinate"]
     periods: tuple[Period, ...] = eqx.field(static=True)
 
     @classmethod
     def of(cls, states: Float[Array, "node d"], periods: tuple[Period, ...]) -> "Coordinates":
-        embedded = jax.vmap(lambda x: _embedded(x, periods))(states[:1024])
-        least, low, centre, high = jnp.quantile(embedded, np.array([0.02, 0.1, 0.5, 0.9]), axis=0)
-        scale = jnp.maximum((high - low) / 2.5, embedded.std(0) / 4)
+        """Returns the coordinates in which these states are centred on 0, with a spread of about 1."""
+        embedded = jax.vmap(partial(_embedded, periods=periods))(states[:PLACING_STATES])
+        near_least, low, median, high = jnp.quantile(embedded, np.array([0.02, 0.1, 0.5, 0.9]), axis=0)
+        scale = jnp.maximum((high - low) / _GAUSSIAN_DECILE_RANGE, embedded.std(0) / 4)
         scale = jnp.where(scale > 0, scale, 1)
-        is_positive = (embedded >= 0).all(0) & (centre > 0)
-        origin = jnp.where(is_positive, 0, centre)
-        width = jnp.where(is_positive, jnp.maximum(least, centre / 4), 3 * scale)
-        warped = jnp.arcsinh((embedded - origin) / width)
-        spread = warped.std(0)
-        return cls(centre, scale, origin, width, warped.mean(0), jnp.where(spread > 0, spread, 1), periods)
 
-    def plain(self, x: Float[Array, " d"]) -> Float[Array, " e"]:
+        # The warp of a positive component is nearly its logarithm. Of any other it draws in only the tails.
+        is_positive = (embedded >= 0).all(0) & (median > 0)
+        origin = jnp.where(is_positive, 0, median)
+        width = jnp.where(is_positive, jnp.maximum(near_least, median / 4), 3 * scale)
+        warped = jnp.arcsinh((embedded - origin) / width)
+        warped_scale = warped.std(0)
+        warped_scale = jnp.where(warped_scale > 0, warped_scale, 1)
+        return cls(median, scale, origin, width, warped.mean(0), warped_scale, periods)
+
+    def plain(self, x: Float[Array, " d"]) -> Float[Array, " coordinate"]:
+        """Returns the embedded state, centred and scaled."""
         return (_embedded(x, self.periods) - self.centre) / self.scale
 
-    def warped(self, x: Float[Array, " d"]) -> Float[Array, " e"]:
-        """With the tails drawn in, and nearly the logarithm of a positive component."""
-        return (
-            jnp.arcsinh((_embedded(x, self.periods) - self.origin) / self.width) - self.warped_centre
-        ) / self.warped_scale
+    def warped(self, x: Float[Array, " d"]) -> Float[jax.Array, " coordinate"]:
+        """Returns `arcsinh((x - origin) / width)` of the embedded state, centred and scaled."""
+        warped = jnp.arcsinh((_embedded(x, self.periods) - self.origin) / self.width)
+        return (warped - self.warped_centre) / self.warped_scale
 
-    def weight(self, x: Float[Array, " d"]) -> Float[Array, ""]:
-        """In a regression. Without it a few far states, where polynomials are large, would decide the fit."""
-        return 1 / (1 + (jnp.mean(self.plain(x) ** 2) / _FAR) ** 2) ** 2
+    def weight(self, x: Float[Array, " d"]) -> Float[jax.Array, ""]:
+        """Returns a state's weight in a fit, which is near 1 among the usual states and falls quickly beyond them.
+
+        Without it a few far states, where polynomials are large, would decide the fit.
+        """
+        remoteness = jnp.mean(self.plain(x) ** 2) / _FAR
+        return 1 / (1 + remoteness**2) ** 2
 
 
 class Ridges(eqx.Module):
-    """`tanh(w·u + b)`. The last inputs `u` are summaries of the state, on which a law may mostly depend."""
+    """The functions `tanh(u @ directions + offsets)`. The inputs `u` are warped coordinates, and then summaries."""
 
     directions: Float[Array, "input ridge"]
     offsets: Float[Array, " ridge"]
 
     @classmethod
-    def drawn(cls, inputs: Array, slopes: Array, count: int, steepness: float) -> "Ridges":
-        """Through random ones of the `inputs`. `slopes` are those of the first summary in the coordinates.
+    def drawn(
+        cls, inputs: Float[Array, "node input"], slopes: Float[Array, "node coordinate"], count: int, steepness: float
+    ) -> "Ridges":
+        """Returns `count` random ridges, each of which is steepest near one of the nodes. The count is the seed.
 
-        In turn they point anywhere, in a plane of two coordinates, along a slope, and along the summaries.
+        Args:
+            inputs: Those at each node.
+            slopes: The gradient of a summary in the warped coordinates, at each node.
+            steepness: About the largest standard deviation of a ridge's argument over the nodes.
         """
-        (nodes, size) = inputs.shape
-        width = slopes.shape[1]
+        node_count, input_count = inputs.shape
         rng = np.random.default_rng(count)
-        normal = rng.standard_normal((count, size))
-        uniform = rng.random((count, 4))
-        through, along = rng.integers(nodes, size=(2, count))
-        importance = root((slopes**2).mean(0))
-        importance = 0.3 + divide(importance, importance.max())
-        shares = jnp.cumsum(importance) / importance.sum()
-        plane = jax.nn.one_hot((uniform[:, :2, None] > shares[:-1]).sum(-1), size).sum(1)
-        anywhere = _unit(normal * jnp.pad(importance, (0, size - width)))
-        is_summary = np.arange(size) >= width
-        kinds = [
-            anywhere,
-            normal * plane,
-            _unit(jnp.pad(slopes[along], ((0, 0), (0, size - width)))) + 0.3 * anywhere,
-            _unit(normal * is_summary) + 0.5 * uniform[:, :1] ** 2 * anywhere,
-        ]
-        directions = jnp.stack(kinds)[np.arange(count) % 4, np.arange(count)]
-        directions = divide(
-            directions, jnp.sqrt(((inputs[:256] @ directions.T).var(0) + (directions**2).sum(1)) / 2)[:, None]
-        )
-        directions *= (steepness * (0.3 + 0.7 * uniform[:, 2]))[:, None]
-        return cls(directions.T, 2 * uniform[:, 3] - 1 - 1.2 * (directions * inputs[through]).sum(1))
+        normals = rng.standard_normal((count, input_count))
+        uniforms = rng.random((count, 4))  # two for a ridge's direction, one for its steepness and one for its offset
+        centre_nodes, slope_nodes = rng.integers(node_count, size=(2, count))
+        directions = _random_directions(slopes, slope_nodes, normals, uniforms[:, :2])
 
-    def __call__(self, inputs: Float[Array, " input"]) -> Float[Array, " ridge"]:
+        # The inputs may hardly vary along a direction. So its scale averages their variance with that of white noise.
+        variance_at_nodes = (inputs[:_SCALING_STATES] @ directions.T).var(0)
+        deviation = jnp.sqrt((variance_at_nodes + (directions**2).sum(1)) / 2)
+        steepnesses = steepness * (_LEAST_STEEPNESS + (1 - _LEAST_STEEPNESS) * uniforms[:, 2])
+        scaled = divide(directions, deviation[:, None]) * steepnesses[:, None]
+
+        shifts = 2 * uniforms[:, 3] - 1
+        offsets = shifts - _CENTRE_SPREAD * (scaled * inputs[centre_nodes]).sum(1)
+        return cls(scaled.T, offsets)
+
+    def __call__(self, inputs: Float[Array, " input"]) -> Float[jax.Array, " ridge"]:
         return jnp.tanh(inputs @ self.directions + self.offsets)
 
 
 class ScatteredBasis(eqx.Module):
-    """Polynomials, and then ridges. Their summary is the polynomial `pilot`, a first guess at the mean return."""
+    """Polynomials of the plain coordinates, and then ridges whose one summary is a first guess at the mean return.
+
+    Attributes:
+        pilot: The weights of that guess on the polynomials, scaled to a mean of 0 and a variance of 1 over the nodes.
+    """
 
     coordinates: Coordinates
     pilot: Float[Array, " polynomial"]
     ridges: Ridges
 
     @classmethod
-    def around(cls, coordinates: Coordinates, pilot: Array, states: Array, count: int) -> "ScatteredBasis":
-        def summary(x: Array) -> Array:
-            return polynomials(coordinates, len(pilot), x) @ pilot
+    def around(
+        cls,
+        coordinates: Coordinates,
+        guess: Float[jax.Array, " polynomial"],
+        states: Float[Array, "node d"],
+        count: int,
+    ) -> "ScatteredBasis":
+        """Returns `count` functions that suit these states, from the weights of a `guess` at the mean return."""
+        states = states[:PLACING_STATES]
+        guessed_means = jax.vmap(partial(_polynomial_at, coordinates, guess))(states)
+        centred_guess = guess.at[0].add(-guessed_means.mean())  # the first polynomial is the constant
+        pilot = divide(centred_guess, guessed_means.std())
 
-        states = states[:1024]
-        values = jax.vmap(summary)(states)
-        ridges = count - len(pilot)
-        pilot = divide(pilot.at[0].add(-values.mean()), values.std())
-        inputs = jax.vmap(cls(coordinates, pilot, Ridges(None, None))._inputs)(states)
-        steepness = steepness_for(ridges, states.shape[1])
-        return cls(coordinates, pilot, Ridges.drawn(inputs, slopes_of(summary, coordinates, states), ridges, steepness))
+        inputs = jax.vmap(partial(_ridge_inputs, coordinates, pilot))(states)
+        slopes = warped_gradients(partial(_polynomial_at, coordinates, pilot), coordinates, states)
+        ridge_count = count - len(pilot)
+        ridges = Ridges.drawn(inputs, slopes, ridge_count, steepness_for(ridge_count, states.shape[1]))
+        return cls(coordinates, pilot, ridges)
 
     @property
     def count(self) -> int:
+        """The number of functions."""
         return len(self.pilot) + len(self.ridges.offsets)
 
-    def kept(self, is_coarse: Array) -> Float[Array, " function"]:
-        """1 for each function in use. A coarse level drops half of the ridges, or with none, of the polynomials."""
-        half = (self.count + len(self.pilot) * (self.count > len(self.pilot))) // 2
-        return jnp.where(is_coarse & (np.arange(self.count) >= half), 0.0, 1.0)
+    def kept(self, is_coarse: ArrayLike) -> Float[jax.Array, " function"]:
+        """Returns 1 for each function in use, and 0 for the others.
 
-    def __call__(self, x: Float[Array, " d"]) -> Float[Array, " function"]:
-        return jnp.concatenate([polynomials(self.coordinates, len(self.pilot), x), self.ridges(self._inputs(x))])
+        A coarse level drops the later half of the ridges, or if there are none, of the polynomials. It has a mask in
+        place of a smaller basis, so that it runs the same compiled program as the fine level.
+        """
+        has_ridges = self.count > len(self.pilot)
+        coarse_count = (self.count + len(self.pilot)) // 2 if has_ridges else self.count // 2
+        is_later = np.arange(self.count) >= coarse_count
+        return jnp.where(jnp.logical_and(is_coarse, is_later), 0.0, 1.0)
 
-    def _inputs(self, x: Array) -> Array:
-        summary = polynomials(self.coordinates, len(self.pilot), x) @ self.pilot
-        return jnp.append(self.coordinates.warped(x), 2 * jnp.arcsinh(summary / 2))
+    def __call__(self, x: Float[Array, " d"]) -> Float[jax.Array, " function"]:
+        """Returns the value of each function at one state."""
+        polynomial_values = polynomials(self.coordinates, len(self.pilot), x)
+        ridge_values = self.ridges(_ridge_inputs(self.coordinates, self.pilot, x))
+        return jnp.concatenate([polynomial_values, ridge_values])
 
 
-def polynomial_count(size: int, count: int) -> int:
-    """Among `count` functions of so many coordinates."""
-    with_products = math.comb(size + 2, 2)
-    return with_products if with_products <= _PRODUCTS * count else min(1 + 2 * size, count)
+def polynomial_count(coordinate_count: int, function_count: int) -> int:
+    """Returns how many functions of a basis are polynomials: all of degree 2 if there is room, or else no products."""
+    with_products = math.comb(coordinate_count + 2, 2)
+    if with_products <= _MOST_POLYNOMIAL_SHARE * function_count:
+        return with_products
+    return min(1 + 2 * coordinate_count, function_count)
 
 
-def polynomials(coordinates: Coordinates, count: int, x: Array) -> Array:
+def polynomials(coordinates: Coordinates, count: int, x: Float[Array, " d"]) -> Float[jax.Array, " polynomial"]:
+    """Returns the first `count` of `1`, `yᵢ`, `(yᵢ² - 1) / 2` and `yᵢ yⱼ` for `i < j`, in the plain coordinates `y`."""
     y = coordinates.plain(x)
-    first, second = np.triu_indices(len(y) * (count > 1 + 2 * len(y)), 1)
+    has_products = count > 1 + 2 * len(y)
+    first, second = np.triu_indices(len(y) if has_products else 0, 1)
     return jnp.concatenate([jnp.ones(1, y.dtype), y, (y**2 - 1) / 2, y[first] * y[second]])[:count]
 
 
-def steepness_for(ridges: int, dimension: int) -> float:
-    """More ridges along each axis can resolve finer detail."""
-    return _STEEPNESS * max(ridges, 1) ** (0.5 / dimension)
+def steepness_for(ridge_count: int, dimension: int) -> float:
+    """Returns the steepness of so many ridges. More of them along each axis can resolve finer detail."""
+    return _STEEPNESS * max(ridge_count, 1) ** (0.5 / dimension)
 
 
-def slopes_of(function: Callable[[Array], Array], coordinates: Coordinates, states: Array) -> Array:
-    """In the warped coordinates."""
+def warped_gradients(
+    function: Callable[[Array], Array], coordinates: Coordinates, states: Float[Array, "node d"]
+) -> Float[jax.Array, "node coordinate"]:
+    """Returns the gradient of a scalar function of the state with respect to the warped coordinates, at each state.
 
-    def at(x: Array) -> Array:
-        # Each coordinate follows one component, so the Jacobian's columns are orthogonal.
-        stretch = jax.jvp(coordinates.warped, (x,), (jnp.ones_like(x),))[1]
-        sizes = jax.vjp(coordinates.warped, x)[1](stretch)[0]
-        return jax.jvp(coordinates.warped, (x,), (divide(jax.grad(function)(x), sizes),))[1]
+    That is `J (JᵀJ)⁻¹ ∇f`, where `J` is the Jacobian of the warp. Each coordinate follows one component of the state,
+    so `JᵀJ` is diagonal, and its diagonal is `JᵀJ 1`.
+    """
 
-    return jax.vmap(at)(states)
+    def gradient_at(x: jax.Array) -> jax.Array:
+        def times_jacobian(direction: Array) -> jax.Array:
+            _, image = jax.jvp(coordinates.warped, (x,), (direction,))
+            return image
+
+        _, times_transpose = jax.vjp(coordinates.warped, x)
+        diagonal = times_transpose(times_jacobian(jnp.ones_like(x)))[0]
+        return times_jacobian(divide(jax.grad(function)(x), diagonal))
+
+    return jax.vmap(gradient_at)(jnp.asarray(states))
 
 
-def _embedded(x: Array, periods: tuple[Period, ...]) -> Array:
+def _polynomial_at(
+    coordinates: Coordinates, weights: Float[Array, " polynomial"], x: Float[Array, " d"]
+) -> Float[jax.Array, ""]:
+    """Returns the value at one state of the polynomial with these weights."""
+    return polynomials(coordinates, len(weights), x) @ weights
+
+
+def _ridge_inputs(
+    coordinates: Coordinates, pilot: Float[Array, " polynomial"], x: Float[Array, " d"]
+) -> Float[jax.Array, " input"]:
+    """Returns the warped coordinates of a state, followed by the pilot's value, with its tails drawn in likewise."""
+    summary = _polynomial_at(coordinates, pilot, x)
+    return jnp.append(coordinates.warped(x), 2 * jnp.arcsinh(summary / 2))
+
+
+def _random_directions(
+    slopes: Float[Array, "node coordinate"],
+    slope_nodes: np.ndarray,
+    normals: Float[np.ndarray, "ridge input"],
+    uniforms: Float[np.ndarray, "ridge 2"],
+) -> Float[jax.Array, "ridge input"]:
+    """Returns a direction of no particular length for each ridge, from its random numbers.
+
+    The ridges take four kinds in turn. They point anywhere, within a plane of two coordinates, along the summary's
+    slope at one of the `slope_nodes`, or along the summaries themselves. The first two kinds favour the coordinates in
+    which the summary is steep.
+    """
+    ridge_count, input_count = normals.shape
+    coordinate_count = slopes.shape[1]
+    summary_count = input_count - coordinate_count
+
+    typical_slopes = root((slopes**2).mean(0))
+    importance = _LEAST_IMPORTANCE + divide(typical_slopes, typical_slopes.max())
+    anywhere = _unit_rows(normals * jnp.pad(importance, (0, summary_count)))
+
+    cumulative_chances = jnp.cumsum(importance) / importance.sum()
+    plane_axes = (uniforms[:, :, None] > cumulative_chances[:-1]).sum(-1)
+    in_a_plane = normals * jax.nn.one_hot(plane_axes, input_count).sum(1)
+
+    chosen_slopes = jnp.pad(slopes[slope_nodes], ((0, 0), (0, summary_count)))
+    along_a_slope = _unit_rows(chosen_slopes) + _SLOPE_SCATTER * anywhere
+
+    is_summary = np.arange(input_count) >= coordinate_count
+    scatter = _MOST_SUMMARY_SCATTER * uniforms[:, :1] ** 2
+    along_the_summaries = _unit_rows(normals * is_summary) + scatter * anywhere
+
+    kinds = jnp.stack([anywhere, in_a_plane, along_a_slope, along_the_summaries])
+    ridges = np.arange(ridge_count)
+    return kinds[ridges % len(kinds), ridges]
+
+
+def _embedded(x: Float[Array, " d"], periods: tuple[Period, ...]) -> Float[Array, " coordinate"]:
+    """Returns the state with each periodic component replaced by its cosine, and with their sines appended."""
     if not periods:
         return x
     components = np.array([period.component for period in periods])
-    angles = x[components] * np.array([2 * np.pi / (period.high - period.low) for period in periods])
-    return jnp.concatenate([x.at[components].set(jnp.cos(angles)), jnp.sin(angles)])
+    frequencies = np.array([2 * np.pi / (period.high - period.low) for period in periods])
+    angles = x[components] * frequencies
+    with_cosines = jnp.asarray(x).at[components].set(jnp.cos(angles))
+    return jnp.concatenate([with_cosines, jnp.sin(angles)])
 
 
-def _unit(rows: Array) -> Array:
+def _unit_rows(rows: Float[Array, "row column"]) -> Float[Array, "row column"]:
+    """Returns each row over its length. A row of zeros stays as it is."""
     return divide(rows, jnp.linalg.norm(rows, axis=1, keepdims=True))

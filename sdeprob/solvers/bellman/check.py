@@ -1,11 +1,17 @@
-"""Checking a solve on scattered states against Monte Carlo, since two random bases may well miss the same thing."""
+"""Checking a solve on scattered states against Monte Carlo, since two random bases may well miss the same thing.
+
+Monte Carlo runs at a few of the starts. If the solve misses it by more than its own estimate of error and Monte Carlo's
+noise explain, the error at every start is raised to that miss. The same laws show whether the return has an atom, a gap
+or a heavy tail.
+"""
 
 import dataclasses
 from functools import cached_property
-from typing import Any
+from typing import NamedTuple
 
 import jax
 import numpy as np
+from jaxtyping import Float, Int
 
 from sdeprob._runtime.arrays import Array, namespace
 from sdeprob._runtime.compiling import jit
@@ -15,6 +21,7 @@ from sdeprob.accuracy.solution import Errors, ErrorSource, Task
 from sdeprob.laws.empirical import from_draws
 from sdeprob.laws.quantiles import QuantileFunction, relative, wasserstein
 from sdeprob.laws.statistics import may_lack_variance
+from sdeprob.problem.problem import FullProblem
 from sdeprob.simulation.engine import Simulation
 from sdeprob.simulation.noise import NoiseSource
 from sdeprob.simulation.runs import simulate_traced
@@ -23,96 +30,142 @@ from sdeprob.simulation.time_grid import FIRST_PAIRS, TimeGrid
 from sdeprob.solvers.monte_carlo.saved import observe
 from sdeprob.solvers.reference import Reference, reference_for
 
-CHECK = ErrorSource("miss of Monte Carlo", "basis")
-# of the reference: as shares of the task's; loose enough to show a tail
-_TOLERANCE = 0.6
-_LOOSEST = 0.02
-_BUDGET = 0.3
-# of its estimated error: its usual true error; the least miss that it could show
-_TYPICAL = 0.75
-_UNRESOLVED = 0.4
-_UNCHECKED = 1.25  # the worst start may miss by more than those that are checked
+STEP_GROWTH = 4.0  # with no horizon, the last step in time is this many times as long as the first
+
+_MISS = ErrorSource("miss of Monte Carlo", "basis")
+
+_CHECKED_STARTS = 4
+_COMPARED_STARTS = 4096  # among which the starts that pay least and most are sought
+_TOLERANCE_SHARE = 0.6  # Monte Carlo's tolerance, as a share of the task's
+_LOOSEST_TOLERANCE = 0.02  # of Monte Carlo, which must draw enough paths to show a tail
+_BUDGET_SHARE = 0.3  # of the task's budget, that Monte Carlo may take
+
+_TYPICAL_NOISE = 0.75  # Monte Carlo's usual true error, as a share of its estimated error
+_LEAST_VISIBLE_MISS = 0.4  # the least miss that Monte Carlo could show, as a share of its estimated error
+_UNCHECKED_FACTOR = 1.25  # the worst start may miss by this many times as much as those that are checked
+
+# Under `jit` no size can be chosen, so the check has fixed ones.
 _TRACED_PATHS = 4096
-_TRACED_LIFETIMES = 8
-# the least mass of an atom; the spreads that such a mass covers across a gap
-_ATOM = 0.003
-_GAP = 0.4
+_TRACED_STEPS = 8 * FIRST_PAIRS
+_TRACED_LIFETIMES = 8  # for which paths are followed, if there is no horizon
+_SAMPLING_MARGIN = 1.5  # the sampling error that those paths are charged with, over their typical one
+_CLEAR_MISS = 1.3  # the least distance that they count as a miss, over their estimated error
+
+_LEAST_ATOM = 0.003  # the least probability that counts as an atom
+_LEAST_GAP = 0.4  # in spreads; a law has a gap where the probability `_LEAST_ATOM` covers more than this
+_CENTRAL_LEVELS = 0.47  # gaps are sought within this of the median's level, since any tail is sparse
+
+
+class CheckedLaws(NamedTuple):
+    """The laws by Monte Carlo at some `rows` of the task's starts, and the estimated `errors` of those laws."""
+
+    rows: Int[np.ndarray, " checked"]
+    laws: QuantileFunction
+    errors: Float[Array, " checked"]
 
 
 @dataclasses.dataclass(eq=False)
 class MonteCarloCheck:
-    """Paths are simulated once, when they are first needed, within a share of the `budget` that is set by then."""
+    """The check of one task. Its paths are simulated once, when they are first needed, and serve all runs.
+
+    Attributes:
+        budget: That of the whole solve, in nominal seconds. The estimator sets it before the paths are needed.
+    """
 
     task: Task
     budget: float = DEFAULT_BUDGET
 
     @cached_property
     def reference(self) -> Reference:
-        """At the start nearest to the middle of them all, at the furthest, and at the two that pay least and most."""
-        task = self.task
-        away = (relative(abs(task.starts - task.starts.mean(0)), task.starts.std(0)) ** 2).sum(1)
-        with jax.enable_x64(True):
-            paid = np.asarray(_paid(task.problem, task.starts[:4096])) if len(away) > 4 else np.arange(len(away))
-        rows = np.array([away.argmin(), away.argmax(), paid.argmin(), paid.argmax()]) if len(away) > 4 else paid
-        return reference_for(task, min(_TOLERANCE * task.tol, _LOOSEST), _BUDGET * self.budget, rows)
+        """Monte Carlo's solution at the checked starts. The task must not be traced."""
+        tolerance = min(_TOLERANCE_SHARE * self.task.tol, _LOOSEST_TOLERANCE)
+        return reference_for(self.task, tolerance, _BUDGET_SHARE * self.budget, _rows_to_check(self.task))
 
-    def checked_laws(self, rate: Array) -> tuple[np.ndarray, QuantileFunction, Array]:
-        """Some rows of the starts, their laws by Monte Carlo, and the errors of those."""
-        if not self.task.is_traced:
-            return self.reference[:3]
-        rows = np.unique([0, len(self.task.starts) - 1])
-        problem, starts, rate = jax.lax.stop_gradient((self.task.problem, self.task.starts[rows], rate))
-        span = _TRACED_LIFETIMES / rate if problem.horizon is None else problem.horizon - problem.t0
-        grid = TimeGrid.graded(span, 8 * FIRST_PAIRS, 4.0 if problem.horizon is None else 1.0)
-        simulation = Simulation(problem, grid, NoiseSource(~self.task.key), grid.pairs[None])
-        draws = simulate_traced(simulation, starts, _TRACED_PATHS, Platen(), observe).value[0]
-        fine, coarse = map(from_draws, draws)
-        return (
-            rows,
-            fine,
-            relative(1.5 * fine.sampling_distance(_TRACED_PATHS) + wasserstein(fine, coarse) / 2, fine.scale()),
-        )
+    def checked_laws(self, rate: Array) -> CheckedLaws:
+        """Returns the laws by Monte Carlo. Under `jit` the discount `rate` sets how long paths are followed."""
+        if self.task.is_traced:
+            return _traced_laws(self.task, rate)
+        return CheckedLaws(self.reference.rows, self.reference.laws, self.reference.errors)
 
-    def with_check(self, law: QuantileFunction, errors: Errors, checked: tuple[Any, ...]) -> tuple[Errors, Array]:
-        """Adds whatever the worst checked start misses by, beyond what the other sources and chance explain.
+    def with_check(self, law: QuantileFunction, errors: Errors, checked: CheckedLaws) -> tuple[Errors, Array]:
+        """Returns the errors with one more source, and the least error that is claimed for a start that is not checked.
 
-        It also returns the least error that is left at a start which the check did not see.
+        The new source raises each start's total error to the worst miss among the checked starts. A miss is the
+        distance to Monte Carlo, less what its noise explains. It counts only if it exceeds the start's own `errors`.
         """
-        (rows, reference, noise) = checked
         xp = namespace(law, checked)
-        distance = relative(
-            wasserstein(jax.lax.stop_gradient(law).map(lambda array: array[rows]), reference), reference.scale()
-        )
-        miss = distance_beyond_chance(distance, _TYPICAL * noise)
+        law_at_rows = jax.lax.stop_gradient(law).map(lambda array: array[checked.rows])
+        distance = relative(wasserstein(law_at_rows, checked.laws), checked.laws.scale())
+        miss = distance_beyond_chance(distance, _TYPICAL_NOISE * checked.errors)
         known = xp.stack(list(errors.values())).sum(0)
-        is_checked = np.isin(np.arange(law.batch_shape[0]), rows)
-        # Paths at fixed sizes are too few to vouch for a small error, so they only show a clear miss.
-        least, clear = (0, 1.3 * noise) if self.task.is_traced else (_UNRESOLVED * noise.max(), 0)
-        unexplained = xp.where((miss > known[rows]) & (distance > clear), miss, 0).max()
-        elsewhere = xp.maximum(_UNCHECKED * unexplained, least)
-        floor = xp.where(is_checked, xp.maximum(unexplained, least), elsewhere)
-        return errors | {CHECK: xp.where(known < floor, floor - xp.minimum(known, floor), 0)}, elsewhere
+
+        is_unexplained = miss > known[checked.rows]
+        if self.task.is_traced:
+            # Paths at fixed sizes are too few to vouch for a small error, so they only show a clear miss.
+            is_unexplained &= distance > _CLEAR_MISS * checked.errors
+        worst_miss = xp.where(is_unexplained, miss, 0).max()
+        least_visible = 0 if self.task.is_traced else _LEAST_VISIBLE_MISS * checked.errors.max()
+
+        checked_floor = xp.maximum(worst_miss, least_visible)
+        unchecked_floor = xp.maximum(_UNCHECKED_FACTOR * worst_miss, least_visible)
+        is_checked = np.isin(np.arange(law.batch_shape[0]), checked.rows)
+        floor = xp.where(is_checked, checked_floor, unchecked_floor)
+        # The minimum keeps an infinite error out of the subtraction.
+        shortfall = xp.where(known < floor, floor - xp.minimum(known, floor), 0)
+        return errors | {_MISS: shortfall}, unchecked_floor
 
 
-def irregularities(law: QuantileFunction) -> dict[str, Array]:
-    """Whether any of the laws has each of these."""
-    levels = np.arange(0.001, 1, _ATOM / 2)
+def irregularities(law: QuantileFunction) -> dict[str, Array | np.bool]:
+    """Returns whether any of a batch of laws has an atom, a gap or a heavy tail, keyed by those words."""
+    levels = np.arange(0.001, 1, _LEAST_ATOM / 2)
     quantiles = law.quantile(law.for_each_law(levels))
-    steps = quantiles[:, 2:] - quantiles[:, :-2]
-    is_central = abs(levels[1:-1] - 0.5) < 0.47
+    widths = quantiles[:, 2:] - quantiles[:, :-2]  # of overlapping intervals, each with the probability `_LEAST_ATOM`
+    is_central = np.abs(levels[1:-1] - 0.5) < _CENTRAL_LEVELS
     return {
-        "an atom": (steps == 0).any(),
-        "a gap": (steps[:, is_central] > _GAP * law.spread()[:, None]).any(),
+        "an atom": (widths == 0).any(),
+        "a gap": (widths[:, is_central] > _LEAST_GAP * law.spread()[:, None]).any(),
         "a heavy tail": may_lack_variance(law, None).any(),
     }
 
 
-@jit
-def _paid(problem: Any, starts: Array) -> Array:
-    def at(x: Array) -> Array:
-        point = problem.confined(problem.point(problem.t0, x))
-        return problem.reward(point) + (
-            0 if problem.terminal is None else problem.terminal.draw(point, np.zeros(2, np.uint32))
-        )
+def _rows_to_check(task: Task) -> Int[np.ndarray, " checked"]:
+    """Returns the rows of the most central start, the most remote one, and the two that pay least and most."""
+    starts = task.starts
+    if len(starts) <= _CHECKED_STARTS:
+        return np.arange(len(starts))
+    scaled_offsets = relative(np.abs(starts - starts.mean(0)), starts.std(0))
+    remoteness = (scaled_offsets**2).sum(1)
+    with jax.enable_x64(True):
+        payments = np.asarray(_payments(task.problem, starts[:_COMPARED_STARTS]))
+    return np.array([remoteness.argmin(), remoteness.argmax(), payments.argmin(), payments.argmax()])
 
-    return jax.vmap(at)(starts)
+
+@jit
+def _payments(problem: FullProblem, starts: Float[jax.Array, "start d"]) -> Float[Array, " start"]:
+    """Returns the reward plus any terminal reward at each start, which serves to rank the starts by their return."""
+
+    def payment_at(x: jax.Array) -> Array:
+        point = problem.confined(problem.point(problem.t0, x))
+        if problem.terminal is None:
+            return problem.reward(point)
+        any_key_data = np.zeros(2, np.uint32)
+        return problem.reward(point) + problem.terminal.draw(point, any_key_data)
+
+    return jax.vmap(payment_at)(starts)
+
+
+def _traced_laws(task: Task, rate: Array) -> CheckedLaws:
+    """Returns the laws from fixed numbers of paths at the first and last starts, in pure JAX with no gradient."""
+    rows = np.unique([0, len(task.starts) - 1])
+    problem, starts, rate = jax.lax.stop_gradient((task.problem, task.starts[rows], rate))
+    if problem.horizon is None:
+        grid = TimeGrid.graded(_TRACED_LIFETIMES / rate, _TRACED_STEPS, STEP_GROWTH)
+    else:
+        grid = TimeGrid.graded(problem.horizon - problem.t0, _TRACED_STEPS)
+    simulation = Simulation(problem, grid, NoiseSource(~task.key), grid.pairs[None])
+    fine_draws, coarse_draws = simulate_traced(simulation, starts, _TRACED_PATHS, Platen(), observe).value[0]
+
+    laws = from_draws(fine_draws)
+    sampling_error = _SAMPLING_MARGIN * laws.sampling_distance(_TRACED_PATHS)
+    step_error = wasserstein(laws, from_draws(coarse_draws)) / 2
+    return CheckedLaws(rows, laws, relative(sampling_error + step_error, laws.scale()))

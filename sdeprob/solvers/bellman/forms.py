@@ -13,7 +13,13 @@ from sdeprob.solvers.grid_estimator import GridEstimator, GridMethod, GridWork
 
 
 class BellmanMethod(NamedTuple):
-    """One solver's own parts, which hold a law and back it up."""
+    """One solver's own parts, which hold a law and back it up.
+
+    Attributes:
+        in_generator_form: Its part in the generator form.
+        on_a_mesh: Returns its part in the transitions form on a mesh, for one task.
+        on_scattered_states: Its part in the transitions form on scattered states.
+    """
 
     in_generator_form: GeneratorMethod
     on_a_mesh: Callable[[GridWork], GridMethod]
@@ -21,6 +27,7 @@ class BellmanMethod(NamedTuple):
 
 
 def check_form(form: object) -> None:
+    """Raises an error unless this is a valid value of a solver's argument `form`."""
     if form not in (None, "generator", "transitions"):
         raise ValueError(f"form must be 'generator' or 'transitions', or be left out; got {form!r}.")
 
@@ -28,15 +35,17 @@ def check_form(form: object) -> None:
 def bellman_estimator(solver: Solver, form: str | None, task: Task, method: BellmanMethod) -> Estimator:
     """Returns the estimator of a solver that has the arguments `form`, `basis`, `nodes` and `steps`.
 
-    With no form it is that of the generator form if that applies, unless `nodes` or `steps` is given.
+    With no form it is that of the generator form if that applies, unless `nodes` or `steps` is given. Transitions run
+    on a mesh if the dimension allows one, unless `basis` is given.
     """
-    is_sized = count_of(solver, "nodes") or count_of(solver, "steps")
-    if form == "generator" or not (form or is_sized):
+    has_given_sizes = count_of(solver, "nodes") or count_of(solver, "steps")
+    if form == "generator" or (form is None and not has_given_sizes):
         estimator = GeneratorEstimator(resized(solver, {"form": "generator"}), task, method.in_generator_form)
-        if form or not estimator.unsupported():
+        if form == "generator" or not estimator.unsupported():
             return estimator
-    given = resized(solver, {"form": "transitions"})
-    problem = task.problem
-    if not count_of(solver, "basis") and problem.dimension <= (1 if problem.jumps else 2):
-        return GridEstimator(given, task, method.on_a_mesh)
-    return ScatteredEstimator(given, task, method.on_scattered_states)
+
+    with_transitions = resized(solver, {"form": "transitions"})
+    most_mesh_dimensions = 1 if task.problem.jumps else 2
+    if not count_of(solver, "basis") and task.problem.dimension <= most_mesh_dimensions:
+        return GridEstimator(with_transitions, task, method.on_a_mesh)
+    return ScatteredEstimator(with_transitions, task, method.on_scattered_states)

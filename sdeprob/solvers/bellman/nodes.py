@@ -1,17 +1,19 @@
-"""Collocation states: draws from the discounted occupation measure of the starts.
+"""The nodes of a solve on scattered states: draws from the discounted occupation measure of the starts.
 
-Under that measure `β - L` is coercive, which makes Galerkin's method stable.
+That measure is `β ∫ exp(-β t) P(Xₜ ∈ ·) dt`, so a draw is the state of a path at an exponential time. Under it `β - L`
+is coercive, which makes Galerkin's method stable.
 """
 
+import math
 from functools import partial
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Bool, Float, UInt32
 
-from sdeprob._runtime.arrays import Array, divide, is_traced
+from sdeprob._runtime.arrays import Array, KeyData, divide, is_traced
 from sdeprob._runtime.compiling import jit_linear_algebra
 from sdeprob.problem.problem import FullProblem
 from sdeprob.simulation.engine import Simulation, simulate_batch
@@ -21,82 +23,119 @@ from sdeprob.simulation.state import PathState
 from sdeprob.simulation.time_grid import TimeGrid
 from sdeprob.simulation.time_scales import local_rates
 
-_CHUNK = 1024
-_SAVES = 24
-_GROWTH = 6.0
-_LIFETIMES = 5.0  # for which paths are followed
-_MOST_PAIRS = 2048
+_CHUNK = 1024  # paths at a time, so that other numbers of nodes compile nothing
+_PROBED_STATES = 64  # at which the discount rate and the stiffness are read
+_LIFETIMES = 5.0  # for which paths are followed; the measure has under 1% of its mass later than that
+_SAVES = 24  # the times after the start at which a path may be taken
+_STEP_GROWTH = 6.0  # the last step in time is this many times as long as the first
+_MOST_PAIRS = 2048  # of steps, however stiff the drift is
 _JITTER = 0.25  # of the spread of the states; a solution must hold around a start, to have a gradient there
+_MOST_JITTER_SCORE = 3  # standard deviations, so that the jitter stays below the whole spread
 
 
-class Nodes(NamedTuple):
+class ScatteredNodes(NamedTuple):
+    """The `states` at which a solve works, and the discount `rate` of the measure from which they are drawn."""
+
     states: Float[Array, "node d"]
-    rate: Float[Array, ""]  # of the discount that defines their measure
+    rate: Float[Array, ""]
 
 
-def sample_nodes(problem: FullProblem, starts: Array, count: int, key: Array, rate: Array = None) -> Nodes:
-    """A first chunk shows the spread, the discount and the stiffness. `rate` replaces the discount."""
-    chunks = -(-count // _CHUNK)
+class _PathInputs(NamedTuple):
+    """What each path of a chunk is given.
+
+    Attributes:
+        starts: The start of the task from near which it begins.
+        jitter: Its offset from that start, as a share of the spread of the states.
+        levels: A uniform number, which chooses the time at which it is taken.
+        numbers: The number that keys its noise.
+    """
+
+    starts: Float[Array, "*chunk path d"]
+    jitter: Float[Array, "*chunk path d"]
+    levels: Float[Array, "*chunk path"]
+    numbers: UInt32[Array, "*chunk path"]
+
+
+def sample_nodes(
+    problem: FullProblem, starts: Float[Array, "start d"], count: int, key: KeyData, rate: Array | None = None
+) -> ScatteredNodes:
+    """Returns `count` nodes. Their measure has this discount `rate`, or by default the model's mean rate.
+
+    A pilot chunk of paths shows the spread of the states, the discount and the stiffness, which the other chunks use.
+    """
     dimension = starts.shape[1]
+    shape = (1 + math.ceil(count / _CHUNK), _CHUNK)
     rng = np.random.default_rng(0)
-    order = np.resize(rng.permutation(len(starts)), (1 + chunks, _CHUNK))
-    jitter = _JITTER * rng.standard_normal((1 + chunks, _CHUNK, dimension)).clip(-3, 3)
-    draws = (
-        starts[order],
-        jitter,
-        rng.random(order.shape),
-        np.arange(order.size, dtype=np.uint32).reshape(order.shape),
-    )
-    pilot = _advanced(problem, starts[order[0]], rate, key, draws[0][0], 0 * jitter[0], draws[2][0], draws[3][0])
-    run = partial(_advanced, problem, pilot.states, rate, key)
-    rest = [array[1:] for array in draws]
+    rows = np.resize(rng.permutation(len(starts)), shape)
+    jitter = _JITTER * rng.standard_normal((*shape, dimension)).clip(-_MOST_JITTER_SCORE, _MOST_JITTER_SCORE)
+    levels = rng.random(shape)
+    numbers = np.arange(rows.size, dtype=np.uint32).reshape(shape)
+
+    pilot_inputs = _PathInputs(starts[rows[0]], 0 * jitter[0], levels[0], numbers[0])
+    pilot = _sample_chunk(problem, pilot_inputs.starts, rate, key, pilot_inputs)
+
+    sample_chunk = partial(_sample_chunk, problem, pilot.states, rate, key)
+    inputs = _PathInputs(starts[rows[1:]], jitter[1:], levels[1:], numbers[1:])
     if is_traced(pilot):
-        states, rates = jax.lax.map(lambda chunk: run(*chunk), rest)
-    else:  # other counts then compile nothing
-        states, rates = map(np.stack, zip(*map(run, *rest), strict=True))
-    return Nodes(states.reshape(-1, dimension)[:count], rates[0])
+        states, rates = jax.lax.map(sample_chunk, inputs)
+    else:
+        chunks = [sample_chunk(_PathInputs(*chunk)) for chunk in zip(*inputs, strict=True)]
+        states = np.stack([chunk.states for chunk in chunks])
+        rates = np.stack([chunk.rate for chunk in chunks])
+    return ScatteredNodes(states.reshape(-1, dimension)[:count], rates[0])
 
 
 @jit_linear_algebra
-def _advanced(
-    problem: FullProblem,
-    visited: Array,
-    rate: Array,
-    key: Array,
-    starts: Array,
-    jitter: Array,
-    levels: Array,
-    paths: Array,
-) -> Nodes:
-    """Each path is taken at the time that has its level. One that has ended by then is taken earlier."""
-    problem, visited, rate, starts = jax.lax.stop_gradient((problem, visited, rate, starts))
-    discounts, stiffness, _ = map(jnp.nan_to_num, jax.vmap(partial(local_rates, problem))(visited[:: _CHUNK // 64]))
-    rate = discounts.mean() if rate is None else rate
+def _sample_chunk(
+    problem: FullProblem, visited: Float[Array, "path d"], rate: Array | None, key: KeyData, inputs: _PathInputs
+) -> ScatteredNodes:
+    """Returns one node from each path of a chunk. The `visited` states set the jitter's scale and the time grid."""
+    problem, visited, rate, starts = jax.lax.stop_gradient((problem, visited, rate, inputs.starts))
+    discounts, stiffness, _ = jax.vmap(partial(local_rates, problem))(visited[:: _CHUNK // _PROBED_STATES])
+    rate, span = _rate_and_span(problem, jnp.nan_to_num(discounts).mean() if rate is None else rate)
+
+    # There is a pair of steps for each time scale of the drift.
+    wanted_pairs = jnp.nan_to_num(span * jnp.nan_to_num(stiffness).max())
+    pairs = jnp.clip(wanted_pairs, _SAVES, _MOST_PAIRS).astype(np.int32)
+    grid = TimeGrid.graded(span, 2 * pairs, _STEP_GROWTH)
+    saved_pairs = np.arange(_SAVES + 1) * pairs // _SAVES
+
+    jittered = starts + inputs.jitter * _jitter_scale(visited, starts)
+    simulation = Simulation(problem, grid, NoiseSource(key + np.uint32(1)), saved_pairs)
+    states, is_usable = simulate_batch(simulation, jittered.T, inputs.numbers, Platen(), _observe)
+
+    # Each save stands for the times that are nearest to it. A path that has ended is taken at an earlier save.
+    times = grid.elapsed(2 * saved_pairs)
+    lower_edges = jnp.concatenate([times[:1], (times[1:] + times[:-1]) / 2])
+    masses = -jnp.diff(jnp.exp(-rate * lower_edges), append=0)
+    cumulative = jnp.cumsum(masses[:, None] * is_usable, 0)
+    chosen_saves = (cumulative < inputs.levels * cumulative[-1]).sum(0)
+    chosen = states[chosen_saves, :, np.arange(_CHUNK)]
+    has_a_usable_save = cumulative[-1, :, None] > 0
+    return ScatteredNodes(jnp.where(has_a_usable_save, chosen, starts), rate)
+
+
+def _rate_and_span(problem: FullProblem, discount_rate: Array) -> tuple[jax.Array, jax.Array]:
+    """Returns the rate of the nodes' measure, which is positive, and the time for which paths are followed."""
     if problem.horizon is None:
-        rate = jnp.where(rate > 0, rate, 1.0)
-        span = _LIFETIMES / rate
-    else:
-        rate = jnp.maximum(rate, divide(1.0, problem.horizon - problem.t0, 1.0))
-        span = jnp.minimum(_LIFETIMES / rate, problem.horizon - problem.t0)
-    pairs = jnp.clip(jnp.nan_to_num(span * stiffness.max()), _SAVES, _MOST_PAIRS).astype(np.int32)
-    grid = TimeGrid.graded(span, 2 * pairs, _GROWTH)
-    saves = np.arange(_SAVES + 1) * pairs // _SAVES
+        rate = jnp.where(discount_rate > 0, discount_rate, 1.0)
+        return rate, _LIFETIMES / rate
+    duration = problem.horizon - problem.t0
+    rate = jnp.maximum(discount_rate, divide(1.0, duration, 1.0))
+    return rate, jnp.minimum(_LIFETIMES / rate, duration)
 
-    # A component that keeps one sign may be undefined beyond 0.
+
+def _jitter_scale(visited: Float[Array, "path d"], starts: Float[Array, "path d"]) -> Float[jax.Array, "path d"]:
+    """Returns the unit of each start's jitter: the spread of the visited states, or with none, the start's own size."""
     spread = visited.std(0)
-    is_signed = (visited >= 0).all(0) | (visited <= 0).all(0)
-    reach = jnp.where(spread > 0, spread, abs(starts) + (starts == 0))
-    reach = jnp.where(is_signed & (spread > 0), jnp.minimum(reach, abs(starts)), reach)
-    moved = (starts + jitter * reach).T
-    simulation = Simulation(problem, grid, NoiseSource(key + np.uint32(1)), saves)
-    states, is_usable = simulate_batch(simulation, moved, paths, Platen(), _observe)
-    times = grid.elapsed(2 * saves)
-    masses = -jnp.diff(jnp.exp(-rate * jnp.concatenate([times[:1], (times[1:] + times[:-1]) / 2])), append=0)
-    totals = jnp.cumsum(masses[:, None] * is_usable, 0)
-    chosen = states[(totals < levels * totals[-1]).sum(0), :, np.arange(_CHUNK)]
-    return Nodes(jnp.where(totals[-1, :, None] > 0, chosen, starts), rate)
+    sizes = jnp.abs(starts)
+    scale = jnp.where(spread > 0, spread, sizes + (starts == 0))
+    # A component that keeps one sign may be undefined beyond 0, so its jitter must not take it there.
+    keeps_its_sign = (visited >= 0).all(0) | (visited <= 0).all(0)
+    return jnp.where(keeps_its_sign & (spread > 0), jnp.minimum(scale, sizes), scale)
 
 
-def _observe(problem: FullProblem, state: PathState) -> tuple[Array, Array]:
+def _observe(problem: FullProblem, state: PathState) -> tuple[Float[Array, " d"], Bool[Array, ""]]:
+    """Returns a path's state, and whether it can be a node: the path is alive, and its state and rewards are finite."""
     x = problem.confined(state.point(problem)).x
     return x, state.is_alive & jnp.isfinite(x.sum() + state.accrued + state.reward)

@@ -1,6 +1,10 @@
-"""The sizes of a solve on scattered states, in either form. `nodes` follows `basis`, unless it is given."""
+"""The choice of sizes for a solve on scattered states, in either form.
 
-import dataclasses
+The sizes are halved and grown as in `Halving`, with three differences. `nodes` follows `basis`, unless it is given.
+Sizes grow only by powers of two, so that they recur and their programs are compiled once. And refining stops once it no
+longer lowers the error.
+"""
+
 import math
 from collections.abc import Callable
 
@@ -10,62 +14,80 @@ from sdeprob.accuracy.sizes import Size, Sizes, count_of
 from sdeprob.accuracy.solution import Solution
 from sdeprob.accuracy.solver import Solver
 
-_NODES_FOR_EACH_FUNCTION = 6  # at the least, where `nodes` is given
+_LEAST_NODES_PER_FUNCTION = 6  # which limits the basis, where `nodes` is given and `basis` is not
 _FEWEST_FUNCTIONS = 4
-_PROGRESS = 0.85  # the factor by which two refinements must lower the error, for a third to be tried
+_LEAST_PROGRESS = 0.85  # the factor by which two refinements must lower the error, for a third to be tried
 
 
-@dataclasses.dataclass(eq=False)
 class ScatteredSizes:
-    """It halves and grows the `sizes`, which include `basis`, as `Halving` does.
+    """Chooses the first and the finer sizes of one estimator.
+
+    Args:
+        sizes: Those that are halved and grown. They include `basis`, and not `nodes`.
+        cost: Returns that of one solve.
+        nodes_per_function: The number of nodes for each function of the basis, unless `nodes` is given.
+        fewest_nodes: The least number of nodes, unless `nodes` is given.
 
     Attributes:
-        nodes_each: The number of nodes for each function of the basis.
-        cost: Returns that of one solve.
+        halving: Gives the coarser levels of a run, and their time and memory.
     """
 
-    estimator: Estimator
-    sizes: list[Size]
-    cost: Callable[[Sizes], Cost]
-    nodes_each: int
-    fewest_nodes: int
-
-    def __post_init__(self) -> None:
-        self._given_nodes = count_of(self.estimator.given, "nodes")
-        self.sizes = [self._limited(size._replace(grown=_doubled)) for size in self.sizes]
-        self.halving = Halving(self.estimator, self.sizes, self.cost)
-        self._errors: list[float] = []  # the worst of each run so far
+    def __init__(
+        self,
+        estimator: Estimator,
+        sizes: list[Size],
+        cost: Callable[[Sizes], Cost],
+        *,
+        nodes_per_function: int,
+        fewest_nodes: int,
+    ):
+        self._estimator = estimator
+        self._nodes_per_function = nodes_per_function
+        self._fewest_nodes = fewest_nodes
+        self._given_nodes = count_of(estimator.given, "nodes")
+        self._worst_errors: list[float] = []  # one for each run so far
+        self.halving = Halving(estimator, [self._with_growth_rule(size) for size in sizes], cost)
 
     def nodes(self, sizes: Sizes) -> int:
-        return self._given_nodes or max(self.nodes_each * sizes.basis, self.fewest_nodes)
+        """Returns the number of nodes that goes with these sizes."""
+        return self._given_nodes or max(self._nodes_per_function * sizes.basis, self._fewest_nodes)
 
     def first(self) -> Sizes:
-        self.estimator.require_fixed([*(size.name for size in self.sizes), "nodes"])
+        """Returns the sizes of the first run, with `nodes` among them."""
+        self._estimator.require_fixed([*(size.name for size in self.halving.sizes), "nodes"])
         sizes = self.halving.first()
         return sizes.replace(nodes=self.nodes(sizes))
 
     def finer(self, sizes: Sizes, solution: Solution, budget: float) -> Sizes | None:
-        self._errors.append(solution.error.max())
-        if len(self._errors) > 2 and not self._errors[-1] < _PROGRESS * self._errors[-3]:
+        """Returns the sizes of the next run, or `None` if none fit the budget or the error has stopped falling."""
+        errors = self._worst_errors
+        errors.append(float(solution.error.max()))
+        is_progressing = len(errors) < 3 or errors[-1] < _LEAST_PROGRESS * errors[-3]
+        if not is_progressing:
             return None
         finer = self.halving.finer(sizes, solution, budget)
         return None if finer is None else finer.replace(nodes=self.nodes(finer))
 
-    def _limited(self, size: Size) -> Size:
-        """The basis only ever doubles, and stays small beside any given number of nodes."""
+    def _with_growth_rule(self, size: Size) -> Size:
+        """Returns the size with its rule of growth. The basis only ever doubles, and stays small beside given nodes."""
         if size.name != "basis":
-            return size
-        most = max(self._given_nodes // _NODES_FOR_EACH_FUNCTION, _FEWEST_FUNCTIONS) if self._given_nodes else math.inf
-        return size._replace(first=int(min(size.first or 0, most)), most=most, grown=lambda count, _: 2 * count)
+            return size._replace(grown=_doubled_once_or_twice)
+        most = math.inf
+        if self._given_nodes:
+            most = max(self._given_nodes // _LEAST_NODES_PER_FUNCTION, _FEWEST_FUNCTIONS)
+        first = int(min(size.first or 0, most))
+        return size._replace(first=first, most=most, grown=lambda count, _factor: 2 * count)
 
 
 def unsupported_sizes(given: Solver) -> str | None:
+    """Returns a reason if the user has given too small a basis, or too few nodes to fit it."""
     functions = count_of(given, "basis") or _FEWEST_FUNCTIONS
-    if _FEWEST_FUNCTIONS <= functions <= (count_of(given, "nodes") or math.inf) / 2:
+    nodes = count_of(given, "nodes") or math.inf
+    if _FEWEST_FUNCTIONS <= functions <= nodes / 2:
         return None
     return f"it needs at least {_FEWEST_FUNCTIONS} functions in basis, and twice as many nodes"
 
 
-def _doubled(count: int, factor: float) -> int:
-    """Doubles a count once or twice, so that sizes recur and their programs are compiled once."""
+def _doubled_once_or_twice(count: int, factor: float) -> int:
+    """Returns 2 or 4 times the count, whichever is nearer to the wanted factor."""
     return count * (2 if factor < 3 else 4)

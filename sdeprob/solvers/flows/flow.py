@@ -1,35 +1,183 @@
-"""`Flow`: all that tells one particle flow from another. `jko.py`, `svgd.py` and `langevin.py` each define one."""
+"""`Flow`, which is all that tells one particle flow from another, and what the steps of a flow are given.
+
+**In generator form** the particles `z` hold the standardised return, `(G - mean) / deviation`. During one step the
+other nodes are held fixed, and the law at each node follows that of the SDE
+
+    dz = (source - κ z) ds + √D dW.
+
+That is the Wasserstein gradient flow of a free energy. For particles with the masses `m` and the gaps `gⱼ = zⱼ₊₁ - zⱼ`,
+
+    E(z) = Σₖ mₖ (κ zₖ² / 2 - sourceₖ zₖ) - Σⱼ cⱼ log gⱼ,        mₖ dzₖ/ds = -∂E/∂zₖ.
+
+The second sum is the entropy, whose weights `c` are proportional to the temperature `D`. A flow supplies a
+`GeneratorStep`, which follows this equation for a given time.
+
+**In the transitions form** the particles have equal masses, and hold the return itself. A `TransitionOperator` turns
+the particles at all nodes into draws of the backed-up law, which is the *Bellman target*. A flow supplies a
+`ParticlePopulation`, which moves the particles to that target.
+
+Most flows can use `partial(DescendingPopulation, step)` for that, and supply only `step(z, energy)`. It is given
+sorted, distinct, standardised particles `[node, particle]`, and returns such particles with a lower value of
+
+    energy.at(z) = ½ Σₖ zₖ² - Σⱼ cⱼ log gⱼ,        c = energy.entropy_weight,
+
+whose one minimum, `energy.minimum`, is the standardised target. It is called on the host, so it may compile itself.
+"""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from functools import cache
+from typing import NamedTuple, Protocol, TypeAlias
 
+import jax
+import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Float
+from scipy.special import ndtr
 
-from sdeprob.solvers.bellman.transitions.operator import TransitionPlan
-from sdeprob.solvers.flows.descent import Population
-from sdeprob.solvers.flows.generator import GeneratorStep
-from sdeprob.solvers.flows.history import Recorder
+from sdeprob._runtime.arrays import Array
+from sdeprob.solvers.bellman.transitions.operator import TransitionOperator, TransitionPlan
+from sdeprob.solvers.flows.history import HistoryRecorder
+
+TIMED_PARTICLES = 32  # the number of particles for which `Flow.step_seconds` holds
+
+_LEAST_VARIANCE = 1e-6  # of `z` at rest; it keeps particles apart at a node that has no temperature
+_TINY = 1e-15  # the least entropy weight and the least gap, which keep quotients and logarithms finite
+_LEAST_GAP = 0.01  # to which `ordered` parts two particles, as a share of their gap in a standard Gaussian
+_ROUNDING = 1e-13  # particles that differ by less than this share of their size count as equal
+
+
+class GaussianCells(NamedTuple):
+    """The cells of probability that the particles stand for in generator form. A particle is the mean of its cell.
+
+    The levels between the cells have evenly spaced normal scores. The masses then resolve the tails, and the error
+    falls as the square of the number of particles.
+
+    Attributes:
+        edges: The normal scores of the levels between the cells.
+        masses: The probability of each cell.
+        scores: The particles of a standard Gaussian.
+        gap_masses: About the probability between each two particles. The entropy is `Σ gap_masses log(gaps)`, for which
+            the particles of a Gaussian are exactly at rest.
+    """
+
+    edges: Float[np.ndarray, " gap"]
+    masses: Float[np.ndarray, " particle"]
+    scores: Float[np.ndarray, " particle"]
+    gap_masses: Float[np.ndarray, " gap"]
+
+
+@cache
+def cells_of(count: int) -> GaussianCells:
+    """Returns the cells of so many particles."""
+    outer_edge = 1.2 + 0.4 * np.log2(count)  # the outer cells then hold about `1 / count²` each
+    edges = np.linspace(-outer_edge, outer_edge, count - 1)
+    masses = np.diff(ndtr(edges), prepend=0, append=1)
+    density = np.exp(-(edges**2) / 2) / np.sqrt(2 * np.pi)
+    scores = -np.diff(density, prepend=0, append=0) / masses  # since `∫ z φ(z) dz = -φ`
+    return GaussianCells(edges, masses, scores, density * np.diff(scores))
+
+
+class FlowCoefficients(NamedTuple):
+    """The coefficients of `dz = (source - κ z) ds + √D dW` at each node, which are fixed during one step.
+
+    Attributes:
+        source: The drift that comes from the motion of the state.
+        rate: `κ`, at which the particles are drawn to 0.
+        temperature: `D`, between each two particles.
+    """
+
+    source: Float[Array, "node particle"]
+    rate: Float[Array, "node 1"]
+    temperature: Float[Array, "node gap"]
+
+    def entropy_weight(self, cells: GaussianCells) -> Float[Array, "node gap"]:
+        """Returns the weights `c` of the free energy: half the temperature, times the probability in each gap."""
+        return cells.gap_masses * (self.temperature / 2 + _LEAST_VARIANCE * self.rate) + _TINY
+
+    def energy(self, z: Float[Array, "node particle"], cells: GaussianCells) -> Float[Array, " node"]:
+        """Returns the free energy `E(z)` at each node."""
+        potential = ((self.rate * z / 2 - self.source) * z) @ cells.masses
+        log_gaps = jnp.log(jnp.diff(z).clip(_TINY))
+        return potential - (self.entropy_weight(cells) * log_gaps).sum(-1)
+
+
+# `step(z, coefficients, cells, length)` takes increasing particles `[node, particle]`, and returns them after about the
+# time `length`. It must be stable at any length, and come to rest near the minimum of `E`. Where the equation is stiff
+# it may cover less time, and it may let particles cross. It must be pure JAX, and differentiable in reverse.
+GeneratorStep: TypeAlias = Callable[[jax.Array, FlowCoefficients, GaussianCells, Array], Array]
+
+
+class ParticlePopulation(Protocol):
+    """The sorted particles at all nodes in the transitions form. It gives each iteration to its `HistoryRecorder`."""
+
+    @property
+    def residual(self) -> float:
+        """The error that it has made so far by stopping short of its targets, as a share of the return's spread."""
+
+    def sweep(self, operator: TransitionOperator) -> Float[np.ndarray, "node particle"]:
+        """Moves the particles towards the operator's fixed point, and returns them. It is called until they settle."""
+
+    def step_back(self, operator: TransitionOperator) -> Float[np.ndarray, "node particle"]:
+        """Moves the particles all the way to the backed-up law, one transition earlier in time, and returns them."""
+
+    def read(self, returns: Float[np.ndarray, "state path"]) -> Float[np.ndarray, "state particle"]:
+        """Returns the particles at other states than the nodes, from draws of the backed-up law at each."""
 
 
 class Flow(NamedTuple):
-    """`population` and `transitions` are for the transitions form, and the rest for the generator form.
+    """One flow's steps, with their costs and the numbers of them that it needs.
+
+    `population` and `transitions` are for the transitions form, and the rest for the generator form.
 
     Attributes:
         step: Moves the particles at each node for a time.
-        step_seconds: The nominal time of that step for each particle, when there are 32.
+        step_seconds: The nominal time of that step for each particle, when a node has `TIMED_PARTICLES`. Like all
+            costs, it serves only to choose sizes within a budget.
         stationary_steps: The number of steps towards a stationary law that is tried first.
-        sweeps: The number of steps that bring the particles near enough to the end of one step in time.
-        population: Returns the particles at all nodes, from the first ones and a recorder of their history.
-        transitions: The simulated transitions that this population needs.
+        sweeps: The number of steps that solve one implicit step in time well enough.
+        population: Returns a new population, from the first particles `[node, particle]` and a recorder.
+        transitions: The simulated transitions that this population needs. Only its `seconds`, the nominal time to move
+            one particle through one sweep, has no default.
         lowers_energy: Whether `step` never raises the free energy, which the diagnostics then show.
-        power: The work of `step` grows as the number of particles to this power.
+        cost_exponent: The work of `step` grows as the number of particles to this power.
     """
 
     step: GeneratorStep
     step_seconds: float
     stationary_steps: int
     sweeps: int
-    population: Callable[[np.ndarray, Recorder], Population]
+    population: Callable[[np.ndarray, HistoryRecorder], ParticlePopulation]
     transitions: TransitionPlan
     lowers_energy: bool = False
-    power: float = 1.0
+    cost_exponent: float = 1.0
+
+
+def padded(values: Array, before: int, after: int) -> jax.Array:
+    """Returns the values with so many zeros before and after them, along the last axis.
+
+    From values on the gaps, `padded(values, 1, 0)` gives the one below each particle, and `padded(values, 0, 1)` the
+    one above it.
+    """
+    return jnp.pad(values, [(0, 0)] * (values.ndim - 1) + [(before, after)])
+
+
+def ordered(z: Float[Array, "node particle"], cells: GaussianCells) -> Float[jax.Array, "node particle"]:
+    """Returns increasing particles with the same mean, by opening each gap that is negative or nearly closed."""
+    count = len(cells.scores)
+    shortfalls = jnp.maximum(_LEAST_GAP * np.diff(cells.scores) - jnp.diff(z), 0)
+    # Opening a gap raises all particles above it, and then lowers all alike to restore the mean.
+    is_above_gap = np.triu(np.ones((count - 1, count)), 1)
+    shifts = is_above_gap - (is_above_gap @ cells.masses)[:, None]
+    return jnp.asarray(z) + shortfalls @ shifts
+
+
+def cell_means(draws: Float[np.ndarray, "state draw"], count: int) -> Float[np.ndarray, "state particle"]:
+    """Returns the `count` particles of equal mass that are nearest in W₂ to each row of draws.
+
+    They are the means of `count` equal groups of the sorted draws. Those that differ only by rounding are made equal,
+    so that an atom stays one.
+    """
+    means = np.sort(draws, axis=-1).reshape(len(draws), count, -1).mean(-1)
+    is_new_value = np.diff(means, prepend=-np.inf) > _ROUNDING * np.abs(means)
+    first_of_equals = np.maximum.accumulate(is_new_value * np.arange(count), axis=-1)
+    return np.take_along_axis(means, first_of_equals, -1)

@@ -1,135 +1,206 @@
-"""Particles in generator form: at each state they follow `dz = (source - κ z) ds + √D dW`, by the flow's own step."""
+"""A flow's part in the generator form: its particles, its sizes, its cost and its diagnostics.
 
-from collections.abc import Callable
-from functools import cache
-from typing import Any, NamedTuple
+Each particle is a function of the state, with weights on the shape's basis. A move reads the coefficients of
+`dz = (source - κ z) ds + √D dW` off those weights at each node, takes the flow's own step there, and projects the
+change back onto the basis. `bellman/generator/operator.py` has the equation that these coefficients come from.
+"""
+
+import math
+from typing import NamedTuple
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float
-from scipy.special import ndtr, ndtri
+from scipy.special import ndtri
 
-from sdeprob._runtime.arrays import Array, divide, renewed
+from sdeprob._runtime.arrays import Array, divide, middle_levels, renewed
 from sdeprob._runtime.interpolation import lagrange_weights
-from sdeprob.solvers.bellman.generator.operator import SHOWN, GeneratorOperator, Weights
+from sdeprob.accuracy.sizes import Size
+from sdeprob.laws.quantiles import QuantileFunction
+from sdeprob.solvers.bellman.generator.estimator import GeneratorRun
+from sdeprob.solvers.bellman.generator.operator import SHOWN_STARTS, GeneratorOperator, Move, Weights
+from sdeprob.solvers.bellman.generator.solution import values_at
 from sdeprob.solvers.bellman.generator.standardised import LEVELS, Readout
+from sdeprob.solvers.flows.flow import (
+    TIMED_PARTICLES,
+    Flow,
+    FlowCoefficients,
+    GaussianCells,
+    GeneratorStep,
+    cells_of,
+    ordered,
+)
+from sdeprob.solvers.flows.history import MOST_SHOWN_PARTICLES, FlowHistory
 
-_LEAST_GAP = 0.01  # of a Gaussian's
+_FEWEST_EXPORTED = 128  # particles; with fewer, ArviZ gets draws from their law
 
 
-class Cells(NamedTuple):
-    """A particle is the mean of a cell of the law. The cells' edges have evenly spaced normal scores.
+class StandardisedParticles(eqx.Module):
+    """The `Representation` of the flows. It holds the particles `z` as the values `√m (z - z₀)`.
 
-    Their masses then resolve the tails, and the error falls as the square of their number.
+    There `m` are their masses, and `z₀` the particles of a standard Gaussian. So the values are 0 for a Gaussian, and
+    the distance between two sets of them is the Wasserstein distance W₂.
+
+    Attributes:
+        first_returns: The first particles in the return's own units, or `None` to start from a Gaussian.
+        step: The flow's own step.
+        count: The number of particles at each node.
+        sweeps: The number of moves within one step in time.
+        length: The time that one move towards a stationary law covers, in lifetimes.
     """
 
-    edges: Float[Array, " gap"]  # the scores between them
-    masses: Float[Array, " particle"]
-    scores: Float[Array, " particle"]  # the particles of a Gaussian
-    entropy: Float[Array, " gap"]  # is `Σ entropy log(gap)`, for which those particles are exactly at rest
-
-    def interpolation(self, scores: np.ndarray, points: int) -> Float[Array, "particle score"]:
-        """By polynomials through so many particles, and beyond the outer ones by lines."""
-        count = len(self.scores)
-        inside = np.clip(scores, *self.scores[[0, -1]])
-        first = np.clip(np.searchsorted(self.scores, inside) - points // 2, 0, count - points)
-        near = first + np.arange(points)[:, None]
-        matrix = np.zeros((count, len(scores)))
-        for row, weight in zip(near, lagrange_weights(list(self.scores[near]), inside), strict=True):
-            matrix[row, np.arange(len(scores))] = weight
-        for end, inner in ((0, 1), (-1, -2)):
-            beyond = np.maximum((scores - self.scores[end]) / (self.scores[end] - self.scores[inner]), 0)
-            matrix[[end, inner]] += [beyond, -beyond]
-        return matrix
-
-
-@cache
-def cells_of(count: int) -> Cells:
-    reach = 1.2 + 0.4 * np.log2(count)  # the outer cells then hold about `1 / count²` each
-    edges = np.linspace(-reach, reach, count - 1)
-    masses = np.diff(ndtr(edges), prepend=0, append=1)
-    density = np.exp(-(edges**2) / 2) / np.sqrt(2 * np.pi)
-    scores = -np.diff(density, prepend=0, append=0) / masses
-    return Cells(edges, masses, scores, density * np.diff(scores))
-
-
-class Dynamics(NamedTuple):
-    source: Float[Array, "node particle"]
-    rate: Float[Array, "node 1"]
-    temperature: Float[Array, "node gap"]
-
-    def entropy_weight(self, cells: Cells) -> Array:
-        return cells.entropy * (self.temperature / 2 + 1e-6 * self.rate) + 1e-15
-
-    def energy(self, z: Array, cells: Cells) -> Array:
-        """The free energy, whose Wasserstein gradient flow this is."""
-        potential = (self.rate * z / 2 - self.source) * z @ cells.masses
-        return potential - (self.entropy_weight(cells) * jnp.log(jnp.diff(z).clip(1e-15))).sum(-1)
-
-
-# Moves ordered particles, a row for each node, for a time.
-GeneratorStep = Callable[[Array, Dynamics, Cells, Array], Array]
-
-
-class Particles(eqx.Module):
-    """The `Representation` of the flows. Its values are scaled, so that their norm is a Wasserstein distance."""
-
-    first: Float[Array, " particle"] | None  # as returns
+    first_returns: Float[Array, " particle"] | None
     step: GeneratorStep = eqx.field(static=True)
     count: int = eqx.field(static=True)
     sweeps: int = eqx.field(static=True)
     length: float = eqx.field(static=True, default=0.2)
 
     @property
-    def cells(self) -> Cells:
+    def cells(self) -> GaussianCells:
         return renewed(cells_of(self.count))
 
     @property
-    def units(self) -> np.ndarray:
+    def root_masses(self) -> Float[np.ndarray, " particle"]:
         return np.sqrt(self.cells.masses)
 
     @property
     def readout(self) -> Readout:
-        return Readout(ndtri(LEVELS), self.cells.interpolation(ndtri(LEVELS), 4) / self.units[:, None])
+        """The map from values to quantiles. It interpolates the particles' offsets by cubics in the normal score."""
+        scores = ndtri(LEVELS)
+        cubics = interpolation_matrix(self.cells.scores, scores, stencil=4)
+        return Readout(scores, cubics / self.root_masses[:, None])
 
     @property
-    def blank_record(self) -> Array:
-        return jnp.zeros((SHOWN, 2))
+    def blank_record(self) -> Float[jax.Array, "shown 2"]:
+        """A record is the free energy at the first few nodes, before the step and after it."""
+        return jnp.zeros((SHOWN_STARTS, 2))
 
-    def initial(self, mean: Array, deviation: Array) -> Array:
-        if self.first is None:
+    def initial(self, mean: Float[Array, " node"], deviation: Float[Array, " node"]) -> Float[Array, "node particle"]:
+        """Returns the values of the first particles, standardised by the moments at each node."""
+        if self.first_returns is None:
             return jnp.zeros((len(mean), self.count))
-        z = divide(self.first - mean[:, None], jnp.maximum(deviation, deviation.mean() / 4)[:, None])
-        return (z - self.cells.scores) * self.units
+        # A node with hardly any spread would otherwise get huge particles.
+        floored_deviation = jnp.maximum(deviation, deviation.mean() / 4)
+        z = divide(self.first_returns - mean[:, None], floored_deviation[:, None])
+        return (z - self.cells.scores) * self.root_masses
 
-    def mover(
-        self, operator: GeneratorOperator, length: Array
-    ) -> Callable[[Weights, Weights | None], tuple[Weights, Any]]:
+    def mover(self, operator: GeneratorOperator, length: Array) -> Move:
+        """Returns the move that takes the flow's step at each node, with these coefficients:
+
+        `source = L z + w·σᵀ∇z` at each particle, and `D = |v + z w + σᵀ∇z|²` at the edge between each two cells.
+        """
         cells = self.cells
-        between = self.cells.interpolation(self.cells.edges, 2)
+        to_edges = interpolation_matrix(cells.scores, cells.edges, stencil=2)
         rate = operator.rate[:, None]
 
-        def move(weights: Weights, drift: Weights | None) -> tuple[Weights, Any]:
-            weights = weights / self.units
-            fitted = cells.scores + operator.values @ weights
-            loadings = operator.v[..., None] + operator.w[..., None] * (fitted @ between)[:, None]
-            temperature = ((loadings + operator.slopes @ (weights @ between)) ** 2).sum(1)
-            z = ordered(fitted, cells)
-            source = operator.generated @ weights
-            source += 0 if drift is None else operator.values @ (drift / self.units)
-            dynamics = Dynamics(source, rate, temperature)
-            moved = self.step(z, dynamics, cells, length)
-            shown = Dynamics(*(part[:SHOWN] for part in dynamics))
-            energies = jnp.stack([shown.energy(one[:SHOWN], cells) for one in (z, moved)], -1)
-            return operator.test @ (moved - fitted) * self.units, energies
+        def move(weights: Weights, drift: Weights | None) -> tuple[Weights, jax.Array]:
+            offset_weights = weights / self.root_masses  # those of `z - z₀`
+            fitted = cells.scores + operator.values @ offset_weights
+
+            z_at_edges = (fitted @ to_edges)[:, None]
+            slopes_at_edges = operator.slopes @ (offset_weights @ to_edges)
+            loadings = operator.v[..., None] + operator.w[..., None] * z_at_edges + slopes_at_edges
+            source = operator.generated @ offset_weights
+            if drift is not None:
+                source = source + operator.values @ (drift / self.root_masses)
+            coefficients = FlowCoefficients(source, rate, temperature=(loadings**2).sum(1))
+
+            z = ordered(fitted, cells)  # a fit may let particles cross where the law has an edge
+            moved = self.step(z, coefficients, cells, length)
+            change = (operator.test @ (moved - fitted)) * self.root_masses
+
+            shown = FlowCoefficients(*(array[:SHOWN_STARTS] for array in coefficients))
+            energies = [shown.energy(particles[:SHOWN_STARTS], cells) for particles in (z, moved)]
+            return change, jnp.stack(energies, -1)
 
         return move
 
 
-def ordered(z: Array, cells: Cells) -> Array:
-    """A fit may let particles cross where the law has an edge. They are parted, outwards from the middle."""
-    count = len(cells.scores)
-    lacking = jnp.maximum(_LEAST_GAP * np.diff(cells.scores) - jnp.diff(z), 0)
-    sums = np.triu(np.ones((count - 1, count)), 1)
-    return z + lacking @ (sums - (sums @ cells.masses)[:, None])
+def interpolation_matrix(
+    knots: Float[np.ndarray, " knot"], places: Float[np.ndarray, " place"], stencil: int
+) -> Float[np.ndarray, "knot place"]:
+    """Returns the matrix that takes a row of values at increasing knots to a row of values at the places.
+
+    It uses the polynomial through the `stencil` knots around each place, and beyond the knots the line through the
+    outer two.
+    """
+    inside = np.clip(places, knots[0], knots[-1])
+    first_knots = np.clip(np.searchsorted(knots, inside) - stencil // 2, 0, len(knots) - stencil)
+    stencil_knots = first_knots + np.arange(stencil)[:, None]
+    weights = lagrange_weights(list(knots[stencil_knots]), inside)
+    matrix = np.zeros((len(knots), len(places)))
+    matrix[stencil_knots, np.arange(len(places))] = weights
+
+    for outer, inner in ((0, 1), (-1, -2)):
+        gaps_beyond = np.maximum((places - knots[outer]) / (knots[outer] - knots[inner]), 0)
+        matrix[outer] += gaps_beyond
+        matrix[inner] -= gaps_beyond
+    return matrix
+
+
+class ParticlesInGeneratorForm(NamedTuple):
+    """The `GeneratorMethod` of a flow. `initial` are the returns whose quantiles are the first particles."""
+
+    flow: Flow
+    initial: tuple[float, ...] | None
+
+    @property
+    def size(self) -> Size:
+        return Size("particles", first=32, order=1.5, least=4, factor=0.7)
+
+    @property
+    def stationary_steps(self) -> int:
+        return self.flow.stationary_steps
+
+    @property
+    def sweeps(self) -> int:
+        return self.flow.sweeps
+
+    def unsupported(self) -> None:
+        """Returns no reason, since none of a flow's own arguments rules this form out."""
+
+    def representation(self, count: int) -> StandardisedParticles:
+        """Returns `count` particles, which start at the quantiles of `initial` at the middles of their cells."""
+        first_returns = None
+        if self.initial:
+            masses = cells_of(count).masses
+            first_returns = np.quantile(self.initial, np.cumsum(masses) - masses / 2)
+        return StandardisedParticles(first_returns, self.flow.step, count, self.flow.sweeps)
+
+    def move_seconds(self, count: int, nodes: int, functions: int, motions: int) -> float:
+        """Returns the nominal time of one move: the flow's step, and the products that give its coefficients."""
+        stepping = TIMED_PARTICLES * self.flow.step_seconds * (count / TIMED_PARTICLES) ** self.flow.cost_exponent
+        products = motions + 3  # one for each slope, and one each for the particles, the source and the projection
+        multiplying = count * products * (2e-9 + 5e-11 * functions)
+        return nodes * (stepping + multiplying)
+
+    def diagnostics(self, count: int, run: GeneratorRun) -> FlowHistory:
+        """Returns the particles after each iteration at a few starts, in the return's own units."""
+        states, shown_rows = np.unique(run.nodes.states[:SHOWN_STARTS], axis=0, return_index=True)
+        values = values_at(run.functions, states)
+        representation = self.representation(count)
+        cells = representation.cells
+
+        history = run.shapes.history
+        if not run.problem.is_timed:
+            history = np.concatenate([history, run.finest.shapes])  # it ends before the last move
+        z = np.sort(cells.scores + (values.for_shapes @ history) / representation.root_masses)
+        moments = run.finest.moments[::-1] @ values.for_moments.T  # from the last time back, as the history is
+        mean = moments[:, 0, :, None]
+        deviation = np.sqrt(moments[:, 1, :, None].clip(0))
+        snapshots = mean + deviation * z
+
+        spreads = np.abs(snapshots[-1] - mean[-1]) @ cells.masses
+        distances_moved = np.abs(np.diff(snapshots, axis=0)) @ cells.masses
+        changes = divide(distances_moved, spreads).mean(-1)
+        energies = run.shapes.records[:, shown_rows] if self.flow.lowers_energy else None
+        stride = math.ceil(count / MOST_SHOWN_PARTICLES)
+        return FlowHistory(states, snapshots[..., ::stride], changes, energies)
+
+    def exported_particles(self, count: int, law: QuantileFunction) -> Array | None:
+        """Returns `count` particles of equal mass for ArviZ, or `None` if they are too few to stand for the law."""
+        if count < _FEWEST_EXPORTED:
+            return None
+        return law.quantile(law.for_each_law(middle_levels(count)))

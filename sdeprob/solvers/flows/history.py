@@ -1,19 +1,21 @@
-"""What a particle flow shows of its work."""
+"""What a particle flow shows of its work: `FlowHistory`, and the recorder that collects one in the transitions form."""
 
 from typing import TYPE_CHECKING, Any
 
 import equinox as eqx
 import numpy as np
+from jaxtyping import Float, Int
 
 from sdeprob.laws import export
-from sdeprob.laws.axes import finished, literal, next_colour, panels
+from sdeprob.laws.axes import AxesLike, finished, literal, next_colour, panels
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-_MOST_STATES = 5
-_MOST_PARTICLES = 256
-_MOST_LINES = 32
+MOST_SHOWN_PARTICLES = 256  # in a snapshot at one state
+_MOST_SHOWN_STATES = 5
+_MOST_PLOTTED_PARTICLES = 32
+_LEAST_PLOTTED_CHANGE = 1e-16  # since a logarithmic axis cannot show 0
 
 
 class FlowHistory(eqx.Module):
@@ -31,71 +33,98 @@ class FlowHistory(eqx.Module):
     changes: np.ndarray
     energies: np.ndarray | None = None
 
-    def plot(self, state: int = 0, *, ax: Any = None, label: str | None = None) -> "Figure":
-        """The paths of some particles at one of `states`, and the change in each iteration."""
+    def plot(self, state: int = 0, *, ax: AxesLike = None, label: str | None = None) -> "Figure":
+        """Draws the paths of some particles at one of `states`, and beside them the change in each iteration."""
         from matplotlib.ticker import MaxNLocator
 
-        left, *right = panels(ax, 1, 2, (9, 3.3), sharex=True)
-        shown = self.snapshots[:, state, _ranks(self.snapshots.shape[-1], _MOST_LINES)]
-        colour = next_colour(left)
-        left.plot(shown, color=colour, linewidth=0.7)[0].set_label(literal(label))
-        left.set(
-            xlabel="iteration", ylabel=f"particles at state {', '.join(f'{x:.3g}' for x in self.states[state, :3])}"
-        )
-        left.xaxis.set_major_locator(MaxNLocator(integer=True))
-        for axes in right:
-            axes.semilogy(np.arange(len(self.changes)) + 1, np.maximum(self.changes, 1e-16), ".-", color=colour)
-            axes.set(xlabel="iteration", ylabel="change, as a share of the spread")
-        return finished(left)
+        particle_axes, *other_axes = panels(ax, 1, 2, (9, 3.3), sharex=True)
+        colour = next_colour(particle_axes)
+        ranks = _spread_indices(self.snapshots.shape[-1], _MOST_PLOTTED_PARTICLES)
+        lines = particle_axes.plot(self.snapshots[:, state, ranks], color=colour, linewidth=0.7)
+        lines[0].set_label(literal(label))
+        components = ", ".join(f"{x:.3g}" for x in self.states[state, :3])
+        particle_axes.set(xlabel="iteration", ylabel=f"particles at state {components}")
+        particle_axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+
+        for change_axes in other_axes:  # there are none if the user gave a single axes
+            iterations = np.arange(len(self.changes)) + 1
+            change_axes.semilogy(iterations, np.maximum(self.changes, _LEAST_PLOTTED_CHANGE), ".-", color=colour)
+            change_axes.set(xlabel="iteration", ylabel="change, as a share of the spread")
+        return finished(particle_axes)
 
     def to_arviz(self) -> Any:
-        """The `snapshots` as one chain of `returns`, along `iteration` and `state`. A draw is one particle."""
-        coords: dict[str, Any] = {"iteration": np.arange(len(self.snapshots)), "state": np.arange(len(self.states))}
-        coords |= {"change": ("iteration", np.r_[np.nan, self.changes])}
-        coords |= {f"x[{at}]": ("state", one) for at, one in enumerate(self.states.T)}
+        """Returns the `snapshots` as one chain of `returns`, along `iteration` and `state`. A draw is one particle."""
+        coords: dict[str, Any] = {
+            "iteration": np.arange(len(self.snapshots)),
+            "state": np.arange(len(self.states)),
+            "change": ("iteration", np.r_[np.nan, self.changes]),
+        }
+        for index, component in enumerate(self.states.T):
+            coords[f"x[{index}]"] = ("state", component)
+        draws = np.moveaxis(self.snapshots, -1, 0)
         origin = export.STRATIFIED | {"draws": "A flow's particles, of equal mass. They interact, and are not sampled."}
-        return export.posterior(
-            {"returns": (["iteration", "state"], np.moveaxis(self.snapshots, -1, 0))}, coords, {}, origin
-        )
+        return export.posterior({"returns": (["iteration", "state"], draws)}, coords, {}, origin)
 
     def _stored(self) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+        """Returns what a file keeps of it: no entries for the header, and its arrays by name."""
         return {}, {name: array for name, array in vars(self).items() if array is not None}
 
     @classmethod
     def _restored(cls, described: dict[str, Any], arrays: dict[str, np.ndarray]) -> "FlowHistory":
+        """Returns the history from what `_stored` gave."""
         return cls(**arrays)
 
     def __repr__(self) -> str:
         return f"FlowHistory({len(self.changes)} iterations, last change {self.changes[-1]:.2g})"
 
 
-class Recorder:
-    """Measures and keeps each iteration. `weights` turn a distance at each node into a share of the spread."""
+class HistoryRecorder:
+    """Measures how far each iteration moves the particles, and keeps some of them at the nodes nearest to a few starts.
 
-    def __init__(self, points: np.ndarray, weights: np.ndarray, starts: np.ndarray, particles: np.ndarray):
-        chosen = starts[_ranks(len(starts), _MOST_STATES), None]
-        self.shown = np.unique((abs(points - chosen) / np.ptp(points, axis=0)).sum(-1).argmin(-1))
-        self._states = points[self.shown]
+    Args:
+        points: The nodes.
+        weights: They turn a distance between laws at each node into one share of the return's spread.
+        particles: The first particles.
+    """
+
+    def __init__(
+        self,
+        points: Float[np.ndarray, "node d"],
+        weights: Float[np.ndarray, " node"],
+        starts: Float[np.ndarray, "start d"],
+        particles: Float[np.ndarray, "node particle"],
+    ):
+        shown_starts = starts[_spread_indices(len(starts), _MOST_SHOWN_STATES)]
+        distances = (np.abs(points - shown_starts[:, None]) / np.ptp(points, axis=0)).sum(-1)
+        self._shown_nodes = np.unique(distances.argmin(-1))
+        self._shown_entries = np.ix_(self._shown_nodes, _spread_indices(particles.shape[-1], MOST_SHOWN_PARTICLES))
+        self._states = points[self._shown_nodes]
         self._weights = weights
-        self._last = particles
-        self._kept = np.ix_(self.shown, _ranks(particles.shape[-1], _MOST_PARTICLES))
-        self._snapshots = [particles[self._kept]]
-        self._changes = list[float]()
-        self._energies = list[np.ndarray]()
+        self._last_particles = particles
+        self._snapshots = [particles[self._shown_entries]]
+        self._changes: list[float] = []
+        self._energies: list[np.ndarray] = []
 
-    def distance(self, one: np.ndarray, other: np.ndarray) -> float:
-        return float(self._weights @ abs(one - other).mean(-1))
+    def distance(self, first: Float[np.ndarray, "node particle"], second: Float[np.ndarray, "node particle"]) -> float:
+        """Returns the weighted sum over the nodes of W₁ between two sets of sorted particles."""
+        return float(self._weights @ np.abs(first - second).mean(-1))
 
-    def add(self, particles: np.ndarray, energies: np.ndarray | None = None) -> None:
-        self._snapshots.append(particles[self._kept])
-        self._changes.append(self.distance(particles, self._last))
-        self._energies += [] if energies is None else [energies[self.shown]]
-        self._last = particles
+    def add(
+        self, particles: Float[np.ndarray, "node particle"], energies: Float[np.ndarray, "node 2"] | None = None
+    ) -> None:
+        """Records the particles after an iteration, with any energies before and after it."""
+        self._snapshots.append(particles[self._shown_entries])
+        self._changes.append(self.distance(particles, self._last_particles))
+        if energies is not None:
+            self._energies.append(energies[self._shown_nodes])
+        self._last_particles = particles
 
     def history(self) -> FlowHistory:
+        """Returns all that has been recorded so far."""
         energies = np.array(self._energies) if self._energies else None
         return FlowHistory(self._states, np.array(self._snapshots), np.array(self._changes), energies)
 
 
-def _ranks(count: int, most: int) -> np.ndarray:
+def _spread_indices(count: int, most: int) -> Int[np.ndarray, " index"]:
+    """Returns at most `most` of the indices below `count`, evenly spread."""
     return np.unique(((np.arange(most) + 0.5) * count / most).astype(int))

@@ -1,84 +1,142 @@
-"""Stein variational gradient descent (Liu and Wang, 2016), with the Stein operator of a diffusion."""
+"""The flow of Stein variational gradient descent (Liu and Wang, 2016), with the Stein operator of a diffusion.
+
+The particles move explicitly down the gradient of an energy `E`, smoothed by a positive definite kernel `K`:
+
+    dzₖ/ds = -Σₗ K(k, l) ∂E/∂zₗ.
+
+So they come to rest at the minimum of `E`, as those of `JKO` do. With the masses `m` and the gaps `gⱼ = zⱼ₊₁ - zⱼ`, the
+energy and the kernel in each form are
+
+    generator (`svgd_step`):      E(z) = Σₖ mₖ (κ zₖ² / 2 - sourceₖ zₖ) - Σⱼ cⱼ log gⱼ,
+                                  K(k, l) ∝ exp(-|scoreₖ - scoreₗ| / width) / max(mₖ, mₗ),
+
+    transitions (`stein_steps`):  E(z) = ½ Σₖ zₖ² - Σⱼ cⱼ log gⱼ,
+                                  K(k, l) = exp(-|zₖ - zₗ|).
+
+In the first the model's generator sets `κ`, the source and the weights `c`, and a score is a particle's place in a
+standard Gaussian. In the second `c` is such that the minimum is the Bellman target.
+"""
 
 import dataclasses
 from functools import partial
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jaxtyping import Float
 
 from sdeprob._runtime.arrays import Array, divide
 from sdeprob._runtime.compiling import jit
 from sdeprob.solvers.bellman.transitions.operator import TransitionPlan
-from sdeprob.solvers.flows.descent import Descent, Energy, padded
-from sdeprob.solvers.flows.flow import Flow
-from sdeprob.solvers.flows.generator import Cells, Dynamics
+from sdeprob.solvers.flows.descent import DescendingPopulation, Energy
+from sdeprob.solvers.flows.flow import Flow, FlowCoefficients, GaussianCells, padded
 from sdeprob.solvers.flows.solver import ParticleSolver
 
-STEPS = 30  # towards each target
-_RATE = 0.8
-_WIDTH = 0.6  # of the kernel in generator form, in normal scores
-_STIFFEST = 10.0  # the fastest rate at which a gap relaxes, times the step
-_SAFETY = 0.8  # of the longest stable step
+_SAFETY = 0.8  # the share of the longest stable step that is taken
+
+# These are for the generator form.
+_KERNEL_WIDTH = 0.6  # in normal scores
+_STIFFEST = 10.0  # the fastest rate at which a gap relaxes, times the length of the step
+
+# This is for the transitions form.
+STEPS = 30  # in one move towards a target
 
 
-def stein_velocity(z: Array, entropy_weight: Array) -> tuple[Array, Array]:
-    """`Σₗ -K(zₖ, zₗ) zₗ + cₗ ∂K(zₖ, zₗ)`, and `Σₗ K(zₖ, zₗ)`, for sorted `z` and `K = exp(-|zₖ - zₗ|)`.
+def svgd_step(
+    z: Float[jax.Array, "node particle"], coefficients: FlowCoefficients, cells: GaussianCells, length: Array
+) -> Float[Array, "node particle"]:
+    """Returns the particles after one Stein step in generator form: `z - S K S ∇E(z)`.
 
-    The kernel's slope is averaged over each gap. This kernel factors, so running sums replace all pairs.
+    The diagonal `S` holds the root of each particle's own step length. That is nearly `length` where the equation is
+    not stiff, and never too long to be stable. With `S` on both sides the matrix stays positive definite.
     """
+    weights = coefficients.entropy_weight(cells)
     gaps = jnp.diff(z)
-    growth = jnp.exp(z)
-    repulsion = entropy_weight * divide(-jnp.expm1(-gaps), gaps, 1.0)
-    ones = jnp.ones_like(z)
-    below = jnp.cumsum(jnp.stack([padded(repulsion, 1, 0) - z, ones]) * growth, -1) / growth
-    above = lax.cumsum(jnp.stack([-padded(repulsion, 0, 1) - z, ones]) / growth, z.ndim, reverse=True) * growth
-    return below[0] + above[0] + z, below[1] + above[1] - 1
+    gaussian_gaps = np.diff(cells.scores)
+
+    # Below the narrowest gap the pressure `c / g` follows its tangent, or the gap would stop its neighbours too.
+    narrowest = gaussian_gaps * jnp.sqrt(length * weights / cells.gap_masses / _STIFFEST)
+    eased_gaps = jnp.maximum(gaps, narrowest)
+    pressures = weights * (2 * eased_gaps - gaps) / eased_gaps**2
+    forces = cells.masses * (coefficients.source - coefficients.rate * z) - jnp.diff(padded(pressures, 1, 1))  # `-∇E`
+
+    # The stiffness is the curvature of the entropy for a move on the kernel's scale, averaged over the kernel.
+    kernel = _kernel_in_scores(cells)
+    gap_stiffness = weights * (gaussian_gaps / _KERNEL_WIDTH / eased_gaps) ** 2
+    particle_stiffness = (padded(gap_stiffness, 1, 0) + padded(gap_stiffness, 0, 1)) / 2
+    stiffness = particle_stiffness @ (kernel / (cells.masses @ kernel))
+
+    root_lengths = jnp.sqrt(_SAFETY * length / (1 + length * (coefficients.rate + stiffness)))
+    return z + root_lengths * ((root_lengths * forces) @ kernel)
+
+
+def _kernel_in_scores(cells: GaussianCells) -> Float[np.ndarray, "particle particle"]:
+    """Returns Laplace's kernel in the particles' normal scores, scaled so that no row adds up to more than 1.
+
+    It is then divided by the larger of the two particles' masses, so that the tails move as fast as the middle.
+    """
+    laplace = np.exp(-np.abs(cells.scores - cells.scores[:, None]) / _KERNEL_WIDTH)
+    larger_masses = np.maximum(cells.masses[:, None], cells.masses)
+    return laplace / laplace.sum(1).max() / larger_masses
 
 
 @jit
-def stein_steps(z: Array, energy: Energy) -> Array:
-    entropy_weight = energy.entropy_weight
+def stein_steps(z: Float[jax.Array, "node particle"], energy: Energy) -> Float[jax.Array, "node particle"]:
+    """Returns the particles after `STEPS` Stein steps down the energy, in the transitions form.
+
+    Each particle's velocity is divided by the rate at which it relaxes: its sum over the kernel for the potential, and
+    the pressures beside it for the entropy.
+    """
+    weights = energy.entropy_weight
     stiffness = padded(energy.pressure, 1, 0) + padded(energy.pressure, 0, 1)
 
-    def step(_: Array, z: Array) -> Array:
-        velocity, weight = stein_velocity(z, entropy_weight)
-        z = z + _RATE * velocity / (weight + stiffness)
-        return lax.cond((jnp.diff(z) < 0).any(), _untangled, lambda z: z, z)
+    def step(_index: jax.Array, z: jax.Array) -> jax.Array:
+        velocity, kernel_sums = stein_velocity(z, weights)
+        moved = z + _SAFETY * velocity / (kernel_sums + stiffness)
+        have_crossed = (jnp.diff(moved) < 0).any()
+        return lax.cond(have_crossed, _uncrossed, lambda z: z, moved)
 
     return lax.fori_loop(0, STEPS, step, z)
 
 
-def _untangled(z: Array) -> Array:
-    """Particles that have crossed meet halfway, which unlike a sort keeps the cost linear."""
-    return (lax.cummax(z, 1) + lax.cummin(z, 1, reverse=True)) / 2
+def stein_velocity(
+    z: Float[jax.Array, "*node particle"], entropy_weight: Float[Array, "*node gap"]
+) -> tuple[Float[jax.Array, "*node particle"], Float[jax.Array, "*node particle"]]:
+    """Returns the velocity of each sorted particle, and its sum `Σₗ K(k, l)` over the kernel `K = exp(-|zₖ - zₗ|)`.
 
+    After summation by parts, the velocity `-Σₗ K(k, l) ∂E/∂zₗ` is SVGD's usual attraction and repulsion:
 
-def svgd_step(z: Array, dynamics: Dynamics, cells: Cells, length: Array) -> Array:
-    """One Stein step, with Laplace's kernel in the particles' normal scores.
+        -Σₗ K(k, l) zₗ + Σⱼ cⱼ (K(k, j + 1) - K(k, j)) / gⱼ.
 
-    The kernel is divided by the larger of the two particles' masses, so that the tails move as fast as the middle.
+    This kernel is `exp(zₗ) / exp(zₖ)` for `l ≤ k`, and the inverse for `l ≥ k`. So two running sums replace the sum
+    over all pairs, and the cost is linear.
     """
-    weight = dynamics.entropy_weight(cells)
     gaps = jnp.diff(z)
-    # Across a gap that has nearly closed the repulsion grows only linearly, or it would stop its neighbours too.
-    eased = jnp.maximum(gaps, np.diff(cells.scores) * jnp.sqrt(length * weight / cells.entropy / _STIFFEST))
-    repulsion = weight * (2 * eased - gaps) / eased**2
-    force = cells.masses * (dynamics.source - dynamics.rate * z) - jnp.diff(padded(repulsion, 1, 1))
-    laplace = np.exp(-abs(cells.scores - cells.scores[:, None]) / _WIDTH)
-    kernel = laplace / laplace.sum(1).max() / np.maximum(cells.masses[:, None], cells.masses)
-    # The step is shorter where the repulsion is stiff on the kernel's scale.
-    stiffness = weight * (np.diff(cells.scores) / _WIDTH / eased) ** 2
-    stiffness = (padded(stiffness, 1, 0) + padded(stiffness, 0, 1)) / 2 @ (kernel / (cells.masses @ kernel))
-    scaling = jnp.sqrt(_SAFETY * length / (1 + length * (dynamics.rate + stiffness)))
-    return z + scaling * ((scaling * force) @ kernel)
+    # A gap's term is this times the kernel at its end that is nearer to particle `k`, with a minus if it is above `k`.
+    repulsion = entropy_weight * divide(-jnp.expm1(-gaps), gaps, 1.0)
+    ones = jnp.ones_like(z)
+    terms_below = jnp.stack([padded(repulsion, 1, 0) - z, ones])
+    terms_above = jnp.stack([-padded(repulsion, 0, 1) - z, ones])
+
+    exp_z = jnp.exp(z)
+    velocity_below, sums_below = jnp.cumsum(terms_below * exp_z, axis=-1) / exp_z
+    velocity_above, sums_above = lax.cumsum(terms_above / exp_z, axis=terms_above.ndim - 1, reverse=True) * exp_z
+    # Both running sums include the particle itself, so its own term is taken out once.
+    return velocity_below + velocity_above + z, sums_below + sums_above - 1
+
+
+def _uncrossed(z: Float[jax.Array, "node particle"]) -> Float[jax.Array, "node particle"]:
+    """Returns the particles in order. Those that have crossed meet halfway, which costs less than a sort."""
+    return (lax.cummax(z, axis=1) + lax.cummin(z, axis=1, reverse=True)) / 2
 
 
 @dataclasses.dataclass(frozen=True, repr=False, kw_only=True)
 class SVGD(ParticleSolver):
     """Moves each state's particles by kernelised Stein steps (Wiltzer, 2021).
 
-    It has the limit of `JKO`. Its steps are cheaper, and it needs more of them.
+    It solves the same equation of the quantiles as `JKO`, and has the same limit. Its steps are explicit, so they are
+    cheaper, and it needs more of them. Choose it to study or compare the method; otherwise `JKO` serves.
 
     Args:
         form: `"generator"` or `"transitions"`. By default the first, wherever it can hold the law and neither
@@ -99,6 +157,6 @@ class SVGD(ParticleSolver):
         step_seconds=2e-8,
         stationary_steps=96,
         sweeps=4,
-        population=partial(Descent, stein_steps),
+        population=partial(DescendingPopulation, stein_steps),
         transitions=TransitionPlan(seconds=1.5e-6),
     )

@@ -1,11 +1,16 @@
-"""The estimator of the generator form."""
+"""The estimator of the generator form.
+
+A run draws nodes, places the two bases, and solves for the moments and the shape at four levels of size. The changes
+between the levels estimate the error, and Monte Carlo at a few starts checks that estimate.
+"""
 
 import dataclasses
 import math
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 import jax
 import numpy as np
+from jaxtyping import Float
 
 from sdeprob._runtime.arrays import Array, is_traced, namespace
 from sdeprob._runtime.compiling import jit
@@ -14,7 +19,7 @@ from sdeprob.accuracy.estimator import Estimator
 from sdeprob.accuracy.gradients import guarded
 from sdeprob.accuracy.halving import Cost, halved
 from sdeprob.accuracy.sizes import Size, Sizes, count_of
-from sdeprob.accuracy.solution import ErrorSource, Solution
+from sdeprob.accuracy.solution import Errors, ErrorSource, Solution, Task
 from sdeprob.errors import SolverError
 from sdeprob.laws.quantiles import QuantileFunction
 from sdeprob.laws.returns import Diagnostics
@@ -25,38 +30,65 @@ from sdeprob.simulation.events import events_of
 from sdeprob.simulation.state import Origin
 from sdeprob.simulation.step import Stepper
 from sdeprob.simulation.time_grid import FIRST_PAIRS, TimeGrid, piece_weights
-from sdeprob.solvers.bellman.check import MonteCarloCheck, irregularities
-from sdeprob.solvers.bellman.generator.galerkin import moves_in_time
+from sdeprob.solvers.bellman.check import STEP_GROWTH, MonteCarloCheck, irregularities
+from sdeprob.solvers.bellman.generator.galerkin import operator_reads_time
 from sdeprob.solvers.bellman.generator.moments import placed_basis, solve_moments
-from sdeprob.solvers.bellman.generator.operator import SHOWN, Representation
-from sdeprob.solvers.bellman.generator.shapes import ShapeBasis, Shapes, placed_shape_basis, solve_shapes, tabulate
+from sdeprob.solvers.bellman.generator.operator import SHOWN_STARTS, Representation
+from sdeprob.solvers.bellman.generator.shapes import (
+    ShapeBasis,
+    ShapeEquation,
+    ShapeSolution,
+    placed_shape_basis,
+    shape_equation,
+    solve_shapes,
+)
 from sdeprob.solvers.bellman.generator.solution import Expansion, GeneratorSolution
 from sdeprob.solvers.bellman.generator.standardised import law_through
-from sdeprob.solvers.bellman.nodes import Nodes, sample_nodes
+from sdeprob.solvers.bellman.nodes import ScatteredNodes, sample_nodes
 from sdeprob.solvers.bellman.scattered_sizes import ScatteredSizes, unsupported_sizes
 
 _MOST_STARTS = 2**16
-_MOST_PIECES = 256
-_MOST_VALUES = 1024
+_MOST_SWITCHES = 256
+_MOST_VALUES = 1024  # particles or features
 _MOST_STEPS = 2**13
-_FIRST_BASIS = {1: 48, 2: 128, 3: 256, 4: 512}  # by dimension; beyond, few models are as rough in every direction
-# with time in a coefficient and no horizon: the lifetimes that are solved, in steps that grow
-_CUT = 10
-_GROWTH = 4.0
-_COMPILING = 8.0  # nominal seconds beyond Monte Carlo's, which count when a solver is chosen
-# nominal seconds: in a product of matrices; for one entry of a table
-_FLOP = 2e-11
-_ENTRY = 6e-9
+
+_FIRST_BASIS = {1: 48, 2: 128, 3: 256, 4: 512}  # functions, by dimension
+_FIRST_BASIS_BEYOND = 256  # in more dimensions, since few such models are as rough in every direction
+_MANY_DIMENSIONS = 60  # beyond which the first basis has at least four functions for each dimension
+_LOOSE_TOLERANCE = 0.015  # above which half of the first basis is tried, in two to four dimensions
+_NODES_PER_FUNCTION = 16
+_FEWEST_NODES = 4096
+_NODES_PER_SHAPE_FUNCTION = 24
+_FEWEST_SHAPE_NODES = 1024
+_LIFETIMES = 10  # for which a problem is solved, if a coefficient depends on time and there is no horizon
+
+_IRREGULAR_ERROR = 20  # in tolerances: the error of a law that this form cannot hold, at which refining is given up
+_PROGRESS_PER_SOLVE = 0.24  # of a run, which has up to four solves
+
+# The terms of the cost, in nominal seconds.
+_COMPILING_SECONDS = 8.0  # beyond Monte Carlo's; they count only when a solver is chosen
+_FLOP_SECONDS = 2e-11  # for one operation in a product of matrices
+_ENTRY_SECONDS = 6e-9  # for one entry of a table
+_START_SECONDS = 4e-5  # to read the levels at one start
+_STATIONARY_RUN_COST = 2.2  # that of all levels, over that of the finest
+_TIMED_RUN_COST = 3.5  # the same if time matters, when halving the steps needs a solve of its own
 
 
 class GeneratorRun(NamedTuple):
-    """The finest solve of a run, from which a solver makes its diagnostics. The first `nodes` are some of the starts."""
+    """The finest solve of a run, from which a solver makes its diagnostics.
+
+    Attributes:
+        functions: The shape's basis, which holds that of the moments too.
+        nodes: Those of the shape's equation. The first `SHOWN_STARTS` of them are starts of the task.
+        finest: The weights of the moments and of the shape.
+        shapes: The shape's weights again, with their history.
+    """
 
     problem: FullProblem
     functions: ShapeBasis
-    nodes: Nodes
+    nodes: ScatteredNodes
     finest: Expansion
-    shapes: Shapes
+    shapes: ShapeSolution
 
 
 class GeneratorMethod(Protocol):
@@ -64,7 +96,7 @@ class GeneratorMethod(Protocol):
 
     @property
     def size(self) -> Size:
-        """That of the particles or the features."""
+        """How the number of particles or features affects the error."""
 
     @property
     def stationary_steps(self) -> int:
@@ -74,48 +106,58 @@ class GeneratorMethod(Protocol):
     def sweeps(self) -> int:
         """The number of moves within one step in time."""
 
-    def unsupported(self) -> str | None: ...
+    def unsupported(self) -> str | None:
+        """Returns a reason if the solver's own arguments rule this form out."""
 
     def representation(self, count: int) -> Representation:
         """Returns what holds the law at a node, and moves it."""
 
     def move_seconds(self, count: int, nodes: int, functions: int, motions: int) -> float:
-        """Returns the nominal time of one move."""
+        """Returns the nominal time of one move, for the shape's nodes and functions and so many Brownian motions."""
 
-    def diagnostics(self, count: int, run: GeneratorRun) -> Diagnostics: ...
+    def diagnostics(self, count: int, run: GeneratorRun) -> Diagnostics:
+        """Returns what the user gets as `returns.diagnostics`."""
 
     def exported_particles(self, count: int, law: QuantileFunction) -> Array | None:
         """Returns the particles that ArviZ gets as draws, or `None` if it is to get draws from the law."""
 
 
 class GeneratorField(NamedTuple):
-    """The `details` of a solution by `GeneratorEstimator`, which read at any state."""
+    """The `details` of a solution by `GeneratorEstimator`, from which a field is made.
+
+    Attributes:
+        solution: It gives the law and its errors at any state.
+        floor: The least error that the check against Monte Carlo allows at a start that it did not see.
+        least_spread: The least spread among the laws in that check.
+    """
 
     solution: GeneratorSolution
-    floor: float  # the error that the check against Monte Carlo left at a start that it did not see
-    least_spread: float  # of the laws in that check
+    floor: float
+    least_spread: float
 
 
 @dataclasses.dataclass(eq=False)
 class GeneratorEstimator(Estimator):
-    """It finds its errors by halving the particles or features, the basis and the steps, and checks them on paths."""
+    """Finds its errors by halving the particles or features, the basis and the steps, and checks them on paths.
+
+    Attributes:
+        method: The solver's own part.
+    """
 
     method: GeneratorMethod
 
     is_traceable = True
 
     def __post_init__(self) -> None:
-        problem = self.task.problem
-        dimension = problem.dimension
-        basis = _FIRST_BASIS.get(dimension, 256 if dimension <= 60 else 2 ** math.ceil(math.log2(4 * dimension)))
-        if self.task.tol > 0.015 and 1 < dimension < 5:
-            basis //= 2
-        if problem.is_timed:
-            steps = Size("steps", 2 * FIRST_PAIRS, 2, 2, 0.5)
+        basis = Size("basis", first=_first_basis(self.task), order=1, least=4, factor=0.5)
+        if self.task.problem.is_timed:
+            steps = Size("steps", first=2 * FIRST_PAIRS, order=2, least=2, factor=0.5)
         else:
-            steps = Size("steps", self.method.stationary_steps, 2, 1, 0.7)
-        sizes = [self.method.size, Size("basis", basis, 1, 4, 0.5), steps]
-        self._sizing = ScatteredSizes(self, sizes, self._cost, nodes_each=16, fewest_nodes=4096)
+            steps = Size("steps", first=self.method.stationary_steps, order=2, least=1, factor=0.7)
+        sizes = [self.method.size, basis, steps]  # in the order in which `GeneratorSolution` halves them
+        self._sizing = ScatteredSizes(
+            self, sizes, self._cost, nodes_per_function=_NODES_PER_FUNCTION, fewest_nodes=_FEWEST_NODES
+        )
         self._check = MonteCarloCheck(self.task)
 
     def first(self, budget: float) -> Sizes:
@@ -126,162 +168,242 @@ class GeneratorEstimator(Estimator):
         return self._sizing.finer(sizes, solution, budget)
 
     def unsupported(self) -> str | None:
-        task = self.task
-        problem = self.task.problem
-        given = self.given
-        reasons = {
-            "an Absorb or a jump leaves gaps and atoms in a law": problem.absorbers or problem.jumps,
-            "it needs noise, and a reward that follows the state": not problem.may_pay_at_random,
-            "it needs a terminal_reward that is not random": problem.terminal and problem.terminal.is_random,
-            "it needs Reflect levels that stay": any(level.position.reads("t") for level in problem.levels),
-            "the horizon is t0": not task.is_traced and problem.horizon == problem.t0,
-            f"there are more than {_MOST_STARTS} starts; use solve": len(task.starts) > _MOST_STARTS,
-            f"it takes up to {_MOST_VALUES} particles": count_of(given, self.method.size.name) > _MOST_VALUES,
-            f"it takes up to {_MOST_STEPS} steps": count_of(given, "steps") > _MOST_STEPS,
-        }
-        reason = next((reason for reason, applies in reasons.items() if applies), None)
-        reason = reason or unsupported_sizes(given) or self.method.unsupported() or self._unsupported_times()
-        reason = reason or self._sizing.halving.unsupported()
-        return reason and f'in form="generator", {reason}'
+        reason = (
+            self._unsupported_task()
+            or unsupported_sizes(self.given)
+            or self.method.unsupported()
+            or _unsupported_switches(self.task)
+            or self._sizing.halving.unsupported()
+        )
+        return f'in form="generator", {reason}' if reason else None
 
     def holds_the_law(self, budget: float) -> bool:
-        """By a first look with Monte Carlo. If that fails, the solver that takes over says why."""
+        """Returns whether Monte Carlo at a few starts shows laws with no atom, no gap and no heavy tail."""
         self._check.budget = budget
         try:
             return not any(irregularities(self._check.reference.laws).values())
         except SolverError:
-            return False
+            return False  # the solver that takes over will say what is wrong
 
     def forecast(self) -> float:
-        return _COMPILING + super().forecast()
-
-    def _cost(self, sizes: Sizes) -> Cost:
-        problem = self.task.problem
-        functions = sizes.basis
-        nodes = self._sizing.nodes(sizes)
-        (few, near) = _shape_sizes(functions, nodes)
-        values = sizes[self.method.size.name]
-        motions = problem.motions
-        steps = sizes.steps
-        sweeps = steps * (self.method.sweeps if problem.is_timed else 1)
-        tables = (nodes + 2 * near) * functions * (motions + 2) * (_ENTRY + 4 * _FLOP * problem.dimension) / 2
-        forming = (tables + 4 * _FLOP * nodes * functions**2) * (steps if moves_in_time(problem) else 1)
-        marching = steps * problem.is_timed * functions * (2 * _ENTRY * nodes + 2 * _FLOP * functions**2)
-        seconds = forming + marching + sweeps * self.method.move_seconds(values, near, few, motions)
-        memory = 40 * nodes * functions + 24 * near * motions * (few + values + steps) + 16 * steps * few * values
-        return Cost(seconds, memory + len(self.task.starts) * (8 * functions + 8000))
+        return _COMPILING_SECONDS + super().forecast()
 
     def seconds(self, sizes: Sizes) -> float:
-        return (3.5 if self.task.problem.is_timed else 2.2) * self._cost(sizes).seconds + 4e-5 * len(self.task.starts)
+        run_cost = _TIMED_RUN_COST if self.task.problem.is_timed else _STATIONARY_RUN_COST
+        return run_cost * self._cost(sizes).seconds + _START_SECONDS * len(self.task.starts)
 
     def run(self, sizes: Sizes, report: OnProgress) -> Solution:
+        """Solves at all levels, reads the laws at the starts, and adds what Monte Carlo shows to their errors."""
         task = self.task
-        held = self.method.size
         problem, starts = guarded(task.problem, task.starts) if task.is_traced else (task.problem, task.starts)
-        starts, paid = within_walls(problem, starts)
-        sources = starts if task.extra_starts is None else task.extra_starts
-        nodes = sample_nodes(problem, sources, self._sizing.nodes(sizes), task.key)
-        few, near = _shape_sizes(sizes.basis, len(nodes.states))
-        shown = jax.lax.stop_gradient(starts[np.linspace(0, len(starts) - 1, SHOWN).astype(int)])
-        nearby = nodes._replace(states=namespace(nodes, shown).concatenate([shown, nodes.states[SHOWN:near]]))
-        times = self._times(problem, sizes, nodes.rate)
-        steps = 0 if problem.is_timed else sizes.steps
-        wide = placed_basis(problem, nodes, sizes.basis)
-        moments = solve_moments(problem, wide, nodes, times, np.False_)
-        functions = placed_shape_basis(wide, nearby.states, moments, few)
+        starts, paid_at_start = within_walls(problem, starts)
+        solution, finest_run = self._solve_levels(problem, starts, sizes, report)
+        quantiles, halving_errors = solution.read(starts, task.times)
+        law = law_through(quantiles + paid_at_start[:, None])
 
-        def solved(moments: Array, times: Array, tables: Any, representation: Any) -> tuple[Expansion, Any]:
-            shapes = solve_shapes(tables, times, representation, steps)
-            level = Expansion(
-                problem.t0[None] if times is None else times, moments, shapes.weights, representation.readout
-            )
-            report(0.24)
-            return (level, shapes) if task.is_traced else jax.tree.map(np.asarray, (level, shapes))
-
-        def coarse(times: Array) -> Expansion:
-            moments = solve_moments(problem, wide, nodes, times, np.True_)
-            return solved(moments, times, tabulate(problem, functions, nearby, moments, times, np.True_), fewer)[0]
-
-        tables = tabulate(problem, functions, nearby, moments, times, np.False_)
-        count = sizes[held.name]
-        fewer = self.method.representation(halved(count, held))
-        finest, shapes = solved(moments, times, tables, self.method.representation(count))
-        levels = [finest, solved(moments, times, tables, fewer)[0], coarse(times)]
-        # In time the coarse level repeats every other time, which makes that step empty, and compiles nothing new.
-        levels += [] if times is None else [coarse(times[np.arange(len(times)) // 2 * 2])]
-        last = finest._replace(shapes=shapes.history[steps // 2, None]) if times is None else levels[3]
-
-        solution = GeneratorSolution(
-            functions, [*levels[:3], last], np.array([size.factor for size in self._sizing.sizes])
-        )
-        quantiles, by_halving = solution.read(starts, task.times)
-        law = law_through(quantiles + paid[:, None])
-        errors = {size.source: by_halving[n] for n, size in enumerate(self._sizing.sizes)}
-        checked = self._check.checked_laws(nodes.rate)
+        errors = {size.source: halving_errors[index] for index, size in enumerate(self._sizing.halving.sizes)}
+        checked = self._check.checked_laws(finest_run.nodes.rate)
         errors, floor = self._check.with_check(law, errors, checked)
-        for name, is_found in irregularities(checked[1]).items():
-            advice = (
-                f'The law has {name}, which form="generator" cannot hold: use form="transitions" or sp.MonteCarlo().'
-            )
-            errors[ErrorSource(name, advice=advice)] = is_found * np.full(len(starts), max(1.0, 20 * task.tol))
+        errors |= _errors_of_irregular_laws(task, checked.laws)
         if task.is_traced:
             return Solution(law, errors)
+
+        count = sizes[self.method.size.name]
         return Solution(
             law,
             errors,
             particles=self.method.exported_particles(count, law),
-            diagnostics=self.method.diagnostics(count, GeneratorRun(problem, functions, nearby, finest, shapes)),
-            details=GeneratorField(solution, float(floor), float(checked[1].spread().min())),
+            diagnostics=self.method.diagnostics(count, finest_run),
+            details=GeneratorField(solution, float(floor), float(checked.laws.spread().min())),
         )
 
-    def _times(self, problem: FullProblem, sizes: Sizes, rate: Array) -> Array | None:
-        """An even number of steps between any two switches."""
-        if not problem.is_timed:
-            return None
-        end, growth = (problem.t0 + _CUT / rate, _GROWTH) if problem.horizon is None else (problem.horizon, 1.0)
-        pairs = -(-sizes.steps // 2)
+    def _solve_levels(
+        self, problem: FullProblem, starts: Float[Array, "start d"], sizes: Sizes, report: OnProgress
+    ) -> tuple[GeneratorSolution, GeneratorRun]:
+        """Returns the four levels of a run, and the finest level's details. All share the nodes and the bases."""
+        nodes, shape_nodes = self._nodes(problem, starts, sizes)
+        times = self._times(problem, sizes.steps, nodes.rate) if problem.is_timed else None
+        stationary_steps = 0 if problem.is_timed else sizes.steps
+        count = sizes[self.method.size.name]
+        full_representation = self.method.representation(count)
+        half_representation = self.method.representation(halved(count, self.method.size))
+
+        basis = placed_basis(problem, nodes, sizes.basis)
+        moments = solve_moments(problem, basis, nodes, times, is_coarse=np.False_)
+        functions = placed_shape_basis(basis, shape_nodes.states, moments, _shape_function_count(sizes.basis))
+        equation = shape_equation(problem, functions, shape_nodes, moments, times, is_coarse=np.False_)
+
+        def solve_level(
+            moments: Array, equation: ShapeEquation, times: Array | None, representation: Representation
+        ) -> tuple[Expansion, ShapeSolution]:
+            shapes = solve_shapes(equation, times, representation, stationary_steps)
+            held_times = problem.t0[None] if times is None else times
+            level = Expansion(held_times, moments, shapes.weights, representation.readout)
+            report(_PROGRESS_PER_SOLVE)
+            return (level, shapes) if self.task.is_traced else jax.tree.map(np.asarray, (level, shapes))
+
+        def solve_on_half_the_basis(times: Array | None) -> Expansion:
+            moments = solve_moments(problem, basis, nodes, times, is_coarse=np.True_)
+            equation = shape_equation(problem, functions, shape_nodes, moments, times, is_coarse=np.True_)
+            level, _ = solve_level(moments, equation, times, half_representation)
+            return level
+
+        finest, shapes = solve_level(moments, equation, times, full_representation)
+        half_particles, _ = solve_level(moments, equation, times, half_representation)
+        half_basis = solve_on_half_the_basis(times)
+        if times is None:
+            half_steps = finest._replace(shapes=shapes.history[stationary_steps // 2, None])
+        else:
+            # Every other time is replaced by the one before. Half the steps are then empty, and nothing new compiles.
+            half_steps = solve_on_half_the_basis(times[np.arange(len(times)) // 2 * 2])
+
+        factors = np.array([size.factor for size in self._sizing.halving.sizes])
+        solution = GeneratorSolution(functions, [finest, half_particles, half_basis, half_steps], factors)
+        return solution, GeneratorRun(problem, functions, shape_nodes, finest, shapes)
+
+    def _nodes(
+        self, problem: FullProblem, starts: Float[Array, "start d"], sizes: Sizes
+    ) -> tuple[ScatteredNodes, ScatteredNodes]:
+        """Returns the nodes of the moments, and the fewer nodes of the shape, which begin with some starts."""
+        task = self.task
+        sources = starts if task.extra_starts is None else task.extra_starts
+        nodes = sample_nodes(problem, sources, self._sizing.nodes(sizes), task.key)
+        shown_rows = np.linspace(0, len(starts) - 1, SHOWN_STARTS).astype(int)
+        shown = jax.lax.stop_gradient(starts[shown_rows])
+        others = nodes.states[SHOWN_STARTS : _shape_node_count(sizes.basis, len(nodes.states))]
+        return nodes, nodes._replace(states=namespace(nodes, shown).concatenate([shown, others]))
+
+    def _times(self, problem: FullProblem, steps: int, rate: Array) -> Float[Array, " time"]:
+        """Returns the ends of about so many steps in time. There is an even number between any two switches.
+
+        With no horizon the steps grow, and end after `_LIFETIMES / rate`.
+        """
+        end = problem.t0 + _LIFETIMES / rate if problem.horizon is None else problem.horizon
+        growth = STEP_GROWTH if problem.horizon is None else 1.0
+        pairs = math.ceil(steps / 2)
         if not problem.changes_in_time or waits_for_values(problem, end):
-            return problem.t0 + (end - problem.t0) * TimeGrid.graded(1.0, 2 * pairs, growth).elapsed(
-                np.arange(2 * pairs + 1)
-            )
-        timeline = find_timeline(problem, float(end), self.task.starts)
+            shares = TimeGrid.graded(1.0, 2 * pairs, growth).elapsed(np.arange(2 * pairs + 1))
+            return problem.t0 + (end - problem.t0) * shares
+        # Under `jit` the starts may be traced, which `find_timeline` allows for.
+        timeline = find_timeline(problem, float(end), self.task.starts)  # type: ignore[arg-type]
         grid = TimeGrid.over(timeline, 2 * round(pairs * piece_weights(timeline, growth).sum()), growth)
-        return problem.t0 + grid.elapsed(np.arange(2 * grid.pairs + 1))
+        return problem.t0 + grid.elapsed(np.arange(2 * int(grid.pairs) + 1))
 
-    def _unsupported_times(self) -> str | None:
+    def _cost(self, sizes: Sizes) -> Cost:
+        """Returns the cost of the finest solve."""
         problem = self.task.problem
-        if not problem.changes_in_time:
-            return None
-        if self.task.is_traced:
-            may_switch = any(one.reads("t") and one.is_piecewise for one in problem.continuous)
-            is_hidden = may_switch and (problem.horizon is None or waits_for_values(problem, problem.horizon))
-            return "a switch in time needs a horizon, and no traced number may move it" if is_hidden else None
-        timeline = likely_timeline(problem, self.task.starts)
-        return (
-            f"it follows up to {_MOST_PIECES} switches in time"
-            if timeline.warning or timeline.pieces > _MOST_PIECES
-            else None
-        )
+        motions = problem.motions
+        steps = sizes.steps
+        count = sizes[self.method.size.name]
+        functions = sizes.basis
+        nodes = self._sizing.nodes(sizes)
+        shape_functions = _shape_function_count(functions)
+        shape_nodes = _shape_node_count(functions, nodes)
+
+        # The tables of the generator and the moments' matrices are formed once, or for each step if they change.
+        entries = (nodes + 2 * shape_nodes) * functions * (motions + 2)
+        tabulating = entries * (_ENTRY_SECONDS + 4 * _FLOP_SECONDS * problem.dimension) / 2
+        projecting = 4 * _FLOP_SECONDS * nodes * functions**2
+        forming = (tabulating + projecting) * (steps if operator_reads_time(problem) else 1)
+
+        steps_in_time = steps if problem.is_timed else 0
+        marching = steps_in_time * functions * (2 * _ENTRY_SECONDS * nodes + 2 * _FLOP_SECONDS * functions**2)
+        moves = steps * self.method.sweeps if problem.is_timed else steps
+        moving = moves * self.method.move_seconds(count, shape_nodes, shape_functions, motions)
+
+        moment_bytes = 40 * nodes * functions
+        shape_bytes = 24 * shape_nodes * motions * (shape_functions + count + steps)
+        history_bytes = 16 * steps * shape_functions * count
+        reading_bytes = len(self.task.starts) * (8 * functions + 8000)
+        return Cost(forming + marching + moving, moment_bytes + shape_bytes + history_bytes + reading_bytes)
+
+    def _unsupported_task(self) -> str | None:
+        """Returns a reason if the model has something that this form cannot take, or a count is beyond its limit."""
+        task = self.task
+        problem = task.problem
+        if problem.absorbers or problem.jumps:
+            return "an Absorb or a jump leaves gaps and atoms in a law"
+        if not problem.may_pay_at_random:
+            return "it needs noise, and a reward that follows the state"
+        if problem.terminal and problem.terminal.is_random:
+            return "it needs a terminal_reward that is not random"
+        if any(level.position.reads("t") for level in problem.levels):
+            return "it needs Reflect levels that stay"
+        if not task.is_traced and problem.horizon == problem.t0:
+            return "the horizon is t0"
+        if len(task.starts) > _MOST_STARTS:
+            return f"there are more than {_MOST_STARTS} starts; use solve"
+        if count_of(self.given, self.method.size.name) > _MOST_VALUES:
+            return f"it takes up to {_MOST_VALUES} particles"
+        if count_of(self.given, "steps") > _MOST_STEPS:
+            return f"it takes up to {_MOST_STEPS} steps"
+        return None
 
 
-def _shape_sizes(functions: int, nodes: int) -> tuple[int, int]:
-    """The functions and the nodes of the shape's equation."""
-    few = max(functions // 4, min(functions // 2, 32))
-    return few, min(nodes, max(24 * few, 1024))
+def _unsupported_switches(task: Task) -> str | None:
+    """Returns a reason if the steps in time could not land on every time at which a coefficient switches."""
+    problem = task.problem
+    if not problem.changes_in_time:
+        return None
+    if task.is_traced:
+        may_switch = any(coefficient.reads("t") and coefficient.is_piecewise for coefficient in problem.continuous)
+        if may_switch and (problem.horizon is None or waits_for_values(problem, problem.horizon)):
+            return "a switch in time needs a horizon, and no traced number may move it"
+        return None
+    timeline = likely_timeline(problem, np.asarray(task.starts))
+    if timeline.warning or timeline.pieces > _MOST_SWITCHES:
+        return f"it follows up to {_MOST_SWITCHES} switches in time"
+    return None
 
 
-def within_walls(problem: FullProblem, starts: Array) -> tuple[Array, Array]:
-    """Each start, once any Reflect has pushed it back, and what that pays."""
+def _errors_of_irregular_laws(task: Task, checked_laws: QuantileFunction) -> Errors:
+    """Returns an error for each irregularity. It is large at all starts if Monte Carlo saw that, and else 0."""
+    large_errors = np.full(len(task.starts), max(1.0, _IRREGULAR_ERROR * task.tol))
+    errors: Errors = {}
+    for name, is_found in irregularities(checked_laws).items():
+        advice = f'The law has {name}, which form="generator" cannot hold: use form="transitions" or sp.MonteCarlo().'
+        errors[ErrorSource(name, advice=advice)] = is_found * large_errors
+    return errors
+
+
+def _first_basis(task: Task) -> int:
+    """Returns the number of functions in the moments' basis that is tried first."""
+    dimension = task.problem.dimension
+    if dimension > _MANY_DIMENSIONS:
+        return 2 ** math.ceil(math.log2(4 * dimension))
+    if dimension not in _FIRST_BASIS:
+        return _FIRST_BASIS_BEYOND
+    is_halved = dimension > 1 and task.tol > _LOOSE_TOLERANCE
+    return _FIRST_BASIS[dimension] // 2 if is_halved else _FIRST_BASIS[dimension]
+
+
+def _shape_function_count(functions: int) -> int:
+    """Returns the size of the shape's basis: a quarter of the moments' basis, or up to half of a small one."""
+    return max(functions // 4, min(functions // 2, 32))
+
+
+def _shape_node_count(functions: int, nodes: int) -> int:
+    """Returns how many nodes the shape's equation uses, when the moments have so many functions and nodes."""
+    wanted = max(_NODES_PER_SHAPE_FUNCTION * _shape_function_count(functions), _FEWEST_SHAPE_NODES)
+    return min(nodes, wanted)
+
+
+def within_walls(
+    problem: FullProblem, starts: Float[Array, "start d"]
+) -> tuple[Float[Array, "start d"], Float[Array, " start"]]:
+    """Returns each start after any `Reflect` has pushed it back inside, and the reward that this push pays."""
     if not problem.reflectors:
         return starts, np.zeros(len(starts))
-    placed = _started(problem, starts)
-    return placed if is_traced(placed) else jax.tree.map(np.asarray, placed)
+    pushed = _pushed_inside(problem, starts)
+    return pushed if is_traced(pushed) else jax.tree.map(np.asarray, pushed)
 
 
 @jit
-def _started(problem: FullProblem, starts: Array) -> tuple[Array, Array]:
-    def started(x: Array) -> tuple[Array, Array]:
+def _pushed_inside(problem: FullProblem, starts: Float[jax.Array, "start d"]) -> tuple[Array, Array]:
+    """Returns the state and the return so far with which the path engine begins a path from each start."""
+
+    def begin_path(x: jax.Array) -> tuple[Array, Array]:
         state = Stepper(problem, events_of(problem), Origin.at(x)).started()
         return state.x, state.accrued
 
-    return jax.vmap(started)(starts)
+    return jax.vmap(begin_path)(starts)

@@ -1,58 +1,75 @@
-"""The Bellman operator in generator form, on the standardised return `Z = (G - V) / s`.
+"""The Bellman operator in generator form, on the standardised return `Z = (G - V) / s`, and what it acts on.
 
-With `v = σᵀ∇V / s` and `w = σᵀ∇s / s`, the reward and the discount drop out, and the quantiles of `Z` solve
+With `v = σᵀ∇V / s` and `w = σᵀ∇s / s`, the reward and the discount drop out, and the quantiles `z(x, u)` of `Z` solve
 
     ∂z/∂t + L z + w·σᵀ∇z - κ z - ½ ∂/∂u (D / (∂z/∂u)) = 0,    κ = (|v|² + |w|²) / 2,    D = |v + z w + σᵀ∇z|².
+
+`docs/methods.md` derives this. A solver holds the law of `Z` at a state as some *values*, such as particles. Each value
+is a function of the state, and so has `Weights` on a basis.
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol, TypeAlias
 
-from jaxtyping import Float
+from jaxtyping import Float, PyTree
 
 from sdeprob._runtime.arrays import Array
 from sdeprob.solvers.bellman.generator.standardised import Readout
 
-SHOWN = 4  # the first nodes are so many of the starts, at which diagnostics are kept
-Weights = Float[Array, "function value"]
+SHOWN_STARTS = 4  # the first nodes of the shape's equation are this many of the starts, where diagnostics are kept
+
+Weights: TypeAlias = Float[Array, "function value"]
+# `move(weights, drift)` lets the law at each node follow the equation for a time, with any further `drift` added to
+# the rate of change of its values. It returns the change, projected onto the basis, and a record for the diagnostics.
+Move: TypeAlias = Callable[[Weights, Weights | None], tuple[Weights, PyTree]]
 
 
 class GeneratorOperator(NamedTuple):
-    """Tables at the nodes, for an orthonormal basis `ψ`."""
+    """The terms of the equation at the nodes and at one time, for a basis `ψ` that is orthonormal over the nodes.
+
+    Attributes:
+        values: `ψ`.
+        test: The test functions, which are `ψ` times the nodes' weights. `test @ f` projects `f` onto the basis.
+        generated: `L ψ + w·σᵀ∇ψ`, with the terms of any reflection.
+        slopes: `σᵀ∇ψ`.
+        v: `σᵀ∇V / s`.
+        w: `σᵀ∇s / s`.
+    """
 
     values: Float[Array, "node function"]
-    test: Float[Array, "function node"]  # which projects onto the basis
-    generated: Float[Array, "node function"]  # `L ψ + w·σᵀ∇ψ`, with any reflection
-    slopes: Float[Array, "node motion function"]  # `σᵀ∇ψ`
+    test: Float[Array, "function node"]
+    generated: Float[Array, "node function"]
+    slopes: Float[Array, "node motion function"]
     v: Float[Array, "node motion"]
     w: Float[Array, "node motion"]
 
     @property
     def rate(self) -> Float[Array, " node"]:
-        """`κ`."""
+        """`κ`, the rate at which `z` is drawn to 0."""
         return (self.v**2 + self.w**2).sum(-1) / 2
 
 
 class Representation(Protocol):
-    """A pytree that holds the law of `Z` at a state as some values, which are 0 for a Gaussian."""
+    """A pytree that holds the law of `Z` at a state as some values, which are all 0 for a standard Gaussian."""
 
     @property
-    def readout(self) -> Readout: ...
+    def readout(self) -> Readout:
+        """The map from the values to quantiles."""
 
     @property
     def length(self) -> float:
-        """Of a move towards a stationary law, in lifetimes."""
+        """The time that one move towards a stationary law covers, in lifetimes."""
 
     @property
     def sweeps(self) -> int:
-        """How many moves bring it near enough to the end of a step in time."""
+        """The number of moves that solve one implicit step in time well enough."""
 
     @property
-    def blank_record(self) -> Any: ...
+    def blank_record(self) -> PyTree:
+        """A record with the structure and the shapes of those that a move returns."""
 
-    def initial(self, mean: Float[Array, " node"], deviation: Float[Array, " node"]) -> Float[Array, "node value"]: ...
+    def initial(self, mean: Float[Array, " node"], deviation: Float[Array, " node"]) -> Float[Array, "node value"]:
+        """Returns the values from which a stationary law is sought, given the moments of the return at each node."""
 
-    def mover(
-        self, operator: GeneratorOperator, length: Array
-    ) -> Callable[[Weights, Weights | None], tuple[Weights, Any]]:
-        """From the weights and any further drift, to their projected move over this time, and anything to record."""
+    def mover(self, operator: GeneratorOperator, length: Array) -> Move:
+        """Returns the move under this operator over the time `length`. Work that all moves share is done here, once."""

@@ -1,182 +1,322 @@
-"""The law of the standardised return. It changes slowly with the state, and has a smaller basis of its own."""
+"""Solving for the *shape*: the law of the standardised return, whose equation is in `operator.py`.
+
+The shape changes slowly with the state, so it has a smaller basis and fewer nodes than the moments. One *backup* moves
+the law at each node by the solver's own step, and carries that move back to the basis implicitly. A stationary shape is
+the backup's fixed point. In time, a few backups solve each step of the backward differentiation formula BDF2.
+"""
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.scipy.linalg import solve_triangular
-from jaxtyping import Float
+from jaxtyping import Bool, Float, PyTree
 
-from sdeprob._runtime.arrays import Array, divide, root
+from sdeprob._runtime.arrays import Array, ArrayLike, divide, root
 from sdeprob._runtime.compiling import jit_linear_algebra
 from sdeprob.problem.problem import FullProblem
-from sdeprob.solvers.bellman.basis import Ridges, ScatteredBasis, slopes_of, steepness_for
-from sdeprob.solvers.bellman.generator.galerkin import Collocation, moves_in_time, penalty
-from sdeprob.solvers.bellman.generator.moments import collocation, gradients_of
-from sdeprob.solvers.bellman.generator.operator import GeneratorOperator, Representation, Weights
-from sdeprob.solvers.bellman.nodes import Nodes
+from sdeprob.solvers.bellman.basis import PLACING_STATES, Ridges, ScatteredBasis, steepness_for, warped_gradients
+from sdeprob.solvers.bellman.generator.galerkin import Collocation, least_penalty, operator_reads_time
+from sdeprob.solvers.bellman.generator.moments import values_and_gradient_map
+from sdeprob.solvers.bellman.generator.operator import GeneratorOperator, Representation
+from sdeprob.solvers.bellman.nodes import ScatteredNodes
 from sdeprob.solvers.iteration import anderson, differentiable_fixed_point
 
-_LEAST_VARIANCE = 0.01  # of the mean one, below which its errors would decide the shape
-# beside the moments' ridges, since a shape may have fronts; on their weights
-_STEEPER = 1.2
-_PENALTY = 1e-6
-_FASTEST = 16  # times `1 / step`: at such a rate the shape is at its local balance, and more only adds stiffness
-_MOST_RATIO = 2.4  # of two steps in time, up to which BDF2 is stable
+_RELATIVE_STEEPNESS = 1.2  # of the ridges, beside those of the moments, since a shape may have fronts
+_MOST_RESOLVED_DIMENSIONS = 3  # in more, the ridges stay as steep as they are in this many
+_LEAST_SUMMARY_SPREAD = 0.02  # of a moment's size; a summary that hardly varies would only magnify its own errors
+_SUMMARY_SCALE = 1.3  # of a summary among the ridges' inputs, where a coordinate has 1; saved fields depend on it
+_PENALTY = 1e-6  # on the squared weights of the basis
+
+_LEAST_VARIANCE = 0.01  # of the mean variance over the nodes; below that, the variance's errors would decide the shape
+_FASTEST_RATE = 16  # times `1 / step`: at such a rate the shape is at its local balance, and more only adds stiffness
+_MOST_STEP_RATIO = 2.4  # of a step in time to the one before, up to which BDF2 is stable
 
 
 class ShapeBasis(eqx.Module):
-    """1, and ridges whose summaries are the mean and the variance."""
+    """The constant 1, and then ridges whose two summaries are the mean and the variance of the return.
+
+    Its field names and its formula are part of the format of a saved field.
+
+    Attributes:
+        basis: That of the moments.
+        summaries: The weights on `basis` of the mean and of the variance, each over its spread among the nodes.
+        shift: The average of each of those over the nodes.
+    """
 
     basis: ScatteredBasis
     summaries: Float[Array, "2 function"]
     shift: Float[Array, " 2"]
     ridges: Ridges
 
-    def __call__(self, x: Float[Array, " d"]) -> Float[Array, " function"]:
-        return jnp.append(1.0, self.ridges(self.inputs(x)))
-
-    def inputs(self, x: Array) -> Array:
-        return jnp.append(
-            self.basis.coordinates.warped(x), 1.3 * jnp.arcsinh(self.summaries @ self.basis(x) - self.shift)
-        )
+    def __call__(self, x: Float[Array, " d"]) -> Float[jax.Array, " shape_function"]:
+        """Returns the value of each function at one state."""
+        return jnp.append(1.0, self.ridges(_ridge_inputs(self.basis, self.summaries, self.shift, x)))
 
 
-class Shapes(NamedTuple):
-    weights: Float[Array, "time function value"]
-    history: Float[Array, "iteration function value"]
-    records: Any
+def _ridge_inputs(
+    basis: ScatteredBasis, summaries: Float[Array, "2 function"], shift: Float[Array, " 2"], x: Float[Array, " d"]
+) -> Float[jax.Array, " input"]:
+    """Returns the warped coordinates of a state, followed by its mean and its variance, centred and warped likewise."""
+    centred = summaries @ basis(x) - shift
+    return jnp.append(basis.coordinates.warped(x), _SUMMARY_SCALE * jnp.arcsinh(centred))
 
 
 @partial(jit_linear_algebra, static_argnames="count", is_small=True)
-def placed_shape_basis(basis: ScatteredBasis, states: Array, moments: Array, count: int) -> ShapeBasis:
-    states = states[:1024]
-    moments = jax.lax.stop_gradient(moments[0])
-    values = jax.vmap(basis)(states) @ moments.T
-    centre = values.mean(0)
-    # A summary that hardly varies would only magnify its own errors.
-    spread = abs(values - centre).mean(0) + 0.02 * jnp.array([root(centre[1]), abs(centre[1])])
-    shape = ShapeBasis(basis, divide(moments, spread[:, None]), divide(centre, spread), Ridges(None, None))
-    slopes = slopes_of(lambda x: moments[1] @ basis(x), basis.coordinates, states)
-    steepness = _STEEPER * steepness_for(count, min(states.shape[1], 3))
-    return eqx.tree_at(
-        lambda one: one.ridges, shape, Ridges.drawn(jax.vmap(shape.inputs)(states), slopes, count - 1, steepness)
-    )
+def placed_shape_basis(
+    basis: ScatteredBasis, states: Float[jax.Array, "node d"], moments: Float[jax.Array, "time 2 function"], count: int
+) -> ShapeBasis:
+    """Returns a basis of `count` functions that suits these states, and the moments at the first time."""
+    states = states[:PLACING_STATES]
+    first_moments = jax.lax.stop_gradient(moments[0])
+    at_states = jax.vmap(basis)(states) @ first_moments.T
+    centre = at_states.mean(0)
+    typical_variance = centre[1]
+    sizes = jnp.array([root(typical_variance), jnp.abs(typical_variance)])  # in the units of a mean and of a variance
+    spread = jnp.abs(at_states - centre).mean(0) + _LEAST_SUMMARY_SPREAD * sizes
+    summaries = divide(first_moments, spread[:, None])
+    shift = divide(centre, spread)
+
+    inputs = jax.vmap(partial(_ridge_inputs, basis, summaries, shift))(states)
+    variance_slopes = warped_gradients(lambda x: first_moments[1] @ basis(x), basis.coordinates, states)
+    steepness = _RELATIVE_STEEPNESS * steepness_for(count, min(states.shape[1], _MOST_RESOLVED_DIMENSIONS))
+    return ShapeBasis(basis, summaries, shift, Ridges.drawn(inputs, variance_slopes, count - 1, steepness))
 
 
-class Tables(NamedTuple):
-    """All that the shape's equation needs of the model, on an orthonormal basis."""
+class _GeneratorTables(NamedTuple):
+    """The generator's action on the orthonormal basis `ψ` at one time."""
 
-    operator: GeneratorOperator  # with `v` and `w` for every time, and no term for `w` in `generated`
-    whitening: Float[Array, "function function"]  # from that basis' weights to those of the `ShapeBasis`
-    damping: Float[Array, "function function"]  # of the functions that the nodes hardly see
-    moments: Float[Array, "2 node"]
+    generated: Float[jax.Array, "node function"]  # `L ψ`, with the terms of any reflection
+    slopes: Float[jax.Array, "node motion function"]  # `σᵀ∇ψ`
+
+
+class ShapeEquation(NamedTuple):
+    """All that the shape's equation needs of the model, tabulated for a basis `ψ` that is orthonormal over the nodes.
+
+    Attributes:
+        values: `ψ` at the nodes.
+        test: The matrix that projects values at the nodes onto `ψ`.
+        whitening: The matrix that takes weights on `ψ` to weights on the `ShapeBasis`.
+        generator: Its tables, or if it depends on time, what is needed to tabulate it at any time.
+        v: `σᵀ∇V / s` for each step in time. A stationary problem has one step.
+        w: `σᵀ∇s / s` for each step in time.
+        damping: The rates at which weights decay. They are near 0 except for functions that the nodes hardly see.
+        moments: The mean and the variance at the nodes, at the first time.
+        rate: The discount rate of the nodes' measure.
+    """
+
+    values: Float[jax.Array, "node function"]
+    test: Float[jax.Array, "function node"]
+    whitening: Float[jax.Array, "function function"]
+    generator: _GeneratorTables | tuple[Collocation, ShapeBasis]
+    v: Float[jax.Array, "step node motion"]
+    w: Float[jax.Array, "step node motion"]
+    damping: Float[Array, "function function"]
+    moments: Float[jax.Array, "2 node"]
     rate: Float[Array, ""]
-    changing: tuple[Collocation, ShapeBasis] | None  # to tabulate the generator again, if it depends on time
+
+    def generator_at(self, t: ArrayLike) -> _GeneratorTables:
+        """Returns the generator's tables at this time."""
+        if isinstance(self.generator, _GeneratorTables):
+            return self.generator
+        points, functions = self.generator
+        return _tabulate_generator(points, functions, self.values, self.whitening, t)
 
 
 @jit_linear_algebra
-def tabulate(
-    problem: FullProblem, functions: ShapeBasis, nodes: Nodes, moments: Array, times: Array | None, is_coarse: Array
-) -> Tables:
-    points = collocation(problem, functions.basis.coordinates, nodes.states, is_coarse)
-    raw = jax.vmap(functions)(nodes.states)
-    (wide, gradient) = gradients_of(functions.basis, nodes.states)
-    count = raw.shape[1]
-    kept = jnp.where(is_coarse & (np.arange(count) >= count // 2), 0.0, 1.0)
-    identity = np.eye(count)
-    gram = (raw * kept).T * points.weights @ (raw * kept) + max(_PENALTY, penalty()) * identity
-    whitening = kept[:, None] * solve_triangular(jnp.linalg.cholesky(gram), identity, lower=True).T
-    values = raw @ whitening
+def shape_equation(
+    problem: FullProblem,
+    functions: ShapeBasis,
+    nodes: ScatteredNodes,
+    moments: Float[jax.Array, "time 2 function"],
+    times: Float[jax.Array, " time"] | None,
+    is_coarse: Bool[Array, ""],
+) -> ShapeEquation:
+    """Returns the shape's equation, given the moments. A coarse level uses half of the nodes and functions."""
+    points = Collocation.on(problem, functions.basis.coordinates, nodes.states, is_coarse)
+    raw_values = jax.vmap(functions)(nodes.states)
+    whitening = _whitening(raw_values, points.weights, is_coarse)
+    values = raw_values @ whitening
     test = values.T * points.weights
+    # The penalty leaves `⟨ψ, ψ⟩` short of the identity in just those directions that the nodes hardly see.
+    damping = nodes.rate * (np.eye(len(whitening)) - test @ values)
+    moment_basis_values, gradient_of = values_and_gradient_map(functions.basis, nodes.states)
 
     @jax.checkpoint
-    def loadings(row: tuple[Array, Array]) -> Array:
-        t, moments = row
-        variance = wide @ moments[1]
-        variance = root(variance**2 + (_LEAST_VARIANCE * points.weights @ abs(variance)) ** 2)[:, None]
-        both = jax.vmap(lambda weights: points.loadings(gradient(weights), t))(moments)
-        return divide(both, jnp.stack([root(variance), 2 * variance]))
+    def v_and_w(time_and_moments: tuple[jax.Array, jax.Array]) -> Array:
+        """Returns `σᵀ∇V / s` and `σᵀ∇s / s`, which is `σᵀ∇s² / (2 s²)`, stacked."""
+        t, weights = time_and_moments
+        fitted_variance = moment_basis_values @ weights[1]
+        least_variance = (_LEAST_VARIANCE * points.weights) @ jnp.abs(fitted_variance)
+        variance = root(fitted_variance**2 + least_variance**2)[:, None]
+        loadings = jax.vmap(lambda moment: points.loadings(gradient_of(moment), t))(weights)
+        return divide(loadings, jnp.stack([root(variance), 2 * variance]))
 
-    read_at = problem.t0[None] if times is None else _just_after(times)
-    v, w = jax.lax.map(loadings, (read_at, moments[: len(read_at)])).swapaxes(0, 1)
-    changing = (points, functions) if moves_in_time(problem) else None
-    generated = slopes = None
-    if not changing:
-        generated, slopes = _motion(points, functions, values, whitening, problem.t0)
-    damping = nodes.rate * (identity - test @ values)
-    return Tables(
-        GeneratorOperator(values, test, generated, slopes, v, w),
-        whitening,
-        damping,
-        moments[0] @ wide.T,
-        nodes.rate,
-        changing,
-    )
+    step_times = problem.t0[None] if times is None else _just_inside_steps(times)
+    v, w = jax.lax.map(v_and_w, (step_times, moments[: len(step_times)])).swapaxes(0, 1)
+
+    generator: _GeneratorTables | tuple[Collocation, ShapeBasis] = (points, functions)
+    if not operator_reads_time(problem):
+        generator = _tabulate_generator(points, functions, values, whitening, problem.t0)
+    first_moments = moments[0] @ moment_basis_values.T
+    return ShapeEquation(values, test, whitening, generator, v, w, damping, first_moments, nodes.rate)
 
 
-def _motion(
-    points: Collocation, functions: ShapeBasis, values: Array, whitening: Array, t: Array
-) -> tuple[Array, Array]:
+def _whitening(
+    values: Float[jax.Array, "node function"], node_weights: Float[Array, " node"], is_coarse: Bool[Array, ""]
+) -> Float[jax.Array, "function function"]:
+    """Returns the matrix `W` for which `values @ W` is orthonormal over the nodes, but for a small penalty.
+
+    It is the inverse of the Gram matrix's Cholesky factor. On a coarse level it drops the later half of the functions.
+    """
+    count = values.shape[1]
+    identity = np.eye(count)
+    kept = jnp.where(jnp.logical_and(is_coarse, np.arange(count) >= count // 2), 0.0, 1.0)
+    kept_values = values * kept
+    gram = (kept_values.T * node_weights) @ kept_values + max(_PENALTY, least_penalty()) * identity
+    return kept[:, None] * solve_triangular(jnp.linalg.cholesky(gram), identity, lower=True).T
+
+
+def _tabulate_generator(
+    points: Collocation,
+    functions: ShapeBasis,
+    values: Float[jax.Array, "node function"],
+    whitening: Float[jax.Array, "function function"],
+    t: ArrayLike,
+) -> _GeneratorTables:
+    """Returns the tables at time `t` for the orthonormal basis, which is `functions` times `whitening`."""
     generated = points.generated(functions, t) @ whitening
     if points.problem.reflectors:
-        generated += values @ (whitening.T @ points.walls(functions, t)[0] @ whitening)
-    return generated, points.slopes(functions, t) @ whitening
+        # The walls' term is known only as a projection, so it is added as the function that has that projection.
+        projected = whitening.T @ points.reflection(functions, t).generator @ whitening
+        generated += values @ projected
+    return _GeneratorTables(generated, points.slopes(functions, t) @ whitening)
 
 
-def _just_after(times: Array) -> Array:
-    """Coefficients are read inside each step, since one may switch at its end."""
+def _just_inside_steps(times: Float[jax.Array, " time"]) -> Float[jax.Array, " step"]:
+    """Returns a time just after the start of each step, since a coefficient may switch exactly at its start."""
     return times[:-1] + jnp.diff(times) / 64
 
 
+class ShapeSolution(NamedTuple):
+    """The weights of the shape on a `ShapeBasis`, and how they were reached.
+
+    Attributes:
+        weights: Those at each time. A stationary solution has one time.
+        history: Those before each backup. If time matters, those at each time from the last back to the first.
+        records: What the representation recorded of each backup, or of the last backup of each step in time.
+    """
+
+    weights: Float[Array, "time function value"]
+    history: Float[Array, "iteration function value"]
+    records: PyTree
+
+
 @partial(jit_linear_algebra, static_argnames="steps")
-def solve_shapes(tables: Tables, times: Array | None, representation: Representation, steps: int) -> Shapes:
-    """With no times it takes so many steps towards the stationary law. Otherwise it marches back by BDF2."""
-    (values, test, *fixed, all_v, all_w), whitening, damping, (mean, variance), rate, changing = tables
-    count = len(whitening)
-
-    def backup_at(t: Array, v: Array, w: Array, length: Array, target: Weights | None) -> Callable[[Weights], Any]:
-        """A move of each state's law, carried back to the basis implicitly. It also drifts to any `target`."""
-        generated, slopes = _motion(*changing, values, whitening, t) if changing else fixed
-        slowing = jax.lax.rsqrt(jnp.maximum(length * (v**2 + w**2).sum(1, keepdims=True) / 2 / _FASTEST, 1))
-        generated += (slopes * (slowing * w)[..., None]).sum(1)
-        operator = GeneratorOperator(values, test, generated, slopes, slowing * v, slowing * w)
-        move = representation.mover(operator, length)
-        carry_back = jnp.linalg.inv(np.eye(count) - length * (test @ generated - damping))
-
-        def backup(weights: Weights) -> tuple[Weights, Any]:
-            moved, record = move(weights, None if target is None else (target - weights) / length)
-            change = carry_back @ (moved - length * damping @ weights)
-            return weights + change, (weights, record)
-
-        return backup
-
+def solve_shapes(
+    equation: ShapeEquation, times: Float[jax.Array, " time"] | None, representation: Representation, steps: int
+) -> ShapeSolution:
+    """Returns the shape at each of the times, or with none, the stationary shape after `steps` backups."""
     if times is None:
-        first = jax.lax.stop_gradient(test @ representation.initial(mean, root(variance)))
-        backup = backup_at(None, all_v[0], all_w[0], representation.length / rate, None)
-        weights, (history, records) = differentiable_fixed_point(backup, first, steps)
-        return Shapes(whitening @ weights[None], whitening @ history, records)
+        return _stationary_shape(equation, representation, steps)
+    return _shapes_in_time(equation, representation, times)
 
-    def back(carry: Any, t: Array, length: Array, v: Array, w: Array) -> Any:
-        later, latest, before, _ = carry
-        ratio = jnp.where(length < _MOST_RATIO * before, divide(length, before), 0)
-        target = later + ratio**2 / (1 + 2 * ratio) * (later - latest)
-        span = length * (1 + ratio) / (1 + 2 * ratio)
-        weights, records = anderson(backup_at(t, v, w, span, target), later, representation.sweeps)
-        return weights, later, length, jax.tree.map(lambda array: array[-1], records[1])
+
+class _BackupStep(NamedTuple):
+    """The time over which a backup moves the laws, and the coefficients that hold during it."""
+
+    t: ArrayLike  # at which the generator is read
+    length: Float[Array, ""]
+    v: Float[jax.Array, "node motion"]
+    w: Float[jax.Array, "node motion"]
+
+
+def _backup(
+    equation: ShapeEquation, representation: Representation, step: _BackupStep, target: jax.Array | None
+) -> Callable[[jax.Array], tuple[jax.Array, tuple[jax.Array, PyTree]]]:
+    """Returns the backup of the weights `c`. Its record is the weights that it was given, and the move's own record.
+
+    With the step's length `h`, the damping `R` and the projection `A` of `L + w·σᵀ∇`, the backup is
+
+        c + (I - h (A - R))⁻¹ (move(c) - h R c).
+
+    So it is implicit in the terms that link the nodes, which are stiff. With a `target`, the move has the further drift
+    `(target - c) / h`, and the fixed point is one implicit Euler step from the target.
+    """
+    length = step.length
+    tables = equation.generator_at(step.t)
+    local_stiffness = length * (step.v**2 + step.w**2).sum(1, keepdims=True) / 2  # `h κ`
+    slowing = jax.lax.rsqrt(jnp.maximum(local_stiffness / _FASTEST_RATE, 1))
+    v = slowing * step.v
+    w = slowing * step.w
+    generated = tables.generated + (tables.slopes * w[..., None]).sum(1)
+    move = representation.mover(
+        GeneratorOperator(equation.values, equation.test, generated, tables.slopes, v, w), length
+    )
+    linear_part = equation.test @ generated - equation.damping
+    implicit = jnp.linalg.inv(np.eye(len(linear_part)) - length * linear_part)
+
+    def backup(weights: jax.Array) -> tuple[jax.Array, tuple[jax.Array, PyTree]]:
+        drift = None if target is None else (target - weights) / length
+        moved, record = move(weights, drift)
+        change = implicit @ (moved - (length * equation.damping) @ weights)
+        return weights + change, (weights, record)
+
+    return backup
+
+
+def _stationary_shape(equation: ShapeEquation, representation: Representation, steps: int) -> ShapeSolution:
+    """Returns the fixed point of the backup, as far as so many accelerated backups find it."""
+    mean, variance = equation.moments
+    first = jax.lax.stop_gradient(equation.test @ representation.initial(mean, root(variance)))
+    step = _BackupStep(t=0.0, length=representation.length / equation.rate, v=equation.v[0], w=equation.w[0])
+    backup = _backup(equation, representation, step, target=None)
+    weights, (history, records) = differentiable_fixed_point(backup, first, steps)
+    return ShapeSolution(equation.whitening @ weights[None], equation.whitening @ history, records)
+
+
+class _Bdf2State(NamedTuple):
+    """What the march back in time keeps from one step to the next."""
+
+    weights: Float[jax.Array, "function value"]
+    weights_before: Float[jax.Array, "function value"]  # from which the last step started
+    last_length: Float[Array, ""]  # of that step, or 0 before the first
+    record: PyTree  # of that step's last backup
+
+
+def _shapes_in_time(
+    equation: ShapeEquation, representation: Representation, times: Float[jax.Array, " time"]
+) -> ShapeSolution:
+    """Returns the shape at each time, by BDF2 back from a Gaussian at the last time. A step may have the length 0.
+
+    For `dc/dτ = f(c)`, a step of length `h` that is `ω` times as long as the one before solves
+
+        c' = c + ω² / (1 + 2ω) (c - c_before) + h (1 + ω) / (1 + 2ω) f(c').
+    """
+
+    def step_back(state: _Bdf2State, step: _BackupStep) -> _Bdf2State:
+        # The ratio 0 gives implicit Euler, which takes the first step, and any that is too long for BDF2.
+        is_stable = step.length < _MOST_STEP_RATIO * state.last_length
+        ratio = jnp.where(is_stable, divide(step.length, state.last_length), 0)
+        target = state.weights + ratio**2 / (1 + 2 * ratio) * (state.weights - state.weights_before)
+        implicit_step = step._replace(length=step.length * (1 + ratio) / (1 + 2 * ratio))
+        backup = _backup(equation, representation, implicit_step, target)
+        weights, (_, records) = anderson(backup, state.weights, representation.sweeps)
+        last_record = jax.tree.map(lambda array: array[-1], records)
+        return _Bdf2State(weights, state.weights, step.length, last_record)
 
     @jax.checkpoint
-    def step(carry: Any, row: tuple[Array, ...]) -> tuple[Any, Any]:
-        carry = jax.lax.cond(row[1] > 0, back, lambda carry, *_: carry, carry, *row)
-        return carry, (carry[0], carry[3])
+    def step_unless_empty(state: _Bdf2State, step: _BackupStep) -> tuple[_Bdf2State, tuple[jax.Array, PyTree]]:
+        state = jax.lax.cond(step.length > 0, step_back, lambda state, _: state, state, step)
+        return state, (state.weights, state.record)
 
-    last = jnp.zeros((count, len(representation.readout.matrix)))
-    rows = (_just_after(times), jnp.diff(times), all_v, all_w)
-    carry = (last, last, 0 * times[0], representation.blank_record)
-    weights, records = jax.lax.scan(step, carry, rows, reverse=True)[1]
-    weights = whitening @ jnp.concatenate([weights, last[None]])
-    return Shapes(weights, weights[::-1], jax.tree.map(lambda array: array[::-1], records))
+    gaussian = jnp.zeros((len(equation.whitening), len(representation.readout.matrix)))
+    final = _Bdf2State(gaussian, gaussian, 0 * times[0], representation.blank_record)
+    steps = _BackupStep(_just_inside_steps(times), jnp.diff(times), equation.v, equation.w)
+    _, (earlier, records) = jax.lax.scan(step_unless_empty, final, steps, reverse=True)
+    weights = equation.whitening @ jnp.concatenate([earlier, gaussian[None]])
+    return ShapeSolution(weights, weights[::-1], jax.tree.map(lambda array: array[::-1], records))

@@ -1,4 +1,7 @@
-"""A solution in generator form, which reads at any state and time with no model."""
+"""A solution in generator form. It gives the law and its errors at any state and time, and needs no model for that.
+
+The field names of its classes are part of the format of a saved field.
+"""
 
 from functools import partial
 from typing import NamedTuple
@@ -10,68 +13,110 @@ from jaxtyping import Float
 from sdeprob._runtime.arrays import Array, divide, in_chunks, is_staging, is_traced, namespace, root
 from sdeprob._runtime.compiling import jit_linear_algebra
 from sdeprob.solvers.bellman.generator.shapes import ShapeBasis
-from sdeprob.solvers.bellman.generator.standardised import Readout, apart
+from sdeprob.solvers.bellman.generator.standardised import Readout, relative_distance
 
-_BLOCK = 256  # states at a time, so that other numbers of them compile nothing
+_STATES_AT_ONCE = 256  # a fixed number, so that other numbers of states compile nothing
+
+
+class BasisValues(NamedTuple):
+    """The functions of the moments' basis and those of the shape's basis, at some states."""
+
+    for_moments: Float[Array, "state function"]
+    for_shapes: Float[Array, "state shape_function"]
 
 
 class Expansion(NamedTuple):
-    """One solve. A stationary one has one time."""
+    """The outcome of one solve, as weights on the two bases.
+
+    Attributes:
+        times: Those at which it is held, between which it is linear. A stationary solution has one.
+        moments: The weights of the mean and of the variance.
+        shapes: The weights of the values that hold the law of the standardised return.
+        readout: The map from those values to quantiles.
+    """
 
     times: Float[Array, " time"]
     moments: Float[Array, "time 2 function"]
     shapes: Float[Array, "time shape_function value"]
     readout: Readout
 
-    def quantiles(self, values: tuple[Array, Array], t: float | None = None) -> Float[Array, "n edge"]:
-        """From both bases' values at some states. By default at the first time."""
-        moments = self.moments[0]
-        shapes = self.shapes[0]
-        if t is not None and len(self.times) > 1:
-            later = np.clip(np.searchsorted(self.times, t, "right"), 1, len(self.times) - 1)
-            share = divide(t - self.times[later - 1], self.times[later] - self.times[later - 1], 1.0)
-            moments, shapes = ((1 - share) * one[later - 1] + share * one[later] for one in (self.moments, self.shapes))
-        mean, variance = moments @ values[0].T
-        return mean[:, None] + root(variance)[:, None] * self.readout(values[1] @ shapes)
+    def quantiles(self, values: BasisValues, t: float | None = None) -> Float[Array, "state level"]:
+        """Returns the quantiles `V + s z` where the bases have these values, by default at the first time."""
+        moments, shapes = self._weights_at(t)
+        mean, variance = moments @ values.for_moments.T
+        standardised = self.readout(values.for_shapes @ shapes)
+        return mean[:, None] + root(variance)[:, None] * standardised
+
+    def _weights_at(self, t: float | None) -> tuple[Float[Array, "2 function"], Float[Array, "shape_function value"]]:
+        """Returns the weights of the moments and of the shape, interpolated linearly in time."""
+        if t is None or len(self.times) == 1:
+            return self.moments[0], self.shapes[0]
+        later = np.clip(np.searchsorted(self.times, t, "right"), 1, len(self.times) - 1)
+        earlier = later - 1
+        share = divide(t - self.times[earlier], self.times[later] - self.times[earlier], 1.0)
+        moments = (1 - share) * self.moments[earlier] + share * self.moments[later]
+        shapes = (1 - share) * self.shapes[earlier] + share * self.shapes[later]
+        return moments, shapes
 
 
 class GeneratorSolution(NamedTuple):
-    """Its levels are the finest; that with half the particles; that with half the basis too; one with half the steps.
+    """The four solves of one run, whose differences show its errors.
 
-    A stationary problem halves the finest level's steps, and any other the third level's.
+    Attributes:
+        functions: The shape's basis, which holds that of the moments too.
+        levels: The finest solve; one with half the particles or features; one with half the basis too; and one with
+            half the steps. That last halves the first level's steps if the problem is stationary, and else the third's.
+        factors: For each of the three halvings, the error over the change that it makes (Richardson's factor).
     """
 
     functions: ShapeBasis
     levels: list[Expansion]
-    factors: Float[Array, " 3"]  # Richardson's, for each of those halvings
+    factors: Float[Array, " 3"]
 
-    def read(self, states: Array, times: np.ndarray | None) -> tuple[Float[Array, "n edge"], Float[Array, "3 n"]]:
-        """The quantiles, and the error that each halving shows."""
+    def read(
+        self, states: Float[Array, "state d"], times: Float[Array, " state"] | None
+    ) -> tuple[Float[Array, "state level"], Float[Array, "3 state"]]:
+        """Returns the quantiles at each state and its time, and the errors from the particles, the basis and the steps.
+
+        With no `times`, all states are read at the first time.
+        """
         values = values_at(self.functions, states)
+        with np.errstate(all="ignore"):  # a solve that has diverged shows as an infinite error
+            quantiles = [_quantiles_at_own_times(level, values, times) for level in self.levels]
+            errors = self._errors(jax.lax.stop_gradient(quantiles) if is_traced(quantiles) else quantiles)
+        return namespace(quantiles).nan_to_num(quantiles[0], posinf=0, neginf=0), errors
 
-        def of(level: Expansion) -> Array:
-            if times is None:
-                return level.quantiles(values)
-            distinct, index = np.unique(times, return_inverse=True)
-            return np.array([level.quantiles(values, t) for t in distinct])[index, np.arange(len(index))]
-
-        with np.errstate(all="ignore"):
-            quantiles = [of(level) for level in self.levels]
-            fixed = jax.lax.stop_gradient(quantiles) if is_traced(quantiles) else quantiles
-            pairs = (fixed[:2], fixed[1:3], fixed[::3] if len(self.levels[0].times) == 1 else fixed[2:])
-            xp = namespace(quantiles)
-            errors = self.factors[:, None] * xp.stack([apart(*pair) for pair in pairs])
-        return xp.nan_to_num(quantiles[0], posinf=0, neginf=0), errors
+    def _errors(self, quantiles: list[Float[Array, "state level"]]) -> Float[Array, "3 state"]:
+        """Returns the error that each halving shows, from the quantiles of each level."""
+        finest, half_particles, half_basis, half_steps = quantiles
+        is_stationary = len(self.levels[0].times) == 1
+        changes = [
+            relative_distance(finest, half_particles),
+            relative_distance(half_particles, half_basis),
+            relative_distance(finest if is_stationary else half_basis, half_steps),
+        ]
+        return self.factors[:, None] * namespace(quantiles).stack(changes)
 
 
-def values_at(functions: ShapeBasis, states: Float[Array, "n d"]) -> tuple[Array, Array]:
-    """Of the moments' basis, and of the shape's."""
+def _quantiles_at_own_times(
+    level: Expansion, values: BasisValues, times: Float[Array, " state"] | None
+) -> Float[Array, "state level"]:
+    """Returns one level's quantiles at each state's own time, or with no `times` at the first time."""
+    if times is None:
+        return level.quantiles(values)
+    distinct_times, time_of_state = np.unique(times, return_inverse=True)
+    at_each_time = np.array([level.quantiles(values, t) for t in distinct_times])
+    return at_each_time[time_of_state, np.arange(len(times))]
+
+
+def values_at(functions: ShapeBasis, states: Float[Array, "state d"]) -> BasisValues:
+    """Returns both bases at these states. Unless something is traced, the values are NumPy's, in float64."""
     if is_staging() or is_traced(functions, states):
-        return _values(functions, states)
+        return _evaluate_bases(functions, states)
     with jax.enable_x64(True):
-        return in_chunks(partial(_values, functions), states, size=_BLOCK)
+        return in_chunks(partial(_evaluate_bases, functions), np.asarray(states), size=_STATES_AT_ONCE)
 
 
 @jit_linear_algebra
-def _values(functions: ShapeBasis, states: Array) -> tuple[Array, Array]:
-    return jax.vmap(functions.basis)(states), jax.vmap(functions)(states)
+def _evaluate_bases(functions: ShapeBasis, states: Float[jax.Array, "state d"]) -> BasisValues:
+    return BasisValues(jax.vmap(functions.basis)(states), jax.vmap(functions)(states))

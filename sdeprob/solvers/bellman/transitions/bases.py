@@ -1,8 +1,12 @@
-"""Bases over the state. They take a row of sorted particles at each of their points, and give quantiles anywhere."""
+"""Two ways to read a law at any state, from the laws at some points: on a mesh, and by regression on scattered states.
+
+A basis is told once at which states and levels it will be read. It prepares an `Interpolator` for those, which each
+sweep then applies to new quantiles.
+"""
 
 from collections.abc import Callable
 from functools import partial
-from typing import Protocol
+from typing import Protocol, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -10,145 +14,191 @@ import numpy as np
 from jaxtyping import Bool, Float, Int
 from scipy import sparse
 
-from sdeprob._runtime.arrays import Array, in_chunks
+from sdeprob._runtime.arrays import in_chunks
 from sdeprob._runtime.compiling import jit_linear_algebra
 from sdeprob.pde.marching import Grid
 from sdeprob.problem.state import Period
 from sdeprob.solvers.bellman.basis import Coordinates, ScatteredBasis, polynomial_count, polynomials
 
-_BLOCK = 2**15
-_PLASTIC = 1.324717957244746  # its inverse powers spread points evenly over a square (Roberts, 2018)
+_ROWS_PER_MATRIX = 2**15  # of a mesh's sparse interpolation matrices, which are built one at a time
+_MIXTURE_ADVANTAGE = 2  # a node uses the mixture if that predicts its law this many times as well as the average does
+_PLASTIC_NUMBER = 1.324717957244746  # its inverse powers spread points evenly over a square (Roberts, 2018)
 
-Interpolator = Callable[[Float[Array, "point level"]], Float[Array, " n"]]
+_PILOT_PENALTY = 1e-3  # on the squared weights of the polynomial that is fitted to a first guess
+_RIDGE_PENALTY = 3e-4  # on the ridges' weights; transitions end beyond the nodes too, where large ones would show
+_POLYNOMIAL_PENALTY = _RIDGE_PENALTY**2
+_MOST_EXTRAPOLATION = 1.5  # a fitted quantile stays within this many times its range at the nodes, of its mean there
+_STATES_AT_ONCE = 2**13  # a fixed number, so that other numbers of states compile nothing
+
+# It takes a row of quantiles for each point of a basis, and returns one quantile at each of some fixed states.
+Interpolator: TypeAlias = Callable[[Float[np.ndarray, "point level"]], Float[np.ndarray, " state"]]
 
 
-class Basis(Protocol):
-    points: Float[Array, "point d"]
+class TransitionBasis(Protocol):
+    """Interpolates laws to the states where transitions end, from the `points` at which a solver holds them."""
 
-    def adapt(self, particles: Float[Array, "point particle"]) -> None:
-        """Choose how to interpolate laws like these."""
+    points: Float[np.ndarray, "point d"]
 
-    def has_left(self, states: Float[Array, "d ..."]) -> Bool[Array, "..."]:
-        """Where a path counts as having left for good, so that it earns no more."""
+    def adapt(self, particles: Float[np.ndarray, "point particle"]) -> None:
+        """Chooses how to interpolate laws like these, each of which is a row of sorted particles."""
 
-    def interpolator(self, states: Float[Array, "d n"], columns: Int[Array, " n"], count: int) -> Interpolator:
-        """From `count` quantiles at each point, to the one in `columns` at each of the states."""
+    def has_left(self, states: Float[np.ndarray, " d *batch"]) -> Bool[np.ndarray, " *batch"]:
+        """Returns whether a path at each state counts as having left for good, so that it earns no more."""
+
+    def interpolator(
+        self, states: Float[np.ndarray, "d state"], columns: Int[np.ndarray, " state"], count: int
+    ) -> Interpolator:
+        """Returns the map from `count` quantiles at each point to one at each state: the one that `columns` names."""
 
 
 class MeshBasis:
-    """Cubics through the quantiles at the nodes suit a law that slides with the state.
+    """The `TransitionBasis` of a mesh. It interpolates either the quantiles of nearby nodes, or their probabilities.
 
-    They would fill the gap between two modes, so where mass moves between those, one nearby node is picked at random.
+    Cubics through the quantiles suit a law that slides with the state. They would fill the gap between two modes. So
+    where mass moves between modes it takes a mixture of the nearby nodes' laws, by picking one node at random.
     """
 
     def __init__(self, grid: Grid):
-        self._grid = grid
         self.points = grid.mesh.points
+        self._grid = grid
         self._uses_mixture = np.zeros(grid.mesh.size, bool)
 
-    def adapt(self, particles: np.ndarray) -> None:
-        """A node mixes if mixing the laws of its neighbours predicts its own far better than averaging them."""
+    def adapt(self, particles: Float[np.ndarray, "point particle"]) -> None:
+        """Marks the nodes whose law is far nearer to the mixture of their neighbours' than to the average quantiles."""
         shape = self._grid.mesh.shape
         table = particles.reshape(*shape, -1)
-        misses = np.zeros((2, *shape))
+        miss_of_average = np.zeros(shape)
+        miss_of_mixture = np.zeros(shape)
         for axis, size in enumerate(shape):
-            inner = np.clip(np.arange(size), 1, size - 2)
+            inner = np.clip(np.arange(size), 1, size - 2)  # a node on an edge follows the one beside it
             before, own, after = (table.take(inner + offset, axis) for offset in (-1, 0, 1))
-            mixed = np.sort(np.concatenate([before, after], -1))
-            misses += abs(np.array([before + after, mixed[..., ::2] + mixed[..., 1::2]]) / 2 - own).mean(-1)
-        self._uses_mixture = (2 * misses[1] < misses[0]).ravel()
+            pooled = np.sort(np.concatenate([before, after], -1))
+            mixture = (pooled[..., ::2] + pooled[..., 1::2]) / 2
+            miss_of_mixture += np.abs(mixture - own).mean(-1)
+            miss_of_average += np.abs((before + after) / 2 - own).mean(-1)
+        self._uses_mixture = (_MIXTURE_ADVANTAGE * miss_of_mixture < miss_of_average).ravel()
 
-    def has_left(self, states: np.ndarray) -> np.ndarray:
-        """As in the grid's chain: with no discount or horizon, a path that passes a cut never ends."""
+    def has_left(self, states: Float[np.ndarray, " d *batch"]) -> Bool[np.ndarray, " *batch"]:
+        """Returns whether each state is beyond an edge where the mesh is cut, if there is no discount and no horizon.
+
+        Such a path counts as one that never ends, as it does in the grid's own chain.
+        """
         grid = self._grid
         has_left = np.zeros(states.shape[1:], bool)
-        for places, nodes, is_cut in zip(
-            states, grid.mesh.axes, grid.is_cut.T & grid.problem.is_open_ended, strict=True
-        ):
-            has_left |= ((places < nodes[0]) & is_cut[0]) | ((places > nodes[-1]) & is_cut[1])
+        if not grid.problem.is_open_ended:
+            return has_left
+        for places, nodes, (is_cut_below, is_cut_above) in zip(states, grid.mesh.axes, grid.is_cut.T, strict=True):
+            has_left |= (places < nodes[0]) & is_cut_below
+            has_left |= (places > nodes[-1]) & is_cut_above
         return has_left
 
-    def interpolator(self, states: np.ndarray, columns: np.ndarray, count: int) -> Interpolator:
+    def interpolator(
+        self, states: Float[np.ndarray, "d state"], columns: Int[np.ndarray, " state"], count: int
+    ) -> Interpolator:
+        """Prepares both kinds of interpolation. At each reading, a state takes the kind that its nearest node uses."""
         mesh = self._grid.mesh
-        blocks = range(0, len(columns), _BLOCK)
-        matrices = [self._matrix(states[:, at : at + _BLOCK], columns[at : at + _BLOCK], count) for at in blocks]
+        blocks = [slice(first, first + _ROWS_PER_MATRIX) for first in range(0, len(columns), _ROWS_PER_MATRIX)]
+        matrices = [self._cubic_matrix(states[:, block], columns[block], count) for block in blocks]
+
+        # A place is a fractional index along an axis. Adding a uniform number and rounding down picks either neighbour
+        # with the weight that linear interpolation gives it.
         places = np.array([np.interp(x, nodes, range(len(nodes))) for x, nodes in zip(states, mesh.axes, strict=True)])
-        uniforms = (_PLASTIC ** -np.arange(1, len(states) + 1))[:, None] * (columns + 0.5) % 1
-        nearest = mesh.number(np.rint(places).astype(int).T)
-        picked = mesh.number((places + uniforms).astype(int).T) * count + columns
+        increments = _PLASTIC_NUMBER ** -np.arange(1, len(states) + 1)
+        uniforms = (increments[:, None] * (columns + 0.5)) % 1
+        picked_nodes = mesh.number((places + uniforms).astype(int).T)
+        picked_entries = picked_nodes * count + columns
+        nearest_nodes = mesh.number(np.rint(places).astype(int).T)
 
-        def read(quantiles: np.ndarray) -> np.ndarray:
-            values = quantiles.ravel()
-            smooth = np.concatenate([np.zeros(0), *(matrix @ values for matrix in matrices)])
-            return np.where(self._uses_mixture[nearest], values[picked], smooth) if self._uses_mixture.any() else smooth
+        def interpolate(quantiles: np.ndarray) -> np.ndarray:
+            entries = quantiles.ravel()
+            by_cubics = np.concatenate([matrix @ entries for matrix in matrices]) if matrices else np.zeros(0)
+            if not self._uses_mixture.any():
+                return by_cubics
+            return np.where(self._uses_mixture[nearest_nodes], entries[picked_entries], by_cubics)
 
-        return read
+        return interpolate
 
-    def _matrix(self, states: np.ndarray, columns: np.ndarray, count: int) -> sparse.csr_array:
+    def _cubic_matrix(
+        self, states: Float[np.ndarray, "d state"], columns: Int[np.ndarray, " state"], count: int
+    ) -> sparse.csr_array:
+        """Returns the matrix that takes the flattened table of quantiles to each state's own quantile, by cubics."""
         weights = self._grid.interpolation(states.T)
-        indices = weights.indices * count + np.repeat(columns, np.diff(weights.indptr))
-        parts = (weights.data, indices.astype(np.int32), weights.indptr.astype(np.int32))
-        return sparse.csr_array(parts, (len(columns), len(self.points) * count))
-
-
-# MERGED:
-# The scattered basis as a `Basis` for transitions: laws at the nodes are regressed on it.
-
-
-_PENALTY = 3e-4  # on the ridges' weights; transitions end beyond the nodes too, where large ones would show
-_STATES_AT_ONCE = 2**13
+        column_of_weight = np.repeat(columns, np.diff(weights.indptr))
+        entries = weights.indices * count + column_of_weight
+        shape = (len(columns), len(self.points) * count)
+        return sparse.csr_array((weights.data, entries.astype(np.int32), weights.indptr.astype(np.int32)), shape)
 
 
 @partial(jit_linear_algebra, static_argnames=("count", "periods"), is_small=True)
-def fitted_basis(states: Array, pilot: Array, count: int, periods: tuple[Period, ...]) -> ScatteredBasis:
-    """Whose summary is a polynomial fitted to `pilot`, a first guess at the mean return from each state."""
+def fitted_basis(
+    states: Float[jax.Array, "node d"], pilot: Float[jax.Array, " node"], count: int, periods: tuple[Period, ...]
+) -> ScatteredBasis:
+    """Returns `count` functions that suit these states, and `pilot`, a first guess at the mean return from each."""
     coordinates = Coordinates.of(states, periods)
     size = polynomial_count(len(coordinates.centre), count)
     values = jax.vmap(partial(polynomials, coordinates, size))(states)
-    weights = jnp.linalg.solve(values.T @ values + 1e-3 * np.eye(size), values.T @ pilot)
+    weights = jnp.linalg.solve(values.T @ values + _PILOT_PENALTY * np.eye(size), values.T @ pilot)
     return ScatteredBasis.around(coordinates, weights, states, count)
 
 
 class RegressionBasis:
-    def __init__(self, functions: ScatteredBasis, points: np.ndarray, is_coarse: bool):
+    """The `TransitionBasis` of scattered states. It fits each quantile by penalised least squares.
+
+    A coarse one has every other point, and half of the ridges.
+
+    Attributes:
+        fit: The matrix that takes values at the points to the weights of the functions.
+    """
+
+    def __init__(self, functions: ScatteredBasis, points: Float[np.ndarray, "point d"], is_coarse: bool):
+        self.points = points[::2] if is_coarse else points
         self._functions = functions
-        self._kept = int(np.asarray(functions.kept(is_coarse)).sum())
-        self.points = points[:: 1 + is_coarse]
+        self._function_count = int(np.asarray(functions.kept(is_coarse)).sum())
         values = self.values(self.points).astype(float)
-        penalties = np.where(np.arange(self._kept) < len(functions.pilot), _PENALTY**2, _PENALTY)
+        is_polynomial = np.arange(self._function_count) < len(functions.pilot)
+        penalties = np.where(is_polynomial, _POLYNOMIAL_PENALTY, _RIDGE_PENALTY)
         self.fit = np.linalg.solve(values.T @ values + len(values) * np.diag(penalties), values.T)
 
-    def values(self, states: np.ndarray) -> np.ndarray:
-        """In float32, since there is a row for each transition."""
+    def values(self, states: Float[np.ndarray, "state d"]) -> Float[np.ndarray, "state function"]:
+        """Returns the functions at these states. They are in float32, since there may be a row for each transition."""
         if not len(states):
-            return np.zeros((0, self._kept), np.float32)
+            return np.zeros((0, self._function_count), np.float32)
         with jax.enable_x64(True):
-            return in_chunks(partial(_values, self._functions), states, size=_STATES_AT_ONCE)[:, : self._kept]
+            values = in_chunks(partial(_values_in_float32, self._functions), states, size=_STATES_AT_ONCE)
+        return values[:, : self._function_count]
 
-    def adapt(self, particles: np.ndarray) -> None:
-        pass
+    def adapt(self, particles: Float[np.ndarray, "point particle"]) -> None:
+        """Does nothing, since it treats all laws alike."""
 
-    def has_left(self, states: np.ndarray) -> np.ndarray:
+    def has_left(self, states: Float[np.ndarray, " d *batch"]) -> Bool[np.ndarray, " *batch"]:
+        """Returns false for each state, since the functions are defined everywhere."""
         return np.zeros(states.shape[1:], bool)
 
-    def interpolator(self, states: np.ndarray, columns: np.ndarray, count: int) -> Interpolator:
-        """The states are laid out by column, which makes a reading one batched product."""
-        order = np.argsort(columns, kind="stable")
-        totals = np.bincount(columns, minlength=count)
-        rows = np.empty_like(order)
-        rows[order] = np.arange(len(order)) - np.repeat(np.cumsum(totals) - totals, totals)
-        table = np.zeros((count, totals.max(), self._kept), np.float32)
-        table[columns, rows] = self.values(states.T)
+    def interpolator(
+        self, states: Float[np.ndarray, "d state"], columns: Int[np.ndarray, " state"], count: int
+    ) -> Interpolator:
+        """Tabulates the functions at the states, grouped by column, so that a reading is one batched product."""
+        group_sizes = np.bincount(columns, minlength=count)
+        group_starts = np.cumsum(group_sizes) - group_sizes
+        by_column = np.argsort(columns, kind="stable")
+        rank_in_group = np.empty_like(by_column)
+        rank_in_group[by_column] = np.arange(len(columns)) - np.repeat(group_starts, group_sizes)
+        table = np.zeros((count, group_sizes.max(), self._function_count), np.float32)
+        table[columns, rank_in_group] = self.values(states.T)
 
-        def read(quantiles: np.ndarray) -> np.ndarray:
+        def interpolate(quantiles: np.ndarray) -> np.ndarray:
             centre = quantiles.mean(0)
-            reach = np.ptp(quantiles, axis=0)
-            fitted = (table @ (self.fit @ (quantiles - centre)).T[..., None].astype(np.float32))[..., 0]
-            return (centre[:, None] + fitted.clip(-1.5 * reach[:, None], 1.5 * reach[:, None]))[columns, rows]
+            weights = (self.fit @ (quantiles - centre)).T  # `[column, function]`
+            fitted = (table @ weights[..., None].astype(np.float32))[..., 0]  # `[column, rank in group]`
+            limit = _MOST_EXTRAPOLATION * np.ptp(quantiles, axis=0)[:, None]
+            bounded = centre[:, None] + fitted.clip(-limit, limit)
+            return bounded[columns, rank_in_group]
 
-        return read
+        return interpolate
 
 
 @jit_linear_algebra
-def _values(functions: ScatteredBasis, states: Array) -> Array:
+def _values_in_float32(
+    functions: ScatteredBasis, states: Float[jax.Array, "state d"]
+) -> Float[jax.Array, "state function"]:
     return jax.vmap(functions)(states).astype(np.float32)

@@ -1,10 +1,15 @@
-"""The estimator of the transitions form on scattered states, for barriers and jumps in any dimension."""
+"""The estimator of the transitions form on scattered states, for barriers and jumps in any dimension.
+
+Monte Carlo at a few starts comes first. It shows how long a transition should be and how many steps it needs, and it
+checks the result. A run then draws nodes, places a basis, and has the solver solve at each level of size.
+"""
 
 import dataclasses
 from functools import cached_property
 from typing import Protocol
 
 import numpy as np
+from jaxtyping import Float
 
 from sdeprob._runtime.arrays import middle_levels
 from sdeprob._runtime.progress import OnProgress
@@ -16,43 +21,70 @@ from sdeprob.laws.quantiles import QuantileFunction
 from sdeprob.pde.transitions import simulate_transitions
 from sdeprob.simulation.costs import step_seconds
 from sdeprob.simulation.scheme import Platen
-from sdeprob.solvers.bellman.check import MonteCarloCheck
+from sdeprob.solvers.bellman.basis import ScatteredBasis
+from sdeprob.solvers.bellman.check import CheckedLaws, MonteCarloCheck
 from sdeprob.solvers.bellman.nodes import sample_nodes
 from sdeprob.solvers.bellman.scattered_sizes import ScatteredSizes, unsupported_sizes
 from sdeprob.solvers.bellman.transitions.bases import RegressionBasis, fitted_basis
 from sdeprob.solvers.bellman.transitions.operator import TransitionPlan, TransitionSetting, TransitionSolution
 
 _MOST_STARTS = 2**12
-_PILOT_PATHS = 64
-_USUAL_SWEEPS = 15
-_GROUPS = 16
+_NODES_PER_FUNCTION = 8
+_FEWEST_NODES = 128
+_NOISE_GROUPS = 16  # of nodes, each of which has noise of its own
+_PILOT_PATHS = 64  # from each node, for the first guess at the mean return that places the basis
+_USUAL_SWEEPS = 15  # that a solver takes to settle
+
+_FIRST_STEPS_PER_PAIR = 1.5  # a transition first takes this many steps for each pair that Monte Carlo took in that time
+_FEWEST_FIRST_STEPS = 8
+_MOST_FIRST_STEPS = 256
 
 
 class TransitionMethod(Protocol):
     """A solver's own part in the transitions form on scattered states."""
 
     @property
-    def plan(self) -> TransitionPlan: ...
+    def plan(self) -> TransitionPlan:
+        """The transitions that it needs."""
 
     @property
     def size(self) -> Size:
-        """That of the particles or the features."""
+        """How the number of particles or features affects the error."""
 
     def solve(self, sizes: Sizes, setting: TransitionSetting, typical: QuantileFunction) -> TransitionSolution:
-        """The `typical` laws are from paths at a few starts, and show how far a return goes from its mean."""
+        """Solves at one level. The `typical` laws are Monte Carlo's, and show how far a return goes from its mean."""
 
 
 @dataclasses.dataclass(eq=False)
 class ScatteredEstimator(Estimator):
-    """It finds its errors by halving the particles or features, the steps and the basis, and checks them on paths."""
+    """Finds its errors by halving the particles or features, the steps and the basis, and checks them on paths.
+
+    Attributes:
+        method: The solver's own part.
+    """
 
     method: TransitionMethod
 
     def __post_init__(self) -> None:
-        basis = max(48, 3 * self.task.problem.dimension + 16)
-        sizes = [self.method.size, Size("steps", 16, 1, 1, 1.0), Size("basis", basis, 1, 4, 1.0)]
-        self._sizing = ScatteredSizes(self, sizes, self._cost, nodes_each=8, fewest_nodes=128)
+        steps = Size("steps", first=16, order=1, least=1, factor=1.0)
+        basis = Size("basis", first=max(48, 3 * self.task.problem.dimension + 16), order=1, least=4, factor=1.0)
+        sizes = [self.method.size, steps, basis]
+        self._sizing = ScatteredSizes(
+            self, sizes, self._cost, nodes_per_function=_NODES_PER_FUNCTION, fewest_nodes=_FEWEST_NODES
+        )
         self._check = MonteCarloCheck(self.task)
+
+    def first(self, budget: float) -> Sizes:
+        """Returns the first sizes. Unless `steps` is given, it follows the steps that Monte Carlo needed."""
+        self._check.budget = budget
+        sizes = self._sizing.first()
+        if count_of(self.given, "steps"):
+            return sizes
+        reference = self._check.reference
+        transition_length = self._times[1] - self._times[0]
+        needed = _FIRST_STEPS_PER_PAIR * reference.pairs * transition_length / reference.duration
+        multiple_of_four = 4 * np.ceil(needed / 4)  # so that half as many are still whole pairs
+        return sizes.replace(steps=int(np.clip(multiple_of_four, _FEWEST_FIRST_STEPS, _MOST_FIRST_STEPS)))
 
     def seconds(self, sizes: Sizes) -> float:
         return self._sizing.halving.seconds(sizes)
@@ -61,80 +93,103 @@ class ScatteredEstimator(Estimator):
         return self._sizing.finer(sizes, solution, budget)
 
     def unsupported(self) -> str | None:
-        task = self.task
-        problem = self.task.problem
-        given = self.given
-        reasons = {
-            "the model depends on t and has no horizon": problem.changes_in_time and problem.horizon is None,
-            "the horizon is t0": not task.is_traced and problem.horizon == problem.t0,
-            f"there are more than {_MOST_STARTS} starts": len(task.starts) > _MOST_STARTS,
-        }
-        reason = next((reason for reason, applies in reasons.items() if applies), None)
-        reason = reason or unsupported_sizes(given) or self._sizing.halving.unsupported()
-        return reason and f'in form="transitions" on scattered states, {reason}'
-
-    def first(self, budget: float) -> Sizes:
-        self._check.budget = budget
-        sizes = self._sizing.first()
-        if count_of(self.given, "steps"):
-            return sizes
-        needed = 1.5 * self._check.reference.pairs * np.diff(self._times)[0] / self._check.reference.duration
-        return sizes.replace(steps=int(np.clip(4 * np.ceil(needed / 4), 8, 256)))
-
-    def _cost(self, sizes: Sizes) -> Cost:
-        problem = self.task.problem
-        functions = sizes.basis
-        plan = self.method.plan
-        paths = sizes[self.method.size.name] * plan.paths
-        nodes = self._sizing.nodes(sizes)
-        each = sizes.steps * step_seconds(problem, Platen()) + 1.5e-8 * functions + 2e-7
-        rounds = plan.per_horizon if problem.changes_in_time else 1 + problem.is_timed
-        sweeping = _USUAL_SWEEPS * (3e-8 + 5e-10 * functions + plan.seconds / plan.paths)
-        seconds = paths * (
-            nodes * (rounds * each + sweeping) + len(self.task.starts) * self._extra_paths * (each + sweeping)
-        )
-        return Cost(seconds, paths * max(nodes, 256) * (150 + 8 * problem.dimension + 12 * functions))
+        reason = self._unsupported_task() or unsupported_sizes(self.given) or self._sizing.halving.unsupported()
+        return f'in form="transitions" on scattered states, {reason}' if reason else None
 
     def run(self, sizes: Sizes, report: OnProgress) -> Solution:
-        task = self.task
-        problem = self.task.problem
-        times = self._times
+        """Solves at all levels, reads the laws at the starts, and adds what Monte Carlo shows to their errors."""
+        starts = np.asarray(self.task.starts)
         reference = self._check.reference
-        states = sample_nodes(
-            problem, task.starts, self._sizing.nodes(sizes), task.key, np.asarray(1 / reference.lifetime)
-        ).states
-        pilot = simulate_transitions(problem, states, times[:2], _PILOT_PATHS, sizes.steps, task.key)
-        guess = np.nan_to_num(pilot.gain + pilot.factor * pilot.terminal, posinf=0, neginf=0).mean(-1)
-        functions = fitted_basis(states, guess, sizes.basis, problem.layout.periods)
-        scale = reference.laws.scale().max()
+        nodes, functions = self._nodes_and_functions(sizes)
+
+        solutions = {}
         laws = {}
-        solved = {}
         levels = self._sizing.halving.levels(sizes)
-        for size, level in levels.items():
-            basis = RegressionBasis(functions, states, level.basis != sizes.basis)
-            weights = np.full(len(basis.points), 1 / len(basis.points) / (scale or 1))
-            setting = TransitionSetting(
-                problem, basis, times, not problem.is_timed, True, weights, task.starts, task.key
-            )._replace(groups=_GROUPS, extra_paths=self._extra_paths)
-            solved[size] = self.method.solve(level, setting, reference.laws)
-            laws[size] = solved[size].laws(task.starts, 0)
+        for halved_size, level in levels.items():
+            basis = RegressionBasis(functions, nodes, is_coarse=level.basis != sizes.basis)
+            solutions[halved_size] = self.method.solve(level, self._setting(basis), reference.laws)
+            laws[halved_size] = solutions[halved_size].laws(starts, 0)
             report(0.99 / len(levels))
+
+        finest = solutions[None]
         law = laws[None]
-        finest = solved[None]
         errors = with_richardson_errors(law, laws).errors
-        errors |= {source: np.full(len(task.starts), error) for source, error in finest.errors.items()}
-        errors, _ = self._check.with_check(law, errors, reference[:3])
+        errors |= {source: np.full(len(starts), error) for source, error in finest.errors.items()}
+        errors, _ = self._check.with_check(law, errors, CheckedLaws(reference.rows, reference.laws, reference.errors))
         particles = law.quantile(law.for_each_law(middle_levels(finest.particles))) if finest.particles else None
         return Solution(law, errors, particles=particles, diagnostics=finest.diagnostics)
 
+    def _nodes_and_functions(self, sizes: Sizes) -> tuple[Float[np.ndarray, "node d"], ScatteredBasis]:
+        """Returns the nodes, and functions that suit them and what one transition pays from each."""
+        task = self.task
+        problem = task.problem
+        rate = np.asarray(1 / self._check.reference.lifetime)
+        nodes = np.asarray(sample_nodes(problem, task.starts, self._sizing.nodes(sizes), task.key, rate).states)
+        pilot = simulate_transitions(problem, nodes, self._times[:2], _PILOT_PATHS, sizes.steps, task.key)
+        payments = np.nan_to_num(pilot.gain + pilot.factor * pilot.terminal, posinf=0, neginf=0)
+        return nodes, fitted_basis(nodes, payments.mean(-1), sizes.basis, problem.layout.periods)
+
+    def _setting(self, basis: RegressionBasis) -> TransitionSetting:
+        """Returns the setting of one level. Its nodes weigh alike, since they are draws from where paths go."""
+        task = self.task
+        node_count = len(basis.points)
+        scale = self._check.reference.laws.scale().max() or 1
+        return TransitionSetting(
+            task.problem,
+            basis,
+            self._times,
+            is_stationary=not task.problem.is_timed,
+            pays_terminal=True,
+            weights=np.full(node_count, 1 / node_count / scale),
+            starts=np.asarray(task.starts),
+            key=task.key,
+            groups=_NOISE_GROUPS,
+            extra_paths=self._extra_paths,
+        )
+
     @property
     def _extra_paths(self) -> int:
+        """How many times as many paths a start takes as a node does. Only a few starts can afford many."""
         return 16 if len(self.task.starts) <= 8 else 4
 
     @cached_property
-    def _times(self) -> np.ndarray:
+    def _times(self) -> Float[np.ndarray, " time"]:
+        """The times between which transitions run."""
         problem = self.task.problem
         plan = self.method.plan
         if problem.horizon is None:
             return problem.t0 + np.array([0, plan.length * self._check.reference.lifetime])
         return np.linspace(problem.t0, problem.horizon, plan.per_horizon + 1)
+
+    def _cost(self, sizes: Sizes) -> Cost:
+        """Returns the cost of the solve at one level, with that of reading it at the starts."""
+        problem = self.task.problem
+        plan = self.method.plan
+        functions = sizes.basis
+        nodes = self._sizing.nodes(sizes)
+        paths = sizes[self.method.size.name] * plan.paths  # from each node
+
+        # These are nominal seconds for one path. Simulating it includes tabulating the basis at its end.
+        simulating = sizes.steps * step_seconds(problem, Platen()) + 1.5e-8 * functions + 2e-7
+        sweeping = _USUAL_SWEEPS * (3e-8 + 5e-10 * functions + plan.seconds / plan.paths)
+        # The transitions to a horizon differ from the earlier ones, which are all alike unless the model changes.
+        simulations = 2 if problem.is_timed else 1
+        if problem.changes_in_time:
+            simulations = plan.per_horizon
+        at_nodes = nodes * (simulations * simulating + sweeping)
+        at_starts = len(self.task.starts) * self._extra_paths * (simulating + sweeping)
+
+        bytes_per_path = 150 + 8 * problem.dimension + 12 * functions
+        return Cost(paths * (at_nodes + at_starts), paths * max(nodes, 256) * bytes_per_path)
+
+    def _unsupported_task(self) -> str | None:
+        """Returns a reason if the model or the number of starts rules this form out."""
+        task = self.task
+        problem = task.problem
+        if problem.changes_in_time and problem.horizon is None:
+            return "the model depends on t and has no horizon"
+        if not task.is_traced and problem.horizon == problem.t0:
+            return "the horizon is t0"
+        if len(task.starts) > _MOST_STARTS:
+            return f"there are more than {_MOST_STARTS} starts"
+        return None

@@ -1,13 +1,13 @@
-"""The distributional Bellman operator, from simulated transitions."""
+"""The distributional Bellman operator from simulated transitions, and the records of a solve through them."""
 
 from collections.abc import Callable
 from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Float, Int
 
-from sdeprob._runtime.arrays import Array
+from sdeprob._runtime.arrays import KeyData
 from sdeprob.accuracy.solution import ErrorSource
 from sdeprob.errors import SolverError
 from sdeprob.laws.empirical import half_widths
@@ -15,42 +15,65 @@ from sdeprob.laws.quantiles import QuantileFunction
 from sdeprob.laws.returns import Diagnostics
 from sdeprob.pde.transitions import Transitions, simulate_transitions
 from sdeprob.problem.problem import FullProblem
-from sdeprob.solvers.bellman.transitions.bases import Basis
+from sdeprob.solvers.bellman.transitions.bases import Interpolator, TransitionBasis
 
 
 class TransitionPlan(NamedTuple):
-    """The transitions that a solver needs."""
+    """The transitions that a solver needs, and the cost of its own step.
 
-    seconds: float  # to move one particle through one sweep
-    paths: int = 16  # for each particle or feature
-    length: float = 0.7  # of a transition, in lifetimes
+    Attributes:
+        seconds: The nominal time to move one particle through one sweep.
+        paths: The number of transitions from each state, for each particle or feature.
+        length: That of a transition in lifetimes, if the problem is stationary. A lifetime is the mean discounted life
+            of a path. Errors of fitting are amplified by `1 / (1 - exp(-length))`, which is 2 by default.
+        per_sweep: The number of transitions in a row that one sweep towards a stationary law takes.
+        per_horizon: The number of transitions in a row into which the time to a horizon is divided.
+    """
+
+    seconds: float
+    paths: int = 16
+    length: float = 0.7
     per_sweep: int = 1
     per_horizon: int = 4
 
 
 class TransitionSetting(NamedTuple):
-    """Where and when a solver simulates transitions."""
+    """Where and when a solver simulates transitions.
+
+    Attributes:
+        times: Those between which transitions run. A stationary problem has two.
+        pays_terminal: Whether the last time is the horizon, and not a time at which paths are cut short.
+        weights: They turn a distance between laws at each point of the basis into one share of the starts' spread.
+        groups: The number of groups among the points. Each has noise of its own, which a regression then averages.
+        extra_paths: A factor on the number of paths from any other states, whose noise nothing averages.
+    """
 
     problem: FullProblem
-    basis: Basis
-    times: Float[Array, " time"]  # between which they run; two if stationary
+    basis: TransitionBasis
+    times: Float[np.ndarray, " time"]
     is_stationary: bool
     pays_terminal: bool
-    weights: Float[Array, " point"]  # turn a distance at each point into a share of the starts' spread
-    starts: Float[Array, "start d"]
-    key: Array
-    groups: int = 1  # of points, each with noise of its own, which a regression then averages
-    extra_paths: int = 1  # a factor on the paths from the starts, whose noise nothing averages
+    weights: Float[np.ndarray, " point"]
+    starts: Float[np.ndarray, "start d"]
+    key: KeyData
+    groups: int = 1
+    extra_paths: int = 1
 
-    def simulated(self, states: np.ndarray, index: int, paths: int, steps: int) -> Transitions:
+    def simulated(self, states: Float[np.ndarray, "state d"], index: int, paths: int, steps: int) -> Transitions:
+        """Returns transitions from each state, from `times[index]` to the next time, in so many steps.
+
+        The `states` count as the basis' points only if they are that very array.
+        """
+        if states is self.basis.points:
+            groups = np.array_split(states, min(self.groups, len(states)))
+        else:
+            groups = [states]
+            paths *= self.extra_paths
         span = self.times[index : index + 2]
-        at_points = states is self.basis.points
-        groups = np.array_split(states, min(self.groups, len(states)) if at_points else 1)
-        paths *= 1 if at_points else self.extra_paths
-        parts = [
-            simulate_transitions(self.problem, group, span, paths, steps, self.key + np.array([number, 0], np.uint32))
-            for number, group in enumerate(groups)
-        ]
+        parts = []
+        for number, group in enumerate(groups):
+            key = self.key + np.array([number, 0], np.uint32)
+            parts.append(simulate_transitions(self.problem, group, span, paths, steps, key))
         transitions = parts[0] if len(parts) == 1 else Transitions.joined(parts)
         is_last = index == len(self.times) - 2 and not self.is_stationary
         return transitions.as_last(self.pays_terminal) if is_last else transitions
@@ -61,7 +84,8 @@ class TransitionSolution(NamedTuple):
 
     Attributes:
         laws: Returns the laws at some states, and at one of the setting's times, by its index.
-        errors: Those that no coarser level would show. Reading laws may add to them.
+        errors: Those that no coarser level would show. Reading laws may add to them, so they must be read last.
+        diagnostics: What the user gets as `returns.diagnostics`.
         particles: The number of cells of equal mass in each law, if it is made of particles.
     """
 
@@ -71,39 +95,71 @@ class TransitionSolution(NamedTuple):
     particles: int | None = None
 
 
-class TransitionOperator:
-    """Each transition goes on with a quantile of the law where it ends, which the basis interpolates."""
+class _Continuations(NamedTuple):
+    """The transitions after which a path goes on to earn more.
 
-    def __init__(self, basis: Basis, transitions: Transitions):
+    Attributes:
+        indices: Theirs, in the flattened table `[state, path]`.
+        factors: Their discount factors.
+        interpolate: Returns the quantile at each one's end and level, from the quantiles at the basis' points.
+    """
+
+    indices: Int[np.ndarray, " alive"]
+    factors: Float[np.ndarray, " alive"]
+    interpolate: Interpolator
+
+
+class TransitionOperator:
+    """The Bellman operator on particles. It gives one draw, `gain + factor * q(end, level)`, for each transition.
+
+    There `q(end, level)` is the quantile, at the transition's own uniform level, of the law where the transition ends.
+    """
+
+    def __init__(self, basis: TransitionBasis, transitions: Transitions):
         self._basis = basis
         self._transitions = transitions
         self._blocks: dict[int, list[TransitionOperator]] = {}
 
-    def __call__(self, particles: Float[Array, "point particle"]) -> Float[Array, "state path"]:
-        """Draws of the backed-up law at the states from which the transitions start."""
+    def __call__(self, particles: Float[np.ndarray, "point particle"]) -> Float[np.ndarray, "state path"]:
+        """Returns draws of the backed-up law at each state, from the sorted particles at the points of the basis."""
         if not np.isfinite(particles).all():
             raise SolverError(
                 "The particles overflowed, so the return may diverge: raise discount_rate, or give a horizon."
             )
-        going, factor, read = self._continuation
-        cell, share = np.divmod(self._transitions.level * particles.shape[-1], 1)
-        middles, widths = (array.take(cell.astype(int), axis=-1) for array in (particles, half_widths(particles)))
+        indices, factors, interpolate = self._continuations
         returns = self._transitions.gain.flatten()
-        returns[going] += factor * read(middles + (2 * share - 1) * widths)
+        returns[indices] += factors * interpolate(_quantiles_of(particles, self._transitions.level))
         return returns.reshape(self._transitions.gain.shape)
 
     def blocks(self, count: int) -> list["TransitionOperator"]:
-        """Split into operators on `count` paths, of which each of so many particles takes exactly one."""
+        """Returns operators on `count` of the paths each. In each, every one of `count` particles takes one path."""
         if count not in self._blocks:
-            paths = len(self._transitions.level)
-            blocks = [self._transitions.block(slice(at, at + count)) for at in range(0, paths, count)]
-            ranked = (block._replace(level=(block.level.argsort().argsort() + 0.5) / count) for block in blocks)
-            self._blocks[count] = [TransitionOperator(self._basis, block) for block in ranked]
+            path_count = len(self._transitions.level)
+            self._blocks[count] = [self._block(first, count) for first in range(0, path_count, count)]
         return self._blocks[count]
 
+    def _block(self, first: int, count: int) -> "TransitionOperator":
+        """Returns the operator on `count` paths, whose levels are moved by rank to the middles of equal cells."""
+        block = self._transitions.block(slice(first, first + count))
+        ranks = block.level.argsort().argsort()
+        return TransitionOperator(self._basis, block._replace(level=(ranks + 0.5) / count))
+
     @cached_property
-    def _continuation(self) -> tuple[np.ndarray, np.ndarray, Callable[[np.ndarray], np.ndarray]]:
-        _, factor, ends, level, _ = self._transitions
-        is_alive = (factor > 0) & ~self._basis.has_left(ends)
-        going = np.flatnonzero(is_alive)
-        return going, factor[is_alive], self._basis.interpolator(ends[:, is_alive], going % len(level), len(level))
+    def _continuations(self) -> _Continuations:
+        transitions = self._transitions
+        path_count = len(transitions.level)
+        is_alive = (transitions.factor > 0) & ~self._basis.has_left(transitions.ends)
+        indices = np.flatnonzero(is_alive)
+        interpolate = self._basis.interpolator(transitions.ends[:, is_alive], indices % path_count, path_count)
+        return _Continuations(indices, transitions.factor[is_alive], interpolate)
+
+
+def _quantiles_of(
+    particles: Float[np.ndarray, "point particle"], levels: Float[np.ndarray, " level"]
+) -> Float[np.ndarray, "point level"]:
+    """Returns the quantiles of each row of sorted particles, with each particle spread evenly over its own cell."""
+    cells, share_of_cell = np.divmod(levels * particles.shape[-1], 1)
+    indices = cells.astype(int)
+    middles = particles.take(indices, axis=-1)
+    cell_half_widths = np.take(half_widths(particles), indices, axis=-1)
+    return middles + (2 * share_of_cell - 1) * cell_half_widths
