@@ -1,8 +1,12 @@
-"""Finding the estimator of a solver, and choosing a solver where the user gave none."""
+"""Finding the estimator of a solver, and choosing a solver where the user gave none.
+
+`solve` lists the estimators that are worth trying, and runs them in turn until one meets the tolerance. With no solver
+the list is in the order of the estimators' own forecasts of their work.
+"""
 
 import dataclasses
+from collections.abc import Sequence
 from functools import partial
-from typing import Any
 
 import numpy as np
 
@@ -34,83 +38,94 @@ from sdeprob.solvers.sketch_dp.solver import SketchDP
 
 FOR_MODELS: tuple[type[BuiltIn], ...] = (MonteCarlo, HJB, SketchDP, JKO, SVGD, Langevin, NeuralQuantiles)
 _FOR_CHAINS: tuple[type[BuiltIn], ...] = (MonteCarlo, SketchDP, CategoricalDP, SketchTD)
-_AUTOMATIC = 2  # of each list; the later ones were never the cheapest in the benchmarks
+# The automatic choice is among the first so many of each list. The later ones were never the cheapest in benchmarks.
+_AUTOMATIC = 2
 
 
-def require_an_end(problem: FullProblem) -> None:
-    if problem.is_open_ended and not problem.can_end_early:
-        raise ModelError("The return has no end: give a horizon, a positive discount_rate, or an Absorb in boundaries.")
-
-
-def solve(solver: Any, task: Task, budget: float, progress: bool | None) -> Outcome:
+def solve(solver: Solver | None, task: Task, budget: float, progress: bool | None) -> Outcome:
     """Runs the given solver. With `None` it runs the cheapest, and then the next if that cannot converge."""
     if not task.is_chain and not task.problem.may_settle:
         require_an_end(task.problem)
     if rare := _rare_estimator(MonteCarlo() if solver is None else solver, task, budget):
         return solving.solve(rare, budget, progress)
-    if solver is None and task.of_a_part:  # only paths give the parts' joint law
+    if solver is None and task.of_a_part:  # only paths give the joint law of the parts of a return
         solver = MonteCarlo()
+
     estimators = _cheapest_first(task, budget) if solver is None else _forms_of(solver, task, budget)
     methods = [partial(solving.solve, estimator, progress=progress) for estimator in estimators]
     outcomes, failures = try_in_turn(methods, budget)
     if outcomes and outcomes[-1].converged:
         return outcomes[-1]
+
     # Paths that diverge or turn NaN are a fact about the model, which an unconverged grid does not outweigh.
     for index, failure in failures.items():
         if isinstance(estimators[index].given, MonteCarlo) and not isinstance(failure, BudgetError):
             raise failure
     if not outcomes:
         raise failures[0]
-    # A grid that cut off too much is wrong even in the middle of the law, as paths are not.
-    return min(
-        outcomes, key=lambda outcome: (outcome.solution.worst(REGION) > task.tol, np.max(outcome.solution.error))
-    )
+    return _least_wrong(outcomes, task.tol)
 
 
-def estimator_of(solver: Any, task: Task) -> Estimator:
+def require_an_end(problem: FullProblem) -> None:
+    """Raises an error if the problem has no horizon, no discount and nothing that ends a path."""
+    if problem.is_open_ended and not problem.can_end_early:
+        raise ModelError("The return has no end: give a horizon, a positive discount_rate, or an Absorb in boundaries.")
+
+
+def estimator_of(solver: Solver, task: Task) -> Estimator:
     """Returns the solver's estimator, or raises an error that says why it cannot take the task, and which can."""
-    estimator = estimator_or_reason(checked(solver), task)
-    if isinstance(estimator, Estimator):
-        return estimator
-    names = ", ".join(f"sp.{able.given!r}" for able in _applicable(_kinds(task), task))
-    others = f" These can: {names}." if names else ""
-    raise SolverError(f"{type(solver).__name__} cannot take this: {estimator}.{others}")
+    answer = estimator_or_reason(checked(solver), task)
+    if isinstance(answer, Estimator):
+        return answer
+    names = ", ".join(f"sp.{estimator.given!r}" for estimator in _applicable(_solver_classes(task), task))
+    alternatives = f" These can: {names}." if names else ""
+    raise SolverError(f"{type(solver).__name__} cannot take this: {answer}.{alternatives}")
 
 
 def estimator_or_reason(solver: Solver, task: Task) -> Estimator | str:
     """Returns the solver's estimator, or the reason why it cannot take the task."""
     if not task.is_chain and (reason := not_taken(solver.takes, task)):
         return reason
+
     if isinstance(solver, BuiltIn) and type(solver).run is BuiltIn.run:  # a user's subclass may have its own `run`
         estimator = solver.estimator(task)
     else:
         estimator = None if task.is_chain else BlackBoxEstimator(solver, task)
     if estimator is None:
-        return f"it needs an sp.{'Model' if task.is_chain else 'MarkovChain'}"
-    reason = None if task.is_chain else solver.unsupported(Problem(task), task.starts)
-    return reason or estimator.unsupported() or estimator
+        return "it needs an sp.Model" if task.is_chain else "it needs an sp.MarkovChain"
+
+    if not task.is_chain and (reason := solver.unsupported(Problem(task), task.starts)):
+        return reason
+    return estimator.unsupported() or estimator
 
 
-def checked(solver: Any) -> Solver:
-    """Returns the argument `solver`, or raises an error for a usual slip in defining or passing one."""
+def checked(solver: object) -> Solver:
+    """Returns the user's argument `solver`, or raises an error for a usual slip in defining or passing one."""
     if isinstance(solver, type) and issubclass(solver, Solver):
         raise ValueError(f"solver must be an instance, and not a class: give {solver.__name__}().")
     if not isinstance(solver, Solver):
         raise ValueError(f"solver must be an sp.Solver, such as sp.MonteCarlo() or sp.HJB(); got {solver!r}.")
+
     name = type(solver).__name__
-    if any(isinstance(getattr(type(solver), key, None), dataclasses.Field) for key in dir(solver)):
+    if _has_unprocessed_fields(type(solver)):
         raise ValueError(f"{name} has sizes, and is no dataclass: put @dataclasses.dataclass(frozen=True) above it.")
     if isinstance(solver.takes, str):
         raise ValueError(f"{name}.takes must be a tuple of names: give ({solver.takes!r},).")
-    for unknown in set(solver.takes) - set(CAPABILITIES):
-        raise ValueError(f"{name}.takes has {unknown!r}, which is unknown. {suggestion(unknown, CAPABILITIES)}")
+    for taken in solver.takes:
+        if taken not in CAPABILITIES:
+            raise ValueError(f"{name}.takes has {taken!r}, which is unknown. {suggestion(taken, CAPABILITIES)}")
     if not isinstance(solver, BuiltIn):
-        Solver.__post_init__(solver)  # a `__post_init__` of its own may not have called this
+        Solver.__post_init__(solver)  # this checks the sizes, and a user's own `__post_init__` may not have called it
     return solver
 
 
-def _rare_estimator(solver: Any, task: Task, budget: float) -> RareEstimator | None:
-    """Returns one if the solver is Monte Carlo, and ordinary paths would be too many for the target."""
+def _has_unprocessed_fields(solver_class: type[Solver]) -> bool:
+    """Returns whether an attribute of the class is still a `Field`, which `dataclass` would have replaced."""
+    return any(isinstance(getattr(solver_class, name, None), dataclasses.Field) for name in dir(solver_class))
+
+
+def _rare_estimator(solver: Solver, task: Task, budget: float) -> RareEstimator | None:
+    """Returns the estimator that splits paths, if the solver is Monte Carlo and the target is too rare without."""
     if type(solver) is not MonteCarlo or task.is_traced:
         return None
     if task.is_chain or not isinstance(task.target, Probability | Quantile | CVaR):
@@ -128,36 +143,67 @@ def _rare_estimator(solver: Any, task: Task, budget: float) -> RareEstimator | N
 
 def _cheapest_first(task: Task, budget: float) -> list[Estimator]:
     """Returns the estimators to try in turn, where the user gave no solver."""
-    able = _applicable(_kinds(task)[:_AUTOMATIC], task) or [estimator_of(MonteCarlo(), task)]
+    candidates = _applicable(_solver_classes(task)[:_AUTOMATIC], task)
+    if not candidates:
+        candidates = [estimator_of(MonteCarlo(), task)]  # which raises the error that says why
     if task.is_traced:
-        return able[:1]
-    if not (task.is_chain or task.target) and task.problem.dimension > 2:
-        # The generator form's work hardly grows with the starts.
-        generator = estimator_or_reason(JKO(form="generator"), task)
-        is_cheaper = isinstance(generator, GeneratorEstimator) and generator.forecast() < min(
-            able[0].forecast(), budget
-        )
-        if is_cheaper and isinstance(generator, GeneratorEstimator) and generator.holds_the_law(budget):
-            able.append(generator)
-    # A forecast may cost a trial run, so none is made where there is no choice.
-    return able if len(able) == 1 else sorted(able, key=lambda estimator: estimator.forecast())
+        return candidates[:1]
+    if generator := _cheaper_generator_form(task, candidates[0], budget):
+        candidates.append(generator)
+    if len(candidates) == 1:  # a forecast may cost a trial run, so none is made where there is no choice
+        return candidates
+    return sorted(candidates, key=lambda estimator: estimator.forecast())
 
 
-def _forms_of(solver: Any, task: Task, budget: float) -> list[Estimator]:
-    """Returns the solver's estimators to try in turn. With no `form`, transitions follow the generator form."""
+def _cheaper_generator_form(task: Task, rival: Estimator, budget: float) -> GeneratorEstimator | None:
+    """Returns the estimator of `JKO` in generator form, if it suits the task and should cost less than the rival.
+
+    It is considered for whole laws in the dimensions that no grid reaches, since its work hardly grows with the starts.
+    """
+    if task.is_chain or task.target or task.problem.dimension <= 2:
+        return None
+    generator = estimator_or_reason(JKO(form="generator"), task)
+    if not isinstance(generator, GeneratorEstimator):
+        return None
+    is_cheaper = generator.forecast() < min(rival.forecast(), budget)
+    return generator if is_cheaper and generator.holds_the_law(budget) else None
+
+
+def _forms_of(solver: Solver, task: Task, budget: float) -> list[Estimator]:
+    """Returns the estimators of a given solver, to try in turn.
+
+    There are two only for a flow or `SketchDP` whose `form` was left out: the generator form, and then transitions.
+    """
     first = estimator_of(solver, task)
-    if not isinstance(first, GeneratorEstimator) or solver.form or task.is_traced:
+    if not isinstance(solver, SketchDP | JKO | SVGD | Langevin) or solver.form:
         return [first]
-    second = estimator_or_reason(dataclasses.replace(solver, form="transitions"), task)
-    if isinstance(second, str):
+    if not isinstance(first, GeneratorEstimator) or task.is_traced:
         return [first]
-    return [first, second] if first.holds_the_law(budget) else [second]
+    on_transitions = estimator_or_reason(dataclasses.replace(solver, form="transitions"), task)
+    if isinstance(on_transitions, str):
+        return [first]
+    return [first, on_transitions] if first.holds_the_law(budget) else [on_transitions]
 
 
-def _kinds(task: Task) -> tuple[type[BuiltIn], ...]:
+def _least_wrong(outcomes: Sequence[Outcome], tol: float) -> Outcome:
+    """Returns the best of several outcomes that all missed the tolerance, which is as a rule that of least error.
+
+    A grid that cut off too many states comes last, since it is wrong even in the middle of the law, as paths are not.
+    """
+
+    def rank(outcome: Outcome) -> tuple[bool, float]:
+        cut_off_too_much = outcome.solution.worst(REGION) > tol
+        return cut_off_too_much, np.max(outcome.solution.error)
+
+    return min(outcomes, key=rank)
+
+
+def _solver_classes(task: Task) -> tuple[type[BuiltIn], ...]:
+    """Returns the built-in solvers for the task's kind of problem, which is a chain or an SDE."""
     return _FOR_CHAINS if task.is_chain else FOR_MODELS
 
 
-def _applicable(kinds: tuple[type[BuiltIn], ...], task: Task) -> list[Estimator]:
-    answers = (estimator_or_reason(kind(), task) for kind in kinds)
+def _applicable(solver_classes: Sequence[type[BuiltIn]], task: Task) -> list[Estimator]:
+    """Returns the estimators of those solvers that can take the task, with all their arguments left out."""
+    answers = (estimator_or_reason(solver_class(), task) for solver_class in solver_classes)
     return [answer for answer in answers if isinstance(answer, Estimator)]

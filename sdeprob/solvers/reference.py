@@ -1,10 +1,16 @@
-"""Monte Carlo at a few starts. It measures another solver's error, and shows the sizes that its transitions need."""
+"""Monte Carlo at a few starts, as a reference for the solvers that cannot vouch for their own error.
+
+The same paths show the problem's time scales, from which those solvers size their *transitions*: the short paths over
+which they take one Bellman backup. A *lifetime* is the mean discounted life of a path, `1 / β` if nothing ends it.
+"""
 
 import math
 from typing import NamedTuple
 
 import numpy as np
+from jaxtyping import Float, Int
 
+from sdeprob.accuracy.sizes import Sizes
 from sdeprob.accuracy.solution import Task
 from sdeprob.accuracy.solving import solve
 from sdeprob.laws.quantiles import QuantileFunction, concatenated
@@ -12,45 +18,74 @@ from sdeprob.simulation.time_grid import TimeGrid
 from sdeprob.simulation.time_scales import rates_at
 from sdeprob.solvers.monte_carlo import MonteCarlo
 
-MOST_CHECKS = 18
-_MOST_STEPS = 96
-_LIFETIMES = 0.7  # of a transition. Errors of fitting are amplified by 1 / (1 - exp(-0.7)), which is 2.
+MOST_CHECKS = 18  # the starts that are checked by default
+# This is the length of a transition, in lifetimes. Errors of fitting are amplified by `1 / (1 - exp(-0.7))`, or 2.
+TRANSITION_LIFETIMES = 0.7
+_MOST_STEPS = 96  # in a transition; a stiff model gets shorter transitions, so that the work stays bounded
 
 
 class Reference(NamedTuple):
-    rows: np.ndarray  # of the task's starts
+    """What Monte Carlo found at some of a task's starts.
+
+    Attributes:
+        rows: The indices of those starts, in the order of their start times.
+        laws: The law of the return from each.
+        errors: Monte Carlo's estimate of each law's error.
+        duration: The time that a transition should last.
+        pairs: The pairs of time steps that such a transition needs.
+        lifetime: A rough value of the mean discounted life of a path.
+    """
+
+    rows: Int[np.ndarray, " check"]
     laws: QuantileFunction
-    errors: np.ndarray
-    duration: float  # of a transition
-    pairs: int  # of steps in a transition
+    errors: Float[np.ndarray, " check"]
+    duration: float
+    pairs: int
     lifetime: float
 
 
-def reference_for(task: Task, tol: float, budget: float, rows: np.ndarray | None = None) -> Reference:
-    """At these rows of the task's starts, or by default at evenly spaced ones."""
-    rows = np.unique(np.linspace(0, len(task.starts) - 1, MOST_CHECKS).round().astype(int) if rows is None else rows)
+def reference_for(task: Task, tol: float, budget: float, rows: Int[np.ndarray, " check"] | None = None) -> Reference:
+    """Runs Monte Carlo to this tolerance, at these rows of the task's starts or by default at evenly spaced ones."""
+    if rows is None:
+        rows = np.linspace(0, len(task.starts) - 1, MOST_CHECKS).round().astype(int)
+    rows = np.unique(rows)
+    rows = rows[np.argsort(task.start_times[rows], kind="stable")]
     times = task.start_times[rows]
-    rows = rows[np.argsort(times, kind="stable")]
+
+    # A run has one start time. Its key is not the task's, so that its paths are independent of the solver's own.
     runs = []
     for t in np.unique(times):
-        starts = task.starts[rows[task.start_times[rows] == t]]
+        starts = task.starts[rows[times == t]]
         estimator = MonteCarlo().estimator(Task(task.problem.restarted(t), starts, tol, ~task.key))
-        runs.append(solve(estimator, budget * len(starts) / len(rows), False).solution.details)
+        outcome = solve(estimator, budget * len(starts) / len(rows), False)
+        runs.append(outcome.solution.details)
+
     laws = concatenated([run.solution.law for run in runs])
     errors = np.concatenate([run.solution.error for run in runs])
+    duration, pairs, lifetime = _time_scales(task, runs[0].sizes, runs[0].endings.typical_end)
+    return Reference(rows, laws, errors, duration, pairs, lifetime)
 
-    problem = task.problem
-    sizes = runs[0].sizes
-    discount = rates_at(task.problem, task.starts).discount
-    span = sizes.until or float(problem.horizon - problem.t0)
-    duration = min(
-        _LIFETIMES / discount if discount > 0 else math.inf,
-        2 * runs[0].endings.typical_end if sizes.until else span,
-        span,
-    )
-    steps = (TimeGrid.graded(span, sizes.steps, sizes.growth).elapsed(np.arange(sizes.steps)) <= duration).sum()
-    kept = min(steps, _MOST_STEPS)  # a stiff model gets shorter transitions, so that the work stays bounded
-    lifetime = min(
-        1 / discount if discount > 0 else math.inf, runs[0].endings.typical_end if sizes.until else span, span
-    )
-    return Reference(rows, laws, errors, duration * kept / steps, max(math.ceil(kept / 2), 2), lifetime)
+
+def _time_scales(task: Task, sizes: Sizes, typical_end: float) -> tuple[float, int, float]:
+    """Returns the `duration`, `pairs` and `lifetime` of a `Reference`.
+
+    Args:
+        sizes: Those at which Monte Carlo stopped. `until` is the time for which it followed paths with no horizon.
+        typical_end: The median life of the paths that ended in that run, or infinity if none did.
+    """
+    span = sizes.until or float(task.problem.horizon - task.problem.t0)
+    duration = span
+    lifetime = span
+    discount_rate = rates_at(task.problem, task.starts).discount
+    if discount_rate > 0:
+        duration = min(duration, TRANSITION_LIFETIMES / discount_rate)
+        lifetime = min(lifetime, 1 / discount_rate)
+    if sizes.until:
+        duration = min(duration, 2 * typical_end)
+        lifetime = min(lifetime, typical_end)
+
+    # A transition needs as many steps as Monte Carlo began within that duration.
+    step_starts = TimeGrid.graded(span, sizes.steps, sizes.growth).elapsed(np.arange(sizes.steps))
+    needed_steps = np.asarray(step_starts <= duration).sum()
+    steps = min(needed_steps, _MOST_STEPS)
+    return duration * steps / needed_steps, max(math.ceil(steps / 2), 2), lifetime

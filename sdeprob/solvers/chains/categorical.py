@@ -1,9 +1,14 @@
-"""Categorical dynamic programming."""
+"""Categorical dynamic programming: each state's law is a vector of masses on one fixed set of atoms.
+
+A backup mixes the laws of the next states, moves each atom `z` to `r + γz`, and projects the result back onto the
+atoms. All of that is linear in the masses, so it is two sparse products.
+"""
 
 import dataclasses
 from typing import NamedTuple
 
 import numpy as np
+from jaxtyping import Float
 from scipy import sparse
 
 from sdeprob._runtime.arrays import increasing_pair
@@ -14,19 +19,28 @@ from sdeprob.accuracy.sizes import Size, Sizes, size, sizes_of
 from sdeprob.accuracy.solution import Task
 from sdeprob.laws.quantiles import QuantileFunction
 from sdeprob.pde.ranges import Range
-from sdeprob.solvers.chains.estimator import ChainEstimator, ChainSolution, states
-from sdeprob.solvers.chains.outcomes import lifetime, outcomes
+from sdeprob.problem.finite import FiniteProblem
+from sdeprob.solvers.chains.estimator import USUAL_LIFETIMES, ChainEstimator, ChainSolution, start_states
+from sdeprob.solvers.chains.outcomes import (
+    FEWEST_OUTCOMES,
+    MOST_OUTCOMES,
+    count_random_rewards,
+    lifetime,
+    reward_outcomes,
+)
 from sdeprob.solvers.iteration import fixed_point
 
-_LIFETIMES = 25
-_MOST_OUTCOMES = 257
+_SETTLED = 1e-9  # the distance from the fixed point at which backups stop, as a sum over one state's masses
+
+_Masses = Float[np.ndarray, "state atom"]
 
 
 @dataclasses.dataclass(frozen=True, repr=False, kw_only=True)
 class CategoricalDP(BuiltIn):
     """Keeps each law on evenly spaced atoms, and splits each backed-up atom between its two neighbours.
 
-    It is the baseline for `SketchDP` on a `MarkovChain`. Its error falls as one over the atoms.
+    So it finds the fixed point of `G(x) = R(x) + γ G(X')`, projected onto the atoms. Choose it as the baseline for
+    `SketchDP` on a `MarkovChain`. Its error falls as one over the atoms, and its cost grows at least in proportion.
 
     Args:
         atoms: The number of atoms.
@@ -41,53 +55,74 @@ class CategoricalDP(BuiltIn):
         self._check(increasing_pair, "support")
 
     def estimator(self, task: Task) -> Estimator | None:
+        """Returns its estimator for a Markov chain, or `None` for an SDE."""
         if not task.is_chain:
             return None
-        return ChainEstimator(self, task, _Categorical(task, list(sizes_of(self).values()), self.support))
+        return ChainEstimator(self, task, _CategoricalMethod(task, list(sizes_of(self).values()), self.support))
 
 
-class _Categorical(NamedTuple):
-    """The `ChainMethod` of `CategoricalDP`."""
+class _CategoricalMethod(NamedTuple):
+    """The `ChainMethod` of `CategoricalDP`. It has that solver's one size, `atoms`, and its argument `support`."""
 
     task: Task
     sizes: list[Size]
     support: tuple[float, float] | None
 
     def prepare(self, span: Range) -> Range:
+        """Returns the range as it is, since the atoms are evenly spaced."""
         return span
 
     def cost(self, sizes: Sizes) -> Cost:
+        """Returns the time and the memory of one solve. The coefficients are empirical."""
         problem = self.task.problem
-        atoms = sizes.atoms
-        random = sum(len(random_reward.states) for random_reward in problem.random_rewards)
-        entries = 2 * atoms * (problem.size + random * min(atoms, _MOST_OUTCOMES))
-        sweep = 2e-5 + 1e-9 * (entries + atoms * problem.transition.nnz)
-        return Cost(1e-7 * entries + _LIFETIMES * lifetime(problem) * sweep, 60 * entries)
+        outcomes = problem.size + count_random_rewards(problem) * min(sizes.atoms, MOST_OUTCOMES)
+        entries = 2 * sizes.atoms * outcomes  # of the projection, in which each landing goes to two atoms
+        backup_seconds = 2e-5 + 1e-9 * (entries + sizes.atoms * problem.transition.nnz)
+        return Cost(1e-7 * entries + USUAL_LIFETIMES * lifetime(problem) * backup_seconds, 60 * entries)
 
     def solve(self, sizes: Sizes, span: Range) -> ChainSolution:
+        """Repeats the projected backup, from uniform laws, until it settles."""
         problem = self.task.problem
-        count = sizes.atoms
-        low, high = self.support or span[:2]
-        atoms = np.linspace(low, high, count)
-        rewards = outcomes(problem, int(np.clip(count, 33, _MOST_OUTCOMES)))
-        # One more column stands for having ended.
-        landing = rewards.value[:, None] + problem.factor * np.r_[atoms, 0]
-        place = np.clip((landing - low) / (high - low), 0, 1) * (count - 1)
-        below = np.minimum(place.astype(int), count - 2)
-        rows = rewards.state[:, None] * count + np.array([below, below + 1])
-        columns = np.broadcast_to(rewards.state[:, None] * (count + 1) + np.arange(count + 1), rows.shape)
-        shares = rewards.chance[:, None] * np.array([below + 1 - place, place - below])
-        shape = (problem.size * count, problem.size * (count + 1))
-        projection = sparse.csr_array((shares.ravel(), (rows.ravel(), columns.ravel())), shape)
+        low, high = self.support or (span.low, span.high)
+        atoms = np.linspace(low, high, sizes.atoms)
+        projection = _projection(problem, atoms)
 
-        def backup(masses: np.ndarray) -> np.ndarray:
-            return (projection @ np.c_[problem.transition @ masses, problem.ending].ravel()).reshape(masses.shape)
+        def backup(masses: _Masses) -> _Masses:
+            at_next_state = np.c_[problem.transition @ masses, problem.ending]
+            return (projection @ at_next_state.ravel()).reshape(masses.shape)
 
-        first = np.full((problem.size, count), 1 / count)
-        masses, _ = fixed_point(
-            backup, first, lambda *pair: abs(np.subtract(*pair)).sum(-1).max(), 1e-9, 1 / lifetime(problem)
-        )
-        masses = masses[states(self.task)]
-        levels = np.pad(np.cumsum(masses, -1), ((0, 0), (1, 0)))
-        places = np.broadcast_to(atoms, masses.shape)
-        return ChainSolution(QuantileFunction(levels / levels[:, -1:], places, places), masses @ atoms)
+        uniform = np.full((problem.size, len(atoms)), 1 / len(atoms))
+        masses, _ = fixed_point(backup, uniform, _largest_change, _SETTLED, 1 / lifetime(problem))
+
+        at_starts = masses[start_states(self.task)]
+        levels = np.pad(np.cumsum(at_starts, -1), ((0, 0), (1, 0)))
+        places = np.broadcast_to(atoms, at_starts.shape)
+        return ChainSolution(QuantileFunction(levels / levels[:, -1:], places, places), at_starts @ atoms)
+
+
+def _projection(problem: FiniteProblem, atoms: Float[np.ndarray, " atom"]) -> sparse.csr_array:
+    """Returns the matrix that takes the law of `G(X')` to that of `R(x) + γ G(X')` on the atoms, for every state `x`.
+
+    Its rows are `[state, atom]`, flattened. So are its columns, except that each state has one more, for the chance
+    that the path ends, after which the return is 0.
+    """
+    count = len(atoms)
+    rewards = reward_outcomes(problem, int(np.clip(count, FEWEST_OUTCOMES, MOST_OUTCOMES)))
+    landings = rewards.value[:, None] + problem.factor * np.r_[atoms, 0]
+
+    # Each landing is split between the atoms on either side, so as to keep its mean. One outside them is clipped.
+    place = np.clip((landings - atoms[0]) / (atoms[-1] - atoms[0]), 0, 1) * (count - 1)
+    atom_below = np.minimum(place.astype(int), count - 2)
+    neighbours = np.array([atom_below, atom_below + 1])
+    shares = np.array([atom_below + 1 - place, place - atom_below])
+
+    rows = rewards.state[:, None] * count + neighbours
+    columns = np.broadcast_to(rewards.state[:, None] * (count + 1) + np.arange(count + 1), rows.shape)
+    entries = rewards.chance[:, None] * shares
+    shape = (problem.size * count, problem.size * (count + 1))
+    return sparse.csr_array((entries.ravel(), (rows.ravel(), columns.ravel())), shape)
+
+
+def _largest_change(masses: _Masses, before: _Masses) -> float:
+    """Returns the sum of the absolute changes in a state's masses, for the state where that is largest."""
+    return abs(masses - before).sum(-1).max()

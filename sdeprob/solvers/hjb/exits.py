@@ -1,11 +1,20 @@
-"""How, and when, paths end, from the density of exits in one dimension."""
+"""The estimator of `exit_times` with `HJB`: how and when paths end, from the density of exits in one dimension.
+
+`pde.exit_density` tabulates the log density of leaving through each side. Integrating it gives each ending's chance and
+the law of its time. Their errors have two sources: `MESH` is the change when the resolution is halved, and `CUT` is
+what ends in the last half of the time that is followed, which stands for what would end later.
+
+The last axis of an array is as in `Exits`: a column for each absorber, and then one for paths that no absorber ends.
+"""
 
 import dataclasses
 import math
 from functools import partial
+from typing import NamedTuple
 
 import jax
 import numpy as np
+from jaxtyping import Float
 
 from sdeprob._runtime.arrays import Array, divide
 from sdeprob._runtime.compiling import jit
@@ -13,155 +22,254 @@ from sdeprob._runtime.progress import OnProgress
 from sdeprob.accuracy.capabilities import MARKOV, not_taken
 from sdeprob.accuracy.estimator import Estimator
 from sdeprob.accuracy.sizes import Sizes, count_of
-from sdeprob.accuracy.solution import ErrorSource, Exits, Solution
+from sdeprob.accuracy.solution import Errors, ErrorSource, Exits, Solution
 from sdeprob.errors import SolverError
 from sdeprob.laws.quantiles import QuantileFunction, concatenated, point_masses, relative, wasserstein
 from sdeprob.pde.exit_density import GOING, NODES, ExitTable, FrozenCoefficients, sides_of, table_of
+from sdeprob.problem.problem import FullProblem
 
 MESH = ErrorSource("mesh", "nodes")
 CUT = ErrorSource("paths still going", advice="Give a horizon.")
-TAKES = tuple(name for name in MARKOV if name not in ("jumps", "pulses"))
+_TAKES = tuple(name for name in MARKOV if name not in ("jumps", "pulses"))
+
+_MOST_STARTS = 256  # since each has a solve of its own
+_LEAST_RESOLUTION = 2  # which can still be halved
 _MOST_RESOLUTION = 32
-_MOST_STARTS = 256
-_CELLS = 2048
-_NEGLIGIBLE = 1e-7  # of the chance of ending, that may come in the last half of the time followed
+_CELLS = 2048  # of the law of an ending's time
+_TINY = 1e-300  # stands for a time or a scale of 0, which has no logarithm or reciprocal
+_COMMON = 0.05  # as with paths, the law of a rarer ending's time is not refined all the way to the tolerance
+_LARGEST_TIME_ERROR = 10  # at which the error of such a law is capped, before its ending's rarity discounts it
+
+# With no horizon, the span of time grows until hardly any path ends in its last half.
+_SPAN_GROWTH = 2.5
+_MOST_SPANS = 24  # that are tried
+_NEGLIGIBLE = 1e-7  # the share of an absorber's chance that may come in that half
+_ROUNDING = 1e-14  # of the likeliest absorber's chance, which may come then in any case
+
+_table_of = jit(table_of, static_argnums=3)
+_frozen_coefficients = jit(FrozenCoefficients.of)
+
+
+class _IntegratedExits(NamedTuple):
+    """What one table gives for one start.
+
+    Attributes:
+        chances: The chance of each ending.
+        laws: The law of the time since `t0`, given each ending.
+        late: The chance that each absorber ends a path in the last half of the span.
+    """
+
+    chances: Float[np.ndarray, " column"]
+    laws: QuantileFunction
+    late: Float[np.ndarray, " absorber"]
+
+
+class _ExitErrors(NamedTuple):
+    """One source's errors: those of the chances, and those of the times' laws as shares of their scales."""
+
+    of_chances: Float[np.ndarray, "*start column"]
+    of_times: Float[np.ndarray, "*start column"]
+
+    @classmethod
+    def stacked(cls, by_start: list["_ExitErrors"]) -> "_ExitErrors":
+        """Returns the errors of several starts, on a new first axis."""
+        of_chances, of_times = zip(*by_start, strict=True)
+        return cls(np.array(of_chances), np.array(of_times))
+
+    def worst(self, chances: Float[np.ndarray, "start column"]) -> Float[np.ndarray, " start"]:
+        """Returns each start's largest error, of any chance or time. A rare ending's time counts for less."""
+        weights = np.sqrt(np.minimum(chances / _COMMON, 1))
+        of_times = weights * np.minimum(self.of_times, _LARGEST_TIME_ERROR)
+        return np.maximum(self.of_chances, of_times).max(-1)
 
 
 @dataclasses.dataclass(eq=False)
 class DensityEstimator(Estimator):
-    """Its solution has `exits`. `nodes` sets the steps too.
+    """The estimator whose solution has `exits`, by the forward equation. Its one size, `nodes`, sets the steps too.
 
     Attributes:
-        column: With a bound, the errors are those of the chance of the ending in this column of `Exits`.
+        column: If the task has a bound, the errors are those of the chance of the ending in this column.
     """
 
     column: int = 0
 
     def __post_init__(self) -> None:
         self._given_nodes = count_of(self.given, "nodes")
-        self._spans: dict[int, float] = {}  # for how long paths are followed from each start
+        self._spans: dict[int, float] = {}  # the results of `_span`, by the index of the start
+
+    @property
+    def _starts(self) -> Float[np.ndarray, " start"]:
+        """The starts, each as one number."""
+        return np.asarray(self.task.starts)[:, 0]
 
     def unsupported(self) -> str | None:
-        problem = dataclasses.replace(self.task.problem, terminal=None)
-        if isinstance(sides := sides_of(problem), str):
+        """Returns the reason why the problem, its starts or the given nodes do not suit this method, if any."""
+        problem = dataclasses.replace(self.task.problem, terminal=None)  # what the horizon pays does not matter here
+        sides = sides_of(problem)
+        if isinstance(sides, str):
             return sides
-        if len(self.task.starts) > _MOST_STARTS or self._given_nodes > 2 * NODES * _MOST_RESOLUTION:
-            return f"the limits are {_MOST_STARTS} starts and {2 * NODES * _MOST_RESOLUTION} nodes"
-        if not all((np.asarray(_frozen(problem, start, 1.0).distance) > 0).all() for start in self.task.starts[:, 0]):
-            return "each start must be strictly inside the boundaries, where there is noise"
-        return not_taken(TAKES, self.task._replace(problem=problem))
+        most_nodes = 2 * NODES * _MOST_RESOLUTION
+        if len(self._starts) > _MOST_STARTS or self._given_nodes > most_nodes:
+            return f"the limits are {_MOST_STARTS} starts and {most_nodes} nodes"
+        for start in self._starts:
+            distances = np.asarray(_frozen_coefficients(problem, start, 1.0).distance)
+            if not (distances > 0).all():
+                return "each start must be strictly inside the boundaries, where there is noise"
+        return not_taken(_TAKES, self.task._replace(problem=problem))
 
     def first(self, budget: float) -> Sizes:
-        return Sizes(nodes=self._given_nodes or 4 * NODES)
+        """Returns the given nodes, or else those of the least resolution."""
+        return Sizes(nodes=self._given_nodes or 2 * NODES * _LEAST_RESOLUTION)
 
     def seconds(self, sizes: Sizes) -> float:
+        """Returns the nominal time of a run. The steps grow with the nodes, so it goes as their square."""
         return 1e-6 * sizes.nodes**2 * len(self.task.starts)
 
     def finer(self, sizes: Sizes, solution: Solution, budget: float) -> Sizes | None:
-        finer = Sizes(nodes=2 * sizes.nodes)
-        is_of_use = solution.worst(MESH) > max(self.task.tol - solution.worst(CUT), self.task.tol / 2)
-        is_possible = not self._given_nodes and _resolution(finer) <= _MOST_RESOLUTION and self.seconds(finer) < budget
-        return finer if is_of_use and is_possible else None
+        """Returns twice the nodes, if the mesh has more than its share of the tolerance and doubling is allowed."""
+        tol = self.task.tol
+        doubled = Sizes(nodes=2 * sizes.nodes)
+        would_help = solution.worst(MESH) > max(tol - solution.worst(CUT), tol / 2)
+        fits = _resolution(doubled) <= _MOST_RESOLUTION and self.seconds(doubled) < budget
+        return doubled if would_help and fits and not self._given_nodes else None
 
     def run(self, sizes: Sizes, report: OnProgress) -> Solution:
-        task = self.task
-        resolution = _resolution(sizes)
-        rows = []
-        for at, start in enumerate(task.starts[:, 0]):
-            (chances, laws, late), (coarse, coarse_laws, _) = (
-                self._endings(start, self._span(at), one) for one in (resolution, resolution // 2)
-            )
-            late = late * (task.problem.horizon is None)
-            cut = (
-                np.r_[late, late.sum()],
-                np.r_[divide(late, chances[:-1]) * self._span(at) / (laws.scale()[:-1] + 1e-300), 0],
-            )
-            rows.append(
-                (
-                    chances,
-                    laws,
-                    abs(chances - coarse),
-                    cut[0],
-                    relative(wasserstein(laws, coarse_laws), laws.scale()),
-                    cut[1],
-                )
-            )
-        chances, laws, *parts = zip(*rows, strict=True)
-        chance = np.array(chances)
-        (mesh, cut, mesh_in_time, cut_in_time) = np.array(parts)
-        law = concatenated(laws).map(lambda array: array.reshape(*chance.shape, -1))
-        log_density = partial(self._log_prob, resolution)
-        exits = Exits(chance, mesh + cut, chance > 0, law, mesh_in_time + cut_in_time, log_density)
-        if task.bound:
-            unit = task.bound.allowed(chance, mesh + cut)[:, self.column] / task.tol
-            errors = {source: relative(one[:, self.column], unit) for source, one in ((MESH, mesh), (CUT, cut))}
-            return Solution(law, errors, error_unit=unit, exits=exits)
-        weight = np.sqrt(np.minimum(chance / 0.05, 1))  # as for paths, a rare ending's time counts for less
-        pairs = {MESH: (mesh, mesh_in_time), CUT: (cut, cut_in_time)}
-        return Solution(
-            law,
-            {source: np.maximum(one, weight * np.minimum(other, 10)).max(-1) for source, (one, other) in pairs.items()},
-            exits=exits,
-        )
-
-    def _log_prob(self, resolution: int, column: int, times: np.ndarray) -> np.ndarray:
-        """`[start, time]`. Later times than were followed get a table of their own."""
-        elapsed = np.maximum(times - float(self.task.problem.t0), 1e-300)
-        rows = []
-        with jax.enable_x64(True):
-            for at, start in enumerate(self.task.starts[:, 0]):
-                span = max(self._span(at), float(elapsed[np.isfinite(elapsed)].max(initial=0)))
-                rows.append(np.asarray(_read(_table(self.task.problem, start, span, resolution), elapsed)))
-        return np.where(np.isposinf(elapsed), -np.inf, np.array(rows)[..., self._columns[column]])
-
-    @property
-    def _columns(self) -> list[int]:
-        """For each column of `Exits`, its own in a table."""
-        endings = [side.ending for side in sides_of(self.task.problem)]  # type: ignore[union-attr]
-        return [*map(endings.index, range(len(self.task.problem.absorbers))), GOING]
-
-    def _span(self, at: int) -> float:
+        """Solves from each start at full and at half resolution, and returns the exits with their errors."""
         problem = self.task.problem
-        start = self.task.starts[at, 0]
-        if problem.horizon is not None:
-            return max(float(problem.horizon - problem.t0), 1e-300)
-        if at not in self._spans:
-            frozen = _frozen(problem, start, 1.0)
-            span = float(np.min(np.where(frozen.sign < 0, frozen.distance**2, np.inf))) / 16
-            for _ in range(24):
-                chances, _, late = self._endings(start, span := 2.5 * span, 2)
-                if (late <= _NEGLIGIBLE * chances[:-1] + 1e-14 * chances[:-1].max()).all():
-                    break
-            self._spans[at] = span
-        return self._spans[at]
+        resolution = _resolution(sizes)
+        by_start = []
+        mesh_errors = []
+        cut_errors = []
+        for index, start in enumerate(self._starts):
+            span = self._span(index)
+            fine = _integrated_exits(problem, start, span, resolution)
+            coarse = _integrated_exits(problem, start, span, resolution // 2)
+            by_start.append(fine)
+            mesh_errors.append(_mesh_errors(fine, coarse))
+            cut_errors.append(_cut_errors(fine, span, is_cut=problem.horizon is None))
 
-    def _endings(self, start: float, span: float, resolution: int) -> tuple[np.ndarray, QuantileFunction, np.ndarray]:
-        """For each column: its chance, and the law of its time. And for each absorber, its chance in the last half."""
-        table = _table(self.task.problem, start, span, resolution)
-        edges = np.interp(np.linspace(0, 1, _CELLS + 1), np.linspace(0, 1, len(table.times)), table.times)
-        logs = np.asarray(_read(table, np.r_[(edges[1:] + edges[:-1]) / 2, span]))[:, self._columns]
-        if np.isnan(logs).any():
-            raise SolverError("A coefficient is not finite between the boundaries: check where it is defined.")
-        masses = np.exp(logs[:-1, :-1].T) * np.diff(edges)
-        totals = np.pad(masses.cumsum(1), ((0, 0), (1, 0)))
-        levels = divide(totals, totals[:, -1:], np.linspace(0, 1, _CELLS + 1))
-        laws = QuantileFunction(levels, *(np.broadcast_to(one, masses.shape) for one in (edges[:-1], edges[1:])))
-        chances = np.r_[totals[:, -1], math.exp(logs[-1, -1])]
-        return (
-            chances / chances.sum(),
-            concatenated([laws, point_masses(np.array([span]))]),
-            masses @ (edges[:-1] > span / 2),
-        )
+        chances = np.array([exits.chances for exits in by_start])
+        laws = concatenated([exits.laws for exits in by_start]).map(lambda array: array.reshape(*chances.shape, -1))
+        mesh = _ExitErrors.stacked(mesh_errors)
+        cut = _ExitErrors.stacked(cut_errors)
+        bars = mesh.of_chances + cut.of_chances
+        time_errors = mesh.of_times + cut.of_times
+        exits = Exits(chances, bars, chances > 0, laws, time_errors, partial(self._log_density, resolution))
+        return self._solution(exits, bars, {MESH: mesh, CUT: cut})
+
+    def _solution(
+        self, exits: Exits, bars: Float[np.ndarray, "start column"], by_source: dict[ErrorSource, _ExitErrors]
+    ) -> Solution:
+        """Returns the exits with the errors that the tolerance bounds: all, or with a `bound` only one chance's."""
+        task = self.task
+        errors: Errors
+        if not task.bound:
+            errors = {source: its_errors.worst(exits.chances) for source, its_errors in by_source.items()}
+            return Solution(exits.laws, errors, exits=exits)
+        # In this unit, an error of `tol` is the largest bar that meets the bound.
+        unit = task.bound.allowed(exits.chances, bars)[:, self.column] / task.tol
+        errors = {
+            source: relative(its_errors.of_chances[:, self.column], unit) for source, its_errors in by_source.items()
+        }
+        return Solution(exits.laws, errors, error_unit=unit, exits=exits)
+
+    def _log_density(
+        self, resolution: int, column: int, times: Float[np.ndarray, " time"]
+    ) -> Float[np.ndarray, "start time"]:
+        """Returns the log density of one ending at these times. In the last column it is the log chance of lasting.
+
+        It solves again, over a longer span if any of the times is later than paths were followed.
+        """
+        problem = self.task.problem
+        elapsed = np.maximum(times - float(problem.t0), _TINY)
+        latest = float(elapsed[np.isfinite(elapsed)].max(initial=0))
+        by_start = []
+        with jax.enable_x64(True):
+            for index, start in enumerate(self._starts):
+                table = _table_of(problem, start, max(self._span(index), latest), resolution)
+                by_start.append(np.asarray(_logs_at(table, elapsed)))
+        logs = np.array(by_start)[..., _table_columns(problem)[column]]
+        return np.where(np.isposinf(elapsed), -np.inf, logs)
+
+    def _span(self, index: int) -> float:
+        """Returns for how long paths are followed from the start with this index."""
+        problem = self.task.problem
+        if problem.horizon is not None:
+            return max(float(problem.horizon - problem.t0), _TINY)
+        if index not in self._spans:
+            self._spans[index] = _span_of_exits(problem, self._starts[index])
+        return self._spans[index]
+
+
+def _span_of_exits(problem: FullProblem, start: float) -> float:
+    """Returns a span of time in whose last half hardly any path ends, or else the longest span that is tried."""
+    # With unit noise, reaching a side takes about the square of its distance. The search begins well short of that.
+    frozen = _frozen_coefficients(problem, start, 1.0)
+    is_absorbing = frozen.sign < 0
+    span = float(np.min(np.where(is_absorbing, frozen.distance**2, np.inf))) / 16
+    for _ in range(_MOST_SPANS):
+        span *= _SPAN_GROWTH
+        exits = _integrated_exits(problem, start, span, _LEAST_RESOLUTION)
+        absorbed = exits.chances[:-1]
+        if (exits.late <= _NEGLIGIBLE * absorbed + _ROUNDING * absorbed.max()).all():
+            break
+    return span
+
+
+def _integrated_exits(problem: FullProblem, start: float, span: float, resolution: int) -> _IntegratedExits:
+    """Solves from one start over this span of time, and integrates the densities of exit by the midpoint rule."""
+    table = _table_of(problem, start, span, resolution)
+    # The cells are graded in time as the table's steps are.
+    even = np.linspace(0, 1, _CELLS + 1)
+    edges = np.interp(even, np.linspace(0, 1, len(table.times)), table.times)
+    middles = (edges[1:] + edges[:-1]) / 2
+    logs = np.asarray(_logs_at(table, np.r_[middles, span]))[:, _table_columns(problem)]
+    if np.isnan(logs).any():
+        raise SolverError("A coefficient is not finite between the boundaries: check where it is defined.")
+    log_densities = logs[:-1, :-1].T  # of each absorber, in each cell
+    log_lasting = logs[-1, -1]
+
+    masses = np.exp(log_densities) * np.diff(edges)
+    cumulative = np.pad(masses.cumsum(1), ((0, 0), (1, 0)))
+    levels = divide(cumulative, cumulative[:, -1:], even)  # an absorber that no path reaches gets an arbitrary law
+    low = np.broadcast_to(edges[:-1], masses.shape)
+    high = np.broadcast_to(edges[1:], masses.shape)
+    laws = concatenated([QuantileFunction(levels, low, high), point_masses(np.array([span]))])
+    chances = np.r_[cumulative[:, -1], math.exp(log_lasting)]
+    return _IntegratedExits(chances / chances.sum(), laws, late=masses @ (edges[:-1] > span / 2))
+
+
+def _mesh_errors(fine: _IntegratedExits, coarse: _IntegratedExits) -> _ExitErrors:
+    """Returns the whole change from half the resolution, which is taken to be the error."""
+    of_times = relative(wasserstein(fine.laws, coarse.laws), fine.laws.scale())
+    return _ExitErrors(abs(fine.chances - coarse.chances), np.asarray(of_times))
+
+
+def _cut_errors(exits: _IntegratedExits, span: float, *, is_cut: bool) -> _ExitErrors:
+    """Returns the errors of following paths only for this span. They are 0 unless it `is_cut` short of any horizon.
+
+    As much again as ended in the last half is taken to be missing, and to lie a whole span away in time.
+    """
+    missing = exits.late * is_cut
+    share_missing = divide(missing, exits.chances[:-1])
+    of_times = share_missing * span / (exits.laws.scale()[:-1] + _TINY)
+    return _ExitErrors(np.r_[missing, missing.sum()], np.r_[of_times, 0])
+
+
+def _table_columns(problem: FullProblem) -> list[int]:
+    """Returns, for each column of `Exits`, the column of an `ExitTable` that holds it."""
+    sides = sides_of(problem)
+    assert not isinstance(sides, str), sides
+    absorber_of_side = [side.ending for side in sides]
+    return [*(absorber_of_side.index(absorber) for absorber in range(len(problem.absorbers))), GOING]
 
 
 def _resolution(sizes: Sizes) -> int:
-    return max(2 * round(sizes.nodes / NODES / 4), 2)
-
-
-_table = jit(table_of, static_argnums=3)
-_frozen = jit(FrozenCoefficients.of)
+    """Returns the even resolution at which the finer mesh of `table_of`, of `2 * NODES * resolution`, fits `nodes`."""
+    return max(2 * round(sizes.nodes / NODES / 4), _LEAST_RESOLUTION)
 
 
 @jit
-def _read(table: ExitTable, times: Array) -> Array:
+def _logs_at(table: ExitTable, times: Float[Array, " time"]) -> Float[jax.Array, "time 3"]:
+    """Returns `table.at` each of these times since `t0`."""
     return jax.vmap(table.at)(times)

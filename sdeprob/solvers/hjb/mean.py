@@ -1,4 +1,9 @@
-"""The mean return from its own linear equation, which a grid solves far sooner than the whole law."""
+"""The mean return from its own linear equation, which a grid solves far sooner than the whole law.
+
+The equation is `-∂V/∂t = (L - β) V + r`, and `pde.marching.means` solves it. A run does so at five *levels* of nodes
+and steps. They give Richardson's extrapolation of the mean, and the errors of both sizes. The whole law is solved for
+once, coarsely, and is then adjusted to have that mean. Sensitivities and future values use the same levels.
+"""
 
 import dataclasses
 from collections.abc import Mapping
@@ -6,181 +11,252 @@ from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
+from jaxtyping import Float
 
-from sdeprob._runtime.arrays import divide
+from sdeprob._runtime.arrays import Array, divide
 from sdeprob._runtime.progress import OnProgress
 from sdeprob.accuracy.error_rules import richardson_factor
 from sdeprob.accuracy.estimator import Estimator
 from sdeprob.accuracy.growth import MOST_STEP_GROWTH, grown_sizes
 from sdeprob.accuracy.halving import MOST_BYTES, Cost, Halving
 from sdeprob.accuracy.sizes import Size, Sizes, count_of
-from sdeprob.accuracy.solution import MEAN, Errors, ErrorSource, Solution
+from sdeprob.accuracy.solution import MEAN, Errors, ErrorSource, Shifts, Solution
 from sdeprob.laws.quantiles import QuantileFunction
 from sdeprob.pde.marching import Grid, means
+from sdeprob.pde.payouts import MOST_DRAWS
 from sdeprob.pde.starts import ended_laws, place
 from sdeprob.problem.problem import FullProblem
-from sdeprob.solvers.grid_solution import REGION
-from sdeprob.solvers.hjb.method import cdf_estimator
+from sdeprob.solvers.grid_estimator import STEPS
+from sdeprob.solvers.grid_solution import REGION, nearest_kept_time
+from sdeprob.solvers.hjb.method import cdf_estimator, has_dense_factors
 
 NODES = ErrorSource("nodes", "nodes")
-STEPS = ErrorSource("steps", "steps")
-_DIVISORS = ((1, 1), (2, 1), (4, 1), (2, 2), (2, 4))  # of the nodes and the steps, at each level
-_FIRST = {1: 192, 2: 64}  # nodes, by dimension
-_FEWEST_NODES = 8
+
+_DIVISORS = ((1, 1), (2, 1), (4, 1), (2, 2), (2, 4))  # by which the nodes and the steps are divided, at each level
+_FIRST_NODES = {1: 192, 2: 64}  # along each axis, by the dimension
 _FIRST_STEPS = 48
-_LAW_TOL = 0.02  # for the first sizes of the law itself
+_FEWEST_NODES = 8  # at any level
+_LAW_TOL = 0.02  # the tolerance that sets the sizes of the coarse law
+_ROUNDING = 1e-12  # a law whose mean is off by less than this share of its size is not moved
 
 
 class MeanTable(NamedTuple):
-    """The mean return on one grid. It needs none if every start has ended."""
+    """The mean return on one grid.
+
+    Attributes:
+        grid: It is `None` if every start has ended.
+        values: The mean return from each node, at each of the grid's kept times.
+    """
 
     problem: FullProblem
     grid: Grid | None
-    values: np.ndarray  # [kept time, node]
+    values: Float[np.ndarray, "kept node"]
 
     @classmethod
     def on(cls, problem: FullProblem, grid: Grid | None) -> "MeanTable":
-        grid = grid if grid is None or grid.problem is problem else dataclasses.replace(grid, problem=problem)
-        return cls(problem, grid, np.zeros(0) if grid is None else means(grid))
+        """Solves the problem on a grid, which may have been made for the same problem with other parameters."""
+        if grid is None:
+            return cls(problem, None, np.zeros(0))
+        if grid.problem is not problem:
+            grid = dataclasses.replace(grid, problem=problem)
+        return cls(problem, grid, means(grid))
 
-    def at(self, states: np.ndarray, t: float) -> np.ndarray:
-        placed = place(self.problem, states, np.full(len(states), t))
+    def at(self, states: Float[Array, "state d"], t: float) -> Float[np.ndarray, " state"]:
+        """Returns the mean return from each state at time `t`. A state that has ended gets the mean of its payment."""
+        placed = place(self.problem, np.asarray(states), np.full(len(states), t))
         values = placed.paid.copy()
         for ending in np.unique(placed.ending):
-            points = placed.points[own := placed.ending == ending]
+            has_this_ending = placed.ending == ending
+            points = placed.points[has_this_ending]
             if ending >= 0:
-                values[own] += ended_laws(self.problem, int(ending), t, points, draws=2**17).mean()
+                values[has_this_ending] += ended_laws(self.problem, int(ending), t, points, MOST_DRAWS).mean()
             elif self.grid is not None:
-                values[own] += self.grid.interpolation(points) @ self.values[abs(self.grid.kept_times - t).argmin()]
+                at_nodes = self.values[nearest_kept_time(self.grid, t)]
+                values[has_this_ending] += self.grid.interpolation(points) @ at_nodes
         return values
 
 
-def extrapolated(values: np.ndarray) -> tuple[np.ndarray, Errors]:
-    """Richardson's value from those at each level, on the first axis, with the errors of the finest level."""
+def extrapolated(values: Float[np.ndarray, "level ..."]) -> tuple[Float[np.ndarray, "..."], Errors]:
+    """Returns Richardson's extrapolation of the values at the five levels, and the errors of the finest level.
 
-    def error(change: np.ndarray, earlier: np.ndarray) -> np.ndarray:
-        """The third level shows an order below 2, and guards against two levels that agree by chance."""
-        is_regular = change * earlier >= 3 * change**2
-        return np.maximum(
-            abs(change) * np.where(is_regular, richardson_factor(2), richardson_factor(1)), abs(earlier) / 8
-        )
+    Both sizes have order 2. So halving both makes the error four times as large, and the extrapolation is
+    `finest + (finest - both_halved) / 3`. The errors are in the values' own units.
+    """
+    finest, half_nodes, quarter_nodes, both_halved, quarter_steps = values
+    errors: Errors = {
+        NODES: _error_of_finest(finest, half_nodes, quarter_nodes),
+        STEPS: _error_of_finest(half_nodes, both_halved, quarter_steps),
+    }
+    return finest + (finest - both_halved) / 3, errors
 
-    fine, half, quarter, longer, longest = values
-    errors = {NODES: error(fine - half, half - quarter), STEPS: error(half - longer, longer - longest)}
-    return fine + (fine - longer) / 3, errors
+
+def _error_of_finest(finest: np.ndarray, halved: np.ndarray, quartered: np.ndarray) -> np.ndarray:
+    """Returns the error that a size causes, from the values at that size, at half of it and at a quarter of it.
+
+    At order 2 each change is a quarter of the one before. Where it is over a third, or has the other sign, the order is
+    taken to be 1.
+    """
+    change = finest - halved
+    earlier_change = halved - quartered
+    has_order_two = change * earlier_change >= 3 * change**2
+    by_change = abs(change) * np.where(has_order_two, richardson_factor(2), richardson_factor(1))
+    # Two levels can agree by chance, so the error is at least what the earlier change predicts at order 2.
+    by_earlier_change = richardson_factor(2) * abs(earlier_change) / 4
+    return np.maximum(by_change, by_earlier_change)
 
 
 @dataclasses.dataclass(eq=False)
 class MeanEstimator(Estimator):
-    """Its nodes and steps are those of the mean. The law is solved once, coarsely, and weighed to have that mean."""
+    """The estimator of `HJB` for `target=sp.Mean()`. Its `nodes` and `steps` are those of the mean's equation.
+
+    Attributes:
+        whole: The estimator of the whole law. It gives the coarse law, and the plan from which all grids are made.
+    """
 
     def __post_init__(self) -> None:
         self.whole = cdf_estimator(self.given, self.task._replace(tol=_LAW_TOL, target=None, bound=None))
-        self._law: Solution | None = None
+        self._coarse_solution: Solution | None = None  # which the first run finds, and later runs keep
 
     @cached_property
     def _sizes_of_the_law(self) -> dict[str, Size]:
+        """The sizes of the whole law, with their usual first values, by name."""
         return {size.name: size for size in self.whole.method.sizes}
 
     @cached_property
     def _halving(self) -> Halving:
-        """It serves only to grow the sizes, since the mean has levels of its own."""
-        nodes = self._sizes_of_the_law["nodes"]._replace(first=_FIRST[self.task.problem.dimension])
+        """The rule by which the nodes and the steps grow. Its levels go unused, since the mean has its own."""
+        nodes = self._sizes_of_the_law["nodes"]._replace(first=_FIRST_NODES[self.task.problem.dimension])
         steps = self._sizes_of_the_law["steps"]
-        return Halving(self, [nodes, steps._replace(first=steps.first and _FIRST_STEPS)], self.cost)
-
-    @property
-    def most_growth(self) -> float:
-        """The largest factor by which the nodes or the steps may grow from one run to the next."""
-        return MOST_STEP_GROWTH ** (1 / self.task.problem.dimension)
+        if steps.first:  # a stationary problem has none
+            steps = steps._replace(first=_FIRST_STEPS)
+        return Halving(self, [nodes, steps], self._cost)
 
     def unsupported(self) -> str | None:
+        """Returns the reason why a grid cannot take the task, or why the mean's would not fit in memory, if any."""
         return self.whole.unsupported() or self._halving.unsupported()
 
     def first(self, budget: float) -> Sizes:
+        """Returns the mean's first nodes and steps, with the cells of the coarse law if that needs any."""
         cells = self._sizes_of_the_law["cells"].first
-        return self._halving.first().replace(cells=cells and (count_of(self.given, "cells") or cells))
+        if cells:
+            cells = count_of(self.given, "cells") or cells
+        return self._halving.first().replace(cells=cells)
 
     def finer(self, sizes: Sizes, solution: Solution, budget: float) -> Sizes | None:
+        """Returns the sizes, with the nodes and the steps grown as their errors ask, if that fits the budget."""
         return self._halving.finer(sizes, solution, budget)
-
-    def cost(self, sizes: Sizes) -> Cost:
-        problem = self.task.problem
-        (each, dates, kept) = self.whole.work.in_time
-        side = sizes.nodes
-        nodes = side**problem.dimension
-        solves = 2 * (sizes.steps or 0) * each or 1
-        chains = solves if problem.between_dates().reads("t") else 1
-        fill = (
-            6 * nodes
-            if any(jump.size.is_random for jump in problem.jumps)
-            else 4 * side ** (problem.dimension / 2 - 0.5)
-        )
-        seconds = chains * (3e-3 + 2e-6 * (nodes + self.whole.work.jump_terms(side)[0])) + dates * (3e-3 + 5e-6 * nodes)
-        seconds += max(chains, 1 + dates) * 1e-7 * nodes * min(fill, 60) + solves * (
-            1e-4 + 3e-9 * nodes * min(fill, side)
-        )
-        return Cost(seconds, 8 * nodes * (40 * fill + kept + 200))
-
-    def seconds(self, sizes: Sizes) -> float:
-        law = 0.0 if self._law else self.whole.seconds(self._coarse(sizes))
-        return law + self.seconds_of_means(sizes)
-
-    def seconds_of_means(self, sizes: Sizes) -> float:
-        return sum(self.cost(one).seconds for one in self._levels(sizes))
-
-    def forecast(self) -> float:
-        first = self.first(np.inf)
-        return 0.1 * 4 ** (self.task.problem.dimension - 1) + self.seconds(first) + 3 * self.seconds_of_means(first)
-
-    def grids(self, sizes: Sizes) -> tuple[list[Grid | None], Errors]:
-        """One for each level, and the errors that all levels share, in the return's units."""
-        if (plan := self.whole.plan) is None:
-            return [None] * len(_DIVISORS), {}
-        found = [plan.grid(one.nodes or 0, one.steps) for one in self._levels(sizes)]
-        shared = self.whole.shared_errors(sizes, found[0][0], plan) | {REGION: found[0][1]}
-        return [grid for grid, _ in found], {source: one * plan.pilot.scales.min() for source, one in shared.items()}
-
-    def run(self, sizes: Sizes, report: OnProgress) -> Solution:
-        task = self.task
-        (grids, shared) = self.grids(sizes)
-        coarse = self._law = self._law or self.whole.run(self._coarse(sizes), report)
-        values = np.array([MeanTable.on(task.problem, grid).at(task.starts, float(task.problem.t0)) for grid in grids])
-        mean, errors = extrapolated(values)
-        law = _with_mean(coarse.law, mean)
-        errors = errors | {REGION: shared.get(REGION, 0.0) + 0 * mean}
-        # The mean is now known, so what each source may have moved it by is replaced by its own error.
-        shifts = {
-            source: shift - (shift * law.mass[:, None]).sum(-1, keepdims=True)
-            for source, shift in coarse.shifts().items()
-        }
-        shifts[MEAN] = np.broadcast_to(sum(errors.values())[:, None, None], law.low[:, None].shape)  # type: ignore[index]
-        flags = {source: error for source, error in coarse.errors.items() if source.advice and source is not REGION}
-        return Solution(law, flags or {MEAN: 0 * values[0]}, lambda: shifts, of_the_target=errors)
 
     def grown(self, sizes: Sizes, excess: Mapping[str, float], damping: float) -> Sizes:
         """Returns what `grown_sizes` does, or the same sizes if those would not fit in memory."""
-        finer = grown_sizes(sizes, excess, damping, most_growth=self.most_growth)
-        return finer if self.cost(finer).memory <= MOST_BYTES else sizes
+        most_growth = MOST_STEP_GROWTH ** (1 / self.task.problem.dimension)  # since `nodes` counts along each axis
+        finer = grown_sizes(sizes, excess, damping, most_growth=most_growth)
+        return finer if self._cost(finer).memory <= MOST_BYTES else sizes
 
-    def _levels(self, sizes: Sizes) -> list[Sizes]:
-        levels = []
-        for node_divisor, step_divisor in _DIVISORS:
-            steps = sizes.steps and max(sizes.steps // step_divisor, 1)
-            levels.append(sizes.replace(nodes=max(sizes.nodes // node_divisor, _FEWEST_NODES), steps=steps))
-        return levels
+    def seconds(self, sizes: Sizes) -> float:
+        """Returns the nominal time of the next run, which includes that of the coarse law if it is the first."""
+        for_the_law = 0.0 if self._coarse_solution else self.whole.seconds(self._coarse_sizes(sizes))
+        return for_the_law + self.seconds_of_means(sizes)
 
-    def _coarse(self, sizes: Sizes) -> Sizes:
+    def seconds_of_means(self, sizes: Sizes) -> float:
+        """Returns the nominal time of solving the mean's equation at all the levels."""
+        return sum(self._cost(level).seconds for level in _levels(sizes))
+
+    def forecast(self) -> float:
+        """Returns the nominal time of planning the grid, of the first run, and of later runs' solves of the mean."""
+        first = self.first(np.inf)
+        planning = 0.1 * 4 ** (self.task.problem.dimension - 1)
+        return planning + self.seconds(first) + 3 * self.seconds_of_means(first)
+
+    def _cost(self, sizes: Sizes) -> Cost:
+        """Returns the time and the memory of one solve of the mean's equation. The coefficients are empirical."""
+        problem = self.task.problem
+        step_factor, dates, kept_times = self.whole.work.in_time
+        landings, _ = self.whole.work.jump_terms(sizes.nodes)
+        nodes = sizes.nodes**problem.dimension
+        linear_solves = 2 * sizes.steps * step_factor if sizes.steps else 1  # a step of SDIRK2 has two stages
+        chains = linear_solves if problem.between_dates().reads("t") else 1
+        # The LU factors have about so many entries for each node.
+        entries = 6 * nodes if has_dense_factors(problem) else 4 * sizes.nodes ** ((problem.dimension - 1) / 2)
+
+        building = chains * (3e-3 + 2e-6 * (nodes + landings)) + dates * (3e-3 + 5e-6 * nodes)
+        factorising = max(chains, 1 + dates) * 1e-7 * nodes * min(entries, 60)
+        solving = linear_solves * (1e-4 + 3e-9 * nodes * min(entries, sizes.nodes))
+        return Cost(building + factorising + solving, 8 * nodes * (40 * entries + kept_times + 200))
+
+    def grids(self, sizes: Sizes) -> tuple[list[Grid | None], Errors]:
+        """Returns the grid of each level, and the errors that all the levels share, in the return's units.
+
+        Each grid is `None` if every start has ended.
+        """
+        plan = self.whole.plan
+        if plan is None:
+            return [None] * len(_DIVISORS), {}
+        grids, cut_errors = zip(*(plan.grid(level.nodes, level.steps) for level in _levels(sizes)), strict=True)
+        shared = self.whole.shared_errors(sizes, grids[0], plan) | {REGION: cut_errors[0]}
+        scale = plan.pilot.scales.min()
+        return list(grids), {source: error * scale for source, error in shared.items()}
+
+    def run(self, sizes: Sizes, report: OnProgress) -> Solution:
+        """Returns the coarse law, adjusted to the extrapolated mean. The mean's errors are in `of_the_target`."""
+        task = self.task
+        grids, shared_errors = self.grids(sizes)
+        if self._coarse_solution is None:
+            self._coarse_solution = self.whole.run(self._coarse_sizes(sizes), report)
+        coarse = self._coarse_solution
+
+        t0 = float(task.problem.t0)
+        by_level = np.array([MeanTable.on(task.problem, grid).at(task.starts, t0) for grid in grids])
+        mean, errors = extrapolated(by_level)
+        errors[REGION] = shared_errors.get(REGION, 0.0) + 0 * mean
+        law = _with_mean(coarse.law, mean)
+        shifts = _shifts_given_the_mean(coarse, law, errors)
+
+        # The coarse law's own errors no longer count, except for the faults that no size mends, which have advice.
+        faults = {source: error for source, error in coarse.errors.items() if source.advice and source is not REGION}
+        return Solution(law, faults or {MEAN: 0 * by_level[0]}, lambda: shifts, of_the_target=errors)
+
+    def _coarse_sizes(self, sizes: Sizes) -> Sizes:
         """Returns the sizes for the whole law, which are no finer than its usual first ones."""
-        usual = {name: self._sizes_of_the_law[name].first for name in ("nodes", "steps")}
-        return sizes.replace(**{name: count and min(sizes[name], count) for name, count in usual.items()})
+        for name in ("nodes", "steps"):
+            usual = self._sizes_of_the_law[name].first
+            sizes = sizes.replace(**{name: min(sizes[name], usual) if usual else None})
+        return sizes
 
 
-def _with_mean(law: QuantileFunction, mean: np.ndarray) -> QuantileFunction:
-    """Masses are tilted, which leaves atoms where they are. Cells move only by what a mild tilt cannot do."""
-    ranks = law.edges[:, :-1] + law.mass / 2 - 0.5
-    slope = (law.mass * ranks * (law.middle - law.median()[:, None])).sum(-1)
-    tilt = np.clip(divide(mean - law.mean(), slope), -1, 1)[:, None]
+def _levels(sizes: Sizes) -> list[Sizes]:
+    """Returns the sizes of the five levels, in the order in which `extrapolated` takes their values."""
+    levels = []
+    for node_divisor, step_divisor in _DIVISORS:
+        nodes = max(sizes.nodes // node_divisor, _FEWEST_NODES)
+        steps = max(sizes.steps // step_divisor, 1) if sizes.steps else None
+        levels.append(sizes.replace(nodes=nodes, steps=steps))
+    return levels
+
+
+def _with_mean(law: QuantileFunction, mean: Float[np.ndarray, " start"]) -> QuantileFunction:
+    """Returns the laws, changed so as to have these means.
+
+    The mass at the level `u` is multiplied by `1 + tilt (u - ½)`, which leaves atoms where they are. The tilt is at
+    most 1 either way, and the law is shifted only by what that cannot do.
+    """
+    centred_levels = law.edges[:, :-1] + law.mass / 2 - 0.5
+    mean_per_tilt = (law.mass * centred_levels * (law.middle - law.median()[:, None])).sum(-1)
+    tilt = np.clip(divide(mean - law.mean(), mean_per_tilt), -1, 1)[:, None]
     tilted = law._replace(edges=law.edges - tilt * law.edges * (1 - law.edges) / 2)
-    left = mean - tilted.mean()
-    return tilted.shifted(np.where(abs(left) > 1e-12 * (abs(mean) + law.spread()), left, 0))
+
+    remainder = mean - tilted.mean()
+    is_significant = abs(remainder) > _ROUNDING * (abs(mean) + law.spread())
+    return tilted.shifted(np.where(is_significant, remainder, 0))
+
+
+def _shifts_given_the_mean(coarse: Solution, law: QuantileFunction, mean_errors: Errors) -> Shifts:
+    """Returns how far each source of error may have moved each cell of the coarse law, now that its mean is known.
+
+    Each source's shifts are centred so that they leave the mean alone. The mean's own error shifts all the cells alike.
+    """
+    shifts: Shifts = {}
+    for source, shift in coarse.shifts().items():
+        shifts[source] = shift - (shift * law.mass[:, None]).sum(-1, keepdims=True)
+    mean_error = np.asarray(sum(mean_errors.values()))
+    shifts[MEAN] = np.broadcast_to(mean_error[:, None, None], law.low[:, None].shape)
+    return shifts

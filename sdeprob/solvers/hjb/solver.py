@@ -1,4 +1,4 @@
-"""The HJB solver's public face."""
+"""`HJB`: its arguments, and the choice among its estimators."""
 
 import dataclasses
 
@@ -17,10 +17,13 @@ from sdeprob.solvers.hjb.passage import PassageEstimator
 class HJB(BuiltIn):
     """Solves the distributional HJB equation for the CDF: `∂F/∂t + L F - (r - βz) ∂F/∂z = 0` (Wiltzer, 2021).
 
-    Choose it in one or two state dimensions, for many starts or more than two digits. It has no
-    sampling noise, and each further digit costs about tenfold in one dimension. Where the return depends
-    only on when and through which of two barriers a path leaves, it marches the forward equation, and needs no `cells`.
-    With `target=sp.Mean()`, `nodes` and `steps` serve the mean's own equation, and the law stays coarse.
+    Here `F(t, x, z)` is the chance that the return from `x` is at most `z`, `L` is the state's generator, `r` is the
+    reward rate and `β` is the discount rate.
+
+    Choose it in one or two state dimensions, for many starts or more than two digits. It has no sampling noise, and
+    each further digit costs about tenfold in one dimension. Where the return depends only on when and through which of
+    two barriers a path leaves, it marches the forward equation, and needs no `cells`. With `target=sp.Mean()`, `nodes`
+    and `steps` serve the mean's own equation, and the law stays coarse.
 
     Args:
         nodes: The number of nodes along each axis of the state.
@@ -39,9 +42,11 @@ class HJB(BuiltIn):
     takes = (*MARKOV, "dates", "track")
 
     def estimator(self, task: Task) -> Estimator | None:
+        """Returns the estimator of the cheapest equation that answers the task, or `None` for a Markov chain."""
         if task.is_chain:
             return None
         if task.target == Mean() and not task.is_traced:
             return MeanEstimator(self, task)
-        passage = None if self.cells else PassageEstimator.if_suitable(self, task)
-        return passage or cdf_estimator(self, task)
+        if not self.cells and (passage := PassageEstimator.if_suitable(self, task)):
+            return passage
+        return cdf_estimator(self, task)

@@ -1,43 +1,60 @@
-"""The neural solver's public face."""
+"""`NeuralQuantiles`, and the estimator that trains its network and measures it.
+
+A network has no size whose halving would show its error. So each run is compared with Monte Carlo at a few starts,
+which is the `Reference`. The error is the distance to those laws, plus half of their own.
+"""
 
 import dataclasses
 from typing import NamedTuple
 
 import numpy as np
+from jaxtyping import Float
 
+from sdeprob._runtime.arrays import Array
 from sdeprob._runtime.progress import OnProgress
 from sdeprob.accuracy.built_in import BuiltIn
 from sdeprob.accuracy.capabilities import MARKOV
 from sdeprob.accuracy.estimator import Estimator
 from sdeprob.accuracy.sizes import Sizes, count_of, size
-from sdeprob.accuracy.solution import ErrorSource, Solution, Task
+from sdeprob.accuracy.solution import Errors, ErrorSource, Solution, Task
 from sdeprob.errors import SolverError
-from sdeprob.laws.quantiles import relative, wasserstein
+from sdeprob.laws.quantiles import QuantileFunction, relative, wasserstein
 from sdeprob.problem.time.timeline import find_timeline
 from sdeprob.simulation.costs import xla_step_seconds
 from sdeprob.simulation.scheme import Platen
 from sdeprob.simulation.traced_grids import Windows
 from sdeprob.solvers.neural.network import QuantileNetwork, Scales
-from sdeprob.solvers.neural.training import BATCH, TrainingTask, trained, visited
+from sdeprob.solvers.neural.training import BATCH, ITERATIONS_AT_ONCE, TrainingTask, trained, visited_points
 from sdeprob.solvers.reference import Reference, reference_for
+
+_NETWORK = ErrorSource("network", "iterations")
+_REFERENCE = ErrorSource("reference")
+_DIVERGED = ErrorSource("divergence", advice="Training diverged, so the law means nothing: use another solver.")
 
 _FIRST_WIDTH = 64
 _FIRST_ITERATIONS = 1500
 _MOST_WIDTH = 2048
 _MOST_STARTS = 2**17
-_CHECKING = 0.5  # the work of the reference, over that of training
-_DIVERGED = ErrorSource("divergence", advice="Training diverged, so the law means nothing: use another solver.")
+_USUAL_STEPS = 16  # in a transition, for the cost
+_REFERENCE_WORK = 0.5  # over the work of training
+_LEAST_REFERENCE_BUDGET = 2.0  # nominal seconds
+_DIVERGED_SWINGS = 5  # a law that misses its reference by so many times `Scales.swing` shows that training diverged
+_DEVIATION_PER_SPREAD = 1.25  # a Gaussian's standard deviation, over its mean absolute deviation
 
 
 @dataclasses.dataclass(frozen=True, repr=False, kw_only=True)
 class NeuralQuantiles(BuiltIn):
     """Trains a monotone quantile network over the state, on multi-step Bellman targets. It takes any dimension.
 
-    Its error is measured against Monte Carlo, on fresh paths from up to 18 starts. Other starts are
-    given the worst of those errors. Expect 0.02 to 0.1, so give a `tol` of that size.
+    It fits the law of `G(x)` to that of `gain + discount * G(X')`, for short paths from `x` to `X'`, by the pinball
+    loss. Choose it for a field in three or more dimensions with barriers or jumps. Each further digit costs about a
+    hundredfold.
+
+    Its error is measured against Monte Carlo, on fresh paths from up to 18 starts. Other starts are given the worst of
+    those errors. Expect 0.02 to 0.1, so give a `tol` of that size.
 
     Args:
-        width: Of its two hidden layers.
+        width: The width of its two hidden layers.
         iterations: The number of gradient steps, each on 512 new targets.
 
     Example:
@@ -51,98 +68,146 @@ class NeuralQuantiles(BuiltIn):
     takes = MARKOV
 
     def estimator(self, task: Task) -> Estimator | None:
+        """Returns its estimator for an SDE, or `None` for a Markov chain."""
         return None if task.is_chain else NeuralEstimator(self, task)
 
 
 class TrainedNetwork(NamedTuple):
-    """The `details` of a solution by `NeuralEstimator`."""
+    """The `details` of a solution by `NeuralEstimator`: the network, and the reference that it was measured against."""
 
     network: QuantileNetwork
-    reference: Reference  # against which its error was measured
+    reference: Reference
 
 
 @dataclasses.dataclass(eq=False)
 class NeuralEstimator(Estimator):
-    """Each run trains a network afresh, and measures it against Monte Carlo."""
+    """The estimator of `NeuralQuantiles`. Each run trains a network afresh, and only `iterations` ever grows."""
 
     def __post_init__(self) -> None:
         self._reference: Reference | None = None  # which later runs keep, if it is accurate enough
 
     def unsupported(self) -> str | None:
-        reasons = {
-            "the model depends on t and has no horizon": self.task.problem.reads("t")
-            and self.task.problem.horizon is None,
-            f"width is above the limit of {_MOST_WIDTH}": count_of(self.given, "width") > _MOST_WIDTH,
-            f"there are more than {_MOST_STARTS} starts; use solve": len(self.task.starts) > _MOST_STARTS,
-        }
-        return next((reason for reason, applies in reasons.items() if applies), None)
+        """Returns a reason if the time has no bound for the network to learn within, or if a limit is exceeded."""
+        problem = self.task.problem
+        if problem.reads("t") and problem.horizon is None:
+            return "the model depends on t and has no horizon"
+        if count_of(self.given, "width") > _MOST_WIDTH:
+            return f"width is above the limit of {_MOST_WIDTH}"
+        if len(self.task.starts) > _MOST_STARTS:
+            return f"there are more than {_MOST_STARTS} starts; use solve"
+        return None
 
     def first(self, budget: float) -> Sizes:
+        """Returns the given sizes, or else the usual ones with no more iterations than the budget pays for."""
         self.require_fixed(["width", "iterations"])
-        iterations = count_of(self.given, "iterations")
-        sizes = Sizes(width=count_of(self.given, "width") or _FIRST_WIDTH, iterations=iterations or _FIRST_ITERATIONS)
-        return sizes if iterations else self._within(sizes, budget, _FIRST_ITERATIONS)
+        width = count_of(self.given, "width") or _FIRST_WIDTH
+        if iterations := count_of(self.given, "iterations"):
+            return Sizes(width=width, iterations=iterations)
+        return self._with_iterations(Sizes(width=width, iterations=_FIRST_ITERATIONS), _FIRST_ITERATIONS, budget)
 
     def seconds(self, sizes: Sizes) -> float:
+        """Returns the nominal time of training and of the reference. The coefficients are empirical."""
         problem = self.task.problem
-        width = sizes.width
-        each = 2e-10 * width * (width + 2 * problem.dimension + 30) + 1e-6 + 16 * xla_step_seconds(problem, Platen())
-        return (1 + _CHECKING) * BATCH * each * sizes.iterations
-
-    def run(self, sizes: Sizes, report: OnProgress) -> Solution:
-        task = self.task
-        problem = self.task.problem
-        if self._reference is None or self._reference.errors.max() > task.tol / 3:
-            budget = max(self.seconds(sizes) * _CHECKING / (1 + _CHECKING), 2.0)
-            self._reference = reference_for(task, task.tol / 3, budget)
-        reference = self._reference
-        starts = task.starts if task.extra_starts is None else task.extra_starts
-        timeline = find_timeline(problem, problem.t0 if problem.horizon is None else problem.horizon, starts)
-        lengths = map(np.asarray, (reference.duration, reference.pairs, task.times is not None))
-        training = TrainingTask(problem, starts, Windows.of(timeline, reference.duration), *lengths)
-        scales = _scales(visited(training, task.key), reference)
-        network = QuantileNetwork.untrained(scales, sizes.width, np.random.default_rng(task.key))
-        network = trained(network, training, sizes.iterations, task.key, report)
-
-        law = network.laws(np.c_[task.start_times, task.starts])
-        checked = law.map(lambda array: array[reference.rows])
-        missed = relative(wasserstein(checked, reference.laws), reference.laws.scale())
-        errors = {}
-        if wasserstein(checked, reference.laws).max() > 5 * scales.swing:
-            errors[_DIVERGED] = np.full(len(task.starts), np.inf)
-        for source, measured in (
-            (ErrorSource("network", "iterations"), missed),
-            (ErrorSource("reference"), reference.errors / 2),
-        ):
-            errors[source] = np.full(len(task.starts), measured.max())
-            errors[source][reference.rows] = measured
-        return Solution(law, errors, details=TrainedNetwork(network, reference))
+        network_seconds = 2e-10 * sizes.width * (sizes.width + 2 * problem.dimension + 30) + 1e-6
+        target_seconds = network_seconds + _USUAL_STEPS * xla_step_seconds(problem, Platen())
+        return (1 + _REFERENCE_WORK) * BATCH * target_seconds * sizes.iterations
 
     def finer(self, sizes: Sizes, solution: Solution, budget: float) -> Sizes | None:
+        """Returns sizes with 3 to 16 times the iterations, or as many of those as the budget pays for.
+
+        It returns `None` if they were given, if training diverged, or if the budget cannot pay for half as many again.
+        """
         if count_of(self.given, "iterations") or not np.isfinite(solution.error).all():
             return None
-        done = sizes.iterations
+        # The error falls as the square root of the iterations, and twice what that asks for leaves a margin.
         excess = solution.error.max() / self.task.tol
-        finer = self._within(sizes, budget, done * float(np.clip(2 * excess**2, 3, 16)))
-        return finer if finer.iterations > 1.5 * done else None
+        growth = float(np.clip(2 * excess**2, 3, 16))
+        finer = self._with_iterations(sizes, sizes.iterations * growth, budget)
+        return finer if finer.iterations > 1.5 * sizes.iterations else None
+
+    def _with_iterations(self, sizes: Sizes, wanted: float, budget: float) -> Sizes:
+        """Returns the sizes with the wanted iterations, or as many as the budget pays for, in whole compiled calls."""
+        affordable = sizes.iterations * budget / self.seconds(sizes)
+        calls = max(int(min(wanted, affordable)) // ITERATIONS_AT_ONCE, 1)
+        return sizes.replace(iterations=calls * ITERATIONS_AT_ONCE)
 
     def advice(self, sizes: Sizes, solution: Solution) -> str:
+        """Returns the usual advice, and unless training diverged, how small an error a network can reach."""
+        usual = super().advice(sizes, solution)
         if _DIVERGED in solution.errors:
-            return super().advice(sizes, solution)
-        return f"{super().advice(sizes, solution)} A network blurs atoms and kinks, and seldom gets below 0.02."
+            return usual
+        return f"{usual} A network blurs atoms and kinks, and seldom gets below 0.02."
 
-    def _within(self, sizes: Sizes, budget: float, wanted: float) -> Sizes:
-        affordable = sizes.iterations * budget / self.seconds(sizes)
-        return sizes.replace(iterations=max(int(min(wanted, affordable)) // 100, 1) * 100)
+    def run(self, sizes: Sizes, report: OnProgress) -> Solution:
+        """Trains a new network, and returns its laws at the starts with their measured errors."""
+        task = self.task
+        reference = self._accurate_reference(sizes)
+        training = _training_task(task, reference)
+        scales = _scales(visited_points(training, task.key), reference)
+        network = QuantileNetwork.untrained(scales, sizes.width, np.random.default_rng(task.key))
+        network = trained(network, training, sizes.iterations, task.key, report)
+        law = network.laws(np.c_[task.start_times, task.starts])
+        return Solution(law, _measured_errors(law, reference, scales), details=TrainedNetwork(network, reference))
+
+    def _accurate_reference(self, sizes: Sizes) -> Reference:
+        """Returns the last run's reference if it is within a third of the tolerance, and otherwise a new one."""
+        tol = self.task.tol / 3
+        if self._reference is None or self._reference.errors.max() > tol:
+            budget = self.seconds(sizes) * _REFERENCE_WORK / (1 + _REFERENCE_WORK)
+            self._reference = reference_for(self.task, tol, max(budget, _LEAST_REFERENCE_BUDGET))
+        return self._reference
 
 
-def _scales(points: np.ndarray, reference: Reference) -> Scales:
+def _training_task(task: Task, reference: Reference) -> TrainingTask:
+    """Returns what to train on. A field's paths begin at its `extra_starts`, and its starts are for checking."""
+    problem = task.problem
+    starts = np.asarray(task.starts if task.extra_starts is None else task.extra_starts)
+    end = problem.t0 if problem.horizon is None else problem.horizon
+    return TrainingTask(
+        problem,
+        starts,
+        Windows.of(find_timeline(problem, end, starts), reference.duration),
+        duration=np.asarray(reference.duration),
+        pairs=np.asarray(reference.pairs),
+        is_timed=np.asarray(task.times is not None),
+    )
+
+
+def _measured_errors(law: QuantileFunction, reference: Reference, scales: Scales) -> Errors:
+    """Returns the errors of the network's laws at all the starts. An unchecked start gets the worst of them."""
+    [starts] = law.batch_shape
+
+    def at_all_starts(at_checked: Float[Array, " check"]) -> Float[np.ndarray, " start"]:
+        errors = np.full(starts, at_checked.max())
+        errors[reference.rows] = at_checked
+        return errors
+
+    distances = wasserstein(law.map(lambda array: array[reference.rows]), reference.laws)
+    errors: Errors = {}
+    if distances.max() > _DIVERGED_SWINGS * scales.swing:
+        errors[_DIVERGED] = np.full(starts, np.inf)
+    errors[_NETWORK] = at_all_starts(relative(distances, reference.laws.scale()))
+    errors[_REFERENCE] = at_all_starts(reference.errors / 2)
+    return errors
+
+
+def _scales(points: Float[np.ndarray, "point 1+d"], reference: Reference) -> Scales:
+    """Returns the scales of the inputs from the points that training meets, and of the outputs from the reference."""
     if not np.isfinite(points).all():
         raise SolverError("Paths from some starts became NaN or infinite: give a smaller over=.")
+    # A reach is a standard deviation judged by the middle 68% of the points. It is larger if the middle 99% would
+    # otherwise span over 6 reaches, or all of them over 30.
     lowest, low, centre, high, highest = np.quantile(points, [0.005, 0.16, 0.5, 0.84, 0.995], axis=0)
     reach = np.max([(high - low) / 2, (highest - lowest) / 6, np.ptp(points, axis=0) / 30], axis=0)
-    medians = reference.laws.median()
-    spread = 1.25 * np.median(reference.laws.spread())
-    spread = spread or medians.std() + 0.1 * abs(medians).mean() or 1.0
-    scales = (centre, np.where(reach > 0, reach, 1), np.median(medians), np.hypot(medians.std(), spread), spread)
-    return Scales(*map(np.asarray, scales))
+
+    medians = np.asarray(reference.laws.median())
+    spread = _DEVIATION_PER_SPREAD * np.median(reference.laws.spread())
+    if spread == 0:  # most returns are certain, so their sizes give the scale
+        spread = (medians.std() + 0.1 * abs(medians).mean()) or 1.0
+    return Scales(
+        centre=centre,
+        reach=np.where(reach > 0, reach, 1),
+        level=np.asarray(np.median(medians)),
+        swing=np.asarray(np.hypot(medians.std(), spread)),
+        spread=np.asarray(spread),
+    )

@@ -1,6 +1,10 @@
-"""`SketchDP`, and the choice among its four methods.
+"""`SketchDP`: its arguments, and the choice among its four methods.
 
-`generator.py` has the generator form, `mesh.py` and `scattered.py` the transitions form, and `chain.py` finite chains.
+A Markov chain gets the method of `chain.py`. For an SDE, `bellman_estimator` chooses:
+
+- `generator.py`, for `form="generator"`, and by default wherever that form applies and no size suggests the other;
+- otherwise `mesh.py`, in one or two dimensions (one with jumps), unless `basis` is given;
+- otherwise `scattered.py`. These last two are what users know as `form="transitions"`.
 """
 
 import dataclasses
@@ -22,7 +26,6 @@ from sdeprob.solvers.sketch_dp.chain import SweepsOnAChain
 from sdeprob.solvers.sketch_dp.generator import SketchesInGeneratorForm
 from sdeprob.solvers.sketch_dp.mesh import SketchesOnAMesh
 from sdeprob.solvers.sketch_dp.scattered import SketchesOnTransitions
-from sdeprob.solvers.sketch_dp.sizing import with_described_features, with_restored_features
 
 
 @dataclasses.dataclass(frozen=True, repr=False, kw_only=True)
@@ -31,15 +34,15 @@ class SketchDP(BuiltIn):
 
     Each sweep is `U(x) ← E[B U(X')]`, where regression gives the `B` with `φ(r + γz) ≈ B φ(z)`. In generator form the
     step is infinitesimal, and the return is standardised. Choose it for a `MarkovChain`; or for many starts in three or
-    more dimensions, if the law has no sharp edge.
+    more dimensions, if the law has no sharp edge. At each state a sweep costs the square of the number of features.
 
     Args:
         form: `"generator"` or `"transitions"`. By default the first, wherever it can hold the law and neither
             `nodes` nor `steps` is given.
         basis: The number of functions of the state. With transitions, it replaces a mesh by scattered states.
         nodes: The number of scattered states; on a mesh, that along each axis.
-        steps: In time; with no horizon, the sweeps in generator form, and on a mesh the steps in the mean discounted
-            life of a path; with transitions on scattered states, the steps within one.
+        steps: The number of steps in time. With no horizon it counts the sweeps of the generator form, or on a mesh
+            the steps in the mean discounted life of a path. On scattered states it counts those within a transition.
         features: A family from `sp.sketch`, or a number of sigmoids.
 
     Example:
@@ -59,9 +62,10 @@ class SketchDP(BuiltIn):
         super().__post_init__()
         self._check(whole_number, "basis")
         check_form(self.form)
-        self._check(lambda _, given: families.checked(given), "features")
+        self._check(lambda _, given: families.checked(given), "features")  # a count becomes a family
 
     def estimator(self, task: Task) -> Estimator:
+        """Returns the estimator of the method that suits the task and the arguments."""
         family = families.checked(self.features)
         if task.is_chain:
             if self.form == "generator" or self.basis:
@@ -75,8 +79,10 @@ class SketchDP(BuiltIn):
         return bellman_estimator(self, self.form, task, method)
 
     def _describe(self) -> dict[str, Any]:
-        return with_described_features(super()._describe(), self.features)
+        """Returns what a file holds of it, with its features as JSON."""
+        return families.with_described_features(super()._describe(), self.features)
 
     @classmethod
     def _from_arguments(cls, arguments: dict[str, Any]) -> Self:
-        return cls(**with_restored_features(arguments))
+        """Makes the solver again from the arguments in a file."""
+        return cls(**families.with_restored_features(arguments))
