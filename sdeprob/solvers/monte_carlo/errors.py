@@ -1,13 +1,19 @@
-"""The estimate of each error, from what is kept of each path."""
+"""The estimate of each of a run's errors, from what is kept of its paths.
+
+The sampling error comes from the scatter of independent scrambles of the Sobol points. A bias comes from a second
+return of each path: that of its coarse path for the time step, and its own at an earlier time for the cut. Every error
+is a W₁ distance over the law's scale, and there is one for each start. All of this can be traced.
+"""
 
 from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
+from jaxtyping import Float
 
-from sdeprob._runtime.arrays import Array, divide, is_traced, namespace, root
+from sdeprob._runtime.arrays import Array, ArrayType, is_traced, namespace, root
 from sdeprob._runtime.devices import sorted_rows
-from sdeprob.accuracy.error_rules import geometric_tail, richardson_factor
+from sdeprob.accuracy.error_rules import richardson_factor
 from sdeprob.accuracy.solution import UNSEEN, Errors, ErrorSource, Shifts
 from sdeprob.laws.empirical import graded_levels, paired_distance
 from sdeprob.laws.joint import SCRAMBLES
@@ -17,8 +23,16 @@ from sdeprob.laws.tails import SampleSummary
 from sdeprob.problem.problem import FullProblem
 from sdeprob.simulation.engine import Simulation
 from sdeprob.simulation.orders import has_exact_steps, has_order_two, may_have_order_two
+from sdeprob.simulation.scheme import Platen, Scheme
 from sdeprob.simulation.time_grid import TimeGrid
-from sdeprob.solvers.monte_carlo import rare
+from sdeprob.solvers.monte_carlo.horizon_cut import change_to_come, least_cut_error
+from sdeprob.solvers.monte_carlo.missed_outcomes import (
+    StressedReturns,
+    may_hide_outcomes,
+    missed_endings,
+    missed_tails,
+    outer_cell_shifts,
+)
 from sdeprob.solvers.monte_carlo.saved import SavedPath
 
 SAMPLING = ErrorSource("sampling", "paths", is_sampling=True)
@@ -26,192 +40,243 @@ RARE_EVENTS = ErrorSource("rare events", "paths")
 TIME_STEP = ErrorSource("time step", "steps")
 HORIZON_CUT = ErrorSource("horizon cut", "until")
 ROUNDING = ErrorSource("rounding", advice="Rounding in float32 is too large for this model: leave precision out.")
+
+FEWEST_IN_A_SCRAMBLE = 32  # draws; with fewer, the scatter of the scrambles shows nothing
+
+_STANDARD_OVER_MEAN_DEVIATION = 1.25  # of a Gaussian, for which it is √(π / 2)
 _NEARLY_TWO = 1.7  # an observed order of convergence that counts as 2
-_REPLICATE_CELLS = 512
-_BIAS_CELLS = 48
+_REPLICATE_CELLS = 512  # the most cells in the law of one scramble
+_BIAS_BANDS = 48  # of levels, over each of which the shifts of the draws are averaged
+_NEARLY_ALL = 0.9  # of the paths
 
 
 class StepDistance(NamedTuple):
-    """How far the coarse paths' law is from the fine paths' in one run, and what that and earlier runs show."""
+    """How far the coarse paths' law is from the fine paths' in one run, and what that and earlier runs show.
+
+    Attributes:
+        first_step: The length of the run's first step.
+        distance: The distance between the two laws, for each start.
+        is_second_order: Whether the distance has been seen to fall as the square of the step.
+    """
 
     first_step: float
-    distance: Array  # for each start
+    distance: Float[Array, " start"]
     is_second_order: bool
 
     @classmethod
     def after(
-        cls, earlier: "StepDistance | None", problem: FullProblem, grid: TimeGrid, distance: Array
+        cls, earlier: "StepDistance | None", problem: FullProblem, grid: TimeGrid, distance: Float[Array, " start"]
     ) -> "StepDistance":
-        """The order is 2 if the model allows that, and at every start the distance has fallen as fast as it should."""
+        """Returns the record of a run that has this grid and this distance, and follows the `earlier` one.
+
+        The order is 2 if the model allows that, and at every start the distance has fallen as fast as it then should.
+        """
         first_step = float(grid.elapsed(1))
         if earlier is None or not may_have_order_two(problem):
-            return cls(first_step, distance, False)
+            return cls(first_step, distance, is_second_order=False)
         if first_step == earlier.first_step:
             return cls(first_step, distance, earlier.is_second_order)
-        ratio = first_step / earlier.first_step
-        has_fallen = np.isfinite(earlier.distance) & (distance <= earlier.distance * ratio**_NEARLY_TWO)
-        return cls(first_step, distance, bool(ratio < 1 and has_fallen.all()))
+        step_ratio = first_step / earlier.first_step
+        has_fallen = np.isfinite(earlier.distance) & (distance <= earlier.distance * step_ratio**_NEARLY_TWO)
+        return cls(first_step, distance, is_second_order=bool(step_ratio < 1 and has_fallen.all()))
 
 
-def replicates_of(draws: Array) -> Array | None:
-    """Returns the means of cells of each scramble's sorted draws, with axes `[start, scramble, cell]`.
+def replicates_of(draws: Float[Array, "start draw"]) -> Float[Array, "start scramble cell"] | None:
+    """Returns the law of each scramble's draws, as the means of cells of equal mass, or `None` if they are too few.
 
-    It returns `None` if the scrambles have too few draws to show anything.
+    The last few draws are left out if they do not fill a cell.
     """
-    each = draws.shape[-1] // SCRAMBLES
-    if each < 32:
+    per_scramble = draws.shape[-1] // SCRAMBLES
+    if per_scramble < FEWEST_IN_A_SCRAMBLE:
         return None
-    size = -(-each // _REPLICATE_CELLS)
-    return by_scramble(draws[:, : each // size * size * SCRAMBLES]).reshape(len(draws), SCRAMBLES, -1, size).mean(-1)
+    per_cell = -(-per_scramble // _REPLICATE_CELLS)
+    cells = per_scramble // per_cell
+    ordered = by_scramble(draws[:, : cells * per_cell * SCRAMBLES])
+    return cell_means(ordered, cells)
 
 
-def by_scramble(draws: Array) -> Array:
-    """Returns each scramble's draws in order, with axes `[start, scramble, draw]`."""
+def by_scramble(draws: Float[Array, "start draw"]) -> Float[Array, "start scramble rank"]:
+    """Returns each scramble's draws in increasing order. Paths are dealt to the scrambles in turn."""
     return sorted_rows(draws.reshape(len(draws), -1, SCRAMBLES).swapaxes(1, 2).copy())
 
 
-def cell_means(ordered: Array) -> Array:
-    """Returns the same replicates from what `by_scramble` gives, if that has a large power of two of draws."""
-    return ordered.reshape(*ordered.shape[:2], _REPLICATE_CELLS, -1).mean(-1)
+def cell_means(
+    ordered: Float[Array, "start scramble rank"], cells: int = _REPLICATE_CELLS
+) -> Float[Array, "start scramble cell"]:
+    """Returns the means of so many equal runs of each scramble's sorted draws, whose number it must divide."""
+    return ordered.reshape(*ordered.shape[:2], cells, -1).mean(-1)
 
 
-def sampling_error(law: QuantileFunction, sample: Sample, outline: SampleSummary) -> Array:
-    """For independent draws this is 1.25 times their mean distance, and so it is for scrambles."""
-    plain = law.sampling_distance(sample.count)
-    beyond = outline.tails.excess.sum(-1)
+def error_from_scrambles(mean_distance: ArrayType) -> ArrayType:
+    """Returns the standard error of all the scrambles together, from the mean distance of one scramble from them."""
+    return _STANDARD_OVER_MEAN_DEVIATION * mean_distance / (SCRAMBLES - 1) ** 0.5
+
+
+def sampling_error(law: QuantileFunction, sample: Sample, summary: SampleSummary) -> Float[Array, " start"]:
+    """Returns the standard error of the law's quantiles, averaged over the levels, over the law's scale.
+
+    It comes from the scatter of the scrambles, or if there are none, from the formula for independent draws. The
+    extrapolated tails beyond all the draws are added to it.
+    """
+    if_independent = law.sampling_distance(sample.count)
+    beyond_draws = summary.tails.excess.sum(-1)
     if sample.replicates is None:
-        return relative(plain + beyond, outline.scale)
-    apart = sample.replicates - sample.replicates[:, :1]
-    scatter = 1.25 * abs(apart - apart.mean(1, keepdims=True)).mean((1, 2)) / (SCRAMBLES - 1) ** 0.5
-    return relative(
-        root(scatter**2 + (REPLICATE_ERROR_FLOOR * plain) ** 2) * (outline.spread > 0) + beyond, outline.scale
-    )
+        return relative(if_independent + beyond_draws, summary.scale)
+    offsets = sample.replicates - sample.replicates[:, :1]  # which keep their digits when the law lies far from 0
+    deviations = offsets - offsets.mean(1, keepdims=True)
+    scatter = error_from_scrambles(namespace(deviations).abs(deviations).mean((1, 2)))
+    within_cells = REPLICATE_ERROR_FLOOR * if_independent
+    error = root(scatter**2 + within_cells**2) * (summary.spread > 0)
+    return relative(error + beyond_draws, summary.scale)
+
+
+class _Bias(NamedTuple):
+    """One bias, which is estimated by comparing the paths' returns with a second return of each.
+
+    Attributes:
+        error: Its size.
+        other: The second returns, or `None` if they are known to equal the first.
+        factor: The bias over the change from the first returns to the second.
+    """
+
+    error: Float[Array, " start"]
+    other: Float[Array, "start path"] | None
+    factor: Float[Array, " start"]
+
+    def shifts(self, law: QuantileFunction, fine: Float[Array, "start path"]) -> Float[Array, "start 1 cell"]:
+        """Returns how far it may have moved each cell of the law. `fine` has the first returns."""
+        if self.other is None:
+            return namespace(law).zeros_like(law.low)[:, None]
+        return (self.factor[:, None] * quantile_shifts(law, fine, self.other))[:, None]
 
 
 def estimate_errors(
-    problem: FullProblem,
     simulation: Simulation,
+    scheme: Scheme,
     law: QuantileFunction,
     sample: Sample,
     saved: SavedPath,
-    stressed: rare.Stressed | None,
-    is_default_scheme: bool,
+    stressed: StressedReturns | None,
     earlier: StepDistance | None = None,
 ) -> tuple[Errors, Callable[[], Shifts], StepDistance | None]:
-    """Returns the errors, a function that gives their forms, and what the next run takes as `earlier`."""
+    """Returns a run's errors, a function that gives the forms of its biases, and what the next run takes as `earlier`.
+
+    The law and the sample are those of all the run's paths. `saved` has only those that have coarse paths.
+    """
+    problem = simulation.problem
     xp = namespace(law, saved)
-    grid = simulation.grid
-    outline = SampleSummary.of(law, sample.count)
-    scale = outline.scale
-    fine, coarse = saved.value[-1]
-    others: dict[ErrorSource, Array] = {}
-    factors: dict[ErrorSource, Array] = {}
+    summary = SampleSummary.of(law, sample.count)
+    errors = {SAMPLING: sampling_error(law, sample, summary)}
 
-    def distance_to(source: ErrorSource, other: Array) -> Array:
-        is_sound = xp.isfinite(other).all(-1)
-        others[source] = xp.where(is_sound[:, None], other, fine)
-        return relative(xp.where(is_sound, paired_distance(fine, others[source]), xp.inf), scale)
-
-    def bias() -> Shifts:
-        found = {TIME_STEP: xp.zeros_like(law.low)[:, None]}
-        found |= {
-            source: (factors[source][:, None] * shifts(law, fine, other))[:, None] for source, other in others.items()
-        }
-        return found | {RARE_EVENTS: rare.as_shifts(law, 1.5 * missed + unreached[:, None] / 2)}
-
-    errors = {SAMPLING: sampling_error(law, sample, outline)}
-    is_concrete = not is_traced(saved)
-    distance = xp.zeros_like(scale) if is_concrete and has_exact_steps(problem) else distance_to(TIME_STEP, coarse)
-    found = StepDistance.after(earlier, problem, grid, distance) if is_concrete and is_default_scheme else None
-    # The coarse path's distance equals the bias at order 1, which barriers have, and triples it at order 2.
-    is_second_order = is_default_scheme and (has_order_two(problem) or (found is not None and found.is_second_order))
-    factors[TIME_STEP] = xp.full_like(scale, richardson_factor(2 if is_second_order else 1))
-    stepping = factors[TIME_STEP] * distance
-    errors[TIME_STEP] = stepping + _unfollowed(problem, grid, saved)
+    step_bias, step_distance = _step_bias(simulation, scheme, saved, summary.scale, earlier)
+    biases = {TIME_STEP: step_bias}
     if problem.horizon is None:
-        early, middle = saved.value[:2, 0]
-        rest = (
-            fading_power(saved, grid.elapsed(2 * simulation.save_pairs))[1]
-            if problem.is_open_ended
-            else geometric_tail(abs(fine - middle).mean(-1), abs(middle - early).mean(-1))
-        )
-        factors[HORIZON_CUT] = rest
-        distance = distance_to(HORIZON_CUT, middle)
-        extrapolated = xp.where(xp.isinf(distance), xp.inf, rest * distance)
-        errors[HORIZON_CUT] = xp.maximum(extrapolated, _unsettled(problem, saved, scale))
-    missed = rare.missed_tails(law, outline, sample.count, stressed)
-    unreached = xp.maximum(rare.missed_endings(problem, saved, sample.count) - missed.sum(-1), 0)
-    errors[RARE_EVENTS] = relative(missed.sum(-1) + unreached, scale)
-    may_hide = rare.may_hide_outcomes(problem, saved, sample.count)
-    errors[UNSEEN] = xp.where((outline.spread == 0) & may_hide, 1.0, 0.0)
-    return errors, bias, found
+        biases[HORIZON_CUT] = _cut_bias(simulation, saved, summary.scale)
+    errors |= {source: bias.error for source, bias in biases.items()}
+
+    in_tails = missed_tails(law, summary, sample.count, stressed)
+    in_both_tails = in_tails.sum(-1)
+    # The stressed paths may have found the same endings, so only the rest of their bound is added.
+    in_endings = xp.maximum(missed_endings(problem, saved, sample.count) - in_both_tails, 0)
+    errors[RARE_EVENTS] = relative(in_both_tails + in_endings, summary.scale)
+    is_suspect = (summary.spread == 0) & may_hide_outcomes(problem, saved, sample.count)
+    errors[UNSEEN] = xp.where(is_suspect, 1.0, 0.0)
+    fine = saved.value[-1, 0]
+
+    def shifts() -> Shifts:
+        of_biases = {source: bias.shifts(law, fine) for source, bias in biases.items()}
+        # What the tails miss gets a margin of a half. An ending could lie on either side, so each gets half of it.
+        missed = 1.5 * in_tails + in_endings[:, None] / 2
+        return of_biases | {RARE_EVENTS: outer_cell_shifts(law, missed)}
+
+    return errors, shifts, step_distance
 
 
-def shifts(law: QuantileFunction, first: Array, second: Array) -> Array:
-    """How far each cell moves from one sample to the other, averaged over enough draws to mean something."""
-    xp = namespace(law, first)
-    levels = graded_levels(_BIAS_CELLS)
-    moves = sorted_rows(second) - sorted_rows(first)
-    count = moves.shape[-1]
-    # The integral of the moves up to each level takes whole draws, and then a part of the next one.
-    whole = np.minimum((levels * count).astype(int), count - 1)
-    totals = (moves.cumsum(-1)[:, whole] + (levels * count - whole - 1) * moves[:, whole]) / count
-    cell = xp.clip(xp.searchsorted(levels, law.edges[:, :-1] + law.mass / 2) - 1, 0, _BIAS_CELLS - 1)
-    return xp.take_along_axis(xp.diff(totals) / np.diff(levels), cell, -1)
+def _step_bias(
+    simulation: Simulation,
+    scheme: Scheme,
+    saved: SavedPath,
+    scale: Float[Array, " start"],
+    earlier: StepDistance | None,
+) -> tuple[_Bias, StepDistance | None]:
+    """Returns the bias of the time step, by Richardson's rule, and the record from which later runs judge its order.
+
+    The coarse paths' distance equals the bias at order 1, which barriers have, and triples it at order 2. Only Platen's
+    scheme is ever taken to have order 2. Traced runs and other schemes leave no record.
+    """
+    problem = simulation.problem
+    xp = namespace(saved.value, scale)
+    fine, coarse = saved.value[-1]
+    is_concrete = not is_traced(saved)
+    other = None
+    if is_concrete and has_exact_steps(problem):
+        distance = xp.zeros_like(scale)
+    else:
+        other, distance = _compared(fine, coarse, scale)
+
+    record = None
+    is_second_order = False
+    if isinstance(scheme, Platen):
+        if is_concrete:
+            record = StepDistance.after(earlier, problem, simulation.grid, distance)
+        is_second_order = has_order_two(problem) or (record is not None and record.is_second_order)
+    factor = xp.full_like(scale, richardson_factor(2 if is_second_order else 1))
+    error = factor * distance + _early_crossing_error(simulation, saved)
+    return _Bias(error, other, factor), record
 
 
-def _unfollowed(problem: FullProblem, grid: TimeGrid, saved: SavedPath) -> Array:
-    """1 where nearly all paths cross in their first steps. Fine and coarse then agree, and miss the way there."""
+def _early_crossing_error(simulation: Simulation, saved: SavedPath) -> Float[Array, " start"] | float:
+    """Returns 1 where the return depends on the way to a barrier, and nearly all paths cross in their first two steps.
+
+    The fine and the coarse paths then agree, although neither follows that way.
+    """
+    problem = simulation.problem
     if not (problem.barriers and (problem.tracks or problem.reward.follows_path)):
         return 0.0
-    return 1.0 * (((saved.elapsed > 0) & (saved.elapsed < grid.elapsed(2))).mean(-1) > 0.9)
+    crosses_early = (saved.elapsed > 0) & (saved.elapsed < simulation.grid.elapsed(2))
+    return 1.0 * (crosses_early.mean(-1) > _NEARLY_ALL)
 
 
-def _unsettled(problem: FullProblem, saved: SavedPath, scale: Array) -> Array:
-    """A floor on the cut's error, for returns that are quiet now but may change later."""
-    xp = namespace(saved)
-    weight = saved.weight.mean(-1)
-    floor = relative(saved.pending.mean(-1), scale)
-    if not problem.has_constant_discount:
-        floor = xp.maximum(floor, weight / 10)
-    has_begun = problem.is_open_ended & (saved.value[-1, 0] != 0).any(-1)
-    return xp.where((weight >= 0.9999) & ~has_begun, xp.inf, floor)
+def _cut_bias(simulation: Simulation, saved: SavedPath, scale: Float[Array, " start"]) -> _Bias:
+    """Returns the bias of cutting the paths, by extrapolating the change of the law over the last window of time."""
+    _, middle, last = saved.value[:, 0]
+    factor = change_to_come(simulation, saved)
+    other, distance = _compared(last, middle, scale)
+    floor = least_cut_error(simulation.problem, saved, scale)
+    xp = namespace(distance, factor, floor)
+    extrapolated = xp.where(xp.isinf(distance), xp.inf, factor * distance)
+    return _Bias(xp.maximum(extrapolated, floor), other, factor)
 
 
-def fading_power(saved: SavedPath, times: Array) -> tuple[Array, Array]:
-    """The power of `1 / t` at which returns change, and what then follows the cut, over the last window's change."""
-    xp = namespace(saved, times)
-    times = xp.maximum(times, 1e-3 * times[-1]) * np.array([1 - 2e-6, 1 - 1e-6, 1])
-    earlier, later = abs(xp.diff(saved.value[:, 0], axis=0)).mean(-1) / xp.diff(times)[:, None]
-    power = 2 * xp.log(xp.maximum(divide(later, earlier, 1.0 * (later > 0)), 1e-9)) / xp.log(times[0] / times[2])
-    return power, (times[1] / times[2]) ** (power / 2) * times[2] / (times[2] - times[1]) / xp.maximum(power - 1, 0.05)
+def _compared(
+    fine: Float[Array, "start path"], other: Float[Array, "start path"], scale: Float[Array, " start"]
+) -> tuple[Float[Array, "start path"], Float[Array, " start"]]:
+    """Returns the `other` returns of the same paths, and the relative distance of their law from that of the fine ones.
+
+    At a start where any of them is not finite, the distance is infinite, and the fine returns take their place.
+    """
+    xp = namespace(fine, other)
+    is_finite = xp.isfinite(other).all(-1)
+    other = xp.where(is_finite[:, None], other, fine)
+    distance = xp.where(is_finite, paired_distance(fine, other), xp.inf)
+    return other, relative(distance, scale)
 
 
-# MERGED:
-# Paths that are cut before anything has happened to them have equal returns, which are no atom of the law.
+def quantile_shifts(
+    law: QuantileFunction, first: Float[Array, "start draw"], second: Float[Array, "start draw"]
+) -> Float[Array, "start cell"]:
+    """Returns how far the quantiles move from the first sample to the second, at each cell of the law.
 
-
-_MOST_TIES = 32
-_LASTING = 0.05  # the most of a tie that may still leave it, for it to count as an atom
-
-
-def without_false_atoms(law: QuantileFunction, saved: SavedPath, rounding: float) -> QuantileFunction:
-    """A tie that paths are still leaving gets the least width that a number can have."""
-    heavy = (law.low == law.high) * law.mass * saved.value.shape[-1] > 1.5
-    low = law.low.copy()
-    if not heavy.any():
-        return law
-    for start in np.flatnonzero(heavy.any(-1) & (law.spread() > 0)):
-        values = saved.value[:, 0, start]
-        is_cut = saved.absorber[start] < 0
-        for place in np.unique(law.low[start, heavy[start]])[:_MOST_TIES]:
-            is_tied = np.isclose(values[-1], place, rtol=rounding, atol=0)
-            if (members := np.flatnonzero(is_tied & is_cut)).size < max(is_tied.sum() / 2, 1):
-                continue
-            # Those that were with these paths at the two earlier saves, and have parted from them since.
-            was_tied = np.isclose(values[:2], np.median(values[:2, members], -1, keepdims=True), rtol=1e-11, atol=0)
-            earlier = (was_tied[0] & ~was_tied[1]).sum()
-            later = (was_tied[1] & ~is_tied).sum()
-            if later * geometric_tail(later, earlier + 1) > _LASTING * len(members):
-                low[start, (law.low[start] == place) & (law.high[start] == place)] = np.nextafter(place, -np.inf)
-    return law._replace(low=low)
+    Single order statistics are noisy, so the moves are averaged over bands of levels, and a cell gets that of its band.
+    """
+    xp = namespace(law, first)
+    levels = graded_levels(_BIAS_BANDS)
+    moves = sorted_rows(second) - sorted_rows(first)
+    count = moves.shape[-1]
+    # The integral of the moves up to a level takes the draws up to the one that holds it, less a part of that one.
+    rank = np.minimum((levels * count).astype(int), count - 1)
+    integrals = (moves.cumsum(-1)[:, rank] + (levels * count - rank - 1) * moves[:, rank]) / count
+    band_means = xp.diff(integrals) / np.diff(levels)
+    cell_levels = law.edges[:, :-1] + law.mass / 2
+    band = xp.clip(xp.searchsorted(levels, cell_levels) - 1, 0, _BIAS_BANDS - 1)
+    return xp.take_along_axis(band_means, band, -1)

@@ -1,11 +1,12 @@
-"""Monte Carlo for how, and when, paths end."""
+"""One Monte Carlo run for `exit_times`: the chance of each ending, and the law of its time, with their errors."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Bool, Float, Int
 
-from sdeprob._runtime.arrays import Array
+from sdeprob._runtime.arrays import Array, ArrayLike
 from sdeprob._runtime.progress import OnProgress
 from sdeprob.accuracy.error_rules import geometric_tail
 from sdeprob.accuracy.sizes import Sizes
@@ -13,108 +14,199 @@ from sdeprob.accuracy.solution import Exits, Solution, Task
 from sdeprob.laws.empirical import from_draws
 from sdeprob.laws.joint import SCRAMBLES
 from sdeprob.laws.quantiles import QuantileFunction, concatenated, point_masses, relative, wasserstein
+from sdeprob.laws.statistics import REPLICATE_ERROR_FLOOR, STANDARD_ERRORS
 from sdeprob.problem.problem import FullProblem
 from sdeprob.simulation.orders import has_exact_steps
 from sdeprob.simulation.runs import simulate_levels
 from sdeprob.simulation.scheme import Scheme
-from sdeprob.simulation.state import PathState
-from sdeprob.solvers.monte_carlo.errors import HORIZON_CUT, SAMPLING, TIME_STEP
+from sdeprob.simulation.state import ALIVE, PathState
+from sdeprob.solvers.monte_carlo.errors import (
+    FEWEST_IN_A_SCRAMBLE,
+    HORIZON_CUT,
+    SAMPLING,
+    TIME_STEP,
+    error_from_scrambles,
+)
+from sdeprob.solvers.monte_carlo.horizon_cut import EndingSummary
 from sdeprob.solvers.monte_carlo.planning import plan_simulation
-from sdeprob.solvers.monte_carlo.sampling import Endings, Run, failed
+from sdeprob.solvers.monte_carlo.sampling import Run, failed
 from sdeprob.solvers.monte_carlo.saved import is_nearer, is_still_watched
 
-_COMMON = 0.05  # the law of a rarer ending's time is not refined all the way to the tolerance
+_SOURCES = (SAMPLING, TIME_STEP, HORIZON_CUT)  # in the order of the axis `source`
+_CUT = _SOURCES.index(HORIZON_CUT)
+_COMMON = 0.05  # a chance; the law of a rarer ending's time is not refined all the way to the tolerance
+_LARGEST_LAW_ERROR = 10  # of the law's scale; a larger error counts as this when sizes are chosen
+_FEWEST_TIMES = 16  # with fewer, the law of an ending's time counts as unknown
 
 
-class _End(NamedTuple):
+class _PathEnd(NamedTuple):
+    """How one path ended.
+
+    Attributes:
+        absorber: The path's `ending`, which is negative if it still goes on.
+        elapsed: The path's length, or NaN if its state is not finite.
+        may_end: Whether it is nearer than at its start to an absorber that is still watched.
+    """
+
     absorber: Array
-    elapsed: Array  # NaN if the path is
-    may_end: Array  # whether it is nearer than at its start to an absorber that is still watched
+    elapsed: Array
+    may_end: ArrayLike
+
+
+class _EndingEstimate(NamedTuple):
+    """What the paths from one start show of one ending.
+
+    Attributes:
+        law: The law of its time, given that it happens, as a batch of one.
+        paths: How many of the fine paths met it.
+        chance_errors: The errors of its chance. That of sampling is one standard error.
+        law_errors: The errors of the law, over its scale.
+    """
+
+    law: QuantileFunction
+    paths: int
+    chance_errors: Float[np.ndarray, " source"]
+    law_errors: Float[np.ndarray, " source"]
 
 
 def sample_exits(column: int, task: Task, sizes: Sizes, scheme: Scheme, report: OnProgress) -> Run:
-    """Returns a run whose solution has `exits`.
+    """Simulates the paths of one run, and returns a run whose solution has `exits`.
 
     Its errors are, for each start, the worst of any ending. With a bound, they are those of the chance in `column`.
     """
     problem = task.problem
-    paths = sizes.paths
     plan = plan_simulation(task, sizes)
     simulation = plan.simulation._replace(save_pairs=np.array([plan.pairs]))
-    total = paths * len(task.starts)
-    is_exact = has_exact_steps(problem)
+    total = sizes.paths * len(task.starts)
     saved = simulate_levels(
         simulation,
         task.starts,
-        range(paths),
+        range(sizes.paths),
         scheme,
         _observe,
         report=lambda done: report(done / total),
-        levels=1 if is_exact else 2,
+        levels=1 if has_exact_steps(problem) else 2,
     )
+    # These have the axes `[level, start, path]`. Where steps are exact, the fine paths stand for the coarse ones.
     absorber, elapsed, may_end = (array[-1, [0, -1]] for array in saved)
     if not np.isfinite(elapsed[0]).all():
         return failed(simulation, task, sizes, scheme, np.isfinite(elapsed[0]))
-    absorber = np.array([*(problem.endings.index(one.name) for one in problem.absorbers), -1])[absorber]
-    kinds = [*range(len(problem.endings)), -1]
+
+    # Absorbers that share a name are one ending. The last entry serves the index -1, of the paths that go on.
+    ending_of_absorber = [problem.endings.index(declared.name) for declared in problem.absorbers]
+    ending = np.array([*ending_of_absorber, ALIVE])[absorber]
     until = sizes.until if problem.horizon is None else None
-    rows = [
-        _one_ending(absorber[:, start] == kind, np.nan_to_num(elapsed[:, start]), until if kind >= 0 else None)
-        for start in range(len(task.starts))
-        for kind in kinds
-    ]
-    laws, counts, by_source = zip(*rows, strict=True)
-    shape = (len(task.starts), len(kinds))
-    in_chance, in_time = np.moveaxis(np.reshape(by_source, (*shape, 2, 3)), (2, 3), (0, 1))
-    if until is not None:
-        # Where no path has ended yet, those that draw nearer still may.
-        in_chance[2] += ((absorber[0] < 0).all(-1) * may_end[0].mean(-1))[:, None]
-        in_chance[2, :, -1] = in_chance[2, :, :-1].sum(-1)
-        in_time[..., -1] = 0
-    in_chance[0] *= problem.is_random
-    counted = np.reshape(counts, shape)
-    chances = counted / paths
-    law = concatenated(laws).map(lambda array: array.reshape(*shape, -1))
-    bars = 3 * in_chance[0] + in_chance[1:].sum(0)
-    exits = Exits(chances, np.minimum(bars, 1), counted, law, in_time.sum(0))
-    worst = np.maximum(in_chance, np.minimum(in_time, 10) * np.sqrt(np.minimum(chances / _COMMON, 1))).max(-1)
+    exits, chance_errors, law_errors = _exits(problem, ending, elapsed, may_end[0], until)
+
     unit = None
     if task.bound:
-        unit = task.bound.allowed(chances, bars)[:, column] / task.tol
-        worst = relative(in_chance[..., column] * np.array([[3], [1], [1]]), unit)
-    errors = dict(zip((SAMPLING, TIME_STEP, HORIZON_CUT), worst, strict=True)) | plan.errors(len(task.starts))
-    return Run(sizes, Solution(law, errors, error_unit=unit, exits=exits), Endings.of(absorber[0] < 0, elapsed[0]))
+        unit = task.bound.allowed(exits.chances, exits.bars)[:, column] / task.tol
+        bars = chance_errors[..., column] * np.array([[STANDARD_ERRORS], [1], [1]])
+        by_source = relative(bars, unit)
+    else:
+        law_weights = np.sqrt(np.minimum(exits.chances / _COMMON, 1))
+        by_source = np.maximum(chance_errors, np.minimum(law_errors, _LARGEST_LAW_ERROR) * law_weights).max(-1)
+    errors = dict(zip(_SOURCES, by_source, strict=True)) | plan.errors(len(task.starts))
+    exits = exits._replace(bars=np.minimum(exits.bars, 1))
+    solution = Solution(exits.laws, errors, error_unit=unit, exits=exits)
+    return Run(sizes, solution, EndingSummary.of_lengths(ending[0] < 0, elapsed[0]))
 
 
-def _observe(problem: FullProblem, state: PathState) -> _End:
+def _observe(problem: FullProblem, state: PathState) -> _PathEnd:
+    """Returns how one path ended."""
     may_end = (is_nearer(problem, state) & is_still_watched(problem, state)).any()
-    return _End(state.ending, jnp.where(jnp.isfinite(state.x).all(), state.elapsed, jnp.nan), may_end)
+    elapsed = jnp.where(jnp.isfinite(state.x).all(), state.elapsed, jnp.nan)
+    return _PathEnd(state.ending, elapsed, may_end)
 
 
-def _one_ending(is_met: np.ndarray, elapsed: np.ndarray, until: float | None) -> tuple[QuantileFunction, int, Any]:
-    """From `[level, path]`: the law of its time, its count, and by source the errors of its chance and of that law."""
-    count = int(is_met[0].sum())
-    paths = is_met.shape[-1]
-    errors = np.zeros((2, 3))
-    chance = count / paths
-    errors[0, :2] = np.sqrt(chance * (1 - chance) / paths) + 1 / paths, abs(is_met[1].mean() - chance)
-    if not count:
-        return point_masses(np.zeros(1)), 0, errors
-    times = elapsed[0, is_met[0]]
-    coarse = elapsed[1, is_met[1]]
-    law = from_draws(times[None])
-    plain = distance = law.sampling_distance(count)[0]
-    dealt = [elapsed[0, at::SCRAMBLES][is_met[0, at::SCRAMBLES]] for at in range(SCRAMBLES)]
-    if min(map(len, dealt)) >= 32:
-        apart = np.mean([wasserstein(from_draws(part[None]), law) for part in dealt])
-        distance = max(1.25 * apart / (SCRAMBLES - 1) ** 0.5, 0.15 * plain)
-    # A coarse path draws its own crossing within a step, so chance alone sets the two laws somewhat apart.
-    stepping = max(wasserstein(law, from_draws(coarse[None]))[0] - distance / 2, 0) if len(coarse) else np.inf
-    cut = 0.0
+def _exits(
+    problem: FullProblem,
+    ending: Int[np.ndarray, "2 start path"],
+    elapsed: Float[np.ndarray, "2 start path"],
+    may_end: Bool[np.ndarray, "start path"],
+    until: float | None,
+) -> tuple[Exits, Float[np.ndarray, "source start ending"], Float[np.ndarray, "source start ending"]]:
+    """Returns the exits of the fine and the coarse paths, the errors of their chances, and the errors of their laws.
+
+    `until` is the time at which the paths were cut, or `None` if they reached a horizon. The bars are not capped at 1.
+    """
+    _, starts, paths = ending.shape
+    estimates = []
+    for start in range(starts):
+        lengths = np.nan_to_num(elapsed[:, start])
+        for index in range(len(problem.endings)):
+            estimates.append(_estimate_ending(ending[:, start] == index, lengths, until))
+        estimates.append(_estimate_ending(ending[:, start] == ALIVE, lengths, None))
+
+    shape = (starts, len(problem.endings) + 1)
+    counts = np.reshape([estimate.paths for estimate in estimates], shape)
+    laws = concatenated([estimate.law for estimate in estimates]).map(lambda array: array.reshape(*shape, -1))
+    chance_errors = np.transpose([estimate.chance_errors for estimate in estimates]).reshape(-1, *shape)
+    law_errors = np.transpose([estimate.law_errors for estimate in estimates]).reshape(-1, *shape)
     if until is not None:
-        earlier, later = np.histogram(times, [until / 2, 0.75 * until, np.inf])[0]
-        to_come = float(geometric_tail(later, earlier + 1))
-        errors[0, 2] = later * to_come / paths
-        cut = errors[0, 2] / chance * (until * (1 + 0.25 * (1 + to_come)) - law.median()[0])
-    errors[1] = relative(np.array([distance, stepping, cut]), law.scale()) + np.array([count < min(16, paths), 0, 0])
-    return law, count, errors
+        # Where no path has ended yet, those that draw nearer still may.
+        none_has_ended = (ending[0] < 0).all(-1)
+        chance_errors[_CUT] += (none_has_ended * may_end.mean(-1))[:, None]
+        # The last column stands for never ending. It loses whatever the endings gain, and it has no time.
+        chance_errors[_CUT, :, -1] = chance_errors[_CUT, :, :-1].sum(-1)
+        law_errors[..., -1] = 0
+    chance_errors[0] *= problem.is_random  # or else there is no sampling error
+    bars = STANDARD_ERRORS * chance_errors[0] + chance_errors[1:].sum(0)
+    return Exits(counts / paths, bars, counts, laws, law_errors.sum(0)), chance_errors, law_errors
+
+
+def _estimate_ending(
+    is_met: Bool[np.ndarray, "2 path"], elapsed: Float[np.ndarray, "2 path"], until: float | None
+) -> _EndingEstimate:
+    """Returns the estimate of one ending, from whether each fine and coarse path met it, and from their lengths."""
+    fine_is_met, coarse_is_met = is_met
+    paths = len(fine_is_met)
+    count = int(fine_is_met.sum())
+    chance = count / paths
+    chance_noise = np.sqrt(chance * (1 - chance) / paths) + 1 / paths  # so that a count of 0 has an error too
+    chance_step_error = abs(coarse_is_met.mean() - chance)
+    if not count:
+        chance_errors = np.array([chance_noise, chance_step_error, 0])
+        return _EndingEstimate(point_masses(np.zeros(1)), 0, chance_errors, np.zeros(len(_SOURCES)))
+
+    times = elapsed[0, fine_is_met]
+    law = from_draws(times[None])
+    law_noise = _noise_of_the_law(law, fine_is_met, elapsed[0])
+    law_step_error = np.inf
+    if coarse_is_met.any():
+        # A coarse path draws its own crossing within a step, so chance alone sets the two laws somewhat apart.
+        coarse_law = from_draws(elapsed[1, coarse_is_met][None])
+        law_step_error = max(float(wasserstein(law, coarse_law)[0]) - law_noise / 2, 0)
+
+    chance_after_cut = 0.0
+    law_cut_error = 0.0
+    if until is not None:
+        # The endings in the last two quarters of the time are carried on as a geometric series of further quarters.
+        third_quarter, last_quarter = np.histogram(times, [until / 2, 0.75 * until, np.inf])[0]
+        to_come = float(geometric_tail(last_quarter, third_quarter + 1))
+        chance_after_cut = last_quarter * to_come / paths
+        mean_late_time = until * (1 + 0.25 * (1 + to_come))
+        law_cut_error = chance_after_cut / chance * (mean_late_time - float(law.median()[0]))
+
+    chance_errors = np.array([chance_noise, chance_step_error, chance_after_cut])
+    law_errors = np.array(relative(np.array([law_noise, law_step_error, law_cut_error]), law.scale()))
+    if count < min(_FEWEST_TIMES, paths):
+        law_errors[0] += 1
+    return _EndingEstimate(law, count, chance_errors, law_errors)
+
+
+def _noise_of_the_law(
+    law: QuantileFunction, is_met: Bool[np.ndarray, " path"], elapsed: Float[np.ndarray, " path"]
+) -> float:
+    """Returns the sampling error of the law of an ending's time, in units of time.
+
+    It comes from the scatter of the scrambles if each has met the ending often, and otherwise from the formula for
+    independent draws.
+    """
+    by_scramble = [elapsed[first::SCRAMBLES][is_met[first::SCRAMBLES]] for first in range(SCRAMBLES)]
+    counts = [len(times) for times in by_scramble]
+    if_independent = float(law.sampling_distance(sum(counts))[0])
+    if min(counts) < FEWEST_IN_A_SCRAMBLE:
+        return if_independent
+    distances = np.array([wasserstein(from_draws(times[None]), law) for times in by_scramble])
+    return max(float(error_from_scrambles(distances.mean())), REPLICATE_ERROR_FLOOR * if_independent)

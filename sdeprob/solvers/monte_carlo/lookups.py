@@ -1,4 +1,8 @@
-"""Checking the indices that coefficients take, where paths go."""
+"""Checking that no coefficient takes an index out of range where paths go.
+
+`problem/lookups.py` tries each coefficient at scattered points. An index that fails at one of those may still be sound
+in every state that a path can reach. So here a few paths are simulated, and the indices are checked along them.
+"""
 
 import dataclasses
 
@@ -6,7 +10,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from sdeprob._runtime.arrays import Array
+from sdeprob._runtime.arrays import Array, ArrayLike
+from sdeprob.accuracy.sizes import Sizes
 from sdeprob.accuracy.solution import Task
 from sdeprob.accuracy.solving import solve
 from sdeprob.errors import SolverError
@@ -19,67 +24,106 @@ from sdeprob.simulation.state import PathState
 from sdeprob.solvers.monte_carlo.planning import plan_simulation
 from sdeprob.solvers.monte_carlo.solver import MonteCarlo
 
-_PATHS = 256
-_STARTS = 4
-_LOOKS = 128
-_FADED = 1e-4  # a discount below which nothing matters
+_PATHS = 256  # from each start
+_STARTS = 4  # that are spread evenly through the task's
+_SAVES = 128  # times at which each path is checked
+_TOL = 0.1  # of the rough solution that chooses the paths' steps and cut
+_BUDGET = 2.0  # nominal seconds, for that solution
+_FADED = 1e-4  # a discount factor below which nothing matters
+_MOMENT = 1e-9  # as a share of the time elapsed
 
 
 def check_lookups_on_paths(task: Task, end: float | None = None) -> None:
-    """Up to `end`, if that is given. Paths are simulated only if an index could be out of range somewhere."""
+    """Raises a `ModelError` if a coefficient takes an index out of range on a path or on a date, up to `end` if given.
+
+    Paths are simulated only if an index could be out of range somewhere, or if they must show which dates matter.
+    """
     problem = task.problem
-    indexing = [one for one in problem.coefficients if lookups_of(one.program)]
-    if task.is_traced or not indexing or (problem.is_open_ended and not problem.can_end_early and end is None):
+    indexing = [coefficient for coefficient in problem.coefficients if lookups_of(coefficient.program)]
+    has_no_end = problem.is_open_ended and not problem.can_end_early and end is None
+    if task.is_traced or not indexing or has_no_end:
         return
     if end is not None:
         problem = dataclasses.replace(problem, horizon=np.asarray(end), terminal=None)
-    is_suspect = any(scattered(one, problem, task.starts[0]).matters.any() for one in indexing)
+    is_suspect = any(scattered(coefficient, problem, task.starts[0]).matters.any() for coefficient in indexing)
     if not is_suspect and not problem.dated:
         return
-    starts = task.starts[np.unique(np.linspace(0, len(task.starts) - 1, _STARTS).astype(int))]
-    task = Task(problem, starts, 0.1, task.key)
-    last = problem.horizon
-    if is_suspect or last is None:
+
+    rows = np.unique(np.linspace(0, len(task.starts) - 1, _STARTS).astype(int))
+    task = Task(problem, task.starts[rows], _TOL, task.key)
+    last_time = problem.horizon
+    if is_suspect or last_time is None:
         try:
-            sizes = solve(MonteCarlo(paths=_PATHS).estimator(task), 2.0, False).sizes
+            sizes = solve(MonteCarlo(paths=_PATHS).estimator(task), _BUDGET, progress=False).sizes
         except SolverError:  # the solver that was asked for will say why
             return
-        simulation = plan_simulation(task, sizes).simulation
-        saves = np.rint(np.linspace(0, simulation.save_pairs[-1], _LOOKS)).astype(int)
-        looking = simulation._replace(save_pairs=saves)
-        seen = simulate_all(looking, starts, range(_PATHS), Platen(), _observe, lambda saved: saved.always)
-        times, found = jax.tree.map(lambda array: array.reshape(*array.shape[:-2], -1), seen)
-        for (traced, _), misreads in zip(_checked(problem, None), found, strict=True):
-            refuse(traced, misreads, times)
-        last = max(problem.t0, times.max())
-    check_dates(problem, starts[0], float(last))
+        last_time = _check_paths(task, sizes)
+    check_dates(problem, task.starts[0], float(last_time))
 
 
-def _checked(problem: FullProblem, state: PathState | None) -> list[tuple[Traced, Array]]:
-    """The coefficients that take an index, and whether this path uses each."""
-    is_alive, ending, elapsed = (True, 0, 0.0) if state is None else (state.is_alive, state.ending, state.elapsed)
-    watched = [barrier.excess for barrier in problem.barriers], [one.level for one in problem.reflectors]
-    motion = (problem.declared_drift, problem.noise, problem.reward, problem.discount_rate, problem.tracks, watched)
-    uses = [(motion, is_alive), *((one.payment.draw, ending == at) for at, one in enumerate(problem.absorbers))]
+def _check_paths(task: Task, sizes: Sizes) -> float:
+    """Refuses an index that is out of range on a path. Returns the last time at which any path still matters."""
+    problem = task.problem
+    simulation = plan_simulation(task, sizes).simulation
+    save_pairs = np.rint(np.linspace(0, simulation.save_pairs[-1], _SAVES)).astype(int)
+    simulation = simulation._replace(save_pairs=save_pairs)
+    observed = simulate_all(simulation, task.starts, range(_PATHS), Platen(), _observe, lambda saved: saved.always)
+    # The axes of the starts and of the paths become one.
+    times, misreads = jax.tree.map(lambda array: array.reshape(*array.shape[:-2], -1), observed)
+    for (coefficient, _), its_misreads in zip(_indexing_coefficients(problem), misreads, strict=True):
+        refuse(coefficient, its_misreads, times)
+    return max(problem.t0, times.max())
+
+
+def _indexing_coefficients(problem: FullProblem, state: PathState | None = None) -> list[tuple[Traced, ArrayLike]]:
+    """Returns each coefficient that takes an index, with whether the path in this state uses it.
+
+    With no state it returns the same coefficients in the same order, and the flags mean nothing.
+    """
+    is_alive = True if state is None else state.is_alive
+    ending = 0 if state is None else state.ending
+    elapsed = 0.0 if state is None else state.elapsed
+
+    barriers = [barrier.excess for barrier in problem.barriers]
+    walls = [reflector.level for reflector in problem.reflectors]
+    rates = (problem.declared_drift, problem.noise, problem.reward, problem.discount_rate)
+    uses: list[tuple[object, ArrayLike]] = [((rates, problem.tracks, barriers, walls), is_alive)]
+    for index, absorber in enumerate(problem.absorbers):
+        uses.append((absorber.payment.draw, ending == index))
     for jump in problem.jumps:
-        is_possible = state is None or jump.rate(problem.confined(state.point(problem))) > 0
-        uses += [(jump.rate, is_alive), ((jump.size.draw, jump.reward.draw), is_alive & is_possible)]
+        can_jump = state is None or jump.rate(problem.confined(state.point(problem))) > 0
+        uses.append((jump.rate, is_alive))
+        uses.append(((jump.size.draw, jump.reward.draw), is_alive & can_jump))
     if problem.terminal is not None:
+        assert problem.horizon is not None
         uses.append((problem.terminal.draw, is_alive & (elapsed >= problem.horizon - problem.t0)))
-    return [(one, is_used) for part, is_used in uses for one in coefficients_in(part) if lookups_of(one.program)]
+
+    return [
+        (coefficient, is_used)
+        for part, is_used in uses
+        for coefficient in coefficients_in(part)
+        if lookups_of(coefficient.program)
+    ]
 
 
 def _observe(problem: FullProblem, state: PathState) -> tuple[Array, list[IndexOutOfRange]]:
+    """Returns a path's time, and for each of `_indexing_coefficients` its first index that is out of range there.
+
+    Once the discount has faded, the time counts as `t0`, and no index matters.
+    """
     point = problem.confined(state.point(problem))
     key_data = jnp.stack(state.origin.key_data)
     # A table may end just where time does, so what acts all the time is read a moment earlier.
-    moment = 1e-9 * state.elapsed
+    moment = _MOMENT * state.elapsed
     earlier = point._replace(t=point.t - moment, x=point.x - moment * problem.declared_drift(point))
-    paid = [one.draw for one in problem.payments]
-    marks = {id(jump.reward.draw): jump.size.draw(point, ~key_data) for jump in problem.jumps}
-    found = []
-    for traced, is_used in _checked(problem, state):
-        at = point if any(traced is one for one in paid) else earlier
-        one = misread(traced, problem, at.t, at.flat, key_data, marks.get(id(traced)))
-        found.append(one._replace(matters=one.matters & is_used & (state.discount > _FADED)))
-    return jnp.where(state.discount > _FADED, point.t, problem.t0), found
+    # A jump's reward may read the jump's size, which is drawn from another key.
+    jump_sizes = {id(jump.reward.draw): jump.size.draw(point, ~key_data) for jump in problem.jumps}
+    still_matters = state.discount > _FADED
+
+    misreads = []
+    for coefficient, is_used in _indexing_coefficients(problem, state):
+        is_payment = any(coefficient is payment.draw for payment in problem.payments)
+        read_at = point if is_payment else earlier
+        first = misread(coefficient, problem, read_at.t, read_at.flat, key_data, jump_sizes.get(id(coefficient)))
+        misreads.append(first._replace(matters=first.matters & is_used & still_matters))
+    return jnp.where(still_matters, point.t, problem.t0), misreads

@@ -1,8 +1,7 @@
-"""How much of the return's spread is due to uncertain parameters."""
-
-from typing import Any
+"""How the return depends on uncertain parameters: its law given each of some draws, and their share of its variance."""
 
 import numpy as np
+from jaxtyping import Float
 
 from sdeprob._runtime.arrays import Array, divide
 from sdeprob.errors import SolverError
@@ -15,40 +14,77 @@ from sdeprob.simulation.loops import Loops
 from sdeprob.simulation.mapping import PathMap
 from sdeprob.simulation.noise import NoiseSource, Sharing
 from sdeprob.simulation.scheme import Scheme
+from sdeprob.solvers.monte_carlo.planning import NO_PERIOD
 from sdeprob.solvers.monte_carlo.return_sampler import ReturnSampler
 
-_DRAWS = 1000
-_PATHS = 1024
-_CELLS = 128
-_SECONDS = 3.0  # nominal; with many starts or costly paths, there are fewer draws
+_MOST_DRAWS = 1000  # of the parameters
+_DRAW_MULTIPLE = 4  # the number of draws is rounded down to a multiple of this, and is at least this
+_PATHS = 1024  # for each draw
+_CELLS = 128  # of each conditional law
+_SECONDS = 3.0  # nominal, for all the conditional laws; with many starts or costly paths, there are fewer draws
+_PATH_SECONDS = 2e-7  # nominal, for each path beside its steps
+_ODD_STRIDE = np.uint32(0x9E3779B1)  # near 2³² over the golden ratio, so that it scatters the paths' numbers
 
 
 def by_draw(
-    simulation: Simulation, starts: np.ndarray, scheme: Scheme, steps: int, returns: np.ndarray
+    simulation: Simulation,
+    starts: Float[Array, "start d"],
+    scheme: Scheme,
+    steps: int,
+    returns: Float[np.ndarray, "start path"],
 ) -> ConditionalLaws:
-    """Draw `i` of the parameters is that of path `i` of `returns`."""
-    # Two paths with the same parameters and independent noise covary by the variance of the conditional mean.
-    problem = simulation.problem
+    """Returns the law of the return given each of some draws of the parameters, from further paths.
+
+    `returns` are those of the simulation's own paths. Draw `i` of the parameters is that of path `i` among them.
+    """
     noise = simulation.noise
-    other = Sharing(noise.key, np.uint32(1), np.uint32(2**32 - 1), np.uint32(0x9E3779B1))
-    independent = simulation._replace(noise=noise._replace(key=~noise.key, sharing=other))
-    again = ReturnSampler(independent, scheme).returns(starts, range(returns.shape[-1]))
-    first, second = (array - array[:, :1] for array in (returns, again))
-    share = 1 - divide((first - second).var(-1), first.var(-1) + second.var(-1), 1.0)
+    paths = returns.shape[-1]
 
-    each = len(starts) * (steps * step_seconds(problem, scheme) + 2e-7)
-    count = min(int(np.clip(_SECONDS / each / _PATHS, 4, _DRAWS)) // 4 * 4, returns.shape[-1])
-    paths = _PATHS if count > 4 else _CELLS
-    grouped = simulation._replace(noise=noise._replace(sharing=Sharing(noise.key, np.uint32(paths), np.uint32(paths))))
-    given = ReturnSampler(grouped, scheme).returns(starts, range(count * paths)).reshape(len(starts), count, paths)
-    if not (np.isfinite(given).all() and np.isfinite(again).all()):
+    # The paths are simulated again with the same parameters and with independent noise.
+    same_parameters = Sharing(noise.key, paths=np.uint32(1), period=NO_PERIOD, stride=_ODD_STRIDE)
+    with_other_noise = simulation._replace(noise=noise._replace(key=~noise.key, sharing=same_parameters))
+    repeated = ReturnSampler(with_other_noise, scheme).returns(starts, range(paths))
+    share = explained_share(returns, repeated)
+
+    # Each draw then gets a group of paths, and all the groups have the same noise.
+    path_seconds = len(starts) * (steps * step_seconds(simulation.problem, scheme) + _PATH_SECONDS)
+    affordable = int(np.clip(_SECONDS / path_seconds / _PATHS, _DRAW_MULTIPLE, _MOST_DRAWS))
+    draws = min(affordable // _DRAW_MULTIPLE * _DRAW_MULTIPLE, paths)
+    group_size = _PATHS if draws > _DRAW_MULTIPLE else _CELLS
+    in_groups = Sharing(noise.key, paths=np.uint32(group_size), period=np.uint32(group_size))
+    grouped = simulation._replace(noise=noise._replace(sharing=in_groups))
+    conditional = ReturnSampler(grouped, scheme).returns(starts, range(draws * group_size))
+    if not (np.isfinite(conditional).all() and np.isfinite(repeated).all()):
         raise SolverError("Paths became NaN or infinite for some draws of the parameters: narrow them, or raise steps.")
-    drawn = map_paths(PathMap(_parameters, problem, noise._replace(bridge=None, stress=None), (), count))
-    params = {name: np.repeat(np.moveaxis(values, -1, 0)[None], len(starts), 0) for name, values in drawn.items()}
-    return ConditionalLaws(
-        params, np.sort(given).reshape(len(starts), count, _CELLS, -1).mean(-1), np.clip(share, 0, 1)
-    )
+
+    ordered = np.sort(conditional.reshape(len(starts), draws, group_size))
+    cells = ordered.reshape(len(starts), draws, _CELLS, -1).mean(-1)
+    return ConditionalLaws(_parameter_draws(simulation, draws, len(starts)), cells, share)
 
 
-def _parameters(problem: FullProblem, noise: NoiseSource, own: Any, index: Array, loops: Loops) -> dict[str, Array]:
+def explained_share(
+    first: Float[np.ndarray, "start path"], second: Float[np.ndarray, "start path"]
+) -> Float[np.ndarray, " start"]:
+    """Returns `Var E[G | θ] / Var G`, from pairs of returns that have the same parameters `θ` and independent noise.
+
+    Such returns covary by the variance of the conditional mean, so the share is `1 - Var(G₁ - G₂) / (Var G₁ + Var G₂)`.
+    """
+    # Offsets from the first draw make the variance of equal returns exactly 0.
+    first = first - first[:, :1]
+    second = second - second[:, :1]
+    unexplained = divide((first - second).var(-1), first.var(-1) + second.var(-1), 1.0)
+    return np.clip(1 - unexplained, 0, 1)
+
+
+def _parameter_draws(simulation: Simulation, draws: int, starts: int) -> dict[str, Array]:
+    """Returns the parameters of so many first paths, each with the axes `[start, draw]` before its own."""
+    noise = simulation.noise._replace(bridge=None, stress=None)
+    by_name = map_paths(PathMap(_parameters_of_a_path, simulation.problem, noise, (), draws))
+    return {name: np.repeat(np.moveaxis(values, -1, 0)[None], starts, 0) for name, values in by_name.items()}
+
+
+def _parameters_of_a_path(
+    problem: FullProblem, noise: NoiseSource, per_path: tuple[()], index: Array, loops: Loops
+) -> dict[str, Array]:
+    """This is `NoiseSource.parameters` with the signature of a `PathFunction`."""
     return noise.parameters(problem, index)

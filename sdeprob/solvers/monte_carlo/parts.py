@@ -1,36 +1,52 @@
-"""The parts of a return. Each takes the total's own paths again, and is paid for its key alone."""
+"""The parts of a return whose rewards are dicts.
+
+Each part takes the total's own paths again, and is paid for its key alone. So the parts' draws are joint, and add up to
+the total's.
+"""
 
 import jax
 import numpy as np
+from jaxtyping import Float
 
+from sdeprob._runtime.arrays import Array
 from sdeprob._runtime.progress import no_progress
 from sdeprob.accuracy.sizes import Sizes
 from sdeprob.accuracy.solution import Task
 from sdeprob.laws.estimate import Estimate, Parts
 from sdeprob.simulation.scheme import Scheme
-from sdeprob.solvers.monte_carlo.planning import plan_simulation
+from sdeprob.solvers.monte_carlo.planning import PathPlan, plan_simulation
 from sdeprob.solvers.monte_carlo.sampling import sample
 
 _MOST_DRAWS = 2**20  # of each part, over all starts
+_FEWEST_PATHS = 64  # from each start, however many starts there are
 
 
 def parts_of(task: Task, sizes: Sizes, scheme: Scheme) -> Parts:
-    assert task.of_a_part is not None
-    sizes = sizes.replace(paths=min(sizes.paths, max(_MOST_DRAWS // len(task.starts), 64)))
-    estimates = []
-    coarse = []
+    """Returns the law of each part, from the first paths of the run at these sizes."""
+    most_paths = max(_MOST_DRAWS // len(task.starts), _FEWEST_PATHS)
+    sizes = sizes.replace(paths=min(sizes.paths, most_paths))
     with jax.enable_x64(True):
         plan = plan_simulation(task, sizes)
-        for name in task.problem.parts:
-            own = Task(task.of_a_part(name), task.starts, task.tol, task.key)
-            shared = plan._replace(simulation=plan.simulation._replace(problem=own.problem))
-            run = sample(own, shared, sizes, scheme, "float64", 0.0, no_progress, None)
-            if run.solution.failure:
-                raise run.solution.failure()
-            solution = run.solution._replace(
-                by_draw=None, draws=run.solution.draws if run.saved else run.solution.law.low
-            )
-            estimate: Estimate = solution.as_returns(own, None, (len(task.starts),))._stored
-            estimates.append(estimate)
-            coarse.append(run.saved.value[-1, 1] if run.saved else estimate.draws)
-    return Parts(task.problem.parts, tuple(estimates), np.array(coarse).swapaxes(0, 1))
+        results = [_one_part(task, name, plan, sizes, scheme) for name in task.problem.parts]
+    estimates, coarse = zip(*results, strict=True)
+    return Parts(task.problem.parts, estimates, np.stack(coarse, 1))
+
+
+def _one_part(
+    task: Task, name: str, plan: PathPlan, sizes: Sizes, scheme: Scheme
+) -> tuple[Estimate, Float[Array, "start path"]]:
+    """Returns the estimate of one part under the total's plan, and that part's returns on the coarse paths."""
+    assert task.of_a_part is not None
+    part = Task(task.of_a_part(name), task.starts, task.tol, task.key)
+    plan = plan._replace(simulation=plan.simulation._replace(problem=part.problem))
+    run = sample(part, plan, sizes, scheme, precision="float64", seconds=0.0, report=no_progress, previous=None)
+    if run.solution.failure:
+        raise run.solution.failure()
+
+    solution = run.solution._replace(by_draw=None)
+    if run.saved is None:  # the part is not random, so its law's own cells stand for the draws at both levels
+        solution = solution._replace(draws=solution.law.low)
+        coarse = solution.law.low
+    else:
+        coarse = run.saved.value[-1, 1]
+    return solution.as_returns(part, None, (len(task.starts),))._stored, coarse

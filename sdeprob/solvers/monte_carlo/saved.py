@@ -1,11 +1,13 @@
-"""What is kept of each path."""
+"""What Monte Carlo keeps of each path at a save time: its return, and what the estimates of error need."""
 
 from functools import reduce
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
+from jaxtyping import Bool, Float
 
-from sdeprob._runtime.arrays import Array, divide
+from sdeprob._runtime.arrays import Array, ArrayLike, divide
 from sdeprob.problem.parts import Absorber, Level
 from sdeprob.problem.problem import FullProblem
 from sdeprob.problem.tracing import Point
@@ -13,62 +15,101 @@ from sdeprob.simulation.state import PathState, terminal_payment
 
 
 class SavedPath(NamedTuple):
-    """What is kept of a path at one time."""
+    """What is kept of one path at one time, or of many paths on further axes.
 
-    value: Array  # the return, with the part still to come extrapolated
+    Within a run it is in the form that `essentials` gives. `value` then has the axes `[save, level, start, path]`,
+    where level 0 is the fine path and level 1 the coarse one. The other fields end in the axes `[start, path]`.
+
+    Attributes:
+        value: The return. With no horizon, the part that is still to come is extrapolated.
+        absorber: The path's `ending`, which is negative while it goes on.
+        elapsed: The time since `t0`, up to the path's end.
+        weight: The discount factor, or 0 once the path has ended.
+        pending: With no horizon, the most by which a later ending could change the return.
+        state_norm: The L¹ norm of the state, which serves only to tell whether paths differ at all.
+        excess: How far the path is beyond each absorber, on a first axis. It is negative within.
+        ending_effect: By how much ending at each absorber would change the return, before the discount.
+    """
+
+    value: Array
     absorber: Array
     elapsed: Array
-    weight: Array  # the discount, or 0 once the path has ended
-    pending: Array  # what a later ending could change
-    position: Array  # any summary of the state, to tell whether paths differ at all
-    excess: Array  # for each absorber
-    payoff: Array  # for each absorber: what ending there would change
+    weight: Array
+    pending: Array
+    state_norm: Array
+    excess: Array
+    ending_effect: Array
 
     def essentials(self) -> "SavedPath":
-        """From axes `(save, level, ...)`: all of the returns, and the rest for the fine path at the last save time."""
+        """Returns all the returns, and the other fields only for the fine paths at the last save time.
+
+        Every field must have the first axes `[save, level]`.
+        """
         return SavedPath(self.value, *(array[-1, 0] for array in self[1:]))
 
 
 def observe(problem: FullProblem, state: PathState) -> SavedPath:
+    """Returns what to keep of one path. This is the `Observer` of Monte Carlo.
+
+    With no horizon and a constant discount rate `β`, a path that goes on is taken to keep its present reward `r` for
+    ever, which is worth `r / β`. The return is NaN if the state is not finite.
+    """
     point = state.point(problem)
     key_data = jnp.stack(state.origin.key_data)
     weight = jnp.where(state.is_alive, point.discount, 0)
-    pending = rest = jnp.zeros(())
+    zero = jnp.zeros(())
+    continuation: Array = zero
     if problem.horizon is not None:
         value = point.accrued + terminal_payment(problem, state)
     else:
         if problem.has_constant_discount:
-            rest = divide(state.reward, problem.rate(point))
-        value = point.accrued + jnp.where(state.is_alive, weight * rest, 0)
+            continuation = divide(state.reward, problem.rate(point))
+        value = point.accrued + jnp.where(state.is_alive, weight * continuation, 0)
     excess = jnp.array([absorber.excess(point) for absorber in problem.absorbers])
 
-    def change(absorber: Absorber, point: Point) -> Array:
-        if isinstance(absorber.excess, Level):
-            point = absorber.excess.onto(point)
-        amount = absorber.payment.draw(problem.floored(point), key_data) - rest
-        return jnp.where(jnp.isfinite(amount), abs(amount), 0)
+    def effects_at(point: Point) -> jax.Array:
+        effects = [_ending_effect(problem, absorber, point, key_data, continuation) for absorber in problem.absorbers]
+        return jnp.array(effects)
 
-    # An ending could also have come at any earlier time, and paid what it did then.
+    # An ending could also have come at any earlier time, and paid what it did then. Each path tries a random time.
     earlier = point._replace(t=problem.t0 + state.origin.crossing[0] * state.elapsed)
-    payoff = jnp.array([change(one, point) for one in problem.absorbers])
-    changes = jnp.maximum(payoff, jnp.array([change(one, earlier) for one in problem.absorbers]))
+    effects_now = effects_at(point)
+    effects = jnp.maximum(effects_now, effects_at(earlier))
+
+    pending = zero
     if problem.absorbers and problem.horizon is None:
         # With no discount, a path that has moved away from a boundary may never come back.
-        matters = is_still_watched(problem, state) & (is_nearer(problem, state) | (problem.discount_rate is not None))
+        is_discounted = problem.discount_rate is not None
+        may_end = is_still_watched(problem, state) & (is_nearer(problem, state) | is_discounted)
         # XLA hands an array's own max to a library that is slow on so short an axis.
-        pending = weight * reduce(jnp.maximum, payoff * matters)
+        pending = weight * reduce(jnp.maximum, effects_now * may_end)
     value = jnp.where(jnp.isfinite(point.flat).all(), value, jnp.nan)
-    return SavedPath(value, state.ending, state.elapsed, weight, pending, abs(point.x).sum(), excess, changes)
+    return SavedPath(value, state.ending, state.elapsed, weight, pending, jnp.abs(point.x).sum(), excess, effects)
 
 
-def is_nearer(problem: FullProblem, state: PathState) -> Array:
-    """For each absorber: whether the path is nearer to it than at its start."""
+def _ending_effect(
+    problem: FullProblem, absorber: Absorber, point: Point, key_data: Array, continuation: Array
+) -> Float[jax.Array, ""]:
+    """Returns how far the absorber's payment is from the value of going on, or 0 if it is not defined at this point."""
+    if isinstance(absorber.excess, Level):
+        point = absorber.excess.onto(point)
+    change = absorber.payment.draw(problem.floored(point), key_data) - continuation
+    return jnp.where(jnp.isfinite(change), jnp.abs(change), 0)
+
+
+def is_nearer(problem: FullProblem, state: PathState) -> Bool[jax.Array, " absorber"]:
+    """Returns, for each absorber, whether the path is nearer to it than it was at its start."""
     now = state.point(problem)
-    first = problem.point(problem.t0, state.origin.start)
-    return jnp.array([one.excess(now) > one.excess(first) for one in problem.absorbers], bool)
+    at_start = problem.point(problem.t0, state.origin.start)
+    return jnp.array([absorber.excess(now) > absorber.excess(at_start) for absorber in problem.absorbers], bool)
 
 
-def is_still_watched(problem: FullProblem, state: PathState) -> Array:
-    """For each absorber: whether it has a date to come, or needs none."""
-    listed = [one.schedule and one.schedule.times for one in problem.absorbers]
-    return jnp.array([times is None or (times > problem.t0 + state.elapsed).any() for times in listed], bool)
+def is_still_watched(problem: FullProblem, state: PathState) -> Bool[jax.Array, " absorber"]:
+    """Returns, for each absorber, whether it can still end the path. It cannot once its last listed date has passed."""
+
+    def is_watched(absorber: Absorber) -> ArrayLike:
+        if absorber.schedule is None or absorber.schedule.times is None:
+            return True
+        return (absorber.schedule.times > problem.t0 + state.elapsed).any()
+
+    return jnp.array([is_watched(absorber) for absorber in problem.absorbers], bool)

@@ -1,1 +1,8 @@
-"""Rare events, by splitting and importance sampling with an importance function that is learned."""
+"""Rare events, by splitting and importance sampling with an importance function that is learned.
+
+The event is that a path's outcome is above a threshold (`event.py`). Time is cut into stages. Before each stage the
+paths are resampled and tilted towards the event, and their weights undo both (`stages.py`). One independent run through
+all the stages is a *replica* (`replicas.py`). Pilot replicas train the importance function (`importance.py`), and the
+scatter of the later ones gives the error (`search.py`, `tails.py`). A poor importance function costs time, and adds no
+bias. `estimator.py` chooses the sizes, and `far_target.py` and `endings.py` join the results to the ordinary paths'.
+"""

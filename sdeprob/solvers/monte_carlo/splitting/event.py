@@ -1,59 +1,84 @@
-"""The rare event, and what is measured of a path to tell how near it is."""
+"""The rare event, and the features of a path from which its chance is estimated.
+
+The features are, in this order:
+
+1. The share of the steps that are done.
+2. The *leading* features, which grow towards the event or may: the return if the path ended now, the reward per unit
+   time, and the excess at each absorber.
+3. The discount factor.
+4. The state and the path's parameters, which have no direction.
+"""
 
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Bool, Float
 
-from sdeprob._runtime.arrays import Array
+from sdeprob._runtime.arrays import Array, ArrayLike
 from sdeprob.problem.problem import FullProblem
-from sdeprob.problem.tracing import Point
 from sdeprob.simulation.state import ALIVE, PathState
 from sdeprob.solvers.monte_carlo.saved import observe
 
-MOST_COMPONENTS = 64  # that are measured one by one
+MOST_COMPONENTS = 64  # of the state and the parameters, that become features
 
 
 class RareEvent(NamedTuple):
-    """The event that a path's outcome is above `level`. The outcome is its return, or the time of some endings."""
+    """The event that a path's outcome is above a threshold. The outcome is its return, or the time of some endings.
 
-    sign: Array  # of the return
-    level: Array
-    endings: Array | None = None  # for each absorber, and then the horizon: whether it counts
+    Attributes:
+        sign: The factor of the return in the outcome: 1 for an upper tail, and -1 for a lower one.
+        threshold: The outcome that must be passed.
+        endings: For each absorber, and then for the horizon, whether it is part of the event. With `None` the outcome
+            is the return.
+    """
 
-    def outcome(self, problem: FullProblem, value: Array, ending: Array, elapsed: Array) -> Array:
+    sign: Float[Array, ""]
+    threshold: Float[Array, ""]
+    endings: Bool[Array, " absorber+1"] | None = None
+
+    def outcome(self, problem: FullProblem, value: ArrayLike, ending: Array, elapsed: Array) -> Float[Array, ""]:
+        """Returns the outcome of a path with this return, ending and length. An ending that does not count gives -∞."""
         if self.endings is None:
             return self.sign * value
-        counts = jnp.asarray(self.endings)[jnp.where(ending < len(problem.absorbers), ending, ALIVE)]
-        return jnp.where(counts, elapsed, -jnp.inf)
+        # A path that no absorber has ended takes the last entry, which is the horizon's.
+        index = jnp.where(ending < len(problem.absorbers), ending, ALIVE)
+        return jnp.where(jnp.asarray(self.endings)[index], elapsed, -jnp.inf)
 
 
-def leading(problem: FullProblem) -> int:
-    """How many of the features grow towards the event, or may. The rest have no direction."""
+def leading_count(problem: FullProblem) -> int:
+    """Returns the number of the leading features."""
     return 2 + len(problem.absorbers)
 
 
-def features(problem: FullProblem, event: RareEvent, state: PathState) -> Array:
-    """The return if the path ended now, its rate, the excess at each absorber, the discount, and the state."""
-    seen = observe(problem, state)
+def features_of(
+    problem: FullProblem, event: RareEvent, share_done: ArrayLike, state: PathState
+) -> Float[jax.Array, " feature"]:
+    """Returns the features of one path, as the module lists them. One that is not finite counts as 0."""
+    saved = observe(problem, state)
     point = state.point(problem)
-    paying = event.sign * jnp.stack([seen.value, problem.reward(problem.confined(point))]) * (event.endings is None)
-    towards = 1.0 if event.endings is None else jnp.where(event.endings[-1], -1.0, 1.0)
-    drawn = [jnp.ravel(value) for _, value in sorted(state.origin.params.items())]
-    rest = jnp.hstack([point.flat, *drawn])[:MOST_COMPONENTS]
-    found = jnp.hstack([paying, towards * seen.excess, point.discount, rest])
-    return jnp.where(jnp.isfinite(found), found, 0)
+    # The return and its rate say nothing of an ending, so they are 0 for such an event.
+    payments = event.sign * jnp.stack([saved.value, problem.reward(problem.confined(point))]) * (event.endings is None)
+    # If the event is to reach the horizon, it lies away from the absorbers.
+    direction = 1.0 if event.endings is None else jnp.where(event.endings[-1], -1.0, 1.0)
+    parameters = [jnp.ravel(value) for _, value in sorted(state.origin.params.items())]
+    components = jnp.hstack([point.flat, *parameters])[:MOST_COMPONENTS]
+    features = jnp.hstack([payments, direction * saved.excess, point.discount, components])
+    return jnp.append(share_done, jnp.where(jnp.isfinite(features), features, 0))
 
 
-def ends_at_once(problem: FullProblem, event: RareEvent, state: PathState) -> tuple[Array, Array]:
-    """Whether a path that lands here is absorbed, and if so whether that is the event."""
-    point: Point = problem.floored(state.point(problem))
+def ends_at_once(problem: FullProblem, event: RareEvent, state: PathState) -> tuple[Bool[Array, ""], Bool[Array, ""]]:
+    """Returns whether a path that lands in this state is absorbed, and whether it has then met the event."""
+    point = problem.floored(state.point(problem))
     ending = jnp.int32(ALIVE)
     value = point.accrued
-    for which, absorber in reversed(list(enumerate(problem.absorbers))):
+    # The absorbers are tried from the last to the first, so that the first wins a tie.
+    for index, absorber in reversed(list(enumerate(problem.absorbers))):
         if absorber.schedule is None:
-            paid = point.accrued + point.discount * absorber.payment.draw(point, jnp.stack(state.origin.key_data))
+            payment = absorber.payment.draw(point, jnp.stack(state.origin.key_data))
+            value_if_absorbed = point.accrued + point.discount * payment
             is_beyond = absorber.excess(point) > 0
-            ending = jnp.where(is_beyond, np.int32(which), ending)
-            value = jnp.where(is_beyond, paid, value)
-    return ending >= 0, event.outcome(problem, value, ending, state.elapsed) > event.level
+            ending = jnp.where(is_beyond, np.int32(index), ending)
+            value = jnp.where(is_beyond, value_if_absorbed, value)
+    return ending >= 0, event.outcome(problem, value, ending, state.elapsed) > event.threshold

@@ -7,49 +7,63 @@ import numpy as np
 
 from sdeprob._runtime.arrays import divide
 from sdeprob._runtime.progress import no_progress
-from sdeprob.accuracy.solution import ErrorSource, Solution, Task
+from sdeprob.accuracy.solution import ErrorSource, Shifts, Solution, Task
 from sdeprob.laws.quantiles import QuantileFunction, concatenated
-from sdeprob.laws.statistics import CVaR, Probability, Quantile
+from sdeprob.laws.statistics import STANDARD_ERRORS, CVaR, Probability, Quantile
 from sdeprob.simulation.scheme import Scheme
 from sdeprob.solvers.monte_carlo.errors import SAMPLING
 from sdeprob.solvers.monte_carlo.estimator import PathEstimator
-from sdeprob.solvers.monte_carlo.splitting.estimator import FAR, MOST_STARTS, stacked
+from sdeprob.solvers.monte_carlo.splitting.estimator import FAR, MOST_STARTS, stacked_bars
 from sdeprob.solvers.monte_carlo.splitting.event import RareEvent
 from sdeprob.solvers.monte_carlo.splitting.search import BARS_IF_NOT_MET, Measurement, Search
-from sdeprob.solvers.monte_carlo.splitting.tails import bridged, spliced
+from sdeprob.solvers.monte_carlo.splitting.tails import smoothed_cells, spliced
 
 _COMMON = 0.02  # a chance above which ordinary paths always serve
 _FARTHEST = 1e-4  # a chance below which they never do
-_SPLICED = 0.005  # the share of the ordinary paths' law that the tail replaces
+_LEAST_REPLACED = 0.005  # of the ordinary paths' law, that the measured tail replaces
+_MOST_REPLACED = 0.9  # the same; between those limits it is four times the target's own share
 
 
 def needs_splitting(plain: PathEstimator, splitting: bool | None, budget: float) -> bool:
-    """Tells whether ordinary paths would be too many for the task's target. `splitting` is the user's own choice."""
+    """Returns whether to find the task's target by splitting. `splitting` is the user's own choice.
+
+    By default it does if ordinary paths would need over a third of the budget.
+    """
     task = plain.task
     target = task.target
-    if not isinstance(target, Probability | Quantile | CVaR):
+    if not isinstance(target, Probability | Quantile | CVaR) or not task.problem.moves_at_random:
         return False
-    if splitting is False or not task.problem.moves_at_random or (plain.fixed.paths and not splitting):
+    if splitting is not None:
+        return splitting
+    if plain.fixed.paths:
         return False
-    if splitting or target._share < _FARTHEST:
+    if target._share < _FARTHEST:
         return True
     if len(task.starts) > MOST_STARTS or plain.unsupported():
         return False
-    if not isinstance(target, Probability):
-        return target._share < FAR and plain.forecast() > budget / 3
+    if isinstance(target, Probability):
+        return _is_too_rare(plain, target, budget)
+    return target._share < FAR and plain.forecast() > budget / 3
+
+
+def _is_too_rare(plain: PathEstimator, target: Probability, budget: float) -> bool:
+    """Returns whether a trial run shows that ordinary paths would need over a third of the budget for this chance."""
+    task = plain.task
     trial = plain.first(budget / 8)
     solution = plain.run(trial, no_progress)
     if solution.failure:
         return False
-    # A chance that no path has met counts as that of one path.
-    scale = target._scale(solution.law)
-    chance = scale + 1 / trial.paths
+    # The chance of one more path is added, so that an event which no path has met still has one.
+    lesser_chance = target._scale(solution.law)  # of the event and of its complement
+    rare_chance = lesser_chance + 1 / trial.paths
     value = target._of(solution.law) + 1 / trial.paths
-    value = np.where(scale > 0, value, np.rint(value))
-    allowed = task.bound.allowed(value, 0.0) if task.bound else 1.5 * task.tol * scale
-    # Three standard errors are within what is allowed with 9 chance / allowed² paths.
-    is_too_slow = 9 * chance * plain.seconds_afresh(trial) / trial.paths > budget / 3 * allowed**2
-    return bool(((chance < _COMMON) & is_too_slow).any())
+    value = np.where(lesser_chance > 0, value, np.rint(value))
+    # `tol` bounds two standard errors, and a bound three.
+    allowed = task.bound.allowed(value, 0.0) if task.bound else 1.5 * task.tol * lesser_chance
+    # Three standard errors are within what is allowed with 9 chance / allowed² paths. `allowed` may be 0.
+    seconds_times_allowed_squared = STANDARD_ERRORS**2 * rare_chance * plain.seconds_afresh(trial) / trial.paths
+    is_too_slow = seconds_times_allowed_squared > budget / 3 * allowed**2
+    return bool(((rare_chance < _COMMON) & is_too_slow).any())
 
 
 class FarTarget(NamedTuple):
@@ -58,75 +72,101 @@ class FarTarget(NamedTuple):
     statistic: Probability | Quantile | CVaR
 
     def search(self, task: Task, scheme: Scheme, ordinary: Solution, start: int) -> Search:
+        """Returns the search for the tail that holds the statistic, from where the ordinary paths' law grows thin."""
         statistic = self.statistic
         law = ordinary.law.map(itemgetter(start))
-        share = None
         if isinstance(statistic, Probability):
-            is_upper = law.sf(np.array([statistic._level]))[0] < 0.5
-            level = statistic._level if is_upper else np.nextafter(-statistic._level, -np.inf)
+            is_upper = bool(law.sf(np.array([statistic._level]))[0] < 0.5)
+            # The lower tail includes the level itself, so its threshold lies just short of that.
+            threshold = statistic._level if is_upper else np.nextafter(-statistic._level, -np.inf)
+            tail_chance = None
+            replaced = _LEAST_REPLACED
         else:
             is_upper = statistic.tail == "upper" if isinstance(statistic, CVaR) else statistic.u > 0.5
-            level = np.inf  # the search finds it
-            share = statistic._share
-        replaced = max(_SPLICED, min(4 * (share or 0), 0.9))
-        first_knot = (law if is_upper else law.negated()).quantile(np.array([1 - replaced]))[0]
-        event = RareEvent(np.asarray(1.0 if is_upper else -1.0), np.asarray(level))
-        return Search(task, scheme, event, share, first_knot)
+            threshold = np.inf  # the search finds it
+            tail_chance = statistic._share
+            replaced = max(_LEAST_REPLACED, min(4 * tail_chance, _MOST_REPLACED))
+        law_of_outcome = law if is_upper else law.negated()
+        first_knot = float(law_of_outcome.quantile(np.array([1 - replaced]))[0])
+        event = RareEvent(sign=np.asarray(1.0 if is_upper else -1.0), threshold=np.asarray(threshold))
+        return Search(task, scheme, event, first_knot, tail_chance)
 
     def solution(self, task: Task, ordinary: Solution, measurements: list[Measurement]) -> Solution:
+        """Returns the ordinary paths' solution with the measured tails spliced on, and with the target's own bars."""
         laws = []
         bars = []
         for start, measurement in enumerate(measurements):
-            law, own_bars = self._law_and_bars(ordinary.law.map(itemgetter(start)), measurement)
+            law, its_bars = self._law_and_bars(ordinary.law.map(itemgetter(start)), measurement)
             laws.append(law.map(lambda array: array[None]))
-            bars.append(own_bars)
+            bars.append(its_bars)
         law = concatenated(laws)
-        errors = stacked(bars)
-        # The ordinary paths' biases belong to their own cells.
-        middles = law.edges[:, :-1] + law.mass / 2
-        rows = zip(ordinary.law.edges, middles, strict=True)
-        cells = np.array([np.searchsorted(edges[1:-1], levels) for edges, levels in rows])
-        shifts = {source: np.take_along_axis(shift, cells[:, None], -1) for source, shift in ordinary.shifts().items()}
+        target_bars = stacked_bars(bars)
+        shifts = _shifts_on_new_cells(ordinary, law)
         return Solution(
             law,
-            {SAMPLING: 0 * errors[SAMPLING]},
-            lambda: shifts,
+            errors={SAMPLING: 0 * target_bars[SAMPLING]},  # `for_target` puts the target's bars in their place
+            bias=lambda: shifts,
             sample=ordinary.sample,
             by_draw=ordinary.by_draw,
             parts=ordinary.parts,
             unfinished=ordinary.unfinished,
-            of_the_target=errors,
+            of_the_target=target_bars,
         )
 
     def _law_and_bars(
-        self, body: QuantileFunction, measurement: Measurement
+        self, ordinary_law: QuantileFunction, measurement: Measurement
     ) -> tuple[QuantileFunction, dict[ErrorSource, float]]:
         """Returns the ordinary paths' law from one start with the measured tail in place of its own, and the bars."""
         statistic = self.statistic
         search, sizes, tail, knots = measurement
         if tail is None or knots is None:
-            return body, dict(BARS_IF_NOT_MET)
-        share = statistic._share
+            return ordinary_law, dict(BARS_IF_NOT_MET)
+        # Until the last line, laws are those of the outcome, whose upper tail is the one that was measured.
         is_upper = search.event.sign > 0
-        body = body if is_upper else body.negated()
+        body = ordinary_law if is_upper else ordinary_law.negated()
+
+        def with_tail(target_knot: int) -> QuantileFunction:
+            return spliced(body, knots[0], *smoothed_cells(body, tail, knots, max(target_knot, 0)))
+
         if isinstance(statistic, Probability):
-            target_knot = (knots < search.event.level).sum()
+            threshold = float(search.event.threshold)
+            law = with_tail((knots < threshold).sum())
+            chances, _ = tail.beyond(knots, threshold)
+            bars = search.bars(sizes, tail, chances, chances)
         else:
-            chances_beyond = tail.masses[:, 0, ::-1].mean(0).cumsum()
-            target_knot = (chances_beyond > 1.5 * share).sum() - 1
-        law = spliced(body, knots[0], *bridged(body, tail, knots, max(target_knot, 0)))
-        if isinstance(statistic, Probability):
-            level = float(search.event.level)
-            chances, excess = tail.beyond(knots, level)
-        else:
-            level = law.quantile(np.array([1 - share]))[0]
-            chances, excess = tail.beyond(knots, np.nextafter(level, -np.inf))
-        chance = chances[:, 0].mean()
-        bars = search.bars(sizes, tail, excess / share if isinstance(statistic, CVaR) else chances, chances)
-        if isinstance(statistic, Quantile) and chance:
-            # The bars are those of the chance. The quantile's is how far it moves when the chance does by so much.
-            doubt = sum(bars.values()) / chance
-            shares = np.clip(share * np.array([1 + doubt, max(1 - doubt, 0.1)]), 0, 1)
-            moved = abs(law.quantile(1 - shares) - level).max()
-            bars = {source: float(moved * divide(bar / chance, doubt)) for source, bar in bars.items()}
+            share = statistic._share
+            # The target's knot is the last with a chance well above the target's, so smoothing stops short of it.
+            chances_above_knots = tail.masses[:, 0, ::-1].mean(0).cumsum()
+            law = with_tail((chances_above_knots > 1.5 * share).sum() - 1)
+            quantile = float(law.quantile(np.array([1 - share]))[0])
+            chances, excess = tail.beyond(knots, np.nextafter(quantile, -np.inf))
+            if isinstance(statistic, CVaR):
+                # A CVaR is the quantile, plus the expected excess over it divided by the share.
+                bars = search.bars(sizes, tail, excess / share, chances)
+            else:
+                chance_bars = search.bars(sizes, tail, chances, chances)
+                bars = _quantile_bars(law, share, quantile, chances[:, 0].mean(), chance_bars)
         return law if is_upper else law.negated(), bars
+
+
+def _quantile_bars(
+    law: QuantileFunction, share: float, quantile: float, chance: float, chance_bars: dict[ErrorSource, float]
+) -> dict[ErrorSource, float]:
+    """Returns the bars of the quantile that has this share of the law above it, from those of the measured chance.
+
+    Together they are how far the quantile moves when the share changes by the chance's relative bar, either way.
+    """
+    if not chance:
+        return chance_bars
+    relative_bar = sum(chance_bars.values()) / chance
+    shares = np.clip(share * np.array([1 + relative_bar, max(1 - relative_bar, 0.1)]), 0, 1)
+    move = np.abs(law.quantile(1 - shares) - quantile).max()
+    return {source: float(move * divide(bar / chance, relative_bar)) for source, bar in chance_bars.items()}
+
+
+def _shifts_on_new_cells(ordinary: Solution, law: QuantileFunction) -> Shifts:
+    """Returns the ordinary paths' biases on the cells of another law. Each takes those of the cell at its own level."""
+    middle_levels = law.edges[:, :-1] + law.mass / 2
+    by_start = zip(ordinary.law.edges, middle_levels, strict=True)
+    old_cells = np.array([np.searchsorted(edges[1:-1], levels) for edges, levels in by_start])
+    return {source: np.take_along_axis(shift, old_cells[:, None], -1) for source, shift in ordinary.shifts().items()}

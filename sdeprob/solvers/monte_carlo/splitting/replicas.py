@@ -3,75 +3,123 @@
 from typing import NamedTuple
 
 import numpy as np
+from jaxtyping import Bool, Float, Int
 
+from sdeprob._runtime.arrays import Array, ArrayLike
 from sdeprob._runtime.threads import stop_if_abandoned
 from sdeprob.errors import SolverError
 from sdeprob.simulation.engine import Simulation
 from sdeprob.simulation.noise import NoiseSource
 from sdeprob.simulation.scheme import Scheme
-from sdeprob.solvers.monte_carlo.splitting.importance import StageRecords
-from sdeprob.solvers.monte_carlo.splitting.stages import Steering, advanced, started
+from sdeprob.solvers.monte_carlo.planning import independent_key
+from sdeprob.solvers.monte_carlo.splitting.importance import StageTransitions
+from sdeprob.solvers.monte_carlo.splitting.stages import StageResult, Steering, WeightedPaths, run_stage, start_paths
+
+_NEGLIGIBLE_WEIGHT = 1e-6  # of the least chance that is explored: a path with less may become NaN, and is dropped
+_MOST_LOG_RATIO = 50  # of one stage's likelihood ratio in training, so that the targets stay finite
 
 
 class StagePlan(NamedTuple):
-    """What all the replicas of a run share."""
+    """What all the replicas of a run share.
+
+    Attributes:
+        stops: The number of pairs of steps at the end of each stage.
+        paths: The number of paths in one replica.
+        levels: 2 if there are coarse paths, and 1 if the steps are exact.
+    """
 
     simulation: Simulation
     scheme: Scheme
-    start: np.ndarray
-    stops: np.ndarray  # of the stages, in pairs of steps
-    paths: int  # in one replica
-    levels: int  # 2 with coarse paths
+    start: Float[Array, " d"]
+    stops: Int[np.ndarray, " stage"]
+    paths: int
+    levels: int
 
     @property
-    def times(self) -> np.ndarray:
+    def times(self) -> Float[np.ndarray, " stage"]:
+        """The time elapsed at the end of each stage."""
         return np.asarray(self.simulation.grid.elapsed(2 * self.stops))
 
 
 class Replica(NamedTuple):
-    outcomes: list[np.ndarray]  # for each level
+    """The weighted outcomes of one replica.
+
+    Attributes:
+        outcomes: For each level, the finite outcomes of all the paths that ended or reached the last stage.
+        weights: For each level, their weights.
+        chance_by_stage: The chance of the event if the paths were cut after each stage.
+        transitions: What each stage did, if the replica is a pilot run.
+    """
+
+    outcomes: list[np.ndarray]
     weights: list[np.ndarray]
-    so_far: np.ndarray  # after each stage: the chance of the event, if paths were cut there
-    unfinished: float
-    transitions: list[StageRecords]
+    chance_by_stage: Float[np.ndarray, " stage"]
+    transitions: list[StageTransitions]
+
+    def chance_above(self, threshold: ArrayLike) -> float:
+        """Returns its estimate, from the fine paths, of the chance of an outcome above the threshold."""
+        return self.weights[0] @ (self.outcomes[0] > threshold)
 
 
-def replica(course: StagePlan, guide: Steering, number: int, *, records: bool = False) -> Replica:
-    key = np.random.SeedSequence([*course.simulation.noise.key, number]).generate_state(2)
-    simulation = course.simulation._replace(noise=NoiseSource(key))
-    population = started(simulation, guide.event, course.start, course.paths, course.levels)
-    ended = []
-    so_far = np.zeros(len(course.stops))
+def run_replica(plan: StagePlan, steering: Steering, number: int, *, is_pilot: bool = False) -> Replica:
+    """Returns the replica with this number, which fixes its noise. A pilot run keeps its transitions for training."""
+    noise = NoiseSource(independent_key(plan.simulation.noise.key, number))
+    simulation = plan.simulation._replace(noise=noise)
+    paths = start_paths(simulation, steering.event, plan.start, plan.paths, plan.levels)
+    outcomes_by_level: list[list[np.ndarray]] = [[] for _ in range(plan.levels)]
+    weights_by_level: list[list[np.ndarray]] = [[] for _ in range(plan.levels)]
     transitions = []
-    counted = 0.0
-    for stage, stop in enumerate(course.stops):
+    chance_by_stage = np.zeros(len(plan.stops))
+    chance_of_finished = 0.0  # the weight of the fine paths that have met the event, and are finished
+
+    for stage, stop in enumerate(plan.stops):
         stop_if_abandoned()
-        earlier = population
-        pairs = (course.stops[stage - 1] if stage else 0, stop)
-        population, (parent, before, after) = advanced(simulation, guide, earlier, stage, pairs, course.scheme)
-        outcome = population.outcome
-        ending = population.state.ending
-        weights = np.exp(after)
-        is_over = (ending >= 0) | (stop == course.stops[-1])
-        if np.isnan(weights[0]).any() or np.isnan(outcome[0, weights[0] > 1e-6 * guide.least]).any():
-            raise SolverError(
-                "Paths on their way to the rare event became NaN. If a component cannot go below 0, declare it in "
-                "nonnegative. Otherwise check where the coefficients are defined, or raise steps."
-            )
-        is_met = outcome[0] > guide.event.level
-        so_far[stage:] = counted + weights[0] @ is_met
-        counted += weights[0] @ (is_met & is_over[0])
-        is_kept = is_over & (weights > 0) & np.isfinite(outcome)
-        ended.append([(outcome[level, own], weights[level, own]) for level, own in enumerate(is_kept)])
-        if records:
-            with np.errstate(invalid="ignore"):
-                ratio = after[0] - before[0]
-                result = np.where(is_over[0], outcome[0], np.nan)
-            seen = np.asarray(earlier.features)[0][:, parent], np.asarray(population.features)[0]
-            transitions.append(StageRecords(parent, seen[0], ratio, seen[1], result))
-        if not (weights * ~is_over).any():
+        begin = plan.stops[stage - 1] if stage else 0
+        result = run_stage(simulation, steering, paths, stage, (begin, stop), plan.scheme)
+        outcomes = np.asarray(result.paths.outcome)
+        weights = np.exp(result.log_weight_after)
+        is_finished = np.asarray(result.paths.state.ending >= 0) | (stop == plan.stops[-1])
+        _refuse_nan(outcomes[0], weights[0], steering)
+
+        is_met = outcomes[0] > steering.event.threshold
+        chance_by_stage[stage:] = chance_of_finished + weights[0] @ is_met
+        chance_of_finished += weights[0] @ (is_met & is_finished[0])
+        is_counted = is_finished & (weights > 0) & np.isfinite(outcomes)
+        for level in range(plan.levels):
+            outcomes_by_level[level].append(outcomes[level, is_counted[level]])
+            weights_by_level[level].append(weights[level, is_counted[level]])
+        if is_pilot:
+            transitions.append(_transitions(paths, result, is_finished[0]))
+
+        paths = result.paths
+        if not (weights * ~is_finished).any():
             break
-    outcomes, masses = (
-        [np.concatenate([one[level][part] for one in ended]) for level in range(course.levels)] for part in (0, 1)
+
+    all_outcomes = [np.concatenate(pieces) for pieces in outcomes_by_level]
+    all_weights = [np.concatenate(pieces) for pieces in weights_by_level]
+    return Replica(all_outcomes, all_weights, chance_by_stage, transitions)
+
+
+def _refuse_nan(outcomes: Float[np.ndarray, " path"], weights: Float[np.ndarray, " path"], steering: Steering) -> None:
+    """Raises an error if any weight is NaN, or the outcome of any path whose weight matters."""
+    matters = weights > _NEGLIGIBLE_WEIGHT * steering.least_chance
+    if np.isnan(weights).any() or np.isnan(outcomes[matters]).any():
+        raise SolverError(
+            "Paths on their way to the rare event became NaN. If a component cannot go below 0, declare it in "
+            "nonnegative. Otherwise check where the coefficients are defined, or raise steps."
+        )
+
+
+def _transitions(
+    earlier: WeightedPaths, result: StageResult, is_finished: Bool[np.ndarray, " path"]
+) -> StageTransitions:
+    """Returns what the fine paths did in the stage that began with the `earlier` paths."""
+    with np.errstate(invalid="ignore"):  # a path with no weight gives NaN, which counts as a ratio of 0
+        log_ratio = result.log_weight_after[0] - result.log_weight_before[0]
+    return StageTransitions(
+        parent=result.parent,
+        before=np.asarray(earlier.features)[0][:, result.parent],
+        likelihood_ratio=np.exp(np.nan_to_num(log_ratio, nan=-np.inf).clip(max=_MOST_LOG_RATIO)),
+        after=np.asarray(result.paths.features)[0],
+        outcome=np.where(is_finished, np.asarray(result.paths.outcome)[0], np.nan),
     )
-    return Replica(outcomes, masses, so_far, float(weights[0] @ (ending[0] < 0)), transitions)

@@ -1,8 +1,13 @@
-"""The weighted outcomes of replicas, counted into bins, and the law and the errors that they give."""
+"""The weighted outcomes of replicas, counted into bins, and the tail of the law that they give.
 
+The bins lie between *knots*, which are outcomes that pilot runs have placed evenly in the logarithm of the chance.
+"""
+
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
+from jaxtyping import Float
 from scipy.interpolate import PchipInterpolator
 from scipy.special import ndtr, ndtri
 
@@ -11,115 +16,185 @@ from sdeprob.laws.empirical import graded_levels
 from sdeprob.laws.quantiles import QuantileFunction
 from sdeprob.solvers.monte_carlo.splitting.replicas import Replica
 
-_IN_A_DECADE = 24
+_KNOTS_IN_A_DECADE = 24  # of the chance
 _DECADES = 15
-# a relative standard error, and the cells that replace such a stretch
-_NOISY = 0.08
-_BRIDGING = 96
+_GRADED_CELLS = 64  # whose levels give further knots, so that the lowest outcomes are resolved too
+_NOISY = 0.08  # a relative standard error of a chance, above which it is interpolated instead
+_INTERPOLATED_CELLS = 96  # that replace the noisy part of a tail
 
 
-class Tail(NamedTuple):
-    """Bin `k` has the outcomes above knot `k`, up to the next. Replicas are stacked on a first axis."""
+class TailCells(NamedTuple):
+    """Cells of a law in increasing order, whose masses add up to the chance of the tail."""
 
-    masses: np.ndarray  # [level, bin]
-    sums: np.ndarray  # of the excess over the bin's knot
-    least: np.ndarray  # [bin]
-    most: np.ndarray
-    so_far: np.ndarray  # as in `Replica`
+    masses: Float[np.ndarray, " cell"]
+    low: Float[np.ndarray, " cell"]
+    high: Float[np.ndarray, " cell"]
+
+
+class TailHistogram(NamedTuple):
+    """The weighted outcomes of some replicas. Bin `k` has the outcomes above knot `k`, up to the next knot.
+
+    Attributes:
+        masses: The total weight in each bin.
+        sums: The weighted sum of the outcomes' excess over their bin's knot.
+        least: The least outcome of a fine path in each bin, which is +∞ if it has none.
+        most: The greatest such outcome, or -∞.
+        chance_by_stage: As in `Replica`.
+    """
+
+    masses: Float[np.ndarray, "replica level bin"]
+    sums: Float[np.ndarray, "replica level bin"]
+    least: Float[np.ndarray, "replica bin"]
+    most: Float[np.ndarray, "replica bin"]
+    chance_by_stage: Float[np.ndarray, "replica stage"]
 
     @classmethod
-    def of(cls, replica: Replica, knots: np.ndarray) -> "Tail":
-        masses = list[np.ndarray]()
-        sums = []
+    def of(cls, replica: Replica, knots: Float[np.ndarray, " bin"]) -> "TailHistogram":
+        """Returns the histogram of one replica. Outcomes up to the first knot are left out."""
+        shape = (1, len(replica.outcomes), len(knots))
+        masses = np.zeros(shape)
+        sums = np.zeros(shape)
         least = np.full(len(knots), np.inf)
         most = np.full(len(knots), -np.inf)
-        for outcomes, weights in zip(replica.outcomes, replica.weights, strict=True):
-            outcomes, weights = outcomes[outcomes > knots[0]], weights[outcomes > knots[0]]
+        for level, all_outcomes in enumerate(replica.outcomes):
+            is_in_tail = all_outcomes > knots[0]
+            outcomes = all_outcomes[is_in_tail]
+            weights = replica.weights[level][is_in_tail]
             bins = np.searchsorted(knots, outcomes) - 1
-            if not masses:
+            masses[0, level] = np.bincount(bins, weights, len(knots))
+            sums[0, level] = np.bincount(bins, weights * (outcomes - knots[bins]), len(knots))
+            if level == 0:
                 np.minimum.at(least, bins, outcomes)
                 np.maximum.at(most, bins, outcomes)
-            masses.append(np.bincount(bins, weights, len(knots)))
-            sums.append(np.bincount(bins, weights * (outcomes - knots[bins]), len(knots)))
-        return cls(np.array(masses), np.array(sums), least, most, replica.so_far)
+        return cls(masses, sums, least[None], most[None], replica.chance_by_stage[None])
 
-    def beyond(self, knots: np.ndarray, level: float) -> tuple[np.ndarray, np.ndarray]:
-        """`[replica, level]`: the chance of an outcome above the nearest knot, and the mean excess over it."""
-        first = abs(knots - level).argmin() if level not in knots else np.searchsorted(knots, level)
+    @classmethod
+    def joined(cls, histograms: Sequence["TailHistogram"]) -> "TailHistogram":
+        """Returns the histogram of the replicas of all of these, which must have the same knots."""
+        return cls(*(np.concatenate(arrays) for arrays in zip(*histograms, strict=True)))
+
+    def of_replicas(self, which: slice) -> "TailHistogram":
+        """Returns the histogram of some of its replicas."""
+        return TailHistogram(*(array[which] for array in self))
+
+    def beyond(
+        self, knots: Float[np.ndarray, " bin"], threshold: float
+    ) -> tuple[Float[np.ndarray, "replica level"], Float[np.ndarray, "replica level"]]:
+        """Returns the chance that the outcome `Y` is above the knot `k` nearest the threshold, and `E[(Y - k)⁺]`."""
+        first = np.searchsorted(knots, threshold) if threshold in knots else abs(knots - threshold).argmin()
         masses = self.masses[..., first:]
-        return masses.sum(-1), (self.sums[..., first:] + masses * (knots[first:] - knots[first])).sum(-1)
+        excess = self.sums[..., first:] + masses * (knots[first:] - knots[first])
+        return masses.sum(-1), excess.sum(-1)
 
-    def cells(self, knots: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Of all replicas together: the mass and the ends of each bin that has any. Each keeps its mean."""
+    def cells(self, knots: Float[np.ndarray, " bin"]) -> TailCells:
+        """Returns a cell for each bin that a fine path of any replica has reached.
+
+        Each is centred on the mean of its outcomes, and is as wide as it can be within their range.
+        """
         masses = self.masses[:, 0].mean(0)
-        least = self.least.min(0)
-        most = self.most.max(0)
         means = knots + divide(self.sums[:, 0].mean(0), masses)
-        own = masses > 0
-        means = np.clip(means[own], least[own], most[own])
-        reach = np.minimum(means - least[own], most[own] - means)
-        # One outcome alone is no atom.
-        is_lone = (reach == 0) & ((self.masses[:, 0] > 0).sum(0)[own] == 1)
-        return masses[own], np.where(is_lone, np.nextafter(means, -np.inf), means - reach), means + reach
+        is_used = masses > 0
+        least = self.least.min(0)[is_used]
+        most = self.most.max(0)[is_used]
+        means = np.clip(means[is_used], least, most)
+        half_widths = np.minimum(means - least, most - means)
+        # An outcome that only one replica has met is no atom, so its cell gets the least width that there is.
+        replicas_in_bin = (self.masses[:, 0] > 0).sum(0)[is_used]
+        is_lone = (half_widths == 0) & (replicas_in_bin == 1)
+        low = np.where(is_lone, np.nextafter(means, -np.inf), means - half_widths)
+        return TailCells(masses[is_used], low, means + half_widths)
 
 
-def bridged(body: QuantileFunction, tail: Tail, knots: np.ndarray, aimed: int) -> tuple[np.ndarray, ...]:
-    """The tail's cells. Paths that fall short of the knot `aimed` can have huge weights, so that replicas disagree.
+def smoothed_cells(
+    body: QuantileFunction, tail: TailHistogram, knots: Float[np.ndarray, " bin"], target_knot: int
+) -> TailCells:
+    """Returns the tail's cells, with those short of the target replaced where the replicas disagree on them.
 
-    Up to where they agree, the normal score of the chance is interpolated from the body's.
+    Paths that fall short of the target can have huge weights. So from the first knot, where the ordinary paths' law
+    `body` is trusted, up to the knot from which the replicas agree, the normal score of the chance is interpolated.
     """
-    each = tail.masses[:, 0, ::-1].cumsum(1)[:, ::-1]
-    chances = each.mean(0)
-    own = body.sf(knots[:1])[0]
-    is_noisy = each.std(0, ddof=1) > _NOISY * len(each) ** 0.5 * chances
-    first = np.flatnonzero(is_noisy[:aimed]).max(initial=-1) + 1
-    if not first or not 0 < chances[first] < own < 1:
-        return tail.cells(knots)
-    further = min(np.searchsorted(-chances, -chances[first] / 3), len(knots) - 1)
-    nearer = body.quantile(np.array([1 - min(8 * own, (1 + own) / 2)]))
-    places, kept = np.unique(np.r_[knots[[0, first, further]], nearer], return_index=True)
-    scores = PchipInterpolator(
-        places, ndtri(np.clip(np.r_[own, chances[[first, further]], body.sf(nearer)][kept], 1e-300, 1 - 1e-9))
-    )
-    masses, low, high = tail.cells(knots)
-    count = np.count_nonzero(tail.masses[:, 0, :first].any(0))
-    if count and np.all(high[:count] <= np.nextafter(low[:count], np.inf)):  # a lattice keeps its atoms
-        lows = highs = high[:count]
-        ends = np.r_[knots[0], highs[:-1], knots[first]]
+    cells = tail.cells(knots)
+    by_replica = tail.masses[:, 0, ::-1].cumsum(1)[:, ::-1]  # the chance above each knot
+    chances = by_replica.mean(0)
+    is_noisy = by_replica.std(0, ddof=1) > _NOISY * len(by_replica) ** 0.5 * chances
+    first_sound = np.flatnonzero(is_noisy[:target_knot]).max(initial=-1) + 1
+    body_chance = float(body.sf(knots[:1])[0])
+    if not first_sound or not 0 < chances[first_sound] < body_chance < 1:
+        return cells
+
+    replaced = np.count_nonzero(tail.masses[:, 0, :first_sound].any(0))
+    are_atoms = np.all(cells.high[:replaced] <= np.nextafter(cells.low[:replaced], np.inf))
+    if replaced and are_atoms:  # a law on a lattice keeps its atoms, and only their masses change
+        low = high = cells.high[:replaced]
+        bounds = np.r_[knots[0], high[:-1], knots[first_sound]]
     else:
-        ends = np.linspace(knots[0], knots[first], _BRIDGING + 1)
-        lows = ends[:-1]
-        highs = ends[1:]
-    return np.r_[-np.diff(ndtr(scores(ends))), masses[count:]], np.r_[lows, low[count:]], np.r_[highs, high[count:]]
-
-
-def weighted_levels(replicas: list[Replica], chances: np.ndarray) -> np.ndarray:
-    """The outcomes that are passed with these chances, or the furthest that was reached."""
-    outcomes, weights = (
-        np.concatenate([getattr(one, name)[0] for one in replicas]) for name in ("outcomes", "weights")
+        bounds = np.linspace(knots[0], knots[first_sound], _INTERPOLATED_CELLS + 1)
+        low = bounds[:-1]
+        high = bounds[1:]
+    normal_score = _score_interpolant(body, body_chance, knots, chances, first_sound)
+    masses = -np.diff(ndtr(normal_score(bounds)))
+    return TailCells(
+        np.r_[masses, cells.masses[replaced:]], np.r_[low, cells.low[replaced:]], np.r_[high, cells.high[replaced:]]
     )
-    order = np.argsort(-outcomes)
-    passed = weights[order].cumsum() / len(replicas)
-    return outcomes[order][np.minimum(np.searchsorted(passed, chances), len(order) - 1)]
 
 
-def knots_of(replicas: list[Replica], first: float, level: float) -> np.ndarray:
-    """From `first`, evenly in the log of the chance. A knot just below an atom gives it a bin of its own."""
-    whole = np.mean([one.weights[0] @ (one.outcomes[0] > first) for one in replicas])
-    chances = np.r_[np.logspace(0, -_DECADES, _IN_A_DECADE * _DECADES + 1), 1 - graded_levels(64)]
-    found = weighted_levels(replicas, whole * chances)
-    places, counts = np.unique(found, return_counts=True)
-    knots = np.r_[places, np.nextafter(places[counts > 1], -np.inf), first, level]
+def _score_interpolant(
+    body: QuantileFunction,
+    body_chance: float,
+    knots: Float[np.ndarray, " bin"],
+    chances: Float[np.ndarray, " bin"],
+    first_sound: int,
+) -> PchipInterpolator:
+    """Returns a monotone cubic for `Φ⁻¹(P(Y > y))`, from the body's chance at the first knot to the tail's at another.
+
+    One more point beyond each end sets the slope there: where the body's chance is 8 times as large, and where the
+    tail's is a third as large.
+    """
+    further = min(np.searchsorted(-chances, -chances[first_sound] / 3), len(knots) - 1)
+    inner_chance = min(8 * body_chance, (1 + body_chance) / 2)
+    inner = body.quantile(np.array([1 - inner_chance]))
+    places = np.r_[knots[[0, first_sound, further]], inner]
+    chances_at_places = np.r_[body_chance, chances[[first_sound, further]], body.sf(inner)]
+    places, distinct = np.unique(places, return_index=True)
+    return PchipInterpolator(places, ndtri(np.clip(chances_at_places[distinct], 1e-300, 1 - 1e-9)))
+
+
+def upper_quantiles(replicas: Sequence[Replica], chances: Float[np.ndarray, " n"]) -> Float[np.ndarray, " n"]:
+    """Returns the outcomes that the fine paths pass with these chances, or the most extreme that they reached."""
+    outcomes = np.concatenate([replica.outcomes[0] for replica in replicas])
+    weights = np.concatenate([replica.weights[0] for replica in replicas])
+    from_the_top = np.argsort(-outcomes)
+    chances_from_the_top = weights[from_the_top].cumsum() / len(replicas)
+    ranks = np.minimum(np.searchsorted(chances_from_the_top, chances), len(outcomes) - 1)
+    return outcomes[from_the_top][ranks]
+
+
+def knots_of(replicas: Sequence[Replica], first: float, threshold: float) -> Float[np.ndarray, " bin"]:
+    """Returns knots from `first` on, evenly spaced in the log of the chance, with the threshold among them."""
+    tail_chance = np.mean([replica.chance_above(first) for replica in replicas])
+    by_decades = np.logspace(0, -_DECADES, _KNOTS_IN_A_DECADE * _DECADES + 1)
+    shares = np.r_[by_decades, 1 - graded_levels(_GRADED_CELLS)]
+    places, counts = np.unique(upper_quantiles(replicas, tail_chance * shares), return_counts=True)
+    # An outcome that several chances lead to may be an atom. A knot just below it gives it a bin of its own.
+    below_atoms = np.nextafter(places[counts > 1], -np.inf)
+    knots = np.r_[places, below_atoms, first, threshold]
     return np.unique(knots[knots >= first])
 
 
 def spliced(
-    body: QuantileFunction, at: float, masses: np.ndarray, low: np.ndarray, high: np.ndarray
+    body: QuantileFunction,
+    at: float,
+    masses: Float[np.ndarray, " cell"],
+    low: Float[np.ndarray, " cell"],
+    high: Float[np.ndarray, " cell"],
 ) -> QuantileFunction:
-    """One law up to `at`, scaled to leave room for these cells beyond it."""
-    levels = np.minimum(body.edges, body.cdf(np.array([at]))[0])
-    own = np.diff(levels) > 0
-    beyond = np.minimum(masses[::-1].cumsum()[::-1], 1)
-    edges = np.r_[divide(levels[:-1][own], levels[-1]) * (1 - beyond[:1].sum()), 1 - beyond, 1]
+    """Returns the law with these cells above `at`, and below it the single law `body`, scaled to leave them room."""
+    body_levels = np.minimum(body.edges, body.cdf(np.array([at]))[0])
+    is_kept = np.diff(body_levels) > 0
+    mass_from_cell = np.minimum(masses[::-1].cumsum()[::-1], 1)
+    tail_mass = mass_from_cell[:1].sum()  # which is 0 if there are no cells
+    body_edges = divide(body_levels[:-1][is_kept], body_levels[-1]) * (1 - tail_mass)
+    edges = np.r_[body_edges, 1 - mass_from_cell, 1]
     edges[0] = 0
-    return QuantileFunction(edges, np.r_[body.low[own], low], np.r_[np.minimum(body.high[own], at), high])
+    body_high = np.minimum(body.high[is_kept], at)
+    return QuantileFunction(edges, np.r_[body.low[is_kept], low], np.r_[body_high, high])
