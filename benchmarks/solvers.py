@@ -46,7 +46,7 @@ def stein_step_cost():
     for count in (2**8, 2**10, 2**12, 2**14):
         targets = np.sort(np.random.default_rng(0).gamma(2, size=(4, count)))
         with jax.enable_x64(True):
-            run = partial(svgd.stein_steps, descent.standardised(0 * targets), descent.Energy.around(targets))
+            run = partial(svgd.stein_steps, descent.standardised(0 * targets), descent.TargetEnergy.around(targets))
             seconds = first_and_best(run)[1] / svgd.STEPS
         print(f"SVGD, {count:5} particles: {1e9 * seconds / targets.size:.0f} ns a step for each")
 

@@ -7,7 +7,7 @@ from tqdm import tqdm
 
 OnProgress = Callable[[float], object]  # it is called with each further share of the work that is done
 
-_LONG_SECONDS = 1.5  # work that is expected to take this long gets a progress bar by default
+LONG_SECONDS = 1.5  # work that is expected to take this long gets a progress bar by default
 _BAR_TOTAL = 1 + 1e-6  # rounding may make the shares add up to just over 1
 
 
@@ -19,17 +19,17 @@ def progress_bar(label: str, seconds: float, progress: bool | None) -> tqdm:
     return tqdm(
         total=_BAR_TOTAL,
         desc=label,
-        disable=not _is_shown(seconds, progress),
+        disable=not is_shown(seconds, progress),
         leave=False,
         bar_format="{desc}: {percentage:3.0f}%|{bar}| {elapsed}<{remaining}",
     )
 
 
-def _is_shown(seconds: float, progress: bool | None) -> bool:
+def is_shown(seconds: float, progress: bool | None) -> bool:
     """Returns whether work of so many seconds gets a bar. The user's choice of `progress`, if any, decides."""
     if progress is not None:
         return progress
-    return seconds >= _LONG_SECONDS and _is_interactive()
+    return seconds >= LONG_SECONDS and _is_interactive()
 
 
 def _is_interactive() -> bool:

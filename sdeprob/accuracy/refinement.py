@@ -14,7 +14,7 @@ import numpy as np
 from tqdm import tqdm
 
 from sdeprob._runtime.clock import Stopwatch, check_the_clock, time_limit
-from sdeprob._runtime.progress import OnProgress, _is_shown, progress_bar
+from sdeprob._runtime.progress import OnProgress, is_shown, progress_bar
 from sdeprob.errors import BudgetError, SolverError, UndefinedCoefficientError
 
 DEFAULT_BUDGET = 30.0  # nominal seconds
@@ -111,7 +111,7 @@ def refine(
         work = seconds(sizes)
         began = stopwatch.seconds()
         limit = first_limit if last is None and first_limit is not None else clock_limit
-        bar = progress_bar(label(sizes), work, progress) if _is_shown(work, progress) else None
+        bar = progress_bar(label(sizes), work, progress) if is_shown(work, progress) else None
         try:
             with contextlib.nullcontext() if bar is None else bar, time_limit(stopwatch, limit):
                 result = run(sizes, partial(_report_progress, bar))

@@ -17,7 +17,7 @@ from sdeprob.laws.empirical import paired_distance
 from sdeprob.problem.dates import rounding_of
 from sdeprob.problem.problem import FullProblem
 from sdeprob.problem.time.timeline import Timeline, find_timeline
-from sdeprob.simulation.costs import step_seconds
+from sdeprob.simulation.costs import XLA_LATENCY, step_seconds
 from sdeprob.simulation.engine import Simulation
 from sdeprob.simulation.noise import NoiseSource
 from sdeprob.simulation.runs import simulate_levels
@@ -33,7 +33,6 @@ _PILOT_TIMES = 8
 _FIRST_STEPS = 2 * FIRST_PAIRS
 _FIRST_STEPS_OF_ONE_PATH = 32 * FIRST_PAIRS  # a model with nothing random needs only one path, whose steps are cheap
 _MOST_STEPS_AGAINST_NAN = 10_000  # paths that are still NaN with more steps are the model's fault
-_LEAST_STEP_SECONDS = 5e-6  # a step takes this long however few the paths are
 _NEGLIGIBLE_SPREAD = 1e-10  # of a component's magnitude: a smaller spread is rounding error
 _PAIR_ROUNDING = 1e-6  # pairs of steps, by which a count may pass a whole number without being rounded up
 
@@ -152,7 +151,7 @@ def accurate_steps(
         """Returns the nominal time of a run."""
         pairs = int(saving_at(problem, timeline, pilot_times, steps, key).grid.pairs)
         one_step_of_all_paths = paths * len(pilot_starts) * step_seconds(problem, Platen())
-        return 2 * pairs * max(one_step_of_all_paths, _LEAST_STEP_SECONDS)
+        return 2 * pairs * max(one_step_of_all_paths, XLA_LATENCY)
 
     def finer(steps: int, last_run: Measured[bool], budget: float) -> int | None:
         """Returns twice the steps, unless those do not fit the budget or could not help."""

@@ -137,7 +137,7 @@ class Solution(NamedTuple):
         parts: Returns the law from each key, where rewards are dicts.
         failure: Returns the error that explains the NaN paths, if there were any.
         unfinished: The share of paths that were still going when they were cut.
-        of_the_target: The target's errors in its own units, where it was solved for apart from the law.
+        target_errors: The target's errors in its own units, where it was solved for apart from the law.
         noise_of_bias: How much of each source's effect on the target may be chance, in the target's own units.
         error_unit: With a `Bound`, the factor that turns `error` into the target's error bar.
         exits: How and when paths end, where the run was for `exit_times`.
@@ -155,7 +155,7 @@ class Solution(NamedTuple):
     parts: Callable[[], Parts] | None = None
     failure: Callable[[], Exception] | None = None
     unfinished: Float[Array, " start"] | None = None
-    of_the_target: Errors | None = None
+    target_errors: Errors | None = None
     noise_of_bias: Errors | None = None
     error_unit: Float[Array, " start"] | None = None
     exits: Exits | None = None
@@ -231,7 +231,7 @@ class Solution(NamedTuple):
             elif source not in shifts:
                 # Its form is unknown, so it may lie mostly in the tail that decides the target.
                 bars[source] = typical_effect / target._share**0.5
-            elif self.of_the_target is None:
+            elif self.target_errors is None:
                 effect = target._moved(self.law, shifts[source])
                 noise = xp.minimum(effect, noise_of_bias.get(source, 0.0))
                 # One number can agree between two runs by chance, where two whole laws cannot. Hence the floor.
@@ -240,9 +240,9 @@ class Solution(NamedTuple):
 
         # What chance explains of a bias is mended by more paths, so it is charged to the sampling.
         bars |= {source: bar + noise_in_biases for source, bar in bars.items() if source.is_sampling}
-        if self.sample is None and self.of_the_target is None and not isinstance(target, Mean):
+        if self.sample is None and self.target_errors is None and not isinstance(target, Mean):
             bars[FAR_TAIL] = self._far_tail_bar(target, reach, task)
-        return bars | (self.of_the_target or {})
+        return bars | (self.target_errors or {})
 
     def _far_tail_bar(self, target: Target, reach: Float[Array, " start"], task: Task) -> Float[Array, " start"]:
         """Returns the bar of a target that lies further in the tail than a grid or a basis resolves, and otherwise 0.

@@ -4,7 +4,7 @@ import numpy as np
 from jaxtyping import Float
 
 from sdeprob._runtime.arrays import Array
-from sdeprob._runtime.progress import progress_bar
+from sdeprob._runtime.progress import LONG_SECONDS, progress_bar
 from sdeprob.errors import ModelError, warn
 from sdeprob.laws.statistics import CVaR
 from sdeprob.pde.dates import unsupported_dates
@@ -16,7 +16,6 @@ from sdeprob.problem.problem import FullProblem
 MOST_EFFORT = 100  # for a network, where effort multiplies the iterations
 MOST_EFFORT_ON_A_GRID = 4  # where it multiplies both the steps and the nodes along every axis
 MOST_LISTED = 256  # actions, each of which is tried at every node
-_LONG_SECONDS = 5.0  # a nominal duration that is long enough to get a progress bar
 
 
 def best_policy(
@@ -47,7 +46,7 @@ def best_policy(
         raise ValueError(f"effort is {effort:g}, and the limit for this model is {most_effort}.")
 
     is_long = problem.dimension > 1 or objective is not None
-    with progress_bar("optimize_policy", _LONG_SECONDS if is_long else 0.0, progress) as bar:
+    with progress_bar("optimize_policy", LONG_SECONDS if is_long else 0.0, progress) as bar:
         if fits_a_grid:
             policy, warning = best_on_a_grid(model, start, over, objective, effort, bar.update)
         else:

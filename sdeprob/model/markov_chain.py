@@ -11,8 +11,7 @@ from sdeprob.accuracy.refinement import DEFAULT_BUDGET
 from sdeprob.accuracy.solution import Task
 from sdeprob.accuracy.solver import Solver
 from sdeprob.accuracy.solving import Outcome
-from sdeprob.analysis.fields.building import Tabulated
-from sdeprob.analysis.fields.field import ReturnField
+from sdeprob.analysis.fields.field import ReturnField, SolvedField
 from sdeprob.analysis.fields.table import LawTable
 from sdeprob.errors import SolverError
 from sdeprob.laws.estimate import DEFAULT_TOL
@@ -89,7 +88,7 @@ class MarkovChain:
         errors = np.asarray(outcome.solution.error)[None]
         no_breaks = np.zeros(0)
         table = LawTable(axes=(np.zeros(1), states), breaks=(no_breaks, no_breaks), laws=laws, errors=errors)
-        tabulated = Tabulated(table, float(errors.max()), outcome.task.tol, outcome)
+        tabulated = SolvedField(table, float(errors.max()), outcome.task.tol, outcome)
         return tabulated.as_field(self._problem.layout, np.zeros(1), is_stationary=True, is_discrete=True)
 
     def _task(self, states: np.ndarray, tol: float, seed: object) -> Task:

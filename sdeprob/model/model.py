@@ -20,7 +20,7 @@ from sdeprob.accuracy.refinement import DEFAULT_BUDGET
 from sdeprob.accuracy.solution import Task
 from sdeprob.accuracy.solver import Solver
 from sdeprob.analysis.exit_times import ExitTimes, find_exit_times
-from sdeprob.analysis.fields import building
+from sdeprob.analysis.fields.building import solve_field
 from sdeprob.analysis.fields.field import ReturnField
 from sdeprob.analysis.sample_paths import Paths, sample_paths
 from sdeprob.errors import ModelError, SolverError, warn
@@ -234,7 +234,7 @@ class Model(Declaration):
             choice.require_an_end(problem)
             task = Task(problem, start[None], tol, key)
             check_lookups_on_paths(task)
-            tabulated = building.build(solver, task, _on_the_host(region), budget, progress)
+            tabulated = solve_field(solver, task, _on_the_host(region), budget, progress)
         return tabulated.as_field(self._layout, np.asarray(start), is_stationary=not problem.is_timed)
 
     def exit_times(

@@ -21,8 +21,8 @@ from sdeprob.pde.starts import ended_laws, place
 from sdeprob.problem.parts import Jump
 from sdeprob.problem.problem import FullProblem
 
-_MOST_SIZES = 384  # in the sum over the sizes of one kind of jump
-_MOST_AMOUNTS = 128  # in the common list of amounts that one kind of jump pays
+MOST_SIZES = 384  # in the sum over the sizes of one kind of jump
+MOST_AMOUNTS = 128  # in the common list of amounts that one kind of jump pays
 _ABSORBER_DRAWS = 4096  # of what an absorber pays to a path that jumps into it
 _ENDING_CELLS = 2**12  # over all the laws of one ending, as far as `_LEAST_CELLS` allows
 _LEAST_CELLS = 32  # of the law of what the absorber pays at one landing
@@ -197,7 +197,7 @@ def _quadrature(
 
     Their numbers grow with the mesh, so that halving the mesh shows their error too.
     """
-    count = min(2 * mesh.size, _MOST_SIZES)
+    count = min(2 * mesh.size, MOST_SIZES)
     # The jump may be undefined at a node where its rate is 0, so another node stands in for that one.
     points = mesh.points[np.where(can_jump, np.arange(mesh.size), can_jump.argmax())]
     size_laws = payout(problem, jump.size, t, points, min(DRAWS_PER_OUTCOME * count, MOST_DRAWS))
@@ -289,7 +289,7 @@ def _payments(landing: Landing) -> JumpPayments:
     node, size, slot = np.nonzero(rates)
     paid = amounts[node, size, slot]
     distinct = np.unique(paid)
-    evenly_ranked = np.linspace(0, len(distinct) - 1, min(nodes, _MOST_AMOUNTS)).round().astype(int)
+    evenly_ranked = np.linspace(0, len(distinct) - 1, min(nodes, MOST_AMOUNTS)).round().astype(int)
     common = distinct[np.unique(evenly_ranked)]
     terms, shares = stencil(common, np.zeros(0), paid, 2)
 

@@ -37,7 +37,7 @@ _INTERRUPTION_SECONDS = 6e-9  # for each kind of event that can interrupt it
 _JUMP_STEPS = 3  # steps that take as long as one jump
 
 # These compare the back ends.
-_XLA_LATENCY = 5e-6  # seconds that XLA takes for a step on a CPU, however few the paths
+XLA_LATENCY = 5e-6  # seconds that XLA takes for a step on a CPU, however few the paths
 _KERNEL_GAIN = 4.0  # the native kernel's speed over XLA's on the same cores
 _FEWEST_BILLED = 32  # paths, since each of two cores steps a whole vector of them
 
@@ -82,7 +82,7 @@ def core_factor() -> int:
 def speed() -> Speed:
     """Returns XLA's speed: counted for a CPU, and measured once for an accelerator. Both are rounded, and so repeat."""
     if not devices.is_accelerated():
-        return Speed(core_factor(), _XLA_LATENCY)
+        return Speed(core_factor(), XLA_LATENCY)
     chosen = devices.chosen_devices()
     one_device = _measured_speed(chosen[0])
     return one_device._replace(factor=one_device.factor * len(chosen))

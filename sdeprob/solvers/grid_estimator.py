@@ -17,6 +17,7 @@ from sdeprob.accuracy.estimator import Estimator
 from sdeprob.accuracy.halving import Cost, Halving
 from sdeprob.accuracy.sizes import Size, Sizes, count_of
 from sdeprob.accuracy.solution import ErrorSource, Solution, Task
+from sdeprob.pde import jump_operator
 from sdeprob.pde.dates import unsupported_dates
 from sdeprob.pde.marching import SLICES, Grid
 from sdeprob.pde.planning import GridPlan, follows_the_clocks, plan_grid
@@ -26,7 +27,11 @@ from sdeprob.simulation.time_grid import piece_weights
 from sdeprob.simulation.time_scales import rates_at
 from sdeprob.solvers.grid_solution import GridSolution, MeshLevel, MeshLevels
 
-STEPS = ErrorSource("steps", "steps")
+_SHORT_PIECES = ErrorSource(
+    "short pieces of time",
+    "steps",
+    "With so few steps, their error between close dates or switches cannot be measured. Raise steps, or leave it out.",
+)
 _SWITCHES = ErrorSource(
     "switches",
     advice="A coefficient has a pole, or changes too fast with t or an age for the grid. Use sp.MonteCarlo().",
@@ -40,10 +45,6 @@ _MOST_PAYING_JUMPS = 100_000  # of a path
 _PILOT_SECONDS = {1: 0.1, 2: 0.5}  # the nominal time of planning a grid with no jumps, by the dimension
 _PILOT_STARTS = 128  # beside the outermost ones
 _ALLOWED_OVERRUN = 1.5  # budgets that the first run may take, before its sizes are lowered
-
-# These are the limits of `pde/jump_operator.py` for one kind of jump, which are needed here only for costs.
-_MOST_JUMP_SIZES = 384
-_MOST_JUMP_AMOUNTS = 128
 
 
 class WorkInTime(NamedTuple):
@@ -102,9 +103,9 @@ class GridWork:
         terms = 0
         for jump in problem.jumps:
             is_random = jump.size.is_random or jump.reward.is_random
-            landings += nodes * (min(2 * nodes, _MOST_JUMP_SIZES) if is_random else 1)
+            landings += nodes * (min(2 * nodes, jump_operator.MOST_SIZES) if is_random else 1)
             payment_depends_on_move = jump.reward.draw.reads("x", "mark") or bool(problem.reflectors)
-            terms += min(nodes, _MOST_JUMP_AMOUNTS) if payment_depends_on_move else 1
+            terms += min(nodes, jump_operator.MOST_AMOUNTS) if payment_depends_on_move else 1
         return landings, terms
 
 
@@ -278,7 +279,7 @@ class GridEstimator(Estimator):
         if not (is_followed(grid.timeline) and follows_the_clocks(grid.problem, grid.mesh, plan.pilot.grid.mesh)):
             errors[_SWITCHES] = 1.0
         elif has_pieces and self.method.uses_grid_steps and (sizes.steps or 0) <= SHORT_PIECES:
-            errors[STEPS] = 1.0  # a short piece of time has one step, and would still have it with the steps halved
+            errors[_SHORT_PIECES] = 1.0  # such a piece has one step, and would still have it with the steps halved
         if plan.has_a_far_payment():
             errors[_FAR_PAYMENT] = 1.0
         return errors

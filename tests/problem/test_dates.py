@@ -331,3 +331,9 @@ def test_the_best_cvar_counts_what_dates_pay():
         return optimal.evaluate_returns(solver=sp.MonteCarlo(paths=2**14, steps=256), tol=1).cvar(0.4)
 
     assert best([sp.At(every=0.5, reward=3.0)]) == pytest.approx(6 + best([]), abs=0.02)
+
+
+def test_the_mean_on_a_grid_is_not_converged_with_too_few_steps_between_its_dates():
+    model = sp.Model(**BM, reward=lambda x: x**2, events=[sp.At([0.3, 0.35], reward=1.0)], horizon=1.0)
+    with pytest.warns(sp.AccuracyWarning, match="between close dates"):
+        assert not model.evaluate_returns(solver=sp.HJB(steps=8), target=sp.Mean()).converged

@@ -12,7 +12,7 @@ from jax.scipy.special import ndtri
 
 import sdeprob as sp
 from sdeprob.solvers.flows import jko, svgd
-from sdeprob.solvers.flows.descent import Energy, standardised
+from sdeprob.solvers.flows.descent import TargetEnergy, standardised
 from tests import families
 from tests.sweeps import swept
 
@@ -87,7 +87,7 @@ TARGETS = st.lists(
 
 @given(TARGETS, TARGETS)
 def test_a_proximal_step_lowers_the_energy_by_its_transport_cost_and_contracts(start, target):
-    z, energy = standardised(np.sort([start]) * 1.0), Energy.around(np.sort([target]) * 1.0)
+    z, energy = standardised(np.sort([start]) * 1.0), TargetEnergy.around(np.sort([target]) * 1.0)
     with jax.enable_x64(True):
         moved = np.asarray(jko.proximal_step(z, energy))
     assert (np.diff(moved) > 0).all()

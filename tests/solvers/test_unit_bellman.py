@@ -8,7 +8,7 @@ import pytest
 
 from sdeprob.pde.transitions import Transitions
 from sdeprob.solvers.bellman.basis import polynomial_count
-from sdeprob.solvers.bellman.generator.solution import BasisValues, Expansion
+from sdeprob.solvers.bellman.generator.solution import BasisValues, GeneratorLevel
 from sdeprob.solvers.bellman.generator.standardised import LEVELS, Readout, relative_distance
 from sdeprob.solvers.bellman.transitions.operator import TransitionOperator
 from sdeprob.solvers.iteration import fixed_point
@@ -39,7 +39,7 @@ def test_the_distance_is_relative_to_the_spread_and_is_infinite_for_nan():
 
 def test_an_expansion_is_linear_in_time():
     moments = np.array([[[1.0], [8.0]], [[5.0], [0.0]]])
-    expansion = Expansion(np.array([0.0, 2.0]), moments, np.zeros((2, 1, 1)), Readout(LEVELS, 0 * LEVELS[None]))
+    expansion = GeneratorLevel(np.array([0.0, 2.0]), moments, np.zeros((2, 1, 1)), Readout(LEVELS, 0 * LEVELS[None]))
     quantiles = expansion.quantiles(BasisValues(np.ones((1, 1)), np.ones((1, 1))), t=1.0)
     assert quantiles[0] == pytest.approx(3 + 2 * (LEVELS - 0.5))
 

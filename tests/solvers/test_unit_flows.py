@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from sdeprob.solvers.flows.descent import DescendingPopulation, Energy, standardised
+from sdeprob.solvers.flows.descent import DescendingPopulation, TargetEnergy, standardised
 from sdeprob.solvers.flows.flow import cell_means, cells_of
 from sdeprob.solvers.flows.generator import interpolation_matrix
 from sdeprob.solvers.flows.history import HistoryRecorder
@@ -31,7 +31,7 @@ def test_cell_means_average_sorted_groups_and_keep_an_atom():
 
 def test_the_energy_is_least_at_the_standardised_target():
     targets = np.array([[0.0, 1.0, 1.5, 4.0, 9.0]])
-    energy = Energy.around(targets)
+    energy = TargetEnergy.around(targets)
     assert energy.minimum == pytest.approx(stats.zscore(targets, axis=1))
     nudges = 1e-4 * np.r_[np.eye(5), -np.eye(5)]
     assert (energy.at(energy.minimum + nudges) > energy.at(energy.minimum)).all()

@@ -6,7 +6,7 @@ import pytest
 from sdeprob.accuracy.sizes import Sizes
 from sdeprob.laws.quantiles import equal_atoms
 from sdeprob.solvers.grid_estimator import STEPS
-from sdeprob.solvers.hjb.mean import NODES, _levels, _with_mean, extrapolated
+from sdeprob.solvers.hjb.mean import NODES, _levels, _with_mean, richardson_mean
 
 
 def at_levels(value):
@@ -14,19 +14,19 @@ def at_levels(value):
 
 
 def test_errors_of_order_two_are_removed_and_each_is_charged_to_its_size():
-    value, errors = extrapolated(at_levels(lambda nodes, steps: 1 + 3 / nodes**2 - 5 / steps**2))
+    value, errors = richardson_mean(at_levels(lambda nodes, steps: 1 + 3 / nodes**2 - 5 / steps**2))
     assert value == pytest.approx(1, abs=1e-14)
     assert errors[NODES] == pytest.approx(1.5 * 3 / 64**2)  # half of the change, of which a third is the true error
     assert errors[STEPS] == pytest.approx(1.5 * 5 / 32**2)
 
 
 def test_an_error_of_order_one_is_counted_whole():
-    _, errors = extrapolated(at_levels(lambda nodes, steps: 1 / nodes))
+    _, errors = richardson_mean(at_levels(lambda nodes, steps: 1 / nodes))
     assert errors[NODES] == pytest.approx(1 / 64)
 
 
 def test_two_levels_that_agree_by_chance_still_have_an_error():
-    _, errors = extrapolated(at_levels(lambda nodes, steps: 0.8 * (nodes == 16)))
+    _, errors = richardson_mean(at_levels(lambda nodes, steps: 0.8 * (nodes == 16)))
     assert errors[NODES] == pytest.approx(0.1)
 
 

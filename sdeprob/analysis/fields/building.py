@@ -17,7 +17,7 @@ from sdeprob._runtime.arrays import Array
 from sdeprob.accuracy.refinement import try_in_turn
 from sdeprob.accuracy.solution import Task
 from sdeprob.accuracy.solver import Solver
-from sdeprob.analysis.fields.field import Tabulated
+from sdeprob.analysis.fields.field import SolvedField
 from sdeprob.analysis.fields.lattice import solve_on_a_lattice
 from sdeprob.analysis.fields.neural import network_table
 from sdeprob.analysis.fields.regions import default_region
@@ -33,12 +33,12 @@ from sdeprob.solvers.neural.solver import NeuralEstimator
 from sdeprob.solvers.sketch_dp.solver import SketchDP
 
 _SolverWithForms = JKO | SVGD | Langevin | SketchDP  # those that have a generator form and a transitions form
-_FieldMethod = Callable[[float], Tabulated | None]  # it takes a budget, and declines by returning `None`
+_FieldMethod = Callable[[float], SolvedField | None]  # it takes a budget, and declines by returning `None`
 
 
-def build(
+def solve_field(
     solver: Solver | None, task: Task, over: Float[Array, "2 d"] | None, budget: float, progress: bool | None
-) -> Tabulated:
+) -> SolvedField:
     """Returns the most accurate field that the user's solver, or else the automatic ones, give within the budget."""
     generator_solver = _solver_in_generator_form(solver, task)
     refusal = _refusal_of_other_methods(solver, task)
@@ -128,7 +128,7 @@ def _in_generator_form(
     budget: float,
     *,
     has_fallback: bool,
-) -> Tabulated | None:
+) -> SolvedField | None:
     """Returns the field from the solver's generator form.
 
     That form cannot hold starts beyond a reflecting wall, and is poor for laws that are not smooth. If there is another
@@ -144,12 +144,12 @@ def _in_generator_form(
     if has_fallback and not estimator.holds_the_law(budget):
         return None
     table, outcome = scattered_table(estimator, over, np.asarray(task.starts[0]), budget, progress)
-    return Tabulated(table, float(outcome.solution.error.max()), task.tol, outcome)
+    return SolvedField(table, float(outcome.solution.error.max()), task.tol, outcome)
 
 
 def _by_sketches_in_generator_form(
     task: Task, over: Float[np.ndarray, "2 d"], progress: bool | None, budget: float
-) -> Tabulated | None:
+) -> SolvedField | None:
     """Returns the field from Sketch-DP in generator form, or `None` if that does not apply or fails.
 
     It follows `HJB`, whose one axis of returns needs very many cells if each law is narrow beside the range of them
@@ -166,7 +166,7 @@ def _by_sketches_in_generator_form(
 
 def _by_a_network(
     solver: Solver, task: Task, over: Float[np.ndarray, "2 d"], progress: bool | None, budget: float
-) -> Tabulated:
+) -> SolvedField:
     """Returns the field from a quantile network."""
     table, outcome = network_table(solver, task, over, budget, progress)
-    return Tabulated(table, table.error, task.tol, outcome)
+    return SolvedField(table, table.error, task.tol, outcome)

@@ -1,6 +1,6 @@
 """`ReturnField` is the law of the return as a function of the start and its time.
 
-It checks what the user asks for, and leaves the reading to a table of one of three kinds. `Tabulated` is what a method
+It checks what the user asks for, and leaves the reading to a table of one of three kinds. `SolvedField` is what a method
 of solving hands over, from which the field is made.
 """
 
@@ -284,7 +284,7 @@ class ReturnField:
         axes.xaxis.set_major_locator(MaxNLocator(6, integer=is_discrete, steps=[1, 2, 5, 10]))
 
 
-class Tabulated(NamedTuple):
+class SolvedField(NamedTuple):
     """What one method has made of a field.
 
     Attributes:

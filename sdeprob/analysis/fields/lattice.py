@@ -18,7 +18,7 @@ from sdeprob.accuracy.refinement import Measured, refine
 from sdeprob.accuracy.solution import Solution, Task
 from sdeprob.accuracy.solver import Solver
 from sdeprob.accuracy.solving import Outcome
-from sdeprob.analysis.fields.field import Tabulated
+from sdeprob.analysis.fields.field import SolvedField
 from sdeprob.analysis.fields.table import LawTable
 from sdeprob.laws.empirical import rebinned
 from sdeprob.laws.quantiles import concatenated, padded, relative, wasserstein
@@ -154,7 +154,7 @@ class _LatticePlan(NamedTuple):
 
 def solve_on_a_lattice(
     solver: Solver, task: Task, over: Float[np.ndarray, "2 d"], budget: float, progress: bool | None
-) -> Tabulated:
+) -> SolvedField:
     """Returns the field as a table of the solver's laws. Its error is that of the solver and of interpolation."""
     is_on_a_grid = isinstance(choice.estimator_of(solver, task._replace(extra_starts=over)), GridEstimator)
     # Off a grid every time costs a solve of its own, so there are fewer.
@@ -169,7 +169,7 @@ def solve_on_a_lattice(
         errors[1:] = np.inf  # only the first time can be trusted
         table = dataclasses.replace(table, errors=errors)
     error = float(table.at(plan.checked_points).error.max())
-    return Tabulated(table, error, task.tol, outcome, plan.time_axis.warning)
+    return SolvedField(table, error, task.tol, outcome, plan.time_axis.warning)
 
 
 def with_breaks(nodes: Float[np.ndarray, " node"], breaks: np.ndarray) -> np.ndarray:

@@ -16,7 +16,7 @@ from sdeprob.problem.state import Period
 from sdeprob.solvers.bellman.basis import Coordinates, Ridges, ScatteredBasis
 from sdeprob.solvers.bellman.generator.estimator import GeneratorEstimator, GeneratorField
 from sdeprob.solvers.bellman.generator.shapes import ShapeBasis
-from sdeprob.solvers.bellman.generator.solution import Expansion, GeneratorSolution
+from sdeprob.solvers.bellman.generator.solution import GeneratorLevel, GeneratorSolution
 from sdeprob.solvers.bellman.generator.standardised import Readout, law_through
 
 _CHECKED_STARTS = 96  # at which the error is estimated
@@ -125,7 +125,7 @@ def _restored_basis(arrays: dict[str, np.ndarray], periods: tuple[Period, ...]) 
     return ShapeBasis(basis, arrays["summaries"], arrays["shift"], Ridges(**files.under("ridges_", arrays)))
 
 
-def _restored_level(arrays: dict[str, np.ndarray]) -> Expansion:
+def _restored_level(arrays: dict[str, np.ndarray]) -> GeneratorLevel:
     """Returns one of a solution's `levels`, from its arrays, which are named by their paths within it."""
     readout = Readout(**files.under("readout_", arrays))
-    return Expansion(arrays["times"], arrays["moments"], arrays["shapes"], readout)
+    return GeneratorLevel(arrays["times"], arrays["moments"], arrays["shapes"], readout)

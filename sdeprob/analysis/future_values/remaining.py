@@ -25,7 +25,7 @@ from sdeprob.simulation.engine import Simulation
 from sdeprob.simulation.runs import simulate_levels
 from sdeprob.simulation.scheme import Platen
 from sdeprob.solvers.grid_solution import REGION
-from sdeprob.solvers.hjb.mean import MeanEstimator, MeanTable, extrapolated
+from sdeprob.solvers.hjb.mean import MeanEstimator, MeanTable, richardson_mean
 from sdeprob.solvers.monte_carlo import MonteCarlo
 from sdeprob.solvers.monte_carlo.errors import HORIZON_CUT, TIME_STEP
 from sdeprob.solvers.monte_carlo.planning import timeline_of
@@ -103,7 +103,7 @@ class GridValueFunction:
         draws = _interpolated(finest_table, t, fine)
 
         studied = fine.select(slice(_STUDIED_STATES))
-        _, errors_by_state = extrapolated(np.array([_interpolated(table, t, studied) for table in tables]))
+        _, errors_by_state = richardson_mean(np.array([_interpolated(table, t, studied) for table in tables]))
         errors = {source: error.mean() for source, error in errors_by_state.items()} | shared_errors
 
         compared = slice(max(_STUDIED_STATES, len(draws) // 8))

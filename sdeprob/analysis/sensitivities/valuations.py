@@ -29,7 +29,7 @@ from sdeprob.simulation.runs import simulate_levels
 from sdeprob.simulation.scheme import Platen
 from sdeprob.solvers.grid_solution import REGION
 from sdeprob.solvers.hjb import HJB
-from sdeprob.solvers.hjb.mean import MeanEstimator, MeanTable, extrapolated
+from sdeprob.solvers.hjb.mean import MeanEstimator, MeanTable, richardson_mean
 from sdeprob.solvers.monte_carlo import MonteCarlo
 from sdeprob.solvers.monte_carlo.errors import HORIZON_CUT, SAMPLING, TIME_STEP
 from sdeprob.solvers.monte_carlo.planning import plan_simulation
@@ -200,7 +200,7 @@ class GridValuation:
 
     def read(self, raw: Float[np.ndarray, " level"]) -> ValueWithErrors:
         """Returns the value by Richardson's extrapolation, with the errors of the nodes and of the steps."""
-        value, errors = extrapolated(raw)
+        value, errors = richardson_mean(raw)
         return ValueWithErrors(float(value), {source: float(error) for source, error in errors.items()})
 
     def grown(self, sizes: Sizes, errors: Mapping[ErrorSource, float], damping: float) -> Sizes:
@@ -232,7 +232,7 @@ def _means_on_each_grid(
     An error that all those grids share would not show in the result, so a grid that has one is refused.
     """
     grids, shared_errors = estimator.grids(sizes)
-    plan = estimator.whole.plan
+    plan = estimator.law_estimator.plan
     if plan and shared_errors[REGION] > _MOST_REGION_ERROR * plan.pilot.scales.min():
         raise SolverError(REGION.advice)
     for source in shared_errors:

@@ -17,7 +17,7 @@ from scipy.spatial import KDTree
 from sdeprob._runtime.arrays import Array
 from sdeprob._runtime.progress import OnProgress
 from sdeprob.control.state_grid import visited_box
-from sdeprob.control.stopping.problem import MOMENT, SolvedRule, StoppingProblem, at_states
+from sdeprob.control.stopping.problem import JUST_BEFORE, SolvedRule, StoppingProblem, at_states
 from sdeprob.control.stopping.tables import Lattice, TableRule
 from sdeprob.errors import SolverError
 from sdeprob.pde.coefficients import tabulate
@@ -83,7 +83,7 @@ def on_a_grid(
 ) -> SolvedRule:
     """Returns the best rule, with its continuation values at the times at which the dual bound looks."""
     problem = stopping.dated
-    dates, is_due = stopping.chances()
+    dates, is_due = stopping.decision_dates()
     layout = _lay_out(stopping, over, effort)
     if stopping.is_steady and stopping.is_anytime.all():
         grid = Grid(problem, layout.mesh, layout.is_cut, np.array([problem.t0], float))
@@ -266,7 +266,7 @@ class _ObstacleStepper:
         times = stage_times(late, early)
         # A right to stop at any time has a date a moment before each instant. In the short step after that date it is
         # closed, or the continuation value would include stopping, and the two would tie.
-        is_open = stopping.is_anytime & (length > 2 * MOMENT * stopping.span)
+        is_open = stopping.is_anytime & (length > 2 * JUST_BEFORE * stopping.span)
         used = np.full(len(later), -1)
 
         def solve_stage(stage: int, source: np.ndarray) -> np.ndarray:
@@ -338,7 +338,7 @@ def _table_rule(
     size = max(abs(at_corners @ snapshot.continuation).max() for snapshot in snapshots[:: len(snapshots) // 4 + 1])
     return TableRule(
         layout.view,
-        **stopping.rule_parts(dates, is_due, is_watched=True),
+        **stopping.rule_fields(dates, is_due, is_watched=True),
         lattice=layout.lattice,
         continuation=continuation,
         tie=np.asarray(_TIE * size),

@@ -38,7 +38,7 @@ def reward_and_value(
 ) -> tuple[Float[np.ndarray, " state"], Float[np.ndarray, " state"]]:
     """Returns, for each state on a date, the most that stopping pays, and the rule's estimate of the value."""
     reward = best_reward(stopping, solved.times[date], solved.is_due[date], states)
-    return reward, np.maximum(reward, solved.going_on(date, states))
+    return reward, np.maximum(reward, solved.continuation(date, states))
 
 
 def advance(

@@ -11,7 +11,7 @@ import numpy as np
 from jaxtyping import Float
 
 from sdeprob._runtime.arrays import KeyData
-from sdeprob._runtime.progress import progress_bar, scaled
+from sdeprob._runtime.progress import LONG_SECONDS, progress_bar, scaled
 from sdeprob.accuracy.estimator import Estimator
 from sdeprob.accuracy.solving import Outcome
 from sdeprob.control.choice import MOST_EFFORT_ON_A_GRID
@@ -37,7 +37,6 @@ _VALUE_TOL = 0.003  # the tolerance of the rule's own value, as a share of the r
 _VALUE_BUDGET = 3.0  # the nominal seconds for finding that value, at an effort of 1
 _MOST_DUAL_STEPS = 4 * FIRST_PAIRS  # over the whole span, for the nested paths of the upper bound
 _WIDEST_GAP = 0.02  # between the bounds, as a share of the value or of the spread, whichever is larger
-_LONG_SECONDS = 5.0  # a nominal duration that is long enough to get a progress bar
 
 
 def best_rule(
@@ -63,7 +62,7 @@ def best_rule(
     if effort > most_effort:
         raise ValueError(f"effort is {effort:g}, and the limit for this model is {most_effort}.")
 
-    with progress_bar("optimize_policy", _LONG_SECONDS, progress) as bar:
+    with progress_bar("optimize_policy", LONG_SECONDS, progress) as bar:
         # Finding the rule and the upper bound each count as two fifths of the work, and valuing the rule as the rest.
         report = scaled(bar.update, 0.4)
         if fits_a_grid:

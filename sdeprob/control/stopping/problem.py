@@ -34,7 +34,7 @@ from sdeprob.simulation.time_scales import rates_at
 from sdeprob.solvers.monte_carlo.planning import path_sizes
 from sdeprob.solvers.monte_carlo.restarts import restarted
 
-MOMENT = 1e-5  # of the span: a right to stop at any time is last considered so long before a date or a switch
+JUST_BEFORE = 1e-5  # of the span: a right to stop at any time is last considered so long before a date or a switch
 _CHUNK = 4096  # the number of states at which one compiled call evaluates a function
 
 
@@ -119,7 +119,7 @@ class StoppingProblem(NamedTuple):
                 return False
         return len(periods) == 1
 
-    def chances(
+    def decision_dates(
         self, further: Float[np.ndarray, " time"] | Sequence[float] = ()
     ) -> tuple[Float[np.ndarray, " date"], Bool[np.ndarray, "date right"]]:
         """Returns the dates on which any right is considered, and whether each right is considered on each of them.
@@ -131,7 +131,7 @@ class StoppingProblem(NamedTuple):
         problem = self.task.problem
         is_anytime = self.is_anytime
         events = find_timeline(problem, timeline.times[-1], np.asarray(self.task.starts))
-        just_before_events = events.times[events.is_sharp] - MOMENT * self.span
+        just_before_events = events.times[events.is_sharp] - JUST_BEFORE * self.span
         horizon = [] if problem.horizon is None else [problem.horizon]
         candidates = np.concatenate([further, just_before_events, horizon], dtype=float)
         anytime_dates = candidates[(candidates > timeline.times[0]) & is_anytime.any()]
@@ -143,7 +143,7 @@ class StoppingProblem(NamedTuple):
         is_any_due = is_due.any(1)
         return merged.times[is_any_due], is_due[is_any_due]
 
-    def rule_parts(
+    def rule_fields(
         self, dates: Float[np.ndarray, " date"], is_due: Bool[np.ndarray, "date right"], *, is_watched: bool
     ) -> dict[str, Any]:
         """Returns the fields that every `StoppingRule` has, other than its view, for a rule with these dates.
@@ -190,13 +190,13 @@ class SolvedRule(NamedTuple):
         rule: The stopping rule.
         times: Some times after `t0`, at which the values are known.
         is_due: Whether each right may be used at each of those times.
-        going_on: Takes the index of a time and some states, and returns the continuation value: that of not stopping.
+        continuation: Takes the index of a time and some states, and returns the continuation value: that of not stopping.
     """
 
     rule: StoppingRule
     times: Float[np.ndarray, " time"]
     is_due: Bool[np.ndarray, "time right"]
-    going_on: Callable[[int, np.ndarray], np.ndarray]
+    continuation: Callable[[int, np.ndarray], np.ndarray]
 
 
 def at_states(

@@ -16,7 +16,7 @@ from jaxtyping import Float
 from sdeprob._runtime.arrays import Array, ArrayLike
 from sdeprob._runtime.progress import OnProgress
 from sdeprob.control.stopping.bounds import advance, best_reward, mean_value_ahead
-from sdeprob.control.stopping.problem import MOMENT, SolvedRule, StoppingProblem, at_states
+from sdeprob.control.stopping.problem import JUST_BEFORE, SolvedRule, StoppingProblem, at_states
 from sdeprob.problem.feedback import View
 from sdeprob.problem.stopping import StoppingRule
 from sdeprob.problem.tracing import Point
@@ -93,7 +93,7 @@ def by_regression(
     """Returns the rule that is fitted backwards along simulated paths. `steps` is for the whole span."""
     problem = stopping.task.problem
     rng = np.random.default_rng(stopping.task.key)
-    dates, is_due = stopping.chances(_even_dates(stopping, effort))
+    dates, is_due = stopping.decision_dates(_even_dates(stopping, effort))
     path_count = round(effort * np.clip(_ALL_STATES / len(dates), _FEWEST_STATES, _MOST_STATES))
     times = np.r_[problem.t0, dates]
     leg_steps = 2 * max(round(steps / 2 * np.diff(times).mean() / stopping.span), 1)
@@ -116,7 +116,7 @@ def by_regression(
 
     centre = np.asarray(problem.point(problem.t0, stopping.task.starts[0]).flat)
     view = View(problem.layout, centre, np.quantile(pooled_states, [0.01, 0.99], axis=0), problem.t0, dates[-1])
-    parts = stopping.rule_parts(dates, is_due, is_watched=False)
+    parts = stopping.rule_fields(dates, is_due, is_watched=False)
     rule = RegressionRule(view, **parts, continuation=Regression(basis, weights, floors), tie=0.0)
     solved = SolvedRule(rule, dates, is_due, continuation)
 
@@ -147,7 +147,7 @@ def _even_dates(stopping: StoppingProblem, effort: float) -> Float[np.ndarray, "
     else:
         even = np.linspace(0, 1, round(effort * _EVEN_DATES * 2) + 1)
         shares = np.expm1(_THINNING * even) / np.expm1(_THINNING)
-    return stopping.timeline.times[0] + stopping.span * np.maximum(shares, MOMENT)
+    return stopping.timeline.times[0] + stopping.span * np.maximum(shares, JUST_BEFORE)
 
 
 def _starts(

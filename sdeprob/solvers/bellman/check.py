@@ -27,6 +27,7 @@ from sdeprob.simulation.noise import NoiseSource
 from sdeprob.simulation.runs import simulate_traced
 from sdeprob.simulation.scheme import Platen
 from sdeprob.simulation.time_grid import FIRST_PAIRS, TimeGrid
+from sdeprob.solvers.monte_carlo.planning import TRACED_LIFETIMES
 from sdeprob.solvers.monte_carlo.saved import observe
 from sdeprob.solvers.reference import Reference, reference_for
 
@@ -47,7 +48,6 @@ _UNCHECKED_FACTOR = 1.25  # the worst start may miss by this many times as much 
 # Under `jit` no size can be chosen, so the check has fixed ones.
 _TRACED_PATHS = 4096
 _TRACED_STEPS = 8 * FIRST_PAIRS
-_TRACED_LIFETIMES = 8  # for which paths are followed, if there is no horizon
 _SAMPLING_MARGIN = 1.5  # the sampling error that those paths are charged with, over their typical one
 _CLEAR_MISS = 1.3  # the least distance that they count as a miss, over their estimated error
 
@@ -159,7 +159,7 @@ def _traced_laws(task: Task, rate: Array) -> CheckedLaws:
     rows = np.unique([0, len(task.starts) - 1])
     problem, starts, rate = jax.lax.stop_gradient((task.problem, task.starts[rows], rate))
     if problem.horizon is None:
-        grid = TimeGrid.graded(_TRACED_LIFETIMES / rate, _TRACED_STEPS, STEP_GROWTH)
+        grid = TimeGrid.graded(TRACED_LIFETIMES / rate, _TRACED_STEPS, STEP_GROWTH)
     else:
         grid = TimeGrid.graded(problem.horizon - problem.t0, _TRACED_STEPS)
     simulation = Simulation(problem, grid, NoiseSource(~task.key), grid.pairs[None])

@@ -8,7 +8,7 @@ from sdeprob.accuracy.sizes import count_of, resized
 from sdeprob.accuracy.solution import Task
 from sdeprob.accuracy.solver import Solver
 from sdeprob.solvers.bellman.generator.estimator import GeneratorEstimator, GeneratorMethod
-from sdeprob.solvers.bellman.transitions.estimator import ScatteredEstimator, TransitionMethod
+from sdeprob.solvers.bellman.transitions.estimator import ScatteredTransitionsEstimator, TransitionMethod
 from sdeprob.solvers.grid_estimator import GridEstimator, GridMethod, GridWork
 
 
@@ -48,4 +48,4 @@ def bellman_estimator(solver: Solver, form: str | None, task: Task, method: Bell
     most_mesh_dimensions = 1 if task.problem.jumps else 2
     if not count_of(solver, "basis") and task.problem.dimension <= most_mesh_dimensions:
         return GridEstimator(with_transitions, task, method.on_a_mesh)
-    return ScatteredEstimator(with_transitions, task, method.on_scattered_states)
+    return ScatteredTransitionsEstimator(with_transitions, task, method.on_scattered_states)

@@ -31,7 +31,7 @@ _MOST_STEPS = 24  # towards one target
 _AT_AN_ATOM = 2e-3  # the distance from an atom of the target, in standard deviations, within which a particle joins it
 
 
-class Energy(NamedTuple):
+class TargetEnergy(NamedTuple):
     """The energy `E` at each node.
 
     Attributes:
@@ -43,7 +43,7 @@ class Energy(NamedTuple):
     pressure: Float[Array, "*node gap"]
 
     @classmethod
-    def around(cls, targets: Float[np.ndarray, "node particle"]) -> "Energy":
+    def around(cls, targets: Float[np.ndarray, "node particle"]) -> "TargetEnergy":
         """Returns the energy that is least at these sorted particles, once they are standardised."""
         minimum = standardised(targets)
         # The gradient vanishes if each pressure is minus the sum of the particles below its gap. That equals the sum of
@@ -64,7 +64,7 @@ class Energy(NamedTuple):
 
 
 # `step(z, energy)` takes standardised particles `[node, particle]`, and returns them moved down the energy.
-DescentStep: TypeAlias = Callable[[np.ndarray, Energy], Array]
+DescentStep: TypeAlias = Callable[[np.ndarray, TargetEnergy], Array]
 
 
 class DescendingPopulation:
@@ -108,7 +108,7 @@ class DescendingPopulation:
         """Returns particles that have descended from a Gaussian to each row's law. The `residual` covers their miss."""
         targets = cell_means(returns, self._count)
         gaussian = standardised(np.zeros_like(targets))
-        z = self._descended(gaussian, Energy.around(targets), _MOST_STEPS)
+        z = self._descended(gaussian, TargetEnergy.around(targets), _MOST_STEPS)
         particles = _on_the_scale_of(targets, z)
 
         misses = np.abs(particles - targets).mean(-1)
@@ -118,7 +118,7 @@ class DescendingPopulation:
 
     def _move_towards(self, targets: Float[np.ndarray, "node particle"], most_steps: int) -> None:
         """Moves the population's own particles towards the targets, and records the move."""
-        energy = Energy.around(targets)
+        energy = TargetEnergy.around(targets)
         before = self._z
         self._z = self._descended(before, energy, most_steps)
         self._particles = _on_the_scale_of(targets, self._z)
@@ -126,14 +126,14 @@ class DescendingPopulation:
         self._recorder.add(self._particles, energies)
 
     def _descended(
-        self, start: Float[np.ndarray, "node particle"], energy: Energy, most_steps: int
+        self, start: Float[np.ndarray, "node particle"], energy: TargetEnergy, most_steps: int
     ) -> Float[np.ndarray, "node particle"]:
         """Returns the particles after up to so many steps. A node stops once it has arrived at the minimum."""
         z = start.copy()
         chunk_size = _ACCELERATED_NODES_AT_ONCE if is_accelerated() else _NODES_AT_ONCE
 
         def step_at(nodes: np.ndarray) -> np.ndarray:
-            return np.asarray(self._step(z[nodes], Energy(energy.minimum[nodes], energy.pressure[nodes])))
+            return np.asarray(self._step(z[nodes], TargetEnergy(energy.minimum[nodes], energy.pressure[nodes])))
 
         moving = np.arange(len(z))
         for _ in range(most_steps):

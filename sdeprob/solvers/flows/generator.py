@@ -38,7 +38,7 @@ _FEWEST_EXPORTED = 128  # particles; with fewer, ArviZ gets draws from their law
 
 
 class StandardisedParticles(eqx.Module):
-    """The `Representation` of the flows. It holds the particles `z` as the values `√m (z - z₀)`.
+    """The `ShapeRepresentation` of the flows. It holds the particles `z` as the values `√m (z - z₀)`.
 
     There `m` are their masses, and `z₀` the particles of a standard Gaussian. So the values are 0 for a Gaussian, and
     the distance between two sets of them is the Wasserstein distance W₂.

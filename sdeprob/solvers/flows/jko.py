@@ -28,7 +28,7 @@ from sdeprob._runtime.arrays import Array, ArrayLike
 from sdeprob._runtime.compiling import jit
 from sdeprob.pde.tridiagonal import tridiagonal_solve
 from sdeprob.solvers.bellman.transitions.operator import TransitionPlan
-from sdeprob.solvers.flows.descent import DescendingPopulation, Energy
+from sdeprob.solvers.flows.descent import DescendingPopulation, TargetEnergy
 from sdeprob.solvers.flows.flow import Flow, FlowCoefficients, GaussianCells, padded
 from sdeprob.solvers.flows.solver import ParticleSolver
 
@@ -130,7 +130,7 @@ class _LineSearchIterate(NamedTuple):
 
 @jit
 @jax.vmap
-def proximal_step(z: Float[jax.Array, " particle"], energy: Energy) -> Float[jax.Array, " particle"]:
+def proximal_step(z: Float[jax.Array, " particle"], energy: TargetEnergy) -> Float[jax.Array, " particle"]:
     """Returns `argmin |y - z|² / (2 STEP) + energy.at(y)`: one proximal step in the transitions form.
 
     It takes Newton steps with a line search. It is written for one node, and mapped over a first axis of nodes.

@@ -29,7 +29,7 @@ from jaxtyping import Float
 from sdeprob._runtime.arrays import Array, divide
 from sdeprob._runtime.compiling import jit
 from sdeprob.solvers.bellman.transitions.operator import TransitionPlan
-from sdeprob.solvers.flows.descent import DescendingPopulation, Energy
+from sdeprob.solvers.flows.descent import DescendingPopulation, TargetEnergy
 from sdeprob.solvers.flows.flow import Flow, FlowCoefficients, GaussianCells, padded
 from sdeprob.solvers.flows.solver import ParticleSolver
 
@@ -82,7 +82,7 @@ def _kernel_in_scores(cells: GaussianCells) -> Float[np.ndarray, "particle parti
 
 
 @jit
-def stein_steps(z: Float[jax.Array, "node particle"], energy: Energy) -> Float[jax.Array, "node particle"]:
+def stein_steps(z: Float[jax.Array, "node particle"], energy: TargetEnergy) -> Float[jax.Array, "node particle"]:
     """Returns the particles after `STEPS` Stein steps down the energy, in the transitions form.
 
     Each particle's velocity is divided by the rate at which it relaxes: its sum over the kernel for the potential, and

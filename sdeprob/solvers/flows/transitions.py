@@ -186,7 +186,7 @@ class ParticlesOnAMesh:
         simulations = transitions if problem.changes_in_time else 1
         sweeps = transitions if transitions > 1 else 1 + _USUAL_LIFETIMES / (plan.length * plan.per_sweep)
         moves_per_sweep = 1 if transitions == 1 else 4  # in time the particles go all the way to each target
-        step_factor = self.work.in_time[0]  # which is above 1 if switches need steps of their own
+        step_factor = self.work.in_time.step_factor  # which is above 1 if switches need steps of their own
         steps = sizes.steps * max(step_factor / transitions, 1)
 
         # These are nominal seconds for one state. Simulating its paths includes preparing their interpolation.

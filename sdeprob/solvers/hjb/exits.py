@@ -27,6 +27,7 @@ from sdeprob.errors import SolverError
 from sdeprob.laws.quantiles import QuantileFunction, concatenated, point_masses, relative, wasserstein
 from sdeprob.pde.exit_density import GOING, NODES, ExitTable, FrozenCoefficients, sides_of, table_of
 from sdeprob.problem.problem import FullProblem
+from sdeprob.solvers.monte_carlo.exits import COMMON_ENDING
 
 MESH = ErrorSource("mesh", "nodes")
 CUT = ErrorSource("paths still going", advice="Give a horizon.")
@@ -37,7 +38,6 @@ _LEAST_RESOLUTION = 2  # which can still be halved
 _MOST_RESOLUTION = 32
 _CELLS = 2048  # of the law of an ending's time
 _TINY = 1e-300  # stands for a time or a scale of 0, which has no logarithm or reciprocal
-_COMMON = 0.05  # as with paths, the law of a rarer ending's time is not refined all the way to the tolerance
 _LARGEST_TIME_ERROR = 10  # at which the error of such a law is capped, before its ending's rarity discounts it
 
 # With no horizon, the span of time grows until hardly any path ends in its last half.
@@ -78,7 +78,7 @@ class _ExitErrors(NamedTuple):
 
     def worst(self, chances: Float[np.ndarray, "start column"]) -> Float[np.ndarray, " start"]:
         """Returns each start's largest error, of any chance or time. A rare ending's time counts for less."""
-        weights = np.sqrt(np.minimum(chances / _COMMON, 1))
+        weights = np.sqrt(np.minimum(chances / COMMON_ENDING, 1))
         of_times = weights * np.minimum(self.of_times, _LARGEST_TIME_ERROR)
         return np.maximum(self.of_chances, of_times).max(-1)
 

@@ -26,11 +26,11 @@ from sdeprob.pde.marching import Grid, means
 from sdeprob.pde.payouts import MOST_DRAWS
 from sdeprob.pde.starts import ended_laws, place
 from sdeprob.problem.problem import FullProblem
-from sdeprob.solvers.grid_estimator import STEPS
 from sdeprob.solvers.grid_solution import REGION, nearest_kept_time
 from sdeprob.solvers.hjb.method import cdf_estimator, has_dense_factors
 
 NODES = ErrorSource("nodes", "nodes")
+STEPS = ErrorSource("steps", "steps")
 
 _DIVISORS = ((1, 1), (2, 1), (4, 1), (2, 2), (2, 4))  # by which the nodes and the steps are divided, at each level
 _FIRST_NODES = {1: 192, 2: 64}  # along each axis, by the dimension
@@ -76,7 +76,7 @@ class MeanTable(NamedTuple):
         return values
 
 
-def extrapolated(values: Float[np.ndarray, "level ..."]) -> tuple[Float[np.ndarray, "..."], Errors]:
+def richardson_mean(values: Float[np.ndarray, "level ..."]) -> tuple[Float[np.ndarray, "..."], Errors]:
     """Returns Richardson's extrapolation of the values at the five levels, and the errors of the finest level.
 
     Both sizes have order 2. So halving both makes the error four times as large, and the extrapolation is
@@ -110,17 +110,17 @@ class MeanEstimator(Estimator):
     """The estimator of `HJB` for `target=sp.Mean()`. Its `nodes` and `steps` are those of the mean's equation.
 
     Attributes:
-        whole: The estimator of the whole law. It gives the coarse law, and the plan from which all grids are made.
+        law_estimator: The estimator of the whole law. It gives the coarse law, and the plan from which all grids are made.
     """
 
     def __post_init__(self) -> None:
-        self.whole = cdf_estimator(self.given, self.task._replace(tol=_LAW_TOL, target=None, bound=None))
+        self.law_estimator = cdf_estimator(self.given, self.task._replace(tol=_LAW_TOL, target=None, bound=None))
         self._coarse_solution: Solution | None = None  # which the first run finds, and later runs keep
 
     @cached_property
     def _sizes_of_the_law(self) -> dict[str, Size]:
         """The sizes of the whole law, with their usual first values, by name."""
-        return {size.name: size for size in self.whole.method.sizes}
+        return {size.name: size for size in self.law_estimator.method.sizes}
 
     @cached_property
     def _halving(self) -> Halving:
@@ -133,7 +133,7 @@ class MeanEstimator(Estimator):
 
     def unsupported(self) -> str | None:
         """Returns the reason why a grid cannot take the task, or why the mean's would not fit in memory, if any."""
-        return self.whole.unsupported() or self._halving.unsupported()
+        return self.law_estimator.unsupported() or self._halving.unsupported()
 
     def first(self, budget: float) -> Sizes:
         """Returns the mean's first nodes and steps, with the cells of the coarse law if that needs any."""
@@ -154,7 +154,7 @@ class MeanEstimator(Estimator):
 
     def seconds(self, sizes: Sizes) -> float:
         """Returns the nominal time of the next run, which includes that of the coarse law if it is the first."""
-        for_the_law = 0.0 if self._coarse_solution else self.whole.seconds(self._coarse_sizes(sizes))
+        for_the_law = 0.0 if self._coarse_solution else self.law_estimator.seconds(self._coarse_sizes(sizes))
         return for_the_law + self.seconds_of_means(sizes)
 
     def seconds_of_means(self, sizes: Sizes) -> float:
@@ -170,8 +170,8 @@ class MeanEstimator(Estimator):
     def _cost(self, sizes: Sizes) -> Cost:
         """Returns the time and the memory of one solve of the mean's equation. The coefficients are empirical."""
         problem = self.task.problem
-        step_factor, dates, kept_times = self.whole.work.in_time
-        landings, _ = self.whole.work.jump_terms(sizes.nodes)
+        step_factor, dates, kept_times = self.law_estimator.work.in_time
+        landings, _ = self.law_estimator.work.jump_terms(sizes.nodes)
         nodes = sizes.nodes**problem.dimension
         linear_solves = 2 * sizes.steps * step_factor if sizes.steps else 1  # a step of SDIRK2 has two stages
         chains = linear_solves if problem.between_dates().reads("t") else 1
@@ -188,32 +188,32 @@ class MeanEstimator(Estimator):
 
         Each grid is `None` if every start has ended.
         """
-        plan = self.whole.plan
+        plan = self.law_estimator.plan
         if plan is None:
             return [None] * len(_DIVISORS), {}
         grids, cut_errors = zip(*(plan.grid(level.nodes, level.steps) for level in _levels(sizes)), strict=True)
-        shared = self.whole.shared_errors(sizes, grids[0], plan) | {REGION: cut_errors[0]}
+        shared = self.law_estimator.shared_errors(sizes, grids[0], plan) | {REGION: cut_errors[0]}
         scale = plan.pilot.scales.min()
         return list(grids), {source: error * scale for source, error in shared.items()}
 
     def run(self, sizes: Sizes, report: OnProgress) -> Solution:
-        """Returns the coarse law, adjusted to the extrapolated mean. The mean's errors are in `of_the_target`."""
+        """Returns the coarse law, adjusted to the extrapolated mean. The mean's errors are in `target_errors`."""
         task = self.task
         grids, shared_errors = self.grids(sizes)
         if self._coarse_solution is None:
-            self._coarse_solution = self.whole.run(self._coarse_sizes(sizes), report)
+            self._coarse_solution = self.law_estimator.run(self._coarse_sizes(sizes), report)
         coarse = self._coarse_solution
 
         t0 = float(task.problem.t0)
         by_level = np.array([MeanTable.on(task.problem, grid).at(task.starts, t0) for grid in grids])
-        mean, errors = extrapolated(by_level)
+        mean, errors = richardson_mean(by_level)
         errors[REGION] = shared_errors.get(REGION, 0.0) + 0 * mean
         law = _with_mean(coarse.law, mean)
         shifts = _shifts_given_the_mean(coarse, law, errors)
 
         # The coarse law's own errors no longer count, except for the faults that no size mends, which have advice.
         faults = {source: error for source, error in coarse.errors.items() if source.advice and source is not REGION}
-        return Solution(law, faults or {MEAN: 0 * by_level[0]}, lambda: shifts, of_the_target=errors)
+        return Solution(law, faults or {MEAN: 0 * by_level[0]}, lambda: shifts, target_errors=errors)
 
     def _coarse_sizes(self, sizes: Sizes) -> Sizes:
         """Returns the sizes for the whole law, which are no finer than its usual first ones."""
@@ -224,7 +224,7 @@ class MeanEstimator(Estimator):
 
 
 def _levels(sizes: Sizes) -> list[Sizes]:
-    """Returns the sizes of the five levels, in the order in which `extrapolated` takes their values."""
+    """Returns the sizes of the five levels, in the order in which `richardson_mean` takes their values."""
     levels = []
     for node_divisor, step_divisor in _DIVISORS:
         nodes = max(sizes.nodes // node_divisor, _FEWEST_NODES)

@@ -34,7 +34,7 @@ from sdeprob.solvers.monte_carlo.saved import is_nearer, is_still_watched
 
 _SOURCES = (SAMPLING, TIME_STEP, HORIZON_CUT)  # in the order of the axis `source`
 _CUT = _SOURCES.index(HORIZON_CUT)
-_COMMON = 0.05  # a chance; the law of a rarer ending's time is not refined all the way to the tolerance
+COMMON_ENDING = 0.05  # a chance; the law of a rarer ending's time is not refined all the way to the tolerance
 _LARGEST_LAW_ERROR = 10  # of the law's scale; a larger error counts as this when sizes are chosen
 _FEWEST_TIMES = 16  # with fewer, the law of an ending's time counts as unknown
 
@@ -104,7 +104,7 @@ def sample_exits(column: int, task: Task, sizes: Sizes, scheme: Scheme, report: 
         bars = chance_errors[..., column] * np.array([[STANDARD_ERRORS], [1], [1]])
         by_source = relative(bars, unit)
     else:
-        law_weights = np.sqrt(np.minimum(exits.chances / _COMMON, 1))
+        law_weights = np.sqrt(np.minimum(exits.chances / COMMON_ENDING, 1))
         by_source = np.maximum(chance_errors, np.minimum(law_errors, _LARGEST_LAW_ERROR) * law_weights).max(-1)
     errors = dict(zip(_SOURCES, by_source, strict=True)) | plan.errors(len(task.starts))
     exits = exits._replace(bars=np.minimum(exits.bars, 1))

@@ -27,7 +27,7 @@ SWITCHES = ErrorSource("switches")
 LIFETIMES_PER_GROWTH = 1.5  # steps that grow by the factor `g` suit paths that are followed for `1.5 g` lifetimes
 NO_PERIOD = np.uint32(2**32 - 1)  # a `Sharing.period` that is so long that no noise repeats
 
-_TRACED_LIFETIMES = 8  # for which paths are followed under `jit`, if `until` is left out
+TRACED_LIFETIMES = 8  # for which paths are followed under `jit`, if `until` is left out
 _EVEN_STEP_DECAY = 0.5  # the Sobol bridge's `decay`, where there is a horizon and the steps hardly grow
 _MOST_DECAY = 30  # of the Sobol bridge
 
@@ -131,7 +131,7 @@ def _traced_grid(task: Task, sizes: Sizes) -> tuple[TimeGrid, ArrayLike, int]:
 def _default_cut(problem: FullProblem) -> Array:
     """Returns the time for which traced paths are followed by default. The discount rate must be constant."""
     discount_rate = problem.rate(Point(0.0, jnp.zeros(problem.dimension)))
-    return _TRACED_LIFETIMES / jax.lax.stop_gradient(discount_rate)
+    return TRACED_LIFETIMES / jax.lax.stop_gradient(discount_rate)
 
 
 def _late_save_pairs(

@@ -32,7 +32,7 @@ ITERATIONS_AT_ONCE = 100  # in one compiled call, after which progress is report
 
 _GROUPS = 8  # into which a batch is divided if there is a horizon; the paths of a group share a time
 _TARGETS = 8  # of each transition
-_RATE = 4e-3  # Adam's learning rate, before its warm-up and annealing
+_LEARNING_RATE = 4e-3  # Adam's learning rate, before its warm-up and annealing
 _LEVEL_MARGIN = 1e-6  # keeps a target's level from 0 and 1, whose normal scores are infinite
 _LEAST_DEVIATION = 0.1  # in units of `Scales.spread`, is added to a law's own, which may be 0
 _LEVELS = ndtr(SCORES).astype(np.float32)
@@ -126,7 +126,7 @@ def _iterate(
         targets = _targets(QuantileNetwork(weights, scales), batch, level_key)
         return _pinball_gradient(weights, scales, batch.origins, targets), next_origins
 
-    return train(gradient, state, origins, until, Adam(_RATE, total, warmup=30, clip=2.0))
+    return train(gradient, state, origins, until, Adam(_LEARNING_RATE, total, warmup=30, clip=2.0))
 
 
 def _targets(network: QuantileNetwork, batch: _TransitionBatch, key: PRNGKeyArray) -> Float[jax.Array, "batch target"]:

@@ -53,7 +53,7 @@ _SHOWN_STEP = 0.1  # in lifetimes of a path: the step whose Bellman matrices the
 
 
 class Sketches(eqx.Module):
-    """The `Representation` of Sketch-DP. At a state it holds `U` less a Gaussian's, without the constant feature.
+    """The `ShapeRepresentation` of Sketch-DP. At a state it holds `U` less a Gaussian's, without the constant feature.
 
     Attributes:
         matrices: `A`, `B`, `A₂`, `B₂` and `C₂`, transposed, since they act on rows of embeddings.

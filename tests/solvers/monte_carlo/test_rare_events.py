@@ -193,6 +193,6 @@ def test_a_network_does_not_diverge_on_the_double_well():
 def test_a_network_that_diverges_says_so(monkeypatch, request):
     training._iterate.clear_cache()  # the rate is compiled in
     request.addfinalizer(training._iterate.clear_cache)
-    monkeypatch.setattr(training, "_RATE", 3.0)
+    monkeypatch.setattr(training, "_LEARNING_RATE", 3.0)
     with pytest.warns(sp.AccuracyWarning, match="Training diverged"):
         DOUBLE_WELL.evaluate_returns(solver=sp.NeuralQuantiles(iterations=100), tol=0.1)

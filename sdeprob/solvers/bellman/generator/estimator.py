@@ -33,7 +33,7 @@ from sdeprob.simulation.time_grid import FIRST_PAIRS, TimeGrid, piece_weights
 from sdeprob.solvers.bellman.check import STEP_GROWTH, MonteCarloCheck, irregularities
 from sdeprob.solvers.bellman.generator.galerkin import operator_reads_time
 from sdeprob.solvers.bellman.generator.moments import placed_basis, solve_moments
-from sdeprob.solvers.bellman.generator.operator import SHOWN_STARTS, Representation
+from sdeprob.solvers.bellman.generator.operator import SHOWN_STARTS, ShapeRepresentation
 from sdeprob.solvers.bellman.generator.shapes import (
     ShapeBasis,
     ShapeEquation,
@@ -42,7 +42,7 @@ from sdeprob.solvers.bellman.generator.shapes import (
     shape_equation,
     solve_shapes,
 )
-from sdeprob.solvers.bellman.generator.solution import Expansion, GeneratorSolution
+from sdeprob.solvers.bellman.generator.solution import GeneratorLevel, GeneratorSolution
 from sdeprob.solvers.bellman.generator.standardised import law_through
 from sdeprob.solvers.bellman.nodes import ScatteredNodes, sample_nodes
 from sdeprob.solvers.bellman.scattered_sizes import ScatteredSizes, unsupported_sizes
@@ -87,7 +87,7 @@ class GeneratorRun(NamedTuple):
     problem: FullProblem
     functions: ShapeBasis
     nodes: ScatteredNodes
-    finest: Expansion
+    finest: GeneratorLevel
     shapes: ShapeSolution
 
 
@@ -109,7 +109,7 @@ class GeneratorMethod(Protocol):
     def unsupported(self) -> str | None:
         """Returns a reason if the solver's own arguments rule this form out."""
 
-    def representation(self, count: int) -> Representation:
+    def representation(self, count: int) -> ShapeRepresentation:
         """Returns what holds the law at a node, and moves it."""
 
     def move_seconds(self, count: int, nodes: int, functions: int, motions: int) -> float:
@@ -234,15 +234,15 @@ class GeneratorEstimator(Estimator):
         equation = shape_equation(problem, functions, shape_nodes, moments, times, is_coarse=np.False_)
 
         def solve_level(
-            moments: Array, equation: ShapeEquation, times: Array | None, representation: Representation
-        ) -> tuple[Expansion, ShapeSolution]:
+            moments: Array, equation: ShapeEquation, times: Array | None, representation: ShapeRepresentation
+        ) -> tuple[GeneratorLevel, ShapeSolution]:
             shapes = solve_shapes(equation, times, representation, stationary_steps)
             held_times = problem.t0[None] if times is None else times
-            level = Expansion(held_times, moments, shapes.weights, representation.readout)
+            level = GeneratorLevel(held_times, moments, shapes.weights, representation.readout)
             report(_PROGRESS_PER_SOLVE)
             return (level, shapes) if self.task.is_traced else jax.tree.map(np.asarray, (level, shapes))
 
-        def solve_on_half_the_basis(times: Array | None) -> Expansion:
+        def solve_on_half_the_basis(times: Array | None) -> GeneratorLevel:
             moments = solve_moments(problem, basis, nodes, times, is_coarse=np.True_)
             equation = shape_equation(problem, functions, shape_nodes, moments, times, is_coarse=np.True_)
             level, _ = solve_level(moments, equation, times, half_representation)

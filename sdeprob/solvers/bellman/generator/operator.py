@@ -49,7 +49,7 @@ class GeneratorOperator(NamedTuple):
         return (self.v**2 + self.w**2).sum(-1) / 2
 
 
-class Representation(Protocol):
+class ShapeRepresentation(Protocol):
     """A pytree that holds the law of `Z` at a state as some values, which are all 0 for a standard Gaussian."""
 
     @property

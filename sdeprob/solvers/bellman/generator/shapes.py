@@ -22,7 +22,7 @@ from sdeprob.problem.problem import FullProblem
 from sdeprob.solvers.bellman.basis import PLACING_STATES, Ridges, ScatteredBasis, steepness_for, warped_gradients
 from sdeprob.solvers.bellman.generator.galerkin import Collocation, least_penalty, operator_reads_time
 from sdeprob.solvers.bellman.generator.moments import values_and_gradient_map
-from sdeprob.solvers.bellman.generator.operator import GeneratorOperator, Representation
+from sdeprob.solvers.bellman.generator.operator import GeneratorOperator, ShapeRepresentation
 from sdeprob.solvers.bellman.nodes import ScatteredNodes
 from sdeprob.solvers.iteration import anderson, differentiable_fixed_point
 
@@ -218,7 +218,7 @@ class ShapeSolution(NamedTuple):
 
 @partial(jit_linear_algebra, static_argnames="steps")
 def solve_shapes(
-    equation: ShapeEquation, times: Float[jax.Array, " time"] | None, representation: Representation, steps: int
+    equation: ShapeEquation, times: Float[jax.Array, " time"] | None, representation: ShapeRepresentation, steps: int
 ) -> ShapeSolution:
     """Returns the shape at each of the times, or with none, the stationary shape after `steps` backups."""
     if times is None:
@@ -236,7 +236,7 @@ class _BackupStep(NamedTuple):
 
 
 def _backup(
-    equation: ShapeEquation, representation: Representation, step: _BackupStep, target: jax.Array | None
+    equation: ShapeEquation, representation: ShapeRepresentation, step: _BackupStep, target: jax.Array | None
 ) -> Callable[[jax.Array], tuple[jax.Array, tuple[jax.Array, PyTree]]]:
     """Returns the backup of the weights `c`. Its record is the weights that it was given, and the move's own record.
 
@@ -269,7 +269,7 @@ def _backup(
     return backup
 
 
-def _stationary_shape(equation: ShapeEquation, representation: Representation, steps: int) -> ShapeSolution:
+def _stationary_shape(equation: ShapeEquation, representation: ShapeRepresentation, steps: int) -> ShapeSolution:
     """Returns the fixed point of the backup, as far as so many accelerated backups find it."""
     mean, variance = equation.moments
     first = jax.lax.stop_gradient(equation.test @ representation.initial(mean, root(variance)))
@@ -289,7 +289,7 @@ class _Bdf2State(NamedTuple):
 
 
 def _shapes_in_time(
-    equation: ShapeEquation, representation: Representation, times: Float[jax.Array, " time"]
+    equation: ShapeEquation, representation: ShapeRepresentation, times: Float[jax.Array, " time"]
 ) -> ShapeSolution:
     """Returns the shape at each time, by BDF2 back from a Gaussian at the last time. A step may have the length 0.
 

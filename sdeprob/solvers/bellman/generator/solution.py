@@ -25,7 +25,7 @@ class BasisValues(NamedTuple):
     for_shapes: Float[Array, "state shape_function"]
 
 
-class Expansion(NamedTuple):
+class GeneratorLevel(NamedTuple):
     """The outcome of one solve, as weights on the two bases.
 
     Attributes:
@@ -70,7 +70,7 @@ class GeneratorSolution(NamedTuple):
     """
 
     functions: ShapeBasis
-    levels: list[Expansion]
+    levels: list[GeneratorLevel]
     factors: Float[Array, " 3"]
 
     def read(
@@ -99,7 +99,7 @@ class GeneratorSolution(NamedTuple):
 
 
 def _quantiles_at_own_times(
-    level: Expansion, values: BasisValues, times: Float[Array, " state"] | None
+    level: GeneratorLevel, values: BasisValues, times: Float[Array, " state"] | None
 ) -> Float[Array, "state level"]:
     """Returns one level's quantiles at each state's own time, or with no `times` at the first time."""
     if times is None:

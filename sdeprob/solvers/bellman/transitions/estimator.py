@@ -56,7 +56,7 @@ class TransitionMethod(Protocol):
 
 
 @dataclasses.dataclass(eq=False)
-class ScatteredEstimator(Estimator):
+class ScatteredTransitionsEstimator(Estimator):
     """Finds its errors by halving the particles or features, the steps and the basis, and checks them on paths.
 
     Attributes:

@@ -16,6 +16,7 @@ from sdeprob.laws.returns import Diagnostics
 from sdeprob.pde.transitions import Transitions, simulate_transitions
 from sdeprob.problem.problem import FullProblem
 from sdeprob.solvers.bellman.transitions.bases import Interpolator, TransitionBasis
+from sdeprob.solvers.reference import TRANSITION_LIFETIMES
 
 
 class TransitionPlan(NamedTuple):
@@ -32,7 +33,7 @@ class TransitionPlan(NamedTuple):
 
     seconds: float
     paths: int = 16
-    length: float = 0.7
+    length: float = TRANSITION_LIFETIMES
     per_sweep: int = 1
     per_horizon: int = 4
 

@@ -110,7 +110,7 @@ class FarTarget(NamedTuple):
             by_draw=ordinary.by_draw,
             parts=ordinary.parts,
             unfinished=ordinary.unfinished,
-            of_the_target=target_bars,
+            target_errors=target_bars,
         )
 
     def _law_and_bars(
