@@ -1,7 +1,7 @@
 """`ReturnField` is the law of the return as a function of the start and its time.
 
-It checks what the user asks for, and leaves the reading to a table of one of three kinds. `SolvedField` is what a method
-of solving hands over, from which the field is made.
+It checks what the user asks for, and leaves the reading to a table of one of three kinds. `SolvedField` is what a
+method of solving hands over, from which the field is made.
 """
 
 import os

@@ -190,7 +190,7 @@ class SolvedRule(NamedTuple):
         rule: The stopping rule.
         times: Some times after `t0`, at which the values are known.
         is_due: Whether each right may be used at each of those times.
-        continuation: Takes the index of a time and some states, and returns the continuation value: that of not stopping.
+        continuation: Takes the index of a time and some states, and returns the value of not stopping.
     """
 
     rule: StoppingRule

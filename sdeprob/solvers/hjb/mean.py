@@ -110,7 +110,7 @@ class MeanEstimator(Estimator):
     """The estimator of `HJB` for `target=sp.Mean()`. Its `nodes` and `steps` are those of the mean's equation.
 
     Attributes:
-        law_estimator: The estimator of the whole law. It gives the coarse law, and the plan from which all grids are made.
+        law_estimator: It gives the coarse law, and the plan from which all grids are made.
     """
 
     def __post_init__(self) -> None:
