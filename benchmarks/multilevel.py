@@ -20,7 +20,7 @@ from sdeprob.problem.build import build_problem
 from sdeprob.simulation.runs import simulate_levels
 from sdeprob.simulation.scheme import Platen
 from sdeprob.solvers.monte_carlo.planning import path_sizes, plan_simulation
-from sdeprob.solvers.monte_carlo.sampling import _studied
+from sdeprob.solvers.monte_carlo.sampling import studied_count
 from sdeprob.solvers.monte_carlo.saved import observe
 from tests.families import LEVELS, case
 
@@ -54,7 +54,7 @@ def compare(name):
     def outcome(window, steps, paths, *finer):
         estimate, time = quantiles[steps, paths][:, 0], paths * seconds[steps, False]
         if not finer:
-            time += _studied(task, paths) * (seconds[steps, True] - seconds[steps, False])
+            time += studied_count(task, paths) * (seconds[steps, True] - seconds[steps, False])
         for level, fewer in enumerate(finer, 1):
             estimate = estimate - uniform_filter1d(np.diff(quantiles[steps << level, fewer], axis=1)[:, 0], window)
             time += fewer * seconds[steps << level, True]

@@ -23,15 +23,13 @@ _MOVES_A_SWITCH = f"it moves the time of a switch. {_ADVICE}"
 
 def bias_of_gradients(problem: FullProblem) -> str | None:
     """Returns the words for a part of the model that makes a path's return jump, or `None` if it has no such part."""
-    # A prior may also be posterior draws, which have no such attribute.
-    has_discrete_prior = any(getattr(prior, "is_discrete", False) for prior in problem.priors.values())
     has_jumping_coefficient = any(coefficient.jumps_on_paths for coefficient in problem.coefficients)
     causes = {
         "an Absorb": problem.absorbers,
         "Jumps": problem.jumps,
         "a Periodic, at whose seam a coefficient may jump (if none does, leave it out)": problem.layout.periods,
         "a custom event": problem.custom_events,
-        "a discrete parameter": has_discrete_prior,
+        "a discrete parameter": problem.has_discrete_prior,
         "a coefficient that may jump with the state (a comparison, jnp.where, jnp.sign, a choice among actions)": (
             has_jumping_coefficient
         ),

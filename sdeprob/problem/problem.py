@@ -153,6 +153,11 @@ class FullProblem:
         return any(coefficient.reads(*names) for coefficient in self.coefficients)
 
     @property
+    def has_discrete_prior(self) -> bool:
+        """Whether a prior says that it is discrete. Posterior draws, and a user's own sampler, need not say."""
+        return any(getattr(prior, "is_discrete", False) for prior in self.priors.values())
+
+    @property
     def is_float64(self) -> bool:
         """Whether its coefficients were traced in float64."""
         return array_type(self.reward.program.jaxpr.outvars[0]).dtype == np.float64

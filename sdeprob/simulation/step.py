@@ -16,7 +16,7 @@ from sdeprob.simulation.increments import Channels, Increments
 from sdeprob.simulation.loops import Loops
 from sdeprob.simulation.quadrature import Discounting, discounting
 from sdeprob.simulation.scheme import Scheme
-from sdeprob.simulation.state import ALIVE, Origin, PathState, Scalar, choose
+from sdeprob.simulation.state import ALIVE, STOPPED, Origin, PathState, Scalar, choose
 from sdeprob.simulation.time_grid import Due
 
 _TRAPEZOID_RULE = Discounting(factor=1.0, early=0.5, late=0.5)  # for a problem with no discount
@@ -101,9 +101,13 @@ class Stepper(NamedTuple):
         if step.log_ratio is not None:
             log_weight = log_weight + step.log_ratio
         moved = moved._replace(memory=memory, log_weight=log_weight)
-        if any(event.can_end for event in self.events):
-            return _unless_ended(state, moved, elapsed, step.ending)
-        return moved
+        if not any(event.can_end for event in self.events):
+            return moved
+        if step.paid is not None and any(event.original.can_end for event in problem.custom_events):
+            # A custom event may pay in the step that it stops. The path stays at the step's start, and is paid there.
+            is_stopped_now = state.is_alive & (step.ending == STOPPED)
+            state = state.paid(jnp.where(is_stopped_now, step.paid, 0))
+        return _unless_ended(state, moved, elapsed, step.ending)
 
     def waits(self, state: PathState, elapsed: Scalar) -> tuple[Scalar, ...]:
         """Returns, for each event that interrupts steps, the time from `elapsed` until it next occurs."""

@@ -95,3 +95,22 @@ def test_what_the_engine_would_discard_is_refused():
 def test_what_would_ignore_it_refuses(call):
     with pytest.raises((sp.ModelError, sp.SolverError), match="custom event"):
         call()
+
+
+class Recovery(Event):
+    """Ends the path in the step in which a countdown of 1 runs out, and pays 2 in that step."""
+
+    can_end = True
+    is_random = False
+
+    def initial_memory(self, problem, state, origin):
+        return jnp.ones(())
+
+    def on_step(self, problem, step, memory, origin):
+        has_run_out = memory <= step.length
+        return step.paying(2.0 * has_run_out).stopped(has_run_out), memory - step.length
+
+
+def test_a_payment_in_the_step_that_ends_the_path_counts_once():
+    model = sp.Model(x0=0.0, events=[Recovery()], horizon=3.0, terminal_reward=100.0)
+    assert model.evaluate_returns().mean() == pytest.approx(2.0)

@@ -47,7 +47,10 @@ class Step(NamedTuple):
         return self._replace(paid=amount if self.paid is None else self.paid + amount)
 
     def stopped(self, where: Bool[Array, ""] | bool) -> "Step":
-        """Returns the step with its path ended at `start`, if the condition holds. Nothing more is then paid."""
+        """Returns the step with its path ended at `start`, if the condition holds.
+
+        The path then gets what `paying` has added to this step, but not the step's running reward.
+        """
         return self._replace(ending=jnp.where(where & (self.ending < 0), jnp.int32(STOPPED), self.ending))
 
 
@@ -110,7 +113,11 @@ class Event(CustomEvent):
         return step, memory
 
     def time_to_next(self, problem: FullProblem, point: Point, memory: Any) -> Scalar:
-        """Returns the time from `point` until the event next occurs, or infinity. A longer step is cut short there."""
+        """Returns the time from `point` until the event next occurs, or infinity. A longer step is cut short there.
+
+        It is asked again at every step, so it may be an estimate from the current state. If it falls within the step,
+        `occur` is called, whether or not a countdown in the memory has reached 0.
+        """
         raise NotImplementedError
 
     def occur(
@@ -138,6 +145,7 @@ class Event(CustomEvent):
     def finalise(self, problem: FullProblem, state: PathState, memory: Any) -> PathState:
         """Returns the path as it is saved, whether it has ended or not.
 
-        Work that a path needs only once belongs here, outside the loop.
+        Work that a path needs only once belongs here, outside the loop. The memory from the step that ended the path is
+        kept, so an event can record there that it was the cause.
         """
         return state

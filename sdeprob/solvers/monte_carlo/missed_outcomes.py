@@ -160,7 +160,4 @@ def _has_local_payments(problem: FullProblem) -> bool:
 def _has_discrete_draw(problem: FullProblem) -> bool:
     """Returns whether a payment, a jump or a parameter may have a discrete law, some of whose values may be rare."""
     parts = [*problem.payments, *(part for jump in problem.jumps for part in (jump.size, jump.reward))]
-    if any(part.is_random and part.draw.may_jump for part in parts):
-        return True
-    # A prior is posterior draws or any object of the user's that can be sampled, so it need not say what it is.
-    return any(getattr(prior, "is_discrete", False) for prior in problem.priors.values())
+    return problem.has_discrete_prior or any(part.is_random and part.draw.may_jump for part in parts)

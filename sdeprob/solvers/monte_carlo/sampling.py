@@ -172,7 +172,7 @@ def _held(starts: int, paths: int) -> int:
     return min(paths, paths_in_a_block(BLOCK, starts))
 
 
-def _studied(task: Task, paths: int, has_shown_order_two: bool = False) -> int:
+def studied_count(task: Task, paths: int, has_shown_order_two: bool = False) -> int:
     """Returns how many of so many paths from each start are studied, and so have coarse paths beside them."""
     wanted = max(paths // 4, _USUAL_STUDIED)
     # Where the step has order 2, a path and its coarse path stay so close that fewer show the bias above their noise.
@@ -193,7 +193,7 @@ def _first_paths(
     """Takes over the paths of the previous run if they serve, and simulates new ones until enough are studied."""
     held = _held(len(task.starts), sizes.paths)
     has_shown_order_two = bool(previous and previous.step_distance and previous.step_distance.is_second_order)
-    studied = _studied(task, held, has_shown_order_two)
+    studied = studied_count(task, held, has_shown_order_two)
     if previous is None or not previous.paths_kept_for(sizes):
         saved = _with_coarse_paths(simulation, task.starts, range(studied), scheme, report)
         return _FirstPaths(np.array(saved.value[-1, 0], float), kept=0, saved=saved, leading_saved=studied)
@@ -275,7 +275,9 @@ def sample_traced(task: Task, sizes: Sizes, scheme: Scheme) -> Solution:
     unstressed = simulation._replace(noise=simulation.noise._replace(stress=None))
     draws = simulate_traced(unstressed, starts, sizes.paths, scheme, observe, plan.pairs).value[0, 0]
     # The errors come from a simulation of their own, which `jit` drops if they are not read.
-    saved, stressed = _traced_paths_for_errors(simulation, starts, sizes.paths, _studied(task, sizes.paths), scheme)
+    saved, stressed = _traced_paths_for_errors(
+        simulation, starts, sizes.paths, studied_count(task, sizes.paths), scheme
+    )
 
     # Sorting would move NaN paths to the top, where quantiles would not show them.
     draws = jnp.where(jnp.isfinite(draws).all(-1, keepdims=True), draws, jnp.nan)
