@@ -171,7 +171,7 @@ class ClosedFormExitLikelihood(ExitLikelihood[FrozenCoefficients]):
         return law.by_series(t, side)
 
     def _log_survival(self, law: FrozenCoefficients, t: Array) -> Array:
-        return law.lasting(t)
+        return law.log_survival(t)
 
     def _distances(self, laws: FrozenCoefficients) -> Float[Array, "group side"]:
         return laws.distance

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.scipy.special import log_ndtr
 from jaxtyping import Float
 
 from sdeprob._runtime.arrays import Array, ArrayLike
@@ -170,8 +171,36 @@ class FrozenCoefficients(NamedTuple):
         by_sines = _log(np.pi / width**2 * sines) + chosen.speed * chosen.distance - (rate + chosen.speed**2 / 2) * t
         return jnp.where(t < crossover, by_images, by_sines)
 
-    def lasting(self, t: ArrayLike) -> Float[jax.Array, ""]:
+    def log_survival(self, t: ArrayLike) -> Float[jax.Array, ""]:
         """Returns the log chance that a path has left through neither side by `t`, where both sides absorb.
+
+        It sums sines at late times, and images at the early ones for which that would need many sines.
+        """
+        # From this time on, the first sine that is left out has decayed by `exp(-2 π²)` or more.
+        crossover = (2 * self.distance.sum() / _SURVIVAL_TERMS) ** 2
+        early = self._log_survival_by_images(jnp.minimum(t, crossover))
+        late = self._log_survival_by_sines(jnp.maximum(t, crossover))
+        return jnp.minimum(jnp.where(t < crossover, early, late), 0)
+
+    def _log_survival_by_images(self, t: ArrayLike) -> Float[jax.Array, ""]:
+        """Returns the log chance of survival at a time so early that no path has crossed the whole width twice.
+
+        The chance of having left through a side is `P(a) - P(2w - a)`, where `w` is the width between the sides. The
+        second term is the image in the other side, and with the Gaussian CDF `Φ`,
+
+            P(b) = exp(m (a - b)) Φ((m t - b) / √t) + exp(m (a + b)) Φ(-(m t + b) / √t).
+        """
+
+        def passage(b: Array) -> jax.Array:
+            direct = self.speed * (self.distance - b) + log_ndtr((self.speed * t - b) / jnp.sqrt(t))
+            mirrored = self.speed * (self.distance + b) + log_ndtr(-(self.speed * t + b) / jnp.sqrt(t))
+            return jnp.exp(direct) + jnp.exp(mirrored)
+
+        has_left = passage(self.distance) - passage(2 * self.distance.sum() - self.distance)
+        return _log(1 - has_left.sum())
+
+    def _log_survival_by_sines(self, t: ArrayLike) -> Float[jax.Array, ""]:
+        """Returns the log chance of survival from its expansion in the interval's eigenfunctions.
 
         The chance is `π / w² Σ k sin(k π a / w) exp(m a - λₖ t) / λₖ`, summed over `k` and over both sides, where `w`
         is the width between them and `λₖ = (k π / w)² / 2 + m² / 2`.
@@ -179,11 +208,10 @@ class FrozenCoefficients(NamedTuple):
         width = self.distance.sum()
         k = np.arange(1, _SURVIVAL_TERMS)[:, None]
         rates = (np.pi * k / width) ** 2 / 2 + self.speed**2 / 2
-        t = jnp.maximum(t, width**2 / _SURVIVAL_TERMS**2 * 4)  # before this time, so few terms have not converged
         amplitudes = k * jnp.sin(np.pi * k * self.distance / width) / rates
         # The slowest decay is taken out of the sum, which would otherwise underflow at late times.
         total = (amplitudes * jnp.exp(self.speed * self.distance - (rates - rates[0]) * t)).sum()
-        return jnp.minimum(_log(np.pi / width**2 * total) - rates[0, 0] * t, 0)
+        return _log(np.pi / width**2 * total) - rates[0, 0] * t
 
 
 class ExitTable(NamedTuple):

@@ -27,6 +27,7 @@ from sdeprob.problem.values import suggestion
 from sdeprob.solvers.bellman.generator.estimator import GeneratorEstimator
 from sdeprob.solvers.chains.categorical import CategoricalDP
 from sdeprob.solvers.flows import JKO, SVGD, Langevin
+from sdeprob.solvers.flows.solver import ParticleSolver
 from sdeprob.solvers.grid_solution import REGION
 from sdeprob.solvers.hjb import HJB
 from sdeprob.solvers.monte_carlo import MonteCarlo
@@ -35,6 +36,8 @@ from sdeprob.solvers.monte_carlo.splitting.far_target import FarTarget, needs_sp
 from sdeprob.solvers.neural import NeuralQuantiles
 from sdeprob.solvers.sketch_dp.chain import SketchTD
 from sdeprob.solvers.sketch_dp.solver import SketchDP
+
+SolverWithForms = ParticleSolver | SketchDP  # those that have a generator form and a transitions form
 
 FOR_MODELS: tuple[type[BuiltIn], ...] = (MonteCarlo, HJB, SketchDP, JKO, SVGD, Langevin, NeuralQuantiles)
 _FOR_CHAINS: tuple[type[BuiltIn], ...] = (MonteCarlo, SketchDP, CategoricalDP, SketchTD)
@@ -175,7 +178,7 @@ def _forms_of(solver: Solver, task: Task, budget: float) -> list[Estimator]:
     There are two only for a flow or `SketchDP` whose `form` was left out: the generator form, and then transitions.
     """
     first = estimator_of(solver, task)
-    if not isinstance(solver, SketchDP | JKO | SVGD | Langevin) or solver.form:
+    if not isinstance(solver, SolverWithForms) or solver.form:
         return [first]
     if not isinstance(first, GeneratorEstimator) or task.is_traced:
         return [first]

@@ -25,14 +25,13 @@ from sdeprob.analysis.fields.scattered import scattered_table, scattered_task
 from sdeprob.errors import SolverError
 from sdeprob.solvers import choice
 from sdeprob.solvers.bellman.generator.estimator import GeneratorEstimator, within_walls
-from sdeprob.solvers.flows import JKO, SVGD, Langevin
+from sdeprob.solvers.flows import JKO
 from sdeprob.solvers.hjb import HJB
 from sdeprob.solvers.monte_carlo import MonteCarlo
 from sdeprob.solvers.neural import NeuralQuantiles
 from sdeprob.solvers.neural.solver import NeuralEstimator
 from sdeprob.solvers.sketch_dp.solver import SketchDP
 
-_SolverWithForms = JKO | SVGD | Langevin | SketchDP  # those that have a generator form and a transitions form
 _FieldMethod = Callable[[float], SolvedField | None]  # it takes a budget, and declines by returning `None`
 
 
@@ -62,14 +61,14 @@ def solve_field(
     return min(attempts, key=lambda attempt: attempt.error)
 
 
-def _solver_in_generator_form(solver: Solver | None, task: Task) -> _SolverWithForms | None:
+def _solver_in_generator_form(solver: Solver | None, task: Task) -> choice.SolverWithForms | None:
     """Returns the solver whose generator form is to be tried first, if there is one that takes the task."""
     if solver is None:
         if task.starts.shape[1] <= 2:
             return None
         solver = JKO(form="generator")
     estimator = choice.estimator_or_reason(choice.checked(solver), task)
-    if isinstance(solver, _SolverWithForms) and isinstance(estimator, GeneratorEstimator):
+    if isinstance(solver, choice.SolverWithForms) and isinstance(estimator, GeneratorEstimator):
         return solver
     return None
 
@@ -88,7 +87,7 @@ def _refusal_of_other_methods(solver: Solver | None, task: Task) -> SolverError 
         return None
 
     why_not_the_generator_form = ""
-    if isinstance(solver, _SolverWithForms):
+    if isinstance(solver, choice.SolverWithForms):
         reason = choice.estimator_or_reason(dataclasses.replace(solver, form="generator"), task)
         if isinstance(reason, str):
             why_not_the_generator_form = f" ({reason})"
