@@ -39,6 +39,7 @@ def _bitcast(x: Scalar, *, new_dtype: np.dtype) -> Scalar:
 
 
 def _sign(x: Scalar) -> Scalar:
+    """A zero keeps its sign and a NaN stays one, as in XLA, so both are returned as they are."""
     return where(x > 0, 1, where(x < 0, -1, x))
 
 
@@ -59,12 +60,14 @@ def _integer_power(x: Scalar, *, y: int) -> Scalar:
 def _power(x: Scalar, y: Scalar) -> Scalar:
     if not x.is_float:
         raise Unsupported("a power of an integer")
+    # These powers need at most one product, which is correctly rounded and far quicker than the general form.
     if y.known in (0, 1, 2):
         return _integer_power(x, y=int(y.known))
     return elementary.power(x, y.astype(x.dtype))
 
 
 def _polynomial(x: Scalar, *coefficients: Scalar, unroll: int | None) -> Scalar:
+    """The constant term comes first. `unroll` is named only so that `reading` accepts that parameter."""
     return functools.reduce(lambda total, coefficient: total * x + coefficient, reversed(coefficients))
 
 
@@ -87,6 +90,7 @@ def _compare_in_total_order(relation: str, x: Scalar, y: Scalar) -> Scalar:
 
     def rank(number: Scalar) -> Scalar:
         bits = number.view(f"int{number.bits}")
+        # A float is a sign and a magnitude. Flipping the magnitude of a negative one puts the integers in order.
         return where(bits < 0, bits ^ np.iinfo(bits.dtype).max, bits)
 
     return rank(x).compare(relation, rank(y)) if x.is_float else x.compare(relation, y)

@@ -61,13 +61,19 @@ class Code:
         return f"call {result_type} @{function}({', '.join(map(' '.join, arguments))})"
 
     def local(self, kind: str) -> str:
-        """Returns the address of a new local variable, which LLVM will keep in a register if it can."""
+        """Returns the address of a new local variable, which LLVM will keep in a register if it can.
+
+        It is allocated at the function's entry, wherever it is asked for, since LLVM moves only those into registers.
+        """
         name = f"%local{next(self._numbers)}"
         self._allocations.append(f"{name} = alloca {kind}")
         return name
 
     def scratch(self, size: int) -> str:
-        """Returns the address of so many new bytes of the thread's working memory. The stack would be too small."""
+        """Returns the address of so many new bytes of the thread's working memory. The stack would be too small.
+
+        The bytes are never given to another array, and hold whatever was last written. `Call.work` allocates them.
+        """
         name = f"%array{next(self._numbers)}"
         self._allocations.append(f"{name} = getelementptr i8, ptr %scratch, i64 {self.scratch_bytes}")
         self.scratch_bytes += -(-size // ALIGNMENT) * ALIGNMENT

@@ -2,6 +2,8 @@
 
 Each docstring gives the greatest error in units of the last place (ulp), in either precision, and the tests hold the
 function to it. As in XLA, a subnormal number counts as zero. The reductions of the argument are Cody and Waite's.
+
+Each polynomial has as many terms as its precision needs for that error, which is why many lengths depend on `x.bits`.
 """
 
 import functools
@@ -51,6 +53,7 @@ def expm1(x: Scalar) -> Scalar:
     """The error is at most 3 ulp."""
     half_scale, excess = _exponential_parts(x)
     value = 2 * (half_scale * excess + (half_scale - 0.5))
+    # An infinite scale could give NaN above. `x * inf` is infinite for a large `x`, and NaN for a NaN.
     return where(half_scale < np.inf, value, x * np.inf)
 
 
@@ -69,6 +72,7 @@ def log(x: Scalar) -> Scalar:
 
 def log1p(x: Scalar) -> Scalar:
     """The error is at most 3 ulp."""
+    # `log(1 + x)` is `log(rounded) + lost / rounded` to first order. That term is left out where it could be NaN.
     rounded = 1 + x
     lost = x - (rounded - 1)
     return log(rounded) + where((rounded > 0) & (rounded < np.inf), lost / rounded, 0)
@@ -76,6 +80,7 @@ def log1p(x: Scalar) -> Scalar:
 
 def tanh(x: Scalar) -> Scalar:
     """The error is at most 4 ulp."""
+    # With `g = expm1(2 |x|) / 2` it is `g / (g + 1)`. Past 20 that rounds to 1, and an infinite `g` would give NaN.
     half_scale, excess = _exponential_parts(2 * minimum(abs(x), 20))
     half_growth = half_scale * excess + (half_scale - 0.5)
     return intrinsic("copysign", half_growth / (half_growth + 1), x)
@@ -109,6 +114,7 @@ def power(x: Scalar, y: Scalar) -> Scalar:
     # The exponential magnifies any error in its argument, so that is computed to more digits than a double has.
     high, low = _precise_log(size)
     product = y * high
+    # Past 1000 the result is 0 or infinite anyway, and the correction could be large or NaN.
     rest = where(abs(product) < 1000, _fused(y, high, -product) + y * low, 0)
     half_scale, excess = _exponential_parts(product, rest)
     value = (2 * excess + 2) * half_scale
@@ -122,6 +128,7 @@ def power(x: Scalar, y: Scalar) -> Scalar:
 
 def erf(x: Scalar) -> Scalar:
     """The error is at most 8 ulp."""
+    # Near 0, `1 - erfc(x)` would lose its digits, so Taylor's series serves there.
     terms = range(13 if x.bits == 64 else 7)
     series = [2 / math.sqrt(math.pi) * (-1) ** k / math.factorial(k) / (2 * k + 1) for k in terms]
     return where(abs(x) < 0.5, x * _polynomial(series, x * x), intrinsic("copysign", 1 - _upper_tail(abs(x)), x))
@@ -135,6 +142,8 @@ def erfc(x: Scalar) -> Scalar:
 
 def erf_inv(x: Scalar) -> Scalar:
     """The error is at most 32 ulp. The variables of the two polynomials are those of Giles (2010)."""
+    # `erfinv(x) / x` is a polynomial in the depth up to 6.25, and beyond that one in its root, from 2.5 = √6.25. The
+    # depth is infinite at ±1 and NaN beyond, and so is the result.
     depth = -log((1 - x) * (1 + x))
     is_double = x.bits == 64
     central = _interpolated(_inverse_erf_ratio, 0.0, 6.25, 26 if is_double else 10, depth)
@@ -149,10 +158,16 @@ def sqrt(x: Scalar) -> Scalar:
 
 
 def _exponential_parts(x: Scalar, rest: Scalar | None = None) -> tuple[Scalar, Scalar]:
-    """Returns `h` and `e` such that `exp(x + rest) = 2 h (1 + e)`, where `h` is a power of two, 0 or infinity."""
+    """Returns `h` and `e` such that `exp(x + rest) = 2 h (1 + e)`, where `h` is a power of two, 0 or infinity.
+
+    `2 h` is the power of two nearest to the result. It is halved since it can overflow when the result does not. `e` is
+    kept apart from the 1, so that `expm1` loses no digits. `rest` is a correction of the size of rounding.
+    """
     info = np.finfo(x.dtype)
+    # At these two ends the exponent's field below is all zeros or all ones, which makes `h` 0 or infinity.
     x = clip(x, info.minexp * math.log(2), (info.maxexp + 1) * math.log(2))
     count, bits = _nearest_whole(x * (1 / math.log(2)))
+    # This writes `2 ** (count - 1)` bit by bit. The bias of the exponent's field is `maxexp - 1`.
     half_scale = ((bits + (info.maxexp - 2)) << info.nmant).view(x.dtype)
     high, low, _ = _in_parts(_LOG_OF_TWO, x.dtype)
     remainder = _fused(count, -high, x) - count * low
@@ -167,6 +182,7 @@ def _logarithm_parts(x: Scalar) -> tuple[Scalar, Scalar]:
     whole = np.dtype(f"int{x.bits}")
     digits = np.finfo(x.dtype).nmant
     bits = x.view(whole)
+    # Subtracting the bits of `√½` makes the exponent's field step up at a mantissa of `√2`, and not at 2.
     exponent = (bits - np.array(math.sqrt(0.5), x.dtype).view(whole).item()) >> digits
     # Without AVX-512, only 32-bit integers convert to floats in vector form.
     return exponent.astype(np.int32).astype(x.dtype), (bits - (exponent << digits)).view(x.dtype)
@@ -178,7 +194,11 @@ def _at_the_ends_of_log(x: Scalar, value: Scalar) -> Scalar:
 
 
 def _precise_log(x: Scalar) -> tuple[Scalar, Scalar]:
-    """Returns two doubles whose sum is the logarithm to about 64 bits. Each `_low` is what its partner rounded off."""
+    """Returns two doubles whose sum is the logarithm to about 64 bits. Each `_low` is what its partner rounded off.
+
+    `power` needs it. With `x = 2ⁿ m` and the ratio `s = (m - 1) / (m + 1)`, the logarithm is
+    `n log 2 + 2 s + s³ (2/3 + 2 s²/5 + ...)`. Only the small terms after `2/3` are summed in plain doubles.
+    """
     exponent, mantissa = _logarithm_parts(x)
     numerator = mantissa - 1
     denominator, denominator_low = _exact_sum(mantissa.like(1), mantissa)
@@ -214,12 +234,19 @@ def _exact_product(first: Scalar, second: Scalar) -> tuple[Scalar, Scalar]:
 
 
 def _rounded(x: Scalar) -> Scalar:
-    """Returns the same number, which LLVM may no longer fuse into a later sum."""
+    """Returns the same number, which LLVM may no longer fuse into a later sum.
+
+    `Scalar` lets LLVM fuse a product and a sum into one rounding. The exact sum and product rely on each rounding.
+    """
     return intrinsic("arithmetic.fence", x)
 
 
 def _sine(x: Scalar, quarter_turns: int) -> Scalar:
-    """Returns the sine of `x` plus so many right angles."""
+    """Returns the sine of `x` plus so many right angles.
+
+    It writes `x` as `count` right angles and a remainder `r` within `π / 4` of 0. The four quadrants then give `sin r`,
+    `cos r`, `-sin r` and `-cos r`. It is accurate only up to `_LARGEST_ANGLE`.
+    """
     count, bits = _nearest_whole(x * (2 / math.pi))
     remainder = x
     for part in _in_parts(_HALF_PI, x.dtype):
@@ -244,6 +271,7 @@ def _unless_large(angle: Scalar, value: Scalar, function: str) -> Scalar:
 
 def _upper_tail(x: Scalar) -> Scalar:
     """Returns `erfc(x)` for `x ≥ 0`, as `t exp(-x²)` times a polynomial in `t = 3 / (3 + x)`."""
+    # At 30 the result has already underflowed to 0. There `t` is 1/11, which is the lower end of the fit.
     x = minimum(x, 30)
     t = 3 / (3 + x)
     square, square_low = _exact_product(x, x)
@@ -315,7 +343,11 @@ def _fused(first: Scalar, second: Operand, addend: Scalar) -> Scalar:
 
 
 def _in_parts(parts: Sequence[float], dtype: np.dtype) -> Sequence[float]:
-    """Returns three numbers of this type that have the same sum as the given doubles."""
+    """Returns three numbers of this type that have the same sum as the given doubles.
+
+    Each is the rounding error of those before it. Subtracting multiples of them in turn reduces an argument without
+    losing digits, in float32 too.
+    """
     narrow_parts: list[float] = []
     for _ in range(3):
         rest = math.fsum([*parts, *(-part for part in narrow_parts)])

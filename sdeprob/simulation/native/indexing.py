@@ -2,6 +2,9 @@
 
 Each rule takes the form of its result, or a list of them if it has several, and then the primitive's inputs. Its
 keyword arguments are the parameters that it knows.
+
+A rule runs while the kernel is written. It says how to compute the element at one position, and `viewed` or `tabulated`
+makes a tensor of that. A number after that function is the rough count of instructions for one element.
 """
 
 import functools
@@ -51,6 +54,7 @@ def _iota(result: TensorSpec, *, dtype: Any, shape: Axes, dimension: int) -> Ten
 
 
 def _empty(result: TensorSpec, *, dtype: Any, shape: Axes) -> Tensor:
+    """JAX leaves the elements unspecified, so zeros will do."""
     return viewed(result, lambda _: result.constant(0))
 
 
@@ -63,6 +67,7 @@ def _with_shape(result: TensorSpec, x: Tensor) -> Tensor:
     """Returns the same elements in another shape. They are copied only if they must first be put in row-major order."""
     if isinstance(x, InRegisters):
         return InRegisters(result, x.elements)
+    # If only axes of length 1 come or go, each index carries over, and even an `OnDemand` tensor needs no copy.
     if [size for size in x.shape if size != 1] == [size for size in result.shape if size != 1]:
 
         def element(position: Position) -> Scalar:
@@ -162,6 +167,7 @@ def _pad(result: TensorSpec, x: Tensor, padding: Tensor, *, padding_config: Sequ
         is_inside = constant(result.code, True, BOOL)
         source = []
         for index, size, (before, _, between) in zip(position, x.shape, padding_config, strict=True):
+            # Along this axis, element `k` of `x` lands at `before + k (between + 1)`. This solves that for `k`.
             offset = as_scalar(result.code, index) - before
             index_in_x = offset / (between + 1) if between else offset
             is_inside = is_inside & (offset >= 0) & (index_in_x < size)
@@ -233,6 +239,7 @@ def _scatter(
     indices_are_sorted: bool,
 ) -> Tensor:
     """Each element looks through all the updates for its own, since lanes cannot write to different places."""
+    # A plain scatter has an `update_jaxpr` only for `.at[].apply`. In the others it is what `combine` already does.
     if combine is _overwritten and update_jaxpr is not None:
         raise Unsupported("a scatter that applies a function")
     if result.size * updates.spec.size > _MOST_SCATTERED:
@@ -249,6 +256,7 @@ def _scatter(
             update = unravelled(number, updates.shape)
             target, is_within = windows.locate(update)
             is_target = as_scalar(result.code, ravelled(target, x.shape)).compare("eq", place)
+            # As in XLA, an update that is out of bounds is dropped, unless the mode moves it inside.
             if mode != lax.GatherScatterMode.CLIP:
                 is_target = is_target & is_within
             return [where(is_target, combine(totals[0], updates[update]), totals[0])]
@@ -267,6 +275,10 @@ class _IndexedWindows:
 
     A position in the gather's result, or in the scatter's updates, has `window_axes` that run within a window. Its
     other axes choose the window, whose first corner is then a row of `starts`.
+
+    The last five arguments are the fields of JAX's dimension numbers, in their order. For `x[rows]` with a matrix `x`,
+    each window is one row: `sizes` is `(1, width)`, the result's axis 1 is the window's, and axis 0 of `x` is both
+    indexed and dropped.
     """
 
     def __init__(
@@ -316,6 +328,7 @@ def _added(first: Index, second: Index) -> Index:
 
 
 def _is_between(index: Scalar, highest: int) -> Scalar:
+    """Returns whether the index is from 0 to `highest`. A bound beyond the index's type would wrap, so it is capped."""
     return (index >= 0) & (index <= min(highest, np.iinfo(index.dtype).max))
 
 

@@ -67,18 +67,22 @@ class Kernel:
         self.shared = [(value.shape, value.dtype) if value.is_needed else None for value in program.shared]
         self.per_path = [(value.shape, value.dtype) if value.is_needed else None for value in program.per_path[:-1]]
         self.results = [(value.shape, value.dtype) for value in program.path.results]
+        # The engine owns the machine code, so it must live as long as `function`.
         self._engine = machine.loaded(writer.text, processor)
         self.function = _FUNCTION(self._engine.get_function_address("kernel"))
 
 
 def check(jaxpr: Jaxpr, shared_count: int) -> None:
-    """Raises `Unsupported` unless the compiler has a rule for all that a jaxpr does. It compiles nothing."""
+    """Raises `Unsupported` unless the compiler has a rule for all that a jaxpr does. It compiles nothing.
+
+    The cost model asks this of each coefficient, to forecast whether the kernel will take a problem.
+    """
     machine.this_processor()
     read(ClosedJaxpr(jaxpr, ()), shared_count)
 
 
 def text_of(closed: ClosedJaxpr, shared_count: int, processor: Processor) -> str:
-    """Returns a kernel in LLVM's language."""
+    """Returns a kernel in LLVM's language, for tests and for inspection."""
     return _Writer(read(closed, shared_count), processor).text
 
 
@@ -133,7 +137,10 @@ class Call:
 
     @property
     def begun(self) -> int:
-        """The number of paths that threads have claimed so far."""
+        """The number of paths that threads have claimed so far.
+
+        Progress is reported from it, since the kernel does not count the paths that it has finished.
+        """
         return min(int(self._control[_NEXT_PATH]), self.count)
 
     def abandon(self) -> None:
@@ -186,7 +193,11 @@ class _Writer:
         return table if spec.shape else InRegisters(spec, [table[()]])
 
     def _claim_paths(self) -> None:
-        """Writes the loop in which a thread claims paths from the shared counter, and takes them a vector at a time."""
+        """Writes the loop in which a thread claims paths from the shared counter, and takes them a vector at a time.
+
+        Every thread runs this same code. The atomic addition returns the counter's old value, so each claim is a run of
+        paths that no other thread has. The counter is the first word of `%control`, at `_NEXT_PATH`.
+        """
         code = self.code
         per_path = {}  # the address of each array, and the length of its last axis
         for value in self._program.per_path[:-1]:
@@ -213,6 +224,7 @@ class _Writer:
             translator.tensors[value] = self._per_path_input(translator.spec(value), address, columns, index)
         translator.block(self._program.path)
         for result, output in zip(self._program.path.results, outputs, strict=True):
+            # `Call` passes the address 0 for a result that is not wanted.
             with self.code.only_if(output.astype(bool).name):
                 self._write(translator.tensors[result], self._pointer(output), first)
 

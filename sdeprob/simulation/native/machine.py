@@ -53,7 +53,10 @@ def this_processor() -> Processor:
 
 @contextlib.contextmanager
 def subnormals_as_zero(code: Code, processor: Processor) -> Iterator[None]:
-    """Instructions within it take subnormal numbers for zero, as XLA's do. Some processors are very slow on them."""
+    """Instructions within it take subnormal numbers for zero, as XLA's do. Some processors are very slow on them.
+
+    The mode belongs to the thread, which goes on to run Python and NumPy, so the old one is restored at the end.
+    """
     if processor.is_x86:
         saved = code.local("i32")
         changed = code.local("i32")
@@ -76,7 +79,7 @@ def subnormals_as_zero(code: Code, processor: Processor) -> Iterator[None]:
 
 
 def assembly(text: str, processor: Processor) -> str:
-    """Returns the machine code in readable form, for any processor that LLVM knows."""
+    """Returns the machine code in readable form, for any processor that LLVM knows. Tests inspect it."""
     with _compiling:
         module, target = _optimised(text, processor)
         return target.emit_assembly(module)

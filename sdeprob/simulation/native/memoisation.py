@@ -20,7 +20,11 @@ def memoise(program: FlatProgram) -> None:
 
 
 def _visit(block: Block, depth: int, program: FlatProgram, counters: _Counters) -> list[Statement]:
-    """Memoises the loops within a block, and returns the block's own statements that depend on counters alone."""
+    """Memoises the loops within a block, and returns the block's own statements that depend on counters alone.
+
+    It adds what it learns to `counters`. Only a loop's body gathers the returned statements. Those in a branch stay
+    where they are, and only the loops within it are memoised.
+    """
     memoisable = []
     for statement in block.statements:
         outputs = _needed_outputs(statement)
@@ -28,6 +32,7 @@ def _visit(block: Block, depth: int, program: FlatProgram, counters: _Counters) 
             continue
         inputs = _inputs(statement, depth)
         is_small_and_uniform = all(output.size <= MOST_IN_REGISTERS and not output.varies for output in outputs)
+        # A value of depth 0 is computed once, before any path, and so never changes.
         reads_only_counters = all(value.depth == 0 or value in counters for value in inputs)
         if is_small_and_uniform and reads_only_counters:
             counters.update(dict.fromkeys(outputs, _counters_of(inputs, counters)))
@@ -55,9 +60,11 @@ def _gather(body: Block, statements: list[Statement], program: FlatProgram, coun
         if isinstance(statement, Operation):
             read_within += statement.inputs
     read_outside = [value for value in outputs if program.readers[value] > read_within.count(value)]
+    # The outermost counter comes first, which `Translator._memoised` relies on to give steps different rows.
     keys = sorted(_counters_of(outputs, counters), key=lambda key: key.depth)
     memoised = Memoised(keys, Block(repeats=False, statements=statements), read_outside)
     program.memoised.append(memoised)
+    # The statements read only counters, values from outside the loop and each other, so they may run first.
     others = [statement for statement in body.statements if statement not in statements]
     body.statements = [memoised, *others]
 
@@ -75,7 +82,11 @@ def _needed_outputs(statement: Statement) -> list[Value]:
 
 
 def _inputs(statement: Statement, depth: int) -> list[Value]:
-    """Returns the values that a statement reads from its own block, which has this depth, and from those around it."""
+    """Returns the values that a statement reads from its own block, which has this depth, and from those around it.
+
+    A loop or a branch does not list them. They are found by following the sources of its outputs back through its inner
+    blocks, whose values are deeper.
+    """
     if isinstance(statement, Operation):
         return statement.inputs
     pending = []

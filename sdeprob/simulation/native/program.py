@@ -119,7 +119,11 @@ class FlatProgram:
     readers: Counter[Value] = field(default_factory=Counter)  # how often each value is used by a needed one
 
     def analyse(self) -> None:
-        """Marks the values that the results need, and those of them that vary between paths."""
+        """Marks the values that the results need, and those of them that vary between paths.
+
+        A value varies if it depends on a per-path input, other than through one that `is_shared`. The counts in
+        `readers` tell later stages whether anything outside a group of statements reads a value.
+        """
         dependents = defaultdict(list)
         for value in _reached(self.path.results, lambda value: value.sources):
             value.is_needed = True

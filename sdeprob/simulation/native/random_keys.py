@@ -52,6 +52,8 @@ def _seed(result: TensorSpec, seeds: Tensor, *, impl: Any) -> Tensor:
 
 
 def _fold_in(result: TensorSpec, keys: Tensor, data: Tensor) -> Tensor:
+    """Hashes each key with its datum. Either may be a single one, which then serves every position."""
+
     def element(position: Position) -> Scalar:
         key, counter = (tensor[position if tensor.shape else ()] for tensor in (keys, data))
         return _joined(*_hashed(key, counter))
@@ -61,6 +63,7 @@ def _fold_in(result: TensorSpec, keys: Tensor, data: Tensor) -> Tensor:
 
 def _numbered(result: TensorSpec, keys: Tensor, shape: Axes, finish: Callable[[Scalar, Scalar], Scalar]) -> Tensor:
     """Has each key hash the number of each element of an array of this shape. `finish` joins the two words."""
+    # In the older layout an element's bits depend on the size of the whole array, and not only on its number.
     if not jax.config.jax_threefry_partitionable:  # type: ignore[attr-defined]
         raise Unsupported("JAX's older layout of random bits")
     rank = len(keys.shape)
@@ -77,6 +80,7 @@ def _split(result: TensorSpec, keys: Tensor, *, shape: Axes) -> Tensor:
 
 
 def _bits(result: TensorSpec, keys: Tensor, *, bit_width: int, shape: Axes, num_streams: int = 1) -> Tensor:
+    """Returns the two hashed words side by side for 64 bits, and for fewer their exclusive or, as JAX does."""
     if num_streams != 1:
         raise Unsupported("several streams of random bits")
     if bit_width == 64:

@@ -43,7 +43,11 @@ _LARGEST_SHARED = 2**31 - 1  # elements, which a 32-bit index must reach
 
 
 def read(closed: ClosedJaxpr, shared_count: int) -> FlatProgram:
-    """Returns the program of a jaxpr whose first so many inputs are the same for all paths."""
+    """Returns the program of a jaxpr whose first so many inputs are the same for all paths.
+
+    It raises `Unsupported` if a result depends on anything that has no rule. An operation that no result needs
+    does not count, unless it has an effect.
+    """
     reader = _Reader()
     shared = [_value_like(aval, depth=0) for aval in closed.in_avals[:shared_count]]
     per_path = [_value_like(aval, depth=1) for aval in closed.in_avals[shared_count:]]
@@ -116,6 +120,7 @@ class _Reader:
         controls = {"while": self._while, "cond": self._cond, "pmax": self._any_path}
         if name in controls:
             return controls[name](inputs, **_known_parameters(name, controls[name], params))
+        # An effect counts even if no output is needed, so this refusal cannot wait as the others do.
         if equation.effects:
             raise Unsupported(f"{name}, which has an effect")
         outputs = [_value_like(variable.aval, self._depth) for variable in equation.outvars]
@@ -131,6 +136,7 @@ class _Reader:
         """Adds an operation, outside every loop in which its inputs stay the same, and returns its outputs.
 
         If an open block already has an operation with the same key, it returns the outputs of that one instead.
+        Moving one is safe even out of a loop that never turns, since no rule has an effect or can trap.
         """
         if key is not None:
             for known in self._known:
@@ -155,6 +161,7 @@ class _Reader:
 
     def _constant(self, array: Any, aval: Any) -> Value:
         """Returns the value of an array that is written in the function. Equal arrays share one value."""
+        # A constant is written into the kernel, so its value must be known.
         if isinstance(array, jax.core.Tracer):
             raise Unsupported("a number that an enclosing transformation traces")
         value = _value_like(aval, 0)
@@ -251,6 +258,7 @@ class _Reader:
             test.results = [goes_on(carried)]
         with self.block(repeats=True) as body:
             body.results = advance(carried)
+        # A carried value depends on the test too: if the number of turns varies between paths, then so does the value.
         for value, first, following in zip(carried, inputs, body.results, strict=False):
             value.sources = [first, following, *test.results]
         outputs = [Value(value.shape, value.dtype, self._depth, [value]) for value in carried]
@@ -261,7 +269,10 @@ class _Reader:
 
 
 def as_stored(array: Any, dtype: np.dtype) -> np.ndarray:
-    """Returns an input or a constant as the kernel reads it from memory."""
+    """Returns an input or a constant as the kernel reads it from memory.
+
+    A random key becomes one 64-bit integer, in the layout of `random_keys`.
+    """
     if isinstance(array, jax.Array) and jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key):
         key_data = np.asarray(jax.random.key_data(array), np.uint64)
         array = key_data[..., 0] << np.uint64(32) | key_data[..., 1]
@@ -269,7 +280,11 @@ def as_stored(array: Any, dtype: np.dtype) -> np.ndarray:
 
 
 def _expansion(equation: JaxprEqn) -> ClosedJaxpr | None:
-    """Returns the ordinary JAX code that a primitive stands for, if this version of JAX gives it."""
+    """Returns the ordinary JAX code that a primitive stands for, if this version of JAX gives it.
+
+    Reading that code saves writing a rule. If it holds the primitive itself, reading it would never end, so the result
+    is `None`.
+    """
     primitive = equation.primitive
     inputs = [jax.ShapeDtypeStruct(atom.aval.shape, atom.aval.dtype) for atom in equation.invars]  # type: ignore[attr-defined]
     if primitive.name == "call_hi_primitive":
@@ -295,6 +310,7 @@ def _operation(equation: JaxprEqn, inputs: list[Value], outputs: list[Value]) ->
         rule, cost = ELEMENTWISE[name]
     elif name in _RULES:
         rule = _RULES[name]
+        # A cost of 0 marks a rule that acts on whole tensors, and so is never fused.
         cost = 0
     else:
         raise Unsupported(f"the primitive {name}")
@@ -304,7 +320,10 @@ def _operation(equation: JaxprEqn, inputs: list[Value], outputs: list[Value]) ->
 
 
 def _known_parameters(name: str, rule: Callable[..., Any], params: Mapping[str, Any]) -> dict[str, Any]:
-    """Returns the parameters that the rule names. Any other must be one that is known to change no value."""
+    """Returns the parameters that the rule names. Any other must be one that is known to change no value.
+
+    A parameter that a later JAX adds then sends the work to XLA. Ignoring it could give a wrong answer.
+    """
     named = _keywords(getattr(rule, "__func__", rule))
     for key, value in params.items():
         # The elementary functions have one accuracy, which is about the highest that XLA has.

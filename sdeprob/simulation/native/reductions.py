@@ -53,7 +53,10 @@ def _identity(operation: str, result: TensorSpec) -> Scalar:
 
 
 def _merged(outer: Position, axes: Axes, inner: Position) -> Position:
-    """Returns the position that has `inner` along these axes, and `outer` along the others."""
+    """Returns the position that has `inner` along these axes, and `outer` along the others.
+
+    For example, `_merged((i, k), (1,), (j,))` is `(i, j, k)`.
+    """
     along = dict(zip(axes, inner, strict=True))
     others = iter(outer)
     return tuple(along[axis] if axis in along else next(others) for axis in range(len(outer) + len(inner)))
@@ -68,6 +71,7 @@ def _reduce(operation: str, result: TensorSpec, x: Tensor, *, axes: Axes) -> Ten
         def step(place: Index, totals: Sequence[Scalar]) -> list[Scalar]:
             return [_OPERATIONS[operation](totals[0], x[_merged(position, axes, unravelled(place, lengths))])]
 
+        # The sum of no elements is +0, and not the -0 from which other sums start.
         initial = result.constant(0) if operation == "sum" and not count else _identity(operation, result)
         return fold(count, [initial], step, result.varies)[0]
 
@@ -145,13 +149,18 @@ def _dot(
 
         initial = _identity("sum", result) if count else result.constant(0)
         totals = fold(count // sums, [initial] * sums, step, result.varies)
+        # The last products, which do not fill a turn, are added to the partial sums here.
         return functools.reduce(operator.add, [*totals, *map(product, range(count - count % sums, count))])
 
     return tabulated(result, element, fold_cost(count // sums, 2 * sums))
 
 
 def _sort(results: list[TensorSpec], *operands: Tensor, dimension: int, is_stable: bool, num_keys: int) -> list[Tensor]:
-    """Sorts by the first operand. Each element goes to its rank, which counts the keys before it. NaNs come last."""
+    """Sorts by the first operand. Each element goes to its rank, which counts the keys before it. NaNs come last.
+
+    It has no branches, so all lanes can take it together, but its work is quadratic in the length. Equal keys keep
+    their order, which suits either value of `is_stable`.
+    """
     keys = operands[0]
     length = keys.shape[dimension]
     if num_keys != 1 or length > _LONGEST_SORTED:

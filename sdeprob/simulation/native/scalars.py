@@ -35,6 +35,8 @@ _COMPARISONS = {name: getattr(operator, name) for name in ("eq", "ne", "lt", "le
 class Scalar:
     """A uniform or varying number. An operand that is a plain number takes the type of the other.
 
+    Two scalars in one operation must already have one type, as in a jaxpr: nothing is promoted.
+
     Attributes:
         name: How the code refers to it.
         known: Its value, if that is known while compiling.
@@ -68,7 +70,7 @@ class Scalar:
         return 8 * self.dtype.itemsize
 
     def like(self, other: Operand) -> Scalar:
-        """Returns the operand as a scalar of this one's type."""
+        """Returns a plain number as a constant of this scalar's type. A `Scalar` is not converted."""
         return other if isinstance(other, Scalar) else constant(self.code, other, self.dtype)
 
     def result(self, instruction: str, dtype: np.dtype | None = None) -> Scalar:
@@ -87,7 +89,10 @@ class Scalar:
         return Scalar(self.code, self.code.pure(shuffle), self.dtype, True)
 
     def in_any_lane(self) -> Scalar:
-        """Returns, as a uniform scalar, whether this condition holds for any of the paths."""
+        """Returns, as a uniform scalar, whether this condition holds for any of the paths.
+
+        The vector of Booleans is read as an integer with a bit for each lane, and that is compared with 0.
+        """
         if not self.varies:
             return self
         mask = self.code.pure(f"bitcast {self.typed} to i{self.code.lanes}")
@@ -205,6 +210,7 @@ class Scalar:
         """A shift by the width or more, or by a negative amount, moves every bit out. LLVM leaves that undefined."""
         places = self.like(places)
         is_within = (places >= 0) & (places < self.bits)
+        # For an arithmetic shift, one by `bits - 1` is already the answer: it leaves only copies of the sign.
         moved = self._instruction(instruction, where(is_within, places, self.bits - 1))
         return moved if instruction == "ashr" else where(is_within, moved, 0)
 
@@ -226,7 +232,10 @@ class Scalar:
         return self._instruction(name, other)
 
     def _integer_division(self, name: str, divisor: Scalar) -> Scalar:
-        """The processor traps on a divisor of 0, and on the least integer over -1. Both divide by 1 instead."""
+        """The processor traps on a divisor of 0, and on the least integer over -1. Both divide by 1 instead.
+
+        For the least integer that gives XLA's result. For a divisor of 0 the callers replace the result.
+        """
         is_signed = self.dtype.kind == "i"
         traps = divisor.compare("eq", 0)
         if is_signed and divisor.known in (None, -1):
@@ -238,6 +247,7 @@ class Scalar:
         limits = np.iinfo(dtype)
         is_high = self >= float(limits.max + 1)
         is_low = self <= float(limits.min)
+        # LLVM leaves the conversion of those undefined, so 0 is converted in their place.
         within = where(is_high | is_low | self.is_nan(), 0, self)
         rounded = within._cast("fptosi" if dtype.kind == "i" else "fptoui", dtype)
         return where(is_high, limits.max, where(is_low, limits.min, rounded))
@@ -278,6 +288,7 @@ def where(condition: Scalar, chosen: Operand, otherwise: Operand) -> Scalar:
     assert isinstance(model, Scalar)
     chosen = model.like(chosen)
     otherwise = model.like(otherwise)
+    # No instruction is needed if the condition is known, or if both choices are the same value.
     if condition.known is not None or chosen.name == otherwise.name:
         return chosen if condition.known else otherwise
     condition, chosen, otherwise = alike(condition, chosen, otherwise)
@@ -321,7 +332,11 @@ def type_suffix(scalar: Scalar) -> str:
 
 
 class Variable:
-    """A scalar that a loop or a branch may change."""
+    """A scalar that a loop or a branch may change.
+
+    LLVM assigns each name only once, so this is a local in memory, which its optimiser turns back into registers.
+    `varies` must be true if any value that is ever set varies, even if the initial one does not.
+    """
 
     def __init__(self, initial: Scalar, varies: bool):
         self._model = initial.in_all_lanes() if varies else initial
@@ -351,7 +366,11 @@ def counting(code: Code, count: int) -> Iterator[Scalar]:
 
 
 def lane_by_lane(function: Callable[..., Scalar], *operands: Scalar) -> Scalar:
-    """Applies a function of uniform scalars, which keeps their type, to each lane in turn."""
+    """Applies a function of uniform scalars to each lane in turn. It serves C's functions, which have no vector form.
+
+    All the operands and the function's result must have one dtype. The function is called once, to write the body of a
+    loop over the lanes.
+    """
     widened = alike(*operands)
     first = widened[0]
     if not first.varies:

@@ -66,11 +66,16 @@ def as_scalar(code: Code, index: Index) -> Scalar:
 
 
 def clamped(index: Index | Scalar, highest: int) -> Index:
-    """Returns the nearest index from 0 to `highest`. A scalar may be of any integer type."""
+    """Returns the nearest index from 0 to `highest`. A scalar may be of any integer type.
+
+    It adds no instruction for a constant, or for a `DynamicIndex` whose bounds show that it is in range. This is what
+    keeps a kernel from reading or writing outside an array.
+    """
     if isinstance(index, Scalar):
         if index.known is not None or highest == 0:
             known = 0 if index.known is None else int(index.known)
             return min(max(known, 0), highest)
+        # The bound must fit the index's own type, and the index is narrowed only once it is in range.
         within = clip(index, 0, min(highest, np.iinfo(index.dtype).max))
         return DynamicIndex(within.astype(INDEX), 0, highest)
     if isinstance(index, DynamicIndex):
@@ -79,7 +84,10 @@ def clamped(index: Index | Scalar, highest: int) -> Index:
 
 
 def scaled(index: Index, factor: int, offset: Index = 0) -> Index:
-    """Returns `factor * index + offset`."""
+    """Returns `factor * index + offset`.
+
+    The bounds of a dynamic index are carried along, so that `clamped` can often prove it to be in range.
+    """
     if not isinstance(index, DynamicIndex):
         if isinstance(offset, DynamicIndex):
             return scaled(offset, 1, int(factor * index))
@@ -99,7 +107,10 @@ def ravelled(position: Position, shape: Shape) -> Index:
 
 
 def unravelled(place: Index, shape: Shape) -> Position:
-    """Returns the indices of the element that has this place in row-major order."""
+    """Returns the indices of the element that has this place in row-major order.
+
+    The place must be within range, since the bounds of the indices take that for granted.
+    """
     if not isinstance(place, DynamicIndex):
         return tuple(map(int, np.unravel_index(place, shape)))
     if len(shape) == 1:
@@ -117,6 +128,7 @@ class Tensor(abc.ABC):
 
     def __getitem__(self, position: Position) -> Scalar:
         """Reads one element. An index that is out of range reads the nearest one."""
+        # An empty tensor has no nearest element. Rules such as padding still read one, and then discard it.
         return self._element(position) if self.spec.size else self.spec.constant(0)
 
     @abc.abstractmethod
@@ -160,11 +172,13 @@ class InMemory(Tensor):
         self.is_input = is_input
 
     def __setitem__(self, position: Position, value: Scalar) -> None:
+        """Writes one element. The position must be the same for all lanes, which are stored as one vector."""
         place = as_scalar(self.spec.code, ravelled(position, self.shape))
         assert not place.varies and not self.is_input and (self.spec.varies or not value.varies)
         store(value.in_all_lanes() if self.spec.varies else value, self._address_of(place))
 
     def _element(self, position: Position) -> Scalar:
+        """Loads once if all lanes want one place. Otherwise it chooses among a few places, or gathers from many."""
         place = ravelled(position, self.shape)
         if not isinstance(place, DynamicIndex) or not place.scalar.varies:
             return self._load(place)
@@ -179,6 +193,7 @@ class InMemory(Tensor):
         code, _, dtype, varies = self.spec
         stored = _stored_type(dtype)
         load = f"load {code.type(stored, varies)}, ptr {self._address_of(as_scalar(code, place))}, align 1"
+        # An input never changes, so its loads may be merged. Working memory must be read again each time.
         name = code.pure(load + ", !invariant.load !{}") if self.is_input else code.impure(load)
         return Scalar(code, name, stored, varies).astype(dtype)
 
@@ -192,7 +207,11 @@ def store(value: Scalar, address: str) -> None:
 
 
 def gather(address: str, offsets: Scalar, dtype: np.dtype) -> Scalar:
-    """Reads for each lane the element at its own offset. The caller answers for the offsets being within range."""
+    """Reads for each lane the element at its own offset. The caller answers for the offsets being within range.
+
+    `offsets` is a varying scalar, and counts elements. LLVM has only a masked gather, so every lane is enabled, and
+    `blank` gives only the type and the unused value for disabled lanes.
+    """
     code = offsets.code
     blank = constant(code, 0, _stored_type(dtype)).in_all_lanes()
     addresses = code.pure(f"getelementptr {code.type(blank.dtype, False)}, ptr {address}, {offsets.typed}")
@@ -240,7 +259,11 @@ def tabulated(spec: TensorSpec, element: Callable[[Position], Scalar], cost: int
 
 
 def viewed(spec: TensorSpec, element: Callable[[Position], Scalar]) -> Tensor:
-    """Returns a tensor whose elements cost nothing but their index. Those of a large one are not copied."""
+    """Returns a tensor whose elements cost nothing but their index. Those of a large one are not copied.
+
+    It is for rules that only rearrange a tensor. `element` may be called again at every read, so work that costs more
+    belongs in `tabulated`.
+    """
     return tabulated(spec, element) if spec.size <= MOST_IN_REGISTERS else OnDemand(spec, element)
 
 
@@ -263,7 +286,11 @@ def fill(tensor: InMemory, element: Callable[[Position], Scalar], cost: int = 1)
 def fold(
     count: int, initial: Sequence[Scalar], step: Callable[[Index, Sequence[Scalar]], Sequence[Scalar]], varies: bool
 ) -> Sequence[Scalar]:
-    """Returns the totals after `totals = step(index, totals)` for each index below `count`."""
+    """Returns the totals after `totals = step(index, totals)` for each index below `count`.
+
+    A short fold is unrolled, and a long one is a loop. `varies` says whether the totals may come to vary, which a loop
+    must know beforehand.
+    """
     if count <= _MOST_UNROLLED_TERMS:
         for index in range(count):
             initial = step(index, initial)
@@ -276,12 +303,20 @@ def fold(
 
 
 def fold_cost(count: int, cost: int) -> int:
-    """Returns the rough number of instructions in a fold whose step has `cost` of them."""
+    """Returns the rough number of instructions in a fold whose step has `cost` of them.
+
+    It measures the size of the code, and not its time, for `is_unrolled`. A loop has one copy of the step, and with its
+    counter is taken to be as long as four.
+    """
     return cost * (count if count <= _MOST_UNROLLED_TERMS else 4)
 
 
 def _chosen(place: Index, element: Callable[[int], Scalar]) -> Scalar:
-    """Chooses among the elements by each bit of their place in turn, from the lowest up."""
+    """Chooses among the elements by each bit of their place in turn, from the lowest up.
+
+    Registers cannot be indexed, so it reads every element within the place's bounds, and selects. Among `a, b, c`, bit
+    0 chooses between `a` and `b`, and bit 1 between that and `c`.
+    """
     if not isinstance(place, DynamicIndex):
         return element(place)
     offset = place.scalar - place.low if place.low else place.scalar

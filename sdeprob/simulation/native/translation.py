@@ -69,6 +69,7 @@ class Translator:
                     self._memoised(statement)
                 continue
             shape = statement.outputs[0].shape
+            # An input that has no tensor yet is the output of a waiting group, which has that input's shape.
             awaited = [value.shape for value in statement.inputs if value not in self.tensors]
             if statement.elementwise_cost and shape:
                 self._finish(groups, [other for other in awaited if other != shape])
@@ -117,6 +118,7 @@ class Translator:
                 self.tensors[value] = InRegisters(self.spec(value), [scalars[value] for scalars in by_position])
             return
         for value, tensor in inputs.items():
+            # If all the elements are the same scalar, as after a broadcast, reading any of them adds no instruction.
             if isinstance(tensor, InRegisters) and len({scalar.name for scalar in tensor.elements}) > 1:
                 inputs[value] = copied(tensor)  # a loop cannot index registers
         stored = {value: InMemory(self.spec(value)) for value in kept}
@@ -127,7 +129,11 @@ class Translator:
         self.tensors.update(stored)
 
     def _loop(self, loop: Loop) -> None:
-        """Writes a loop that turns while any lane needs to. Lanes that are done keep their values."""
+        """Writes a loop that turns while any lane needs to. Lanes that are done keep their values.
+
+        A *place* is a position in `loop.outputs`: the carried values come first, and then the stacked rows of a scan.
+        Every turn also tests whether the call has been abandoned, which is how Ctrl-C ends a long path.
+        """
         count = len(loop.carried)
         needed = [place for place, value in enumerate(loop.carried) if value.is_needed]
         variables = {
@@ -171,7 +177,11 @@ class Translator:
         self.tensors.update({needed[place]: variable.get() for place, variable in variables.items()})
 
     def _memoised(self, statement: Memoised) -> None:
-        """Reads the outputs from the row for these keys, after computing them if the row holds those of other keys."""
+        """Reads the outputs from the row for these keys, after computing them if the row holds those of other keys.
+
+        The table is a direct-mapped cache in the thread's working memory. Different keys may share a row, so each row
+        stores its keys too, and a collision costs only time. For the keys `(pair, half)` the row is `2 pair + half`.
+        """
         keys = [self.tensors[key][()] for key in statement.keys]
         number = constant(self._code, 0, INDEX)
         for key in keys:
@@ -212,7 +222,10 @@ class _Mutable:
         return InRegisters(self._spec, [variable.get() for variable in self._variables])
 
     def set(self, tensor: Tensor, lanes: Scalar) -> None:
-        """Changes the chosen lanes. A uniform choice is known to hold wherever this runs."""
+        """Changes the chosen lanes. A uniform choice is known to hold wherever this runs.
+
+        That is because the caller has already left the loop, or skipped the case, if it holds in no lane.
+        """
         old = self.get()
 
         def element(position: Position) -> Scalar:
@@ -225,7 +238,11 @@ class _Mutable:
 
 
 def _apart_from(variables: Iterable[_Mutable], tensor: Tensor) -> Tensor:
-    """Returns the tensor, or a copy if it may read the memory of a variable that is about to change."""
+    """Returns the tensor, or a copy if it may read the memory of a variable that is about to change.
+
+    A loop that swaps two large arrays would otherwise overwrite one before reading it. An `OnDemand` tensor does not
+    tell what it reads, so it is copied whenever any variable is in memory.
+    """
     if isinstance(tensor, InRegisters):
         return tensor
     addresses = {variable.memory.address for variable in variables if variable.memory}
