@@ -15,7 +15,8 @@ from sdeprob.simulation.events.reflection import Reflection
 def events_of(problem: FullProblem) -> tuple[Event, ...]:
     """Returns a problem's events, in the order in which they act.
 
-    Custom events come first, so that the boundaries see what they have done.
+    Custom events come first, so that the boundaries see what they have done. Running extremes follow reflection, so
+    they count the reflected path, and precede absorption, whose boundaries may read them.
     """
     events = [event.original.numbered(number) for number, event in enumerate(problem.custom_events)]
     if problem.dated:

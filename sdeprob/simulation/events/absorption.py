@@ -3,6 +3,9 @@
 A *barrier* is an absorber that is watched all the time. Each step multiplies the path's probability of survival by that
 of the bridge, and the path ends when the product falls below a uniform number that it drew at its start. The loop only
 notes that a step crossed. Which barrier it met, when and where are worked out when the path is saved.
+
+A boundary's *excess* is positive beyond it, and negative within. A *level* is a boundary on one component. A *loading*
+is `σᵀ n` for a boundary's normal `n`: how much each Brownian motion moves the path across it.
 """
 
 import dataclasses
@@ -66,6 +69,7 @@ class Absorption(Event):
             # The path's uniform has float32's precision, so a quicker exponential loses nothing.
             crossing_chance = jnp.exp(-crossing_exponent(problem, start, end, step.length).astype(np.float32))
         survival = memory.survival - memory.survival * crossing_chance
+        # An ending that an earlier event has set in this step stands.
         ends_here = (survival < origin.survival) & (step.ending < 0)
         ending = jnp.where(ends_here, _barrier_indices(problem)[0], step.ending)
         return step._replace(ending=ending), Crossing(survival, step.end.flat, step.length)
@@ -96,17 +100,22 @@ class Absorption(Event):
         if problem.barriers:
             in_last_step = problem.in_step(problem.t0 + state.elapsed, memory.length)
             crossed = _at_the_crossing(in_last_step, state, memory)
+            # A length of 0 means that the path ended at a discontinuity, and so is already where it ended.
             ended = choose(memory.length > 0, crossed, state)
         point = problem.floored(ended.point(problem))
         key_data = jnp.stack(state.origin.key_data)
         payments = jnp.stack([absorber.payment.draw(point, key_data) for absorber in problem.absorbers])
+        # For a path that is alive or `STOPPED` this picks an arbitrary payment, which the choice below discards.
         payment = payments[ended.ending]
         is_absorbed = ~state.is_alive & (state.ending < len(problem.absorbers))  # and not `STOPPED`
         return choose(is_absorbed, ended.paid(payment), state)
 
 
 def is_beyond(problem: FullProblem, absorber: Absorber, point: Point) -> Bool[Array, ""]:
-    """Whether a path that starts here ends at once: it is past the boundary, or on it with noise across it."""
+    """Whether a path that starts here ends at once: it is past the boundary, or on it with noise across it.
+
+    A Brownian motion that starts on a boundary crosses it at once, but a path with no noise across it may drift away.
+    """
     excess = absorber.excess(point)
     return (excess > 0) | ((excess == 0) & (_variance_rate(problem, absorber, point) > 0))
 
@@ -202,13 +211,15 @@ def _hit(
     """Returns how a step met this barrier. `inside` has its two `ends` as the coefficients see them, from within it."""
     start, end = ends
     start_inside, end_inside = inside
+    # The end may be on either side. By the reflection principle, the time of the first meeting has the same law for
+    # both.
     start_distance = jnp.maximum(-barrier.excess(start_inside), 0)
     end_distance = jnp.abs(barrier.excess(end_inside))
     variance = _variance_rate(problem, barrier, start_inside) * length
     fraction = _hitting_fraction(start_distance, end_distance, variance, origin)
 
     # A barrier that the step is certain to have crossed is ranked from 0 to 1, by when the straight line meets it.
-    # The others come after those, with the likeliest first.
+    # The others come after those, from 2 up, with the likeliest first.
     exponent = _barrier_exponent(problem, barrier, start_inside, end_inside, length)
     rank = jnp.where(exponent > 0, 2 + exponent, divide(start_distance, start_distance + end_distance))
 

@@ -25,6 +25,7 @@ class DatedUpdates(Event):
         point = state.point(problem)._replace(t=due.t)
         for schedule, dated in enumerate(problem.dated):
             after_date = partial(_after_date, problem, schedule, due, origin)
+            # `repeats` is the most dates of the schedule that ever fall together. `_after_date` skips those not due.
             if dated.schedule.repeats == 1:
                 point = after_date(0, point)
             else:
@@ -42,6 +43,7 @@ def _after_date(
     """
     dated = problem.dated[schedule]
     position = due.first[schedule] + repeat
+    # The payment and the update both read the state from before the update.
     before = problem.floored(point)
 
     def key_of(stream: int) -> jax.Array:

@@ -1,6 +1,8 @@
 """Running extremes in continuous time, from the maximum of the Brownian bridge within each step.
 
 A minimum is handled as the maximum of the negated function, so `track.sign * track.of` is always maximised.
+
+A *loading* is `σᵀ ∇f` for the tracked function `f`: how much each Brownian motion moves it.
 """
 
 from collections.abc import Iterable
@@ -56,6 +58,9 @@ def _peak(problem: FullProblem, track: Track, step: Step) -> Scalar:
     """Returns the greatest value of `track.sign * track.of` within the step.
 
     That is taken to be a Brownian bridge between its values at the two ends, with the mean of its variances there.
+
+    `track.component` is `None` unless the function is one component of the state. Only for a component can the peak be
+    held to the levels and the floor that bound it.
     """
     start = problem.floored(step.start)
     end = problem.floored(step.end)
@@ -82,6 +87,7 @@ def _peak(problem: FullProblem, track: Track, step: Step) -> Scalar:
         # A reflected path never passes the level, which may move within the step.
         highest_position = jnp.maximum(start_value - level(start), end_value - level(end))
         peak = jnp.minimum(peak, highest_position)
+    # The minimum of a nonnegative component is at least 0, so the peak of its negation is at most 0.
     if track.sign < 0 and track.component in problem.nonnegative:
         return jnp.minimum(peak, 0)
     return peak
@@ -90,7 +96,8 @@ def _peak(problem: FullProblem, track: Track, step: Step) -> Scalar:
 def _exponential_along(problem: FullProblem, increments: Increments, direction: Float[Array, " motion"]) -> Scalar:
     """Returns the standard exponential variable that fixes the bridge's maximum in this direction.
 
-    For one of several extremes it is `-log(1 - Φ(H))`, where `H` is the standardised Lévy area in the direction.
+    For one of several extremes it is `-log(1 - Φ(H))`, where `H` is the standardised Lévy area in the direction. That
+    is exponential because `Φ(H)` is uniform, and it rises with the area, as the bridge's maximum tends to.
     """
     if len(problem.tracks) == 1:
         return increments.peak(0, direction)
@@ -119,4 +126,5 @@ def _value_after_rise(
     distance = divide(rise, (loading**2).sum())
     at_the_peak = problem.confined(point._replace(x=point.x + distance * direction))
     value = track.sign * track.of(at_the_peak)
+    # Where the function is undefined, -∞ leaves the running extreme as it was.
     return jnp.where(jnp.isfinite(value), value, -jnp.inf)

@@ -2,6 +2,8 @@
 
 A jump comes when the integral of its rate, the *hazard*, reaches an exponential variable. The rate at a step's start
 places the jump, and the trapezoid rule then corrects the hazard, whose error is carried over to the next jump.
+
+A *tilt* is the change of measure of `tilting.py`, under which jumps are simulated at other rates than their own.
 """
 
 from functools import reduce
@@ -115,6 +117,8 @@ class PoissonJumps(Event):
         for candidate in candidates[1:]:
             earliest = choose(candidate.wait < earliest.wait, candidate, earliest)
 
+        # The new hazard is added to what is left of the old one. That is 0 for a constant rate, and otherwise is the
+        # error of having placed the jump by the rate at the step's start.
         new_hazard = -jnp.log(threefry.uniform(hazard_bits))
         left = tuple(
             hazard + jnp.where(earliest.kind == kind, new_hazard, 0) for kind, hazard in enumerate(memory.left)
@@ -128,7 +132,8 @@ class PoissonJumps(Event):
 def _bits_for_inversion(origin: Origin, interruptions: UInt32[Array, ""]) -> tuple[Array, Array]:
     """Returns the bits that decide a jump's outcome, and those that decide the hazard until the next jump.
 
-    The path's Sobol point gives them for its first few jumps, if it has one. Otherwise they are pseudo-random.
+    The path's Sobol point gives them for its first few jumps, if it has one. Otherwise they are pseudo-random. The
+    words of `early_jumps` alternate between the two uses, as `_from_sobol_point` in `noise.py` counts them.
     """
     bits = list(threefry.hashed(origin.key_data, interruptions, np.uint32(_INVERSION_STREAM)))
     if origin.early_jumps is not None:
@@ -151,7 +156,10 @@ def _outcome(jump: Jump, point: Point, bits: Array, size_key: Array, reward_key:
 
 
 def _waits(problem: FullProblem, point: Point, hazards: Hazards) -> list[Scalar]:
-    """Returns the time until the next jump of each kind, if its rate stayed as it is at this point."""
+    """Returns the time until the next jump of each kind, if its rate stayed as it is at this point.
+
+    The trapezoid rule can take a hazard below 0 before its jump has come. That jump is then due at once.
+    """
     rates = hazards.tilted([jump.rate(problem.confined(point)) for jump in problem.jumps])
     # The reciprocal of a constant rate is computed once, where a division would be computed at every step.
     return [

@@ -21,6 +21,7 @@ class Reflection(Event):
         """Pushes the step's end back from each level, and pays the level's reward for each unit of the push.
 
         The push is the furthest that the Brownian bridge of the free step goes beyond the level (Lépingle, 1995).
+        The *free* step is the one that ignores the level, and `level(point)` is the signed distance beyond it.
         """
         start = problem.within_step(step.start)
         end = step.end
@@ -39,13 +40,17 @@ class Reflection(Event):
             end = end._replace(x=end.x - push * normal)
             on_the_level = problem.floored(level.onto(problem.within_step(end)))
             price = reflector.reward(on_the_level)
+            # A price that is not finite must not reach a path that was not pushed.
             step = step.paying(jnp.where(push > 0, push * price, 0))
         return step._replace(end=end), memory
 
     def after_discontinuity(
         self, problem: FullProblem, state: PathState, due: Due | None, memory: None
     ) -> tuple[PathState, None]:
-        """Moves a path that is beyond a level onto it and pays for the move, unless it is beyond a barrier too."""
+        """Moves a path that is beyond a level onto it and pays for the move, unless it is beyond a barrier too.
+
+        Such a path is left where it is, so that `Absorption`, which acts later, finds it there and ends it.
+        """
         point = problem.within_step(state.point(problem))
         paid = jnp.zeros(())
         is_absorbed = jnp.array([is_beyond(problem, barrier, point) for barrier in problem.barriers], bool).any()
