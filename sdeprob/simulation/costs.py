@@ -2,6 +2,8 @@
 
 Times here are *nominal*: they are counted from the sizes of the work and not read from a clock, so that results repeat.
 The cost of a step includes its share of the coarse path.
+
+They are rough estimates, which serve only to choose back ends, solvers and sizes.
 """
 
 import functools
@@ -95,6 +97,7 @@ def chunk_size(problem: FullProblem, paths: int = 0) -> int:
     """
     if not problem.is_random and not devices.is_accelerated():
         return _DETERMINISTIC_CHUNK
+    # The chunk halves whenever the dimension doubles: 4,096 paths for up to 4 components, 2,048 for up to 8, and so on.
     doublings_past_four = max((problem.dimension - 1).bit_length() - 2, 0)  # of the number of components
     size = max(_CPU_CHUNK >> doublings_past_four, _SMALLEST_CHUNK)
     if not devices.is_accelerated():
@@ -115,6 +118,7 @@ def forecast(problem: FullProblem, scheme: Scheme, paths: int, steps: float, jum
     size = chunk_size(problem, paths)
     if devices.is_accelerated():
         size *= len(devices.chosen_devices())
+    # XLA pads the last chunk, and so pays for whole chunks.
     on_xla = math.ceil(paths / size) * steps * chunk_step_seconds(problem, scheme, size, jumps)
     if not _suits_the_kernel(problem):
         return Forecast(on_xla, prefers_kernel=False)
@@ -132,7 +136,10 @@ def step_seconds(problem: FullProblem, scheme: Scheme, jumps: float = 0.0) -> fl
 
 
 def xla_step_seconds(problem: FullProblem, scheme: Scheme, jumps: float = 0.0) -> float:
-    """Returns the nominal time of one step of one path in XLA, which takes all paths in a larger compiled program."""
+    """Returns the nominal time of one step of one path in XLA, in a run of very many paths.
+
+    Paths within a larger compiled program, such as a network's training, cost this, since the kernel cannot take them.
+    """
     return _two_core_seconds(problem, scheme, jumps) / speed().factor
 
 
@@ -148,7 +155,10 @@ def _kernel_step_seconds(problem: FullProblem, scheme: Scheme, jumps: float) -> 
 
 @kept_with_first
 def _suits_the_kernel(problem: FullProblem) -> bool:
-    """Whether the native kernel takes each coefficient. That needs no tracing, but it may still refuse the whole."""
+    """Whether the native kernel takes each coefficient. That needs no tracing, but it may still refuse the whole.
+
+    It serves only the forecast. If the kernel does refuse, `map_paths` falls back on XLA.
+    """
     try:
         for coefficient in problem.coefficients:
             check(coefficient.program.jaxpr, len(coefficient.constants))
@@ -187,7 +197,12 @@ def _uninterrupted_seconds(problem: FullProblem, scheme: Scheme) -> float:
 
 
 def _noise_operations(noise: Noise, dimension: int) -> int:
-    """Returns the operations in a step of Platen's scheme that evaluate the diffusion, or multiply by its matrices."""
+    """Returns the operations in a step of Platen's scheme that evaluate the diffusion, or multiply by its matrices.
+
+    A componentwise diffusion is evaluated at the step's start and on either side of the drifted state. A general one is
+    evaluated at the start, at the drifted state, and on either side of that for each motion. These counts follow
+    `_correction` in `scheme.py`, and stand in for those of any other scheme.
+    """
     if noise.amplitude.is_constant:
         evaluations = 0
         products = 1
@@ -208,7 +223,12 @@ def _noise_operations(noise: Noise, dimension: int) -> int:
 
 @functools.cache
 def _measured_speed(device: jax.Device) -> Speed:
-    """Times an accelerator. Its throughput is rounded down to a power of two, and its latency is rounded up to one."""
+    """Times an accelerator. Its throughput is rounded down to a power of two, and its latency is rounded up to one.
+
+    The speed sets how many paths a budget buys. The rounding keeps the noise of a timing from changing that, and so the
+    results, from one process to the next.
+    """
+    # The caller may be under `jit`, and the loop must really run.
     with jax.core.eval_context(), jax.enable_x64(True):
         factor = _REFERENCE_SECONDS * _MANY_PATHS / _seconds_per_turn(device, _MANY_PATHS)
         latency = _LAUNCHES * _seconds_per_turn(device, _FEW_PATHS)

@@ -1,4 +1,8 @@
-"""Models to and from Diffrax terms, and Diffrax's solvers as our scheme."""
+"""Models to and from Diffrax terms, and Diffrax's solvers as our scheme.
+
+A *term* is Diffrax's: an `ODETerm` for a drift, a `ControlTerm` for a diffusion with its Brownian path, or a
+`MultiTerm` of those.
+"""
 
 import functools
 import math
@@ -58,6 +62,7 @@ def to_terms(
         )
 
     def with_noise_axes_last(part: jax.Array) -> jax.Array:
+        """Turns the axes `(motion, *part)` into `(*part, *noise)`, which `_SharedControlTerm.prod` contracts."""
         return jnp.moveaxis(part, 0, -1).reshape(part.shape[1:] + noise_shape)
 
     def diffusion(t: Any, state: PyTree, args: PyTree) -> PyTree:
@@ -100,7 +105,11 @@ def _single_terms(terms: diffrax.AbstractTerm) -> list[diffrax.AbstractTerm]:
 
 
 def _grouped_by_brownian_path(terms: list[Any]) -> list[list[diffrax.ControlTerm]]:
-    """Returns the terms in groups that have equal Brownian paths, and so share their noise."""
+    """Returns the terms in groups that have equal Brownian paths, and so share their noise.
+
+    Two terms on one path are driven by the same motions, so their matrices add. Terms on different paths are
+    independent, so their matrices go side by side.
+    """
     groups: list[list[diffrax.ControlTerm]] = []
     for term in terms:
         if not isinstance(getattr(term, "control", None), diffrax.AbstractBrownianPath):
@@ -189,7 +198,11 @@ class _DiffusionMatrix(OfTimeAndState):
         return NoiseMatrix(jnp.concatenate([self._columns(group, t, state) for group in self.groups], axis=1))
 
     def _columns(self, group: list[Any], t: Any, state: PyTree) -> Float[jax.Array, "d motion"]:
-        """Returns how the group's terms move the state, for a unit increment of each entry of their Brownian path."""
+        """Returns how the group's terms move the state, for a unit increment of each entry of their Brownian path.
+
+        A term's `vf` may be a matrix, a pytree or a linear operator. Its `vf_prod` is linear in the increment whichever
+        it is, so the columns are read from that.
+        """
         zero_increment = jax.tree.map(lambda leaf: jnp.zeros(leaf.shape), group[0].control.shape)
         flat_increment, unravel = ravel_pytree(zero_increment)
 
@@ -269,7 +282,11 @@ class DiffraxScheme(eqx.Module):
         start: Point,
         length: Array,
     ) -> Float[jax.Array, " d"]:
-        """Returns the state after one step of the solver, for two vector fields and the step's Brownian increments."""
+        """Returns the state after one step of the solver, for two vector fields and the step's Brownian increments.
+
+        The solver's own state is made afresh and then dropped, since a `Scheme` carries nothing between steps, and an
+        event may move the path there.
+        """
         levy_area = diffrax.SpaceTimeLevyArea if self._is_stochastic_runge_kutta else diffrax.BrownianIncrement
         path = _OneIncrement(increment=increment, area=area, levy_area=levy_area)
         terms: diffrax.AbstractTerm = diffrax.MultiTerm(diffrax.ODETerm(drift), diffrax.ControlTerm(diffusion, path))
@@ -292,7 +309,11 @@ class DiffraxScheme(eqx.Module):
 
 @functools.lru_cache(16)
 def _takes_one_increment(scheme: DiffraxScheme) -> bool:
-    """Whether a step of `dX = dW` moves by the increment, which it does not if the solver takes steps within it."""
+    """Whether a step of `dX = dW` moves by the increment, which it does not if the solver takes steps within it.
+
+    `_OneIncrement` gives the whole increment for any interval. A solver that takes two half steps, such as
+    `diffrax.HalfSolver`, would add it twice and give a wrong law with no error.
+    """
 
     def after_a_unit_step() -> jax.Array:
         zero = jnp.zeros(1)

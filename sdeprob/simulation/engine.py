@@ -1,4 +1,8 @@
-"""The path engine, as ordinary JAX functions of one path. `runs` and `backends` apply them to many."""
+"""The path engine, as ordinary JAX functions of one path. `runs` and `backends` apply them to many.
+
+Steps are counted in *pairs*. A *fine* path takes a pair as two steps, and its *coarse* path takes it as one step
+through the same noise. The distance between the two estimates the error of the steps.
+"""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -77,7 +81,9 @@ def advance_path(
     if events is None:
         events = events_of(problem)
     time_loop = TimeLoop(problem, grid, noise, scheme, events, origin, loops)
+    # The origin never changes, so the loop does not carry it.
     state = time_loop.between(first, last, state._replace(origin=None))
+    # The loop leaves the time of a living path out of date. A path that has ended keeps the time that it has.
     state = state._replace(elapsed=jnp.where(state.is_alive, grid.elapsed(2 * last), state.elapsed), origin=origin)
     return state, observe(problem.given(origin.params), time_loop.stepper.finalised(state))
 
@@ -139,7 +145,11 @@ def transition(
     numbers: UInt32[Array, " path"],
     observe: Observer,
 ) -> Any:
-    """Returns what is observed at the grid's end. `starts` and observations have the paths on a first axis."""
+    """Returns what is observed at the grid's end. `starts` and observations have the paths on a first axis.
+
+    This is one transition of an environment or of a network's training, within their compiled code. It has no coarse
+    path and no Sobol points, so paths with different `numbers` are independent.
+    """
     simulation = Simulation(problem, grid, NoiseSource(jax.random.key_data(key)), grid.pairs[None])
     saved = simulate_batch(simulation, jnp.transpose(starts), numbers, Platen(), observe)
     return jax.tree.map(lambda array: array[0].T, saved)

@@ -43,7 +43,11 @@ def explain_failure(
     scheme: Scheme,
     is_finite: Bool[np.ndarray, "start path"],
 ) -> SolverError:
-    """Replays the first path that failed, and returns an error to raise, which says what happened to it."""
+    """Replays the first path that failed, and returns an error to raise, which says what happened to it.
+
+    The run must have had the paths `range(paths)` from each start, with shared noise, so that a path's column in
+    `is_finite` is its number. The diagnosis is a guess from the saved states, and affects only the message.
+    """
     start, path = divmod(int(np.argmin(is_finite)), paths)
     problem = simulation.problem
     history = _replayed(simulation, starts[start], path, scheme)
@@ -66,6 +70,7 @@ def explain_failure(
     components = zip(problem.layout.names[:_MOST_NAMED], last_state, strict=False)
     where = ", ".join(f"{name}={value:.3g}" for name, value in components)
     is_state_finite = np.isfinite(history.states[failed]).all()
+    # The engine itself makes the return NaN for a negative rate of jumps, and past `MOST_INTERRUPTIONS` in one pair.
     if is_state_finite and problem.jumps:
         return SolverError(
             f"{opening}A reward is not finite {when}, close to {where}; or a rate of jumps is negative there, or too "
@@ -93,6 +98,7 @@ def _replayed(simulation: Simulation, start: Float[np.ndarray, " d"], path: int,
     first = 0
     last = int(simulation.save_pairs[-1])
     while True:
+        # Every replay has equally many saves, so all share their compiled code. In a short stretch some saves repeat.
         pairs = np.rint(np.linspace(first, last, _SAVES)).astype(int)
         replay = simulation._replace(save_pairs=pairs)
         observed = simulate_all(

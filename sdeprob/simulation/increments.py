@@ -65,6 +65,8 @@ def merged(first: Increments, second: Increments, first_length: ArrayLike, secon
         W = a W₁ + b W₂,    H = √3 a b (b W₁ - a W₂) + a³ H₁ + b³ H₂,
 
     and the path's maximum is the greater of the two steps' maxima. A step of length 0 leaves the other's as they are.
+
+    The time loop also gives one length as 0 to select a single step, so that fine and coarse steps share their code.
     """
     first_share = divide(first_length, first_length + second_length, 1.0)
     first_scale = root(first_share)

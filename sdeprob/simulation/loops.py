@@ -81,6 +81,8 @@ class Loops(NamedTuple):
         """Takes the two steps of a pair, or the one step of a coarse path."""
         if isinstance(is_coarse, int) and is_coarse:
             return turn(np.int32(0), carry)  # type: ignore[arg-type]
+        # A traced `is_coarse` makes the loop's length traced. Reverse mode cannot differentiate such a loop, and an
+        # accelerator would wait for the host at each test. Both take two turns, and discard a coarse path's second.
         needs_fixed_length = self.fixed_pairs > 0 or self.turns_per_test > 1
         if isinstance(is_coarse, int) or not needs_fixed_length:
             return jax.lax.fori_loop(np.int32(0), np.int32(2) - is_coarse, turn, carry)
@@ -97,7 +99,11 @@ class Loops(NamedTuple):
         return jax.lax.cond(condition, change, lambda carry: carry, carry)
 
     def only_where(self, condition: ArrayLike, change: Callable[[Carry], Carry], carry: Carry) -> Carry:
-        """Makes the change if a condition of the path's own holds."""
+        """Makes the change if a condition of the path's own holds.
+
+        XLA computes the change for every path and then chooses, so `change` must be harmless where the condition fails.
+        The kernel skips it if no path in the vector needs it.
+        """
         if self.is_native:
             return jax.lax.cond(condition, change, lambda carry: carry, carry)
         return choose(condition, change(carry), carry)
@@ -121,6 +127,8 @@ def _checkpointed(length: int, first: Count, last: Count, turn: Callable[[Array,
     @jax.checkpoint
     def turn_if_due(carry: Carry, pair: Array) -> tuple[Carry, None]:
         is_due = (first <= pair) & (pair < last)
+        # A turn past `last` is computed for the last pair instead. Beyond the grid it could give a NaN, which would
+        # reach the gradient even though the turn is discarded.
         return choose(is_due, turn(jnp.minimum(pair, last - 1), carry), carry), None
 
     @jax.checkpoint
@@ -132,6 +140,7 @@ def _checkpointed(length: int, first: Count, last: Count, turn: Callable[[Array,
         return carry
     group_size = math.isqrt(length)
     groups = -(-length // group_size)
+    # The axes are `(group, turn in group)`. The turns that fill up the last group are never due.
     pairs = np.arange(groups * group_size, dtype=np.int32).reshape(groups, group_size)
     carry, _ = jax.lax.scan(group_of_turns, carry, pairs)
     return carry

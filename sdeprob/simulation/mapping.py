@@ -29,7 +29,8 @@ class PathMap(NamedTuple):
             of `paths`, and each entry then serves several paths in a row.
         seconds: The nominal time of the work, which tells whether it is worth sharing among threads.
         pick: Chooses some of the arrays from the function's results, and must not compute with them. The others are
-            never stored or transferred, and a new choice compiles nothing.
+            never stored or transferred, and a new choice compiles nothing. The native back end calls `pick` before the
+            run, with an integer in place of each array.
     """
 
     function: PathFunction

@@ -47,11 +47,14 @@ def run_natively(job: PathMap, report: Callable[[int], object]) -> Any:
     shared_shapes = tuple(map(_shape_and_type, shared))
     path_shapes = tuple((leaf.shape[:-1], leaf.dtype) for leaf in per_path)
     settings = (jax.config.jax_enable_x64, jax.config.jax_threefry_partitionable)  # type: ignore[attr-defined]
+    # The key holds all that the trace depends on. It has no values of arrays and no number of paths, so changing those
+    # compiles nothing.
     key = (job.function, form, shared_structure, per_path_structure, shared_shapes, path_shapes, settings)
     compiled = _compiled(Keyed(cast(Hashable, key), ([job],)))
     if isinstance(compiled, str):
         raise Unsupported(compiled)
 
+    # `pick` is given the places of the results instead of arrays, and so tells which of them the kernel must store.
     wanted, structure = jax.tree.flatten(job.pick(compiled.places))
     call = Call(compiled.kernel, [*problem_leaves, *shared], per_path, job.paths, wanted)
     reported = 0
@@ -67,6 +70,7 @@ def run_natively(job: PathMap, report: Callable[[int], object]) -> Any:
     try:
         work_together(call.work, threads, report_progress, is_brief=job.seconds < _BRIEF)
     finally:
+        # After Ctrl-C or an error this stops the threads that are still in the kernel. Otherwise they are done.
         call.abandon()
     report_progress()
     return jax.tree.unflatten(structure, [call.results[place] for place in wanted])
@@ -74,7 +78,10 @@ def run_natively(job: PathMap, report: Callable[[int], object]) -> Any:
 
 @functools.lru_cache(_MOST_KERNELS)
 def _compiled(request: Keyed) -> _KernelWithStructure | str:
-    """Returns the kernel for a job, or the reason why there is none. The request holds the job in a list."""
+    """Returns the kernel for a job, or the reason why there is none. The request holds the job in a list.
+
+    A refusal is returned and not raised, since `lru_cache` keeps no exception, and each call would trace the job again.
+    """
     job = request.arguments[0].pop()  # the cache keeps the request, and must not keep the job's arrays
     with not_counted():
         try:
@@ -104,4 +111,5 @@ _shared_form = functools.lru_cache(4 * _MOST_KERNELS)(_Form)
 
 
 def _shape_and_type(leaf: Any) -> object:
+    """Returns what a kernel depends on in an input, which for a Python number is its type alone."""
     return (leaf.shape, leaf.dtype) if hasattr(leaf, "dtype") else type(leaf)

@@ -98,13 +98,18 @@ class NoiseSource(NamedTuple):
         return priors.drawn(problem.priors, jnp.stack(key_data))
 
     def origin(self, problem: FullProblem, start: Float[Array, " d"], path: UInt32[Array, ""], loops: Loops) -> Origin:
-        """Returns all that one path draws at its start. If the problem's start is uncertain, it replaces `start`."""
+        """Returns all that one path draws at its start. If the problem's start is uncertain, it replaces `start`.
+
+        `path` fixes the parameters and whether the path is stressed. All else follows from `number`, which equals
+        `path` unless `sharing` makes paths repeat their noise.
+        """
         key = threefry.scrambled(self.key)
         number = path if self.sharing is None else path % self.sharing.period * self.sharing.stride
         survival_bits, jump_bits = threefry.hashed(key, number, np.uint32(_UNIFORMS_COUNTER))
         crossing_bits = threefry.hashed(key, number, np.uint32(_CROSSING_COUNTER))
         key_data = threefry.hashed(key, number, np.uint32(_KEY_COUNTER))
 
+        # Without a bridge, `spare` equals the first jump's uniform, so the two are independent only with Sobol points.
         if self.bridge is None:
             draws = _StartDraws(
                 survival=threefry.uniform(survival_bits),
@@ -143,7 +148,11 @@ def _first_jumps(kinds: int, first_uniform: Array, key: threefry.Key, number: Ar
 
 
 def _from_sobol_point(problem: FullProblem, bridge: SobolBridge, key: threefry.Key, number: Array) -> _StartDraws:
-    """Returns a path's draws from its Sobol point, computing only the coordinates that the problem needs."""
+    """Returns a path's draws from its Sobol point, computing only the coordinates that the problem needs.
+
+    Of the dimensions that are named at the top of this file, it asks for the uniforms, then the early jumps, and then
+    the block sums. The slices below follow that order. The table in `sobol.py` must hold the highest of them.
+    """
     uniform_dimensions = [_SPARE]
     if problem.absorbers or problem.custom_events:
         uniform_dimensions.append(_SURVIVAL)
@@ -157,6 +166,7 @@ def _from_sobol_point(problem: FullProblem, bridge: SobolBridge, key: threefry.K
     sum_dimensions = [_FIRST_DIRECTION, *range(first_free, first_free + sum_count - 1)] if sum_count else []
 
     bits = sobol.coordinates(key, number, bridge.scrambles, [*uniform_dimensions, *jump_dimensions, *sum_dimensions])
+    # `uniform` can round to 1, whose normal quantile is infinite.
     uniforms = jnp.minimum(threefry.uniform(bits), _BELOW_ONE)
     by_dimension = {dimension: uniforms[place] for place, dimension in enumerate(uniform_dimensions)}
     first_sum = len(uniform_dimensions) + jump_count

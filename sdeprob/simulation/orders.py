@@ -1,4 +1,9 @@
-"""What the traced coefficients say for certain about the weak error of a step."""
+"""What the traced coefficients say for certain about the weak error of a step.
+
+Monte Carlo reads these to turn the distance between fine and coarse paths into an error. At order 2 the error is a
+smaller share of that distance than at order 1, and exact steps need no coarse paths. A wrong `True` would understate
+the error, so the tests are cautious.
+"""
 
 from sdeprob._runtime.caching import kept_with_first
 from sdeprob.problem.problem import FullProblem, coefficients_in
@@ -18,6 +23,8 @@ def may_have_order_two(problem: FullProblem) -> bool:
     """Whether the weak order may be 2, which runs must then show.
 
     That takes additive noise and continuous coefficients, with nothing but plain jumps acting on a path.
+
+    Only for such a problem does Monte Carlo compare successive runs, to see if their errors fall that fast.
     """
     if problem.absorbers or not _is_plain(problem):
         return False

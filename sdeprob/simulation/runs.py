@@ -53,9 +53,11 @@ def simulate_all(
 
     Args:
         paths: The numbers of the paths from each start.
-        pick: Chooses some of the arrays, and must not compute with them.
-        report: Is told of further paths as they are done.
-        alone: Whether this host takes all the paths. By default the hosts share them.
+        pick: Chooses some of the arrays, and must not compute with them. The native back end calls it before the run,
+            with an integer in place of each array, to learn which results to store.
+        report: Is called with the number of further paths, as they are done. The default, `bool`, does nothing.
+        alone: Whether this host takes all the paths. By default the hosts share a range of paths with shared
+            noise. Either way every host gets all the results.
         shares_noise: Whether every start gets the same random numbers, which makes differences between starts sharp.
             If not, the paths from all the starts are numbered in one series.
         stays_on_device: Whether results that XLA computes are left on its device.
@@ -64,6 +66,8 @@ def simulate_all(
     steps = 2 * int(save_pairs[-1])
     jumps_per_step = 0.0
     if problem.jumps:
+        # This estimate serves only the cost model. It is the rate of jumps times the mean length of a step, which is
+        # the grid's span over its number of steps.
         jumps_per_step = float(rates_at(problem, starts).jumps * grid.edges[-1] / max(grid.indices[-1], 1))
     function = _NumberedPath(scheme, observe)
     start_columns = np.ascontiguousarray(starts.T, float)
@@ -85,6 +89,8 @@ def simulate_all(
         results = map_paths(job, report, prefers_kernel=forecast.prefers_kernel, on_xla=on_xla)
         return jax.tree.map(lambda array: array.reshape(*array.shape[:-1], len(starts), len(paths)), results)
 
+    # `across_hosts` can cut only a range into parts. Without shared noise a path's number depends on how many paths the
+    # call has (see `_offsets`), so parts would change the numbers, and two hosts would use the same ones.
     if alone or not shares_noise or jax.process_count() == 1 or not isinstance(paths, range):
         return run(paths)
     return across_hosts(run, paths)
@@ -135,6 +141,8 @@ def simulate_traced(
 ) -> Any:
     """Returns what `simulate_levels` does, as one computation that JAX can transform.
 
+    It is for calls under `jit`, `vmap` or `grad`, so it always uses XLA. The paths are numbered from 0.
+
     Args:
         paths: The number of paths from each start.
         pairs: If not 0, paths are saved only after so many pairs of steps, have no coarse paths, and can be
@@ -152,6 +160,7 @@ def simulate_traced(
 
     def run(indices: jax.Array) -> Any:
         numbers = (indices % paths if shares_noise else indices).astype(np.uint32)
+        # The stressed paths are numbered from `FIRST_STRESSED`, which is how `Stress.applied` knows them.
         if stressed:
             ordinary = paths - stressed
             is_stressed = indices % paths >= ordinary
@@ -170,6 +179,7 @@ def simulate_traced(
         flat = jnp.moveaxis(array, 0, -2).reshape(*array.shape[1:-1], chunks.size)[..., :total]
         return flat.reshape(*flat.shape[:-1], len(starts), paths).swapaxes(0, 1)
 
+    # With the checkpoint, a gradient computes each chunk again, and so holds the states of only one chunk at a time.
     return jax.tree.map(joined, jax.lax.map(jax.checkpoint(run), chunks))
 
 
@@ -198,6 +208,9 @@ def _offsets(paths: range | np.ndarray, starts: int, shares_noise: bool) -> UInt
     """Returns what to add to a path's index in the whole call to get its number, modulo 2³².
 
     There is one offset for each start if the paths are a range, and otherwise one for each start and path.
+
+    For two starts and `range(10, 13)`, the indices are 0 to 5. With shared noise the offsets are 10 and 7, so both
+    starts get the numbers 10 to 12. Without it they are 10 and 10, which gives the numbers 10 to 15.
     """
     of_first_start = np.array([paths.start]) if isinstance(paths, range) else paths - np.arange(len(paths))
     # To share noise, the paths from a later start take the same numbers again, so the earlier paths are subtracted.
@@ -206,6 +219,7 @@ def _offsets(paths: range | np.ndarray, starts: int, shares_noise: bool) -> UInt
 
 
 def _saved(observations: Any) -> SavedResults:
+    """Offers the last save time as a result of its own, since `pick` can choose an array but cannot slice one."""
     return SavedResults(observations, jax.tree.map(lambda array: array[-1], observations))
 
 

@@ -23,6 +23,9 @@ def drawn_by_inversion(draw: Traced, bits: Array, point: Point, key_data: Array,
 
     The law is that of `draw(point, key_data, *mark)`, and evenly spread bits give evenly spread draws. A sampler that
     has no such number, as one by rejection has none, does not use the bits.
+
+    The sampler draws all its other numbers from `key_data` as usual. `mark` holds any further arguments of `draw`, such
+    as the jump's size when the draw is that jump's reward.
     """
     standard = first_standard_draw(draw.program.jaxpr, draw.key_variable)
     if standard is None:

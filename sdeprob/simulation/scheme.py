@@ -60,6 +60,7 @@ class Platen:
     def step(
         self, problem: FullProblem, start: Point, ahead: Point, length: Array, drawn: Increments
     ) -> Float[Array, " d"]:
+        """Returns the next state. The drift is averaged over the start and the end that Euler's step predicts."""
         noise = problem.noise
         inside = problem.floored(start)
         drift = problem.drift(inside)
@@ -89,6 +90,7 @@ def _correction(
     if noise.amplitude.is_constant:
         return 0.0
     if not noise.amplitude.reads("x"):
+        # With `b₊ = b₋ = b(Y)` the formula is `(b(Y) - b) Z / 2`, so the step uses the mean of `b` at its two ends.
         change_in_time = noise.amplitude(problem.within_step(drifted)) - amplitude
         return noise.apply(change_in_time, drawn.brownian) / 2
     if not noise.is_componentwise:
@@ -135,5 +137,9 @@ def _coupled_correction(
 
 
 def _amplitude_beside(problem: FullProblem, noise: Noise, point: Point, shift: Float[Array, " d"]) -> Array:
-    """Returns the diffusion at the shifted state, or at the nearest state that is within the boundaries."""
+    """Returns the diffusion at the shifted state, or at the nearest state that is within the boundaries.
+
+    The shifted states are only probes for finite differences. They may fall where no path goes, and where the diffusion
+    is undefined, as a square root is below 0.
+    """
     return noise.amplitude(problem.confined(point._replace(x=point.x + shift)))

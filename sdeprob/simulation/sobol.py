@@ -78,7 +78,8 @@ def coordinates(
     """Returns these coordinates of one path's point, as 32-bit fractions.
 
     Paths are dealt in turn to independent scrambles of Owen's kind (Burley, 2020). The number of scrambles is a power
-    of two, since vector registers have no division.
+    of two, since vector registers have no division. With 4 of them, path 9 is point 2 of scramble 1. The spread between
+    scrambles shows the sampling error, which the points of one scramble cannot, since they are not independent.
     """
     index = path >> lax.population_count(scrambles - 1)  # path // scrambles
     reversed_point = _unscrambled_point(index, dimensions)
@@ -102,7 +103,8 @@ def _unscrambled_point(index: Array, dimensions: Sequence[int]) -> jax.Array:
 def _owen_scrambled(bits: jax.Array, offset: jax.Array, multiplier: jax.Array) -> jax.Array:
     """Flips each bit by a hash of the lower ones, which are the leading digits of a fraction that is reversed.
 
-    Sums and products carry only towards higher bits, and each line here is a permutation of the 32-bit words.
+    Sums and products carry only towards higher bits, and each line here is a permutation of the 32-bit words. For that
+    the three constants must be even, and the random multiplier odd.
     """
     bits ^= bits * np.uint32(0x3D20ADEA)
     bits = (bits + offset) * (multiplier | 1)
@@ -147,6 +149,8 @@ class SobolBridge(NamedTuple):
         pairs = int(grid.pairs)
         blocks = block_count(motions)
         used_blocks = min(blocks, pairs)
+        # The used blocks have about equally many pairs. Empty ones pad the arrays, so that their shapes, and with them
+        # the compiled code, do not depend on the number of steps.
         bounds = np.minimum(np.arange(blocks + 1) * pairs // max(used_blocks, 1), pairs)
         span = grid.edges[-1] if grid.edges[-1] != 0 else 1
         edges = grid.elapsed(2 * bounds[: used_blocks + 1]) / span
@@ -161,7 +165,9 @@ class SobolBridge(NamedTuple):
 
     def block_sums(self, uniforms: Float[Array, " block*motion"]) -> Float[jax.Array, "block motion"]:
         """Returns the standardised Brownian increment over each block, from as many coordinates of a Sobol point."""
+        # `normal_quantile` is not precise below `LEAST_LEVEL`.
         normals = threefry.normal_quantile(jnp.maximum(uniforms, threefry.LEAST_LEVEL))
+        # The axes are `(direction, motion)`, so the earliest coordinates go to the first direction of every motion.
         by_direction = normals.reshape(len(self.rotation), -1)
         return jnp.matmul(jnp.asarray(self.rotation, by_direction.dtype), by_direction, precision="highest")
 
@@ -197,6 +203,8 @@ def _principal_directions(edges: tuple[float, ...], decay: float, blocks: int) -
 
     The directions are the eigenvectors of a model of how the return depends on the blocks' increments. A block of
     length `Δ` at the time `t` has the weight `√Δ exp(-decay t)`, and two blocks act alike if they are close in time.
+
+    The model is a heuristic. Any orthogonal matrix leaves the law exact, and a poor one only raises the variance.
     """
     times = np.array(edges)
     used_blocks = len(times) - 1

@@ -34,7 +34,10 @@ def in_stages(
     observe: Observer,
     pairs: int,
 ) -> Any:
-    """Returns what `simulate_batch` does, in compiled calls of at most so many pairs of steps."""
+    """Returns what `simulate_batch` does, in compiled calls of at most so many pairs of steps.
+
+    A stage also ends at each save time. Between stages the host can act on Ctrl-C and on the limit of time.
+    """
     loops = Loops.for_xla()
     problem, *other_fields = simulation
     advance = _AdvanceOneStage(scheme, observe)
@@ -45,8 +48,10 @@ def in_stages(
         stops = [*range(pairs_done + pairs, save_pair, pairs), save_pair]
         for stop in stops:
             stop_if_abandoned()
+            # The bounds are an array, so all the stages share one compiled program.
             bounds = jax.device_put(np.array([pairs_done, stop], np.int32))
             pending = apply_to_chunk(advance, loops, problem, (other_fields, bounds), state, numbers)
+            # JAX dispatches without waiting, so the host would otherwise queue all the stages at once.
             state, observed = jax.block_until_ready(pending)
             pairs_done = stop
         saves.append(jax.device_get(observed))

@@ -129,7 +129,10 @@ class PathState(NamedTuple):
 
 
 def terminal_payment(problem: FullProblem, state: PathState) -> Float[jax.Array, ""]:
-    """Returns the discounted terminal reward of a path at the horizon, which is 0 if the path has ended before."""
+    """Returns the discounted terminal reward of a path at the horizon, which is 0 if the path has ended before.
+
+    The engine never adds it to `accrued`, since a saved path may go on. An observer adds it at the horizon.
+    """
     if problem.terminal is None:
         return jnp.zeros(())
     point = problem.floored(state.point(problem))

@@ -1,4 +1,9 @@
-"""How one path starts, takes a step, is interrupted and passes a breakpoint. Nothing here knows any kind of event."""
+"""How one path starts, takes a step, is interrupted and passes a breakpoint. Nothing here knows any kind of event.
+
+A *breakpoint* is a time on which the grid lands: a date, or a *switch*, at which a coefficient is discontinuous in
+time. An *interruption* is a time of the path's own, such as that of a Poisson jump, which cuts a step short.
+Coefficients are read at `floored` or `confined` points, since a step can overshoot to where they are undefined.
+"""
 
 import dataclasses
 from collections.abc import Sequence
@@ -101,6 +106,7 @@ class Stepper(NamedTuple):
         if step.log_ratio is not None:
             log_weight = log_weight + step.log_ratio
         moved = moved._replace(memory=memory, log_weight=log_weight)
+        # If no path can end, the choices of `_unless_ended` need not be compiled.
         if not any(event.can_end for event in self.events):
             return moved
         if step.paid is not None and any(event.original.can_end for event in problem.custom_events):
@@ -119,7 +125,11 @@ class Stepper(NamedTuple):
         )
 
     def interrupted(self, state: PathState, step: Step, waits: tuple[Scalar, ...]) -> PathState:
-        """Returns the path after the event whose wait was the shortest, at the end of the step that it cut short."""
+        """Returns the path after the event whose wait was the shortest, at the end of the step that it cut short.
+
+        `waits` is as the method `waits` gave it at the start of that step. Which wait is the shortest is traced, so
+        every event is applied and its result is kept only if it was due. Events that tie all occur, in their order.
+        """
         interrupting = [index for index, event in enumerate(self.events) if event.interrupts]
         shortest_wait = reduce(jnp.minimum, waits)
         for index, wait in zip(interrupting, waits, strict=True):
@@ -129,7 +139,11 @@ class Stepper(NamedTuple):
         return self._after_discontinuity(state._replace(interruptions=state.interruptions + 1), None)
 
     def past_breakpoint(self, state: PathState, elapsed: Scalar, due: Due) -> PathState:
-        """Returns the path after all that happens at a breakpoint, or as it was if it has already ended."""
+        """Returns the path after all that happens at a breakpoint, or as it was if it has already ended.
+
+        The stepper must be that of the step after the breakpoint. The events act with the coefficients of the date
+        itself, but the boundaries and the reward are then read from inside the step that follows.
+        """
         after = state._replace(elapsed=elapsed)
         on_the_date = dataclasses.replace(self.problem, side_offset=None)  # whose coefficients are read at that time
         for event in self.events:
@@ -164,6 +178,7 @@ class Stepper(NamedTuple):
         for event, memory in zip(self.events, memories, strict=True):
             before = step._replace(increments=drawn.from_channel(first_peak))
             step, new_memory = event.on_step(self.problem, before, memory, self.origin)
+            # Those two are only predictions, which `_with_rewards` replaces, so a change to them would be lost.
             if step.end.accrued is not before.end.accrued or step.end.discount is not before.end.discount:
                 raise ModelError(f"{type(event).__name__} sets a step's return or discount: use step.paying(amount).")
             _check_can_end(event, before, step)
@@ -198,7 +213,10 @@ class Stepper(NamedTuple):
         return state.moved_to(step.end)._replace(accrued=accrued, discount=discount, reward=reward)
 
     def _after_discontinuity(self, state: PathState, due: Due | None) -> PathState:
-        """Lets each event in turn deal with a state that has just been set, and then computes the reward there."""
+        """Lets each event in turn deal with a state that has just been set, and then computes the reward there.
+
+        The next step reuses `reward` as the reward at its start, so it must be that of the new state.
+        """
         for index, event in enumerate(self.events):
             after, memory = event.after_discontinuity(self.problem, state, due, state.memory[index])
             state = self._with_memory(index, state, after, memory)
@@ -229,6 +247,9 @@ def _unless_ended(before: PathState, moved: PathState, elapsed: Scalar, ending: 
 
 
 def _check_can_end(event: Event, before: PathState | Step, after: PathState | Step) -> None:
-    """Refuses an event that sets an ending without having declared that it may, since the engine would ignore it."""
+    """Refuses an event that sets an ending without having declared that it may, since the engine would ignore it.
+
+    It runs while tracing, when values are unknown, so it compares the two endings by their identity.
+    """
     if after.ending is not before.ending and not event.can_end:
         raise ModelError(f"{type(event).__name__} ends paths, so its class needs can_end = True.")

@@ -53,6 +53,8 @@ class Stress(NamedTuple):
 
         def stressed(ordinary: _Draws) -> _Draws:
             block_sums, first_jumps = ordinary
+            # `FIRST_STRESSED` is a multiple of `MOST_STRESSED`, so this counts from the first stressed path. It is in
+            # range for an ordinary path too, for which XLA computes it and discards it.
             column = path % MOST_STRESSED
             if block_sums is not None:
                 block_sums = jax.lax.dynamic_index_in_dim(self.block_sums, column, axis=2, keepdims=False)
@@ -103,7 +105,8 @@ def draw_stress(bridge: SobolBridge, motions: int, kinds: int) -> tuple[Stress, 
 def _stress_and_weights(first_direction: tuple[float, ...], motions: int, kinds: int) -> tuple[Stress, np.ndarray]:
     """Draws each path from one of the proposals `qₖ`, with the probability `aₖ`, and weighs it by `p / Σₖ aₖ qₖ`.
 
-    The proposals are in this order: the magnified motions, the kinds of jump, and last the ordinary law `p`.
+    The proposals are in this order: the magnified motions, the kinds of jump, and last the ordinary law `p`. A
+    *hazard* is the integral of a jump's rate up to its first occurrence, so a small one makes that jump come early.
     """
     rng = np.random.default_rng(0)
     sums = rng.normal(size=(block_count(motions), motions, MOST_STRESSED))
@@ -119,6 +122,7 @@ def _stress_and_weights(first_direction: tuple[float, ...], motions: int, kinds:
         # The hazard of a jump that is brought forward is log-uniform from `_RAREST` to 1, and no longer exponential.
         uniform = np.exp(-hazard)
         hazard[:] = np.where(chosen == number, _RAREST**uniform, hazard)
+        # This is the log of the density `1 / (-log(_RAREST) h)` over `exp(-h)`, at the hazard `h` of every path.
         log_ratios.append(np.where(hazard <= 1, hazard - np.log(-math.log(_RAREST) * hazard), -np.inf))
     log_ratios.append(np.zeros(MOST_STRESSED))
 

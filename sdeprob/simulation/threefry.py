@@ -85,7 +85,11 @@ def normal_pairs(
 
 
 def uniform(bits: UInt32[Array, "*shape"]) -> Float32[Array, "*shape"]:
-    """Returns a uniform number in (0, 1] from the highest 31 of 32 random bits. It reaches 1 only by rounding."""
+    """Returns a uniform number in (0, 1] from the highest 31 of 32 random bits. It reaches 1 only by rounding.
+
+    One bit is dropped so that the integer fits a signed type: before AVX-512, x86 converts only those to floats in
+    vector form. The added half keeps the result above 0, so that its logarithm is finite.
+    """
     whole_number = (bits >> np.uint32(1)).astype(jnp.int32)
     return (whole_number.astype(jnp.float32) + 0.5) * 2.0**-31
 
@@ -93,7 +97,8 @@ def uniform(bits: UInt32[Array, "*shape"]) -> Float32[Array, "*shape"]:
 def normal_quantile(level: Float[Array, "*shape"]) -> Float[jax.Array, "*shape"]:
     """Returns the standard normal quantile `√2 erfinv(x)`, where `x = 2 level - 1`, to float32's precision.
 
-    Giles (2010) gives `erfinv(x) / x` as a polynomial in `w = -log(1 - x²)`, or in the tails as one in `√w`.
+    Giles (2010) gives `erfinv(x) / x` as a polynomial in `w = -log(1 - x²)`, or in the tails as one in `√w`. The
+    numbers 5, 2.5 and 3 belong to his fits. The level must be strictly between 0 and 1: see also `LEAST_LEVEL`.
     """
     w = -jnp.log(4 * level * (1 - level))
     is_central = w < 5

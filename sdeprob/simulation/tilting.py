@@ -39,7 +39,11 @@ class Tilt(NamedTuple):
 
 
 def is_steered(jump: Jump) -> bool:
-    """Whether a tilt reaches all that is random in a jump, which must then be one part with a quantile function."""
+    """Whether a tilt reaches all that is random in a jump, which must then be one part with a quantile function.
+
+    The search for a rare target asks this, to learn whether a path has randomness that no tilt can make more
+    favourable.
+    """
     random_parts = [part for part in (jump.size, jump.reward) if part.is_random]
     return len(random_parts) <= 1 and all(part.has_quantiles for part in random_parts)
 
@@ -52,8 +56,13 @@ def bin_edges(jump: Jump) -> Float[np.ndarray, " bin+1"]:
 
 
 def outcome_at(jump: Jump, point: Point, level: ArrayLike, size_key: Array, reward_key: Array) -> tuple[Array, Array]:
-    """Returns a jump's displacement and reward, as `Jump.outcome` does, with the binned one at this quantile level."""
+    """Returns a jump's displacement and reward, as `Jump.outcome` does, with the binned one at this quantile level.
+
+    The binned one is the size if that has a quantile function, and otherwise the reward. The other is drawn from its
+    key.
+    """
     numbered_level = _numbered(level)
+    # If the size is binned, this draw gives only its shape.
     size: Array = jump.size.draw(point, size_key)
     if jump.size.has_quantiles:
         size = _quantile(jump.size, point, numbered_level).reshape(size.shape)

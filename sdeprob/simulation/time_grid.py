@@ -2,6 +2,9 @@
 
 Steps come in pairs, and a coarse path takes each pair as one step. The breakpoints of a `Timeline` cut the time into
 *pieces*. Every piece holds whole pairs, so both the fine and the coarse path land on every breakpoint.
+
+A breakpoint is a *date* of one of the model's schedules, a *switch* at which a coefficient is discontinuous in time, a
+kink, or the edge of a smooth pulse. Steps may grow over the span, since under a discount late errors count for less.
 """
 
 import math
@@ -155,7 +158,11 @@ class TimeGrid(NamedTuple):
         return start, middle, end
 
     def step_after(self, pairs: Array | int) -> tuple[Array, Array]:
-        """Returns the start and the length of the step that follows so many pairs, or at the end, of the last step."""
+        """Returns the start and the length of the step that follows so many pairs, or at the end, of the last step.
+
+        `Stepper.in_step` takes these, so that at the start or at a breakpoint the coefficients are read on the side
+        where the path goes on.
+        """
         index = jnp.minimum(2 * pairs, self.indices[-1] - 1)
         start, end = self.elapsed(index + np.arange(2), self.piece(index))
         return start, end - start
@@ -169,7 +176,11 @@ class TimeGrid(NamedTuple):
 
 
 def _table_size(pieces: int) -> int:
-    """Returns the least of the usual padded sizes that holds so many pieces."""
+    """Returns the least of the usual padded sizes that holds so many pieces.
+
+    The sizes are 256, 4,096, 65,536 and so on. Compiled code depends on the shapes of a grid's arrays, so models with
+    different numbers of dates can then share it.
+    """
     enlargements = max(math.ceil(math.log(pieces / _SMALLEST_TABLE, _TABLE_GROWTH)), 0)
     return _SMALLEST_TABLE * _TABLE_GROWTH**enlargements
 
@@ -199,7 +210,8 @@ def piece_weights(timeline: Timeline, growth: float = 1.0, fewest: float = FIRST
 def shared_pairs(timeline: Timeline, pairs: int, growth: float) -> Float[np.ndarray, " piece"]:
     """Divides so many pairs of steps among the pieces by their weights, and returns the whole number that each gets.
 
-    Each piece gets at least one. Short pieces get equally many, so that a pulse has even steps.
+    Each piece gets at least one, so the total exceeds `pairs` if the pieces do. A piece is *short* if it has the least
+    weight that `piece_weights` gives. Short pieces get equally many, so that a pulse has even steps.
     """
     weights = piece_weights(timeline, growth)
     total = max(pairs, timeline.pieces)

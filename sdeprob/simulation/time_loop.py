@@ -2,6 +2,8 @@
 
 With nothing to interrupt a step, all paths are at the same pair, so whatever depends on the time alone is computed once
 for all of them. With an event such as a jump, each path keeps a clock of its own.
+
+A *turn* is one pass through a loop's body. A *piece* is the part of the grid between two breakpoints.
 """
 
 from collections.abc import Sequence
@@ -112,7 +114,10 @@ class TimeLoop(NamedTuple):
         return self.noise.normals(channels(self.problem, self.scheme, self.events).total, self.origin.number, counter)
 
     def _drawn_early(self, counter: Count) -> DrawnEarly:
-        """Draws the normals a turn early and as one array for XLA, which would otherwise draw them at each use."""
+        """Draws the normals a turn early and as one array for XLA, which would otherwise draw them at each use.
+
+        The loop carries the result. The kernel computes each value once anyway, so it gets `None`.
+        """
         return None if self.loops.is_native else jax.lax.complex(*self._normals(counter))
 
     def _conditioned(self, pair: Index, normals: Normals, state: PathState) -> tuple[Normals, PathState]:
@@ -178,6 +183,7 @@ class TimeLoop(NamedTuple):
             pair, state = loop
             piece = grid.piece(2 * pair)
             pairs_to_breakpoint = (jnp.asarray(grid.indices)[piece + 1] + 1) // 2
+            # Each turn advances by at least one pair, so the loop ends even if `last` is beyond the grid's end.
             stop = jnp.clip(pairs_to_breakpoint, pair + 1, last).astype(np.int32)
             start, _, end = grid.times_of_pair(pair, piece)
             turn = _Turn(state, _Clock(pair, start, end, jnp.int32(0)), self._drawn_early(pair))
@@ -199,16 +205,18 @@ class TimeLoop(NamedTuple):
         """
         state, clock, early_draw = turn
         is_going = state.is_alive & (clock.pair < stop)
+        # One exact step has the same law as two, so one is enough.
         is_coarse = 1 if has_exact_steps(self.problem) else self._is_coarse
         if early_draw is None:
             free_normals = self._normals(_counter(state, clock))
         else:
             free_normals = (early_draw.real, early_draw.imag)
-        # Only the first turn within a pair takes part in the Sobol bridge.
+        # The Sobol bridge fixes the sum of one draw for each pair, so only the first turn within a pair takes part.
         is_first_turn = clock.interruptions == 0
         conditioned = self._conditioned(clock.pair, free_normals, state)
         normals, begun = choose(is_first_turn, conditioned, (free_normals, state))
 
+        # These only give the loop's carry its form. The first step replaces them.
         placeholder_waits = tuple(clock.elapsed for event in self.events if event.interrupts)
         unmoved = _LastStep(clock.elapsed, begun, placeholder_waits, clock.elapsed, begun)
         last = self.loops.over_halves(is_coarse, partial(self._step_towards, clock.end, normals, is_coarse), unmoved)
@@ -256,7 +264,10 @@ class TimeLoop(NamedTuple):
         return self.stepper.in_step(last.began, pair_end - last.began).interrupted(at_event, step, last.waits)
 
     def _clock_after(self, clock: _Clock, now: Scalar, stays_in_pair: Array, piece: Array | int, stop: Index) -> _Clock:
-        """Returns the clock at an interruption at the time `now` if the path stays in its pair, or else at the next."""
+        """Returns the clock at an interruption at the time `now` if the path stays in its pair, or else at the next.
+
+        A path that reaches the pair `stop` keeps its old `end`. That pair may lie beyond `piece`, and is not stepped.
+        """
         pair = clock.pair + ~stays_in_pair
         begins_a_pair = ~stays_in_pair & (pair < stop)
         end = self.loops.only_where(begins_a_pair, lambda _: self.grid.elapsed(2 * pair + 2, piece), clock.end)
@@ -266,5 +277,9 @@ class TimeLoop(NamedTuple):
 
 
 def _counter(state: PathState, clock: _Clock) -> UInt32[jax.Array, ""]:
-    """Returns the counter of the normals for a path's next turn: its pair, or within one, its interruptions so far."""
+    """Returns the counter of the normals for a path's next turn: its pair, or within one, its interruptions so far.
+
+    Counters of the second kind begin at 2³¹, so they never meet those of pairs. They use the count over the whole path,
+    so no two turns have the same one.
+    """
     return jnp.where(clock.interruptions == 0, jnp.uint32(clock.pair), _AFTER_INTERRUPTION + state.interruptions)

@@ -41,6 +41,7 @@ def rates_at(problem: FullProblem, starts: Float[Array, "start d"]) -> Rates:
 
 @kept_with_first
 def _rates(problem: FullProblem, starts: Float[np.ndarray, "start d"]) -> Rates:
+    """Returns the most demanding rates: slow discounting needs a long span, and fast drift or jumps short steps."""
     rates = map_paths(PathMap(_rates_of_a_start, problem, (), starts.T, len(starts)))
     discount, drift, jumps = (np.where(np.isfinite(rate), rate, 0.0) for rate in rates)
     return Rates(float(discount.min()), float(drift.max()), max(float(jumps.max()), 0.0))
@@ -57,6 +58,7 @@ def local_rates(problem: FullProblem, x: Float[Array, " d"]) -> tuple[Array, Arr
     """Returns the discount rate, the spectral radius of the drift's Jacobian, and the total rate of jumps at one state.
 
     The spectral radius is the geometric mean of the growth in power iteration, which suits complex eigenvalues too.
+    It is only a rough estimate. A Jacobian of zero makes it NaN, which `_rates` counts as 0.
     """
     point = problem.confined(problem.point(problem.t0, x))
 

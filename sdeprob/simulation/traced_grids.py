@@ -2,6 +2,9 @@
 
 `grid_at_run_time` asks the host for the breakpoints on each call, as `jit`, `vmap` and `grad` of a model need.
 `Windows` holds breakpoints that are known beforehand, and cuts out the grid of a transition that begins at any time.
+
+A *date* is a time in one of the model's schedules, and a *switch* is a discontinuity of a coefficient in time. A
+*clock* is a component of the state that keeps time, so that a coefficient can switch with it.
 """
 
 from typing import Any
@@ -32,6 +35,8 @@ def grid_at_run_time(
     That number must be fixed beforehand. Switches that do not fit are left out. If dates do not fit, the grid is NaN.
     """
     listed_dates = sum(len(schedule.times) for schedule in problem.schedules if schedule.times is not None)
+    # Each piece needs a pair, and the listed dates alone may make one piece more than their number. How many switches
+    # and periodic dates there are is not known until the call.
     pairs = max(-(-steps // 2), listed_dates + 1)
     has_clocks = may_switch_with_a_clock(problem)
     shapes = (_grid_shapes(problem, pairs, has_clocks), jax.ShapeDtypeStruct((), bool))
@@ -75,7 +80,11 @@ def _grid_shapes(problem: FullProblem, pairs: int, has_clocks: bool) -> TimeGrid
 def _grid_with_room_for(
     pairs: int, problem: FullProblem, end: np.ndarray, starts: np.ndarray, growth: float, has_clocks: bool
 ) -> tuple[TimeGrid, bool]:
-    """Returns a grid of exactly so many pairs, in the form of `_grid_shapes`, and whether it holds every breakpoint."""
+    """Returns a grid of exactly so many pairs, in the form of `_grid_shapes`, and whether it holds every breakpoint.
+
+    A lost switch only makes the steps less accurate. A lost date would move a payment or an update to another time, so
+    it makes the grid NaN, since compiled code cannot raise an error.
+    """
     whole = find_timeline(problem, end, starts, with_clocks=has_clocks)
     # While the pieces outnumber the pairs, drop the edges of smooth pulses, then the switches, and then the dates.
     timeline = whole
@@ -83,6 +92,7 @@ def _grid_with_room_for(
         if timeline.pieces > pairs:
             timeline = whole.only(kept)
 
+    # The grid must have the structure that `_grid_shapes` has promised, whatever the timeline turns out to hold.
     velocity = None
     if has_clocks:
         velocity = np.zeros(problem.layout.size) if timeline.velocity is None else timeline.velocity
@@ -115,6 +125,7 @@ class Windows(eqx.Module):
         """Returns the timeline with room for any window that is no longer than `longest`."""
         edges = timeline.times - timeline.times[0]
         edges_in_reach = np.searchsorted(edges, edges + longest, "right") - np.arange(len(edges))
+        # A window that holds `n` edges has `n + 1` pieces.
         room = int(edges_in_reach.max()) + 1
         breakpoints = None
         if timeline.side_offset:
@@ -128,6 +139,7 @@ class Windows(eqx.Module):
         """Returns where a window from `start` should end, if it is meant to end at `end`.
 
         It is stretched to a date that it would miss by no more than `slack`, and cut short if it has too many pieces.
+        An environment calls it for each step, so that rounding does not put off a payment to the step after its date.
         """
         if self.breakpoints is None:
             return end

@@ -34,7 +34,7 @@ def run_on_xla(
 ) -> Any:
     """Returns the job's results, with `size` paths at a time on each device, and tells `report` of further paths.
 
-    `run_chunk` replaces the one compiled call for a chunk.
+    `run_chunk` replaces the one compiled call for a chunk, so that a long run can go in stages (see `stages.py`).
     """
     if run_chunk is None:
         run_chunk = partial(apply_to_chunk, job.function, Loops.for_xla())
@@ -44,6 +44,7 @@ def run_on_xla(
     on_every_device = None if mesh is None else NamedSharding(mesh, PartitionSpec())
     problem = _placed(job.problem, tuple(devices), on_every_device)
     shared = jax.device_put(job.shared, on_every_device)
+    # The per-path arrays stay on the host, where each chunk's entries are cut out of them.
     per_path = jax.device_get(job.per_path)
     size *= len(devices)
 
@@ -87,7 +88,11 @@ def _split_by_path(array: np.ndarray, mesh: Mesh | None) -> jax.Array:
 
 @kept_with_first
 def _placed(problem: FullProblem, devices: tuple[jax.Device, ...], sharding: NamedSharding | None) -> FullProblem:
-    """Returns the problem with its arrays on the devices. It is kept for each choice of `devices`."""
+    """Returns the problem with its arrays on the devices. It is kept for each choice of `devices`.
+
+    The body does not read `devices`. It is there as part of the cache's key, since `sharding` is `None` for any single
+    device.
+    """
     return jax.device_put(problem, sharding)
 
 
