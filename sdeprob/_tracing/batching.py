@@ -89,6 +89,7 @@ class _BatchInterpreter:
         name = equation.primitive.name
         params = equation.params
         flags = [jnp.ndim(value) > array_type(atom).ndim for value, atom in zip(inputs, equation.invars, strict=True)]
+        # Simulation uses `pmax` only to ask whether a condition holds for any path: see `loops.for_any_path`.
         if name == "pmax":
             return [jnp.any(condition) for condition in inputs]
         if name == "while":
@@ -102,6 +103,7 @@ class _BatchInterpreter:
             return bind(equation, inputs)
         if name == "jit":
             return self.evaluate(params["jaxpr"], inputs)
+        # If the index differs between paths, `jax.vmap` below runs every branch and selects among the results.
         if name == "cond" and not flags[0]:
             return self._cond(equation, inputs, flags)
         return self._apply_to_arrays(equation, inputs, flags)
@@ -174,7 +176,10 @@ class _BatchInterpreter:
         return [*last_carry, *stacked]
 
     def _cond(self, equation: JaxprEqn, inputs: Sequence[jax.Array], flags: Flags) -> list[jax.Array]:
-        """Runs the one branch that is chosen by an index which all paths share."""
+        """Runs the one branch that is chosen by an index which all paths share.
+
+        Every branch must give the same shapes, so a result is batched in all of them if it is so in any.
+        """
         index, *operands = inputs
         output_flags = _output_flags(equation, flags)
 
@@ -207,7 +212,11 @@ def _result_flags(function: AnyJaxpr, input_flags: Flags) -> Flags:
 
 
 def _output_flags(equation: JaxprEqn, input_flags: Flags) -> Flags:
-    """Returns which results of the equation are batched, given which of its inputs are."""
+    """Returns which results of the equation are batched, given which of its inputs are.
+
+    It evaluates nothing, since a loop's carry and a branch's results must have their shapes before they are traced. It
+    must flag every result that `_BatchInterpreter._apply` gives batched.
+    """
     name = equation.primitive.name
     params = equation.params
     output_count = len(equation.outvars)

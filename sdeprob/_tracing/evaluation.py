@@ -47,7 +47,10 @@ def evaluate(function: AnyJaxpr, inputs: Sequence[jax.Array], rule: Rule = bind)
 
 
 def bind_inline(equation: JaxprEqn, inputs: Sequence[jax.Array], rule: Rule) -> list[jax.Array]:
-    """Is like `bind`, but evaluates the body of a call, and every branch of a `cond`, by the rule."""
+    """Is like `bind`, but evaluates the body of a call, and every branch of a `cond`, by the rule.
+
+    The rule thus sees the equations inside them. The results of the branch that the index chooses are then selected.
+    """
     name = equation.primitive.name
     params = equation.params
     if name in CALLS:
@@ -73,9 +76,12 @@ def jumps_outside_tables(jaxpr: Jaxpr, sources: Iterable[Var], known: Mapping[Va
 
     Such a table is a `jnp.interp` with no `left`, `right` or `period`, on knots that all differ. Its search jumps, but
     its value does not. The knots must follow from the inputs whose values are `known`.
+
+    A model that may jump with the state is refused a gradient, and this exception lets one that interpolates keep it.
     """
 
     def is_continuous_table(equation: JaxprEqn) -> bool:
+        # With no `left`, `right` or `period`, the arguments are just the point, the knots and the values.
         is_interp = equation.primitive.name == "jit" and equation.params["name"] == "_interp"
         # The knots of a table within an inner jaxpr cannot be evaluated from here.
         if not is_interp or len(equation.invars) != 3 or equation not in jaxpr.eqns:

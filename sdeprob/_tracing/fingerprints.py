@@ -68,7 +68,11 @@ def _may_come_from_a_cache(equation: JaxprEqn) -> bool:
 
 
 def with_constants_as_inputs(closed: ClosedJaxpr, constants: Sequence[ArrayLike], *arguments: Any) -> Jaxpr:
-    """Returns a jaxpr that takes the arrays and tracers that `closed` holds, and then its own arguments."""
+    """Returns a jaxpr that takes the arrays and tracers that `closed` holds, and then its own arguments.
+
+    `constants` stand for those, and `arguments` are the ones that `closed` was traced with. The jaxpr then holds none
+    of their values, so one compiled program serves for any.
+    """
     if not closed.consts:
         return closed.jaxpr
 
@@ -81,7 +85,8 @@ def with_constants_as_inputs(closed: ClosedJaxpr, constants: Sequence[ArrayLike]
 def with_numbers_as_inputs(jaxpr: Jaxpr) -> tuple[Jaxpr, list[np.ndarray]]:
     """Returns a jaxpr whose first inputs replace the real numbers that are written in this one, and those numbers.
 
-    A function that differs only in such numbers then has the same program, and compiles nothing. Powers keep theirs.
+    A function that differs only in such numbers then has the same program, and compiles nothing. The numbers in a
+    `pow` and in inner jaxprs stay. If more than `_MOST_LIFTED` would be replaced, the jaxpr is returned as it is.
     """
     new_inputs: list[Var] = []
     numbers: list[np.ndarray] = []
@@ -130,6 +135,8 @@ def _identifying_parts(jaxpr: Jaxpr, orders: int) -> Iterator[object]:
 
     All but the opaque objects are given as bytes.
     """
+    # Addresses differ between equal traces, so they are removed. An object that only its address identifies is yielded
+    # itself, to be compared by equality.
     text, address_count = _ADDRESS.subn("", str(jaxpr))
     yield text.encode()
     for equation in equations(jaxpr):
@@ -167,6 +174,7 @@ def array_bytes(array: ArrayLike) -> bytes:
 
 
 def _has_a_librarys_rule(equation: JaxprEqn) -> bool:
+    """Returns whether the custom rule, of a `custom_jvp` or a `custom_vjp`, is no user's, and so cannot change."""
     rule = equation.params.get("jvp_jaxpr_fun") or equation.params["fwd_jaxpr_thunk"]
     return is_library_code(rule.debug_info.func_filename)
 
@@ -183,7 +191,11 @@ def _parts_of_the_rule(equation: JaxprEqn, orders: int) -> Iterator[object]:
 
 
 def _traced_derivative(equation: JaxprEqn) -> ClosedJaxpr:
-    """Traces the product of the equation's Jacobian, in its real arguments, with its own real results."""
+    """Traces the product of the equation's Jacobian, in its real arguments, with its own real results.
+
+    The jaxpr serves only to identify the rule, so any cotangent of the right shape will do. It uses reverse mode, which
+    a `custom_jvp` and a `custom_vjp` both allow.
+    """
     input_types = [jax.ShapeDtypeStruct(array_type(atom).shape, array_type(atom).dtype) for atom in equation.invars]
     # The first inputs are values that the function closed over, in which a custom rule gives no derivative.
     places = range(equation.params.get("num_consts", 0), len(input_types))

@@ -62,6 +62,7 @@ def indexing_equations(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
 def _allows_any_index(equation: JaxprEqn) -> bool:
     """Returns whether the user chose what happens out of range. Dropping a write is JAX's default, and so no choice."""
     mode = equation.params.get("mode")
+    # JAX has one mode for both: a read fills, which is taken for the user's choice, and a write is dropped.
     is_filled_read = equation.primitive.name == "gather" and mode == GatherScatterMode.FILL_OR_DROP
     return mode == GatherScatterMode.CLIP or is_filled_read
 
@@ -75,6 +76,7 @@ def first_misread(jaxpr: Jaxpr, inputs: Sequence[jax.Array]) -> IndexOutOfRange:
     """Returns the first index that is out of range for these inputs.
 
     To tell whether it matters, the jaxpr is evaluated twice more, with all that such indices give moved up and down.
+    Both directions are needed, since a `maximum` or a comparison may hide a move in one of them.
     """
     plain, checks = _evaluate_checking(jaxpr, inputs, direction=0)
     if not checks:  # every array of indices is empty
@@ -130,7 +132,9 @@ def _check_range(equation: JaxprEqn, arguments: Sequence[jax.Array]) -> _RangeCh
     indices, sizes, slice_lengths = _indices_and_axes(equation, arguments)
     if not indices.size:
         return None
+    # An index is the start of a slice, and the whole slice must fit within the axis.
     is_outside = (indices < 0) | (indices > sizes - slice_lengths)
+    # A gather reads one slice for each row of indices, so only some may be affected. Other results count as a whole.
     if equation.primitive.name == "gather":
         is_affected = jnp.expand_dims(is_outside.any(-1), equation.params["dimension_numbers"].offset_dims)
     else:

@@ -25,7 +25,11 @@ _SMOOTH_FUNCTIONS = ("softplus", "logaddexp", "log_sigmoid", "log_softmax")
 
 
 def traced_for_one_path(function: Callable[..., Any], *arguments: Any) -> tuple[ClosedJaxpr, Any]:
-    """Returns the function's closed jaxpr, and the shapes of its results. It may ask about the other paths."""
+    """Returns the function's closed jaxpr, and the shapes of its results.
+
+    The function may call `lax.pmax` over `PATH_AXIS`, so that axis is declared. Its size here is only a placeholder,
+    since the back end that evaluates the jaxpr decides how many paths are stepped together.
+    """
     return jax.make_jaxpr(function, axis_env=[(PATH_AXIS, 2)], return_shape=True)(*arguments)
 
 
@@ -76,7 +80,11 @@ def gives_literal_zero(jaxpr: Jaxpr) -> bool:
 
 
 def arithmetic_cost(jaxpr: Jaxpr) -> int:
-    """Returns a rough count of arithmetic operations: one for each entry of each result, or each term of a product."""
+    """Returns a rough count of arithmetic operations: one for each entry of each result, or each term of a product.
+
+    It serves only the estimates of time and memory in `simulation/costs.py`. A loop's body counts once, and so does
+    every branch.
+    """
     total = 0
     for equation in equations(jaxpr):
         count = sum(math.prod(getattr(result.aval, "shape", ())) for result in equation.outvars)
@@ -96,6 +104,8 @@ def operations_on(
     It looks inside calls, branches and loops, but not at an equation for which `skip` is true. Three kinds of operation
     are named by their effect on smoothness: a conversion to an integer is `TO_INTEGER`, a division by a constant is
     `mul`, and a jump inside a function with its own derivative is `max`.
+
+    Callers compare these names with the groups in `primitives.py`, to tell whether a function is smooth in the sources.
     """
     reached = set(sources)
     needed = needed_variables(jaxpr)
@@ -121,6 +131,7 @@ def _operations_of(
     elif name == "jit":
         yield from operations_on(bodies[0], itertools.compress(bodies[0].invars, is_reached), skip)
     elif bodies:
+        # In a loop or a branch every input counts as reached, which may report too many operations, but never too few.
         for body in bodies:
             yield from operations_on(body, body.invars, skip)
     elif name == "convert_element_type" and np.dtype(equation.params["new_dtype"]).kind in "biu":
@@ -163,12 +174,17 @@ def without_gradient(values: Tree, refusal: Exception) -> Tree:
 
 
 def first_order_only(values: Tree, reason: str) -> Tree:
-    """Returns the same values, which raise an error when they are differentiated twice."""
+    """Returns the same values, which raise an error when they are differentiated twice.
+
+    This is for values that go on to meet a kink, where autodiff gets the first derivative right and misses a term of
+    the second. `reason` names that kink in the message.
+    """
     refusal = SolverError(
         f"A second derivative would miss a term: {reason}. Take finite differences of the gradient, with a fixed seed."
     )
 
     def pass_once(primals: tuple[jax.Array], tangents: tuple[jax.Array]) -> tuple[jax.Array, jax.Array]:
+        # A second derivative differentiates this rule too, and so meets the refusal.
         return without_gradient(primals[0], refusal), tangents[0]
 
     return _with_jvp_rule(values, pass_once)

@@ -1,4 +1,8 @@
-"""Finding a standard random number in the jaxpr of a sampler, and putting another number in its place."""
+"""Finding a standard random number in the jaxpr of a sampler, and putting another number in its place.
+
+A sampler is the jaxpr of a random coefficient. Simulation replaces one of its numbers by a quasi-random one with the
+same law, so that the draws are spread evenly over the paths. See `drawn_by_inversion`.
+"""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -27,14 +31,22 @@ class StandardDraw(NamedTuple):
         return array_type(self.jaxpr.eqns[self.place].outvars[0])
 
     def bounds(self, inputs: Sequence[jax.Array]) -> tuple[jax.Array, jax.Array]:
-        """Returns the ends of a uniform number's range, for these inputs of the sampler."""
+        """Returns the ends of a uniform number's range, for these inputs of the sampler.
+
+        The law must be uniform. That draw's own arguments are `(key, minval, maxval)`, and the sampler may compute the
+        last two, so the equations before it are evaluated.
+        """
         _, *ends = self.jaxpr.eqns[self.place].invars
         before_the_draw = self.jaxpr.replace(eqns=self.jaxpr.eqns[: self.place], outvars=ends)
         low, high = jax.core.eval_jaxpr(before_the_draw, (), *inputs)
         return low, high
 
     def sample_with(self, number: jax.Array, inputs: Sequence[jax.Array]) -> jax.Array:
-        """Returns what the sampler gives for these inputs, if the draw gives this number."""
+        """Returns what the sampler gives for these inputs, if the draw gives this number.
+
+        The draw's equation is removed, and its result becomes one more input. A uniform number must lie within
+        `bounds`.
+        """
         jaxpr = self.jaxpr
         (result,) = jaxpr.eqns[self.place].outvars
         other_equations = jaxpr.eqns[: self.place] + jaxpr.eqns[self.place + 1 :]

@@ -94,7 +94,10 @@ class CallLog:
         self._calls: dict[Hashable, _RecordedCall] = {}
 
     def recording(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        """Returns a stand-in for the function, with the same signature, that adds each of its calls to this log."""
+        """Returns a stand-in for the function, with the same signature, that adds each of its calls to this log.
+
+        The stand-in repeats a `partial`'s keywords, since `problem/binding.py` reads them to see which names are bound.
+        """
         keywords = function.keywords if isinstance(function, functools.partial) else {}
         stand_in = _StandIn(function, **keywords)
         stand_in.original = function
@@ -102,7 +105,11 @@ class CallLog:
         return stand_in
 
     def add(self, function: Callable[..., Any], positional: tuple[Any, ...], keywords: dict[str, Any]) -> None:
-        """Records a call, unless one with the same types of arguments is recorded already."""
+        """Records a call, unless an equal one is recorded already.
+
+        Traced arguments are compared by their types, and others by `id`, since they may not be hashable. The record
+        holds on to them and to the function, so that no other object can take their `id`.
+        """
         input_types = []
 
         def type_of(tracer: jax.core.Tracer) -> jax.ShapeDtypeStruct:
@@ -165,7 +172,10 @@ def _fingerprint_of_results(calls: list[_RecordedCall]) -> Hashable:
 
 
 def _parameters_of(function: Callable[..., Any]) -> Hashable:
-    """Returns what decides the arguments that a function is given: its parameters, and which have values already."""
+    """Returns what decides the arguments that a function is given: its parameters, and which have values already.
+
+    A recorded call is repeated with its old arguments, so its results would not show a change in these.
+    """
     try:
         parameters = inspect.signature(function).parameters.values()
     except ValueError:  # a built-in function may have no signature, and cannot change

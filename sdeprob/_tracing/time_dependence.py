@@ -1,6 +1,11 @@
 """Finding the parts of a coefficient's jaxpr that depend on the time and on its constants alone.
 
-Only such a part can switch, or have a narrow pulse, at a time that all paths share.
+Only such a part can switch, or have a narrow pulse, at a time that all paths share. `problem/time/` finds those times,
+so that solvers can put the edges of their steps on them.
+
+A switch is a time at which an equation changes its branch. It is a jump if the value is discontinuous there, as in
+`t < 1`, and a kink if only the slope is, as in `abs(t - 1)`. Such a jump has nothing to do with a model's Poisson
+jumps. A pulse is a smooth but narrow feature, which has no branch, and so can be found only from the values.
 """
 
 from collections.abc import Sequence
@@ -24,7 +29,7 @@ class Readings(NamedTuple):
     """What the parts of a coefficient that depend on time give, at one point."""
 
     branches: list[jax.Array]  # whole numbers, which change wherever an equation changes its branch
-    signals: list[jax.Array]
+    signals: list[jax.Array]  # the values of `TimeDependence.signals`
     margins: list[jax.Array]  # the difference between the two sides of each inequality
 
 
@@ -33,10 +38,14 @@ class TimeDependence(NamedTuple):
 
     Attributes:
         inlined: Its jaxpr, with calls and branches written out.
-        branching: The equations that choose a branch by the time: comparisons, roundings and kinks.
+        branching: The equations that choose a branch by the time: comparisons, roundings and kinks. They are read
+            at many times to locate the switches.
         signals: The values that depend on the time, in the form in which the rest of the coefficient receives them.
-        shaping: The places of the constants that may move a switch or a pulse.
-        switching: The places of the constants that may move a jump.
+            They are read to locate the pulses, and to tell a jump from a kink.
+        shaping: The places of the constants that may move a switch or a pulse. While one of them is traced by a JAX
+            transformation, those times cannot be found.
+        switching: The places of the constants that may move a jump. `accuracy/gradients.py` refuses a gradient in
+            them, since it would miss the term from the jump's motion.
     """
 
     inlined: ClosedJaxpr
@@ -47,7 +56,7 @@ class TimeDependence(NamedTuple):
 
     @property
     def uses_float32(self) -> bool:
-        """Whether any of its values is computed in float32."""
+        """Whether any of its values is computed in float32, so that its signals may have that dtype's rounding."""
         results = (result for equation in self.inlined.eqns for result in equation.outvars)
         return any(array_type(result).dtype == np.float32 for result in results)
 
@@ -75,15 +84,26 @@ _UNKNOWN = _Sources(path=True, unknown=True)
 
 
 def marked_as_unsearched(t: ArrayLike) -> jax.Array:
-    """Returns the same value, which `time_dependence` will not take for the time."""
+    """Returns the same value, which `time_dependence` will not take for the time.
+
+    The library's own policies look the time up in tables, whose many rows must not count as switches of the model.
+    """
     return checkpoint_name(t, _UNSEARCHED)
 
 
 def time_dependence(jaxpr: Jaxpr, is_unknown: Sequence[bool], state_follows_time: bool) -> TimeDependence:
-    """Analyses a jaxpr whose inputs are some constants, the time, the state, and then any others.
+    """Returns the parts of a coefficient that must be read to find its switches and pulses, and what moves those.
+
+    The jaxpr is that of a `Traced`. Its inputs are some constants, the time, the state, and then any others, and it has
+    one result.
+
+    For `x * jnp.where(t < a, b, jnp.exp(-(t - c) ** 2))`, `branching` holds the comparison, and the signals are the
+    value of the `where` and the result. `switching` holds the place of `a`, and `shaping` those of `a` and `c`. Neither
+    holds that of `b`, which sets only a height.
 
     Args:
-        is_unknown: For each constant, whether its value is unknown.
+        is_unknown: For each constant, whether it has no value to be read with, as when a JAX transformation traces it.
+            Nothing that is computed from such a constant is searched.
         state_follows_time: Whether to take the state for a function of the time, as a component that is a clock is.
     """
     inlined = _inlined(jaxpr)
@@ -139,11 +159,15 @@ class _Analysis:
             self.branching.append(equation)
         if jumps:
             self.switching |= sources.constants
+        # An affine equation makes no feature. Its constants stay among the sources, so a later equation may add them.
         if jumps or not self._is_affine(equation):
             self.shaping |= sources.constants
 
     def _add_equation_on_paths(self, equation: JaxprEqn, sources: _Sources, jumps: bool, branches: bool) -> None:
-        """Notes an equation in which the time meets something that differs between paths."""
+        """Notes an equation in which the time meets something that differs between paths.
+
+        Its arguments that depend on the time and on constants alone become signals, as `sin(t)` does in `x * sin(t)`.
+        """
         for atom in equation.invars:
             argument_sources = self._sources_of(atom)
             if isinstance(atom, Var) and argument_sources.time and not argument_sources.path:
@@ -157,13 +181,15 @@ class _Analysis:
     def add_result(self, result: Atom) -> None:
         """Makes the coefficient's result a signal too, if it follows the time.
 
-        One that also depends on the state is read at a few states, unless its branches would differ between them.
+        One that also depends on the state is read at a few states, which shows a pulse such as `exp(-(t - x) ** 2)`. It
+        is left out if any branch depends on both the time and the path.
         """
         sources = self._sources_of(result)
         if isinstance(result, Var) and sources.time and not (sources.unknown or self._branches_differ_between_states):
             self.signals[result] = None
 
     def _is_affine(self, equation: JaxprEqn) -> bool:
+        """Returns whether the equation is affine in each argument that follows the time, as `t / a` is."""
         if equation.primitive.name == "div":
             return not self._sources_of(equation.invars[1]).time
         return equation.primitive.name in AFFINE
@@ -180,7 +206,11 @@ class _Analysis:
 
 
 def _inlined(jaxpr: Jaxpr) -> ClosedJaxpr:
-    """Returns the same function, with the bodies of its calls and all its branches written out."""
+    """Returns the same function, with the bodies of its calls and all its branches written out.
+
+    Every value is then a variable of one jaxpr, which the analysis can follow and `read` can look up. Loops stay as
+    they are, so no branch inside one is seen.
+    """
 
     def inline(equation: JaxprEqn, inputs: Sequence[jax.Array]) -> list[jax.Array]:
         return bind_inline(equation, inputs, inline)
