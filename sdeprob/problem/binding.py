@@ -78,7 +78,11 @@ def evaluate(argument: str, value: Any, scope: Scope) -> Any:
 
 
 def _names_to_pass(argument: str, function: Callable[..., Any], scope: Scope) -> tuple[list[str], list[str]]:
-    """Returns the names whose values the function is to be given by position, and those to be given by keyword."""
+    """Returns the names whose values the function is to be given by position, and those to be given by keyword.
+
+    A parameter that has a default still gets the scope's value if its name is there, and otherwise keeps the default.
+    One that a `functools.partial` has bound is left alone.
+    """
     if isinstance(function, OfTimeAndState):
         return ["t", STATE], []
     if isinstance(function, Feedback):

@@ -42,6 +42,7 @@ def build_problem(model: Declaration, override: Override | None = None, *, check
     problem = _built(model, override, check=check)
     if not problem.parts:
         return problem
+    # The names of the parts are known only once the rewards have been traced, so the problem is built a second time.
     # With weights, the total and each part have the same programs, and so share compiled code.
     return _built(model, override, weights=dict.fromkeys(problem.parts, np.ones(())))
 
@@ -49,7 +50,11 @@ def build_problem(model: Declaration, override: Override | None = None, *, check
 def build_problem_of_a_part(
     model: Declaration, override: Override | None, whole: FullProblem, name: str
 ) -> FullProblem:
-    """Returns the problem `whole` in float64, with only the part of its rewards that has this name."""
+    """Returns the problem `whole` in float64, with only the part of its rewards that has this name.
+
+    It differs from `whole` only in its weights, so the same random numbers give the same paths, unless the policy
+    reads `accrued`. The `start` is copied, since `with_its_start` adds that after a problem is built.
+    """
     weights = {part: np.asarray(1.0 if part == name else 0.0) for part in whole.parts}
     with jax.enable_x64(True):
         problem = _built(model, override, weights=weights)
@@ -62,7 +67,10 @@ def builder_of(model: Declaration) -> Builder:
 
 
 def with_its_start(model: Declaration, problem: FullProblem) -> FullProblem:
-    """Returns the problem for paths from the model's own `x0`, which each path draws if it is uncertain."""
+    """Returns the problem for paths from the model's own `x0`, which each path draws if it is uncertain.
+
+    A start that is a function of fixed parameters alone is the same for all paths, and needs no draw.
+    """
     if is_plain(model.x0):
         return problem
     draw = builder_of(model).start(partial(finishing.state_draw, model._layout))
@@ -71,7 +79,11 @@ def with_its_start(model: Declaration, problem: FullProblem) -> FullProblem:
 
 
 def problem_in_float32(model: Declaration, override: Override | None, draws_its_start: bool = False) -> FullProblem:
-    """Returns the `current_problem` traced in float32, and `with_its_start` if that is asked for."""
+    """Returns the `current_problem` traced in float32, and `with_its_start` if that is asked for.
+
+    Monte Carlo tries it on a few paths, and uses it if its rounding is small enough. A jaxpr has fixed dtypes, so the
+    problem in float64 cannot simply be cast.
+    """
     with jax.enable_x64(False):
         problem = current_problem(model, override)
         return with_its_start(model, problem) if draws_its_start else problem
@@ -158,6 +170,7 @@ def _built(
     model = _with_open_parameters(model)
     reward_keys: RewardKeys = {}
     builder = Builder(model, override, check, weights, reward_keys)
+    # The policy is checked by itself, so that an error names it. A stopping rule is the library's own, and is pure.
     if check and rule_of(model) is None and model.policy is not None:
         builder.traced_if_pure("policy", _all_of_the_policy, model)
 
@@ -239,7 +252,11 @@ def check_starts(problem: FullProblem, starts: Array) -> None:
 
 
 def _check_periods(problem: FullProblem) -> None:
-    """Refuses a periodic component that also has a level, a running extreme or a floor at 0."""
+    """Refuses a periodic component that also has a level, a running extreme or a floor at 0.
+
+    Solvers keep such a component unwrapped, so each of those would act on a value that the user never sees.
+    """
+    # `problem.levels` lacks the levels that are watched only on dates.
     absorbing_levels = [absorber.excess for absorber in problem.absorbers if isinstance(absorber.excess, Level)]
     levels = [*problem.levels, *absorbing_levels]
     components_by_use: dict[str, Sequence[int | None]] = {
@@ -271,7 +288,10 @@ def _check_levels(model: Declaration) -> None:
 
 
 def _fixed_levels(model: Declaration) -> list[_FixedLevel]:
-    """Returns the levels that are plain numbers, and that are watched all the time."""
+    """Returns the levels that are plain numbers, and that are watched all the time.
+
+    Levels on dates are left out, since a lower one may lie above an upper one that applies on other dates.
+    """
     levels = []
     for boundary in model.boundaries:
         if not isinstance(boundary, Absorb | Reflect) or getattr(boundary, "schedule", None) is not None:

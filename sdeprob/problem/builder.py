@@ -53,7 +53,10 @@ class NoiseMatrix(NamedTuple):
 
 
 def is_zero(value: object) -> bool:
-    """Returns whether a declared value is the plain number 0."""
+    """Returns whether a declared value is the plain number 0.
+
+    Only such a value lets a part be left out of the problem. A traced number or a function is never taken for 0.
+    """
     return isinstance(value, np.ndarray) and value.ndim == 0 and bool(value == 0)
 
 
@@ -95,6 +98,11 @@ class _Coefficient:
     reward_keys: RewardKeys | None
 
     def __call__(self, inputs: _Inputs, point: Point, *extra: jax.Array) -> ArrayLike:
+        """Returns the coefficient's value at the point, blended over the actions if it names the action.
+
+        Only a call shows whether it does, so it is first evaluated under the first action. If that leaves `taken`
+        unset, it never asked. Coefficients with a scope of their own, such as a boundary's level, see no action.
+        """
         model = inputs.model
         names = self._names_in_scope(model, point, extra)
         sees_action = self.scope is None and not (model.actions is None and model.policy is None)
@@ -118,7 +126,11 @@ class _Coefficient:
         return self.blend(self.argument, taken, [first, *others])
 
     def _names_in_scope(self, model: Declaration, point: Point, extra: tuple[jax.Array, ...]) -> Scope:
-        """Returns the names that the user's function may ask for, other than the action."""
+        """Returns the names that the user's function may ask for, other than the action.
+
+        `extra` holds nothing, key data, or key data and a mark. The mark is a date's index or a jump's size, which only
+        its dtype tells apart. A size with an axis is that of the whole state, and is shown in the state's form.
+        """
         scope = state_scope if self.scope is None else self.scope
         names = scope(model, point)
         if len(extra) < 2:
@@ -161,7 +173,11 @@ class _DiffusionFinisher:
         self.shape_of_a_copy: tuple[int, ...] | None = None
 
     def finish(self, argument: str, value: Any) -> Array:
-        """Returns the amplitude: the diagonal of `σ` for a value in the state's form, or else the whole matrix."""
+        """Returns the amplitude: the diagonal of `σ` for a value in the state's form, or else the whole matrix.
+
+        It also sets `noisy`. A dict gives no Brownian motion to the keys that it lacks, whereas an entry of 0 still has
+        one.
+        """
         layout = self._model._layout
         value = layout.arranged(argument, value)
         is_vector_state = not layout.keys and len(layout.shapes[0]) == 1
@@ -206,6 +222,7 @@ class _DiffusionFinisher:
         matrix = mixing_matrix(correlation, layout, self.noisy, shape[-1])
         if matrix is None or self.copies == 1:
             return matrix
+        # Each action's set of motions has this correlation, and the sets are independent.
         return namespace(matrix).kron(np.eye(self.copies), matrix)
 
 
@@ -310,12 +327,16 @@ class Builder(NamedTuple):
 
         # This checks the correlation, with a typical value for each uncertain parameter.
         mixing: Array | Traced | None = diffusion.mixing(model, amplitude)
+        # Such a correlation may differ between paths, so it is traced, and each path computes its own matrix.
         if isinstance(model.correlation, Function) and any(map(priors.is_open, model.params.values())):
             mixing = trace("correlation", mixing_on_a_path, model, model._layout)
         return Noise(amplitude, mixing) if diffusion.noisy else None
 
     def payment(self, argument: str, value: Any, *mark: jax.ShapeDtypeStruct, is_reward: bool = True) -> Payment:
-        """Traces one number that is paid, or drawn, at an instant. `mark` is the type of the mark, if it takes one."""
+        """Traces one number that is paid, or drawn, at an instant. `mark` is the type of the mark, if it takes one.
+
+        A random one is traced twice: as a draw for paths, and as a `weighed_draw` for solvers that need its whole law.
+        """
         trace_with = partial(self.traced, argument, value, blend=_at_an_instant, is_reward=is_reward)
         draw = trace_with(finishing.draw, _KEY_DATA, *mark)
         if not draw.reads("key"):
@@ -432,7 +453,11 @@ class Builder(NamedTuple):
         return Jump(self.traced(f"{argument}.rate", jump.rate), size, reward, component)
 
     def _size_of_whole_state(self, argument: str, size: Any) -> Payment:
-        """Traces a jump's size that has the state's form. Only a single random number also gets a weighed draw."""
+        """Traces a jump's size that has the state's form. Only a single random number also gets a weighed draw.
+
+        That is because a weighed draw stands for a law on the line. A size with several components has plain draws
+        alone.
+        """
         layout = self.model._layout
         draw = self.traced(argument, size, partial(finishing.state_draw, layout), _KEY_DATA, blend=_at_an_instant)
         if draw.reads("key") and layout.size == 1:
@@ -485,7 +510,11 @@ def _floored_root(value: ArrayLike) -> jax.Array:
 
 
 def _compute_the_same(first: Traced, second: Traced) -> bool:
-    """Returns whether two traces have the same operations and, as far as they are known, the same constants."""
+    """Returns whether two traces have the same operations and, as far as they are known, the same constants.
+
+    The constants must be compared too, since a number that an impure function draws becomes a constant, and leaves the
+    operations as they were.
+    """
     # Opaque objects may differ, since a function may make its callback anew each time.
     if first.program.fingerprint.digest != second.program.fingerprint.digest:
         return False

@@ -79,6 +79,7 @@ class Schedule(eqx.Module):
 
     @classmethod
     def _listed(cls, argument: str, times: Any) -> "Schedule":
+        """Returns the schedule of listed dates. Equal dates keep the order in which they were typed."""
         dates, rounding = _checked_times(argument, times)
         if len(dates) > MOST_DATES:
             raise ModelError(f"{argument} has {len(dates):,} dates, and the limit is {MOST_DATES:,}: merge some.")
@@ -87,6 +88,7 @@ class Schedule(eqx.Module):
 
         tolerance = rounding * abs(dates).max(initial=0)  # dates this close together count as the same
         gaps = np.diff(np.unique(dates))
+        # If the usual gap is so near the rounding, distinct dates could be taken for one.
         if rounding == _FLOAT32_ROUNDING and len(gaps) > 0 and np.median(gaps) < _LEAST_FLOAT32_GAP * tolerance:
             raise ModelError(f"{argument} has dates too close together for float32: compute them with NumPy.")
         repeats = _longest_run(dates, tolerance)
@@ -140,7 +142,10 @@ def _checked_times(argument: str, given: Any) -> tuple[np.ndarray, float]:
 
 
 def _longest_run(dates: np.ndarray, tolerance: float) -> int:
-    """Returns the length of the longest run of sorted dates that are each within `tolerance` of the next, or 1."""
+    """Returns the length of the longest run of sorted dates that are each within `tolerance` of the next, or 1.
+
+    This is a schedule's `repeats`, which sets the fixed length of the loop over the dates that fall on one time.
+    """
     is_boundary = np.r_[True, np.diff(dates) > tolerance, True]  # before the first, between two, and after the last
     run_lengths = np.diff(np.flatnonzero(is_boundary))
     return int(run_lengths.max(initial=1))
@@ -182,7 +187,10 @@ class At(eqx.Module):
 
 
 def _in_order_of_dates(reward: Any, times: Any) -> Any:
-    """Returns a Series whose labels are these dates in the dates' order, and any other reward as it is."""
+    """Returns a Series whose labels are these dates in the dates' order, and any other reward as it is.
+
+    `times` are as they were typed, which is the order in which `index` counts them.
+    """
     if not is_series(reward) or not labels_of(reward):
         return reward
     order = order_of(reward.index, np.ravel(times).tolist())

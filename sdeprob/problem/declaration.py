@@ -103,6 +103,7 @@ class Declaration(eqx.Module):
 
         # The state's form comes first, since the labels of the other arguments are matched against it.
         self.x0 = declared_start(x0)
+        # A start that is a function needs the parameters, which cannot be put in the state's order yet.
         typical_x0 = self.x0 if is_plain(self.x0) else typical_start(self.x0, _declared_params(params, labels=()))
         labels = _state_labels(x0, typical_x0)
         self.track = _declared_track(track)
@@ -297,8 +298,12 @@ def _in_order_of(labels: Labels, parameter: Any) -> Any:
 
 
 def _check_name_clashes(model: Declaration) -> None:
-    """Refuses a key of `x0`, `params` or `track` that a function's argument could confuse with another name."""
+    """Refuses a key of `x0`, `params` or `track` that a function's argument could confuse with another name.
+
+    A name is reserved only in a model that can give it a meaning, so one with no jumps may have a parameter `size`.
+    """
     meanings = {"t": "the time", "action": "the action"}
+    # An optimized policy takes the running extremes by keyword, beside `accrued` and `discount`.
     if model.policy is not None or (model.track and model.actions is not None):
         meanings["accrued"] = "the return so far"
         meanings["discount"] = "the discount so far"

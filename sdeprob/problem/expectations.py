@@ -43,7 +43,8 @@ def weighed_cells(weighed: Float[Array, "*batch n entry"]) -> _Cells:
 def _cells_from_quantiles(quantiles: Float[Array, "*batch n"]) -> _Cells:
     """Returns a cell around each quantile, which reaches half way to the nearer of its neighbours on both sides.
 
-    The quantiles are those at the `graded` middle levels.
+    The quantiles are those at the `graded` middle levels. Each cell is symmetric, so its mean is its quantile, and no
+    two overlap. The first and the last have one neighbour, and are atoms.
     """
     xp = namespace(quantiles)
     quantiles = xp.sort(quantiles)
@@ -89,7 +90,11 @@ def _cells_from_draws(draws: Float[Array, "*batch n"], log_densities: Float[Arra
 
 
 def jump_sizes(jump: Jump, point: Point) -> tuple[Float[Array, " n *size"], Float[jax.Array, " n"]]:
-    """Returns sizes that a jump from this point may have, and the probability of each."""
+    """Returns sizes that a jump from this point may have, and the probability of each.
+
+    They are the nodes and the weights of the sum that stands for the expectation in the generator. A random size with
+    several components gets equally weighted draws.
+    """
     size = jump.size
     count = _JUMP_SAMPLES if size.is_random else 1
     key_data = numbered_words(count)

@@ -55,7 +55,8 @@ def draw(argument: str, value: Any, key_data: KeyData, *_mark: Array) -> Float[A
 def components(value: Any) -> Float[np.ndarray, "2 component"] | None:
     """Returns the probabilities of a mixture's components, and the distances of their means from the mixture's mean.
 
-    The result is `None` unless the value is a concrete mixture whose components have known means.
+    The result is `None` unless the value is a concrete mixture whose components have known means. A distance that is
+    not finite is given as 0. `accuracy/mixtures.py` uses the result to estimate the error from rare components.
     """
     if not hasattr(value, "mixing_distribution") or is_traced(value):
         return None
@@ -127,6 +128,7 @@ def updated_state(
 
     if layout.keys:
         new_state = {**old_state, **changes}
+    # A state that is one array goes by the name `x` here, so that a dict can set it beside a running extreme.
     elif changes.keys() <= {"x"}:
         new_state = changes.get("x", old_state)
     else:

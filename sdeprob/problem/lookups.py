@@ -3,6 +3,9 @@
 This module chooses the points at which a coefficient is tried. `_tracing/indices.py` checks the indices at one point.
 It does not use `jax.experimental.checkify`, which also reports an entry that `jnp.where` discards, and an index that
 the user has asked to clip or fill, and so would refuse sound models. `tests/_tracing/test_unit_indices.py` shows both.
+
+A lookup is an equation that takes an index, and a misread is one whose index is out of range. A mark is a jump's size
+or a date's index.
 """
 
 import jax
@@ -43,14 +46,20 @@ def misread(
 def check_at(
     traced: Traced, problem: FullProblem, times: Float[Array, " point"], states: Float[Array, "point d"]
 ) -> None:
-    """Refuses an index that is out of range at any of these points."""
+    """Refuses an index that is out of range at any of these points.
+
+    `fit` gives it the observed points. The key and any mark are taken to be 0.
+    """
     if lookups_of(traced.program):
         marks = np.zeros(len(times), np.int32)
         refuse(traced, _misreads_at(traced, problem, times, states, marks), times)
 
 
 def check_fixed_indices(problem: FullProblem, start: Array) -> None:
-    """Refuses an index that is out of range, and has the same value in every state and at all times."""
+    """Refuses an index that is out of range, and has the same value in every state and at all times.
+
+    An index that varies may be out of range only where no path goes, so it is left to `check_lookups_on_paths`.
+    """
     for traced in problem.coefficients:
         if lookups_of(traced.program) and not is_traced(traced, problem.t0, problem.horizon, start):
             misreads = scattered(traced, problem, start)
@@ -76,19 +85,26 @@ def _dates_that_come(dated: Dated, t0: Array, end: float) -> tuple[np.ndarray, A
 
 
 def _check_on_dates(traced: Traced, problem: FullProblem, start: Array, times: np.ndarray, indices: Array) -> None:
-    """Refuses an index that is out of range on a date, and is the same at the start as in an unrelated state."""
+    """Refuses an index that is out of range on a date, and is the same at the start as in an unrelated state.
+
+    Such an index is taken not to depend on the state, so every path that reaches the date will meet it.
+    """
 
     def misreads_in(state: Array) -> IndexOutOfRange:
         return _misreads_at(traced, problem, times, np.tile(state, (len(times), 1)), indices)
 
     at_start = misreads_in(start)
+    # The numbers are arbitrary. They only move every component, even one that is 0.
     elsewhere = misreads_in(3 * start + 7.3)
     is_fixed = (at_start.lookup == elsewhere.lookup) & (at_start.value == elsewhere.value)
     refuse(traced, at_start._replace(matters=is_fixed & (at_start.matters | elsewhere.matters)), times)
 
 
 def scattered(traced: Traced, problem: FullProblem, start: Array) -> IndexOutOfRange:
-    """Returns the first index out of range at each of many points, at distances of every size from the start."""
+    """Returns the first index out of range at each of many points, at distances of every size from the start.
+
+    Paths may never reach these points, so a misread here shows only that one is possible.
+    """
     distances = np.geomspace(_NEAREST, _FURTHEST, _SCATTERED_POINTS)
     directions = np.random.default_rng(0).normal(size=(_SCATTERED_POINTS, len(start)))
     states = start + distances[:, None] * (1 + np.abs(start)) * directions

@@ -50,7 +50,11 @@ class Noise:
 
     @property
     def is_componentwise(self) -> bool:
-        """Whether each component has one Brownian motion, scaled by a function of that component alone."""
+        """Whether each component has one Brownian motion, scaled by a function of that component alone.
+
+        The motions may be correlated. The Itô correction and a scheme's step then have cheaper forms, which treat all
+        components at once.
+        """
         return self.is_diagonal and (self.amplitude.shape == (1,) or self.amplitude.is_elementwise)
 
     def mix(self, increment: Float[Array, " motion"]) -> Float[Array, " m"]:
@@ -126,7 +130,7 @@ class Payment:
         draw: Gives one draw, from a point, a key's data, and any jump's size or date's index.
         weighed: For a random scalar, gives the sample that `finishing.weighed_draw` describes, from the same arguments.
         components: For a declared mixture, the probability of each of its components, and the distance of that
-            component's mean from the mixture's.
+            component's mean from the mixture's. `accuracy/mixtures.py` estimates from them what draws may miss.
     """
 
     draw: Traced
@@ -135,6 +139,7 @@ class Payment:
 
     @property
     def is_random(self) -> bool:
+        """Whether it draws a random number, so that two draws at one point may differ."""
         return self.draw.reads("key")
 
     @property

@@ -97,6 +97,7 @@ def choices(model: Declaration, point: Point, override: Override | None = None) 
     as_allowed = _action_checker(model, point)
     if override is not None and override.hold is None:
         action = override.action(model, point) if callable(override.action) else override.action
+        # During tracing this leaf is an input of the jaxpr, so an environment can supply each action later.
         if isinstance(action, Open):
             action = action.typical
         return Choices([as_allowed("action", action)], [1.0])

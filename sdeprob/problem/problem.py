@@ -180,7 +180,11 @@ class FullProblem:
 
     @property
     def may_pay_at_random(self) -> bool:
-        """Whether a random path may make the return random, even if all that a solver saw of it was one number."""
+        """Whether a random path may make the return random, even if all that a solver saw of it was one number.
+
+        If it is true, a sample with no spread may have missed a rare outcome, and so is not taken to be exact. Only the
+        motion counts here, and not a random payment, parameter or start.
+        """
         if not self.moves_at_random:
             return False
         return bool(self.custom_events) or any(amount.follows_path for amount in self._amounts)
@@ -197,7 +201,12 @@ class FullProblem:
 
     @property
     def may_settle(self) -> bool:
-        """Whether the payments may die out by themselves, so that the return converges as a perpetual integral does."""
+        """Whether the payments may die out by themselves, so that the return converges as a perpetual integral does.
+
+        If it is false, a problem with no horizon, discount or ending is refused at once. So it is true wherever the
+        payments could stop: an amount or a rate varies, a list of dates runs out, or a path leaves a reflector for
+        good.
+        """
         jump_rates = [jump.rate for jump in self.jumps]
         has_varying_amounts = any(function.reads("t", "x") for function in self._amounts + jump_rates)
         has_a_last_date = any(dated.schedule.times is not None for dated in self.dated)
@@ -206,13 +215,20 @@ class FullProblem:
 
     @property
     def is_timed(self) -> bool:
-        """Whether the law of the return may depend on the start time, as well as on the state."""
+        """Whether the law of the return may depend on the start time, as well as on the state.
+
+        If not, one table or network over the states serves for all times.
+        """
         return self.horizon is not None or self.reads("t") or bool(self.schedules)
 
     @property
     @kept_with_first
     def changes_in_time(self) -> bool:
-        """Whether anything depends on the time, other than what the horizon pays."""
+        """Whether anything depends on the time, other than what the horizon pays.
+
+        If not, the steps need no breakpoints, unless a component is a clock. Compare `is_timed`, which a horizon makes
+        true.
+        """
         return bool(self.schedules) or any(coefficient.reads("t") for coefficient in self.continuous)
 
     @property
@@ -226,27 +242,38 @@ class FullProblem:
         return supplied(self, values) if values else self
 
     def free_motion(self) -> "FullProblem":
-        """Returns the diffusion alone, with no horizon, discount, absorbers, jumps, dates or priors.
+        """Returns the diffusion alone, with no horizon, terminal reward, discount, absorbers, jumps, dates or priors.
 
-        The running reward, the reflectors and the running extremes stay.
+        `fit` uses it to study the motion between two observations, where no path may end. All else stays: the running
+        reward, the reflectors, the running extremes, `hold`, `start`, and the custom events, which `fit` has refused
+        already. Paths draw no parameters, so any that is still `Open` takes its typical value.
         """
         return dataclasses.replace(
             self, horizon=None, discount_rate=None, terminal=None, absorbers=(), jumps=(), dated=(), priors={}
         )
 
     def in_step(self, t: ArrayLike, length: ArrayLike) -> "FullProblem":
-        """Returns the problem with coefficients that are read from inside the step of this length from `t`."""
+        """Returns the problem with coefficients that are read from inside the step of this length from `t`.
+
+        A coefficient that jumps at an end of the step then gives its value on the step's own side. See `OneSidedLimit`.
+        """
         if self.side_offset is None:
             return self
         return dataclasses.replace(self, side_offset=self.side_offset.of_step(t, length))
 
     def restarted(self, t: ArrayLike) -> "FullProblem":
-        """Returns the problem for paths that begin at time `t`, from the states that they are given."""
+        """Returns the problem for paths that begin at time `t`, from the states that they are given.
+
+        The horizon, the dates and the end of a held action stay at the times that they had.
+        """
         return dataclasses.replace(self, t0=as_float(t), start=None)
 
     @kept_with_first
     def between_dates(self) -> "FullProblem":
-        """Returns the problem without the parts that act only on dates or at the horizon."""
+        """Returns the problem without the parts that act only on dates or at the horizon.
+
+        Solvers ask it, for example, whether the motion reads the time, which a payment on a date must not decide.
+        """
         return dataclasses.replace(self, terminal=None, dated=(), absorbers=tuple(self.barriers))
 
     # The coefficients at a point.
@@ -266,7 +293,10 @@ class FullProblem:
         return jnp.zeros(()) if self.discount_rate is None else self.discount_rate(point)
 
     def loading(self, point: Point, normal: Float[Array, " d"]) -> Float[Array, " motion"]:
-        """Returns `σᵀ @ normal`, with `σ` read at the `confined` point. With no noise it is a single 0."""
+        """Returns `σᵀ @ normal`, with `σ` read at the `confined` point. With no noise it is a single 0.
+
+        Its squared length is the variance, per unit time, of the motion along `normal`.
+        """
         if self.noise is None:
             return jnp.zeros(1)
         amplitude = self.noise.amplitude(self.confined(point))
@@ -306,7 +336,10 @@ class FullProblem:
         return point._replace(tracked=jnp.stack(extremes))
 
     def within_step(self, point: Point) -> Point:
-        """Returns the point with its time clipped to the interval `side_offset`. Any clocks in its state move too."""
+        """Returns the point with its time clipped to the interval `side_offset`. Any clocks in its state move too.
+
+        A clock is a component that keeps time, such as an age. A coefficient may switch with it as it does with `t`.
+        """
         limit = self.side_offset
         if limit is None:
             return point
@@ -316,7 +349,11 @@ class FullProblem:
         return point._replace(t=t, x=point.x + limit.velocity * (t - point.t))
 
     def floored(self, point: Point) -> Point:
-        """Returns the point `within_step`, with those of its `nonnegative` components that are below 0 raised to 0."""
+        """Returns the point `within_step`, with those of its `nonnegative` components that are below 0 raised to 0.
+
+        A step may overshoot 0, where a coefficient such as `sqrt(x)` is undefined. So coefficients are read at this
+        point.
+        """
         point = self.within_step(point)
         if not self.nonnegative:
             return point

@@ -28,6 +28,7 @@ class _RandomSum(NamedTuple):
 
     @property
     def is_discrete(self) -> bool:
+        """Whether any term is discrete. It serves only to keep `weighed_draw` from asking for a quantile."""
         return any(law.is_discrete for _, law in self.terms)
 
     def sample(self, key: jax.Array) -> ArrayLike:
@@ -36,13 +37,17 @@ class _RandomSum(NamedTuple):
         return self.known + sum(draws)
 
     def icdf(self, level: Array) -> Array:
-        """Returns the quantile at this level, which is known only for a single random term."""
+        """Returns the quantile at this level, which is known only for a single random term.
+
+        Its weight must not be negative, which holds since the weights of parts are 0 or 1.
+        """
         if len(self.terms) > 1:
             raise NotImplementedError
         weight, law = self.terms[0]
         return self.known + weight * law.icdf(level)
 
     def log_prob(self, value: Array) -> Array:
+        """The density is unknown, so draws get equal weights. The method exists because `is_distribution` needs it."""
         raise NotImplementedError
 
 
@@ -64,6 +69,7 @@ def summed(argument: str, value: Any, scope: Scope, weights: Mapping[str, Array]
         if is_distribution(part):
             random_terms.append((weight, part))
             continue
+        # `evaluate` returns a constant as it is. A function must pick its own amount, by naming `index`.
         is_constant = part is declared
         if "index" in scope and is_constant and np.ndim(part) == 1 and len(part) > 1:  # one amount for each date
             part = jnp.asarray(part)[scope["index"]()]

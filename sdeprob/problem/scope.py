@@ -49,7 +49,10 @@ def state_scope(model: ScopeSource, point: Point) -> Scope:
 
 
 def untracked_scope(model: ScopeSource, point: Point) -> Scope:
-    """Returns `state_scope` without the running extremes."""
+    """Returns `state_scope` without the running extremes.
+
+    It serves the functions to which the generator is applied, whose points have a time and a state alone.
+    """
     return {name: value for name, value in state_scope(model, point).items() if name not in model._layout.tracked}
 
 
@@ -71,12 +74,19 @@ def policy_scope(model: ScopeSource, point: Point) -> Scope:
 
 
 def given(named: Mapping[str, Any]) -> dict[str, Callable[[], Any]]:
-    """Returns a scope of values that are known already."""
+    """Returns a scope of values that are known already.
+
+    Each is wrapped in a function, since a `Scope` computes a value only when it is asked for.
+    """
     return {name: partial(_identity, value) for name, value in named.items()}
 
 
 def unwrapped(parameter: Any) -> Any:
-    """Returns a stored parameter as the user's functions see it."""
+    """Returns a stored parameter as the user's functions see it.
+
+    While a coefficient is traced, the `typical` value of an `Open` is an input of its jaxpr. So a path's own draw takes
+    its place later.
+    """
     if isinstance(parameter, Function):
         return parameter.original
     if isinstance(parameter, Open):

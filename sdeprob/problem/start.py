@@ -43,7 +43,10 @@ def evaluated(x0: Any, scope: Scope) -> Any:
 
 
 def typical_start(x0: Any, params: Mapping[str, Any]) -> Any:
-    """Returns a stored start as numbers, with a typical value for each distribution and each uncertain parameter."""
+    """Returns a stored start as numbers, with a typical value for each distribution and each uncertain parameter.
+
+    It gives the state's form, and the point at which a model is checked, when `x0` itself is not numbers.
+    """
     if is_plain(x0):
         return x0
     scope = {name: partial(_typical_value, name, value) for name, value in params.items()}

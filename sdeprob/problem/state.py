@@ -121,6 +121,8 @@ class Layout:
             return dict(zip(labels, value.values, strict=True)) if labels else value
         if self.keys and is_pandas(value):  # a DataFrame, of which only the columns that the state has are used
             return {key: value[key] for key in self.keys if key in value}
+        # Labels can order only the entries of a vector. A state that is a dict has had any labelled value converted
+        # above.
         is_vector = self.size > 1 and len(self.shapes[0]) == 1
         return aligned(argument, value, self.labels, axis) if is_vector else value
 
@@ -176,7 +178,10 @@ class Layout:
         return flat_parts[0] if len(flat_parts) == 1 else xp.concatenate(flat_parts)
 
     def flatten_batch(self, argument: str, states: Any) -> Float[Array, "*batch d"]:
-        """Returns whole states, with any leading batch axes, as flat vectors. The parts' batch axes are broadcast."""
+        """Returns whole states, with any leading batch axes, as flat vectors. The parts' batch axes are broadcast.
+
+        Unlike `flatten`, it needs every key and every component, since a state has no default.
+        """
         parts = self._all_parts(argument, states)
         batch = self._batch_shape(argument, parts)
         xp = namespace(parts)

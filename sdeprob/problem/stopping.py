@@ -2,6 +2,9 @@
 
 Each `Stop` is one such right. Once a model has a rule, the builder turns each right into absorbers whose excess is the
 rule, so that solvers need know nothing of stopping.
+
+An excess is a function of the point that is positive where the path ends. A right is watched if the rule considers it
+at all times, and is due on the dates on which the rule considers it.
 """
 
 import abc
@@ -122,6 +125,7 @@ class StoppingRule(Policy):
         """Returns a right's excess on its date nearest to the point's time, and the distance to that date.
 
         The excess is positive if the right's gain is positive, and is the largest of all the rights that are due then.
+        So at most one right is used on a date, and it is the one that pays most.
         """
         is_due = jnp.asarray(self.is_due)
         distances = jnp.where(is_due[:, right], jnp.abs(self.dates - point.t), jnp.inf)
@@ -132,8 +136,13 @@ class StoppingRule(Policy):
         return excess, distances[date]
 
     def _excess(self, right: int, point: Point) -> Float[Array, ""]:
-        """Returns a number that is positive where the rule uses this right."""
+        """Returns a number that is positive where the rule uses this right.
+
+        A right that is not watched is decided on its nearest date. One that is watched is decided by its depth, except
+        on a date of its own.
+        """
         if not self.is_watched[right]:
+            # The rule has no date on which to use the right.
             if len(self.dates) == 0:
                 return -jnp.ones(())
             excess, _ = self._on_nearest_date(right, point)

@@ -41,7 +41,8 @@ from sdeprob.problem.state import Layout
 class Point(NamedTuple):
     """All that a coefficient can depend on. Only a policy reads `accrued` and `discount`.
 
-    The running extremes are in `tracked`, or on a grid at the end of `x`.
+    Those two are the discounted return so far, and the discount factor so far. The running extremes are in `tracked`,
+    or on a grid at the end of `x`.
     """
 
     t: ArrayLike
@@ -97,8 +98,12 @@ class Traced:
         return jax.core.eval_jaxpr(self.program.jaxpr, (), *self.inputs(point, *extra))[0]
 
     def inputs(self, point: Point, *extra: ArrayLike | None) -> list[jax.Array]:
-        """Returns the arguments of the program's jaxpr, in the dtypes that it expects."""
+        """Returns the arguments of the program's jaxpr, in the dtypes that it expects.
+
+        An `Open` constant that was not supplied takes its typical value, and `None` becomes zeros.
+        """
         (size,) = self.type_of("x").shape
+        # On a grid the running extremes come at the end of `x`, and the jaxpr takes them separately.
         if point.tracked is None and point.x is not None and (len(point.x) > size or self.reads("tracked")):
             point = point._replace(x=point.x[:size], tracked=point.x[size:])
         values = [value.typical if isinstance(value, Open) else value for value in (*self.constants, *point, *extra)]
@@ -158,7 +163,11 @@ class Traced:
 
     @property
     def may_jump(self) -> bool:
-        """Whether its value may jump with anything that it reads, which includes the time."""
+        """Whether its value may jump with anything that it reads, which includes the time.
+
+        Here and below, a jump is a discontinuity. It is judged from the primitives alone, so a continuous `jnp.where`
+        counts too.
+        """
         return not self.program.operations.isdisjoint(JUMPS)
 
     @property
@@ -168,7 +177,10 @@ class Traced:
 
     @property
     def jumps_on_paths(self) -> bool:
-        """Whether it `may_jump_on_paths` other than inside a `jnp.interp` whose knots are known, and all differ."""
+        """Whether it `may_jump_on_paths` other than inside a `jnp.interp` whose knots are known, and all differ.
+
+        This closer test decides whether a gradient is refused. An uncertain or a traced constant has no known value.
+        """
         if not self.may_jump_on_paths:
             return False
         known = {
@@ -185,7 +197,10 @@ class Traced:
 
     @property
     def has_kink_on_paths(self) -> bool:
-        """Whether its slope may jump with what differs between paths, which includes the uncertain parameters."""
+        """Whether its slope may jump with what differs between paths, which includes the uncertain parameters.
+
+        If so, a second derivative along paths would miss a term, and is refused.
+        """
         uncertain = {variable for variable, value in self._constants_by_variable.items() if is_open(value)}
         return has_kink(self.program.jaxpr, _differing_between_paths(self._variables) | uncertain)
 
@@ -196,12 +211,18 @@ class Traced:
 
     @property
     def is_polynomial(self) -> bool:
-        """Whether it is a polynomial in what differs between paths."""
+        """Whether it is a polynomial in what differs between paths.
+
+        It may depend on the time in any way. Solvers take such a coefficient to be smooth in the state.
+        """
         return self.program.on_paths <= POLYNOMIAL
 
     @property
     def varies_slowly_on_paths(self) -> bool:
-        """Whether it can make no switch and no pulse out of a component that grows steadily."""
+        """Whether it can make no switch and no pulse out of a component that grows steadily.
+
+        If every coefficient is so, `time/clocks.py` need not look for components that keep time.
+        """
         return self.program.on_paths <= SLOWLY_VARYING
 
     @property
@@ -230,6 +251,8 @@ def trace(
     closed_over = [np.array(value) if isinstance(value, np.ndarray) else value for value in closed.consts]
     jaxpr = with_constants_as_inputs(closed, closed_over, *arguments)
     jaxpr, written_numbers = with_numbers_as_inputs(jaxpr)
+    # This is the order of the jaxpr's inputs, since each step above put its own first. An `Open` was traced as its one
+    # leaf, and is kept whole so that its name can be supplied later.
     constants = [*written_numbers, *closed_over, *jax.tree.leaves(inputs, is_leaf=is_open)]
 
     # Unused numbers are dropped, since each leaf adds to the cost of calling compiled code.
@@ -266,5 +289,9 @@ def _program_of(argument: str, jaxpr: Jaxpr, variables: Sequence[Var], needed: s
 
 
 def _differing_between_paths(variables: Sequence[Var]) -> set[Var]:
-    """Returns these inputs without the time, which is the first, and without a date's index, the only one in int32."""
+    """Returns these inputs without the time, which is the first, and without a date's index, the only one in int32.
+
+    All paths share those two. `variables` are a jaxpr's inputs after its constants. The index's dtype is set by
+    `_DATE_INDEX` in `builder.py`.
+    """
     return {variable for variable in variables[1:] if array_type(variable).dtype != np.int32}

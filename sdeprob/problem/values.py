@@ -100,6 +100,7 @@ def coefficient(argument: str, value: object, *, may_be_random: bool = False) ->
     """
     if value is None or isinstance(value, Function):
         return value
+    # A distribution is callable too, so it is tested for first.
     if is_distribution(value):
         if not may_be_random:
             raise ModelError(f"{argument} cannot be a distribution: give a number or a function.")
@@ -125,7 +126,11 @@ def reward(argument: str, value: object, *, may_be_random: bool = False) -> Any:
 
 
 def random_state(argument: str, value: Any) -> Any:
-    """Returns the stored form of a coefficient that is shaped like the state, and whose parts may be distributions."""
+    """Returns the stored form of a coefficient that is shaped like the state, and whose parts may be distributions.
+
+    This is the size of a jump, or an update. A Series keeps its labels, since the state's order is not known until the
+    model is declared.
+    """
     if is_series(value) and len(value) > 1 and labels_of(value):
         return Labelled(numbers(argument, value), labels_of(value))
     if isinstance(value, Mapping):
@@ -136,7 +141,10 @@ def random_state(argument: str, value: Any) -> Any:
 
 
 def parameter(name: str, value: Any) -> Any:
-    """Returns the stored form of a value in `params`. Integer arrays keep their type, so that they can index."""
+    """Returns the stored form of a value in `params`. Integer arrays keep their type, so that they can index.
+
+    So do Boolean arrays. A single whole number becomes a float, like any other number.
+    """
     if eqx.is_array(value) and value.ndim > 0 and value.dtype.kind in "biu":
         return value
     return coefficient(f"params[{name!r}]", value, may_be_random=True)

@@ -36,7 +36,10 @@ class Clocks(NamedTuple):
     velocity: Float[np.ndarray, " d"]  # 0 for the other components
 
     def among(self, starts: Float[np.ndarray, "start d"]) -> Float[np.ndarray, "setting d"]:
-        """Returns one of the starts for each different setting of the clocks."""
+        """Returns one of the starts for each different setting of the clocks.
+
+        A setting is a list of the values of all clocks at `t0`. Starts with one setting have the same switches.
+        """
         readings = starts[:, : len(self.is_clock)][:, self.is_clock]
         _, first_rows = np.unique(readings, axis=0, return_index=True)
         return starts[first_rows]
@@ -59,6 +62,7 @@ class Clocks(NamedTuple):
         """Returns a start for each setting of the clocks that paths can have up to `end`.
 
         An update on a date may set a clock. It adds the start from which that clock would read the same afterwards.
+        For example, an age that is reset to 0 at `t0 + 3` adds a start with the age -3.
         """
         starts = self.among(starts[:, : len(self.is_clock)])
         if all(dated.update is None for dated in problem.dated):
@@ -67,12 +71,14 @@ class Clocks(NamedTuple):
         first_starts = starts[:_MOST_UPDATED_STARTS, None]
         tried = np.where(self.is_clock, first_starts, _spread(first_starts)).reshape(-1, starts.shape[1])
         updated = _after_updates(problem.dated, self.velocity, tried, problem.t0, end)
+        # Only the clocks of the results matter, so the other components are taken from a true start.
         updated = np.where(self.is_clock, updated, starts[0])
         return self.among(np.r_[starts, updated[np.isfinite(updated).all(-1)]])
 
 
 def may_have_clocks(problem: FullProblem) -> bool:
     """Returns whether some coefficient could turn a clock into a switch or a pulse."""
+    # The only component has noise, so it is no clock.
     if problem.noise is not None and problem.layout.size == 1:
         return False
     return not all(coefficient.varies_slowly_on_paths for coefficient in _functions_of_the_state(problem))
@@ -81,7 +87,8 @@ def may_have_clocks(problem: FullProblem) -> bool:
 def may_switch_with_a_clock(problem: FullProblem) -> bool:
     """Returns whether a component may have no noise, and a coefficient may jump with the state.
 
-    This is the likelier case of `may_have_clocks`, and it is told without any values.
+    This is the likelier case of `may_have_clocks`, and it is told without any values. Monte Carlo asks it when the
+    problem is traced, to decide whether the grid of times must be found at run time.
     """
     has_quiet_component = problem.noise is None or problem.noise.count < problem.layout.size
     if not has_quiet_component or not may_have_clocks(problem):
@@ -102,6 +109,7 @@ def find_clocks(problem: FullProblem, starts: Float[np.ndarray, "start d"]) -> C
     drifts, is_moved_at_random = map(np.asarray, _motion(problem.between_dates(), times, states))
 
     is_steady = (drifts == drifts[0]).all(0) & ~is_moved_at_random.any(0)
+    # A component that stands still matters only as a date, as in `jnp.where(t < due, a, b)`.
     may_hold_dates = any(
         coefficient.reads("t") and coefficient.may_jump_on_paths for coefficient in _functions_of_the_state(problem)
     )
@@ -128,7 +136,10 @@ def _spread(states: Float[np.ndarray, "... d"]) -> Float[np.ndarray, "... offset
 def _motion(
     problem: FullProblem, times: Float[jax.Array, " point"], states: Float[jax.Array, "point d"]
 ) -> tuple[Float[jax.Array, "point d"], Bool[jax.Array, "point d"]]:
-    """Returns the drift at each point, and whether the noise or a jump moves each component there."""
+    """Returns the drift at each point, and whether the noise or a jump moves each component there.
+
+    The answer for jumps comes from a single draw of each size, with a fixed key.
+    """
 
     def at_point(t: jax.Array, x: jax.Array) -> tuple[jax.Array, jax.Array]:
         point = problem.confined(problem.point(t, x))

@@ -19,7 +19,8 @@ def unsearched(t: ArrayLike) -> jax.Array:
 def dependence_of(traced: Traced, *, has_clocks: bool = False) -> TimeDependence:
     """Returns how the coefficient depends on the time.
 
-    A constant that is `None` is taken as unknown. With clocks, the state is taken to follow the time.
+    A constant that is `None` is taken as unknown: `Probe.of` puts that in place of each one that is traced. With
+    clocks, the state is taken to follow the time.
     """
     is_unknown = tuple(constant is None for constant in traced.constants)
     return _remembered_dependence(traced.program, is_unknown, has_clocks)

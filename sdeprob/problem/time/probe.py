@@ -40,6 +40,9 @@ class ProbeReadings(NamedTuple):
 class Probe(eqx.Module):
     """The coefficients that may change in time, read at a few states and summed with random weights.
 
+    It is all that the search for switches and pulses sees of a problem. The sums reduce the branches to one hash for
+    each time, and each signal to one number, however large the state is.
+
     Attributes:
         states: The states at `t0`. Their clocks run with `velocity`, which is `None` if there are no clocks.
         priors: Those of the uncertain parameters, if any of them may move a switch or a pulse.
@@ -53,7 +56,11 @@ class Probe(eqx.Module):
 
     @classmethod
     def of(cls, problem: FullProblem, starts: Float[np.ndarray, "start d"], clocks: Clocks | None) -> "Probe":
-        """Returns a probe near these starts. Constants that are traced are left out, with all that depends on them."""
+        """Returns a probe near these starts. Constants that are traced are left out, with all that depends on them.
+
+        A path draws its own uncertain parameters, so if one may move a switch or a pulse, each state gets a draw of
+        them.
+        """
         has_clocks = clocks is not None
         coefficients = [
             _without_traced_constants(coefficient)
@@ -72,6 +79,7 @@ class Probe(eqx.Module):
         )
 
     def __call__(self, times: Float[np.ndarray, " time"]) -> ProbeReadings:
+        """Returns the readings at these times, of which there must be at least one."""
         chunks = np.pad(times, (0, -len(times) % _CHUNK), "edge").reshape(-1, _CHUNK)
         readings = [_read(self, chunk) for chunk in chunks]
         return ProbeReadings(*(np.concatenate(field)[: len(times)] for field in zip(*readings, strict=True)))
@@ -100,6 +108,7 @@ def shaping_constants(coefficients: Iterable[Traced], *, has_clocks: bool = Fals
 
 
 def _without_traced_constants(coefficient: Traced) -> Traced:
+    """Puts `None` for each constant that has no value yet, which `dependence_of` then takes as unknown."""
     constants = [None if is_traced(constant) else constant for constant in coefficient.constants]
     return dataclasses.replace(coefficient, constants=constants)
 
@@ -107,7 +116,10 @@ def _without_traced_constants(coefficient: Traced) -> Traced:
 def _states_near(
     starts: Float[np.ndarray, "start d"], count: int, clocks: Clocks | None
 ) -> Float[np.ndarray, "state d"]:
-    """Returns so many states near the starts, or more if the clocks have more settings. Clocks are not moved."""
+    """Returns so many states near the starts, or more if the clocks have more settings. Clocks are not moved.
+
+    Each other component is scaled by a factor of its own, so that the states differ even if there is only one start.
+    """
     if clocks is not None:
         starts = clocks.among(starts)
         if len(starts) > count:
@@ -150,6 +162,7 @@ def _read(probe: Probe, times: Float[jax.Array, " time"]) -> _Reading:
     state_count = len(probe.states)
     params = {}
     if probe.priors:
+        # Each state has a fixed key of two words, so its parameters are the same at all times and in every call.
         key_data = np.arange(2 * state_count, dtype=np.uint32).reshape(-1, 2)
         params = jax.vmap(lambda key_data: priors.drawn(probe.priors, key_data))(key_data)
 
@@ -175,6 +188,7 @@ def _read_in_one_state(
     signals = []
     margins = [jnp.zeros(0)]
     for coefficient in priors.supplied(probe.coefficients, params):
+        # Zeros will do for the running extremes, the key and the mark, since nothing that depends on them is read.
         tracked = jnp.zeros(coefficient.type_of("tracked").shape)
         no_extras = [None] * len(coefficient.extra_types)
         inputs = coefficient.inputs(Point(t, x, tracked=tracked), *no_extras)

@@ -1,4 +1,8 @@
-"""Cutting time into cells on which every signal is close to a cubic, so that no step can pass over a pulse."""
+"""Cutting time into cells on which every signal is close to a cubic, so that no step can pass over a pulse.
+
+A signal is a value within a coefficient that depends on the time, and a pulse is a smooth but narrow feature of one.
+See `_tracing/time_dependence.py`. The scan is the dense set of times at which `switches.py` has read the signals.
+"""
 
 import numpy as np
 from jaxtyping import Bool, Float
@@ -27,7 +31,8 @@ def smooth_cells(probe: Probe, edges: np.ndarray, switches: Switches, resolution
     """Returns the given edges with those that pulses need between them, or `None` if too many are needed.
 
     Cells are split in two, at a kink if they hold one, until each is smooth and narrow. Only a rough cell leaves edges,
-    which are its ends and the time at which it was split.
+    which are its ends and the time at which it was split. A cell is rough if no cubic fits it. One that is merely wide
+    is split only so that its halves are examined.
     """
     span = np.ptp(edges)
     kinks = switches.kinks
@@ -55,13 +60,17 @@ def smooth_cells(probe: Probe, edges: np.ndarray, switches: Switches, resolution
             return None
 
     needed = np.union1d(np.concatenate(new_edges), edges)
+    # The given edges, and the kinks that became edges, divide the span into pieces that are evened separately.
     fixed = np.union1d(edges, needed[np.isin(needed, kinks)])
     needed = _evened(needed, fixed)
     return needed if len(needed) <= len(edges) + MOST_SWITCHES else None
 
 
 def _scan_with_kinks(probe: Probe, switches: Switches) -> tuple[np.ndarray, np.ndarray]:
-    """Returns the times of the scan and of the kinks, in order, and the signals at those times."""
+    """Returns the times of the scan and of the kinks, in order, and the signals at those times.
+
+    A narrow pulse that peaks at a kink then shows, even if it lies between two times of the scan.
+    """
     if not len(switches.kinks):
         return switches.scan, switches.signals
     times, order = np.unique(np.r_[switches.scan, switches.kinks], return_index=True)
@@ -101,7 +110,11 @@ def _miss_on_the_scan(
     signals: Float[np.ndarray, "time signal"],
     resolution: float,
 ) -> Float[np.ndarray, "cell signal"]:
-    """Returns the furthest that the scan's values well within each cell are from its cubic."""
+    """Returns the furthest that the scan's values well within each cell are from its cubic.
+
+    The cells must be in order and must not overlap, but there may be gaps between them. Times within `resolution` of an
+    end are left out, since they may lie on the other side of a jump there.
+    """
     cell_count, _, signal_count = cubics.shape
     miss = np.zeros((cell_count, signal_count))
     cells = np.searchsorted(low + resolution, times) - 1
@@ -119,7 +132,10 @@ def _miss_on_the_scan(
 def _split_times(
     low: Float[np.ndarray, " cell"], high: Float[np.ndarray, " cell"], kinks: np.ndarray, resolution: float
 ) -> Float[np.ndarray, " cell"]:
-    """Returns the kink nearest to the middle of each cell if that is well within the cell, and otherwise the middle."""
+    """Returns the kink nearest to the middle of each cell if that is well within the cell, and otherwise the middle.
+
+    A cubic does not fit across a kink, so one split there saves many halvings.
+    """
     middle = (low + high) / 2
     if not len(kinks):
         return middle
@@ -138,4 +154,5 @@ def _evened(edges: np.ndarray, fixed: np.ndarray) -> np.ndarray:
     least_width_of_piece = np.minimum.reduceat(widths, np.searchsorted(edges, fixed[:-1]))
     ratios = widths / least_width_of_piece[piece_of_cell]
     part_counts = np.where(ratios < _MOST_EVENED + 0.5, np.rint(ratios), 1)
+    # Each old edge is numbered by the parts before it, so interpolating at every whole number cuts each cell evenly.
     return np.interp(np.arange(part_counts.sum() + 1), np.r_[0, part_counts.cumsum()], edges)

@@ -2,6 +2,9 @@
 
 The span is scanned at many times, and each interval whose ends take different branches is bisected. Two switches may
 hide between neighbouring times, so the scan is also searched for inequalities that nearly changed.
+
+A switch is a jump if a signal is discontinuous there, and otherwise a kink. A margin is the difference between the two
+sides of an inequality. `_tracing/time_dependence.py` finds the signals and the inequalities.
 """
 
 from typing import NamedTuple
@@ -48,6 +51,7 @@ def find_switches(probe: Probe, start: float, end: float, resolution: float) -> 
     if len(near_misses):
         times, order = np.unique(np.r_[scan, near_misses], return_index=True)
         branches = np.r_[branches, probe(near_misses).branches][order]
+    # `_is_jump` reads one resolution to each side of a switch, so the switch must be placed more closely than that.
     switches = _bisected(probe, times, branches, resolution / 4)
     if switches is None:
         return None
@@ -98,6 +102,7 @@ def _bisected(
         if len(low) > 2 * MOST_SWITCHES:
             return None
     switches = np.sort((low + high) / 2)
+    # Changes in neighbouring brackets, as on both sides of one exact tie, are one switch.
     is_distinct = np.diff(switches, prepend=-np.inf) > 2 * width
     switches = switches[is_distinct]
     return switches if len(switches) <= MOST_SWITCHES else None
@@ -107,7 +112,8 @@ def _near_misses(probe: Probe, scan: np.ndarray, samples: ProbeReadings, resolut
     """Returns the times at which the two sides of an inequality come closest, where they may cross between samples.
 
     Such a place shows in the scan as a sharp dip of the margin towards 0. Its bracket is narrowed about the least
-    margin, until it is no wider than `resolution`.
+    margin, until it is no wider than `resolution`. If the sides do cross, as in `abs(t - 1) < 1e-9`, the time then
+    lies inside that window, and bisection finds both of its ends.
     """
     rows, columns = _dips(samples.margins)
     low = scan[rows - 1]
@@ -116,6 +122,7 @@ def _near_misses(probe: Probe, scan: np.ndarray, samples: ProbeReadings, resolut
     dips = np.arange(len(rows))
     while len(rows) and (high - low).max() > resolution:
         times = np.linspace(low, high, _ZOOM + 1, axis=-1)
+        # The axes are (dip, time, margin). Each dip follows its own margin, signed so that a crossing is negative.
         all_margins = probe(times.ravel()).margins.reshape(*times.shape, -1)
         margins = signs[:, None] * all_margins[dips, :, columns]
         nearest = margins.argmin(-1).clip(1, _ZOOM - 1)
@@ -127,7 +134,8 @@ def _near_misses(probe: Probe, scan: np.ndarray, samples: ProbeReadings, resolut
 def _dips(margins: Float[np.ndarray, "time margin"]) -> tuple[np.ndarray, np.ndarray]:
     """Returns the rows and the columns at which a margin is nearer to 0 than both its neighbours in time.
 
-    It must also be less than a third of their sum, so a shallow dip far from 0 does not count.
+    It must also be less than a third of their sum, so a shallow dip far from 0 does not count. At even times, a
+    margin that reaches 0 in the shape of a V or of a parabola gives at most a quarter.
     """
     with np.errstate(all="ignore"):
         signs = np.sign(margins[1:-1])

@@ -1,4 +1,8 @@
-"""The breakpoints of a problem: every date, switch and edge of a pulse, in one order."""
+"""The breakpoints of a problem: every date, switch and edge of a pulse, in one order.
+
+Solvers end their steps on these, since a step across one would be less accurate, and might pass over a narrow feature.
+`_tracing/time_dependence.py` defines a switch, a kink and a pulse, and `clocks.py` a clock.
+"""
 
 from typing import NamedTuple
 
@@ -80,6 +84,8 @@ class Timeline(NamedTuple):
         """Returns the timeline with edges at these times too, and the index of each of them in it.
 
         A time that differs from a breakpoint by no more than the relative `rounding` is taken to be that breakpoint.
+        So is one within half of `side_offset`, which is the resolution to which a switch is placed. The times must lie
+        between the two ends. New edges are not sharp.
         """
         snapped = _snapped(times, self.times, np.maximum(rounding * abs(times), self.side_offset / 2))
         merged = np.union1d(self.times, snapped)
@@ -127,6 +133,7 @@ def find_timeline(
         given_times = jax.tree.leaves((problem.t0, end, problem.schedules))
         date_rounding = max(rounding_of(np.asarray(leaf).dtype) for leaf in given_times)
         timeline = _searched_timeline(probe, problem.schedules, float(end), date_rounding, rounding)
+    # Only some settings were searched. That deserves a warning only if the clocks are seen to cause breakpoints.
     if clocks is not None and clocks.is_crowded(starts, settings):
         clocks_add_breakpoints = timeline.pieces > find_timeline(problem, end, starts).pieces
         if clocks_add_breakpoints:
@@ -135,7 +142,10 @@ def find_timeline(
 
 
 def waits_for_values(problem: FullProblem, end: ArrayLike | None) -> bool:
-    """Returns whether a traced number may move a breakpoint, so that the timeline cannot be found yet."""
+    """Returns whether a traced number may move a breakpoint, so that the timeline cannot be found yet.
+
+    Other traced numbers, such as the height of a payment, do not keep `find_timeline` from running.
+    """
     if not problem.changes_in_time:
         return False
     shaping = shaping_constants(problem.continuous)
@@ -144,7 +154,10 @@ def waits_for_values(problem: FullProblem, end: ArrayLike | None) -> bool:
 
 
 def last_breakpoint(problem: FullProblem, starts: Float[np.ndarray, "start d"], *, with_switches: bool) -> float:
-    """Returns the time from `t0` to the last listed date, or to the last switch if the switches come to an end."""
+    """Returns the time from `t0` to the last listed date, or to the last switch if the switches come to an end.
+
+    With no horizon, paths must be cut off somewhere, and this tells a solver how far they must at least be followed.
+    """
     candidates = [0.0]
     for schedule in problem.schedules:
         if schedule.times is not None:
@@ -183,6 +196,7 @@ def _searched_timeline(
     passed = _passed_counts(schedules, dates, times)
     is_sharp = np.isin(times, sharp_times[1:-1])
     is_sharp[-1] = (passed[-1] != passed[-2]).any()  # the end is sharp only if a date falls on it
+    # A switch is placed to within one resolution, so an offset of two is sure to be on the right side of it.
     return Timeline(times, is_sharp, passed, 2 * resolution, probe.velocity, warning)
 
 
@@ -214,7 +228,11 @@ def _placed_dates(
 def _with_switches_and_pulses(
     probe: Probe, times: np.ndarray, start: float, end: float, resolution: float
 ) -> tuple[np.ndarray, np.ndarray, str | None]:
-    """Adds the switches and the edges of pulses to the times. Returns them all, the sharp ones, and any warning."""
+    """Adds the switches and the edges of pulses to the times. Returns them all, the sharp ones, and any warning.
+
+    The sharp ones are the given times, the jumps, and the kinks if those are few. Many kinks, as of a long table for
+    `jnp.interp`, get an edge only where `smooth_cells` needs one.
+    """
     switches = find_switches(probe, start, end, resolution)
     if switches is None:
         return times, times, _TOO_FAST
@@ -240,6 +258,7 @@ def _passed_counts(
     passed = np.zeros((len(times), len(schedules)), np.int32)
     for which, placed in dates.items():
         passed[:, which] = placed.first_position + np.searchsorted(placed.times, times, "right")
+        # Solvers apply at most `repeats` of a schedule's dates at one time, so any more would be lost.
         if np.diff(passed[:, which]).max() > schedules[which].repeats:
             raise ModelError(f"{schedules[which].argument} has dates too close to tell apart in this precision.")
     return passed
@@ -248,7 +267,8 @@ def _passed_counts(
 def _rounding_of_ends(ends: np.ndarray) -> float:
     """Returns the rounding of float32 if the start or the end seems to have been rounded to float32, and otherwise 0.
 
-    That is so if float32 holds the number exactly, although it is no short binary fraction.
+    That is so if float32 holds the number exactly, although it is no short binary fraction. For example, a horizon of
+    `jnp.float32(0.7)` is 0.69999999, and a date that was typed as 0.7 must still fall on it.
     """
     is_exact_in_float32 = ends.astype(np.float32) == ends
     is_long_fraction = ends * _SHORT_DENOMINATOR % 1 != 0
