@@ -3,6 +3,10 @@
 A plateau is a set of states in which the reward rate and the discount rate are both constant. A path has a return that
 is known in advance if it stays on a plateau, and then meets a fixed payment or never ends. The chance `m` of that
 solves the backward equation of the chain on the plateau, with `m = 0` off it.
+
+For example, with no reward and no discount, a barrier that pays 1 makes an atom at 1, whose mass is the chance of
+reaching that barrier. `HJB` needs the atoms because its polynomials smear them (see `with_atoms` in
+`solvers/hjb/cdfs.py`).
 """
 
 from typing import NamedTuple
@@ -38,11 +42,17 @@ def find_atoms(grid: Grid) -> Atoms:
         times = len(grid.kept_times)
         return Atoms(np.zeros((times, 0)), np.zeros((times, grid.mesh.size, 0)))
     kept = grid.march(equations.final_values(), equations.resolve, equations.cross)
+    # The axes are `[time, node + 1, atom]`, and the last row holds the places.
     return Atoms(kept[:, -1], kept[:, :-1])
 
 
 def fixed_payments(grid: Grid) -> Float[np.ndarray, " amount"]:
-    """Returns the amounts that absorbers pay with a probability of their own, in increasing order."""
+    """Returns the amounts that absorbers pay with a probability of their own, in increasing order.
+
+    The return's CDF may jump at these, so they are the candidates for atoms and get edges on the return's axis. A
+    payment that reads `t` is left out, since it differs with the time of ending. An ending by jumps counts only if it
+    has a few values in all, since many values are the quadrature of a continuous law.
+    """
     chain = grid.chain(grid.times[0])
     amounts = [np.zeros(0)]
     for absorber, ending in zip(grid.problem.absorbers, chain.endings, strict=False):
@@ -91,6 +101,7 @@ class _AtomEquations:
         node is on the plateau if its own `r - β z` is the same.
         """
         chain = self._grid.chain(t)
+        # A jump that pays changes the return, so it takes the path out of the atom.
         generator = chain.unpaid
         never_ending = _rate_of_never_ending(chain) if self._grid.is_stationary else np.zeros(self._grid.mesh.size)
         # A path leaves a node that is not free at once, so it earns nothing there unless a wall pays for the push.
@@ -99,6 +110,7 @@ class _AtomEquations:
         for atom, node in enumerate(self._plateau_nodes):
             place = values[-1, atom]
             speed = 0.0
+            # The shift is 0 only in a stationary problem, where the places never move.
             if shift:
                 place = (shift * place + chain.reward[node]) / (shift + chain.rate[node])
                 speed = chain.reward[node] - chain.rate[node] * place
@@ -106,6 +118,8 @@ class _AtomEquations:
 
             source = shift * values[:-1, atom]
             if atom < self._first_dated:
+                # Paths that end between dates feed only these atoms, so that no path is counted in a dated atom as
+                # well.
                 ending_unpaid = chain.lost if place == 0 else 0.0
                 ending_paid = sum(_mass_at(ending, place) for ending in chain.endings)
                 source += never_ending + ending_unpaid + ending_paid
@@ -183,6 +197,8 @@ def _atoms_on_dates(
         paying_nodes = np.bincount(date.ending.weights.indices, minlength=len(date.ending.laws.low))
         fixed_amounts = date.ending.laws.low[paying_nodes > few_nodes, 0]
         largest_plateau = _plateaus(grid, grid.chain(grid.times[0]))[:1]
+        # Each atom costs a linear solve in every stage, so only the largest plateau is tried, and only for a few
+        # amounts.
         if len(fixed_amounts) <= _MOST_AMOUNTS_ON_A_DATE:
             atoms += [(t, amount, node) for amount in fixed_amounts for node in largest_plateau]
     dates, places, nodes = np.reshape(atoms, (-1, 3)).T
@@ -193,6 +209,9 @@ def _plateaus(grid: Grid, chain: Chain) -> Int[np.ndarray, " plateau"]:
     """Returns one node from each of the largest plateaus, beginning with the largest.
 
     A node is on a plateau if all its neighbours have the same reward rate and discount rate as it has.
+
+    The neighbours must be free as well. The size of a plateau is its number of nodes, and the rates are compared
+    exactly.
     """
     mesh = grid.mesh
     pairs = np.c_[chain.reward, chain.rate]
@@ -207,7 +226,11 @@ def _plateaus(grid: Grid, chain: Chain) -> Int[np.ndarray, " plateau"]:
 
 
 def _common_amounts(ending: Ending, least_laws: float) -> Float[np.ndarray, " amount"]:
-    """Returns the amounts that are atoms of at least so many of an ending's laws, beginning with the heaviest."""
+    """Returns the amounts that are atoms of at least so many of an ending's laws, beginning with the heaviest.
+
+    An ending whose payment reads the state has a law for each point, and each may be a point mass. `least_laws` tells
+    an amount that is paid over a whole stretch of states from one that only a single point pays.
+    """
     laws = ending.laws
     is_atom = (laws.low == laws.high) & (laws.mass > 0)
     amounts, amount_of_atom, counts = np.unique(laws.low[is_atom], return_inverse=True, return_counts=True)
@@ -225,6 +248,7 @@ def _rate_of_never_ending(chain: Chain) -> Float[np.ndarray, " node"]:
 
     It does so once it has lasted very long, or when its drift takes it out through a cut edge of the mesh.
     """
+    # The axes are those of `chain.escape`: `[side, node, d]`.
     drifts_outwards = np.array([chain.table.drift < 0, chain.table.drift > 0])
     drifting_off = (chain.escape * drifts_outwards).sum((0, 2))
     return (_NEVER * chain.rate + drifting_off) * (chain.rate > 0)

@@ -1,4 +1,8 @@
-"""Places on each axis that a mesh must respect: where the state cannot go, and where a coefficient jumps."""
+"""Places on each axis that a mesh must respect: where the state cannot go, and where a coefficient jumps.
+
+A *level* is a bound on one component, such as that of `Absorb(above=1)`. In this module, to *jump* mostly means to be
+discontinuous in the state. Only `regimes` is about the model's own jumps.
+"""
 
 from collections.abc import Callable
 
@@ -42,6 +46,7 @@ def declared_walls(
     nothing holds the state back. A level that is watched on dates makes no wall, but its positions on those dates are
     listed.
     """
+    # Each piece of time is read from just after its start to just before its end, since a level may switch at those.
     times_per_piece = 1 + max(_LEVEL_TIMES // timeline.pieces, 2)
     piece_starts = timeline.times[:-1] + timeline.side_offset
     piece_ends = timeline.times[1:] - timeline.side_offset
@@ -50,6 +55,8 @@ def declared_walls(
 
     walls = np.array([[-np.inf], [np.inf]]).repeat(problem.dimension, 1)
     for level, history in zip(problem.levels, positions.T, strict=True):
+        # A moving level confines paths only at its outermost position. Of several levels on a side, the innermost
+        # counts.
         side = (level.sign + 1) // 2
         furthest = (level.sign * history).max() + _LEVEL_MARGIN * np.ptp(history)
         walls[side, level.component] = level.sign * min(furthest, level.sign * walls[side, level.component])
@@ -71,6 +78,9 @@ def natural_wall(line: Line, axis: int, inner: float, outer: float) -> float:
     """Returns the first place from `inner` to `outer` where the noise vanishes or a coefficient stops being finite.
 
     The result is infinite if there is no such place.
+
+    An example is 0 for geometric Brownian motion. Paths may be unable to pass such a place although no boundary is
+    declared there, so `Region` pauses its edge at it.
     """
     inner_noise = line(np.array([inner])).loading[0, axis]
 
@@ -100,11 +110,16 @@ def first_place(holds: Callable[[np.ndarray], np.ndarray], inner: float, outer: 
         before = places[is_met.argmax()]
         after = places[is_met.argmax() + 1]
         places = np.linspace(before, after, _SCAN_POINTS)
+    # A model's own constants are usually round numbers, such as 0, and this recovers them exactly from the bracket.
     return _roundest(before, after)
 
 
 def discontinuities(problem: FullProblem, line: Line, nodes: Float[np.ndarray, " node"]) -> list[float]:
-    """Returns the places between these nodes where a coefficient jumps, or in one dimension an absorbing set begins."""
+    """Returns the places between these nodes where a coefficient jumps, or in one dimension an absorbing set begins.
+
+    A mesh puts a node on each, so that no interpolation reaches across it. An absorbing set is an absorber that is
+    given by a condition, and not by a level whose position is known.
+    """
     has_absorbing_set = len(problem.levels) < len(problem.barriers) + len(problem.reflectors)
     may_jump = any(coefficient.may_jump for coefficient in problem.coefficients)
     if not (may_jump or (has_absorbing_set and problem.dimension == 1)):
@@ -124,6 +139,7 @@ def discontinuities(problem: FullProblem, line: Line, nodes: Float[np.ndarray, "
     beside = np.maximum(padded[:, 2:], padded[:, :-2])
     rounding = 1e-9 * across.max(-1)[:, None]
     quantities, cells = np.nonzero(across > _JUMP_RATIO * beside + rounding)
+    # Where several quantities jump in one cell, any one of them is enough to find the place.
     quantity_by_cell = dict(zip(cells, quantities, strict=True))
 
     # The other scans narrow each cell down. A jump keeps its size as they do so, and a steep slope does not.
@@ -143,6 +159,9 @@ def regimes(problem: FullProblem, starts: Float[np.ndarray, "start d"]) -> Float
     """Returns the states that paths can reach, if these are few and jumps of fixed sizes are all that moves the state.
 
     For any other problem it returns no states.
+
+    An example is a state that switches between 0 and 1. Each such state gets a node, so that a jump lands exactly on a
+    node and needs no interpolation. The set is found by adding the jumps' landings until no new one appears.
     """
     no_states = np.zeros(0)
     moves_otherwise = problem.noise is not None or any(dated.update for dated in problem.dated)

@@ -1,4 +1,10 @@
-"""A problem at one time, as a Markov chain on a mesh."""
+"""A problem at one time, as a Markov chain on a mesh.
+
+This is the Markov chain approximation of a diffusion: the nodes are the states, and the rates between them are a
+finite-difference form of the model's generator. Unless the chain is `monotone`, some rates may be negative. A *cut* is
+an edge of the mesh that the true state can pass. It reflects the chain, or ends the path unpaid if there is neither a
+horizon nor a discount. The pilot measures the error of that.
+"""
 
 from typing import NamedTuple
 
@@ -60,7 +66,11 @@ class Chain(NamedTuple):
 
     @property
     def unpaid(self) -> sparse.csr_array:
-        """The generator that the chain would have if every jump that pays ended the path."""
+        """The generator that the chain would have if every jump that pays ended the path.
+
+        The jumps that pay still leave their nodes, but land nowhere. An equation for the return's law adds their
+        landings itself, shifted by what they pay.
+        """
         if self.jumps and self.jumps.paying.nnz:
             return self.generator - self.jumps.paying
         return self.generator
@@ -113,6 +123,7 @@ def build_chain(
     mirrors = None
     if problem.tracks:
         mirrors = mirror_images(mesh, table.watched[:, 0], problem.tracks[0].sign, monotone=monotone)
+        # An absorbed node ends and is not mirrored. A node that is mirrored is left at once, so no path can be at it.
         mirrors = sparse.diags_array((absorbed_by < 0).astype(float)) @ mirrors
         domain = domain._replace(is_free=domain.is_free & (mirrors.sum(1) == 0))
     is_free = domain.is_free
@@ -120,6 +131,7 @@ def build_chain(
         raise not_finite(problem, mesh.points[is_free & ~table.is_finite][0], "A coefficient")
 
     # The diffusion and the reflecting walls give moves between nearby nodes.
+    # Coefficients need not be finite at the nodes that are not free, so they are set to 0 there.
     drift, covariance = (np.where(is_free, array.T, 0).T for array in (table.drift, table.covariance))
     reward, discount_rate = (np.where(table.is_finite, array, 0) for array in (table.reward, table.rate))
     jump_rates = np.where(is_free[:, None], table.jumping, 0)
@@ -135,6 +147,7 @@ def build_chain(
     for wall in walls:
         is_cut[wall.side, wall.axis] = False
     edge_cells = np.array([np.diff(axis)[[0, -1]] for axis in mesh.axes]).T
+    # A speed of pushing, over the width of the edge's cell, is the rate of the moves that the edge blocks.
     escape = local.push * (is_cut / edge_cells)[:, None]
     jumps = build_jump_operator(problem, mesh, t, jump_rates, is_cut, monotone=monotone) if problem.jumps else None
     if jumps:
@@ -176,6 +189,8 @@ def final_ending(
 
     With noise, the payment is sampled across each node's cell. Read at the nodes alone, its law would be a set of
     atoms.
+
+    Without noise, the path from a node is at that node, and so the node alone is read. A `payment` of `None` pays 0.
     """
     points = mesh.samples(SAMPLES[problem.dimension] if problem.noise is not None else 1)
     per_node = len(points) // mesh.size
@@ -201,6 +216,7 @@ def _reflection(
     for reflector, side, axis in walls:
         inward = np.zeros(len(mesh.axes), int)
         inward[axis] = -1 if side else 1
+        # The mesh covers every position of a moving wall, so at any one time some nodes may be beyond it.
         nodes_beyond = inward[axis] * (domain.outermost[side, axis] - mesh.indices[:, axis])
         is_outside = (nodes_beyond > 0) & (absorbed_by < 0)
         target = mesh.indices + inward * is_outside[:, None]
@@ -208,6 +224,7 @@ def _reflection(
         rate = _PUSHED_BACK * fastest * is_outside
         arms.append((stencils.StencilArm(mesh.number(target), step, np.full(mesh.size, -1), ~is_outside), rate))
         speed = push[side, :, axis] + rate * abs(step[:, axis])
+        # The reward need not be finite where nothing is pushed.
         pushing += np.where(speed > 0, speed * push_reward[:, reflector], 0)
     return arms, pushing
 
@@ -252,6 +269,7 @@ def _ending(
     is_finite = np.asarray(np.isfinite(laws.low).all(-1))
     if not is_finite.all():
         if must_be_finite is None:
+            # Ending at once has about `_AT_ONCE` times the rate of a move, so the root of that separates the two kinds.
             must_be_finite = weights <= weights.min() * _AT_ONCE**0.5
         has_failed = ~is_finite & must_be_finite
         if has_failed.any():
@@ -262,7 +280,11 @@ def _ending(
 
 
 def _cell_table(problem: FullProblem, mesh: Mesh, t: float) -> CoefficientTable:
-    """Returns the coefficients at the nodes. With noise, those that may jump are averaged over each node's cell."""
+    """Returns the coefficients at the nodes. With noise, those that may jump are averaged over each node's cell.
+
+    A coefficient that was read at the nodes alone would have its discontinuity moved to the edge of a cell, which is an
+    error of first order. The average leaves out samples that are absorbed or not finite.
+    """
     table = tabulate(problem, t, mesh.points)
     if problem.noise is None:
         return table
@@ -281,6 +303,8 @@ def _cell_table(problem: FullProblem, mesh: Mesh, t: float) -> CoefficientTable:
     weights /= np.where(totals > 0, totals, 1)[:, None]
 
     def averaged(at_samples: np.ndarray, at_nodes: np.ndarray) -> np.ndarray:
+        # The axes are `[node, sample, component]`. Averaging the differences from the node keeps a constant exact, as
+        # the search for plateaus in `atoms.py` needs, and keeps the node's value if no sample has any weight.
         changes = np.nan_to_num(at_samples.reshape(*weights.shape, -1) - at_nodes.reshape(mesh.size, 1, -1))
         return at_nodes + (weights[..., None] * changes).sum(1).reshape(at_nodes.shape)
 
@@ -314,6 +338,7 @@ def _domain(
     outermost = np.array([[0] * problem.dimension, np.array(mesh.shape) - 1])
     gap = np.zeros((2, problem.dimension))
     walls: dict[tuple[int, int], _ReflectingWall] = {}
+    # The reflectors' levels come last, and a level's position is the same in every row.
     positions = table.levels[0, len(problem.levels) - len(problem.reflectors) :]
     for index, (reflector, position) in enumerate(zip(problem.reflectors, positions, strict=True)):
         axis = reflector.level.component
@@ -321,6 +346,7 @@ def _domain(
         side = (sign + 1) // 2
         node, distance = _last_node_within(mesh.axes[axis], position, sign)
         gap_so_far = gap[side, axis] if (side, axis) in walls else np.inf
+        # The pairs are compared by the node first, and for the same node by the distance from it to the level.
         is_innermost = (sign * node, distance) <= (sign * outermost[side, axis], gap_so_far)
         if is_innermost and distance <= _WALL_REACH * np.gradient(mesh.axes[axis])[node]:
             outermost[side, axis] = node

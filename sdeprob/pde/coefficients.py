@@ -119,11 +119,14 @@ def _table_row(problem: FullProblem, t: Float[jax.Array, ""], x: Float[jax.Array
     excess = jnp.array([absorber.excess(point) for absorber in problem.absorbers])
     is_always_watched = np.array([absorber.schedule is None for absorber in problem.absorbers], bool)
     normals = [absorber.normal(point) for absorber in problem.absorbers]
+    # Noise across a boundary takes a path over it at once, whatever the drift. With none, the drift must point
+    # outwards.
     would_cross = [(normal @ loading != 0).any() | (normal @ drift > 0) for normal in normals]
 
     terminal: ArrayLike = 0.0
     if problem.terminal is not None:
         at_horizon = inside._replace(t=problem.horizon)  # type: ignore[arg-type]  # a terminal reward has a horizon
+        # The key is fixed, so this is the payment itself only if that is not random. `payouts.payout` gives its law.
         terminal = problem.terminal.draw(at_horizon, jnp.zeros(2, np.uint32))
     extremes = len(problem.tracks)  # these have neither drift nor noise
     columns: dict[str, ArrayLike] = {

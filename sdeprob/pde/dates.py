@@ -110,7 +110,11 @@ class Resolution(NamedTuple):
 
     @classmethod
     def of(cls, problem: FullProblem, nodes: int) -> "Resolution":
-        """Returns the size for a mesh whose longest axis has so many nodes."""
+        """Returns the size for a mesh whose longest axis has so many nodes.
+
+        The numbers are a compromise between accuracy and cost. With one random part there are about as many draws as
+        nodes or twice that, and with two each gets a quarter as many as there are nodes.
+        """
         rewards = [dated.reward for dated in problem.dated]
         random_parts = len(_random_parts(problem))
         # If only the nodes were read, a level would move to the edge of a cell, and the law of a payment that depends
@@ -133,6 +137,7 @@ class Resolution(NamedTuple):
         else:
             draws = 2 * nodes
 
+        # A term is one amount paid, so only the rewards add terms. An update changes only where a term lands.
         terms = draws ** sum(reward.is_random for reward in rewards)
         if reward_varies_in_cell:
             terms *= samples
@@ -142,7 +147,8 @@ class Resolution(NamedTuple):
 class _DateOutcomes(NamedTuple):
     """Weighted points on their way through an instant.
 
-    The first outcome of each node begins at the node itself, and has no weight. The others begin across its cell.
+    The first outcome of each node begins at the node itself, and has no weight. It only shows where the node lands,
+    for `_landing_with_their_nodes`. The others begin across the node's cell.
 
     Attributes:
         node: The node that the outcome comes from.
@@ -185,7 +191,10 @@ def unsupported_dates(problem: FullProblem) -> str | None:
 
 
 def is_same_on_each_date(problem: FullProblem) -> bool:
-    """Returns whether nothing that acts at an instant depends on the time, or on which date it is."""
+    """Returns whether nothing that acts at an instant depends on the time, or on which date it is.
+
+    If so, a grid builds one map for all the dates. The *mark* that a dated payment may read is the date's index.
+    """
     coefficients = coefficients_in((problem.dated, problem.absorbers, problem.reflectors))
     return not any(coefficient.reads("t", "mark") for coefficient in coefficients)
 
@@ -199,6 +208,7 @@ def date_map(
     outcomes, has_random_update = _after_the_events(problem, instant, outcomes, resolution.draws)
     outcomes = _made_finite(mesh, instant.t, outcomes)
     outcomes, absorbed_by = _after_the_boundaries(problem, instant, outcomes)
+    # After a random update, a node has no single landing to which its cell's outcomes could be moved.
     if not has_random_update:
         outcomes = _landing_with_their_nodes(outcomes, absorbed_by, mesh.size)
 
@@ -223,6 +233,7 @@ def _after_the_events(
 ) -> tuple[_DateOutcomes, bool]:
     """Returns the outcomes after the rewards and the updates that are due, and whether any update was random."""
     has_random_update = False
+    # `instant.due` goes on with the absorbers' schedules. A reward is paid from the state before its own update.
     for dated, positions in zip(problem.dated, instant.due, strict=False):
         for date_index in map(dated.schedule.index, positions):
             outcomes, amounts = _split_by(problem, dated.reward, outcomes, instant.t, draws, date_index)
@@ -265,6 +276,7 @@ def _after_the_boundaries(
     if not watched_on_dates:
         return outcomes, absorbed_by
     excess = tabulate(problem, instant.t, outcomes.x).on_dates
+    # In `instant.due`, the schedules of these absorbers follow those of `problem.dated`.
     for index, positions in zip(watched_on_dates, instant.due[len(problem.dated) :], strict=True):
         if positions:
             comes_first = (absorbed_by < 0) | (absorbed_by > index)
@@ -304,7 +316,11 @@ def _split_by(
     draws: int,
     date_index: ArrayLike | None = None,
 ) -> tuple[_DateOutcomes, Float[np.ndarray, " outcome"]]:
-    """Splits each outcome among about `draws` values of a payment, and returns the new outcomes and their values."""
+    """Splits each outcome among about `draws` values of a payment, and returns the new outcomes and their values.
+
+    A payment that is not random has one value, and so splits nothing. The new outcomes of one old outcome are adjacent,
+    and share its weight by their chances.
+    """
     count = len(outcomes.x)
     points = outcomes.x if payment.draw.reads("x") else outcomes.x[:1]
     marks = None if date_index is None else np.full(len(points), date_index)
@@ -344,6 +360,8 @@ def _terms(
     terms, term_of_outcome = _distinct_rows(np.c_[going_on.node, going_on.paid])
     landings, landing_of_outcome = _distinct_rows(going_on.x)
     chances = sparse.csr_array((going_on.weight, (term_of_outcome, landing_of_outcome)), (len(terms), len(landings)))
+    # Linear weights are never negative, and cubic ones are more accurate. With no noise, a solution can jump at a
+    # break.
     to_nodes = mesh.interpolation(landings, 2 if monotone else 4, one_sided=problem.noise is None)
     to_nodes.eliminate_zeros()
     return terms[:, 0].astype(int), terms[:, 1], chances @ to_nodes
@@ -364,6 +382,7 @@ def _overrun(mesh: Mesh, going_on: _DateOutcomes, is_cut: Bool[np.ndarray, "2 d"
         cells_above = (landings - nodes[-1]) / np.diff(nodes)[-1]
         for side, cells in enumerate((cells_below, cells_above)):
             if is_cut[side, axis]:
+                # A count of at least 1 lets the pilot use this for the number of escapes as well as for their length.
                 counted = np.where(cells > _EDGE_ROUNDING, np.maximum(cells, 1), 0)
                 overrun[side, :, axis] = np.bincount(going_on.node, going_on.weight * counted, mesh.size)
     return overrun

@@ -88,7 +88,11 @@ def sides_of(problem: FullProblem) -> tuple[Side, Side] | str:
 
 
 def has_a_series(problem: FullProblem) -> bool:
-    """Returns whether the coefficients are constant between two fixed absorbing levels, so that a series is exact."""
+    """Returns whether the coefficients are constant between two fixed absorbing levels, so that a series is exact.
+
+    The problem must be one that `sides_of` accepts. Fitting then uses `FrozenCoefficients.by_series`, and needs no
+    table.
+    """
     assert problem.noise is not None
     positions = [level.position for level in problem.levels]
     is_constant = all(part.is_constant for part in (problem.declared_drift, problem.noise.amplitude, *positions))
@@ -131,7 +135,11 @@ class FrozenCoefficients(NamedTuple):
         return cls(outward * (positions - start) * mean_inverse_noise, speed, signs)
 
     def earliest_resolved(self, steps: int) -> Float[Array, " 2"]:
-        """Returns, for each side, the time before which its density rises too steeply for so many steps to follow."""
+        """Returns, for each side, the time before which its density rises too steeply for so many steps to follow.
+
+        Early on, the density goes as `exp(-a² / (2 t))`. With no drift, the result is the time at which that exponent
+        reaches the steepest that the steps can follow. A drift in either direction makes it earlier.
+        """
         exponent = _STEEPEST_EXPONENT * (steps / STEPS) ** 0.5
         return self.distance**2 / (2 * exponent + 2 * jnp.abs(self.speed * self.distance))
 
@@ -153,6 +161,8 @@ class FrozenCoefficients(NamedTuple):
         crossover = width**2 / 4
 
         # Each image at the distance `a + shift` adds to the one-sided density, in proportion to it.
+        # Both series are evaluated, each at a time within its own range, so that the one that is not chosen stays
+        # finite.
         early = jnp.minimum(t, crossover)
         shifts = [2 * width * count for count in (-2, -1, 1, 2)]
         images = sum(
@@ -243,6 +253,7 @@ class ExitTable(NamedTuple):
         scale = _time_scale(self.frozen, span, steps)
         row = jnp.arcsinh(time_by_column / scale) / jnp.arcsinh(span / scale) * steps
         first_row = jnp.clip(jax.lax.stop_gradient(row).astype(np.int32) - 1, 0, len(self.times) - 4)
+        # The axes are `[knot, column]`. Each column has its own time, and so its own four rows.
         knots = self.logs[first_row + np.arange(4)[:, None], np.arange(3)]
         weights = lagrange_weights(range(4), row - first_row)
         cubic = sum(knots[index] * weight for index, weight in enumerate(weights))
@@ -262,7 +273,10 @@ def table_of(problem: FullProblem, start: ArrayLike, span: ArrayLike, resolution
     times = fine_times[::2]
     coarse = _log(_fluxes_and_survival(problem, start, span, resolution * NODES, times))
     fine = _log(_fluxes_and_survival(problem, start, span, 2 * resolution * NODES, fine_times))[::2]
+    # Where the two meshes are far apart, as at the earliest times, the order does not hold, so the correction is
+    # capped.
     logs = fine + jnp.clip(fine - coarse, -_LARGEST_LOG_GAP, _LARGEST_LOG_GAP) / 3
+    # The first step's time stands in for 0, as its fluxes do in `_fluxes_and_survival`.
     one_sided = jax.vmap(frozen.one_sided_log_density)(jnp.maximum(times, times[1]))
     return ExitTable(times, logs - jnp.pad(one_sided, ((0, 0), (0, 1))), frozen)
 
@@ -312,7 +326,10 @@ def _absorbs(problem: FullProblem) -> tuple[bool, bool]:
 def _boundaries_at(
     problem: FullProblem, start: ArrayLike, span: ArrayLike, t: ArrayLike
 ) -> tuple[Float[jax.Array, " 2"], Float[jax.Array, " 2"]]:
-    """Returns the positions and the velocities of the lower and the upper boundary at time `t`."""
+    """Returns the positions and the velocities of the lower and the upper boundary at time `t`.
+
+    A side with no boundary gets the fixed one of `_far_boundary`, which is all that `start` and `span` are needed for.
+    """
     lower, upper = _sides(problem)
 
     def position(side: Side, sign: int, t: jax.Array) -> Array:
@@ -327,7 +344,12 @@ def _boundaries_at(
 
 
 def _far_boundary(problem: FullProblem, start: ArrayLike, span: ArrayLike, sign: int) -> Float[jax.Array, ""]:
-    """Returns a state that paths hardly reach within `span`: above the start if `sign` is 1, and below it if -1."""
+    """Returns a state that paths hardly reach within `span`: above the start if `sign` is 1, and below it if -1.
+
+    The distance is covered in small steps, since the coefficients may grow or shrink on the way, as they do in
+    geometric Brownian motion. The stationary density against a drift `μ` falls as `exp(-|μ| x / D)`, for half the
+    variance `D`, which gives the length of an excursion.
+    """
 
     def step_outwards(_: jax.Array, x: jax.Array) -> jax.Array:
         times = problem.t0 + span * np.linspace(0, 1, _FAR_TIMES)

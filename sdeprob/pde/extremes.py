@@ -25,10 +25,15 @@ def extreme_axis(
     """Returns the nodes of the running extreme's axis, given those of the state's axis.
 
     There are equally many. They are spaced like the values that the extreme follows at the state's nodes.
+
+    The line on which the extreme meets its state then passes close to nodes. The last `_SPARE` nodes lie beyond every
+    such value, so that `mirror_images` has two nodes to interpolate between even there.
     """
     sign = problem.tracks[0].sign
     values = sign * tabulate(problem, problem.t0, states[:, None]).watched[:, 0]
     values = values[np.isfinite(values)]
+    # This is a typical gap between values. The median is 0 if the value is mostly flat, and the range if it is
+    # constant.
     cell = np.median(abs(np.diff(values))) or np.ptp(values) / len(values) or 1.0
 
     # A running maximum never falls below where it starts, unless an update resets it.
@@ -57,6 +62,7 @@ def mirror_images(mesh: Mesh, watched: Float[np.ndarray, " node"], sign: int, *,
     axis = sign * mesh.axes[1][::sign]
     extremes = sign * mesh.points[:, 1]
     values = sign * watched
+    # A node is valid if its extreme is not short of its state. An image is read from two valid nodes.
     first_valid = np.searchsorted(axis, values - _ROUNDING * np.ptp(axis))
     has_two_valid = first_valid < count - 1
     short = np.flatnonzero((extremes < axis[np.minimum(first_valid, count - 1)]) & has_two_valid)
@@ -66,6 +72,7 @@ def mirror_images(mesh: Mesh, watched: Float[np.ndarray, " node"], sign: int, *,
     near = np.clip(np.searchsorted(axis, mirror + distance) - 1, first_valid[short], count - 2)
     near_square = (axis[near] - mirror) ** 2
     far_square = (axis[near + 1] - mirror) ** 2
+    # The weight is negative if the image is nearer than the first valid node. A monotone chain cannot allow that.
     far_weight = np.clip((distance**2 - near_square) / (far_square - near_square), 0 if monotone else -1, 1)
 
     unsigned_index = np.arange(count)[::sign]

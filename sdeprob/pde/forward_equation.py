@@ -98,6 +98,7 @@ def solve_forward(
 
     xp = namespace(down, up, lengths)
     steps = len(lengths)
+    # The axes go from `[stage, start, inner]`, where one row may serve all stages, to `[step, 2, start, inner]`.
     down, up = (xp.broadcast_to(rate, (2 * steps, *rate.shape[1:])) for rate in (down, up))
     down, up = (rate.reshape(steps, 2, *rate.shape[1:]) for rate in (down, up))
     implicit_lengths = GAMMA * lengths[:, None, None, None]
@@ -117,6 +118,8 @@ def mesh_through(starts: Float[Array, " start"], cells: int) -> Float[Array, "st
 
     The distances from the start are `near sinh(u)` for evenly spaced `u`, where `near` is the distance to the nearer
     end. So the nodes crowd around a start that is close to an end.
+
+    The unit mass can then begin exactly on a node, and at the same index in every mesh. `cells` must be even.
     """
     xp = namespace(starts)
     near = xp.minimum(starts, 1 - starts)[:, None]
@@ -192,6 +195,7 @@ def _march(
 
     def step(mass: Array, matrix: tuple[Array, ...]) -> tuple[Array, tuple[Array, Array]]:
         lower, diagonal, upper = matrix
+        # `sdirk2_step` returns only its second stage, and the mass that leaves in a step needs the first as well.
         stages = []
 
         def solve_stage(stage: int, source: Array) -> Array:

@@ -55,6 +55,9 @@ class Landing(NamedTuple):
 class JumpPayments(NamedTuple):
     """The jumps that pay, as a sum of terms that each move the state and, independently, draw an amount.
 
+    A solver can then apply a term in two parts: one shift of the return's law that is the same at all nodes, and one
+    sparse product over the nodes. A jump that always pays 1 is one term. One that pays its own size, of 1 or 2, is two.
+
     Attributes:
         links: A `[node, term * node]` matrix of the rates from node to node, for one term after another.
         chances: The chance of each amount in each term.
@@ -107,7 +110,10 @@ class JumpOperator:
 
     @cached_property
     def payments(self) -> JumpPayments | None:
-        """The jumps of all kinds that pay, or `None` if none does."""
+        """The jumps of all kinds that pay, or `None` if none does.
+
+        The kinds are laid side by side, so each term has chances only for the amounts of its own kind.
+        """
         paying = [landing for landing in self.landings if (landing.amounts * landing.rates[..., None]).any()]
         if not paying:
             return None
@@ -165,6 +171,7 @@ def build_jump_operator(
         size_rates = rate[:, None] * quadrature.size_chances
         targets = nodes[:, None] + quadrature.sizes
         placed = place(problem, targets.reshape(-1, 1), np.full(targets.size, t), has_horizon=False)
+        # Each has the axes `[node, size]`. A reflector brings a landing back to its level, and may pay for that push.
         landed, paid_for_push, absorbed_by = (array.reshape(targets.shape) for array in placed)
 
         for absorber in np.unique(absorbed_by[(absorbed_by >= 0) & (size_rates > 0)]):
@@ -172,6 +179,7 @@ def build_jump_operator(
             endings.append(_ending(problem, int(absorber), t, is_ended, size_rates, targets, quadrature))
         size_rates = size_rates * (absorbed_by < 0)
 
+        # This is the distance past each cut edge, with the axes `[side, node, size]`.
         past_cut = np.maximum([nodes[0] - landed, landed - nodes[-1]], 0) * is_cut[:, :, None]
         escape += (size_rates * (past_cut > 0)).sum(-1)
         overrun += (size_rates * past_cut).sum(-1) / np.diff(nodes)[[0, -1], None]
@@ -186,6 +194,7 @@ def build_jump_operator(
 
     leaving = rates.sum(-1)
     if problem.is_open_ended:
+        # The chain adds these escapes back as its rate `lost`, so they would otherwise count twice.
         leaving = leaving - escape.sum(0)
     return JumpOperator(landings, leaving, escape, overrun, endings)
 
@@ -196,11 +205,14 @@ def _quadrature(
     """Returns the sizes and the amounts of one kind of jump.
 
     Their numbers grow with the mesh, so that halving the mesh shows their error too.
+
+    `GridWork.jump_terms`, in `solvers/grid_estimator.py`, forecasts those numbers for the cost models.
     """
     count = min(2 * mesh.size, MOST_SIZES)
     # The jump may be undefined at a node where its rate is 0, so another node stands in for that one.
     points = mesh.points[np.where(can_jump, np.arange(mesh.size), can_jump.argmax())]
     size_laws = payout(problem, jump.size, t, points, min(DRAWS_PER_OUTCOME * count, MOST_DRAWS))
+    # The mark is the jump's size, which its reward may read.
     reward_varies = jump.reward.draw.reads("x", "mark")
     if jump.size.is_random and jump.reward.is_random and (reward_varies or problem.reflectors):
         count //= 4  # each size from each node will have amounts of its own
@@ -236,6 +248,7 @@ def _ending(
     points = targets[is_ended][:, None]
     if not problem.absorbers[absorber].payment.draw.reads("x"):
         points = points[:1]
+    # The result has a value for each landing, cell and amount, so the cells get fewer as the other two grow.
     cells = max(_ENDING_CELLS // len(points) // quadrature.amounts.shape[-1], _LEAST_CELLS)
     absorber_laws = rebinned(ended_laws(problem, absorber, t, points, _ABSORBER_DRAWS), cells)
 
@@ -281,6 +294,7 @@ def _payments(landing: Landing) -> JumpPayments:
     amounts = landing.amounts
     is_paid = amounts != 0
     if amounts.shape[:2] == (1, 1):
+        # An amount of 0 stays with the jumps that do not pay, so the chances are those given that something is paid.
         chances = (landing.chances * is_paid)[0]
         return JumpPayments(landing.matrix(is_paid), chances / chances.sum(), amounts.ravel())
 
@@ -289,6 +303,8 @@ def _payments(landing: Landing) -> JumpPayments:
     node, size, slot = np.nonzero(rates)
     paid = amounts[node, size, slot]
     distinct = np.unique(paid)
+    # The common amounts are evenly spread in rank, so they are densest where the amounts are, and include both
+    # extremes.
     evenly_ranked = np.linspace(0, len(distinct) - 1, min(nodes, MOST_AMOUNTS)).round().astype(int)
     common = distinct[np.unique(evenly_ranked)]
     terms, shares = stencil(common, np.zeros(0), paid, 2)

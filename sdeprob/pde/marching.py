@@ -118,8 +118,11 @@ class Grid:
         if timeline is None:
             return None
         index = np.searchsorted(timeline.times, t)
+        # `t` is one of the timeline's times. The dates that are due are those that have passed by it, but not by the
+        # one before.
         passed_before, passed_after = timeline.passed[index - 1 : index + 1]
         due = tuple(map(range, passed_before, passed_after))
+        # A boundary that reads `t` may jump over some paths here, which ends them or pushes them back at once.
         boundaries = [barrier.excess for barrier in problem.barriers]
         boundaries += [reflector.level for reflector in problem.reflectors]
         if not any(due) and not any(coefficient.reads("t") for coefficient in coefficients_in(boundaries)):
@@ -176,6 +179,8 @@ class Grid:
                 pending = 0.0
                 if date := self.date_map(late):
                     values = cross(late, date, values)
+            # Only the copy that is kept gets its pending half step. The march goes on without it, and joins it to the
+            # next.
             if early in kept_times:
                 kept.append(carried(early, pending, values))
         return np.array(kept[::-1])
@@ -188,6 +193,7 @@ class Grid:
         """
         lengths = np.where(self.is_instant, 0.0, np.diff(self.times))
         ordered = np.sort(lengths)
+        # Sorted lengths that are within rounding of their neighbours form a group, which is known by its shortest.
         distinct = ordered[np.diff(ordered, prepend=-1) > _SAME_LENGTH * ordered]
         group = np.searchsorted(distinct, lengths, "right") - 1
         group_means = np.bincount(group, lengths) / np.bincount(group)
@@ -204,7 +210,11 @@ class Factors:
     def solve(
         self, generator: sparse.csr_array, diagonal: Float[np.ndarray, " node"], values: np.ndarray, trans: str = "N"
     ) -> np.ndarray:
-        """Returns the `v` for which `(diag(diagonal) - generator) v = values`, or with `trans="T"` its transpose."""
+        """Returns the `v` for which `(diag(diagonal) - generator) v = values`, or solves the transposed system.
+
+        `trans="T"` asks for the transposed one. The generator is recognised by its identity, so it must not be changed
+        in place between calls.
+        """
         if generator is not self._generator or not np.array_equal(diagonal, self._diagonal):
             self._generator = generator
             self._diagonal = diagonal

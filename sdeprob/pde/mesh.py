@@ -36,6 +36,8 @@ class Grading(NamedTuple):
         between_knots = np.diff(knots) / np.maximum(shares / shares.sum(), _LEAST_SHARE)
         on_the_left = np.r_[between_knots[0], between_knots]
         on_the_right = np.r_[between_knots, between_knots[-1]]
+        # A knot takes the geometric mean of the spacings on its two sides. The minimum below then gives the largest
+        # spacing that is nowhere above those and nowhere steeper than allowed.
         at_knots = np.sqrt(on_the_left * on_the_right)
         distances = abs(knots[:, None] - knots)
         return cls(knots, (at_knots + steepest * distances).min(-1))
@@ -45,7 +47,8 @@ class Grading(NamedTuple):
     ) -> Float[np.ndarray, " count"]:
         """Returns `count` nodes from `low` to `high`, with one exactly on each anchor between them.
 
-        From one anchor to the next, the nodes are evenly spaced in the stretched coordinate `∫ dx / spacing(x)`.
+        From one anchor to the next, the nodes are evenly spaced in the stretched coordinate `∫ dx / spacing(x)`. Only
+        the first `count // _NODES_PER_ANCHOR` anchors are taken, so that most nodes still follow the grading.
         """
         stretching = _Stretching.of(self, low, high)
         inner_anchors = [anchor for anchor in anchors if low < anchor < high]
@@ -54,6 +57,7 @@ class Grading(NamedTuple):
 
         # Each fixed position takes the nearest node, but no two may take the same one.
         nearest = np.rint(fixed_stretched / stretching.stretched[-1] * (count - 1)).astype(int)
+        # The indices differ if the number of other nodes before each never falls. So (0, 3, 3, 9) becomes (0, 3, 4, 9).
         fixed_before = np.arange(len(fixed))
         free_before = np.minimum(np.maximum.accumulate(nearest - fixed_before), count - len(fixed))
         fixed_indices = free_before + fixed_before
@@ -146,6 +150,7 @@ class Mesh:
         """Returns `count ** d` points in each node's cell, for one node after another.
 
         A node's cell reaches halfway to its neighbours. Half of the points are spread evenly on each side of the node.
+        At an edge of the mesh, those of the outer side all fall on the node.
         """
         dimension = len(self.axes)
         offsets = middle_levels(count) - 0.5
@@ -171,6 +176,7 @@ class Mesh:
         ]
         columns, weights = stencils[0]
         for size, (axis_indices, axis_weights) in zip(self.shape[1:], stencils[1:], strict=True):
+            # Each node of the stencil so far is paired with each along this axis, and numbered as in `number`.
             columns = (columns[:, :, None] * size + axis_indices[:, None]).reshape(count, -1)
             weights = (weights[:, :, None] * axis_weights[:, None]).reshape(count, -1)
         rows = np.repeat(np.arange(count), columns.shape[1])
@@ -225,11 +231,13 @@ def _stencil_nodes(
     first = piece_ends[piece - 1]
     last = np.minimum(piece_ends[piece], last_node)
     if one_sided:
+        # The node on a break holds the value of only one side, so a piece of four or more nodes leaves it out.
         has_nodes_to_spare = last - first > 2
         is_past_break = (first > 0) & ((cell > first) | (is_past_node > 0))
         first = first + (has_nodes_to_spare & is_past_break)
         last = last - (has_nodes_to_spare & (last < last_node))
 
+    # A stencil is centred on its cell, and is then moved as far as it must be to stay within its piece.
     centred = cell - (width - 2) // 2
     lowest = np.maximum(np.minimum(centred, last - width + 1), first)
     indices = np.minimum(lowest[:, None] + np.arange(width), last[:, None])

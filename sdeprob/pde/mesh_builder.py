@@ -99,6 +99,8 @@ class Region:
         self._natural_walls[0, list(problem.nonnegative)] = 0
 
         reach = reach_from(problem, starts, lifetime)
+        # A component that does not move at the starts may move later. It borrows its own size, or the largest reach, or
+        # 1.
         reach_if_still = np.maximum(abs(self.centre), reach.max() or 1)
         reach = np.where(reach > 0, reach, reach_if_still)
         self._next_moves = np.tile(np.maximum(reach, _LEAST_GROWTH * abs(self.centre)), (2, 1))
@@ -108,6 +110,7 @@ class Region:
         before = self.edges.copy()
         for side, axis in np.argwhere(sides & (abs(self.edges) < _LARGEST)):
             self._move_edge(side, axis, declared[side, axis])
+        # Walls on both sides can leave an axis with no width, on which no mesh could be built.
         has_no_width = self.edges[0] == self.edges[1]
         self.edges[1] += self._next_moves[1] * has_no_width
         has_moved = self.edges != before
@@ -122,7 +125,11 @@ class Region:
         self._natural_walls = np.where(is_resting, 2 * _LARGEST * OUTWARD[:, None], self._natural_walls)
 
     def _move_edge(self, side: int, axis: int, declared: float) -> None:
-        """Moves one edge outwards by its next move, or as far as a declared or a natural wall allows."""
+        """Moves one edge outwards by its next move, or as far as a declared or a natural wall allows.
+
+        A natural wall is searched for only along the stretch that the edge is about to cover. If a coefficient is not
+        finite on the wall, no node may lie there, so the edge goes only most of the way to it.
+        """
         sign = OUTWARD[side]
         old = self.edges[side, axis]
         new = sign * min(sign * old + self._next_moves[side, axis], sign * declared)
@@ -141,7 +148,10 @@ class Region:
 def reach_from(problem: FullProblem, starts: Float[np.ndarray, "start d"], lifetime: float) -> Float[np.ndarray, " d"]:
     """Returns roughly how far each component would move in this time, if it kept its coefficients at the starts.
 
-    That is `σ √t + |μ| t`, and for each kind of jump its typical size times the root of the number of jumps.
+    It is only a first guess at the width of a region. It is the largest `σ √t + |μ| t` over the starts, plus, for each
+    kind of jump, its typical size times the root of the number of jumps. That number comes from the largest rate at any
+    start, and counts as at least 1, since even a rare jump goes its whole size. The sizes are read at the middle start
+    alone. Jumps on a grid have one dimension, so the same amount is added to every component.
     """
     table = tabulate(problem, problem.t0, starts)
     from_each_start = np.sqrt(table.variance * lifetime) + abs(table.drift) * lifetime

@@ -60,7 +60,12 @@ class Passage(NamedTuple):
 
 @kept_with_first
 def barriers_of(problem: FullProblem) -> tuple[Absorber, Absorber] | None:
-    """Returns the lower and the upper barrier, or `None` if the problem lacks the form that this method needs."""
+    """Returns the lower and the upper barrier, or `None` if the problem lacks the form that this method needs.
+
+    The return must depend only on when and where a path ends. So the state has one dimension and diffuses between two
+    absorbing levels, nothing else happens to it, no payment is random, and neither the reward rate nor the discount
+    rate depends on the path. No level may jump in time, since the mesh moves with the levels' velocities.
+    """
     other_events = (problem.reflectors, problem.jumps, problem.schedules, problem.custom_events)
     if problem.dimension != 1 or problem.noise is None or any(other_events) or len(problem.absorbers) != 2:
         return None
@@ -107,11 +112,14 @@ def march(
     """Solves the forward equation from a unit mass at each start, with steps that end at these times.
 
     The mesh has `nodes` cells. Coefficients are read `side_offset` before the end of a step, where they may switch.
+
+    `nodes` must be even, and the starts must be strictly between the barriers.
     """
     lengths = np.diff(times)
     if motion_changes_in_time(problem):
         stages = forward_stage_times(times, np.minimum(side_offset, lengths / 4))
     else:
+        # One reading serves all the stages.
         stages = times[:1]
     walls = walls_at(problem, np.r_[times[0], stages])
     interval = MappedInterval(walls.place[0], walls.place[1:], walls.velocity[1:], (True, True), _NARROWEST)

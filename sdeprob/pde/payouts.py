@@ -85,6 +85,7 @@ def payout(
 
     count = _draws_at_each_point(payment, len(points), draws)
     times = np.full(len(points) * count, t, float)
+    # The rows run over `[point, draw]`. All points get the same keys, so that their laws differ by no sampling noise.
     key_data = np.tile(numbered_words(count), (len(points), 1))
     arguments = [times, np.repeat(points, count, 0), key_data]
     if marks is not None:
@@ -92,6 +93,7 @@ def payout(
         arguments.append(np.repeat(marks, count).reshape(-1, *mark_shape))
     (drawn,) = evaluated_in_chunks(_drawn, payment.weighed or payment.draw, *arguments)
     if payment.weighed is None:
+        # A payment that is not random was drawn once at each point.
         return point_masses(drawn.ravel())
     return QuantileFunction(*weighed_cells(drawn.reshape(len(points), count, -1)))
 
@@ -111,6 +113,7 @@ def drawn_states(
     count = len(points)
     if problem.tracks:
         points = tabulate(problem, t, points).flat
+    # The traced update takes a key, though it does not read it.
     unused_keys = np.zeros((count, 2), np.uint32)
     (states,) = evaluated_in_chunks(
         _drawn, update.draw, np.full(count, t), points, unused_keys, np.full(count, date_index)
@@ -126,6 +129,9 @@ def jump_outcomes(
     A law that is made of no more atoms than that keeps them. Any other is cut into cells, and each cell is replaced by
     its mean. With `cuts`, there is a row of results for each of its rows, whose cells also end at the values in that
     row. There must then be one law for each row, or one for all.
+
+    This is the quadrature for the sizes and the payments of jumps, and for the random parts of dates. The cells' means
+    keep the law's mean exact, and the cells are finest in the tails.
     """
     rows = len(laws.low) if cuts is None else len(cuts)
     is_atom = (laws.low == laws.high) & (laws.mass > 0)
@@ -144,6 +150,7 @@ def jump_outcomes(
         levels_of_cuts = laws.cdf(cuts.reshape(by_law)).reshape(cuts.shape)
         levels = np.sort(np.c_[levels, levels_of_cuts])
     chances = np.diff(levels)
+    # The integrals are taken about the median, so that a law far from 0 loses no digits in their differences.
     centre = laws.median()
     integrals = np.diff(laws.integral(levels.reshape(by_law), centre).reshape(levels.shape))
     return centre[:, None] + divide(integrals, chances * (chances > _LEAST_CHANCE)), chances

@@ -40,7 +40,8 @@ class Pilot(NamedTuple):
         moments: The mean and the variance of the return, from each node at each time.
         visits: The time that the mass spends at each node, in each step.
         present: The mass at each node, at each time.
-        scales: For each start, the deviation of its return, or the size of its mean if it has no deviation.
+        scales: For each start, the standard deviation of its return, or the size of its mean if it has none. This is
+            not the scale of a law's own errors, which is the mean absolute deviation.
     """
 
     grid: Grid
@@ -72,7 +73,10 @@ class Pilot(NamedTuple):
         return [_pilot_chain(self.grid, t) for t in self.grid.times[steps]]
 
     def date_maps(self) -> list[tuple[int, DateMap]]:
-        """Returns the index and the map of each instant that has a map, if any date updates the state."""
+        """Returns the index and the map of each instant that has a map, if any date updates the state.
+
+        They serve to measure the errors of cuts. A date that updates nothing cannot take a path past a cut.
+        """
         grid = self.grid
         if not any(dated.update for dated in grid.problem.dated):
             return []
@@ -112,12 +116,20 @@ class Pilot(NamedTuple):
         return np.array([np.maximum.accumulate(errors[0]), np.maximum.accumulate(errors[1, ::-1])[::-1]])
 
     def late_errors(self) -> Float[np.ndarray, " time"]:
-        """Returns, for each time, the error over all starts of paying nothing from then on, or from any later time."""
+        """Returns, for each time, the error over all starts of paying nothing from then on, or from any later time.
+
+        The error is the mass that is left, times a bound on the mean size of its return. The maximum over later times
+        keeps a span from being cut at a moment when that happens to be small.
+        """
         errors = (self.present * (abs(self.moments.mean) + self.deviation)).sum(-1)
         return np.maximum.accumulate(errors[::-1])[::-1]
 
     def _losses(self, axis: int) -> Float[np.ndarray, "time along-1 across"]:
-        """Returns how much the law of the return changes if a move across each cell of an axis is stopped."""
+        """Returns how much the law of the return changes if a move across each cell of an axis is stopped.
+
+        The change in the mean plus the change in the standard deviation stands for W₁. The axis `along` is this axis of
+        the mesh, and `across` runs over the nodes of the other, if there is one.
+        """
         mean = _by_axis(self.grid.mesh, axis, self.moments.mean)
         deviation = _by_axis(self.grid.mesh, axis, self.deviation)
         if self.grid.problem.is_open_ended:  # a path that is stopped ends unpaid, and so loses its whole return
@@ -139,6 +151,7 @@ def run_pilot(grid: Grid, starts: Float[np.ndarray, "start d"], times: Float[np.
     visits = []
     present = []
     for step, (t, shift) in enumerate(_implicit_steps(grid)):
+        # Each start's mass enters in the step that holds its own time.
         mass = mass + placement.T @ ((first_step == step) / scales)
         present.append(mass)
         if shift == np.inf:
@@ -147,19 +160,25 @@ def run_pilot(grid: Grid, starts: Float[np.ndarray, "start d"], times: Float[np.
                 mass = mass[date.source] @ date.links
         else:
             visits.append(_visits_in_step(_pilot_chain(grid, t), shift, mass, factors))
+            # In an implicit Euler step, the time spent at a node is the step's length times the mass there at its end.
             mass = shift * visits[-1]
     if not grid.is_stationary:
         present.append(mass)
+    # A chain that is not monotone can leave small negative masses, which must not cancel errors elsewhere.
     return Pilot(grid, moments, np.abs(visits), np.abs(present), scales)
 
 
 def marginal(pilot: Pilot, axis: int) -> Float[np.ndarray, " along"]:
-    """Returns the share of the visits at each node of an axis. If the horizon pays, the mass then counts as well."""
+    """Returns the share of the visits at each node of an axis. If the horizon pays, the mass then counts as well.
+
+    The meshes are graded by these shares, so they say where accuracy matters as well as where paths are.
+    """
     problem = pilot.grid.problem
     weights = divide(pilot.visits.sum(0), pilot.visits.sum())
     if problem.is_open_ended:
         # Paths that drift off for good spend most of their time where nothing is paid, so those visits count for less.
         at_stake = (abs(pilot.moments.mean) + pilot.deviation).max(0) / pilot.scales.min()
+        # A node counts in full if a quarter of the smallest scale is at stake there. That and the square are empirical.
         weights = weights * np.clip(4 * at_stake, 1e-12, 1) ** 2
     if pilot.grid.reaches_horizon and problem.terminal is not None:
         weights = weights + pilot.present[-1] / pilot.initial_mass
@@ -190,7 +209,11 @@ def _implicit_steps(grid: Grid) -> list[tuple[float, float]]:
 
 
 def _scales(mean: Float[np.ndarray, " start"], deviation: Float[np.ndarray, " start"]) -> Float[np.ndarray, " start"]:
-    """Returns `Pilot.scales`, from the moments of each start's return. They are all 1 if every return is 0."""
+    """Returns `Pilot.scales`, from the moments of each start's return. They are all 1 if every return is 0.
+
+    A scale has a floor, since a start's weight is its reciprocal, and a start whose return is nearly certain would
+    otherwise decide the whole mesh.
+    """
     scales = np.where(deviation > _NO_DEVIATION * abs(mean), deviation, abs(mean))
     if scales.max() > 1e-150:
         return np.maximum(scales, _LEAST_SCALE * scales.max())
@@ -255,6 +278,8 @@ def _variance_source(
     if chain.jumps:
         by_jumps_that_end = sum(ending.mean_square_from(mean) for ending in chain.jumps.endings)
         source += chain.jumps.variance_rate(mean) + by_jumps_that_end
+    # Reaching an absorber is a move of the diffusion, and is scaled like one, but the payment's own variance is not. A
+    # node beyond the boundary makes no such move.
     for ending in chain.endings[:absorbers]:
         by_the_payment = ending.weights @ ending.laws.central_moment(2)
         by_the_move = ending.mean_square_from(mean) - by_the_payment
@@ -279,6 +304,8 @@ def _cut_moves(
     index = mesh.indices[:, axis]
     goes_down = index[links.col] < index[links.row]
     goes_up = index[links.col] > index[links.row]
+    # Each node gets the loss of the cell on its outer side. That cell is off the mesh for the last node, and is
+    # guessed.
     loss_below = np.r_[_EDGE_FACTOR * losses[:_EDGE_CELLS].max(0, keepdims=True), losses]
     loss_above = np.r_[losses, _EDGE_FACTOR * losses[-_EDGE_CELLS:].max(0, keepdims=True)]
     errors = []

@@ -2,6 +2,9 @@
 
 Trial meshes grow until paths hardly reach their edges, and are graded by where paths spend their time. The result is a
 `GridPlan`, which makes a grid of any size. Errors are in units of `Pilot.scales` throughout.
+
+A *cut* is an edge of a mesh that the true state can pass, and an *escape* is a path's running into one. A *risk of
+ruin* is a problem with jumps and with neither a horizon nor a discount.
 """
 
 from typing import NamedTuple
@@ -96,6 +99,8 @@ class GridPlan(NamedTuple):
             good_below = ((trial_nodes <= self.starts[:, axis].min()) & (errors[0] <= allowed)).sum()
             good_above = ((trial_nodes >= self.starts[:, axis].max()) & (errors[1] <= allowed)).sum()
             last = len(trial_nodes) - 1
+            # For example, if nodes 0 to 4 would do as the lower edge, node 3 is taken, which leaves one cell as a
+            # margin.
             low = max(good_below - 2, 0)
             high = last - max(good_above - 2, 0)
             is_cut[:, axis] |= [low > 0, high < last]
@@ -108,6 +113,9 @@ class GridPlan(NamedTuple):
         """Returns whether a reward switches to paying far more, so far out that the pilot cannot tell how often.
 
         It compares the most that is paid where paths often go with the most that is paid up to twice as far out.
+
+        An example is a terminal reward that pays a million times more above a level that few paths reach. All the
+        meshes could then miss the same large part of the mean, so the estimator reports it as a fault.
         """
         trial = self.pilot.grid
         problem = trial.problem
@@ -125,6 +133,7 @@ class GridPlan(NamedTuple):
         lowest_visited, highest_visited = np.transpose(visited_ranges)
         near_points = np.clip(mesh.points, lowest_visited, highest_visited)
         lowest_possible, highest_possible = np.where(trial.is_cut, OUTWARD[:, None] * np.inf, mesh.points[[0, -1]])
+        # Only a cut edge can be passed. Beyond any other there are no states.
         far_points = np.clip(2 * near_points - near_points.mean(0), lowest_possible, highest_possible)
         return bool(0 < self._most_paid(near_points) < _NEAR_OVER_FAR * self._most_paid(far_points))
 
@@ -142,7 +151,8 @@ class GridPlan(NamedTuple):
     def _step_times(self, steps: int, allowed: float) -> tuple[Float[np.ndarray, " time"], Timeline | None, float]:
         """Returns the ends of the time steps, their timeline, and the error of ending when they do.
 
-        They end early, once what could still be paid is below the `allowed` error.
+        They end early, once both the mass that is left and what it could still be paid are below the `allowed` error,
+        unless the solution is needed at given times. Each of those times is made the end of a step.
         """
         trial = self.pilot.grid
         if trial.is_stationary or trial.timeline is None:
@@ -154,6 +164,8 @@ class GridPlan(NamedTuple):
             error = errors[is_over.argmax()]
         else:
             end = trial.times[-1]
+            # At its last time a trial pays nothing more, and so shows no error. A slightly earlier time is read
+            # instead.
             error = 0.0 if trial.reaches_horizon else errors[_LATE_TIME]
         timeline = trial.timeline.until(end)
 
@@ -205,6 +217,7 @@ def plan_grid(
         escapes = pilot.escapes()
         cut_errors = tuple(pilot.cut_errors(axis) for axis in range(problem.layout.size))
         must_grow = _edges_to_grow(problem, escapes, cut_errors, trial)
+        # An edge that rests on a natural wall and must still grow shows that paths do pass that wall.
         region.pass_walls(must_grow)
         gradings = _gradings(pilot, hull, region.poles, _TRIAL_TAILS)
         tried_span = span
@@ -215,9 +228,12 @@ def plan_grid(
         settled_trials = settled_trials + 1 if is_settled else 0
         if settled_trials == _SETTLED_TRIALS:
             break
+        # Discontinuities are sought once the region has settled. The next trial then has nodes on them, so the search
+        # does not end at the first settled trial.
         if is_settled and trial < _MOST_TRIALS - 1:
             builder.find_discontinuities(mesh.axes)
 
+    # With neither a horizon nor a discount, paths may rightly drift off for ever, and an escape stands for that.
     if (escapes > _MOST_ESCAPES).any() and not problem.is_open_ended:
         raise SolverError(
             "No region holds the paths: the state explodes, or runs off faster than the discount shrinks. "
@@ -233,6 +249,9 @@ def follows_the_clocks(problem: FullProblem, mesh: Mesh, trial: Mesh) -> bool:
     On a grid such a component is an axis like any other, so a short window in it can fall between the points at which a
     cell is sampled. Beyond the mesh, it is the `trial` mesh that had to meet the window, since that decided where the
     mesh ends.
+
+    A *clock* is a component with a constant drift and no noise, such as an age. A *window* is the stretch between two
+    neighbouring readings at which a coefficient switches.
     """
     corners = trial.points[[0, -1], : problem.layout.size]
     clocks = find_clocks(problem, corners.mean(0, keepdims=True))
@@ -258,7 +277,11 @@ def follows_the_clocks(problem: FullProblem, mesh: Mesh, trial: Mesh) -> bool:
 def _switches_of_clock(
     problem: FullProblem, corners: Float[np.ndarray, "2 d"], axis: int, speed: float
 ) -> Float[np.ndarray, " switch"]:
-    """Returns the readings of a clock at which coefficients switch or turn, as it runs across the box of `corners`."""
+    """Returns the readings of a clock at which coefficients switch or turn, as it runs across the box of `corners`.
+
+    The search for switches in time is run with the clocks and without them, and the times that only the first finds are
+    the clock's. Its reading is then `start + speed * elapsed`.
+    """
     start = corners.mean(0, keepdims=True)
     start[0, axis] = corners[1, axis] if speed < 0 else corners[0, axis]
     end_if_still = problem.horizon or problem.t0
@@ -311,7 +334,11 @@ def _trial_mesh(
 def _edges_to_grow(
     problem: FullProblem, escapes: Float[np.ndarray, "2 d"], cut_errors: tuple[np.ndarray, ...], trial: int
 ) -> Bool[np.ndarray, "2 d"]:
-    """Returns which edges of this trial's mesh are reached too often, or cause too great an error."""
+    """Returns which edges of this trial's mesh are reached too often, or cause too great an error.
+
+    In an open-ended problem, paths may drift off for good, so the escapes never become rare however wide the region is.
+    After `_TRIALS_BY_ESCAPES` trials only their cost counts there.
+    """
     at_edges = np.zeros((2, problem.dimension))
     for axis, errors in enumerate(cut_errors):
         at_edges[:, axis] = errors[0, 0], errors[1, -1]
@@ -330,8 +357,8 @@ def _is_over(pilot: Pilot, allowed: float) -> Bool[np.ndarray, " time"]:
 def _better_span(pilot: Pilot, span: float, longest_span: float) -> float:
     """Returns the span of time for the next trial.
 
-    It is three times as long if the paths outlast this one. If they are over early, it is half as long again as they
-    last.
+    It is three times as long if the paths outlast this one. If they are over within 40% of it, it is half as long
+    again as they last. Otherwise it stays, so that the search can settle. The factors are empirical.
     """
     is_over = _is_over(pilot, _OVER)
     if not is_over[_LATE_TIME]:
@@ -352,7 +379,11 @@ def _extended(grading: Grading, ends: Float[np.ndarray, " 2"], poles: Float[np.n
 
 
 def _refined_at_poles(grading: Grading, poles: Float[np.ndarray, " 2"]) -> Grading:
-    """Returns the grading with its spacing held in proportion to the distance from the nearer pole."""
+    """Returns the grading with its spacing held in proportion to the distance from the nearer pole.
+
+    A pole is a wall at which a coefficient is not finite (see `Region.poles`), so the solution changes ever faster
+    towards it. A side with none has an infinite entry, which changes nothing.
+    """
     distance = abs(grading.knots[:, None] - poles).min(-1)
     return Grading(grading.knots, np.minimum(grading.spacing, _STEEPEST * distance))
 
@@ -389,12 +420,14 @@ def _grading(
     # Beside an edge that paths reach, the scores would crowd without end, though solutions stay smooth there. So the
     # visits within a margin of each edge are counted again, as if they were beyond it.
     margin = np.ptp(core) / 8
+    # The floor keeps the scores finite. The cap and the margin's eighth are empirical.
     below += np.clip(np.interp(nodes[0] + margin, nodes, below), 1e-14, 0.15)
     above += np.clip(np.interp(nodes[-1] - margin, nodes, above), 1e-14, 0.15)
     # Each score comes from the smaller tail, which has not lost its digits.
     scores = np.where(below < above, ndtri(below / (below + above)), -ndtri(above / (below + above)))
 
     middle_scores = (scores[1:] + scores[:-1]) / 2
+    # The weight falls from 1 to `tails` as a Gaussian in the score, with a standard deviation of 2.
     by_score = np.maximum(np.diff(scores), 0) * (tails + (1 - tails) * np.exp(-(middle_scores**2) / 8))
     by_length = np.diff(np.clip(nodes, core.min(), core.max()))
     shares = (

@@ -33,6 +33,7 @@ class Annuity(NamedTuple):
 
     def __call__(self, t: np.ndarray | float) -> np.ndarray:
         """Returns its value at time `t`."""
+        # With no income the value is 0, and a negative rate over a long time must not make that `0 * inf`.
         rate = self.rate if self.income != 0 else 0.0
         value, _ = accrual(self.income, rate, self.end - t)
         return value
@@ -74,6 +75,7 @@ def return_range(pilot: Pilot, grid: Grid, starts: Float[np.ndarray, "start d"],
     trial_points = pilot.grid.mesh.points
     is_on_grid = ((trial_points >= grid.mesh.points[0]) & (trial_points <= grid.mesh.points[-1])).all(-1)
     mean = pilot.moments.mean - origin(pilot.grid.times)[:, None]
+    # The smallest scale is added so that the range has some width even where the deviation is 0.
     reach = _DEVIATIONS * pilot.deviation[:, is_on_grid] + pilot.scales.min()
     least_payment, greatest_payment = _jump_payment_range(grid)
     low = (mean[:, is_on_grid] - reach).min() + least_payment
@@ -95,7 +97,10 @@ def support(grid: Grid) -> Float[np.ndarray, "kept 2"]:
     """Returns, at each of `grid.kept_times`, bounds on the least and the greatest return from any node.
 
     A path can make any number of jumps, so a side towards which jumps pay has no bound.
+
+    They are used to narrow the return's axis, and to keep a law that was read from polynomials within what is possible.
     """
+    # The range always includes 0, so an end that is not 0 shows a payment of that sign.
     is_unbounded = _jump_payment_range(grid) != 0
     return np.where(is_unbounded, [-np.inf, np.inf], _support_without_jump_payments(grid))
 
@@ -148,6 +153,7 @@ def _bounds_before(chain: Chain, later: Float[np.ndarray, " 2"], length: float) 
     reward = np.outer(chain.reward[chain.is_free], _SIGNS)
     rate = chain.rate[chain.is_free, None]
     if length < np.inf:
+        # This is `gain + factor * later` of `accrual`, written as a change of `later`.
         staying = later + (reward - rate * later) * length * exprel(-rate * length)
     else:
         # With no discount, staying for ever either earns without bound or sets no bound at all.
@@ -155,5 +161,6 @@ def _bounds_before(chain: Chain, later: Float[np.ndarray, " 2"], length: float) 
         staying = divide(reward, rate, undiscounted)
     candidates = [staying, _payment_bounds(chain.endings)]
     if chain.lost.any():
+        # A path that is lost ends unpaid, with the return 0.
         candidates.append(np.zeros((1, 2)))
     return np.concatenate(candidates).max(0)

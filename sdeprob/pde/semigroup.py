@@ -25,6 +25,10 @@ def exponential(
 
     The two are the upper blocks of the exponential of `length [[L, source], [0, 0]]`, which is found by scaling and
     squaring.
+
+    Sketch-DP takes its steps with this. A chain's rates for what happens at once are so large that they would need many
+    more squarings, so those rows are slowed to `_MOST_JUMPS` moves in a step. A row's source is slowed with it, which
+    leaves the chances of where it goes and of how it ends unchanged.
     """
     nodes = len(source)
     row_norms = abs(generator).sum(1) * length
@@ -68,5 +72,6 @@ def spread_over_step(ending: Ending, chain: Chain, middle: float, length: float,
     gain -= factor * origin(middle + offsets)
 
     if is_fixed_amount:
+        # Each law becomes `count` atoms of equal mass, one for each time.
         edges = np.tile(np.linspace(0, 1, count + 1), (len(low), 1))
     return Ending(ending.weights, QuantileFunction(edges, gain + factor * low, gain + factor * high))

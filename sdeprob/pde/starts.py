@@ -37,7 +37,11 @@ def place(
     *,
     has_horizon: bool = True,
 ) -> ConfinedStates:
-    """Returns what the boundaries do at once to each start at its time. Without `has_horizon`, no time is too late."""
+    """Returns what the boundaries do at once to each start at its time. Without `has_horizon`, no time is too late.
+
+    An absorber comes before the horizon, and a path that is absorbed is not reflected. Jumps and updates pass
+    `has_horizon=False`, since their landings at the horizon are paid later, by the grid's final ending.
+    """
     table = tabulate(problem, times, starts)
     is_absorbed = (table.excess > 0) | ((table.excess == 0) & table.outward)
     horizon = problem.horizon if has_horizon and problem.horizon is not None else np.inf
@@ -66,4 +70,5 @@ def ended_laws(
     is_finite = np.isfinite(laws.low).all(-1)
     if not is_finite.all():
         raise not_finite(problem, points[is_finite.argmin()], "What an ending pays")
+    # A payment that does not read the state has one law, which all the points then share.
     return laws.map(lambda array: np.broadcast_to(array, (len(points), array.shape[-1])))

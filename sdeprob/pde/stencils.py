@@ -2,6 +2,9 @@
 
 An arm of a stencil is the jump from each node to one of its neighbours. An arm that meets an absorbing boundary is
 shortened to end on it, and one that meets a reflecting level or the edge of the mesh is blocked.
+
+In this module a *jump* is a move of the Markov chain from node to node. The model's own jumps are in
+`jump_operator.py`.
 """
 
 from collections.abc import Iterator
@@ -70,6 +73,7 @@ class Domain(NamedTuple):
         # A last column, past the end of the step, gives each row a minimum even if there is no absorber.
         shares = np.c_[shares, np.full(len(target), 2.0)]
         absorber = np.where(crosses.any(-1), shares.argmin(-1), -1)
+        # A step keeps a small length even from a node on the boundary, since its rate is divided by that length.
         share = np.clip(shares.min(-1), ON_BOUNDARY, 1)
         return StencilArm(target, step * share[:, None], absorber, is_blocked)
 
@@ -125,6 +129,7 @@ def rates(
         if not monotone and mu.any():
             upwind_arms, is_upwinded = _upwind_correction(domain, pair, axis, mu)
             arms += upwind_arms
+            # A node that has the upwind correction is stable without added diffusion.
             added *= ~is_upwinded
 
         # A speed is the rate of a jump times its length. That of a blocked arm is what the wall pushes back.
@@ -132,6 +137,7 @@ def rates(
         for side, (arm, length, speed) in enumerate(zip(pair, (down, up), speeds, strict=True)):
             arms.append((arm, divide(speed, length) * ~arm.is_blocked))
             push[side, :, axis] = np.maximum(speed, 0) * arm.is_blocked * domain.is_free
+        # The variances are measured in cells, so that axes with different units can be added.
         model_variance += divide(covariance[:, axis, axis], (down + up) ** 2)
         added_variance += divide(added, (down + up) ** 2)
 
@@ -193,6 +199,9 @@ def _diagonal_arms(domain: Domain, covariance: Float[np.ndarray, "node 2 2"], mo
 
     An arm whose step spans a rectangle of area `A` gets the rate `|covariance| / (√A (√A + √B))`, where `B` is the
     area for the opposite arm.
+
+    The two rates then give the covariance exactly. On an even mesh they are equal, and add no drift. The diagonal rises
+    if the correlation is positive and falls if not, so that its rates are never negative.
     """
     cross = covariance[:, 0, 1]
     offset = _monotone_offsets(domain, covariance) if monotone else np.ones((len(cross), 2), int)
@@ -214,6 +223,7 @@ def _monotone_offsets(domain: Domain, covariance: Float[np.ndarray, "node 2 2"])
     from the second. The shortest step is chosen that takes from neither more than it has, or else the nearest to that.
     """
     mesh = domain.mesh
+    # The reach in nodes grows as the root of their number. So a finer mesh has more directions, and still shorter arms.
     longest = max(round(np.sqrt(min(mesh.shape)) / 2), 1)
     candidates = np.indices((longest, longest)).reshape(2, -1).T + 1
     first_cell, second_cell = (np.gradient(axis)[index] for axis, index in zip(mesh.axes, mesh.indices.T, strict=True))
@@ -225,5 +235,6 @@ def _monotone_offsets(domain: Domain, covariance: Float[np.ndarray, "node 2 2"])
     cost = np.maximum(share_taken, 1) + _LENGTH_PENALTY * candidates.sum(-1)
 
     nodes_to_wall = np.minimum(mesh.indices - domain.outermost[0], domain.outermost[1] - mesh.indices)
+    # A blocked arm carries no covariance, so an arm must end within the walls. The shortest is always allowed.
     fits = (candidates <= np.maximum(nodes_to_wall, 1)[:, None]).all(-1)
     return candidates[np.where(fits, cost, np.inf).argmin(-1)]

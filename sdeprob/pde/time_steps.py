@@ -1,7 +1,8 @@
 """A grid's steps in time.
 
 The dates and switches of a timeline cut time into pieces, and each piece gets a whole number of steps. Each date and
-switch also ends an instant: a step so short that nothing else happens in it.
+switch also ends an instant: a step so short that nothing else happens in it. A *switch* is a time at which a
+coefficient jumps or has a kink, and the times of dates and switches are called *sharp*.
 """
 
 import numpy as np
@@ -40,6 +41,7 @@ def likely_timeline(
     end = problem.t0 if problem.horizon is None else problem.horizon
     if problem.horizon is None and (problem.changes_in_time or with_clocks):
         discount = rates_at(problem, starts).discount
+        # With no discount nothing suggests a span, so one unit of time is searched.
         usual_span = _USUAL_LIFETIMES / discount if discount > 0 else 1
         # Twice as many dates as a grid takes are enough to refuse the problem, so no more are listed.
         periods = [float(schedule.every) for schedule in problem.schedules if schedule.every is not None]
@@ -69,6 +71,7 @@ def step_times(
     times[np.r_[0, piece_ends]] = timeline.times  # exactly, without the rounding of the sum above
 
     sharp = piece_ends[timeline.is_sharp[1:]]
+    # An instant is cut from the end of the step before its sharp time, and never takes more than half of that step.
     instant_lengths = np.minimum(2 * timeline.side_offset, np.diff(times)[sharp - 1] / 2)
     return np.insert(times, sharp, times[sharp] - instant_lengths)
 

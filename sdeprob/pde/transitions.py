@@ -1,4 +1,8 @@
-"""Short paths from many states, each of which ends with a return so far, a discount factor and a new state."""
+"""Short paths from many states, each of which ends with a return so far, a discount factor and a new state.
+
+The solvers that back up along simulated paths use them in place of a chain's generator: see
+`solvers/bellman/transitions/`.
+"""
 
 from typing import NamedTuple
 
@@ -60,6 +64,7 @@ class Transitions(NamedTuple):
         """Returns the transitions with no return after them, other than the terminal reward if `pays_terminal`."""
         gain = self.gain
         if pays_terminal:
+            # The terminal reward need not be finite where a path was absorbed, and 0 times that would be NaN.
             gain = gain + self.factor * np.where(self.factor > 0, self.terminal, 0)
         if not np.isfinite(gain).all():
             raise SolverError(
@@ -79,6 +84,7 @@ def simulate_transitions(
     """Simulates paths from each state, from the time `span[0]` to `span[1]`. All states get the same Sobol points."""
     problem = problem.restarted(span[0])
     timeline = find_timeline(problem, span[1], states)
+    # With nothing random all paths are the same, so one is simulated and then repeated.
     distinct_paths = paths if problem.is_random else 1
     observed = _simulate_until_finite(problem, timeline, states, distinct_paths, steps, key, _RETRIES)
     gain, discount, ends, level, terminal, absorbed_by = (
@@ -87,6 +93,7 @@ def simulate_transitions(
 
     def at_the_paths_levels(payment: Payment) -> Array:
         law = payout(problem, payment, span[1], states[:1], draws=min(_DRAWS_PER_PATH * paths, MOST_DRAWS))
+        # A path that is paid this has no later return, so its level is free to choose the payment.
         return law.quantile(level[:1])
 
     for index, absorber in enumerate(problem.absorbers):

@@ -22,7 +22,11 @@ from sdeprob._runtime.arrays import Array
 def tridiagonal_solve(
     lower: Float[Array, " n"], diagonal: Float[Array, " n"], upper: Float[Array, " n"], right: Float[Array, " n"]
 ) -> Float[jax.Array, " n"]:
-    """Returns the solution of a tridiagonal system. JAX can differentiate it and map it over a batch."""
+    """Returns the solution of a tridiagonal system. JAX can differentiate it and map it over a batch.
+
+    `custom_linear_solve` gives the derivatives as further solves, so `_solve` needs no rule for them. The entries that
+    `roll` wraps around are multiplied by the zeros in `lower[0]` and `upper[-1]`.
+    """
 
     def multiply(x: jax.Array) -> jax.Array:
         return lower * jnp.roll(x, 1) + diagonal * x + upper * jnp.roll(x, -1)
