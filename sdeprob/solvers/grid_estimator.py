@@ -63,7 +63,11 @@ class WorkInTime(NamedTuple):
 
 @dataclasses.dataclass(eq=False)
 class GridWork:
-    """A task, with what it adds to the cost of any solve on a grid. None of that needs a pilot run."""
+    """A task, with what it adds to the cost of any solve on a grid.
+
+    These are estimates, for forecasting time and memory and for refusing a task. None of them needs a pilot run, so
+    they are cheap enough to use while a solver is being chosen.
+    """
 
     task: Task
 
@@ -76,6 +80,8 @@ class GridWork:
             return WorkInTime(1.0, 0, kept_times)
         timeline = likely_timeline(task.problem, np.asarray(task.starts))
         for_pieces = piece_weights(timeline, fewest=SHORT_PIECES).sum()
+        # Each span between kept times gets at least `steps / SLICES` steps, in `GridPlan._step_times`. The same steps
+        # serve the pieces too, so the larger count is taken and not the sum.
         for_kept_times = (kept_times - 1) / SLICES
         return WorkInTime(max(for_pieces, for_kept_times), int(timeline.is_date.sum()), kept_times)
 
@@ -90,20 +96,27 @@ class GridWork:
         if problem.horizon is not None:
             span = max(problem.horizon - problem.t0, 1e-300)
             ending_rate = max(ending_rate, 1 / span)
+        # All the jumps count, even those of a kind that pays nothing. With nothing to end a path, it is one unit of
+        # time.
         return rates.jumps / (ending_rate or 1.0)
 
     def jump_terms(self, nodes: int) -> tuple[int, int]:
-        """Returns the size of the jumps' operator on a mesh of so many nodes, as two counts.
+        """Estimates the size of the jumps' operator on a mesh of so many nodes, as two counts for the cost models.
 
-        The first counts the pairs of a node and a size of jump. The second counts the terms of `JumpPayments`: one for
-        a kind of jump whose payment is independent of its move, and otherwise one for each amount that it pays.
+        It builds nothing. The counts follow `_quadrature` and `_payments` in `pde/jump_operator.py`, and should change
+        with them. The first counts the pairs of a node and a size of jump. The second counts the *terms* of
+        `JumpPayments`, each of which is a matrix of moves with an independent law of payment. A kind of jump needs one
+        term if its payment is independent of its move, and otherwise one for each amount that it pays.
         """
         problem = self.task.problem
         landings = 0
         terms = 0
         for jump in problem.jumps:
+            # A random reward is summed over as many amounts as a random size is over sizes, so it is counted like one.
             is_random = jump.size.is_random or jump.reward.is_random
             landings += nodes * (min(2 * nodes, jump_operator.MOST_SIZES) if is_random else 1)
+            # The mark is the jump's size. A reflector may pay for pushing the state back, by how far beyond it a jump
+            # lands.
             payment_depends_on_move = jump.reward.draw.reads("x", "mark") or bool(problem.reflectors)
             terms += min(nodes, jump_operator.MOST_AMOUNTS) if payment_depends_on_move else 1
         return landings, terms
@@ -181,6 +194,8 @@ class GridEstimator(Estimator):
             )
         if len(task.starts) > self.method.most_starts:
             return f"there are {len(task.starts)} starts, and the limit is {self.method.most_starts}; use model.solve()"
+        # A field is kept at the ends of `SLICES` spans of at least one step each. With no more steps than that, halving
+        # them would change nothing, and so would hide their error.
         if task.times is not None and 0 < count_of(self.given, "steps") <= SLICES and self.method.uses_grid_steps:
             return f"a field over time needs more than {SLICES} steps"
         if task.is_traced:
@@ -189,7 +204,10 @@ class GridEstimator(Estimator):
         return too_many(timeline) if timeline.pieces > MOST_PIECES else None
 
     def first(self, budget: float) -> Sizes:
-        """Returns the usual first sizes. If those would overrun the budget, all but the steps fall by up to half."""
+        """Returns the usual first sizes. If those would overrun the budget, all but the steps fall by up to half.
+
+        Sizes that the user gave stay as they are. The lowered sizes are returned even if they still overrun it.
+        """
         usual = self._halving.first()
         if self.task.is_traced:
             return usual
@@ -240,10 +258,13 @@ class GridEstimator(Estimator):
         total_seconds = self.seconds(level_sizes[None])
         levels = {}
         for halved, sizes in level_sizes.items():
+            # A method that simulates paths has steps of its own, so its grid gets the same number at every level.
             grid, cut_error = plan.grid(sizes.nodes, sizes.steps if method.uses_grid_steps else 2 * SLICES)
             share_of_work = method.cost(sizes).seconds / total_seconds
             solution = method.solve(sizes, grid, shared, scaled(report, share_of_work))
-            # The plan's errors are shares of the pilot's scale, and a level's is in the return's units.
+            # The plan's error is a sum over the starts, of each one's error divided by its return's standard deviation
+            # (`Pilot.scales`). A level needs one error in the return's units. The product with the smallest scale
+            # bounds the error of the narrowest law, and so also an error that is the same at all the starts.
             levels[halved] = MeshLevel(grid, solution, cut_error * plan.pilot.scales.min())
         return levels
 
@@ -265,6 +286,7 @@ class GridEstimator(Estimator):
         points = placed.points[is_alive]
         evenly_spaced = np.linspace(0, len(points) - 1, _PILOT_STARTS).astype(int)
         chosen = np.r_[points.argmin(0), points.argmax(0), evenly_spaced]
+        # Each row is a point and then its time.
         distinct = np.unique(np.c_[points, times[is_alive]][chosen], axis=0)
         kept = None if task.kept is None else np.asarray(task.kept)
         return plan_grid(task.problem, distinct[:, :-1], distinct[:, -1], kept)
@@ -273,6 +295,9 @@ class GridEstimator(Estimator):
         """Returns an error of 1 for each fault that all the levels would share, so that halving could not show it.
 
         `sizes` and `grid` are those of the finest level.
+
+        An error of 1 is the law's whole scale. It is no measurement, and serves to mark the result as not converged,
+        with the source's advice.
         """
         errors = {}
         has_pieces = grid.timeline is not None and grid.timeline.pieces > 1
@@ -286,5 +311,5 @@ class GridEstimator(Estimator):
 
 
 def _lowered(size: Size, count: int, share: float) -> int:
-    """Returns about this share of a count, and no fewer than can still be halved."""
+    """Returns about this share of a count, and no fewer than can still be halved, but never more than the count."""
     return min(max(size.grown(count, share), 2 * size.least), count)

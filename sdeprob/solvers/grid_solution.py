@@ -4,6 +4,7 @@ A run solves at several *levels*: at its own sizes, and then with one size after
 returned is the finest level's. Its error at a start is the sum of these sources, each as a share of the law's scale:
 
 - For each size, Richardson's estimate from the two levels that differ in that size alone.
+- Storage: the distance by which the law moves when it is kept in fewer cells than it was solved in.
 - Any error that the solver reports itself, or that all the levels share.
 - `REGION`: the effect of cutting the state space and time short, as the pilot run measured it.
 - `UNSEEN`: 1 if the law is a single atom, although the grid could have missed another outcome.
@@ -87,7 +88,11 @@ class MeshLevels:
     shared_errors: Mapping[ErrorSource, float]
 
     def read(self, starts: Float[Array, "start d"], times: Float[Array, " start"]) -> Solution:
-        """Returns the laws from these starts, each at its own time, with their errors."""
+        """Returns the laws from these starts, each at its own time, with their errors.
+
+        Equal starts are read once. They are read in blocks, since the laws of all the levels at full size would take
+        too much memory for many starts.
+        """
         distinct, row_of_start = np.unique(np.c_[starts, times], axis=0, return_inverse=True)
         cells = int(np.clip(_TOTAL_CELLS // len(starts), _FEWEST_CELLS, _MOST_CELLS))
         blocks = np.split(distinct, range(_STARTS_AT_ONCE, len(distinct), _STARTS_AT_ONCE))
@@ -118,6 +123,8 @@ class MeshLevels:
         errors[REGION] = relative(cut_error, law.scale())
         errors[UNSEEN] = 1.0 * ((law.spread() == 0) & is_alive & _may_hide_outcomes(finest.grid))
         miss = self._miss_of_the_mean(law, placed, times) * is_alive
+        # A miss of the mean is a lower bound on W₁, and the other errors may already explain it. So only the excess
+        # counts.
         with np.errstate(invalid="ignore"):  # both terms may be infinite
             errors[MEAN] = np.fmax(relative(miss, law.scale()) - sum(errors.values()), 0)
 
@@ -142,6 +149,7 @@ class MeshLevels:
             else:
                 level = self.levels[halved]
                 by_group.append(level.solution.laws(points, int(nearest_kept_time(level.grid, t))))
+        # The laws are in the order of their groups, and this permutation puts them back in the order of the starts.
         row_of_start = np.argsort(np.argsort(group_of_start, kind="stable"))
         return concatenated(by_group).map(lambda array: array[row_of_start]).shifted(placed.paid)
 
@@ -153,6 +161,7 @@ class MeshLevels:
         That equation needs no axis of returns, so it catches a fault there that all the levels share.
         """
         grid, at_nodes = self._means
+        # The axes are `[start, kept]`, and each start then takes the column of its own time.
         at_starts = grid.interpolation(placed.points) @ at_nodes.T
         expected = at_starts[np.arange(len(times)), nearest_kept_time(grid, times)] + placed.paid
         return np.maximum(abs(law.mean() - expected) - _ROUNDING * abs(expected), 0)
@@ -195,7 +204,12 @@ def _joined(solutions: Sequence[Solution], rows: Int[np.ndarray, " start"]) -> S
 
 
 def _may_hide_outcomes(grid: Grid) -> bool:
-    """Returns whether a path could meet something that pays, either beyond the mesh or between its nodes."""
+    """Returns whether a path could meet something that pays, either beyond the mesh or between its nodes.
+
+    It decides whether to trust a law that is a single atom. If every level misses a rare payment, all give the same
+    atom, and halving shows no error. A boundary may lie beyond a cut edge, and a payment that reads the state may
+    differ from its values at the nodes.
+    """
     problem = grid.problem
     if not problem.moves_at_random:
         return False

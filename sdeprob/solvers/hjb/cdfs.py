@@ -19,6 +19,8 @@ def from_cdf(knots: Float[np.ndarray, "*law knot"], values: Float[np.ndarray, "l
 
     That CDF is the isotonic regression of the row. Each knot is weighted by the width around it, so that flattening a
     dip keeps the law's mean.
+
+    Along the last axis the knots must not decrease. The first and the last value are taken to be 0 and 1.
     """
     knots = np.broadcast_to(knots, values.shape)
     widths = np.diff(knots, prepend=knots[:, :1], append=knots[:, -1:])
@@ -52,6 +54,7 @@ def with_atoms(
     sharpened = []
     for row, law_masses in enumerate(masses):
         is_atom = law_masses > 0
+        # The atoms hold all the mass if no more is missing than the small atoms that were dropped could have had.
         if law_masses.sum() > 1 - _LEAST_ATOM * len(law_masses):
             levels, knots = _only_atoms(places[is_atom], law_masses[is_atom])
         else:
@@ -65,6 +68,8 @@ def _only_atoms(
     places: Float[np.ndarray, " atom"], masses: Float[np.ndarray, " atom"]
 ) -> tuple[np.ndarray, np.ndarray]:
     """Returns the levels and the knots of a law that consists of these atoms, scaled to a total mass of 1."""
+    # Each place is a knot twice. Masses of 0.3 and 0.7 at `a` and `b` give the levels (0, 0.3, 0.3, 1) at the knots (a,
+    # a, b, b).
     levels = np.repeat(np.r_[0, np.cumsum(masses)], 2)[1:-1]
     return levels / levels[-1], np.repeat(places, 2)
 
@@ -101,6 +106,7 @@ def _gathered(
         if index < len(places):
             new_levels.append(np.array([starts[index], ends[index]]))
             new_knots.append(np.full(2, places[index]))
+    # Where one part ends and the next begins, rounding can put two levels out of order.
     inner_levels = np.maximum.accumulate(np.concatenate(new_levels)[1:-1]).clip(0, 1)
     return np.r_[0, inner_levels, 1], np.concatenate(new_knots)
 
@@ -108,7 +114,10 @@ def _gathered(
 def _first_level(
     levels: Float[np.ndarray, " knot"], knots: Float[np.ndarray, " knot"], place: float, mass: float
 ) -> float:
-    """Returns the CDF at the low end of the narrowest interval that is centred on the place and holds this mass."""
+    """Returns the CDF at the low end of the narrowest interval that is centred on the place and holds this mass.
+
+    An atom that takes the levels from there upwards takes the mass that is nearest to its place.
+    """
     radii = np.sort(abs(knots - place))
     lower = np.interp(place - radii, knots, levels)
     upper = np.interp(place + radii, knots, levels)

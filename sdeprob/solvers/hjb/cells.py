@@ -60,7 +60,12 @@ class Transport(NamedTuple):
 def transport(
     edges: Float[np.ndarray, " cell+1"], reward: Float[np.ndarray, " node"], rate: Float[np.ndarray, " node"]
 ) -> Transport:
-    """Returns the transport term on the cells between these edges, for each node's reward `r` and discount rate `β`."""
+    """Returns the transport term on the cells between these edges, for each node's reward `r` and discount rate `β`.
+
+    Backwards in time, the CDF moves along the return's axis at the speed `r - βz`. So a cell takes in the value of the
+    cell below where the speed at its low end is positive, and that of the cell above where the speed at its high end is
+    negative.
+    """
     speed = reward - rate * edges[:, None]
     half_width = np.diff(edges)[:, None] / 2
     # These are the speeds in the local coordinate at each cell's ends. The speed is linear between them.
@@ -80,6 +85,7 @@ def transport(
 class _Overlaps(NamedTuple):
     """The intervals from `start` to `end` in which, at one node, a new cell overlaps the image of an old cell.
 
+    The old and the new cells have the same edges. An image is where `Remap` takes a cell: `gain + factor * edges`.
     An `old_cell` that is one past the last stands for all that lies above the last cell's image.
     """
 
@@ -137,6 +143,7 @@ class Remap(NamedTuple):
         is_above = overlaps.old_cell == cell_count
         old_cell = np.minimum(overlaps.old_cell, cell_count - 1)
 
+        # The axes are `q` for the Gauss point, `p` for the overlap, `i` for the new mode and `j` for the old one.
         weights = np.outer(_GAUSS_WEIGHTS, (overlaps.end - overlaps.start) / np.diff(edges)[new_cell])
         tests = overlaps.modes(edges[new_cell], edges[new_cell + 1]) * weights[..., None] * _NORMS
         old_modes = overlaps.modes(images[node, old_cell], images[node, old_cell + 1])
@@ -146,6 +153,7 @@ class Remap(NamedTuple):
         columns = node * cell_count + old_cell
         from_above = np.zeros((node_count * cell_count, MODES))
         np.add.at(from_above, rows[is_above], tests[:, is_above].sum(0))
+        # The overlaps come in the order of their rows, so a search finds where each row's blocks begin.
         row_starts = np.searchsorted(rows[~is_above], np.arange(node_count * cell_count + 1))
         shape = (from_above.size, from_above.size)
         matrix = sparse.bsr_array((blocks[~is_above], columns[~is_above], row_starts), shape)
@@ -179,15 +187,19 @@ class PayingJumps(NamedTuple):
         entries = remap.matrix.tocoo()
         amount, new = np.divmod(entries.row, size)
         old = entries.col % size
+        # Each row is one amount's block, transposed and flattened, so that one product averages the blocks for all
+        # terms.
         by_amount = sparse.csr_array((entries.data, (amount, old * size + new)), (amount_count, size**2))
         shifts = (sparse.csr_array(payments.chances) @ by_amount).toarray().reshape(-1, size, size)
 
         constant_by_term = payments.chances @ remap.from_above.reshape(-1, size)
+        # `links` has a column for each pair of a term and a landing node, and the constant is the same at all nodes.
         from_above = payments.links @ np.repeat(constant_by_term, payments.links.shape[0], 0)
         return cls(payments.links, shifts, from_above.reshape(-1, cell_count, MODES))
 
     def __call__(self, cdfs: Float[np.ndarray, "node cell mode"]) -> Float[np.ndarray, "node cell mode"]:
         """Returns the linear part alone, without `from_above`."""
+        # `shifted` has the axes `[term, node, cell * mode]`, and its first two match the columns of `links`.
         shifted = cdfs.reshape(len(cdfs), -1) @ self.shifts
         return (self.links @ shifted.reshape(-1, shifted.shape[-1])).reshape(cdfs.shape)
 
@@ -240,6 +252,7 @@ def as_laws(
 
     inner_knots = edges[:-1, None] + widths[:, None] * (1 + local) / 2
     knots = np.r_[edges[0], inner_knots.ravel(), edges[-1]]
+    # The axes become `[law, knot]`, with the values 0 and 1 added at the two ends of the return's axis.
     levels = np.pad(values.reshape(len(values), -1), ((0, 0), (1, 1)), constant_values=(0, 1))
     # Knots beyond the support move very close to its ends. On the ends themselves they would make atoms.
     inside = np.clip(knots, *support)

@@ -79,6 +79,7 @@ def choose_axis(
         at_starts = np.zeros(count)
         for time in set(kept_time_of_start):
             is_now = kept_time_of_start == time
+            # Each start's error is divided by the scale of its own law, as it is for the tolerance.
             at_starts += abs(to_starts[is_now] @ highest_mode[time]).T @ (1 / pilot.scales[is_now])
         step_count = max(len(highest_mode) - 1, 1)  # paths spend no time after the last of several times
         where_visited = np.einsum("tnc,tn->c", abs(highest_mode[:step_count]), visits[:step_count])
@@ -92,7 +93,11 @@ def choose_axis(
 
 
 def _visits(pilot: Pilot, grid: Grid) -> Float[np.ndarray, "time node"]:
-    """Returns the time that the pilot's paths spend around each of the grid's nodes, in the step at each kept time."""
+    """Returns the time that the pilot's paths spend around each of the grid's nodes, in the step at each kept time.
+
+    The pilot has other steps and other nodes than this grid. Each kept time takes the pilot's step that begins nearest
+    to it, and the visits at each of the pilot's nodes are shared linearly among the grid's nodes around it.
+    """
     nearest_time = abs(pilot.grid.times[:, None] - grid.kept_times).argmin(0)
     step = np.minimum(nearest_time, len(pilot.visits) - 1)
     # No time is spent in an instant, so it takes the step before it.
@@ -114,12 +119,17 @@ def _cell_shares(
 
 
 def solve_cdfs(grid: Grid, axis: Axis, count: int, report: OnProgress) -> LawsAt:
-    """Solves the equation with `count` cells. Returns a function that gives the laws at any points, at a kept time."""
+    """Solves the equation with `count` cells. Returns a function that gives the laws at any points, at a kept time.
+
+    The polynomials smear any atom. So the atoms are solved for apart, by `find_atoms`, and put back when a law is read.
+    `time` is an index into `grid.kept_times`.
+    """
     if axis.low == axis.high:
         return certain(grid)
     edges = axis.edges(count)
     atoms = find_atoms(grid)
     supports = support(grid)
+    # The linear solves get more accurate with more cells, since halving the cells would not show their error.
     cdfs = _solve(grid, axis.origin, edges, report, _ACCURACY / count**2)
 
     def laws_at(points: Float[np.ndarray, "point d"], time: int) -> QuantileFunction:
@@ -178,7 +188,9 @@ class _CdfEquation:
             endings.append(Ending.unpaid(chain.lost))
         source = shift * cdfs
         for ending in endings:
+            # A stationary problem has no step over which to spread the payments, and its origin is 0.
             source += cells.projected(self._edges, self._spread_over_step(ending, chain, t) if shift else ending)
+        # Each call is one of the two stages of a step, and reports that share of the whole march as its progress.
         stage_count = 2 * (~self._grid.is_instant).sum()
         self._report(1 / max(stage_count, 1))
         return self._sweeps(self._grid.chain_time(t), shift).solve(source, cdfs, self._accuracy)
@@ -191,6 +203,7 @@ class _CdfEquation:
     def cross(self, t: float, date_map: DateMap, cdfs: Cdfs) -> Cdfs:
         """Returns the CDFs just before the instant that ends at `t`, from those just after it."""
         # Each term of the map has the CDF where it lands, times its chance.
+        # A term is the paths from one node that go on and are paid one amount. The axes are `[term, cell, mode]`.
         terms = (date_map.links @ cdfs.reshape(len(cdfs), -1)).reshape(-1, *cdfs.shape[1:])
         if date_map.amounts.any():
             shifts = self._date_shifts(date_map)
@@ -227,6 +240,7 @@ class _CdfEquation:
     def _new_accrual(self, t: float, duration: float) -> cells.Remap | None:
         """Returns the map that `carry` applies, or `None` if it would change nothing."""
         chain = self._grid.chain(t)
+        # What reflection pays is in the linear solve. The origin earns its income too, so only the excess moves a CDF.
         gain, factor = accrual(chain.reward - chain.pushing - self._origin.income, chain.rate, duration)
         return cells.Remap.of(self._edges, gain, factor) if gain.any() or chain.rate.any() else None
 
@@ -237,11 +251,13 @@ class _CdfEquation:
 
 def _first_axis(pilot: Pilot, grid: Grid, starts: Float[np.ndarray, "start d"]) -> Axis:
     """Returns an axis whose range and grading come from the pilot's means and variances alone."""
+    # The origin has an income only if the discount rate is constant, so any node at which paths can be gives its rate.
     chain = pilot.chains()[0]
     first_free_node = chain.is_free.argmax()
     rate = chain.rate[first_free_node]
     origin = Annuity(_typical_income(pilot, chain.reward[first_free_node], rate), rate, pilot.grid.times[-1])
     low, high, grading = return_range(pilot, grid, starts, origin)
+    # The edges do not move in time, so the anchors are placed where the payments are at the first time.
     anchors = fixed_payments(grid)[:_MOST_ANCHORS] - origin(grid.times[0])
     return Axis(origin, grading, low, high, anchors)
 
@@ -258,6 +274,7 @@ def _typical_income(pilot: Pilot, reward: float, rate: float) -> float:
     if problem.reward.is_constant and not problem.reflectors:
         return reward
     final_discount = np.exp(-rate * np.ptp(pilot.grid.times))
+    # The pilot's mass is discounted, so this asks whether fewer than half of the paths last until the end.
     most_end_early = pilot.present[-1].sum() < final_discount * pilot.present[0].sum() / 2
     if final_discount < _LEAST_LASTING or most_end_early:
         return 0.0

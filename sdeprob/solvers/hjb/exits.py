@@ -77,7 +77,11 @@ class _ExitErrors(NamedTuple):
         return cls(np.array(of_chances), np.array(of_times))
 
     def worst(self, chances: Float[np.ndarray, "start column"]) -> Float[np.ndarray, " start"]:
-        """Returns each start's largest error, of any chance or time. A rare ending's time counts for less."""
+        """Returns each start's largest error, of any chance or time. A rare ending's time counts for less.
+
+        A tolerance on the law of a very rare ending's time would otherwise decide the cost of the whole run. The
+        weights are those of `solvers/monte_carlo/exits.py`, so that `tol` means the same with both solvers.
+        """
         weights = np.sqrt(np.minimum(chances / COMMON_ENDING, 1))
         of_times = weights * np.minimum(self.of_times, _LARGEST_TIME_ERROR)
         return np.maximum(self.of_chances, of_times).max(-1)
@@ -112,6 +116,8 @@ class DensityEstimator(Estimator):
         if len(self._starts) > _MOST_STARTS or self._given_nodes > most_nodes:
             return f"the limits are {_MOST_STARTS} starts and {most_nodes} nodes"
         for start in self._starts:
+            # The span of 1 is arbitrary, since it only places the far boundary of a side that has none. Where there is
+            # no noise a distance may be NaN, which fails the test too.
             distances = np.asarray(_frozen_coefficients(problem, start, 1.0).distance)
             if not (distances > 0).all():
                 return "each start must be strictly inside the boundaries, where there is noise"
@@ -129,6 +135,8 @@ class DensityEstimator(Estimator):
         """Returns twice the nodes, if the mesh has more than its share of the tolerance and doubling is allowed."""
         tol = self.task.tol
         doubled = Sizes(nodes=2 * sizes.nodes)
+        # The mesh's share is what the cut leaves of the tolerance, but at least half, since no mesh reduces the cut's
+        # error.
         would_help = solution.worst(MESH) > max(tol - solution.worst(CUT), tol / 2)
         fits = _resolution(doubled) <= _MOST_RESOLUTION and self.seconds(doubled) < budget
         return doubled if would_help and fits and not self._given_nodes else None
@@ -149,6 +157,7 @@ class DensityEstimator(Estimator):
             cut_errors.append(_cut_errors(fine, span, is_cut=problem.horizon is None))
 
         chances = np.array([exits.chances for exits in by_start])
+        # The axes of the laws become `[start, column, cell]`.
         laws = concatenated([exits.laws for exits in by_start]).map(lambda array: array.reshape(*chances.shape, -1))
         mesh = _ExitErrors.stacked(mesh_errors)
         cut = _ExitErrors.stacked(cut_errors)
@@ -189,6 +198,7 @@ class DensityEstimator(Estimator):
                 table = _table_of(problem, start, max(self._span(index), latest), resolution)
                 by_start.append(np.asarray(_logs_at(table, elapsed)))
         logs = np.array(by_start)[..., _table_columns(problem)[column]]
+        # An infinite time was left out of the span, and is given a density and a chance of 0.
         return np.where(np.isposinf(elapsed), -np.inf, logs)
 
     def _span(self, index: int) -> float:
@@ -223,6 +233,7 @@ def _integrated_exits(problem: FullProblem, start: float, span: float, resolutio
     even = np.linspace(0, 1, _CELLS + 1)
     edges = np.interp(even, np.linspace(0, 1, len(table.times)), table.times)
     middles = (edges[1:] + edges[:-1]) / 2
+    # The rows are the cells and then the end of the span. The columns are the absorbers and then the chance of lasting.
     logs = np.asarray(_logs_at(table, np.r_[middles, span]))[:, _table_columns(problem)]
     if np.isnan(logs).any():
         raise SolverError("A coefficient is not finite between the boundaries: check where it is defined.")
@@ -236,6 +247,7 @@ def _integrated_exits(problem: FullProblem, start: float, span: float, resolutio
     high = np.broadcast_to(edges[1:], masses.shape)
     laws = concatenated([QuantileFunction(levels, low, high), point_masses(np.array([span]))])
     chances = np.r_[cumulative[:, -1], math.exp(log_lasting)]
+    # The densities and the chance of lasting are extrapolated apart, so they add up to 1 only to within their errors.
     return _IntegratedExits(chances / chances.sum(), laws, late=masses @ (edges[:-1] > span / 2))
 
 
@@ -253,6 +265,7 @@ def _cut_errors(exits: _IntegratedExits, span: float, *, is_cut: bool) -> _ExitE
     missing = exits.late * is_cut
     share_missing = divide(missing, exits.chances[:-1])
     of_times = share_missing * span / (exits.laws.scale()[:-1] + _TINY)
+    # What the absorbers miss is counted among the paths that last. The time of those is the span, and has no error.
     return _ExitErrors(np.r_[missing, missing.sum()], np.r_[of_times, 0])
 
 
@@ -265,7 +278,10 @@ def _table_columns(problem: FullProblem) -> list[int]:
 
 
 def _resolution(sizes: Sizes) -> int:
-    """Returns the even resolution at which the finer mesh of `table_of`, of `2 * NODES * resolution`, fits `nodes`."""
+    """Returns the resolution at which the finer mesh of `table_of`, of `2 * NODES * resolution` cells, nears `nodes`.
+
+    It is even, since `DensityEstimator.run` also solves at half of it.
+    """
     return max(2 * round(sizes.nodes / NODES / 4), _LEAST_RESOLUTION)
 
 

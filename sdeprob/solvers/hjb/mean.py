@@ -54,7 +54,10 @@ class MeanTable(NamedTuple):
 
     @classmethod
     def on(cls, problem: FullProblem, grid: Grid | None) -> "MeanTable":
-        """Solves the problem on a grid, which may have been made for the same problem with other parameters."""
+        """Solves the problem on a grid, which may have been made for the same problem with other parameters.
+
+        Sensitivities use that: finite differences on one mesh are not disturbed by a mesh that moves with a parameter.
+        """
         if grid is None:
             return cls(problem, None, np.zeros(0))
         if grid.problem is not problem:
@@ -85,6 +88,7 @@ def richardson_mean(values: Float[np.ndarray, "level ..."]) -> tuple[Float[np.nd
     finest, half_nodes, quarter_nodes, both_halved, quarter_steps = values
     errors: Errors = {
         NODES: _error_of_finest(finest, half_nodes, quarter_nodes),
+        # The steps are varied at half the nodes, which is cheaper. Their error is taken not to depend on the nodes.
         STEPS: _error_of_finest(half_nodes, both_halved, quarter_steps),
     }
     return finest + (finest - both_halved) / 3, errors
@@ -147,7 +151,11 @@ class MeanEstimator(Estimator):
         return self._halving.finer(sizes, solution, budget)
 
     def grown(self, sizes: Sizes, excess: Mapping[str, float], damping: float) -> Sizes:
-        """Returns what `grown_sizes` does, or the same sizes if those would not fit in memory."""
+        """Returns what `grown_sizes` does, or the same sizes if those would not fit in memory.
+
+        Sensitivities and future values call this in place of `finer`, since they judge errors of their own. `excess`
+        and `damping` are as in `grown_sizes`.
+        """
         most_growth = MOST_STEP_GROWTH ** (1 / self.task.problem.dimension)  # since `nodes` counts along each axis
         finer = grown_sizes(sizes, excess, damping, most_growth=most_growth)
         return finer if self._cost(finer).memory <= MOST_BYTES else sizes
@@ -164,6 +172,7 @@ class MeanEstimator(Estimator):
     def forecast(self) -> float:
         """Returns the nominal time of planning the grid, of the first run, and of later runs' solves of the mean."""
         first = self.first(np.inf)
+        # Both the time of planning and the three further runs' worth of solves are empirical.
         planning = 0.1 * 4 ** (self.task.problem.dimension - 1)
         return planning + self.seconds(first) + 3 * self.seconds_of_means(first)
 
@@ -193,6 +202,7 @@ class MeanEstimator(Estimator):
             return [None] * len(_DIVISORS), {}
         grids, cut_errors = zip(*(plan.grid(level.nodes, level.steps) for level in _levels(sizes)), strict=True)
         shared = self.law_estimator.shared_errors(sizes, grids[0], plan) | {REGION: cut_errors[0]}
+        # The smallest scale turns the plan's errors into the return's units, as `GridEstimator._solve_levels` explains.
         scale = plan.pilot.scales.min()
         return list(grids), {source: error * scale for source, error in shared.items()}
 
@@ -207,12 +217,15 @@ class MeanEstimator(Estimator):
         t0 = float(task.problem.t0)
         by_level = np.array([MeanTable.on(task.problem, grid).at(task.starts, t0) for grid in grids])
         mean, errors = richardson_mean(by_level)
+        # Adding `0 * mean` gives it an entry for each start. The other shared errors arrive among the coarse law's
+        # faults.
         errors[REGION] = shared_errors.get(REGION, 0.0) + 0 * mean
         law = _with_mean(coarse.law, mean)
         shifts = _shifts_given_the_mean(coarse, law, errors)
 
         # The coarse law's own errors no longer count, except for the faults that no size mends, which have advice.
         faults = {source: error for source, error in coarse.errors.items() if source.advice and source is not REGION}
+        # With no faults, an error of 0 at each start keeps the errors from being empty.
         return Solution(law, faults or {MEAN: 0 * by_level[0]}, lambda: shifts, target_errors=errors)
 
     def _coarse_sizes(self, sizes: Sizes) -> Sizes:
@@ -240,8 +253,10 @@ def _with_mean(law: QuantileFunction, mean: Float[np.ndarray, " start"]) -> Quan
     most 1 either way, and the law is shifted only by what that cannot do.
     """
     centred_levels = law.edges[:, :-1] + law.mass / 2 - 0.5
+    # The mean is linear in the tilt, with this slope. Subtracting the median changes only the rounding.
     mean_per_tilt = (law.mass * centred_levels * (law.middle - law.median()[:, None])).sum(-1)
     tilt = np.clip(divide(mean - law.mean(), mean_per_tilt), -1, 1)[:, None]
+    # The new level of an edge at `u` is the integral of `1 + tilt (v - ½)` over `v` from 0 to `u`.
     tilted = law._replace(edges=law.edges - tilt * law.edges * (1 - law.edges) / 2)
 
     remainder = mean - tilted.mean()

@@ -66,6 +66,7 @@ class _CdfMethod:
         task = self.work.task
         problem = task.problem
         fineness = fineness_for(task.tol, _MOST_FINENESS)
+        # The counts and the powers are empirical. Each size is made even below, so that it can be halved exactly.
         if problem.dimension == 1:
             nodes = 48 * max(fineness, LEAST_FINENESS)
             cells = 24 * max(fineness, LEAST_FINENESS) ** 0.5
@@ -104,12 +105,19 @@ class _CdfMethod:
         return Cost(self._seconds(sizes), self._bytes(sizes))
 
     def _seconds(self, sizes: Sizes) -> float:
-        """Returns the time of one solve, which mostly goes to factorising a matrix for each cell and to sweeps."""
+        """Returns the time of one solve, which mostly goes to factorising a matrix for each cell and to sweeps.
+
+        It is a forecast for the budget and for the choice of a solver, and has no effect on a solve at given sizes. The
+        three cases follow `_CdfEquation._new_sweeps`: a stationary problem has all the transport in its linear solve,
+        one in time has only what reflection pays, and without reflection none is left there.
+        """
         problem = self.work.task.problem
         step_factor, dates, _ = self.work.in_time
         nodes = sizes.nodes**problem.dimension
         cells = sizes.cells or 1
         linear_solves = 2 * sizes.steps * step_factor if sizes.steps else 1  # a step of SDIRK2 has two stages
+        # These are the distinct matrices: one for each stage if a coefficient reads `t`, and else one for each length
+        # of step, which can change at each date.
         matrices = linear_solves if problem.between_dates().reads("t") else 1 + dates
 
         # In time, the transport along the return is split off, unless reflection pays. All cells then share factors.

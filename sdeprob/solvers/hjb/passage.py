@@ -92,6 +92,8 @@ class PassageEstimator(Estimator):
         if is_field or not barriers_of(task.problem):
             return None
         estimator = cls(given, task)
+        # A traced task has no numbers to plan with yet. If it proves unsuitable, `run` falls back on the CDF's
+        # equation.
         return estimator if task.is_traced or estimator._plan else None
 
     def __post_init__(self) -> None:
@@ -192,6 +194,9 @@ def _end_of_paths(
 
     A coarse march finds when `_PILOT_NEGLIGIBLE` of them are left. That share falls exponentially, which gives the
     rest.
+
+    For example, if 1e-4 of them are left after a time `T`, then 1e-9 are left after `9 T / 4`. `crossing_time` is the
+    time that diffusing from one barrier to the other takes.
     """
     t0 = float(problem.t0)
     for crossings in _PILOT_SPANS:
@@ -201,6 +206,7 @@ def _end_of_paths(
         with np.errstate(all="ignore"):
             pilot = march(problem, starts, _PILOT_NODES, times, 0.0)
         still_going = 1 - pilot.exits.sum(-1).cumsum(-1)
+        # The coarse steps are long, and can overshoot to a negative mass. The maximum is over the starts.
         is_over = abs(still_going).max(0) < _PILOT_NEGLIGIBLE
         if is_over.any():
             elapsed = times[1 + is_over.argmax()] - t0
@@ -221,6 +227,7 @@ def _marched_laws(
     masses = passage.exits.reshape(len(starts), -1)
     ranges = np.broadcast_to(returns.at_barriers, (len(starts), *returns.at_barriers.shape))
     if problem.horizon is None:
+        # The paths that are still going are left out of the law, and count only in its error.
         cut_errors = _CUT_REACH * abs(passage.left).sum(-1) * np.ptp(returns.at_barriers)
     else:
         masses = np.c_[masses, passage.left]
@@ -246,6 +253,7 @@ def _exit_returns(problem: FullProblem, times: Float[np.ndarray, " time"], side_
 
     # Each inner time is the end of one step and the start of the next, and so is repeated to match `walls`.
     at_step_ends = accrued.repeat(2)[1:-1, None] + discount.repeat(2)[1:-1, None] * walls.payment
+    # The axes go from `[step, end of the step, barrier]` to `[step, barrier, end of the step]`.
     by_step_and_barrier = at_step_ends.reshape(-1, 2, 2).swapaxes(1, 2)
     return _ExitReturns(by_step_and_barrier.reshape(-1, 2), accrued[-1], discount[-1], walls.place[-1])
 
@@ -255,6 +263,7 @@ def _ranges_at_the_horizon(
 ) -> Float[np.ndarray, "start inner 2"]:
     """Returns, for the cell around each inner node, the returns of a path that is at its two edges at the horizon."""
     low, high = returns.barriers
+    # Moving barriers may have crossed by the horizon, which leaves an interval of no width.
     edges = low + max(high - low, 0) * (passage.nodes[:, 1:] + passage.nodes[:, :-1]) / 2
     _, _, terminal_reward = motion_at(problem, np.array([horizon]), edges[None])
     at_edges = returns.accrued + returns.discount * terminal_reward[0]
@@ -262,5 +271,8 @@ def _ranges_at_the_horizon(
 
 
 def _grown_by_fours(count: int, factor: float) -> int:
-    """Returns `count * factor`, rounded up to a multiple of 4, so that half of it is still even."""
+    """Returns `count * factor`, rounded up to a multiple of 4, so that half of it is still even.
+
+    The march needs an even number of cells at every level, since the start is the middle node of its mesh.
+    """
     return 4 * math.ceil(count * factor / 4)

@@ -35,6 +35,9 @@ class HJB(BuiltIn):
         0.5
     """
 
+    # These first values are the usual ones in one dimension. Each estimator replaces them by values that suit its task,
+    # as `_CdfMethod.sizes` in `method.py` does. The orders are empirical, and only decide how much a size grows. They
+    # do not change the estimate of error, whose factor is 0.5 for any order of 2 or more.
     nodes: int | None = size(48, order=2.2, least=8)
     cells: int | None = size(24, order=2.5, least=4)
     steps: int | None = size(22, order=2)
@@ -45,8 +48,10 @@ class HJB(BuiltIn):
         """Returns the estimator of the cheapest equation that answers the task, or `None` for a Markov chain."""
         if task.is_chain:
             return None
+        # Under `jit`, `vmap` or `grad`, the mean is read from the whole law.
         if task.target == Mean() and not task.is_traced:
             return MeanEstimator(self, task)
+        # The forward equation has no cells, so a user who gives `cells` has asked for the CDF's equation.
         if not self.cells and (passage := PassageEstimator.if_suitable(self, task)):
             return passage
         return cdf_estimator(self, task)

@@ -55,7 +55,11 @@ class Sweeps:
     def solve(
         self, source: Float[np.ndarray, "node cell mode"], guess: Float[np.ndarray, "node cell mode"], accuracy: float
     ) -> Float[np.ndarray, "node cell mode"]:
-        """Returns the CDFs that solve the equation, to this root-mean-square accuracy."""
+        """Returns the CDFs that solve the equation, to this root-mean-square accuracy.
+
+        `guess` is where the iteration starts. The arrays are reordered with the cell first, since a sweep takes one
+        cell at a time.
+        """
         if self._shared_factors is not None:
             return self._shared_factors.solve(source.reshape(len(source), -1)).reshape(source.shape)
         if self._paying is not None:
@@ -73,6 +77,7 @@ class Sweeps:
         `(I - S) change = sweep(guess) - guess`.
         """
         swept = self._sweep(source, guess)
+        # An edge is two-way if the CDF flows up through it at some nodes, and down through it at others.
         has_two_way_edge = np.isin(self._fed_from_below, self._fed_from_above + 1).any()
         if self._paying is None and not has_two_way_edge:
             return swept  # no cell depends on a neighbour that depends on it, so one sweep is exact
@@ -84,6 +89,7 @@ class Sweeps:
             LinearOperator((source.size, source.size), identity_less_sweep, dtype=float),
             (swept - guess).ravel(),
             rtol=0,
+            # GMRES bounds the Euclidean norm, and `accuracy` is a root mean square.
             atol=accuracy * source.size**0.5,
             restart=RESTART if self._paying is None else _RESTART_WITH_JUMPS,
             maxiter=_MOST_RESTARTS,
@@ -107,6 +113,7 @@ class Sweeps:
             source = source + self._paying(old.swapaxes(0, 1)).swapaxes(0, 1)
         cell_count = len(source)
         new = np.empty_like(source)
+        # The way down gets its inflow from above from the new CDFs, so it needs a source without that of the old ones.
         downward_source = source.copy()
         upward_source = source.copy()
         upward_source[:-1] += from_above[:-1] * (old[1:] @ AT_LOW)[..., None]
@@ -153,6 +160,8 @@ def _banded_solvers(operator: sparse.coo_array, blocks: Float[np.ndarray, "cell 
     first `width` places are room for pivoting.
     """
     cell_count, node_count = blocks.shape[:2]
+    # The unknowns are ordered `[node, mode]`, so neighbouring nodes are `MODES` apart. The blocks of transport need a
+    # band even if the operator is diagonal.
     width = MODES * max(_bandwidth(operator), 1)
     diagonal = 2 * width
     shared = np.zeros((node_count, MODES, 3 * width + 1))  # the first two axes number the columns
