@@ -2,6 +2,10 @@
 
 Each round of refinement calls `run` at several sizes and keys, and checks what it gives. `ConvergenceStudy` then turns
 those runs into errors. A user's `cost` may be far too low, so the runs are timed as well.
+
+A *round* is one call of `BlackBoxEstimator.run`, and a *level* is one set of sizes within it, as in `halving.py`. A
+*replicate* is a further run at the coarsest level with another key. *Nominal* seconds are computed from the sizes, and
+not read from a clock.
 """
 
 import dataclasses
@@ -75,6 +79,8 @@ class BlackBoxEstimator(Estimator):
 
     def finer(self, sizes: Sizes, solution: Solution, budget: float) -> Sizes | None:
         """Returns what `Halving.finer` does, for a budget that is cut down in case the solver's `cost` is too low."""
+        # Both limits are in nominal seconds, as the budget is. The slowness is 0 until a run has been long enough to
+        # time.
         allowed_by_the_clock = math.inf
         if self._slowness:
             allowed_by_the_clock = (_MOST_BUDGETS * budget - self._seconds_by_the_clock) / self._slowness
@@ -86,21 +92,32 @@ class BlackBoxEstimator(Estimator):
         """Returns the solver's laws at these sizes, with the errors that one round of runs shows."""
         study = self._study(sizes, report)
         solution = study.solution()
+        # `estimate.sample` is set if the solver gave draws and not quantiles, and `counting_size` is the size that sets
+        # their number, such as `paths`. From their ratio, `_cost` predicts the draws of later rounds.
         if study.estimate.sample and study.counting_size:
             name = study.counting_size.name
             self._draws_per_unit = {name: study.finest.value_count / sizes[name]}
 
-        # A single return is suspect if the model has had time to pay at random. It gets an error of 1.
+        # A law with no spread, in which all draws or quantiles are equal, may have missed a rare outcome if the model
+        # can pay at random. It then gets an error of 1, a whole scale, so that it does not count as converged. A
+        # horizon at `t0` is exempt, as nothing can happen. Under a transformation those two times may be traced, so
+        # time is assumed to pass.
         has_time = self.task.is_traced or self._problem.horizon != self._problem.t0
         may_hide_outcomes = (solution.law.spread() == 0) & self.task.problem.may_pay_at_random & has_time
         further_errors = {
+            # If the runs above called `problem.simulate` without `steps`, a pilot run chose those, and recorded their
+            # error. They are the same at every level, so the study cannot see that error.
             _STEPS_OF_SIMULATE: np.full(len(self._starts), self._problem._error_of_chosen_steps),
             UNSEEN: 1.0 * may_hide_outcomes,
         }
         return solution._replace(errors=solution.errors | further_errors)
 
     def _study(self, sizes: Sizes, report: OnProgress) -> ConvergenceStudy:
-        """Runs the solver with each size quartered, with other keys, with each size halved, and last at these sizes."""
+        """Runs the solver with each size quartered, with other keys, with each size halved, and last at these sizes.
+
+        The finest run comes last, after any code that the levels share has been compiled. This method also updates the
+        slowness by which `finer` limits the next round.
+        """
         levels = self._halving.levels(sizes)
         last_halved = list(levels)[-1]  # its level is the coarsest
         round_seconds = self.seconds(sizes)
@@ -117,6 +134,7 @@ class BlackBoxEstimator(Estimator):
         for size, level in levels.items():
             if size is None:
                 continue
+            # A quartered run differs from the size's halved level in that size alone.
             count = level[size.name]
             was_halved = count < sizes[size.name]  # one that is too small has been doubled instead
             if was_halved and count >= 2 * size.least:
@@ -146,6 +164,7 @@ class BlackBoxEstimator(Estimator):
         """
         solver = self.solver_at(sizes)
         count = len(self._starts)
+        # The key does not depend on the sizes, so all the levels of a round share it.
         key = jax.random.fold_in(as_key(self.task.key), replicate)
         try:
             returns = solver.run(self._problem, self._starts, key)

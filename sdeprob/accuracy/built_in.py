@@ -39,6 +39,7 @@ class BuiltIn(Solver, abc.ABC):
         A size that was left out takes the value that the solver would try first.
         """
         starts = starts[:, : problem._full.layout.size]  # without the running extremes
+        # The user's solver may call this inside a `jit` of its own, even where the task itself is not traced.
         is_transformed = problem._task.is_traced or is_staging() or is_traced(starts, key)
         if not is_transformed:
             starts = np.asarray(starts, float)
@@ -61,5 +62,6 @@ class BuiltIn(Solver, abc.ABC):
 
     def cost(self, problem: Problem, starts: Starts) -> float:
         """Returns the seconds that `run` takes on two CPU cores, or infinity if the solver needs a Markov chain."""
+        # The time is for the starts of the problem's own task, and `starts` is not read.
         estimator = self.estimator(problem._task)
         return math.inf if estimator is None else estimator.seconds(estimator.first(DEFAULT_BUDGET))

@@ -25,7 +25,12 @@ class Capability(NamedTuple):
 
 
 def _has_pulses(task: Task) -> bool:
-    """Returns whether anything in the model lasts for so short a time that even steps could pass over it."""
+    """Returns whether anything in the model lasts for so short a time that even steps could pass over it.
+
+    An example is a reward that is paid only for `1.0 < t < 1.01`, with a horizon of 10. A solver with a few dozen even
+    steps could miss it at every size, so halving the steps would show no error. The timeline's pieces are the spans
+    between the times at which anything changes abruptly.
+    """
     if task.is_traced:  # the sizes were fixed outside the transformation, where this was checked
         return False
     timeline = likely_timeline(task.problem, np.asarray(task.starts), with_clocks=True)

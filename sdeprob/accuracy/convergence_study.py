@@ -54,6 +54,8 @@ class SolverRun(NamedTuple):
         if self.returns is None:
             return 0
         estimate = self.returns._stored
+        # `given_values` is the number that the user passed to `from_draws` or `from_quantiles`. A built-in solver's
+        # result lacks it, and has its draws or else its cells counted.
         return estimate.given_values or estimate.draw_count or estimate.law.low.shape[-1]
 
 
@@ -108,13 +110,17 @@ class ConvergenceStudy:
         hidden_bias: Array = np.zeros(len(self._scale))
         for size in self._pairs:
             errors[size.source], hidden_by_noise = self._bias(size)
+            # What noise hides for the sampling size is that noise itself, which is counted below as sampling error.
             is_another_size = size is not self._sampling_size
             hidden_bias = hidden_bias + hidden_by_noise * is_another_size
 
         sample = None
+        # There is noise to report if the values are draws, even from a fixed seed, or if they change with the key, as
+        # quantiles of a simulation do. Traced values cannot be tested for that, so they always get these sources.
         if self._is_sample or self._is_traced or self._replicate_noise.any():
             size_name = self._sampling_size.name if self._sampling_size else ""
             advice = None if self._sampling_size else _NO_SIZE_SETS_THE_DRAWS
+            # `_noise` is a mean absolute distance, and every solver reports its sampling error as a standard error.
             sampling_error = self._noise(self.finest) / _MEAN_DISTANCE
             errors[ErrorSource("sampling", size_name, advice, is_sampling=self._is_sample)] = sampling_error
             errors[ErrorSource("bias that sampling error could hide", size_name, advice)] = hidden_bias
@@ -122,6 +128,8 @@ class ConvergenceStudy:
                 sample = self._effective_sample(sampling_error)
 
         source, own_error = self._own_error()
+        # The source may be the counting size, which has an error from halving already. Both then estimate the effect of
+        # having too few values, so their sum would count it twice.
         errors[source] = xp.maximum(errors.get(source, 0), own_error)
         return Solution(
             self.estimate.law,
@@ -140,11 +148,14 @@ class ConvergenceStudy:
         law = self.estimate.law
         error = self.estimate.error
         if self.estimate.sample:
+            # The result's error includes that of independent draws, which `solution` replaces by the measured noise.
             error = error - self._error_if_independent(self._returns)
             if not self._is_sample:  # it is a quadrature rule, whose values stand for the cells around them
+                # Mass that is spread evenly over a cell lies half of the half-width from its middle, on average.
                 distance_to_cells = (law.mass * half_widths(law.middle)).sum(-1) / 2
                 error = error + relative(distance_to_cells, self._scale)
 
+        # Only the result of a built-in solver names its solver.
         if self._returns.solver is not None:
             source = ErrorSource(type(self._returns.solver).__name__)
         else:
@@ -163,6 +174,7 @@ class ConvergenceStudy:
         declared_ratio = 2 ** min(size.order, _HIGHEST_ORDER)
         factor = size.factor
         if coarse.sizes[size.name] > fine.sizes[size.name]:  # the size was too small to halve, and was doubled
+            # `fine` is then the less accurate of the two runs, with `r` times the error of the other.
             factor *= declared_ratio
         change, chance = self._change(size, fine, coarse)
         coarser = self._quartered.get(size)
@@ -171,6 +183,7 @@ class ConvergenceStudy:
 
         coarser_change, _ = self._change(size, coarse, coarser)
         observed_ratio = xp.maximum(divide(coarser_change, change, np.inf), _LEAST_ERROR_RATIO)
+        # A ratio of changes that are mostly noise says nothing of the order, so the declared `r` then stands.
         is_clear_of_noise = change > chance
         observed_factor = is_clear_of_noise / (observed_ratio - 1)
         from_the_finer_pair = xp.maximum(factor, observed_factor) * change
@@ -244,6 +257,7 @@ class ConvergenceStudy:
         if self._is_traced or sample is None:
             return sample
         error_ratios = divide(self._error_if_independent(self._returns), sampling_error, 1.0)
+        # The error falls as the root of the count, hence the square. The count is never raised above the true one.
         effective_share = min(float(error_ratios.min() ** 2), 1)
         return Sample(max(round(sample.count * effective_share), 1))
 

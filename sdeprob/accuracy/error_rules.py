@@ -12,6 +12,8 @@ def richardson_factor(order: float) -> float:
     """Returns a run's error over its change when a size is halved, if the error falls as `size ** -order`.
 
     That is Richardson's `1 / (2 ** order - 1)`, with a floor.
+
+    It is 1 at order 1, and 0.5 from about order 1.6 upwards.
     """
     return max(1 / (2 ** min(order, 2) - 1), _LEAST_FACTOR)
 
@@ -20,6 +22,9 @@ def geometric_tail(later: ArrayLike, earlier: ArrayLike, slowest: float = SLOWES
     """Returns the sum of all further changes over the `later` one, if they go on shrinking as it did.
 
     That is `r / (1 - r)` for the ratio `r = later / earlier`, which counts as `slowest` at most.
+
+    For example, changes of 4 and then 2 are followed by `1 + 0.5 + ... = 2`, so the result is 1. Both must be
+    nonnegative. If `earlier` is 0, nothing shows that the changes shrink, and the ratio is `slowest`.
     """
     ratio = namespace(later, earlier).minimum(divide(later, earlier, 1.0), slowest)
     return ratio / (1 - ratio)

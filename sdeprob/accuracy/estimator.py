@@ -57,11 +57,16 @@ class Estimator(abc.ABC):
         return None
 
     def forecast(self) -> float:
-        """Returns the nominal time that reaching the tolerance is likely to take."""
+        """Returns the nominal time that reaching the tolerance is likely to take.
+
+        `solvers/choice.py` ranks the estimators by it, when the user names no solver.
+        """
         return _RUNS_TO_CONVERGE * self.seconds(self.first(math.inf))
 
     def advice(self, sizes: Sizes, solution: Solution) -> str:
         """Returns what the user should change, when the last run has missed the tolerance."""
+        # A source with advice of its own comes first if it misses the tolerance by itself, even where another is
+        # larger. Otherwise the advice is for the largest error that some size reduces.
         for source in solution.errors:
             if source.advice and solution.worst(source) > self.task.tol:
                 return source.advice

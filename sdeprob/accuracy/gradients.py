@@ -2,6 +2,9 @@
 
 The mean of the paths' own derivatives is the derivative of the mean only if each path's return is continuous in what is
 varied. A second derivative also needs the first one to be continuous.
+
+Here a function *jumps* if it is discontinuous, which need not involve `sp.Jumps`. A *switch* is a time at which a
+coefficient is discontinuous, as `jnp.where(t < c, a, b)` is at `c`.
 """
 
 import dataclasses
@@ -51,7 +54,12 @@ def with_first_order_only(problem: FullProblem, values: Tree) -> Tree:
 
 
 def guarded(problem: FullProblem, starts: ArrayType) -> tuple[FullProblem, ArrayType]:
-    """Returns the same values. Those whose gradient would miss a term raise an error when they are differentiated."""
+    """Returns the same values. Those whose gradient would miss a term raise an error when they are differentiated.
+
+    If the model makes a path's return jump, every gradient is refused. Otherwise only the numbers that move a
+    discontinuity are refused: those of switches, dates and some priors. The error is raised only on differentiation, so
+    `jit` and `vmap` work on any model.
+    """
     cause = bias_of_gradients(problem)
     if cause is not None:
         advice = "Smooth the model, use jnp.maximum for a kink, or call model.sensitivities."
@@ -70,7 +78,11 @@ def _first_that_applies(causes: dict[str, object]) -> str | None:
 
 
 def _with_switches_guarded(problem: FullProblem) -> FullProblem:
-    """Refuses the gradient in each constant that moves the time of a jump, and in the prior of each such parameter."""
+    """Refuses the gradient in each constant that moves a switch, and in the prior of each such parameter.
+
+    In `jnp.where(t < c, a, b)`, autodiff gives 0 for `c`, although the return depends on it. So `c` is refused, and `a`
+    and `b` are not.
+    """
     reading_time = {id(coefficient) for coefficient in problem.continuous if coefficient.reads("t")}
     switching_parameters: set[str] = set()
 

@@ -1,6 +1,8 @@
 """The one rule by which paths, steps, nodes and the cut grow, for an error that is some times too large.
 
 An *excess* is an error over the share of the tolerance that it may have, so a size grows if its excess is above 1.
+
+The *cut* is the time `until`, for which paths with no horizon are followed.
 """
 
 import math

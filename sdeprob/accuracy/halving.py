@@ -57,6 +57,9 @@ class Halving(NamedTuple):
         """Returns these sizes under `None`, and under each size the level before it with that size halved.
 
         A size that is too small to halve is doubled instead.
+
+        For example, the levels of `paths=1024, steps=16` are that, then `paths=1024, steps=8`, and then
+        `paths=512, steps=8`.
         """
         levels: dict[Size | None, Sizes] = {None: sizes}
         # Sizes are halved from the last to the first. But a number of samples waits until the end, so that the other
@@ -112,9 +115,12 @@ class Halving(NamedTuple):
         tol = self.estimator.task.tol
         by_name: dict[str | None, float] = {}
         for source in solution.errors:
+            # No size reduces such an error, so beyond this limit more work cannot make the result useful.
             if source.advice and not source.size and solution.worst(source) > _HOPELESS * tol:
                 return {}
             by_name[source.size] = by_name.get(source.size, 0) + solution.worst(source)
+        # The key `None` has the errors that are charged to all sizes, and `""` those that are charged to none (see
+        # `ErrorSource.size`). The second kind stays in `by_name`, and counts like the error of a fixed size.
         of_no_size = by_name.pop(None, 0)
         free = [size for size in self.sizes if size.name in by_name and not count_of(self.estimator.given, size.name)]
         errors = {size: by_name.pop(size.name) for size in free}
@@ -123,6 +129,7 @@ class Halving(NamedTuple):
         if largest_of_a_fixed_size <= tol:
             errors = {size: error + of_no_size / len(free) for size, error in errors.items()}
         if not np.isfinite(list(errors.values())).all():  # nothing is known of the cause, so all sizes grow alike
+            # An error of `tol` is above each size's share of the goal, so each grows by a modest factor.
             return dict.fromkeys(free, tol)
         return errors
 
@@ -133,7 +140,10 @@ class Halving(NamedTuple):
 
 
 def halved(count: int, size: Size) -> int:
-    """Returns half the count, or twice it if half would be too few."""
+    """Returns half the count, or twice it if half would be too few.
+
+    Either way the result is a second run whose size differs by a factor of 2, from which the error can be estimated.
+    """
     return count // 2 if count // 2 >= size.least else 2 * count
 
 
@@ -149,6 +159,7 @@ def with_richardson_errors(law: QuantileFunction, levels: Mapping[Size | None, Q
     if law is not levels[None]:
         errors[_STORAGE] = relative(wasserstein(law, levels[None]), scale)
 
+    # The new axis is that of the forms in `Shifts`. Each size has one, which is the change between its two levels.
     def bias() -> Shifts:
         return {size.source: law.cell_shifts(*pair)[:, None] for size, pair in pairs.items()}
 
@@ -159,6 +170,8 @@ def _common_goal(errors: list[float], total: float) -> float:
     """Returns the level to which the larger errors must be cut, for all of them to add up to `total`.
 
     An error that is below that level already leaves the rest of its share to the others.
+
+    For the errors 1, 5 and 9 and a total of 7, it is 3, since `1 + 3 + 3 = 7`.
     """
     ordered = sorted(errors)
     # Each candidate leaves so many of the smallest errors as they are, and divides the rest evenly.

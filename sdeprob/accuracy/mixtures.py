@@ -25,6 +25,8 @@ def with_rare_components(solution: Solution, task: Task) -> Solution:
     Take a component with the probability `p`, whose mean is at the distance `d` from the mixture's, in a payment that
     a path gets `n` times. To miss it moves the law by `n p d`. If `k` of the solver's draws are expected to meet it,
     the share `exp(-k / 3)` of that counts as error.
+
+    Runs at other sizes miss such a component too, so comparing them cannot show this error.
     """
     if task.is_chain or solution.failure:
         return solution
@@ -38,6 +40,7 @@ def with_rare_components(solution: Solution, task: Task) -> Solution:
     missed = 0.0
     for payment in mixtures:
         chances, distances = payment.components
+        # Any other payment, such as that of the horizon or of an absorber, is made once at most.
         repeats = repeats_by_id.get(id(payment), 1)
         expected_draws = chances * solution.sample.count * repeats if solution.sample else chances * _LEAST_DRAWS
         missed_share = np.exp(-expected_draws / _FADING_DRAWS)
@@ -53,6 +56,7 @@ def _expected_repeats(problem: FullProblem, starts: Array) -> dict[int, float]:
     if problem.horizon is not None:
         lifetime = min(float(problem.horizon - problem.t0), lifetime)
 
+    # `rates.jumps` is not split by kind of jump, so each kind is given all of it.
     repeats = {id(jump.reward): rates.jumps * lifetime for jump in problem.jumps}
     for dated in problem.dated:
         if dated.schedule.times is not None:

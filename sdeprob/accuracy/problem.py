@@ -173,7 +173,9 @@ class Problem:
             grid, fixed_pairs = self._traced_grid(problem, duration, steps)
         else:
             grid = self._concrete_grid(problem, duration, steps)
+            # No gradient is taken here, so the number of steps need not be fixed in the compiled code.
             fixed_pairs = 0
+        # The engine counts steps in pairs. The paths are saved once, after the last pair.
         simulation = Simulation(problem, grid, NoiseSource(as_key_data(key)), save_pairs=grid.pairs[None])
         return _transitions(simulation, jnp.asarray(starts, float), fixed_pairs)
 
@@ -190,7 +192,10 @@ class Problem:
         return self._full.floored(self._full.point(t, jnp.asarray(x, float)))
 
     def _traced_grid(self, problem: FullProblem, duration: ArrayLike, steps: int | None) -> tuple[TimeGrid, int]:
-        """Returns the time grid of a transition whose model or times are traced, and its number of pairs of steps."""
+        """Returns the time grid of a transition whose model or times are traced, and its number of pairs of steps.
+
+        That number is a Python integer even though the grid is traced, since reverse mode needs a loop of fixed length.
+        """
         if steps is None:
             raise ValueError("simulate cannot choose its steps where JAX traces the model or a time: give steps=.")
         steps = whole_number("steps", steps)
@@ -231,6 +236,7 @@ class Problem:
             if span not in self._pilot_runs:
                 self._pilot_runs[span] = self._pilot_run(end)
         steps_over_span = self._pilot_runs[span].value
+        # The engine takes steps in pairs, so 2 is the least. The span is 0 if the horizon is at `t0`.
         return max(math.ceil(steps_over_span * duration / (span or 1)), 2)
 
     def _pilot_run(self, end: float) -> Measured[int]:
@@ -243,7 +249,11 @@ class Problem:
 
     @property
     def _error_of_chosen_steps(self) -> float:
-        """The largest error of the steps that `simulate` has chosen so far, or 0 if it has chosen none."""
+        """The largest error of the steps that `simulate` has chosen so far, or 0 if it has chosen none.
+
+        It is a W₁ distance over a scale, as `accurate_steps` measures it. `BlackBoxEstimator.run` reads it after the
+        solver has run, and adds it to the result's errors.
+        """
         return max((pilot.error for pilot in self._pilot_runs.values()), default=0)
 
 
@@ -268,4 +278,5 @@ def _transitions(simulation: Simulation, starts: Float[Array, "n d"], fixed_pair
 def _end_of_path(problem: FullProblem, state: PathState) -> tuple[Array, ArrayLike, Array]:
     """Returns one path's entries of a `Transition`."""
     point = problem.floored(state.point(problem))
+    # A discount of 0 for a path that has ended makes `rewards + discounts * G(states)` hold for every path.
     return problem.layout.wrapped(point.flat), point.accrued, point.discount * state.is_alive

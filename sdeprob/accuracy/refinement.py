@@ -103,6 +103,7 @@ def refine(
         label: Names a run in its progress bar.
     """
     stopwatch = Stopwatch()
+    # The limits by the clock count from here, and so cover all the runs together.
     clock_limit = math.inf if first_limit is None else _OVERRUN * budget + JITTER
     spent = 0.0
     runs = 0
@@ -118,12 +119,14 @@ def refine(
         except BudgetError:  # the clock has stopped this run, so the one before it stands
             if last is None:
                 raise
+            # The whole budget counts as used, so that the caller does not plan with what nominally remains.
             return last._replace(seconds=max(spent, budget))
 
         spent += work + _OVERHEAD
         runs += 1
         clocked = stopwatch.seconds()
         converged = bool(np.all(result.error <= tol))
+        # Slow runs are charged the same share of the budget as they have used of the clock's limit.
         spent_by_the_clock = budget * clocked / clock_limit
         last = Refined(sizes, result, max(spent, spent_by_the_clock), converged)
         if converged or runs == most_levels:

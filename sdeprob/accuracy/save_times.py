@@ -67,12 +67,16 @@ def timeline_through(
 
     `dtype` is the type in which the user gave the times. One that misses a date by that type's rounding is moved onto
     the date.
+
+    The timeline is returned without the save times in it, since `saving_at` adds those.
     """
     distinct, index_among_distinct = np.unique(times, return_inverse=True)
     rounding = rounding_of(dtype)
     timeline = find_timeline(problem, distinct[-1], starts, with_clocks=True, rounding=rounding)
     if timeline.warning:
         warn(timeline.warning)
+    # A timeline has a side offset only if something depends on time. If nothing does, it has no date or switch to move
+    # a time onto.
     depends_on_time = bool(timeline.side_offset)
     with_save_times, places = timeline.split(distinct, rounding if depends_on_time else 0)
     return timeline, with_save_times.times[places], index_among_distinct
@@ -93,6 +97,7 @@ def saving_at(
     with_save_times, save_edges = timeline.split(times, 0)
     weight_before_edge = np.r_[0, piece_weights(timeline).cumsum()]
     pairs_before_edge = np.interp(with_save_times.times, timeline.times, weight_before_edge) * steps / 2
+    # Paths can be saved only after a whole pair of steps, so every piece needs at least one.
     pairs = np.maximum(np.ceil(np.diff(pairs_before_edge) - _PAIR_ROUNDING), 1)
     grid = TimeGrid.of(with_save_times, pairs)
     return Simulation(problem, grid, NoiseSource(key), save_pairs=grid.indices[save_edges] // 2)
@@ -106,6 +111,7 @@ def saved_states(
     Level 0 has the fine paths. If there are two `levels`, level 1 takes double steps through the same noise.
     """
     values = simulate_levels(simulation, starts, range(paths), Platen(), _state_and_return, levels=levels)
+    # The last two axes, `(start, path)`, become one.
     return values.reshape(*values.shape[:3], -1)
 
 
@@ -142,7 +148,9 @@ def accurate_steps(
         """Returns whether the fine paths stayed finite, with their error."""
         simulation = saving_at(problem, timeline, pilot_times, steps, key)
         values = saved_states(simulation, pilot_starts, paths, levels=2)
+        # Each has the axes `(time, component, start, path)`.
         fine, coarse = np.moveaxis(values, 1, 0).reshape(2, _PILOT_TIMES, -1, len(pilot_starts), paths)
+        # An unstable step can overflow at either level, so the error counts as infinite, and more steps are tried.
         if not np.isfinite(values).all():
             return Measured(bool(np.isfinite(fine).all()), np.inf)
         return Measured(True, _largest_distance(fine, coarse))

@@ -3,6 +3,10 @@
 A solution keeps the error from each source apart, so that the size which causes the largest one can be grown. Errors
 begin as those of the whole law: a W₁ distance, as a share of the law's scale. If the task has a target,
 `Solution.for_target` replaces them by the errors of that one statistic.
+
+A law is stored as a quantile function in *cells*, each of which covers a range of levels. A source's *shifts* say how
+far it may have moved each cell, which gives the error bar of any statistic. A target's *reach* is how far it typically
+moves for each unit of the whole law's error.
 """
 
 from collections.abc import Callable
@@ -38,7 +42,7 @@ class Task(NamedTuple):
         key: The seed of all random numbers.
         is_traced: Whether the call is under `jit`, `vmap` or `grad`.
         target: The statistic whose error the tolerance bounds, if that is not the whole law's.
-        in_float32: Traces the problem again, in that precision.
+        in_float32: Traces the problem again, in that precision. Only `evaluate_returns` sets it.
         of_a_part: Returns the problem that pays only one key of the rewards, where those are dicts.
         bound: The `atol` and `rtol` of the target's error bar. Errors are then scaled so that `tol` stands for them.
         times: The time of each start, if they are not all at `t0`. Only fields and future values set this field and
@@ -201,6 +205,8 @@ class Solution(NamedTuple):
             error_unit = None
         else:
             scale = task.bound.allowed(target._of(self.law), sum(bars.values())) / task.tol
+            # A bound allows no error at all if it has only `rtol` and the value is 0. The unit is then 1, so that the
+            # bar can still be reported.
             error_unit = xp.where(scale > 0, scale, 1.0)
         errors = {source: relative(bar, scale) for source, bar in bars.items()}
 
@@ -214,7 +220,10 @@ class Solution(NamedTuple):
         return self._replace(errors=errors, bias=lambda: shifts, error_unit=error_unit)
 
     def _target_bars(self, target: Target, shifts: Shifts, task: Task) -> Errors:
-        """Returns each source's part of the target's error bar, in the target's own units."""
+        """Returns each source's part of the target's error bar, in the target's own units.
+
+        A source with shifts gets no bar here if the solver has measured `target_errors`, which then take its place.
+        """
         xp = namespace(self.law, self.errors)
         standard_errors = STANDARD_ERRORS if task.bound else _STANDARD_ERRORS_IN_TOL
         least_effect = _LEAST_EFFECT_ON_A_MEAN if isinstance(target, Mean) else _LEAST_EFFECT
@@ -250,6 +259,7 @@ class Solution(NamedTuple):
         Those cut the tails off, and so can give exactly the same wrong value at every size.
         """
         xp = namespace(self.law, self.errors)
+        # The law of a model with nothing random has no tail to cut off. A Markov chain gets no such bar either.
         is_random = not task.is_chain and task.problem.is_random
         if isinstance(target, Probability):
             is_unresolved = target._scale(self.law) < _LEAST_RESOLVED_CHANCE
@@ -263,6 +273,7 @@ class Solution(NamedTuple):
         error = self.error
         estimate = Estimate(
             law=self.law,
+            # The forms of all the sources go on one axis, which gives `(start, form, cell)`.
             bias=namespace(shifts).concatenate(shifts, axis=-2),
             error=error,
             converged=error <= task.tol,

@@ -91,6 +91,7 @@ class Solver(Method):
     def _describe(self) -> dict[str, Any]:
         """Returns what a file holds of it. Of a user's solver, that is its name, its plain arguments and its `repr`."""
         description = super()._describe()
+        # `_saved_name` puts the module into the name of a user's solver, and into no other.
         is_built_in = description["name"] == type(self).__name__
         if is_built_in:
             return description
@@ -136,6 +137,7 @@ def restored_solver(description: dict[str, Any] | None) -> Solver | None:
     """
     if not description:
         return None
+    # `Solver._describe` adds the `repr` only for a user's solver.
     is_built_in = "repr" not in description
     if is_built_in:
         return restored(description)

@@ -61,6 +61,7 @@ def solve(estimator: Estimator, budget: float, progress: bool | None) -> Outcome
     """Grows the estimator's sizes until its error meets the tolerance, or the budget is spent."""
     task = estimator.task
     first = estimator.first(budget)
+    # Traced errors cannot steer a loop in Python, so there is one run, at the sizes that the user fixed.
     if task.is_traced:
         solution = traced_run(estimator, first).for_target(task)
         law, draws = with_first_order_only(task.problem, (solution.law, solution.draws))
@@ -94,7 +95,10 @@ def solve(estimator: Estimator, budget: float, progress: bool | None) -> Outcome
 
 
 def traced_run(estimator: Estimator, sizes: Sizes) -> Solution:
-    """Returns one run under `jit`, `vmap` or `grad`. An estimator that is not pure JAX runs on the host."""
+    """Returns one run under `jit`, `vmap` or `grad`. An estimator that is not pure JAX runs on the host.
+
+    A run on the host has no gradient, and only its law and its total error come back through the callback.
+    """
     if estimator.is_traceable:
         return estimator.run(sizes, no_progress)
     task = estimator.task
@@ -164,10 +168,12 @@ def _advice(estimator: Estimator, sizes: Sizes, solution: Solution, start: int, 
     advice = estimator.advice(sizes, solution)
     if task.bound is None:
         return advice
+    # Advice that a source carries names a cause of its own, which giving `atol` would not mend.
     has_special_advice = any(source.advice and solution.worst(source) for source in solution.errors)
     if task.target and not has_special_advice:
         value = task.target._of(solution.law)[start]
         reach = task.target._reach(solution.law)[start]
         if task.bound.may_be_share_of_zero(value, bar, reach):
             return "It cannot be told from 0, of which no rtol can be met: give atol."
+    # Estimators word their advice in terms of `tol`, as in "Raise budget or tol."
     return advice.replace(" tol", " atol" if task.bound.atol else " rtol")
