@@ -54,7 +54,10 @@ class Tally(NamedTuple):
         )
 
     def emptied(self) -> "Tally":
-        """Returns a tally that adds nothing when it is merged with this one."""
+        """Returns a tally that adds nothing when it is merged with this one.
+
+        `least` and `most` can stay, since a minimum or a maximum does not change when it is taken twice.
+        """
         return self._replace(counts=0 * self.counts, sums=0 * self.sums)
 
 
@@ -71,7 +74,10 @@ class Bins(NamedTuple):
 
     @classmethod
     def of(cls, laws: QuantileFunction) -> "Bins":
-        """Returns bins that end where the laws' cells do. One more ends just below each atom, to keep that apart."""
+        """Returns bins that end where the laws' cells do. One more ends just below each atom, to keep that apart.
+
+        A cell that is no atom repeats its top, which makes an empty bin. So every start has two tops for each cell.
+        """
         below_atoms = np.where(laws.low == laws.high, np.nextafter(laws.low, -np.inf), laws.high)
         return cls(np.sort(np.c_[below_atoms, laws.high]), laws.median()[:, None])
 
@@ -85,6 +91,7 @@ class Bins(NamedTuple):
         ranks = xp.pad(up_to_tops, ((0, 0), (0, 0), (1, 1)), constant_values=(0, count))
         counts = xp.diff(ranks)
         is_used = counts > 0
+        # The modulo only keeps the index of an empty bin in range. What is read there is masked below.
         first_draws = xp.take_along_axis(ordered, ranks[..., :-1] % count, -1)
         last_draws = xp.take_along_axis(ordered, (ranks[..., 1:] - 1) % count, -1)
         least = xp.where(is_used, first_draws, np.inf)
@@ -164,6 +171,7 @@ def with_later_blocks(
     bins = Bins.of(first_law)
     held = first_draws.shape[-1]
     size_on_a_cpu = max(paths_in_a_block(_BLOCK_ON_A_CPU, len(starts)), _FEWEST_IN_A_BLOCK)
+    # `held` and `size` are powers of two, so `size` divides `held`.
     size = held if is_accelerated() else min(size_on_a_cpu, held)
 
     def summary_from(begin: int, sampler: ReturnSampler = sampler) -> _BlockSummary:
@@ -175,6 +183,7 @@ def with_later_blocks(
             return summary_from(begin, sampler.in_float64)
         return summary
 
+    # Every host has the first draws. So each host's sum starts empty, and they are added once, at the end.
     first = _summary(bins, first_draws, is_whole=True)
     of_this_host = _BlockSummary(first.tally.emptied(), 0 * first.replicates, np.zeros((), int))
     begins = own_share(range(held, paths, size))
@@ -197,6 +206,7 @@ def _summary(bins: Bins, draws: Float[Array, "start path"], is_whole: bool) -> _
     """Returns the summary of one block. One that is not whole adds nothing to the replicates, as its cells differ."""
     failures = (~namespace(draws).isfinite(draws)).sum()
     with np.errstate(invalid="ignore"):
+        # The replicates need each scramble sorted, and the tally can use those rows too, which saves a second sort.
         if is_whole and draws.shape[-1] >= _MANY_FOR_EACH_BIN * bins.tops.shape[-1]:
             ordered = by_scramble(draws).astype(float)
             return _BlockSummary(bins.tally(ordered), cell_means(ordered), failures)

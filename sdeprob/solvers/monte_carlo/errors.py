@@ -74,6 +74,7 @@ class StepDistance(NamedTuple):
         first_step = float(grid.elapsed(1))
         if earlier is None or not may_have_order_two(problem):
             return cls(first_step, distance, is_second_order=False)
+        # A run with the same step, such as one that only adds paths, shows nothing new of the order.
         if first_step == earlier.first_step:
             return cls(first_step, distance, earlier.is_second_order)
         step_ratio = first_step / earlier.first_step
@@ -108,7 +109,10 @@ def cell_means(
 
 
 def error_from_scrambles(mean_distance: ArrayType) -> ArrayType:
-    """Returns the standard error of all the scrambles together, from the mean distance of one scramble from them."""
+    """Returns the standard error of all the scrambles together, from the mean distance of one scramble from them.
+
+    The distance is from the scrambles' own mean, so the divisor is `√(n - 1)` and not `√n`.
+    """
     return _STANDARD_OVER_MEAN_DEVIATION * mean_distance / (SCRAMBLES - 1) ** 0.5
 
 
@@ -126,6 +130,8 @@ def sampling_error(law: QuantileFunction, sample: Sample, summary: SampleSummary
     deviations = offsets - offsets.mean(1, keepdims=True)
     scatter = error_from_scrambles(namespace(deviations).abs(deviations).mean((1, 2)))
     within_cells = REPLICATE_ERROR_FLOOR * if_independent
+    # `within_cells` is the noise that averaging into cells hides from the scatter. A law with no spread has no sampling
+    # error, and `UNSEEN` covers what it may have missed.
     error = root(scatter**2 + within_cells**2) * (summary.spread > 0)
     return relative(error + beyond_draws, summary.scale)
 
@@ -180,6 +186,7 @@ def estimate_errors(
     in_endings = xp.maximum(missed_endings(problem, saved, sample.count) - in_both_tails, 0)
     errors[RARE_EVENTS] = relative(in_both_tails + in_endings, summary.scale)
     is_suspect = (summary.spread == 0) & may_hide_outcomes(problem, saved, sample.count)
+    # An error of 1, a whole scale, marks what could not be measured, so that the run does not count as converged.
     errors[UNSEEN] = xp.where(is_suspect, 1.0, 0.0)
     fine = saved.value[-1, 0]
 
@@ -201,14 +208,16 @@ def _step_bias(
 ) -> tuple[_Bias, StepDistance | None]:
     """Returns the bias of the time step, by Richardson's rule, and the record from which later runs judge its order.
 
-    The coarse paths' distance equals the bias at order 1, which barriers have, and triples it at order 2. Only Platen's
-    scheme is ever taken to have order 2. Traced runs and other schemes leave no record.
+    The coarse paths' distance equals the bias at order 1, which barriers have, and triples it at order 2, where
+    half of it is counted as a margin. Only Platen's scheme is ever taken to have order 2. Traced runs and other schemes
+    leave no record.
     """
     problem = simulation.problem
     xp = namespace(saved.value, scale)
     fine, coarse = saved.value[-1]
     is_concrete = not is_traced(saved)
     other = None
+    # A traced run simulates its coarse paths in any case, and so compares them.
     if is_concrete and has_exact_steps(problem):
         distance = xp.zeros_like(scale)
     else:
@@ -239,11 +248,13 @@ def _early_crossing_error(simulation: Simulation, saved: SavedPath) -> Float[Arr
 
 def _cut_bias(simulation: Simulation, saved: SavedPath, scale: Float[Array, " start"]) -> _Bias:
     """Returns the bias of cutting the paths, by extrapolating the change of the law over the last window of time."""
+    # These are the fine paths' returns at the last two of the three save times (see `horizon_cut.py`).
     _, middle, last = saved.value[:, 0]
     factor = change_to_come(simulation, saved)
     other, distance = _compared(last, middle, scale)
     floor = least_cut_error(simulation.problem, saved, scale)
     xp = namespace(distance, factor, floor)
+    # An infinite distance is kept out of the product, which would be NaN for a factor of 0.
     extrapolated = xp.where(xp.isinf(distance), xp.inf, factor * distance)
     return _Bias(xp.maximum(extrapolated, floor), other, factor)
 

@@ -2,6 +2,9 @@
 
 The first run is small, unless sizes that are likely to meet the tolerance are cheap. Later runs mend the biases of the
 steps and of the cut on few paths, and only then buy many. A run that only adds paths keeps those of the one before.
+
+The *pilot* is that small first run. A *trial* is a run that is made only for a forecast. The shares of the budget and
+of the tolerance in this file are rules of thumb. They decide the sizes, and never enter the estimate of error.
 """
 
 import dataclasses
@@ -161,6 +164,7 @@ class PathEstimator(Estimator):
         """Returns the nominal time to reach the tolerance, for a law that is a little skewed and a bias of order 2."""
         task = self.task
         problem = task.problem
+        # The work for these depends on the target's value or on the gain from Sobol points, which no formula gives.
         if task.target and (task.bound or isinstance(task.target, Mean | Probability)):
             return self._forecast_by_trial()
         if task.target:
@@ -171,7 +175,9 @@ class PathEstimator(Estimator):
 
         steps = FIRST_STEPS * self._likely_refinement()
         if has_exact_steps(problem) and problem.horizon is not None:
+            # A step of any length is exact, so one pair reaches the horizon.
             steps = 2
+        # Each date or switch before the cut takes steps of its own, and with no horizon there can be many.
         if problem.horizon is None and problem.changes_in_time:
             until = first_cut(task, rates_at(problem, task.starts).discount, is_noisy=True)
             steps = max(steps, fewest_steps(task, until, 1.0))
@@ -192,6 +198,7 @@ class PathEstimator(Estimator):
             return 8 * seconds
         trial = self.run(sizes, no_progress).for_target(self.task)
         excess = float(trial.error.max()) / self.task.tol
+        # The time is in proportion to the paths. The cap keeps it finite if the trial's error is infinite.
         return seconds * min(max(excess, 1), 1e9) ** (1 / SOBOL_MEAN_ORDER)
 
     # The sizes of the first run.
@@ -201,6 +208,7 @@ class PathEstimator(Estimator):
         if self.task.is_traced:
             return self._traced_sizes()
         pilot = self._pilot_sizes(budget)
+        # `_likely_sizes` knows only the typical sampling error of a whole law.
         if self.task.target or not self.task.problem.is_random:
             return pilot
         likely = self._likely_sizes(pilot)
@@ -209,6 +217,8 @@ class PathEstimator(Estimator):
     def _traced_sizes(self) -> Sizes:
         """Returns the given sizes, and raises an error unless all that matter were given."""
         problem = self.task.problem
+        # The default cut is a number of lifetimes `1 / β` (`TRACED_LIFETIMES` in `planning.py`), which needs a constant
+        # `β`, and takes no account of dates.
         has_default_cut = problem.discount_rate is not None and problem.has_constant_discount and not problem.schedules
         needed = {"paths": problem.is_random, "steps": True, "until": problem.horizon is None and not has_default_cut}
         self.require_fixed(name for name, is_needed in needed.items() if is_needed)
@@ -228,6 +238,7 @@ class PathEstimator(Estimator):
         until = None
         if problem.horizon is None:
             until = fixed.until or first_cut(task, rates.discount, is_noisy=problem.moves_at_random)
+        # No path has been run yet, so the time at which a typical one ends is unknown.
         growth = fixed.growth or step_growth(span_of(problem, until), rates.discount, typical_end=math.inf)
         steps = fewest_steps(task, until, growth)
         if not (problem.moves_at_random or problem.schedules):
@@ -283,6 +294,7 @@ class PathEstimator(Estimator):
 
     def _likely_refinement(self) -> float:
         """Returns how many times `FIRST_STEPS` the tolerance is likely to need, for a bias of order 2."""
+        # With no horizon the paths span several lifetimes of the discount, and are given twice the steps.
         at_default_tol = 1 if self.task.problem.horizon is not None else 2
         return at_default_tol * max(DEFAULT_TOL / self.task.tol, 1) ** 0.5
 
@@ -293,10 +305,12 @@ class PathEstimator(Estimator):
         tol = self.task.tol
         if solution.failure:  # the steps may have been unstable
             finer = sizes.replace(steps=MOST_STEP_GROWTH * sizes.steps)
+            # The model itself may be at fault, so another try may have only a small share of the budget.
             if self.fixed.steps or self.seconds_afresh(finer) > budget / 10:
                 raise solution.failure()
             return finer
 
+        # `_most_paths` prices every path afresh, so the time of those that are kept is added to the budget.
         most_paths = self._most_paths(sizes, budget + self._kept_seconds(sizes))
         biases = sum(error for source, error in solution.errors.items() if source != SAMPLING)
         mended = self._with_smaller_biases(sizes, solution, budget, most_paths)
@@ -306,12 +320,15 @@ class PathEstimator(Estimator):
             is_brief = self.seconds_afresh(with_paths) < min(_BRIEF, budget / 8)
             return with_paths if is_brief and np.max(biases) < 4 * tol else mended
 
+        # The sampling error may have what the biases leave of the tolerance. It gets at least half, since biases that
+        # cannot be mended would otherwise ask for paths without limit.
         room = np.maximum(tol - biases, tol / 2)
         paths = self._more_paths(sizes, solution, room, most_paths)
         return sizes.replace(paths=paths) if paths > _LEAST_PATH_GROWTH * sizes.paths else None
 
     def _with_smaller_biases(self, sizes: Sizes, solution: Solution, budget: float, most_paths: int) -> Sizes | None:
         """Returns sizes with a better cut or better steps, or `None` if none are needed or the budget cannot pay."""
+        # This is the sampling error that the most paths would leave, if it falls as the root of their number.
         least_sampling = solution.worst(SAMPLING) * math.sqrt(sizes.paths / most_paths)
         budget_limits_paths = most_paths < self._most_paths(sizes, math.inf)
         steps_cost_paths = budget_limits_paths and not self.fixed.steps
@@ -327,12 +344,14 @@ class PathEstimator(Estimator):
         """Returns how many paths bring the sampling error within `room`, up to the `most` that can be had."""
         excess = float(np.max(solution.errors[SAMPLING] / room))
         order = SOBOL_MEAN_ORDER if self.task.target == Mean() else SOBOL_LAW_ORDER
+        # Up to twice the usual limit is allowed if that reaches the goal, since it saves a run.
         factor = growth_factor(excess, order, 2 * _MOST_PATH_GROWTH)
         if factor == 2 * _MOST_PATH_GROWTH:  # too far to go in one run
             factor = _MOST_PATH_GROWTH
         elif excess < 0.75:  # the sampling error is well within its room, even if the next run's is a little larger
             factor = 1
         wanted = math.ceil(sizes.paths * factor)
+        # The sampling error cannot show outcomes that no path has met, so those ask for more paths by themselves.
         if solution.worst(UNSEEN) or solution.worst(RARE_EVENTS) > self.task.tol / 2:
             wanted = max(wanted, min(_RARE_EVENT_GROWTH * sizes.paths, _MOST_TO_FIND_RARE_EVENTS))
         if wanted == sizes.paths:
@@ -343,6 +362,8 @@ class PathEstimator(Estimator):
         """Returns the paths rounded up to two significant bits, since Sobol points are most even in powers of two.
 
         A long run keeps three bits, since rounding costs it more. The result is a multiple of 16.
+
+        For example, in a short run 10,000 becomes 12,288, which is `3 * 2**12`.
         """
         bits = 2 if self.seconds_afresh(sizes.replace(paths=paths)) < _LONG else 3
         unit = 2 ** max(paths.bit_length() - bits, 4)
@@ -363,7 +384,10 @@ class PathEstimator(Estimator):
         return self._affordable(sizes, "paths", budget, least=min(sizes.paths, least))
 
     def _affordable(self, sizes: Sizes, name: str, budget: float, least: int) -> Sizes:
-        """Returns the sizes with the named one lowered to an even number within the budget, but not below `least`."""
+        """Returns the sizes with the named one lowered to an even number within the budget, but not below `least`.
+
+        It takes the time to be in proportion to that size, and does not check that the result fits the budget.
+        """
         share = min(max(budget, 0) / self.seconds_afresh(sizes), 1)
         count = int(sizes[name] * share) // 2 * 2
         return sizes.replace(**{name: max(count, least)})
@@ -372,6 +396,7 @@ class PathEstimator(Estimator):
 
     def advice(self, sizes: Sizes, solution: Solution) -> str:
         """Returns a remedy for the last run's largest error, after its cause if that is not plain."""
+        # A timeline warns if something changes too fast for it to follow. No size mends that, so it comes first.
         if warning := timeline_of(self.task, sizes.until).warning:
             return warning
         if solution.sample and may_lack_mean(solution.law, solution.sample).any():
@@ -380,6 +405,7 @@ class PathEstimator(Estimator):
                 "are still of use. For a finite mean, give a horizon or more discount, or bound what is paid."
             )
         source = max(solution.errors, key=solution.worst)
+        # If all paths gave one return, that is the plainer cause to report, whichever of these two errors is larger.
         if solution.worst(UNSEEN) and solution.worst(RARE_EVENTS):
             source = UNSEEN
         if source is ROUNDING and source.advice:

@@ -1,4 +1,7 @@
-"""One Monte Carlo run for `exit_times`: the chance of each ending, and the law of its time, with their errors."""
+"""One Monte Carlo run for `exit_times`: the chance of each ending, and the law of its time, with their errors.
+
+An *ending* is a way in which a path stops: one for each name among the absorbers, and a last one for meeting none.
+"""
 
 from typing import NamedTuple
 
@@ -101,9 +104,12 @@ def sample_exits(column: int, task: Task, sizes: Sizes, scheme: Scheme, report: 
     unit = None
     if task.bound:
         unit = task.bound.allowed(exits.chances, exits.bars)[:, column] / task.tol
+        # The rows are `_SOURCES`. Only the sampling error is a standard error, which a bar covers several times.
         bars = chance_errors[..., column] * np.array([[STANDARD_ERRORS], [1], [1]])
         by_source = relative(bars, unit)
     else:
+        # The time of a rare ending is seen on few paths, and its error grows as one over the root of the chance. The
+        # weight undoes that, so that a rare ending asks for no more paths than one of the chance `COMMON_ENDING`.
         law_weights = np.sqrt(np.minimum(exits.chances / COMMON_ENDING, 1))
         by_source = np.maximum(chance_errors, np.minimum(law_errors, _LARGEST_LAW_ERROR) * law_weights).max(-1)
     errors = dict(zip(_SOURCES, by_source, strict=True)) | plan.errors(len(task.starts))
@@ -138,6 +144,7 @@ def _exits(
             estimates.append(_estimate_ending(ending[:, start] == index, lengths, until))
         estimates.append(_estimate_ending(ending[:, start] == ALIVE, lengths, None))
 
+    # The estimates are in the order `(start, ending)`, which each reshape below restores.
     shape = (starts, len(problem.endings) + 1)
     counts = np.reshape([estimate.paths for estimate in estimates], shape)
     laws = concatenated([estimate.law for estimate in estimates]).map(lambda array: array.reshape(*shape, -1))
@@ -185,11 +192,15 @@ def _estimate_ending(
         third_quarter, last_quarter = np.histogram(times, [until / 2, 0.75 * until, np.inf])[0]
         to_come = float(geometric_tail(last_quarter, third_quarter + 1))
         chance_after_cut = last_quarter * to_come / paths
+        # This is the mean end of the quarter in which a late ending falls. The cut leaves out the share
+        # `chance_after_cut / chance` of the law, which lies that far out and not near the median.
         mean_late_time = until * (1 + 0.25 * (1 + to_come))
         law_cut_error = chance_after_cut / chance * (mean_late_time - float(law.median()[0]))
 
     chance_errors = np.array([chance_noise, chance_step_error, chance_after_cut])
     law_errors = np.array(relative(np.array([law_noise, law_step_error, law_cut_error]), law.scale()))
+    # So few times cannot show their own error, so a whole scale is added. A model with nothing random has one path,
+    # which is enough if it met the ending.
     if count < min(_FEWEST_TIMES, paths):
         law_errors[0] += 1
     return _EndingEstimate(law, count, chance_errors, law_errors)

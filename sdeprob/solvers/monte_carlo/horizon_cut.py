@@ -57,6 +57,7 @@ class EndingSummary(NamedTuple):
         last_end = float(elapsed.max())
         if is_alive.all():
             return cls(unfinished=1.0, weight=1.0, last_end=last_end)
+        # Infinity sorts the other paths last, so the median of those that ended is at half their count.
         ends = np.where(is_alive | (elapsed == 0), np.inf, elapsed)
         ended = np.isfinite(ends).sum(-1, keepdims=True)
         typical_end = math.inf
@@ -85,7 +86,11 @@ class EndingSummary(NamedTuple):
 
 
 def _median_change_grows(returns: Float[Array, "3 start path"]) -> bool:
-    """Returns whether, from any start, the median change of a return is larger in the later window."""
+    """Returns whether, from any start, the median change of a return is larger in the later window.
+
+    That is the sign of a return that diverges. Unlike the mean change, the median is not moved by a few extreme paths.
+    A change that is negligible beside the return itself does not count.
+    """
     early, middle, last = returns[..., :_PATHS_FOR_A_MEDIAN]
     magnitudes = np.sort(np.abs([middle - early, last - middle, last]))
     earlier_change, later_change, size = magnitudes[..., magnitudes.shape[-1] // 2]
@@ -123,6 +128,8 @@ def power_law_tail(
     # With very few steps the times can be 0 or equal, so they are moved a little apart.
     times = xp.maximum(times, 1e-3 * times[-1]) * np.array([1 - 2e-6, 1 - 1e-6, 1])
     earlier_rate, later_rate = xp.abs(xp.diff(returns, axis=0)).mean(-1) / xp.diff(times)[:, None]
+    # If nothing changed in the earlier window, the ratio is 1 where something has since, and otherwise 0. The floor
+    # keeps its logarithm finite.
     rate_ratio = xp.maximum(divide(later_rate, earlier_rate, 1.0 * (later_rate > 0)), 1e-9)
     power = 2 * xp.log(rate_ratio) / xp.log(times[0] / times[2])
     final_over_later_rate = (times[1] / times[2]) ** (power / 2)
@@ -139,8 +146,10 @@ def least_cut_error(problem: FullProblem, saved: SavedPath, scale: Float[Array, 
     xp = namespace(saved)
     weight = saved.weight.mean(-1)
     floor = relative(saved.pending.mean(-1), scale)
+    # `observe` extrapolates the rest of the return only at a constant rate. The tenth is a rule of thumb.
     if not problem.has_constant_discount:
         floor = xp.maximum(floor, weight / 10)
+    # With no discount the weight stays 1 even while the return settles, so there it shows nothing by itself.
     has_begun = problem.is_open_ended & (saved.value[-1, 0] != 0).any(-1)
     return xp.where((weight >= _UNDIMINISHED) & ~has_begun, xp.inf, floor)
 
@@ -150,8 +159,12 @@ def without_false_atoms(law: QuantileFunction, saved: SavedPath, rounding: float
 
     Paths that are cut before anything has happened to them have equal returns. Such a tie is no atom of the true law
     if paths are still leaving it. Returns count as tied if they differ by less than the share `rounding`.
+
+    For example, if a model pays only on absorption, every path that is cut has the return 0, although most would be
+    paid later. The width changes no quantile visibly, and only stops the tie from being reported as an atom.
     """
     paths_in_atom = (law.low == law.high) * law.mass * saved.value.shape[-1]
+    # A tie takes at least two paths, and the half allows for rounding in the mass.
     is_tie = paths_in_atom > 1.5
     if not is_tie.any():
         return law

@@ -2,6 +2,8 @@
 
 `problem/lookups.py` tries each coefficient at scattered points. An index that fails at one of those may still be sound
 in every state that a path can reach. So here a few paths are simulated, and the indices are checked along them.
+
+JAX raises no error for an index that is out of range, so without this check the law would be silently wrong.
 """
 
 import dataclasses
@@ -52,6 +54,7 @@ def check_lookups_on_paths(task: Task, end: float | None = None) -> None:
     rows = np.unique(np.linspace(0, len(task.starts) - 1, _STARTS).astype(int))
     task = Task(problem, task.starts[rows], _TOL, task.key)
     last_time = problem.horizon
+    # Paths are needed to check a suspect index, or with no horizon, to find the last time at which a date matters.
     if is_suspect or last_time is None:
         try:
             sizes = solve(MonteCarlo(paths=_PATHS).estimator(task), _BUDGET, progress=False).sizes
@@ -79,6 +82,9 @@ def _indexing_coefficients(problem: FullProblem, state: PathState | None = None)
     """Returns each coefficient that takes an index, with whether the path in this state uses it.
 
     With no state it returns the same coefficients in the same order, and the flags mean nothing.
+
+    For example, an absorber's payment is used only by a path that ended there, so its index may be out of range in any
+    other state. Payments on dates are left to `check_dates`.
     """
     is_alive = True if state is None else state.is_alive
     ending = 0 if state is None else state.ending

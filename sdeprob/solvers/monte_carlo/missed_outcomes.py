@@ -49,10 +49,12 @@ def with_stress(simulation: Simulation) -> tuple[Simulation, Float[np.ndarray, "
 def stressed_count(simulation: Simulation, starts: int, paths: int) -> int:
     """Returns how many stressed paths go with so many ordinary ones from each of so many starts.
 
-    That is an eighth as many, or more if they are cheap. It is 0 if the model needs none.
+    That is an eighth as many, or more if they are cheap, up to eight times as many and to `MOST_STRESSED`, for which
+    draws are made. It is 0 if the model needs none.
     """
     if simulation.noise.stress is None:
         return 0
+    # In one or two dimensions all the stressed paths are cheap, and in more, one chunk of them is.
     cheap_in_all = MOST_STRESSED if simulation.problem.dimension <= 2 else chunk_size(simulation.problem)
     wanted = max(cheap_in_all // starts, paths // 8, _FEW_PATHS)
     return min(wanted, MOST_STRESSED, 8 * paths)
@@ -73,6 +75,7 @@ def simulate_stressed(
 
     fine = returns(0, range(FIRST_STRESSED, FIRST_STRESSED + count))
     coarse = fine.copy()
+    # Each has the axes `(start, 1)`. All starts run the same numbered paths, so one in a tail from any start is taken.
     low, high = law.quantile(law.for_each_law([_TAIL_SHARE, 1 - _TAIL_SHARE])).T[..., None]
     in_a_tail = np.flatnonzero(((fine < low) | (fine > high)).any(0))
     if len(in_a_tail) and not has_exact_steps(simulation.problem):
@@ -92,9 +95,11 @@ def missed_tails(
     if stressed is None:
         return xp.zeros((*law.batch_shape, 2))
     share = min(_SEEN_PATHS / paths, 0.5)
+    # The lower tail is negated, so that both are upper tails. Arrays below have the axes `(start, tail, path or cell)`.
     outward = np.array([[-1.0], [1.0]])
     # The lower tail is read just above its level, so that an atom which ends there is treated as in the upper tail.
     thresholds = outward * law.quantile(law.for_each_law([share + 1e-12, 1 - share]))[..., None]
+    # The share of the scale keeps the threshold clear of a law that has no spread.
     thresholds += (summary.spread + 1e-3 * summary.scale)[:, None, None]
 
     # Stress can make a step unstable, and the fine and the coarse path then part. Such a path is put at the median.
@@ -128,7 +133,11 @@ def missed_endings(problem: FullProblem, saved: SavedPath, paths: int) -> Float[
 
 
 def outer_cell_shifts(law: QuantileFunction, missed: Float[Array, "start 2"]) -> Float[Array, "start 2 cell"]:
-    """Returns shifts that move the lowest and the highest cell outwards, by enough to change the mean by `missed`."""
+    """Returns shifts that move the lowest and the highest cell outwards, by enough to change the mean by `missed`.
+
+    `missed` has the lower tail and then the upper one, and each becomes one form of the error, as `Shifts` has them.
+    The missed outcomes lie beyond all the draws, so they move the mean and a CVaR, and no central quantile.
+    """
     xp = namespace(law, missed)
     is_outer = xp.stack([law.edges[:, :-1] <= 0, law.edges[:, 1:] >= 1], 1)
     outer_mass = (is_outer * law.mass[:, None]).sum(-1)
@@ -137,7 +146,12 @@ def outer_cell_shifts(law: QuantileFunction, missed: Float[Array, "start 2"]) ->
 
 
 def may_hide_outcomes(problem: FullProblem, saved: SavedPath, paths: int) -> Bool[Array, " start"]:
-    """Returns whether equal returns from all the paths could be due to a rare event that none of them met."""
+    """Returns whether equal returns from all the paths could be due to a rare event that none of them met.
+
+    That is so if the paths differ, and a state or an ending that none reached may pay something else. It is also so,
+    whatever the paths did, if some draw is discrete, or if a random model has very few paths or custom events, whose
+    payments cannot be inspected.
+    """
     xp = namespace(saved)
     may_pay_elsewhere: Array | bool = _has_local_payments(problem)
     first_ending = 0 if problem.horizon is None else ALIVE  # reaching the horizon is an ending too
@@ -154,6 +168,7 @@ def _has_local_payments(problem: FullProblem) -> bool:
     amounts = [problem.reward, *(payment.draw for payment in problem.payments)]
     has_piecewise_amount = any(amount.is_piecewise and amount.follows_path for amount in amounts)
     has_varying_jump = any(jump.rate.follows_path or jump.reward.draw.is_piecewise for jump in problem.jumps)
+    # An example of a piecewise amount is `jnp.maximum(x - 10, 0)`, which is 0 on every path that stays below 10.
     return bool(problem.reflectors) or has_piecewise_amount or has_varying_jump
 
 

@@ -50,6 +50,8 @@ def by_draw(
     path_seconds = len(starts) * (steps * step_seconds(simulation.problem, scheme) + _PATH_SECONDS)
     affordable = int(np.clip(_SECONDS / path_seconds / _PATHS, _DRAW_MULTIPLE, _MOST_DRAWS))
     draws = min(affordable // _DRAW_MULTIPLE * _DRAW_MULTIPLE, paths)
+    # Where even the fewest draws take all the time, each gets only one path for each cell. Both sizes are multiples of
+    # `_CELLS`, which the reshape below needs.
     group_size = _PATHS if draws > _DRAW_MULTIPLE else _CELLS
     in_groups = Sharing(noise.key, paths=np.uint32(group_size), period=np.uint32(group_size))
     grouped = simulation._replace(noise=noise._replace(sharing=in_groups))
@@ -57,6 +59,7 @@ def by_draw(
     if not (np.isfinite(conditional).all() and np.isfinite(repeated).all()):
         raise SolverError("Paths became NaN or infinite for some draws of the parameters: narrow them, or raise steps.")
 
+    # The axes become `(start, draw, path)`, and each cell is then the mean of an equal run of the sorted paths.
     ordered = np.sort(conditional.reshape(len(starts), draws, group_size))
     cells = ordered.reshape(len(starts), draws, _CELLS, -1).mean(-1)
     return ConditionalLaws(_parameter_draws(simulation, draws, len(starts)), cells, share)
@@ -72,6 +75,7 @@ def explained_share(
     # Offsets from the first draw make the variance of equal returns exactly 0.
     first = first - first[:, :1]
     second = second - second[:, :1]
+    # If the return does not vary at all, the parameters explain none of it.
     unexplained = divide((first - second).var(-1), first.var(-1) + second.var(-1), 1.0)
     return np.clip(1 - unexplained, 0, 1)
 

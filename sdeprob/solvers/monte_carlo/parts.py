@@ -38,6 +38,7 @@ def _one_part(
     """Returns the estimate of one part under the total's plan, and that part's returns on the coarse paths."""
     assert task.of_a_part is not None
     part = Task(task.of_a_part(name), task.starts, task.tol, task.key)
+    # Only the problem changes. The total's grid and noise stay, so that path `i` is the same path in every part.
     plan = plan._replace(simulation=plan.simulation._replace(problem=part.problem))
     run = sample(part, plan, sizes, scheme, precision="float64", seconds=0.0, report=no_progress, previous=None)
     if run.solution.failure:

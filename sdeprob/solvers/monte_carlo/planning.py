@@ -97,7 +97,11 @@ def plan_simulation(task: Task, sizes: Sizes) -> PathPlan:
 
 
 def _known_timeline(task: Task, sizes: Sizes) -> Timeline | None:
-    """Returns the run's timeline, or `None` if it depends on traced numbers."""
+    """Returns the run's timeline, or `None` if it depends on traced numbers.
+
+    A timeline that is known while tracing gives a concrete grid. Otherwise `_traced_grid` must build the grid at run
+    time.
+    """
     problem = task.problem
     until = sizes.until
     if not task.is_traced:
@@ -131,6 +135,7 @@ def _traced_grid(task: Task, sizes: Sizes) -> tuple[TimeGrid, ArrayLike, int]:
 def _default_cut(problem: FullProblem) -> Array:
     """Returns the time for which traced paths are followed by default. The discount rate must be constant."""
     discount_rate = problem.rate(Point(0.0, jnp.zeros(problem.dimension)))
+    # The cut is a numerical setting and no part of the model, so the gradient in the rate must not move it.
     return TRACED_LIFETIMES / jax.lax.stop_gradient(discount_rate)
 
 
@@ -143,6 +148,8 @@ def _late_save_pairs(
     steps that grow by the factor `g`, the share `log(2 / (1 + 1 / g)) / log g` of them comes after half time.
     """
     late_share = math.log(2 / (1 + 1 / growth)) / math.log(growth) if growth > 1 else 0.5
+    # Those shares of the steps hold for a grid with no dates. Interpolation maps them to this grid's pairs, in which
+    # short pieces have more than their share. Each window then gets at least one pair.
     shares_at_edges = np.r_[0, piece_shares.cumsum()]
     pairs_at_edges = grid.indices[: len(piece_shares) + 1] / 2
     window_starts = np.interp([1 - late_share, 1 - late_share / 2], shares_at_edges, pairs_at_edges)
@@ -164,7 +171,11 @@ def _bridge_decay(problem: FullProblem, growth: float) -> float:
     """Returns the `decay` for which noise at the end counts about `exp(-decay)` times as much as at the start.
 
     Under a discount that is the number of lifetimes in the span, which the growth of the steps shows.
+
+    The bridge spends its first Sobol coordinates, which are the most even, on the noise that counts most. The choice
+    affects the sampling error, and not the law.
     """
+    # The last state depends on early and late noise alike.
     if _pays_only_at_the_end(problem):
         return 0.0
     if problem.horizon is not None and growth <= 1.5:

@@ -56,6 +56,7 @@ def arrivals(simulation: Simulation, states: Float[np.ndarray, "state d"], paths
     arrived = simulate_all(simulation, states, range(paths), Platen(), _observe, shares_noise=False)
     if not np.isfinite(arrived.paid).all():
         raise SolverError("Paths became NaN or infinite. If a component cannot go below 0, declare it in nonnegative.")
+    # `simulate_all` gives the axes `(d, state, path)`.
     return arrived._replace(flat=np.moveaxis(arrived.flat, 0, -1))
 
 

@@ -66,6 +66,8 @@ class ReturnSampler(NamedTuple):
         """
         general = cls(simulation, scheme)
         in_float64 = general._specialised() if seconds > LONG_RUN else general
+        # Only the task of `evaluate_returns` can be traced again in float32. Any other, such as that of a user's solver
+        # which calls `MonteCarlo.run`, has no `in_float32`, and stays in float64 whatever `precision` is.
         if task.in_float32 is None or precision == "float64":
             return in_float64
 
@@ -79,6 +81,7 @@ class ReturnSampler(NamedTuple):
 
         in_float32 = general._specialised()._in_float32(task.in_float32())
         rounding = _rounding_error(exact, in_float32.returns(task.starts, range(trial_paths)))
+        # The user's choice stands however large the rounding is, and has no fallback. The rounding counts as error.
         if is_asked_for:
             return in_float32._replace(rounding=rounding)
         if rounding.max() < _ROUNDING_SHARE * task.tol:
@@ -92,6 +95,7 @@ class ReturnSampler(NamedTuple):
         draws = np.asarray(self.raw_returns(starts, paths, report), float)
         if self.in_float64 is None or np.isfinite(draws).all():
             return draws
+        # Float32 may have overflowed, so the paths are drawn again. Their progress has been reported already.
         return self.in_float64.returns(starts, paths)
 
     def raw_returns(

@@ -66,7 +66,10 @@ class Run(NamedTuple):
     leading_saved: int = 0
 
     def paths_kept_for(self, sizes: Sizes) -> int:
-        """Returns how many of its paths serve for a run at these sizes, which they do if only their number differs."""
+        """Returns how many of its paths serve for a run at these sizes, which they do if only their number differs.
+
+        A run has no draws to keep if it failed, or if the model is not random.
+        """
         draws = self.solution.draws
         if draws is None or self.sizes.replace(paths=sizes.paths) != sizes:
             return 0
@@ -123,6 +126,7 @@ def sample(
 
     # The rest of the paths give only their returns.
     remaining = sizes.paths - draws.shape[-1]
+    # The trial in float32 simulates the paths from number 0 again, so it can be compared only with those.
     known = saved.value[-1, 0, :, :leading_saved]
     remaining_seconds = seconds * remaining / sizes.paths
     sampler = ReturnSampler.chosen(task, simulation, scheme, known, remaining, remaining_seconds, precision)
@@ -158,6 +162,7 @@ def sample(
     if sampler.rounding is not None:
         solution = solution.with_error(ROUNDING, sampler.rounding)
 
+    # The law of a model with nothing random is no sample, so it has no draws to show or to keep.
     if not problem.is_random:
         return Run(sizes, solution, endings, step_distance=distance)
     conditional_laws = partial(by_draw, simulation, starts, scheme, sizes.steps, draws) if problem.priors else None
@@ -174,6 +179,7 @@ def _held(starts: int, paths: int) -> int:
 
 def studied_count(task: Task, paths: int, has_shown_order_two: bool = False) -> int:
     """Returns how many of so many paths from each start are studied, and so have coarse paths beside them."""
+    # The bias must stand out of a sampling error that falls with the paths, so the studied ones grow with them.
     wanted = max(paths // 4, _USUAL_STUDIED)
     # Where the step has order 2, a path and its coarse path stay so close that fewer show the bias above their noise.
     if (has_shown_order_two or has_order_two(task.problem)) and not task.target:
@@ -202,6 +208,7 @@ def _first_paths(
     draws = np.asarray(previous.solution.draws)
     saved = previous.saved
     kept = draws.shape[-1]
+    # The kept paths beyond the studied ones have only their returns, so further studied paths take new numbers.
     missing = studied - saved.value.shape[-1]
     if numbers := range(kept, min(kept + missing, held)):
         more = _with_coarse_paths(simulation, task.starts, numbers, scheme, report)
@@ -229,6 +236,7 @@ def _with_coarse_paths(
     coarse = fine.value
     if not has_exact_steps(simulation.problem):
         coarse = simulate_all(simulation.at_level(1), starts, paths, scheme, observe, lambda saved: saved.always.value)
+    # `value` gets the axes `(save, level, start, path)`.
     return fine._replace(value=np.stack([fine.value, coarse], 1))
 
 
@@ -256,7 +264,10 @@ def _unfinished(task: Task, saved: SavedPath) -> Float[Array, " start"] | None:
 
 
 def _noise_of_step_bias(task: Task, saved: SavedPath) -> Errors | None:
-    """Returns two standard errors of the target's change from the fine paths to the coarse, if it is an expectation."""
+    """Returns two standard errors of the target's change from the fine paths to the coarse, if it is an expectation.
+
+    `Solution.for_target` charges that much of the change to sampling, so that noise buys more paths and not more steps.
+    """
     if not (task.target and task.problem.is_random):
         return None
     terms = task.target._terms(saved.value[-1])
@@ -299,6 +310,7 @@ def _traced_paths_for_errors(
         simulation, weights = with_stress(simulation)
     simulation, starts = jax.lax.stop_gradient((simulation, starts))
     both = simulate_traced(simulation, starts, studied + count, scheme, observe, stressed=count).essentials()
+    # The stressed paths come after the studied ones on the last axis.
     saved = jax.tree.map(lambda array: array[..., :studied], both)
     if not count:
         return saved, None

@@ -90,15 +90,22 @@ def observe(problem: FullProblem, state: PathState) -> SavedPath:
 def _ending_effect(
     problem: FullProblem, absorber: Absorber, point: Point, key_data: Array, continuation: Array
 ) -> Float[jax.Array, ""]:
-    """Returns how far the absorber's payment is from the value of going on, or 0 if it is not defined at this point."""
+    """Returns how far the absorber's payment is from the value of going on, or 0 if it is not defined at this point.
+
+    It is only an estimate, for the errors from endings that no path reached or that may follow the cut.
+    """
     if isinstance(absorber.excess, Level):
+        # The payment is read on the boundary, where a path that ended there would be.
         point = absorber.excess.onto(point)
     change = absorber.payment.draw(problem.floored(point), key_data) - continuation
     return jnp.where(jnp.isfinite(change), jnp.abs(change), 0)
 
 
 def is_nearer(problem: FullProblem, state: PathState) -> Bool[jax.Array, " absorber"]:
-    """Returns, for each absorber, whether the path is nearer to it than it was at its start."""
+    """Returns, for each absorber, whether the path is nearer to it than it was at its start.
+
+    With no discount, this is the test of whether a path that was cut may still be absorbed.
+    """
     now = state.point(problem)
     at_start = problem.point(problem.t0, state.origin.start)
     return jnp.array([absorber.excess(now) > absorber.excess(at_start) for absorber in problem.absorbers], bool)

@@ -1,6 +1,9 @@
 """The rules for Monte Carlo's sizes other than the paths: where to cut, how many steps to take, and how they grow.
 
 A *lifetime* is `1 / β`, for the discount rate `β`.
+
+The *cut* is the time `until`, for which paths with no horizon are followed. The *growth* is the last step's length over
+the first's. The *weight* is the mean discount factor at the cut, where a path that has ended counts as 0.
 """
 
 import math
@@ -51,6 +54,8 @@ def bias_goal(tol: float, step_error: float, least_sampling: float, steps_cost_p
         steps_cost_paths: Whether the budget is so short that more steps mean fewer paths.
     """
     if not steps_cost_paths:
+        # If sampling can meet the tolerance, the biases must fit in what it leaves. If it nearly or wholly fills the
+        # tolerance, they need only be small beside it.
         if least_sampling < 0.9 * tol:
             return min(tol, _GOAL_PER_ROOM * (tol - least_sampling))
         return least_sampling
@@ -58,6 +63,7 @@ def bias_goal(tol: float, step_error: float, least_sampling: float, steps_cost_p
     # where the first term is a quarter of the second, which is about the share of the goal that the steps are given.
     best_factor = divide(4 * step_error, least_sampling, np.inf) ** 0.4
     sampling = float(least_sampling * np.sqrt(np.clip(best_factor, 1, MOST_STEP_GROWTH)))
+    # The tolerance is the goal only if that sampling error leaves the steps and the cut their shares of it.
     return tol if sampling < (1 - _STEP_SHARE - _CUT_SHARE) * tol else sampling
 
 
@@ -98,11 +104,13 @@ def _next_cut(run: Run, task: Task, solution: Solution, goal: float, *, steps_ar
     endings = run.endings
     step_error = solution.worst(TIME_STEP)
     cut_error = solution.worst(HORIZON_CUT)
+    # If all paths gave one return, the payments may begin only after the cut.
     may_start_later = solution.worst(UNSEEN) and endings.weight > _NEGLIGIBLE_WEIGHT
     is_too_early = cut_error > _CUT_SHARE * goal or may_start_later
     # Unstable steps look like a return that does not settle, so they are mended first.
     can_be_judged = step_error < _UNSTABLE_STEP_ERROR or step_error < cut_error == math.inf or steps_are_fixed
     if not (is_too_early and can_be_judged):
+        # The steps after the last path has ended are wasted. The new cut leaves a margin for longer paths.
         is_far_too_late = endings.unfinished == 0 and 0 < 8 * endings.last_end < until
         return rounded(2 * endings.last_end) if is_far_too_late else until
 
@@ -116,6 +124,7 @@ def _next_cut(run: Run, task: Task, solution: Solution, goal: float, *, steps_ar
         _refuse_if_endless(task, endings, until)
     if until * max(discount, _LEAST_DISCOUNT) >= _MOST_LIFETIMES:
         return until
+    # The cut takes a larger stride while much weight is left, and never moves back.
     later = later_cut(until) if endings.weight < _MUCH_WEIGHT else rounded(4 * until)
     return max(min(later, _latest_cut(task.problem)), until)
 
@@ -126,6 +135,7 @@ def _refuse_if_endless(task: Task, endings: EndingSummary, until: float) -> None
     Where paths can end, that is known only if some did, and none has for a long time.
     """
     rates = rates_at(task.problem, task.starts)
+    # A model with no rate of its own is given the time scale 1.
     fastest_rate = max(rates.drift, rates.jumps) or 1
     is_late = until > max(_PATIENCE / fastest_rate, 4 * first_cut(task, 0.0, is_noisy=True))
     rest_have_escaped = 0 < endings.last_exit < until / 64
@@ -150,6 +160,7 @@ def _next_growth(run: Run, task: Task, until: float | None, has_step_bias: bool)
     is_far_from_suited = not 1 / 3 < suited / growth < 3
     if problem.absorbers and is_far_from_suited and has_step_bias:
         return suited
+    # Equal steps stay equal, unless paths end along the way, or no drift limits the length of a step.
     long_steps_are_stable = problem.is_open_ended and not rates.drift
     if until != run.sizes.until and (growth > 1 or problem.absorbers or long_steps_are_stable):
         return rounded(max(growth * until / run.sizes.until, 1))
@@ -184,12 +195,14 @@ def first_cut(task: Task, discount: float, *, is_noisy: bool) -> float:
     """
     problem = task.problem
     starts = np.asarray(task.starts)
+    # The first window of `horizon_cut.py` begins near half time, so a little over 2 puts it after that date.
     past_last_date = 2.1 * last_breakpoint(problem, starts, with_switches=discount <= 0)
     for_dates = max([past_last_date, *(_FEWEST_PERIODS * period for period in _periods(problem))])
     if discount > 0:
         lifetimes = _FIRST_LIFETIMES if is_noisy and not _may_start_late(problem, starts) else _CAUTIOUS_LIFETIMES
         until = min(max(lifetimes / discount, for_dates), _MOST_LIFETIMES / discount)
     else:
+        # With no discount there is no lifetime, so one unit of time is a first guess, which `_next_cut` corrects.
         until = max(1.0, for_dates)
     return min(rounded(until), _latest_cut(problem))
 
@@ -197,6 +210,7 @@ def first_cut(task: Task, discount: float, *, is_noisy: bool) -> float:
 def _may_start_late(problem: FullProblem, starts: np.ndarray) -> bool:
     """Returns whether anything follows the time alone. Such a reward can start late, and show nothing before."""
     has_clocks = find_clocks(problem, starts) is not None
+    # The `mark` that a dated payment reads is the index of its date, which counts the time as `t` does.
     reads_date_index = any(payment.draw.reads("mark") for payment in problem.payments)
     return has_clocks or bool(problem.custom_events) or problem.reads("t") or reads_date_index
 
@@ -235,5 +249,8 @@ def step_growth(span: float, discount: float, typical_end: float) -> float:
 
 
 def last_step(growth: float) -> float:
-    """Returns the last step's length over the mean one's, which is `g log g / (g - 1)` for the growth `g`."""
+    """Returns the last step's length over the mean one's, which is `g log g / (g - 1)` for the growth `g`.
+
+    The last step is the longest, so this factor turns a limit on a step's length into a number of steps.
+    """
     return growth * math.log(growth) / (growth - 1) if growth > 1 else 1.0

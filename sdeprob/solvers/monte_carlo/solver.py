@@ -55,7 +55,7 @@ class MonteCarlo(BuiltIn):
 
     takes = tuple(CAPABILITIES)
 
-    _has_replicas = True  # its draws can be dealt into independent chains
+    _has_replicas = True  # its draws can be dealt into independent chains, when they are exported for ArviZ
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -95,6 +95,7 @@ class MonteCarlo(BuiltIn):
     def estimator(self, task: Task) -> Estimator:
         """Returns its estimator for a Markov chain or for an SDE, whichever the task has."""
         if task.is_chain:
+            # These mean nothing for a chain, and its estimator refuses them.
             has_sde_arguments = bool(self.integrator is not None or self.until or self.growth)
             return ChainPathEstimator(self, task, has_sde_arguments)
         return self.path_estimator(task)
@@ -104,7 +105,11 @@ class MonteCarlo(BuiltIn):
         return PathEstimator(self, task, self._scheme, self.precision)
 
     def _arguments(self) -> dict[str, Any]:
-        """Returns the arguments as a file holds them. Of an integrator it holds only the name of the class."""
+        """Returns the arguments as a file holds them. Of an integrator it holds only the name of the class.
+
+        The integrator's own arguments are dropped, since they can be any objects, and a file holds JSON. On loading,
+        `_integrator_named` builds it with its defaults, or marks it as unavailable if it has a required argument.
+        """
         arguments = super()._arguments()
         if self._has_integrator:
             arguments["integrator"] = f"{type(self.integrator).__name__}()"

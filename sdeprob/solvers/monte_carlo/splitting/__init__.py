@@ -5,4 +5,8 @@ paths are resampled and tilted towards the event, and their weights undo both (`
 all the stages is a *replica* (`replicas.py`). Pilot replicas train the importance function (`importance.py`), and the
 scatter of the later ones gives the error (`search.py`, `tails.py`). A poor importance function costs time, and adds no
 bias. `estimator.py` chooses the sizes, and `far_target.py` and `endings.py` join the results to the ordinary paths'.
+
+To *tilt* a path is to add a drift to its Brownian motions and to change the rates of its jumps, with the likelihood
+ratio in its weight. *Ordinary* paths are those of plain Monte Carlo. A *route* is one of several distinct ways in which
+the event can happen, such as one large jump or a long drift. A *bar* is an error bar, in the target's own units.
 """

@@ -65,6 +65,8 @@ class RareEnding(NamedTuple):
         exits = self._joined(ordinary.exits, chance, np.sum([*bars.values()], 0), law, law_error)
 
         unit = task.bound.rtol * chance / task.tol
+        # A chance of 0 allows no error under `rtol`. A unit of 1 keeps its infinite bar, and avoids 0 / 0 in the
+        # others.
         unit = np.where(unit > 0, unit, 1.0)
         return Solution(law, {source: bar / unit for source, bar in bars.items()}, error_unit=unit, exits=exits)
 
@@ -85,10 +87,12 @@ class RareEnding(NamedTuple):
         else:
             unscaled = ordinary.chances * ~is_rare
             other_chances = divide(unscaled, unscaled.sum(-1, keepdims=True)) * np.maximum(1 - chance, 0)[:, None]
+            # The scaling is not measured, so all that it moves a chance by counts as error.
             other_bars = ordinary.bars + abs(other_chances - ordinary.chances)
 
         laws_by_column = [ordinary.laws.map(itemgetter(np.s_[:, column])) for column in range(columns)]
         laws_by_column[self.column] = law
+        # The concatenated batch is in the order `(ending, start)`, and `Exits` has `(start, ending)`.
         laws = concatenated(laws_by_column).map(lambda array: array.reshape(columns, starts, -1).swapaxes(0, 1))
         # In place of a count of paths it has the number of independent ones that would give its law with this error.
         equivalent_paths = np.clip(divide(2.0, law_error**2, 1.0), 1, _MOST_EQUIVALENT_PATHS)
@@ -116,6 +120,7 @@ def _measured_ending(measurement: Measurement) -> _MeasuredEnding:
     not_met = _MeasuredEnding(0.0, dict(BARS_IF_NOT_MET), point_masses(np.zeros(1)), 0.0)
     if tail is None or knots is None:
         return not_met
+    # `chances` has the axes `(replica, level)`, and level 0 is that of the fine paths.
     chances, _ = tail.beyond(knots, _BEFORE_ANY_TIME)
     chance = chances[:, 0].mean()
     if not chance:

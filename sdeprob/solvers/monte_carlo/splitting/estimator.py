@@ -104,9 +104,12 @@ class RareEstimator(Estimator):
             return self._least_sizes(self._fixed.until)
 
         until = self._ordinary.sizes.until
+        # With no discount, the ordinary paths' cut says little of when a rare event happens. So exploring starts from
+        # an early cut, and moves it out.
         if task.problem.is_open_ended:
             jump_rate = rates_at(task.problem, task.starts).jumps
             until = max(first_cut(task, 0.0, is_noisy=True), float(divide(_FIRST_JUMPS, jump_rate)))
+        # All the searches share one cut, so each can only move it later.
         for search in self._searches:
             until = self._explored_cut(search, until, budget)
         return self._least_sizes(until)
@@ -130,9 +133,12 @@ class RareEstimator(Estimator):
     def finer(self, sizes: Sizes, solution: Solution, budget: float) -> Sizes | None:
         """Returns sizes with a later cut, or else with more steps, or else with more replicas."""
         tol = self.task.tol
+        # No size reduces `UNSTEERED`, so it does not drive the sizes. An event that was not met has no estimate to
+        # refine.
         mendable = solution.error - solution.errors.get(UNSTEERED, 0)
         if solution.worst(NOT_MET) or mendable.max() <= tol:
             return None
+        # More replicas reduce both of these.
         noise = solution.errors[SAMPLING] + solution.errors[ROUTES]
         for less_biased in self._less_biased_sizes(sizes, solution, float(noise.max())):
             if self.seconds(less_biased) <= budget:
@@ -141,6 +147,7 @@ class RareEstimator(Estimator):
             return None
 
         biases = mendable - noise
+        # The noise may have what the biases leave of the tolerance, and at least a third of it.
         excess = float(np.max(noise / np.maximum(tol - biases, tol / 3)))
         wanted_share = growth_factor(excess, INDEPENDENT_ORDER, _MOST_PATH_GROWTH) - 1
         # Earlier replicas are kept, so only the further ones need the budget. They may have half of it.
@@ -154,6 +161,7 @@ class RareEstimator(Estimator):
         largest = max(solution.errors, key=solution.worst)
         if largest is HORIZON_CUT:
             return f"The event still happens after until={sizes.until:g}. Raise budget, or give a horizon."
+        # The base class is shown only the largest error, so that a smaller source's advice cannot take its place.
         return largest.advice or super().advice(sizes, solution._replace(errors={largest: solution.errors[largest]}))
 
     def _ordinary_paths(self, budget: float) -> Outcome:
@@ -222,9 +230,12 @@ class RareEstimator(Estimator):
         span = span_of(problem, until)
         growth = fixed.growth or (_OPEN_ENDED_GROWTH if problem.is_open_ended else min(ordinary.growth, _MOST_GROWTH))
 
+        # Each stage needs a pair of steps. For stability, the longest step times the drift's rate is at most a half.
         for_stages = 2 * wanted_stages(rates.drift, span)
         for_stability = span * max(2 * rates.drift, rates.jumps / _MOST_JUMPS_IN_A_STEP) * last_step(growth)
         steps = max(for_stages, for_stability, fewest_steps(task, until, growth))
+        # The ordinary paths' steps are scaled to this cut. With no horizon and no discount the cut is unrelated to
+        # theirs.
         if not problem.is_open_ended:
             steps = max(steps, ordinary.steps * (until / ordinary.until if until else 1))
         paths = fixed.paths or _FEWEST_REPLICAS * paths_in_a_replica(task)

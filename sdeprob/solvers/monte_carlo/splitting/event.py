@@ -69,7 +69,11 @@ def features_of(
 
 
 def ends_at_once(problem: FullProblem, event: RareEvent, state: PathState) -> tuple[Bool[Array, ""], Bool[Array, ""]]:
-    """Returns whether a path that lands in this state is absorbed, and whether it has then met the event."""
+    """Returns whether a path that lands in this state is absorbed, and whether it has then met the event.
+
+    The tilt of a jump uses it, since the chance of the event is known for a jump that ends the path. An absorber that
+    acts only on dates cannot end the path at once, and is left out.
+    """
     point = problem.floored(state.point(problem))
     ending = jnp.int32(ALIVE)
     value = point.accrued

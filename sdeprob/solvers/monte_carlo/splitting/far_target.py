@@ -35,8 +35,10 @@ def needs_splitting(plain: PathEstimator, splitting: bool | None, budget: float)
         return False
     if splitting is not None:
         return splitting
+    # A number of paths that the user gave is taken to ask for ordinary ones.
     if plain.fixed.paths:
         return False
+    # Ordinary paths cannot serve here, so splitting is chosen even where it will then refuse the task and say why.
     if target._share < _FARTHEST:
         return True
     if len(task.starts) > MOST_STARTS or plain.unsupported():
@@ -57,6 +59,7 @@ def _is_too_rare(plain: PathEstimator, target: Probability, budget: float) -> bo
     lesser_chance = target._scale(solution.law)  # of the event and of its complement
     rare_chance = lesser_chance + 1 / trial.paths
     value = target._of(solution.law) + 1 / trial.paths
+    # If all paths fell on one side, the value goes back to 0 or 1, so that `rtol` is no share of the added chance.
     value = np.where(lesser_chance > 0, value, np.rint(value))
     # `tol` bounds two standard errors, and a bound three.
     allowed = task.bound.allowed(value, 0.0) if task.bound else 1.5 * task.tol * lesser_chance
@@ -87,6 +90,7 @@ class FarTarget(NamedTuple):
             tail_chance = statistic._share
             replaced = max(_LEAST_REPLACED, min(4 * tail_chance, _MOST_REPLACED))
         law_of_outcome = law if is_upper else law.negated()
+        # The measured tail replaces the ordinary law above this outcome. Knots are the edges of its bins (`tails.py`).
         first_knot = float(law_of_outcome.quantile(np.array([1 - replaced]))[0])
         event = RareEvent(sign=np.asarray(1.0 if is_upper else -1.0), threshold=np.asarray(threshold))
         return Search(task, scheme, event, first_knot, tail_chance)
@@ -139,6 +143,7 @@ class FarTarget(NamedTuple):
             chances_above_knots = tail.masses[:, 0, ::-1].mean(0).cumsum()
             law = with_tail((chances_above_knots > 1.5 * share).sum() - 1)
             quantile = float(law.quantile(np.array([1 - share]))[0])
+            # The threshold lies just below the quantile, so that an atom there counts as part of the tail.
             chances, excess = tail.beyond(knots, np.nextafter(quantile, -np.inf))
             if isinstance(statistic, CVaR):
                 # A CVaR is the quantile, plus the expected excess over it divided by the share.
@@ -156,11 +161,14 @@ def _quantile_bars(
 
     Together they are how far the quantile moves when the share changes by the chance's relative bar, either way.
     """
+    # With a chance of 0 the bars are `BARS_IF_NOT_MET`, which hold in any unit.
     if not chance:
         return chance_bars
     relative_bar = sum(chance_bars.values()) / chance
+    # The floor keeps the smaller share positive if the bar is as large as the chance itself.
     shares = np.clip(share * np.array([1 + relative_bar, max(1 - relative_bar, 0.1)]), 0, 1)
     move = np.abs(law.quantile(1 - shares) - quantile).max()
+    # Each source gets the same part of the move as it has of the chance's bar.
     return {source: float(move * divide(bar / chance, relative_bar)) for source, bar in chance_bars.items()}
 
 

@@ -76,6 +76,7 @@ class ImportanceFunction(NamedTuple):
     def inputs(self, features: Float[Array, "... feature"]) -> Float[Array, "... feature"]:
         """Returns the standardised features. Far ones grow as their root, since a heavy tail's chance falls slowly."""
         scores = ((features - self.centre) / self.scale).astype(np.float32)
+        # This is near the score itself up to about 2, and near `√(2 |score|)` in size far beyond that.
         return scores / jnp.sqrt(jnp.sqrt(1 + scores**2 / 4))
 
     def unclipped(self, inputs: Float[Array, "... feature"]) -> Float[Array, "..."]:
@@ -103,6 +104,7 @@ def learn_importance(
 
     centre, scale = _centre_and_scale(before, leading, rng)
     floor = np.float32(np.log(chance) - _LOG_RANGE)
+    # A target of 0 has no logarithm, so targets are raised to a little below the floor.
     least_target = np.exp(floor - 1.0)
     importance = ImportanceFunction.constant(before.shape[1])._replace(centre=centre, scale=scale, floor=floor)
     state = TrainingState.new(importance.network)
@@ -111,6 +113,7 @@ def learn_importance(
         is_trained = round_number > 0
         trace = _LAMBDA if is_trained else 1.0
         chances = np.concatenate([_chances(importance, block) for block in after_in_blocks]) * is_trained
+        # The padding is dropped, and each replica gets its chances with the axes `(stage, path)`.
         by_replica = np.split(chances[: len(after)].reshape(len(stages), -1), replica_ends[:-1])
         targets = [
             td_targets(replica, its_chances, threshold, trace)
@@ -148,6 +151,7 @@ def td_targets(
     `chances` are the present estimates `h` at the transitions' ends. The target of a path that has been copied is
     `L ((1 - λ) h + λ m)`, where `m` is the mean target of its copies. For one with no copies it is `L h`.
     """
+    # The stages are taken from the last to the first, since a target needs those of the path's copies.
     targets = np.empty(chances.shape)
     paths = chances.shape[1]
     for index, stage in reversed(list(enumerate(stages))):

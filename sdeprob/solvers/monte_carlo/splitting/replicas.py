@@ -82,8 +82,10 @@ def run_replica(plan: StagePlan, steering: Steering, number: int, *, is_pilot: b
         _refuse_nan(outcomes[0], weights[0], steering)
 
         is_met = outcomes[0] > steering.event.threshold
+        # The later stages are filled too, in case every path finishes and the loop ends early.
         chance_by_stage[stage:] = chance_of_finished + weights[0] @ is_met
         chance_of_finished += weights[0] @ (is_met & is_finished[0])
+        # An ending that is no part of the event has the outcome -∞, and passes no threshold, so it need not be kept.
         is_counted = is_finished & (weights > 0) & np.isfinite(outcomes)
         for level in range(plan.levels):
             outcomes_by_level[level].append(outcomes[level, is_counted[level]])
@@ -101,7 +103,11 @@ def run_replica(plan: StagePlan, steering: Steering, number: int, *, is_pilot: b
 
 
 def _refuse_nan(outcomes: Float[np.ndarray, " path"], weights: Float[np.ndarray, " path"], steering: Steering) -> None:
-    """Raises an error if any weight is NaN, or the outcome of any path whose weight matters."""
+    """Raises an error if any weight is NaN, or the outcome of any path whose weight matters.
+
+    Exploring drives some paths to extreme states, where a coefficient may be undefined. Their weights are too small to
+    change the estimate, so they do not stop the run.
+    """
     matters = weights > _NEGLIGIBLE_WEIGHT * steering.least_chance
     if np.isnan(weights).any() or np.isnan(outcomes[matters]).any():
         raise SolverError(
@@ -115,6 +121,7 @@ def _transitions(
 ) -> StageTransitions:
     """Returns what the fine paths did in the stage that began with the `earlier` paths."""
     with np.errstate(invalid="ignore"):  # a path with no weight gives NaN, which counts as a ratio of 0
+        # Both weights are from after the resampling, so their ratio is that of the tilt alone.
         log_ratio = result.log_weight_after[0] - result.log_weight_before[0]
     return StageTransitions(
         parent=result.parent,

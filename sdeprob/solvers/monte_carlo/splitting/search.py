@@ -155,6 +155,8 @@ class Search:
     def measure(self, sizes: Sizes, report: OnProgress) -> Measurement:
         """Runs replicas until, with those of earlier calls, there are as many as the sizes ask for."""
         plan = self._plan(sizes)
+        # The importance function depends on the time that is left, so each cut needs its own. Other steps can reuse it,
+        # since a poor one adds no bias.
         if sizes.until not in self._steering_and_knots:
             pilots = self._explored(sizes, _MOST_EXPLORING_ROUNDS)
             if not self._chance(pilots):
@@ -191,8 +193,10 @@ class Search:
         fine = values[:, 0]
         value = fine.mean()
         standard_error = fine.std(ddof=1) / math.sqrt(count) * (1 + 3 / count)  # widened, as for Student's t
+        # The 2 is `_STANDARD_ERRORS_IN_TOL` of `accuracy/solution.py`.
         standard_errors = STANDARD_ERRORS if self.task.bound else 2
 
+        # The last level is the coarse one. With exact steps it is the fine one itself, and the bias is 0.
         step_biases = (values[:, -1] - fine) * richardson_factor(2 if has_order_two(problem) else 1)
         step_bias, noise_of_bias = bias_and_chance(step_biases.mean(), step_biases.std(ddof=1) / math.sqrt(count))
         share_after_cut = float(divide(self._chance_after_the_cut(sizes, tail.chance_by_stage), chance))
@@ -231,12 +235,14 @@ class Search:
         while not pilots or (len(pilots) < most_rounds * _PILOTS and not self._chance(pilots)):
             plan = self._plan(sizes)
             pilots += list(self._new_replicas(plan, self._pure_exploration(plan), _PILOTS, is_pilot=True))
+            # A quantile can be estimated only once some path has a finite outcome.
             if any(len(pilot.outcomes[0]) for pilot in pilots):
                 self._update_threshold(pilots)
         return pilots
 
     def _pure_exploration(self, plan: StagePlan) -> Steering:
         """Returns the steering under which every copy explores."""
+        # These paths only show the number of features.
         at_start = start_paths(plan.simulation, self.event, plan.start, plan.paths, levels=1)
         importance = ImportanceFunction.constant(features=at_start.features.shape[1])
         return Steering(self.event, importance, exploring=np.asarray(1.0), least_chance=np.asarray(LEAST_CHANCE))
@@ -250,7 +256,10 @@ class Search:
         steered = list(self._new_replicas(plan, first_steering, _PILOTS, is_pilot=True))
         self._update_threshold(steered)
 
+        # The chance is known if a quantile is sought. Otherwise the steered runs estimate it best, if they met the
+        # event.
         chance = self._tail_chance or self._chance(steered) or self._chance(explored)
+        # Some exploring runs stay in the data, so that routes which the first function missed are not forgotten.
         steering = self._trained_steering(explored[-_PILOTS // 2 :] + steered, chance)
         threshold = float(self.event.threshold)
         return steering, knots_of(explored + steered, min(self._first_knot, threshold), threshold)
@@ -287,6 +296,7 @@ class Search:
         earlier, later = abs(changes.mean(0))
         # Resampling alone moves the chance of a return among the paths that go on, so that noise is taken off.
         last_changes = changes[:, 1]
+        # The chance of an ending can only rise. For a return, a fall in any replica is the sign of such noise.
         if self.event.endings is None and last_changes.min() < 0:
             later = max(later - 2 * last_changes.std() / math.sqrt(len(changes)), 0)
         return float(later * geometric_tail(later, earlier))
@@ -314,5 +324,7 @@ def outlier_bar(values: Float[np.ndarray, " replica"]) -> float:
     count = len(values)
     mean = values.mean()
     squares = (values - mean) ** 2
+    # The share is a rule of thumb. It is above 1 for up to six replicas, so that so few never count as having an
+    # outlier.
     dominates = squares[values.argmax()] > squares.sum() * (0.4 + 4 / count)
     return 2 * (values.max() - mean) / count * dominates

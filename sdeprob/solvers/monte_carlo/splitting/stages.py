@@ -133,6 +133,8 @@ def run_stage(
     steps = 2 * (pairs[1] - pairs[0])
     advanced = map_paths(job, prefers_kernel=forecast(problem, scheme, count, steps).prefers_kernel)
 
+    # A copy with no weight keeps none, whatever its steps gave. A path that has ended is counted by the caller from
+    # `log_weight_after`, and then loses its weight, so that it is not copied or counted again.
     log_weight_after = np.where(log_weight_before > -np.inf, advanced.state.log_weight, -np.inf)
     going_on = advanced.state._replace(log_weight=np.where(advanced.state.is_alive, log_weight_after, -np.inf))
     return StageResult(advanced._replace(state=going_on), parent, log_weight_before, log_weight_after)
@@ -157,6 +159,7 @@ def _resampled(
     fine_goes_on = (ending[0] < 0) & (weights[0] > 0)
     deciding_features = jnp.where(fine_goes_on, features[0], features[-1])
     chances = jnp.exp(steering.importance.log_chance(features.swapaxes(1, 2)))
+    # A fine path and its coarse one are copied together, so their shares are added over the levels.
     by_importance = (1 - steering.exploring) * _normalised((weights * chances).sum(0))
     # All the paths are at the same time, so the first feature is left out.
     evenly = _exploring_shares(deciding_features[1:], weights.max(0), leading, steering.least_chance)
@@ -182,6 +185,7 @@ def _exploring_shares(
     scores = _scores(features, weights, is_leading)
     lowest = scores.min(1, keepdims=True)
     places = divide(scores - lowest, scores.max(1, keepdims=True) - lowest)
+    # The factor is just under `_BINS`, so that the highest place, which is 1, falls in the last bin.
     bins = (places * (_BINS - 0.01)).astype(np.int32)
     bins += _BINS * np.arange(feature_count, dtype=np.int32)[:, None]  # each feature has bins of its own
     path_weights = weights * jnp.ones_like(features)
@@ -195,6 +199,7 @@ def _exploring_shares(
 
     def total_over(is_in_group: np.ndarray) -> Array:
         total = (shares * is_in_group).sum(0)
+        # A group with any feature that varies sums to 1. One with none stays tiny, and leaves its half to the other.
         return total / jnp.maximum(total.sum(), 1)
 
     return _normalised(total_over(is_leading) + total_over(~is_leading))
@@ -206,6 +211,9 @@ def _scores(
     """Returns each feature's distance from its weighted mean, on a scale that is linear nearby and logarithmic far off.
 
     A path with no weight gets 0.
+
+    Exploring copies are spread evenly over the range of these scores. On a linear scale, one far path would put all the
+    others into a single bin.
     """
     probabilities = _normalised(weights)
     mean = (features * probabilities).sum(1, keepdims=True)
@@ -257,6 +265,7 @@ class _AdvanceCopy(NamedTuple):
         def advance(state_and_level: tuple[PathState, Array]) -> WeightedPaths:
             state, is_coarse = state_and_level
             memory = renewed_memory(state, tilted)
+            # `interruptions` counts the random numbers that jumps have used, and starts again with the fresh noise.
             copy = state._replace(origin=tilted, memory=memory, interruptions=0 * state.interruptions)
             at_level = simulation.at_level(is_coarse if levels > 1 else 1)  # exact steps may as well be double ones
             after, observed = advance_path(at_level, copy, first_pair, last_pair, self.scheme, observe_at_end, loops)
@@ -293,6 +302,8 @@ def _tilt(
     if problem.noise is not None:
         slope = jax.grad(lambda x: log_chance(state._replace(x=x)))(state.x)
         drift = strength * jnp.nan_to_num(problem.loading(point, slope), posinf=0, neginf=0)
+        # The drift is capped, since the variance of the weights grows exponentially with the square of this shift. Any
+        # drift leaves the result unbiased.
         shift = root((drift**2).sum() * duration)
         drift = drift / jnp.maximum(shift / _MOST_SHIFT, 1)
 
@@ -300,6 +311,7 @@ def _tilt(
     exploring_jumps = (1 - strength) * _EXPLORING_JUMPS
     jump_tilts = []
     for jump in problem.jumps:
+        # A jump's sizes are divided into bins by their quantile levels, and each bin gets a factor of its own.
         edges = bin_edges(jump)
         log_ratios = jax.vmap(partial(log_chance_after, jump))(edges) - log_chance_now
         ratios = jnp.exp(strength * jnp.nan_to_num(log_ratios))
@@ -325,6 +337,8 @@ def _jump_tilt(
     factors = (ratios[1:] + ratios[:-1]) / 2
     added = rate * widths * jnp.maximum(factors - _MOST_FACTOR, 0)
     added /= jnp.maximum(added.sum() * duration / _MOST_ADDED_JUMPS, 1)
+    # No jump is added where the true rate is 0, since its path would have a weight of 0.
     added += (rate > 0) * exploring_intensity
     scaled = widths * jnp.clip(factors, _LEAST_FACTOR, _MOST_FACTOR)
+    # Both are accumulated over the bins, so that a jump's bin can be drawn by inversion.
     return JumpTilt(scaled.cumsum(), added.cumsum())

@@ -80,7 +80,11 @@ class TailHistogram(NamedTuple):
     def beyond(
         self, knots: Float[np.ndarray, " bin"], threshold: float
     ) -> tuple[Float[np.ndarray, "replica level"], Float[np.ndarray, "replica level"]]:
-        """Returns the chance that the outcome `Y` is above the knot `k` nearest the threshold, and `E[(Y - k)⁺]`."""
+        """Returns the chance that the outcome `Y` is above the knot `k` nearest the threshold, and `E[(Y - k)⁺]`.
+
+        Only whole bins can be summed. `knots_of` makes the event's threshold a knot, so the result is exact there. For
+        a quantile, which is known only afterwards, the nearest knot stands in.
+        """
         first = np.searchsorted(knots, threshold) if threshold in knots else abs(knots - threshold).argmin()
         masses = self.masses[..., first:]
         excess = self.sums[..., first:] + masses * (knots[first:] - knots[first])
@@ -119,9 +123,11 @@ def smoothed_cells(
     is_noisy = by_replica.std(0, ddof=1) > _NOISY * len(by_replica) ** 0.5 * chances
     first_sound = np.flatnonzero(is_noisy[:target_knot]).max(initial=-1) + 1
     body_chance = float(body.sf(knots[:1])[0])
+    # Either nothing is noisy, or the chances at the two ends do not fall, so that no curve could join them.
     if not first_sound or not 0 < chances[first_sound] < body_chance < 1:
         return cells
 
+    # `cells` leaves out empty bins, so this is the number of cells below the first sound knot.
     replaced = np.count_nonzero(tail.masses[:, 0, :first_sound].any(0))
     are_atoms = np.all(cells.high[:replaced] <= np.nextafter(cells.low[:replaced], np.inf))
     if replaced and are_atoms:  # a law on a lattice keeps its atoms, and only their masses change
@@ -155,6 +161,7 @@ def _score_interpolant(
     inner = body.quantile(np.array([1 - inner_chance]))
     places = np.r_[knots[[0, first_sound, further]], inner]
     chances_at_places = np.r_[body_chance, chances[[first_sound, further]], body.sf(inner)]
+    # The interpolator needs increasing places, and some of the four can coincide. The clip keeps the scores finite.
     places, distinct = np.unique(places, return_index=True)
     return PchipInterpolator(places, ndtri(np.clip(chances_at_places[distinct], 1e-300, 1 - 1e-9)))
 
@@ -195,6 +202,7 @@ def spliced(
     tail_mass = mass_from_cell[:1].sum()  # which is 0 if there are no cells
     body_edges = divide(body_levels[:-1][is_kept], body_levels[-1]) * (1 - tail_mass)
     edges = np.r_[body_edges, 1 - mass_from_cell, 1]
+    # This matters only if no cell of the body is kept, when the tail's first cell takes all the mass that is left.
     edges[0] = 0
     body_high = np.minimum(body.high[is_kept], at)
     return QuantileFunction(edges, np.r_[body.low[is_kept], low], np.r_[body_high, high])
