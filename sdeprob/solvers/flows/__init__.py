@@ -38,10 +38,15 @@ To add a flow, write one file with a step for each form. `flow.py` says what eac
             transitions=TransitionPlan(seconds=1e-7),
         )
 
-`model.evaluate_returns(solver=Halfway())` then runs, with sizes, errors and diagnostics. To make it built in, export it
-here and in `sdeprob/__init__.pyi`, and list it in `FOR_MODELS` in `solvers/choice.py`. Then add it to the lists at the
-top of `tests/solvers/test_flows.py` and `test_generator_form.py`. Judge it on a law that is not Gaussian, since the
-mean and the variance come from code that all flows share.
+`model.evaluate_returns(solver=Halfway())` then runs, with sizes, errors and diagnostics. Judge it on a law that is not
+Gaussian, since the mean and the variance come from code that all flows share. In `tests/families.py`,
+`case("quadratic")` gives such a model with its exact quantiles, and `true_error` compares a result with them. Check it
+once with `form="generator"` and once with `form="transitions"`, since each form runs only its own step.
+
+To make it built in, export it here and in `sdeprob/__init__.pyi`, list it in `FOR_MODELS` in `solvers/choice.py`, and
+give it an entry in `docs/api.md`. Then add it to the lists at the top of `tests/solvers/test_flows.py`,
+`tests/solvers/test_generator_form.py` and `tests/test_features.py`. The last of those checks the table in
+`docs/features.md`, which needs a column for it.
 """
 
 from sdeprob.solvers.flows.jko import JKO

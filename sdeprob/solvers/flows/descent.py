@@ -64,6 +64,7 @@ class TargetEnergy(NamedTuple):
 
 
 # `step(z, energy)` takes standardised particles `[node, particle]`, and returns them moved down the energy.
+# The docstring of `flow.py` has its contract.
 DescentStep: TypeAlias = Callable[[np.ndarray, TargetEnergy], Array]
 
 
@@ -92,7 +93,10 @@ class DescendingPopulation:
         self.residual = 0.0
 
     def sweep(self, operator: TransitionOperator) -> Float[np.ndarray, "node particle"]:
-        """Takes one step towards the backed-up law, and returns the particles."""
+        """Takes one step towards the backed-up law, and returns the particles.
+
+        One step is enough, since the next sweep changes the target, and sweeps go on until the particles settle.
+        """
         targets = cell_means(operator(self._particles), self._count)
         self._move_towards(targets, most_steps=1)
         return self._particles
@@ -113,6 +117,7 @@ class DescendingPopulation:
 
         misses = np.abs(particles - targets).mean(-1)
         spreads = np.abs(targets - np.median(targets, axis=-1, keepdims=True)).mean(-1)
+        # The misses of steps in time add up, since each feeds the next. A reading feeds nothing, so the worst counts.
         self.residual = max(self.residual, divide(misses, spreads).max())
         return particles
 
@@ -137,6 +142,7 @@ class DescendingPopulation:
 
         moving = np.arange(len(z))
         for _ in range(most_steps):
+            # The last node is repeated to fill the last chunk, so that a compiled step sees only one shape.
             chunks = moving[chunk_rows(len(moving), chunk_size)]
             moved = list(in_threads(step_at, list(chunks), are_brief=True))
             z[chunks.ravel()] = np.concatenate(moved)
@@ -167,6 +173,7 @@ def _on_the_scale_of(
 
     The entropy keeps particles apart, so those that have come close to an atom of the target are put exactly on it.
     """
+    # Measured from the lowest, equal targets have a deviation of exactly 0, so a certain return stays exact.
     lowest = targets[:, :1]
     offsets = targets - lowest
     deviation = offsets.std(-1, keepdims=True)

@@ -21,7 +21,15 @@ sorted, distinct, standardised particles `[node, particle]`, and returns such pa
 
     energy.at(z) = ½ Σₖ zₖ² - Σⱼ cⱼ log gⱼ,        c = energy.entropy_weight,
 
-whose one minimum, `energy.minimum`, is the standardised target. It is called on the host, so it may compile itself.
+whose one minimum, `energy.minimum`, is the standardised target. The contract of that step is as follows.
+
+- It is called on the host, so it may compile itself. It gets NumPy arrays for a fixed number of nodes at a time, among
+  which a node may repeat. Several threads call it at once, so it must keep no state.
+- It is called once in each sweep towards a stationary law. For a step back in time, or to read a law at a start, it is
+  called until the particles are within `descent._ARRIVED` of the minimum, and at most `descent._MOST_STEPS` times.
+- So one call need not reach the minimum, but should remove at least a third of the distance to it. Any distance that is
+  left at the end is reported as the error "flow".
+- It should keep the mean of the particles at 0. Nothing centres them again, so any other mean shifts the law.
 """
 
 from collections.abc import Callable
@@ -129,6 +137,15 @@ class Flow(NamedTuple):
 
     `population` and `transitions` are for the transitions form, and the rest for the generator form.
 
+    The numbers are empirical. For a new flow start from those of `JKO`, and scale `step_seconds` and
+    `transitions.seconds` by the time of its steps over the time of `JKO`'s. Wrong times do not bias a result: they only
+    make a solve overrun its budget, or stop refining too soon.
+
+    Too few `stationary_steps` show as `diagnostics.changes` that are still falling at the end, and as an error from
+    `steps`, which costs a further run. No run raises `sweeps`. With too few, the shape lags behind its equation, so a
+    problem with a horizon needs more `steps` than `JKO` does. A step that covers less time than it is asked to needs
+    more of both: `SVGD` has twice as many as `JKO`.
+
     Attributes:
         step: Moves the particles at each node for a time.
         step_seconds: The nominal time of that step for each particle, when a node has `TIMED_PARTICLES`. Like all
@@ -162,7 +179,10 @@ def padded(values: Array, before: int, after: int) -> jax.Array:
 
 
 def ordered(z: Float[Array, "node particle"], cells: GaussianCells) -> Float[jax.Array, "node particle"]:
-    """Returns increasing particles with the same mean, by opening each gap that is negative or nearly closed."""
+    """Returns increasing particles with the same mean, by opening each gap that is negative or nearly closed.
+
+    The steps need it, since they divide by the gaps and the entropy takes their logarithms.
+    """
     count = len(cells.scores)
     shortfalls = jnp.maximum(_LEAST_GAP * np.diff(cells.scores) - jnp.diff(z), 0)
     # Opening a gap raises all particles above it, and then lowers all alike to restore the mean.
@@ -176,6 +196,8 @@ def cell_means(draws: Float[np.ndarray, "state draw"], count: int) -> Float[np.n
 
     They are the means of `count` equal groups of the sorted draws. Those that differ only by rounding are made equal,
     so that an atom stays one.
+
+    The number of draws must be a multiple of `count`.
     """
     means = np.sort(draws, axis=-1).reshape(len(draws), count, -1).mean(-1)
     is_new_value = np.diff(means, prepend=-np.inf) > _ROUNDING * np.abs(means)

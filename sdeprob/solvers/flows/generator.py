@@ -59,6 +59,7 @@ class StandardisedParticles(eqx.Module):
 
     @property
     def cells(self) -> GaussianCells:
+        # The cells are cached, and JAX would otherwise reuse their cast from a call in another precision.
         return renewed(cells_of(self.count))
 
     @property
@@ -99,6 +100,7 @@ class StandardisedParticles(eqx.Module):
             offset_weights = weights / self.root_masses  # those of `z - z₀`
             fitted = cells.scores + operator.values @ offset_weights
 
+            # The loadings `v + z w + σᵀ∇z` have the axes `[node, motion, edge]`.
             z_at_edges = (fitted @ to_edges)[:, None]
             slopes_at_edges = operator.slopes @ (offset_weights @ to_edges)
             loadings = operator.v[..., None] + operator.w[..., None] * z_at_edges + slopes_at_edges
@@ -109,6 +111,7 @@ class StandardisedParticles(eqx.Module):
 
             z = ordered(fitted, cells)  # a fit may let particles cross where the law has an edge
             moved = self.step(z, coefficients, cells, length)
+            # The change is measured from `fitted`, so that it includes the repair of any crossing.
             change = (operator.test @ (moved - fitted)) * self.root_masses
 
             shown = FlowCoefficients(*(array[:SHOWN_STARTS] for array in coefficients))
@@ -178,6 +181,7 @@ class ParticlesInGeneratorForm(NamedTuple):
 
     def diagnostics(self, count: int, run: GeneratorRun) -> FlowHistory:
         """Returns the particles after each iteration at a few starts, in the return's own units."""
+        # With fewer starts than `SHOWN_STARTS`, the first nodes repeat some of them.
         states, shown_rows = np.unique(run.nodes.states[:SHOWN_STARTS], axis=0, return_index=True)
         values = values_at(run.functions, states)
         representation = self.representation(count)
@@ -186,6 +190,7 @@ class ParticlesInGeneratorForm(NamedTuple):
         history = run.shapes.history
         if not run.problem.is_timed:
             history = np.concatenate([history, run.finest.shapes])  # it ends before the last move
+        # The particles have the axes `[iteration, state, particle]`.
         z = np.sort(cells.scores + (values.for_shapes @ history) / representation.root_masses)
         moments = run.finest.moments[::-1] @ values.for_moments.T  # from the last time back, as the history is
         mean = moments[:, 0, :, None]

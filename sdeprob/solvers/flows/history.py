@@ -95,6 +95,7 @@ class HistoryRecorder:
         particles: Float[np.ndarray, "node particle"],
     ):
         shown_starts = starts[_spread_indices(len(starts), _MOST_SHOWN_STATES)]
+        # These are `[start, node]`. Each component counts as a share of its range, so that units do not matter.
         distances = (np.abs(points - shown_starts[:, None]) / np.ptp(points, axis=0)).sum(-1)
         self._shown_nodes = np.unique(distances.argmin(-1))
         self._shown_entries = np.ix_(self._shown_nodes, _spread_indices(particles.shape[-1], MOST_SHOWN_PARTICLES))

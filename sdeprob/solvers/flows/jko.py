@@ -100,6 +100,9 @@ def _solve_by_thomas(
     """Solves `diagonal[k] x[k] - coupling[k] x[k - 1] - coupling[k + 1] x[k + 1] = right[k]` for each column.
 
     It is Thomas' algorithm, which over many short systems is several times as fast as LAPACK.
+
+    `coupling[0]` has no effect. There is no pivoting, so the system must be diagonally dominant, as that of `jko_step`
+    is.
     """
 
     def eliminate(before: _ReducedRow, row: tuple[Array, Array, Array]) -> tuple[_ReducedRow, _ReducedRow]:
@@ -155,6 +158,7 @@ def proximal_step(z: Float[jax.Array, " particle"], energy: TargetEnergy) -> Flo
         closing = jnp.maximum(_MOST_CLOSING, -gap_changes.min())
         shares = jnp.array(_TRIAL_SHARES)[:, None] * _MOST_CLOSING / closing
         trials = y + shares * direction
+        # A trial in which rounding has made a gap negative has the objective NaN, and is passed over.
         best = jnp.nanargmin(jax.vmap(objective)(trials))
         is_moving = (jnp.abs(gap_changes).max() > _SETTLED) & (best < len(_TRIAL_SHARES) - 1)
         return _LineSearchIterate(trials[best], is_moving, iterate.steps + 1)

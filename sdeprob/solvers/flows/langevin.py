@@ -67,10 +67,12 @@ def _shortened(
     """
     local_deviations = jnp.diff(z) / np.diff(cells.scores)  # those of the Gaussians that have these gaps
     root_mean_square = root(z**2 @ cells.masses)[:, None]
+    # Without this floor, a nearly closed gap would shorten the node's step to nothing.
     widths = jnp.maximum(local_deviations, _NARROWEST_PEAK * root_mean_square)
     mean_temperature = coefficients.temperature @ cells.gap_masses
     crossing_rate = mean_temperature * (widths**-2 @ cells.gap_masses) / 2
     stiffness = jnp.maximum(crossing_rate[:, None], coefficients.rate)
+    # This is a smooth minimum of `length` and `_LONGEST_STEP / (stiffness √count)`.
     return length / (1 + length * stiffness * len(cells.scores) ** 0.5 / _LONGEST_STEP)
 
 
@@ -90,6 +92,8 @@ def _change_by_noise(
     count = len(cells.scores)
     # Each edge is in the middle of a gap. It looks at a band of gaps to either side, beyond which no increment of so
     # short a step reaches. The arrays below have the axes `[node, gap in the band, edge]`.
+    # In such a step an increment falls as `count ** -0.25` and a gap about as `1 / count`, which gives the power. The
+    # factor must grow with the root of `_LONGEST_STEP`.
     reach = round(0.37 * count**0.75)
     band = np.arange(-reach, reach + 1)[:, None] + np.arange(count - 1)
     near = band.clip(0, count - 2)

@@ -55,8 +55,10 @@ def svgd_step(
     gaps = jnp.diff(z)
     gaussian_gaps = np.diff(cells.scores)
 
-    # Below the narrowest gap the pressure `c / g` follows its tangent, or the gap would stop its neighbours too.
+    # The narrowest gap is that at which the entropy's stiffness reaches about `_STIFFEST / length`.
     narrowest = gaussian_gaps * jnp.sqrt(length * weights / cells.gap_masses / _STIFFEST)
+    # Below that gap the pressure `c / g` follows its tangent. Otherwise its stiffness would shorten the steps of all
+    # particles within the kernel's reach, until they hardly moved.
     eased_gaps = jnp.maximum(gaps, narrowest)
     pressures = weights * (2 * eased_gaps - gaps) / eased_gaps**2
     forces = cells.masses * (coefficients.source - coefficients.rate * z) - jnp.diff(padded(pressures, 1, 1))  # `-∇E`
@@ -72,9 +74,14 @@ def svgd_step(
 
 
 def _kernel_in_scores(cells: GaussianCells) -> Float[np.ndarray, "particle particle"]:
-    """Returns Laplace's kernel in the particles' normal scores, scaled so that no row adds up to more than 1.
+    """Returns the generator form's kernel `K(k, l) ∝ exp(-|scoreₖ - scoreₗ| / width) / max(mₖ, mₗ)`.
 
-    It is then divided by the larger of the two particles' masses, so that the tails move as fast as the middle.
+    The force on a particle is proportional to its mass, so without a division by mass the light particles in the tails
+    would hardly move. The larger of the two masses keeps `K` symmetric and positive definite, and keeps the force on a
+    heavy particle from being magnified at a light one.
+
+    The scale is such that `Σₗ K(k, l) mₗ ≤ 1` in each row. The potential then relaxes no faster than at the rate `κ`,
+    which the stable step length in `svgd_step` assumes.
     """
     laplace = np.exp(-np.abs(cells.scores - cells.scores[:, None]) / _KERNEL_WIDTH)
     larger_masses = np.maximum(cells.masses[:, None], cells.masses)

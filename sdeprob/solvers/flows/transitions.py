@@ -93,6 +93,7 @@ class ParticlesOnTransitions(NamedTuple):
             settled, unsettled = fixed_point(sweep, first, recorder.distance, _SETTLED, lifetimes, _ADAPTING_LIFETIMES)
             at_ends = [settled]
         else:
+            # `first` only fills the place of the last time. The last transition ends every path, so none reads it.
             at_times = [*_march_back(population, operator_from, setting), first]
             at_ends = at_times[1:]
             unsettled = 0.0
@@ -101,6 +102,7 @@ class ParticlesOnTransitions(NamedTuple):
         def laws(states: np.ndarray, time_index: int) -> QuantileFunction:
             later = at_ends[time_index]
             if not setting.is_stationary:
+                # The march left the basis adapted to the first time, and not to the time that is read.
                 basis.adapt(later)
             states_at_once = max(_PATHS_AT_ONCE // (paths * setting.extra_paths), 1)
             particles = []
@@ -116,7 +118,11 @@ class ParticlesOnTransitions(NamedTuple):
 def _adapting_sweep(
     population: ParticlePopulation, operator: TransitionOperator, basis: TransitionBasis, lifetimes: float
 ) -> Callable[[np.ndarray], np.ndarray]:
-    """Returns the backup for `fixed_point`: one sweep, which covers so many lifetimes. Early ones adapt the basis."""
+    """Returns the backup for `fixed_point`: one sweep, which covers so many lifetimes. Early ones adapt the basis.
+
+    To adapt is to choose, at each node of a mesh, how laws are interpolated (`MeshBasis.adapt`). That changes the
+    operator, so it must stop before a fixed point can be reached.
+    """
     elapsed_lifetimes = itertools.count(0, lifetimes)
 
     def sweep(_particles: np.ndarray) -> np.ndarray:
@@ -137,7 +143,8 @@ def _march_back(
     last = len(setting.times) - 2
     backed_up = []
     for index in range(last, -1, -1):
-        # Nothing follows the last transition. All earlier ones are alike, unless the model changes in time.
+        # The last transition ends every path, so it has its own operator. All earlier ones share the second operator,
+        # unless the model changes in time.
         if index >= last - 1 or setting.problem.changes_in_time:
             operator = operator_from(setting.basis.points, index)
         particles = population.step_back(operator)
@@ -175,7 +182,7 @@ class ParticlesOnAMesh:
         ]
 
     def cost(self, sizes: Sizes) -> Cost:
-        """Returns the cost of one solve, with that of reading it at the starts."""
+        """Returns the cost of one solve, with that of reading it at the starts. The coefficients are empirical."""
         problem = self.work.task.problem
         plan = self.on_transitions.plan
         nodes = sizes.nodes**problem.dimension
@@ -227,6 +234,7 @@ class ParticlesOnAMesh:
         if grid.is_stationary:
             start = grid.kept_times[0]
             return np.array([start, start + transition_plan.length * _mean_lifetime(plan)])
+        # Unless the task needs laws at given times, the grid keeps `SLICES` spans, which `per_horizon` must divide.
         stride = 1 if plan.is_timed else SLICES // transition_plan.per_horizon
         return grid.kept_times[::stride]
 
@@ -245,6 +253,7 @@ class ParticlesOnAMesh:
     def _first_particles(self) -> int:
         """Returns the power of two that is tried first. The error falls almost as one over the number of particles."""
         task = self.work.task
+        # With no noise each law is one atom, which a few particles hold exactly.
         if not task.problem.is_random:
             return 8
         wanted = np.clip(4 / task.tol / task.problem.dimension, 64, 1024)
@@ -254,11 +263,13 @@ class ParticlesOnAMesh:
         """Returns the number of steps in a transition that is tried first, which resolves the drift and the jumps."""
         task = self.work.task
         problem = task.problem
+        # The rates of a traced model have no values yet, so 1 is only a placeholder.
         if self.given_steps or task.is_traced:
             return self.given_steps or 1
         rates = rates_at(problem, task.starts)
         if problem.horizon is None:
             lifetimes = self.on_transitions.plan.length
+            # With no discount the lifetime is not known before the grid is planned, so the fewest steps are tried.
             duration = lifetimes / rates.discount if rates.discount > 0 else 0.0
             fewest = _STEPS_PER_LIFETIME * lifetimes
         else:
@@ -281,7 +292,11 @@ def _mean_lifetime(plan: GridPlan) -> float:
 
 
 def _node_weights(plan: GridPlan, grid: Grid) -> Float[np.ndarray, " node"]:
-    """Returns each node's share of the visits in the pilot run, over the least scale among the starts' laws."""
+    """Returns each node's share of the visits in the pilot run, over the least scale among the starts' laws.
+
+    These are the `weights` of a `TransitionSetting`, by which the sweeps judge whether they have settled. The least
+    scale makes that test strict enough for the narrowest law.
+    """
     pilot = plan.pilot
     linear_interpolation = grid.mesh.interpolation(pilot.grid.mesh.points, 2)
     visits = pilot.visits.sum(0) @ linear_interpolation
