@@ -64,12 +64,14 @@ class Coordinates(eqx.Module):
         """Returns the coordinates in which these states are centred on 0, with a spread of about 1."""
         embedded = jax.vmap(partial(_embedded, periods=periods))(states[:PLACING_STATES])
         near_least, low, median, high = jnp.quantile(embedded, np.array([0.02, 0.1, 0.5, 0.9]), axis=0)
+        # The standard deviation takes over where most states share one value, so that the deciles nearly coincide.
         scale = jnp.maximum((high - low) / _GAUSSIAN_DECILE_RANGE, embedded.std(0) / 4)
         scale = jnp.where(scale > 0, scale, 1)
 
         # The warp of a positive component is nearly its logarithm. Of any other it draws in only the tails.
         is_positive = (embedded >= 0).all(0) & (median > 0)
         origin = jnp.where(is_positive, 0, median)
+        # Below the width the warp is linear. Its floor keeps a few states near 0 from taking up most of the range.
         width = jnp.where(is_positive, jnp.maximum(near_least, median / 4), 3 * scale)
         warped = jnp.arcsinh((embedded - origin) / width)
         warped_scale = warped.std(0)
@@ -187,7 +189,10 @@ class ScatteredBasis(eqx.Module):
 
 
 def polynomial_count(coordinate_count: int, function_count: int) -> int:
-    """Returns how many functions of a basis are polynomials: all of degree 2 if there is room, or else no products."""
+    """Returns how many functions of a basis are polynomials: all of degree 2 if there is room, or else no products.
+
+    With no products there are the constant, each coordinate and each square, as far as `function_count` allows.
+    """
     with_products = math.comb(coordinate_count + 2, 2)
     if with_products <= _MOST_POLYNOMIAL_SHARE * function_count:
         return with_products
@@ -203,7 +208,10 @@ def polynomials(coordinates: Coordinates, count: int, x: Float[Array, " d"]) -> 
 
 
 def steepness_for(ridge_count: int, dimension: int) -> float:
-    """Returns the steepness of so many ridges. More of them along each axis can resolve finer detail."""
+    """Returns the steepness of so many ridges. More of them along each axis can resolve finer detail.
+
+    The rule is empirical: it grows as the square root of `ridge_count ** (1 / dimension)`, the number along one axis.
+    """
     return _STEEPNESS * max(ridge_count, 1) ** (0.5 / dimension)
 
 
@@ -214,6 +222,8 @@ def warped_gradients(
 
     That is `J (JᵀJ)⁻¹ ∇f`, where `J` is the Jacobian of the warp. Each coordinate follows one component of the state,
     so `JᵀJ` is diagonal, and its diagonal is `JᵀJ 1`.
+
+    Ridges take those coordinates as inputs, so this is the direction in which a ridge follows the function.
     """
 
     def gradient_at(x: jax.Array) -> jax.Array:
@@ -264,6 +274,7 @@ def _random_directions(
     anywhere = _unit_rows(normals * jnp.pad(importance, (0, summary_count)))
 
     cumulative_chances = jnp.cumsum(importance) / importance.sum()
+    # Each ridge draws two coordinates, with chances in proportion to their importance. They may be the same one.
     plane_axes = (uniforms[:, :, None] > cumulative_chances[:-1]).sum(-1)
     in_a_plane = normals * jax.nn.one_hot(plane_axes, input_count).sum(1)
 

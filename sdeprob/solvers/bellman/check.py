@@ -92,6 +92,9 @@ class MonteCarloCheck:
 
         The new source raises each start's total error to the worst miss among the checked starts. A miss is the
         distance to Monte Carlo, less what its noise explains. It counts only if it exceeds the start's own `errors`.
+
+        Even with no miss, no error is claimed that is too small for Monte Carlo to have shown. A start that is not
+        checked gets `_UNCHECKED_FACTOR` times the worst miss.
         """
         xp = namespace(law, checked)
         law_at_rows = jax.lax.stop_gradient(law).map(lambda array: array[checked.rows])
@@ -116,7 +119,10 @@ class MonteCarloCheck:
 
 
 def irregularities(law: QuantileFunction) -> dict[str, Array | np.bool]:
-    """Returns whether any of a batch of laws has an atom, a gap or a heavy tail, keyed by those words."""
+    """Returns whether any of a batch of laws has an atom, a gap or a heavy tail, keyed by those words.
+
+    The generator form can hold none of these, so they decide whether it is tried and whether its result is trusted.
+    """
     levels = np.arange(0.001, 1, _LEAST_ATOM / 2)
     quantiles = law.quantile(law.for_each_law(levels))
     widths = quantiles[:, 2:] - quantiles[:, :-2]  # of overlapping intervals, each with the probability `_LEAST_ATOM`
@@ -129,7 +135,10 @@ def irregularities(law: QuantileFunction) -> dict[str, Array | np.bool]:
 
 
 def _rows_to_check(task: Task) -> Int[np.ndarray, " checked"]:
-    """Returns the rows of the most central start, the most remote one, and the two that pay least and most."""
+    """Returns the rows of the most central start, the most remote one, and the two that pay least and most.
+
+    A fit tends to be worst at the extremes of the state and of the return. A row may appear more than once.
+    """
     starts = task.starts
     if len(starts) <= _CHECKED_STARTS:
         return np.arange(len(starts))
@@ -148,6 +157,7 @@ def _payments(problem: FullProblem, starts: Float[jax.Array, "start d"]) -> Floa
         point = problem.confined(problem.point(problem.t0, x))
         if problem.terminal is None:
             return problem.reward(point)
+        # One fixed draw of a random terminal reward is enough for a ranking.
         any_key_data = np.zeros(2, np.uint32)
         return problem.reward(point) + problem.terminal.draw(point, any_key_data)
 
@@ -155,7 +165,10 @@ def _payments(problem: FullProblem, starts: Float[jax.Array, "start d"]) -> Floa
 
 
 def _traced_laws(task: Task, rate: Array) -> CheckedLaws:
-    """Returns the laws from fixed numbers of paths at the first and last starts, in pure JAX with no gradient."""
+    """Returns the laws from fixed numbers of paths at the first and last starts, in pure JAX with no gradient.
+
+    Traced starts have no values by which to choose among them, as `_rows_to_check` does.
+    """
     rows = np.unique([0, len(task.starts) - 1])
     problem, starts, rate = jax.lax.stop_gradient((task.problem, task.starts[rows], rate))
     if problem.horizon is None:
@@ -167,5 +180,7 @@ def _traced_laws(task: Task, rate: Array) -> CheckedLaws:
 
     laws = from_draws(fine_draws)
     sampling_error = _SAMPLING_MARGIN * laws.sampling_distance(_TRACED_PATHS)
+    # The coarse paths have half the steps. Richardson's factor is 1 at first order and 1/3 at second, and 1/2 lies
+    # between.
     step_error = wasserstein(laws, from_draws(coarse_draws)) / 2
     return CheckedLaws(rows, laws, relative(sampling_error + step_error, laws.scale()))

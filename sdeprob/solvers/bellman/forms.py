@@ -38,6 +38,7 @@ def bellman_estimator(solver: Solver, form: str | None, task: Task, method: Bell
     With no form it is that of the generator form if that applies, unless `nodes` or `steps` is given. Transitions run
     on a mesh if the dimension allows one, unless `basis` is given.
     """
+    # `nodes` and `steps` mean other things in each form. Given with no form, they are read as those of transitions.
     has_given_sizes = count_of(solver, "nodes") or count_of(solver, "steps")
     if form == "generator" or (form is None and not has_given_sizes):
         estimator = GeneratorEstimator(resized(solver, {"form": "generator"}), task, method.in_generator_form)

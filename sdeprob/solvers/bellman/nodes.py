@@ -64,6 +64,7 @@ def sample_nodes(
     A pilot chunk of paths shows the spread of the states, the discount and the stiffness, which the other chunks use.
     """
     dimension = starts.shape[1]
+    # The axes are `[chunk, path]`, and the first chunk is the pilot. The starts take turns, in a shuffled order.
     shape = (1 + math.ceil(count / _CHUNK), _CHUNK)
     rng = np.random.default_rng(0)
     rows = np.resize(rng.permutation(len(starts)), shape)
@@ -71,6 +72,7 @@ def sample_nodes(
     levels = rng.random(shape)
     numbers = np.arange(rows.size, dtype=np.uint32).reshape(shape)
 
+    # The pilot has no jitter, since the spread that scales it is not known yet.
     pilot_inputs = _PathInputs(starts[rows[0]], 0 * jitter[0], levels[0], numbers[0])
     pilot = _sample_chunk(problem, pilot_inputs.starts, rate, key, pilot_inputs)
 
@@ -82,6 +84,7 @@ def sample_nodes(
         chunks = [sample_chunk(_PathInputs(*chunk)) for chunk in zip(*inputs, strict=True)]
         states = np.stack([chunk.states for chunk in chunks])
         rates = np.stack([chunk.rate for chunk in chunks])
+    # All chunks read the rate at the same pilot states, so their rates are equal.
     return ScatteredNodes(states.reshape(-1, dimension)[:count], rates[0])
 
 
@@ -90,6 +93,7 @@ def _sample_chunk(
     problem: FullProblem, visited: Float[Array, "path d"], rate: Array | None, key: KeyData, inputs: _PathInputs
 ) -> ScatteredNodes:
     """Returns one node from each path of a chunk. The `visited` states set the jitter's scale and the time grid."""
+    # The exact solution does not depend on where the nodes are, so no gradient passes through them.
     problem, visited, rate, starts = jax.lax.stop_gradient((problem, visited, rate, inputs.starts))
     discounts, stiffness, _ = jax.vmap(partial(local_rates, problem))(visited[:: _CHUNK // _PROBED_STATES])
     rate, span = _rate_and_span(problem, jnp.nan_to_num(discounts).mean() if rate is None else rate)
@@ -110,13 +114,18 @@ def _sample_chunk(
     masses = -jnp.diff(jnp.exp(-rate * lower_edges), append=0)
     cumulative = jnp.cumsum(masses[:, None] * is_usable, 0)
     chosen_saves = (cumulative < inputs.levels * cumulative[-1]).sum(0)
+    # `states` has the axes `[save, d, path]`, and the result has `[path, d]`.
     chosen = states[chosen_saves, :, np.arange(_CHUNK)]
     has_a_usable_save = cumulative[-1, :, None] > 0
     return ScatteredNodes(jnp.where(has_a_usable_save, chosen, starts), rate)
 
 
 def _rate_and_span(problem: FullProblem, discount_rate: Array) -> tuple[jax.Array, jax.Array]:
-    """Returns the rate of the nodes' measure, which is positive, and the time for which paths are followed."""
+    """Returns the rate of the nodes' measure, which is positive, and the time for which paths are followed.
+
+    With no horizon and no positive discount, the rate 1 is an arbitrary stand-in. With a horizon the rate is at least
+    one over the time to it, so that most of the measure lies before the horizon.
+    """
     if problem.horizon is None:
         rate = jnp.where(discount_rate > 0, discount_rate, 1.0)
         return rate, _LIFETIMES / rate

@@ -59,7 +59,10 @@ class ScatteredSizes:
         return sizes.replace(nodes=self.nodes(sizes))
 
     def finer(self, sizes: Sizes, solution: Solution, budget: float) -> Sizes | None:
-        """Returns the sizes of the next run, or `None` if none fit the budget or the error has stopped falling."""
+        """Returns the sizes of the next run, or `None` if none fit the budget or the error has stopped falling.
+
+        It records the run's error, so it must be called once for each run. Progress is judged over two refinements.
+        """
         errors = self._worst_errors
         errors.append(float(solution.error.max()))
         is_progressing = len(errors) < 3 or errors[-1] < _LEAST_PROGRESS * errors[-3]

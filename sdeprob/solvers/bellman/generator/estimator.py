@@ -196,6 +196,8 @@ class GeneratorEstimator(Estimator):
         """Solves at all levels, reads the laws at the starts, and adds what Monte Carlo shows to their errors."""
         task = self.task
         problem, starts = guarded(task.problem, task.starts) if task.is_traced else (task.problem, task.starts)
+        # The equations hold only within any reflecting walls. A start outside is pushed in, and what that push pays is
+        # added to its law.
         starts, paid_at_start = within_walls(problem, starts)
         solution, finest_run = self._solve_levels(problem, starts, sizes, report)
         quantiles, halving_errors = solution.read(starts, task.times)
@@ -252,6 +254,7 @@ class GeneratorEstimator(Estimator):
         half_particles, _ = solve_level(moments, equation, times, half_representation)
         half_basis = solve_on_half_the_basis(times)
         if times is None:
+            # The iterate halfway through the finest solve is the result of half the steps, so no solve is needed.
             half_steps = finest._replace(shapes=shapes.history[stationary_steps // 2, None])
         else:
             # Every other time is replaced by the one before. Half the steps are then empty, and nothing new compiles.
@@ -264,7 +267,11 @@ class GeneratorEstimator(Estimator):
     def _nodes(
         self, problem: FullProblem, starts: Float[Array, "start d"], sizes: Sizes
     ) -> tuple[ScatteredNodes, ScatteredNodes]:
-        """Returns the nodes of the moments, and the fewer nodes of the shape, which begin with some starts."""
+        """Returns the nodes of the moments, and the fewer nodes of the shape, which begin with some starts.
+
+        Those starts take the place of as many drawn nodes, so that the diagnostics can show a move at the starts
+        themselves.
+        """
         task = self.task
         sources = starts if task.extra_starts is None else task.extra_starts
         nodes = sample_nodes(problem, sources, self._sizing.nodes(sizes), task.key)
@@ -276,11 +283,13 @@ class GeneratorEstimator(Estimator):
     def _times(self, problem: FullProblem, steps: int, rate: Array) -> Float[Array, " time"]:
         """Returns the ends of about so many steps in time. There is an even number between any two switches.
 
-        With no horizon the steps grow, and end after `_LIFETIMES / rate`.
+        A *switch* is a time at which a coefficient is discontinuous. With even numbers, the level that keeps every
+        other time still lands on each switch. With no horizon the steps grow, and end after `_LIFETIMES / rate`.
         """
         end = problem.t0 + _LIFETIMES / rate if problem.horizon is None else problem.horizon
         growth = STEP_GROWTH if problem.horizon is None else 1.0
         pairs = math.ceil(steps / 2)
+        # A traced number may hide the switches. `_unsupported_switches` has then refused any model that may have one.
         if not problem.changes_in_time or waits_for_values(problem, end):
             shares = TimeGrid.graded(1.0, 2 * pairs, growth).elapsed(np.arange(2 * pairs + 1))
             return problem.t0 + (end - problem.t0) * shares
@@ -290,7 +299,7 @@ class GeneratorEstimator(Estimator):
         return problem.t0 + grid.elapsed(np.arange(2 * int(grid.pairs) + 1))
 
     def _cost(self, sizes: Sizes) -> Cost:
-        """Returns the cost of the finest solve."""
+        """Returns the cost of the finest solve. It serves only to choose sizes and solvers, and so is rough."""
         problem = self.task.problem
         motions = problem.motions
         steps = sizes.steps
@@ -357,7 +366,11 @@ def _unsupported_switches(task: Task) -> str | None:
 
 
 def _errors_of_irregular_laws(task: Task, checked_laws: QuantileFunction) -> Errors:
-    """Returns an error for each irregularity. It is large at all starts if Monte Carlo saw that, and else 0."""
+    """Returns an error for each irregularity. It is large at all starts if Monte Carlo saw that, and else 0.
+
+    Halving cannot show this error, since every level smooths such a law alike. It is a product and not a branch, since
+    under `jit` the finding is traced.
+    """
     large_errors = np.full(len(task.starts), max(1.0, _IRREGULAR_ERROR * task.tol))
     errors: Errors = {}
     for name, is_found in irregularities(checked_laws).items():
@@ -378,7 +391,10 @@ def _first_basis(task: Task) -> int:
 
 
 def _shape_function_count(functions: int) -> int:
-    """Returns the size of the shape's basis: a quarter of the moments' basis, or up to half of a small one."""
+    """Returns the size of the shape's basis: a quarter of the moments' basis, or up to half of a small one.
+
+    The shape changes more slowly with the state than the moments do. The numbers are empirical.
+    """
     return max(functions // 4, min(functions // 2, 32))
 
 

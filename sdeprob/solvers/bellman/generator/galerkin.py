@@ -54,7 +54,10 @@ class Collocation(NamedTuple):
     def on(
         cls, problem: FullProblem, coordinates: Coordinates, states: Float[Array, "node d"], is_coarse: ArrayLike
     ) -> "Collocation":
-        """Returns the collocation on these states. Far ones weigh less, and a coarse level uses every other one."""
+        """Returns the collocation on these states. Far ones weigh less, and a coarse level uses every other one.
+
+        The others get the weight 0 and are not removed, so that both levels run one compiled program.
+        """
         is_used = jnp.where(is_coarse, np.arange(len(states)) % 2, 1)
         weights = jax.vmap(coordinates.weight)(states) * is_used
         return cls(problem, states, weights / weights.sum())
@@ -76,6 +79,7 @@ class Collocation(NamedTuple):
                 _, slope = jax.jvp(functions, (x,), (column,))
                 return slope
 
+            # With no noise, one column of zeros keeps the tables' shapes.
             sigma = jnp.zeros((len(x), 1)) if noise is None else noise.matrix(Point(t, x))
             return jax.vmap(slope_along, in_axes=1)(sigma)
 
@@ -118,17 +122,22 @@ class Collocation(NamedTuple):
     def _density_beside(self, level: Level, t: ArrayLike) -> tuple[Int[jax.Array, " near"], Float[Array, " near"]]:
         """Returns the nodes nearest to a wall, and each one's term in a triangular kernel estimate of the density."""
         depths = -self.at(level, t)
+        # Nodes that a coarse level does not use count as infinitely far.
         depths = jax.lax.stop_gradient(jnp.where(self.weights > 0, depths, jnp.inf))
         _, nearest = jax.lax.top_k(-depths, max(len(depths) // _NODES_PER_WALL_NODE, 2))
         near_depths = depths[nearest]
         # The kernel spans these nodes, unless the wall is so far from them that it hardly matters.
         spread = jax.lax.stop_gradient(self.states[:, level.component].std())
         width = jnp.minimum(near_depths[-1], spread / 2)
+        # All nodes are on one side of the wall, so the factor 2 makes the kernel integrate to 1 over that side.
         kernel = divide(2 * jnp.maximum(width - near_depths, 0), width**2)
         return nearest, self.weights[nearest] * kernel
 
     def _table(self, row_at: Callable[[Array], Array], functions: BasisFunctions) -> jax.Array:
-        """Returns `row_at` of each node, in batches. A row has an entry for each function and Brownian motion."""
+        """Returns `row_at` of each node, in batches. A row has an entry for each function and Brownian motion.
+
+        The checkpoint makes a gradient compute each batch again, in place of keeping the intermediate values of all.
+        """
         function_count = jax.eval_shape(functions, self.states[0]).size
         motions = self.problem.noise.count if self.problem.noise else 1
         entries = _ACCELERATED_ENTRIES_AT_ONCE if is_accelerated() else _ENTRIES_AT_ONCE

@@ -39,6 +39,7 @@ def placed_basis(problem: FullProblem, nodes: ScatteredNodes, count: int) -> Sca
     The guess is stationary, as if any horizon came at an exponential time: it solves `(ρ - L) V = r + ρ g`, for the
     nodes' rate `ρ` and the terminal reward `g`.
     """
+    # The exact solution does not depend on the basis, so no gradient passes through its placement.
     problem = jax.lax.stop_gradient(problem)
     coordinates = Coordinates.of(nodes.states, problem.layout.periods)
     pilot_size = polynomial_count(len(coordinates.centre), count)
@@ -55,6 +56,7 @@ def placed_basis(problem: FullProblem, nodes: ScatteredNodes, count: int) -> Sca
     matrix = test @ (nodes.rate * values - points.generated(functions, problem.t0)) - reflection.generator
     penalty = _PILOT_PENALTY * nodes.rate * jnp.eye(pilot_size)
     guess = jnp.linalg.solve(matrix + penalty, test @ income + reflection.income)
+    # The guess only orients the ridges, so one that has failed is replaced by zeros.
     return ScatteredBasis.around(coordinates, jnp.nan_to_num(guess, posinf=0, neginf=0), nodes.states, count)
 
 
@@ -65,6 +67,7 @@ def values_and_gradient_map(
     values, pull_back = jax.vjp(jax.vmap(basis), states)
 
     def gradient_of(weights: Array) -> Array:
+        # Each row of `values` depends on its own state alone, so one pull-back gives the gradient at every node.
         return pull_back(jnp.broadcast_to(weights, values.shape))[0]
 
     return values, gradient_of
@@ -163,9 +166,13 @@ def _stationary_moments(equations: _MomentEquations) -> Float[jax.Array, "2 func
 def _moments_in_time(
     equations: _MomentEquations, times: Float[jax.Array, " time"]
 ) -> Float[jax.Array, "time 2 function"]:
-    """Returns the weights at each time, by SDIRK2 steps back from the last. A step may have the length 0."""
+    """Returns the weights at each time, by SDIRK2 steps back from the last. A step may have the length 0.
+
+    The level with half the steps has such empty steps, so that its arrays keep their shapes.
+    """
     problem = equations.points.problem
     gram = (equations.test @ equations.values) * equations.kept
+    # The penalty keeps this regular, although the basis is nearly dependent and a coarse level masks some of it.
     mass = gram + equations.penalty
     fixed_matrices = None if operator_reads_time(problem) else equations.matrices(problem.t0, gram)
 
@@ -198,6 +205,7 @@ def _moments_in_time(
         return earlier, earlier
 
     final_mean = jnp.linalg.solve(mass, equations.test @ _final_mean(equations.points, times[-1]))
+    # The variance at the last time is 0, since what is paid then is a function of the state.
     final = jnp.stack([final_mean, jnp.zeros_like(final_mean)])
     _, earlier = jax.lax.scan(step_unless_empty, final, (times[:-1], times[1:]), reverse=True)
     return jnp.concatenate([earlier, final[None]])

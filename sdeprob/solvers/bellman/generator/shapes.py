@@ -152,11 +152,14 @@ def shape_equation(
         t, weights = time_and_moments
         fitted_variance = moment_basis_values @ weights[1]
         least_variance = (_LEAST_VARIANCE * points.weights) @ jnp.abs(fitted_variance)
+        # A fitted variance may be near 0 or negative. This floor is smooth, so that `v` and `w` stay differentiable.
         variance = root(fitted_variance**2 + least_variance**2)[:, None]
         loadings = jax.vmap(lambda moment: points.loadings(gradient_of(moment), t))(weights)
         return divide(loadings, jnp.stack([root(variance), 2 * variance]))
 
     step_times = problem.t0[None] if times is None else _just_inside_steps(times)
+    # Each step takes the moments at its earlier end, where its implicit equation holds. So those at the last time,
+    # whose variance is 0, are never used.
     v, w = jax.lax.map(v_and_w, (step_times, moments[: len(step_times)])).swapaxes(0, 1)
 
     generator: _GeneratorTables | tuple[Collocation, ShapeBasis] = (points, functions)
@@ -172,6 +175,8 @@ def _whitening(
     """Returns the matrix `W` for which `values @ W` is orthonormal over the nodes, but for a small penalty.
 
     It is the inverse of the Gram matrix's Cholesky factor. On a coarse level it drops the later half of the functions.
+
+    That factor is triangular, so the earlier orthonormal functions do not involve the dropped ones.
     """
     count = values.shape[1]
     identity = np.eye(count)
@@ -250,6 +255,7 @@ def _backup(
     length = step.length
     tables = equation.generator_at(step.t)
     local_stiffness = length * (step.v**2 + step.w**2).sum(1, keepdims=True) / 2  # `h κ`
+    # `κ` is quadratic in `v` and `w`, so this factor on both caps `h κ` at `_FASTEST_RATE`.
     slowing = jax.lax.rsqrt(jnp.maximum(local_stiffness / _FASTEST_RATE, 1))
     v = slowing * step.v
     w = slowing * step.w
@@ -272,6 +278,7 @@ def _backup(
 def _stationary_shape(equation: ShapeEquation, representation: ShapeRepresentation, steps: int) -> ShapeSolution:
     """Returns the fixed point of the backup, as far as so many accelerated backups find it."""
     mean, variance = equation.moments
+    # The fixed point does not depend on the first weights, and a stationary generator does not depend on `t`.
     first = jax.lax.stop_gradient(equation.test @ representation.initial(mean, root(variance)))
     step = _BackupStep(t=0.0, length=representation.length / equation.rate, v=equation.v[0], w=equation.w[0])
     backup = _backup(equation, representation, step, target=None)
@@ -314,6 +321,8 @@ def _shapes_in_time(
         state = jax.lax.cond(step.length > 0, step_back, lambda state, _: state, state, step)
         return state, (state.weights, state.record)
 
+    # At the last time the variance is 0, and the return has no shape. A Gaussian stands in for it, and is soon
+    # forgotten, since `κ` is large while the variance is small.
     gaussian = jnp.zeros((len(equation.whitening), len(representation.readout.matrix)))
     final = _Bdf2State(gaussian, gaussian, 0 * times[0], representation.blank_record)
     steps = _BackupStep(_just_inside_steps(times), jnp.diff(times), equation.v, equation.w)

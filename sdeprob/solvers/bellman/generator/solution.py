@@ -48,7 +48,12 @@ class GeneratorLevel(NamedTuple):
         return mean[:, None] + root(variance)[:, None] * standardised
 
     def _weights_at(self, t: float | None) -> tuple[Float[Array, "2 function"], Float[Array, "shape_function value"]]:
-        """Returns the weights of the moments and of the shape, interpolated linearly in time."""
+        """Returns the weights of the moments and of the shape, interpolated linearly in time.
+
+        Times may repeat: the level with half the steps has `t₀, t₀, t₂, t₂, ...`, with equal weights at equal times.
+        The search from the right passes over those empty steps. Outside the times it extrapolates the first or the last
+        step, or takes that step's weights as they are if it is empty.
+        """
         if t is None or len(self.times) == 1:
             return self.moments[0], self.shapes[0]
         later = np.clip(np.searchsorted(self.times, t, "right"), 1, len(self.times) - 1)
@@ -84,10 +89,14 @@ class GeneratorSolution(NamedTuple):
         with np.errstate(all="ignore"):  # a solve that has diverged shows as an infinite error
             quantiles = [_quantiles_at_own_times(level, values, times) for level in self.levels]
             errors = self._errors(jax.lax.stop_gradient(quantiles) if is_traced(quantiles) else quantiles)
+        # Zeros stand in for quantiles that diverged, so that the result is still a law. Its error is infinite.
         return namespace(quantiles).nan_to_num(quantiles[0], posinf=0, neginf=0), errors
 
     def _errors(self, quantiles: list[Float[Array, "state level"]]) -> Float[Array, "3 state"]:
-        """Returns the error that each halving shows, from the quantiles of each level."""
+        """Returns the error that each halving shows, from the quantiles of each level.
+
+        Each change is between two levels that differ in one size alone, as `levels` lists them.
+        """
         finest, half_particles, half_basis, half_steps = quantiles
         is_stationary = len(self.levels[0].times) == 1
         changes = [
@@ -101,7 +110,10 @@ class GeneratorSolution(NamedTuple):
 def _quantiles_at_own_times(
     level: GeneratorLevel, values: BasisValues, times: Float[Array, " state"] | None
 ) -> Float[Array, "state level"]:
-    """Returns one level's quantiles at each state's own time, or with no `times` at the first time."""
+    """Returns one level's quantiles at each state's own time, or with no `times` at the first time.
+
+    It reads all states at each distinct time, so it suits few of those. The `times` must not be traced.
+    """
     if times is None:
         return level.quantiles(values)
     distinct_times, time_of_state = np.unique(times, return_inverse=True)

@@ -38,6 +38,8 @@ class Readout(NamedTuple):
         """Returns the quantiles of each law at `LEVELS`. They never fall, and their mean is exactly 0."""
         rising = _made_monotone(self.gaussian + values @ self.matrix)
         quantiles = rising if self.places is None else _inverse_cdf(self.places, rising)
+        # `Z` has the mean 0 by definition. Centring leaves the return's mean to the moments, which have the larger
+        # basis.
         means = quantiles @ renewed(_TRAPEZOID_WEIGHTS)
         return quantiles - means[:, None]
 
@@ -57,6 +59,7 @@ def relative_distance(quantiles: Float[Array, "law level"], others: Float[Array,
     distance = xp.abs(quantiles - others) @ renewed(_TRAPEZOID_WEIGHTS)
     median = quantiles[:, len(_EDGES) // 2]
     spread = xp.abs(quantiles - median[:, None]) @ renewed(_TRAPEZOID_WEIGHTS)
+    # A certain return has no spread, so its size is the scale.
     scale = xp.where(spread > 0, spread, xp.abs(median))
     return xp.where(distance < np.inf, relative(distance, scale), np.inf)
 

@@ -72,6 +72,7 @@ class MeshBasis:
         for axis, size in enumerate(shape):
             inner = np.clip(np.arange(size), 1, size - 2)  # a node on an edge follows the one beside it
             before, own, after = (table.take(inner + offset, axis) for offset in (-1, 0, 1))
+            # The equal mixture of two laws has the particles of both. Averaging them in pairs restores their number.
             pooled = np.sort(np.concatenate([before, after], -1))
             mixture = (pooled[..., ::2] + pooled[..., 1::2]) / 2
             miss_of_mixture += np.abs(mixture - own).mean(-1)
@@ -104,6 +105,7 @@ class MeshBasis:
         # with the weight that linear interpolation gives it.
         places = np.array([np.interp(x, nodes, range(len(nodes))) for x, nodes in zip(states, mesh.axes, strict=True)])
         increments = _PLASTIC_NUMBER ** -np.arange(1, len(states) + 1)
+        # The numbers follow from the column and are not drawn, so each sweep applies the same map, and can settle.
         uniforms = (increments[:, None] * (columns + 0.5)) % 1
         picked_nodes = mesh.number((places + uniforms).astype(int).T)
         picked_entries = picked_nodes * count + columns
@@ -124,6 +126,7 @@ class MeshBasis:
         """Returns the matrix that takes the flattened table of quantiles to each state's own quantile, by cubics."""
         weights = self._grid.interpolation(states.T)
         column_of_weight = np.repeat(columns, np.diff(weights.indptr))
+        # The table is `[point, column]`, so each weight on a point moves to that point's entry in the state's column.
         entries = weights.indices * count + column_of_weight
         shape = (len(columns), len(self.points) * count)
         return sparse.csr_array((weights.data, entries.astype(np.int32), weights.indptr.astype(np.int32)), shape)
@@ -183,10 +186,13 @@ class RegressionBasis:
         by_column = np.argsort(columns, kind="stable")
         rank_in_group = np.empty_like(by_column)
         rank_in_group[by_column] = np.arange(len(columns)) - np.repeat(group_starts, group_sizes)
+        # The axes are `[column, rank in group, function]`. Smaller groups are padded with zeros, which are never read.
         table = np.zeros((count, group_sizes.max(), self._function_count), np.float32)
         table[columns, rank_in_group] = self.values(states.T)
 
         def interpolate(quantiles: np.ndarray) -> np.ndarray:
+            # Only the offsets from the mean are fitted, so that float32 and the penalty do not touch a large common
+            # part.
             centre = quantiles.mean(0)
             weights = (self.fit @ (quantiles - centre)).T  # `[column, function]`
             fitted = (table @ weights[..., None].astype(np.float32))[..., 0]  # `[column, rank in group]`

@@ -126,6 +126,7 @@ class ScatteredTransitionsEstimator(Estimator):
         rate = np.asarray(1 / self._check.reference.lifetime)
         nodes = np.asarray(sample_nodes(problem, task.starts, self._sizing.nodes(sizes), task.key, rate).states)
         pilot = simulate_transitions(problem, nodes, self._times[:2], _PILOT_PATHS, sizes.steps, task.key)
+        # These only orient the basis, so a payment that is not finite can count as 0.
         payments = np.nan_to_num(pilot.gain + pilot.factor * pilot.terminal, posinf=0, neginf=0)
         return nodes, fitted_basis(nodes, payments.mean(-1), sizes.basis, problem.layout.periods)
 
@@ -133,6 +134,7 @@ class ScatteredTransitionsEstimator(Estimator):
         """Returns the setting of one level. Its nodes weigh alike, since they are draws from where paths go."""
         task = self.task
         node_count = len(basis.points)
+        # The scale is 0 only if every checked return is certainly 0.
         scale = self._check.reference.laws.scale().max() or 1
         return TransitionSetting(
             task.problem,
@@ -162,7 +164,7 @@ class ScatteredTransitionsEstimator(Estimator):
         return np.linspace(problem.t0, problem.horizon, plan.per_horizon + 1)
 
     def _cost(self, sizes: Sizes) -> Cost:
-        """Returns the cost of the solve at one level, with that of reading it at the starts."""
+        """Returns the cost of one level's solve, with that of reading it at the starts. Its numbers are empirical."""
         problem = self.task.problem
         plan = self.method.plan
         functions = sizes.basis

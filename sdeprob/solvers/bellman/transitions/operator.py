@@ -63,7 +63,8 @@ class TransitionSetting(NamedTuple):
     def simulated(self, states: Float[np.ndarray, "state d"], index: int, paths: int, steps: int) -> Transitions:
         """Returns transitions from each state, from `times[index]` to the next time, in so many steps.
 
-        The `states` count as the basis' points only if they are that very array.
+        The basis' points are split into `groups`, and any other states get `extra_paths` times the paths. The `states`
+        count as those points only if they are that very array. Transitions to the last time end every path.
         """
         if states is self.basis.points:
             groups = np.array_split(states, min(self.groups, len(states)))
@@ -133,24 +134,32 @@ class TransitionOperator:
         return returns.reshape(self._transitions.gain.shape)
 
     def blocks(self, count: int) -> list["TransitionOperator"]:
-        """Returns operators on `count` of the paths each. In each, every one of `count` particles takes one path."""
+        """Returns operators on `count` of the paths each. In each, every one of `count` particles takes one path.
+
+        `Langevin` takes its steps through them. They are cached, since each prepares its own interpolation.
+        """
         if count not in self._blocks:
             path_count = len(self._transitions.level)
             self._blocks[count] = [self._block(first, count) for first in range(0, path_count, count)]
         return self._blocks[count]
 
     def _block(self, first: int, count: int) -> "TransitionOperator":
-        """Returns the operator on `count` paths, whose levels are moved by rank to the middles of equal cells."""
+        """Returns the operator on `count` paths, whose levels are moved by rank to the middles of equal cells.
+
+        The middle of a cell reads that cell's particle exactly, so each particle is used once.
+        """
         block = self._transitions.block(slice(first, first + count))
         ranks = block.level.argsort().argsort()
         return TransitionOperator(self._basis, block._replace(level=(ranks + 0.5) / count))
 
     @cached_property
     def _continuations(self) -> _Continuations:
+        """The transitions that go on. Their interpolation is prepared once, and serves every sweep."""
         transitions = self._transitions
         path_count = len(transitions.level)
         is_alive = (transitions.factor > 0) & ~self._basis.has_left(transitions.ends)
         indices = np.flatnonzero(is_alive)
+        # A path has the same level from every state, so its number is its column in the table of quantiles.
         interpolate = self._basis.interpolator(transitions.ends[:, is_alive], indices % path_count, path_count)
         return _Continuations(indices, transitions.factor[is_alive], interpolate)
 
