@@ -213,10 +213,12 @@ class _TargetSampler(NamedTuple):
     def targets(self, embeddings: Embeddings, key: PRNGKeyArray) -> Embeddings:
         """Draws a reward `r` and a move from each state. Returns `B_r U(x')`, or `φ(r)` where the path ends."""
         count = len(embeddings)
+        # Each is a state plus a uniform number, which is what `sampling_thresholds` is searched for.
         for_rewards, for_moves = jnp.arange(count) + jax.random.uniform(key, (2, count))
         outcomes = jnp.searchsorted(self.reward_thresholds, for_rewards, side="right")
         next_states = self.move_targets[jnp.searchsorted(self.move_thresholds, for_moves, side="right")]
         goes_on = next_states < count
+        # The minimum only keeps the index of an ended path in range. Its row is replaced below.
         backed_up = applied(self.matrices[outcomes], embeddings[jnp.minimum(next_states, count - 1)])
         return jnp.where(goes_on[:, None], backed_up, self.reward_embeddings[outcomes])
 
@@ -229,7 +231,11 @@ def _learned(
     transitions: Int[jax.Array, ""],
     mean_life: Float[jax.Array, ""],
 ) -> Embeddings:
-    """Returns the mean of the later iterates of `U ← U + α (target - U)`, with so many targets at each state."""
+    """Returns the mean of the later iterates of `U ← U + α (target - U)`, with so many targets at each state.
+
+    Averaging the iterates (Polyak and Ruppert) removes most of their noise. The burn-in leaves out those that still
+    depend on `first`.
+    """
     burn_in = jnp.minimum(transitions // 4, _BURN_IN_LIFETIMES * mean_life).astype(int)
 
     def update(step: jax.Array, before: tuple[Embeddings, Embeddings]) -> tuple[Embeddings, Embeddings]:
@@ -245,7 +251,10 @@ def _learned(
 
 
 def _focused_on_the_laws(task: Task, span: Range) -> Range:
-    """Returns the range, graded towards the laws that a few sigmoids find at some of the starts."""
+    """Returns the range, graded towards the laws that a few sigmoids find at some of the starts.
+
+    The trial uses sigmoids and exact sweeps whatever the solver is, since it only decides where the anchors go.
+    """
     trial = SweepsOnAChain(task._replace(starts=trial_starts(task.starts)), Sigmoid())
     return focused(span, trial.solve(Sizes(features=_TRIAL_FEATURES), span).laws)
 

@@ -75,6 +75,7 @@ def restated(
     ends = laws.quantile(laws.for_each_law([_TAIL, 1 - _TAIL]))
     low = ends.min()
     high = ends.max()
+    # Features need a range of some width, even for a single certain return.
     if high == low:
         high = low + 1
     space = SketchSpace(family, partial(np.linspace, low, high))

@@ -166,6 +166,7 @@ class _Translated(_Anchored):
             inner = np.linspace(low, high, inner_count)
         else:
             inner = spacer(inner_count)
+        # The odd reflection mirrors the spacing about each end: `[0, 1, 3]` becomes `[-1, 0, 1, 3, 5]`.
         return np.pad(inner, beyond, "reflect", reflect_type="odd")
 
     def _resized(self, count: int) -> Self:
@@ -177,6 +178,7 @@ class _Translated(_Anchored):
         resized = dataclasses.replace(self, slope=None)._resized(count)
         if not np.ndim(self.slope):
             return dataclasses.replace(resized, slope=self.slope)
+        # Twice the anchors are half as far apart, so their slopes double.
         return dataclasses.replace(resized, slope=_resampled(self.slope, len(resized.anchors)) * count / self.count)
 
 
@@ -317,7 +319,7 @@ class Polynomials(Features):
 
     _FIRST_COUNT = 6
     _MOST_COUNT = 12
-    _IS_SMOOTH = False
+    _IS_SMOOTH = False  # the functions are smooth, but the error of a law falls only slowly with more moments
 
     def _values(self, z: Float[np.ndarray, "... 1"]) -> Float[np.ndarray, "... count"]:
         """Returns the powers of `z` from 1 to `count`."""

@@ -99,6 +99,7 @@ class Sketches(eqx.Module):
 
         # The Gaussian's embedding is not held, so the terms that act on it are a constant source.
         source = (coefficients @ projection.T).T @ (self.gaussian @ self.matrices)[:, 1:]
+        # Nor is the constant feature held, whose mean is always 1.
         matrices = self.matrices[:, 1:, 1:]
         node_weights = projection.T @ projection.sum(1)
         mean_matrix = jnp.tensordot(coefficients @ node_weights, matrices, 1)

@@ -191,10 +191,12 @@ def _marched_back(grid: Grid, space: SketchSpace) -> _NodeSketches:
         if length:  # otherwise it is the instant of a switch, in which nothing happens
             backup, residual = backup_of_step(grid.chain_time((late + early) / 2), length)
             largest_residual = max(largest_residual, residual)
+            # The backup takes the transition and then the earlier half step, so the later half step comes first.
             before_later_half = applied(backup.matrices, embeddings)
             embeddings = np.asarray(swept(backup, before_later_half, 1))
         if early in kept_times:
             kept.append(embeddings)
+    # The last backup is that of the first time. Its whole step is only for the diagnostics.
     whole_step = np.asarray(backup.matrices @ backup.matrices)
     return _NodeSketches(np.array(kept[::-1]), whole_step, largest_residual, unsettled=0.0)
 
@@ -224,6 +226,7 @@ def _backup(
     if chain.payments is not None:
         # A jump that pays changes the return as well as the state, so those jumps are split off from the transition.
         paying_rates = (chain.generator - chain.unpaid).sum(1)
+        # `JumpSeries` takes away the mass that leaves by them, so their rates are put back on the diagonal here.
         generator = chain.unpaid + sparse.diags_array(paying_rates)
         jumps = _jump_series(chain.payments, paying_rates, space, length)
     transition, ended = exponential(generator, ending_rates, length)
@@ -246,7 +249,11 @@ def _jump_series(
 
 
 def _embedded_payments(ending: Ending, space: SketchSpace) -> Float[np.ndarray, "node feature"]:
-    """Returns, for each node, the embeddings of the ending's payments, summed with that node's weights on them."""
+    """Returns, for each node, the embeddings of the ending's payments, summed with that node's weights on them.
+
+    An `Ending` holds a few laws of what is paid, and a weight on each for each node. The laws are rebinned first, to
+    bound the number of returns at which the features are evaluated.
+    """
     [laws] = ending.laws.batch_shape
     cells = max(_PAYMENT_CELLS // laws, _FEWEST_PAYMENT_CELLS)
     return ending.weights @ space.embedded(rebinned(ending.laws, cells))

@@ -103,11 +103,13 @@ class _RegressedBackup(NamedTuple):
             rows = matrix * states + origins
             summation = sparse.csr_array((weights, (rows, np.arange(len(origins)))), (len(totals), len(origins)))
             totals += summation @ basis_values
+        # The sums are in float32, as the basis' values are. The division takes them to float64 for the sweeps.
         basis_at_ends = totals.reshape(len(matrices), states, -1) / np.float64(paths)
         return cls(matrices, basis_at_ends, np.array(ended) / paths)
 
     def __call__(self, weights: Float[np.ndarray, "function feature"]) -> Float[np.ndarray, "state feature"]:
         """Returns the embeddings where the transitions begin, from the weights of those where they end."""
+        # This has the axes `[matrix, function, feature]`, and the next line sums over the first two.
         through_each_matrix = weights @ self.matrices.swapaxes(1, 2)
         embeddings = self.ended + np.tensordot(self.basis_at_ends, through_each_matrix, ((0, 2), (0, 1)))
         embeddings[:, 0] = 1  # the constant feature is the total mass, whose error no discount would shrink
@@ -153,6 +155,8 @@ class SketchesOnTransitions(NamedTuple):
         mean_weights = _mean_weights(by_span, basis, setting.is_stationary)
         at_points = _swept_back(by_span, mean_weights, basis, space, setting.is_stationary)
 
+        # `mean_weights` runs back in time, so its last entry is for the start of the first transition, and the one
+        # before it for that transition's end.
         def embeddings_at(states: Float[np.ndarray, "state d"]) -> Float[np.ndarray, "state feature"]:
             transitions = setting.simulated(states, 0, paths, sizes.steps)
             means = basis.values(states) @ mean_weights[-1]
@@ -202,6 +206,7 @@ def _mean_weights(
     weights = [np.zeros(len(basis.fit))]
     for transitions in by_span:
         few = transitions.block(slice(_PATHS_FOR_MEANS))
+        # The ends go from `[d, point, path]` to a row each, and the values are `[point, path, function]`.
         ends = few.ends.reshape(len(few.ends), -1).T
         basis_values = basis.values(ends).reshape(*few.gain.shape, -1)
         mean_gain = few.gain.mean(1)
@@ -224,6 +229,7 @@ def _swept_back(
     def sweep(backup: _RegressedBackup, embeddings: np.ndarray) -> np.ndarray:
         return backup(basis.fit @ embeddings)
 
+    # This is a centred return of 0. It is the first iterate if stationary, and otherwise no path reads it.
     embeddings = space.at(np.zeros(len(basis_at_points)))
     unsettled = 0.0
     for transitions, (at_end, at_start) in zip(by_span, itertools.pairwise(mean_weights), strict=True):
@@ -244,6 +250,7 @@ def _spacer(typical: QuantileFunction) -> Spacer:
     """
     levels = typical.for_each_law(np.r_[_TAIL, middle_levels(64), 1 - _TAIL])
     centred_quantiles = typical.quantile(levels) - typical.mean()[:, None]
+    # The margin keeps the range from being empty where the typical laws are single atoms.
     margin = typical.scale().max() or 1.0
     low = _WIDENING * centred_quantiles.min() - margin
     high = _WIDENING * centred_quantiles.max() + margin
@@ -261,6 +268,8 @@ def _linear_interpolation(
 
     The knots lie half way between even spacing and the values' quantiles. If the values do not vary there is one knot,
     which is each value's only neighbour.
+
+    The quantiles put knots where most values are, and the even part keeps the knots distinct and the tails covered.
     """
     if not len(values) or np.ptp(values) <= 1e-9 * abs(values).max():
         knot = values[:1] if len(values) else np.zeros(1)

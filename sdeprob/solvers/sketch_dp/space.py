@@ -111,6 +111,7 @@ class SketchSpace:
         self, gains: Float[np.ndarray, " step"], factors: Float[np.ndarray, " step"]
     ) -> tuple[Float[np.ndarray, "step feature feature"], float]:
         """Returns for each step the `B` with `φ(gain + factor z) ≈ B φ(z)`, and the largest residual of them all."""
+        # Many states share one gain and one factor, and each distinct pair is fitted once.
         distinct, row_of_step = np.unique(np.c_[gains, factors], axis=0, return_inverse=True)
         fits = [self._regressed(self._after_step(block[:, 0], block[:, 1])) for block in self._in_blocks(distinct)]
         matrices, residuals = zip(*fits, strict=True)
@@ -210,6 +211,7 @@ class SketchSpace:
         # Only the change is fitted. So a short step's matrix is near the identity, whatever directions are dropped.
         change = after_step - self._samples
         coefficients = self._fit @ change
+        # Most features are at most 1 in size. Powers of `z` are not, so their residuals count as a share of it.
         feature_sizes = np.maximum(abs(self._samples).max(0), 1)
         residuals = abs(self._samples @ coefficients - change) / feature_sizes
         return np.eye(self.size) + coefficients.swapaxes(1, 2), float(residuals.max())
@@ -221,7 +223,10 @@ class SketchSpace:
 
 
 def feature_size(family: Features, *, expects_atoms: bool) -> Size:
-    """Returns how the number of features is halved and grown. Smooth ones converge fast, but only on smooth laws."""
+    """Returns how the number of features is halved and grown. Smooth ones converge fast, but only on smooth laws.
+
+    The orders and the factors are empirical. `expects_atoms` is for a Markov chain, whose laws are often not smooth.
+    """
     if family._IS_SMOOTH and not expects_atoms:
         return Size("features", family._FIRST_COUNT, order=3.0, least=2, factor=0.45, most=family._MOST_COUNT)
     return Size("features", family._FIRST_COUNT, order=1.3, least=2, factor=1.0, most=family._MOST_COUNT)
@@ -251,6 +256,9 @@ def focused(span: Range, laws: QuantileFunction) -> Range:
 
 
 def _subdivided(knots: Float[np.ndarray, " knot"], parts: int) -> Float[np.ndarray, " point"]:
-    """Returns the knots, with each interval between two of them divided into so many equal parts."""
+    """Returns the knots, with each interval between two of them divided into so many equal parts.
+
+    For example, `[0, 2, 6]` in 2 parts is `[0, 1, 2, 4, 6]`.
+    """
     fractional_indices = np.arange(parts * (len(knots) - 1) + 1) / parts
     return np.interp(fractional_indices, np.arange(len(knots)), knots)

@@ -58,6 +58,7 @@ class JumpSeries(NamedTuple):
 
     def _generated(self, embeddings: Embeddings) -> Embeddings:
         """Returns `J U`."""
+        # The axes `[term, node, feature]` become `[term * node, feature]`, to match the columns of `links`.
         after_payment = jnp.einsum("tij,nj->tni", self.matrices, embeddings).reshape(-1, embeddings.shape[-1])
         return self.links @ after_payment - self.leaving[:, None] * embeddings
 
@@ -103,16 +104,25 @@ def applied(matrices: Float[Array, "state feature feature"], embeddings: Embeddi
 
 
 def relative_change(embeddings: np.ndarray, before: np.ndarray) -> float:
-    """Returns the largest change of any feature at any state. One that exceeds 1 is scaled by its largest value."""
+    """Returns the largest change of any feature at any state, by which sweeps judge whether they have settled.
+
+    A feature whose values exceed 1, such as a power of the return, has its change divided by its largest value.
+    """
     feature_sizes = np.maximum(abs(embeddings).max(0), 1)
     return float((abs(embeddings - before) / feature_sizes).max())
 
 
 def errors_of_stopping(distance: float) -> dict[ErrorSource, float]:
-    """Returns the error of sweeps that stopped so far from their fixed point. It is infinite if they diverged."""
+    """Returns the error of sweeps that stopped so far from their fixed point. It is infinite if they diverged.
+
+    Features range over about 1, so a distance of 1 or more, or NaN, counts as divergence.
+    """
     return {_SWEEPS: _ERROR_PER_DISTANCE * distance if distance < 1 else np.inf}
 
 
 def zeroed_if_diverged(values: Array) -> np.ndarray:
-    """Returns the values with 0 for any that are not finite, so that a solve which diverged still gives some law."""
+    """Returns the values with 0 for any that are not finite, so that a solve which diverged still gives some law.
+
+    Imputation would otherwise raise an error. The divergence is reported through the solve's errors.
+    """
     return np.nan_to_num(values, posinf=0, neginf=0)
