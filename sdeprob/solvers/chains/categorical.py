@@ -92,9 +92,11 @@ class _CategoricalMethod(NamedTuple):
             return (projection @ at_next_state.ravel()).reshape(masses.shape)
 
         uniform = np.full((problem.size, len(atoms)), 1 / len(atoms))
+        # A backup is one step of the chain, which is this share of a lifetime.
         masses, _ = fixed_point(backup, uniform, _largest_change, _SETTLED, 1 / lifetime(problem))
 
         at_starts = masses[start_states(self.task)]
+        # Each atom is a cell whose two ends are equal. Dividing by the total makes the last level exactly 1.
         levels = np.pad(np.cumsum(at_starts, -1), ((0, 0), (1, 0)))
         places = np.broadcast_to(atoms, at_starts.shape)
         return ChainSolution(QuantileFunction(levels / levels[:, -1:], places, places), at_starts @ atoms)
@@ -116,6 +118,7 @@ def _projection(problem: FiniteProblem, atoms: Float[np.ndarray, " atom"]) -> sp
     neighbours = np.array([atom_below, atom_below + 1])
     shares = np.array([atom_below + 1 - place, place - atom_below])
 
+    # These arrays have the axes `[neighbour, outcome, landing]`. Entries with the same row and column add up.
     rows = rewards.state[:, None] * count + neighbours
     columns = np.broadcast_to(rewards.state[:, None] * (count + 1) + np.arange(count + 1), rows.shape)
     entries = rewards.chance[:, None] * shares

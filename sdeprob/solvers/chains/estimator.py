@@ -112,6 +112,9 @@ def with_mean_check(solution: Solution, task: Task, exact: ChainMoments) -> Solu
     """Returns the solution with one more error: what its mean misses the exact one by, beyond its other errors.
 
     A law that is a single atom, though the exact variance is positive, gets a further error of 1.
+
+    W₁ is at least the distance between two means, so that miss is a lower bound on the true error. It shows a bias that
+    all levels share, which halving cannot.
     """
     law = solution.law
     states = start_states(task)

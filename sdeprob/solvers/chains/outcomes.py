@@ -96,6 +96,7 @@ def _discretised(distribution: Any, count: int) -> tuple[Float[Array, "*state co
     def by_state(array: Array) -> np.ndarray:
         return np.asarray(array, float).reshape(_DRAWS, -1).T
 
+    # The key is fixed, so that every run and every level sees the same draws.
     draws = distribution.sample(jax.random.key(0), (_DRAWS,))
     with_log_densities = np.stack([by_state(draws), by_state(distribution.log_prob(draws))], -1)
     law = rebinned(QuantileFunction(*weighed_cells(with_log_densities)), count)
@@ -124,11 +125,14 @@ def sampling_thresholds(
     The entries are sorted by state, and each state's chances sum to 1. An entry's threshold is its state plus its
     cumulative chance. So for a uniform `u`, `searchsorted(thresholds, state + u, "right")` draws an entry of that
     state.
+
+    For example, the states `[0, 0, 1]` with the chances `[0.3, 0.7, 1]` give `[0.3, 1, 2]`. Every state needs an entry.
     """
     totals = np.cumsum(chances)
     last_of_each_state = np.flatnonzero(np.diff(states, append=-1))
     # Counting down from a state's last entry makes that threshold exactly `state + 1`, whatever the rounding.
     chance_of_later_entries = totals[last_of_each_state][states] - totals
+    # The maximum keeps rounding from taking a threshold below the last one of the state before.
     return np.maximum(states + 1 - chance_of_later_entries, states)
 
 
@@ -179,6 +183,7 @@ def return_range(problem: FiniteProblem, rewards: RewardOutcomes, exact: ChainMo
     least_possible = lowest_reward * (longest if lowest_reward < 0 else shortest)
     greatest_possible = highest_reward * (longest if highest_reward > 0 else shortest)
 
+    # The range of the rewards is added, so that one rare, large reward is covered however small the deviation is.
     reach = _DEVIATIONS * exact.deviation + (highest_reward - lowest_reward)
     low = max((exact.mean - reach).min(), least_possible)
     high = min((exact.mean + reach).max(), greatest_possible)

@@ -110,7 +110,7 @@ class ChainPathEstimator(Estimator):
 
         last_discount = problem.factor**sizes.steps
         returns[unfinished] += last_discount * exact.mean[last_states]
-        draws = returns.reshape(-1, paths)
+        draws = returns.reshape(-1, paths)  # `[start, path]`
         law = from_draws(draws)
 
         # Paying the mean moves an unfinished path's return by about its standard deviation from there.
