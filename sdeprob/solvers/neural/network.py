@@ -65,6 +65,7 @@ class QuantileNetwork(NamedTuple):
         # the perceptron's first two outputs, which set the law's location and its width.
         linear = self.network.linear(inputs)
         outputs = self.network(inputs / max(inputs.shape[-1] / _FEW_INPUTS, 1) ** 0.5)
+        # The location varies by about `swing` between states, and the knots are in units of `spread`.
         location = (linear[..., :1] + outputs[..., :1]) * (scales.swing / scales.spread).astype(np.float32)
         for_all_gaps = linear[..., 1:] / 2 + outputs[..., 1:2]
         for_each_gap = outputs[..., 2:] / 2

@@ -162,6 +162,7 @@ def _training_task(task: Task, reference: Reference) -> TrainingTask:
     """Returns what to train on. A field's paths begin at its `extra_starts`, and its starts are for checking."""
     problem = task.problem
     starts = np.asarray(task.starts if task.extra_starts is None else task.extra_starts)
+    # With no horizon the model does not read the time, so the timeline may be empty.
     end = problem.t0 if problem.horizon is None else problem.horizon
     return TrainingTask(
         problem,
@@ -187,6 +188,7 @@ def _measured_errors(law: QuantileFunction, reference: Reference, scales: Scales
     if distances.max() > _DIVERGED_SWINGS * scales.swing:
         errors[_DIVERGED] = np.full(starts, np.inf)
     errors[_NETWORK] = at_all_starts(relative(distances, reference.laws.scale()))
+    # The distance above already holds some of the reference's noise, so only half of its error is added.
     errors[_REFERENCE] = at_all_starts(reference.errors / 2)
     return errors
 
@@ -206,6 +208,7 @@ def _scales(points: Float[np.ndarray, "point 1+d"], reference: Reference) -> Sca
         spread = (medians.std() + 0.1 * abs(medians).mean()) or 1.0
     return Scales(
         centre=centre,
+        # A coordinate that never varies, such as the time with no horizon, needs any scale but 0.
         reach=np.where(reach > 0, reach, 1),
         level=np.asarray(np.median(medians)),
         swing=np.asarray(np.hypot(medians.std(), spread)),

@@ -130,7 +130,11 @@ def _iterate(
 
 
 def _targets(network: QuantileNetwork, batch: _TransitionBatch, key: PRNGKeyArray) -> Float[jax.Array, "batch target"]:
-    """Returns `gain + factor * Q(end, u)` at even levels `u` with a random offset, standardised as the knots are."""
+    """Returns `gain + factor * Q(end, u)` at even levels `u` with a random offset, standardised as the knots are.
+
+    With that offset each level is uniform within its own stratum, so a few targets stand for the whole law without
+    bias.
+    """
     offset = jax.random.uniform(key, minval=_LEVEL_MARGIN, maxval=1 - _LEVEL_MARGIN)
     levels = (np.arange(_TARGETS) + offset) / _TARGETS
     to_levels = score_weights(SCORES, jax.scipy.special.ndtri(levels)).astype(np.float32)
@@ -151,10 +155,12 @@ def _pinball_gradient(
     network.
     """
     knots, pull_back = jax.vjp(lambda weights: QuantileNetwork(weights, scales).knots(points), weights)
+    # This estimates `P(target < q)`, and has the axes `[batch, score]`.
     share_below = sum((targets[:, index, None] < knots).astype(np.float32) for index in range(_TARGETS)) / _TARGETS
     # Errors count as a share of each law's own spread. These two knots are at the normal scores 2 and -2.
     deviation = (knots[:, -5, None] - knots[:, 4, None]) / 4 + _LEAST_DEVIATION
     slopes = (share_below - _LEVELS) * _TAIL_WEIGHTS / deviation
+    # Adam ignores the gradient's scale, so the 4 matters only beside the `clip` in `_iterate`.
     [gradient] = pull_back(slopes / (BATCH * 4))
     return gradient
 
@@ -188,6 +194,7 @@ def _new_origins(task: TrainingTask, key: PRNGKeyArray) -> _BatchPoints:
     groups = 1 if problem.horizon is None else _GROUPS
     span = 0.0 if problem.horizon is None else problem.horizon - problem.t0
     time_key, start_key = jax.random.split(key)
+    # A uniform number from -0.25 to 1 is negative with the chance 1/5, and is then raised to 0.
     share_of_span = jnp.maximum(jax.random.uniform(time_key, (groups,), minval=-0.25, maxval=1), 0) * task.is_timed
     chosen = jax.random.randint(start_key, (groups, BATCH // groups), 0, len(task.starts))
     return _BatchPoints(problem.t0 + span * share_of_span, task.starts[chosen])
@@ -212,6 +219,8 @@ def _next_batch(task: TrainingTask, origins: _BatchPoints, key: PRNGKeyArray) ->
     chance = _LEAST_CONTINUING if has_horizon else jnp.clip(factor, _LEAST_CONTINUING, _MOST_CONTINUING)
     goes_on = (factor > 0) & jax.random.bernoulli(continuing_key, chance, factor.shape)
     restarts = _new_origins(task, restart_key)
+    # The paths of a group share a time. So a path that restarts alone takes its group's time, and only the horizon
+    # restarts that time.
     next_times = jnp.where(reaches_horizon, restarts.times, ends.times)
     next_states = jnp.where(goes_on[..., None], ends.states, restarts.states)
     return batch, _BatchPoints(next_times, next_states)
