@@ -46,7 +46,11 @@ _AUTOMATIC = 2
 
 
 def solve(solver: Solver | None, task: Task, budget: float, progress: bool | None) -> Outcome:
-    """Runs the given solver. With `None` it runs the cheapest, and then the next if that cannot converge."""
+    """Runs the given solver. With `None` it runs the cheapest, and then the next if that cannot converge.
+
+    A solver that has two forms may likewise be run in both. If no run converges, the best outcome is returned.
+    """
+    # A return whose payments may die out by themselves can be finite with nothing to end it.
     if not task.is_chain and not task.problem.may_settle:
         require_an_end(task.problem)
     if rare := _rare_estimator(MonteCarlo() if solver is None else solver, task, budget):
@@ -65,6 +69,7 @@ def solve(solver: Solver | None, task: Task, budget: float, progress: bool | Non
         if isinstance(estimators[index].given, MonteCarlo) and not isinstance(failure, BudgetError):
             raise failure
     if not outcomes:
+        # The first estimator was the preferred one, so its failure is the one to report.
         raise failures[0]
     return _least_wrong(outcomes, task.tol)
 
@@ -150,6 +155,7 @@ def _cheapest_first(task: Task, budget: float) -> list[Estimator]:
     if not candidates:
         candidates = [estimator_of(MonteCarlo(), task)]  # which raises the error that says why
     if task.is_traced:
+        # Forecasts need values, which a traced model lacks. The first candidate is Monte Carlo, if that applies.
         return candidates[:1]
     if generator := _cheaper_generator_form(task, candidates[0], budget):
         candidates.append(generator)
@@ -169,6 +175,7 @@ def _cheaper_generator_form(task: Task, rival: Estimator, budget: float) -> Gene
     if not isinstance(generator, GeneratorEstimator):
         return None
     is_cheaper = generator.forecast() < min(rival.forecast(), budget)
+    # `holds_the_law` simulates paths, so it is asked last.
     return generator if is_cheaper and generator.holds_the_law(budget) else None
 
 
@@ -176,6 +183,9 @@ def _forms_of(solver: Solver, task: Task, budget: float) -> list[Estimator]:
     """Returns the estimators of a given solver, to try in turn.
 
     There are two only for a flow or `SketchDP` whose `form` was left out: the generator form, and then transitions.
+
+    The generator form is skipped if Monte Carlo shows a law that it cannot hold. That test needs values, so a traced
+    task keeps the first form.
     """
     first = estimator_of(solver, task)
     if not isinstance(solver, SolverWithForms) or solver.form:

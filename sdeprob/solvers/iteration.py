@@ -40,10 +40,13 @@ def fixed_point(
 
     That distance is the sum of all further changes, if they go on shrinking as the last one did.
 
+    If the values do not settle within `_MOST_LIFETIMES`, or turn NaN, it raises no error. The distance that it returns
+    is then above `accuracy`, or NaN.
+
     Args:
         accuracy: The distance from the fixed point at which it stops.
         lifetimes: The time that one backup covers, in lifetimes.
-        least: The lifetimes to cover before it may stop.
+        least: The lifetimes to cover before it may stop, for a backup that itself changes during the first ones.
     """
     # A quicker contraction than the discount's may be a passing one, so it is not believed.
     quickest_contraction = math.exp(-lifetimes)
@@ -89,6 +92,7 @@ def anderson(
         differences = (change - state.changes) * is_filled[:, None]
 
         # The differences become nearly dependent as the values settle, so the least squares need a penalty.
+        # The terms in `rounding` keep the system regular where a slot is still empty, or nothing changes any more.
         gram = differences @ differences.T
         penalty = (_DIFFERENCE_PENALTY + rounding) * jnp.diag(gram) + _CHANGE_PENALTY * (change @ change) + rounding**2
         shares = jnp.linalg.solve(gram + jnp.diag(penalty), differences @ change)

@@ -45,7 +45,10 @@ class Reference(NamedTuple):
 
 
 def reference_for(task: Task, tol: float, budget: float, rows: Int[np.ndarray, " check"] | None = None) -> Reference:
-    """Runs Monte Carlo to this tolerance, at these rows of the task's starts or by default at evenly spaced ones."""
+    """Runs Monte Carlo to this tolerance, at these rows of the task's starts or by default at evenly spaced ones.
+
+    Repeated rows are dropped and the rest are reordered, so callers must use the result's own `rows`.
+    """
     if rows is None:
         rows = np.linspace(0, len(task.starts) - 1, MOST_CHECKS).round().astype(int)
     rows = np.unique(rows)
@@ -80,6 +83,7 @@ def _time_scales(task: Task, sizes: Sizes, typical_end: float) -> tuple[float, i
     if discount_rate > 0:
         duration = min(duration, TRANSITION_LIFETIMES / discount_rate)
         lifetime = min(lifetime, 1 / discount_rate)
+    # With no horizon, endings may cut most paths far shorter than the discount does.
     if sizes.until:
         duration = min(duration, 2 * typical_end)
         lifetime = min(lifetime, typical_end)
@@ -88,4 +92,5 @@ def _time_scales(task: Task, sizes: Sizes, typical_end: float) -> tuple[float, i
     step_starts = TimeGrid.graded(span, sizes.steps, sizes.growth).elapsed(np.arange(sizes.steps))
     needed_steps = np.asarray(step_starts <= duration).sum()
     steps = min(needed_steps, _MOST_STEPS)
+    # If the steps were capped, the transition is shortened in proportion, so that each step keeps its length.
     return duration * steps / needed_steps, max(math.ceil(steps / 2), 2), lifetime
