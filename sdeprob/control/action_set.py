@@ -65,7 +65,10 @@ class ActionSet(eqx.Module):
 
     @property
     def code_size(self) -> int:
-        """The number of entries in a code."""
+        """The number of entries in a code.
+
+        An interval's ends may be functions, so their size is found by tracing them at a dummy state.
+        """
         if self.is_listed:
             return 1
         state = np.zeros(self._layout.size + len(self._layout.tracked))
@@ -74,7 +77,10 @@ class ActionSet(eqx.Module):
 
     @property
     def choice_size(self) -> int:
-        """The length of a vector with an entry for each listed action, or else for each entry of an interval's code."""
+        """The length of a vector with an entry for each listed action, or else for each entry of an interval's code.
+
+        A network has so many outputs, and the table of a `ControlledDynamics` so many entries at each node.
+        """
         return len(self.listed) if self.is_listed else self.code_size
 
     def lattice(self) -> Float[np.ndarray, "action code"]:

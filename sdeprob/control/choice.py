@@ -57,7 +57,10 @@ def best_policy(
 
 
 def _fits_a_grid(model: Declaration, problem: FullProblem) -> bool:
-    """Returns whether policy iteration on a grid can take the model."""
+    """Returns whether policy iteration on a grid can take the model.
+
+    The dimension counts any running extreme. `problem.priors` holds the uncertain parameters.
+    """
     most_dimensions = 1 if model.jumps else 2
     if problem.dimension > most_dimensions or problem.priors or unsupported_dates(problem):
         return False

@@ -50,7 +50,11 @@ class ThresholdGrid(NamedTuple):
 
     @classmethod
     def spanning(cls, scale: float, reach: float, count: int, alpha: float) -> "ThresholdGrid":
-        """Returns `count` nodes from `-reach` to `reach`, for the CVaR at the level `alpha`."""
+        """Returns `count` nodes from `-reach` to `reach`, for the CVaR at the level `alpha`.
+
+        The nodes are nearly even within `scale` of 0, and spread geometrically beyond. The objective divides the loss
+        by `alpha`, so a tilt of `_MEAN_WEIGHT * alpha` gives the mean the weight `_MEAN_WEIGHT` in it.
+        """
         nodes = scale * np.sinh(np.linspace(-1, 1, count) * np.arcsinh(reach / scale))
         return cls(scale, nodes, _MEAN_WEIGHT * alpha)
 
@@ -92,6 +96,8 @@ def best_cvar(
         shortfall = thresholds.nodes + origins[-1] - final_values[:, None]
         losses = np.maximum(shortfall, 0) + thresholds.tilt * shortfall
 
+    # With no horizon and constant coefficients, the steps only iterate towards a stationary policy. The choice of step
+    # 0, which is solved last, is then the only one kept.
     depends_on_time = final_values is None or control.dynamics.problem.changes_in_time
     is_instant = control.is_instant
     lengths = np.diff(control.times)
@@ -104,6 +110,7 @@ def best_cvar(
             maps = [control.date_map(codes, control.times[step + 1], monotone=False) for codes in tried]
             options = [_before_instant(date_map, losses, thresholds, step_origins, control.sense) for date_map in maps]
         else:
+            # Steppers keep their matrix factors, so they are reused unless a coefficient changes in time.
             if control.dynamics.is_changing or not steppers:
                 middle = control.times[step] + lengths[step] / 2
                 chains = [control.chain(codes, middle, monotone=False) for codes in candidates]
@@ -129,6 +136,8 @@ def _best_threshold(
     """Returns the threshold `b` that maximises the objective, given the losses at the start, and that maximum.
 
     With `w = _MEAN_WEIGHT`, the objective `(CVaR + w mean) / (1 + w)` is `((1 + w) b - loss(b) / alpha) / (1 + w)`.
+
+    The best threshold usually lies between two nodes, so the loss is interpolated to a finer set of them.
     """
     count = len(thresholds.nodes)
     ranks = np.arange(_SUBDIVISIONS * (count - 1) + 1) / _SUBDIVISIONS
@@ -192,6 +201,7 @@ class _LossStepper:
         """Returns the rate at which paths end from each node, times the loss that they end with."""
         if origin != self._ending_origin:
             endings = list(self._chain.endings)
+            # A path that the chain loses earns nothing more, so it ends with the loss of a return of 0.
             if self._chain.lost.any():
                 endings.append(Ending.unpaid(self._chain.lost))
             self._ending_origin = origin
@@ -208,6 +218,7 @@ class _LossStepper:
         jumps = self._chain.jumps
         if jumps is None or jumps.payments is None:
             return 0.0
+        # The axes are [term, node, threshold]. `links` has a column for each pair of a term and a node.
         after_paying = losses @ self._payment_matrix + self._payment_offset[:, None]
         return jumps.payments.links @ after_paying.reshape(-1, losses.shape[1]) - jumps.paying @ losses
 
@@ -219,6 +230,8 @@ def _payment_map(
 
     Interpolation without its limiter is affine in the losses. So interpolating each unit vector gives the matrix, and
     interpolating zeros gives the offset.
+
+    A *term* is one kind of move of the state with its own law of the amount paid, as in `JumpPayments`.
     """
     count = len(thresholds.nodes)
     units_then_zeros = np.eye(count + 1, count)
@@ -244,6 +257,8 @@ def _before_instant(
         return from_endings
 
     chances = date_map.chances[:, None]
+    # A term of a `DateMap` holds the paths from one node that are paid one amount. This is each term's mean loss where
+    # it lands, which is then read at the threshold that its payment leaves.
     at_landing = date_map.links @ later / chances
     after_paying = places - sense * date_map.amounts[:, None]
     # Chunks with as many rows as the mesh has nodes reuse the program that the time steps compile.
@@ -259,6 +274,7 @@ def _ending_losses(ending: Ending, thresholds: ThresholdGrid, origin: float, sen
     """
     laws = ending.laws if sense > 0 else ending.laws.negated()
     places = laws.for_each_law(thresholds.nodes + origin)
+    # Measuring from the median avoids cancellation for a law that lies far from 0.
     centre = laws.median()
     below = laws.cdf(places)
     shortfall = (places - centre[:, None]) * below - laws.integral(below, centre)

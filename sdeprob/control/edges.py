@@ -35,6 +35,8 @@ def trusted_nodes(
     """
     mesh = control.mesh
     best_codes = solution.codes[0]
+    # One stationary solve gives each layer. In a problem that runs in time, a discount at the rate of one over the
+    # lifetime stands for the limited time in which paths can reach the edge.
     added_discount = (_LEAST_DISCOUNT if control.is_stationary else 1) / state_grid.lifetime
     dropped = np.zeros(needed.shape, int)
     # The best policy may shun an edge as well as seek it, so the actions from halfway to the edge are tried too.
@@ -86,6 +88,7 @@ def _count_misled(
     is_outside = (nodes - needed[side, axis]) * OUTWARD[side] > 0
     most_dropped = max(is_outside.sum() - 1, 0)
     is_trusted = (distortion < _MISLEADING * value_slopes)[:most_dropped]
+    # This is the index of the first trusted node, or `most_dropped` if there is none.
     return int(np.argmax(np.r_[is_trusted, True]))
 
 
@@ -116,11 +119,13 @@ def extrapolated(
         edge = -1 if side else 0
         places = np.linspace(nodes[edge], state_grid.core[:, axis].mean(), 4)[:3]
         sampled = abs(nodes[:, None] - places).argmin(0)
+        # With too few nodes to read a trend, the table stays constant beyond this edge.
         if len(set(sampled)) < 3:
             continue
 
         by_node = np.moveaxis(codes, axis, 0)
         outer_slope, inner_slope = (np.diff(by_node[sampled], axis=0).T / np.diff(nodes[sampled])).T
+        # A change is judged beside the action itself, since a code's size depends on the interval's width.
         at_edge, further_in, _ = low + (high - low) * by_node[sampled]
         is_straight = abs(outer_slope - inner_slope) < _MOST_BEND * abs(outer_slope)
         is_changing = abs(at_edge - further_in) > _LEAST_TREND * abs(at_edge)

@@ -192,6 +192,7 @@ def _untrained_policy(
     rng: np.random.Generator,
 ) -> NetworkPolicy:
     """Returns a policy whose logits are all 0, and whose inputs and outputs are not scaled yet."""
+    # The best action for a CVaR depends on what has been earned so far, and that for the mean does not.
     inputs = PolicyInputs(has_time=uncontrolled.is_timed, has_return=objective is not None)
     centre = np.asarray(uncontrolled.point(uncontrolled.t0, start).flat)
     feature_count = len(inputs.features(Point(0.0, centre)))
@@ -213,7 +214,11 @@ def _untrained_policy(
 
 
 def _dates(problem: FullProblem, start: Float[np.ndarray, " d"]) -> Float[np.ndarray, " date"]:
-    """Returns the problem's dates up to its horizon, or else for as long as the discount lets them matter."""
+    """Returns the problem's dates up to its horizon, or else for as long as the discount lets them matter.
+
+    An action on a date has an effect of another kind than one between dates, so the network has separate outputs for
+    these times.
+    """
     end = problem.horizon
     if end is None:
         discount = rates_at(problem, start[None]).discount
@@ -290,6 +295,8 @@ class _PolicyTrainer:
             raise SolverError(
                 "Paths became NaN or infinite under a constant action: narrow actions, or add nonnegative=."
             )
+        # Each input is centred halfway between its start and its median end. Its scale combines its scatter at the end
+        # with its distance from the start. An input that never moves is scaled by its own size, or by 1.
         shift = (first + np.median(final, 0)) / 2
         scale = np.hypot(np.median(abs(final - shift), 0), first - shift)
         scale = np.where(scale > 0, scale, np.maximum(abs(shift), 1))
@@ -342,7 +349,10 @@ class _PolicyTrainer:
         self.steps = int(np.clip(2 ** np.ceil(np.log2(wanted)), self.steps, _MOST_STEPS))
 
     def _trial(self, policy: NetworkPolicy, span: float) -> _StageRecord:
-        """Simulates the policy on some fixed paths. One update at a learning rate of 0 reuses training's program."""
+        """Simulates the policy on some fixed paths. One update at a learning rate of 0 reuses training's program.
+
+        The paths are those of update 0, so all trials have common random numbers.
+        """
         _, record = self._run(policy, TrainingState.new(policy.network), 0.0, 1, span)
         return jax.tree.map(np.asarray, record)
 
@@ -358,6 +368,7 @@ class _PolicyTrainer:
 
         all_updates = _STAGES * self.iterations
         adam = Adam(np.asarray(learning_rate), all_updates, all_updates / _WARM_UP_PARTS, memory=_ADAM_MEMORY, clip=1.0)
+        # The record always has the length of a whole stage, so that a trial of one update has the same shapes.
         blank = _StageRecord(np.zeros(self.iterations), np.zeros(self.paths), np.zeros((self.paths, len(policy.shift))))
         return _train_until(
             model=self.model,

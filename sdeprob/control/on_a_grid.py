@@ -2,6 +2,10 @@
 
 Coarse pilot solves first find where the best policy's paths go, and move the fine part of the mesh there. The problem
 is then solved at half the full sizes and at the full sizes, and a large difference between the two gives a warning.
+
+The *core* is that fine part, as `state_grid.py` describes. A *code* names an action (`action_set.py`), and an *instant*
+is a very short step that ends on a date or a switch. Values and thresholds are multiplied by the problem's `sense`, so
+that a cost is maximised too.
 """
 
 import dataclasses
@@ -157,7 +161,11 @@ class _GridOptimizer:
         self.state_grid = StateGrid.of(self._pilot_dynamics, start, start_box)
 
     def settle_core(self) -> _MeanSolve:
-        """Moves the mesh's core to where the best policy's paths go, until it stays there. Returns the last solve."""
+        """Moves the mesh's core to where the best policy's paths go, until it stays there. Returns the last solve.
+
+        A core that is still moving after `_MOST_PILOTS` solves is accepted, unless paths often run into the mesh's
+        edges. The policy may then be gaining from going ever further out, which is an error.
+        """
         state_grid = self.state_grid
         # The core always holds the starts, and keeps any declared boundary that it begins with.
         least_core = np.where(state_grid.core == state_grid.declared, state_grid.core, state_grid.start_box)
@@ -172,6 +180,7 @@ class _GridOptimizer:
                 has_collapsed = np.ptp(core, axis=0) < np.ptp(previous, axis=0) / _MOST_SHRINKING
                 core = np.where(has_collapsed, previous, core)
             state_grid.core = core
+            # With no horizon and no discount, only the paths can tell for how long the rewards count.
             if state_grid.probes[0].is_open_ended and pilot.paths.lifetime > 0:
                 state_grid.lifetime = pilot.paths.lifetime
             if (abs(core - previous) <= _SETTLED_CORE * np.ptp(core, axis=0)).all():
@@ -186,7 +195,10 @@ class _GridOptimizer:
     def best_for_mean(
         self, view: View, pilot: _MeanSolve, sizes: ControlSizes, report: OnProgress
     ) -> tuple[Policy, str | None]:
-        """Returns the policy with the best mean at these sizes, and any warning about it."""
+        """Returns the policy with the best mean at these sizes, and any warning about it.
+
+        The solve at half the sizes gives the full one its first actions, and a value to be compared with.
+        """
         coarse = self._solve_mean(sizes.times(0.5), pilot, scaled(report, 0.0))
         fine = self._solve_mean(sizes, coarse, scaled(report, _FINE_PROGRESS))
         policy = _table_policy(view, self.state_grid, fine)
@@ -224,6 +236,8 @@ class _GridOptimizer:
 
         first_codes = None
         if guess is not None:
+            # The largest weight of linear interpolation marks the nearest node. Codes are copied and not blended, since
+            # they may be indices. `best_mean` goes backwards in time, so it needs those of the last step.
             nearest_nodes = guess.control.mesh.interpolation(mesh.points, 2).argmax(1)
             first_codes = guess.solution.codes[-1][nearest_nodes]
         solution = best_mean(control, state_grid.lifetime, first_codes, report)
@@ -237,14 +251,19 @@ class _GridOptimizer:
 
         A solve for the mean with fewer steps comes first. It gives the candidate policies and the range of thresholds.
         """
+        # This solve only prepares the next, so it need not resolve time as finely. The quarter is a tuning choice.
         mean = self._solve_mean(sizes._replace(steps=sizes.steps // 4), pilot)
         problem = mean.control.dynamics.problem
         times, timeline = _time_steps(self.state_grid, sizes.steps)
         if mean.control.is_stationary:
             times = _steps_for_a_stationary_cvar(self.state_grid, mean.paths.lifetime, sizes.steps)
+        # A CVaR is found by steps in time even for a stationary problem. So `control` never counts as stationary, and
+        # only `mean.control` tells whether the policy depends on time.
         control = dataclasses.replace(mean.control, times=times, timeline=timeline)
 
         thresholds, origins = _threshold_axis(mean, self._start, times, sizes.thresholds, alpha)
+        # A candidate is one table over the nodes that serves all steps, so only the first step's codes are taken. The
+        # policy then depends on time through its choice among the candidates.
         candidates = _candidates(control, mean.solution.codes[0])
         placed = place(problem, self._start[None], times[:1])  # a reflector may first push the start, and pay for it
         best = best_cvar(control, candidates, thresholds, origins, _final_values(mean), placed.points[0], alpha, report)
@@ -256,13 +275,17 @@ class _GridOptimizer:
             action_set=self._action_set,
             times=None if mean.control.is_stationary else TableTimes.of(times, control.is_instant),
             axes=axes,
+            # The axes go from [candidate, node, code] to [*node, candidate, code].
             candidates=candidates.swapaxes(0, 1).reshape(*shape, len(candidates), -1)[kept],
             remaining=thresholds.nodes,
             origins=origins,
+            # The axes go from [step, node, threshold] to [step, *node, threshold].
             chosen=best.chosen.reshape(len(best.chosen), *shape, -1)[:, *kept],
+            # The policy compares this with a path's accrued return, which includes what the first push paid.
             threshold=np.asarray(best.threshold + self._sense * placed.paid[0]),
             sense=np.asarray(self._sense),
         )
+        # The CVaR is only compared between two grids, where the payment for that push would cancel.
         return _CVaRSolve(policy, best.cvar, mean.paths.scales[0])
 
     def _disagreement(self, coarse: float, fine: float, scale: float) -> str | None:
@@ -290,7 +313,10 @@ def _time_steps(state_grid: StateGrid, steps: int) -> tuple[Float[np.ndarray, " 
 
 
 def _kept_nodes(state_grid: StateGrid, solve: _MeanSolve) -> tuple[tuple[slice, ...], tuple[np.ndarray, ...]]:
-    """Returns, for each axis, the slice of nodes that a policy's table keeps, and then those nodes."""
+    """Returns, for each axis, the slice of nodes that a policy's table keeps, and then those nodes.
+
+    Nodes that an artificial edge misleads are dropped, but never those around the starts or where paths go.
+    """
     corners = np.r_[solve.visited(), state_grid.start_box]
     needed = np.array([corners.min(0), corners.max(0)])
     kept = trusted_nodes(solve.control, solve.solution, state_grid, needed)
@@ -306,12 +332,14 @@ def _table_policy(view: View, state_grid: StateGrid, solve: _MeanSolve) -> Table
         table = by_step.reshape(*control.mesh.shape, -1)
     else:
         times = TableTimes.of(control.times, control.is_instant)
+        # The axes go from [step, node, entry] to [*node, step, entry].
         table = by_step.swapaxes(0, 1).reshape(*control.mesh.shape, len(by_step), -1)
 
     kept, axes = _kept_nodes(state_grid, solve)
     table = table[kept]
     action_set = control.dynamics.action_set
     if not action_set.is_listed:
+        # Only an interval's codes have a trend to continue. Listed actions keep their choice at the edge.
         axes, table = extrapolated(axes, table, state_grid, action_set)
     return TablePolicy(view, action_set, times, axes, table, np.asarray(control.margin))
 
@@ -332,6 +360,9 @@ def _threshold_axis(
     """Returns `count` nodes for the remaining threshold, and the origin from which they are measured at each time.
 
     The origin is the best mean return from that time on, averaged over the states that paths are in.
+
+    The remaining threshold shrinks along with the return that is still ahead. Nodes that are measured from this moving
+    origin therefore stay dense where the threshold is in doubt.
     """
     control = mean.control
     values = mean.solution.values
@@ -354,7 +385,11 @@ def _threshold_axis(
 
 
 def _final_values(mean: _MeanSolve) -> Float[np.ndarray, " node"] | None:
-    """Returns what stands for the return after the last time step, or `None` if the problem has a horizon."""
+    """Returns what stands for the return after the last time step, or `None` if the problem has a horizon.
+
+    It is the best mean return from each node, taken as certain. The last time is several lifetimes away, so the risk
+    that this leaves out has little weight at the start.
+    """
     control = mean.control
     if control.dynamics.problem.horizon is not None:
         return None
@@ -370,6 +405,9 @@ def _candidates(
     """Returns the policies among which the CVaR's optimiser chooses.
 
     They are the best policy for the mean, the constant actions, and for an interval some small shifts of the first.
+
+    Each candidate costs a solve for all thresholds in every step, so a fixed few replace a search at each node. The
+    policy for the mean must come first, since `best_cvar` lets the first win ties.
     """
     action_set = control.dynamics.action_set
     candidates = [best_for_mean]

@@ -174,6 +174,8 @@ class _PolicyInduction:
         is_interval = not self._action_set.is_listed
         if is_interval and not self._is_warm:
             self._search = _LocalSearch(self._current.codes.shape)
+        # The best actions of an interval move little in one step, so a few iterations from those of the step after it
+        # are taken as enough. Such a step counts as settled whether or not the values met the test.
         is_brief = is_interval and self._is_warm
         iterations = _WARM_ITERATIONS if is_brief else _MOST_ITERATIONS
         values, self._current, has_converged = iterate_policy(
@@ -193,6 +195,7 @@ class _PolicyInduction:
         operator_of = partial(self._instant_operator, t=self._control.times[step + 1], later=later)
         best = operator_of(self._current.codes)
         values = best.source
+        # Unless the action matters on a date, any codes give the same values, and the current ones are kept.
         lattice = []
         if self._control.dynamics.acts_on_dates:
             lattice = [operator_of(code) for code in self._lattice]
@@ -208,7 +211,11 @@ class _PolicyInduction:
         return _BestStep(values, best.codes, table, is_settled=True)
 
     def require_finite(self, values: Float[np.ndarray, " node"]) -> None:
-        """Raises an error if the values are finite only because of the added discount."""
+        """Raises an error if the values are finite only because of the added discount.
+
+        A policy that earns the rate `r` for ever has the value `r / added discount`. So the added discount times the
+        value is about `r` if the true value is infinite, and is negligible beside `r` if paths end.
+        """
         if not self._added_discount:
             return
         largest_reward = abs(self._current.source[self._current.is_free]).max(initial=0)
@@ -226,11 +233,13 @@ class _PolicyInduction:
         """Returns the operator `v -> before - v` for the instant that ends at `t`.
 
         The state has no time to diffuse, so each node's value `before` the instant follows directly from `later`.
+        In this form, `iterate_policy` with a shift of 0 maximises `before` over the actions.
         """
         codes = self._for_each_node(codes)
         sense = self._control.sense
         size = self._control.mesh.size
         date_map = self._control.date_map(codes, t)
+        # `later` has been multiplied by `sense`, and the date's payments have not.
         before = later if date_map is None else sense * date_map.mean(sense * later)
         return PolicyOperator(codes, sparse.csr_array(-sparse.eye_array(size)), before, np.ones(size, bool))
 
@@ -292,6 +301,8 @@ def iterate_policy(
     for an interval also the actions that the `search` proposes.
     """
     values = later
+    # A search whose strides are still too long finds nothing better, which must not pass for convergence. The `- 2`
+    # lets even a short run reach the test in its last iteration.
     fewest_iterations = 0 if search is None else min(_FEWEST_SEARCHES, most_iterations - 2)
     for iteration in range(most_iterations):
         previous = values
@@ -337,7 +348,10 @@ def improve_policy(
 def _advantages(
     lattice: list[PolicyOperator], values: np.ndarray, shift: float, later: np.ndarray
 ) -> Float[np.ndarray, "node action"]:
-    """Returns the advantage of each listed action at each node."""
+    """Returns the advantage of each listed action at each node.
+
+    They are the entries of a `TablePolicy`. Unlike the index of the best action, they can be interpolated.
+    """
     return np.stack([operator.advantage(values, shift, later) for operator in lattice], -1)
 
 
@@ -350,4 +364,5 @@ def _codes_of_nearest_free_nodes(control: ControlProblem, best: PolicyOperator) 
         return best.codes
     has_ended = ~best.is_free.reshape(control.mesh.shape)
     nearest_free = distance_transform_edt(has_ended, return_distances=False, return_indices=True)
+    # The indices go from the axes [d, *node] to [node, d].
     return best.codes[control.mesh.number(nearest_free.reshape(len(nearest_free), -1).T)]

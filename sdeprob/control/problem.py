@@ -56,11 +56,13 @@ class _NearestNodePolicy(eqx.Module):
     def __call__(self, model: Declaration, point: Point) -> Array:
         entry = _at_nearest_node([axis.typical for axis in self.axes], self.table.typical, point.flat)
         if self.action_set.is_listed:
+            # The table holds floats, so a product with the one-hot vector selects the action.
             return jnp.tensordot(entry, self.action_set.listed, 1)
         return self.action_set.action(entry, point)
 
 
-# A function with a derivative of its own is not taken for a jump, so the grid does not average it over each cell.
+# The grid averages a coefficient over each cell if it may be discontinuous, which would mix the actions of nearby
+# nodes. A function with a derivative of its own is not taken to be discontinuous.
 @jax.custom_jvp
 def _at_nearest_node(axes: list[Array], table: Float[Array, "*node entry"], x: Array) -> Float[Array, " entry"]:
     """Returns the table's entry for the node that is nearest to the state `x`."""
@@ -88,6 +90,8 @@ class ControlledDynamics:
         axes = tuple(Open(np.arange(size, dtype=float), _AXIS_NAME.format(axis)) for axis, size in enumerate(shape))
         table = Open(np.zeros((*shape, action_set.choice_size)), _TABLE_NAME)
         problem = build_problem(model, Override(_NearestNodePolicy(action_set, axes, table)))
+        # The conversion to Itô's form needs the slope of the diffusion, and so that of the policy, which this table
+        # hides.
         if problem.is_stratonovich and problem.noise and _reads_action(problem.noise):
             raise ModelError("diffusion names action, so the best policy needs calculus='ito': convert the drift.")
         return cls(problem, action_set, shape)
@@ -157,7 +161,11 @@ class ControlProblem:
         return np.clip(codes, self.margin, 1 - self.margin)
 
     def grid(self, codes: Float[np.ndarray, "step node code"]) -> Grid:
-        """Returns the uncontrolled problem on this grid that results from following a policy."""
+        """Returns the uncontrolled problem on this grid that results from following a policy.
+
+        The policy has a table of codes for each step. `_PolicyGrid` uses each for its own step, and the last one for
+        what is paid at the end.
+        """
         problem = self.dynamics.under(codes[-1], self.mesh)
         return _PolicyGrid(problem, self.mesh, self.is_cut, self.times, self.timeline, control=self, codes=codes)
 

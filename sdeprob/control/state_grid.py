@@ -87,6 +87,7 @@ class StateGrid:
         # Along each axis, the first core reaches as far as the slowest action that moves the state at all.
         reaches = np.array([reach_from(probe, start[None], lifetime) for probe in probes])
         reach = np.where(reaches > 0, reaches, np.inf).min(0)
+        # Where no action moves the state, the size of the start stands in, or 1 if that is more.
         reach = np.where(reach < np.inf, reach, np.maximum(abs(start), 1))
         core = np.array([np.minimum(start_box[0], start - reach), np.maximum(start_box[1], start + reach)])
 
@@ -130,7 +131,11 @@ class StateGrid:
         return _AxisLayout(ends, grading, is_cut, is_cut | stops_short)
 
     def _poles(self, axis: int, walls: Float[np.ndarray, " 2"]) -> list[float]:
-        """Returns those of an axis's walls at which the noise vanishes, or a coefficient is not finite."""
+        """Returns those of an axis's walls at which the noise vanishes, or a coefficient is not finite.
+
+        `_is_wall` requires one of those two at any wall. So if the axis has noise at the start, every wall is a pole.
+        If it has none, a wall is a pole only where a coefficient is not finite.
+        """
         at_start = (tabulate(probe, probe.t0, self.start[None]) for probe in self.probes)
         has_noise = any(table.variance[0, axis] for table in at_start)
         return [wall for wall in walls if np.isfinite(wall) and (has_noise or not self._is_finite_at(axis, wall))]
@@ -147,6 +152,7 @@ class StateGrid:
         knots = np.unique([*ends, *core])
         for pole in poles:
             inwards = self.start[axis] - pole
+            # A start on the pole gives no direction and no distance, so the core supplies both.
             if inwards == 0:
                 inwards = width * np.sign(core.mean() - pole)
             closest = pole + inwards * _CLOSEST
@@ -177,6 +183,7 @@ class StateGrid:
         def is_wall(places: np.ndarray) -> np.ndarray:
             return self._is_wall(axis, sign, lines, places)
 
+        # The start is on a declared boundary, which leaves only that one place to test.
         if far == inner:
             return far if is_wall(np.array([far]))[0] else sign * np.inf
         wall = breakpoints.first_place(is_wall, inner, far)
@@ -186,7 +193,11 @@ class StateGrid:
         return wall
 
     def _lines_to_check(self) -> list[tuple[np.ndarray, float]]:
-        """Returns pairs of a state and a time. A wall must hold on the line through each state, at its time."""
+        """Returns pairs of a state and a time. A wall must hold on the line through each state, at its time.
+
+        They are a sample of all states and times. In two dimensions the start and the core's two corners each take one
+        of `_WALL_TIMES`, which must therefore have three entries.
+        """
         problem = self.probes[0]
         states = [self.start, *self.core] if problem.dimension > 1 else [self.start] * len(_WALL_TIMES)
         lines = list(zip(states, problem.t0 + self.lifetime * _WALL_TIMES, strict=True))
@@ -234,7 +245,10 @@ def visited_box(pilot: Pilot, share: float, *, spare_nodes: int) -> Float[np.nda
 
 
 def _probes_and_margin(dynamics: ControlledDynamics, start: Float[np.ndarray, " d"]) -> tuple[list[FullProblem], float]:
-    """Returns the problem under each of a few constant actions, and the margin that an interval's codes need."""
+    """Returns the problem under each of a few constant actions, and the margin that an interval's codes need.
+
+    The margin is 0 unless some coefficient is not finite under a probe, as `log(action)` is at an end of 0.
+    """
     lattice = dynamics.action_set.lattice()
     codes = lattice[np.unique(np.linspace(0, len(lattice) - 1, _MOST_PROBES).astype(int))]
     probes = [dynamics.under(code) for code in codes]

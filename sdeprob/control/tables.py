@@ -124,6 +124,8 @@ class ThresholdPolicy(Policy):
         remaining = (self.threshold - self.sense * point.accrued) / jnp.maximum(point.discount, _LEAST_DISCOUNT)
         column = nearest(self.remaining, remaining - self.origins[step])
         node = tuple(map(nearest, self.axes, point.x))
+        # An index cannot be interpolated, so the nearest node chooses the candidate. Only the codes of an interval are
+        # then interpolated, within that one candidate.
         candidate = self.chosen[step, *node, column].astype(int)
         if self.action_set.is_listed:
             return self.action_set.action(self.candidates[*node, candidate], point)

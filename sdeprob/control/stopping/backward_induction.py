@@ -2,6 +2,10 @@
 
 Where a right to stop at any time pays `g`, the value solves `max(∂v/∂t + (L - β) v + r, g - v) = 0`. On a date of a
 right, it is the larger of that right's reward and the continuation value.
+
+A *right* is one `Stop` of the model. The problem is solved on the *mesh*, and the rule is then tabulated on a *lattice*
+(`tables.py`), in which paths find their cell with no search. An *instant* is a very short step that ends on a date, or
+on a time at which a coefficient switches.
 """
 
 import dataclasses
@@ -94,6 +98,7 @@ def on_a_grid(
         snapshots = _solve_in_time(stopping, layout, dates, is_due, effort, report)
         checks = np.zeros(0)
         if stopping.is_anytime.any():
+            # The dual bound needs finitely many times, so a few evenly spread steps stand for all.
             starts = np.array([snapshot.t for snapshot in snapshots if snapshot.used is not None])
             checks = starts[np.linspace(0, len(starts) - 1, _CHECKS + 1).astype(int)[1:]]
 
@@ -122,6 +127,7 @@ def _lay_out(stopping: StoppingProblem, over: Float[np.ndarray, "2 d"] | None, e
     is_dense = any(jump.size.is_random for jump in problem.jumps)
     nodes = _DENSE_NODES if is_dense else _MESH_NODES[problem.dimension]
     mesh = plan.builder.mesh(plan.gradings, edges, max(round(effort * nodes), _FEWEST_NODES))
+    # An edge that was moved in from the pilot's mesh is no boundary of the model, so the state can pass it.
     is_cut = pilot.grid.is_cut | (edges != pilot.grid.mesh.points[[0, -1]])
 
     core = visited_box(pilot, _BEYOND_CORE, spare_nodes=1)
@@ -198,6 +204,7 @@ def _solve_in_time(
     timeline = timeline._replace(is_sharp=timeline.is_sharp & (timeline.side_offset > 0))
     stretch = _ENDLESS_STRETCH if problem.horizon is None else 1
     steps = round(effort * _STEPS[problem.dimension] * stretch)
+    # Each piece gets at least `steps / fewest` steps. That is 4, or fewer if they would add over `2 * steps` in all.
     times = step_times(timeline, steps, fewest=max(steps / 4, timeline.pieces / 2))
     grid = Grid(problem, layout.mesh, layout.is_cut, times, timeline if timeline.side_offset else None)
 
@@ -221,6 +228,7 @@ def _march(stopping: StoppingProblem, grid: Grid, due_by_date: dict[float, np.nd
             obstacle, _ = _obstacle(stopping, grid, late, due_by_date[late])
             values = np.maximum(values, obstacle)
             stepper.reset()
+        # `Grid.steps` gives an instant the length 0, and only the model's own dated events act in it.
         if length:
             values, used = stepper.step_back(values, late, early, length)
             yield _Snapshot(early, values, used)
@@ -245,6 +253,9 @@ class _ObstacleStepper:
 
     Each stage solves the linear equation with the last multiplier as a further source. It then lifts the values onto
     the obstacle, and updates the multiplier. The matrix does not depend on where paths stop, so steps share factors.
+
+    The *obstacle* is the best reward for stopping, below which no value may fall. The *multiplier* is the Lagrange
+    multiplier of that constraint, and is 0 where paths go on.
     """
 
     def __init__(self, stopping: StoppingProblem, grid: Grid):
@@ -283,6 +294,7 @@ class _ObstacleStepper:
 
             values = np.maximum(continuation, obstacle)
             self._multiplier = np.where(obstacle > continuation, self._multiplier + shift * (values - linear), 0)
+            # The second stage is the one that ends at `early`.
             if stage == 1:
                 stops = obstacle - continuation > _TIE * (abs(obstacle) + abs(values).mean())
                 used = np.where(stops, best_right, -1)

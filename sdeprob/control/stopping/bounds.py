@@ -70,6 +70,7 @@ def mean_value_ahead(
     arrived = arrivals(stopping.leg(start, solved.times[date], steps, stream), states, paths)
     ends = np.asarray(arrived.flat)
     _, values = reward_and_value(stopping, solved, date, ends.reshape(-1, ends.shape[-1]))
+    # The axes are [state, path]. A path that has ended has the weight 0, and its value may not be finite.
     values = np.where(arrived.weight > 0, values.reshape(arrived.paid.shape), 0)
     return np.asarray(arrived.paid + arrived.weight * values).mean(1)
 
@@ -88,6 +89,7 @@ def _mean_of_last_leg(
     if not length and stopping.task.problem.terminal is None:
         return np.zeros(len(states))
     # This leg may be far longer than the others, so it gets steps in proportion to its length.
+    # `elapsed / len(solved.times)` is the mean length of the other legs, for which `steps` is meant.
     elapsed = max(start - stopping.timeline.times[0], length / _MOST_LAST_LEG, 1e-300)
     steps *= max(round(length / elapsed * len(solved.times)), 1)
     return np.asarray(arrivals(stopping.leg(start, None, steps, stream), states, paths).paid).mean(1)
@@ -103,6 +105,7 @@ def upper_bound(
     """
     problem = stopping.task.problem
     date_count = len(solved.times)
+    # The key is inverted, since the regression has already seeded a generator with the key itself.
     rng = np.random.default_rng(~stopping.task.key)
     outer, inner = _path_counts(date_count, effort) if problem.is_random else (2, 1)
     times = np.r_[problem.t0, solved.times]
@@ -112,6 +115,7 @@ def upper_bound(
 
     states = np.tile(problem.point(problem.t0, stopping.task.starts[0]).flat, (outer, 1))
     discount = np.ones(outer)
+    # This is each path's running maximum. At `t0` only a right to stop at any time can be used.
     best = best_reward(stopping, times[0], stopping.is_anytime, states)
     # For each path, this is the return so far plus the discounted value on the next date, less the martingale then.
     hedged = mean_value_ahead(stopping, solved, 0, states, inner, leg_steps, _INNER_STREAMS)
@@ -134,7 +138,11 @@ def upper_bound(
 
 
 def _path_counts(date_count: int, effort: float) -> tuple[int, int]:
-    """Returns the number of outer paths, and of nested paths from each, which is a power of two for Sobol points."""
+    """Returns the number of outer paths, and of nested paths from each, which is a power of two for Sobol points.
+
+    Their product with the number of legs aims at `effort * _NESTED_LEGS`. Noise from the nested paths biases the bound
+    upwards, since a maximum is taken over it, whereas the outer paths only set its standard error.
+    """
     legs = date_count + 1
     outer = round(effort * np.clip(_NESTED_LEGS / legs / _INNER_PATHS[0] / 2, *_OUTER_PATHS))
     inner = np.clip(effort * _NESTED_LEGS / legs / outer, *_INNER_PATHS)

@@ -2,6 +2,8 @@
 
 The rule comes from a grid where one applies, and otherwise from regression. Its own value on fresh paths is a lower
 bound on the best value, and duality gives an upper one. A wide gap between the two draws a warning.
+
+A *right* is one `Stop` of the model, as `problem.py` describes.
 """
 
 import dataclasses
@@ -101,7 +103,10 @@ def _regression_steps(stopping: StoppingProblem) -> int:
 
 
 def _valued(stopping: StoppingProblem, rule: StoppingRule, key: KeyData, effort: float) -> Outcome:
-    """Returns the Monte Carlo run that finds the mean return under this rule."""
+    """Returns the Monte Carlo run that finds the mean return under this rule.
+
+    No rule is worth more than the best one, so that mean is the lower bound.
+    """
     with_the_rule = eqx.tree_at(
         lambda model: model.policy, stopping.model, Function(rule), is_leaf=lambda node: node is None
     )
@@ -118,6 +123,7 @@ def _checked_bounds(valuation: Outcome, upper: float, upper_bar: float) -> Float
     # The upper bound's paths have a bias from their steps too, which is taken to be that of the valuation's paths.
     upper_bar += valuation.solution.worst(TIME_STEP) * spread
 
+    # An upper bound that lies far below the lower one is a sign of error too.
     gap = abs(upper - lower) - lower_bar - upper_bar
     is_narrow = gap <= _WIDEST_GAP * max(abs(lower), spread)  # this is false for NaN too
     if not is_narrow:

@@ -136,6 +136,7 @@ class StoppingProblem(NamedTuple):
         candidates = np.concatenate([further, just_before_events, horizon], dtype=float)
         anytime_dates = candidates[(candidates > timeline.times[0]) & is_anytime.any()]
 
+        # The new dates join the timeline, and each right is marked on its own rows. Times with no right are dropped.
         merged, anytime_rows = timeline.split(anytime_dates)
         is_due = np.zeros((len(merged.times), len(is_anytime)), bool)
         is_due[np.searchsorted(merged.times, timeline.times)] = self.is_due

@@ -96,6 +96,7 @@ def by_regression(
     dates, is_due = stopping.decision_dates(_even_dates(stopping, effort))
     path_count = round(effort * np.clip(_ALL_STATES / len(dates), _FEWEST_STATES, _MOST_STATES))
     times = np.r_[problem.t0, dates]
+    # A leg runs from one date to the next. All take the steps of one of mean length, which come in pairs.
     leg_steps = 2 * max(round(steps / 2 * np.diff(times).mean() / stopping.span), 1)
     samples = _simulate(stopping, _starts(stopping, over, path_count, rng), times, leg_steps, rng)
 
@@ -124,6 +125,8 @@ def by_regression(
     later_residual = np.zeros(path_count)
     for date in reversed(range(len(dates))):
         states, discount = samples[date]
+        # Nested paths give the mean of the next date's fitted value, in place of the path's own noisy draw of it.
+        # Adding the residual corrects that fit by what the path really went on to earn.
         ahead = mean_value_ahead(stopping, solved, date + 1, states, _INNER_PATHS, leg_steps, 2 * date + 1)
         returns = ahead + later_residual
         design, state_weights = at_states(_basis_and_weight, basis, _features(stopping, dates[date], states))
@@ -132,6 +135,7 @@ def by_regression(
 
         fitted = np.maximum(design @ weights[date], floors[date])
         stops = best_reward(stopping, dates[date], is_due[date], states) > fitted
+        # A path that stops earns exactly its reward, which is also the value there, so it leaves no residual.
         later_residual = discount * np.where(stops, 0, returns - fitted)
         report(1 / len(dates))
     return solved._replace(rule=dataclasses.replace(rule, tie=_TIE * returns.std()))
@@ -171,6 +175,7 @@ def _starts(
         warm_up /= 10  # the span is then about ten lifetimes
     moved = arrivals(stopping.leg(problem.t0, problem.t0 + warm_up, 2, _WARM_UP_STREAM), starts, 1)
     is_spread = np.arange(count)[:, None] % 2 == 0
+    # The spread states count as starts at `t0`. A path that ended during the warm-up keeps its first state.
     return np.where(is_spread & (moved.weight > 0), moved.flat[:, 0], unmoved)
 
 

@@ -51,6 +51,7 @@ class Lattice(eqx.Module):
         entries = jnp.ravel(table)
 
         def entry_at(indices: tuple[jax.Array, ...]) -> jax.Array:
+            # This is the index into the flattened table, whose axes are the row and then each axis of the lattice.
             position = row
             for index in indices:
                 position = position * self.count + index
@@ -88,6 +89,8 @@ class TableRule(StoppingRule):
 
     def _gains(self, date: Array, point: Point) -> Float[Array, " right"]:
         """Returns, for each right, what it pays on this date less the continuation value."""
+        # Beyond the lattice the continuation value is held constant. The reward is read at the same clipped state, so
+        # that the decision there is the one at the edge.
         inside = self.lattice.clipped(point.flat)
         row = jnp.minimum(date, len(self.continuation) - 1)
         continuation = self.lattice.read(self.continuation, row, inside)
