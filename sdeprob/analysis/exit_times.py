@@ -96,6 +96,7 @@ class ExitTimes:
         time_since_t0 = exits.laws.map(lambda array: array[:, column])
         law = time_since_t0.shifted(np.asarray(task.problem.t0))
         error = exits.errors[:, column]
+        # The tolerance does not cover the time of a rare ending, so a converged result can still miss it here.
         if self.converged and not task.bound and np.any(error > task.tol):
             warn(f"{name!r} is rare, so the law of its time has an error of {error.max():.2g}: lower tol.")
         estimate = Estimate(
@@ -106,6 +107,7 @@ class ExitTimes:
             draws=None,
             starts=task.starts,
             names=task.problem.layout.names,
+            # `log_density` is set only if an equation was solved, and then the law rests on no sample.
             sample=None if exits.log_density else Sample(int(counts.min())),
         )
         return Returns(estimate.reshape(self._shape), self.solver)
@@ -132,7 +134,11 @@ class ExitTimes:
         return min(self.names.index(name), len(self._task.problem.endings))
 
     def _entries(self, name: str, table: Float[np.ndarray, "start ending"]) -> Float[np.ndarray, " *batch"]:
-        """Returns the ending's column of a table, in the shape of the batch. It is 0 if the ending is impossible."""
+        """Returns the ending's column of a table, in the shape of the batch. It is 0 if the ending is impossible.
+
+        `"horizon"` and `"never"` share a column, which belongs to the first if there is a horizon and else to the
+        second.
+        """
         impossible_ending = "horizon" if self._task.problem.horizon is None else "never"
         is_possible = name != impossible_ending
         entries = is_possible * table[:, self._column(name)]
@@ -154,6 +160,7 @@ class ExitTimes:
                 log_probs = np.log(self._sampled_density(column, elapsed))
         if name == "horizon":
             return log_probs
+        # An absorber's density is 0 outside the span of time, though a smooth estimate may spill beyond it.
         last_time = np.inf if problem.horizon is None else problem.horizon
         is_outside = (times <= problem.t0) | (times > last_time)
         return np.where(is_outside, -np.inf, log_probs)
@@ -208,6 +215,7 @@ def find_exit_times(
 
 def _estimator(solver: MonteCarlo | HJB, task: Task, target: str | None) -> Estimator:
     """Returns the estimator that solves for the densities, that counts ordinary paths, or that splits paths."""
+    # The estimators always take a column, so with no target the first one stands in.
     column = 0 if target is None else _column_of_target(task.problem, target)
     if isinstance(solver, HJB):
         return DensityEstimator(solver, task, column)
@@ -230,7 +238,8 @@ def _needs_splitting(ordinary: PathEstimator, splitting: bool | None, column: in
     """Returns whether the ending in this column is too rare for ordinary paths.
 
     `splitting` is the user's own choice, which decides if it was given. Otherwise a pilot run does, for a model with a
-    horizon. A model with none is always split, where splitting applies.
+    horizon. A model with none is always split. But no model is split by default if the user fixed the number of paths,
+    if the state does not move at random, or if there are more than `MOST_STARTS` starts.
     """
     task = ordinary.task
     if splitting is not None:

@@ -122,6 +122,8 @@ def sample_paths(
             "the spread. Simulate a shorter span of times."
         )
 
+    # The axes become (*batch, path, time, component), with the times in the user's order. The last component is the
+    # accrued return.
     by_path = np.moveaxis(saved[time_indices], -1, 0).reshape(*starts.shape[:-1], paths, len(exact_times), -1)
     states = np.asarray(problem.layout.wrapped(by_path[..., :-1]))
     accrued = by_path[..., -1]

@@ -48,14 +48,18 @@ def solve_field(
     methods: list[_FieldMethod]
     if generator_solver is None:
         methods = _other_methods(solver, task, over, progress)
+    # Either no other method applies, or the user asked for this form by name.
     elif refusal or (solver is not None and generator_solver.form == "generator"):
         methods = [partial(_in_generator_form, generator_solver, task, over, progress, has_fallback=False)]
     else:
+        # The user's own solver falls back on its other form. With none, the automatic methods follow.
         fallback = None if solver is None else dataclasses.replace(generator_solver, form="transitions")
         methods = [partial(_in_generator_form, generator_solver, task, over, progress, has_fallback=True)]
         methods += _other_methods(fallback, task, over, progress)
 
     attempts, failures = try_in_turn(methods, budget)
+    # If no method converged and some method raised an error, the earliest such error is raised, even where another
+    # method gave a field that missed the tolerance.
     if failures and not any(attempt.converged for attempt in attempts):
         raise failures[min(failures)]
     return min(attempts, key=lambda attempt: attempt.error)
@@ -106,6 +110,7 @@ def _other_methods(
         solver = NeuralQuantiles()
     if solver is not None and isinstance(choice.estimator_of(solver, task), NeuralEstimator):
         return [partial(_by_a_network, solver, task, over, progress)]
+    # The region's two corners replace `x0`, so that a solver is asked whether it takes the region.
     from_the_corners = task._replace(starts=over)
 
     def on_a_lattice(solver: Solver) -> _FieldMethod:

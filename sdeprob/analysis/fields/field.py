@@ -237,6 +237,7 @@ class ReturnField:
             draws=None,
             starts=flat_starts,
             names=self._layout.names,
+            # A table stores only laws, so a flow's particles are recovered as equally likely quantiles.
             particles=laws.quantile(laws.for_each_law(middle_levels(particle_count))) if particle_count else None,
         )
         return Returns(estimate.reshape(starts.shape[:-1]), self.solver, self.diagnostics)
@@ -316,6 +317,7 @@ class SolvedField(NamedTuple):
     ) -> ReturnField:
         """Returns the user's field, and warns if it missed the tolerance. `FieldMetadata` explains the arguments."""
         if self.error > self.tol:
+            # If neither the method nor the solver gave a warning, only interpolation is left to blame.
             by_elimination = "Its laws change too sharply to interpolate: give a smaller over=."
             cause = self.warning or self.outcome.warning or by_elimination
             warn(f"The field missed tol={self.tol:g}, with an estimated error of {self.error:.2g}. {cause}")

@@ -76,6 +76,7 @@ class TimeAxis(NamedTuple):
             )
             return cls(even_times, breaks=np.zeros(0), restarts=even_times, warning=warning)
 
+        # A grid's step across a date begins this long before it. See `pde.time_steps.step_times`.
         before_dates = timeline.times[timeline.is_date] - 2 * timeline.side_offset
         times = even_times
         if timeline.pieces > 1 or len(before_dates):
@@ -180,6 +181,7 @@ def with_breaks(nodes: Float[np.ndarray, " node"], breaks: np.ndarray) -> np.nda
     ends = np.union1d(nodes[[0, -1]], breaks)
     spacing = nodes[1] - nodes[0]
     lengths = np.diff(ends)
+    # The small subtraction keeps rounding from adding an interval to a piece that is a whole number of them.
     intervals = np.maximum(np.ceil(lengths / spacing - _NEGLIGIBLE_GAP), 3).astype(int)
     intervals[lengths < _NEGLIGIBLE_GAP * spacing] = 1
     pieces = [np.linspace(low, high, count + 1) for low, high, count in zip(ends, ends[1:], intervals, strict=False)]
@@ -189,7 +191,10 @@ def with_breaks(nodes: Float[np.ndarray, " node"], breaks: np.ndarray) -> np.nda
 def _from_restarts(
     solver: Solver, task: Task, plan: _LatticePlan, budget: float, progress: bool | None
 ) -> tuple[LawTable, Outcome]:
-    """Solves afresh at each time, from all the lattice's starts. Returns the table, and the least accurate outcome."""
+    """Solves afresh at each time, from all the lattice's starts. Returns the table, and the least accurate outcome.
+
+    That outcome supplies the solver and the warning that the field reports.
+    """
     time_axis = plan.time_axis
     from_the_nodes = task._replace(starts=_all_points(plan.state_axes), times=None, tol=_SOLVER_SHARE * task.tol)
     outcomes = []
@@ -222,6 +227,7 @@ def _from_one_solve(
 
     state_axes = plan.state_axes
     if outcome.converged:  # otherwise no lattice could meet the tolerance
+        # Only the axes of the state are refined. Each round reads every node, so it tests just two times.
         tested_times = plan.time_axis.checked[[0, -1]] if spans_time else times
         goal = _INTERPOLATION_MARGIN * (1 - _SOLVER_SHARE) * task.tol
         state_axes = _refined_axes(state_axes, partial(tabulate, tested_times), goal)
@@ -229,7 +235,12 @@ def _from_one_solve(
 
 
 def _refined_axes(state_axes: _Axes, tabulate: Callable[[_Axes], LawTable], goal: float) -> _Axes:
-    """Returns the axes with each interval halved, until the error of interpolating at its midpoint meets the goal."""
+    """Returns the axes, with those intervals halved at whose midpoints the error of interpolating exceeds the goal.
+
+    That is repeated for at most `_MOST_HALVINGS` rounds. No axis is refined beyond `_MOST_NODES`, and if room is short
+    the worst intervals come first. So the goal may be missed, which shows in the error that `solve_on_a_lattice`
+    measures afterwards.
+    """
     most_nodes = _MOST_NODES[len(state_axes)]
 
     def measure(state_axes: _Axes, _: OnProgress) -> Measured[list[np.ndarray]]:

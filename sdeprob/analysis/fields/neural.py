@@ -45,6 +45,7 @@ class NetworkTable(NamedTuple):
         all that were checked, the relative error grows in inverse proportion to its spread.
         """
         laws = self.network.laws(points)
+        # A point mass has no spread to divide by. Its error is unknown, unless one was among the checked laws.
         for_a_point_mass = np.inf if self.least_spread else 1
         growth = divide(_TRUSTED_SPREAD * self.least_spread, laws.spread(), for_a_point_mass)
         return FieldLaws(laws, self.error * np.maximum(growth, 1), interpolation_error=np.zeros(len(points)))

@@ -110,6 +110,7 @@ def _visited_range(problem: FullProblem, pilot: Pilot, axis: int, start: float) 
     visited_low, visited_high = np.interp(_CENTRAL_LEVELS, np.cumsum(marginal(pilot, axis)), nodes)
     low = min(visited_low, start)
     high = max(visited_high, start)
+    # A path that stands still would give an empty region, so the mesh's width sets the scale instead.
     has_width = problem.noise is not None or high - low > _NEGLIGIBLE_WIDTH * np.ptp(nodes)
     width = high - low if has_width else np.ptp(nodes)
 
@@ -120,6 +121,7 @@ def _visited_range(problem: FullProblem, pilot: Pilot, axis: int, start: float) 
     rounded = [math.floor(low / low_unit) * low_unit, math.ceil(high / high_unit) * high_unit]
     rounded_low, rounded_high = np.clip(rounded, edges[0], edges[1])
 
+    # An edge of the mesh that is not cut is a wall, which the state cannot pass.
     is_near_a_wall = ~pilot.grid.is_cut[:, axis] & (to_edges < _NEAR_A_WALL * width)
     return np.where(is_near_a_wall, edges, [min(rounded_low, low), max(rounded_high, high)])
 
@@ -130,6 +132,7 @@ def _region_from_paths(problem: FullProblem, start: Float[np.ndarray, " d"], key
     until_discounted = 2 / discount_rate if discount_rate > 0 else np.inf
     until_horizon = np.inf if problem.horizon is None else problem.horizon - problem.t0
     span = min(until_discounted, until_horizon)
+    # With no horizon and no discount nothing sets a time scale, and one unit of time is taken.
     times = problem.t0 + np.linspace(0, span if span < np.inf else 1.0, _PILOT_TIMES, endpoint=False)
 
     paths = sample_paths(problem, start, times, _PILOT_PATHS, key)

@@ -1,4 +1,8 @@
-"""A field that the generator form holds, as weights of basis functions that were fitted on scattered states."""
+"""A field that the generator form holds, as weights of basis functions that were fitted on scattered states.
+
+The generator form is in `sdeprob.solvers.bellman.generator`. A *level* here is one of its solves, at the finest sizes
+or at coarser ones. The differences between the levels give the error.
+"""
 
 from typing import NamedTuple
 

@@ -9,6 +9,9 @@ change when those of a quadratic are used instead is the estimate of its error. 
 Every point first takes the quick way, which sums quantiles over all axes at once, on levels that serve all laws. Points
 for which that is too inaccurate take the careful way. It goes one axis at a time, chooses levels and returns that keep
 the atoms and the gaps of the laws at hand, and takes whichever sum errs less.
+
+As in `QuantileFunction`, a *level* is a probability, an atom is a flat cell, and a *gap* is a range of returns that has
+no mass. A *stencil* is the few nodes along one axis from which a point is interpolated.
 """
 
 from collections.abc import Sequence
@@ -158,6 +161,8 @@ class LawTable:
         cells = laws.low.shape[-1]
         aligned = on_levels(laws, laws.for_each_law(graded_levels(cells)))
         is_continuous = np.asarray(_atom_masses(laws).max(-1) <= _LEAST_ATOM)
+        # This is the W₁ distance by which the fixed levels move each law. An infinite one sends the points that use
+        # that law the careful way.
         alignment_loss = np.full(len(used_nodes), np.inf)
         alignment_loss[is_continuous] = wasserstein(_select(aligned, is_continuous), _select(laws, is_continuous))
 
@@ -183,6 +188,8 @@ class LawTable:
         for weights in by_axis:
             point_count, node_count = weights.nodes.shape
             if node_count > 1:
+                # This axis varies slowest in `rows`. A line fixes a node on each later axis, which gives the axes
+                # [point, line, node].
                 lines = rows.reshape(point_count, node_count, -1).swapaxes(1, 2)
                 known, rows = _interpolate_lines(known, lines, weights, cells)
         return _Interpolated(_select(known.laws, rows.ravel()), known.distance[rows.ravel()])
@@ -226,6 +233,7 @@ def _interpolate_lines(
     point_count, line_count, node_count = lines.shape
     both_weights = np.c_[weights.cubic, weights.quadratic][:, None]
     on_each_line = np.broadcast_to(both_weights, (point_count, line_count, 2 * node_count))
+    # Each row of `requests` is one line of one point: its laws' indices, its cubic weights, and its quadratic ones.
     requests = np.concatenate([lines, on_each_line], -1).reshape(-1, 3 * node_count)
     distinct_requests, result_indices = np.unique(requests, axis=0, return_inverse=True)
     sources, cubic, quadratic = np.split(distinct_requests, 3, axis=1)
@@ -286,6 +294,7 @@ def _sum_of_quantiles(
     edges = laws.edges[:, 0]
     summed_low, change_in_low = _weighted_sum(laws.low, cubic, quadratic)
     summed_high, change_in_high = _weighted_sum(laws.high, cubic, quadratic)
+    # Each row runs through the low end and the high end of one cell after another, which must never fall.
     interleaved = np.stack([summed_low, summed_high], -1).reshape(len(edges), -1)
     rising = np.maximum.accumulate(interleaved, -1)
     low = rising[:, ::2]
@@ -300,13 +309,15 @@ def _sum_of_quantiles(
 def _without_false_atoms(summed: QuantileFunction, at_nodes: QuantileFunction) -> QuantileFunction:
     """Returns the summed laws, with the least possible width given to each flat cell that is no true atom.
 
-    A running maximum flattens cells too. A true atom is a cell that is flat at every node, or one at the same return.
+    A running maximum flattens cells too, and those would give a continuous law a point mass. A true atom is a cell that
+    is flat at every node, or a flat cell that lies at the same return as such a one.
     """
     low = summed.low
     is_flat = low == summed.high
     if not is_flat.any():
         return summed
     is_atom = (at_nodes.low == at_nodes.high).all(1)
+    # For each cell, these are the returns of the nearest true atom on each side.
     atom_below = np.maximum.accumulate(np.where(is_atom, low, -np.inf), -1)
     atom_above = np.minimum.accumulate(np.where(is_atom, low, np.inf)[:, ::-1], -1)[:, ::-1]
     is_false_atom = is_flat & (low != atom_below) & (low != atom_above)
@@ -351,7 +362,10 @@ def _weighted_sum(
 def _mean_error(
     errors: Float[np.ndarray, "point node"], weights: Float[np.ndarray, "point node"]
 ) -> Float[np.ndarray, " point"]:
-    """Returns the error that a weighted sum inherits from its nodes, `Σ |w| error / Σ |w|`."""
+    """Returns the error that a weighted sum inherits from its nodes, `Σ |w| error / Σ |w|`.
+
+    It is a weighted mean and no worst-case bound, which would be `Σ |w| error`.
+    """
     magnitudes = np.abs(weights)
     return (magnitudes * errors).sum(-1) / magnitudes.sum(-1)
 
@@ -368,7 +382,9 @@ def _common_levels(laws: QuantileFunction, cells: int) -> Float[np.ndarray, "ste
 def _common_returns(laws: QuantileFunction, cells: int) -> Float[np.ndarray, "stencil knot"]:
     """Returns, for each stencil, the returns that bound so many cells.
 
-    They include the start of each node's gaps. The place of each atom comes twice, which makes a flat cell for it.
+    The place of each atom comes twice, which makes a flat cell for it. `_FURTHER_CELLS` allows a gap only one return,
+    and that is its start. Its end is among the returns only if `_thinned` happens to pick it. Otherwise the mass just
+    after the gap is spread over it, and `_better_sum` counts that loss in the error.
     """
     atoms, gaps = _atoms_and_gaps(laws)
     kept = [
@@ -392,7 +408,11 @@ def _on_returns(laws: QuantileFunction, knots: Float[np.ndarray, "stencil knot"]
 
 
 def _atoms_and_gaps(laws: QuantileFunction) -> tuple[Int[np.ndarray, "*batch kept"], Int[np.ndarray, "*batch kept"]]:
-    """Returns the indices of each law's heaviest atoms, and of the cells after which it has its widest gaps."""
+    """Returns the indices of each law's heaviest atoms, and of the cells after which it has its widest gaps.
+
+    Every law gets the same number of each, so that the batch stays rectangular. A law with fewer has the rest filled
+    with ordinary cells, which does no harm: the callers then merely keep a few more of its edges.
+    """
 
     def largest(sizes: Array) -> np.ndarray:
         return np.argsort(-sizes, -1, kind="stable")[..., :_KEPT_FEATURES]
@@ -409,7 +429,11 @@ def _atom_masses(laws: QuantileFunction) -> Float[Array, "*batch cell"]:
 def _thinned(
     values: Float[Array, "stencil node value"], kept: Float[np.ndarray, "stencil node kept"], count: int
 ) -> Float[np.ndarray, "stencil count"]:
-    """Returns so many sorted numbers for each stencil: all of `kept`, and its `values` at evenly spaced ranks."""
+    """Returns so many sorted numbers for each stencil: all of `kept`, and its `values` at evenly spaced ranks.
+
+    The values of all nodes are pooled first, so the result is dense wherever any node's are. Numbers may repeat, and
+    `count` must exceed the number kept.
+    """
     stencil_count = len(values)
     pooled = np.sort(values.reshape(stencil_count, -1))
     kept = kept.reshape(stencil_count, -1)

@@ -58,7 +58,8 @@ _MOST_NUMBERS = 2**26  # in the states and the values of all the fine outer path
 _FIRST_PATHS = 4096
 _FEWEST_STEPS = 16  # of the outer paths
 
-# A pilot run finds the law of the return itself, and with it the steps and the cut that paths need.
+# A pilot run finds the law of the return itself, and with it the steps that paths need. With no horizon it also finds
+# the cut, which is the time at which paths are stopped.
 _PILOT_TOL = 0.03
 _PILOT_SHARE = 1 / 8  # of the budget
 _UNRESOLVED_ERROR = 0.5  # of the spread: if the pilot run errs by more, no mean of the return can be trusted
@@ -107,7 +108,10 @@ class _OuterPaths:
         return forecast(self.task.problem, Platen(), sizes.paths, steps).seconds
 
     def simulate(self, sizes: Sizes) -> tuple[list[OuterStates], list[OuterStates]]:
-        """Returns the states on each date, of the fine paths and of the coarse ones."""
+        """Returns the states on each date, of the fine paths and of the coarse ones.
+
+        Coarse paths take double steps through the same noise, so the two together show the error of the time step.
+        """
         problem = self.task.problem
         starts = np.asarray(self.task.starts)
         simulation = saving_at(problem, self.timeline, self.times, sizes.steps, self.task.key)
@@ -167,7 +171,10 @@ class _FutureValueMethod:
         return _solution_of(by_date)
 
     def finer(self, sizes: _NestedSizes, solution: Solution, budget: float) -> _NestedSizes | None:
-        """Returns better sizes that fit the budget that is left, if there are any."""
+        """Returns better sizes that fit the budget that is left, if there are any.
+
+        Outer paths that would not fit in memory stay at their number, and the other sizes may still grow.
+        """
         outer_excess, inner_excess = _excesses(solution, self.outer.task.tol)
         for damping in _DAMPINGS:
             outer = grown_sizes(sizes.outer, outer_excess, damping)
@@ -202,6 +209,7 @@ def future_values(task: Task, times: ArrayLike, budget: float, progress: bool | 
     methods = [_FutureValueMethod(outer, value_function) for value_function in _value_functions(outer, pilot.sizes)]
     attempts, failures = try_in_turn([partial(method.solve, progress=progress) for method in methods], budget)
     if not attempts:
+        # The last method, which nests paths, applies most widely, so its error is the one to show.
         raise failures[max(failures)]
     sizes, solution, _, converged = min(attempts, key=lambda attempt: attempt.result.error.max())
 
@@ -226,7 +234,10 @@ def future_values(task: Task, times: ArrayLike, budget: float, progress: bool | 
 
 
 def _first_steps(problem: FullProblem, timeline: Timeline, pilot_sizes: Sizes) -> int:
-    """Returns how many steps of the pilot run's mean length reach the last date."""
+    """Returns how many steps of the pilot run's mean length reach the last date.
+
+    It is the outer paths' first number of steps, and is even and at least `_FEWEST_STEPS`.
+    """
     pilot_span = span_of(problem, pilot_sizes.until) or 1
     steps = (pilot_sizes.steps or 0) * np.ptp(timeline.times) / pilot_span
     return even(max(steps, _FEWEST_STEPS))
@@ -271,6 +282,7 @@ def _solution_of(by_date: list[ValuesOnADate]) -> Solution:
     for source in by_date[0].errors:
         distances = np.array([values.errors[source] for values in by_date])
         errors[source] = relative(distances, floored_scale)
+        # `shift_and_dilation` takes a share of the law's own scale, so the floor is taken out again.
         shifts[source] = shift_and_dilation(law, errors[source] * divide(floored_scale, own_scale))
     over_own_scale = sampling_error(law, sample, SampleSummary.of(law, sample.count))
     sampling = over_own_scale * relative(own_scale, floored_scale)
@@ -280,6 +292,7 @@ def _solution_of(by_date: list[ValuesOnADate]) -> Solution:
 def _excesses(solution: Solution, tol: float) -> tuple[dict[str, float], dict[str, float]]:
     """Returns the excess of each outer size and of each inner one, at its worst over the dates that missed `tol`.
 
+    An *excess* is an error over its allowed share of the tolerance, and a size whose excess is over 1 must grow.
     Each bias may have a fixed share of the tolerance. The sampling error may have what they leave, once all are mended.
     """
     has_missed = solution.error > tol

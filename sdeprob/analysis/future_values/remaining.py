@@ -5,6 +5,9 @@ from each state, which works in any dimension and costs far more.
 
 The states come at two levels: those of the fine outer paths, and those of the coarse ones, which take double steps
 through the same noise. The distance between the values at the two levels is the error of the outer time step.
+
+The *outer* paths run from the start through the dates, and the *inner* ones from an outer path's state on one date.
+With no horizon, inner paths are stopped at a time called the *cut*.
 """
 
 import math
@@ -122,6 +125,7 @@ class GridValueFunction:
                 if source != REGION:  # any other marks something in the model that the grid cannot follow
                     raise SolverError(source.advice)
             tables = [MeanTable.on(self._estimator.task.problem, grid) for grid in grids]
+            # Only the latest solve is kept. It serves every date, and any later run that changes only the outer sizes.
             self._last_solve = {sizes: (tables, shared_errors)}
         return self._last_solve[sizes]
 
@@ -179,6 +183,7 @@ class NestedValueFunction:
             )
         draws = halves.mean(0)
 
+        # The axes are [save time, fine or coarse inner steps, state].
         by_save_time = studied_halves.mean(2)
         with_fine_steps, with_coarse_steps = by_save_time[-1]
         from_coarse_states = _means_of_halves(simulation, coarse.select(studied), sizes.paths)[-1, 0].mean(0)
@@ -201,7 +206,10 @@ class NestedValueFunction:
         return grown_sizes(sizes, excess, damping, path_order=_INNER_PATH_ORDER)
 
     def _share_left(self, t: float) -> float:
-        """Returns the length of an inner path from `t`, as a share of that of one from `t0`."""
+        """Returns the length of an inner path from `t`, as a share of that of one from `t0`.
+
+        With no horizon, paths from any time run for the same span until their cut.
+        """
         problem = self._task.problem
         if problem.horizon is None:
             return 1.0
@@ -248,6 +256,7 @@ def _means_of_halves(
             levels=levels,
             shares_noise=False,
         )
+        # The last axes go from [state, path] to [state, half], and are then swapped.
         means = returns.reshape(*returns.shape[:-1], 2, -1).mean(-1)
         blocks.append(means.swapaxes(-1, -2))
     return np.where(states.is_alive, np.concatenate(blocks, -1), 0)

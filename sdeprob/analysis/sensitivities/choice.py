@@ -96,8 +96,10 @@ def _time_scale(task: Task, pilot_sizes: Sizes) -> float:
 def _rare_effect(problem: FullProblem, statistic: Target, pilot_law: QuantileFunction) -> float:
     """Returns `SensitivityRequest.rare_effect`.
 
-    One path changes a count by 1. Any other statistic it may change by the range of the returns, over the share of
-    paths that decide that statistic. But that needs a model with a kink or a jump, which only some paths meet.
+    It sets a least error bar, for the case that a bump matters only on paths too rare to have been drawn. One path
+    changes the count behind a probability by 1. Any other statistic it may change by the range of the returns, over the
+    share of paths that decide that statistic, which is `alpha` for a CVaR. But that needs a model with an event or a
+    piecewise coefficient, which only some paths meet. In a smooth model a bump shows on the paths that were drawn.
     """
     if not problem.is_random:
         return 0.0
@@ -155,6 +157,7 @@ def _best_derivatives(
 
     _, failures = try_in_turn([partial(attempt, method) for method in methods], budget)
     if len(best) < len(inputs):
+        # The last method takes every input, so its error says why one has no result.
         raise failures[max(failures)]
     return best
 
@@ -162,7 +165,9 @@ def _best_derivatives(
 def _misses_much_of_the_return(pilot: Outcome) -> bool:
     """Returns whether paths miss a heavy tail or a rare outcome of the return. They then miss as much of its change."""
     errors = pilot.solution.errors
+    # The errors of the time step and of the cut are left out, since each method measures and mends its own.
     missed = sum(error.max() for source, error in errors.items() if source.size not in ("steps", "until"))
+    # The phrase must agree with the warnings in `solvers/monte_carlo/estimator.py`.
     is_resolved = missed < _UNRESOLVED_ERROR and "may be infinite" not in (pilot.warning or "")
     return not is_resolved
 

@@ -3,6 +3,8 @@
 The truncation error is the change when only five of those are used. A narrower bump lowers it, and magnifies the
 valuation's noise, so the bump is tuned along with the valuation's sizes. Each input has a bump and sizes of its own,
 and all share one budget.
+
+A *bump* is the spacing of those values. An *excess* is an error over what the user's bound allows.
 """
 
 import functools
@@ -54,7 +56,11 @@ class Stencil(NamedTuple):
 
     @classmethod
     def fitting(cls, model: BumpableModel, wrt: Input, bump: float) -> "Stencil":
-        """Returns the best stencil, with at most this bump, at both ends of which the bumped model is valid."""
+        """Returns the best stencil, with at most this bump, at both ends of which the bumped model is valid.
+
+        A centred stencil is preferred, and is halved until it fits. Beside a limit of the input, such as a rate of 0, a
+        one-sided stencil is taken once the centred one would be too narrow.
+        """
         for halvings in range(_MOST_HALVINGS):
             options = [cls(bump / 2**halvings)]
             if halvings >= _ONE_SIDED_AFTER:
@@ -187,6 +193,7 @@ def _derivatives(valuation: Valuation, request: SensitivityRequest, plan: _Diffe
     for index in range(request.order):
         derivative = _read_difference(valuation, differences[index], truncations[index], kinks[index])
         if valuation.is_noisy:
+            # An unseen path may change the value at just one point, which moves the derivative by that point's weight.
             largest_weight = np.abs(weights[0, index]).max()
             derivative = derivative.with_unseen_outcomes(request.rare_effect * largest_weight, plan.sizes.paths)
         by_order.append(derivative)
@@ -210,6 +217,8 @@ def _read_difference(
     truncation_error, explained_by_noise = bias_and_chance(truncation.value, truncation.errors[noise])
     errors[noise] += explained_by_noise
     kink_beyond_its_bar = abs(kink.value) - sum(kink.errors.values())
+    # A kink counts only by as much as the valuation's errors cannot explain. Both figures measure how far the points
+    # are from a smooth curve, so the larger is taken and not their sum.
     errors[BUMP] = max(truncation_error, kink_beyond_its_bar)
     return ValueWithErrors(value, errors)
 
@@ -238,6 +247,7 @@ def _next_plan(
     widest_bump = plan.widest_bump
     if bump_excess > allowed_bump_excess or has_failed:
         bump *= _narrowing_factor(bump_excess, allowed_bump_excess)
+        # A bump that was too wide is never tried again, so narrowing and widening cannot alternate.
         widest_bump = bump
         if bump < _NARROWEST * request.first_bump(plan.wrt):
             return plan

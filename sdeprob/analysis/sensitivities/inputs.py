@@ -73,6 +73,8 @@ class BumpableModel:
 
     def with_arrays(self, arrays: Mapping[str, Array]) -> Scenario:
         """Returns the scenario in which the arrays with these names are replaced. They may be traced."""
+        # The start is no part of the problem, so nothing is traced again. `GridValuation` relies on getting the same
+        # problem object, to serve all such scenarios by one solve.
         if arrays.keys() == {START}:
             return self.base._replace(start=arrays[START])
         changed_params = {name: array for name, array in arrays.items() if name not in (START, TIME)}
@@ -97,7 +99,10 @@ class BumpableModel:
         return self._bumped[wrt, bump]
 
     def is_unread(self, wrt: Input) -> bool:
-        """Returns whether the input is a scalar parameter that nothing reads, so that its derivatives are all 0."""
+        """Returns whether the input is a scalar parameter that nothing reads, so that its derivatives are all 0.
+
+        The traced problem holds every number that the model reads, so it is unchanged by a bump of such a parameter.
+        """
         if wrt.array_name in (START, TIME) or np.ndim(self.array(wrt.array_name)) > 0:
             return False
         bumped = self.bumped(wrt, _TRIAL_BUMP * abs(self.value(wrt)) or _TRIAL_BUMP)
@@ -193,6 +198,7 @@ def _entries_of_the_start(model: Declaration, name: str, whole_name: str) -> lis
     layout = model._layout
     # A state with no keys calls its components `x[i]`, and here they are `x0[i]`.
     labels = layout.names if layout.keys else ["x0" + label[1:] for label in layout.names]
+    # If the state has a key that is itself named `"x0"`, that name means the key.
     is_whole_state = whole_name == "x0" and name not in layout.keys
     positions = range(layout.size) if is_whole_state else layout.components("wrt", whole_name)
     return [Input(labels[position], START, position) for position in positions]
@@ -210,6 +216,9 @@ def _sides(problem: FullProblem, start: Float[jax.Array, " d"]) -> Bool[jax.Arra
     """Returns on which side the start is of each place where the statistic has a kink, or stops being defined.
 
     Those are the boundaries, the listed dates, and where a jump's rate turns negative or the motion turns NaN.
+
+    A finite difference across such a place would be no derivative, so `BumpableModel` refuses a bump that changes any
+    entry.
     """
     point = problem.point(problem.t0, start)
     confined = problem.confined(point)

@@ -2,6 +2,8 @@
 
 Each path's return `G` is differentiated in reverse mode, so the number of inputs hardly matters to the cost. The
 identity holds only if no path's return jumps as `θ` moves, which `is_sound` checks.
+
+`valuations.py` explains raw estimates, and their levels, replicates and cuts.
 """
 
 import math
@@ -62,6 +64,7 @@ def by_paths(
             raise SolverError("The derivative of some path is not finite.")
         rows = []
         for wrt, raw in zip(inputs, raw_by_input, strict=True):
+            # `rare_effect` is a change in the statistic, and over a change in the input it becomes a derivative.
             rare_effect = request.rare_effect / request.natural_change(wrt)
             derivative = valuation.read(raw).with_unseen_outcomes(rare_effect, sizes.paths)
             rows.append(Derivatives.of([derivative], request.natural_sizes(wrt), method="pathwise"))
@@ -127,6 +130,7 @@ class _PathGradients:
         if not jax.tree.leaves(gradients):  # nothing depends on the inputs
             return np.zeros((len(self._inputs), PATH_LEVELS, 1 + REPLICATES))
         by_array = jax.device_get(_pulled_back(self._pullback, gradients))
+        # The axes are [input, level, replicate]. The mean over the replicates then goes in front as column 0.
         by_replicate = np.array(
             [by_array[wrt.array_name].reshape(PATH_LEVELS, REPLICATES, -1)[..., wrt.position] for wrt in self._inputs]
         )
@@ -159,12 +163,14 @@ class _PathGradients:
         self._finish(jobs, simulation, report)
 
         def means(*leaves: np.ndarray) -> np.ndarray:
+            # There is one leaf for each job, and the replicate varies fastest: the axes are [chunk, replicate, *array].
             return _means_by_level(np.reshape(leaves, (-1, REPLICATES, *leaves[0].shape)), chunks, studied_chunks)
 
         return jax.tree.map(means, *(self._finished[job] for job in jobs))
 
     def _finish(self, jobs: list[_GradientJob], simulation: Simulation, report: OnProgress) -> None:
         """Computes and keeps the gradients of those jobs that no run has yet done, in several threads."""
+        # `stress` serves only the stressed paths, and none of those is run here.
         noise = simulation.noise._replace(stress=None)
         on_the_device = jax.device_put((self._varying, self._fixed, simulation.grid, noise))
         most_pairs = int(simulation.save_pairs[-1])

@@ -3,6 +3,10 @@
 Neither gives a single number. It gives *raw estimates*: an array with the statistic at the finest sizes, at coarser
 ones, and from each replicate. `read` turns that array into a value with its errors. Raw estimates can be combined
 linearly before they are read, so a finite difference gets its own errors, in which what its scenarios share cancels.
+
+A *replicate* is an independent share of the paths, and the replicates' scatter gives the sampling error. *Coarse* paths
+take double steps through the same noise. With no horizon, paths are stopped at a time called the *cut*, and the
+statistic at two earlier cuts shows what that leaves out.
 """
 
 import math
@@ -108,6 +112,7 @@ class PathValuation:
 
     def grown(self, sizes: Sizes, errors: Mapping[ErrorSource, float], damping: float) -> Sizes:
         """Returns finer sizes, for errors that are given as shares of their bound."""
+        # `UNSEEN` allows for outcomes that no path has met, so more paths mend it too.
         sampling = errors[SAMPLING] + errors[UNSEEN]
         biases = sum(errors.values()) - sampling
         allowed_bias = max(_BIAS_SHARE, sampling / NOISE_OVER_BIAS)
@@ -148,6 +153,7 @@ class PathValuation:
     def _statistics(self, draws: Float[np.ndarray, " path"]) -> Float[np.ndarray, " column"]:
         """Returns the statistic of all the draws, and then that of each replicate's."""
         statistic = self._task.target or Mean()
+        # Path `i` belongs to replicate `i % REPLICATES`, so each reshape gives the axes [path, replicate].
         terms = statistic._terms(draws)
         if terms is not None:  # the statistic is an expectation, which needs no sorting
             by_replicate = terms.reshape(-1, REPLICATES).mean(0)
@@ -186,6 +192,8 @@ class GridValuation:
         if all(scenario.problem is base for scenario in scenarios):  # only the start is bumped, so one solve serves all
             return _means_on_each_grid(self._estimator_covering(starts), base, starts, sizes).T
 
+        # A mesh has nodes on the boundaries and the discontinuities. If a bump moves one of those or the start, each
+        # scenario needs a mesh of its own.
         has_one_start = not np.ptp(starts, axis=0).any()
         shares_the_mesh = has_one_start and all(
             have_equal_leaves(_mesh_features(scenario.problem, starts[:1]), _mesh_features(base, starts[:1]))
