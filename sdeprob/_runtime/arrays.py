@@ -42,7 +42,11 @@ def _is_tracer_type(kind: type) -> bool:
 
 
 def is_staging() -> bool:
-    """Returns whether an enclosing `jit` or `scan` records operations, even those on concrete values."""
+    """Returns whether an enclosing `jit` or `scan` records operations, even those on concrete values.
+
+    `is_traced` cannot tell this from the arguments, which may all be concrete. Code that must read the result of a JAX
+    operation, as a solver does to choose its sizes, has to ask both.
+    """
     # `take_current_trace` yields the trace in force and replaces it by plain evaluation, which a second call yields.
     with take_current_trace() as current, take_current_trace() as plain_evaluation:
         if current is plain_evaluation:  # there is no transformation at all, so the slow test below can be spared
@@ -62,7 +66,8 @@ def namespace(*trees: object) -> ModuleType:
 def renewed(tree: Tree) -> Tree:
     """Returns the tree with a new view in place of each NumPy array.
 
-    JAX caches an array's cast by the array's identity, whatever the precision. A new view is cast afresh.
+    JAX caches an array's cast by the array's identity, whatever the precision. So a model that was traced in float32
+    and then in float64 could get the earlier cast. A new view is cast afresh, and copies no data.
     """
     return jax.tree.map(lambda leaf: leaf.view() if isinstance(leaf, np.ndarray) else leaf, tree)
 
@@ -99,6 +104,7 @@ def root(value: ArrayLike) -> Array:
     """Returns the square root of the positive part, with a finite gradient at 0."""
     if namespace(value) is np:
         return np.sqrt(np.fmax(value, 0))
+    # The inner `where` keeps the infinite slope of `sqrt` at 0 out of the gradient, which the outer would make NaN.
     return jnp.where(value > 0, jnp.sqrt(jnp.where(value > 0, value, 1)), 0)
 
 
@@ -122,6 +128,7 @@ def last_not_above(table: Array, value: ArrayLike) -> jax.Array:
     """
     last = len(table) - 1
     index: Any = np.int32(0)
+    # Each pass settles one bit of the index, from the highest down. Python unrolls the passes while it is traced.
     for bit in reversed(range(last.bit_length())):
         trial = jax.lax.min(index + np.int32(1 << bit), np.int32(last))
         index = jax.lax.select(entry(table, trial) <= value, trial, index)
@@ -150,7 +157,8 @@ def count_below(
 ) -> Int[Array, "*batch value"]:
     """Returns, for each value, how many entries of its sorted row are below it, or if `inclusive` not above it.
 
-    This is `searchsorted` along the last axis. A single row serves values of any shape.
+    This is `searchsorted` along the last axis. A single row serves values of any shape. The values must not be NaN:
+    the branches that call `searchsorted` would count every entry as below it, and the bisection would count none.
     """
     xp = namespace(rows, values)
     side: Literal["left", "right"] = "right" if inclusive else "left"
@@ -175,7 +183,11 @@ def count_below(
 
 
 def chunk_rows(count: int, size: int) -> Int[np.ndarray, "chunk size"]:
-    """Returns the indices from 0 to before `count`, in rows of this size. The last index fills up the last row."""
+    """Returns the indices from 0 to before `count`, in rows of this size. The last index fills up the last row.
+
+    For example, `chunk_rows(5, 3)` is `[[0, 1, 2], [3, 4, 4]]`. Rows of one size let one compiled program serve all of
+    them, and the caller drops the results of the repeats.
+    """
     chunks = math.ceil(count / size)
     return np.minimum(np.arange(chunks * size), count - 1).reshape(-1, size)
 
@@ -224,7 +236,11 @@ def as_key(key_data: KeyData) -> jax.Array:
 
 
 def as_key_data(seed: object) -> KeyData:
-    """Returns two 32-bit words, from an integer seed, a typed JAX key or a raw one. Any of them may be traced."""
+    """Returns two 32-bit words, from an integer seed, a typed JAX key or a raw one. Any of them may be traced.
+
+    The library passes these words around in place of a key, since NumPy can hold them. A traced integer supplies only
+    the low word, so it gives the same words as a concrete one only from 0 to `2**32 - 1`.
+    """
     if isinstance(seed, numbers.Integral):
         high_word, low_word = divmod(int(seed) % 2**64, 2**32)
         return np.array([high_word, low_word], np.uint32)

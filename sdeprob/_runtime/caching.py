@@ -24,7 +24,10 @@ class Keyed:
 
 
 def cached_by_value(function: Callable[..., _Result]) -> Callable[..., _Result]:
-    """Caches a function of pytrees of concrete arrays, by the trees' structure and the arrays' contents."""
+    """Caches a function of pytrees of concrete arrays, by the trees' structure and the arrays' contents.
+
+    Callers with equal arguments share one result, so they must not change it.
+    """
 
     @functools.lru_cache(_MOST_CACHED)
     def cached(keyed: Keyed) -> _Result:

@@ -37,12 +37,17 @@ class Stopwatch:
         this_thread, all_threads, wall_clock, compiling = elapsed
         if is_accelerated():
             return wall_clock - compiling
+        # This estimates the wall-clock time on an idle machine. That is at least this thread's own CPU time, and at
+        # least the whole process's when it is shared evenly among the cores, so the larger of the two is taken.
         return max(this_thread, all_threads / THREADS) - compiling
 
 
 @contextlib.contextmanager
 def not_counted() -> Iterator[None]:
-    """Counts the time within it as compiling, which stopwatches leave out."""
+    """Counts the time within it as compiling, which stopwatches leave out.
+
+    JAX reports its own compilations. This is for those that it does not see, which are the native backend's.
+    """
     global _seconds_compiling
     before = _seconds_compiling
     began = time.perf_counter()

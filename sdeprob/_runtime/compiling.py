@@ -54,6 +54,7 @@ class Compiled:
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
         self.last_used = next(_ticks)
         _drop_old_programs()
+        # The options are for a CPU, and JAX accepts compiler options only on an outermost `jit`.
         if self._with_options is None or is_accelerated() or is_staging() or is_traced(arguments):
             return self.jitted(*arguments, **keywords)
         return self._with_options(*arguments, **keywords)

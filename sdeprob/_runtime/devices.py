@@ -24,6 +24,7 @@ def chosen_devices() -> list[Any]:
 
 
 def is_accelerated() -> bool:
+    """Returns whether work runs on a GPU or another device that is not a CPU."""
     return chosen_devices()[0].platform != "cpu"
 
 

@@ -1,4 +1,7 @@
-"""Sharing work among the processes of `jax.distributed`. All of them must make the same calls."""
+"""Sharing work among the processes of `jax.distributed`. All of them must make the same calls.
+
+A host is one such process. Without `jax.distributed` there is only one, which does all the work.
+"""
 
 import math
 import operator
@@ -30,7 +33,8 @@ def from_each_host(tree: Tree) -> list[Tree]:
 def across_hosts(run: Callable[[range], Tree], paths: range) -> Tree:
     """Returns `run(paths)`, whose arrays have the paths on their last axis. Each host computes an equal part.
 
-    If the paths do not divide evenly, some beyond their end are computed too, and dropped.
+    If the paths do not divide evenly, some beyond their end are computed too, and dropped, since
+    `from_each_host` needs arrays of one shape. So `run` must accept indices beyond `paths`.
     """
     paths_per_host = math.ceil(len(paths) / jax.process_count())
     first = paths.start + paths_per_host * jax.process_index()

@@ -18,7 +18,11 @@ _Key = TypeVar("_Key")
 
 
 class Labelled(eqx.Module):
-    """Holds a Series as a pytree, until the state that it belongs to is known."""
+    """Holds a Series as a pytree, until the state that it belongs to is known.
+
+    A model is a pytree, and JAX cannot take a Series apart. The labels are kept so that `aligned` can later put the
+    values in the order of the state's components.
+    """
 
     values: Array
     labels: Labels = eqx.field(static=True)
@@ -50,6 +54,8 @@ def order_of(given: Collection[Hashable], wanted: Collection[Hashable]) -> list[
     """Returns the position of each wanted label among the given ones.
 
     The result is `None` unless both hold the same labels, at least one, and each of them once.
+
+    For example, `order_of("cab", "abc")` is `[1, 2, 0]`: indexing by it puts the given entries in the wanted order.
     """
     positions = {label: position for position, label in enumerate(given)}
     are_distinct = len(positions) == len(given) == len(wanted)
@@ -68,6 +74,7 @@ def aligned(argument: str, value: Any, wanted: Labels, axis: int = 0) -> Any:
     if not given:
         return value
     order = order_of(given, wanted or _default_labels(len(given)))
+    # Labels that repeat have no `order`, but need none if they are already the wanted ones.
     if order is None and given != wanted and not set(given).isdisjoint(wanted):
         raise ModelError(f"{argument} has the labels {list(given)}, and the state has {list(wanted)}: use the same.")
     if isinstance(value, Labelled):
@@ -79,6 +86,8 @@ def in_one_order(*values: Any) -> list[Any]:
     """Returns the values, with the rows of each Series or DataFrame in the order of the first such value.
 
     One whose row labels are not those of the first stays as it is.
+
+    Callers go on to pair the rows by position, which would be wrong for two Series that are sorted differently.
     """
     first_index = next((value.index for value in values if is_pandas(value)), ())
 

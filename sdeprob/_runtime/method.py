@@ -25,7 +25,7 @@ class Method:
 
     @classmethod
     def _from_arguments(cls, arguments: dict[str, Any]) -> Self:
-        """Makes an instance from what `_arguments` returned."""
+        """Makes an instance from the arguments in a file. An override rebuilds any that JSON cannot hold."""
         return cls(**arguments)
 
     def _arguments(self) -> dict[str, Any]:

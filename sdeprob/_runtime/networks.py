@@ -50,6 +50,7 @@ class Network(eqx.Module):
             weights["straight"] = np.zeros((sizes[0], linear))
         last_layer = len(sizes) - 2
         for layer, (inputs, outputs) in enumerate(itertools.pairwise(sizes)):
+            # A last layer of zeros makes every output 0. The hidden layers are random, so that their units differ.
             scale = 0 if layer == last_layer else gain
             weight_deviation = (2 / inputs) ** 0.5
             bias_deviation = min(_MOST_BIAS_DEVIATION, 2 / inputs**0.5)
@@ -78,6 +79,8 @@ def rising(outputs: Float[Array, "... n"], places: Float[np.ndarray, " n"]) -> F
 
     The gaps between the results are those between the increasing `places`, times positive factors. The first output
     sets a factor for all the gaps, and each other output a factor for one gap. Outputs of 0 give factors of 1.
+
+    So quantiles that a network predicts cannot cross, and an untrained network gives the centred `places`.
     """
     xp = namespace(outputs)
     gaps = np.diff(places).astype(np.float32) * _positive(outputs[..., :1]) * _positive(outputs[..., 1:])
@@ -153,6 +156,7 @@ def train(
         slope, carry = gradient(state.weights, index, carry)
         if adam.clip:
             slope, _ = optax.clip_by_global_norm(adam.clip).update(slope, optax.EmptyState())
+        # Optax's state is made from ours at each update. Its count, which corrects the moments' bias, is the index.
         moments = optax.ScaleByAdamState(index, state.first_moment, state.second_moment)
         direction, moments = optax.scale_by_adam(b2=adam.memory).update(slope, moments)
         change = optax.tree.scale(-adam.rate_at(index), direction)

@@ -77,6 +77,7 @@ def work_together(work: Callable[[], None], threads: int, poll: Callable[[], Non
     """
     if hasattr(_this_thread, "abandoned"):  # the caller is a worker of `in_threads`, which uses all the cores already
         threads = 1
+    # A thread that works cannot poll, so the caller takes part only in a task that is too brief to need polling.
     other_threads = threads - 1 if is_brief else threads
     pending = {_shared_pool(os.getpid()).submit(work) for _ in range(other_threads)}
     if is_brief:
@@ -101,7 +102,10 @@ def _shared_pool(process_id: int) -> ThreadPoolExecutor:
 
 
 def stop_if_abandoned() -> None:
-    """Raises `CancelledError` in a worker of `in_threads` whose caller no longer waits for the results."""
+    """Raises `CancelledError` in a worker of `in_threads` whose caller no longer waits for the results.
+
+    Python cannot interrupt a thread, so long loops call this now and then. In any other thread it does nothing.
+    """
     abandoned = getattr(_this_thread, "abandoned", None)
     if abandoned is not None and abandoned.is_set():
         raise CancelledError
