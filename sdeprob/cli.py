@@ -49,6 +49,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
             warnings.simplefilter("always", AccuracyWarning)
             warnings.showwarning = _print_warning
             model = _load_model(options.file, options.param)
+            # A model with a `Stop` has no return until a rule says when to stop, so the best rule is found first.
             needs_a_stopping_rule = model._stops and model.policy is None
             if needs_a_stopping_rule:
                 model = model.optimize_policy(seed=options.seed)
@@ -208,7 +209,10 @@ def _check_outputs(model_file: Path, save: Path | None, plot: Path | None) -> No
 
 
 def _holds_other_data(path: Path) -> bool:
-    """Returns whether this is a file with something in it, and neither its name nor its first bytes are netCDF's."""
+    """Returns whether this is a file with something in it, and neither its name nor its first bytes are netCDF's.
+
+    `--save` may overwrite an earlier result, which is a netCDF file and so an HDF5 one, but not an unrelated file.
+    """
     if not path.is_file() or path.stat().st_size == 0:
         return False
     with open(path, "rb") as file:
@@ -251,7 +255,8 @@ def _compare(model: Model, options: argparse.Namespace) -> int:
             with warnings.catch_warnings(action="ignore", category=AccuracyWarning):  # the table has a row for that
                 returns = _evaluate(model, kind(), options)
         except SolverError as error:
-            reason, _, _ = str(error).partition(" These can")  # the table shows which solvers can take the model
+            # `solvers/choice.py` ends a refusal with " These can: " and other solvers, which the table shows already.
+            reason, _, _ = str(error).partition(" These can")
             failures.append(f"{name}: {reason.removeprefix(name + ' ')}")
             continue
         if returns.shape:
@@ -271,6 +276,7 @@ def _comparison_rows(results: dict[str, Returns], seconds: dict[str, float]) -> 
     """Returns the cells of a table with a column for each solver. The first cell of each row is its label."""
     comparison = compare(results)
     rows = [["", *results]]
+    # Each statistic has an error bar for each solver, which sets the digits that are shown of its value.
     for statistic, bars in comparison.attrs["error"].items():
         rows.append([statistic, *map(rounded, comparison[statistic], bars.values())])
     rows.append(["seconds, with compiling", *(f"{spent:.2f}" for spent in seconds.values())])

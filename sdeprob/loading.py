@@ -42,7 +42,7 @@ def load(path: str | os.PathLike[str]) -> Any:
 
 
 def _restored_diagnostics(contents: files.Contents) -> Sketch | FlowHistory | None:
-    """Returns what the solver showed of its work, if the file holds any of that."""
+    """Returns the result's diagnostics, such as the training history of a flow, or `None` if the file has none."""
     description = contents.header.get("diagnostics")
     if not description:
         return None

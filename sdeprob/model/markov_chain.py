@@ -86,6 +86,7 @@ class MarkovChain:
         # The first axis of a field's table is time, of which a chain needs only one value.
         laws = outcome.solution.law.map(lambda array: array[None])
         errors = np.asarray(outcome.solution.error)[None]
+        # A table's breaks are where its laws may not be smooth along an axis. A chain's table declares none.
         no_breaks = np.zeros(0)
         table = LawTable(axes=(np.zeros(1), states), breaks=(no_breaks, no_breaks), laws=laws, errors=errors)
         tabulated = SolvedField(table, float(errors.max()), outcome.task.tol, outcome)

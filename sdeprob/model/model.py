@@ -128,6 +128,7 @@ class Model(Declaration):
                 hint = values.suggestion(name, arguments)
                 raise ModelError(f"replace got {name!r}, which is no argument of Model. {hint}")
         if "discount_factor" in changes:
+            # A model takes a rate or a factor but not both, and an earlier factor was stored as the rate.
             del arguments["discount_rate"]
 
         arguments |= changes
@@ -191,6 +192,7 @@ class Model(Declaration):
         override = held(self, action, hold)
         uses_its_own_start = x0 is None
         with self._problem(starts, key, override=override) as (problem, traced):
+            # Only the model's own `x0` may be random. A start that is given here replaces it, and is a fixed state.
             if uses_its_own_start:
                 problem = with_its_start(self, problem)
             in_float32 = partial(problem_in_float32, self, override, uses_its_own_start)
@@ -232,6 +234,7 @@ class Model(Declaration):
         region = None if over is None else self._layout.flatten_region("over", over)
         with self._concrete_problem("solve", start if region is None else region, key) as problem:
             choice.require_an_end(problem)
+            # A field holds the laws from fixed states, so an uncertain `x0` is not drawn: `start` is its typical value.
             task = Task(problem, start[None], tol, key)
             check_lookups_on_paths(task)
             tabulated = solve_field(solver, task, _on_the_host(region), budget, progress)
@@ -531,6 +534,7 @@ class Model(Declaration):
         start = self._starts(None)
         key = as_key_data(seed)
         region = None if over is None else self._layout.flatten_region("over", over)
+        # `_concrete_problem` cannot make this check, since it refuses a model that has no policy yet.
         if is_staging() or is_traced(self, key, region):
             raise SolverError("optimize_policy chooses its own sizes, so it cannot run under jit, vmap or grad.")
         with jax.enable_x64(True):
@@ -650,7 +654,7 @@ class Model(Declaration):
 
     @contextlib.contextmanager
     def _concrete_problem(self, method: str, starts: Array, *inputs: object) -> Iterator[FullProblem]:
-        """Yields the problem as `_problem` does, for a method that cannot run under a transformation, and says so."""
+        """Yields the problem as `_problem` does, or under `jit`, `vmap` or `grad` raises an error naming `method`."""
         with self._problem(starts, *inputs) as (problem, traced):
             if traced:
                 raise SolverError(
@@ -665,7 +669,9 @@ class Model(Declaration):
     ) -> Iterator[tuple[FullProblem, bool]]:
         """Yields the model's problem, and whether the call is under `jit`, `vmap` or `grad`.
 
-        If it is not, the `with` block computes in float64. `inputs` are the call's other arguments that may be traced.
+        If it is not, the `with` block computes in float64, and a recent problem may be reused. If it is, the caller's
+        precision stays, and the problem is built anew since it may hold tracers. `inputs` are the call's other
+        arguments that may be traced, and `override` is an action that is held at first in place of the policy.
         """
         traced = is_staging() or is_traced(self, starts, inputs, override)
         if not traced:
@@ -686,11 +692,14 @@ def _in_the_order_of(layout: Layout, x0: Any) -> Any:
     keys = layout.keys
     labels = layout.labels
     has_the_same_names = order_of(labels_of(x0), keys or labels) is not None
+    # A Series with the old names, or a tuple for a state that was one, is put in the old state's form and order.
     if has_the_same_names or (layout.is_tuple and isinstance(x0, tuple)):
         x0 = layout.arranged("x0", x0)
     fits_the_labels = labels and is_plain(x0) and np.shape(x0) == (len(labels),)
+    # A vector of the old length gets the old labels, so that other arguments can still be matched by them.
     if fits_the_labels and labels_of(x0) in ((), labels):
         return Labelled(values.numbers("x0", x0), labels)
+    # A dict with the old keys gets their old order.
     if isinstance(x0, Mapping) and set(x0) == set(keys):
         return {key: x0[key] for key in keys}
     return x0

@@ -28,7 +28,7 @@ def as_text(value: object, *, one_argument_per_line: bool = False) -> str:
         return str(value.tolist()) if value.size <= _MOST_SHOWN_ENTRIES else f"<shape {value.shape}>"
     if isinstance(value, Mapping):
         return "{" + ", ".join(f"{key!r}: {as_text(entry)}" for key, entry in value.items()) + "}"
-    if isinstance(value, tuple):
+    if isinstance(value, tuple):  # a model stores the lists that it is given as tuples
         return "[" + ", ".join(map(as_text, value)) + "]"
     if not dataclasses.is_dataclass(value):
         return repr(value)
