@@ -11,4 +11,8 @@ A fit goes through these stages:
 5. `fit` presents the result, through `current`, `export` and `plots`.
 
 `draws` reads a posterior that came from anywhere else.
+
+The modules share some words. A *row* is one observation, and a *gap* is the time between two neighbouring rows of a
+series. A *panel* is several independent series. A value is *hidden* if it is missing or was measured with noise, and a
+component is *latent* if it is never observed. A *term* is one row's contribution to the log likelihood.
 """

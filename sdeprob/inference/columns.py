@@ -48,6 +48,7 @@ def read_if_path(argument: str, data: Any) -> Any:
     # Where the header has too few names, pandas makes an index of the first columns.
     if table.empty or not isinstance(table.index, pd.RangeIndex):
         raise ValueError(f"{argument} is {data}, which must have a name for each column in line 1, and rows below.")
+    # Lines count from 1 and the header is the first. Blank lines were kept as rows, so the count stays right.
     return table.rename(columns=str.strip, index=lambda row: row + 2)
 
 
@@ -102,7 +103,7 @@ def grouped(name: str, values: pd.Series, is_needed: np.ndarray) -> tuple[np.nda
     if is_missing.any():
         row = next(iter(values.index[is_missing]))
         raise ValueError(f"The column {name!r} is empty in row {row}: give that row a label, or drop it.")
-    if values.dtype.kind in "iuf":
+    if values.dtype.kind in "iuf":  # numbers are sorted as numbers, so that 2 comes before 10
         indices, numbers = pd.factorize(values.where(is_needed), sort=True)
         return indices, tuple(int(number) if number % 1 == 0 else number for number in numbers)
     _refuse_variant_spellings(name, text[is_needed])
@@ -111,7 +112,10 @@ def grouped(name: str, values: pd.Series, is_needed: np.ndarray) -> tuple[np.nda
 
 
 def _refuse_variant_spellings(name: str, text: pd.Series) -> None:
-    """Raises if two labels differ only in case, in Unicode form or by a final full stop. Single letters may do so."""
+    """Raises if two labels differ only in case, in Unicode form or by a final full stop. Single letters may do so.
+
+    Labels such as "Ann" and "ann" would silently split one series into two, whereas "A" and "a" may well be meant.
+    """
     spellings = text.drop_duplicates().astype(str)
     folded = spellings.str.normalize("NFKC").str.casefold().str.rstrip(".")
     variants = np.flatnonzero(folded.duplicated() & (folded.str.len() > 1))
@@ -125,7 +129,10 @@ def _refuse_variant_spellings(name: str, text: pd.Series) -> None:
 
 
 def as_times(times: Any, row_names: Sequence[Hashable] | pd.Index) -> pd.Index:
-    """Returns a column of times as an index of numbers, dates or spans of time."""
+    """Returns a column of times as an index of numbers, dates or spans of time.
+
+    Blank cells become NaN or NaT. `row_names` serve only to name a row in an error message.
+    """
     if not isinstance(times, pd.Index | pd.Series | list):
         times = np.asarray(times)
     index = pd.Index(times).infer_objects()
@@ -146,6 +153,7 @@ def _parsed_times(times: pd.Index, row_names: Sequence[Hashable] | pd.Index) -> 
 
     counts = {form: reading.notna().sum() for form, reading in readings.items()}
     best_forms = [form for form, count in counts.items() if count == max(counts.values())]
+    # A tie goes to ISO dates, so text such as "20200131" is a date and not a number.
     form = _AS_ISO_DATES if _AS_ISO_DATES in best_forms else best_forms[0]
     is_unread = readings[form].isna() & is_given
     if is_unread.any():
@@ -158,6 +166,7 @@ def _parsed_times(times: pd.Index, row_names: Sequence[Hashable] | pd.Index) -> 
     if form in (_AS_ISO_DATES, _AS_NUMBERS):
         return readings[form]
 
+    # Several formats may fit every row, as day first and month first do if no day is above 12. They must then agree.
     for rival in best_forms[1:]:
         is_ambiguous = (readings[rival] != readings[form]) & is_given
         if is_ambiguous.any():
@@ -195,7 +204,7 @@ def seconds_in(argument: str, span: Any) -> float:
     # pandas would read "M" as a minute, and a number with no unit as nanoseconds.
     has_clear_unit = text.lstrip("0123456789. ") not in ("", "m", "M")
     if has_clear_unit or isinstance(span, datetime.timedelta | np.timedelta64 | pd.DateOffset):
-        with_count = f"1{text}" if text[:1].isalpha() else span
+        with_count = f"1{text}" if text[:1].isalpha() else span  # pandas reads "1day", but not "day"
         with contextlib.suppress(ValueError):
             seconds = pd.Timedelta(with_count) / pd.Timedelta(seconds=1)
             if seconds > 0:

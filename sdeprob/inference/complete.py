@@ -23,7 +23,7 @@ class CompleteDataLikelihood(SeriesLikelihood):
 
     @property
     def is_costly(self) -> bool:
-        return bool(self.series.jumps)
+        return bool(self.series.jumps)  # each transition is then a mixture of several parts
 
     def terms(self, params: Params, steps: Steps) -> Float[jax.Array, " row"]:
         states = self.states(params)
@@ -47,6 +47,7 @@ class CompleteDataLikelihood(SeriesLikelihood):
         series = self.series
         terms = series.log_density(laws, states)
         if series.problem.absorbers:
+            # The first row of a series has no row before it. Its own state is a placeholder, whose term is dropped.
             previous = jnp.where(series.is_first, states, jnp.roll(states, 1, 1))
             terms += series.map_rows(params, _log_survival, previous, states, series.edges)
         return jnp.where(series.is_first, 0, terms)
@@ -70,7 +71,7 @@ class AugmentedLikelihood(CompleteDataLikelihood):
     sampled_entries: Int[Array, " hidden"]
     scale: Float[Array, "d 1"]
     method = "sampling of the hidden states"
-    takes_traced_steps = False
+    takes_traced_steps = False  # so many unknowns need gradients in reverse mode, and so a static number of steps
     first_steps = 2
 
     @classmethod
@@ -99,7 +100,9 @@ class AugmentedLikelihood(CompleteDataLikelihood):
         deviations = jnp.where(has_noise, series.noise_deviations(params), 1)
         measurements = has_noise * marginal(NORMAL, states, deviations**2, series.values).log_density
 
-        derivatives = jnp.where(series.is_positive[:, None], states, deviations)  # up to the constant `scale`
+        # The sampler moves `z`, so the density needs `d state / d z` for each of the class's three forms. That is the
+        # state if it is positive, the noise if it was measured, and otherwise 1, as `deviations` is there.
+        derivatives = jnp.where(series.is_positive[:, None], states, deviations)  # without the constant `scale`
         log_jacobians = jnp.log(jnp.where(_is_sampled(series), derivatives, 1))
 
         has_prior = series.is_first & series.has_start_density[:, None]
@@ -110,7 +113,11 @@ class AugmentedLikelihood(CompleteDataLikelihood):
 def _log_survival(
     series: ObservedSeries, start: Float[Array, " d"], end: Float[Array, " d"], edges: Float[Array, " edge"]
 ) -> jax.Array:
-    """Returns the log of the chance that a Brownian bridge over one gap meets no absorbing boundary."""
+    """Returns the log of the chance that a Brownian bridge over one gap meets no absorbing boundary.
+
+    The transition density ignores boundaries. A path that was seen at both ends of the gap also survived it, so its
+    likelihood is that density times this chance.
+    """
     length = edges[-1] - edges[0]
     offset = _SIDE_OFFSET * length
     exponent = crossing_exponent(
@@ -125,4 +132,5 @@ def _is_fixed_start(series: ObservedSeries) -> Bool[Array, "d row"]:
 
 
 def _is_sampled(series: ObservedSeries) -> Bool[Array, "d row"]:
+    """Returns whether each value has a coordinate of its own. A fixed start has none, since `x0` gives its value."""
     return series.is_hidden & ~_is_fixed_start(series)

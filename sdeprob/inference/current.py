@@ -18,7 +18,10 @@ from sdeprob.problem.problem import coefficients_in
 
 
 def fitted_model(model: Any, posterior: Posterior) -> Any:
-    """Returns the model with the posterior's draws. A parameter that varies gets the draws of a new series."""
+    """Returns the model with the posterior's draws. A parameter that varies gets the draws of a new series.
+
+    A new series is one that is not in the data. Its value is drawn from the population that the fit found.
+    """
     unknowns = posterior.peak.target.unknowns
     draws = {name: posterior.chains.params[name] for name in unknowns.priors}
     with jax.enable_x64(True):
@@ -33,6 +36,7 @@ def current_models(model: Any, posterior: Posterior) -> Any:
     if not isinstance(likelihood, SeriesLikelihood):
         raise ValueError("A fit to exits has no last state: use fit.model.")
     series = likelihood.series
+    # A row is the last of its series if the next row, or after the last row the very first, begins one.
     last_rows = np.flatnonzero(np.roll(series.is_first, -1))
     models = [_from_a_last_row(model, posterior, series, rank, row) for rank, row in enumerate(last_rows.tolist())]
     names = posterior.data.series_names
@@ -42,7 +46,11 @@ def current_models(model: Any, posterior: Posterior) -> Any:
 
 
 def _from_a_last_row(model: Any, posterior: Posterior, series: ObservedSeries, rank: int, row: int) -> Any:
-    """Returns the model that goes on from this row, which ends the series of this rank among those with any rows."""
+    """Returns the model that goes on from `row`, which is the last row of one series.
+
+    `rank` counts only the series that have rows, and indexes the last states and times. It is below the series' own
+    index, which the parameters use, if an earlier series lost all its rows to missing values.
+    """
     layout = model._layout
     is_hidden = series.is_hidden[:, row].any()
     stride = posterior.stride if is_hidden else 1  # only so many of the draws come with a draw of the state
@@ -58,11 +66,13 @@ def _from_a_last_row(model: Any, posterior: Posterior, series: ObservedSeries, r
         """Returns a flat state in the form of `x0`. As an `x0` itself, it reads the parameter `current_state`."""
         return Labelled(current_state, layout.labels) if layout.labels else layout.parts(current_state)
 
+    # A hidden state becomes one more parameter with draws, so that each path takes it and the others from one draw.
     if is_hidden:
         draws["current_state"] = posterior.predictions.states[:, :, rank]
     x0 = start if is_hidden else start(series.values[:, row])
     params = {name: Draws(values.reshape(-1, *values.shape[2:])) for name, values in draws.items()}
 
+    # If the dynamics do not read `t`, keeping `t0` makes the horizon and the dates count from the last row.
     t0 = posterior.data.last_times[rank] if _motion_reads_time(series) else model.t0
     if model.horizon is not None and model.horizon < t0:
         raise ValueError(
@@ -73,5 +83,6 @@ def _from_a_last_row(model: Any, posterior: Posterior, series: ObservedSeries, r
 
 
 def _motion_reads_time(series: ObservedSeries) -> bool:
+    """Returns whether the drift, the diffusion or a jump reads `t`. Rewards and boundaries do not count."""
     motion = (series.problem.declared_drift, series.problem.noise, series.jumps)
     return any(coefficient.reads("t") for coefficient in coefficients_in(motion))

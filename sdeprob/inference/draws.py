@@ -26,6 +26,7 @@ def joint_draws(params: Mapping[str, Any], posterior: Any) -> dict[str, Draws]:
     if isinstance(variables, dict):
         _refuse_misspellings([name for name in offered if name not in params], missing)
 
+    # The draws are joint, so pandas Series must be paired by their index and not by position.
     columns = entries_in_one_order({name: variables[name] for name in params if name in offered})
     draws = {name: _flat_draws(name, column, _shape_of(params[name])) for name, column in columns.items()}
     if len({len(array) for array in draws.values()}) > 1:

@@ -3,6 +3,8 @@
 A path's outcome is the side through which it left, `BELOW` or `ABOVE`, or else `GOING` if it is censored. Its
 likelihood is the density of leaving through that side at its time, or the chance of lasting until then. Rows that share
 their conditions, and their series if any parameter varies, form a group, for which the exit problem is solved once.
+
+A trial is one row, and so one path. Its conditions are the values of those parameters that columns of the data set.
 """
 
 import abc
@@ -96,6 +98,9 @@ class ExitLikelihood(Likelihood, Generic[ExitLaw]):
         laws, delays = self._solve_all(params, steps, self.times.max())
         distances = self._distances(laws)
         times = self.times - delays[self.group_of_row]
+        # At a distance `a`, the log density is about `-a² / (2t)` at early times, and undefined once the delay makes
+        # `t` negative. So it is read no earlier than `earliest`, and the penalty below goes on from there. With
+        # `_EARLY_PENALTY = 1 / (2 _EARLIEST)`, the penalty has the slope that `-a² / (2t)` has at that time.
         earliest = _EARLIEST * distances.min(1)[self.group_of_row] ** 2
         safe_times = jnp.maximum(times, earliest)
 
@@ -153,8 +158,10 @@ class ExitLikelihood(Likelihood, Generic[ExitLaw]):
         over_times = jax.vmap(over_sides, (None, 0, None))
         over_groups = jax.vmap(over_times, (0, None, None))
         log_densities = over_groups(laws, (edges[1:] + edges[:-1]) / 2, np.arange(2))
+        # No path leaves through a side that has no absorber, whatever number the solution holds for it.
         absorbs = np.array([absorber is not None for absorber in _absorber_of_each_side(self.problem)])
         masses = jnp.exp(log_densities) * jnp.diff(edges)[:, None] * absorbs
+        # `masses` has the axes `[group, cell, side]`. The padding is the chance of 0 at the first edge.
         return jnp.pad(masses.cumsum(1), ((0, 0), (1, 0), (0, 0))).swapaxes(1, 2)
 
 
@@ -213,6 +220,7 @@ def _drawn_exits(
     """
     cumulative = cdfs[..., -1].cumsum(1)  # the chance of leaving below, and of leaving at all
     levels = jax.random.uniform(key, survivals.shape) * (cumulative[:, 1] + survivals)
+    # The count is the outcome, since `BELOW`, `ABOVE` and `GOING` are 0, 1 and 2.
     outcomes = (levels[:, None] > cumulative).sum(1)
     levels_within_side = levels - cumulative[:, 0] * (outcomes > 0)
     times = jax.vmap(jnp.interp, (0, 0, None))(levels_within_side, _cdf_of_the_side(cdfs, outcomes), edges)
@@ -228,6 +236,7 @@ def _time_scores(
     """Returns the normal score of each time under the law of the time given its side, and NaN for a censored row."""
     side_cdfs = _cdf_of_the_side(cdfs, outcomes)
     levels = jax.vmap(jnp.interp, (0, None, 0))(times, edges, side_cdfs) / side_cdfs[:, -1]
+    # A time before the delay has the level 0, and the clip keeps its score finite, at about 6 from 0.
     return jnp.where(outcomes == GOING, jnp.nan, ndtri(jnp.clip(levels, 1e-9, 1 - 1e-9)))
 
 
@@ -255,6 +264,7 @@ def exit_likelihood(model: Declaration, trials: Trials, delay: str | None, vary:
     start = builder.start(partial(finishing.state_draw, model._layout))
     _check_problem(model, problem, start)
 
+    # Series differ only through the parameters that vary. With none, rows of different series can share a group.
     series = trials.series if varying else np.zeros_like(trials.series)
     groups, group_of_row = np.unique(np.c_[series, *trials.conditions.values()], axis=0, return_inverse=True)
     is_closed_form = has_a_series(problem)
@@ -265,6 +275,7 @@ def exit_likelihood(model: Declaration, trials: Trials, delay: str | None, vary:
         )
 
     absorbers = _absorber_of_each_side(problem)
+    # The trials index the model's absorbers, with one index more for a censored row, and the likelihood needs sides.
     side_of_absorber = [absorbers.index(absorber) for absorber in range(len(problem.absorbers))]
     outcomes = np.array([*side_of_absorber, GOING])[trials.endings]
 
@@ -337,6 +348,7 @@ def fit_exits(
 
 def _observed_data(trials: Trials, likelihood: ExitLikelihood) -> ObservedData:
     """Returns the trials in the order in which they were given."""
+    # The argsort of a permutation is its inverse, so this undoes the sorting of the trials.
     rows = np.argsort(trials.order)
     coords = {"row": trials.labels[rows]}
     if trials.names:

@@ -69,6 +69,7 @@ def _groups(posterior: Posterior) -> dict[str, _Variables]:
 
 def _data_variables(data: ObservedData, values: Array, axes: list[str]) -> _Variables:
     """Returns observed or predicted data as variables. `values` has these axes, and then one for the columns."""
+    # A fit to exits has two columns, the time and the index of the outcome, which is shown by its name.
     if data.endings:
         ending_names = np.array(data.endings)[values[..., 1].astype(int)]
         return {"time": (axes, values[..., 0]), "ending": (axes, ending_names)}

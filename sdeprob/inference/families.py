@@ -46,6 +46,7 @@ def families_of(
     problem: FullProblem, t: float, typical: Float[np.ndarray, " d"], is_positive: Bool[np.ndarray, " d"]
 ) -> Families:
     """Returns each component's family, from the power with which its noise grows at a typical state."""
+    # A component that no noise drives directly has a power of NaN, which is taken as 0.
     powers = np.nan_to_num(_noise_powers(problem, t, typical))
     nearest = np.digitize(powers, _POWER_THRESHOLDS)
     return tuple(FAMILIES[index] if positive else NORMAL for index, positive in zip(nearest, is_positive, strict=True))
@@ -81,6 +82,7 @@ def from_score(family: str, mean: Array, variance: Array, score: Array) -> Array
     if family == GAMMA:
         variance_of_root = variance / mean**2 / 9
         cube_root = 1 - variance_of_root + jnp.sqrt(variance_of_root) * score
+        # The normal approximation of the root can be negative far in the lower tail, and the value must not be.
         return mean * abs(cube_root) ** 3
     variance_of_log = jnp.log1p(variance / mean**2)
     return mean * jnp.exp(jnp.sqrt(variance_of_log) * score - variance_of_log / 2)
@@ -127,12 +129,17 @@ def _marginals(families: Families, law: StateMoments, state: Float[Array, "d ...
 def _correlation_factor(families: Families, law: StateMoments) -> _Triangle:
     """Returns the Cholesky factor of the scores' correlation matrix.
 
-    It is written out, since LAPACK would be called once for each observation.
+    The scores of normal and lognormal components are linear in the component or in its log, so they have the
+    correlations of those. A gamma component is treated as a lognormal one here, which is an approximation.
+
+    The factorisation is written out, since LAPACK would be called once for each observation.
     """
 
     def covariance(i: int, j: int) -> Array:
         """Returns the covariance of two components, with each positive one replaced by its log as for a lognormal."""
         positive = [component for component in (i, j) if families[component] != NORMAL]
+        # For a lognormal `Y`, `Cov(X, log Y)` is `Cov(X, Y) / E[Y]` if `X` is normal. If both are lognormal, the
+        # covariance of their logs is `log(1 + Cov(X, Y) / (E[X] E[Y]))`.
         relative = law.covariance[i, j] / math.prod(law.mean[component] for component in positive)
         return jnp.log1p(relative) if len(positive) == 2 else relative
 
@@ -167,4 +174,5 @@ def _noise_powers(problem: FullProblem, t: Array, x: Float[jax.Array, " d"]) -> 
     def log_variances(x: jax.Array) -> jax.Array:
         return jnp.log((diffusion_matrix(problem, Point(t, x)) ** 2).sum(-1))
 
+    # If the variance is proportional to `x**(2p)`, the derivative of its log is `2p / x`.
     return x * jnp.diag(jax.jacfwd(log_variances)(x)) / 2

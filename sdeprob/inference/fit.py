@@ -86,6 +86,8 @@ class Fit:
         """Returns a header, and a row of figures for each entry of each of the posterior's variables."""
         rows = [["", "mean", "sd", "5%", "95%"]]
         for name, values in self._posterior.chains.params.items():
+            # The axes are `[chain, draw, ...]`. Of the variables that `vary` adds, a spread has no further axis, and
+            # the series' values have one, whose entries are labelled by the series' names.
             is_by_series = name not in self.model.params and values.ndim == 3
             for index in list(np.ndindex(values.shape[2:]))[:_MOST_SHOWN]:
                 subscript = [self._posterior.data.series_names[index[0]]] if is_by_series else list(index)

@@ -115,7 +115,10 @@ def _latent_components(layout: Layout, latent: Any) -> list[int]:
 
 
 def _observed_data(observed: Observations, component_names: tuple[str, ...]) -> ObservedData:
-    """Returns the data that a fit predicts: every row but the first of each series, without the latent components."""
+    """Returns the data that a fit predicts: every row but the first of each series, without the latent components.
+
+    A first row has no row before it from which to be predicted. The result serves ArviZ, the plots and `Fit.current`.
+    """
     rows = np.flatnonzero(~observed.is_first)
     components = np.flatnonzero(~np.isnan(observed.states).all(0))
     coords = {"time": observed.labels[rows]}
@@ -157,8 +160,11 @@ def series_likelihood(
 
     is_seen = np.asarray(series.is_seen)
     is_latent = is_seen.sum(1) == 0
+    # A whole row has a value for every component that is not latent.
     is_whole_row = (~is_seen[~is_latent]).sum(0) == 0
+    # The grid filter has no factor for surviving a boundary, which `AugmentedLikelihood` has.
     may_use_a_grid = not problem.absorbers and len(observed.times) <= MOST_ON_A_GRID
+    # These components are hidden even in whole rows. With none the data are complete, and one suits the grid filter.
     always_hidden = int((is_latent | series.is_noisy).sum())
     whole_rows_need_no_sampling = always_hidden == 0 or (always_hidden == 1 and may_use_a_grid)
     if whole_rows_need_no_sampling and 0.5 < is_whole_row.mean() < 1:
@@ -167,6 +173,7 @@ def series_likelihood(
     likely_starts = _range_of_the_start(model, problem)
     gaps = np.ptp(series.edges, axis=0)
     hides_one_number_at_most = series.is_hidden.sum(0).max() == 1
+    # A value that is missing from a first row may have a flat prior, which would give the grid no range to cover.
     if hides_one_number_at_most and may_use_a_grid and is_whole_row[observed.is_first].all():
         squarings = squarings_for(rates_at(problem, np.asarray(series.values).T).drift, gaps.max())
         return GridFilter.of(dataclasses.replace(series, squarings=squarings), likely_starts), observed
@@ -174,14 +181,22 @@ def series_likelihood(
 
 
 def _typical_steps(series: ObservedSeries, t: float, gap: float) -> Float[np.ndarray, " d"]:
-    """Returns the size of a step over a gap, from the median state, of each component or of a positive one's log."""
+    """Returns the size of a step over a gap, from the median state, of each component or of a positive one's log.
+
+    It is only the unit of the coordinates in which `AugmentedLikelihood` samples hidden states. So a poor value slows
+    the sampler, and does not change the posterior.
+    """
     typical = np.median(series.values, axis=1)
     deviations = np.linalg.norm(diffusion_matrix(series.problem, Point(t, typical)), axis=1) * gap**0.5
     return np.where(deviations > 0, deviations, _NOISELESS_STEP) / np.where(series.is_positive, typical, 1)
 
 
 def _range_of_the_start(model: Declaration, problem: FullProblem) -> Float[np.ndarray, "2 d"]:
-    """Returns the lowest and the highest likely value of each component of a start that may be uncertain."""
+    """Returns the lowest and the highest likely value of each component of a start that may be uncertain.
+
+    The grid filter looks there for the hidden number in a series' first row. The range is that of draws with a fixed
+    key, so it does not depend on the fit's seed.
+    """
     start = np.asarray(model._layout.flatten("x0", model._start))
     noise = NoiseSource(np.zeros(2, np.uint32))
     draws = map_paths(PathMap(_drawn_start, with_its_start(model, problem), noise, start[:, None], _START_DRAWS))
@@ -214,6 +229,7 @@ def _check_model(problem: FullProblem) -> None:
         )
     if problem.reflectors:
         raise _ignored_part_error("boundaries", "a Reflect pushes the state")
+    # A barrier is an absorber that is watched all the time. Any other acts only on its dates.
     if len(problem.barriers) < len(problem.absorbers):
         raise _ignored_part_error("boundaries", "an Absorb ends paths on dates")
     if any(dated.update for dated in problem.dated):
@@ -256,7 +272,10 @@ def _check_states(series: ObservedSeries, observed: Observations) -> None:
 
 
 def _no_finite_likelihood_error(observed: Observations, terms: Float[np.ndarray, " row"]) -> SolverError:
-    """Returns an error that names the first transition whose term is not finite, unless most of them fail."""
+    """Returns an error that names the first transition whose term is not finite, unless most of them fail.
+
+    A few failures point to bad rows. If most rows fail, or none does, the model or the priors are the likelier cause.
+    """
     failed = np.flatnonzero(~np.isfinite(terms) & ~observed.is_first)
     if not 0 < len(failed) <= max(len(terms) // 2, 2):
         return SolverError(
@@ -285,10 +304,12 @@ def _approximation_warnings(posterior: Posterior, observed: Observations, key_da
     assert isinstance(likelihood, SeriesLikelihood)
     position = _typical_position(posterior.chains)
     params: dict[str, Any] = peak.target.unknowns.params(position)
+    # The checks take one problem for all rows, so a parameter that varies gets its median over the series.
     for name in likelihood.series.varying:
         params[name] = np.median(params[name])
     series = supplied(likelihood.series, params)
 
+    # `series.values` has only placeholders for missing values, so with these likelihoods the states are drawn.
     if isinstance(likelihood, GridFilter) or peak.target.unknowns.hidden:
         states = posterior.predictions_at(position[None], last_states_only=False).states[0]
     else:
@@ -306,7 +327,10 @@ def _approximation_warnings(posterior: Posterior, observed: Observations, key_da
 
 
 def _typical_position(chains: Chains) -> Float[np.ndarray, " unknown"]:
-    """Returns the draw whose posterior density is at the upper quartile of the draws'."""
+    """Returns the draw whose posterior density is at the upper quartile of the draws'.
+
+    The checks after sampling are made at this one draw, which stands for the whole posterior.
+    """
     log_densities = chains.statistics["lp"].ravel()
     index = np.argsort(log_densities)[len(log_densities) * 3 // 4]
     return chains.positions.reshape(len(log_densities), -1)[index]
@@ -321,7 +345,8 @@ def _switch_warning(
 ) -> str | None:
     """Warns if the gaps should be cut elsewhere under the fitted parameters, and the likelihood would then change.
 
-    They were cut with typical values from the priors, and a fitted parameter may move a switch.
+    They were cut with typical values from the priors, and a fitted parameter may move a switch, which is a time at
+    which a coefficient changes abruptly. If the switches cannot be located at all, the warning says that instead.
     """
     unresolved = motion_timeline(fitted, observed.times, states).warning
     if unresolved:
@@ -345,6 +370,7 @@ def _switch_warning(
 
 
 def _barrier_warning(fitted: FullProblem, observed: Observations, states: Float[np.ndarray, "row d"]) -> str | None:
+    """Warns if a boundary changes abruptly within a gap, since the chance of survival reads it only at the ends."""
     if fitted.barriers and barrier_switches_in_a_gap(fitted, observed.times, states):
         return (
             "An Absorb changes abruptly between two observations, and the likelihood ignores that. "
@@ -395,7 +421,11 @@ def _shape_error(series: ObservedSeries, states: Float[np.ndarray, "row d"], ste
     """Returns how far from standard normal the residuals of simulated transitions are, in the worst component.
 
     It is their Wasserstein-1 distance from that law, averaged over a few gaps and divided by `E|Z|`.
+
+    The likelihood gives a transition the right moments, but only an assumed family. If that family is right too,
+    transitions that are simulated from the model have standard normal residuals.
     """
+    # The transition law knows no boundaries or dates, so the simulation must have none either.
     problem = dataclasses.replace(series.problem.free_motion(), jumps=series.problem.jumps if series.jumps else ())
     later_rows = np.flatnonzero(~series.is_first)
     checked_rows = later_rows[np.unique(np.linspace(0, len(later_rows) - 1, _CHECKED_GAPS).astype(int))]
@@ -409,6 +439,7 @@ def _shape_error(series: ObservedSeries, states: Float[np.ndarray, "row d"], ste
         simulated = simulate_transitions(problem, start[None], edges[[0, -1]], _CHECK_PATHS, _CHECK_STEPS, key_data)
         ends = simulated.ends[:, 0]
         ends = np.where(series.is_positive[:, None], np.maximum(ends, floor), ends)
+        # The simulated ends take the place of the observations. They are true states, with no noise of measurement.
         as_data = dataclasses.replace(series, values=ends, is_noisy=(False,) * len(ends))
         quantiles = np.sort(_residuals_over_one_gap(as_data, start, edges, steps), axis=0)
         distances.append(abs(quantiles - normal_quantiles).mean(0))
@@ -424,6 +455,7 @@ def _residuals_over_one_gap(
     if not series.jumps:
         return residuals(series.families, law.moments, series.values).T
     # A mixture has no one correlation matrix, so its marginal scores are used.
+    # The one law is repeated along an axis of rows, one for each path. The key serves only the draws, which are unused.
     for_each_path = law.map(lambda array: array[..., None] + np.zeros(_CHECK_PATHS))
     _, scores = series.draws_and_scores(for_each_path, 0 * series.values, jax.random.key(0))
     return scores

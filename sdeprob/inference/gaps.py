@@ -1,5 +1,8 @@
 """The gaps between observations, cut into pieces at the switches and pulses within them.
 
+A switch is a time at which a coefficient changes abruptly, and a pulse is a brief but smooth feature in time. A step of
+the moments' equations reads the coefficients only at its middle, so it would misplace the one and could miss the other.
+
 The edges of a gap are its start, the times at which it is cut, and its end. All gaps have as many edges as the one
 that has most, so a gap with fewer pieces repeats its end.
 """
@@ -53,6 +56,8 @@ def gap_edges(timeline: Timeline, times: Float[np.ndarray, " row"]) -> Float[np.
             f"The gap in states after t = {times[cuts_in_gap.argmax()]:g} holds {pieces - 1:,} switches, and that "
             f"times the number of rows may be at most {MOST_PIECES:,}: fit the rows on one side of it."
         )
+    # Every edge after the start is first set to the gap's end, and the cuts then overwrite the earliest of those. The
+    # cuts are sorted, so `searchsorted` finds the first cut of each one's gap.
     edges = np.c_[times[:-1], np.repeat(times[1:, None], pieces, 1)]
     rank_in_gap = np.arange(len(cuts)) - np.searchsorted(gap_of_cut, gap_of_cut)
     edges[gap_of_cut, 1 + rank_in_gap] = cuts
@@ -70,7 +75,7 @@ def barrier_switches_in_a_gap(
     # A switch in what a boundary pays does not matter to the likelihood.
     unpaid = eqx.tree_at(payments, problem, replace_fn=lambda _: None)
     timeline = _timeline_of(unpaid, ("absorbers",), times, states)
-    return gap_edges(timeline, np.unique(times)).shape[1] > 2
+    return gap_edges(timeline, np.unique(times)).shape[1] > 2  # a gap that is not cut has two edges
 
 
 def _cuts(timeline: Timeline, times: Float[np.ndarray, " row"]) -> tuple[np.ndarray, np.ndarray]:
@@ -78,6 +83,7 @@ def _cuts(timeline: Timeline, times: Float[np.ndarray, " row"]) -> tuple[np.ndar
     timeline = timeline.only((timeline.times > times[0]) & (timeline.times < times[-1]))
     candidates = timeline.times[1:-1]
     gap = np.searchsorted(times, candidates) - 1
+    # A breakpoint that is within rounding of an observation needs no cut, since a gap ends there already.
     is_inside = np.minimum(candidates - times[gap], times[gap + 1] - candidates) > timeline.side_offset
     # A smooth feature that is wider than its gap needs no edge there.
     spacings = np.diff(timeline.times)
@@ -88,6 +94,7 @@ def _cuts(timeline: Timeline, times: Float[np.ndarray, " row"]) -> tuple[np.ndar
 
 def _timeline_of(problem: FullProblem, fields: tuple[str, ...], times: np.ndarray, states: np.ndarray) -> Timeline:
     """Returns the timeline, over the span of the data, of only the coefficients in these fields of the problem."""
+    # `free_motion` drops most coefficients, and these are dropped too unless asked for, so that they add no cuts.
     removed: dict[str, Any] = {"declared_drift": None, "noise": None, "reward": None, "tracks": ()}
     kept = {name: getattr(problem, name) for name in fields}
     reduced = dataclasses.replace(problem.free_motion(), **(removed | kept))

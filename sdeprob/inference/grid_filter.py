@@ -11,6 +11,8 @@ variance-stabilising scale: the number itself if its family is normal, its squar
 There are two filters. The adaptive one places each row's nodes where the rows before it point, and so holds for any
 parameters. The fixed one keeps the ranges that the adaptive one found. It can then compute the transitions of all rows
 together, which is several times as quick.
+
+A *part* is one member of the mixture over jumps in a `TransitionLaw`, and a *step* is the transition over one gap.
 """
 
 import dataclasses
@@ -124,7 +126,7 @@ class GridFilter(SeriesLikelihood):
 
     @classmethod
     def of(cls, series: ObservedSeries, likely_starts: Float[np.ndarray, "2 d"]) -> "GridFilter":
-        """`likely_starts` holds the lowest and the highest likely start of each component."""
+        """Returns a filter with no nodes placed. `likely_starts` bounds the likely start of each component."""
         hidden_component = series.is_hidden.argmax(0)
         ends = np.array([likely_starts.min(0)[hidden_component], likely_starts.max(0)[hidden_component]])
         start_ranges = np.asarray(_stabilised(ends, _hidden_families(series))).T
@@ -132,7 +134,10 @@ class GridFilter(SeriesLikelihood):
 
     @property
     def has_too_few_nodes(self) -> bool:
-        """Whether over a quarter more nodes are needed than the filter has."""
+        """Whether over a quarter more nodes are needed than the filter has.
+
+        That can happen only if even the largest of `_NODE_COUNTS` is too small. The fit then warns.
+        """
         return self.nodes_needed is not None and bool(self.nodes_needed > 1.25 * self.node_count)
 
     def terms(self, params: Params, steps: Steps) -> Float[jax.Array, " row"]:
@@ -145,12 +150,15 @@ class GridFilter(SeriesLikelihood):
         """Returns the filter with the ranges and the numbers of nodes and of knots that these parameters need."""
         series = self.series
         adaptive = jax.device_get(_compiled_adaptive_pass(series, self.start_ranges, params, 1))
+        # Parameters at which the adaptive filter fails say nothing of where the nodes belong, so those stay as they
+        # are.
         if not np.isfinite(adaptive.ranges).all():
             return self
         ranges = _widened(adaptive.ranges, _MARGIN)
 
         needed = _nodes_needed(series, ranges, np.nan_to_num(adaptive.step_deviations))
         node_count = next((count for count in _NODE_COUNTS if count >= needed), _NODE_COUNTS[-1])
+        # A slightly smaller count would save little work, and would have to be compiled.
         if _KEPT_COUNT * self.node_count <= node_count <= self.node_count:
             node_count = self.node_count
 
@@ -217,7 +225,7 @@ def squarings_for(rate: float, gap: float) -> int:
 
 
 def _hidden_families(series: ObservedSeries) -> Int[jax.Array, " row"]:
-    """Returns the code of the family of each row's hidden number."""
+    """Returns the code of the family of each row's hidden number, or of the first component if the row hides none."""
     codes = jnp.array([FAMILIES.index(family) for family in series.families])
     return codes[series.is_hidden.argmax(0)]
 
@@ -257,7 +265,8 @@ def _nodes(
     """Returns the states whose hidden number is at these shares of its range, and the width of each one's cell.
 
     The arrays are for one row, or have an axis for all rows. The other components keep their observed values. In a row
-    that hides nothing, the widths add up to 1.
+    that hides nothing, all nodes are the observed state. Their widths add up to 1, so that the sum over the nodes is
+    just the density of that state.
     """
     count = levels.shape[-1]
     is_hidden = is_hidden[..., None]
@@ -313,6 +322,7 @@ def _forward_recursion(
     for a block of rows at a time.
     """
     rows, count = weights.shape
+    # Each row has a matrix of `count²` entries for each part of its mixture.
     block_size = min(max(_BLOCK_ENTRIES // count**2 // len(laws.log_weights), 1), rows)
     rows_by_block = chunk_rows(rows, block_size)
 
@@ -322,6 +332,7 @@ def _forward_recursion(
 
     def filter_row(chances: jax.Array, row: tuple[jax.Array, Array]) -> tuple[jax.Array, Any]:
         matrix, weights = row
+        # `_TINY` keeps the division defined where every node's density underflows, so that later rows are not NaN.
         joint = (chances @ matrix) * weights + _TINY
         likelihood = joint.sum()
         chances = joint / likelihood
@@ -329,6 +340,7 @@ def _forward_recursion(
 
     def filter_block(chances: jax.Array, block: tuple[TransitionLaw, Array, Array, Array]) -> tuple[jax.Array, Any]:
         laws, nodes, weights, is_first = block
+        # The new axes broadcast to `[row, node of the row before, node of this row]`.
         log_matrices = series.log_density(laws.map(lambda array: array[..., None]), nodes[:, :, None])
         # A matrix of ones makes the first row of a series independent of the row before it.
         matrices = jnp.exp(jnp.where(is_first[..., None], 0, log_matrices))
@@ -336,13 +348,18 @@ def _forward_recursion(
 
     blocks = jax.tree.map(in_blocks, (laws, nodes, weights, series.is_first[:, None]))
     _, (likelihoods, chances) = jax.lax.scan(filter_block, jnp.full(count, 1 / count), blocks)
+    # The last block was filled up with repeats of the last row, whose results are dropped.
     return likelihoods.ravel()[:rows], chances.reshape(-1, count)[:rows]
 
 
 def _interpolated_transitions(
     series: ObservedSeries, params: Params, nodes: Float[jax.Array, "d row node"], knots: int, steps: Steps
 ) -> TransitionLaw:
-    """Returns the transitions from the nodes, as polynomials in the hidden number through so many Chebyshev points."""
+    """Returns the transitions from the nodes, as polynomials in the hidden number through so many Chebyshev points.
+
+    Solving the moments' equations from every node is costly, and the moments are smooth in the starting point. So they
+    are solved only from those points, the knots, which span each row's nodes.
+    """
     chebyshev = np.cos(np.pi * (np.arange(knots) + 0.5) / knots)
     lowest = nodes[..., :1]
     spans = nodes[..., -1:] - lowest
@@ -361,13 +378,19 @@ def _scaled_origins(series: ObservedSeries, nodes: Float[jax.Array, "d row node"
     from_lowest = (nodes - nodes[..., :1]).sum(0)
     spans = (nodes[..., -1:] - nodes[..., :1]).sum(0)
     scaled = 2 * divide(from_lowest, spans) - 1
+    # A transition sets out from the row before, or in a first row from that row itself, as in `series.transitions`.
     return jnp.where(series.is_first[:, None], scaled, jnp.roll(scaled, 1, 0))
 
 
 def _nodes_needed(
     series: ObservedSeries, ranges: Float[np.ndarray, "row 2"], step_deviations: Float[np.ndarray, " row"]
 ) -> float:
-    """Returns the number of nodes at which each row's spacing resolves the step into it and the step out of it."""
+    """Returns the number of nodes at which each row's spacing resolves the step into it and the step out of it.
+
+    The sum over the nodes is a midpoint rule for a transition density, which is accurate only if the spacing is not
+    much more than that density's standard deviation. Most rows must meet `_USUAL_SPACING`, and all must meet the looser
+    `_WIDEST_SPACING`, so that a few extreme rows do not set the cost of all.
+    """
     has_a_range = np.asarray(series.is_hidden).any(0) & ~np.asarray(_is_fixed_start(series))
     lengths = np.where(has_a_range, np.ptp(ranges, axis=1), 0)
     in_deviations = np.maximum(divide(lengths, step_deviations), divide(lengths, np.roll(step_deviations, -1)))
@@ -386,6 +409,7 @@ def _knots_needed(series: ObservedSeries, ranges: Float[np.ndarray, "row 2"], pa
     units = np.r_[np.sqrt(abs(variances)), 2 * variances]
     for knots in _KNOT_COUNTS:
         # A least-squares fit stands for the interpolation, so that the steps are compiled only once.
+        # `basis` is `[row, node, knot]`, with orthonormal columns, so the next line projects onto the polynomials.
         basis = np.linalg.qr(np.polynomial.chebyshev.chebvander(origins, knots - 1))[0]
         fitted = (basis @ (basis.swapaxes(1, 2) @ moments[..., None]))[..., 0]
         errors = np.where(is_skipped[:, None], 0, abs(divide(moments - fitted, units)))
@@ -431,6 +455,7 @@ def _adaptive_pass(
         series.noise_deviations(params),
     )
     rows = _RowInputs(*(jnp.moveaxis(array, -1, 0) for array in rows_last))
+    # The scan needs a carry to begin with, but the first row begins a series and so takes its law from `x0`.
     unused_start = _FilteringLaw(
         jnp.repeat(series.values[:, :1], _ADAPTIVE_NODES, 1), jnp.full(_ADAPTIVE_NODES, 1 / _ADAPTIVE_NODES)
     )
@@ -449,6 +474,7 @@ def _adaptive_step(
     wide = _range_to_search(row, centres, deviations, previous.chances * jnp.exp(laws.log_weights))
 
     _, searched = _joint_weights(series, previous, laws, row, wide, _SEARCH_NODES)
+    # The narrow range keeps the cells of the search that hold all but `_TAIL` of the chance at each end.
     cumulative = searched.cumsum()
     first_cell = (cumulative < _TAIL * cumulative[-1]).sum()
     last_cell = (cumulative < (1 - _TAIL) * cumulative[-1]).sum()
@@ -459,6 +485,7 @@ def _adaptive_step(
     likelihood = joint.sum()
 
     # The first part of the mixture is the step with no jump, which is the narrowest.
+    # The step's deviation is not part of the filter: `_nodes_needed` reads it to space the fixed filter's nodes.
     narrowing = _narrowing(laws.moments.covariance[:, :, 0, previous.chances.argmax()], row.is_hidden)
     step_deviation = deviations[0] @ previous.chances * narrowing * row.is_hidden.any() * ~row.is_first
     return _FilteringLaw(nodes, joint / likelihood), _AdaptivePass(jnp.log(likelihood), ends, step_deviation)
@@ -514,6 +541,7 @@ def _joint_weights(
     """Returns so many nodes between these ends, and the `q` of the filter's recursion at each."""
     nodes, widths = _nodes(row.values, row.is_hidden, row.family, ends, middle_levels(count))
     start = StartLaw.unstacked(jax.vmap(series.start_at, -1, -1)(nodes))
+    # Where `x0` fixes the hidden number, all the nodes are at that value and share the weight equally.
     nodes = jnp.where(row.is_fixed_start & row.is_hidden[:, None], start.mean, nodes)
     widths = jnp.where(row.is_fixed_start, 1 / count, widths)
 
@@ -527,7 +555,9 @@ def _joint_weights(
 def _narrowing(covariance: Float[Array, "d d"], is_hidden: Bool[jax.Array, " d"]) -> Float[jax.Array, ""]:
     """Returns the factor `sqrt(1 - R²)` by which the observed components' steps narrow that of the hidden number.
 
-    `R²` is the sum of its squared correlations with them, but no more than 0.95.
+    The nodes must resolve the step's density given the observed components, which is narrower than its marginal one.
+    `R²` is taken as the sum of the hidden number's squared correlations with them. That is exact only if they are
+    uncorrelated with each other, and can exceed 1 otherwise, so it is capped at 0.95.
     """
     explained = jnp.where(is_hidden, 0, divide((is_hidden @ covariance) ** 2, jnp.diag(covariance))).sum()
     variance = is_hidden @ covariance @ is_hidden

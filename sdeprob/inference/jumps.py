@@ -5,6 +5,8 @@ and each count from two up, for which the sum of the sizes is taken as normal.
 
 A size is a function of a standard normal `Z = 0.8 U + 0.6 V`, where `U` and `V` are independent standard normals. Each
 Gauss-Hermite node of `U`, an outer node, gives one part. The inner nodes, of `V`, give that part's mean and covariance.
+The squares of the two weights add up to 1. The share that `V` has gives each part a width, so that the parts overlap
+and their mixture is a smooth density, and not a spike at each outer node.
 """
 
 from collections.abc import Mapping
@@ -94,6 +96,7 @@ def with_jumps(
     is_lognormal = np.array(families) == LOGNORMAL  # jumps then multiply the component, so their logs add up
 
     tables = [source.size_table(middle) for source in sources]
+    # The parts of all sources go end to end. A part's weight is the same at each inner node, so the first is read.
     expected_counts = jnp.concatenate(
         [source.rate(middle) * length * table[:, 0, 0] for source, table in zip(sources, tables, strict=True)]
     )
@@ -103,6 +106,7 @@ def with_jumps(
 
     means, covariances = _moments_at_the_end(sizes, _reversion_slopes(problem, middle, is_lognormal), length)
     mixture = _poisson_mixture(expected_counts, means, covariances, most_jumps)
+    # Normalising supplies Poisson's factor `exp(-λ)`, and shares out the chance of more than `most_jumps` jumps.
     return mixture.log_weights - logsumexp(mixture.log_weights), _displaced(diffused, mixture, families)
 
 
@@ -125,6 +129,7 @@ def _moments_at_the_end(
     """
     legendre_nodes = np.array([[-1], [1]]) / 3**0.5
     decays = jnp.exp(slopes * length * (1 + legendre_nodes) / 2)
+    # The axes `[part, time, inner node, d]` become `[part, time and inner node, d]`, which `weights` matches.
     remainders = (sizes[:, None] * decays[:, None]).reshape(len(sizes), -1, len(slopes))
     weights = np.tile(_INNER_WEIGHTS, 2) / 2
     means = (remainders * weights[:, None]).sum(1)
@@ -169,12 +174,14 @@ def _displaced(diffused: StateMoments, jumps: _JumpMixture, families: Families) 
     # Covariances are combined with each lognormal component in units of its mean.
     units = jnp.where(is_lognormal, diffused.mean, 1)
     relative = diffused.covariance / jnp.outer(units, units)
+    # For independent factors, `1 + relative covariance` multiplies, and that of `exp(J)` is `exp(Cov J)`.
     multiplied = (1 + relative) * jnp.exp(jnp.where(are_both_lognormal, jumps.covariances, 0)) - 1
     relative = jnp.where(are_both_lognormal, multiplied, relative + jumps.covariances)
 
     variances = jnp.diagonal(jumps.covariances, 0, 1, 2)
     growth = jnp.exp(jnp.where(is_lognormal, jumps.means + variances / 2, 0))  # E[exp(J)]
     means = jnp.where(is_lognormal, diffused.mean * growth, diffused.mean + jumps.means)
+    # Jumps are added to a gamma component, and may take its mean below 0, where that family has no density.
     means = jnp.where(np.array(families) == NORMAL, means, jnp.maximum(means, _LEAST_MEAN * diffused.mean))
     new_units = units * growth
     covariances = relative * new_units[..., None] * new_units[:, None]
@@ -194,11 +201,13 @@ def _size_table(layout: Layout, component: int | None, argument: str, size: Any)
         raise ModelError(f"{argument} has several random numbers, and fit takes one: declare a Jumps for each.")
 
     def displacement(random_value: Array) -> jax.Array:
+        # A size that is no dict is held under the key `None`, so that both forms are treated alike.
         known = entries | dict.fromkeys(random_keys, random_value)
         if component is not None:
             return jnp.asarray(known[None]).reshape(()) * np.eye(1, layout.size, component)[0]
         return jnp.asarray(layout.flatten(argument, known.get(None, known)))
 
+    # A size that is not random has one part, and `displacement` ignores its values.
     weights: Array = np.ones(1)
     values: Array = np.zeros((1, len(_INNER_NODES)))
     if random_keys:

@@ -43,6 +43,8 @@ def is_linear(series: ObservedSeries) -> bool:
         return False
     if problem.noise.amplitude.reads("x") or not problem.declared_drift.is_polynomial:
         return False
+    # The drift is a polynomial here. If it is not affine, its second derivative at a random point and in a random
+    # direction is almost surely not 0.
     rng = np.random.default_rng(0)
     times = rng.choice(series.edges[-1], _PROBES)
     states, directions = rng.normal(size=(2, _PROBES, len(series.values)))
@@ -65,6 +67,7 @@ class KalmanFilter(SeriesLikelihood):
         draws = rows.forecast_means + jnp.sqrt(rows.forecast_variances) * measurement_normals
         scores = marginal(NORMAL, rows.forecast_means, rows.forecast_variances, self.series.values.T).score
 
+        # A component that is observed exactly has no variance left. This `cholesky` accepts such a singular matrix.
         deviations = root(jnp.diagonal(rows.covariance, 0, 1, 2))
         correlations = divide(rows.covariance, deviations[:, None] * deviations[..., None])
         factors = jax.vmap(cholesky)(correlations)
@@ -72,8 +75,14 @@ class KalmanFilter(SeriesLikelihood):
         return OneStepPredictions(self._terms(rows), draws, scores, states)
 
     def _terms(self, rows: KalmanRow) -> Float[jax.Array, " row"]:
-        """Sums the log densities of each row's values. The first value of a free component only starts it."""
+        """Sums the log densities of each row's values. The first value of a free component only starts it.
+
+        A free component has a flat prior, for which `_DIFFUSE` stands in. The density of its first value would only
+        reflect that arbitrary variance, so it is left out.
+        """
         series = self.series
+        # The series lie end to end, so the count of each component's values must begin again with each. The count
+        # before a series is read at its first row, and `cummax` carries it along the rest.
         seen_so_far = series.is_seen.cumsum(1)
         seen_in_earlier_series = jax.lax.cummax(jnp.where(series.is_first, seen_so_far - series.is_seen, 0), 1)
         was_seen_before = seen_so_far - seen_in_earlier_series > 1
@@ -110,6 +119,8 @@ class KalmanFilter(SeriesLikelihood):
                 moments = moments_after(series.problem, start, edges, steps, series.squarings)
                 return moments.mean, moments
 
+            # The mean is affine in the start and the covariance does not depend on it, so one solution from 0 and its
+            # Jacobian give the transition from every start.
             flow, from_zero = jax.jacfwd(mean_from, has_aux=True)(jnp.zeros(size))
             return LinearTransition(flow, from_zero.mean, from_zero.covariance)
 

@@ -28,6 +28,9 @@ class OneStepPredictions(NamedTuple):
 class Likelihood(eqx.Module):
     """The likelihood of some data, as a function of the parameters and of a resolution, `steps`.
 
+    `steps` says how finely the model is solved: for series it is the number of time steps in each piece of a gap, and
+    for exits a factor on the forward equation's grid. A term is one row's contribution to the log likelihood.
+
     Attributes:
         method: The words by which `Fit.method` names it.
         step_counts: The values of `steps` that are tried in turn, until one is fine enough.
@@ -44,7 +47,7 @@ class Likelihood(eqx.Module):
 
     @property
     def is_costly(self) -> bool:
-        """Whether a gradient takes several milliseconds."""
+        """Whether a gradient takes several milliseconds. The search is then shorter, and may avoid gradients."""
         return False
 
     @abc.abstractmethod

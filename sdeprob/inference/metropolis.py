@@ -21,7 +21,7 @@ from sdeprob._runtime.threads import in_threads, stop_if_abandoned
 
 _DEGREES_OF_FREEDOM = 7  # of the proposal
 _FIRST_WIDTH = 1.2  # of the first proposal, relative to Laplace's approximation
-_PRIOR_DRAWS = 10  # for each unknown, are what the last proposal counts for beside the draws to which it is refitted
+_PRIOR_DRAWS = 10  # in a refit, the previous proposal has the weight of so many draws for each unknown
 _RANDOM_WALK_PERIOD = 4  # moves, of which the last is a step of the random walk
 _RANDOM_WALK_LENGTH = 2  # of a typical step, in the metric of the proposal's scale
 
@@ -35,6 +35,7 @@ class _Proposal(NamedTuple):
     factor: Float[np.ndarray, "unknown unknown"]
 
     def draw(self, rng: np.random.Generator) -> Float[np.ndarray, " unknown"]:
+        """Returns a draw, as a normal one that is divided by the root of a chi-squared over its degrees of freedom."""
         normal = self.factor @ rng.normal(size=len(self.centre))
         return self.centre + normal * (_DEGREES_OF_FREEDOM / rng.chisquare(_DEGREES_OF_FREEDOM)) ** 0.5
 
@@ -49,7 +50,10 @@ class _Proposal(NamedTuple):
         return -(_DEGREES_OF_FREEDOM + len(white)) / 2 * np.log1p(white @ white / _DEGREES_OF_FREEDOM)
 
     def refitted(self, positions: Float[np.ndarray, "draw unknown"]) -> "_Proposal":
-        """Returns a weighted average of this proposal's centre and scale, and of the draws' mean and covariance."""
+        """Returns a weighted average of this proposal's centre and scale, and of the draws' mean and covariance.
+
+        The average keeps the scale matrix positive definite when the draws are few, or the chains hardly moved.
+        """
         weight = len(positions) / (len(positions) + _PRIOR_DRAWS * len(self.centre))
         mean = positions.mean(0)
         centred = positions - mean
@@ -80,7 +84,8 @@ def metropolis(
 
     The first proposal comes from Laplace's approximation, which has the mean `peak` and the covariance
     `factor @ factor.T`. It is refitted to all chains together, after a third of the warm-up and at its end. Each draw
-    takes `moves` moves, or half as many in the warm-up. A proposal whose potential is NaN counts as a divergence.
+    takes `moves` moves, or half as many in the warm-up, so `moves` must be at least 2. A proposal whose potential is
+    NaN is rejected, and counts as a divergence if it is the last before a draw.
     """
     proposal = _Proposal(peak, _FIRST_WIDTH * factor)
     chain_rngs = rng.spawn(chains)
@@ -118,6 +123,7 @@ def _run_chain(
     A move from `x` to `y` is accepted with the chance `exp(U(x) - U(y)) q(x) / q(y)`, where `U` is the potential. For
     a step of the random walk, which is symmetric, the ratio is 1.
     """
+    # No comparison with NaN is true, so a chain that started there would never move.
     value = np.nan_to_num(potential(position), nan=np.inf)
     rows = []
     for move in range(1, moves_per_draw * draws + 1):

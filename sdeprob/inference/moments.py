@@ -21,7 +21,7 @@ from sdeprob.inference.likelihood import Steps
 from sdeprob.problem.problem import FullProblem
 from sdeprob.problem.tracing import Point
 
-SQUARINGS = 14  # of the matrix exponential, which is enough for any gap
+SQUARINGS = 14  # of the matrix exponential: enough until the drift's slope times a step's length is some thousands
 _LARGEST_UNROLLED = 6  # the inner size up to which a matrix product is written out as a sum
 
 Carry = TypeVar("Carry")
@@ -59,7 +59,8 @@ def moments_after(
 ) -> StateMoments:
     """Returns the moments at the last of the times `edges`, of a path that is at `start` at the first.
 
-    It takes `steps` steps of the exponential midpoint rule in each piece between two neighbouring edges.
+    It takes `steps` steps of the exponential midpoint rule in each piece between two neighbouring edges. Edges may
+    repeat, and a piece of length 0 changes nothing.
     """
     pieces = len(edges) - 1
 
@@ -67,6 +68,7 @@ def moments_after(
         piece, step_in_piece = (0, index) if pieces == 1 else divmod(index, steps)
         length = (edges[piece + 1] - edges[piece]) / steps
         t = edges[piece] + (step_in_piece + 0.5) * length
+        # Half a step estimates the moments at the middle, and the coefficients there serve for the whole step.
         middle = _advanced(now, _linearised(problem, t, now), length / 2, squarings)
         motion = _linearised(problem, t, middle)
         # The step sets out from the present mean, so it needs the value of the linearised drift there.
@@ -123,6 +125,7 @@ def _expected(function: Callable[[Array], Array], now: StateMoments) -> Array:
 
         return jax.jvp(derivative, (now.mean,), (second_direction,))[1]
 
+    # The sum over `j` is one derivative along the row `P[i]`, so `d` second derivatives do, and no Hessian is formed.
     return function(now.mean) + jax.vmap(second_derivative)(jnp.eye(len(now.mean)), now.covariance).sum(0) / 2
 
 
@@ -141,6 +144,7 @@ def _advanced(now: StateMoments, motion: _LinearisedMotion, length: Array, squar
     growth = jnp.expm1(exponent)
     flow = 1 + growth
     shift = length * (growth / exponent)[0] * motion.drift
+    # This is `noise (exp(2 A h) - 1) / (2 A)`, written so that it keeps its digits where `A h` is small.
     added_variance = motion.noise * length * growth * (1 + growth / 2) / exponent
     return StateMoments(now.mean + shift, flow**2 * now.covariance + added_variance)
 
@@ -149,6 +153,7 @@ def _by_scaling_and_squaring(motion: _LinearisedMotion, length: Array, squarings
     """Returns the transition of the state's distance from its present mean, over a time `length`.
 
     A Taylor series gives the transition over `length / 2**squarings`, which is then composed with itself repeatedly.
+    The series is accurate only if the slope times that short time is well below 1, which `squarings` must ensure.
     """
     short_length = length / 2**squarings
     exponent = motion.slope * short_length

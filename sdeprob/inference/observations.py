@@ -23,7 +23,7 @@ class Observations(NamedTuple):
     states: Float[np.ndarray, "row d"]  # NaN where a component is not observed
     labels: np.ndarray  # the times as they were given, which may be dates
     series: Int[np.ndarray, " row"]  # the index of each row's series
-    names: tuple[Hashable, ...] = ()  # of the series, if they are a panel
+    names: tuple[Hashable, ...] = ()  # of the series if they are a panel, which is to say given as a list or with `by`
 
     @property
     def is_first(self) -> Bool[np.ndarray, " row"]:
@@ -57,6 +57,7 @@ def observations(
 
     A row with no time or no value is dropped. Dates count from the earliest, dropped or not, which is at `t0`.
     """
+    # A span is the one step between rows. It becomes a number in the model's unit, which uses up `time_unit`.
     if isinstance(times, datetime.timedelta | np.timedelta64):
         if time_unit is None:
             raise ValueError(f"times is a span of time, so give time_unit, the length of the model's unit: {UNITS}.")
@@ -144,7 +145,11 @@ def _split_by_column(states: Any, times: Any, by: str) -> tuple[list[tuple[Any, 
 
 
 def _is_a_list_of_series(layout: Layout, states: Any) -> bool:
-    """Returns whether `states` lists series, as opposed to rows that each hold one state."""
+    """Returns whether `states` lists series, as opposed to rows that each hold one state.
+
+    An entry is a series if it is a pandas object, a dict, or more numbers than one state has. So `[[1, 2], [3, 4]]` is
+    two series for a state with one component, and two rows for a state with two.
+    """
     if not isinstance(states, list | tuple):
         return False
     return any(is_pandas(entry) or isinstance(entry, Mapping) or np.size(entry) > layout.size for entry in states)
@@ -160,6 +165,8 @@ def _read_one_series(
     if isinstance(times, str):
         time_column = times
         times = column("times", time_column, states, "states")
+        # The other columns are the states. If the state is no dict they form one table, with a column for each
+        # component.
         states = {key: states[key] for key in states if key != time_column}
         if not layout.keys:
             states = pd.DataFrame(states)
@@ -198,6 +205,7 @@ def _flat_states(layout: Layout, states: Any, latent: Sequence[int]) -> Float[np
     """Returns a column for each flat component. A latent one needs none in `states`, and is NaN even if it has one."""
     observed = [component for component in range(layout.size) if component not in latent]
     observed_keys = [key for key in layout.keys if not set(layout.components("states", key)) <= set(latent)]
+    # A Series needs no key if only one key of the state is observed.
     if isinstance(states, pd.Series) and len(observed_keys) == 1:
         states = {observed_keys[0]: states}
 
@@ -206,6 +214,7 @@ def _flat_states(layout: Layout, states: Any, latent: Sequence[int]) -> Float[np
         components = [component for key in observed_keys for component in layout.components("states", key)]
     else:
         values = _as_matrix("states", _in_the_order_of_x0(layout, states, observed), len(observed), layout.size)
+        # A table may have a column for each observed component, or for every component.
         components = observed if values.shape[1] == len(observed) else list(range(layout.size))
 
     flat = np.full((len(values), layout.size), np.nan)
@@ -238,6 +247,7 @@ def _in_the_order_of_x0(layout: Layout, states: Any, observed: list[int]) -> Any
         return states
     component_names = layout.labels or layout.names
     wanted = [component_names[component] for component in observed]
+    # If every observed component has a column of its name, any other columns are ignored.
     if set(wanted) <= set(states):
         return states[wanted]
     return aligned("states", states, layout.labels, 1)
@@ -246,6 +256,7 @@ def _in_the_order_of_x0(layout: Layout, states: Any, observed: list[int]) -> Any
 def _as_matrix(argument: str, table: Any, *widths: int) -> Float[np.ndarray, "row column"]:
     """Returns an array or a pandas object as floats, with NaN for gaps. Its width must be among `widths`."""
     if not is_pandas(table):
+        # A masked array keeps its mask, which pandas turns into missing values.
         array = np.ma.asarray(table)
         if array.ndim == 0 or not array.size:
             raise ValueError(f"{argument} must hold a row for each time; got {table!r}.")
@@ -259,6 +270,7 @@ def _as_matrix(argument: str, table: Any, *widths: int) -> Float[np.ndarray, "ro
             f"{argument} has {frame.shape[1]} columns, and the state has {widths[0]} components to observe: "
             "give a row for each time, and a column for each component."
         )
+    # The nullable type takes both NaN and `pd.NA` as missing.
     matrix = frame.astype("Float64").to_numpy(float, na_value=np.nan)
     is_infinite = np.isinf(matrix).any(1)
     if is_infinite.any():

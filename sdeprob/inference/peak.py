@@ -96,12 +96,15 @@ def find_peak(target: Target, key: jax.Array) -> Peak:
 
     if target.unknowns.hidden:
         # The joint peak of the states and the parameters is where the noise vanishes, so it is no place to start.
+        # The median of the priors' draws is taken if its potential is finite. The resolution is not checked here.
         median = np.median(candidates, axis=0)
         if np.isfinite(_potential_anywhere(target, median, steps)[0]):
             position = median
         return Peak(target, position, factor=None, steps=steps, is_resolved=True)
 
     target, position = _minimised(target, position, steps)
+    # The curvature tells how much each series' data say of its own value. That sets the pseudo-observations which
+    # `unknowns` describes, and those change the coordinates, so the peak is found again.
     if target.unknowns.varying:
         unknowns, position = target.unknowns.recentred(position, np.diag(_hessian(target, position, steps)))
         target, position = _minimised(target._replace(unknowns=unknowns), position, steps)
@@ -141,6 +144,7 @@ def _minimised(target: Target, position: Position, steps: int) -> tuple[Target, 
     A likelihood's grid holds only near the parameters to which it was adapted. So adapting and minimising alternate
     until the parameters stop moving.
     """
+    # A costly likelihood gets a rough search, since the peak only starts the sampler, whose warm-up adapts further.
     limits = {"gtol": 0.1, "maxiter": 12} if target.likelihood.is_costly else {"gtol": 1e-3, "maxiter": 300}
     inverse_hessian = None
     for _ in range(_MOST_ADAPTATIONS):
@@ -153,6 +157,7 @@ def _minimised(target: Target, position: Position, steps: int) -> tuple[Target, 
         options = {**limits, "hess_inv0": inverse_hessian}
         result = minimize(_finite_value_and_gradient, position, (target, steps), "BFGS", jac=True, options=options)
         position = result.x
+        # The next round goes on from this curvature. SciPy refuses one that is not symmetric and positive definite.
         inverse_hessian = _if_positive_definite((result.hess_inv + result.hess_inv.T) / 2)
         if first_value - result.fun < _LEAST_GAIN:
             break
@@ -200,7 +205,8 @@ def _steps_needed(target: Target, position: Position) -> tuple[int, bool]:
     """Returns the coarsest resolution that is fine enough and `True`, or else the finest that there is and `False`.
 
     One is fine enough if doubling it changes the terms of the log likelihood so little that the root of the sum of the
-    squared changes, about their mean, is below `_MOST_BIAS`.
+    squared changes, about their mean, is below `_MOST_BIAS`. To first order, that root bounds the shift of the peak in
+    posterior standard deviations, by the Cauchy-Schwarz inequality. A change that all rows share shifts nothing.
     """
 
     def terms(steps: int) -> np.ndarray:
@@ -214,10 +220,14 @@ def _steps_needed(target: Target, position: Position) -> tuple[int, bool]:
 
 
 def _finite_value_and_gradient(position: Position, target: Target, steps: int) -> tuple[float, np.ndarray]:
-    """Returns the potential and its gradient, or a huge value and no gradient where either is not finite."""
+    """Returns the potential and its gradient, or a huge value and a zero gradient where either is not finite.
+
+    The line search of BFGS steps back from a huge value, whereas a NaN would end the minimisation.
+    """
     if target.avoids_gradients:
         value, gradient = _value_and_differences(target, position, steps)
     else:
+        # Passing `steps` as an array selects forward mode, whose cost grows with the number of unknowns.
         is_forward = target.likelihood.takes_traced_steps and len(position) <= _MOST_FORWARD
         value, gradient = jax.device_get(
             _value_and_gradient(target, position, np.asarray(steps) if is_forward else steps)
@@ -258,7 +268,11 @@ def _value_and_gradient(target: Target, position: Array, steps: Steps) -> tuple[
 
 
 def _traced_if_possible(target: Target, steps: int) -> Steps:
-    """Returns `steps` as an array, so that one program serves every resolution, unless an int is needed or quicker."""
+    """Returns `steps` as an array, so that one program serves every resolution, or else as an int.
+
+    It stays an int if the likelihood needs one. It also does for a target that avoids gradients, whose differences and
+    sampler call the potential with an int, so that they all share one program.
+    """
     if target.likelihood.takes_traced_steps and not target.avoids_gradients:
         return np.asarray(steps)
     return steps

@@ -70,6 +70,7 @@ class Posterior:
         peak_key, sampling_key = jax.random.split(as_key(key_data))
         peak = find_peak(target, peak_key)
         chains = sample(peak, sampling_key, sizes, progress)
+        # Sampled hidden states are no variables of the result. They remain in the positions, for the predictions.
         chains.params.pop(HIDDEN, None)
         return cls(peak, chains, data, _mixing_warnings(chains))
 
@@ -89,7 +90,11 @@ class Posterior:
     def predictions_at(
         self, positions: Float[np.ndarray, "draw unknown"], *, last_states_only: bool = True
     ) -> OneStepPredictions:
-        """Returns the predictions at each position, with the positions on a first axis."""
+        """Returns the predictions at each position, with the positions on a first axis.
+
+        With `last_states_only`, the states are kept only for each series' last row, which is all that `Fit.current`
+        needs. Each position's random draws are seeded by its index, so repeated calls agree.
+        """
         likelihood = self.peak.target.likelihood
         kept_states: Array | slice = slice(None)
         if last_states_only and isinstance(likelihood, SeriesLikelihood):
@@ -122,6 +127,8 @@ def _mixing_warnings(chains: Chains) -> list[str]:
     warnings = []
     total = chains.statistics["lp"].size
     divergences = chains.statistics["diverging"].sum()
+    # Any divergence of NUTS may mean bias. For Metropolis the flag marks only a rejected proposal whose likelihood was
+    # NaN, of which a few are expected.
     if divergences and chains.sampler == "NUTS":
         warnings.append(f"NUTS diverged in {divergences} draws, so the posterior may be biased: tighten the priors.")
     elif divergences > _MOST_UNDEFINED_SHARE * total:
@@ -135,6 +142,7 @@ def _mixing_warnings(chains: Chains) -> list[str]:
     with np.errstate(all="ignore"):  # a chain that never moved gives NaN, which counts as the worst value
         for name, draws in chains.params.items():
             r_hats[name] = np.nan_to_num(split_gelman_rubin(draws), nan=np.inf).max()
+            # NumPyro's estimate can be negative where successive draws are anticorrelated, which is not slow mixing.
             effective[name] = abs(np.nan_to_num(effective_sample_size(draws))).min()
     worst = max(r_hats, key=lambda name: r_hats[name])
     slowest = min(effective, key=lambda name: effective[name])

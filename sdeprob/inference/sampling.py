@@ -66,6 +66,7 @@ def sample(peak: Peak, key: jax.Array, sizes: ChainSizes, progress: bool | None)
 
 
 def _metropolis(peak: Peak, key: jax.Array, sizes: ChainSizes, report: OnProgress) -> tuple[Positions, Statistics]:
+    """Runs the sampler that needs no gradients. Its first proposal needs the peak's Laplace approximation."""
     assert peak.factor is not None
 
     def potential(position: np.ndarray) -> float:
@@ -113,7 +114,11 @@ def _nuts_chain(
     warmup: int,
     draws: int,
 ) -> tuple[Float[jax.Array, "draw unknown"], dict[str, jax.Array]]:
-    """Runs one chain, in the whitened coordinates in which Laplace's approximation is standard normal."""
+    """Runs one chain, in the whitened coordinates in which Laplace's approximation is standard normal.
+
+    There the identity is already a good mass matrix, so a short warm-up is enough. With no such approximation, `factor`
+    is `None`, and the coordinates are only rescaled.
+    """
 
     def position(white: jax.Array) -> jax.Array:
         if factor is None:
@@ -131,6 +136,7 @@ def _nuts_chain(
         target_accept_prob=acceptance,
     )
     start_key, chain_key = jax.random.split(key)
+    # Chains start apart, so that R-hat can tell whether they mixed. One whose start is impossible starts at the peak.
     start = jax.random.normal(start_key, peak.shape)
     start = jnp.where(jnp.isfinite(potential(start)), start, 0)
     mcmc = MCMC(kernel, num_warmup=warmup, num_samples=draws, progress_bar=False)

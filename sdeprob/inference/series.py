@@ -133,11 +133,14 @@ class ObservedSeries(eqx.Module):
         is_seen = ~np.isnan(observed.states)
         is_latent = ~is_seen.any(0)
 
+        # A typical state fills in the missing values, and is where the families and the rates of jumps are read. It is
+        # the median of what was observed, and `x0` for a latent component, whose zeros here only avoid a warning.
         x0 = np.asarray(layout.flatten("x0", model._start))
         medians = np.nanmedian(np.where(is_latent, 0, observed.states), axis=0)
         typical = np.where(is_latent, x0, medians)
         values = np.where(is_seen, observed.states, typical)
-        # Noise may take the measurement of a positive component below 0.
+        # A component may get a positive family if all its values are above 0. A noisy one needs only a typical value
+        # above 0, since noise may take the measurement of a positive component below 0.
         is_seen_positive = (np.nan_to_num(observed.states, nan=1.0) > 0).all(0)
         is_positive = (is_seen_positive | is_noisy) & (typical > 0)
 
@@ -219,6 +222,7 @@ class ObservedSeries(eqx.Module):
         is_first = self.is_first.reshape(-1, *[1] * (states.ndim - 2))
         previous = jnp.where(is_first, states, jnp.roll(states, 1, 1))
         nodes_per_row = states[0, 0].size
+        # The axes `[row, node]` are flattened into one for `map_rows`, and are restored in the result.
         laws = self.map_rows(
             params,
             lambda series, start, edges: series.transition(start, edges, steps),
@@ -234,6 +238,7 @@ class ObservedSeries(eqx.Module):
 
     def noise_deviations(self, params: Params) -> Float[Array, "d row"]:
         """Returns the standard deviation with which each value is measured."""
+        # A parameter's prior may allow negative values. The times serve only to give `map_rows` an entry for each row.
         return abs(self.map_rows(params, lambda series, t: series.noise(Point.with_no_state(t)), self.edges[-1]))
 
     def start_at(self, state: Float[Array, " d"]) -> Float[Array, "3 d"]:
@@ -257,6 +262,7 @@ class ObservedSeries(eqx.Module):
         part = jax.random.categorical(part_key, laws.log_weights, 0)
 
         def of_the_drawn_part(array: Array) -> jax.Array:
+            # The array is `[..., part, row]`, and each row takes the entry of its own drawn part.
             index = part[(None,) * (array.ndim - 1)]
             return jnp.take_along_axis(array, index, -2)[..., 0, :]
 
@@ -304,7 +310,7 @@ def noise_by_component(model: Declaration, noise: Any, latent: Sequence[int]) ->
         if isinstance(level, str):
             size = _noise_parameter_size(model, level, len(components))
             for rank, component in enumerate(components):
-                levels[component] = (level, rank % size)
+                levels[component] = (level, rank % size)  # the index is 0 if one number serves them all
         elif np.ndim(level) == 0 and np.asarray(level).dtype.kind in "iuf" and 0 <= level < np.inf:
             for component in components:
                 levels[component] = float(level)
@@ -327,7 +333,11 @@ def _noise_parameter_size(model: Declaration, name: str, components: int) -> int
 
 
 def _most_jumps(jumps: tuple[JumpSource, ...], typical: Point, longest_gap: float) -> int:
-    """Returns a number of jumps that one gap is unlikely to exceed."""
+    """Returns a number of jumps that one gap is unlikely to exceed.
+
+    The mixture in a transition has a part for each count up to this one, so it sets the likelihood's cost. It is fixed
+    before the fit, from the rates at the priors' typical values.
+    """
     expected = _RATE_HEADROOM * sum(float(source.rate(typical)) for source in jumps) * longest_gap
     count = poisson.isf(_JUMP_TAIL, max(expected, 1e-9))
     return int(np.clip(count, _FEWEST_JUMPS, MOST_JUMPS))
@@ -373,8 +383,10 @@ def _start_of_one_entry(declared: Any, x: Array) -> tuple[int, tuple[Any, Any, A
     """Returns how an entry of `x0` starts, and the fields of its `StartLaw` at `x`, which broadcast against `x`."""
     if not is_distribution(declared):
         return FIXED, (declared, 0.0, 0.0)
+    # A normal start is told apart from other distributions because the Kalman filter can take it.
     if type(declared).__name__ == "Normal":
         return GAUSSIAN, (declared.mean, declared.variance, declared.log_prob(x))
+    # Outside its support `log_prob` may be NaN, and so may its gradient. It is given a valid value there instead.
     is_possible = declared.support(x)
     log_density = declared.log_prob(jnp.where(is_possible, x, declared.support.feasible_like(x)))
     sharing = x.size if declared.event_shape else 1  # a joint log density is shared equally among its components
@@ -382,7 +394,10 @@ def _start_of_one_entry(declared: Any, x: Array) -> tuple[int, tuple[Any, Any, A
 
 
 def _starts_at_a_plain_number(model: Declaration) -> Bool[np.ndarray, " d"]:
-    """Returns whether `x0` gives each flat component as a plain number, which says nothing about the data."""
+    """Returns whether `x0` gives each flat component as a plain number, and not by a distribution or a function.
+
+    Every model needs some `x0`, so a plain number is not taken as a claim about where an observed series began.
+    """
     layout = model._layout
     if isinstance(model.x0, Function) or not layout.keys:
         return np.full(layout.size, is_plain(model.x0))

@@ -1,4 +1,7 @@
-"""Reading a table of exits, in the forms that `Model.fit_exits` accepts, into times, endings and conditions."""
+"""Reading a table of exits, in the forms that `Model.fit_exits` accepts, into times, endings and conditions.
+
+A trial is one path, and so one row. Its conditions are the values in the columns that are named like parameters.
+"""
 
 from collections.abc import Hashable, Mapping
 from typing import Any, NamedTuple

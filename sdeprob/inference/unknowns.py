@@ -94,6 +94,8 @@ class Unknowns(eqx.Module):
             values[SPREAD.format(name)] = jnp.asarray(spread)
             values[BY_SERIES.format(name)] = biject_to(self.priors[name].support)(centre + spread * offsets)
 
+            # The offsets are standard normal under the prior, and `sqrt(s)` is the Jacobian of the map from `z` to
+            # them.
             log_prior_of_normals = (norm.logpdf(offsets) + jnp.log(shrinkage) / 2).sum()
             log_prior += log_prior_of_normals + norm.logpdf(spread / self.spread_scales[name])
             log_prior += jax.nn.log_sigmoid(coordinates[SPREAD.format(name)])  # the log Jacobian of softplus
@@ -108,7 +110,11 @@ class Unknowns(eqx.Module):
         return params
 
     def prior_draw(self, key: jax.Array) -> Float[jax.Array, " unknown"]:
-        """Returns a position with the parameters drawn from their priors, and with every series at the centre."""
+        """Returns a position with the parameters drawn from their priors, and with every series at the centre.
+
+        These are the candidates from which the search for the peak starts. All other coordinates are 0, which puts the
+        series at the centre as long as the pseudo-observations have precision 0.
+        """
         coordinates = self._zeros()
         keys = jax.random.split(key, len(self.priors))
         for (name, prior), prior_key in zip(self.priors.items(), keys, strict=True):
@@ -133,6 +139,7 @@ class Unknowns(eqx.Module):
             ratio = jnp.maximum(curvature_of[BY_SERIES.format(name)] - 1, 1e-3)  # a precision must be positive
             observation = coordinates[name] + spread * offsets * (1 + 1 / ratio)
             pseudo_observations[name] = np.array([observation, ratio / spread**2])
+            # The pseudo-observation accounts for the whole offset, so the same point has `z = 0`.
             coordinates[BY_SERIES.format(name)] = 0 * offsets
         unknowns = dataclasses.replace(self, pseudo_observations=pseudo_observations)
         return unknowns, np.asarray(ravel_pytree(coordinates)[0])
@@ -161,6 +168,7 @@ class Unknowns(eqx.Module):
         return unravel(position)
 
     def _spread(self, name: str, coordinates: Mapping[str, jax.Array]) -> Float[Array, ""]:
+        """Returns the `τ` of a parameter that varies. Softplus makes its unconstrained coordinate positive."""
         return self.spread_scales[name] * jax.nn.softplus(coordinates[SPREAD.format(name)])
 
 
@@ -194,7 +202,10 @@ def varying_names(vary: str | Sequence[str] | None, priors: Mapping[str, Any], s
 
 
 def _unconstrained_draws(prior: Any, key: jax.Array, shape: tuple[int, ...] = ()) -> jax.Array:
-    """Returns draws from a prior on the unconstrained scale, or uniform ones near 0 if it cannot be sampled."""
+    """Returns draws from a prior on the unconstrained scale, or uniform ones near 0 if it cannot be sampled.
+
+    An improper prior cannot be sampled. The range from -2 to 2 is the one in which NumPyro starts its own chains.
+    """
     transform = biject_to(prior.support)
     try:
         return transform.inv(prior.sample(key, shape))
