@@ -35,10 +35,12 @@ def atoms(law: QuantileFunction, draws: int | None) -> tuple[Float[np.ndarray, "
         is_atom = masses > _LEAST_UNSAMPLED_ATOM
         return places[is_atom], masses[is_atom]
 
+    # One draw has the mass `1 / draws`. The thresholds lie half a draw to each side of that, clear of rounding.
     is_several_draws = masses > 1.5 / draws
     # Less than one draw's mass comes from weighted draws. There a lone draw's cell is not flat, so this is a tie too.
     is_light_tie = (masses > 0) & (masses < 0.5 / draws)
     is_atom = is_several_draws | is_light_tie
+    # Draws may have been converted to float64, so only their values show whether they were rounded to float32.
     may_be_float32 = len(places) > 2 and np.array_equal(places, places.astype(np.float32))
     if may_be_float32:
         is_atom &= _exceeds_chance_ties(law, draws, places, masses)
@@ -69,6 +71,7 @@ def spline_pieces(draws: float | None, error: float) -> int:
     """Returns the number of pieces of the density's spline: as many as the draws, or else the error, can resolve."""
     if not draws:
         usable_error = np.clip(np.nan_to_num(error, nan=1.0), _LEAST_ERROR, _GREATEST_ERROR)
+        # This is the number of draws at which three standard errors, `3 / √draws`, would equal the error.
         draws = float((3 / usable_error) ** 2)
     return max(int(_PIECES_FACTOR * draws**_PIECES_EXPONENT), _FEWEST_PIECES)
 
@@ -100,6 +103,7 @@ def density(law: QuantileFunction, draws: int | None, error: float, z: Array, re
     knots = _knots(continuous_law, pieces)
     if len(knots) < 2:
         return no_density
+    # The first value is 0, and not the CDF at the lowest draw, so that the spline holds that draw's mass too.
     spline = PchipInterpolator(knots, np.r_[0, continuous_law.cdf(knots[1:])])
     slopes = spline(np.clip(z, knots[0], knots[-1]), nu=1)
     is_outside = (z < knots[0]) | (z > knots[-1])
@@ -107,7 +111,10 @@ def density(law: QuantileFunction, draws: int | None, error: float, z: Array, re
 
 
 def _knots(law: QuantileFunction, pieces: int) -> Float[np.ndarray, " knot"]:
-    """Returns the distinct knots of the spline: quantiles that crowd towards the tails, and the ends of wide gaps."""
+    """Returns the distinct knots of the spline: quantiles that crowd towards the tails, and the ends of wide gaps.
+
+    With a knot at each end of a gap in the support, the spline is flat across it, so the density there is 0.
+    """
     even_levels = np.linspace(0, 1, pieces + 1)
     quantiles = law.quantile(even_levels**2 / (even_levels**2 + (1 - even_levels) ** 2))
 

@@ -73,7 +73,10 @@ def aligned(rows: Sequence[Sequence[str]]) -> list[str]:
 
 
 def rounded(value: float | Array, bar: float | Array) -> str:
-    """Returns one value as text, with the digits that its error bar supports."""
+    """Returns one value as text, with the digits that its error bar supports.
+
+    The last digit is at the place of the bar's second digit: 1.23456 with a bar of 0.012 gives `1.235`.
+    """
     if math.isnan(bar):
         return f"{value:.{_DIGITS_WITH_UNKNOWN_BAR}g}"
     if value == 0 or not 0 < bar < math.inf:

@@ -107,11 +107,13 @@ class ReturnDistribution(Distribution):
         """
         values = jnp.asarray(value, float)
         shape = jnp.broadcast_shapes(values.shape, self.batch_shape)
+        # This is larger than the laws' own batch where `value` broadcasts against one of its axes of length 1.
         batch_shape = shape[len(shape) - len(self.batch_shape) :]
 
         def with_flat_batch(array: jax.Array) -> jax.Array:
             return jnp.broadcast_to(array, batch_shape + array.shape[-1:]).reshape(-1, array.shape[-1])
 
+        # The laws become `(flat batch, cell or knot)`, and the values `(all leading axes, flat batch)`.
         law_in_each_row = jax.tree.map(with_flat_batch, laws)
         values_in_each_column = jnp.broadcast_to(values, shape).reshape(-1, math.prod(batch_shape))
         results = jax.vmap(function, in_axes=(0, 1), out_axes=1)(law_in_each_row, values_in_each_column)
@@ -130,7 +132,11 @@ def _band_bounds(draws: int | None) -> Float[np.ndarray, " bound"]:
 
 
 def _band_means(law: QuantileFunction, levels: Float[np.ndarray, " bound"]) -> Float[Array, "*batch knot"]:
-    """Returns each law's mean return between neighbouring levels, pushed apart where needed to rise strictly."""
+    """Returns each law's mean return between neighbouring levels, pushed apart where needed to rise strictly.
+
+    These are the knots of `ReturnDistribution`. Bands within one atom have equal means, and the spline divides by the
+    distance between knots.
+    """
     centre = law.median()
     integrals = law.integral(law.for_each_law(levels), centre)
     centred_means = jnp.asarray((integrals[..., 1:] - integrals[..., :-1]) / np.diff(levels))

@@ -45,6 +45,8 @@ def from_draws(draws: Float[Array, "*batch draw"]) -> QuantileFunction:
 
     Few draws, or traced ones, each become an atom. Many are pooled into cells that keep their mean, are finest in the
     tails, and end at atoms and at wide gaps.
+
+    Traced draws are not pooled, since pooling chooses its cells from the draws' values, on the host.
     """
     ordered = sorted_rows(namespace(draws).asarray(draws))
     if is_traced(draws):
@@ -68,6 +70,7 @@ def from_quantile_function(quantile: Callable[[np.ndarray], Array]) -> QuantileF
     """
     edges = graded_levels(2 * MOST_CELLS)
     levels = np.clip((edges[1:] + edges[:-1]) / 2, _LEAST_LEVEL, 1 - _LEAST_LEVEL)
+    # A numerical quantile function may fall slightly, and cells must be in increasing order.
     middles = np.maximum.accumulate(np.asarray(quantile(levels), float), axis=-1)
     # A cell reaches halfway to its nearer neighbour, so that atoms and gaps stay. The two end cells are flat.
     gaps = np.diff(middles, prepend=middles[..., :1], append=middles[..., -1:])
@@ -121,6 +124,8 @@ def from_ranges(masses: Float[np.ndarray, " part"], ranges: Float[np.ndarray, "p
 
     The ranges may overlap, and their ends may be in either order. A range with no width is an atom. Parts with a
     negative or negligible mass are dropped.
+
+    The grid solver's first-passage laws are built with this, in solvers/hjb/passage.py.
     """
     is_kept = masses > _NEGLIGIBLE_SHARE * masses.sum()
     masses = masses[is_kept]
@@ -154,6 +159,8 @@ def score_weights(scores: Float[np.ndarray, " score"], wanted: Float[Array, " wa
     """Returns the matrix `W` for which `values @ W` interpolates linearly from the sorted `scores` to the wanted ones.
 
     Beyond the first and the last score, it extrapolates the end pieces.
+
+    A score is the standard normal quantile `Φ⁻¹(u)` of a level `u`. There must be at least two.
     """
     xp = namespace(wanted)
     piece = (wanted >= scores[1:-1, None]).sum(0)
@@ -181,6 +188,9 @@ def rebinned(laws: QuantileFunction, cells: int) -> QuantileFunction:
 
     An eighth of the new edges are the ends of atoms, and a quarter are evenly spaced in the return. The rest are levels
     that crowd towards both tails.
+
+    It bounds the size of a law that is to be stored or computed with. A law that is small enough is returned as it is,
+    so use `padded` for an exact size. `cells` must be at least 16, which leaves room for one atom.
     """
     if laws.low.shape[-1] <= cells:
         return laws
@@ -209,6 +219,7 @@ def on_levels(laws: QuantileFunction, edges: Float[Array, "*batch edge"]) -> Qua
     lowest = laws.quantile(edges[..., :-1] + _EDGE_MARGIN * mass)
     highest = laws.quantile(edges[..., 1:] - _EDGE_MARGIN * mass)
     means = centre[..., None] + divide(np.diff(laws.integral(edges, centre)), mass)
+    # The clip mends rounding and the margin at the edges, and puts a cell with no mass at its own quantile.
     means = np.clip(means, lowest, highest)
     half_width = np.minimum(means - lowest, highest - means)
     low = np.maximum.accumulate(means - half_width, axis=-1)
@@ -232,6 +243,9 @@ def paired_distance(first: Float[Array, "*batch draw"], second: Float[Array, "*b
     `D(z)` be the sum of those terms, and `S(z)` the sum of their squares, which counts the pairs that straddle `z`.
     Then `observed = ∫ |D| dz / n` is W₁ between the samples, and `chance = ∫ √(S - D² / n) dz / n` integrates the
     standard error. The result is `√(observed² - chance²)`, or 0 if chance explains it all.
+
+    Solvers measure a bias with it, from the same paths simulated in two ways, such as with fine and coarse time steps.
+    Two samples of one law are some distance apart too, and that noise must not count as bias.
     """
     xp = namespace(first, second)
     count = first.shape[-1]
@@ -257,7 +271,10 @@ def paired_distance(first: Float[Array, "*batch draw"], second: Float[Array, "*b
 
 
 def _sorted_with_tags(values: Float[Array, "*batch draw"], tags: Int[Array, "*batch draw"]) -> tuple[Array, Array]:
-    """Returns the values in order along the last axis, and their tags, which are from 0 to 3, in the same order."""
+    """Returns the values in order along the last axis, and their tags, which are from 0 to 3, in the same order.
+
+    On the host the values lose their last two bits in float64, which is negligible in a distance.
+    """
     if is_traced(values):
         return jax.lax.sort_key_val(values, tags)  # type: ignore[arg-type]  # they are tracers here
     # `sort` is several times as fast as `argsort`, so the tags replace the last two bits of the values.
@@ -282,7 +299,11 @@ def _running_counts(tags: Int[Array, "*batch draw"]) -> tuple[Array, Array]:
 
 
 def _join_rounded_atoms(rows: Float[np.ndarray, "law draw"]) -> None:
-    """Makes equal, in place, each cluster of sorted draws that differ only by rounding, so that it forms one atom."""
+    """Makes equal, in place, each cluster of sorted draws that differ only by rounding, so that it forms one atom.
+
+    Paths that earn the same amount can sum it with different rounding, and only equal draws make a flat cell. To save
+    time, only clusters that cover two neighbouring probes, which are evenly spaced draws, are found.
+    """
     count = rows.shape[1]
     stride = min(max(count // _ATOM_PROBES, 2), count - 1)
     if stride == 0:
@@ -326,7 +347,11 @@ def _pooled(ordered: Float[np.ndarray, " draw"], cells: int) -> QuantileFunction
 
 
 def _ranks_of_atoms_and_gaps(ordered: Float[np.ndarray, " draw"], wanted: int) -> Int[np.ndarray, " wanted"]:
-    """Returns so many ranks at which cells should end: where large atoms begin and end, and then at the widest gaps."""
+    """Returns so many ranks at which cells should end: where large atoms begin and end, and then at the widest gaps.
+
+    A cell spreads its mass evenly, so one that went past such a rank would blur the atom, or put mass in the gap. A
+    rank is an index into `ordered`.
+    """
     # An atom of at least this many draws covers two neighbouring probes.
     atom_size = max(4 * len(ordered) // wanted, 2)
     probes = ordered[:: atom_size // 2]
@@ -343,6 +368,7 @@ def _ranks_after_widest_gaps(ordered: Float[np.ndarray, " draw"], wanted: int) -
     # gaps are not among the widest, and need not be partitioned.
     block_starts = np.arange(wanted) * len(gaps) // wanted
     threshold = np.maximum.reduceat(gaps, block_starts).min()
+    # Ties can make the threshold 0, which would exclude nothing. The positive gaps are then the candidates.
     candidates = np.flatnonzero(gaps >= threshold) if threshold else np.flatnonzero(gaps)
     if len(candidates) < wanted:
         candidates = np.arange(len(gaps))

@@ -47,9 +47,13 @@ class Parts(eqx.Module):
 class Estimate(eqx.Module):
     """A batch of computed laws, one for each start, with their errors. Every array has the batch's axes first.
 
+    A cell is one linear piece of a quantile function, as `QuantileFunction` defines it. A flow is a solver that
+    represents a law by particles of equal mass, and moves them.
+
     Attributes:
         law: The laws.
-        bias: How far each source of bias may have moved each cell of the law.
+        bias: How far each source of bias, such as the time step, may have moved each cell of the law, in the return's
+            units. A statistic's error bar is found by moving the cells so far, for one source at a time.
         error: The estimated error from all sources, in the measure that `tol` bounds.
         converged: Whether `error` met the tolerance.
         draws: The unsorted draws, where the law was made from draws. Of very many, only the first are kept.
@@ -59,7 +63,8 @@ class Estimate(eqx.Module):
         sample: How the law was sampled, if it was.
         by_draw: The conditional laws, where parameters are uncertain.
         target: The `repr` of the statistic that `error` is about, if it is not about the whole law.
-        given_values: The number of draws or quantiles, where a user gave them.
+        given_values: The number of draws or quantiles, where a user gave them. A convergence study reads it, since
+            the law may have pooled them into fewer cells.
         unfinished: The share of paths that were still going when they were cut.
         error_unit: With `atol` or `rtol`, the factor that turns `error` into the target's error bar.
         parts: The return from each key, where rewards are dicts.
@@ -108,6 +113,8 @@ class Estimate(eqx.Module):
     def select(self, index: Any) -> "Estimate":
         """Returns the laws that any NumPy index picks from the batch. The index cannot reach an array's other axes."""
         size = math.prod(self.shape)
+        # The index is applied to the laws' flat positions. On the arrays themselves, an index such as `[..., 0]` would
+        # pick along their cells or draws.
         positions = namespace(index).arange(size).reshape(self.shape)[index]
         flat = self.reshape((size,))
         return jax.tree.map(lambda array: namespace(array, positions).asarray(array)[positions], flat)

@@ -73,7 +73,12 @@ def returns_to_arviz(estimate: Estimate, solver: object, risk: CVaR) -> Any:
 
 
 def _draws_and_origin(estimate: Estimate, solver: object) -> tuple[Float[Array, "*batch draw"], dict[str, str]]:
-    """Returns the draws to export, and their origin: simulated paths, else draws as given, else stratified ones."""
+    """Returns the draws to export, and their origin: simulated paths, else draws as given, else stratified ones.
+
+    Paths count as such only if they can be dealt into independent chains. A solver declares that by `_has_replicas`,
+    which covers runs with too few paths to have `sample.replicates`. Other draws that exceed `_MOST_DRAWS` are replaced
+    by stratified ones, which represent the whole law.
+    """
     draws = estimate.draws
     sample = estimate.sample
     if draws is not None:
@@ -106,6 +111,9 @@ def stratified(law: QuantileFunction, count: int | None = None) -> Float[np.ndar
     """Returns a draw for each of `count` strata of equal mass: the stratum's mean, or the atom at its middle if any.
 
     Each law of a batch is shuffled into its own order. With no `count`, there are as many as the batch's size allows.
+
+    These stand in for a sample where a law has none, such as one from a grid. Strata's means keep the law's mean, and
+    the exception for atoms keeps a discrete law's draws on its support.
     """
     if not count:
         count = int(np.clip(_MOST_STRATA_IN_BATCH // math.prod(law.batch_shape), _FEWEST_STRATA, _MOST_STRATA))
@@ -123,6 +131,7 @@ def check_names(params: Mapping[str, Array], taken: Sequence[str]) -> None:
     """Raises an error if a parameter has the name of a dimension or of another variable, since one would be lost."""
     reserved = {"chain", "draw", *taken}
     for name, values in params.items():
+        # `values.ndim` counts the axis of draws too, so one more name is reserved than the data will use.
         reserved.update(default_dims(name, values.ndim))
     for name in params:
         if name in reserved:
@@ -160,6 +169,9 @@ def posterior(
     origin: dict[str, str],
 ) -> Any:
     """Returns ArviZ data whose group `posterior` has these variables, with their draws shuffled within each chain.
+
+    All variables must have the same number of draws. They are shuffled alike, so each draw stays a joint one. Chains
+    must be equally long, so up to three of the last draws are dropped: 10 paths make 4 chains of 2.
 
     Args:
         variables: For each name, the names of the dimensions after the first, and an array with draws on the first.

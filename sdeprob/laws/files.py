@@ -100,9 +100,14 @@ def _parts_contents(parts: Parts) -> tuple[Variables, list[dict[str, Any]]]:
 
 
 def estimate_from(contents: Contents) -> Estimate:
-    """Returns the estimate that a file of any format holds."""
+    """Returns the estimate that a file of any format holds.
+
+    Any format means any version up to `FORMAT_VERSION`. Entries that a file may lack are read with `get`.
+    """
     header, arrays = contents
     draw_count = header.get("count")
+    # Where the header has no count, the stored draws give it. The header comes first, since a very large sample keeps
+    # only its first draws.
     if not draw_count and "draws" in arrays:
         draw_count = arrays["draws"].shape[-1]
 
@@ -223,7 +228,10 @@ def read(path: str | os.PathLike[str]) -> Contents:
 
 
 def _checksum(header: str, arrays: Mapping[str, Array]) -> str:
-    """Returns the SHA-256 of the header, and of each array's name, shape and values as little-endian float64."""
+    """Returns the SHA-256 of the header, and of each array's name, shape and values as little-endian float64.
+
+    The conversion makes it independent of the type and the byte order in which netCDF gives an array back.
+    """
     digest = hashlib.sha256(header.encode())
     for name in sorted(arrays):
         array = np.asarray(arrays[name])

@@ -49,6 +49,7 @@ def estimate_of_draws(draws: Numbers, weights: Numbers | None) -> Estimate:
     else:
         law, effective_count = _weighted_law(values, _checked_weights(weights, values))
     error = relative(sampling_distance(law, effective_count), law.scale())
+    # `Estimate.draws` has no weights, so weighted draws would be exported as a sample of the wrong law.
     kept_draws = values if weights is None else None
     return _estimate(law, error, bias=0 * error, given_values=count, draws=kept_draws, sample=Sample(effective_count))
 
@@ -63,6 +64,7 @@ def estimate_of_quantiles(quantiles: Numbers) -> Estimate:
     count = values.shape[-1]
     law = from_particles(xp.sort(values, axis=-1))
 
+    # The coarse law has a particle at the law's mean over each of half as many slices of equal mass.
     coarse_count = math.ceil(count / 2)
     centre = law.median()
     integrals = law.integral(law.for_each_law(np.linspace(0, 1, coarse_count + 1)), centre)
@@ -160,6 +162,7 @@ def _weighted_law(draws: Float[Array, "*batch draw"], weights: Array) -> tuple[Q
     running_weight = xp.cumsum(xp.concatenate([0 * ordered_weights[..., :1], ordered_weights], -1), -1)
     total_weight = running_weight[..., -1:]
     edges = running_weight / total_weight
+    # The rest runs on the host, so traced draws each stay an atom.
     if xp is not np:
         return QuantileFunction(edges, ordered, ordered), count
 
@@ -186,6 +189,8 @@ def _effective_count(
 
     With weights `w` that sum to 1, the weighted CDF `F(z)` has the variance `Σ w² (1{draw <= z} - F)²`. That of `n`
     unweighted draws has `F (1 - F) / n`. `levels` is `F` between neighbouring draws. A batch gets its least number.
+
+    `Sample.count` is one number for the whole batch, and the least one understates no law's error.
     """
     running_squares = np.cumsum(weights**2, -1)
     squares_below = running_squares[..., :-1]
@@ -243,6 +248,7 @@ def _from_numpyro(distribution: "Distribution") -> QuantileFunction:
         if not distribution.is_discrete:
             return _from_broadcasting_quantile(distribution.icdf, batch_axes)
 
+    # Draws are needed in all the remaining cases: they also centre the bisection, and show which integers to list.
     count = max(_BATCH_DRAWS // math.prod(distribution.batch_shape), _FEWEST_DRAWS)
     draws = np.asarray(distribution.sample(jax.random.key(0), (count,)), float)
     with contextlib.suppress(*_MISSING_METHOD):

@@ -54,6 +54,7 @@ def _window(law: QuantileFunction, u: Float[Array, "*batch n"]) -> tuple[Array, 
 
     Only the mean carries a derivative in the law.
     """
+    # A traced law that is made from draws has one cell for each of them.
     draws = law.low.shape[-1]
     fixed_law = jax.lax.stop_gradient(law)
     tail_share = jnp.maximum(jnp.minimum(u, 1 - u), _FEWEST_TAIL_DRAWS / draws)

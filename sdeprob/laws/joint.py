@@ -85,7 +85,10 @@ def _sample_covariance(draws: Float[np.ndarray, "part draw"]) -> Float[np.ndarra
 
 
 def _means_in_tail(draws: Float[np.ndarray, "part draw"], risk: CVaR) -> Float[np.ndarray, " part"]:
-    """Returns the mean of each part over the worst share `risk.alpha` of the paths, as ranked by their totals."""
+    """Returns the mean of each part over the worst share `risk.alpha` of the paths, as ranked by their totals.
+
+    The tail holds exactly `alpha` of the weight, so these means add up to the CVaR of the totals.
+    """
     totals = draws.sum(0) if risk.tail == "lower" else -draws.sum(0)
     threshold = np.quantile(totals, risk.alpha, method="inverted_cdf")
     is_beyond = totals < threshold
@@ -101,6 +104,8 @@ def _with_error_bars(parts: Parts, statistic: Callable[[np.ndarray], np.ndarray]
 
     A bar is three standard errors, from the scatter among groups of paths, plus the change that doubling the time step
     makes.
+
+    A change that is NaN, as when coarse paths diverged, gives an infinite bar.
     """
     draws = np.array([part.draws for part in parts.estimates])
     group_count = min(_GROUPS, draws.shape[-1])
@@ -116,7 +121,8 @@ def _with_error_bars(parts: Parts, statistic: Callable[[np.ndarray], np.ndarray]
 def _grouped(draws: Float[np.ndarray, "part draw"], count: int) -> list[np.ndarray]:
     """Splits the paths into at most `count` groups, each of which is a run of consecutive points of one scramble.
 
-    Consecutive Sobol points cover the space evenly, as every so many of them do not.
+    Path `i` belongs to the scramble `i % SCRAMBLES`. A run of consecutive Sobol points covers the space evenly, but
+    every second or fourth point does not, so groups that were dealt in turn would scatter far too much.
     """
     scrambles = min(count, SCRAMBLES)
     groups = []

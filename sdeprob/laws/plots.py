@@ -103,6 +103,7 @@ def _single_laws(labelled: Collection[tuple[str | None, Estimate]]) -> Iterator[
             texts = [label]
             if batch.shape:
                 texts.append(start_label)
+            # A law with no error estimate, such as an agent's, never counts as converged, and gets no warning.
             if not estimate.converged and not np.isnan(estimate.error):
                 texts.append(f"not converged: error {estimate.reported_error:.2g}")
             yield literal(*texts), estimate
@@ -201,6 +202,7 @@ def _draw_chances(axes: "Axes", estimate: Estimate, colour: "ColorType", label: 
         is_known = (chances >= band_floor).tolist()
         axes.fill_between(z, bottom, top, where=is_known, color=colour, alpha=_BAND_OPACITY, linewidth=0)
 
+    # The bar is drawn only if the target lies in the tail that the log scale magnifies.
     if is_log and target is not None and 0 < target_chance < 0.5 and (target.return_bar or target.chance_bar):
         place = law.quantile(np.array([target.level]))
         axes.errorbar(
@@ -236,7 +238,10 @@ def _chances(law: QuantileFunction, z: Float[np.ndarray, " point"], is_tail: boo
 
 
 def _least_known_chance(estimate: Estimate) -> float:
-    """Returns the smallest tail probability at which the errors of the whole law mean something."""
+    """Returns the smallest tail probability at which the errors of the whole law mean something.
+
+    On a log scale the error band ends there, since it would say nothing of the rarer outcomes.
+    """
     if estimate.particles is not None:
         return min(0.5 / estimate.particles.shape[-1], _GREATEST_LEAST_CHANCE)  # the level of the outermost particle
     if estimate.draw_count:
@@ -300,6 +305,8 @@ def _density_with_bars(estimate: Estimate, z: Float[np.ndarray, " point"]) -> tu
     for shift in estimate.bias:
         if shift.any():
             moved_law = _with_cells_moved(estimate.law, shift)
+            # Cells that a shift moves past each other become flat. `density` leaves those out as atoms, so the change
+            # in the density would come from that, and not from the bias.
             if _mass_of_flat_cells(moved_law) < _mass_of_flat_cells(estimate.law) + _NEW_ATOM_MASS:
                 bars += abs(averaged_density(moved_law) - heights)
     if draws:
@@ -318,6 +325,9 @@ def _mass_of_flat_cells(law: QuantileFunction) -> float:
 
 
 def _with_cells_moved(law: QuantileFunction, shift: Float[Array, " cell"]) -> QuantileFunction:
-    """Returns the law with each cell moved by its shift. An end that falls below an earlier one is raised to it."""
+    """Returns the law with each cell moved by its shift. An end that falls below an earlier one is raised to it.
+
+    Cells must stay in increasing order for the CDF to be read, and shifts that differ can break that order.
+    """
     ends = np.maximum.accumulate(np.c_[law.low + shift, law.high + shift].ravel())
     return QuantileFunction(law.edges, ends[::2], ends[1::2])

@@ -152,6 +152,8 @@ class QuantileFunction(NamedTuple):
         """Returns the mean of `end.quantile(u) - start.quantile(u)` over the levels `u` of each of this law's cells.
 
         A cell of negligible mass gets 0.
+
+        This turns the change between two runs, such as a fine and a coarse one, into a row of `Estimate.bias`.
         """
         centre = self.median()
         integrated_shift = end.integral(self.edges, centre) - start.integral(self.edges, centre)
@@ -159,7 +161,10 @@ class QuantileFunction(NamedTuple):
         return divide(integrated_shift[..., 1:] - integrated_shift[..., :-1], self.mass * has_mass)
 
     def _locate(self, u: Float[Array, "*batch n"]) -> tuple[Int[Array, "*batch n"], Float[Array, "*batch n"]]:
-        """Returns the index of the cell that holds each level, and the share of that cell's mass below the level."""
+        """Returns the index of the cell that holds each level, and the share of that cell's mass below the level.
+
+        A level on an edge belongs to the cell below it, so that at a gap `quantile` gives the gap's lower end.
+        """
         xp = namespace(self, u)
         last_cell = self.low.shape[-1] - 1
         cell = xp.minimum(count_below(self.edges[..., 1:], u, inclusive=False), last_cell)
@@ -171,6 +176,8 @@ class QuantileFunction(NamedTuple):
         """Returns the whole mass of the cells that begin at or below `z`, and the part of it that lies above `z`.
 
         Only the last of those cells can reach past `z`. The first result is NaN where `z` is.
+
+        The two are returned apart so that `cdf` and `sf` can each combine them without cancellation.
         """
         xp = namespace(self, z)
         cells_begun = count_below(self.low, z, inclusive=True)
@@ -199,7 +206,10 @@ def equal_atoms(ordered: Float[Array, "*batch atom"]) -> QuantileFunction:
 
 
 def padded(law: QuantileFunction, cells: int) -> QuantileFunction:
-    """Returns the same law in this many cells, by adding empty ones at its highest return. It is host-only."""
+    """Returns the same law in this many cells, by adding empty ones at its highest return. It is host-only.
+
+    Laws must have equally many cells to share a batch. `cells` must be at least the number that the law has.
+    """
     old_cells = law.low.shape[-1]
     padding = [(0, 0)] * len(law.batch_shape) + [(0, cells - old_cells)]
     edges = np.pad(law.edges, padding, "edge")
@@ -224,6 +234,9 @@ def shift_and_dilation(law: QuantileFunction, error: ArrayLike) -> Float[Array, 
 
     `error` is a W₁ distance as a share of the law's scale, one for each law. The two rows are two forms that it may
     take, each of that size: a shift of the whole law, and a dilation about its median.
+
+    The result serves as `Estimate.bias`. Both forms are needed, since a shift leaves the standard deviation as it is,
+    and a dilation leaves the median.
     """
     xp = namespace(law, error)
     dilation = law.middle - law.median()[..., None]

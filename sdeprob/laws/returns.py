@@ -187,18 +187,21 @@ class Returns(eqx.Module):
         """Returns the least return `z` with `cdf(z) >= u`."""
         check_levels("u", u)
         if is_traced(self._stored, u):
+            # The value is the same, but the derivative is smoothed: that of a single draw is too noisy to use.
             return self._at(gradients.quantile, u)
         return self._at(QuantileFunction.quantile, u)
 
     def cdf(self, z: Numbers) -> Array:
         """Returns the chance that the return is at most `z`."""
         if is_traced(self._stored, z):
+            # The value is the same, but the derivative is smoothed: a count of draws has none.
             return self._at(gradients.cdf, z)
         return self._at(QuantileFunction.cdf, z)
 
     def sf(self, z: Numbers) -> Array:
         """Returns the chance that the return is above `z`."""
         if is_traced(self._stored, z):
+            # This has the smoothed derivative of `cdf`, at the cost of some digits far in the upper tail.
             return 1 - self.cdf(z)
         return self._at(QuantileFunction.sf, z)
 
@@ -267,11 +270,13 @@ class Returns(eqx.Module):
     ) -> "Figure":
         """Plots the density and the CDF in error bands, and marks the quantile and CVaR of the worst share `alpha`.
 
+        The marks are two vertical lines. If `ax` is given, or `kind` is `"tail"`, they are left out while `alpha` and
+        `tail` have their default values. So `plot(ax=ax)` draws neither line, and `plot(ax=ax, alpha=0.01)` draws both.
+
         Args:
             kind: One panel alone. `"tail"` is the chance of exceeding, on a log scale. For the lower tail, give
                 `"cdf"` an `ax` with a log scale.
-            ax: The axes to draw on, or one for each panel, such as an earlier figure's `axes`. On these, and on a
-                tail, there are marks only for another `alpha` or `tail` than the default.
+            ax: The axes to draw on, or one for each panel, such as an earlier figure's `axes`.
             label: For the legend.
         """
         risk = CVaR(alpha, tail)
@@ -282,7 +287,8 @@ class Returns(eqx.Module):
     def to_arviz(self, *, alpha: float = 0.05, tail: Literal["lower", "upper"] = "lower") -> Any:
         """Returns draws, as the variable `returns` of the group `posterior`, whose `attrs` say what they can show.
 
-        Monte Carlo's paths make four independent chains. Any other law makes one chain, of stratified draws.
+        Monte Carlo's paths make four independent chains. Any other law makes one chain: of the unweighted draws that
+        it was made from, or else of stratified draws. At most 131,072 draws of each law are exported.
         Rewards that are dicts add `parts`. With uncertain parameters, each draw also has their values, and the
         `returns_mean` and the `returns_cvar` of the worst share `alpha` that those values give.
         """

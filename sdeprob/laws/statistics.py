@@ -64,18 +64,28 @@ class Statistic(abc.ABC):
     @property
     @abc.abstractmethod
     def _share(self) -> float:
-        """The probability of the outcomes that decide the value: 1 for the mean, and `alpha` for a CVaR."""
+        """The probability of the outcomes that decide the value: 1 for the mean, and `alpha` for a CVaR.
+
+        It tells solvers how far out in a tail a target lies, and `_standard_error` whether the replicates resolve it.
+        """
 
     def _scale(self, law: QuantileFunction) -> Float[Array, " *batch"]:
         """Returns the size, in the statistic's units, that `tol` is a share of when this is the target."""
         return law.scale()
 
     def _reach(self, law: QuantileFunction) -> Float[Array, " *batch"]:
-        """Returns how far the value typically moves for each unit of the whole law's error, as `distance` has it."""
+        """Returns how far the value typically moves for each unit of the whole law's error, as `distance` has it.
+
+        Where only the size of an error is known, `Solution._target_bars` converts it to the target's units with this.
+        It is a typical value, and no bound.
+        """
         return law.scale()
 
     def _floor(self, draws: int) -> float:
-        """Returns the least share of `_plain_error` that is reported, however well the replicates agree."""
+        """Returns the least share of `_plain_error` that is reported, however well the replicates agree.
+
+        The replicates are kept only as the means of cells, so their scatter misses the error within a cell.
+        """
         return REPLICATE_ERROR_FLOOR
 
     def _of_cells(self, means: Float[Array, "*batch cell"]) -> Float[Array, " *batch"]:
@@ -83,7 +93,11 @@ class Statistic(abc.ABC):
         return self._of(equal_atoms(means))
 
     def _terms(self, draws: Array) -> Array | None:
-        """Returns `f(draws)` if the statistic is an expectation `E[f(G)]`, and otherwise `None`."""
+        """Returns `f(draws)` if the statistic is an expectation `E[f(G)]`, and otherwise `None`.
+
+        With one term for each path, callers get the value without sorting, and the noise of a difference between two
+        runs from the paths' own differences.
+        """
         return None
 
     def _unseen(self, law: QuantileFunction, tails: Tails) -> Float[Array, " *batch"] | float:
@@ -340,7 +354,11 @@ class Probability(Statistic):
         return root(chance * (1 - chance) / draws)
 
     def _standard_error(self, law: QuantileFunction, sample: Sample) -> Float[Array, " *batch"]:
-        """Returns the usual standard error, or that of independent draws for an event too rare for the replicates."""
+        """Returns the usual standard error, or that of independent draws for an event too rare for the replicates.
+
+        A term is added to both, since the binomial error is 0 for an event that no draw met. At three standard errors
+        it allows for 4.5 draws in the event.
+        """
         is_rare = self._scale(law) < _LEAST_RESOLVED_SHARE
         plain = self._plain_error(law, sample.count)
         error = namespace(law).where(is_rare, plain, super()._standard_error(law, sample))
@@ -359,6 +377,7 @@ class Probability(Statistic):
         width = xp.where(is_near, law.high, -np.inf).max(-1) - xp.where(is_near, law.low, np.inf).min(-1)
         near_mass = law.mass * is_near
         area_by_source = (bias * near_mass[..., None, :]).sum(-1)
+        # Near an atom the width may be tiny, and a chance cannot move by more than 1.
         change = xp.minimum(divide(abs(area_by_source).sum(-1), width), 1)
         is_uncertain = margin[..., 0] > 0  # a chance of exactly 0 or 1 is not moved
         return change * is_uncertain
@@ -370,7 +389,10 @@ def sampling_distance(law: QuantileFunction, draws: int) -> Float[Array, " *batc
 
 
 def may_lack_mean(law: QuantileFunction, sample: Sample | None) -> Bool[Array, " *batch"]:
-    """Returns whether the probability of either tail falls about as slowly as `1 / z`."""
+    """Returns whether the probability of either tail falls about as slowly as `1 / z`.
+
+    The index is fitted to a few extreme quantiles, so this is only grounds for a warning.
+    """
     draws = _UNSAMPLED_DRAWS if sample is None else sample.count
     return namespace(law).any(tails_of(law, draws).tail_index > _INDEX_WITHOUT_MEAN, axis=-1)
 
@@ -379,8 +401,11 @@ def may_lack_variance(law: QuantileFunction, sample: Sample | None) -> Bool[Arra
     """Returns whether the probability of either tail falls about as slowly as `1 / z²`.
 
     In such a tail the gaps between quantiles double each time that the tail's probability is quartered.
+
+    A sample that is too small to show those quantiles gives false.
     """
     quantiles = law.quantile(law.for_each_law([_TAIL_LEVELS, 1 - _TAIL_LEVELS]))
+    # The axes are (flat batch, lower or upper tail, level).
     by_tail = quantiles.reshape(-1, 2, len(_TAIL_LEVELS))
     gaps = abs(namespace(law).diff(by_tail))  # the outermost comes first
     gaps_double = (gaps[..., :-1] > _HEAVY_GAP_RATIO * gaps[..., 1:]).all(-1)

@@ -6,6 +6,8 @@ generalised Pareto tail with index `ξ` and scale `σ`,
     z(r) = z(1) + σ (r^-ξ - 1) / ξ,    and so    z(r) - z(2r) = σ r^-ξ (1 - 2^-ξ) / ξ.
 
 A straight line through the logarithms of those gaps, against `log r`, therefore gives both `ξ` and `σ`.
+
+Error bars use this for what a sample of a heavy tail has missed. The law itself is never extended.
 """
 
 from typing import NamedTuple
@@ -84,6 +86,7 @@ def tails_of(law: QuantileFunction, draws: int) -> Tails:
 
     ranks = _RANKS[:rank_count]
     levels = law.for_each_law([ranks / resolved_draws, 1 - ranks / resolved_draws])
+    # The axes are (*batch, lower or upper tail, rank), with the outermost rank first.
     quantiles = law.quantile(levels).reshape(*law.batch_shape, 2, -1)
     gaps = xp.abs(quantiles[..., 1:] - quantiles[..., :-1])
     is_continuous = (gaps > 0).all(-1)
@@ -107,6 +110,7 @@ def tails_of(law: QuantileFunction, draws: int) -> Tails:
     # It adds `2 threshold Y + Y²` to the squared distance from the mean.
     excess = scale / (1 - index) / draws
     added_variance = 2 * excess * (threshold + scale / xp.maximum(1 - 2 * index, 1e-3))
+    # From an index of 1/2 on, `E[Y²]` is infinite. The `maximum` above only keeps its formula finite there.
     added_variance = xp.where(index < 0.5, added_variance, np.inf)
     return Tails(
         tail_index=xp.where(fit.is_good & is_continuous, fit.tail_index, 0),

@@ -1,4 +1,7 @@
-"""Which statistics may be a target, and the bound that a target's error bar must meet."""
+"""Which statistics may be a target, and the bound that a target's error bar must meet.
+
+A target is the one statistic that a solver is asked to make accurate, in place of the whole law.
+"""
 
 from typing import Any, NamedTuple
 
@@ -55,7 +58,11 @@ class Bound(NamedTuple):
         return xp.maximum(self.atol, self.rtol * magnitude)
 
     def is_out_of_reach(self, value: Array, bar: Array, scale: Array) -> Array:
-        """Returns whether more work is futile: only `rtol` is given, and the value is 0 to within a negligible bar."""
+        """Returns whether more work is futile: only `rtol` is given, and the value is 0 to within a negligible bar.
+
+        A share of a true value of 0 is 0, which no positive bar meets, so refinement would go on until its budget ran
+        out. A bar of exactly 0 meets any bound. `scale` is as for `may_be_share_of_zero`.
+        """
         return self.may_be_share_of_zero(value, bar, scale) & (bar > 0) & (bar < _NEGLIGIBLE_BAR * scale)
 
     def may_be_share_of_zero(self, value: Array | float, bar: Array | float, scale: Array | float) -> Array:
