@@ -112,6 +112,9 @@ def laws_from_quantiles(scales: AgentScales, quantiles: Float[Array, "*batch qua
     """Returns the laws that have a network's `n` quantiles at the levels `(i + ½) / n`.
 
     The quantiles are in the unit of returns. They may cross, so they are sorted first.
+
+    That unit is `scales["unit"]`. Between and beyond the levels, quantiles are linear in the normal score, so the law
+    has Gaussian tails.
     """
     sorted_quantiles = np.sort(np.asarray(quantiles, float))
     normal_scores = ndtri(middle_levels(quantiles.shape[-1]))

@@ -78,14 +78,17 @@ def resume(checkpoint: Checkpoint, blank: State) -> tuple[TaskSetting, State, Cu
     the replay buffer, which is larger than before if the run is being extended.
     """
     learned = checkpoint.learned
+    # `blank` has no networks yet, and the template needs them to name every array of the file.
     template = blank._replace(agent=AgentState.new(learned._scales, learned._weights))
     leaves = [checkpoint.arrays[name] for name in _state_arrays(template)]
     state = jax.tree.unflatten(jax.tree.structure(template), leaves)
 
+    # `save` left out the parts of both rings that were never written.
     rows = jax.tree.map(lambda ring: _padded(ring, blank.replay.capacity), state.replay.rows)
     endings = _padded(state.replay.endings, len(blank.replay.endings))
     if state.streams is None:
-        # An outside environment cannot be restored, so its episode is cut off at the newest row.
+        # An outside environment cannot be restored, so its episode is cut off at the newest row. Otherwise the next
+        # episode's first observation would be read as the outcome of that row's step.
         newest_row = (state.replay.count - 1) % len(rows.action)
         rows.action[newest_row] = NO_ACTION
         state = state._replace(running=blank.running)

@@ -44,6 +44,9 @@ def simulate_streams(
 ) -> tuple[Streams, Experience]:
     """Takes one step of every stream for each row of `proposals`, and returns the streams and their experience.
 
+    A stream is one copy of the environment, and a row is one step of every stream. A stream whose episode is over
+    spends its row on a reset, so that the episode's last observation is stored, with `NO_ACTION`.
+
     Args:
         preferred_actions: The policy, as a function from a batch of observations to actions counted from 0.
         proposals: The random actions that exploration proposes, on the axes `[row, stream]`.
@@ -56,6 +59,7 @@ def simulate_streams(
             taken = jnp.reshape(acting_policy(simulator.observation(episode)), simulator.action_shape)
         stepped, outcome = simulator.step(episode, taken, key)
         no_outcome = jax.tree.map(jnp.zeros_like, outcome)
+        # Under `vmap` streams cannot branch, so each computes both a step and a reset. `NO_ACTION` picks the reset.
         return choose(action < 0, (simulator.reset(key), no_outcome), (stepped, outcome))
 
     def simulate_row(streams: Streams, inputs: tuple[HeldAction, PRNGKeyArray]) -> tuple[Streams, Experience]:
@@ -103,6 +107,7 @@ class GymCollector:
             preferred = preferred_action(self._observation)
             proposal = HeldAction(random_action, length)
             action, self._held_action = choose_action(np, self._held_action, proposal, preferred, self._is_over)
+            # A row holds the observation from before its step.
             frame = self._newest_frame()
             reward, discount, dt, terminated = self._step_or_reset(int(action))
             rows.append((frame, action, preferred, reward, discount, dt, terminated))

@@ -70,7 +70,12 @@ class DEICIDE(Agent):
             )
 
     def _calibrate(self, setting: TaskSetting, scales: AgentScales, batch: Batch) -> tuple[TaskSetting, AgentScales]:
-        """Chooses the lookahead time `H`, and whether targets come from a learned model or from observed steps."""
+        """Chooses the lookahead time `H`, and whether targets come from a learned model or from observed steps.
+
+        The form `"generator"` always needs the model. The form `"differences"` takes it only where it looks further
+        ahead than a couple of observed steps would. With the model, transitions stay single steps, to which it is
+        fitted, so the base class does not choose a `lookahead`.
+        """
         dt = scales["dt"]
         has_motion = (batch.discount > 0).any()  # if every step terminates, there is nothing to model
         if _can_model(setting) and has_motion:
@@ -106,6 +111,7 @@ class DEICIDE(Agent):
         """Returns what each action adds to the state's law over the time `H`.
 
         The first entry is the change in the mean. The others are the change in the shape, one for each quantile.
+        The two scale differently with the length of a step, as `_change_in_one_step` describes.
         """
         outputs = torso.outputs(setting, scales, weights["actions"], observations) * _ADVANTAGE_SCALE
         return outputs.reshape(len(outputs), setting.actions, -1)
@@ -113,7 +119,10 @@ class DEICIDE(Agent):
     def _values(
         self, setting: TaskSetting, scales: AgentScales, weights: Networks, observations: ObservationBatch
     ) -> Float[Array, "batch action"]:
-        """Returns each action's advantage in the mean."""
+        """Returns each action's advantage in the mean.
+
+        The state's own mean is left out, since it is the same for all actions and only their order is needed.
+        """
         return self._advantages(setting, scales, weights, observations)[..., 0]
 
     def _laws(
@@ -144,6 +153,7 @@ class DEICIDE(Agent):
             targets = batch.reward / scales["unit"] + batch.discount * target_quantiles(batch.next_observation).T
             return regression_loss(batch, targets.T)
 
+        # A terminating step has the discount 0. It gets no weight here, since the batch `endings` accounts for it.
         continuing = batch._replace(weight=jnp.where(batch.discount > 0, batch.weight, 0))
         prediction = dynamics_model.predict(setting, scales, weights, continuing)
         targets = self._modelled_targets(target_quantiles, scales, jax.lax.stop_gradient(prediction), continuing)
@@ -183,9 +193,12 @@ class DEICIDE(Agent):
             is_greedy = (batch.action == policy_action)[:, None]
             state_quantiles = jnp.where(is_greedy, state_quantiles, jax.lax.stop_gradient(state_quantiles))
 
+        # The targets look ahead by `H`, so the change over one step is extrapolated linearly to that time.
         particles = state_quantiles + change * scales[_LOOKAHEAD_TIME] / scales["dt"]
         compared_particles = state_quantiles + change if is_one_step else particles
         step = stein_step(jax.lax.stop_gradient(compared_particles), jax.lax.stop_gradient(targets))
+        # The distance equals the step's length. It is written as a regression so that its gradient moves the particles
+        # along the step.
         moved_particles = jax.lax.stop_gradient(particles + step)
         squared_distance = ((particles - moved_particles) ** 2).mean(-1)
 
@@ -201,6 +214,9 @@ class DEICIDE(Agent):
         `X` is the observation after the time `H` under the learned model, `R` is the reward meanwhile, and `Γ` is the
         discount. To first order the variance is `Σₖ (Γ Δₖq + ΔₖR)²`, where `Δₖ` is the change that one standard
         deviation of Brownian motion `k` makes.
+
+        Two points of equal weight have that mean and that variance, so they stand in for a draw of the noise without
+        adding sampling error.
         """
         time_ahead = scales[_LOOKAHEAD_TIME]
         x = batch.observation
@@ -234,7 +250,10 @@ def _can_model(setting: TaskSetting) -> bool:
 
 
 def _longest_lookahead_time(scales: AgentScales) -> Array:
-    """Returns the longest time over which the discount, the drift and the noise all have a small effect."""
+    """Returns the longest time over which the discount, the drift and the noise all have a small effect.
+
+    Targets hold the model's drift and diffusion fixed at the start, which is accurate only over such a time.
+    """
     spread = scales["reach"].ravel()
     # The last component, which is the reward, sets no limit.
     fastest_drift = (scales["speed"][:-1] / spread).max()
@@ -251,6 +270,9 @@ def _change_in_one_step(
     """Returns what an action adds to each quantile when it is taken for one step.
 
     That is `h / H` times its advantage in the mean, plus `√(h / H)` times its change in the shape, which is centred.
+
+    Over a short step the drift moves the return in proportion to `h`, and the noise in proportion to `√h`. With those
+    factors taken out, the network's outputs do not vanish as steps shrink.
     """
     share = scales["dt"] / scales[_LOOKAHEAD_TIME]
     shape_change = advantages[..., 1:]

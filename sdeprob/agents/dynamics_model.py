@@ -45,6 +45,7 @@ def measure_scales(batch: Batch) -> AgentScales:
     The drift is what a linear regression on the observation and the action explains of the increments, and the noise
     is the residual. Each step is weighted by `1 / √h`, since its variance is proportional to its length `h`.
     """
+    # A terminating step, whose discount is 0, is cut short and may pay a lump sum, so it is no sample of the diffusion.
     is_usable = (batch.discount > 0) & (batch.dt > 0)
     increments = np.asarray(_increments(batch))[is_usable].astype(float)
     dt = batch.dt[is_usable, None]
@@ -106,6 +107,7 @@ def negative_log_likelihood(prediction: Prediction, scales: AgentScales, batch: 
         diagonal = prediction.diffusion[:, motion, motion] + _DIFFUSION_FLOOR
         innovation = unexplained[:, motion] / diagonal
         unexplained = unexplained - prediction.diffusion[:, :, motion] * innovation[:, None]
+        # Dividing by the floor only adds a constant, which keeps the term from being negative.
         loss += innovation**2 / 2 + jnp.log(diagonal / _DIFFUSION_FLOOR)
     return loss
 

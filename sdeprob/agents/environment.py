@@ -50,6 +50,7 @@ class HostSimulator:
         simulator = self._simulator
         if start is not None:
             check_starts(simulator.problem, start)
+            # The simulator draws its start from a box, so a box with no width fixes it.
             simulator = dataclasses.replace(simulator, region=np.array([start, start]))
         with jax.enable_x64(True):
             return jax.tree.map(np.array, _reset(simulator, key_data))
@@ -125,6 +126,7 @@ class ModelEnv(gymnasium.Env):
         reward, discount, dt, terminated, truncated = outcome.tolist()
         if not (np.isfinite(observation).all() and math.isfinite(reward)):
             raise SolverError("The state or the reward became NaN or infinite: lower dt, or declare nonnegative=.")
+        # A truncated episode is kept, so it can still be stepped. One that terminated needs a reset.
         if terminated:
             self._episode = None
         return observation, reward, bool(terminated), bool(truncated), {"dt": dt, "discount": discount}

@@ -33,6 +33,7 @@ def draw_proposals(
     """
     begin_uniform, length_uniform, action_uniform = jax.random.uniform(key, (3, *shape))
     mean_length = (1 / np.arange(1, longest + 1)).sum()
+    # `1 / (1 - U)` is at least `n` with the probability `1 / n`, and the cast rounds it down.
     length = jnp.minimum(1 / (1 - length_uniform), longest).astype(np.int32)
     begins = begin_uniform * (mean_length * (1 - epsilon) + epsilon) < epsilon
     action = (action_uniform * actions).astype(np.int32)

@@ -127,6 +127,9 @@ def _coefficient_identity(problem: FullProblem, region: Float[np.ndarray, "2 d"]
     """Returns the values at the test points, and the constants, of each of the problem's traced coefficients.
 
     Coefficients that come from one argument of the model share its two arrays.
+
+    Both are needed. The values miss a change that matters only away from the test points, such as that of a distant
+    threshold, and the constants miss a change of formula.
     """
     times, states = _test_points(problem, region)
     point_numbers = np.arange(_TEST_POINTS, dtype=np.uint32)
@@ -169,6 +172,9 @@ def _coefficient_values(
     """Returns a coefficient's value at each test point.
 
     Whatever else it reads is made up from the point's number: its open parameters, its random key and its mark.
+
+    The mark is the further input that some coefficients take: a jump's size, or a date's index. Open parameters are
+    those that are supplied after tracing, such as the action. The made-up values need only vary and be repeatable.
     """
     # The program's inputs are its constants, the fields of a `Point`, and then perhaps a key and a mark.
     extra_inputs = coefficient.program.jaxpr.invars[len(coefficient.constants) + len(Point._fields) :]
@@ -202,7 +208,11 @@ def _with_test_parameters(coefficient: Traced, prior_draws: dict[str, Array], nu
 
 
 def _policy_values(policy: GivenPolicy, space: "gymnasium.Space") -> np.ndarray:
-    """Returns a summary of the policy's action at each test observation, or an empty array if the policy is random."""
+    """Returns a summary of the policy's action at each test observation, or an empty array if the policy is random.
+
+    A random policy would give other values on resuming, and its own checkpoint would be refused. So it is evaluated
+    twice, and is not compared if the two passes differ.
+    """
     observations = _test_observations(space)
     first_pass = np.array([_action_summary(policy, observation) for observation in observations])
     second_pass = np.array([_action_summary(policy, observation) for observation in observations])
@@ -230,7 +240,11 @@ def _test_observations(space: Any) -> np.ndarray:
 
 
 def _env_description(env: "gymnasium.Env") -> list[Any]:
-    """Returns the name of an environment's class, and the plain arguments with which it and its wrappers were made."""
+    """Returns the name of an environment's class, and the plain arguments with which it and its wrappers were made.
+
+    Only numbers and strings count as plain. The result is compared by its `repr`, and that of another object may hold
+    an address that differs between processes.
+    """
     arguments: dict[str, Any] = {}
     if env.spec is not None:
         arguments = {"id": env.spec.id, "steps": env.spec.max_episode_steps, **env.spec.kwargs}
@@ -242,7 +256,11 @@ def _env_description(env: "gymnasium.Env") -> list[Any]:
 
 
 def _kinds_in(value: Any) -> Iterator[Any]:
-    """Yields, depth first, all of a declared value but its arrays and functions: its classes, names and choices."""
+    """Yields, depth first, all of a declared value but its arrays and functions: its classes, names and choices.
+
+    For example, it tells a normal prior from a lognormal one that has the same parameters. Arrays and functions are
+    compared by other entries of the identity.
+    """
     if isinstance(value, Function | np.ndarray | jax.Array):
         return
     yield value if isinstance(value, str | int | float) else type(value).__name__
@@ -281,7 +299,10 @@ def _checksum(value: Any) -> Float[np.ndarray, "1"]:
 
 
 def _numbers_in(value: Any) -> np.ndarray:
-    """Returns one flat array with the number of a pytree's leaves, followed by all their entries."""
+    """Returns one flat array with the number of a pytree's leaves, followed by all their entries.
+
+    The count tells apart values whose entries are equal but are split among a different number of arrays.
+    """
     parts = []
     for leaf in jax.tree.leaves(value, is_leaf=is_distribution):
         if is_distribution(leaf):

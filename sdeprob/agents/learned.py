@@ -63,7 +63,7 @@ class Learned:
         return actions[()]  # a scalar, for a single observation
 
     def returns(self, observation: Any, action: int | None = None) -> Returns:
-        """The law of the return when `action`, an index, is taken for a step, and the policy follows.
+        """The law of the return when `action`, as `policy` numbers it, is taken for a step, and the policy follows.
 
         With no `action` the batch gains a last axis, over all of them. Experience alone does not show how
         wrong a law is, so `error` is NaN and `converged` is false.
@@ -75,6 +75,7 @@ class Learned:
             raise ValueError(f"action must be one whole number from {actions[0]} to {actions[-1]}; got {action!r}.")
 
         laws = self.agent._laws(setting, self._scales, self._weights, observations)
+        # One source of bias, of unknown size, makes every error bar NaN. The axes are (*batch, source, cell).
         bias = np.nan * laws.low[..., None, :]
         error = np.full(laws.batch_shape, np.nan)
         converged = np.zeros(laws.batch_shape, bool)
@@ -143,6 +144,8 @@ def _labels_of_laws(
     """Returns the numbers that label each law in tables and plots, and their names.
 
     They are the action and then, unless there are too many, the components of the observation.
+
+    They take the place of `Estimate.starts` and `Estimate.names`.
     """
     size = math.prod(observations.shape[1:])
     shown = size if size <= _MOST_LABELLED_COMPONENTS else 0

@@ -95,6 +95,9 @@ class Learner(Method, abc.ABC):
         """Returns the setting and the scales to train with, given a batch of single steps from the warm-up.
 
         This version only chooses the lookahead, whose default is rounded down to a power of 2.
+
+        The lookahead is the `n` of an n-step return. Its default is a fixed share of `scales["life"]`, the discount's
+        lifetime in steps, so that a target spans about the same time as steps shrink, up to a limit.
         """
         exponent = np.log2(_DEFAULT_LOOKAHEAD * scales["life"])
         default_steps = 2 ** int(np.clip(exponent, 0, math.log2(_LONGEST_DEFAULT_LOOKAHEAD)))

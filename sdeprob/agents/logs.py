@@ -163,7 +163,11 @@ def _check_ranges(columns: _Columns) -> None:
 
 
 def _setting_of(columns: _Columns) -> TaskSetting:
-    """Returns the setting of a log. Observations that are single whole numbers in a small range index states."""
+    """Returns the setting of a log. Observations that are single whole numbers in a small range index states.
+
+    Such states are one-hot encoded, as a `Discrete` observation is. A log has no spaces to declare that, so it is
+    inferred from the values, even if they are floats.
+    """
     observations = columns["observation"]
     actions = int(columns["action"].max()) + 1
     if observations.ndim > 1:
@@ -182,6 +186,9 @@ def _as_experience(columns: _Columns, setting: TaskSetting, policy: GivenPolicy 
 
     A transition that begins where the one before it ended joins its trajectory, so that a target can span both. After
     the last transition of each trajectory, a row with `NO_ACTION` is inserted to hold its next observation.
+
+    For example, the transitions a→b, b→c and d→e give five rows with the observations a, b, c, d and e. Those of c and
+    e have `NO_ACTION`.
     """
     last_steps = _last_steps_of_trajectories(columns)
 

@@ -155,7 +155,11 @@ def simulate_rounds(
 def learned_actions(
     config: LoopConfig, agent_state: AgentState | None, observations: ObservationBatch
 ) -> Int[Array, " batch"]:
-    """Returns the greedy actions. During the warm-up every step explores, and there are none."""
+    """Returns the greedy actions, or `NO_ACTION` during the warm-up, which has no networks.
+
+    Every step of the warm-up explores, so that value is never taken. It is stored as the preferred action, and matches
+    no action, so transitions from the warm-up are single steps.
+    """
     if agent_state is None:
         return np.full(len(observations), NO_ACTION, np.int32)
     return greedy_actions(config.agent, config.setting, agent_state.scales, agent_state.weights, observations)
@@ -166,7 +170,8 @@ def _given_actions(
 ) -> Int[jax.Array, " batch"]:
     """Returns the given policy's actions as indices.
 
-    Compiled code cannot raise an error, so a result that is no index becomes `NO_ACTION`, which the host looks for.
+    Compiled code cannot raise an error, so a result that is no index becomes `NO_ACTION`, which
+    `training._check_policy_gave_indices` looks for. Where actions cannot be listed, the only index is 0.
     """
     if setting.is_on_policy:
         return jnp.zeros(len(observations), np.int32)
@@ -187,6 +192,7 @@ def exploration_proposals(config: LoopConfig, state: State, constants: RunConsta
 def _exploration_share(config: LoopConfig, state: State, constants: RunConstants) -> ArrayLike:
     """Returns ε, the share of steps that explore. For control it is 1 in the warm-up, and then falls linearly."""
     final_share = config.agent.exploration
+    # A given policy is known from the start, so there is no need to begin with random actions alone.
     if not config.setting.is_control:
         return final_share
     decay_left: ArrayLike = 1.0
@@ -205,6 +211,7 @@ def _store_and_learn(config: LoopConfig, state: State, constants: RunConstants, 
 
     Updates keep pace with experience: once a share of the run's rows is stored, that share of its updates is due.
     """
+    # The tally is only for the learning curve.
     rows_without_observations = (experience.action, experience.reward, experience.discount, experience.dt)
     running, finished = jax.lax.scan(_tally_episodes, state.running, rows_without_observations)
     state = state._replace(
@@ -231,6 +238,7 @@ def _tally_episodes(
     continued = jnp.stack(
         [total_reward + reward, discounted_return + discount * reward, duration + dt, discount * step_discount]
     )
+    # An episode is counted at the row of its last observation, whose action is `NO_ACTION`.
     is_over = action < 0
     finished_sums = jnp.where(is_over, running[:3], 0).sum(-1)
     return jnp.where(is_over, _blank_running(1), continued), jnp.append(is_over.sum(), finished_sums)
@@ -243,6 +251,8 @@ def _learn(config: LoopConfig, state: State, constants: RunConstants, until: Arr
     setting = config.setting
     replay = state.replay
     before = state.agent
+    # With a learned model, terminating steps get a batch of their own, since a uniform batch of short steps has few of
+    # them.
     stored_endings = replay.rows.terminated.sum() if setting.uses_model else None
 
     def gradient(

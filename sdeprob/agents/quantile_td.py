@@ -67,6 +67,7 @@ class QuantileTD(Agent):
         next_quantiles = self._quantiles(setting, scales, target_weights, batch.next_observation)
         next_action = next_quantiles.mean(-1).argmax(-1) if setting.is_control else batch.next_preferred
         next_quantiles = torso.at_action(next_quantiles, next_action)
+        # The axes are (target, batch): there is one target for each of the next state's quantiles.
         targets = batch.reward / scales["unit"] + batch.discount * next_quantiles.T
 
         quantiles = self._quantiles(setting, scales, weights, batch.observation)

@@ -15,7 +15,7 @@ from sdeprob._runtime.arrays import Array
 from sdeprob.agents.setting import ObservationBatch, TaskSetting
 
 NO_ACTION = -1  # marks the row that holds an episode's last observation, from which no step is taken
-BYTES_BESIDE_AN_OBSERVATION = 21  # for each step: five numbers of four bytes, and one flag
+BYTES_BESIDE_AN_OBSERVATION = 21  # for each step, as in `Replay.empty`: five numbers of four bytes, and one flag
 _MOST_ENDINGS = 2**16  # terminations whose positions are remembered
 
 
@@ -103,7 +103,10 @@ class Replay(NamedTuple):
         return self.rows.action.shape[1]
 
     def with_rows(self, new: Experience) -> "Replay":
-        """Returns the buffer with the new rows written over its oldest, and with their terminations recorded."""
+        """Returns the buffer with the new rows written over its oldest, and with their terminations recorded.
+
+        There must be at most `capacity` new rows, so that no position is written twice.
+        """
         length, streams = new.action.shape
         positions = (self.count + jnp.arange(length)) % self.capacity
         rows = jax.tree.map(lambda ring, column: ring.at[positions].set(column.astype(ring.dtype)), self.rows, new)
@@ -144,6 +147,10 @@ class Replay(NamedTuple):
 
         Each takes up to `setting.lookahead` steps. It stops early at the end of its episode, at the newest row, or
         before a later step at which the agent explored.
+
+        The first step may take any action, since that action's law is what is learned. Later steps must follow the
+        policy, or the target would be the return of another one. The policy's action is the one that was stored with
+        the step, and is not recomputed as the networks change.
         """
         rows_ahead = row + jnp.arange(setting.lookahead)[:, None]  # [step, batch]
 

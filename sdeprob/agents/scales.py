@@ -61,6 +61,7 @@ def _observation_scales(setting: TaskSetting, observations: Array) -> tuple[Arra
         return np.zeros(()), np.asarray(max(brightest, _LEAST_PIXEL_SCALE))
     if setting.categories:
         return np.zeros(()), np.ones(())
+    # A component that is seldom far from its mean has a small deviation, and the range bounds its input then.
     spread = np.maximum(observations.std(0), np.ptp(observations, axis=0) / _SCALES_IN_A_RANGE)
     return observations.mean(0), spread
 
@@ -77,7 +78,11 @@ def _lifetime_in_steps(discounts: np.ndarray, terminates: np.ndarray) -> float:
 
 
 def _range_of_returns(rewards: Array, final_rewards: Array, lifetime: float) -> tuple[float, float]:
-    """Returns the range of a typical reward that is paid for a lifetime, plus a final reward. It includes 0."""
+    """Returns the range of a typical reward that is paid for a lifetime, plus a final reward. It includes 0.
+
+    An episode may end at any step, so anything from none of the rewards to a lifetime of them may be paid. The range is
+    only a guess from the warm-up, and no bound.
+    """
     band = rewards.mean() + _REWARD_DEVIATIONS * rewards.std() * np.array([-1, 1])
     low_reward, high_reward = np.clip(band, rewards.min(), rewards.max())
     final_rewards_or_0 = np.r_[0.0, final_rewards]

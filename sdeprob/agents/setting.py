@@ -102,7 +102,10 @@ class TaskSetting(NamedTuple):
         return self.shape[1:] if self.frames > 1 else self.shape
 
     def action_index(self, policy: GivenPolicy, observation: Any) -> int:
-        """Returns the action that `policy` takes at one observation, counted from 0."""
+        """Returns the action that `policy` takes at one observation, counted from 0.
+
+        Where actions cannot be listed, the policy is not called: the index 0 stands for whatever it takes.
+        """
         if self.is_on_policy:
             return 0
         action = np.asarray(policy(observation))

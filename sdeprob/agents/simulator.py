@@ -88,7 +88,8 @@ class Simulator(eqx.Module):
         region: The lowest and the highest corner of the box in which episodes start.
         until: The time after which an episode is truncated, which may be infinite.
         substep_pairs: The least number of pairs of the integrator's substeps in a step.
-        windows: The model's breakpoints, which are its dates and switches, from which each step's time grid is cut.
+        windows: The model's breakpoints, from which each step's time grid is cut. They are its dates, and its switches:
+            the times at which a coefficient changes its branch, as `where(t < 1, a, b)` does at 1.
         windows_end: The time up to which `windows` holds every breakpoint. No episode goes on beyond it.
         action_shape: The shape of one action's value.
     """
@@ -108,6 +109,7 @@ class Simulator(eqx.Module):
         cls, model: Declaration, dt: StepLength, region: Float[np.ndarray, "2 d"], until: float, substeps: int | None
     ) -> "Simulator":
         """Traces the model in JAX's current precision, and returns its simulator."""
+        # One model is traced in float64 for `ModelEnv` and in float32 for training, and JAX must not reuse a cast.
         model, dt, region = renewed((model, dt, region))
         mean_dt = _mean_step(dt)
         problem, action_shape = _problem_with_open_action(model, region)
@@ -178,6 +180,7 @@ class Simulator(eqx.Module):
             elapsed=jnp.where(is_absorbed, episode.elapsed + time_alive, end),
             discount=episode.discount * point.discount,
         )
+        # Each step's path starts with nothing accrued and a discount of 1, so both belong to this step alone.
         reward = point.accrued + jnp.where(reaches_horizon, terminal_reward, 0)
         terminated = is_absorbed | reaches_horizon
         truncated = self._is_out_of_time(after, dt) & ~terminated
@@ -200,7 +203,11 @@ class Simulator(eqx.Module):
         return end, planned_length + (end - planned_end), is_last & (end >= planned_end)
 
     def _is_out_of_time(self, episode: Episode, dt: Array) -> Array:
-        """Returns whether an episode is due to be truncated. With a horizon, that happens only if `until` was given."""
+        """Returns whether an episode is due to be truncated. With a horizon, that happens only if `until` was given.
+
+        There are three causes: `until` has passed; no `until` was given, and the discount has become negligible; or the
+        episode has reached the time beyond which its breakpoints are not known.
+        """
         is_past_until = episode.elapsed + _END_SLACK * dt >= self.until
         has_faded = (episode.discount < _NEGLIGIBLE_DISCOUNT) & (self.until == jnp.inf)
         is_past_windows = episode.elapsed >= self.windows_end
@@ -226,7 +233,11 @@ def _mean_step(dt: StepLength) -> float:
 def _problem_with_open_action(
     model: Declaration, region: Float[np.ndarray, "2 d"]
 ) -> tuple[FullProblem, tuple[int, ...]]:
-    """Returns the model traced with a parameter named "action" in place of its policy, and the shape of an action."""
+    """Returns the model traced with a parameter named "action" in place of its policy, and the shape of an action.
+
+    The model is then traced once, and each step supplies the agent's action as that parameter's value. The first of the
+    model's actions at the region's centre serves as the example that tracing needs.
+    """
     if model.actions is None:
         return build_problem(model, None), ()
     uncontrolled = eqx.tree_at(lambda model: model.policy, model, None, is_leaf=lambda node: node is None)
@@ -266,6 +277,8 @@ def _breakpoint_windows(
     """Returns the breakpoints up to one step beyond the time limit, and the time past which an episode cannot go.
 
     That time is infinite if the model has no breakpoints.
+
+    The further step is needed because a step that begins just before the limit ends after it.
     """
     if problem.horizon is not None and _time_to_horizon(problem) <= time_limit + longest_step:
         end = problem.horizon

@@ -118,7 +118,11 @@ class SketchDQN(Agent):
         return kernel(scales["slopes"] * (z[..., None] - scales["anchors"]))
 
     def _chosen_support(self, scales: AgentScales) -> tuple[float, float]:
-        """Returns the user's support, or else most of the span of their anchors, or else the expected range."""
+        """Returns the user's support, or else most of the span of their anchors, or else the expected range.
+
+        The support is the range of returns that a law can hold. Anchors must reach beyond it for the regression to fit
+        near its ends, so the outermost of a user's anchors are left outside.
+        """
         if self.support is not None:
             return self.support
         anchors = getattr(self.features, "anchors", None)
@@ -163,6 +167,7 @@ class SketchDQN(Agent):
         logits = np.log(sketch / (1 - sketch))
 
         weights = torso.new_network(setting, self.width, setting.actions * len(sketch), rng).weights
+        # The last layer's bias has the highest number. That layer's matrix starts at 0, so the bias is the output.
         output_bias = max(name for name in weights if name.startswith("bias_"))
         return {"sketch": Network(weights | {output_bias: np.tile(logits, setting.actions)})}
 
@@ -229,6 +234,7 @@ class SketchDQN(Agent):
             mass, moved_point = point
             return total + mass[:, None] * self._feature_values(scales, moved_point), None
 
+        # A loop over the points avoids an array of the shape (point, batch, feature).
         backed_up, _ = jax.lax.scan(add_point, discount[:, None] * unfitted, (masses.T, moved_points))
         return backed_up
 
@@ -244,7 +250,10 @@ class SketchDQN(Agent):
         return from_masses(_masses_with_sketches(sketches, cell_features), edges)
 
     def _check_result(self, setting: TaskSetting, scales: AgentScales, weights: Networks, replay: Replay) -> None:
-        """Warns if the laws at a few observations from the replay buffer pile up at the ends of the support."""
+        """Warns if the laws at a few observations from the replay buffer pile up at the ends of the support.
+
+        `_bellman_backup` clips returns to the support, so mass at an end means that the true law goes beyond it.
+        """
         sample = jax.jit(Replay.sample, static_argnums=(1, 3))
         batch = sample(replay, setting, jax.random.key(0), _CHECKED_OBSERVATIONS)
         laws = self._laws(setting, scales, weights, batch.observation)

@@ -24,6 +24,7 @@ def stein_step(
     step is linear in the targets' law, so one sampled transition gives an unbiased estimate of it.
     """
     bandwidth = _BANDWIDTH * particles.std(-1) + _LEAST_BANDWIDTH
+    # The batch goes last, so that its bandwidths broadcast, and `scan` can run over the samples on the first axis.
     scaled_particles = particles.T / bandwidth
     scaled_targets = targets.T / bandwidth
     particle_cdf, density = _smoothed_cdf_and_density(scaled_particles, at=scaled_particles)
@@ -41,6 +42,8 @@ def _smoothed_cdf_and_density(
     """Returns kernel estimates of the samples' CDF less ½, and of their density, at the given points.
 
     The kernel is the triangle `1 - |u|` on `[-1, 1]`, whose integral from 0 is `u (1 - |u| / 2)`.
+
+    The ½ cancels in the difference of two CDFs. Both arguments are in units of the bandwidth.
     """
 
     def add_sample(sums: tuple[jax.Array, jax.Array], sample: Array) -> tuple[tuple[jax.Array, jax.Array], None]:

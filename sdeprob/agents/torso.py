@@ -105,6 +105,8 @@ def _patches(
     block_rows = images.shape[1] // stride
     block_columns = images.shape[2] // stride
     cropped = images[:, : block_rows * stride, : block_columns * stride]
+    # The axes are (batch, block row, row in block, block column, column in block and channel). The next line gathers
+    # each block's pixels on the last axis.
     blocks = cropped.reshape(size, block_rows, stride, block_columns, -1)
     blocks = blocks.swapaxes(2, 3).reshape(size, block_rows, block_columns, -1)
 

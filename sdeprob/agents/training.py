@@ -94,6 +94,7 @@ def train_on_env(
     if simulator is not None:
         _check_policy_compiles(policy, setting, simulator)
         streams = new_streams(simulator, constants.key, sizes.streams)
+        # The loop donates the state's arrays, so each must be a copy of its own.
         state = state._replace(streams=jax.tree.map(jnp.array, streams))
     if earlier is not None:
         setting, state, curve = checkpoints.resume(earlier, state)
@@ -135,6 +136,7 @@ def train_on_log(
     rows = len(experience.action)
     state = State.blank(setting, capacity=rows, streams=1)
     state = state._replace(replay=jax.jit(Replay.with_rows, donate_argnums=0)(state.replay, experience))
+    # A log has no rounds, so `round_length` is never read.
     config, state = _end_warm_up(LoopConfig(agent, setting, round_length=0), state, key_data)
 
     constants = RunConstants(np.int32(rows), np.int32(updates), as_key(key_data))
@@ -159,7 +161,11 @@ def _simulator_of(env: "gymnasium.Env") -> Simulator | None:
 
 
 def _total_updates(given: int | None, steps: int, earlier: Checkpoint | None) -> int:
-    """Returns the number of updates in the whole run, including any that a checkpoint has made already."""
+    """Returns the number of updates in the whole run, including any that a checkpoint has made already.
+
+    The default is capped, so a run that is extended with more steps may have made all its updates already. It then
+    keeps its earlier ratio of updates to steps, unless the user gave the number, which is refused.
+    """
     wanted = given or min(steps // _STEPS_PER_UPDATE, _MOST_DEFAULT_UPDATES)
     if earlier is None:
         return wanted
@@ -175,7 +181,11 @@ def _total_updates(given: int | None, steps: int, earlier: Checkpoint | None) ->
 
 
 def _run_sizes(agent: Learner, steps: int, earlier: Checkpoint | None, *, is_compiled: bool) -> _RunSizes:
-    """Divides at least `steps` steps among streams and rounds. A round's length is a power of 2."""
+    """Divides at least `steps` steps among streams and rounds. A round's length is a power of 2.
+
+    A resumed run keeps its number of streams, which the saved arrays fix. An outside environment is one object, and so
+    one stream. The networks change only between rounds, so a run needs many of them.
+    """
     if earlier is not None:
         streams = earlier.arrays["running"].shape[1]
     elif is_compiled:
@@ -228,7 +238,11 @@ def _check_policy_compiles(policy: GivenPolicy | None, setting: TaskSetting, sim
 
 
 def _check_policy_gave_indices(setting: TaskSetting, replay: Replay) -> None:
-    """Raises `ValueError` if the compiled loop has marked any of a given policy's results as no action's index."""
+    """Raises `ValueError` if the compiled loop has marked any of a given policy's results as no action's index.
+
+    `loop._given_actions` stores such a result as `NO_ACTION`. In control that value is the warm-up's preferred action,
+    and is no error.
+    """
     if not setting.is_control and np.asarray(replay.rows.preferred).min() < 0:
         raise ValueError(f"policy must give an action's index, from 0 to {setting.actions - 1}, and not its value.")
 
@@ -279,7 +293,10 @@ def _end_warm_up(config: LoopConfig, state: State, key_data: Array) -> tuple[Loo
 
 
 def _sample_single_steps(setting: TaskSetting, replay: Replay, rng: np.random.Generator) -> Batch:
-    """Returns a large uniform sample of the stored steps, in NumPy arrays. `setting.lookahead` must still be 1."""
+    """Returns a large uniform sample of the stored steps, in NumPy arrays. `setting.lookahead` must still be 1.
+
+    The scales are measured on it. Rows that begin no step, such as an episode's last, are dropped, so its size varies.
+    """
     size = min(_MOST_SAMPLED_NUMBERS // math.prod(setting.shape), _MOST_SAMPLED_STEPS)
     count = int(replay.count)
     oldest_row = max(count - replay.capacity, 0)
