@@ -238,8 +238,7 @@ def as_key(key_data: KeyData) -> jax.Array:
 def as_key_data(seed: object) -> KeyData:
     """Returns two 32-bit words, from an integer seed, a typed JAX key or a raw one. Any of them may be traced.
 
-    The library passes these words around in place of a key, since NumPy can hold them. A traced integer supplies only
-    the low word, so it gives the same words as a concrete one only from 0 to `2**32 - 1`.
+    The library passes these words around in place of a key, since NumPy can hold them.
     """
     if isinstance(seed, numbers.Integral):
         high_word, low_word = divmod(int(seed) % 2**64, 2**32)
@@ -251,6 +250,7 @@ def as_key_data(seed: object) -> KeyData:
             return namespace(seed).asarray(seed)
         if seed.ndim == 0 and jax.dtypes.issubdtype(seed.dtype, np.integer):
             if is_traced(seed):
-                return jnp.stack([0, seed]).astype(np.uint32)
+                # One shift by 32 would not be defined for a 32-bit integer.
+                return jnp.stack([seed >> 16 >> 16, seed]).astype(np.uint32)
             return as_key_data(int(seed))
     raise ValueError(f"seed must be an integer or one JAX key; got {seed!r}.")

@@ -150,12 +150,14 @@ class StateGrid:
         core = self.core[:, axis]
         width = np.ptp(core)
         knots = np.unique([*ends, *core])
+        least_distances = []  # from each pole to its nearest knot
         for pole in poles:
             inwards = self.start[axis] - pole
             # A start on the pole gives no direction and no distance, so the core supplies both.
             if inwards == 0:
                 inwards = width * np.sign(core.mean() - pole)
             closest = pole + inwards * _CLOSEST
+            least_distances.append(abs(closest - pole))
             if not self._is_finite_at(axis, pole):
                 ends = np.where(ends == pole, closest, ends)
             last_end = ends[ends != pole][-1]
@@ -163,8 +165,8 @@ class StateGrid:
 
         beyond_core = abs(knots - np.clip(knots, *core))
         spacing = width + _STEEPNESS * beyond_core
-        for pole in poles:
-            spacing = np.minimum(spacing, _STEEPNESS * (abs(knots - pole) + abs(closest - pole)))
+        for pole, least_distance in zip(poles, least_distances, strict=True):
+            spacing = np.minimum(spacing, _STEEPNESS * (abs(knots - pole) + least_distance))
         return Grading(knots, spacing), ends
 
     def _is_finite_at(self, axis: int, place: float) -> bool:

@@ -50,7 +50,8 @@ class Chains(NamedTuple):
 
 def sample(peak: Peak, key: jax.Array, sizes: ChainSizes, progress: bool | None) -> Chains:
     """Samples the posterior, with a progress bar. If NUTS diverges, it runs once more with shorter steps."""
-    if peak.target.avoids_gradients:
+    # Metropolis' first proposal is Laplace's approximation, which hidden states do not have.
+    if peak.target.avoids_gradients and peak.factor is not None:
         sampler = "Metropolis"
         with progress_bar(sampler, _METROPOLIS_SECONDS, progress) as bar:
             positions, statistics = _metropolis(peak, key, sizes, bar.update)

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float
 
-from sdeprob._runtime.arrays import Array, as_float, divide, is_traced, namespace, root
+from sdeprob._runtime.arrays import Array, as_float, count_below, divide, is_traced, namespace, root
 from sdeprob._runtime.labels import in_one_order, is_pandas, is_series
 from sdeprob.errors import InvalidLawError
 from sdeprob.laws.empirical import MOST_CELLS, from_draws, from_particles, from_quantile_function, rebinned
@@ -171,10 +171,14 @@ def _weighted_law(draws: Float[Array, "*batch draw"], weights: Array) -> tuple[Q
     lowest = np.where(has_weight, ordered, np.inf).min(-1, keepdims=True)
     ordered = np.maximum.accumulate(np.where(has_weight, ordered, lowest), -1)
 
-    # A cell that is not quite flat keeps a lone draw with a large weight from counting as an atom.
-    ties_previous = np.diff(ordered, prepend=np.nan) == 0
-    ties_next = np.diff(ordered, append=np.nan) == 0
-    is_atom = ties_previous | ties_next | (count == 1)
+    # A cell that is not quite flat keeps a lone draw with a large weight from counting as an atom. An atom takes
+    # two equal draws that have weight, or else the only draw that has any.
+    weighted_before = np.cumsum(np.concatenate([0 * has_weight[..., :1], has_weight], -1), -1)
+    first_tie = np.asarray(count_below(ordered, ordered, inclusive=False))
+    after_ties = np.asarray(count_below(ordered, ordered, inclusive=True))
+    weighted_ties = np.take_along_axis(weighted_before, after_ties, -1)
+    weighted_ties -= np.take_along_axis(weighted_before, first_tie, -1)
+    is_atom = (weighted_ties > 1) | (weighted_before[..., -1:] == 1)
     low = np.where(is_atom, ordered, np.nextafter(ordered, -np.inf))
     law = rebinned(QuantileFunction(edges, low, ordered), MOST_CELLS)
     return law, _effective_count(ordered, ordered_weights / total_weight, edges[..., 1:-1])

@@ -100,8 +100,8 @@ def _grid_with_room_for(
     timeline = timeline._replace(velocity=velocity, side_offset=side_offset)
     grid = TimeGrid.of(timeline, shared_pairs(timeline, pairs, growth), growth, room=pairs)
 
-    dates = whole.is_date.sum()
-    has_lost_a_date = timeline.is_date.sum() < dates or (timeline.pieces == 1 and dates > 1)
+    # A date that is dropped moves to the next edge that is kept. So only dates within the span are counted.
+    has_lost_a_date = timeline.is_date[1:-1].sum() < whole.is_date[1:-1].sum()
     if has_lost_a_date:
         grid = grid._replace(edges=np.nan * grid.edges)
     return grid, whole.warning is None and timeline.pieces == whole.pieces

@@ -79,3 +79,8 @@ def test_rising_outputs_increase_and_have_mean_zero():
     results = rising(np.random.default_rng(0).normal(0, 2, (50, 4)), places)
     assert (np.diff(results) > 0).all()
     np.testing.assert_allclose(results.mean(-1), 0, atol=1e-9)
+
+
+@pytest.mark.parametrize("seed", [0, 7, -1, -(2**31)])
+def test_a_traced_seed_gives_the_key_of_a_concrete_one(seed):
+    np.testing.assert_array_equal(jax.jit(as_key_data)(seed), as_key_data(seed))

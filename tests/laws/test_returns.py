@@ -165,3 +165,12 @@ def test_a_users_text_stays_text(batch):
 def test_distance_takes_numpyros_distributions(ours, truth):
     assert np.shape(found := sp.distance(ours, truth)) == ours.batch_shape
     assert np.max(found) < 2e-3
+
+
+def test_draws_with_no_weight_make_no_atoms():
+    draws = np.arange(200.0)
+    weights = draws % 2
+    assert len(sp.Returns.from_draws(draws, weights=weights).atoms()[0]) == 0
+    draws[3] = 1.0
+    places, chances = sp.Returns.from_draws(draws, weights=weights).atoms()
+    assert places == pytest.approx([1.0]) and chances == pytest.approx([0.02])

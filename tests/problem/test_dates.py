@@ -248,6 +248,8 @@ def test_a_whole_model_passes_through_jit_and_too_few_steps_are_not_hidden():
 
     assert jax.jit(mean, static_argnums=1)(bond, 46) == pytest.approx(exact.PRICES["coupon_bond"](), abs=0.05)
     assert np.isnan(jax.jit(mean, static_argnums=1)(bond, 8))
+    one_date = sp.Model(**BM, horizon=1.0, events=[sp.At(every=0.6, reward=lambda t: t)])
+    assert np.isnan(jax.jit(mean, static_argnums=1)(one_date, 2))
     with pytest.raises(sp.SolverError, match="which dates come"):
         jax.grad(lambda horizon: mean(bond.replace(horizon=horizon), 46))(5.0)
 

@@ -37,7 +37,6 @@ from sdeprob.solvers.monte_carlo.saved import observe
 
 _GRADIENT_COST = 4  # the time of a path's gradient, over that of the path alone
 _LARGEST_CHUNK = 1024  # paths that are differentiated in one call
-_ROOTS = {"sqrt", "rsqrt", "pow"}  # JAX's primitives whose slope may be infinite at 0
 
 
 def is_sound(problem: FullProblem) -> bool:
@@ -45,7 +44,7 @@ def is_sound(problem: FullProblem) -> bool:
 
     They may have none if the diffusion takes a root of the state, which can reach 0 as Heston's variance does.
     """
-    has_a_root = problem.noise is not None and not _ROOTS.isdisjoint(problem.noise.amplitude.program.on_paths)
+    has_a_root = problem.noise is not None and problem.noise.amplitude.has_root_on_paths
     return not (bias_of_gradients(problem) or has_a_root)
 
 
