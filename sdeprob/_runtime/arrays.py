@@ -250,7 +250,8 @@ def as_key_data(seed: object) -> KeyData:
             return namespace(seed).asarray(seed)
         if seed.ndim == 0 and jax.dtypes.issubdtype(seed.dtype, np.integer):
             if is_traced(seed):
-                # One shift by 32 would not be defined for a 32-bit integer.
+                # These are the high and the low word, as for a Python integer: a negative seed's sign fills the high
+                # one. One shift by 32 would not be defined for a 32-bit integer.
                 return jnp.stack([seed >> 16 >> 16, seed]).astype(np.uint32)
             return as_key_data(int(seed))
     raise ValueError(f"seed must be an integer or one JAX key; got {seed!r}.")

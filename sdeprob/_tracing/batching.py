@@ -85,7 +85,11 @@ class _BatchInterpreter:
         return lax.broadcast_in_dim(value, (*shape, self._path_count), tuple(kept_axes))
 
     def _apply(self, equation: JaxprEqn, inputs: Sequence[jax.Array]) -> list[jax.Array]:
-        """Returns the results of one equation."""
+        """Returns the results of one equation.
+
+        Calls, loops and branches are evaluated by this interpreter, so that the paths stay on the last axis inside
+        them too. `_output_flags` predicts which results are batched, and must be kept in step with these cases.
+        """
         name = equation.primitive.name
         params = equation.params
         flags = [jnp.ndim(value) > array_type(atom).ndim for value, atom in zip(inputs, equation.invars, strict=True)]
@@ -115,7 +119,8 @@ class _BatchInterpreter:
         shape = getattr(equation.outvars[0].aval, "shape", ()) if equation.outvars else ()
         if name in ("sin", "cos"):
             # XLA takes these for cheap, and would repeat them in every equation that uses them, which could then not be
-            # vectorised. It does not repeat a division.
+            # vectorised. It does not repeat a division. The divisor is 1 for any finite argument, and is written so
+            # that XLA cannot remove it.
             return [bind(equation, inputs)[0] / (1 + 0 * inputs[0])]
         if name == "broadcast_in_dim":
             kept_axes = (*equation.params["broadcast_dimensions"], len(shape))
@@ -215,7 +220,8 @@ def _output_flags(equation: JaxprEqn, input_flags: Flags) -> Flags:
     """Returns which results of the equation are batched, given which of its inputs are.
 
     It evaluates nothing, since a loop's carry and a branch's results must have their shapes before they are traced. It
-    must flag every result that `_BatchInterpreter._apply` gives batched.
+    must flag every result that `_BatchInterpreter._apply` gives batched. A needless flag costs only a broadcast, so an
+    equation with a batched input and no case of its own has all its results flagged.
     """
     name = equation.primitive.name
     params = equation.params
@@ -230,6 +236,7 @@ def _output_flags(equation: JaxprEqn, input_flags: Flags) -> Flags:
     if name == "scan":
         return _loop_flags(params["jaxpr"], input_flags, *scan_layout(params))
     if name == "while":
+        # The inputs are the condition's constants, the body's constants and the carry. The results are the carry.
         first_of_body = params["cond_nconsts"]
         carry_flags = _loop_flags(
             params["body_jaxpr"], input_flags[first_of_body:], params["body_nconsts"], output_count

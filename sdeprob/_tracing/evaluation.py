@@ -75,7 +75,8 @@ def jumps_outside_tables(jaxpr: Jaxpr, sources: Iterable[Var], known: Mapping[Va
     """Returns whether the results may jump with the `sources`, other than inside a table that is continuous.
 
     Such a table is a `jnp.interp` with no `left`, `right` or `period`, on knots that all differ. Its search jumps, but
-    its value does not. The knots must follow from the inputs whose values are `known`.
+    its value does not. At a repeated knot the value can jump, so the knots are evaluated and compared. A table whose
+    knots do not follow from the inputs whose values are `known` counts as one that may jump.
 
     A model that may jump with the state is refused a gradient, and this exception lets one that interpolates keep it.
     """

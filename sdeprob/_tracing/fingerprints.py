@@ -133,7 +133,8 @@ def fingerprint(jaxpr: Jaxpr) -> Fingerprint:
 def _identifying_parts(jaxpr: Jaxpr, orders: int) -> Iterator[object]:
     """Yields the jaxpr's text, and what that hides: arrays, opaque objects, and so many orders of a user's rules.
 
-    All but the opaque objects are given as bytes.
+    All but the opaque objects are given as bytes. A rule is that of a `custom_jvp` or a `custom_vjp`. The derivative
+    that it gives may call another such function, or the same one, so `orders` bounds the recursion.
     """
     # Addresses differ between equal traces, so they are removed. An object that only its address identifies is yielded
     # itself, to be compared by equality.
@@ -141,6 +142,8 @@ def _identifying_parts(jaxpr: Jaxpr, orders: int) -> Iterator[object]:
     yield text.encode()
     for equation in equations(jaxpr):
         has_custom_rule = equation.primitive.name in CUSTOM_DERIVATIVES
+        # A custom rule is held in Python objects that each trace makes anew, so they would never compare equal. The
+        # jaxpr of its derivative identifies it instead.
         if not has_custom_rule:
             for name, value in equation.params.items():
                 if name == "callback" or (address_count and _is_opaque(value)):

@@ -47,7 +47,12 @@ class _RangeCheck(NamedTuple):
 
 
 def indexing_equations(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
-    """Yields the equations in which a user's own code takes an index, without asking for it to be clipped."""
+    """Yields the equations in which a user's own code takes an index, without asking for it to be clipped.
+
+    These are the equations whose indices `first_misread` checks, and `IndexOutOfRange.lookup` is a place among them. A
+    read with `mode="fill"` is left out too, and so is all that lies inside a loop, a `custom_vjp` or a library's
+    function.
+    """
     for equation in jaxpr.eqns:
         if equation.primitive.name in _SEARCHED:
             for body in jaxprs_in_params(equation.params):
@@ -99,7 +104,9 @@ def _evaluate_checking(
 ) -> tuple[jax.Array, list[tuple[int, _RangeCheck]]]:
     """Returns the jaxpr's first result, and the place and the check of each of its `indexing_equations`.
 
-    All that comes from an index out of range is moved up if `direction` is 1, or down if it is -1.
+    All that comes from an index out of range is moved up if `direction` is 1, or down if it is -1. With 0 nothing is
+    moved. Every branch of a `cond` is evaluated and checked, but a move in one that is not taken leaves the result as
+    it is.
     """
     places = {id(equation): place for place, equation in enumerate(indexing_equations(jaxpr))}
     checks = []
@@ -135,6 +142,7 @@ def _check_range(equation: JaxprEqn, arguments: Sequence[jax.Array]) -> _RangeCh
     # An index is the start of a slice, and the whole slice must fit within the axis.
     is_outside = (indices < 0) | (indices > sizes - slice_lengths)
     # A gather reads one slice for each row of indices, so only some may be affected. Other results count as a whole.
+    # `offset_dims` are the axes of a gather's result that run within a slice, over which a row's flag is broadcast.
     if equation.primitive.name == "gather":
         is_affected = jnp.expand_dims(is_outside.any(-1), equation.params["dimension_numbers"].offset_dims)
     else:
@@ -147,7 +155,14 @@ def _check_range(equation: JaxprEqn, arguments: Sequence[jax.Array]) -> _RangeCh
 def _indices_and_axes(equation: JaxprEqn, arguments: Sequence[jax.Array]) -> tuple[jax.Array, np.ndarray, np.ndarray]:
     """Returns the indices at which slices start, the size of each indexed axis, and the slices' length along it.
 
-    The last axis of the indices runs over the indexed axes.
+    The last axis of the indices runs over the indexed axes. The first argument is always the array that is indexed:
+
+        dynamic_slice           (array, *starts), with one start for each axis
+        dynamic_update_slice    (array, update, *starts)
+        gather                  (array, indices), with one row of indices for each slice
+        scatter, scatter-add…   (array, indices, updates)
+
+    A scatter's slices are taken to have the length 1, so only their starts are checked.
     """
     name = equation.primitive.name
     params = equation.params

@@ -137,6 +137,8 @@ def _operations_of(
     elif name == "convert_element_type" and np.dtype(equation.params["new_dtype"]).kind in "biu":
         yield TO_INTEGER
     elif name == "div" and not is_reached[1] and array_type(equation.outvars[0]).dtype.kind == "f":
+        # This is linear in the sources, so `x / a` must pass for a polynomial. A division of integers rounds, and is
+        # not linear.
         yield "mul"
     else:
         yield name

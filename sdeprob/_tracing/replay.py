@@ -28,7 +28,10 @@ class NoFingerprint(Exception):
 
 
 def value_fingerprint(value: object, special: type[Special], describe: Callable[[Special], Hashable]) -> Hashable:
-    """Returns a key that is equal for equal values, or raises `NoFingerprint`.
+    """Returns a key that is equal for two values only if their contents and types are, or raises `NoFingerprint`.
+
+    `problem/build.py` reuses a traced problem while the model's key stays the same. A change that the key missed would
+    give a stale problem, whereas `NoFingerprint` only costs a new trace. So anything unfamiliar raises it.
 
     It reads numbers, arrays, containers and the objects of trusted packages. Unlike JAX's flattening, it keeps the
     order of a dict. An object of the class `special` is not read, and `describe` gives the key for it.

@@ -142,7 +142,21 @@ class _Analysis:
         self._branches_differ_between_states = False
 
     def add_equation(self, equation: JaxprEqn) -> None:
-        """Notes the sources of the equation's results, and what it does with the time."""
+        """Notes the sources of the equation's results, and what it does with the time.
+
+        Equations must be added in their order. One that follows the time, and that the result needs, is noted thus:
+
+        | equation | example | joins `branching` | its constants join |
+        | --- | --- | --- | --- |
+        | a jump | `t < a` | yes | `switching` and `shaping` |
+        | a kink | `maximum(t, a)` | yes | `shaping` |
+        | smooth, and not affine | `exp(a * t)` | no | `shaping` |
+        | affine | `a * t` | no | neither |
+        | it also reads the path | `t < a * x` | see `_add_equation_on_paths` | neither |
+
+        An unknown constant counts as part of the path. `Probe.of`, in `problem/time/probe.py`, makes the traced ones
+        unknown. `accuracy/gradients.py` leaves them known, since it needs their places and reads no values.
+        """
         is_unsearched = equation.primitive.name == "name" and equation.params["name"] == _UNSEARCHED
         sources = _UNKNOWN if is_unsearched else self._sources_of(*equation.invars)
         self._sources.update(dict.fromkeys(equation.outvars, sources))
@@ -153,6 +167,8 @@ class _Analysis:
         jumps = reads_real_time and _jumps(equation)
         branches = jumps or (reads_real_time and equation.primitive.name in KINKS)
         if sources.path:
+            # `switching` can do without these constants: if a coefficient jumps with the path, `bias_of_gradients`
+            # refuses every gradient before that field is read.
             self._add_equation_on_paths(equation, sources, jumps, branches)
             return
         if branches:
@@ -160,6 +176,7 @@ class _Analysis:
         if jumps:
             self.switching |= sources.constants
         # An affine equation makes no feature. Its constants stay among the sources, so a later equation may add them.
+        # `AFFINE` includes conversions of dtype, and one to an integer jumps, as in `(t / a).astype(int)`.
         if jumps or not self._is_affine(equation):
             self.shaping |= sources.constants
 
@@ -233,7 +250,11 @@ def _jumps(equation: JaxprEqn) -> bool:
 
 
 def _branch_taken(equation: JaxprEqn, read: Reader) -> jax.Array:
-    """Returns whole numbers that change wherever one of the `branching` equations changes its branch."""
+    """Returns whole numbers that change wherever one of the `branching` equations changes its branch.
+
+    They may be booleans. They serve only to compare two times: if they differ, a switch lies between those. Each
+    primitive in `KINKS` needs a case here, since its own result is continuous and does not show the branch.
+    """
     name = equation.primitive.name
     inputs = [read(atom) for atom in equation.invars]
     output = read(equation.outvars[0])
@@ -247,5 +268,6 @@ def _branch_taken(equation: JaxprEqn, read: Reader) -> jax.Array:
         return inputs[0] > 0
     if name in ("max", "min"):
         return inputs[0] > inputs[1]
+    # Any other equation jumps, as a comparison or a `floor` does, so its whole or rounded results are the branch.
     whole_results = [read(result) for result in equation.outvars if name in STAIRCASES or not _is_real(result)]
     return jnp.hstack([jnp.ravel(result) for result in whole_results])
