@@ -117,6 +117,14 @@ class BlackBoxEstimator(Estimator):
 
         The finest run comes last, after any code that the levels share has been compiled. This method also updates the
         slowness by which `finer` limits the next round.
+
+        For example, the runs for `(paths, steps) = (1024, 16)` are, in order:
+
+            quartered     (1024, 4) and (256, 8)
+            replicates    (512, 8) twice, with the keys 1 and 2
+            levels        (512, 8), (1024, 8) and (1024, 16)
+
+        All but the replicates have the key 0. Any run at other sizes than the finest may fail, and then has no laws.
         """
         levels = self._halving.levels(sizes)
         last_halved = list(levels)[-1]  # its level is the coarsest
@@ -146,6 +154,7 @@ class BlackBoxEstimator(Estimator):
         # Each size may compile anew, so only the finest level's time beyond the coarsest one's counts.
         extra_seconds = max(runs[None].seconds - runs[last_halved].seconds - JITTER, 0)
         self._slowness = extra_seconds / (self._cost(sizes).seconds or math.inf)
+        # The round's time is inferred from the slowness, so it leaves out compiling too.
         self._seconds_by_the_clock += self._slowness * round_seconds
         return ConvergenceStudy(runs, quartered, replicates, self.task.is_traced)
 

@@ -165,9 +165,16 @@ class ConvergenceStudy:
     def _bias(self, size: Size) -> tuple[Float[Array, " start"], Float[Array, " start"]]:
         """Returns the bias that this size leaves in the finest run, and how much more the noise could hide.
 
-        If halving the size multiplies its error by `r`, the bias is `change / (r - 1)`, by Richardson's rule. With a
-        quartered run, the largest of three such estimates counts: from the declared `r`, from the observed `r`, and
-        from the change between the two coarser runs.
+        If the bias is `e`, and halving the size multiplies it by `r`, then the first halving changes the law by
+        `change = (r - 1) e`, and the second by `coarser_change = r (r - 1) e`. `size.factor` stands for `1 / (r - 1)`.
+        With a quartered run, the largest of three estimates of `e` counts, and otherwise only the first:
+
+            factor * change                 Richardson's rule, at the declared order
+            change / (observed_ratio - 1)   in case the declared order is too high
+            factor * coarser_change / r     in case the two finer runs agree by accident
+
+        The observed ratio is `coarser_change / change`. It has a floor above 1, so that the second estimate stays
+        finite and positive where the changes do not shrink.
         """
         xp = self._xp
         fine, coarse = self._pairs[size]
@@ -220,7 +227,9 @@ class ConvergenceStudy:
     def _is_sample(self) -> bool:
         """Whether the finest run's values are random draws, and not quantiles or the nodes of a quadrature rule.
 
-        Values that no key changes are taken to be such nodes if they are sorted, and otherwise draws from a fixed seed.
+        A solver may pass any of these to `Returns.from_draws`, and only random draws have a sampling error. Values that
+        no key changes are taken to be such nodes if they are sorted, and otherwise draws from a fixed seed. Traced
+        values cannot be tested, and count as draws.
         """
         if self.estimate.sample is None:
             return False
@@ -233,7 +242,8 @@ class ConvergenceStudy:
         """Returns the mean distance of a run from the law that it samples, by scaling the noise of the coarsest run.
 
         For draws, it falls as the square root of their number, and is never less than that of independent draws.
-        Otherwise it falls at the declared order of the size that reduces it.
+        That floor is the only measure of draws from a fixed seed, whose replicates are all equal. For other values, it
+        falls at the declared order of the size that reduces it.
         """
         if self._is_sample and run.returns is not None:
             scaled_noise = self._replicate_noise * (self._coarsest.value_count / run.value_count) ** 0.5

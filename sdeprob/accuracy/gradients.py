@@ -81,8 +81,12 @@ def _with_switches_guarded(problem: FullProblem) -> FullProblem:
     """Refuses the gradient in each constant that moves a switch, and in the prior of each such parameter.
 
     In `jnp.where(t < c, a, b)`, autodiff gives 0 for `c`, although the return depends on it. So `c` is refused, and `a`
-    and `b` are not.
+    and `b` are not. If `c` is an uncertain parameter, its values come from its prior, so the prior's numbers move the
+    switch too.
+
+    The model must have passed `bias_of_gradients`, since only the switches that all paths share are found here.
     """
+    # A payment on a date or at the horizon is read at single times, so a switch in it moves no part of an integral.
     reading_time = {id(coefficient) for coefficient in problem.continuous if coefficient.reads("t")}
     switching_parameters: set[str] = set()
 

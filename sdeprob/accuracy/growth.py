@@ -66,6 +66,7 @@ def grown_sizes(
     Args:
         excess: The excess of each size's error, under the size's name.
         damping: A power of each factor. Below 1 it takes a part of the step, for a budget that cannot pay for all.
+            It does not apply to a later cut or the steps that this adds, and paths that grow at least double.
         path_order: The order at which the sampling error falls with the number of paths.
         most_growth: The largest factor for the steps and the nodes.
     """
@@ -75,7 +76,8 @@ def grown_sizes(
             factor = growth_factor(excess[name], STEP_ORDER, most_growth) ** damping
             grown = grown.replace(**{name: even(grown[name] * factor)})
     if excess.get("paths", 0) > 1:
-        # Many paths are bought only once the biases are mended. They double, as Sobol points are most even then.
+        # While another size still grows, the paths have the lower limit, so that many are run only once the biases are
+        # small. They grow by a power of two, as Sobol points are most even then.
         most = _MOST_PATH_GROWTH if grown == sizes else MOST_STEP_GROWTH
         doublings = math.ceil(damping * math.log2(growth_factor(excess["paths"], path_order, most)))
         grown = grown.replace(paths=sizes.paths * 2**doublings)

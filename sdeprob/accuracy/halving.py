@@ -111,16 +111,24 @@ class Halving(NamedTuple):
         return {size: min(error / goal, _MOST_REDUCTION) ** (1 / size.order) for size, error in errors.items()}
 
     def _errors_to_remove(self, solution: Solution) -> dict[Size, float]:
-        """Returns the error that is charged to each size that may grow. It is empty if no growth could help."""
+        """Returns the error that is charged to each size that may grow. It is empty if no growth could help.
+
+        A size is *free* if the user left it out and some source names it. Each source counts at its worst start, and
+        `ErrorSource.size` decides where it goes:
+
+        - The name of a free size: it is charged to that size.
+        - The name of a size that the user fixed, or `""`: it is charged to none, since no growth reduces it.
+        - `None`: the free sizes share it equally, unless an error of the second kind exceeds the tolerance.
+        """
         tol = self.estimator.task.tol
         by_name: dict[str | None, float] = {}
         for source in solution.errors:
-            # No size reduces such an error, so beyond this limit more work cannot make the result useful.
+            # A source with advice and no size needs the user to act, so beyond this limit more work cannot make the
+            # result useful.
             if source.advice and not source.size and solution.worst(source) > _HOPELESS * tol:
                 return {}
             by_name[source.size] = by_name.get(source.size, 0) + solution.worst(source)
-        # The key `None` has the errors that are charged to all sizes, and `""` those that are charged to none (see
-        # `ErrorSource.size`). The second kind stays in `by_name`, and counts like the error of a fixed size.
+        # After these pops, `by_name` holds only the errors of the second kind.
         of_no_size = by_name.pop(None, 0)
         free = [size for size in self.sizes if size.name in by_name and not count_of(self.estimator.given, size.name)]
         errors = {size: by_name.pop(size.name) for size in free}

@@ -215,15 +215,18 @@ class Problem:
         if self.horizon is not None and end > self.horizon - _DURATION_ROUNDING * duration:
             end = self.horizon
         starts = np.asarray(self._task.starts)
+        # A transition that starts after the horizon takes no time.
         timeline = find_timeline(problem, np.maximum(end, problem.t0), starts, with_clocks=True)
         steps = self._chosen_steps(float(end - problem.t0)) if steps is None else whole_number("steps", steps)
+        # The weights add up to 1, or to more if short pieces have been raised to the least weight.
         return TimeGrid.over(timeline, round(steps * piece_weights(timeline).sum()))
 
     def _chosen_steps(self, duration: float) -> int:
         """Returns the number of steps for a transition of this duration.
 
         Errors add up over transitions. So a pilot run chooses the steps for the whole return, and a transition gets
-        its share of those.
+        its share of those, in proportion to its duration. With no horizon, the pilot run covers a few lifetimes of the
+        discount, or the transition itself if that is longer or nothing is discounted.
         """
         with jax.core.eval_context():  # the solver may call this inside a `jit` of its own
             if self.horizon is None:

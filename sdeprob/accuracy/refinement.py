@@ -91,6 +91,10 @@ def refine(
 ) -> Refined[SizesType, Result]:
     """Runs at ever finer sizes until the error meets `tol` or no finer ones fit, and returns the last run.
 
+    Two measures of time limit it. Nominal time decides which sizes are tried, so that results repeat. The clock counts
+    only if `first_limit` is given: it then shrinks the budget that `finer` sees after a slow run, and stops a run that
+    overruns. The run before that one is returned, or if there is none, `BudgetError` is raised.
+
     Args:
         sizes: The sizes of the first run.
         run: Returns the result at some sizes. It reports its progress, which is also when the clock may stop it.
@@ -146,7 +150,10 @@ def try_in_turn(
 ) -> tuple[list[AttemptType], dict[int, SolverError]]:
     """Calls each method with its share of the budget, until one converges. A method declines by giving `None`.
 
-    Each method but the last is given most of the budget that is left, and some is always left for the next.
+    Each method but the last is given most of the budget that is left. What is left never falls below `_RESERVE` of the
+    whole, so that a later method can still run after an earlier one has overrun. A method that declines or raises
+    `SolverError` reports no time, and is charged none. So the total may exceed the budget.
+
     Returns the attempts that were made, and the error of each method that failed, under its index.
     """
     attempts = []

@@ -222,7 +222,15 @@ class Solution(NamedTuple):
     def _target_bars(self, target: Target, shifts: Shifts, task: Task) -> Errors:
         """Returns each source's part of the target's error bar, in the target's own units.
 
-        A source with shifts gets no bar here if the solver has measured `target_errors`, which then take its place.
+        `self.errors` are those of the whole law. Such an error times the target's `_reach` is its *typical effect*.
+        Each source is converted by the first rule that applies:
+
+        - Sampling error gets a multiple of the target's own standard error.
+        - A bias with no `shifts` gets its typical effect over `√p`, where `p` is the chance of the outcomes that decide
+          the target. An error that is spread evenly would have the factor 1, and one that lies wholly among those
+          outcomes `1 / p`. The factor used is the geometric mean of the two.
+        - A bias with shifts gets no bar if the solver has measured `target_errors`, which take its place.
+        - Otherwise it gets the change in the target when the law's cells are shifted, less what noise explains.
         """
         xp = namespace(self.law, self.errors)
         standard_errors = STANDARD_ERRORS if task.bound else _STANDARD_ERRORS_IN_TOL

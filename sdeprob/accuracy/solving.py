@@ -73,7 +73,7 @@ def solve(estimator: Estimator, budget: float, progress: bool | None) -> Outcome
     def finer(sizes: Sizes, solution: Solution, budget: float) -> Sizes | None:
         return None if _is_out_of_reach(task, solution) else estimator.finer(sizes, solution, budget)
 
-    # Sizes that the user gave are run whatever they cost.
+    # If the user gave any size, the first run is made whatever it costs. The budget still limits the later runs.
     is_sized = any(count_of(estimator.given, name) for name in sizes_of(estimator.given))
     limit = math.inf if is_sized else first_run_limit(budget)
     if (needed := estimator.seconds(first)) > limit:
