@@ -178,9 +178,16 @@ class DEICIDE(Agent):
     ) -> Float[Array, ""]:
         """Returns half the squared W₂ distance from the taken action's particles to where a Stein step moves them.
 
-        The particles are the quantiles of the action's law over the time `H`. If the targets look only one step ahead,
-        as `is_one_step` says, the Stein step is found at its law over one step instead. A penalty is added that keeps
-        the advantage of the policy's own action at 0, since that action's law is the state's.
+        Let `q` be the state's quantiles, `A` the advantages, `a` the action taken and `π` the policy's. Then:
+
+            c = _change_in_one_step(A(a) - A(π))    what the action adds in one step
+            z = q + c H / h                         the particles: the action's quantiles over the time `H`
+            s = stein_step(z, targets)              or from `q + c` if `is_one_step`: the targets look one step ahead
+            loss = (mean((z - fixed(z + s))²) + mean(A(π)²) + A(π)₀²) / 2
+
+        `fixed` stops the gradient, and `A(π)₀` is the advantage in the mean. Only differences of advantages enter `z`,
+        so the regression leaves their common level open. The last two terms set it: they keep the advantage of the
+        policy's own action at 0, since that action's law is the state's.
         """
         state_quantiles = self._state_quantiles(setting, scales, weights, batch.observation)
         advantages = self._advantages(setting, scales, weights, batch.observation)
@@ -215,6 +222,9 @@ class DEICIDE(Agent):
         discount. To first order the variance is `Σₖ (Γ Δₖq + ΔₖR)²`, where `Δₖ` is the change that one standard
         deviation of Brownian motion `k` makes.
 
+        The model is that of `dynamics_model.py`, with its coefficients held at their values at the start. So `(X, R)`
+        takes one Euler step: it moves by `H speed drift`, and by column `k` of `√H noise diffusion` for motion `k`.
+
         Two points of equal weight have that mean and that variance, so they stand in for a draw of the noise without
         adding sampling error.
         """
@@ -229,11 +239,11 @@ class DEICIDE(Agent):
         drift_move = (time_ahead * scales["speed"] * prediction.drift)[:, :-1].reshape(x.shape)
         diffusion = jnp.sqrt(time_ahead) * scales["noise"][:, None] * prediction.diffusion
         shocks = jnp.moveaxis(diffusion, -1, 0)  # [motion, batch, component]
-        noise_moves = shocks[:-1, :, :-1].reshape(-1, *x.shape)
+        noise_moves = shocks[:-1, :, :-1].reshape(-1, *x.shape)  # [motion but the last, batch, *observation]
 
         look_ahead = _ahead_by_generator if self.form == "generator" else _ahead_by_differences
         mean_quantiles, quantile_shocks = look_ahead(quantiles_at, x, drift_move, noise_moves)
-        reward_shocks = shocks[..., -1:] / scales["unit"]
+        reward_shocks = shocks[..., -1:] / scales["unit"]  # [motion, batch, 1], where 1 broadcasts over the quantiles
         variance = ((discount * quantile_shocks + reward_shocks[:-1]) ** 2).sum(0) + reward_shocks[-1] ** 2
         deviation = jnp.sqrt(variance)
 

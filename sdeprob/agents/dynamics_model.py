@@ -43,7 +43,13 @@ def measure_scales(batch: Batch) -> AgentScales:
     """Returns the typical size of each component's drift, as `speed`, and of its volatility, as `noise`.
 
     The drift is what a linear regression on the observation and the action explains of the increments, and the noise
-    is the residual. Each step is weighted by `1 / √h`, since its variance is proportional to its length `h`.
+    is the residual. Each step is weighted by `1 / √h`, since its variance is proportional to its length `h`:
+
+        increment = (B x + c(a)) h + residual,    speed = rms(B x + c(a)),    noise = rms(residual / √h)
+
+    Here `c(a)` is an intercept for each action. The model's outputs are multiplied by these scales, and its residuals
+    divided by `noise`. So each scale has a floor in terms of the other, for a component with no noise, or with no drift
+    that the regression finds. The batch must hold a step of positive length that does not terminate.
     """
     # A terminating step, whose discount is 0, is cut short and may pay a lump sum, so it is no sample of the diffusion.
     is_usable = (batch.discount > 0) & (batch.dt > 0)
@@ -95,6 +101,8 @@ def negative_log_likelihood(prediction: Prediction, scales: AgentScales, batch: 
     Let `e` be the increment less its predicted mean, over `noise √h`, and `L` the diffusion matrix. The drift is fitted
     by `|e|² / 2`, which fixes the variance, since a component with no noise would otherwise swamp the rest. `L` is
     fitted by `|L⁻¹ e|² / 2 + log det L`, with `e` held fixed. Constants are left out.
+
+    `_DIFFUSION_FLOOR` is added to the diagonal of `L` here, since `log det L` would otherwise have no lower bound.
     """
     dt = floored_dt(scales, batch)[:, None]
     residuals = _increments(batch) - scales["speed"] * prediction.drift * dt

@@ -83,6 +83,7 @@ def _as_numbers(name: str, column: Any) -> np.ndarray:
     """Returns one column as a numeric array, with NaN for what is missing. `name` is for error messages."""
     kind = getattr(getattr(column, "dtype", None), "kind", "O")  # a list counts as an array of objects
     is_pandas = hasattr(column, "iloc")
+    # Objects and pandas' nullable types mark a gap with `None` or `pd.NA`, which NumPy does not read as a number.
     try:
         array = np.asarray(_with_gaps_as_nan(column) if kind == "O" or is_pandas else column)
     except (TypeError, ValueError) as error:
@@ -110,6 +111,7 @@ def _complete_transitions(columns: _Columns) -> _Columns:
     """Returns the columns without the transitions that have a NaN. One that terminates needs no next observation."""
     observations = columns["observation"]
     next_observations = columns["next_observation"]
+    # If the shapes differ, `read_log` refuses the log afterwards.
     if "terminated" in columns and observations.shape == next_observations.shape:
         terminates = np.expand_dims(columns["terminated"] == 1, _entry_axes(observations))
         # What follows a termination is never used, so the observation before it can fill the gap.

@@ -159,6 +159,7 @@ class Replay(NamedTuple):
 
         action = ahead(self.rows.action)
         preferred = ahead(self.rows.preferred)
+        # A row with `NO_ACTION` begins no step, and a step needs the next row for its next observation.
         is_complete_step = (action >= 0) & (rows_ahead + 1 < self.count)
         is_first_or_on_policy = (action == preferred) | (rows_ahead == row)
         discounts = jnp.where(ahead(self.rows.terminated), 0, ahead(self.rows.discount))
@@ -182,7 +183,11 @@ class Replay(NamedTuple):
     def _observations_at(
         self, setting: TaskSetting, row: Int[Array, " batch"], stream: Int[Array, " batch"]
     ) -> ObservationBatch:
-        """Returns the observations at these rows. A stack of frames is rebuilt from the rows before, oldest first."""
+        """Returns the observations at these rows. A stack of frames is rebuilt from the rows before, oldest first.
+
+        Stacks have the axes `(batch, frame, *frame_shape)`. The earlier rows must not have been overwritten, which is
+        why `sample` leaves out the oldest. A row with `NO_ACTION` ends an episode, so the stack does not reach past it.
+        """
         if setting.frames == 1:
             return self.rows.observation[row % self.capacity, stream]
         frame_rows = [row]

@@ -200,6 +200,7 @@ class Simulator(eqx.Module):
 
         # The end moves to a date that it would just miss, or earlier if the step would hold too many breakpoints.
         end = self.windows.reach(elapsed, planned_end, _DATE_SLACK * dt)
+        # A last step that was cut short has not reached the horizon.
         return end, planned_length + (end - planned_end), is_last & (end >= planned_end)
 
     def _is_out_of_time(self, episode: Episode, dt: Array) -> Array:
@@ -256,8 +257,10 @@ def _default_substeps(problem: FullProblem, fastest_rate: float, mean_dt: float)
 def _time_limit(problem: FullProblem, until: float, mean_dt: float, discount_rate: float) -> float:
     """Returns the time for which an episode's breakpoints must be known, unless the horizon comes sooner.
 
-    That is `until`. With neither `until` nor a horizon, it is when a constant discount becomes negligible, or else a
-    fixed number of steps. It is then shortened if a periodic schedule would have too many dates.
+    That is `until`, which is infinite if only a horizon was given. With neither, it is one step after a constant
+    discount becomes negligible, which is when `Simulator._is_out_of_time` ends the episode anyway. Any other discount
+    gives no such time in advance, so a fixed number of steps serves. These two limits are shortened if a periodic
+    schedule would have too many dates.
     """
     if min(_time_to_horizon(problem), until) < np.inf:
         return until

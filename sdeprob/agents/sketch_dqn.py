@@ -136,7 +136,12 @@ class SketchDQN(Agent):
     def _calibrate(self, setting: TaskSetting, scales: AgentScales, batch: Batch) -> tuple[TaskSetting, AgentScales]:
         """Places the features on the support, and adds them and their regression to the scales.
 
-        It raises `SolverError` if the features cannot fit their own change in a typical Bellman step.
+        `z` is an even grid on the support, and `fit` maps a function's values on it to its coefficients in the features
+        `φ`, the constant one included. So `readout = fit @ z` holds those of the identity, and takes a sketch to the
+        law's mean.
+
+        A sketch has a linear Bellman update only if `φ(r + γ z) - φ(z)` is a combination of the features. That is
+        checked for the typical reward and discount, and `SolverError` is raised if the fit is poor.
         """
         low, high = self._chosen_support(scales)
         family = families.checked(self.features)

@@ -77,7 +77,13 @@ def train_on_env(
     checkpoint: str | os.PathLike[str] | None,
     progress: bool | None,
 ) -> Learned:
-    """Does the work of `Agent.train`, which documents the arguments and has checked them."""
+    """Does the work of `Agent.train`, which documents the arguments and has checked them.
+
+    A *round* collects some rows of experience with fixed networks, and then makes the updates that are due. A new run
+    begins with a warm-up, whose rounds only collect, so that the scales can be measured before the networks are made.
+    A run from a checkpoint has both already, and skips it. A model's own environment runs its rounds in compiled code,
+    and any other is stepped from Python.
+    """
     setting = TaskSetting.of(env, is_control=policy is None)
     agent._check_setting(setting)
     simulator = _simulator_of(env)
@@ -163,8 +169,9 @@ def _simulator_of(env: "gymnasium.Env") -> Simulator | None:
 def _total_updates(given: int | None, steps: int, earlier: Checkpoint | None) -> int:
     """Returns the number of updates in the whole run, including any that a checkpoint has made already.
 
-    The default is capped, so a run that is extended with more steps may have made all its updates already. It then
-    keeps its earlier ratio of updates to steps, unless the user gave the number, which is refused.
+    The default is capped, so a run that is extended with more steps may have made all its updates already, and would
+    learn nothing from the new steps. It then keeps its earlier ratio of updates to steps. If a `given` number
+    leaves no update for the new steps, it is refused instead.
     """
     wanted = given or min(steps // _STEPS_PER_UPDATE, _MOST_DEFAULT_UPDATES)
     if earlier is None:
