@@ -97,6 +97,7 @@ class ExitTimes:
         law = time_since_t0.shifted(np.asarray(task.problem.t0))
         error = exits.errors[:, column]
         # The tolerance does not cover the time of a rare ending, so a converged result can still miss it here.
+        # With a target, which sets `task.bound`, it covers no time at all, and so nothing was missed.
         if self.converged and not task.bound and np.any(error > task.tol):
             warn(f"{name!r} is rare, so the law of its time has an error of {error.max():.2g}: lower tol.")
         estimate = Estimate(
@@ -197,6 +198,7 @@ def find_exit_times(
     solver = solver or MonteCarlo()
     if not isinstance(solver, MonteCarlo | HJB):
         raise ValueError(f"exit_times needs solver=sp.MonteCarlo(), or in one dimension sp.HJB(); got {solver!r}.")
+    # A model that reads its accrued return or its discount factor needs the rate, which may change how paths end.
     if not problem.reads("accrued", "discount"):
         # An ending counts however late it is, so the discount must not decide for how long paths are followed.
         task = task._replace(problem=dataclasses.replace(problem, discount_rate=None))
@@ -240,6 +242,9 @@ def _needs_splitting(ordinary: PathEstimator, splitting: bool | None, column: in
     `splitting` is the user's own choice, which decides if it was given. Otherwise a pilot run does, for a model with a
     horizon. A model with none is always split. But no model is split by default if the user fixed the number of paths,
     if the state does not move at random, or if there are more than `MOST_STARTS` starts.
+
+    Splitting copies the paths that come nearest to the ending. That gains nothing unless noise makes the copies part.
+    It also searches from each start separately, so `RareEstimator` refuses more than `MOST_STARTS` of them.
     """
     task = ordinary.task
     if splitting is not None:
@@ -250,4 +255,5 @@ def _needs_splitting(ordinary: PathEstimator, splitting: bool | None, column: in
         return True
     pilot_sizes = ordinary.first(_PILOT_BUDGET)
     exits = ordinary.run(pilot_sizes, no_progress).exits
+    # One estimator serves all starts, so the start from which the ending is rarest decides.
     return exits is None or exits.counts[:, column].min() <= _RARE_CHANCE * pilot_sizes.paths

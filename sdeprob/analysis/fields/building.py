@@ -3,6 +3,9 @@
 With no solver given, in one or two dimensions, they are `HJB` on a grid, Sketch-DP in generator form, and Monte Carlo
 from each node of a lattice. Past two dimensions they are JKO in generator form, and then a quantile network.
 
+A solver's *generator form* fits the law over the whole region to the equation that the SDE's generator gives. Its other
+form, `"transitions"`, takes finite steps in time, and gives a field only through a lattice, in one or two dimensions.
+
 In this file a task has the model's `x0` as its one start, and `over` is the region to cover.
 """
 
@@ -66,7 +69,11 @@ def solve_field(
 
 
 def _solver_in_generator_form(solver: Solver | None, task: Task) -> choice.SolverWithForms | None:
-    """Returns the solver whose generator form is to be tried first, if there is one that takes the task."""
+    """Returns the solver whose generator form is to be tried first, if there is one that takes the task.
+
+    With no solver given, this form comes first only past two dimensions. In one or two, `_other_methods` tries it after
+    `HJB`.
+    """
     if solver is None:
         if task.starts.shape[1] <= 2:
             return None
@@ -106,6 +113,7 @@ def _other_methods(
     solver: Solver | None, task: Task, over: Float[np.ndarray, "2 d"], progress: bool | None
 ) -> list[_FieldMethod]:
     """Returns the methods to try in turn, apart from that of `_solver_in_generator_form`."""
+    # `_refusal_of_other_methods` has checked that a network applies past two dimensions, so no lattice is tried there.
     if solver is None and over.shape[1] > 2:
         solver = NeuralQuantiles()
     if solver is not None and isinstance(choice.estimator_of(solver, task), NeuralEstimator):

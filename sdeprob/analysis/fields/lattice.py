@@ -79,10 +79,13 @@ class TimeAxis(NamedTuple):
         # A grid's step across a date begins this long before it. See `pde.time_steps.step_times`.
         before_dates = timeline.times[timeline.is_date] - 2 * timeline.side_offset
         times = even_times
+        # A timeline of one piece still has a date if that falls on the horizon.
         if timeline.pieces > 1 or len(before_dates):
             times = with_breaks(even_times, np.r_[timeline.times, before_dates])
         breaks = np.r_[timeline.times[timeline.is_sharp], before_dates]
 
+        # Times within a schedule's `rounding` of a date count as that date, and a path that starts on a date has
+        # already passed it. For dates in float32 that reaches past `before_dates`, so restarts keep further away.
         relative_rounding = max((schedule.rounding for schedule in problem.schedules), default=0)
         clearance = 4 * relative_rounding * np.abs(even_times).max()
         restarts = np.where(np.isin(times, before_dates), times - clearance, times)
@@ -208,7 +211,11 @@ def _from_restarts(
 def _from_one_solve(
     solver: Solver, task: Task, over: Float[np.ndarray, "2 d"], plan: _LatticePlan, budget: float, progress: bool | None
 ) -> tuple[LawTable, Outcome]:
-    """Solves on a grid that covers the region, and returns its table at a refined lattice, and the outcome."""
+    """Solves on a grid that covers the region, and returns its table at a refined lattice, and the outcome.
+
+    The solver meets its share of the tolerance only at the plan's checked points. It keeps its solution at all the
+    lattice's times, on a mesh that holds the region's corners, so the lattice is read and refined with no new solve.
+    """
     times = plan.time_axis.times
     spans_time = len(times) > 1
     at_the_checked_points = task._replace(

@@ -115,6 +115,8 @@ def _visited_range(problem: FullProblem, pilot: Pilot, axis: int, start: float) 
     width = high - low if has_width else np.ptp(nodes)
 
     # Each end is rounded outwards, at the second digit of the width, or of its distance to the edge if that is less.
+    # So far from the edges, 83.27 to 121.6 becomes 83 to 122. An end at 0.0123 above an edge at 0 becomes 0.012, so
+    # that rounding alone does not put it on that edge.
     to_edges = np.abs(edges - [low, high])
     room = np.clip(to_edges, 1e-9 * width, width)
     low_unit, high_unit = 10.0 ** (np.floor(np.log10(room)) - 1)
@@ -123,11 +125,15 @@ def _visited_range(problem: FullProblem, pilot: Pilot, axis: int, start: float) 
 
     # An edge of the mesh that is not cut is a wall, which the state cannot pass.
     is_near_a_wall = ~pilot.grid.is_cut[:, axis] & (to_edges < _NEAR_A_WALL * width)
+    # The clip above may have moved an end inwards, past a start that lies beyond the mesh, and this undoes that.
     return np.where(is_near_a_wall, edges, [min(rounded_low, low), max(rounded_high, high)])
 
 
 def _region_from_paths(problem: FullProblem, start: Float[np.ndarray, " d"], key: KeyData) -> Float[np.ndarray, "2 d"]:
-    """Returns where 95% of paths from the start are, until the horizon or until the discount has fallen to `e⁻²`."""
+    """Returns the box that holds the start and, in each component, the central 95% of the states that its paths reach.
+
+    The states are pooled over evenly spaced times, until the horizon or until the discount has fallen to `e⁻²`.
+    """
     discount_rate = rates_at(problem, start[None]).discount
     until_discounted = 2 / discount_rate if discount_rate > 0 else np.inf
     until_horizon = np.inf if problem.horizon is None else problem.horizon - problem.t0

@@ -114,6 +114,7 @@ class LawTable:
             distance = np.zeros(len(points))
         else:
             laws, distance = self._the_quick_way(weights)
+            # Both terms are in the return's units. The careful way costs more, and cannot lower the solver's error.
             allowed = np.maximum(_NEGLIGIBLE_ERROR * laws.scale(), _SHARE_OF_SOLVER_ERROR * solver_distance)
             needs_care = ~(distance <= allowed)  # which includes NaN
             if needs_care.any():

@@ -213,6 +213,8 @@ def future_values(task: Task, times: ArrayLike, budget: float, progress: bool | 
         raise failures[max(failures)]
     sizes, solution, _, converged = min(attempts, key=lambda attempt: attempt.result.error.max())
 
+    # A value is a mean of the remaining return. If the pilot run could not resolve the return, as with a heavy tail,
+    # the errors that were measured for those means cannot be trusted, however small they are.
     is_met = solution.error <= task.tol
     if pilot.warning and pilot.solution.error.max() > _UNRESOLVED_ERROR:
         warn(f"value_at rests on the return itself. {pilot.warning}")
@@ -246,8 +248,9 @@ def _first_steps(problem: FullProblem, timeline: Timeline, pilot_sizes: Sizes) -
 def _value_functions(outer: _OuterPaths, pilot_sizes: Sizes) -> list[ValueFunction]:
     """Returns the value functions to try in turn: a grid if one applies, and then nested paths."""
     problem = outer.task.problem
-    # With no horizon, a grid must be told to cover where paths are on each date, however little the discount leaves
-    # of them by then. The states that are lowest or highest in some component stand for all.
+    # A grid covers the states that matter to the return from the start, weighted by the discount. With no horizon, the
+    # states on a late date may have almost no such weight, so the grid must be told to cover them. The states that are
+    # lowest or highest in some component stand for all.
     fine_states, _ = outer.simulate(Sizes(paths=_FIRST_PATHS, steps=outer.first_steps))
     visited = np.concatenate([states.flat[states.is_alive] for states in fine_states])
     outermost = None
@@ -294,6 +297,9 @@ def _excesses(solution: Solution, tol: float) -> tuple[dict[str, float], dict[st
 
     An *excess* is an error over its allowed share of the tolerance, and a size whose excess is over 1 must grow.
     Each bias may have a fixed share of the tolerance. The sampling error may have what they leave, once all are mended.
+
+    The keys are the names of sizes, such as `"paths"` and `"steps"`, as `grown_sizes` takes them. An error that no size
+    mends goes under its label, and only uses up its share. At least one date must have missed `tol`.
     """
     has_missed = solution.error > tol
     outer: dict[str, float] = {}
@@ -304,6 +310,7 @@ def _excesses(solution: Solution, tol: float) -> tuple[dict[str, float], dict[st
         excesses[source.size or source.label] = min(worst_error / tol / _BIAS_SHARE, _LARGEST_EXCESS)
 
     bias_excesses = [outer["steps"], *inner.values()]
+    # A bias whose excess is over 1 is about to be mended, and will then use just its share.
     share_of_biases = _BIAS_SHARE * sum(min(excess, 1) for excess in bias_excesses)
     sampling_share = max(1 - share_of_biases, _LEAST_SAMPLING_SHARE)
     outer["paths"] *= _BIAS_SHARE / sampling_share  # above, it was measured against the share of a bias

@@ -166,7 +166,18 @@ class NestedValueFunction:
         return states * sizes.paths * per_inner_path
 
     def at(self, sizes: Sizes, t: float, fine: OuterStates, coarse: OuterStates) -> ValuesOnADate:
-        """Returns the values at the fine states on the date `t`. The first few states give the errors of the steps."""
+        """Returns the values at the fine states on the date `t`. The first few states give the errors of the steps.
+
+        Each error is a W₁ distance between two sets of values that differ in one respect:
+
+        - `NESTED_STEPS`: the inner paths take double steps.
+        - `TIME_STEP`: the states are those of the coarse outer paths.
+        - `HORIZON_CUT`: the inner paths stop at the previous cut.
+        - `NESTED_PATHS`: only half of the inner paths are used. This one takes all states.
+
+        The first three reuse the same inner noise, which therefore mostly cancels. `t` must be one of the dates, and
+        `sizes.paths` must be even.
+        """
         date_index = int(np.searchsorted(self._times, t))
         simulation = restarted(self._task, t, sizes.replace(steps=self._steps_from(t, sizes)), stream=date_index)
         studied = slice(_STUDIED_STATES)
@@ -196,6 +207,8 @@ class NestedValueFunction:
 
         is_one_state = fine.is_alive.all() and not np.ptp(fine.flat, axis=0).any()
         if is_one_state:  # as it is at `t0`; all the inner paths then estimate one number
+            # The true law is one atom, and the scatter of the draws is only noise. So their mean replaces them, and
+            # its error is two standard errors.
             errors[NESTED_PATHS] = 2 * draws.std() / len(draws) ** 0.5
             return ValuesOnADate(np.full_like(draws, draws.mean()), errors)
         errors[NESTED_PATHS] = _inner_noise_error(halves)

@@ -132,7 +132,11 @@ def _methods(task: Task, pilot_sizes: Sizes, order: int) -> list[_SensitivityMet
 def _best_derivatives(
     methods: list[_SensitivityMethod], request: SensitivityRequest, inputs: list[Input], pilot: Outcome, budget: float
 ) -> dict[Input, Derivatives]:
-    """Tries the methods in turn, and returns each input's derivatives with the least excess over the bound."""
+    """Tries the methods in turn, and returns each input's derivatives with the least excess over the bound.
+
+    An *excess* is an error bar over the largest that the bound allows. An input that the model never reads gets exact
+    zeros, and no method works on it.
+    """
     bound = request.bound
     zeros = np.zeros(request.order)
     exactly_zero = Derivatives(zeros, {BUMP: zeros}, natural_sizes=zeros, method="unread")
@@ -149,6 +153,8 @@ def _best_derivatives(
         results, seconds = method.find(request, waiting, budget)
         for wrt, found in zip(waiting, results, strict=True):
             is_from_paths = found.method != GridValuation.name
+            # The paths' own bars cannot show what all of them miss. An infinite bar lets any result from a grid win,
+            # and otherwise makes `_table` warn.
             if is_from_paths and _misses_much_of_the_return(pilot):
                 found = found._replace(errors=found.errors | {_UNRESOLVED_RETURN: np.full(request.order, np.inf)})
             if wrt not in best or found.excess(bound).max() <= best[wrt].excess(bound).max():

@@ -59,7 +59,10 @@ class Stencil(NamedTuple):
         """Returns the best stencil, with at most this bump, at both ends of which the bumped model is valid.
 
         A centred stencil is preferred, and is halved until it fits. Beside a limit of the input, such as a rate of 0, a
-        one-sided stencil is taken once the centred one would be too narrow.
+        one-sided stencil is taken once the centred one would be too narrow. For a bump `h`, the order of trial is
+        centred at `h`, `h/2`, `h/4` and `h/8`, one-sided at `h`, centred at `h/16`, one-sided at `h/2`, and so on.
+
+        Each test may trace the model, so only the two ends are tested. `_derivatives` notices an invalid inner point.
         """
         for halvings in range(_MOST_HALVINGS):
             options = [cls(bump / 2**halvings)]
@@ -100,7 +103,11 @@ _Plans = tuple[_DifferencePlan, ...]  # one for each input
 def by_differences(
     valuation: Valuation, request: SensitivityRequest, inputs: list[Input], budget: float
 ) -> tuple[list[Derivatives], float]:
-    """Returns the derivatives in each input, and the nominal seconds that were spent."""
+    """Returns the derivatives in each input, and the nominal seconds that were spent.
+
+    The sizes that `refine` grows are a tuple with one plan for each input, and its error is the largest excess, so its
+    tolerance is 1. Results are kept by plan, so an input whose plan has not changed costs nothing in a later run.
+    """
     finished: dict[_DifferencePlan, Derivatives] = {}
 
     def seconds(plans: Sequence[_DifferencePlan]) -> float:
@@ -125,6 +132,7 @@ def by_differences(
             affordable = seconds_left / (len(waiting) - turn)
             for damping in (*DAMPINGS, 0.0):  # with the last, only the bump may change
                 option = _next_plan(valuation, request, plan, finished[plan], damping)
+                # This also rejects the unchanged plan, which `_next_plan` returns if nothing would help.
                 if option not in finished and (cost := seconds([option])) <= affordable:
                     improved[plan] = option
                     seconds_left -= cost
@@ -236,10 +244,13 @@ def _next_plan(
 
     The bump is narrowed while its own error is too large, and widened while noise hides that error altogether. The
     valuation's sizes grow if its errors are too large, unless a narrower bump is about to mend a larger one.
+
+    `damping` is that of `grown_sizes`, and 0 keeps the sizes as they are.
     """
     valuation_excess = found.excess_by_source(request.bound)
     bump_excess = valuation_excess.pop(BUMP)
     valuation_total = sum(valuation_excess.values())
+    # A narrower bump magnifies the valuation's errors, so it is of no use while those are far larger than its own.
     allowed_bump_excess = max(_BUMP_SHARE, valuation_total / NOISE_OVER_BIAS)
     has_failed = not valuation_excess  # some point had no finite value
 
@@ -252,11 +263,14 @@ def _next_plan(
         if bump < _NARROWEST * request.first_bump(plan.wrt):
             return plan
     elif valuation.is_noisy and bump_excess == 0:
+        # The excess is exactly 0 when `_read_difference` has put the whole truncation down to noise. Noise falls as
+        # the bump widens, and the truncation error grows as its fourth power, so the bump widens by small factors.
         unseen_excess = valuation_excess[UNSEEN]
         if valuation_excess[SAMPLING] + unseen_excess > _NOISE_TO_WIDEN:
             bump = min(bump * (2 if unseen_excess else math.sqrt(2)), widest_bump)
 
     sizes = plan.sizes
+    # This is the total excess once the bump's error has been brought within its share.
     would_still_miss = valuation_total + min(bump_excess, _BUMP_SHARE) > 1
     narrows_first = bump < plan.stencil.bump and bump_excess >= valuation_total
     if damping > 0 and would_still_miss and not narrows_first:
@@ -271,7 +285,11 @@ def _narrowing_factor(excess: float, allowed: float) -> float:
 
 
 def _stencil_with_bump(model: BumpableModel, plan: _DifferencePlan, bump: float) -> Stencil:
-    """Returns the stencil for a new bump. The plan's own stays if a wider one would not fit in the same shape."""
+    """Returns the stencil for a new bump. The plan's own stays if a wider one would not fit in the same shape.
+
+    A bump is widened only to lower the noise. That is lost if `Stencil.fitting` halves it again, or takes a one-sided
+    stencil, which is noisier. A narrower bump is needed for the truncation error, so any stencil that fits is taken.
+    """
     old = plan.stencil
     if bump == old.bump:
         return old

@@ -97,6 +97,10 @@ class PathValuation:
 
         The bar for sampling is three standard errors. Each bias is extrapolated from the change between two levels. As
         much of it as two of its own standard errors could explain counts as sampling, since more paths mend that.
+
+        The step's bias is `coarse - fine` for a scheme of order 1, and half of that for one of order 2. The cut's bias
+        is the sum of all further changes from cut to cut, if they keep falling by the ratio of the last two. Both only
+        enter the errors, and do not correct the value. Entry 0 of a row is from all paths, and the rest are replicates.
         """
         fine, coarse, at_the_middle_cut, at_the_early_cut = raw
         order = 2 if has_order_two(self._task.problem) else 1
@@ -111,7 +115,12 @@ class PathValuation:
         return ValueWithErrors(fine[0], {SAMPLING: sampling_error, TIME_STEP: step_error, HORIZON_CUT: cut_error})
 
     def grown(self, sizes: Sizes, errors: Mapping[ErrorSource, float], damping: float) -> Sizes:
-        """Returns finer sizes, for errors that are given as shares of their bound."""
+        """Returns finer sizes, for errors that are given as shares of their bound.
+
+        Each size grows if its error exceeds an allowance. A bias is allowed `_BIAS_SHARE`, or more while noise dwarfs
+        it. Sampling is allowed what the biases leave. They count only up to `_MOST_SHARE_OF_BIASES`, since larger ones
+        are mended by their own sizes, and could otherwise leave nothing.
+        """
         # `UNSEEN` allows for outcomes that no path has met, so more paths mend it too.
         sampling = errors[SAMPLING] + errors[UNSEEN]
         biases = sum(errors.values()) - sampling
