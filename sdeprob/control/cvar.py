@@ -85,10 +85,15 @@ def best_cvar(
 ) -> CVaRSolution:
     """Returns the best policy that holds one of the candidates over each time step, by backward induction.
 
+    Each step sets `loss(x, c)` to the least, over the candidates, of the later loss stepped back under that candidate.
+    So the choice may differ from node to node and from threshold to threshold. An *instant* is a very short step that
+    ends on a date or a switch of a coefficient, and only the date's events act in it.
+
     Args:
         candidates: The policies to choose among. The first has the best mean, and wins any tie.
         origins: For each of `control.times`, the return from which the nodes of `thresholds` are measured.
-        final_values: What each node is paid at the last time, in a problem with no horizon.
+        final_values: What each node is paid at the last time, in a problem with no horizon. With a horizon it is
+            `None`, and the model's own terminal payment is used.
     """
     if final_values is None:
         losses = _ending_losses(control.grid(candidates[:1]).final(), thresholds, origins[-1], control.sense)
@@ -119,6 +124,7 @@ def best_cvar(
             options = [stepper.step_back(losses, length, step_origins) for stepper in steppers]
 
         by_candidate = np.array(options)
+        # Without this margin, rounding would choose among candidates that tie.
         by_candidate[0] -= _TIE * thresholds.scale
         losses = by_candidate.min(0)
         if depends_on_time or step == 0:
@@ -213,7 +219,10 @@ class _LossStepper:
     def _from_payments(self, losses: Losses) -> Losses | float:
         """Returns the rate at which the payments of jumps change the losses.
 
-        The generator holds the same jumps as moves of the state that pay nothing, so those are subtracted.
+        The generator holds the same jumps as moves of the state that pay nothing, so those are subtracted. At the node
+        `i` and the threshold `c`, with sums over the terms `k` of `JumpPayments` and the nodes `j`, the rate is
+
+            Σ links[i, (k, j)] E loss(j, c - paid in k) - Σ paying[i, j] loss(j, c).
         """
         jumps = self._chain.jumps
         if jumps is None or jumps.payments is None:
@@ -247,7 +256,12 @@ def _before_instant(
 ) -> Losses:
     """Returns the losses just before an instant, from those just after it. `origins` has the origin at each of the two.
 
-    What the instant pays to a path that goes on lowers its remaining threshold.
+    What the instant pays to a path that goes on lowers its remaining threshold. With a sum over the terms `k` of the
+    `DateMap` that leave the node `i`, and over the nodes `j` where they land,
+
+        loss(i, c) = Σ links[k, j] later(j, c - amounts[k]) + the loss of the paths from `i` that end.
+
+    With no `date_map` nothing happens to the paths, and only the origin changes.
     """
     places = thresholds.nodes + origins[0] - origins[1]
     if date_map is None:
@@ -258,7 +272,8 @@ def _before_instant(
 
     chances = date_map.chances[:, None]
     # A term of a `DateMap` holds the paths from one node that are paid one amount. This is each term's mean loss where
-    # it lands, which is then read at the threshold that its payment leaves.
+    # it lands, which is then read at the threshold that its payment leaves. The chance is divided out first, because
+    # the slopes with which `_read_losses` continues beyond the nodes are those of a whole unit of probability.
     at_landing = date_map.links @ later / chances
     after_paying = places - sense * date_map.amounts[:, None]
     # Chunks with as many rows as the mesh has nodes reuse the program that the time steps compile.
@@ -307,7 +322,7 @@ def _cubic_and_neighbours(
     inside = jnp.clip(places, nodes[0], nodes[-1])
     continuation = thresholds.tilt * (places - inside) + jnp.maximum(places - inside, 0)
 
-    # Inverting the formula of the nodes finds the cell with no search.
+    # Inverting the formula in `ThresholdGrid.spanning` finds the cell with no search, so the two must agree.
     from_middle = jnp.arcsinh(inside / thresholds.scale) / jnp.arcsinh(nodes[-1] / thresholds.scale)
     rank = (from_middle + 1) * (count - 1) / 2
     cell = jnp.clip(rank.astype(int), 0, count - 2)

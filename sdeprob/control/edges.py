@@ -31,7 +31,10 @@ def trusted_nodes(
     """Returns, for each axis, the range of nodes at which no artificial edge changes the slope of the values.
 
     The nodes within the box `needed` are always kept. An edge flattens the values by adding a multiple of its boundary
-    layer, which is the value of a reward that is paid only on that edge.
+    layer, which is the value of a reward that is paid only on that edge. With the generator `L` of a policy, it solves
+    `(β + added discount - L) layer = 1` on the edge, and the same with 0 elsewhere.
+
+    The values and the policy are those of the first time step, and the one range serves the tables of all steps.
     """
     mesh = control.mesh
     best_codes = solution.codes[0]
@@ -76,6 +79,10 @@ def _count_misled(
     """Returns how many nodes, counted inwards from one edge, have a slope that the edge's boundary layer distorts.
 
     `side` is 0 for the low edge and 1 for the high one. The count stops short of the needed box.
+
+    The values are taken to be `true values + k * layer`. The edge sends paths back, so their slope is 0 there, which
+    gives `|k| = true slope / layer's slope` at the edge. A node is trusted if `|k|` times the layer's slope is below
+    `_MISLEADING` times the values' slope. Only the line of nodes through the centre of the needed box is examined.
     """
     nodes = mesh.axes[axis]
     from_edge = np.s_[::-1] if side else np.s_[:]
@@ -86,6 +93,7 @@ def _count_misled(
     distortion = layer_slopes * divide(true_slope, layer_slopes[:2].max())
 
     is_outside = (nodes - needed[side, axis]) * OUTWARD[side] > 0
+    # One node beyond the box is kept, so that every state in the box lies between two nodes.
     most_dropped = max(is_outside.sum() - 1, 0)
     is_trusted = (distortion < _MISLEADING * value_slopes)[:most_dropped]
     # This is the index of the first trusted node, or `most_dropped` if there is none.
@@ -108,7 +116,11 @@ def extrapolated(
     """Returns the axes and an interval's table of codes, with one more node far beyond each artificial edge.
 
     Out to that node an action keeps its trend if that is steady, and otherwise its value at the edge. The trend is read
-    at three nodes: at the edge, and one and two thirds of the way from it to the middle of the core.
+    at three nodes: at the edge, and at 1/3 and 2/3 of the way from it to the middle of the core. It is steady if the
+    two slopes between those nearly agree, and the action changes by a share of itself that is not negligible.
+
+    A table is constant beyond its last node, so the far node is what lets an action such as a linear feedback go on
+    growing. `codes` has an axis for each of `axes`, then one for the time steps if there are any, and last the code.
     """
     start = Point(state_grid.probes[0].t0, state_grid.start)
     low = np.ravel(action_set.action(np.zeros(codes.shape[-1]), start))
@@ -124,6 +136,7 @@ def extrapolated(
             continue
 
         by_node = np.moveaxis(codes, axis, 0)
+        # The transposes put the axis of the two slopes last for the division, and then first again.
         outer_slope, inner_slope = (np.diff(by_node[sampled], axis=0).T / np.diff(nodes[sampled])).T
         # A change is judged beside the action itself, since a code's size depends on the interval's width.
         at_edge, further_in, _ = low + (high - low) * by_node[sampled]

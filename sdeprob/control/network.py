@@ -175,6 +175,7 @@ def best_network(
     # A plot shows each component over `over`, or else within two scales of where the paths went.
     dimension = len(policy.view.centre)
     shown = policy.shift[:dimension] + np.outer([-2, 2], policy.scale[:dimension])
+    # The state's features begin with the user's components, which `over` covers, and then have any running extremes.
     if over is not None:
         shown = np.c_[over, shown[:, len(start) :]]
     view = dataclasses.replace(policy.view, region=shown)
@@ -263,6 +264,10 @@ class _PolicyTrainer:
             return policy
 
         def returns_at(bias: float) -> np.ndarray:
+            """Returns the returns under the constant action of this logit, since the untrained network's output is 0.
+
+            A NaN counts as infinite, which makes the search below lower a gain that leads to one.
+            """
             record = self._trial(dataclasses.replace(policy, bias=np.asarray(bias)), self.span)
             return np.nan_to_num(record.returns, nan=np.inf)
 
@@ -280,7 +285,8 @@ class _PolicyTrainer:
             while gain > _LEAST_GAIN:
                 if abs(returns_at(bias + gain) - returns).mean() <= size:
                     break
-                gain /= 2**0.5  # with half the gain that it could have, training falls well short
+                # Halving could leave half of the gain that the test allows, and training then falls well short.
+                gain /= 2**0.5
         return dataclasses.replace(policy, bias=np.asarray(bias), gain=np.asarray(gain))
 
     def with_scaled_inputs(self, policy: NetworkPolicy) -> NetworkPolicy:
@@ -322,6 +328,7 @@ class _PolicyTrainer:
             raise SolverError(
                 "Paths became NaN or infinite under the trained policy: narrow actions, or give a horizon."
             )
+        # Each score is a stage's median over its noisy updates. This compares the last with that of two stages before.
         earlier = scores[-3]
         last = scores[-1]
         if abs(last - earlier) > _LATE_MOVE_BY_SPREAD * np.std(record.returns) + _LATE_MOVE_BY_SIZE * abs(last):
@@ -438,7 +445,11 @@ def _train_until(
         return returns[0], features[0].T  # there is one save time
 
     def loss(network: Network, update: Array) -> tuple[Array, tuple[Array, Array]]:
-        """Returns the objective as a loss, in units of the returns' spread, and then the results of `simulate`."""
+        """Returns the objective as a loss, in units of the returns' spread, and then the results of `simulate`.
+
+        In that unit, Adam's fixed `clip` on the gradient does not depend on the scale of the rewards. The spread is
+        held constant in the gradient, or training would also gain by changing it.
+        """
         returns, final_features = simulate(network, update)
         spread = jax.lax.stop_gradient(returns.std() + _LEAST_SPREAD * abs(returns.mean()))
         unit = jnp.where(spread > 0, spread, 1)

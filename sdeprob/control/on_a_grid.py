@@ -307,7 +307,8 @@ def _time_steps(state_grid: StateGrid, steps: int) -> tuple[Float[np.ndarray, " 
     timeline = grid_timeline(problem, end, state_grid.start[None])
     lifetimes = float(end - problem.t0) / state_grid.lifetime
     steps = round(steps * np.clip(lifetimes / _USUAL_SPAN, 1, _MOST_STRETCH))
-    # However many the pieces are, their least shares of the steps add up to a quarter of the largest stretch at most.
+    # Each piece of the timeline gets at least `steps / fewest` steps. With very many pieces that minimum is lowered, so
+    # that all of them together take at most `_MOST_STRETCH / 4` times `steps`.
     fewest = max(_SHORT_PIECES, timeline.pieces / _MOST_STRETCH * 4)
     return step_times(timeline, steps, fewest=fewest), timeline
 
@@ -363,6 +364,10 @@ def _threshold_axis(
 
     The remaining threshold shrinks along with the return that is still ahead. Nodes that are measured from this moving
     origin therefore stay dense where the threshold is in doubt.
+
+    The nodes reach far enough for three things: the spread of the return, the spread of the mean return among the
+    visited states, and the distance from the start's own mean return to the first origin. Beyond them, `cvar.py` takes
+    a threshold as certain to be met or to be missed.
     """
     control = mean.control
     values = mean.solution.values
@@ -372,6 +377,7 @@ def _threshold_axis(
         # Paths spend no time in an instant, so its weights are the mass that is present.
         weights = np.where(control.is_instant[:, None], paths.present[:-1], paths.visits)
     typical = divide((weights * values).sum(-1), weights.sum(-1))
+    # `typical` has an entry for the start of each step of the mean's solve, which has fewer steps than `times`.
     origins = np.interp(times, control.times[: len(typical)], typical)
     if not control.is_stationary and control.is_instant[-1]:
         # What the last date pays is no longer ahead at the last time.

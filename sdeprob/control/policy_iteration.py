@@ -151,6 +151,8 @@ class _PolicyInduction:
         # The policy changes little from one step to the next, unless an instant lies between them.
         self._is_warm = False
 
+        # The first operator is that of the last step. With no guess, every node takes the middle one of the constant
+        # actions. As in `across_step`, coefficients that change in time are read at the middle of the step.
         if guess is None:
             guess = self._lattice[len(self._lattice) // 2]
         t = control.times[-2:].mean() if self._is_changing else control.times[-1]
@@ -259,7 +261,14 @@ class _LocalSearch:
         self._strides = np.full(shape, _FIRST_STRIDE)
 
     def trials(self, current: PolicyOperator, values: np.ndarray, operator_of: OperatorOf) -> list[PolicyOperator]:
-        """Returns the operators of the nearby actions that are worth trying, given the current values."""
+        """Returns the operators of the nearby actions that are worth trying, given the current values.
+
+        Each node maximises `(L - β) v + r` over its own code, with `v` fixed. For each entry of the code, the trials
+        are a stride down and a stride up. A last trial moves every entry to the top of its own parabola at once.
+
+        A parabola's slope is `slope_below` at `-down / 2` and `slope_above` at `up / 2`. It is linear, and so is 0 at
+        `(slope_below up + slope_above down) / (2 (slope_below - slope_above))`.
+        """
         trials = []
         at_current = current.apply(values)
         to_top = np.zeros(self._strides.shape)
@@ -275,6 +284,7 @@ class _LocalSearch:
             slope_above = divide(upper.apply(values) - at_current, up)
             concavity = np.where(down * up > 0, 2 * (slope_below - slope_above), 0)
             top = divide(slope_below * up + slope_above * down, concavity)  # it is 0 where the parabola has no top
+            # A parabola that is nearly straight has its top far beyond the points that it was fitted to.
             furthest = _MOST_STRIDES * self._strides[:, entry]
             to_top[:, entry] = np.clip(top, -furthest, furthest)
         return [*trials, operator_of(current.codes + to_top)]
@@ -298,11 +308,14 @@ def iterate_policy(
     """Returns the values of one time step, the operator of its best actions, and whether the values settled.
 
     The iteration starts from the actions in `current`. Each improvement tries the constant actions in `lattice`, and
-    for an interval also the actions that the `search` proposes.
+    for an interval also the actions that the `search` proposes. The equation is in the module's docstring.
+
+    If the iterations run out, the actions have had one more improvement than the values that are returned with them.
     """
     values = later
     # A search whose strides are still too long finds nothing better, which must not pass for convergence. The `- 2`
-    # lets even a short run reach the test in its last iteration.
+    # lets even a short run reach the test in its last iteration. The test never passes in iteration 0, which compares
+    # with `later` and has tried no other action yet.
     fewest_iterations = 0 if search is None else min(_FEWEST_SEARCHES, most_iterations - 2)
     for iteration in range(most_iterations):
         previous = values

@@ -74,6 +74,7 @@ class StateGrid:
         """Returns a first guess, from the coefficients at the start under a few constant actions."""
         problem = dynamics.problem
         probes, margin = _probes_and_margin(dynamics, start)
+        # The lifetime is the shorter of the span and `1 / discount rate`. With neither, 1 stands in as a first guess.
         span = np.inf if problem.horizon is None else float(problem.horizon - problem.t0)
         ending_rate = max(rates_at(probes[-1], start[None]).discount, 1 / span)
         lifetime = 1 / ending_rate if ending_rate else 1.0
@@ -123,6 +124,7 @@ class StateGrid:
         furthest = np.clip(self.core[:, axis] + OUTWARD * reach, *declared)
         walls = np.array([self._wall(axis, sign, far) for sign, far in zip(OUTWARD, furthest, strict=True)])
         ends = np.where(np.isfinite(walls), walls, furthest)
+        # An end is *cut* if the true state can pass it, which is so if it is neither a wall nor a declared boundary.
         is_cut = np.isinf(walls) & (ends != declared)
         self.core[:, axis] = np.clip(self.core[:, axis], *ends)
 
@@ -146,6 +148,11 @@ class StateGrid:
         """Returns a spacing of nodes that is even in the core, grows beyond it, and shrinks towards each pole.
 
         It also returns the ends of the axis, which stop just short of a pole where a coefficient is not finite.
+
+        Up to a factor, the spacing is the least of `core's width + _STEEPNESS * distance beyond the core` and, for each
+        pole, `_STEEPNESS * (distance to the pole + least distance)`. So cells grow geometrically away from the core and
+        from a pole, and the least distance keeps their number finite. A `Grading` is linear between its knots, so it
+        needs knots near a pole to follow that minimum.
         """
         core = self.core[:, axis]
         width = np.ptp(core)
@@ -189,6 +196,7 @@ class StateGrid:
         if far == inner:
             return far if is_wall(np.array([far]))[0] else sign * np.inf
         wall = breakpoints.first_place(is_wall, inner, far)
+        # A wall at the start stands only if the model is undefined at `far`, where no node could lie.
         is_at_start = abs(wall - inner) < _AT_THE_START * abs(far - inner)
         if is_at_start and self._is_finite_at(axis, far):
             return sign * np.inf  # a state that cannot move this way at all still needs a mesh
@@ -228,9 +236,12 @@ class StateGrid:
                 start_loading = table.loading[0, axis]
                 # A loading that has changed sign since the start has vanished on the way.
                 has_no_noise = table.loading[1:, axis] @ start_loading <= 0
+                # With no noise at the start, that product is 0 everywhere and shows nothing, so the variance decides.
                 if not start_loading.any():
                     has_no_noise &= table.variance[1:, axis] == 0
                 is_held_back &= has_no_noise & (sign * table.drift[1:, axis] <= 0)
+                # A corner of the core may be undefined through its other component, and its whole line would then look
+                # like a wall.
                 if state is self.start:
                     is_undefined |= ~table.is_livable[1:]
         return is_held_back | is_undefined

@@ -5,7 +5,8 @@ right, it is the larger of that right's reward and the continuation value.
 
 A *right* is one `Stop` of the model. The problem is solved on the *mesh*, and the rule is then tabulated on a *lattice*
 (`tables.py`), in which paths find their cell with no search. An *instant* is a very short step that ends on a date, or
-on a time at which a coefficient switches.
+on a time at which a coefficient switches. The *dual bound* is an upper bound on the best value, by simulation, against
+which the rule is checked. It needs the continuation values at finitely many times.
 """
 
 import dataclasses
@@ -89,6 +90,8 @@ def on_a_grid(
     problem = stopping.dated
     dates, is_due = stopping.decision_dates()
     layout = _lay_out(stopping, over, effort)
+    # With no dates and nothing that depends on time, one stationary solve gives the rule. A steady problem with
+    # periodic dates still needs steps in time, since its value changes between the dates.
     if stopping.is_steady and stopping.is_anytime.all():
         grid = Grid(problem, layout.mesh, layout.is_cut, np.array([problem.t0], float))
         snapshots = [_solve_stationary(stopping, grid)]
@@ -106,6 +109,7 @@ def on_a_grid(
     rule = _table_rule(stopping, layout, snapshots, to_lattice, dates, is_due)
 
     bound_times = np.union1d(dates, checks[checks > problem.t0])
+    # A right to stop at any time is open at all of the bound's times, and any other only on its own dates.
     is_due_for_bound = np.tile(stopping.is_anytime, (len(bound_times), 1))
     is_due_for_bound[np.searchsorted(bound_times, dates)] |= is_due
     tables = _continuation_tables(snapshots, to_lattice, bound_times)
@@ -118,7 +122,10 @@ def on_a_grid(
 
 
 def _lay_out(stopping: StoppingProblem, over: Float[np.ndarray, "2 d"] | None, effort: float) -> _StoppingLayout:
-    """Returns a mesh, a lattice and a view that cover the paths that never stop."""
+    """Returns a mesh, a lattice and a view that cover the paths that never stop.
+
+    The rule is not known yet, and under any rule a path is the first part of one that never stops.
+    """
     problem = stopping.task.problem
     plan = _plan_without_stopping(stopping, over)
     pilot = plan.pilot
@@ -168,7 +175,8 @@ def _plan_without_stopping(stopping: StoppingProblem, over: Float[np.ndarray, "2
 def _solve_stationary(stopping: StoppingProblem, grid: Grid) -> _Snapshot:
     """Returns the solution of `max((L - β) v + r, g - v) = 0`, by policy iteration on the set of nodes that stop.
 
-    Each iteration moves the exercise boundary by at least a node, which bounds their number.
+    Each iteration moves the exercise boundary by at least a node, which bounds their number. Policy iteration
+    converges on a monotone chain, so that kind is used. If the set is still changing at the limit, the last one stands.
     """
     t = grid.times[0]
     chain = grid.chain(t, monotone=True)
@@ -180,7 +188,8 @@ def _solve_stationary(stopping: StoppingProblem, grid: Grid) -> _Snapshot:
         # A node that stops has the equation `v = g`, and any other has `(β - L) v = r`.
         system = sparse.diags_array((~stops).astype(float)) @ matrix + sparse.diags_array(stops.astype(float))
         values = factorised(system).solve(np.where(stops, obstacle, source))
-        # This is each node's value if it alone were to go on.
+        # This is each node's value if it alone were to go on: its row of `(β - L) v = r`, solved with the other nodes'
+        # values fixed. At a node that stops, `values` itself is just the obstacle, and could never release that node.
         continuation = values + (source - matrix @ values) / matrix.diagonal()
         previous = stops
         stops = obstacle - continuation > _ROUNDING * abs(continuation)
@@ -218,7 +227,12 @@ def _solve_in_time(
 
 
 def _march(stopping: StoppingProblem, grid: Grid, due_by_date: dict[float, np.ndarray]) -> Iterator[_Snapshot]:
-    """Yields the solution backwards in time. `due_by_date` marks, for each date, the rights that may be used on it."""
+    """Yields the solution backwards in time. `due_by_date` marks, for each date, the rights that may be used on it.
+
+    On a date the model's own events happen first, and a right is then used at the state that they leave. Backwards in
+    time, the obstacle therefore comes before the date's map. The date's snapshot is taken before the obstacle, since
+    the rule compares each reward with the value of going on.
+    """
     values = grid.final().mean()
     final_continuation = _terminal_at_nodes(grid, values)
     stepper = _ObstacleStepper(stopping, grid)
@@ -271,7 +285,16 @@ class _ObstacleStepper:
     def step_back(
         self, later: Float[np.ndarray, " node"], late: float, early: float, length: float
     ) -> tuple[Float[np.ndarray, " node"], Int[np.ndarray, " node"]]:
-        """Returns the values at `early` from those at `late`, and the right that each node uses then, or -1."""
+        """Returns the values at `early` from those at `late`, and the right that each node uses then, or -1.
+
+        With the obstacle `g`, the last multiplier `λ` and the new one `λ'`, each stage solves
+
+            (shift + β - L) linear = shift source + r + λ,
+            shift (values - linear) = λ' - λ,  with values >= g, λ' >= 0 and λ' (values - g) = 0.
+
+        The second line is solved node by node. With `λ' = 0` it gives `continuation = linear - λ / shift`, and the
+        values are the larger of that and `g`.
+        """
         stopping = self._stopping
         shift = 1 / (GAMMA * length)
         times = stage_times(late, early)
@@ -329,11 +352,13 @@ def _table_rule(
     """Returns the solution as a rule. `to_lattice` interpolates from the mesh's nodes to the lattice's."""
     continuation = np.zeros((1, 1))  # with no dates it is never read
     if len(dates):
+        # A steady problem needs one row. The first date is the furthest from the time at which the solve was cut off.
         continuation = _continuation_tables(snapshots, to_lattice, dates[:1] if stopping.is_steady else dates)
 
     # Only a right to stop at any time needs its exercise boundary at every step.
     steps = [snapshot for snapshot in snapshots if snapshot.used is not None] if stopping.is_anytime.any() else []
     starts = np.array([step.t for step in steps])
+    # The axes of `distances` are [right, step, point of the lattice].
     distances = []
     for right in range(is_due.shape[1]):
         stops_by_step = [np.asarray(step.used) == right for step in steps]
@@ -345,7 +370,7 @@ def _table_rule(
     lengths = np.diff(starts, append=np.inf)
     lengths[np.diff(breaks_passed, append=0) != 0] = np.inf
 
-    # The values' size is read at the corners of the view, at a few times.
+    # The values' size only scales the margin for ties, so it is read roughly: at the view's corners, at a few times.
     at_corners = layout.mesh.interpolation(np.asarray(layout.view.region), 2)
     size = max(abs(at_corners @ snapshot.continuation).max() for snapshot in snapshots[:: len(snapshots) // 4 + 1])
     return TableRule(
