@@ -83,13 +83,18 @@ def _mean_of_last_leg(
     steps: int,
     stream: int,
 ) -> Float[np.ndarray, " state"]:
-    """Returns, for each state on the last date, the mean of all that is paid afterwards."""
+    """Returns, for each state on the last date, the mean of all that is paid afterwards.
+
+    No right is left to use on this leg, so its mean needs no fitted value. With no dates, the leg starts at `t0`.
+    """
     start = np.r_[stopping.task.problem.t0, solved.times][-1]
     length = stopping.timeline.times[-1] - start
+    # The last date may be the horizon itself. The leg then has no length, but a terminal reward is still paid in it.
     if not length and stopping.task.problem.terminal is None:
         return np.zeros(len(states))
     # This leg may be far longer than the others, so it gets steps in proportion to its length.
-    # `elapsed / len(solved.times)` is the mean length of the other legs, for which `steps` is meant.
+    # `elapsed / len(solved.times)` is the mean length of the other legs, for which `steps` is meant. The floor
+    # on `elapsed` bounds the cost where all the dates are early, and `1e-300` avoids 0 / 0 where no time passes.
     elapsed = max(start - stopping.timeline.times[0], length / _MOST_LAST_LEG, 1e-300)
     steps *= max(round(length / elapsed * len(solved.times)), 1)
     return np.asarray(arrivals(stopping.leg(start, None, steps, stream), states, paths).paid).mean(1)
@@ -101,16 +106,29 @@ def upper_bound(
     """Returns the dual bound on the best value, and three of its standard errors. `steps` is for the whole span.
 
     The bound is `E max over k of (Z[k] - M[k])`, where `Z[k]` is the return from stopping on date `k`, and `M` is the
-    martingale.
+    martingale. On date `k`, let `g[k]` be the reward, `V[k]` the rule's estimate of the value and `D[k]` the discount
+    since `t0`. Let `A[k]` be `mean_value_ahead` for leg `k`. With `H` for `hedged`, the loop computes
+
+        Z[k] - M[k] = H[k] + D[k] (g[k] - V[k]),
+        H[k + 1] = H[k] + D[k] (A[k + 1] - V[k]),    from H[0] = A[0].
+
+    What an outer path is paid on the way is in both `Z` and `M`, so it cancels and is never read. Any `V` gives a valid
+    bound, and a better one gives a tighter bound.
+
+    A rule from regression considers a right to stop at any time only on its dates. Its bound is then for the rules that
+    stop at `t0` or on those dates.
     """
     problem = stopping.task.problem
     date_count = len(solved.times)
     # The key is inverted, since the regression has already seeded a generator with the key itself.
     rng = np.random.default_rng(~stopping.task.key)
+    # With no randomness all paths are equal, and two outer ones are the fewest that have a standard error.
     outer, inner = _path_counts(date_count, effort) if problem.is_random else (2, 1)
     times = np.r_[problem.t0, solved.times]
+    # Steps come in pairs. Every leg takes the number that a leg of mean length would get as its share of `steps`.
     pairs_per_leg = steps / 2 * (times[-1] - times[0]) / max(date_count, 1) / stopping.span
     leg_steps = 2 * max(math.ceil(pairs_per_leg), 1)
+    # This is true only for a rule from a grid that may stop at any time, between `solved.times` too.
     is_watched = any(solved.rule.is_watched)
 
     states = np.tile(problem.point(problem.t0, stopping.task.starts[0]).flat, (outer, 1))
@@ -123,6 +141,7 @@ def upper_bound(
         leg = stopping.leg(times[date], times[date + 1], leg_steps, _OUTER_STREAMS + date)
         states, leg_discount = advance(leg, states, rng)
         discount = discount * leg_discount
+        # A path that has ended may have values that are not finite, so it is masked, and its `hedged` stays as it is.
         is_alive = discount > 0
         reward, value = reward_and_value(stopping, solved, date, states)
         if is_watched:

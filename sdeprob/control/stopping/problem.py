@@ -67,6 +67,7 @@ class StoppingProblem(NamedTuple):
                 "and then give the result its distributions with replace(params=...)."
             )
         # With no rule, each right is an absorber that never ends a path. They come after those of the `Absorb`s.
+        # The slices below need at least one `Stop`.
         right_count = len(model._stops)
         absorbers = whole.absorbers[:-right_count]
         rights = whole.absorbers[-right_count:]
@@ -82,9 +83,11 @@ class StoppingProblem(NamedTuple):
                 "For so frequent a right, leave at and every out, which allows any time."
             )
 
-        # This has a column for each schedule, and those of the rights come last.
+        # `passed` counts each schedule's dates so far, so it rises on a date. The first row is false, since a date at
+        # `t0` counts as past. The axes are `[time, schedule]`, and the schedules of the rights come last.
         is_a_date = np.diff(timeline.passed, axis=0, prepend=timeline.passed[:1]) > 0
         has_dates = np.array([right.schedule is not None for right in rights])
+        # The column of a right to stop at any time stays false, since only `decision_dates` gives it dates.
         is_due = np.zeros((len(timeline.times), right_count), bool)
         is_due[:, has_dates] = is_a_date[:, len(without_rights.schedules) :]
 
@@ -106,6 +109,7 @@ class StoppingProblem(NamedTuple):
         """Whether the future looks the same whenever a right may be used, so that one rule serves for all times.
 
         That is so if nothing depends on the time, and the rights all have one period or may all be used at any time.
+        The grid then keeps one table for all dates, or solves a stationary problem if no right has dates.
         """
         if self.task.problem.is_timed or any(payment.draw.reads("t") for payment in self.payments):
             return False
@@ -130,10 +134,12 @@ class StoppingProblem(NamedTuple):
         timeline = self.timeline
         problem = self.task.problem
         is_anytime = self.is_anytime
+        # These are the dates and the switches of the model without its rights. `is_sharp` leaves out smooth pulses.
         events = find_timeline(problem, timeline.times[-1], np.asarray(self.task.starts))
         just_before_events = events.times[events.is_sharp] - JUST_BEFORE * self.span
         horizon = [] if problem.horizon is None else [problem.horizon]
         candidates = np.concatenate([further, just_before_events, horizon], dtype=float)
+        # This is empty if every right has dates of its own.
         anytime_dates = candidates[(candidates > timeline.times[0]) & is_anytime.any()]
 
         # The new dates join the timeline, and each right is marked on its own rows. Times with no right are dropped.

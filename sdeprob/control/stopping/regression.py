@@ -48,7 +48,7 @@ class Regression(eqx.Module):
     With the rewards among its inputs, the basis has their kinks.
 
     Attributes:
-        floors: The least that any state went on to earn from each date. The fit is not allowed below it.
+        floors: The least `mean_value_ahead` of the sampled states on each date. The fit is not allowed below it.
     """
 
     basis: ScatteredBasis
@@ -90,7 +90,16 @@ class _DateSample(NamedTuple):
 def by_regression(
     stopping: StoppingProblem, over: Float[np.ndarray, "2 d"] | None, steps: int, effort: float, report: OnProgress
 ) -> SolvedRule:
-    """Returns the rule that is fitted backwards along simulated paths. `steps` is for the whole span."""
+    """Returns the rule that is fitted backwards along simulated paths. `steps` is for the whole span.
+
+    On date `k`, the continuation value `C[k]` is the regression of `Y[k]` on the paths' states `X[k]`, where
+
+        Y[k] = A(X[k]) + e[k],
+        e[k - 1] = d[k] (Y[k] - C[k](X[k])),    or 0 if the path stops on date `k`.
+
+    `A` is `mean_value_ahead` over the next leg, `d[k]` is the discount over the leg into date `k`, and `e` is 0 on the
+    last date. So `Y[k]` has the mean of the path's own return from going on under the rule that is fitted so far.
+    """
     problem = stopping.task.problem
     rng = np.random.default_rng(stopping.task.key)
     dates, is_due = stopping.decision_dates(_even_dates(stopping, effort))
@@ -106,7 +115,8 @@ def by_regression(
     function_count = round(min(_FUNCTIONS * effort**0.5, path_count / _STATES_PER_FUNCTION))
     basis = fitted_basis(pooled, pooled_rewards.max(1), function_count, problem.layout.periods)
 
-    # The loop below fills these in from the last date back, and reads only the dates that it has filled.
+    # The loop below fills these in from the last date back, and reads only the dates that it has filled. It writes
+    # in place, so `continuation` and `rule`, which hold these same arrays, see each date as soon as it is fitted.
     weights = np.zeros((len(dates), basis.count))
     floors = np.zeros(len(dates))
 
@@ -126,7 +136,8 @@ def by_regression(
     for date in reversed(range(len(dates))):
         states, discount = samples[date]
         # Nested paths give the mean of the next date's fitted value, in place of the path's own noisy draw of it.
-        # Adding the residual corrects that fit by what the path really went on to earn.
+        # Adding the residual corrects that fit by what the path really went on to earn. The nested paths take the odd
+        # streams of noise, since `_simulate` has taken the even ones.
         ahead = mean_value_ahead(stopping, solved, date + 1, states, _INNER_PATHS, leg_steps, 2 * date + 1)
         returns = ahead + later_residual
         design, state_weights = at_states(_basis_and_weight, basis, _features(stopping, dates[date], states))
@@ -138,6 +149,7 @@ def by_regression(
         # A path that stops earns exactly its reward, which is also the value there, so it leaves no residual.
         later_residual = discount * np.where(stops, 0, returns - fitted)
         report(1 / len(dates))
+    # `returns` is left from the loop's last pass, and so is that of the first date.
     return solved._replace(rule=dataclasses.replace(rule, tie=_TIE * returns.std()))
 
 
@@ -172,9 +184,10 @@ def _starts(
 
     warm_up = _WARM_UP * stopping.span
     if problem.horizon is None:
-        warm_up /= 10  # the span is then about ten lifetimes
+        warm_up /= 10  # the span is then at least `state_grid.LIFETIMES`, or 10, times `1 / discount rate`
+    # Two steps are enough, since these states only say where the regression looks, and need not have the right law.
     moved = arrivals(stopping.leg(problem.t0, problem.t0 + warm_up, 2, _WARM_UP_STREAM), starts, 1)
-    is_spread = np.arange(count)[:, None] % 2 == 0
+    is_spread = np.arange(count)[:, None] % 2 == 0  # these are the rows of `starts[::2]` above
     # The spread states count as starts at `t0`. A path that ended during the warm-up keeps its first state.
     return np.where(is_spread & (moved.weight > 0), moved.flat[:, 0], unmoved)
 
