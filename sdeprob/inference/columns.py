@@ -144,7 +144,11 @@ def as_times(times: Any, row_names: Sequence[Hashable] | pd.Index) -> pd.Index:
 
 
 def _parsed_times(times: pd.Index, row_names: Sequence[Hashable] | pd.Index) -> pd.Index:
-    """Reads times that are text, in the format that fits most of them. It must fit all, and leave no doubt."""
+    """Reads times that are text, in the format that fits most of them. It must fit all, and leave no doubt.
+
+    Every candidate format is tried on all the text, and gives NaN or NaT where it fails. Choosing the one that fits
+    most lets the error name the odd row. Dates are put in UTC, so that rows may have different offsets.
+    """
     is_given = ~is_blank(times.to_series())
     text = times.astype(str).str.strip()
     readings = {_AS_NUMBERS: pd.Index(pd.to_numeric(text, errors="coerce"))}
@@ -168,6 +172,7 @@ def _parsed_times(times: pd.Index, row_names: Sequence[Hashable] | pd.Index) -> 
 
     # Several formats may fit every row, as day first and month first do if no day is above 12. They must then agree.
     for rival in best_forms[1:]:
+        # NaT is unequal even to itself, so blank rows are left out.
         is_ambiguous = (readings[rival] != readings[form]) & is_given
         if is_ambiguous.any():
             row = is_ambiguous.argmax()

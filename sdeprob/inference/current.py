@@ -55,6 +55,8 @@ def _from_a_last_row(model: Any, posterior: Posterior, series: ObservedSeries, r
     is_hidden = series.is_hidden[:, row].any()
     stride = posterior.stride if is_hidden else 1  # only so many of the draws come with a draw of the state
 
+    # Draws have the axes `[chain, draw, ...]`, with the series next where there is a value for each. All are thinned
+    # alike, so they stay joint when the first two axes are merged into one for `params` below.
     draws: dict[str, Array] = {}
     for name in series.problem.priors:
         if name in series.varying:

@@ -95,6 +95,10 @@ class ExitLikelihood(Likelihood, Generic[ExitLaw]):
         """Returns the distance from the start to each side, in units of the noise. It is negative beyond a side."""
 
     def terms(self, params: Params, steps: Steps) -> Float[jax.Array, " row"]:
+        """Returns each row's log density of its exit, or its log chance of survival if it is censored.
+
+        Both are read at the row's time less its delay. A row whose start is on or beyond a side gets `-inf`.
+        """
         laws, delays = self._solve_all(params, steps, self.times.max())
         distances = self._distances(laws)
         times = self.times - delays[self.group_of_row]
@@ -114,13 +118,18 @@ class ExitLikelihood(Likelihood, Generic[ExitLaw]):
             survivals = jax.vmap(self._log_survival)(censored_laws, safe_times[self.censored_rows])
             terms = terms.at[self.censored_rows].set(survivals)
 
-        # An exit within the delay is as good as impossible, and this gives it a gradient that leads back.
+        # An exit within the delay is as good as impossible, and this gives it a gradient that leads back. A censored
+        # row has no penalty, since a path is sure to survive the delay.
         terms -= _EARLY_PENALTY * jnp.maximum(1 - times / earliest, 0) * (self.outcomes != GOING)
         starts_inside = jnp.all(distances > 0, axis=1)
         return jnp.where(starts_inside[self.group_of_row], terms, -jnp.inf)
 
     def predicted(self, params: Params, steps: Steps, key: jax.Array) -> OneStepPredictions:
-        """Predicts two columns, the time and the outcome. A path that outlasts the time followed is censored there."""
+        """Predicts two columns, the time and the outcome. A path that outlasts the time followed is censored there.
+
+        The draws are on the data's scale, so they include `t0` and the delay. `span`, `edges` and the CDFs are in the
+        time since `t0` with no delay. `states` is empty, since trials have no state to estimate.
+        """
         horizon = self.problem.horizon
         span = _PREDICTED_SPAN * self.times.max() if horizon is None else horizon - self.problem.t0
         laws, delays = self._solve_all(params, steps, span)
@@ -266,8 +275,9 @@ def exit_likelihood(model: Declaration, trials: Trials, delay: str | None, vary:
 
     # Series differ only through the parameters that vary. With none, rows of different series can share a group.
     series = trials.series if varying else np.zeros_like(trials.series)
+    # `groups` has a row for each group. Its first column is the series, and the others are the conditions in order.
     groups, group_of_row = np.unique(np.c_[series, *trials.conditions.values()], axis=0, return_inverse=True)
-    is_closed_form = has_a_series(problem)
+    is_closed_form = has_a_series(problem)  # this series is the infinite sum for the density, and no series of data
     if not is_closed_form and len(groups) > MOST_CONDITIONS:
         raise ValueError(
             f"data has {len(groups):,} different conditions, and with moving bounds or a drift that varies the limit "

@@ -149,8 +149,16 @@ def series_likelihood(
 ) -> tuple[SeriesLikelihood, Observations]:
     """Returns the simplest likelihood that suits the model and the data, and the rows that it uses.
 
+    A value is hidden if it is missing or is measured with noise. The first of these that applies is taken:
+
+    - `CompleteDataLikelihood`, if nothing is hidden.
+    - `KalmanFilter`, if the model is linear and Gaussian.
+    - `GridFilter`, if no row hides more than one number, there is no absorber, the rows are not too many, and no first
+      row lacks a value other than a latent one.
+    - `AugmentedLikelihood`, which samples the hidden values along with the parameters.
+
     The Kalman filter uses a row with some values missing exactly. For other models such rows are dropped, if they are
-    fewer than half and dropping them spares a filter or the sampling of hidden states.
+    fewer than half and the rest need no sampling of hidden states.
     """
     series = ObservedSeries.of(model, problem, observed, noise, varying)
     if not series.is_hidden.any():
@@ -167,6 +175,7 @@ def series_likelihood(
     # These components are hidden even in whole rows. With none the data are complete, and one suits the grid filter.
     always_hidden = int((is_latent | series.is_noisy).sum())
     whole_rows_need_no_sampling = always_hidden == 0 or (always_hidden == 1 and may_use_a_grid)
+    # The call below sees only whole rows, for which the mean is 1, so it recurses no further.
     if whole_rows_need_no_sampling and 0.5 < is_whole_row.mean() < 1:
         return series_likelihood(model, problem, observed.only(is_whole_row), noise, varying)
 
@@ -246,6 +255,7 @@ def _ignored_part_error(argument: str, what_it_does: str) -> ModelError:
 def _check_states(series: ObservedSeries, observed: Observations) -> None:
     """Raises if an exact observation is where the model cannot be, or a coefficient indexes outside an array there."""
     problem = series.problem
+    # Only exact values can be refused. A missing one is a placeholder, and noise may carry a measurement anywhere.
     is_exact = ~np.asarray(series.is_hidden)
     states = series.values.T
     for component in problem.nonnegative:
@@ -437,6 +447,7 @@ def _shape_error(series: ObservedSeries, states: Float[np.ndarray, "row d"], ste
         start = states[row - 1]
         edges = np.asarray(series.edges[:, row])
         simulated = simulate_transitions(problem, start[None], edges[[0, -1]], _CHECK_PATHS, _CHECK_STEPS, key_data)
+        # The axes `[d, start, path]` lose that of the one start, so the paths lie where `series.values` has its rows.
         ends = simulated.ends[:, 0]
         ends = np.where(series.is_positive[:, None], np.maximum(ends, floor), ends)
         # The simulated ends take the place of the observations. They are true states, with no noise of measurement.

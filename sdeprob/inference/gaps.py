@@ -47,7 +47,10 @@ def edges_of(
 
 
 def gap_edges(timeline: Timeline, times: Float[np.ndarray, " row"]) -> Float[np.ndarray, "gap edge"]:
-    """Returns the edges of each gap between two neighbouring times of one series."""
+    """Returns the edges of each gap between two neighbouring times of one series.
+
+    With the times `[0, 1, 2]` and a switch at 0.4, they are `[[0, 0.4, 1], [1, 2, 2]]`. The times must increase.
+    """
     cuts, gap_of_cut = _cuts(timeline, times)
     cuts_in_gap = np.bincount(gap_of_cut, minlength=1)
     pieces = cuts_in_gap.max() + 1
@@ -81,11 +84,13 @@ def barrier_switches_in_a_gap(
 def _cuts(timeline: Timeline, times: Float[np.ndarray, " row"]) -> tuple[np.ndarray, np.ndarray]:
     """Returns the times of the timeline at which a gap must be cut, in order, and the index of each one's gap."""
     timeline = timeline.only((timeline.times > times[0]) & (timeline.times < times[-1]))
+    # `only` keeps the timeline's own two ends in any case. They are no cuts, but give every candidate two neighbours.
     candidates = timeline.times[1:-1]
     gap = np.searchsorted(times, candidates) - 1
     # A breakpoint that is within rounding of an observation needs no cut, since a gap ends there already.
     is_inside = np.minimum(candidates - times[gap], times[gap + 1] - candidates) > timeline.side_offset
-    # A smooth feature that is wider than its gap needs no edge there.
+    # A smooth feature that is wider than its gap needs no edge there. Its width is taken as the distance to the nearer
+    # neighbouring breakpoint. A sharp breakpoint, which is a switch or a kink, is cut whatever that distance is.
     spacings = np.diff(timeline.times)
     is_narrow = np.minimum(spacings[1:], spacings[:-1]) < np.diff(times)[gap]
     is_cut = is_inside & (timeline.is_sharp[1:-1] | is_narrow)

@@ -276,6 +276,7 @@ def _nodes(
     stabilised = low + (high - low) * levels
     # The mask keeps the exponential finite in the rows that do not use it.
     x = _by_family(family, stabilised, stabilised**2, jnp.exp(stabilised * (family == _LOGNORMAL)))
+    # A cell's width is in units of `x`, as the densities are, so it has the factor `dx / d(stabilised)`.
     jacobians = _by_family(family, 1, 2 * stabilised, x)
     widths = jacobians * (high - low) / count
     return jnp.where(is_hidden, x, values[..., None]), jnp.where(is_hidden.any(0), widths, 1 / count)
@@ -347,6 +348,7 @@ def _forward_recursion(
         return jax.lax.scan(filter_row, chances, (matrices, weights))
 
     blocks = jax.tree.map(in_blocks, (laws, nodes, weights, series.is_first[:, None]))
+    # Any initial chances that add up to 1 would do, since the first row begins a series.
     _, (likelihoods, chances) = jax.lax.scan(filter_block, jnp.full(count, 1 / count), blocks)
     # The last block was filled up with repeats of the last row, whose results are dropped.
     return likelihoods.ravel()[:rows], chances.reshape(-1, count)[:rows]
@@ -405,7 +407,8 @@ def _knots_needed(series: ObservedSeries, ranges: Float[np.ndarray, "row 2"], pa
 
     means, variances, origins, is_skipped = jax.device_get(_moments_from_nodes(series, ranges, params))
     moments = np.r_[means, variances]
-    # In these units, an error is that of the step's mean or standard deviation, over that deviation.
+    # The axes are `[means and then variances, part, row, node]`. In these units, an error is that of the step's mean or
+    # standard deviation, over that deviation: an error `δ` in a variance `v` moves its root by the share `δ / (2v)`.
     units = np.r_[np.sqrt(abs(variances)), 2 * variances]
     for knots in _KNOT_COUNTS:
         # A least-squares fit stands for the interpolation, so that the steps are compiled only once.
@@ -468,7 +471,11 @@ _compiled_adaptive_pass = eqx.filter_jit(_adaptive_pass)
 def _adaptive_step(
     series: ObservedSeries, previous: _FilteringLaw, row: _RowInputs, steps: Steps
 ) -> tuple[_FilteringLaw, _AdaptivePass]:
-    """Filters one row twice: on a wide range to find where its hidden number lies, and then on that part alone."""
+    """Filters one row twice: on a wide range to find where its hidden number lies, and then on that part alone.
+
+    The wide range must allow for every outcome of the step, so the row's data may leave nearly all the chance in a few
+    of its cells. Only the second pass gives the likelihood and the law that goes on to the next row.
+    """
     laws = over_paths(lambda start: series.transition(start, row.edges, steps), previous.nodes)
     centres, deviations = _stabilised_moments(laws, row)
     wide = _range_to_search(row, centres, deviations, previous.chances * jnp.exp(laws.log_weights))
@@ -486,6 +493,7 @@ def _adaptive_step(
 
     # The first part of the mixture is the step with no jump, which is the narrowest.
     # The step's deviation is not part of the filter: `_nodes_needed` reads it to space the fixed filter's nodes.
+    # It is the mean over the previous nodes, narrowed by the correlations of the step from the likeliest of them.
     narrowing = _narrowing(laws.moments.covariance[:, :, 0, previous.chances.argmax()], row.is_hidden)
     step_deviation = deviations[0] @ previous.chances * narrowing * row.is_hidden.any() * ~row.is_first
     return _FilteringLaw(nodes, joint / likelihood), _AdaptivePass(jnp.log(likelihood), ends, step_deviation)
@@ -511,16 +519,21 @@ def _range_to_search(
     deviations: Float[jax.Array, "part node"],
     chances: Float[jax.Array, "part node"],
 ) -> Float[jax.Array, "2"]:
-    """Returns a range, on the stabilised scale, that surely holds the row's hidden number.
+    """Returns a range, on the stabilised scale, that should hold the row's hidden number.
 
     It covers every step whose chance matters, or the likely starts in the first row of a series. If the number was
     measured with noise, the range around that measurement is taken in a first row, and wherever it is narrower.
+
+    The filtering density is the product of the prediction's and the measurement's. So either range holds it unless the
+    two conflict, and the narrower has the finer cells. In a first row the likely starts may be a single point, a plain
+    `x0`, which says nothing of where a measured series began.
     """
     matters = chances > _TAIL / 100
     lowest = jnp.where(matters, centres - _SEARCH_REACH * deviations, jnp.inf).min()
     highest = jnp.where(matters, centres + _SEARCH_REACH * deviations, -jnp.inf).max()
     predicted = jnp.where(row.is_first, row.start_range, jnp.stack([lowest, highest]))
 
+    # At most one component is hidden, so these sums pick it out.
     measurement = (row.is_hidden * row.values).sum()
     reach = _SEARCH_REACH * (row.is_hidden * row.is_seen * row.noise_deviations).sum()  # it is 0 with no measurement
     floor = jnp.where(row.family > _NORMAL, 1e-3 * reach, -jnp.inf)  # the other families are positive

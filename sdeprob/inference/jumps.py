@@ -62,7 +62,10 @@ class _JumpMixture(NamedTuple):
 
 
 def jump_sources(builder: Builder) -> tuple[JumpSource, ...]:
-    """Returns those of the model's jumps that move the state."""
+    """Returns those of the model's jumps that move the state.
+
+    The model's own problem can only draw a size, so each size is traced again here as a table of its quantiles.
+    """
     layout = builder.model._layout
     is_scalar_state = not (layout.keys or layout.shapes[0])
     sources = []
@@ -70,6 +73,7 @@ def jump_sources(builder: Builder) -> tuple[JumpSource, ...]:
         if is_zero(jump.rate) or is_zero(jump.size):
             continue
         name = f"jumps[{number}]"
+        # With no `on`, a size has the form of the state. A scalar state is treated as its one component.
         moves_whole_state = jump.on is None and not is_scalar_state
         component = None if moves_whole_state else layout.component(f"{name}: on=", jump.on)
         size_table = builder.traced(f"{name}.size", jump.size, partial(_size_table, layout, component))
@@ -125,7 +129,8 @@ def _moments_at_the_end(
     """Returns, for each part, the mean and the covariance of what is left of one jump at the end of the gap.
 
     The drift multiplies a jump by `exp(slope * time left)`. The time left is uniform over the gap, and is integrated
-    out by the two-point Gauss-Legendre rule.
+    out by the two-point Gauss-Legendre rule. Each component has only its own slope, so this leaves out what a jump in
+    one component does to the drift of another within the gap.
     """
     legendre_nodes = np.array([[-1], [1]]) / 3**0.5
     decays = jnp.exp(slopes * length * (1 + legendre_nodes) / 2)
@@ -147,6 +152,8 @@ def _poisson_mixture(
     """Returns the law of the sum of a gap's jumps, from the expected count and the moments of each part of one jump.
 
     If `λ` jumps are expected in all, then `n` jumps have the weight `λⁿ / n!`, and `n` times the moments of one.
+    The weight of a single jump, `λ`, stays split among its parts. The moments of one jump are those of the mixture of
+    these parts, by the law of total covariance. The result's parts are in the order that the module's docstring gives.
     """
     expected = expected_counts.sum()
     shares = divide(expected_counts, expected)
@@ -167,11 +174,18 @@ def _displaced(diffused: StateMoments, jumps: _JumpMixture, families: Families) 
     """Returns the moments of the state after the diffusion and each part of the jumps, with the parts last.
 
     A normal displacement `J` is added to the state, except that a lognormal component is multiplied by `exp(J)`.
+
+    `J` is independent of the diffusion. Let `R` be the state's covariance with each lognormal component divided by its
+    mean, and `C` the covariance of `J`. Then `R[i, j]` becomes
+
+        (1 + R[i, j]) exp(C[i, j]) - 1    if both components are lognormal,
+        R[i, j] + C[i, j]                 otherwise.
+
+    Where just one is lognormal, that follows from Stein's lemma: `Cov(J[i], exp(J[j])) = C[i, j] E[exp(J[j])]`.
     """
     is_lognormal = np.array(families) == LOGNORMAL
     are_both_lognormal = np.outer(is_lognormal, is_lognormal)
 
-    # Covariances are combined with each lognormal component in units of its mean.
     units = jnp.where(is_lognormal, diffused.mean, 1)
     relative = diffused.covariance / jnp.outer(units, units)
     # For independent factors, `1 + relative covariance` multiplies, and that of `exp(J)` is `exp(Cov J)`.
@@ -183,7 +197,7 @@ def _displaced(diffused: StateMoments, jumps: _JumpMixture, families: Families) 
     means = jnp.where(is_lognormal, diffused.mean * growth, diffused.mean + jumps.means)
     # Jumps are added to a gamma component, and may take its mean below 0, where that family has no density.
     means = jnp.where(np.array(families) == NORMAL, means, jnp.maximum(means, _LEAST_MEAN * diffused.mean))
-    new_units = units * growth
+    new_units = units * growth  # `[part, d]`: the new mean of a lognormal component, and 1 for any other
     covariances = relative * new_units[..., None] * new_units[:, None]
     return StateMoments(means.T, jnp.moveaxis(covariances, 0, -1))
 

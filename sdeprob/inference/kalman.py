@@ -39,6 +39,8 @@ def is_linear(series: ObservedSeries) -> bool:
     """Returns whether the model is linear and Gaussian, so that the Kalman filter is exact for it."""
     problem = series.problem
     assert problem.noise is not None  # a fit refuses a model with no diffusion
+    # Each of these makes the state's law other than normal: jumps, survival of a boundary, a floor at 0, and a start
+    # from a distribution that is not normal.
     if series.jumps or problem.absorbers or problem.nonnegative or RANDOM in series.start_kinds:
         return False
     if problem.noise.amplitude.reads("x") or not problem.declared_drift.is_polynomial:
@@ -149,6 +151,8 @@ def kalman_step(
     The measurements' noises are independent, so they are taken one at a time and no matrix is inverted. For component
     `i` the gain is `K = P[i] / (P[i, i] + noise)`. Then `K (value - m[i])` is added to the mean `m`, and
     `K P[i]ᵀ` is taken from the covariance `P`.
+
+    A value that was not seen gets a gain of 0. It must still be finite, since 0 times NaN is NaN.
     """
     mean = (transition.flow * state.mean).sum(1) + transition.shift
     covariance = transformed_covariance(transition.flow, state.covariance) + transition.noise

@@ -106,7 +106,11 @@ def _refuse_repeated_times(observed: Observations) -> None:
 def _split_into_series(
     layout: Layout, states: Any, times: Any, by: str | None
 ) -> tuple[list[tuple[Any, Any]], tuple[Hashable, ...]]:
-    """Returns the states and the times of each series as they were given, and the series' names if they are a panel."""
+    """Returns the states and the times of each series as they were given, and the series' names if they are a panel.
+
+    For a list of series, `times` is either a list with the times of each, or one value that serves them all, such as a
+    step, a column's name or a list of numbers. The series of a list are named by their positions.
+    """
     if by is not None:
         return _split_by_column(states, times, by)
     if not _is_a_list_of_series(layout, states):
@@ -126,9 +130,11 @@ def _split_by_column(states: Any, times: Any, by: str) -> tuple[list[tuple[Any, 
         table = table.reset_index(by)
     labels = column("by", by, table, "states")
     table = table.drop(columns=by)
+    # A row with no other entry needs no label. It gets the index -1, and so joins no series.
     series_of_row, names = grouped(by, labels, is_needed=table.notna().any(axis=1).to_numpy())
 
-    # All the times are read together, since a short series may not tell a day from a month.
+    # All the times are read together, since a short series may not tell a day from a month. `times` is a column's
+    # name or has an entry for each row, or else it is a step or `None`, which each series gets unchanged.
     if isinstance(times, str):
         table = table.assign(**{times: as_times(column("times", times, table, "states"), table.index)})
     elif np.ndim(times):
@@ -158,7 +164,11 @@ def _is_a_list_of_series(layout: Layout, states: Any) -> bool:
 def _read_one_series(
     layout: Layout, states: Any, times: Any, t0: float, latent: Sequence[int]
 ) -> tuple[Float[np.ndarray, "row d"], pd.Index]:
-    """Returns the flat states and the times of one series, in the order given."""
+    """Returns the flat states and the times of one series, in the order given.
+
+    `times` is the name of a column of `states`, `None` for the index of a pandas object, a number for the one step
+    between rows from `t0` on, or the time of each row.
+    """
     if isinstance(states, Mapping) and states and all(isinstance(entry, pd.Series) for entry in states.values()):
         states = _joined_on_their_times(states)
 
@@ -202,8 +212,13 @@ def _check_time_count(times: Any, rows: int) -> None:
 
 
 def _flat_states(layout: Layout, states: Any, latent: Sequence[int]) -> Float[np.ndarray, "row d"]:
-    """Returns a column for each flat component. A latent one needs none in `states`, and is NaN even if it has one."""
+    """Returns a column for each flat component. A latent one needs none in `states`, and is NaN even if it has one.
+
+    If the state is a dict, a dict or a DataFrame is read by the state's keys, and its other entries are ignored.
+    Anything else is one table, whose columns are in the order of the flat components unless their labels say otherwise.
+    """
     observed = [component for component in range(layout.size) if component not in latent]
+    # A key counts as observed unless all its components are latent. A state that is no dict has no keys.
     observed_keys = [key for key in layout.keys if not set(layout.components("states", key)) <= set(latent)]
     # A Series needs no key if only one key of the state is observed.
     if isinstance(states, pd.Series) and len(observed_keys) == 1:
@@ -250,11 +265,15 @@ def _in_the_order_of_x0(layout: Layout, states: Any, observed: list[int]) -> Any
     # If every observed component has a column of its name, any other columns are ignored.
     if set(wanted) <= set(states):
         return states[wanted]
+    # Columns whose labels are unrelated to the state's stay in their order. A partial match is an error.
     return aligned("states", states, layout.labels, 1)
 
 
 def _as_matrix(argument: str, table: Any, *widths: int) -> Float[np.ndarray, "row column"]:
-    """Returns an array or a pandas object as floats, with NaN for gaps. Its width must be among `widths`."""
+    """Returns an array or a pandas object as floats, with NaN for gaps. Its width must be among `widths`.
+
+    An array's axes after the first are flattened into columns. The error message quotes only the first of `widths`.
+    """
     if not is_pandas(table):
         # A masked array keeps its mask, which pandas turns into missing values.
         array = np.ma.asarray(table)

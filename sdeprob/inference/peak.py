@@ -109,7 +109,8 @@ def find_peak(target: Target, key: jax.Array) -> Peak:
         unknowns, position = target.unknowns.recentred(position, np.diag(_hessian(target, position, steps)))
         target, position = _minimised(target._replace(unknowns=unknowns), position, steps)
 
-    # The peak moves with the resolution, and may need another resolution where it has moved to.
+    # The peak moves with the resolution, and may need another resolution where it has moved to. The resolution
+    # changes at most twice, and after a second change it is not checked again at the new peak.
     for _ in range(2):
         needed, is_resolved = _steps_needed(target, position)
         if needed == steps:
@@ -142,7 +143,8 @@ def _minimised(target: Target, position: Position, steps: int) -> tuple[Target, 
     """Minimises the potential by BFGS. Returns the target as it was last adapted, and the minimum.
 
     A likelihood's grid holds only near the parameters to which it was adapted. So adapting and minimising alternate
-    until the parameters stop moving.
+    until a round lowers the potential by less than `_LEAST_GAIN`, or for at most `_MOST_ADAPTATIONS` rounds. For a
+    likelihood with no grid, adapting changes nothing, and a further round only continues the search.
     """
     # A costly likelihood gets a rough search, since the peak only starts the sampler, whose warm-up adapts further.
     limits = {"gtol": 0.1, "maxiter": 12} if target.likelihood.is_costly else {"gtol": 1e-3, "maxiter": 300}

@@ -21,6 +21,7 @@ _MOST_COLUMNS = 6  # of the data, that are shown
 def plot_residuals(posterior: Posterior, ax: "Axes | None", label: str | None) -> "Figure":
     """Draws the residuals in their order, and in a normal Q-Q plot. If `ax` is given, it gets the Q-Q plot alone."""
     data = posterior.data
+    # `sequence_panels` holds the panel of the residuals in their order, or is empty if `ax` is given.
     *sequence_panels, qq_panel = panels(ax, 1, 2, (9, 3.3), width_ratios=(2, 1), sharey=True)
     abscissae = data.coords["time"] if data.dimension == "time" else np.arange(len(data.rows))
     date_rotation = 30 if abscissae.dtype.kind == "M" else 0

@@ -144,7 +144,8 @@ class ObservedSeries(eqx.Module):
         is_seen_positive = (np.nan_to_num(observed.states, nan=1.0) > 0).all(0)
         is_positive = (is_seen_positive | is_noisy) & (typical > 0)
 
-        # The first observation starts a component, unless it is noisy and `x0` states a prior for it.
+        # The first observation starts a component, unless it is noisy and `x0` states a prior for it. Such a
+        # component is `FREE`. A latent one has no observation, so it always starts as `x0` says, even at a number.
         start, declared_kinds = _traced_start(builder)
         is_free = ~is_latent & (~is_noisy | _starts_at_a_plain_number(model))
 
@@ -292,7 +293,12 @@ class SeriesLikelihood(Likelihood):
 
 
 def noise_by_component(model: Declaration, noise: Any, latent: Sequence[int]) -> list[NoiseLevel]:
-    """Checks the argument `noise` of `Model.fit`, and returns the level that it sets for each flat component."""
+    """Checks the argument `noise` of `Model.fit`, and returns the level that it sets for each flat component.
+
+    One level applies to every component that is not latent, and a dict gives levels by component. Any other component
+    gets 0, which means that it is measured exactly. A level is a number, or the name of a parameter that holds either
+    one number for all the level's components or one for each.
+    """
     layout = model._layout
     levels: list[NoiseLevel] = [0.0] * layout.size
     if noise is None:

@@ -75,7 +75,12 @@ class Unknowns(eqx.Module):
         return sum(block.size for block in self._zeros().values())
 
     def constrained(self, position: Float[Array, " unknown"]) -> tuple[dict[str, jax.Array], Float[jax.Array, ""]]:
-        """Returns every variable of the posterior, and the log prior density of the position, up to a constant."""
+        """Returns every variable of the posterior, and the log prior density of the position, up to a constant.
+
+        The density is that of the unconstrained coordinates, so each prior comes with the Jacobian of its transform. In
+        the module's notation, `shrinkage` is `s`, `normals` is `z`, `observation` is `y` and `precision` is `p`. Hidden
+        values of the state pass through unchanged and add nothing here, since their density is part of the likelihood.
+        """
         coordinates = self._unravel(position)
         values = dict(coordinates)
         log_prior = jnp.zeros(())
@@ -95,7 +100,7 @@ class Unknowns(eqx.Module):
             values[BY_SERIES.format(name)] = biject_to(self.priors[name].support)(centre + spread * offsets)
 
             # The offsets are standard normal under the prior, and `sqrt(s)` is the Jacobian of the map from `z` to
-            # them.
+            # them. The spread is positive, so a normal density is its half-normal one up to a constant.
             log_prior_of_normals = (norm.logpdf(offsets) + jnp.log(shrinkage) / 2).sum()
             log_prior += log_prior_of_normals + norm.logpdf(spread / self.spread_scales[name])
             log_prior += jax.nn.log_sigmoid(coordinates[SPREAD.format(name)])  # the log Jacobian of softplus
