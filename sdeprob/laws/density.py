@@ -62,6 +62,8 @@ def _exceeds_chance_ties(
     spacing = np.spacing(abs(places).astype(np.float32))
     expected_count = draws * mass_nearby * spacing / (window[1] - window[0])
 
+    # `expected_count` is about the chance that one draw here ties with another, so the product is about the number of
+    # ties in a whole sample of this density. Where that is negligible, even two equal draws are an atom.
     ties_are_unlikely = expected_count * draws < _NEGLIGIBLE_TIES
     is_far_above_expected = masses * draws > expected_count + _TIE_MARGIN * root(expected_count) + _TIE_MARGIN
     return ties_are_unlikely | is_far_above_expected

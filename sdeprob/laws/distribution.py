@@ -87,7 +87,8 @@ class ReturnDistribution(Distribution):
         """Returns `log(φ(s(z)) s'(z))` for the one law that has these knots.
 
         Past an end knot, `s` goes on as an inverse hyperbolic sine with the same slope. That is linear at first, as for
-        a Gaussian tail, and then logarithmic, as for a lognormal one.
+        a Gaussian tail, and then logarithmic, as for a lognormal one. With `k` for that knot and `T` for
+        `_TAIL_SCORES`, it is `s(z) = s(k) + T asinh(s'(k) (z - k) / T)`. Between the end knots `beyond` is 0.
         """
         inside = jnp.where(z > knots[-1], knots[-1], z)
         inside = jnp.where(z < knots[0], knots[0], inside)
@@ -156,7 +157,7 @@ def _monotone_cubic(
     """Returns the value and the slope of a rising cubic Hermite spline through `(knots, scores)`, at `z` among them.
 
     The slope at a knot is the harmonic mean of the secants on its two sides. That is at most twice either of them,
-    which makes every piece rise.
+    which makes every piece rise. An end knot takes its one secant. Knots and scores must both rise strictly.
     """
     widths = jnp.diff(knots)
     inverse_secants = widths / jnp.diff(scores)

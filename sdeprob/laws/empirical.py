@@ -138,7 +138,8 @@ def from_ranges(masses: Float[np.ndarray, " part"], ranges: Float[np.ndarray, "p
     atom_masses = np.bincount(first_place, masses * (low == high), len(places))
 
     # Each part is added to every interval that it spans, since a running sum of densities would lose the small ones.
-    # `part` and `interval` list all such pairs.
+    # `part` and `interval` list all such pairs. For parts from the places 0 to 2 and 1 to 4, they are `[0, 0, 1, 1, 1]`
+    # and `[0, 1, 1, 2, 3]`. An atom spans no interval, so its width of 0 is never a divisor.
     spans = last_place - first_place
     part = np.repeat(np.arange(len(low)), spans)
     interval = np.arange(len(part)) - np.repeat(np.cumsum(spans) - last_place, spans)
@@ -250,7 +251,8 @@ def paired_distance(first: Float[Array, "*batch draw"], second: Float[Array, "*b
     xp = namespace(first, second)
     count = first.shape[-1]
     if xp is np and first.size == count:
-        # An equal pair adds nothing, and where paths end early nearly all pairs may be equal.
+        # An equal pair adds nothing, and where paths end early nearly all pairs may be equal. So they are dropped
+        # before the sort, while `count` still includes them. The laws of a batch would keep unequal numbers of pairs.
         (differing,) = np.nonzero((first != second).ravel())
         if len(differing) < count / 2:
             first = first[..., differing]
@@ -362,7 +364,10 @@ def _ranks_of_atoms_and_gaps(ordered: Float[np.ndarray, " draw"], wanted: int) -
 
 
 def _ranks_after_widest_gaps(ordered: Float[np.ndarray, " draw"], wanted: int) -> Int[np.ndarray, " wanted"]:
-    """Returns the rank of the draw just above each of so many of the widest gaps, with the widest first."""
+    """Returns the rank of the draw just above each of so many of the widest gaps, with the widest first.
+
+    There must be at least `wanted` gaps, so that no block below is empty.
+    """
     gaps = np.diff(ordered)
     # The gaps are cut into `wanted` blocks. Each block has a gap that is at least as wide as the threshold, so narrower
     # gaps are not among the widest, and need not be partitioned.
@@ -370,6 +375,7 @@ def _ranks_after_widest_gaps(ordered: Float[np.ndarray, " draw"], wanted: int) -
     threshold = np.maximum.reduceat(gaps, block_starts).min()
     # Ties can make the threshold 0, which would exclude nothing. The positive gaps are then the candidates.
     candidates = np.flatnonzero(gaps >= threshold) if threshold else np.flatnonzero(gaps)
+    # With too few positive gaps, gaps of 0 make up the number.
     if len(candidates) < wanted:
         candidates = np.arange(len(gaps))
     widest = candidates[np.argpartition(gaps[candidates], -wanted)[-wanted:]]

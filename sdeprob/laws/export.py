@@ -37,7 +37,11 @@ _GIVEN = {
 
 
 def returns_to_arviz(estimate: Estimate, solver: object, risk: CVaR) -> Any:
-    """Returns the data of `Returns.to_arviz`. With uncertain parameters, `risk` is computed for each of their draws."""
+    """Returns the data of `Returns.to_arviz`. With uncertain parameters, `risk` is computed for each of their draws.
+
+    The variable `returns` is always there. A return that has parts adds `parts`. Uncertain parameters add their own
+    draws, and `returns_mean` and `returns_cvar`, which describe the law of the return given each of those draws.
+    """
     start_dims, coords = start_axes(estimate.starts, estimate.names)
     attrs = {
         "solver": repr(solver),

@@ -284,6 +284,7 @@ def _copy_permissions(source: Path, draft: Path) -> None:
     """Gives the draft the source's mode, and its group and owner as far as this process may."""
     wanted = source.stat()
     current = draft.stat()
+    # The group and the owner are set apart, since a process that may not change the owner may still change the group.
     if current.st_gid != wanted.st_gid:
         with contextlib.suppress(PermissionError):
             os.chown(draft, uid=-1, gid=wanted.st_gid)

@@ -172,7 +172,9 @@ def _weighted_law(draws: Float[Array, "*batch draw"], weights: Array) -> tuple[Q
     ordered = np.maximum.accumulate(np.where(has_weight, ordered, lowest), -1)
 
     # A cell that is not quite flat keeps a lone draw with a large weight from counting as an atom. An atom takes
-    # two equal draws that have weight, or else the only draw that has any.
+    # two equal draws that have weight, or else the only draw that has any. `density.atoms` relies on this.
+    # `weighted_before[k]` counts the draws with weight among the first `k`. The draws equal to a given one have the
+    # ranks from `first_tie` up to `after_ties`, so `weighted_ties` counts those of them that have weight.
     weighted_before = np.cumsum(np.concatenate([0 * has_weight[..., :1], has_weight], -1), -1)
     first_tie = np.asarray(count_below(ordered, ordered, inclusive=False))
     after_ties = np.asarray(count_below(ordered, ordered, inclusive=True))
@@ -226,6 +228,7 @@ def law_of_distribution(name: str, distribution: Any) -> QuantileFunction | None
         if quantile:
             # One level broadcasts against the parameters, so the result shows the batch's shape.
             medians = np.asarray(quantile(np.array([0.5])))
+            # A single median is taken as one law with no batch, since the level's own axis gives it the shape `(1,)`.
             batch_axes = medians.ndim if medians.size > 1 else 0
             return _from_broadcasting_quantile(quantile, batch_axes)
     return None
@@ -292,6 +295,7 @@ def _inverse_cdf(distribution: "Distribution", levels: np.ndarray, median: np.nd
 
     def halve(iteration: jax.Array, low: jax.Array) -> jax.Array:
         """Returns the lower end of the half of the bracket that holds the quantile."""
+        # The bracket is `2 * _BISECTION_LIMIT / 2**iteration` wide for every level, so only its lower end is carried.
         middle = low + _BISECTION_LIMIT / 2.0**iteration
         z = median + unit * jnp.sinh(middle)
         # Outside the support the CDF may be NaN. There `z` is too low just if it is below the median.
