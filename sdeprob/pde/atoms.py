@@ -49,12 +49,14 @@ def find_atoms(grid: Grid) -> Atoms:
 def fixed_payments(grid: Grid) -> Float[np.ndarray, " amount"]:
     """Returns the amounts that absorbers pay with a probability of their own, in increasing order.
 
-    The return's CDF may jump at these, so they are the candidates for atoms and get edges on the return's axis. A
-    payment that reads `t` is left out, since it differs with the time of ending. An ending by jumps counts only if it
-    has a few values in all, since many values are the quadrature of a continuous law.
+    The return's CDF may jump at these, so they are the candidates for atoms and get edges on the return's axis.
+    Where paths diffuse into an absorber, a payment that reads `t` is left out, since it differs with the time of
+    ending. An ending by jumps is read at the first time, and counts only if it has a few values in all, since many
+    values are the quadrature of a continuous law.
     """
     chain = grid.chain(grid.times[0])
     amounts = [np.zeros(0)]
+    # `chain.endings` goes on with the endings by jumps, which are read below.
     for absorber, ending in zip(grid.problem.absorbers, chain.endings, strict=False):
         if ending.weights.nnz and not absorber.payment.draw.reads("t"):
             # On a plane the boundary is a curve, and an amount has to be paid along a fair part of it.
@@ -97,8 +99,18 @@ class _AtomEquations:
     def resolve(self, t: float, shift: float, values: np.ndarray) -> np.ndarray:
         """Solves one implicit stage, as a `marching.Resolvent` does.
 
-        The place `z` of an atom follows `-dz/dt = r - β z`, with the reward `r` and the discount `β` of its plateau. A
-        node is on the plateau if its own `r - β z` is the same.
+        The place `z` of an atom follows `-dz/dt = r - β z`, with the reward rate `r` and the discount rate `β` at the
+        node that `_plateaus` chose for it. A path keeps the return `z` at every node whose own `r - β z` is the same,
+        so here all such nodes count as the plateau. On them, the atom's mass `m` solves
+
+            -dm/dt = L m          the moves of the chain, whose rates of ending are on the diagonal of `L`
+                   + paid         the rate of ending with a payment of exactly `z`
+                   + lost         the rate of ending unpaid, `Chain.lost`, which counts only if `z` is 0
+                   + c (1 - m)    where `c` is `_rate_of_never_ending`, or 0 if the problem is not stationary.
+
+        The last two both stand for paths that never end, and no problem has both. `lost` is for a problem with no
+        discount, where such a path is paid nothing more. `c` is for one with a discount, where it is paid `r / β`.
+        Off the plateau there is no source, and a very high rate of killing holds `m` at 0.
         """
         chain = self._grid.chain(t)
         # A jump that pays changes the return, so it takes the path out of the atom.
@@ -110,7 +122,8 @@ class _AtomEquations:
         for atom, node in enumerate(self._plateau_nodes):
             place = values[-1, atom]
             speed = 0.0
-            # The shift is 0 only in a stationary problem, where the places never move.
+            # The shift is 0 only in a stationary problem. There the places never move, the plateau is wherever
+            # `r = β z`, and `node` is a dummy that is not read.
             if shift:
                 place = (shift * place + chain.reward[node]) / (shift + chain.rate[node])
                 speed = chain.reward[node] - chain.rate[node] * place
@@ -118,8 +131,10 @@ class _AtomEquations:
 
             source = shift * values[:-1, atom]
             if atom < self._first_dated:
-                # Paths that end between dates feed only these atoms, so that no path is counted in a dated atom as
-                # well.
+                # Paths that end between dates feed only the atoms that begin at the last time. One that begins on a
+                # date can have the same place, as when a barrier and a date both pay 1 with no reward or discount.
+                # `with_atoms` adds up the masses at a place, so feeding both would count those paths twice.
+                # `_is_close` is relative, so against 0 it would be this same exact test.
                 ending_unpaid = chain.lost if place == 0 else 0.0
                 ending_paid = sum(_mass_at(ending, place) for ending in chain.endings)
                 source += never_ending + ending_unpaid + ending_paid
@@ -133,8 +148,10 @@ class _AtomEquations:
     def cross(self, t: float, date: DateMap, values: np.ndarray) -> np.ndarray:
         """Takes the values back through a date, as a `marching.Crosser` does.
 
-        Each atom moves by the commonest amount that the date pays, and keeps the paths that are paid just that. The
-        atoms that begin on this date get the mass of the paths that it ends.
+        An atom has one place for all nodes, so it can follow only one of the amounts that the date pays. It moves by
+        the commonest, whose chance summed over the nodes is greatest, and keeps the paths that are paid just that. The
+        other paths stay in the smeared part of the law. The atoms that begin on this date get the mass of the paths
+        that it ends. A *term* is a pair of a node and an amount, as in `DateMap`.
         """
         # The extra amount of 0, with next to no chance, is the commonest if no path goes on.
         amounts, amount_of_term = np.unique(np.r_[date.amounts, 0.0], return_inverse=True)
@@ -149,7 +166,10 @@ class _AtomEquations:
 
 
 def _atoms_at_the_last_time(grid: Grid) -> tuple[Float[np.ndarray, " atom"], Int[np.ndarray, " atom"]]:
-    """Returns the places at which atoms may lie at the last time, and for each a node on its plateau."""
+    """Returns the places at which atoms may lie at the last time, and for each a node on its plateau.
+
+    These are only candidates. One that is no atom gets no mass from its equation, and costs only the solves.
+    """
     chain = grid.chain(grid.times[-1])
     plateaus = _plateaus(grid, chain)
     payments = fixed_payments(grid)
@@ -161,6 +181,7 @@ def _atoms_at_the_last_time(grid: Grid) -> tuple[Float[np.ndarray, " atom"], Int
         # with neither reward nor discount. These places never move, so the node does not matter.
         places = np.unique(divide(rewards, rates)[rates > 0])
         if ((rates == 0) & (rewards == 0)).any():
+            # A path that the chain ends unpaid has the return 0 there.
             unpaid = [0.0] if chain.lost.any() else []
             places = np.union1d(places, np.r_[payments, unpaid])
         places = places[:_MOST_ATOMS]
@@ -168,7 +189,8 @@ def _atoms_at_the_last_time(grid: Grid) -> tuple[Float[np.ndarray, " atom"], Int
 
     final = grid.final()
     laws = len(final.laws.low)
-    # An amount that depends on the state has to be paid over about three cells along an axis.
+    # An amount that depends on the state has to be paid over about three cells along an axis. There is then a law for
+    # each sample point, and one cell along the shortest axis holds `laws / min(shape)` of them.
     terminal_amounts = _common_amounts(final, 1 if laws == 1 else 3 * laws / min(grid.mesh.shape))
     atom_places: list[float] = []
     atom_nodes: list[int] = []
@@ -185,7 +207,8 @@ def _atoms_on_dates(
     grid: Grid,
 ) -> tuple[Float[np.ndarray, " atom"], Float[np.ndarray, " atom"], Int[np.ndarray, " atom"]]:
     """Returns the atoms that endings on dates make: the date of each, its place then, and a node on its plateau."""
-    # An amount is a fixed one if more than this many nodes pay it.
+    # An amount is a fixed one if more than this many nodes pay it. On a plane that is two whole rows of nodes, since a
+    # payment that varies with one component alone is the same all along a row.
     few_nodes = 2 if grid.problem.dimension == 1 else 2 * max(grid.mesh.shape)
     atoms: list[tuple[float, float, int]] = []
     for t in grid.times[1:][grid.is_instant]:
@@ -194,6 +217,7 @@ def _atoms_on_dates(
         date = grid.date_map(t)
         if date is None or not date.ending.weights.nnz:
             continue
+        # The laws of a date's ending are point masses, one for each amount, and each is a column of `weights`.
         paying_nodes = np.bincount(date.ending.weights.indices, minlength=len(date.ending.laws.low))
         fixed_amounts = date.ending.laws.low[paying_nodes > few_nodes, 0]
         largest_plateau = _plateaus(grid, grid.chain(grid.times[0]))[:1]

@@ -44,7 +44,8 @@ def declared_walls(
 
     A wall is the furthest that the state can ever go on the lower or the upper side of an axis, and is infinite if
     nothing holds the state back. A level that is watched on dates makes no wall, but its positions on those dates are
-    listed.
+    listed, up to the lowest `_MOST_BREAKS`. `MeshBuilder` keeps the listed positions as breakpoints, and `Region` stops
+    its edges at the walls.
     """
     # Each piece of time is read from just after its start to just before its end, since a level may switch at those.
     times_per_piece = 1 + max(_LEVEL_TIMES // timeline.pieces, 2)
@@ -57,6 +58,7 @@ def declared_walls(
     for level, history in zip(problem.levels, positions.T, strict=True):
         # A moving level confines paths only at its outermost position. Of several levels on a side, the innermost
         # counts.
+        # The sign is -1 for a lower level and 1 for an upper one, so a position times it is measured outwards.
         side = (level.sign + 1) // 2
         furthest = (level.sign * history).max() + _LEVEL_MARGIN * np.ptp(history)
         walls[side, level.component] = level.sign * min(furthest, level.sign * walls[side, level.component])
@@ -97,6 +99,9 @@ def first_place(holds: Callable[[np.ndarray], np.ndarray], inner: float, outer: 
     """Returns the first place after `inner`, on the way to `outer`, where a condition holds.
 
     If there is none, the result is infinite, in the direction of `outer`.
+
+    The first scan reads evenly spaced places, and can miss a condition that holds only between two of them. Each later
+    scan narrows the bracket that the one before found.
     """
     places = np.linspace(inner, outer, _SCAN_POINTS - 2)
     if inner * outer < 0:  # the condition may hold at 0 alone
@@ -119,6 +124,9 @@ def discontinuities(problem: FullProblem, line: Line, nodes: Float[np.ndarray, "
 
     A mesh puts a node on each, so that no interpolation reaches across it. An absorbing set is an absorber that is
     given by a condition, and not by a level whose position is known.
+
+    Only the first `_MOST_BREAKS` suspect cells are examined. Two jumps of about the same size in neighbouring cells of
+    the first scan hide each other, and are both missed.
     """
     has_absorbing_set = len(problem.levels) < len(problem.barriers) + len(problem.reflectors)
     may_jump = any(coefficient.may_jump for coefficient in problem.coefficients)
@@ -132,7 +140,8 @@ def discontinuities(problem: FullProblem, line: Line, nodes: Float[np.ndarray, "
         quantities = np.c_[table.drift, table.variance, table.reward, table.rate, table.jumping, is_absorbed].T
         return np.nan_to_num(abs(np.diff(quantities)))
 
-    # The first scan finds the cells in which some quantity changes far more than in the cells beside them.
+    # The first scan finds the cells in which some quantity changes far more than in the cells beside them. Its places
+    # are spaced like the nodes, so it is finest where the mesh is.
     places = np.interp(np.linspace(0, len(nodes) - 1, _SCAN_POINTS), np.arange(len(nodes)), nodes)
     across = changes(places)
     padded = np.pad(across, ((0, 0), (1, 1)), "reflect")

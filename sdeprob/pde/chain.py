@@ -136,10 +136,13 @@ def build_chain(
     reward, discount_rate = (np.where(table.is_finite, array, 0) for array in (table.reward, table.rate))
     jump_rates = np.where(is_free[:, None], table.jumping, 0)
     local = stencils.rates(domain, drift, covariance, monotone=monotone)
+    # `fastest` is the unit of the rates that stand for acting at once. It is 1 if the chain has no rates at all.
     fastest_arm = max(abs(rate).max() for _, rate in local.arms)
     fastest = max(fastest_arm, abs(discount_rate).max(), jump_rates.max(initial=0)) or 1.0
     inward_arms, pushing = _reflection(domain, walls, absorbed_by, local.push, table.push_reward, fastest)
     moves = _LocalMoves.of(local.arms + inward_arms)
+    # This is the total rate out of each node. A move that is absorbed counts here and lands on no node, so the
+    # generator's row sums to minus the rate of ending.
     leaving = np.bincount(moves.source, moves.rate, mesh.size) + _AT_ONCE * fastest * (absorbed_by >= 0)
 
     # Paths run into the cut edges by diffusing and by jumping, except where a wall reflects them first.
@@ -147,21 +150,23 @@ def build_chain(
     for wall in walls:
         is_cut[wall.side, wall.axis] = False
     edge_cells = np.array([np.diff(axis)[[0, -1]] for axis in mesh.axes]).T
-    # A speed of pushing, over the width of the edge's cell, is the rate of the moves that the edge blocks.
+    # A speed of pushing, over the width of the edge's cell, is the rate of the moves that the edge blocks. The axes
+    # of `escape` are `[side, node, d]`.
     escape = local.push * (is_cut / edge_cells)[:, None]
     jumps = build_jump_operator(problem, mesh, t, jump_rates, is_cut, monotone=monotone) if problem.jumps else None
     if jumps:
         leaving += jumps.leaving
-        escape += jumps.escape[..., None]
+        escape += jumps.escape[..., None]  # a grid takes jumps in one dimension only
 
     lost = np.zeros(mesh.size)
     if problem.is_open_ended:
         # With nothing else to end it, a path sent back from a cut would always find a boundary. So it ends unpaid, as
-        # does a path that neither moves nor earns.
+        # does a path that neither moves nor earns, whose row of zeros would make the generator singular.
         lost = escape.sum((0, 2)) + fastest * ((leaving == 0) & (reward == 0))
 
     generator = moves.generator(leaving + lost)
     if mirrors is not None:
+        # A node that needs a mirror image moves to it so fast that it takes the image's value. See `extremes.py`.
         generator += _MIRRORED * fastest * (mirrors - sparse.diags_array(mirrors.sum(1)))
     endings = _absorber_endings(problem, mesh, t, moves, absorbed_by, fastest)
     if jumps:
@@ -209,6 +214,9 @@ def _reflection(
     """Returns the arms that bring a path back from beyond each wall, and the rate at which the walls pay for pushing.
 
     `push` is the speed at which the walls push at the nodes within them.
+
+    A path beyond a wall moves inwards one node at a time, at a high rate. A wall pays `push_reward` for each unit of
+    distance, so it pays at that times the speed of pushing, which is `push` plus the speed of those moves.
     """
     mesh = domain.mesh
     arms = []
@@ -222,6 +230,7 @@ def _reflection(
         target = mesh.indices + inward * is_outside[:, None]
         step = mesh.at(target) - mesh.points
         rate = _PUSHED_BACK * fastest * is_outside
+        # This arm meets no absorber, and is blocked at the nodes that are not beyond the wall.
         arms.append((stencils.StencilArm(mesh.number(target), step, np.full(mesh.size, -1), ~is_outside), rate))
         speed = push[side, :, axis] + rate * abs(step[:, axis])
         # The reward need not be finite where nothing is pushed.
@@ -244,6 +253,7 @@ def _absorber_endings(
         beyond = np.flatnonzero(absorbed_by == index)
         nodes = np.r_[moves.source[meets], beyond]
         rates = np.r_[moves.rate[meets], np.full(len(beyond), _AT_ONCE * fastest)]
+        # A move's step stops on the boundary, so the payment is read there. A node beyond it is paid where it is.
         points = np.r_[mesh.points[moves.source[meets]] + moves.step[meets], mesh.points[beyond]]
         endings.append(_ending(problem, absorber.payment, mesh, t, nodes, rates, points))
     return endings
@@ -274,6 +284,7 @@ def _ending(
         has_failed = ~is_finite & must_be_finite
         if has_failed.any():
             raise not_finite(problem, points[has_failed.argmax()], "What an ending pays")
+        # The first finite law stands in, since a NaN at one node would spread to others in a linear solve.
         laws = laws.map(lambda array: np.where(is_finite[:, None], array, array[is_finite.argmax()]))
     columns = np.arange(len(nodes)) % len(laws.low)  # there is a law for each point, or one for all
     return Ending(sparse.csr_array((weights, (nodes, columns)), (mesh.size, len(laws.low))), laws)
@@ -284,6 +295,9 @@ def _cell_table(problem: FullProblem, mesh: Mesh, t: float) -> CoefficientTable:
 
     A coefficient that was read at the nodes alone would have its discontinuity moved to the edge of a cell, which is an
     error of first order. The average leaves out samples that are absorbed or not finite.
+
+    This applies to the reward rate, the discount rate and the drift, and in one dimension to the variance. The rates of
+    jumps, and the noise on a plane, are read at the nodes.
     """
     table = tabulate(problem, t, mesh.points)
     if problem.noise is None:
@@ -295,7 +309,8 @@ def _cell_table(problem: FullProblem, mesh: Mesh, t: float) -> CoefficientTable:
         return table
 
     samples = tabulate(problem, t, mesh.samples(SAMPLES[problem.dimension]))
-    # Paths stay longer where the noise is weak, so those samples count for more.
+    # The time that a diffusion spends near a point goes as `1 / σ²`, so that is the weight of a sample. The variance's
+    # own average is then its harmonic mean. `weights` has the axes `[node, sample]`.
     time_spent = 1 / np.maximum(samples.variance.sum(-1), 1e-100) if is_noise_rough else 1.0
     is_inside = (samples.excess <= 0).all(-1)
     weights = (time_spent * samples.is_finite * is_inside).reshape(mesh.size, -1)

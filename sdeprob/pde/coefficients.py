@@ -112,6 +112,7 @@ def _table_row(problem: FullProblem, t: Float[jax.Array, ""], x: Float[jax.Array
     """Returns the fields of `CoefficientTable` at one point, in their order."""
     point = problem.point(t, x)
     # Coefficients may be undefined beyond a level, so they are read at the nearest point within all the levels.
+    # The boundaries are read at `point` itself, since they must tell how far beyond them it is.
     inside = problem.tracking(problem.confined(point))
     drift = problem.drift(inside)
     loading = jnp.zeros((len(drift), 1)) if problem.noise is None else problem.noise.matrix(inside)

@@ -101,7 +101,7 @@ class Resolution(NamedTuple):
     Attributes:
         samples: The points along each axis of a cell.
         draws: The values that each random payment or update takes.
-        terms: The most terms that one node can have.
+        terms: About the most terms that one node can have. It is only an estimate, for the cost model of `HJB`.
     """
 
     samples: int
@@ -118,7 +118,8 @@ class Resolution(NamedTuple):
         rewards = [dated.reward for dated in problem.dated]
         random_parts = len(_random_parts(problem))
         # If only the nodes were read, a level would move to the edge of a cell, and the law of a payment that depends
-        # on the state would be a set of atoms.
+        # on the state would be a set of atoms. If nothing is random, the path from a node is at that node, and so the
+        # node alone is read.
         state_matters = bool(problem.absorbers) or any(payment.draw.reads("x") for payment in problem.payments)
         needs_samples = problem.is_random and state_matters
         reward_varies_in_cell = needs_samples and any(reward.draw.reads("x") for reward in rewards)
@@ -181,10 +182,12 @@ def unsupported_dates(problem: FullProblem) -> str | None:
     random_parts = len(_random_parts(problem))
     if problem.schedules and problem.is_open_ended:
         return "dates on a grid need a horizon or a discount"
+    # `_split_by` works from the quantiles of a scalar, which a random update of two components does not have.
     if random_parts and problem.dimension > 1:
         return "a grid takes random payments and updates in one dimension only"
     if random_parts > MOST_RANDOM_PARTS:
         return f"a grid takes up to {MOST_RANDOM_PARTS} random payments and updates"
+    # `extreme_axis` places its nodes by the values that the extreme follows at `t0`.
     if any(track.of.reads("t") for track in problem.tracks):
         return "a running extreme on a grid cannot depend on t"
     return None
@@ -267,7 +270,12 @@ def _made_finite(mesh: Mesh, t: float, outcomes: _DateOutcomes) -> _DateOutcomes
 def _after_the_boundaries(
     problem: FullProblem, instant: Instant, outcomes: _DateOutcomes
 ) -> tuple[_DateOutcomes, Int[np.ndarray, " outcome"]]:
-    """Returns the outcomes after reflection, and for each the index of the first absorber that ends it, or -1."""
+    """Returns the outcomes after reflection, and for each the index of the first absorber that ends it, or -1.
+
+    Boundaries that are always watched are read just after the instant, since they may jump at it. An absorber that is
+    watched on dates is read at the instant itself, after reflection, and only if it is due. Of several absorbers that
+    end an outcome, the first is the one with the lowest index, whichever way it is watched.
+    """
     placed = place(problem, outcomes.x, np.full(len(outcomes.x), instant.after), has_horizon=False)
     outcomes = outcomes._replace(x=placed.points, paid=outcomes.paid + placed.paid)
     absorbed_by = placed.ending
@@ -337,11 +345,16 @@ def _landing_with_their_nodes(
 
     Landings from across a cell would blur the state a little on every date, so they are kept only where they must be:
     in a cell that is partly absorbed, or in which the update jumps or bends sharply.
+
+    Only the states are moved, so each outcome keeps what it was paid at its own point of the cell.
     """
+    # The first outcome of each node is the one that began at the node itself. See `_DateOutcomes`.
     first_of_node = np.unique(outcomes.node, return_index=True)[1]
     node_landing = outcomes.x[first_of_node][outcomes.node]
     ends_differently = absorbed_by != absorbed_by[first_of_node][outcomes.node]
     is_smooth = np.bincount(outcomes.node, ends_differently, nodes) == 0
+    # The test is made for each component. A linear update lands a cell's points about evenly on both sides of the
+    # node's landing, so their mean offset is near 0. One that jumps or bends moves that mean to one side.
     for offsets in (outcomes.x - node_landing).T:
         mean_offset = np.bincount(outcomes.node, outcomes.weight * offsets, nodes)
         # Evenly spread points are on average a quarter of their width from their middle.

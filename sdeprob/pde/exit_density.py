@@ -77,6 +77,7 @@ def sides_of(problem: FullProblem) -> tuple[Side, Side] | str:
     if not levels or len(levels) < len(problem.absorbers):
         return "it needs an Absorb, and each must have below= or above="
     by_sign: dict[int, list[Side]] = {-1: [], 1: []}
+    # Every absorber has a level by this point, so an index in `levels` is also one in `problem.absorbers`.
     for ending, level in enumerate(levels):
         by_sign[level.sign].append(Side(level, ending))
     for reflector in problem.reflectors:
@@ -119,6 +120,9 @@ class FrozenCoefficients(NamedTuple):
         """Returns those of a problem at `t0`, for paths that are followed for the time `span`.
 
         The distance to an absorbing side is `∫ dx / σ(x)`. That to a reflecting side takes `σ` at the start.
+
+        The result is exact if `has_a_series`. Otherwise `table_of` divides its densities by the one-sided ones and
+        `ExitTable.at` multiplies them back, so the approximation matters mainly before `earliest_resolved`.
         """
         positions, velocities = _boundaries_at(problem, start, span, problem.t0 + jnp.zeros(()))
         drift, half_variance = _motion(problem, problem.t0, start)
@@ -127,6 +131,7 @@ class FrozenCoefficients(NamedTuple):
         signs = np.where(_absorbs(problem), -1.0, 1.0)
 
         nodes, weights = np.polynomial.legendre.leggauss(_QUADRATURE_NODES)
+        # `states` has the axes `[side, quadrature node]`. For a reflecting side, all of them are the start.
         ends = jnp.where(signs < 0, positions, start)
         states = start + (ends - start)[:, None] * (1 + nodes) / 2
         half_variances = jax.vmap(jax.vmap(lambda x: _motion(problem, problem.t0, x)[1]))(states)
@@ -154,7 +159,14 @@ class FrozenCoefficients(NamedTuple):
     def by_series(self, t: ArrayLike, side: ArrayLike) -> Float[jax.Array, ""]:
         """Returns the log density of leaving through this side at `t`, where both sides absorb.
 
-        For the width `w` between the sides, it sums images before the time `w² / 4`, and sines after it.
+        For the width `w` between the sides, it sums images before the time `w² / 4`, and sines after it. With the
+        chosen side's distance `a` and speed `m`, and the shifts `s = 2 k w`, the two forms of the density are
+
+            one-sided density * Σ (1 + s / a) exp(-s (a + s / 2) / t)                 over all integers k,
+            π / w² exp(m a - m² t / 2) Σ k sin(k π a / w) exp(-(k π / w)² t / 2)      over k ≥ 1.
+
+        The first keeps `|k| ≤ 2` and the second `k ≤ 3`. They are least accurate at `w² / 4`, where the first sine that
+        is left out has decayed by about 1e-8 against the leading one.
         """
         width = self.distance.sum()
         chosen = FrozenCoefficients(*(jnp.where(side == BELOW, pair[BELOW], pair[ABOVE]) for pair in self))
@@ -216,6 +228,7 @@ class FrozenCoefficients(NamedTuple):
         is the width between them and `λₖ = (k π / w)² / 2 + m² / 2`.
         """
         width = self.distance.sum()
+        # The axes are `[k, side]`. The sides are fixed, so their speeds are opposite and they have the same rates.
         k = np.arange(1, _SURVIVAL_TERMS)[:, None]
         rates = (np.pi * k / width) ** 2 / 2 + self.speed**2 / 2
         amplitudes = k * jnp.sin(np.pi * k * self.distance / width) / rates
@@ -257,6 +270,7 @@ class ExitTable(NamedTuple):
         knots = self.logs[first_row + np.arange(4)[:, None], np.arange(3)]
         weights = lagrange_weights(range(4), row - first_row)
         cubic = sum(knots[index] * weight for index, weight in enumerate(weights))
+        # A cubic overshoots where the table changes abruptly, as where a density falls to the floor `_TINY`.
         logs = jnp.clip(cubic, knots.min(0) - _OVERSHOOT, knots.max(0) + _OVERSHOOT)
         return jnp.append(logs[:GOING] + self.frozen.one_sided_log_density(t), jnp.minimum(logs[GOING], 0))
 
@@ -356,7 +370,8 @@ def _far_boundary(problem: FullProblem, start: ArrayLike, span: ArrayLike, sign:
         drift, half_variance = jax.vmap(lambda t: _motion(problem, t, x))(times)
         by_noise = _FAR_DEVIATIONS * jnp.sqrt(2 * half_variance.max() * span + 1e-300)
         by_drift = span * jnp.maximum(sign * drift, 0).max()
-        # A drift towards the other side leaves only a short excursion against it.
+        # A drift towards the other side leaves only a short excursion against it. The weakest such drift over the
+        # times counts. If at any of them there is none, the tiny divisor makes this limit too large to matter.
         excursion = _FAR_EXPONENT * half_variance.max() / jnp.maximum(-sign * drift, 1e-30).min()
         return x + sign * jnp.minimum(by_noise + by_drift, excursion) / _FAR_STEPS
 

@@ -40,6 +40,7 @@ def extreme_axis(
     least = (sign * starts[:, 1]).min()
     if any(dated.update for dated in problem.dated):
         least = min(least, values.min())
+    # The knots are `least` and the distinct values above it. One within half a cell of it would make a thin cell.
     higher = np.unique(values[values > least + cell / 2])
     knots = np.r_[least, higher[np.diff(higher, prepend=least) > _SAME_KNOT * cell]]
 
@@ -57,8 +58,12 @@ def mirror_images(mesh: Mesh, watched: Float[np.ndarray, " node"], sign: int, *,
     `watched` is the value that the extreme follows, at each node. If a node's extreme is short of that by some
     distance, its image has the same state and an extreme that is beyond it by that distance. The solution is even in
     the distance, so it is interpolated between two nodes linearly in the squared distance. Other nodes get empty rows.
+
+    For example, for a running maximum of the state, the node with the state 5 and the maximum 4.8 has its image at the
+    maximum 5.2. A node also gets an empty row if fewer than two nodes of the extreme's axis reach its `watched` value.
     """
     count = mesh.shape[1]
+    # For a minimum the axis is negated and reversed, so that it still increases. `unsigned_index` undoes the reversal.
     axis = sign * mesh.axes[1][::sign]
     extremes = sign * mesh.points[:, 1]
     values = sign * watched
@@ -76,6 +81,7 @@ def mirror_images(mesh: Mesh, watched: Float[np.ndarray, " node"], sign: int, *,
     far_weight = np.clip((distance**2 - near_square) / (far_square - near_square), 0 if monotone else -1, 1)
 
     unsigned_index = np.arange(count)[::sign]
+    # These are node numbers, as in `Mesh.number`, with the axes `[near or far, short node]`.
     columns = mesh.indices[short, 0] * count + unsigned_index[[near, near + 1]]
     weights = np.r_[1 - far_weight, far_weight]
     return sparse.csr_array((weights, (np.tile(short, 2), columns.ravel())), (mesh.size, mesh.size))

@@ -108,7 +108,8 @@ def solve_forward(
         return xp.stack([down[:, stage, :, 0] * masses[..., 0], up[:, stage, :, -1] * masses[..., -1]], -1)
 
     fluxes = fluxes_at(1, masses)
-    # These are the weights that SDIRK2 gives to its stages, so no mass is lost or gained.
+    # This is `length * ((1 - GAMMA) * first flux + GAMMA * second flux)`. Those are the weights that SDIRK2 gives to
+    # its stages, so no mass is lost or gained.
     exits = GAMMA * lengths[:, None, None] * (EXTRAPOLATION * fluxes_at(0, first_masses) + fluxes)
     return ForwardSolution(mesh, masses, fluxes, exits)
 
@@ -181,13 +182,15 @@ def _march(
 ) -> tuple[Float[Array, "step start inner"], Float[Array, "step start inner"]]:
     """Returns the masses after the first stage and at the end of each step, from a unit mass at each middle node.
 
-    `down` and `up` are the rates at the two stages of each step, times `GAMMA` times the step's length.
+    `down` and `up` are the rates at the two stages of each step, times `GAMMA` times the step's length. Each stage
+    solves `(1 + down[i] + up[i]) m[i] - up[i - 1] m[i - 1] - down[i + 1] m[i + 1] = source[i]`.
     """
     xp = namespace(down, up)
     solve = tridiagonal_solve_in_numpy if xp is np else tridiagonal_solve
     steps, _, starts, inner = down.shape
 
-    # All the starts share one tridiagonal system, in which no rate joins one start's nodes to another's.
+    # All the starts share one tridiagonal system, in which no rate joins one start's nodes to another's. Its bands
+    # have the axes `[step, stage, start * inner]`.
     zeros = xp.zeros_like(down[..., :1])
     lower = xp.concatenate([zeros, -up[..., :-1]], -1)
     upper = xp.concatenate([-down[..., 1:], zeros], -1)
@@ -205,6 +208,7 @@ def _march(
         mass = sdirk2_step(solve_stage, mass)  # type: ignore[type-var]  # it keeps whichever kind of array it gets
         return mass, (stages[0], mass)
 
+    # `mesh_through` has put each start on its middle node.
     mass: Array = np.tile(np.arange(inner) == inner // 2, starts).astype(float)
     if xp is np:
         history = np.empty((2, steps, starts * inner))

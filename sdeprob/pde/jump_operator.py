@@ -186,6 +186,8 @@ def build_jump_operator(
         if problem.is_open_ended:
             size_rates = size_rates * ~past_cut.any(0)
 
+        # The interpolation reads a landing beyond the mesh at the nearer edge. With no noise to smooth it, a solution
+        # can jump at a break, so each side of one is read on its own.
         weights = mesh.interpolation(landed.reshape(-1, 1), 2 if monotone else 4, one_sided=problem.noise is None)
         amounts = quadrature.amounts
         if paid_for_push.any():
@@ -215,7 +217,9 @@ def _quadrature(
     # The mark is the jump's size, which its reward may read.
     reward_varies = jump.reward.draw.reads("x", "mark")
     if jump.size.is_random and jump.reward.is_random and (reward_varies or problem.reflectors):
-        count //= 4  # each size from each node will have amounts of its own
+        # Each size from each node will have amounts of its own, from the reward or from a reflector's push. Their
+        # array has `nodes * count²` entries, so this makes it a sixteenth as large.
+        count //= 4
     # What follows a jump changes abruptly at a level, so no cell of sizes may straddle one.
     sizes, size_chances = jump_outcomes(size_laws, count, np.concatenate(mesh.breaks) - points)
 
@@ -259,7 +263,8 @@ def _ending(
         amounts = quadrature.amounts[is_ended]
         chances = np.broadcast_to(quadrature.amount_chances, quadrature.amounts.shape)[is_ended]
 
-    # Every cell of the absorber's law is paired with every amount. There is a row for each jump, or one for all.
+    # Every cell of the absorber's law is paired with every amount. The axes are `[row, cell, amount]`, with a row for
+    # each jump that ends, or one for all.
     totals, masses = np.broadcast_arrays(
         absorber_laws.middle[..., None] + amounts[:, None], absorber_laws.mass[..., None] * chances[:, None]
     )
@@ -314,4 +319,6 @@ def _payments(landing: Landing) -> JumpPayments:
     rows = (node[:, None] * len(common) + terms).ravel()
     columns = np.repeat(node * sizes + size, 2)
     by_term = sparse.csr_array((entries, (rows, columns)), (nodes * len(common), nodes * sizes))
+    # The reshape goes from `[node * term, landing node]` to `[node, term * landing node]`. Each term pays its own entry
+    # of `common` for certain, so the chances are the identity.
     return JumpPayments((by_term @ landing.weights).reshape(nodes, -1), np.eye(len(common)), common)

@@ -194,8 +194,8 @@ def stencil(
     """Returns, for each place, the indices of `width` nearby nodes and their Lagrange weights.
 
     The nodes are all between the same two breaks. Where there are too few of those, the last is repeated with the
-    weight 0. With `one_sided`, a node on a break serves only a place on that break. A place beyond the axis is read at
-    the nearer end.
+    weight 0. With `one_sided`, a node on a break serves only a place on that break, except where there are three or
+    fewer nodes from one break to the next. A place beyond the axis is read at the nearer end.
     """
     places = np.clip(places, axis[0], axis[-1])
     cell = np.clip(np.searchsorted(axis, places, "right") - 1, 0, max(len(axis) - 2, 0))
@@ -220,6 +220,9 @@ def _stencil_nodes(
     """Returns the indices of the nodes of each stencil, and how many of them are distinct.
 
     Case `2 i` is for a place on the first node of cell `i`, and case `2 i + 1` for a place further into that cell.
+
+    For example, take a width of 4 and a break on node 4. A place between nodes 3 and 4 gets the nodes 1 to 4, where
+    with no break it would get 2 to 5. With `one_sided` it gets 0 to 3, and is extrapolated from them.
     """
     last_node = len(axis) - 1
     cells = max(last_node, 1)

@@ -114,6 +114,8 @@ class Region:
         has_no_width = self.edges[0] == self.edges[1]
         self.edges[1] += self._next_moves[1] * has_no_width
         has_moved = self.edges != before
+        # The moves grow geometrically, so that a few trials can mend a first guess that was far too small. A move that
+        # follows another is also at least half the box's width, which the other side may have widened.
         longer_moves = np.maximum(_GROWTH_FACTOR * self._next_moves, np.ptp(self.edges, axis=0) / 2)
         self._next_moves = np.where(has_moved, longer_moves, self._next_moves)
         return has_moved

@@ -65,6 +65,9 @@ def barriers_of(problem: FullProblem) -> tuple[Absorber, Absorber] | None:
     The return must depend only on when and where a path ends. So the state has one dimension and diffuses between two
     absorbing levels, nothing else happens to it, no payment is random, and neither the reward rate nor the discount
     rate depends on the path. No level may jump in time, since the mesh moves with the levels' velocities.
+
+    The drift, the noise and any terminal reward must also be polynomials in the state, and no payment may be
+    discontinuous in it.
     """
     other_events = (problem.reflectors, problem.jumps, problem.schedules, problem.custom_events)
     if problem.dimension != 1 or problem.noise is None or any(other_events) or len(problem.absorbers) != 2:

@@ -79,6 +79,7 @@ def payout(
         points = points[:1]
     if payment.draw.reads("tracked"):
         # An extreme that is short of its state is mirrored, as the solution is. Clipping it would make an atom.
+        # Only the extremes differ in `up_to_date`. Points that came without extremes just get them.
         up_to_date = tabulate(problem, t, points).flat
         points = 2 * up_to_date - points if points.shape == up_to_date.shape else up_to_date
     points = floored(problem, points)
@@ -89,12 +90,14 @@ def payout(
     key_data = np.tile(numbered_words(count), (len(points), 1))
     arguments = [times, np.repeat(points, count, 0), key_data]
     if marks is not None:
+        # The mark is the last input of the traced payment, and must have the shape with which that was traced.
         mark_shape = array_type(payment.draw.program.jaxpr.invars[-1]).shape
         arguments.append(np.repeat(marks, count).reshape(-1, *mark_shape))
     (drawn,) = evaluated_in_chunks(_drawn, payment.weighed or payment.draw, *arguments)
     if payment.weighed is None:
         # A payment that is not random was drawn once at each point.
         return point_masses(drawn.ravel())
+    # The axes are `[point, draw, entry]`. The entries are a quantile alone, or a draw and its log density.
     return QuantileFunction(*weighed_cells(drawn.reshape(len(points), count, -1)))
 
 
@@ -144,6 +147,7 @@ def jump_outcomes(
         chances = np.take_along_axis(laws.mass, atoms_first, -1)
         return np.broadcast_to(values, shape), np.broadcast_to(chances, shape)
 
+    # A law is read at one row of levels. If one law serves all the rows, this shape joins them into one.
     by_law = (len(laws.low), -1)
     levels = np.tile(graded_levels(count), (rows, 1))
     if cuts is not None:
@@ -153,6 +157,8 @@ def jump_outcomes(
     # The integrals are taken about the median, so that a law far from 0 loses no digits in their differences.
     centre = laws.median()
     integrals = np.diff(laws.integral(levels.reshape(by_law), centre).reshape(levels.shape))
+    # A cell's mean is the integral of the quantile function over its levels, divided by its chance. A cell with next to
+    # no chance gets the median, and is kept so that all rows have the same length.
     return centre[:, None] + divide(integrals, chances * (chances > _LEAST_CHANCE)), chances
 
 
@@ -160,8 +166,10 @@ def _draws_at_each_point(payment: Payment, points: int, wanted: int) -> int:
     """Returns how many times to draw a payment at each of so many points, where `wanted` times were asked for."""
     if payment.weighed is None:
         return 1
+    # The points share `_DRAWS_IN_ALL`, but the two floors come first, so with very many points the total is greater.
     affordable = max(_DRAWS_IN_ALL // points, wanted // _MOST_THINNING, _LEAST_DRAWS)
     count = min(wanted, affordable)
+    # Quantiles at chosen levels have no sampling noise, so fewer serve. A single point is cheap, and keeps them all.
     if payment.has_quantiles and points > 1:
         count = min(count, max(wanted // _DRAWS_PER_QUANTILE, _LEAST_QUANTILES))
     return count

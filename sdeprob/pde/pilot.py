@@ -141,8 +141,10 @@ class Pilot(NamedTuple):
 def run_pilot(grid: Grid, starts: Float[np.ndarray, "start d"], times: Float[np.ndarray, " start"]) -> Pilot:
     """Runs the pilot on a trial grid, for paths that begin at these starts and times."""
     moments = _moments(grid)
+    # This `[start, node]` matrix interpolates linearly, so it puts no negative mass on any node.
     placement = grid.mesh.interpolation(starts, 2)
     first_step = np.clip(np.searchsorted(grid.times, times, "right") - 1, 0, max(len(grid.times) - 2, 0))
+    # Each product has the axes `[start, time]`, and each start is read at the beginning of its own first step.
     mean, variance = ((placement @ moment.T)[np.arange(len(starts)), first_step] for moment in moments)
     scales = _scales(mean, root(variance))
 
@@ -270,6 +272,9 @@ def _variance_source(
 
     Each move adds its rate times the square of the change that it makes to the mean return. The moves that stand for
     the diffusion are scaled by `chain.fidelity`, which leaves out the diffusion that the chain added.
+
+    A path that is `lost` is paid nothing, so the change is its whole mean. `absorbers` is their number: so many of
+    `chain.endings` are reached by the diffusion, and the rest by jumps.
     """
     local = chain.generator - chain.jumps.rates if chain.jumps else chain.generator
     links = local.tocoo()
@@ -310,6 +315,8 @@ def _cut_moves(
     loss_above = np.r_[losses, _EDGE_FACTOR * losses[-_EDGE_CELLS:].max(0, keepdims=True)]
     errors = []
     for side, (goes_out, loss) in enumerate([(goes_down, loss_below), (goes_up, loss_above)]):
+        # `chain.escape` adds the moves that the mesh's own edge already stops. Rates count by their size, since a chain
+        # that is not monotone has negative ones. Nodes that are not free are left out, since no path can be there.
         rates = np.bincount(links.row, abs(links.data) * goes_out, mesh.size) + chain.escape[side, :, axis]
         stopped = _by_axis(mesh, axis, visits * rates * chain.is_free)
         errors.append((stopped * loss).sum(-1))
@@ -341,7 +348,12 @@ def _cut_jumps(
 
     A jump that is stopped short misses the change of the return over every cell that it would have crossed. If an edge
     `ends_paths`, the jump has the loss of the first of those cells alone, which is then the whole return.
+
+    So the error of an edge at a node is the sum of `crossings * losses` over all the cells beyond it, or else that
+    product for the next cell alone.
     """
+    # This is the number of jumps in the step, with the axes `[from node, to node]`. Below, both axes are ordered
+    # towards one edge, so that the jumps towards it lie above the diagonal.
     counts = visits[:, None] * abs(jumps.rates.toarray())
     errors = []
     for side, outwards in enumerate(_TOWARDS_EDGE):

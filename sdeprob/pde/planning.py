@@ -93,6 +93,7 @@ class GridPlan(NamedTuple):
         edges = np.empty(trial.is_cut.shape)
         is_cut = trial.is_cut.copy()
         times, timeline, error = self._step_times(steps or 1, allowed)
+        # A running extreme's axis has no cut errors, and its edges stay unset. The builder derives it from the state's.
         for axis, (trial_nodes, errors) in enumerate(zip(trial.mesh.axes, self.cut_errors, strict=False)):
             # The errors fall towards each edge, so the nodes that would do as an edge form a run there. The second of
             # that run from the inside is taken.
@@ -126,6 +127,8 @@ class GridPlan(NamedTuple):
         if problem.noise is None or not any(reward.is_piecewise and reward.follows_path for reward in rewards):
             return False
 
+        # The near points are the nodes, clipped to the box that leaves out the share `_SELDOM` of the visits on each
+        # side. The far points are twice as far from the mean of those.
         visited_ranges = [
             np.interp([_SELDOM, 1 - _SELDOM], marginal(self.pilot, axis).cumsum(), nodes)
             for axis, nodes in enumerate(mesh.axes)
@@ -171,6 +174,7 @@ class GridPlan(NamedTuple):
 
         if self.kept is not None:
             # A time that is kept from just before a date is the start of that date's instant, and needs no new edge.
+            # An instant is `2 * side_offset` long, as `step_times` makes it.
             sharp_times = timeline.times[timeline.is_sharp]
             instant_ends = self.kept[:, None] + 2 * timeline.side_offset
             begins_instant = (abs(instant_ends - sharp_times) < timeline.side_offset).any(-1)
@@ -411,6 +415,8 @@ def _grading(
         hull: The range of the starts along the axis.
         tails: The weight of scores far out, where a score of 0 has the weight 1.
     """
+    # Each node's visits are split between the cells beside it. `below` and `above` are the shares on each side of a
+    # node, and its normal score is `Φ⁻¹(below / (below + above))`.
     in_cells = (visits[1:] + visits[:-1]) / 2
     in_cells[[0, -1]] += visits[[0, -1]] / 2
     below = np.r_[0, np.cumsum(in_cells)]
@@ -430,6 +436,8 @@ def _grading(
     # The weight falls from 1 to `tails` as a Gaussian in the score, with a standard deviation of 2.
     by_score = np.maximum(np.diff(scores), 0) * (tails + (1 - tails) * np.exp(-(middle_scores**2) / 8))
     by_length = np.diff(np.clip(nodes, core.min(), core.max()))
+    # Each cell's share of the nodes has three parts. The first follows the score. The second is even over the core,
+    # which holds every start however few visits it has. The third keeps every share above 0, for the logarithm below.
     shares = (
         by_score / (by_score.sum() or 1)
         + _CORE_WEIGHT * by_length / (by_length.sum() or 1)
