@@ -311,7 +311,8 @@ def _density_with_bars(estimate: Estimate, z: Float[np.ndarray, " point"]) -> tu
                 bars += abs(averaged_density(moved_law) - heights)
     if draws:
         # The relative standard error is one over the root of the number of draws in a piece of the spline. Pieces hold
-        # fewer draws towards the tails.
+        # fewer draws towards the tails. With the knots of `density._knots`, one at the level `p` holds about the share
+        # `4 √(p (1 - p)) / pieces` near the median, and down to half of that far out.
         levels = np.clip(estimate.law.cdf(z), 1 / (draws + 1), 1 - 1 / (draws + 1))
         draws_in_piece = draws * 4 * root(levels * (1 - levels)) / spline_pieces(draws, error)
         bars += STANDARD_ERRORS * heights / root(draws_in_piece)

@@ -376,6 +376,8 @@ class Probability(Statistic):
         is_near = (law.edges[..., 1:] >= level - margin) & (law.edges[..., :-1] <= level + margin) & (law.mass > 0)
         width = xp.where(is_near, law.high, -np.inf).max(-1) - xp.where(is_near, law.low, np.inf).min(-1)
         near_mass = law.mass * is_near
+        # Moving a cell by `b` changes the area under the CDF by `b` times its mass. Within one source these changes may
+        # cancel, and the sources then add by their sizes.
         area_by_source = (bias * near_mass[..., None, :]).sum(-1)
         # Near an atom the width may be tiny, and a chance cannot move by more than 1.
         change = xp.minimum(divide(abs(area_by_source).sum(-1), width), 1)

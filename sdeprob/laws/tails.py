@@ -100,6 +100,8 @@ def tails_of(law: QuantileFunction, draws: int) -> Tails:
     # come yet.
     greatest_index = xp.where(fit.is_good, _GREATEST_INDEX, _GREATEST_INDEX_WITHOUT_FIT)
     index = xp.clip(fit.tail_index + fit.standard_error, _LEAST_INDEX, greatest_index)
+    # The line with that index is followed to rank 1, where the module's formula gives the gap `σ (1 - 2^-ξ) / ξ`. An
+    # atom makes this 0, and with it the scale and the excess.
     gap_at_rank_one = is_continuous * xp.exp(fit.mean_log_gap + index * fit.mean_log_rank)
     scale = gap_at_rank_one * index / (1 - 2.0**-index)
 
