@@ -71,7 +71,8 @@ def return_range(pilot: Pilot, grid: Grid, starts: Float[np.ndarray, "start d"],
     if has_one_return(grid):
         return Range(0.0, 0.0, Grading(np.zeros(1), np.ones(1)))
 
-    # The pilot's moments give a range, which one payment of a jump may pass.
+    # The range is the mean ± `_DEVIATIONS` deviations, at those of the pilot's nodes that lie within this grid's mesh.
+    # A rare jump can pay more than that, so each side is widened by one extreme payment. The axes are `(time, node)`.
     trial_points = pilot.grid.mesh.points
     is_on_grid = ((trial_points >= grid.mesh.points[0]) & (trial_points <= grid.mesh.points[-1])).all(-1)
     mean = pilot.moments.mean - origin(pilot.grid.times)[:, None]
@@ -87,6 +88,7 @@ def return_range(pilot: Pilot, grid: Grid, starts: Float[np.ndarray, "start d"],
     low = max(low, bounds[:, 0].min() - margin)
     high = min(high, bounds[:, 1].max() + margin)
 
+    # The spacing is a typical start's scale plus the distance from the starts' means, so it is linear between knots.
     start_means = pilot.grid.mesh.interpolation(starts, 2) @ mean[0]
     knots = np.unique([low, high, *np.clip([start_means.min(), start_means.max()], low, high)])
     spacing = np.median(pilot.scales) + abs(knots - np.clip(knots, start_means.min(), start_means.max()))
@@ -118,7 +120,8 @@ def _jump_payment_range(grid: Grid) -> Float[np.ndarray, " 2"]:
 def _support_without_jump_payments(grid: Grid) -> Float[np.ndarray, "kept 2"]:
     """Returns the `support` that the return would have if the jumps after which paths go on paid nothing.
 
-    It goes backwards in time, as if a path could be at the best node, or the worst, in every step.
+    It goes backwards in time, as if a path could be at the best node, or the worst, in every step. So the bounds
+    ignore which nodes a path can reach, and may be loose. Until the end they are held as `(-least, greatest)`.
     """
     bounds = _payment_bounds([grid.final()]).max(0)
     if grid.is_stationary:
@@ -129,10 +132,11 @@ def _support_without_jump_payments(grid: Grid) -> Float[np.ndarray, "kept 2"]:
         if length:
             times = stage_times(late, early) if grid.is_changing else [early]
             chains = [grid.chain(t) for t in times]
-            # A path may end at any time within the step.
+            # A path may end at any time within the step. Its return is monotone in that time, so the extremes are an
+            # ending at the late end, which is added here, and one at the early end, which `_bounds_before` adds.
             later = np.concatenate([bounds[None], *(_payment_bounds(chain.endings) for chain in chains)]).max(0)
             bounds = np.max([_bounds_before(chain, later, length) for chain in chains], axis=0)
-        elif date := grid.date_map(late):
+        elif date := grid.date_map(late):  # a step of length 0 is an instant, in which only a date can pay
             going_on = bounds + np.outer(date.amounts, _SIGNS)
             bounds = np.r_[going_on, _payment_bounds([date.ending])].max(0)
         history.append(bounds)
@@ -149,6 +153,8 @@ def _bounds_before(chain: Chain, later: Float[np.ndarray, " 2"], length: float) 
     """Returns `(-least, greatest)` of the return before a step of this length, given that pair after it.
 
     The extremes come from staying at one node for the whole step, which may be endless, or from ending at once.
+    Staying at a node with the reward rate `r` and the discount rate `β` for the time `h` gives the return
+    `r (1 - exp(-β h)) / β + exp(-β h) later`. For an endless step that is `r / β`, and `later` is not used.
     """
     reward = np.outer(chain.reward[chain.is_free], _SIGNS)
     rate = chain.rate[chain.is_free, None]
@@ -156,7 +162,8 @@ def _bounds_before(chain: Chain, later: Float[np.ndarray, " 2"], length: float) 
         # This is `gain + factor * later` of `accrual`, written as a change of `later`.
         staying = later + (reward - rate * later) * length * exprel(-rate * length)
     else:
-        # With no discount, staying for ever either earns without bound or sets no bound at all.
+        # Where `β <= 0`, staying for ever is unbounded if the reward has this side's sign, and is taken to be so if
+        # `β < 0`. Otherwise it gains nothing over ending, and `-inf` keeps it out of the maximum.
         undiscounted = np.where((reward > 0) | (rate < 0), np.inf, -np.inf)
         staying = divide(reward, rate, undiscounted)
     candidates = [staying, _payment_bounds(chain.endings)]

@@ -32,7 +32,9 @@ def exponential(
     """
     nodes = len(source)
     row_norms = abs(generator).sum(1) * length
+    # Each row advances by its own time: the whole `length`, or less if it is slowed.
     row_lengths = length * _MOST_JUMPS / np.maximum(row_norms, _MOST_JUMPS)
+    # This many halvings bring every row's norm to at most 1/2, which `_TAYLOR_TERMS` assumes.
     squarings = math.ceil(math.log2(np.clip(row_norms.max(), 0.5, _MOST_JUMPS) * 2))
     scaled = sparse.diags_array(row_lengths / 2**squarings) @ generator
 
@@ -43,7 +45,7 @@ def exponential(
         blocks = first_term + scaled @ blocks / order
     blocks[:, :nodes] += np.eye(nodes)
 
-    # Doubling the time takes the blocks `[P, I]` to `[P P, P I + I]`.
+    # Doubling the time takes the blocks `[P, S]` to `[P P, P S + S]`, where `S` is the integral.
     for _ in range(squarings):
         blocks[abs(blocks) < _NEGLIGIBLE] = 0
         integral = blocks[:, nodes:]
@@ -58,13 +60,20 @@ def spread_over_step(ending: Ending, chain: Chain, middle: float, length: float,
     If a fixed amount were always paid at one time of the step, the law of the return would be a set of atoms. So it is
     paid at several, with the reward and the discount between each and the middle. A random amount is paid at the
     middle. All amounts are measured from the value of the annuity `origin`.
+
+    An amount `a` that is paid at the time `middle + s`, where `s` may be negative, becomes
+
+        (r - origin.income) (1 - exp(-β s)) / β + exp(-β s) (a - origin(middle + s))
+
+    for the reward rate `r` and the discount rate `β`.
     """
     edges, low, high = ending.laws
-    is_fixed_amount = low.shape[-1] == 1
+    is_fixed_amount = low.shape[-1] == 1  # the axes are `(law, cell)`, and a fixed amount has one cell
     count = _PAYMENT_TIMES if is_fixed_amount else 1
     offsets = (middle_levels(count) - 0.5) * length
 
-    # The rates of reward and of discount are averaged over the nodes, by how often paths end from each.
+    # The rates of reward and of discount are averaged over the nodes, by how often paths end from each, since
+    # nodes may share a law. What reflection pays is left out, since as a rate it grows without bound with finer meshes.
     ending_rates = ending.weights.sum(1) * chain.is_free
     reward = divide(ending_rates @ (chain.reward - chain.pushing), ending_rates.sum())
     discount_rate = divide(ending_rates @ chain.rate, ending_rates.sum())

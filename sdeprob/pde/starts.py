@@ -41,14 +41,19 @@ def place(
 
     An absorber comes before the horizon, and a path that is absorbed is not reflected. Jumps and updates pass
     `has_horizon=False`, since their landings at the horizon are paid later, by the grid's final ending.
+
+    A start that is exactly on an absorber ends only if it would cross it at once. One at the horizon is still
+    reflected, and paid for that, before it ends.
     """
     table = tabulate(problem, times, starts)
     is_absorbed = (table.excess > 0) | ((table.excess == 0) & table.outward)
     horizon = problem.horizon if has_horizon and problem.horizon is not None else np.inf
+    # There is a column for each absorber, and a last one for the horizon. The first that is true ends the path.
     has_ended = np.c_[is_absorbed, times >= horizon]
     ending = np.where(has_ended.any(-1), has_ended.argmax(-1), -1)
 
     size = problem.layout.size
+    # The running extremes come from the table, which has them even if the starts do not.
     points = np.c_[starts[:, :size], table.flat[:, size:]]
     paid = np.zeros(len(starts))
     positions = table.levels[:, len(problem.levels) - len(problem.reflectors) :]  # the reflectors' levels come last

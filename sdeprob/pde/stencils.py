@@ -58,16 +58,23 @@ class Domain(NamedTuple):
     gap: Float[np.ndarray, "2 d"]
 
     def arm(self, offset: Int[np.ndarray, "*node d"]) -> StencilArm:
-        """Returns the arm that adds `offset` to each node's indices, as far as the boundaries allow."""
+        """Returns the arm that adds `offset` to each node's indices, as far as the boundaries allow.
+
+        Only `step` is shortened by an absorber: `target` is still the node on or beyond it. If several absorbers are in
+        the way, the nearest counts. A blocked arm is never absorbed.
+        """
         wanted = self.mesh.indices + offset
         allowed = np.clip(wanted, self.outermost[0], self.outermost[1])
         target = self.mesh.number(allowed)
         step = self.mesh.at(allowed) - self.mesh.points
         is_blocked = (allowed != wanted).any(-1)
 
-        # The excess is taken to be linear along the step, and a boundary is where it is 0.
+        # The excess is taken to be linear along the step, and a boundary is where it is 0. The axes are
+        # `(node, absorber)`. A node beyond a boundary is taken to be on it, so that no share is negative.
         here = np.minimum(self.excess, 0)
         there = self.excess[target]
+        # The target is beyond the boundary, or short of it by at most `ON_BOUNDARY` of the node's own distance. The
+        # second test leaves out a step that runs along the boundary, where both are 0.
         crosses = (there >= ON_BOUNDARY * here) & (there > here) & ~is_blocked[:, None]
         shares = np.where(crosses, divide(-here, there - here), np.inf)
         # A last column, past the end of the step, gives each row a minimum even if there is no absorber.
@@ -99,11 +106,16 @@ def rates(
     """Returns jumps whose first two moments are the drift and the covariance, which is of second order in the mesh.
 
     Along an axis with drift `μ` and variance `v`, where the arms have the lengths `down` and `up`, their rates are
-    `(v - μ up) / (down (down + up))` and `(v + μ down) / (up (down + up))`.
+    `(v - μ up) / (down (down + up))` and `(v + μ down) / (up (down + up))`. They solve
+
+        up rate_up - down rate_down = μ,    up² rate_up + down² rate_down = v.
+
+    Only a mesh with two axes gets diagonal jumps. On any other, the covariance between components is ignored.
 
     Strong drift or correlation makes some rates negative. If `monotone`, the least diffusion that avoids this is added,
     and diagonal jumps reach further. If not, negative rates are allowed away from boundaries, and an upwind third
-    difference makes the drift stable and of third order.
+    difference makes the drift stable and of third order. Diffusion is then added only where that difference is not
+    taken: at the nodes that `_upwind_correction` leaves out, and along an axis with no drift at any node.
     """
     nodes, dimension = drift.shape
     arms = []
@@ -160,9 +172,12 @@ def _upwind_correction(
 ) -> tuple[list[ArmWithRate], Bool[np.ndarray, " node"]]:
     """Returns the jumps that cancel the central difference's leading error in the drift, and the nodes that get them.
 
-    That error is `drift down up f''' / 6`. The third derivative is taken from the pair of arms and a third arm that
-    reaches two nodes in the direction of the drift. So a node gets none near a break, a boundary or a sharp change in
-    the size of the cells.
+    That error is `drift down up f''' / 6`, and `f''' / 6` is the third divided difference. It is taken over the node,
+    the pair of arms and a third arm that reaches two nodes in the direction of the drift. That is the upwind side,
+    since the value at a node comes from where paths go next.
+
+    The difference needs `f` to be smooth over those nodes. So a node gets none if it or a neighbour is one of
+    `mesh.breaks`, or if an arm meets a boundary. Nor does it if the three cells differ by `_MOST_CELL_RATIO` or more.
     """
     mesh = domain.mesh
     down, up = _arm_lengths(domain, pair, axis)
@@ -227,11 +242,13 @@ def _monotone_offsets(domain: Domain, covariance: Float[np.ndarray, "node 2 2"])
     longest = max(round(np.sqrt(min(mesh.shape)) / 2), 1)
     candidates = np.indices((longest, longest)).reshape(2, -1).T + 1
     first_cell, second_cell = (np.gradient(axis)[index] for axis, index in zip(mesh.axes, mesh.indices.T, strict=True))
+    # This is `h₀ / h₁`. From here on the axes are `(node, candidate)`.
     aspect = (first_cell / second_cell)[:, None] * candidates[:, 0] / candidates[:, 1]
     cross = abs(covariance[:, 0, 1, None])
     share_of_first = divide(cross * aspect, covariance[:, 0, 0, None])
     share_of_second = divide(cross / aspect, covariance[:, 1, 1, None])
     share_taken = np.maximum(share_of_first, share_of_second)
+    # All steps that take no more than there is tie at 1, so the small penalty picks the shortest of them.
     cost = np.maximum(share_taken, 1) + _LENGTH_PENALTY * candidates.sum(-1)
 
     nodes_to_wall = np.minimum(mesh.indices - domain.outermost[0], domain.outermost[1] - mesh.indices)

@@ -36,7 +36,9 @@ def likely_timeline(
 ) -> Timeline:
     """Returns the timeline that a grid will probably have to follow, for estimating costs and refusing problems.
 
-    With no horizon its end is a guess, since only a pilot run can tell how long the paths matter.
+    With no horizon its end is a guess, since only a pilot run can tell how long the paths matter. If nothing can
+    change in time either, there is nothing to find, and the timeline ends at `t0`. `with_clocks` is as in
+    `find_timeline`.
     """
     end = problem.t0 if problem.horizon is None else problem.horizon
     if problem.horizon is None and (problem.changes_in_time or with_clocks):
@@ -85,8 +87,10 @@ def instants_among(times: Float[np.ndarray, " time"], timeline: Timeline | None)
 def is_followed(timeline: Timeline | None) -> bool:
     """Returns whether a grid's steps can follow all that happens in a timeline.
 
-    They cannot follow a pole of a coefficient, which shows as several tiny pieces that are not just the gaps between
-    dates or switches.
+    They cannot if the search for its times gave up, which its `warning` shows, or if a coefficient has a pole. No cubic
+    fits near a pole, so `pulses.smooth_cells` halves the cells there down to the precision of time. A pole therefore
+    shows as two or more tiny pieces. One between two sharp times does not count, since dates and switches may truly be
+    so close. Callers warn, mark the result as not converged, or decline the problem.
     """
     if timeline is None:
         return True

@@ -81,7 +81,11 @@ def simulate_transitions(
     steps: int,
     key: Array,
 ) -> Transitions:
-    """Simulates paths from each state, from the time `span[0]` to `span[1]`. All states get the same Sobol points."""
+    """Simulates paths from each state, from the time `span[0]` to `span[1]`. All states get the same Sobol points.
+
+    `steps` is about the number of time steps. Short pieces of the timeline add to it, and a state whose paths
+    are not finite is tried again with more.
+    """
     problem = problem.restarted(span[0])
     timeline = find_timeline(problem, span[1], states)
     # With nothing random all paths are the same, so one is simulated and then repeated.
@@ -92,10 +96,13 @@ def simulate_transitions(
     )
 
     def at_the_paths_levels(payment: Payment) -> Array:
+        # The law depends on neither the time nor the state, and all states have the same levels, so one row serves.
         law = payout(problem, payment, span[1], states[:1], draws=min(_DRAWS_PER_PATH * paths, MOST_DRAWS))
         # A path that is paid this has no later return, so its level is free to choose the payment.
         return law.quantile(level[:1])
 
+    # `_observe` took the path's own draw of such a payment out of the gain. The axes are `(state, path)`,
+    # `absorbed_by` is negative for a path that goes on, and an absorbed path's `discount` is that at its ending.
     for index, absorber in enumerate(problem.absorbers):
         if _has_shared_law(absorber.payment):
             gain = gain + (absorbed_by == index) * discount * at_the_paths_levels(absorber.payment)
