@@ -80,6 +80,14 @@ def evaluate(argument: str, value: Any, scope: Scope) -> Any:
 def _names_to_pass(argument: str, function: Callable[..., Any], scope: Scope) -> tuple[list[str], list[str]]:
     """Returns the names whose values the function is to be given by position, and those to be given by keyword.
 
+    The first of these cases that fits applies:
+
+    - A function that `sdeprob` built has a fixed way of being called.
+    - One from a library, such as `jnp.sin`, gets the `_default_input`.
+    - One whose required parameters are all in the scope gets each by its name.
+    - A callable object with one required parameter, such as a network, gets the `_default_input`.
+    - Any other is refused.
+
     A parameter that has a default still gets the scope's value if its name is there, and otherwise keeps the default.
     One that a `functools.partial` has bound is left alone.
     """
@@ -132,7 +140,11 @@ def _default_input(scope: Scope) -> list[str]:
 
 
 def _why_unknown(name: str, scope: Scope) -> str:
-    """Returns the end of the message for a function that asks for a name which is not in its scope."""
+    """Returns the end of the message for a function that asks for a name which is not in its scope.
+
+    A scope with no state is that of a level, a correlation or a start, for example. The other cases are names that only
+    some functions are given, so the message says which.
+    """
     known = [key for key in scope if key != STATE]
     if STATE not in scope:
         return f"which it cannot depend on. {suggestion(name, known)}"

@@ -94,6 +94,9 @@ def current_problem(model: Declaration, override: Override | None = None) -> Ful
 
     It is right if the model holds the same numbers and the same functions, and those functions, traced afresh, still
     have the same fingerprint. A model that holds anything else, such as a network, is built anew at each call.
+
+    The same function is not enough, since it may read a global that has changed. So the calls that the last build made
+    of the user's functions are logged, and only those are traced again, which costs less than a whole build.
     """
     try:
         declared = value_fingerprint((model, override), Function, _identity_of)
@@ -164,8 +167,12 @@ def _recording_calls(model: Declaration, calls: CallLog) -> Declaration:
 def _built(
     model: Declaration, override: Override | None, *, check: bool = False, weights: Mapping[str, Array] | None = None
 ) -> FullProblem:
-    """Traces every coefficient once. `weights` are those of the named parts of the rewards."""
+    """Traces every coefficient, and returns the problem. `weights` are those of the named parts of the rewards.
+
+    With `check`, the user's functions are traced twice to see that they are pure, and `_check_whole` is applied.
+    """
     model, override = renewed((model, override))
+    # The priors are taken first, since the next line replaces them in the model.
     uncertain = priors.uncertain(model.params)
     model = _with_open_parameters(model)
     reward_keys: RewardKeys = {}

@@ -203,10 +203,12 @@ class _DiffusionFinisher:
         Independent components take the root of their mean variance. Otherwise the matrices `√shareₐ σₐ` are set side by
         side, so each action gets Brownian motions of its own.
         """
-        if not taken.is_random:
+        if not taken.is_random:  # one share is 1, so the mean is that action's own amplitude
             return _averaged(argument, taken, amplitudes)
+        # The Itô correction of the blended amplitude would not be the mean of the actions' own corrections.
         if self._model.calculus == "stratonovich":
             raise ModelError("diffusion names action under a random policy, which needs calculus='ito'.")
+        # With a correlation, the roots would give the right variances, but the wrong covariances.
         if amplitudes[0].ndim == 1 and self._model.correlation is None:
             return _floored_root(_averaged(argument, taken, [amplitude**2 for amplitude in amplitudes]))
         self.copies = len(amplitudes)
@@ -215,7 +217,11 @@ class _DiffusionFinisher:
         return jnp.hstack([_floored_root(share) * matrix for share, matrix in zip(taken.shares, matrices, strict=True)])
 
     def mixing(self, model: Declaration, amplitude: Traced) -> Array | None:
-        """Returns the matrix that correlates the Brownian motions, for this model's parameters, or `None` for none."""
+        """Returns the matrix that correlates the Brownian motions, for this model's parameters, or `None` for none.
+
+        The amplitude must have been traced with `finish` and `blend` already, since those set the attributes. The model
+        is an argument so that it can be one whose parameters are traced.
+        """
         shape = amplitude.shape if self.shape_of_a_copy is None else self.shape_of_a_copy
         correlation = evaluate("correlation", model.correlation, parameter_scope(model))
         layout = self._model._layout if len(shape) == 1 else None  # the columns of a matrix are not components
@@ -320,6 +326,7 @@ class Builder(NamedTuple):
         if model.diffusion is None or is_zero(model.diffusion):
             return None
         diffusion = _DiffusionFinisher(model)
+        # Tracing also fills in `diffusion.noisy`, which is empty for a value such as `{}`.
         amplitude = self.traced("diffusion", model.diffusion, diffusion.finish, blend=diffusion.blend)
 
         def mixing_on_a_path(model: Declaration, _: Point) -> jax.Array:
@@ -327,7 +334,8 @@ class Builder(NamedTuple):
 
         # This checks the correlation, with a typical value for each uncertain parameter.
         mixing: Array | Traced | None = diffusion.mixing(model, amplitude)
-        # Such a correlation may differ between paths, so it is traced, and each path computes its own matrix.
+        # A correlation that is a function may read an uncertain parameter, and so differ between paths. It is then
+        # traced, and each path computes its own matrix.
         if isinstance(model.correlation, Function) and any(map(priors.is_open, model.params.values())):
             mixing = trace("correlation", mixing_on_a_path, model, model._layout)
         return Noise(amplitude, mixing) if diffusion.noisy else None
@@ -408,7 +416,9 @@ class Builder(NamedTuple):
     def _stops(self) -> Iterator[Absorber]:
         """Yields the absorbers by which the model's rule uses each `Stop`.
 
-        With no rule yet, each `Stop` is an absorber that keeps its dates and never ends a path.
+        With no rule yet, each `Stop` is an absorber that keeps its dates and never ends a path, since its excess is
+        -1. With a rule, a `Stop` may give two absorbers, one for all times and one for its dates: see
+        `StoppingRule._parts`. The rule is the model's policy, so its excess is given a policy's names.
         """
         rule = rule_of(self.model)
         unchecked = self._replace(check=False)  # the library made the rule, so it is known to be pure

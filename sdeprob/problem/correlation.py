@@ -35,7 +35,10 @@ def declared_correlation(correlation: Any, layout: Layout, diffusion: Any) -> An
 def mixing_matrix(
     correlation: Any, layout: Layout | None, noisy: Sequence[int], rows: int
 ) -> Float[Array, "row motion"] | None:
-    """Returns a matrix `L` for which `L Lᵀ` is the correlation, or `None` if that is the identity.
+    """Returns a matrix `L` for which `L Lᵀ` is the correlation of the noisy rows, or `None` if no mixing is needed.
+
+    The rows are driven by `L dW`, for independent motions `W`. So `L` is needed even with no correlation if only some
+    rows have noise: for three rows and `noisy=[0, 2]` it is `[[1, 0], [0, 0], [0, 1]]`.
 
     Args:
         correlation: A number for every pair, a matrix, a dict of pairs, or `None` for independence.
@@ -66,6 +69,7 @@ def mixing_matrix(
         matrix = _from_pairs(correlation, layout, noisy)
     else:
         matrix = _from_array(values.numbers("correlation", correlation), noisy, rows)
+    # A traced matrix has no values to check.
     factor = cholesky(matrix) if is_traced(matrix) else _checked_factor(matrix)
     return factor if len(noisy) == rows else embedding @ factor
 
@@ -99,7 +103,8 @@ def _check_pairs(pairs: Mapping[Any, Any]) -> None:
 def _unlabelled(correlation: Any, layout: Layout) -> Any:
     """Returns a DataFrame as a matrix in the layout's order, or as a dict of pairs if it names only some components.
 
-    Any other value is returned as it is.
+    Any other value is returned as it is. For a state labelled `a, b, c`, a frame over `a` and `c` gives
+    `{(2, 0): value}`, so `b` is independent of both.
     """
     if not is_pandas(correlation) or correlation.ndim != 2:
         return correlation
@@ -166,7 +171,12 @@ def _from_array(array: Array, noisy: Sequence[int], rows: int) -> Float[Array, "
 
 
 def _checked_factor(matrix: Float[Array, "n n"]) -> Float[Array, "n n"]:
-    """Returns the Cholesky factor of a concrete matrix, and refuses one that is no correlation matrix."""
+    """Returns the Cholesky factor of a concrete matrix, and refuses one that is no correlation matrix.
+
+    LAPACK is tried first, since `cholesky` loops in Python. Its factor is kept only if every pivot, the square of a
+    diagonal entry, is above `_LEAST_PIVOT`. Otherwise the matrix is singular or impossible, and its least eigenvalue
+    tells which.
+    """
     asymmetry = np.abs(matrix - matrix.T).max()
     diagonal_error = np.abs(np.diag(matrix) - 1).max()
     if asymmetry > _ROUNDING or diagonal_error > _ROUNDING:

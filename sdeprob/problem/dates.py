@@ -107,6 +107,8 @@ class Schedule(eqx.Module):
         """Returns consecutive dates that include all those from `start` to `end`, as (first's position, dates).
 
         There may be more on either side: a list is returned whole, and a period with a margin against rounding.
+        A period that gives more than `MOST_DATES` dates is refused. Its date at position `p` is
+        `origin + (p + 1) every`, so `origin` must have been set.
         """
         if self.times is not None:
             return 0, np.asarray(self.times, float)
@@ -114,7 +116,7 @@ class Schedule(eqx.Module):
         origin = float(self.origin)
         every = float(self.every)
         periods = (end - start) / every
-        if periods > MOST_DATES + 0.5:
+        if periods > MOST_DATES + 0.5:  # the half keeps rounding from refusing exactly `MOST_DATES`
             raise ModelError(
                 f"{self.argument} is {every:g}, which gives {periods:.3g} dates up to t = {end:g}, and the limit is "
                 f"{MOST_DATES:,}. Raise every, or declare so frequent a payment as a reward per unit time."
@@ -175,10 +177,13 @@ class At(eqx.Module):
     update: Any
 
     def __init__(self, times: Any = None, *, every: Any = None, reward: Any = 0.0, update: Any = None):
+        # Amounts are paired with dates by position, so a Series of amounts is first put in the dates' order. Its labels
+        # are matched here with those of `times`, if that is a Series too, and otherwise below with the dates.
         times, reward = in_one_order(times, reward)
         self.schedule = Schedule.of("At", "times", times, every)
         if times is not None and not is_series(times):
             reward = _in_order_of_dates(reward, times)
+        # A dict is a reward with named parts. One with other keys is probably meant as `{date: amount}`.
         if isinstance(reward, Mapping) and not all(isinstance(key, str) for key in reward):
             raise ModelError("At's reward is a dict: give the dates as times, and a list with an amount for each.")
         self.reward = values.reward("At's reward", 0.0 if reward is None else reward, may_be_random=True)

@@ -300,7 +300,9 @@ def _in_order_of(labels: Labels, parameter: Any) -> Any:
 def _check_name_clashes(model: Declaration) -> None:
     """Refuses a key of `x0`, `params` or `track` that a function's argument could confuse with another name.
 
-    A name is reserved only in a model that can give it a meaning, so one with no jumps may have a parameter `size`.
+    `t` and `action` are always reserved, and so is `x`, except as a key of `x0`. The other names are reserved only in a
+    model that can give them a meaning, so one with no jumps may have a parameter `size`. No two of the three dicts may
+    share a key.
     """
     meanings = {"t": "the time", "action": "the action"}
     # An optimized policy takes the running extremes by keyword, beside `accrued` and `discount`.

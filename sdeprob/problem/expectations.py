@@ -59,6 +59,13 @@ def _cells_from_draws(draws: Float[Array, "*batch n"], log_densities: Float[Arra
 
     For a continuous law, each cell runs from one draw to the next. For a discrete law, each value is an atom. A row
     whose density does not explain its draws, as with a censored law, keeps them as atoms of equal probability.
+
+    With sorted draws `xᵢ` and the density `p`, cell `i` has a mass in proportion to
+
+        2 (xᵢ₊₁ - xᵢ) / (1 / p(xᵢ) + 1 / p(xᵢ₊₁))    for a continuous law, and 0 for the last cell,
+        p(xᵢ)                                        for a discrete law, and 0 if the next draw is the same.
+
+    The masses are scaled to sum to 1, which shares out the probability of all that the draws did not reach.
     """
     xp = namespace(draws, log_densities)
     count = draws.shape[-1]
@@ -78,6 +85,7 @@ def _cells_from_draws(draws: Float[Array, "*batch n"], log_densities: Float[Arra
         density_cdf = xp.cumsum(masses, -1) / masses.sum(-1, keepdims=True)
 
     # This is the Kolmogorov-Smirnov test of the density against the draws. An unknown density, NaN, fails it.
+    # Among equal draws only the last is compared, since only there have both functions counted the whole atom.
     empirical_cdf = np.arange(1, count + 1) / count
     distance = (is_last_of_its_value * abs(density_cdf - empirical_cdf)).max(-1, keepdims=True)
     density_fits = distance < _KOLMOGOROV / np.sqrt(count)

@@ -108,9 +108,20 @@ def updated_state(
 ) -> Float[Array, " d+tracked"]:
     """Returns the flat state after the `update` of an `At`, followed by the running extremes.
 
-    `value` is the whole new state, or a dict of what changes. What it leaves out stays as it is at the point.
+    `value` is the whole new state, or a dict of what changes. What it leaves out stays as it is at the point. The forms
+    that it may have depend on the state:
+
+    - For one array, it is the new array, or a dict with the key `x`.
+    - For a dict or a tuple, it is a dict with some of the keys, or what `Layout.arranged` makes one, such as a tuple.
+      If the state has only one key, the value of that key will do.
+
+    Any dict may also set running extremes, by their names. Each array may be given as a distribution, or as one number
+    that all its entries take.
     """
     value = layout.arranged(argument, value)
+    # Two kinds of bare value are refused. With several keys, it does not say which of them it sets. A scalar
+    # distribution for several components would be refused by `_sampled` too, but with advice to use `on=`, which an
+    # `At` does not have.
     if not isinstance(value, Mapping) and (len(layout.keys) > 1 or _is_one_draw_for_many(layout, value)):
         form = "a dict of what changes" if layout.keys else f"the shape {layout.shapes[0]}"
         raise ModelError(f"{argument} must give the state's form, which is {form}.")

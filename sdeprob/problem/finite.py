@@ -77,10 +77,13 @@ def _transition_and_ending(transition: Any) -> tuple[sparse.csr_array, np.ndarra
     if given.ndim != 2 or given.shape[0] != given.shape[1] or given.shape[0] == 0:
         raise ModelError(f"transition must be a square matrix, with a row for each state; got shape {given.shape}.")
     matrix = sparse.csr_array(given, dtype=float, copy=True)
+    # A stored 0 would fail the next test, which asks for positive entries so that NaN fails it too.
     matrix.eliminate_zeros()
     if not (matrix.data > 0).all():
         raise ModelError("transition holds probabilities, so none may be negative or NaN.")
     totals = matrix.sum(1)
+    # An excess within float32's rounding is allowed in any dtype, and is scaled away below. A shortfall is judged by
+    # the dtype's own rounding, since a small chance of ending may be meant.
     if totals.max() > 1 + _FLOAT32_ROUNDING:
         raise ModelError(
             f"Row {totals.argmax()} of transition sums to {totals.max():g}. Entry [i, j] is the chance of going "

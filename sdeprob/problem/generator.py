@@ -67,7 +67,8 @@ def quantile_residual_of(model: Declaration, problem: FullProblem, q: object) ->
     """Returns, as a function of `(x, u, t)`, the residual of a candidate `q` for the return's quantile at level `u`.
 
     The residual is `∂q/∂t + L q + r - βq - ½ ∂/∂u (D / (∂q/∂u))`, where `r` is the reward, `β` the discount rate and
-    `D = |σᵀ∇q|²`. It is 0 for the true quantile function.
+    `D = |σᵀ∇q|²`. It is 0 for the true quantile function, as `docs/methods.md` explains. The candidate should
+    increase with `u`: where `∂q/∂u` is not positive, the last term is taken to be 0.
     """
     require_markov(problem, "quantile_residual")
     if problem.jumps:

@@ -58,7 +58,9 @@ def check_at(
 def check_fixed_indices(problem: FullProblem, start: Array) -> None:
     """Refuses an index that is out of range, and has the same value in every state and at all times.
 
-    An index that varies may be out of range only where no path goes, so it is left to `check_lookups_on_paths`.
+    An index that varies may be out of range only where no path goes, so it is left to `check_lookups_on_paths`. An
+    index counts as fixed if every one of the `scattered` points misreads, and all with the same value. A coefficient
+    with traced numbers is skipped, since its indices have no values yet.
     """
     for traced in problem.coefficients:
         if lookups_of(traced.program) and not is_traced(traced, problem.t0, problem.horizon, start):

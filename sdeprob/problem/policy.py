@@ -93,6 +93,8 @@ def choices(model: Declaration, point: Point, override: Override | None = None) 
     """Returns the actions that the policy, or an override of it, takes at a point.
 
     A model with neither takes an arbitrary allowed action, which serves to check the shapes of its coefficients.
+    It must then have `actions`. An override that is held for ever replaces the policy, which is not run. One with a
+    `hold` is taken until `t0 + hold`, and the policy follows.
     """
     as_allowed = _action_checker(model, point)
     if override is not None and override.hold is None:
@@ -123,7 +125,11 @@ def choices(model: Declaration, point: Point, override: Override | None = None) 
 
 
 def _action_checker(model: Declaration, point: Point) -> Callable[[str, object], Array]:
-    """Returns a function of `(argument, action)` that gives an action its declared shape, and clips it to any ends."""
+    """Returns a function of `(argument, action)` that gives an action its declared shape, and clips it to any ends.
+
+    It does not check that an action is among the listed ones, since the action may be traced. If the model declares no
+    `actions`, any shape will do.
+    """
     ends = None
     shape = None
     if isinstance(model.actions, Interval):

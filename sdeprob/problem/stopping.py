@@ -140,6 +140,8 @@ class StoppingRule(Policy):
 
         A right that is not watched is decided on its nearest date. One that is watched is decided by its depth, except
         on a date of its own.
+
+        This joins the two for the user's calls and for plots. Solvers get them as separate absorbers, from `_parts`.
         """
         if not self.is_watched[right]:
             # The rule has no date on which to use the right.
@@ -180,7 +182,7 @@ class StoppingRule(Policy):
 
 def rule_of(model: Declaration) -> StoppingRule | None:
     """Returns the model's policy if that is a stopping rule, and refuses a policy that does not suit its `Stop`s."""
-    policy = getattr(model.policy, "original", model.policy)
+    policy = getattr(model.policy, "original", model.policy)  # a callable is stored inside a `Function`
     stops = model._stops
     has_another_policy = policy is not None and not isinstance(policy, StoppingRule)
     if stops and (model.actions is not None or has_another_policy):

@@ -103,7 +103,8 @@ class Traced:
         An `Open` constant that was not supplied takes its typical value, and `None` becomes zeros.
         """
         (size,) = self.type_of("x").shape
-        # On a grid the running extremes come at the end of `x`, and the jaxpr takes them separately.
+        # On a grid the running extremes come at the end of `x`, and the jaxpr takes them separately. A program
+        # that reads them gets the end of `x` even if that is empty, so that zeros never stand in for them.
         if point.tracked is None and point.x is not None and (len(point.x) > size or self.reads("tracked")):
             point = point._replace(x=point.x[:size], tracked=point.x[size:])
         values = [value.typical if isinstance(value, Open) else value for value in (*self.constants, *point, *extra)]

@@ -103,11 +103,13 @@ def find_clocks(problem: FullProblem, starts: Float[np.ndarray, "start d"]) -> C
     """
     if not may_have_clocks(problem):
         return None
+    # Each of the `_OFFSETS` gives one point, with a start and a time of its own. The axes are `(point, component)`.
     rows = np.linspace(0, len(starts) - 1, len(_OFFSETS)).astype(int)
     states = _spread(starts[rows, : problem.layout.size])
     times = problem.t0 + abs(_OFFSETS)
     drifts, is_moved_at_random = map(np.asarray, _motion(problem.between_dates(), times, states))
 
+    # A drift that depends on neither the time nor the state is exactly the same at all points, with no rounding.
     is_steady = (drifts == drifts[0]).all(0) & ~is_moved_at_random.any(0)
     # A component that stands still matters only as a date, as in `jnp.where(t < due, a, b)`.
     may_hold_dates = any(

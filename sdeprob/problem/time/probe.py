@@ -119,9 +119,12 @@ def _states_near(
     """Returns so many states near the starts, or more if the clocks have more settings. Clocks are not moved.
 
     Each other component is scaled by a factor of its own, so that the states differ even if there is only one start.
+    The starts are picked evenly, with repeats if there are too few. Of more than `MOST_CLOCK_STARTS` settings some are
+    left out, which `find_timeline` warns of if it matters.
     """
     if clocks is not None:
         starts = clocks.among(starts)
+        # Each setting needs a state. Going straight to the limit gives every such probe one shape to compile.
         if len(starts) > count:
             count = MOST_CLOCK_STARTS
     picked = starts[np.linspace(0, len(starts) - 1, count).round().astype(int)]

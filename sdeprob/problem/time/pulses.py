@@ -33,10 +33,13 @@ def smooth_cells(probe: Probe, edges: np.ndarray, switches: Switches, resolution
     Cells are split in two, at a kink if they hold one, until each is smooth and narrow. Only a rough cell leaves edges,
     which are its ends and the time at which it was split. A cell is rough if no cubic fits it. One that is merely wide
     is split only so that its halves are examined.
+
+    `edges` must be sorted, and must include both ends and every jump, since no cubic fits across one.
     """
     span = np.ptp(edges)
     kinks = switches.kinks
     deviations = abs(switches.signals - np.median(switches.signals, axis=0))[1:-1]  # an end may be a pole
+    # For each signal, a miss with less area than this is ignored, so that the far tail of a pulse gets no edges.
     least_area = _NEGLIGIBLE * span * deviations.mean(0)
     times, signals = _scan_with_kinks(probe, switches)
 
@@ -88,10 +91,12 @@ def _is_rough(
 ) -> Bool[np.ndarray, " cell"]:
     """Returns whether, in each cell, a cubic misses some signal by too much, and over more than its `least_area`.
 
-    `times` and `signals` are the scan, which shows a pulse that falls between the cell's own nodes.
+    `times` and `signals` are the scan, which shows a pulse that falls between the cell's own nodes. A cell is rough if,
+    for some signal, the largest miss is above both `_UNEXPLAINED * bend + rounding` and `least_area / width`.
     """
     widths = (high - low)[:, None]
     nodes = low[:, None] + widths * np.r_[_FITTED_SHARES, _CHECKED_SHARES]
+    # The axes are `(cell, node, signal)`. In `cubics`, the middle one holds the four Chebyshev coefficients.
     at_nodes = probe(nodes.ravel()).signals.reshape(*nodes.shape, signals.shape[-1])
     fitted, checked = np.split(at_nodes, [len(_FITTED_SHARES)], axis=1)
     cubics = _TO_COEFFICIENTS @ fitted
@@ -117,13 +122,16 @@ def _miss_on_the_scan(
     """
     cell_count, _, signal_count = cubics.shape
     miss = np.zeros((cell_count, signal_count))
+    # This is the last cell that begins well before each time, or -1. The time may still lie in a gap after that cell.
     cells = np.searchsorted(low + resolution, times) - 1
     inside = np.flatnonzero((cells >= 0) & (times < high[cells] - resolution))
     if not len(inside):
         return miss
     cells = cells[inside]
     positions = 2 * (times[inside] - low[cells]) / (high - low)[cells] - 1  # from -1 to 1 across the cell
+    # Each time is evaluated on its own cell's cubics, whose axes here are `(coefficient, time, signal)`.
     fitted = chebyshev.chebval(positions[:, None], cubics.swapaxes(0, 1)[:, cells], tensor=False)
+    # The times are sorted, so those of one cell are consecutive. A cell that holds none keeps the miss 0.
     first_of_each_cell = np.flatnonzero(np.diff(cells, prepend=-1))
     miss[cells[first_of_each_cell]] = np.maximum.reduceat(abs(fitted - signals[inside]), first_of_each_cell)
     return miss

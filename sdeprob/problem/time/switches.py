@@ -37,6 +37,7 @@ class Switches(NamedTuple):
 
 def find_switches(probe: Probe, start: float, end: float, resolution: float) -> Switches | None:
     """Returns the switches between two times, each to well within `resolution`, or `None` if there are too many."""
+    # The scan is refined until it is not `_CROWDED`. A finest scan that still is has more than `MOST_SWITCHES`.
     for count in _SCAN_SIZES:
         scan = _scan_times(start, end, count, resolution)
         samples = probe(scan)
@@ -47,6 +48,7 @@ def find_switches(probe: Probe, start: float, end: float, resolution: float) -> 
             break
     times = scan
     branches = samples.branches
+    # The times of near misses join the scan for the bisection alone, so that a window between two samples shows.
     near_misses = _near_misses(probe, scan, samples, resolution)
     if len(near_misses):
         times, order = np.unique(np.r_[scan, near_misses], return_index=True)
@@ -99,7 +101,7 @@ def _bisected(
         high = np.r_[middle, high][holds_a_change]
         at_low = np.r_[at_low, at_middle][holds_a_change]
         at_high = np.r_[at_middle, at_high][holds_a_change]
-        if len(low) > 2 * MOST_SWITCHES:
+        if len(low) > 2 * MOST_SWITCHES:  # one switch may have two brackets until they are joined below
             return None
     switches = np.sort((low + high) / 2)
     # Changes in neighbouring brackets, as on both sides of one exact tie, are one switch.
@@ -135,7 +137,11 @@ def _dips(margins: Float[np.ndarray, "time margin"]) -> tuple[np.ndarray, np.nda
     """Returns the rows and the columns at which a margin is nearer to 0 than both its neighbours in time.
 
     It must also be less than a third of their sum, so a shallow dip far from 0 does not count. At even times, a
-    margin that reaches 0 in the shape of a V or of a parabola gives at most a quarter.
+    margin that reaches 0 in the shape of a V or of a parabola gives at most a quarter. The third leaves room for the
+    scan's uneven times.
+
+    A margin that changes its sign beside the time is no dip, since the scan shows that switch anyway. Of two equal
+    neighbours only the first counts. Only the earliest `_MOST_NEAR_MISSES` dips are returned.
     """
     with np.errstate(all="ignore"):
         signs = np.sign(margins[1:-1])

@@ -124,6 +124,7 @@ def find_timeline(
     plain = Timeline(np.array([problem.t0, end], float), np.zeros(2, bool), np.zeros((2, 0), int), 0.0)
     if not problem.changes_in_time and not (with_clocks and may_have_clocks(problem)):
         return plain
+    # The search branches on what it reads, so it must compute at once, even within an enclosing `jit`.
     with jax.core.eval_context(), jax.enable_x64(True):
         clocks = find_clocks(problem, starts) if with_clocks else None
         settings = starts if clocks is None else clocks.settings(problem, starts, float(end))
@@ -176,7 +177,7 @@ def _searched_timeline(
     """Returns the timeline of the schedules' dates, and of the switches and pulses that the probe shows.
 
     `date_rounding` and `end_rounding` are the relative differences that rounding explains, between two dates and
-    between a date and an end.
+    between a date and an end. The result is cached by value, so the arguments hold all that it depends on.
     """
     start = float(probe.t0)
     span = end - start
@@ -194,6 +195,7 @@ def _searched_timeline(
         times = ends
 
     passed = _passed_counts(schedules, dates, times)
+    # `sharp_times` begins and ends with the two ends, which are there whether or not anything happens at them.
     is_sharp = np.isin(times, sharp_times[1:-1])
     is_sharp[-1] = (passed[-1] != passed[-2]).any()  # the end is sharp only if a date falls on it
     # A switch is placed to within one resolution, so an offset of two is sure to be on the right side of it.
@@ -232,6 +234,9 @@ def _with_switches_and_pulses(
 
     The sharp ones are the given times, the jumps, and the kinks if those are few. Many kinks, as of a long table for
     `jnp.interp`, get an edge only where `smooth_cells` needs one.
+
+    `times` must be sorted, and include `start` and `end`. With too many switches nothing is added, and with too many
+    pulses only the switches are. Both cases give a warning.
     """
     switches = find_switches(probe, start, end, resolution)
     if switches is None:
@@ -239,6 +244,7 @@ def _with_switches_and_pulses(
     sharp_switches = switches.jumps
     if len(switches.kinks) <= _FEW_KINKS:
         sharp_switches = np.r_[switches.jumps, switches.kinks]
+    # A switch on a date is found only to within the resolution, so it is moved onto the date to leave no tiny piece.
     sharp_times = np.union1d(times, _snapped(sharp_switches, times, resolution))
 
     edges = smooth_cells(probe, sharp_times, switches, resolution) if switches.signals.size else sharp_times
