@@ -60,12 +60,14 @@ def expm1(x: Scalar) -> Scalar:
 def log(x: Scalar) -> Scalar:
     """The error is at most 2 ulp."""
     exponent, mantissa = _logarithm_parts(x)
+    # With x = 2ⁿ (1 + f), log x = n log 2 + log(1 + f). Below, `fraction` is f, which is exact, and `ratio` is s.
     # With s = f / (2 + f), log(1 + f) = 2 atanh(s) = f - s (f - 2 s²/3 - 2 s⁴/5 - ...).
     fraction = mantissa - 1
     ratio = fraction / (mantissa + 1)
     square = ratio * ratio
     series = square * _polynomial([2 / (2 * k + 3) for k in range(10 if x.bits == 64 else 4)], square)
     high, low, _ = _in_parts(_LOG_OF_TWO, x.dtype)
+    # `log 2` is `high + low`. The small terms are added first, so that the large one is rounded only once.
     value = _fused(exponent, high, exponent * low + (fraction - ratio * (fraction - series)))
     return _at_the_ends_of_log(x, value)
 
@@ -107,7 +109,10 @@ def tan(x: Scalar) -> Scalar:
 
 
 def power(x: Scalar, y: Scalar) -> Scalar:
-    """The error is at most 2 ulp, and none for a whole power of a whole number that is below 2⁴⁸."""
+    """The error is at most 2 ulp, and none for a whole power of a whole number if the result is below 2⁴⁸.
+
+    It computes `exp(y log |x|)`. A float32 is widened first, since `_precise_log` takes only doubles.
+    """
     if x.bits == 32:
         return power(x.astype(np.float64), y.astype(np.float64)).astype(np.float32)
     size = abs(x)
@@ -118,8 +123,10 @@ def power(x: Scalar, y: Scalar) -> Scalar:
     rest = where(abs(product) < 1000, _fused(y, high, -product) + y * low, 0)
     half_scale, excess = _exponential_parts(product, rest)
     value = (2 * excess + 2) * half_scale
-    # What follows makes small whole powers exact, and gives the signs and the special cases of C's `pow`.
+    # Below 2⁴⁸ an error of 2 ulp is at most 1/16, so rounding makes a whole power exact.
     value = where(_is_whole(size) & _is_whole(y) & (y > 0) & (value < 2.0**48), intrinsic("rint", value), value)
+    # The rest follows C's `pow`. An odd power keeps the sign of `x`, and a fractional power of a finite negative `x`
+    # is NaN. Any number to the power 0, 1 to any power, and -1 to an infinite power are 1.
     value = where(_is_whole(y) & ~_is_whole(y * 0.5), intrinsic("copysign", value, x), value)
     value = where((x < 0) & (x > -np.inf) & ~_is_whole(y), np.nan, value)
     is_one = y.compare("eq", 0) | x.compare("eq", 1) | (size.compare("eq", 1) & abs(y).compare("eq", np.inf))
@@ -170,6 +177,7 @@ def _exponential_parts(x: Scalar, rest: Scalar | None = None) -> tuple[Scalar, S
     # This writes `2 ** (count - 1)` bit by bit. The bias of the exponent's field is `maxexp - 1`.
     half_scale = ((bits + (info.maxexp - 2)) << info.nmant).view(x.dtype)
     high, low, _ = _in_parts(_LOG_OF_TWO, x.dtype)
+    # The remainder `r = x - count log 2` is within `log(2) / 2` of 0, and `e = r + r² (1/2! + r/3! + ...)`.
     remainder = _fused(count, -high, x) - count * low
     if rest is not None:
         remainder = remainder + rest
@@ -203,9 +211,11 @@ def _precise_log(x: Scalar) -> tuple[Scalar, Scalar]:
     numerator = mantissa - 1
     denominator, denominator_low = _exact_sum(mantissa.like(1), mantissa)
     ratio = numerator / denominator
+    # This is the division's exact remainder, over the denominator.
     ratio_low = (_fused(-ratio, denominator, numerator) - ratio * denominator_low) / denominator
     square, square_low = _exact_product(ratio, ratio)
     cube, cube_low = _exact_product(square, ratio)
+    # To first order, `(s + δ)³ = s³ + 3 s² δ`. Here and below, products of two low parts are too small to count.
     cube_low = cube_low + square_low * ratio + 3 * square * ratio_low
     series = square * _polynomial([2 / (2 * k + 5) for k in range(11)], square)
     factor, factor_low = _exact_sum(x.like(_TWO_THIRDS[0]), series)
@@ -255,6 +265,7 @@ def _sine(x: Scalar, quarter_turns: int) -> Scalar:
     terms = range(1, 9 if x.bits == 64 else 6)
     sine = remainder + remainder * square * _polynomial([(-1) ** k / math.factorial(2 * k + 1) for k in terms], square)
     cosine = 1 + square * _polynomial([(-1) ** k / math.factorial(2 * k) for k in terms], square)
+    # The two lowest bits are the quadrant, also for a negative count: bit 0 picks the cosine, and bit 1 the sign.
     quadrant = bits + quarter_turns
     value = where((quadrant & 1).astype(bool), cosine, sine)
     return where((quadrant & 2).astype(bool), -value, value)

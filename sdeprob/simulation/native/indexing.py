@@ -173,6 +173,7 @@ def _pad(result: TensorSpec, x: Tensor, padding: Tensor, *, padding_config: Sequ
             is_inside = is_inside & (offset >= 0) & (index_in_x < size)
             is_on_an_element = (index_in_x * (between + 1)).compare("eq", offset)
             is_inside = is_inside & is_on_an_element
+            # In the padding there is no such element, so the nearest one is read, and `where` discards it.
             source.append(clamped(index_in_x, max(size - 1, 0)))
         return where(is_inside, x[tuple(source)], padding[()])
 
@@ -238,13 +239,18 @@ def _scatter(
     unique_indices: bool,
     indices_are_sorted: bool,
 ) -> Tensor:
-    """Each element looks through all the updates for its own, since lanes cannot write to different places."""
+    """Returns `x` with the updates applied in their order, each as `combine(old, update)`, as `x.at[i].add(u)` does.
+
+    Each element looks through all the updates for its own, since lanes cannot write to different places. The work is
+    the product of the two sizes, so a large scatter is left to XLA.
+    """
     # A plain scatter has an `update_jaxpr` only for `.at[].apply`. In the others it is what `combine` already does.
     if combine is _overwritten and update_jaxpr is not None:
         raise Unsupported("a scatter that applies a function")
     if result.size * updates.spec.size > _MOST_SCATTERED:
         raise Unsupported("a large scatter")
     window_axes, dropped_axes, _, batch_axes, _ = dimension_numbers
+    # A gather is told the sizes of its window. Here they are those of the updates' window axes, and 1 on other axes.
     lengths = (updates.shape[axis] for axis in window_axes)
     sizes = [1 if axis in (*dropped_axes, *batch_axes) else next(lengths) for axis in range(len(x.shape))]
     windows = _IndexedWindows(x, starts, sizes, mode, *dimension_numbers)

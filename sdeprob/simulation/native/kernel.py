@@ -99,8 +99,12 @@ class Call:
         assert 0 < count <= MOST_PATHS
         vectors = -(-count // kernel.lanes)
         room = vectors * kernel.lanes  # in each output, so that the last vector of paths can be written whole
+        # A thread claims whole vectors of paths at a time: see `_Writer._claim_paths`.
         paths_per_claim = kernel.lanes * min(-(-vectors // _CLAIMS), _MOST_CLAIMED)
-        words = [count, room, paths_per_claim]  # the kernel's arguments, as `_Writer` reads them
+        # The kernel's arguments are 64-bit words, which `_Writer` reads in this order: these three numbers, the address
+        # of each shared input, that of each table, the address and the last length of each per-path input, and the
+        # address of each result. An input that the kernel never reads has the form `None`, and gets no word.
+        words = [count, room, paths_per_claim]
         self._inputs = []  # which must outlive the call, since the kernel has only their addresses
         for array, form in zip(shared, kernel.shared, strict=True):
             if form is not None:
@@ -172,7 +176,11 @@ class _Writer:
         self.text = self.code.text(_SIGNATURE, _ATTRIBUTES)
 
     def _read_shared(self) -> None:
-        """Gives a tensor to each shared input and each constant. A large constant is passed in as one of `tables`."""
+        """Gives a tensor to each shared input and each constant. A large constant is passed in as one of `tables`.
+
+        Each call of `_table` takes the next word, so the order must be that in which `Call` lists the addresses. A
+        constant is copied, since it may be the caller's own array, which could change while the kernel is kept.
+        """
         translator = self._translator
         for value in self._program.shared:
             if value.is_needed:

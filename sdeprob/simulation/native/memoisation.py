@@ -23,7 +23,7 @@ def _visit(block: Block, depth: int, program: FlatProgram, counters: _Counters) 
     """Memoises the loops within a block, and returns the block's own statements that depend on counters alone.
 
     It adds what it learns to `counters`. Only a loop's body gathers the returned statements. Those in a branch stay
-    where they are, and only the loops within it are memoised.
+    where they are, and only the loops within it are memoised. `depth` is the block's, which is 1 for `program.path`.
     """
     memoisable = []
     for statement in block.statements:
@@ -31,6 +31,7 @@ def _visit(block: Block, depth: int, program: FlatProgram, counters: _Counters) 
         if not outputs:
             continue
         inputs = _inputs(statement, depth)
+        # A table has thousands of rows for each output, and serves every vector of paths that the thread takes.
         is_small_and_uniform = all(output.size <= MOST_IN_REGISTERS and not output.varies for output in outputs)
         # A value of depth 0 is computed once, before any path, and so never changes.
         reads_only_counters = all(value.depth == 0 or value in counters for value in inputs)
@@ -41,6 +42,7 @@ def _visit(block: Block, depth: int, program: FlatProgram, counters: _Counters) 
             for case in statement.cases:
                 _visit(case, depth + 1, program, counters)
         elif isinstance(statement, Loop):
+            # A counter need not count up by 1: a row is used again only if its keys are equal.
             for value in statement.carried:
                 if value.dtype.kind in "iu" and not value.shape and not value.varies:
                     counters[value] = (value,)

@@ -104,7 +104,11 @@ class _Reader:
         return len(self._blocks) - 1
 
     def _equation(self, equation: JaxprEqn, inputs: list[Value]) -> list[Value]:
-        """Reads one equation, and returns its outputs."""
+        """Reads one equation, and returns its outputs.
+
+        A call is inlined, control flow opens blocks, and any other primitive becomes one `Operation`. If no rule takes
+        it, its outputs are noted in `refused`, and `read` raises only if a result needs them.
+        """
         name = equation.primitive.name
         params = equation.params
         if name in _CALLS:
@@ -129,6 +133,7 @@ class _Reader:
         except Unsupported as error:
             self.refused += [(output, str(error)) for output in outputs]
             return outputs
+        # Two operations with one key give the same outputs. Parameters need not be hashable, so their text is used.
         key = (name, repr(params) if params else "", *inputs)
         return self._add(operation, key)
 
@@ -137,6 +142,8 @@ class _Reader:
 
         If an open block already has an operation with the same key, it returns the outputs of that one instead.
         Moving one is safe even out of a loop that never turns, since no rule has an effect or can trap.
+
+        A loop or a branch joins its block only once it has been read, so an operation that leaves it comes before it.
         """
         if key is not None:
             for known in self._known:
@@ -150,7 +157,7 @@ class _Reader:
             output.depth = depth
             output.sources = operation.inputs
         if operation.elementwise_cost:
-            self.arrays += operation.outputs
+            self.arrays += operation.outputs  # whose sizes `read` holds to `_LARGEST_VARYING`
         self._blocks[depth].statements.append(operation)
         self._known[depth][key] = operation.outputs
         return operation.outputs
@@ -215,7 +222,12 @@ class _Reader:
         )
 
     def _scan(self, inputs: list[Value], params: Mapping[str, Any]) -> list[Value]:
-        """Reads a `scan` as a `Loop` that also carries the number of the row, as its first value."""
+        """Reads a `scan` as a `Loop` that also carries the number of the row, as its first value.
+
+        The inputs are the constants, the carried values and then the arrays that it goes through. The outputs are the
+        last carried values, without that number, and then the stacked rows. An unknown parameter is refused, for the
+        reason that `_known_parameters` gives.
+        """
         for key in params:
             if key not in _SCAN_PARAMETERS:
                 raise Unsupported(f"the parameter {key} of scan")

@@ -43,7 +43,8 @@ _OPERATIONS: dict[str, Callable[[Scalar, Scalar], Scalar]] = {
 def _identity(operation: str, result: TensorSpec) -> Scalar:
     """Returns the result of the operation on no elements."""
     if operation not in ("max", "min"):
-        # The sum of floats starts from -0, which LLVM can drop, since adding it changes nothing.
+        # The sum of floats starts from -0, which LLVM can drop, since adding it changes nothing. Adding +0
+        # would turn -0 into +0. For `and`, -1 has every bit set, and as a Boolean it is true.
         return result.constant({"sum": -0.0, "prod": 1, "and": -1}.get(operation, 0))
     if result.dtype.kind == "f":
         return result.constant(-np.inf if operation == "max" else np.inf)
@@ -133,6 +134,7 @@ def _dot(
     lengths = tuple(left.shape[axis] for axis in left_summed)
     count = math.prod(lengths)
     sums = _PARTIAL_SUMS if count >= 4 * _PARTIAL_SUMS else 1
+    # The axes that the result takes from `right` follow all those of `left` that are not summed, batch axes included.
     first_of_right = len(left.shape) - len(left_summed)
 
     def element(position: Position) -> Scalar:
@@ -144,9 +146,11 @@ def _dot(
             second = right[_merged(position[first_of_right:], (*right_batch, *right_summed), inner)]
             return first.astype(result.dtype) * second.astype(result.dtype)
 
+        # In each turn, the partial sum `k` takes the product at the place `turn * sums + k`.
         def step(turn: Index, totals: Sequence[Scalar]) -> list[Scalar]:
             return [total + product(scaled(turn, sums, offset)) for offset, total in enumerate(totals)]
 
+        # The sum of no products is +0, and not the -0 from which other sums start.
         initial = _identity("sum", result) if count else result.constant(0)
         totals = fold(count // sums, [initial] * sums, step, result.varies)
         # The last products, which do not fill a turn, are added to the partial sums here.

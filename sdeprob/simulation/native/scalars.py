@@ -99,7 +99,10 @@ class Scalar:
         return Scalar(self.code, self.code.pure(f"icmp ne i{self.code.lanes} {mask}, 0"), BOOL, False)
 
     def astype(self, dtype: DTypeLike) -> Scalar:
-        """Returns the number converted to another type, as XLA converts it."""
+        """Returns the number converted to another type, as XLA converts it.
+
+        A float becomes an integer by `_saturated`, and an integer that does not fit its new type wraps around.
+        """
         dtype = np.dtype(dtype)
         if dtype == self.dtype:
             return self
@@ -109,6 +112,7 @@ class Scalar:
             return self._saturated(dtype)
         if self.known is not None:
             return constant(self.code, np.array(self.known, self.dtype), dtype)
+        # NumPy keeps a Boolean in a byte, but in LLVM it is one bit, so even `int8` is wider.
         is_wider = dtype.itemsize > self.dtype.itemsize or self.dtype == BOOL
         if self.is_float:
             return self._cast("fpext" if is_wider else "fptrunc", dtype)
@@ -116,6 +120,7 @@ class Scalar:
             return self._cast("sitofp" if self.dtype.kind == "i" else "uitofp", dtype)
         if is_wider:
             return self._cast("sext" if self.dtype.kind == "i" else "zext", dtype)
+        # LLVM's integers have no sign, so between equal widths the `bitcast` changes nothing but `dtype`.
         return self._cast("trunc" if dtype.itemsize < self.dtype.itemsize else "bitcast", dtype)
 
     def view(self, dtype: DTypeLike) -> Scalar:
@@ -128,6 +133,7 @@ class Scalar:
         if self.known is not None and other.known is not None:
             return constant(self.code, _COMPARISONS[relation](self.known, other.known), BOOL)
         if self.is_float:
+            # In LLVM an ordered comparison (`o`) fails for a NaN, and an unordered one (`u`) holds.
             instruction = "fcmp une" if relation == "ne" else f"fcmp o{relation}"
         elif relation in ("eq", "ne"):
             instruction = f"icmp {relation}"
@@ -218,7 +224,11 @@ class Scalar:
         raise TypeError("A scalar has no value while the kernel is being written: use `where`.")
 
     def _arithmetic(self, name: str, other: Operand) -> Scalar:
-        """Applies one of the operations in `_FOLDED`. For integers it adds no instruction if the result is known."""
+        """Applies one of the operations in `_FOLDED`. Floats take only `add`, `sub` and `mul`.
+
+        For integers it adds no instruction if both operands are known, or if one is neutral. A constant index then
+        stays `known`, so that `tensors.clamped` can resolve it while compiling.
+        """
         other = self.like(other)
         if self.is_float:
             # XLA too lets a product and a sum be fused, with one rounding.

@@ -72,6 +72,7 @@ def clamped(index: Index | Scalar, highest: int) -> Index:
     keeps a kernel from reading or writing outside an array.
     """
     if isinstance(index, Scalar):
+        # With `highest` at 0 the answer is 0, even for an index that is not known.
         if index.known is not None or highest == 0:
             known = 0 if index.known is None else int(index.known)
             return min(max(known, 0), highest)
@@ -185,6 +186,7 @@ class InMemory(Tensor):
         if place.high - place.low < _MOST_CHOICES:
             return _chosen(place, self._load)
         code = self.spec.code
+        # In a varying tensor, lane `l` of the element at the place `p` lies at `p * lanes + l`.
         offsets = place.scalar * code.lanes + lane_numbers(code) if self.spec.varies else place.scalar
         return gather(self.address, offsets, self.spec.dtype)
 

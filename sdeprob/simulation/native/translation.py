@@ -53,12 +53,14 @@ class Translator:
         """Writes the code of a block.
 
         Elementwise operations on arrays wait in groups by shape, until something else needs one of their results. Each
-        group is then fused into one pass over the elements.
+        group is then fused into one pass over the elements, so that its intermediate arrays are never stored. A waiting
+        group never reads another, since that other is written first. So the groups may be written in any order.
         """
         groups: dict[Shape, list[Operation]] = {}
         for statement in block.statements:
             if not any(output.is_needed for output in statement.outputs):
                 continue
+            # A nested block may read any earlier value without listing it, so all the groups are written before it.
             if not isinstance(statement, Operation):
                 self._finish(groups, list(groups))
                 if isinstance(statement, Loop):
@@ -100,7 +102,11 @@ class Translator:
                 self._fused(groups.pop(shape), shape)
 
     def _fused(self, operations: list[Operation], shape: Shape) -> None:
-        """Computes a group an element at a time, and keeps only the results that something outside it reads."""
+        """Computes a group an element at a time, and keeps only the results that something outside it reads.
+
+        The operations are in their order, and each gives one array of this shape. An input is a single number, or an
+        array that broadcasts to the shape. A small group is unrolled into registers, and a large one becomes a loop.
+        """
         read_within = Counter(value for operation in operations for value in operation.inputs)
         outputs = [operation.outputs[0] for operation in operations]
         kept = [value for value in outputs if self._readers[value] > read_within[value]]
@@ -151,6 +157,8 @@ class Translator:
             continue_if((goes_on.in_any_lane() & self._may_go_on()).name)
             self.block(loop.body)
             for place, rows in stacked.items():
+                # Only a scan stacks rows, and one of length 0 has no `row`. All its lanes take the same turns, so
+                # no lane needs to be masked here.
                 if loop.row is not None:
                     _set_row(rows, self.tensors[loop.row][()], self.tensors[loop.body.results[place]])
             changed = [place for place in needed if loop.body.results[place] is not loop.carried[place]]
