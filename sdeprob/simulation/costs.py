@@ -93,7 +93,9 @@ def speed() -> Speed:
 def chunk_size(problem: FullProblem, paths: int = 0) -> int:
     """Returns how many of so many paths XLA steps at a time on each device.
 
-    On a CPU a chunk fits a core's cache. An accelerator takes all the paths at once if its memory allows.
+    On a CPU a chunk fits a core's cache, whatever `paths` is. On accelerators that size is multiplied by `_WIDENING`
+    until the devices hold all the paths at once, as far as their memory and `_MOST_WIDENING` allow. Only these few
+    sizes occur, since each is compiled anew. The size may exceed `paths`, and the chunk is then padded.
     """
     if not problem.is_random and not devices.is_accelerated():
         return _DETERMINISTIC_CHUNK
@@ -180,7 +182,11 @@ def _two_core_seconds(problem: FullProblem, scheme: Scheme, jumps: float) -> flo
 
 @kept_with_first
 def _uninterrupted_seconds(problem: FullProblem, scheme: Scheme) -> float:
-    """Returns the time of one step of one path in XLA on two CPU cores, if nothing can interrupt it."""
+    """Returns the time of one step of one path in XLA on two CPU cores, if nothing can interrupt it.
+
+    It counts the normals, the drift, the diffusion, the reward and a flat amount for each boundary or running extreme.
+    The discount rate, dated events and the boundaries' own functions are not counted.
+    """
     normals = channels(problem, scheme, events_of(problem)).total
     # A step evaluates the drift twice, and the reward once.
     operations = 2 * problem.declared_drift.program.cost + problem.reward.program.cost
@@ -201,7 +207,10 @@ def _noise_operations(noise: Noise, dimension: int) -> int:
 
     A componentwise diffusion is evaluated at the step's start and on either side of the drifted state. A general one is
     evaluated at the start, at the drifted state, and on either side of that for each motion. These counts follow
-    `_correction` in `scheme.py`, and stand in for those of any other scheme.
+    `_correction` in `scheme.py`, and stand in for those of any other scheme. They are rough: a diffusion that reads
+    only the time is counted like one that reads the state, though the scheme evaluates it only twice.
+
+    A *product* is one call of `Noise.apply`, which multiplies by the mixing matrix and by a matrix amplitude.
     """
     if noise.amplitude.is_constant:
         evaluations = 0

@@ -34,7 +34,11 @@ _ROUNDING = 1e-4  # by which a solver's step of `dX = dW` may miss an increment 
 def to_terms(
     problem: FullProblem, brownian_path: diffrax.AbstractPath | None, *, stratonovich: bool
 ) -> diffrax.AbstractTerm:
-    """Returns the problem's drift and diffusion as Diffrax terms, which act on states in the user's form."""
+    """Returns the problem's drift and diffusion as Diffrax terms, which act on states in the user's form.
+
+    Boundaries and rewards are left out, as `Model.to_diffrax` says. Jumps and updates move the state, so a problem that
+    has them is refused. `stratonovich` says in which calculus the caller's solver will read the drift.
+    """
     require_markov(problem, "to_diffrax")
     if problem.jumps:
         raise ModelError("Diffrax terms cannot hold jumps. For the motion between them, use model.replace(jumps=[]).")
@@ -46,6 +50,7 @@ def to_terms(
     noise = problem.noise
 
     def point_at(t: Any, state: PyTree) -> Point:
+        # A solver's step may overshoot 0 in a nonnegative component, where a coefficient may be undefined.
         return problem.floored(Point(t, layout.flatten("y0", state)))
 
     def drift(t: Any, state: PyTree, args: PyTree) -> PyTree:
@@ -137,6 +142,9 @@ def _start_and_form(term: diffrax.AbstractTerm, y0: PyTree, args: PyTree) -> tup
 
     A tuple or a list may be one array, or may hold several parts. It holds parts if the term gives one value for each,
     and the model then has them in a dict. An array or a dict needs no change, and its structure is given as `None`.
+
+    For `y0 = (1.0, 0.0)`, a term that returns `(y[1], -y[0])` gives the start `{"x[0]": 1.0, "x[1]": 0.0}`. A term that
+    returns an array, or that cannot take a tuple, leaves `y0` as it is.
     """
     if not isinstance(y0, tuple | list):
         return y0, None

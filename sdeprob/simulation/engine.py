@@ -48,7 +48,10 @@ class Simulation(NamedTuple):
 
 
 def start_path(simulation: Simulation, origin: Origin, events: Sequence[Event] | None = None) -> PathState:
-    """Returns the path at `t0`. `events` replace the problem's own."""
+    """Returns the path at `t0`, ready for `advance_path`. It has ended already if it starts beyond a barrier.
+
+    `events` replace the problem's own. The state holds a memory for each, so `advance_path` must get the same events.
+    """
     problem = simulation.problem
     grid = simulation.grid
     if events is None:

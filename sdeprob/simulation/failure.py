@@ -46,7 +46,13 @@ def explain_failure(
     """Replays the first path that failed, and returns an error to raise, which says what happened to it.
 
     The run must have had the paths `range(paths)` from each start, with shared noise, so that a path's column in
-    `is_finite` is its number. The diagnosis is a guess from the saved states, and affects only the message.
+    `is_finite` is its number. The diagnosis is a guess from the saved states, and affects only the message. The
+    first of these cases that holds decides it:
+
+    1. The state and the return stay finite, so the fault is in what is observed of the path.
+    2. The state becomes infinite, or grows by `_EXPLOSION` before it fails.
+    3. Only the return fails, which points to a reward, the discount or a rate of jumps.
+    4. The state becomes NaN at an ordinary size, which points to a coefficient that is read outside its domain.
     """
     start, path = divmod(int(np.argmin(is_finite)), paths)
     problem = simulation.problem

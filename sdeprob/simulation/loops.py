@@ -78,7 +78,11 @@ class Loops(NamedTuple):
         return carry
 
     def over_halves(self, is_coarse: Count, turn: Callable[[Array, Carry], Carry], carry: Carry) -> Carry:
-        """Takes the two steps of a pair, or the one step of a coarse path."""
+        """Takes the two steps of a pair, or the one step of a coarse path. `turn` gets the step's number, 0 or 1.
+
+        `is_coarse` is 0 or 1. It is a Python `int` if it is known while tracing, and is traced if the fine and the
+        coarse paths share their compiled code.
+        """
         if isinstance(is_coarse, int) and is_coarse:
             return turn(np.int32(0), carry)  # type: ignore[arg-type]
         # A traced `is_coarse` makes the loop's length traced. Reverse mode cannot differentiate such a loop, and an
@@ -122,6 +126,9 @@ def _checkpointed(length: int, first: Count, last: Count, turn: Callable[[Array,
 
     The gradient of a short loop keeps the state of each turn. A long one is cut into about `√length` groups of turns,
     and its gradient keeps about `2 √length` states.
+
+    The loop counts from 0, so `last` must be at most `length`. Reverse mode cannot differentiate a `while_loop`, which
+    is why the length is fixed.
     """
 
     @jax.checkpoint

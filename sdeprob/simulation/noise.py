@@ -152,6 +152,9 @@ def _from_sobol_point(problem: FullProblem, bridge: SobolBridge, key: threefry.K
 
     Of the dimensions that are named at the top of this file, it asks for the uniforms, then the early jumps, and then
     the block sums. The slices below follow that order. The table in `sobol.py` must hold the highest of them.
+
+    With absorbers, jumps and three block sums, it asks for `[0, 2, 3]`, then `[4, ..., 14]`, and then `[1, 15, 16]`.
+    With no jumps the block sums take `[1, 4, 5]`, since lower dimensions are more evenly spread.
     """
     uniform_dimensions = [_SPARE]
     if problem.absorbers or problem.custom_events:

@@ -37,10 +37,12 @@ def may_have_order_two(problem: FullProblem) -> bool:
 def has_exact_steps(problem: FullProblem) -> bool:
     """Whether a step of any length has the true law.
 
-    That takes constant coefficients. Any absorber must be a fixed level, and if there is noise there must be only one
-    level in one dimension, where the Brownian bridge gives the exact law of the crossing.
+    That takes constant coefficients in a problem that `_is_plain`. Any absorber must be a fixed level that is watched
+    all the time. With both noise and absorbers, there must be only one level and one dimension, where the Brownian
+    bridge gives the exact law of the crossing.
     """
     levels = problem.levels
+    # `levels` has reflecting levels too, which would spoil this count, but `_is_plain` rules those out.
     if len(levels) < len(problem.absorbers) or not all(level.position.is_constant for level in levels):
         return False
     has_exact_crossings = problem.noise is None or not levels or len(levels) == problem.dimension == 1

@@ -147,7 +147,8 @@ def simulate_traced(
         paths: The number of paths from each start.
         pairs: If not 0, paths are saved only after so many pairs of steps, have no coarse paths, and can be
             differentiated in reverse.
-        stressed: So many of the last paths from each start are the stressed ones of `stress.py`.
+        stressed: So many of the last paths from each start are the stressed ones of `stress.py`. Their numbers
+            count from `FIRST_STRESSED` for every start only with `shares_noise`.
     """
     starts = jnp.asarray(starts)
     total = len(starts) * paths
@@ -159,6 +160,7 @@ def simulate_traced(
         simulation = simulation._replace(save_pairs=np.array([pairs]))
 
     def run(indices: jax.Array) -> Any:
+        # The index `i` stands for the path `i % paths` from the start `i // paths`.
         numbers = (indices % paths if shares_noise else indices).astype(np.uint32)
         # The stressed paths are numbered from `FIRST_STRESSED`, which is how `Stress.applied` knows them.
         if stressed:

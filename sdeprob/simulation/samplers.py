@@ -33,6 +33,7 @@ def drawn_by_inversion(draw: Traced, bits: Array, point: Point, key_data: Array,
     inputs = draw.inputs(point, key_data, *mark)
     if standard.law == "uniform":
         low, high = standard.bounds(inputs)
+        # The bits fill only the leading digits of a double, so a word of the key gives further ones.
         number = low + (high - low) * _unit_uniform(bits, key_data[0], standard.result_type.dtype)
     elif standard.law == "normal":
         number = _standard_normal(bits)

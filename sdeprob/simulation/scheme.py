@@ -95,6 +95,7 @@ def _correction(
         return noise.apply(change_in_time, drawn.brownian) / 2
     if not noise.is_componentwise:
         return _coupled_correction(problem, noise, amplitude, drifted, root_length, drawn)
+    # Each entry of `b` reads only its own component, so one evaluation serves for the shifts of all of them.
     up = _amplitude_beside(problem, noise, drifted, root_length * amplitude)
     down = _amplitude_beside(problem, noise, drifted, -root_length * amplitude)
     normals = noise.mix(drawn.brownian)
@@ -108,7 +109,13 @@ def _coupled_correction(
 
         C = ((Σⱼ (bⱼ₊ + bⱼ₋) - 2 b - 2 (m - 1) b(Y)) Z + Σⱼ (bⱼ₊ - bⱼ₋) Iⱼ) / 4.
 
-    The entry `k` of `Iⱼ` stands for `2 / h` times the iterated Itô integral of the motions `j` and `k`.
+    The entry `k` of `Iⱼ` stands for `2 / h` times the iterated Itô integral of the motions `j` and `k`. With the
+    standardised space-time Lévy areas `H`, it is
+
+        Iⱼₖ = Zⱼ Zₖ - δⱼₖ + (Hⱼ Zₖ - Zⱼ Hₖ) / √2.
+
+    The factor of `Z`, called `curvature` below, equals `Σⱼ (bⱼ₊ + bⱼ₋ - 2 b(Y)) + 2 (b(Y) - b)`. So it has a second
+    difference for each motion, and counts the change of `b` along the drift only once.
     """
     normals = drawn.brownian
     has_areas = drawn.area.size > 0

@@ -186,6 +186,7 @@ class SobolBridge(NamedTuple):
         begin, end, block_sum = (entry(table, block) for table in (bounds[:-1], bounds[1:], sums))
         is_first_pair = pair == begin
         steps_in_block = 2 * (end - begin).astype(sums.dtype)
+        # `sums` are standard normals, and the sum of the block's normals has a variance of 1 for each step.
         remainder = jnp.where(is_first_pair, block_sum * jnp.sqrt(steps_in_block), remainder)
 
         pairs_left = (end - pair).astype(sums.dtype)
@@ -193,6 +194,7 @@ class SobolBridge(NamedTuple):
         mean = remainder / pairs_left
         conditioned_sum = mean + jnp.sqrt(1 - 1 / pairs_left) * free_sum
         other_channels = len(normals[0]) - motions
+        # Each of the two normals takes half of the change in their sum.
         change = lax.pad((conditioned_sum - free_sum) / 2, np.float32(0), [(0, other_channels, 0)])
         return (normals[0] + change, normals[1] + change), mean * pairs_left - conditioned_sum
 
@@ -210,6 +212,7 @@ def _principal_directions(edges: tuple[float, ...], decay: float, blocks: int) -
     used_blocks = len(times) - 1
     middles = (times[1:] + times[:-1]) / 2
     weights = np.sqrt(np.diff(times)) * np.exp(-decay * middles)
+    # Without the floor, a decay of 0 would give a matrix of rank one, whose other eigenvectors are arbitrary.
     correlation = np.exp(-max(decay, 1) * abs(middles - middles[:, None]))
     covariance = weights * weights[:, None] * correlation
     eigenvectors = np.linalg.eigh(covariance).eigenvectors[:, ::-1]  # from the largest eigenvalue down

@@ -190,7 +190,12 @@ class Stepper(NamedTuple):
         """Returns the path at the step's end, with the step's rewards in its return and its discount brought forward.
 
         The discount rate is integrated by the trapezoid rule, and the reward by that of `Discounting`. What the events
-        have paid is taken to be spread evenly over the step.
+        have paid is taken to be spread evenly over the step. So the return gains
+
+            D (h (early r₀ + late r₁) + (early + late) paid),
+
+        where `D` and `r₀` are the discount and the reward that `state` has at the step's start, `h` is the length, and
+        `r₁` is the reward at the end. The new state keeps `r₁`, so each step evaluates the reward only once.
         """
         problem = self.problem
         inside = problem.confined(step.end)
@@ -202,6 +207,7 @@ class Stepper(NamedTuple):
             weights = discounting(length * mean_rate, self.loops)
             discount = state.discount * weights.factor
 
+        # A term that the problem lacks is left out, so that nothing is compiled for it.
         gains = []
         if not problem.reward.is_zero:
             gains.append(length * (weights.early * state.reward + weights.late * reward))

@@ -87,6 +87,9 @@ class TimeGrid(NamedTuple):
     def of(cls, timeline: Timeline, pairs: np.ndarray, growth: float = 1.0, room: int | None = None) -> "TimeGrid":
         """Returns the grid that has so many pairs of steps in each piece of the timeline.
 
+        `growth` is the factor by which the steps grow over the whole span. Each piece takes its `graded_shares` of the
+        logarithm of that.
+
         If `room` is given, the arrays are padded to that many pieces and `passed` is always there, so that the grid's
         form is known beforehand.
         """
@@ -101,7 +104,7 @@ class TimeGrid(NamedTuple):
         indices = padded(np.r_[0, 2 * np.cumsum(pairs)].astype(np.int32))
         log_growth = padded(math.log(growth) * graded_shares(timeline, growth))
         breakpoints = None
-        if timeline.side_offset:
+        if timeline.side_offset:  # which is 0 if nothing depends on time
             passed = padded(timeline.passed) if needs_passed else None
             breakpoints = Breakpoints(times, passed, np.asarray(timeline.side_offset), timeline.velocity)
         return cls(times - times[0], indices, log_growth, breakpoints)
@@ -146,10 +149,12 @@ class TimeGrid(NamedTuple):
         # Both reciprocals are the same for all the paths in a piece, which then need no division of their own.
         step_share = steps_taken.astype(float) * divide(1.0, steps_in_piece.astype(float))
         is_graded = log_growth > 0
+        # The `minimum` keeps the exponential finite for an index past the piece's end.
         graded_share = xp.expm1(log_growth * xp.minimum(step_share, 1)) * divide(1.0, xp.expm1(log_growth))
         time_share = xp.where(is_graded, graded_share, step_share)
         is_within_piece = steps_taken < steps_in_piece
         time_within_piece = edges[piece] + (edges[piece + 1] - edges[piece]) * time_share
+        # The piece's end is given as it is stored, so that a path lands on a breakpoint with no rounding.
         return xp.where(is_within_piece, time_within_piece, edges[piece + 1])
 
     def times_of_pair(self, pair: Array, piece: Array | int) -> tuple[Array, Array, Array]:
@@ -211,7 +216,8 @@ def shared_pairs(timeline: Timeline, pairs: int, growth: float) -> Float[np.ndar
     """Divides so many pairs of steps among the pieces by their weights, and returns the whole number that each gets.
 
     Each piece gets at least one, so the total exceeds `pairs` if the pieces do. A piece is *short* if it has the least
-    weight that `piece_weights` gives. Short pieces get equally many, so that a pulse has even steps.
+    weight that `piece_weights` gives. Short pieces get equally many, so that a pulse has even steps. If all the pieces
+    are short, they also share what is left over, and their counts may differ by one.
     """
     weights = piece_weights(timeline, growth)
     total = max(pairs, timeline.pieces)
@@ -227,6 +233,7 @@ def shared_pairs(timeline: Timeline, pairs: int, growth: float) -> Float[np.ndar
         counts = np.where(is_short, np.maximum(np.floor(wanted), 1), 1)
 
     # The rest go to the long pieces, or if there is none, to all. Rounding their running sum keeps the total exact.
+    # A long piece has one pair already, so it claims one less than it wants.
     claims = np.where(is_short, 0, np.maximum(wanted - 1, _LEAST_CLAIM)) if is_long.any() else weights
     running_claims = np.cumsum(claims)
     running_counts = np.rint((total - counts.sum()) * running_claims / running_claims[-1])

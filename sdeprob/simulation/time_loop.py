@@ -136,7 +136,11 @@ class TimeLoop(NamedTuple):
         return merged(layout.increments(normals[0]), layout.increments(normals[1]), first_length, second_length)
 
     def _past_any_breakpoint(self, pairs_done: Index, piece: Array | int, state: PathState) -> PathState:
-        """Takes the path past the breakpoint at the end of this piece, if so many pairs of steps have reached it."""
+        """Takes the path past the breakpoint at the end of this piece, if so many pairs of steps have reached it.
+
+        `pairs_done` must be the same for all the paths that are stepped together, as `Loops.only_if` needs. A grid with
+        no `passed` has no date and no switch, so nothing happens at its edges.
+        """
         grid = self.grid
         if grid.breakpoints is None or grid.breakpoints.passed is None:
             return state
@@ -171,7 +175,8 @@ class TimeLoop(NamedTuple):
     def _on_its_own_clock(self, first: Count, last: Count, state: PathState) -> PathState:
         """Takes a path that events can interrupt from one pair to a later one, a piece of the grid at a time.
 
-        Paths wait for each other only at breakpoints, so a jump costs one more turn for that path alone.
+        Paths wait for each other only at breakpoints, so a jump costs one more turn for that path alone. They then
+        pass the breakpoint together, so its work is done once for each piece, and not in every turn.
         """
         grid = self.grid
 
@@ -202,6 +207,9 @@ class TimeLoop(NamedTuple):
         """Takes the path to its next interruption or to its pair's end: in two steps, or in one if coarse or exact.
 
         A path that has ended, or has reached the pair `stop`, stays as it is while the others catch up.
+
+        The steps of a turn end at the interruption, and their normals are scaled to that length. The rest of the pair
+        is a further turn, with new normals from `_counter`.
         """
         state, clock, early_draw = turn
         is_going = state.is_alive & (clock.pair < stop)

@@ -32,7 +32,8 @@ def grid_at_run_time(
 ) -> tuple[TimeGrid, Bool[jax.Array, ""], int]:
     """Returns a grid that the host finds on each call, whether it holds every breakpoint, and its number of steps.
 
-    That number must be fixed beforehand. Switches that do not fit are left out. If dates do not fit, the grid is NaN.
+    That number must be fixed beforehand, so it is `steps` rounded up to whole pairs, or more if the listed dates need
+    it. Switches that do not fit are left out. If dates do not fit, the grid is NaN.
     """
     listed_dates = sum(len(schedule.times) for schedule in problem.schedules if schedule.times is not None)
     # Each piece needs a pair, and the listed dates alone may make one piece more than their number. How many switches
@@ -86,7 +87,7 @@ def _grid_with_room_for(
     it makes the grid NaN, since compiled code cannot raise an error.
     """
     whole = find_timeline(problem, end, starts, with_clocks=has_clocks)
-    # While the pieces outnumber the pairs, drop the edges of smooth pulses, then the switches, and then the dates.
+    # While the pieces outnumber the pairs, drop the edges of smooth pulses, then switches and kinks, then dates.
     timeline = whole
     for kept in (whole.is_sharp, whole.is_date, np.zeros_like(whole.is_sharp)):
         if timeline.pieces > pairs:
@@ -147,15 +148,19 @@ class Windows(eqx.Module):
         edges = jnp.asarray(self.edges)
         passed = jnp.asarray(self.breakpoints.passed)
         piece_with_slack = self._piece(end + slack)
+        # `passed` counts each schedule's dates up to an edge, so it differs only if a date lies between the two ends.
         just_misses_a_date = (passed[piece_with_slack] != passed[self._piece(end)]).any()
         end = jnp.where(just_misses_a_date, edges[piece_with_slack], end)
+        # `grid` has room for only so many pieces, and would lose any later ones.
         furthest_edge = jnp.minimum(self._piece(start) + self.room, len(edges) - 1)
         return jnp.minimum(end, edges[furthest_edge])
 
     def grid(self, start: ArrayLike, end: ArrayLike, length: ArrayLike, pairs: Array | int) -> TimeGrid:
         """Returns the grid of the window, with at least so many pairs, for the problem restarted at `start`.
 
-        `length` is `end - start`, but free of the rounding that a late `start` would bring.
+        `length` is `end - start`, but free of the rounding that a late `start` would bring. Only a grid with no
+        breakpoints uses it. The window must hold at most `room` pieces, which `reach` can ensure. The steps within a
+        piece are equal.
         """
         if self.breakpoints is None:
             return TimeGrid.graded(length, 2 * pairs)
@@ -167,6 +172,7 @@ class Windows(eqx.Module):
         lengths = jnp.diff(edges)
 
         # A piece gets its share of the window's pairs, or its share of the fewest for a whole piece if that is more.
+        # The `minimum` gives the piece that ends at infinity the length 0, so that only its share of the window counts.
         whole_lengths = jnp.diff(jnp.minimum(whole_edges, self.edges[-2]))
         share_of_piece = divide(lengths, whole_lengths)
         share_of_window = divide(lengths, edges[-1])

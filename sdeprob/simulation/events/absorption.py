@@ -58,7 +58,12 @@ class Absorption(Event):
         return memory._replace(survival=jnp.ones_like(memory.survival))
 
     def on_step(self, problem: FullProblem, step: Step, memory: Crossing, origin: Origin) -> tuple[Step, Crossing]:
-        """Decides whether the step crossed a barrier. If so, the first barrier is its ending until `finalise`."""
+        """Decides whether the step crossed a barrier. If so, the first barrier is its ending until `finalise`.
+
+        With `pₖ` the chance that the bridge crosses in step `k`, the path ends in the first step at which `∏ (1 - pₖ)`
+        falls below `origin.survival`. That has the law of a new draw in each step, but takes only one uniform number,
+        which the fine and the coarse path share and which a Sobol point can choose.
+        """
         if not problem.barriers:
             return step, memory
         start = problem.within_step(step.start)
@@ -68,6 +73,7 @@ class Absorption(Event):
         else:
             # The path's uniform has float32's precision, so a quicker exponential loses nothing.
             crossing_chance = jnp.exp(-crossing_exponent(problem, start, end, step.length).astype(np.float32))
+        # The form `survival * (1 - crossing_chance)` would round a small chance away in float32.
         survival = memory.survival - memory.survival * crossing_chance
         # An ending that an earlier event has set in this step stands.
         ends_here = (survival < origin.survival) & (step.ending < 0)
@@ -77,7 +83,12 @@ class Absorption(Event):
     def after_discontinuity(
         self, problem: FullProblem, state: PathState, due: Due | None, memory: Crossing
     ) -> tuple[PathState, Crossing]:
-        """Ends a path that has landed beyond a barrier, or that is beyond another absorber on one of its dates."""
+        """Ends a path that has landed beyond a barrier, or that is beyond another absorber on one of its dates.
+
+        `due` has the dates of a breakpoint. It is `None` at the path's start and after an interruption, where only the
+        barriers are tested. A barrier is read from inside the step that follows, since the path goes on under it. An
+        absorber with dates is read on the date itself, and spares a path that is exactly on its boundary.
+        """
         point = state.point(problem)
         ending = jnp.int32(ALIVE)
         # The absorbers are visited from the last, so that the first one listed wins a tie. Their schedules are the
@@ -92,6 +103,7 @@ class Absorption(Event):
                 is_watched = due.count[schedule] > 0
                 ending = jnp.where(is_watched & (absorber.excess(on_the_date) > 0), index, ending)
         ending = jnp.where(state.is_alive, ending, state.ending)
+        # The length of 0 tells `finalise` that there is no crossing to find within a step.
         return state._replace(ending=ending), memory._replace(length=jnp.zeros(()))
 
     def finalise(self, problem: FullProblem, state: PathState, memory: Crossing) -> PathState:
@@ -176,9 +188,11 @@ def _at_the_crossing(problem: FullProblem, state: PathState, last_step: Crossing
     """Returns a path at the time and the state at which it met a barrier, given that its last step met one.
 
     `state` is at the start of that step. The reward and the discount rate keep their values there until the crossing.
+    `problem` must be `in_step` of it. Each barrier gives a `_Hit`, and the one of the lowest rank is taken to be met.
     """
     start = state.point(problem)
     end = problem.point(start.t + last_step.length, last_step.end)
+    # `Crossing` keeps no return and no discount for the step's end, so those of its start stand in.
     end = end._replace(accrued=start.accrued, discount=start.discount)
     inside = (problem.within_step(start), problem.within_step(end))
     hits = [
@@ -190,6 +204,7 @@ def _at_the_crossing(problem: FullProblem, state: PathState, last_step: Crossing
     # A path that ends at once gains nothing, even if its coefficients are not finite there.
     decay = jnp.where(duration > 0, duration * problem.rate(problem.floored(inside[0])), 0)
     weights = discounting(decay, Loops())
+    # `early + late` is the mean discount over the duration, relative to that at its start.
     gain = jnp.where(duration > 0, duration * (weights.early + weights.late) * state.reward, 0)
     accrued = state.accrued + state.discount * gain
     discount = state.discount * weights.factor
@@ -236,10 +251,12 @@ def _hitting_fraction(start_distance: Scalar, end_distance: Scalar, variance: Sc
     `L / (L + a b)`. In this form it holds with no noise, and with an end on the boundary.
     """
     product = start_distance * end_distance
-    normal = normal_quantile(jnp.maximum(jnp.float32(origin.crossing[0]) / 2, LEAST_LEVEL))  # whose sign is not needed
+    # Only `Z²` is needed, so the level is halved. That draws `Z` from the lower half, where float32 is finest.
+    normal = normal_quantile(jnp.maximum(jnp.float32(origin.crossing[0]) / 2, LEAST_LEVEL))
     noise_term = variance * normal**2 / 2
-    larger = product + noise_term + root(noise_term * (noise_term + 2 * product))
+    larger = product + noise_term + root(noise_term * (noise_term + 2 * product))  # which is `L`
     takes_early_root = origin.crossing[1] * (larger + product) <= larger
+    # The odds `p / q` give the share `p / (p + q)`.
     early = divide(start_distance**2, start_distance**2 + larger)
     late = divide(larger, larger + end_distance**2)
     return jnp.where(takes_early_root, early, late)
@@ -250,6 +267,8 @@ def _projected(problem: FullProblem, absorber: Absorber, point: Point) -> Float[
 
     The noise that carries a path to the boundary moves other components too. So the state moves along `σ σᵀ n`, where
     `n` is the boundary's normal, or along `n` itself if no noise crosses the boundary.
+
+    With that direction `d` and the excess `g`, each of Newton's steps is `x ← x - d g(x) / (d · n)`.
     """
     boundary = absorber.excess
     for _ in range(1 if isinstance(boundary, Level) else _NEWTON_STEPS):

@@ -42,7 +42,7 @@ def _after_date(
     random numbers depend on the date and not on the step, so the fine and the coarse path share them.
     """
     dated = problem.dated[schedule]
-    position = due.first[schedule] + repeat
+    position = due.first[schedule] + repeat  # among all the schedule's dates, in order of time
     # The payment and the update both read the state from before the update.
     before = problem.floored(point)
 
@@ -51,11 +51,13 @@ def _after_date(
 
     reward_key = key_of(_FIRST_STREAM + 2 * schedule)
     update_key = key_of(_FIRST_STREAM + 2 * schedule + 1)
+    # The user's functions get `index`, which is the date's place in the list as it was typed.
     index = jax.tree.map(jnp.asarray, dated.schedule).index(position)  # a NumPy array takes no traced position
     reward = dated.reward.draw(before, reward_key, index)
     after = point._replace(accrued=point.accrued + point.discount * reward)
     if dated.update is not None:
         new_state = dated.update.draw(before, update_key, index)
         updated = problem.floored(problem.point(point.t, new_state))
+        # An update may set the running extremes too. `tracking` then makes them include the new state.
         after = problem.tracking(after._replace(x=updated.x, tracked=updated.tracked))
     return choose(repeat < due.count[schedule], after, point)

@@ -69,6 +69,7 @@ def _peak(problem: FullProblem, track: Track, step: Step) -> Scalar:
     start_loading = problem.loading(start, track.normal(start))
     end_loading = problem.loading(end, track.normal(end))
     variance = step.length * ((start_loading**2).sum() + (end_loading**2).sum()) / 2
+    # This unit vector is the combination of the Brownian motions that moves the function within the step.
     direction = divide(start_loading + end_loading, root(((start_loading + end_loading) ** 2).sum()))
     exponential = _exponential_along(problem, step.increments, direction)
 
@@ -79,12 +80,14 @@ def _peak(problem: FullProblem, track: Track, step: Step) -> Scalar:
 
     for level in _levels_ahead(track, (barrier.excess for barrier in problem.barriers)):
         # Only a path that survives the step keeps this peak, so it is drawn given that it stayed within the level.
-        # The bridge reaches the level when the exponential variable is `limit`, so that is truncated there.
+        # The bridge reaches the level when the exponential variable is `limit`, so that is truncated there:
+        # the new `E'` solves `1 - exp(-E') = (1 - exp(-E)) (1 - exp(-limit))`.
         limit = divide(2 * jnp.maximum(level(start) * level(end), 0), variance, jnp.inf)
         exponential = -jnp.log1p(-jnp.expm1(-exponential) * jnp.expm1(-limit))
     peak = bridge_maximum(start_value, end_value, variance * exponential)
     for level in _levels_ahead(track, (reflector.level for reflector in problem.reflectors)):
         # A reflected path never passes the level, which may move within the step.
+        # `level` gives the excess, so the value less the excess is the level's own position, times the sign.
         highest_position = jnp.maximum(start_value - level(start), end_value - level(end))
         peak = jnp.minimum(peak, highest_position)
     # The minimum of a nonnegative component is at least 0, so the peak of its negation is at most 0.

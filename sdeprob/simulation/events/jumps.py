@@ -92,6 +92,8 @@ class PoissonJumps(Event):
         """Applies the jump that cut the step short, and gives its kind a new exponential hazard.
 
         The kind is traced, so a jump of every kind is drawn, and that whose wait was the shortest is kept.
+        `state` is the path at the end of `step`, just before the jump. Its count of interruptions is the counter of the
+        jump's random numbers, so the fine and the coarse path share those of their first jump, their second and so on.
         """
         before = problem.confined(state.point(problem))
         rates = memory.tilted(_mean_rates(problem, step))
