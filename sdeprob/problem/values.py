@@ -128,14 +128,15 @@ def reward(argument: str, value: object, *, may_be_random: bool = False) -> Any:
 def random_state(argument: str, value: Any) -> Any:
     """Returns the stored form of a coefficient that is shaped like the state, and whose parts may be distributions.
 
-    This is the size of a jump, or an update. A Series keeps its labels, since the state's order is not known until the
-    model is declared.
+    This is the size of a jump, or an update. It may be anything that `coefficient` takes, or a dict that has numbers or
+    a distribution for each part of the state. A Series of several numbers keeps its labels, since the state's order is
+    not known until the model is declared.
     """
     if is_series(value) and len(value) > 1 and labels_of(value):
         return Labelled(numbers(argument, value), labels_of(value))
     if isinstance(value, Mapping):
         has_function = any(callable(part) and not is_distribution(part) for part in value.values())
-        if not has_function:  # a dict with one is refused below
+        if not has_function:  # `coefficient` refuses a dict that has one, in the last line
             return {key: coefficient(argument, part, may_be_random=True) for key, part in value.items()}
     return coefficient(argument, value, may_be_random=True)
 

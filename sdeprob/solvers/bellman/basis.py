@@ -61,7 +61,11 @@ class Coordinates(eqx.Module):
 
     @classmethod
     def of(cls, states: Float[Array, "node d"], periods: tuple[Period, ...]) -> "Coordinates":
-        """Returns the coordinates in which these states are centred on 0, with a spread of about 1."""
+        """Returns the coordinates in which these states are centred on 0, with a spread of about 1.
+
+        The quantiles and the factors here are heuristics. Any positive scale and width give valid coordinates, and a
+        poor choice only makes a fit less accurate. A component that never varies gets the scale 1.
+        """
         embedded = jax.vmap(partial(_embedded, periods=periods))(states[:PLACING_STATES])
         near_least, low, median, high = jnp.quantile(embedded, np.array([0.02, 0.1, 0.5, 0.9]), axis=0)
         # The standard deviation takes over where most states share one value, so that the deciles nearly coincide.
@@ -108,6 +112,9 @@ class Ridges(eqx.Module):
     ) -> "Ridges":
         """Returns `count` random ridges, each of which is steepest near one of the nodes. The count is the seed.
 
+        A ridge is `tanh(w·(u - _CENTRE_SPREAD u₀) + s)`, for the inputs `u₀` at a random node and a shift `s` that is
+        uniform from -1 to 1. The steepnesses of the ridges differ at random, so that they resolve several scales.
+
         Args:
             inputs: Those at each node.
             slopes: The gradient of a summary in the warped coordinates, at each node.
@@ -121,6 +128,7 @@ class Ridges(eqx.Module):
         directions = _random_directions(slopes, slope_nodes, normals, uniforms[:, :2])
 
         # The inputs may hardly vary along a direction. So its scale averages their variance with that of white noise.
+        # Their variance alone would make such a ridge nearly a step, for states that lie off the nodes.
         variance_at_nodes = (inputs[:_SCALING_STATES] @ directions.T).var(0)
         deviation = jnp.sqrt((variance_at_nodes + (directions**2).sum(1)) / 2)
         steepnesses = steepness * (_LEAST_STEEPNESS + (1 - _LEAST_STEEPNESS) * uniforms[:, 2])
@@ -263,7 +271,10 @@ def _random_directions(
 
     The ridges take four kinds in turn. They point anywhere, within a plane of two coordinates, along the summary's
     slope at one of the `slope_nodes`, or along the summaries themselves. The first two kinds favour the coordinates in
-    which the summary is steep.
+    which the summary is steep. The last two are scattered a little, so that their ridges are not all parallel.
+
+    The mixture is a heuristic, which affects only the accuracy of a fit. A ridge has one kind, so the plane and the
+    scatter can both use its first uniform.
     """
     ridge_count, input_count = normals.shape
     coordinate_count = slopes.shape[1]
@@ -285,6 +296,7 @@ def _random_directions(
     scatter = _MOST_SUMMARY_SCATTER * uniforms[:, :1] ** 2
     along_the_summaries = _unit_rows(normals * is_summary) + scatter * anywhere
 
+    # The axes are `(kind, ridge, input)`. The kinds alternate, so the half that a coarse level keeps has all four.
     kinds = jnp.stack([anywhere, in_a_plane, along_a_slope, along_the_summaries])
     ridges = np.arange(ridge_count)
     return kinds[ridges % len(kinds), ridges]
