@@ -61,6 +61,7 @@ def solve(solver: Solver | None, task: Task, budget: float, progress: bool | Non
     estimators = _cheapest_first(task, budget) if solver is None else _forms_of(solver, task, budget)
     methods = [partial(solving.solve, estimator, progress=progress) for estimator in estimators]
     outcomes, failures = try_in_turn(methods, budget)
+    # `try_in_turn` stops at the first run that converges, so only the last one can have done so.
     if outcomes and outcomes[-1].converged:
         return outcomes[-1]
 
@@ -91,7 +92,12 @@ def estimator_of(solver: Solver, task: Task) -> Estimator:
 
 
 def estimator_or_reason(solver: Solver, task: Task) -> Estimator | str:
-    """Returns the solver's estimator, or the reason why it cannot take the task."""
+    """Returns the solver's estimator, or the reason why it cannot take the task.
+
+    It raises no error for a refusal, so callers can use it to choose among solvers. The reason is the first of these:
+    the model has a feature that `takes` does not list; the solver is for the other kind of problem; its `unsupported`
+    refuses; or its estimator's does. `takes` and the solver's `unsupported` describe an SDE, so a chain skips them.
+    """
     if not task.is_chain and (reason := not_taken(solver.takes, task)):
         return reason
 
@@ -133,7 +139,12 @@ def _has_unprocessed_fields(solver_class: type[Solver]) -> bool:
 
 
 def _rare_estimator(solver: Solver, task: Task, budget: float) -> RareEstimator | None:
-    """Returns the estimator that splits paths, if the solver is Monte Carlo and the target is too rare without."""
+    """Returns the estimator that splits paths, if the solver is Monte Carlo and the target is too rare without.
+
+    `needs_splitting` decides that, unless the user gave `splitting`. A traced task is never split, since the decision
+    needs values, and nor is the task of a subclass of `MonteCarlo`. Once splitting is chosen, a refusal is raised as an
+    error, and no other solver is tried.
+    """
     if type(solver) is not MonteCarlo or task.is_traced:
         return None
     if task.is_chain or not isinstance(task.target, Probability | Quantile | CVaR):

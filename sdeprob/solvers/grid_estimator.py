@@ -87,7 +87,11 @@ class GridWork:
 
     @cached_property
     def paying_jumps(self) -> float:
-        """Roughly how many jumps a path has before the discount or the horizon ends it, or 0 if no jump pays."""
+        """Roughly how many jumps a path has before the discount or the horizon ends it, or 0 if no jump pays.
+
+        It serves to refuse a task with too many, and to forecast the cost of Sketch-DP on a mesh. A traced task has no
+        rates to read yet, so it gets 0.
+        """
         problem = self.task.problem
         if self.task.is_traced or all(jump.reward.draw.is_zero for jump in problem.jumps):
             return 0.0
@@ -211,6 +215,8 @@ class GridEstimator(Estimator):
         usual = self._halving.first()
         if self.task.is_traced:
             return usual
+        # The steps are kept, since the first ones of `HJB` may be the fewest whose halving still shows their error
+        # (`_CdfMethod.sizes`). A size that the problem does not need is empty, and stays so.
         adjustable = [
             size
             for size in self._halving.sizes
@@ -278,6 +284,7 @@ class GridEstimator(Estimator):
             starts = np.r_[task.extra_starts, starts]
             times = np.r_[np.full(len(task.extra_starts), task.problem.t0), times]
         placed = place(task.problem, starts, times)
+        # `ending` is negative unless an absorber or the horizon ends a start at once. Such a start needs no grid.
         is_alive = placed.ending < 0
         if not is_alive.any():
             return None
@@ -294,7 +301,11 @@ class GridEstimator(Estimator):
     def shared_errors(self, sizes: Sizes, grid: Grid, plan: GridPlan) -> dict[ErrorSource, float]:
         """Returns an error of 1 for each fault that all the levels would share, so that halving could not show it.
 
-        `sizes` and `grid` are those of the finest level.
+        `sizes` and `grid` are those of the finest level. The faults are these:
+
+        - `_SWITCHES`: the steps cannot follow a coefficient in time, or the mesh cannot follow one in an age.
+        - `_SHORT_PIECES`: a *piece*, which is the time between two dates or switches, may have a single step.
+        - `_FAR_PAYMENT`: a reward pays far more where the pilot's paths hardly go.
 
         An error of 1 is the law's whole scale. It is no measurement, and serves to mark the result as not converged,
         with the source's advice.

@@ -180,7 +180,11 @@ def nearest_kept_time(grid: Grid, times: Float[np.ndarray, " *start"] | float) -
 
 
 def _joined(solutions: Sequence[Solution], rows: Int[np.ndarray, " start"]) -> Solution:
-    """Returns these rows of the solutions, once those have been joined end to end."""
+    """Returns these rows of the solutions, once those have been joined end to end.
+
+    The solutions are those of the blocks of distinct starts, and `rows` puts the starts back in the user's order, with
+    any repeats. The laws of different blocks may have different numbers of cells, so joining pads the shorter ones.
+    """
     law = concatenated([solution.law for solution in solutions]).map(lambda array: array[rows])
 
     errors: Errors = {}

@@ -95,6 +95,7 @@ def anderson(
         # The terms in `rounding` keep the system regular where a slot is still empty, or nothing changes any more.
         gram = differences @ differences.T
         penalty = (_DIFFERENCE_PENALTY + rounding) * jnp.diag(gram) + _CHANGE_PENALTY * (change @ change) + rounding**2
+        # These are the normal equations of `|f - Σ αₖ (f - fₖ)|²`. An empty slot gets the share 0.
         shares = jnp.linalg.solve(gram + jnp.diag(penalty), differences @ change)
 
         mixed = result + jnp.tensordot(shares, state.results - result, 1)

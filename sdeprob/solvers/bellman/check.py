@@ -93,8 +93,9 @@ class MonteCarloCheck:
         The new source raises each start's total error to the worst miss among the checked starts. A miss is the
         distance to Monte Carlo, less what its noise explains. It counts only if it exceeds the start's own `errors`.
 
-        Even with no miss, no error is claimed that is too small for Monte Carlo to have shown. A start that is not
-        checked gets `_UNCHECKED_FACTOR` times the worst miss.
+        Unless the task is traced, no error is claimed that is too small for Monte Carlo to have shown, even with no
+        miss. A start that is not checked gets `_UNCHECKED_FACTOR` times the worst miss. That least error is returned so
+        that a field can apply it to the states at which it is read later (`GeneratorField.floor`).
         """
         xp = namespace(law, checked)
         law_at_rows = jax.lax.stop_gradient(law).map(lambda array: array[checked.rows])
@@ -113,7 +114,8 @@ class MonteCarloCheck:
         unchecked_floor = xp.maximum(_UNCHECKED_FACTOR * worst_miss, least_visible)
         is_checked = np.isin(np.arange(law.batch_shape[0]), checked.rows)
         floor = xp.where(is_checked, checked_floor, unchecked_floor)
-        # The minimum keeps an infinite error out of the subtraction.
+        # The sources add up to the total error, so the new one is `max(floor - known, 0)`. The minimum keeps an
+        # infinite error out of the subtraction.
         shortfall = xp.where(known < floor, floor - xp.minimum(known, floor), 0)
         return errors | {_MISS: shortfall}, unchecked_floor
 
@@ -123,6 +125,8 @@ def irregularities(law: QuantileFunction) -> dict[str, Array | np.bool]:
 
     The generator form can hold none of these, so they decide whether it is tried and whether its result is trusted.
     """
+    # An atom makes the quantile function flat, and a gap makes it steep. The intervals overlap by half, so an atom with
+    # 1.5 times `_LEAST_ATOM` covers one of them wherever it lies among these levels.
     levels = np.arange(0.001, 1, _LEAST_ATOM / 2)
     quantiles = law.quantile(law.for_each_law(levels))
     widths = quantiles[:, 2:] - quantiles[:, :-2]  # of overlapping intervals, each with the probability `_LEAST_ATOM`

@@ -42,10 +42,13 @@ def bellman_estimator(solver: Solver, form: str | None, task: Task, method: Bell
     has_given_sizes = count_of(solver, "nodes") or count_of(solver, "steps")
     if form == "generator" or (form is None and not has_given_sizes):
         estimator = GeneratorEstimator(resized(solver, {"form": "generator"}), task, method.in_generator_form)
+        # A form that the user asked for is returned even if it cannot take the task, so that its reason is reported.
         if form == "generator" or not estimator.unsupported():
             return estimator
 
     with_transitions = resized(solver, {"form": "transitions"})
+    # These limits must agree with `GridEstimator._unsupported_problem`. A mesh has no use for a `basis`, so a user who
+    # gives one has asked for scattered states.
     most_mesh_dimensions = 1 if task.problem.jumps else 2
     if not count_of(solver, "basis") and task.problem.dimension <= most_mesh_dimensions:
         return GridEstimator(with_transitions, task, method.on_a_mesh)

@@ -92,13 +92,19 @@ def sample_nodes(
 def _sample_chunk(
     problem: FullProblem, visited: Float[Array, "path d"], rate: Array | None, key: KeyData, inputs: _PathInputs
 ) -> ScatteredNodes:
-    """Returns one node from each path of a chunk. The `visited` states set the jitter's scale and the time grid."""
+    """Returns one node from each path of a chunk. The `visited` states set the jitter's scale and the time grid.
+
+    A node should be a path's state at an exponential time. All paths share one time grid, so each is saved at the start
+    and at `_SAVES` later times, and one of its usable saves is drawn. The save that stands for the times from `a` to
+    `b` has the weight `exp(-rate a) - exp(-rate b)`, and the last one has `b = ∞`. A path with no usable save gives its
+    start, with no jitter.
+    """
     # The exact solution does not depend on where the nodes are, so no gradient passes through them.
     problem, visited, rate, starts = jax.lax.stop_gradient((problem, visited, rate, inputs.starts))
     discounts, stiffness, _ = jax.vmap(partial(local_rates, problem))(visited[:: _CHUNK // _PROBED_STATES])
     rate, span = _rate_and_span(problem, jnp.nan_to_num(discounts).mean() if rate is None else rate)
 
-    # There is a pair of steps for each time scale of the drift.
+    # There is a pair of steps for each time scale of the drift, and at least one between any two saves.
     wanted_pairs = jnp.nan_to_num(span * jnp.nan_to_num(stiffness).max())
     pairs = jnp.clip(wanted_pairs, _SAVES, _MOST_PAIRS).astype(np.int32)
     grid = TimeGrid.graded(span, 2 * pairs, _STEP_GROWTH)
@@ -113,6 +119,7 @@ def _sample_chunk(
     lower_edges = jnp.concatenate([times[:1], (times[1:] + times[:-1]) / 2])
     masses = -jnp.diff(jnp.exp(-rate * lower_edges), append=0)
     cumulative = jnp.cumsum(masses[:, None] * is_usable, 0)
+    # This inverts each path's own CDF over the saves. `cumulative` has the axes `[save, path]`.
     chosen_saves = (cumulative < inputs.levels * cumulative[-1]).sum(0)
     # `states` has the axes `[save, d, path]`, and the result has `[path, d]`.
     chosen = states[chosen_saves, :, np.arange(_CHUNK)]
@@ -135,7 +142,11 @@ def _rate_and_span(problem: FullProblem, discount_rate: Array) -> tuple[jax.Arra
 
 
 def _jitter_scale(visited: Float[Array, "path d"], starts: Float[Array, "path d"]) -> Float[jax.Array, "path d"]:
-    """Returns the unit of each start's jitter: the spread of the visited states, or with none, the start's own size."""
+    """Returns the unit of each start's jitter: the spread of the visited states, component by component.
+
+    A component with no spread takes the start's own size, or 1 if that is 0. `sample_nodes` keeps a jitter within 0.75
+    of this unit, so with a unit of at most the start's size it cannot change a sign.
+    """
     spread = visited.std(0)
     sizes = jnp.abs(starts)
     scale = jnp.where(spread > 0, spread, sizes + (starts == 0))

@@ -110,6 +110,7 @@ def _projection(problem: FiniteProblem, atoms: Float[np.ndarray, " atom"]) -> sp
     """
     count = len(atoms)
     rewards = reward_outcomes(problem, int(np.clip(count, FEWEST_OUTCOMES, MOST_OUTCOMES)))
+    # A landing is the return `r + γz`, for an outcome `r` of a reward and an atom `z`. The added 0 is for ending.
     landings = rewards.value[:, None] + problem.factor * np.r_[atoms, 0]
 
     # Each landing is split between the atoms on either side, so as to keep its mean. One outside them is clipped.

@@ -163,6 +163,7 @@ def moments(problem: FiniteProblem, rewards: RewardOutcomes) -> ChainMoments:
     reward_variance = rewards.mean_of((rewards.value - mean_reward[rewards.state]) ** 2)
     links = problem.transition.tocoo()
     next_mean = problem.transition @ mean
+    # These two add up to `Var[V(X')]`. It is summed about its mean, so that no large squares cancel.
     from_moves = np.bincount(links.row, links.data * (mean[links.col] - next_mean[links.row]) ** 2, problem.size)
     from_ending = problem.ending * next_mean**2
     one_step_variance = reward_variance + problem.factor**2 * (from_moves + from_ending)
@@ -174,7 +175,11 @@ def moments(problem: FiniteProblem, rewards: RewardOutcomes) -> ChainMoments:
 
 
 def return_range(problem: FiniteProblem, rewards: RewardOutcomes, exact: ChainMoments) -> Range:
-    """Returns an evenly graded range of the returns that are both possible and within reach of some state's law."""
+    """Returns an evenly graded range of the returns that are both possible and within reach of some state's law.
+
+    A solver places its atoms or features there. The bounds on what is possible alone can be infinite, or far too wide:
+    rewards of ±1 with `γ = 0.99` allow ±100. So the range also ends `_DEVIATIONS` deviations beyond the means.
+    """
     lowest_reward = rewards.value.min()
     highest_reward = rewards.value.max()
     # A return is extreme if one reward is paid for the longest, or the shortest, discounted number of steps.

@@ -104,6 +104,7 @@ class StandardisedParticles(eqx.Module):
             z_at_edges = (fitted @ to_edges)[:, None]
             slopes_at_edges = operator.slopes @ (offset_weights @ to_edges)
             loadings = operator.v[..., None] + operator.w[..., None] * z_at_edges + slopes_at_edges
+            # `z₀` is the same at all states, so only the offsets have derivatives in the state, here and in the slopes.
             source = operator.generated @ offset_weights
             if drift is not None:
                 source = source + operator.values @ (drift / self.root_masses)
@@ -136,6 +137,7 @@ def interpolation_matrix(
     matrix = np.zeros((len(knots), len(places)))
     matrix[stencil_knots, np.arange(len(places))] = weights
 
+    # A place that is `n` outer gaps beyond the knots adds `n (value[outer] - value[inner])` to the outer value.
     for outer, inner in ((0, 1), (-1, -2)):
         gaps_beyond = np.maximum((places - knots[outer]) / (knots[outer] - knots[inner]), 0)
         matrix[outer] += gaps_beyond
@@ -193,10 +195,12 @@ class ParticlesInGeneratorForm(NamedTuple):
         # The particles have the axes `[iteration, state, particle]`.
         z = np.sort(cells.scores + (values.for_shapes @ history) / representation.root_masses)
         moments = run.finest.moments[::-1] @ values.for_moments.T  # from the last time back, as the history is
+        # `moments` has the axes `[time, 2, state]`. A stationary run has one time, which serves all its iterations.
         mean = moments[:, 0, :, None]
         deviation = np.sqrt(moments[:, 1, :, None].clip(0))
         snapshots = mean + deviation * z
 
+        # A change is the Wasserstein distance W₁ between two snapshots, over the last one's mean absolute deviation.
         spreads = np.abs(snapshots[-1] - mean[-1]) @ cells.masses
         distances_moved = np.abs(np.diff(snapshots, axis=0)) @ cells.masses
         changes = divide(distances_moved, spreads).mean(-1)

@@ -61,7 +61,12 @@ def jko_step(
 
         yₖ = freeₖ - mobilityₖ (pₖ - pₖ₋₁),    freeₖ = (zₖ + h sourceₖ) / (1 + hκ),    mobilityₖ = h / (mₖ (1 + hκ)).
 
-    So the gaps are linear in the pressures, and Newton's method is needed only for `gⱼ pⱼ = cⱼ`.
+    So the gaps are linear in the pressures, and Newton's method is needed only for `gⱼ pⱼ = cⱼ`. The pressure beyond
+    the outer particles is 0. With `μ` for the mobility, each Newton step solves for the new pressures `p'` in
+
+        (μⱼ + μⱼ₊₁ + gⱼ / pⱼ) p'ⱼ - μⱼ p'ⱼ₋₁ - μⱼ₊₁ p'ⱼ₊₁ = gⱼ + cⱼ / pⱼ - (freeⱼ₊₁ - freeⱼ).
+
+    The particles `z` must increase strictly, since the first pressures divide by their gaps.
     """
     # The arrays are transposed, so that the tridiagonal solver runs along the particles for all nodes at once.
     contraction = 1 / (1 + length * coefficients.rate)
@@ -136,7 +141,9 @@ class _LineSearchIterate(NamedTuple):
 def proximal_step(z: Float[jax.Array, " particle"], energy: TargetEnergy) -> Float[jax.Array, " particle"]:
     """Returns `argmin |y - z|² / (2 STEP) + energy.at(y)`: one proximal step in the transitions form.
 
-    It takes Newton steps with a line search. It is written for one node, and mapped over a first axis of nodes.
+    It takes Newton steps with a line search. It is written for one node, and mapped over a first axis of nodes. With
+    the pressures `pⱼ = cⱼ / gⱼ`, the gradient is `(yₖ - zₖ) / STEP + yₖ + pₖ - pₖ₋₁`. The Hessian is `1 + 1 / STEP` on
+    the diagonal, plus a second difference in which each gap has the stiffness `cⱼ / gⱼ²`.
     """
     weights = energy.entropy_weight
 
@@ -155,6 +162,7 @@ def proximal_step(z: Float[jax.Array, " particle"], energy: TargetEnergy) -> Flo
 
         # The step is shortened so that no gap closes, and then so that the objective does not rise.
         gap_changes = jnp.diff(direction) / gaps
+        # `_MOST_CLOSING / closing` is 1, unless the whole step would close more than that share of some gap.
         closing = jnp.maximum(_MOST_CLOSING, -gap_changes.min())
         shares = jnp.array(_TRIAL_SHARES)[:, None] * _MOST_CLOSING / closing
         trials = y + shares * direction

@@ -64,6 +64,9 @@ def _shortened(
     """Returns a step for each node that is at most `length`, and short beside the node's own time scales.
 
     Those are `1 / κ`, and the time `2 width² / D` that the noise takes to cross a peak of the law.
+
+    The step also falls as one over the root of the number of particles, so that halving them shows its bias. The band
+    in `_change_by_noise` relies on that bound too. A shortened step covers less time than was asked for.
     """
     local_deviations = jnp.diff(z) / np.diff(cells.scores)  # those of the Gaussians that have these gaps
     root_mean_square = root(z**2 @ cells.masses)[:, None]
@@ -103,7 +106,11 @@ def _change_by_noise(
     distances = jnp.abs(edges[:, near] - edges[:, None])
 
     def mean_overshoot(increment: Array | float) -> jax.Array:
-        """Returns the mean of how far a gap's mass lands beyond the edge, after this increment towards the edge."""
+        """Returns the mean of how far a gap's mass lands beyond the edge, after this increment towards the edge.
+
+        That is `E max(middle + U, 0)`, for `U` uniform within half a gap of 0. It serves the gaps above the edge too:
+        `max(x, 0)` and `max(-x, 0)` differ by `x`, whose mean the increments do not change.
+        """
         middle = increment - distances
         straddling = jnp.clip(middle + half_gaps, 0, 2 * half_gaps) ** 2 / (4 * half_gaps)
         return straddling + jnp.maximum(middle - half_gaps, 0)
@@ -112,8 +119,8 @@ def _change_by_noise(
         increment = root(1.5 * length * temperature)[:, near]
         return (mean_overshoot(increment) + mean_overshoot(-increment) - 2 * mean_overshoot(0)) / 3
 
-    # This removes the term in `length²`. The longer increment is twice the shorter, since at any other ratio some
-    # ripple in the law would grow.
+    # For a flux `f(h) = a h + b h²`, `(16 f(h) - f(4h)) / 12` is `a h`. The longer increment is twice the shorter,
+    # since at any other ratio some ripple in the law would grow.
     extrapolated = 16 * flux_per_mass(length) - flux_per_mass(4 * length)
     flux = (near_masses * extrapolated / 12).sum(1)
     return -jnp.diff(padded(flux, 1, 1)) / cells.masses

@@ -48,8 +48,10 @@ def svgd_step(
 ) -> Float[Array, "node particle"]:
     """Returns the particles after one Stein step in generator form: `z - S K S ∇E(z)`.
 
-    The diagonal `S` holds the root of each particle's own step length. That is nearly `length` where the equation is
-    not stiff, and never too long to be stable. With `S` on both sides the matrix stays positive definite.
+    The diagonal `S` holds the root of each particle's own step length, `_SAFETY / (1 / length + κ + stiffness)`. There
+    `κ` is the rate at which the potential relaxes, and `stiffness` is that of the entropy, which is the term in
+    `log gⱼ`. So the step is nearly `_SAFETY * length` where the equation is not stiff, and never too long to be stable.
+    With `S` on both sides the matrix stays positive definite, so the particles still rest only where `∇E` is 0.
     """
     weights = coefficients.entropy_weight(cells)
     gaps = jnp.diff(z)

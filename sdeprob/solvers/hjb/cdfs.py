@@ -83,6 +83,9 @@ def _gathered(
     """Returns the levels and the knots of one law, after each atom has taken the range of levels nearest its place.
 
     Where the ranges of two atoms would overlap, both give way. The places are sorted.
+
+    For example, take the uniform law on `[0, 1]`, and an atom of mass 0.2 at 0.5. The atom takes the levels from 0.4 to
+    0.6, whose quantiles all become 0.5. The other levels keep their quantiles.
     """
     if not len(places):
         return levels, knots
@@ -93,7 +96,8 @@ def _gathered(
     starts = atoms_below + rest_below
     ends = starts + masses
 
-    # The new law alternates between a stretch of the old one and an atom.
+    # The new law alternates between a stretch of the old one and an atom. Each stretch is clipped to lie between its
+    # two atoms, so that the quantiles still increase where an atom has given way.
     limits = np.r_[-np.inf, places, np.inf]
     new_levels = []
     new_knots = []

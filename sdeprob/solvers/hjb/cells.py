@@ -65,6 +65,14 @@ def transport(
     Backwards in time, the CDF moves along the return's axis at the speed `r - βz`. So a cell takes in the value of the
     cell below where the speed at its low end is positive, and that of the cell above where the speed at its high end is
     negative.
+
+    Let `s` be the speed in the local coordinate `ξ`, and `Pᵢ` a mode. The term's coefficient of that mode is
+    `_NORMS[i]` times
+
+        ∫ s ∂F/∂ξ Pᵢ dξ + max(s(-1), 0) (F(-1) - F_below) Pᵢ(-1) + max(-s(1), 0) (F(1) - F_above) Pᵢ(1),
+
+    where `F_below` and `F_above` are the neighbouring cells' values at the shared edges. Since `s` is linear in `ξ`,
+    the integral gives the first two of `_TRANSPORT_FORMS`, and the cell's own values at its ends give the other two.
     """
     speed = reward - rate * edges[:, None]
     half_width = np.diff(edges)[:, None] / 2
@@ -133,7 +141,12 @@ class Remap(NamedTuple):
     def of(
         cls, edges: Float[np.ndarray, " cell+1"], gain: Float[np.ndarray, " node"], factor: Float[np.ndarray, " node"]
     ) -> "Remap":
-        """Returns the map, from the integrals of each new mode times each old one over the overlaps of their cells."""
+        """Returns the map, from the integrals of each new mode times each old one over the overlaps of their cells.
+
+        The new CDF is `F((z - gain) / factor)`, so each old cell's polynomial is stretched over that cell's image. The
+        coefficient of the new mode `Pᵢ` is `_NORMS[i]` times the integral of that CDF times `Pᵢ`, in the new cell's
+        local coordinate. Both are polynomials within an overlap, so Gauss' rule is exact there.
+        """
         node_count = len(gain)
         cell_count = len(edges) - 1
         images = gain[:, None] + np.maximum(factor, _LEAST_FACTOR)[:, None] * edges
@@ -141,6 +154,7 @@ class Remap(NamedTuple):
         node = overlaps.node
         new_cell = overlaps.new_cell
         is_above = overlaps.old_cell == cell_count
+        # The minimum only keeps an index in range. Those overlaps have the CDF 1, and go to `from_above` alone.
         old_cell = np.minimum(overlaps.old_cell, cell_count - 1)
 
         # The axes are `q` for the Gauss point, `p` for the overlap, `i` for the new mode and `j` for the old one.

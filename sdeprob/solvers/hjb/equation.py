@@ -66,6 +66,9 @@ def choose_axis(
 
     The size of a cell's highest mode indicates its error. Cells are concentrated where that is large for the laws of
     the starts, each at its own time, and for the laws of the states that paths visit.
+
+    The `starts` must be the pilot's own and in its order, since `pilot.scales` has an entry for each. `highest_mode`
+    has the axes `[kept time, node, cell]`.
     """
     axis = _first_axis(pilot, grid, starts)
     if axis.low == axis.high:
@@ -180,7 +183,12 @@ class _CdfEquation:
     def resolve(self, t: float, shift: float, cdfs: Cdfs) -> Cdfs:
         """Returns the `F` that solves `(shift - L + transport) F = shift * cdfs + endings` at time `t`.
 
-        `endings` is the rate at which paths end, times the CDF of what they are paid. If stationary, the shift is 0.
+        - `shift` is one over the length of an implicit stage that starts from `cdfs`. If the problem is stationary it
+          is 0, and `cdfs` is only a first guess.
+        - `L` is the state's generator. A jump that pays reads the CDF where it lands, shifted by its payment.
+        - `transport` is `(r - βz) ∂/∂z` if the problem is stationary. In time it has only what reflection pays.
+        - `endings` is the rate at which paths end, times the CDF of what they are paid. The chain's `lost` paths stand
+          for those that never end, and are paid 0.
         """
         chain = self._grid.chain(t)
         endings = list(chain.endings)
@@ -233,8 +241,11 @@ class _CdfEquation:
             reward = chain.reward
             rate = chain.rate
         paying = None if chain.payments is None else cells.PayingJumps.of(self._edges, chain.payments)
+        # With no transport, all cells share one factorisation. Jumps that pay link the cells, so `Sweeps` needs a
+        # transport for them even if that is 0.
         has_transport = reward.any() or rate.any() or paying is not None
         transport = cells.transport(self._edges, reward, rate) if has_transport else None
+        # `unpaid` is the generator without the landings of the jumps that pay, which `paying` adds back.
         return Sweeps(chain.unpaid, shift, transport, paying)
 
     def _new_accrual(self, t: float, duration: float) -> cells.Remap | None:

@@ -112,6 +112,7 @@ class DensityEstimator(Estimator):
         sides = sides_of(problem)
         if isinstance(sides, str):
             return sides
+        # This is the size of the finer mesh at the greatest resolution, as in `_resolution`.
         most_nodes = 2 * NODES * _MOST_RESOLUTION
         if len(self._starts) > _MOST_STARTS or self._given_nodes > most_nodes:
             return f"the limits are {_MOST_STARTS} starts and {most_nodes} nodes"

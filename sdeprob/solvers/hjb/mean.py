@@ -65,8 +65,13 @@ class MeanTable(NamedTuple):
         return cls(problem, grid, means(grid))
 
     def at(self, states: Float[Array, "state d"], t: float) -> Float[np.ndarray, " state"]:
-        """Returns the mean return from each state at time `t`. A state that has ended gets the mean of its payment."""
+        """Returns the mean return from each state at time `t`. A state that has ended gets the mean of its payment.
+
+        It reads the kept time that is nearest to `t`, and does not interpolate in time. With no grid, every state must
+        have ended.
+        """
         placed = place(self.problem, np.asarray(states), np.full(len(states), t))
+        # `paid` is what a reflector pays for pushing a state back inside. An `ending` is negative if the path goes on.
         values = placed.paid.copy()
         for ending in np.unique(placed.ending):
             has_this_ending = placed.ending == ending
@@ -250,7 +255,8 @@ def _with_mean(law: QuantileFunction, mean: Float[np.ndarray, " start"]) -> Quan
     """Returns the laws, changed so as to have these means.
 
     The mass at the level `u` is multiplied by `1 + tilt (u - ½)`, which leaves atoms where they are. The tilt is at
-    most 1 either way, and the law is shifted only by what that cannot do.
+    most 1 either way, so that each mass keeps between half and 1.5 times its size. The law is shifted only by what that
+    cannot do, since a shift moves the atoms and the ends of the support, which may be exact.
     """
     centred_levels = law.edges[:, :-1] + law.mass / 2 - 0.5
     # The mean is linear in the tilt, with this slope. Subtracting the median changes only the rounding.

@@ -240,11 +240,17 @@ def _marched_laws(
 
 
 def _exit_returns(problem: FullProblem, times: Float[np.ndarray, " time"], side_offset: float) -> _ExitReturns:
-    """Returns what a path is paid in all if it ends at one of these times: `accrued + discount * payment`."""
+    """Returns what a path is paid in all if it ends at one of these times: `accrued + discount * payment`.
+
+    Neither the reward rate nor the discount rate reads the state (`barriers_of`), so all paths that are still going at
+    a time share their `accrued` return and their `discount`. `side_offset` is the timeline's: how far from a switch a
+    coefficient is read, to get its value on one side.
+    """
     # A coefficient may switch at the end of a step, so each step reads it just within both of its ends.
     lengths = np.diff(times)
     margin = np.minimum(side_offset, lengths / 4)
     walls = walls_at(problem, np.c_[times[:-1] + margin, times[1:] - margin].ravel())
+    # The first axis of `walls` is `[step, end of the step]`, flattened. A step takes the mean of its two ends.
     reward_rates = walls.reward.reshape(-1, 2).mean(-1)
     discount_rates = walls.rate.reshape(-1, 2).mean(-1)
     gains, factors = accrual(reward_rates, discount_rates, lengths)

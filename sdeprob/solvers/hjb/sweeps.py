@@ -106,6 +106,14 @@ class Sweeps:
         """Returns the CDFs after solving each cell on the way up, and again on the way down.
 
         On the way up, the inflow from above is that of the `old` CDFs. So are the jumps that pay, both ways.
+
+        With `F` for the CDFs, one cell's equation is
+
+            matrix[cell] F[cell] = source[cell] + from_below[cell] F[cell - 1](1) + from_above[cell] F[cell + 1](-1),
+
+        where `(1)` and `(-1)` are the values at a cell's high and low end. The cells above `turning_cell` take nothing
+        from below, so the way down alone solves them. Those below `lowest_cell` take nothing from above, so the way up
+        alone does.
         """
         check_the_clock()
         _, from_below, from_above = self._transport

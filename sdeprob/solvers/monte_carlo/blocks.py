@@ -167,6 +167,10 @@ def with_later_blocks(
     """Returns the law and the replicates of so many paths from each start, of which the first have been drawn.
 
     Hosts take the later blocks in turn, and exchange only their summaries. `report` is told of paths as they finish.
+
+    The *replicates* are the laws of the independent scrambles, whose differences give the sampling error. They are
+    averaged over the whole blocks, so a last, shorter block counts in the law alone. `first_law` is that of
+    `first_draws`, whose number must be a power of two.
     """
     bins = Bins.of(first_law)
     held = first_draws.shape[-1]

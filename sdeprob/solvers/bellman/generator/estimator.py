@@ -222,7 +222,19 @@ class GeneratorEstimator(Estimator):
     def _solve_levels(
         self, problem: FullProblem, starts: Float[Array, "start d"], sizes: Sizes, report: OnProgress
     ) -> tuple[GeneratorSolution, GeneratorRun]:
-        """Returns the four levels of a run, and the finest level's details. All share the nodes and the bases."""
+        """Returns the four levels of a run, and the finest level's details. All share the nodes and the bases.
+
+        `GeneratorSolution._errors` compares the levels in pairs that differ in one size alone:
+
+            level                       particles   basis and nodes   steps
+            finest                      all         all               all
+            half_particles              half        all               all
+            half_basis                  half        half              all
+            half_steps, in time         half        half              half
+            half_steps, if stationary   all         all               half
+
+        The size `steps` counts steps in time if time matters, and otherwise the backups towards the stationary shape.
+        """
         nodes, shape_nodes = self._nodes(problem, starts, sizes)
         times = self._times(problem, sizes.steps, nodes.rate) if problem.is_timed else None
         stationary_steps = 0 if problem.is_timed else sizes.steps
@@ -320,6 +332,7 @@ class GeneratorEstimator(Estimator):
         moves = steps * self.method.sweeps if problem.is_timed else steps
         moving = moves * self.method.move_seconds(count, shape_nodes, shape_functions, motions)
 
+        # The factors are rough counts of bytes for each entry, with its temporary copies.
         moment_bytes = 40 * nodes * functions
         shape_bytes = 24 * shape_nodes * motions * (shape_functions + count + steps)
         history_bytes = 16 * steps * shape_functions * count
@@ -327,7 +340,12 @@ class GeneratorEstimator(Estimator):
         return Cost(forming + marching + moving, moment_bytes + shape_bytes + history_bytes + reading_bytes)
 
     def _unsupported_task(self) -> str | None:
-        """Returns a reason if the model has something that this form cannot take, or a count is beyond its limit."""
+        """Returns a reason if the model has something that this form cannot take, or a count is beyond its limit.
+
+        The equation of the shape divides by the return's standard deviation, so that must not be 0 everywhere, as it is
+        if nothing random pays or if the horizon is `t0`. The march of the moments starts from a variance of 0, which
+        rules out a random terminal reward. `Collocation.reflection` has no term for the velocity of a wall.
+        """
         task = self.task
         problem = task.problem
         if problem.absorbers or problem.jumps:
@@ -356,6 +374,8 @@ def _unsupported_switches(task: Task) -> str | None:
         return None
     if task.is_traced:
         may_switch = any(coefficient.reads("t") and coefficient.is_piecewise for coefficient in problem.continuous)
+        # `_times` needs a concrete end to find the switches. With no horizon the end follows from the nodes' rate,
+        # which is traced.
         if may_switch and (problem.horizon is None or waits_for_values(problem, problem.horizon)):
             return "a switch in time needs a horizon, and no traced number may move it"
         return None

@@ -96,7 +96,12 @@ class _MomentEquations(NamedTuple):
     def matrices(
         self, t: ArrayLike, gram: Float[jax.Array, "function function"]
     ) -> Float[jax.Array, "2 function function"]:
-        """Returns `⟨ψ, (β - L) ψ⟩` and `⟨ψ, (2β - L) ψ⟩`. If `β` is constant, `gram = ⟨ψ, ψ⟩` saves a product."""
+        """Returns `⟨ψ, (β - L) ψ⟩` and `⟨ψ, (2β - L) ψ⟩`. If `β` is constant, `gram = ⟨ψ, ψ⟩` saves a product.
+
+        They are the matrices of the mean's and the variance's equation. Each also has the walls' term, and `rate` times
+        the penalty. A function that the level does not use has only the penalty in its row and its column: `test` masks
+        the rows, and `kept` masks the columns.
+        """
         points = self.points
         problem = points.problem
         reflection = points.reflection(self.basis, t).generator * jnp.outer(self.kept, self.kept)
@@ -151,6 +156,7 @@ def _stationary_moments(equations: _MomentEquations) -> Float[jax.Array, "2 func
     t = problem.t0
     discounted = points.at(problem.rate, t)[:, None] * equations.values * kept  # `β ψ`
     image = discounted - points.generated(equations.basis, t) * kept  # `(β - L) ψ`
+    # Dividing by the rate gives both parts the same units.
     test = equations.test + _LEAST_SQUARES / equations.rate * image.T * points.weights
     reflection = points.reflection(equations.basis, t)
 
@@ -158,6 +164,7 @@ def _stationary_moments(equations: _MomentEquations) -> Float[jax.Array, "2 func
     mean_source = test @ points.at(problem.reward, t) + reflection.income * kept
     mean = jnp.linalg.solve(mean_matrix, mean_source)
 
+    # The variance has the operator `2β - L = (β - L) + β`, and the same test functions.
     variance_matrix = mean_matrix + test @ discounted
     variance_source = equations._replace(test=test).variance_source(mean, t)
     return jnp.stack([mean, jnp.linalg.solve(variance_matrix, variance_source)])
@@ -168,7 +175,14 @@ def _moments_in_time(
 ) -> Float[jax.Array, "time 2 function"]:
     """Returns the weights at each time, by SDIRK2 steps back from the last. A step may have the length 0.
 
-    The level with half the steps has such empty steps, so that its arrays keep their shapes.
+    In the time `τ` that runs backwards, the weights `c` of each moment solve `M dc/dτ = b - A c`. There `M = ⟨ψ, ψ⟩`,
+    `A` is from `matrices`, and `b` is the moment's source. A stage of a step of length `h` solves
+
+        (M + GAMMA h A) c = M start + GAMMA h b.
+
+    It solves for the mean first, since the variance's source depends on that.
+
+    The level with half the steps has empty steps, so that its arrays keep their shapes.
     """
     problem = equations.points.problem
     gram = (equations.test @ equations.values) * equations.kept

@@ -160,6 +160,7 @@ def shape_equation(
     step_times = problem.t0[None] if times is None else _just_inside_steps(times)
     # Each step takes the moments at its earlier end, where its implicit equation holds. So those at the last time,
     # whose variance is 0, are never used.
+    # The axes go from `[step, 2, node, motion]` to `[2, step, node, motion]`.
     v, w = jax.lax.map(v_and_w, (step_times, moments[: len(step_times)])).swapaxes(0, 1)
 
     generator: _GeneratorTables | tuple[Collocation, ShapeBasis] = (points, functions)
@@ -249,8 +250,10 @@ def _backup(
 
         c + (I - h (A - R))⁻¹ (move(c) - h R c).
 
-    So it is implicit in the terms that link the nodes, which are stiff. With a `target`, the move has the further drift
-    `(target - c) / h`, and the fixed point is one implicit Euler step from the target.
+    There `move(c)` is the change that the solver's own step makes, projected onto the basis. So the backup is implicit
+    in the terms that link the nodes, which are stiff. Its fixed point solves `move(c) = h R c`: the inverse affects
+    only whether and how fast that is reached. With a `target`, the move has the further drift `(target - c) / h`, and
+    the fixed point is one implicit Euler step from the target. `operator.py` defines `κ`, `v` and `w`.
     """
     length = step.length
     tables = equation.generator_at(step.t)
@@ -303,6 +306,9 @@ def _shapes_in_time(
     For `dc/dτ = f(c)`, a step of length `h` that is `ω` times as long as the one before solves
 
         c' = c + ω² / (1 + 2ω) (c - c_before) + h (1 + ω) / (1 + 2ω) f(c').
+
+    That is an implicit Euler step, of the length `h (1 + ω) / (1 + 2ω)`, from the sum of the first two terms. So that
+    sum is the `target` of `_backup`. The time `τ` runs backwards, and weights of 0 stand for a standard Gaussian.
     """
 
     def step_back(state: _Bdf2State, step: _BackupStep) -> _Bdf2State:

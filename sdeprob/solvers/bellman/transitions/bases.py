@@ -96,7 +96,13 @@ class MeshBasis:
     def interpolator(
         self, states: Float[np.ndarray, "d state"], columns: Int[np.ndarray, " state"], count: int
     ) -> Interpolator:
-        """Prepares both kinds of interpolation. At each reading, a state takes the kind that its nearest node uses."""
+        """Prepares both kinds of interpolation. At each reading, a state takes the kind that its nearest node uses.
+
+        The states are the ends of transitions, and a state's column is the number of its path, which has one level. The
+        quantile at that level is then a draw from the law at the state. It is read either by cubics through the nearby
+        nodes' quantiles, or at one nearby node alone, which makes it a draw from the mixture of their laws. The choice
+        is left until the reading, since `adapt` changes it between sweeps.
+        """
         mesh = self._grid.mesh
         blocks = [slice(first, first + _ROWS_PER_MATRIX) for first in range(0, len(columns), _ROWS_PER_MATRIX)]
         matrices = [self._cubic_matrix(states[:, block], columns[block], count) for block in blocks]
@@ -108,6 +114,7 @@ class MeshBasis:
         # The numbers follow from the column and are not drawn, so each sweep applies the same map, and can settle.
         uniforms = (increments[:, None] * (columns + 0.5)) % 1
         picked_nodes = mesh.number((places + uniforms).astype(int).T)
+        # The flattened table of quantiles has the axes `[point, column]`.
         picked_entries = picked_nodes * count + columns
         nearest_nodes = mesh.number(np.rint(places).astype(int).T)
 

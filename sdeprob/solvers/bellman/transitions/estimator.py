@@ -188,6 +188,7 @@ class ScatteredTransitionsEstimator(Estimator):
         """Returns a reason if the model or the number of starts rules this form out."""
         task = self.task
         problem = task.problem
+        # With no horizon, `_times` has one transition that is repeated, so the model must not change in time.
         if problem.changes_in_time and problem.horizon is None:
             return "the model depends on t and has no horizon"
         if not task.is_traced and problem.horizon == problem.t0:

@@ -64,7 +64,11 @@ class TransitionSetting(NamedTuple):
         """Returns transitions from each state, from `times[index]` to the next time, in so many steps.
 
         The basis' points are split into `groups`, and any other states get `extra_paths` times the paths. The `states`
-        count as those points only if they are that very array. Transitions to the last time end every path.
+        count as those points only if they are that very array. Unless the problem is stationary, transitions to the
+        last time end every path.
+
+        The states of one group share their noise. Each group has another key, so that a regression over the points
+        averages that noise. Nothing averages the noise at the other states, where laws are read, hence the extra paths.
         """
         if states is self.basis.points:
             groups = np.array_split(states, min(self.groups, len(states)))
