@@ -70,6 +70,7 @@ class StepDistance(NamedTuple):
         """Returns the record of a run that has this grid and this distance, and follows the `earlier` one.
 
         The order is 2 if the model allows that, and at every start the distance has fallen as fast as it then should.
+        That is by the ratio of the steps to the power `_NEARLY_TWO`, so only a run with a shorter step can show it.
         """
         first_step = float(grid.elapsed(1))
         if earlier is None or not may_have_order_two(problem):
@@ -78,6 +79,7 @@ class StepDistance(NamedTuple):
         if first_step == earlier.first_step:
             return cls(first_step, distance, earlier.is_second_order)
         step_ratio = first_step / earlier.first_step
+        # Any distance is below an infinite one, from coarse paths that overflowed, so such a fall shows no order.
         has_fallen = np.isfinite(earlier.distance) & (distance <= earlier.distance * step_ratio**_NEARLY_TWO)
         return cls(first_step, distance, is_second_order=bool(step_ratio < 1 and has_fallen.all()))
 
@@ -120,12 +122,13 @@ def sampling_error(law: QuantileFunction, sample: Sample, summary: SampleSummary
     """Returns the standard error of the law's quantiles, averaged over the levels, over the law's scale.
 
     It comes from the scatter of the scrambles, or if there are none, from the formula for independent draws. The
-    extrapolated tails beyond all the draws are added to it.
+    extrapolated tails beyond all the draws are added to it, since no scatter of the draws can show those.
     """
     if_independent = law.sampling_distance(sample.count)
     beyond_draws = summary.tails.excess.sum(-1)
     if sample.replicates is None:
         return relative(if_independent + beyond_draws, summary.scale)
+    # The axes are `(start, scramble, cell)`. Cells have equal masses, so their mean absolute difference is a W₁.
     offsets = sample.replicates - sample.replicates[:, :1]  # which keep their digits when the law lies far from 0
     deviations = offsets - offsets.mean(1, keepdims=True)
     scatter = error_from_scrambles(namespace(deviations).abs(deviations).mean((1, 2)))
@@ -168,6 +171,9 @@ def estimate_errors(
     """Returns a run's errors, a function that gives the forms of its biases, and what the next run takes as `earlier`.
 
     The law and the sample are those of all the run's paths. `saved` has only those that have coarse paths.
+
+    The *form* of a bias is how far it may have moved each cell of the law. It gives the error bar of one statistic,
+    such as a quantile, and is computed only when it is asked for.
     """
     problem = simulation.problem
     xp = namespace(law, saved)
@@ -208,9 +214,10 @@ def _step_bias(
 ) -> tuple[_Bias, StepDistance | None]:
     """Returns the bias of the time step, by Richardson's rule, and the record from which later runs judge its order.
 
-    The coarse paths' distance equals the bias at order 1, which barriers have, and triples it at order 2, where
-    half of it is counted as a margin. Only Platen's scheme is ever taken to have order 2. Traced runs and other schemes
-    leave no record.
+    A bias `c hᵖ` at the step `h` puts the coarse paths' law at the distance `(2ᵖ - 1) c hᵖ` from the fine paths'. So at
+    order 1, which barriers have, the bias is that distance. At order 2 it is a third of the distance, and half is
+    counted to leave a margin. Only Platen's scheme is ever taken to have order 2, so other schemes leave no record.
+    Nor does a traced run, whose distance has no value to compare.
     """
     problem = simulation.problem
     xp = namespace(saved.value, scale)
@@ -237,11 +244,13 @@ def _step_bias(
 def _early_crossing_error(simulation: Simulation, saved: SavedPath) -> Float[Array, " start"] | float:
     """Returns 1 where the return depends on the way to a barrier, and nearly all paths cross in their first two steps.
 
-    The fine and the coarse paths then agree, although neither follows that way.
+    The fine and the coarse paths then agree, although neither follows that way, so their distance misses the bias. The
+    1 is a whole scale and no measurement. It makes the next run take shorter steps.
     """
     problem = simulation.problem
     if not (problem.barriers and (problem.tracks or problem.reward.follows_path)):
         return 0.0
+    # Two fine steps are one coarse step. A path of length 0 ended at its start, and has no way to follow.
     crosses_early = (saved.elapsed > 0) & (saved.elapsed < simulation.grid.elapsed(2))
     return 1.0 * (crosses_early.mean(-1) > _NEARLY_ALL)
 
@@ -279,12 +288,14 @@ def quantile_shifts(
     """Returns how far the quantiles move from the first sample to the second, at each cell of the law.
 
     Single order statistics are noisy, so the moves are averaged over bands of levels, and a cell gets that of its band.
+    The two samples must have the same size, but may be smaller than the law's own.
     """
     xp = namespace(law, first)
     levels = graded_levels(_BIAS_BANDS)
     moves = sorted_rows(second) - sorted_rows(first)
     count = moves.shape[-1]
-    # The integral of the moves up to a level takes the draws up to the one that holds it, less a part of that one.
+    # Draw `k` of the `n` holds the levels from `k / n` to `(k + 1) / n`. So for a level `u` that it holds, the integral
+    # of the moves up to `u` is `(moves[0] + ... + moves[k] - (k + 1 - u n) moves[k]) / n`.
     rank = np.minimum((levels * count).astype(int), count - 1)
     integrals = (moves.cumsum(-1)[:, rank] + (levels * count - rank - 1) * moves[:, rank]) / count
     band_means = xp.diff(integrals) / np.diff(levels)

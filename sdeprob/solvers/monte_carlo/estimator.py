@@ -161,7 +161,11 @@ class PathEstimator(Estimator):
         return self.seconds_afresh(sizes.replace(paths=kept)) if kept else 0.0
 
     def forecast(self) -> float:
-        """Returns the nominal time to reach the tolerance, for a law that is a little skewed and a bias of order 2."""
+        """Returns the nominal time to reach the tolerance, for a law that is a little skewed and a bias of order 2.
+
+        It serves only to choose a method: among the solvers, or between ordinary paths and splitting. The sampling
+        error is taken to be `noise / √paths`, and is set equal to the tolerance.
+        """
         task = self.task
         problem = task.problem
         # The work for these depends on the target's value or on the gain from Sobol points, which no formula gives.
@@ -226,11 +230,16 @@ class PathEstimator(Estimator):
         return self.fixed.replace(paths=self.fixed.paths or 1, growth=growth)
 
     def _pilot_sizes(self, budget: float) -> Sizes:
-        """Returns the sizes of a small run whose steps are stable, and follow every date and switch."""
+        """Returns the sizes of a small run whose steps are stable, and follow every date and switch.
+
+        It raises an error if nothing would bound the return, or if the jumps are too many for even this run's budget.
+        """
         task = self.task
         problem = task.problem
         fixed = self.fixed
         rates = rates_at(problem, task.starts)
+        # With no horizon and no absorber, only the discount can keep the return finite. An open-ended model declares no
+        # discount, and `sizing.py` judges later whether its return settles.
         needs_discount = problem.horizon is None and not problem.can_end_early and not problem.is_open_ended
         if needs_discount and problem.has_constant_discount and rates.discount <= 0:
             raise ModelError(f"With no horizon, discount_rate must be positive; got {rates.discount:g}.")
@@ -265,7 +274,11 @@ class PathEstimator(Estimator):
     def _with_stable_steps(self, sizes: Sizes, rates: Rates, budget: float) -> Sizes:
         """Returns the sizes with enough steps for even the coarse path's longest step to be stable.
 
-        To pay for more steps, it lowers the paths. If that is not enough for the budget, it takes fewer of the steps.
+        To pay for more steps, it lowers the paths. If that is not enough for the budget, it takes fewer of the steps,
+        which may then be unstable. The run shows that as a failure or as a large error, and `finer` adds steps.
+
+        An explicit step `h` on a drift with the rate `k` is stable while `h k < 2`, and a coarse step is twice as long
+        as a fine one. The jumps in one step are limited too.
         """
         span = span_of(self.task.problem, sizes.until)
         # So many steps would be stable if they were all of one length.
@@ -301,7 +314,12 @@ class PathEstimator(Estimator):
     # The sizes of later runs.
 
     def finer(self, sizes: Sizes, solution: Solution, budget: float) -> Sizes | None:
-        """Returns sizes that mend the biases, or once those are small or cannot be mended, sizes with more paths."""
+        """Returns sizes that mend the biases, or once those are small or cannot be mended, sizes with more paths.
+
+        The biases come first, because a run with other steps or another cut can keep no earlier path. It returns `None`
+        if no run within the budget would gain enough. After a run whose paths were not finite, it tries more steps or
+        raises that run's error.
+        """
         tol = self.task.tol
         if solution.failure:  # the steps may have been unstable
             finer = sizes.replace(steps=MOST_STEP_GROWTH * sizes.steps)
@@ -330,6 +348,7 @@ class PathEstimator(Estimator):
         """Returns sizes with a better cut or better steps, or `None` if none are needed or the budget cannot pay."""
         # This is the sampling error that the most paths would leave, if it falls as the root of their number.
         least_sampling = solution.worst(SAMPLING) * math.sqrt(sizes.paths / most_paths)
+        # If memory or the user limits the paths, and not the budget, then more steps take no paths away.
         budget_limits_paths = most_paths < self._most_paths(sizes, math.inf)
         steps_cost_paths = budget_limits_paths and not self.fixed.steps
         goal = bias_goal(self.task.tol, solution.worst(TIME_STEP), least_sampling, steps_cost_paths)
@@ -337,11 +356,15 @@ class PathEstimator(Estimator):
         if wanted == sizes:
             return None
         affordable = self._affordable(wanted, "steps", budget, least=sizes.steps)
+        # The steps must be all that were wanted, which may be no more if only the cut moves, or else grow by enough.
         is_worth_a_run = affordable.steps >= min(wanted.steps, _LEAST_STEP_GROWTH * sizes.steps)
         return affordable if is_worth_a_run and self.seconds_afresh(affordable) <= budget else None
 
     def _more_paths(self, sizes: Sizes, solution: Solution, room: ArrayLike, most: int) -> int:
-        """Returns how many paths bring the sampling error within `room`, up to the `most` that can be had."""
+        """Returns how many paths bring the sampling error within `room`, up to the `most` that can be had.
+
+        `room` is one number, or one for each start. The result is never below the present paths.
+        """
         excess = float(np.max(solution.errors[SAMPLING] / room))
         order = SOBOL_MEAN_ORDER if self.task.target == Mean() else SOBOL_LAW_ORDER
         # Up to twice the usual limit is allowed if that reaches the goal, since it saves a run.
@@ -354,7 +377,7 @@ class PathEstimator(Estimator):
         # The sampling error cannot show outcomes that no path has met, so those ask for more paths by themselves.
         if solution.worst(UNSEEN) or solution.worst(RARE_EVENTS) > self.task.tol / 2:
             wanted = max(wanted, min(_RARE_EVENT_GROWTH * sizes.paths, _MOST_TO_FIND_RARE_EVENTS))
-        if wanted == sizes.paths:
+        if wanted == sizes.paths:  # rounding up would add paths that nothing asked for
             return wanted
         return max(min(self._rounded_up(sizes, wanted), most), sizes.paths)
 

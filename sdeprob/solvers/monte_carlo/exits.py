@@ -75,10 +75,13 @@ class _EndingEstimate(NamedTuple):
 def sample_exits(column: int, task: Task, sizes: Sizes, scheme: Scheme, report: OnProgress) -> Run:
     """Simulates the paths of one run, and returns a run whose solution has `exits`.
 
-    Its errors are, for each start, the worst of any ending. With a bound, they are those of the chance in `column`.
+    Its errors are, for each start, the worst over the endings of the chance's absolute error and of the relative error
+    of the time's law. With a bound, which is the user's `atol` or `rtol` on the chance of the ending with the index
+    `column`, they are that chance's bars alone.
     """
     problem = task.problem
     plan = plan_simulation(task, sizes)
+    # Only the end of a path is saved, since the times of the endings themselves show the error of the cut.
     simulation = plan.simulation._replace(save_pairs=np.array([plan.pairs]))
     total = sizes.paths * len(task.starts)
     saved = simulate_levels(
@@ -103,6 +106,7 @@ def sample_exits(column: int, task: Task, sizes: Sizes, scheme: Scheme, report: 
 
     unit = None
     if task.bound:
+        # In this unit, a bar that just meets the bound is an error of `tol`.
         unit = task.bound.allowed(exits.chances, exits.bars)[:, column] / task.tol
         # The rows are `_SOURCES`. Only the sampling error is a standard error, which a bar covers several times.
         bars = chance_errors[..., column] * np.array([[STANDARD_ERRORS], [1], [1]])
@@ -151,13 +155,15 @@ def _exits(
     chance_errors = np.transpose([estimate.chance_errors for estimate in estimates]).reshape(-1, *shape)
     law_errors = np.transpose([estimate.law_errors for estimate in estimates]).reshape(-1, *shape)
     if until is not None:
-        # Where no path has ended yet, those that draw nearer still may.
+        # Where no path has ended yet, there is nothing to extrapolate. Those that draw nearer to an absorber still may
+        # end, so their share counts as an error of every ending's chance.
         none_has_ended = (ending[0] < 0).all(-1)
         chance_errors[_CUT] += (none_has_ended * may_end.mean(-1))[:, None]
         # The last column stands for never ending. It loses whatever the endings gain, and it has no time.
         chance_errors[_CUT, :, -1] = chance_errors[_CUT, :, :-1].sum(-1)
         law_errors[..., -1] = 0
-    chance_errors[0] *= problem.is_random  # or else there is no sampling error
+    # Row 0 is the sampling error, which a model with nothing random lacks. The other rows are biases, and add in full.
+    chance_errors[0] *= problem.is_random
     bars = STANDARD_ERRORS * chance_errors[0] + chance_errors[1:].sum(0)
     return Exits(counts / paths, bars, counts, laws, law_errors.sum(0)), chance_errors, law_errors
 
@@ -165,7 +171,11 @@ def _exits(
 def _estimate_ending(
     is_met: Bool[np.ndarray, "2 path"], elapsed: Float[np.ndarray, "2 path"], until: float | None
 ) -> _EndingEstimate:
-    """Returns the estimate of one ending, from whether each fine and coarse path met it, and from their lengths."""
+    """Returns the estimate of one ending, from whether each fine and coarse path met it, and from their lengths.
+
+    `until` is the time of the cut, or `None` to leave out the cut's errors. The step's errors are the whole change from
+    the fine paths to the coarse, as for a bias of order 1. If no path met the ending, the law is a placeholder at 0.
+    """
     fine_is_met, coarse_is_met = is_met
     paths = len(fine_is_met)
     count = int(fine_is_met.sum())
@@ -189,11 +199,13 @@ def _estimate_ending(
     law_cut_error = 0.0
     if until is not None:
         # The endings in the last two quarters of the time are carried on as a geometric series of further quarters.
+        # The added 1 keeps the ratio of the two counts defined where the third quarter has none.
         third_quarter, last_quarter = np.histogram(times, [until / 2, 0.75 * until, np.inf])[0]
         to_come = float(geometric_tail(last_quarter, third_quarter + 1))
         chance_after_cut = last_quarter * to_come / paths
-        # This is the mean end of the quarter in which a late ending falls. The cut leaves out the share
-        # `chance_after_cut / chance` of the law, which lies that far out and not near the median.
+        # In that series an ending after the cut falls, on average, in further quarter number `1 + to_come`, whose end
+        # this is. The cut leaves out the share `chance_after_cut / chance` of the law, which lies that far out and not
+        # near the median.
         mean_late_time = until * (1 + 0.25 * (1 + to_come))
         law_cut_error = chance_after_cut / chance * (mean_late_time - float(law.median()[0]))
 

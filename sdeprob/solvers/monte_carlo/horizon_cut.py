@@ -70,12 +70,15 @@ class EndingSummary(NamedTuple):
 
     @classmethod
     def of(cls, simulation: Simulation, saved: SavedPath) -> "EndingSummary":
-        """Returns what the paths' lengths, discounts and returns show."""
+        """Returns what the paths' lengths, discounts and returns show.
+
+        With a horizon there is only one save time, so the fields on how returns change keep their defaults.
+        """
         problem = simulation.problem
         summary = cls.of_lengths(saved.absorber < 0, saved.elapsed)
         summary = summary._replace(weight=float(saved.weight.mean(-1).max()))
         if problem.horizon is None:
-            returns = saved.value[:, 0]
+            returns = saved.value[:, 0]  # of the fine paths, with the axes `(save, start, path)`
             earlier_change, later_change = np.abs(np.diff(returns, axis=0)).mean(-1)
             mean_is_growing = bool(np.any(later_change > earlier_change))
             summary = summary._replace(is_growing=_median_change_grows(returns), mean_is_growing=mean_is_growing)
@@ -122,7 +125,8 @@ def power_law_tail(
 
     The mean rates in the two windows between the times `t₀, t₁, t₂` are taken to hold at the windows' geometric
     midpoints, so that their ratio is `(t₀ / t₂) ** (p / 2)`. The change after `t₂` is the rate there times
-    `t₂ / (p - 1)`.
+    `t₂ / (p - 1)`. For `p ≤ 1` it would be infinite, so `p - 1` has a floor, and `sizing.py` judges from `p` whether
+    the return diverges.
     """
     xp = namespace(returns, times)
     # With very few steps the times can be 0 or equal, so they are moved a little apart.
@@ -163,12 +167,14 @@ def without_false_atoms(law: QuantileFunction, saved: SavedPath, rounding: float
     For example, if a model pays only on absorption, every path that is cut has the return 0, although most would be
     paid later. The width changes no quantile visibly, and only stops the tie from being reported as an atom.
     """
+    # The count is on the scale of the studied paths, which are those in `saved`, since only they can be examined.
     paths_in_atom = (law.low == law.high) * law.mass * saved.value.shape[-1]
     # A tie takes at least two paths, and the half allows for rounding in the mass.
     is_tie = paths_in_atom > 1.5
     if not is_tie.any():
         return law
     low = np.array(law.low)
+    # A law that is one atom is left as it is, since no path has left the tie to show a rate.
     for start in np.flatnonzero(is_tie.any(-1) & (law.spread() > 0)):
         returns = saved.value[:, 0, start]
         is_cut = saved.absorber[start] < 0
@@ -183,11 +189,16 @@ def without_false_atoms(law: QuantileFunction, saved: SavedPath, rounding: float
 def _is_being_left(
     returns: Float[Array, "3 path"], is_tied: Bool[np.ndarray, " path"], is_cut: Bool[Array, " path"]
 ) -> bool:
-    """Returns whether at least half the paths in a tie were cut, and more than a few of those would leave it later."""
+    """Returns whether at least half the paths in a tie were cut, and more than a few of those would leave it later.
+
+    A path that has ended keeps its return, so a tie that is mostly of such paths is a true atom. Otherwise the numbers
+    that left it in the two windows are carried on as a geometric series. `is_tied` is for the last save time.
+    """
     members = np.flatnonzero(is_tied & is_cut)
     if members.size < max(is_tied.sum() / 2, 1):
         return False
-    # The paths that were with the members at an earlier save, and have parted from them since, show the rate.
+    # The paths that were with the members at an earlier save, and have parted from them since, show the rate. The
+    # tie's own return can change with time, as under a constant reward, so its earlier places are found anew.
     earlier_places = np.median(returns[:2, members], -1, keepdims=True)
     was_tied = np.isclose(returns[:2], earlier_places, rtol=TIE_IN_FLOAT64, atol=0)
     left_earlier = (was_tied[0] & ~was_tied[1]).sum()

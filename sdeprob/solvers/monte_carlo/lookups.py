@@ -39,13 +39,16 @@ def check_lookups_on_paths(task: Task, end: float | None = None) -> None:
     """Raises a `ModelError` if a coefficient takes an index out of range on a path or on a date, up to `end` if given.
 
     Paths are simulated only if an index could be out of range somewhere, or if they must show which dates matter.
+
+    Nothing is checked in a traced task, which has no values to look at. Nor is it if no horizon, discount, absorber or
+    `end` limits the time, since there is then no last time up to which an index must hold.
     """
     problem = task.problem
     indexing = [coefficient for coefficient in problem.coefficients if lookups_of(coefficient.program)]
     has_no_end = problem.is_open_ended and not problem.can_end_early and end is None
     if task.is_traced or not indexing or has_no_end:
         return
-    if end is not None:
+    if end is not None:  # it stands in for the horizon, at which nothing is then paid
         problem = dataclasses.replace(problem, horizon=np.asarray(end), terminal=None)
     is_suspect = any(scattered(coefficient, problem, task.starts[0]).matters.any() for coefficient in indexing)
     if not is_suspect and not problem.dated:
@@ -81,7 +84,8 @@ def _check_paths(task: Task, sizes: Sizes) -> float:
 def _indexing_coefficients(problem: FullProblem, state: PathState | None = None) -> list[tuple[Traced, ArrayLike]]:
     """Returns each coefficient that takes an index, with whether the path in this state uses it.
 
-    With no state it returns the same coefficients in the same order, and the flags mean nothing.
+    With no state it returns the same coefficients in the same order, and the flags mean nothing. `_check_paths` relies
+    on that order to match them with what `_observe` found.
 
     For example, an absorber's payment is used only by a path that ended there, so its index may be out of range in any
     other state. Payments on dates are left to `check_dates`.

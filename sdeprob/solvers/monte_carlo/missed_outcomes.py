@@ -74,6 +74,7 @@ def simulate_stressed(
         return simulate_all(at_level, starts, numbers, scheme, observe, lambda saved: saved.last.value)
 
     fine = returns(0, range(FIRST_STRESSED, FIRST_STRESSED + count))
+    # A path that gets no coarse path stands for its own, and so passes the test of stability in `missed_tails`.
     coarse = fine.copy()
     # Each has the axes `(start, 1)`. All starts run the same numbered paths, so one in a tail from any start is taken.
     low, high = law.quantile(law.for_each_law([_TAIL_SHARE, 1 - _TAIL_SHARE])).T[..., None]
@@ -90,6 +91,7 @@ def missed_tails(
 
     Both give the expected excess `E[(±G - c)⁺]` over a threshold `c`, which lies one spread beyond the return that
     `_SEEN_PATHS` of the ordinary paths pass. The extrapolated tails are taken off, as the sampling error has them.
+    The result is in the return's units. It is never negative, since stressed paths that find less show no error.
     """
     xp = namespace(law, stressed)
     if stressed is None:
@@ -102,7 +104,8 @@ def missed_tails(
     # The share of the scale keeps the threshold clear of a law that has no spread.
     thresholds += (summary.spread + 1e-3 * summary.scale)[:, None, None]
 
-    # Stress can make a step unstable, and the fine and the coarse path then part. Such a path is put at the median.
+    # Stress can make a step unstable, and the fine and the coarse path then part. Such a path is put at the median,
+    # which is short of both thresholds, so that it adds no excess.
     median = summary.median[:, None]
     deviation = stressed.fine - median
     distance = xp.abs(deviation)
@@ -154,10 +157,12 @@ def may_hide_outcomes(problem: FullProblem, saved: SavedPath, paths: int) -> Boo
     """
     xp = namespace(saved)
     may_pay_elsewhere: Array | bool = _has_local_payments(problem)
-    first_ending = 0 if problem.horizon is None else ALIVE  # reaching the horizon is an ending too
+    # Reaching the horizon is an ending too. Such a path has the index `ALIVE`, which is -1, just before the absorbers'.
+    first_ending = 0 if problem.horizon is None else ALIVE
     for ending in range(first_ending, len(problem.absorbers)):
         is_unreached = (saved.absorber != ending).all(-1)
         may_pay_elsewhere = may_pay_elsewhere | is_unreached
+    # Paths that all end in one state at one time are taken to be certain, so that no other outcome is within reach.
     paths_differ = (xp.ptp(saved.state_norm, axis=-1) > 0) | (xp.ptp(saved.elapsed, axis=-1) > 0)
     is_hard_to_judge = problem.is_random and (paths < _FEW_PATHS or bool(problem.custom_events))
     return (may_pay_elsewhere & paths_differ) | (_has_discrete_draw(problem) or is_hard_to_judge)

@@ -18,7 +18,7 @@ from sdeprob.solvers.monte_carlo.planning import NO_PERIOD
 from sdeprob.solvers.monte_carlo.return_sampler import ReturnSampler
 
 _MOST_DRAWS = 1000  # of the parameters
-_DRAW_MULTIPLE = 4  # the number of draws is rounded down to a multiple of this, and is at least this
+_DRAW_MULTIPLE = 4  # of the draws, which then fill the `_CHAINS` equally long chains of `laws/export.py` exactly
 _PATHS = 1024  # for each draw
 _CELLS = 128  # of each conditional law
 _SECONDS = 3.0  # nominal, for all the conditional laws; with many starts or costly paths, there are fewer draws
@@ -35,23 +35,32 @@ def by_draw(
 ) -> ConditionalLaws:
     """Returns the law of the return given each of some draws of the parameters, from further paths.
 
-    `returns` are those of the simulation's own paths. Draw `i` of the parameters is that of path `i` among them.
+    It also returns the parameters' share of the variance. The simulation must draw one set of parameters for each path
+    from `noise.key`, as those of `plan_simulation` do. Draw `i` of the parameters is then that of its path `i`.
+
+    Args:
+        steps: The steps of a path. They only price the work, which decides how many draws there are.
+        returns: Those of the simulation's own paths, which are numbered from 0 with no gap.
     """
     noise = simulation.noise
     paths = returns.shape[-1]
 
-    # The paths are simulated again with the same parameters and with independent noise.
+    # The paths are simulated again with the same parameters and with independent noise. `Sharing` keeps the key of the
+    # parameters, and `~noise.key` is another key for the noise. That key only scrambles the same Sobol points anew, and
+    # two scrambles of them stay related path by path. So the stride also gives each path another point. It is odd so
+    # that no two paths get the same number modulo 2³².
     same_parameters = Sharing(noise.key, paths=np.uint32(1), period=NO_PERIOD, stride=_ODD_STRIDE)
     with_other_noise = simulation._replace(noise=noise._replace(key=~noise.key, sharing=same_parameters))
     repeated = ReturnSampler(with_other_noise, scheme).returns(starts, range(paths))
     share = explained_share(returns, repeated)
 
-    # Each draw then gets a group of paths, and all the groups have the same noise.
+    # Each draw then gets a group of paths, and all the groups have the same noise. So their laws differ by the
+    # parameters alone.
     path_seconds = len(starts) * (steps * step_seconds(simulation.problem, scheme) + _PATH_SECONDS)
     affordable = int(np.clip(_SECONDS / path_seconds / _PATHS, _DRAW_MULTIPLE, _MOST_DRAWS))
     draws = min(affordable // _DRAW_MULTIPLE * _DRAW_MULTIPLE, paths)
-    # Where even the fewest draws take all the time, each gets only one path for each cell. Both sizes are multiples of
-    # `_CELLS`, which the reshape below needs.
+    # If the time or the run's paths allow no more than `_DRAW_MULTIPLE` draws, each gets only one path for each cell.
+    # Both sizes are multiples of `_CELLS`, which the reshape below needs.
     group_size = _PATHS if draws > _DRAW_MULTIPLE else _CELLS
     in_groups = Sharing(noise.key, paths=np.uint32(group_size), period=np.uint32(group_size))
     grouped = simulation._replace(noise=noise._replace(sharing=in_groups))

@@ -100,7 +100,8 @@ def _known_timeline(task: Task, sizes: Sizes) -> Timeline | None:
     """Returns the run's timeline, or `None` if it depends on traced numbers.
 
     A timeline that is known while tracing gives a concrete grid. Otherwise `_traced_grid` must build the grid at run
-    time.
+    time. A traced task runs under `jit`, `vmap` or `grad`, but any of its numbers may still be concrete. The timeline
+    is unknown if they leave open its start, its end, or a *breakpoint*, which is a date or a switch of a coefficient.
     """
     problem = task.problem
     until = sizes.until
@@ -111,6 +112,7 @@ def _known_timeline(task: Task, sizes: Sizes) -> Timeline | None:
     if problem.horizon is None and not until:
         if is_traced(problem.discount_rate):
             return None
+        # Under `jit`, JAX would trace even this arithmetic on concrete numbers, and `float` would fail.
         with jax.core.eval_context():
             until = float(_default_cut(problem))
     if not is_traced(problem, task.starts):
@@ -146,6 +148,9 @@ def _late_save_pairs(
 
     They are saved near half time, at the end, and midway between those in steps, which makes two windows of time. With
     steps that grow by the factor `g`, the share `log(2 / (1 + 1 / g)) / log g` of them comes after half time.
+
+    Args:
+        piece_shares: The share of the steps that the growth alone gives to each piece of time between two breakpoints.
     """
     late_share = math.log(2 / (1 + 1 / growth)) / math.log(growth) if growth > 1 else 0.5
     # Those shares of the steps hold for a grid with no dates. Interpolation maps them to this grid's pairs, in which
@@ -154,6 +159,7 @@ def _late_save_pairs(
     pairs_at_edges = grid.indices[: len(piece_shares) + 1] / 2
     window_starts = np.interp([1 - late_share, 1 - late_share / 2], shares_at_edges, pairs_at_edges)
     window_pairs = np.maximum(np.rint(np.diff(window_starts, append=pairs)), 1).astype(int)
+    # The saves are counted back from the end. With a single pair, the first two both fall at the start.
     return np.maximum(pairs - np.array([window_pairs.sum(), window_pairs[1], 0]), 0)
 
 
@@ -193,7 +199,8 @@ def _may_hide_a_tail(problem: FullProblem) -> bool:
     """Returns whether stressed paths could find outcomes that ordinary ones miss.
 
     Polynomials of a path with additive noise have tails that are plain to see. Brownian motions can be stressed only
-    if they are few enough for the Sobol bridge to have blocks.
+    if they are few enough for the Sobol bridge to have blocks, whose sums are what the stress changes. Jumps are
+    stressed by draws of their own, so a model with jumps always counts.
     """
     is_additive = problem.noise is None or problem.noise.amplitude.is_constant
     is_polynomial = all(coefficient.is_polynomial for coefficient in problem.coefficients)

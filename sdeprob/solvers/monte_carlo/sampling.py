@@ -196,7 +196,12 @@ def _first_paths(
     report: Callable[[int], object],
     previous: Run | None,
 ) -> _FirstPaths:
-    """Takes over the paths of the previous run if they serve, and simulates new ones until enough are studied."""
+    """Takes over the paths of the previous run if they serve, and simulates new ones until enough are studied.
+
+    Column `i` of the draws is always path `i`, but the studied paths can have gaps. For example, if 100 paths are kept
+    of which 20 were studied, and 50 are to be, the studied ones are 0 to 19 and 100 to 129, and `leading_saved` is 20.
+    A run that keeps paths must have at least as many as the previous one.
+    """
     held = _held(len(task.starts), sizes.paths)
     has_shown_order_two = bool(previous and previous.step_distance and previous.step_distance.is_second_order)
     studied = studied_count(task, held, has_shown_order_two)
@@ -270,6 +275,7 @@ def _noise_of_step_bias(task: Task, saved: SavedPath) -> Errors | None:
     """
     if not (task.target and task.problem.is_random):
         return None
+    # These are the numbers whose mean is the target, with the axes `(level, start, path)`. A quantile has none.
     terms = task.target._terms(saved.value[-1])
     if terms is None:
         return None

@@ -71,14 +71,16 @@ def observe(problem: FullProblem, state: PathState) -> SavedPath:
         effects = [_ending_effect(problem, absorber, point, key_data, continuation) for absorber in problem.absorbers]
         return jnp.array(effects)
 
-    # An ending could also have come at any earlier time, and paid what it did then. Each path tries a random time.
+    # An ending could also have come at any earlier time, and paid what it did then. Each path tries a random time,
+    # for which it borrows a uniform number that it has already. Only the estimates of error read the effects.
     earlier = point._replace(t=problem.t0 + state.origin.crossing[0] * state.elapsed)
     effects_now = effects_at(point)
     effects = jnp.maximum(effects_now, effects_at(earlier))
 
     pending = zero
     if problem.absorbers and problem.horizon is None:
-        # With no discount, a path that has moved away from a boundary may never come back.
+        # With no discount, a path that has moved away from a boundary may never come back, and its weight never
+        # falls. To count it would leave an error that no later cut removes.
         is_discounted = problem.discount_rate is not None
         may_end = is_still_watched(problem, state) & (is_nearer(problem, state) | is_discounted)
         # XLA hands an array's own max to a library that is slow on so short an axis.

@@ -48,7 +48,10 @@ _LEAST_POWER = 1.05  # of 1 / t, at which a return that is finite must stop chan
 def bias_goal(tol: float, step_error: float, least_sampling: float, steps_cost_paths: bool) -> float:
     """Returns the error beside which the biases are to be small. It is the tolerance, if that can be met with ease.
 
+    `less_biased` then gives the steps `_STEP_SHARE` of this goal, and the cut `_CUT_SHARE` of it.
+
     Args:
+        step_error: The error of the present steps.
         least_sampling: The sampling error with the most paths that can be had at the present steps. Biases far below
             it are not worth their cost.
         steps_cost_paths: Whether the budget is so short that more steps mean fewer paths.
@@ -61,6 +64,7 @@ def bias_goal(tol: float, step_error: float, least_sampling: float, steps_cost_p
         return least_sampling
     # With f times the steps, and so 1 / f of the paths, the error is step_error / f² + least_sampling √f. It is least
     # where the first term is a quarter of the second, which is about the share of the goal that the steps are given.
+    # That gives f = (4 step_error / least_sampling) ** (2 / 5). One run can only keep the steps or grow them so far.
     best_factor = divide(4 * step_error, least_sampling, np.inf) ** 0.4
     sampling = float(least_sampling * np.sqrt(np.clip(best_factor, 1, MOST_STEP_GROWTH)))
     # The tolerance is the goal only if that sampling error leaves the steps and the cut their shares of it.
@@ -107,7 +111,9 @@ def _next_cut(run: Run, task: Task, solution: Solution, goal: float, *, steps_ar
     # If all paths gave one return, the payments may begin only after the cut.
     may_start_later = solution.worst(UNSEEN) and endings.weight > _NEGLIGIBLE_WEIGHT
     is_too_early = cut_error > _CUT_SHARE * goal or may_start_later
-    # Unstable steps look like a return that does not settle, so they are mended first.
+    # Unstable steps look like a return that does not settle, so they are mended first. There is no waiting for that if
+    # the user gave the steps, or if only the cut's error is infinite, as `least_cut_error` makes it for a cut before
+    # anything has ended or faded.
     can_be_judged = step_error < _UNSTABLE_STEP_ERROR or step_error < cut_error == math.inf or steps_are_fixed
     if not (is_too_early and can_be_judged):
         # The steps after the last path has ended are wasted. The new cut leaves a margin for longer paths.
@@ -132,11 +138,13 @@ def _next_cut(run: Run, task: Task, solution: Solution, goal: float, *, steps_ar
 def _refuse_if_endless(task: Task, endings: EndingSummary, until: float) -> None:
     """Raises an error if a return with no discount has been followed for long, and fades too slowly to be finite.
 
-    Where paths can end, that is known only if some did, and none has for a long time.
+    A rate of change `t ** -p` has a finite integral only for `p > 1`. Where paths can end, a slow rate shows nothing
+    while they still do. So it raises only if some did, and none has for a long time. The factors are rules of thumb.
     """
     rates = rates_at(task.problem, task.starts)
     # A model with no rate of its own is given the time scale 1.
     fastest_rate = max(rates.drift, rates.jumps) or 1
+    # The first cut lies past every listed date and switch, after which the return may behave differently.
     is_late = until > max(_PATIENCE / fastest_rate, 4 * first_cut(task, 0.0, is_noisy=True))
     rest_have_escaped = 0 < endings.last_exit < until / 64
     goes_on_for_ever = rest_have_escaped or not task.problem.can_end_early
@@ -192,6 +200,9 @@ def first_cut(task: Task, discount: float, *, is_noisy: bool) -> float:
 
     That is some lifetimes, many periods of each schedule, and twice the time to the last listed date, so that the cut's
     error is judged on what follows that date. With no discount, the last switch counts as such a date.
+
+    `is_noisy` says whether paths move at random. Their sampling error then hides what a few lifetimes leave of the
+    return, so the cut is early, unless a reward may start late.
     """
     problem = task.problem
     starts = np.asarray(task.starts)

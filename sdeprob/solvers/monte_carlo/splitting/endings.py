@@ -94,7 +94,8 @@ class RareEnding(NamedTuple):
         laws_by_column[self.column] = law
         # The concatenated batch is in the order `(ending, start)`, and `Exits` has `(start, ending)`.
         laws = concatenated(laws_by_column).map(lambda array: array.reshape(columns, starts, -1).swapaxes(0, 1))
-        # In place of a count of paths it has the number of independent ones that would give its law with this error.
+        # In place of a count of paths it has the number of independent ones that would give its law with this error,
+        # taking the error of `n` such paths to be `√(2 / n)`. The replicas' own paths are weighted, and are no count.
         equivalent_paths = np.clip(divide(2.0, law_error**2, 1.0), 1, _MOST_EQUIVALENT_PATHS)
         count = np.where(chance > 0, equivalent_paths, 0).astype(int)
 
@@ -114,7 +115,7 @@ def _measured_ending(measurement: Measurement) -> _MeasuredEnding:
     """Returns what the replicas from one start show of the ending.
 
     The error of the law of its time is the distance between the laws from two halves of the replicas, plus twice the
-    relative bias of the chance.
+    relative bias of the chance. The law's own bias is not measured, so that of the chance stands in for it.
     """
     search, sizes, tail, knots = measurement
     not_met = _MeasuredEnding(0.0, dict(BARS_IF_NOT_MET), point_masses(np.zeros(1)), 0.0)

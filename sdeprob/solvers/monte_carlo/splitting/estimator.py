@@ -178,7 +178,8 @@ class RareEstimator(Estimator):
     def _explored_cut(self, search: Search, until: float, budget: float) -> float:
         """Returns the first cut, from `until` on, after which little of the event's chance is still to come.
 
-        It stops short of that if a run with the next cut would be far beyond the budget.
+        It stops short of that if a run with the next cut would take too much of the budget: more than half of it while
+        no path has met the event, and otherwise more than 1.5 times it. These factors are rules of thumb.
         """
         task = self.task
         is_open_ended = task.problem.is_open_ended
@@ -187,9 +188,12 @@ class RareEstimator(Estimator):
         for _ in range(_MOST_CUTS):
             earlier_chance = chance
             chance, to_come = search.explore(self._least_sizes(until))
+            # `to_come` is the chance that may follow the cut. It must be within the cut's share of the tolerance, with
+            # a margin. The test fails while no path has met the event.
             is_settled = to_come < 0.8 * _BIAS_SHARE * relative_tol * chance
             if is_open_ended:
-                # A few early hits show nothing of the cut, so a shorter run must have found much the same.
+                # A few early hits show nothing of the cut, so the run with the cut before must have found at least an
+                # eighth of this chance. An event that is not rare has enough hits, and needs no such check.
                 is_late_enough = is_settled and (chance > FAR or earlier_chance > chance / 8)
             else:
                 # Under a discount the ordinary paths' cut is trusted, even if no path has met the event.
@@ -206,10 +210,12 @@ class RareEstimator(Estimator):
     def _less_biased_sizes(self, sizes: Sizes, solution: Solution, noise: float) -> list[Sizes]:
         """Returns sizes that mend the cut and sizes that mend the steps, if those errors are large beside the noise.
 
-        No replica can be kept for other steps or another cut, so both begin again with the fewest.
+        No replica can be kept for other steps or another cut, so both begin again with the fewest. The list is in the
+        order of preference, and may be empty. A bias under a quarter of the noise is left until more replicas show it.
         """
         allowed = _BIAS_SHARE * self.task.tol
         options = []
+        # The cut is allowed twice as much as the steps. A new cut also costs a new importance function.
         if solution.worst(HORIZON_CUT) > max(2 * allowed, noise / 4) and not self._fixed.until:
             later = with_a_later_cut(sizes)
             least = self._least_sizes(later.until)

@@ -72,7 +72,8 @@ def ends_at_once(problem: FullProblem, event: RareEvent, state: PathState) -> tu
     """Returns whether a path that lands in this state is absorbed, and whether it has then met the event.
 
     The tilt of a jump uses it, since the chance of the event is known for a jump that ends the path. An absorber that
-    acts only on dates cannot end the path at once, and is left out.
+    acts only on dates cannot end the path at once, and is left out. The second result means nothing unless the first
+    is true.
     """
     point = problem.floored(state.point(problem))
     ending = jnp.int32(ALIVE)

@@ -27,7 +27,8 @@ _MOST_REPLACED = 0.9  # the same; between those limits it is four times the targ
 def needs_splitting(plain: PathEstimator, splitting: bool | None, budget: float) -> bool:
     """Returns whether to find the task's target by splitting. `splitting` is the user's own choice.
 
-    By default it does if ordinary paths would need over a third of the budget.
+    By default it does if the target is far out and ordinary paths would need over a third of the budget. A model whose
+    paths do not move at random never does, since the copies of a path could not part.
     """
     task = plain.task
     target = task.target
@@ -39,6 +40,7 @@ def needs_splitting(plain: PathEstimator, splitting: bool | None, budget: float)
     if plain.fixed.paths:
         return False
     # Ordinary paths cannot serve here, so splitting is chosen even where it will then refuse the task and say why.
+    # `_share` is the chance beyond a quantile or a CVaR. That of a `Probability` takes a trial run to find.
     if target._share < _FARTHEST:
         return True
     if len(task.starts) > MOST_STARTS or plain.unsupported():
@@ -61,9 +63,11 @@ def _is_too_rare(plain: PathEstimator, target: Probability, budget: float) -> bo
     value = target._of(solution.law) + 1 / trial.paths
     # If all paths fell on one side, the value goes back to 0 or 1, so that `rtol` is no share of the added chance.
     value = np.where(lesser_chance > 0, value, np.rint(value))
-    # `tol` bounds two standard errors, and a bound three.
+    # `allowed` is for three standard errors, which is what the user's `atol` or `rtol` bounds. `tol` bounds two of
+    # them, as a share of the lesser chance, and so is multiplied by 3 / 2.
     allowed = task.bound.allowed(value, 0.0) if task.bound else 1.5 * task.tol * lesser_chance
-    # Three standard errors are within what is allowed with 9 chance / allowed² paths. `allowed` may be 0.
+    # Three standard errors are within what is allowed with 9 chance / allowed² paths. `allowed` may be 0, so the test
+    # multiplies by it and does not divide.
     seconds_times_allowed_squared = STANDARD_ERRORS**2 * rare_chance * plain.seconds_afresh(trial) / trial.paths
     is_too_slow = seconds_times_allowed_squared > budget / 3 * allowed**2
     return bool(((rare_chance < _COMMON) & is_too_slow).any())
@@ -75,10 +79,18 @@ class FarTarget(NamedTuple):
     statistic: Probability | Quantile | CVaR
 
     def search(self, task: Task, scheme: Scheme, ordinary: Solution, start: int) -> Search:
-        """Returns the search for the tail that holds the statistic, from where the ordinary paths' law grows thin."""
+        """Returns the search for the tail that holds the statistic, from where the ordinary paths' law grows thin.
+
+        `task` has this one start alone. `ordinary` has all the starts, and `start` is the index of this one there.
+
+        The measured tail later replaces the share `replaced` of the ordinary law. If that share were much smaller, the
+        two would be joined where few ordinary paths lie. If it were much larger, the replicas would have to give
+        outcomes far short of the target, where their weights are noisy (see `smoothed_cells`).
+        """
         statistic = self.statistic
         law = ordinary.law.map(itemgetter(start))
         if isinstance(statistic, Probability):
+            # The search is for the rarer side of the level, whichever side was asked for. The other is its complement.
             is_upper = bool(law.sf(np.array([statistic._level]))[0] < 0.5)
             # The lower tail includes the level itself, so its threshold lies just short of that.
             threshold = statistic._level if is_upper else np.nextafter(-statistic._level, -np.inf)
@@ -88,9 +100,11 @@ class FarTarget(NamedTuple):
             is_upper = statistic.tail == "upper" if isinstance(statistic, CVaR) else statistic.u > 0.5
             threshold = np.inf  # the search finds it
             tail_chance = statistic._share
+            # The factor of 4 is a rule of thumb, which puts the quantile well inside the measured tail.
             replaced = max(_LEAST_REPLACED, min(4 * tail_chance, _MOST_REPLACED))
         law_of_outcome = law if is_upper else law.negated()
-        # The measured tail replaces the ordinary law above this outcome. Knots are the edges of its bins (`tails.py`).
+        # Knots are the edges of the measured tail's bins (`tails.py`). The first is this outcome, unless the threshold
+        # is lower, in which case `Search` begins them at the threshold.
         first_knot = float(law_of_outcome.quantile(np.array([1 - replaced]))[0])
         event = RareEvent(sign=np.asarray(1.0 if is_upper else -1.0), threshold=np.asarray(threshold))
         return Search(task, scheme, event, first_knot, tail_chance)
@@ -129,6 +143,7 @@ class FarTarget(NamedTuple):
         is_upper = search.event.sign > 0
         body = ordinary_law if is_upper else ordinary_law.negated()
 
+        # Only the cells below the knot with this index may be smoothed, so the target keeps its measured value.
         def with_tail(target_knot: int) -> QuantileFunction:
             return spliced(body, knots[0], *smoothed_cells(body, tail, knots, max(target_knot, 0)))
 
@@ -139,7 +154,8 @@ class FarTarget(NamedTuple):
             bars = search.bars(sizes, tail, chances, chances)
         else:
             share = statistic._share
-            # The target's knot is the last with a chance well above the target's, so smoothing stops short of it.
+            # The target's knot is the last with a chance well above the target's, so smoothing stops short of it. These
+            # chances run from the last knot to the first, which does not change the count.
             chances_above_knots = tail.masses[:, 0, ::-1].mean(0).cumsum()
             law = with_tail((chances_above_knots > 1.5 * share).sum() - 1)
             quantile = float(law.quantile(np.array([1 - share]))[0])

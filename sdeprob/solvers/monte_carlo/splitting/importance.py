@@ -149,7 +149,11 @@ def td_targets(
     """Returns the TD(λ) target for the chance at the start of each transition of one replica, where `λ` is `trace`.
 
     `chances` are the present estimates `h` at the transitions' ends. The target of a path that has been copied is
-    `L ((1 - λ) h + λ m)`, where `m` is the mean target of its copies. For one with no copies it is `L h`.
+    `L ((1 - λ) h + λ m)`, where `m` is the mean target of its copies. For one with no copies it is `L h`. For
+    one that has ended it is `L` if it met the event, and otherwise 0. `L` is the likelihood ratio of the stage's tilt.
+
+    The copies of a path all start from its state, so each of their targets estimates the same chance, and the weights
+    of the resampling do not enter.
     """
     # The stages are taken from the last to the first, since a target needs those of the path's copies.
     targets = np.empty(chances.shape)

@@ -76,11 +76,14 @@ def run_replica(plan: StagePlan, steering: Steering, number: int, *, is_pilot: b
         stop_if_abandoned()
         begin = plan.stops[stage - 1] if stage else 0
         result = run_stage(simulation, steering, paths, stage, (begin, stop), plan.scheme)
+        # These have the axes `(level, path)`, and level 0 has the fine paths. A path that ended in an earlier stage has
+        # no weight, and so is not counted twice. After the last stage, every path counts as finished.
         outcomes = np.asarray(result.paths.outcome)
         weights = np.exp(result.log_weight_after)
         is_finished = np.asarray(result.paths.state.ending >= 0) | (stop == plan.stops[-1])
         _refuse_nan(outcomes[0], weights[0], steering)
 
+        # A path that goes on counts here with the outcome that it would have if it were cut now.
         is_met = outcomes[0] > steering.event.threshold
         # The later stages are filled too, in case every path finishes and the loop ends early.
         chance_by_stage[stage:] = chance_of_finished + weights[0] @ is_met

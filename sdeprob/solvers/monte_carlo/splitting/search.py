@@ -184,6 +184,9 @@ class Search:
 
         The values are each replica's estimates of an expectation over the event, and `chances` those of its chance.
         Errors that are known only as shares of the chance are taken to be the same shares of the value.
+
+        For a probability the two arrays are the same. For a CVaR the values are the expected excess over the quantile,
+        divided by the tail's share. There must be at least two replicas.
         """
         problem = self.task.problem
         chance = chances[:, 0].mean()
@@ -193,14 +196,17 @@ class Search:
         fine = values[:, 0]
         value = fine.mean()
         standard_error = fine.std(ddof=1) / math.sqrt(count) * (1 + 3 / count)  # widened, as for Student's t
-        # The 2 is `_STANDARD_ERRORS_IN_TOL` of `accuracy/solution.py`.
+        # The user's `atol` or `rtol` bounds three standard errors, and `tol` only two. The 2 is
+        # `_STANDARD_ERRORS_IN_TOL` of `accuracy/solution.py`.
         standard_errors = STANDARD_ERRORS if self.task.bound else 2
 
         # The last level is the coarse one. With exact steps it is the fine one itself, and the bias is 0.
         step_biases = (values[:, -1] - fine) * richardson_factor(2 if has_order_two(problem) else 1)
+        # The part of the change that noise explains counts as sampling error, so that it buys replicas and not steps.
         step_bias, noise_of_bias = bias_and_chance(step_biases.mean(), step_biases.std(ddof=1) / math.sqrt(count))
         share_after_cut = float(divide(self._chance_after_the_cut(sizes, tail.chance_by_stage), chance))
         # Draws that cannot be steered matter only if ordinary paths, as many as these, would not have met the event.
+        # Nothing then measures what they add, so the bar is the whole value.
         may_miss_a_route = _has_unsteered_draws(problem) and chance * sizes.paths < _ORDINARY_HITS
         return {
             SAMPLING: noise_of_bias + standard_errors * standard_error,
@@ -292,6 +298,7 @@ class Search:
             return 0.0
         times = self._plan(sizes).times
         window_ends = times[-1] / _WINDOW ** np.array([2, 1, 0])
+        # The three times bound the two windows, so `changes` has the axes `(replica, window)`.
         changes = np.diff([np.interp(window_ends, times, chances) for chances in chance_by_stage])
         earlier, later = abs(changes.mean(0))
         # Resampling alone moves the chance of a return among the paths that go on, so that noise is taken off.

@@ -117,7 +117,10 @@ def _features_and_outcome(
 def run_stage(
     simulation: Simulation, steering: Steering, paths: WeightedPaths, stage: int, pairs: tuple[int, int], scheme: Scheme
 ) -> StageResult:
-    """Resamples the paths, and takes the copies from the first of these numbers of pairs of steps to the second."""
+    """Resamples the paths, and takes the copies from the first of these numbers of pairs of steps to the second.
+
+    There are as many copies as paths. `stage` is the stage's index, which fixes its random numbers.
+    """
     problem, *other_fields = simulation
     state = paths.state
     count = paths.outcome.shape[-1]
@@ -125,6 +128,7 @@ def run_stage(
     resampled = _resampled(steering, paths.features, state.log_weight, state.ending, offset, leading_count(problem))
     parent, log_weight_before, strength = jax.device_get(resampled)
     copies = state.take(parent)._replace(log_weight=log_weight_before)
+    # A coarse path can outlive its fine one, and then decides the tilt. This must agree with `_resampled`.
     fine_goes_on = state.is_alive[0] & (np.exp(state.log_weight[0]) > 0)
 
     first_number = np.uint32(count * (stage + 1))  # each stage numbers its paths anew, which gives them fresh noise
@@ -153,6 +157,10 @@ def _resampled(
 
     A copy's weight is its parent's over that parent's expected number of copies, so every expectation is kept. Its
     *strength* is the share of those copies that are due to the importance function, and not to exploring.
+
+    For the weights `w`, the importance `h` and the exploring share `ε`, path `i` expects the share
+    `(1 - ε) wᵢ hᵢ / Σ w h + ε eᵢ` of the copies, where `e` comes from `_exploring_shares`. `leading` is the number of
+    the leading features (see `event.py`).
     """
     count = features.shape[-1]
     weights = jnp.exp(log_weight)
@@ -161,10 +169,12 @@ def _resampled(
     chances = jnp.exp(steering.importance.log_chance(features.swapaxes(1, 2)))
     # A fine path and its coarse one are copied together, so their shares are added over the levels.
     by_importance = (1 - steering.exploring) * _normalised((weights * chances).sum(0))
-    # All the paths are at the same time, so the first feature is left out.
+    # All the paths are at the same time, so the first feature is left out. The larger of the two levels' weights is
+    # taken, so that a pair is still explored when only one of its paths goes on.
     evenly = _exploring_shares(deciding_features[1:], weights.max(0), leading, steering.least_chance)
     shares = _normalised(by_importance + steering.exploring * evenly)
 
+    # Evenly spaced points are laid over the cumulative shares, and each copies the path in whose share it falls.
     points = (np.arange(count) + _MOST_OFFSET * offset) / count
     parent = jnp.minimum(jnp.searchsorted(shares.cumsum(), points, method="scan"), count - 1)
     expected_copies = count * shares[parent]
@@ -177,8 +187,9 @@ def _exploring_shares(
 ) -> Float[Array, " path"]:
     """Returns each path's share of the exploring copies, so that every occupied bin of a feature gets equally many.
 
-    Within a bin they go by weight. A bin whose weight is under `least_chance` gets fewer. Half the copies are spread
-    over the leading features, which come first, and half over the rest.
+    Within a bin they go by weight. A bin whose weight is under `least_chance` gets fewer, in proportion to that weight,
+    since its paths can add little to the event's chance. Half the copies are spread over the leading features, which
+    come first, and half over the rest, so that a state with many components cannot crowd the leading ones out.
     """
     feature_count = len(features)
     is_leading = np.arange(feature_count)[:, None] < leading
@@ -191,6 +202,7 @@ def _exploring_shares(
     path_weights = weights * jnp.ones_like(features)
     bin_weights = jnp.zeros(_BINS * feature_count).at[bins].add(path_weights, mode="promise_in_bounds")
 
+    # The axes are `(feature, path)`. The shares in a bin add up to 1, or to less if it is under `least_chance`.
     shares = weights / jnp.maximum(bin_weights, least_chance)[bins]
     shares = divide(shares, shares.sum(1, keepdims=True))
     # A feature that is the same for all paths counts only if none varies.
@@ -241,6 +253,10 @@ class _AdvanceCopy(NamedTuple):
     scheme: Scheme
 
     def __call__(self, problem: FullProblem, shared: Any, per_path: Any, index: Array, loops: Loops) -> WeightedPaths:
+        """Returns one copy at the end of the stage. Its `states` and the result have the levels on their first axis.
+
+        `run_stage` packs `shared` and `per_path`. The steps add the tilt's log likelihood ratio to the log weight.
+        """
         other_fields, steering, first_number, (first_pair, last_pair) = shared
         states, fine_goes_on, strength = per_path
         simulation = Simulation(problem, *other_fields)
@@ -250,6 +266,7 @@ class _AdvanceCopy(NamedTuple):
 
         deciding = jax.tree.map(lambda array: jnp.where(fine_goes_on, array[0], array[-1]), states)
         duration = grid.elapsed(2 * last_pair) - grid.elapsed(2 * first_pair)
+        # The tilt is held for the whole stage, so the importance function is read at the middle of its time.
         share_at_middle = (first_pair + last_pair) / 2 / grid.pairs
         tilt = _tilt(problem, steering, share_at_middle, duration, deciding, strength)
         # The copy draws all its randomness anew, except for its start and its parameters.
@@ -259,6 +276,8 @@ class _AdvanceCopy(NamedTuple):
         def observe_at_end(problem: FullProblem, state: PathState) -> tuple[Array, Array]:
             return _features_and_outcome(problem, steering.event, last_pair / grid.pairs, state)
 
+        # An event's memory can hold what the path drew in advance, such as the wait for its next jump. That is drawn
+        # anew, or the copies of one path would share it.
         def renewed_memory(state: PathState, origin: Origin) -> tuple[Any, ...]:
             return tuple(event.renewed(memory, origin) for event, memory in zip(events, state.memory, strict=True))
 
@@ -283,7 +302,10 @@ def _tilt(
 
     For the importance function `h`, that gives the Brownian motions the drift `σᵀ ∇ log h`, and multiplies the
     intensity of each jump by `h(after) / h(before)`. Here `h` is raised to the power `strength`, so a copy that
-    explores gets little of the tilt.
+    explores gets little of the tilt. It gets a few added jumps of every size instead.
+
+    With the exact `h`, renewed at every moment, all paths would meet the event with equal weights. Any other tilt only
+    changes the variance, so values that are not finite can be replaced at no cost in bias.
     """
     problem = problem.given(state.origin.params)
     point = problem.confined(state.point(problem))
@@ -296,6 +318,7 @@ def _tilt(
         displacement, reward = outcome_at(jump, point, quantile_level, key_data, key_data)
         landed = state.paid(reward)._replace(x=state.x + displacement)
         is_absorbed, is_met = ends_at_once(problem, steering.event, landed)
+        # A jump that ends the path has the chance 1 or 0. The floor stands in for the logarithm of 0.
         return jnp.where(is_absorbed, jnp.where(is_met, 0, steering.importance.floor), log_chance(landed))
 
     drift: Array = jnp.zeros(0)

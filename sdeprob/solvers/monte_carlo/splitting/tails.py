@@ -93,7 +93,8 @@ class TailHistogram(NamedTuple):
     def cells(self, knots: Float[np.ndarray, " bin"]) -> TailCells:
         """Returns a cell for each bin that a fine path of any replica has reached.
 
-        Each is centred on the mean of its outcomes, and is as wide as it can be within their range.
+        Each is centred on the mean of its outcomes, and is as wide as it can be within their range. A cell's mass is
+        uniform, so this keeps the mean, and so a CVaR. A bin whose outcomes are all equal gives an atom.
         """
         masses = self.masses[:, 0].mean(0)
         means = knots + divide(self.sums[:, 0].mean(0), masses)
@@ -116,10 +117,13 @@ def smoothed_cells(
 
     Paths that fall short of the target can have huge weights. So from the first knot, where the ordinary paths' law
     `body` is trusted, up to the knot from which the replicas agree, the normal score of the chance is interpolated.
+    That score is `Φ⁻¹(P(Y > y))`, which is linear in the outcome `y` for a Gaussian tail. No cell from the knot with
+    the index `target_knot` on is changed.
     """
     cells = tail.cells(knots)
     by_replica = tail.masses[:, 0, ::-1].cumsum(1)[:, ::-1]  # the chance above each knot
     chances = by_replica.mean(0)
+    # The standard error of the mean chance is compared with `_NOISY` times that chance.
     is_noisy = by_replica.std(0, ddof=1) > _NOISY * len(by_replica) ** 0.5 * chances
     first_sound = np.flatnonzero(is_noisy[:target_knot]).max(initial=-1) + 1
     body_chance = float(body.sf(knots[:1])[0])
@@ -195,9 +199,15 @@ def spliced(
     low: Float[np.ndarray, " cell"],
     high: Float[np.ndarray, " cell"],
 ) -> QuantileFunction:
-    """Returns the law with these cells above `at`, and below it the single law `body`, scaled to leave them room."""
+    """Returns the law with these cells above `at`, and below it the single law `body`, scaled to leave them room.
+
+    The cells must be in increasing order, and keep their masses. For example, if `body` has 0.99 up to `at` and the
+    cells have 0.02 in all, the masses of `body` up to `at` are multiplied by 0.98 / 0.99, and the rest are dropped.
+    """
     body_levels = np.minimum(body.edges, body.cdf(np.array([at]))[0])
     is_kept = np.diff(body_levels) > 0
+    # The sums run from the top, so that the smallest chances are not lost beside larger ones. Weighted estimates can
+    # add up to more than 1, and so are capped.
     mass_from_cell = np.minimum(masses[::-1].cumsum()[::-1], 1)
     tail_mass = mass_from_cell[:1].sum()  # which is 0 if there are no cells
     body_edges = divide(body_levels[:-1][is_kept], body_levels[-1]) * (1 - tail_mass)
