@@ -65,12 +65,16 @@ def reference_for(task: Task, tol: float, budget: float, rows: Int[np.ndarray, "
 
     laws = concatenated([run.solution.law for run in runs])
     errors = np.concatenate([run.solution.error for run in runs])
+    # The first run has the earliest start time, and so the longest paths.
     duration, pairs, lifetime = _time_scales(task, runs[0].sizes, runs[0].endings.typical_end)
     return Reference(rows, laws, errors, duration, pairs, lifetime)
 
 
 def _time_scales(task: Task, sizes: Sizes, typical_end: float) -> tuple[float, int, float]:
     """Returns the `duration`, `pairs` and `lifetime` of a `Reference`.
+
+    A transition lasts `TRANSITION_LIFETIMES`, unless paths are followed for less, or most of them end sooner. A much
+    shorter one would amplify the errors of fitting, and a much longer one would spend steps on what the discount hides.
 
     Args:
         sizes: Those at which Monte Carlo stopped. `until` is the time for which it followed paths with no horizon.

@@ -54,11 +54,16 @@ class QuantileNetwork(NamedTuple):
         return cls(Network.new(rng, [inputs, width, width, outputs], linear=2), scales)
 
     def knots(self, points: Float[Array, "*point 1+d"]) -> Float[Array, "*point score"]:
-        """Returns the quantiles `q` at `SCORES` for each point, standardised as `(q - level) / spread`."""
+        """Returns the quantiles `q` at `SCORES` for each point, standardised as `(q - level) / spread`.
+
+        They are a location plus centred, increasing offsets. `rising` makes those from one output that widens all the
+        gaps between the quantiles, and one for each gap. The halvings only set how fast training moves each part.
+        """
         xp = namespace(self, points)
         scales = self.scales
         standardised = (points - scales.centre) / scales.reach
         squashed = (_LINEAR_REACH * xp.arcsinh(standardised / _LINEAR_REACH)).astype(np.float32)
+        # The squares let the linear map fit a quadratic. For a standard normal input, they are centred by the 1.
         inputs = xp.concatenate([squashed, (squashed**2 - 1) / 2], -1)
 
         # In high dimension most of a law's dependence on the state is a sum over components. So the linear map adds to

@@ -198,10 +198,11 @@ def _scales(points: Float[np.ndarray, "point 1+d"], reference: Reference) -> Sca
     if not np.isfinite(points).all():
         raise SolverError("Paths from some starts became NaN or infinite: give a smaller over=.")
     # A reach is a standard deviation judged by the middle 68% of the points. It is larger if the middle 99% would
-    # otherwise span over 6 reaches, or all of them over 30.
+    # otherwise span over 6 reaches, or all of them over 30, so that a heavy tail gives the network no huge inputs.
     lowest, low, centre, high, highest = np.quantile(points, [0.005, 0.16, 0.5, 0.84, 0.995], axis=0)
     reach = np.max([(high - low) / 2, (highest - lowest) / 6, np.ptp(points, axis=0) / 30], axis=0)
 
+    # There is one median for each checked start. `swing` adds their scatter to `spread` in squares, and so is never 0.
     medians = np.asarray(reference.laws.median())
     spread = _DEVIATION_PER_SPREAD * np.median(reference.laws.spread())
     if spread == 0:  # most returns are certain, so their sizes give the scale

@@ -188,7 +188,8 @@ def _new_origins(task: TrainingTask, key: PRNGKeyArray) -> _BatchPoints:
     """Returns a batch of starts that are drawn from the task's, with a time for each group.
 
     That is `t0`, unless the task is timed. It then is `t0` for a fifth of the groups, and uniform up to the horizon for
-    the rest.
+    the rest. So the network learns all the times that were asked for, and `t0`, at the edge of their range, gets a
+    share of its own. With no horizon the model does not read the time, so one group is enough.
     """
     problem = task.problem
     groups = 1 if problem.horizon is None else _GROUPS
@@ -209,13 +210,16 @@ def _next_batch(task: TrainingTask, origins: _BatchPoints, key: PRNGKeyArray) ->
     reaches_horizon = time_left <= task.duration
     lengths = jnp.minimum(time_left, task.duration)
 
+    # `gain`, `terminal` and `factor` have the axes `(group, path)`. Nothing follows the horizon, so its factor is 0.
     gain, terminal, factor, states = _simulate(task, origins, lengths, path_key)
     gain = gain + jnp.where(reaches_horizon[:, None], terminal, 0)
     factor = factor * ~reaches_horizon[:, None]
     ends = _BatchPoints(origins.times + lengths * has_horizon, states)  # with no horizon, the time stays at `t0`
     batch = _TransitionBatch(origins.as_rows(), gain.ravel(), factor.ravel(), ends.as_rows())
 
-    # Bootstrapping can diverge unless a state is trained on as often as the discount lets targets read it.
+    # Bootstrapping can diverge unless a state is trained on as often as the discount lets targets read it. A target
+    # reads the end with the weight `factor`, so that is the chance of training there next. With a horizon, targets read
+    # only later times, so no error feeds back on itself and the least chance serves.
     chance = _LEAST_CONTINUING if has_horizon else jnp.clip(factor, _LEAST_CONTINUING, _MOST_CONTINUING)
     goes_on = (factor > 0) & jax.random.bernoulli(continuing_key, chance, factor.shape)
     restarts = _new_origins(task, restart_key)

@@ -156,7 +156,11 @@ class _Translated(_Anchored):
         return dataclasses.replace(self, count=None, anchors=anchors, slope=slope)  # the anchors set the count
 
     def _automatic_anchors(self, spacer: Spacer, count: int) -> Float[np.ndarray, " count"]:
-        """Returns anchors that cover the range, with a few beyond each end whose kernels still reach into it."""
+        """Returns anchors that cover the range, with a few beyond each end whose kernels still reach into it.
+
+        Without those, a return near an end would have features on one side only, and would be fitted worse. They are
+        part of `count`, so their share is capped, to leave most of the anchors within the range.
+        """
         # A bump reaches over `1 / steepness` anchors, and a smooth kernel over about twice as many.
         steepness = self._steepness(count)
         beyond = min(count // 6, round(2 / steepness)) if self._IS_SMOOTH else min(count // 4, int(1 / steepness))
@@ -173,8 +177,10 @@ class _Translated(_Anchored):
         """Returns the family with this count. A single slope stays, and those of each anchor follow the spacing."""
         if count == self.count:
             return self
+        # Slopes for each anchor imply a count, so in either case there are none to resample.
         if self.count is None or self.slope is None:
             return super()._resized(count)
+        # The slopes are taken off first, since `__post_init__` would refuse them beside another number of anchors.
         resized = dataclasses.replace(self, slope=None)._resized(count)
         if not np.ndim(self.slope):
             return dataclasses.replace(resized, slope=self.slope)

@@ -84,7 +84,11 @@ class Sketches(eqx.Module):
         On the basis, the equation is a sum of terms `T W M`. `W` holds the weights, `M` is one of the five matrices,
         and `T` acts on the functions of the state. Solving with that whole sum would cost too much. So the move is
         implicit only in the terms with no derivative in the state, with their coefficients averaged over the nodes.
+
+        Those terms are then `W M̄` for one matrix `M̄`, and a move of the length `h` is `ΔW = h F(W) (I - h M̄)⁻¹`, where
+        `F(W)` is the whole sum. It is 0 just where `F(W)` is, so the averaging does not change the fixed point.
         """
+        # `projection` has the axes `(function, node)`, and `operator.rate` is `κ`.
         values, projection, generated, slopes, v, w = operator
         # These multiply `U` itself, in the terms of `A`, `B`, `A₂`, `B₂` and `C₂`.
         coefficients = jnp.stack(
@@ -118,7 +122,8 @@ class Sketches(eqx.Module):
 def _sketches_of(family: Features, sweeps: int) -> Sketches:
     """Returns the five matrices and the readout of a family, by weighted least squares on a fine grid of `z`.
 
-    The features are made orthonormal under the regression's weights, so that each fit is a plain projection.
+    The features are made orthonormal under the regression's weights, so that each fit is a plain projection. The
+    weights fall exponentially, and so more slowly than a Gaussian's density, which keeps heavier tails in the fit.
     """
     edges = _spaced_about_zero(_GRID_REACH, _CELLS + 1)
     z = (edges[1:] + edges[:-1]) / 2
@@ -133,7 +138,9 @@ def _sketches_of(family: Features, sweeps: int) -> Sketches:
     gaussian = gaussian_masses @ features / gaussian_masses.sum()
 
     # The CDF at an edge is the mean of the indicator of the cells below it, which is projected on the features too.
+    # The axes are `(feature, edge)`, and the padding is for the first edge, below which there is no cell.
     to_cdf = np.cumsum(np.pad(projection, ((0, 0), (1, 0))), 1)[:, ::_CELLS_PER_READING]
+    # What is held is `U` less the Gaussian's, so the Gaussian's own CDF is the offset of this linear map.
     readout = Readout(gaussian @ to_cdf, to_cdf[1:], edges[::_CELLS_PER_READING])
     return Sketches(matrices, gaussian, readout, sweeps)
 
@@ -148,14 +155,18 @@ def _orthonormal_features(
     placed = family._placed(partial(_spaced_about_zero, _ANCHOR_REACH))
 
     def raw_features(z: np.ndarray) -> np.ndarray:
+        # Column 0 of a placed family is the constant, which is added again below.
         return np.c_[z, z**2, placed(z)[:, 1:]]
 
+    # Centring makes them orthogonal to the constant. Neighbouring features are nearly dependent, so the whitening
+    # drops the combinations that are almost 0, and the result may have fewer features than the family.
     centred = raw_features(z) - weights @ raw_features(z)
     _, singular_values, right = np.linalg.svd(np.sqrt(weights)[:, None] * centred, full_matrices=False)
     is_kept = singular_values > _LEAST_SINGULAR_VALUE * singular_values[0]
     whitening = (right.T / singular_values)[:, is_kept]
     features = np.c_[np.ones(len(z)), centred @ whitening]
 
+    # A family gives only its values, so the derivatives are central differences, in which the centring cancels.
     above, here, below = (raw_features(z + shift) @ whitening for shift in (_DIFFERENCE, 0, -_DIFFERENCE))
     of_the_constant = np.zeros(len(z))
     first = np.c_[of_the_constant, (above - below) / (2 * _DIFFERENCE)]

@@ -109,6 +109,8 @@ class SketchesOnAMesh:
         size = sizes.features + 1
         nodes = sizes.nodes**problem.dimension
         steps = sizes.steps * self.work.in_time.step_factor
+        # A *backup* is the operator of one step, and a *sweep* applies it once. One backup serves all the steps, unless
+        # the model changes in time. In a stationary problem, `steps` is for one lifetime.
         backups = steps if problem.changes_in_time else 1
         sweeps = steps if problem.is_timed else steps * _USUAL_LIFETIMES
         landings, terms = self.work.jump_terms(sizes.nodes)
@@ -116,9 +118,11 @@ class SketchesOnAMesh:
         # Building a backup takes a matrix exponential, a Bellman matrix for each node, and the jumps' operator.
         building = backups * (5e-3 + 2e-10 * nodes**3 + nodes * size**2 * (5e-8 + 5e-10 * size) + 2e-6 * landings)
         sweeping = sweeps * nodes * size * (3e-11 * nodes + 7e-10 * size)
+        # `JumpSeries` divides a step into parts, which are counted here as one for each paying jump, and at least one.
         jump_parts = sweeps * max(self.work.paying_jumps / steps, 1)
         jumping = 5e-10 * jump_parts * terms * nodes * size * (nodes + size)
         seconds = 0.1 + building + sweeping + jumping + imputation_seconds(size, len(task.starts))
+        # The bytes are those of a few dense transition matrices, and of a few Bellman matrices for each node.
         return Cost(seconds, 8 * (6 * nodes**2 + 5 * nodes * size**2))
 
     def prepare(self, sizes: Sizes, plan: GridPlan) -> _SharedByLevels:

@@ -80,7 +80,15 @@ class _RegressedBackup(NamedTuple):
         basis: RegressionBasis,
         space: SketchSpace,
     ) -> "_RegressedBackup":
-        """Sums some transitions. `means` is `V` where they begin, and the weights give `V` where they end."""
+        """Sums some transitions. `means` is `V` where they begin, and the weights give `V` where they end.
+
+        With the basis `ψ` and the weights `W`, the embedding at an end is `U(X') = Wᵀ ψ(X')`. A transition's Bellman
+        matrix is `Σₖ aₖ Bₖ`, for its bilinear weights `aₖ` on the lattice. So a sweep is
+
+            U(x) = E[φ(gain - V(x)); the path ends] + Σₖ Bₖ Wᵀ E[aₖ ψ(X'); the path goes on],
+
+        and the two expectations, which do not depend on `W`, are `ended` and `basis_at_ends`.
+        """
         states, paths = transitions.gain.shape
         goes_on = transitions.factor > 0
         excess_gains = transitions.gain - means[:, None]
@@ -101,6 +109,7 @@ class _RegressedBackup(NamedTuple):
             matrix = by_gain.knot * len(factor_knots) + by_factor.knot
             weights = (by_gain.weight * by_factor.weight).astype(np.float32)
             rows = matrix * states + origins
+            # This matrix adds each transition's weighted basis values to the row of its `(matrix, state)`.
             summation = sparse.csr_array((weights, (rows, np.arange(len(origins)))), (len(totals), len(origins)))
             totals += summation @ basis_values
         # The sums are in float32, as the basis' values are. The division takes them to float64 for the sweeps.
@@ -144,7 +153,8 @@ class SketchesOnTransitions(NamedTuple):
     def solve(self, sizes: Sizes, setting: TransitionSetting, typical: QuantileFunction) -> TransitionSolution:
         """Solves at the basis' points. A law at any other state takes one more backup, through its own transitions.
 
-        The laws are always those at the first time. The `typical` ones show how far from its mean a return goes.
+        The laws are always those at the first time, so `laws_at` ignores its `time`. The `typical` ones show how far
+        from its mean a return goes, which places the features.
         """
         basis = setting.basis
         assert isinstance(basis, RegressionBasis)

@@ -154,14 +154,18 @@ class SketchSpace:
         edges = _subdivided(self._knots, 2 if len(self._knots) > 64 else 3)
         widths = np.diff(edges)
         nodes, weights = np.polynomial.legendre.leggauss(_QUADRATURE_NODES)
+        # These are the features' means over each cell, with the axes `(cell, feature)`. The rule's weights sum to 2.
         cell_embeddings = weights / 2 @ self.features(edges[:-1, None] + widths[:, None] * (1 + nodes) / 2)
         sketch_rows = (cell_embeddings[:, 1:] @ self._whitening).T
 
         # Roughness is the step in the density between two cells. The power of their width gives it a sketch's units.
         density_steps = np.diff(np.diag(1 / widths), axis=0)
         roughness_rows = density_steps * np.sqrt(widths[1:] * widths[:-1])[:, None] ** 1.5
-        smoothing = _SMOOTHING * (0.01 if isinstance(self.features, Polynomials) else 1)  # their means are exact
+        # The sketch of polynomials holds exact moments, so roughness is allowed to move it far less.
+        smoothing = _SMOOTHING * (0.01 if isinstance(self.features, Polynomials) else 1)
 
+        # Both kinds of row have the units of the root of a return. `nnls` takes no constraint on the sum of the masses,
+        # so that is an equation with a large weight.
         scale = np.median(widths) ** 0.5
         mass_row = np.full((1, len(widths)), _MASS_WEIGHT)
         return _Imputation(edges, np.r_[mass_row, np.r_[sketch_rows, smoothing * roughness_rows] / scale], scale)
@@ -184,9 +188,13 @@ class SketchSpace:
 
         It scales each feature to norm 1, and drops the combinations of features that are then almost 0. Powers of `z`
         differ vastly in size and are all needed, so they are cut only at rounding.
+
+        `slopes` has a column for each feature but the constant, whose slope is 0. Neighbouring features are nearly
+        dependent, so a fit on all their combinations would have huge coefficients that cancel.
         """
         is_exact = isinstance(self.features, Polynomials)
         norms = np.linalg.norm(slopes, axis=0)
+        # A feature that is anchored far outside the range is almost flat on it, and scaling would magnify its rounding.
         least_norm = 0 if is_exact else _LEAST_NORM * np.median(norms)
         norms = np.maximum(norms, least_norm) + 1e-100  # which is never 0
         left, singular_values, right = np.linalg.svd(slopes / norms, full_matrices=False)
