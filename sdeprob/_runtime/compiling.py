@@ -95,8 +95,8 @@ def jit_linear_algebra(function: Callable[..., Any], *, is_small: bool = False, 
 
 
 def _drop_old_programs() -> None:
-    """Clears the functions that were used least recently, until the programs in all are within the bound."""
-    while sum(function.programs for function in _functions) > _MOST_PROGRAMS:
+    """Clears the functions that were used least recently, until there is room for one more program."""
+    while sum(function.programs for function in _functions) >= _MOST_PROGRAMS:
         # Functions with no programs sort last. They are not filtered out, since another thread may have dropped
         # everything meanwhile, and any function is then as good as another.
         oldest = min(_functions, key=lambda function: (function.programs == 0, function.last_used))

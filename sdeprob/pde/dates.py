@@ -180,9 +180,11 @@ class _DateOutcomes(NamedTuple):
 def unsupported_dates(problem: FullProblem) -> str | None:
     """Returns the reason why a grid cannot take the problem's dates or running extremes, or `None` if it can."""
     random_parts = len(_random_parts(problem))
+    # A grid marches back through the dates from a last time, which is the horizon or follows from the discount.
     if problem.schedules and problem.is_open_ended:
         return "dates on a grid need a horizon or a discount"
-    # `_split_by` works from the quantiles of a scalar, which a random update of two components does not have.
+    # `_split_by` works from the quantiles of a scalar, which a random update of two components does not have. A random
+    # payment does have them, so its refusal here is not forced by the method.
     if random_parts and problem.dimension > 1:
         return "a grid takes random payments and updates in one dimension only"
     if random_parts > MOST_RANDOM_PARTS:

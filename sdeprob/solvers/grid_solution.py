@@ -128,7 +128,9 @@ class MeshLevels:
         with np.errstate(invalid="ignore"):  # both terms may be infinite
             errors[MEAN] = np.fmax(relative(miss, law.scale()) - sum(errors.values()), 0)
 
-        # The cuts and the miss of the mean are taken to move all the cells of a law alike.
+        # The shifts give each statistic its bar in `Returns.summary`. The cuts and the miss of the mean are taken to
+        # move all the cells alike. The whole miss counts here, so that the mean's bar always covers it. The shift has
+        # the key of no single source, so a target charges those two as errors of unknown form, as it does all the rest.
         shift = np.broadcast_to((cut_error + miss)[:, None, None], law.low[:, None].shape)
         particles = None
         if count := finest.solution.particles:

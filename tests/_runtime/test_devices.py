@@ -79,6 +79,7 @@ def test_each_kernel_of_a_solver_that_the_host_drives_lowers_for_cuda(solver, mo
 
 
 @pytest.mark.parametrize("name", ["ou", "shot-noise"])
+@pytest.mark.verify
 def test_paths_need_no_implicit_transfer(name, only_xla):
     model = families.case(name)[0]
     expected = model.evaluate_returns(solver=sp.MonteCarlo(), tol=0.03).mean()
@@ -86,6 +87,7 @@ def test_paths_need_no_implicit_transfer(name, only_xla):
         assert model.evaluate_returns(solver=sp.MonteCarlo(), tol=0.03).mean() == expected
 
 
+@pytest.mark.verify
 def test_a_second_device_is_honoured_in_every_thread():
     script = """
 import jax
@@ -119,6 +121,7 @@ def test_a_chunk_is_as_wide_as_the_paths_and_the_free_memory_allow(accelerator, 
     assert narrow < costs.chunk_size(problem, 10**9) < 64 * narrow
 
 
+@pytest.mark.verify
 def test_few_long_paths_return_to_the_cpu_and_many_do_not(accelerator, monkeypatch):
     accelerator()
     problem = build_problem(families.ou()[0])
@@ -149,6 +152,7 @@ def test_every_matrix_product_of_a_path_has_full_precision():
     assert len(products) >= 3 and all("HIGHEST" in line for line in products)
 
 
+@pytest.mark.verify
 def test_sorting_and_tallies_on_the_device_give_the_law_of_those_on_the_host(accelerator, monkeypatch):
     model = sp.Model(x0=0.0, diffusion=1.0, horizon=1.0, terminal_reward=lambda x: x.clip(0))
     options = {"x0": [0.0, 1.0], "solver": sp.MonteCarlo(paths=2**17 + 1000, steps=2, precision="float64")}
@@ -179,10 +183,10 @@ def test_waiting_for_an_accelerator_counts_against_the_budget(accelerator, monke
 @pytest.mark.verify
 @pytest.mark.filterwarnings("ignore::sdeprob.AccuracyWarning")
 def test_a_faster_device_buys_accuracy(accelerator, monkeypatch):
-    model, quantiles = families.case("shot-noise")
-    slow = model.evaluate_returns(solver=sp.MonteCarlo(), tol=1e-4, budget=0.15)
+    model, quantiles = families.case("quadratic")  # whose cost is in its steps, which a device speeds up
+    slow = model.evaluate_returns(solver=sp.MonteCarlo(), tol=1e-4, budget=0.1)
     accelerator()
-    fast = model.evaluate_returns(solver=sp.MonteCarlo(), tol=1e-4, budget=0.15)
+    fast = model.evaluate_returns(solver=sp.MonteCarlo(), tol=1e-4, budget=0.1)
     assert fast.error < slow.error / 2 and families.true_error(fast, quantiles) < 2 * fast.error
 
 

@@ -140,6 +140,7 @@ def test_a_level_that_overruns_the_clock_gives_way_to_the_one_before(monkeypatch
         refine(1000, run, lambda *_: None, 1e-3, budget=5, first_limit=now[0] + 1)
 
 
+@pytest.mark.verify
 def test_a_long_run_in_xla_goes_in_stages_that_change_nothing_and_stop_when_abandoned(monkeypatch, only_xla):
     model = sp.Model(x0=0.0, diffusion=1.0, reward=lambda x: x, discount_rate=1.0, boundaries=[sp.Absorb(above=1.0)])
     options = {"solver": sp.MonteCarlo(paths=4096, steps=60, until=9), "tol": 1}

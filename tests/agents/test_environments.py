@@ -14,7 +14,6 @@ import sdeprob as sp
 from models import cartpole
 from models.regulator import model as regulator
 from tests import families
-from tests.sweeps import swept
 
 
 def episode(env, action, **reset):
@@ -116,7 +115,8 @@ def test_a_copy_goes_on_as_the_original_does(duplicate):
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")
-@pytest.mark.parametrize("context", swept(["fork", "spawn"], quick=["fork"]))
+@pytest.mark.parametrize("context", ["fork", "spawn"])
+@pytest.mark.verify
 def test_vector_environments_agree(context):
     makers = [lambda: steered().to_gymnasium(0.1)] * 2
     rewards = []

@@ -70,6 +70,7 @@ def test_a_tail_costs_more_paths_than_the_whole_law():
 
 
 @pytest.mark.filterwarnings("ignore:.*missed tol:sdeprob.AccuracyWarning")
+@pytest.mark.verify
 def test_an_infinite_variance_is_flagged():
     returns = families.geometric(mu=0.0, s=2.0, x0=1.0, discount_rate=1.0).evaluate_returns(budget=2)
     assert np.isinf(returns.summary().loc["std"].error)

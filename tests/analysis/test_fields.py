@@ -86,6 +86,7 @@ def test_another_solver_follows_one_that_cannot_converge():
 
 
 @pytest.mark.parametrize("has_atom", [False, True])
+@pytest.mark.verify
 def test_a_law_is_read_alike_alone_and_among_thousands(has_atom):
     floor = 0.0 if has_atom else -np.inf
     model = sp.Model(x0=0.0, diffusion=1.0, horizon=1.0, terminal_reward=lambda x: jnp.maximum(x, floor))

@@ -160,6 +160,7 @@ def test_refusals(model, arguments, message):
         model.optimize_policy(**arguments)
 
 
+@pytest.mark.verify
 def test_a_policy_is_sound_at_the_edge_of_its_grid_and_beyond():
     """Merton's investor with a risk aversion of 2, whom a wall near no wealth would tempt to gamble."""
     model = merton.model.replace(

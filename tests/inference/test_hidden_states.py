@@ -43,6 +43,7 @@ def test_a_noisy_ou_has_the_likelihood_of_statsmodels_filter():
     assert ours == pytest.approx(theirs[~np.isnan(values)][1:], abs=1e-6)
 
 
+@pytest.mark.verify
 def test_the_grid_filter_agrees_with_kalmans_where_both_apply():
     times, values, _ = noisy_states(60)
     model = series.noisy().replace(x0=Normal(0.8, 0.4), params=OU | {"blur": 0.2})
@@ -68,6 +69,7 @@ def test_the_grid_filter_holds_a_positive_state_that_starts_within_its_noise_of_
     assert log_likelihoods(model, 0.5, counts, 4, noise=4.0, route="grid")[:7] == pytest.approx(exact, abs=0.05)
 
 
+@pytest.mark.verify
 def test_hestons_likelihood_matches_a_particle_filter():
     rng = np.random.default_rng(0)
     count = 40_000

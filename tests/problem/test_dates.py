@@ -56,6 +56,7 @@ def test_spitzers_mean_maximum(solver, count, tol):
 
 
 @pytest.mark.parametrize("name", ["coupon_bond", "monthly_barrier", "autocallable"])
+@pytest.mark.verify
 def test_the_equation_prices_the_gallery(name):
     model = __import__(f"models.{name}", fromlist=["model"]).model
     assert_mean(model.evaluate_returns(solver=sp.HJB()), exact.PRICES[name]())
@@ -273,6 +274,7 @@ def test_a_field_of_very_many_dates_says_that_only_its_start_holds():
 
 
 @pytest.mark.parametrize("dt", [0.1, 0.37, Exponential(3.0)])
+@pytest.mark.verify
 def test_an_environment_pays_each_date_once(dt):
     events = [sp.At(every=0.2, reward=lambda index: 2.0**index)]
     env = sp.Model(x0=0.0, drift=1.0, events=events, boundaries=[sp.Absorb(above=0.5, at=[0.3, 2.0])]).to_gymnasium(dt)

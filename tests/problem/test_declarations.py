@@ -200,6 +200,7 @@ def test_correlation_follows_the_order_first_typed():
         assert law.converged
 
 
+@pytest.mark.verify
 def test_a_square_root_needs_nonnegative():
     model = sp.Model(
         x0=0.04,

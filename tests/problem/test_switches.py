@@ -176,6 +176,7 @@ def test_a_long_table_costs_steps_only_where_it_is_rough():
 @pytest.mark.parametrize(
     "reward", [lambda x, t: x + (t % 1e-6 < 3e-7), lambda x, t: x + 1 / (1 - t)], ids=["too many", "a pole"]
 )
+@pytest.mark.verify
 def test_what_cannot_be_resolved_is_unconverged(reward, solver):
     with pytest.warns(sp.AccuracyWarning):
         assert not sp.Model(**BM, reward=reward, horizon=1.0).evaluate_returns(solver=solver, budget=1).converged
@@ -307,6 +308,7 @@ def test_the_gradient_in_the_horizon_keeps_a_switch_in_place():
     assert jax.value_and_grad(mean)(2.0) == pytest.approx((5, 2), rel=1e-4)
 
 
+@pytest.mark.verify
 def test_a_field_follows_a_window():
     field = sp.Model(**BM, **END, horizon=1.0, reward=lambda t: 365 * day(t)).solve(over=(-1, 1), tol=0.03)
     for t, left in ((0.1, 1), (0.3 + DAY / 4, 0.75), (0.31, 0)):

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from sdeprob.problem.dates import Schedule
 from sdeprob.problem.time.clocks import Clocks
-from sdeprob.problem.time.probe import Samples
+from sdeprob.problem.time.probe import ProbeReadings
 from sdeprob.problem.time.pulses import _evened, smooth_cells
 from sdeprob.problem.time.switches import find_switches
 from sdeprob.problem.time.timeline import Timeline, _passed_counts, _placed_dates
@@ -26,7 +26,7 @@ class PlainProbe:
 
     def __call__(self, times):
         margins = self.margin(times)
-        return Samples((margins > 0).astype(int), self.signal(times)[:, None], margins[:, None])
+        return ProbeReadings((margins > 0).astype(int), self.signal(times)[:, None], margins[:, None])
 
 
 @given(st.floats(0.01, 0.99), st.floats(-9, -3))

@@ -46,6 +46,7 @@ def test_diffeqsolve_agrees_on_the_same_model(solver, calculus):
         (diffrax.Heun(), "first-passage"),
     ],
 )
+@pytest.mark.verify
 def test_no_integrator_changes_the_law(integrator, name):
     model, quantiles = families.case(name)
     returns = model.evaluate_returns(solver=sp.MonteCarlo(integrator=integrator), tol=0.02)

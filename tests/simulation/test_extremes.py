@@ -130,6 +130,7 @@ def test_the_lookbacks_delta_and_vega():
     np.testing.assert_allclose(jax.jit(jax.grad(price, (0, 1)))(100.0, 0.25), slopes, rtol=0.01)
 
 
+@pytest.mark.verify
 def test_a_field_starts_the_extreme_afresh_and_results_are_saved(tmp_path):
     HIGH.solve(over=(-0.5, 0.5), tol=0.1).save(tmp_path / "field.nc")
     assert sp.distance(sp.load(tmp_path / "field.nc")(0.3, t=0.5), stats.halfnorm(0.3, 0.5**0.5)) < 0.1

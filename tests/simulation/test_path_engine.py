@@ -152,7 +152,7 @@ def assert_same_paths(first, second):
     jax.tree.map(lambda one, other: np.testing.assert_allclose(one, other, rtol=2e-4, atol=2e-4), first, second)
 
 
-@pytest.mark.parametrize("name", swept(MODELS, quick=["every event", "two-barrier"]))
+@pytest.mark.parametrize("name", swept(MODELS, quick=["two-barrier"]))
 def test_both_back_ends_give_the_same_paths(name, request, caplog):
     model = MODELS[name]()
     with caplog.at_level(logging.INFO, "sdeprob"):
@@ -164,7 +164,8 @@ def test_both_back_ends_give_the_same_paths(name, request, caplog):
     assert_same_paths(natively, observed(model))
 
 
-@pytest.mark.parametrize("name", swept(["every event", "two-barrier"], quick=["two-barrier"]))
+@pytest.mark.parametrize("name", ["every event", "two-barrier"])
+@pytest.mark.verify
 def test_an_accelerators_loops_give_the_same_paths(name, request, monkeypatch):
     natively = observed(MODELS[name]())
     request.getfixturevalue("only_xla")

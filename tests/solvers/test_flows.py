@@ -70,6 +70,7 @@ def test_the_spread_comes_from_the_model(kind):
 
 @unrefined
 @pytest.mark.parametrize("kind", FLOWS)
+@pytest.mark.verify
 def test_atoms_stay_atoms_and_reflection_is_followed(kind):
     model, law = families.CASES["two-barrier-atoms"]()
     places, masses = model.evaluate_returns(solver=kind(particles=256, nodes=24, steps=16)).atoms()

@@ -14,6 +14,7 @@ unrefined = pytest.mark.filterwarnings("ignore::sdeprob.AccuracyWarning")
 
 
 @pytest.mark.parametrize("solver", SOLVERS, ids=repr)
+@pytest.mark.verify
 def test_gaussian_rewards_on_a_cycle(solver):
     chain = sp.MarkovChain([[0, 1], [1, 0]], [Normal(1.0, 1.0), -2.0], 0.7)
     truth = stats.norm((1 - 1.4) / (1 - 0.49), 1 / math.sqrt(1 - 0.7**4))

@@ -5,8 +5,7 @@ import pytest
 
 from sdeprob.accuracy.sizes import Sizes
 from sdeprob.laws.quantiles import equal_atoms
-from sdeprob.solvers.grid_estimator import STEPS
-from sdeprob.solvers.hjb.mean import NODES, _levels, _with_mean, richardson_mean
+from sdeprob.solvers.hjb.mean import NODES, STEPS, _levels, _with_mean, richardson_mean
 
 
 def at_levels(value):

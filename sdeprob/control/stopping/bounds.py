@@ -17,7 +17,7 @@ from sdeprob.simulation.engine import Simulation
 from sdeprob.solvers.monte_carlo.restarts import arrivals
 
 _NESTED_LEGS = 2**22  # the legs of nested paths that are simulated over all dates, at an effort of 1
-_OUTER_PATHS = (96, 512)  # the least and the greatest number of paths over which the bound is averaged
+_OUTER_PATHS = (96, 512)  # the least and the greatest number of paths that the bound averages, at an effort of 1
 _INNER_PATHS = (128, 1024)  # the least and the greatest number of nested paths from each state
 _MOST_LAST_LEG = 64  # the last leg counts as at most this many times as long as all the others together
 
@@ -160,9 +160,12 @@ def _path_counts(date_count: int, effort: float) -> tuple[int, int]:
     """Returns the number of outer paths, and of nested paths from each, which is a power of two for Sobol points.
 
     Their product with the number of legs aims at `effort * _NESTED_LEGS`. Noise from the nested paths biases the bound
-    upwards, since a maximum is taken over it, whereas the outer paths only set its standard error.
+    upwards, since a maximum is taken over it, whereas the outer paths only set its standard error. `effort`
+    multiplies the outer paths alone.
     """
-    legs = date_count + 1
-    outer = round(effort * np.clip(_NESTED_LEGS / legs / _INNER_PATHS[0] / 2, *_OUTER_PATHS))
-    inner = np.clip(effort * _NESTED_LEGS / legs / outer, *_INNER_PATHS)
-    return outer, 2 ** round(math.log2(inner))
+    nested_paths = _NESTED_LEGS / (date_count + 1)
+    usual_inner = 2 * _INNER_PATHS[0]
+    outer = np.clip(nested_paths / usual_inner, *_OUTER_PATHS)
+    inner = np.clip(nested_paths / outer, *_INNER_PATHS)
+    # A standard error needs two paths.
+    return max(round(effort * outer), 2), 2 ** round(math.log2(inner))

@@ -46,7 +46,8 @@ def read(closed: ClosedJaxpr, shared_count: int) -> FlatProgram:
     """Returns the program of a jaxpr whose first so many inputs are the same for all paths.
 
     It raises `Unsupported` if a result depends on anything that has no rule. An operation that no result needs
-    does not count, unless it has an effect.
+    does not count, unless it has an effect. It also refuses a program whose arrays for one path are so wide that XLA
+    would be quicker.
     """
     reader = _Reader()
     shared = [_value_like(aval, depth=0) for aval in closed.in_avals[:shared_count]]
@@ -59,6 +60,8 @@ def read(closed: ClosedJaxpr, shared_count: int) -> FlatProgram:
     for value, reason in reader.refused:
         if value.is_needed:
             raise Unsupported(reason)
+    # This check is for speed alone, so it need not be complete. It looks at the inputs and the elementwise results,
+    # since a wide array that matters to the time is nearly always one of those.
     if any(value.varies and value.size > _LARGEST_VARYING for value in (*reader.arrays, *inputs)):
         raise Unsupported("a wide array for each path")
     return program

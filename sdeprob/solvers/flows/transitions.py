@@ -256,6 +256,8 @@ class ParticlesOnAMesh:
         # With no noise each law is one atom, which a few particles hold exactly.
         if not task.problem.is_random:
             return 8
+        # The constant and the limits are empirical, and only choose where refinement begins. A mesh in two dimensions
+        # has far more nodes, so its first run takes fewer particles, to stay cheap.
         wanted = np.clip(4 / task.tol / task.problem.dimension, 64, 1024)
         return 2 ** round(math.log2(wanted))
 

@@ -22,6 +22,9 @@ from sdeprob._runtime.arrays import divide, positive_number, whole_number
 # `spacer(n)` returns `n` increasing returns from the lowest to the highest, closest where laws need the most detail.
 Spacer = Callable[[int], np.ndarray]
 
+# Intervals between knots that resolve any smooth family. With more, each needs fewer cells for imputation.
+MANY_KNOTS = 64
+
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Features(abc.ABC):
@@ -58,11 +61,12 @@ class Features(abc.ABC):
         """Returns the family with the arguments that were left out chosen for the spacer's range."""
 
     def _knots(self, spacer: Spacer) -> Float[np.ndarray, " knot"]:
-        """Returns the ends of the range and about one return for each feature, between which the features vary little.
+        """Returns the ends of the range and some returns within it, between which the features vary little.
 
-        The grids for regression and for imputation subdivide these.
+        The grids for regression and for imputation subdivide these. A family of local features overrides this, to put a
+        knot at each feature. This default serves `Polynomials`, which have no places of their own.
         """
-        return spacer(max(self.count or 0, 64) + 1)
+        return spacer(MANY_KNOTS + 1)
 
     def _resized(self, count: int) -> Self:
         """Returns the family with this count, or with the largest that it takes."""

@@ -23,7 +23,7 @@ from sdeprob.laws.empirical import from_masses
 from sdeprob.laws.quantiles import QuantileFunction
 from sdeprob.pde.mesh import Grading
 from sdeprob.pde.ranges import Range
-from sdeprob.solvers.sketch_dp.features import Features, Indicators, Polynomials, Spacer
+from sdeprob.solvers.sketch_dp.features import MANY_KNOTS, Features, Indicators, Polynomials, Spacer
 
 STEEPEST_GRADING = 10  # the greatest slope of the anchors' spacing, as in `Grading.sharing`
 
@@ -151,7 +151,7 @@ class SketchSpace:
     @cached_property
     def _imputation(self) -> _Imputation:
         """The least-squares problem that `imputed` solves. It has two or three cells for each knot."""
-        edges = _subdivided(self._knots, 2 if len(self._knots) > 64 else 3)
+        edges = _subdivided(self._knots, 2 if len(self._knots) > MANY_KNOTS else 3)
         widths = np.diff(edges)
         nodes, weights = np.polynomial.legendre.leggauss(_QUADRATURE_NODES)
         # These are the features' means over each cell, with the axes `(cell, feature)`. The rule's weights sum to 2.

@@ -29,6 +29,7 @@ def test_a_rare_chance_is_within_five_percent_and_its_bar(name):
     assert abs(chance - truth()) <= bar <= 0.05 * chance
 
 
+@pytest.mark.verify
 def test_a_far_tail_mean_and_its_weighted_law_hold_in_files_and_arviz(tmp_path):
     found = WALK.evaluate_returns(target=sp.CVaR(1e-7), rtol=0.002)
     assert abs(found.cvar(1e-7) + norm.pdf(norm.ppf(1e-7)) / 1e-7) <= found.error
