@@ -53,11 +53,13 @@ class Compiled:
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
         self.last_used = next(_ticks)
-        _drop_old_programs()
         # The options are for a CPU, and JAX accepts compiler options only on an outermost `jit`.
         if self._with_options is None or is_accelerated() or is_staging() or is_traced(arguments):
-            return self.jitted(*arguments, **keywords)
-        return self._with_options(*arguments, **keywords)
+            result = self.jitted(*arguments, **keywords)
+        else:
+            result = self._with_options(*arguments, **keywords)
+        _drop_old_programs()
+        return result
 
     def clear_cache(self) -> None:
         """Drops this function's compiled programs."""
@@ -95,8 +97,8 @@ def jit_linear_algebra(function: Callable[..., Any], *, is_small: bool = False, 
 
 
 def _drop_old_programs() -> None:
-    """Clears the functions that were used least recently, until there is room for one more program."""
-    while sum(function.programs for function in _functions) >= _MOST_PROGRAMS:
+    """Clears the functions that were used least recently, until the programs in all are within the bound."""
+    while sum(function.programs for function in _functions) > _MOST_PROGRAMS:
         # Functions with no programs sort last. They are not filtered out, since another thread may have dropped
         # everything meanwhile, and any function is then as good as another.
         oldest = min(_functions, key=lambda function: (function.programs == 0, function.last_used))

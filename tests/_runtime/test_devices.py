@@ -183,10 +183,11 @@ def test_waiting_for_an_accelerator_counts_against_the_budget(accelerator, monke
 @pytest.mark.verify
 @pytest.mark.filterwarnings("ignore::sdeprob.AccuracyWarning")
 def test_a_faster_device_buys_accuracy(accelerator, monkeypatch):
-    model, quantiles = families.case("quadratic")  # whose cost is in its steps, which a device speeds up
-    slow = model.evaluate_returns(solver=sp.MonteCarlo(), tol=1e-4, budget=0.1)
+    model, quantiles = families.case("quadratic")
+    solver = sp.MonteCarlo(steps=2048)  # so that the cost is in the steps, and not in sorting the returns
+    slow = model.evaluate_returns(solver=solver, tol=1e-4, budget=0.15)
     accelerator()
-    fast = model.evaluate_returns(solver=sp.MonteCarlo(), tol=1e-4, budget=0.1)
+    fast = model.evaluate_returns(solver=solver, tol=1e-4, budget=0.15)
     assert fast.error < slow.error / 2 and families.true_error(fast, quantiles) < 2 * fast.error
 
 

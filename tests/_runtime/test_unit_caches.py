@@ -23,7 +23,7 @@ def test_the_function_used_least_recently_drops_its_programs(monkeypatch):
         functions[name](1.0)
     assert traced == ["a", "b", "c"]
 
-    functions["c"](1.0)  # this call finds three programs, of which that of "b" was used longest ago
+    # The last call made a third program, and that of "b" was used longest ago.
     assert [function.programs for function in functions.values()] == [1, 0, 1]
     functions["a"](1.0)
     functions["b"](1.0)
