@@ -24,13 +24,15 @@ manual: $(VENV)/.manual
 rewrite:
 	SDEPROB_REWRITE=1 $(MAKE) manual
 
+# These are the tests that depend most on the versions of JAX, ArviZ and Gymnasium.
 quick: $(VENV)/.installed
-	$(VENV)/bin/pytest -q -n 2 -m "not verify" tests/simulation/native tests/problem/test_switches.py tests/laws/test_returns.py tests/laws/test_arviz.py tests/laws/test_plots.py tests/laws/test_files.py tests/problem/test_generator.py tests/agents/test_environments.py tests/simulation/test_path_engine.py tests/_tracing/test_traced_functions.py
+	$(VENV)/bin/pytest -q -n 2 -m "not verify" tests/simulation/native tests/problem/test_switches.py tests/laws/test_returns.py tests/laws/test_arviz.py tests/laws/test_plots.py tests/laws/test_files.py tests/problem/test_generator.py tests/agents/test_environments.py tests/simulation/test_path_engine.py tests/_tracing
 
 # It uses the environment that is active, whose JAX sees the GPU. Empty flags keep the tests from lowering XLA's effort.
 gpu:
 	XLA_FLAGS= $(PYTHON) -m pytest -q tests/simulation/test_path_engine.py
-	XLA_FLAGS= $(PYTHON) -m pytest -q -m "not verify" tests/_runtime/test_devices.py tests/solvers/monte_carlo/test_precision.py tests/problem/test_generator.py
+	XLA_FLAGS= $(PYTHON) -m pytest -q tests/_runtime/test_devices.py
+	XLA_FLAGS= $(PYTHON) -m pytest -q -m "not verify" tests/solvers/monte_carlo/test_precision.py tests/problem/test_generator.py
 	XLA_FLAGS= $(PYTHON) -m pytest -q tests/solvers/monte_carlo/test_monte_carlo.py tests/solvers/test_generator_form.py -m "not verify" -k "tolerance"
 	$(PYTHON) -m benchmarks.back_ends
 	$(PYTHON) -m benchmarks.overheads tiny jumps billion
