@@ -162,8 +162,9 @@ def _suits_the_kernel(problem: FullProblem) -> bool:
     It serves only the forecast. If the kernel does refuse, `map_paths` falls back on XLA.
     """
     try:
-        for coefficient in problem.coefficients:
-            check(coefficient.program.jaxpr, len(coefficient.constants))
+        with jax.enable_x64(problem.is_float64):  # since reading some primitives traces their definitions
+            for coefficient in problem.coefficients:
+                check(coefficient.program.jaxpr, len(coefficient.constants))
     except Unsupported as reason:
         log_refusal(reason)
         return False

@@ -331,7 +331,9 @@ def _operation(equation: JaxprEqn, inputs: list[Value], outputs: list[Value]) ->
         raise Unsupported(f"the primitive {name}")
     if equation.params:
         rule = functools.partial(rule, **_known_parameters(name, rule, equation.params))
-    return Operation(rule, inputs, outputs, cost, equation.primitive.multiple_results)
+    # From JAX 0.12, `random_bits` has a result for each stream. Its rule takes one stream, and gives one tensor.
+    gives_a_list = equation.primitive.multiple_results and name != "random_bits"
+    return Operation(rule, inputs, outputs, cost, gives_a_list)
 
 
 def _known_parameters(name: str, rule: Callable[..., Any], params: Mapping[str, Any]) -> dict[str, Any]:
