@@ -19,7 +19,7 @@ from tests.families import LEVELS
 
 UNTIL = 12.0
 CHUNK = 1024  # paths, which fit the cache
-REFERENCE = sp.MonteCarlo(paths=2**19, steps=2400, until=16, growth=5.33)
+REFERENCE = sp.MonteCarlo(paths=2**18, steps=2400, until=16, growth=5.33)
 
 
 def rates(t, x):
@@ -62,6 +62,6 @@ if __name__ == "__main__":
     print(f"sdeprob: {np.median(times):.1f} s warm, {first:.1f} s at first, {results[0].solver}")
     print(f"converged: {[bool(returns.converged) for returns in results]}; true error {error:.4f}")
     print(f"the reference's own error is {reference.error:.4f}", flush=True)
-    sizes = least_sizes(truth, bare_loop, error, many=2**17, candidates=(768, 1024, 1536, 2048, 3072, 4096))
+    sizes = least_sizes(truth, bare_loop, error, many=2**16, candidates=(768, 1024, 1536, 2048, 3072, 4096))
     seconds = np.median([timed(bare_loop, *sizes, seed)[0] for seed in range(3)])
     print(f"the bare loop: {seconds:.1f} s warm, with {sizes[0]:,} paths of {sizes[1]:,} steps")
