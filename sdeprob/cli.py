@@ -19,20 +19,20 @@ from typing import Any
 import numpy as np
 
 from sdeprob._runtime.arrays import Array
+from sdeprob._runtime.replacement import replacing, writable
 from sdeprob.accuracy.refinement import DEFAULT_BUDGET
 from sdeprob.accuracy.solver import Solver
 from sdeprob.errors import AccuracyWarning, SolverError
 from sdeprob.laws.comparison import compare
 from sdeprob.laws.display import aligned, rounded, statistics
 from sdeprob.laws.estimate import DEFAULT_TOL
-from sdeprob.laws.files import replacing, writable
+from sdeprob.laws.files import check_overwrite
 from sdeprob.laws.returns import Returns
 from sdeprob.model.model import Model
 from sdeprob.problem.values import suggestion
 from sdeprob.solvers.choice import FOR_MODELS
 
 _SOLVERS = {kind.__name__: kind for kind in FOR_MODELS}
-_HDF5_SIGNATURE = b"\x89HDF"  # the first bytes of a file that `save` wrote
 
 # These are exit statuses. argparse itself exits with 2, for a bad option.
 _FAILED = 1
@@ -162,7 +162,7 @@ def _solver(text: str) -> Solver:
 
 def _new_file(text: str) -> Path:
     """Parses the path of a file to write, whose folder must exist."""
-    if not Path(text).resolve().parent.is_dir():
+    if not Path(text).expanduser().resolve().parent.is_dir():
         raise argparse.ArgumentTypeError(f"the folder of {text} does not exist")
     return Path(text)
 
@@ -204,20 +204,8 @@ def _check_outputs(model_file: Path, save: Path | None, plot: Path | None) -> No
     for option, path in outputs.items():
         if path.exists() and (path.samefile(model_file) or path.suffix == ".py"):
             raise ValueError(f"{option} is {path}, which would overwrite a Python file: give another path.")
-    if save and _holds_other_data(save):
-        raise ValueError(f"--save is {save}, which holds other data: give another path, or delete it.")
-
-
-def _holds_other_data(path: Path) -> bool:
-    """Returns whether this is a file with something in it, and neither its name nor its first bytes are netCDF's.
-
-    `--save` may overwrite an earlier result, which is a netCDF file and so an HDF5 one, but not an unrelated file.
-    """
-    if not path.is_file() or path.stat().st_size == 0:
-        return False
-    with open(path, "rb") as file:
-        is_hdf5 = file.read(len(_HDF5_SIGNATURE)) == _HDF5_SIGNATURE
-    return not is_hdf5 and path.suffix != ".nc"
+    if save:
+        check_overwrite(save)
 
 
 def _as_json(returns: Returns) -> dict[str, Any] | list[Any]:

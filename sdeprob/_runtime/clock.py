@@ -13,6 +13,7 @@ from contextvars import ContextVar
 import jax
 
 from sdeprob._runtime.devices import is_accelerated
+from sdeprob._runtime.hosts import agree_to_go_on, stop_all
 from sdeprob._runtime.threads import THREADS
 from sdeprob.errors import BudgetError
 
@@ -61,17 +62,24 @@ def not_counted() -> Iterator[None]:
 @contextlib.contextmanager
 def time_limit(stopwatch: Stopwatch, seconds: float) -> Iterator[None]:
     """Within it, `check_the_clock` raises once the stopwatch is past so many seconds."""
+    # All hosts must be stopped within the same block, so they meet at both of its ends.
+    agree_to_go_on()
     token = _limits.set((*_limits.get(), (stopwatch, seconds)))
     try:
         yield
+        agree_to_go_on()
     finally:
         _limits.reset(token)
 
 
 def check_the_clock() -> None:
-    """Raises a `BudgetError` if any enclosing `time_limit` has passed. Long loops call this now and then."""
+    """Raises a `BudgetError` if any enclosing `time_limit` has passed. Long loops call this now and then.
+
+    Of several hosts only the first reads its clock, and it stops the others too.
+    """
     for stopwatch, seconds in _limits.get():
-        if stopwatch.seconds() > seconds:
+        if stopwatch.seconds() > seconds and jax.process_index() == 0:
+            stop_all()
             raise BudgetError(
                 f"The coarsest run was still going after {seconds:.3g} s: raise budget, or change solver."
             )

@@ -13,7 +13,10 @@ from typing import Any
 import jax
 
 from sdeprob._runtime.arrays import is_staging, is_traced
+from sdeprob._runtime.casts import own_casts
 from sdeprob._runtime.devices import full_precision, is_accelerated
+from sdeprob._runtime.forks import refuse_if_forked
+from sdeprob._runtime.settings import default_promotion
 
 _MOST_PROGRAMS = 120  # of 1 to 15 MB each, and about 600 MB in all
 
@@ -42,7 +45,8 @@ class Compiled:
         @functools.wraps(function)
         def counted(*arguments: Any, **keywords: Any) -> Any:
             self.programs += 1  # JAX runs this Python code only when it needs a new program
-            return function(*arguments, **keywords)
+            with own_casts(), default_promotion():
+                return function(*arguments, **keywords)
 
         functools.update_wrapper(self, function)
         self.programs = 0
@@ -52,6 +56,7 @@ class Compiled:
         _functions.append(self)
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
+        refuse_if_forked()
         self.last_used = next(_ticks)
         # The options are for a CPU, and JAX accepts compiler options only on an outermost `jit`.
         if self._with_options is None or is_accelerated() or is_staging() or is_traced(arguments):

@@ -13,6 +13,7 @@ import numpy as np
 from jax.experimental import multihost_utils
 
 from sdeprob._runtime.arrays import Tree
+from sdeprob.errors import BudgetError
 
 _Item = TypeVar("_Item")
 
@@ -26,8 +27,40 @@ def from_each_host(tree: Tree) -> list[Tree]:
     """Returns the tree that each host gives, in the hosts' order. Their arrays must have the same shapes."""
     if jax.process_count() == 1:
         return [tree]
+    agree_to_go_on()
     stacked = jax.tree.map(np.asarray, multihost_utils.process_allgather(tree))
     return [jax.tree.map(operator.itemgetter(host), stacked) for host in range(jax.process_count())]
+
+
+def as_on_the_first_host(tree: Tree) -> Tree:
+    """Returns the first host's numbers on every host. A choice that rests on a clock or on a speed must use these.
+
+    Hosts that chose different sizes would wait for each other for ever.
+    """
+    if jax.process_count() == 1:
+        return tree
+    with jax.core.eval_context(), jax.enable_x64(True):  # the caller may be under `jit`
+        return jax.tree.map(np.ndarray.item, jax.tree.map(np.asarray, from_each_host(tree)[0]))
+
+
+def agree_to_go_on() -> None:
+    """Raises a `BudgetError` if the first host has called `stop_all` in place of this call.
+
+    Every exchange begins with it, so the other hosts learn of the stop wherever they next wait.
+    """
+    if jax.process_count() > 1 and _told_to_stop(False):
+        raise BudgetError("The coarsest run overran its time on the first host: raise budget, or change solver.")
+
+
+def stop_all() -> None:
+    """Makes the next `agree_to_go_on` of every other host raise. Only the first host may call it."""
+    if jax.process_count() > 1:
+        _told_to_stop(True)
+
+
+def _told_to_stop(stop: bool) -> bool:
+    with jax.core.eval_context():
+        return bool(multihost_utils.process_allgather(np.int32(stop))[0])
 
 
 def across_hosts(run: Callable[[range], Tree], paths: range) -> Tree:

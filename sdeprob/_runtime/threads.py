@@ -9,6 +9,8 @@ from typing import TypeVar
 
 import jax
 
+from sdeprob._runtime.settings import with_default_promotion
+
 _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
 
@@ -24,7 +26,6 @@ def _usable_cores() -> int:
 
 
 THREADS = min(_usable_cores(), _MOST_THREADS)
-IMPORTED_BY = os.getpid()  # a process with another id is a fork of the one that imported the library
 
 # In a worker of `in_threads`, its attribute `abandoned` is the event that is set once the caller has left.
 _this_thread = threading.local()
@@ -45,7 +46,7 @@ def in_threads(
 
     def run_with_settings(item: _Item) -> _Result:
         with jax.enable_x64(True), jax.default_device(device), jax.transfer_guard_host_to_device(transfer_guard):
-            return run(item)
+            return with_default_promotion(run)(item)
 
     def run_in_worker(item: _Item) -> _Result:
         _this_thread.abandoned = abandoned

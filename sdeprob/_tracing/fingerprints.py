@@ -11,10 +11,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var, jaxprs_in_params
+from jax.extend.core.primitives import jit_p
 
 from sdeprob._runtime.arrays import ArrayLike
+from sdeprob._runtime.casts import own_casts
+from sdeprob._runtime.interception import Interception
 from sdeprob._tracing.evaluation import bind
-from sdeprob._tracing.jaxprs import Atom, array_type, equations
+from sdeprob._tracing.jaxprs import Atom, array_type, equations, without_constants
 from sdeprob._tracing.primitives import CUSTOM_DERIVATIVES
 
 _SITE_PACKAGES = os.path.dirname(os.path.dirname(jax.__file__))
@@ -24,6 +27,10 @@ _LIBRARY_FOLDERS = (
     os.path.join(_SITE_PACKAGES, "numpyro", ""),
     os.path.join(os.path.dirname(os.path.dirname(__file__)), ""),
 )
+_EXPERIMENTAL_FOLDER = os.path.join(_SITE_PACKAGES, "jax", "experimental", "")
+# These are the jitted functions of `jax.numpy` that take a user's function: `piecewise`, and those of `frompyfunc`.
+_CALLING_A_USERS_FUNCTION = frozenset({"_piecewise", "_call_vectorized", "reduce", "accumulate", "outer"})
+_JAX_RECTIFIERS = ("relu", "relu6")  # networks hold many of these, and their rules come from `defjvps`
 _ADDRESS = re.compile(" at 0x[0-9a-fX]+")  # in the text of an object; JAX masks it with X in some versions
 _DERIVATIVE_ORDERS = 3  # of a custom rule that are compared: the generator takes two, and its gradient one more
 _KEPT_LITERALS = (0.0, 0.5, 1.0, 2.0, np.inf)  # absolute values for which XLA makes shorter code
@@ -31,6 +38,7 @@ _MOST_LIFTED = 48  # literals that may become inputs, since each is one more arg
 
 _cache_context = jax.make_user_context(0)  # JAX reuses no trace that was made under another value of this
 _serial_numbers = itertools.count(1)
+_JIT_CALL = Interception(jit_p, "bind")
 
 
 class Fingerprint(NamedTuple):
@@ -46,25 +54,36 @@ def is_library_code(path: str | None) -> bool:
 
 
 def fresh_jaxpr(function: Callable[..., Any], *arguments: Any) -> ClosedJaxpr:
-    """Traces a function that JAX has not seen before, so that all of a user's code within it runs again.
+    """Traces a function so that all of a user's code within it runs again, and reads its arrays as they are now.
 
     JAX reuses the trace of a named branch, loop body or jitted helper, even if a global in it has changed. Bypassing
-    its caches is slow, so that is done in a second trace, and only if the first one holds such a part.
+    its caches is slow, so that is done in a second trace, and only if the first one met such a part.
     """
-    closed = jax.make_jaxpr(function)(*arguments)
-    if not any(map(_may_come_from_a_cache, equations(closed))):
+    jitted: list[ClosedJaxpr] = []
+
+    # The jaxpr does not show a function that `jit(inline=True)` has written out, so each call is noted as it is made.
+    def note_a_call(*inputs: Any, **params: Any) -> Any:
+        jitted.append(params["jaxpr"])
+        return _JIT_CALL.original(*inputs, **params)
+
+    with own_casts(), _JIT_CALL.by(note_a_call):
+        closed = jax.make_jaxpr(lambda *arguments: function(*arguments))(*arguments)
+    bodies = [without_constants(body) for body in jitted]
+    for equation in equations(closed):
+        if equation.primitive.name not in CUSTOM_DERIVATIVES:  # JAX traces these again at each call
+            bodies += jaxprs_in_params(equation.params)
+    if not any(map(_may_hold_a_users_code, bodies)):
         return closed
-    with _cache_context(next(_serial_numbers)):
+    with own_casts(), _cache_context(next(_serial_numbers)):
         return jax.make_jaxpr(lambda *arguments: function(*arguments))(*arguments)
 
 
-def _may_come_from_a_cache(equation: JaxprEqn) -> bool:
-    """Returns whether the equation holds a jaxpr of a user's code which JAX may have traced earlier."""
-    if equation.params.get("name") == "_piecewise":  # this jitted function of JAX's calls the user's pieces
+def _may_hold_a_users_code(body: Jaxpr) -> bool:
+    """Returns whether an inner jaxpr is a user's function, or a library's that calls one, as `odeint` does."""
+    path = body.debug_info.func_filename
+    if not is_library_code(path) or path.startswith(_EXPERIMENTAL_FOLDER):  # type: ignore[union-attr]
         return True
-    if equation.primitive.name in CUSTOM_DERIVATIVES:  # JAX traces these again at each call
-        return False
-    return any(not is_library_code(body.debug_info.func_filename) for body in jaxprs_in_params(equation.params))
+    return body.debug_info.func_name in _CALLING_A_USERS_FUNCTION
 
 
 def with_constants_as_inputs(closed: ClosedJaxpr, constants: Sequence[ArrayLike], *arguments: Any) -> Jaxpr:
@@ -179,7 +198,12 @@ def array_bytes(array: ArrayLike) -> bytes:
 def _has_a_librarys_rule(equation: JaxprEqn) -> bool:
     """Returns whether the custom rule, of a `custom_jvp` or a `custom_vjp`, is no user's, and so cannot change."""
     rule = equation.params.get("jvp_jaxpr_fun") or equation.params["fwd_jaxpr_thunk"]
-    return is_library_code(rule.debug_info.func_filename)
+    body = without_constants(equation.params["call_jaxpr"])
+    # `defjvps` puts a rule of JAX's own around the user's. So it is trusted only around one of JAX's plain rectifiers.
+    if os.path.basename(rule.debug_info.func_filename or "") == "custom_derivatives.py":
+        is_plain = not any(inner.primitive.name in CUSTOM_DERIVATIVES for inner in equations(body))
+        return is_plain and body.debug_info.func_name in _JAX_RECTIFIERS and not _may_hold_a_users_code(body)
+    return is_library_code(rule.debug_info.func_filename) and not _may_hold_a_users_code(body)
 
 
 def _parts_of_the_rule(equation: JaxprEqn, orders: int) -> Iterator[object]:
@@ -212,4 +236,6 @@ def _traced_derivative(equation: JaxprEqn) -> ClosedJaxpr:
         outputs, pull_back = jax.vjp(real_results, {place: inputs[place] for place in varied_places})
         return pull_back(outputs)
 
-    return jax.make_jaxpr(derivative)(*input_types)
+    # JAX keeps the first trace of a rule, so that one must already bypass its caches.
+    with own_casts(), _cache_context(next(_serial_numbers)):
+        return jax.make_jaxpr(derivative)(*input_types)

@@ -9,7 +9,8 @@
 """
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -20,12 +21,16 @@ from jax.extend.source_info_util import summarize
 from jax.lax import GatherScatterMode
 
 from sdeprob._runtime.arrays import Array
-from sdeprob._tracing.evaluation import bind, bind_inline, evaluate
+from sdeprob._tracing.evaluation import bind_inline, evaluate
 from sdeprob._tracing.fingerprints import is_library_code
+from sdeprob._tracing.jaxprs import AnyJaxpr
+from sdeprob._tracing.loops import LOOPS, run_watched
 from sdeprob._tracing.primitives import CALLS
+from sdeprob._tracing.serial import bind_serially
 
 _INDEXING = ("dynamic_slice", "dynamic_update_slice", "gather", "scatter")  # the beginnings of primitives' names
-_SEARCHED = (CALLS - {"custom_vjp_call"}) | {"cond"}  # the primitives whose inner jaxprs are checked; loops are not
+_INLINED = CALLS | {"cond"}
+_MOST_TURNS_AFTER_A_MISREAD = 10_000
 
 
 class IndexOutOfRange(NamedTuple):
@@ -35,6 +40,15 @@ class IndexOutOfRange(NamedTuple):
     value: Array  # the index, after JAX has added the size to a negative one
     size: Array  # of the axis
     matters: Array  # whether the result depends on what was read there
+
+
+class _FirstMisread(NamedTuple):
+    """The fields of `IndexOutOfRange` that are known while a jaxpr is being evaluated."""
+
+    lookup: jax.Array
+    value: jax.Array
+    size: jax.Array
+    later_turns: jax.Array  # how many bodies and conditions of loops have been evaluated since
 
 
 class _RangeCheck(NamedTuple):
@@ -50,15 +64,16 @@ def indexing_equations(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
     """Yields the equations in which a user's own code takes an index, without asking for it to be clipped.
 
     These are the equations whose indices `first_misread` checks, and `IndexOutOfRange.lookup` is a place among them. A
-    read with `mode="fill"` is left out too, and so is all that lies inside a loop, a `custom_vjp` or a library's
-    function.
+    read with `mode="fill"` is left out too, and so is all that lies inside a library's function.
     """
     for equation in jaxpr.eqns:
-        if equation.primitive.name in _SEARCHED:
+        name = equation.primitive.name
+        if name in _INLINED or name in LOOPS:
             for body in jaxprs_in_params(equation.params):
-                if not is_library_code(body.debug_info.func_filename):
+                # A library's body of a loop, such as that of `lax.map`, calls the user's function.
+                if name in LOOPS or not is_library_code(body.debug_info.func_filename):
                     yield from indexing_equations(body)
-        elif equation.primitive.name.startswith(_INDEXING):
+        elif name.startswith(_INDEXING):
             is_exempt = _allows_any_index(equation) or is_library_code(summarize(equation.source_info))
             if not is_exempt:
                 yield equation
@@ -83,48 +98,54 @@ def first_misread(jaxpr: Jaxpr, inputs: Sequence[jax.Array]) -> IndexOutOfRange:
     To tell whether it matters, the jaxpr is evaluated twice more, with all that such indices give moved up and down.
     Both directions are needed, since a `maximum` or a comparison may hide a move in one of them.
     """
-    plain, checks = _evaluate_checking(jaxpr, inputs, direction=0)
-    if not checks:  # every array of indices is empty
-        return IndexOutOfRange(jnp.array(-1), jnp.array(0), jnp.array(0), jnp.array(False))
-    raised, _ = _evaluate_checking(jaxpr, inputs, direction=1)
-    lowered, _ = _evaluate_checking(jaxpr, inputs, direction=-1)
-    places = jnp.array([place for place, _ in checks])
-    indices = jnp.array([check.value for _, check in checks])
-    sizes = jnp.array([check.size for _, check in checks])
-    is_outside = jnp.array([check.is_outside for _, check in checks])
-
-    first = is_outside.argmax()
+    places = {id(equation): place for place, equation in enumerate(indexing_equations(jaxpr))}
+    none_yet = _FirstMisread(*jnp.array([-1, 0, 0, 0], int))
+    (plain, *_), first = _evaluate_checking(places, 0, jaxpr, inputs, none_yet)
+    (raised, *_), _ = _evaluate_checking(places, 1, jaxpr, inputs, none_yet)
+    (lowered, *_), _ = _evaluate_checking(places, -1, jaxpr, inputs, none_yet)
     is_number = plain == plain  # NaN would differ from any result, even itself
-    matters = is_outside.any() & ((jnp.array([raised, lowered]) != plain) & is_number).any()
-    return IndexOutOfRange(jnp.where(is_outside.any(), places[first], -1), indices[first], sizes[first], matters)
+    matters = (first.lookup >= 0) & ((jnp.array([raised, lowered]) != plain) & is_number).any()
+    return IndexOutOfRange(first.lookup, first.value, first.size, matters)
 
 
 def _evaluate_checking(
-    jaxpr: Jaxpr, inputs: Sequence[jax.Array], direction: int
-) -> tuple[jax.Array, list[tuple[int, _RangeCheck]]]:
-    """Returns the jaxpr's first result, and the place and the check of each of its `indexing_equations`.
+    places: Mapping[int, int], direction: int, jaxpr: AnyJaxpr, inputs: Sequence[jax.Array], first: _FirstMisread
+) -> tuple[list[jax.Array], _FirstMisread]:
+    """Returns the jaxpr's results, and the first misread, which stays `first` if that is one already.
 
     All that comes from an index out of range is moved up if `direction` is 1, or down if it is -1. With 0 nothing is
     moved. Every branch of a `cond` is evaluated and checked, but a move in one that is not taken leaves the result as
-    it is.
+    it is. `places` has the place of each of the `indexing_equations`, by its `id`.
     """
-    places = {id(equation): place for place, equation in enumerate(indexing_equations(jaxpr))}
-    checks = []
 
     def checking_rule(equation: JaxprEqn, arguments: Sequence[jax.Array]) -> list[jax.Array]:
-        if equation.primitive.name in _SEARCHED:
+        nonlocal first
+        name = equation.primitive.name
+        if name in LOOPS:
+            watch = partial(_evaluate_checking, places, direction)
+            outputs, first = run_watched(equation, arguments, watch, first, _is_worth_going_on)
+            return outputs
+        if name in _INLINED:
             return bind_inline(equation, arguments, checking_rule)
-        outputs = bind(equation, arguments)
+        outputs = bind_serially(equation, arguments)
         check = _check_range(equation, arguments) if id(equation) in places else None
         if check is None:
             return outputs
-        checks.append((places[id(equation)], check))
+        this = _FirstMisread(*jnp.array([places[id(equation)], check.value, check.size, 0], int))
+        is_first = check.is_outside & (first.lookup < 0)
+        first = _FirstMisread(*jnp.where(is_first, jnp.array(this), jnp.array(first)))
         if direction == 0:
             return outputs
         (output,) = outputs
         return [jnp.where(check.is_affected, _moved(output, direction), output)]
 
-    return evaluate(jaxpr, inputs, checking_rule)[0], checks
+    outputs = evaluate(jaxpr, inputs, checking_rule)
+    return outputs, first._replace(later_turns=first.later_turns + (first.lookup >= 0))
+
+
+def _is_worth_going_on(first: _FirstMisread) -> jax.Array:
+    """Returns whether a `while` may take another turn. One that reads a wrong entry may otherwise never end."""
+    return first.later_turns < _MOST_TURNS_AFTER_A_MISREAD
 
 
 def _moved(values: jax.Array, direction: int) -> jax.Array:

@@ -11,6 +11,7 @@ from jax.core import ShapedArray
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var, jaxprs_in_params
 
 from sdeprob._runtime.arrays import ArrayLike
+from sdeprob._runtime.casts import own_casts
 from sdeprob._tracing.primitives import JUMPS, KINKS, TO_INTEGER
 from sdeprob.errors import SolverError
 
@@ -30,7 +31,8 @@ def traced_for_one_path(function: Callable[..., Any], *arguments: Any) -> tuple[
     The function may call `lax.pmax` over `PATH_AXIS`, so that axis is declared. Its size here is only a placeholder,
     since the back end that evaluates the jaxpr decides how many paths are stepped together.
     """
-    return jax.make_jaxpr(function, axis_env=[(PATH_AXIS, 2)], return_shape=True)(*arguments)
+    with own_casts():
+        return jax.make_jaxpr(function, axis_env=[(PATH_AXIS, 2)], return_shape=True)(*arguments)
 
 
 def without_constants(function: AnyJaxpr) -> Jaxpr:
@@ -77,6 +79,14 @@ def gives_literal_zero(jaxpr: Jaxpr) -> bool:
     """Returns whether the first result is a 0 that is written in the jaxpr."""
     result = jaxpr.outvars[0]
     return isinstance(result, Literal) and not np.any(result.val)
+
+
+def written_numbers(function: AnyJaxpr) -> Iterator[ArrayLike]:
+    """Yields every number and array that is written in the jaxpr, or in one within it."""
+    for equation in equations(function):
+        yield from (atom.val for atom in equation.invars if isinstance(atom, Literal))
+        for parameter in jax.tree.leaves(equation.params):
+            yield from getattr(parameter, "consts", ())
 
 
 def arithmetic_cost(jaxpr: Jaxpr) -> int:

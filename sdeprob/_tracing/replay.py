@@ -5,9 +5,12 @@ records the types of the arguments that each function was given, and later trace
 That takes about a tenth of the time of tracing the coefficients that are built around them.
 """
 
-import functools
+import contextlib
+import hashlib
 import inspect
-from collections.abc import Callable, Hashable
+import itertools
+from collections.abc import Callable, Hashable, Iterator
+from contextvars import ContextVar
 from typing import Any, NamedTuple, TypeVar
 
 import jax
@@ -20,7 +23,7 @@ Special = TypeVar("Special")
 
 # The behaviour of an object from one of these packages follows from its class and its attributes.
 _TRUSTED_PACKAGES = ("sdeprob.", "numpyro.distributions.")
-_MOST_ENTRIES = 2**18  # of one array, since a fingerprint keeps a copy of them
+_MOST_KEPT_ENTRIES = 2**10  # of one array; a larger one is known by a hash, so that no fingerprint keeps a copy of it
 
 
 class NoFingerprint(Exception):
@@ -56,9 +59,12 @@ def value_fingerprint(value: object, special: type[Special], describe: Callable[
 
 
 def _array_fingerprint(array: np.ndarray | jax.Array) -> Hashable:
-    if isinstance(array, jax.core.Tracer) or array.dtype == object or array.size > _MOST_ENTRIES:
+    if isinstance(array, jax.core.Tracer) or array.dtype == object:
         raise NoFingerprint
-    return array.dtype, array.shape, getattr(array, "weak_type", False), array_bytes(array)
+    entries = array_bytes(array)
+    if array.size > _MOST_KEPT_ENTRIES:
+        entries = hashlib.sha256(entries).digest()
+    return array.dtype, array.shape, getattr(array, "weak_type", False), entries
 
 
 def _contents(value: Any) -> list[object]:
@@ -77,52 +83,50 @@ def _contents(value: Any) -> list[object]:
 
 
 class _RecordedCall(NamedTuple):
-    """A call of a function, with the type of each traced argument in place of its tracer."""
+    """A call of a function, which may itself be a pytree, with the type of each traced leaf in place of its tracer."""
 
-    function: Callable[..., Any]
-    arguments: tuple[tuple[Any, ...], dict[str, Any]]  # by position, and by keyword
-    input_types: list[jax.ShapeDtypeStruct]  # those among the arguments, in order
+    structure: Hashable  # of the function and its arguments, from `_flattened`
+    leaves: list[Any]
 
-    def repeat(self, inputs: list[jax.Array]) -> object:
-        """Calls the function again, with these tracers for the `input_types`."""
+    @property
+    def input_types(self) -> list[jax.ShapeDtypeStruct]:
+        return [leaf for leaf in self.leaves if isinstance(leaf, jax.ShapeDtypeStruct)]
+
+    def repeat(self, inputs: list[jax.Array]) -> tuple[object, Hashable]:
+        """Calls the function again with tracers for the `input_types`. Returns its result and `_parameters_of`."""
         remaining = iter(inputs)
-        positional, keywords = _replaced(self.arguments, jax.ShapeDtypeStruct, lambda _: next(remaining))
-        return self.function(*positional, **keywords)
+        leaves = (next(remaining) if isinstance(leaf, jax.ShapeDtypeStruct) else leaf for leaf in self.leaves)
+        function, positional, keywords = _unflattened(self.structure, leaves)
+        return function(*positional, **keywords), _parameters_of(function)
 
 
 class CallLog:
-    """The distinct calls that were made of some functions."""
+    """The distinct calls that were made through `logged_call`, while this log was `recording`."""
 
     def __init__(self) -> None:
         self._calls: dict[Hashable, _RecordedCall] = {}
 
-    def recording(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        """Returns a stand-in for the function, with the same signature, that adds each of its calls to this log.
-
-        The stand-in repeats a `partial`'s keywords, since `problem/binding.py` reads them to see which names are bound.
-        """
-        keywords = function.keywords if isinstance(function, functools.partial) else {}
-        stand_in = _StandIn(function, **keywords)
-        stand_in.original = function
-        stand_in.log = self
-        return stand_in
+    @contextlib.contextmanager
+    def recording(self) -> Iterator[None]:
+        token = _recording_log.set(self)
+        try:
+            yield
+        finally:
+            _recording_log.reset(token)
 
     def add(self, function: Callable[..., Any], positional: tuple[Any, ...], keywords: dict[str, Any]) -> None:
         """Records a call, unless an equal one is recorded already.
 
-        Traced arguments are compared by their types, and others by `id`, since they may not be hashable. The record
-        holds on to them and to the function, so that no other object can take their `id`.
+        Traced leaves are compared by their types, and others by `id`, since they may not be hashable. The record holds
+        on to those, so that no other object can take their `id`.
         """
-        input_types = []
-
-        def type_of(tracer: jax.core.Tracer) -> jax.ShapeDtypeStruct:
-            input_types.append(jax.ShapeDtypeStruct(tracer.shape, tracer.dtype, weak_type=tracer.weak_type))
-            return input_types[-1]
-
-        arguments = _replaced((positional, keywords), jax.core.Tracer, type_of)
-        leaves, structure = jax.tree.flatten(arguments)
+        leaves: list[Any] = []
+        structure = _flattened((function, positional, keywords), leaves)
+        for place, leaf in enumerate(leaves):
+            if isinstance(leaf, jax.core.Tracer):
+                leaves[place] = jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, weak_type=leaf.weak_type)
         leaf_keys = tuple(leaf if isinstance(leaf, jax.ShapeDtypeStruct) else id(leaf) for leaf in leaves)
-        self._calls.setdefault((id(function), structure, leaf_keys), _RecordedCall(function, arguments, input_types))
+        self._calls.setdefault((structure, leaf_keys), _RecordedCall(structure, leaves))
 
     def fingerprint(self) -> Hashable | None:
         """Traces the calls afresh, and returns a key for all that they compute.
@@ -133,20 +137,20 @@ class CallLog:
         if not calls:
             return ()
         try:
-            return _fingerprint_of_results(calls), tuple(_parameters_of(call.function) for call in calls)
+            return _fingerprint_of_results(calls)
         except Exception:  # the caller then does its work in full, and meets any error where it can explain it
             return None
 
 
-class _StandIn(functools.partial):
-    """Records each call of a function. It is a `partial`, since `inspect` and the binding of names look through one."""
+_recording_log: ContextVar[CallLog | None] = ContextVar("recording_log", default=None)
 
-    original: Callable[..., Any]
-    log: CallLog
 
-    def __call__(self, /, *positional: Any, **keywords: Any) -> Any:
-        self.log.add(self.original, positional, keywords)
-        return self.original(*positional, **keywords)
+def logged_call(function: Callable[..., Any], positional: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+    """Calls a user's function, and adds the call to the log that is recording, if any is."""
+    log = _recording_log.get()
+    if log is not None:
+        log.add(function, positional, keywords)
+    return function(*positional, **keywords)
 
 
 def _fingerprint_of_results(calls: list[_RecordedCall]) -> Hashable:
@@ -156,10 +160,12 @@ def _fingerprint_of_results(calls: list[_RecordedCall]) -> Hashable:
     return a dict whose order matters, a distribution, or NumPy numbers that JAX would round.
     """
     untraced_parts: Hashable = None
+    parameters: Hashable = None
 
     def repeat_all(inputs: list[list[jax.Array]]) -> list[jax.core.Tracer]:
-        nonlocal untraced_parts
-        results = [call.repeat(tracers) for call, tracers in zip(calls, inputs, strict=True)]
+        nonlocal untraced_parts, parameters
+        repeated = [call.repeat(tracers) for call, tracers in zip(calls, inputs, strict=True)]
+        results, parameters = zip(*repeated, strict=True)
         outputs: list[jax.core.Tracer] = []
 
         def as_output(tracer: jax.core.Tracer) -> str:
@@ -171,7 +177,7 @@ def _fingerprint_of_results(calls: list[_RecordedCall]) -> Hashable:
 
     with full_precision():
         closed = fresh_jaxpr(repeat_all, [call.input_types for call in calls])
-    return untraced_parts, fingerprint(closed.jaxpr), tuple(map(_array_fingerprint, closed.consts))
+    return untraced_parts, parameters, fingerprint(closed.jaxpr), tuple(map(_array_fingerprint, closed.consts))
 
 
 def _parameters_of(function: Callable[..., Any]) -> Hashable:
@@ -187,12 +193,21 @@ def _parameters_of(function: Callable[..., Any]) -> Hashable:
     return declared, tuple(getattr(function, "keywords", ()))
 
 
-def _replaced(value: Any, kind: type[Special], replace: Callable[[Special], object]) -> Any:
-    """Replaces each object of this class within tuples and dicts. Unlike `jax.tree.map`, it keeps a dict's order."""
-    if isinstance(value, kind):
-        return replace(value)
+def _flattened(value: Any, leaves: list[Any]) -> Hashable:
+    """Appends the value's leaves to the list, and returns its structure. Unlike JAX, it keeps the order of a dict."""
     if type(value) is tuple:
-        return tuple(_replaced(entry, kind, replace) for entry in value)
+        return None, tuple(_flattened(entry, leaves) for entry in value)
     if type(value) is dict:
-        return {name: _replaced(entry, kind, replace) for name, entry in value.items()}
-    return value
+        return tuple(value), tuple(_flattened(entry, leaves) for entry in value.values())
+    own_leaves, structure = jax.tree.flatten(value)
+    leaves += own_leaves
+    return structure
+
+
+def _unflattened(structure: Any, leaves: Iterator[Any]) -> Any:
+    """Is the inverse of `_flattened`."""
+    if type(structure) is not tuple:
+        return structure.unflatten(list(itertools.islice(leaves, structure.num_leaves)))
+    keys, structures = structure
+    entries = tuple(_unflattened(entry, leaves) for entry in structures)
+    return entries if keys is None else dict(zip(keys, entries, strict=True))

@@ -8,6 +8,7 @@ A switch is a time at which an equation changes its branch. It is a jump if the 
 jumps. A pulse is a smooth but narrow feature, which has no branch, and so can be found only from the values.
 """
 
+import operator
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -19,10 +20,21 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Var
 
 from sdeprob._runtime.arrays import ArrayLike
 from sdeprob._tracing.evaluation import Reader, bind_inline, evaluate, values_in
-from sdeprob._tracing.jaxprs import Atom, array_type, needed_variables, variables_among
+from sdeprob._tracing.jaxprs import (
+    AnyJaxpr,
+    Atom,
+    array_type,
+    equations,
+    needed_variables,
+    variables_among,
+    without_constants,
+)
+from sdeprob._tracing.loops import LOOPS, parts_of, run_watched
 from sdeprob._tracing.primitives import AFFINE, KINKS, ORDERINGS, STAIRCASES
+from sdeprob._tracing.serial import bind_serially
 
 _UNSEARCHED = "unsearched time"  # the name that marks a value in which no switch is looked for
+_HASH_MULTIPLIER = np.int32(16_777_619)  # it is odd, so no overflow can hide a change in one turn's branch
 
 
 class Readings(NamedTuple):
@@ -42,6 +54,7 @@ class TimeDependence(NamedTuple):
             at many times to locate the switches.
         signals: The values that depend on the time, in the form in which the rest of the coefficient receives them.
             They are read to locate the pulses, and to tell a jump from a kink.
+        loops: For each loop that follows the time, how its body and any condition do.
         shaping: The places of the constants that may move a switch or a pulse. While one of them is traced by a JAX
             transformation, those times cannot be found.
         switching: The places of the constants that may move a jump. `accuracy/gradients.py` refuses a gradient in
@@ -51,24 +64,79 @@ class TimeDependence(NamedTuple):
     inlined: ClosedJaxpr
     branching: list[JaxprEqn]
     signals: list[Var]
+    loops: list[tuple[JaxprEqn, list["TimeDependence"]]]
     shaping: frozenset[int]
     switching: frozenset[int]
 
     @property
     def uses_float32(self) -> bool:
         """Whether any of its values is computed in float32, so that its signals may have that dtype's rounding."""
-        results = (result for equation in self.inlined.eqns for result in equation.outvars)
-        return any(array_type(result).dtype == np.float32 for result in results)
+        results = (result for equation in equations(self.inlined) for result in equation.outvars)
+        return any(getattr(result.aval, "dtype", None) == np.float32 for result in results)
+
+    @property
+    def tests_equality(self) -> bool:
+        """Whether it asks if a real number that follows the time equals another."""
+        in_loops = (part.tests_equality for _, parts in self.loops for part in parts)
+        return any(equation.primitive.name in ("eq", "ne") for equation in self.branching) or any(in_loops)
 
     def read(self, inputs: Sequence[jax.Array]) -> Readings:
         """Evaluates the coefficient for these inputs, and returns what its parts that depend on time give."""
-        read = values_in(self.inlined, inputs)
+        return self._evaluate(inputs)[1]
+
+    def _evaluate(self, inputs: Sequence[jax.Array]) -> tuple[list[jax.Array], Readings]:
+        """Returns the jaxpr's results, and its readings."""
+        read = values_in(self.inlined, inputs, bind_serially)
         inequalities = [equation for equation in self.branching if equation.primitive.name in ORDERINGS]
-        return Readings(
+        readings = Readings(
             branches=[_branch_taken(equation, read) for equation in self.branching],
             signals=[jnp.asarray(read(signal)) for signal in self.signals],
             margins=[jnp.subtract(*map(read, equation.invars)) for equation in inequalities],
         )
+        for loop, parts in self.loops:
+            for of_a_part in _read_loop(loop, parts, [read(atom) for atom in loop.invars]):
+                readings = Readings(*map(operator.add, readings, of_a_part))
+        return [read(atom) for atom in self.inlined.outvars], readings
+
+
+def _read_loop(loop: JaxprEqn, parts: list[TimeDependence], inputs: Sequence[jax.Array]) -> list[Readings]:
+    """Returns the readings of a loop's body and of any condition, each combined over all the turns."""
+    body, condition, _ = parts_of(loop)
+    jaxprs = [body.jaxpr] if condition is None else [body.jaxpr, condition.jaxpr]
+
+    def watch(
+        jaxpr: ClosedJaxpr, arguments: Sequence[jax.Array], so_far: list[Readings]
+    ) -> tuple[list[jax.Array], list[Readings]]:
+        which = 0 if jaxpr is body.jaxpr else 1
+        outputs, of_this_turn = parts[which]._evaluate(arguments)
+        return outputs, [_combined(old, of_this_turn) if place == which else old for place, old in enumerate(so_far)]
+
+    blanks = []
+    for jaxpr, part in zip(jaxprs, parts, strict=True):
+        shapes = jax.eval_shape(part.read, _input_types(jaxpr))
+        branches = [jnp.zeros(branch.shape, np.int32) for branch in shapes.branches]
+        signals = [jnp.zeros(signal.shape) for signal in shapes.signals]
+        blanks.append(Readings(branches, signals, [jnp.full(margin.shape, np.inf, float) for margin in shapes.margins]))
+    return run_watched(loop, inputs, watch, blanks)[1]
+
+
+def _combined(so_far: Readings, of_a_turn: Readings) -> Readings:
+    """Adds a turn to a loop's readings: branches to a hash, and signals to a sum. Each margin keeps its least size."""
+
+    def hashed(old: jax.Array, new: jax.Array) -> jax.Array:
+        return old * _HASH_MULTIPLIER + jnp.asarray(new).astype(np.int32)
+
+    def summed(old: jax.Array, new: jax.Array) -> jax.Array:
+        return old + jnp.nan_to_num(jnp.real(new).astype(old.dtype), posinf=0, neginf=0)
+
+    def nearer(old: jax.Array, new: jax.Array) -> jax.Array:
+        return jnp.where(jnp.abs(new) < jnp.abs(old), new, old)
+
+    return Readings(
+        branches=list(map(hashed, so_far.branches, of_a_turn.branches)),
+        signals=list(map(summed, so_far.signals, of_a_turn.signals)),
+        margins=list(map(nearer, so_far.margins, of_a_turn.margins)),
+    )
 
 
 class _Sources(NamedTuple):
@@ -106,40 +174,80 @@ def time_dependence(jaxpr: Jaxpr, is_unknown: Sequence[bool], state_follows_time
             Nothing that is computed from such a constant is searched.
         state_follows_time: Whether to take the state for a function of the time, as a component that is a clock is.
     """
-    inlined = _inlined(jaxpr)
     given = [
         _UNKNOWN if unknown else _Sources(constants=frozenset({place})) for place, unknown in enumerate(is_unknown)
     ]
     given.append(_Sources(time=True))
     given.append(_Sources(time=True) if state_follows_time else _Sources(path=True))
     given += [_UNKNOWN] * (len(jaxpr.invars) - len(given))
-
-    analysis = _Analysis(dict(zip(inlined.jaxpr.invars, given, strict=True)), needed_variables(inlined.jaxpr))
-    for equation in inlined.eqns:
-        analysis.add_equation(equation)
-    analysis.add_result(inlined.jaxpr.outvars[0])
-    # A random key may follow the time too, but it is not a number.
-    signals = [
-        signal
-        for signal in analysis.signals
-        if not jax.dtypes.issubdtype(array_type(signal).dtype, jax.dtypes.extended)
-    ]
-    return TimeDependence(
-        inlined, analysis.branching, signals, frozenset(analysis.shaping), frozenset(analysis.switching)
-    )
+    return _Analysis(_inlined(jaxpr), given).dependence()
 
 
 class _Analysis:
     """Follows the sources of each value through a jaxpr, and collects the fields of a `TimeDependence`."""
 
-    def __init__(self, input_sources: dict[Var, _Sources], needed: set[Var]):
+    def __init__(self, inlined: ClosedJaxpr, input_sources: Sequence[_Sources]):
         self.branching: list[JaxprEqn] = []
         self.signals: dict[Var, None] = {}  # a set that keeps its order
         self.shaping: set[int] = set()
         self.switching: set[int] = set()
-        self._sources = input_sources
-        self._needed = needed
+        self.loops: list[tuple[JaxprEqn, list[TimeDependence]]] = []
+        self._inlined = inlined
+        self._sources = dict(zip(inlined.invars, input_sources, strict=True))
+        self._needed = needed_variables(without_constants(inlined))
         self._branches_differ_between_states = False
+        for equation in inlined.eqns:
+            if equation.primitive.name in LOOPS:
+                self.add_loop(equation)
+            else:
+                self.add_equation(equation)
+        for result in inlined.outvars:
+            self.add_result(result)
+
+    def dependence(self) -> TimeDependence:
+        # A random key may follow the time too, but it is not a number.
+        signals = [
+            signal
+            for signal in self.signals
+            if not jax.dtypes.issubdtype(array_type(signal).dtype, jax.dtypes.extended)
+        ]
+        shaping = frozenset(self.shaping)
+        return TimeDependence(self._inlined, self.branching, signals, self.loops, shaping, frozenset(self.switching))
+
+    def add_loop(self, loop: JaxprEqn) -> None:
+        """Analyses a loop's body and condition like any other jaxpr, and notes the sources of the loop's results.
+
+        A carried value has all the sources that it has in any turn, so the body is analysed until those settle.
+        """
+        sources = [self._sources_of(atom) for atom in loop.invars]
+        if not any(source.time for source in sources) or self._needed.isdisjoint(loop.outvars):
+            self.add_equation(loop)
+            return
+        body, condition, carried = parts_of(loop)
+        parts = [body] if condition is None else [body, condition]
+        inlined = [_inlined(part.jaxpr) for part in parts]
+        while True:
+            analyses = [
+                _Analysis(jaxpr, [sources[place] for place in part.places])
+                for jaxpr, part in zip(inlined, parts, strict=True)
+            ]
+            of_results = analyses[0].result_sources
+            of_condition = [] if condition is None else analyses[1].result_sources  # which sets the number of turns
+            of_carry = [_union([sources[place], of_results[place - carried.start], *of_condition]) for place in carried]
+            if of_carry == sources[carried.start : carried.stop]:
+                break
+            sources[carried.start : carried.stop] = of_carry
+
+        self._sources.update(zip(loop.outvars, of_carry + of_results[len(carried) :], strict=True))
+        self.loops.append((loop, [analysis.dependence() for analysis in analyses]))
+        for analysis in analyses:
+            self.shaping |= analysis.shaping
+            self.switching |= analysis.switching
+            self._branches_differ_between_states |= analysis._branches_differ_between_states
+
+    @property
+    def result_sources(self) -> list[_Sources]:
+        return [self._sources_of(result) for result in self._inlined.outvars]
 
     def add_equation(self, equation: JaxprEqn) -> None:
         """Notes the sources of the equation's results, and what it does with the time.
@@ -213,28 +321,34 @@ class _Analysis:
 
     def _sources_of(self, *atoms: Atom) -> _Sources:
         """Returns the union of the atoms' sources. Literals and the jaxpr's own constants have none."""
-        parts = [self._sources.get(variable, _Sources()) for variable in variables_among(atoms)]
-        return _Sources(
-            time=any(part.time for part in parts),
-            path=any(part.path for part in parts),
-            unknown=any(part.unknown for part in parts),
-            constants=frozenset(place for part in parts for place in part.constants),
-        )
+        return _union([self._sources.get(variable, _Sources()) for variable in variables_among(atoms)])
 
 
-def _inlined(jaxpr: Jaxpr) -> ClosedJaxpr:
+def _union(parts: Sequence[_Sources]) -> _Sources:
+    return _Sources(
+        time=any(part.time for part in parts),
+        path=any(part.path for part in parts),
+        unknown=any(part.unknown for part in parts),
+        constants=frozenset(place for part in parts for place in part.constants),
+    )
+
+
+def _inlined(jaxpr: AnyJaxpr) -> ClosedJaxpr:
     """Returns the same function, with the bodies of its calls and all its branches written out.
 
     Every value is then a variable of one jaxpr, which the analysis can follow and `read` can look up. Loops stay as
-    they are, so no branch inside one is seen.
+    they are, and `_Analysis.add_loop` looks inside them.
     """
 
     def inline(equation: JaxprEqn, inputs: Sequence[jax.Array]) -> list[jax.Array]:
         return bind_inline(equation, inputs, inline)
 
-    input_types = [jax.ShapeDtypeStruct(array_type(atom).shape, array_type(atom).dtype) for atom in jaxpr.invars]
     with jax.enable_x64(True):
-        return jax.make_jaxpr(lambda *inputs: evaluate(jaxpr, inputs, inline))(*input_types)
+        return jax.make_jaxpr(lambda *inputs: evaluate(jaxpr, inputs, inline))(*_input_types(jaxpr))
+
+
+def _input_types(jaxpr: AnyJaxpr) -> list[jax.ShapeDtypeStruct]:
+    return [jax.ShapeDtypeStruct(array_type(atom).shape, array_type(atom).dtype) for atom in jaxpr.invars]
 
 
 def _is_real(atom: Atom) -> bool:

@@ -17,6 +17,7 @@ import numpy as np
 
 from sdeprob._runtime.arrays import as_key
 from sdeprob._runtime.clock import Stopwatch
+from sdeprob._runtime.hosts import as_on_the_first_host
 from sdeprob._runtime.progress import OnProgress
 from sdeprob.accuracy.convergence_study import ConvergenceStudy, SolverRun
 from sdeprob.accuracy.estimator import Estimator
@@ -133,7 +134,7 @@ class BlackBoxEstimator(Estimator):
         def timed_run(level: Sizes, replicate: int = 0) -> SolverRun:
             stopwatch = Stopwatch()
             returns = self._checked_run(level, replicate, may_fail=level != sizes)
-            finished = SolverRun(level, returns, stopwatch.seconds())
+            finished = SolverRun(level, returns, as_on_the_first_host(stopwatch.seconds()))
             share_of_round = 0 if self.task.is_traced else min(self._cost(level).seconds / (round_seconds or 1), 1)
             report(_RUNS_SHARE * share_of_round)
             return finished

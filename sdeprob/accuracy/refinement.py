@@ -14,6 +14,7 @@ import numpy as np
 from tqdm import tqdm
 
 from sdeprob._runtime.clock import Stopwatch, check_the_clock, time_limit
+from sdeprob._runtime.hosts import as_on_the_first_host
 from sdeprob._runtime.progress import OnProgress, is_shown, progress_bar
 from sdeprob.errors import BudgetError, SolverError, UndefinedCoefficientError
 
@@ -114,7 +115,7 @@ def refine(
     last: Refined[SizesType, Result] | None = None
     while True:
         work = seconds(sizes)
-        began = stopwatch.seconds()
+        began = as_on_the_first_host(stopwatch.seconds())
         limit = first_limit if last is None and first_limit is not None else clock_limit
         bar = progress_bar(label(sizes), work, progress) if is_shown(work, progress) else None
         try:
@@ -128,7 +129,7 @@ def refine(
 
         spent += work + _OVERHEAD
         runs += 1
-        clocked = stopwatch.seconds()
+        clocked = as_on_the_first_host(stopwatch.seconds())
         converged = bool(np.all(result.error <= tol))
         # Slow runs are charged the same share of the budget as they have used of the clock's limit.
         spent_by_the_clock = budget * clocked / clock_limit

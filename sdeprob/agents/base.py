@@ -10,6 +10,7 @@ from jaxtyping import Float
 from scipy.special import ndtri
 
 from sdeprob._runtime.arrays import Array, as_key_data, middle_levels, whole_number
+from sdeprob._runtime.settings import public_class
 from sdeprob.agents import logs, training
 from sdeprob.agents.learned import Learned
 from sdeprob.agents.learner import Learner, checked_share
@@ -25,6 +26,7 @@ _LEAST_STEPS = 100  # of the environment, in a run
 _MOST_STEPS = 2**31 - 2**14  # steps or updates, since counters have 32 bits and the last round may overshoot
 
 
+@public_class
 @dataclasses.dataclass(frozen=True, repr=False, kw_only=True)
 class Agent(Learner):
     """The arguments and methods of every agent.

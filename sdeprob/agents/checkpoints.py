@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from sdeprob._runtime.arrays import Array
+from sdeprob._runtime.replacement import writable
 from sdeprob.agents.identity import RunIdentity, changed_arguments
 from sdeprob.agents.learned import CurveRows, Learned, named_arrays
 from sdeprob.agents.learner import Learner
@@ -49,7 +50,7 @@ def read(
 
     It refuses a file from any run but the one that the other arguments describe, so that none is ever overwritten.
     """
-    if path is None or not files.writable(path).exists():
+    if path is None or not writable(path).exists():
         return None
     contents = files.read(path)
     if _IDENTITY_PREFIX + "seed" not in contents.arrays:

@@ -9,6 +9,7 @@ import os
 from functools import partial
 from typing import Any
 
+import equinox as eqx
 import gymnasium
 import jax
 import jax.numpy as jnp
@@ -17,12 +18,16 @@ from jaxtyping import Float, UInt32
 
 from sdeprob._runtime.arrays import Array, as_key, positive_number, whole_number
 from sdeprob._runtime.compiling import jit
-from sdeprob.agents.forked import Remote, is_forked
-from sdeprob.agents.simulator import EnvArguments, Episode, Simulator
+from sdeprob._runtime.forks import is_forked_after_jax_began
+from sdeprob._runtime.settings import public_class
+from sdeprob.agents.forked import Remote
+from sdeprob.agents.simulator import EnvArguments, Episode, Simulator, open_action
 from sdeprob.errors import SolverError
 from sdeprob.problem.actions import Interval
-from sdeprob.problem.build import check_starts
+from sdeprob.problem.build import check_starts, current_problem
 from sdeprob.problem.declaration import Declaration
+from sdeprob.problem.lookups import check_at, lookups_of
+from sdeprob.problem.problem import coefficients_in
 from sdeprob.problem.values import coefficient, is_distribution
 
 _UNBOUNDED = np.finfo(np.float32).max / 4  # stands for no bound in a `Box`, whose width is then still finite
@@ -35,9 +40,20 @@ class HostSimulator:
     """
 
     def __init__(self, arguments: EnvArguments):
+        self._arguments = arguments
         with jax.enable_x64(True):
+            self._override = open_action(arguments["model"], arguments["region"])
+            self._problem = current_problem(arguments["model"], self._override)
             self._simulator = Simulator.of(**arguments)
         check_starts(self._simulator.problem, arguments["region"])
+
+    def _follow_the_model(self) -> None:
+        """Builds the simulator again if the model's functions have come to compute something else."""
+        with jax.enable_x64(True):
+            problem = current_problem(self._arguments["model"], self._override)
+            if problem is not self._problem and not eqx.tree_equal(problem, self._problem):
+                self._simulator = Simulator.of(**self._arguments)
+        self._problem = problem
 
     def shapes(self) -> tuple[int, tuple[int, ...]]:
         """Returns the size of an observation, and the shape of an action."""
@@ -47,6 +63,7 @@ class HostSimulator:
 
     def reset(self, start: Array | None, key_data: UInt32[np.ndarray, "2"]) -> tuple[Episode, np.ndarray]:
         """Returns a new episode and its first observation. With no `start`, one is drawn from the region."""
+        self._follow_the_model()
         simulator = self._simulator
         if start is not None:
             check_starts(simulator.problem, start)
@@ -59,10 +76,26 @@ class HostSimulator:
         self, episode: Episode, action: np.ndarray, key_data: UInt32[np.ndarray, "2"]
     ) -> tuple[Episode, np.ndarray, Float[np.ndarray, "5"]]:
         """Returns the episode after one step, its observation, and the fields of `StepOutcome` as one array."""
+        self._follow_the_model()
         with jax.enable_x64(True):
+            self._check_lookups(episode, action)
             return jax.tree.map(np.array, _step(self._simulator, episode, action, key_data))
 
+    def _check_lookups(self, episode: Episode, action: np.ndarray) -> None:
+        """Refuses an index that is out of range where this step begins."""
+        simulator = self._simulator
+        problem = simulator.problem
+        if not any(lookups_of(traced.program) for traced in problem.continuous):
+            return
+        value = action if simulator.actions is None else simulator.actions[action]
+        problem = problem.given({**episode.params, "action": value})
+        times = np.array([problem.t0 + episode.elapsed])
+        rates = (problem.declared_drift, problem.noise, problem.reward, problem.discount_rate)
+        for rate in coefficients_in(rates):
+            check_at(rate, problem, times, episode.x[None])
 
+
+@public_class
 class ModelEnv(gymnasium.Env):
     """What `Model.to_gymnasium` gives. `reset(options={"x0": x})` chooses an episode's start."""
 
@@ -97,7 +130,7 @@ class ModelEnv(gymnasium.Env):
         process = os.getpid()
         if process not in self._built:
             build = partial(HostSimulator, self._declared)
-            self._built[process] = Remote(build) if is_forked() else build()
+            self._built[process] = Remote(build) if is_forked_after_jax_began() else build()
         return self._built[process]
 
     def __getstate__(self) -> dict[str, Any]:

@@ -14,18 +14,11 @@ from typing import Any
 
 import cloudpickle
 
-from sdeprob._runtime.threads import IMPORTED_BY
-
 _CHILD_PROGRAM = (
     "import pickle, sys; sys.path[:] = pickle.load(sys.stdin.buffer); from sdeprob.agents.forked import serve; serve()"
 )
 _STDOUT = 1  # a file descriptor
 _STDERR = 2  # a file descriptor
-
-
-def is_forked() -> bool:
-    """Returns whether this process is a fork of the one that imported the library."""
-    return os.getpid() != IMPORTED_BY
 
 
 class Remote:

@@ -14,6 +14,7 @@ from sdeprob._runtime.arrays import Array, is_traced
 from sdeprob._runtime.compiling import jit
 from sdeprob._runtime.method import restored
 from sdeprob._runtime.networks import Network
+from sdeprob._runtime.settings import public_class
 from sdeprob.agents.learner import Learner, Networks
 from sdeprob.agents.scales import AgentScales
 from sdeprob.agents.setting import ObservationBatch, TaskSetting
@@ -34,6 +35,7 @@ _MOST_LABELLED_COMPONENTS = 16  # a larger observation is left out of its laws' 
 _FIGURE_SIZE = (9, 3.3)  # inches
 
 
+@public_class
 @dataclass(frozen=True, repr=False, eq=False)
 class Learned:
     """A trained agent. Its methods take one observation, or several on leading axes.

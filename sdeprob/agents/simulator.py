@@ -112,7 +112,9 @@ class Simulator(eqx.Module):
         # One model is traced in float64 for `ModelEnv` and in float32 for training, and JAX must not reuse a cast.
         model, dt, region = renewed((model, dt, region))
         mean_dt = _mean_step(dt)
-        problem, action_shape = _problem_with_open_action(model, region)
+        override = open_action(model, region)
+        problem = build_problem(model, override)
+        action_shape = () if override is None else override.action.typical.shape
         if problem.reads("accrued", "discount"):
             raise ModelError("The policy reads accrued or discount, which an observation lacks: give actions=.")
 
@@ -231,20 +233,18 @@ def _mean_step(dt: StepLength) -> float:
     return float(draws.mean())
 
 
-def _problem_with_open_action(
-    model: Declaration, region: Float[np.ndarray, "2 d"]
-) -> tuple[FullProblem, tuple[int, ...]]:
-    """Returns the model traced with a parameter named "action" in place of its policy, and the shape of an action.
+def open_action(model: Declaration, region: Float[np.ndarray, "2 d"]) -> Override | None:
+    """Returns the override that puts a parameter named "action" in place of the policy, if the model has actions.
 
     The model is then traced once, and each step supplies the agent's action as that parameter's value. The first of the
     model's actions at the region's centre serves as the example that tracing needs.
     """
     if model.actions is None:
-        return build_problem(model, None), ()
+        return None
     uncontrolled = eqx.tree_at(lambda model: model.policy, model, None, is_leaf=lambda node: node is None)
     centre = Point(model.t0, region.mean(0), tracked=np.zeros(len(model.track)))
     example_action = np.asarray(choices(uncontrolled, centre).actions[0], float)
-    return build_problem(model, Override(priors.Open(example_action, "action"))), example_action.shape
+    return Override(priors.Open(example_action, "action"))
 
 
 def _default_substeps(problem: FullProblem, fastest_rate: float, mean_dt: float) -> int:

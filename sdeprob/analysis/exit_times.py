@@ -7,12 +7,14 @@ one dimension, `HJB` solves an equation for the density of each ending's time in
 import dataclasses
 from functools import partial
 from operator import itemgetter
+from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Float
 from numpy.typing import ArrayLike
 
 from sdeprob._runtime.progress import no_progress
+from sdeprob._runtime.settings import public_class
 from sdeprob.accuracy.estimator import Estimator
 from sdeprob.accuracy.problem import Problem
 from sdeprob.accuracy.refinement import DEFAULT_BUDGET
@@ -41,6 +43,18 @@ _RARE_CHANCE = 0.01  # an ending that no more than this share of a pilot run's p
 _PILOT_BUDGET = DEFAULT_BUDGET / 8  # nominal seconds for that pilot run
 
 
+class _Request(NamedTuple):
+    """What an `ExitTimes` needs to know of the task that was solved. Unlike the task, it can be pickled."""
+
+    starts: Float[np.ndarray, "start d"]
+    state_names: tuple[str, ...]
+    t0: float
+    horizon: float | None
+    tol: float
+    has_target: bool
+
+
+@public_class
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
 class ExitTimes:
     """The chance of each ending, and the law of its time.
@@ -58,7 +72,7 @@ class ExitTimes:
     converged: bool
     solver: Solver
     _exits: Exits  # its arrays have a row for each start, and a column for each ending
-    _task: Task  # that was solved
+    _request: _Request
     _shape: tuple[int, ...]  # of the user's batch of starts
 
     def probability(self, name: str) -> Float[np.ndarray, " *batch"]:
@@ -77,7 +91,7 @@ class ExitTimes:
         accurately.
         """
         endings, times = np.broadcast_arrays(np.asarray(ending, object), np.asarray(time, float))
-        log_probs = np.empty((len(self._task.starts), times.size))
+        log_probs = np.empty((len(self._request.starts), times.size))
         for name in dict.fromkeys(endings.ravel()):
             is_named = endings.ravel() == name
             log_probs[:, is_named] = self._log_prob_of(name, times.ravel()[is_named])
@@ -85,7 +99,7 @@ class ExitTimes:
 
     def __getitem__(self, name: str) -> Returns:
         """Returns the law of the time `t` of that ending, given that it happens."""
-        task = self._task
+        request = self._request
         exits = self._exits
         counts = np.ravel(self._entries(name, exits.counts))
         if name == "never" or not counts.all():
@@ -94,20 +108,20 @@ class ExitTimes:
 
         column = self._column(name)
         time_since_t0 = exits.laws.map(lambda array: array[:, column])
-        law = time_since_t0.shifted(np.asarray(task.problem.t0))
+        law = time_since_t0.shifted(np.asarray(request.t0))
         error = exits.errors[:, column]
         # The tolerance does not cover the time of a rare ending, so a converged result can still miss it here.
-        # With a target, which sets `task.bound`, it covers no time at all, and so nothing was missed.
-        if self.converged and not task.bound and np.any(error > task.tol):
+        # With a target it covers no time at all, and so nothing was missed.
+        if self.converged and not request.has_target and np.any(error > request.tol):
             warn(f"{name!r} is rare, so the law of its time has an error of {error.max():.2g}: lower tol.")
         estimate = Estimate(
             law=law,
             bias=shift_and_dilation(law, error / 2),
             error=error,
-            converged=error <= task.tol,
+            converged=error <= request.tol,
             draws=None,
-            starts=task.starts,
-            names=task.problem.layout.names,
+            starts=request.starts,
+            names=request.state_names,
             # `log_density` is set only if an equation was solved, and then the law rests on no sample.
             sample=None if exits.log_density else Sample(int(counts.min())),
         )
@@ -117,7 +131,7 @@ class ExitTimes:
         if self._shape:
             return f"ExitTimes from a batch of starts, of shape {self._shape}, with the endings {self.names}"
         rows = [["", "chance", "", "median time"]]
-        medians = self._exits.laws.median() + self._task.problem.t0
+        medians = self._exits.laws.median() + self._request.t0
         for name in self.names:
             chance = self.probability(name)
             bar = self.probability_error(name)
@@ -132,7 +146,7 @@ class ExitTimes:
         """Returns the ending's column in the arrays of `Exits`. `"horizon"` and `"never"` share the last one."""
         if name not in self.names:
             raise KeyError(f"{name!r} is no ending of this model. {suggestion(name, self.names)}")
-        return min(self.names.index(name), len(self._task.problem.endings))
+        return min(self.names.index(name), len(self.names) - 2)
 
     def _entries(self, name: str, table: Float[np.ndarray, "start ending"]) -> Float[np.ndarray, " *batch"]:
         """Returns the ending's column of a table, in the shape of the batch. It is 0 if the ending is impossible.
@@ -140,7 +154,7 @@ class ExitTimes:
         `"horizon"` and `"never"` share a column, which belongs to the first if there is a horizon and else to the
         second.
         """
-        impossible_ending = "horizon" if self._task.problem.horizon is None else "never"
+        impossible_ending = "horizon" if self._request.horizon is None else "never"
         is_possible = name != impossible_ending
         entries = is_possible * table[:, self._column(name)]
         return entries.reshape(self._shape)[()]
@@ -150,8 +164,8 @@ class ExitTimes:
         column = self._column(name)
         if name == "never":
             raise ValueError("The ending 'never' has no time. For a path that was still going, give 'horizon'.")
-        problem = self._task.problem
-        elapsed = times - float(problem.t0)
+        request = self._request
+        elapsed = times - request.t0
         with np.errstate(divide="ignore"):
             if self._exits.log_density:
                 log_probs = self._exits.log_density(column, times)
@@ -162,8 +176,8 @@ class ExitTimes:
         if name == "horizon":
             return log_probs
         # An absorber's density is 0 outside the span of time, though a smooth estimate may spill beyond it.
-        last_time = np.inf if problem.horizon is None else problem.horizon
-        is_outside = (times <= problem.t0) | (times > last_time)
+        last_time = np.inf if request.horizon is None else request.horizon
+        is_outside = (times <= request.t0) | (times > last_time)
         return np.where(is_outside, -np.inf, log_probs)
 
     def _sampled_survival(self, elapsed: Float[np.ndarray, " time"]) -> Float[np.ndarray, "start time"]:
@@ -212,7 +226,10 @@ def find_exit_times(
         warn(outcome.warning)
     assert outcome.solution.exits is not None
     names = (*problem.endings, "horizon", "never")
-    return ExitTimes(names, outcome.converged, outcome.solver, outcome.solution.exits, task, shape)
+    horizon = None if problem.horizon is None else float(problem.horizon)
+    starts = np.asarray(task.starts)
+    request = _Request(starts, problem.layout.names, float(problem.t0), horizon, task.tol, task.bound is not None)
+    return ExitTimes(names, outcome.converged, outcome.solver, outcome.solution.exits, request, shape)
 
 
 def _estimator(solver: MonteCarlo | HJB, task: Task, target: str | None) -> Estimator:

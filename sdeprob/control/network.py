@@ -253,6 +253,11 @@ class _PolicyTrainer:
     span: float = 0.0
     steps: int = _FEWEST_STEPS
 
+    def __post_init__(self) -> None:
+        # The model's functions are traced within this program, and may read a global that changes before the next call
+        # of `optimize_policy`. So each trainer compiles a function of its own.
+        self._compiled_training = eqx.filter_jit(lambda **arguments: _train_until(**arguments))
+
     def with_scaled_outputs(self, policy: NetworkPolicy) -> NetworkPolicy:
         """Returns the untrained policy with a bias and a gain that suit an interval of actions.
 
@@ -377,7 +382,7 @@ class _PolicyTrainer:
         adam = Adam(np.asarray(learning_rate), all_updates, all_updates / _WARM_UP_PARTS, memory=_ADAM_MEMORY, clip=1.0)
         # The record always has the length of a whole stage, so that a trial of one update has the same shapes.
         blank = _StageRecord(np.zeros(self.iterations), np.zeros(self.paths), np.zeros((self.paths, len(policy.shift))))
-        return _train_until(
+        return self._compiled_training(
             model=self.model,
             policy=policy,
             state=state,
@@ -408,7 +413,6 @@ def _return_and_features(inputs: PolicyInputs, problem: FullProblem, state: Path
     return observe(problem, state).value, inputs.features(state.point(problem))
 
 
-@eqx.filter_jit
 def _train_until(
     model: Declaration,
     policy: NetworkPolicy,

@@ -203,6 +203,24 @@ def wrapped(groups: Mapping[str, Any]) -> Any:
     import arviz as az
     import xarray as xr
 
+    groups = {group: _without_slashes(dataset) for group, dataset in groups.items()}
     if az.__version__.startswith("0."):
         return az.InferenceData(**groups)
     return xr.DataTree.from_dict(groups)
+
+
+def _without_slashes(dataset: Any) -> Any:
+    """Returns the dataset with `_` for each `/` in a name, which netCDF and a `DataTree` take for a path.
+
+    A variable that is renamed keeps the user's own name as its `long_name`.
+    """
+    names = {*dataset.variables, *dataset.dims}
+    for name in sorted(name for name in names if "/" in name):
+        new_name = name.replace("/", "_")
+        while new_name in names:
+            new_name += "_"
+        names.add(new_name)
+        dataset = dataset.rename({name: new_name})
+        if new_name in dataset.variables:
+            dataset[new_name].attrs["long_name"] = name
+    return dataset

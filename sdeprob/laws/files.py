@@ -1,17 +1,14 @@
-"""Saving and loading: the netCDF format that docs/results.md describes, and the safe replacement of a file.
+"""Saving and loading: the netCDF format that docs/results.md describes.
 
 A file holds named arrays, a JSON header for everything else, and a checksum of both. It is written as a draft and then
 renamed, so a save neither destroys nor exposes the file that it replaces.
 """
 
-import contextlib
 import hashlib
+import io
 import json
 import os
-import shutil
-import stat
-import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
@@ -19,6 +16,7 @@ import numpy as np
 
 from sdeprob._runtime.arrays import Array
 from sdeprob._runtime.method import Method
+from sdeprob._runtime.replacement import replacing, writable
 from sdeprob.laws.estimate import ConditionalLaws, Estimate, Parts
 from sdeprob.laws.quantiles import Numbers, QuantileFunction
 from sdeprob.laws.statistics import Sample
@@ -26,7 +24,7 @@ from sdeprob.laws.statistics import Sample
 FORMAT_VERSION = 2
 DIAGNOSTICS = "diagnostics_"  # the prefix of the arrays that belong to a solver's diagnostics
 _CHECKSUM_CHUNK = 2**22  # numbers that are converted to float64 at a time, which bounds the memory of the copy
-_WRITE_BITS = stat.S_IWUSR | stat.S_IWGRP | stat.S_IWOTH
+_HDF5_SIGNATURE = b"\x89HDF"  # the first bytes of a netCDF file
 
 Variable: TypeAlias = tuple[list[str], Array]  # the names of an array's dimensions, and the array
 Variables: TypeAlias = Mapping[str, Variable]
@@ -200,15 +198,32 @@ def write(
     header = json.dumps(fields)
     checksum = _checksum(header, {name: array for name, (_, array) in variables.items()})
     dataset = xr.Dataset(variables, attrs={"sdeprob_format": FORMAT_VERSION, "header": header, "sha256": checksum})
+    check_overwrite(path)
+    # HDF5 crashes the process when a write fails, so it writes to memory, and Python writes to the disk.
+    contents = io.BytesIO()
+    dataset.to_netcdf(contents, engine="h5netcdf")
     with replacing(path) as draft:
-        dataset.to_netcdf(draft, engine="h5netcdf")
+        draft.write_bytes(contents.getbuffer())
+
+
+def check_overwrite(path: str | os.PathLike[str]) -> None:
+    """Raises an error if a file with something in it is there, and neither its name nor its first bytes are netCDF's.
+
+    A save may replace an earlier result, but not an unrelated file.
+    """
+    target = writable(path)
+    if not target.exists() or target.stat().st_size == 0 or target.suffix == ".nc":
+        return
+    with open(target, "rb") as file:
+        if file.read(len(_HDF5_SIGNATURE)) != _HDF5_SIGNATURE:
+            raise FileExistsError(f"Cannot save to {path}, which holds other data: give another path, or delete it.")
 
 
 def read(path: str | os.PathLike[str]) -> Contents:
     """Returns a file's contents. It raises `ValueError` if the file is damaged, foreign, or of a newer format."""
     import xarray as xr
 
-    with open(path, "rb") as stream:
+    with open(Path(path).expanduser(), "rb") as stream:
         try:
             dataset = xr.load_dataset(stream, engine="h5netcdf")
         except Exception as error:  # HDF5 reports damage with many types of exception
@@ -239,58 +254,3 @@ def _checksum(header: str, arrays: Mapping[str, Array]) -> str:
         for chunk in np.array_split(array.ravel(), array.size // _CHECKSUM_CHUNK + 1):
             digest.update(np.ascontiguousarray(chunk, "<f8").data)
     return digest.hexdigest()
-
-
-def writable(path: str | os.PathLike[str]) -> Path:
-    """Returns the file that a save to this path would write, with links followed, or raises an error if it must not."""
-    target = Path(path).resolve()
-    if not target.parent.is_dir():
-        raise FileNotFoundError(f"Cannot save to {path}: the folder {target.parent} does not exist.")
-    if target.exists():
-        if not target.is_file():
-            error_type = IsADirectoryError if target.is_dir() else OSError
-            raise error_type(f"Cannot save to {path}, which is a folder or a device: give a file's name.")
-        # A rename would replace a read-only file, so this is checked here. The mode is read too, because `os.access`
-        # lets root write anything.
-        if not (os.access(target, os.W_OK) and target.stat().st_mode & _WRITE_BITS):
-            raise PermissionError(f"Cannot save to {path}, which is read-only: give another path, or make it writable.")
-    if not os.access(target.parent, os.W_OK):
-        raise PermissionError(f"Cannot save to {path}: the folder {target.parent} is read-only.")
-    return target
-
-
-@contextlib.contextmanager
-def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
-    """Yields a draft to write, which takes the file's place if the block succeeds, and is deleted otherwise.
-
-    The draft has the permissions of the file that it replaces before anything is written to it.
-    """
-    target = writable(path)
-    draft = target.with_name(f".{uuid.uuid4().hex}{target.suffix}")
-    # A replacement is private until it has the old permissions. A new file gets the usual ones, less the umask.
-    draft.touch(0o600 if target.exists() else 0o666, exist_ok=False)
-    try:
-        if target.exists():
-            _copy_permissions(target, draft)
-        yield draft
-        with open(draft, "rb+") as written:
-            os.fsync(written.fileno())  # the contents must be on the disk before the rename is
-        draft.replace(target)
-    finally:
-        draft.unlink(missing_ok=True)
-
-
-def _copy_permissions(source: Path, draft: Path) -> None:
-    """Gives the draft the source's mode, and its group and owner as far as this process may."""
-    wanted = source.stat()
-    current = draft.stat()
-    # The group and the owner are set apart, since a process that may not change the owner may still change the group.
-    if current.st_gid != wanted.st_gid:
-        with contextlib.suppress(PermissionError):
-            os.chown(draft, uid=-1, gid=wanted.st_gid)
-    if current.st_uid != wanted.st_uid:
-        with contextlib.suppress(PermissionError):
-            os.chown(draft, uid=wanted.st_uid, gid=-1)
-    shutil.copystat(source, draft)
-    if draft.stat().st_gid != wanted.st_gid:  # another group must not gain the old one's access
-        draft.chmod(stat.S_IMODE(wanted.st_mode) & ~stat.S_IRWXG)

@@ -13,6 +13,7 @@ import numpy as np
 from jaxtyping import Float
 
 from sdeprob._runtime.arrays import Array, as_key, as_key_data, is_traced, namespace, root, whole_number
+from sdeprob._runtime.settings import public_class
 from sdeprob._tracing.jaxprs import first_order_only, may_bend, may_jump, without_gradient
 from sdeprob.errors import SolverError, warn
 from sdeprob.laws import density, display, export, files, given, gradients, joint, plots
@@ -35,6 +36,7 @@ class Diagnostics(Protocol):
         """Returns what a file keeps of it: entries for the JSON header, and arrays by name."""
 
 
+@public_class
 class Returns(eqx.Module):
     """The law of the discounted return, or a batch of them, one for each start.
 

@@ -7,6 +7,7 @@ import jax
 import numpy as np
 
 from sdeprob._runtime.arrays import as_key_data, is_staging, is_traced, positive_number
+from sdeprob._runtime.settings import public_class
 from sdeprob.accuracy.refinement import DEFAULT_BUDGET
 from sdeprob.accuracy.solution import Task
 from sdeprob.accuracy.solver import Solver
@@ -21,6 +22,7 @@ from sdeprob.problem.finite import FiniteProblem, finite_problem
 from sdeprob.solvers import choice
 
 
+@public_class
 @dataclass(frozen=True, eq=False)
 class MarkovChain:
     """A finite Markov chain with rewards. Its return is `Σ γⁿ reward[Xₙ]`, summed until the chain ends.

@@ -15,7 +15,9 @@ import numpy as np
 from jaxtyping import Float
 
 from sdeprob._runtime.arrays import Array, as_key_data, is_staging, is_traced, positive_number, whole_number
+from sdeprob._runtime.forks import refuse_if_forked
 from sdeprob._runtime.labels import Labelled, is_series, labels_of, order_of
+from sdeprob._runtime.settings import public_class
 from sdeprob.accuracy.refinement import DEFAULT_BUDGET
 from sdeprob.accuracy.solution import Task
 from sdeprob.accuracy.solver import Solver
@@ -50,7 +52,7 @@ from sdeprob.problem.state import Layout
 from sdeprob.solvers import choice
 from sdeprob.solvers.hjb import HJB
 from sdeprob.solvers.monte_carlo import MonteCarlo
-from sdeprob.solvers.monte_carlo.lookups import check_lookups_on_paths
+from sdeprob.solvers.monte_carlo.lookups import check_lookups_on_paths, with_misreads_as_nan
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -62,6 +64,7 @@ if TYPE_CHECKING:
 _DEFAULT_RTOL_OF_AN_ENDING = 0.05  # for the chance of the ending that is the `target` of `exit_times`
 
 
+@public_class
 class Model(Declaration):
     """An SDE with rewards: the state follows `dX = drift dt + diffusion dW`, and earns `G = ∫ D(t) reward dt + D(τ) g`.
 
@@ -201,6 +204,8 @@ class Model(Declaration):
                 task = task._replace(of_a_part=partial(build_problem_of_a_part, self, override, problem))
             check_lookups_on_paths(task)
             outcome = choice.solve(solver, task, budget, progress)
+            if traced:
+                outcome = with_misreads_as_nan(outcome)
         return outcome.as_returns(starts.shape[:-1])
 
     def solve(
@@ -673,6 +678,7 @@ class Model(Declaration):
         precision stays, and the problem is built anew since it may hold tracers. `inputs` are the call's other
         arguments that may be traced, and `override` is an action that is held at first in place of the policy.
         """
+        refuse_if_forked()
         traced = is_staging() or is_traced(self, starts, inputs, override)
         if not traced:
             with jax.enable_x64(True):

@@ -7,12 +7,14 @@ looks each name up in a scope. `scope.py` makes the scopes.
 import abc
 import functools
 import inspect
+import itertools
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import equinox as eqx
 import jax
 
+from sdeprob._tracing.replay import logged_call
 from sdeprob.errors import ModelError
 from sdeprob.problem.values import Function, suggestion
 
@@ -59,10 +61,10 @@ def evaluate(argument: str, value: Any, scope: Scope) -> Any:
     for name in named:
         if name not in scope:  # only a `Feedback` that was made for another model can ask for such a name
             raise ModelError(f"{argument} reads the running extreme {name!r}, which track lacks: keep it there.")
-    args = [scope[name]() for name in positional]
+    args = tuple(scope[name]() for name in positional)
     kwargs = {name: scope[name]() for name in named}
     try:
-        result = function(*args, **kwargs)
+        result = logged_call(function, args, kwargs)
     except _CONCRETIZATION_ERRORS as error:
         raise ModelError(
             f"{argument} uses Python or NumPy on a JAX value. Write jnp.where(x > 0, a, b) for `if`, "
@@ -114,9 +116,15 @@ def _names_to_pass(argument: str, function: Callable[..., Any], scope: Scope) ->
 
     already_bound = getattr(function, "keywords", {})  # by `functools.partial`
     wanted = [parameter for parameter in parameters if parameter.name in scope and parameter.name not in already_bound]
-    positional = [parameter.name for parameter in wanted if parameter.kind is parameter.POSITIONAL_ONLY]
-    named = [parameter.name for parameter in wanted if parameter.kind is not parameter.POSITIONAL_ONLY]
-    return positional, named
+    wanted_names = {parameter.name for parameter in wanted}
+    # The leading ones go by position, since `jax.grad` and `jax.vmap` treat an argument by keyword in another way.
+    leading = itertools.takewhile(lambda parameter: parameter.name in wanted_names, parameters)
+    by_position = [parameter for parameter in leading if parameter.kind is not parameter.KEYWORD_ONLY]
+    by_position += [
+        parameter for parameter in wanted[len(by_position) :] if parameter.kind is parameter.POSITIONAL_ONLY
+    ]
+    by_keyword = wanted[len(by_position) :]
+    return [parameter.name for parameter in by_position], [parameter.name for parameter in by_keyword]
 
 
 def _innermost(function: Callable[..., Any]) -> Callable[..., Any]:

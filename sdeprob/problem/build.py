@@ -28,10 +28,13 @@ from sdeprob.problem.problem import FullProblem
 from sdeprob.problem.rewards import part_names
 from sdeprob.problem.start import is_plain
 from sdeprob.problem.stopping import rule_of
+from sdeprob.problem.time.instants import check_instants
 from sdeprob.problem.tracing import Point
 from sdeprob.problem.values import Function
 
 _MOST_REMEMBERED = 8  # problems that `current_problem` keeps
+
+_serial_numbers = itertools.count()
 
 
 def build_problem(model: Declaration, override: Override | None = None, *, check: bool = False) -> FullProblem:
@@ -93,23 +96,26 @@ def current_problem(model: Declaration, override: Override | None = None) -> Ful
     """Returns what `build_problem` would, outside JAX's transformations. A recent problem serves if it is still right.
 
     It is right if the model holds the same numbers and the same functions, and those functions, traced afresh, still
-    have the same fingerprint. A model that holds anything else, such as a network, is built anew at each call.
+    have the same fingerprint. A model that holds anything else, such as a user's own distribution, is built anew.
 
     The same function is not enough, since it may read a global that has changed. So the calls that the last build made
     of the user's functions are logged, and only those are traced again, which costs less than a whole build.
     """
+    if not all(isinstance(event, At) for event in model.events):  # no log holds the calls of a custom event's methods
+        return build_problem(model, override)
     try:
         declared = value_fingerprint((model, override), Function, _identity_of)
     except NoFingerprint:
         return build_problem(model, override)
-    # The key holds on to the model, so that no other object can take the `id` of one of its functions.
-    memory = _memory_for(Keyed((declared, jnp.result_type(float)), (model,)))
+    # The key holds on to the model's functions, so that no other object can take the `id` of one of them.
+    memory = _memory_for(Keyed((declared, jnp.result_type(float)), (jax.tree.structure(model),)))
     latest = memory.latest
     if latest is not None and latest.calls.fingerprint() == latest.fingerprint:
         return latest.problem
 
     calls = CallLog()
-    problem = build_problem(_recording_calls(_copied(model), calls), _copied(override))
+    with calls.recording():
+        problem = build_problem(_copied(model), _copied(override))
     fingerprint = None if is_traced(problem) else calls.fingerprint()  # a function may have closed over a tracer
     memory.latest = None if fingerprint is None else _Build(problem, calls, fingerprint)
     return problem
@@ -136,32 +142,15 @@ def _memory_for(key: Keyed) -> _Memory:
     return _Memory()
 
 
-def _identity_of(function: Function) -> int:
-    """Returns the `id` of a plain callable. One that is a pytree has no lasting `id`, and so no fingerprint."""
-    original = function.original
-    if not jax.tree_util.all_leaves([original]):
-        raise NoFingerprint
-    return id(original)
+def _identity_of(function: Function) -> Hashable:
+    """Returns a key for a function's arrays, by their values, and for the rest of it, by identity."""
+    arrays, others, structure = function.leaves
+    return value_fingerprint(arrays, Function, _identity_of), tuple(map(id, others)), structure
 
 
 def _copied(tree: Any) -> Any:
     """Copies a pytree's NumPy arrays, so that a remembered problem shares no memory that a user could write to."""
     return jax.tree.map(lambda leaf: np.array(leaf) if isinstance(leaf, np.ndarray) else leaf, tree)
-
-
-def _recording_calls(model: Declaration, calls: CallLog) -> Declaration:
-    """Returns the model with functions that add their calls to the log.
-
-    Those in `params` stay as they are. Only the user's other functions call them, so they are traced as part of those.
-    """
-
-    def is_leaf(node: object) -> bool:
-        return isinstance(node, Function) or node is model.params
-
-    def recording(node: object) -> object:
-        return Function(calls.recording(node.original)) if isinstance(node, Function) else node
-
-    return jax.tree.map(recording, model, is_leaf=is_leaf)
 
 
 def _built(
@@ -185,6 +174,7 @@ def _built(
     nonnegative = _nonnegative_components(model)
     has_discount = model.discount_rate is not None and not is_zero(model.discount_rate)
     terminal_reward = model.terminal_reward
+    custom_events = tuple(event for event in model.events if not isinstance(event, At))
     problem = FullProblem(
         t0=model.t0,
         horizon=model.horizon,
@@ -197,13 +187,15 @@ def _built(
         reflectors=builder.reflectors(),
         jumps=builder.jumps(),
         dated=builder.dated_events(),
-        custom_events=tuple(event for event in model.events if not isinstance(event, At)),
+        custom_events=custom_events,
         tracks=builder.tracks(),
         priors=uncertain,
         hold=None if override is None else override.hold,
         layout=layout,
         nonnegative=nonnegative,
         is_stratonovich=model.calculus == "stratonovich",
+        # An event's methods can be traced only within a whole step, so each build counts as new code.
+        untraced_code=next(_serial_numbers) if custom_events else priors.code_fingerprint(uncertain),
         parts=part_names(reward_keys),  # this comes last, since tracing the rewards fills in their keys
     )
     if check:
@@ -246,6 +238,7 @@ def _check_whole(model: Declaration, problem: FullProblem) -> None:
     start = model._layout.flatten("x0", model._start)
     check_starts(problem, start)
     check_fixed_indices(problem, start)
+    check_instants(problem, start)
 
 
 def check_starts(problem: FullProblem, starts: Array) -> None:

@@ -8,13 +8,15 @@ A lookup is an equation that takes an index, and a misread is one whose index is
 or a date's index.
 """
 
+from collections.abc import Iterator
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import JaxprEqn
 from jaxtyping import Float, Int
 
-from sdeprob._runtime.arrays import Array, ArrayLike, is_traced
+from sdeprob._runtime.arrays import Array, ArrayLike, is_traced, namespace
 from sdeprob._runtime.compiling import jit
 from sdeprob._tracing.indices import IndexOutOfRange, first_misread, indexing_equations, source_line
 from sdeprob.errors import ModelError
@@ -71,11 +73,22 @@ def check_fixed_indices(problem: FullProblem, start: Array) -> None:
 
 def check_dates(problem: FullProblem, start: Array, end: float) -> None:
     """Refuses an index that is out of range on a date up to `end`, whatever the state."""
+    for traced, misreads, times in misreads_on_dates(problem, start, end):
+        refuse(traced, misreads, times)
+
+
+def misreads_on_dates(
+    problem: FullProblem, start: Array, end: float
+) -> Iterator[tuple[Traced, IndexOutOfRange, np.ndarray]]:
+    """Yields each coefficient of an `At` that takes an index, its misreads on the dates up to `end`, and those dates.
+
+    The dates must be known. The start and the coefficients may be traced, and the misreads then are too.
+    """
     for dated in problem.dated:
         times, indices = _dates_that_come(dated, problem.t0, end)
         for part in (dated.reward, dated.update):
             if part is not None and len(times) and lookups_of(part.draw.program):
-                _check_on_dates(part.draw, problem, start, times, indices)
+                yield part.draw, _misreads_in_any_state(part.draw, problem, start, times, indices), times
 
 
 def _dates_that_come(dated: Dated, t0: Array, end: float) -> tuple[np.ndarray, Array]:
@@ -86,20 +99,22 @@ def _dates_that_come(dated: Dated, t0: Array, end: float) -> tuple[np.ndarray, A
     return times[comes], indices.astype(np.int32)
 
 
-def _check_on_dates(traced: Traced, problem: FullProblem, start: Array, times: np.ndarray, indices: Array) -> None:
-    """Refuses an index that is out of range on a date, and is the same at the start as in an unrelated state.
+def _misreads_in_any_state(
+    traced: Traced, problem: FullProblem, start: Array, times: np.ndarray, indices: Array
+) -> IndexOutOfRange:
+    """Returns the misreads on these dates. One matters only if it is the same at the start as in an unrelated state.
 
     Such an index is taken not to depend on the state, so every path that reaches the date will meet it.
     """
 
     def misreads_in(state: Array) -> IndexOutOfRange:
-        return _misreads_at(traced, problem, times, np.tile(state, (len(times), 1)), indices)
+        return _misreads_at(traced, problem, times, namespace(state).tile(state, (len(times), 1)), indices)
 
     at_start = misreads_in(start)
     # The numbers are arbitrary. They only move every component, even one that is 0.
     elsewhere = misreads_in(3 * start + 7.3)
     is_fixed = (at_start.lookup == elsewhere.lookup) & (at_start.value == elsewhere.value)
-    refuse(traced, at_start._replace(matters=is_fixed & (at_start.matters | elsewhere.matters)), times)
+    return at_start._replace(matters=is_fixed & (at_start.matters | elsewhere.matters))
 
 
 def scattered(traced: Traced, problem: FullProblem, start: Array) -> IndexOutOfRange:
@@ -139,7 +154,9 @@ def _misreads_at(
     states: Float[Array, "point d"],
     marks: Int[Array, " point"],
 ) -> IndexOutOfRange:
-    """Returns the first index out of range at each point, in NumPy arrays, even inside a JAX transformation."""
+    """Returns the first index out of range at each point, concretely unless the coefficient or a state is traced."""
+    if is_traced(traced, states):
+        return _compiled_misreads(traced, problem, times, states, marks)
     with jax.core.eval_context():
         # The problem only makes the points, so ones can stand in for any of its numbers that are traced.
         concrete = jax.tree.map(lambda leaf: np.ones(leaf.shape, leaf.dtype) if is_traced(leaf) else leaf, problem)

@@ -4,7 +4,9 @@ Such a parameter is a NumPyro distribution, or the `Draws` of a posterior. Coeff
 placeholder for it. Each path then replaces the placeholders by its own values: `supplied(tree, drawn(priors, key))`.
 """
 
-from collections.abc import Mapping
+import contextlib
+from collections.abc import Hashable, Mapping
+from functools import partial
 from typing import Any
 
 import equinox as eqx
@@ -14,6 +16,7 @@ import numpy as np
 
 from sdeprob._runtime.arrays import Array, ArrayLike, KeyData, Tree, as_key, is_traced
 from sdeprob._runtime.compiling import jit
+from sdeprob._tracing.fingerprints import array_bytes, fingerprint, fresh_jaxpr
 from sdeprob.errors import ModelError
 from sdeprob.problem.values import is_distribution
 
@@ -65,7 +68,7 @@ def opened(name: str, prior: Any) -> Open:
         typical = prior.values[0] if is_traced(prior) else np.median(prior.values, axis=0)
         return Open(typical, name)
     with jax.ensure_compile_time_eval():  # so that a concrete prior gives a concrete value, even within `jit`
-        typical = _sample_median(prior)
+        typical = _sample_median(prior, code_fingerprint({name: prior}))
     if not is_traced(typical) and not np.isfinite(typical).all():
         raise ModelError(f"params[{name!r}] gives draws that are not finite: check its distribution's arguments.")
     return Open(typical, name)
@@ -97,7 +100,37 @@ def supplied(tree: Tree, values: Mapping[str, ArrayLike]) -> Tree:
     return jax.tree.map(replaced, tree, is_leaf=is_open)
 
 
-@jit
-def _sample_median(distribution: Any) -> jax.Array:
+def code_fingerprint(priors: Mapping[str, Any]) -> Hashable:
+    """Returns a key for what those priors compute that hold a user's own class, whose methods may read a global."""
+
+    def draw_and_density(prior: Any, key_data: jax.Array) -> list[jax.Array]:
+        results = [prior.sample(as_key(key_data))]
+        with contextlib.suppress(NotImplementedError):  # only `fit` needs a density
+            results.append(prior.log_prob(results[0]))
+        return results
+
+    keys = []
+    for prior in priors.values():
+        if _holds_a_users_class(prior):
+            closed = fresh_jaxpr(draw_and_density, prior, np.zeros(2, np.uint32))
+            keys.append((fingerprint(closed.jaxpr), *map(array_bytes, closed.consts)))
+    return tuple(keys)
+
+
+def _holds_a_users_class(prior: Any) -> bool:
+    """Returns whether a prior is or holds a distribution or a transform that neither NumPyro nor this library has."""
+    packages = set()
+
+    def note(node: object) -> bool:
+        packages.add(type(node).__module__.partition(".")[0])
+        return False
+
+    jax.tree.leaves(prior, is_leaf=note)  # which visits every node
+    return not packages <= {"builtins", "numpy", "jax", "jaxlib", "numpyro", "sdeprob"}
+
+
+@partial(jit, static_argnums=1)
+def _sample_median(distribution: Any, code: Hashable) -> jax.Array:
+    """Returns the median of some draws. `code` serves only as part of the key of the compiled code."""
     draws = distribution.sample(jax.random.key(0), (_DRAWS_FOR_A_MEDIAN,))
     return jnp.sort(draws, axis=0)[_DRAWS_FOR_A_MEDIAN // 2]

@@ -1,7 +1,7 @@
 """A model with a flat state, and its policy and parameters applied. `sp.Problem` shows users a part of it."""
 
 import dataclasses
-from collections.abc import Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from typing import Any
 
 import jax
@@ -47,6 +47,8 @@ class FullProblem:
         side_offset: The interval within the current step in which coefficients are read, if any may jump in time.
         start: For an uncertain `x0`, draws a path's start from a key's data. It replaces the given start.
         parts: The keys of the rewards, if those are dicts.
+        untraced_code: It changes with the user's code in `custom_events` and `priors`, which is traced only when a
+            solver compiles. Being part of the structure, it keeps the solver from reusing code that is out of date.
     """
 
     t0: Array
@@ -70,6 +72,7 @@ class FullProblem:
     side_offset: OneSidedLimit | None = None
     start: Traced | None = None
     parts: tuple[str, ...] = static(default=())
+    untraced_code: Hashable = static(default=())
 
     # Its sizes, and its parts by kind.
 

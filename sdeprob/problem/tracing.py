@@ -17,7 +17,7 @@ from jax.extend.core import Jaxpr, Var
 from sdeprob._runtime.arrays import Array, ArrayLike, is_traced
 from sdeprob._runtime.devices import full_precision
 from sdeprob._runtime.pytrees import pytree, static
-from sdeprob._tracing.evaluation import as_input, jumps_outside_tables
+from sdeprob._tracing.evaluation import as_input, evaluate, jumps_outside_tables
 from sdeprob._tracing.fingerprints import (
     Fingerprint,
     fingerprint,
@@ -34,6 +34,7 @@ from sdeprob._tracing.jaxprs import (
     operations_on,
 )
 from sdeprob._tracing.primitives import ELEMENTWISE, JUMPS, KINKS, POLYNOMIAL, ROOTS, SLOWLY_VARYING
+from sdeprob._tracing.serial import bind_serially, waits_for_threads
 from sdeprob.problem.priors import Open, is_open
 from sdeprob.problem.state import Layout
 
@@ -72,6 +73,7 @@ class CoefficientProgram:
         operations: The names of the primitives that are applied to anything but constants.
         on_paths: The names of those that are applied to what differs between paths.
         cost: A rough count of arithmetic operations.
+        waits_for_threads: Whether it holds an operation, such as `jnp.linalg.solve`, of which a batch could hang.
         argument: The model's argument that it comes from, for messages.
     """
 
@@ -81,6 +83,7 @@ class CoefficientProgram:
     operations: frozenset[str] = field(compare=False)
     on_paths: frozenset[str] = field(compare=False)
     cost: int = field(compare=False)
+    waits_for_threads: bool = field(compare=False)
     argument: str = field(compare=False)
 
 
@@ -95,7 +98,10 @@ class Traced:
     program: CoefficientProgram = static()
 
     def __call__(self, point: Point, *extra: ArrayLike | None) -> jax.Array:
-        return jax.core.eval_jaxpr(self.program.jaxpr, (), *self.inputs(point, *extra))[0]
+        inputs = self.inputs(point, *extra)
+        if self.program.waits_for_threads:
+            return evaluate(self.program.jaxpr, inputs, bind_serially)[0]
+        return jax.core.eval_jaxpr(self.program.jaxpr, (), *inputs)[0]
 
     def inputs(self, point: Point, *extra: ArrayLike | None) -> list[jax.Array]:
         """Returns the arguments of the program's jaxpr, in the dtypes that it expects.
@@ -248,8 +254,8 @@ def trace(
     arguments = (leaves, _abstract_point(layout), *extra)
     with full_precision():
         closed = fresh_jaxpr(of_leaves, *arguments)
-    # JAX reuses its cast of a NumPy array, in any precision, for as long as that cast lives. So a copy is kept instead.
-    closed_over = [np.array(value) if isinstance(value, np.ndarray) else value for value in closed.consts]
+    # A cast keeps its dtype in any precision, whereas a plain array can be cast again.
+    closed_over = [np.asarray(value) if isinstance(value, np.ndarray) else value for value in closed.consts]
     jaxpr = with_constants_as_inputs(closed, closed_over, *arguments)
     jaxpr, written_numbers = with_numbers_as_inputs(jaxpr)
     # This is the order of the jaxpr's inputs, since each step above put its own first. An `Open` was traced as its one
@@ -285,6 +291,7 @@ def _program_of(argument: str, jaxpr: Jaxpr, variables: Sequence[Var], needed: s
         operations=frozenset(operations_on(jaxpr, variables)),
         on_paths=frozenset(operations_on(jaxpr, _differing_between_paths(variables))),
         cost=arithmetic_cost(jaxpr),
+        waits_for_threads=waits_for_threads(jaxpr),
         argument=argument,
     )
 

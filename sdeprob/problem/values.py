@@ -5,8 +5,8 @@ whose code is static structure. A NumPyro distribution is a pytree already.
 """
 
 import difflib
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
@@ -21,8 +21,8 @@ _SYNONYMS = {"time": "t", "state": "x", "a": "action", "u": "action"}  # names t
 _LEAST_SIMILARITY = 0.4  # on difflib's scale from 0 to 1, for a known name to be suggested
 
 
-class Function(eqx.Module):
-    """Any callable as a pytree. Its arrays, such as a network's weights, are leaves, and the rest is static.
+class _Leaves(NamedTuple):
+    """A callable, taken apart.
 
     Attributes:
         arrays: For each leaf of the callable, the leaf if it is an array, and otherwise `None`.
@@ -31,19 +31,63 @@ class Function(eqx.Module):
     """
 
     arrays: list[Array | None]
-    others: tuple[object, ...] = eqx.field(static=True)
-    structure: PyTreeDef = eqx.field(static=True)
+    others: tuple[object, ...]
+    structure: PyTreeDef
+
+
+@jax.tree_util.register_pytree_with_keys_class
+class Function:
+    """Any callable as a pytree. Its arrays, such as a network's weights, are leaves, and the rest is static.
+
+    A user's callable that is a pytree may be changed in place, as a Flax NNX module is by training. So it is read again
+    whenever it is used. The copies that JAX's transformations make no longer follow it.
+    """
 
     def __init__(self, function: object):
-        leaves, self.structure = jax.tree.flatten(function)
-        self.arrays = [_in_float64(leaf) if eqx.is_array(leaf) else None for leaf in leaves]
-        self.others = tuple(None if eqx.is_array(leaf) else leaf for leaf in leaves)
+        self._read(function)
+        may_change = not (jax.tree_util.all_leaves([function]) or type(function).__module__.startswith("sdeprob."))
+        self._source = function if may_change else None
+
+    def _read(self, function: object) -> None:
+        self._as_read, structure = jax.tree.flatten(function)
+        arrays = [_in_float64(leaf) if eqx.is_array(leaf) else None for leaf in self._as_read]
+        others = tuple(None if eqx.is_array(leaf) else leaf for leaf in self._as_read)
+        self._leaves = _Leaves(arrays, others, structure)
+
+    def _source_has_changed(self) -> bool:
+        """Returns whether the user's pytree has other leaves than were read, or NumPy arrays that were written to."""
+        leaves, structure = jax.tree.flatten(self._source)
+        if structure != self._leaves.structure:
+            return True
+        for leaf, as_read, copy in zip(leaves, self._as_read, self._leaves.arrays, strict=True):
+            if leaf is not as_read or (isinstance(leaf, np.ndarray) and not np.array_equal(leaf, copy, equal_nan=True)):
+                return True
+        return False
+
+    @property
+    def leaves(self) -> _Leaves:
+        """The callable's leaves as they are now."""
+        if self._source is not None and self._source_has_changed():
+            self._read(self._source)
+        return self._leaves
+
+    def tree_flatten_with_keys(self) -> tuple[list[tuple[object, object]], Hashable]:
+        arrays, others, structure = self.leaves
+        return [(jax.tree_util.GetAttrKey("arrays"), arrays)], (others, structure)
+
+    @classmethod
+    def tree_unflatten(cls, static: tuple[tuple[object, ...], PyTreeDef], children: Sequence[Any]) -> "Function":
+        function = object.__new__(cls)
+        function._leaves = _Leaves(children[0], *static)
+        function._source = None
+        return function
 
     @property
     def original(self) -> Any:
         """The callable, put together again from its leaves."""
-        pairs = zip(self.arrays, self.others, strict=True)
-        return self.structure.unflatten([other if array is None else array for array, other in pairs])
+        arrays, others, structure = self.leaves
+        pairs = zip(arrays, others, strict=True)
+        return structure.unflatten([other if array is None else array for array, other in pairs])
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.original(*args, **kwargs)

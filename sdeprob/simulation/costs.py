@@ -16,7 +16,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from sdeprob._runtime import devices, threads
+from sdeprob._runtime.arrays import Tree
 from sdeprob._runtime.caching import kept_with_first
+from sdeprob._runtime.hosts import as_on_the_first_host
 from sdeprob.problem.parts import Noise
 from sdeprob.problem.problem import FullProblem
 from sdeprob.simulation import threefry
@@ -58,6 +60,7 @@ _DETERMINISTIC_CHUNK = 32  # paths on a CPU, for a problem in which all the path
 _WIDENING = 4  # the factor between two sizes of chunk on an accelerator, each of which is compiled anew
 _MOST_WIDENING = 64  # of a chunk on an accelerator, over one on a CPU
 _MEMORY_SHARE = 1 / 32  # of an accelerator, for one chunk: several are in flight, and the device is the user's too
+_BYTES_OF_A_SMALL_DEVICE = 2**33
 _PATH_NUMBERS = 64  # that a path holds in an accelerator's memory, beside those of its components and coefficients
 _COMPONENT_NUMBERS = 16  # that it holds for each component
 
@@ -78,7 +81,13 @@ class Forecast(NamedTuple):
 
 def core_factor() -> int:
     """Returns the speed of the CPU over that of two cores."""
-    return max(threads.THREADS // 2, 1)
+    return max(_of_the_first_host(threads.THREADS) // 2, 1)
+
+
+@functools.cache
+def _of_the_first_host(value: Tree) -> Tree:
+    """Returns the first host's value for this host's. The hosts exchange it once, and not at every forecast."""
+    return as_on_the_first_host(value)
 
 
 def speed() -> Speed:
@@ -87,7 +96,7 @@ def speed() -> Speed:
         return Speed(core_factor(), XLA_LATENCY)
     chosen = devices.chosen_devices()
     one_device = _measured_speed(chosen[0])
-    return one_device._replace(factor=one_device.factor * len(chosen))
+    return _of_the_first_host(one_device._replace(factor=one_device.factor * len(chosen)))
 
 
 def chunk_size(problem: FullProblem, paths: int = 0) -> int:
@@ -106,7 +115,9 @@ def chunk_size(problem: FullProblem, paths: int = 0) -> int:
         return size
     intermediate_numbers = sum(coefficient.program.cost for coefficient in problem.coefficients)
     path_bytes = 8 * (_PATH_NUMBERS + _COMPONENT_NUMBERS * problem.dimension + intermediate_numbers)
-    largest = min(_MEMORY_SHARE * devices.free_bytes() / path_bytes, _MOST_WIDENING * size)
+    # Free memory differs between hosts, whose forecasts must agree. Several hosts therefore assume a small device.
+    free_bytes = devices.free_bytes() if jax.process_count() == 1 else _BYTES_OF_A_SMALL_DEVICE
+    largest = min(_MEMORY_SHARE * free_bytes / path_bytes, _MOST_WIDENING * size)
     while size * len(devices.chosen_devices()) < paths and _WIDENING * size <= largest:
         size *= _WIDENING
     return size

@@ -12,6 +12,7 @@ import numpy as np
 from jaxtyping import Float
 
 from sdeprob._runtime.arrays import Array, is_traced, middle_levels
+from sdeprob._runtime.settings import public_class
 from sdeprob.accuracy.solving import Outcome
 from sdeprob.analysis.fields.neural import NetworkTable
 from sdeprob.analysis.fields.scattered import ScatteredTable
@@ -62,6 +63,7 @@ class FieldMetadata(NamedTuple):
     particles: int | None = None
 
 
+@public_class
 @dataclass(frozen=True, repr=False, eq=False)
 class ReturnField:
     """The law of the return at every start in a region, and at every time up to the horizon.

@@ -21,7 +21,7 @@ from sdeprob.problem.tracing import Point, Traced
 _CHUNK = 2048  # times in each compiled call; there is one size, so that a probe compiles once
 _STATES = 4  # at which the coefficients are read
 _STATES_WITH_PRIORS = 16  # if an uncertain parameter may move a feature, since each state has its own draw of it
-_MOST_MARGINS = 64  # that are kept of one comparison of arrays
+_MOST_MARGINS = 64  # that are kept of one comparison of arrays, at each time
 _IN_PLACE_OF_ZERO = 0.1  # for a component of a start, since a factor of the state would hide everything at 0
 _STATE_SPREAD = 0.3  # the greatest share by which a component is moved from its start
 _ROUNDINGS_IN_A_SIGNAL = 64  # machine epsilons of a signal's size that are put down to rounding
@@ -199,5 +199,14 @@ def _read_in_one_state(
             readings = dependence_of(coefficient, has_clocks=has_clocks).read(inputs)
             branches += sum(weights.hash(branch) for branch in readings.branches)
             signals += [weights.sum(signal) for signal in readings.signals]
-            margins += [jnp.ravel(margin)[:_MOST_MARGINS] for margin in readings.margins]
+            margins += map(_nearest_margins, readings.margins)
     return branches, jnp.array(signals, float), jnp.concatenate(margins)
+
+
+def _nearest_margins(margins: jax.Array) -> jax.Array:
+    """Returns the margins as a vector. Too many are dealt into groups, each of which gives the one nearest to 0."""
+    if margins.size <= _MOST_MARGINS:
+        return jnp.ravel(margins)
+    padded = jnp.pad(jnp.ravel(margins).astype(float), (0, -margins.size % _MOST_MARGINS), constant_values=np.inf)
+    groups = padded.reshape(-1, _MOST_MARGINS)
+    return jnp.take_along_axis(groups, jnp.abs(groups).argmin(0, keepdims=True), 0)[0]

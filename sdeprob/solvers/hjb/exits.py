@@ -9,8 +9,7 @@ The last axis of an array is as in `Exits`: a column for each absorber, and then
 
 import dataclasses
 import math
-from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -33,6 +32,7 @@ MESH = ErrorSource("mesh", "nodes")
 CUT = ErrorSource("paths still going", advice="Give a horizon.")
 _TAKES = tuple(name for name in MARKOV if name not in ("jumps", "pulses"))
 
+_PICKLED_SPANS = 8  # times the span within which nearly all paths end
 _MOST_STARTS = 256  # since each has a solve of its own
 _LEAST_RESOLUTION = 2  # which can still be halved
 _MOST_RESOLUTION = 32
@@ -164,7 +164,9 @@ class DensityEstimator(Estimator):
         cut = _ExitErrors.stacked(cut_errors)
         bars = mesh.of_chances + cut.of_chances
         time_errors = mesh.of_times + cut.of_times
-        exits = Exits(chances, bars, chances > 0, laws, time_errors, partial(self._log_density, resolution))
+        spans = [self._span(index) for index in range(len(self._starts))]
+        log_density = _LogDensity(self.task.problem, self._starts, spans, resolution)
+        exits = Exits(chances, bars, chances > 0, laws, time_errors, log_density)
         return self._solution(exits, bars, {MESH: mesh, CUT: cut})
 
     def _solution(
@@ -183,25 +185,6 @@ class DensityEstimator(Estimator):
         }
         return Solution(exits.laws, errors, error_unit=unit, exits=exits)
 
-    def _log_density(
-        self, resolution: int, column: int, times: Float[np.ndarray, " time"]
-    ) -> Float[np.ndarray, "start time"]:
-        """Returns the log density of one ending at these times. In the last column it is the log chance of lasting.
-
-        It solves again, over a longer span if any of the times is later than paths were followed.
-        """
-        problem = self.task.problem
-        elapsed = np.maximum(times - float(problem.t0), _TINY)
-        latest = float(elapsed[np.isfinite(elapsed)].max(initial=0))
-        by_start = []
-        with jax.enable_x64(True):
-            for index, start in enumerate(self._starts):
-                table = _table_of(problem, start, max(self._span(index), latest), resolution)
-                by_start.append(np.asarray(_logs_at(table, elapsed)))
-        logs = np.array(by_start)[..., _table_columns(problem)[column]]
-        # An infinite time was left out of the span, and is given a density and a chance of 0.
-        return np.where(np.isposinf(elapsed), -np.inf, logs)
-
     def _span(self, index: int) -> float:
         """Returns for how long paths are followed from the start with this index."""
         problem = self.task.problem
@@ -210,6 +193,51 @@ class DensityEstimator(Estimator):
         if index not in self._spans:
             self._spans[index] = _span_of_exits(problem, self._starts[index])
         return self._spans[index]
+
+
+class _LogDensity:
+    """Gives the log density of an ending at any times. In the last column it is the log chance of lasting.
+
+    It solves again at each call, over a longer span for times that are later than paths were followed. A problem
+    cannot be pickled, so a pickle holds solutions instead: over each start's span, and over `_PICKLED_SPANS` of them.
+    """
+
+    def __init__(self, problem: FullProblem, starts: Float[np.ndarray, " start"], spans: list[float], resolution: int):
+        self._problem: FullProblem | None = problem
+        self._starts = starts
+        self._spans = spans
+        self._resolution = resolution
+        self._t0 = float(problem.t0)
+        self._columns = _table_columns(problem)
+        self._kept: list[list[ExitTable]] = []  # in a pickle, the two tables of each start
+
+    def __call__(self, column: int, times: Float[np.ndarray, " time"]) -> Float[np.ndarray, "start time"]:
+        elapsed = np.maximum(times - self._t0, _TINY)
+        latest = float(elapsed[np.isfinite(elapsed)].max(initial=0))
+        with jax.enable_x64(True):
+            logs = np.array([_logs_at(self._table(index, latest), elapsed) for index in range(len(self._starts))])
+        # An infinite time was left out of the span, and is given a density and a chance of 0.
+        return np.where(np.isposinf(elapsed), -np.inf, logs[..., self._columns[column]])
+
+    def _table(self, index: int, latest: float) -> ExitTable:
+        """Returns a solution from the start with this index, which reaches at least so long after `t0`."""
+        span = self._spans[index]
+        if self._problem is not None:
+            return _table_of(self._problem, self._starts[index], max(span, latest), self._resolution)
+        if latest > _PICKLED_SPANS * span:
+            raise ValueError(
+                f"A pickled ExitTimes holds densities up to t = {self._t0 + _PICKLED_SPANS * span:.4g}: "
+                "for a later time, call exit_times again."
+            )
+        return self._kept[index][latest > span]
+
+    def __getstate__(self) -> dict[str, Any]:
+        with jax.enable_x64(True):
+            kept = [
+                [jax.device_get(self._table(index, latest)) for latest in (span, _PICKLED_SPANS * span)]
+                for index, span in enumerate(self._spans)
+            ]
+        return vars(self) | {"_problem": None, "_kept": kept}
 
 
 def _span_of_exits(problem: FullProblem, start: float) -> float:

@@ -7,26 +7,37 @@ JAX raises no error for an index that is out of range, so without this check the
 """
 
 import dataclasses
+from collections.abc import Iterator
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from sdeprob._runtime.arrays import Array, ArrayLike
+from sdeprob._runtime.arrays import Array, ArrayLike, Tree, is_traced
 from sdeprob.accuracy.sizes import Sizes
 from sdeprob.accuracy.solution import Task
-from sdeprob.accuracy.solving import solve
+from sdeprob.accuracy.solving import Outcome, solve
 from sdeprob.errors import SolverError
-from sdeprob.problem.lookups import IndexOutOfRange, check_dates, lookups_of, misread, refuse, scattered
+from sdeprob.problem.lookups import (
+    IndexOutOfRange,
+    check_dates,
+    lookups_of,
+    misread,
+    misreads_on_dates,
+    refuse,
+    scattered,
+)
 from sdeprob.problem.problem import FullProblem, coefficients_in
 from sdeprob.problem.tracing import Traced
-from sdeprob.simulation.runs import simulate_all
+from sdeprob.simulation.engine import Simulation
+from sdeprob.simulation.runs import simulate_all, simulate_traced
 from sdeprob.simulation.scheme import Platen
 from sdeprob.simulation.state import PathState
-from sdeprob.solvers.monte_carlo.planning import plan_simulation
+from sdeprob.solvers.monte_carlo.planning import path_sizes, plan_simulation
 from sdeprob.solvers.monte_carlo.solver import MonteCarlo
 
 _PATHS = 256  # from each start
+_TRACED_PATHS = 64  # from each start, in a traced call, where they add to the cost of every evaluation
 _STARTS = 4  # that are spread evenly through the task's
 _SAVES = 128  # times at which each path is checked
 _TOL = 0.1  # of the rough solution that chooses the paths' steps and cut
@@ -40,8 +51,8 @@ def check_lookups_on_paths(task: Task, end: float | None = None) -> None:
 
     Paths are simulated only if an index could be out of range somewhere, or if they must show which dates matter.
 
-    Nothing is checked in a traced task, which has no values to look at. Nor is it if no horizon, discount, absorber or
-    `end` limits the time, since there is then no last time up to which an index must hold.
+    A traced task has no values to look at, and is left to `with_misreads_as_nan`. Nothing is checked if no horizon,
+    discount, absorber or `end` limits the time, since there is then no last time up to which an index must hold.
     """
     problem = task.problem
     indexing = [coefficient for coefficient in problem.coefficients if lookups_of(coefficient.program)]
@@ -54,8 +65,7 @@ def check_lookups_on_paths(task: Task, end: float | None = None) -> None:
     if not is_suspect and not problem.dated:
         return
 
-    rows = np.unique(np.linspace(0, len(task.starts) - 1, _STARTS).astype(int))
-    task = Task(problem, task.starts[rows], _TOL, task.key)
+    task = Task(problem, task.starts[_spread_rows(task)], _TOL, task.key)
     last_time = problem.horizon
     # Paths are needed to check a suspect index, or with no horizon, to find the last time at which a date matters.
     if is_suspect or last_time is None:
@@ -67,12 +77,66 @@ def check_lookups_on_paths(task: Task, end: float | None = None) -> None:
     check_dates(problem, task.starts[0], float(last_time))
 
 
+def with_misreads_as_nan(outcome: Outcome) -> Outcome:
+    """Returns a traced outcome whose laws are NaN, and whose error is infinite, if an index is out of range.
+
+    A traced call can raise no error. The flag is computed with the result, from the dates and from a few paths.
+    """
+    task = outcome.task
+    if not any(lookups_of(coefficient.program) for coefficient in task.problem.coefficients):
+        return outcome
+    task = task._replace(problem=_without_derivatives(task.problem), starts=_without_derivatives(task.starts))
+    is_misread = jnp.any(jnp.array([False, *_traced_misreads(task, outcome)]))
+    # A factor makes the gradients NaN too, where a selection would make them 0.
+    factor = jnp.where(is_misread, np.nan, 1.0)
+    solution = outcome.solution
+    solution = solution._replace(
+        law=solution.law._replace(low=factor * solution.law.low, high=factor * solution.law.high),
+        draws=None if solution.draws is None else factor * solution.draws,
+        errors={source: jnp.where(is_misread, np.inf, error) for source, error in solution.errors.items()},
+    )
+    return outcome._replace(solution=solution)
+
+
+def _without_derivatives(tree: Tree) -> Tree:
+    """Stops the gradient of each traced leaf. The others stay concrete, which `stop_gradient` would not leave them."""
+    return jax.tree.map(lambda leaf: jax.lax.stop_gradient(leaf) if is_traced(leaf) else leaf, tree)
+
+
+def _traced_misreads(task: Task, outcome: Outcome) -> Iterator[Array]:
+    """Yields, for each coefficient that takes an index, whether it misreads on a date or on a path."""
+    problem = task.problem
+    if problem.horizon is not None and not is_traced(problem.t0, problem.horizon, problem.schedules):
+        for _, misreads, _ in misreads_on_dates(problem, task.starts[0], float(problem.horizon)):
+            yield misreads.matters.any()
+
+    if isinstance(outcome.solver, MonteCarlo):
+        sizes = outcome.sizes
+    elif problem.horizon is not None or problem.discount_rate is not None:
+        sizes = path_sizes(_PATHS, 2 * _SAVES)
+    else:  # nothing says for how long paths would have to be followed
+        return
+    simulation = _saving_often(task, sizes)
+    starts = jnp.asarray(task.starts)[_spread_rows(task)]
+    _, on_paths = simulate_traced(simulation, starts, _TRACED_PATHS, Platen(), _observe, levels=1)
+    for misreads in on_paths:
+        yield misreads.matters.any()
+
+
+def _spread_rows(task: Task) -> np.ndarray:
+    return np.unique(np.linspace(0, len(task.starts) - 1, _STARTS).astype(int))
+
+
+def _saving_often(task: Task, sizes: Sizes) -> Simulation:
+    """Returns the simulation at these sizes, with `_SAVES` save times from its start to its end."""
+    plan = plan_simulation(task, sizes)
+    return plan.simulation._replace(save_pairs=np.rint(np.linspace(0, plan.pairs, _SAVES)).astype(int))
+
+
 def _check_paths(task: Task, sizes: Sizes) -> float:
     """Refuses an index that is out of range on a path. Returns the last time at which any path still matters."""
     problem = task.problem
-    simulation = plan_simulation(task, sizes).simulation
-    save_pairs = np.rint(np.linspace(0, simulation.save_pairs[-1], _SAVES)).astype(int)
-    simulation = simulation._replace(save_pairs=save_pairs)
+    simulation = _saving_often(task, sizes)
     observed = simulate_all(simulation, task.starts, range(_PATHS), Platen(), _observe, lambda saved: saved.always)
     # The axes of the starts and of the paths become one.
     times, misreads = jax.tree.map(lambda array: array.reshape(*array.shape[:-2], -1), observed)
