@@ -15,8 +15,8 @@ import jax
 from sdeprob._runtime.arrays import is_staging, is_traced
 from sdeprob._runtime.casts import own_casts
 from sdeprob._runtime.devices import full_precision, is_accelerated
+from sdeprob._runtime.entry import default_promotion
 from sdeprob._runtime.forks import refuse_if_forked
-from sdeprob._runtime.settings import default_promotion
 
 _MOST_PROGRAMS = 120  # of 1 to 15 MB each, and about 600 MB in all
 

@@ -9,7 +9,7 @@ from typing import TypeVar
 
 import jax
 
-from sdeprob._runtime.settings import with_default_promotion
+from sdeprob._runtime.entry import default_promotion
 
 _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
@@ -45,8 +45,13 @@ def in_threads(
     abandoned = threading.Event()
 
     def run_with_settings(item: _Item) -> _Result:
-        with jax.enable_x64(True), jax.default_device(device), jax.transfer_guard_host_to_device(transfer_guard):
-            return with_default_promotion(run)(item)
+        with (
+            jax.enable_x64(True),
+            jax.default_device(device),
+            jax.transfer_guard_host_to_device(transfer_guard),
+            default_promotion(),
+        ):
+            return run(item)
 
     def run_in_worker(item: _Item) -> _Result:
         _this_thread.abandoned = abandoned

@@ -6,7 +6,8 @@ The clock steps in only where the work would otherwise take twice its budget.
 
 import contextlib
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
 from functools import partial
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
@@ -21,9 +22,32 @@ from sdeprob.errors import BudgetError, SolverError, UndefinedCoefficientError
 DEFAULT_BUDGET = 30.0  # nominal seconds
 JITTER = 0.25  # a delay of so many seconds by the clock says nothing of a run's speed
 _OVERHEAD = 0.05  # nominal seconds that are added for any run, which also bounds their number
-_OVERRUN = 1.8  # budgets by the clock, after which a run is given up for the one before
+_OVERRUN = 1.6  # budgets by the clock, after which a run is given up; ending it takes up to the rest of two budgets
 _LONGEST_FIRST = 60.0  # seconds for which the coarsest run may go on, however small the budget
 _RESERVE = 0.3  # of a budget, that is kept for the methods that have yet to be tried
+
+
+# This holds the stopwatch of the enclosing `one_budget`, and the seconds by it at which the work must be over.
+_whole_call: ContextVar[tuple[Stopwatch, float] | None] = ContextVar("whole_call", default=None)
+
+
+@contextlib.contextmanager
+def one_budget(budget: float) -> Iterator[None]:
+    """Makes all the methods and checks within it share one limit by the clock. An enclosing block's limit stands."""
+    token = _whole_call.set(_whole_call.get() or (Stopwatch(), _OVERRUN * budget + JITTER))
+    try:
+        yield
+    finally:
+        _whole_call.reset(token)
+
+
+def _seconds_left_in_the_call() -> float:
+    """Returns the seconds by the clock that the enclosing `one_budget` still allows."""
+    whole_call = _whole_call.get()
+    if whole_call is None:
+        return math.inf
+    stopwatch, limit = whole_call
+    return limit - as_on_the_first_host(stopwatch.seconds())
 
 
 class HasError(Protocol):
@@ -109,7 +133,8 @@ def refine(
     """
     stopwatch = Stopwatch()
     # The limits by the clock count from here, and so cover all the runs together.
-    clock_limit = math.inf if first_limit is None else _OVERRUN * budget + JITTER
+    own_limit = math.inf if first_limit is None else _OVERRUN * budget + JITTER
+    clock_limit = own_limit if first_limit is None else min(own_limit, _seconds_left_in_the_call())
     spent = 0.0
     runs = 0
     last: Refined[SizesType, Result] | None = None
@@ -132,7 +157,7 @@ def refine(
         clocked = as_on_the_first_host(stopwatch.seconds())
         converged = bool(np.all(result.error <= tol))
         # Slow runs are charged the same share of the budget as they have used of the clock's limit.
-        spent_by_the_clock = budget * clocked / clock_limit
+        spent_by_the_clock = budget * clocked / own_limit
         last = Refined(sizes, result, max(spent, spent_by_the_clock), converged)
         if converged or runs == most_levels:
             return last
@@ -153,28 +178,35 @@ def try_in_turn(
 
     Each method but the last is given most of the budget that is left. What is left never falls below `_RESERVE` of the
     whole, so that a later method can still run after an earlier one has overrun. A method that declines or raises
-    `SolverError` reports no time, and is charged none. So the total may exceed the budget.
+    `SolverError` reports no time, and is charged none. So the nominal total may exceed the budget, but all the
+    methods share one limit by the clock.
 
     Returns the attempts that were made, and the error of each method that failed, under its index.
     """
-    attempts = []
+    attempts: list[AttemptType] = []
     failures = {}
     left = budget
-    for index, method in enumerate(methods):
-        is_last = index == len(methods) - 1
-        try:
-            attempt = method(left if is_last else (1 - _RESERVE) * left)
-        except UndefinedCoefficientError:  # which no other method could mend
-            raise
-        except SolverError as error:
-            failures[index] = error
-            continue
-        if attempt is None:
-            continue
-        attempts.append(attempt)
-        if attempt.converged:
-            break
-        left = max(left - attempt.seconds, _RESERVE * budget)
+    with one_budget(budget):
+        for index, method in enumerate(methods):
+            is_last = index == len(methods) - 1
+            # Once there is a result to fall back on, even a method's coarsest run must end within the call's time.
+            seconds_left = _seconds_left_in_the_call() if attempts else math.inf
+            if seconds_left < _RESERVE * budget:
+                break
+            try:
+                with time_limit(Stopwatch(), seconds_left):
+                    attempt = method(left if is_last else (1 - _RESERVE) * left)
+            except UndefinedCoefficientError:  # which no other method could mend
+                raise
+            except SolverError as error:
+                failures[index] = error
+                continue
+            if attempt is None:
+                continue
+            attempts.append(attempt)
+            if attempt.converged:
+                break
+            left = max(left - attempt.seconds, _RESERVE * budget)
     return attempts, failures
 
 

@@ -10,7 +10,7 @@ from jaxtyping import Float
 from scipy.special import ndtri
 
 from sdeprob._runtime.arrays import Array, as_key_data, middle_levels, whole_number
-from sdeprob._runtime.settings import public_class
+from sdeprob._runtime.entry import public_class
 from sdeprob.agents import logs, training
 from sdeprob.agents.learned import Learned
 from sdeprob.agents.learner import Learner, checked_share

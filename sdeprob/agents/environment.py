@@ -18,8 +18,8 @@ from jaxtyping import Float, UInt32
 
 from sdeprob._runtime.arrays import Array, as_key, positive_number, whole_number
 from sdeprob._runtime.compiling import jit
+from sdeprob._runtime.entry import public_class
 from sdeprob._runtime.forks import is_forked_after_jax_began
-from sdeprob._runtime.settings import public_class
 from sdeprob.agents.forked import Remote
 from sdeprob.agents.simulator import EnvArguments, Episode, Simulator, open_action
 from sdeprob.errors import SolverError

@@ -12,9 +12,9 @@ from jaxtyping import Float, Int
 
 from sdeprob._runtime.arrays import Array, is_traced
 from sdeprob._runtime.compiling import jit
+from sdeprob._runtime.entry import public_class
 from sdeprob._runtime.method import restored
 from sdeprob._runtime.networks import Network
-from sdeprob._runtime.settings import public_class
 from sdeprob.agents.learner import Learner, Networks
 from sdeprob.agents.scales import AgentScales
 from sdeprob.agents.setting import ObservationBatch, TaskSetting

@@ -13,8 +13,8 @@ import numpy as np
 from jaxtyping import Float
 from numpy.typing import ArrayLike
 
+from sdeprob._runtime.entry import public_class
 from sdeprob._runtime.progress import no_progress
-from sdeprob._runtime.settings import public_class
 from sdeprob.accuracy.estimator import Estimator
 from sdeprob.accuracy.problem import Problem
 from sdeprob.accuracy.refinement import DEFAULT_BUDGET

@@ -13,7 +13,7 @@ import numpy as np
 from jaxtyping import Float
 
 from sdeprob._runtime.arrays import Array, as_key, as_key_data, is_traced, namespace, root, whole_number
-from sdeprob._runtime.settings import public_class
+from sdeprob._runtime.entry import public_class
 from sdeprob._tracing.jaxprs import first_order_only, may_bend, may_jump, without_gradient
 from sdeprob.errors import SolverError, warn
 from sdeprob.laws import density, display, export, files, given, gradients, joint, plots

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from sdeprob._runtime.arrays import as_key_data, is_staging, is_traced, positive_number
-from sdeprob._runtime.settings import public_class
+from sdeprob._runtime.entry import public_class
 from sdeprob.accuracy.refinement import DEFAULT_BUDGET
 from sdeprob.accuracy.solution import Task
 from sdeprob.accuracy.solver import Solver

@@ -15,9 +15,9 @@ import numpy as np
 from jaxtyping import Float
 
 from sdeprob._runtime.arrays import Array, as_key_data, is_staging, is_traced, positive_number, whole_number
+from sdeprob._runtime.entry import public_class
 from sdeprob._runtime.forks import refuse_if_forked
 from sdeprob._runtime.labels import Labelled, is_series, labels_of, order_of
-from sdeprob._runtime.settings import public_class
 from sdeprob.accuracy.refinement import DEFAULT_BUDGET
 from sdeprob.accuracy.solution import Task
 from sdeprob.accuracy.solver import Solver

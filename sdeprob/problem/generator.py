@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Float
 
 from sdeprob._runtime.arrays import Array, as_float, divide
+from sdeprob._runtime.entry import public_function
 from sdeprob.errors import ModelError
 from sdeprob.problem.binding import evaluate
 from sdeprob.problem.declaration import Declaration
@@ -57,6 +58,7 @@ def generator_of(model: Declaration, problem: FullProblem, f: object) -> Callabl
     def at_one_state(x: jax.Array, t: jax.Array) -> jax.Array:
         return apply_generator(problem, lambda x: function(Point(t, x)), Point(t, x))
 
+    @public_function
     def generator(x: Any, t: Any = model.t0) -> jax.Array:
         return _over_batch(problem, at_one_state, x, t)
 
@@ -97,6 +99,7 @@ def quantile_residual_of(model: Declaration, problem: FullProblem, q: object) ->
         linear_terms = by_point.t + generated + problem.reward(floored) - problem.rate(floored) * quantile(point, u=u)
         return linear_terms - jax.grad(flux)(u) / 2
 
+    @public_function
     def residual(x: Any, u: Any, t: Any = model.t0) -> jax.Array:
         return _over_batch(problem, at_one_state, x, t, u)
 

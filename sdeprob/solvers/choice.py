@@ -16,7 +16,7 @@ from sdeprob.accuracy.built_in import BuiltIn
 from sdeprob.accuracy.capabilities import CAPABILITIES, not_taken
 from sdeprob.accuracy.estimator import Estimator
 from sdeprob.accuracy.problem import Problem
-from sdeprob.accuracy.refinement import try_in_turn
+from sdeprob.accuracy.refinement import one_budget, try_in_turn
 from sdeprob.accuracy.solution import Task
 from sdeprob.accuracy.solver import Solver
 from sdeprob.accuracy.solving import Outcome
@@ -50,6 +50,11 @@ def solve(solver: Solver | None, task: Task, budget: float, progress: bool | Non
 
     A solver that has two forms may likewise be run in both. If no run converges, the best outcome is returned.
     """
+    with one_budget(budget):  # choosing a method may simulate paths too
+        return _solve(solver, task, budget, progress)
+
+
+def _solve(solver: Solver | None, task: Task, budget: float, progress: bool | None) -> Outcome:
     # A return whose payments may die out by themselves can be finite with nothing to end it.
     if not task.is_chain and not task.problem.may_settle:
         require_an_end(task.problem)

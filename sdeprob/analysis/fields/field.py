@@ -12,7 +12,7 @@ import numpy as np
 from jaxtyping import Float
 
 from sdeprob._runtime.arrays import Array, is_traced, middle_levels
-from sdeprob._runtime.settings import public_class
+from sdeprob._runtime.entry import public_class
 from sdeprob.accuracy.solving import Outcome
 from sdeprob.analysis.fields.neural import NetworkTable
 from sdeprob.analysis.fields.scattered import ScatteredTable
