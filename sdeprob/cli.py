@@ -205,7 +205,10 @@ def _check_outputs(model_file: Path, save: Path | None, plot: Path | None) -> No
         if path.exists() and (path.samefile(model_file) or path.suffix == ".py"):
             raise ValueError(f"{option} is {path}, which would overwrite a Python file: give another path.")
     if save:
-        check_overwrite(save)
+        try:
+            check_overwrite(save)
+        except FileExistsError as error:
+            raise ValueError(f"--save: {error}") from None
 
 
 def _as_json(returns: Returns) -> dict[str, Any] | list[Any]:

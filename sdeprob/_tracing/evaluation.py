@@ -1,6 +1,8 @@
 """Evaluating a jaxpr, or a part of one, an equation at a time. The package's interpreters are all built on this."""
 
+import contextlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from typing import TypeAlias
 
 import jax
@@ -8,11 +10,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.core import ShapedArray
-from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var
+from jax.extend.source_info_util import user_context
 
 from sdeprob._runtime.arrays import ArrayLike
 from sdeprob._tracing.jaxprs import AnyJaxpr, Atom, array_type, needed_variables, operations_on, without_constants
 from sdeprob._tracing.primitives import CALLS, JUMPS
+from sdeprob._tracing.sources import calls_a_library
 
 Rule: TypeAlias = Callable[[JaxprEqn, Sequence[jax.Array]], list[jax.Array]]  # gives the results of one equation
 Reader: TypeAlias = Callable[[Atom], jax.Array]  # gives the value of a variable or a literal
@@ -60,6 +64,31 @@ def bind_inline(equation: JaxprEqn, inputs: Sequence[jax.Array], rule: Rule) -> 
         branches = [evaluate(branch, operands, rule) for branch in params["branches"]]
         return [lax.select_n(index, *options) for options in zip(*branches, strict=True)]
     return bind(equation, inputs)
+
+
+def written_out(function: AnyJaxpr, keeps: Callable[[JaxprEqn], bool] = lambda equation: False) -> ClosedJaxpr:
+    """Returns the same function, with the bodies of its calls and all its branches written out.
+
+    Every value is then a variable of one jaxpr, which an analysis can follow. Loops stay as they are, and so does any
+    equation that `keeps` chooses. Each equation still points to the line that gave rise to it. Within a library's
+    function that is the line of the call, since JAX keeps there the line of whichever call it traced first.
+    """
+
+    def inline(is_within_a_library: bool, equation: JaxprEqn, inputs: Sequence[jax.Array]) -> list[jax.Array]:
+        with contextlib.nullcontext() if is_within_a_library else user_context(equation.source_info.traceback):
+            if keeps(equation):
+                return bind(equation, inputs)
+            return bind_inline(equation, inputs, partial(inline, is_within_a_library or calls_a_library(equation)))
+
+    def inlined(*inputs: jax.Array) -> list[jax.Array]:
+        return evaluate(function, inputs, partial(inline, False))
+
+    with jax.enable_x64(True):
+        return jax.make_jaxpr(inlined)(*input_types(function))
+
+
+def input_types(function: AnyJaxpr) -> list[jax.ShapeDtypeStruct]:
+    return [jax.ShapeDtypeStruct(array_type(atom).shape, array_type(atom).dtype) for atom in function.invars]
 
 
 def as_input(value: ArrayLike | None, expected: ShapedArray) -> jax.Array:

@@ -19,15 +19,8 @@ from sdeprob._runtime.interception import Interception
 from sdeprob._tracing.evaluation import bind
 from sdeprob._tracing.jaxprs import Atom, array_type, equations, without_constants
 from sdeprob._tracing.primitives import CUSTOM_DERIVATIVES
+from sdeprob._tracing.sources import JAX_EXPERIMENTAL_FOLDER, is_library_code
 
-_SITE_PACKAGES = os.path.dirname(os.path.dirname(jax.__file__))
-# Each ends with a separator, so that the folder of JAX does not match that of `jaxtyping`.
-_LIBRARY_FOLDERS = (
-    os.path.join(_SITE_PACKAGES, "jax", ""),
-    os.path.join(_SITE_PACKAGES, "numpyro", ""),
-    os.path.join(os.path.dirname(os.path.dirname(__file__)), ""),
-)
-_EXPERIMENTAL_FOLDER = os.path.join(_SITE_PACKAGES, "jax", "experimental", "")
 # These are the jitted functions of `jax.numpy` that take a user's function: `piecewise`, and those of `frompyfunc`.
 _CALLING_A_USERS_FUNCTION = frozenset({"_piecewise", "_call_vectorized", "reduce", "accumulate", "outer"})
 _JAX_RECTIFIERS = ("relu", "relu6")  # networks hold many of these, and their rules come from `defjvps`
@@ -46,11 +39,6 @@ class Fingerprint(NamedTuple):
 
     digest: str
     opaque: tuple[object, ...]  # Python objects that tracing does not look into, such as host callbacks
-
-
-def is_library_code(path: str | None) -> bool:
-    """Returns whether the source file belongs to JAX, NumPyro or this library, and so is not a user's."""
-    return path is not None and path.startswith(_LIBRARY_FOLDERS)
 
 
 def fresh_jaxpr(function: Callable[..., Any], *arguments: Any) -> ClosedJaxpr:
@@ -81,7 +69,7 @@ def fresh_jaxpr(function: Callable[..., Any], *arguments: Any) -> ClosedJaxpr:
 def _may_hold_a_users_code(body: Jaxpr) -> bool:
     """Returns whether an inner jaxpr is a user's function, or a library's that calls one, as `odeint` does."""
     path = body.debug_info.func_filename
-    if not is_library_code(path) or path.startswith(_EXPERIMENTAL_FOLDER):  # type: ignore[union-attr]
+    if not is_library_code(path) or path.startswith(JAX_EXPERIMENTAL_FOLDER):  # type: ignore[union-attr]
         return True
     return body.debug_info.func_name in _CALLING_A_USERS_FUNCTION
 

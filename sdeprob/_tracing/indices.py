@@ -8,7 +8,6 @@
 - It reports an index for which the user has asked for `mode="clip"` or `mode="fill"`.
 """
 
-import os
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from typing import NamedTuple
@@ -17,16 +16,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Jaxpr, JaxprEqn, jaxprs_in_params
-from jax.extend.source_info_util import summarize
 from jax.lax import GatherScatterMode
 
 from sdeprob._runtime.arrays import Array
 from sdeprob._tracing.evaluation import bind_inline, evaluate
-from sdeprob._tracing.fingerprints import is_library_code
 from sdeprob._tracing.jaxprs import AnyJaxpr
 from sdeprob._tracing.loops import LOOPS, run_watched
 from sdeprob._tracing.primitives import CALLS
 from sdeprob._tracing.serial import bind_serially
+from sdeprob._tracing.sources import is_library_code, source_of
 
 _INDEXING = ("dynamic_slice", "dynamic_update_slice", "gather", "scatter")  # the beginnings of primitives' names
 _INLINED = CALLS | {"cond"}
@@ -74,7 +72,7 @@ def indexing_equations(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
                 if name in LOOPS or not is_library_code(body.debug_info.func_filename):
                     yield from indexing_equations(body)
         elif name.startswith(_INDEXING):
-            is_exempt = _allows_any_index(equation) or is_library_code(summarize(equation.source_info))
+            is_exempt = _allows_any_index(equation) or is_library_code(source_of(equation))
             if not is_exempt:
                 yield equation
 
@@ -85,11 +83,6 @@ def _allows_any_index(equation: JaxprEqn) -> bool:
     # JAX has one mode for both: a read fills, which is taken for the user's choice, and a write is dropped.
     is_filled_read = equation.primitive.name == "gather" and mode == GatherScatterMode.FILL_OR_DROP
     return mode == GatherScatterMode.CLIP or is_filled_read
-
-
-def source_line(equation: JaxprEqn) -> str:
-    """Returns where the user wrote the equation, as `file.py:line:column`."""
-    return os.path.basename(summarize(equation.source_info)).partition(" (")[0]
 
 
 def first_misread(jaxpr: Jaxpr, inputs: Sequence[jax.Array]) -> IndexOutOfRange:

@@ -11,8 +11,8 @@ import jax
 from jax.core import ShapedArray
 from jax.extend.core import Jaxpr, JaxprEqn, Var
 
-from sdeprob._tracing.fingerprints import is_library_code
 from sdeprob._tracing.jaxprs import array_type, variables_among
+from sdeprob._tracing.sources import is_library_code
 
 # The law of the numbers that each of these private functions of `jax.random` draws.
 _LAWS = {"_normal": "normal", "_exponential": "exponential", "_uniform": "uniform"}

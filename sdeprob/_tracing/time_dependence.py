@@ -19,9 +19,8 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Var
 
 from sdeprob._runtime.arrays import ArrayLike
-from sdeprob._tracing.evaluation import Reader, bind_inline, evaluate, values_in
+from sdeprob._tracing.evaluation import Reader, input_types, values_in, written_out
 from sdeprob._tracing.jaxprs import (
-    AnyJaxpr,
     Atom,
     array_type,
     equations,
@@ -113,7 +112,7 @@ def _read_loop(loop: JaxprEqn, parts: list[TimeDependence], inputs: Sequence[jax
 
     blanks = []
     for jaxpr, part in zip(jaxprs, parts, strict=True):
-        shapes = jax.eval_shape(part.read, _input_types(jaxpr))
+        shapes = jax.eval_shape(part.read, input_types(jaxpr))
         branches = [jnp.zeros(branch.shape, np.int32) for branch in shapes.branches]
         signals = [jnp.zeros(signal.shape) for signal in shapes.signals]
         blanks.append(Readings(branches, signals, [jnp.full(margin.shape, np.inf, float) for margin in shapes.margins]))
@@ -180,7 +179,10 @@ def time_dependence(jaxpr: Jaxpr, is_unknown: Sequence[bool], state_follows_time
     given.append(_Sources(time=True))
     given.append(_Sources(time=True) if state_follows_time else _Sources(path=True))
     given += [_UNKNOWN] * (len(jaxpr.invars) - len(given))
-    return _Analysis(_inlined(jaxpr), given).dependence()
+    inlined = written_out(jaxpr)
+    analysis = _Analysis(inlined, given)
+    analysis.add_result(inlined.outvars[0])
+    return analysis.dependence()
 
 
 class _Analysis:
@@ -201,8 +203,6 @@ class _Analysis:
                 self.add_loop(equation)
             else:
                 self.add_equation(equation)
-        for result in inlined.outvars:
-            self.add_result(result)
 
     def dependence(self) -> TimeDependence:
         # A random key may follow the time too, but it is not a number.
@@ -225,7 +225,7 @@ class _Analysis:
             return
         body, condition, carried = parts_of(loop)
         parts = [body] if condition is None else [body, condition]
-        inlined = [_inlined(part.jaxpr) for part in parts]
+        inlined = [written_out(part.jaxpr) for part in parts]
         while True:
             analyses = [
                 _Analysis(jaxpr, [sources[place] for place in part.places])
@@ -331,24 +331,6 @@ def _union(parts: Sequence[_Sources]) -> _Sources:
         unknown=any(part.unknown for part in parts),
         constants=frozenset(place for part in parts for place in part.constants),
     )
-
-
-def _inlined(jaxpr: AnyJaxpr) -> ClosedJaxpr:
-    """Returns the same function, with the bodies of its calls and all its branches written out.
-
-    Every value is then a variable of one jaxpr, which the analysis can follow and `read` can look up. Loops stay as
-    they are, and `_Analysis.add_loop` looks inside them.
-    """
-
-    def inline(equation: JaxprEqn, inputs: Sequence[jax.Array]) -> list[jax.Array]:
-        return bind_inline(equation, inputs, inline)
-
-    with jax.enable_x64(True):
-        return jax.make_jaxpr(lambda *inputs: evaluate(jaxpr, inputs, inline))(*_input_types(jaxpr))
-
-
-def _input_types(jaxpr: AnyJaxpr) -> list[jax.ShapeDtypeStruct]:
-    return [jax.ShapeDtypeStruct(array_type(atom).shape, array_type(atom).dtype) for atom in jaxpr.invars]
 
 
 def _is_real(atom: Atom) -> bool:

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Float
 
 from sdeprob._runtime.arrays import Array, as_float, divide
+from sdeprob._runtime.casts import own_casts
 from sdeprob._runtime.entry import public_function
 from sdeprob.errors import ModelError
 from sdeprob.problem.binding import evaluate
@@ -135,7 +136,8 @@ def _as_function_of_point(model: Declaration, argument: str, function: object) -
 
     def at_point(point: Point, **further_names: Array) -> jax.Array:
         scope = {**untracked_scope(model, point), **given(further_names)}
-        result = evaluate(argument, Function(function), scope)
+        with own_casts():
+            result = evaluate(argument, Function(function), scope)
         return jnp.asarray(as_float(result))
 
     return at_point

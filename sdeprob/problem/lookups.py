@@ -18,7 +18,8 @@ from jaxtyping import Float, Int
 
 from sdeprob._runtime.arrays import Array, ArrayLike, is_traced, namespace
 from sdeprob._runtime.compiling import jit
-from sdeprob._tracing.indices import IndexOutOfRange, first_misread, indexing_equations, source_line
+from sdeprob._tracing.indices import IndexOutOfRange, first_misread, indexing_equations
+from sdeprob._tracing.sources import source_line
 from sdeprob.errors import ModelError
 from sdeprob.problem.dates import rounding_of
 from sdeprob.problem.parts import Dated

@@ -5,14 +5,17 @@ import subprocess
 import sys
 import types
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.experimental.ode import odeint
 from numpyro.distributions import Exponential, Normal
 
 import sdeprob as sp
 from sdeprob.problem.build import build_problem, current_problem
+from sdeprob.simulation.events.protocol import Event
 
 LEVEL = 1.0
 
@@ -89,6 +92,12 @@ def assert_equal_problems(left, right):
     jax.tree.map(np.testing.assert_array_equal, left, right)
 
 
+def growth(y, t):
+    return LEVEL * y
+
+
+SCALED = jnp.frompyfunc(lambda x: LEVEL * x, 1, 1)
+
 # Each gives a model's arguments, with one function that reads `LEVEL`.
 PLACES = {
     "a policy": lambda: {"policy": lambda x: LEVEL * x, "reward": lambda action: action},
@@ -105,6 +114,10 @@ PLACES = {
     "a family": lambda: {"terminal_reward": lambda: Normal(1.0) if LEVEL == 1 else Exponential(1.0)},
     "a jump's reward": lambda: {"jumps": [sp.Jumps(1.0, size=1.0, reward=lambda size: LEVEL * size)]},
     "a jitted helper": lambda: {"reward": jax.jit(lambda x: LEVEL * x)},
+    "an inlined helper": lambda: {"reward": jax.jit(lambda x: LEVEL * x, inline=True)},
+    "an ODE": lambda: {"reward": lambda x: odeint(growth, x, jnp.array([0.0, 1.0]))[-1]},
+    "a ufunc": lambda: {"reward": lambda x: SCALED(x)},
+    "a network": lambda: {"reward": eqx.nn.MLP("scalar", "scalar", 2, 1, lambda x: LEVEL * x, key=jax.random.key(0))},
     "a component": lambda: {"x0": {"s": 0.0, "v": 0.0}, "reward": lambda s, v: s if LEVEL == 1 else v},
 }
 
@@ -149,6 +162,87 @@ def test_a_distribution_of_the_users_own_is_sampled_afresh(monkeypatch):
         current_problem(model)
         monkeypatch.setitem(globals(), "LEVEL", LEVEL + 2)
         assert_equal_problems(current_problem(model), build_problem(model))
+
+
+def test_a_prior_of_the_users_own_is_sampled_afresh(monkeypatch):
+    class Level(Normal):
+        def sample(self, key, sample_shape=()):
+            return LEVEL + super().sample(key, sample_shape)
+
+    model = sp.Model(x0=0.0, horizon=1.0, terminal_reward=lambda a: a, params={"a": Level(0.0, 1e-3)})
+    for level in (1.0, 5.0):
+        monkeypatch.setitem(globals(), "LEVEL", level)
+        assert model.evaluate_returns(tol=0.1).mean() == pytest.approx(level, abs=1e-3)
+
+
+def test_a_custom_event_is_read_afresh(monkeypatch):
+    class Rent(Event):
+        is_random = False
+
+        def on_step(self, problem, step, memory, origin):
+            return step.paying(LEVEL * step.length), memory
+
+    model = sp.Model(x0=0.0, events=[Rent()], horizon=1.0)
+    for level in (1.0, 5.0):
+        monkeypatch.setitem(globals(), "LEVEL", level)
+        assert model.evaluate_returns().mean() == pytest.approx(level)
+
+
+@jax.tree_util.register_pytree_node_class
+class Mutable:
+    def __init__(self, level):
+        self.level = level
+
+    def tree_flatten(self):
+        return (self.level,), None
+
+    @classmethod
+    def tree_unflatten(cls, _, leaves):
+        return cls(*leaves)
+
+    def __call__(self, x):
+        return self.level + 0 * x
+
+
+def test_a_pytree_that_is_changed_in_place_is_read_afresh():
+    reward = Mutable(1.0)
+    model = sp.Model(x0=0.0, reward=reward, horizon=1.0).replace(x0=1.0)
+    means = [model.evaluate_returns().mean()]
+    reward.level = np.array(2.0)
+    means.append(model.evaluate_returns().mean())
+    reward.level[...] = 3.0
+    means.append(model.evaluate_returns().mean())
+    assert means == pytest.approx([1, 2, 3])
+
+
+def test_two_rules_from_defjvps_are_two_programs():
+    def with_slope(slope):
+        rounded = jax.custom_jvp(jnp.floor)
+        rounded.defjvps(lambda tangent, result, x: slope * tangent)
+        return build_problem(sp.Model(x0=0.0, reward=lambda x: rounded(x), horizon=1.0)).reward.program
+
+    assert with_slope(3.0) == with_slope(3.0) != with_slope(5.0)
+
+
+@pytest.mark.verify
+def test_an_environment_follows_a_change_between_two_steps(monkeypatch):
+    env = sp.Model(x0=0.0, reward=lambda x: LEVEL + 0 * x, horizon=1.0).to_gymnasium(dt=0.1)
+    env.reset(seed=0)
+    before = env.step(0)[1]
+    monkeypatch.setitem(globals(), "LEVEL", 5.0)
+    assert [before, env.step(0)[1]] == pytest.approx([0.1, 0.5])
+
+
+def test_an_array_is_shared_with_the_users_own_code_in_both_precisions():
+    weights = np.array([1.0, 2.0])
+    users_own = jax.jit(lambda x: weights * x)
+    users_own(jnp.ones(2))  # JAX now keeps a cast in float32
+    weights[:] = [3, 4]
+    unseen = np.array([1.0, 1.0])
+    helper = jax.jit(lambda x: unseen * x)
+    model = sp.Model(x0=np.ones(2), reward=lambda x: (weights * helper(x)).sum(), horizon=1.0)
+    assert model.evaluate_returns().mean() == pytest.approx(7)
+    assert (jnp.ones(2) * unseen).dtype == np.float32
 
 
 def test_a_function_that_has_come_to_fail_is_named(monkeypatch):

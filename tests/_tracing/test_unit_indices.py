@@ -31,7 +31,7 @@ def test_an_index_is_out_of_range_where_numpy_says_so():
     is_outside = (indices < -4) | (indices > 3)
     np.testing.assert_array_equal(misread.matters, is_outside)
     np.testing.assert_array_equal(misread.lookup, np.where(is_outside, 0, -1))
-    assert (np.asarray(misread.size) == 4).all()
+    assert (np.asarray(misread.size)[is_outside] == 4).all()
 
 
 def test_checkify_objects_to_an_entry_that_is_discarded():

@@ -12,8 +12,9 @@ from jax.extend.source_info_util import summarize
 
 from sdeprob._tracing import batching, primitives
 from sdeprob._tracing.evaluation import bind
-from sdeprob._tracing.fingerprints import _ADDRESS, is_library_code
+from sdeprob._tracing.fingerprints import _ADDRESS
 from sdeprob._tracing.jaxprs import PATH_AXIS, equations, scan_layout, traced_for_one_path
+from sdeprob._tracing.sources import is_library_code
 
 NUMBER = jax.ShapeDtypeStruct((), np.float32)
 VECTOR = jax.ShapeDtypeStruct((3,), np.float32)

@@ -11,7 +11,7 @@ from sdeprob._tracing.batching import _result_flags
 from sdeprob._tracing.fingerprints import fingerprint, with_numbers_as_inputs
 from sdeprob._tracing.jaxprs import arithmetic_cost, may_bend, may_jump
 from sdeprob._tracing.random_draws import first_standard_draw
-from sdeprob._tracing.replay import CallLog, NoFingerprint, value_fingerprint
+from sdeprob._tracing.replay import CallLog, NoFingerprint, logged_call, value_fingerprint
 from sdeprob._tracing.time_dependence import marked_as_unsearched, time_dependence
 
 
@@ -116,8 +116,13 @@ def test_what_could_change_unseen_has_no_fingerprint():
 def test_a_log_repeats_each_distinct_call_once_with_its_dicts_in_order():
     seen = []
     log = CallLog()
-    function = log.recording(lambda state: seen.append(list(state)) or state["z"])
-    jax.eval_shape(lambda x: [function({"z": x, "a": x}), function({"z": -x, "a": x})], 1.0)
+
+    def function(state):
+        seen.append(list(state))
+        return state["z"]
+
+    with log.recording():
+        jax.eval_shape(lambda x: [logged_call(function, ({"z": z, "a": x},), {}) for z in (x, -x)], 1.0)
     seen.clear()
     assert log.fingerprint() is not None
     assert seen == [["z", "a"]]
@@ -126,7 +131,8 @@ def test_a_log_repeats_each_distinct_call_once_with_its_dicts_in_order():
 def test_a_log_sees_that_a_function_would_now_be_given_other_arguments():
     bound = functools.partial(lambda x, t=0.0: x + t)
     log = CallLog()
-    jax.eval_shape(lambda x: log.recording(bound)(x=x, t=x), 1.0)
+    with log.recording():
+        jax.eval_shape(lambda x: logged_call(bound, (), {"x": x, "t": x}), 1.0)
     before = log.fingerprint()
     assert log.fingerprint() == before
     bound.keywords["t"] = 1.0

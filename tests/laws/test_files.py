@@ -44,11 +44,11 @@ def test_a_failed_save_leaves_the_old_file_whole(returns, tmp_path, monkeypatch)
     path = tmp_path / "a.nc"
     returns[0].save(path)
 
-    def fill_the_disk(dataset, target, **_):
-        Path(target).write_bytes(b"half")
+    def fill_the_disk(draft, contents):
+        draft.write_text("half")
         raise OSError("No space left on device")
 
-    monkeypatch.setattr(xr.Dataset, "to_netcdf", fill_the_disk)
+    monkeypatch.setattr(Path, "write_bytes", fill_the_disk)
     with pytest.raises(OSError, match="No space"):
         returns[1].save(path)
     assert list(tmp_path.iterdir()) == [path]
@@ -100,14 +100,14 @@ def test_a_checkpoint_of_format_1_goes_on(tmp_path):
 
 
 def test_a_save_keeps_permissions_and_respects_a_read_only_file(returns, tmp_path, monkeypatch):
-    path, modes, write = tmp_path / "law.nc", [], xr.Dataset.to_netcdf
+    path, modes, write = tmp_path / "law.nc", [], Path.write_bytes
     path.touch(0o600)
 
-    def watched(self, draft, **options):
-        write(self, draft, **options)
+    def watched(draft, contents):
+        write(draft, contents)
         modes.append(draft.stat().st_mode & 0o777)
 
-    monkeypatch.setattr(xr.Dataset, "to_netcdf", watched)
+    monkeypatch.setattr(Path, "write_bytes", watched)
     returns.save(path)
     assert modes == [path.stat().st_mode & 0o777] == [0o600]
     path.chmod(0o400)
@@ -123,3 +123,14 @@ def test_format_2_opens_with_parts_and_a_target():
     assert abs(loaded.mean() - 2) <= loaded.error <= 0.2
     assert loaded.covariance().to_numpy() == pytest.approx(np.array([[0, 0], [0, 1]]), abs=0.1)
     assert loaded.parts["fee"].mean() == pytest.approx(2)
+
+
+def test_a_save_spares_other_data_and_expands_the_home_folder(returns, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    (tmp_path / "data.csv").write_text("x\n1\n")
+    with pytest.raises(FileExistsError, match="holds other data"):
+        returns.save("~/data.csv")
+    assert (tmp_path / "data.csv").read_text() == "x\n1\n"
+    for _ in range(2):  # an earlier result may be replaced, whatever its name
+        returns.save("~/result.bin")
+    np.testing.assert_array_equal(sp.load("~/result.bin").mean(), returns.mean())

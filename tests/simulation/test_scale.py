@@ -25,10 +25,10 @@ families.ou()[0].evaluate_returns([0.0, 1.0], solver=sp.{SOLVER}, tol=0.05).save
 """
 
 
-def in_processes(setups, folder):
+def in_processes(setups, folder, script=SCRIPT):
     paths = [folder / f"{index}.nc" for index in range(len(setups))]
     runs = [
-        subprocess.Popen([sys.executable, "-c", SCRIPT.format(setup=setup), path], cwd=ROOT)
+        subprocess.Popen([sys.executable, "-c", script.format(setup=setup), path], cwd=ROOT)
         for setup, path in zip(setups, paths, strict=True)
     ]
     try:
@@ -64,10 +64,39 @@ def test_two_devices_give_the_same_law(in_blocks, tmp_path):
     assert_same(*in_processes([setup], tmp_path), in_blocks)
 
 
-@pytest.mark.verify
-def test_two_hosts_give_the_same_law(in_blocks, tmp_path):
+def two_hosts():
     with socket.create_server(("127.0.0.1", 0)) as free:
         address = f"127.0.0.1:{free.getsockname()[1]}"
     setup = ON_CPU + "jax.distributed.initialize({0!r}, 2, {1}, coordinator_bind_address={0!r})"
-    for returns in in_processes([setup.format(address, rank) for rank in range(2)], tmp_path):
+    return [setup.format(address, rank) for rank in range(2)]
+
+
+@pytest.mark.verify
+def test_two_hosts_give_the_same_law(in_blocks, tmp_path):
+    for returns in in_processes(two_hosts(), tmp_path):
         assert_same(returns, in_blocks)
+
+
+# Each host has a clock that runs at its own rate, and counts another number of cores.
+UNEQUAL_SCRIPT = """
+import itertools, sys, jax
+{setup}
+import sdeprob as sp
+from sdeprob._runtime import clock, threads
+from tests import families
+ticks = itertools.count()
+is_first = jax.process_index() == 0
+threads.THREADS = 2 if is_first else 64
+model = families.ou()[0]
+clock.Stopwatch.seconds = lambda _: 0.0 if is_first else 1e3
+assert model.evaluate_returns(solver=sp.MonteCarlo(), tol=0.003).converged
+clock.Stopwatch.seconds = lambda _: 0.15 * next(ticks) if is_first else 0.0
+model.evaluate_returns(solver=sp.MonteCarlo(), tol=1e-5, budget=1).save(sys.argv[1])
+"""
+
+
+@pytest.mark.verify
+def test_the_first_host_decides_the_sizes_and_when_to_stop(tmp_path):
+    first, second = in_processes(two_hosts(), tmp_path, UNEQUAL_SCRIPT)
+    assert first.solver == second.solver and not first.converged
+    assert_same(first, second)
