@@ -11,7 +11,7 @@ from jax.core import ShapedArray
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var, jaxprs_in_params
 
 from sdeprob._runtime.arrays import ArrayLike
-from sdeprob._tracing.primitives import JUMPS, KINKS, TO_INTEGER
+from sdeprob._tracing.primitives import JUMPS, KINKS, KNOWN, RANKINGS, TO_INTEGER, UNKNOWN
 from sdeprob.errors import SolverError
 
 Atom: TypeAlias = Var | Literal  # an argument of an equation, or a result of a jaxpr
@@ -101,9 +101,10 @@ def operations_on(
 ) -> Iterator[str]:
     """Yields the name of each primitive that lies between the `sources` and the results.
 
-    It looks inside calls, branches and loops, but not at an equation for which `skip` is true. Three kinds of operation
-    are named by their effect on smoothness: a conversion to an integer is `TO_INTEGER`, a division by a constant is
-    `mul`, and a jump inside a function with its own derivative is `max`.
+    It looks inside calls, branches and loops, but not at an equation for which `skip` is true. Some operations are named
+    by their effect on smoothness: a conversion to an integer or the order of a sort is `TO_INTEGER`, and a division by
+    a constant is `mul`. Sorted values are `max`, and so is a jump inside a function with its own derivative. A
+    primitive that is not `KNOWN` is `UNKNOWN`, which counts as a jump.
 
     Callers compare these names with the groups in `primitives.py`, to tell whether a function is smooth in the sources.
     """
@@ -115,16 +116,26 @@ def operations_on(
         is_reached = [not isinstance(atom, Literal) and atom in reached for atom in equation.invars]
         reached.update(equation.outvars)
         if skip is None or not skip(equation):
-            yield from _operations_of(equation, is_reached, skip)
+            yield from _operations_of(equation, is_reached, needed, skip)
 
 
 def _operations_of(
-    equation: JaxprEqn, is_reached: list[bool], skip: Callable[[JaxprEqn], bool] | None
+    equation: JaxprEqn, is_reached: list[bool], needed: set[Var], skip: Callable[[JaxprEqn], bool] | None
 ) -> Iterator[str]:
     """Yields the operations that one equation applies to those of its arguments that are flagged as reached."""
     name = equation.primitive.name
     bodies = list(jaxprs_in_params(equation.params))
-    if name == "custom_jvp_call":
+    # A function of integers alone jumps only where they do, which the operation that made them has reported.
+    reads_a_real = any(
+        jax.dtypes.issubdtype(getattr(atom.aval, "dtype", float), np.inexact)
+        for atom in itertools.compress(equation.invars, is_reached)
+    )
+    if name in RANKINGS and reads_a_real:
+        # The first result is the ranked values. Any other is their indices, or other values in their order.
+        yield "max" if needed.isdisjoint(equation.outvars[1:]) else TO_INTEGER
+    elif name not in KNOWN and reads_a_real:
+        yield UNKNOWN
+    elif name == "custom_jvp_call":
         # Its author vouches for its derivative, whatever branches compute it (softplus, relu), so at worst it bends.
         for operation in operations_on(bodies[0], bodies[0].invars, skip):
             yield "max" if operation in JUMPS else operation

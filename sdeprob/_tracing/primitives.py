@@ -2,13 +2,15 @@
 
 # No primitive has this name. `jaxprs.operations_on` gives it for a conversion to an integer or a boolean.
 TO_INTEGER = "to_integer"
+# Nor has any this one. It stands for a primitive of a real argument that is not in `KNOWN`, and so may do anything.
+UNKNOWN = "unknown"
 
 ORDERINGS = frozenset({"lt", "le", "gt", "ge"})
 COMPARISONS = ORDERINGS | {"eq", "ne"}
 # These give real numbers that jump as their arguments change.
 STAIRCASES = frozenset({"sign", "floor", "ceil", "round", "rem"})
 # The value of these may jump.
-JUMPS = COMPARISONS | STAIRCASES | {"argmax", "argmin", TO_INTEGER}
+JUMPS = COMPARISONS | STAIRCASES | {"argmax", "argmin", TO_INTEGER, UNKNOWN}
 # These are continuous, but their slope may jump.
 KINKS = frozenset({"max", "min", "abs", "clamp", "reduce_max", "reduce_min"})
 # The slope of these may be infinite where their argument is 0.
@@ -40,3 +42,25 @@ SLOWLY_VARYING = AFFINE | {"sqrt", "log", "integer_pow", "square"}
 CUSTOM_DERIVATIVES = frozenset({"custom_jvp_call", "custom_vjp_call"})
 # These call one inner jaxpr once, with their own arguments.
 CALLS = CUSTOM_DERIVATIVES | {"jit", "closed_call", "remat2"}
+
+# These pick among their arguments by size, so their real results have the kinks of a maximum.
+RANKINGS = frozenset({"sort", "top_k", "cummax", "cummin", "reduce_window_max", "reduce_window_min"})
+# What each of these does to smoothness is known: it is in a group above, or it is as smooth as the jaxprs that it
+# holds, or it is smooth wherever it is defined.
+KNOWN = (
+    JUMPS
+    | KINKS
+    | ELEMENTWISE
+    | AFFINE
+    | CALLS
+    | {"cond", "while", "scan", "eval_jaxpr", "custom_linear_solve", "reduce", "reduce_window"}
+    | {"scatter-sub", "scatter-mul", "scatter-min", "scatter-max", "dynamic_update_slice", "tile"}
+    | {"tan", "asin", "acos", "atan", "atan2", "sinh", "cosh", "asinh", "acosh", "atanh", "cbrt", "exp2", "log2"}
+    | {"sinpi", "cospi", "one_minus_square", "polynomial", "fma", "fmuladd", "is_finite", "nextafter"}
+    | {"erf", "erfc", "erf_inv", "lgamma", "digamma", "polygamma", "zeta", "igamma", "igammac", "igamma_grad_a"}
+    | {"bessel_i0e", "bessel_i1e", "regularized_incomplete_beta", "random_gamma"}
+    | {"reduce_prod", "cumprod", "cumlogsumexp", "reduce_window_sum", "conv_general_dilated", "fft"}
+    | {"complex", "real", "imag", "conj", "device_put", "sharding_constraint", "name", "optimization_barrier"}
+    | {"cholesky", "lu", "qr", "geqrf", "householder_product", "svd", "eig", "eigh"}
+    | {"triangular_solve", "tridiagonal_solve"}
+)

@@ -27,6 +27,11 @@ SMOOTHNESS = {
     "abs": (abs, False, True),
     "a step": (lambda x: jnp.where(x > 0, 1.0, 0.0), True, True),
     "a cast": (lambda x: x.astype(int), True, True),
+    "a search": (lambda x: jnp.searchsorted(jnp.array([0.0, 1.0]), x), True, True),
+    "sorted values": (lambda x: jnp.sort(jnp.array([x, -x]))[0], False, True),
+    "the order of a sort": (lambda x: jnp.argsort(jnp.array([x, -x]))[0], True, True),
+    "a callback": (lambda x: jax.pure_callback(np.sin, jax.ShapeDtypeStruct((), x.dtype), x), True, True),
+    "a linear solve": (lambda x: jnp.linalg.solve(jnp.eye(2) + x, jnp.ones(2)), False, False),
     "an unused step": (lambda x: (x > 0, x)[1], False, False),
     "a step in a constant": (lambda x: x * jnp.sign(2.0), False, False),
 }
