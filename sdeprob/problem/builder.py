@@ -436,7 +436,8 @@ class Builder(NamedTuple):
             for excess, schedule in parts:
                 traced_excess = unchecked.traced(argument, excess, scope=policy_scope)
                 dates = None if schedule is None else self._counted_from_t0(schedule)
-                yield Absorber(traced_excess, payment, dates, stop.name or argument)
+                acts_at_start = rule is not None and rule.acts_at_start[which]
+                yield Absorber(traced_excess, payment, dates, stop.name or argument, acts_at_start)
 
     def _counted_from_t0(self, schedule: Schedule) -> Schedule:
         """Returns the schedule with its period, if it has one, counted from the model's `t0`."""

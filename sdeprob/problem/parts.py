@@ -157,12 +157,24 @@ class Absorber:
         payment: What that ending pays.
         schedule: The dates on which it is watched. With `None` it is watched all the time.
         name: The label of the ending.
+        acts_at_start: Whether its listed dates stand for all times, and so include the one at which a path starts.
     """
 
     excess: Level | Traced
     payment: Payment
     schedule: Schedule | None
     name: str = static()
+    acts_at_start: bool = static(default=False)
+
+    def is_due_at_start(self, t: ArrayLike) -> ArrayLike:
+        """Returns whether it is watched as a path starts at `t`, although a date at a start has otherwise passed.
+
+        Its first date is the start for which it was made, and stands for any start before the second.
+        """
+        if not self.acts_at_start:
+            return False
+        assert self.schedule is not None and self.schedule.times is not None
+        return t < self.schedule.times[1]
 
     def normal(self, point: Point) -> Float[Array, " d"]:
         """Returns the gradient of the excess, which points into the absorbing region and need not have length 1."""

@@ -80,6 +80,8 @@ class StoppingRule(Policy):
     schedules: tuple[Schedule | None, ...]  # for each right, the dates on which it is due, if there are any
     reported: Float[Array, "bound column"]  # the table that `bounds` shows
     is_watched: tuple[bool, ...] = eqx.field(static=True)  # for each right, whether it is also considered all the time
+    # For each right, whether it may be used at any time but is considered only on dates, of which `t0` is the first.
+    acts_at_start: tuple[bool, ...] = eqx.field(static=True)
     names: tuple[str, ...] = eqx.field(static=True)  # for each right, the name of its ending
     # This is `None` in the user's rule. In a copy that serves as an absorber's excess, it holds the index of the right,
     # and whether the absorber is the one for that right's dates.

@@ -171,6 +171,7 @@ class StoppingProblem(NamedTuple):
             "schedules": tuple(schedules),
             "reported": np.full((2, 2), np.nan),  # the bounds are filled in once the rule has been valued
             "is_watched": tuple((self.is_anytime & is_watched).tolist()),
+            "acts_at_start": tuple((self.is_anytime & (not is_watched)).tolist()),
             "names": tuple(stop.name or argument for argument, stop in stops.items()),
             "shown": None,
         }

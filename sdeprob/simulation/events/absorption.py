@@ -86,8 +86,9 @@ class Absorption(Event):
         """Ends a path that has landed beyond a barrier, or that is beyond another absorber on one of its dates.
 
         `due` has the dates of a breakpoint. It is `None` at the path's start and after an interruption, where only the
-        barriers are tested. A barrier is read from inside the step that follows, since the path goes on under it. An
-        absorber with dates is read on the date itself, and spares a path that is exactly on its boundary.
+        barriers are tested, and at the start an absorber that `acts_at_start`. A barrier is read from inside the step
+        that follows, since the path goes on under it. An absorber with dates is read on the date itself, and spares a
+        path that is exactly on its boundary.
         """
         point = state.point(problem)
         ending = jnp.int32(ALIVE)
@@ -102,6 +103,9 @@ class Absorption(Event):
                 on_the_date = dataclasses.replace(problem, side_offset=None).floored(point._replace(t=due.t))
                 is_watched = due.count[schedule] > 0
                 ending = jnp.where(is_watched & (absorber.excess(on_the_date) > 0), index, ending)
+            elif absorber.acts_at_start:
+                is_watched = (state.interruptions == 0) & absorber.is_due_at_start(point.t)
+                ending = jnp.where(is_watched & (absorber.excess(point) > 0), index, ending)
         ending = jnp.where(state.is_alive, ending, state.ending)
         # The length of 0 tells `finalise` that there is no crossing to find within a step.
         return state._replace(ending=ending), memory._replace(length=jnp.zeros(()))
