@@ -49,6 +49,8 @@ class Task(NamedTuple):
             the two that follow.
         extra_starts: Further starts that the solution must cover, though not to the tolerance.
         kept: The times at which to keep the solution.
+        shortfall: How far the mean under the model's stopping rule may be below the best, from each start. Only
+            `evaluate_returns` sets it.
     """
 
     problem: Any
@@ -63,6 +65,7 @@ class Task(NamedTuple):
     times: Float[Array, " start"] | None = None
     extra_starts: Float[Array, "other d"] | None = None
     kept: Float[Array, " time"] | None = None
+    shortfall: Float[Array, " start"] | None = None
 
     @property
     def is_chain(self) -> bool:
@@ -98,6 +101,14 @@ UNSEEN = ErrorSource(
 FAR_TAIL = ErrorSource("far tail", advice="It does not resolve so small a chance: use sp.MonteCarlo().")
 MEAN = ErrorSource("mean")  # the error that an independent value of the mean shows, beyond that of the other sources
 ALL_SOURCES = ErrorSource("all sources")
+STOPPING_RULE = ErrorSource(
+    "stopping rule",
+    size="",
+    advice=(
+        "The stopping rule may be that far short of the best: raise effort in optimize_policy, and give it over= for "
+        "starts far from x0. For the return of this very rule, use replace(policy=model.policy.fixed())."
+    ),
+)
 
 Errors = dict[ErrorSource, Float[Array, " start"]]  # they are in the measure of `sp.distance`, unless said otherwise
 # These say how far each source may have moved each cell of the law. A source may have several rows, one for each form
@@ -187,6 +198,15 @@ class Solution(NamedTuple):
         """Returns the solution with one more source of error, of which only the size is known."""
         added_shifts = {source: shift_and_dilation(self.law, error)}
         return self._replace(errors=self.errors | {source: error}, bias=lambda: self.shifts() | added_shifts)
+
+    def with_shortfall(self, task: Task) -> "Solution":
+        """Returns the solution with the error of the task's stopping rule, if it has one, which no size reduces."""
+        if task.shortfall is None or self.failure:
+            return self
+        solution = self.with_error(STOPPING_RULE, relative(task.shortfall, self.law.scale()))
+        if self.target_errors is None:
+            return solution
+        return solution._replace(target_errors=self.target_errors | {STOPPING_RULE: task.shortfall})
 
     def for_target(self, task: Task) -> "Solution":
         """Returns the solution with the errors of the task's target, if it has one, in place of the whole law's.

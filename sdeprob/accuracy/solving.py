@@ -16,7 +16,7 @@ from sdeprob.accuracy.gradients import with_first_order_only
 from sdeprob.accuracy.mixtures import with_rare_components
 from sdeprob.accuracy.refinement import first_run_limit, refine
 from sdeprob.accuracy.sizes import Sizes, count_of, sizes_of
-from sdeprob.accuracy.solution import ALL_SOURCES, Solution, Task
+from sdeprob.accuracy.solution import ALL_SOURCES, STOPPING_RULE, Solution, Task
 from sdeprob.accuracy.solver import Solver
 from sdeprob.errors import BudgetError, SolverError, warn
 from sdeprob.laws.empirical import rebinned
@@ -63,12 +63,12 @@ def solve(estimator: Estimator, budget: float, progress: bool | None) -> Outcome
     first = estimator.first(budget)
     # Traced errors cannot steer a loop in Python, so there is one run, at the sizes that the user fixed.
     if task.is_traced:
-        solution = traced_run(estimator, first).for_target(task)
+        solution = traced_run(estimator, first).with_shortfall(task).for_target(task)
         law, draws = with_first_order_only(task.problem, (solution.law, solution.draws))
         return Outcome(task, estimator.solver_at(first), first, solution._replace(law=law, draws=draws))
 
     def run(sizes: Sizes, report: OnProgress) -> Solution:
-        return with_rare_components(estimator.run(sizes, report), task).for_target(task)
+        return with_rare_components(estimator.run(sizes, report), task).with_shortfall(task).for_target(task)
 
     def finer(sizes: Sizes, solution: Solution, budget: float) -> Sizes | None:
         return None if _is_out_of_reach(task, solution) else estimator.finer(sizes, solution, budget)
@@ -165,6 +165,8 @@ def _advice(estimator: Estimator, sizes: Sizes, solution: Solution, start: int, 
     `start` is the index of the worst start, and `bar` is the target's error bar there.
     """
     task = estimator.task
+    if max(solution.errors, key=solution.worst) is STOPPING_RULE:
+        return str(STOPPING_RULE.advice)
     advice = estimator.advice(sizes, solution)
     if task.bound is None:
         return advice

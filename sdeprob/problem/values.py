@@ -58,6 +58,11 @@ class Function(eqx.Module):
         """The `bounds` of a stopping rule, so that users can read `model.policy.bounds`."""
         return self.original.bounds
 
+    @property
+    def fixed(self) -> Any:
+        """The `fixed` method of a stopping rule, so that users can call `model.policy.fixed()`."""
+        return self.original.fixed
+
     def __repr__(self) -> str:
         return repr(self.original)
 
