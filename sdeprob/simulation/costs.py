@@ -17,7 +17,7 @@ import numpy as np
 
 from sdeprob._runtime import devices, threads
 from sdeprob._runtime.caching import kept_with_first
-from sdeprob.problem.parts import Noise
+from sdeprob.problem.parts import Level, Noise
 from sdeprob.problem.problem import FullProblem
 from sdeprob.simulation import threefry
 from sdeprob.simulation.backends import log_refusal
@@ -31,6 +31,7 @@ from sdeprob.simulation.step import channels
 _NORMAL_NANOSECONDS = 2  # for each normal that is drawn
 _OPERATION_NANOSECONDS = 0.2  # for each arithmetic operation
 _BOUNDARY_NANOSECONDS = 8  # for each boundary or running extreme, which also takes 1 for each component of the state
+_REGION_EVALUATIONS = 6  # of a region's function in a step: its value at both ends, and its gradient at twice that cost
 _STEP_OPERATIONS = 6  # of the scheme itself, for each component
 _EVALUATION_OPERATIONS = 4  # of the scheme, for each component and each evaluation of the diffusion
 _PRODUCT_GAIN = 4  # the speed of an operation within a matrix product, over that of any other
@@ -186,7 +187,8 @@ def _uninterrupted_seconds(problem: FullProblem, scheme: Scheme) -> float:
     """Returns the time of one step of one path in XLA on two CPU cores, if nothing can interrupt it.
 
     It counts the normals, the drift, the diffusion, the reward and a flat amount for each boundary or running extreme.
-    The discount rate, dated events and the boundaries' own functions are not counted.
+    It also counts the function of each region that is watched all the time, such as that of a stopping rule. The
+    discount rate, dated events and the other boundaries' own functions are not counted.
     """
     normals = channels(problem, scheme, events_of(problem)).total
     # A step evaluates the drift twice, and the reward once.
@@ -194,6 +196,8 @@ def _uninterrupted_seconds(problem: FullProblem, scheme: Scheme) -> float:
     operations += _STEP_OPERATIONS * problem.dimension
     if problem.noise is not None:
         operations += _noise_operations(problem.noise, problem.dimension)
+    regions = [barrier.excess for barrier in problem.barriers if not isinstance(barrier.excess, Level)]
+    operations += _REGION_EVALUATIONS * sum(region.program.cost for region in regions)
     boundaries = len(problem.absorbers) + len(problem.reflectors) + len(problem.tracks)
     nanoseconds = (
         _NORMAL_NANOSECONDS * normals
