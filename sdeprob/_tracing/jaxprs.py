@@ -101,10 +101,10 @@ def operations_on(
 ) -> Iterator[str]:
     """Yields the name of each primitive that lies between the `sources` and the results.
 
-    It looks inside calls, branches and loops, but not at an equation for which `skip` is true. Some operations are named
-    by their effect on smoothness: a conversion to an integer or the order of a sort is `TO_INTEGER`, and a division by
-    a constant is `mul`. Sorted values are `max`, and so is a jump inside a function with its own derivative. A
-    primitive that is not `KNOWN` is `UNKNOWN`, which counts as a jump.
+    It looks inside calls, branches and loops, but not at an equation for which `skip` is true. Some operations are
+    named by their effect on smoothness: a conversion to an integer or the order of a sort is `TO_INTEGER`, and a
+    division by a constant is `mul`. Sorted values are `max`, and so is a jump inside a function with its own
+    derivative. A primitive that is not `KNOWN` is `UNKNOWN`, which counts as a jump.
 
     Callers compare these names with the groups in `primitives.py`, to tell whether a function is smooth in the sources.
     """

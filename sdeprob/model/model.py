@@ -14,7 +14,7 @@ import jax
 import numpy as np
 from jaxtyping import Float
 
-from sdeprob._runtime.arrays import Array, as_key_data, is_staging, is_traced, positive_number, whole_number
+from sdeprob._runtime.arrays import Array, KeyData, as_key_data, is_staging, is_traced, positive_number, whole_number
 from sdeprob._runtime.labels import Labelled, is_series, labels_of, order_of
 from sdeprob.accuracy.refinement import DEFAULT_BUDGET
 from sdeprob.accuracy.solution import Task
@@ -23,6 +23,7 @@ from sdeprob.analysis.exit_times import ExitTimes, find_exit_times
 from sdeprob.analysis.fields.building import solve_field
 from sdeprob.analysis.fields.field import ReturnField
 from sdeprob.analysis.sample_paths import Paths, sample_paths
+from sdeprob.analysis.sensitivities.steep_steps import refusing_steep_steps
 from sdeprob.errors import ModelError, SolverError, warn
 from sdeprob.inference.draws import joint_draws
 from sdeprob.inference.fit import Fit
@@ -40,6 +41,7 @@ from sdeprob.problem.build import (
     problem_in_float32,
     with_its_start,
 )
+from sdeprob.problem.contracts import KEEPING_A_RULE, contract_of, has_contract, with_its_rule_checked
 from sdeprob.problem.declaration import Declaration
 from sdeprob.problem.events import refuse_custom_events
 from sdeprob.problem.generator import generator_of, quantile_residual_of
@@ -47,6 +49,7 @@ from sdeprob.problem.policy import Override, held
 from sdeprob.problem.problem import FullProblem
 from sdeprob.problem.start import is_plain
 from sdeprob.problem.state import Layout
+from sdeprob.problem.stopping import Optimality, optimality_of, rule_of, with_rule
 from sdeprob.solvers import choice
 from sdeprob.solvers.hjb import HJB
 from sdeprob.solvers.monte_carlo import MonteCarlo
@@ -109,12 +112,16 @@ class Model(Declaration):
         """Traces every coefficient once, so that a mistake shows when the model is declared. Equinox calls this."""
         with jax.enable_x64(True):
             build_problem(self, check=True)
+        with_its_rule_checked(self)
 
     def __repr__(self) -> str:
         return as_text(self, one_argument_per_line=True)
 
     def replace(self, **changes: Any) -> Self:
         """Returns a copy with these arguments changed. `params={...}` changes only the parameters that it names.
+
+        If the model has the best rule for a `Stop`, and the changes matter to it, the rule is found again for the copy.
+        Where that cannot be done, as for uncertain parameters, the copy has no rule. A `fixed()` rule stays as it is.
 
         Example:
             >>> float(model.replace(x0=2.0).x0)
@@ -131,6 +138,9 @@ class Model(Declaration):
             # A model takes a rate or a factor but not both, and an earlier factor was stored as the rate.
             del arguments["discount_rate"]
 
+        optimality = None if "policy" in changes else optimality_of(self)
+        if optimality is not None:
+            arguments["policy"] = None
         arguments |= changes
         arguments["x0"] = _in_the_order_of(layout, arguments["x0"])
         if isinstance(arguments["params"], Mapping) or is_series(arguments["params"]):
@@ -142,7 +152,7 @@ class Model(Declaration):
             for name in model.params:
                 if name not in self.params:
                     raise ModelError(f"params has no {name!r} to replace. {values.suggestion(name, self.params)}")
-        return model
+        return model if optimality is None else self._passing_its_rule_to(model, optimality)
 
     def evaluate_returns(
         self,
@@ -197,6 +207,10 @@ class Model(Declaration):
                 problem = with_its_start(self, problem)
             in_float32 = partial(problem_in_float32, self, override, uses_its_own_start)
             task = Task(problem, _as_rows(starts), tol, key, is_traced=traced, in_float32=in_float32, **goal)
+            if (optimality := optimality_of(self)) is not None:
+                task = task._replace(shortfall=optimality.shortfalls(task.starts))
+            if traced:
+                task = refusing_steep_steps(task, self._starts(None))
             if problem.parts and not traced:
                 task = task._replace(of_a_part=partial(build_problem_of_a_part, self, override, problem))
             check_lookups_on_paths(task)
@@ -237,6 +251,8 @@ class Model(Declaration):
             # A field holds the laws from fixed states, so an uncertain `x0` is not drawn: `start` is its typical value.
             task = Task(problem, start[None], tol, key)
             check_lookups_on_paths(task)
+            if region is not None:
+                self._check_rule_covers("over", region)
             tabulated = solve_field(solver, task, _on_the_host(region), budget, progress)
         return tabulated.as_field(self._layout, np.asarray(start), is_stationary=not problem.is_timed)
 
@@ -279,6 +295,7 @@ class Model(Declaration):
             if x0 is None:
                 problem = with_its_start(self, problem)
             task = Task(problem, _as_rows(starts), tol, key, bound=bound)
+            self._check_rule_covers("x0", task.starts)
             check_lookups_on_paths(task)
             return find_exit_times(solver, task, starts.shape[:-1], target, budget, progress)
 
@@ -296,7 +313,8 @@ class Model(Declaration):
     ) -> "pd.DataFrame":
         """Computes derivatives of a statistic of the return, with error bars that include bias.
 
-        It picks a method that is sound for the model. The other arguments are as for `evaluate_returns`.
+        It picks a method that is sound for the model. Dates stay where they are as `t0` moves, and the best rule for a
+        `Stop` moves with the number that is varied. The other arguments are as for `evaluate_returns`.
 
         Args:
             wrt: The names of the numbers to vary: `"x0"`, keys of a dict state, keys of `params`, or `"t0"`. The
@@ -316,6 +334,7 @@ class Model(Declaration):
         """
         from sdeprob.analysis.sensitivities.choice import find_sensitivities
         from sdeprob.analysis.sensitivities.inputs import named_inputs
+        from sdeprob.control.stopping.bumped import BumpedStopping
 
         if isinstance(order, bool) or np.ndim(order) or order not in (1, 2):
             raise ValueError(f"order must be 1 or 2; got {order!r}.")
@@ -328,7 +347,9 @@ class Model(Declaration):
         with self._concrete_problem("sensitivities", start, key) as problem:
             task = Task(with_its_start(self, problem), start[None], DEFAULT_TOL, key, target=target)
             check_lookups_on_paths(task)
-            return find_sensitivities(self, task, inputs, int(order), bound, budget, progress)
+            optimality = optimality_of(self)
+            stopping = None if optimality is None else BumpedStopping(self, np.asarray(start), optimality)
+            return find_sensitivities(self, task, inputs, int(order), bound, budget, progress, stopping)
 
     def value_at(
         self,
@@ -376,6 +397,7 @@ class Model(Declaration):
         starts = self._starts(x0)
         key = as_key_data(seed)
         with self._concrete_problem("simulate", starts, key, times) as problem:
+            self._check_rule_covers("x0", _as_rows(starts))
             with_a_start = with_its_start(self, problem) if x0 is None else problem
             simulated = sample_paths(with_a_start, np.asarray(starts), times, paths, key)
             task = Task(problem, _as_rows(starts), 1.0, key)  # the check does not read the tolerance
@@ -526,26 +548,9 @@ class Model(Declaration):
             >>> float(steering.optimize_policy().policy(0.5))
             -1.0
         """
-        from sdeprob.control.choice import best_policy
-        from sdeprob.control.stopping.choice import best_rule
-
-        refuse_custom_events("optimize_policy", self.events)
         effort = positive_number("effort", effort)
-        start = self._starts(None)
-        key = as_key_data(seed)
         region = None if over is None else self._layout.flatten_region("over", over)
-        # `_concrete_problem` cannot make this check, since it refuses a model that has no policy yet.
-        if is_staging() or is_traced(self, key, region):
-            raise SolverError("optimize_policy chooses its own sizes, so it cannot run under jit, vmap or grad.")
-        with jax.enable_x64(True):
-            uncontrolled = self.replace(policy=None)
-            problem = build_problem(uncontrolled)
-            choice.require_an_end(problem)
-            if (self._stops or objective) and with_its_start(self, problem).start is not None:
-                raise ModelError("A Stop or an objective is optimized from one start, and x0 is uncertain: fix it.")
-            optimize = best_rule if self._stops else best_policy
-            policy = optimize(uncontrolled, np.asarray(start), _on_the_host(region), objective, effort, key, progress)
-            return self.replace(policy=policy)
+        return self._optimized(objective, region, as_key_data(seed), effort, progress)
 
     def to_gymnasium(
         self, dt: Any, *, over: tuple[Any, Any] | None = None, until: float | None = None, substeps: int | None = None
@@ -640,13 +645,67 @@ class Model(Declaration):
             warn(warning)
         return Fit(fitted_model(self, posterior), posterior)
 
+    def _optimized(
+        self,
+        objective: CVaR | None,
+        region: Float[Array, "2 d"] | None,
+        key: KeyData,
+        effort: float,
+        progress: bool | None,
+    ) -> Self:
+        """Does the work of `optimize_policy`, for arguments that have been checked."""
+        from sdeprob.control.choice import best_policy
+        from sdeprob.control.stopping.choice import best_rule
+
+        refuse_custom_events("optimize_policy", self.events)
+        start = self._starts(None)
+        # `_concrete_problem` cannot make this check, since it refuses a model that has no policy yet.
+        if is_staging() or is_traced(self, key, region):
+            raise SolverError("optimize_policy chooses its own sizes, so it cannot run under jit, vmap or grad.")
+        # `replace` may have just found this very rule.
+        found = optimality_of(self)
+        if found and not objective and found.has_settings(region, effort, key) and has_contract(self, found.contract):
+            return self
+        with jax.enable_x64(True):
+            uncontrolled = self.replace(policy=None)
+            problem = build_problem(uncontrolled)
+            choice.require_an_end(problem)
+            if (self._stops or objective) and with_its_start(self, problem).start is not None:
+                raise ModelError("A Stop or an objective is optimized from one start, and x0 is uncertain: fix it.")
+            optimize = best_rule if self._stops else best_policy
+            policy = optimize(uncontrolled, np.asarray(start), _on_the_host(region), objective, effort, key, progress)
+            return self.replace(policy=policy)
+
+    def _passing_its_rule_to(self, changed: Self, optimality: Optimality) -> Self:
+        """Returns a changed model that has no rule yet, with its best rule if `optimize_policy` could find that."""
+        if has_contract(changed, optimality.contract):
+            return with_rule(changed, rule_of(self))
+        if not changed._stops or is_traced(optimality) or contract_of(changed) is None:
+            return changed
+        over = optimality.over if changed._layout == self._layout else None
+        try:
+            return changed._optimized(None, over, optimality.key, float(optimality.effort), progress=None)
+        except (ModelError, SolverError):  # the next call asks for `optimize_policy`, which then gives the reason
+            return changed
+
+    def _check_rule_covers(self, argument: str, starts: Float[Array, "start d"]) -> None:
+        """Warns if the model's best stopping rule was not solved for all of these starts."""
+        optimality = optimality_of(self)
+        if optimality is not None and not optimality.covers(starts).all():
+            warn(
+                f"{argument} reaches beyond the starts for which the stopping rule was found, so the rule may be poor "
+                "there. Give optimize_policy a region that covers it, as over=(low, high)."
+            )
+
     def _closed(self) -> Self:
-        """Returns the model itself, or refuses it if it leaves a decision open: an action, or when to stop."""
+        """Returns the model, or refuses it if it leaves a decision open, or has the stopping rule of another model."""
         if self.actions is not None and self.policy is None:
             raise ModelError("The model has actions but no policy to choose among them: give policy=.")
         if self._stops and self.policy is None:
-            raise ModelError("The model has a Stop but no rule for using it: call optimize_policy() first.")
-        return self
+            raise ModelError(
+                f"The model has a Stop but no rule for using it: call optimize_policy() first. {KEEPING_A_RULE}"
+            )
+        return with_its_rule_checked(self)
 
     def _starts(self, x0: object) -> Float[Array, "*batch d"]:
         """Returns the user's `x0` as flat states. For `None` it is the model's own start, or a typical value of it."""

@@ -9,15 +9,15 @@ at all times, and is due on the dates on which the rule considers it.
 
 import abc
 import dataclasses
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Bool, Float
+from jaxtyping import Bool, Float, UInt32
 
-from sdeprob._runtime.arrays import Array
+from sdeprob._runtime.arrays import Array, KeyData, namespace
 from sdeprob.errors import ModelError
 from sdeprob.laws.axes import finished, literal, panels
 from sdeprob.laws.display import rounded
@@ -30,12 +30,15 @@ from sdeprob.problem.rewards import summed
 from sdeprob.problem.scope import state_scope
 from sdeprob.problem.state import Layout
 from sdeprob.problem.tracing import Point
+from sdeprob.problem.values import Function
 
 if TYPE_CHECKING:
     import pandas as pd
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
     from matplotlib.typing import ColorType
+
+ModelType = TypeVar("ModelType", bound=Declaration)
 
 _SAME_TIME = 1e-6  # a time within this relative distance of a date counts as that date
 
@@ -68,8 +71,58 @@ class Rights(eqx.Module):
         return jnp.stack(amounts)
 
 
+class Contract(eqx.Module):
+    """What a model without its rule computes. A rule is the best one only for the contract that it was found for.
+
+    Attributes:
+        digest: A hash of the traced problem's structure and of its coefficients' operations.
+        numbers: All the numbers of that problem, and its start. They include those that functions close over.
+        declared: The numbers of the model's own arguments, which can be compared even under `jit`.
+    """
+
+    digest: UInt32[Array, " word"]
+    numbers: Float[Array, " number"]
+    declared: Float[Array, " declared"]
+
+
+class Optimality(eqx.Module):
+    """What a rule is the best for, how it was found, and how good it is.
+
+    Attributes:
+        contract: The model for which it was found.
+        over: The region that was given to `optimize_policy`.
+        effort: The effort that was given to it.
+        key: The seed that was given to it.
+        covered: The low and the high corner of the box of starts for which the rule was solved.
+        reported: The table that `StoppingRule.bounds` shows.
+        shortfall: How far the rule's mean return from `x0` may be below the best.
+    """
+
+    contract: Contract
+    over: Float[Array, "2 d"] | None
+    effort: Float[Array, ""]
+    key: KeyData
+    covered: Float[Array, "2 d"]
+    reported: Float[Array, "bound column"]
+    shortfall: Float[Array, ""]
+
+    def has_settings(self, over: Float[Array, "2 d"] | None, effort: float, key: KeyData) -> bool:
+        """Returns whether the rule was found with these arguments of `optimize_policy`."""
+        pairs = ((self.over, over), (self.effort, effort), (self.key, key))
+        return all(np.array_equal(np.asarray(own), np.asarray(given)) for own, given in pairs)
+
+    def covers(self, starts: Float[Array, "start d"]) -> Bool[Array, " start"]:
+        """Returns whether the rule was solved for each of these starts."""
+        low, high = self.covered[:, : starts.shape[-1]]
+        return ((starts >= low) & (starts <= high)).all(-1)
+
+    def shortfalls(self, starts: Float[Array, "start d"]) -> Float[Array, " start"]:
+        """Returns the shortfall from each start. It is infinite, for unknown, where the rule was not solved for."""
+        return namespace(self, starts).where(self.covers(starts), self.shortfall, np.inf)
+
+
 class StoppingRule(Policy):
-    """When to stop: a fixed function of the state and the time, which gives true where a `Stop` is to be used.
+    """When to stop: a function of the state and the time, which gives true where a `Stop` is to be used.
 
     For a `Stop` with dates, it gives the decision on the date nearest to `t`.
     """
@@ -78,7 +131,7 @@ class StoppingRule(Policy):
     dates: Float[Array, " date"]  # the dates on which any right is considered
     is_due: Bool[Array, "date right"]  # whether the right is considered on the date
     schedules: tuple[Schedule | None, ...]  # for each right, the dates on which it is due, if there are any
-    reported: Float[Array, "bound column"]  # the table that `bounds` shows
+    optimality: Optimality | None  # it is `None` for a `fixed` rule, which makes no claim to be the best
     is_watched: tuple[bool, ...] = eqx.field(static=True)  # for each right, whether it is also considered all the time
     # For each right, whether it may be used at any time but is considered only on dates, of which `t0` is the first.
     acts_at_start: tuple[bool, ...] = eqx.field(static=True)
@@ -95,7 +148,17 @@ class StoppingRule(Policy):
         """
         import pandas as pd
 
-        return pd.DataFrame(np.asarray(self.reported), index=["lower", "upper"], columns=["value", "error"])
+        if self.optimality is None:
+            raise ModelError("A fixed rule has no bounds: call optimize_policy() for the best rule and its bounds.")
+        reported = np.asarray(self.optimality.reported)
+        return pd.DataFrame(reported, index=["lower", "upper"], columns=["value", "error"])
+
+    def fixed(self) -> "StoppingRule":
+        """Returns the same decisions as a policy of your own, which stays as it is when the model changes.
+
+        Give it as `policy=`. Results are then those of following it, and say nothing of the best rule.
+        """
+        return dataclasses.replace(self, optimality=None)
 
     def plot(self, t: float | None = None, *, ax: Any = None, label: str | None = None) -> "Figure":  # type: ignore[override]
         """The exercise boundary: against time, or over the first two components at `t`, with the rest at `x0`."""
@@ -110,9 +173,12 @@ class StoppingRule(Policy):
         return finished(axes)
 
     def __repr__(self) -> str:
-        if not isinstance(self.reported, np.ndarray):  # it may be traced
+        if self.optimality is None:
+            return "StoppingRule(fixed)"
+        reported = self.optimality.reported
+        if not isinstance(reported, np.ndarray):  # it may be traced
             return "StoppingRule"
-        lower, upper = (f"{rounded(value, error)} ± {error:.2g}" for value, error in self.reported.tolist())
+        lower, upper = (f"{rounded(value, error)} ± {error:.2g}" for value, error in reported.tolist())
         return f"StoppingRule(worth {lower}; no rule is worth more than {upper})"
 
     @abc.abstractmethod
@@ -199,6 +265,18 @@ def rule_of(model: Declaration) -> StoppingRule | None:
             "policy is a rule for other Stops, or for another state: give policy=None, and optimize again."
         )
     return policy
+
+
+def optimality_of(model: Declaration) -> Optimality | None:
+    """Returns what the model's stopping rule claims to be the best for, if it has a rule that is not `fixed`."""
+    rule = rule_of(model)
+    return None if rule is None else rule.optimality
+
+
+def with_rule(model: ModelType, rule: StoppingRule | None) -> ModelType:
+    """Returns the model with this rule, or with none. Unlike `Model.replace`, it checks and traces nothing."""
+    policy = None if rule is None else Function(rule)
+    return eqx.tree_at(lambda model: model.policy, model, policy, is_leaf=lambda node: node is None)
 
 
 def _default_label(rule: StoppingRule, right: int) -> str:

@@ -18,13 +18,16 @@ from sdeprob.analysis.sensitivities import pathwise
 from sdeprob.analysis.sensitivities.derivatives import Derivatives, SensitivityRequest
 from sdeprob.analysis.sensitivities.differences import BUMP, by_differences
 from sdeprob.analysis.sensitivities.inputs import TIME, BumpableModel, Input, Scenario
-from sdeprob.analysis.sensitivities.valuations import GridValuation, PathValuation
+from sdeprob.analysis.sensitivities.moving_rule import RULE, with_a_moving_rule
+from sdeprob.analysis.sensitivities.steep_steps import steep_arguments, with_steps_as_jumps
+from sdeprob.analysis.sensitivities.valuations import GridValuation, ObstacleValuation, PathValuation, StoppingSolver
 from sdeprob.errors import warn
-from sdeprob.laws.quantiles import QuantileFunction
+from sdeprob.laws.quantiles import QuantileFunction, relative
 from sdeprob.laws.statistics import Mean, Probability
 from sdeprob.laws.targets import Bound, Target
 from sdeprob.problem.declaration import Declaration
 from sdeprob.problem.problem import FullProblem
+from sdeprob.problem.stopping import with_rule
 from sdeprob.simulation.time_scales import rates_at
 from sdeprob.solvers import choice
 from sdeprob.solvers.hjb import HJB
@@ -39,6 +42,7 @@ _PILOT_TOL = 0.05
 _PILOT_SHARE = 0.1  # of the budget
 _LEAST_SHARE_LEFT = 0.2  # of the budget, for the methods, even after a pilot run that has overrun its own share
 _UNRESOLVED_ERROR = 0.5  # of the spread: if the pilot run's paths miss so much, none of their derivatives is trusted
+_HELD_RULE_SHARE = 0.4  # of the bound and of the budget, for derivatives to which a rule's movement is then added
 _MOST_NAMED_MISSES = 6  # in a warning
 _UNRESOLVED_RETURN = ErrorSource("the return itself")
 
@@ -63,14 +67,26 @@ class _SensitivityAttempt(NamedTuple):
 
 
 def find_sensitivities(
-    model: Declaration, task: Task, inputs: list[Input], order: int, bound: Bound, budget: float, progress: bool | None
+    model: Declaration,
+    task: Task,
+    inputs: list[Input],
+    order: int,
+    bound: Bound,
+    budget: float,
+    progress: bool | None,
+    stopping: StoppingSolver | None,
 ) -> "pd.DataFrame":
-    """Returns the result of `Model.sensitivities`: the derivatives of the task's target in each input."""
-    problem = task.problem
+    """Returns the result of `Model.sensitivities`: the derivatives of the task's target in each input.
+
+    `stopping` is given if the model has the best rule for a `Stop`, which must then move with the inputs.
+    """
     statistic = task.target or Mean()
     pilot = choice.solve(MonteCarlo(), task._replace(target=None, tol=_PILOT_TOL), _PILOT_SHARE * budget, False)
+    steep = steep_arguments(task)
+    problem = with_steps_as_jumps(task.problem, steep)
+    task = task._replace(problem=problem)
     request = SensitivityRequest(
-        model=BumpableModel(model, Scenario(problem, task.starts[0])),
+        model=BumpableModel(model, Scenario(problem, task.starts[0]), steep),
         order=order,
         bound=bound,
         statistic_scale=float(statistic._scale(pilot.solution.law)[0]),
@@ -79,8 +95,47 @@ def find_sensitivities(
         progress=progress,
     )
     budget_left = max(budget - pilot.seconds, _LEAST_SHARE_LEFT * budget)
-    best = _best_derivatives(_methods(task, pilot.sizes, order), request, inputs, pilot, budget_left)
+    if stopping is None:
+        best = _best_derivatives(_methods(task, pilot.sizes, request), request, inputs, pilot, budget_left)
+    elif stopping.has_a_grid and statistic == Mean():
+        best = _from_the_obstacle_problem(stopping, request, inputs, pilot, budget_left)
+    else:
+        best = _from_moving_the_rule(stopping, task, request, inputs, pilot, budget_left)
     return _table({wrt.label: best[wrt] for wrt in inputs}, bound, pilot)
+
+
+def _from_the_obstacle_problem(
+    stopping: StoppingSolver, request: SensitivityRequest, inputs: list[Input], pilot: Outcome, budget: float
+) -> dict[Input, Derivatives]:
+    """Returns the derivatives of the best mean, from its own equation. No rule enters them."""
+    ruled = request.model
+    bare = with_rule(ruled.model, None)
+    model = BumpableModel(bare, ruled.scenario_of(bare), ruled.steep)
+    method = _SensitivityMethod(partial(by_differences, ObstacleValuation(stopping, model.base.problem)))
+    return _best_derivatives([method], request._replace(model=model), inputs, pilot, budget)
+
+
+def _from_moving_the_rule(
+    stopping: StoppingSolver,
+    task: Task,
+    request: SensitivityRequest,
+    inputs: list[Input],
+    pilot: Outcome,
+    budget: float,
+) -> dict[Input, Derivatives]:
+    """Returns the derivatives with the rule held fixed, plus what its movement adds to them."""
+    bound = request.bound
+    with_room = request._replace(bound=Bound(_HELD_RULE_SHARE * bound.atol, _HELD_RULE_SHARE * bound.rtol))
+    methods = _methods(task, pilot.sizes, request)
+    held = _best_derivatives(methods, with_room, inputs, pilot, _HELD_RULE_SHARE * budget)
+
+    shortfall = float(stopping.optimality.shortfall)
+    if task.target != Mean():
+        # The mean's shortfall is of second order in the boundary's error, and any other statistic's is of first order.
+        relative_shortfall = float(relative(shortfall, pilot.solution.law.scale()[0]))
+        shortfall = request.statistic_scale * min(relative_shortfall, 1) ** 0.5
+    valuation = PathValuation(task, pilot.sizes)
+    return with_a_moving_rule(held, request, stopping, valuation, shortfall, (1 - _HELD_RULE_SHARE) * budget)
 
 
 def _time_scale(task: Task, pilot_sizes: Sizes) -> float:
@@ -111,7 +166,7 @@ def _rare_effect(problem: FullProblem, statistic: Target, pilot_law: QuantileFun
     return float(pilot_law.high.max() - pilot_law.low.min()) / statistic._share
 
 
-def _methods(task: Task, pilot_sizes: Sizes, order: int) -> list[_SensitivityMethod]:
+def _methods(task: Task, pilot_sizes: Sizes, request: SensitivityRequest) -> list[_SensitivityMethod]:
     """Returns the methods that apply, in the order in which to try them.
 
     Pathwise derivatives are the cheapest. In one or two dimensions a grid is far sharper than differences of paths,
@@ -120,7 +175,7 @@ def _methods(task: Task, pilot_sizes: Sizes, order: int) -> list[_SensitivityMet
     on_paths = PathValuation(task, pilot_sizes)
     methods = []
     if task.target == Mean():
-        if order == 1 and pathwise.is_sound(task.problem):
+        if request.order == 1 and not request.model.steep and pathwise.is_sound(task.problem):
             methods.append(_SensitivityMethod(partial(pathwise.by_paths, on_paths), takes_time=False))
         grid_estimator = choice.estimator_or_reason(HJB(), task)
         if isinstance(grid_estimator, MeanEstimator):
@@ -152,7 +207,7 @@ def _best_derivatives(
             return None
         results, seconds = method.find(request, waiting, budget)
         for wrt, found in zip(waiting, results, strict=True):
-            is_from_paths = found.method != GridValuation.name
+            is_from_paths = found.method not in (GridValuation.name, ObstacleValuation.name)
             # The paths' own bars cannot show what all of them miss. An infinite bar lets any result from a grid win,
             # and otherwise makes `_table` warn.
             if is_from_paths and _misses_much_of_the_return(pilot):
@@ -206,6 +261,8 @@ def _miss_text(label: str, row: Derivatives, index: int, bound: Bound, pilot: Ou
     largest_source = max(row.errors, key=lambda source: row.errors[source][index])
     if largest_source is _UNRESOLVED_RETURN:
         advice = str(pilot.warning)
+    elif largest_source is RULE:
+        advice = str(RULE.advice)
     elif largest_source is BUMP:
         advice = "Raise budget. If that does not settle it, there may be no derivative here."
     elif bound.may_be_share_of_zero(value, bar, row.natural_sizes[index]):

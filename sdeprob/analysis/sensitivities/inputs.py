@@ -12,8 +12,10 @@ from jaxtyping import Bool, Float
 
 from sdeprob._runtime.arrays import Array
 from sdeprob._runtime.compiling import jit
+from sdeprob.analysis.sensitivities.steep_steps import with_steps_as_jumps
 from sdeprob.errors import ModelError
 from sdeprob.problem.build import build_problem, check_starts, with_its_start
+from sdeprob.problem.dates import Schedule
 from sdeprob.problem.declaration import Declaration
 from sdeprob.problem.problem import FullProblem
 from sdeprob.problem.start import is_plain
@@ -55,10 +57,12 @@ class BumpableModel:
     Attributes:
         model: As the user gave it.
         base: Its scenario with nothing bumped.
+        steep: The arguments that have a steep step, which every scenario treats as a jump.
     """
 
     model: Declaration
     base: Scenario
+    steep: frozenset[str] = frozenset()
     _bumped: dict[tuple[Input, float], Scenario | None] = dataclasses.field(default_factory=dict)
 
     def array(self, name: str) -> Array:
@@ -77,13 +81,29 @@ class BumpableModel:
         # problem object, to serve all such scenarios by one solve.
         if arrays.keys() == {START}:
             return self.base._replace(start=arrays[START])
-        changed_params = {name: array for name, array in arrays.items() if name not in (START, TIME)}
-        params = {**self.model.params, **changed_params}
-        t0 = arrays.get(TIME, self.model.t0)
-        model = eqx.tree_at(lambda model: (model.params, model.t0), self.model, (params, t0))
+        params = {name: array for name, array in arrays.items() if name not in (START, TIME)}
+        problem, start = self.scenario_of(self.with_params(params)) if params else self.base
+        # The model's own `t0` stays, since periodic dates count from it, and no date may move with the start time.
+        if TIME in arrays:
+            problem = dataclasses.replace(problem, t0=arrays[TIME])
+        return Scenario(problem, arrays.get(START, start))
+
+    def with_params(self, params: Mapping[str, Array]) -> Declaration:
+        """Returns the model with these parameters replaced. Nothing is checked."""
+        return eqx.tree_at(lambda model: model.params, self.model, {**self.model.params, **params})
+
+    def scenario_of(self, model: Declaration) -> Scenario:
+        """Returns the scenario of a model that differs from this one in its parameters or its stopping rule."""
+        problem = with_steps_as_jumps(with_its_start(model, build_problem(model)), self.steep)
         # An `x0` that is a function or a distribution may itself depend on the parameters.
         start = self.base.start if is_plain(model.x0) else model._layout.flatten("x0", model._start)
-        return Scenario(with_its_start(model, build_problem(model)), arrays.get(START, start))
+        return Scenario(problem, start)
+
+    def moved(self, wrt: Input, bump: float) -> dict[str, np.ndarray]:
+        """Returns the array that holds an input, under its name, with `bump` added to that input."""
+        array = np.array(self.array(wrt.array_name), float)
+        array.flat[wrt.position] += bump
+        return {wrt.array_name: array}
 
     def bumped(self, wrt: Input, bump: float) -> Scenario | None:
         """Returns the scenario with `bump` added to one input, or `None` if no difference may be taken to there.
@@ -93,9 +113,7 @@ class BumpableModel:
         if bump == 0:
             return self.base
         if (wrt, bump) not in self._bumped:
-            array = np.array(self.array(wrt.array_name), float)
-            array.flat[wrt.position] += bump
-            self._bumped[wrt, bump] = self._if_comparable({wrt.array_name: array})
+            self._bumped[wrt, bump] = self._if_comparable(self.moved(wrt, bump))
         return self._bumped[wrt, bump]
 
     def is_unread(self, wrt: Input) -> bool:
@@ -211,11 +229,19 @@ def _volatility(problem: FullProblem, start: Float[jax.Array, " d"], component: 
     return jnp.linalg.norm(problem.loading(problem.point(problem.t0, start), direction))
 
 
+def _first_dates(schedule: Schedule) -> Array:
+    """Returns the listed dates, or the first date of a period. A start time must not be moved past any of them."""
+    if schedule.times is not None:
+        return schedule.times
+    assert schedule.origin is not None and schedule.every is not None
+    return schedule.origin + schedule.every
+
+
 @jit
 def _sides(problem: FullProblem, start: Float[jax.Array, " d"]) -> Bool[jax.Array, " test"]:
     """Returns on which side the start is of each place where the statistic has a kink, or stops being defined.
 
-    Those are the boundaries, the listed dates, and where a jump's rate turns negative or the motion turns NaN.
+    Those are the boundaries, the dates, and where a jump's rate turns negative or the motion turns NaN.
 
     A finite difference across such a place would be no derivative, so `BumpableModel` refuses a bump that changes any
     entry.
@@ -225,6 +251,6 @@ def _sides(problem: FullProblem, start: Float[jax.Array, " d"]) -> Bool[jax.Arra
     beyond_barriers = [barrier.excess(point) for barrier in problem.barriers]
     beyond_reflectors = [reflector.level(point) for reflector in problem.reflectors]
     is_beyond = jnp.array(beyond_barriers + beyond_reflectors) > 0
-    have_passed = [schedule.times <= problem.t0 for schedule in problem.schedules if schedule.times is not None]
+    have_passed = [_first_dates(schedule) <= problem.t0 for schedule in problem.schedules]
     motion = problem.drift(confined).sum() + problem.loading(confined, jnp.ones_like(start)).sum()
     return jnp.hstack([is_beyond, *have_passed, problem.jump_rates(confined) < 0, jnp.isnan(motion)])

@@ -11,13 +11,13 @@ statistic at two earlier cuts shows what that leaves out.
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import ClassVar
+from typing import ClassVar, Protocol
 
 import numpy as np
 from jaxtyping import Float
 
 from sdeprob.accuracy.error_rules import bias_and_chance, geometric_tail, richardson_factor
-from sdeprob.accuracy.growth import grown_sizes
+from sdeprob.accuracy.growth import MOST_STEP_GROWTH, grown_sizes
 from sdeprob.accuracy.sizes import Sizes
 from sdeprob.accuracy.solution import UNSEEN, ErrorSource, Task
 from sdeprob.analysis.sensitivities.derivatives import ValueWithErrors
@@ -26,14 +26,16 @@ from sdeprob.errors import SolverError
 from sdeprob.laws.quantiles import equal_atoms
 from sdeprob.laws.statistics import Mean
 from sdeprob.pde.time_steps import likely_timeline
+from sdeprob.problem.declaration import Declaration
 from sdeprob.problem.problem import FullProblem, coefficients_in
+from sdeprob.problem.stopping import Optimality, StoppingRule
 from sdeprob.simulation.engine import Simulation
 from sdeprob.simulation.orders import has_order_two
 from sdeprob.simulation.runs import simulate_levels
 from sdeprob.simulation.scheme import Platen
 from sdeprob.solvers.grid_solution import REGION
 from sdeprob.solvers.hjb import HJB
-from sdeprob.solvers.hjb.mean import MeanEstimator, MeanTable, richardson_mean
+from sdeprob.solvers.hjb.mean import MeanEstimator, MeanTable, levels_of, richardson_mean
 from sdeprob.solvers.monte_carlo import MonteCarlo
 from sdeprob.solvers.monte_carlo.errors import HORIZON_CUT, SAMPLING, TIME_STEP
 from sdeprob.solvers.monte_carlo.planning import plan_simulation
@@ -49,6 +51,8 @@ _SLOWEST_FADING = 0.9  # for `geometric_tail`, of the changes from one cut to th
 _BIAS_SHARE = 0.3  # of the bound: a bias that is larger is mended
 _MOST_SHARE_OF_BIASES = 0.4  # of the bound: the sampling error may always have the rest
 _LEAST_EXCESS = 1.01  # which asks for the least growth
+# An exercise boundary falls anywhere between two nodes, so the error does not fall as regularly as Richardson assumes.
+_FREE_BOUNDARY_MARGIN = 2
 _MOST_REGION_ERROR = 1e-3  # of the return's scale, that a grid's edges may cause
 
 
@@ -233,7 +237,80 @@ class GridValuation:
         return self._estimators_by_starts[key]
 
 
-Valuation = PathValuation | GridValuation
+class StoppingSolver(Protocol):
+    """Solves the stopping problems of bumped models. See `BumpedStopping`, in `control/stopping/bumped.py`."""
+
+    optimality: Optimality
+
+    @property
+    def has_a_grid(self) -> bool: ...
+
+    @property
+    def first_sizes(self) -> Sizes: ...
+
+    def best_values(
+        self, problem: FullProblem, starts: np.ndarray, levels: list[Sizes], meshed: FullProblem
+    ) -> np.ndarray: ...
+
+    def value_seconds(self, sizes: Sizes) -> float: ...
+
+    def best_rule(self, model: Declaration, start: np.ndarray, share: float) -> StoppingRule: ...
+
+    def rule_seconds(self, share: float) -> float: ...
+
+
+class ObstacleValuation:
+    """Finds the best mean under a `Stop` from the obstacle problem, so that no rule is held fixed.
+
+    Its scenarios have no rule. Its raw estimates are the values at the levels of a `MeanEstimator`.
+
+    Attributes:
+        first: The sizes to try first.
+    """
+
+    name: ClassVar[str] = "differences of the obstacle problem"
+    is_noisy: ClassVar[bool] = False
+
+    def __init__(self, solver: StoppingSolver, base: FullProblem):
+        self.first = solver.first_sizes
+        self._solver = solver
+        self._base = base
+
+    def seconds(self, sizes: Sizes) -> float:
+        """Returns the nominal time for one scenario."""
+        return sum(map(self._solver.value_seconds, levels_of(sizes)))
+
+    def raw_estimates(self, scenarios: Sequence[Scenario], sizes: Sizes) -> Float[np.ndarray, "scenario level"]:
+        """Returns the raw estimates in each scenario. They share a mesh where those of a `GridValuation` would."""
+        base = self._base
+        levels = levels_of(sizes)
+        starts = np.array([scenario.start for scenario in scenarios])
+        if all(scenario.problem is base for scenario in scenarios):
+            return self._solver.best_values(base, starts, levels, base).T
+        shares_the_mesh = not np.ptp(starts, axis=0).any() and all(
+            have_equal_leaves(_features_in_the_state(scenario.problem), _features_in_the_state(base))
+            for scenario in scenarios
+        )
+        raw = []
+        for problem, start in scenarios:
+            meshed = base if shares_the_mesh else problem
+            raw.append(self._solver.best_values(problem, np.asarray(start)[None], levels, meshed)[:, 0])
+        return np.array(raw)
+
+    def read(self, raw: Float[np.ndarray, " level"]) -> ValueWithErrors:
+        """Returns the value by Richardson's extrapolation, with the errors of the nodes and of the steps."""
+        value, errors = richardson_mean(raw)
+        return ValueWithErrors(
+            float(value), {source: _FREE_BOUNDARY_MARGIN * float(error) for source, error in errors.items()}
+        )
+
+    def grown(self, sizes: Sizes, errors: Mapping[ErrorSource, float], damping: float) -> Sizes:
+        """Returns finer sizes, for errors that are given as shares of their bound."""
+        excess = {source.size: error / _BIAS_SHARE for source, error in errors.items() if source.size}
+        return grown_sizes(sizes, excess, damping, most_growth=MOST_STEP_GROWTH ** (1 / self._base.dimension))
+
+
+Valuation = PathValuation | GridValuation | ObstacleValuation
 
 
 def _standard_error(row: Float[np.ndarray, " column"]) -> float:
@@ -260,9 +337,15 @@ def _means_on_each_grid(
 
 def _mesh_features(problem: FullProblem, starts: Float[np.ndarray, "start d"]) -> object:
     """Returns a pytree of all that decides where a grid needs nodes and steps. If it moves, so must the grid."""
+    breakpoints = likely_timeline(problem, starts).times[:-1]
+    return _features_in_the_state(problem), problem.t0, breakpoints
+
+
+def _features_in_the_state(problem: FullProblem) -> object:
+    """Returns a pytree of all that decides where a mesh needs nodes."""
     absorbing = [absorber.excess for absorber in problem.absorbers]
     dated_updates = [event.update for event in problem.dated]
-    coefficients = coefficients_in((problem.declared_drift, problem.noise, problem.reward, problem.discount_rate))
+    rates = (problem.declared_drift, problem.noise, problem.reward, problem.discount_rate)
+    coefficients = coefficients_in((rates, [barrier.payment for barrier in problem.barriers]))
     discontinuous = [coefficient for coefficient in coefficients if coefficient.may_jump]
-    breakpoints = likely_timeline(problem, starts).times[:-1]
-    return absorbing, problem.levels, problem.tracks, dated_updates, discontinuous, problem.t0, breakpoints
+    return absorbing, problem.levels, problem.tracks, dated_updates, discontinuous

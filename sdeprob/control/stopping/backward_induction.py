@@ -10,6 +10,7 @@ which the rule is checked. It needs the continuation values at finitely many tim
 """
 
 import dataclasses
+from collections import deque
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -20,8 +21,9 @@ from scipy import ndimage, sparse
 from scipy.spatial import KDTree
 
 from sdeprob._runtime.arrays import Array
-from sdeprob._runtime.progress import OnProgress
+from sdeprob._runtime.progress import OnProgress, no_progress
 from sdeprob.control.state_grid import visited_box
+from sdeprob.control.stopping.bounds import best_reward
 from sdeprob.control.stopping.problem import JUST_BEFORE, SolvedRule, StoppingProblem, at_states
 from sdeprob.control.stopping.tables import Lattice, TableRule
 from sdeprob.errors import SolverError
@@ -34,6 +36,7 @@ from sdeprob.pde.starts import place
 from sdeprob.pde.time_steps import step_times
 from sdeprob.problem.builder import Builder
 from sdeprob.problem.feedback import View
+from sdeprob.solvers.hjb.mean import MeanTable
 
 # These sizes are for an effort of 1, by dimension.
 _MESH_NODES = {1: 1001, 2: 121}  # along each axis
@@ -46,6 +49,7 @@ _FEWEST_NODES = 24  # along each axis, however low the effort
 # These are shares of the paths' visits, which lie beyond each side of a box.
 _BEYOND_MESH = {1: 1e-8, 2: 1e-5}  # by dimension
 _BEYOND_CORE = 0.16  # so the lattice's width is about two standard deviations
+_BEYOND_COVERED = {1: 1e-5, 2: 1e-3}  # by dimension
 _BEYOND_PLOT = 0.002
 _BEYOND_ENDLESS_PLOT = 0.03  # where there is no horizon
 
@@ -56,17 +60,44 @@ _FAR = 10.0  # the largest distance to an exercise boundary, in the lattice's wi
 _SMOOTHING = 0.8  # the standard deviation, in nodes, of the filter that smooths an exercise boundary on a plane
 
 
+class MeshPlan(NamedTuple):
+    """The region that paths cover if they never stop, from which a mesh of any size can be made.
+
+    The rule is not known yet, and under any rule a path is the first part of one that never stops.
+    """
+
+    plan: GridPlan
+    edges: Float[np.ndarray, "2 d"]
+
+    @classmethod
+    def of(cls, stopping: StoppingProblem, others: Float[np.ndarray, "start d"] | None) -> "MeshPlan":
+        """Returns the plan for paths from `x0` and from these other starts."""
+        plan = _plan_without_stopping(stopping, others)
+        return cls(plan, visited_box(plan.pilot, _BEYOND_MESH[stopping.task.problem.dimension], spare_nodes=3))
+
+    @property
+    def is_cut(self) -> Bool[np.ndarray, "2 d"]:
+        """Marks the edges that the true state can pass, as it can one that was moved in from the pilot's mesh."""
+        grid = self.plan.pilot.grid
+        return grid.is_cut | (self.edges != grid.mesh.points[[0, -1]])
+
+    def mesh(self, nodes: int) -> Mesh:
+        return self.plan.builder.mesh(self.plan.gradings, self.edges, nodes)
+
+
 class _StoppingLayout(NamedTuple):
     """Where the problem is solved, where the rule is tabulated, and where a plot shows it.
 
     Attributes:
         is_cut: Marks the edges of the mesh that the true state can pass.
+        covered: The box of starts that are far enough inside the mesh for the rule to hold.
     """
 
     mesh: Mesh
     is_cut: Bool[np.ndarray, "2 d"]
     lattice: Lattice
     view: View
+    covered: Float[np.ndarray, "2 d"]
 
 
 class _Snapshot(NamedTuple):
@@ -90,15 +121,15 @@ def on_a_grid(
     problem = stopping.dated
     dates, is_due = stopping.decision_dates()
     layout = _lay_out(stopping, over, effort)
-    # With no dates and nothing that depends on time, one stationary solve gives the rule. A steady problem with
-    # periodic dates still needs steps in time, since its value changes between the dates.
-    if stopping.is_steady and stopping.is_anytime.all():
+    if stopping.is_stationary:
         grid = Grid(problem, layout.mesh, layout.is_cut, np.array([problem.t0], float))
         snapshots = [_solve_stationary(stopping, grid)]
         # The discount makes late times matter less, so they are looked at less often.
         checks = problem.t0 + stopping.span * np.linspace(0, 1, _ENDLESS_STRETCH * _CHECKS + 1)[1:] ** 2
     else:
-        snapshots = _solve_in_time(stopping, layout, dates, is_due, effort, report)
+        stretch = _ENDLESS_STRETCH if problem.horizon is None else 1
+        steps = round(effort * _STEPS[problem.dimension] * stretch)
+        snapshots = list(_solve_in_time(stopping, layout.mesh, layout.is_cut, steps, report))[::-1]
         checks = np.zeros(0)
         if stopping.is_anytime.any():
             # The dual bound needs finitely many times, so a few evenly spread steps stand for all.
@@ -118,24 +149,36 @@ def on_a_grid(
         (values,) = at_states(_read_table, (layout.lattice, tables[date]), states)
         return values
 
-    return SolvedRule(rule, bound_times, is_due_for_bound, continuation)
+    return SolvedRule(rule, bound_times, is_due_for_bound, continuation, layout.covered)
+
+
+def best_values(
+    stopping: StoppingProblem, plan: MeshPlan, nodes: int, steps: int, starts: Float[np.ndarray, "start d"]
+) -> Float[np.ndarray, " start"]:
+    """Returns the best mean return from each start at `t0`, on a mesh of so many nodes along each axis."""
+    problem = stopping.dated
+    t0 = float(problem.t0)
+    at_start = Grid(problem, plan.mesh(nodes), plan.is_cut, np.array([t0]))
+    if stopping.is_stationary:
+        snapshot = _solve_stationary(stopping, at_start)
+    else:
+        (snapshot,) = deque(_solve_in_time(stopping, at_start.mesh, plan.is_cut, steps, no_progress), maxlen=1)
+    values = MeanTable(problem, at_start, snapshot.continuation[None]).at(starts, t0)
+    # Interpolation falls short on a ridge of the reward, where stopping at once is often best.
+    placed = place(problem, starts, np.full(len(starts), t0))
+    at_once = placed.paid + best_reward(stopping, t0, stopping.is_anytime, placed.points)
+    return np.where(placed.ending < 0, np.maximum(values, at_once), values)
 
 
 def _lay_out(stopping: StoppingProblem, over: Float[np.ndarray, "2 d"] | None, effort: float) -> _StoppingLayout:
-    """Returns a mesh, a lattice and a view that cover the paths that never stop.
-
-    The rule is not known yet, and under any rule a path is the first part of one that never stops.
-    """
+    """Returns a mesh, a lattice and a view that cover the paths that never stop."""
     problem = stopping.task.problem
-    plan = _plan_without_stopping(stopping, over)
-    pilot = plan.pilot
+    plan = MeshPlan.of(stopping, over)
+    pilot = plan.plan.pilot
 
-    edges = visited_box(pilot, _BEYOND_MESH[problem.dimension], spare_nodes=3)
     is_dense = any(jump.size.is_random for jump in problem.jumps)
     nodes = _DENSE_NODES if is_dense else _MESH_NODES[problem.dimension]
-    mesh = plan.builder.mesh(plan.gradings, edges, max(round(effort * nodes), _FEWEST_NODES))
-    # An edge that was moved in from the pilot's mesh is no boundary of the model, so the state can pass it.
-    is_cut = pilot.grid.is_cut | (edges != pilot.grid.mesh.points[[0, -1]])
+    mesh = plan.mesh(max(round(effort * nodes), _FEWEST_NODES))
 
     core = visited_box(pilot, _BEYOND_CORE, spare_nodes=1)
     count = max(round(effort * _LATTICE_NODES[problem.dimension]), _FEWEST_NODES)
@@ -149,7 +192,10 @@ def _lay_out(stopping: StoppingProblem, over: Float[np.ndarray, "2 d"] | None, e
         last_shown = problem.t0 + stopping.span / 5
     centre = tabulate(problem, problem.t0, stopping.task.starts).flat[0]
     view = View(problem.layout, centre, shown, problem.t0, np.asarray(last_shown))
-    return _StoppingLayout(mesh, is_cut, lattice, view)
+    # Beyond an edge that paths cannot pass, a start has ended or is pushed back in, whatever the rule.
+    covered = visited_box(pilot, _BEYOND_COVERED[problem.dimension], spare_nodes=1)
+    covered = np.where(plan.is_cut, covered, [[-np.inf], [np.inf]])
+    return _StoppingLayout(mesh, plan.is_cut, lattice, view, covered)
 
 
 def _plan_without_stopping(stopping: StoppingProblem, over: Float[np.ndarray, "2 d"] | None) -> GridPlan:
@@ -199,31 +245,23 @@ def _solve_stationary(stopping: StoppingProblem, grid: Grid) -> _Snapshot:
 
 
 def _solve_in_time(
-    stopping: StoppingProblem,
-    layout: _StoppingLayout,
-    dates: Float[np.ndarray, " date"],
-    is_due: Bool[np.ndarray, "date right"],
-    effort: float,
-    report: OnProgress,
-) -> list[_Snapshot]:
-    """Returns the solution at the start of each time step and on each date, in the order of time."""
+    stopping: StoppingProblem, mesh: Mesh, is_cut: Bool[np.ndarray, "2 d"], steps: int, report: OnProgress
+) -> Iterator[_Snapshot]:
+    """Yields the solution on each date and at the start of each of about so many steps, backwards in time."""
     problem = stopping.dated
+    dates, is_due = stopping.decision_dates()
     timeline, date_indices = stopping.timeline.split(dates)
     # An instant lasts two of the timeline's offsets, so there are none if that is 0.
     timeline = timeline._replace(is_sharp=timeline.is_sharp & (timeline.side_offset > 0))
-    stretch = _ENDLESS_STRETCH if problem.horizon is None else 1
-    steps = round(effort * _STEPS[problem.dimension] * stretch)
     # Each piece gets at least `steps / fewest` steps. That is 4, or fewer if they would add over `2 * steps` in all.
     times = step_times(timeline, steps, fewest=max(steps / 4, timeline.pieces / 2))
-    grid = Grid(problem, layout.mesh, layout.is_cut, times, timeline if timeline.side_offset else None)
+    grid = Grid(problem, mesh, is_cut, times, timeline if timeline.side_offset else None)
 
     due_by_date = dict(zip(timeline.times[date_indices], is_due, strict=True))
-    snapshots = []
     for snapshot in _march(stopping, grid, due_by_date):
-        snapshots.append(snapshot)
+        yield snapshot
         if snapshot.used is not None:
             report(1 / len(times))
-    return snapshots[::-1]
 
 
 def _march(stopping: StoppingProblem, grid: Grid, due_by_date: dict[float, np.ndarray]) -> Iterator[_Snapshot]:
@@ -277,6 +315,8 @@ class _ObstacleStepper:
         self._grid = grid
         self._factors = Factors()
         self._multiplier = np.zeros(grid.mesh.size)  # the rate at which the obstacle holds each node's value up
+        self._is_changing = grid.is_changing or any(payment.draw.reads("t") for payment in stopping.payments)
+        self._lasting_obstacle = _obstacle(stopping, grid, grid.times[0], stopping.is_anytime)  # if it is not changing
 
     def reset(self) -> None:
         """Forgets the multiplier, as is needed once a date has changed the values."""
@@ -300,13 +340,17 @@ class _ObstacleStepper:
         times = stage_times(late, early)
         # A right to stop at any time has a date a moment before each instant. In the short step after that date it is
         # closed, or the continuation value would include stopping, and the two would tie.
-        is_open = stopping.is_anytime & (length > 2 * JUST_BEFORE * stopping.span)
+        is_long = length > 2 * JUST_BEFORE * stopping.span
         used = np.full(len(later), -1)
 
         def solve_stage(stage: int, source: np.ndarray) -> np.ndarray:
             nonlocal used
             chain = self._grid.chain(times[stage])
-            obstacle, best_right = _obstacle(stopping, self._grid, times[stage], is_open)
+            if is_long and not self._is_changing:
+                obstacle, best_right = self._lasting_obstacle
+            else:
+                t = self._grid.just_after(times[stage])  # a reward may switch at the step's start
+                obstacle, best_right = _obstacle(stopping, self._grid, t, stopping.is_anytime & is_long)
             rewards = income(chain)
             right_side = shift * source + rewards + self._multiplier
             linear = self._factors.solve(chain.generator, shift + chain.rate, right_side)
@@ -381,7 +425,7 @@ def _table_rule(
         tie=np.asarray(_TIE * size),
         starts=starts,
         lengths=lengths,
-        distances=np.array(distances),
+        distances=np.ravel(distances),
     )
 
 

@@ -7,12 +7,14 @@ Leg `k` of a path is the stretch of time that ends on date `k`. One more leg run
 """
 
 import math
+from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Float
 
 from sdeprob._runtime.progress import OnProgress
 from sdeprob.control.stopping.problem import SolvedRule, StoppingProblem
+from sdeprob.pde.starts import place
 from sdeprob.simulation.engine import Simulation
 from sdeprob.solvers.monte_carlo.restarts import arrivals
 
@@ -24,6 +26,21 @@ _MOST_LAST_LEG = 64  # the last leg counts as at most this many times as long as
 # Each leg has a stream of noise of its own. These are the first, beyond those that the regression uses.
 _INNER_STREAMS = 2**21
 _OUTER_STREAMS = 2**22
+
+
+class DualBound(NamedTuple):
+    """An upper bound on the best value from `x0`.
+
+    Attributes:
+        value: The bound.
+        bar: Three of its standard errors.
+        gap: How far it is above the rule's own value on the same paths, which is far less noisy than either. It is
+            `None` for a rule that also stops between the dates at which those paths are seen.
+    """
+
+    value: float
+    bar: float
+    gap: float | None
 
 
 def best_reward(
@@ -102,8 +119,8 @@ def _mean_of_last_leg(
 
 def upper_bound(
     stopping: StoppingProblem, solved: SolvedRule, steps: int, effort: float, report: OnProgress
-) -> tuple[float, float]:
-    """Returns the dual bound on the best value, and three of its standard errors. `steps` is for the whole span.
+) -> DualBound:
+    """Returns the dual bound on the best value. `steps` is for the whole span.
 
     The bound is `E max over k of (Z[k] - M[k])`, where `Z[k]` is the return from stopping on date `k`, and `M` is the
     martingale. On date `k`, let `g[k]` be the reward, `V[k]` the rule's estimate of the value and `D[k]` the discount
@@ -115,8 +132,11 @@ def upper_bound(
     What an outer path is paid on the way is in both `Z` and `M`, so it cancels and is never read. Any `V` gives a valid
     bound, and a better one gives a tighter bound.
 
-    A rule from regression considers a right to stop at any time only on its dates. Its bound is then for the rules that
-    stop at `t0` or on those dates.
+    The choice at `t0` needs no hindsight, so the maximum leaves it out, and the mean is compared with stopping at once.
+    A rule from regression considers a right to stop at any time only on its dates. What that loses is added to the
+    mean, so that the bound is for rules that stop between them too.
+
+    The rule's own value is the mean of `Z - M` on the date on which it stops (Andersen and Broadie, 2004).
     """
     problem = stopping.task.problem
     date_count = len(solved.times)
@@ -133,8 +153,12 @@ def upper_bound(
 
     states = np.tile(problem.point(problem.t0, stopping.task.starts[0]).flat, (outer, 1))
     discount = np.ones(outer)
-    # This is each path's running maximum. At `t0` only a right to stop at any time can be used.
-    best = best_reward(stopping, times[0], stopping.is_anytime, states)
+    # At `t0` only a right to stop at any time can be used, and not by a path that an `Absorb` ends there.
+    has_ended = place(problem, stopping.task.starts, times[:1]).ending[0] >= 0
+    at_once = best_reward(stopping, times[0], stopping.is_anytime & ~has_ended, states[:1])[0]
+    stops_at_once = False
+    best = np.full(outer, -np.inf)  # each path's running maximum of `Z - M`
+    earned = np.full(outer, np.nan)  # its `Z - M` on the date on which the rule stops
     # For each path, this is the return so far plus the discounted value on the next date, less the martingale then.
     hedged = mean_value_ahead(stopping, solved, 0, states, inner, leg_steps, _INNER_STREAMS)
     for date in range(date_count):
@@ -143,29 +167,42 @@ def upper_bound(
         discount = discount * leg_discount
         # A path that has ended may have values that are not finite, so it is masked, and its `hedged` stays as it is.
         is_alive = discount > 0
-        reward, value = reward_and_value(stopping, solved, date, states)
-        if is_watched:
+        reward = best_reward(stopping, solved.times[date], solved.is_due[date], states)
+        continuation = solved.continuation(date, states)
+        value = np.maximum(reward, continuation)
+        if solved.times[date] == times[0]:
+            stops_at_once = at_once > continuation[0]
+        elif is_watched:
             # Between the dates, a right to stop at any time pays no more than the value, which then stands for it.
             best = np.maximum(best, hedged)
         else:
             best = np.maximum(best, hedged + discount * np.where(is_alive, reward - value, 0))
+            earned = np.where(np.isnan(earned) & is_alive & (reward > continuation), hedged, earned)
         ahead = mean_value_ahead(stopping, solved, date + 1, states, inner, leg_steps, _INNER_STREAMS + date + 1)
         hedged = hedged + discount * np.where(is_alive, ahead - value, 0)
         report(1 / date_count)
     best = np.maximum(best, hedged)  # a path may also never stop
-    return float(best.mean()), float(3 * best.std(ddof=1) / math.sqrt(outer))
+    earned = np.where(np.isnan(earned), hedged, earned)
+
+    going_on = float(best.mean()) + solved.loss_from_dates
+    bar = float(3 * best.std(ddof=1) / math.sqrt(outer))
+    bound = max(going_on, float(at_once))
+    gap = None if is_watched else bound - float(at_once if stops_at_once else earned.mean())
+    # If stopping at once is best, the noise matters only as far as it could change that.
+    return DualBound(bound, max(going_on + bar - bound, 0), gap)
 
 
 def _path_counts(date_count: int, effort: float) -> tuple[int, int]:
     """Returns the number of outer paths, and of nested paths from each, which is a power of two for Sobol points.
 
     Their product with the number of legs aims at `effort * _NESTED_LEGS`. Noise from the nested paths biases the bound
-    upwards, since a maximum is taken over it, whereas the outer paths only set its standard error. `effort`
-    multiplies the outer paths alone.
+    upwards, since a maximum is taken over it, whereas the outer paths only set its standard error. So `effort`
+    multiplies each by its square root.
     """
     nested_paths = _NESTED_LEGS / (date_count + 1)
     usual_inner = 2 * _INNER_PATHS[0]
     outer = np.clip(nested_paths / usual_inner, *_OUTER_PATHS)
     inner = np.clip(nested_paths / outer, *_INNER_PATHS)
     # A standard error needs two paths.
-    return max(round(effort * outer), 2), 2 ** round(math.log2(inner))
+    factor = math.sqrt(effort)
+    return max(round(factor * outer), 2), 2 ** max(round(math.log2(factor * inner)), 0)

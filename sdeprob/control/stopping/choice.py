@@ -8,25 +8,24 @@ A *right* is one `Stop` of the model, as `problem.py` describes.
 
 import dataclasses
 
-import equinox as eqx
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Float, UInt32
 
 from sdeprob._runtime.arrays import KeyData
-from sdeprob._runtime.progress import LONG_SECONDS, progress_bar, scaled
+from sdeprob._runtime.progress import LONG_SECONDS, OnProgress, progress_bar, scaled
 from sdeprob.accuracy.estimator import Estimator
 from sdeprob.accuracy.solving import Outcome
 from sdeprob.control.choice import MOST_EFFORT_ON_A_GRID
 from sdeprob.control.stopping.backward_induction import on_a_grid
-from sdeprob.control.stopping.bounds import upper_bound
-from sdeprob.control.stopping.problem import StoppingProblem
+from sdeprob.control.stopping.bounds import DualBound, upper_bound
+from sdeprob.control.stopping.problem import SolvedRule, StoppingProblem
 from sdeprob.control.stopping.regression import by_regression
 from sdeprob.errors import ModelError, warn
 from sdeprob.laws.statistics import CVaR, Mean
 from sdeprob.problem.build import build_problem
+from sdeprob.problem.contracts import contract_of
 from sdeprob.problem.declaration import Declaration
-from sdeprob.problem.stopping import StoppingRule
-from sdeprob.problem.values import Function
+from sdeprob.problem.stopping import Optimality, StoppingRule, with_rule
 from sdeprob.simulation.time_grid import FIRST_PAIRS
 from sdeprob.solvers import choice
 from sdeprob.solvers.hjb import HJB
@@ -37,6 +36,10 @@ _MOST_EFFORT_BY_REGRESSION = 16  # effort multiplies its paths, and for a right 
 _MOST_COMPONENTS = 128  # of the state, with its running extremes
 _VALUE_TOL = 0.003  # the tolerance of the rule's own value, as a share of the return's spread
 _VALUE_BUDGET = 3.0  # the nominal seconds for finding that value, at an effort of 1
+# A curved boundary biases the value in proportion to the step. At the usual steps that bias is about as large as the
+# noise, in which the comparison with coarse paths loses it. With at least so many steps it is well within the bar.
+_WATCHED_STEPS = 192
+_SLACK_OF_THE_BOUND = 0.005  # of the dual bound: how far the noise and the steps of its nested paths may raise it
 _MOST_DUAL_STEPS = 4 * FIRST_PAIRS  # over the whole span, for the nested paths of the upper bound
 _WIDEST_GAP = 0.02  # between the bounds, as a share of the value or of the spread, whichever is larger
 
@@ -55,9 +58,8 @@ def best_rule(
         raise ValueError("A Stop is optimized for the mean: leave objective out.")
     if model.horizon is not None and model.horizon == model.t0:
         raise ModelError("horizon equals t0, so there is nothing to decide: give a later horizon.")
-    # The rule is valued on other paths than those to which it was fitted, or its value would be biased upwards.
-    fitting_key, valuing_key = np.random.SeedSequence(list(key)).generate_state(4).reshape(2, 2)
-    stopping = StoppingProblem.of(model, start, fitting_key)
+    fitting_key, valuing_key = split_key(key)
+    stopping = StoppingProblem.of(model, build_problem(model), start, fitting_key)
     _check_problem(stopping)
     fits_a_grid = _fits_a_grid(stopping)
     most_effort = MOST_EFFORT_ON_A_GRID if fits_a_grid else _MOST_EFFORT_BY_REGRESSION
@@ -67,15 +69,31 @@ def best_rule(
     with progress_bar("optimize_policy", LONG_SECONDS, progress) as bar:
         # Finding the rule and the upper bound each count as two fifths of the work, and valuing the rule as the rest.
         report = scaled(bar.update, 0.4)
-        if fits_a_grid:
-            solved = on_a_grid(stopping, over, effort, report)
-        else:
-            solved = by_regression(stopping, over, _regression_steps(stopping), effort, report)
+        solved = solved_rule(stopping, fits_a_grid, over, effort, report)
         valuation = _valued(stopping, solved.rule, valuing_key, effort)
         bar.update(0.2)
         dual_steps = min(valuation.sizes.steps, _MOST_DUAL_STEPS)
-        upper, upper_bar = upper_bound(stopping, solved, dual_steps, effort, report)
-    return dataclasses.replace(solved.rule, reported=_checked_bounds(valuation, upper, upper_bar))
+        upper = upper_bound(stopping, solved, dual_steps, effort, report)
+    reported = _checked_bounds(valuation, upper)
+    contract = contract_of(model)
+    assert contract is not None
+    shortfall = np.asarray(_shortfall(reported, upper, fits_a_grid))
+    optimality = Optimality(contract, over, np.asarray(effort), key, solved.covered, reported, shortfall)
+    return dataclasses.replace(solved.rule, optimality=optimality)
+
+
+def split_key(key: KeyData) -> UInt32[np.ndarray, "2 word"]:
+    """Returns the keys for fitting a rule and for valuing it. On the same paths, its value would be biased upwards."""
+    return np.random.SeedSequence(list(key)).generate_state(4).reshape(2, 2)
+
+
+def solved_rule(
+    stopping: StoppingProblem, on_grid: bool, over: Float[np.ndarray, "2 d"] | None, effort: float, report: OnProgress
+) -> SolvedRule:
+    """Returns the best rule from a grid or from regression, with no bounds yet."""
+    if on_grid:
+        return on_a_grid(stopping, over, effort, report)
+    return by_regression(stopping, over, _first_steps(stopping) // 2, effort, report)
 
 
 def _check_problem(stopping: StoppingProblem) -> None:
@@ -95,11 +113,10 @@ def _fits_a_grid(stopping: StoppingProblem) -> bool:
     return is_taken_by_hjb and not problem.layout.periods and problem.moves_at_random
 
 
-def _regression_steps(stopping: StoppingProblem) -> int:
-    """Returns the time steps of the regression's paths over the whole span: half those of Monte Carlo's first run."""
+def _first_steps(stopping: StoppingProblem) -> int:
+    """Returns the time steps of Monte Carlo's first run, over the whole span."""
     estimator = MonteCarlo(paths=1).estimator(stopping.task._replace(problem=stopping.dated))
-    first_steps = estimator.first(np.inf).steps or 0
-    return first_steps // 2
+    return estimator.first(np.inf).steps or 0
 
 
 def _valued(stopping: StoppingProblem, rule: StoppingRule, key: KeyData, effort: float) -> Outcome:
@@ -107,21 +124,35 @@ def _valued(stopping: StoppingProblem, rule: StoppingRule, key: KeyData, effort:
 
     No rule is worth more than the best one, so that mean is the lower bound.
     """
-    with_the_rule = eqx.tree_at(
-        lambda model: model.policy, stopping.model, Function(rule), is_leaf=lambda node: node is None
-    )
-    task = stopping.task._replace(problem=build_problem(with_the_rule), tol=_VALUE_TOL, key=key, target=Mean())
-    return choice.solve(MonteCarlo(), task, effort * _VALUE_BUDGET, progress=False)
+    problem = build_problem(with_rule(stopping.model, rule))
+    task = stopping.task._replace(problem=problem, tol=_VALUE_TOL, key=key, target=Mean())
+    solver = MonteCarlo()
+    if any(rule.is_watched):
+        solver = MonteCarlo(steps=max(_WATCHED_STEPS, 2 * _first_steps(stopping)))
+    return choice.solve(solver, task, effort * _VALUE_BUDGET, progress=False)
 
 
-def _checked_bounds(valuation: Outcome, upper: float, upper_bar: float) -> Float[np.ndarray, "2 2"]:
+def _shortfall(reported: Float[np.ndarray, "2 2"], upper: DualBound, is_from_a_grid: bool) -> float:
+    """Returns how far the rule's mean return may be below the best.
+
+    For a regression that is the duality gap. A grid's rule is far nearer to the best than nested paths can show, so
+    only a gap that the bars and the noise of those paths cannot explain counts against it.
+    """
+    if not is_from_a_grid and upper.gap is not None:
+        return max(upper.gap, 0.0)
+    (lower, lower_bar), (bound, bound_bar) = reported
+    return max(bound - lower - lower_bar - bound_bar - _SLACK_OF_THE_BOUND * abs(bound), 0.0)
+
+
+def _checked_bounds(valuation: Outcome, dual: DualBound) -> Float[np.ndarray, "2 2"]:
     """Returns a row for the lower bound and one for the upper, each with its bar, and warns if they are far apart."""
     # `valuation.as_returns` would warn of a missed tolerance. That only widens the bar, which is reported anyway.
     returns = valuation.solution.as_returns(valuation.task, valuation.solver, shape=())
     lower, lower_bar = returns.summary().loc["mean"]
     spread = float(returns._law.scale())
     # The upper bound's paths have a bias from their steps too, which is taken to be that of the valuation's paths.
-    upper_bar += valuation.solution.worst(TIME_STEP) * spread
+    upper = dual.value
+    upper_bar = dual.bar + valuation.solution.worst(TIME_STEP) * spread
 
     # An upper bound that lies far below the lower one is a sign of error too.
     gap = abs(upper - lower) - lower_bar - upper_bar

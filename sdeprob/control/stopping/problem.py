@@ -21,7 +21,6 @@ from sdeprob.control.state_grid import LIFETIMES
 from sdeprob.errors import ModelError
 from sdeprob.pde.coefficients import evaluated_in_chunks
 from sdeprob.pde.time_steps import MOST_PIECES
-from sdeprob.problem.build import build_problem
 from sdeprob.problem.dates import Schedule
 from sdeprob.problem.declaration import Declaration
 from sdeprob.problem.parts import Payment
@@ -45,7 +44,8 @@ class StoppingProblem(NamedTuple):
         model: The declaration, with its `Stop`s.
         task: The problem without the rights, with the start and the seed. It has no tolerance.
         dated: The same problem with the dates of the rights, on which nothing happens yet.
-        timeline: The breakpoints of `dated`, from `t0` to the last time that is solved for.
+        timeline: The breakpoints of the model and its rights, from `t0` to the last time that is solved for.
+        events: The dates and switches of the model, and the switches of what a right at any time pays.
         is_due: Whether each time of the timeline is one of each right's dates.
         payments: What each right pays.
     """
@@ -54,17 +54,22 @@ class StoppingProblem(NamedTuple):
     task: Task
     dated: FullProblem
     timeline: Timeline
+    events: Float[np.ndarray, " event"]
     is_due: Bool[np.ndarray, "time right"]
     payments: tuple[Payment, ...]
 
     @classmethod
-    def of(cls, model: Declaration, start: Float[np.ndarray, " d"], key: KeyData) -> "StoppingProblem":
-        """Returns the stopping problem of a model that has no rule, or refuses a model that cannot be optimized."""
-        whole = build_problem(model)
+    def of(
+        cls, model: Declaration, whole: FullProblem, start: Float[np.ndarray, " d"], key: KeyData
+    ) -> "StoppingProblem":
+        """Returns the stopping problem of a model that has no rule, or refuses a model that cannot be optimized.
+
+        `whole` is the model's problem, or that problem with a number bumped.
+        """
         if whole.priors:
             raise ModelError(
                 "optimize_policy does not take a Stop with uncertain params. Optimize at fixed values, "
-                "and then give the result its distributions with replace(params=...)."
+                "and then give the result its distributions with replace(params=..., policy=model.policy.fixed())."
             )
         # With no rule, each right is an absorber that never ends a path. They come after those of the `Absorb`s.
         # The slices below need at least one `Stop`.
@@ -76,7 +81,8 @@ class StoppingProblem(NamedTuple):
         dated = dataclasses.replace(whole, absorbers=(*absorbers, *dated_rights))
 
         starts = start[None]
-        timeline = find_timeline(dated, _last_time(without_rights, dated.schedules, starts), starts)
+        # The timeline is that of `whole`, so that it has the switches of what a right at any time pays.
+        timeline = find_timeline(whole, _last_time(without_rights, dated.schedules, starts), starts)
         if timeline.pieces > MOST_PIECES:
             raise ModelError(
                 f"The model has {timeline.pieces:,} dates and switches, and with a Stop the limit is {MOST_PIECES:,}. "
@@ -91,8 +97,13 @@ class StoppingProblem(NamedTuple):
         is_due = np.zeros((len(timeline.times), right_count), bool)
         is_due[:, has_dates] = is_a_date[:, len(without_rights.schedules) :]
 
+        anytime_rights = [right for right in rights if right.schedule is None]
+        undated = dataclasses.replace(whole, absorbers=(*absorbers, *anytime_rights))
+        breakpoints = find_timeline(undated, timeline.times[-1], starts)
+        events = breakpoints.times[breakpoints.is_sharp]  # which leaves out smooth pulses
+
         task = Task(without_rights, starts, np.inf, key)
-        return cls(model, task, dated, timeline, is_due, payments=tuple(right.payment for right in rights))
+        return cls(model, task, dated, timeline, events, is_due, payments=tuple(right.payment for right in rights))
 
     @property
     def is_anytime(self) -> Bool[np.ndarray, " right"]:
@@ -123,6 +134,11 @@ class StoppingProblem(NamedTuple):
                 return False
         return len(periods) == 1
 
+    @property
+    def is_stationary(self) -> bool:
+        """Whether the value does not depend on the time at all. With periodic dates it changes between them."""
+        return self.is_steady and bool(self.is_anytime.all())
+
     def decision_dates(
         self, further: Float[np.ndarray, " time"] | Sequence[float] = ()
     ) -> tuple[Float[np.ndarray, " date"], Bool[np.ndarray, "date right"]]:
@@ -134,13 +150,12 @@ class StoppingProblem(NamedTuple):
         timeline = self.timeline
         problem = self.task.problem
         is_anytime = self.is_anytime
-        # These are the dates and the switches of the model without its rights. `is_sharp` leaves out smooth pulses.
-        events = find_timeline(problem, timeline.times[-1], np.asarray(self.task.starts))
-        just_before_events = events.times[events.is_sharp] - JUST_BEFORE * self.span
+        just_before_events = self.events - JUST_BEFORE * self.span
         horizon = [] if problem.horizon is None else [problem.horizon]
         candidates = np.concatenate([further, just_before_events, horizon], dtype=float)
         # This is empty if every right has dates of its own.
-        anytime_dates = candidates[(candidates > timeline.times[0]) & is_anytime.any()]
+        is_within = (candidates >= timeline.times[0]) & (candidates <= timeline.times[-1])
+        anytime_dates = candidates[is_within & is_anytime.any()]
 
         # The new dates join the timeline, and each right is marked on its own rows. Times with no right are dropped.
         merged, anytime_rows = timeline.split(anytime_dates)
@@ -169,7 +184,7 @@ class StoppingProblem(NamedTuple):
             "dates": dates,
             "is_due": is_due,
             "schedules": tuple(schedules),
-            "reported": np.full((2, 2), np.nan),  # the bounds are filled in once the rule has been valued
+            "optimality": None,  # it is filled in once the rule has been valued
             "is_watched": tuple((self.is_anytime & is_watched).tolist()),
             "acts_at_start": tuple((self.is_anytime & (not is_watched)).tolist()),
             "names": tuple(stop.name or argument for argument, stop in stops.items()),
@@ -196,15 +211,20 @@ class SolvedRule(NamedTuple):
 
     Attributes:
         rule: The stopping rule.
-        times: Some times after `t0`, at which the values are known.
+        times: Some times from `t0` on, at which the values are known.
         is_due: Whether each right may be used at each of those times.
         continuation: Takes the index of a time and some states, and returns the value of not stopping.
+        covered: The low and the high corner of the box of starts for which the rule was solved.
+        loss_from_dates: What a path from `x0` that does not stop at once loses, if a right to stop at any time is
+            considered only on dates.
     """
 
     rule: StoppingRule
     times: Float[np.ndarray, " time"]
     is_due: Bool[np.ndarray, "time right"]
     continuation: Callable[[int, np.ndarray], np.ndarray]
+    covered: Float[np.ndarray, "2 d"]
+    loss_from_dates: float = 0.0
 
 
 def at_states(

@@ -11,10 +11,11 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 
 from sdeprob._runtime.arrays import Array, ArrayLike
 from sdeprob._runtime.progress import OnProgress
+from sdeprob.accuracy.error_rules import geometric_tail
 from sdeprob.control.stopping.bounds import advance, best_reward, mean_value_ahead
 from sdeprob.control.stopping.problem import JUST_BEFORE, SolvedRule, StoppingProblem, at_states
 from sdeprob.problem.feedback import View
@@ -31,6 +32,7 @@ _MOST_STATES = 2**15  # on one date
 _FUNCTIONS = 320  # in the basis
 _EVEN_DATES = 64  # the dates that stand for a right to stop at any time; with no horizon there are twice as many
 
+_FEWEST_EVEN_DATES = 8  # at any effort, so that a quarter of them can still be compared with all
 _STATES_PER_FUNCTION = 32  # at least, on each date
 _INNER_PATHS = 16  # the nested paths from each state, which give the martingale
 _POOLED_DATES = 16  # the dates from whose states the basis is placed
@@ -40,6 +42,11 @@ _TIE = 1e-6  # a gain from stopping below this share of the returns' spread is n
 _THINNING = 4  # with no horizon, the gaps between the even dates grow by the exponential of this
 _WARM_UP = 1 / 16  # the share of the span for which half of the starts are first left to spread
 _WARM_UP_STREAM = 2**20  # the stream of noise for that; the legs take the streams from 0 on, two each
+_BEYOND_COVERED = 0.005  # the share of the spread starts beyond each side of the box in which the rule is trusted
+
+# These give the nominal time of a fit.
+_SECONDS_PER_DATE = 0.02
+_SECONDS_PER_EVALUATION = 3e-9  # of one function of the basis, at the end of one nested path
 
 
 class Regression(eqx.Module):
@@ -102,12 +109,15 @@ def by_regression(
     """
     problem = stopping.task.problem
     rng = np.random.default_rng(stopping.task.key)
-    dates, is_due = stopping.decision_dates(_even_dates(stopping, effort))
-    path_count = round(effort * np.clip(_ALL_STATES / len(dates), _FEWEST_STATES, _MOST_STATES))
+    even_dates = _even_dates(stopping, effort)
+    just_after_events = stopping.events + JUST_BEFORE * stopping.span  # a payment or a switch may make stopping best
+    dates, is_due = stopping.decision_dates(np.r_[even_dates, just_after_events])
+    path_count = _path_count(len(dates), effort)
     times = np.r_[problem.t0, dates]
     # A leg runs from one date to the next. All take the steps of one of mean length, which come in pairs.
     leg_steps = 2 * max(round(steps / 2 * np.diff(times).mean() / stopping.span), 1)
-    samples = _simulate(stopping, _starts(stopping, over, path_count, rng), times, leg_steps, rng)
+    starts = _starts(stopping, over, path_count, rng)
+    samples = _simulate(stopping, starts, times, leg_steps, rng)
 
     pooled = _pooled_features(stopping, dates, samples, rng)
     pooled_states = pooled[:, : problem.dimension]
@@ -129,10 +139,12 @@ def by_regression(
     view = View(problem.layout, centre, np.quantile(pooled_states, [0.01, 0.99], axis=0), problem.t0, dates[-1])
     parts = stopping.rule_fields(dates, is_due, is_watched=False)
     rule = RegressionRule(view, **parts, continuation=Regression(basis, weights, floors), tie=0.0)
-    solved = SolvedRule(rule, dates, is_due, continuation)
+    solved = SolvedRule(rule, dates, is_due, continuation, _covered_box(stopping, over, starts))
 
     # This is what each path goes on to earn beyond the fitted value on the next date, discounted to the current one.
     later_residual = np.zeros(path_count)
+    is_skipped = _skipped_dates(stopping, dates, even_dates)
+    later_loss = np.zeros((len(is_skipped), path_count))  # what each path goes on to lose if those dates are skipped
     for date in reversed(range(len(dates))):
         states, discount = samples[date]
         # Nested paths give the mean of the next date's fitted value, in place of the path's own noisy draw of it.
@@ -145,25 +157,80 @@ def by_regression(
         floors[date] = ahead.min()
 
         fitted = np.maximum(design @ weights[date], floors[date])
-        stops = best_reward(stopping, dates[date], is_due[date], states) > fitted
+        reward = best_reward(stopping, dates[date], is_due[date], states)
+        stops = reward > fitted
         # A path that stops earns exactly its reward, which is also the value there, so it leaves no residual.
         later_residual = discount * np.where(stops, 0, returns - fitted)
+        # On a skipped date, a path that would have stopped gives up its gain, and goes on.
+        loss_if_stopping = is_skipped[:, [date]] * (np.where(stops, reward - returns, 0) + later_loss)
+        if dates[date] > problem.t0:
+            later_loss = discount * np.where(stops, loss_if_stopping, later_loss)
         report(1 / len(dates))
     # `returns` is left from the loop's last pass, and so is that of the first date.
-    return solved._replace(rule=dataclasses.replace(rule, tie=_TIE * returns.std()))
+    rule = dataclasses.replace(rule, tie=_TIE * returns.std())
+    from_x0 = later_loss[:, 1::2]
+    return solved._replace(rule=rule, loss_from_dates=_loss_from_dates(*from_x0.mean(1)))
+
+
+def regression_seconds(stopping: StoppingProblem, effort: float) -> float:
+    """Returns the nominal time of `by_regression`, which is mostly that of evaluating the basis on nested paths."""
+    dates, _ = stopping.decision_dates(_even_dates(stopping, effort))
+    states = len(dates) * _path_count(len(dates), effort)
+    return _SECONDS_PER_DATE * len(dates) + _SECONDS_PER_EVALUATION * states * _INNER_PATHS * _FUNCTIONS * effort**0.5
+
+
+def _path_count(date_count: int, effort: float) -> int:
+    """Returns the number of paths, which is that of the states on each date."""
+    return max(round(effort * np.clip(_ALL_STATES / date_count, _FEWEST_STATES, _MOST_STATES)), _STATES_PER_FUNCTION)
+
+
+def _skipped_dates(
+    stopping: StoppingProblem, dates: Float[np.ndarray, " date"], even_dates: Float[np.ndarray, " even"]
+) -> Bool[np.ndarray, "2 date"]:
+    """Marks the dates that a rule would lack if it had only every second of the even dates, or only every fourth."""
+    is_skipped = np.zeros((2, len(dates)), bool)
+    if stopping.is_anytime.any():
+        # An even date that falls on a date of the model may have been moved by a rounding.
+        places = abs(dates - even_dates[:, None]).argmin(1)
+        for row, stride in enumerate((2, 4)):
+            is_skipped[row, places] = np.arange(len(places)) % stride != 0
+    return is_skipped
+
+
+def _loss_from_dates(with_half: float, with_a_quarter: float) -> float:
+    """Returns what a rule loses by having only dates, from what it loses further with half or a quarter of them.
+
+    Each halving of the gaps gains a fixed share of what the one before did. That share is 1/2 for a smooth reward, and
+    up to 1/√2 for one with a ridge, such as a put on the best of several assets.
+    """
+    if with_half <= 0:
+        return 0.0
+    return with_half * max(float(geometric_tail(with_half, max(with_a_quarter - with_half, 0), 0.5**0.5)), 1)
+
+
+def _covered_box(
+    stopping: StoppingProblem, over: Float[np.ndarray, "2 d"] | None, starts: Float[np.ndarray, "path d"]
+) -> Float[np.ndarray, "2 d"]:
+    """Returns the box of starts for which the regression has data: `x0`, any `over`, and most of the spread starts."""
+    spread = starts[::2, : stopping.task.problem.layout.size]
+    corners = [stopping.task.starts, np.quantile(spread, [_BEYOND_COVERED, 1 - _BEYOND_COVERED], axis=0)]
+    points = np.concatenate(corners if over is None else [*corners, over])
+    return np.array([points.min(0), points.max(0)])
 
 
 def _even_dates(stopping: StoppingProblem, effort: float) -> Float[np.ndarray, " date"]:
-    """Returns the dates that stand for a right to stop at any time. The first is just after the start.
+    """Returns the dates that stand for a right to stop at any time. The first is the start itself.
 
     With no horizon, they thin out as the discount makes them matter less.
     """
     if stopping.task.problem.horizon is not None:
-        shares = np.linspace(0, 1, round(effort * _EVEN_DATES) + 1)[:-1]  # the horizon is a date in any case
+        shares = np.linspace(0, 1, max(round(effort * _EVEN_DATES), _FEWEST_EVEN_DATES) + 1)[
+            :-1
+        ]  # the horizon is a date in any case
     else:
-        even = np.linspace(0, 1, round(effort * _EVEN_DATES * 2) + 1)
+        even = np.linspace(0, 1, max(round(effort * _EVEN_DATES * 2), _FEWEST_EVEN_DATES) + 1)
         shares = np.expm1(_THINNING * even) / np.expm1(_THINNING)
-    return stopping.timeline.times[0] + stopping.span * np.maximum(shares, JUST_BEFORE)
+    return stopping.timeline.times[0] + stopping.span * shares
 
 
 def _starts(

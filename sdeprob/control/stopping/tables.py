@@ -78,6 +78,7 @@ class TableRule(StoppingRule):
         starts: The time from which each row of `distances` holds.
         lengths: The time over which each row blends into the next. It is infinite if a date or a switch lies between.
         distances: The distance to the exercise boundary, in the lattice's widths. It is positive where the rule stops.
+            Its axes `(right, row, node)` are flattened, or the cost of a step would count each entry of a reshape.
     """
 
     lattice: Lattice
@@ -85,7 +86,7 @@ class TableRule(StoppingRule):
     tie: Float[Array, ""]
     starts: Float[Array, " row"]
     lengths: Float[Array, " row"]
-    distances: Float[Array, "right row node"]
+    distances: Float[Array, " entry"]
 
     def _gains(self, date: Array, point: Point) -> Float[Array, " right"]:
         """Returns, for each right, what it pays on this date less the continuation value."""
@@ -110,4 +111,5 @@ class TableRule(StoppingRule):
         return now + share * (later - now)
 
     def _distances_in_row(self, row: ArrayLike, point: Point) -> Float[jax.Array, " right"]:
-        return jnp.stack([self.lattice.read(table, row, point.flat) for table in self.distances])
+        rows = [right * len(self.starts) + row for right in range(len(self.names))]
+        return jnp.stack([self.lattice.read(self.distances, row, point.flat) for row in rows])

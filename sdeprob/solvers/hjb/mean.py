@@ -172,7 +172,7 @@ class MeanEstimator(Estimator):
 
     def seconds_of_means(self, sizes: Sizes) -> float:
         """Returns the nominal time of solving the mean's equation at all the levels."""
-        return sum(self._cost(level).seconds for level in _levels(sizes))
+        return sum(self._cost(level).seconds for level in levels_of(sizes))
 
     def forecast(self) -> float:
         """Returns the nominal time of planning the grid, of the first run, and of later runs' solves of the mean."""
@@ -205,7 +205,7 @@ class MeanEstimator(Estimator):
         plan = self.law_estimator.plan
         if plan is None:
             return [None] * len(_DIVISORS), {}
-        grids, cut_errors = zip(*(plan.grid(level.nodes, level.steps) for level in _levels(sizes)), strict=True)
+        grids, cut_errors = zip(*(plan.grid(level.nodes, level.steps) for level in levels_of(sizes)), strict=True)
         shared = self.law_estimator.shared_errors(sizes, grids[0], plan) | {REGION: cut_errors[0]}
         # The smallest scale turns the plan's errors into the return's units, as `GridEstimator._solve_levels` explains.
         scale = plan.pilot.scales.min()
@@ -241,7 +241,7 @@ class MeanEstimator(Estimator):
         return sizes
 
 
-def _levels(sizes: Sizes) -> list[Sizes]:
+def levels_of(sizes: Sizes) -> list[Sizes]:
     """Returns the sizes of the five levels, in the order in which `richardson_mean` takes their values."""
     levels = []
     for node_divisor, step_divisor in _DIVISORS:
