@@ -31,7 +31,7 @@ from sdeprob.simulation.step import channels
 _NORMAL_NANOSECONDS = 2  # for each normal that is drawn
 _OPERATION_NANOSECONDS = 0.2  # for each arithmetic operation
 _BOUNDARY_NANOSECONDS = 8  # for each boundary or running extreme, which also takes 1 for each component of the state
-_REGION_EVALUATIONS = 6  # of a region's function in a step: its value at both ends, and its gradient at twice that cost
+_REGION_EVALUATIONS = 2  # of a region's function that cost as much as a step's test of it, as timed on stopping rules
 _STEP_OPERATIONS = 6  # of the scheme itself, for each component
 _EVALUATION_OPERATIONS = 4  # of the scheme, for each component and each evaluation of the diffusion
 _PRODUCT_GAIN = 4  # the speed of an operation within a matrix product, over that of any other

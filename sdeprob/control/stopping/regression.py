@@ -46,7 +46,7 @@ _BEYOND_COVERED = 0.005  # the share of the spread starts beyond each side of th
 
 # These give the nominal time of a fit.
 _SECONDS_PER_DATE = 0.02
-_SECONDS_PER_EVALUATION = 3e-9  # of one function of the basis, at the end of one nested path
+_SECONDS_PER_EVALUATION = 4e-9  # of one function of the basis, at the end of one nested path
 
 
 class Regression(eqx.Module):
