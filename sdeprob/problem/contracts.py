@@ -34,6 +34,7 @@ def contract_of(model: Declaration) -> Contract | None:
         return None
     # The numbers must be computed at once, even within an enclosing `jit`.
     with jax.core.eval_context(), jax.enable_x64(True):
+        bare = jax.tree.map(_in_float64, bare)  # `jax.device_put` may have changed the arrays' types
         problem = with_its_start(bare, current_problem(bare))
         start = bare._layout.flatten("x0", bare._start)
         if is_traced(problem, start):  # a function has closed over a tracer
@@ -68,6 +69,10 @@ def with_its_rule_checked(model: ModelType) -> ModelType:
     if not has_contract(model, contract):
         raise ModelError(_OUTDATED)
     return model
+
+
+def _in_float64(leaf: object) -> object:
+    return np.asarray(leaf, float) if eqx.is_inexact_array(leaf) and np.isrealobj(leaf) else leaf
 
 
 def _numbers(tree: object) -> Float[Array, " number"]:

@@ -5,7 +5,7 @@ import pytest
 from scipy import sparse
 
 from sdeprob.control.cvar import ThresholdGrid, _before_instant, _ending_losses, _read_losses
-from sdeprob.control.stopping.backward_induction import _signed_distances
+from sdeprob.control.stopping.exercise_boundary import distances_on_a_line, distances_on_a_plane
 from sdeprob.control.stopping.tables import Lattice
 from sdeprob.laws.quantiles import QuantileFunction
 from sdeprob.pde.dates import DateMap
@@ -56,5 +56,17 @@ def test_the_distance_to_a_round_exercise_boundary():
     nodes = np.linspace(-2, 2, 81)
     mesh = Mesh((nodes, nodes), (np.zeros(0), np.zeros(0)))
     lattice = Lattice(np.zeros(2), np.full(2, 0.5), mesh.points[[0, -1]], 15)
-    distances = _signed_distances(mesh, lattice, np.hypot(*mesh.points.T) < 1)
+    distances = distances_on_a_plane(mesh, lattice, np.hypot(*mesh.points.T) < 1)
     assert 0.5 * distances == pytest.approx(1 - np.hypot(*lattice.points.T), abs=0.03)
+
+
+def test_a_boundary_on_a_line_is_at_the_premiums_vertex_or_just_past_a_jump():
+    nodes = np.linspace(-2, 2, 41)
+    mesh = Mesh((nodes,), (np.zeros(0),))
+    lattice = Lattice(np.zeros(1), np.ones(1), mesh.points[[0, -1]], 15)
+    points = lattice.points[:, 0]
+    stops = nodes < 0.35
+    premium = np.where(stops, 0, (nodes - 0.27) ** 2 - 0.03**2)
+    assert distances_on_a_line(mesh, lattice, stops, premium, None) == pytest.approx(0.27 - points)
+    boundary = distances_on_a_line(mesh, lattice, stops, premium, lambda x: 1.0 * (x[:, 0] < 0.32)) + points
+    assert np.all((boundary > 0.31) & (boundary < 0.32))

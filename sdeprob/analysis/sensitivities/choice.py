@@ -19,7 +19,7 @@ from sdeprob.analysis.sensitivities.derivatives import Derivatives, SensitivityR
 from sdeprob.analysis.sensitivities.differences import BUMP, by_differences
 from sdeprob.analysis.sensitivities.inputs import TIME, BumpableModel, Input, Scenario
 from sdeprob.analysis.sensitivities.moving_rule import RULE, with_a_moving_rule
-from sdeprob.analysis.sensitivities.steep_steps import steep_arguments, with_steps_as_jumps
+from sdeprob.analysis.sensitivities.steep_steps import find_steep_steps, with_steps_as_jumps
 from sdeprob.analysis.sensitivities.valuations import GridValuation, ObstacleValuation, PathValuation, StoppingSolver
 from sdeprob.errors import warn
 from sdeprob.laws.quantiles import QuantileFunction, relative
@@ -82,16 +82,16 @@ def find_sensitivities(
     """
     statistic = task.target or Mean()
     pilot = choice.solve(MonteCarlo(), task._replace(target=None, tol=_PILOT_TOL), _PILOT_SHARE * budget, False)
-    steep = steep_arguments(task)
-    problem = with_steps_as_jumps(task.problem, steep)
+    steps = find_steep_steps(task)
+    problem = with_steps_as_jumps(task.problem, steps.arguments)
     task = task._replace(problem=problem)
     request = SensitivityRequest(
-        model=BumpableModel(model, Scenario(problem, task.starts[0]), steep),
+        model=BumpableModel(model, Scenario(problem, task.starts[0]), steps.arguments),
         order=order,
         bound=bound,
         statistic_scale=float(statistic._scale(pilot.solution.law)[0]),
         time_scale=_time_scale(task, pilot.sizes),
-        rare_effect=_rare_effect(problem, statistic, pilot.solution.law),
+        rare_effect=_rare_effect(problem, statistic, pilot.solution.law, steps.largest_payment),
         progress=progress,
     )
     budget_left = max(budget - pilot.seconds, _LEAST_SHARE_LEFT * budget)
@@ -148,13 +148,15 @@ def _time_scale(task: Task, pilot_sizes: Sizes) -> float:
     return 1 / max(1 / span, rates.discount, 2 * rates.drift)
 
 
-def _rare_effect(problem: FullProblem, statistic: Target, pilot_law: QuantileFunction) -> float:
+def _rare_effect(problem: FullProblem, statistic: Target, pilot_law: QuantileFunction, highest_step: float) -> float:
     """Returns `SensitivityRequest.rare_effect`.
 
     It sets a least error bar, for the case that a bump matters only on paths too rare to have been drawn. One path
     changes the count behind a probability by 1. Any other statistic it may change by the range of the returns, over the
     share of paths that decide that statistic, which is `alpha` for a CVaR. But that needs a model with an event or a
     piecewise coefficient, which only some paths meet. In a smooth model a bump shows on the paths that were drawn.
+
+    The range is at least the `highest_step` of a payment, which the pilot run may not have reached.
     """
     if not problem.is_random:
         return 0.0
@@ -163,7 +165,7 @@ def _rare_effect(problem: FullProblem, statistic: Target, pilot_law: QuantileFun
     has_events = problem.absorbers or problem.reflectors or problem.jumps or problem.custom_events
     if not (has_events or any(coefficient.is_piecewise for coefficient in problem.coefficients)):
         return 0.0
-    return float(pilot_law.high.max() - pilot_law.low.min()) / statistic._share
+    return max(float(pilot_law.high.max() - pilot_law.low.min()), highest_step) / statistic._share
 
 
 def _methods(task: Task, pilot_sizes: Sizes, request: SensitivityRequest) -> list[_SensitivityMethod]:

@@ -17,15 +17,15 @@ from typing import NamedTuple
 import jax
 import numpy as np
 from jaxtyping import Bool, Float, Int
-from scipy import ndimage, sparse
-from scipy.spatial import KDTree
+from scipy import sparse
 
 from sdeprob._runtime.arrays import Array
 from sdeprob._runtime.progress import OnProgress, no_progress
 from sdeprob.control.state_grid import visited_box
 from sdeprob.control.stopping.bounds import best_reward
+from sdeprob.control.stopping.exercise_boundary import distances_on_a_line, distances_on_a_plane
 from sdeprob.control.stopping.problem import JUST_BEFORE, SolvedRule, StoppingProblem, at_states
-from sdeprob.control.stopping.tables import Lattice, TableRule
+from sdeprob.control.stopping.tables import Lattice, Opening, TableRule
 from sdeprob.errors import SolverError
 from sdeprob.pde.coefficients import tabulate
 from sdeprob.pde.marching import Factors, Grid, factorised, income, stage_times
@@ -36,6 +36,7 @@ from sdeprob.pde.starts import place
 from sdeprob.pde.time_steps import step_times
 from sdeprob.problem.builder import Builder
 from sdeprob.problem.feedback import View
+from sdeprob.problem.tracing import Point
 from sdeprob.solvers.hjb.mean import MeanTable
 
 # These sizes are for an effort of 1, by dimension.
@@ -45,6 +46,7 @@ _STEPS = {1: 256, 2: 48}  # up to a horizon
 _ENDLESS_STRETCH = 4  # the factor on the number of steps, and of the dual bound's dates, where a problem has no end
 _DENSE_NODES = 401  # in place of `_MESH_NODES`, where jumps of random size make the matrix dense
 _FEWEST_NODES = 24  # along each axis, however low the effort
+_FEWEST_STEPS = 4  # however low the effort, so that a quarter of them is still a step
 
 # These are shares of the paths' visits, which lie beyond each side of a box.
 _BEYOND_MESH = {1: 1e-8, 2: 1e-5}  # by dimension
@@ -56,8 +58,6 @@ _BEYOND_ENDLESS_PLOT = 0.03  # where there is no horizon
 _CHECKS = 24  # the times at which the dual bound looks at a right to stop at any time
 _TIE = 1e-9  # a gain from stopping below this share of the values' size is no reason to stop
 _ROUNDING = 1e-13  # the relative gain that policy iteration takes for rounding
-_FAR = 10.0  # the largest distance to an exercise boundary, in the lattice's widths; it also stands for having none
-_SMOOTHING = 0.8  # the standard deviation, in nodes, of the filter that smooths an exercise boundary on a plane
 
 
 class MeshPlan(NamedTuple):
@@ -89,12 +89,13 @@ class _StoppingLayout(NamedTuple):
     """Where the problem is solved, where the rule is tabulated, and where a plot shows it.
 
     Attributes:
-        is_cut: Marks the edges of the mesh that the true state can pass.
+        nodes: The number that the mesh was given along each axis.
         covered: The box of starts that are far enough inside the mesh for the rule to hold.
     """
 
+    plan: MeshPlan
+    nodes: int
     mesh: Mesh
-    is_cut: Bool[np.ndarray, "2 d"]
     lattice: Lattice
     view: View
     covered: Float[np.ndarray, "2 d"]
@@ -121,15 +122,15 @@ def on_a_grid(
     problem = stopping.dated
     dates, is_due = stopping.decision_dates()
     layout = _lay_out(stopping, over, effort)
+    stretch = _ENDLESS_STRETCH if problem.horizon is None else 1
+    steps = max(round(effort * _STEPS[problem.dimension] * stretch), _FEWEST_STEPS)
     if stopping.is_stationary:
-        grid = Grid(problem, layout.mesh, layout.is_cut, np.array([problem.t0], float))
+        grid = Grid(problem, layout.mesh, layout.plan.is_cut, np.array([problem.t0], float))
         snapshots = [_solve_stationary(stopping, grid)]
         # The discount makes late times matter less, so they are looked at less often.
         checks = problem.t0 + stopping.span * np.linspace(0, 1, _ENDLESS_STRETCH * _CHECKS + 1)[1:] ** 2
     else:
-        stretch = _ENDLESS_STRETCH if problem.horizon is None else 1
-        steps = round(effort * _STEPS[problem.dimension] * stretch)
-        snapshots = list(_solve_in_time(stopping, layout.mesh, layout.is_cut, steps, report))[::-1]
+        snapshots = list(_solve_in_time(stopping, layout.mesh, layout.plan.is_cut, steps, report))[::-1]
         checks = np.zeros(0)
         if stopping.is_anytime.any():
             # The dual bound needs finitely many times, so a few evenly spread steps stand for all.
@@ -149,7 +150,17 @@ def on_a_grid(
         (values,) = at_states(_read_table, (layout.lattice, tables[date]), states)
         return values
 
-    return SolvedRule(rule, bound_times, is_due_for_bound, continuation, layout.covered)
+    def grid_value() -> tuple[float, float]:
+        start = stopping.task.starts
+        value = _values_at(stopping, layout.mesh, layout.plan, snapshots[0], start)
+        halved, quartered = (
+            best_values(stopping, layout.plan, layout.nodes // by, steps // by, start) for by in (2, 4)
+        )
+        # The error is taken to be of first order, as it is where the value meets a jump or a ridge of the reward. Two
+        # levels can agree by chance there, so the change before counts too.
+        return float(value[0]), float(max(abs(value - halved)[0], abs(halved - quartered)[0] / 4))
+
+    return SolvedRule(rule, bound_times, is_due_for_bound, continuation, layout.covered, grid_value=grid_value)
 
 
 def best_values(
@@ -157,12 +168,21 @@ def best_values(
 ) -> Float[np.ndarray, " start"]:
     """Returns the best mean return from each start at `t0`, on a mesh of so many nodes along each axis."""
     problem = stopping.dated
-    t0 = float(problem.t0)
-    at_start = Grid(problem, plan.mesh(nodes), plan.is_cut, np.array([t0]))
+    mesh = plan.mesh(nodes)
     if stopping.is_stationary:
-        snapshot = _solve_stationary(stopping, at_start)
+        snapshot = _solve_stationary(stopping, Grid(problem, mesh, plan.is_cut, np.array([problem.t0], float)))
     else:
-        (snapshot,) = deque(_solve_in_time(stopping, at_start.mesh, plan.is_cut, steps, no_progress), maxlen=1)
+        (snapshot,) = deque(_solve_in_time(stopping, mesh, plan.is_cut, steps, no_progress), maxlen=1)
+    return _values_at(stopping, mesh, plan, snapshot, starts)
+
+
+def _values_at(
+    stopping: StoppingProblem, mesh: Mesh, plan: MeshPlan, snapshot: _Snapshot, starts: Float[np.ndarray, "start d"]
+) -> Float[np.ndarray, " start"]:
+    """Returns the best mean return from each start, given the solution at `t0`."""
+    problem = stopping.dated
+    t0 = float(problem.t0)
+    at_start = Grid(problem, mesh, plan.is_cut, np.array([t0]))
     values = MeanTable(problem, at_start, snapshot.continuation[None]).at(starts, t0)
     # Interpolation falls short on a ridge of the reward, where stopping at once is often best.
     placed = place(problem, starts, np.full(len(starts), t0))
@@ -178,7 +198,8 @@ def _lay_out(stopping: StoppingProblem, over: Float[np.ndarray, "2 d"] | None, e
 
     is_dense = any(jump.size.is_random for jump in problem.jumps)
     nodes = _DENSE_NODES if is_dense else _MESH_NODES[problem.dimension]
-    mesh = plan.mesh(max(round(effort * nodes), _FEWEST_NODES))
+    nodes = max(round(effort * nodes), _FEWEST_NODES)
+    mesh = plan.mesh(nodes)
 
     core = visited_box(pilot, _BEYOND_CORE, spare_nodes=1)
     count = max(round(effort * _LATTICE_NODES[problem.dimension]), _FEWEST_NODES)
@@ -195,7 +216,7 @@ def _lay_out(stopping: StoppingProblem, over: Float[np.ndarray, "2 d"] | None, e
     # Beyond an edge that paths cannot pass, a start has ended or is pushed back in, whatever the rule.
     covered = visited_box(pilot, _BEYOND_COVERED[problem.dimension], spare_nodes=1)
     covered = np.where(plan.is_cut, covered, [[-np.inf], [np.inf]])
-    return _StoppingLayout(mesh, plan.is_cut, lattice, view, covered)
+    return _StoppingLayout(plan, nodes, mesh, lattice, view, covered)
 
 
 def _plan_without_stopping(stopping: StoppingProblem, over: Float[np.ndarray, "2 d"] | None) -> GridPlan:
@@ -403,10 +424,7 @@ def _table_rule(
     steps = [snapshot for snapshot in snapshots if snapshot.used is not None] if stopping.is_anytime.any() else []
     starts = np.array([step.t for step in steps])
     # The axes of `distances` are [right, step, point of the lattice].
-    distances = []
-    for right in range(is_due.shape[1]):
-        stops_by_step = [np.asarray(step.used) == right for step in steps]
-        distances.append([_signed_distances(layout.mesh, layout.lattice, stops) for stops in stops_by_step])
+    distances = [[_distances(stopping, layout, step, right) for step in steps] for right in range(is_due.shape[1])]
 
     # The boundary may jump at a date or a switch, so the row before one does not blend into the next.
     breaks = np.union1d(stopping.timeline.times[stopping.timeline.is_sharp], dates)
@@ -417,7 +435,7 @@ def _table_rule(
     # The values' size only scales the margin for ties, so it is read roughly: at the view's corners, at a few times.
     at_corners = layout.mesh.interpolation(np.asarray(layout.view.region), 2)
     size = max(abs(at_corners @ snapshot.continuation).max() for snapshot in snapshots[:: len(snapshots) // 4 + 1])
-    return TableRule(
+    rule = TableRule(
         layout.view,
         **stopping.rule_fields(dates, is_due, is_watched=True),
         lattice=layout.lattice,
@@ -427,6 +445,32 @@ def _table_rule(
         lengths=lengths,
         distances=np.ravel(distances),
     )
+    if not steps:
+        return rule
+    # The region where a rule stops may be as thin as a ridge of the reward, and so be lost between the nodes.
+    at_start = dataclasses.replace(
+        rule, opening=Opening(to_lattice @ steps[0].continuation, starts[0] + JUST_BEFORE * stopping.span)
+    )
+    point = Point(starts[0], np.asarray(layout.view.centre))
+    is_lost = (np.asarray(at_start._depths(point)) > 0) & (np.asarray(rule._depths(point)) <= 0)
+    return at_start if (is_lost & stopping.is_anytime).any() else rule
+
+
+def _distances(
+    stopping: StoppingProblem, layout: _StoppingLayout, step: _Snapshot, right: int
+) -> Float[np.ndarray, " point"]:
+    """Returns the signed distance from each point of the lattice to where a right is used, at a step's start."""
+    mesh = layout.mesh
+    stops = np.asarray(step.used) == right
+    may_jump = stopping.payments[right].draw.may_jump_on_paths
+    if len(mesh.axes) > 1:
+        return distances_on_a_plane(mesh, layout.lattice, stops, may_jump)
+
+    def reward(states: np.ndarray) -> np.ndarray:
+        return stopping.rewards(step.t + stopping.timeline.side_offset, states)[:, right]
+
+    premium = step.continuation - reward(mesh.points)
+    return distances_on_a_line(mesh, layout.lattice, stops, premium, reward if may_jump else None)
 
 
 def _continuation_tables(
@@ -439,37 +483,6 @@ def _continuation_tables(
     snapshot_times = np.array([snapshot.t for snapshot in snapshots])
     nearest = [snapshots[abs(snapshot_times - t).argmin()] for t in times]
     return np.array([to_lattice @ snapshot.continuation for snapshot in nearest]).reshape(len(times), -1)
-
-
-def _signed_distances(mesh: Mesh, lattice: Lattice, stops: Bool[np.ndarray, " node"]) -> Float[np.ndarray, " point"]:
-    """Returns the distance from each point of the lattice to the boundary of the mesh's nodes that stop.
-
-    It is measured in the lattice's widths, and is positive among the nodes that stop.
-    """
-    level = stops.reshape(mesh.shape) - 0.5  # the boundary is where this crosses 0
-    if len(mesh.shape) > 1:  # a staircase would give the boundary a wrong direction
-        level = ndimage.gaussian_filter(level, _SMOOTHING, mode="nearest")
-    points = lattice.points
-    sign = np.where(mesh.interpolation(points, 2) @ level.ravel() > 0, 1, -1)
-    boundary = _zero_crossings(mesh, level)
-    if not len(boundary):
-        return _FAR * sign
-    distances, _ = KDTree(boundary / lattice.width).query(points / lattice.width)
-    # Further out than the cap, the lattice's cells are too wide for a slope to mean anything.
-    return sign * np.minimum(distances, _FAR)
-
-
-def _zero_crossings(mesh: Mesh, level: Float[np.ndarray, "..."]) -> Float[np.ndarray, "crossing d"]:
-    """Returns the points between neighbouring nodes at which `level`, interpolated linearly, changes its sign."""
-    points = mesh.points.reshape(*mesh.shape, -1)
-    crossings = []
-    for axis in range(len(mesh.shape)):
-        levels = np.moveaxis(level, axis, 0)
-        places = np.moveaxis(points, axis, 0)
-        is_crossed = (levels[1:] > 0) != (levels[:-1] > 0)
-        share = levels[:-1][is_crossed] / (levels[:-1] - levels[1:])[is_crossed]
-        crossings.append(places[:-1][is_crossed] + share[:, None] * np.diff(places, axis=0)[is_crossed])
-    return np.concatenate(crossings)
 
 
 def _read_table(lattice_and_table: tuple[Lattice, Array], state: Float[Array, " d"]) -> tuple[jax.Array]:

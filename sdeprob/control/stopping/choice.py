@@ -39,7 +39,6 @@ _VALUE_BUDGET = 3.0  # the nominal seconds for finding that value, at an effort 
 # A curved boundary biases the value in proportion to the step. At the usual steps that bias is about as large as the
 # noise, in which the comparison with coarse paths loses it. With at least so many steps it is well within the bar.
 _WATCHED_STEPS = 192
-_SLACK_OF_THE_BOUND = 0.005  # of the dual bound: how far the noise and the steps of its nested paths may raise it
 _MOST_DUAL_STEPS = 4 * FIRST_PAIRS  # over the whole span, for the nested paths of the upper bound
 _WIDEST_GAP = 0.02  # between the bounds, as a share of the value or of the spread, whichever is larger
 
@@ -74,11 +73,20 @@ def best_rule(
         bar.update(0.2)
         dual_steps = min(valuation.sizes.steps, _MOST_DUAL_STEPS)
         upper = upper_bound(stopping, solved, dual_steps, effort, report)
-    reported = _checked_bounds(valuation, upper)
+    if solved.grid_value is None:
+        assert upper.gap is not None
+        reported = _checked_bounds(valuation, upper)
+        shortfall = max(upper.gap, 0.0)
+    else:
+        value, error = solved.grid_value()
+        # On dates, the value's error costs the rule only its square. A right at any time may lose all of it, and its
+        # bound also leans on the grid's value between the times at which it looks.
+        rules_error = error if stopping.is_anytime.any() else 0.0
+        reported = _checked_bounds(valuation, upper._replace(bar=upper.bar + rules_error))
+        shortfall = _grids_shortfall(value, error, *reported[0]) or rules_error
     contract = contract_of(model)
     assert contract is not None
-    shortfall = np.asarray(_shortfall(reported, upper, fits_a_grid))
-    optimality = Optimality(contract, over, np.asarray(effort), key, solved.covered, reported, shortfall)
+    optimality = Optimality(contract, over, np.asarray(effort), key, solved.covered, reported, np.asarray(shortfall))
     return dataclasses.replace(solved.rule, optimality=optimality)
 
 
@@ -132,16 +140,13 @@ def _valued(stopping: StoppingProblem, rule: StoppingRule, key: KeyData, effort:
     return choice.solve(solver, task, effort * _VALUE_BUDGET, progress=False)
 
 
-def _shortfall(reported: Float[np.ndarray, "2 2"], upper: DualBound, is_from_a_grid: bool) -> float:
-    """Returns how far the rule's mean return may be below the best.
+def _grids_shortfall(value: float, error: float, lower: float, lower_bar: float) -> float:
+    """Returns how far a grid's rule may be short of the best, given the grid's own value and error, and the rule's.
 
-    For a regression that is the duality gap. A grid's rule is far nearer to the best than nested paths can show, so
-    only a gap that the bars and the noise of those paths cannot explain counts against it.
+    Such a rule is usually far nearer to the best than paths can show, so this is 0 unless it is clearly short.
     """
-    if not is_from_a_grid and upper.gap is not None:
-        return max(upper.gap, 0.0)
-    (lower, lower_bar), (bound, bound_bar) = reported
-    return max(bound - lower - lower_bar - bound_bar - _SLACK_OF_THE_BOUND * abs(bound), 0.0)
+    is_clearly_short = value - error > lower + lower_bar
+    return value + error - lower + lower_bar if is_clearly_short else 0.0
 
 
 def _checked_bounds(valuation: Outcome, dual: DualBound) -> Float[np.ndarray, "2 2"]:

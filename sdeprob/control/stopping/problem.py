@@ -217,6 +217,7 @@ class SolvedRule(NamedTuple):
         covered: The low and the high corner of the box of starts for which the rule was solved.
         loss_from_dates: What a path from `x0` that does not stop at once loses, if a right to stop at any time is
             considered only on dates.
+        grid_value: For a rule from a grid, returns the grid's own best value from `x0`, and the error of that.
     """
 
     rule: StoppingRule
@@ -225,6 +226,7 @@ class SolvedRule(NamedTuple):
     continuation: Callable[[int, np.ndarray], np.ndarray]
     covered: Float[np.ndarray, "2 d"]
     loss_from_dates: float = 0.0
+    grid_value: Callable[[], tuple[float, float]] | None = None
 
 
 def at_states(

@@ -65,6 +65,18 @@ class Lattice(eqx.Module):
         return y / (1 + abs(y))
 
 
+class Opening(eqx.Module):
+    """What a rule compares each right's reward with at the start, where it may stop even outside its boundary.
+
+    Attributes:
+        values: The best value at `t0`, at the nodes of the lattice.
+        until: The last time that counts as the start.
+    """
+
+    values: Float[Array, " node"]
+    until: ArrayLike
+
+
 class TableRule(StoppingRule):
     """The rule that backward induction on a grid finds.
 
@@ -79,6 +91,7 @@ class TableRule(StoppingRule):
         lengths: The time over which each row blends into the next. It is infinite if a date or a switch lies between.
         distances: The distance to the exercise boundary, in the lattice's widths. It is positive where the rule stops.
             Its axes `(right, row, node)` are flattened, or the cost of a step would count each entry of a reshape.
+        opening: It is given if stopping at once is best at `x0`, and the distances have missed that.
     """
 
     lattice: Lattice
@@ -87,6 +100,7 @@ class TableRule(StoppingRule):
     starts: Float[Array, " row"]
     lengths: Float[Array, " row"]
     distances: Float[Array, " entry"]
+    opening: Opening | None = None
 
     def _gains(self, date: Array, point: Point) -> Float[Array, " right"]:
         """Returns, for each right, what it pays on this date less the continuation value."""
@@ -98,6 +112,16 @@ class TableRule(StoppingRule):
         return self.rights(Point(point.t, inside)) - continuation - self.tie
 
     def _depths(self, point: Point) -> Float[jax.Array, " right"]:
+        """Returns, for each right, the signed distance to its exercise boundary, or 1 if it is used at the start."""
+        distances = self._distances(point)
+        if self.opening is None:
+            return distances
+        inside = self.lattice.clipped(point.flat)
+        gains = self.rights(Point(point.t, inside)) - self.lattice.read(self.opening.values, 0, inside) - self.tie
+        is_used = (unsearched(point.t) <= self.opening.until) & (gains > 0) & (gains == gains.max())
+        return jnp.where(is_used, 1.0, distances)
+
+    def _distances(self, point: Point) -> Float[jax.Array, " right"]:
         """Returns, for each right, the signed distance to its exercise boundary, interpolated linearly in time."""
         if len(self.starts) == 1:
             return self._distances_in_row(0, point)
