@@ -3,6 +3,7 @@
 A distance is measured in the widths of the rule's lattice, and is positive where the rule stops.
 """
 
+import math
 from collections.abc import Callable
 
 import numpy as np
@@ -16,6 +17,8 @@ from sdeprob.pde.mesh import Mesh
 _FAR = 10.0  # the largest distance to an exercise boundary; it also stands for having none
 _SMOOTHING = 0.8  # the standard deviation, in nodes, of the filter that smooths an exercise boundary on a plane
 _INNER_LEVEL = 0.85  # the smoothed share of stopping nodes a third of a cell inside a straight boundary's first nodes
+_DEEPEST_VERTEX = 3  # cells, by which a boundary may lie within the nodes that stop
+_LATTICE_SMOOTHING = 1.5  # the standard deviation, in the lattice's nodes, of a filter on the distances on a plane
 _CELL_PARTS = 32  # into which a cell is cut, to find where a reward jumps within it
 
 
@@ -50,21 +53,25 @@ def distances_on_a_line(
 def _smooth_contact(nodes: np.ndarray, stops: np.ndarray, premium: np.ndarray, inner: int, outwards: int) -> float:
     """Returns the boundary beside the node `inner`, which stops, in the direction in which the next node goes on.
 
-    Where the value meets the reward smoothly, the premium is a parabola whose vertex is the boundary. On a mesh that
-    vertex is within about half a cell of the last node that stops, on either side. Where it is not, the reward has a
-    kink, and the middle of the cell is taken.
+    Where the value meets the reward smoothly, the premium is a parabola whose vertex is the boundary. It is fitted
+    to three nodes, past the first that goes on, whose value operator splitting disturbs. If the vertex is far from
+    `inner`, the reward has a kink, and the middle of the cell is taken.
     """
     middle = (nodes[inner] + nodes[inner + outwards]) / 2
-    behind, *three = inner + outwards * np.arange(-1, 3)
-    if not (0 <= behind < len(nodes) and 0 <= three[-1] < len(nodes)) or not stops[behind] or stops[three[-1]]:
+    behind, *three = inner + outwards * np.array([-1, 2, 3, 4])
+    if not (0 <= behind < len(nodes) and 0 <= three[-1] < len(nodes)) or not stops[behind] or stops[three].any():
         return middle
     if not np.isfinite(premium[three]).all():
         return middle
     offsets = (nodes[three] - nodes[inner]) / (nodes[inner + outwards] - nodes[inner])  # in cells, outwards
     curvature, slope, _ = np.polyfit(offsets, premium[three], 2)
-    if not abs(slope) < 2 * curvature:  # the vertex is over a cell away
+    if not -2 * curvature < slope < 2 * curvature * _DEEPEST_VERTEX:
         return middle
-    return nodes[inner] - slope / (2 * curvature) * (nodes[inner + outwards] - nodes[inner])
+    vertex = -slope / (2 * curvature)
+    passed = inner - outwards * np.arange(math.ceil(1 - vertex))
+    if not stops[passed.clip(0, len(nodes) - 1)].all():  # the region that stops is too thin to hold the vertex
+        return middle
+    return nodes[inner] + vertex * (nodes[inner + outwards] - nodes[inner])
 
 
 def _inside_a_jump(reward: Callable[[np.ndarray], np.ndarray], outer: float, inner: float) -> float | None:
@@ -98,7 +105,10 @@ def distances_on_a_plane(
         return _FAR * sign
     distances, _ = KDTree(boundary / lattice.width).query(points / lattice.width)
     # Further out than the cap, the lattice's cells are too wide for a slope to mean anything.
-    return sign * np.minimum(distances, _FAR)
+    signed = (sign * np.minimum(distances, _FAR)).reshape(lattice.count, lattice.count)
+    # Paths cross between steps by a chance that depends on the slope. A rough slope makes them cross too often, by an
+    # amount that shorter steps hardly reduce, and so do not reveal.
+    return ndimage.gaussian_filter(signed, _LATTICE_SMOOTHING, mode="nearest").ravel()
 
 
 def _zero_crossings(mesh: Mesh, level: Float[np.ndarray, "..."]) -> Float[np.ndarray, "crossing d"]:
