@@ -17,6 +17,7 @@ from sdeprob.accuracy.solution import UNSEEN, Solution, Task
 from sdeprob.errors import SolverError
 from sdeprob.problem.dates import MOST_DATES
 from sdeprob.problem.problem import FullProblem
+from sdeprob.problem.tracing import Traced
 from sdeprob.problem.time.clocks import find_clocks
 from sdeprob.problem.time.timeline import last_breakpoint
 from sdeprob.simulation.orders import has_exact_steps, has_order_two, may_have_order_two
@@ -40,6 +41,10 @@ _MUCH_WEIGHT = 0.02  # a mean discount factor at the cut, which shows that the c
 _NEGLIGIBLE_WEIGHT = 1e-12  # one below which an outcome that no path has met is not sought at later times
 _VANISHED_WEIGHT = 1e-15  # one by which a return that still grows is taken to diverge
 _LEAST_DISCOUNT = 1e-12  # the rate that stands in for a lower one, so that an undiscounted cut has a limit too
+
+# The edge of a region that moves, such as an exercise boundary, biases a mean in proportion to the step. At the usual
+# steps that bias is about as large as the noise, in which the comparison with coarse paths can lose it.
+_MOVING_REGION_PAIRS = 4 * FIRST_PAIRS
 
 _PATIENCE = 500  # of the model's own time scales, after which a return that has not faded never will
 _LEAST_POWER = 1.05  # of 1 / t, at which a return that is finite must stop changing
@@ -241,6 +246,9 @@ def fewest_steps(task: Task, until: float | None, growth: float) -> int:
     if has_exact_steps(task.problem) and task.problem.horizon is not None:
         return 2
     pairs = FIRST_PAIRS * piece_weights(timeline_of(task, until), growth).sum()
+    regions = [barrier.excess for barrier in task.problem.barriers if isinstance(barrier.excess, Traced)]
+    if task.problem.noise is not None and any(region.reads("t") for region in regions):
+        pairs = max(pairs, _MOVING_REGION_PAIRS)
     return 2 * math.ceil(pairs - 1e-6)  # so that rounding adds no pair
 
 
