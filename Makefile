@@ -26,7 +26,7 @@ rewrite:
 
 # These are the tests that depend most on the versions of JAX, ArviZ and Gymnasium.
 quick: $(VENV)/.installed
-	$(VENV)/bin/pytest -q -n 2 -m "not verify" tests/simulation/native tests/problem/test_switches.py tests/laws/test_returns.py tests/laws/test_arviz.py tests/laws/test_plots.py tests/laws/test_files.py tests/problem/test_generator.py tests/agents/test_environments.py tests/simulation/test_path_engine.py tests/_tracing
+	$(VENV)/bin/pytest -q -n 2 -m "not verify" tests/simulation/native tests/problem/test_switches.py tests/laws/test_returns.py tests/laws/test_arviz.py tests/laws/test_plots.py tests/laws/test_files.py tests/problem/test_generator.py tests/agents/test_environments.py tests/simulation/test_path_engine.py tests/_tracing tests/analysis/test_sensitivities.py
 
 # It uses the environment that is active, whose JAX sees the GPU. Empty flags keep the tests from lowering XLA's effort.
 gpu:

@@ -76,7 +76,7 @@ class Stop(eqx.Module):
     Args:
         reward: What stopping pays. It is a number or a function.
         at: The only dates on which the right may be used, in any order. By default it may be used at any time, the
-            horizon included.
+            start and the horizon included.
         every: A period `h`, to give instead of `at`. The dates are then `t0 + h, t0 + 2h, ...`.
         name: The name of this ending in results, such as those of `exit_times`.
 

@@ -9,7 +9,9 @@ from hypothesis import strategies as st
 from scipy.stats import norm
 
 import sdeprob as sp
+from sdeprob._tracing.jaxprs import may_jump
 from sdeprob.analysis.sensitivities.differences import Stencil
+from sdeprob.analysis.sensitivities.steep_steps import _step_heights
 from tests.exact import options
 from tests.sweeps import swept
 
@@ -73,6 +75,69 @@ def test_grad_goes_through_a_table_unless_it_has_a_step():
     assert slope([0.0, 1.0, 2.0]) == pytest.approx(np.diff(norm.cdf([0, 1, 2], 0.5, 2)) @ [1, 2], abs=0.01)
     with pytest.raises(sp.SolverError, match="may jump"):
         slope([0.0, 1.0, 1.0])
+
+
+def test_theta_keeps_periodic_dates_where_they_are():
+    """Each of the four dates and the horizon pays its time from the start."""
+    square = {"terminal_reward": lambda x: x**2, "events": [sp.At(every=0.25, reward=lambda x: x**2)]}
+    assert_covers(sp.Model(x0=0.0, diffusion=1.0, horizon=1.1, **square).sensitivities("t0"), -5.0)
+
+
+def test_a_search_is_a_jump():
+    model = sp.Model(
+        x0=0.0, diffusion=1.0, horizon=1.0, terminal_reward=lambda x: jnp.searchsorted(jnp.array([0.0, 1.0]), x)
+    )
+    assert_covers(model.sensitivities("x0", atol=0.01), norm.pdf(0) + norm.pdf(1), rtol=0.02)
+
+
+@pytest.mark.skipif("jax_remat3" not in jax.config.values, reason="This JAX has only one kind of checkpoint.")
+def test_a_digital_inside_a_checkpoint_is_a_jump():
+    before = jax.config.values["jax_remat3"]
+    jax.config.update("jax_remat3", True)
+    try:
+        assert may_jump(jax.checkpoint(lambda x: jnp.where(x > 0, 1.0, 0.0)), 1.0)
+    finally:
+        jax.config.update("jax_remat3", before)
+
+
+@pytest.mark.parametrize(
+    ("function", "is_step"),
+    [
+        (lambda x: np.tanh(1e5 * x) + 100 * x**2, True),
+        (lambda x: np.clip(1e3 * x, 0, 1), True),
+        (lambda x: np.tanh(10 * x), False),
+        (lambda x: np.maximum(x, 0), False),
+        (lambda x: np.sin(20 * x), False),
+    ],
+)
+def test_only_a_narrow_step_stands_out_in_a_scan(function, is_step):
+    values = function(np.linspace(-0.71, 0.7, 257))[:, None]
+    assert (_step_heights(values).max() > 1e-3) == is_step
+
+
+@pytest.mark.verify
+@pytest.mark.parametrize(
+    ("payoff", "exact"),
+    [
+        (lambda x: x.sum() + 5 * jnp.tanh(1e5 * (x.sum() - 1)), 1 + 10 * norm.pdf(1, 0, 3**0.5)),
+        (lambda x: x[0] + 100 * jnp.clip(1e6 * (x[0] - 3.3), 0, 1), 1 + 100 * norm.pdf(3.3)),
+    ],
+)
+def test_a_steep_step_is_a_jump(payoff, exact):
+    model = sp.Model(x0=np.zeros(3), diffusion=1.0, horizon=1.0, terminal_reward=payoff)
+    assert_covers(model.sensitivities("x0[0]", rtol=0.03), exact, rtol=0.03)
+
+
+@pytest.mark.verify
+def test_grad_refuses_a_steep_step_and_takes_a_wide_one():
+    def slope(steepness):
+        model = WALK.replace(terminal_reward=lambda x: jnp.tanh(steepness * x))
+        solver = sp.MonteCarlo(paths=2**14, steps=2)
+        return jax.jit(jax.grad(lambda x0: model.evaluate_returns(x0, solver=solver).mean()))(0.5)
+
+    assert slope(30.0) == pytest.approx(2 * norm.pdf(0, 0.5, 2), abs=0.02)
+    with pytest.raises(sp.SolverError, match="terminal_reward has a step"):
+        slope(1e5)
 
 
 @given(st.lists(st.floats(-3, 3), min_size=7, max_size=7), st.sampled_from([0, 3, 6]))

@@ -36,9 +36,6 @@ _MOST_EFFORT_BY_REGRESSION = 16  # effort multiplies its paths, and for a right 
 _MOST_COMPONENTS = 128  # of the state, with its running extremes
 _VALUE_TOL = 0.003  # the tolerance of the rule's own value, as a share of the return's spread
 _VALUE_BUDGET = 3.0  # the nominal seconds for finding that value, at an effort of 1
-# A curved boundary biases the value in proportion to the step. At the usual steps that bias is about as large as the
-# noise, in which the comparison with coarse paths loses it. With at least so many steps it is well within the bar.
-_WATCHED_STEPS = 192
 _MOST_DUAL_STEPS = 4 * FIRST_PAIRS  # over the whole span, for the nested paths of the upper bound
 _WIDEST_GAP = 0.02  # between the bounds, as a share of the value or of the spread, whichever is larger
 
@@ -101,7 +98,7 @@ def solved_rule(
     """Returns the best rule from a grid or from regression, with no bounds yet."""
     if on_grid:
         return on_a_grid(stopping, over, effort, report)
-    return by_regression(stopping, over, _first_steps(stopping) // 2, effort, report)
+    return by_regression(stopping, over, _regression_steps(stopping), effort, report)
 
 
 def _check_problem(stopping: StoppingProblem) -> None:
@@ -121,10 +118,11 @@ def _fits_a_grid(stopping: StoppingProblem) -> bool:
     return is_taken_by_hjb and not problem.layout.periods and problem.moves_at_random
 
 
-def _first_steps(stopping: StoppingProblem) -> int:
-    """Returns the time steps of Monte Carlo's first run, over the whole span."""
+def _regression_steps(stopping: StoppingProblem) -> int:
+    """Returns the time steps of the regression's paths over the whole span: half those of Monte Carlo's first run."""
     estimator = MonteCarlo(paths=1).estimator(stopping.task._replace(problem=stopping.dated))
-    return estimator.first(np.inf).steps or 0
+    first_steps = estimator.first(np.inf).steps or 0
+    return first_steps // 2
 
 
 def _valued(stopping: StoppingProblem, rule: StoppingRule, key: KeyData, effort: float) -> Outcome:
@@ -134,10 +132,7 @@ def _valued(stopping: StoppingProblem, rule: StoppingRule, key: KeyData, effort:
     """
     problem = build_problem(with_rule(stopping.model, rule))
     task = stopping.task._replace(problem=problem, tol=_VALUE_TOL, key=key, target=Mean())
-    solver = MonteCarlo()
-    if any(rule.is_watched):
-        solver = MonteCarlo(steps=max(_WATCHED_STEPS, 2 * _first_steps(stopping)))
-    return choice.solve(solver, task, effort * _VALUE_BUDGET, progress=False)
+    return choice.solve(MonteCarlo(), task, effort * _VALUE_BUDGET, progress=False)
 
 
 def _grids_shortfall(value: float, error: float, lower: float, lower_bar: float) -> float:
