@@ -149,6 +149,13 @@ def test_a_right_is_used_just_before_its_reward_lapses():
 
 
 @pytest.mark.verify
+def test_the_upper_bound_counts_what_stopping_gains_before_its_first_date():
+    """A put that lapses at 0.31 is the American put of that life, which an explicit scheme prices at 10.2938."""
+    lapsing = sp.Stop(lambda x, t: jnp.maximum(100 - x, 0) * (t < 0.31))
+    assert_brackets(put(90.0).replace(boundaries=[lapsing]).optimize_policy(effort=0.5), 10.2938, 0.02)
+
+
+@pytest.mark.verify
 def test_a_regression_on_few_dates_admits_what_they_lose():
     """The American put is worth 6.0904, and one with eight dates about 0.07 less."""
     ruled = put([100.0] * 3).optimize_policy(effort=0.125)

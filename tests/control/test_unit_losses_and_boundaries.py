@@ -57,9 +57,7 @@ def test_the_distance_to_a_round_exercise_boundary():
     mesh = Mesh((nodes, nodes), (np.zeros(0), np.zeros(0)))
     lattice = Lattice(np.zeros(2), np.full(2, 0.5), mesh.points[[0, -1]], 129)
     distances = distances_on_a_plane(mesh, lattice, np.hypot(*mesh.points.T) < 1)
-    radii = np.hypot(*lattice.points.T)
-    is_inner = radii < 1.5  # the filter flattens the distances at the lattice's edges
-    assert 0.5 * distances[is_inner] == pytest.approx(1 - radii[is_inner], abs=0.03)
+    assert 0.5 * distances == pytest.approx(1 - np.hypot(*lattice.points.T), abs=0.03)
 
 
 def test_a_boundary_on_a_line_is_at_the_premiums_vertex_or_just_past_a_jump():

@@ -10,6 +10,7 @@ which the rule is checked. It needs the continuation values at finitely many tim
 """
 
 import dataclasses
+import functools
 from collections import deque
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -150,6 +151,7 @@ def on_a_grid(
         (values,) = at_states(_read_table, (layout.lattice, tables[date]), states)
         return values
 
+    @functools.cache
     def grid_value() -> tuple[float, float]:
         start = stopping.task.starts
         value = _values_at(stopping, layout.mesh, layout.plan, snapshots[0], start)

@@ -157,7 +157,8 @@ def upper_bound(
     has_ended = place(problem, stopping.task.starts, times[:1]).ending[0] >= 0
     at_once = best_reward(stopping, times[0], stopping.is_anytime & ~has_ended, states[:1])[0]
     stops_at_once = False
-    best = np.full(outer, -np.inf)  # each path's running maximum of `Z - M`
+    # This is each path's running maximum of `Z - M`. Until the first date, the value at `t0` stands for the reward.
+    best = np.full(outer, solved.grid_value()[0] if is_watched and solved.grid_value else -np.inf)
     earned = np.full(outer, np.nan)  # its `Z - M` on the date on which the rule stops
     # For each path, this is the return so far plus the discounted value on the next date, less the martingale then.
     hedged = mean_value_ahead(stopping, solved, 0, states, inner, leg_steps, _INNER_STREAMS)

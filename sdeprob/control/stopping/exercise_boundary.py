@@ -18,7 +18,7 @@ _FAR = 10.0  # the largest distance to an exercise boundary; it also stands for 
 _SMOOTHING = 0.8  # the standard deviation, in nodes, of the filter that smooths an exercise boundary on a plane
 _INNER_LEVEL = 0.85  # the smoothed share of stopping nodes a third of a cell inside a straight boundary's first nodes
 _DEEPEST_VERTEX = 3  # cells, by which a boundary may lie within the nodes that stop
-_LATTICE_SMOOTHING = 1.5  # the standard deviation, in the lattice's nodes, of a filter on the distances on a plane
+_LATTICE_SMOOTHING = 2.0  # the standard deviation, in the lattice's nodes, of a filter on the distances on a plane
 _CELL_PARTS = 32  # into which a cell is cut, to find where a reward jumps within it
 
 
@@ -107,8 +107,18 @@ def distances_on_a_plane(
     # Further out than the cap, the lattice's cells are too wide for a slope to mean anything.
     signed = (sign * np.minimum(distances, _FAR)).reshape(lattice.count, lattice.count)
     # Paths cross between steps by a chance that depends on the slope. A rough slope makes them cross too often, by an
-    # amount that shorter steps hardly reduce, and so do not reveal.
-    return ndimage.gaussian_filter(signed, _LATTICE_SMOOTHING, mode="nearest").ravel()
+    # amount that shorter steps hardly reduce, and so do not reveal. Far from the boundary the slope does not matter.
+    nearness = np.exp(-(signed**2))
+    return (signed + nearness * (_smoothed(signed) - signed)).ravel()
+
+
+def _smoothed(table: Float[np.ndarray, "row column"]) -> Float[np.ndarray, "row column"]:
+    """Returns the table smoothed, plus what that removed smoothed again, which leaves a quadratic as it is."""
+    margin = math.ceil(4 * _LATTICE_SMOOTHING)
+    padded = np.pad(table, margin, "reflect", reflect_type="odd")  # which continues the slope at the edges
+    once = ndimage.gaussian_filter(padded, _LATTICE_SMOOTHING)
+    twice = once + ndimage.gaussian_filter(padded - once, _LATTICE_SMOOTHING)
+    return twice[margin:-margin, margin:-margin]
 
 
 def _zero_crossings(mesh: Mesh, level: Float[np.ndarray, "..."]) -> Float[np.ndarray, "crossing d"]:

@@ -17,9 +17,9 @@ from sdeprob.accuracy.solution import UNSEEN, Solution, Task
 from sdeprob.errors import SolverError
 from sdeprob.problem.dates import MOST_DATES
 from sdeprob.problem.problem import FullProblem
-from sdeprob.problem.tracing import Traced
 from sdeprob.problem.time.clocks import find_clocks
 from sdeprob.problem.time.timeline import last_breakpoint
+from sdeprob.problem.tracing import Traced
 from sdeprob.simulation.orders import has_exact_steps, has_order_two, may_have_order_two
 from sdeprob.simulation.time_grid import FIRST_PAIRS, piece_weights
 from sdeprob.simulation.time_scales import rates_at
