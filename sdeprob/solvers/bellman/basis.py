@@ -308,7 +308,7 @@ def _embedded(x: Float[Array, " d"], periods: tuple[Period, ...]) -> Float[Array
         return x
     components = np.array([period.component for period in periods])
     frequencies = np.array([2 * np.pi / (period.high - period.low) for period in periods])
-    angles = x[components] * frequencies
+    angles = x[components] * frequencies.astype(x.dtype)
     with_cosines = jnp.asarray(x).at[components].set(jnp.cos(angles))
     return jnp.concatenate([with_cosines, jnp.sin(angles)])
 
