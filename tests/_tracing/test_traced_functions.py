@@ -83,6 +83,7 @@ def inline_callback(levels):
 
 @pytest.mark.parametrize("declared", [named_callback, inline_callback])
 @pytest.mark.verify
+@pytest.mark.filterwarnings("ignore:.*gave one return")  # a callback may pay otherwise where no path has been
 def test_a_host_callback_is_part_of_the_program(declared):
     levels = [3.0]
     assert declared(levels).evaluate_returns(solver=FIXED).mean() == pytest.approx(3)

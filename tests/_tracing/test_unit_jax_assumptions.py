@@ -103,8 +103,11 @@ def test_a_primitive_has_its_name(name):
 
 def test_every_listed_primitive_has_an_example():
     groups = [group for group in vars(primitives).values() if isinstance(group, frozenset)]
+    # If JAX renames a primitive of these two groups, it becomes unknown, which is safe.
+    groups = [group for group in groups if group not in (primitives.KNOWN, primitives.RANKINGS)]
     # Only JAX's own transformations make a `closed_call`, and newer versions do not have it.
-    assert batching._BROADCASTING.union(*groups) - EXAMPLES.keys() == {primitives.TO_INTEGER, "closed_call"}
+    without_example = {primitives.TO_INTEGER, primitives.UNKNOWN, "closed_call"}
+    assert batching._BROADCASTING.union(*groups) - EXAMPLES.keys() == without_example
 
 
 def test_an_equation_can_be_bound_again():

@@ -31,7 +31,7 @@ SMOOTHNESS = {
     "sorted values": (lambda x: jnp.sort(jnp.array([x, -x]))[0], False, True),
     "the order of a sort": (lambda x: jnp.argsort(jnp.array([x, -x]))[0], True, True),
     "a callback": (lambda x: jax.pure_callback(np.sin, jax.ShapeDtypeStruct((), x.dtype), x), True, True),
-    "a linear solve": (lambda x: jnp.linalg.solve(jnp.eye(2) + x, jnp.ones(2)), False, False),
+    "a special function": (jax.scipy.special.erf, False, False),
     "an unused step": (lambda x: (x > 0, x)[1], False, False),
     "a step in a constant": (lambda x: x * jnp.sign(2.0), False, False),
 }
