@@ -49,7 +49,7 @@ def place(
     is_absorbed = (table.excess > 0) | ((table.excess == 0) & table.outward)
     if has_horizon:  # these are true starts, and no landings
         for index, absorber in enumerate(problem.absorbers):
-            is_absorbed[:, index] |= absorber.is_due_at_start(times) & (table.on_dates[:, index] > 0)
+            is_absorbed[:, index] |= np.logical_and(absorber.is_due_at_start(times), table.on_dates[:, index] > 0)
     horizon = problem.horizon if has_horizon and problem.horizon is not None else np.inf
     # There is a column for each absorber, and a last one for the horizon. The first that is true ends the path.
     has_ended = np.c_[is_absorbed, times >= horizon]

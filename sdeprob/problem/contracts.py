@@ -5,6 +5,7 @@ traced problem is compared, which shows all of those.
 """
 
 import hashlib
+from typing import Any
 
 import equinox as eqx
 import jax
@@ -71,7 +72,7 @@ def with_its_rule_checked(model: ModelType) -> ModelType:
     return model
 
 
-def _in_float64(leaf: object) -> object:
+def _in_float64(leaf: Any) -> object:
     return np.asarray(leaf, float) if eqx.is_inexact_array(leaf) and np.isrealobj(leaf) else leaf
 
 

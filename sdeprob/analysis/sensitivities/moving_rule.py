@@ -194,5 +194,6 @@ def _steady_distance(request: SensitivityRequest, wrt: Input) -> float:
 def _sum(held: Derivatives, lacking: Derivatives) -> Derivatives:
     """Returns the sum of two rows, with the errors of both."""
     sources = held.errors | lacking.errors
-    errors = {source: held.errors.get(source, 0) + lacking.errors.get(source, 0) for source in sources}
+    none = np.zeros_like(held.values)
+    errors = {source: held.errors.get(source, none) + lacking.errors.get(source, none) for source in sources}
     return held._replace(values=held.values + lacking.values, errors=errors)

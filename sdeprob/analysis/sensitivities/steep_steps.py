@@ -268,7 +268,7 @@ def _scanned(
 
         place = jax.tree.map(between, segment)
         # The time is held, since the steps of a simulation already follow whatever changes fast with it.
-        return _value(coefficient, place._replace(point=place.point._replace(t=segment.point.t[0])))
+        return _value(coefficient, place._replace(point=place.point._replace(t=jnp.asarray(segment.point.t)[0])))
 
     def scan(segment: _Place, first_share: ArrayLike, cell: float) -> tuple[jax.Array, jax.Array]:
         """Returns each entry's highest step, and the share of the segment at which the highest of all begins."""

@@ -153,7 +153,7 @@ def on_a_grid(
 
     @functools.cache
     def grid_value() -> tuple[float, float]:
-        start = stopping.task.starts
+        start = np.asarray(stopping.task.starts)
         value = _values_at(stopping, layout.mesh, layout.plan, snapshots[0], start)
         halved, quartered = (
             best_values(stopping, layout.plan, layout.nodes // by, steps // by, start) for by in (2, 4)

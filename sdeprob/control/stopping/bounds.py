@@ -154,7 +154,7 @@ def upper_bound(
     states = np.tile(problem.point(problem.t0, stopping.task.starts[0]).flat, (outer, 1))
     discount = np.ones(outer)
     # At `t0` only a right to stop at any time can be used, and not by a path that an `Absorb` ends there.
-    has_ended = place(problem, stopping.task.starts, times[:1]).ending[0] >= 0
+    has_ended = place(problem, np.asarray(stopping.task.starts), times[:1]).ending[0] >= 0
     at_once = best_reward(stopping, times[0], stopping.is_anytime & ~has_ended, states[:1])[0]
     stops_at_once = False
     # This is each path's running maximum of `Z - M`. Until the first date, the value at `t0` stands for the reward.

@@ -38,7 +38,7 @@ def distances_on_a_line(
     """
     (nodes,) = mesh.axes
     places = []
-    for cell in np.flatnonzero(np.diff(stops)):
+    for cell in np.flatnonzero(np.diff(stops)).tolist():
         inner, outwards = (cell, 1) if stops[cell] else (cell + 1, -1)
         jump = None if jumping_reward is None else _inside_a_jump(jumping_reward, nodes[inner + outwards], nodes[inner])
         places.append(_smooth_contact(nodes, stops, premium, inner, outwards) if jump is None else jump)
