@@ -1,12 +1,14 @@
 """Finding the best stopping rule, and bounding the best value from both sides.
 
 The rule comes from a grid where one applies, and otherwise from regression. Its own value on fresh paths is a lower
-bound on the best value, and duality gives an upper one. A wide gap between the two draws a warning.
+bound on the best value, and duality gives an upper one. A wide gap between the two draws a warning, unless
+regression can close the one that a grid has left.
 
 A *right* is one `Stop` of the model, as `problem.py` describes.
 """
 
 import dataclasses
+from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Float, UInt32
@@ -17,7 +19,7 @@ from sdeprob.accuracy.estimator import Estimator
 from sdeprob.accuracy.solving import Outcome
 from sdeprob.control.choice import MOST_EFFORT_ON_A_GRID
 from sdeprob.control.stopping.backward_induction import on_a_grid
-from sdeprob.control.stopping.bounds import DualBound, upper_bound
+from sdeprob.control.stopping.bounds import upper_bound
 from sdeprob.control.stopping.problem import SolvedRule, StoppingProblem
 from sdeprob.control.stopping.regression import by_regression
 from sdeprob.errors import ModelError, warn
@@ -38,6 +40,21 @@ _VALUE_TOL = 0.003  # the tolerance of the rule's own value, as a share of the r
 _VALUE_BUDGET = 3.0  # the nominal seconds for finding that value, at an effort of 1
 _MOST_DUAL_STEPS = 4 * FIRST_PAIRS  # over the whole span, for the nested paths of the upper bound
 _WIDEST_GAP = 0.02  # between the bounds, as a share of the value or of the spread, whichever is larger
+
+
+class _FoundRule(NamedTuple):
+    """A rule, and how good it is.
+
+    Attributes:
+        reported: A row for the lower bound and one for the upper, each with its bar.
+        shortfall: How far the rule's mean return may be below the best.
+        is_narrow: Whether the two bounds are close together.
+    """
+
+    solved: SolvedRule
+    reported: Float[np.ndarray, "2 2"]
+    shortfall: float
+    is_narrow: bool
 
 
 def best_rule(
@@ -62,29 +79,65 @@ def best_rule(
     if effort > most_effort:
         raise ValueError(f"effort is {effort:g}, and the limit for this model is {most_effort}.")
 
+    found = _found(stopping, fits_a_grid, over, valuing_key, effort, progress)
+    # A grid loses an exercise region that is as thin as a ridge of the reward, whereas a rule on dates needs no region.
+    if fits_a_grid and not found.is_narrow and stopping.is_anytime.any():
+        by_dates = _found(stopping, False, over, valuing_key, min(effort, _MOST_EFFORT_BY_REGRESSION), progress)
+        found = min(found, by_dates, key=lambda attempt: attempt.shortfall)
+    if not found.is_narrow:
+        (lower, lower_bar), (upper, upper_bar) = found.reported
+        warn(
+            f"The rule is worth {lower:.4g} ± {lower_bar:.2g}, and the bound on any rule is "
+            f"{upper:.4g} ± {upper_bar:.2g}, so it may be well short of the best. Raise effort."
+        )
+    contract = contract_of(model)
+    assert contract is not None
+    shortfall = np.asarray(found.shortfall)
+    optimality = Optimality(contract, over, np.asarray(effort), key, found.solved.covered, found.reported, shortfall)
+    return dataclasses.replace(found.solved.rule, optimality=optimality)
+
+
+def _found(
+    stopping: StoppingProblem,
+    on_grid: bool,
+    over: Float[np.ndarray, "2 d"] | None,
+    valuing_key: KeyData,
+    effort: float,
+    progress: bool | None,
+) -> _FoundRule:
+    """Finds a rule by one method, and bounds the best value from both sides."""
     with progress_bar("optimize_policy", LONG_SECONDS, progress) as bar:
         # Finding the rule and the upper bound each count as two fifths of the work, and valuing the rule as the rest.
         report = scaled(bar.update, 0.4)
-        solved = solved_rule(stopping, fits_a_grid, over, effort, report)
+        solved = solved_rule(stopping, on_grid, over, effort, report)
         valuation = _valued(stopping, solved.rule, valuing_key, effort)
         bar.update(0.2)
         dual_steps = min(valuation.sizes.steps, _MOST_DUAL_STEPS)
-        upper = upper_bound(stopping, solved, dual_steps, effort, report)
+        dual = upper_bound(stopping, solved, dual_steps, effort, report)
+
+    # `valuation.as_returns` would warn of a missed tolerance. That only widens the bar, which is reported anyway.
+    returns = valuation.solution.as_returns(valuation.task, valuation.solver, shape=())
+    lower, lower_bar = returns.summary().loc["mean"]
+    spread = float(returns._law.scale())
+    # The upper bound's paths have a bias from their steps too, which is taken to be that of the valuation's paths.
+    upper_bar = dual.bar + valuation.solution.worst(TIME_STEP) * spread
     if solved.grid_value is None:
-        assert upper.gap is not None
-        reported = _checked_bounds(valuation, upper)
-        shortfall = max(upper.gap, 0.0)
+        assert dual.gap is not None
+        shortfall = max(dual.gap, 0.0)
     else:
         value, error = solved.grid_value()
         # On dates, the value's error costs the rule only its square. A right at any time may lose all of it, and its
         # bound also leans on the grid's value between the times at which it looks.
-        rules_error = error if stopping.is_anytime.any() else 0.0
-        reported = _checked_bounds(valuation, upper._replace(bar=upper.bar + rules_error))
-        shortfall = _grids_shortfall(value, error, *reported[0]) or rules_error
-    contract = contract_of(model)
-    assert contract is not None
-    optimality = Optimality(contract, over, np.asarray(effort), key, solved.covered, reported, np.asarray(shortfall))
-    return dataclasses.replace(solved.rule, optimality=optimality)
+        shortfall = error if stopping.is_anytime.any() else 0.0
+        upper_bar += shortfall
+        # Such a rule is usually far nearer to the best than paths can show, so they count only if it is clearly short.
+        if value - error > lower + lower_bar:
+            shortfall = value + error - lower + lower_bar
+
+    # An upper bound that lies far below the lower one is a sign of error too.
+    gap = abs(dual.value - lower) - lower_bar - upper_bar
+    is_narrow = gap <= _WIDEST_GAP * max(abs(lower), spread)  # this is false for NaN too
+    return _FoundRule(solved, np.array([[lower, lower_bar], [dual.value, upper_bar]]), shortfall, is_narrow)
 
 
 def split_key(key: KeyData) -> UInt32[np.ndarray, "2 word"]:
@@ -133,33 +186,3 @@ def _valued(stopping: StoppingProblem, rule: StoppingRule, key: KeyData, effort:
     problem = build_problem(with_rule(stopping.model, rule))
     task = stopping.task._replace(problem=problem, tol=_VALUE_TOL, key=key, target=Mean())
     return choice.solve(MonteCarlo(), task, effort * _VALUE_BUDGET, progress=False)
-
-
-def _grids_shortfall(value: float, error: float, lower: float, lower_bar: float) -> float:
-    """Returns how far a grid's rule may be short of the best, given the grid's own value and error, and the rule's.
-
-    Such a rule is usually far nearer to the best than paths can show, so this is 0 unless it is clearly short.
-    """
-    is_clearly_short = value - error > lower + lower_bar
-    return value + error - lower + lower_bar if is_clearly_short else 0.0
-
-
-def _checked_bounds(valuation: Outcome, dual: DualBound) -> Float[np.ndarray, "2 2"]:
-    """Returns a row for the lower bound and one for the upper, each with its bar, and warns if they are far apart."""
-    # `valuation.as_returns` would warn of a missed tolerance. That only widens the bar, which is reported anyway.
-    returns = valuation.solution.as_returns(valuation.task, valuation.solver, shape=())
-    lower, lower_bar = returns.summary().loc["mean"]
-    spread = float(returns._law.scale())
-    # The upper bound's paths have a bias from their steps too, which is taken to be that of the valuation's paths.
-    upper = dual.value
-    upper_bar = dual.bar + valuation.solution.worst(TIME_STEP) * spread
-
-    # An upper bound that lies far below the lower one is a sign of error too.
-    gap = abs(upper - lower) - lower_bar - upper_bar
-    is_narrow = gap <= _WIDEST_GAP * max(abs(lower), spread)  # this is false for NaN too
-    if not is_narrow:
-        warn(
-            f"The rule is worth {lower:.4g} ± {lower_bar:.2g}, and the bound on any rule is "
-            f"{upper:.4g} ± {upper_bar:.2g}, so it may be well short of the best. Raise effort."
-        )
-    return np.array([[lower, lower_bar], [upper, upper_bar]])
