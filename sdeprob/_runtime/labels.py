@@ -1,7 +1,7 @@
-"""Matching the entries of a pandas Series or DataFrame by their labels, and not by their positions.
+"""Matching the entries of pandas and xarray objects by their labels, and not by their positions.
 
-Nothing here imports pandas, which is slow to import. The functions take any value, and leave those without labels as
-they are.
+Nothing here imports either, since they are slow to import. The functions take any value, and leave those without labels
+as they are. A DataArray with one or two dimensions is treated as the Series or the DataFrame that `as_pandas` gives.
 """
 
 from collections.abc import Collection, Hashable, Mapping
@@ -32,6 +32,15 @@ def is_pandas(value: object) -> bool:
     return hasattr(value, "iloc")
 
 
+def is_data_array(value: object) -> bool:
+    return hasattr(value, "isel") and hasattr(value, "dtype")
+
+
+def as_pandas(value: Any) -> Any:
+    """Returns a DataArray with one or two dimensions as a Series or a DataFrame, and any other value as it is."""
+    return value.to_pandas() if is_data_array(value) and value.ndim in (1, 2) else value
+
+
 def is_series(value: Any) -> bool:
     return is_pandas(value) and value.ndim == 1
 
@@ -40,10 +49,28 @@ def labels_of(value: Any, axis: int = 0) -> Labels:
     """Returns the labels along an axis as text, or `()` if there are none. Pandas' default 0, 1, 2, ... is none."""
     if isinstance(value, Labelled):
         return value.labels
-    if not is_pandas(value):
+    if is_data_array(value) and value.ndim:
+        labels = tuple(map(str, value.get_index(value.dims[axis])))
+    elif is_pandas(value):
+        labels = tuple(map(str, value.axes[axis]))
+    else:
         return ()
-    labels = tuple(map(str, value.axes[axis]))
     return () if labels == _default_labels(len(labels)) else labels
+
+
+def labels_by_axis(value: Any) -> tuple[Labels, ...]:
+    """Returns the labels of each axis of a pandas object or a DataArray, and `()` for any other value."""
+    if not is_pandas(value) and not is_data_array(value):
+        return ()
+    return tuple(labels_of(value, axis) for axis in range(value.ndim))
+
+
+def with_labels_last(value: Any, wanted: Collection[str]) -> Any:
+    """Returns a batch of vectors with the axis that has the wanted labels last, wherever that axis was."""
+    has_them = [bool(wanted) and set(wanted) <= set(labels) for labels in labels_by_axis(value)]
+    if not any(has_them) or has_them[-1]:
+        return value
+    return value.T if is_pandas(value) else value.transpose(..., value.dims[has_them.index(True)])
 
 
 def _default_labels(size: int) -> Labels:
@@ -76,10 +103,33 @@ def aligned(argument: str, value: Any, wanted: Labels, axis: int = 0) -> Any:
     order = order_of(given, wanted or _default_labels(len(given)))
     # Labels that repeat have no `order`, but need none if they are already the wanted ones.
     if order is None and given != wanted and not set(given).isdisjoint(wanted):
-        raise ModelError(f"{argument} has the labels {list(given)}, and the state has {list(wanted)}: use the same.")
+        raise ModelError(f"{argument} has the labels {list(given)}, and the model has {list(wanted)}: use the same.")
     if isinstance(value, Labelled):
         return value.values if order is None else value.values[np.array(order)]
-    return value if order is None else value.take(order, axis=axis % value.ndim)
+    if order is None:
+        return value
+    return value.isel({value.dims[axis]: order}) if is_data_array(value) else value.take(order, axis=axis % value.ndim)
+
+
+def in_order_of(labels: Labels, value: Any) -> Any:
+    """Returns the value, with each axis that has exactly these labels put in their order."""
+    for axis, given in enumerate(labels_by_axis(value)):
+        if order_of(given, labels) is not None:
+            value = aligned("", value, labels, axis)
+    return value
+
+
+def aligned_with(argument: str, value: Any, wanted: tuple[Labels, ...]) -> Any:
+    """Returns a new value of a parameter, with its last axes in the order of the labels that the old value's had."""
+    if len(labels_by_axis(value)) < len(wanted):
+        return value
+    if len(wanted) == 1 or len(set(map(frozenset, wanted))) == len(wanted):  # the labels then tell the axes apart
+        for labels in wanted if all(wanted) else ():
+            value = with_labels_last(value, labels)
+    for axis, labels in enumerate(wanted, -len(wanted)):
+        if labels:
+            value = aligned(argument, value, labels, axis)
+    return value
 
 
 def in_one_order(*values: Any) -> list[Any]:
@@ -89,15 +139,24 @@ def in_one_order(*values: Any) -> list[Any]:
 
     Callers go on to pair the rows by position, which would be wrong for two Series that are sorted differently.
     """
-    first_index = next((value.index for value in values if is_pandas(value)), ())
+    values = tuple(map(as_pandas, values))
+    first_index = next((index for index in map(_row_index, values) if index is not None), ())
 
     def reordered(value: Any) -> Any:
-        if not is_pandas(value) or value.index.equals(first_index):
+        index = _row_index(value)
+        order = None if index is None or index.equals(first_index) else order_of(index, first_index)
+        if order is None:
             return value
-        order = order_of(value.index, first_index)
-        return value if order is None else value.take(order)
+        return value.take(order) if is_pandas(value) else value[order]
 
     return [reordered(value) for value in values]
+
+
+def _row_index(value: Any) -> Any:
+    """Returns the index of the first axis, or `None` for a value that has no labels."""
+    if is_data_array(value) and value.ndim:
+        return value.get_index(value.dims[0])
+    return value.index if is_pandas(value) else None
 
 
 def entries_in_one_order(entries: Mapping[_Key, Any]) -> dict[_Key, Any]:
@@ -107,6 +166,7 @@ def entries_in_one_order(entries: Mapping[_Key, Any]) -> dict[_Key, Any]:
 
 def columns_in_row_order(matrix: Any) -> Any:
     """Returns a DataFrame with its columns in the order of its rows, if both have the same labels."""
+    matrix = as_pandas(matrix)
     if not is_pandas(matrix) or matrix.ndim != 2:
         return matrix
     order = order_of(matrix.columns, matrix.index)

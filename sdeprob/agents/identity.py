@@ -102,9 +102,14 @@ def _are_close(old: np.ndarray, new: np.ndarray) -> bool:
     return np.allclose(old, new, rtol=_RELATIVE_TOLERANCE, atol=_ABSOLUTE_TOLERANCE, equal_nan=True)
 
 
+def _fields_of(model: Any) -> dict[str, Any]:
+    """Returns a model's fields, without the labels of its parameters, which change nothing that it computes."""
+    return {name: value for name, value in vars(model).items() if name != "_parameter_labels"}
+
+
 def _numerical_arguments(declared: EnvArguments) -> dict[str, Any]:
     """Returns the arguments of the model and of `to_gymnasium` that may hold numbers, by the names that users give."""
-    model_fields = vars(declared["model"])
+    model_fields = _fields_of(declared["model"])
     arguments = {name: value for name, value in model_fields.items() if name not in _FIELDS_WITHOUT_NUMBERS}
     return arguments | {
         "over": declared["region"],
@@ -117,7 +122,7 @@ def _numerical_arguments(declared: EnvArguments) -> dict[str, Any]:
 def _kind_checksums(declared: EnvArguments) -> RunIdentity:
     """Returns a checksum of all but the numbers of each of the model's arguments, and of `dt`."""
     checksums = {}
-    for name, value in (vars(declared["model"]) | {"dt": declared["dt"]}).items():
+    for name, value in (_fields_of(declared["model"]) | {"dt": declared["dt"]}).items():
         argument = "x0" if name == "_layout" else name  # the layout is the structure of `x0`
         checksums[argument + _KIND] = _checksum(list(_kinds_in(value)))
     return checksums

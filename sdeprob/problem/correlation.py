@@ -8,7 +8,7 @@ import numpy as np
 from jaxtyping import Float
 
 from sdeprob._runtime.arrays import Array, divide, is_traced, namespace, root
-from sdeprob._runtime.labels import aligned, columns_in_row_order, is_pandas, labels_of
+from sdeprob._runtime.labels import aligned, as_pandas, columns_in_row_order, is_pandas, labels_of
 from sdeprob.errors import ModelError
 from sdeprob.problem import values
 from sdeprob.problem.state import Layout
@@ -106,6 +106,7 @@ def _unlabelled(correlation: Any, layout: Layout) -> Any:
     Any other value is returned as it is. For a state labelled `a, b, c`, a frame over `a` and `c` gives
     `{(2, 0): value}`, so `b` is independent of both.
     """
+    correlation = as_pandas(correlation)
     if not is_pandas(correlation) or correlation.ndim != 2:
         return correlation
     frame = columns_in_row_order(correlation)

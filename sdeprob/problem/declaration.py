@@ -12,7 +12,16 @@ import equinox as eqx
 import numpy as np
 
 from sdeprob._runtime.arrays import Array, is_traced, namespace
-from sdeprob._runtime.labels import Labelled, Labels, aligned, is_pandas, is_series, labels_of, order_of
+from sdeprob._runtime.labels import (
+    Labelled,
+    Labels,
+    as_pandas,
+    in_order_of,
+    is_series,
+    labels_by_axis,
+    labels_of,
+    order_of,
+)
 from sdeprob.errors import ModelError
 from sdeprob.problem import values
 from sdeprob.problem.actions import declared_actions
@@ -73,6 +82,8 @@ class Declaration(eqx.Module):
     calculus: Literal["ito", "stratonovich"] = eqx.field(static=True)
     nonnegative: bool | tuple[str | int, ...] = eqx.field(static=True)
     _layout: Layout = eqx.field(static=True, repr=False)
+    # For each parameter that was given with labels, those of each axis. Its later values are matched to them.
+    _parameter_labels: tuple[tuple[str, tuple[Labels, ...]], ...] = eqx.field(static=True, repr=False)
 
     @_checking_names
     def __init__(
@@ -98,6 +109,7 @@ class Declaration(eqx.Module):
         actions: Any = None,
         policy: Any = None,
     ):
+        x0, drift, diffusion, correlation, params = map(as_pandas, (x0, drift, diffusion, correlation, params))
         if params is not None and is_series(params):
             params = dict(params.items())
 
@@ -128,6 +140,7 @@ class Declaration(eqx.Module):
         self.actions = declared_actions(actions)
         self.policy = values.coefficient("policy", policy)
         self.params = _declared_params(params, labels)
+        self._parameter_labels = _labels_of_params(params or {}, labels)
         self.calculus = calculus
         self.nonnegative = _declared_nonnegative(nonnegative)
 
@@ -282,19 +295,15 @@ def _declared_params(params: object, labels: Labels) -> dict[str, Any]:
     if not isinstance(params, Mapping) or not all(isinstance(name, str) for name in params):
         raise ModelError(f"params must be a dict from names to values; got {params!r}.")
     return {
-        name: value if isinstance(value, Draws) else values.parameter(name, _in_order_of(labels, value))
+        name: value if isinstance(value, Draws) else values.parameter(name, in_order_of(labels, value))
         for name, value in params.items()
     }
 
 
-def _in_order_of(labels: Labels, parameter: Any) -> Any:
-    """Returns the parameter, with each axis that has exactly these labels put in their order."""
-    if not is_pandas(parameter):
-        return parameter
-    for axis in range(parameter.ndim):
-        if order_of(labels_of(parameter, axis), labels) is not None:
-            parameter = aligned("params", parameter, labels, axis)
-    return parameter
+def _labels_of_params(params: Mapping[str, Any], labels: Labels) -> tuple[tuple[str, tuple[Labels, ...]], ...]:
+    """Returns `Declaration._parameter_labels`, for a state with these labels."""
+    by_name = {name: labels_by_axis(in_order_of(labels, value)) for name, value in params.items()}
+    return tuple((name, by_axis) for name, by_axis in by_name.items() if any(by_axis))
 
 
 def _check_name_clashes(model: Declaration) -> None:

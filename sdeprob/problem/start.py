@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from sdeprob._runtime.labels import Labelled, is_series, labels_of
+from sdeprob._runtime.labels import Labelled, as_pandas, is_series, labels_of
 from sdeprob.problem import priors, values
 from sdeprob.problem.binding import Scope, evaluate
 from sdeprob.problem.scope import unwrapped
@@ -34,7 +34,7 @@ def is_plain(x0: object) -> bool:
 
 def evaluated(x0: Any, scope: Scope) -> Any:
     """Calls the functions in a stored start. The result has the state's form, and holds numbers and distributions."""
-    start = evaluate("x0", x0, scope)
+    start = as_pandas(evaluate("x0", x0, scope))
     if isinstance(start, Mapping):
         return {key: evaluate(f"x0[{key!r}]", part, scope) for key, part in start.items()}
     if is_series(start):

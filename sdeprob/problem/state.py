@@ -13,7 +13,18 @@ import numpy as np
 from jaxtyping import Float
 
 from sdeprob._runtime.arrays import Array, as_float, is_traced, namespace
-from sdeprob._runtime.labels import Labelled, Labels, aligned, entries_in_one_order, is_pandas, is_series, labels_of
+from sdeprob._runtime.labels import (
+    Labelled,
+    Labels,
+    aligned,
+    as_pandas,
+    entries_in_one_order,
+    is_data_array,
+    is_pandas,
+    is_series,
+    labels_of,
+    with_labels_last,
+)
 from sdeprob.errors import ModelError
 from sdeprob.problem import values
 
@@ -109,11 +120,14 @@ class Layout:
         return self.keys == tuple_keys(len(self.shapes))
 
     def arranged(self, argument: str, value: Any, axis: int = 0) -> Any:
-        """Returns a tuple, a Series or a DataFrame in the state's form, and any other value as it is.
+        """Returns a tuple, or an object of pandas or xarray, in the state's form, and any other value as it is.
 
         If the state is held as a dict, the value becomes one too. If the state is a vector, the value's labels along
         `axis` are put in the order of the state's.
         """
+        value = as_pandas(value)
+        if self.keys and is_data_array(value) and labels_of(value, -1):
+            return {key: value[..., place] for place, key in enumerate(labels_of(value, -1))}
         if self.is_tuple and isinstance(value, tuple):
             return dict(zip(tuple_keys(len(value)), value, strict=True))
         if self.keys and (is_series(value) or isinstance(value, Labelled)):
@@ -232,7 +246,7 @@ class Layout:
 
     def _all_parts(self, argument: str, states: Any) -> list[Array]:
         """Returns the parts of a batch of states in order, and refuses it if any is missing."""
-        states = self.arranged(argument, states, axis=-1)
+        states = self.arranged(argument, with_labels_last(states, self.keys or self.labels), axis=-1)
         if isinstance(states, Mapping) and all(shape == () for shape in self.shapes):
             states = entries_in_one_order(states)  # a Series then has one row for each state of the batch
         states = values.constant(argument, states)

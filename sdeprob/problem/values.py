@@ -14,7 +14,7 @@ import numpy as np
 from jaxtyping import PyTreeDef
 
 from sdeprob._runtime.arrays import Array, as_float, is_traced
-from sdeprob._runtime.labels import Labelled, is_series, labels_of
+from sdeprob._runtime.labels import Labelled, as_pandas, is_series, labels_of
 from sdeprob.errors import ModelError
 
 _SYNONYMS = {"time": "t", "state": "x", "a": "action", "u": "action"}  # names that users try, and those that they mean
@@ -132,6 +132,7 @@ def random_state(argument: str, value: Any) -> Any:
     a distribution for each part of the state. A Series of several numbers keeps its labels, since the state's order is
     not known until the model is declared.
     """
+    value = as_pandas(value)
     if is_series(value) and len(value) > 1 and labels_of(value):
         return Labelled(numbers(argument, value), labels_of(value))
     if isinstance(value, Mapping):
