@@ -65,7 +65,12 @@ def opened(name: str, prior: Any) -> Open:
         typical = prior.values[0] if is_traced(prior) else np.median(prior.values, axis=0)
         return Open(typical, name)
     with jax.ensure_compile_time_eval():  # so that a concrete prior gives a concrete value, even within `jit`
-        typical = _sample_median(prior)
+        try:
+            typical = _sample_median(prior)
+        except NotImplementedError:
+            raise ModelError(
+                f"params[{name!r}] cannot be drawn from, as an improper prior cannot: give a wide proper one."
+            ) from None
     if not is_traced(typical) and not np.isfinite(typical).all():
         raise ModelError(f"params[{name!r}] gives draws that are not finite: check its distribution's arguments.")
     return Open(typical, name)
