@@ -25,7 +25,7 @@ from scipy.optimize import minimize
 import sdeprob as sp
 from benchmarks.timing import machine
 from sdeprob._runtime.progress import no_progress
-from sdeprob.inference.metropolis import metropolis
+from sdeprob.inference.metropolis import Mode, metropolis
 from tests import series
 
 SHORT = {"chains": 2, "warmup": 100, "draws": 200, "progress": False}
@@ -153,7 +153,9 @@ def our_draws(potential, size, seed):
         return float(potential(position))
 
     rng = np.random.default_rng(seed)
-    return metropolis(on_the_host, np.zeros(size), np.eye(size), rng, CHAINS, WARMUP, DRAWS, MOVES, no_progress)[0]
+    return metropolis(
+        on_the_host, [Mode(np.zeros(size), np.eye(size), 1.0)], rng, CHAINS, WARMUP, DRAWS, MOVES, no_progress
+    )[0]
 
 
 @partial(jax.jit, static_argnums=(0, 1, 2))

@@ -9,17 +9,17 @@ from numpyro.distributions.transforms import AffineTransform
 
 import sdeprob as sp
 from sdeprob.inference.fitting import series_likelihood
+from sdeprob.inference.inputs import input_shapes
 from sdeprob.inference.observations import observations
 from sdeprob.inference.series import noise_by_component
-from sdeprob.problem.build import build_problem
 
 
 def log_likelihoods(model, times, states, steps, *, latent=(), noise=None, route=None):
     """Returns the term of each row but the first, for a model with no priors. `route` must be in the method's name."""
     with jax.enable_x64(True):
-        observed = observations(model._layout, states, times, None, 0.0, latent)
+        observed = observations(model._layout, states, times, None, 0.0, latent, None, input_shapes(model))
         noise_levels = noise_by_component(model, noise, latent)
-        likelihood, _ = series_likelihood(model, build_problem(model), observed, noise_levels)
+        likelihood, _ = series_likelihood(model, observed, noise_levels)
         assert route is None or route in likelihood.method
         terms = jax.jit(lambda adapted: adapted.terms({}, steps))(likelihood.adapted({}))
         return np.asarray(terms)[1:]

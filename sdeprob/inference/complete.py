@@ -73,10 +73,15 @@ class AugmentedLikelihood(CompleteDataLikelihood):
     method = "sampling of the hidden states"
     takes_traced_steps = False  # so many unknowns need gradients in reverse mode, and so a static number of steps
     first_steps = 2
+    samples_states = True
 
     @classmethod
     def of(cls, series: ObservedSeries, scale: Float[np.ndarray, " d"]) -> "AugmentedLikelihood":
         return cls(series, np.flatnonzero(_is_sampled(series)), scale[:, None])
+
+    @property
+    def hidden(self) -> int:
+        return len(self.sampled_entries)
 
     def states(self, params: Params) -> Float[jax.Array, "d row"]:
         series = self.series
@@ -121,7 +126,7 @@ def _log_survival(
     length = edges[-1] - edges[0]
     offset = _SIDE_OFFSET * length
     exponent = crossing_exponent(
-        series.problem, Point(edges[0] + offset, start), Point(edges[-1] - offset, end), length
+        series.over_a_gap(edges).problem, Point(edges[0] + offset, start), Point(edges[-1] - offset, end), length
     )
     return jnp.log1p(-jnp.exp(-exponent))
 

@@ -72,7 +72,11 @@ def _from_a_last_row(model: Any, posterior: Posterior, series: ObservedSeries, r
     if is_hidden:
         draws["current_state"] = posterior.predictions.states[:, :, rank]
     x0 = start if is_hidden else start(series.values[:, row])
-    params = {name: Draws(values.reshape(-1, *values.shape[2:])) for name, values in draws.items()}
+    # The parameters that the data set keep the values of the last row.
+    params: dict[str, Any] = {
+        name: values[..., row] for name, values in series.row_inputs.items() if name in model.params
+    }
+    params |= {name: Draws(values.reshape(-1, *values.shape[2:])) for name, values in draws.items()}
 
     # If the dynamics do not read `t`, keeping `t0` makes the horizon and the dates count from the last row.
     t0 = posterior.data.last_times[rank] if _motion_reads_time(series) else model.t0

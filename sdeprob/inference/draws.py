@@ -1,34 +1,37 @@
 """A posterior from any tool, as joint draws of a model's parameters."""
 
 import difflib
-from collections.abc import Mapping
+import re
 from typing import Any
 
-import numpy as np
-
 from sdeprob._runtime.arrays import Array
-from sdeprob._runtime.labels import entries_in_one_order
+from sdeprob._runtime.labels import Labels, aligned_with, entries_in_one_order, is_data_array, is_pandas, labels_by_axis
 from sdeprob.errors import ModelError
 from sdeprob.inference.fit import Fit
 from sdeprob.problem import values
+from sdeprob.problem.declaration import Declaration
 from sdeprob.problem.priors import Draws
 
 _TYPO_SIMILARITY = 0.8  # as `difflib` measures it, above which an unknown name is taken for a misspelling
+_DRAW_AXES = ("chain", "draw", "sample")  # the names that ArviZ gives them
+_ENTRY = re.compile(r"(.+)\[([^,]+)\]")  # the column of one entry of a vector, as in `weights[a]` or `weights[0]`
 
 
-def joint_draws(params: Mapping[str, Any], posterior: Any) -> dict[str, Draws]:
-    """Returns the draws of each of `params` that the posterior has. Its other variables are ignored."""
-    variables = _variables(posterior)
-    offered = [str(name) for name in variables.keys()]  # noqa: SIM118 (not all of these iterate over their keys)
-    missing = [name for name in params if name not in offered]
+def joint_draws(model: Declaration, posterior: Any) -> dict[str, Draws]:
+    """Returns the draws of each of the model's parameters that the posterior has. Its other variables are ignored."""
+    params = model.params
+    source = _variables(posterior)
+    variables = _by_name(source)
+    missing = [name for name in params if name not in variables]
+    # Other tools add variables of their own, whereas each key of a dict was typed.
+    _refuse_misspellings([name for name in variables if name not in params], missing, isinstance(source, dict))
     if len(missing) == len(params):
-        raise ModelError(f"posterior has {offered}, and params has {list(params)}: use the same names.")
-    if isinstance(variables, dict):
-        _refuse_misspellings([name for name in offered if name not in params], missing)
+        raise ModelError(f"posterior has {list(variables)}, and params has {list(params)}: use the same names.")
 
-    # The draws are joint, so pandas Series must be paired by their index and not by position.
-    columns = entries_in_one_order({name: variables[name] for name in params if name in offered})
-    draws = {name: _flat_draws(name, column, _shape_of(params[name])) for name, column in columns.items()}
+    columns = {name: _in_the_models_order(model, name, variables[name]) for name in params if name in variables}
+    # The draws are joint, so they must be paired by their labels and not by position.
+    columns = entries_in_one_order(_with_draws_in_one_order(columns))
+    draws = {name: _flat_draws(name, column, shape_of(params[name])) for name, column in columns.items()}
     if len({len(array) for array in draws.values()}) > 1:
         counts = ", ".join(f"{name} has {len(array)}" for name, array in draws.items())
         raise ModelError(f"posterior must hold equally many draws of each parameter, but {counts}.")
@@ -50,28 +53,77 @@ def _variables(posterior: Any) -> Any:
     return posterior
 
 
-def _refuse_misspellings(unused: list[str], missing: list[str]) -> None:
-    """Raises if a variable that would be ignored is named nearly like a parameter that has no draws."""
+def _by_name(variables: Any) -> dict[str, Any]:
+    """Returns the variables as a dict. A DataFrame's columns for the entries of one vector become one DataFrame."""
+    if not is_pandas(variables) or variables.ndim == 1:
+        return {str(name): variables[name] for name in variables.keys()}  # noqa: SIM118 (not all iterate over keys)
+    by_name = {str(name): variables[name] for name in variables.columns.get_level_values(0)}
+    entries: dict[str, dict[str, str]] = {}
+    for match in filter(None, map(_ENTRY.fullmatch, by_name)):
+        entries.setdefault(match[1], {})[match[0]] = match[2]
+    return {name: variables[list(labels)].rename(columns=labels) for name, labels in entries.items()} | by_name
+
+
+def _refuse_misspellings(unused: list[str], missing: list[str], were_typed: bool) -> None:
+    """Raises if a variable that would be ignored differs from a parameter with no draws in case or by a typo."""
     for name in unused:
-        close = difflib.get_close_matches(name, missing, 1, _TYPO_SIMILARITY)
+        close = [other for other in missing if other.casefold() == name.strip().casefold()]
+        if were_typed:
+            close += difflib.get_close_matches(name, missing, 1, _TYPO_SIMILARITY)
         if close:
-            raise ModelError(f"posterior has {name!r}, which is not in params. Did you mean {close[0]!r}?")
+            raise ModelError(
+                f"posterior has {name!r}, which is not in params. Did you mean {close[0]!r}? Rename it, or drop it."
+            )
 
 
-def _shape_of(parameter: Any) -> tuple[int, ...]:
+def _in_the_models_order(model: Declaration, name: str, given: Any) -> Any:
+    """Returns a variable with its draws first, and then the parameter's axes in the order of the model's labels."""
+    if is_data_array(given):  # xarray may hold its named axes in any order
+        given = given.transpose(*(axis for axis in _DRAW_AXES if axis in given.dims), ...)
+    layout = model._layout
+    state_labels = layout.labels or layout.keys
+    shape = shape_of(model.params[name])
+    declared = dict(model._parameter_labels).get(name, ((),) * len(shape))
+    given_labels = labels_by_axis(given)[::-1]
+
+    def wanted(labels: Labels, size: int, from_the_end: int) -> Labels:
+        if labels or from_the_end >= len(given_labels):
+            return labels
+        indices = tuple(map(str, range(size)))
+        if set(given_labels[from_the_end]) == set(indices):
+            return indices
+        return state_labels if size == len(state_labels) else ()
+
+    by_axis = tuple(wanted(declared[axis], shape[axis], len(shape) - 1 - axis) for axis in range(len(shape)))
+    return aligned_with(f"posterior[{name!r}]", given, by_axis)
+
+
+def _with_draws_in_one_order(variables: dict[str, Any]) -> dict[str, Any]:
+    """Returns the variables, with each DataArray's draws in the order of the first that has the same ones."""
+    first: dict[str, Any] = {}
+    ordered = {}
+    for name, variable in variables.items():
+        for axis in _DRAW_AXES if is_data_array(variable) else ():
+            if axis in variable.dims and axis in variable.indexes:
+                index = variable.indexes[axis]
+                wanted = first.setdefault(axis, index)
+                if index.is_unique and set(index) == set(wanted):
+                    variable = variable.isel({axis: index.get_indexer(wanted)})
+        ordered[name] = variable
+    return ordered
+
+
+def shape_of(parameter: Any) -> tuple[int, ...]:
     """Returns the shape of one value of a parameter, whether it is known, has a prior or has draws."""
     if isinstance(parameter, Draws):
         return parameter.values.shape[1:]
     if values.is_distribution(parameter):
         return parameter.shape()
-    return np.shape(parameter)
+    return getattr(parameter, "shape", ())
 
 
 def _flat_draws(name: str, given: Any, shape: tuple[int, ...]) -> Array:
     """Returns a variable's draws with all chains on one first axis, which the parameter's `shape` follows."""
-    draw_axes = [axis for axis in ("chain", "draw", "sample") if axis in getattr(given, "dims", ())]
-    if draw_axes:  # xarray may hold its named axes in any order
-        given = given.transpose(*draw_axes, ...)
     if hasattr(given, "to_numpy"):
         given = given.to_numpy()
     array = values.numbers(f"posterior[{name!r}]", given)

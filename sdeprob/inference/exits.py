@@ -24,6 +24,7 @@ from sdeprob._runtime.arrays import Array
 from sdeprob.accuracy.capabilities import CAPABILITIES
 from sdeprob.accuracy.solution import Task
 from sdeprob.errors import ModelError, SolverError
+from sdeprob.inference.inputs import with_open_inputs
 from sdeprob.inference.likelihood import Likelihood, OneStepPredictions, Params, Steps, split_params
 from sdeprob.inference.peak import NoFiniteLikelihood, Target, compiled_potential
 from sdeprob.inference.posterior import ObservedData, Posterior
@@ -32,12 +33,10 @@ from sdeprob.inference.trials import CENSORED, Trials
 from sdeprob.inference.unknowns import Unknowns, check_priors, varying_names
 from sdeprob.pde.exit_density import ABOVE, GOING, ExitTable, FrozenCoefficients, has_a_series, sides_of, table_of
 from sdeprob.problem import finishing
-from sdeprob.problem.build import build_problem, builder_of
 from sdeprob.problem.declaration import Declaration
-from sdeprob.problem.priors import Draws, supplied
+from sdeprob.problem.priors import supplied
 from sdeprob.problem.problem import FullProblem
 from sdeprob.problem.tracing import Point, Traced
-from sdeprob.problem.values import suggestion
 
 MOST_CONDITIONS = 512  # groups for which the forward equation is solved
 _EARLIEST = 1e-3  # times the squared distance to the nearer side, in units of the noise, is the earliest time evaluated
@@ -258,18 +257,10 @@ def _absorber_of_each_side(problem: FullProblem) -> list[int | None]:
 
 def exit_likelihood(model: Declaration, trials: Trials, delay: str | None, vary: str | Sequence[str]) -> ExitLikelihood:
     """Checks that the model can be fitted to these trials, and returns their likelihood."""
-    if delay is not None and (not isinstance(delay, str) or delay not in model.params):
-        raise ValueError(f"delay must name a parameter; got {delay!r}. {suggestion(delay, model.params)}")
-
-    # Declaring the conditions as uncertain leaves them open in the traced coefficients, for each group to supply.
-    open_conditions = {name: Draws(values) for name, values in trials.conditions.items()}
-    model = eqx.tree_at(lambda model: model.params, model, model.params | open_conditions)
-    problem = build_problem(model)
-    builder = builder_of(model)
-    priors = {name: prior for name, prior in problem.priors.items() if name not in trials.conditions}
-    check_priors("fit_exits", priors)
-    varying = varying_names(vary, priors, len(trials.names))
-    problem = dataclasses.replace(problem, priors=priors, terminal=None)
+    problem, builder = with_open_inputs(model, trials.conditions)
+    check_priors("fit_exits", problem.priors)
+    varying = varying_names(vary, problem.priors, len(trials.names))
+    problem = dataclasses.replace(problem, terminal=None)
     start = builder.start(partial(finishing.state_draw, model._layout))
     _check_problem(model, problem, start)
 
@@ -334,8 +325,9 @@ def fit_exits(
     """Does the work of `Model.fit_exits`, once its table has been read."""
     likelihood = exit_likelihood(model, trials, delay, vary)
     target = Target(likelihood, Unknowns.of(likelihood.problem.priors, likelihood.varying, len(trials.names)))
+    retraced = partial(exit_likelihood, model, trials, delay, vary)
     try:
-        posterior = Posterior.sampled(target, _observed_data(trials, likelihood), key_data, sizes, progress)
+        posterior = Posterior.sampled(target, retraced, _observed_data(trials, likelihood), key_data, sizes, progress)
     except NoFiniteLikelihood:
         raise SolverError(
             "The likelihood is not finite at any draw from the priors. Check that x0 lies between the boundaries, and "

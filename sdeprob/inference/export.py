@@ -62,7 +62,7 @@ def _groups(posterior: Posterior) -> dict[str, _Variables]:
         "observed_data": _data_variables(data, data.values, [data.dimension]),
         "posterior_predictive": _data_variables(data, predicted, draw_and_row_axes),
     }
-    if unknowns.hidden:
+    if posterior.peak.target.likelihood.samples_states:
         del groups["log_likelihood"]  # its terms are those of the sampled states, and not of the data alone
     return groups
 

@@ -3,10 +3,12 @@
 `Model` imports this module. So what needs NumPyro, pandas, xarray or Matplotlib is imported only when it is used.
 """
 
+import pickle
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
+import jax
 import numpy as np
 
 from sdeprob.laws.display import aligned
@@ -34,7 +36,7 @@ class Fit:
 
     @property
     def converged(self) -> bool:
-        """Whether the chains mixed with no divergence, and the likelihood passed its checks."""
+        """Whether the chains mixed with no divergence, no mode was left out, and the likelihood passed its checks."""
         return not self._posterior.warnings
 
     @property
@@ -73,11 +75,15 @@ class Fit:
 
         return plot_residuals(self._posterior, ax, label)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Pickles the fit through cloudpickle, since a model's functions are usually lambdas, which pickle refuses."""
+        import cloudpickle
+
+        return _unpickled, (cloudpickle.dumps((self.model, self._posterior)),)
+
     def __repr__(self) -> str:
         data = self._posterior.data
-        count = len(data.rows)
-        if not data.endings:
-            count += max(len(data.series_names), 1)  # the first row of each series is not among the predicted rows
+        count = len(data.rows) + data.unpredicted
         title = f"Fit to {count} observations, {'converged' if self.converged else 'NOT converged'}"
         table = ["  " + line for line in aligned(self._summary_rows())]
         return "\n".join([title, *table, f"method  {self.method}"])
@@ -96,3 +102,8 @@ class Fit:
                 figures = (draws.mean(), draws.std(), *np.quantile(draws, [0.05, 0.95]))
                 rows.append([label, *(f"{figure:.4g}" for figure in figures)])
         return rows
+
+
+def _unpickled(contents: bytes) -> Fit:
+    with jax.enable_x64(True):  # JAX would otherwise restore its arrays in float32
+        return Fit(*pickle.loads(contents))

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import jax
@@ -13,22 +14,39 @@ from sdeprob._runtime.arrays import Array, middle_levels
 from sdeprob._runtime.compiling import jit
 from sdeprob.errors import ModelError, SolverError
 from sdeprob.inference.complete import AugmentedLikelihood, CompleteDataLikelihood
+from sdeprob.inference.deterministic import OdeLikelihood
 from sdeprob.inference.families import residuals
-from sdeprob.inference.gaps import barrier_switches_in_a_gap, edges_of, motion_timeline
+from sdeprob.inference.gaps import barrier_switches_in_a_gap, edges_of, inputs_by_piece, motion_timeline
 from sdeprob.inference.grid_filter import GridFilter, squarings_for
+from sdeprob.inference.impossible import check_states
+from sdeprob.inference.inputs import ACTION, check_actions, input_shapes, with_open_inputs
 from sdeprob.inference.kalman import KalmanFilter, is_linear
 from sdeprob.inference.likelihood import Steps
 from sdeprob.inference.moments import diffusion_matrix
 from sdeprob.inference.observations import Observations, observations
-from sdeprob.inference.peak import NoFiniteLikelihood, Peak, Target, compiled_potential, compiled_unadapted_potential
+from sdeprob.inference.peak import (
+    NoFiniteLikelihood,
+    Peak,
+    Target,
+    compiled_potential,
+    compiled_unadapted_potential,
+    steps_needed,
+)
 from sdeprob.inference.posterior import ObservedData, Posterior
 from sdeprob.inference.sampling import Chains, ChainSizes
-from sdeprob.inference.series import NoiseLevel, ObservedSeries, SeriesLikelihood, noise_by_component
+from sdeprob.inference.series import (
+    FIXED,
+    FREE,
+    NoiseLevel,
+    ObservedSeries,
+    SeriesLikelihood,
+    noise_by_component,
+    starts_at_a_plain_number,
+)
 from sdeprob.inference.unknowns import Unknowns, check_priors, varying_names
 from sdeprob.pde.transitions import simulate_transitions
 from sdeprob.problem.build import with_its_start
 from sdeprob.problem.declaration import Declaration
-from sdeprob.problem.lookups import check_at
 from sdeprob.problem.priors import supplied
 from sdeprob.problem.problem import FullProblem, coefficients_in
 from sdeprob.problem.state import Layout
@@ -70,7 +88,6 @@ class FitRequest:
 
 def fit_series(
     model: Declaration,
-    problem: FullProblem,
     request: FitRequest,
     key_data: Array,
     sizes: ChainSizes,
@@ -81,25 +98,42 @@ def fit_series(
     latent = _latent_components(layout, request.latent)
     noise = noise_by_component(model, request.noise, latent)
     observed = observations(
-        layout, request.states, request.times, request.time_unit, float(model.t0), latent, request.by
+        layout,
+        request.states,
+        request.times,
+        request.time_unit,
+        float(model.t0),
+        latent,
+        request.by,
+        input_shapes(model),
     )
+    if ACTION in observed.inputs.values:
+        check_actions(model, "states", observed.inputs.values[ACTION], observed.inputs.row_names)
+    problem, _ = with_open_inputs(model, observed.inputs.values)
     check_priors("fit", problem.priors)
     varying = varying_names(request.vary, problem.priors, len(observed.names))
     _check_model(problem)
+    if problem.noise is None:
+        _check_ode(problem, [level != 0 or component in latent for component, level in enumerate(noise)])
     rows = len(observed.times)
     if rows * layout.size**2 > MOST_NUMBERS:
         raise ValueError(f"states has {rows} rows, and the limit here is {MOST_NUMBERS // layout.size**2}: thin them.")
 
-    likelihood, observed = series_likelihood(model, problem, observed, noise, varying)
-    _check_states(likelihood.series, observed)
-    hidden = len(likelihood.sampled_entries) if isinstance(likelihood, AugmentedLikelihood) else 0
-    target = Target(likelihood, Unknowns.of(problem.priors, varying, len(observed.names), hidden))
+    retraced = partial(_likelihood_alone, model, observed, noise, varying)
+    likelihood, observed = series_likelihood(model, observed, noise, varying)
+    check_states(likelihood.series, observed)
+    target = Target(likelihood, Unknowns.of(problem.priors, varying, len(observed.names), likelihood.hidden))
     try:
-        posterior = Posterior.sampled(target, _observed_data(observed, layout.names), key_data, sizes, progress)
+        data = _observed_data(observed, layout.names)
+        posterior = Posterior.sampled(target, retraced, data, key_data, sizes, progress)
     except NoFiniteLikelihood as error:
         raise _no_finite_likelihood_error(observed, error.terms) from None
     posterior.warnings += _approximation_warnings(posterior, observed, key_data)
     return posterior
+
+
+def _likelihood_alone(*arguments: Any) -> SeriesLikelihood:
+    return series_likelihood(*arguments)[0]
 
 
 def _latent_components(layout: Layout, latent: Any) -> list[int]:
@@ -134,6 +168,7 @@ def _observed_data(observed: Observations, component_names: tuple[str, ...]) -> 
         values=observed.states[rows][:, components],
         series_names=observed.names,
         last_times=tuple(observed.times[np.roll(observed.is_first, -1)]),
+        unpredicted=int((~np.isnan(observed.states[observed.is_first]).all(1)).sum()),
     )
 
 
@@ -142,7 +177,6 @@ def _observed_data(observed: Observations, component_names: tuple[str, ...]) -> 
 
 def series_likelihood(
     model: Declaration,
-    problem: FullProblem,
     observed: Observations,
     noise: Sequence[NoiseLevel] = (),
     varying: tuple[str, ...] = (),
@@ -153,6 +187,7 @@ def series_likelihood(
 
     - `CompleteDataLikelihood`, if nothing is hidden.
     - `KalmanFilter`, if the model is linear and Gaussian.
+    - `OdeLikelihood`, if it has no diffusion.
     - `GridFilter`, if no row hides more than one number, there is no absorber, the rows are not too many, and no first
       row lacks a value other than a latent one.
     - `AugmentedLikelihood`, which samples the hidden values along with the parameters.
@@ -160,11 +195,21 @@ def series_likelihood(
     The Kalman filter uses a row with some values missing exactly. For other models such rows are dropped, if they are
     fewer than half and the rest need no sampling of hidden states.
     """
-    series = ObservedSeries.of(model, problem, observed, noise, varying)
+    series = ObservedSeries.of(model, observed, noise, varying)
+    problem = series.problem
+    has_an_empty_start = False
+    if _is_tied_to_t0(model, series):
+        longer = observed.from_their_beginnings()
+        has_an_empty_start = len(longer.times) > len(observed.times)
+        if has_an_empty_start:
+            observed = longer
+            series = ObservedSeries.of(model, observed, noise, varying)
     if not series.is_hidden.any():
         return CompleteDataLikelihood(series), observed
     if is_linear(series):
         return KalmanFilter(series), observed
+    if problem.noise is None:
+        return OdeLikelihood.of(series, _range_of_the_start(model, problem)), observed
 
     is_seen = np.asarray(series.is_seen)
     is_latent = is_seen.sum(1) == 0
@@ -176,8 +221,8 @@ def series_likelihood(
     always_hidden = int((is_latent | series.is_noisy).sum())
     whole_rows_need_no_sampling = always_hidden == 0 or (always_hidden == 1 and may_use_a_grid)
     # The call below sees only whole rows, for which the mean is 1, so it recurses no further.
-    if whole_rows_need_no_sampling and 0.5 < is_whole_row.mean() < 1:
-        return series_likelihood(model, problem, observed.only(is_whole_row), noise, varying)
+    if whole_rows_need_no_sampling and 0.5 < is_whole_row.mean() < 1 and not has_an_empty_start:
+        return series_likelihood(model, observed.only(is_whole_row), noise, varying)
 
     likely_starts = _range_of_the_start(model, problem)
     gaps = np.ptp(series.edges, axis=0)
@@ -187,6 +232,16 @@ def series_likelihood(
         squarings = squarings_for(rates_at(problem, np.asarray(series.values).T).drift, gaps.max())
         return GridFilter.of(dataclasses.replace(series, squarings=squarings), likely_starts), observed
     return AugmentedLikelihood.of(series, _typical_steps(series, observed.times[0], np.median(gaps))), observed
+
+
+def _is_tied_to_t0(model: Declaration, series: ObservedSeries) -> bool:
+    """Returns whether `x0` says something that holds at `t0` alone, and so cannot be moved to a later first row.
+
+    A start that the parameters fix, such as a dose, does. So does any start of an ODE, which never forgets it.
+    """
+    if series.problem.noise is None:
+        return not series.starts_as(FREE).all()
+    return bool((series.starts_as(FIXED) & ~starts_at_a_plain_number(model)).any())
 
 
 def _typical_steps(series: ObservedSeries, t: float, gap: float) -> Float[np.ndarray, " d"]:
@@ -222,8 +277,6 @@ def _drawn_start(problem: FullProblem, noise: NoiseSource, start: Array, index: 
 
 def _check_model(problem: FullProblem) -> None:
     """Raises if the model has no likelihood, or has a part that the likelihood would ignore."""
-    if problem.noise is None:
-        raise ModelError("fit needs a diffusion: with no noise, the states have no likelihood.")
     if problem.reads("accrued", "discount"):
         raise ModelError("fit needs dynamics that depend on t and x alone, but policy reads accrued or discount.")
     dynamics_and_barriers = [problem.declared_drift, problem.noise, *(barrier.excess for barrier in problem.barriers)]
@@ -245,40 +298,24 @@ def _check_model(problem: FullProblem) -> None:
         raise _ignored_part_error("events", "an At updates the state")
 
 
+def _check_ode(problem: FullProblem, is_hidden: list[bool]) -> None:
+    """Raises unless a model with no diffusion is an ODE, each component of which is latent or measured with noise."""
+    if problem.jumps:
+        raise ModelError("fit needs a diffusion beside jumps: give one, however small.")
+    if not all(is_hidden):
+        name = problem.layout.names[is_hidden.index(False)]
+        raise ModelError(
+            f"fit needs a diffusion, or noise= on every observed component: with neither, {name} has no likelihood."
+        )
+    if problem.absorbers:
+        raise _ignored_part_error("boundaries", "an Absorb ends the one path of an ODE")
+
+
 def _ignored_part_error(argument: str, what_it_does: str) -> ModelError:
     return ModelError(
         f"The likelihood would ignore that {what_it_does}. If that never happened in the data, fit "
         f"model.replace({argument}=[]), and give the result to model.with_draws."
     )
-
-
-def _check_states(series: ObservedSeries, observed: Observations) -> None:
-    """Raises if an exact observation is where the model cannot be, or a coefficient indexes outside an array there."""
-    problem = series.problem
-    # Only exact values can be refused. A missing one is a placeholder, and noise may carry a measurement anywhere.
-    is_exact = ~np.asarray(series.is_hidden)
-    states = series.values.T
-    for component in problem.nonnegative:
-        is_negative = (observed.states[:, component] < 0) & is_exact[component]
-        if is_negative.any():
-            place = observed.describe_row(is_negative.argmax())
-            raise ValueError(f"states puts {problem.layout.names[component]} below 0 at {place}, against nonnegative.")
-
-    def just_before_each_row(values: Array) -> Array:
-        return values[1:] + 1e-9 * (values[:-1] - values[1:])
-
-    # The likelihood reads coefficients only within the gaps, so a table may end exactly at the last observation.
-    for coefficient in coefficients_in((problem.declared_drift, problem.noise)):
-        check_at(coefficient, problem, just_before_each_row(observed.times), just_before_each_row(states))
-
-    for absorber in problem.absorbers:
-        excess = jax.vmap(lambda t, x, absorber=absorber: absorber.excess(Point(t, x)))(observed.times, states)
-        has_ended = (np.asarray(excess) >= 0) & is_exact.all(0)
-        if has_ended.any():
-            place = observed.describe_row(has_ended.argmax())
-            raise ValueError(
-                f"states is on or beyond {absorber.name} at {place}, where paths end: keep the rows before."
-            )
 
 
 def _no_finite_likelihood_error(observed: Observations, terms: Float[np.ndarray, " row"]) -> SolverError:
@@ -293,14 +330,10 @@ def _no_finite_likelihood_error(observed: Observations, terms: Float[np.ndarray,
             "that the states lie where the model can go, and that the priors allow only valid values."
         )
 
-    def described(row: int) -> str:
-        state = ", ".join(f"{value:g}" for value in observed.states[row])
-        return f"{state} at {observed.describe_row(row)} (row {row} of those used)"
-
     return SolverError(
-        f"The likelihood is not finite for the step of states from {described(failed[0] - 1)} to "
-        f"{described(failed[0])}. The model cannot reach one of these, or has no noise there: mend that row, or make "
-        "it NaN."
+        f"The likelihood is not finite for the step of states from {observed.describe_state(failed[0] - 1)} to "
+        f"{observed.describe_state(failed[0])}. The model cannot reach one of these, or has no noise there: mend that "
+        "row, or make it NaN."
     )
 
 
@@ -320,7 +353,7 @@ def _approximation_warnings(posterior: Posterior, observed: Observations, key_da
     series = supplied(likelihood.series, params)
 
     # `series.values` has only placeholders for missing values, so with these likelihoods the states are drawn.
-    if isinstance(likelihood, GridFilter) or peak.target.unknowns.hidden:
+    if isinstance(likelihood, GridFilter | OdeLikelihood | AugmentedLikelihood):
         states = posterior.predictions_at(position[None], last_states_only=False).states[0]
     else:
         states = series.values.T
@@ -364,13 +397,19 @@ def _switch_warning(
     target = posterior.peak.target
     likelihood = target.likelihood
     assert isinstance(likelihood, SeriesLikelihood)
-    edges = edges_of(fitted, observed.times, states, observed.is_first).T
-    if np.array_equal(edges, likelihood.series.edges):
+    edges = edges_of(fitted, observed, states)
+    if np.array_equal(edges.T, likelihood.series.edges):
         return None
 
-    recut = dataclasses.replace(likelihood, series=dataclasses.replace(likelihood.series, edges=edges))
+    series = dataclasses.replace(likelihood.series, edges=edges.T, piece_inputs=inputs_by_piece(observed, edges))
+    recut = dataclasses.replace(likelihood, series=series)
     _, used_terms = compiled_potential(target, position, posterior.peak.steps)
-    _, recut_terms = compiled_potential(target._replace(likelihood=recut), position, posterior.peak.steps)
+    recut_target = target._replace(likelihood=recut)
+    # Longer pieces may need more steps, and an error for want of those is no fault of the pieces that were used.
+    steps = posterior.peak.steps
+    if not likelihood.samples_states:
+        steps = max(steps, steps_needed(recut_target, position)[0])
+    _, recut_terms = compiled_potential(recut_target, position, steps)
     if np.linalg.norm(used_terms - recut_terms) < _WORST_SHIFT:
         return None
     return (
@@ -381,7 +420,7 @@ def _switch_warning(
 
 def _barrier_warning(fitted: FullProblem, observed: Observations, states: Float[np.ndarray, "row d"]) -> str | None:
     """Warns if a boundary changes abruptly within a gap, since the chance of survival reads it only at the ends."""
-    if fitted.barriers and barrier_switches_in_a_gap(fitted, observed.times, states):
+    if fitted.barriers and barrier_switches_in_a_gap(fitted, observed, states):
         return (
             "An Absorb changes abruptly between two observations, and the likelihood ignores that. "
             "Fit model.replace(boundaries=[]) if no path came near it, and give the result to model.with_draws."
@@ -393,6 +432,10 @@ def _transition_law_warning(
     peak: Peak, fitted: ObservedSeries, states: Float[np.ndarray, "row d"], key_data: Array
 ) -> str | None:
     """Warns if the moments of the transitions are not resolved, or if their laws differ from simulated ones."""
+    if fitted.problem.noise is None:
+        if peak.is_resolved:
+            return None
+        return "The ODE is too stiff or too fast to be solved over these gaps, so the posterior is approximate."
     if not peak.is_resolved:
         difference = "in its moments"
     elif (error := _shape_error(fitted, states, peak.steps, key_data)) > _WORST_SHAPE_ERROR:
@@ -414,7 +457,8 @@ def _grid_warning(posterior: Posterior, likelihood: GridFilter) -> str | None:
         )
     peak = posterior.peak
     errors = []
-    for position in posterior.some_positions(_GRID_CHECK_DRAWS):
+    # The draws would avoid a mode at which the grid fails, so the other modes are checked too.
+    for position in [*posterior.some_positions(_GRID_CHECK_DRAWS), *(mode.position for mode in peak.modes[1:])]:
         on_the_fixed_grid, _ = compiled_potential(peak.target, position, peak.steps)
         on_the_adaptive_grid, _ = compiled_unadapted_potential(peak.target, position, peak.steps)
         errors.append(float(on_the_adaptive_grid) - float(on_the_fixed_grid))
@@ -435,8 +479,6 @@ def _shape_error(series: ObservedSeries, states: Float[np.ndarray, "row d"], ste
     The likelihood gives a transition the right moments, but only an assumed family. If that family is right too,
     transitions that are simulated from the model have standard normal residuals.
     """
-    # The transition law knows no boundaries or dates, so the simulation must have none either.
-    problem = dataclasses.replace(series.problem.free_motion(), jumps=series.problem.jumps if series.jumps else ())
     later_rows = np.flatnonzero(~series.is_first)
     checked_rows = later_rows[np.unique(np.linspace(0, len(later_rows) - 1, _CHECKED_GAPS).astype(int))]
     normal_quantiles = ndtri(middle_levels(_CHECK_PATHS))[:, None]
@@ -446,12 +488,16 @@ def _shape_error(series: ObservedSeries, states: Float[np.ndarray, "row d"], ste
     for row in checked_rows:
         start = states[row - 1]
         edges = np.asarray(series.edges[:, row])
+        inputs = jax.tree.map(lambda array, row=row: array[..., row], (series.row_inputs, series.piece_inputs))
+        held = series.in_a_row({}, *inputs).over_a_gap(edges)
+        # The transition law knows no boundaries or dates, so the simulation must have none either.
+        problem = dataclasses.replace(held.problem.free_motion(), jumps=held.problem.jumps if held.jumps else ())
         simulated = simulate_transitions(problem, start[None], edges[[0, -1]], _CHECK_PATHS, _CHECK_STEPS, key_data)
         # The axes `[d, start, path]` lose that of the one start, so the paths lie where `series.values` has its rows.
         ends = simulated.ends[:, 0]
         ends = np.where(series.is_positive[:, None], np.maximum(ends, floor), ends)
         # The simulated ends take the place of the observations. They are true states, with no noise of measurement.
-        as_data = dataclasses.replace(series, values=ends, is_noisy=(False,) * len(ends))
+        as_data = dataclasses.replace(held, values=ends, is_noisy=(False,) * len(ends))
         quantiles = np.sort(_residuals_over_one_gap(as_data, start, edges, steps), axis=0)
         distances.append(abs(quantiles - normal_quantiles).mean(0))
     return float(np.mean(distances, 0).max() / abs(normal_quantiles).mean())

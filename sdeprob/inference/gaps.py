@@ -1,4 +1,4 @@
-"""The gaps between observations, cut into pieces at the switches and pulses within them.
+"""The gaps between observations, cut into pieces at the switches, the pulses and the changes of inputs within them.
 
 A switch is a time at which a coefficient changes abruptly, and a pulse is a brief but smooth feature in time. A step of
 the moments' equations reads the coefficients only at its middle, so it would misplace the one and could miss the other.
@@ -12,12 +12,16 @@ from typing import Any
 
 import equinox as eqx
 import numpy as np
-from jaxtyping import Bool, Float
+from jaxtyping import Float
 
+from sdeprob.inference.inputs import Inputs
+from sdeprob.inference.observations import Observations
 from sdeprob.problem.problem import FullProblem
 from sdeprob.problem.time.timeline import Timeline, find_timeline
 
 MOST_PIECES = 2**22  # the limit on the number of gaps, times the pieces of the gap that has most
+_MOST_TIMELINES = 64  # distinct inputs for each of which the switches are searched for
+_SAMPLED_TIMELINES = 8  # of the inputs, if there are more
 
 
 def motion_timeline(
@@ -28,30 +32,86 @@ def motion_timeline(
 
 
 def edges_of(
-    problem: FullProblem,
-    times: Float[np.ndarray, " row"],
-    states: Float[np.ndarray, "row d"],
-    is_first: Bool[np.ndarray, " row"],
+    problem: FullProblem, observed: Observations, states: Float[np.ndarray, "row d"]
 ) -> Float[np.ndarray, "row edge"]:
     """Returns the edges of the gap before each row.
 
     The first row of a series has no such gap. It gets the edges of the first gap in the data, as a placeholder.
     """
-    timeline = motion_timeline(problem, times, states)
-    times_by_series = np.split(times, np.flatnonzero(is_first)[1:])
-    edges_by_series = [gap_edges(timeline, series_times) for series_times in times_by_series if len(series_times) > 1]
+    is_first = observed.is_first
+    timelines = _timelines_by_input(problem, observed, states)
+    edges_by_series = []
+    for series, times in zip(observed.series[is_first], _times_by_series(observed), strict=True):
+        if len(times) > 1:
+            inputs = observed.inputs.of_series(series)
+            own = (
+                [timelines[row] for row in set(map(tuple, inputs.table)) if row in timelines]
+                if len(timelines) > 1
+                else []
+            )
+            is_complete = len(own) == len(np.unique(inputs.table, axis=0)) > 0
+            cuts = [_cuts(timeline, times) for timeline in (own if is_complete else timelines.values())]
+            edges_by_series.append(gap_edges(np.concatenate([*cuts, _changes_between(inputs, times)]), times))
     most = max(edges.shape[1] for edges in edges_by_series)
     padded = [np.pad(edges, ((0, 0), (0, most - edges.shape[1])), "edge") for edges in edges_by_series]
     gap_of_row = np.where(is_first, 0, (~is_first).cumsum() - 1)
     return np.concatenate(padded)[gap_of_row]
 
 
-def gap_edges(timeline: Timeline, times: Float[np.ndarray, " row"]) -> Float[np.ndarray, "gap edge"]:
+def inputs_by_piece(
+    observed: Observations, edges: Float[np.ndarray, "row edge"]
+) -> dict[str, Float[np.ndarray, "piece ... row"]]:
+    """Returns the value of each input in each piece of the gaps that have these edges."""
+    # A piece of length 0 repeats its gap's end, where the next row's inputs begin. It changes nothing.
+    by_row = observed.inputs.at(observed.series, (edges[:, 1:] + edges[:, :-1]) / 2)
+    return {name: np.moveaxis(values, 0, -1) for name, values in by_row.items()}
+
+
+def _times_by_series(observed: Observations) -> list[Float[np.ndarray, " row"]]:
+    return np.split(observed.times, np.flatnonzero(observed.is_first)[1:])
+
+
+def _changes_between(inputs: Inputs, times: Float[np.ndarray, " row"]) -> np.ndarray:
+    """Returns the times at which an input changes within a gap, which are those of rows with no state."""
+    changes = np.setdiff1d(inputs.changes, times)
+    return changes[(changes > times[0]) & (changes < times[-1])]
+
+
+def _timelines_by_input(
+    problem: FullProblem, observed: Observations, states: Float[np.ndarray, "row d"]
+) -> dict[tuple[float, ...], Timeline]:
+    """Returns the motion's timeline under each distinct row of inputs, since an input may move a switch.
+
+    If there are many such rows, a few stand for them all. That is refused if their switches differ.
+    """
+    inputs = observed.inputs
+    if not inputs.values or not problem.free_motion().changes_in_time:
+        return {(): motion_timeline(problem, observed.times, states)}
+    table = inputs.table
+    _, rows = np.unique(table, axis=0, return_index=True)
+    are_many = len(rows) > _MOST_TIMELINES
+    if are_many:
+        rows = rows[np.linspace(0, len(rows) - 1, _SAMPLED_TIMELINES).astype(int)]
+    timelines = {}
+    for row in rows:
+        given = problem.given({name: values[row] for name, values in inputs.values.items()})
+        timelines[tuple(table[row])] = motion_timeline(given, observed.times, states)
+    switches = {tuple(timeline.times[timeline.is_sharp].astype(np.float32)) for timeline in timelines.values()}
+    if are_many and len(switches) > _SAMPLED_TIMELINES // 2:
+        raise ValueError(
+            f"The columns {list(inputs.values)} of states move a switch in time, and may then have at most "
+            f"{_MOST_TIMELINES} different values. Give the switch as a column instead, with a row at each change."
+        )
+    return timelines
+
+
+def gap_edges(cuts: Float[np.ndarray, " cut"], times: Float[np.ndarray, " row"]) -> Float[np.ndarray, "gap edge"]:
     """Returns the edges of each gap between two neighbouring times of one series.
 
-    With the times `[0, 1, 2]` and a switch at 0.4, they are `[[0, 0.4, 1], [1, 2, 2]]`. The times must increase.
+    With the times `[0, 1, 2]` and a cut at 0.4, they are `[[0, 0.4, 1], [1, 2, 2]]`. The times must increase.
     """
-    cuts, gap_of_cut = _cuts(timeline, times)
+    cuts = np.unique(cuts)
+    gap_of_cut = np.searchsorted(times, cuts) - 1
     cuts_in_gap = np.bincount(gap_of_cut, minlength=1)
     pieces = cuts_in_gap.max() + 1
     if pieces > 1 and pieces * (len(times) - 1) > MOST_PIECES:
@@ -67,9 +127,7 @@ def gap_edges(timeline: Timeline, times: Float[np.ndarray, " row"]) -> Float[np.
     return edges
 
 
-def barrier_switches_in_a_gap(
-    problem: FullProblem, times: Float[np.ndarray, " row"], states: Float[np.ndarray, "row d"]
-) -> bool:
+def barrier_switches_in_a_gap(problem: FullProblem, observed: Observations, states: Float[np.ndarray, "row d"]) -> bool:
     """Returns whether an absorbing boundary switches between two observations, where the likelihood cannot see it."""
 
     def payments(problem: FullProblem) -> list[Any]:
@@ -77,12 +135,13 @@ def barrier_switches_in_a_gap(
 
     # A switch in what a boundary pays does not matter to the likelihood.
     unpaid = eqx.tree_at(payments, problem, replace_fn=lambda _: None)
-    timeline = _timeline_of(unpaid, ("absorbers",), times, states)
-    return gap_edges(timeline, np.unique(times)).shape[1] > 2  # a gap that is not cut has two edges
+    timeline = _timeline_of(unpaid, ("absorbers",), observed.times, states)
+    # Each series has gaps of its own. Another's observation at the switch does not help it.
+    return any(len(_cuts(timeline, times)) for times in _times_by_series(observed) if len(times) > 1)
 
 
-def _cuts(timeline: Timeline, times: Float[np.ndarray, " row"]) -> tuple[np.ndarray, np.ndarray]:
-    """Returns the times of the timeline at which a gap must be cut, in order, and the index of each one's gap."""
+def _cuts(timeline: Timeline, times: Float[np.ndarray, " row"]) -> Float[np.ndarray, " cut"]:
+    """Returns the times of the timeline at which a gap must be cut."""
     timeline = timeline.only((timeline.times > times[0]) & (timeline.times < times[-1]))
     # `only` keeps the timeline's own two ends in any case. They are no cuts, but give every candidate two neighbours.
     candidates = timeline.times[1:-1]
@@ -94,7 +153,7 @@ def _cuts(timeline: Timeline, times: Float[np.ndarray, " row"]) -> tuple[np.ndar
     spacings = np.diff(timeline.times)
     is_narrow = np.minimum(spacings[1:], spacings[:-1]) < np.diff(times)[gap]
     is_cut = is_inside & (timeline.is_sharp[1:-1] | is_narrow)
-    return candidates[is_cut], gap[is_cut]
+    return candidates[is_cut]
 
 
 def _timeline_of(problem: FullProblem, fields: tuple[str, ...], times: np.ndarray, states: np.ndarray) -> Timeline:

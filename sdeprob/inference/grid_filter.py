@@ -32,7 +32,6 @@ from sdeprob.inference.families import FAMILIES, GAMMA, LOGNORMAL, NORMAL, margi
 from sdeprob.inference.likelihood import OneStepPredictions, Params, Steps, split_params
 from sdeprob.inference.moments import SQUARINGS
 from sdeprob.inference.series import FIXED, ObservedSeries, SeriesLikelihood, StartLaw, TransitionLaw
-from sdeprob.problem.priors import supplied
 
 # The family of the hidden number may differ from row to row, so arrays hold it as one of these codes.
 _NORMAL = FAMILIES.index(NORMAL)
@@ -442,9 +441,9 @@ def _adaptive_pass(
     """Runs the filter with each row's nodes placed where its hidden number is likely, given the rows up to it."""
     shared, by_row = split_params(params, series.varying, series.series_of_row)
 
-    def step(previous: _FilteringLaw, inputs: tuple[dict[str, Array], _RowInputs]) -> Any:
-        row_params, row = inputs
-        return _adaptive_step(supplied(series, shared | row_params), previous, row, steps)
+    def step(previous: _FilteringLaw, of_the_row: tuple[dict[str, Array], Any, _RowInputs]) -> Any:
+        row_params, inputs, row = of_the_row
+        return _adaptive_step(series.in_a_row(shared | row_params, *inputs), previous, row, steps)
 
     rows_last = (
         series.values,
@@ -458,11 +457,12 @@ def _adaptive_pass(
         series.noise_deviations(params),
     )
     rows = _RowInputs(*(jnp.moveaxis(array, -1, 0) for array in rows_last))
+    inputs = jax.tree.map(lambda array: jnp.moveaxis(array, -1, 0), (series.row_inputs, series.piece_inputs))
     # The scan needs a carry to begin with, but the first row begins a series and so takes its law from `x0`.
     unused_start = _FilteringLaw(
         jnp.repeat(series.values[:, :1], _ADAPTIVE_NODES, 1), jnp.full(_ADAPTIVE_NODES, 1 / _ADAPTIVE_NODES)
     )
-    return jax.lax.scan(step, unused_start, (by_row, rows))[1]
+    return jax.lax.scan(step, unused_start, (by_row, inputs, rows))[1]
 
 
 _compiled_adaptive_pass = eqx.filter_jit(_adaptive_pass)

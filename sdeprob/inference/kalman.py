@@ -16,6 +16,7 @@ from sdeprob.inference.families import NORMAL, marginal
 from sdeprob.inference.likelihood import OneStepPredictions, Params, Steps
 from sdeprob.inference.moments import LinearTransition, StateMoments, moments_after, transformed_covariance
 from sdeprob.inference.series import FREE, RANDOM, ObservedSeries, SeriesLikelihood
+from sdeprob.inference.unknowns import parameter_draws
 from sdeprob.problem.correlation import cholesky
 from sdeprob.problem.problem import FullProblem
 from sdeprob.problem.tracing import Point
@@ -38,12 +39,11 @@ class KalmanRow(NamedTuple):
 def is_linear(series: ObservedSeries) -> bool:
     """Returns whether the model is linear and Gaussian, so that the Kalman filter is exact for it."""
     problem = series.problem
-    assert problem.noise is not None  # a fit refuses a model with no diffusion
     # Each of these makes the state's law other than normal: jumps, survival of a boundary, a floor at 0, and a start
     # from a distribution that is not normal.
     if series.jumps or problem.absorbers or problem.nonnegative or RANDOM in series.start_kinds:
         return False
-    if problem.noise.amplitude.reads("x") or not problem.declared_drift.is_polynomial:
+    if (problem.noise is not None and problem.noise.amplitude.reads("x")) or not problem.declared_drift.is_polynomial:
         return False
     # The drift is a polynomial here. If it is not affine, its second derivative at a random point and in a random
     # direction is almost surely not 0.
@@ -51,8 +51,11 @@ def is_linear(series: ObservedSeries) -> bool:
     times = rng.choice(series.edges[-1], _PROBES)
     states, directions = rng.normal(size=(2, _PROBES, len(series.values)))
     # The parameters are drawn, since one whose typical value is 0 may still multiply a square.
-    params = {name: prior.sample(jax.random.key(0)) for name, prior in problem.priors.items() if prior.has_rsample}
-    return not np.any(_drift_curvatures(problem.given(params), times, states, directions))
+    # So are the inputs, each from among its distinct values.
+    params = parameter_draws(problem.priors, _PROBES)
+    for name, values in series.row_inputs.items():
+        params[name] = rng.choice(np.unique(np.moveaxis(values, -1, 0), axis=0), _PROBES)
+    return not np.any(_drift_curvatures(problem, params, times, states, directions))
 
 
 class KalmanFilter(SeriesLikelihood):
@@ -68,6 +71,7 @@ class KalmanFilter(SeriesLikelihood):
         measurement_normals, state_normals = jax.random.normal(key, (2, *rows.forecast_means.shape))
         draws = rows.forecast_means + jnp.sqrt(rows.forecast_variances) * measurement_normals
         scores = marginal(NORMAL, rows.forecast_means, rows.forecast_variances, self.series.values.T).score
+        scores = jnp.where(self.series.is_seen.T, scores, 0)  # a value that is not seen may have no variance
 
         # A component that is observed exactly has no variance left. This `cholesky` accepts such a singular matrix.
         deviations = root(jnp.diagonal(rows.covariance, 0, 1, 2))
@@ -118,7 +122,7 @@ class KalmanFilter(SeriesLikelihood):
 
         def over_one_gap(series: ObservedSeries, edges: Array) -> LinearTransition:
             def mean_from(start: Array) -> tuple[Array, StateMoments]:
-                moments = moments_after(series.problem, start, edges, steps, series.squarings)
+                moments = moments_after(series.problem, start, edges, steps, series.squarings, series.piece_inputs)
                 return moments.mean, moments
 
             # The mean is affine in the start and the covariance does not depend on it, so one solution from 0 and its
@@ -159,10 +163,11 @@ def kalman_step(
     forecast_means = []
     forecast_variances = []
     for i in range(len(values)):
-        variance = covariance[i, i] + noise_variances[i] + 1e-300  # a known value would otherwise give 0 / 0
+        variance = covariance[i, i] + noise_variances[i]
         forecast_means.append(mean[i])
         forecast_variances.append(variance)
-        gain = is_seen[i] * covariance[i] / variance
+        # A value that is known already has a variance of 0. A tiny one in its place would give a gradient of NaN.
+        gain = is_seen[i] * divide(covariance[i], variance)
         mean = mean + gain * (values[i] - mean[i])
         covariance = covariance - gain[:, None] * covariance[i]
     return KalmanRow(jnp.stack(forecast_means), jnp.stack(forecast_variances), mean, covariance)
@@ -171,16 +176,17 @@ def kalman_step(
 @jit
 def _drift_curvatures(
     problem: FullProblem,
+    params: Params,
     times: Float[Array, " probe"],
     states: Float[Array, "probe d"],
     directions: Float[Array, "probe d"],
 ) -> Float[jax.Array, "probe d"]:
     """Returns the second derivative of the drift at each point, along that point's direction."""
 
-    def curvature(t: Array, x: Array, direction: Array) -> jax.Array:
+    def curvature(params: Params, t: Array, x: Array, direction: Array) -> jax.Array:
         def drift_along(distance: Array) -> Array:
-            return problem.declared_drift(Point(t, x + distance * direction))
+            return problem.given(params).declared_drift(Point(t, x + distance * direction))
 
         return jax.jacfwd(jax.jacfwd(drift_along))(0.0)
 
-    return jax.vmap(curvature)(times, states, directions)
+    return jax.vmap(curvature)(params, times, states, directions)

@@ -37,6 +37,8 @@ class Likelihood(eqx.Module):
         first_steps: The value of `steps` at which the search for the posterior's peak begins.
         takes_traced_steps: Whether `steps` may be an array, so that another value compiles nothing anew.
         moves: The number of Metropolis moves for each draw, if the posterior is sampled without gradients.
+        samples_states: Whether the hidden states of all rows are sampled with the parameters. The posterior then has no
+            peak, and the terms are not those of the data alone.
     """
 
     method: ClassVar[str]
@@ -44,6 +46,12 @@ class Likelihood(eqx.Module):
     first_steps: ClassVar[int] = 4
     takes_traced_steps: ClassVar[bool] = True
     moves: ClassVar[int] = 2
+    samples_states: ClassVar[bool] = False
+
+    @property
+    def hidden(self) -> int:
+        """The number of hidden values of the state that are sampled with the parameters."""
+        return 0
 
     @property
     def is_costly(self) -> bool:

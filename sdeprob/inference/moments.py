@@ -17,7 +17,8 @@ import jax.numpy as jnp
 from jaxtyping import Float
 
 from sdeprob._runtime.arrays import Array
-from sdeprob.inference.likelihood import Steps
+from sdeprob.inference.likelihood import Params, Steps
+from sdeprob.problem.priors import supplied
 from sdeprob.problem.problem import FullProblem
 from sdeprob.problem.tracing import Point
 
@@ -56,11 +57,12 @@ def moments_after(
     edges: Float[Array, " edge"],
     steps: Steps,
     squarings: int = SQUARINGS,
+    inputs: Params | None = None,
 ) -> StateMoments:
     """Returns the moments at the last of the times `edges`, of a path that is at `start` at the first.
 
     It takes `steps` steps of the exponential midpoint rule in each piece between two neighbouring edges. Edges may
-    repeat, and a piece of length 0 changes nothing.
+    repeat, and a piece of length 0 changes nothing. `inputs` has the value of each input in each piece.
     """
     pieces = len(edges) - 1
 
@@ -68,9 +70,10 @@ def moments_after(
         piece, step_in_piece = (0, index) if pieces == 1 else divmod(index, steps)
         length = (edges[piece + 1] - edges[piece]) / steps
         t = edges[piece] + (step_in_piece + 0.5) * length
+        in_piece = supplied(problem, {name: values[piece] for name, values in (inputs or {}).items()})
         # Half a step estimates the moments at the middle, and the coefficients there serve for the whole step.
-        middle = _advanced(now, _linearised(problem, t, now), length / 2, squarings)
-        motion = _linearised(problem, t, middle)
+        middle = _advanced(now, _linearised(in_piece, t, now), length / 2, squarings)
+        motion = _linearised(in_piece, t, middle)
         # The step sets out from the present mean, so it needs the value of the linearised drift there.
         drift = motion.drift + (motion.slope * (now.mean - middle.mean)).sum(-1)
         return _advanced(now, motion._replace(drift=drift), length, squarings)
@@ -80,8 +83,9 @@ def moments_after(
 
 
 def diffusion_matrix(problem: FullProblem, point: Point) -> Float[Array, "d motion"]:
-    """Returns `σ` at a point."""
-    assert problem.noise is not None  # a fit refuses a model with no diffusion
+    """Returns `σ` at a point, which is one column of zeros for a model with no diffusion."""
+    if problem.noise is None:
+        return jnp.zeros((len(point.x), 1))
     return problem.noise.matrix(point)
 
 

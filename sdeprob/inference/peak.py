@@ -1,4 +1,4 @@
-"""The posterior's peak, its curvature there, and the resolution that the likelihood needs.
+"""One peak of the posterior: finding it from a start, its curvature, and the resolution that the likelihood needs.
 
 The potential is minus the log of the unnormalised posterior density, as a function of the unconstrained position.
 """
@@ -15,9 +15,9 @@ from sdeprob._runtime.arrays import Array
 from sdeprob._runtime.compiling import jit
 from sdeprob._runtime.threads import in_threads
 from sdeprob.inference.likelihood import Likelihood, Steps
+from sdeprob.inference.metropolis import Mode
 from sdeprob.inference.unknowns import Unknowns
 
-_CANDIDATES = 32  # draws from the priors, of which the best starts the search; a costly likelihood tries half
 _MOST_BIAS = 0.15  # that the resolution may leave, in posterior standard deviations
 _MOST_FORWARD = 12  # unknowns whose gradient is taken in forward mode, where another value of steps compiles nothing
 _MOST_WITHOUT_GRADIENTS = 10  # unknowns for which a costly likelihood is never differentiated
@@ -64,11 +64,13 @@ class Peak(NamedTuple):
 
     Attributes:
         target: The density, with its likelihood's grid and its pseudo-observations adapted to the peak.
-        position: The peak itself, or just a plausible point if hidden states are sampled.
+        position: The mode that has most mass, or just a plausible point if hidden states are sampled.
         factor: A matrix `L` for which `L Lᵀ` is the covariance of Laplace's approximation. It is `None` if hidden
             states are sampled.
         steps: The resolution of the likelihood.
         is_resolved: Whether that resolution is fine enough.
+        modes: All the modes that hold some mass, of which the first is at `position`. Hidden states leave none.
+        warning: Why the search for modes may have missed one, if it was cut short.
     """
 
     target: Target
@@ -76,6 +78,8 @@ class Peak(NamedTuple):
     factor: Float[np.ndarray, "unknown unknown"] | None
     steps: int
     is_resolved: bool
+    modes: tuple[Mode, ...] = ()
+    warning: str | None = None
 
 
 class NoFiniteLikelihood(Exception):
@@ -86,61 +90,21 @@ class NoFiniteLikelihood(Exception):
         self.terms = np.asarray(terms)
 
 
-def find_peak(target: Target, key: jax.Array) -> Peak:
-    """Minimises the potential from the best of some draws from the priors, and chooses the resolution there."""
-    steps = target.likelihood.first_steps
-    candidates = np.asarray(_prior_draws(target.unknowns, key))
-    if target.likelihood.is_costly:
-        candidates = candidates[: _CANDIDATES // 2]
-    position = _best_candidate(target, candidates, steps)
+def recentred(target: Target, position: Position, steps: int) -> tuple[Target, Position]:
+    """Returns a target whose parameters vary between series in the coordinates that suit its peak, and that peak.
 
-    if target.unknowns.hidden:
-        # The joint peak of the states and the parameters is where the noise vanishes, so it is no place to start.
-        # The median of the priors' draws is taken if its potential is finite. The resolution is not checked here.
-        median = np.median(candidates, axis=0)
-        if np.isfinite(_potential_anywhere(target, median, steps)[0]):
-            position = median
-        return Peak(target, position, factor=None, steps=steps, is_resolved=True)
-
-    target, position = _minimised(target, position, steps)
-    # The curvature tells how much each series' data say of its own value. That sets the pseudo-observations which
-    # `unknowns` describes, and those change the coordinates, so the peak is found again.
-    if target.unknowns.varying:
-        unknowns, position = target.unknowns.recentred(position, np.diag(_hessian(target, position, steps)))
-        target, position = _minimised(target._replace(unknowns=unknowns), position, steps)
-
-    # The peak moves with the resolution, and may need another resolution where it has moved to. The resolution
-    # changes at most twice, and after a second change it is not checked again at the new peak.
-    for _ in range(2):
-        needed, is_resolved = _steps_needed(target, position)
-        if needed == steps:
-            break
-        steps = needed
-        target, position = _minimised(target, position, steps)
-
-    value, terms = compiled_potential(target, position, _traced_if_possible(target, steps))
-    if not np.isfinite(value):
-        raise NoFiniteLikelihood(terms)
-    return Peak(target, position, _laplace_factor(_hessian(target, position, steps)), steps, is_resolved)
+    The curvature tells how much each series' data say of its own value. That sets the pseudo-observations which
+    `unknowns` describes, and those change the coordinates, so the peak is found again.
+    """
+    unknowns, position = target.unknowns.recentred(position, np.diag(_hessian(target, position, steps)))
+    target, position, _ = minimised(target._replace(unknowns=unknowns), position, steps)
+    return target, position
 
 
-def _best_candidate(target: Target, candidates: Float[np.ndarray, "candidate unknown"], steps: int) -> Position:
-    """Returns the position with the lowest potential, which must be finite."""
-
-    def evaluate(position: Position) -> tuple[np.ndarray, np.ndarray]:
-        return _potential_anywhere(target, position, steps)
-
-    first = evaluate(candidates[0])  # this compiles the potential, before threads share it
-    values, terms = zip(first, *in_threads(evaluate, list(candidates[1:])), strict=True)
-    best = np.argmin(np.nan_to_num(values, nan=np.inf))
-    if not np.isfinite(values[best]):
-        failed_rows = [(~np.isfinite(candidate_terms)).sum() for candidate_terms in terms]
-        raise NoFiniteLikelihood(terms[np.argmin(failed_rows)])
-    return candidates[best]
-
-
-def _minimised(target: Target, position: Position, steps: int) -> tuple[Target, Position]:
-    """Minimises the potential by BFGS. Returns the target as it was last adapted, and the minimum.
+def minimised(
+    target: Target, position: Position, steps: int, first_step: float = 1.0
+) -> tuple[Target, Position, float]:
+    """Minimises the potential by BFGS. Returns the target as it was last adapted, the minimum, and the value there.
 
     A likelihood's grid holds only near the parameters to which it was adapted. So adapting and minimising alternate
     until a round lowers the potential by less than `_LEAST_GAIN`, or for at most `_MOST_ADAPTATIONS` rounds. For a
@@ -155,15 +119,16 @@ def _minimised(target: Target, position: Position, steps: int) -> tuple[Target, 
         first_value, gradient = _finite_value_and_gradient(position, target, steps)
         if inverse_hessian is None:
             # A full first step along a steep gradient could leave for where the likelihood is flat.
-            inverse_hessian = np.eye(len(position)) / max(float(np.linalg.norm(gradient)), 1)
+            inverse_hessian = np.eye(len(position)) * first_step / max(float(np.linalg.norm(gradient)), 1)
         options = {**limits, "hess_inv0": inverse_hessian}
-        result = minimize(_finite_value_and_gradient, position, (target, steps), "BFGS", jac=True, options=options)
+        with np.errstate(all="ignore"):  # the line search overflows on a potential that is huge
+            result = minimize(_finite_value_and_gradient, position, (target, steps), "BFGS", jac=True, options=options)
         position = result.x
         # The next round goes on from this curvature. SciPy refuses one that is not symmetric and positive definite.
         inverse_hessian = _if_positive_definite((result.hess_inv + result.hess_inv.T) / 2)
         if first_value - result.fun < _LEAST_GAIN:
             break
-    return target, position
+    return target, position, result.fun if result.fun < _HUGE_POTENTIAL else np.inf
 
 
 def _if_positive_definite(matrix: np.ndarray) -> np.ndarray | None:
@@ -192,18 +157,19 @@ def _hessian(target: Target, position: Position, steps: int) -> Float[np.ndarray
     return (hessian + hessian.T) / 2
 
 
-def _laplace_factor(hessian: Float[np.ndarray, "unknown unknown"]) -> Float[np.ndarray, "unknown unknown"]:
-    """Returns an `L` for which `L Lᵀ` is the inverse of the Hessian.
+def laplace_factor(target: Target, position: Position, steps: int) -> Float[np.ndarray, "unknown unknown"]:
+    """Returns an `L` for which `L Lᵀ` is the inverse of the potential's Hessian.
 
     The Hessian is first scaled to a unit diagonal. Its eigenvalues are then made positive and kept away from 0, since
     the minimiser may have stopped short of the peak, or the posterior may be flat in some direction.
     """
+    hessian = _hessian(target, position, steps)
     scales = (abs(np.diag(hessian)) + 1e-12) ** -0.5
     eigenvalues, eigenvectors = np.linalg.eigh(hessian * np.outer(scales, scales))
     return scales[:, None] * eigenvectors / np.maximum(abs(eigenvalues), 1e-6) ** 0.5
 
 
-def _steps_needed(target: Target, position: Position) -> tuple[int, bool]:
+def steps_needed(target: Target, position: Position) -> tuple[int, bool]:
     """Returns the coarsest resolution that is fine enough and `True`, or else the finest that there is and `False`.
 
     One is fine enough if doubling it changes the terms of the log likelihood so little that the root of the sum of the
@@ -234,7 +200,7 @@ def _finite_value_and_gradient(position: Position, target: Target, steps: int) -
         value, gradient = jax.device_get(
             _value_and_gradient(target, position, np.asarray(steps) if is_forward else steps)
         )
-    if not np.isfinite(value + gradient).all():
+    if not (np.abs(value) < _HUGE_POTENTIAL and np.all(np.abs(gradient) < _HUGE_POTENTIAL)):
         return _HUGE_POTENTIAL, np.zeros_like(position)
     return float(value), gradient
 
@@ -280,7 +246,7 @@ def _traced_if_possible(target: Target, steps: int) -> Steps:
     return steps
 
 
-def _potential_anywhere(target: Target, position: Position, steps: int) -> tuple[np.ndarray, np.ndarray]:
+def potential_anywhere(target: Target, position: Position, steps: int) -> tuple[np.ndarray, np.ndarray]:
     """Returns the potential and the likelihood's terms, at a position to which no grid has been adapted."""
     # For a likelihood with no grid the two potentials are the same, and only one of them should be compiled.
     has_a_grid = type(target.likelihood).unadapted_terms is not Likelihood.unadapted_terms
@@ -289,8 +255,3 @@ def _potential_anywhere(target: Target, position: Position, steps: int) -> tuple
 
 
 _compiled_params = jit(Unknowns.params)
-
-
-@jit
-def _prior_draws(unknowns: Unknowns, key: jax.Array) -> Float[jax.Array, "candidate unknown"]:
-    return jax.vmap(unknowns.prior_draw)(jax.random.split(key, _CANDIDATES))

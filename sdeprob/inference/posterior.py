@@ -1,9 +1,10 @@
 """A sampled posterior, with its diagnostics and with what each of its draws predicts."""
 
 import dataclasses
-from collections.abc import Hashable
+import itertools
+from collections.abc import Callable, Hashable, Iterator
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
@@ -13,10 +14,13 @@ from numpyro.diagnostics import effective_sample_size, split_gelman_rubin
 
 from sdeprob._runtime.arrays import Array, as_key
 from sdeprob._runtime.threads import in_threads
-from sdeprob.inference.likelihood import HIDDEN, OneStepPredictions
-from sdeprob.inference.peak import Peak, Target, find_peak
+from sdeprob.inference.likelihood import HIDDEN, Likelihood, OneStepPredictions
+from sdeprob.inference.modes import find_peak, missed_mode_warning
+from sdeprob.inference.peak import Peak, Target
 from sdeprob.inference.sampling import Chains, ChainSizes, sample
 from sdeprob.inference.series import SeriesLikelihood
+from sdeprob.problem.problem import coefficients_in
+from sdeprob.problem.tracing import Traced
 
 _WORST_R_HAT = 1.05
 _LEAST_EFFECTIVE_SHARE = 0.04  # of the draws; a smaller effective sample size warns
@@ -39,6 +43,7 @@ class ObservedData(NamedTuple):
         series_names: The names of the series, if they are a panel.
         endings: For a fit to exits, the name of each outcome. It is empty for a fit to series.
         last_times: For a fit to series, the time of each one's last row.
+        unpredicted: The number of observations that are not among `rows`, because they only start a series.
     """
 
     name: str
@@ -51,28 +56,51 @@ class ObservedData(NamedTuple):
     series_names: tuple[Hashable, ...]
     endings: tuple[str, ...] = ()
     last_times: tuple[float, ...] = ()
+    unpredicted: int = 0
 
 
 @dataclasses.dataclass
 class Posterior:
-    """The draws of a fit, with the density that they came from, the data, and the warnings of the checks."""
+    """The draws of a fit, with the density that they came from, the data, and the warnings of the checks.
+
+    A likelihood holds jaxprs, which cannot be pickled. So a pickle leaves them out, and `retraced` makes them again.
+    """
 
     peak: Peak
     chains: Chains
     data: ObservedData
     warnings: list[str]
+    retraced: Callable[[], Likelihood]
+
+    def __getstate__(self) -> dict[str, Any]:
+        state = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+        return state | {"peak": _with_programs(self.peak, itertools.repeat(None))}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        with jax.enable_x64(True):
+            programs = (traced.program for traced in coefficients_in(state["retraced"]()))
+        vars(self).update(state, peak=_with_programs(state["peak"], programs))
 
     @classmethod
     def sampled(
-        cls, target: Target, data: ObservedData, key_data: Array, sizes: ChainSizes, progress: bool | None
+        cls,
+        target: Target,
+        retraced: Callable[[], Likelihood],
+        data: ObservedData,
+        key_data: Array,
+        sizes: ChainSizes,
+        progress: bool | None,
     ) -> "Posterior":
-        """Finds the target's peak, runs chains from there, and checks that they mixed."""
+        """Finds the target's modes, runs chains from there, and checks that they mixed."""
         peak_key, sampling_key = jax.random.split(as_key(key_data))
         peak = find_peak(target, peak_key)
         chains = sample(peak, sampling_key, sizes, progress)
         # Sampled hidden states are no variables of the result. They remain in the positions, for the predictions.
         chains.params.pop(HIDDEN, None)
-        return cls(peak, chains, data, _mixing_warnings(chains))
+        missed = peak.warning
+        if target.likelihood.samples_states:
+            missed = missed_mode_warning(peak, chains.positions.reshape(-1, len(peak.position)), peak_key)
+        return cls(peak, chains, data, _mixing_warnings(chains) + ([missed] if missed else []), retraced)
 
     @property
     def stride(self) -> int:
@@ -115,6 +143,16 @@ class Posterior:
         """Returns up to so many of the positions, evenly spaced over all the chains."""
         flat = self.chains.positions.reshape(-1, self.chains.positions.shape[-1])
         return flat[np.unique(np.linspace(0, len(flat) - 1, count).astype(int))]
+
+
+def _with_programs(peak: Peak, programs: Iterator[Any]) -> Peak:
+    """Returns the peak with these programs in its likelihood's traced functions, in order. Their numbers stay."""
+
+    def replaced(node: object) -> object:
+        return dataclasses.replace(node, program=next(programs)) if isinstance(node, Traced) else node
+
+    likelihood = jax.tree.map(replaced, peak.target.likelihood, is_leaf=lambda node: isinstance(node, Traced))
+    return peak._replace(target=peak.target._replace(likelihood=likelihood))
 
 
 @eqx.filter_jit

@@ -16,12 +16,12 @@ from sdeprob._runtime.arrays import Array
 from sdeprob._tracing.batching import over_paths
 from sdeprob.errors import ModelError
 from sdeprob.inference.families import NORMAL, Families, families_of, from_normals, joint_log_density, marginal
-from sdeprob.inference.gaps import edges_of
+from sdeprob.inference.gaps import edges_of, inputs_by_piece
+from sdeprob.inference.inputs import with_open_inputs
 from sdeprob.inference.jumps import JumpSource, jump_sources, with_jumps
 from sdeprob.inference.likelihood import Likelihood, Params, Steps, split_params
 from sdeprob.inference.moments import SQUARINGS, StateMoments, moments_after
 from sdeprob.inference.observations import Observations
-from sdeprob.problem.build import builder_of
 from sdeprob.problem.builder import Builder
 from sdeprob.problem.declaration import Declaration
 from sdeprob.problem.priors import supplied
@@ -92,6 +92,8 @@ class ObservedSeries(eqx.Module):
         is_first: Whether each row is the first of its series.
         series_of_row: The index of each row's series.
         edges: The edges of the gap before each row, as `gaps.edges_of` gives them.
+        row_inputs: The value of each input in each row. The start and the noise of measurement read these.
+        piece_inputs: Its value in each piece of the gap before each row. The motion reads these.
         families: The family of each component's transition law.
         start_kinds: How each component starts, from `FREE` to `RANDOM`.
         is_noisy: Whether each component is measured with noise.
@@ -109,6 +111,8 @@ class ObservedSeries(eqx.Module):
     is_first: Bool[Array, " row"]
     series_of_row: Int[Array, " row"]
     edges: Float[Array, "edge row"]
+    row_inputs: dict[str, Float[Array, "... row"]]
+    piece_inputs: dict[str, Float[Array, "piece ... row"]]
     families: Families = eqx.field(static=True)
     start_kinds: tuple[int, ...] = eqx.field(static=True)
     is_noisy: tuple[bool, ...] = eqx.field(static=True)
@@ -120,13 +124,12 @@ class ObservedSeries(eqx.Module):
     def of(
         cls,
         model: Declaration,
-        problem: FullProblem,
         observed: Observations,
         noise: Sequence[NoiseLevel] = (),
         varying: tuple[str, ...] = (),
     ) -> "ObservedSeries":
         """Joins a model and its data. `noise` is as `noise_by_component` gives it, or empty if there is none."""
-        builder = builder_of(model)
+        problem, builder = with_open_inputs(model, observed.inputs.values)
         layout = model._layout
         noise = noise or [0.0] * layout.size
         is_noisy = np.array([level != 0 for level in noise])
@@ -147,11 +150,17 @@ class ObservedSeries(eqx.Module):
         # The first observation starts a component, unless it is noisy and `x0` states a prior for it. Such a
         # component is `FREE`. A latent one has no observation, so it always starts as `x0` says, even at a number.
         start, declared_kinds = _traced_start(builder)
-        is_free = ~is_latent & (~is_noisy | _starts_at_a_plain_number(model))
+        is_free = ~is_latent & (~is_noisy | starts_at_a_plain_number(model))
 
         jumps = jump_sources(builder)
-        edges = edges_of(problem, observed.times, values, observed.is_first)
-        most_jumps = _most_jumps(jumps, Point(observed.times[0], typical), np.ptp(edges, axis=1).max())
+        edges = edges_of(problem, observed, values)
+        row_inputs = observed.inputs.at(observed.series, observed.times)
+        # An input may raise a rate of jumps, so the rates are read at its extremes too.
+        extremes = [{name: pick(array, axis=0) for name, array in row_inputs.items()} for pick in (np.min, np.max)]
+        most_jumps = max(
+            _most_jumps(supplied(jumps, inputs), Point(observed.times[0], typical), np.ptp(edges, axis=1).max())
+            for inputs in ({}, *extremes)
+        )
         return cls(
             problem=problem,
             jumps=jumps,
@@ -162,6 +171,8 @@ class ObservedSeries(eqx.Module):
             is_first=observed.is_first,
             series_of_row=observed.series,
             edges=edges.T,
+            row_inputs={name: np.moveaxis(array, 0, -1) for name, array in row_inputs.items()},
+            piece_inputs=inputs_by_piece(observed, edges),
             families=families_of(problem, observed.times[0], typical, is_positive),
             start_kinds=tuple(np.where(is_free, FREE, declared_kinds).tolist()),
             is_noisy=tuple(is_noisy.tolist()),
@@ -196,23 +207,40 @@ class ObservedSeries(eqx.Module):
         """
         shared, by_row = split_params(params, self.varying, self.series_of_row)
         entries_per_row = arrays[0].shape[-1] // len(self.series_of_row)
-        by_entry = {name: jnp.repeat(values, entries_per_row) for name, values in by_row.items()}
+        by_entry = jax.tree.map(
+            lambda values: jnp.repeat(values, entries_per_row, -1), (by_row, self.row_inputs, self.piece_inputs)
+        )
         no_data: dict[str, Any] = dict.fromkeys(("values", "is_seen", "is_first", "series_of_row", "edges"))
         model_only = dataclasses.replace(self, **no_data)
 
-        def on_one_entry(varying_params: dict[str, Array], *entries: Array) -> Result:
-            return function(supplied(model_only, shared | varying_params), *entries)
+        def on_one_entry(of_the_row: tuple[dict[str, Array], ...], *entries: Array) -> Result:
+            varying_params, row_inputs, piece_inputs = of_the_row
+            return function(model_only.in_a_row(shared | varying_params, row_inputs, piece_inputs), *entries)
 
         return over_paths(on_one_entry, by_entry, *arrays)
 
+    def in_a_row(
+        self, params: Params, row_inputs: dict[str, Array], piece_inputs: dict[str, Array]
+    ) -> "ObservedSeries":
+        """Returns the series with one row's parameters supplied, and with only that row's inputs."""
+        start, noise = supplied((self.start, self.noise), row_inputs)
+        series = dataclasses.replace(self, start=start, noise=noise, row_inputs=row_inputs, piece_inputs=piece_inputs)
+        return supplied(series, params)
+
+    def over_a_gap(self, edges: Float[Array, " edge"]) -> "ObservedSeries":
+        """Returns a series that is `in_a_row`, with each input supplied at its mean over that row's gap."""
+        shares = jnp.diff(edges) / (edges[-1] - edges[0])
+        return supplied(self, {name: jnp.tensordot(shares, values, 1) for name, values in self.piece_inputs.items()})
+
     def transition(self, start: Float[Array, " d"], edges: Float[Array, " edge"], steps: Steps) -> TransitionLaw:
-        """Returns the law of the state after one gap. The parameters must have been supplied."""
-        moments = moments_after(self.problem, start, edges, steps, self.squarings)
+        """Returns the law of the state after one gap. The series must be `in_a_row`."""
+        moments = moments_after(self.problem, start, edges, steps, self.squarings, self.piece_inputs)
         if not self.jumps:
             return TransitionLaw(jnp.zeros(1), StateMoments(moments.mean[..., None], moments.covariance[..., None]))
         span = jnp.stack([edges[0], edges[-1]])
+        held = self.over_a_gap(edges)
         return TransitionLaw(
-            *with_jumps(self.problem, self.jumps, self.families, self.most_jumps, start, span, moments)
+            *with_jumps(held.problem, held.jumps, self.families, self.most_jumps, start, span, moments)
         )
 
     def transitions(self, params: Params, states: Float[Array, "d row ..."], steps: Steps) -> TransitionLaw:
@@ -399,7 +427,7 @@ def _start_of_one_entry(declared: Any, x: Array) -> tuple[int, tuple[Any, Any, A
     return RANDOM, (0.0, 0.0, jnp.where(is_possible, log_density / sharing, -jnp.inf))
 
 
-def _starts_at_a_plain_number(model: Declaration) -> Bool[np.ndarray, " d"]:
+def starts_at_a_plain_number(model: Declaration) -> Bool[np.ndarray, " d"]:
     """Returns whether `x0` gives each flat component as a plain number, and not by a distribution or a function.
 
     Every model needs some `x0`, so a plain number is not taken as a claim about where an observed series began.

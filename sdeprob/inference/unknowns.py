@@ -14,6 +14,7 @@ one makes it easy to sample.
 
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import equinox as eqx
@@ -22,10 +23,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax.flatten_util import ravel_pytree
 from jax.scipy.stats import norm
-from jaxtyping import Float
+from jaxtyping import Float, Int
 from numpyro.distributions import biject_to
 
 from sdeprob._runtime.arrays import Array
+from sdeprob._runtime.compiling import jit
 from sdeprob.errors import ModelError
 from sdeprob.inference.likelihood import HIDDEN, Params
 from sdeprob.problem.priors import Draws
@@ -73,6 +75,12 @@ class Unknowns(eqx.Module):
     def size(self) -> int:
         """The length of a position."""
         return sum(block.size for block in self._zeros().values())
+
+    def name_of(self, coordinate: int) -> str:
+        """Returns the name of the variable to which a coordinate of a position belongs."""
+        blocks = self._unravel(np.eye(1, self.size, coordinate)[0])
+        name = next(name for name, block in blocks.items() if block.any())
+        return "the start" if name == HIDDEN else name
 
     def constrained(self, position: Float[Array, " unknown"]) -> tuple[dict[str, jax.Array], Float[jax.Array, ""]]:
         """Returns every variable of the posterior, and the log prior density of the position, up to a constant.
@@ -125,6 +133,27 @@ class Unknowns(eqx.Module):
         for (name, prior), prior_key in zip(self.priors.items(), keys, strict=True):
             coordinates[name] = _unconstrained_draws(prior, prior_key)
         return ravel_pytree(coordinates)[0]
+
+    @property
+    def plain_names(self) -> list[str]:
+        """The parameters that have one coordinate for each of their numbers, as a simplex does not."""
+        return [name for name, prior in self.priors.items() if self._zeros()[name].shape == prior.shape()]
+
+    def rearranged(
+        self, position: Float[Array, " unknown"], order: Int[Array, " number"], signs: Float[Array, " number"]
+    ) -> tuple[Float[jax.Array, " unknown"], Float[jax.Array, ""]]:
+        """Returns the position at which the numbers of `plain_names` have changed places and signs, and its log prior.
+
+        The position is NaN if a number lands outside its prior's support.
+        """
+        values, _ = self.constrained(position)
+        numbers, unravel = ravel_pytree({name: values[name] for name in self.plain_names})
+        moved = {
+            name: biject_to(self.priors[name].support).inv(value)
+            for name, value in unravel(signs * numbers[order]).items()
+        }
+        new_position = ravel_pytree(self._unravel(position) | moved)[0]
+        return new_position, self.constrained(new_position)[1]
 
     def recentred(
         self, peak: Float[Array, " unknown"], curvatures: Float[Array, " unknown"]
@@ -206,13 +235,19 @@ def varying_names(vary: str | Sequence[str] | None, priors: Mapping[str, Any], s
     return varying
 
 
-def _unconstrained_draws(prior: Any, key: jax.Array, shape: tuple[int, ...] = ()) -> jax.Array:
-    """Returns draws from a prior on the unconstrained scale, or uniform ones near 0 if it cannot be sampled.
+def parameter_draws(priors: Mapping[str, Any], count: int) -> dict[str, Array]:
+    """Returns some independent draws of each parameter, which are the same at every call."""
+    return _parameter_draws(dict(priors), jax.random.split(jax.random.key(0), (len(priors), count)))
 
-    An improper prior cannot be sampled. The range from -2 to 2 is the one in which NumPyro starts its own chains.
-    """
-    transform = biject_to(prior.support)
-    try:
-        return transform.inv(prior.sample(key, shape))
-    except NotImplementedError:
-        return jax.random.uniform(key, shape + transform.inverse_shape(prior.shape()), minval=-2, maxval=2)
+
+@jit
+def _parameter_draws(priors: dict[str, Any], keys: jax.Array) -> dict[str, Array]:
+    return {
+        name: biject_to(prior.support)(jax.vmap(partial(_unconstrained_draws, prior))(prior_keys))
+        for (name, prior), prior_keys in zip(priors.items(), keys, strict=True)
+    }
+
+
+def _unconstrained_draws(prior: Any, key: jax.Array, shape: tuple[int, ...] = ()) -> jax.Array:
+    """Returns draws from a prior on the unconstrained scale."""
+    return biject_to(prior.support).inv(prior.sample(key, shape))

@@ -15,7 +15,7 @@ import numpy as np
 from jaxtyping import Float
 
 from sdeprob._runtime.arrays import Array, as_key_data, is_staging, is_traced, positive_number, whole_number
-from sdeprob._runtime.labels import Labelled, is_series, labels_of, order_of
+from sdeprob._runtime.labels import Labelled, aligned_with, as_pandas, is_series, labels_of, order_of
 from sdeprob.accuracy.refinement import DEFAULT_BUDGET
 from sdeprob.accuracy.solution import Task
 from sdeprob.accuracy.solver import Solver
@@ -24,7 +24,7 @@ from sdeprob.analysis.fields.building import solve_field
 from sdeprob.analysis.fields.field import ReturnField
 from sdeprob.analysis.sample_paths import Paths, sample_paths
 from sdeprob.errors import ModelError, SolverError, warn
-from sdeprob.inference.draws import joint_draws
+from sdeprob.inference.draws import joint_draws, shape_of
 from sdeprob.inference.fit import Fit
 from sdeprob.laws.estimate import DEFAULT_TOL
 from sdeprob.laws.returns import Returns
@@ -32,6 +32,7 @@ from sdeprob.laws.statistics import CVaR, Mean
 from sdeprob.laws.targets import Bound, Target, checked_goal, checked_target
 from sdeprob.model.text import as_text
 from sdeprob.problem import values
+from sdeprob.problem.actions import Interval
 from sdeprob.problem.build import (
     build_problem,
     build_problem_of_a_part,
@@ -122,6 +123,7 @@ class Model(Declaration):
         """
         arguments = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
         layout = arguments.pop("_layout")
+        parameter_labels = dict(arguments.pop("_parameter_labels"))
         arguments["track"] = {name: self.track[name] for name in layout.tracked}  # JAX may have sorted the keys
         for name in changes:
             if name not in arguments and name != "discount_factor":
@@ -131,11 +133,21 @@ class Model(Declaration):
             # A model takes a rate or a factor but not both, and an earlier factor was stored as the rate.
             del arguments["discount_rate"]
 
-        arguments |= changes
+        arguments |= {name: as_pandas(value) for name, value in changes.items()}
         arguments["x0"] = _in_the_order_of(layout, arguments["x0"])
         if isinstance(arguments["params"], Mapping) or is_series(arguments["params"]):
-            arguments["params"] = {**self.params, **arguments["params"]}
+            arguments["params"] = self.params | {
+                name: aligned_with(f"params[{name!r}]", value, parameter_labels.get(name, ()))
+                for name, value in arguments["params"].items()
+            }
         model = type(self)(**arguments)
+        # Stored parameters are plain arrays, so the new model is told the labels of those that have kept their shape.
+        kept = {
+            name: labels
+            for name, labels in parameter_labels.items()
+            if name in model.params and shape_of(model.params[name]) == shape_of(self.params[name])
+        }
+        object.__setattr__(model, "_parameter_labels", tuple((kept | dict(model._parameter_labels)).items()))
 
         if self.params and changes.keys() == {"params"}:
             # With no new function to read it, a new name can only be a misspelling.
@@ -405,14 +417,15 @@ class Model(Declaration):
         Args:
             states: The observations. They are an array with a row for each time, a dict of those, a pandas Series or
                 DataFrame, or the path of a CSV file; or else a list of series. Rows may come in any order, and NaN
-                marks what is missing.
+                marks what is missing. A column that is named like a fixed parameter, or `action`, sets that from its
+                row until the next.
             times: The rows' times, as numbers or dates; or the one step between rows; or the name of a column. By
-                default they are the index.
+                default they are the index, or the one column of dates.
             time_unit: Where the times are dates, the length of the model's unit of time, such as `"year"`, `"day"`,
                 `"15min"` or a timedelta.
             latent: The components that are never observed. They start as `x0` says, which may be a distribution.
             noise: The standard deviation of the error of measurement. It is a number, a parameter's name, or a dict of
-                those by component.
+                those by component. With it, the model may have no diffusion.
             by: The column that tells independent series apart.
             vary: The parameters of which each series has its own value. Those values are partially pooled.
             chains: The number of Markov chains.
@@ -431,10 +444,9 @@ class Model(Declaration):
         refuse_custom_events("fit", self.events)
         sizes = _chain_sizes(chains, warmup, draws)
         request = FitRequest(states, times, time_unit, latent, noise, by, vary)
-        start = self._starts(None)
         key = as_key_data(seed)
-        with self._concrete_problem("fit", start, key) as problem:
-            posterior = fit_series(self, problem, request, key, sizes, progress)
+        with self._fitting("fit", key):
+            posterior = fit_series(self, request, key, sizes, progress)
             return self._fitted(posterior)
 
     def fit_exits(
@@ -459,7 +471,7 @@ class Model(Declaration):
 
         Args:
             data: A DataFrame, a dict of columns, or the path of a CSV file, with a row for each path. A column that is
-                named like a parameter sets that parameter for each row.
+                named like a parameter, or `action`, sets that for each row.
             time: The name of the column of times.
             ending: The name of the column of endings. Each is the name of an `Absorb`, or `"horizon"` for a path that
                 was still going at its time.
@@ -477,10 +489,9 @@ class Model(Declaration):
         from sdeprob.inference.trials import trials
 
         sizes = _chain_sizes(chains, warmup, draws)
-        start = self._starts(None)
         key = as_key_data(seed)
-        with self._concrete_problem("fit_exits", start, key) as problem:
-            observed = trials(self, problem, data, time, ending, by)
+        with self._fitting("fit_exits", key) as problem:
+            observed = trials(self, problem, data, time, ending, by, delay)
             posterior = fit_exits(self, observed, delay, vary, key, sizes, progress)
             return self._fitted(posterior)
 
@@ -488,14 +499,15 @@ class Model(Declaration):
         """Returns the model with joint draws of its parameters, of which each path takes one.
 
         `posterior` is an ArviZ object, a `Fit`, a NumPyro `MCMC`, or a dict or DataFrame of arrays whose
-        leading axes are draws, or chains and draws. Variables that are not in `params` are ignored.
+        leading axes are draws, or chains and draws. Variables that are not in `params` are ignored. The entries of
+        a parameter are matched by label to those that it was declared with, or else to the state's.
 
         Example:
             >>> scaled = sp.Model(x0=0.0, reward=lambda k: k, horizon=1.0, params={"k": 0.0})
             >>> print(f"{scaled.with_draws({'k': [1.0, 3.0]}).evaluate_returns().mean():.1f}")
             2.0
         """
-        return self.replace(params=joint_draws(self.params, posterior))
+        return self.replace(params=joint_draws(self, posterior))
 
     def optimize_policy(
         self,
@@ -631,6 +643,13 @@ class Model(Declaration):
                 raise ModelError(f"from_diffrax takes {name} from terms: leave {name}= out.")
         x0, drift, diffusion = from_terms(terms, x0, args)
         return cls(x0=x0, drift=drift, diffusion=diffusion, calculus=calculus, **rest)
+
+    def _fitting(self, method: str, key: Array) -> contextlib.AbstractContextManager[FullProblem]:
+        """Returns the `_concrete_problem` of a fit. The data may hold the actions, so the model needs no policy yet."""
+        model = self
+        if self.actions is not None and self.policy is None and not self._stops:
+            model = self.replace(policy=self.actions.low if isinstance(self.actions, Interval) else self.actions[0])
+        return model._concrete_problem(method, self._starts(None), key)
 
     def _fitted(self, posterior: "Posterior") -> Fit:
         """Issues the sampler's warnings, and returns the fit, which holds this model with the posterior's draws."""

@@ -1,4 +1,4 @@
-"""The labels of a Series or a DataFrame decide which number is which, wherever one comes in."""
+"""The labels of pandas and xarray objects decide which number is which, wherever one comes in."""
 
 import diffrax
 import jax
@@ -6,6 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 import pytest
+import xarray as xr
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -95,6 +96,59 @@ def test_rows_that_belong_together():
     moves = pd.DataFrame({"b": [1.0, 0.0], "a": [0.0, 0.0]}, ["a", "b"])
     chain = sp.MarkovChain(moves, pd.Series({"b": 10.0, "a": 1.0}), 0.5)
     assert chain.evaluate_returns(0).mean() == pytest.approx(6)
+
+
+def test_data_arrays_count_as_series_and_frames_do():
+    def reversed_array(value):
+        return xr.DataArray(value.loc[::-1])
+
+    arguments = {"drift": DRIFT, "diffusion": SCALES, "correlation": CORRELATION}
+    model = sp.Model(x0=xr.DataArray(START), **{name: reversed_array(value) for name, value in arguments.items()})
+    drift, covariance = motion(model)
+    assert drift == pytest.approx(DRIFT.to_numpy())
+    assert covariance == pytest.approx(CORRELATION.to_numpy() * np.outer(SCALES, SCALES))
+    assert model.replace(x0=reversed_array(START)).x0.tolist() == [1, 2, 3]
+    assert model.replace(params={"w": reversed_array(SCALES)}, reward=1.0).params["w"].tolist() == [0.5, 1, 2]
+    assert sp.At([0.5], update=reversed_array(DRIFT)).update.labels == ("c", "b", "a")
+    assert model.to_gymnasium(0.1, until=1.0)._observation_labels == ("a", "b", "c")
+
+    batch = xr.DataArray(np.arange(12.0).reshape(3, 2, 2), {"name": list("cab")}, ("name", "i", "j"))
+    for layout in (model._layout, sp.Model(x0=START.to_dict())._layout):
+        assert layout.flatten_batch("x", batch)[1, 0].tolist() == [6, 10, 2]
+        assert layout.flatten_batch("x", batch[:, 1]).tolist() == [[6, 10, 2], [7, 11, 3]]
+    observed = read(xr.DataArray(pd.DataFrame([START, 2 * START], [10, 20])[["c", "a", "b"]].T), x0=START)
+    assert (observed.times.tolist(), observed.states.tolist()) == ([10, 20], [[1, 2, 3], [2, 4, 6]])
+    dataset = xr.Dataset({name: ("time", [value, 0]) for name, value in START[::-1].items()}, {"time": [5, 3]})
+    assert read(dataset, x0=START).states.tolist() == [[0, 0, 0], [1, 2, 3]]
+
+
+DRAWS = pd.DataFrame({"c": [3.0, 30.0], "a": [1.0, 10.0], "b": [2.0, 20.0]})
+
+
+@pytest.mark.parametrize("labelled", ["state", "parameter"])
+@pytest.mark.parametrize(
+    "posterior",
+    [
+        {"w": DRAWS},
+        DRAWS.rename(columns="w[{}]".format),
+        pd.concat({"w": DRAWS}, axis=1),
+        {"w": xr.DataArray(DRAWS.T)},
+        xr.Dataset({"w": xr.DataArray(DRAWS, dims=("draw", "asset")).expand_dims("chain").T}),
+    ],
+)
+def test_draws_are_matched_by_label(posterior, labelled):
+    x0, weights = (START, np.zeros(3)) if labelled == "state" else (0.0, START)
+    model = sp.Model(x0=x0, params={"w": weights}).replace(reward=1.0)
+    assert model.with_draws(posterior).params["w"].values.tolist() == [[1, 2, 3], [10, 20, 30]]
+
+
+def test_a_parameter_keeps_its_labels_and_its_name():
+    model = sp.Model(x0=0.0, params={"w": START, "k": 1.0})
+    assert model.replace(params={"w": DRIFT[::-1]}).params["w"].tolist() == [4, 5, 6]
+    with pytest.raises(sp.ModelError, match=r"posterior\['w'\] has the labels"):
+        model.with_draws({"w": DRAWS.rename(columns={"c": "d"})})
+    with pytest.raises(sp.ModelError, match="Did you mean 'k'"):
+        model.with_draws(xr.Dataset({"w": xr.DataArray(DRAWS), "K": ("dim_0", [1.0, 2.0])}))
 
 
 def read(states, times=None, unit=None, x0=0.0):

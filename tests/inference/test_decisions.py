@@ -69,6 +69,8 @@ def test_decisions_with_conditions_a_delay_and_a_deadline():
         ({}, {"choice": "rigth"}, "'rigth' in row 1.*Did you mean 'right'"),
         ({}, {"rt": "slow"}, "'rt'.*'slow' in row 1"),
         ({}, {"rt": -1.0}, "'rt'.*row 1"),
+        ({"horizon": 1.0}, {"rt": 700.0}, "700 in row 1, and paths end at the horizon"),
+        ({}, {"Gain": 1.0}, "'Gain'.*Did you mean 'gain'"),
         ({}, {"coherence": None}, "'coherence'.*row 1"),
         ({"jumps": [sp.Jumps(1.0, 0.1)]}, {}, "jumps"),
         ({"x0": Normal(0.0, 0.1)}, {}, "random x0"),

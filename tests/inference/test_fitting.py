@@ -1,19 +1,29 @@
 """Fitting to observed states."""
 
+import copy
 import datetime
+import pickle
+import signal
+import threading
 
 import arviz as az
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 import pytest
-from numpyro.distributions import Bernoulli, LogNormal, Poisson
+from numpyro.distributions import Bernoulli, ImproperUniform, LogNormal, Poisson, constraints
 from scipy import linalg, stats
+from tqdm import tqdm
 
 import sdeprob as sp
+from sdeprob.inference.gaps import barrier_switches_in_a_gap
+from sdeprob.inference.impossible import check_states
 from sdeprob.inference.observations import observations
+from sdeprob.inference.series import ObservedSeries
+from sdeprob.problem.build import build_problem
 from sdeprob.problem.state import Layout
-from tests.series import log_likelihoods, mean_reverting, series
+from tests.series import log_likelihoods, mean_reverting, merton, series
 
 TRUTH = {"kappa": 1.3, "level": 0.8, "sigma": 0.6}
 OU = mean_reverting(is_square_root=False)
@@ -162,7 +172,7 @@ def test_bad_data_is_named(states, times, unit, message):
         ({"params": TRUTH}, "give priors"),
         ({"params": {"level": Bernoulli(0.5)}}, "continuous prior"),
         ({"nonnegative": True}, "below 0"),
-        ({"diffusion": None}, "needs a diffusion"),
+        ({"diffusion": None}, "needs a diffusion, or noise="),
     ],
 )
 def test_what_the_likelihood_would_ignore_is_refused(changes, message):
@@ -171,10 +181,74 @@ def test_what_the_likelihood_would_ignore_is_refused(changes, message):
 
 
 @pytest.mark.verify
-def test_a_state_that_the_model_cannot_reach_is_named_with_its_row():
-    model = sp.Model(x0=1.0, diffusion=lambda x, s: s * x, params={"s": LogNormal(-2.0, 1.0)})
-    with pytest.raises((sp.SolverError, ValueError), match=r"0 at 3.0 \(row 3"):
-        model.fit([1.0, 1.1, 1.05, 0.0, 1.2, 1.1, 1.3], 1.0)
+@pytest.mark.parametrize(
+    ("model", "value"),
+    [
+        (merton(), -37.0),
+        (CIR.replace(nonnegative=False), -0.1),
+        (OU.replace(drift=0.0, diffusion=lambda x, sigma: sigma * x), 0.0),
+        (OU.replace(drift=0.0, diffusion=lambda x, sigma: sigma * (x - 0.5)), 0.4),
+    ],
+)
+def test_a_state_that_the_model_cannot_reach_is_named_with_its_row(model, value):
+    with pytest.raises(ValueError, match=rf"{value:g} at 3.0 \(row 3"):
+        model.fit([1.0, 1.1, 1.05, value], 1.0)
+
+
+@pytest.mark.verify
+@pytest.mark.parametrize("changes", [{"drift": -1.0}, {"jumps": [sp.Jumps(1.0, -0.3)]}])
+def test_a_drift_or_a_jump_may_carry_a_state_past_where_its_noise_vanishes(changes):
+    model = OU.replace(**{"drift": 0.0, "diffusion": lambda x, sigma: sigma * x} | changes)
+    observed = observations(model._layout, [1.0, 0.4, -0.2], 1.0, None, 0.0)
+    with jax.enable_x64(True):
+        check_states(ObservedSeries.of(model, observed), observed)
+
+
+def test_a_fit_pickles_and_copies(fit):
+    for other in (pickle.loads(pickle.dumps(fit)), copy.deepcopy(fit)):
+        assert repr(other) == repr(fit)
+        assert other.current.x0 == STATES[-1]
+        positions = fit._posterior.some_positions(2)
+        assert np.array_equal(
+            other._posterior.predictions_at(positions).terms, fit._posterior.predictions_at(positions).terms
+        )
+
+
+def test_an_interrupted_fit_stops_its_chains_and_the_next_call_runs(fit, monkeypatch):
+    """The chains are so long that they would run for minutes. The interrupt comes once they have begun."""
+    began = threading.Event()
+
+    def interrupt_once(share):
+        if not began.is_set():
+            began.set()
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+
+    before = set(threading.enumerate())
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(tqdm, "update", lambda _, share: interrupt_once(share))
+        OU.fit(STATES, TIMES, draws=10**7)
+    for thread in set(threading.enumerate()) - before:
+        if thread.name.startswith("ThreadPoolExecutor"):
+            thread.join(30)
+            assert not thread.is_alive()
+    assert repr(OU.fit(STATES, TIMES)) == repr(fit)
+
+
+def test_an_improper_prior_is_refused():
+    with pytest.raises(sp.ModelError, match=r"params\['level'\] cannot be drawn from"):
+        OU.replace(params={"level": ImproperUniform(constraints.real, (), ())})
+
+
+def test_a_barrier_that_switches_within_one_series_gap_is_seen_whatever_the_others_times():
+    model = sp.Model(x0=0.0, diffusion=1.0, boundaries=[sp.Absorb(above=lambda t: jnp.where(t < 1, 5.0, 4.0))])
+
+    def switches(times):
+        observed = observations(model._layout, [[0.0, 1.0, 0.0]] * 2, times, None, 0.0)
+        with jax.enable_x64(True):
+            return barrier_switches_in_a_gap(build_problem(model), observed, observed.states)
+
+    assert switches([[0, 1, 2], [0, 1.5, 2]])
+    assert not switches([[0, 1, 2], [0, 1, 3]])
 
 
 @pytest.mark.parametrize(("separator", "spelling"), [(";", "%d.%m.%Y"), ("\t", "%m/%d/%Y"), (",", "%d %b %Y")])
@@ -196,7 +270,7 @@ def test_a_file_reads_the_same_however_it_is_spelled(separator, spelling, tmp_pa
         ("", "no table"),
         ("id,t,s,v\n", "rows below"),
         ("id,t,s,v\nsouth,0,1,2\nSouth,1,1,2\n", "'South' in row 3, and also 'south'"),
-        ("id;t;s;v\na;0;1;2\na;1;1,5;2\n", "'s'.*'1,5' in row 3"),
+        ("id;t;s;v\na;0;1;2\na;1;1,500;2\n", "'1,500' in row 3, whose comma could mark decimals or thousands"),
     ],
 )
 def test_a_file_that_could_be_misread_is_named(text, message, tmp_path):

@@ -1,5 +1,6 @@
 """Fitting with hidden components, noise, jumps and panels."""
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -8,6 +9,8 @@ from scipy import special, stats
 from statsmodels.tsa.statespace.sarimax import SARIMAX
 
 import sdeprob as sp
+from sdeprob.inference.fitting import series_likelihood
+from sdeprob.inference.observations import observations
 from tests import series
 from tests.series import log_likelihoods
 
@@ -153,6 +156,54 @@ def test_sampled_states_give_the_posterior_of_the_exact_filter():
     assert "sampling" in sampled.method
     # Two samples of 400 effective draws are 0.1 apart.
     assert sp.distance(sampled.model.params["sigma"].values, exact.model.params["sigma"].values) < 0.25
+
+
+@pytest.mark.verify
+def test_a_latent_component_with_a_fixed_start_leaves_the_gradient_finite():
+    model = sp.Model(
+        x0={"y": 0.0, "v": 0.0},
+        drift=lambda v: {"y": v, "v": -v},
+        diffusion=lambda s: {"y": s, "v": 0.01},
+        params={"s": LogNormal(0.0, 1.0)},
+    )
+    steps = 0.5 * np.random.default_rng(0).normal(size=200)
+    draws = model.fit({"y": steps.cumsum()}, 1.0, latent=["v"], **SHORT).model.params["s"].values
+    assert draws.mean() == pytest.approx(steps[1:].std(), abs=0.01)  # the posterior's deviation is 0.025
+
+
+def test_jumps_an_absorber_and_noise_are_sampled_together():
+    model = sp.Model(x0=3.0, diffusion=0.2, jumps=[sp.Jumps(0.1, Normal(0.0, 0.5))], boundaries=[sp.Absorb(below=0.0)])
+    observed = observations(model._layout, [3.0, 3.1, 2.7], 1.0, None, 0.0)
+    with jax.enable_x64(True):
+        assert series_likelihood(model, observed, [0.05])[0].hidden == 3
+
+
+def test_an_ode_with_noise_has_the_likelihood_of_its_solution_from_t0():
+    model = sp.Model(x0=lambda start: start, drift=lambda x: x * (1 - x), params={"start": 0.1})
+    times = np.arange(1.0, 7.0)
+    values = np.random.default_rng(0).random(6)
+    exact = stats.norm(1 / (1 + 9 * np.exp(-times)), 0.3).logpdf(values)
+    few, many = (
+        abs(log_likelihoods(model, times, values, steps, noise=0.3, route="ODE") - exact).max() for steps in (4, 16)
+    )
+    assert np.log2(few / many) / 2 == pytest.approx(4, abs=0.3)
+    with pytest.raises(ValueError, match="give the model the t0"):
+        log_likelihoods(model, 1900 + times, values, 1, noise=0.3)
+
+
+@pytest.mark.verify
+def test_an_ode_with_an_unknown_start_has_the_posterior_of_a_quadrature():
+    times = np.arange(12) / 2
+    values = 1 / (1 + 4 * np.exp(-times)) + 0.05 * np.random.default_rng(0).normal(size=12)
+    model = sp.Model(x0=LogNormal(-1.5, 0.3), drift=lambda x, r: r * x * (1 - x), params={"r": LogNormal(0.0, 1.0)})
+    draws = model.fit(values, times, noise=0.05, **SHORT).model.params["r"].values
+    log_rates, log_starts = np.linspace(-1, 1, 400), np.linspace(-3, -0.1, 400)[:, None]
+    paths = 1 / (1 + np.expm1(-log_starts)[..., None] * np.exp(-np.exp(log_rates)[:, None] * times))
+    density = (
+        stats.norm(paths, 0.05).pdf(values).prod(-1) * stats.norm(-1.5, 0.3).pdf(log_starts) * stats.norm.pdf(log_rates)
+    )
+    cdf = density.sum(0).cumsum() / density.sum()
+    assert stats.kstest(np.log(draws), lambda x: np.interp(x, log_rates, cdf)).statistic < 0.12  # for 200 draws, at 1%
 
 
 @pytest.mark.parametrize(

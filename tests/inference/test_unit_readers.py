@@ -9,8 +9,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from sdeprob.inference.columns import as_numbers, as_times, column, grouped, labels_as_text, read_if_path, seconds_in
+from sdeprob.inference.columns import as_numbers, column, grouped, labels_as_text
+from sdeprob.inference.files import read_if_path
 from sdeprob.inference.observations import observations
+from sdeprob.inference.times import as_times, seconds_in
 from sdeprob.inference.trials import trials
 from sdeprob.problem.state import Layout
 
@@ -29,7 +31,7 @@ TRIALS = pd.DataFrame(
 
 def read_trials(table, by=None, horizon=2.0):
     """Reads trials for stand-ins of a model and its problem, which have all that the reader asks of them."""
-    model = SimpleNamespace(params={"coherence": 0.5, "gain": 1.0})
+    model = SimpleNamespace(params={"coherence": 0.5, "gain": 1.0}, actions=None, policy=None)
     problem = SimpleNamespace(endings=["yes", "no"], t0=0.0, horizon=horizon)
     return trials(model, problem, table, "rt", "said", by)
 
