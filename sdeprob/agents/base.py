@@ -94,7 +94,7 @@ class Agent(Learner):
         Args:
             log: A dict or a DataFrame with `observation`, `reward` and `next_observation`; and where
                 they apply `action` (an index), `terminated`, `dt` and `discount`. Rows may come in any
-                order. One with a NaN is skipped.
+                order. One with a NaN is skipped. Observations may be a DataFrame, with a column for each component.
             policy: A function from an observation to an action's index. It is needed if there are several.
 
         The rest is as for `train`.

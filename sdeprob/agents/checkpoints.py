@@ -60,7 +60,8 @@ def read(
     if earlier.agent != agent:
         differences.append(f"agent, {earlier.agent!r}")
     # These two fields are chosen after the warm-up, so this run's setting still has their defaults.
-    if earlier._setting._replace(lookahead=1, uses_model=False) != setting:
+    # The labels are part of the model's identity, and older files have none.
+    if earlier._setting._replace(lookahead=1, uses_model=False, labels=setting.labels) != setting:
         differences.append("kind of environment or task")
     differences += changed_arguments(files.under(_IDENTITY_PREFIX, contents.arrays), identity)
     if differences:

@@ -77,7 +77,8 @@ class DEICIDE(Agent):
         fitted, so the base class does not choose a `lookahead`.
         """
         dt = scales["dt"]
-        has_motion = (batch.discount > 0).any()  # if every step terminates, there is nothing to model
+        # If every step terminates or takes no time, there is nothing to model.
+        has_motion = ((batch.discount > 0) & (batch.dt > 0)).any()
         if _can_model(setting) and has_motion:
             model_scales = scales | dynamics_model.measure_scales(batch)
             longest = _longest_lookahead_time(model_scales)

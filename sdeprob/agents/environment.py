@@ -100,6 +100,15 @@ class ModelEnv(gymnasium.Env):
             self._built[process] = Remote(build) if is_forked() else build()
         return self._built[process]
 
+    @property
+    def _observation_labels(self) -> tuple[str, ...]:
+        """The name of each component of an observation, or none if the state has no names."""
+        layout = self._layout
+        if not layout.labels and not layout.keys:
+            return ()
+        assert self.observation_space.shape is not None
+        return (*(layout.labels or layout.names), *layout.tracked, "t")[: self.observation_space.shape[0]]
+
     def __getstate__(self) -> dict[str, Any]:
         """Leaves out the simulators. A copy goes on from the same point of the episode, with the same draws."""
         return vars(self) | {"_built": {}}

@@ -125,7 +125,7 @@ class Learned:
         header, arrays = contents
         agent = restored(header["solver"])
         setting = TaskSetting(**header["setting"])
-        setting = setting._replace(shape=tuple(setting.shape))  # JSON holds it as a list
+        setting = setting._replace(shape=tuple(setting.shape), labels=tuple(setting.labels))  # JSON holds lists
         scales: AgentScales = {**files.under("scales.", arrays)}
         weights = {name: Network({**files.under(f"weights.{name}.", arrays)}) for name in header["networks"]}
         return cls(agent, setting, scales, weights, arrays["curve"])

@@ -5,7 +5,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from sdeprob._runtime.labels import entries_in_one_order
+from sdeprob._runtime.labels import Labels, aligned, as_pandas, entries_in_one_order, is_pandas, labels_of, order_of
 from sdeprob.agents.replay import NO_ACTION, Experience
 from sdeprob.agents.setting import GivenPolicy, TaskSetting, stored_type
 from sdeprob.problem.values import suggestion
@@ -35,7 +35,8 @@ def read_log(log: Any, policy: GivenPolicy | None, discount: float) -> tuple[Tas
         policy: The policy to evaluate. It may be `None` if the log has only one action.
         discount: The discount per unit of time, which is used if the log has no column of discounts.
     """
-    columns = _complete_transitions(_read_columns(log))
+    columns, labels = _read_columns(log)
+    columns = _complete_transitions(columns)
     shape = columns["observation"].shape
     next_shape = columns["next_observation"].shape
     if shape != next_shape:
@@ -43,19 +44,36 @@ def read_log(log: Any, policy: GivenPolicy | None, discount: float) -> tuple[Tas
     columns = _with_defaults(columns, discount)
     _check_ranges(columns)
 
-    setting = _setting_of(columns)
+    setting = _setting_of(columns)._replace(labels=labels)
     if policy is None and setting.actions > 1:
         raise ValueError("log has several actions, so give policy=: a function from an observation to an action.")
     return setting, _as_experience(columns, setting, policy)
 
 
-def _read_columns(log: Any) -> _Columns:
-    """Returns the log's known columns as arrays of one length. All but the observations have one axis."""
+def _read_columns(log: Any) -> tuple[_Columns, Labels]:
+    """Returns the log's known columns as arrays of one length, and the labels of an observation's components.
+
+    All but the observations have one axis.
+    """
     if not hasattr(log, "keys"):
         raise ValueError(f"log must be a dict or a DataFrame, with the columns {', '.join(_REQUIRED_COLUMNS)}.")
-    names = [str(name) for name in log]
+    # A DataFrame with two levels of columns has the components of an observation on the second.
+    names = [str(name[0] if isinstance(name, tuple) else name) for name in log]
     _check_names(names)
-    known = {name: log[name] for name in (*_REQUIRED_COLUMNS, *_OPTIONAL_COLUMNS) if name in names}
+    known = {
+        name: _with_rows_first(log[name], log["reward"])
+        for name in (*_REQUIRED_COLUMNS, *_OPTIONAL_COLUMNS)
+        if name in names
+    }
+    labels = _component_labels(known["observation"])
+    next_labels = _component_labels(known["next_observation"])
+    # Columns such as `next_x` stand for the component `x`.
+    bare_labels = tuple(label.removeprefix("next_").removesuffix("_next") for label in next_labels)
+    order = order_of(bare_labels, labels)
+    if order is not None:
+        known["next_observation"] = known["next_observation"].take(order, axis=1)
+    elif labels and next_labels:
+        known["next_observation"] = aligned("log's next_observation", known["next_observation"], labels, 1)
     columns = {name: _as_numbers(name, column) for name, column in entries_in_one_order(known).items()}
 
     for name, column in columns.items():
@@ -65,7 +83,22 @@ def _read_columns(log: Any) -> _Columns:
             raise ValueError(f"log's {name} has shape {column.shape}, and needs one entry for each reward.")
         if not is_observation:
             columns[name] = column.ravel()
-    return columns
+    return columns, labels
+
+
+def _with_rows_first(column: Any, rewards: Any) -> Any:
+    """Returns a column with the transitions on its first axis, and as a DataFrame if its entries have labels."""
+    if hasattr(column, "dims") and set(getattr(rewards, "dims", ())) <= set(column.dims):
+        column = column.transpose(*getattr(rewards, "dims", ()), ...)
+    if isinstance(column, list) and column and is_pandas(column[0]):
+        import pandas as pd
+
+        return pd.DataFrame(column).reset_index(drop=True)
+    return as_pandas(column)
+
+
+def _component_labels(column: Any) -> Labels:
+    return labels_of(column, 1) if is_pandas(column) and column.ndim == 2 else ()
 
 
 def _check_names(names: list[str]) -> None:
@@ -82,10 +115,12 @@ def _check_names(names: list[str]) -> None:
 def _as_numbers(name: str, column: Any) -> np.ndarray:
     """Returns one column as a numeric array, with NaN for what is missing. `name` is for error messages."""
     kind = getattr(getattr(column, "dtype", None), "kind", "O")  # a list counts as an array of objects
-    is_pandas = hasattr(column, "iloc")
     # Objects and pandas' nullable types mark a gap with `None` or `pd.NA`, which NumPy does not read as a number.
     try:
-        array = np.asarray(_with_gaps_as_nan(column) if kind == "O" or is_pandas else column)
+        if is_pandas(column) and column.ndim == 2:
+            array = np.transpose([_with_gaps_as_nan(component) for _, component in column.items()])
+        else:
+            array = np.asarray(_with_gaps_as_nan(column) if kind == "O" or is_pandas(column) else column)
     except (TypeError, ValueError) as error:
         raise ValueError(f"log's {name} must hold numbers, with one shape in every row.") from error
     if array.dtype.kind not in "biuf" or not array.ndim:
@@ -161,6 +196,8 @@ def _check_ranges(columns: _Columns) -> None:
     )
     require("terminated", np.isin(columns["terminated"], (0, 1)), "true or false")
     require("dt", columns["dt"] >= 0, "at least 0")
+    if not columns["dt"].any():
+        raise ValueError("log's dt is 0 in every row, so no time passes: give each step's length, or leave dt out.")
     require("discount", (columns["discount"] >= 0) & (columns["discount"] <= 1), "from 0 to 1")
 
 

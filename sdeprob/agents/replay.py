@@ -121,9 +121,8 @@ class Replay(NamedTuple):
 
     def sample(self, setting: TaskSetting, key: PRNGKeyArray, size: int) -> Batch:
         """Returns `size` transitions, whose first steps are drawn uniformly from the buffer."""
-        # The oldest rows have lost the earlier frames of their stacks, and the newest has no next observation yet.
-        first_row = jnp.maximum(self.count - self.capacity + setting.frames - 1, 0)
-        lowest = jnp.array([[first_row], [0]])
+        lowest = jnp.array([[self._first_whole_row(setting)], [0]])
+        # The newest row has no next observation yet.
         beyond_highest = jnp.array([[self.count - 1], [self.streams]])
         row, stream = jax.random.randint(key, (2, size), lowest, beyond_highest)
         return self.transitions_from(setting, row, stream)
@@ -134,13 +133,18 @@ class Replay(NamedTuple):
         """Returns `size` transitions, drawn uniformly from the terminating steps alone.
 
         `stored_endings` is the number of such steps that are still in the buffer. Each transition's weight is their
-        share of all its steps, which undoes the oversampling.
+        share of all its steps, which undoes the oversampling. It is 0 if the step's stack has lost a frame.
         """
         age = jax.random.randint(key, (size,), 0, jnp.clip(stored_endings, 1, _MOST_ENDINGS))  # 0 is the newest
         row, stream = self.endings[(self.ending_count - 1 - age) % _MOST_ENDINGS].T
         batch = self.transitions_from(setting, row, stream)
         stored_steps = jnp.minimum(self.count, self.capacity) * self.streams
-        return batch._replace(weight=batch.weight * stored_endings / stored_steps)
+        is_whole = row >= self._first_whole_row(setting)
+        return batch._replace(weight=batch.weight * is_whole * stored_endings / stored_steps)
+
+    def _first_whole_row(self, setting: TaskSetting) -> Int[jax.Array, ""]:
+        """Returns the oldest row whose stack has lost none of its earlier frames to the ring."""
+        return jnp.maximum(self.count - self.capacity + setting.frames - 1, 0)
 
     def transitions_from(self, setting: TaskSetting, row: Int[Array, " batch"], stream: Int[Array, " batch"]) -> Batch:
         """Returns the n-step transitions that begin at these rows of these streams.
@@ -186,7 +190,7 @@ class Replay(NamedTuple):
         """Returns the observations at these rows. A stack of frames is rebuilt from the rows before, oldest first.
 
         Stacks have the axes `(batch, frame, *frame_shape)`. The earlier rows must not have been overwritten, which is
-        why `sample` leaves out the oldest. A row with `NO_ACTION` ends an episode, so the stack does not reach past it.
+        why samples leave out the oldest. A row with `NO_ACTION` ends an episode, so the stack does not reach past it.
         """
         if setting.frames == 1:
             return self.rows.observation[row % self.capacity, stream]

@@ -8,6 +8,7 @@ import numpy as np
 from jaxtyping import Shaped
 
 from sdeprob._runtime.arrays import Array, namespace
+from sdeprob._runtime.labels import Labels, aligned, with_labels_last
 
 if TYPE_CHECKING:
     import gymnasium
@@ -38,6 +39,7 @@ class TaskSetting(NamedTuple):
         uses_model: Whether targets come from a learned drift and diffusion.
         is_on_policy: Whether the actions cannot be listed. The only action is then 0, which stands for whatever the
             given policy takes.
+        labels: The names of an observation's components, if a log or a model gave any.
     """
 
     shape: tuple[int, ...]
@@ -51,6 +53,7 @@ class TaskSetting(NamedTuple):
     lookahead: int = 1
     uses_model: bool = False
     is_on_policy: bool = False
+    labels: Labels = ()
 
     @classmethod
     def of(cls, env: "gymnasium.Env", *, is_control: bool) -> "TaskSetting":
@@ -84,7 +87,8 @@ class TaskSetting(NamedTuple):
         # The replay buffer can rebuild a stack only if it is padded with the episode's first frame.
         is_stacked = isinstance(env, gymnasium.wrappers.FrameStackObservation) and env.padding_type == "reset"
         frames = space.shape[0] if is_stacked else 1
-        return cls(space.shape, stored_type(space.dtype), frames=frames, **action_fields)
+        labels = getattr(env, "_observation_labels", ())  # a wrapper may change the observations, and hides these
+        return cls(space.shape, stored_type(space.dtype), frames=frames, labels=labels, **action_fields)
 
     @property
     def is_image(self) -> bool:
@@ -120,6 +124,8 @@ class TaskSetting(NamedTuple):
         Where an observation is a single number, its axis may be left out. Traced values are checked only for their
         shape and type.
         """
+        if self.labels:
+            observation = aligned("observation", with_labels_last(observation, self.labels), self.labels, -1)
         xp = namespace(observation)
         given = xp.asarray(observation)
         if self.shape == (1,) and given.shape[-1:] != (1,):

@@ -3,6 +3,7 @@
 import numpy as np
 import pandas as pd
 import pytest
+import xarray as xr
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -102,3 +103,24 @@ def test_the_policy_is_asked_at_every_row_and_must_take_logged_actions():
 def test_a_bad_column_is_named(columns, message):
     with pytest.raises(ValueError, match=message):
         read_log(trajectory(**columns), None, 0.9)
+
+
+@pytest.mark.parametrize("form", ["frames", "prefixed", "two levels", "xarray"])
+def test_observations_with_labels_are_matched_by_them(form):
+    path = pd.DataFrame({"a": np.arange(13.0), "b": -np.arange(13.0)})
+    before, after = path[:-1], path[1:].reset_index(drop=True)[["b", "a"]]
+    log = {"observation": before, "next_observation": after[::-1], "reward": before["a"]}
+    if form == "prefixed":
+        log["next_observation"] = after.add_prefix("next_")
+    elif form == "two levels":
+        log = pd.concat(log, axis=1)
+    elif form == "xarray":
+        log = {name: xr.DataArray(column.rename_axis("step")).T for name, column in log.items()}
+    setting, experience = read_log(log, None, 0.9)
+    assert experience.observation[:, 0].tolist() == path.to_numpy().tolist()
+    assert setting.checked_observations(pd.Series({"b": 2.0, "a": 1.0})).tolist() == [1, 2]
+
+
+def test_a_log_in_which_no_time_passes_is_refused():
+    with pytest.raises(ValueError, match="dt is 0 in every row"):
+        read_log(trajectory(dt=np.zeros(12)), None, 0.9)

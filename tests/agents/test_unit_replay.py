@@ -90,3 +90,9 @@ def test_stacks_of_frames_are_rebuilt_and_transitions_stop_at_exploration():
 def test_the_forecast_of_memory_counts_every_column():
     _, *other_columns = empty(SETTING, CAPACITY, 1).rows
     assert sum(column.dtype.itemsize for column in other_columns) == BYTES_BESIDE_AN_OBSERVATION
+
+
+def test_an_ending_whose_stack_has_lost_a_frame_has_no_weight():
+    stacked = TaskSetting((4,), "float32", actions=2, frames=4)  # row 6 needs row 3, which is lost
+    batch = jax.jit(Replay.sample_endings, static_argnums=(1, 3))(wrapped_buffer(), stacked, jax.random.key(0), 50, 2)
+    assert dict(zip(batch.observation[:, -1].tolist(), batch.weight.tolist(), strict=True)) == {6: 0, 9: 2 / CAPACITY}
