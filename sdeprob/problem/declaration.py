@@ -137,8 +137,8 @@ class Declaration(eqx.Module):
         self.terminal_reward = values.reward("terminal_reward", terminal_reward, may_be_random=True)
         self.jumps = _declared_jumps(jumps)
         self.events = declared_events(events)
-        self.actions = declared_actions(actions)
-        self.policy = values.coefficient("policy", policy)
+        self.actions = declared_actions(actions, labels)
+        self.policy = values.coefficient("policy", in_order_of(labels, policy))
         self.params = _declared_params(params, labels)
         self._parameter_labels = _labels_of_params(params or {}, labels)
         self.calculus = calculus
