@@ -84,7 +84,7 @@ class OdeLikelihood(SeriesLikelihood):
         """Returns the solution in each row."""
         series = self.series
         offsets = jnp.zeros(series.values.size).at[self.sampled_entries].set(params.get(HIDDEN, 0.0))
-        offsets = self.scales * offsets.reshape(series.values.shape)
+        offsets = offsets.reshape(series.values.shape) * self.scales
         starts = jnp.where(self.is_positive, self.centres * jnp.exp(offsets * self.is_positive), self.centres + offsets)
         starts = jnp.where(series.starts_as(FIXED)[:, None], series.start_laws(params, self.centres).mean, starts)
         shared, by_row = split_params(params, series.varying, series.series_of_row)
@@ -107,7 +107,7 @@ def _solution(
 ) -> Float[jax.Array, " d"]:
     """Returns the state at the last edge, after `steps` steps of the classical Runge-Kutta method in each piece."""
 
-    def step(index: jax.Array, x: jax.Array) -> jax.Array:
+    def step(index: jax.Array, x: jax.Array) -> Array:
         piece, step_in_piece = divmod(index, steps)
         length = (edges[piece + 1] - edges[piece]) / steps
         problem = supplied(series.problem, {name: values[piece] for name, values in inputs.items()})

@@ -122,7 +122,7 @@ def _header_line(rows: dict[int, list[str]], names: Collection[str]) -> int:
 
     are_numbers = {line: read_numbers(pd.Series(row, dtype=object)).notna().tolist() for line, row in top.items()}
     # A title may hold a year, so a number counts only in a column where the fullest row has one.
-    pattern = max(reversed(are_numbers.values()), key=sum, default=[])
+    pattern: list[bool] = max(reversed(are_numbers.values()), key=sum, default=[])
     header_line = 0
     for line, row in top.items():
         if len(row) > 1 and row == [str(position) for position in range(len(row))] and not header_line:

@@ -14,6 +14,7 @@ import equinox as eqx
 import numpy as np
 from jaxtyping import Float
 
+from sdeprob._runtime.arrays import Array
 from sdeprob.inference.inputs import Inputs
 from sdeprob.inference.observations import Observations
 from sdeprob.problem.problem import FullProblem
@@ -60,7 +61,7 @@ def edges_of(
 
 def inputs_by_piece(
     observed: Observations, edges: Float[np.ndarray, "row edge"]
-) -> dict[str, Float[np.ndarray, "piece ... row"]]:
+) -> dict[str, Float[Array, "piece ... row"]]:
     """Returns the value of each input in each piece of the gaps that have these edges."""
     # A piece of length 0 repeats its gap's end, where the next row's inputs begin. It changes nothing.
     by_row = observed.inputs.at(observed.series, (edges[:, 1:] + edges[:, :-1]) / 2)

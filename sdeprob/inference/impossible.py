@@ -64,7 +64,9 @@ def check_states(series: ObservedSeries, observed: Observations) -> None:
     inputs = observed.inputs.at(observed.series, observed.times)
     draws = parameter_draws(problem.priors, _DRAWS) if problem.absorbers or _has_varying_noise(problem) else {}
     if problem.absorbers:
-        has_ended = np.asarray(_has_ended(problem, draws, observed.times, states, inputs)) & is_exact.all(0)[:, None]
+        has_ended = (
+            np.asarray(_has_ended(problem, draws, observed.times, states, inputs)) & is_exact.all(0, keepdims=True).T
+        )
         if has_ended.any():
             row, absorber = np.argwhere(has_ended)[0]
             raise ValueError(
@@ -154,8 +156,8 @@ def _screened(
         first, last = _noise_along(given, step, 0.0), _noise_along(given, step, 1.0)
         zero = _share_at_zero(step)
         vanishes_at_zero = (zero >= 0) & (zero <= 1) & _is_negligible(_noise_along(given, step, zero), first, last)
-        may_vanish = (first @ last <= 0) | vanishes_at_zero
-        return jnp.stack([jnp.isnan(first).any(), jnp.isnan(last).any()]), may_vanish & step.change.any()
+        may_vanish = vanishes_at_zero | (first @ last <= 0)
+        return jnp.stack([jnp.isnan(first).any(), jnp.isnan(last).any()]), may_vanish & jnp.any(step.change)
 
     is_undefined, is_suspect = jax.lax.map(lambda params: jax.vmap(of_one_step, (None, 0))(params, steps), draws)
     return is_undefined.all(0), is_suspect.all(0)

@@ -54,7 +54,7 @@ def is_linear(series: ObservedSeries) -> bool:
     # So are the inputs, each from among its distinct values.
     params = parameter_draws(problem.priors, _PROBES)
     for name, values in series.row_inputs.items():
-        params[name] = rng.choice(np.unique(np.moveaxis(values, -1, 0), axis=0), _PROBES)
+        params[name] = rng.choice(np.unique(np.moveaxis(np.asarray(values), -1, 0), axis=0), _PROBES)
     return not np.any(_drift_curvatures(problem, params, times, states, directions))
 
 

@@ -238,7 +238,7 @@ class _Search:
             images, log_priors = jax.device_get(_images(unknowns, waiting.pop(), orders, signs))
             # The first image is the mode itself.
             images = images[1:][log_priors[1:] > log_priors[0] - _NEGLIGIBLE / 2][: self.effort.images]
-            values = self.evaluated(images)[0] if len(images) else []
+            values = self.evaluated(images)[0] if len(images) else np.zeros(0)
             for value, image in zip(values, images, strict=True):
                 is_likely = value < self.minima[0].value + _NEGLIGIBLE
                 is_known = any(np.abs(image - mode.position).max() < _SAME_POINT for mode in self.modes)

@@ -14,6 +14,7 @@ from sdeprob._runtime.labels import (
     as_pandas,
     entries_in_one_order,
     in_one_order,
+    in_order_of,
     is_data_array,
     is_pandas,
     with_labels_last,
@@ -180,7 +181,10 @@ def _split_off_inputs(layout: Layout, states: Any, shapes: Shapes) -> tuple[Any,
     fixed = [name for name, shape in shapes.items() if shape is not None or name in columns]
     names = input_names("states", columns, fixed)
     inputs = {
-        name: read_input("states", name, column("states", name, states, "states"), shapes[name]) for name in names
+        name: read_input(
+            "states", name, in_order_of(layout.labels, column("states", name, states, "states")), shapes[name]
+        )
+        for name in names
     }
     return _without(states, names), inputs
 

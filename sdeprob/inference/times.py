@@ -6,7 +6,7 @@ import itertools
 import re
 import warnings
 from collections.abc import Hashable, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -40,7 +40,7 @@ _COMPACT_DATES = {6: "%Y%m", 8: "%Y%m%d", 12: "%Y%m%d%H%M", 14: "%Y%m%d%H%M%S"}
 _COMPACT_YEARS = (1700, 2100)
 _YEARS_AHEAD = 10  # a year of two digits is at most so far in the future
 
-RowNames = Sequence[Hashable] | pd.Index
+RowNames: TypeAlias = Sequence[Hashable] | pd.Index
 
 
 def as_times(times: Any, row_names: RowNames) -> pd.Index:
@@ -102,7 +102,7 @@ def _parsed_times(times: pd.Index, row_names: RowNames) -> pd.Index:
 
     def refuse(is_odd: np.ndarray, problem: str, advice: str) -> None:
         if is_odd.any():
-            row = is_odd.argmax()
+            row = int(is_odd.argmax())
             raise ValueError(f"times {problem.format(f'{times[row]!r} in row {row_names[row]}')}: {advice}.")
 
     numbers = read_numbers(text.to_series()).notna().to_numpy()

@@ -150,7 +150,7 @@ class Unknowns(eqx.Module):
         numbers, unravel = ravel_pytree({name: values[name] for name in self.plain_names})
         moved = {
             name: biject_to(self.priors[name].support).inv(value)
-            for name, value in unravel(signs * numbers[order]).items()
+            for name, value in unravel(numbers[order] * signs).items()
         }
         new_position = ravel_pytree(self._unravel(position) | moved)[0]
         return new_position, self.constrained(new_position)[1]

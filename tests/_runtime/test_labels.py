@@ -122,6 +122,12 @@ def test_data_arrays_count_as_series_and_frames_do():
     assert read(dataset, x0=START).states.tolist() == [[0, 0, 0], [1, 2, 3]]
 
 
+@pytest.mark.parametrize("actions", [sp.Interval(0.0, DRIFT[::-1]), pd.DataFrame([DRIFT[::-1]])])
+def test_an_action_with_the_labels_of_the_state(actions):
+    model = sp.Model(x0=START, drift=lambda action: action, diffusion=1.0, actions=actions, policy=DRIFT[::-1])
+    assert motion(model)[0].tolist() == [4, 5, 6]
+
+
 DRAWS = pd.DataFrame({"c": [3.0, 30.0], "a": [1.0, 10.0], "b": [2.0, 20.0]})
 
 
