@@ -1,6 +1,7 @@
 import gc
 import importlib.util
 import os
+import signal
 from importlib.metadata import version
 from pathlib import Path
 
@@ -29,6 +30,7 @@ from sdeprob.simulation import costs
 from sdeprob.simulation.native.program import Unsupported
 
 gc.set_threshold(100_000, 50, 100)  # JAX's caches hold millions of objects, which each full collection visits
+signal.signal(signal.SIGINT, signal.default_int_handler)  # tests send it, and a job in the background ignores it
 matplotlib.use("Agg")
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")

@@ -10,6 +10,11 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from jax.extend.source_info_util import register_exclusion
+
+# An equation must point to the user's line that made it, and not to the interception that the call went through.
+register_exclusion(__file__)
+
 
 class Interception:
     """The attribute `name` of `owner`, which is a module or an object, and whose value is a function."""
@@ -38,6 +43,15 @@ class Interception:
                 self._open_blocks -= 1
                 if not self._open_blocks:
                     setattr(self._owner, self._name, self.original)
+
+    def noted(self, note: Callable[..., None]) -> contextlib.AbstractContextManager[None]:
+        """Within it, this thread's calls of the function go ahead as usual, once `note` has seen their arguments."""
+
+        def noting(*arguments: Any, **keywords: Any) -> Any:
+            note(*arguments, **keywords)
+            return self.original(*arguments, **keywords)
+
+        return self.by(noting)
 
     def _dispatch(self, *arguments: Any, **keywords: Any) -> Any:
         return getattr(self._this_thread, "replacement", self.original)(*arguments, **keywords)

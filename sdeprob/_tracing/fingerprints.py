@@ -50,11 +50,10 @@ def fresh_jaxpr(function: Callable[..., Any], *arguments: Any) -> ClosedJaxpr:
     jitted: list[ClosedJaxpr] = []
 
     # The jaxpr does not show a function that `jit(inline=True)` has written out, so each call is noted as it is made.
-    def note_a_call(*inputs: Any, **params: Any) -> Any:
+    def note_a_call(*inputs: Any, **params: Any) -> None:
         jitted.append(params["jaxpr"])
-        return _JIT_CALL.original(*inputs, **params)
 
-    with own_casts(), _JIT_CALL.by(note_a_call):
+    with own_casts(), _JIT_CALL.noted(note_a_call):
         closed = jax.make_jaxpr(lambda *arguments: function(*arguments))(*arguments)
     bodies = [without_constants(body) for body in jitted]
     for equation in equations(closed):

@@ -87,12 +87,14 @@ class ErrorSource(NamedTuple):
             with `""` to none of them.
         advice: What the user should do, if no size that is free to grow can reduce it.
         is_sampling: Whether it is the noise of `Solution.sample`.
+        is_of_tails: Whether it is the error of that sample's measured tails.
     """
 
     label: str
     size: str | None = None
     advice: str | None = None
     is_sampling: bool = False
+    is_of_tails: bool = False
 
 
 UNSEEN = ErrorSource(
@@ -234,7 +236,8 @@ class Solution(NamedTuple):
         # unit. The exception is a sampled probability, whose bar already allows for an event that no draw has met.
         covers_the_unseen = self.sample is not None and isinstance(target, Probability)
         for source, law_error in self.errors.items():
-            is_measured = source in shifts or source.is_sampling or (source is UNSEEN and covers_the_unseen)
+            is_of_the_sample = source.is_sampling or source.is_of_tails
+            is_measured = source in shifts or is_of_the_sample or (source is UNSEEN and covers_the_unseen)
             if source in errors and not is_measured:
                 errors[source] = xp.maximum(errors[source], law_error >= 1)
         return self._replace(errors=errors, bias=lambda: shifts, error_unit=error_unit)
@@ -246,6 +249,7 @@ class Solution(NamedTuple):
         Each source is converted by the first rule that applies:
 
         - Sampling error gets a multiple of the target's own standard error.
+        - The error of measured tails gets the change in the target when their chances move by their bars.
         - A bias with no `shifts` gets its typical effect over `√p`, where `p` is the chance of the outcomes that decide
           the target. An error that is spread evenly would have the factor 1, and one that lies wholly among those
           outcomes `1 / p`. The factor used is the geometric mean of the two.
@@ -265,6 +269,8 @@ class Solution(NamedTuple):
             typical_effect = xp.where(is_infinite, np.inf, reach * xp.where(is_infinite, 0, error))
             if source.is_sampling and self.sample:
                 bars[source] = target._sampling_error(self.law, self.sample, standard_errors)
+            elif source.is_of_tails and self.sample and self.sample.tails:
+                bars[source] = target._tail_bar(self.law, self.sample.tails)
             elif source not in shifts:
                 # Its form is unknown, so it may lie mostly in the tail that decides the target.
                 bars[source] = typical_effect / target._share**0.5

@@ -13,7 +13,6 @@ from sdeprob._runtime.progress import OnProgress, no_progress
 from sdeprob._tracing.jaxprs import without_gradient
 from sdeprob.accuracy.estimator import Estimator
 from sdeprob.accuracy.gradients import with_first_order_only
-from sdeprob.accuracy.mixtures import with_rare_components
 from sdeprob.accuracy.refinement import first_run_limit, refine
 from sdeprob.accuracy.sizes import Sizes, count_of, sizes_of
 from sdeprob.accuracy.solution import ALL_SOURCES, STOPPING_RULE, Solution, Task
@@ -68,7 +67,7 @@ def solve(estimator: Estimator, budget: float, progress: bool | None) -> Outcome
         return Outcome(task, estimator.solver_at(first), first, solution._replace(law=law, draws=draws))
 
     def run(sizes: Sizes, report: OnProgress) -> Solution:
-        return with_rare_components(estimator.run(sizes, report), task).with_shortfall(task).for_target(task)
+        return estimator.run(sizes, report).with_shortfall(task).for_target(task)
 
     def finer(sizes: Sizes, solution: Solution, budget: float) -> Sizes | None:
         return None if _is_out_of_reach(task, solution) else estimator.finer(sizes, solution, budget)
@@ -144,8 +143,13 @@ def _is_out_of_reach(task: Task, solution: Solution) -> bool:
 
 
 def _warning(estimator: Estimator, sizes: Sizes, solution: Solution) -> str:
-    """Returns the message for a missed tolerance, with the errors at the worst start."""
-    task = estimator.task
+    is_of_the_rule = max(solution.errors, key=solution.worst) is STOPPING_RULE
+    advice = str(STOPPING_RULE.advice) if is_of_the_rule else estimator.advice(sizes, solution)
+    return missed_tolerance(estimator.task, estimator.solver_at(sizes), solution, advice)
+
+
+def missed_tolerance(task: Task, solver: Solver, solution: Solution, advice: str) -> str:
+    """Returns the message for a missed tolerance, with the errors at the worst start, and this advice."""
     start = int(np.argmax(solution.error))
     unit = 1.0 if solution.error_unit is None else solution.error_unit[start]
     errors = {source.label: unit * error[start] for source, error in solution.errors.items() if error[start]}
@@ -155,19 +159,15 @@ def _warning(estimator: Estimator, sizes: Sizes, solution: Solution) -> str:
     goal = str(task.bound) if task.bound else f"tol={task.tol:g}"
     if task.target:
         goal += f" on {task.target}"
-    advice = _advice(estimator, sizes, solution, start, total)
-    return f"{estimator.solver_at(sizes)!r} missed {goal}: its estimated error is {total:.2g} ({by_source}). {advice}"
+    advice = _reworded(advice, task, solution, start, total)
+    return f"{solver!r} missed {goal}: its estimated error is {total:.2g} ({by_source}). {advice}"
 
 
-def _advice(estimator: Estimator, sizes: Sizes, solution: Solution, start: int, bar: float) -> str:
-    """Returns the estimator's advice, put in terms of `atol` or `rtol` if the user gave those.
+def _reworded(advice: str, task: Task, solution: Solution, start: int, bar: float) -> str:
+    """Returns an estimator's advice, put in terms of `atol` or `rtol` if the user gave those.
 
     `start` is the index of the worst start, and `bar` is the target's error bar there.
     """
-    task = estimator.task
-    if max(solution.errors, key=solution.worst) is STOPPING_RULE:
-        return str(STOPPING_RULE.advice)
-    advice = estimator.advice(sizes, solution)
     if task.bound is None:
         return advice
     # Advice that a source carries names a cause of its own, which giving `atol` would not mend.

@@ -121,7 +121,7 @@ class Simulator(eqx.Module):
         # The model's time scales are measured at the quartiles of the region's diagonal.
         rates = rates_at(problem, np.linspace(region[0], region[1], 5)[1:-1])
         if substeps is None:
-            substeps = _default_substeps(problem, max(rates), mean_dt)
+            substeps = _default_substeps(problem, max(rates.discount, rates.drift, rates.jumps), mean_dt)
         if substeps > _MOST_SUBSTEPS:
             raise ValueError(f"A step would take {substeps} substeps, and the limit is {_MOST_SUBSTEPS}: lower dt.")
 

@@ -36,6 +36,7 @@ from sdeprob.solvers.hjb.exits import DensityEstimator
 from sdeprob.solvers.monte_carlo import MonteCarlo
 from sdeprob.solvers.monte_carlo.estimator import PathEstimator
 from sdeprob.solvers.monte_carlo.exits import sample_exits
+from sdeprob.solvers.monte_carlo.rare_targets import steered_target
 from sdeprob.solvers.monte_carlo.splitting.endings import RareEnding
 from sdeprob.solvers.monte_carlo.splitting.estimator import MOST_STARTS, RareEstimator
 
@@ -221,7 +222,10 @@ def find_exit_times(
     if reason := solver.unsupported(Problem(task), task.starts) or estimator.unsupported():
         hint = " sp.MonteCarlo() can." if isinstance(solver, HJB) else ""
         raise SolverError(f"exit_times cannot take this with {solver!r}: {reason}.{hint}")
-    outcome = solve(estimator, budget, progress)
+    outcome = None
+    if isinstance(estimator, RareEstimator) and not (estimator.given.splitting and problem.moves_at_random):  # type: ignore[attr-defined]
+        outcome = steered_target(estimator.plain, budget, _column_of_target(problem, str(target)))
+    outcome = outcome or solve(estimator, budget, progress)
     if outcome.warning:
         warn(outcome.warning)
     assert outcome.solution.exits is not None
@@ -258,15 +262,15 @@ def _needs_splitting(ordinary: PathEstimator, splitting: bool | None, column: in
 
     `splitting` is the user's own choice, which decides if it was given. Otherwise a pilot run does, for a model with a
     horizon. A model with none is always split. But no model is split by default if the user fixed the number of paths,
-    if the state does not move at random, or if there are more than `MOST_STARTS` starts.
+    if nothing is random, or if there are more than `MOST_STARTS` starts.
 
-    Splitting copies the paths that come nearest to the ending. That gains nothing unless noise makes the copies part.
-    It also searches from each start separately, so `RareEstimator` refuses more than `MOST_STARTS` of them.
+    Such an ending is found by steered paths where they serve, and otherwise by splitting.
+    Both search from each start separately, so `RareEstimator` refuses more than `MOST_STARTS` of them.
     """
     task = ordinary.task
     if splitting is not None:
         return splitting
-    if ordinary.fixed.paths or not task.problem.moves_at_random or len(task.starts) > MOST_STARTS:
+    if ordinary.fixed.paths or not task.problem.is_random or len(task.starts) > MOST_STARTS:
         return False
     if task.problem.horizon is None:
         return True

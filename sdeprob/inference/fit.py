@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 import jax
 import numpy as np
 
+from sdeprob._runtime.entry import public_class
 from sdeprob.laws.display import aligned
 
 if TYPE_CHECKING:
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
 _MOST_SHOWN = 12  # entries of one parameter, in the printed summary
 
 
+@public_class
 @dataclass(frozen=True, repr=False, eq=False)
 class Fit:
     """The posterior that `Model.fit` or `Model.fit_exits` found.

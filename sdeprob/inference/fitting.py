@@ -269,7 +269,7 @@ def _range_of_the_start(model: Declaration, problem: FullProblem) -> Float[np.nd
 
 def _drawn_start(problem: FullProblem, noise: NoiseSource, start: Array, index: Array, loops: Loops) -> Array:
     """Returns the start that the path with this index draws. Its signature is the one that `PathMap` asks for."""
-    return noise.origin(problem, start, index, loops).start
+    return noise.origin(problem, start, index).start
 
 
 # What a fit refuses.

@@ -18,10 +18,11 @@ from sdeprob._runtime.arrays import Array
 from sdeprob._runtime.method import Method
 from sdeprob._runtime.replacement import replacing, writable
 from sdeprob.laws.estimate import ConditionalLaws, Estimate, Parts
+from sdeprob.laws.measured_tails import MeasuredTails
 from sdeprob.laws.quantiles import Numbers, QuantileFunction
 from sdeprob.laws.statistics import Sample
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 DIAGNOSTICS = "diagnostics_"  # the prefix of the arrays that belong to a solver's diagnostics
 _CHECKSUM_CHUNK = 2**22  # numbers that are converted to float64 at a time, which bounds the memory of the copy
 _HDF5_SIGNATURE = b"\x89HDF"  # the first bytes of a netCDF file
@@ -70,6 +71,9 @@ def estimate_contents(estimate: Estimate) -> tuple[Variables, dict[str, Any]]:
     header: dict[str, Any] = {"count": estimate.draw_count, "target": estimate.target, "params": []}
     if estimate.sample is not None:
         add("replicates", ["replicate", "replicate_cell"], estimate.sample.replicates)
+        if estimate.sample.tails is not None:
+            add("tail_limits", ["tail"], estimate.sample.tails.limits)
+            add("tail_bars", ["tail", "edge"], estimate.sample.tails.bars)
 
     # Parameters and parts are stored by number, since a user's name may not be one that netCDF allows.
     if estimate.by_draw is not None:
@@ -114,6 +118,7 @@ def estimate_from(contents: Contents) -> Estimate:
     if unfinished is None and "until" in solver.get("arguments", {}):
         unfinished = np.nan * arrays["error"]  # paths were cut, and format 1 does not say how many
 
+    tails = MeasuredTails(arrays["tail_limits"], arrays["tail_bars"]) if "tail_bars" in arrays else None
     return Estimate(
         law=QuantileFunction(arrays["edges"], arrays["low"], arrays["high"]),
         bias=arrays["bias"],
@@ -123,7 +128,7 @@ def estimate_from(contents: Contents) -> Estimate:
         starts=arrays["starts"],
         names=tuple(header["names"]),
         particles=arrays.get("particles"),
-        sample=Sample(draw_count, arrays.get("replicates")) if draw_count else None,
+        sample=Sample(draw_count, arrays.get("replicates"), tails) if draw_count else None,
         by_draw=_by_draw_from(contents),
         target=header.get("target"),
         unfinished=unfinished,

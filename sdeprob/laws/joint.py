@@ -10,8 +10,9 @@ from typing import TYPE_CHECKING
 import numpy as np
 from jaxtyping import Float
 
+from sdeprob.errors import warn
 from sdeprob.laws.estimate import Estimate, Parts
-from sdeprob.laws.statistics import CVaR
+from sdeprob.laws.statistics import CVaR, StandardDeviation
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -40,6 +41,19 @@ def covariance(estimate: Estimate) -> "pd.DataFrame":
     parts = _parts_of_one_law("covariance", estimate)
     names = list(parts.names)
     matrix, bars = _with_error_bars(parts, _sample_covariance)
+    variances, variance_bars = np.array([_variance(part) for part in parts.estimates]).T
+    is_missed = [_has_measured_tails(part) for part in parts.estimates] & (variances - np.diag(matrix) > np.diag(bars))
+    if is_missed.any():
+        # The outcomes that the joint draws lack may move any covariance as far as Cauchy and Schwarz's bound allows.
+        deviations = np.sqrt(np.where(is_missed, variances + variance_bars, np.diag(matrix + bars)))
+        bars = np.where(is_missed | is_missed[:, None], np.outer(deviations, deviations) + abs(matrix), bars)
+        matrix[is_missed, is_missed] = variances[is_missed]
+        bars[is_missed, is_missed] = variance_bars[is_missed]
+        if len(names) > 1:
+            warn(
+                f"The joint draws are too few to meet a rare outcome of the part {names[is_missed.argmax()]!r}. Its "
+                "variance allows for that, but its covariances are only bounded: see attrs['error']."
+            )
     table = pd.DataFrame(matrix, names, names)
     table.attrs["error"] = pd.DataFrame(bars, names, names).to_dict()
     return table
@@ -60,6 +74,9 @@ def contributions(estimate: Estimate, risk: CVaR) -> "pd.Series":
             f"solver=sp.MonteCarlo(splitting=False). They never have more than about a million."
         )
     means, bars = _with_error_bars(parts, partial(_means_in_tail, risk=risk))
+    # All that a part's measured tails add to its mean may lie in the total's tail.
+    missed = [abs(part.law.mean() - np.mean(part.draws)) * _has_measured_tails(part) for part in parts.estimates]
+    bars = bars + np.array(missed) / risk.alpha
 
     # The total's law may have more draws than the parts, and so a slightly different CVaR. The contributions are made
     # to sum to it, and the least certain parts take most of the difference.
@@ -76,6 +93,18 @@ def _parts_of_one_law(method: str, estimate: Estimate) -> Parts:
     if estimate.shape:
         raise ValueError(f"{method} needs one law, and this is a batch of shape {estimate.shape}: index it.")
     return parts_of(estimate)
+
+
+def _has_measured_tails(part: Estimate) -> bool:
+    """Returns whether the part's law has tails that were measured apart, which its joint draws may lack."""
+    return part.sample is not None and part.sample.tails is not None
+
+
+def _variance(part: Estimate) -> tuple[float, float]:
+    """Returns the variance of a part's own law, and its error bar."""
+    deviation = float(StandardDeviation()._of(part.law))
+    bar = float(StandardDeviation()._error_bar(part.law, part.bias, part.sample))
+    return deviation**2, (deviation + bar) ** 2 - deviation**2
 
 
 def _sample_covariance(draws: Float[np.ndarray, "part draw"]) -> Float[np.ndarray, "part part"]:

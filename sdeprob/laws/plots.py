@@ -182,7 +182,7 @@ def _draw_chances(axes: "Axes", estimate: Estimate, colour: "ColorType", label: 
     is_log = is_tail or axes.get_yscale() == "log"
     if is_log:
         axes.set_yscale("log")
-        band_floor = _least_known_chance(estimate)
+        band_floor = _least_known_chance(estimate, is_tail)
         curve_floor = min(band_floor, target_chance / _PAST_TARGET) if target_chance > 0 else band_floor
         levels = (_HIDDEN_OTHER_TAIL, 1 - curve_floor) if is_tail else (curve_floor, 1 - _HIDDEN_OTHER_TAIL)
     else:
@@ -237,13 +237,18 @@ def _chances(law: QuantileFunction, z: Float[np.ndarray, " point"], is_tail: boo
     return law.sf(z) if is_tail else law.cdf(z)
 
 
-def _least_known_chance(estimate: Estimate) -> float:
+def _least_known_chance(estimate: Estimate, is_tail: bool) -> float:
     """Returns the smallest tail probability at which the errors of the whole law mean something.
 
     On a log scale the error band ends there, since it would say nothing of the rarer outcomes.
     """
     if estimate.particles is not None:
         return min(0.5 / estimate.particles.shape[-1], _GREATEST_LEAST_CHANCE)  # the level of the outermost particle
+    tails = estimate.sample and estimate.sample.tails
+    if tails is not None and np.isfinite(tails.limits[int(is_tail)]):
+        chances = 1 - estimate.law.edges if is_tail else estimate.law.edges
+        bars = tails.bars[int(is_tail)]
+        return min(chances[(bars > 0) & (bars < chances / 2)].min(initial=1), _GREATEST_LEAST_CHANCE)
     if estimate.draw_count:
         return min(_FEWEST_DRAWS_BEYOND / estimate.draw_count, _GREATEST_LEAST_CHANCE)
     return _LEAST_UNSAMPLED_CHANCE
@@ -274,14 +279,19 @@ def _chance_band(estimate: Estimate, z: Float[np.ndarray, " point"], is_tail: bo
 
     The law is moved down and up by all its biases together. Each resulting chance `p` is then widened to the end of
     Wilson's interval, which holds for a few draws too. For three standard errors and `c = 3² / draws`, its ends are
-    `(p + c / 2 ± √(c p (1 - p) + c² / 4)) / (1 + c)`.
+    `(p + c / 2 ± √(c p (1 - p) + c² / 4)) / (1 + c)`. A tail that was measured apart has bars of its own.
     """
     total_bias = np.abs(estimate.bias).sum(0)
     moved_laws = [_with_cells_moved(estimate.law, -total_bias), _with_cells_moved(estimate.law, total_bias)]
     p = np.sort([_chances(law, z, is_tail) for law in moved_laws], axis=0)
     c = STANDARD_ERRORS**2 / estimate.draw_count if estimate.draw_count else 0.0
     signs = np.array([[-1], [1]])
-    return (p + c / 2 + signs * root(c * p * (1 - p) + c**2 / 4)) / (1 + c)
+    band = (p + c / 2 + signs * root(c * p * (1 - p) + c**2 / 4)) / (1 + c)
+    tails = estimate.sample and estimate.sample.tails
+    if tails is None:
+        return band
+    measured = [_chances(law, z, is_tail) for pair in tails.moved(estimate.law) for law in pair]
+    return np.where(tails.hold(z), [np.min(measured, 0), np.max(measured, 0)], band)
 
 
 def _density_with_bars(estimate: Estimate, z: Float[np.ndarray, " point"]) -> tuple[np.ndarray, np.ndarray]:

@@ -17,6 +17,7 @@ from jaxtyping import Bool, Float
 from sdeprob._runtime.arrays import Array, divide, is_traced, namespace, root
 from sdeprob.errors import warn
 from sdeprob.laws.empirical import from_particles
+from sdeprob.laws.measured_tails import MeasuredTails
 from sdeprob.laws.quantiles import Numbers, QuantileFunction, equal_atoms
 from sdeprob.laws.tails import Tails, tails_of
 
@@ -27,6 +28,7 @@ _LEAST_RESOLVED_SHARE = 0.02  # the least probability of a tail on which the rep
 _T_WIDENING = 1.5  # so few replicates give a t distribution, whose tails are half as wide again as a Gaussian's
 _MEAN_FLOOR_DRAWS = 8  # one for each replicate: so many draws may each be wrong by about a standard deviation
 _UNSEEN_EVENT_DRAWS = 1.5  # added to the standard error of a count of draws, so that a count of 0 has a bar too
+_LEAST_GAP = 0.1  # of the spread, between neighbouring cells; a narrower step is one of the cells' own making
 _UNSAMPLED_DRAWS = 2**14  # a law that was not sampled is taken to know its tails as well as so many draws would
 
 # These are the signs of a tail that is too heavy for a mean or a variance.
@@ -44,10 +46,12 @@ class Sample(eqx.Module):
         count: The number of draws.
         replicates: Where the draws are not independent, as Sobol points are not, the law from each of some independent
             replicates, whose scatter shows the error. Each law is given by the means of cells of equal mass.
+        tails: Where the tails were measured apart, their limits and bars. The rest then describes only the body.
     """
 
     count: int = eqx.field(static=True)
     replicates: Float[Array, "*batch replicate cell"] | None = None
+    tails: MeasuredTails | None = None
 
 
 class Statistic(abc.ABC):
@@ -110,8 +114,23 @@ class Statistic(abc.ABC):
         Heavy tails skew the error: most samples lack the largest returns, and so understate their own noise. The effect
         of the returns beyond all draws is therefore added to each standard error.
         """
-        unseen = self._unseen(law, tails_of(law, sample.count))
-        return standard_errors * (self._standard_error(law, sample) + unseen)
+        body = law if sample.tails is None else sample.tails.body(law)
+        unseen = self._unseen(body, tails_of(body, sample.count))
+        error = standard_errors * (self._standard_error(body, sample) + unseen)
+        if sample.tails is None:
+            return error
+        share = self._share_of_the_body(law, sample.tails)
+        return np.where(share > 0, error, 0) * share
+
+    def _share_of_the_body(self, law: QuantileFunction, tails: MeasuredTails) -> Float[Array, " *batch"]:
+        """Returns how far the value moves, for each unit that its value for the body alone does."""
+        return np.ones(law.batch_shape)
+
+    def _tail_bar(self, law: QuantileFunction, tails: MeasuredTails) -> Float[Array, " *batch"]:
+        """Returns how far the value moves when the chances of each measured tail move by their bars."""
+        value = self._of(law)
+        changes = [np.abs([self._of(moved) - value for moved in pair]).max(0) for pair in tails.moved(law)]
+        return np.sum(changes, 0)
 
     def _standard_error(self, law: QuantileFunction, sample: Sample) -> Float[Array, " *batch"]:
         """Returns the standard error of the value, from the replicates' scatter where they resolve the statistic.
@@ -141,7 +160,8 @@ class Statistic(abc.ABC):
     ) -> Float[Array, " *batch"]:
         """Returns the whole error bar: the effect of the biases, plus three standard errors if the law was sampled."""
         sampling_error = 0 if sample is None else self._sampling_error(law, sample, STANDARD_ERRORS)
-        return self._moved(law, bias) + sampling_error
+        of_tails = 0 if sample is None or sample.tails is None else self._tail_bar(law, sample.tails)
+        return self._moved(law, bias) + sampling_error + of_tails
 
 
 @dataclass(frozen=True)
@@ -201,6 +221,10 @@ class StandardDeviation(Statistic):
         """Returns the rise in the standard deviation when both extrapolated tails add to the variance."""
         return root(law.central_moment(2) + tails.added_variance.sum(-1)) - self._of(law)
 
+    def _share_of_the_body(self, law: QuantileFunction, tails: MeasuredTails) -> Float[Array, " *batch"]:
+        """Returns the ratio of the deviations, since it is the variances that add up."""
+        return divide(self._of(tails.body(law)), self._of(law))
+
     def _error_bar(
         self, law: QuantileFunction, bias: Float[Array, "*batch source cell"], sample: Sample | None
     ) -> Float[Array, " *batch"]:
@@ -243,6 +267,35 @@ class Quantile(Statistic):
         # With about this chance the true quantile lies beyond all the draws, where the interval cannot reach.
         chance_beyond_draws = np.exp(-draws * self._share)
         return longer_side / STANDARD_ERRORS + law.spread() * chance_beyond_draws
+
+    def _share_of_the_body(self, law: QuantileFunction, tails: MeasuredTails) -> Float[Array, " *batch"]:
+        return 1.0 * ~tails.hold(self._of(law))
+
+    def _standard_error(self, law: QuantileFunction, sample: Sample) -> Float[Array, " *batch"]:
+        """Returns the usual standard error, or a third of a gap that the quantile may lie on either side of.
+
+        Beside a gap the replicates can all agree, and their scatter then says nothing of how nearly they did not.
+        """
+        gap = self._gap_within(law, STANDARD_ERRORS * np.sqrt(self.u * (1 - self.u) / sample.count))
+        return namespace(law).maximum(super()._standard_error(law, sample), gap / STANDARD_ERRORS)
+
+    def _moved(self, law: QuantileFunction, bias: Float[Array, "*batch source cell"]) -> Float[Array, " *batch"]:
+        """Returns how far the biases may have moved the quantile, which may be across a gap in the law.
+
+        A bias that moves the mass `m` across a gap of the width `g` shifts the cells by `m g` in all. So the shifts,
+        over the width of the gap beside the quantile, bound the doubt in the level at which that gap lies.
+        """
+        xp = namespace(law, bias)
+        distance = (xp.abs(bias).sum(-2) * law.mass).sum(-1, keepdims=True)
+        widths = _gap_widths(law)
+        is_in_doubt = xp.abs(law.edges[..., 1:-1] - self.u) * widths < distance
+        return super()._moved(law, bias) + xp.where(is_in_doubt, widths, 0).max(-1, initial=0)
+
+    def _gap_within(self, law: QuantileFunction, margin: float) -> Float[Array, " *batch"]:
+        """Returns the width of the widest gap in the law whose level is within this margin of the quantile's."""
+        xp = namespace(law)
+        is_near = xp.abs(law.edges[..., 1:-1] - self.u) <= margin
+        return xp.where(is_near, _gap_widths(law), 0).max(-1, initial=0)
 
 
 @dataclass(frozen=True)
@@ -287,6 +340,10 @@ class CVaR(Statistic):
         side = 0 if self.tail == "lower" else 1
         return _excess_or_infinity(tails)[..., side] / self.alpha
 
+    def _share_of_the_body(self, law: QuantileFunction, tails: MeasuredTails) -> Float[Array, " *batch"]:
+        level = self.alpha if self.tail == "lower" else 1 - self.alpha
+        return 1.0 * ~(tails.hold(law.quantile(law.for_each_law(level))[..., 0]) & (self.alpha < 0.5))
+
 
 @dataclass(frozen=True, kw_only=True, repr=False)
 class Probability(Statistic):
@@ -329,6 +386,9 @@ class Probability(Statistic):
         threshold = law.for_each_law(self._level)
         chance = law.sf(threshold) if self._side == "above" else law.cdf(threshold)
         return chance[..., 0]
+
+    def _share_of_the_body(self, law: QuantileFunction, tails: MeasuredTails) -> Float[Array, " *batch"]:
+        return 1.0 * ~tails.hold(self._level)
 
     def _of_cells(self, means: Float[Array, "*batch cell"]) -> Float[Array, " *batch"]:
         """Returns the chance with each cell spread out around its mean. As atoms, they would make it move in steps."""
@@ -449,6 +509,14 @@ def check_tail(alpha: Numbers, tail: str) -> None:
             f"For the worst {1 - largest:.3g} of outcomes, pass that number.",
             UserWarning,
         )
+
+
+def _gap_widths(law: QuantileFunction) -> Float[Array, "*batch inner_edge"]:
+    """Returns the width of the gap at each inner edge, or 0. A cell that has no mass is part of the gap before it."""
+    xp = namespace(law)
+    after = xp.where(law.mass > 0, law.low, law.high)
+    widths = after[..., 1:] - law.high[..., :-1]
+    return xp.where(widths > _LEAST_GAP * law.spread()[..., None], widths, 0)
 
 
 def _excess_or_infinity(tails: Tails) -> Float[Array, "*batch 2"]:

@@ -698,7 +698,13 @@ class Model(Declaration):
                 raise ModelError("A Stop or an objective is optimized from one start, and x0 is uncertain: fix it.")
             optimize = best_rule if self._stops else best_policy
             policy = optimize(uncontrolled, np.asarray(start), _on_the_host(region), objective, effort, key, progress)
-            return self.replace(policy=policy)
+            controlled = self.replace(policy=policy)
+            controlled._check_lookups(start, key)
+            return controlled
+
+    def _check_lookups(self, start: Array, key: KeyData) -> None:
+        """Raises an error if an index goes out of range on the paths that the model's policy takes."""
+        check_lookups_on_paths(Task(with_its_start(self, build_problem(self)), _as_rows(start), DEFAULT_TOL, key))
 
     def _passing_its_rule_to(self, changed: Self, optimality: Optimality) -> Self:
         """Returns a changed model that has no rule yet, with its best rule if `optimize_policy` could find that."""

@@ -349,7 +349,7 @@ class Builder(NamedTuple):
         draw = trace_with(finishing.draw, _KEY_DATA, *mark)
         if not draw.reads("key"):
             return Payment(draw)
-        return Payment(draw, trace_with(finishing.weighed_draw, _KEY_DATA, *mark), finishing.components(value))
+        return Payment(draw, trace_with(finishing.weighed_draw, _KEY_DATA, *mark))
 
     def absorbers(self) -> tuple[Absorber, ...]:
         """Returns an absorber for each `Absorb`, and then those that stand for the `Stop`s."""

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float
 
-from sdeprob._runtime.arrays import Array, KeyData, as_float, as_key, graded, is_traced
+from sdeprob._runtime.arrays import Array, KeyData, as_float, as_key, graded
 from sdeprob.errors import ModelError
 from sdeprob.problem.state import Layout
 from sdeprob.problem.tracing import Point
@@ -50,23 +50,6 @@ def draw(argument: str, value: Any, key_data: KeyData, *_mark: Array) -> Float[A
     if is_distribution(value):
         value = value.sample(as_key(key_data))
     return one_number(argument, value)
-
-
-def components(value: Any) -> Float[np.ndarray, "2 component"] | None:
-    """Returns the probabilities of a mixture's components, and the distances of their means from the mixture's mean.
-
-    The result is `None` unless the value is a concrete mixture whose components have known means. A distance that is
-    not finite is given as 0. `accuracy/mixtures.py` uses the result to estimate the error from rare components.
-    """
-    if not hasattr(value, "mixing_distribution") or is_traced(value):
-        return None
-    # `eval_context` computes at once, even within an enclosing `jit`.
-    with jax.core.eval_context(), contextlib.suppress(NotImplementedError):
-        probabilities = np.ravel(value.mixing_distribution.probs)
-        means = np.ravel(value.component_mean)
-        distances = abs(means - probabilities @ means)
-        return np.array([probabilities, np.nan_to_num(distances, posinf=0)], float)
-    return None
 
 
 def listed_amount(argument: str, amounts: Float[Array, " date"], key_data: KeyData, index: Array) -> jax.Array:

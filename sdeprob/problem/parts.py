@@ -129,13 +129,10 @@ class Payment:
     Attributes:
         draw: Gives one draw, from a point, a key's data, and any jump's size or date's index.
         weighed: For a random scalar, gives the sample that `finishing.weighed_draw` describes, from the same arguments.
-        components: For a declared mixture, the probability of each of its components, and the distance of that
-            component's mean from the mixture's. `accuracy/mixtures.py` estimates from them what draws may miss.
     """
 
     draw: Traced
     weighed: Traced | None = None
-    components: Float[Array, "2 component"] | None = None
 
     @property
     def is_random(self) -> bool:

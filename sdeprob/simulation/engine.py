@@ -100,16 +100,28 @@ def simulate_path(
     loops: Loops,
 ) -> Any:
     """Returns what is observed of a new path, with the save times on a first axis. Its number fixes its noise."""
-    origin = simulation.noise.origin(simulation.problem, start, number, loops)
+    origin = simulation.noise.origin(simulation.problem, start, number)
+    return simulate_from(simulation, origin, scheme, observe, loops)
+
+
+def simulate_from(
+    simulation: Simulation,
+    origin: Origin,
+    scheme: Scheme,
+    observe: Observer,
+    loops: Loops,
+    events: Sequence[Event] | None = None,
+) -> Any:
+    """Returns what `simulate_path` does, for a path with this origin. `events` replace the problem's own."""
     stops = jnp.asarray(simulation.save_pairs, np.int32)
 
     def to_save_time(carry: tuple[PathState, Count], stop: Array) -> tuple[tuple[PathState, Count], Any]:
         state, pairs_done = carry
         state = state._replace(origin=origin)
-        state, observed = advance_path(simulation, state, pairs_done, stop, scheme, observe, loops)
+        state, observed = advance_path(simulation, state, pairs_done, stop, scheme, observe, loops, events)
         return (state._replace(origin=None), stop), observed
 
-    at_start: tuple[PathState, Count] = (start_path(simulation, origin)._replace(origin=None), np.int32(0))
+    at_start: tuple[PathState, Count] = (start_path(simulation, origin, events)._replace(origin=None), np.int32(0))
     if len(stops) == 1:
         _, observed = to_save_time(at_start, stops[0])
         return jax.tree.map(lambda array: jnp.asarray(array)[None], observed)

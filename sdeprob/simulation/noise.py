@@ -12,10 +12,8 @@ from sdeprob.problem.problem import FullProblem
 from sdeprob.problem.tracing import Point
 from sdeprob.simulation import sobol, threefry
 from sdeprob.simulation.increments import Normals
-from sdeprob.simulation.loops import Loops
 from sdeprob.simulation.sobol import SobolBridge
 from sdeprob.simulation.state import Origin
-from sdeprob.simulation.stress import Stress
 
 # What a path draws at its start comes from the highest counters, which no step reaches.
 _UNIFORMS_COUNTER = 2**32 - 1
@@ -70,13 +68,11 @@ class NoiseSource(NamedTuple):
         key: The two words of the seed.
         bridge: How Sobol points are used. With none, paths are independent.
         sharing: Which paths share their parameters or their noise. With none, each path draws its own.
-        stress: The draws of the paths that are numbered from `FIRST_STRESSED`.
     """
 
     key: UInt32[Array, "2"]
     bridge: SobolBridge | None = None
     sharing: Sharing | None = None
-    stress: Stress | None = None
 
     def normals(self, channels: int, number: ArrayLike, counter: ArrayLike) -> Normals:
         """Returns one path's normals for each of the two steps of a pair, with an entry for each channel."""
@@ -97,11 +93,11 @@ class NoiseSource(NamedTuple):
         key_data = threefry.hashed(threefry.scrambled(key), group, np.uint32(_PARAMETERS_COUNTER))
         return priors.drawn(problem.priors, jnp.stack(key_data))
 
-    def origin(self, problem: FullProblem, start: Float[Array, " d"], path: UInt32[Array, ""], loops: Loops) -> Origin:
+    def origin(self, problem: FullProblem, start: Float[Array, " d"], path: UInt32[Array, ""]) -> Origin:
         """Returns all that one path draws at its start. If the problem's start is uncertain, it replaces `start`.
 
-        `path` fixes the parameters and whether the path is stressed. All else follows from `number`, which equals
-        `path` unless `sharing` makes paths repeat their noise.
+        `path` fixes the parameters. All else follows from `number`, which equals `path` unless `sharing` makes paths
+        repeat their noise.
         """
         key = threefry.scrambled(self.key)
         number = path if self.sharing is None else path % self.sharing.period * self.sharing.stride
@@ -130,10 +126,9 @@ class NoiseSource(NamedTuple):
             draw_start = problem.given(params).start
             assert draw_start is not None
             start = draw_start(Point.with_no_state(problem.t0), start_key)
-        origin = Origin(
+        return Origin(
             number, start, params, key_data, survival, crossing, first_jumps, spare, draws.block_sums, draws.early_jumps
         )
-        return origin if self.stress is None else self.stress.applied(origin, path, loops)
 
 
 def _first_jumps(kinds: int, first_uniform: Array, key: threefry.Key, number: Array) -> tuple[Array, ...]:

@@ -20,7 +20,6 @@ from sdeprob.simulation.loops import Loops
 from sdeprob.simulation.mapping import PathMap
 from sdeprob.simulation.scheme import Scheme
 from sdeprob.simulation.stages import in_stages, pairs_in_a_stage
-from sdeprob.simulation.stress import FIRST_STRESSED
 from sdeprob.simulation.time_scales import rates_at
 from sdeprob.simulation.xla_backend import run_on_xla
 
@@ -137,7 +136,6 @@ def simulate_traced(
     *,
     levels: int = 2,
     shares_noise: bool = True,
-    stressed: int = 0,
 ) -> Any:
     """Returns what `simulate_levels` does, as one computation that JAX can transform.
 
@@ -147,8 +145,6 @@ def simulate_traced(
         paths: The number of paths from each start.
         pairs: If not 0, paths are saved only after so many pairs of steps, have no coarse paths, and can be
             differentiated in reverse.
-        stressed: So many of the last paths from each start are the stressed ones of `stress.py`. Their numbers
-            count from `FIRST_STRESSED` for every start only with `shares_noise`.
     """
     starts = jnp.asarray(starts)
     total = len(starts) * paths
@@ -162,11 +158,6 @@ def simulate_traced(
     def run(indices: jax.Array) -> Any:
         # The index `i` stands for the path `i % paths` from the start `i // paths`.
         numbers = (indices % paths if shares_noise else indices).astype(np.uint32)
-        # The stressed paths are numbered from `FIRST_STRESSED`, which is how `Stress.applied` knows them.
-        if stressed:
-            ordinary = paths - stressed
-            is_stressed = indices % paths >= ordinary
-            numbers += is_stressed * np.uint32(FIRST_STRESSED - ordinary)
 
         def simulated(simulation: Simulation) -> Any:
             return simulate_batch(simulation, starts[indices // paths].T, numbers, scheme, observe, pairs)

@@ -141,13 +141,15 @@ class SobolBridge(NamedTuple):
     scrambles: Array | np.uint32
 
     @classmethod
-    def on(cls, grid: TimeGrid, motions: int, decay: float, scrambles: int) -> "SobolBridge":
+    def on(cls, grid: TimeGrid, motions: int, decay: float, scrambles: int, blocks: int | None = None) -> "SobolBridge":
         """Returns the bridge for a return in which noise at the end counts `exp(-decay)` times as much as at the start.
 
-        With no decay the first direction is the motion's last value, which then follows one coordinate alone.
+        With no decay the first direction is the motion's last value, which then follows one coordinate alone. By
+        default there are as many `blocks` as Sobol points have dimensions for.
         """
         pairs = int(grid.pairs)
-        blocks = block_count(motions)
+        if blocks is None:
+            blocks = block_count(motions)
         used_blocks = min(blocks, pairs)
         # The used blocks have about equally many pairs. Empty ones pad the arrays, so that their shapes, and with them
         # the compiled code, do not depend on the number of steps.
@@ -190,12 +192,14 @@ class SobolBridge(NamedTuple):
         remainder = jnp.where(is_first_pair, block_sum * jnp.sqrt(steps_in_block), remainder)
 
         pairs_left = (end - pair).astype(sums.dtype)
+        # A steered path has its sums in float64, so that it can be aimed at a narrow window.
+        normals = (normals[0].astype(sums.dtype), normals[1].astype(sums.dtype))
         free_sum = normals[0][:motions] + normals[1][:motions]
         mean = remainder / pairs_left
         conditioned_sum = mean + jnp.sqrt(1 - 1 / pairs_left) * free_sum
         other_channels = len(normals[0]) - motions
         # Each of the two normals takes half of the change in their sum.
-        change = lax.pad((conditioned_sum - free_sum) / 2, np.float32(0), [(0, other_channels, 0)])
+        change = lax.pad((conditioned_sum - free_sum) / 2, sums.dtype.type(0), [(0, other_channels, 0)])
         return (normals[0] + change, normals[1] + change), mean * pairs_left - conditioned_sum
 
 

@@ -61,7 +61,7 @@ def in_stages(
 def _started(problem: FullProblem, other_fields: Any, start: Array, number: Array, loops: Loops) -> PathState:
     """This `PathFunction` starts a path. All paths share the fields of the `Simulation` that follow its problem."""
     simulation = Simulation(problem, *other_fields)
-    return start_path(simulation, simulation.noise.origin(problem, start, number, loops))
+    return start_path(simulation, simulation.noise.origin(problem, start, number))
 
 
 class _AdvanceOneStage(NamedTuple):

@@ -26,11 +26,13 @@ class Rates(NamedTuple):
         discount: The least discount rate.
         drift: The largest modulus of an eigenvalue of the drift's Jacobian.
         jumps: The largest total rate of jumps.
+        least_jumps: The least rate of each kind of jump.
     """
 
     discount: float
     drift: float
     jumps: float
+    least_jumps: tuple[float, ...] = ()
 
 
 def rates_at(problem: FullProblem, starts: Float[Array, "start d"]) -> Rates:
@@ -44,14 +46,16 @@ def _rates(problem: FullProblem, starts: Float[np.ndarray, "start d"]) -> Rates:
     """Returns the most demanding rates: slow discounting needs a long span, and fast drift or jumps short steps."""
     rates = map_paths(PathMap(_rates_of_a_start, problem, (), starts.T, len(starts)))
     discount, drift, jumps = (np.where(np.isfinite(rate), rate, 0.0) for rate in rates)
-    return Rates(float(discount.min()), float(drift.max()), max(float(jumps.max()), 0.0))
+    least_jumps = tuple(jumps.min(-1).tolist())
+    return Rates(float(discount.min()), float(drift.max()), max(float(jumps.sum(0).max()), 0.0), least_jumps)
 
 
 def _rates_of_a_start(
     problem: FullProblem, shared: tuple[()], x: Array, index: Array, loops: Loops
 ) -> tuple[Array, Array, Array]:
-    """This is `local_rates` with the signature of a `PathFunction`."""
-    return local_rates(problem, x)
+    """This is `local_rates` as a `PathFunction`, with a rate for each kind of jump."""
+    discount, drift, _ = local_rates(problem, x)
+    return discount, drift, problem.jump_rates(problem.confined(problem.point(problem.t0, x)))
 
 
 def local_rates(problem: FullProblem, x: Float[Array, " d"]) -> tuple[Array, Array, Array]:

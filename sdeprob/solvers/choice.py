@@ -31,8 +31,12 @@ from sdeprob.solvers.flows.solver import ParticleSolver
 from sdeprob.solvers.grid_solution import REGION
 from sdeprob.solvers.hjb import HJB
 from sdeprob.solvers.monte_carlo import MonteCarlo
+from sdeprob.solvers.monte_carlo.estimator import PILOT_PATHS, PathEstimator
+from sdeprob.solvers.monte_carlo.rare_targets import steered_target
 from sdeprob.solvers.monte_carlo.splitting.estimator import RareEstimator
-from sdeprob.solvers.monte_carlo.splitting.far_target import FarTarget, needs_splitting
+from sdeprob.solvers.monte_carlo.splitting.far_target import FarTarget, is_rare_target
+from sdeprob.solvers.monte_carlo.steering.joining import checked_against
+from sdeprob.solvers.monte_carlo.steering.screening import has_hidden_branches
 from sdeprob.solvers.neural import NeuralQuantiles
 from sdeprob.solvers.sketch_dp.chain import SketchTD
 from sdeprob.solvers.sketch_dp.solver import SketchDP
@@ -58,13 +62,13 @@ def _solve(solver: Solver | None, task: Task, budget: float, progress: bool | No
     # A return whose payments may die out by themselves can be finite with nothing to end it.
     if not task.is_chain and not task.problem.may_settle:
         require_an_end(task.problem)
-    if rare := _rare_estimator(MonteCarlo() if solver is None else solver, task, budget):
-        return solving.solve(rare, budget, progress)
+    if outcome := _rare_target(MonteCarlo() if solver is None else solver, task, budget, progress):
+        return outcome
     if solver is None and task.of_a_part:  # only paths give the joint law of the parts of a return
         solver = MonteCarlo()
 
     estimators = _cheapest_first(task, budget) if solver is None else _forms_of(solver, task, budget)
-    methods = [partial(solving.solve, estimator, progress=progress) for estimator in estimators]
+    methods = [partial(_solve_and_check, estimator, progress=progress) for estimator in estimators]
     outcomes, failures = try_in_turn(methods, budget)
     # `try_in_turn` stops at the first run that converges, so only the last one can have done so.
     if outcomes and outcomes[-1].converged:
@@ -78,6 +82,28 @@ def _solve(solver: Solver | None, task: Task, budget: float, progress: bool | No
         # The first estimator was the preferred one, so its failure is the one to report.
         raise failures[0]
     return _least_wrong(outcomes, task.tol)
+
+
+def _solve_and_check(estimator: Estimator, budget: float, progress: bool | None) -> Outcome:
+    """Runs an estimator. If it is not Monte Carlo's, and has converged, its tails are compared with steered paths.
+
+    A grid or a basis can pass over a far or a narrow feature at every size, and so can a user's solver.
+    """
+    outcome = solving.solve(estimator, budget, progress)
+    task = estimator.task
+    if task.is_traced or task.is_chain or isinstance(estimator, PathEstimator) or not outcome.converged:
+        return outcome
+    if not task.problem.is_random or not has_hidden_branches(task.problem):
+        return outcome
+    paths = MonteCarlo().path_estimator(task)
+    until = None if task.problem.horizon is not None else paths.first(budget).until
+    everywhere = np.ones(len(task.starts), bool)
+    findings = paths.rare_outcomes(until, budget / 2).findings(outcome.solution.law, PILOT_PATHS, everywhere, None)
+    solution = checked_against(outcome.solution, findings, task, type(estimator.given).__name__)
+    if (solution.error <= task.tol).all():
+        return outcome._replace(solution=solution)
+    advice = str(list(solution.errors)[-1].advice)
+    return outcome._replace(solution=solution, warning=solving.missed_tolerance(task, outcome.solver, solution, advice))
 
 
 def require_an_end(problem: FullProblem) -> None:
@@ -143,12 +169,12 @@ def _has_unprocessed_fields(solver_class: type[Solver]) -> bool:
     return any(isinstance(getattr(solver_class, name, None), dataclasses.Field) for name in dir(solver_class))
 
 
-def _rare_estimator(solver: Solver, task: Task, budget: float) -> RareEstimator | None:
-    """Returns the estimator that splits paths, if the solver is Monte Carlo and the target is too rare without.
+def _rare_target(solver: Solver, task: Task, budget: float, progress: bool | None) -> Outcome | None:
+    """Returns the outcome of steering or splitting paths, if the solver is Monte Carlo and the target is too rare.
 
-    `needs_splitting` decides that, unless the user gave `splitting`. A traced task is never split, since the decision
-    needs values, and nor is the task of a subclass of `MonteCarlo`. Once splitting is chosen, a refusal is raised as an
-    error, and no other solver is tried.
+    `is_rare_target` decides that, unless the user gave `splitting`. A traced task is never rare, since the decision
+    needs values, and nor is the task of a subclass of `MonteCarlo`. Once the target counts as rare, a refusal is raised
+    as an error, and no other solver is tried.
     """
     if type(solver) is not MonteCarlo or task.is_traced:
         return None
@@ -157,12 +183,16 @@ def _rare_estimator(solver: Solver, task: Task, budget: float) -> RareEstimator 
             raise ValueError("splitting=True needs a Model, and a target that is a Probability, Quantile or CVaR.")
         return None
     plain = solver.path_estimator(task)
-    if not needs_splitting(plain, solver.splitting, budget):
+    if not is_rare_target(plain, solver.splitting, budget):
         return None
+    if not solver.splitting or not task.problem.moves_at_random:  # the copies of such a path could not part
+        outcome = steered_target(plain, budget)
+        if outcome is not None or not task.problem.moves_at_random:
+            return outcome
     estimator = RareEstimator(solver, task, plain, FarTarget(task.target))
     if reason := solver.unsupported(Problem(task), task.starts) or estimator.unsupported():
         raise SolverError(f"MonteCarlo cannot take this: {reason}.")
-    return estimator
+    return solving.solve(estimator, budget, progress)
 
 
 def _cheapest_first(task: Task, budget: float) -> list[Estimator]:

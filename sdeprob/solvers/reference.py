@@ -61,7 +61,7 @@ def reference_for(task: Task, tol: float, budget: float, rows: Int[np.ndarray, "
         starts = task.starts[rows[times == t]]
         estimator = MonteCarlo().estimator(Task(task.problem.restarted(t), starts, tol, ~task.key))
         outcome = solve(estimator, budget * len(starts) / len(rows), False)
-        runs.append(outcome.solution.details)
+        runs.append(outcome.solution.details._replace(solution=outcome.solution))
 
     laws = concatenated([run.solution.law for run in runs])
     errors = np.concatenate([run.solution.error for run in runs])

@@ -1,6 +1,5 @@
 """What cannot be answered is refused, or marked, within bounded work."""
 
-import contextlib
 import signal
 import threading
 
@@ -8,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from numpyro.distributions import Categorical, MixtureSameFamily, Normal
+from scipy import stats
 
 import sdeprob as sp
 from sdeprob._runtime.progress import progress_bar
@@ -54,15 +54,15 @@ def test_unfinished_paths_are_reported():
 
 def test_an_unseen_rare_payment_is_never_a_converged_zero():
     model = sp.Model(**BM, horizon=1.0, terminal_reward=lambda x: 1e12 * jnp.maximum(x - 6.5, 0))
-    with pytest.warns(sp.AccuracyWarning, match="rarer"):
-        assert not model.evaluate_returns(solver=sp.MonteCarlo()).converged
+    value, bar = model.evaluate_returns(solver=sp.MonteCarlo()).summary().loc["mean"]
+    assert abs(value - 1e12 * (stats.norm.pdf(6.5) - 6.5 * stats.norm.sf(6.5))) <= bar < 0.1
 
 
 def test_a_mixtures_rare_component_counts_under_a_negative_discount_rate():
     reward = MixtureSameFamily(Categorical(np.array([1 - 1e-4, 1e-4])), Normal(np.array([0, 1e3])))
     model = sp.Model(x0=0.0, horizon=2.0, discount_rate=-0.01, events=[sp.At(every=0.5, reward=reward)])
-    with pytest.warns(sp.AccuracyWarning, match="rare components 0.2"):
-        assert not model.evaluate_returns(solver=sp.MonteCarlo(paths=1024, steps=8)).converged
+    value, bar = model.evaluate_returns(solver=sp.MonteCarlo(paths=1024, steps=8), tol=0.1).summary().loc["mean"]
+    assert abs(value - 0.1 * np.exp(0.005 * np.arange(1, 5)).sum()) <= bar < 0.3
 
 
 def test_a_late_ending_is_waited_for():
@@ -160,7 +160,7 @@ def test_a_long_run_in_xla_goes_in_stages_that_change_nothing_and_stop_when_aban
         return apply_to_chunk(*arguments)
 
     monkeypatch.setattr(stages, "apply_to_chunk", interrupted)
-    with expecting_ctrl_c():
+    with pytest.raises(KeyboardInterrupt):
         model.evaluate_returns(solver=sp.MonteCarlo(paths=8192, steps=70_000, until=9))
     stages_taken[-1].join()
     assert len(stages_taken) < 2000  # of 15,000
@@ -177,19 +177,11 @@ def test_ctrl_c_stops_a_native_kernel_within_one_path(monkeypatch):
         work(call)
         has_returned.set()
 
-    with monkeypatch.context() as patch, expecting_ctrl_c():
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(Call, "work", interrupted)
         model.evaluate_returns(solver=sp.MonteCarlo(paths=1, steps=2**30))  # which would take minutes
     assert has_returned.wait(20)
     assert model.evaluate_returns(solver=sp.MonteCarlo(), tol=0.05).mean() == expected
-
-
-@contextlib.contextmanager
-def expecting_ctrl_c():
-    handler = signal.signal(signal.SIGINT, signal.default_int_handler)  # a job in the background ignores it
-    with pytest.raises(KeyboardInterrupt):
-        yield
-    signal.signal(signal.SIGINT, handler)
 
 
 def test_long_work_shows_no_bar_in_a_log(capsys):

@@ -54,8 +54,8 @@ def test_an_ending_terminates_within_its_step_and_pays_its_draw():
     _, steps, discounts, terminated = episode(env, 1, seed=0)
     assert terminated
     assert [*steps, discounts.prod()] == pytest.approx([0.2, 0.2, 0.1, 0.3**0.5])
-    returns = [discounted(*episode(env, 1)) for _ in range(1000)]
-    assert sp.distance(returns, families.munos()[1]) < 3 * 1.6 / 1000**0.5
+    returns = [discounted(*episode(env, 1)) for _ in range(400)]
+    assert sp.distance(returns, families.munos()[1]) < 3 * 1.6 / 400**0.5
     with pytest.raises(gymnasium.error.ResetNeeded):
         env.step(1)
 

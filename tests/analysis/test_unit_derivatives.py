@@ -67,8 +67,8 @@ def test_no_work_is_spent_on_a_relative_bound_for_a_derivative_of_zero():
 
 
 @pytest.mark.parametrize(("sampling", "unseen"), [(0.0, 0.1), (0.04, 0.06), (0.5, 0.0)])
-def test_a_bar_covers_two_paths_that_were_not_seen(sampling, unseen):
-    widened = ValueWithErrors(1.0, {SAMPLING: sampling}).with_unseen_outcomes(largest_effect=5.0, paths=100)
+def test_a_bar_covers_what_was_not_seen(sampling, unseen):
+    widened = ValueWithErrors(1.0, {SAMPLING: sampling}).with_unseen_outcomes(least_bar=0.1)
     assert widened.errors[UNSEEN] == pytest.approx(unseen)
 
 

@@ -125,6 +125,14 @@ def test_format_2_opens_with_parts_and_a_target():
     assert loaded.parts["fee"].mean() == pytest.approx(2)
 
 
+def test_format_3_opens_with_measured_tails():
+    loaded = sp.load(DATA / "tails_format_3.nc")
+    value, bar = loaded.summary().loc["mean"]
+    assert abs(value + 0.28665) <= bar < 0.1
+    assert loaded.cdf(-100.0) == pytest.approx(2.8665e-7, rel=0.1)
+    assert abs(loaded.std() - 535.4) <= loaded.summary().loc["std", "error"] < 50
+
+
 def test_a_save_spares_other_data_and_expands_the_home_folder(returns, tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path))
     (tmp_path / "data.csv").write_text("x\n1\n")

@@ -118,8 +118,8 @@ def test_no_solver_is_silently_wrong(name, solver):
 
 
 def test_a_rare_jump_is_never_a_converged_zero():
-    with pytest.warns(sp.AccuracyWarning):
-        assert not sp.Model(**OTHERS["a rare jump"][0]).evaluate_returns(budget=1).converged
+    value, bar = sp.Model(**OTHERS["a rare jump"][0]).evaluate_returns().summary().loc["mean"]
+    assert abs(value - 100) <= bar < 2
 
 
 @pytest.mark.verify

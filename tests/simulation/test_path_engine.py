@@ -46,7 +46,7 @@ class Engine:
             events = (*events_of(problem), *more)
 
             def start(number):
-                return start_path(simulation, noise.origin(problem, jnp.zeros(1), number, Loops()), events)
+                return start_path(simulation, noise.origin(problem, jnp.zeros(1), number), events)
 
             self.first = jax.jit(partial(over_paths, start))(np.arange(paths, dtype=np.uint32))
 

@@ -7,7 +7,6 @@ from scipy import stats
 
 from sdeprob.simulation import sobol, threefry
 from sdeprob.simulation.sobol import SobolBridge
-from sdeprob.simulation.stress import draw_stress
 from sdeprob.simulation.time_grid import TimeGrid
 
 KEY = (np.uint32(7), np.uint32(2**31 + 5))
@@ -60,11 +59,3 @@ def test_the_normals_of_a_block_add_up_to_its_sum_and_other_channels_are_left_al
     normals = np.array(by_pair)
     assert [normals[:3, :, 0].sum(), normals[3:, :, 0].sum()] == pytest.approx([1.5 * 6**0.5, -0.4 * 4**0.5], rel=1e-5)
     np.testing.assert_array_equal(normals[..., 1], free[..., 1])
-
-
-def test_the_weights_of_stressed_paths_are_bounded_and_restore_the_ordinary_law():
-    stress, weights = draw_stress(SobolBridge.on(TimeGrid.graded(1.0, 64), 2, 0.5, 8), 2, 1)
-    assert weights.max() <= 8
-    assert weights.mean() == pytest.approx(1, abs=0.04)
-    assert np.average((stress.block_sums**2).mean((0, 1)), weights=weights) == pytest.approx(1, abs=0.02)
-    assert np.average(stress.first_jumps[0], weights=weights) == pytest.approx(1, abs=0.06)

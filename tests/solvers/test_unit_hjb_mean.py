@@ -5,11 +5,11 @@ import pytest
 
 from sdeprob.accuracy.sizes import Sizes
 from sdeprob.laws.quantiles import equal_atoms
-from sdeprob.solvers.hjb.mean import NODES, STEPS, _levels, _with_mean, richardson_mean
+from sdeprob.solvers.hjb.mean import NODES, STEPS, _with_mean, levels_of, richardson_mean
 
 
 def at_levels(value):
-    return np.array([[value(level.nodes, level.steps)] for level in _levels(Sizes(nodes=64, steps=32))])
+    return np.array([[value(level.nodes, level.steps)] for level in levels_of(Sizes(nodes=64, steps=32))])
 
 
 def test_errors_of_order_two_are_removed_and_each_is_charged_to_its_size():

@@ -7,28 +7,31 @@ function grow together, until every date's law meets the tolerance.
 
 from dataclasses import dataclass
 from functools import partial
+from operator import itemgetter
 from typing import NamedTuple
 
-import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float
 from numpy.typing import ArrayLike
 
-from sdeprob._runtime.arrays import Array, divide
+from sdeprob._runtime.arrays import divide
 from sdeprob._runtime.progress import OnProgress
 from sdeprob.accuracy.capabilities import MARKOV, not_taken
 from sdeprob.accuracy.growth import grown_sizes
 from sdeprob.accuracy.refinement import Refined, first_run_limit, refine, try_in_turn
 from sdeprob.accuracy.save_times import checked_times, saving_at, timeline_through
 from sdeprob.accuracy.sizes import Sizes, even
-from sdeprob.accuracy.solution import Solution, Task
+from sdeprob.accuracy.solution import ErrorSource, Solution, Task
 from sdeprob.accuracy.solver import Solver
+from sdeprob.analysis.future_values.rare_values import SteeredStates, sampler_for, steered_states
 from sdeprob.analysis.future_values.remaining import (
+    NESTED_PATHS,
     GridValueFunction,
     NestedValueFunction,
     OuterStates,
     ValueFunction,
     ValuesOnADate,
+    observe_outer_state,
 )
 from sdeprob.errors import BudgetError, SolverError, warn
 from sdeprob.laws.empirical import from_draws
@@ -45,13 +48,15 @@ from sdeprob.simulation.failure import explain_failure
 from sdeprob.simulation.runs import simulate_levels
 from sdeprob.simulation.scheme import Platen
 from sdeprob.simulation.sobol import SobolBridge
-from sdeprob.simulation.state import PathState
 from sdeprob.solvers import choice
 from sdeprob.solvers.hjb import HJB
-from sdeprob.solvers.hjb.mean import MeanEstimator
+from sdeprob.solvers.hjb.mean import MeanEstimator, richardson_mean
 from sdeprob.solvers.monte_carlo import MonteCarlo
 from sdeprob.solvers.monte_carlo.errors import SAMPLING, TIME_STEP, replicates_of, sampling_error
 from sdeprob.solvers.monte_carlo.sizing import span_of
+from sdeprob.solvers.monte_carlo.steering.outcomes import TYPICAL_ERRORS
+from sdeprob.solvers.monte_carlo.steering.sampler import TailSampler
+from sdeprob.solvers.monte_carlo.steering.splicing import Tail, bars_of, with_tails
 
 _MOST_TIMES = 2000
 _MOST_NUMBERS = 2**26  # in the states and the values of all the fine outer paths on all the dates
@@ -68,7 +73,11 @@ _BIAS_SHARE = 0.2  # of the tolerance, for each source of bias
 _LEAST_SAMPLING_SHARE = 0.4  # of the tolerance, however many sources of bias there are
 _LARGEST_EXCESS = 1e6  # it stands for an infinite one
 _LEAST_SCALE = 0.05  # of the largest spread among the dates, so that a law that has all but vanished needs no more work
+_LEAST_COVERED_WEIGHT = 1e-3  # of a typical steered path's; the grid need not cover the states of lighter ones
+_TAIL_SECONDS = 0.05  # nominal, to measure both tails on one date
 _DAMPINGS = (1.0, 0.6, 0.3)  # for `grown_sizes`; they are tried in turn until the next run fits the budget
+
+_RARE_VALUES = ErrorSource("rare values", "paths", is_of_tails=True)
 
 
 class _NestedSizes(NamedTuple):
@@ -90,12 +99,14 @@ class _OuterPaths:
         times: The distinct dates, in increasing order.
         timeline: The problem's breakpoints, up to the last date.
         first_steps: The number of steps to try first.
+        sampler: That of the return's rare outcomes, if those matter.
     """
 
     task: Task
     times: Float[np.ndarray, " time"]
     timeline: Timeline
     first_steps: int
+    sampler: TailSampler | None
 
     @property
     def most_paths(self) -> int:
@@ -105,7 +116,16 @@ class _OuterPaths:
     def seconds(self, sizes: Sizes) -> float:
         """Returns the nominal time of `simulate`. Each date and each breakpoint may add a pair of steps."""
         steps = sizes.steps + 2 * (len(self.times) + self.timeline.pieces)
-        return forecast(self.task.problem, Platen(), sizes.paths, steps).seconds
+        ordinary = forecast(self.task.problem, Platen(), sizes.paths, steps).seconds
+        if self.sampler is None:
+            return ordinary
+        return 2 * ordinary + self.sampler.search.paths.seconds_of(sizes.paths) + _TAIL_SECONDS * len(self.times)
+
+    def steered(self, sizes: Sizes) -> SteeredStates:
+        """Returns as many paths that are steered towards the rare outcomes."""
+        assert self.sampler is not None
+        ordinary = saving_at(self.task.problem, self.timeline, self.times, sizes.steps, self.task.key)
+        return steered_states(self.sampler, ordinary, sizes.paths)
 
     def simulate(self, sizes: Sizes) -> tuple[list[OuterStates], list[OuterStates]]:
         """Returns the states on each date, of the fine paths and of the coarse ones.
@@ -118,7 +138,7 @@ class _OuterPaths:
         bridge = SobolBridge.on(simulation.grid, problem.motions, decay=0.5, scrambles=SCRAMBLES)
         simulation = simulation._replace(noise=simulation.noise._replace(bridge=bridge))
         # The axes of `flat` are (date, level, component, start, path), and there is one start.
-        flat, is_alive = simulate_levels(simulation, starts, range(sizes.paths), Platen(), _observe)
+        flat, is_alive = simulate_levels(simulation, starts, range(sizes.paths), Platen(), observe_outer_state)
         if not np.isfinite(flat).all():
             raise explain_failure(simulation, starts, sizes.paths, Platen(), np.isfinite(flat).all((0, 1, 2, 3)))
 
@@ -168,7 +188,19 @@ class _FutureValueMethod:
         for t, fine, coarse in zip(times, fine_states, coarse_states, strict=True):
             by_date.append(self.value_function.at(sizes.inner, t, fine, coarse))
             report(1 / len(times))
-        return _solution_of(by_date)
+        if self.outer.sampler is None or not isinstance(self.value_function, GridValueFunction):
+            return _solution_of(by_date, [[]] * len(times))
+
+        steered = self.outer.steered(sizes.outer)
+        tails = []
+        for t, fine, coarse, values in zip(times, steered.fine, steered.coarse, by_date, strict=True):
+            by_grid = self.value_function.values_by_grid(sizes.inner, t, fine)
+            coarse_values = self.value_function.values_by_grid(sizes.inner, t, coarse)[0]
+            tails.append(steered.tails(self.outer.task.problem, by_grid[0], coarse_values, from_draws(values.draws)))
+            # The grid may be far worse at the rare states than at the ordinary ones.
+            for source, by_state in richardson_mean(by_grid)[1].items():
+                values.errors[source] = max(values.errors[source], (steered.weights * by_state).mean())
+        return _solution_of(by_date, tails)
 
     def finer(self, sizes: _NestedSizes, solution: Solution, budget: float) -> _NestedSizes | None:
         """Returns better sizes that fit the budget that is left, if there are any.
@@ -205,7 +237,8 @@ def future_values(task: Task, times: ArrayLike, budget: float, progress: bool | 
     timeline, dates, date_indices = timeline_through(problem, starts, exact_times, np.asarray(times).dtype)
 
     pilot = choice.solve(MonteCarlo(), task._replace(tol=max(task.tol, _PILOT_TOL)), _PILOT_SHARE * budget, False)
-    outer = _OuterPaths(task, dates, timeline, _first_steps(problem, timeline, pilot.sizes))
+    sampler = sampler_for(pilot, _PILOT_SHARE * budget)
+    outer = _OuterPaths(task, dates, timeline, _first_steps(problem, timeline, pilot.sizes), sampler)
     methods = [_FutureValueMethod(outer, value_function) for value_function in _value_functions(outer, pilot.sizes)]
     attempts, failures = try_in_turn([partial(method.solve, progress=progress) for method in methods], budget)
     if not attempts:
@@ -220,6 +253,12 @@ def future_values(task: Task, times: ArrayLike, budget: float, progress: bool | 
         warn(f"value_at rests on the return itself. {pilot.warning}")
         if is_met.all():  # the result must not count as converged
             is_met = np.zeros_like(is_met)
+    elif sampler is not None and NESTED_PATHS in solution.errors:
+        warn(
+            f"value_at leaves out an outcome that ordinary paths hardly meet, through {sampler.place}. Only a grid can "
+            "value it, and none serves here. evaluate_returns from a later t0 gives the value at one state."
+        )
+        is_met = np.zeros_like(is_met)
     elif not converged:
         warn(_missed_tolerance(task.tol, sizes, solution, dates))
     estimate = Estimate(
@@ -252,9 +291,13 @@ def _value_functions(outer: _OuterPaths, pilot_sizes: Sizes) -> list[ValueFuncti
     # states on a late date may have almost no such weight, so the grid must be told to cover them. The states that are
     # lowest or highest in some component stand for all.
     fine_states, _ = outer.simulate(Sizes(paths=_FIRST_PATHS, steps=outer.first_steps))
+    if outer.sampler is not None:
+        steered = outer.steered(Sizes(paths=_FIRST_PATHS, steps=outer.first_steps))
+        is_likely_enough = steered.weights > _LEAST_COVERED_WEIGHT * np.median(steered.weights)
+        fine_states += [states._replace(is_alive=states.is_alive & is_likely_enough) for states in steered.fine]
     visited = np.concatenate([states.flat[states.is_alive] for states in fine_states])
     outermost = None
-    if problem.horizon is None and len(visited):
+    if (problem.horizon is None or outer.sampler is not None) and len(visited):
         outermost = visited[np.r_[visited.argmin(0), visited.argmax(0)]]
     grid_task = outer.task._replace(
         problem=problem.restarted(problem.t0),  # which leaves out a random start
@@ -267,16 +310,20 @@ def _value_functions(outer: _OuterPaths, pilot_sizes: Sizes) -> list[ValueFuncti
     return [GridValueFunction(estimator, outer.times), nested] if isinstance(estimator, MeanEstimator) else [nested]
 
 
-def _observe(problem: FullProblem, state: PathState) -> tuple[Array, Array]:
-    """Returns what is kept of an outer path on a date: its flat state, and whether it goes on."""
-    return problem.floored(state.point(problem)).flat, jnp.asarray(state.is_alive)
-
-
-def _solution_of(by_date: list[ValuesOnADate]) -> Solution:
+def _solution_of(by_date: list[ValuesOnADate], tails: list[list[Tail]]) -> Solution:
     """Returns the law of the values on each date, with its errors as shares of its scale, which has a floor."""
     draws = np.array([values.draws for values in by_date])
-    law = from_draws(draws)
+    body = law = from_draws(draws)
     sample = Sample(draws.shape[-1], replicates_of(draws))
+    if any(tails):
+        joined = with_tails(Solution(law, {}, dict, sample=sample), tails)
+        assert joined.sample is not None and joined.sample.tails is not None
+        measured = joined.sample.tails
+        law = joined.law
+        body = measured.body(body)
+        sample = Sample(
+            sample.count, replicates_of(draws.clip(measured.limits[:, :1], measured.limits[:, 1:])), measured
+        )
     own_scale = law.scale()
     floored_scale = np.maximum(own_scale, _LEAST_SCALE * law.spread().max())
 
@@ -287,9 +334,14 @@ def _solution_of(by_date: list[ValuesOnADate]) -> Solution:
         errors[source] = relative(distances, floored_scale)
         # `shift_and_dilation` takes a share of the law's own scale, so the floor is taken out again.
         shifts[source] = shift_and_dilation(law, errors[source] * divide(floored_scale, own_scale))
-    over_own_scale = sampling_error(law, sample, SampleSummary.of(law, sample.count))
-    sampling = over_own_scale * relative(own_scale, floored_scale)
-    return Solution(law, {**errors, SAMPLING: sampling}, lambda: shifts, draws, sample=sample)
+    over_own_scale = sampling_error(body, sample, SampleSummary.of(body, sample.count))
+    errors[SAMPLING] = over_own_scale * relative(body.scale(), floored_scale)
+    if not any(tails):
+        return Solution(law, errors, lambda: shifts, draws, sample=sample)
+    laws = [law.map(itemgetter(date)) for date in range(len(tails))]
+    bars = [bars_of(one, own, noise=TYPICAL_ERRORS).distance(one) for one, own in zip(laws, tails, strict=True)]
+    errors[_RARE_VALUES] = relative(np.array(bars), floored_scale)
+    return Solution(law, errors, lambda: shifts, sample=sample)  # the ordinary paths' draws would lack the tails
 
 
 def _excesses(solution: Solution, tol: float) -> tuple[dict[str, float], dict[str, float]]:
@@ -304,7 +356,9 @@ def _excesses(solution: Solution, tol: float) -> tuple[dict[str, float], dict[st
     has_missed = solution.error > tol
     outer: dict[str, float] = {}
     inner: dict[str, float] = {}
-    for source, error in solution.errors.items():
+    errors = dict(solution.errors)
+    errors[SAMPLING] = errors[SAMPLING] + errors.pop(_RARE_VALUES, 0)  # the same number of paths sets both
+    for source, error in errors.items():
         excesses = outer if source in (SAMPLING, TIME_STEP) else inner
         worst_error = float(error[has_missed].max())
         excesses[source.size or source.label] = min(worst_error / tol / _BIAS_SHARE, _LARGEST_EXCESS)

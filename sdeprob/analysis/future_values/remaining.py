@@ -14,19 +14,23 @@ import math
 from collections.abc import Mapping
 from typing import NamedTuple
 
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Bool, Float
 
+from sdeprob._runtime.arrays import Array
 from sdeprob.accuracy.growth import grown_sizes
 from sdeprob.accuracy.sizes import Sizes, resized
 from sdeprob.accuracy.solution import Errors, ErrorSource, Task
 from sdeprob.accuracy.solver import Solver
 from sdeprob.errors import SolverError
 from sdeprob.laws.empirical import paired_distance
+from sdeprob.problem.problem import FullProblem
 from sdeprob.simulation.costs import step_seconds
 from sdeprob.simulation.engine import Simulation
 from sdeprob.simulation.runs import simulate_levels
 from sdeprob.simulation.scheme import Platen
+from sdeprob.simulation.state import PathState
 from sdeprob.solvers.grid_solution import REGION
 from sdeprob.solvers.hjb.mean import MeanEstimator, MeanTable, richardson_mean
 from sdeprob.solvers.monte_carlo import MonteCarlo
@@ -42,7 +46,7 @@ NESTED_STEPS = ErrorSource("nested steps", "steps")
 _STUDIED_STATES = 2048  # the biases are estimated at so many of the first states
 _FIRST_INNER_PATHS = 32  # from each state
 _MOST_HELD_PATHS = 2**21  # inner paths that are in memory at a time
-_PATH_NUMBERS = 2**30  # the numbers of inner paths wrap around here, and so stay below those of stressed paths
+_PATH_NUMBERS = 2**30  # the numbers of inner paths wrap around here, so that they fit in 32 bits
 _STEP_MULTIPLE = 16  # inner steps are rounded up to a multiple, so that all dates share a few sizes of Sobol bridge
 _INNER_PATH_ORDER = 1.25  # the error from the inner paths' noise falls as their number to the power of minus this
 _CUT_FACTOR = 3  # the error of cutting inner paths short, over the change that an earlier cut makes
@@ -63,6 +67,11 @@ class OuterStates(NamedTuple):
     def select(self, paths: slice) -> "OuterStates":
         """Returns the states of a range of the paths."""
         return OuterStates(self.flat[paths], self.is_alive[paths])
+
+
+def observe_outer_state(problem: FullProblem, state: PathState) -> tuple[Array, Array]:
+    """Returns what is kept of an outer path on a date: its flat state, and whether it goes on."""
+    return problem.floored(state.point(problem)).flat, jnp.asarray(state.is_alive)
 
 
 class ValuesOnADate(NamedTuple):
@@ -106,12 +115,17 @@ class GridValueFunction:
         draws = _interpolated(finest_table, t, fine)
 
         studied = fine.select(slice(_STUDIED_STATES))
-        _, errors_by_state = richardson_mean(np.array([_interpolated(table, t, studied) for table in tables]))
+        _, errors_by_state = richardson_mean(self.values_by_grid(sizes, t, studied))
         errors = {source: error.mean() for source, error in errors_by_state.items()} | shared_errors
 
         compared = slice(max(_STUDIED_STATES, len(draws) // 8))
         errors[TIME_STEP] = paired_distance(draws[compared], _interpolated(finest_table, t, coarse.select(compared)))
         return ValuesOnADate(draws, errors)
+
+    def values_by_grid(self, sizes: Sizes, t: float, states: OuterStates) -> Float[np.ndarray, "grid path"]:
+        """Returns the values at these states on the date `t`, from the finest grid and then from the coarser ones."""
+        tables, _ = self._solved(sizes)
+        return np.array([_interpolated(table, t, states) for table in tables])
 
     def grown(self, sizes: Sizes, excess: Mapping[str, float], damping: float) -> Sizes:
         """Returns finer sizes. The arguments are those of `grown_sizes`."""

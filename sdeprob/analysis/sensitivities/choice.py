@@ -10,9 +10,10 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
+from sdeprob.accuracy import solving
 from sdeprob.accuracy.refinement import try_in_turn
 from sdeprob.accuracy.sizes import Sizes
-from sdeprob.accuracy.solution import ErrorSource, Task
+from sdeprob.accuracy.solution import UNSEEN, ErrorSource, Task
 from sdeprob.accuracy.solving import Outcome
 from sdeprob.analysis.sensitivities import pathwise
 from sdeprob.analysis.sensitivities.derivatives import Derivatives, SensitivityRequest
@@ -21,9 +22,9 @@ from sdeprob.analysis.sensitivities.inputs import TIME, BumpableModel, Input, Sc
 from sdeprob.analysis.sensitivities.moving_rule import RULE, with_a_moving_rule
 from sdeprob.analysis.sensitivities.steep_steps import find_steep_steps, with_steps_as_jumps
 from sdeprob.analysis.sensitivities.valuations import GridValuation, ObstacleValuation, PathValuation, StoppingSolver
-from sdeprob.errors import warn
+from sdeprob.errors import SolverError, warn
 from sdeprob.laws.quantiles import QuantileFunction, relative
-from sdeprob.laws.statistics import Mean, Probability
+from sdeprob.laws.statistics import CVaR, Mean, Probability
 from sdeprob.laws.targets import Bound, Target
 from sdeprob.problem.declaration import Declaration
 from sdeprob.problem.problem import FullProblem
@@ -43,6 +44,8 @@ _PILOT_SHARE = 0.1  # of the budget
 _LEAST_SHARE_LEFT = 0.2  # of the budget, for the methods, even after a pilot run that has overrun its own share
 _UNRESOLVED_ERROR = 0.5  # of the spread: if the pilot run's paths miss so much, none of their derivatives is trusted
 _HELD_RULE_SHARE = 0.4  # of the bound and of the budget, for derivatives to which a rule's movement is then added
+_PATHS_THAT_SHOW = 2  # that must meet an outcome, for their scatter to show it
+_GRID_CHECK_SECONDS = 2.0  # nominal
 _MOST_NAMED_MISSES = 6  # in a warning
 _UNRESOLVED_RETURN = ErrorSource("the return itself")
 
@@ -91,12 +94,13 @@ def find_sensitivities(
         bound=bound,
         statistic_scale=float(statistic._scale(pilot.solution.law)[0]),
         time_scale=_time_scale(task, pilot.sizes),
-        rare_effect=_rare_effect(problem, statistic, pilot.solution.law, steps.largest_payment),
+        rare_effect=_rare_effect(problem, statistic, _within_reach(pilot, pilot.sizes.paths), steps.largest_payment),
+        missed_by=partial(_missed_by, pilot, statistic),
         progress=progress,
     )
     budget_left = max(budget - pilot.seconds, _LEAST_SHARE_LEFT * budget)
     if stopping is None:
-        best = _best_derivatives(_methods(task, pilot.sizes, request), request, inputs, pilot, budget_left)
+        best = _best_derivatives(_methods(task, pilot, request), request, inputs, pilot, budget_left)
     elif stopping.has_a_grid and statistic == Mean():
         best = _from_the_obstacle_problem(stopping, request, inputs, pilot, budget_left)
     else:
@@ -126,7 +130,7 @@ def _from_moving_the_rule(
     """Returns the derivatives with the rule held fixed, plus what its movement adds to them."""
     bound = request.bound
     with_room = request._replace(bound=Bound(_HELD_RULE_SHARE * bound.atol, _HELD_RULE_SHARE * bound.rtol))
-    methods = _methods(task, pilot.sizes, request)
+    methods = _methods(task, pilot, request)
     held = _best_derivatives(methods, with_room, inputs, pilot, _HELD_RULE_SHARE * budget)
 
     shortfall = float(stopping.optimality.shortfall)
@@ -168,22 +172,56 @@ def _rare_effect(problem: FullProblem, statistic: Target, pilot_law: QuantileFun
     return max(float(pilot_law.high.max() - pilot_law.low.min()), highest_step) / statistic._share
 
 
-def _methods(task: Task, pilot_sizes: Sizes, request: SensitivityRequest) -> list[_SensitivityMethod]:
+def _within_reach(pilot: Outcome, paths: int) -> QuantileFunction:
+    """Returns the pilot run's law, clipped where its measured tails go beyond what so many paths meet."""
+    law = pilot.solution.law
+    if not _has_measured_tails(pilot):
+        return law
+    chance = min(_PATHS_THAT_SHOW / paths, 0.5)
+    low, high = law.quantile(law.for_each_law([chance, 1 - chance]))[0]
+    return law._replace(low=np.clip(law.low, low, high), high=np.clip(law.high, low, high))
+
+
+def _missed_by(pilot: Outcome, statistic: Target, paths: int) -> float:
+    """Returns `SensitivityRequest.missed_by`. The two tails are added, since their changes need not cancel."""
+    if not _has_measured_tails(pilot) or not isinstance(statistic, Mean | CVaR):
+        return 0.0
+    law = pilot.solution.law
+    return float((law.mass * np.abs(law.middle - _within_reach(pilot, paths).middle)).sum()) / statistic._share
+
+
+def _has_measured_tails(pilot: Outcome) -> bool:
+    return pilot.solution.sample is not None and pilot.solution.sample.tails is not None
+
+
+def _methods(task: Task, pilot: Outcome, request: SensitivityRequest) -> list[_SensitivityMethod]:
     """Returns the methods that apply, in the order in which to try them.
 
     Pathwise derivatives are the cheapest. In one or two dimensions a grid is far sharper than differences of paths,
     which come last and take everything.
     """
-    on_paths = PathValuation(task, pilot_sizes)
+    on_paths = PathValuation(task, pilot.sizes)
     methods = []
     if task.target == Mean():
         if request.order == 1 and not request.model.steep and pathwise.is_sound(task.problem):
             methods.append(_SensitivityMethod(partial(pathwise.by_paths, on_paths), takes_time=False))
         grid_estimator = choice.estimator_or_reason(HJB(), task)
-        if isinstance(grid_estimator, MeanEstimator):
+        if isinstance(grid_estimator, MeanEstimator) and _has_the_rare_outcomes(grid_estimator, pilot):
             methods.append(_SensitivityMethod(partial(by_differences, GridValuation(grid_estimator))))
     methods.append(_SensitivityMethod(partial(by_differences, on_paths)))
     return methods
+
+
+def _has_the_rare_outcomes(grid: MeanEstimator, pilot: Outcome) -> bool:
+    """Returns whether a grid's mean agrees with the pilot run's, if that has measured tails. It may pass over them."""
+    if not _has_measured_tails(pilot):
+        return True
+    law = pilot.solution.law
+    try:
+        on_the_grid = solving.solve(grid, _GRID_CHECK_SECONDS, False).solution.law
+    except SolverError:
+        return False
+    return bool(abs(on_the_grid.mean() - law.mean()) <= 2 * pilot.solution.error * law.scale())
 
 
 def _best_derivatives(
@@ -263,6 +301,10 @@ def _miss_text(label: str, row: Derivatives, index: int, bound: Bound, pilot: Ou
     largest_source = max(row.errors, key=lambda source: row.errors[source][index])
     if largest_source is _UNRESOLVED_RETURN:
         advice = str(pilot.warning)
+    elif largest_source is UNSEEN and _has_measured_tails(pilot):
+        advice = (
+            "A rare outcome matters to it. Take the difference of two calls of evaluate_returns, which measures that."
+        )
     elif largest_source is RULE:
         advice = str(RULE.advice)
     elif largest_source is BUMP:

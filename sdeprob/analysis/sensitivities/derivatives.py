@@ -3,7 +3,7 @@
 An *excess* here is an error over the largest error bar that the user's bound allows, so the bound is met at 1.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -18,6 +18,7 @@ from sdeprob.solvers.monte_carlo.errors import SAMPLING
 ORDERS = np.array([1, 2])  # of the derivatives that can be asked for
 DAMPINGS = (1.0, 0.7, 0.4)  # for `grown_sizes`; they are tried in turn until the next run fits the budget
 
+_RARE_ELASTICITY = 10  # by which a rare outcome's share may grow over a natural change, as its chance is so sensitive
 _ROUNDING = 1e-8  # of a derivative's natural size: an error bar below this meets any bound
 _LARGEST_EXCESS = 1e6  # it stands for an infinite one
 
@@ -28,13 +29,9 @@ class ValueWithErrors(NamedTuple):
     value: float
     errors: dict[ErrorSource, float]
 
-    def with_unseen_outcomes(self, largest_effect: float, paths: int) -> "ValueWithErrors":
-        """Returns the same value, with a bar for sampling that is at least what two more paths could change.
-
-        All replicates can agree on a wrong value: no path may have met the change, or Sobol points may count it alike
-        in all of them. One path can move the value by `largest_effect / paths`.
-        """
-        unseen = max(2 * largest_effect / paths - self.errors[SAMPLING], 0.0)
+    def with_unseen_outcomes(self, least_bar: float) -> "ValueWithErrors":
+        """Returns the same value, with a bar for sampling of at least this size."""
+        unseen = max(least_bar - self.errors[SAMPLING], 0.0)
         return self._replace(errors=self.errors | {UNSEEN: unseen})
 
 
@@ -49,6 +46,7 @@ class SensitivityRequest(NamedTuple):
         time_scale: The span of time over which the return is mostly decided.
         rare_effect: The most that one path, unlike all that were seen, may change the statistic, times the number of
             paths. It is 0 if paths can hide nothing.
+        missed_by: Returns how much of the statistic lies in measured tails beyond the reach of so many paths.
         progress: Whether to show a bar.
     """
 
@@ -58,7 +56,16 @@ class SensitivityRequest(NamedTuple):
     statistic_scale: float
     time_scale: float
     rare_effect: float
+    missed_by: Callable[[int], float]
     progress: bool | None
+
+    def unseen_change(self, paths: int) -> float:
+        """Returns the change in the statistic, over a natural change in an input, that so many paths may not show.
+
+        All replicates can agree on a wrong value: no path may have met the change, or Sobol points may count it alike
+        in all of them. So two paths are allowed for, beside the rare outcomes that are known to be missed.
+        """
+        return 2 * self.rare_effect / paths + _RARE_ELASTICITY * self.missed_by(paths)
 
     def first_bump(self, wrt: Input) -> float:
         """Returns the bump with which differences in this input begin."""

@@ -203,7 +203,7 @@ def _derivatives(valuation: Valuation, request: SensitivityRequest, plan: _Diffe
         if valuation.is_noisy:
             # An unseen path may change the value at just one point, which moves the derivative by that point's weight.
             largest_weight = np.abs(weights[0, index]).max()
-            derivative = derivative.with_unseen_outcomes(request.rare_effect * largest_weight, plan.sizes.paths)
+            derivative = derivative.with_unseen_outcomes(request.unseen_change(plan.sizes.paths) * largest_weight)
         by_order.append(derivative)
     return Derivatives.of(by_order, natural_sizes, valuation.name)
 

@@ -63,9 +63,8 @@ def by_paths(
             raise SolverError("The derivative of some path is not finite.")
         rows = []
         for wrt, raw in zip(inputs, raw_by_input, strict=True):
-            # `rare_effect` is a change in the statistic, and over a change in the input it becomes a derivative.
-            rare_effect = request.rare_effect / request.natural_change(wrt)
-            derivative = valuation.read(raw).with_unseen_outcomes(rare_effect, sizes.paths)
+            least_bar = request.unseen_change(sizes.paths) / request.natural_change(wrt)
+            derivative = valuation.read(raw).with_unseen_outcomes(least_bar)
             rows.append(Derivatives.of([derivative], request.natural_sizes(wrt), method="pathwise"))
         return with_largest_excess(rows, request.bound)
 
@@ -169,8 +168,7 @@ class _PathGradients:
 
     def _finish(self, jobs: list[_GradientJob], simulation: Simulation, report: OnProgress) -> None:
         """Computes and keeps the gradients of those jobs that no run has yet done, in several threads."""
-        # `stress` serves only the stressed paths, and none of those is run here.
-        noise = simulation.noise._replace(stress=None)
+        noise = simulation.noise
         on_the_device = jax.device_put((self._varying, self._fixed, simulation.grid, noise))
         most_pairs = int(simulation.save_pairs[-1])
 

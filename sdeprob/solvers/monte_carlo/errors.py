@@ -26,17 +26,10 @@ from sdeprob.simulation.orders import has_exact_steps, has_order_two, may_have_o
 from sdeprob.simulation.scheme import Platen, Scheme
 from sdeprob.simulation.time_grid import TimeGrid
 from sdeprob.solvers.monte_carlo.horizon_cut import change_to_come, least_cut_error
-from sdeprob.solvers.monte_carlo.missed_outcomes import (
-    StressedReturns,
-    may_hide_outcomes,
-    missed_endings,
-    missed_tails,
-    outer_cell_shifts,
-)
+from sdeprob.solvers.monte_carlo.missed_outcomes import may_hide_outcomes
 from sdeprob.solvers.monte_carlo.saved import SavedPath
 
 SAMPLING = ErrorSource("sampling", "paths", is_sampling=True)
-RARE_EVENTS = ErrorSource("rare events", "paths")
 TIME_STEP = ErrorSource("time step", "steps")
 HORIZON_CUT = ErrorSource("horizon cut", "until")
 ROUNDING = ErrorSource("rounding", advice="Rounding in float32 is too large for this model: leave precision out.")
@@ -165,7 +158,6 @@ def estimate_errors(
     law: QuantileFunction,
     sample: Sample,
     saved: SavedPath,
-    stressed: StressedReturns | None,
     earlier: StepDistance | None = None,
 ) -> tuple[Errors, Callable[[], Shifts], StepDistance | None]:
     """Returns a run's errors, a function that gives the forms of its biases, and what the next run takes as `earlier`.
@@ -186,21 +178,13 @@ def estimate_errors(
         biases[HORIZON_CUT] = _cut_bias(simulation, saved, summary.scale)
     errors |= {source: bias.error for source, bias in biases.items()}
 
-    in_tails = missed_tails(law, summary, sample.count, stressed)
-    in_both_tails = in_tails.sum(-1)
-    # The stressed paths may have found the same endings, so only the rest of their bound is added.
-    in_endings = xp.maximum(missed_endings(problem, saved, sample.count) - in_both_tails, 0)
-    errors[RARE_EVENTS] = relative(in_both_tails + in_endings, summary.scale)
     is_suspect = (summary.spread == 0) & may_hide_outcomes(problem, saved, sample.count)
     # An error of 1, a whole scale, marks what could not be measured, so that the run does not count as converged.
     errors[UNSEEN] = xp.where(is_suspect, 1.0, 0.0)
     fine = saved.value[-1, 0]
 
     def shifts() -> Shifts:
-        of_biases = {source: bias.shifts(law, fine) for source, bias in biases.items()}
-        # What the tails miss gets a margin of a half. An ending could lie on either side, so each gets half of it.
-        missed = 1.5 * in_tails + in_endings[:, None] / 2
-        return of_biases | {RARE_EVENTS: outer_cell_shifts(law, missed)}
+        return {source: bias.shifts(law, fine) for source, bias in biases.items()}
 
     return errors, shifts, step_distance
 

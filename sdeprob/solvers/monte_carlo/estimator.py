@@ -19,7 +19,7 @@ from sdeprob._runtime.progress import OnProgress, no_progress
 from sdeprob.accuracy.estimator import Estimator
 from sdeprob.accuracy.growth import MOST_STEP_GROWTH, SOBOL_LAW_ORDER, SOBOL_MEAN_ORDER, growth_factor
 from sdeprob.accuracy.refinement import DEFAULT_BUDGET
-from sdeprob.accuracy.sizes import Sizes, even
+from sdeprob.accuracy.sizes import Sizes, even, resized
 from sdeprob.accuracy.solution import UNSEEN, ErrorSource, Solution, Task
 from sdeprob.errors import BudgetError, ModelError
 from sdeprob.laws.estimate import DEFAULT_TOL
@@ -29,19 +29,25 @@ from sdeprob.simulation.orders import has_exact_steps
 from sdeprob.simulation.scheme import Scheme
 from sdeprob.simulation.time_grid import FIRST_PAIRS
 from sdeprob.simulation.time_scales import Rates, rates_at
-from sdeprob.solvers.monte_carlo.errors import HORIZON_CUT, RARE_EVENTS, ROUNDING, SAMPLING, TIME_STEP
+from sdeprob.solvers.monte_carlo.errors import HORIZON_CUT, SAMPLING, TIME_STEP
+from sdeprob.solvers.monte_carlo.missed_outcomes import RARE_EVENTS
 from sdeprob.solvers.monte_carlo.parts import parts_of
-from sdeprob.solvers.monte_carlo.planning import given_path_sizes, path_sizes, plan_simulation, timeline_of
+from sdeprob.solvers.monte_carlo.planning import PathPlan, given_path_sizes, path_sizes, plan_simulation, timeline_of
 from sdeprob.solvers.monte_carlo.sampling import MOST_STARTS_IN_BLOCKS, Run, sample, sample_traced
 from sdeprob.solvers.monte_carlo.sizing import (
     bias_goal,
     fewest_steps,
     first_cut,
     last_step,
+    late_cut,
     less_biased,
     span_of,
     step_growth,
 )
+from sdeprob.solvers.monte_carlo.steering.joining import with_findings
+from sdeprob.solvers.monte_carlo.steering.outcomes import Findings, RareOutcomes
+from sdeprob.solvers.monte_carlo.steering.screening import may_have_missed
+from sdeprob.solvers.monte_carlo.steering.traced import with_fixed_routes
 
 # These are limits on the sizes.
 _GIVEN_LIMITS = {"paths": 2**31, "steps": 2**30}  # on what a user gives
@@ -67,6 +73,7 @@ _SKEWED_NOISE = 1.5  # of a law that is a little skewed, as a forecast assumes
 _SKEWED_NOISE_WITH_JUMPS = 2.6
 _TARGET_NOISE = 1.3  # of a target, times the root of the share of the outcomes that decide it
 _HEAVY_TAIL_NOISE = 30  # above which the law must have a heavy tail or a rare large outcome
+_UNSETTLED = 2  # times the tolerance: an error of the cut from which no rare outcome is sought
 
 # These grow the sizes.
 _LEAST_STEP_GROWTH = 1.4  # below which a run that the budget has cut down is not worth making
@@ -90,6 +97,8 @@ class PathEstimator(Estimator):
     Attributes:
         precision: As in `MonteCarlo`.
         sample_exits: For `exit_times`: makes a run that studies how paths end, in place of their returns.
+        findings: What the last run's search found from each start, if there was one.
+        budget: That of the whole solve, of which the search takes a share.
         fixed: The sizes that the user gave, with `None` for each that is chosen here.
     """
 
@@ -104,6 +113,10 @@ class PathEstimator(Estimator):
         has_many_starts = len(self.task.starts) > MOST_STARTS_IN_BLOCKS
         self._holds_all_draws = self.task.is_traced or has_many_starts or self.sample_exits is not None
         self._previous: Run | None = None  # whose paths the next run keeps, if it only adds to them
+        self._rare: RareOutcomes | None = None
+        self._is_suspect = np.zeros(len(self.task.starts), bool)
+        self.findings: list[Findings] = []
+        self.budget = DEFAULT_BUDGET
 
     def unsupported(self) -> str | None:
         """Returns a reason if the given sizes are too large, or if the precision or the scheme cannot be had."""
@@ -122,18 +135,57 @@ class PathEstimator(Estimator):
         """Returns the laws at these sizes. Any parts of the return are simulated only when they are asked for."""
         task = self.task
         if task.is_traced:
-            return sample_traced(task, sizes, self.scheme)
+            plan = plan_simulation(task, sizes)
+            return with_fixed_routes(sample_traced(task, plan, sizes, self.scheme), task, plan, sizes, self.scheme)
         if self.sample_exits is not None:
             run = self.sample_exits(task, sizes, self.scheme, report)
+            solution = run.solution
         else:
             plan = plan_simulation(task, sizes)
             seconds = self.seconds_afresh(sizes)
             run = sample(task, plan, sizes, self.scheme, self.precision, seconds, report, self._previous)
             self._previous = run
+            solution = self.with_rare_outcomes(run, plan)
         # A path that reads its own return would move differently if it were paid only one part.
         has_parts = task.of_a_part and not task.problem.reads("accrued")
-        parts = partial(parts_of, task, sizes, self.scheme) if has_parts else None
-        return run.solution._replace(parts=parts, details=run)
+        parts = partial(parts_of, self, sizes) if has_parts else None
+        return solution._replace(parts=parts, details=run)
+
+    # Outcomes that ordinary paths are too few to meet.
+
+    def for_task(self, task: Task) -> "PathEstimator":
+        """Returns the estimator of another task, with the same solver and budget."""
+        estimator = dataclasses.replace(self, task=task)
+        estimator.budget = self.budget
+        return estimator
+
+    def with_rare_outcomes(self, run: Run, plan: PathPlan) -> Solution:
+        """Returns the run's solution, with what a search finds if its paths leave a reason for one."""
+        solution = run.solution
+        if run.saved is None or solution.sample is None:
+            return solution
+        task = self.task
+        if solution.failure or solution.worst(HORIZON_CUT) > _UNSETTLED * max(task.tol, DEFAULT_TOL):
+            return solution  # the return may be infinite, which measured tails would hide
+        until = run.sizes.until
+        is_suspect = may_have_missed(task.problem, task.starts, until, run.saved, solution.law, solution.sample)
+        self._is_suspect = is_suspect | self._is_suspect
+        if not self._is_suspect.any():
+            return solution
+        rare = self.rare_outcomes(until, self.budget)
+        self.findings = rare.findings(solution.law, run.sizes.paths, self._is_suspect, until)
+        return with_findings(run, plan.simulation, self.scheme, self.findings)
+
+    def rare_outcomes(self, until: float | None, budget: float) -> RareOutcomes:
+        """Returns the searches for ordinary paths that are cut at this time. Theirs are followed for longer."""
+        if until is not None:
+            discount = rates_at(self.task.problem, self.task.starts).discount
+            until = late_cut(self.task, until, discount)
+        if self._rare is None or self._rare.sizes.until != until:
+            given = resized(self.given, path_sizes(None, None, until, None))
+            sizes = dataclasses.replace(self, given=given)._pilot_sizes(max(budget, DEFAULT_BUDGET))
+            self._rare = RareOutcomes(self.task, self.scheme, sizes, budget)
+        return self._rare
 
     # What runs cost.
 
@@ -209,6 +261,7 @@ class PathEstimator(Estimator):
 
     def first(self, budget: float) -> Sizes:
         """Returns sizes that are likely to meet the tolerance if they cost less than a search, and else the pilot's."""
+        self.budget = budget
         if self.task.is_traced:
             return self._traced_sizes()
         pilot = self._pilot_sizes(budget)
@@ -321,6 +374,8 @@ class PathEstimator(Estimator):
         raises that run's error.
         """
         tol = self.task.tol
+        if self._rare is not None:
+            budget = max(budget - self._rare.seconds, budget / 4)
         if solution.failure:  # the steps may have been unstable
             finer = sizes.replace(steps=MOST_STEP_GROWTH * sizes.steps)
             # The model itself may be at fault, so another try may have only a small share of the budget.
@@ -422,7 +477,7 @@ class PathEstimator(Estimator):
         # A timeline warns if something changes too fast for it to follow. No size mends that, so it comes first.
         if warning := timeline_of(self.task, sizes.until).warning:
             return warning
-        if solution.sample and may_lack_mean(solution.law, solution.sample).any():
+        if solution.sample and not solution.sample.tails and may_lack_mean(solution.law, solution.sample).any():
             return (
                 "The law's tail is so heavy that its mean may be infinite, and then no size converges. Its quantiles "
                 "are still of use. For a finite mean, give a horizon or more discount, or bound what is paid."
@@ -431,7 +486,7 @@ class PathEstimator(Estimator):
         # If all paths gave one return, that is the plainer cause to report, whichever of these two errors is larger.
         if solution.worst(UNSEEN) and solution.worst(RARE_EVENTS):
             source = UNSEEN
-        if source is ROUNDING and source.advice:
+        if source.advice and source is not UNSEEN:
             return source.advice
         if source is HORIZON_CUT and solution.details.endings.mean_is_growing and not self.fixed.until:
             return (

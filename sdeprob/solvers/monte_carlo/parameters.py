@@ -91,7 +91,7 @@ def explained_share(
 
 def _parameter_draws(simulation: Simulation, draws: int, starts: int) -> dict[str, Array]:
     """Returns the parameters of so many first paths, each with the axes `[start, draw]` before its own."""
-    noise = simulation.noise._replace(bridge=None, stress=None)
+    noise = simulation.noise._replace(bridge=None)
     by_name = map_paths(PathMap(_parameters_of_a_path, simulation.problem, noise, (), draws))
     return {name: np.repeat(np.moveaxis(values, -1, 0)[None], starts, 0) for name, values in by_name.items()}
 

@@ -18,8 +18,7 @@ from sdeprob.problem.time.timeline import Timeline, find_timeline, waits_for_val
 from sdeprob.problem.tracing import Point
 from sdeprob.simulation.engine import Simulation
 from sdeprob.simulation.noise import NoiseSource, Sharing
-from sdeprob.simulation.sobol import SobolBridge, block_count
-from sdeprob.simulation.stress import Stress
+from sdeprob.simulation.sobol import SobolBridge
 from sdeprob.simulation.time_grid import TimeGrid, graded_shares
 from sdeprob.simulation.traced_grids import grid_at_run_time
 
@@ -164,16 +163,15 @@ def _late_save_pairs(
 
 
 def _noise_source(task: Task, grid: TimeGrid, growth: float) -> NoiseSource:
-    """Returns Sobol noise on this grid, with room for stressed paths if the model may need them."""
+    """Returns Sobol noise on this grid."""
     problem = task.problem
-    bridge = SobolBridge.on(grid, problem.motions, _bridge_decay(problem, growth), SCRAMBLES)
+    bridge = SobolBridge.on(grid, problem.motions, bridge_decay(problem, growth), SCRAMBLES)
     # Each path has its own parameters and its own noise. `by_draw` changes those numbers, and so compiles nothing.
     sharing = Sharing(task.key, np.uint32(1), NO_PERIOD) if problem.priors else None
-    stress = Stress.blank(problem.motions, len(problem.jumps)) if _may_hide_a_tail(problem) else None
-    return NoiseSource(task.key, bridge, sharing, stress)
+    return NoiseSource(task.key, bridge, sharing)
 
 
-def _bridge_decay(problem: FullProblem, growth: float) -> float:
+def bridge_decay(problem: FullProblem, growth: float) -> float:
     """Returns the `decay` for which noise at the end counts about `exp(-decay)` times as much as at the start.
 
     Under a discount that is the number of lifetimes in the span, which the growth of the steps shows.
@@ -193,16 +191,3 @@ def _pays_only_at_the_end(problem: FullProblem) -> bool:
     """Returns whether the return depends on the path only through its state at the horizon."""
     is_watched = problem.absorbers or problem.reflectors or problem.tracks or problem.dated
     return problem.horizon is not None and not (is_watched or problem.reward.follows_path)
-
-
-def _may_hide_a_tail(problem: FullProblem) -> bool:
-    """Returns whether stressed paths could find outcomes that ordinary ones miss.
-
-    Polynomials of a path with additive noise have tails that are plain to see. Brownian motions can be stressed only
-    if they are few enough for the Sobol bridge to have blocks, whose sums are what the stress changes. Jumps are
-    stressed by draws of their own, so a model with jumps always counts.
-    """
-    is_additive = problem.noise is None or problem.noise.amplitude.is_constant
-    is_polynomial = all(coefficient.is_polynomial for coefficient in problem.coefficients)
-    has_plain_tails = is_additive and is_polynomial and not (problem.levels or problem.absorbers)
-    return bool(problem.jumps or (block_count(problem.motions) and not has_plain_tails))

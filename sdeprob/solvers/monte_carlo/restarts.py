@@ -48,7 +48,7 @@ def restarted(task: Task, start: float, sizes: Sizes, stream: int, end: float | 
     noise = simulation.noise
     assert noise.bridge is not None
     bridge = noise.bridge.trimmed()._replace(scrambles=np.uint32(1))
-    return simulation._replace(noise=noise._replace(bridge=bridge, stress=None))
+    return simulation._replace(noise=noise._replace(bridge=bridge))
 
 
 def arrivals(simulation: Simulation, states: Float[np.ndarray, "state d"], paths: int) -> Arrival:

@@ -123,11 +123,11 @@ class ReturnSampler(NamedTuple):
         return simulate(observe, lambda saved: saved.last.value)  # which shares its code with the rest of the run
 
     def _specialised(self) -> "ReturnSampler":
-        """Returns a sampler of the same paths, with no stress, no empty Sobol blocks, and only the last save time."""
+        """Returns a sampler of the same paths, with no empty Sobol blocks and only the last save time."""
         noise = self.simulation.noise
         bridge = None if noise.bridge is None else noise.bridge.trimmed()
         simulation = self.simulation._replace(
-            noise=noise._replace(bridge=bridge, stress=None), save_pairs=self.simulation.save_pairs[-1:]
+            noise=noise._replace(bridge=bridge), save_pairs=self.simulation.save_pairs[-1:]
         )
         return ReturnSampler(simulation, self.scheme, is_specialised=True)
 

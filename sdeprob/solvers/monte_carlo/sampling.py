@@ -1,8 +1,8 @@
 """One Monte Carlo run at fixed sizes.
 
-Its paths are of up to four kinds. The first are *studied*: each has a coarse path, and keeps all that the biases are
+Its paths are of up to three kinds. The first are *studied*: each has a coarse path, and keeps all that the biases are
 estimated from. Later ones give only their return (`return_sampler.py`). Those that memory should not hold are tallied
-in blocks (`blocks.py`). Stressed paths look for outcomes that all of these missed (`missed_outcomes.py`).
+in blocks (`blocks.py`).
 """
 
 from collections.abc import Callable
@@ -30,9 +30,8 @@ from sdeprob.simulation.scheme import Scheme
 from sdeprob.solvers.monte_carlo.blocks import paths_in_a_block, with_later_blocks
 from sdeprob.solvers.monte_carlo.errors import ROUNDING, TIME_STEP, StepDistance, estimate_errors, replicates_of
 from sdeprob.solvers.monte_carlo.horizon_cut import TIE_IN_FLOAT32, TIE_IN_FLOAT64, EndingSummary, without_false_atoms
-from sdeprob.solvers.monte_carlo.missed_outcomes import StressedReturns, simulate_stressed, stressed_count, with_stress
 from sdeprob.solvers.monte_carlo.parameters import by_draw
-from sdeprob.solvers.monte_carlo.planning import PathPlan, plan_simulation
+from sdeprob.solvers.monte_carlo.planning import PathPlan
 from sdeprob.solvers.monte_carlo.return_sampler import ReturnSampler
 from sdeprob.solvers.monte_carlo.saved import SavedPath, observe
 
@@ -51,7 +50,6 @@ class Run(NamedTuple):
     Attributes:
         endings: How its paths ended.
         saved: The studied paths. It is `None` if the model is not random.
-        stressed: The stressed paths, if there were any.
         step_distance: What it shows of the order of the steps.
         leading_saved: How many of the studied paths are numbered from 0 with no gap. A run that keeps the paths of an
             earlier one studies further paths only after all of those.
@@ -61,7 +59,6 @@ class Run(NamedTuple):
     solution: Solution
     endings: EndingSummary = EndingSummary()
     saved: SavedPath | None = None
-    stressed: StressedReturns | None = None
     step_distance: StepDistance | None = None
     leading_saved: int = 0
 
@@ -74,11 +71,6 @@ class Run(NamedTuple):
         if draws is None or self.sizes.replace(paths=sizes.paths) != sizes:
             return 0
         return min(draws.shape[-1], sizes.paths)
-
-    def stressed_kept_for(self, sizes: Sizes) -> StressedReturns | None:
-        """Returns its stressed paths if they serve for a run at these sizes. A small bias hardly moves a far tail."""
-        is_alike = self.sizes.until == sizes.until and self.solution.worst(TIME_STEP) < SMALL_STEP_ERROR
-        return self.stressed if is_alike else None
 
 
 class _FirstPaths(NamedTuple):
@@ -145,13 +137,9 @@ def sample(
         law, replicates = with_later_blocks(sampler, starts, sizes.paths, report_paths, draws, law)
     sampled = Sample(sizes.paths, replicates)
 
-    stressed = previous.stressed_kept_for(sizes) if previous else None
-    if stressed is None and (count := stressed_count(simulation, len(starts), sizes.paths)):
-        stressed = simulate_stressed(simulation, starts, count, scheme, law)
-
     earlier_distance = previous.step_distance if previous else None
     with np.errstate(all="ignore"):  # coarse paths may have overflowed, which counts as an infinite error
-        errors, bias, distance = estimate_errors(simulation, scheme, law, sampled, saved, stressed, earlier_distance)
+        errors, bias, distance = estimate_errors(simulation, scheme, law, sampled, saved, earlier_distance)
         if problem.horizon is None:
             law = without_false_atoms(law, saved, TIE_IN_FLOAT32 if is_all_float32 else TIE_IN_FLOAT64)
         endings = EndingSummary.of(simulation, saved)
@@ -167,7 +155,7 @@ def sample(
         return Run(sizes, solution, endings, step_distance=distance)
     conditional_laws = partial(by_draw, simulation, starts, scheme, sizes.steps, draws) if problem.priors else None
     solution = solution._replace(draws=draws, sample=sampled, by_draw=conditional_laws)
-    return Run(sizes, solution, endings, saved, stressed, distance, leading_saved)
+    return Run(sizes, solution, endings, saved, distance, leading_saved)
 
 
 def _held(starts: int, paths: int) -> int:
@@ -284,41 +272,19 @@ def _noise_of_step_bias(task: Task, saved: SavedPath) -> Errors | None:
         return {TIME_STEP: np.nan_to_num(2 * (coarse - fine).std(-1) / terms.shape[-1] ** 0.5)}
 
 
-def sample_traced(task: Task, sizes: Sizes, scheme: Scheme) -> Solution:
+def sample_traced(task: Task, plan: PathPlan, sizes: Sizes, scheme: Scheme) -> Solution:
     """Returns one run as a computation that JAX can transform. Its law has gradients, and its errors have none."""
     problem, starts = guarded(task.problem, task.starts)
-    plan = plan_simulation(task, sizes)
     simulation = plan.simulation._replace(problem=problem)
-    unstressed = simulation._replace(noise=simulation.noise._replace(stress=None))
-    draws = simulate_traced(unstressed, starts, sizes.paths, scheme, observe, plan.pairs).value[0, 0]
+    draws = simulate_traced(simulation, starts, sizes.paths, scheme, observe, plan.pairs).value[0, 0]
     # The errors come from a simulation of their own, which `jit` drops if they are not read.
-    saved, stressed = _traced_paths_for_errors(
-        simulation, starts, sizes.paths, studied_count(task, sizes.paths), scheme
-    )
+    constant = jax.lax.stop_gradient
+    saved = simulate_traced(*constant((simulation, starts)), studied_count(task, sizes.paths), scheme, observe)
 
     # Sorting would move NaN paths to the top, where quantiles would not show them.
     draws = jnp.where(jnp.isfinite(draws).all(-1, keepdims=True), draws, jnp.nan)
     law = from_draws(draws)
     sampled = Sample(sizes.paths, replicates_of(jax.lax.stop_gradient(draws)))
-    constant = jax.lax.stop_gradient
-    errors, bias, _ = estimate_errors(constant(plan.simulation), scheme, *constant((law, sampled, saved, stressed)))
+    errors, bias, _ = estimate_errors(constant(plan.simulation), scheme, *constant((law, sampled, saved.essentials())))
     errors |= plan.errors(len(starts))
-    return Solution(law, errors, bias, draws, sample=sampled, unfinished=_unfinished(task, saved))
-
-
-def _traced_paths_for_errors(
-    simulation: Simulation, starts: Float[Array, "start d"], paths: int, studied: int, scheme: Scheme
-) -> tuple[SavedPath, StressedReturns | None]:
-    """Returns the studied and the stressed paths of a traced run, from one simulation that has no gradient."""
-    count = stressed_count(simulation, len(starts), paths)
-    weights = np.zeros(0)
-    if count:
-        simulation, weights = with_stress(simulation)
-    simulation, starts = jax.lax.stop_gradient((simulation, starts))
-    both = simulate_traced(simulation, starts, studied + count, scheme, observe, stressed=count).essentials()
-    # The stressed paths come after the studied ones on the last axis.
-    saved = jax.tree.map(lambda array: array[..., :studied], both)
-    if not count:
-        return saved, None
-    fine, coarse = both.value[-1, :, :, studied:]
-    return saved, StressedReturns(fine, coarse, weights[:count])
+    return Solution(law, errors, bias, draws, sample=sampled, unfinished=_unfinished(task, saved.essentials()))

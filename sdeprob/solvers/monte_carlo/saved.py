@@ -8,10 +8,13 @@ import jax.numpy as jnp
 from jaxtyping import Bool, Float
 
 from sdeprob._runtime.arrays import Array, ArrayLike, divide
+from sdeprob.problem.branches import branches_of, margins_of
 from sdeprob.problem.parts import Absorber, Level
 from sdeprob.problem.problem import FullProblem
 from sdeprob.problem.tracing import Point
 from sdeprob.simulation.state import PathState, terminal_payment
+
+_MOST_MARGINS = 32  # that are kept of each path
 
 
 class SavedPath(NamedTuple):
@@ -28,7 +31,7 @@ class SavedPath(NamedTuple):
         pending: With no horizon, the most by which a later ending could change the return.
         state_norm: The L¹ norm of the state, which serves only to tell whether paths differ at all.
         excess: How far the path is beyond each absorber, on a first axis. It is negative within.
-        ending_effect: By how much ending at each absorber would change the return, before the discount.
+        margins: Those of the branches in the terminal reward, on a first axis, if it `shows_terminal_margins`.
     """
 
     value: Array
@@ -38,7 +41,7 @@ class SavedPath(NamedTuple):
     pending: Array
     state_norm: Array
     excess: Array
-    ending_effect: Array
+    margins: Array
 
     def essentials(self) -> "SavedPath":
         """Returns all the returns, and the other fields only for the fine paths at the last save time.
@@ -67,15 +70,9 @@ def observe(problem: FullProblem, state: PathState) -> SavedPath:
         value = point.accrued + jnp.where(state.is_alive, weight * continuation, 0)
     excess = jnp.array([absorber.excess(point) for absorber in problem.absorbers])
 
-    def effects_at(point: Point) -> jax.Array:
-        effects = [_ending_effect(problem, absorber, point, key_data, continuation) for absorber in problem.absorbers]
-        return jnp.array(effects)
-
-    # An ending could also have come at any earlier time, and paid what it did then. Each path tries a random time,
-    # for which it borrows a uniform number that it has already. Only the estimates of error read the effects.
-    earlier = point._replace(t=problem.t0 + state.origin.crossing[0] * state.elapsed)
-    effects_now = effects_at(point)
-    effects = jnp.maximum(effects_now, effects_at(earlier))
+    margins = jnp.zeros(0)
+    if problem.terminal is not None and shows_terminal_margins(problem):
+        margins = margins_of(problem.terminal.draw, (), jax.lax.stop_gradient(problem.floored(point)), key_data)
 
     pending = zero
     if problem.absorbers and problem.horizon is None:
@@ -83,10 +80,22 @@ def observe(problem: FullProblem, state: PathState) -> SavedPath:
         # falls. To count it would leave an error that no later cut removes.
         is_discounted = problem.discount_rate is not None
         may_end = is_still_watched(problem, state) & (is_nearer(problem, state) | is_discounted)
+        effects = [_ending_effect(problem, absorber, point, key_data, continuation) for absorber in problem.absorbers]
         # XLA hands an array's own max to a library that is slow on so short an axis.
-        pending = weight * reduce(jnp.maximum, effects_now * may_end)
+        pending = weight * reduce(jnp.maximum, jnp.array(effects) * may_end)
     value = jnp.where(jnp.isfinite(point.flat).all(), value, jnp.nan)
-    return SavedPath(value, state.ending, state.elapsed, weight, pending, jnp.abs(point.x).sum(), excess, effects)
+    return SavedPath(value, state.ending, state.elapsed, weight, pending, jnp.abs(point.x).sum(), excess, margins)
+
+
+def shows_terminal_margins(problem: FullProblem) -> bool:
+    """Returns whether `observe` gives the margins of the terminal reward, so that its common sides need no search.
+
+    That takes a reward which depends on the state alone, and has few sides.
+    """
+    terminal = problem.terminal
+    if terminal is None or terminal.is_random or problem.priors:
+        return False
+    return branches_of(terminal.draw, ()).count <= _MOST_MARGINS
 
 
 def _ending_effect(
@@ -94,7 +103,7 @@ def _ending_effect(
 ) -> Float[jax.Array, ""]:
     """Returns how far the absorber's payment is from the value of going on, or 0 if it is not defined at this point.
 
-    It is only an estimate, for the errors from endings that no path reached or that may follow the cut.
+    It is only an estimate, for the error from endings that may follow the cut.
     """
     if isinstance(absorber.excess, Level):
         # The payment is read on the boundary, where a path that ended there would be.

@@ -35,6 +35,7 @@ _UNSTABLE_STEP_ERROR = 0.5  # of the law's scale
 
 _FIRST_LIFETIMES = 5  # before the first cut, where noise hides what follows
 _CAUTIOUS_LIFETIMES = 30  # before the first cut, where there is no noise or a reward may start late
+_LATE_CUT_FACTOR = 6
 _MOST_LIFETIMES = 300  # beyond which a cut is not moved
 _FEWEST_PERIODS = 24  # of dates before the cut, so that the last windows show how their payments fade
 _MUCH_WEIGHT = 0.02  # a mean discount factor at the cut, which shows that the cut is far too early
@@ -221,6 +222,18 @@ def first_cut(task: Task, discount: float, *, is_noisy: bool) -> float:
         # With no discount there is no lifetime, so one unit of time is a first guess, which `_next_cut` corrects.
         until = max(1.0, for_dates)
     return min(rounded(until), _latest_cut(problem))
+
+
+def late_cut(task: Task, until: float, discount: float) -> float:
+    """Returns the time for which paths are followed in a search for rare outcomes, if ordinary ones are cut at `until`.
+
+    Under a discount it is so late that no reward can still matter. With none it is several times the ordinary cut.
+    """
+    if discount <= 0:
+        return min(rounded(_LATE_CUT_FACTOR * until), _latest_cut(task.problem))
+    usual = first_cut(task, discount, is_noisy=False)
+    # The ordinary cut passes the usual one by less than a factor of two, when it moves out to a late reward.
+    return usual if until < 2 * usual else until
 
 
 def _may_start_late(problem: FullProblem, starts: np.ndarray) -> bool:

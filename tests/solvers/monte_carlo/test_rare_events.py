@@ -10,9 +10,6 @@ from numpyro.distributions import Categorical, LogNormal, MixtureSameFamily, Nor
 from scipy import stats
 
 import sdeprob as sp
-from sdeprob.simulation.sobol import SobolBridge
-from sdeprob.simulation.stress import draw_stress
-from sdeprob.simulation.time_grid import TimeGrid
 from sdeprob.solvers.neural import training
 from tests.sweeps import swept
 
@@ -53,13 +50,11 @@ def quietly(model, **options):
 
 
 @pytest.mark.parametrize("name", swept(RARE, quick=["a rate after a switch, beside a common jump", "a far digital"]))
-def test_an_outcome_that_no_path_saw_is_in_the_error(name):
+def test_an_outcome_that_no_path_saw_is_in_the_law(name):
     arguments, mean = RARE[name]
-    with pytest.warns(sp.AccuracyWarning, match="rare|heavy"):
-        returns = sp.Model(**arguments).evaluate_returns(solver=FEW, tol=0.05)
+    returns = sp.Model(**arguments).evaluate_returns(solver=FEW, tol=0.05)
     value, bar = returns.summary().loc["mean"]
-    assert abs(value - mean) < bar
-    assert name == "a far, smooth wall" or bar < 4 * abs(mean)
+    assert abs(value - mean) < bar < 0.15 * (1 + abs(mean))
 
 
 def test_a_grid_sees_a_large_reward_beyond_its_reach():
@@ -80,17 +75,6 @@ def test_a_rare_outcome_that_does_not_matter_raises_no_alarm():
 def test_an_unseen_outcome_counts_under_jit():
     model = sp.Model(**RARE["a far digital"][0])
     assert jax.jit(lambda x0: model.evaluate_returns(x0, solver=FEW).error)(0.0) > 0.15
-
-
-def test_stressed_paths_have_the_right_weights():
-    """They reach chances of 3e-7 in the Brownian motion and of 1e-9 in a jump, with a relative error of about 15%."""
-    bridge = SobolBridge.on(TimeGrid.graded(1.0, 64), 1, 0.5, 8)
-    stress, weights = draw_stress(bridge, 1, 2)
-    assert weights.mean() == pytest.approx(1, abs=0.05)
-    assert weights @ (bridge.rotation[:, 0] @ stress.block_sums[:, 0] > 5) / 8192 == pytest.approx(
-        stats.norm.sf(5), rel=0.5
-    )
-    assert weights @ (stress.first_jumps[1] < 1e-9) / 8192 == pytest.approx(1e-9, rel=0.4)
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,7 @@ from sdeprob.laws.empirical import from_draws
 from sdeprob.problem.build import build_problem
 from sdeprob.problem.tracing import Point
 from sdeprob.simulation.tilting import JumpTilt, bin_edges, tilted_outcome
-from sdeprob.solvers.monte_carlo.splitting.tails import spliced
+from sdeprob.solvers.monte_carlo.tail_histogram import spliced
 from tests.exact import rare
 
 WALK = sp.Model(x0=0.0, diffusion=1.0, horizon=1.0, terminal_reward=lambda x: x)

@@ -9,7 +9,7 @@ from sdeprob.simulation.time_grid import TimeGrid
 from sdeprob.solvers.monte_carlo.blocks import Bins
 from sdeprob.solvers.monte_carlo.errors import quantile_shifts, replicates_of
 from sdeprob.solvers.monte_carlo.horizon_cut import EndingSummary, power_law_tail
-from sdeprob.solvers.monte_carlo.missed_outcomes import outer_cell_shifts
+from sdeprob.solvers.monte_carlo.missed_outcomes import _outer_cell_shifts
 from sdeprob.solvers.monte_carlo.parameters import explained_share
 from sdeprob.solvers.monte_carlo.sizing import last_step
 
@@ -32,7 +32,7 @@ def test_quantile_shifts_add_up_to_the_change_of_the_mean():
 
 def test_outer_cells_move_by_what_the_mean_has_missed():
     law = from_draws(np.arange(10.0)[None])
-    shifts = outer_cell_shifts(law, np.array([[0.2, 0.3]]))
+    shifts = _outer_cell_shifts(law, np.array([[0.2, 0.3]]))
     assert (law.mass[:, None] * shifts).sum(-1)[0] == pytest.approx([-0.2, 0.3])
     assert not shifts[..., 1:-1].any()
 

@@ -4,11 +4,10 @@ import numpy as np
 import pytest
 
 from sdeprob.solvers.monte_carlo.splitting.importance import StageTransitions, td_targets
-from sdeprob.solvers.monte_carlo.splitting.replicas import Replica
 from sdeprob.solvers.monte_carlo.splitting.search import outlier_bar
-from sdeprob.solvers.monte_carlo.splitting.tails import TailHistogram, knots_of, upper_quantiles
+from sdeprob.solvers.monte_carlo.tail_histogram import TailHistogram, WeightedOutcomes, knots_of, upper_quantiles
 
-REPLICA = Replica([np.array([0.5, 1.5, 2.5, 3.5])], [np.array([0.9, 0.08, 0.015, 0.005])], np.zeros(1), [])
+REPLICA = WeightedOutcomes([np.array([0.5, 1.5, 2.5, 3.5])], [np.array([0.9, 0.08, 0.015, 0.005])], np.zeros(1))
 
 
 def test_a_target_mixes_the_estimate_with_the_mean_of_the_copies():

@@ -96,7 +96,7 @@ class RareEstimator(Estimator):
     def first(self, budget: float) -> Sizes:
         """Runs the ordinary paths and returns the first sizes. With no horizon, pilot runs find where to cut."""
         task = self.task
-        self._ordinary = self._ordinary_paths(budget / 8)
+        self._ordinary = ordinary_paths(self.plain, budget / 8)
         self._searches = [self._search(start) for start in range(len(task.starts))]
         if task.problem.horizon is not None:
             return self._least_sizes(None)
@@ -163,12 +163,6 @@ class RareEstimator(Estimator):
             return f"The event still happens after until={sizes.until:g}. Raise budget, or give a horizon."
         # The base class is shown only the largest error, so that a smaller source's advice cannot take its place.
         return largest.advice or super().advice(sizes, solution._replace(errors={largest: solution.errors[largest]}))
-
-    def _ordinary_paths(self, budget: float) -> Outcome:
-        """Returns a rough solution for the whole law. It chooses its own sizes, as the user's are for the replicas."""
-        without_sizes = resized(self.given, dict.fromkeys([*self._fixed, "splitting"]))
-        task = self.task._replace(target=None, bound=None, tol=max(self.task.tol, _ORDINARY_TOL))
-        return solve(dataclasses.replace(self.plain, given=without_sizes, task=task), budget, progress=False)
 
     def _search(self, start: int) -> Search:
         """Returns a new search from the start with this index, with noise of its own."""
@@ -246,6 +240,13 @@ class RareEstimator(Estimator):
             steps = max(steps, ordinary.steps * (until / ordinary.until if until else 1))
         paths = fixed.paths or _FEWEST_REPLICAS * paths_in_a_replica(task)
         return path_sizes(paths, fixed.steps or even(steps), until, growth)
+
+
+def ordinary_paths(plain: PathEstimator, budget: float) -> Outcome:
+    """Returns a rough solution for the whole law. It chooses its own sizes, as the user's are for the rare target."""
+    without_sizes = resized(plain.given, dict.fromkeys([*plain.fixed, "splitting"]))
+    task = plain.task._replace(target=None, bound=None, tol=max(plain.task.tol, _ORDINARY_TOL))
+    return solve(dataclasses.replace(plain, given=without_sizes, task=task), budget, progress=False)
 
 
 def _cut_growth(chance: float, to_come: float) -> float:

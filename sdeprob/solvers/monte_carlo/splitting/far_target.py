@@ -7,8 +7,8 @@ import numpy as np
 
 from sdeprob._runtime.arrays import divide
 from sdeprob._runtime.progress import no_progress
-from sdeprob.accuracy.solution import ErrorSource, Shifts, Solution, Task
-from sdeprob.laws.quantiles import QuantileFunction, concatenated
+from sdeprob.accuracy.solution import ErrorSource, Solution, Task
+from sdeprob.laws.quantiles import QuantileFunction
 from sdeprob.laws.statistics import STANDARD_ERRORS, CVaR, Probability, Quantile
 from sdeprob.simulation.scheme import Scheme
 from sdeprob.solvers.monte_carlo.errors import SAMPLING
@@ -16,7 +16,8 @@ from sdeprob.solvers.monte_carlo.estimator import PathEstimator
 from sdeprob.solvers.monte_carlo.splitting.estimator import FAR, MOST_STARTS, stacked_bars
 from sdeprob.solvers.monte_carlo.splitting.event import RareEvent
 from sdeprob.solvers.monte_carlo.splitting.search import BARS_IF_NOT_MET, Measurement, Search
-from sdeprob.solvers.monte_carlo.splitting.tails import smoothed_cells, spliced
+from sdeprob.solvers.monte_carlo.steering.splicing import Tail, mean_and_error, with_tails
+from sdeprob.solvers.monte_carlo.tail_histogram import TailCells, TailHistogram, smoothed_cells, spliced
 
 _COMMON = 0.02  # a chance above which ordinary paths always serve
 _FARTHEST = 1e-4  # a chance below which they never do
@@ -24,22 +25,21 @@ _LEAST_REPLACED = 0.005  # of the ordinary paths' law, that the measured tail re
 _MOST_REPLACED = 0.9  # the same; between those limits it is four times the target's own share
 
 
-def needs_splitting(plain: PathEstimator, splitting: bool | None, budget: float) -> bool:
-    """Returns whether to find the task's target by splitting. `splitting` is the user's own choice.
+def is_rare_target(plain: PathEstimator, splitting: bool | None, budget: float) -> bool:
+    """Returns whether the task's target is too rare for ordinary paths. `splitting` is the user's own choice.
 
-    By default it does if the target is far out and ordinary paths would need over a third of the budget. A model whose
-    paths do not move at random never does, since the copies of a path could not part.
+    By default it is if the target is far out and ordinary paths would need over a third of the budget.
     """
     task = plain.task
     target = task.target
-    if not isinstance(target, Probability | Quantile | CVaR) or not task.problem.moves_at_random:
+    if not isinstance(target, Probability | Quantile | CVaR) or not task.problem.is_random:
         return False
     if splitting is not None:
         return splitting
     # A number of paths that the user gave is taken to ask for ordinary ones.
     if plain.fixed.paths:
         return False
-    # Ordinary paths cannot serve here, so splitting is chosen even where it will then refuse the task and say why.
+    # Ordinary paths cannot serve here, even if splitting will then refuse the task and say why.
     # `_share` is the chance beyond a quantile or a CVaR. That of a `Probability` takes a trial run to find.
     if target._share < _FARTHEST:
         return True
@@ -103,53 +103,44 @@ class FarTarget(NamedTuple):
             # The factor of 4 is a rule of thumb, which puts the quantile well inside the measured tail.
             replaced = max(_LEAST_REPLACED, min(4 * tail_chance, _MOST_REPLACED))
         law_of_outcome = law if is_upper else law.negated()
-        # Knots are the edges of the measured tail's bins (`tails.py`). The first is this outcome, unless the threshold
-        # is lower, in which case `Search` begins them at the threshold.
+        # Knots are the edges of the measured tail's bins (`tail_histogram.py`). The first is this outcome, unless the
+        # threshold is lower, in which case `Search` begins them at the threshold.
         first_knot = float(law_of_outcome.quantile(np.array([1 - replaced]))[0])
         event = RareEvent(sign=np.asarray(1.0 if is_upper else -1.0), threshold=np.asarray(threshold))
         return Search(task, scheme, event, first_knot, tail_chance)
 
     def solution(self, task: Task, ordinary: Solution, measurements: list[Measurement]) -> Solution:
         """Returns the ordinary paths' solution with the measured tails spliced on, and with the target's own bars."""
-        laws = []
+        tails = []
         bars = []
         for start, measurement in enumerate(measurements):
-            law, its_bars = self._law_and_bars(ordinary.law.map(itemgetter(start)), measurement)
-            laws.append(law.map(lambda array: array[None]))
+            its_tails, its_bars = self._tails_and_bars(ordinary.law.map(itemgetter(start)), measurement)
+            tails.append(its_tails)
             bars.append(its_bars)
-        law = concatenated(laws)
         target_bars = stacked_bars(bars)
-        shifts = _shifts_on_new_cells(ordinary, law)
-        return Solution(
-            law,
-            errors={SAMPLING: 0 * target_bars[SAMPLING]},  # `for_target` puts the target's bars in their place
-            bias=lambda: shifts,
-            sample=ordinary.sample,
-            by_draw=ordinary.by_draw,
-            parts=ordinary.parts,
-            unfinished=ordinary.unfinished,
-            target_errors=target_bars,
-        )
+        # `for_target` puts the target's bars in the place of these errors.
+        errors = {SAMPLING: 0 * target_bars[SAMPLING]}
+        return with_tails(ordinary, tails)._replace(errors=errors, target_errors=target_bars, details=None)
 
-    def _law_and_bars(
+    def _tails_and_bars(
         self, ordinary_law: QuantileFunction, measurement: Measurement
-    ) -> tuple[QuantileFunction, dict[ErrorSource, float]]:
-        """Returns the ordinary paths' law from one start with the measured tail in place of its own, and the bars."""
+    ) -> tuple[list[Tail], dict[ErrorSource, float]]:
+        """Returns the tail that was measured from one start, if any was, and the target's bars."""
         statistic = self.statistic
         search, sizes, tail, knots = measurement
         if tail is None or knots is None:
-            return ordinary_law, dict(BARS_IF_NOT_MET)
-        # Until the last line, laws are those of the outcome, whose upper tail is the one that was measured.
+            return [], dict(BARS_IF_NOT_MET)
+        # Here, laws are those of the outcome, whose upper tail is the one that was measured.
         is_upper = search.event.sign > 0
         body = ordinary_law if is_upper else ordinary_law.negated()
 
         # Only the cells below the knot with this index may be smoothed, so the target keeps its measured value.
-        def with_tail(target_knot: int) -> QuantileFunction:
-            return spliced(body, knots[0], *smoothed_cells(body, tail, knots, max(target_knot, 0)))
+        def cells_up_to(target_knot: int) -> TailCells:
+            return smoothed_cells(body, tail, knots, max(target_knot, 0))
 
         if isinstance(statistic, Probability):
             threshold = float(search.event.threshold)
-            law = with_tail((knots < threshold).sum())
+            cells = cells_up_to((knots < threshold).sum())
             chances, _ = tail.beyond(knots, threshold)
             bars = search.bars(sizes, tail, chances, chances)
         else:
@@ -157,7 +148,8 @@ class FarTarget(NamedTuple):
             # The target's knot is the last with a chance well above the target's, so smoothing stops short of it. These
             # chances run from the last knot to the first, which does not change the count.
             chances_above_knots = tail.masses[:, 0, ::-1].mean(0).cumsum()
-            law = with_tail((chances_above_knots > 1.5 * share).sum() - 1)
+            cells = cells_up_to((chances_above_knots > 1.5 * share).sum() - 1)
+            law = spliced(body, knots[0], *cells)
             quantile = float(law.quantile(np.array([1 - share]))[0])
             # The threshold lies just below the quantile, so that an atom there counts as part of the tail.
             chances, excess = tail.beyond(knots, np.nextafter(quantile, -np.inf))
@@ -167,7 +159,19 @@ class FarTarget(NamedTuple):
             else:
                 chance_bars = search.bars(sizes, tail, chances, chances)
                 bars = _quantile_bars(law, share, quantile, chances[:, 0].mean(), chance_bars)
-        return law if is_upper else law.negated(), bars
+        return [_with_bars(1 if is_upper else -1, cells, tail, knots)], bars
+
+
+def _with_bars(sign: int, cells: TailCells, histogram: TailHistogram, knots: np.ndarray) -> Tail:
+    """Returns the tail that has these cells, with the errors that the replicas show at each knot.
+
+    Where the cells were interpolated, their distance from what was measured counts as a bias.
+    """
+    above = histogram.masses[..., ::-1].cumsum(-1)[..., ::-1]  # the axes are `(replica, level, knot)`
+    measured, noise = mean_and_error(above[:, 0])
+    of_cells = np.r_[cells.masses[::-1].cumsum()[::-1], 0][np.searchsorted(cells.high, knots, "right")]
+    bias = np.abs(of_cells - measured) + np.abs(above[:, -1].mean(0) - measured)
+    return Tail(sign, knots[0], cells, of_cells, noise, bias)
 
 
 def _quantile_bars(
@@ -186,11 +190,3 @@ def _quantile_bars(
     move = np.abs(law.quantile(1 - shares) - quantile).max()
     # Each source gets the same part of the move as it has of the chance's bar.
     return {source: float(move * divide(bar / chance, relative_bar)) for source, bar in chance_bars.items()}
-
-
-def _shifts_on_new_cells(ordinary: Solution, law: QuantileFunction) -> Shifts:
-    """Returns the ordinary paths' biases on the cells of another law. Each takes those of the cell at its own level."""
-    middle_levels = law.edges[:, :-1] + law.mass / 2
-    by_start = zip(ordinary.law.edges, middle_levels, strict=True)
-    old_cells = np.array([np.searchsorted(edges[1:-1], levels) for edges, levels in by_start])
-    return {source: np.take_along_axis(shift, old_cells[:, None], -1) for source, shift in ordinary.shifts().items()}

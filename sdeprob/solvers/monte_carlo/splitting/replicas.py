@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
-from sdeprob._runtime.arrays import Array, ArrayLike
+from sdeprob._runtime.arrays import Array
 from sdeprob._runtime.threads import stop_if_abandoned
 from sdeprob.errors import SolverError
 from sdeprob.simulation.engine import Simulation
@@ -14,6 +14,7 @@ from sdeprob.simulation.scheme import Scheme
 from sdeprob.solvers.monte_carlo.planning import independent_key
 from sdeprob.solvers.monte_carlo.splitting.importance import StageTransitions
 from sdeprob.solvers.monte_carlo.splitting.stages import StageResult, Steering, WeightedPaths, run_stage, start_paths
+from sdeprob.solvers.monte_carlo.tail_histogram import WeightedOutcomes
 
 _NEGLIGIBLE_WEIGHT = 1e-6  # of the least chance that is explored: a path with less may become NaN, and is dropped
 _MOST_LOG_RATIO = 50  # of one stage's likelihood ratio in training, so that the targets stay finite
@@ -42,23 +43,10 @@ class StagePlan(NamedTuple):
 
 
 class Replica(NamedTuple):
-    """The weighted outcomes of one replica.
+    """What one replica found, and if it is a pilot run, what each of its stages did."""
 
-    Attributes:
-        outcomes: For each level, the finite outcomes of all the paths that ended or reached the last stage.
-        weights: For each level, their weights.
-        chance_by_stage: The chance of the event if the paths were cut after each stage.
-        transitions: What each stage did, if the replica is a pilot run.
-    """
-
-    outcomes: list[np.ndarray]
-    weights: list[np.ndarray]
-    chance_by_stage: Float[np.ndarray, " stage"]
+    found: WeightedOutcomes
     transitions: list[StageTransitions]
-
-    def chance_above(self, threshold: ArrayLike) -> float:
-        """Returns its estimate, from the fine paths, of the chance of an outcome above the threshold."""
-        return self.weights[0] @ (self.outcomes[0] > threshold)
 
 
 def run_replica(plan: StagePlan, steering: Steering, number: int, *, is_pilot: bool = False) -> Replica:
@@ -102,7 +90,7 @@ def run_replica(plan: StagePlan, steering: Steering, number: int, *, is_pilot: b
 
     all_outcomes = [np.concatenate(pieces) for pieces in outcomes_by_level]
     all_weights = [np.concatenate(pieces) for pieces in weights_by_level]
-    return Replica(all_outcomes, all_weights, chance_by_stage, transitions)
+    return Replica(WeightedOutcomes(all_outcomes, all_weights, chance_by_stage), transitions)
 
 
 def _refuse_nan(outcomes: Float[np.ndarray, " path"], weights: Float[np.ndarray, " path"], steering: Steering) -> None:

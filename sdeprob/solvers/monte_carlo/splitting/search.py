@@ -34,7 +34,7 @@ from sdeprob.solvers.monte_carlo.splitting.event import MOST_COMPONENTS, RareEve
 from sdeprob.solvers.monte_carlo.splitting.importance import ImportanceFunction, learn_importance
 from sdeprob.solvers.monte_carlo.splitting.replicas import Replica, StagePlan, run_replica
 from sdeprob.solvers.monte_carlo.splitting.stages import Steering, start_paths
-from sdeprob.solvers.monte_carlo.splitting.tails import TailHistogram, knots_of, upper_quantiles
+from sdeprob.solvers.monte_carlo.tail_histogram import TailHistogram, knots_of, upper_quantiles
 
 LEAST_CHANCE = 1e-13  # below which the chance of exceeding is lost in the rounding of 1
 
@@ -149,7 +149,7 @@ class Search:
     def explore(self, sizes: Sizes) -> tuple[float, float]:
         """Returns the chance that one round of exploring finds, and how much more may come after the cut."""
         pilots = self._explored(sizes, most_rounds=1)
-        chance_by_stage = np.array([pilot.chance_by_stage for pilot in pilots])
+        chance_by_stage = np.array([pilot.found.chance_by_stage for pilot in pilots])
         return self._chance(pilots), self._chance_after_the_cut(sizes, chance_by_stage)
 
     def measure(self, sizes: Sizes, report: OnProgress) -> Measurement:
@@ -169,7 +169,7 @@ class Search:
         new_histograms = []
         for replica in self._new_replicas(plan, steering, missing):
             report(1 / missing)
-            new_histograms.append(TailHistogram.of(replica, knots))
+            new_histograms.append(TailHistogram.of(replica.found, knots))
         histograms.extend(new_histograms)
         return Measurement(self, sizes, TailHistogram.joined(histograms), knots)
 
@@ -242,7 +242,7 @@ class Search:
             plan = self._plan(sizes)
             pilots += list(self._new_replicas(plan, self._pure_exploration(plan), _PILOTS, is_pilot=True))
             # A quantile can be estimated only once some path has a finite outcome.
-            if any(len(pilot.outcomes[0]) for pilot in pilots):
+            if any(len(pilot.found.outcomes[0]) for pilot in pilots):
                 self._update_threshold(pilots)
         return pilots
 
@@ -268,7 +268,9 @@ class Search:
         # Some exploring runs stay in the data, so that routes which the first function missed are not forgotten.
         steering = self._trained_steering(explored[-_PILOTS // 2 :] + steered, chance)
         threshold = float(self.event.threshold)
-        return steering, knots_of(explored + steered, min(self._first_knot, threshold), threshold)
+        return steering, knots_of(
+            [pilot.found for pilot in explored + steered], min(self._first_knot, threshold), threshold
+        )
 
     def _trained_steering(self, pilots: list[Replica], chance: float) -> Steering:
         """Returns steering by the importance function that these pilot runs give, for an event of about this chance."""
@@ -281,12 +283,12 @@ class Search:
     def _update_threshold(self, pilots: list[Replica]) -> None:
         """If a quantile is sought, moves the threshold to just below these runs' estimate, in case that is an atom."""
         if self._tail_chance:
-            quantile = upper_quantiles(pilots, np.array([self._tail_chance]))[0]
+            quantile = upper_quantiles([pilot.found for pilot in pilots], np.array([self._tail_chance]))[0]
             self.event = self.event._replace(threshold=np.asarray(np.nextafter(quantile, -np.inf)))
 
     def _chance(self, replicas: list[Replica]) -> float:
         """Returns the mean of these replicas' estimates of the event's chance."""
-        return float(np.mean([replica.chance_above(self.event.threshold) for replica in replicas]))
+        return float(np.mean([replica.found.chance_above(self.event.threshold) for replica in replicas]))
 
     def _chance_after_the_cut(self, sizes: Sizes, chance_by_stage: Float[np.ndarray, "replica stage"]) -> float:
         """Returns how much the chance may still change after the cut.
@@ -314,7 +316,7 @@ class Search:
         The importance function has then steered the paths away from a route that exploring had found.
         """
         pilot_chances = [
-            pilot.chance_above(self.event.threshold)
+            pilot.found.chance_above(self.event.threshold)
             for sizes, pilots in self._exploring_pilots.items()
             if sizes.until == until
             for pilot in pilots

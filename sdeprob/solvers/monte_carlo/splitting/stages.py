@@ -100,7 +100,7 @@ def _start_one_path(problem: FullProblem, shared: Any, start: Array, number: Arr
     """Returns one path at the start. This is a `PathFunction`."""
     other_fields, event = shared
     simulation = Simulation(problem, *other_fields)
-    state = start_path(simulation, simulation.noise.origin(problem, start, number, loops))
+    state = start_path(simulation, simulation.noise.origin(problem, start, number))
     return WeightedPaths(state, *_features_and_outcome(problem, event, 0.0, state))
 
 
@@ -270,7 +270,7 @@ class _AdvanceCopy(NamedTuple):
         share_at_middle = (first_pair + last_pair) / 2 / grid.pairs
         tilt = _tilt(problem, steering, share_at_middle, duration, deciding, strength)
         # The copy draws all its randomness anew, except for its start and its parameters.
-        fresh = simulation.noise.origin(problem, deciding.origin.start, first_number + index, loops)
+        fresh = simulation.noise.origin(problem, deciding.origin.start, first_number + index)
         tilted = fresh._replace(start=deciding.origin.start, params=deciding.origin.params, tilt=tilt)
 
         def observe_at_end(problem: FullProblem, state: PathState) -> tuple[Array, Array]:

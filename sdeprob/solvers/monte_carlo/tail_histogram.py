@@ -11,16 +11,33 @@ from jaxtyping import Float
 from scipy.interpolate import PchipInterpolator
 from scipy.special import ndtr, ndtri
 
-from sdeprob._runtime.arrays import divide
+from sdeprob._runtime.arrays import ArrayLike, divide
 from sdeprob.laws.empirical import graded_levels
 from sdeprob.laws.quantiles import QuantileFunction
-from sdeprob.solvers.monte_carlo.splitting.replicas import Replica
 
 _KNOTS_IN_A_DECADE = 24  # of the chance
 _DECADES = 15
 _GRADED_CELLS = 64  # whose levels give further knots, so that the lowest outcomes are resolved too
 _NOISY = 0.08  # a relative standard error of a chance, above which it is interpolated instead
 _INTERPOLATED_CELLS = 96  # that replace the noisy part of a tail
+
+
+class WeightedOutcomes(NamedTuple):
+    """The weighted outcomes of one replica, which is one independent estimate of a tail.
+
+    Attributes:
+        outcomes: For each level, the finite outcomes. Level 0 has the fine paths, and level 1 any coarse ones.
+        weights: For each level, their weights.
+        chance_by_stage: Under splitting, the chance of the event if the paths were cut after each stage.
+    """
+
+    outcomes: list[np.ndarray]
+    weights: list[np.ndarray]
+    chance_by_stage: Float[np.ndarray, " stage"]
+
+    def chance_above(self, threshold: ArrayLike) -> float:
+        """Returns its estimate, from the fine paths, of the chance of an outcome above the threshold."""
+        return self.weights[0] @ (self.outcomes[0] > threshold)
 
 
 class TailCells(NamedTuple):
@@ -39,7 +56,7 @@ class TailHistogram(NamedTuple):
         sums: The weighted sum of the outcomes' excess over their bin's knot.
         least: The least outcome of a fine path in each bin, which is +∞ if it has none.
         most: The greatest such outcome, or -∞.
-        chance_by_stage: As in `Replica`.
+        chance_by_stage: As in `WeightedOutcomes`.
     """
 
     masses: Float[np.ndarray, "replica level bin"]
@@ -49,7 +66,7 @@ class TailHistogram(NamedTuple):
     chance_by_stage: Float[np.ndarray, "replica stage"]
 
     @classmethod
-    def of(cls, replica: Replica, knots: Float[np.ndarray, " bin"]) -> "TailHistogram":
+    def of(cls, replica: WeightedOutcomes, knots: Float[np.ndarray, " bin"]) -> "TailHistogram":
         """Returns the histogram of one replica. Outcomes up to the first knot are left out."""
         shape = (1, len(replica.outcomes), len(knots))
         masses = np.zeros(shape)
@@ -170,7 +187,7 @@ def _score_interpolant(
     return PchipInterpolator(places, ndtri(np.clip(chances_at_places[distinct], 1e-300, 1 - 1e-9)))
 
 
-def upper_quantiles(replicas: Sequence[Replica], chances: Float[np.ndarray, " n"]) -> Float[np.ndarray, " n"]:
+def upper_quantiles(replicas: Sequence[WeightedOutcomes], chances: Float[np.ndarray, " n"]) -> Float[np.ndarray, " n"]:
     """Returns the outcomes that the fine paths pass with these chances, or the most extreme that they reached."""
     outcomes = np.concatenate([replica.outcomes[0] for replica in replicas])
     weights = np.concatenate([replica.weights[0] for replica in replicas])
@@ -180,7 +197,7 @@ def upper_quantiles(replicas: Sequence[Replica], chances: Float[np.ndarray, " n"
     return outcomes[from_the_top][ranks]
 
 
-def knots_of(replicas: Sequence[Replica], first: float, threshold: float) -> Float[np.ndarray, " bin"]:
+def knots_of(replicas: Sequence[WeightedOutcomes], first: float, threshold: float) -> Float[np.ndarray, " bin"]:
     """Returns knots from `first` on, evenly spaced in the log of the chance, with the threshold among them."""
     tail_chance = np.mean([replica.chance_above(first) for replica in replicas])
     by_decades = np.logspace(0, -_DECADES, _KNOTS_IN_A_DECADE * _DECADES + 1)

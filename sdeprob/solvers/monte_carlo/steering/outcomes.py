@@ -1,0 +1,365 @@
+"""The rare outcomes of one task: whether they matter, the tails that they give, and the error that is left."""
+
+import copy
+import dataclasses
+import math
+from functools import partial
+from operator import itemgetter
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Bool, Float
+
+from sdeprob._runtime.arrays import divide
+from sdeprob._runtime.caching import kept_with_first
+from sdeprob.accuracy.sizes import Sizes
+from sdeprob.accuracy.solution import ErrorSource, Task
+from sdeprob.laws.quantiles import QuantileFunction
+from sdeprob.laws.statistics import CVaR, Mean
+from sdeprob.problem.problem import FullProblem
+from sdeprob.simulation.scheme import Scheme
+from sdeprob.solvers.monte_carlo.planning import independent_key
+from sdeprob.solvers.monte_carlo.steering.paths import PathEnds, SteeredPaths, new_numbers
+from sdeprob.solvers.monte_carlo.steering.routes import RouteSearch
+from sdeprob.solvers.monte_carlo.steering.sampler import Accuracy, TailSampler, WeightedPaths
+from sdeprob.solvers.monte_carlo.steering.splicing import Tail, bars_of, law_with, measured_tail
+
+TAIL_SHARE = 0.02  # of the law on each side, beyond which an outcome may be rare
+SIGNS = (-1, 1)  # of the lower tail and the upper one
+
+_ANY_KEY = np.zeros(2, np.uint32)  # the paths' own numbers give them fresh randomness
+_STEERING_STREAM = 2**20  # of the task's key
+_LEAST_SEARCH_SECONDS = 3.0  # nominal, however small the budget
+_SEARCH_SHARE = 0.3  # of the budget
+_SAMPLING_SHARE = 0.6  # of the budget
+
+# Ordinary paths serve while these errors of theirs stay within these shares of what is allowed.
+_MOST_TAIL_NOISE = 0.6
+_MOST_UNSEEN = 0.1
+_SURE = 0.8  # of those shares, within which a mixture need not be fitted to make sure
+_RAY_MARGIN = 5  # by which one ray may understate what is unseen, since it shows only one of several routes
+_NOISE_OF_A_LAW = 1.5  # the sampling error of a typical law, in spreads, times the root of the paths
+_LOOSE_TOL = 0.05  # for the law, when only a quantile or a probability must be accurate
+_TAILS_SHARE = 0.5  # of what is allowed, for the error of the measured tails
+TYPICAL_ERRORS = 2  # standard errors of the tails, that count in the error of the whole law
+
+_FIRST_STARTS = 8  # that are searched before it is known whether any must be
+_MOST_RANKED_STARTS = 2048
+_RANKING_PATHS = 32
+_SUSPECT_DISTANCES = (2, 9)  # of a side from a start, in the deviations of its margin
+_UNSETTLED_SHARE = 0.02  # of the rare outcomes, that may still come after the earlier cut
+_LATE_SHARE = 0.1  # of the paths that reach a side: if fewer have done so by the early cut, it is a late one
+
+
+class BeyondTheBody(NamedTuple):
+    """This `Goal` is the part of the return that lies beyond two of its quantiles."""
+
+    low: float
+    high: float
+    ladder_share: float = 0.1
+
+    @classmethod
+    def of(cls, returns: Float[np.ndarray, " path"]) -> "BeyondTheBody":
+        """Returns the goal for a law that has given these returns, of which some must be finite."""
+        return cls(*np.quantile(returns[np.isfinite(returns)], [TAIL_SHARE, 1 - TAIL_SHARE], method="nearest"))
+
+    def excesses(self, ends: PathEnds) -> Float[np.ndarray, "2 path"]:
+        """Returns how far each path's return lies in the lower tail, and in the upper one."""
+        values = np.where(np.isfinite(ends.value), ends.value, self.low)
+        return np.maximum([self.low - values, values - self.high], 0)
+
+    def effects(self, ends: PathEnds) -> Float[np.ndarray, " path"]:
+        return self.excesses(ends).sum(0)
+
+    def stages(self, ends: PathEnds, weights: Float[np.ndarray, " path"]) -> tuple[np.ndarray, bool]:
+        return self.effects(ends), True
+
+
+class Findings(NamedTuple):
+    """What was found from one start.
+
+    Attributes:
+        tails: The measured tails. Ordinary paths serve for any other.
+        unseen: For each side that has no such tail, the part of the mean that ordinary paths are too few to meet.
+        place: The branch that most of it comes by, in the user's terms.
+        doubt: Why something that matters may still be missing, if there is a reason.
+        starts_late: Whether a common side that matters is first reached after the usual cut.
+    """
+
+    tails: tuple[Tail, ...] = ()
+    unseen: Float[np.ndarray, " 2"] = np.zeros(2)
+    place: str = ""
+    doubt: str | None = None
+    starts_late: bool = False
+
+    @property
+    def matters(self) -> bool:
+        """Whether a method that knows only ordinary paths would be wrong."""
+        return bool(self.tails) or self.doubt is not None
+
+    @property
+    def cause(self) -> str:
+        """The beginning of a warning."""
+        return f"An outcome that ordinary paths hardly meet matters, through {self.place}."
+
+
+def error_source(findings: list[Findings]) -> ErrorSource:
+    """Returns the source of the measured tails' error, whose advice points to the user's own line."""
+    first = next(found for found in findings if found.matters)
+    return ErrorSource("rare outcomes", "", f"{first.cause} Raise budget or tol.", is_of_tails=True)
+
+
+def doubt_source(findings: list[Findings]) -> ErrorSource:
+    """Returns the source of an error that could not be measured."""
+    first = next(found for found in findings if found.doubt)
+    ask = "Ask for its chance with target=sp.Probability(...), or for a quantile, which it does not move."
+    return ErrorSource("unresolved outcomes", "", f"{first.cause} {first.doubt} {ask}")
+
+
+@dataclasses.dataclass(eq=False)
+class RareOutcomes:
+    """The searches and the steered paths of one task, which it keeps for all the runs of a solver.
+
+    Attributes:
+        sizes: Those of a stable run of ordinary paths, whose cut is late enough for any reward.
+        seconds: The nominal time that has been spent.
+    """
+
+    task: Task
+    scheme: Scheme
+    sizes: Sizes
+    budget: float
+
+    def __post_init__(self) -> None:
+        self._paths = SteeredPaths.of(self.task._replace(key=_ANY_KEY), self.sizes, self.scheme)
+        self._samplers: dict[int, TailSampler] = {}
+        self._searches: dict[int, RouteSearch] = {}
+        self._findings: dict[int, Findings] = {}
+        self._is_cut_early = False
+
+    @property
+    def seconds(self) -> float:
+        searching = sum(search.paths.seconds for search in self._searches.values())
+        return searching + sum(sampler.seconds for sampler in self._samplers.values())
+
+    def search(self, start: int, threshold: tuple[float, int] | None = None) -> RouteSearch:
+        """Returns the search from the start with this index. A model that is evaluated again is searched once."""
+        task = self.task
+        most_seconds = max(_SEARCH_SHARE * self.budget, _LEAST_SEARCH_SECONDS)
+        arguments = (np.asarray(task.starts[start]), self._paths.sizes, self.scheme, most_seconds, threshold)
+        search = copy.copy(_search(task.problem, *arguments))
+        # Further routes are added to the copy, so that a later call begins from the same ones.
+        search.detach()
+        self._searches[start] = search
+        return search
+
+    def rng(self, start: int) -> np.random.Generator:
+        return np.random.default_rng(independent_key(self.task.key, _STEERING_STREAM + start))
+
+    def sampler(self, start: int) -> TailSampler:
+        """Returns a sampler of the return's two tails from this start, which has yet to be fitted."""
+        search = self._searches.get(start) or self.search(start)
+        self._samplers[start] = TailSampler(search, BeyondTheBody.of(search.pilot.value), self.rng(start))
+        return self._samplers[start]
+
+    def findings(
+        self, law: QuantileFunction, paths: int, is_suspect: Bool[np.ndarray, " start"], until: float | None
+    ) -> list[Findings]:
+        """Returns what is found from each start, whose law from so many ordinary paths, cut at `until`, is given.
+
+        Of many starts a few are searched first. If anything matters there, the others are too, while the budget lasts.
+        """
+        self._is_cut_early = until is not None and until < self.sizes.until and not self.task.problem.is_open_ended
+        suspects = np.flatnonzero(is_suspect)
+        first = self._first_starts(suspects)
+        for start in first:
+            self._find(start, law.map(itemgetter(start)), paths, len(suspects))
+        any_matters = next((self._findings[start] for start in first if self._findings[start].matters), None)
+        if any_matters is None:
+            # What the searched starts leave unseen, as a share of their spread, stands for the others too.
+            spreads = np.asarray(law.spread())
+            unseen = np.max([divide(self._findings[start].unseen, spreads[start]) for start in first], 0)
+            is_late = any(self._findings[start].starts_late for start in first)
+            others = {start: Findings(unseen=unseen * spreads[start], starts_late=is_late) for start in suspects}
+            return [(others | self._findings).get(start, Findings()) for start in range(len(is_suspect))]
+
+        doubt = "There are too many starts to search them all within the budget: give fewer at a time, or raise budget."
+        for start in suspects:
+            if self.seconds < self.budget:
+                self._find(start, law.map(itemgetter(start)), paths, len(suspects))
+        unsearched = Findings(place=any_matters.place, doubt=doubt)
+        return [self._findings.get(start, unsearched if flag else Findings()) for start, flag in enumerate(is_suspect)]
+
+    def _first_starts(self, suspects: np.ndarray) -> list[int]:
+        """Returns a few of the starts: some at even intervals, and some from which a side is rare but within reach."""
+        if len(suspects) <= _FIRST_STARTS:
+            return suspects.tolist()
+        ranked = _evenly(suspects, _MOST_RANKED_STARTS * 16 // max(self._paths.size, 16))
+        rng = np.random.default_rng(0)
+        count = len(ranked) * _RANKING_PATHS
+        normals = rng.standard_normal((count, self._paths.size))
+        ends = self._paths.ends(
+            np.asarray(self.task.starts)[ranked], normals, new_numbers(rng, count), with_margins=True
+        )
+        assert ends.margins is not None
+        margins = ends.margins.reshape(-1, len(ranked), _RANKING_PATHS)
+        with np.errstate(all="ignore"):
+            distances = -margins.mean(-1) / margins.std(-1)
+        is_within_reach = ((distances > _SUSPECT_DISTANCES[0]) & (distances < _SUSPECT_DISTANCES[1])).any(0)
+        nearest_first = np.argsort(
+            np.where(distances > _SUSPECT_DISTANCES[0], distances, np.inf).min(0, initial=np.inf)
+        )
+        within_reach = ranked[nearest_first[is_within_reach[nearest_first]]]
+        return np.union1d(_evenly(suspects, 2), _evenly(within_reach, _FIRST_STARTS - 2)).tolist()
+
+    def _find(self, start: int, law: QuantileFunction, paths: int, starts: int) -> None:
+        """Searches from one start, and measures the tails that matter. It does so once."""
+        earlier = self._findings.get(start)
+        if earlier is not None and not earlier.starts_late:
+            return
+        search = self._searches.get(start) or self.search(start)
+        values = search.pilot.value[np.isfinite(search.pilot.value)]
+        if not len(values):
+            self._findings[start] = Findings()
+            return
+        if self._is_cut_early and _starts_late(search):
+            self._findings[start] = Findings(starts_late=True)
+            return
+        goal = BeyondTheBody.of(values)
+        # The spread of the pilot's body is used, since one rare path among the ordinary ones would swell theirs.
+        spread = np.abs(values.clip(goal.low, goal.high) - np.median(values)).mean()
+        judge = partial(self._misses, goal, float(np.median(values)), float(spread), paths)
+
+        by_route = np.array([judge(route.ends, route.weights) for route in search.routes]).reshape(-1, 3, 2)
+        noise, largest_share, _ = by_route.max(0, initial=0)
+        _, unseen_share, unseen = by_route.sum(0)
+        unseen_share = np.maximum(unseen_share, _RAY_MARGIN * largest_share)
+        if noise.max() < _MOST_TAIL_NOISE / 2 and unseen_share.max() < _MOST_UNSEEN:
+            doubt = "The search for it did not end within the budget." if search.unfinished else None
+            self._findings[start] = Findings(unseen=unseen, place=next(iter(search.unfinished), ""), doubt=doubt)
+            return
+
+        sampler = self.sampler(start)
+        is_plain = noise.max() > _MOST_TAIL_NOISE or largest_share.max() > _MOST_UNSEEN
+        if not is_plain:
+            # Routes that overlap count one outcome many times, which the weights of their mixture do not.
+            first = sampler.first_paths()
+            noise, unseen_share, unseen = judge(first.fine, first.weights / len(first.weights))
+            if noise.max() < _SURE * _MOST_TAIL_NOISE and unseen_share.max() < _SURE * _MOST_UNSEEN:
+                self._findings[start] = Findings(unseen=unseen)
+                return
+
+        first = sampler.fit().first_paths()
+        noise, unseen_share, unseen = judge(first.fine, first.weights / len(first.weights))
+        matters = (noise > _MOST_TAIL_NOISE) | (unseen_share > _MOST_UNSEEN)
+        # A window that is too narrow for any of these paths was seen by the search alone.
+        is_lost = by_route[:, 1].max() > max(_MOST_UNSEEN, 10 * unseen_share.max(), 10 * noise.max())
+        found = Findings(unseen=unseen * ~matters, place=sampler.place)
+        if matters.any() and self._is_unsettled(goal, first):
+            found = found._replace(doubt="It goes on growing with time, so the mean may be infinite.")
+        elif matters.any():
+            signs = [sign for sign, flag in zip(SIGNS, matters, strict=True) if flag]
+            budget = _SAMPLING_SHARE * self.budget / min(starts, _FIRST_STARTS)
+            accuracy = sampler.measure(partial(self._accuracy, law, paths, signs), budget)
+            found = found._replace(tails=accuracy.value, doubt=sampler.doubt)  # type: ignore[arg-type]
+        elif is_lost:
+            found = found._replace(doubt=sampler.doubt or "The search met it, and the steered paths did not.")
+        self._findings[start] = found
+
+    def _is_unsettled(self, goal: BeyondTheBody, paths: WeightedPaths) -> bool:
+        """Returns whether the rare returns still change when the discount should have left nothing of them."""
+        if self.task.problem.is_open_ended:  # the measured tails then have an error for the cut
+            return False
+        effects = goal.effects(paths.fine)
+        changes = np.abs(effects - goal.effects(paths.fine._replace(value=paths.fine.early_value)))
+        return bool(paths.weights @ changes > _UNSETTLED_SHARE * (paths.weights @ effects))
+
+    def _allowed(self, mean: float, scale: float) -> float:
+        """Returns the error of the mean that the task's tolerance allows, for a law with this mean and this scale."""
+        task = self.task
+        if task.target is None:
+            return task.tol * scale
+        if not isinstance(task.target, Mean | CVaR):
+            return _LOOSE_TOL * scale
+        # A bar has three standard errors, where the error of a law has two.
+        of_the_target = task.tol * scale if task.bound is None else 2 / 3 * float(task.bound.allowed(mean, 0.0))
+        return min(of_the_target * task.target._share, _LOOSE_TOL * scale)
+
+    def _misses(
+        self, goal: BeyondTheBody, median: float, spread: float, paths: int, ends: PathEnds, weights: np.ndarray
+    ) -> Float[np.ndarray, "3 2"]:
+        """Returns what ordinary paths would get wrong of each tail, as these weighted paths show it.
+
+        Where the chance `S` of exceeding is above one over their number `N`, they err by `√(S / N)`, and beyond that
+        they miss all of it. The rows are the integrals of those two as shares of what is allowed, and then the second
+        in the return's units.
+        """
+        excesses = goal.excesses(ends)
+        lower, upper = excesses @ weights
+        scale = spread + lower + upper or abs(median)
+        allowed = self._allowed(median - lower + upper, scale)
+        # The ordinary paths will be about as many as the body alone needs.
+        paths = max(paths, min(float(divide(_NOISE_OF_A_LAW * spread, allowed)) ** 2, 2**26))
+        order = np.argsort(-excesses)
+        widths = -np.diff(np.take_along_axis(excesses, order, -1), append=0)
+        chances = weights[order].cumsum(-1)
+        is_unseen = chances * paths < 1
+        noise = (widths * np.sqrt(chances / paths) * ~is_unseen).sum(-1)
+        unseen = (widths * chances * is_unseen).sum(-1)
+        return np.array([divide(noise, allowed, 1e9 * noise), divide(unseen, allowed, np.sign(unseen)), unseen])
+
+    def _accuracy(
+        self, body: QuantileFunction, ordinary_paths: int, signs: list[int], paths: WeightedPaths
+    ) -> Accuracy:
+        """Returns the tails that these paths give, and their errors."""
+        measured = (tail_of_returns(self.task.problem, paths, body, sign, ordinary_paths) for sign in signs)
+        tails = tuple(tail for tail in measured if tail is not None)
+        law = law_with(body, tails)
+        allowed = _TAILS_SHARE * self._allowed(float(law.mean()), float(law.scale()))
+        noise = bars_of(law, tails, noise=TYPICAL_ERRORS, bias=0).distance(law)
+        bias = bars_of(law, tails, noise=0).distance(law)
+        return Accuracy(float(divide(noise, allowed)), float(divide(bias, allowed)), tails)
+
+
+def tail_of_returns(
+    problem: FullProblem,
+    paths: WeightedPaths,
+    body: QuantileFunction,
+    sign: int,
+    ordinary_paths: int,
+    threshold: float | None = None,
+) -> Tail | None:
+    """Returns the tail of the return that these paths give on one side of the single law `body`."""
+    outcomes = [sign * values for values in (paths.fine.value, paths.coarse.value, paths.fine.early_value)]
+    of_outcome = body if sign > 0 else body.negated()
+    first = float(of_outcome.quantile(np.array([1 - TAIL_SHARE]))[0])
+    first = first if threshold is None else min(first, threshold)
+    return measured_tail(problem, paths, outcomes, sign, first, ordinary_paths, threshold)
+
+
+@kept_with_first
+def _search(
+    problem: FullProblem,
+    start: np.ndarray,
+    sizes: Sizes,
+    scheme: Scheme,
+    most_seconds: float,
+    threshold: tuple[float, int] | None,
+) -> RouteSearch:
+    task = Task(problem, start[None], math.inf, _ANY_KEY)
+    return RouteSearch(SteeredPaths.of(task, sizes, scheme), start, most_seconds, threshold)
+
+
+def _starts_late(search: RouteSearch) -> bool:
+    """Returns whether many paths reach some side, and nearly all of them only after the early cut."""
+    pilot = search.pilot
+    assert pilot.margins is not None and pilot.early_margins is not None
+    early_hits = (pilot.early_margins > 0).sum(-1)
+    hits = (pilot.margins[: len(early_hits)] > 0).sum(-1)
+    return bool((early_hits + 1 < _LATE_SHARE * hits).any())
+
+
+def _evenly(indices: np.ndarray, count: int) -> np.ndarray:
+    """Returns at most so many of the indices, at even intervals from the first to the last."""
+    places = np.linspace(0, len(indices) - 1, min(count, len(indices)))
+    return indices[np.unique(places.round().astype(int))]

@@ -1,0 +1,230 @@
+"""Outcomes that no ordinary path meets: default calls find them, and put them in the law or say that they could not."""
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.scipy.stats import norm
+from numpyro.distributions import Categorical, LogNormal, MixtureSameFamily, Normal
+from scipy import integrate, stats
+
+import sdeprob as sp
+from sdeprob.solvers.monte_carlo.steering.paths import SteeredPaths
+from tests.exact.hidden import FAMILIES, random_model
+from tests.sweeps import swept
+
+BROWNIAN = {"x0": 0.0, "diffusion": 1.0, "horizon": 1.0}
+END = {**BROWNIAN, "terminal_reward": lambda x: x}
+COUNTED = {**END, "x0": {"x": 0.0, "n": 0.0}, "diffusion": {"x": 1.0}}
+FAR_DIGITAL = {**BROWNIAN, "terminal_reward": lambda x: x + 1e6 * (x > 5)}
+
+
+def tranche(z):
+    return 1e6 * jnp.maximum(norm.cdf((0.45 * z - 2.326) / 0.893) - 0.3, 0)
+
+
+def mean_of_the_tranche():
+    def weighted(z):
+        return 1e6 * (stats.norm.cdf((0.45 * z - 2.326) / 0.893) - 0.3) * stats.norm.pdf(z)
+
+    return integrate.quad(weighted, (0.893 * stats.norm.ppf(0.3) + 2.326) / 0.45, np.inf)[0]
+
+
+def mixture(x):
+    return MixtureSameFamily(Categorical(np.array([0.5, 1e-6, 0.5 - 1e-6])), Normal(jnp.array([x, -1e6, x])))
+
+
+DEDUCTIBLE = sp.Jumps(1.0, LogNormal(), on="n", reward=lambda size: -1e4 * jnp.maximum(size - 100, 0))
+
+# Each has the model's arguments and its mean.
+HIDDEN = {
+    "a senior tranche": (
+        {"x0": 0.0, "horizon": 1.0, "params": {"z": Normal()}, "terminal_reward": tranche},
+        mean_of_the_tranche(),
+    ),
+    "a large deductible": (
+        {**COUNTED, "jumps": [DEDUCTIBLE]},
+        -1e4 * (np.exp(0.5) * stats.norm.sf(np.log(100) - 1) - 100 * stats.norm.sf(np.log(100))),
+    ),
+    "a basket's crash": (
+        {**BROWNIAN, "x0": np.zeros(30), "correlation": 0.3}
+        | {"terminal_reward": lambda x: x.mean() - 1e5 * (x.mean() < -2.5)},
+        -1e5 * stats.norm.cdf(-2.5 / np.sqrt(0.3 + 0.7 / 30)),
+    ),
+    "a second default": (
+        {**COUNTED, "terminal_reward": lambda x, n: x - 1e5 * (n >= 2), "jumps": [sp.Jumps(0.002, 1.0, on="n")]},
+        -1e5 * stats.poisson.sf(1, 0.002),
+    ),
+    "a mixture from a function": ({**BROWNIAN, "terminal_reward": mixture}, -1.0),
+    "a narrow window": (
+        {**BROWNIAN, "terminal_reward": lambda x: ((x > 0.3) & (x < 0.300001)) / (1e-6 * stats.norm.pdf(0.3))},
+        1.0,
+    ),
+    # The age passes 12 at a time whose discount factor has the mean exp(-12 (√(1 + 2 β σ²) - 1) / σ²).
+    "a late reward": (
+        {
+            "x0": {"x": 1.0, "age": 0.0},
+            "drift": lambda x: {"x": -x, "age": 1.0},
+            "diffusion": {"x": 0.5, "age": 0.01},
+            "reward": lambda x, age: x + 1e3 * (age > 12),
+            "discount_rate": 0.5,
+        },
+        2 / 3 + 2e3 * np.exp(-12 * (np.sqrt(1 + 1e-4) - 1) / 1e-4) / np.sqrt(1 + 1e-4),
+    ),
+}
+
+
+def assert_right(returns, mean):
+    value, bar = np.ravel(returns.summary().to_numpy())[:2]
+    assert returns.converged
+    assert abs(value - mean) <= bar < 0.06 * max(abs(mean), 1)
+
+
+@pytest.mark.parametrize("name", swept(HIDDEN, quick=["a senior tranche", "a basket's crash", "a second default"]))
+def test_a_default_call_has_the_outcome_in_its_law(name):
+    arguments, mean = HIDDEN[name]
+    assert_right(sp.Model(**arguments).evaluate_returns(), mean)
+
+
+@pytest.mark.verify
+@pytest.mark.parametrize("number", range(len(FAMILIES)))
+def test_a_model_drawn_at_random_is_right(number):
+    model, mean, _ = random_model(number)
+    returns = model.evaluate_returns(tol=0.04)
+    value, bar = returns.summary().loc["mean"]
+    assert abs(value - mean) <= bar
+
+
+def test_the_whole_law_is_right_and_its_error_falls_with_tol():
+    """The body must give up just the mass that the tail takes, which the mean alone would hardly show."""
+    model = sp.Model(**FAR_DIGITAL)
+    for tol in (0.04, 0.01):
+        returns = model.evaluate_returns(solver=sp.MonteCarlo(), tol=tol)
+        levels = (np.arange(10**5) + 0.5) / 10**5
+        of_the_body = np.abs(returns.quantile(levels) - stats.norm.ppf(levels)).mean()
+        of_the_tail = 1e6 * abs(returns.sf(100.0) - stats.norm.sf(5))
+        assert (of_the_body + of_the_tail) / (0.8 + 0.29) < 1.5 * returns.error <= 1.5 * tol
+
+
+@pytest.mark.verify
+def test_bars_cover_over_seeds():
+    """Each bar has three standard errors, so two misses of twenty have a chance of about 0.001."""
+    model = sp.Model(**FAR_DIGITAL)
+    runs = [model.evaluate_returns(solver=sp.MonteCarlo(), tol=0.04, seed=seed) for seed in range(20)]
+    values, bars = np.transpose([run.summary().loc["mean"] for run in runs])
+    errors = values - 1e6 * stats.norm.sf(5)
+    assert (abs(errors) <= bars).sum() >= 19
+    assert abs(errors.mean()) < 3 * errors.std() / len(runs) ** 0.5
+
+
+def test_a_model_whose_branches_are_common_is_not_searched(monkeypatch):
+    monkeypatch.setattr(SteeredPaths, "run", lambda *_: pytest.fail("it steered paths"))
+    for terminal_reward in (lambda x: x**2, lambda x: jnp.maximum(x - 1, 0)):
+        model = sp.Model(**BROWNIAN, terminal_reward=terminal_reward)
+        assert model.evaluate_returns(solver=sp.MonteCarlo(), tol=0.03).converged
+
+
+def test_an_idle_clip_changes_nothing():
+    plain, clipped = (
+        sp.Model(**BROWNIAN, reward=reward).evaluate_returns(solver=sp.MonteCarlo(paths=8192, steps=32), tol=0.03)
+        for reward in (lambda x: x, lambda x: jnp.clip(x, -5.5, 5.5))
+    )
+    assert clipped.converged
+    assert sp.distance(clipped, plain) < 1e-9
+
+
+def test_a_warning_points_to_the_users_line():
+    with pytest.warns(sp.AccuracyWarning, match=r"terminal_reward, in test_steering.py:\d+"):
+        returns = sp.Model(**FAR_DIGITAL).evaluate_returns(solver=sp.MonteCarlo(), tol=1e-4, budget=0.3)
+    assert not returns.converged
+
+
+@pytest.mark.verify
+def test_another_solver_is_checked():
+    window = sp.Model(**HIDDEN["a narrow window"][0] | {"reward": lambda x: x})
+    with pytest.warns(sp.AccuracyWarning):
+        assert not window.evaluate_returns(solver=sp.HJB(), tol=0.03).converged
+
+
+@pytest.mark.verify
+def test_future_values_have_the_outcome():
+    model = sp.Model(**END, jumps=[sp.Jumps(1e-5, size=-2e4)])
+    assert_right(model.value_at([0.9]), -0.2)
+
+
+@pytest.mark.verify
+def test_nested_future_values_say_that_they_lack_it():
+    with pytest.warns(sp.AccuracyWarning, match="leaves out an outcome"):
+        assert not sp.Model(**HIDDEN["a basket's crash"][0]).value_at([0.9], tol=0.1).converged.any()
+
+
+@pytest.mark.verify
+def test_parts_have_an_outcome_that_the_total_lacks():
+    claims = sp.Jumps(1e-5, reward={"gross": -1e5, "recovered": 1e5})
+    returns = sp.Model(**BROWNIAN, jumps=[claims]).evaluate_returns()
+    assert_right(returns.parts["gross"], -1.0)
+    with pytest.warns(sp.AccuracyWarning, match="rare outcome of the part 'gross'"):
+        table = returns.covariance()
+    bars = table.attrs["error"]
+    assert abs(table.gross.gross - 1e5) <= bars["gross"]["gross"] < 5e3
+    assert abs(table.gross.recovered + 1e5) <= bars["gross"]["recovered"]
+
+
+@pytest.mark.verify
+def test_a_sensitivity_allows_for_the_outcome():
+    arguments, _ = HIDDEN["a basket's crash"]
+    model = sp.Model(
+        **arguments | {"terminal_reward": lambda x, k: k * x.mean() ** 2 - 1e5 * (x.mean() < -2.5 * k)},
+        params={"k": 1.0},
+    )
+    deviation = np.sqrt(0.3 + 0.7 / 30)
+    exact = deviation**2 + 1e5 * 2.5 / deviation * stats.norm.pdf(2.5 / deviation)
+    with pytest.warns(sp.AccuracyWarning):
+        table = model.sensitivities("k", budget=2)
+    assert abs(table.value["k"] - exact) <= table.error["k"]
+
+
+@pytest.mark.parametrize("solver", [None, sp.MonteCarlo()])
+def test_a_quantile_beside_an_atom_covers_the_doubt_in_its_mass(solver):
+    """The atom at -3 has a mass of 0.04998, so the quantile is 7."""
+    model = sp.Model(**BROWNIAN | {"x0": 1.645}, terminal_reward=lambda x: jnp.where(x > 0, 7.0, -3.0))
+    options = {"solver": solver, "target": sp.Quantile(0.05), "atol": 0.1}
+    if solver is None:
+        returns = model.evaluate_returns(**options)
+    else:
+        with pytest.warns(sp.AccuracyWarning):
+            returns = model.evaluate_returns(**options, budget=0.2)
+    assert abs(returns.quantile(0.05) - 7) <= returns.error
+
+
+@pytest.mark.verify
+def test_a_far_target_in_many_dimensions_and_the_tail_on_the_way():
+    deviation = np.sqrt(50 * (2 + 2 * np.expm1(-2) - np.expm1(-4) / 2))
+    model = sp.Model(x0=np.zeros(50), drift=lambda x: -x, diffusion=1.0, reward=lambda x: x.sum(), horizon=2.0)
+    level = deviation * stats.norm.isf(1e-10)
+    returns = model.evaluate_returns(target=sp.Probability(above=level), rtol=0.05)
+    assert returns.converged
+    assert abs(returns.sf(level) - 1e-10) <= returns.error <= 0.053e-10
+
+    estimate = returns._stored.select(0) if returns._stored.shape else returns._stored
+    for chance in 10.0 ** -np.arange(3, 10):
+        on_the_way = sp.Probability(above=deviation * stats.norm.isf(chance))
+        bar = on_the_way._error_bar(estimate.law, estimate.bias, estimate.sample)
+        assert abs(on_the_way._of(estimate.law) - chance) <= bar < 0.25 * chance
+
+
+@pytest.mark.verify
+def test_a_far_target_with_no_horizon():
+    model = sp.Model(x0=np.zeros(16), drift=lambda x: -2 * x, diffusion=1.0, reward=lambda x: x.sum(), discount_rate=1)
+    returns = model.evaluate_returns(target=sp.Probability(above=4.902), rtol=0.05)
+    assert returns.converged
+    assert abs(returns.sf(4.902) - stats.norm.sf(4.902 / np.sqrt(16 / 18))) <= returns.error
+
+
+@pytest.mark.verify
+def test_a_target_steers_a_prior_a_start_and_a_payment_together():
+    model = sp.Model(
+        **BROWNIAN | {"x0": Normal()}, params={"k": Normal()}, terminal_reward=lambda x, k: Normal(x + k, 1.0)
+    )
+    returns = model.evaluate_returns(target=sp.Probability(above=11.0), rtol=0.05)
+    assert returns.converged
+    assert abs(returns.sf(11.0) - stats.norm.sf(5.5)) <= returns.error
