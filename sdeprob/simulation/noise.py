@@ -27,7 +27,7 @@ _START_STREAM = 2**32 - 1  # of the path's own key, from which an uncertain star
 _SPARE = 0
 _FIRST_DIRECTION = 1
 _SURVIVAL = 2
-_FIRST_JUMP = 3
+_FIRST_JUMP = 3  # with no jumps, it serves a random payment at the ending
 _FIRST_OF_EARLY_JUMPS = 4
 
 _EARLY_JUMPS = 6  # jumps, whose times and sizes Sobol points choose; later ones gain next to nothing
@@ -59,6 +59,7 @@ class _StartDraws(NamedTuple):
     spare: Float32[Array, ""]
     block_sums: Float[Array, "block motion"] | None = None
     early_jumps: UInt32[Array, " word"] | None = None
+    ending_bits: UInt32[Array, ""] | None = None
 
 
 class NoiseSource(NamedTuple):
@@ -126,9 +127,8 @@ class NoiseSource(NamedTuple):
             draw_start = problem.given(params).start
             assert draw_start is not None
             start = draw_start(Point.with_no_state(problem.t0), start_key)
-        return Origin(
-            number, start, params, key_data, survival, crossing, first_jumps, spare, draws.block_sums, draws.early_jumps
-        )
+        from_sobol = (draws.block_sums, draws.early_jumps, draws.ending_bits)
+        return Origin(number, start, params, key_data, survival, crossing, first_jumps, spare, *from_sobol)
 
 
 def _first_jumps(kinds: int, first_uniform: Array, key: threefry.Key, number: Array) -> tuple[Array, ...]:
@@ -154,7 +154,9 @@ def _from_sobol_point(problem: FullProblem, bridge: SobolBridge, key: threefry.K
     uniform_dimensions = [_SPARE]
     if problem.absorbers or problem.custom_events:
         uniform_dimensions.append(_SURVIVAL)
-    if problem.jumps:
+    endings = [problem.terminal, *(absorber.payment for absorber in problem.absorbers)]
+    draws_its_ending = not problem.jumps and any(ending is not None and ending.is_random for ending in endings)
+    if problem.jumps or draws_its_ending:
         uniform_dimensions.append(_FIRST_JUMP)
     # Each early jump takes a dimension for its size, and each but the first takes one for the wait before it.
     jump_count = 2 * _EARLY_JUMPS - 1 if problem.jumps else 0
@@ -171,6 +173,6 @@ def _from_sobol_point(problem: FullProblem, bridge: SobolBridge, key: threefry.K
     early_jumps = bits[len(uniform_dimensions) : first_sum] if jump_count else None
     block_sums = bridge.block_sums(uniforms[first_sum:]) if sum_count else None
     spare = by_dimension[_SPARE]  # which also stands in for a uniform that nothing will read
-    return _StartDraws(
-        by_dimension.get(_SURVIVAL, spare), by_dimension.get(_FIRST_JUMP, spare), spare, block_sums, early_jumps
-    )
+    survival = by_dimension.get(_SURVIVAL, spare)
+    ending_bits = bits[len(uniform_dimensions) - 1] if draws_its_ending else None
+    return _StartDraws(survival, by_dimension.get(_FIRST_JUMP, spare), spare, block_sums, early_jumps, ending_bits)

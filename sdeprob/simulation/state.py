@@ -12,7 +12,8 @@ from jaxtyping import Bool, Float, Int, Int32, UInt32
 
 from sdeprob._runtime.arrays import Array, ArrayLike
 from sdeprob.problem.problem import FullProblem
-from sdeprob.problem.tracing import Point
+from sdeprob.problem.tracing import Point, Traced
+from sdeprob.simulation.samplers import drawn_by_inversion
 from sdeprob.simulation.threefry import Key
 from sdeprob.simulation.tilting import Tilt
 
@@ -38,6 +39,7 @@ class Origin(NamedTuple):
         block_sums: The standardised Brownian increments over the blocks of a `SobolBridge`, if there is one.
         early_jumps: Bits from the path's Sobol point: for the first jump's size, the wait after it, the second jump's
             size, and so on.
+        ending_bits: Bits from the path's Sobol point for what its ending pays, if that is random.
         tilt: The change of measure that the path follows, under importance sampling.
     """
 
@@ -51,7 +53,15 @@ class Origin(NamedTuple):
     spare: Float[ArrayLike, ""]
     block_sums: Float[Array, "block motion"] | None
     early_jumps: UInt32[Array, " word"] | None = None
+    ending_bits: UInt32[Array, ""] | None = None
     tilt: Tilt | None = None
+
+    def final_payment(self, draw: Traced, point: Point) -> jax.Array:
+        """Returns the path's draw of what an ending or the horizon pays at this point."""
+        key_data = jnp.stack(self.key_data)
+        if self.ending_bits is None or not draw.reads("key"):
+            return draw(point, key_data)
+        return drawn_by_inversion(draw, self.ending_bits, point, key_data)
 
     @classmethod
     def at(cls, start: Float[Array, " d"], key_data: Array | tuple[int, int] = (0, 0)) -> "Origin":
@@ -136,7 +146,7 @@ def terminal_payment(problem: FullProblem, state: PathState) -> Float[jax.Array,
     if problem.terminal is None:
         return jnp.zeros(())
     point = problem.floored(state.point(problem))
-    payment = problem.terminal.draw(point, jnp.stack(state.origin.key_data))
+    payment = state.origin.final_payment(problem.terminal.draw, point)
     return jnp.where(state.is_alive, state.discount * payment, 0)
 
 

@@ -119,8 +119,8 @@ class Absorption(Event):
             # A length of 0 means that the path ended at a discontinuity, and so is already where it ended.
             ended = choose(memory.length > 0, crossed, state)
         point = problem.floored(ended.point(problem))
-        key_data = jnp.stack(state.origin.key_data)
-        payments = jnp.stack([absorber.payment.draw(point, key_data) for absorber in problem.absorbers])
+        draws = (absorber.payment.draw for absorber in problem.absorbers)
+        payments = jnp.stack([state.origin.final_payment(draw, point) for draw in draws])
         # For a path that is alive or `STOPPED` this picks an arbitrary payment, which the choice below discards.
         payment = payments[ended.ending]
         is_absorbed = ~state.is_alive & (state.ending < len(problem.absorbers))  # and not `STOPPED`

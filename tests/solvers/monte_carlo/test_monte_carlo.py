@@ -244,3 +244,11 @@ def test_seeds_repeat_and_differ():
     model = families.case("asian")[0]
     means = [evaluate(model, seed=seed, tol=0.05).mean() for seed in (1, jax.random.key(1), jax.random.PRNGKey(1), 2)]
     assert means[0] == means[1] == means[2] != means[3]
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_random_payment_at_an_ending_is_drawn_evenly(seed):
+    """Independent draws err by 0.018 on average here, and by 0.041 with the seed 1."""
+    model, quantiles = families.case("munos")
+    returns = model.evaluate_returns(solver=sp.MonteCarlo(), tol=0.02, seed=seed)
+    assert families.true_error(returns, quantiles) < 0.005
