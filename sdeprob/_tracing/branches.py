@@ -53,11 +53,11 @@ class Kind(enum.Enum):
 
 
 class Branch(NamedTuple):
-    """Some sides of one equation, of which there are `count`."""
+    """Some sides of one equation, of which there are `size`."""
 
     equation: JaxprEqn
     kind: Kind
-    count: int
+    size: int
 
 
 class Branches:
@@ -93,7 +93,7 @@ class Branches:
     @property
     def count(self) -> int:
         """The number of all the sides."""
-        return sum(branch.count for branch in self.listed)
+        return sum(branch.size for branch in self.listed)
 
     def margins(self, inputs: Sequence[jax.Array]) -> jax.Array:
         """Returns the margins of all the sides at these inputs. One that is NaN is given as -∞."""
@@ -146,7 +146,7 @@ class Branches:
             return [read(result) for result in evaluated.outvars], most
 
         _, most = run_watched(loop, [read(atom) for atom in loop.invars], watch, jnp.full(inner.count, -np.inf, float))
-        ends = np.cumsum([branch.count for branch in inner.listed])
+        ends = np.cumsum([branch.size for branch in inner.listed])
         yield from zip(inner.listed, jnp.split(most, ends[:-1]), strict=True)
 
     def _sides_of(
@@ -228,7 +228,8 @@ class _MarginReader:
         arguments = equation.invars
         if name in ORDERINGS:
             is_first_larger = (name in ("gt", "ge")) == (sign > 0)
-            margins = self.excess(*(arguments if is_first_larger else arguments[::-1]), depth)
+            larger, smaller = arguments if is_first_larger else arguments[::-1]
+            margins = self.excess(larger, smaller, depth)
             ties_hold = (name in ("ge", "le")) == (sign > 0)
             return jnp.where(margins == 0, _TIE if ties_hold else -_TIE, margins)
         if name in ("eq", "ne") and not _is_boolean(arguments[0]):

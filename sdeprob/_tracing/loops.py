@@ -4,7 +4,7 @@ A value that is traced within a loop cannot leave it, except through the loop's 
 """
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, TypeAlias, TypeVar
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import jax
 from jax import lax
@@ -67,7 +67,7 @@ def run_watched(
 
     if condition is None:
 
-        def scan_turn(state: tuple[list[jax.Array], Record], rows: list[jax.Array]) -> tuple[object, list[jax.Array]]:
+        def scan_turn(state: tuple[list[jax.Array], Record], rows: list[jax.Array]) -> tuple[Any, list[jax.Array]]:
             carry, record = state
             outputs, record = watch(body.jaxpr, arguments_of(body, carry, rows), record)
             return (outputs[: len(carried)], record), outputs[len(carried) :]

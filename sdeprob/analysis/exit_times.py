@@ -132,7 +132,7 @@ class ExitTimes:
         if self._shape:
             return f"ExitTimes from a batch of starts, of shape {self._shape}, with the endings {self.names}"
         rows = [["", "chance", "", "median time"]]
-        medians = self._exits.laws.median() + self._request.t0
+        medians = np.asarray(self._exits.laws.median()) + self._request.t0
         for name in self.names:
             chance = self.probability(name)
             bar = self.probability_error(name)

@@ -75,8 +75,8 @@ def contributions(estimate: Estimate, risk: CVaR) -> "pd.Series":
         )
     means, bars = _with_error_bars(parts, partial(_means_in_tail, risk=risk))
     # All that a part's measured tails add to its mean may lie in the total's tail.
-    missed = [abs(part.law.mean() - np.mean(part.draws)) * _has_measured_tails(part) for part in parts.estimates]
-    bars = bars + np.array(missed) / risk.alpha
+    missed = np.abs([part.law.mean() - np.asarray(part.draws).mean() for part in parts.estimates])
+    bars = bars + missed * [_has_measured_tails(part) for part in parts.estimates] / risk.alpha
 
     # The total's law may have more draws than the parts, and so a slightly different CVaR. The contributions are made
     # to sum to it, and the least certain parts take most of the difference.

@@ -37,10 +37,10 @@ class MeasuredTails(NamedTuple):
 
     def moved(self, law: QuantileFunction) -> Iterator[tuple[QuantileFunction, QuantileFunction]]:
         """Yields, for each tail, the laws in which all its chances are lower and higher by their bars."""
-        for bars in np.moveaxis(self.bars, -2, 0):
+        for bars in np.moveaxis(np.asarray(self.bars), -2, 0):
             yield _with_levels(law, law.edges - bars), _with_levels(law, law.edges + bars)
 
-    def distance(self, law: QuantileFunction) -> Float[np.ndarray, " *batch"]:
+    def distance(self, law: QuantileFunction) -> Float[Array, " *batch"]:
         """Returns the W₁ distance by which the bars move the law: the area that they add to its CDF."""
         return (self.bars.sum(-2)[..., 1:-1] * np.diff(law.middle)).sum(-1)
 

@@ -244,11 +244,11 @@ def _least_known_chance(estimate: Estimate, is_tail: bool) -> float:
     """
     if estimate.particles is not None:
         return min(0.5 / estimate.particles.shape[-1], _GREATEST_LEAST_CHANCE)  # the level of the outermost particle
-    tails = estimate.sample and estimate.sample.tails
+    tails = None if estimate.sample is None else estimate.sample.tails
     if tails is not None and np.isfinite(tails.limits[int(is_tail)]):
         chances = 1 - estimate.law.edges if is_tail else estimate.law.edges
         bars = tails.bars[int(is_tail)]
-        return min(chances[(bars > 0) & (bars < chances / 2)].min(initial=1), _GREATEST_LEAST_CHANCE)
+        return min(float(chances[(bars > 0) & (bars < chances / 2)].min(initial=1)), _GREATEST_LEAST_CHANCE)
     if estimate.draw_count:
         return min(_FEWEST_DRAWS_BEYOND / estimate.draw_count, _GREATEST_LEAST_CHANCE)
     return _LEAST_UNSAMPLED_CHANCE
@@ -287,7 +287,7 @@ def _chance_band(estimate: Estimate, z: Float[np.ndarray, " point"], is_tail: bo
     c = STANDARD_ERRORS**2 / estimate.draw_count if estimate.draw_count else 0.0
     signs = np.array([[-1], [1]])
     band = (p + c / 2 + signs * root(c * p * (1 - p) + c**2 / 4)) / (1 + c)
-    tails = estimate.sample and estimate.sample.tails
+    tails = None if estimate.sample is None else estimate.sample.tails
     if tails is None:
         return band
     measured = [_chances(law, z, is_tail) for pair in tails.moved(estimate.law) for law in pair]

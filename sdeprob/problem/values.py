@@ -60,7 +60,8 @@ class Function:
         if structure != self._leaves.structure:
             return True
         for leaf, as_read, copy in zip(leaves, self._as_read, self._leaves.arrays, strict=True):
-            if leaf is not as_read or (isinstance(leaf, np.ndarray) and not np.array_equal(leaf, copy, equal_nan=True)):
+            is_writable = isinstance(leaf, np.ndarray)
+            if leaf is not as_read or (is_writable and not np.array_equal(leaf, np.asarray(copy), equal_nan=True)):
                 return True
         return False
 
@@ -88,6 +89,10 @@ class Function:
         arrays, others, structure = self.leaves
         pairs = zip(arrays, others, strict=True)
         return structure.unflatten([other if array is None else array for array, other in pairs])
+
+    def __reduce__(self) -> tuple[type, tuple[object]]:
+        """Copies and pickles the callable itself. A copy of its tree would lose the identity of Equinox's sentinels."""
+        return Function, (self.original,)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.original(*args, **kwargs)

@@ -1,5 +1,9 @@
 """A coefficient may be any JAX code: linear algebra, loops and transformed functions, under any of JAX's settings."""
 
+import copy
+import pickle
+
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -173,3 +177,10 @@ def test_strict_promotion_is_only_for_the_users_own_code(solver):
         cvar = jax.jit(lambda x0: model.evaluate_returns(x0, solver=solver).cvar(0.5))(jnp.ones(2))
         assert jax.config.jax_numpy_rank_promotion == "raise"
     assert cvar == pytest.approx(1.22, abs=0.03)
+
+
+def test_a_copy_of_a_model_with_a_network_computes_the_same():
+    network = eqx.nn.Linear("scalar", "scalar", key=jax.random.key(0))
+    model = sp.Model(x0=1.0, reward=network, horizon=1.0)
+    for other in (copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
+        assert other.reward(2.0) == pytest.approx(network(2.0))

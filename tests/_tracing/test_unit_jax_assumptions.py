@@ -10,9 +10,10 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.extend.core import Literal, Var, jaxprs_in_params
 from jax.extend.source_info_util import summarize
 
+from sdeprob._runtime.casts import _CAST
 from sdeprob._tracing import batching, primitives
 from sdeprob._tracing.evaluation import bind
-from sdeprob._tracing.fingerprints import _ADDRESS
+from sdeprob._tracing.fingerprints import _ADDRESS, _JIT_CALL
 from sdeprob._tracing.jaxprs import PATH_AXIS, equations, scan_layout, traced_for_one_path
 from sdeprob._tracing.sources import is_library_code
 
@@ -348,3 +349,19 @@ def test_an_abstract_argument_keeps_its_weak_type():
     weak = jax.ShapeDtypeStruct((), np.float32, weak_type=True)
     assert weak != NUMBER
     assert jax.eval_shape(lambda x: np.zeros(int(x.weak_type)), weak).size == 1
+
+
+def test_an_inlined_jit_is_bound_through_its_primitive_and_keeps_the_users_line():
+    calls = []
+    with _JIT_CALL.noted(lambda *_, **params: calls.append(params["jaxpr"])):
+        (equation,) = jax.make_jaxpr(lambda x: jax.jit(jax.lax.sin, inline=True)(x))(VECTOR).eqns
+    assert len(calls) == 1
+    assert summarize(equation.source_info).startswith(f"{__file__}:")
+
+
+def test_a_numpy_array_is_cast_through_one_function_that_can_be_intercepted():
+    array = np.ones(3)
+    seen = []
+    with _CAST.noted(seen.append):
+        jax.make_jaxpr(lambda x: jax.lax.mul(x, array))(np.ones(3))
+    assert any(value is array for value in seen)

@@ -221,7 +221,7 @@ def _has_the_rare_outcomes(grid: MeanEstimator, pilot: Outcome) -> bool:
         on_the_grid = solving.solve(grid, _GRID_CHECK_SECONDS, False).solution.law
     except SolverError:
         return False
-    return bool(abs(on_the_grid.mean() - law.mean()) <= 2 * pilot.solution.error * law.scale())
+    return bool(np.abs(on_the_grid.mean() - law.mean()) <= 2 * pilot.solution.error * law.scale())
 
 
 def _best_derivatives(

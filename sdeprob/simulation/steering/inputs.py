@@ -215,7 +215,7 @@ class _SlotBuilder:
             return sampler(draw.inputs(point, key_data, *mark), normals)
 
         counter = "" if jump is None else jump_number(jump)
-        inputs = (draw, Open(np.zeros((occurrences, sampler.size)), slot.name), Open(np.int32(0), counter))
+        inputs = (draw, Open(np.zeros((occurrences, sampler.size)), slot.name), Open(np.zeros((), np.int32), counter))
         extra = [jax.ShapeDtypeStruct(extra.shape, extra.dtype) for extra in draw.extra_types]
         return trace(draw.program.argument, from_normals, inputs, self._layout, *extra)
 

@@ -100,7 +100,7 @@ class Watch(Event):
         """Yields the sides in the order of `margins_at_the_end`."""
         coefficients = watched_coefficients(problem)
         branches = [
-            (f"{coefficients[name].program.argument}, in {source_line(branch.equation)}", branch.kind, branch.count)
+            (f"{coefficients[name].program.argument}, in {source_line(branch.equation)}", branch.kind, branch.size)
             for name, uncertain in self.watched
             for branch in branches_of(coefficients[name], uncertain).listed
         ]
@@ -164,6 +164,7 @@ class Watch(Event):
         boundaries = jnp.where(is_met & is_absorber, jnp.maximum(memory.boundaries, _JUST_REACHED), memory.boundaries)
         margins = [*(memory.margins[name] for name, _ in self.watched), boundaries]
         if _may_fall_short(problem):
+            assert problem.horizon is not None
             margins.append(jnp.where(state.is_alive, _JUST_REACHED, point.t - problem.horizon)[None])
         return jnp.concatenate(margins)
 

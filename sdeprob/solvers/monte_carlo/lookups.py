@@ -108,7 +108,7 @@ def _traced_misreads(task: Task, outcome: Outcome) -> Iterator[Array]:
     problem = task.problem
     if problem.horizon is not None and not is_traced(problem.t0, problem.horizon, problem.schedules):
         for _, misreads, _ in misreads_on_dates(problem, task.starts[0], float(problem.horizon)):
-            yield misreads.matters.any()
+            yield jnp.any(misreads.matters)
 
     if isinstance(outcome.solver, MonteCarlo):
         sizes = outcome.sizes
@@ -120,7 +120,7 @@ def _traced_misreads(task: Task, outcome: Outcome) -> Iterator[Array]:
     starts = jnp.asarray(task.starts)[_spread_rows(task)]
     _, on_paths = simulate_traced(simulation, starts, _TRACED_PATHS, Platen(), _observe, levels=1)
     for misreads in on_paths:
-        yield misreads.matters.any()
+        yield jnp.any(misreads.matters)
 
 
 def _spread_rows(task: Task) -> np.ndarray:

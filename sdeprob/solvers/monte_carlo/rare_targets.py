@@ -69,10 +69,7 @@ class _Event:
     def stages(self, ends: PathEnds, weights: Float[np.ndarray, " path"]) -> tuple[np.ndarray, bool]:
         outcomes = self.outcomes(ends)
         if self.share is not None:
-            from_the_top = np.argsort(-outcomes)
-            rank = np.searchsorted(weights[from_the_top].cumsum(), self.share * len(weights))
-            # The threshold lies just below the quantile, in case that is an atom.
-            self.threshold = float(np.nextafter(outcomes[from_the_top[min(rank, len(weights) - 1)]], -np.inf))
+            self.threshold = _just_below_the_quantile(outcomes, weights, self.share)
         is_hit = outcomes > self.threshold
         if self.weighs_excess and is_hit.any():
             self._mean_excess = np.average(outcomes[is_hit] - self.threshold, weights=weights[is_hit]) or np.inf
@@ -80,6 +77,13 @@ class _Event:
         if is_hit.mean() > _FEWEST_HITS or not is_elite.any() or self.endings is not None:
             return self.effects(ends), True
         return 1.0 * is_elite, False
+
+
+def _just_below_the_quantile(outcomes: np.ndarray, weights: np.ndarray, chance: float) -> float:
+    """Returns a threshold that weighted paths pass with this chance. An atom at the quantile lies above it."""
+    from_the_top = np.argsort(-outcomes)
+    rank = int(np.searchsorted(weights[from_the_top].cumsum(), chance * len(weights)))
+    return float(np.nextafter(outcomes[from_the_top[min(rank, len(weights) - 1)]], -np.inf))
 
 
 def steered_target(plain: PathEstimator, budget: float, column: int | None = None) -> Outcome | None:
@@ -163,17 +167,14 @@ def _accuracy(task: Task, ordinary: Solution, start: int, event: _Event, paths: 
     body = ordinary.law.map(itemgetter(start))
     threshold = event.threshold
     if event.share is not None:  # the tail must begin well short of a quantile, whose place is only estimated
-        outcomes = event.outcomes(paths.fine)
-        from_the_top = np.argsort(-outcomes)
-        rank = np.searchsorted(paths.weights[from_the_top].cumsum(), 4 * event.share * len(outcomes))
-        threshold = min(float(np.nextafter(outcomes[from_the_top[min(rank, len(outcomes) - 1)]], -np.inf)), threshold)
+        threshold = min(_just_below_the_quantile(event.outcomes(paths.fine), paths.weights, 4 * event.share), threshold)
     tail = tail_of_returns(task.problem, paths, body, event.sign, ordinary.sample.count, threshold)
     if tail is None or not (event.outcomes(paths.fine) > event.threshold).any():
         return Accuracy(np.inf, 0.0)
     law = law_with(body, [tail])
     whole = target._tail_bar(law, bars_of(law, [tail]))
     bias = target._tail_bar(law, bars_of(law, [tail], noise=0))
-    allowed = _AIM * (task.bound.allowed(target._of(law), whole) if task.bound else task.tol * target._scale(law))
+    allowed = _AIM * float(task.bound.allowed(target._of(law), whole) if task.bound else task.tol * target._scale(law))
     return Accuracy(float(divide(max(whole - bias, 0), allowed)), float(divide(bias, allowed)), tail)
 
 
@@ -202,10 +203,10 @@ def _solution(
         return solution.for_target(task)
 
     chances = np.array([0.0 if tail is None else tail.chances[0] for tail in tails])
-    bars = np.array([0.0 if tail is None else STANDARD_ERRORS * tail.noise[0] + tail.bias[0] for tail in tails])
+    of_chances = np.array([0.0 if tail is None else STANDARD_ERRORS * tail.noise[0] + tail.bias[0] for tail in tails])
     laws = concatenated([_law_of_the_time(tail) for tail in tails])
     law_errors = np.array([0.0 if tail is None else _error_of_the_time(tail) for tail in tails])
-    return with_a_rare_ending(task, ordinary, column, chances, {steered: bars} | unmeasured, laws, law_errors)
+    return with_a_rare_ending(task, ordinary, column, chances, {steered: of_chances, **unmeasured}, laws, law_errors)
 
 
 def _law_of_the_time(tail: Tail | None) -> QuantileFunction:

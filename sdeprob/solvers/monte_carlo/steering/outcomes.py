@@ -184,7 +184,7 @@ class RareOutcomes:
             return [(others | self._findings).get(start, Findings()) for start in range(len(is_suspect))]
 
         doubt = "There are too many starts to search them all within the budget: give fewer at a time, or raise budget."
-        for start in suspects:
+        for start in suspects.tolist():
             if self.seconds < self.budget:
                 self._find(start, law.map(itemgetter(start)), paths, len(suspects))
         unsearched = Findings(place=any_matters.place, doubt=doubt)
@@ -299,7 +299,7 @@ class RareOutcomes:
         scale = spread + lower + upper or abs(median)
         allowed = self._allowed(median - lower + upper, scale)
         # The ordinary paths will be about as many as the body alone needs.
-        paths = max(paths, min(float(divide(_NOISE_OF_A_LAW * spread, allowed)) ** 2, 2**26))
+        paths = max(paths, int(min(float(divide(_NOISE_OF_A_LAW * spread, allowed)), 2**13) ** 2))
         order = np.argsort(-excesses)
         widths = -np.diff(np.take_along_axis(excesses, order, -1), append=0)
         chances = weights[order].cumsum(-1)

@@ -393,7 +393,7 @@ class RouteSearch:
         if base.depth + 1 >= _MOST_DEPTH:
             return
         by_branch: dict[int, list[np.ndarray]] = {}
-        for side in np.flatnonzero(is_rare[:-2]):
+        for side in np.flatnonzero(is_rare[:-2]).tolist():
             arrivals = [point for route in routes if (point := _arrival(route, side)) is not None]
             if arrivals:
                 by_branch.setdefault(self.sides[side].branch, []).append(min(arrivals, key=np.linalg.norm))

@@ -42,7 +42,9 @@ _BIAS_SHARE = 0.4  # of the error that is allowed
 class Goal(Protocol):
     """What is rare, and how much each path has of it."""
 
-    ladder_share: float  # as in `Mixture`
+    @property
+    def ladder_share(self) -> float:
+        """As in `Mixture`."""
 
     def effects(self, ends: PathEnds) -> Float[np.ndarray, " path"]:
         """Returns the size of each path's outcome, which is 0 for an ordinary path, and for one that has failed."""

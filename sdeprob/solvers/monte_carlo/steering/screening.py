@@ -6,6 +6,7 @@ A search compiles a kernel of its own, so it is made only where this finds a rea
 import numpy as np
 from jaxtyping import Bool, Float
 
+from sdeprob._runtime.arrays import Array
 from sdeprob._runtime.caching import kept_with_first
 from sdeprob._tracing.branches import Kind
 from sdeprob.laws.quantiles import QuantileFunction
@@ -28,7 +29,7 @@ RARE_JUMPS = 0.05  # of one kind, that a path is expected to make
 _HEAVY_TAIL = 12
 
 
-def jump_counts(problem: FullProblem, starts: np.ndarray, until: float | None) -> list[float]:
+def jump_counts(problem: FullProblem, starts: Array, until: float | None) -> list[float]:
     """Returns about how many jumps of each kind count towards a path's return, at the rates of its start."""
     rates = rates_at(problem, starts)
     span = span_of(problem, until)
@@ -54,7 +55,7 @@ def has_hidden_branches(problem: FullProblem, with_the_horizon: bool = True) -> 
 
 def may_have_missed(
     problem: FullProblem,
-    starts: np.ndarray,
+    starts: Array,
     until: float | None,
     saved: SavedPath,
     law: QuantileFunction,
@@ -78,7 +79,7 @@ def may_have_missed(
         has_no_threshold = any(branch.kind is Kind.DIRECTION for branch in listed)
         reaches = (saved.margins > 0) & (saved.absorber < 0)
         is_suspect |= has_no_threshold | (reaches.mean(-1) < RARE_SHARE).any(0)
-    return is_suspect
+    return np.asarray(is_suspect)
 
 
 def _shares_of_endings(problem: FullProblem, saved: SavedPath) -> Float[np.ndarray, "ending start"]:

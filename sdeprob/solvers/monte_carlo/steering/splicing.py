@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Float
 
+from sdeprob._runtime.arrays import Array
 from sdeprob.accuracy.error_rules import richardson_factor
 from sdeprob.accuracy.solution import Shifts, Solution
 from sdeprob.laws.measured_tails import MeasuredTails
@@ -93,7 +94,8 @@ def measured_tail(
     begin = _best_beginning(knots, chances, noise, ordinary_paths)
     if threshold is not None:
         begin = min(begin, int(np.searchsorted(knots, threshold)))
-    histogram = TailHistogram(*(array[..., begin:] for array in histogram[:-1]), histogram.chance_by_stage)
+    masses, sums, least, most = (array[..., begin:] for array in histogram[:-1])
+    histogram = TailHistogram(masses, sums, least, most, histogram.chance_by_stage)
     return Tail(sign, knots[begin], histogram.cells(knots[begin:]), chances[begin:], noise[begin:], bias[begin:])
 
 
@@ -178,7 +180,7 @@ def with_tails(solution: Solution, tails: Sequence[Sequence[Tail]]) -> Solution:
     return solution._replace(law=law, sample=sample, bias=lambda: shifts, draws=None)
 
 
-def _shifts_on_new_cells(ordinary: Solution, law: QuantileFunction, is_in_body: np.ndarray) -> Shifts:
+def _shifts_on_new_cells(ordinary: Solution, law: QuantileFunction, is_in_body: Array) -> Shifts:
     """Returns the ordinary paths' biases on the body of another law. Each cell takes those at its own level."""
     middle_levels = law.edges[:, :-1] + law.mass / 2
     by_start = zip(ordinary.law.edges, middle_levels, strict=True)

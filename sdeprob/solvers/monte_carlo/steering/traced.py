@@ -23,6 +23,7 @@ from sdeprob.laws.tails import SampleSummary
 from sdeprob.problem.problem import FullProblem
 from sdeprob.simulation.engine import Simulation
 from sdeprob.simulation.loops import Loops
+from sdeprob.simulation.mapping import PathFunction
 from sdeprob.simulation.noise import NoiseSource
 from sdeprob.simulation.scheme import Scheme
 from sdeprob.simulation.sobol import SobolBridge
@@ -94,7 +95,7 @@ def _fixed_draws(inputs: Inputs, rotation: tuple[float, ...], count: int) -> tup
 
 @partial(jit, static_argnums=(0, 1))
 def _returns(
-    function: SteeredPath, loops: Loops, simulation: Simulation, priors: Any, starts: Array, normals: Array
+    function: PathFunction, loops: Loops, simulation: Simulation, priors: Any, starts: Array, normals: Array
 ) -> Float[Array, "level start path"]:
     """Returns the returns of the fine and the coarse paths, which go through the same code in turn."""
     count = normals.shape[-1]
@@ -103,7 +104,8 @@ def _returns(
 
     def at_level(level: Array) -> Array:
         problem, *other_fields = simulation.at_level(level)
-        values, _ = over_paths(partial(function, problem, (other_fields, priors), loops=loops), per_path, numbers)
+        of_one_path = partial(function, problem, (other_fields, priors), loops=loops)
+        values, _ = over_paths(of_one_path, per_path, numbers)
         return values.reshape(len(starts), count)
 
     return jax.lax.map(at_level, np.arange(2, dtype=np.int32))
