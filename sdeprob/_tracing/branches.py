@@ -59,6 +59,11 @@ class Branch(NamedTuple):
     kind: Kind
     size: int
 
+    @property
+    def is_exponential(self) -> bool:
+        """Whether its margin is, but for a constant, the argument of an exponential."""
+        return self.equation.primitive.name in _VANISHING
+
 
 class Branches:
     """The branches of one jaxpr.
@@ -122,7 +127,7 @@ class Branches:
         reader = _MarginReader(read, self._producers)
         seen_conditions: set[Atom] = set()
         for equation in self._equations:
-            if _is_a_librarys_own(equation):
+            if _is_a_librarys_own(equation) or _is_linear_algebra(equation):
                 continue
             if equation.primitive.name in LOOPS:
                 yield from self._sides_in_a_loop(equation, read)
@@ -362,7 +367,14 @@ def _is_opaque_call(equation: JaxprEqn) -> bool:
         return False
     bodies = list(jaxprs_in_params(equation.params))
     has_a_loop = any(inner.primitive.name in LOOPS for body in bodies for inner in equations(body))
-    return has_a_loop or equation.params.get("name") in _TABLES
+    return has_a_loop or equation.params.get("name") in _TABLES or _is_linear_algebra(equation)
+
+
+def _is_linear_algebra(equation: JaxprEqn) -> bool:
+    """Returns whether the equation calls a function of JAX's `linalg` but a norm. Its branches only choose pivots."""
+    if not calls_a_library(equation) or "norm" in equation.params.get("name", ""):
+        return False
+    return all(str(body.debug_info.func_filename).endswith("linalg.py") for body in jaxprs_in_params(equation.params))
 
 
 def _is_unreadable(equation: JaxprEqn) -> bool:

@@ -63,7 +63,7 @@ def test_a_drift_that_solves_a_system_does_not_hang():
         return -jnp.linalg.solve(COUPLING + 0.1 * jnp.diag(jnp.tanh(x) ** 2), x)
 
     model = sp.Model(x0=np.ones(4), drift=drift, diffusion=1.0, reward=lambda x: x.sum(), horizon=1.0)
-    assert model.evaluate_returns(tol=0.02).mean() == pytest.approx(3.32, abs=0.01)
+    assert model.evaluate_returns(tol=0.03).mean() == pytest.approx(3.32, abs=0.01)
 
 
 def window(t, opens):

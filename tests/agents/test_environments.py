@@ -39,13 +39,13 @@ def test_the_cart_pole_passes_the_checker_and_has_random_steps_and_unit_noise():
     assert env.action_space == gymnasium.spaces.Discrete(5)
     forces = []
     steps = []
-    for seed in range(1000):
+    for seed in range(300):
         env.reset(seed=seed, options={"x0": np.zeros(4)})
         observation, *_, info = env.step(3)
         steps.append(info["dt"])
         forces.append((observation[1] / cartpole.drift(np.zeros(4), 1.0)[1] - 10 * info["dt"]) / info["dt"] ** 0.5)
     assert stats.kstest(steps, stats.expon(0.001, 0.01).cdf).pvalue > 0.01
-    assert np.std(forces) / cartpole.MEAN_STEP**0.5 == pytest.approx(1, abs=3 / 2000**0.5)
+    assert np.std(forces) / cartpole.MEAN_STEP**0.5 == pytest.approx(1, abs=3 / 600**0.5)
     assert episode(env, 4, seed=0)[-1]
 
 

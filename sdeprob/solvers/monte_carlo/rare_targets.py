@@ -57,6 +57,10 @@ class _Event:
     def __post_init__(self) -> None:
         self._mean_excess = np.inf
 
+    @property
+    def is_fixed(self) -> bool:
+        return self.share is None
+
     def outcomes(self, ends: PathEnds) -> Float[np.ndarray, " path"]:
         if self.endings is None:
             return np.where(np.isfinite(ends.value), self.sign * ends.value, -np.inf)

@@ -39,7 +39,7 @@ RARE = {
         1.0,
     ),
     "a far digital": ({**END, "terminal_reward": lambda x: x + 1e6 * (x > 5)}, 1e6 * stats.norm.sf(5)),
-    "a far, smooth wall": ({**END, "terminal_reward": lambda x: x - jnp.exp(6 * x - 18)}, -1.0),
+    "a far, smooth wall": ({**END, "terminal_reward": lambda x: x - jnp.exp(5 * x - 12.5)}, -1.0),
 }
 
 
@@ -55,6 +55,14 @@ def test_an_outcome_that_no_path_saw_is_in_the_law(name):
     returns = sp.Model(**arguments).evaluate_returns(solver=FEW, tol=0.05)
     value, bar = returns.summary().loc["mean"]
     assert abs(value - mean) < bar < 0.15 * (1 + abs(mean))
+
+
+@pytest.mark.verify
+def test_a_mean_that_rests_partly_on_chances_below_rounding_is_not_converged():
+    model = sp.Model(**END | {"terminal_reward": lambda x: x - jnp.exp(6 * x - 18)})
+    with pytest.warns(sp.AccuracyWarning, match="chances below 1e-14"):
+        returns = model.evaluate_returns(solver=FEW, tol=0.05)
+    assert returns.mean() == pytest.approx(-1, abs=0.1)
 
 
 def test_a_grid_sees_a_large_reward_beyond_its_reach():

@@ -35,7 +35,7 @@ def test_a_far_tail_mean_and_its_weighted_law_hold_in_files_and_arviz(tmp_path):
     assert abs(found.cvar(1e-7) + norm.pdf(norm.ppf(1e-7)) / 1e-7) <= found.error
     found.save(tmp_path / "tail.nc")
     again = sp.load(tmp_path / "tail.nc")
-    assert again.solver.splitting
+    assert again.summary().equals(found.summary())
     assert again.cdf([-5.0, -1.0]) == pytest.approx(norm.cdf([-5.0, -1.0]), rel=0.1)
     assert az.summary(again.to_arviz(), kind="stats")["sd"].astype(float).item() == pytest.approx(1, abs=0.03)
 
@@ -52,7 +52,7 @@ def test_a_far_quantile_and_an_impossible_event():
 def test_a_draw_that_is_not_steered_is_owned_up_to():
     noisy = WALK.replace(terminal_reward=lambda x: Normal(x, 0.1))
     with pytest.warns(sp.AccuracyWarning, match="missed a route"):
-        found = noisy.evaluate_returns(target=sp.Probability(above=5.0), rtol=0.1)
+        found = noisy.evaluate_returns(solver=sp.MonteCarlo(splitting=True), target=sp.Probability(above=5.0), rtol=0.1)
     assert found.sf(5.0) == pytest.approx(norm.sf(5 / 1.01**0.5), rel=0.1)
 
 

@@ -86,6 +86,7 @@ def test_a_default_call_has_the_outcome_in_its_law(name):
 
 
 @pytest.mark.verify
+@pytest.mark.filterwarnings("ignore::sdeprob.AccuracyWarning")
 @pytest.mark.parametrize("number", range(len(FAMILIES)))
 def test_a_model_drawn_at_random_is_right(number):
     model, mean, _ = random_model(number)

@@ -26,6 +26,7 @@ _LEAST_VARIANCE = 1e-14  # that one step can measure, over the variance before i
 _LEAST_WEIGHT = 1e-3  # of a route's largest, for a draw to take part in its fit
 _LEAST_RESPONSIBILITY = 0.03  # of a route for a draw, the same; so the work of a fit does not grow with the routes
 _MOST_SCALE = 6.0
+_STRAY = 20  # standard deviations along one of a law's directions
 _LEAST_WIDTH = 1.01
 
 # These are nominal seconds for one law's density at one draw: for each normal, and beside those.
@@ -87,6 +88,10 @@ class Gaussian(NamedTuple):
 
         The draws are first standardised by this law, so that noise has one size in every direction.
         """
+        # A narrow law is left as narrow as most of its weight allows. One stray draw would otherwise undo it.
+        is_stray = (np.abs((draws - self.mean) @ self.directions.T) > _STRAY * self.scales).any(1)
+        if weights @ is_stray < weights.sum() / 2:
+            draws, weights = draws[~is_stray], weights[~is_stray]
         count = effective_count(weights)
         if count < _FEWEST_FOR_A_FIT:
             return self

@@ -37,6 +37,7 @@ _SAMPLING_SHARE = 0.6  # of the budget
 _MOST_TAIL_NOISE = 0.6
 _MOST_UNSEEN = 0.1
 _SURE = 0.8  # of those shares, within which a mixture need not be fitted to make sure
+_LOST = 10  # times what the steered paths measure, from which a route has seen something that they miss
 _RAY_MARGIN = 5  # by which one ray may understate what is unseen, since it shows only one of several routes
 _NOISE_OF_A_LAW = 1.5  # the sampling error of a typical law, in spreads, times the root of the paths
 _LOOSE_TOL = 0.05  # for the law, when only a quantile or a probability must be accurate
@@ -57,6 +58,7 @@ class BeyondTheBody(NamedTuple):
     low: float
     high: float
     ladder_share: float = 0.1
+    is_fixed: bool = True
 
     @classmethod
     def of(cls, returns: Float[np.ndarray, " path"]) -> "BeyondTheBody":
@@ -252,8 +254,6 @@ class RareOutcomes:
         first = sampler.fit().first_paths()
         noise, unseen_share, unseen = judge(first.fine, first.weights / len(first.weights))
         matters = (noise > _MOST_TAIL_NOISE) | (unseen_share > _MOST_UNSEEN)
-        # A window that is too narrow for any of these paths was seen by the search alone.
-        is_lost = by_route[:, 1].max() > max(_MOST_UNSEEN, 10 * unseen_share.max(), 10 * noise.max())
         found = Findings(unseen=unseen * ~matters, place=sampler.place)
         if matters.any() and self._is_unsettled(goal, first):
             found = found._replace(doubt="It goes on growing with time, so the mean may be infinite.")
@@ -262,7 +262,10 @@ class RareOutcomes:
             budget = _SAMPLING_SHARE * self.budget / min(starts, _FIRST_STARTS)
             accuracy = sampler.measure(partial(self._accuracy, law, paths, signs), budget)
             found = found._replace(tails=accuracy.value, doubt=sampler.doubt)  # type: ignore[arg-type]
-        elif is_lost:
+        # A window that is too narrow for any of these paths was seen by the search alone.
+        last = sampler.first_paths()
+        measured_shares = judge(last.fine, last.weights / len(last.weights))[:2]
+        if largest_share.max() > max(_MOST_UNSEEN, _LOST * measured_shares.max()):
             found = found._replace(doubt=sampler.doubt or "The search met it, and the steered paths did not.")
         self._findings[start] = found
 

@@ -51,7 +51,7 @@ _STRAIGHT_HITS = 0.25  # the share of a ray's paths beyond its first hit that mu
 
 _FEWEST_MAGNIFIED = 3  # normals; with fewer, rays cover all directions
 _MAGNIFIED_CHANCES = (1e-6, 1e-13)
-_MAGNIFIED = "large noise in many directions at once"
+MAGNIFIED = "large noise in many directions at once"
 
 _ELITE = 0.1  # the share of the paths to which the cross-entropy method is fitted
 _MOST_LEVELS = 20
@@ -206,7 +206,7 @@ class RouteSearch:
             law = Gaussian.shifted(self._origin.shift)._replace(width=math.sqrt(chdtri(size, chance) / size))
             paths = self._around(law, _BASE_PATHS)
             weights = np.exp(-law.log_ratio(paths.normals)) / _BASE_PATHS
-            self.routes.append(Route(None, _MAGNIFIED, law, None, np.zeros(_BASE_PATHS), weights, paths.ends))
+            self.routes.append(Route(None, MAGNIFIED, law, None, np.zeros(_BASE_PATHS), weights, paths.ends))
 
     # One search.
 

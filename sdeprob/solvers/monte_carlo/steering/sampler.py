@@ -14,7 +14,7 @@ from sdeprob.accuracy.refinement import first_run_limit, refine
 from sdeprob.accuracy.sizes import Sizes
 from sdeprob.solvers.monte_carlo.steering.mixtures import Gaussian, Mixture, effective_count
 from sdeprob.solvers.monte_carlo.steering.paths import PathEnds, batches, new_numbers
-from sdeprob.solvers.monte_carlo.steering.routes import MOST_RADIUS, Route, RouteSearch
+from sdeprob.solvers.monte_carlo.steering.routes import MAGNIFIED, MOST_RADIUS, Route, RouteSearch
 
 REPLICAS = 32  # into which the paths are dealt, whose scatter gives the errors
 
@@ -45,6 +45,10 @@ class Goal(Protocol):
     @property
     def ladder_share(self) -> float:
         """As in `Mixture`."""
+
+    @property
+    def is_fixed(self) -> bool:
+        """Whether its effects stay the same from one round of fitting to the next."""
 
     def effects(self, ends: PathEnds) -> Float[np.ndarray, " path"]:
         """Returns the size of each path's outcome, which is 0 for an ordinary path, and for one that has failed."""
@@ -102,6 +106,7 @@ class TailSampler:
         self._drawn: list[WeightedPaths] = []
         self._outliers: list[tuple[float, np.ndarray]] = []
         self._refits = 0
+        self._surest_goal = 0.0  # the largest estimate of the goal from a round with no outlier
         self._mixture = self._mixture_of_the_routes()
 
     def fit(self) -> "TailSampler":
@@ -183,7 +188,8 @@ class TailSampler:
             radii = np.linalg.norm(route.law.mean + route.radii[:, None] * route.direction, axis=1)
             if importance[radii > _FAR_RADIUS].sum() > _MATTERING_SHARE * importance.sum():
                 self.doubt = "It goes on growing out to chances below 1e-14, so the mean may be infinite."
-        if route.has_siblings or route.place in self.search.unfinished:
+        # Magnified normals cover every direction, so where they give the most, no route is missing.
+        if self.place != MAGNIFIED and (route.has_siblings or route.place in self.search.unfinished):
             self.doubt = self.doubt or "It comes by more routes, or by narrower ones, than can be followed."
         is_by_a_draw = route.side is None or bool(inputs.hazards or inputs.draws)
         if not inputs.is_whole and (is_by_a_draw or not inputs.motions):
@@ -195,7 +201,6 @@ class TailSampler:
         count = batches(count, self._paths.size // 4)[0]
         began = self.seconds
         best_share = 0.0
-        surest_total = 0.0
         rounds = 0
         for _ in range(_MOST_ROUNDS + _MOST_RISING_ROUNDS):
             draws = mixture.draws(self.rng, count)
@@ -209,9 +214,10 @@ class TailSampler:
                 rounds += 1
                 share = effective_count(importance) / count
                 has_gained = share > 1.2 * best_share
-                if importance.sum() < _LOST_SHARE * surest_total:
+                if importance.mean() < _LOST_SHARE * self._surest_goal:
                     return  # the fit has lost a narrow route, without which the rest only looks easier
-                surest_total = surest_total if outliers else max(surest_total, importance.sum())
+                if not outliers and self.goal.is_fixed:
+                    self._surest_goal = max(self._surest_goal, importance.mean())
                 # A mixture that has met an outlier is worse than those that have not yet only in appearance.
                 if share > best_share or outliers:
                     self._mixture, best_share = mixture, share

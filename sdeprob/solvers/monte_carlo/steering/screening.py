@@ -28,6 +28,9 @@ RARE_JUMPS = 0.05  # of one kind, that a path is expected to make
 # exponential one, and 10 for a lognormal one whose logarithm has the deviation 1.
 _HEAVY_TAIL = 12
 
+# The mean of `exp(A)` comes from as many deviations out as `A` has, although the rest of the return may hide that tail.
+_STEEP_EXPONENT = 1.5  # the standard deviation of `A`
+
 
 def jump_counts(problem: FullProblem, starts: Array, until: float | None) -> list[float]:
     """Returns about how many jumps of each kind count towards a path's return, at the rates of its start."""
@@ -71,7 +74,8 @@ def may_have_missed(
 
     summary = SampleSummary.of(law, sample.count)
     has_heavy_tail = summary.tails.excess.max(-1) * sample.count > _HEAVY_TAIL * summary.scale
-    is_suspect = has_heavy_tail & ~may_lack_mean(law, sample)
+    # With no horizon, so heavy a tail mostly comes from late times, and its mean is then truly infinite.
+    is_suspect = has_heavy_tail & ~(may_lack_mean(law, sample) & (problem.horizon is None))
     is_suspect |= (_shares_of_endings(problem, saved) < RARE_SHARE).any(0)
     if shows_margins:
         assert problem.terminal is not None
@@ -79,6 +83,10 @@ def may_have_missed(
         has_no_threshold = any(branch.kind is Kind.DIRECTION for branch in listed)
         reaches = (saved.margins > 0) & (saved.absorber < 0)
         is_suspect |= has_no_threshold | (reaches.mean(-1) < RARE_SHARE).any(0)
+        sizes = np.array([branch.size for branch in listed], int)
+        is_exponent = np.repeat(np.array([branch.is_exponential for branch in listed], bool), sizes)
+        exponents = np.asarray(saved.margins)[is_exponent]
+        is_suspect |= ~(exponents.std(-1) < _STEEP_EXPONENT).all(0)
     return np.asarray(is_suspect)
 
 

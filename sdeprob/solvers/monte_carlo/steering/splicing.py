@@ -18,7 +18,6 @@ from sdeprob.simulation.orders import has_order_two
 from sdeprob.solvers.monte_carlo.steering.sampler import REPLICAS, WeightedPaths
 from sdeprob.solvers.monte_carlo.tail_histogram import TailCells, TailHistogram, WeightedOutcomes, knots_of, spliced
 
-_AS_GOOD = 1.02  # the ratio of two errors that counts as a tie
 _WIDEST_GAPS = 32  # between neighbouring outcomes, that get knots at both ends
 
 
@@ -133,9 +132,8 @@ def _best_beginning(knots: np.ndarray, chances: np.ndarray, noise: np.ndarray, o
     is_before = np.arange(len(knots)) < np.arange(len(knots))[:, None]  # the axes are `(chosen, knot)`
     from_ordinary = np.sqrt(np.maximum(chances - chances[:, None], 0) / ordinary_paths + noise[:, None] ** 2)
     errors = np.where(is_before, from_ordinary, noise) @ widths
-    errors = np.where(chances > 0, errors, np.inf)
-    # Both ends of a gap are equally good. The nearer one keeps the outcomes beyond it out of the body's own errors.
-    return int((errors <= _AS_GOOD * errors.min()).argmax())
+    # The body ends where its paths do, so that its own errors hold no outcome that they have not met.
+    return int(np.where(chances * ordinary_paths >= 1, errors, np.inf).argmin())
 
 
 def law_with(law: QuantileFunction, tails: Sequence[Tail]) -> QuantileFunction:
