@@ -66,7 +66,7 @@ def _power(x: Scalar, y: Scalar) -> Scalar:
     return elementary.power(x, y.astype(x.dtype))
 
 
-def _polynomial(x: Scalar, *coefficients: Scalar, unroll: int | None) -> Scalar:
+def _polynomial(x: Scalar, *coefficients: Scalar, unroll: int | None = None) -> Scalar:
     """The constant term comes first. `unroll` is named only so that `reading` accepts that parameter."""
     return functools.reduce(lambda total, coefficient: total * x + coefficient, reversed(coefficients))
 
