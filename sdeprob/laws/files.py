@@ -192,6 +192,7 @@ def write(
         diagnostics: The solver's `Diagnostics`, if it has any.
         extra: Further entries for the header, which JSON must be able to hold.
     """
+    import h5netcdf
     import xarray as xr
 
     fields = {"kind": kind, "names": names, "solver": None if solver is None else solver._describe(), **extra}
@@ -206,7 +207,8 @@ def write(
     check_overwrite(path)
     # HDF5 crashes the process when a write fails, so it writes to memory, and Python writes to the disk.
     contents = io.BytesIO()
-    dataset.to_netcdf(contents, engine="h5netcdf")
+    with h5netcdf.File(contents, "w") as file:  # the `to_netcdf` of an older xarray takes only a path
+        dataset.dump_to_store(xr.backends.H5NetCDFStore(file))
     with replacing(path) as draft:
         draft.write_bytes(contents.getbuffer())
 

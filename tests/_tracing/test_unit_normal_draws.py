@@ -15,6 +15,7 @@ LAWS = {
     "uniform": (dist.Uniform(3.0, 7.0), stats.uniform(3, 4)),
     "Pareto": (dist.Pareto(1.0, 2.5), stats.pareto(2.5)),
     "gamma below 1": (dist.Gamma(0.4), stats.gamma(0.4)),
+    "gamma at 1": (dist.Gamma(1.0), stats.gamma(1)),
     "gamma": (dist.Gamma(3.0), stats.gamma(3)),
     "Student": (dist.StudentT(4.0), stats.t(4)),
     "Poisson": (dist.Poisson(30.0), stats.poisson(30)),
