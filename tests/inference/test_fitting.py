@@ -5,6 +5,7 @@ import datetime
 import pickle
 import signal
 import threading
+import time
 
 import arviz as az
 import jax
@@ -227,10 +228,15 @@ def test_an_interrupted_fit_stops_its_chains_and_the_next_call_runs(fit, monkeyp
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(tqdm, "update", lambda _, share: interrupt_once(share))
         OU.fit(STATES, TIMES, draws=10**7)
-    for thread in set(threading.enumerate()) - before:
-        if thread.name.startswith("ThreadPoolExecutor"):
-            thread.join(30)
-            assert not thread.is_alive()
+
+    def workers():
+        return [thread for thread in set(threading.enumerate()) - before if thread.name.startswith("ThreadPoolExecutor")]
+
+    # The interrupt may come while a worker is being started, and such a thread cannot be joined yet.
+    deadline = time.monotonic() + 60
+    while workers() and time.monotonic() < deadline:
+        time.sleep(0.05)
+    assert not workers()
     assert repr(OU.fit(STATES, TIMES)) == repr(fit)
 
 
