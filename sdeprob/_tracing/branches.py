@@ -9,6 +9,8 @@ has a *margin*: a number that is positive just where the side is taken, and that
   different routes, and a search that found one of them could miss the others.
 - A staircase, a table or an unknown primitive has no threshold that can be read. Its sides are both directions of its
   argument.
+- Nor has a high power or a quotient, which `steepness.py` finds. The margin of a power is its logarithm, and that of a
+  quotient is the logarithm of its denominator's reciprocal.
 """
 
 import enum
@@ -26,7 +28,8 @@ from sdeprob._tracing.jaxprs import AnyJaxpr, Atom, array_type, equations, neede
 from sdeprob._tracing.loops import LOOPS, parts_of, run_watched
 from sdeprob._tracing.primitives import COMPARISONS, ORDERINGS, STAIRCASES
 from sdeprob._tracing.serial import bind_serially
-from sdeprob._tracing.sources import NUMPYRO_FOLDER, OWN_FOLDER, calls_a_library, source_of
+from sdeprob._tracing.sources import NUMPYRO_FOLDER, calls_a_library, is_own, source_of
+from sdeprob._tracing.steepness import STEEP_DEGREE, degree_of, denominator_of
 
 _KINKS = frozenset({"max", "min", "abs", "sign", "clamp"})
 _SATURATING = frozenset({"tanh", "logistic", "erf", "erfc"})  # these are flat on both sides
@@ -34,7 +37,8 @@ _VANISHING = frozenset({"exp", "expm1", "exp2"})  # these are flat on the left
 _UNREADABLE = (STAIRCASES - {"sign"}) | {"pure_callback"}
 _LOGICAL = frozenset({"and", "or", "not", "reduce_and", "reduce_or"})
 _RESHAPING = frozenset({"broadcast_in_dim", "reshape", "squeeze", "transpose", "copy", "slice"})
-_OF_BRANCHES = COMPARISONS | _KINKS | _SATURATING | _VANISHING | _UNREADABLE | {"convert_element_type"}
+_OF_BRANCHES = COMPARISONS | _KINKS | _SATURATING | _VANISHING | _UNREADABLE | LOOPS
+_SHAPING = _KINKS | _VANISHING | {"pow", "integer_pow", "div", "tan"}
 _TABLES = ("_interp", "searchsorted", "_searchsorted")  # functions of JAX, whose inner branches only search
 
 _SATURATION = 2.0  # the size of the argument beyond which a saturating function counts as flat
@@ -50,6 +54,11 @@ class Kind(enum.Enum):
     THRESHOLD = enum.auto()  # the side is taken where it is positive
     EQUALITY = enum.auto()  # the same, for a side that a continuous value never takes
     DIRECTION = enum.auto()  # something may happen as it grows, at no known value
+    GROWTH = enum.auto()  # the same, where it is the logarithm of a value that may grow without bound
+
+    @property
+    def has_threshold(self) -> bool:
+        return self in (Kind.THRESHOLD, Kind.EQUALITY)
 
 
 class Branch(NamedTuple):
@@ -60,9 +69,9 @@ class Branch(NamedTuple):
     size: int
 
     @property
-    def is_exponential(self) -> bool:
-        """Whether its margin is, but for a constant, the argument of an exponential."""
-        return self.equation.primitive.name in _VANISHING
+    def is_logarithmic(self) -> bool:
+        """Whether its margin is, but for a constant, the logarithm of the equation's value."""
+        return self.kind is Kind.GROWTH or self.equation.primitive.name in _VANISHING
 
 
 class Branches:
@@ -77,10 +86,11 @@ class Branches:
 
     def __init__(self, function: AnyJaxpr, varies: Sequence[bool]):
         self.listed: list[Branch] = []
-        if not any(varies) or not any(map(_may_branch, equations(function))):
+        if not any(varies):
             return
         self._jaxpr = written_out(function, keeps=_is_opaque_call)
-        self._varying = {variable for variable, flag in zip(self._jaxpr.invars, varies, strict=True) if flag}
+        # Each variable that differs between paths is here, with its degree as a polynomial.
+        self._degrees = {variable: 1.0 for variable, flag in zip(self._jaxpr.invars, varies, strict=True) if flag}
         self._producers: dict[Var, JaxprEqn] = {}
         self._equations: list[JaxprEqn] = []  # those that vary, and that the results need
         self._loops: dict[int, Branches] = {}  # of the body, by the `id` of the loop's equation
@@ -88,6 +98,8 @@ class Branches:
         for equation in self._jaxpr.eqns:
             if any(map(self._varies, equation.invars)) and not needed.isdisjoint(equation.outvars):
                 self._add(equation)
+        if not any(map(self._may_branch, self._equations)):
+            return
 
         def list_branches(*inputs: jax.Array) -> None:
             self.listed = [branch for branch, _ in self._sides(values_in(self._jaxpr, inputs))]
@@ -111,7 +123,7 @@ class Branches:
         return jnp.where(jnp.isnan(margins), -np.inf, margins)
 
     def _add(self, equation: JaxprEqn) -> None:
-        self._varying.update(equation.outvars)
+        self._degrees.update(dict.fromkeys(equation.outvars, degree_of(equation, self._degree)))
         self._producers.update(dict.fromkeys(equation.outvars, equation))
         self._equations.append(equation)
         if equation.primitive.name in LOOPS:
@@ -120,7 +132,25 @@ class Branches:
             self._loops[id(equation)] = Branches(body.jaxpr, varies)
 
     def _varies(self, atom: Atom) -> bool:
-        return not isinstance(atom, Literal) and atom in self._varying
+        return self._degree(atom) > 0
+
+    def _degree(self, atom: Atom) -> float:
+        return 0.0 if isinstance(atom, Literal) else self._degrees.get(atom, 0.0)
+
+    def _is_steep(self, equation: JaxprEqn) -> bool:
+        """Returns whether the equation raises the degree of a real value to that of a steep polynomial."""
+        degree = self._degree(equation.outvars[0])
+        is_raised = degree > max(map(self._degree, equation.invars))
+        return is_raised and degree >= STEEP_DEGREE and _is_real(equation.outvars[0])
+
+    def _varying_denominator(self, equation: JaxprEqn) -> Atom | None:
+        denominator = denominator_of(equation)
+        return denominator if denominator is not None and self._varies(denominator) and _is_real(denominator) else None
+
+    def _may_branch(self, equation: JaxprEqn) -> bool:
+        if equation.primitive.name in _OF_BRANCHES or _is_unreadable(equation):
+            return True
+        return self._is_steep(equation) or self._varying_denominator(equation) is not None
 
     def _sides(self, read: Reader) -> Iterator[tuple[Branch, jax.Array]]:
         """Yields each branch with the vector of its margins."""
@@ -184,6 +214,10 @@ class Branches:
                 if self._varies(atom) and _is_real(atom):
                     yield Kind.DIRECTION, reader.greatest(atom, 1)
                     yield Kind.DIRECTION, reader.greatest(atom, -1)
+        if self._is_steep(equation):
+            yield Kind.GROWTH, reader.log_size(equation.outvars[0])
+        if (denominator := self._varying_denominator(equation)) is not None:
+            yield Kind.DIRECTION, -reader.log_size(denominator)
         for margins in reader.conjunctions(equation):
             yield Kind.THRESHOLD, margins[None]
 
@@ -223,6 +257,10 @@ class _MarginReader:
             size = 1.0 if isinstance(atom, Var) and atom in self._producers else np.inf
             value = jnp.where(value, size, -size)
         return sign * jnp.real(value).astype(float)[None]
+
+    def log_size(self, atom: Atom) -> jax.Array:
+        """Returns the logarithm of the atom's absolute value, as one alternative."""
+        return jnp.log(jnp.abs(self._read(atom))).astype(float)[None]
 
     def excess(self, larger: Atom, smaller: Atom, depth: int = 0) -> jax.Array:
         """Returns alternatives whose greatest is the first value less the second."""
@@ -354,13 +392,6 @@ def _within_the_limit(alternatives: jax.Array) -> jax.Array:
     return by_entry if by_entry.size <= _MOST_SIDES else by_entry.max(keepdims=True)
 
 
-def _may_branch(equation: JaxprEqn) -> bool:
-    name = equation.primitive.name
-    if name == "convert_element_type":
-        return _is_unreadable(equation)
-    return name in _OF_BRANCHES
-
-
 def _is_opaque_call(equation: JaxprEqn) -> bool:
     """Returns whether the equation calls a library's function whose inner branches say nothing of its value."""
     if not calls_a_library(equation):
@@ -386,10 +417,9 @@ def _is_unreadable(equation: JaxprEqn) -> bool:
 
 
 def _is_a_librarys_own(equation: JaxprEqn) -> bool:
-    """Returns whether the equation is this library's, or only keeps a draw of NumPyro's within its support."""
-    source = source_of(equation)
-    guards_a_draw = equation.primitive.name in _KINKS | _VANISHING and source.startswith(NUMPYRO_FOLDER)
-    return guards_a_draw or source.startswith(OWN_FOLDER)
+    """Returns whether the equation is this library's, or shapes a draw of NumPyro's, whose far values are tried."""
+    shapes_a_draw = equation.primitive.name in _SHAPING and source_of(equation).startswith(NUMPYRO_FOLDER)
+    return shapes_a_draw or is_own(equation)
 
 
 def _wraps_a_negative_index(equation: JaxprEqn) -> bool:

@@ -13,6 +13,7 @@ _SITE_PACKAGES = os.path.dirname(os.path.dirname(jax.__file__))
 OWN_FOLDER = os.path.join(os.path.dirname(os.path.dirname(__file__)), "")
 NUMPYRO_FOLDER = os.path.join(_SITE_PACKAGES, "numpyro", "")
 JAX_EXPERIMENTAL_FOLDER = os.path.join(_SITE_PACKAGES, "jax", "experimental", "")
+_CALLER_OF_USERS = os.path.join(OWN_FOLDER, "_tracing", "replay.py")
 _LIBRARY_FOLDERS = (os.path.join(_SITE_PACKAGES, "jax", ""), NUMPYRO_FOLDER, OWN_FOLDER)
 
 
@@ -31,6 +32,15 @@ def calls_a_library(equation: JaxprEqn) -> bool:
 def source_of(equation: JaxprEqn) -> str:
     """Returns the path and the line of the innermost code outside JAX that made the equation."""
     return summarize(equation.source_info)
+
+
+def is_own(equation: JaxprEqn) -> bool:
+    """Returns whether this library wrote the equation.
+
+    A user may pass a function of JAX's, such as `jax.nn.relu`, whose equations are then put down to its caller.
+    """
+    source = source_of(equation)
+    return source.startswith(OWN_FOLDER) and not source.startswith(_CALLER_OF_USERS)
 
 
 def source_line(equation: JaxprEqn) -> str:

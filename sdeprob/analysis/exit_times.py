@@ -1,7 +1,7 @@
 """`ExitTimes` tells how paths end, and when.
 
-By default paths are simulated, and their endings are counted. The chance of one rare ending comes from splitting. In
-one dimension, `HJB` solves an equation for the density of each ending's time instead.
+By default paths are simulated, and their endings are counted. A rare ending is measured by steered paths or by
+splitting. In one dimension, `HJB` solves an equation for the density of each ending's time instead.
 """
 
 import dataclasses
@@ -36,7 +36,7 @@ from sdeprob.solvers.hjb.exits import DensityEstimator
 from sdeprob.solvers.monte_carlo import MonteCarlo
 from sdeprob.solvers.monte_carlo.estimator import PathEstimator
 from sdeprob.solvers.monte_carlo.exits import sample_exits
-from sdeprob.solvers.monte_carlo.rare_targets import steered_target
+from sdeprob.solvers.monte_carlo.rare_targets import steered_target, with_rare_endings
 from sdeprob.solvers.monte_carlo.splitting.endings import RareEnding
 from sdeprob.solvers.monte_carlo.splitting.estimator import MOST_STARTS, RareEstimator
 
@@ -228,12 +228,15 @@ def find_exit_times(
     outcome = outcome or solve(estimator, budget, progress)
     if outcome.warning:
         warn(outcome.warning)
-    assert outcome.solution.exits is not None
+    exits = outcome.solution.exits
+    assert exits is not None
+    if target is None and isinstance(estimator, PathEstimator) and _may_steer(estimator):
+        exits = with_rare_endings(estimator, outcome, budget / 2)
     names = (*problem.endings, "horizon", "never")
     horizon = None if problem.horizon is None else float(problem.horizon)
     starts = np.asarray(task.starts)
     request = _Request(starts, problem.layout.names, float(problem.t0), horizon, task.tol, task.bound is not None)
-    return ExitTimes(names, outcome.converged, outcome.solver, outcome.solution.exits, request, shape)
+    return ExitTimes(names, outcome.converged, outcome.solver, exits, request, shape)
 
 
 def _estimator(solver: MonteCarlo | HJB, task: Task, target: str | None) -> Estimator:
@@ -246,6 +249,17 @@ def _estimator(solver: MonteCarlo | HJB, task: Task, target: str | None) -> Esti
     if target is not None and _needs_splitting(ordinary, solver.splitting, column):
         return RareEstimator(solver, task, ordinary, RareEnding(column))
     return ordinary
+
+
+def _may_steer(ordinary: PathEstimator) -> bool:
+    """Returns whether steered paths measure the rare endings of a call that has no target.
+
+    With no horizon an ending has no route that is fixed in time, and splitting is too slow to be used unasked.
+    """
+    task = ordinary.task
+    is_declined = ordinary.fixed.paths or ordinary.given.splitting is False  # type: ignore[attr-defined]
+    is_within_limits = task.problem.horizon is not None and len(task.starts) <= MOST_STARTS
+    return task.problem.is_random and is_within_limits and not is_declined
 
 
 def _column_of_target(problem: FullProblem, target: str) -> int:

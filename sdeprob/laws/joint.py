@@ -12,7 +12,7 @@ from jaxtyping import Float
 
 from sdeprob.errors import warn
 from sdeprob.laws.estimate import Estimate, Parts
-from sdeprob.laws.statistics import CVaR, StandardDeviation
+from sdeprob.laws.statistics import CVaR, StandardDeviation, measured_tails
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -42,7 +42,8 @@ def covariance(estimate: Estimate) -> "pd.DataFrame":
     names = list(parts.names)
     matrix, bars = _with_error_bars(parts, _sample_covariance)
     variances, variance_bars = np.array([_variance(part) for part in parts.estimates]).T
-    is_missed = [_has_measured_tails(part) for part in parts.estimates] & (variances - np.diag(matrix) > np.diag(bars))
+    has_tails = [measured_tails(part.sample) is not None for part in parts.estimates]
+    is_missed = has_tails & (variances - np.diag(matrix) > np.diag(bars))
     if is_missed.any():
         # The outcomes that the joint draws lack may move any covariance as far as Cauchy and Schwarz's bound allows.
         deviations = np.sqrt(np.where(is_missed, variances + variance_bars, np.diag(matrix + bars)))
@@ -76,7 +77,7 @@ def contributions(estimate: Estimate, risk: CVaR) -> "pd.Series":
     means, bars = _with_error_bars(parts, partial(_means_in_tail, risk=risk))
     # All that a part's measured tails add to its mean may lie in the total's tail.
     missed = np.abs([part.law.mean() - np.asarray(part.draws).mean() for part in parts.estimates])
-    bars = bars + missed * [_has_measured_tails(part) for part in parts.estimates] / risk.alpha
+    bars = bars + missed * [measured_tails(part.sample) is not None for part in parts.estimates] / risk.alpha
 
     # The total's law may have more draws than the parts, and so a slightly different CVaR. The contributions are made
     # to sum to it, and the least certain parts take most of the difference.
@@ -93,11 +94,6 @@ def _parts_of_one_law(method: str, estimate: Estimate) -> Parts:
     if estimate.shape:
         raise ValueError(f"{method} needs one law, and this is a batch of shape {estimate.shape}: index it.")
     return parts_of(estimate)
-
-
-def _has_measured_tails(part: Estimate) -> bool:
-    """Returns whether the part's law has tails that were measured apart, which its joint draws may lack."""
-    return part.sample is not None and part.sample.tails is not None
 
 
 def _variance(part: Estimate) -> tuple[float, float]:

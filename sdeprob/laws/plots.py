@@ -17,7 +17,7 @@ from sdeprob.laws.axes import AxesLike, finished, literal, next_colour, panels
 from sdeprob.laws.density import atoms, density, spline_pieces
 from sdeprob.laws.estimate import Estimate
 from sdeprob.laws.quantiles import QuantileFunction
-from sdeprob.laws.statistics import STANDARD_ERRORS, CVaR, Quantile
+from sdeprob.laws.statistics import STANDARD_ERRORS, CVaR, Quantile, measured_tails
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -244,7 +244,7 @@ def _least_known_chance(estimate: Estimate, is_tail: bool) -> float:
     """
     if estimate.particles is not None:
         return min(0.5 / estimate.particles.shape[-1], _GREATEST_LEAST_CHANCE)  # the level of the outermost particle
-    tails = None if estimate.sample is None else estimate.sample.tails
+    tails = measured_tails(estimate.sample)
     if tails is not None and np.isfinite(tails.limits[int(is_tail)]):
         chances = 1 - estimate.law.edges if is_tail else estimate.law.edges
         bars = tails.bars[int(is_tail)]
@@ -287,7 +287,7 @@ def _chance_band(estimate: Estimate, z: Float[np.ndarray, " point"], is_tail: bo
     c = STANDARD_ERRORS**2 / estimate.draw_count if estimate.draw_count else 0.0
     signs = np.array([[-1], [1]])
     band = (p + c / 2 + signs * root(c * p * (1 - p) + c**2 / 4)) / (1 + c)
-    tails = None if estimate.sample is None else estimate.sample.tails
+    tails = measured_tails(estimate.sample)
     if tails is None:
         return band
     measured = [_chances(law, z, is_tail) for pair in tails.moved(estimate.law) for law in pair]

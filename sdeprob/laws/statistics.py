@@ -54,6 +54,11 @@ class Sample(eqx.Module):
     tails: MeasuredTails | None = None
 
 
+def measured_tails(sample: Sample | None) -> MeasuredTails | None:
+    """Returns the tails of a law with this sample, if they were measured apart from its body."""
+    return None if sample is None else sample.tails
+
+
 class Statistic(abc.ABC):
     """A real-valued function of a law, with the rules for its error bar. Results have one entry for each law."""
 

@@ -230,7 +230,9 @@ def test_an_interrupted_fit_stops_its_chains_and_the_next_call_runs(fit, monkeyp
         OU.fit(STATES, TIMES, draws=10**7)
 
     def workers():
-        return [thread for thread in set(threading.enumerate()) - before if thread.name.startswith("ThreadPoolExecutor")]
+        return [
+            thread for thread in set(threading.enumerate()) - before if thread.name.startswith("ThreadPoolExecutor")
+        ]
 
     # The interrupt may come while a worker is being started, and such a thread cannot be joined yet.
     deadline = time.monotonic() + 60

@@ -14,6 +14,7 @@ from jaxtyping import Float
 from sdeprob.accuracy.solving import Outcome
 from sdeprob.analysis.future_values.remaining import OuterStates, observe_outer_state
 from sdeprob.laws.quantiles import QuantileFunction
+from sdeprob.laws.statistics import measured_tails
 from sdeprob.problem.problem import FullProblem
 from sdeprob.simulation.engine import Simulation
 from sdeprob.solvers.monte_carlo import MonteCarlo
@@ -46,8 +47,7 @@ class SteeredStates:
 
 def sampler_for(pilot: Outcome, budget: float) -> TailSampler | None:
     """Returns the sampler of the return's rare outcomes, if the pilot run has found that they matter."""
-    sample = pilot.solution.sample
-    if sample is None or sample.tails is None:
+    if not measured_tails(pilot.solution.sample):
         return None
     return MonteCarlo().path_estimator(pilot.task).rare_outcomes(pilot.sizes.until, budget).sampler(0).fit()
 

@@ -24,7 +24,7 @@ from sdeprob.analysis.sensitivities.steep_steps import find_steep_steps, with_st
 from sdeprob.analysis.sensitivities.valuations import GridValuation, ObstacleValuation, PathValuation, StoppingSolver
 from sdeprob.errors import SolverError, warn
 from sdeprob.laws.quantiles import QuantileFunction, relative
-from sdeprob.laws.statistics import CVaR, Mean, Probability
+from sdeprob.laws.statistics import CVaR, Mean, Probability, measured_tails
 from sdeprob.laws.targets import Bound, Target
 from sdeprob.problem.declaration import Declaration
 from sdeprob.problem.problem import FullProblem
@@ -175,7 +175,7 @@ def _rare_effect(problem: FullProblem, statistic: Target, pilot_law: QuantileFun
 def _within_reach(pilot: Outcome, paths: int) -> QuantileFunction:
     """Returns the pilot run's law, clipped where its measured tails go beyond what so many paths meet."""
     law = pilot.solution.law
-    if not _has_measured_tails(pilot):
+    if not measured_tails(pilot.solution.sample):
         return law
     chance = min(_PATHS_THAT_SHOW / paths, 0.5)
     low, high = law.quantile(law.for_each_law([chance, 1 - chance]))[0]
@@ -184,14 +184,10 @@ def _within_reach(pilot: Outcome, paths: int) -> QuantileFunction:
 
 def _missed_by(pilot: Outcome, statistic: Target, paths: int) -> float:
     """Returns `SensitivityRequest.missed_by`. The two tails are added, since their changes need not cancel."""
-    if not _has_measured_tails(pilot) or not isinstance(statistic, Mean | CVaR):
+    if not measured_tails(pilot.solution.sample) or not isinstance(statistic, Mean | CVaR):
         return 0.0
     law = pilot.solution.law
     return float((law.mass * np.abs(law.middle - _within_reach(pilot, paths).middle)).sum()) / statistic._share
-
-
-def _has_measured_tails(pilot: Outcome) -> bool:
-    return pilot.solution.sample is not None and pilot.solution.sample.tails is not None
 
 
 def _methods(task: Task, pilot: Outcome, request: SensitivityRequest) -> list[_SensitivityMethod]:
@@ -214,7 +210,7 @@ def _methods(task: Task, pilot: Outcome, request: SensitivityRequest) -> list[_S
 
 def _has_the_rare_outcomes(grid: MeanEstimator, pilot: Outcome) -> bool:
     """Returns whether a grid's mean agrees with the pilot run's, if that has measured tails. It may pass over them."""
-    if not _has_measured_tails(pilot):
+    if not measured_tails(pilot.solution.sample):
         return True
     law = pilot.solution.law
     try:
@@ -301,7 +297,7 @@ def _miss_text(label: str, row: Derivatives, index: int, bound: Bound, pilot: Ou
     largest_source = max(row.errors, key=lambda source: row.errors[source][index])
     if largest_source is _UNRESOLVED_RETURN:
         advice = str(pilot.warning)
-    elif largest_source is UNSEEN and _has_measured_tails(pilot):
+    elif largest_source is UNSEEN and measured_tails(pilot.solution.sample):
         advice = (
             "A rare outcome matters to it. Take the difference of two calls of evaluate_returns, which measures that."
         )

@@ -45,7 +45,7 @@ from sdeprob.solvers.monte_carlo.sizing import (
     step_growth,
 )
 from sdeprob.solvers.monte_carlo.steering.joining import with_findings
-from sdeprob.solvers.monte_carlo.steering.outcomes import Findings, RareOutcomes
+from sdeprob.solvers.monte_carlo.steering.outcomes import RareOutcomes
 from sdeprob.solvers.monte_carlo.steering.screening import may_have_missed
 from sdeprob.solvers.monte_carlo.steering.traced import with_fixed_routes
 
@@ -97,7 +97,6 @@ class PathEstimator(Estimator):
     Attributes:
         precision: As in `MonteCarlo`.
         sample_exits: For `exit_times`: makes a run that studies how paths end, in place of their returns.
-        findings: What the last run's search found from each start, if there was one.
         budget: That of the whole solve, of which the search takes a share.
         fixed: The sizes that the user gave, with `None` for each that is chosen here.
     """
@@ -115,7 +114,6 @@ class PathEstimator(Estimator):
         self._previous: Run | None = None  # whose paths the next run keeps, if it only adds to them
         self._rare: RareOutcomes | None = None
         self._is_suspect = np.zeros(len(self.task.starts), bool)
-        self.findings: list[Findings] = []
         self.budget = DEFAULT_BUDGET
 
     def unsupported(self) -> str | None:
@@ -173,8 +171,8 @@ class PathEstimator(Estimator):
         if not self._is_suspect.any():
             return solution
         rare = self.rare_outcomes(until, self.budget)
-        self.findings = rare.findings(solution.law, run.sizes.paths, self._is_suspect, until)
-        return with_findings(run, plan.simulation, self.scheme, self.findings)
+        findings = rare.findings(solution.law, run.sizes.paths, self._is_suspect, until)
+        return with_findings(run, plan.simulation, self.scheme, findings)
 
     def rare_outcomes(self, until: float | None, budget: float) -> RareOutcomes:
         """Returns the searches for ordinary paths that are cut at this time. Theirs are followed for longer."""

@@ -14,13 +14,14 @@ from jaxtyping import Float
 
 from sdeprob._runtime.arrays import divide
 from sdeprob.accuracy.sizes import resized
-from sdeprob.accuracy.solution import ErrorSource, Solution, Task
+from sdeprob.accuracy.solution import ErrorSource, Exits, Solution, Task
 from sdeprob.accuracy.solving import Outcome, missed_tolerance
 from sdeprob.laws.quantiles import QuantileFunction, concatenated
 from sdeprob.laws.statistics import STANDARD_ERRORS, CVaR, Probability, Quantile
+from sdeprob.laws.targets import Bound
 from sdeprob.solvers.monte_carlo.errors import SAMPLING
 from sdeprob.solvers.monte_carlo.estimator import PathEstimator
-from sdeprob.solvers.monte_carlo.splitting.endings import with_a_rare_ending
+from sdeprob.solvers.monte_carlo.splitting.endings import with_a_rare_ending, with_column
 from sdeprob.solvers.monte_carlo.splitting.estimator import MOST_STARTS, ordinary_paths
 from sdeprob.solvers.monte_carlo.steering.outcomes import tail_of_returns
 from sdeprob.solvers.monte_carlo.steering.paths import PathEnds
@@ -33,6 +34,8 @@ _LADDER_SHARE = 0.25  # which is large, so that the tail is known all the way fr
 _SAMPLING_SHARE = 0.7  # of the budget
 _AFFORDABLE_SHARE = 0.4  # of the budget, that the first paths must promise to need at most
 _AIM = 0.9  # of the bar that is allowed
+_FEWEST_ENDINGS = 16  # of the ordinary paths, below which an ending is measured although it is no target
+_RARE_ENDING_RTOL = 0.1  # for the chance of such an ending
 _BEFORE_ANY_TIME = -1.0  # which the time of every ending passes
 
 
@@ -131,6 +134,40 @@ def steered_target(plain: PathEstimator, budget: float, column: int | None = Non
     return Outcome(task, solver, ordinary.sizes, solution, rare.seconds, warning)
 
 
+def with_rare_endings(plain: PathEstimator, outcome: Outcome, budget: float) -> Exits:
+    """Returns the exits of ordinary paths, with each ending that too few of them met measured by steered paths.
+
+    An ending that those cannot measure either keeps the chance and the bar that the ordinary paths give it.
+    """
+    exits = outcome.solution.exits
+    assert exits is not None
+    task = plain.task._replace(bound=Bound(0.0, _RARE_ENDING_RTOL))
+    rare = plain.rare_outcomes(outcome.sizes.until, budget)
+    is_rare = exits.counts < _FEWEST_ENDINGS
+    share = _SAMPLING_SHARE * budget / max(is_rare.sum(), 1)
+    for column in np.flatnonzero(is_rare.any(0)).tolist():
+        chances = exits.chances[:, column].copy()
+        bars = exits.bars[:, column].copy()
+        law_errors = exits.errors[:, column].copy()
+        laws = [exits.laws.map(itemgetter(np.s_[start : start + 1, column])) for start in range(len(chances))]
+        for start in np.flatnonzero(is_rare[:, column]).tolist():
+            if rare.seconds > budget:
+                break
+            event = _event(task, laws[start], column)
+            sampler = rare.sampler(start, event).fit()
+            if not sampler.has_routes or sampler.doubt:
+                continue
+            tail = sampler.measure(partial(_accuracy, task, outcome.solution, start, event), share).value
+            if isinstance(tail, Tail) and not sampler.doubt and _bar_of_the_chance(tail) < bars[start]:
+                chances[start] = tail.chances[0]
+                bars[start] = _bar_of_the_chance(tail)
+                laws[start] = _law_of_the_time(tail)
+                law_errors[start] = _error_of_the_time(tail)
+        if (bars < exits.bars[:, column]).any():
+            exits = with_column(exits, column, chances, bars, concatenated(laws), law_errors)
+    return exits
+
+
 def _event(task: Task, law: QuantileFunction, column: int | None) -> _Event:
     """Returns the event that decides the target, for a start whose ordinary paths give this law."""
     problem = task.problem
@@ -207,10 +244,14 @@ def _solution(
         return solution.for_target(task)
 
     chances = np.array([0.0 if tail is None else tail.chances[0] for tail in tails])
-    of_chances = np.array([0.0 if tail is None else STANDARD_ERRORS * tail.noise[0] + tail.bias[0] for tail in tails])
+    of_chances = np.array([0.0 if tail is None else _bar_of_the_chance(tail) for tail in tails])
     laws = concatenated([_law_of_the_time(tail) for tail in tails])
     law_errors = np.array([0.0 if tail is None else _error_of_the_time(tail) for tail in tails])
     return with_a_rare_ending(task, ordinary, column, chances, {steered: of_chances, **unmeasured}, laws, law_errors)
+
+
+def _bar_of_the_chance(tail: Tail) -> float:
+    return float(STANDARD_ERRORS * tail.noise[0] + tail.bias[0])
 
 
 def _law_of_the_time(tail: Tail | None) -> QuantileFunction:

@@ -1,11 +1,12 @@
 """Outcomes that no ordinary path meets: default calls find them, and put them in the law or say that they could not."""
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax.scipy.stats import norm
 from numpyro.distributions import Categorical, LogNormal, MixtureSameFamily, Normal
-from scipy import integrate, stats
+from scipy import integrate, special, stats
 
 import sdeprob as sp
 from sdeprob.solvers.monte_carlo.steering.paths import SteeredPaths
@@ -55,6 +56,22 @@ HIDDEN = {
         -1e5 * stats.poisson.sf(1, 0.002),
     ),
     "a mixture from a function": ({**BROWNIAN, "terminal_reward": mixture}, -1.0),
+    "a high power": (
+        {**BROWNIAN, "terminal_reward": lambda x: x - 0.04 * x**32 / float(special.factorial2(31))},
+        -0.04,
+    ),
+    "a hyperbolic cosine": (
+        {**BROWNIAN, "terminal_reward": lambda x: x - np.exp(-18) * jnp.cosh(6 * x)},
+        -1.0,
+    ),
+    "a spike of a rational function": (
+        {**BROWNIAN, "terminal_reward": lambda x: x + 1e3 / (1e-4 + (x - 5) ** 2) - 1e3 / (1 + (x - 5) ** 2)},
+        1e3 * np.pi * (100 * special.voigt_profile(5, 1, 0.01) - special.voigt_profile(5, 1, 1)),
+    ),
+    "a function of JAX's as it is": (
+        {**BROWNIAN, "x0": -5.0, "terminal_reward": jax.nn.relu},
+        stats.norm.pdf(5) - 5 * stats.norm.sf(5),
+    ),
     "a narrow window": (
         {**BROWNIAN, "terminal_reward": lambda x: ((x > 0.3) & (x < 0.300001)) / (1e-6 * stats.norm.pdf(0.3))},
         1.0,
@@ -140,6 +157,35 @@ def test_a_warning_points_to_the_users_line():
 
 
 @pytest.mark.verify
+def test_an_outcome_that_matters_from_only_one_of_many_starts():
+    """The far side is equally rare from every start, and pays only from one."""
+    model = sp.Model(
+        x0={"x": 0.0, "exposure": 0.0},
+        diffusion={"x": 1.0},
+        horizon=1.0,
+        terminal_reward=lambda x, exposure: x + exposure * (x > 5),
+    )
+    exposure = np.where(np.arange(200) == 77, 1e6, 1.0)
+    returns = model.evaluate_returns({"x": np.zeros(200), "exposure": exposure}, solver=sp.MonteCarlo(), tol=0.03)
+    assert returns.converged.all()
+    assert returns.mean() == pytest.approx(exposure * stats.norm.sf(5), abs=0.03)
+
+
+def test_exit_times_measure_an_ending_that_no_ordinary_path_meets():
+    endings = [
+        sp.Absorb(below=-5.0, name="ruin"),
+        sp.Absorb(above=1.0, name="goal"),
+        sp.Absorb(below=-50.0, name="far"),
+    ]
+    exits = sp.Model(**BROWNIAN, boundaries=endings).exit_times()
+    # The images of the start in both barriers give the chance of meeting the lower one first.
+    exact = 2 * (stats.norm.sf(5) - stats.norm.sf(7))
+    assert exits.converged
+    assert abs(exits.probability("ruin") - exact) < exits.probability_error("ruin") < 0.11 * exact
+    assert exits.probability("far") == 0
+    assert sum(map(exits.probability, exits.names)) == pytest.approx(1)
+
+
 def test_another_solver_is_checked():
     window = sp.Model(**HIDDEN["a narrow window"][0] | {"reward": lambda x: x})
     with pytest.warns(sp.AccuracyWarning):

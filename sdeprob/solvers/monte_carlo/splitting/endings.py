@@ -77,14 +77,14 @@ def with_a_rare_ending(
     Its errors are the chance's bars, scaled so that `tol` stands for `rtol`.
     """
     assert task.bound is not None and ordinary.exits is not None
-    exits = _joined(ordinary.exits, column, chance, np.sum([*bars.values()], 0), law, law_error)
+    exits = with_column(ordinary.exits, column, chance, np.sum([*bars.values()], 0), law, law_error)
     unit = task.bound.rtol * chance / task.tol
     # A chance of 0 allows no error under `rtol`. A unit of 1 keeps its infinite bar, and avoids 0 / 0 in the others.
     unit = np.where(unit > 0, unit, 1.0)
     return Solution(law, {source: bar / unit for source, bar in bars.items()}, error_unit=unit, exits=exits)
 
 
-def _joined(
+def with_column(
     ordinary: Exits,
     rare_column: int,
     chance: Float[np.ndarray, " start"],

@@ -12,6 +12,7 @@ so a radius of 6 stands for a chance of about 10⁻⁹.
 | `mixtures.py` | The Gaussian mixtures from which the normals are drawn, and their fit by cross-entropy |
 | `sampler.py` | Importance sampling along those routes, until the tails are known well enough |
 | `splicing.py` | Joins the measured tails to the law of ordinary paths |
+| `many_starts.py` | Chooses which of many starts to search |
 | `outcomes.py` | All of that for one task |
 | `joining.py` | Puts the findings into a solution's law, or into its error |
 | `traced.py` | A fixed set of routes, for calls under `jit` |

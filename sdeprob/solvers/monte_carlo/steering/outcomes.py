@@ -19,9 +19,10 @@ from sdeprob.laws.statistics import CVaR, Mean
 from sdeprob.problem.problem import FullProblem
 from sdeprob.simulation.scheme import Scheme
 from sdeprob.solvers.monte_carlo.planning import independent_key
-from sdeprob.solvers.monte_carlo.steering.paths import PathEnds, SteeredPaths, new_numbers
-from sdeprob.solvers.monte_carlo.steering.routes import RouteSearch
-from sdeprob.solvers.monte_carlo.steering.sampler import Accuracy, TailSampler, WeightedPaths
+from sdeprob.solvers.monte_carlo.steering.many_starts import FIRST_STARTS, along_rays, first_starts
+from sdeprob.solvers.monte_carlo.steering.paths import PathEnds, SteeredPaths
+from sdeprob.solvers.monte_carlo.steering.routes import Route, RouteSearch
+from sdeprob.solvers.monte_carlo.steering.sampler import Accuracy, Goal, TailSampler, WeightedPaths
 from sdeprob.solvers.monte_carlo.steering.splicing import Tail, bars_of, law_with, measured_tail
 
 TAIL_SHARE = 0.02  # of the law on each side, beyond which an outcome may be rare
@@ -44,10 +45,7 @@ _LOOSE_TOL = 0.05  # for the law, when only a quantile or a probability must be 
 _TAILS_SHARE = 0.5  # of what is allowed, for the error of the measured tails
 TYPICAL_ERRORS = 2  # standard errors of the tails, that count in the error of the whole law
 
-_FIRST_STARTS = 8  # that are searched before it is known whether any must be
-_MOST_RANKED_STARTS = 2048
-_RANKING_PATHS = 32
-_SUSPECT_DISTANCES = (2, 9)  # of a side from a start, in the deviations of its margin
+_HARMLESS_IN_A_ROW = 3  # of the suspect starts, after which those that are less suspect are not searched
 _UNSETTLED_SHARE = 0.02  # of the rare outcomes, that may still come after the earlier cut
 _LATE_SHARE = 0.1  # of the paths that reach a side: if fewer have done so by the early cut, it is a late one
 
@@ -75,6 +73,42 @@ class BeyondTheBody(NamedTuple):
 
     def stages(self, ends: PathEnds, weights: Float[np.ndarray, " path"]) -> tuple[np.ndarray, bool]:
         return self.effects(ends), True
+
+
+class _Body(NamedTuple):
+    """What so many ordinary paths show of the law from one start."""
+
+    goal: BeyondTheBody
+    median: float
+    spread: float
+    paths: int
+
+    @classmethod
+    def of(cls, returns: Float[np.ndarray, " path"], paths: int) -> "_Body":
+        goal = BeyondTheBody.of(returns)
+        returns = returns[np.isfinite(returns)]
+        median = float(np.median(returns))
+        # The returns are clipped, since one rare path among the ordinary ones would swell their spread.
+        return cls(goal, median, float(np.abs(returns.clip(goal.low, goal.high) - median).mean()), paths)
+
+
+class _Screened(NamedTuple):
+    """What the rays from one start show.
+
+    Attributes:
+        suspicion: From 1 on, an outcome may matter, and only a mixture of the routes can tell.
+        unseen: As in `Findings`.
+    """
+
+    suspicion: float
+    unseen: Float[np.ndarray, " 2"]
+
+    @classmethod
+    def of(cls, misses: Float[np.ndarray, "route 3 2"]) -> "_Screened":
+        noise, largest_share, _ = misses.max(0, initial=0)
+        _, unseen_share, unseen = misses.sum(0)
+        unseen_share = np.maximum(unseen_share, _RAY_MARGIN * largest_share)
+        return cls(max(2 * noise.max() / _MOST_TAIL_NOISE, unseen_share.max() / _MOST_UNSEEN), unseen)
 
 
 class Findings(NamedTuple):
@@ -134,15 +168,16 @@ class RareOutcomes:
 
     def __post_init__(self) -> None:
         self._paths = SteeredPaths.of(self.task._replace(key=_ANY_KEY), self.sizes, self.scheme)
-        self._samplers: dict[int, TailSampler] = {}
+        self._samplers: list[TailSampler] = []
         self._searches: dict[int, RouteSearch] = {}
         self._findings: dict[int, Findings] = {}
+        self._screened: dict[int, _Screened] = {}
         self._is_cut_early = False
 
     @property
     def seconds(self) -> float:
         searching = sum(search.paths.seconds for search in self._searches.values())
-        return searching + sum(sampler.seconds for sampler in self._samplers.values())
+        return self._paths.seconds + searching + sum(sampler.seconds for sampler in self._samplers)
 
     def search(self, start: int, threshold: tuple[float, int] | None = None) -> RouteSearch:
         """Returns the search from the start with this index. A model that is evaluated again is searched once."""
@@ -158,61 +193,77 @@ class RareOutcomes:
     def rng(self, start: int) -> np.random.Generator:
         return np.random.default_rng(independent_key(self.task.key, _STEERING_STREAM + start))
 
-    def sampler(self, start: int) -> TailSampler:
-        """Returns a sampler of the return's two tails from this start, which has yet to be fitted."""
+    def sampler(self, start: int, goal: Goal | None = None) -> TailSampler:
+        """Returns a sampler from this start, which has yet to be fitted. By default its goal is the return's tails."""
         search = self._searches.get(start) or self.search(start)
-        self._samplers[start] = TailSampler(search, BeyondTheBody.of(search.pilot.value), self.rng(start))
-        return self._samplers[start]
+        self._samplers.append(TailSampler(search, goal or BeyondTheBody.of(search.pilot.value), self.rng(start)))
+        return self._samplers[-1]
 
     def findings(
         self, law: QuantileFunction, paths: int, is_suspect: Bool[np.ndarray, " start"], until: float | None
     ) -> list[Findings]:
         """Returns what is found from each start, whose law from so many ordinary paths, cut at `until`, is given.
 
-        Of many starts a few are searched first. If anything matters there, the others are too, while the budget lasts.
+        Of many starts a few are searched first, and then those from which their routes lead to anything that matters.
         """
         self._is_cut_early = until is not None and until < self.sizes.until and not self.task.problem.is_open_ended
         suspects = np.flatnonzero(is_suspect)
-        first = self._first_starts(suspects)
+        first = suspects[first_starts(self._paths, np.asarray(self.task.starts)[suspects])].tolist()
         for start in first:
             self._find(start, law.map(itemgetter(start)), paths, len(suspects))
-        any_matters = next((self._findings[start] for start in first if self._findings[start].matters), None)
-        if any_matters is None:
-            # What the searched starts leave unseen, as a share of their spread, stands for the others too.
-            spreads = np.asarray(law.spread())
-            unseen = np.max([divide(self._findings[start].unseen, spreads[start]) for start in first], 0)
-            is_late = any(self._findings[start].starts_late for start in first)
-            others = {start: Findings(unseen=unseen * spreads[start], starts_late=is_late) for start in suspects}
-            return [(others | self._findings).get(start, Findings()) for start in range(len(is_suspect))]
+        others = np.setdiff1d(suspects, first)
+        if any(self._findings[start].starts_late for start in first):
+            unsearched = dict.fromkeys(others.tolist(), Findings(starts_late=True))
+        else:
+            unsearched = self._screen(others, law, paths, first)
+        findings = unsearched | self._findings
+        return [findings.get(start, Findings()) for start in range(len(is_suspect))]
 
+    def _screen(
+        self, starts: np.ndarray, law: QuantileFunction, paths: int, searched: list[int]
+    ) -> dict[int, Findings]:
+        """Follows the routes of the searched starts from these too, and searches those where they may matter.
+
+        It returns what the routes show from the rest. The starts are searched from the most suspect on, until a few in
+        a row have shown nothing, or the budget is spent.
+        """
+        if new := [start for start in starts.tolist() if start not in self._screened]:
+            routes = self._routes_by_importance(searched)
+            rays = along_rays(self._paths, np.asarray(self.task.starts)[new], routes, paths)
+            laws = law.map(itemgetter(new))
+            bodies = zip(*np.asarray(laws.quantile(np.array([TAIL_SHARE, 0.5, 1 - TAIL_SHARE]))).T, strict=True)
+            self._screened |= dict.fromkeys(new, _Screened(0.0, np.zeros(2)))
+            for start, (low, median, high), spread, (ends, weights) in zip(
+                new, bodies, laws.spread(), rays, strict=False
+            ):
+                misses = self._misses(_Body(BeyondTheBody(low, high), median, spread, paths), ends, weights)
+                self._screened[start] = _Screened.of(misses)
+
+        findings = {start: Findings(unseen=self._screened[start].unseen) for start in starts.tolist()}
+        suspects = [start for start in findings if self._screened[start].suspicion >= 1]
         doubt = "There are too many starts to search them all within the budget: give fewer at a time, or raise budget."
-        for start in suspects.tolist():
-            if self.seconds < self.budget:
-                self._find(start, law.map(itemgetter(start)), paths, len(suspects))
-        unsearched = Findings(place=any_matters.place, doubt=doubt)
-        return [self._findings.get(start, unsearched if flag else Findings()) for start, flag in enumerate(is_suspect)]
+        place = next((found.place for found in self._findings.values() if found.matters), "a branch of the model")
+        harmless = 0
+        for start in sorted(suspects, key=lambda start: -self._screened[start].suspicion):
+            if harmless == _HARMLESS_IN_A_ROW:
+                break
+            if start not in self._findings and self.seconds > self.budget:
+                findings[start] = Findings(place=place, doubt=doubt)
+                continue
+            self._find(start, law.map(itemgetter(start)), paths, len(starts))
+            harmless = 0 if self._findings[start].matters else harmless + 1
+        return findings
 
-    def _first_starts(self, suspects: np.ndarray) -> list[int]:
-        """Returns a few of the starts: some at even intervals, and some from which a side is rare but within reach."""
-        if len(suspects) <= _FIRST_STARTS:
-            return suspects.tolist()
-        ranked = _evenly(suspects, _MOST_RANKED_STARTS * 16 // max(self._paths.size, 16))
-        rng = np.random.default_rng(0)
-        count = len(ranked) * _RANKING_PATHS
-        normals = rng.standard_normal((count, self._paths.size))
-        ends = self._paths.ends(
-            np.asarray(self.task.starts)[ranked], normals, new_numbers(rng, count), with_margins=True
-        )
-        assert ends.margins is not None
-        margins = ends.margins.reshape(-1, len(ranked), _RANKING_PATHS)
-        with np.errstate(all="ignore"):
-            distances = -margins.mean(-1) / margins.std(-1)
-        is_within_reach = ((distances > _SUSPECT_DISTANCES[0]) & (distances < _SUSPECT_DISTANCES[1])).any(0)
-        nearest_first = np.argsort(
-            np.where(distances > _SUSPECT_DISTANCES[0], distances, np.inf).min(0, initial=np.inf)
-        )
-        within_reach = ranked[nearest_first[is_within_reach[nearest_first]]]
-        return np.union1d(_evenly(suspects, 2), _evenly(within_reach, _FIRST_STARTS - 2)).tolist()
+    def _routes_by_importance(self, searched: list[int]) -> list[Route]:
+        """Returns the routes from these starts. Those that lead furthest beyond the body of their law come first."""
+        scored = []
+        for start in searched:
+            search = self._searches[start]
+            if np.isfinite(search.pilot.value).any():
+                goal = BeyondTheBody.of(search.pilot.value)
+                width = goal.high - goal.low or 1.0
+                scored += [(goal.effects(route.ends).max() / width, route) for route in search.routes]
+        return [route for _, route in sorted(scored, key=lambda pair: -pair[0])]
 
     def _find(self, start: int, law: QuantileFunction, paths: int, starts: int) -> None:
         """Searches from one start, and measures the tails that matter. It does so once."""
@@ -220,54 +271,51 @@ class RareOutcomes:
         if earlier is not None and not earlier.starts_late:
             return
         search = self._searches.get(start) or self.search(start)
-        values = search.pilot.value[np.isfinite(search.pilot.value)]
-        if not len(values):
+        if not np.isfinite(search.pilot.value).any():
             self._findings[start] = Findings()
-            return
-        if self._is_cut_early and _starts_late(search):
+        elif self._is_cut_early and _starts_late(search):
             self._findings[start] = Findings(starts_late=True)
-            return
-        goal = BeyondTheBody.of(values)
-        # The spread of the pilot's body is used, since one rare path among the ordinary ones would swell theirs.
-        spread = np.abs(values.clip(goal.low, goal.high) - np.median(values)).mean()
-        judge = partial(self._misses, goal, float(np.median(values)), float(spread), paths)
+        else:
+            budget = _SAMPLING_SHARE * self.budget / min(starts, FIRST_STARTS)
+            self._findings[start] = self._judged(start, _Body.of(search.pilot.value, paths), law, budget)
 
-        by_route = np.array([judge(route.ends, route.weights) for route in search.routes]).reshape(-1, 3, 2)
-        noise, largest_share, _ = by_route.max(0, initial=0)
-        _, unseen_share, unseen = by_route.sum(0)
-        unseen_share = np.maximum(unseen_share, _RAY_MARGIN * largest_share)
-        if noise.max() < _MOST_TAIL_NOISE / 2 and unseen_share.max() < _MOST_UNSEEN:
+    def _judged(self, start: int, body: _Body, law: QuantileFunction, budget: float) -> Findings:
+        """Returns what the routes from one start show, by the cheapest means that can tell whether they matter."""
+        search = self._searches[start]
+        by_route = np.array([self._misses(body, route.ends, route.weights) for route in search.routes]).reshape(
+            -1, 3, 2
+        )
+        screened = _Screened.of(by_route)
+        if screened.suspicion < 1:
             doubt = "The search for it did not end within the budget." if search.unfinished else None
-            self._findings[start] = Findings(unseen=unseen, place=next(iter(search.unfinished), ""), doubt=doubt)
-            return
+            return Findings(unseen=screened.unseen, place=next(iter(search.unfinished), ""), doubt=doubt)
 
         sampler = self.sampler(start)
-        is_plain = noise.max() > _MOST_TAIL_NOISE or largest_share.max() > _MOST_UNSEEN
-        if not is_plain:
+        noise, largest_share, _ = by_route.max(0)
+        if noise.max() <= _MOST_TAIL_NOISE and largest_share.max() <= _MOST_UNSEEN:
             # Routes that overlap count one outcome many times, which the weights of their mixture do not.
-            first = sampler.first_paths()
-            noise, unseen_share, unseen = judge(first.fine, first.weights / len(first.weights))
+            noise, unseen_share, unseen = self._misses_of(body, sampler)
             if noise.max() < _SURE * _MOST_TAIL_NOISE and unseen_share.max() < _SURE * _MOST_UNSEEN:
-                self._findings[start] = Findings(unseen=unseen)
-                return
+                return Findings(unseen=unseen)
 
-        first = sampler.fit().first_paths()
-        noise, unseen_share, unseen = judge(first.fine, first.weights / len(first.weights))
+        found = self._measured(sampler.fit(), body, law, budget)
+        # A window that is too narrow for any of these paths was seen by the search alone.
+        if largest_share.max() > max(_MOST_UNSEEN, _LOST * self._misses_of(body, sampler)[:2].max()):
+            return found._replace(doubt=sampler.doubt or "The search met it, and the steered paths did not.")
+        return found
+
+    def _measured(self, sampler: TailSampler, body: _Body, law: QuantileFunction, budget: float) -> Findings:
+        """Returns the findings of a fitted sampler, with the tails that matter measured."""
+        noise, unseen_share, unseen = self._misses_of(body, sampler)
         matters = (noise > _MOST_TAIL_NOISE) | (unseen_share > _MOST_UNSEEN)
         found = Findings(unseen=unseen * ~matters, place=sampler.place)
-        if matters.any() and self._is_unsettled(goal, first):
-            found = found._replace(doubt="It goes on growing with time, so the mean may be infinite.")
-        elif matters.any():
-            signs = [sign for sign, flag in zip(SIGNS, matters, strict=True) if flag]
-            budget = _SAMPLING_SHARE * self.budget / min(starts, _FIRST_STARTS)
-            accuracy = sampler.measure(partial(self._accuracy, law, paths, signs), budget)
-            found = found._replace(tails=accuracy.value, doubt=sampler.doubt)  # type: ignore[arg-type]
-        # A window that is too narrow for any of these paths was seen by the search alone.
-        last = sampler.first_paths()
-        measured_shares = judge(last.fine, last.weights / len(last.weights))[:2]
-        if largest_share.max() > max(_MOST_UNSEEN, _LOST * measured_shares.max()):
-            found = found._replace(doubt=sampler.doubt or "The search met it, and the steered paths did not.")
-        self._findings[start] = found
+        if not matters.any():
+            return found
+        if self._is_unsettled(body.goal, sampler.first_paths()):
+            return found._replace(doubt="It goes on growing with time, so the mean may be infinite.")
+        signs = [sign for sign, flag in zip(SIGNS, matters, strict=True) if flag]
+        accuracy = sampler.measure(partial(self._accuracy, law, body.paths, signs), budget)
+        return found._replace(tails=accuracy.value, doubt=sampler.doubt)  # type: ignore[arg-type]
 
     def _is_unsettled(self, goal: BeyondTheBody, paths: WeightedPaths) -> bool:
         """Returns whether the rare returns still change when the discount should have left nothing of them."""
@@ -288,28 +336,31 @@ class RareOutcomes:
         of_the_target = task.tol * scale if task.bound is None else 2 / 3 * float(task.bound.allowed(mean, 0.0))
         return min(of_the_target * task.target._share, _LOOSE_TOL * scale)
 
-    def _misses(
-        self, goal: BeyondTheBody, median: float, spread: float, paths: int, ends: PathEnds, weights: np.ndarray
-    ) -> Float[np.ndarray, "3 2"]:
+    def _misses_of(self, body: _Body, sampler: TailSampler) -> Float[np.ndarray, "3 2"]:
+        paths = sampler.first_paths()
+        return self._misses(body, paths.fine, paths.weights / len(paths.weights))
+
+    def _misses(self, body: _Body, ends: PathEnds, weights: np.ndarray) -> Float[np.ndarray, "*route 3 2"]:
         """Returns what ordinary paths would get wrong of each tail, as these weighted paths show it.
 
         Where the chance `S` of exceeding is above one over their number `N`, they err by `√(S / N)`, and beyond that
         they miss all of it. The rows are the integrals of those two as shares of what is allowed, and then the second
         in the return's units.
         """
-        excesses = goal.excesses(ends)
-        lower, upper = excesses @ weights
-        scale = spread + lower + upper or abs(median)
-        allowed = self._allowed(median - lower + upper, scale)
+        excesses = body.goal.excesses(ends)
+        lower, upper = (excesses * weights).sum(-1).reshape(2, -1).max(-1)
+        scale = body.spread + lower + upper or abs(body.median)
+        allowed = self._allowed(body.median - lower + upper, scale)
         # The ordinary paths will be about as many as the body alone needs.
-        paths = max(paths, int(min(float(divide(_NOISE_OF_A_LAW * spread, allowed)), 2**13) ** 2))
+        paths = max(body.paths, int(min(float(divide(_NOISE_OF_A_LAW * body.spread, allowed)), 2**13) ** 2))
         order = np.argsort(-excesses)
         widths = -np.diff(np.take_along_axis(excesses, order, -1), append=0)
-        chances = weights[order].cumsum(-1)
+        chances = np.take_along_axis(weights[None], order, -1).cumsum(-1)
         is_unseen = chances * paths < 1
         noise = (widths * np.sqrt(chances / paths) * ~is_unseen).sum(-1)
         unseen = (widths * chances * is_unseen).sum(-1)
-        return np.array([divide(noise, allowed, 1e9 * noise), divide(unseen, allowed, np.sign(unseen)), unseen])
+        rows = np.array([divide(noise, allowed, 1e9 * noise), divide(unseen, allowed, np.sign(unseen)), unseen])
+        return np.moveaxis(rows, (0, 1), (-2, -1))
 
     def _accuracy(
         self, body: QuantileFunction, ordinary_paths: int, signs: list[int], paths: WeightedPaths
@@ -360,9 +411,3 @@ def _starts_late(search: RouteSearch) -> bool:
     early_hits = (pilot.early_margins > 0).sum(-1)
     hits = (pilot.margins[: len(early_hits)] > 0).sum(-1)
     return bool((early_hits + 1 < _LATE_SHARE * hits).any())
-
-
-def _evenly(indices: np.ndarray, count: int) -> np.ndarray:
-    """Returns at most so many of the indices, at even intervals from the first to the last."""
-    places = np.linspace(0, len(indices) - 1, min(count, len(indices)))
-    return indices[np.unique(places.round().astype(int))]

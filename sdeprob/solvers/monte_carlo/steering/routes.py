@@ -31,13 +31,13 @@ from sdeprob.solvers.monte_carlo.steering.mixtures import Gaussian, tempered
 from sdeprob.solvers.monte_carlo.steering.paths import PathEnds, SteeredPaths, batches, new_numbers
 from sdeprob.solvers.monte_carlo.steering.screening import RARE_SHARE
 
+LEAST_RADIUS = 1.5  # of a ray from the origin, within which ordinary paths serve
 MOST_RADIUS = 8.3  # standard deviations, beyond which a chance is lost in the rounding of 1
 
 Effect: TypeAlias = Callable[[PathEnds], Float[np.ndarray, " path"]]  # the size of each path's outcome, if it is rare
 
 _PILOT_PATHS = 1024
 _RAY_PATHS = 96
-_LEAST_RADIUS = 1.5  # of a ray from the origin, within which ordinary paths serve
 _DIFFERENCE = 1e-4  # of a normal, over which a gradient is taken
 _TURNS = 3  # of taking a gradient and following it
 _PARALLEL = 0.9  # the cosine from which two directions count as one route
@@ -95,7 +95,7 @@ class Route(NamedTuple):
         """Returns the law that is centred where its paths' weighted effects lie."""
         if self.direction is None:
             return self.law
-        is_near = np.abs(self.radii) < _LEAST_RADIUS
+        is_near = np.abs(self.radii) < LEAST_RADIUS
         if is_near.any() and effects[is_near].mean() > _NO_GAIN * effects.mean():
             return self.law  # its base already gives the outcome, and the ray adds nothing
         importance = self.weights * effects
@@ -213,8 +213,9 @@ class RouteSearch:
     def _search_from(self, base: _Base, around: _Paths) -> list[_Base]:
         """Follows every side that is rare around this base, and returns the bases for further searches."""
         kinds = np.array([side.kind for side in self.sides])
-        is_rare = ((around.margins > 0).mean(1) < RARE_SHARE) & (kinds != Kind.DIRECTION)
-        is_sought = is_rare | (kinds == Kind.DIRECTION)
+        has_threshold = np.array([kind.has_threshold for kind in kinds])
+        is_rare = ((around.margins > 0).mean(1) < RARE_SHARE) & has_threshold
+        is_sought = is_rare | ~has_threshold
         sought = [int(side) for side in np.flatnonzero(is_sought & np.isfinite(around.margins).any(1))]
         if base.depth:
             sought = self._few_of_each_branch(sought)
@@ -298,7 +299,7 @@ class RouteSearch:
         offset = float(base.shift @ direction)
         across = base.shift - offset * direction
         farthest = math.sqrt(max(MOST_RADIUS**2 - across @ across, 4.0))
-        nearest = offset if base.depth else _LEAST_RADIUS
+        nearest = offset if base.depth else LEAST_RADIUS
         nearest = min(nearest, farthest - 1)
         spacing = (farthest - nearest) / _RAY_PATHS
         radii = nearest + spacing * (np.arange(_RAY_PATHS) + 0.5)
@@ -489,7 +490,7 @@ def _across(gradient: np.ndarray, shift: np.ndarray) -> np.ndarray | None:
 
 def _turning_point(margins: Float[np.ndarray, " radius"], kind: Kind) -> int:
     """Returns the path of a ray at which to take the next gradient: just short of the side, or else half way out."""
-    if kind is Kind.DIRECTION:
+    if not kind.has_threshold:
         return len(margins) // 2
     hits = np.flatnonzero(margins > 0)
     return int(margins[: max(hits[0], 1)].argmax() if len(hits) else margins.argmax())

@@ -5,10 +5,11 @@ A search compiles a kernel of its own, so it is made only where this finds a rea
 
 import numpy as np
 from jaxtyping import Bool, Float
+from scipy.special import ndtri
 
 from sdeprob._runtime.arrays import Array
 from sdeprob._runtime.caching import kept_with_first
-from sdeprob._tracing.branches import Kind
+from sdeprob._tracing.branches import Branch, Kind
 from sdeprob.laws.quantiles import QuantileFunction
 from sdeprob.laws.statistics import Sample, may_lack_mean
 from sdeprob.laws.tails import SampleSummary
@@ -28,8 +29,9 @@ RARE_JUMPS = 0.05  # of one kind, that a path is expected to make
 # exponential one, and 10 for a lognormal one whose logarithm has the deviation 1.
 _HEAVY_TAIL = 12
 
-# The mean of `exp(A)` comes from as many deviations out as `A` has, although the rest of the return may hide that tail.
-_STEEP_EXPONENT = 1.5  # the standard deviation of `A`
+# The mean of `exp(a Z)` comes from `a` deviations out, although the rest of the return may hide that tail.
+_STEEP_SLOPE = 1.5  # `a`, which is read between these two levels
+_SLOPE_LEVELS = np.array([0.9, 0.999])
 
 
 def jump_counts(problem: FullProblem, starts: Array, until: float | None) -> list[float]:
@@ -80,14 +82,24 @@ def may_have_missed(
     if shows_margins:
         assert problem.terminal is not None
         listed = branches_of(problem.terminal.draw).listed
-        has_no_threshold = any(branch.kind is Kind.DIRECTION for branch in listed)
-        reaches = (saved.margins > 0) & (saved.absorber < 0)
-        is_suspect |= has_no_threshold | (reaches.mean(-1) < RARE_SHARE).any(0)
-        sizes = np.array([branch.size for branch in listed], int)
-        is_exponent = np.repeat(np.array([branch.is_exponential for branch in listed], bool), sizes)
-        exponents = np.asarray(saved.margins)[is_exponent]
-        is_suspect |= ~(exponents.std(-1) < _STEEP_EXPONENT).all(0)
+        by_side = [branch for branch in listed for _ in range(branch.size)]
+        for branch, margins in zip(by_side, np.asarray(saved.margins), strict=True):
+            is_suspect |= _is_suspect_side(branch, margins, np.asarray(saved.absorber) < 0)
     return np.asarray(is_suspect)
+
+
+def _is_suspect_side(
+    branch: Branch, margins: Float[np.ndarray, "start path"], is_alive: Bool[np.ndarray, "start path"]
+) -> Bool[np.ndarray, " start"]:
+    """Returns whether the ordinary paths' margins leave a reason to search for one side of the terminal reward."""
+    is_suspect = np.full(len(margins), branch.kind is Kind.DIRECTION)
+    if branch.kind.has_threshold:
+        is_suspect |= ((margins > 0) & is_alive).mean(-1) < RARE_SHARE
+    if branch.is_logarithmic:
+        lower, upper = np.quantile(margins, _SLOPE_LEVELS, -1, method="higher")
+        with np.errstate(invalid="ignore"):
+            is_suspect |= ~(upper - lower < _STEEP_SLOPE * np.diff(ndtri(_SLOPE_LEVELS)))
+    return is_suspect
 
 
 def _shares_of_endings(problem: FullProblem, saved: SavedPath) -> Float[np.ndarray, "ending start"]:
