@@ -1,5 +1,9 @@
-"""A cart-pole whose policy is a network, as a control researcher would bring it."""
+"""A cart-pole whose policy is a network, as a control researcher would bring it.
 
+python -m tests.plants    # stores its laws by Monte Carlo again
+"""
+
+import json
 from functools import cache
 
 import equinox as eqx
@@ -8,7 +12,11 @@ import numpy as np
 from scipy.linalg import solve_continuous_are
 
 import sdeprob as sp
+from tests import DATA
+from tests.families import LEVELS
+from tests.smooth_models import RANKS
 
+STORED = DATA / "cart_pole_quantiles.json"
 GRAVITY = 9.8
 MASS = 1.1
 POLE_MASS = 0.1
@@ -71,3 +79,23 @@ def cart_pole(**changes):
         "policy": network(),
     }
     return sp.Model(**arguments | changes)
+
+
+def unseen_starts():
+    """Ten starts at random in the region, and its two most remote corners."""
+    return np.r_[np.random.default_rng(7).uniform(-1, 1, (10, 4)), [[1, 1, 1, 1], [-1, -1, 1, 1]]] * REGION
+
+
+@cache
+def true_quantiles(name):
+    """The midpoint quantiles from each of `unseen_starts`, for the plant that is `"plain"` or has a `"crash"`."""
+    return np.array([np.interp(np.arange(4000), RANKS, row) for row in json.loads(STORED.read_text())[name]])
+
+
+def finely(model):
+    solver = sp.MonteCarlo(paths=2**15, steps=640, until=10.0, growth=2.0)
+    return model.evaluate_returns(unseen_starts(), solver=solver, tol=0.1).quantile(LEVELS)[:, RANKS].round(6).tolist()
+
+
+if __name__ == "__main__":
+    STORED.write_text(json.dumps({"plain": finely(cart_pole()), "crash": finely(cart_pole(boundaries=[CRASH]))}))

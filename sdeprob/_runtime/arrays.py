@@ -135,6 +135,13 @@ def last_not_above(table: Array, value: ArrayLike) -> jax.Array:
     return index
 
 
+def running_maximum(rows: Array) -> Array:
+    """Returns the greatest value so far, along the last axis."""
+    if is_traced(rows):
+        return jax.lax.cummax(jnp.asarray(rows), axis=rows.ndim - 1)
+    return np.maximum.accumulate(rows, axis=-1)
+
+
 def middle_levels(count: int) -> np.ndarray:
     """Returns the midpoints of `count` equal cells that divide the interval from 0 to 1."""
     return (np.arange(count) + 0.5) / count

@@ -11,6 +11,7 @@ has a *margin*: a number that is positive just where the side is taken, and that
   argument.
 - Nor has a high power or a quotient, which `steepness.py` finds. The margin of a power is its logarithm, and that of a
   quotient is the logarithm of its denominator's reciprocal.
+- The hidden units of a network are many, and none means anything alone. So each layer has only the nearest of its sides.
 """
 
 import enum
@@ -25,6 +26,7 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Var, jaxprs_in_param
 
 from sdeprob._tracing.evaluation import Reader, bind, input_types, values_in, written_out
 from sdeprob._tracing.jaxprs import AnyJaxpr, Atom, array_type, equations, needed_variables, without_constants
+from sdeprob._tracing.layers import HiddenLayers
 from sdeprob._tracing.loops import LOOPS, parts_of, run_watched
 from sdeprob._tracing.primitives import COMPARISONS, ORDERINGS, STAIRCASES
 from sdeprob._tracing.serial import bind_serially
@@ -94,6 +96,7 @@ class Branches:
         self._producers: dict[Var, JaxprEqn] = {}
         self._equations: list[JaxprEqn] = []  # those that vary, and that the results need
         self._loops: dict[int, Branches] = {}  # of the body, by the `id` of the loop's equation
+        self._layers = HiddenLayers()
         needed = needed_variables(without_constants(self._jaxpr))
         for equation in self._jaxpr.eqns:
             if any(map(self._varies, equation.invars)) and not needed.isdisjoint(equation.outvars):
@@ -126,6 +129,7 @@ class Branches:
         self._degrees.update(dict.fromkeys(equation.outvars, degree_of(equation, self._degree)))
         self._producers.update(dict.fromkeys(equation.outvars, equation))
         self._equations.append(equation)
+        self._layers.add(equation, self._may_branch(equation) or equation.primitive.name == "select_n")
         if equation.primitive.name in LOOPS:
             body, _, carried = parts_of(equation)
             varies = [place in carried or self._varies(equation.invars[place]) for place in body.places]
@@ -163,7 +167,7 @@ class Branches:
                 yield from self._sides_in_a_loop(equation, read)
                 continue
             for kind, alternatives in self._sides_of(equation, reader, seen_conditions):
-                margins = _within_the_limit(alternatives)
+                margins = alternatives.max()[None] if equation in self._layers else _within_the_limit(alternatives)
                 yield Branch(equation, kind, len(margins)), margins
 
     def _sides_in_a_loop(self, loop: JaxprEqn, read: Reader) -> Iterator[tuple[Branch, jax.Array]]:

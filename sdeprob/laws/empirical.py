@@ -1,7 +1,7 @@
 """Laws made from draws, particles, masses or the values of a quantile function; and the distance between paired draws.
 
-`from_draws`, `from_particles`, `half_widths`, `score_weights` and `paired_distance` can be traced. The rest run on the
-host.
+`from_draws`, `from_particles`, `half_widths`, `score_weights`, `from_scores` and `paired_distance` can be traced. The
+rest run on the host.
 """
 
 import functools
@@ -13,7 +13,7 @@ import numpy as np
 from jaxtyping import Float, Int
 from scipy.special import ndtri
 
-from sdeprob._runtime.arrays import Array, divide, graded, is_traced, namespace, root
+from sdeprob._runtime.arrays import Array, divide, graded, is_traced, namespace, root, running_maximum
 from sdeprob._runtime.devices import sorted_rows
 from sdeprob.laws.quantiles import QuantileFunction, equal_atoms
 
@@ -180,7 +180,7 @@ def from_scores(knots: Float[Array, "*batch score"], scores: Float[np.ndarray, "
     edges = graded_levels(_SCORE_CELLS)
     least_level = edges[1] / 4  # the levels 0 and 1 have infinite scores
     edge_scores = ndtri(np.clip(edges, least_level, 1 - least_level))
-    quantiles = np.maximum.accumulate(knots @ score_weights(scores, edge_scores), axis=-1)
+    quantiles = running_maximum(knots @ score_weights(scores, edge_scores))
     return QuantileFunction(np.tile(edges, (*knots.shape[:-1], 1)), quantiles[..., :-1], quantiles[..., 1:])
 
 

@@ -25,7 +25,12 @@ if TYPE_CHECKING:
     from matplotlib.typing import ColorType
 
 _MOST_LAWS = 10  # in one call, which is as many as Matplotlib's default cycle has colours
-_Y_LABELS = {"density": "density", "cdf": "cumulative probability", "tail": "chance of exceeding"}  # by kind of panel
+_Y_LABELS = {
+    "density": "density",
+    "cdf": "cumulative probability",
+    "upper": "chance of exceeding",
+    "lower": "chance of falling below",
+}
 _PANEL_WIDTH = 3.7  # inches
 _MARGIN_WIDTH = 1.6  # inches, which a new figure has besides its panels
 _FIGURE_HEIGHT = 3.3  # inches
@@ -41,6 +46,11 @@ _PAST_TARGET = 3  # a log scale goes on to a chance this many times smaller than
 _FEWEST_DRAWS_BEYOND = 8  # on a log scale, the band of a sampled law ends where fewer draws lie beyond
 _LEAST_UNSAMPLED_CHANCE = 1e-4  # on a log scale, the band of a law that was not sampled ends at this chance
 _GREATEST_LEAST_CHANCE = 0.25  # a band goes down this far, however few draws or particles there are
+
+# A tail gets a panel of its own if it reaches so many widths of the body beyond that.
+_FAR_WIDTHS = 6
+_BODY_LEVEL = 0.1
+_FAR_LEVEL = 5e-4
 
 _HIGHEST_BAND = 1.25  # of a density's peak; its band is cut off there
 _STEM_HEIGHT = 0.85  # of the axes' height, for an atom of mass 1 beside a density
@@ -64,24 +74,35 @@ class _TargetPoint(NamedTuple):
 
 
 def plot_laws(
-    labelled: Collection[tuple[str | None, Estimate]], kind: str | None, risk: CVaR | None, ax: AxesLike
+    labelled: Collection[tuple[str | None, Estimate]],
+    kind: str | None,
+    risk: CVaR | None,
+    ax: AxesLike,
+    tail: str | None = None,
 ) -> "Figure":
     """Draws each law in its own colour, and returns the figure.
 
     Args:
         labelled: Pairs of a label and a law, or a batch of laws.
-        kind: The one panel to draw. With `None`, there is one for the density and one for the CDF.
+        kind: The one panel to draw. With `None`, there is one for the density and one for the CDF, and a further one
+            for each tail that holds a small, far mode.
         risk: A CVaR to mark on every panel, together with its quantile.
+        tail: The side that the kind `"tail"` shows. By default it is the upper one.
     """
-    if kind not in (None, *_Y_LABELS):
+    if kind not in (None, "density", "cdf", "tail"):
         raise ValueError(f"kind must be 'density', 'cdf' or 'tail'; got {kind!r}.")
     law_count = sum(math.prod(batch.shape) for _, batch in labelled)
     if law_count > _MOST_LAWS:
         raise ValueError(f"plot shows at most {_MOST_LAWS} laws, and this has {law_count}: index it first.")
     kinds = [kind] if kind else ["density", "cdf"]
+    if kind == "tail":
+        kinds = [tail or "upper"]
+    elif kind is None and ax is None:
+        far_modes = {side for _, estimate in _single_laws(labelled) for side in _sides_with_a_far_mode(estimate.law)}
+        kinds += sorted(far_modes)
     size = (_MARGIN_WIDTH + _PANEL_WIDTH * len(kinds), _FIGURE_HEIGHT)
-    all_axes = panels(ax, 1, len(kinds), size, sharex=True)
-    legend_axes = all_axes[-1]
+    all_axes = panels(ax, 1, len(kinds), size, sharex=len(kinds) <= 2)
+    legend_axes = all_axes[: min(len(kinds), 2)][-1]
     is_alone_in_figure = law_count == 1 and ax is None
 
     for label, estimate in _single_laws(labelled):
@@ -109,12 +130,21 @@ def _single_laws(labelled: Collection[tuple[str | None, Estimate]]) -> Iterator[
             yield literal(*texts), estimate
 
 
+def _sides_with_a_far_mode(law: QuantileFunction) -> list[str]:
+    """Returns the tails that hold too little to show as a density, and lie far beyond the rest, as a crash does."""
+    least, low, high, greatest = law.quantile(np.array([_FAR_LEVEL, _BODY_LEVEL, 1 - _BODY_LEVEL, 1 - _FAR_LEVEL]))
+    reach = _FAR_WIDTHS * (high - low)
+    return [side for side, distance in (("lower", low - least), ("upper", greatest - high)) if distance > reach]
+
+
 def _draw_panel(axes: "Axes", kind: str, estimate: Estimate, colour: "ColorType", label: str) -> None:
     """Draws one law's curve of this kind, and labels each axis that has no label yet."""
     if kind == "density":
         _draw_density(axes, estimate, colour, label)
     else:
-        _draw_chances(axes, estimate, colour, label, is_tail=kind == "tail")
+        if kind == "lower":
+            axes.set_yscale("log")
+        _draw_chances(axes, estimate, colour, label, is_tail=kind == "upper")
     if not axes.get_xlabel():
         axes.set_xlabel("return")
     if not axes.get_ylabel():

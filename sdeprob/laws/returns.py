@@ -266,7 +266,7 @@ class Returns(eqx.Module):
         *,
         kind: Literal["density", "cdf", "tail"] | None = None,
         alpha: float = 0.05,
-        tail: Literal["lower", "upper"] = "lower",
+        tail: Literal["lower", "upper"] | None = None,
         ax: AxesLike = None,
         label: str | None = None,
     ) -> "Figure":
@@ -276,15 +276,16 @@ class Returns(eqx.Module):
         `tail` have their default values. So `plot(ax=ax)` draws neither line, and `plot(ax=ax, alpha=0.01)` draws both.
 
         Args:
-            kind: One panel alone. `"tail"` is the chance of exceeding, on a log scale. For the lower tail, give
-                `"cdf"` an `ax` with a log scale.
+            kind: One panel alone. `"tail"` shows a tail's chances on a log scale. With no `kind`, a small, far mode
+                such as a crash gets such a panel too.
+            tail: The side that is marked, by default the lower one; and that `"tail"` shows, by default the upper one.
             ax: The axes to draw on, or one for each panel, such as an earlier figure's `axes`.
             label: For the legend.
         """
-        risk = CVaR(alpha, tail)
+        risk = CVaR(alpha, "lower" if tail is None else tail)
         is_marked_by_default = ax is None and kind != "tail"
         is_marked = is_marked_by_default or risk != CVaR(0.05)
-        return plots.plot_laws([(label, self._estimate)], kind, risk if is_marked else None, ax)
+        return plots.plot_laws([(label, self._estimate)], kind, risk if is_marked else None, ax, tail)
 
     def to_arviz(self, *, alpha: float = 0.05, tail: Literal["lower", "upper"] = "lower") -> Any:
         """Returns draws, as the variable `returns` of the group `posterior`, whose `attrs` say what they can show.

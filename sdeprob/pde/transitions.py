@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Float, Int
 
 from sdeprob._runtime.arrays import Array, ArrayLike
 from sdeprob.errors import SolverError
@@ -42,6 +42,7 @@ class Transitions(NamedTuple):
         ends: The state in which it ends.
         level: A uniform number, which is the same from every state.
         terminal: What a horizon at the end of the path would pay.
+        ending: The index of the absorber that ended it, or a negative number.
     """
 
     gain: Float[np.ndarray, "state path"]
@@ -49,12 +50,24 @@ class Transitions(NamedTuple):
     ends: Float[np.ndarray, "d state path"]
     level: Float[np.ndarray, " path"]
     terminal: Float[np.ndarray, "state path"]
+    ending: Int[np.ndarray, "state path"]
 
     @classmethod
     def joined(cls, parts: list["Transitions"]) -> "Transitions":
         """Joins those of several groups of states. All take the first group's levels, which no path depends on."""
-        gain, factor, ends, levels, terminal = zip(*parts, strict=True)
-        return cls(np.vstack(gain), np.vstack(factor), np.concatenate(ends, 1), levels[0], np.vstack(terminal))
+        gain, factor, ends, levels, terminal, ending = zip(*parts, strict=True)
+        return cls(
+            np.vstack(gain),
+            np.vstack(factor),
+            np.concatenate(ends, 1),
+            levels[0],
+            np.vstack(terminal),
+            np.vstack(ending),
+        )
+
+    def with_paths_of(self, other: "Transitions") -> "Transitions":
+        """Returns its own paths and then the other's, which are from the same states."""
+        return Transitions(*(np.concatenate(pair, -1) for pair in zip(self, other, strict=True)))
 
     def block(self, paths: slice) -> "Transitions":
         """Returns these of the paths, from every state."""
@@ -80,8 +93,13 @@ def simulate_transitions(
     paths: int,
     steps: int,
     key: Array,
+    *,
+    shares_noise: bool = True,
 ) -> Transitions:
-    """Simulates paths from each state, from the time `span[0]` to `span[1]`. All states get the same Sobol points.
+    """Simulates paths from each state, from the time `span[0]` to `span[1]`.
+
+    All states get the same Sobol points if they share noise. Otherwise each gets the next run of them, and `level` is
+    the first state's.
 
     `steps` is about the number of time steps. Short pieces of the timeline add to it, and a state whose paths
     are not finite is tried again with more.
@@ -90,16 +108,16 @@ def simulate_transitions(
     timeline = find_timeline(problem, span[1], states)
     # With nothing random all paths are the same, so one is simulated and then repeated.
     distinct_paths = paths if problem.is_random else 1
-    observed = _simulate_until_finite(problem, timeline, states, distinct_paths, steps, key, _RETRIES)
+    observed = _simulate_until_finite(problem, timeline, states, distinct_paths, steps, key, _RETRIES, shares_noise)
     gain, discount, ends, level, terminal, absorbed_by = (
         np.broadcast_to(array, (*array.shape[:-1], paths)) for array in observed
     )
 
     def at_the_paths_levels(payment: Payment) -> Array:
-        # The law depends on neither the time nor the state, and all states have the same levels, so one row serves.
+        # The law depends on neither the time nor the state, so one serves for all.
         law = payout(problem, payment, span[1], states[:1], draws=min(_DRAWS_PER_PATH * paths, MOST_DRAWS))
         # A path that is paid this has no later return, so its level is free to choose the payment.
-        return law.quantile(level[:1])
+        return law.quantile(level.reshape(1, -1)).reshape(level.shape)
 
     # `_observe` took the path's own draw of such a payment out of the gain. The axes are `(state, path)`,
     # `absorbed_by` is negative for a path that goes on, and an absorbed path's `discount` is that at its ending.
@@ -107,8 +125,8 @@ def simulate_transitions(
         if _has_shared_law(absorber.payment):
             gain = gain + (absorbed_by == index) * discount * at_the_paths_levels(absorber.payment)
     if problem.terminal is not None and _has_shared_law(problem.terminal):
-        terminal = np.broadcast_to(at_the_paths_levels(problem.terminal), gain.shape)
-    return Transitions(gain, discount * (absorbed_by < 0), ends, level[0], terminal)
+        terminal = at_the_paths_levels(problem.terminal)
+    return Transitions(gain, discount * (absorbed_by < 0), ends, level[0], terminal, absorbed_by)
 
 
 def _simulate_until_finite(
@@ -119,6 +137,7 @@ def _simulate_until_finite(
     steps: int,
     key: Array,
     retries: int,
+    shares_noise: bool,
 ) -> list[np.ndarray]:
     """Returns the arrays of `_observe`, with last axes `[state, path]`.
 
@@ -127,7 +146,7 @@ def _simulate_until_finite(
     grid = TimeGrid.over(timeline, round(steps * piece_weights(timeline, fewest=SHORT_PIECES).sum()))
     bridge = SobolBridge.on(grid, problem.motions, 0.5, scrambles=1)
     simulation = Simulation(problem, grid, NoiseSource(key, bridge), np.array([grid.pairs]))
-    observed = simulate_all(simulation, states, range(paths), Platen(), _observe)
+    observed = simulate_all(simulation, states, range(paths), Platen(), _observe, shares_noise=shares_noise)
 
     gain, discount, ends, *_ = observed
     has_failed = ~np.isfinite(gain + discount + ends.sum(0)).all(-1)
@@ -135,7 +154,9 @@ def _simulate_until_finite(
         if not retries:
             raise _not_finite(problem, states[has_failed][0])
         more_steps = _RETRY_FACTOR * steps
-        retried = _simulate_until_finite(problem, timeline, states[has_failed], paths, more_steps, key, retries - 1)
+        retried = _simulate_until_finite(
+            problem, timeline, states[has_failed], paths, more_steps, key, retries - 1, shares_noise
+        )
         for array, replacement in zip(observed, retried, strict=True):
             array[..., has_failed, :] = replacement
     return observed
@@ -159,7 +180,8 @@ def _observe(problem: FullProblem, state: PathState) -> list[ArrayLike]:
     gain = point.accrued
     for index, absorber in enumerate(problem.absorbers):
         if _has_shared_law(absorber.payment):
-            gain -= (state.ending == index) * point.discount * absorber.payment.draw(point, key_data)
+            own_draw = state.origin.final_payment(absorber.payment.draw, point)
+            gain -= (state.ending == index) * point.discount * own_draw
     terminal = jnp.zeros(()) if problem.terminal is None else problem.terminal.draw(point, key_data)
     return [gain, point.discount, point.x, state.origin.spare, terminal, state.ending]
 

@@ -7,12 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float
 
-from sdeprob._runtime.arrays import Array
+from sdeprob._runtime.arrays import Array, namespace
 from sdeprob._runtime.caching import kept_with_first
 from sdeprob.problem.problem import FullProblem
-from sdeprob.simulation.backends import map_paths
-from sdeprob.simulation.loops import Loops
-from sdeprob.simulation.mapping import PathMap
+from sdeprob.simulation.backends import at_each_state
 
 _SAMPLED_STARTS = 4  # at which the rates are computed, from the first start to the last
 _POWER_ITERATIONS = 12  # for the largest eigenvalue of the drift's Jacobian
@@ -44,25 +42,22 @@ def rates_at(problem: FullProblem, starts: Float[Array, "start d"]) -> Rates:
 @kept_with_first
 def _rates(problem: FullProblem, starts: Float[np.ndarray, "start d"]) -> Rates:
     """Returns the most demanding rates: slow discounting needs a long span, and fast drift or jumps short steps."""
-    rates = map_paths(PathMap(_rates_of_a_start, problem, (), starts.T, len(starts)))
-    discount, drift, jumps = (np.where(np.isfinite(rate), rate, 0.0) for rate in rates)
-    least_jumps = tuple(jumps.min(-1).tolist())
-    return Rates(float(discount.min()), float(drift.max()), max(float(jumps.sum(0).max()), 0.0), least_jumps)
+    discount, drift, jumps = rates_over(problem, starts)
+    least_jumps = tuple(jumps.min(0).tolist())
+    return Rates(float(discount.min()), float(drift.max()), max(float(jumps.sum(1).max()), 0.0), least_jumps)
 
 
-def _rates_of_a_start(
-    problem: FullProblem, shared: tuple[()], x: Array, index: Array, loops: Loops
-) -> tuple[Array, Array, Array]:
-    """This is `local_rates` as a `PathFunction`, with a rate for each kind of jump."""
-    discount, drift, _ = local_rates(problem, x)
-    return discount, drift, problem.jump_rates(problem.confined(problem.point(problem.t0, x)))
+def rates_over(problem: FullProblem, states: Float[Array, "state d"]) -> list[Array]:
+    """Returns what `_local_rates` does at each state. A rate that is not finite counts as 0."""
+    rates = at_each_state(_local_rates, problem, states)
+    return [namespace(rate).nan_to_num(rate, posinf=0, neginf=0) for rate in rates]
 
 
-def local_rates(problem: FullProblem, x: Float[Array, " d"]) -> tuple[Array, Array, Array]:
-    """Returns the discount rate, the spectral radius of the drift's Jacobian, and the total rate of jumps at one state.
+def _local_rates(problem: FullProblem, x: Float[Array, " d"]) -> tuple[Array, Array, Array]:
+    """Returns the discount rate, the spectral radius of the drift's Jacobian, and the rate of each jump at one state.
 
     The spectral radius is the geometric mean of the growth in power iteration, which suits complex eigenvalues too.
-    It is only a rough estimate. A Jacobian of zero makes it NaN, which `_rates` counts as 0.
+    It is only a rough estimate. A Jacobian of zero makes it NaN, which `rates_over` counts as 0.
     """
     point = problem.confined(problem.point(problem.t0, x))
 
@@ -78,4 +73,4 @@ def local_rates(problem: FullProblem, x: Float[Array, " d"]) -> tuple[Array, Arr
     _, log_growth = jax.lax.scan(iterate, first_direction, length=_POWER_ITERATIONS)
     discount_rate = problem.rate(point)
     spectral_radius = jnp.exp(log_growth[_DISCARDED_ITERATIONS:].mean())
-    return discount_rate, spectral_radius, problem.jump_rates(point).sum()
+    return discount_rate, spectral_radius, problem.jump_rates(point)

@@ -1,21 +1,22 @@
 """Iterating a Bellman backup to its fixed point.
 
-`fixed_point` runs on the host, and stops once the values have settled. `anderson` is pure JAX, and takes a fixed number
-of accelerated steps. `differentiable_fixed_point` adds implicit derivatives to that.
+`fixed_point` runs on the host, and stops once the values have settled. `anderson` runs in NumPy or in JAX, and takes a
+fixed number of accelerated steps. `differentiable_fixed_point` adds implicit derivatives to that.
 
 A *lifetime* is the mean discounted life of a path, which is `1 / β` if nothing ends it.
 """
 
 import math
 from collections.abc import Callable
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float
 
-from sdeprob._runtime.arrays import Array
+from sdeprob._runtime.arrays import Array, is_staging, is_traced
+from sdeprob._runtime.host_or_compiled import scan, solver_of
 from sdeprob.accuracy.error_rules import geometric_tail
 
 _MOST_LIFETIMES = 100  # after which `fixed_point` gives up
@@ -66,22 +67,21 @@ def fixed_point(
 
 
 class _AndersonState(NamedTuple):
-    """The next values to back up, and ring buffers of what the latest backups gave and changed."""
+    """The next values to back up, and what the latest backups gave and changed, with the newest first."""
 
-    values: Float[jax.Array, " *shape"]
-    results: Float[jax.Array, " memory *shape"]
-    changes: Float[jax.Array, "memory size"]
+    values: Float[Array, " *shape"]
+    results: Float[Array, " memory *shape"]
+    changes: Float[Array, "memory size"]
 
 
-def anderson(
-    backup: Callable[[jax.Array], tuple[jax.Array, Record]], values: jax.Array, steps: int
-) -> tuple[jax.Array, Record]:
+def anderson(backup: Callable[[Any], tuple[Array, Record]], values: Array, steps: int) -> tuple[Array, Record]:
     """Takes so many backups with Anderson's (1965) acceleration. Returns the last values, and all records stacked.
 
     `backup` returns the new values and a record. Let `gₖ` be the result of backup `k`, `fₖ` the change that it made,
     and `g` and `f` the latest of them. The next backup starts from `g + Σ αₖ (gₖ - g)`, where the shares `α` minimise
     `|f + Σ αₖ (fₖ - f)|²`, which is the change that a linear backup would make there.
     """
+    xp = jnp if is_staging() or is_traced(values) else np
     memory = min(_MEMORY, max(steps - 1, 1))
     rounding = 1e3 * jnp.finfo(values.dtype).eps
 
@@ -94,27 +94,29 @@ def anderson(
         # The differences become nearly dependent as the values settle, so the least squares need a penalty.
         # The terms in `rounding` keep the system regular where a slot is still empty, or nothing changes any more.
         gram = differences @ differences.T
-        penalty = (_DIFFERENCE_PENALTY + rounding) * jnp.diag(gram) + _CHANGE_PENALTY * (change @ change) + rounding**2
+        penalty = (_DIFFERENCE_PENALTY + rounding) * xp.diag(gram) + _CHANGE_PENALTY * (change @ change) + rounding**2
         # These are the normal equations of `|f - Σ αₖ (f - fₖ)|²`. An empty slot gets the share 0.
-        shares = jnp.linalg.solve(gram + jnp.diag(penalty), differences @ change)
+        shares = solver_of(gram + xp.diag(penalty))(differences @ change)
 
-        mixed = result + jnp.tensordot(shares, state.results - result, 1)
-        slot = index % memory
-        return _AndersonState(mixed, state.results.at[slot].set(result), state.changes.at[slot].set(change)), record
+        mixed = result + xp.tensordot(shares, state.results - result, 1)
+        results = xp.concatenate([result[None], state.results[:-1]])
+        return _AndersonState(mixed, results, xp.concatenate([change[None], state.changes[:-1]])), record
 
-    empty = jnp.zeros((memory, *values.shape), values.dtype)
+    empty = xp.zeros((memory, *values.shape), values.dtype)
     first = _AndersonState(values, empty, empty.reshape(memory, -1))
-    last, records = jax.lax.scan(step, first, np.arange(steps))
+    last, records = scan(step, first, np.arange(steps))
     return last.values, records
 
 
 def differentiable_fixed_point(
-    backup: Callable[[jax.Array], tuple[jax.Array, Record]], values: jax.Array, steps: int
-) -> tuple[jax.Array, Record]:
+    backup: Callable[[Any], tuple[Array, Record]], values: Array, steps: int
+) -> tuple[Array, Record]:
     """Returns what `anderson` does, but its derivatives are those of the fixed point, and not of the iteration.
 
     By the implicit function theorem they solve a linear system in `J - I`, where `J` is the backup's Jacobian.
     """
+    if isinstance(values, np.ndarray) and not is_staging():
+        return anderson(backup, values, steps)
 
     def residual(values: jax.Array) -> jax.Array:
         result, _ = backup(values)

@@ -48,6 +48,18 @@ def test_a_function_that_is_smooth_in_what_varies_has_none(function):
     assert not branches_of(function).listed
 
 
+def test_a_network_has_few_sides_and_a_single_wide_layer_has_them_all():
+    first = np.ones((3, 32))
+    assert branches_of(lambda x: jnp.tanh(x @ first).sum()).count == 64
+    assert branches_of(lambda x: jnp.tanh(jnp.tanh(x @ first) @ np.eye(32)).sum()).count == 4
+
+
+@pytest.mark.parametrize("function", [lambda x: (x**3) ** 2, lambda x: x.prod() ** 2, jnp.cosh, lambda x: 1 / x])
+def test_a_steep_function_has_a_side_with_no_threshold(function):
+    (branch,) = branches_of(lambda x: function(x).sum()).listed
+    assert not branch.kind.has_threshold
+
+
 def test_a_staircase_has_directions_in_place_of_thresholds():
     assert {branch.kind for branch in branches_of(lambda x: 2 * jnp.floor(x)).listed} == {Kind.DIRECTION}
 

@@ -1,8 +1,8 @@
 """JKO, SVGD and Langevin against exact laws, in the transitions form on a mesh."""
 
 import math
+from functools import partial
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -11,8 +11,11 @@ from hypothesis import strategies as st
 from jax.scipy.special import ndtri
 
 import sdeprob as sp
-from sdeprob.solvers.flows import jko, svgd
-from sdeprob.solvers.flows.descent import TargetEnergy, standardised
+from sdeprob._runtime.arrays import divide
+from sdeprob.solvers.bellman.transitions.operator import TransitionOperator
+from sdeprob.solvers.flows import jko
+from sdeprob.solvers.flows.descent import BackedUpSample, DescendingPopulation
+from sdeprob.solvers.sketch_dp.space import SketchSpace
 from tests import families
 from tests.sweeps import swept
 
@@ -87,24 +90,41 @@ TARGETS = st.lists(
 
 
 @given(TARGETS, TARGETS)
-def test_a_proximal_step_lowers_the_energy_by_its_transport_cost_and_contracts(start, target):
-    z, energy = standardised(np.sort([start]) * 1.0), TargetEnergy.around(np.sort([target]) * 1.0)
-    with jax.enable_x64(True):
-        moved = np.asarray(jko.proximal_step(z, energy))
-    assert (np.diff(moved) > 0).all()
-    assert energy.at(moved) + ((moved - z) ** 2).sum() / (2 * jko.STEP) <= energy.at(z) + 1e-9
-    # The energy is 1-convex.
-    assert np.linalg.norm(moved - energy.minimum) <= np.linalg.norm(z - energy.minimum) / (1 + jko.STEP) + 1e-3
+def test_a_proximal_step_lowers_the_energy_by_its_transport_cost(start, draws):
+    particles = np.sort([start[:4]]) * 1.0
+    sample = BackedUpSample.of(np.array([draws], float))
+    moved = jko.proximal_step(particles, sample)
+    transport = divide(((moved - particles) ** 2).mean(), 2 * jko.step_length(particles, sample))
+    assert (np.diff(moved) >= 0).all()
+    assert sample.energy(moved) + transport <= sample.energy(particles) + 1e-9
 
 
-def test_the_stein_velocity_equals_the_sum_over_all_pairs():
-    rng = np.random.default_rng(0)
-    z, temperature = np.sort(rng.normal(size=30)), rng.random(29)
-    kernel = np.exp(-abs(z[:, None] - z))
-    with jax.enable_x64(True):
-        velocity, weight = map(np.asarray, svgd.stein_velocity(z, temperature))
-    assert velocity == pytest.approx(np.diff(kernel) @ (temperature / np.diff(z)) - kernel @ z)
-    assert weight == pytest.approx(kernel.sum(1))
+def stand_still(monkeypatch, kind):
+    """Makes the solver's own step in the transitions form do nothing."""
+    if kind is sp.Langevin:
+        monkeypatch.setattr(TransitionOperator, "blocks", lambda _, count: [lambda particles: particles] * 32)
+    elif kind is sp.SketchDP:
+        monkeypatch.setattr(SketchSpace, "matrices", identity_matrices)
+    else:
+        population = partial(DescendingPopulation, lambda particles, sample: particles)
+        monkeypatch.setattr(kind, "flow", kind.flow._replace(population=population))
+
+
+def identity_matrices(space, gains, factors):
+    return np.tile(np.eye(space.size), (len(gains), 1, 1)), 0.0
+
+
+@unrefined
+@pytest.mark.parametrize("basis", [None, pytest.param(24, marks=pytest.mark.verify)], ids=["mesh", "scattered"])
+@pytest.mark.parametrize("kind", [*FLOWS, sp.SketchDP])
+def test_the_named_step_is_what_finds_a_skewed_law(kind, basis, monkeypatch):
+    model, quantiles = families.case("quadratic")
+    sizes = {"features": 24} if kind is sp.SketchDP else {"particles": 64}
+    solver = kind(form="transitions", basis=basis, nodes=192 if basis else 16, steps=16, **sizes)
+    assert families.true_error(model.evaluate_returns(solver=solver, tol=0.1), quantiles) < 0.06
+    stand_still(monkeypatch, kind)
+    still = model.evaluate_returns(solver=solver, tol=0.1)
+    assert families.true_error(still, quantiles) > 0.2
 
 
 @unrefined

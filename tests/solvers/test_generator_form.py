@@ -13,11 +13,11 @@ from numpyro.distributions import Normal
 from scipy import stats
 
 import sdeprob as sp
-from sdeprob.solvers.bellman.generator import galerkin
+from sdeprob.solvers.bellman import basis
 from sdeprob.solvers.flows import jko, langevin, svgd
 from sdeprob.solvers.flows.flow import FlowCoefficients, cells_of
 from sdeprob.solvers.iteration import differentiable_fixed_point
-from sdeprob.solvers.sketch_dp.generator import SketchesInGeneratorForm
+from sdeprob.solvers.sketch_dp.generator import Sketches, SketchesInGeneratorForm
 from tests import DATA, families, smooth_models
 from tests.smooth_models import quadratic_law, true_errors
 
@@ -50,8 +50,9 @@ def test_the_generator_form_is_the_default_and_shows_its_work(tmp_path):
     assert sketch.values[:2] == pytest.approx([quadratic_law(x).mean for x in sketch.states[:2]], abs=0.005)
 
 
-def test_a_small_solve_is_close():
-    returns, errors = quadratic_cost(sp.SketchDP(basis=24, features=32))
+@pytest.mark.parametrize("solver", [sp.SketchDP(basis=24, features=32), sp.JKO(basis=24)], ids=repr)
+def test_a_small_solve_is_close(solver):
+    returns, errors = quadratic_cost(solver)
     assert returns.solver.form == "generator" and (errors < np.minimum(0.01, 2 * returns.error)).all()
 
 
@@ -68,18 +69,20 @@ def cooled(step, z, coefficients, cells, length):
 def wrong_matrix(monkeypatch, kind):
     whole = SketchesInGeneratorForm.representation
 
-    def representation(method, count):
-        right = whole(method, count)
+    def representation(method, count, has_jumps):
+        right = whole(method, count, has_jumps)
         return type(right)(right.matrices * [[[1]], [[1]], [[1]], [[0.5]], [[1]]], right.gaussian, right.readout, 6)
 
     monkeypatch.setattr(SketchesInGeneratorForm, "representation", representation)
 
 
-def first_order(monkeypatch, kind):
-    def along_the_drift(problem, function, point):
-        return jax.jvp(function, (point.x,), (problem.drift(point),))[1]
+def no_move(monkeypatch, kind):
+    monkeypatch.setattr(Sketches, "mover", lambda *_: lambda weights, drift: (0 * weights, None))
 
-    monkeypatch.setattr(galerkin, "apply_generator", along_the_drift)
+
+def first_order(monkeypatch, kind):
+    monkeypatch.setattr(basis, "variances_along", lambda process, directions: 0.0)
+    monkeypatch.setattr(basis, "_polynomial_drifts", lambda y, count: np.c_[0 * y.drift, y.drift, y.value * y.drift])
 
 
 FAULTS = [(kind, fault) for kind in FLOWS for fault in (broken(lambda _, z, *rest: z), broken(cooled))]
@@ -87,12 +90,13 @@ FAULTS = [(kind, fault) for kind in FLOWS for fault in (broken(lambda _, z, *res
 
 @pytest.mark.verify
 @unrefined
-@pytest.mark.parametrize(("kind", "fault"), [*FAULTS, (sp.SketchDP, wrong_matrix), (sp.JKO, first_order)])
+@pytest.mark.parametrize(
+    ("kind", "fault"), [*FAULTS, (sp.SketchDP, wrong_matrix), (sp.SketchDP, no_move), (sp.JKO, first_order)]
+)
 def test_a_broken_method_is_wrong_and_says_so(kind, fault, monkeypatch):
     fault(monkeypatch, kind)
-    # A basis of another size, so that nothing which was compiled with the whole generator is used, or spoiled.
     sizes = {"features": 48} if kind is sp.SketchDP else {"particles": 32}
-    returns, errors = quadratic_cost(kind(form="generator", basis=48 - (fault is first_order), steps=48, **sizes))
+    returns, errors = quadratic_cost(kind(form="generator", basis=48, steps=48, **sizes))
     assert errors.min() > 0.04 and not returns.converged.any() and (errors < 2 * returns.error).all()
 
 
@@ -208,7 +212,7 @@ def test_transitions_on_scattered_states(name, kind):
         model, starts, quantiles = smooth_models.case(name)
     else:
         model, starts, quantiles = families.case(name)[0], np.zeros((1, 5)), [families.case(name)[1]]
-    returns = model.evaluate_returns(starts, solver=kind(), tol=0.06)
+    returns = model.evaluate_returns(starts, solver=kind(form="transitions"), tol=0.06)
     assert returns.solver.form == "transitions" and returns.solver.basis
     assert (true_errors(returns, quantiles) < np.minimum(0.05, 2 * returns.error)).all()
 
@@ -217,7 +221,6 @@ def test_transitions_on_scattered_states(name, kind):
     ("changes", "solver", "message"),
     [
         ({"boundaries": [sp.Absorb(above=3.0)]}, sp.JKO(form="generator"), "gaps and atoms.*These can"),
-        ({"jumps": [sp.Jumps(1.0, size=1.0)]}, sp.SVGD(form="generator"), "gaps and atoms"),
         ({"diffusion": None}, sp.Langevin(form="generator"), "needs noise"),
         ({"horizon": 1.0, "terminal_reward": Normal()}, sp.JKO(form="generator"), "not random"),
         ({"boundaries": [sp.Reflect(below=lambda t: -t)]}, sp.JKO(form="generator"), "levels that stay"),

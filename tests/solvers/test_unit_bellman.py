@@ -50,5 +50,12 @@ def test_a_transition_goes_on_with_the_quantile_at_its_level_unless_it_has_ended
         interpolator=lambda states, columns, count: lambda quantiles: quantiles[0, columns],
     )
     gain = np.array([[1.0, 2.0, 3.0]])
-    transitions = Transitions(gain, np.array([[0.5, 0.0, 1.0]]), 0 * gain[None], np.array([0.75, 0.5, 0.25]), 0 * gain)
+    transitions = Transitions(
+        gain,
+        np.array([[0.5, 0.0, 1.0]]),
+        0 * gain[None],
+        np.array([0.75, 0.5, 0.25]),
+        0 * gain,
+        np.array([[-1, 0, -1]]),
+    )
     assert TransitionOperator(one_point, transitions)(np.array([[10.0, 20.0]])).tolist() == [[11.0, 2.0, 13.0]]

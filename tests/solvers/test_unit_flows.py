@@ -4,10 +4,12 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from sdeprob.solvers.flows.descent import DescendingPopulation, TargetEnergy, standardised
+from sdeprob.solvers.flows.descent import BackedUpSample, DescendingPopulation
 from sdeprob.solvers.flows.flow import cell_means, cells_of
 from sdeprob.solvers.flows.generator import interpolation_matrix
 from sdeprob.solvers.flows.history import HistoryRecorder
+from sdeprob.solvers.flows.jko import proximal_step
+from sdeprob.solvers.flows.svgd import stein_steps, stein_velocity
 
 
 def test_the_particles_of_a_gaussian_are_the_means_of_its_cells_and_are_at_rest():
@@ -29,27 +31,36 @@ def test_cell_means_average_sorted_groups_and_keep_an_atom():
     assert cell_means(np.array([[0.1 + 0.2, 0.3]]), 2).tolist() == [[0.3, 0.3]]
 
 
-def test_the_energy_is_least_at_the_standardised_target():
-    targets = np.array([[0.0, 1.0, 1.5, 4.0, 9.0]])
-    energy = TargetEnergy.around(targets)
-    assert energy.minimum == pytest.approx(stats.zscore(targets, axis=1))
-    nudges = 1e-4 * np.r_[np.eye(5), -np.eye(5)]
-    assert (energy.at(energy.minimum + nudges) > energy.at(energy.minimum)).all()
+def test_the_energy_is_the_pinball_loss_and_has_its_gradient():
+    sample = BackedUpSample.of(np.array([[4.0, 0.0, 1.0, 9.0, 1.5, 1.0]]))
+    particles = np.array([[0.5, 5.0]])
+    misses = sample.draws.T - particles
+    assert sample.energy(particles) == pytest.approx((misses * ([0.25, 0.75] - 1.0 * (misses < 0))).mean())
+    assert sample.gradient(particles)[0] == pytest.approx([1 / 6 - 0.25, 5 / 6 - 0.75])
+    assert not sample.gradient(np.array([[1.0, 4.0]])).any()
 
 
-def test_equal_particles_are_standardised_to_a_gaussian():
-    assert standardised(np.full((1, 4), 0.1))[0] == pytest.approx(stats.norm.ppf([1 / 8, 3 / 8, 5 / 8, 7 / 8]))
+def test_the_stein_kernel_is_symmetric_and_positive_definite():
+    lengths = np.exp(3 * np.random.default_rng(0).normal(size=12))
+    kernel = stein_velocity(np.eye(12), np.tile(lengths, (12, 1)))
+    assert kernel == pytest.approx(kernel.T)
+    assert np.linalg.eigvalsh(kernel).min() > 0
 
 
-def test_a_descending_population_reaches_a_target_and_lands_on_its_atom():
+@pytest.mark.parametrize("step", [proximal_step, stein_steps])
+def test_a_descending_population_crosses_a_gap_and_lands_on_an_atom(step):
     first = np.zeros((2, 4))
     recorder = HistoryRecorder(np.array([[0.0], [1.0]]), np.full(2, 0.5), np.array([[0.9]]), first)
-    population = DescendingPopulation(lambda z, energy: (z + energy.minimum) / 2, first, recorder)
-    targets = np.array([[1.0, 1.0, 2.0, 6.0], [0.0, 1.0, 2.0, 3.0]])
+    population = DescendingPopulation(step, first, recorder)
+    draws = np.array([[1.0, 600.0, 1.0, 2.0], [0.0, 1.0, 2.0, 3.0]])
+    assert population.step_back(lambda _: draws).tolist() == np.sort(draws).tolist()
+    assert population.residual == 0
+    assert recorder.history().states.tolist() == [[1.0]]
 
-    particles = population.step_back(lambda _: targets)
-    assert particles == pytest.approx(targets, abs=2e-3)
-    assert particles[0, :2].tolist() == [1.0, 1.0]
-    history = recorder.history()
-    assert history.states.tolist() == [[1.0]]
-    assert history.changes == pytest.approx([2.0], abs=1e-3)
+
+def test_particles_that_stop_short_are_reported():
+    first = np.zeros((2, 2))
+    recorder = HistoryRecorder(np.array([[0.0], [1.0]]), np.full(2, 0.5), np.array([[0.9]]), first)
+    population = DescendingPopulation(lambda particles, sample: particles, first, recorder)
+    assert not population.sweep(lambda _: np.array([[1.0, 3.0], [1.0, 3.0]])).any()
+    assert population.residual == 2

@@ -1,10 +1,12 @@
 """Choosing the methods that may give a field, and trying them in turn until one meets the tolerance.
 
 With no solver given, in one or two dimensions, they are `HJB` on a grid, Sketch-DP in generator form, and Monte Carlo
-from each node of a lattice. Past two dimensions they are JKO in generator form, and then a quantile network.
+from each node of a lattice. Past two dimensions they are JKO in generator form, and then a quantile network. With
+an `Absorb` there, it is JKO through transitions, or if the law depends on time, the network.
 
 A solver's *generator form* fits the law over the whole region to the equation that the SDE's generator gives. Its other
-form, `"transitions"`, takes finite steps in time, and gives a field only through a lattice, in one or two dimensions.
+form, `"transitions"`, takes finite steps in time, and gives a field through a lattice, in one or two dimensions. Past two
+it does so only for a stationary model with an `Absorb`.
 
 In this file a task has the model's `x0` as its one start, and `over` is the region to cover.
 """
@@ -20,14 +22,17 @@ from sdeprob._runtime.arrays import Array
 from sdeprob.accuracy.refinement import try_in_turn
 from sdeprob.accuracy.solution import Task
 from sdeprob.accuracy.solver import Solver
+from sdeprob.analysis.fields.endings import ending_table
 from sdeprob.analysis.fields.field import SolvedField
 from sdeprob.analysis.fields.lattice import solve_on_a_lattice
 from sdeprob.analysis.fields.neural import network_table
 from sdeprob.analysis.fields.regions import default_region
 from sdeprob.analysis.fields.scattered import scattered_table, scattered_task
-from sdeprob.errors import SolverError
+from sdeprob.errors import BudgetError, SolverError
 from sdeprob.solvers import choice
 from sdeprob.solvers.bellman.generator.estimator import GeneratorEstimator, within_walls
+from sdeprob.solvers.bellman.transitions.estimator import ScatteredTransitionsEstimator
+from sdeprob.solvers.bellman.transitions.field_estimator import MixtureEstimator
 from sdeprob.solvers.flows import JKO
 from sdeprob.solvers.hjb import HJB
 from sdeprob.solvers.monte_carlo import MonteCarlo
@@ -43,13 +48,16 @@ def solve_field(
 ) -> SolvedField:
     """Returns the most accurate field that the user's solver, or else the automatic ones, give within the budget."""
     generator_solver = _solver_in_generator_form(solver, task)
+    mixture_estimator = _mixture_estimator(solver, task)
     refusal = _refusal_of_other_methods(solver, task)
-    if refusal and generator_solver is None:
+    if refusal and generator_solver is None and mixture_estimator is None:
         raise refusal
     over = default_region(task.problem, np.asarray(task.starts[0]), task.key) if over is None else np.asarray(over)
 
     methods: list[_FieldMethod]
-    if generator_solver is None:
+    if mixture_estimator is not None:
+        methods = [partial(_as_a_mixture, mixture_estimator, over, progress)]
+    elif generator_solver is None:
         methods = _other_methods(solver, task, over, progress)
     # Either no other method applies, or the user asked for this form by name.
     elif refusal or (solver is not None and generator_solver.form == "generator"):
@@ -61,9 +69,11 @@ def solve_field(
         methods += _other_methods(fallback, task, over, progress)
 
     attempts, failures = try_in_turn(methods, budget)
-    # If no method converged and some method raised an error, the earliest such error is raised, even where another
-    # method gave a field that missed the tolerance.
-    if failures and not any(attempt.converged for attempt in attempts):
+    # A fault of the model, such as paths that are not finite, outweighs a field that missed the tolerance.
+    faults = {index: failure for index, failure in failures.items() if not isinstance(failure, BudgetError)}
+    if faults and not any(attempt.converged for attempt in attempts):
+        raise faults[min(faults)]
+    if not attempts:
         raise failures[min(failures)]
     return min(attempts, key=lambda attempt: attempt.error)
 
@@ -82,6 +92,30 @@ def _solver_in_generator_form(solver: Solver | None, task: Task) -> choice.Solve
     if isinstance(solver, choice.SolverWithForms) and isinstance(estimator, GeneratorEstimator):
         return solver
     return None
+
+
+def _mixture_estimator(solver: Solver | None, task: Task) -> MixtureEstimator | None:
+    """Returns the estimator of a mixture over the endings, if the task needs one and the solver has one."""
+    problem = task.problem
+    solver = JKO() if solver is None else solver
+    if problem.dimension <= 2 or not problem.absorbers or problem.is_timed:
+        return None
+    estimator = choice.estimator_or_reason(choice.checked(solver), task)
+    if not isinstance(estimator, ScatteredTransitionsEstimator):
+        return None
+    return MixtureEstimator(estimator.given, task, estimator.method)
+
+
+def _as_a_mixture(
+    estimator: MixtureEstimator, over: Float[np.ndarray, "2 d"], progress: bool | None, budget: float
+) -> SolvedField:
+    """Returns the field from that estimator, whose task has yet to be spread over the region."""
+    task = estimator.task
+    estimator = dataclasses.replace(estimator, task=scattered_task(task, over))
+    if reason := estimator.unsupported():
+        raise SolverError(f"{type(estimator.given).__name__} cannot give this field: {reason}.")
+    table, outcome = ending_table(estimator, over, np.asarray(task.starts[0]), budget, progress)
+    return SolvedField(table, float(outcome.solution.error.max()), task.tol, outcome)
 
 
 def _refusal_of_other_methods(solver: Solver | None, task: Task) -> SolverError | None:
@@ -104,7 +138,7 @@ def _refusal_of_other_methods(solver: Solver | None, task: Task) -> SolverError 
             why_not_the_generator_form = f" ({reason})"
     return SolverError(
         f"There are {dimension} state dimensions, and past two only sp.NeuralQuantiles() and "
-        f'form="generator" give a field{why_not_the_generator_form}. '
+        f'form="generator" give a field{why_not_the_generator_form}, or with an Absorb and no horizon, transitions. '
         "Leave the solver out, or give evaluate_returns a batch of starts."
     )
 

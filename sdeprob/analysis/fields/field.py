@@ -1,6 +1,6 @@
 """`ReturnField` is the law of the return as a function of the start and its time.
 
-It checks what the user asks for, and leaves the reading to a table of one of three kinds. `SolvedField` is what a
+It checks what the user asks for, and leaves the reading to a table of one of four kinds. `SolvedField` is what a
 method of solving hands over, from which the field is made.
 """
 
@@ -8,12 +8,14 @@ import os
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float
 
-from sdeprob._runtime.arrays import Array, is_traced, middle_levels
+from sdeprob._runtime.arrays import Array, is_traced, middle_levels, renewed
 from sdeprob._runtime.entry import public_class
 from sdeprob.accuracy.solving import Outcome
+from sdeprob.analysis.fields.endings import EndingTable
 from sdeprob.analysis.fields.neural import NetworkTable
 from sdeprob.analysis.fields.scattered import ScatteredTable
 from sdeprob.analysis.fields.table import LawTable
@@ -40,7 +42,7 @@ _PLOTTED_STARTS = 65  # evenly spaced along each axis, beside the table's own no
 _FAN_TAILS = (0.01, 0.05, 0.25)  # each band of a fan chart leaves out this probability on either side
 
 # Each kind has `axes`, of which the first is time. It is read with `at`, and stored by `variables` and `from_arrays`.
-FieldTable = LawTable | NetworkTable | ScatteredTable
+FieldTable = LawTable | NetworkTable | ScatteredTable | EndingTable
 
 
 class FieldMetadata(NamedTuple):
@@ -87,7 +89,7 @@ class ReturnField:
 
     @property
     def error(self) -> float:
-        """The largest estimated error at evenly spread starts. Each `Returns` from the field has its own."""
+        """The largest estimated error at starts all over the region. Each `Returns` from the field has its own."""
         return self._metadata.error
 
     @property
@@ -96,9 +98,13 @@ class ReturnField:
         return self.error <= self._metadata.tol
 
     def __call__(self, x: Any, t: float | None = None) -> Returns:
-        """Returns the law from `x`, which may have leading batch axes, at time `t`. The return is discounted to `t`."""
+        """Returns the law from `x`, which may have leading batch axes, at time `t`. The return is discounted to `t`.
+
+        Unless the field is on a lattice, it can be read under `jit`, `vmap` and `grad`. It cannot warn there, so a law
+        from outside the solved region has an infinite `error`.
+        """
         if is_traced(x, t):
-            raise ValueError("A field is read on the host, so x and t cannot come from jit, vmap or grad.")
+            return self._read_traced(x, t)
         returns = self._read(self._checked_starts(x), t)
         if self.converged and not np.all(returns.converged):  # a field that did not converge has already warned
             warn(
@@ -108,18 +114,14 @@ class ReturnField:
         return returns
 
     def plot(self, t: float | None = None, *, ax: AxesLike = None, label: str | None = None) -> "Figure":
-        """Plots a fan chart of the quantiles against the start. Up to four components vary in turn about `x0`."""
+        """Plots a fan chart of the quantiles against the start. Up to four components vary in turn, with the rest at `x0`."""
         shown_count = min(len(self._state_axes), _MOST_SHOWN_COMPONENTS)
         lines = [self._read(self._starts_along(component), t)._estimate for component in range(shown_count)]
         all_axes = panels(ax, rows=1, columns=shown_count, size=(2 + 3.5 * shown_count, 3.5), sharey=True)
         colour = next_colour(all_axes[0])
         for component, (axes, line) in enumerate(zip(all_axes, lines, strict=False)):
             self._draw_fan(axes, np.asarray(line.starts[:, component]), line.law, colour, label)
-            title = f"start {line.names[component]}"
-            if shown_count == 2:
-                other = 1 - component
-                title += f", at {line.names[other]} = {line.starts[0, other]:.3g}"
-            axes.set_xlabel(literal(title))
+            axes.set_xlabel(literal(f"start {line.names[component]}") + _where_held(line, component))
         all_axes[0].set_ylabel("return")
         return finished(all_axes[0])
 
@@ -158,6 +160,8 @@ class ReturnField:
             table = LawTable.from_arrays(arrays)
         elif "generator_factors" in arrays:
             table = ScatteredTable.from_arrays(arrays)
+        elif "mixture_factors" in arrays:
+            table = EndingTable.from_arrays(arrays)
         else:
             table = NetworkTable.from_arrays(arrays)
         shapes = tuple(map(tuple, header["shapes"]))
@@ -223,13 +227,38 @@ class ReturnField:
             )
         return float(inside)
 
+    def _read_traced(self, x: Any, t: Any) -> Returns:
+        """Returns the laws from the user's `x` and `t`, of which one at least is traced."""
+        if isinstance(self._table, LawTable):
+            raise ValueError(
+                "This field is on a lattice, which is read on the host, so x and t cannot come from jit, vmap or grad. "
+                'Solve it with sp.JKO(form="generator") or sp.NeuralQuantiles().'
+            )
+        starts = jnp.asarray(self._layout.flatten_batch("x", x), float)
+        if is_traced(t) and jnp.ndim(t):
+            raise ValueError(f"t must be one number; got the shape {jnp.shape(t)}. Use vmap for several.")
+        time = (
+            t if is_traced(t) and not self._metadata.is_stationary else self._checked_time(None if is_traced(t) else t)
+        )
+        flat_starts = starts.reshape(-1, starts.shape[-1])
+        points = jnp.c_[jnp.full(len(flat_starts), time, float), flat_starts]
+        # JAX would otherwise reuse the table's casts from a call in another precision.
+        found = renewed(self._table).at(points)
+        low, high = np.c_[self._table.axes[0][[0, -1]], self._corners]
+        slack = _FLOAT32_ROUNDING * np.maximum(np.abs(low), np.abs(high))
+        is_covered = ((points >= low - slack) & (points <= high + slack)).all(1)
+        return self._as_returns(starts, found.laws, jnp.where(is_covered, found.error, np.inf))
+
     def _read(self, starts: Float[np.ndarray, "*batch d"], t: float | None) -> Returns:
         """Returns the laws from flat starts within the region, at the user's `t`."""
         flat_starts = starts.reshape(-1, starts.shape[-1])
         times = np.full(len(flat_starts), self._checked_time(t))
         found = self._table.at(np.c_[times, flat_starts])
-        laws = found.laws
-        error = found.error
+        return self._as_returns(starts, found.laws, found.error)
+
+    def _as_returns(self, starts: Float[Array, "*batch d"], laws: QuantileFunction, error: Array) -> Returns:
+        """Returns the result that has these laws, one for each of the starts in turn."""
+        flat_starts = starts.reshape(-1, starts.shape[-1])
         particle_count = self._metadata.particles
         estimate = Estimate(
             law=laws,
@@ -327,6 +356,15 @@ class SolvedField(NamedTuple):
         particle_count = None if solution.particles is None else solution.particles.shape[-1]
         metadata = FieldMetadata(self.tol, self.error, centre.tolist(), is_stationary, is_discrete, particle_count)
         return ReturnField(self.table, layout, metadata, self.outcome.solver, solution.diagnostics)
+
+
+def _where_held(line: Estimate, component: int) -> str:
+    """Returns a further line for an axis' label, with the values of the components that do not vary along it."""
+    held = [f"{name} = {value:.3g}" for name, value in zip(line.names, line.starts[0], strict=True)]
+    del held[component]
+    if len(held) >= _MOST_SHOWN_COMPONENTS:
+        held[_MOST_SHOWN_COMPONENTS - 2 :] = ["the rest at x0"]
+    return "\n" + literal("at " + ", ".join(held)) if held else ""
 
 
 def _evenly_between(low: np.ndarray | float, high: np.ndarray | float, count: int) -> np.ndarray:

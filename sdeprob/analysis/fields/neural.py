@@ -5,15 +5,18 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Float
 
-from sdeprob._runtime.arrays import divide
+from sdeprob._runtime.arrays import Array, divide, namespace
+from sdeprob._runtime.host_or_compiled import held_constant
 from sdeprob._runtime.networks import Network
 from sdeprob.accuracy.solution import Task
 from sdeprob.accuracy.solver import Solver
 from sdeprob.accuracy.solving import Outcome, solve
 from sdeprob.analysis.fields.regions import checked_starts, spanning_axes, spread_over
+from sdeprob.analysis.fields.storage import restored_axes
 from sdeprob.analysis.fields.table import FieldLaws
 from sdeprob.laws import files
 from sdeprob.solvers import choice
+from sdeprob.solvers.bellman.ranges import UNBOUNDED, clipped
 from sdeprob.solvers.neural.network import QuantileNetwork, Scales
 from sdeprob.solvers.neural.solver import TrainedNetwork
 from sdeprob.solvers.reference import MOST_CHECKS
@@ -31,24 +34,28 @@ class NetworkTable(NamedTuple):
         network: It maps a time and a state to a law.
         error: The largest error at the starts that were checked, as a share of the spread.
         least_spread: The least spread of the laws at those starts.
+        limits: The range of returns that the rewards allow.
     """
 
     axes: tuple[np.ndarray, ...]
     network: QuantileNetwork
     error: float
     least_spread: float
+    limits: Float[np.ndarray, " 2"] = UNBOUNDED
 
-    def at(self, points: Float[np.ndarray, "point 1+d"]) -> FieldLaws:
+    def at(self, points: Float[Array, "point 1+d"]) -> FieldLaws:
         """Returns the law and its error at each row, which is a time followed by a state.
 
         Near an ending the spread vanishes and the network's absolute error does not. So for a law that is narrower than
         all that were checked, the relative error grows in inverse proportion to its spread.
         """
-        laws = self.network.laws(points)
+        laws = clipped(self.network.laws(points), self.limits)
         # A point mass has no spread to divide by. Its error is unknown, unless one was among the checked laws.
         for_a_point_mass = np.inf if self.least_spread else 1
-        growth = divide(_TRUSTED_SPREAD * self.least_spread, laws.spread(), for_a_point_mass)
-        return FieldLaws(laws, self.error * np.maximum(growth, 1), interpolation_error=np.zeros(len(points)))
+        growth = divide(_TRUSTED_SPREAD * self.least_spread, held_constant(laws).spread(), for_a_point_mass)
+        return FieldLaws(
+            laws, self.error * namespace(growth).maximum(growth, 1), interpolation_error=np.zeros(len(points))
+        )
 
     def variables(self) -> files.Variables:
         """Returns the variables that store the table in a file."""
@@ -56,16 +63,17 @@ class NetworkTable(NamedTuple):
         axes = {f"axis_{axis}_nodes": nodes for axis, nodes in enumerate(self.axes)}
         scales = self.network.scales._asdict()
         return files.with_own_dimensions(
-            {**weights, **axes, **scales, "error": self.error, "least_spread": self.least_spread}
+            {**weights, **axes, **scales, "error": self.error, "least_spread": self.least_spread, "limits": self.limits}
         )
 
     @classmethod
     def from_arrays(cls, arrays: dict[str, np.ndarray]) -> "NetworkTable":
         """Returns the table whose `variables` a file holds."""
         scales = Scales(*(arrays[name] for name in Scales._fields))
-        axes = tuple(arrays[f"axis_{axis}_nodes"] for axis in range(len(scales.centre)))
         perceptron = Network({**files.under("weights_", arrays)})
-        return cls(axes, QuantileNetwork(perceptron, scales), float(arrays["error"]), float(arrays["least_spread"]))
+        network = QuantileNetwork(perceptron, scales)
+        limits = arrays.get("limits", UNBOUNDED)
+        return cls(restored_axes(arrays), network, float(arrays["error"]), float(arrays["least_spread"]), limits)
 
 
 def network_table(
@@ -86,5 +94,6 @@ def network_table(
         network=trained.network,
         error=float(outcome.solution.error.max()),
         least_spread=float(trained.reference.laws.spread().min()),
+        limits=trained.limits,
     )
     return table, outcome

@@ -25,6 +25,7 @@ _PILOT_PATHS = 512
 _PILOT_TIMES = 8
 _NEGLIGIBLE_WIDTH = 1e-3  # of a mesh's width: with no noise, a path that stays within this is taken to stand still
 _NEAR_A_WALL = 3  # widths of a default region, within which it is extended to a boundary
+_CORNER_STRIDE = 8  # one start in so many may be put at a corner
 _CHECKED_SHARES = (0.0, 0.35, 0.7)  # of the way to the horizon, at which scattered starts are checked
 _CHECKED_BREAKPOINTS = 9  # the most breakpoints in time at which they are checked too
 
@@ -56,11 +57,30 @@ def spread_over(over: Float[np.ndarray, "2 d"], count: int, rng: np.random.Gener
     return low + (high - low) * (on_the_diagonal + offsets)
 
 
+def with_some_corners(
+    over: Float[np.ndarray, "2 d"], count: int, rng: np.random.Generator, *, repeats: bool = False
+) -> Float[np.ndarray, "count d"]:
+    """Returns what `spread_over` does, with some of the starts at corners, each of which is used once unless it `repeats`."""
+    starts = spread_over(over, count, rng)
+    corners = starts[1::_CORNER_STRIDE]
+    # Each corner has its own chance of taking the low end in a component, so that the lowest and the highest corner
+    # come up even in high dimension.
+    is_low = rng.random(corners.shape) < rng.random((len(corners), 1))
+    rows = np.arange(len(corners)) if repeats else np.unique(is_low, axis=0, return_index=True)[1]
+    corners[rows] = np.where(is_low[rows], over[0], over[1])
+    return starts
+
+
 def checked_starts(
-    problem: FullProblem, over: Float[np.ndarray, "2 d"], count: int, rng: np.random.Generator
+    problem: FullProblem,
+    over: Float[np.ndarray, "2 d"],
+    count: int,
+    rng: np.random.Generator,
+    *,
+    with_corners: bool = False,
 ) -> tuple[Float[np.ndarray, "count d"], Float[np.ndarray, " count"] | None]:
     """Returns the starts at which a field's error is measured, and their times, or `None` if all are at `t0`."""
-    starts = spread_over(over, count, rng)
+    starts = (with_some_corners if with_corners else spread_over)(over, count, rng)
     if problem.dimension == 1:
         # The midpoints of equal cells keep clear of a boundary, just inside which the spread vanishes.
         starts = np.linspace(over[0], over[1], 2 * count + 1)[1::2]

@@ -4,22 +4,22 @@ It has polynomials of degree 2, and then random *ridges* `tanh(w·u + b)`. A rid
 coordinates, followed by *summaries*: functions of the state, such as a first guess at the mean return, on which the
 solution may mostly depend.
 
+Functions of a state take a batch of them too, on leading axes.
+
 A saved field keeps only the arrays of these classes. So their field names and their formulas are part of the file
 format.
 """
 
 import math
-from collections.abc import Callable
-from functools import partial
+from functools import cached_property
 
 import equinox as eqx
-import jax
-import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float
 
-from sdeprob._runtime.arrays import Array, ArrayLike, divide, root
+from sdeprob._runtime.arrays import Array, divide, namespace, root
 from sdeprob.problem.state import Period
+from sdeprob.solvers.bellman.ito import ItoProcess, Values, arcsinh, cosine_and_sine, joined, variances_along
 
 PLACING_STATES = 1024  # a basis is placed to suit at most this many of the states
 _SCALING_STATES = 256  # over which the variance of a ridge's argument is measured
@@ -66,38 +66,51 @@ class Coordinates(eqx.Module):
         The quantiles and the factors here are heuristics. Any positive scale and width give valid coordinates, and a
         poor choice only makes a fit less accurate. A component that never varies gets the scale 1.
         """
-        embedded = jax.vmap(partial(_embedded, periods=periods))(states[:PLACING_STATES])
-        near_least, low, median, high = jnp.quantile(embedded, np.array([0.02, 0.1, 0.5, 0.9]), axis=0)
+        xp = namespace(states)
+        embedded = _embedded(states[:PLACING_STATES], periods)
+        near_least, low, median, high = xp.quantile(embedded, np.array([0.02, 0.1, 0.5, 0.9]), axis=0)
         # The standard deviation takes over where most states share one value, so that the deciles nearly coincide.
-        scale = jnp.maximum((high - low) / _GAUSSIAN_DECILE_RANGE, embedded.std(0) / 4)
-        scale = jnp.where(scale > 0, scale, 1)
+        scale = xp.maximum((high - low) / _GAUSSIAN_DECILE_RANGE, embedded.std(0) / 4)
+        scale = xp.where(scale > 0, scale, 1)
 
         # The warp of a positive component is nearly its logarithm. Of any other it draws in only the tails.
         is_positive = (embedded >= 0).all(0) & (median > 0)
-        origin = jnp.where(is_positive, 0, median)
+        origin = xp.where(is_positive, 0, median)
         # Below the width the warp is linear. Its floor keeps a few states near 0 from taking up most of the range.
-        width = jnp.where(is_positive, jnp.maximum(near_least, median / 4), 3 * scale)
-        warped = jnp.arcsinh((embedded - origin) / width)
+        width = xp.where(is_positive, xp.maximum(near_least, median / 4), 3 * scale)
+        warped = xp.arcsinh((embedded - origin) / width)
         warped_scale = warped.std(0)
-        warped_scale = jnp.where(warped_scale > 0, warped_scale, 1)
+        warped_scale = xp.where(warped_scale > 0, warped_scale, 1)
         return cls(median, scale, origin, width, warped.mean(0), warped_scale, periods)
 
-    def plain(self, x: Float[Array, " d"]) -> Float[Array, " coordinate"]:
+    def plain(self, x: Values) -> Values:
         """Returns the embedded state, centred and scaled."""
         return (_embedded(x, self.periods) - self.centre) / self.scale
 
-    def warped(self, x: Float[Array, " d"]) -> Float[jax.Array, " coordinate"]:
+    def warped(self, x: Values) -> Values:
         """Returns `arcsinh((x - origin) / width)` of the embedded state, centred and scaled."""
-        warped = jnp.arcsinh((_embedded(x, self.periods) - self.origin) / self.width)
+        warped = arcsinh((_embedded(x, self.periods) - self.origin) / self.width)
         return (warped - self.warped_centre) / self.warped_scale
 
-    def weight(self, x: Float[Array, " d"]) -> Float[jax.Array, ""]:
+    def weight(self, x: Float[Array, "*batch d"]) -> Float[Array, " *batch"]:
         """Returns a state's weight in a fit, which is near 1 among the usual states and falls quickly beyond them.
 
         Without it a few far states, where polynomials are large, would decide the fit.
         """
-        remoteness = jnp.mean(self.plain(x) ** 2) / _FAR
+        remoteness = (self.plain(x) ** 2).mean(-1) / _FAR
         return 1 / (1 + remoteness**2) ** 2
+
+    def warped_gradients(
+        self, states: Float[Array, "node d"], gradients: Float[Array, "node d"]
+    ) -> Float[Array, "node coordinate"]:
+        """Returns the gradient of a function with respect to the warped coordinates, from that in the state.
+
+        That is `J (JᵀJ)⁻¹ ∇f`, where `J` is the Jacobian of the warp. Each coordinate follows one component of the
+        state, so `JᵀJ` is diagonal. Ridges take those coordinates as inputs, so this is the direction in which a ridge
+        follows the function.
+        """
+        transposed = self.warped(ItoProcess.of_gradients(states)).loadings
+        return (divide(gradients, (transposed**2).sum(-1))[:, None] @ transposed)[:, 0]
 
 
 class Ridges(eqx.Module):
@@ -120,6 +133,7 @@ class Ridges(eqx.Module):
             slopes: The gradient of a summary in the warped coordinates, at each node.
             steepness: About the largest standard deviation of a ridge's argument over the nodes.
         """
+        xp = namespace(inputs)
         node_count, input_count = inputs.shape
         rng = np.random.default_rng(count)
         normals = rng.standard_normal((count, input_count))
@@ -130,7 +144,7 @@ class Ridges(eqx.Module):
         # The inputs may hardly vary along a direction. So its scale averages their variance with that of white noise.
         # Their variance alone would make such a ridge nearly a step, for states that lie off the nodes.
         variance_at_nodes = (inputs[:_SCALING_STATES] @ directions.T).var(0)
-        deviation = jnp.sqrt((variance_at_nodes + (directions**2).sum(1)) / 2)
+        deviation = xp.sqrt((variance_at_nodes + (directions**2).sum(1)) / 2)
         steepnesses = steepness * (_LEAST_STEEPNESS + (1 - _LEAST_STEEPNESS) * uniforms[:, 2])
         scaled = divide(directions, deviation[:, None]) * steepnesses[:, None]
 
@@ -138,8 +152,17 @@ class Ridges(eqx.Module):
         offsets = shifts - _CENTRE_SPREAD * (scaled * inputs[centre_nodes]).sum(1)
         return cls(scaled.T, offsets)
 
-    def __call__(self, inputs: Float[Array, " input"]) -> Float[jax.Array, " ridge"]:
-        return jnp.tanh(inputs @ self.directions + self.offsets)
+    def __call__(self, inputs: Float[Array, "*batch input"]) -> Float[Array, "*batch ridge"]:
+        flat = inputs.reshape(-1, inputs.shape[-1])  # NumPy multiplies one matrix far sooner than a stack of them
+        xp = namespace(inputs, self.offsets)
+        if xp is np:  # ridges whose numbers are in float32 are far quicker in it
+            flat = flat.astype(self.offsets.dtype, copy=False)
+        values = xp.tanh(flat @ self.directions + self.offsets)
+        return values.reshape(*inputs.shape[:-1], len(self.offsets))
+
+    def drifts(self, inputs: ItoProcess, values: Float[Array, "node ridge"]) -> Float[Array, "node ridge"]:
+        """Returns `L` of each ridge, from its values."""
+        return (1 - values**2) * (inputs.drift @ self.directions - values * variances_along(inputs, self.directions))
 
 
 class ScatteredBasis(eqx.Module):
@@ -154,21 +177,24 @@ class ScatteredBasis(eqx.Module):
     ridges: Ridges
 
     @classmethod
+    def of_polynomials(cls, coordinates: Coordinates, count: int) -> "ScatteredBasis":
+        """Returns so many polynomials, and no ridge."""
+        return cls(coordinates, np.zeros(count), Ridges(np.zeros((len(coordinates.centre) + 1, 0)), np.zeros(0)))
+
+    @classmethod
     def around(
-        cls,
-        coordinates: Coordinates,
-        guess: Float[jax.Array, " polynomial"],
-        states: Float[Array, "node d"],
-        count: int,
+        cls, coordinates: Coordinates, guess: Float[Array, " polynomial"], states: Float[Array, "node d"], count: int
     ) -> "ScatteredBasis":
         """Returns `count` functions that suit these states, from the weights of a `guess` at the mean return."""
         states = states[:PLACING_STATES]
-        guessed_means = jax.vmap(partial(_polynomial_at, coordinates, guess))(states)
-        centred_guess = guess.at[0].add(-guessed_means.mean())  # the first polynomial is the constant
-        pilot = divide(centred_guess, guessed_means.std())
+        plain = coordinates.plain(states)
+        guessed_means = polynomials(plain, len(guess)) @ guess
+        is_the_constant = np.arange(len(guess)) == 0
+        pilot = divide(guess - is_the_constant * guessed_means.mean(), guessed_means.std())
 
-        inputs = jax.vmap(partial(_ridge_inputs, coordinates, pilot))(states)
-        slopes = warped_gradients(partial(_polynomial_at, coordinates, pilot), coordinates, states)
+        inputs = _ridge_inputs(coordinates, states, _quadratics(plain, pilot[:, None]))
+        gradients = _quadratics(coordinates.plain(ItoProcess.of_gradients(states)), pilot[:, None]).loadings[..., 0]
+        slopes = coordinates.warped_gradients(states, gradients)
         ridge_count = count - len(pilot)
         ridges = Ridges.drawn(inputs, slopes, ridge_count, steepness_for(ridge_count, states.shape[1]))
         return cls(coordinates, pilot, ridges)
@@ -178,22 +204,59 @@ class ScatteredBasis(eqx.Module):
         """The number of functions."""
         return len(self.pilot) + len(self.ridges.offsets)
 
-    def kept(self, is_coarse: ArrayLike) -> Float[jax.Array, " function"]:
-        """Returns 1 for each function in use, and 0 for the others.
+    def first(self, count: int) -> "ScatteredBasis":
+        """Returns the basis of its first so many functions."""
+        kept = max(count - len(self.pilot), 0)
+        ridges = Ridges(self.ridges.directions[:, :kept], self.ridges.offsets[:kept])
+        return ScatteredBasis(self.coordinates, self.pilot[:count], ridges)
 
-        A coarse level drops the later half of the ridges, or if there are none, of the polynomials. It has a mask in
-        place of a smaller basis, so that it runs the same compiled program as the fine level.
-        """
+    def coarse(self) -> "ScatteredBasis":
+        """Returns the basis without the later half of its ridges, or if there are none, of its polynomials."""
         has_ridges = self.count > len(self.pilot)
-        coarse_count = (self.count + len(self.pilot)) // 2 if has_ridges else self.count // 2
-        is_later = np.arange(self.count) >= coarse_count
-        return jnp.where(jnp.logical_and(is_coarse, is_later), 0.0, 1.0)
+        return self.first((self.count + has_ridges * len(self.pilot)) // 2)
 
-    def __call__(self, x: Float[Array, " d"]) -> Float[jax.Array, " function"]:
-        """Returns the value of each function at one state."""
-        polynomial_values = polynomials(self.coordinates, len(self.pilot), x)
-        ridge_values = self.ridges(_ridge_inputs(self.coordinates, self.pilot, x))
-        return jnp.concatenate([polynomial_values, ridge_values])
+    def __call__(self, x: Float[Array, "*batch d"]) -> Float[Array, "*batch function"]:
+        """Returns the value of each function."""
+        polynomial_values = polynomials(self.coordinates.plain(x), len(self.pilot))
+        summary = polynomial_values @ self.pilot
+        return joined([polynomial_values, self.ridges(_ridge_inputs(self.coordinates, x, summary[..., None]))])
+
+    def combined(self, x: Float[Array, "*batch d"], weights: Float[Array, "function n"]) -> Float[Array, "*batch n"]:
+        """Returns the functions that have these weights on the basis."""
+        return (self(x).reshape(-1, self.count) @ weights).reshape(*x.shape[:-1], weights.shape[1])
+
+
+class BasisMotion:
+    """How the functions of a basis move with the state. Each table is made only when it is asked for."""
+
+    def __init__(self, basis: ScatteredBasis, state: ItoProcess):
+        self._basis = basis
+        self._polynomial_count = len(basis.pilot)
+        self._plain = basis.coordinates.plain(state)
+        self._inputs = _ridge_inputs(basis.coordinates, state, _quadratics(self._plain, basis.pilot[:, None]))
+        self._ridge_values = basis.ridges(self._inputs.value)
+
+    @cached_property
+    def values(self) -> Float[Array, "node function"]:
+        return joined([polynomials(self._plain.value, self._polynomial_count), self._ridge_values])
+
+    def drifts(self) -> Float[Array, "node function"]:
+        """Returns `L ψ`, without any jumps."""
+        of_ridges = self._basis.ridges.drifts(self._inputs, self._ridge_values)
+        return joined([_polynomial_drifts(self._plain, self._polynomial_count), of_ridges])
+
+    def loadings(self, weights: Float[Array, "function n"]) -> Float[Array, "node motion n"]:
+        """Returns `σᵀ∇f` of the functions that have these weights on the basis."""
+        of_polynomials = self._plain.loadings @ _gradients(self._plain.value, weights[: self._polynomial_count])
+        directions = self._basis.ridges.directions
+        weighted = directions.T[:, :, None] * weights[self._polynomial_count :, None]
+        flat = weighted.reshape(len(weighted), len(directions) * weights.shape[1])
+        gradients = ((1 - self._ridge_values**2) @ flat).reshape(-1, len(directions), weights.shape[1])
+        return of_polynomials + self._inputs.loadings @ gradients
+
+    def combined(self, weights: Float[Array, "function n"]) -> ItoProcess:
+        """Returns the functions that have these weights on the basis."""
+        return ItoProcess(self.values @ weights, self.drifts() @ weights, self.loadings(weights))
 
 
 def polynomial_count(coordinate_count: int, function_count: int) -> int:
@@ -207,12 +270,52 @@ def polynomial_count(coordinate_count: int, function_count: int) -> int:
     return min(1 + 2 * coordinate_count, function_count)
 
 
-def polynomials(coordinates: Coordinates, count: int, x: Float[Array, " d"]) -> Float[jax.Array, " polynomial"]:
+def polynomials(y: Float[Array, "*batch coordinate"], count: int) -> Float[Array, "*batch polynomial"]:
     """Returns the first `count` of `1`, `yᵢ`, `(yᵢ² - 1) / 2` and `yᵢ yⱼ` for `i < j`, in the plain coordinates `y`."""
-    y = coordinates.plain(x)
-    has_products = count > 1 + 2 * len(y)
-    first, second = np.triu_indices(len(y) if has_products else 0, 1)
-    return jnp.concatenate([jnp.ones(1, y.dtype), y, (y**2 - 1) / 2, y[first] * y[second]])[:count]
+    first, second = _pairs(y.shape[-1], count)
+    ones = namespace(y).ones_like(y[..., :1])
+    return joined([ones, y, (y**2 - 1) / 2, y[..., first] * y[..., second]])[..., :count]
+
+
+def _pairs(coordinate_count: int, polynomial_count: int) -> tuple[np.ndarray, np.ndarray]:
+    """Returns the two coordinates of each product among so many polynomials."""
+    first, second = np.triu_indices(coordinate_count, 1)
+    product_count = max(polynomial_count - 1 - 2 * coordinate_count, 0)
+    return first[:product_count], second[:product_count]
+
+
+def _polynomial_drifts(y: ItoProcess, count: int) -> Float[Array, "node polynomial"]:
+    """Returns `L` of each of `polynomials`."""
+    first, second = _pairs(y.value.shape[-1], count)
+    parts = [0 * y.value[:, :1], y.drift, y.value * y.drift + (y.loadings**2).sum(1) / 2]
+    if len(first):
+        products = y.value[:, first] * y.drift[:, second] + y.value[:, second] * y.drift[:, first]
+        parts.append(products + y.covariances()[:, first, second])
+    return joined(parts)[:, :count]
+
+
+def _gradients(
+    y: Float[Array, "node coordinate"], weights: Float[Array, "polynomial n"]
+) -> Float[Array, "node coordinate n"]:
+    """Returns the gradients in the plain coordinates, of the polynomials that have these weights."""
+    size = y.shape[-1]
+    first, second = _pairs(size, len(weights))
+    # One more row of zeros stands for every term that the polynomials lack.
+    padded = namespace(weights).pad(weights, ((0, max(1 + 2 * size - len(weights), 0) + 1), (0, 0)))
+    gradients = padded[1 : 1 + size] + y[..., None] * padded[1 + size : 1 + 2 * size]
+    if not len(first):
+        return gradients
+    rows = np.full((size, size), len(padded) - 1)
+    rows[first, second] = rows[second, first] = 1 + 2 * size + np.arange(len(first))
+    return gradients + (y @ padded[rows].reshape(size, -1)).reshape(gradients.shape)
+
+
+def _quadratics(y: Values, weights: Float[Array, "polynomial n"]) -> Values:
+    """Returns the polynomials that have these weights."""
+    if not isinstance(y, ItoProcess):
+        return polynomials(y, len(weights)) @ weights
+    drift = _polynomial_drifts(y, len(weights)) @ weights
+    return ItoProcess(_quadratics(y.value, weights), drift, y.loadings @ _gradients(y.value, weights))
 
 
 def steepness_for(ridge_count: int, dimension: int) -> float:
@@ -223,42 +326,9 @@ def steepness_for(ridge_count: int, dimension: int) -> float:
     return _STEEPNESS * max(ridge_count, 1) ** (0.5 / dimension)
 
 
-def warped_gradients(
-    function: Callable[[Array], Array], coordinates: Coordinates, states: Float[Array, "node d"]
-) -> Float[jax.Array, "node coordinate"]:
-    """Returns the gradient of a scalar function of the state with respect to the warped coordinates, at each state.
-
-    That is `J (JᵀJ)⁻¹ ∇f`, where `J` is the Jacobian of the warp. Each coordinate follows one component of the state,
-    so `JᵀJ` is diagonal, and its diagonal is `JᵀJ 1`.
-
-    Ridges take those coordinates as inputs, so this is the direction in which a ridge follows the function.
-    """
-
-    def gradient_at(x: jax.Array) -> jax.Array:
-        def times_jacobian(direction: Array) -> jax.Array:
-            _, image = jax.jvp(coordinates.warped, (x,), (direction,))
-            return image
-
-        _, times_transpose = jax.vjp(coordinates.warped, x)
-        diagonal = times_transpose(times_jacobian(jnp.ones_like(x)))[0]
-        return times_jacobian(divide(jax.grad(function)(x), diagonal))
-
-    return jax.vmap(gradient_at)(jnp.asarray(states))
-
-
-def _polynomial_at(
-    coordinates: Coordinates, weights: Float[Array, " polynomial"], x: Float[Array, " d"]
-) -> Float[jax.Array, ""]:
-    """Returns the value at one state of the polynomial with these weights."""
-    return polynomials(coordinates, len(weights), x) @ weights
-
-
-def _ridge_inputs(
-    coordinates: Coordinates, pilot: Float[Array, " polynomial"], x: Float[Array, " d"]
-) -> Float[jax.Array, " input"]:
+def _ridge_inputs(coordinates: Coordinates, x: Values, summary: Values) -> Values:
     """Returns the warped coordinates of a state, followed by the pilot's value, with its tails drawn in likewise."""
-    summary = _polynomial_at(coordinates, pilot, x)
-    return jnp.append(coordinates.warped(x), 2 * jnp.arcsinh(summary / 2))
+    return joined([coordinates.warped(x), arcsinh(summary / 2) * 2])
 
 
 def _random_directions(
@@ -266,7 +336,7 @@ def _random_directions(
     slope_nodes: np.ndarray,
     normals: Float[np.ndarray, "ridge input"],
     uniforms: Float[np.ndarray, "ridge 2"],
-) -> Float[jax.Array, "ridge input"]:
+) -> Float[Array, "ridge input"]:
     """Returns a direction of no particular length for each ridge, from its random numbers.
 
     The ridges take four kinds in turn. They point anywhere, within a plane of two coordinates, along the summary's
@@ -276,20 +346,21 @@ def _random_directions(
     The mixture is a heuristic, which affects only the accuracy of a fit. A ridge has one kind, so the plane and the
     scatter can both use its first uniform.
     """
+    xp = namespace(slopes)
     ridge_count, input_count = normals.shape
     coordinate_count = slopes.shape[1]
     summary_count = input_count - coordinate_count
 
     typical_slopes = root((slopes**2).mean(0))
     importance = _LEAST_IMPORTANCE + divide(typical_slopes, typical_slopes.max())
-    anywhere = _unit_rows(normals * jnp.pad(importance, (0, summary_count)))
+    anywhere = _unit_rows(normals * xp.pad(importance, (0, summary_count)))
 
-    cumulative_chances = jnp.cumsum(importance) / importance.sum()
+    cumulative_chances = xp.cumsum(importance) / importance.sum()
     # Each ridge draws two coordinates, with chances in proportion to their importance. They may be the same one.
     plane_axes = (uniforms[:, :, None] > cumulative_chances[:-1]).sum(-1)
-    in_a_plane = normals * jax.nn.one_hot(plane_axes, input_count).sum(1)
+    in_a_plane = normals * (plane_axes[..., None] == np.arange(input_count)).sum(1)
 
-    chosen_slopes = jnp.pad(slopes[slope_nodes], ((0, 0), (0, summary_count)))
+    chosen_slopes = xp.pad(slopes[slope_nodes], ((0, 0), (0, summary_count)))
     along_a_slope = _unit_rows(chosen_slopes) + _SLOPE_SCATTER * anywhere
 
     is_summary = np.arange(input_count) >= coordinate_count
@@ -297,22 +368,24 @@ def _random_directions(
     along_the_summaries = _unit_rows(normals * is_summary) + scatter * anywhere
 
     # The axes are `(kind, ridge, input)`. The kinds alternate, so the half that a coarse level keeps has all four.
-    kinds = jnp.stack([anywhere, in_a_plane, along_a_slope, along_the_summaries])
+    kinds = xp.stack([anywhere, in_a_plane, along_a_slope, along_the_summaries])
     ridges = np.arange(ridge_count)
     return kinds[ridges % len(kinds), ridges]
 
 
-def _embedded(x: Float[Array, " d"], periods: tuple[Period, ...]) -> Float[Array, " coordinate"]:
+def _embedded(x: Values, periods: tuple[Period, ...]) -> Values:
     """Returns the state with each periodic component replaced by its cosine, and with their sines appended."""
     if not periods:
         return x
     components = np.array([period.component for period in periods])
     frequencies = np.array([2 * np.pi / (period.high - period.low) for period in periods])
-    angles = x[components] * frequencies.astype(x.dtype)
-    with_cosines = jnp.asarray(x).at[components].set(jnp.cos(angles))
-    return jnp.concatenate([with_cosines, jnp.sin(angles)])
+    cosines, sines = cosine_and_sine(x[..., components] * frequencies)
+    size = (x.value if isinstance(x, ItoProcess) else x).shape[-1]
+    order = np.arange(size)
+    order[components] = size + np.arange(len(components))
+    return joined([joined([x, cosines])[..., order], sines])
 
 
 def _unit_rows(rows: Float[Array, "row column"]) -> Float[Array, "row column"]:
     """Returns each row over its length. A row of zeros stays as it is."""
-    return divide(rows, jnp.linalg.norm(rows, axis=1, keepdims=True))
+    return divide(rows, namespace(rows).linalg.norm(rows, axis=1, keepdims=True))

@@ -1,8 +1,9 @@
 """Checking a solve on scattered states against Monte Carlo, since two random bases may well miss the same thing.
 
-Monte Carlo runs at a few of the starts. If the solve misses it by more than its own estimate of error and Monte Carlo's
-noise explain, the error at every start is raised to that miss. The same laws show whether the return has an atom, a gap
-or a heavy tail.
+Monte Carlo runs at a few of the starts: first at the most central and the most remote, and after a solve at those whose
+own estimate of error is worst. If the solve misses it by more than that estimate and Monte Carlo's own error explain, the
+error at every start is raised to that miss. The first laws also show whether the return has an atom, a gap or a heavy
+tail.
 """
 
 import dataclasses
@@ -14,14 +15,13 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from sdeprob._runtime.arrays import Array, namespace
-from sdeprob._runtime.compiling import jit
+from sdeprob._runtime.host_or_compiled import held_constant
 from sdeprob.accuracy.error_rules import distance_beyond_chance
 from sdeprob.accuracy.refinement import DEFAULT_BUDGET
 from sdeprob.accuracy.solution import Errors, ErrorSource, Task
 from sdeprob.laws.empirical import from_draws
-from sdeprob.laws.quantiles import QuantileFunction, relative, wasserstein
+from sdeprob.laws.quantiles import QuantileFunction, concatenated, relative, wasserstein
 from sdeprob.laws.statistics import may_lack_variance
-from sdeprob.problem.problem import FullProblem
 from sdeprob.simulation.engine import Simulation
 from sdeprob.simulation.noise import NoiseSource
 from sdeprob.simulation.runs import simulate_traced
@@ -33,15 +33,18 @@ from sdeprob.solvers.reference import Reference, reference_for
 
 STEP_GROWTH = 4.0  # with no horizon, the last step in time is this many times as long as the first
 
-_MISS = ErrorSource("miss of Monte Carlo", "basis")
+MISS = ErrorSource("miss of Monte Carlo", "basis")
 
-_CHECKED_STARTS = 4
-_COMPARED_STARTS = 4096  # among which the starts that pay least and most are sought
+_ALL_CHECKED = 4  # starts, up to which the first look takes them all
+_WORST_STARTS = 2  # that are checked after a solve
+_MOST_LOOKS = 3
+_NEARLY_CONVERGED = 2  # tolerances, of a solve whose worst starts are worth checking
 _TOLERANCE_SHARE = 0.6  # Monte Carlo's tolerance, as a share of the task's
 _LOOSEST_TOLERANCE = 0.02  # of Monte Carlo, which must draw enough paths to show a tail
-_BUDGET_SHARE = 0.3  # of the task's budget, that Monte Carlo may take
+_BUDGET_SHARE = 0.05  # of the task's budget, that Monte Carlo may take for each start
 
 _TYPICAL_NOISE = 0.75  # Monte Carlo's usual true error, as a share of its estimated error
+_LARGEST_NOISE = 2  # the same, at the most
 _LEAST_VISIBLE_MISS = 0.4  # the least miss that Monte Carlo could show, as a share of its estimated error
 _UNCHECKED_FACTOR = 1.25  # the worst start may miss by this many times as much as those that are checked
 
@@ -66,7 +69,7 @@ class CheckedLaws(NamedTuple):
 
 @dataclasses.dataclass(eq=False)
 class MonteCarloCheck:
-    """The check of one task. Its paths are simulated once, when they are first needed, and serve all runs.
+    """The check of one task. The paths from a start are simulated once, and serve all runs.
 
     Attributes:
         budget: That of the whole solve, in nominal seconds. The estimator sets it before the paths are needed.
@@ -75,49 +78,78 @@ class MonteCarloCheck:
     task: Task
     budget: float = DEFAULT_BUDGET
 
+    def __post_init__(self) -> None:
+        self._later_looks: list[Reference] = []
+
     @cached_property
     def reference(self) -> Reference:
-        """Monte Carlo's solution at the checked starts. The task must not be traced."""
-        tolerance = min(_TOLERANCE_SHARE * self.task.tol, _LOOSEST_TOLERANCE)
-        return reference_for(self.task, tolerance, _BUDGET_SHARE * self.budget, _rows_to_check(self.task))
+        """Monte Carlo's solution at the first starts that are checked. The task must not be traced."""
+        return self._look_at(_first_rows(self.task))
 
-    def checked_laws(self, rate: Array) -> CheckedLaws:
-        """Returns the laws by Monte Carlo. Under `jit` the discount `rate` sets how long paths are followed."""
+    def _look_at(self, rows: Int[np.ndarray, " checked"]) -> Reference:
+        tolerance = min(_TOLERANCE_SHARE * self.task.tol, _LOOSEST_TOLERANCE)
+        return reference_for(self.task, tolerance, _BUDGET_SHARE * max(len(rows), 2) * self.budget, rows)
+
+    def checked_laws(self, rate: Array | float, errors: Errors) -> CheckedLaws:
+        """Returns the laws by Monte Carlo, with those at the starts whose `errors` are worst if it may matter.
+
+        Under `jit` the discount `rate` sets how long paths are followed.
+        """
         if self.task.is_traced:
             return _traced_laws(self.task, rate)
-        return CheckedLaws(self.reference.rows, self.reference.laws, self.reference.errors)
+        looks = [self.reference, *self._later_looks]
+        total = np.sum(list(errors.values()), 0)
+        worst = np.setdiff1d(np.argsort(-total)[:_WORST_STARTS], np.concatenate([look.rows for look in looks]))
+        if len(worst) and len(looks) < _MOST_LOOKS and total.max() <= _NEARLY_CONVERGED * self.task.tol:
+            self._later_looks.append(self._look_at(worst))
+            looks.append(self._later_looks[-1])
+        rows = np.concatenate([look.rows for look in looks])
+        laws = concatenated([look.laws for look in looks])
+        return CheckedLaws(rows, laws, np.concatenate([look.errors for look in looks]))
 
-    def with_check(self, law: QuantileFunction, errors: Errors, checked: CheckedLaws) -> tuple[Errors, Array]:
-        """Returns the errors with one more source, and the least error that is claimed for a start that is not checked.
-
-        The new source raises each start's total error to the worst miss among the checked starts. A miss is the
-        distance to Monte Carlo, less what its noise explains. It counts only if it exceeds the start's own `errors`.
-
-        Unless the task is traced, no error is claimed that is too small for Monte Carlo to have shown, even with no
-        miss. A start that is not checked gets `_UNCHECKED_FACTOR` times the worst miss. That least error is returned so
-        that a field can apply it to the states at which it is read later (`GeneratorField.floor`).
-        """
-        xp = namespace(law, checked)
-        law_at_rows = jax.lax.stop_gradient(law).map(lambda array: array[checked.rows])
+    def misses(self, law: QuantileFunction, known: Array, checked: CheckedLaws) -> Float[Array, " checked"]:
+        """Returns the distance to Monte Carlo less what its noise explains, or 0 where the `known` errors cover that."""
+        law_at_rows = held_constant(law).map(lambda array: array[checked.rows])
         distance = relative(wasserstein(law_at_rows, checked.laws), checked.laws.scale())
         miss = distance_beyond_chance(distance, _TYPICAL_NOISE * checked.errors)
-        known = xp.stack(list(errors.values())).sum(0)
 
         is_unexplained = miss > known[checked.rows]
         if self.task.is_traced:
             # Paths at fixed sizes are too few to vouch for a small error, so they only show a clear miss.
             is_unexplained &= distance > _CLEAR_MISS * checked.errors
-        worst_miss = xp.where(is_unexplained, miss, 0).max()
-        least_visible = 0 if self.task.is_traced else _LEAST_VISIBLE_MISS * checked.errors.max()
+        else:
+            # Where Monte Carlo has missed its own tolerance, its error alone could fail a right answer.
+            is_accurate = checked.errors <= _TOLERANCE_SHARE * self.task.tol
+            is_unexplained &= is_accurate | (distance > _LARGEST_NOISE * checked.errors)
+        return namespace(miss).where(is_unexplained, miss, 0)
+
+    def with_check(self, law: QuantileFunction, errors: Errors, checked: CheckedLaws) -> tuple[Errors, Array]:
+        """Returns the errors with one more source, and the least error that is claimed for a start that is not checked.
+
+        The new source raises each start's total error to the worst of the `misses`.
+
+        Unless the task is traced, an error that is too small for Monte Carlo to have shown is raised, though never to the
+        tolerance. A start that is not checked gets `_UNCHECKED_FACTOR` times the worst miss. That least error is returned so
+        that a field can apply it to the states at which it is read later (`GeneratorField.floor`).
+        """
+        xp = namespace(law, checked)
+        known = xp.stack(list(errors.values())).sum(0)
+        worst_miss = self.misses(law, known, checked).max()
+        least_visible = 0.0
+        if not self.task.is_traced:
+            least_visible = min(_LEAST_VISIBLE_MISS * checked.errors.max(), _TOLERANCE_SHARE * self.task.tol)
 
         checked_floor = xp.maximum(worst_miss, least_visible)
         unchecked_floor = xp.maximum(_UNCHECKED_FACTOR * worst_miss, least_visible)
         is_checked = np.isin(np.arange(law.batch_shape[0]), checked.rows)
         floor = xp.where(is_checked, checked_floor, unchecked_floor)
-        # The sources add up to the total error, so the new one is `max(floor - known, 0)`. The minimum keeps an
-        # infinite error out of the subtraction.
-        shortfall = xp.where(known < floor, floor - xp.minimum(known, floor), 0)
-        return errors | {_MISS: shortfall}, unchecked_floor
+        return errors | {MISS: shortfall(known, floor)}, unchecked_floor
+
+
+def shortfall(known: Float[Array, " start"], least: Float[Array, " start"]) -> Float[Array, " start"]:
+    """Returns the further source of error that raises the `known` total to `least`. Either may be infinite."""
+    xp = namespace(known, least)
+    return xp.where(known < least, least - xp.where(known < least, known, 0), 0)
 
 
 def irregularities(law: QuantileFunction) -> dict[str, Array | np.bool]:
@@ -138,40 +170,20 @@ def irregularities(law: QuantileFunction) -> dict[str, Array | np.bool]:
     }
 
 
-def _rows_to_check(task: Task) -> Int[np.ndarray, " checked"]:
-    """Returns the rows of the most central start, the most remote one, and the two that pay least and most.
-
-    A fit tends to be worst at the extremes of the state and of the return. A row may appear more than once.
-    """
+def _first_rows(task: Task) -> Int[np.ndarray, " checked"]:
+    """Returns all the rows if they are few, and otherwise those of the most central start and the most remote one."""
     starts = task.starts
-    if len(starts) <= _CHECKED_STARTS:
+    if len(starts) <= _ALL_CHECKED:
         return np.arange(len(starts))
     scaled_offsets = relative(np.abs(starts - starts.mean(0)), starts.std(0))
     remoteness = (scaled_offsets**2).sum(1)
-    with jax.enable_x64(True):
-        payments = np.asarray(_payments(task.problem, starts[:_COMPARED_STARTS]))
-    return np.array([remoteness.argmin(), remoteness.argmax(), payments.argmin(), payments.argmax()])
-
-
-@jit
-def _payments(problem: FullProblem, starts: Float[jax.Array, "start d"]) -> Float[Array, " start"]:
-    """Returns the reward plus any terminal reward at each start, which serves to rank the starts by their return."""
-
-    def payment_at(x: jax.Array) -> Array:
-        point = problem.confined(problem.point(problem.t0, x))
-        if problem.terminal is None:
-            return problem.reward(point)
-        # One fixed draw of a random terminal reward is enough for a ranking.
-        any_key_data = np.zeros(2, np.uint32)
-        return problem.reward(point) + problem.terminal.draw(point, any_key_data)
-
-    return jax.vmap(payment_at)(starts)
+    return np.array([remoteness.argmin(), remoteness.argmax()])
 
 
 def _traced_laws(task: Task, rate: Array) -> CheckedLaws:
     """Returns the laws from fixed numbers of paths at the first and last starts, in pure JAX with no gradient.
 
-    Traced starts have no values by which to choose among them, as `_rows_to_check` does.
+    Traced starts have no values by which to choose among them, as `_first_rows` does.
     """
     rows = np.unique([0, len(task.starts) - 1])
     problem, starts, rate = jax.lax.stop_gradient((task.problem, task.starts[rows], rate))

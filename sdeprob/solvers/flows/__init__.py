@@ -10,7 +10,7 @@ whole, with its equation in both forms of `solvers.bellman`. The other files ser
 - `history.py`: the diagnostics.
 
 To add a flow, write one file with a step for each form. `flow.py` says what each must do. This one takes the step of
-`JKO` in generator form, and with transitions goes half of the way to the Bellman target:
+`JKO` in generator form, and with transitions goes half as far as `JKO` does:
 
     import dataclasses
     from functools import partial
@@ -18,14 +18,14 @@ To add a flow, write one file with a step for each form. `flow.py` says what eac
     from sdeprob.solvers.bellman.transitions.operator import TransitionPlan
     from sdeprob.solvers.flows.descent import DescendingPopulation
     from sdeprob.solvers.flows.flow import Flow
-    from sdeprob.solvers.flows.jko import jko_step
+    from sdeprob.solvers.flows.jko import jko_step, proximal_step
     from sdeprob.solvers.flows.solver import ParticleSolver
 
     def generator_step(z, coefficients, cells, length):
         return jko_step(z, coefficients, cells, length)
 
-    def descent_step(z, energy):
-        return (z + energy.minimum) / 2
+    def descent_step(particles, sample):
+        return (particles + proximal_step(particles, sample)) / 2
 
     @dataclasses.dataclass(frozen=True, repr=False, kw_only=True)
     class Halfway(ParticleSolver):
@@ -39,7 +39,7 @@ To add a flow, write one file with a step for each form. `flow.py` says what eac
         )
 
 `model.evaluate_returns(solver=Halfway())` then runs, with sizes, errors and diagnostics. Judge it on a law that is not
-Gaussian, since the mean and the variance come from code that all flows share. In `tests/families.py`,
+Gaussian, since in generator form the mean and the variance come from shared code. In `tests/families.py`,
 `case("quadratic")` gives such a model with its exact quantiles, and `true_error` compares a result with them. Check it
 once with `form="generator"` and once with `form="transitions"`, since each form runs only its own step.
 

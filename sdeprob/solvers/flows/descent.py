@@ -1,71 +1,94 @@
-"""The transitions form of a flow that descends an energy, whose minimum is the Bellman target.
+"""The transitions form of a flow that descends the energy distance to a sample of the backed-up law.
 
-The flow moves standardised particles `z`, and takes their mean and their scale from the target. With the gaps
-`gⱼ = zⱼ₊₁ - zⱼ`, the energy is a potential less an entropy:
+For particles `q` of equal mass at the levels `u`, and draws `Y`, that distance is, but for a constant,
 
-    E(z) = ½ Σₖ zₖ² - Σⱼ cⱼ log gⱼ,        ∂E/∂zₖ = zₖ + cₖ / gₖ - cₖ₋₁ / gₖ₋₁.
+    E(q) = mean over k of E ρ(Y - qₖ; uₖ),        ρ(y; u) = y (u - 1{y < 0}),
 
-It is strictly convex. The weights `c` are chosen so that its gradient vanishes at the target: they are the target's own
-Stein kernel.
+where `ρ` is the pinball loss. Its Wasserstein gradient is `F(qₖ) - uₖ`, for the CDF `F` of the draws. A flow's step
+sees only the draws, and the particles are whatever that step makes of them.
 """
 
 from collections.abc import Callable
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
-from jaxtyping import Float
-from scipy.special import ndtri
+from jaxtyping import Float, Int
 
-from sdeprob._runtime.arrays import Array, chunk_rows, divide, middle_levels, namespace
-from sdeprob._runtime.devices import is_accelerated
-from sdeprob._runtime.threads import in_threads
+from sdeprob._runtime.arrays import count_below, divide, middle_levels
 from sdeprob.solvers.bellman.transitions.operator import TransitionOperator
-from sdeprob.solvers.flows.flow import cell_means
+from sdeprob.solvers.flows.flow import first_of_equals
 from sdeprob.solvers.flows.history import HistoryRecorder
 
-_NODES_AT_ONCE = 4  # a fixed number, so that finer meshes compile nothing
-_ACCELERATED_NODES_AT_ONCE = 256
-_LEAST_GAP = 1e-5  # in standard deviations, over the number of particles; the entropy needs distinct particles
-_ARRIVED = 3e-4  # the mean distance from the target, in standard deviations, within which a node takes no more steps
-_MOST_STEPS = 24  # towards one target
-_AT_AN_ATOM = 2e-3  # the distance from an atom of the target, in standard deviations, within which a particle joins it
+_ARRIVED = 3e-4  # the mean distance from rest, over the law's spread, within which a node takes no more steps
+_MOST_STEPS = 24  # towards one sample
 
 
-class TargetEnergy(NamedTuple):
-    """The energy `E` at each node.
+class BackedUpSample(NamedTuple):
+    """Draws of the backed-up law at each node, and the energy that they define.
 
     Attributes:
-        minimum: The particles at which it is least, which are the standardised target.
-        pressure: `c / g` at that minimum: the force with which each gap pushes its two particles apart.
+        draws: They are sorted, and those that differ only by rounding are equal.
+        smaller: For each draw, how many are smaller.
     """
 
-    minimum: Float[Array, "*node particle"]
-    pressure: Float[Array, "*node gap"]
+    draws: Float[np.ndarray, "node draw"]
+    smaller: Int[np.ndarray, "node draw"]
 
     @classmethod
-    def around(cls, targets: Float[np.ndarray, "node particle"]) -> "TargetEnergy":
-        """Returns the energy that is least at these sorted particles, once they are standardised."""
-        minimum = standardised(targets)
-        # The gradient vanishes if each pressure is minus the sum of the particles below its gap. That equals the sum of
-        # those above it, and the sum over the nearer tail has the smaller rounding error.
-        from_below = -np.cumsum(minimum, -1)[:, :-1]
-        from_above = np.cumsum(minimum[:, ::-1], -1)[:, -2::-1]
-        return cls(minimum, np.where(minimum[:, 1:] < 0, from_below, from_above))
+    def of(cls, draws: Float[np.ndarray, "node draw"]) -> "BackedUpSample":
+        ordered = np.sort(draws)
+        smaller = first_of_equals(ordered)
+        return cls(np.take_along_axis(ordered, smaller, -1), smaller)
 
-    @property
-    def entropy_weight(self) -> Float[Array, "*node gap"]:
-        """The weights `c`."""
-        return self.pressure * (self.minimum[..., 1:] - self.minimum[..., :-1])
+    def at(self, nodes: Int[np.ndarray, " chosen"]) -> "BackedUpSample":
+        return BackedUpSample(self.draws[nodes], self.smaller[nodes])
 
-    def at(self, z: Float[Array, "*node particle"]) -> Float[Array, " *node"]:
-        """Returns `E(z)`."""
-        log_gaps = namespace(z).log(z[..., 1:] - z[..., :-1])
-        return (z**2).sum(-1) / 2 - (self.entropy_weight * log_gaps).sum(-1)
+    def levels(self, count: int) -> Float[np.ndarray, " particle"]:
+        """Returns the levels `u` of so many particles, whose number must divide that of the draws.
+
+        Each lies within the jump that `F` makes at one draw, so that the energy has a single minimum. Where the middle
+        of a cell lies between two draws, the lower and the higher take turns.
+        """
+        draw_count = self.draws.shape[-1]
+        is_between_draws = draw_count // count % 2 == 0
+        return middle_levels(count) - is_between_draws * (-1) ** np.arange(count) / (2 * draw_count)
+
+    def span(self, particles: Float[np.ndarray, "node particle"]) -> Float[np.ndarray, "node 1"]:
+        """Returns the length of the interval that holds the draws and these sorted particles."""
+        return np.maximum(self.draws[:, -1:], particles[:, -1:]) - np.minimum(self.draws[:, :1], particles[:, :1])
+
+    def gradient(self, particles: Float[np.ndarray, "node particle"]) -> Float[np.ndarray, "node particle"]:
+        """Returns `F(q) - u`. On a draw `F` jumps, and this is the subgradient that is nearest to 0."""
+        draw_count = self.draws.shape[-1]
+        not_above = count_below(self.draws, particles, inclusive=True)
+        last = np.maximum(not_above - 1, 0)
+        is_on_a_draw = np.take_along_axis(self.draws, last, -1) == particles
+        below = np.where(is_on_a_draw, np.take_along_axis(self.smaller, last, -1), not_above)
+        levels = self.levels(particles.shape[-1])
+        return np.clip(levels, below / draw_count, not_above / draw_count) - levels
+
+    def energy(self, particles: Float[np.ndarray, "node particle"]) -> Float[np.ndarray, " node"]:
+        """Returns `E(q)`."""
+        draws = self.draws - self.draws[:, :1]  # sums from the lowest keep their digits far from 0
+        offsets = particles - self.draws[:, :1]
+        below = count_below(draws, offsets, inclusive=True)
+        sums = np.take_along_axis(np.pad(draws.cumsum(-1), ((0, 0), (1, 0))), below, -1)
+        shortfalls = (below * offsets - sums) / draws.shape[-1]
+        return (shortfalls + self.levels(particles.shape[-1]) * (draws.mean(-1, keepdims=True) - offsets)).mean(-1)
+
+    def distance_from_rest(self, particles: Float[np.ndarray, "node particle"]) -> Float[np.ndarray, " node"]:
+        """Returns how far the particles still have to go, on average. It tells when to stop, and moves none of them."""
+        ranks = (self.levels(particles.shape[-1]) * self.draws.shape[-1]).astype(int)
+        return np.abs(particles - self.draws[:, ranks]).mean(-1)
+
+    def spread(self) -> Float[np.ndarray, " node"]:
+        """Returns the mean absolute deviation of the draws from their median."""
+        return np.abs(self.draws - self.draws[:, [self.draws.shape[-1] // 2]]).mean(-1)
 
 
-# `step(z, energy)` takes standardised particles `[node, particle]`, and returns them moved down the energy.
+# `step(particles, sample)` takes sorted particles `[node, particle]`, and returns them moved down the energy.
 # The docstring of `flow.py` has its contract.
-DescentStep: TypeAlias = Callable[[np.ndarray, TargetEnergy], Array]
+DescentStep: TypeAlias = Callable[[np.ndarray, BackedUpSample], np.ndarray]
 
 
 class DescendingPopulation:
@@ -87,99 +110,51 @@ class DescendingPopulation:
         self._step = step
         self._recorder = recorder
         self._records_energy = records_energy
-        self._count = particles.shape[-1]
         self._particles = particles
-        self._z = standardised(particles)
         self.residual = 0.0
 
     def sweep(self, operator: TransitionOperator) -> Float[np.ndarray, "node particle"]:
         """Takes one step towards the backed-up law, and returns the particles.
 
-        One step is enough, since the next sweep changes the target, and sweeps go on until the particles settle.
+        One step is enough, since the next sweep changes that law, and sweeps go on until the particles settle.
         """
-        targets = cell_means(operator(self._particles), self._count)
-        self._move_towards(targets, most_steps=1)
+        self.residual = self._move(BackedUpSample.of(operator(self._particles)), most_steps=1)
         return self._particles
 
     def step_back(self, operator: TransitionOperator) -> Float[np.ndarray, "node particle"]:
         """Steps until the particles reach the backed-up law, and returns them. Any miss adds to the `residual`."""
-        targets = cell_means(operator(self._particles), self._count)
-        self._move_towards(targets, _MOST_STEPS)
-        self.residual += self._recorder.distance(self._particles, targets)
+        self.residual += self._move(BackedUpSample.of(operator(self._particles)), _MOST_STEPS)
         return self._particles
 
     def read(self, returns: Float[np.ndarray, "state path"]) -> Float[np.ndarray, "state particle"]:
-        """Returns particles that have descended from a Gaussian to each row's law. The `residual` covers their miss."""
-        targets = cell_means(returns, self._count)
-        gaussian = standardised(np.zeros_like(targets))
-        z = self._descended(gaussian, TargetEnergy.around(targets), _MOST_STEPS)
-        particles = _on_the_scale_of(targets, z)
-
-        misses = np.abs(particles - targets).mean(-1)
-        spreads = np.abs(targets - np.median(targets, axis=-1, keepdims=True)).mean(-1)
+        """Returns particles that have descended to each row's law, from even spacing. The `residual` covers a miss."""
+        sample = BackedUpSample.of(returns)
+        evenly = np.linspace(sample.draws[:, 0], sample.draws[:, -1], self._particles.shape[-1], axis=-1)
+        particles = self._descended(evenly, sample, _MOST_STEPS)
         # The misses of steps in time add up, since each feeds the next. A reading feeds nothing, so the worst counts.
-        self.residual = max(self.residual, divide(misses, spreads).max())
+        self.residual = max(self.residual, divide(sample.distance_from_rest(particles), sample.spread()).max())
         return particles
 
-    def _move_towards(self, targets: Float[np.ndarray, "node particle"], most_steps: int) -> None:
-        """Moves the population's own particles towards the targets, and records the move."""
-        energy = TargetEnergy.around(targets)
-        before = self._z
-        self._z = self._descended(before, energy, most_steps)
-        self._particles = _on_the_scale_of(targets, self._z)
-        energies = np.column_stack([energy.at(before), energy.at(self._z)]) if self._records_energy else None
+    def _move(self, sample: BackedUpSample, most_steps: int) -> float:
+        """Moves the population's own particles, records the move, and returns how far it leaves them from rest."""
+        before = self._particles
+        self._particles = self._descended(before, sample, most_steps)
+        shown = self._recorder.shown_nodes
+        energies = None
+        if self._records_energy:
+            energies = np.column_stack([sample.at(shown).energy(each[shown]) for each in (before, self._particles)])
         self._recorder.add(self._particles, energies)
+        return self._recorder.average(sample.distance_from_rest(self._particles))
 
     def _descended(
-        self, start: Float[np.ndarray, "node particle"], energy: TargetEnergy, most_steps: int
+        self, start: Float[np.ndarray, "node particle"], sample: BackedUpSample, most_steps: int
     ) -> Float[np.ndarray, "node particle"]:
-        """Returns the particles after up to so many steps. A node stops once it has arrived at the minimum."""
-        z = start.copy()
-        chunk_size = _ACCELERATED_NODES_AT_ONCE if is_accelerated() else _NODES_AT_ONCE
-
-        def step_at(nodes: np.ndarray) -> np.ndarray:
-            return np.asarray(self._step(z[nodes], TargetEnergy(energy.minimum[nodes], energy.pressure[nodes])))
-
-        moving = np.arange(len(z))
-        for _ in range(most_steps):
-            # The last node is repeated to fill the last chunk, so that a compiled step sees only one shape.
-            chunks = moving[chunk_rows(len(moving), chunk_size)]
-            moved = list(in_threads(step_at, list(chunks), are_brief=True))
-            z[chunks.ravel()] = np.concatenate(moved)
-            moving = np.flatnonzero(np.abs(z - energy.minimum).mean(-1) > _ARRIVED)
+        """Returns the particles after up to so many steps. A node stops once it has come to rest."""
+        particles = np.array(self._step(start, sample))
+        near_enough = _ARRIVED * sample.spread() if most_steps > 1 else 0.0
+        for _ in range(most_steps - 1):
+            moving = np.flatnonzero(sample.distance_from_rest(particles) > near_enough)
             if not len(moving):
                 break
-        return z
-
-
-def standardised(particles: Float[np.ndarray, "node particle"]) -> Float[np.ndarray, "node particle"]:
-    """Returns each row of sorted particles with the mean 0, a variance near 1, and no two equal.
-
-    A row whose particles are all equal becomes a standard Gaussian.
-    """
-    count = particles.shape[-1]
-    # Measured from the first particle, equal particles have a deviation of exactly 0.
-    deviation = (particles - particles[:, :1]).std(-1, keepdims=True)
-    gaussian_gaps = np.diff(ndtri(middle_levels(count)))
-    gaps = np.maximum(divide(np.diff(particles), deviation, gaussian_gaps), _LEAST_GAP / count)
-    places = np.column_stack([np.zeros(len(gaps)), np.cumsum(gaps, -1)])
-    return places - places.mean(-1, keepdims=True)
-
-
-def _on_the_scale_of(
-    targets: Float[np.ndarray, "node particle"], z: Float[np.ndarray, "node particle"]
-) -> Float[np.ndarray, "node particle"]:
-    """Returns the standardised particles `z` as sorted returns, with the mean and the deviation of the targets.
-
-    The entropy keeps particles apart, so those that have come close to an atom of the target are put exactly on it.
-    """
-    # Measured from the lowest, equal targets have a deviation of exactly 0, so a certain return stays exact.
-    lowest = targets[:, :1]
-    offsets = targets - lowest
-    deviation = offsets.std(-1, keepdims=True)
-    particles = lowest + (offsets.mean(-1, keepdims=True) + deviation * z)
-
-    is_tied = np.diff(targets) == 0
-    is_in_an_atom = np.pad(is_tied, ((0, 0), (1, 0))) | np.pad(is_tied, ((0, 0), (0, 1)))
-    is_close = np.abs(particles - targets) <= _AT_AN_ATOM * deviation
-    return np.sort(np.where(is_in_an_atom & is_close, targets, particles))
+            particles[moving] = self._step(particles[moving], sample.at(moving))
+        return particles

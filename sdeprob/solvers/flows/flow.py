@@ -16,20 +16,15 @@ The second sum is the entropy, whose weights `c` are proportional to the tempera
 the particles at all nodes into draws of the backed-up law, which is the *Bellman target*. A flow supplies a
 `ParticlePopulation`, which moves the particles to that target.
 
-Most flows can use `partial(DescendingPopulation, step)` for that, and supply only `step(z, energy)`. It is given
-sorted, distinct, standardised particles `[node, particle]`, and returns such particles with a lower value of
+Most flows can use `partial(DescendingPopulation, step)` for that, and supply only `step(particles, sample)`. It is
+given sorted particles `[node, particle]` and a `BackedUpSample`, and returns sorted particles with a lower value of
+`sample.energy`, whose gradient is `sample.gradient`. The contract of that step is as follows.
 
-    energy.at(z) = ½ Σₖ zₖ² - Σⱼ cⱼ log gⱼ,        c = energy.entropy_weight,
-
-whose one minimum, `energy.minimum`, is the standardised target. The contract of that step is as follows.
-
-- It is called on the host, so it may compile itself. It gets NumPy arrays for a fixed number of nodes at a time, among
-  which a node may repeat. Several threads call it at once, so it must keep no state.
+- It is called on the host with NumPy arrays, for any number of nodes, and must keep no state.
 - It is called once in each sweep towards a stationary law. For a step back in time, or to read a law at a start, it is
-  called until the particles are within `descent._ARRIVED` of the minimum, and at most `descent._MOST_STEPS` times.
-- So one call need not reach the minimum, but should remove at least a third of the distance to it. Any distance that is
-  left at the end is reported as the error "flow".
-- It should keep the mean of the particles at 0. Nothing centres them again, so any other mean shifts the law.
+  called until the particles are within `descent._ARRIVED` of rest, and at most `descent._MOST_STEPS` times.
+- So one call need not come to rest, but should remove at least a third of the distance to it. Any distance that is left
+  at the end is reported as the error "flow".
 """
 
 from collections.abc import Callable
@@ -39,10 +34,10 @@ from typing import NamedTuple, Protocol, TypeAlias
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Float, Int
 from scipy.special import ndtr
 
-from sdeprob._runtime.arrays import Array
+from sdeprob._runtime.arrays import Array, namespace
 from sdeprob.solvers.bellman.transitions.operator import TransitionOperator, TransitionPlan
 from sdeprob.solvers.flows.history import HistoryRecorder
 
@@ -105,14 +100,16 @@ class FlowCoefficients(NamedTuple):
     def energy(self, z: Float[Array, "node particle"], cells: GaussianCells) -> Float[Array, " node"]:
         """Returns the free energy `E(z)` at each node."""
         potential = ((self.rate * z / 2 - self.source) * z) @ cells.masses
-        log_gaps = jnp.log(jnp.diff(z).clip(_TINY))
+        xp = namespace(z)
+        log_gaps = xp.log(xp.diff(z).clip(_TINY))
         return potential - (self.entropy_weight(cells) * log_gaps).sum(-1)
 
 
 # `step(z, coefficients, cells, length)` takes increasing particles `[node, particle]`, and returns them after about the
 # time `length`. It must be stable at any length, and come to rest near the minimum of `E`. Where the equation is stiff
-# it may cover less time, and it may let particles cross. It must be pure JAX, and differentiable in reverse.
-GeneratorStep: TypeAlias = Callable[[jax.Array, FlowCoefficients, GaussianCells, Array], Array]
+# it may cover less time, and it may let particles cross. It gets NumPy arrays on a CPU,
+# and otherwise traced ones, through which it must be differentiable in reverse.
+GeneratorStep: TypeAlias = Callable[[Array, FlowCoefficients, GaussianCells, Array], Array]
 
 
 class ParticlePopulation(Protocol):
@@ -169,26 +166,33 @@ class Flow(NamedTuple):
     cost_exponent: float = 1.0
 
 
-def padded(values: Array, before: int, after: int) -> jax.Array:
+def padded(values: Array, before: int, after: int) -> Array:
     """Returns the values with so many zeros before and after them, along the last axis.
 
     From values on the gaps, `padded(values, 1, 0)` gives the one below each particle, and `padded(values, 0, 1)` the
     one above it.
     """
-    return jnp.pad(values, [(0, 0)] * (values.ndim - 1) + [(before, after)])
+    return namespace(values).pad(values, [(0, 0)] * (values.ndim - 1) + [(before, after)])
 
 
-def ordered(z: Float[Array, "node particle"], cells: GaussianCells) -> Float[jax.Array, "node particle"]:
+def ordered(z: Float[Array, "node particle"], cells: GaussianCells) -> Float[Array, "node particle"]:
     """Returns increasing particles with the same mean, by opening each gap that is negative or nearly closed.
 
     The steps need it, since they divide by the gaps and the entropy takes their logarithms.
     """
     count = len(cells.scores)
-    shortfalls = jnp.maximum(_LEAST_GAP * np.diff(cells.scores) - jnp.diff(z), 0)
+    xp = namespace(z)
+    shortfalls = xp.maximum(_LEAST_GAP * np.diff(cells.scores) - xp.diff(z), 0)
     # Opening a gap raises all particles above it, and then lowers all alike to restore the mean.
     is_above_gap = np.triu(np.ones((count - 1, count)), 1)
     shifts = is_above_gap - (is_above_gap @ cells.masses)[:, None]
-    return jnp.asarray(z) + shortfalls @ shifts
+    return z + shortfalls @ shifts
+
+
+def mean_positive_part(middle: Array, half_width: Array) -> jax.Array:
+    """Returns `E max(middle + U, 0)`, for `U` uniform within `half_width` of 0."""
+    straddling = jnp.clip(middle + half_width, 0, 2 * half_width) ** 2 / (4 * half_width)
+    return straddling + jnp.maximum(middle - half_width, 0)
 
 
 def cell_means(draws: Float[np.ndarray, "state draw"], count: int) -> Float[np.ndarray, "state particle"]:
@@ -200,6 +204,10 @@ def cell_means(draws: Float[np.ndarray, "state draw"], count: int) -> Float[np.n
     The number of draws must be a multiple of `count`.
     """
     means = np.sort(draws, axis=-1).reshape(len(draws), count, -1).mean(-1)
-    is_new_value = np.diff(means, prepend=-np.inf) > _ROUNDING * np.abs(means)
-    first_of_equals = np.maximum.accumulate(is_new_value * np.arange(count), axis=-1)
-    return np.take_along_axis(means, first_of_equals, -1)
+    return np.take_along_axis(means, first_of_equals(means), -1)
+
+
+def first_of_equals(values: Float[np.ndarray, "row value"]) -> Int[np.ndarray, "row value"]:
+    """Returns, for each of these sorted values, the index of the first one that differs from it only by rounding."""
+    is_new_value = np.diff(values, prepend=-np.inf) > _ROUNDING * np.abs(values)
+    return np.maximum.accumulate(is_new_value * np.arange(values.shape[-1]), axis=-1)

@@ -9,13 +9,12 @@ import math
 from typing import NamedTuple
 
 import equinox as eqx
-import jax
-import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float
 from scipy.special import ndtri
 
-from sdeprob._runtime.arrays import Array, divide, middle_levels, renewed
+from sdeprob._runtime.arrays import Array, divide, middle_levels, namespace, renewed
+from sdeprob._runtime.host_or_compiled import compiled_over_nodes
 from sdeprob._runtime.interpolation import lagrange_weights
 from sdeprob.accuracy.sizes import Size
 from sdeprob.laws.quantiles import QuantileFunction
@@ -33,6 +32,7 @@ from sdeprob.solvers.flows.flow import (
     ordered,
 )
 from sdeprob.solvers.flows.history import MOST_SHOWN_PARTICLES, FlowHistory
+from sdeprob.solvers.flows.jumps import temperature_of_jumps
 
 _FEWEST_EXPORTED = 128  # particles; with fewer, ArviZ gets draws from their law
 
@@ -73,53 +73,64 @@ class StandardisedParticles(eqx.Module):
         cubics = interpolation_matrix(self.cells.scores, scores, stencil=4)
         return Readout(scores, cubics / self.root_masses[:, None])
 
-    @property
-    def blank_record(self) -> Float[jax.Array, "shown 2"]:
-        """A record is the free energy at the first few nodes, before the step and after it."""
-        return jnp.zeros((SHOWN_STARTS, 2))
-
     def initial(self, mean: Float[Array, " node"], deviation: Float[Array, " node"]) -> Float[Array, "node particle"]:
         """Returns the values of the first particles, standardised by the moments at each node."""
+        xp = namespace(mean)
         if self.first_returns is None:
-            return jnp.zeros((len(mean), self.count))
+            return xp.zeros((len(mean), self.count))
         # A node with hardly any spread would otherwise get huge particles.
-        floored_deviation = jnp.maximum(deviation, deviation.mean() / 4)
+        floored_deviation = xp.maximum(deviation, deviation.mean() / 4)
         z = divide(self.first_returns - mean[:, None], floored_deviation[:, None])
         return (z - self.cells.scores) * self.root_masses
 
     def mover(self, operator: GeneratorOperator, length: Array) -> Move:
         """Returns the move that takes the flow's step at each node, with these coefficients:
 
-        `source = L z + w·σᵀ∇z` at each particle, and `D = |v + z w + σᵀ∇z|²` at the edge between each two cells.
+        `source` is `operator.transported()` of `z` at each particle, and `D = |v + z w + σᵀ∇z|²` at the edge between each
+        two cells, with the temperature of any jumps added. Its record is the free energy at the first few nodes, before
+        the step and after it.
         """
         cells = self.cells
         to_edges = interpolation_matrix(cells.scores, cells.edges, stencil=2)
         rate = operator.rate[:, None]
+        transported = operator.transported()
 
-        def move(weights: Weights, drift: Weights | None) -> tuple[Weights, jax.Array]:
+        def move(weights: Weights, drift: Weights | None) -> tuple[Weights, Array]:
             offset_weights = weights / self.root_masses  # those of `z - z₀`
             fitted = cells.scores + operator.values @ offset_weights
 
             # The loadings `v + z w + σᵀ∇z` have the axes `[node, motion, edge]`.
             z_at_edges = (fitted @ to_edges)[:, None]
-            slopes_at_edges = operator.slopes @ (offset_weights @ to_edges)
+            slopes_at_edges = _product(operator.slopes, offset_weights @ to_edges)
             loadings = operator.v[..., None] + operator.w[..., None] * z_at_edges + slopes_at_edges
             # `z₀` is the same at all states, so only the offsets have derivatives in the state, here and in the slopes.
-            source = operator.generated @ offset_weights
+            source = transported @ offset_weights
             if drift is not None:
                 source = source + operator.values @ (drift / self.root_masses)
-            coefficients = FlowCoefficients(source, rate, temperature=(loadings**2).sum(1))
-
             z = ordered(fitted, cells)  # a fit may let particles cross where the law has an edge
+            temperature = (loadings**2).sum(1)
+            if (jumps := operator.jumps) is not None:
+                landed = cells.scores + _product(jumps.values, offset_weights)
+                after_jumps = jumps.shifts[..., None] + jumps.scales[..., None] * landed
+                temperature = temperature + compiled_over_nodes(temperature_of_jumps, fitted, after_jumps, jumps.rates)
+            coefficients = FlowCoefficients(source, rate, temperature)
+
             moved = self.step(z, coefficients, cells, length)
             # The change is measured from `fitted`, so that it includes the repair of any crossing.
             change = (operator.test @ (moved - fitted)) * self.root_masses
 
             shown = FlowCoefficients(*(array[:SHOWN_STARTS] for array in coefficients))
             energies = [shown.energy(particles[:SHOWN_STARTS], cells) for particles in (z, moved)]
-            return change, jnp.stack(energies, -1)
+            return change, namespace(*energies).stack(energies, -1)
 
         return move
+
+
+def _product(
+    table: Float[Array, "node row function"], weights: Float[Array, "function n"]
+) -> Float[Array, "node row n"]:
+    """Returns `table @ weights` as one product, which NumPy takes far sooner than a stack of them."""
+    return (table.reshape(-1, len(weights)) @ weights).reshape(*table.shape[:2], -1)
 
 
 def interpolation_matrix(
@@ -166,7 +177,7 @@ class ParticlesInGeneratorForm(NamedTuple):
     def unsupported(self) -> None:
         """Returns no reason, since none of a flow's own arguments rules this form out."""
 
-    def representation(self, count: int) -> StandardisedParticles:
+    def representation(self, count: int, has_jumps: bool) -> StandardisedParticles:
         """Returns `count` particles, which start at the quantiles of `initial` at the middles of their cells."""
         first_returns = None
         if self.initial:
@@ -174,10 +185,13 @@ class ParticlesInGeneratorForm(NamedTuple):
             first_returns = np.quantile(self.initial, np.cumsum(masses) - masses / 2)
         return StandardisedParticles(first_returns, self.flow.step, count, self.flow.sweeps)
 
-    def move_seconds(self, count: int, nodes: int, functions: int, motions: int) -> float:
+    def move_seconds(self, count: int, nodes: int, functions: int, motions: int, draws: int) -> float:
         """Returns the nominal time of one move: the flow's step, and the products that give its coefficients."""
         stepping = TIMED_PARTICLES * self.flow.step_seconds * (count / TIMED_PARTICLES) ** self.flow.cost_exponent
-        products = motions + 3  # one for each slope, and one each for the particles, the source and the projection
+        stepping += draws * count**2 * 2e-9
+        products = (
+            motions + draws + 3
+        )  # one for each slope or landing, and one each for the particles, the source and the projection
         multiplying = count * products * (2e-9 + 5e-11 * functions)
         return nodes * (stepping + multiplying)
 
@@ -186,11 +200,11 @@ class ParticlesInGeneratorForm(NamedTuple):
         # With fewer starts than `SHOWN_STARTS`, the first nodes repeat some of them.
         states, shown_rows = np.unique(run.nodes.states[:SHOWN_STARTS], axis=0, return_index=True)
         values = values_at(run.functions, states)
-        representation = self.representation(count)
+        representation = self.representation(count, has_jumps=False)
         cells = representation.cells
 
         history = run.shapes.history
-        if not run.problem.is_timed:
+        if not run.model.problem.is_timed:
             history = np.concatenate([history, run.finest.shapes])  # it ends before the last move
         # The particles have the axes `[iteration, state, particle]`.
         z = np.sort(cells.scores + (values.for_shapes @ history) / representation.root_masses)

@@ -85,6 +85,9 @@ class HistoryRecorder:
         points: The nodes.
         weights: They turn a distance between laws at each node into one share of the return's spread.
         particles: The first particles.
+
+    Attributes:
+        shown_nodes: The indices of the nodes that the history shows.
     """
 
     def __init__(
@@ -97,9 +100,9 @@ class HistoryRecorder:
         shown_starts = starts[_spread_indices(len(starts), _MOST_SHOWN_STATES)]
         # These are `[start, node]`. Each component counts as a share of its range, so that units do not matter.
         distances = (np.abs(points - shown_starts[:, None]) / np.ptp(points, axis=0)).sum(-1)
-        self._shown_nodes = np.unique(distances.argmin(-1))
-        self._shown_entries = np.ix_(self._shown_nodes, _spread_indices(particles.shape[-1], MOST_SHOWN_PARTICLES))
-        self._states = points[self._shown_nodes]
+        self.shown_nodes = np.unique(distances.argmin(-1))
+        self._shown_entries = np.ix_(self.shown_nodes, _spread_indices(particles.shape[-1], MOST_SHOWN_PARTICLES))
+        self._states = points[self.shown_nodes]
         self._weights = weights
         self._last_particles = particles
         self._snapshots = [particles[self._shown_entries]]
@@ -108,16 +111,20 @@ class HistoryRecorder:
 
     def distance(self, first: Float[np.ndarray, "node particle"], second: Float[np.ndarray, "node particle"]) -> float:
         """Returns the weighted sum over the nodes of W₁ between two sets of sorted particles."""
-        return float(self._weights @ np.abs(first - second).mean(-1))
+        return self.average(np.abs(first - second).mean(-1))
+
+    def average(self, distances: Float[np.ndarray, " node"]) -> float:
+        """Returns a distance at each node as one share of the return's spread."""
+        return float(self._weights @ distances)
 
     def add(
-        self, particles: Float[np.ndarray, "node particle"], energies: Float[np.ndarray, "node 2"] | None = None
+        self, particles: Float[np.ndarray, "node particle"], energies: Float[np.ndarray, "shown 2"] | None = None
     ) -> None:
-        """Records the particles after an iteration, with any energies before and after it."""
+        """Records the particles after an iteration, with any energies at the shown nodes before and after it."""
         self._snapshots.append(particles[self._shown_entries])
         self._changes.append(self.distance(particles, self._last_particles))
         if energies is not None:
-            self._energies.append(energies[self._shown_nodes])
+            self._energies.append(energies)
         self._last_particles = particles
 
     def history(self) -> FlowHistory:

@@ -9,39 +9,33 @@ of the gradient flow of `E`. It is stable at any length, keeps the particles in 
 gaps `gⱼ = yⱼ₊₁ - yⱼ`, the energy in each form is
 
     generator (`jko_step`):         E(y) = Σₖ mₖ (κ yₖ² / 2 - sourceₖ yₖ) - Σⱼ cⱼ log gⱼ,
-    transitions (`proximal_step`):  E(y) = ½ Σₖ yₖ² - Σⱼ cⱼ log gⱼ,  with each `mₖ` taken as 1.
+    transitions (`proximal_step`):  E(y) = Σₖ mₖ E ρ(Y - yₖ; uₖ).
 
-In the first the model's generator sets `κ`, the source and the weights `c`. In the second `c` is such that the minimum
-is the Bellman target. Only neighbours interact, so each step of Newton's method solves one tridiagonal system.
+In the first the model's generator sets `κ`, the source and the weights `c`. Only neighbours interact, so each step of
+Newton's method solves one tridiagonal system. The second is the energy distance to draws `Y` of the backed-up law,
+which `descent.py` describes.
 """
 
 import dataclasses
 from functools import partial
 from typing import NamedTuple
 
-import jax
-import jax.numpy as jnp
-from jax import lax
+import numpy as np
 from jaxtyping import Float
 
-from sdeprob._runtime.arrays import Array, ArrayLike
-from sdeprob._runtime.compiling import jit
-from sdeprob.pde.tridiagonal import tridiagonal_solve
+from sdeprob._runtime.arrays import Array, count_below, namespace
+from sdeprob._runtime.host_or_compiled import scan
 from sdeprob.solvers.bellman.transitions.operator import TransitionPlan
-from sdeprob.solvers.flows.descent import DescendingPopulation, TargetEnergy
-from sdeprob.solvers.flows.flow import Flow, FlowCoefficients, GaussianCells, padded
+from sdeprob.solvers.flows.descent import BackedUpSample, DescendingPopulation
+from sdeprob.solvers.flows.flow import Flow, FlowCoefficients, GaussianCells
 from sdeprob.solvers.flows.solver import ParticleSolver
 
 # These are for the generator form.
 _NEWTON_STEPS = 4  # a fixed number, so that the step can be differentiated in reverse
 _MOST_SHRINKING = 8  # the factor by which one of them may lower a gap or a pressure, so that both stay positive
 
-# These are for the transitions form.
-STEP = 4.0  # `h`; a step divides the distance to the minimum by at least `1 + h`
-_MOST_NEWTON_STEPS = 60
-_SETTLED = 1e-3  # Newton's method stops once it would change no gap by more than this share
-_MOST_CLOSING = 0.9  # the share of a gap that one Newton step may close
-_TRIAL_SHARES = (1.0, 0.5, 0.1, 0.0)  # of a Newton step, which the line search compares; the last stays in place
+# This is for the transitions form.
+_STEPS_ACROSS = 3  # in which the least gradient takes a particle across the whole law
 
 
 class _GapIterate(NamedTuple):
@@ -53,7 +47,7 @@ class _GapIterate(NamedTuple):
 
 
 def jko_step(
-    z: Float[jax.Array, "node particle"], coefficients: FlowCoefficients, cells: GaussianCells, length: Array
+    z: Float[Array, "node particle"], coefficients: FlowCoefficients, cells: GaussianCells, length: Array
 ) -> Float[Array, "node particle"]:
     """Returns the particles after one proximal step of this length `h`, in generator form.
 
@@ -69,26 +63,27 @@ def jko_step(
     The particles `z` must increase strictly, since the first pressures divide by their gaps.
     """
     # The arrays are transposed, so that the tridiagonal solver runs along the particles for all nodes at once.
+    xp = namespace(z, coefficients, length)
     contraction = 1 / (1 + length * coefficients.rate)
-    free = (contraction * (z + length * coefficients.source)).T
-    mobility = (contraction * length / cells.masses).T
-    weights = coefficients.entropy_weight(cells).T
+    free = (contraction * (z + length * coefficients.source)).T.copy()
+    mobility = (contraction * length / cells.masses).T.copy()
+    weights = coefficients.entropy_weight(cells).T.copy()
 
-    def newton_step(iterate: _GapIterate, _: None) -> tuple[_GapIterate, None]:
+    def newton_step(iterate: _GapIterate, _: Array) -> tuple[_GapIterate, None]:
         # Linearised, `g p = c` gives the new gaps as `g + c / p - (g / p) p'`. They must equal the new particles' gaps.
         gaps, pressures, _particles = iterate
         diagonal = mobility[1:] + mobility[:-1] + gaps / pressures
-        right = gaps + weights / pressures - jnp.diff(free, axis=0)
+        right = gaps + weights / pressures - xp.diff(free, axis=0)
         new_pressures = _solve_by_thomas(diagonal, mobility[:-1], right)
-        pressure_differences = jnp.diff(jnp.pad(new_pressures, ((1, 1), (0, 0))), axis=0)
+        pressure_differences = xp.diff(xp.pad(new_pressures, ((1, 1), (0, 0))), axis=0)
         particles = free - mobility * pressure_differences
 
-        positive_gaps = jnp.maximum(jnp.diff(particles, axis=0), gaps / _MOST_SHRINKING)
-        positive_pressures = jnp.maximum(new_pressures, pressures / _MOST_SHRINKING)
+        positive_gaps = xp.maximum(xp.diff(particles, axis=0), gaps / _MOST_SHRINKING)
+        positive_pressures = xp.maximum(new_pressures, pressures / _MOST_SHRINKING)
         return _GapIterate(positive_gaps, positive_pressures, particles), None
 
-    first_gaps = jnp.diff(z).T
-    last, _ = lax.scan(newton_step, _GapIterate(first_gaps, weights / first_gaps, free), length=_NEWTON_STEPS)
+    first_gaps = xp.diff(z).T.copy()
+    last, _ = scan(newton_step, _GapIterate(first_gaps, weights / first_gaps, free), np.arange(_NEWTON_STEPS))
     return last.particles.T
 
 
@@ -122,61 +117,34 @@ def _solve_by_thomas(
         x = reduced.offset + reduced.inverse_pivot * coupled_next
         return row_coupling * x, x
 
-    zeros: Array = jnp.zeros_like(right[0])
-    _, reduced_rows = lax.scan(eliminate, _ReducedRow(zeros, zeros), (diagonal, coupling, right))
-    _, solution = lax.scan(substitute, zeros, (reduced_rows, coupling), reverse=True)
+    zeros: Array = namespace(right).zeros_like(right[0])
+    _, reduced_rows = scan(eliminate, _ReducedRow(zeros, zeros), (diagonal, coupling, right))
+    _, solution = scan(substitute, zeros, (reduced_rows, coupling), reverse=True)
     return solution
 
 
-class _LineSearchIterate(NamedTuple):
-    """An iterate of `proximal_step`."""
+def proximal_step(
+    particles: Float[np.ndarray, "node particle"], sample: BackedUpSample
+) -> Float[np.ndarray, "node particle"]:
+    """Returns the particles after one proximal step, in the transitions form.
 
-    particles: Float[jax.Array, " particle"]
-    is_moving: ArrayLike  # whether the last Newton step still made progress
-    steps: Array | int  # taken so far
-
-
-@jit
-@jax.vmap
-def proximal_step(z: Float[jax.Array, " particle"], energy: TargetEnergy) -> Float[jax.Array, " particle"]:
-    """Returns `argmin |y - z|² / (2 STEP) + energy.at(y)`: one proximal step in the transitions form.
-
-    It takes Newton steps with a line search. It is written for one node, and mapped over a first axis of nodes. With
-    the pressures `pⱼ = cⱼ / gⱼ`, the gradient is `(yₖ - zₖ) / STEP + yₖ + pₖ - pₖ₋₁`. The Hessian is `1 + 1 / STEP` on
-    the diagonal, plus a second difference in which each gap has the stiffness `cⱼ / gⱼ²`.
+    A step of length `h` takes particle `k` to the `y` for which `y + h F(y) = qₖ + h uₖ`. The left side rises, and
+    jumps at each draw, so one search finds `y`, and a particle lands on an atom exactly.
     """
-    weights = energy.entropy_weight
+    draws = sample.draws
+    draw_count = draws.shape[-1]
+    length = step_length(particles, sample)
+    levels = sample.levels(particles.shape[-1])
+    just_above_draws = draws + length * np.arange(1, draw_count + 1) / draw_count
+    passed = count_below(just_above_draws, particles + length * levels, inclusive=False)
+    between_draws = particles + length * (levels - passed / draw_count)
+    next_draws = np.take_along_axis(draws, np.minimum(passed, draw_count - 1), -1)
+    return np.where(passed < draw_count, np.minimum(between_draws, next_draws), between_draws)
 
-    def objective(y: Array) -> Array:
-        return ((y - z) ** 2).sum() / (2 * STEP) + energy.at(y)
 
-    def newton_step(iterate: _LineSearchIterate) -> _LineSearchIterate:
-        y = iterate.particles
-        gaps = jnp.diff(y)
-        pressures = weights / gaps
-        gradient = (y - z) / STEP + y + padded(pressures, 0, 1) - padded(pressures, 1, 0)
-        stiffness = weights / gaps**2
-        below = padded(stiffness, 1, 0)
-        above = padded(stiffness, 0, 1)
-        direction = -tridiagonal_solve(-below, 1 + 1 / STEP + below + above, -above, gradient)
-
-        # The step is shortened so that no gap closes, and then so that the objective does not rise.
-        gap_changes = jnp.diff(direction) / gaps
-        # `_MOST_CLOSING / closing` is 1, unless the whole step would close more than that share of some gap.
-        closing = jnp.maximum(_MOST_CLOSING, -gap_changes.min())
-        shares = jnp.array(_TRIAL_SHARES)[:, None] * _MOST_CLOSING / closing
-        trials = y + shares * direction
-        # A trial in which rounding has made a gap negative has the objective NaN, and is passed over.
-        best = jnp.nanargmin(jax.vmap(objective)(trials))
-        is_moving = (jnp.abs(gap_changes).max() > _SETTLED) & (best < len(_TRIAL_SHARES) - 1)
-        return _LineSearchIterate(trials[best], is_moving, iterate.steps + 1)
-
-    def goes_on(iterate: _LineSearchIterate) -> ArrayLike:
-        return jnp.logical_and(iterate.is_moving, iterate.steps < _MOST_NEWTON_STEPS)
-
-    # Gaps can differ from the answer's by many decades, unless they start from those of the energy's minimum.
-    guess = jnp.where(objective(energy.minimum) < objective(z), energy.minimum, z)
-    return lax.while_loop(goes_on, newton_step, _LineSearchIterate(guess, is_moving=True, steps=0)).particles
+def step_length(particles: Float[np.ndarray, "node particle"], sample: BackedUpSample) -> Float[np.ndarray, "node 1"]:
+    """Returns the length of `proximal_step`. It is long, since in a gap or a tail the gradient may be half a draw."""
+    return 2 * sample.draws.shape[-1] * sample.span(particles) / _STEPS_ACROSS
 
 
 @dataclasses.dataclass(frozen=True, repr=False, kw_only=True)
@@ -184,11 +152,11 @@ class JKO(ParticleSolver):
     """Moves each state's particles by Wasserstein proximal steps (Wiltzer, 2021).
 
     It solves the equation of the return's quantiles, `L q + r - βq - ½ ∂/∂u (D / (∂q/∂u)) = 0` with `D = |σᵀ∇q|²`. The
-    generator sets the particles' drift and their temperature `D`. For barriers and jumps, the particles move towards a
-    target from simulated transitions.
+    generator sets the particles' drift and their temperature `D`. For barriers, the particles descend the energy
+    distance to returns from simulated transitions.
 
     Choose it for many starts or a field, in three or more dimensions. The work of a step is linear in the particles. In
-    generator form the work hardly grows with the starts, but a first call compiles for about 20 seconds.
+    generator form the work hardly grows with the starts.
 
     Args:
         form: `"generator"` or `"transitions"`. By default the first, wherever it can hold the law and neither
@@ -210,6 +178,6 @@ class JKO(ParticleSolver):
         stationary_steps=48,
         sweeps=2,
         population=partial(DescendingPopulation, proximal_step, records_energy=True),
-        transitions=TransitionPlan(seconds=5e-7),
+        transitions=TransitionPlan(seconds=3e-7),
         lowers_energy=True,
     )

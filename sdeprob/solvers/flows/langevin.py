@@ -16,6 +16,7 @@ short simulated transition, whose noise is the particle's own.
 """
 
 import dataclasses
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -23,10 +24,21 @@ import numpy as np
 from jax import lax
 from jaxtyping import Float
 
-from sdeprob._runtime.arrays import Array, root
+from sdeprob._runtime.arrays import Array, renewed, root
+from sdeprob._runtime.compiling import jit_linear_algebra
+from sdeprob._runtime.host_or_compiled import compiled_over_nodes
 from sdeprob.pde.marching import SLICES
 from sdeprob.solvers.bellman.transitions.operator import TransitionOperator, TransitionPlan
-from sdeprob.solvers.flows.flow import Flow, FlowCoefficients, GaussianCells, cell_means, ordered, padded
+from sdeprob.solvers.flows.flow import (
+    Flow,
+    FlowCoefficients,
+    GaussianCells,
+    cell_means,
+    cells_of,
+    mean_positive_part,
+    ordered,
+    padded,
+)
 from sdeprob.solvers.flows.history import HistoryRecorder
 from sdeprob.solvers.flows.solver import ParticleSolver
 
@@ -40,16 +52,24 @@ _SNAPSHOTS = 32  # of the particles, which are pooled to average their noise
 
 
 def langevin_step(
-    z: Float[jax.Array, "node particle"], coefficients: FlowCoefficients, cells: GaussianCells, length: Array
+    z: Float[Array, "node particle"], coefficients: FlowCoefficients, cells: GaussianCells, length: Array
 ) -> Float[Array, "node particle"]:
     """Returns the particles after a few Euler steps, in generator form.
 
     The steps' bias falls with their length, which falls as particles are added. So halving the particles shows it.
     """
+    return compiled_over_nodes(partial(_euler_steps, length), z, *coefficients)
+
+
+@jit_linear_algebra
+def _euler_steps(length: Array, z: Float[jax.Array, "node particle"], *fields: Array) -> Float[Array, "node particle"]:
+    """This is compiled even on a CPU, since in NumPy it would take ten times as long."""
+    coefficients = FlowCoefficients(*fields)
+    cells = renewed(cells_of(z.shape[-1]))
     steps = len(cells.scores) // _PARTICLES_PER_STEP + 1
 
     def euler_step(z: jax.Array, _: None) -> tuple[jax.Array, None]:
-        z = ordered(z, cells)
+        z = jnp.asarray(ordered(z, cells))
         short_length = _shortened(length / steps, z, coefficients, cells)
         drift = coefficients.source - coefficients.rate * z
         return z + short_length * drift + _change_by_noise(z, coefficients.temperature, cells, short_length), None
@@ -108,12 +128,10 @@ def _change_by_noise(
     def mean_overshoot(increment: Array | float) -> jax.Array:
         """Returns the mean of how far a gap's mass lands beyond the edge, after this increment towards the edge.
 
-        That is `E max(middle + U, 0)`, for `U` uniform within half a gap of 0. It serves the gaps above the edge too:
-        `max(x, 0)` and `max(-x, 0)` differ by `x`, whose mean the increments do not change.
+        It serves the gaps above the edge too: `max(x, 0)` and `max(-x, 0)` differ by `x`, whose mean the increments do
+        not change.
         """
-        middle = increment - distances
-        straddling = jnp.clip(middle + half_gaps, 0, 2 * half_gaps) ** 2 / (4 * half_gaps)
-        return straddling + jnp.maximum(middle - half_gaps, 0)
+        return mean_positive_part(increment - distances, half_gaps)
 
     def flux_per_mass(length: Array) -> jax.Array:
         increment = root(1.5 * length * temperature)[:, near]
@@ -192,7 +210,12 @@ class Langevin(ParticleSolver):
         sweeps=3,
         population=_SnapshotPopulation,
         transitions=TransitionPlan(
-            seconds=1e-6, paths=_SNAPSHOTS, length=0.2, per_sweep=_SNAPSHOTS, per_horizon=SLICES
+            seconds=1e-6,
+            paths=_SNAPSHOTS,
+            length=0.2,
+            per_sweep=_SNAPSHOTS,
+            paths_in_a_field=_SNAPSHOTS,
+            per_horizon=SLICES,
         ),
         cost_exponent=2.5,
     )

@@ -10,41 +10,40 @@ energy and the kernel in each form are
     generator (`svgd_step`):      E(z) = Σₖ mₖ (κ zₖ² / 2 - sourceₖ zₖ) - Σⱼ cⱼ log gⱼ,
                                   K(k, l) ∝ exp(-|scoreₖ - scoreₗ| / width) / max(mₖ, mₗ),
 
-    transitions (`stein_steps`):  E(z) = ½ Σₖ zₖ² - Σⱼ cⱼ log gⱼ,
-                                  K(k, l) = exp(-|zₖ - zₗ|).
+    transitions (`stein_steps`):  E(z) = Σₖ mₖ E ρ(Y - zₖ; uₖ),
+                                  K(k, l) = min(lengthₖ, lengthₗ) times 1 for k = l, and 0.4 for neighbours.
 
 In the first the model's generator sets `κ`, the source and the weights `c`, and a score is a particle's place in a
-standard Gaussian. In the second `c` is such that the minimum is the Bellman target.
+standard Gaussian. The second is the energy distance to draws `Y` of the backed-up law, which `descent.py` describes.
 """
 
 import dataclasses
 from functools import partial
 
-import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jaxtyping import Float
 
-from sdeprob._runtime.arrays import Array, divide
-from sdeprob._runtime.compiling import jit
+from sdeprob._runtime.arrays import Array, count_below, namespace
 from sdeprob.solvers.bellman.transitions.operator import TransitionPlan
-from sdeprob.solvers.flows.descent import DescendingPopulation, TargetEnergy
+from sdeprob.solvers.flows.descent import BackedUpSample, DescendingPopulation
 from sdeprob.solvers.flows.flow import Flow, FlowCoefficients, GaussianCells, padded
 from sdeprob.solvers.flows.solver import ParticleSolver
 
-_SAFETY = 0.8  # the share of the longest stable step that is taken
-
 # These are for the generator form.
+_SAFETY = 0.8  # the share of the longest stable step that is taken
 _KERNEL_WIDTH = 0.6  # in normal scores
 _STIFFEST = 10.0  # the fastest rate at which a gap relaxes, times the length of the step
 
-# This is for the transitions form.
-STEPS = 30  # in one move towards a target
+# These are for the transitions form.
+_STEPS = 20  # in one move towards a sample
+_NEIGHBOURS = 0.4  # the kernel between adjacent ranks; below a half it is positive definite
+_LEAST_LENGTH = 0.1  # of a first step, over the gap between evenly spaced particles
+_LENGTHENING = 1.6
+_SHORTENING = 0.4
 
 
 def svgd_step(
-    z: Float[jax.Array, "node particle"], coefficients: FlowCoefficients, cells: GaussianCells, length: Array
+    z: Float[Array, "node particle"], coefficients: FlowCoefficients, cells: GaussianCells, length: Array
 ) -> Float[Array, "node particle"]:
     """Returns the particles after one Stein step in generator form: `z - S K S ∇E(z)`.
 
@@ -53,17 +52,18 @@ def svgd_step(
     `log gⱼ`. So the step is nearly `_SAFETY * length` where the equation is not stiff, and never too long to be stable.
     With `S` on both sides the matrix stays positive definite, so the particles still rest only where `∇E` is 0.
     """
+    xp = namespace(z, coefficients, length)
     weights = coefficients.entropy_weight(cells)
-    gaps = jnp.diff(z)
+    gaps = xp.diff(z)
     gaussian_gaps = np.diff(cells.scores)
 
     # The narrowest gap is that at which the entropy's stiffness reaches about `_STIFFEST / length`.
-    narrowest = gaussian_gaps * jnp.sqrt(length * weights / cells.gap_masses / _STIFFEST)
+    narrowest = gaussian_gaps * xp.sqrt(length * weights / cells.gap_masses / _STIFFEST)
     # Below that gap the pressure `c / g` follows its tangent. Otherwise its stiffness would shorten the steps of all
     # particles within the kernel's reach, until they hardly moved.
-    eased_gaps = jnp.maximum(gaps, narrowest)
+    eased_gaps = xp.maximum(gaps, narrowest)
     pressures = weights * (2 * eased_gaps - gaps) / eased_gaps**2
-    forces = cells.masses * (coefficients.source - coefficients.rate * z) - jnp.diff(padded(pressures, 1, 1))  # `-∇E`
+    forces = cells.masses * (coefficients.source - coefficients.rate * z) - xp.diff(padded(pressures, 1, 1))  # `-∇E`
 
     # The stiffness is the curvature of the entropy for a move on the kernel's scale, averaged over the kernel.
     kernel = _kernel_in_scores(cells)
@@ -71,7 +71,7 @@ def svgd_step(
     particle_stiffness = (padded(gap_stiffness, 1, 0) + padded(gap_stiffness, 0, 1)) / 2
     stiffness = particle_stiffness @ (kernel / (cells.masses @ kernel))
 
-    root_lengths = jnp.sqrt(_SAFETY * length / (1 + length * (coefficients.rate + stiffness)))
+    root_lengths = xp.sqrt(_SAFETY * length / (1 + length * (coefficients.rate + stiffness)))
     return z + root_lengths * ((root_lengths * forces) @ kernel)
 
 
@@ -90,54 +90,52 @@ def _kernel_in_scores(cells: GaussianCells) -> Float[np.ndarray, "particle parti
     return laplace / laplace.sum(1).max() / larger_masses
 
 
-@jit
-def stein_steps(z: Float[jax.Array, "node particle"], energy: TargetEnergy) -> Float[jax.Array, "node particle"]:
-    """Returns the particles after `STEPS` Stein steps down the energy, in the transitions form.
+def stein_steps(
+    particles: Float[np.ndarray, "node particle"], sample: BackedUpSample
+) -> Float[np.ndarray, "node particle"]:
+    """Returns the particles after `_STEPS` Stein steps down the energy, in the transitions form.
 
-    Each particle's velocity is divided by the rate at which it relaxes: its sum over the kernel for the potential, and
-    the pressures beside it for the entropy.
+    The gradient jumps at each draw, so no one length of step is stable. Each particle has its own, which grows while
+    its force keeps its sign and shrinks when that turns (Riedmiller and Braun, 1993). A force counts for at most one
+    cell of probability, so that a particle moves by about its length.
     """
-    weights = energy.entropy_weight
-    stiffness = padded(energy.pressure, 1, 0) + padded(energy.pressure, 0, 1)
-
-    def step(_index: jax.Array, z: jax.Array) -> jax.Array:
-        velocity, kernel_sums = stein_velocity(z, weights)
-        moved = z + _SAFETY * velocity / (kernel_sums + stiffness)
-        have_crossed = (jnp.diff(moved) < 0).any()
-        return lax.cond(have_crossed, _uncrossed, lambda z: z, moved)
-
-    return lax.fori_loop(0, STEPS, step, z)
+    count = particles.shape[-1]
+    gaps = np.diff(particles)
+    lengths = (padded(gaps, 1, 0) + padded(gaps, 0, 1)) / 2 + _LEAST_LENGTH * sample.span(particles) / count
+    earlier_forces = np.zeros_like(particles)
+    for _ in range(_STEPS):
+        forces = np.clip(-count * sample.gradient(particles), -1, 1)
+        if not forces.any():
+            break
+        agreement = forces * earlier_forces
+        lengths = lengths * np.where(agreement > 0, _LENGTHENING, np.where(agreement < 0, _SHORTENING, 1))
+        # Each particle keeps its level while it moves, so they are sorted only at the end.
+        particles = particles + stein_velocity(forces, lengths)
+        earlier_forces = forces
+    return _on_near_draws(particles, sample, lengths)
 
 
 def stein_velocity(
-    z: Float[jax.Array, "*node particle"], entropy_weight: Float[Array, "*node gap"]
-) -> tuple[Float[jax.Array, "*node particle"], Float[jax.Array, "*node particle"]]:
-    """Returns the velocity of each sorted particle, and its sum `Σₗ K(k, l)` over the kernel `K = exp(-|zₖ - zₗ|)`.
+    forces: Float[np.ndarray, "node particle"], lengths: Float[np.ndarray, "node particle"]
+) -> Float[np.ndarray, "node particle"]:
+    """Returns `Σₗ K(k, l) forceₗ`, where `K(k, l)` is the lesser of the two lengths times a kernel in their ranks."""
+    shared = _NEIGHBOURS * np.minimum(lengths[:, 1:], lengths[:, :-1])
+    return lengths * forces + padded(shared * forces[:, 1:], 0, 1) + padded(shared * forces[:, :-1], 1, 0)
 
-    After summation by parts, the velocity `-Σₗ K(k, l) ∂E/∂zₗ` is SVGD's usual attraction and repulsion:
 
-        -Σₗ K(k, l) zₗ + Σⱼ cⱼ (K(k, j + 1) - K(k, j)) / gⱼ.
+def _on_near_draws(
+    particles: Float[np.ndarray, "node particle"], sample: BackedUpSample, lengths: Float[np.ndarray, "node particle"]
+) -> Float[np.ndarray, "node particle"]:
+    """Returns the particles with each on its nearest draw, if that is within a step.
 
-    This kernel is `exp(zₗ) / exp(zₖ)` for `l ≤ k`, and the inverse for `l ≥ k`. So two running sums replace the sum
-    over all pairs, and the cost is linear.
+    Explicit steps only swing about a draw, so without this an atom would never be one value.
     """
-    gaps = jnp.diff(z)
-    # A gap's term is this times the kernel at its end that is nearer to particle `k`, with a minus if it is above `k`.
-    repulsion = entropy_weight * divide(-jnp.expm1(-gaps), gaps, 1.0)
-    ones = jnp.ones_like(z)
-    terms_below = jnp.stack([padded(repulsion, 1, 0) - z, ones])
-    terms_above = jnp.stack([-padded(repulsion, 0, 1) - z, ones])
-
-    exp_z = jnp.exp(z)
-    velocity_below, sums_below = jnp.cumsum(terms_below * exp_z, axis=-1) / exp_z
-    velocity_above, sums_above = lax.cumsum(terms_above / exp_z, axis=terms_above.ndim - 1, reverse=True) * exp_z
-    # Both running sums include the particle itself, so its own term is taken out once.
-    return velocity_below + velocity_above + z, sums_below + sums_above - 1
-
-
-def _uncrossed(z: Float[jax.Array, "node particle"]) -> Float[jax.Array, "node particle"]:
-    """Returns the particles in order. Those that have crossed meet halfway, which costs less than a sort."""
-    return (lax.cummax(z, axis=1) + lax.cummin(z, axis=1, reverse=True)) / 2
+    draws = sample.draws
+    above = count_below(draws, particles, inclusive=False).clip(max=draws.shape[-1] - 1)
+    higher = np.take_along_axis(draws, above, -1)
+    lower = np.take_along_axis(draws, np.maximum(above - 1, 0), -1)
+    nearest = np.where(higher - particles < particles - lower, higher, lower)
+    return np.sort(np.where(np.abs(nearest - particles) <= lengths, nearest, particles))
 
 
 @dataclasses.dataclass(frozen=True, repr=False, kw_only=True)

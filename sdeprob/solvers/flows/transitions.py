@@ -38,10 +38,12 @@ from sdeprob.solvers.flows.history import HistoryRecorder
 from sdeprob.solvers.grid_estimator import GridWork
 from sdeprob.solvers.grid_solution import GridSolution
 from sdeprob.solvers.iteration import fixed_point
+from sdeprob.solvers.reference import TRANSITION_LIFETIMES
 
 _SETTLED = 1e-4  # the distance from the fixed point at which sweeps stop, as a share of the return's spread
 _USUAL_LIFETIMES = 12  # that a flow takes to settle
 _ADAPTING_LIFETIMES = 5  # after which the basis stays fixed, so that it cannot cycle
+_DRAWS_IN_A_FIELD = 1024  # at each node, at first
 _PATHS_AT_ONCE = 2**20  # from the states at which laws are read, which bounds their memory
 
 # These choose the steps in a transition on a mesh that are tried first.
@@ -61,6 +63,7 @@ class ParticlesOnTransitions(NamedTuple):
 
     flow: Flow
     initial: tuple[float, ...] | None
+    first_particles: int = 64
 
     @property
     def plan(self) -> TransitionPlan:
@@ -68,7 +71,13 @@ class ParticlesOnTransitions(NamedTuple):
 
     @property
     def size(self) -> Size:
-        return Size("particles", first=64, order=0.8, least=4, factor=1.0)
+        return Size("particles", first=self.first_particles, order=0.8, least=4, factor=1.0)
+
+    def for_a_field(self) -> "ParticlesOnTransitions":
+        plan = self.plan._replace(paths=self.plan.paths_in_a_field, length=TRANSITION_LIFETIMES)
+        return ParticlesOnTransitions(
+            self.flow._replace(transitions=plan), self.initial, _DRAWS_IN_A_FIELD // plan.paths
+        )
 
     def solve(
         self, sizes: Sizes, setting: TransitionSetting, typical: QuantileFunction | None = None
@@ -86,21 +95,20 @@ class ParticlesOnTransitions(NamedTuple):
         recorder = HistoryRecorder(basis.points, setting.weights, setting.starts, first)
         population = self.flow.population(first, recorder)
 
-        # `at_ends[index]` has the particles at the end of the transition that starts at `setting.times[index]`.
+        # `at_times[index]` has the particles at `setting.times[index]`.
         if setting.is_stationary:
             lifetimes = self.plan.length * self.plan.per_sweep
             sweep = _adapting_sweep(population, operator_from(basis.points, 0), basis, lifetimes)
             settled, unsettled = fixed_point(sweep, first, recorder.distance, _SETTLED, lifetimes, _ADAPTING_LIFETIMES)
-            at_ends = [settled]
+            at_times = [settled, settled]
         else:
             # `first` only fills the place of the last time. The last transition ends every path, so none reads it.
             at_times = [*_march_back(population, operator_from, setting), first]
-            at_ends = at_times[1:]
             unsettled = 0.0
         errors = {_UNSETTLED: unsettled + population.residual}
 
         def laws(states: np.ndarray, time_index: int) -> QuantileFunction:
-            later = at_ends[time_index]
+            later = at_times[time_index + 1]
             if not setting.is_stationary:
                 # The march left the basis adapted to the first time, and not to the time that is read.
                 basis.adapt(later)
@@ -112,7 +120,7 @@ class ParticlesOnTransitions(NamedTuple):
             errors[_UNSETTLED] = unsettled + population.residual  # which reading may have raised
             return from_particles(np.concatenate(particles))
 
-        return TransitionSolution(laws, errors, recorder.history(), count)
+        return TransitionSolution(laws, lambda: from_particles(at_times[0]), errors, recorder.history(), count)
 
 
 def _adapting_sweep(

@@ -76,6 +76,6 @@ class QuantileNetwork(NamedTuple):
         for_each_gap = outputs[..., 2:] / 2
         return location + rising(xp.concatenate([for_all_gaps, for_each_gap], -1), SCORES)
 
-    def laws(self, points: Float[np.ndarray, "*point 1+d"]) -> QuantileFunction:
+    def laws(self, points: Float[Array, "*point 1+d"]) -> QuantileFunction:
         """Returns the law of the return from each point."""
         return from_scores(self.scales.level + self.scales.spread * self.knots(points).astype(float), SCORES)

@@ -23,6 +23,7 @@ from sdeprob.problem.time.timeline import find_timeline
 from sdeprob.simulation.costs import xla_step_seconds
 from sdeprob.simulation.scheme import Platen
 from sdeprob.simulation.traced_grids import Windows
+from sdeprob.solvers.bellman.ranges import clipped, return_range
 from sdeprob.solvers.neural.network import QuantileNetwork, Scales
 from sdeprob.solvers.neural.training import BATCH, ITERATIONS_AT_ONCE, TrainingTask, trained, visited_points
 from sdeprob.solvers.reference import Reference, reference_for
@@ -73,10 +74,11 @@ class NeuralQuantiles(BuiltIn):
 
 
 class TrainedNetwork(NamedTuple):
-    """The `details` of a solution by `NeuralEstimator`: the network, and the reference that it was measured against."""
+    """The `details` of a solution by `NeuralEstimator`: the network, its reference, and the returns' range."""
 
     network: QuantileNetwork
     reference: Reference
+    limits: Float[np.ndarray, " 2"]
 
 
 @dataclasses.dataclass(eq=False)
@@ -143,11 +145,14 @@ class NeuralEstimator(Estimator):
         task = self.task
         reference = self._accurate_reference(sizes)
         training = _training_task(task, reference)
-        scales = _scales(visited_points(training, task.key), reference)
+        visited = visited_points(training, task.key)
+        scales = _scales(visited, reference)
+        limits = return_range(task.problem, visited[:, 1:])
         network = QuantileNetwork.untrained(scales, sizes.width, np.random.default_rng(task.key))
         network = trained(network, training, sizes.iterations, task.key, report)
-        law = network.laws(np.c_[task.start_times, task.starts])
-        return Solution(law, _measured_errors(law, reference, scales), details=TrainedNetwork(network, reference))
+        law = clipped(network.laws(np.c_[task.start_times, task.starts]), limits)
+        details = TrainedNetwork(network, reference, limits)
+        return Solution(law, _measured_errors(law, reference, scales), details=details)
 
     def _accurate_reference(self, sizes: Sizes) -> Reference:
         """Returns the last run's reference if it is within a third of the tolerance, and otherwise a new one."""

@@ -9,6 +9,9 @@ generator, `σ` for its diffusion, `v = σᵀ∇V / s`, `w = σᵀ∇s / s` and 
 Five regressed matrices take the place of the Bellman matrix: `φ' ≈ Aφ`, `zφ' ≈ Bφ`, `φ'' ≈ A₂φ`, `zφ'' ≈ B₂φ` and
 `z²φ'' ≈ C₂φ`. They are the same for every model.
 
+Jumps add `λ E[M(a, b) U' - U - (a A + (a² + b² - 1) B / 2) U]`, where `φ(a + b z) ≈ M(a, b) φ(z)` is the paper's own
+Bellman matrix, for the shift `a` and the scale `b` of `bellman/generator/operator.py`. It is interpolated on a lattice.
+
 `bellman/generator/estimator.py` runs it. That expands `U` on a basis of functions of the state, and repeats the *move*
 that `Sketches.mover` gives: one implicit step of this equation.
 """
@@ -19,19 +22,17 @@ from typing import NamedTuple
 
 import equinox as eqx
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float
 
-from sdeprob._runtime.arrays import Array, renewed
-from sdeprob._runtime.compiling import jit
+from sdeprob._runtime.arrays import Array, is_traced, namespace, renewed
+from sdeprob._runtime.host_or_compiled import solver_of
+from sdeprob._runtime.interpolation import lagrange_weights
 from sdeprob.accuracy.sizes import Size
 from sdeprob.laws.quantiles import QuantileFunction
 from sdeprob.pde.ranges import accrual
-from sdeprob.problem.problem import FullProblem
-from sdeprob.problem.tracing import Point
 from sdeprob.solvers.bellman.generator.estimator import GeneratorRun
-from sdeprob.solvers.bellman.generator.operator import GeneratorOperator, Weights
+from sdeprob.solvers.bellman.generator.operator import MOST_SHIFT, SCALES, GeneratorOperator, StandardisedJumps, Weights
 from sdeprob.solvers.bellman.generator.solution import values_at
 from sdeprob.solvers.bellman.generator.standardised import Readout, law_through
 from sdeprob.solvers.sketch_dp.diagnostics import Sketch, restated
@@ -43,6 +44,10 @@ _GRID_REACH = 12.0  # of the regression's grid, to either side of 0
 _ANCHOR_REACH = 5.0  # of the features' anchors
 _EVEN_REACH = 2.0  # within which both are about evenly spaced
 _DIFFERENCE = 1e-3  # the step of the finite differences that give the features' derivatives
+
+_SHIFT_KNOTS = _EVEN_REACH * np.sinh(np.linspace(-1, 1, 57) * np.arcsinh(MOST_SHIFT / _EVEN_REACH))
+_SCALE_KNOTS = np.array([SCALES[0], 0.5, 0.75, 1, 1.25, 1.6, 2.1, 2.9, SCALES[1]])
+_TERMS_WITH_JUMPS = 16  # the work of a move, over that with no jumps
 
 _CELLS = 800  # of the regression's grid
 _CELLS_PER_READING = 4  # the CDF is read at every so many of their edges
@@ -61,7 +66,7 @@ class Sketches(eqx.Module):
         readout: Reads the CDF of `Z` from what is held, linearly.
         sweeps: The number of moves within one step in time.
         length: The length of a move towards a stationary law, in lifetimes of a path.
-        blank_record: A move records nothing for the diagnostics.
+        lattice: `M(a, b)` at `_SHIFT_KNOTS` and `_SCALE_KNOTS`, transposed, if the model has jumps.
     """
 
     matrices: Float[Array, "5 feature feature"]
@@ -70,11 +75,11 @@ class Sketches(eqx.Module):
     sweeps: int = eqx.field(static=True)
     length: float = eqx.field(static=True, default=0.3)
 
-    blank_record: None = None
+    lattice: Float[Array, "shift scale feature feature"] | None = None
 
     def initial(self, mean: Float[Array, " node"], deviation: Float[Array, " node"]) -> Float[Array, "node value"]:
         """Returns what is held at each node before any move, which stands for a Gaussian."""
-        return jnp.zeros((len(mean), len(self.gaussian) - 1))
+        return namespace(mean).zeros((len(mean), len(self.gaussian) - 1))
 
     def mover(
         self, operator: GeneratorOperator, length: Array
@@ -88,38 +93,86 @@ class Sketches(eqx.Module):
         Those terms are then `W M̄` for one matrix `M̄`, and a move of the length `h` is `ΔW = h F(W) (I - h M̄)⁻¹`, where
         `F(W)` is the whole sum. It is 0 just where `F(W)` is, so the averaging does not change the fixed point.
         """
-        # `projection` has the axes `(function, node)`, and `operator.rate` is `κ`.
-        values, projection, generated, slopes, v, w = operator
-        # These multiply `U` itself, in the terms of `A`, `B`, `A₂`, `B₂` and `C₂`.
-        coefficients = jnp.stack(
-            [0 * operator.rate, -operator.rate, (v * v).sum(1) / 2, (v * w).sum(1), (w * w).sum(1) / 2]
-        )
-        along_v = (slopes * v[..., None]).sum(1)  # `v·σᵀ∇` of each function at each node
-        along_w = (slopes * w[..., None]).sum(1)
-        at_nodes = (coefficients[..., None] * values).at[0].add(along_v).at[1].add(along_w)
-        state_terms = projection @ at_nodes  # the five `T`
-        # `generated` holds `L + w·σᵀ∇`, whose second part belongs to the equation of the quantiles and not to this one.
-        generator = projection @ (generated - along_w)
-
+        xp = namespace(operator)
+        terms = self._local_terms(operator)
+        if operator.jumps is not None:
+            terms = jax.tree.map(
+                lambda *both: xp.concatenate(both), terms, self._landing_terms(operator, operator.jumps)
+            )
+        projection = operator.test
+        generator = projection @ operator.generated
         # The Gaussian's embedding is not held, so the terms that act on it are a constant source.
-        source = (coefficients @ projection.T).T @ (self.gaussian @ self.matrices)[:, 1:]
+        source = (terms.coefficients @ projection.T).T @ (self.gaussian @ terms.matrices)[:, 1:]
         # Nor is the constant feature held, whose mean is always 1.
-        matrices = self.matrices[:, 1:, 1:]
+        matrices = terms.matrices[:, 1:, 1:]
         node_weights = projection.T @ projection.sum(1)
-        mean_matrix = jnp.tensordot(coefficients @ node_weights, matrices, 1)
-        implicit_step = length * jnp.linalg.inv(jnp.eye(len(mean_matrix)) - length * mean_matrix)
+        mean_matrix = xp.tensordot(terms.coefficients @ node_weights, matrices, 1)
+        identity = xp.eye(len(mean_matrix))
+        implicit_step = length * solver_of(identity - length * mean_matrix)(identity)
+        # These are laid out so that the sum over all the terms takes two products.
+        state_terms = terms.state_terms.swapaxes(0, 1).reshape(-1, len(generator))
+        stacked_matrices = matrices.reshape(-1, len(identity))
 
         def move(weights: Weights, drift: Weights | None) -> tuple[Weights, None]:
-            velocity = generator @ weights + (state_terms @ weights @ matrices).sum(0) + source
+            through_terms = (state_terms @ weights).reshape(len(weights), -1) @ stacked_matrices
+            velocity = generator @ weights + through_terms + source
             if drift is not None:
                 velocity = velocity + drift
             return velocity @ implicit_step, None
 
         return move
 
+    def _local_terms(self, operator: GeneratorOperator) -> "_Terms":
+        """Returns the terms of `A`, `B`, `A₂`, `B₂` and `C₂`, and that of the identity, which takes jumps away."""
+        xp = namespace(operator)
+        v = operator.v
+        w = operator.w
+        zero = 0 * v[:, 0]
+        of_shifts, of_scales, leaving = zero, -(v * v + w * w).sum(1) / 2, zero
+        if (jumps := operator.jumps) is not None:
+            of_shifts = -(jumps.rates * jumps.shifts).sum(1)
+            of_scales = of_scales - (jumps.rates * (jumps.shifts**2 + jumps.scales**2 - 1)).sum(1) / 2
+            leaving = -jumps.rates.sum(1)
+        coefficients = xp.stack([of_shifts, of_scales, (v * v).sum(1) / 2, (v * w).sum(1), (w * w).sum(1) / 2, leaving])
+        at_nodes = [coefficient[:, None] * operator.values for coefficient in coefficients]
+        at_nodes[0] = at_nodes[0] + operator.along(v)
+        at_nodes[1] = at_nodes[1] + operator.along(w)
+        matrices = xp.concatenate([self.matrices, xp.eye(len(self.gaussian))[None]])
+        return _Terms(coefficients, operator.test @ xp.stack(at_nodes), matrices)
+
+    def _landing_terms(self, operator: GeneratorOperator, jumps: StandardisedJumps) -> "_Terms":
+        """Returns a term for each matrix of the lattice. Unless it is traced, those that no jump reads are left out."""
+        assert self.lattice is not None
+        by_shift = _cubic_weights(_SHIFT_KNOTS, jumps.shifts) * jumps.rates[..., None]
+        by_scale = _cubic_weights(_SCALE_KNOTS, jumps.scales)
+        shifts, scales = np.indices(self.lattice.shape[:2]).reshape(2, -1)
+        if not is_traced(jumps):
+            shifts, scales = np.nonzero(np.tensordot(np.abs(by_shift), np.abs(by_scale), ((0, 1), (0, 1))))
+        rates = by_shift[..., shifts] * by_scale[..., scales]  # the axes are `(node, draw, term)`
+        at_nodes = rates.swapaxes(1, 2) @ jumps.values
+        state_terms = (operator.test @ at_nodes.reshape(len(at_nodes), -1)).reshape(-1, *at_nodes.shape[1:])
+        return _Terms(rates.sum(1).T, state_terms.swapaxes(0, 1), self.lattice[shifts, scales])
+
+
+class _Terms(NamedTuple):
+    """Terms `T W M` of the equation. `coefficients` are what each multiplies an embedding by that is the same everywhere."""
+
+    coefficients: Float[Array, "term node"]
+    state_terms: Float[Array, "term function function"]
+    matrices: Float[Array, "term feature feature"]
+
+
+def _cubic_weights(knots: Float[np.ndarray, " knot"], places: Float[Array, " *batch"]) -> Float[Array, "*batch knot"]:
+    """Returns each knot's weight in the cubic through the four knots around each place."""
+    xp = namespace(places)
+    first = xp.clip(xp.searchsorted(knots, places) - 2, 0, len(knots) - 4)
+    weights = lagrange_weights([xp.asarray(knots)[first + offset] for offset in range(4)], places)
+    offsets = np.arange(len(knots)) - first[..., None]
+    return sum(weight[..., None] * (offsets == offset) for offset, weight in enumerate(weights))
+
 
 @lru_cache(32)
-def _sketches_of(family: Features, sweeps: int) -> Sketches:
+def _sketches_of(family: Features, sweeps: int, has_jumps: bool) -> Sketches:
     """Returns the five matrices and the readout of a family, by weighted least squares on a fine grid of `z`.
 
     The features are made orthonormal under the regression's weights, so that each fit is a plain projection. The
@@ -129,7 +182,11 @@ def _sketches_of(family: Features, sweeps: int) -> Sketches:
     z = (edges[1:] + edges[:-1]) / 2
     weights = np.diff(edges) / np.cosh(_WEIGHT_DECAY * z)
     weights /= weights.sum()
-    features, first, second = _orthonormal_features(family, z, weights)
+    features_at = _orthonormal_features(family, z, weights)
+    # A family gives only its values, so the derivatives are central differences.
+    above, features, below = (features_at(z + shift) for shift in (_DIFFERENCE, 0, -_DIFFERENCE))
+    first = (above - below) / (2 * _DIFFERENCE)
+    second = (above - 2 * features + below) / _DIFFERENCE**2
     projection = features.T * weights
 
     column = z[:, None]
@@ -142,13 +199,16 @@ def _sketches_of(family: Features, sweeps: int) -> Sketches:
     to_cdf = np.cumsum(np.pad(projection, ((0, 0), (1, 0))), 1)[:, ::_CELLS_PER_READING]
     # What is held is `U` less the Gaussian's, so the Gaussian's own CDF is the offset of this linear map.
     readout = Readout(gaussian @ to_cdf, to_cdf[1:], edges[::_CELLS_PER_READING])
-    return Sketches(matrices, gaussian, readout, sweeps)
+    lattice = None
+    if has_jumps:
+        lattice = np.array([[projection @ features_at(a + b * z) for b in _SCALE_KNOTS] for a in _SHIFT_KNOTS])
+    return Sketches(matrices, gaussian, readout, sweeps, lattice=lattice)
 
 
 def _orthonormal_features(
     family: Features, z: Float[np.ndarray, " point"], weights: Float[np.ndarray, " point"]
-) -> Float[np.ndarray, "3 point feature"]:
-    """Returns features that are orthonormal under these weights, and their first and second derivatives, at `z`.
+) -> Callable[[np.ndarray], np.ndarray]:
+    """Returns the function that gives features which are orthonormal under these weights on `z`.
 
     The first is the constant. The others span the family, and also `z` and `z²`, which keeps two moments exact.
     """
@@ -160,18 +220,12 @@ def _orthonormal_features(
 
     # Centring makes them orthogonal to the constant. Neighbouring features are nearly dependent, so the whitening
     # drops the combinations that are almost 0, and the result may have fewer features than the family.
-    centred = raw_features(z) - weights @ raw_features(z)
+    means = weights @ raw_features(z)
+    centred = raw_features(z) - means
     _, singular_values, right = np.linalg.svd(np.sqrt(weights)[:, None] * centred, full_matrices=False)
     is_kept = singular_values > _LEAST_SINGULAR_VALUE * singular_values[0]
     whitening = (right.T / singular_values)[:, is_kept]
-    features = np.c_[np.ones(len(z)), centred @ whitening]
-
-    # A family gives only its values, so the derivatives are central differences, in which the centring cancels.
-    above, here, below = (raw_features(z + shift) @ whitening for shift in (_DIFFERENCE, 0, -_DIFFERENCE))
-    of_the_constant = np.zeros(len(z))
-    first = np.c_[of_the_constant, (above - below) / (2 * _DIFFERENCE)]
-    second = np.c_[of_the_constant, (above - 2 * here + below) / _DIFFERENCE**2]
-    return np.array([features, first, second])
+    return lambda z: np.c_[np.ones(len(z)), (raw_features(z) - means) @ whitening]
 
 
 def _spaced_about_zero(reach: float, count: int) -> Float[np.ndarray, " count"]:
@@ -202,37 +256,25 @@ class SketchesInGeneratorForm(NamedTuple):
             return None
         return "features must be smooth, and given by their count alone, since they act on a standardised return"
 
-    def representation(self, count: int) -> Sketches:
+    def representation(self, count: int, has_jumps: bool) -> Sketches:
         """Returns the matrices and the readout of so many features. They are cached, and serve any precision."""
-        return renewed(_sketches_of(self.family._resized(count), self.sweeps))
+        return renewed(_sketches_of(self.family._resized(count), self.sweeps, has_jumps))
 
-    def move_seconds(self, count: int, nodes: int, functions: int, motions: int) -> float:
+    def move_seconds(self, count: int, nodes: int, functions: int, motions: int, draws: int) -> float:
         """Returns the nominal time of one move, on a basis of so many functions. The coefficients are empirical."""
-        return 3e-10 * functions * (count * (functions + count) + nodes * functions / 20) + 1e-4
+        terms = _TERMS_WITH_JUMPS if draws else 1
+        return terms * 3e-10 * functions * (count * (functions + count) + nodes * functions / 20) + 1e-4
 
     def diagnostics(self, count: int, run: GeneratorRun) -> Sketch:
         """Returns the sketches at some nodes and the matrices of a short step, restated in the return's own units."""
         states = np.asarray(run.nodes.states[:_SHOWN_STATES])
         quantiles = run.finest.quantiles(values_at(run.functions, states))
         laws = law_through(zeroed_if_diverged(quantiles))
-        reward_rates, discount_rates = map(np.asarray, _rates_at(run.problem, states))
+        tables = run.model.without_jumps(run.model.problem.t0, states)
         step = np.asarray(_SHOWN_STEP / float(run.nodes.rate))
-        gains, factors = accrual(reward_rates, discount_rates, step)
+        gains, factors = accrual(tables.reward, tables.discount_rate, step)
         return restated(self.family._resized(count), states, laws, gains[:, None], factors[:, None])
 
     def exported_particles(self, count: int, law: QuantileFunction) -> None:
         """Returns `None`, since a sketch has no particles for ArviZ to show."""
         return None
-
-
-@jit
-def _rates_at(
-    problem: FullProblem, states: Float[Array, "state d"]
-) -> tuple[Float[Array, " state"], Float[Array, " state"]]:
-    """Returns the reward rate and the discount rate at each state, at `t0`."""
-
-    def at(x: Array) -> tuple[Array, Array]:
-        point = Point(problem.t0, x)
-        return problem.reward(point), problem.rate(point)
-
-    return jax.vmap(at)(states)

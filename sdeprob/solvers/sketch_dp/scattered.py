@@ -150,6 +150,9 @@ class SketchesOnTransitions(NamedTuple):
         """How the number of features is halved and grown. The paths grow with it."""
         return Size("features", self.family._FIRST_COUNT, order=1.5, least=2, factor=0.45, most=self.family._MOST_COUNT)
 
+    def for_a_field(self) -> "SketchesOnTransitions":
+        return self
+
     def solve(self, sizes: Sizes, setting: TransitionSetting, typical: QuantileFunction) -> TransitionSolution:
         """Solves at the basis' points. A law at any other state takes one more backup, through its own transitions.
 
@@ -185,7 +188,12 @@ class SketchesOnTransitions(NamedTuple):
         shown_laws = imputed(at_points.first[:_SHOWN], shown_states)
         shown_paths = by_span[-1].block(slice(_SHOWN))
         diagnostics = restated(family, shown_states, shown_laws, shown_paths.gain[:_SHOWN], shown_paths.factor[:_SHOWN])
-        return TransitionSolution(laws_at, errors_of_stopping(at_points.unsettled), diagnostics)
+        return TransitionSolution(
+            laws_at,
+            partial(imputed, at_points.first, basis.points),
+            errors_of_stopping(at_points.unsettled),
+            diagnostics,
+        )
 
 
 def _transitions_by_span(

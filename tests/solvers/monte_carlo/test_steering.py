@@ -61,8 +61,8 @@ HIDDEN = {
         -0.04,
     ),
     "a hyperbolic cosine": (
-        {**BROWNIAN, "terminal_reward": lambda x: x - np.exp(-18) * jnp.cosh(6 * x)},
-        -1.0,
+        {**BROWNIAN, "terminal_reward": lambda x: x - 0.04 * np.exp(-12.5) * jnp.cosh(5 * x)},
+        -0.04,
     ),
     "a spike of a rational function": (
         {**BROWNIAN, "terminal_reward": lambda x: x + 1e3 / (1e-4 + (x - 5) ** 2) - 1e3 / (1 + (x - 5) ** 2)},

@@ -1,7 +1,8 @@
 """The estimator of the generator form.
 
 A run draws nodes, places the two bases, and solves for the moments and the shape at four levels of size. The changes
-between the levels estimate the error, and Monte Carlo at a few starts checks that estimate.
+between the levels, and the residuals of the moments' equations, estimate the error. Monte Carlo at a few starts checks
+that estimate.
 """
 
 import dataclasses
@@ -14,6 +15,7 @@ from jaxtyping import Float
 
 from sdeprob._runtime.arrays import Array, is_traced, namespace
 from sdeprob._runtime.compiling import jit
+from sdeprob._runtime.host_or_compiled import held_constant
 from sdeprob._runtime.progress import OnProgress
 from sdeprob.accuracy.estimator import Estimator
 from sdeprob.accuracy.gradients import guarded
@@ -30,21 +32,23 @@ from sdeprob.simulation.events import events_of
 from sdeprob.simulation.state import Origin
 from sdeprob.simulation.step import Stepper
 from sdeprob.simulation.time_grid import FIRST_PAIRS, TimeGrid, piece_weights
-from sdeprob.solvers.bellman.check import STEP_GROWTH, MonteCarloCheck, irregularities
-from sdeprob.solvers.bellman.generator.galerkin import operator_reads_time
+from sdeprob.solvers.bellman.check import STEP_GROWTH, MonteCarloCheck, irregularities, shortfall
+from sdeprob.solvers.bellman.generator.jumps import FEW_DRAWS, most_draws
 from sdeprob.solvers.bellman.generator.moments import placed_basis, solve_moments
 from sdeprob.solvers.bellman.generator.operator import SHOWN_STARTS, ShapeRepresentation
-from sdeprob.solvers.bellman.generator.shapes import (
+from sdeprob.solvers.bellman.generator.residual import FittedMoments, probe_count
+from sdeprob.solvers.bellman.generator.shape_equation import (
     ShapeBasis,
     ShapeEquation,
-    ShapeSolution,
     placed_shape_basis,
     shape_equation,
-    solve_shapes,
 )
+from sdeprob.solvers.bellman.generator.shapes import ShapeSolution, solve_shapes
 from sdeprob.solvers.bellman.generator.solution import GeneratorLevel, GeneratorSolution
 from sdeprob.solvers.bellman.generator.standardised import law_through
+from sdeprob.solvers.bellman.generator.tables import TabulatedModel, operator_reads_time
 from sdeprob.solvers.bellman.nodes import ScatteredNodes, sample_nodes
+from sdeprob.solvers.bellman.ranges import clipped, return_range
 from sdeprob.solvers.bellman.scattered_sizes import ScatteredSizes, unsupported_sizes
 
 _MOST_STARTS = 2**16
@@ -63,12 +67,14 @@ _FEWEST_SHAPE_NODES = 1024
 _LIFETIMES = 10  # for which a problem is solved, if a coefficient depends on time and there is no horizon
 
 _IRREGULAR_ERROR = 20  # in tolerances: the error of a law that this form cannot hold, at which refining is given up
+_RESIDUAL = ErrorSource("residual", "basis")
 _PROGRESS_PER_SOLVE = 0.24  # of a run, which has up to four solves
 
 # The terms of the cost, in nominal seconds.
-_COMPILING_SECONDS = 8.0  # beyond Monte Carlo's; they count only when a solver is chosen
+_STARTING_SECONDS = 2.0  # to compile and to check, beyond Monte Carlo's; they count only when a solver is chosen
 _FLOP_SECONDS = 2e-11  # for one operation in a product of matrices
-_ENTRY_SECONDS = 6e-9  # for one entry of a table
+_ENTRY_SECONDS = 1.5e-8  # for one entry of a table
+_RESIDUALS_PER_PROBE = 45  # states along its paths
 _START_SECONDS = 4e-5  # to read the levels at one start
 _STATIONARY_RUN_COST = 2.2  # that of all levels, over that of the finest
 _TIMED_RUN_COST = 3.5  # the same if time matters, when halving the steps needs a solve of its own
@@ -84,7 +90,7 @@ class GeneratorRun(NamedTuple):
         shapes: The shape's weights again, with their history.
     """
 
-    problem: FullProblem
+    model: TabulatedModel
     functions: ShapeBasis
     nodes: ScatteredNodes
     finest: GeneratorLevel
@@ -109,11 +115,11 @@ class GeneratorMethod(Protocol):
     def unsupported(self) -> str | None:
         """Returns a reason if the solver's own arguments rule this form out."""
 
-    def representation(self, count: int) -> ShapeRepresentation:
+    def representation(self, count: int, has_jumps: bool) -> ShapeRepresentation:
         """Returns what holds the law at a node, and moves it."""
 
-    def move_seconds(self, count: int, nodes: int, functions: int, motions: int) -> float:
-        """Returns the nominal time of one move, for the shape's nodes and functions and so many Brownian motions."""
+    def move_seconds(self, count: int, nodes: int, functions: int, motions: int, draws: int) -> float:
+        """Returns the nominal time of one move on the shape's basis, with so many Brownian motions and draws of jumps."""
 
     def diagnostics(self, count: int, run: GeneratorRun) -> Diagnostics:
         """Returns what the user gets as `returns.diagnostics`."""
@@ -129,11 +135,15 @@ class GeneratorField(NamedTuple):
         solution: It gives the law and its errors at any state.
         floor: The least error that the check against Monte Carlo allows at a start that it did not see.
         least_spread: The least spread among the laws in that check.
+        residual_errors: The error that the residuals show at each start.
+        limits: The range of returns that the rewards allow.
     """
 
     solution: GeneratorSolution
     floor: float
     least_spread: float
+    residual_errors: Float[np.ndarray, " start"]
+    limits: Float[np.ndarray, " 2"]
 
 
 @dataclasses.dataclass(eq=False)
@@ -146,8 +156,6 @@ class GeneratorEstimator(Estimator):
 
     method: GeneratorMethod
 
-    is_traceable = True
-
     def __post_init__(self) -> None:
         basis = Size("basis", first=_first_basis(self.task), order=1, least=4, factor=0.5)
         if self.task.problem.is_timed:
@@ -159,6 +167,11 @@ class GeneratorEstimator(Estimator):
             self, sizes, self._cost, nodes_per_function=_NODES_PER_FUNCTION, fewest_nodes=_FEWEST_NODES
         )
         self._check = MonteCarloCheck(self.task)
+
+    @property
+    def is_traceable(self) -> bool:  # type: ignore[override]
+        """The sums that stand for jumps are chosen from the model's values, so those run on the host."""
+        return not self.task.problem.jumps
 
     def first(self, budget: float) -> Sizes:
         self._check.budget = budget
@@ -186,11 +199,20 @@ class GeneratorEstimator(Estimator):
             return False  # the solver that takes over will say what is wrong
 
     def forecast(self) -> float:
-        return _COMPILING_SECONDS + super().forecast()
+        return _STARTING_SECONDS + super().forecast()
 
     def seconds(self, sizes: Sizes) -> float:
         run_cost = _TIMED_RUN_COST if self.task.problem.is_timed else _STATIONARY_RUN_COST
-        return run_cost * self._cost(sizes).seconds + _START_SECONDS * len(self.task.starts)
+        residuals = _RESIDUALS_PER_PROBE * probe_count(self.task) * self._row_seconds(sizes.basis)
+        return run_cost * self._cost(sizes).seconds + residuals + _START_SECONDS * len(self.task.starts)
+
+    def _row_seconds(self, functions: int) -> float:
+        """Returns the nominal time to apply the generator to a basis of so many functions at one state."""
+        problem = self.task.problem
+        squares = problem.dimension**2
+        return (1 + most_draws(problem) / 2) * functions * _ENTRY_SECONDS + squares * (
+            _ENTRY_SECONDS + functions * _FLOP_SECONDS
+        )
 
     def run(self, sizes: Sizes, report: OnProgress) -> Solution:
         """Solves at all levels, reads the laws at the starts, and adds what Monte Carlo shows to their errors."""
@@ -199,30 +221,35 @@ class GeneratorEstimator(Estimator):
         # The equations hold only within any reflecting walls. A start outside is pushed in, and what that push pays is
         # added to its law.
         starts, paid_at_start = within_walls(problem, starts)
-        solution, finest_run = self._solve_levels(problem, starts, sizes, report)
+        solution, run, nodes = self._solve_levels(problem, starts, sizes, report)
         quantiles, halving_errors = solution.read(starts, task.times)
+        within = law_through(quantiles)
         law = law_through(quantiles + paid_at_start[:, None])
-
         errors = {size.source: halving_errors[index] for index, size in enumerate(self._sizing.halving.sizes)}
-        checked = self._check.checked_laws(finest_run.nodes.rate)
-        errors, floor = self._check.with_check(law, errors, checked)
-        errors |= _errors_of_irregular_laws(task, checked.laws)
         if task.is_traced:
-            return Solution(law, errors)
+            checked = self._check.checked_laws(nodes.rate, errors)
+            errors, _ = self._check.with_check(law, errors, checked)
+            return Solution(law, errors | _errors_of_irregular_laws(task, checked.laws))
 
+        limits = return_range(problem, np.concatenate([starts, nodes.states]))
+        law = clipped(law, limits)
+        residual_errors = FittedMoments(run.model, run.functions.basis, run.finest, nodes).errors(task, starts, within)
+        errors[_RESIDUAL] = shortfall(halving_errors.sum(0), residual_errors)
+        checked = self._check.checked_laws(nodes.rate, errors)
+        errors, floor = self._check.with_check(law, errors, checked)
         count = sizes[self.method.size.name]
         return Solution(
             law,
-            errors,
+            errors | _errors_of_irregular_laws(task, self._check.reference.laws),
             particles=self.method.exported_particles(count, law),
-            diagnostics=self.method.diagnostics(count, finest_run),
-            details=GeneratorField(solution, float(floor), float(checked.laws.spread().min())),
+            diagnostics=self.method.diagnostics(count, run),
+            details=GeneratorField(solution, float(floor), float(checked.laws.spread().min()), residual_errors, limits),
         )
 
     def _solve_levels(
         self, problem: FullProblem, starts: Float[Array, "start d"], sizes: Sizes, report: OnProgress
-    ) -> tuple[GeneratorSolution, GeneratorRun]:
-        """Returns the four levels of a run, and the finest level's details. All share the nodes and the bases.
+    ) -> tuple[GeneratorSolution, GeneratorRun, ScatteredNodes]:
+        """Returns the four levels of a run, the finest level's details, and the nodes. All levels share the bases.
 
         `GeneratorSolution._errors` compares the levels in pairs that differ in one size alone:
 
@@ -239,26 +266,29 @@ class GeneratorEstimator(Estimator):
         times = self._times(problem, sizes.steps, nodes.rate) if problem.is_timed else None
         stationary_steps = 0 if problem.is_timed else sizes.steps
         count = sizes[self.method.size.name]
-        full_representation = self.method.representation(count)
-        half_representation = self.method.representation(halved(count, self.method.size))
+        full_representation = self.method.representation(count, bool(problem.jumps))
+        half_representation = self.method.representation(halved(count, self.method.size), bool(problem.jumps))
 
-        basis = placed_basis(problem, nodes, sizes.basis)
-        moments = solve_moments(problem, basis, nodes, times, is_coarse=np.False_)
-        functions = placed_shape_basis(basis, shape_nodes.states, moments, _shape_function_count(sizes.basis))
-        equation = shape_equation(problem, functions, shape_nodes, moments, times, is_coarse=np.False_)
+        model = TabulatedModel.of(problem, nodes.states)
+        basis = placed_basis(model, nodes, sizes.basis)
+        moments = solve_moments(model, basis, nodes, times)
+        shape_count = _shape_function_count(sizes.basis)
+        functions = placed_shape_basis(basis, shape_nodes.states, moments, shape_count)
+        equation = shape_equation(model, functions, shape_nodes, moments, times, count=shape_count)
 
         def solve_level(
             moments: Array, equation: ShapeEquation, times: Array | None, representation: ShapeRepresentation
         ) -> tuple[GeneratorLevel, ShapeSolution]:
             shapes = solve_shapes(equation, times, representation, stationary_steps)
             held_times = problem.t0[None] if times is None else times
-            level = GeneratorLevel(held_times, moments, shapes.weights, representation.readout)
             report(_PROGRESS_PER_SOLVE)
-            return (level, shapes) if self.task.is_traced else jax.tree.map(np.asarray, (level, shapes))
+            return GeneratorLevel(held_times, moments, shapes.weights, representation.readout), shapes
 
         def solve_on_half_the_basis(times: Array | None) -> GeneratorLevel:
-            moments = solve_moments(problem, basis, nodes, times, is_coarse=np.True_)
-            equation = shape_equation(problem, functions, shape_nodes, moments, times, is_coarse=np.True_)
+            moments = solve_moments(model, basis.coarse(), _every_other(nodes), times)
+            moments = namespace(moments).pad(moments, ((0, 0), (0, 0), (0, basis.count - moments.shape[-1])))
+            half = max(shape_count // 2, 1)
+            equation = shape_equation(model, functions, _every_other(shape_nodes), moments, times, count=half)
             level, _ = solve_level(moments, equation, times, half_representation)
             return level
 
@@ -269,12 +299,11 @@ class GeneratorEstimator(Estimator):
             # The iterate halfway through the finest solve is the result of half the steps, so no solve is needed.
             half_steps = finest._replace(shapes=shapes.history[stationary_steps // 2, None])
         else:
-            # Every other time is replaced by the one before. Half the steps are then empty, and nothing new compiles.
-            half_steps = solve_on_half_the_basis(times[np.arange(len(times)) // 2 * 2])
+            half_steps = solve_on_half_the_basis(times[::2])
 
         factors = np.array([size.factor for size in self._sizing.halving.sizes])
         solution = GeneratorSolution(functions, [finest, half_particles, half_basis, half_steps], factors)
-        return solution, GeneratorRun(problem, functions, shape_nodes, finest, shapes)
+        return solution, GeneratorRun(model, functions, shape_nodes, finest, shapes), nodes
 
     def _nodes(
         self, problem: FullProblem, starts: Float[Array, "start d"], sizes: Sizes
@@ -288,7 +317,7 @@ class GeneratorEstimator(Estimator):
         sources = starts if task.extra_starts is None else task.extra_starts
         nodes = sample_nodes(problem, sources, self._sizing.nodes(sizes), task.key)
         shown_rows = np.linspace(0, len(starts) - 1, SHOWN_STARTS).astype(int)
-        shown = jax.lax.stop_gradient(starts[shown_rows])
+        shown = held_constant(starts[shown_rows])
         others = nodes.states[SHOWN_STARTS : _shape_node_count(sizes.basis, len(nodes.states))]
         return nodes, nodes._replace(states=namespace(nodes, shown).concatenate([shown, others]))
 
@@ -322,19 +351,19 @@ class GeneratorEstimator(Estimator):
         shape_nodes = _shape_node_count(functions, nodes)
 
         # The tables of the generator and the moments' matrices are formed once, or for each step if they change.
-        entries = (nodes + 2 * shape_nodes) * functions * (motions + 2)
-        tabulating = entries * (_ENTRY_SECONDS + 4 * _FLOP_SECONDS * problem.dimension) / 2
+        tabulating = 2 * (nodes + shape_nodes) * self._row_seconds(functions)
         projecting = 4 * _FLOP_SECONDS * nodes * functions**2
         forming = (tabulating + projecting) * (steps if operator_reads_time(problem) else 1)
 
         steps_in_time = steps if problem.is_timed else 0
-        marching = steps_in_time * functions * (2 * _ENTRY_SECONDS * nodes + 2 * _FLOP_SECONDS * functions**2)
+        marching = steps_in_time * functions * _FLOP_SECONDS * (8 * nodes * problem.dimension + 2 * functions**2)
+        draws = min(most_draws(problem), FEW_DRAWS * len(problem.jumps))
         moves = steps * self.method.sweeps if problem.is_timed else steps
-        moving = moves * self.method.move_seconds(count, shape_nodes, shape_functions, motions)
+        moving = moves * self.method.move_seconds(count, shape_nodes, shape_functions, motions, draws)
 
         # The factors are rough counts of bytes for each entry, with its temporary copies.
-        moment_bytes = 40 * nodes * functions
-        shape_bytes = 24 * shape_nodes * motions * (shape_functions + count + steps)
+        moment_bytes = 40 * nodes * (functions + most_draws(problem) * problem.dimension)
+        shape_bytes = 24 * shape_nodes * (motions + draws) * (shape_functions + count + steps_in_time)
         history_bytes = 16 * steps * shape_functions * count
         reading_bytes = len(self.task.starts) * (8 * functions + 8000)
         return Cost(forming + marching + moving, moment_bytes + shape_bytes + history_bytes + reading_bytes)
@@ -348,10 +377,10 @@ class GeneratorEstimator(Estimator):
         """
         task = self.task
         problem = task.problem
-        if problem.absorbers or problem.jumps:
-            return "an Absorb or a jump leaves gaps and atoms in a law"
+        if problem.absorbers:
+            return "an Absorb leaves gaps and atoms in a law"
         if not problem.may_pay_at_random:
-            return "it needs noise, and a reward that follows the state"
+            return "it needs noise or jumps, and a reward that follows the state"
         if problem.terminal and problem.terminal.is_random:
             return "it needs a terminal_reward that is not random"
         if any(level.position.reads("t") for level in problem.levels):
@@ -397,6 +426,10 @@ def _errors_of_irregular_laws(task: Task, checked_laws: QuantileFunction) -> Err
         advice = f'The law has {name}, which form="generator" cannot hold: use form="transitions" or sp.MonteCarlo().'
         errors[ErrorSource(name, advice=advice)] = is_found * large_errors
     return errors
+
+
+def _every_other(nodes: ScatteredNodes) -> ScatteredNodes:
+    return nodes._replace(states=nodes.states[1::2])
 
 
 def _first_basis(task: Task) -> int:

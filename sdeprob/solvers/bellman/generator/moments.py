@@ -1,240 +1,191 @@
 """The mean `V` and the variance `s²` of the return, by Galerkin's method on a scattered basis. They solve
 
-    (β - L - ∂/∂t) V = r,        (2β - L - ∂/∂t) s² = |σᵀ∇V|².
+    (β - L - ∂/∂t) V = r + λ E[R],        (2β - L - ∂/∂t) s² = |σᵀ∇V|² + λ E[(R + V(x + J) - V(x))²],
 
-A stationary problem takes one linear solve for each. Any other is marched back from its last time, by SDIRK2.
+where jumps come at the rate `λ`, move the state by `J` and pay `R`. A stationary problem takes one linear solve for
+each. Any other is marched back from its last time, by SDIRK2.
 """
 
 from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
-import jax
-import jax.numpy as jnp
 import numpy as np
-from jax.scipy.linalg import lu_factor, lu_solve
-from jaxtyping import Bool, Float
+from jaxtyping import Float
 
-from sdeprob._runtime.arrays import Array, ArrayLike, divide
-from sdeprob._runtime.compiling import jit_linear_algebra
+from sdeprob._runtime.arrays import Array, divide, namespace
+from sdeprob._runtime.host_or_compiled import held_constant, host_or_compiled, recomputed, scan, solver_of
 from sdeprob.pde.sdirk import GAMMA, sdirk2_step
-from sdeprob.problem.problem import FullProblem
-from sdeprob.problem.tracing import Point
-from sdeprob.solvers.bellman.basis import PLACING_STATES, Coordinates, ScatteredBasis, polynomial_count, polynomials
-from sdeprob.solvers.bellman.generator.galerkin import Collocation, least_penalty, operator_reads_time
+from sdeprob.solvers.bellman.basis import PLACING_STATES, BasisMotion, Coordinates, ScatteredBasis, polynomial_count
+from sdeprob.solvers.bellman.generator.galerkin import Collocation, generated, least_penalty, variance_rates
+from sdeprob.solvers.bellman.generator.tables import ModelTables, TabulatedModel, operator_reads_time
 from sdeprob.solvers.bellman.nodes import ScatteredNodes
 
 _PILOT_NODES_PER_POLYNOMIAL = 8  # at the least
 _PILOT_PENALTY = 1e-5  # on the squared weights of the pilot
 _LEAST_SQUARES = 0.4  # the weight of the least-squares test functions, beside 1 for Galerkin's
 
-# It takes weights on a basis, and returns the gradient at each node of the function that they make.
-GradientMap: TypeAlias = Callable[[Float[Array, " function"]], Float[Array, "node d"]]
 
-
-@partial(jit_linear_algebra, static_argnames="count", is_small=True)
-def placed_basis(problem: FullProblem, nodes: ScatteredNodes, count: int) -> ScatteredBasis:
+@partial(host_or_compiled, static_argnames="count")
+def placed_basis(model: TabulatedModel, nodes: ScatteredNodes, count: int) -> ScatteredBasis:
     """Returns a basis of `count` functions that suits the nodes, and a first guess at the mean on polynomials alone.
 
     The guess is stationary, as if any horizon came at an exponential time: it solves `(ρ - L) V = r + ρ g`, for the
     nodes' rate `ρ` and the terminal reward `g`.
     """
     # The exact solution does not depend on the basis, so no gradient passes through its placement.
-    problem = jax.lax.stop_gradient(problem)
-    coordinates = Coordinates.of(nodes.states, problem.layout.periods)
-    pilot_size = polynomial_count(len(coordinates.centre), count)
-    functions = partial(polynomials, coordinates, pilot_size)
-    node_count = max(_PILOT_NODES_PER_POLYNOMIAL * pilot_size, PLACING_STATES)
-    points = Collocation.on(problem, coordinates, nodes.states[:node_count], is_coarse=False)
+    model = held_constant(model)
+    xp = namespace(model.problem.t0, nodes)
+    coordinates = Coordinates.of(nodes.states, model.problem.layout.periods)
+    basis = ScatteredBasis.of_polynomials(coordinates, polynomial_count(len(coordinates.centre), count))
+    states = nodes.states[: max(_PILOT_NODES_PER_POLYNOMIAL * basis.count, PLACING_STATES)]
+    points = Collocation.on(model, states, coordinates.weight(states))
 
-    income = points.at(problem.reward, problem.t0)
-    if problem.terminal is not None and problem.horizon is not None:
-        income = income + nodes.rate * _final_mean(points, problem.horizon)
-    values = jax.vmap(functions)(points.states)
+    tables = points.tables(model.problem.t0)
+    values, changes = generated(model, basis, tables)
     test = values.T * points.weights
-    reflection = points.reflection(functions, problem.t0)
-    matrix = test @ (nodes.rate * values - points.generated(functions, problem.t0)) - reflection.generator
-    penalty = _PILOT_PENALTY * nodes.rate * jnp.eye(pilot_size)
-    guess = jnp.linalg.solve(matrix + penalty, test @ income + reflection.income)
+    reflection = points.reflection(partial(BasisMotion, basis), tables)
+    matrix = test @ (nodes.rate * values - changes) - reflection.generator
+    penalty = _PILOT_PENALTY * nodes.rate * np.eye(basis.count)
+    guess = solver_of(matrix + penalty)(test @ (tables.income + nodes.rate * tables.terminal) + reflection.income)
     # The guess only orients the ridges, so one that has failed is replaced by zeros.
-    return ScatteredBasis.around(coordinates, jnp.nan_to_num(guess, posinf=0, neginf=0), nodes.states, count)
+    return ScatteredBasis.around(coordinates, xp.nan_to_num(guess, posinf=0, neginf=0), nodes.states, count)
 
 
-def values_and_gradient_map(
-    basis: ScatteredBasis, states: Float[Array, "node d"]
-) -> tuple[Float[jax.Array, "node function"], GradientMap]:
-    """Returns the basis at the states, and a `GradientMap`, which needs no table of every function's gradient."""
-    values, pull_back = jax.vjp(jax.vmap(basis), states)
-
-    def gradient_of(weights: Array) -> Array:
-        # Each row of `values` depends on its own state alone, so one pull-back gives the gradient at every node.
-        return pull_back(jnp.broadcast_to(weights, values.shape))[0]
-
-    return values, gradient_of
-
-
-class _MomentEquations(NamedTuple):
-    """The two equations, projected onto a basis `ψ`.
-
-    Attributes:
-        kept: 1 for each function that the level uses, and 0 for the others, whose weights come out as 0.
-        values: `ψ` at the nodes.
-        test: The test functions times the nodes' weights, so that `test @ f` is `⟨ψ, f⟩`.
-        penalty: The matrix of the penalty on the squared weights.
-        rate: That of the nodes' measure, which turns the penalty into a rate.
-    """
-
-    points: Collocation
-    basis: ScatteredBasis
-    kept: Float[jax.Array, " function"]
-    values: Float[jax.Array, "node function"]
-    gradient_of: GradientMap
-    test: Float[jax.Array, "function node"]
-    penalty: Float[jax.Array, "function function"]
-    rate: Float[Array, ""]
-
-    def matrices(
-        self, t: ArrayLike, gram: Float[jax.Array, "function function"]
-    ) -> Float[jax.Array, "2 function function"]:
-        """Returns `⟨ψ, (β - L) ψ⟩` and `⟨ψ, (2β - L) ψ⟩`. If `β` is constant, `gram = ⟨ψ, ψ⟩` saves a product.
-
-        They are the matrices of the mean's and the variance's equation. Each also has the walls' term, and `rate` times
-        the penalty. A function that the level does not use has only the penalty in its row and its column: `test` masks
-        the rows, and `kept` masks the columns.
-        """
-        points = self.points
-        problem = points.problem
-        reflection = points.reflection(self.basis, t).generator * jnp.outer(self.kept, self.kept)
-        generator = (self.test @ points.generated(self.basis, t)) * self.kept + reflection - self.rate * self.penalty
-        if problem.has_constant_discount:
-            discount = problem.rate(Point(t, points.states[0])) * gram
-        else:
-            discount = ((self.test * points.at(problem.rate, t)) @ self.values) * self.kept
-        return jnp.stack([discount - generator, 2 * discount - generator])
-
-    def mean_source(self, t: ArrayLike) -> Float[jax.Array, " function"]:
-        """Returns `⟨ψ, r⟩`, with what any reflection pays."""
-        from_reward = self.test @ self.points.at(self.points.problem.reward, t)
-        return from_reward + self.points.reflection(self.basis, t).income * self.kept
-
-    def variance_source(self, mean: Float[Array, " function"], t: ArrayLike) -> Float[jax.Array, " function"]:
-        """Returns `⟨ψ, |σᵀ∇V|²⟩`, from the weights of the mean `V`."""
-        loadings = self.points.loadings(self.gradient_of(mean), t)
-        return self.test @ (loadings**2).sum(1)
-
-
-@jit_linear_algebra
+@host_or_compiled
 def solve_moments(
-    problem: FullProblem,
-    basis: ScatteredBasis,
-    nodes: ScatteredNodes,
-    times: Float[jax.Array, " time"] | None,
-    is_coarse: Bool[Array, ""],
-) -> Float[jax.Array, "time 2 function"]:
-    """Returns the weights of the mean and of the variance at each time. With no `times` there is one, stationary, pair.
-
-    A coarse level uses half of the nodes and half of the ridges.
-    """
-    points = Collocation.on(problem, basis.coordinates, nodes.states, is_coarse)
-    kept = basis.kept(is_coarse)
-    values, gradient_of = values_and_gradient_map(basis, nodes.states)
-    test = (values * kept).T * points.weights
-    penalty = least_penalty() * jnp.eye(basis.count)
-    equations = _MomentEquations(points, basis, kept, values, gradient_of, test, penalty, nodes.rate)
-    return _stationary_moments(equations)[None] if times is None else _moments_in_time(equations, times)
+    model: TabulatedModel, basis: ScatteredBasis, nodes: ScatteredNodes, times: Float[Array, " time"] | None
+) -> Float[Array, "time 2 function"]:
+    """Returns the weights of the mean and of the variance at each time. With no `times` there is one stationary pair."""
+    points = Collocation.on(model, nodes.states, basis.coordinates.weight(nodes.states))
+    if times is None:
+        return _stationary_moments(points, basis, nodes.rate)[None]
+    return _MomentsInTime(points, basis, nodes.rate).march(times)
 
 
-def _stationary_moments(equations: _MomentEquations) -> Float[jax.Array, "2 function"]:
-    """Returns the weights that solve `(β - L) V = r` and `(2β - L) s² = |σᵀ∇V|²`.
+def _stationary_moments(points: Collocation, basis: ScatteredBasis, rate: Array) -> Float[Array, "2 function"]:
+    """Returns the weights of the two stationary moments.
 
     The test functions are `ψ` plus a multiple of `(β - L) ψ`, which alone would give least squares. With those, a few
     stray nodes cannot make the system nearly singular.
     """
-    points = equations.points
-    problem = points.problem
-    kept = equations.kept
-    t = problem.t0
-    discounted = points.at(problem.rate, t)[:, None] * equations.values * kept  # `β ψ`
-    image = discounted - points.generated(equations.basis, t) * kept  # `(β - L) ψ`
+    model = points.model
+    tables = points.tables(model.problem.t0)
+    values, changes = generated(model, basis, tables)
+    discounted = tables.discount_rate[:, None] * values  # `β ψ`
+    image = discounted - changes  # `(β - L) ψ`
     # Dividing by the rate gives both parts the same units.
-    test = equations.test + _LEAST_SQUARES / equations.rate * image.T * points.weights
-    reflection = points.reflection(equations.basis, t)
+    test = (values + _LEAST_SQUARES / rate * image).T * points.weights
+    reflection = points.reflection(partial(BasisMotion, basis), tables)
 
-    mean_matrix = test @ image - reflection.generator * jnp.outer(kept, kept) + equations.rate * equations.penalty
-    mean_source = test @ points.at(problem.reward, t) + reflection.income * kept
-    mean = jnp.linalg.solve(mean_matrix, mean_source)
-
+    mean_matrix = test @ image - reflection.generator + rate * least_penalty() * np.eye(basis.count)
+    mean = solver_of(mean_matrix)(test @ tables.income + reflection.income)
     # The variance has the operator `2β - L = (β - L) + β`, and the same test functions.
-    variance_matrix = mean_matrix + test @ discounted
-    variance_source = equations._replace(test=test).variance_source(mean, t)
-    return jnp.stack([mean, jnp.linalg.solve(variance_matrix, variance_source)])
+    source = variance_rates(model, basis, tables, mean[:, None])[:, 0]
+    return namespace(mean).stack([mean, solver_of(mean_matrix + test @ discounted)(test @ source)])
 
 
-def _moments_in_time(
-    equations: _MomentEquations, times: Float[jax.Array, " time"]
-) -> Float[jax.Array, "time 2 function"]:
-    """Returns the weights at each time, by SDIRK2 steps back from the last. A step may have the length 0.
+class _Steps(NamedTuple):
+    """Some steps in time. Both stages of a step read the coefficients at its middle."""
+
+    middles: Float[Array, " step"]
+    lengths: Float[Array, " step"]
+
+
+class _MomentsInTime:
+    """The two equations, projected onto a basis `ψ`.
 
     In the time `τ` that runs backwards, the weights `c` of each moment solve `M dc/dτ = b - A c`. There `M = ⟨ψ, ψ⟩`,
-    `A` is from `matrices`, and `b` is the moment's source. A stage of a step of length `h` solves
+    `A` is `⟨ψ, (β - L) ψ⟩` or `⟨ψ, (2β - L) ψ⟩`, and `b` is the moment's source. A stage of a step of length `h` solves
 
         (M + GAMMA h A) c = M start + GAMMA h b.
 
-    It solves for the mean first, since the variance's source depends on that.
-
-    The level with half the steps has empty steps, so that its arrays keep their shapes.
+    Args:
+        rate: That of the nodes' measure, which turns the penalty on the squared weights into a rate.
     """
-    problem = equations.points.problem
-    gram = (equations.test @ equations.values) * equations.kept
-    # The penalty keeps this regular, although the basis is nearly dependent and a coarse level masks some of it.
-    mass = gram + equations.penalty
-    fixed_matrices = None if operator_reads_time(problem) else equations.matrices(problem.t0, gram)
 
-    def stage_factors(t: ArrayLike, length: jax.Array) -> list[tuple[jax.Array, jax.Array]]:
-        """Returns the LU factors of a stage's matrix, for the mean and for the variance."""
-        matrices = equations.matrices(t, gram) if fixed_matrices is None else fixed_matrices
-        return [lu_factor(mass + GAMMA * length * matrix) for matrix in matrices]
+    def __init__(self, points: Collocation, basis: ScatteredBasis, rate: Array):
+        self._points = points
+        self._model = points.model
+        self._basis = basis
+        self._rate = rate
+        self._values = basis(points.states)
+        self._test = self._values.T * points.weights
+        self._gram = self._test @ self._values
+        # The penalty keeps this regular, although the basis is nearly dependent.
+        self._mass = self._gram + least_penalty() * np.eye(basis.count)
 
-    # If nothing depends on time, all steps that are not empty have one length, and share their factors.
-    shared_factors = None if problem.changes_in_time else stage_factors(problem.t0, jnp.diff(times).max())
+    def march(self, times: Float[Array, " time"]) -> Float[Array, "time 2 function"]:
+        """Returns the weights at each time, by steps back from the last."""
+        xp = namespace(times, self._mass)
+        last = self._model.without_jumps(times[-1], self._points.states)
+        # With no horizon the last reward is taken to go on for ever.
+        paid = divide(last.reward, last.discount_rate) if self._model.problem.horizon is None else last.terminal
+        final_mean = solver_of(self._mass)(self._test @ paid)
+        # The variance at the last time is 0, since what is paid then is a function of the state.
+        final = xp.stack([final_mean, 0 * final_mean])
+        steps = _Steps((times[1:] + times[:-1]) / 2, xp.diff(times))
 
-    def step_back(later: jax.Array, middle: jax.Array, length: jax.Array) -> jax.Array:
-        """Returns the moments one step earlier. Both stages read the coefficients at the step's `middle`."""
-        mean_factors, variance_factors = shared_factors or stage_factors(middle, length)
-        mean_source = equations.mean_source(middle)
+        def one_step(later: Array, step: _Steps) -> tuple[Array, Array]:
+            earlier = self._through(later, _Steps(step.middles[None], step.lengths[None]))[0]
+            return earlier, earlier
 
-        def solve_stage(_stage: int, start: jax.Array) -> jax.Array:
-            mean = lu_solve(mean_factors, mass @ start[0] + GAMMA * length * mean_source)
-            variance_source = equations.variance_source(mean, middle)
-            variance = lu_solve(variance_factors, mass @ start[1] + GAMMA * length * variance_source)
-            return jnp.stack([mean, variance])
+        if operator_reads_time(self._model.problem):
+            _, earlier = scan(recomputed(one_step), final, steps, reverse=True)
+        else:
+            earlier = self._through(final, steps)
+        return xp.concatenate([earlier, final[None]])
 
-        return sdirk2_step(solve_stage, later)
+    def _through(self, later: Float[Array, "2 function"], steps: _Steps) -> Float[Array, "step 2 function"]:
+        """Returns the moments at the start of each of these steps, which all have one generator.
 
-    @jax.checkpoint
-    def step_unless_empty(later: jax.Array, span: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
-        early, late = span
-        length = late - early
-        earlier = jax.lax.cond(length > 0, step_back, lambda later, *_: later, later, early + length / 2, length)
-        return earlier, earlier
+        The mean goes first, so that one pass over the nodes gives the variance's source at every stage.
+        """
+        model = self._model
+        tables = self._points.tables(steps.middles[0])
+        reflection = self._points.reflection(partial(BasisMotion, self._basis), tables)
+        _, changes = generated(model, self._basis, tables)
+        generator = self._test @ changes + reflection.generator - self._rate * (self._mass - self._gram)
+        discount = tables.discount_rate[0] * self._gram
+        if not model.problem.has_constant_discount:
+            discount = (self._test * tables.discount_rate) @ self._values
 
-    final_mean = jnp.linalg.solve(mass, equations.test @ _final_mean(equations.points, times[-1]))
-    # The variance at the last time is 0, since what is paid then is a function of the state.
-    final = jnp.stack([final_mean, jnp.zeros_like(final_mean)])
-    _, earlier = jax.lax.scan(step_unless_empty, final, (times[:-1], times[1:]), reverse=True)
-    return jnp.concatenate([earlier, final[None]])
+        def mean_sources(t: Array) -> tuple[Array, Array]:
+            now: ModelTables = tables
+            income = reflection.income
+            if model.problem.changes_in_time and not operator_reads_time(model.problem):
+                now = model.without_jumps(t, tables.states)._replace(landings=tables.landings)
+                income = self._points.reflection(partial(BasisMotion, self._basis), now).income
+            source = self._test @ now.income + income
+            return source, source
 
+        stages = self._stages(discount - generator, later[0], steps.lengths, mean_sources, steps.middles)
+        at_nodes = variance_rates(model, self._basis, tables, stages.reshape(-1, self._basis.count).T)
+        sources = (self._test @ at_nodes).T.reshape(stages.shape)
+        variances = self._stages(2 * discount - generator, later[1], steps.lengths, lambda pair: pair, sources)
+        return namespace(stages).stack([stages[:, 1], variances[:, 1]], 1)
 
-def _final_mean(points: Collocation, t: ArrayLike) -> Float[Array, " node"]:
-    """Returns the mean return from each node at the last time `t`.
+    def _stages(
+        self, matrix: Array, later: Array, lengths: Array, sources_of: Callable[[Array], Any], inputs: Array
+    ) -> Float[Array, "step 2 function"]:
+        """Returns one moment after each stage of each step. `sources_of` takes a step's input to its two sources."""
 
-    That is the terminal reward. With no horizon it is `r / β`, as if the last reward went on for ever.
-    """
-    problem = points.problem
-    terminal = problem.terminal
-    if problem.horizon is None:
-        return divide(points.at(problem.reward, t), points.at(problem.rate, t))
-    if terminal is None:
-        return jnp.zeros(len(points.states))
-    unused_key_data = np.zeros(2, np.uint32)  # this form refuses a random terminal reward
-    return points.at(lambda point: terminal.draw(point, unused_key_data), t)
+        def solver_for(length: Array) -> Callable[[Array], Array]:
+            return solver_of(self._mass + GAMMA * length * matrix)
+
+        # If nothing depends on time, all steps have one length, and share their factors.
+        shared_solver = None if self._model.problem.changes_in_time else solver_for(lengths[0])
+
+        def step_back(later: Any, row: tuple[Array, Array]) -> tuple[Array, Array]:
+            length, its_input = row
+            solve = shared_solver or solver_for(length)
+            sources = sources_of(its_input)
+            stages = []
+
+            def solve_stage(stage: int, start: Any) -> Any:
+                stages.append(solve(self._mass @ start + GAMMA * length * sources[stage]))
+                return stages[-1]
+
+            return sdirk2_step(solve_stage, later), namespace(stages).stack(stages)
+
+        return scan(recomputed(step_back), later, (lengths, inputs), reverse=True)[1]

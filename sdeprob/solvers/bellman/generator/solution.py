@@ -3,19 +3,18 @@
 The field names of its classes are part of the format of a saved field.
 """
 
-from functools import partial
 from typing import NamedTuple
 
-import jax
 import numpy as np
 from jaxtyping import Float
 
-from sdeprob._runtime.arrays import Array, divide, in_chunks, is_staging, is_traced, namespace, root
-from sdeprob._runtime.compiling import jit_linear_algebra
-from sdeprob.solvers.bellman.generator.shapes import ShapeBasis
+from sdeprob._runtime.arrays import Array, ArrayLike, divide, is_traced, namespace, root
+from sdeprob._runtime.devices import full_precision
+from sdeprob._runtime.host_or_compiled import held_constant, in_batches
+from sdeprob.solvers.bellman.generator.shape_equation import ShapeBasis
 from sdeprob.solvers.bellman.generator.standardised import Readout, relative_distance
 
-_STATES_AT_ONCE = 256  # a fixed number, so that other numbers of states compile nothing
+_STATES_AT_ONCE = 1024  # which bounds the memory of reading
 
 
 class BasisValues(NamedTuple):
@@ -40,28 +39,32 @@ class GeneratorLevel(NamedTuple):
     shapes: Float[Array, "time shape_function value"]
     readout: Readout
 
-    def quantiles(self, values: BasisValues, t: float | None = None) -> Float[Array, "state level"]:
+    def quantiles(self, values: BasisValues, t: ArrayLike | None = None) -> Float[Array, "state level"]:
         """Returns the quantiles `V + s z` where the bases have these values, by default at the first time."""
         moments, shapes = self._weights_at(t)
         mean, variance = moments @ values.for_moments.T
         standardised = self.readout(values.for_shapes @ shapes)
         return mean[:, None] + root(variance)[:, None] * standardised
 
-    def _weights_at(self, t: float | None) -> tuple[Float[Array, "2 function"], Float[Array, "shape_function value"]]:
+    def _weights_at(
+        self, t: ArrayLike | None
+    ) -> tuple[Float[Array, "2 function"], Float[Array, "shape_function value"]]:
         """Returns the weights of the moments and of the shape, interpolated linearly in time.
 
-        Times may repeat: the level with half the steps has `t₀, t₀, t₂, t₂, ...`, with equal weights at equal times.
+        In a file of format 2, the level with half the steps has `t₀, t₀, t₂, t₂, ...`, with equal weights at equal times.
         The search from the right passes over those empty steps. Outside the times it extrapolates the first or the last
         step, or takes that step's weights as they are if it is empty.
         """
         if t is None or len(self.times) == 1:
             return self.moments[0], self.shapes[0]
-        later = np.clip(np.searchsorted(self.times, t, "right"), 1, len(self.times) - 1)
+        xp = namespace(t)
+        times, moments, shapes = map(xp.asarray, (self.times, self.moments, self.shapes))
+        later = xp.clip(xp.searchsorted(times, t, "right"), 1, len(times) - 1)
         earlier = later - 1
-        share = divide(t - self.times[earlier], self.times[later] - self.times[earlier], 1.0)
-        moments = (1 - share) * self.moments[earlier] + share * self.moments[later]
-        shapes = (1 - share) * self.shapes[earlier] + share * self.shapes[later]
-        return moments, shapes
+        share = divide(t - times[earlier], times[later] - times[earlier], 1.0)
+        return (1 - share) * moments[earlier] + share * moments[later], (1 - share) * shapes[earlier] + share * shapes[
+            later
+        ]
 
 
 class GeneratorSolution(NamedTuple):
@@ -86,9 +89,9 @@ class GeneratorSolution(NamedTuple):
         With no `times`, all states are read at the first time.
         """
         values = values_at(self.functions, states)
-        with np.errstate(all="ignore"):  # a solve that has diverged shows as an infinite error
+        with np.errstate(all="ignore"), full_precision():  # a solve that has diverged shows as an infinite error
             quantiles = [_quantiles_at_own_times(level, values, times) for level in self.levels]
-            errors = self._errors(jax.lax.stop_gradient(quantiles) if is_traced(quantiles) else quantiles)
+            errors = self._errors(held_constant(quantiles))
         # Zeros stand in for quantiles that diverged, so that the result is still a law. Its error is infinite.
         return namespace(quantiles).nan_to_num(quantiles[0], posinf=0, neginf=0), errors
 
@@ -112,10 +115,12 @@ def _quantiles_at_own_times(
 ) -> Float[Array, "state level"]:
     """Returns one level's quantiles at each state's own time, or with no `times` at the first time.
 
-    It reads all states at each distinct time, so it suits few of those. The `times` must not be traced.
+    It reads all states at each distinct time, so it suits few of those. Traced times must all be the same.
     """
     if times is None:
         return level.quantiles(values)
+    if is_traced(times):
+        return level.quantiles(values, times[0])
     distinct_times, time_of_state = np.unique(times, return_inverse=True)
     at_each_time = np.array([level.quantiles(values, t) for t in distinct_times])
     return at_each_time[time_of_state, np.arange(len(times))]
@@ -123,12 +128,5 @@ def _quantiles_at_own_times(
 
 def values_at(functions: ShapeBasis, states: Float[Array, "state d"]) -> BasisValues:
     """Returns both bases at these states. Unless something is traced, the values are NumPy's, in float64."""
-    if is_staging() or is_traced(functions, states):
-        return _evaluate_bases(functions, states)
-    with jax.enable_x64(True):
-        return in_chunks(partial(_evaluate_bases, functions), np.asarray(states), size=_STATES_AT_ONCE)
-
-
-@jit_linear_algebra
-def _evaluate_bases(functions: ShapeBasis, states: Float[jax.Array, "state d"]) -> BasisValues:
-    return BasisValues(jax.vmap(functions.basis)(states), jax.vmap(functions)(states))
+    with np.errstate(all="ignore"), full_precision():
+        return in_batches(lambda rows: BasisValues(functions.basis(rows), functions(rows)), states, _STATES_AT_ONCE)

@@ -6,19 +6,17 @@ the fields of `Readout` are part of the format of a saved field.
 
 from typing import NamedTuple
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float
 
-from sdeprob._runtime.arrays import Array, count_below, divide, is_traced, namespace, renewed
+from sdeprob._runtime.arrays import Array, count_below, divide, namespace, renewed, running_maximum
 from sdeprob.laws.empirical import graded_levels
 from sdeprob.laws.quantiles import QuantileFunction, relative
 
-_EDGES = graded_levels(128)  # the levels from 0 to 1 between which a law's quantiles are linear
+EDGES = graded_levels(128)  # the levels from 0 to 1 between which a law's quantiles are linear
 # The quantiles are read at these levels. They are the edges, but just inside 0 and 1, where a quantile may be infinite.
-LEVELS = np.clip(_EDGES, _EDGES[1] / 4, 1 - _EDGES[1] / 4)
-_TRAPEZOID_WEIGHTS = np.convolve(np.diff(_EDGES), [0.5, 0.5])  # for an integral over the levels
+LEVELS = np.clip(EDGES, EDGES[1] / 4, 1 - EDGES[1] / 4)
+_TRAPEZOID_WEIGHTS = np.convolve(np.diff(EDGES), [0.5, 0.5])  # for an integral over the levels
 
 
 class Readout(NamedTuple):
@@ -36,7 +34,7 @@ class Readout(NamedTuple):
 
     def __call__(self, values: Float[Array, "law value"]) -> Float[Array, "law level"]:
         """Returns the quantiles of each law at `LEVELS`. They never fall, and their mean is exactly 0."""
-        rising = _made_monotone(self.gaussian + values @ self.matrix)
+        rising = made_monotone(self.gaussian + values @ self.matrix)
         quantiles = rising if self.places is None else _inverse_cdf(self.places, rising)
         # `Z` has the mean 0 by definition. Centring leaves the return's mean to the moments, which have the larger
         # basis.
@@ -46,7 +44,7 @@ class Readout(NamedTuple):
 
 def law_through(quantiles: Float[Array, "law level"]) -> QuantileFunction:
     """Returns the laws that have these quantiles at `LEVELS`, and are linear between them."""
-    edges = namespace(quantiles).broadcast_to(renewed(_EDGES), quantiles.shape)
+    edges = namespace(quantiles).broadcast_to(renewed(EDGES), quantiles.shape)
     return QuantileFunction(edges, quantiles[:, :-1], quantiles[:, 1:])
 
 
@@ -57,27 +55,21 @@ def relative_distance(quantiles: Float[Array, "law level"], others: Float[Array,
     """
     xp = namespace(quantiles, others)
     distance = xp.abs(quantiles - others) @ renewed(_TRAPEZOID_WEIGHTS)
-    median = quantiles[:, len(_EDGES) // 2]
+    median = quantiles[:, len(EDGES) // 2]
     spread = xp.abs(quantiles - median[:, None]) @ renewed(_TRAPEZOID_WEIGHTS)
     # A certain return has no spread, so its size is the scale.
     scale = xp.where(spread > 0, spread, xp.abs(median))
     return xp.where(distance < np.inf, relative(distance, scale), np.inf)
 
 
-def _made_monotone(rows: Float[Array, "law out"]) -> Float[Array, "law out"]:
+def made_monotone(rows: Float[Array, "law out"]) -> Float[Array, "law out"]:
     """Returns the average of each row's running maximum from the left and its running minimum from the right.
 
     That fills a dip half from either side, which moves the law far less than the running maximum alone does.
     """
-    from_the_left = _running_maximum(rows)
-    negated_from_the_right = _running_maximum(-rows[:, ::-1])[:, ::-1]
+    from_the_left = running_maximum(rows)
+    negated_from_the_right = running_maximum(-rows[:, ::-1])[:, ::-1]
     return (from_the_left - negated_from_the_right) / 2
-
-
-def _running_maximum(rows: Float[Array, "law out"]) -> Float[Array, "law out"]:
-    if is_traced(rows):
-        return jax.lax.cummax(jnp.asarray(rows), axis=1)
-    return np.maximum.accumulate(rows, axis=1)
 
 
 def _inverse_cdf(places: Float[Array, " place"], cdf: Float[Array, "law place"]) -> Float[Array, "law level"]:

@@ -5,17 +5,14 @@ sweep then applies to new quantiles.
 """
 
 from collections.abc import Callable
-from functools import partial
 from typing import Protocol, TypeAlias
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Bool, Float, Int
 from scipy import sparse
 
-from sdeprob._runtime.arrays import in_chunks
-from sdeprob._runtime.compiling import jit_linear_algebra
+from sdeprob._runtime.host_or_compiled import in_batches
 from sdeprob.pde.marching import Grid
 from sdeprob.problem.state import Period
 from sdeprob.solvers.bellman.basis import Coordinates, ScatteredBasis, polynomial_count, polynomials
@@ -28,7 +25,7 @@ _PILOT_PENALTY = 1e-3  # on the squared weights of the polynomial that is fitted
 _RIDGE_PENALTY = 3e-4  # on the ridges' weights; transitions end beyond the nodes too, where large ones would show
 _POLYNOMIAL_PENALTY = _RIDGE_PENALTY**2
 _MOST_EXTRAPOLATION = 1.5  # a fitted quantile stays within this many times its range at the nodes, of its mean there
-_STATES_AT_ONCE = 2**13  # a fixed number, so that other numbers of states compile nothing
+_STATES_AT_ONCE = 2**10  # so that their tables stay in a processor's cache
 
 # It takes a row of quantiles for each point of a basis, and returns one quantile at each of some fixed states.
 Interpolator: TypeAlias = Callable[[Float[np.ndarray, "point level"]], Float[np.ndarray, " state"]]
@@ -139,43 +136,46 @@ class MeshBasis:
         return sparse.csr_array((weights.data, entries.astype(np.int32), weights.indptr.astype(np.int32)), shape)
 
 
-@partial(jit_linear_algebra, static_argnames=("count", "periods"), is_small=True)
 def fitted_basis(
-    states: Float[jax.Array, "node d"], pilot: Float[jax.Array, " node"], count: int, periods: tuple[Period, ...]
+    states: Float[np.ndarray, "node d"], pilot: Float[np.ndarray, " node"], count: int, periods: tuple[Period, ...]
 ) -> ScatteredBasis:
     """Returns `count` functions that suit these states, and `pilot`, a first guess at the mean return from each."""
     coordinates = Coordinates.of(states, periods)
     size = polynomial_count(len(coordinates.centre), count)
-    values = jax.vmap(partial(polynomials, coordinates, size))(states)
-    weights = jnp.linalg.solve(values.T @ values + _PILOT_PENALTY * np.eye(size), values.T @ pilot)
+    values = polynomials(coordinates.plain(states), size)
+    weights = np.linalg.solve(values.T @ values + _PILOT_PENALTY * np.eye(size), values.T @ pilot)
     return ScatteredBasis.around(coordinates, weights, states, count)
+
+
+def penalties_of(functions: ScatteredBasis) -> Float[np.ndarray, " function"]:
+    """Returns the penalty on each squared weight in a regression, beside a mean square error."""
+    return np.where(np.arange(functions.count) < len(functions.pilot), _POLYNOMIAL_PENALTY, _RIDGE_PENALTY)
+
+
+def values_in_float32(
+    functions: ScatteredBasis, states: Float[np.ndarray, "state d"]
+) -> Float[np.ndarray, "state function"]:
+    """Returns the functions at these states. They are in float32, since there may be a row for each transition."""
+    ridges = jax.tree.map(lambda array: array.astype(np.float32), functions.ridges)
+    in_float32 = ScatteredBasis(functions.coordinates, functions.pilot, ridges)
+    return in_batches(lambda rows: in_float32(rows).astype(np.float32), states, _STATES_AT_ONCE)
 
 
 class RegressionBasis:
     """The `TransitionBasis` of scattered states. It fits each quantile by penalised least squares.
 
-    A coarse one has every other point, and half of the ridges.
-
     Attributes:
         fit: The matrix that takes values at the points to the weights of the functions.
     """
 
-    def __init__(self, functions: ScatteredBasis, points: Float[np.ndarray, "point d"], is_coarse: bool):
-        self.points = points[::2] if is_coarse else points
-        self._functions = functions
-        self._function_count = int(np.asarray(functions.kept(is_coarse)).sum())
-        values = self.values(self.points).astype(float)
-        is_polynomial = np.arange(self._function_count) < len(functions.pilot)
-        penalties = np.where(is_polynomial, _POLYNOMIAL_PENALTY, _RIDGE_PENALTY)
-        self.fit = np.linalg.solve(values.T @ values + len(values) * np.diag(penalties), values.T)
+    def __init__(self, functions: ScatteredBasis, points: Float[np.ndarray, "point d"]):
+        self.points = points
+        self.functions = functions
+        values = functions(points)
+        self.fit = np.linalg.solve(values.T @ values + len(values) * np.diag(penalties_of(functions)), values.T)
 
     def values(self, states: Float[np.ndarray, "state d"]) -> Float[np.ndarray, "state function"]:
-        """Returns the functions at these states. They are in float32, since there may be a row for each transition."""
-        if not len(states):
-            return np.zeros((0, self._function_count), np.float32)
-        with jax.enable_x64(True):
-            values = in_chunks(partial(_values_in_float32, self._functions), states, size=_STATES_AT_ONCE)
-        return values[:, : self._function_count]
+        return values_in_float32(self.functions, states)
 
     def adapt(self, particles: Float[np.ndarray, "point particle"]) -> None:
         """Does nothing, since it treats all laws alike."""
@@ -194,7 +194,7 @@ class RegressionBasis:
         rank_in_group = np.empty_like(by_column)
         rank_in_group[by_column] = np.arange(len(columns)) - np.repeat(group_starts, group_sizes)
         # The axes are `[column, rank in group, function]`. Smaller groups are padded with zeros, which are never read.
-        table = np.zeros((count, group_sizes.max(), self._function_count), np.float32)
+        table = np.zeros((count, group_sizes.max(), self.functions.count), np.float32)
         table[columns, rank_in_group] = self.values(states.T)
 
         def interpolate(quantiles: np.ndarray) -> np.ndarray:
@@ -208,10 +208,3 @@ class RegressionBasis:
             return bounded[columns, rank_in_group]
 
         return interpolate
-
-
-@jit_linear_algebra
-def _values_in_float32(
-    functions: ScatteredBasis, states: Float[jax.Array, "state d"]
-) -> Float[jax.Array, "state function"]:
-    return jax.vmap(functions)(states).astype(np.float32)

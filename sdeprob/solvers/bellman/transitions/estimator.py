@@ -22,8 +22,9 @@ from sdeprob.pde.transitions import simulate_transitions
 from sdeprob.simulation.costs import step_seconds
 from sdeprob.simulation.scheme import Platen
 from sdeprob.solvers.bellman.basis import ScatteredBasis
-from sdeprob.solvers.bellman.check import CheckedLaws, MonteCarloCheck
+from sdeprob.solvers.bellman.check import MonteCarloCheck
 from sdeprob.solvers.bellman.nodes import sample_nodes
+from sdeprob.solvers.bellman.ranges import clipped, return_range
 from sdeprob.solvers.bellman.scattered_sizes import ScatteredSizes, unsupported_sizes
 from sdeprob.solvers.bellman.transitions.bases import RegressionBasis, fitted_basis
 from sdeprob.solvers.bellman.transitions.operator import TransitionPlan, TransitionSetting, TransitionSolution
@@ -50,6 +51,9 @@ class TransitionMethod(Protocol):
     @property
     def size(self) -> Size:
         """How the number of particles or features affects the error."""
+
+    def for_a_field(self) -> "TransitionMethod":
+        """Returns it with the plan and the size for a field with an `Absorb`, whose rare tail needs many levels."""
 
     def solve(self, sizes: Sizes, setting: TransitionSetting, typical: QuantileFunction) -> TransitionSolution:
         """Solves at one level. The `typical` laws are Monte Carlo's, and show how far a return goes from its mean."""
@@ -106,16 +110,17 @@ class ScatteredTransitionsEstimator(Estimator):
         laws = {}
         levels = self._sizing.halving.levels(sizes)
         for halved_size, level in levels.items():
-            basis = RegressionBasis(functions, nodes, is_coarse=level.basis != sizes.basis)
+            is_coarse = level.basis != sizes.basis
+            basis = RegressionBasis(functions.coarse(), nodes[::2]) if is_coarse else RegressionBasis(functions, nodes)
             solutions[halved_size] = self.method.solve(level, self._setting(basis), reference.laws)
             laws[halved_size] = solutions[halved_size].laws(starts, 0)
             report(0.99 / len(levels))
 
         finest = solutions[None]
-        law = laws[None]
-        errors = with_richardson_errors(law, laws).errors
+        errors = with_richardson_errors(laws[None], laws).errors
+        law = clipped(laws[None], return_range(self.task.problem, np.concatenate([starts, nodes])))
         errors |= {source: np.full(len(starts), error) for source, error in finest.errors.items()}
-        errors, _ = self._check.with_check(law, errors, CheckedLaws(reference.rows, reference.laws, reference.errors))
+        errors, _ = self._check.with_check(law, errors, self._check.checked_laws(1 / reference.lifetime, errors))
         particles = law.quantile(law.for_each_law(middle_levels(finest.particles))) if finest.particles else None
         return Solution(law, errors, particles=particles, diagnostics=finest.diagnostics)
 

@@ -28,6 +28,7 @@ class TransitionPlan(NamedTuple):
         length: That of a transition in lifetimes, if the problem is stationary. A lifetime is the mean discounted life
             of a path. Errors of fitting are amplified by `1 / (1 - exp(-length))`, which is 2 by default.
         per_sweep: The number of transitions in a row that one sweep towards a stationary law takes.
+        paths_in_a_field: `paths` for a field with an `Absorb`, where each simulated path serves many of them.
         per_horizon: The number of transitions in a row into which the time to a horizon is divided.
     """
 
@@ -35,6 +36,7 @@ class TransitionPlan(NamedTuple):
     paths: int = 16
     length: float = TRANSITION_LIFETIMES
     per_sweep: int = 1
+    paths_in_a_field: int = 1
     per_horizon: int = 4
 
 
@@ -47,6 +49,7 @@ class TransitionSetting(NamedTuple):
         weights: They turn a distance between laws at each point of the basis into one share of the starts' spread.
         groups: The number of groups among the points. Each has noise of its own, which a regression then averages.
         extra_paths: A factor on the number of paths from any other states, whose noise nothing averages.
+        prepared: If given, it returns so many transitions from each point, and none are simulated.
     """
 
     problem: FullProblem
@@ -59,6 +62,7 @@ class TransitionSetting(NamedTuple):
     key: KeyData
     groups: int = 1
     extra_paths: int = 1
+    prepared: Callable[[int], Transitions] | None = None
 
     def simulated(self, states: Float[np.ndarray, "state d"], index: int, paths: int, steps: int) -> Transitions:
         """Returns transitions from each state, from `times[index]` to the next time, in so many steps.
@@ -70,6 +74,8 @@ class TransitionSetting(NamedTuple):
         The states of one group share their noise. Each group has another key, so that a regression over the points
         averages that noise. Nothing averages the noise at the other states, where laws are read, hence the extra paths.
         """
+        if self.prepared is not None:
+            return self.prepared(paths)
         if states is self.basis.points:
             groups = np.array_split(states, min(self.groups, len(states)))
         else:
@@ -90,12 +96,14 @@ class TransitionSolution(NamedTuple):
 
     Attributes:
         laws: Returns the laws at some states, and at one of the setting's times, by its index.
+        at_points: Returns the laws at the basis' own points, at the first time.
         errors: Those that no coarser level would show. Reading laws may add to them, so they must be read last.
         diagnostics: What the user gets as `returns.diagnostics`.
         particles: The number of cells of equal mass in each law, if it is made of particles.
     """
 
     laws: Callable[[np.ndarray, int], QuantileFunction]
+    at_points: Callable[[], QuantileFunction]
     errors: dict[ErrorSource, float]
     diagnostics: Diagnostics
     particles: int | None = None

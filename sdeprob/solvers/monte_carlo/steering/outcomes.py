@@ -231,7 +231,9 @@ class RareOutcomes:
             routes = self._routes_by_importance(searched)
             rays = along_rays(self._paths, np.asarray(self.task.starts)[new], routes, paths)
             laws = law.map(itemgetter(new))
-            bodies = zip(*np.asarray(laws.quantile(np.array([TAIL_SHARE, 0.5, 1 - TAIL_SHARE]))).T, strict=True)
+            bodies = zip(
+                *np.asarray(laws.quantile(laws.for_each_law([TAIL_SHARE, 0.5, 1 - TAIL_SHARE]))).T, strict=True
+            )
             self._screened |= dict.fromkeys(new, _Screened(0.0, np.zeros(2)))
             for start, (low, median, high), spread, (ends, weights) in zip(
                 new, bodies, laws.spread(), rays, strict=False
