@@ -1,14 +1,16 @@
 """Models for the solvers on scattered states, with starts, and with exact laws or far finer Monte Carlo.
 
-python -m tests.smooth_models    # stores that Monte Carlo again
+python -m tests.smooth_models [NAME ...]    # stores that Monte Carlo again
 """
 
 import json
+import sys
 from functools import cache, partial
 
 import jax.numpy as jnp
 import numpy as np
-from numpyro.distributions import Uniform
+from numpyro.distributions import Exponential, Normal, Uniform
+from scipy import stats
 from scipy.special import expit
 
 import sdeprob as sp
@@ -80,6 +82,64 @@ def jumps():
     return model, np.array([[0.0, 0.0, 0.0], [1.0, -0.5, 0.3]])
 
 
+def shot_noise():
+    """It has no diffusion, and its return is `x / 2` plus a gamma law with the shape 3 and the scale 1/4."""
+    jumps = [sp.Jumps(3.0, size=Exponential(2.0))]
+    model = sp.Model(x0=0.0, drift=lambda x: -x, jumps=jumps, reward=lambda x: x, discount_rate=1.0)
+    return model, np.array([0.0, 1.5])
+
+
+def self_exciting():
+    """The rate of its jumps follows the state, and each jump costs its size."""
+    model = sp.Model(
+        x0=np.zeros(5),
+        drift=lambda x: 0.5 * jnp.sin(jnp.roll(x, 1)) - x,
+        diffusion=0.3,
+        jumps=[sp.Jumps(lambda x: 1 + jnp.tanh(x[1]), size=Exponential(2.0), on=0, reward=lambda size: -size)],
+        reward=lambda x: x @ x - x[2],
+        discount_rate=0.7,
+    )
+    return model, np.random.default_rng(0).uniform(-1, 1, (2, 5))
+
+
+def common_shocks():
+    """All twenty components jump at once."""
+    model = sp.Model(
+        x0=np.zeros(20),
+        drift=lambda x: 0.3 * jnp.tanh(jnp.roll(x, 1)) - x,
+        diffusion=0.2,
+        jumps=[sp.Jumps(1.5, size=Normal(np.full(20, 0.1), 0.3))],
+        reward=lambda x: jnp.mean(x**2) + 0.2 * x[0],
+        discount_rate=0.7,
+    )
+    return model, np.random.default_rng(0).uniform(-1, 1, (2, 20))
+
+
+def merton():
+    model = sp.Model(
+        x0=0.0,
+        drift=0.03,
+        diffusion=0.2,
+        jumps=[sp.Jumps(1.0, size=Normal(-0.1, 0.15))],
+        reward=lambda x: jnp.exp(x),
+        discount_rate=0.05,
+        horizon=1.0,
+    )
+    return model, np.array([0.0, 0.3])
+
+
+def ring(d):
+    """A ring of nonlinear components, whose mean return is no polynomial."""
+    model = sp.Model(
+        x0=np.zeros(d),
+        drift=lambda x: 0.6 * jnp.sin(jnp.roll(x, 1)) - x - 0.1 * x**3,
+        diffusion=0.5,
+        reward=lambda x: jnp.sum(x + 0.5 * x**2) / d**0.5 + jnp.cos(jnp.sum(x) / d**0.5),
+        discount_rate=1.0,
+    )
+    return model, np.random.default_rng(0).uniform(-1, 1, (2, d))
+
+
 def random_model(rng, d, horizon=None):
     """With a nonlinear drift, noise and discount that follow the state, and a reward of three kinds."""
     skew = rng.normal(size=(d, d)) / d**0.5
@@ -112,6 +172,12 @@ MODELS = {
     "heston": partial(heston, discount_rate=0.5),
     "heston-horizon": partial(heston, horizon=1.0),
     "jumps": jumps,
+    "shot-noise": shot_noise,
+    "jumps-5": self_exciting,
+    "jumps-20": common_shocks,
+    "merton": merton,
+    "ring-10": partial(ring, 10),
+    "ring-100": partial(ring, 100),
 }
 
 
@@ -121,6 +187,8 @@ def case(name):
     model, starts = MODELS[name]()
     if name.startswith("quadratic"):
         return model, starts, np.array([quadratic_law(x).quantile(families.LEVELS) for x in starts])
+    if name == "shot-noise":
+        return model, starts, starts[:, None] / 2 + stats.gamma(3, scale=0.25).ppf(families.LEVELS)
     stored = json.loads(STORED.read_text())[name]
     return model, starts, np.array([np.interp(np.arange(4000), RANKS, row) for row in stored])
 
@@ -135,5 +203,6 @@ def finely(name):
 
 
 if __name__ == "__main__":
-    laws = {name: finely(name)[:, RANKS].round(6).tolist() for name in MODELS if not name.startswith("quadratic")}
-    STORED.write_text(json.dumps(laws))
+    names = sys.argv[1:] or [name for name in MODELS if not name.startswith(("quadratic", "shot-noise"))]
+    laws = {name: finely(name)[:, RANKS].round(6).tolist() for name in names}
+    STORED.write_text(json.dumps(json.loads(STORED.read_text()) | laws))

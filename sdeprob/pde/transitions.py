@@ -43,6 +43,7 @@ class Transitions(NamedTuple):
         level: A uniform number, which is the same from every state.
         terminal: What a horizon at the end of the path would pay.
         ending: The index of the absorber that ended it, or a negative number.
+        elapsed: The time for which it lasted.
     """
 
     gain: Float[np.ndarray, "state path"]
@@ -51,19 +52,13 @@ class Transitions(NamedTuple):
     level: Float[np.ndarray, " path"]
     terminal: Float[np.ndarray, "state path"]
     ending: Int[np.ndarray, "state path"]
+    elapsed: Float[np.ndarray, "state path"]
 
     @classmethod
     def joined(cls, parts: list["Transitions"]) -> "Transitions":
         """Joins those of several groups of states. All take the first group's levels, which no path depends on."""
-        gain, factor, ends, levels, terminal, ending = zip(*parts, strict=True)
-        return cls(
-            np.vstack(gain),
-            np.vstack(factor),
-            np.concatenate(ends, 1),
-            levels[0],
-            np.vstack(terminal),
-            np.vstack(ending),
-        )
+        gain, factor, ends, levels, *others = zip(*parts, strict=True)
+        return cls(np.vstack(gain), np.vstack(factor), np.concatenate(ends, 1), levels[0], *map(np.vstack, others))
 
     def with_paths_of(self, other: "Transitions") -> "Transitions":
         """Returns its own paths and then the other's, which are from the same states."""
@@ -109,7 +104,7 @@ def simulate_transitions(
     # With nothing random all paths are the same, so one is simulated and then repeated.
     distinct_paths = paths if problem.is_random else 1
     observed = _simulate_until_finite(problem, timeline, states, distinct_paths, steps, key, _RETRIES, shares_noise)
-    gain, discount, ends, level, terminal, absorbed_by = (
+    gain, discount, ends, level, terminal, absorbed_by, elapsed = (
         np.broadcast_to(array, (*array.shape[:-1], paths)) for array in observed
     )
 
@@ -126,7 +121,7 @@ def simulate_transitions(
             gain = gain + (absorbed_by == index) * discount * at_the_paths_levels(absorber.payment)
     if problem.terminal is not None and _has_shared_law(problem.terminal):
         terminal = at_the_paths_levels(problem.terminal)
-    return Transitions(gain, discount * (absorbed_by < 0), ends, level[0], terminal, absorbed_by)
+    return Transitions(gain, discount * (absorbed_by < 0), ends, level[0], terminal, absorbed_by, elapsed)
 
 
 def _simulate_until_finite(
@@ -171,7 +166,7 @@ def _has_shared_law(payment: Payment) -> bool:
 
 
 def _observe(problem: FullProblem, state: PathState) -> list[ArrayLike]:
-    """Returns a path's gain, discount factor, state, level, terminal reward and absorber, at its end.
+    """Returns a path's gain, discount factor, state, level, terminal reward, absorber and length, at its end.
 
     The gain leaves out a payment that has a shared law, which `simulate_transitions` adds afterwards.
     """
@@ -183,7 +178,7 @@ def _observe(problem: FullProblem, state: PathState) -> list[ArrayLike]:
             own_draw = state.origin.final_payment(absorber.payment.draw, point)
             gain -= (state.ending == index) * point.discount * own_draw
     terminal = jnp.zeros(()) if problem.terminal is None else problem.terminal.draw(point, key_data)
-    return [gain, point.discount, point.x, state.origin.spare, terminal, state.ending]
+    return [gain, point.discount, point.x, state.origin.spare, terminal, state.ending, state.elapsed]
 
 
 def _not_finite(problem: FullProblem, state: Float[np.ndarray, " d"]) -> SolverError:

@@ -10,17 +10,23 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Float, Int
 
-from sdeprob.accuracy.sizes import Sizes
+from sdeprob.accuracy.sizes import Sizes, even
 from sdeprob.accuracy.solution import Task
 from sdeprob.accuracy.solving import solve
 from sdeprob.laws.quantiles import QuantileFunction, concatenated
 from sdeprob.simulation.time_grid import TimeGrid
 from sdeprob.simulation.time_scales import rates_at
 from sdeprob.solvers.monte_carlo import MonteCarlo
+from sdeprob.solvers.monte_carlo.estimator import PILOT_PATHS
+from sdeprob.solvers.monte_carlo.sizing import span_of
 
 MOST_CHECKS = 18  # the starts that are checked by default
 # This is the length of a transition, in lifetimes. Errors of fitting are amplified by `1 / (1 - exp(-0.7))`, or 2.
 TRANSITION_LIFETIMES = 0.7
+_STEPS_PER_TIME_SCALE = 10  # of the drift, where the budget allows only one run
+_LATER_CUT = 1.7  # for such a run, if an ending after the usual cut could still pay far more than the spread
+_AMPLE = 3  # times the paths of a pilot run, with such steps, that a budget allows if it is not short
+_FEWEST_PATHS = 1024
 _MOST_STEPS = 96  # in a transition; a stiff model gets shorter transitions, so that the work stays bounded
 
 
@@ -59,8 +65,9 @@ def reference_for(task: Task, tol: float, budget: float, rows: Int[np.ndarray, "
     runs = []
     for t in np.unique(times):
         starts = task.starts[rows[times == t]]
-        estimator = MonteCarlo().estimator(Task(task.problem.restarted(t), starts, tol, ~task.key))
-        outcome = solve(estimator, budget * len(starts) / len(rows), False)
+        its_task = Task(task.problem.restarted(t), starts, tol, ~task.key)
+        its_budget = budget * len(starts) / len(rows)
+        outcome = solve(_solver_within(its_task, its_budget).estimator(its_task), its_budget, False)
         runs.append(outcome.solution.details._replace(solution=outcome.solution))
 
     laws = concatenated([run.solution.law for run in runs])
@@ -68,6 +75,24 @@ def reference_for(task: Task, tol: float, budget: float, rows: Int[np.ndarray, "
     # The first run has the earliest start time, and so the longest paths.
     duration, pairs, lifetime = _time_scales(task, runs[0].sizes, runs[0].endings.typical_end)
     return Reference(rows, laws, errors, duration, pairs, lifetime)
+
+
+def _solver_within(task: Task, budget: float) -> MonteCarlo:
+    """Returns Monte Carlo with its sizes left out, or if the budget is short, with fine steps and as many paths as fit.
+
+    A short budget would otherwise go on runs of many paths with coarse steps, whose bias shows nothing of a solver.
+    """
+    estimator = MonteCarlo().path_estimator(task)
+    pilot = estimator.first(math.inf)
+    until = pilot.until and pilot.until * (_LATER_CUT if task.problem.absorbers else 1)
+    steps = even(_STEPS_PER_TIME_SCALE * rates_at(task.problem, task.starts).drift * span_of(task.problem, until))
+    if steps <= 2 * pilot.steps:
+        return MonteCarlo()
+    affordable = PILOT_PATHS * budget / estimator.seconds_afresh(pilot.replace(paths=PILOT_PATHS, steps=steps))
+    if affordable > _AMPLE * PILOT_PATHS or affordable < _FEWEST_PATHS:
+        return MonteCarlo()
+    paths = 2 ** math.floor(math.log2(max(affordable / 2, _FEWEST_PATHS)))
+    return MonteCarlo(paths=paths, steps=steps, until=until)
 
 
 def _time_scales(task: Task, sizes: Sizes, typical_end: float) -> tuple[float, int, float]:

@@ -57,5 +57,6 @@ def test_a_transition_goes_on_with_the_quantile_at_its_level_unless_it_has_ended
         np.array([0.75, 0.5, 0.25]),
         0 * gain,
         np.array([[-1, 0, -1]]),
+        0 * gain,
     )
     assert TransitionOperator(one_point, transitions)(np.array([[10.0, 20.0]])).tolist() == [[11.0, 2.0, 13.0]]

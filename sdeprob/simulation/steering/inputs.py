@@ -28,12 +28,14 @@ from sdeprob.problem.tracing import Point, Traced, trace
 
 _KEY_DATA = jax.ShapeDtypeStruct((2,), np.uint32)
 _MOST_BROWNIAN = 1024  # normals; many motions get fewer blocks
+_MOST_ROTATION = 2**15  # multiplications that turn those into the blocks' sums, which the native kernel can still take
 _MOST_MOTIONS = 4096  # beyond which the Brownian motions are not steered
 _FEWEST_BLOCKS = 16
 _MOST_BLOCKS = 64
 _FEWEST_JUMPS = 16  # of each kind, that are steered
 _MOST_OCCURRENCES = 256  # of a jump or a date
-_MOST_IN_A_SLOT = 4096  # normals; a larger draw has fewer of its occurrences steered, or none
+_MOST_IN_A_SLOT = 4096  # normals; a larger draw is not steered
+_MOST_REPEATED = 512  # normals, for a draw that recurs, so that the native kernel can still take the vector
 _LATER_STREAM = 2**31 - 1  # of a draw's own key, which gives the normals of an occurrence that is not steered
 
 
@@ -112,7 +114,9 @@ def steered_problem(
     """
     motions = problem.motions if problem.motions <= _MOST_MOTIONS else 0
     wanted_blocks = 1 if time_scales is None else np.clip(_power_of_two(2 * time_scales), _FEWEST_BLOCKS, _MOST_BLOCKS)
-    blocks = int(min(wanted_blocks, max(_MOST_BROWNIAN // motions, 1))) if motions else 0
+    blocks = 0
+    if motions:
+        blocks = max(int(min(wanted_blocks, _MOST_BROWNIAN // motions, math.sqrt(_MOST_ROTATION / motions))), 1)
     steered_jumps = int(np.clip(_power_of_two(2 * jumps + 8), _FEWEST_JUMPS, _MOST_OCCURRENCES))
     first = blocks * motions
     hazards = tuple(
@@ -196,7 +200,8 @@ class _SlotBuilder:
         sampler = NormalSampler.of(draw.program.jaxpr, draw.key_variable)
         if not sampler.size:
             return draw
-        occurrences = min(repeats or 1, _MOST_OCCURRENCES, _MOST_IN_A_SLOT // sampler.size)
+        room = max(_MOST_REPEATED // sampler.size, int(sampler.size <= _MOST_IN_A_SLOT))
+        occurrences = min(repeats or 1, _MOST_OCCURRENCES, room)
         self.is_whole &= occurrences == (repeats or 1)
         if not occurrences:
             return draw

@@ -219,7 +219,8 @@ class ScatteredBasis(eqx.Module):
         """Returns the value of each function."""
         polynomial_values = polynomials(self.coordinates.plain(x), len(self.pilot))
         summary = polynomial_values @ self.pilot
-        return joined([polynomial_values, self.ridges(_ridge_inputs(self.coordinates, x, summary[..., None]))])
+        ridge_values = self.ridges(_ridge_inputs(self.coordinates, x, summary[..., None]))
+        return joined([polynomial_values.astype(ridge_values.dtype), ridge_values])
 
     def combined(self, x: Float[Array, "*batch d"], weights: Float[Array, "function n"]) -> Float[Array, "*batch n"]:
         """Returns the functions that have these weights on the basis."""

@@ -285,10 +285,10 @@ class GeneratorEstimator(Estimator):
             return GeneratorLevel(held_times, moments, shapes.weights, representation.readout), shapes
 
         def solve_on_half_the_basis(times: Array | None) -> GeneratorLevel:
-            moments = solve_moments(model, basis.coarse(), _every_other(nodes), times)
+            moments = solve_moments(model, basis.coarse(), _first_half(nodes), times)
             moments = namespace(moments).pad(moments, ((0, 0), (0, 0), (0, basis.count - moments.shape[-1])))
             half = max(shape_count // 2, 1)
-            equation = shape_equation(model, functions, _every_other(shape_nodes), moments, times, count=half)
+            equation = shape_equation(model, functions, _first_half(shape_nodes), moments, times, count=half)
             level, _ = solve_level(moments, equation, times, half_representation)
             return level
 
@@ -428,8 +428,9 @@ def _errors_of_irregular_laws(task: Task, checked_laws: QuantileFunction) -> Err
     return errors
 
 
-def _every_other(nodes: ScatteredNodes) -> ScatteredNodes:
-    return nodes._replace(states=nodes.states[1::2])
+def _first_half(nodes: ScatteredNodes) -> ScatteredNodes:
+    """Returns half of the nodes. The starts take turns, so every other node could come from only some of them."""
+    return nodes._replace(states=nodes.states[: len(nodes.states) // 2])
 
 
 def _first_basis(task: Task) -> int:

@@ -22,7 +22,7 @@ from sdeprob.simulation.backends import at_each_state
 
 FEW_DRAWS = 16  # in a set, for a jump that varies in one or two directions
 
-_SETS = 31  # an odd number, so that every other node still meets them all
+_SETS = 31  # a prime, so that the nodes from each start, which take turns, meet them all
 _DRAWS_PER_DIRECTION = 4  # for a jump that varies in more
 _MOST_DRAWS = 256
 _POOL_NUMBERS = 2**22  # that are drawn to find the mean and the covariance

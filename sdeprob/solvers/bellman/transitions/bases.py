@@ -158,7 +158,7 @@ def values_in_float32(
     """Returns the functions at these states. They are in float32, since there may be a row for each transition."""
     ridges = jax.tree.map(lambda array: array.astype(np.float32), functions.ridges)
     in_float32 = ScatteredBasis(functions.coordinates, functions.pilot, ridges)
-    return in_batches(lambda rows: in_float32(rows).astype(np.float32), states, _STATES_AT_ONCE)
+    return in_batches(in_float32, states, _STATES_AT_ONCE)
 
 
 class RegressionBasis:

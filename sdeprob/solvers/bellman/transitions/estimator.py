@@ -110,8 +110,9 @@ class ScatteredTransitionsEstimator(Estimator):
         laws = {}
         levels = self._sizing.halving.levels(sizes)
         for halved_size, level in levels.items():
-            is_coarse = level.basis != sizes.basis
-            basis = RegressionBasis(functions.coarse(), nodes[::2]) if is_coarse else RegressionBasis(functions, nodes)
+            basis = RegressionBasis(functions, nodes)
+            if level.basis != sizes.basis:
+                basis = RegressionBasis(functions.coarse(), nodes[: len(nodes) // 2])
             solutions[halved_size] = self.method.solve(level, self._setting(basis), reference.laws)
             laws[halved_size] = solutions[halved_size].laws(starts, 0)
             report(0.99 / len(levels))

@@ -49,6 +49,9 @@ _SOLVERS_SHARE = 4  # the solver has one in so many of the nodes and of the func
 _LEAST_SURVIVAL = 0.125  # the share of a node's paths that must go on, for the solver to have that node
 _STEPS_PER_TIME_SCALE = 8  # of the drift
 _FIRST_STEPS = (16, 256)  # the fewest and the most, in a transition
+# Endings before and after each of these shares of a transition count as different ones. The chance of an early one
+# changes fast with the start, and that of a late one hardly does, so each is far simpler than their sum.
+_WINDOW_ENDS = (0.25, 0.5)
 _USUAL_SWEEPS = 15  # that a solver takes to settle
 
 
@@ -161,7 +164,9 @@ class MixtureEstimator(Estimator):
     ) -> tuple[MixtureLaws, dict[ErrorSource, float]]:
         """Returns the mixture from these transitions, and the errors that the solver itself reports."""
         task = self.task
-        endings = EndingLaws.fitted(basis, basis(nodes), transitions.gain, transitions.ending)
+        windows = np.searchsorted(_WINDOW_ENDS, transitions.elapsed / self._duration)
+        kinds = np.where(transitions.ending < 0, -1, windows * len(task.problem.absorbers) + transitions.ending)
+        endings = EndingLaws.fitted(basis, basis(nodes), transitions.gain, kinds)
         survivors = Survivors(basis, nodes, transitions, endings)
         baseline = survivors.baseline()
 
@@ -225,7 +230,7 @@ class MixtureEstimator(Estimator):
         nodes = self._sizing.nodes(sizes)
         paths = nodes * self._paths(sizes)
         simulating = paths * (2 * sizes.steps * step_seconds(problem, Platen()) + 6e-9 * sizes.basis)
-        fitting = len(problem.absorbers) * 3e-9 * nodes * sizes.basis**2
+        fitting = len(problem.absorbers) * (len(_WINDOW_ENDS) + 1) * 2e-9 * nodes * sizes.basis**2
         functions = sizes.basis / _SOLVERS_SHARE
         draws = _NODES_PER_FUNCTION * functions * sizes[self._method.size.name] * plan.paths
         solving = draws * _USUAL_SWEEPS * (3e-8 + 5e-10 * functions + plan.seconds / plan.paths)

@@ -48,7 +48,7 @@ class EndingLaws(NamedTuple):
     def fitted(
         cls, basis: ScatteredBasis, values: np.ndarray, gains: Float[np.ndarray, "node path"], endings: np.ndarray
     ) -> "EndingLaws":
-        """Returns the laws of the endings that some path met. `endings` has each path's absorber, or is negative."""
+        """Returns the laws of the endings that some path met. `endings` numbers each path's, or is negative."""
         logits = np.zeros((basis.count, 0))
         laws = []
         trials = np.full(len(values), gains.shape[1])
@@ -65,14 +65,14 @@ class EndingLaws(NamedTuple):
     def chances(self, values: Float[Array, "state function"]) -> Float[Array, "state ending+1"]:
         """Returns the chance of each ending, and last that of none."""
         xp = namespace(values)
-        given_no_earlier = (1 + xp.tanh(values @ self.logits / 2)) / 2
+        given_no_earlier = (1 + xp.tanh(values @ self.logits.astype(values.dtype) / 2)) / 2
         ones = xp.ones((len(values), 1))
         no_earlier = xp.concatenate([ones, xp.cumprod(1 - given_no_earlier, 1)], 1)
         return no_earlier * xp.concatenate([given_no_earlier, ones], 1)
 
     def means(self, values: Float[np.ndarray, "state function"]) -> Float[np.ndarray, "state ending"]:
         """Returns about the mean return given each ending."""
-        return np.clip(values @ self.locations, *self.ranges)
+        return np.clip(values @ self.locations.astype(values.dtype), *self.ranges)
 
     def quantiles(self, values: Float[Array, "state function"], ending: int) -> Float[Array, "state level"]:
         """Returns the quantiles at `LEVELS`, given this ending."""

@@ -20,6 +20,7 @@ from sdeprob.solvers.bellman.transitions.bases import values_in_float32
 from sdeprob.solvers.bellman.transitions.mixture import EndingLaws
 
 _PATHS_AT_ONCE = 2**13
+_RARE = 0.2  # the chance of an ending in a transition, over the share that the discount takes
 _ROUNDS = 3  # of choosing the baseline's penalty, and solving for it
 
 
@@ -32,14 +33,22 @@ class Survivors(NamedTuple):
     endings: EndingLaws
 
     def baseline(self) -> Float[np.ndarray, " function"]:
-        """Returns the weights of their mean return `V`, which solves `V = E[gain + factor (ended + goes_on V)(X')]`."""
+        """Returns the weights of their mean return `V`, which solves `V = E[gain + factor (ended + goes_on V)(X')]`.
+
+        Endings that are rare where the paths go are left out, since they would add noise and hardly move the body.
+        """
         gains, factors, ends = self._by_node(slice(None))
         counts = (factors > 0).sum(1)
+
+        some_ends = ends[factors > 0][:: max(counts.sum() // _PATHS_AT_ONCE, 1)]
+        are_rare = self.endings.chances(self.basis(some_ends))[:, -1].mean() > 1 - _RARE * (1 - factors.max())
 
         def sums(rows: tuple[np.ndarray, ...]) -> tuple[np.ndarray, np.ndarray]:
             gains, factors, ends = rows
             values = values_in_float32(self.basis, ends.reshape(-1, ends.shape[-1]))
             chances = self.endings.chances(values)
+            if are_rare:
+                chances = np.broadcast_to(np.eye(chances.shape[1])[-1], chances.shape)
             ended = (chances[:, :-1] * self.endings.means(values)).sum(1).reshape(gains.shape)
             goes_on = (factors * chances[:, -1].reshape(gains.shape)).astype(np.float32)
             later = (goes_on[:, None] @ values.reshape(*gains.shape, -1))[:, 0]
@@ -68,7 +77,7 @@ class Survivors(NamedTuple):
         alive_first = np.argsort(factors <= 0, axis=1, stable=True)
         nodes = np.arange(len(gains))[:, None]
         paths = alive_first[nodes, np.arange(count) % (factors > 0).sum(1, keepdims=True)]
-        later = (flat_values @ baseline).reshape(gains.shape)[nodes, paths]
+        later = (flat_values @ baseline.astype(np.float32)).reshape(gains.shape)[nodes, paths].astype(float)
         chances = self.endings.chances(flat_values).reshape(*gains.shape, -1)[nodes, paths]
 
         # Sampling is systematic along each row, so that a node has as many endings as their chances add up to.
@@ -84,9 +93,10 @@ class Survivors(NamedTuple):
 
         factors = factors[nodes, paths]
         gains = gains[nodes, paths] + factors * later - self.basis(self.nodes[rows]) @ baseline[:, None]
+        unused = np.broadcast_to(0.0, gains.shape)
         levels = rng.permutation(middle_levels(count))
         ends = np.moveaxis(ends[nodes, paths], -1, 0)
-        return Transitions(gains, factors * ~has_ended, ends, levels, 0 * gains, has_ended - 1)
+        return Transitions(gains, factors * ~has_ended, ends, levels, unused, has_ended - 1, unused)
 
     def _by_node(self, rows: np.ndarray | slice) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Returns the gains, the factors and the ends of the transitions from these nodes, with the nodes first."""

@@ -37,6 +37,8 @@ _SAMPLING_SHARE = 0.6  # of the budget
 # Ordinary paths serve while these errors of theirs stay within these shares of what is allowed.
 _MOST_TAIL_NOISE = 0.6
 _MOST_UNSEEN = 0.1
+_MOST_UNSEEN_IN_DOUBT = 0.3  # the same, where steered paths may lack a route and so would serve no better
+_DOUBT_MARGIN = 1.5  # on what those paths show to be unseen
 _SURE = 0.8  # of those shares, within which a mixture need not be fitted to make sure
 _LOST = 10  # times what the steered paths measure, from which a route has seen something that they miss
 _RAY_MARGIN = 5  # by which one ray may understate what is unseen, since it shows only one of several routes
@@ -315,6 +317,9 @@ class RareOutcomes:
             return found
         if self._is_unsettled(body.goal, sampler.first_paths()):
             return found._replace(doubt="It goes on growing with time, so the mean may be infinite.")
+        if sampler.doubt and unseen_share.max() < _MOST_UNSEEN_IN_DOUBT:
+            # Ordinary paths see nearly all of these tails, and no route can be missing from them.
+            return found._replace(unseen=_DOUBT_MARGIN * unseen)
         signs = [sign for sign, flag in zip(SIGNS, matters, strict=True) if flag]
         accuracy = sampler.measure(partial(self._accuracy, law, body.paths, signs), budget)
         return found._replace(tails=accuracy.value, doubt=sampler.doubt)  # type: ignore[arg-type]

@@ -18,7 +18,7 @@ from sdeprob.accuracy.sizes import Sizes, even
 from sdeprob.accuracy.solution import Task
 from sdeprob.problem.problem import FullProblem
 from sdeprob.simulation.backends import map_paths
-from sdeprob.simulation.costs import chunk_size, forecast
+from sdeprob.simulation.costs import chunk_size, chunk_step_seconds, forecast
 from sdeprob.simulation.engine import Simulation
 from sdeprob.simulation.mapping import PathMap
 from sdeprob.simulation.noise import NoiseSource
@@ -47,7 +47,7 @@ _FAR_DRAW = 2.5  # the length of one draw's normals
 _LEAST_LIKELY_JUMP = 1e-4  # over the chance of the first
 _NORMAL_SECONDS = 1.5e-8  # nominal, for the host to draw one normal and to weigh it
 _CALL_SECONDS = 3e-4  # nominal, for any call of a back end
-_XLA_CHUNK = 1024  # paths; the search makes many small calls, which would be mostly padding in a larger chunk
+_XLA_CHUNK = 128  # paths; the search makes many small calls, which would be mostly padding in a larger chunk
 
 
 class PathEnds(NamedTuple):
@@ -224,8 +224,16 @@ class SteeredPaths:
         per_path = (np.ascontiguousarray(starts.T, float), np.ascontiguousarray(normals.T), numbers)
         job = PathMap(function, problem, (other_fields, self.steered.priors), per_path, count, seconds, pick)
         size = min(chunk_size(self.task.problem), _XLA_CHUNK)
+
+        def on_xla() -> Any:
+            # XLA steps whole chunks, and so takes far longer over a few paths than the kernel that was forecast.
+            steps = 2 * int(simulation.save_pairs[-1])
+            padded = math.ceil(count / size) * steps * chunk_step_seconds(self.task.problem, self.scheme, size, 0.0)
+            self.seconds += max(padded - seconds, 0)
+            return run_on_xla(job, bool, size)
+
         with np.errstate(all="ignore"):
-            return map_paths(job, on_xla=lambda: run_on_xla(job, bool, size))
+            return map_paths(job, on_xla=on_xla)
 
 
 def new_numbers(rng: np.random.Generator, count: int) -> UInt32[np.ndarray, " path"]:

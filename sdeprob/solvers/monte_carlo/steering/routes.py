@@ -42,9 +42,11 @@ _DIFFERENCE = 1e-4  # of a normal, over which a gradient is taken
 _TURNS = 3  # of taking a gradient and following it
 _PARALLEL = 0.9  # the cosine from which two directions count as one route
 _FIRST_GRADIENTS = 16  # that are shared among the sides, each of which gets at least one
+_FIRST_GRADIENT_PATHS = 4096  # that those may take, at a path for each normal
 _FURTHER_GRADIENTS = 16  # for a side that matters, in each round
 _MOST_ROUTES = 256  # to the sides that matter
 _MOST_AXES = 512  # rays of single normals
+_MOST_OF_A_JUMP = 32  # such normals of one kind of jump; a route that they show is later copied to the other jumps
 _NO_GAIN = 0.3  # the effects at the beginning of a ray, over those along all of it
 _RUN_LENGTHS = 12  # of early jumps, that each have a ray
 _STRAIGHT_HITS = 0.25  # the share of a ray's paths beyond its first hit that must hit too, for it to serve as it is
@@ -224,7 +226,8 @@ class RouteSearch:
         for axis in axes_of(self.paths.steered.inputs, _MOST_AXES // 2):
             if not self._is_out_of_time:
                 self._follow_ray(self._with_enough_jumps(base, axis), axis.direction, None, axis.place)
-        starts_each = max(_FIRST_GRADIENTS // max(len(sought), 1), 1) if not base.depth else 1
+        gradients = min(_FIRST_GRADIENTS, _FIRST_GRADIENT_PATHS // self.paths.size)
+        starts_each = max(gradients // max(len(sought), 1), 1) if not base.depth else 1
         not_on_a_ray = []
         for side in sought:
             if self._is_out_of_time:
@@ -467,6 +470,7 @@ def axes_of(inputs: Inputs, most_draws: int, longest_run: float = math.inf) -> I
         for slot in inputs.draws
         for occurrence, row in enumerate(slot.indices)
         for index in row
+        if slot.jump is None or occurrence * slot.size < _MOST_OF_A_JUMP
     ]
     for occurrence, index, slot in sorted(singles)[:most_draws]:
         jump = None if slot.jump is None else (slot.jump, occurrence)
