@@ -1,26 +1,29 @@
 """The generator form, and transitions on scattered states: accuracy, calibration, memory and speed.
 
-python -m benchmarks.generator [accuracy | scattered | calibration | memory | speed | dimension] ...
+python -m benchmarks.generator [accuracy | scattered | jumps | calibration | start | cart_pole | memory | dimension] ...
 """
 
 import sys
 import warnings
 from functools import partial
+from unittest import mock
 
 import matplotlib.pyplot as plt
 import numpy as np
 
 import sdeprob as sp
 from benchmarks.calibration import show
+from benchmarks.speed import first_call
 from benchmarks.timing import first_and_best, in_new_process, machine
+from sdeprob.solvers.bellman import check
 from tests import families, smooth_models
 from tests.smooth_models import quadratic, quadratic_law, true_errors
 
 TOLERANCES = {sp.JKO: 0.01, sp.SketchDP: 0.01, sp.SVGD: 0.02, sp.Langevin: 0.02}
 
 
-def accuracy(names=tuple(name for name in smooth_models.MODELS if name not in ("quadratic-50", "jumps"))):
-    for name in names:
+def accuracy():
+    for name in ("quadratic-1", "quadratic-4", "quadratic-10", "double-well", "pendulum", "duffing", "heston"):
         model, starts, quantiles = smooth_models.case(name)
         for kind, tol in TOLERANCES.items():
             report(name, model.evaluate_returns(starts, solver=kind(form="generator"), tol=tol), quantiles)
@@ -31,7 +34,7 @@ def scattered():
     jumping, starts, finer = smooth_models.case("jumps")
     for kind in TOLERANCES:
         report("ball-5d", ball.evaluate_returns(ball.x0[None], solver=kind(), tol=0.05), [quantiles])
-        report("jumps", jumping.evaluate_returns(starts, solver=kind(), tol=0.05), finer)
+        report("jumps", jumping.evaluate_returns(starts, solver=kind(form="transitions"), tol=0.05), finer)
 
 
 def report(name, returns, quantiles):
@@ -39,17 +42,70 @@ def report(name, returns, quantiles):
     print(f"{name:15} {figures}{'' if returns.converged.all() else ', NOT converged'}  {returns.solver}", flush=True)
 
 
-def calibration(models=24, tol=0.02):
-    """Each model is solved at two starts by every solver, and by Monte Carlo at a fifth of the tolerance."""
+def jumps():
+    """Every solver in its default form."""
+    for name in ("shot-noise", "merton", "jumps-5", "jumps-20", "ring-100"):
+        model, starts, quantiles = smooth_models.case(name)
+        for kind in TOLERANCES:
+            report(name, model.evaluate_returns(starts, solver=kind(), tol=0.02), quantiles)
+
+
+def calibration(models=12, tol=0.02):
+    """Each solver takes 64 starts of each model, and is judged by finer Monte Carlo at three that it did not check."""
     rng, rows = np.random.default_rng(0), {kind: [] for kind in TOLERANCES}
     for seed in range(models):
-        model, starts = smooth_models.random_model(rng, *[(1, None), (3, None), (5, 1.5)][seed % 3])
-        truth = model.evaluate_returns(starts, solver=sp.MonteCarlo(), tol=tol / 5, seed=seed + 1000)
-        for kind, found in rows.items():
-            returns = model.evaluate_returns(starts, solver=kind(form="generator"), tol=tol, seed=seed, budget=5)
-            found += zip(sp.distance(returns, truth), returns.error, returns.converged, strict=True)
+        d, horizon = [(1, None), (3, None), (5, 1.5)][seed % 3]
+        model, _ = smooth_models.random_model(rng, d, horizon)
+        starts = rng.uniform(-1, 1, (64, d))
+        with mock.patch.object(check, "reference_for", wraps=check.reference_for) as looks:
+            results = [model.evaluate_returns(starts, solver=kind(), tol=tol, seed=seed) for kind in TOLERANCES]
+        unseen = np.setdiff1d(np.arange(64), np.concatenate([look.args[3] for look in looks.call_args_list]))[:3]
+        truth = model.evaluate_returns(starts[unseen], solver=sp.MonteCarlo(), tol=tol / 4, seed=seed + 1000)
+        for found, returns in zip(rows.values(), results, strict=True):
+            found += zip(
+                sp.distance(returns[unseen], truth), returns.error[unseen], returns.converged[unseen], strict=True
+            )
     for kind, found in rows.items():
         show(kind.__name__, found)
+
+
+def start():
+    """First calls in new processes, with compiling and without imports."""
+    peer = first_call("Diffrax", name="quadratic-6d", sizes=(65536, 256))
+    for name in ("JKO", "SketchDP", "SVGD", "Langevin"):
+        seconds = first_call("sdeprob", repeats=1, name="quadratic-6d", solver=f"sp.{name}()", tol=0.01)
+        print(f"d = 6, {name}: {seconds:.1f} s, which is {seconds / peer:.1f} times Diffrax's {peer:.1f} s", flush=True)
+    script = """
+import time, numpy as np, sdeprob as sp
+from tests.smooth_models import ring
+starts = np.random.default_rng(1).uniform(-1, 1, ({}, 10))
+began = time.perf_counter()
+returns = ring(10)[0].evaluate_returns(starts, solver=sp.{}(), tol=0.02, budget=300, progress=False)
+assert returns.converged.all()
+print(time.perf_counter() - began)
+"""
+    paths = float(in_new_process(script.format(1000, "MonteCarlo")).output)
+    for name in ("JKO", "SketchDP"):
+        seconds = float(in_new_process(script.format(1000, name)).output)
+        print(f"1,000 starts at d = 10, {name}: {seconds:.1f} s, and Monte Carlo {paths / seconds:.1f} times that")
+
+
+def cart_pole():
+    """Fields in new processes, judged at twelve starts that are not their own."""
+    script = """
+import time, warnings, numpy as np
+from tests.plants import *
+from tests.smooth_models import true_errors
+warnings.simplefilter("ignore")
+began = time.perf_counter()
+field = cart_pole({}).solve(over=(-REGION, REGION), tol={}, progress=False)
+seconds = time.perf_counter() - began
+returns = field(unseen_starts())
+errors = true_errors(returns, true_quantiles({!r}))
+print(f"{{seconds:.0f}} s; field.error {{field.error:.3f}}; true errors {{errors.round(3)}}; estimates {{returns.error.round(3)}}")
+"""
+    for arguments in (("", 0.03, "plain"), ("boundaries=[CRASH]", 0.1, "crash")):
+        print(arguments[2], in_new_process(script.format(*arguments)).output, flush=True)
 
 
 def memory():
@@ -82,21 +138,6 @@ def many_starts(d, solver, count, tol):
     return timed(f"d = {d}, {count} x {type(solver).__name__}", run, starts)
 
 
-def speed():
-    """Monte Carlo's time is in proportion to the starts, so 64 of them stand for 1,000."""
-    for solver in (sp.JKO(), sp.SketchDP(), sp.SVGD(), sp.Langevin()):
-        many_starts(10, solver, 1000, 0.02)
-    many_starts(10, sp.MonteCarlo(), 64, 0.02)
-    model, starts = quadratic(10)[0], np.random.default_rng(1).uniform(-1.5, 1.5, (1000, 10))
-    model.solve(sp.NeuralQuantiles(iterations=100), over=(-1.5, 1.5), tol=0.5)  # which compiles it
-
-    def read(solver):
-        return model.solve(solver, over=(-1.5, 1.5), tol=0.04)(starts)
-
-    for solver, repeats in ((sp.JKO(), 1), (sp.NeuralQuantiles(), 0)):
-        timed(f"field, {solver}", partial(read, solver), starts, repeats)
-
-
 def dimension(path="dimension.png"):
     """Monte Carlo's time is in proportion to the starts, and is scaled from 16 of them."""
     figure, (left, right) = plt.subplots(1, 2, figsize=(9, 3.5), layout="constrained")
@@ -114,5 +155,14 @@ def dimension(path="dimension.png"):
 if __name__ == "__main__":
     warnings.simplefilter("ignore", sp.AccuracyWarning)
     print(machine())
-    for part in sys.argv[1:] or ("accuracy", "scattered", "calibration", "memory", "speed", "dimension"):
+    for part in sys.argv[1:] or (
+        "accuracy",
+        "scattered",
+        "jumps",
+        "calibration",
+        "start",
+        "cart_pole",
+        "memory",
+        "dimension",
+    ):
         globals()[part]()

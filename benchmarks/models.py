@@ -44,6 +44,7 @@ DECLARATIONS = {
     "quadratic": lambda: quadratic_cost(1.0, 0.5),
     "heston": heston,
     "two-barrier": two_barriers,
+    "quadratic-6d": lambda: quadratic_cost(np.ones(6), 1.0),
     "quadratic-50d": lambda: quadratic_cost(np.ones(50), 1.0),
     "ou-jumps": ou_with_jumps,
     "ruin": ruin,

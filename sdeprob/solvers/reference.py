@@ -4,6 +4,7 @@ The same paths show the problem's time scales, from which those solvers size the
 which they take one Bellman backup. A *lifetime* is the mean discounted life of a path, `1 / β` if nothing ends it.
 """
 
+import dataclasses
 import math
 from typing import NamedTuple
 
@@ -37,6 +38,7 @@ class Reference(NamedTuple):
         rows: The indices of those starts, in the order of their start times.
         laws: The law of the return from each.
         errors: Monte Carlo's estimate of each law's error.
+        paths: The fewest paths behind any of the laws.
         duration: The time that a transition should last.
         pairs: The pairs of time steps that such a transition needs.
         lifetime: A rough value of the mean discounted life of a path.
@@ -45,6 +47,7 @@ class Reference(NamedTuple):
     rows: Int[np.ndarray, " check"]
     laws: QuantileFunction
     errors: Float[np.ndarray, " check"]
+    paths: int
     duration: float
     pairs: int
     lifetime: float
@@ -67,14 +70,16 @@ def reference_for(task: Task, tol: float, budget: float, rows: Int[np.ndarray, "
         starts = task.starts[rows[times == t]]
         its_task = Task(task.problem.restarted(t), starts, tol, ~task.key)
         its_budget = budget * len(starts) / len(rows)
-        outcome = solve(_solver_within(its_task, its_budget).estimator(its_task), its_budget, False)
+        # `choice.py` compares a solver's own starts with steered paths afterwards, so only a field needs a search here.
+        estimator = _solver_within(its_task, its_budget).path_estimator(its_task)
+        outcome = solve(dataclasses.replace(estimator, searches=task.extra_starts is not None), its_budget, False)
         runs.append(outcome.solution.details._replace(solution=outcome.solution))
 
     laws = concatenated([run.solution.law for run in runs])
     errors = np.concatenate([run.solution.error for run in runs])
     # The first run has the earliest start time, and so the longest paths.
     duration, pairs, lifetime = _time_scales(task, runs[0].sizes, runs[0].endings.typical_end)
-    return Reference(rows, laws, errors, duration, pairs, lifetime)
+    return Reference(rows, laws, errors, min(run.sizes.paths for run in runs), duration, pairs, lifetime)
 
 
 def _solver_within(task: Task, budget: float) -> MonteCarlo:

@@ -14,7 +14,7 @@ from scipy import stats
 
 import sdeprob as sp
 from sdeprob.solvers.bellman import basis
-from sdeprob.solvers.flows import jko, langevin, svgd
+from sdeprob.solvers.flows import generator, jko, langevin, svgd
 from sdeprob.solvers.flows.flow import FlowCoefficients, cells_of
 from sdeprob.solvers.iteration import differentiable_fixed_point
 from sdeprob.solvers.sketch_dp.generator import Sketches, SketchesInGeneratorForm
@@ -104,6 +104,9 @@ RUNS = [("quadratic-1", sp.SVGD), ("double-well", sp.SketchDP)]
 RUNS += [("pendulum", sp.SVGD), ("duffing", sp.JKO), ("heston-horizon", sp.SketchDP), ("heston-horizon", sp.Langevin)]
 
 
+RUNS += [("shot-noise", sp.SVGD), ("shot-noise", sp.Langevin), ("jumps-5", sp.SketchDP), ("merton", sp.JKO)]
+
+
 @pytest.mark.verify
 @pytest.mark.parametrize(("name", "kind"), RUNS)
 def test_the_tolerance_is_met(name, kind):
@@ -112,6 +115,26 @@ def test_the_tolerance_is_met(name, kind):
     # The stored laws have an error of up to 0.003 themselves.
     assert returns.solver.form == "generator"
     assert (true_errors(returns, quantiles) < np.minimum(TOLERANCES[kind], 2 * returns.error + 0.003)).all()
+
+
+@pytest.mark.verify
+@unrefined
+def test_with_jumps_the_error_falls_as_the_square_of_the_particles_and_needs_their_temperature(monkeypatch):
+    model, starts, quantiles = smooth_models.case("shot-noise")
+
+    def error_with(particles):
+        solver = sp.JKO(form="generator", basis=16, nodes=1024, steps=48, particles=particles)
+        return true_errors(model.evaluate_returns(starts, solver=solver, tol=0.05), quantiles).mean()
+
+    assert math.log2(error_with(8) / error_with(16)) > 1.5
+    monkeypatch.setattr(generator, "temperature_of_jumps", lambda z, *_: 0 * z[:, 1:])
+    assert error_with(16) > 0.5
+
+
+def test_a_rough_check_does_not_fail_a_right_answer():
+    model, starts, quantiles = smooth_models.case("quadratic-1")
+    returns = model.evaluate_returns(starts, solver=sp.SketchDP(basis=48, features=48), tol=0.005, budget=0.01)
+    assert returns.converged.all() and true_errors(returns, quantiles).max() < 0.005
 
 
 @pytest.mark.verify

@@ -22,6 +22,7 @@ from sdeprob.accuracy.solution import Errors, ErrorSource, Task
 from sdeprob.laws.empirical import from_draws
 from sdeprob.laws.quantiles import QuantileFunction, concatenated, relative, wasserstein
 from sdeprob.laws.statistics import may_lack_variance
+from sdeprob.laws.tails import tails_of
 from sdeprob.simulation.engine import Simulation
 from sdeprob.simulation.noise import NoiseSource
 from sdeprob.simulation.runs import simulate_traced
@@ -35,7 +36,7 @@ STEP_GROWTH = 4.0  # with no horizon, the last step in time is this many times a
 
 MISS = ErrorSource("miss of Monte Carlo", "basis")
 
-_ALL_CHECKED = 4  # starts, up to which the first look takes them all
+ALL_CHECKED = 4  # starts, up to which the first look takes them all
 _WORST_STARTS = 2  # that are checked after a solve
 _MOST_LOOKS = 3
 _NEARLY_CONVERGED = 2  # tolerances, of a solve whose worst starts are worth checking
@@ -54,6 +55,7 @@ _TRACED_STEPS = 8 * FIRST_PAIRS
 _SAMPLING_MARGIN = 1.5  # the sampling error that those paths are charged with, over their typical one
 _CLEAR_MISS = 1.3  # the least distance that they count as a miss, over their estimated error
 
+_LEAST_HEAVY_INDEX = 0.42
 _LEAST_ATOM = 0.003  # the least probability that counts as an atom
 _LEAST_GAP = 0.4  # in spreads; a law has a gap where the probability `_LEAST_ATOM` covers more than this
 _CENTRAL_LEVELS = 0.47  # gaps are sought within this of the median's level, since any tail is sparse
@@ -152,8 +154,8 @@ def shortfall(known: Float[Array, " start"], least: Float[Array, " start"]) -> F
     return xp.where(known < least, least - xp.where(known < least, known, 0), 0)
 
 
-def irregularities(law: QuantileFunction) -> dict[str, Array | np.bool]:
-    """Returns whether any of a batch of laws has an atom, a gap or a heavy tail, keyed by those words.
+def irregularities(law: QuantileFunction, paths: int = _TRACED_PATHS) -> dict[str, Array | np.bool]:
+    """Returns whether any of some laws from so many paths has an atom, a gap or a heavy tail, keyed by those words.
 
     The generator form can hold none of these, so they decide whether it is tried and whether its result is trusted.
     """
@@ -163,17 +165,20 @@ def irregularities(law: QuantileFunction) -> dict[str, Array | np.bool]:
     quantiles = law.quantile(law.for_each_law(levels))
     widths = quantiles[:, 2:] - quantiles[:, :-2]  # of overlapping intervals, each with the probability `_LEAST_ATOM`
     is_central = np.abs(levels[1:-1] - 0.5) < _CENTRAL_LEVELS
+    # A few quantiles alone often look heavy by chance, so a tail whose fitted index is well below a half is not.
+    index = tails_of(law, paths).tail_index.max(-1)
+    looks_light = (index != 0) & (index < _LEAST_HEAVY_INDEX)
     return {
         "an atom": (widths == 0).any(),
         "a gap": (widths[:, is_central] > _LEAST_GAP * law.spread()[:, None]).any(),
-        "a heavy tail": may_lack_variance(law, None).any(),
+        "a heavy tail": (may_lack_variance(law, None) & ~looks_light).any(),
     }
 
 
 def _first_rows(task: Task) -> Int[np.ndarray, " checked"]:
     """Returns all the rows if they are few, and otherwise those of the most central start and the most remote one."""
     starts = task.starts
-    if len(starts) <= _ALL_CHECKED:
+    if len(starts) <= ALL_CHECKED:
         return np.arange(len(starts))
     scaled_offsets = relative(np.abs(starts - starts.mean(0)), starts.std(0))
     remoteness = (scaled_offsets**2).sum(1)

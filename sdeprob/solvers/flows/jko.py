@@ -174,7 +174,7 @@ class JKO(ParticleSolver):
 
     flow = Flow(
         step=jko_step,
-        step_seconds=8e-8,
+        step_seconds=2e-7,
         stationary_steps=48,
         sweeps=2,
         population=partial(DescendingPopulation, proximal_step, records_energy=True),

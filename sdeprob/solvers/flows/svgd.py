@@ -161,7 +161,7 @@ class SVGD(ParticleSolver):
 
     flow = Flow(
         step=svgd_step,
-        step_seconds=2e-8,
+        step_seconds=8e-8,
         stationary_steps=96,
         sweeps=4,
         population=partial(DescendingPopulation, stein_steps),

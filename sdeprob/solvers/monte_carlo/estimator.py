@@ -97,6 +97,7 @@ class PathEstimator(Estimator):
     Attributes:
         precision: As in `MonteCarlo`.
         sample_exits: For `exit_times`: makes a run that studies how paths end, in place of their returns.
+        searches: Whether it looks for outcomes that ordinary paths are too few to meet.
         budget: That of the whole solve, of which the search takes a share.
         fixed: The sizes that the user gave, with `None` for each that is chosen here.
     """
@@ -104,6 +105,7 @@ class PathEstimator(Estimator):
     scheme: Scheme
     precision: str | None = None
     sample_exits: Callable[[Task, Sizes, Scheme, OnProgress], Run] | None = None
+    searches: bool = True
 
     is_traceable = True
 
@@ -160,7 +162,7 @@ class PathEstimator(Estimator):
     def with_rare_outcomes(self, run: Run, plan: PathPlan) -> Solution:
         """Returns the run's solution, with what a search finds if its paths leave a reason for one."""
         solution = run.solution
-        if run.saved is None or solution.sample is None:
+        if run.saved is None or solution.sample is None or not self.searches:
             return solution
         task = self.task
         if solution.failure or solution.worst(HORIZON_CUT) > _UNSETTLED * max(task.tol, DEFAULT_TOL):

@@ -47,6 +47,7 @@ _DIFFERENCE = 1e-3  # the step of the finite differences that give the features'
 
 _SHIFT_KNOTS = _EVEN_REACH * np.sinh(np.linspace(-1, 1, 57) * np.arcsinh(MOST_SHIFT / _EVEN_REACH))
 _SCALE_KNOTS = np.array([SCALES[0], 0.5, 0.75, 1, 1.25, 1.6, 2.1, 2.9, SCALES[1]])
+_FORMING_SECONDS = 4e-6  # nominal, for each node's jump, to form the terms that some moves then share
 _TERMS_WITH_JUMPS = 16  # the work of a move, over that with no jumps
 
 _CELLS = 800  # of the regression's grid
@@ -263,7 +264,8 @@ class SketchesInGeneratorForm(NamedTuple):
     def move_seconds(self, count: int, nodes: int, functions: int, motions: int, draws: int) -> float:
         """Returns the nominal time of one move, on a basis of so many functions. The coefficients are empirical."""
         terms = _TERMS_WITH_JUMPS if draws else 1
-        return terms * 3e-10 * functions * (count * (functions + count) + nodes * functions / 20) + 1e-4
+        forming = bool(draws) * _FORMING_SECONDS * nodes * draws / self.sweeps
+        return terms * 3e-10 * functions * (count * (functions + count) + nodes * functions / 20) + forming + 4e-4
 
     def diagnostics(self, count: int, run: GeneratorRun) -> Sketch:
         """Returns the sketches at some nodes and the matrices of a short step, restated in the return's own units."""

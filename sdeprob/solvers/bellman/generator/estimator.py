@@ -32,7 +32,7 @@ from sdeprob.simulation.events import events_of
 from sdeprob.simulation.state import Origin
 from sdeprob.simulation.step import Stepper
 from sdeprob.simulation.time_grid import FIRST_PAIRS, TimeGrid, piece_weights
-from sdeprob.solvers.bellman.check import STEP_GROWTH, MonteCarloCheck, irregularities, shortfall
+from sdeprob.solvers.bellman.check import ALL_CHECKED, STEP_GROWTH, MonteCarloCheck, irregularities, shortfall
 from sdeprob.solvers.bellman.generator.jumps import FEW_DRAWS, most_draws
 from sdeprob.solvers.bellman.generator.moments import placed_basis, solve_moments
 from sdeprob.solvers.bellman.generator.operator import SHOWN_STARTS, ShapeRepresentation
@@ -59,11 +59,11 @@ _MOST_STEPS = 2**13
 _FIRST_BASIS = {1: 48, 2: 128, 3: 256, 4: 512}  # functions, by dimension
 _FIRST_BASIS_BEYOND = 256  # in more dimensions, since few such models are as rough in every direction
 _MANY_DIMENSIONS = 60  # beyond which the first basis has at least four functions for each dimension
-_LOOSE_TOLERANCE = 0.015  # above which half of the first basis is tried, in two to four dimensions
+_LOOSE_TOLERANCE = 0.015  # above which half of the first basis is tried, in two to four dimensions, and of the steps
 _NODES_PER_FUNCTION = 16
 _FEWEST_NODES = 4096
 _NODES_PER_SHAPE_FUNCTION = 24
-_FEWEST_SHAPE_NODES = 1024
+_FEWEST_SHAPE_NODES = 512
 _LIFETIMES = 10  # for which a problem is solved, if a coefficient depends on time and there is no horizon
 
 _IRREGULAR_ERROR = 20  # in tolerances: the error of a law that this form cannot hold, at which refining is given up
@@ -73,7 +73,7 @@ _PROGRESS_PER_SOLVE = 0.24  # of a run, which has up to four solves
 # The terms of the cost, in nominal seconds.
 _STARTING_SECONDS = 2.0  # to compile and to check, beyond Monte Carlo's; they count only when a solver is chosen
 _FLOP_SECONDS = 2e-11  # for one operation in a product of matrices
-_ENTRY_SECONDS = 1.5e-8  # for one entry of a table
+_ENTRY_SECONDS = 2e-8  # for one entry of a table
 _RESIDUALS_PER_PROBE = 45  # states along its paths
 _START_SECONDS = 4e-5  # to read the levels at one start
 _STATIONARY_RUN_COST = 2.2  # that of all levels, over that of the finest
@@ -159,7 +159,8 @@ class GeneratorEstimator(Estimator):
     def __post_init__(self) -> None:
         basis = Size("basis", first=_first_basis(self.task), order=1, least=4, factor=0.5)
         if self.task.problem.is_timed:
-            steps = Size("steps", first=2 * FIRST_PAIRS, order=2, least=2, factor=0.5)
+            is_rough = self.task.tol > _LOOSE_TOLERANCE or bool(self.task.problem.jumps)
+            steps = Size("steps", first=FIRST_PAIRS + 1 if is_rough else 2 * FIRST_PAIRS, order=2, least=2, factor=0.5)
         else:
             steps = Size("steps", first=self.method.stationary_steps, order=2, least=1, factor=0.7)
         sizes = [self.method.size, basis, steps]  # in the order in which `GeneratorSolution` halves them
@@ -194,16 +195,20 @@ class GeneratorEstimator(Estimator):
         """Returns whether Monte Carlo at a few starts shows laws with no atom, no gap and no heavy tail."""
         self._check.budget = budget
         try:
-            return not any(irregularities(self._check.reference.laws).values())
+            return not any(self._irregularities().values())
         except SolverError:
             return False  # the solver that takes over will say what is wrong
+
+    def _irregularities(self) -> dict[str, Array | np.bool]:
+        return irregularities(self._check.reference.laws, self._check.reference.paths)
 
     def forecast(self) -> float:
         return _STARTING_SECONDS + super().forecast()
 
     def seconds(self, sizes: Sizes) -> float:
         run_cost = _TIMED_RUN_COST if self.task.problem.is_timed else _STATIONARY_RUN_COST
-        residuals = _RESIDUALS_PER_PROBE * probe_count(self.task) * self._row_seconds(sizes.basis)
+        probes = probe_count(self.task) if len(self.task.starts) > ALL_CHECKED else 0
+        residuals = _RESIDUALS_PER_PROBE * probes * self._row_seconds(sizes.basis)
         return run_cost * self._cost(sizes).seconds + residuals + _START_SECONDS * len(self.task.starts)
 
     def _row_seconds(self, functions: int) -> float:
@@ -229,18 +234,22 @@ class GeneratorEstimator(Estimator):
         if task.is_traced:
             checked = self._check.checked_laws(nodes.rate, errors)
             errors, _ = self._check.with_check(law, errors, checked)
-            return Solution(law, errors | _errors_of_irregular_laws(task, checked.laws))
+            return Solution(law, errors | _errors_of_irregular_laws(task, irregularities(checked.laws)))
 
         limits = return_range(problem, np.concatenate([starts, nodes.states]))
         law = clipped(law, limits)
-        residual_errors = FittedMoments(run.model, run.functions.basis, run.finest, nodes).errors(task, starts, within)
+        residual_errors = np.zeros(len(starts))
+        if len(starts) > ALL_CHECKED:  # otherwise Monte Carlo measures the error at every start
+            residual_errors = FittedMoments(run.model, run.functions.basis, run.finest, nodes).errors(
+                task, starts, within
+            )
         errors[_RESIDUAL] = shortfall(halving_errors.sum(0), residual_errors)
         checked = self._check.checked_laws(nodes.rate, errors)
         errors, floor = self._check.with_check(law, errors, checked)
         count = sizes[self.method.size.name]
         return Solution(
             law,
-            errors | _errors_of_irregular_laws(task, self._check.reference.laws),
+            errors | _errors_of_irregular_laws(task, self._irregularities()),
             particles=self.method.exported_particles(count, law),
             diagnostics=self.method.diagnostics(count, run),
             details=GeneratorField(solution, float(floor), float(checked.laws.spread().min()), residual_errors, limits),
@@ -414,7 +423,7 @@ def _unsupported_switches(task: Task) -> str | None:
     return None
 
 
-def _errors_of_irregular_laws(task: Task, checked_laws: QuantileFunction) -> Errors:
+def _errors_of_irregular_laws(task: Task, found: dict[str, Array | np.bool]) -> Errors:
     """Returns an error for each irregularity. It is large at all starts if Monte Carlo saw that, and else 0.
 
     Halving cannot show this error, since every level smooths such a law alike. It is a product and not a branch, since
@@ -422,7 +431,7 @@ def _errors_of_irregular_laws(task: Task, checked_laws: QuantileFunction) -> Err
     """
     large_errors = np.full(len(task.starts), max(1.0, _IRREGULAR_ERROR * task.tol))
     errors: Errors = {}
-    for name, is_found in irregularities(checked_laws).items():
+    for name, is_found in found.items():
         advice = f'The law has {name}, which form="generator" cannot hold: use form="transitions" or sp.MonteCarlo().'
         errors[ErrorSource(name, advice=advice)] = is_found * large_errors
     return errors

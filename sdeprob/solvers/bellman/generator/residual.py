@@ -35,6 +35,7 @@ _PATH_GROWTH = 4
 _KEPT_SHARE = 1 / 8  # of the probes, in each later round
 _NEGLIGIBLE = 0.2  # of the tolerance: a probe that looks better than this gets no more paths
 _SPREAD_PER_DEVIATION = 0.8  # a Gaussian's mean absolute deviation, over its standard deviation
+_NOISE_MARGIN = 1.5  # on the variance that is taken off, since the worst of many probes is mostly so by chance
 _MARGIN = 1.2  # since an error in the moments brings one in the shape
 
 
@@ -66,7 +67,9 @@ class FittedMoments(NamedTuple):
             by_path = self._misses(starts[rows], task.start_times[rows], paths, key) * units[rows, None]
             seen = (by_path.mean(1) ** 2).sum(1)
             noise = by_path.var(1, ddof=1).sum(1) / paths
-            errors[rows] = np.where(np.isfinite(seen), relative(root(seen - noise), scales[rows]), np.inf)
+            errors[rows] = np.where(
+                np.isfinite(seen), relative(root(seen - _NOISE_MARGIN * noise), scales[rows]), np.inf
+            )
             looks = relative(root(seen + noise), scales[rows])
             worst = np.argsort(-looks)[: math.ceil(_KEPT_SHARE * len(rows))]
             rows = rows[worst[looks[worst] > _NEGLIGIBLE * task.tol]]

@@ -426,6 +426,8 @@ class RouteSearch:
         """
         origin = self._origin
         self._began = self.paths.seconds
+        # With jumps, each path's gradient of the return is a new one, and the rays of the jumps cover those already.
+        sides = [side for side in sides if self.sides[side] is not _RETURN or not self.paths.steered.inputs.hazards]
         while sides:
             pilot = self._around(Gaussian.shifted(origin.shift), _PILOT_PATHS)
             still_new = []
