@@ -102,7 +102,8 @@ field = cart_pole({}).solve(over=(-REGION, REGION), tol={}, progress=False)
 seconds = time.perf_counter() - began
 returns = field(unseen_starts())
 errors = true_errors(returns, true_quantiles({!r}))
-print(f"{{seconds:.0f}} s; field.error {{field.error:.3f}}; true errors {{errors.round(3)}}; estimates {{returns.error.round(3)}}")
+print(f"{{seconds:.0f}} s; field.error {{field.error:.3f}}")
+print(f"true errors {{errors.round(3)}}; estimates {{returns.error.round(3)}}")
 """
     for arguments in (("", 0.03, "plain"), ("boundaries=[CRASH]", 0.1, "crash")):
         print(arguments[2], in_new_process(script.format(*arguments)).output, flush=True)

@@ -11,7 +11,7 @@ has a *margin*: a number that is positive just where the side is taken, and that
   argument.
 - Nor has a high power or a quotient, which `steepness.py` finds. The margin of a power is its logarithm, and that of a
   quotient is the logarithm of its denominator's reciprocal.
-- The hidden units of a network are many, and none means anything alone. So each layer has only the nearest of its sides.
+- The hidden units of a network are many, and none means anything alone. So a layer has only its nearest side.
 """
 
 import enum

@@ -53,10 +53,16 @@ class Reference(NamedTuple):
     lifetime: float
 
 
-def reference_for(task: Task, tol: float, budget: float, rows: Int[np.ndarray, " check"] | None = None) -> Reference:
+def reference_for(
+    task: Task, tol: float, budget: float, rows: Int[np.ndarray, " check"] | None = None, *, searches: bool = True
+) -> Reference:
     """Runs Monte Carlo to this tolerance, at these rows of the task's starts or by default at evenly spaced ones.
 
     Repeated rows are dropped and the rest are reordered, so callers must use the result's own `rows`.
+
+    Args:
+        searches: Whether a field's paths look for rare outcomes. Those of any other task never do, since `choice.py`
+            compares its laws with steered paths afterwards.
     """
     if rows is None:
         rows = np.linspace(0, len(task.starts) - 1, MOST_CHECKS).round().astype(int)
@@ -65,14 +71,14 @@ def reference_for(task: Task, tol: float, budget: float, rows: Int[np.ndarray, "
     times = task.start_times[rows]
 
     # A run has one start time. Its key is not the task's, so that its paths are independent of the solver's own.
+    searches = searches and task.extra_starts is not None
     runs = []
     for t in np.unique(times):
         starts = task.starts[rows[times == t]]
         its_task = Task(task.problem.restarted(t), starts, tol, ~task.key)
         its_budget = budget * len(starts) / len(rows)
-        # `choice.py` compares a solver's own starts with steered paths afterwards, so only a field needs a search here.
         estimator = _solver_within(its_task, its_budget).path_estimator(its_task)
-        outcome = solve(dataclasses.replace(estimator, searches=task.extra_starts is not None), its_budget, False)
+        outcome = solve(dataclasses.replace(estimator, searches=searches), its_budget, False)
         runs.append(outcome.solution.details._replace(solution=outcome.solution))
 
     laws = concatenated([run.solution.law for run in runs])

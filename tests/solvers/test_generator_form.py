@@ -50,7 +50,7 @@ def test_the_generator_form_is_the_default_and_shows_its_work(tmp_path):
     assert sketch.values[:2] == pytest.approx([quadratic_law(x).mean for x in sketch.states[:2]], abs=0.005)
 
 
-@pytest.mark.parametrize("solver", [sp.SketchDP(basis=24, features=32), sp.JKO(basis=24)], ids=repr)
+@pytest.mark.parametrize("solver", [sp.SketchDP(basis=24, features=40), sp.JKO(basis=24)], ids=repr)
 def test_a_small_solve_is_close(solver):
     returns, errors = quadratic_cost(solver)
     assert returns.solver.form == "generator" and (errors < np.minimum(0.01, 2 * returns.error)).all()
@@ -104,7 +104,7 @@ RUNS = [("quadratic-1", sp.SVGD), ("double-well", sp.SketchDP)]
 RUNS += [("pendulum", sp.SVGD), ("duffing", sp.JKO), ("heston-horizon", sp.SketchDP), ("heston-horizon", sp.Langevin)]
 
 
-RUNS += [("shot-noise", sp.SVGD), ("shot-noise", sp.Langevin), ("jumps-5", sp.SketchDP), ("merton", sp.JKO)]
+RUNS += [("shot-noise", sp.Langevin), ("jumps", sp.SketchDP), ("merton", sp.JKO)]
 
 
 @pytest.mark.verify

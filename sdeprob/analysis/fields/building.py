@@ -5,8 +5,8 @@ from each node of a lattice. Past two dimensions they are JKO in generator form,
 an `Absorb` there, it is JKO through transitions, or if the law depends on time, the network.
 
 A solver's *generator form* fits the law over the whole region to the equation that the SDE's generator gives. Its other
-form, `"transitions"`, takes finite steps in time, and gives a field through a lattice, in one or two dimensions. Past two
-it does so only for a stationary model with an `Absorb`.
+form, `"transitions"`, takes finite steps in time, and gives a field through a lattice, in one or two dimensions. Past
+two it does so only for a stationary model with an `Absorb`.
 
 In this file a task has the model's `x0` as its one start, and `over` is the region to cover.
 """
@@ -19,6 +19,7 @@ import numpy as np
 from jaxtyping import Float
 
 from sdeprob._runtime.arrays import Array
+from sdeprob.accuracy.capabilities import not_taken
 from sdeprob.accuracy.refinement import try_in_turn
 from sdeprob.accuracy.solution import Task
 from sdeprob.accuracy.solver import Solver
@@ -100,7 +101,9 @@ def _mixture_estimator(solver: Solver | None, task: Task) -> MixtureEstimator | 
     solver = JKO() if solver is None else solver
     if problem.dimension <= 2 or not problem.absorbers or problem.is_timed:
         return None
-    estimator = choice.estimator_or_reason(choice.checked(solver), task)
+    if not isinstance(choice.checked(solver), choice.SolverWithForms) or not_taken(solver.takes, task):
+        return None
+    estimator = solver.estimator(task)  # type: ignore[attr-defined]
     if not isinstance(estimator, ScatteredTransitionsEstimator):
         return None
     return MixtureEstimator(estimator.given, task, estimator.method)

@@ -114,7 +114,7 @@ class ReturnField:
         return returns
 
     def plot(self, t: float | None = None, *, ax: AxesLike = None, label: str | None = None) -> "Figure":
-        """Plots a fan chart of the quantiles against the start. Up to four components vary in turn, with the rest at `x0`."""
+        """Plots a fan chart of the quantiles against the start. Up to four components vary in turn about `x0`."""
         shown_count = min(len(self._state_axes), _MOST_SHOWN_COMPONENTS)
         lines = [self._read(self._starts_along(component), t)._estimate for component in range(shown_count)]
         all_axes = panels(ax, rows=1, columns=shown_count, size=(2 + 3.5 * shown_count, 3.5), sharey=True)

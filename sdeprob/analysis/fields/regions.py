@@ -60,7 +60,7 @@ def spread_over(over: Float[np.ndarray, "2 d"], count: int, rng: np.random.Gener
 def with_some_corners(
     over: Float[np.ndarray, "2 d"], count: int, rng: np.random.Generator, *, repeats: bool = False
 ) -> Float[np.ndarray, "count d"]:
-    """Returns what `spread_over` does, with some of the starts at corners, each of which is used once unless it `repeats`."""
+    """Returns what `spread_over` does, with some starts at corners. Each is used once, unless it `repeats`."""
     starts = spread_over(over, count, rng)
     corners = starts[1::_CORNER_STRIDE]
     # Each corner has its own chance of taking the low end in a component, so that the lowest and the highest corner

@@ -39,7 +39,7 @@ class ScatteredTable(NamedTuple):
         axes: What the field covers, as `spanning_axes` gives it.
         solution: The bases, and their weights at the finest sizes and at coarser ones.
         floor: The error that the check against Monte Carlo left, as a share of the spread. No law claims less.
-        least_spread: The least spread of the laws in that check.
+        least_spread: The least spread of the laws whose errors were estimated.
         residuals: The errors that the residuals of the equations show, all over the region. Format 2 has none.
         limits: The range of returns that the rewards allow.
     """
@@ -54,8 +54,8 @@ class ScatteredTable(NamedTuple):
     def at(self, points: Float[Array, "point 1+d"]) -> FieldLaws:
         """Returns the law and its error at each row, which is a time followed by a state.
 
-        The coarser levels and the residuals give each state its own error. For a law that is narrower than all that were
-        checked, the floor under that error grows in inverse proportion to its spread.
+        The coarser levels and the residuals give each state its own error. For a law that is narrower than all that
+        were checked, the floor under that error grows in inverse proportion to its spread.
         """
         quantiles, errors_by_size = self.solution.read(points[:, 1:], points[:, 0])
         xp = namespace(points)

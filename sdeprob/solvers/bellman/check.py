@@ -1,9 +1,9 @@
 """Checking a solve on scattered states against Monte Carlo, since two random bases may well miss the same thing.
 
 Monte Carlo runs at a few of the starts: first at the most central and the most remote, and after a solve at those whose
-own estimate of error is worst. If the solve misses it by more than that estimate and Monte Carlo's own error explain, the
-error at every start is raised to that miss. The first laws also show whether the return has an atom, a gap or a heavy
-tail.
+own estimate of error is worst. If the solve misses it by more than that estimate and Monte Carlo's own error explain,
+the error at every start is raised to that miss. The first laws also show whether the return has an atom, a gap or a
+heavy tail.
 """
 
 import dataclasses
@@ -14,7 +14,7 @@ import jax
 import numpy as np
 from jaxtyping import Float, Int
 
-from sdeprob._runtime.arrays import Array, namespace
+from sdeprob._runtime.arrays import Array, divide, namespace
 from sdeprob._runtime.host_or_compiled import held_constant
 from sdeprob.accuracy.error_rules import distance_beyond_chance
 from sdeprob.accuracy.refinement import DEFAULT_BUDGET
@@ -69,16 +69,25 @@ class CheckedLaws(NamedTuple):
     errors: Float[Array, " checked"]
 
 
+class Correction(NamedTuple):
+    """What the check makes of any other start's error: it multiplies that by `growth`, and raises it to `floor`."""
+
+    floor: Float[Array, ""]
+    growth: Float[Array, ""]
+
+
 @dataclasses.dataclass(eq=False)
 class MonteCarloCheck:
     """The check of one task. The paths from a start are simulated once, and serve all runs.
 
     Attributes:
         budget: That of the whole solve, in nominal seconds. The estimator sets it before the paths are needed.
+        searches: As in `reference_for`.
     """
 
     task: Task
     budget: float = DEFAULT_BUDGET
+    searches: bool = True
 
     def __post_init__(self) -> None:
         self._later_looks: list[Reference] = []
@@ -90,7 +99,9 @@ class MonteCarloCheck:
 
     def _look_at(self, rows: Int[np.ndarray, " checked"]) -> Reference:
         tolerance = min(_TOLERANCE_SHARE * self.task.tol, _LOOSEST_TOLERANCE)
-        return reference_for(self.task, tolerance, _BUDGET_SHARE * max(len(rows), 2) * self.budget, rows)
+        return reference_for(
+            self.task, tolerance, _BUDGET_SHARE * max(len(rows), 2) * self.budget, rows, searches=self.searches
+        )
 
     def checked_laws(self, rate: Array | float, errors: Errors) -> CheckedLaws:
         """Returns the laws by Monte Carlo, with those at the starts whose `errors` are worst if it may matter.
@@ -110,7 +121,7 @@ class MonteCarloCheck:
         return CheckedLaws(rows, laws, np.concatenate([look.errors for look in looks]))
 
     def misses(self, law: QuantileFunction, known: Array, checked: CheckedLaws) -> Float[Array, " checked"]:
-        """Returns the distance to Monte Carlo less what its noise explains, or 0 where the `known` errors cover that."""
+        """Returns the distance to Monte Carlo beyond its noise, or 0 where the `known` errors cover that."""
         law_at_rows = held_constant(law).map(lambda array: array[checked.rows])
         distance = relative(wasserstein(law_at_rows, checked.laws), checked.laws.scale())
         miss = distance_beyond_chance(distance, _TYPICAL_NOISE * checked.errors)
@@ -125,18 +136,21 @@ class MonteCarloCheck:
             is_unexplained &= is_accurate | (distance > _LARGEST_NOISE * checked.errors)
         return namespace(miss).where(is_unexplained, miss, 0)
 
-    def with_check(self, law: QuantileFunction, errors: Errors, checked: CheckedLaws) -> tuple[Errors, Array]:
-        """Returns the errors with one more source, and the least error that is claimed for a start that is not checked.
+    def with_check(self, law: QuantileFunction, errors: Errors, checked: CheckedLaws) -> tuple[Errors, Correction]:
+        """Returns the errors with one more source, and the correction that gives it to starts that are not checked.
 
-        The new source raises each start's total error to the worst of the `misses`.
+        A miss at a start that had claimed to meet the tolerance raises every error to that miss. One at a start that
+        was known to be poor shows only that the estimates are too small, so they all grow in that proportion.
 
-        Unless the task is traced, an error that is too small for Monte Carlo to have shown is raised, though never to the
-        tolerance. A start that is not checked gets `_UNCHECKED_FACTOR` times the worst miss. That least error is returned so
-        that a field can apply it to the states at which it is read later (`GeneratorField.floor`).
+        Unless the task is traced, an error that is too small for Monte Carlo to have shown is raised too, though never
+        to the tolerance.
         """
         xp = namespace(law, checked)
         known = xp.stack(list(errors.values())).sum(0)
-        worst_miss = self.misses(law, known, checked).max()
+        misses = self.misses(law, known, checked)
+        was_poor = known[checked.rows] > self.task.tol
+        growth = xp.maximum(divide(misses * was_poor, known[checked.rows]).max(), 1)
+        worst_miss = xp.where(was_poor, 0, misses).max()
         least_visible = 0.0
         if not self.task.is_traced:
             least_visible = min(_LEAST_VISIBLE_MISS * checked.errors.max(), _TOLERANCE_SHARE * self.task.tol)
@@ -144,8 +158,8 @@ class MonteCarloCheck:
         checked_floor = xp.maximum(worst_miss, least_visible)
         unchecked_floor = xp.maximum(_UNCHECKED_FACTOR * worst_miss, least_visible)
         is_checked = np.isin(np.arange(law.batch_shape[0]), checked.rows)
-        floor = xp.where(is_checked, checked_floor, unchecked_floor)
-        return errors | {MISS: shortfall(known, floor)}, unchecked_floor
+        least = xp.maximum(xp.where(is_checked, checked_floor, unchecked_floor), growth * known)
+        return errors | {MISS: shortfall(known, least)}, Correction(unchecked_floor, growth)
 
 
 def shortfall(known: Float[Array, " start"], least: Float[Array, " start"]) -> Float[Array, " start"]:

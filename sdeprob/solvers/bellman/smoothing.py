@@ -1,7 +1,7 @@
 """Ridge regression of noisy values on a basis, with the penalty that makes them likeliest, and its logistic form.
 
-The weights get a Gaussian prior, whose width maximises the marginal likelihood (MacKay, 1992). So a value that few paths
-show is fitted by little more than a constant, and one that many show by the whole basis.
+The weights get a Gaussian prior, whose width maximises the marginal likelihood (MacKay, 1992). So a value that few
+paths show is fitted by little more than a constant, and one that many show by the whole basis.
 """
 
 import numpy as np

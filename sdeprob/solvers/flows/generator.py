@@ -86,9 +86,9 @@ class StandardisedParticles(eqx.Module):
     def mover(self, operator: GeneratorOperator, length: Array) -> Move:
         """Returns the move that takes the flow's step at each node, with these coefficients:
 
-        `source` is `operator.transported()` of `z` at each particle, and `D = |v + z w + σᵀ∇z|²` at the edge between each
-        two cells, with the temperature of any jumps added. Its record is the free energy at the first few nodes, before
-        the step and after it.
+        `source` is `operator.transported()` of `z` at each particle, and `D = |v + z w + σᵀ∇z|²` at the edge between
+        each two cells, with the temperature of any jumps added. Its record is the free energy at the first few nodes,
+        before the step and after it.
         """
         cells = self.cells
         to_edges = interpolation_matrix(cells.scores, cells.edges, stencil=2)

@@ -27,9 +27,10 @@ def temperature_of_jumps(
     after_jumps: Float[jax.Array, "node draw particle"],
     rates: Float[jax.Array, "node draw"],
 ) -> Float[jax.Array, "node gap"]:
-    """Returns `D` in the middle of each gap. The mass between two particles is spread evenly, and the rest is on the ends.
+    """Returns `D` in the middle of each gap.
 
-    It is compiled even on a CPU, since it compares every gap with every other.
+    The mass between two particles is spread evenly, and the rest is on the outer two. This is compiled even on a CPU,
+    since it compares every gap with every other.
     """
     count = z.shape[-1]
     cells = renewed(cells_of(count))

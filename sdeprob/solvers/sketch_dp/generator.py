@@ -156,7 +156,7 @@ class Sketches(eqx.Module):
 
 
 class _Terms(NamedTuple):
-    """Terms `T W M` of the equation. `coefficients` are what each multiplies an embedding by that is the same everywhere."""
+    """Terms `T W M` of the equation. On an embedding that is the same everywhere, `T` acts as its `coefficients`."""
 
     coefficients: Float[Array, "term node"]
     state_terms: Float[Array, "term function function"]

@@ -119,7 +119,7 @@ class GeneratorMethod(Protocol):
         """Returns what holds the law at a node, and moves it."""
 
     def move_seconds(self, count: int, nodes: int, functions: int, motions: int, draws: int) -> float:
-        """Returns the nominal time of one move on the shape's basis, with so many Brownian motions and draws of jumps."""
+        """Returns the nominal time of one move of the shape, with so many Brownian motions and draws of jumps."""
 
     def diagnostics(self, count: int, run: GeneratorRun) -> Diagnostics:
         """Returns what the user gets as `returns.diagnostics`."""
@@ -134,7 +134,7 @@ class GeneratorField(NamedTuple):
     Attributes:
         solution: It gives the law and its errors at any state.
         floor: The least error that the check against Monte Carlo allows at a start that it did not see.
-        least_spread: The least spread among the laws in that check.
+        least_spread: The least spread among the laws at the starts.
         residual_errors: The error that the residuals show at each start.
         limits: The range of returns that the rewards allow.
     """
@@ -159,7 +159,7 @@ class GeneratorEstimator(Estimator):
     def __post_init__(self) -> None:
         basis = Size("basis", first=_first_basis(self.task), order=1, least=4, factor=0.5)
         if self.task.problem.is_timed:
-            is_rough = self.task.tol > _LOOSE_TOLERANCE or bool(self.task.problem.jumps)
+            is_rough = (self.task.tol > _LOOSE_TOLERANCE and self.task.times is None) or bool(self.task.problem.jumps)
             steps = Size("steps", first=FIRST_PAIRS + 1 if is_rough else 2 * FIRST_PAIRS, order=2, least=2, factor=0.5)
         else:
             steps = Size("steps", first=self.method.stationary_steps, order=2, least=1, factor=0.7)
@@ -245,14 +245,16 @@ class GeneratorEstimator(Estimator):
             )
         errors[_RESIDUAL] = shortfall(halving_errors.sum(0), residual_errors)
         checked = self._check.checked_laws(nodes.rate, errors)
-        errors, floor = self._check.with_check(law, errors, checked)
+        errors, (floor, growth) = self._check.with_check(law, errors, checked)
+        least_spread = float(law.spread().min())
+        grown = solution._replace(factors=growth * solution.factors)
         count = sizes[self.method.size.name]
         return Solution(
             law,
             errors | _errors_of_irregular_laws(task, self._irregularities()),
             particles=self.method.exported_particles(count, law),
             diagnostics=self.method.diagnostics(count, run),
-            details=GeneratorField(solution, float(floor), float(checked.laws.spread().min()), residual_errors, limits),
+            details=GeneratorField(grown, float(floor), least_spread, growth * residual_errors, limits),
         )
 
     def _solve_levels(

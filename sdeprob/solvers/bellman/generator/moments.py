@@ -56,7 +56,7 @@ def placed_basis(model: TabulatedModel, nodes: ScatteredNodes, count: int) -> Sc
 def solve_moments(
     model: TabulatedModel, basis: ScatteredBasis, nodes: ScatteredNodes, times: Float[Array, " time"] | None
 ) -> Float[Array, "time 2 function"]:
-    """Returns the weights of the mean and of the variance at each time. With no `times` there is one stationary pair."""
+    """Returns the weights of the mean and of the variance at each time. With no `times` they are stationary."""
     points = Collocation.on(model, nodes.states, basis.coordinates.weight(nodes.states))
     if times is None:
         return _stationary_moments(points, basis, nodes.rate)[None]

@@ -5,8 +5,8 @@ With `v = σᵀ∇V / s` and `w = σᵀ∇s / s`, the reward and the discount dr
     ∂z/∂t + L z + w·σᵀ∇z - κ z - ½ ∂/∂u (D / (∂z/∂u)) = 0,    κ = (|v|² + |w|²) / 2,    D = |v + z w + σᵀ∇z|².
 
 A jump takes `Z` to `a + b Z'`, where `Z'` is the standardised return where it lands, `a = (R + V' - V) / s` and
-`b = s' / s`. It adds `λ E[b (z' - z)]` to `L z`, and `λ E[a² + (b - 1)²] / 2` to `κ`. What is left of it spreads the law
-and keeps its mean, and so adds to `D`.
+`b = s' / s`. It adds `λ E[b (z' - z)]` to `L z`, and `λ E[a² + (b - 1)²] / 2` to `κ`. What is left of it spreads the
+law and keeps its mean, and so adds to `D`.
 
 `docs/methods.md` derives this. A solver holds the law of `Z` at a state as some *values*, such as particles. Each value
 is a function of the state, and so has `Weights` on a basis.

@@ -108,7 +108,7 @@ class FittedMoments(NamedTuple):
         return total
 
     def _residuals(self, t: float, states: Float[np.ndarray, "state d"]) -> Float[np.ndarray, "state 2"]:
-        """Returns by how much the two moments miss their equations. In time, that is at the middle of the step at `t`."""
+        """Returns by how much the two moments miss their equations. In time, that is midway through a step."""
         times = self.level.times
         moments = self.level.moments
         weights = moments[0].T

@@ -51,9 +51,9 @@ class GeneratorLevel(NamedTuple):
     ) -> tuple[Float[Array, "2 function"], Float[Array, "shape_function value"]]:
         """Returns the weights of the moments and of the shape, interpolated linearly in time.
 
-        In a file of format 2, the level with half the steps has `t₀, t₀, t₂, t₂, ...`, with equal weights at equal times.
-        The search from the right passes over those empty steps. Outside the times it extrapolates the first or the last
-        step, or takes that step's weights as they are if it is empty.
+        In a file of format 2, the level with half the steps has `t₀, t₀, t₂, t₂, ...`, with equal weights at equal
+        times. The search from the right passes over those empty steps. Outside the times it extrapolates the first or
+        the last step, or takes that step's weights as they are if it is empty.
         """
         if t is None or len(self.times) == 1:
             return self.moments[0], self.shapes[0]

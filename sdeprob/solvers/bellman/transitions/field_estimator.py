@@ -99,7 +99,8 @@ class MixtureEstimator(Estimator):
         self._sizing = ScatteredSizes(
             self, self._sizes, self._cost, nodes_per_function=_NODES_PER_FUNCTION, fewest_nodes=_FEWEST_NODES
         )
-        self._check = MonteCarloCheck(self.task)
+        # An ending would always be measured by steered paths, at many times the cost of the solve.
+        self._check = MonteCarloCheck(self.task, searches=False)
 
     def unsupported(self) -> str | None:
         reason = unsupported_sizes(self.given) or self._sizing.halving.unsupported()
@@ -121,7 +122,7 @@ class MixtureEstimator(Estimator):
         return self._sizing.finer(sizes, solution, budget)
 
     def run(self, sizes: Sizes, report: OnProgress) -> Solution:
-        """Solves at all levels. If Monte Carlo shows a larger error than they do, all errors grow in that proportion."""
+        """Solves at all levels. If Monte Carlo shows more error than they do, all errors grow in proportion."""
         task = self.task
         nodes = self._nodes(self._sizing.nodes(sizes))
         paths = self._paths(sizes)

@@ -1,8 +1,8 @@
 """The transitions that do not end a path, in the form in which a solver backs a law up through them.
 
 A solver holds only the law given that the first transition does not end the path, less a smooth baseline. Where such a
-transition leads, the next one may end the path, with the chance and the law that `EndingLaws` gives. That is drawn once,
-and makes a longer transition which has ended. So the solver's own backup needs no change.
+transition leads, the next one may end the path, with the chance and the law that `EndingLaws` gives. That is drawn
+once, and makes a longer transition which has ended. So the solver's own backup needs no change.
 """
 
 from typing import NamedTuple
