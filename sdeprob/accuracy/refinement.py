@@ -172,7 +172,9 @@ def refine(
 
 
 def try_in_turn(
-    methods: Sequence[Callable[[float], AttemptType | None]], budget: float
+    methods: Sequence[Callable[[float], AttemptType | None]],
+    budget: float,
+    is_final: Callable[[AttemptType], bool] = lambda attempt: False,
 ) -> tuple[list[AttemptType], dict[int, SolverError]]:
     """Calls each method with its share of the budget, until one converges. A method declines by giving `None`.
 
@@ -180,6 +182,8 @@ def try_in_turn(
     whole, so that a later method can still run after an earlier one has overrun. A method that declines or raises
     `SolverError` reports no time, and is charged none. So the nominal total may exceed the budget, but all the
     methods share one limit by the clock.
+
+    An attempt that `is_final` ends the turns although it has not converged.
 
     Returns the attempts that were made, and the error of each method that failed, under its index.
     """
@@ -204,7 +208,7 @@ def try_in_turn(
             if attempt is None:
                 continue
             attempts.append(attempt)
-            if attempt.converged:
+            if attempt.converged or is_final(attempt):
                 break
             left = max(left - attempt.seconds, _RESERVE * budget)
     return attempts, failures

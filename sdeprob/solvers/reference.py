@@ -61,8 +61,8 @@ def reference_for(
     Repeated rows are dropped and the rest are reordered, so callers must use the result's own `rows`.
 
     Args:
-        searches: Whether a field's paths look for rare outcomes. Those of any other task never do, since `choice.py`
-            compares its laws with steered paths afterwards.
+        searches: Whether a field's paths look for rare outcomes, if the budget is not short. Those of any other task
+            never do, since `choice.py` compares its laws with steered paths afterwards.
     """
     if rows is None:
         rows = np.linspace(0, len(task.starts) - 1, MOST_CHECKS).round().astype(int)
@@ -77,8 +77,9 @@ def reference_for(
         starts = task.starts[rows[times == t]]
         its_task = Task(task.problem.restarted(t), starts, tol, ~task.key)
         its_budget = budget * len(starts) / len(rows)
-        estimator = _solver_within(its_task, its_budget).path_estimator(its_task)
-        outcome = solve(dataclasses.replace(estimator, searches=searches), its_budget, False)
+        solver = _solver_within(its_task, its_budget)
+        estimator = dataclasses.replace(solver.path_estimator(its_task), searches=searches and solver.paths is None)
+        outcome = solve(estimator, its_budget, False)
         runs.append(outcome.solution.details._replace(solution=outcome.solution))
 
     laws = concatenated([run.solution.law for run in runs])

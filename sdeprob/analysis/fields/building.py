@@ -41,6 +41,8 @@ from sdeprob.solvers.neural import NeuralQuantiles
 from sdeprob.solvers.neural.solver import NeuralEstimator
 from sdeprob.solvers.sketch_dp.solver import SketchDP
 
+_NETWORKS_ERROR = 0.1  # about the least that a network reaches at the worst start of a region
+
 _FieldMethod = Callable[[float], SolvedField | None]  # it takes a budget, and declines by returning `None`
 
 
@@ -66,10 +68,12 @@ def solve_field(
     else:
         # The user's own solver falls back on its other form. With none, the automatic methods follow.
         fallback = None if solver is None else dataclasses.replace(generator_solver, form="transitions")
-        methods = [partial(_in_generator_form, generator_solver, task, over, progress, has_fallback=True)]
-        methods += _other_methods(fallback, task, over, progress)
+        first = partial(_in_generator_form, generator_solver, task, over, progress, has_fallback=True)
+        methods = [first, *_other_methods(fallback, task, over, progress)]
 
-    attempts, failures = try_in_turn(methods, budget)
+    # Past two dimensions the only later method is a network, which would not improve on a field that is this near.
+    near_enough = _NETWORKS_ERROR if task.problem.dimension > 2 else 0.0
+    attempts, failures = try_in_turn(methods, budget, is_final=lambda attempt: attempt.error < near_enough)
     # A fault of the model, such as paths that are not finite, outweighs a field that missed the tolerance.
     faults = {index: failure for index, failure in failures.items() if not isinstance(failure, BudgetError)}
     if faults and not any(attempt.converged for attempt in attempts):

@@ -113,7 +113,9 @@ class MonteCarloCheck:
         looks = [self.reference, *self._later_looks]
         total = np.sum(list(errors.values()), 0)
         worst = np.setdiff1d(np.argsort(-total)[:_WORST_STARTS], np.concatenate([look.rows for look in looks]))
-        if len(worst) and len(looks) < _MOST_LOOKS and total.max() <= _NEARLY_CONVERGED * self.task.tol:
+        is_telling = self.reference.errors.max() < self.task.tol  # rougher paths could not overturn the verdict
+        is_near = total.max() <= _NEARLY_CONVERGED * self.task.tol
+        if len(worst) and len(looks) < _MOST_LOOKS and is_telling and is_near:
             self._later_looks.append(self._look_at(worst))
             looks.append(self._later_looks[-1])
         rows = np.concatenate([look.rows for look in looks])
