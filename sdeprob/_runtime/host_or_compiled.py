@@ -13,6 +13,7 @@ import numpy as np
 import scipy.linalg
 
 from sdeprob._runtime.arrays import Array, Tree, in_chunks, is_staging, is_traced, namespace
+from sdeprob._runtime.clock import check_the_clock
 from sdeprob._runtime.compiling import jit_linear_algebra
 from sdeprob._runtime.devices import is_accelerated
 from sdeprob._runtime.threads import stop_if_abandoned
@@ -58,7 +59,7 @@ def scan(
     results = []
     for row in zip(*(leaf[::-1] if reverse else leaf for leaf in leaves), strict=True):
         stop_if_abandoned()
-        carry, result = step(carry, structure.unflatten(row))
+        carry, result = step(carry, jax.tree.unflatten(structure, row))
         results.append(result)
     return carry, jax.tree.map(lambda *arrays: namespace(*arrays).stack(arrays[::-1] if reverse else arrays), *results)
 
@@ -72,7 +73,10 @@ def in_batches(function: Callable[[Any], Any], rows: Any, size: int) -> Any:
     if count <= size:
         return function(rows)
     if not is_staging():
-        parts = [function(_rows_from(rows, first, size)) for first in range(0, count, size)]
+        parts = []
+        for first in range(0, count, size):
+            check_the_clock()
+            parts.append(function(_rows_from(rows, first, size)))
         return jax.tree.map(lambda *arrays: np.concatenate(arrays), *parts)
 
     def of_one_row(row: Any) -> Any:

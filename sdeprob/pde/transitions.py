@@ -120,7 +120,7 @@ def simulate_transitions(
         if _has_shared_law(absorber.payment):
             gain = gain + (absorbed_by == index) * discount * at_the_paths_levels(absorber.payment)
     if problem.terminal is not None and _has_shared_law(problem.terminal):
-        terminal = at_the_paths_levels(problem.terminal)
+        terminal = np.asarray(at_the_paths_levels(problem.terminal))
     return Transitions(gain, discount * (absorbed_by < 0), ends, level[0], terminal, absorbed_by, elapsed)
 
 

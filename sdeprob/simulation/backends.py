@@ -49,7 +49,7 @@ def map_paths(
         return on_xla() if on_xla else run_on_xla(job, report, job.paths)
 
 
-def at_each_state(function: Callable[..., Any], problem: FullProblem, *per_state: Array) -> Any:
+def at_each_state(function: Any, problem: FullProblem, *per_state: Array) -> Any:
     """Returns `function(problem, *rows)` for each row of the arrays, with the rows on a first axis of each result.
 
     An array with fewer rows than the longest has each row repeated, to serve an equal run of them. Compiled code is
@@ -59,7 +59,7 @@ def at_each_state(function: Callable[..., Any], problem: FullProblem, *per_state
     if is_staging() or is_traced(problem, per_state):
         rows = [jnp.repeat(array, count // len(array), 0) for array in per_state]
         return jax.vmap(partial(function, problem))(*rows)
-    columns = tuple(np.ascontiguousarray(np.moveaxis(array, 0, -1)) for array in per_state)
+    columns = tuple(np.ascontiguousarray(np.moveaxis(np.asarray(array), 0, -1)) for array in per_state)
     job = PathMap(_OfOneState(function), problem, (), columns, count, count * _STATE_SECONDS)
     results = map_paths(job, on_xla=lambda: run_on_xla(job, bool, _STATES_AT_ONCE))
     return jax.tree.map(lambda array: np.ascontiguousarray(np.moveaxis(array, -1, 0)), results)

@@ -118,11 +118,11 @@ def differentiable_fixed_point(
     if isinstance(values, np.ndarray) and not is_staging():
         return anderson(backup, values, steps)
 
-    def residual(values: jax.Array) -> jax.Array:
+    def residual(values: jax.Array) -> Array:
         result, _ = backup(values)
         return result - values
 
-    def find_root(_residual: object, first: jax.Array) -> tuple[jax.Array, Record]:
+    def find_root(_residual: object, first: jax.Array) -> tuple[Array, Record]:
         return anderson(backup, first, steps)
 
     def solve_by_iteration(multiply: Callable[[jax.Array], jax.Array], right: jax.Array) -> jax.Array:

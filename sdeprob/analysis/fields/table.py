@@ -52,11 +52,11 @@ class FieldLaws(NamedTuple):
     """A field's laws at some points, with their two errors as shares of each law's scale."""
 
     laws: QuantileFunction
-    solver_error: Float[np.ndarray, " point"]  # of the laws that the field holds
+    solver_error: Float[Array, " point"]  # of the laws that the field holds
     interpolation_error: Float[np.ndarray, " point"]  # of reading between those
 
     @property
-    def error(self) -> Float[np.ndarray, " point"]:
+    def error(self) -> Float[Array, " point"]:
         return self.solver_error + self.interpolation_error
 
 

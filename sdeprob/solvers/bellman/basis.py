@@ -12,6 +12,7 @@ format.
 
 import math
 from functools import cached_property
+from typing import cast
 
 import equinox as eqx
 import numpy as np
@@ -316,7 +317,8 @@ def _quadratics(y: Values, weights: Float[Array, "polynomial n"]) -> Values:
     if not isinstance(y, ItoProcess):
         return polynomials(y, len(weights)) @ weights
     drift = _polynomial_drifts(y, len(weights)) @ weights
-    return ItoProcess(_quadratics(y.value, weights), drift, y.loadings @ _gradients(y.value, weights))
+    loadings = y.loadings @ _gradients(y.value, weights)
+    return cast(Values, ItoProcess(_quadratics(y.value, weights), drift, loadings))
 
 
 def steepness_for(ridge_count: int, dimension: int) -> float:

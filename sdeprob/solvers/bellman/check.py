@@ -103,7 +103,7 @@ class MonteCarloCheck:
             self.task, tolerance, _BUDGET_SHARE * max(len(rows), 2) * self.budget, rows, searches=self.searches
         )
 
-    def checked_laws(self, rate: Array | float, errors: Errors) -> CheckedLaws:
+    def checked_laws(self, rate: Array, errors: Errors) -> CheckedLaws:
         """Returns the laws by Monte Carlo, with those at the starts whose `errors` are worst if it may matter.
 
         Under `jit` the discount `rate` sets how long paths are followed.
@@ -155,7 +155,7 @@ class MonteCarloCheck:
         worst_miss = xp.where(was_poor, 0, misses).max()
         least_visible = 0.0
         if not self.task.is_traced:
-            least_visible = min(_LEAST_VISIBLE_MISS * checked.errors.max(), _TOLERANCE_SHARE * self.task.tol)
+            least_visible = min(_LEAST_VISIBLE_MISS * float(checked.errors.max()), _TOLERANCE_SHARE * self.task.tol)
 
         checked_floor = xp.maximum(worst_miss, least_visible)
         unchecked_floor = xp.maximum(_UNCHECKED_FACTOR * worst_miss, least_visible)

@@ -8,7 +8,7 @@ The functions here take a plain array too, so that one formula serves for values
 """
 
 from collections.abc import Sequence
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import numpy as np
 from jaxtyping import Float
@@ -71,14 +71,14 @@ def arcsinh(x: Values) -> Values:
     if not isinstance(x, ItoProcess):
         return namespace(x).arcsinh(x)
     slope = (1 + x.value**2) ** -0.5
-    return x.mapped(arcsinh(x.value), slope, -x.value * slope**3)
+    return cast(Values, x.mapped(arcsinh(x.value), slope, -x.value * slope**3))
 
 
 def cosine_and_sine(x: Values) -> tuple[Values, Values]:
     if not isinstance(x, ItoProcess):
         return namespace(x).cos(x), namespace(x).sin(x)
     cosine, sine = cosine_and_sine(x.value)
-    return x.mapped(cosine, -sine, -cosine), x.mapped(sine, cosine, -sine)
+    return cast(Values, x.mapped(cosine, -sine, -cosine)), cast(Values, x.mapped(sine, cosine, -sine))
 
 
 def joined(parts: Sequence[Values]) -> Values:
@@ -86,7 +86,7 @@ def joined(parts: Sequence[Values]) -> Values:
     if not isinstance(parts[0], ItoProcess):
         return namespace(*parts).concatenate(parts, -1)
     fields = zip(*((part.value, part.drift, part.loadings) for part in parts), strict=True)  # type: ignore[union-attr]
-    return ItoProcess(*map(joined, fields))
+    return cast(Values, ItoProcess(*map(joined, fields)))
 
 
 def variances_along(process: ItoProcess, directions: Float[Array, "n direction"]) -> Float[Array, "node direction"]:

@@ -8,6 +8,7 @@ import numpy as np
 from jaxtyping import Float
 from scipy.special import expit, log_expit, logit
 
+from sdeprob._runtime.arrays import Array
 from sdeprob.solvers.bellman.basis import ScatteredBasis
 
 _CONSTANT_WIDTH = 1e3  # of the prior on a weight, where that of a ridge has 1
@@ -24,10 +25,10 @@ _STEP_SHARES = 0.5 ** np.arange(8)  # of a step, among which the best is taken
 class Smoother:
     """The regression on a basis at some nodes, each of which has a weight that is inverse to its noise."""
 
-    def __init__(self, basis: ScatteredBasis, values: Float[np.ndarray, "node function"], weights: np.ndarray):
+    def __init__(self, basis: ScatteredBasis, values: Float[Array, "node function"], weights: np.ndarray):
         self._weights = weights
         widths = _prior_widths(basis)
-        scaled = values * widths
+        scaled = np.asarray(values) * widths
         self._eigenvalues, directions = np.linalg.eigh((scaled.T * weights) @ scaled)
         self._eigenvalues = self._eigenvalues.clip(0)
         self._to_weights = widths[:, None] * directions

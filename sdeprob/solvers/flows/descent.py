@@ -72,7 +72,7 @@ class BackedUpSample(NamedTuple):
         draws = self.draws - self.draws[:, :1]  # sums from the lowest keep their digits far from 0
         offsets = particles - self.draws[:, :1]
         below = count_below(draws, offsets, inclusive=True)
-        sums = np.take_along_axis(np.pad(draws.cumsum(-1), ((0, 0), (1, 0))), below, -1)
+        sums = np.take_along_axis(np.pad(draws.cumsum(-1), ((0, 0), (1, 0))), np.asarray(below), -1)
         shortfalls = (below * offsets - sums) / draws.shape[-1]
         return (shortfalls + self.levels(particles.shape[-1]) * (draws.mean(-1, keepdims=True) - offsets)).mean(-1)
 

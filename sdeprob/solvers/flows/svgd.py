@@ -131,7 +131,7 @@ def _on_near_draws(
     Explicit steps only swing about a draw, so without this an atom would never be one value.
     """
     draws = sample.draws
-    above = count_below(draws, particles, inclusive=False).clip(max=draws.shape[-1] - 1)
+    above = np.minimum(count_below(draws, particles, inclusive=False), draws.shape[-1] - 1)
     higher = np.take_along_axis(draws, above, -1)
     lower = np.take_along_axis(draws, np.maximum(above - 1, 0), -1)
     nearest = np.where(higher - particles < particles - lower, higher, lower)

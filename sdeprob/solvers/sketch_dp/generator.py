@@ -169,7 +169,7 @@ def _cubic_weights(knots: Float[np.ndarray, " knot"], places: Float[Array, " *ba
     first = xp.clip(xp.searchsorted(knots, places) - 2, 0, len(knots) - 4)
     weights = lagrange_weights([xp.asarray(knots)[first + offset] for offset in range(4)], places)
     offsets = np.arange(len(knots)) - first[..., None]
-    return sum(weight[..., None] * (offsets == offset) for offset, weight in enumerate(weights))
+    return sum((weight[..., None] * (offsets == offset) for offset, weight in enumerate(weights)), xp.zeros(()))
 
 
 @lru_cache(32)

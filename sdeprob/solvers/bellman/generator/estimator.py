@@ -236,6 +236,7 @@ class GeneratorEstimator(Estimator):
             errors, _ = self._check.with_check(law, errors, checked)
             return Solution(law, errors | _errors_of_irregular_laws(task, irregularities(checked.laws)))
 
+        starts = np.asarray(starts)
         limits = return_range(problem, np.concatenate([starts, nodes.states]))
         law = clipped(law, limits)
         residual_errors = np.zeros(len(starts))
@@ -254,7 +255,7 @@ class GeneratorEstimator(Estimator):
             errors | _errors_of_irregular_laws(task, self._irregularities()),
             particles=self.method.exported_particles(count, law),
             diagnostics=self.method.diagnostics(count, run),
-            details=GeneratorField(grown, float(floor), least_spread, growth * residual_errors, limits),
+            details=GeneratorField(grown, float(floor), least_spread, float(growth) * residual_errors, limits),
         )
 
     def _solve_levels(

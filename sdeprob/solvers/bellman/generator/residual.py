@@ -25,6 +25,7 @@ from sdeprob.solvers.bellman.nodes import ScatteredNodes, visits
 
 MOST_PROBES = 2048  # starts from which paths are followed; any other takes the errors of the nearest of them
 
+_POWERS = np.array([1, 2])  # of the discount factor, for the mean and for the variance
 _FEWEST_PROBES = 128  # however costly the jumps make a residual
 _DRAWS_AT_NO_COST = 4  # of jumps, beyond which the probes are fewer in proportion
 _FEWEST_PATHS = 2  # from a probe, which is the least that shows their noise
@@ -63,8 +64,8 @@ class FittedMoments(NamedTuple):
         rows = probes
         for round_number in range(_ROUNDS):
             paths = first_paths * _PATH_GROWTH**round_number
-            key = task.key + np.uint32(3 + round_number)
-            by_path = self._misses(starts[rows], task.start_times[rows], paths, key) * units[rows, None]
+            key = np.asarray(task.key) + np.uint32(3 + round_number)
+            by_path = self._misses(starts[rows], np.asarray(task.start_times)[rows], paths, key) * units[rows, None]
             seen = (by_path.mean(1) ** 2).sum(1)
             noise = by_path.var(1, ddof=1).sum(1) / paths
             errors[rows] = np.where(
@@ -78,7 +79,7 @@ class FittedMoments(NamedTuple):
         if first_paths >= _ENOUGH_PATHS:
             return errors
         points = np.c_[task.start_times, starts]
-        return ErrorMap.of(points[probes], errors[probes]).at(points)
+        return np.asarray(ErrorMap.of(points[probes], errors[probes]).at(points))
 
     def _misses(
         self, starts: Float[np.ndarray, "start d"], times: Float[np.ndarray, " start"], paths: int, key: np.ndarray
@@ -100,7 +101,7 @@ class FittedMoments(NamedTuple):
         total = np.zeros((len(origins), 2))
         for elapsed, duration, states, discounts, is_usable in zip(seen.elapsed, durations, *seen[1:], strict=True):
             states = np.where(is_usable[:, None], states, origins)
-            factors = np.where(is_usable, discounts, 0)[:, None] ** [1, 2]
+            factors = np.where(is_usable, discounts, 0)[:, None] ** _POWERS
             total += duration * factors * self._residuals(t + elapsed, states)
         if problem.horizon is not None and np.isclose(t + seen.elapsed[-1], problem.horizon):
             fitted = self.basis.combined(states, self.level.moments[-1, :1].T)[:, 0]
@@ -115,14 +116,14 @@ class FittedMoments(NamedTuple):
         slopes = 0 * weights
         if len(times) > 1:
             step = int(np.clip(np.searchsorted(times, t, "right") - 1, 0, len(times) - 2))
-            t = (times[step] + times[step + 1]) / 2
+            t = float(times[step] + times[step + 1]) / 2
             weights = (moments[step] + moments[step + 1]).T / 2
             slopes = (moments[step + 1] - moments[step]).T / (times[step + 1] - times[step])
 
         def of_batch(tables: ModelTables) -> np.ndarray:
             motion = BasisMotion(self.basis, self.model.state(tables))
             process = motion.combined(weights)
-            residuals = motion.values @ slopes + process.drift - tables.discount_rate[:, None] * process.value * [1, 2]
+            residuals = motion.values @ slopes + process.drift - tables.discount_rate[:, None] * process.value * _POWERS
             residuals += np.c_[tables.income, (process.loadings[..., 0] ** 2).sum(1)]
             for jumps in tables.landings:
                 changes = self.basis.combined(jumps.states, weights) - process.value[:, None]

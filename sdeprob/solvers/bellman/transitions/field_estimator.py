@@ -167,7 +167,7 @@ class MixtureEstimator(Estimator):
         task = self.task
         windows = np.searchsorted(_WINDOW_ENDS, transitions.elapsed / self._duration)
         kinds = np.where(transitions.ending < 0, -1, windows * len(task.problem.absorbers) + transitions.ending)
-        endings = EndingLaws.fitted(basis, basis(nodes), transitions.gain, kinds)
+        endings = EndingLaws.fitted(basis, np.asarray(basis(nodes)), transitions.gain, kinds)
         survivors = Survivors(basis, nodes, transitions, endings)
         baseline = survivors.baseline()
 

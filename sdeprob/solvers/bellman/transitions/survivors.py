@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Float
 
-from sdeprob._runtime.arrays import count_below, middle_levels
+from sdeprob._runtime.arrays import Array, count_below, middle_levels
 from sdeprob._runtime.host_or_compiled import in_batches
 from sdeprob.pde.transitions import Transitions
 from sdeprob.solvers.bellman.basis import ScatteredBasis
@@ -104,7 +104,7 @@ class Survivors(NamedTuple):
         return transitions.gain[rows], transitions.factor[rows], np.moveaxis(transitions.ends[:, rows], 0, -1)
 
 
-def _drawn(quantiles: Float[np.ndarray, "law level"], rng: np.random.Generator) -> Float[np.ndarray, " law"]:
+def _drawn(quantiles: Float[Array, "law level"], rng: np.random.Generator) -> Float[Array, " law"]:
     """Returns one draw from each law, as the middle of a cell between two of its quantiles."""
     cells = count_below(EDGES, rng.random(len(quantiles)), inclusive=True) - 1
     rows = np.arange(len(quantiles))

@@ -6,7 +6,9 @@ The rays that those searches find are then followed from every start, which show
 
 import math
 from collections.abc import Iterator
+from functools import partial
 
+import jax
 import numpy as np
 from jaxtyping import Float, Int
 
@@ -98,4 +100,8 @@ def _from_each(
             numbers = np.tile(new_numbers(rng, len(normals)), len(batch))
             ends = paths.ends(batch, np.tile(normals, (len(batch), 1)), numbers, with_margins=with_margins)
             shape = (len(batch), len(normals))
-            yield PathEnds(*(field if field is None else field.reshape(*field.shape[:-1], *shape) for field in ends))
+            yield jax.tree.map(partial(_by_start, shape), ends)
+
+
+def _by_start(shape: tuple[int, int], array: np.ndarray) -> np.ndarray:
+    return array.reshape(*array.shape[:-1], *shape)
