@@ -91,6 +91,13 @@ def test_a_field_of_exit_times_with_no_discount():
     assert families.true_error(returns, quantiles) < min(0.1, 2 * returns.error)
 
 
+def test_a_mixture_of_format_3_opens():
+    """The file holds the discount at which a Brownian motion in the first component passes 1, with a rate of 1."""
+    returns = sp.load(DATA / "mixture_field_format_3.nc")(np.array([0.2, 0.0, 0.0]))
+    assert returns.mean() == pytest.approx(np.exp(-0.8 * 2**0.5), abs=0.015)
+    assert 0 <= returns.quantile(1e-9) < returns.quantile(1 - 1e-9) <= 1
+
+
 def test_a_lower_tail_is_plotted_on_a_log_scale():
     draws = stats.norm.ppf(families.LEVELS)
     plain = sp.Returns.from_draws(draws)

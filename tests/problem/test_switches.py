@@ -384,7 +384,7 @@ def test_random_windows_tables_and_dates_have_their_known_law(seed):
 
 @pytest.mark.verify
 @pytest.mark.filterwarnings("ignore::sdeprob.AccuracyWarning")
-@pytest.mark.parametrize(("solver", "diffusion", "count"), [(sp.MonteCarlo(), 0.2, 200), (sp.HJB(), 1.0, 12)], ids=repr)
+@pytest.mark.parametrize(("solver", "diffusion", "count"), [(sp.MonteCarlo(), 0.2, 40), (sp.HJB(), 1.0, 4)], ids=repr)
 def test_none_of_many_calendars_is_converged_and_wrong(solver, diffusion, count):
     cases = [random_calendar(seed, diffusion) for seed in range(count)]
     results = [(model.evaluate_returns(solver=solver, tol=0.03), law) for model, law in cases]

@@ -13,6 +13,7 @@ from numpyro.distributions import Normal
 from scipy import stats
 
 import sdeprob as sp
+from sdeprob._runtime import host_or_compiled
 from sdeprob.solvers.bellman import basis
 from sdeprob.solvers.flows import generator, jko, langevin, svgd
 from sdeprob.solvers.flows.flow import FlowCoefficients, cells_of
@@ -207,6 +208,18 @@ def test_it_is_pure_jax_and_has_gradients(solver):
         differences = [exact(theta + 0.01, 1.0) - exact(theta - 0.01, 1.0), exact(theta, 1.01) - exact(theta, 0.99)]
         assert values[index] == pytest.approx(exact(theta, 1.0), rel=0.01)
         assert [slope[index] for slope in slopes] == pytest.approx(np.array(differences) / 0.02, rel=0.04)
+
+
+@pytest.mark.verify
+@unrefined
+@pytest.mark.parametrize("solver", [sp.JKO(particles=8), sp.SketchDP(features=16)], ids=repr)
+def test_the_compiled_solve_of_an_accelerator_gives_the_hosts_law_with_jumps(solver, monkeypatch):
+    model = smooth_models.shot_noise()[0].replace(diffusion=0.3)
+    solver = dataclasses.replace(solver, form="generator", basis=8, nodes=256, steps=12)
+    on_the_host = model.evaluate_returns(solver=solver, tol=0.1)
+    assert jax.jit(lambda x: model.evaluate_returns(x, solver=solver).mean())(0.0) == pytest.approx(0.75, abs=0.01)
+    monkeypatch.setattr(host_or_compiled, "is_accelerated", lambda: True)
+    assert sp.distance(model.evaluate_returns(solver=solver, tol=0.1), on_the_host) < 1e-4
 
 
 IRREGULAR = {

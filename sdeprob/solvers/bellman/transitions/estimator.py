@@ -121,9 +121,8 @@ class ScatteredTransitionsEstimator(Estimator):
         errors = with_richardson_errors(laws[None], laws).errors
         law = clipped(laws[None], return_range(self.task.problem, np.concatenate([starts, nodes])))
         errors |= {source: np.full(len(starts), error) for source, error in finest.errors.items()}
-        errors, _ = self._check.with_check(
-            law, errors, self._check.checked_laws(np.asarray(1 / reference.lifetime), errors)
-        )
+        checked = self._check.checked_laws(np.asarray(1 / reference.lifetime), errors)
+        errors, _ = self._check.with_check(law, errors, checked)
         particles = law.quantile(law.for_each_law(middle_levels(finest.particles))) if finest.particles else None
         return Solution(law, errors, particles=particles, diagnostics=finest.diagnostics)
 
