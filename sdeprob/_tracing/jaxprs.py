@@ -40,6 +40,15 @@ def without_constants(function: AnyJaxpr) -> Jaxpr:
     return cast(Jaxpr, getattr(function, "jaxpr", function))
 
 
+def giving_only(closed: ClosedJaxpr, place: int) -> ClosedJaxpr:
+    """Returns the jaxpr with only the result at this place, and only the equations that it needs. Its inputs stay."""
+    jaxpr = without_constants(closed)
+    jaxpr = jaxpr.replace(outvars=[jaxpr.outvars[place]])
+    needed = needed_variables(jaxpr)
+    kept = [equation for equation in jaxpr.eqns if not needed.isdisjoint(equation.outvars)]
+    return ClosedJaxpr(jaxpr.replace(eqns=kept), closed.consts)
+
+
 def array_type(atom: Atom) -> ShapedArray:
     """Returns the shape and the dtype of a variable or a literal."""
     return cast(ShapedArray, atom.aval)

@@ -15,7 +15,7 @@ import jax
 from sdeprob._runtime.arrays import ArrayType, Tree, is_traced
 from sdeprob._tracing.jaxprs import first_order_only, may_jump, without_gradient
 from sdeprob.errors import SolverError
-from sdeprob.problem.priors import is_open
+from sdeprob.problem.priors import is_open, with_ancestors
 from sdeprob.problem.problem import FullProblem
 from sdeprob.problem.time.dependence import dependence_of
 from sdeprob.problem.tracing import Traced
@@ -32,7 +32,7 @@ def bias_of_gradients(problem: FullProblem) -> str | None:
         "Jumps": problem.jumps,
         "a Periodic, at whose seam a coefficient may jump (if none does, leave it out)": problem.layout.periods,
         "a custom event": problem.custom_events,
-        "a discrete parameter": problem.has_discrete_prior,
+        "a discrete parameter, or one that may jump with another": problem.has_discrete_prior,
         "a coefficient that may jump with the state (a comparison, jnp.where, jnp.sign, a choice among actions)": (
             has_jumping_coefficient
         ),
@@ -64,7 +64,7 @@ def guarded(problem: FullProblem, starts: ArrayType) -> tuple[FullProblem, Array
     if cause is not None:
         advice = "Smooth the model, use jnp.maximum for a kink, or call model.sensitivities."
         return _refusing((problem, starts), f"the model has {cause}. {advice}")
-    problem = _with_switches_guarded(problem)
+    problem = with_switches_guarded(problem)
     priors = {name: _guarded_prior(name, prior) for name, prior in problem.priors.items()}
     problem = dataclasses.replace(problem, priors=priors)
     if problem.schedules:
@@ -77,7 +77,7 @@ def _first_that_applies(causes: dict[str, object]) -> str | None:
     return next((cause for cause, applies in causes.items() if applies), None)
 
 
-def _with_switches_guarded(problem: FullProblem) -> FullProblem:
+def with_switches_guarded(problem: FullProblem) -> FullProblem:
     """Refuses the gradient in each constant that moves a switch, and in the prior of each such parameter.
 
     In `jnp.where(t < c, a, b)`, autodiff gives 0 for `c`, although the return depends on it. So `c` is refused, and `a`
@@ -102,6 +102,7 @@ def _with_switches_guarded(problem: FullProblem) -> FullProblem:
         return dataclasses.replace(node, constants=constants)
 
     problem = jax.tree.map(guard, problem, is_leaf=lambda node: isinstance(node, Traced))
+    switching_parameters = with_ancestors(problem.priors, switching_parameters)
     priors = {
         name: _refusing(prior, _MOVES_A_SWITCH) if name in switching_parameters else prior
         for name, prior in problem.priors.items()
@@ -122,7 +123,7 @@ def _guarded_prior(name: str, prior: Any) -> Any:
 
     A mixture's draws jump with its weights, for example, but move smoothly with the numbers of its components.
     """
-    draws_are_smooth = getattr(prior, "has_rsample", True)  # posterior draws have no such attribute
+    draws_are_smooth = getattr(prior, "has_rsample", True)  # `Draws` and a `Conditional` have no such attribute
     if draws_are_smooth or not is_traced(prior):
         return prior
     leaves, structure = jax.tree.flatten(prior)

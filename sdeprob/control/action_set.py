@@ -49,8 +49,7 @@ class ActionSet(eqx.Module):
             raise ModelError("There is nothing to choose: give actions=[...] or actions=sp.Interval(low, high).")
         params = {}
         if isinstance(model.actions, Interval):
-            uncertain = priors.uncertain(model.params)
-            params = {name: value for name, value in model.params.items() if name not in uncertain}
+            params = {name: value for name, value in model._resolved_params.items() if not priors.is_uncertain(value)}
         return cls(model.actions, params, model._layout)
 
     @property

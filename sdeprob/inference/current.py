@@ -15,6 +15,7 @@ from sdeprob.inference.series import ObservedSeries, SeriesLikelihood
 from sdeprob.inference.unknowns import BY_SERIES
 from sdeprob.problem.priors import Draws
 from sdeprob.problem.problem import coefficients_in
+from sdeprob.problem.programs import dims_of
 
 
 def fitted_model(model: Any, posterior: Posterior) -> Any:
@@ -76,7 +77,8 @@ def _from_a_last_row(model: Any, posterior: Posterior, series: ObservedSeries, r
     params: dict[str, Any] = {
         name: values[..., row] for name, values in series.row_inputs.items() if name in model.params
     }
-    params |= {name: Draws(values.reshape(-1, *values.shape[2:])) for name, values in draws.items()}
+    for name, values in draws.items():
+        params[name] = Draws(values.reshape(-1, *values.shape[2:]), dims_of(model.params.get(name)))
 
     # If the dynamics do not read `t`, keeping `t0` makes the horizon and the dates count from the last row.
     t0 = posterior.data.last_times[rank] if _motion_reads_time(series) else model.t0

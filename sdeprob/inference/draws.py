@@ -4,13 +4,18 @@ import difflib
 import re
 from typing import Any
 
-from sdeprob._runtime.arrays import Array
+import numpy as np
+
+from sdeprob._runtime.arrays import Array, is_traced
 from sdeprob._runtime.labels import Labels, aligned_with, entries_in_one_order, is_data_array, is_pandas, labels_by_axis
-from sdeprob.errors import ModelError
+from sdeprob.errors import ModelError, warn
 from sdeprob.inference.fit import Fit
 from sdeprob.problem import values
 from sdeprob.problem.declaration import Declaration
-from sdeprob.problem.priors import Draws
+from sdeprob.problem.priors import Draws, shape_of
+from sdeprob.problem.programs import dims_of
+
+STEP_ERROR = "{}_step_error"  # the site in which `Model.sample` records its error, as a share of what is tolerable
 
 _TYPO_SIMILARITY = 0.8  # as `difflib` measures it, above which an unknown name is taken for a misspelling
 _DRAW_AXES = ("chain", "draw", "sample")  # the names that ArviZ gives them
@@ -22,6 +27,7 @@ def joint_draws(model: Declaration, posterior: Any) -> dict[str, Draws]:
     params = model.params
     source = _variables(posterior)
     variables = _by_name(source)
+    _warn_of_long_steps(variables)
     missing = [name for name in params if name not in variables]
     # Other tools add variables of their own, whereas each key of a dict was typed.
     _refuse_misspellings([name for name in variables if name not in params], missing, isinstance(source, dict))
@@ -35,7 +41,7 @@ def joint_draws(model: Declaration, posterior: Any) -> dict[str, Draws]:
     if len({len(array) for array in draws.values()}) > 1:
         counts = ", ".join(f"{name} has {len(array)}" for name, array in draws.items())
         raise ModelError(f"posterior must hold equally many draws of each parameter, but {counts}.")
-    return {name: Draws(array) for name, array in draws.items()}
+    return {name: Draws(array, dims_of(params[name])) for name, array in draws.items()}
 
 
 def _variables(posterior: Any) -> Any:
@@ -43,7 +49,7 @@ def _variables(posterior: Any) -> Any:
     if isinstance(posterior, Fit):
         return {name: value.values for name, value in posterior.model.params.items() if isinstance(value, Draws)}
     if hasattr(posterior, "get_samples"):  # NumPyro's MCMC
-        posterior = posterior.get_samples()
+        posterior = posterior.get_samples(group_by_chain=True)
     elif hasattr(posterior, "posterior"):  # ArviZ's data
         posterior = posterior.posterior
     if not hasattr(posterior, "keys"):
@@ -62,6 +68,19 @@ def _by_name(variables: Any) -> dict[str, Any]:
     for match in filter(None, map(_ENTRY.fullmatch, by_name)):
         entries.setdefault(match[1], {})[match[0]] = match[2]
     return {name: variables[list(labels)].rename(columns=labels) for name, labels in entries.items()} | by_name
+
+
+def _warn_of_long_steps(variables: dict[str, Any]) -> None:
+    """Warns if the posterior came through `Model.sample`, and at most of its draws that took too few steps."""
+    suffix = STEP_ERROR.format("")
+    for name, draws in variables.items():
+        if name.endswith(suffix) and not is_traced(draws):
+            error = np.median(np.nan_to_num(np.asarray(draws, float), nan=np.inf))
+            if error > 1:
+                warn(
+                    f"The steps of the site {name.removesuffix(suffix)!r} were too long for this posterior, and erred "
+                    f"by {error:.2g} times what is tolerable. Sample it again with more steps in model.sample."
+                )
 
 
 def _refuse_misspellings(unused: list[str], missing: list[str], were_typed: bool) -> None:
@@ -111,15 +130,6 @@ def _with_draws_in_one_order(variables: dict[str, Any]) -> dict[str, Any]:
                     variable = variable.isel({axis: index.get_indexer(wanted)})
         ordered[name] = variable
     return ordered
-
-
-def shape_of(parameter: Any) -> tuple[int, ...]:
-    """Returns the shape of one value of a parameter, whether it is known, has a prior or has draws."""
-    if isinstance(parameter, Draws):
-        return parameter.values.shape[1:]
-    if values.is_distribution(parameter):
-        return parameter.shape()
-    return getattr(parameter, "shape", ())
 
 
 def _flat_draws(name: str, given: Any, shape: tuple[int, ...]) -> Array:

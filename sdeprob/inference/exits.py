@@ -11,7 +11,7 @@ import abc
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 import equinox as eqx
 import jax
@@ -76,6 +76,10 @@ class ExitLikelihood(Likelihood, Generic[ExitLaw]):
     varying: tuple[str, ...] = eqx.field(static=True)
     first_steps = 1
     takes_traced_steps = False
+
+    @property
+    def priors(self) -> dict[str, Any]:
+        return self.problem.priors
 
     @abc.abstractmethod
     def _solve(self, problem: FullProblem, start: Array, span: Array, steps: int) -> ExitLaw:
@@ -324,7 +328,7 @@ def fit_exits(
 ) -> Posterior:
     """Does the work of `Model.fit_exits`, once its table has been read."""
     likelihood = exit_likelihood(model, trials, delay, vary)
-    target = Target(likelihood, Unknowns.of(likelihood.problem.priors, likelihood.varying, len(trials.names)))
+    target = Target(likelihood, Unknowns.of(likelihood.priors, likelihood.varying, len(trials.names)))
     retraced = partial(exit_likelihood, model, trials, delay, vary)
     try:
         posterior = Posterior.sampled(target, retraced, _observed_data(trials, likelihood), key_data, sizes, progress)

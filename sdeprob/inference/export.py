@@ -15,12 +15,12 @@ _Variables: TypeAlias = dict[str, tuple[list[str], Array]]  # the names of the a
 _DRAW_AXES = ["chain", "draw"]
 
 
-def posterior_to_arviz(posterior: Posterior, method: str) -> Any:
+def posterior_to_arviz(posterior: Posterior, method: str, plates: export.Plates) -> Any:
     """Returns the groups that `Fit.to_arviz` describes, in the container of the installed ArviZ."""
     data = posterior.data
     is_hierarchical = bool(posterior.peak.target.unknowns.varying)
-    export.check_names(posterior.chains.params, ["series"] if is_hierarchical else [])
-    groups = _groups(posterior)
+    export.check_names(posterior.chains.params, ["series"] if is_hierarchical else [], plates)
+    groups = _groups(posterior, plates)
 
     chains, draws = posterior.predictions.terms.shape[:2]
     labels_by_axis = {
@@ -32,14 +32,17 @@ def posterior_to_arviz(posterior: Posterior, method: str) -> Any:
     datasets = {}
     for group, variables in groups.items():
         dataset = xr.Dataset(variables, attrs={"inference_library": "sdeprob", "method": method})
-        coords: dict[str, Any] = {axis: labels for axis, labels in labels_by_axis.items() if axis in dataset.dims}
-        if data.dimension in dataset.dims:
+        # In `posterior`, a plate may have the name of one of the data's axes.
+        own_axes = {plate for dims in plates.values() for plate in dims} if group == "posterior" else set()
+        axes = set(dataset.dims) - own_axes
+        coords: dict[str, Any] = {axis: labels for axis, labels in labels_by_axis.items() if axis in axes}
+        if data.dimension in axes:
             coords |= {name: (data.dimension, values) for name, values in data.coords.items()}
         datasets[group] = dataset.assign_coords(coords)
     return export.wrapped(datasets)
 
 
-def _groups(posterior: Posterior) -> dict[str, _Variables]:
+def _groups(posterior: Posterior, plates: export.Plates) -> dict[str, _Variables]:
     """Returns the variables of each group, for those draws that have predictions."""
     data = posterior.data
     unknowns = posterior.peak.target.unknowns
@@ -49,7 +52,7 @@ def _groups(posterior: Posterior) -> dict[str, _Variables]:
     by_series = [BY_SERIES.format(name) for name in unknowns.varying]
     variables: _Variables = {}
     for name, draws in params.items():
-        value_axes = ["series"] if name in by_series else export.default_dims(name, draws.ndim - 2)
+        value_axes = ["series"] if name in by_series else export.dims_of(name, draws.ndim - 2, plates)
         variables[name] = ([*_DRAW_AXES, *value_axes], draws)
 
     draw_and_row_axes = [*_DRAW_AXES, data.dimension]

@@ -13,6 +13,7 @@ import numpy as np
 
 from sdeprob._runtime.entry import public_class
 from sdeprob.laws.display import aligned
+from sdeprob.problem.programs import plates_of
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -66,7 +67,7 @@ class Fit:
         """
         from sdeprob.inference.export import posterior_to_arviz
 
-        return posterior_to_arviz(self._posterior, self.method)
+        return posterior_to_arviz(self._posterior, self.method, dict(plates_of(self.model.params)))
 
     def plot(self, *, ax: "Axes | None" = None, label: str | None = None) -> "Figure":
         """Plots the one-step residuals, which are independent standard normals if the model is right.

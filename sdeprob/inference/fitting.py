@@ -112,7 +112,7 @@ def fit_series(
     problem, _ = with_open_inputs(model, observed.inputs.values)
     check_priors("fit", problem.priors)
     varying = varying_names(request.vary, problem.priors, len(observed.names))
-    _check_model(problem)
+    check_model("fit", problem)
     if problem.noise is None:
         _check_ode(problem, [level != 0 or component in latent for component, level in enumerate(noise)])
     rows = len(observed.times)
@@ -275,19 +275,19 @@ def _drawn_start(problem: FullProblem, noise: NoiseSource, start: Array, index: 
 # What a fit refuses.
 
 
-def _check_model(problem: FullProblem) -> None:
+def check_model(method: str, problem: FullProblem) -> None:
     """Raises if the model has no likelihood, or has a part that the likelihood would ignore."""
     if problem.reads("accrued", "discount"):
-        raise ModelError("fit needs dynamics that depend on t and x alone, but policy reads accrued or discount.")
+        raise ModelError(f"{method} needs dynamics that depend on t and x alone, but policy reads accrued or discount.")
     dynamics_and_barriers = [problem.declared_drift, problem.noise, *(barrier.excess for barrier in problem.barriers)]
     if any(coefficient.reads("tracked") for coefficient in coefficients_in(dynamics_and_barriers)):
         raise ModelError(
-            "fit needs dynamics and boundaries that depend on t and x alone, but they read a name in track."
+            f"{method} needs dynamics and boundaries that depend on t and x alone, but they read a name in track."
         )
     if problem.layout.periods:
         raise ModelError(
-            "fit cannot tell how often a Periodic component turned between observations: unwrap it with np.unwrap, "
-            "fit the model without that boundary, and give the result to model.with_draws."
+            f"{method} cannot tell how often a Periodic component turned between observations: unwrap it with "
+            "np.unwrap, fit the model without that boundary, and give the result to model.with_draws."
         )
     if problem.reflectors:
         raise _ignored_part_error("boundaries", "a Reflect pushes the state")

@@ -51,7 +51,7 @@ def edges_of(
                 else []
             )
             is_complete = len(own) == len(np.unique(inputs.table, axis=0)) > 0
-            cuts = [_cuts(timeline, times) for timeline in (own if is_complete else timelines.values())]
+            cuts = [cuts_of(timeline, times) for timeline in (own if is_complete else timelines.values())]
             edges_by_series.append(gap_edges(np.concatenate([*cuts, _changes_between(inputs, times)]), times))
     most = max(edges.shape[1] for edges in edges_by_series)
     padded = [np.pad(edges, ((0, 0), (0, most - edges.shape[1])), "edge") for edges in edges_by_series]
@@ -138,10 +138,10 @@ def barrier_switches_in_a_gap(problem: FullProblem, observed: Observations, stat
     unpaid = eqx.tree_at(payments, problem, replace_fn=lambda _: None)
     timeline = _timeline_of(unpaid, ("absorbers",), observed.times, states)
     # Each series has gaps of its own. Another's observation at the switch does not help it.
-    return any(len(_cuts(timeline, times)) for times in _times_by_series(observed) if len(times) > 1)
+    return any(len(cuts_of(timeline, times)) for times in _times_by_series(observed) if len(times) > 1)
 
 
-def _cuts(timeline: Timeline, times: Float[np.ndarray, " row"]) -> Float[np.ndarray, " cut"]:
+def cuts_of(timeline: Timeline, times: Float[np.ndarray, " row"]) -> Float[np.ndarray, " cut"]:
     """Returns the times of the timeline at which a gap must be cut."""
     timeline = timeline.only((timeline.times > times[0]) & (timeline.times < times[-1]))
     # `only` keeps the timeline's own two ends in any case. They are no cuts, but give every candidate two neighbours.

@@ -5,7 +5,6 @@ import math
 from collections.abc import Collection, Hashable, Iterable, Mapping
 from typing import Any, NamedTuple
 
-import equinox as eqx
 import numpy as np
 import pandas as pd
 from jaxtyping import Float, Int
@@ -17,7 +16,7 @@ from sdeprob.problem.build import build_problem, builder_of
 from sdeprob.problem.builder import Builder
 from sdeprob.problem.declaration import Declaration
 from sdeprob.problem.policy import Override
-from sdeprob.problem.priors import Draws, Open, is_uncertain
+from sdeprob.problem.priors import Draws, Open, is_uncertain, parents_of
 from sdeprob.problem.problem import FullProblem
 from sdeprob.problem.values import Function
 
@@ -70,7 +69,7 @@ def input_shapes(model: Declaration) -> Shapes:
     """Returns the shape of each fixed parameter and of the action, and `None` for each uncertain parameter."""
     shapes: dict[str, tuple[int, ...] | None] = {
         name: None if is_uncertain(value) else np.shape(value)
-        for name, value in model.params.items()
+        for name, value in model._resolved_params.items()
         if not isinstance(value, Function | Mapping)
     }
     if isinstance(model.actions, Interval):
@@ -150,8 +149,13 @@ def with_open_inputs(model: Declaration, inputs: Mapping[str, np.ndarray]) -> tu
         )
     # A parameter that is declared as uncertain stays open in the traced coefficients.
     opened = {name: Draws(values) for name, values in inputs.items() if name != ACTION}
-    if opened:
-        model = eqx.tree_at(lambda model: model.params, model, model.params | opened)
+    model = model._with_params(opened)
     problem = build_problem(model, override)
     priors = {name: prior for name, prior in problem.priors.items() if name not in inputs}
+    for name, prior in priors.items():
+        for column in sorted(parents_of(prior) & inputs.keys()):
+            raise ModelError(
+                f"The column {column!r} sets a site from which params computes {name!r}, which has one value for all "
+                f"rows. Read {column!r} in a coefficient instead, or drop the column."
+            )
     return dataclasses.replace(problem, priors=priors), builder_of(model)._replace(override=override)

@@ -2,7 +2,7 @@
 
 import abc
 from collections.abc import Mapping
-from typing import ClassVar, NamedTuple, Self, TypeAlias
+from typing import Any, ClassVar, NamedTuple, Self, TypeAlias
 
 import equinox as eqx
 import jax
@@ -47,6 +47,11 @@ class Likelihood(eqx.Module):
     takes_traced_steps: ClassVar[bool] = True
     moves: ClassVar[int] = 2
     samples_states: ClassVar[bool] = False
+
+    @property
+    @abc.abstractmethod
+    def priors(self) -> dict[str, Any]:
+        """The priors of the parameters that it reads."""
 
     @property
     def hidden(self) -> int:

@@ -36,6 +36,7 @@ from sdeprob.inference.peak import (
     steps_needed,
 )
 from sdeprob.inference.unknowns import Unknowns
+from sdeprob.problem.priors import shape_of
 
 
 class _Effort(NamedTuple):
@@ -229,7 +230,7 @@ class _Search:
     def follow_images(self) -> None:
         """Descends from the likely images of the best mode, and then from those of each mode that this finds."""
         unknowns = self.target.unknowns
-        count = sum(math.prod(unknowns.priors[name].shape()) for name in unknowns.plain_names)
+        count = sum(math.prod(shape_of(unknowns.priors[name])) for name in unknowns.plain_names)
         if not 1 < count <= self.effort.coordinates:  # a scan has found the one image of a single number
             return
         orders, signs = _symmetries(count)
@@ -305,7 +306,7 @@ def _weighed(search: _Search) -> Peak:
     kept = [index for index in np.argsort(-weights) if weights[index] > _LEAST_WEIGHT or index == 0]
     modes = tuple(Mode(minima[index].position, factors[index], weights[index]) for index in kept)
     target = minima[kept[0]].target
-    if len(modes) == 1 and target.unknowns.varying:
+    if len(modes) == 1 and target.unknowns.pseudo_observations:
         target, position = recentred(target, modes[0].position, search.steps)
         modes = (Mode(position, laplace_factor(target, position, search.steps), 1.0),)
     return Peak(target, modes[0].position, modes[0].factor, search.steps, search.is_resolved, modes, search.warning)

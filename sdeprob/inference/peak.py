@@ -43,16 +43,14 @@ class Target(NamedTuple):
     def potential(self, position: Float[Array, " unknown"], steps: Steps) -> tuple[jax.Array, Float[jax.Array, " row"]]:
         """Returns the potential, and the terms of the log likelihood that are part of it."""
         terms = self.likelihood.terms(self.unknowns.params(position), steps)
-        _, log_prior = self.unknowns.constrained(position)
-        return -log_prior - terms.sum(), terms
+        return -self.unknowns.log_prior(position) - terms.sum(), terms
 
     def unadapted_potential(
         self, position: Float[Array, " unknown"], steps: Steps
     ) -> tuple[jax.Array, Float[jax.Array, " row"]]:
         """Returns the same from the likelihood's `unadapted_terms`, which hold at any position."""
         terms = self.likelihood.unadapted_terms(self.unknowns.params(position), steps)
-        _, log_prior = self.unknowns.constrained(position)
-        return -log_prior - terms.sum(), terms
+        return -self.unknowns.log_prior(position) - terms.sum(), terms
 
 
 compiled_potential = eqx.filter_jit(Target.potential)
@@ -91,10 +89,10 @@ class NoFiniteLikelihood(Exception):
 
 
 def recentred(target: Target, position: Position, steps: int) -> tuple[Target, Position]:
-    """Returns a target whose parameters vary between series in the coordinates that suit its peak, and that peak.
+    """Returns a target whose hierarchical priors have the coordinates that suit its peak, and that peak.
 
-    The curvature tells how much each series' data say of its own value. That sets the pseudo-observations which
-    `unknowns` describes, and those change the coordinates, so the peak is found again.
+    The curvature tells how much the data say of each value. That sets the pseudo-observations which
+    `centring` describes, and those change the coordinates, so the peak is found again.
     """
     unknowns, position = target.unknowns.recentred(position, np.diag(_hessian(target, position, steps)))
     target, position, _ = minimised(target._replace(unknowns=unknowns), position, steps)

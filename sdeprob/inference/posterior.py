@@ -27,6 +27,7 @@ _LEAST_EFFECTIVE_SHARE = 0.04  # of the draws; a smaller effective sample size w
 _ENOUGH_EFFECTIVE_DRAWS = 100  # an effective sample size that never warns, however many draws there are
 _MOST_UNDEFINED_SHARE = 0.01  # of Metropolis' proposals, which have far heavier tails than the posterior
 _MOST_NUMBERS = 2**26  # in an array that has a value for each draw and observation
+_ROUNDING = 1e-14  # relative: draws that differ by no more are of a constant
 
 
 class ObservedData(NamedTuple):
@@ -74,12 +75,13 @@ class Posterior:
 
     def __getstate__(self) -> dict[str, Any]:
         state = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
-        return state | {"peak": _with_programs(self.peak, itertools.repeat(None))}
+        return state | {"peak": _with_programs(self.peak, itertools.repeat(None), priors={})}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         with jax.enable_x64(True):
-            programs = (traced.program for traced in coefficients_in(state["retraced"]()))
-        vars(self).update(state, peak=_with_programs(state["peak"], programs))
+            likelihood = state["retraced"]()
+        programs = (traced.program for traced in coefficients_in(likelihood))
+        vars(self).update(state, peak=_with_programs(state["peak"], programs, likelihood.priors))
 
     @classmethod
     def sampled(
@@ -145,19 +147,33 @@ class Posterior:
         return flat[np.unique(np.linspace(0, len(flat) - 1, count).astype(int))]
 
 
-def _with_programs(peak: Peak, programs: Iterator[Any]) -> Peak:
-    """Returns the peak with these programs in its likelihood's traced functions, in order. Their numbers stay."""
+def _with_programs(peak: Peak, programs: Iterator[Any], priors: dict[str, Any]) -> Peak:
+    """Returns the peak with these priors, and these programs in its likelihood's traced functions, in order."""
 
     def replaced(node: object) -> object:
         return dataclasses.replace(node, program=next(programs)) if isinstance(node, Traced) else node
 
     likelihood = jax.tree.map(replaced, peak.target.likelihood, is_leaf=lambda node: isinstance(node, Traced))
-    return peak._replace(target=peak.target._replace(likelihood=likelihood))
+    return peak._replace(target=Target(likelihood, dataclasses.replace(peak.target.unknowns, priors=priors)))
 
 
 @eqx.filter_jit
 def _predicted(target: Target, position: Float[Array, " unknown"], steps: int, seed: Array) -> OneStepPredictions:
     return target.likelihood.predicted(target.unknowns.params(position), steps, jax.random.key(seed))
+
+
+def _varying_entries(variables: dict[str, np.ndarray]) -> dict[str, Float[np.ndarray, "chain draw entry"]]:
+    """Returns the variables without the entries that are constant, as the diagonal of a correlation matrix is.
+
+    If nothing varies, the sampler never moved, and all are kept so that this shows.
+    """
+    flat = {name: draws.reshape(*draws.shape[:2], -1).astype(float) for name, draws in variables.items()}
+    varying = {}
+    for name, draws in flat.items():
+        is_constant = np.ptp(draws, axis=(0, 1)) <= _ROUNDING * np.abs(draws).max((0, 1))
+        if not is_constant.all():
+            varying[name] = draws[..., ~is_constant]
+    return varying or flat
 
 
 def _mixing_warnings(chains: Chains) -> list[str]:
@@ -178,7 +194,7 @@ def _mixing_warnings(chains: Chains) -> list[str]:
     r_hats = {}
     effective = {}
     with np.errstate(all="ignore"):  # a chain that never moved gives NaN, which counts as the worst value
-        for name, draws in chains.params.items():
+        for name, draws in _varying_entries(chains.params).items():
             r_hats[name] = np.nan_to_num(split_gelman_rubin(draws), nan=np.inf).max()
             # NumPyro's estimate can be negative where successive draws are anticorrelated, which is not slow mixing.
             effective[name] = abs(np.nan_to_num(effective_sample_size(draws))).min()

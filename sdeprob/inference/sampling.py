@@ -133,8 +133,7 @@ def _nuts(
 @jit
 def _constrained(unknowns: Unknowns, positions: Float[Array, "chain draw unknown"]) -> dict[str, jax.Array]:
     """Returns the posterior's variables at each position."""
-    values, _ = jax.vmap(jax.vmap(unknowns.constrained))(positions)
-    return values
+    return jax.vmap(jax.vmap(unknowns.constrained))(positions)
 
 
 def _kernel(potential: Callable[[jax.Array], jax.Array], size: int, acceptance: Array | float) -> NUTS:

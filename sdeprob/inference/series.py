@@ -24,7 +24,7 @@ from sdeprob.inference.moments import SQUARINGS, StateMoments, moments_after
 from sdeprob.inference.observations import Observations
 from sdeprob.problem.builder import Builder
 from sdeprob.problem.declaration import Declaration
-from sdeprob.problem.priors import supplied
+from sdeprob.problem.priors import shape_of, supplied
 from sdeprob.problem.problem import FullProblem
 from sdeprob.problem.start import is_plain
 from sdeprob.problem.tracing import Point, Traced
@@ -158,7 +158,7 @@ class ObservedSeries(eqx.Module):
         # An input may raise a rate of jumps, so the rates are read at its extremes too.
         extremes = [{name: pick(array, axis=0) for name, array in row_inputs.items()} for pick in (np.min, np.max)]
         most_jumps = max(
-            _most_jumps(supplied(jumps, inputs), Point(observed.times[0], typical), np.ptp(edges, axis=1).max())
+            most_jumps_in_a_gap(supplied(jumps, inputs), Point(observed.times[0], typical), np.ptp(edges, axis=1).max())
             for inputs in ({}, *extremes)
         )
         return cls(
@@ -319,6 +319,10 @@ class SeriesLikelihood(Likelihood):
 
     series: ObservedSeries
 
+    @property
+    def priors(self) -> dict[str, Any]:
+        return self.series.problem.priors
+
 
 def noise_by_component(model: Declaration, noise: Any, latent: Sequence[int]) -> list[NoiseLevel]:
     """Checks the argument `noise` of `Model.fit`, and returns the level that it sets for each flat component.
@@ -359,14 +363,13 @@ def _noise_parameter_size(model: Declaration, name: str, components: int) -> int
     """Returns how many numbers a parameter holds, which must be one for all these components or one for each."""
     if name not in model.params:
         raise ModelError(f"noise names {name!r}, which is not in params. {suggestion(name, model.params)}")
-    parameter = model.params[name]
-    size = int(np.prod(parameter.shape() if is_distribution(parameter) else np.shape(parameter)))
+    size = int(np.prod(shape_of(model.params[name])))
     if size not in (1, components):
         raise ModelError(f"noise names {name!r}, which has {size} numbers for {components} components.")
     return size
 
 
-def _most_jumps(jumps: tuple[JumpSource, ...], typical: Point, longest_gap: float) -> int:
+def most_jumps_in_a_gap(jumps: tuple[JumpSource, ...], typical: Point, longest_gap: float) -> int:
     """Returns a number of jumps that one gap is unlikely to exceed.
 
     The mixture in a transition has a part for each count up to this one, so it sets the likelihood's cost. It is fixed

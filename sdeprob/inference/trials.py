@@ -64,7 +64,7 @@ def trials(
     if ACTION in conditions:
         check_actions(model, "data", conditions[ACTION], table.index.to_numpy())
 
-    longest_delay: Any = 0.0 if delay is None else conditions.get(delay, model.params[delay])
+    longest_delay: Any = 0.0 if delay is None else conditions.get(delay, model._resolved_params[delay])
     if is_uncertain(longest_delay):  # no path ends within the delay
         longest_delay = times[~is_censored].min(initial=times.max()) - problem.t0
     _refuse_late_times(problem, table, time, times, longest_delay)

@@ -1,7 +1,7 @@
 """A computed law, together with what is known of its error."""
 
 import math
-from typing import Any, NamedTuple
+from typing import Any
 
 import equinox as eqx
 import jax
@@ -16,18 +16,20 @@ DEFAULT_TOL = 0.01  # of the law's spread, as `distance` measures errors
 _MOST_LABEL_COMPONENTS = 3  # of the state, in the label of a start
 
 
-class ConditionalLaws(NamedTuple):
+class ConditionalLaws(eqx.Module):
     """The conditional law of the return, given each of some draws of the uncertain parameters.
 
     Attributes:
         params: The draws of each parameter, with the shape `batch + (draw,) + the parameter's shape`.
         cells: Each conditional law, as the sorted means of cells of equal mass.
         share: The share of the return's whole variance that the parameters explain.
+        plates: For a parameter that was drawn within plates, the plate of each of its axes, or "" where there is none.
     """
 
     params: dict[str, Array]
     cells: Float[Array, "*batch draw cell"]
     share: Float[Array, " *batch"]
+    plates: tuple[tuple[str, tuple[str, ...]], ...] = eqx.field(static=True, default=())
 
 
 class Parts(eqx.Module):

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 from jaxtyping import Float
@@ -11,6 +11,8 @@ from sdeprob._runtime.arrays import Array, middle_levels
 from sdeprob.laws.estimate import Estimate
 from sdeprob.laws.quantiles import QuantileFunction, equal_atoms
 from sdeprob.laws.statistics import CVaR
+
+Plates: TypeAlias = Mapping[str, Sequence[str]]  # for some parameters, the plate of each axis, or "" if it has none
 
 _CHAINS = 4  # it divides the number of Sobol scrambles, to which paths are dealt in turn, so chains share no scramble
 _MOST_STRATA = 8192  # for each law
@@ -51,6 +53,7 @@ def returns_to_arviz(estimate: Estimate, solver: object, risk: CVaR) -> Any:
     draws, origin = _draws_and_origin(estimate, solver)
     outputs = {"returns": draws}  # each has the batch's axes first, and its draws on the last axis
     params = {}  # each has its draws on the first axis
+    plates = {}
 
     if estimate.parts is not None:
         part_draws = np.moveaxis(np.array([part.draws for part in estimate.parts.estimates]), 0, -2)
@@ -66,14 +69,15 @@ def returns_to_arviz(estimate: Estimate, solver: object, risk: CVaR) -> Any:
         attrs["returns_cvar"] = repr(risk)
         first_start = (0,) * len(estimate.shape)  # all starts share their draws of the parameters
         params = {name: values[first_start] for name, values in estimate.by_draw.params.items()}
+        plates = dict(estimate.by_draw.plates)
         if origin is not PATHS:
             # A law with a weighted tail has no paths of its own, so one return is drawn from each conditional law.
             levels = np.random.default_rng(0).random((*conditional_laws.batch_shape, 1))
             outputs["returns"] = conditional_laws.quantile(levels)[..., 0]
             origin = PATHS
 
-    check_names(params, [*outputs, *start_dims, *coords])
-    return posterior(_as_variables(params, outputs, start_dims), coords, attrs, origin)
+    check_names(params, [*outputs, *start_dims, *coords], plates)
+    return posterior(_as_variables(params, plates, outputs, start_dims), coords, attrs, origin)
 
 
 def _draws_and_origin(estimate: Estimate, solver: object) -> tuple[Float[Array, "*batch draw"], dict[str, str]]:
@@ -97,13 +101,13 @@ def _draws_and_origin(estimate: Estimate, solver: object) -> tuple[Float[Array, 
 
 
 def _as_variables(
-    params: Mapping[str, Array], outputs: Mapping[str, Array], start_dims: list[str]
+    params: Mapping[str, Array], plates: Plates, outputs: Mapping[str, Array], start_dims: list[str]
 ) -> dict[str, tuple[list[str], Array]]:
     """Returns the parameters and the outputs as `posterior` takes them, all cut to the same number of draws.
 
     A parameter comes with its draws on its first axis, and an output with its draws on its last.
     """
-    variables = {name: (default_dims(name, draws.ndim - 1), draws) for name, draws in params.items()}
+    variables = {name: (dims_of(name, draws.ndim - 1, plates), draws) for name, draws in params.items()}
     for name, draws in outputs.items():
         dims = [*start_dims, "part"] if name == "parts" else start_dims
         variables[name] = (dims, np.moveaxis(np.asarray(draws), -1, 0))
@@ -131,12 +135,15 @@ def stratified(law: QuantileFunction, count: int | None = None) -> Float[np.ndar
     return np.random.default_rng(0).permuted(draws, axis=-1)
 
 
-def check_names(params: Mapping[str, Array], taken: Sequence[str]) -> None:
+def check_names(params: Mapping[str, Array], taken: Sequence[str], plates: Plates) -> None:
     """Raises an error if a parameter has the name of a dimension or of another variable, since one would be lost."""
     reserved = {"chain", "draw", *taken}
+    for plate in {plate for dims in plates.values() for plate in dims}:
+        if plate in reserved:
+            raise ValueError(f"params has the plate {plate!r}, which ArviZ's data needs for itself: rename that plate.")
     for name, values in params.items():
         # `values.ndim` counts the axis of draws too, so one more name is reserved than the data will use.
-        reserved.update(default_dims(name, values.ndim))
+        reserved.update(dims_of(name, values.ndim, plates))
     for name in params:
         if name in reserved:
             raise ValueError(
@@ -144,9 +151,10 @@ def check_names(params: Mapping[str, Array], taken: Sequence[str]) -> None:
             )
 
 
-def default_dims(name: str, count: int) -> list[str]:
-    """Returns ArviZ's default names for so many dimensions that belong to this variable alone."""
-    return [f"{name}_dim_{axis}" for axis in range(count)]
+def dims_of(name: str, count: int, plates: Plates) -> list[str]:
+    """Returns the names of so many dimensions of a variable: those of its plates, and otherwise ArviZ's defaults."""
+    plate_of_axis = dict(enumerate(plates.get(name, ())))
+    return [plate_of_axis.get(axis) or f"{name}_dim_{axis}" for axis in range(count)]
 
 
 def start_axes(starts: Float[Array, "*batch d"], names: tuple[str, ...]) -> tuple[list[str], dict[str, Any]]:

@@ -80,6 +80,7 @@ def estimate_contents(estimate: Estimate) -> tuple[Variables, dict[str, Any]]:
         add("draw_cells", ["parameter_draw", "draw_cell"], estimate.by_draw.cells)
         add("parameter_share", [], estimate.by_draw.share)
         header["params"] = list(estimate.by_draw.params)
+        header["plates"] = dict(estimate.by_draw.plates)
         for number, values in enumerate(estimate.by_draw.params.values()):
             parameter_dims = [f"parameter_{number}_{axis}" for axis in range(values.ndim - len(batch_dims) - 1)]
             add(f"parameter_{number}", ["parameter_draw", *parameter_dims], values)
@@ -143,7 +144,8 @@ def _by_draw_from(contents: Contents) -> ConditionalLaws | None:
     if not header.get("params"):
         return None
     params: dict[str, Array] = {name: arrays[f"parameter_{number}"] for number, name in enumerate(header["params"])}
-    return ConditionalLaws(params, arrays["draw_cells"], arrays["parameter_share"])
+    plates = tuple((name, tuple(dims)) for name, dims in header.get("plates", {}).items())
+    return ConditionalLaws(params, arrays["draw_cells"], arrays["parameter_share"], plates)
 
 
 def _parts_from(contents: Contents) -> Parts | None:

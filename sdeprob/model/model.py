@@ -27,7 +27,7 @@ from sdeprob.analysis.fields.field import ReturnField
 from sdeprob.analysis.sample_paths import Paths, sample_paths
 from sdeprob.analysis.sensitivities.steep_steps import refusing_steep_steps
 from sdeprob.errors import ModelError, SolverError, warn
-from sdeprob.inference.draws import joint_draws, shape_of
+from sdeprob.inference.draws import joint_draws
 from sdeprob.inference.fit import Fit
 from sdeprob.laws.estimate import DEFAULT_TOL
 from sdeprob.laws.returns import Returns
@@ -45,11 +45,14 @@ from sdeprob.problem.build import (
     with_its_start,
 )
 from sdeprob.problem.contracts import KEEPING_A_RULE, contract_of, has_contract, with_its_rule_checked
-from sdeprob.problem.declaration import Declaration
+from sdeprob.problem.declaration import Declaration, as_dict_of_params
 from sdeprob.problem.events import refuse_custom_events
 from sdeprob.problem.generator import generator_of, quantile_residual_of
+from sdeprob.problem.plates import refuse_units, split_by_unit
 from sdeprob.problem.policy import Override, held
+from sdeprob.problem.priors import shape_of
 from sdeprob.problem.problem import FullProblem
+from sdeprob.problem.programs import Site, explaining_functions_in
 from sdeprob.problem.start import is_plain
 from sdeprob.problem.state import Layout
 from sdeprob.problem.stopping import Optimality, optimality_of, rule_of, with_rule
@@ -101,7 +104,8 @@ class Model(Declaration):
             horizon does.
         track: A dict from names to `Max` and `Min`. Every function may name these running extremes.
         params: A dict from names to parameters. Numbers and arrays can change without compiling anything again. A
-            NumPyro distribution is drawn from once by each path.
+            NumPyro distribution is drawn from once by each path. It may also be a NumPyro program with no arguments,
+            whose sites are the parameters, with any further entries of a dict that it returns.
         actions: A list of actions, or an `Interval`.
         policy: A function that gives the action, or a `Categorical` that indexes `actions`. It may also name `accrued`
             and `discount`, which are the return and the discount so far.
@@ -114,7 +118,7 @@ class Model(Declaration):
 
     def __check_init__(self) -> None:
         """Traces every coefficient once, so that a mistake shows when the model is declared. Equinox calls this."""
-        with jax.enable_x64(True):
+        with jax.enable_x64(True), explaining_functions_in(self.params):
             build_problem(self, check=True)
         with_its_rule_checked(self)
 
@@ -123,6 +127,9 @@ class Model(Declaration):
 
     def replace(self, **changes: Any) -> Self:
         """Returns a copy with these arguments changed. `params={...}` changes only the parameters that it names.
+
+        A value for a site of a program fixes that site, and the sites that depend on it follow. Within `numpyro.plate`,
+        a parameter or `x0` may have the plate's axes before its own, for `sample`.
 
         If the model has the best rule for a `Stop`, and the changes matter to it, the rule is found again for the copy.
         Where that cannot be done, as for uncertain parameters, the copy has no rule. A `fixed()` rule stays as it is.
@@ -147,12 +154,17 @@ class Model(Declaration):
         if optimality is not None:
             arguments["policy"] = None
         arguments |= {name: as_pandas(value) for name, value in changes.items()}
-        arguments["x0"] = _in_the_order_of(layout, arguments["x0"])
+        is_a_program = callable(arguments["params"])
+        arguments["params"] = as_dict_of_params(arguments["params"], arguments["x0"])
         if isinstance(arguments["params"], Mapping) or is_series(arguments["params"]):
-            arguments["params"] = self.params | {
+            # A new program takes the place of all of an earlier one.
+            kept_params = {name: old for name, old in self.params.items() if not (is_a_program and isinstance(old, Site))}
+            arguments["params"] = kept_params | {
                 name: aligned_with(f"params[{name!r}]", value, parameter_labels.get(name, ()))
                 for name, value in arguments["params"].items()
             }
+        arguments |= split_by_unit(self, arguments["x0"], arguments["params"])
+        arguments["x0"] = _in_the_order_of(layout, arguments["x0"])
         model = type(self)(**arguments)
         # Stored parameters are plain arrays, so the new model is told the labels of those that have kept their shape.
         kept = {
@@ -162,7 +174,7 @@ class Model(Declaration):
         }
         object.__setattr__(model, "_parameter_labels", tuple((kept | dict(model._parameter_labels)).items()))
 
-        if self.params and changes.keys() == {"params"}:
+        if self.params and changes.keys() == {"params"} and not is_a_program:
             # With no new function to read it, a new name can only be a misspelling.
             for name in model.params:
                 if name not in self.params:
@@ -420,6 +432,39 @@ class Model(Declaration):
             task = Task(problem, _as_rows(starts), 1.0, key)  # the check does not read the tolerance
             check_lookups_on_paths(task, simulated.times.max())
             return simulated
+
+    def sample(self, name: str, times: Any, *, obs: Any = None, steps: int | None = None) -> Any:
+        """Makes the process a site of your own NumPyro program, and returns its states at `times`, from `x0` at `t0`.
+
+        With no `obs` the path is latent. Its standard normal increments are the site `{name}_increments`, and `name` is
+        a deterministic site. With `obs`, the site `name` has the log likelihood of each row, as `fit` computes it. The
+        deterministic site `{name}_step_error` is above 1 where `steps` are too few, and `with_draws` then warns.
+
+        Parameters that have priors become sites too, under their own names. Within `numpyro.plate`, each unit has a
+        path of its own, and the plate's axes come before the time's.
+
+        Args:
+            name: The name of the site.
+            times: The times, in increasing order.
+            obs: The states that were observed, in the form of the result. NaN marks what is missing.
+            steps: The number of steps between two times. By default it is 1 where that is exact, and else at least 4.
+
+        Returns:
+            The states in the form of `x0`, with the time on a first axis. With `obs` they are the observed ones.
+
+        Example:
+            >>> import jax, numpyro
+            >>> prior = numpyro.infer.Predictive(lambda: model.sample("path", [0.5, 1.0]), num_samples=3)
+            >>> prior(jax.random.key(0))["path"].shape
+            (3, 2)
+        """
+        from sdeprob.inference.sites.process import sample_process
+
+        if not isinstance(name, str):
+            raise ValueError(f'name must be a string, as in sample("path", times); got {name!r}.')
+        refuse_custom_events("sample", self.events)
+        steps = None if steps is None else whole_number("steps", steps)
+        return sample_process(self._decided(), name, times, obs, steps)
 
     def fit(
         self,
@@ -728,6 +773,11 @@ class Model(Declaration):
             )
 
     def _closed(self) -> Self:
+        """Returns the `_decided` model, or refuses it if it holds values for each unit of a plate."""
+        refuse_units(self.params)
+        return self._decided()
+
+    def _decided(self) -> Self:
         """Returns the model, or refuses it if it leaves a decision open, or has the stopping rule of another model."""
         if self.actions is not None and self.policy is None:
             raise ModelError("The model has actions but no policy to choose among them: give policy=.")

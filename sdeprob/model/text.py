@@ -7,6 +7,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from sdeprob.problem.priors import Draws
+from sdeprob.problem.programs import Site
 from sdeprob.problem.values import Function, is_distribution
 
 _MOST_SHOWN_ENTRIES = 6  # of a larger array, only the shape is shown
@@ -22,6 +23,8 @@ def as_text(value: object, *, one_argument_per_line: bool = False) -> str:
         return f"{name}({', '.join(inspect.signature(value).parameters)})"
     if isinstance(value, Draws):
         return f"<{len(value.values)} draws>"
+    if isinstance(value, Site):
+        return "<site>"
     if is_distribution(value):
         return f"<{type(value).__name__}>"
     if isinstance(value, np.ndarray):

@@ -8,6 +8,7 @@ import abc
 import functools
 import inspect
 import itertools
+import traceback
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -22,10 +23,20 @@ from sdeprob.problem.values import Function, suggestion
 Scope = Mapping[str, Callable[[], Any]]
 STATE = "<state>"  # the whole state, under a name that no key of a dict state can shadow
 
+PROGRAM_EXAMPLE = """
+
+    def priors():
+        scale = numpyro.sample("scale", dist.HalfNormal(1.0))
+        numpyro.sample("mu", dist.Normal(0.0, scale))
+
+    sp.Model(..., drift=lambda x, mu: mu * x, params=priors)
+
+"""
+
 # The names of these packages' arguments mean nothing to a model, so their functions are simply given the state.
 _LIBRARIES = {"jax", "jaxlib", "numpy", "scipy", "equinox", "math", "builtins"}
 # JAX raises these where Python or NumPy needs the value of something that is being traced.
-_CONCRETIZATION_ERRORS = (
+CONCRETIZATION_ERRORS = (
     jax.errors.ConcretizationTypeError,
     jax.errors.TracerArrayConversionError,
     jax.errors.TracerIntegerConversionError,
@@ -65,18 +76,31 @@ def evaluate(argument: str, value: Any, scope: Scope) -> Any:
     kwargs = {name: scope[name]() for name in named}
     try:
         result = logged_call(function, args, kwargs)
-    except _CONCRETIZATION_ERRORS as error:
+    except CONCRETIZATION_ERRORS as error:
         raise ModelError(
             f"{argument} uses Python or NumPy on a JAX value. Write jnp.where(x > 0, a, b) for `if`, "
             "jnp.maximum for max, & and | for `and` and `or`, and jnp.exp for np.exp or math.exp."
         ) from error
     except Exception as error:
+        if _comes_from_a_site(error):
+            raise ModelError(
+                f"{argument} calls numpyro.sample, and a coefficient has no sites. Draw the parameter in a program, "
+                f"and name it as an argument:{PROGRAM_EXAMPLE}A random payment is given as its distribution."
+            ) from error
         raise ModelError(
             f"{argument} raised {type(error).__name__}: {error}\nIt is called with one state, in the form of x0."
         ) from error
     if result is None:
         raise ModelError(f"{argument} returned None: add a return statement.")
     return result
+
+
+def _comes_from_a_site(error: Exception) -> bool:
+    """Returns whether an error was raised within `numpyro.sample`, as one is where no handler gives that a key."""
+    return any(
+        frame.f_globals.get("__name__") == "numpyro.primitives" and frame.f_code.co_name == "sample"
+        for frame, _ in traceback.walk_tb(error.__traceback__)
+    )
 
 
 def _names_to_pass(argument: str, function: Callable[..., Any], scope: Scope) -> tuple[list[str], list[str]]:

@@ -7,7 +7,6 @@ from collections.abc import Hashable, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -16,7 +15,7 @@ from sdeprob._runtime.arrays import Array, is_traced, renewed
 from sdeprob._runtime.caching import Keyed
 from sdeprob._tracing.replay import CallLog, NoFingerprint, value_fingerprint
 from sdeprob.errors import ModelError
-from sdeprob.problem import finishing, priors
+from sdeprob.problem import finishing, priors, programs
 from sdeprob.problem.boundaries import Absorb, Reflect
 from sdeprob.problem.builder import Builder, RewardKeys, is_zero
 from sdeprob.problem.dates import At
@@ -42,12 +41,15 @@ def build_problem(model: Declaration, override: Override | None = None, *, check
 
     `check` adds the checks that are needed only once for each model, such as that its functions are pure.
     """
-    problem = _built(model, override, check=check)
+    parameters = programs.resolved(model.params, model._layout)
+    if not check:  # a posterior may be declared, so that `with_draws` can then be called
+        programs.refuse_a_posterior(parameters.observed)
+    problem = _built(model, parameters.params, override, check=check)
     if not problem.parts:
         return problem
     # The names of the parts are known only once the rewards have been traced, so the problem is built a second time.
     # With weights, the total and each part have the same programs, and so share compiled code.
-    return _built(model, override, weights=dict.fromkeys(problem.parts, np.ones(())))
+    return _built(model, parameters.params, override, weights=dict.fromkeys(problem.parts, np.ones(())))
 
 
 def build_problem_of_a_part(
@@ -60,13 +62,13 @@ def build_problem_of_a_part(
     """
     weights = {part: np.asarray(1.0 if part == name else 0.0) for part in whole.parts}
     with jax.enable_x64(True):
-        problem = _built(model, override, weights=weights)
+        problem = _built(model, model._resolved_params, override, weights=weights)
     return dataclasses.replace(problem, start=whole.start)
 
 
 def builder_of(model: Declaration) -> Builder:
     """Returns a builder that traces further functions of the model, with its uncertain parameters open."""
-    return Builder(_with_open_parameters(renewed(model)), override=None, check=False)
+    return Builder(_with_open_parameters(renewed(model), renewed(model._resolved_params)), override=None, check=False)
 
 
 def with_its_start(model: Declaration, problem: FullProblem) -> FullProblem:
@@ -154,16 +156,22 @@ def _copied(tree: Any) -> Any:
 
 
 def _built(
-    model: Declaration, override: Override | None, *, check: bool = False, weights: Mapping[str, Array] | None = None
+    model: Declaration,
+    params: dict[str, Any],
+    override: Override | None,
+    *,
+    check: bool = False,
+    weights: Mapping[str, Array] | None = None,
 ) -> FullProblem:
     """Traces every coefficient, and returns the problem. `weights` are those of the named parts of the rewards.
 
-    With `check`, the user's functions are traced twice to see that they are pure, and `_check_whole` is applied.
+    `params` are the model's, resolved. With `check`, the user's functions are traced twice to see that they are pure,
+    and `_check_whole` is applied.
     """
-    model, override = renewed((model, override))
-    # The priors are taken first, since the next line replaces them in the model.
-    uncertain = priors.uncertain(model.params)
-    model = _with_open_parameters(model)
+    model, params, override = renewed((model, params, override))
+    uncertain = priors.uncertain(params)
+    plates = programs.plates_of(model.params)
+    model = _with_open_parameters(model, params)
     reward_keys: RewardKeys = {}
     builder = Builder(model, override, check, weights, reward_keys)
     # The policy is checked by itself, so that an error names it. A stopping rule is the library's own, and is pure.
@@ -190,6 +198,7 @@ def _built(
         custom_events=custom_events,
         tracks=builder.tracks(),
         priors=uncertain,
+        plates=plates,
         hold=None if override is None else override.hold,
         layout=layout,
         nonnegative=nonnegative,
@@ -203,12 +212,10 @@ def _built(
     return problem
 
 
-def _with_open_parameters(model: Declaration) -> Declaration:
-    """Returns the model with an `Open` number, which each path supplies later, for each uncertain parameter."""
-    opened = {name: priors.opened(name, prior) for name, prior in priors.uncertain(model.params).items()}
-    if not opened:
-        return model
-    return eqx.tree_at(lambda model: model.params, model, {**model.params, **opened})
+def _with_open_parameters(model: Declaration, params: dict[str, Any]) -> Declaration:
+    """Returns the model with these parameters, and with an `Open` number, for paths to supply, for any uncertain one."""
+    opened = {name: priors.opened(name, prior) for name, prior in priors.uncertain(params).items()}
+    return model._with_params(params | opened)
 
 
 def _nonnegative_components(model: Declaration) -> tuple[int, ...]:

@@ -1,12 +1,13 @@
 """A model's arguments, stored as a pytree, with the checks that need no tracing."""
 
+import copy
 import dataclasses
 import functools
 import inspect
 import itertools
 import keyword
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import equinox as eqx
 import numpy as np
@@ -23,7 +24,7 @@ from sdeprob._runtime.labels import (
     order_of,
 )
 from sdeprob.errors import ModelError
-from sdeprob.problem import values
+from sdeprob.problem import programs, values
 from sdeprob.problem.actions import declared_actions
 from sdeprob.problem.boundaries import Absorb, Boundary, Periodic, Stop
 from sdeprob.problem.correlation import declared_correlation
@@ -105,13 +106,14 @@ class Declaration(eqx.Module):
         jumps: Sequence[Jumps] = (),
         events: Sequence[At] = (),
         track: Mapping[str, Extreme] | None = None,
-        params: Mapping[str, Any] | None = None,
+        params: Mapping[str, Any] | Callable[[], Any] | None = None,
         actions: Any = None,
         policy: Any = None,
     ):
         x0, drift, diffusion, correlation, params = map(as_pandas, (x0, drift, diffusion, correlation, params))
         if params is not None and is_series(params):
             params = dict(params.items())
+        params = as_dict_of_params(params, x0)
 
         # The state's form comes first, since the labels of the other arguments are matched against it.
         self.x0 = declared_start(x0)
@@ -161,6 +163,17 @@ class Declaration(eqx.Module):
         return declared_start(typical_start(self.x0, self.params))
 
     @property
+    def _resolved_params(self) -> dict[str, Any]:
+        """The parameters, with each site of a program as the number or the prior that it now is."""
+        return programs.resolved(self.params, self._layout).params
+
+    def _with_params(self, params: Mapping[str, Any]) -> Self:
+        """Returns the model with these parameters, in their stored form, in place of its own. Nothing is checked."""
+        changed = copy.copy(self)
+        object.__setattr__(changed, "params", {**self.params, **params})
+        return changed
+
+    @property
     def _stops(self) -> dict[str, Stop]:
         """The `Stop`s among the boundaries, each under its name in messages, such as `boundaries[1]`."""
         return {
@@ -168,6 +181,13 @@ class Declaration(eqx.Module):
             for index, boundary in enumerate(self.boundaries)
             if isinstance(boundary, Stop)
         }
+
+
+def as_dict_of_params(params: Any, x0: object) -> Any:
+    """Returns the entries of `params` if that is a NumPyro program, and otherwise `params` as it is."""
+    if not callable(params) or values.is_distribution(params):
+        return params
+    return programs.declared_entries(params, taken={"t", "x", *(x0 if isinstance(x0, Mapping) else ())})
 
 
 def _state_labels(x0: object, typical_x0: object) -> Labels:
@@ -293,9 +313,9 @@ def _declared_params(params: object, labels: Labels) -> dict[str, Any]:
     if params is None:
         return {}
     if not isinstance(params, Mapping) or not all(isinstance(name, str) for name in params):
-        raise ModelError(f"params must be a dict from names to values; got {params!r}.")
+        raise ModelError(f"params must be a dict from names to values, or a NumPyro program; got {params!r}.")
     return {
-        name: value if isinstance(value, Draws) else values.parameter(name, in_order_of(labels, value))
+        name: value if isinstance(value, Draws | programs.Site) else values.parameter(name, in_order_of(labels, value))
         for name, value in params.items()
     }
 

@@ -134,6 +134,8 @@ def _as_function_of_point(model: Declaration, argument: str, function: object) -
     if not callable(function):
         raise ModelError(f"{argument} must be a function of the state; got {function!r}.")
 
+    model = model._with_params(model._resolved_params)
+
     def at_point(point: Point, **further_names: Array) -> jax.Array:
         scope = {**untracked_scope(model, point), **given(further_names)}
         with own_casts():

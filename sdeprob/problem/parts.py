@@ -35,7 +35,7 @@ class Noise:
     def mixing(self) -> Float[Array, "m motion"] | None:
         """The matrix that makes correlated Brownian motions from independent ones."""
         if isinstance(self.correlated, Traced):
-            return self.correlated(Point.with_no_state(0.0))  # it reads only parameters, so any time will do
+            return self.correlated.of_no_point()
         return self.correlated
 
     @property

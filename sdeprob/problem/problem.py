@@ -15,7 +15,7 @@ from sdeprob._runtime.pytrees import pytree, static
 from sdeprob._tracing.jaxprs import array_type
 from sdeprob.problem.dates import Schedule
 from sdeprob.problem.parts import Absorber, Dated, Jump, Level, Noise, OneSidedLimit, Payment, Reflector, Track
-from sdeprob.problem.priors import supplied
+from sdeprob.problem.priors import Conditional, Dims, supplied
 from sdeprob.problem.state import Layout
 from sdeprob.problem.tracing import Point, Traced
 from sdeprob.problem.values import Function
@@ -39,7 +39,7 @@ class FullProblem:
         dated: The events on dates, in the order in which they act.
         custom_events: The user's own events, each held in a `Function`.
         tracks: The running extremes.
-        priors: The distribution or the posterior draws of each parameter that the coefficients hold `Open`.
+        priors: The distribution, `Draws` or `Conditional` of each parameter that the coefficients hold `Open`.
         hold: The time from the start after which a held action gives way to the policy.
         layout: The form of the user's state.
         nonnegative: The indices of the components that cannot go below 0.
@@ -47,6 +47,8 @@ class FullProblem:
         side_offset: The interval within the current step in which coefficients are read, if any may jump in time.
         start: For an uncertain `x0`, draws a path's start from a key's data. It replaces the given start.
         parts: The keys of the rewards, if those are dicts.
+        plates: The names of the axes of those parameters that were drawn within plates.
+        floor: The value at which a `nonnegative` component is read if it is not above that.
         untraced_code: It changes with the user's code in `custom_events` and `priors`, which is traced only when a
             solver compiles. Being part of the structure, it keeps the solver from reusing code that is out of date.
     """
@@ -72,6 +74,8 @@ class FullProblem:
     side_offset: OneSidedLimit | None = None
     start: Traced | None = None
     parts: tuple[str, ...] = static(default=())
+    plates: tuple[tuple[str, Dims], ...] = static(default=())
+    floor: float = static(default=0.0)
     untraced_code: Hashable = static(default=())
 
     # Its sizes, and its parts by kind.
@@ -157,8 +161,11 @@ class FullProblem:
 
     @property
     def has_discrete_prior(self) -> bool:
-        """Whether a prior says that it is discrete. Posterior draws, and a user's own sampler, need not say."""
-        return any(getattr(prior, "is_discrete", False) for prior in self.priors.values())
+        """Whether a prior may jump with its parents, or says that it is discrete, as a user's own sampler need not."""
+        return any(
+            prior.may_jump if isinstance(prior, Conditional) else getattr(prior, "is_discrete", False)
+            for prior in self.priors.values()
+        )
 
     @property
     def is_float64(self) -> bool:
@@ -352,7 +359,7 @@ class FullProblem:
         return point._replace(t=t, x=point.x + limit.velocity * (t - point.t))
 
     def floored(self, point: Point) -> Point:
-        """Returns the point `within_step`, with those of its `nonnegative` components that are below 0 raised to 0.
+        """Returns the point `within_step`, with those of its `nonnegative` components that are below `floor` raised to it.
 
         A step may overshoot 0, where a coefficient such as `sqrt(x)` is undefined. So coefficients are read at this
         point.
@@ -361,7 +368,7 @@ class FullProblem:
         if not self.nonnegative:
             return point
         has_a_floor = np.isin(np.arange(len(point.x)), self.nonnegative)
-        return point._replace(x=jnp.where(has_a_floor & (point.x <= 0), 0, point.x))
+        return point._replace(x=jnp.where(has_a_floor & (point.x <= self.floor), self.floor, point.x))
 
     def confined(self, point: Point) -> Point:
         """Returns the nearest `floored` point within all the `levels`, outside which coefficients may be undefined."""

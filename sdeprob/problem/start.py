@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from sdeprob._runtime.labels import Labelled, as_pandas, is_series, labels_of
-from sdeprob.problem import priors, values
+from sdeprob.problem import priors, programs, values
 from sdeprob.problem.binding import Scope, evaluate
 from sdeprob.problem.scope import unwrapped
 from sdeprob.problem.state import tuple_keys
@@ -49,7 +49,7 @@ def typical_start(x0: Any, params: Mapping[str, Any]) -> Any:
     """
     if is_plain(x0):
         return x0
-    scope = {name: partial(_typical_value, name, value) for name, value in params.items()}
+    scope = {name: partial(_typical_value, name, value) for name, value in programs.typical_params(params).items()}
     start = evaluated(x0, scope)
     if isinstance(start, Mapping):
         return {key: values.numbers(f"x0[{key!r}]", _typical_value("x0", part)) for key, part in start.items()}

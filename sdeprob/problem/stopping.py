@@ -58,7 +58,7 @@ class Rights(eqx.Module):
 
     @classmethod
     def of(cls, model: Declaration) -> "Rights":
-        return cls(tuple(stop.reward for stop in model._stops.values()), model.params, model._layout)
+        return cls(tuple(stop.reward for stop in model._stops.values()), model._resolved_params, model._layout)
 
     def __call__(self, point: Point) -> Float[jax.Array, " right"]:
         """Returns what each right pays if it is used at this point."""

@@ -103,6 +103,10 @@ class Traced:
             return evaluate(self.program.jaxpr, inputs, bind_serially)[0]
         return jax.core.eval_jaxpr(self.program.jaxpr, (), *inputs)[0]
 
+    def of_no_point(self) -> jax.Array:
+        """Returns the value of a function of parameters alone."""
+        return self(Point.with_no_state(0.0))
+
     def inputs(self, point: Point, *extra: ArrayLike | None) -> list[jax.Array]:
         """Returns the arguments of the program's jaxpr, in the dtypes that it expects.
 
@@ -143,6 +147,10 @@ class Traced:
     @property
     def _constants_by_variable(self) -> dict[Var, Any]:
         return dict(zip(self.program.jaxpr.invars, self.constants, strict=False))
+
+    @property
+    def _open_variables(self) -> set[Var]:
+        return {variable for variable, value in self._constants_by_variable.items() if is_open(value)}
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -208,8 +216,12 @@ class Traced:
 
         If so, a second derivative along paths would miss a term, and is refused.
         """
-        uncertain = {variable for variable, value in self._constants_by_variable.items() if is_open(value)}
-        return has_kink(self.program.jaxpr, _differing_between_paths(self._variables) | uncertain)
+        return has_kink(self.program.jaxpr, _differing_between_paths(self._variables) | self._open_variables)
+
+    @property
+    def jumps_with_parameters(self) -> bool:
+        """Whether its value may jump as an uncertain parameter varies."""
+        return not JUMPS.isdisjoint(operations_on(self.program.jaxpr, self._open_variables))
 
     @property
     def has_root_on_paths(self) -> bool:

@@ -1,4 +1,4 @@
-"""The default step of the state: explicit, free of derivatives, and of weak order 2."""
+"""Explicit steps of the state, of weak order 2. The default, `Platen`, is free of derivatives."""
 
 import functools
 import math
@@ -10,13 +10,15 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float
 
-from sdeprob._runtime.arrays import Array
+from sdeprob._runtime.arrays import Array, polynomial, root
 from sdeprob.problem.parts import Noise
 from sdeprob.problem.problem import FullProblem
 from sdeprob.problem.tracing import Point
 from sdeprob.simulation.increments import Increments
 
 _MOST_UNROLLED = 4  # Brownian motions; more are handled by one batched evaluation, to compile quickly
+_MOST_GROWTH = 2.0  # of `λh`: faster growth seldom lasts for a whole step, and its exponential could overflow
+_SERIES_LIMIT = 0.1  # of `|z|`, below which five terms of the series for `φ₂` err by under 1e-8
 
 
 class Scheme(Protocol):
@@ -75,6 +77,64 @@ class Platen:
         predicted = problem.confined(drifted._replace(x=drifted.x + euler_noise))
         trapezoidal_drift = length / 2 * (drift + problem.drift(predicted))
         return start.x + (trapezoidal_drift + euler_noise + correction)
+
+
+@dataclass(frozen=True)
+class ExponentialPlaten(Platen):
+    """Platen's scheme, with each component's own rate of growth or decay integrated exactly.
+
+    It serves where the steps are chosen before the parameters are known. Let `λ` be the diagonal of the drift's
+    Jacobian, `φ₁(z) = (eᶻ - 1) / z` and `φ₂(z) = (φ₁(z) - 1) / z`. With `Platen`'s notation, a step is
+
+        P = X + h φ₁(λh) a(X) + √φ₁(2λh) b(X) ΔW,
+        X' = P + h φ₂(λh) (a(P) - a(X) - λ (P - X)) + φ₁(2λh) √h C.
+
+    With no noise that is the second-order exponential Runge-Kutta method. For any `λ` it differs from Platen's step by
+    terms that leave the weak order at 2. It is exact for an Ornstein-Uhlenbeck process, however long the step.
+    """
+
+    def step(
+        self, problem: FullProblem, start: Point, ahead: Point, length: Array, drawn: Increments
+    ) -> Float[Array, " d"]:
+        inside = problem.floored(start)
+        drift = problem.drift(inside)
+        slopes = _own_slopes(problem, start)
+        exponent = jnp.minimum(slopes * length, _MOST_GROWTH)
+        first_weight, second_weight = _phi_functions(exponent)
+        variance_weight = first_weight * (1 + exponent * first_weight / 2)  # this is `φ₁(2λh)`
+        drifted = ahead._replace(x=start.x + length * first_weight * drift)
+        predicted = drifted.x
+        correction: Array | float = 0.0
+        if problem.noise is not None:
+            noise = problem.noise
+            amplitude = noise.amplitude(inside)
+            root_length = root(length)
+            predicted += jnp.sqrt(variance_weight) * noise.apply(amplitude, root_length * drawn.brownian)
+            correction = root_length * _correction(problem, noise, amplitude, drifted, root_length, drawn)
+        end = problem.confined(drifted._replace(x=predicted))
+        nonlinear_part = length * (problem.drift(end) - drift) - exponent * (end.x - inside.x)
+        return predicted + second_weight * nonlinear_part + variance_weight * correction
+
+
+def _own_slopes(problem: FullProblem, point: Point) -> Float[jax.Array, " d"]:
+    """Returns the derivative of each component's drift by that component."""
+
+    def drift(x: Array) -> Array:
+        return problem.declared_drift(problem.floored(point._replace(x=x)))
+
+    x = jnp.asarray(point.x)
+    if problem.declared_drift.is_elementwise:
+        return jnp.asarray(jax.jvp(drift, (x,), (jnp.ones_like(x),))[1])
+    return (jax.jacfwd(drift)(x) * np.eye(len(x))).sum(1)
+
+
+def _phi_functions(z: Array) -> tuple[jax.Array, jax.Array]:
+    """Returns `φ₁(z)` and `φ₂(z)`. Near 0 they come from a series, since the quotients would lose their digits."""
+    is_small = abs(z) < _SERIES_LIMIT
+    safe = jnp.where(is_small, 1.0, z)
+    near_zero = polynomial([1 / math.factorial(power + 2) for power in range(5)], jnp.where(is_small, z, 0.0))
+    first = jnp.where(is_small, 1 + z * near_zero, jnp.expm1(safe) / safe)
+    return first, jnp.where(is_small, near_zero, (first - 1) / safe)
 
 
 def _correction(

@@ -69,7 +69,7 @@ class BumpableModel:
         """Returns the unbumped array that has this `Input.array_name`."""
         if name == START:
             return self.base.start
-        return self.model.t0 if name == TIME else self.model.params[name]
+        return self.model.t0 if name == TIME else self.model._resolved_params[name]
 
     def value(self, wrt: Input) -> float:
         """Returns the unbumped value of an input."""
@@ -90,7 +90,7 @@ class BumpableModel:
 
     def with_params(self, params: Mapping[str, Array]) -> Declaration:
         """Returns the model with these parameters replaced. Nothing is checked."""
-        return eqx.tree_at(lambda model: model.params, self.model, {**self.model.params, **params})
+        return self.model._with_params(params)
 
     def scenario_of(self, model: Declaration) -> Scenario:
         """Returns the scenario of a model that differs from this one in its parameters or its stopping rule."""
@@ -196,7 +196,7 @@ def _inputs_named(model: Declaration, name: str) -> list[Input]:
 
 def _entries_of_a_parameter(model: Declaration, name: str) -> list[Input]:
     """Returns an input for each entry of a parameter. Those of an array have labels such as `"rates[0, 1]"`."""
-    value = model.params[name]
+    value = model._resolved_params[name]
     if not eqx.is_inexact_array(value) or not value.size:
         raise ValueError(
             f"wrt names {name!r}, which is no float or array of floats. For a distribution or a function, "

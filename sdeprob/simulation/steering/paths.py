@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import Float, UInt32
 
 from sdeprob._runtime.arrays import Array
-from sdeprob.problem.priors import supplied
+from sdeprob.problem.priors import in_order, supplied
 from sdeprob.problem.problem import FullProblem
 from sdeprob.problem.tracing import Point, Traced
 from sdeprob.simulation import threefry
@@ -72,8 +72,9 @@ class SteeredPath(NamedTuple):
 
         params = {**origin.params, **{slot.name: slot.of(normals) for slot in inputs.hazards + inputs.draws}}
         no_state = Point.with_no_state(problem.t0)
-        for place, (name, prior) in enumerate(priors.items(), 1):
-            params[name] = supplied(prior, params)(no_state, key_data(place))
+        places = {name: place for place, name in enumerate(priors, 1)}
+        for name in in_order(priors):
+            params[name] = supplied(priors[name], params)(no_state, key_data(places[name]))
         if problem.start is not None:
             start = supplied(problem.start, params)(no_state, key_data(0))
 

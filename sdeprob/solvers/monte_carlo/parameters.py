@@ -71,7 +71,7 @@ def by_draw(
     # The axes become `(start, draw, path)`, and each cell is then the mean of an equal run of the sorted paths.
     ordered = np.sort(conditional.reshape(len(starts), draws, group_size))
     cells = ordered.reshape(len(starts), draws, _CELLS, -1).mean(-1)
-    return ConditionalLaws(_parameter_draws(simulation, draws, len(starts)), cells, share)
+    return ConditionalLaws(_parameter_draws(simulation, draws, len(starts)), cells, share, simulation.problem.plates)
 
 
 def explained_share(
