@@ -6,6 +6,7 @@ of its noise, however many steps there are.
 
 import dataclasses
 from functools import partial
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,14 +18,16 @@ from sdeprob._runtime.compiling import jit
 from sdeprob._runtime.devices import full_precision
 from sdeprob.errors import ModelError
 from sdeprob.inference.sites.motion import is_linear
+from sdeprob.inference.sites.recurrence import recurrence
 from sdeprob.inference.sites.steps import Steps
 from sdeprob.problem.parts import OneSidedLimit
 from sdeprob.problem.problem import FullProblem
 from sdeprob.simulation.events import events_of
 from sdeprob.simulation.loops import Loops
 from sdeprob.simulation.scheme import ExponentialPlaten
-from sdeprob.simulation.state import Origin, PathState
+from sdeprob.simulation.state import Origin
 from sdeprob.simulation.step import Stepper, channels
+from sdeprob.simulation.time_grid import Due
 
 SCHEME = ExponentialPlaten()
 
@@ -33,6 +36,15 @@ _FEWEST_STEPS = 64  # of a whole path by default, since a few times may span all
 _FLOOR = 1e-12  # at which a `nonnegative` component is read in place of 0, where a root has no gradient
 _TOLERABLE_ERROR = 0.02  # of a gap's typical change, by which a rate would then be biased
 _NOISE_OF_ROUNDING = 1e4  # roundings of a component: a smaller change is too small to measure an error against
+
+
+class _StepInputs(NamedTuple):
+    """What each step is given, with the steps on a first axis. `Steps` describes the times and the dates."""
+
+    elapsed: Array
+    length: Array
+    normals: Array
+    due: Due | None
 
 
 def check_latent(problem: FullProblem) -> None:
@@ -91,19 +103,20 @@ def latent_path(
     is the root mean square of the difference, over that of the path's changes, in the worst component.
     """
     problem = dataclasses.replace(problem, floor=_FLOOR)
-    limit = None if side_offset is None else OneSidedLimit(side_offset, None)
-    stepper = Stepper.of(problem, events_of(problem), Origin.at(start), limit, Loops())
+    shared = (problem, side_offset)
     with full_precision():
-        first = stepper.in_step(0.0, steps.lengths[0]).started()
-        states = _states(stepper, first, normals, steps)
-        path = _saved(problem, first.x, states.x, steps)
+        first = jnp.asarray(_stepper(*shared, start).in_step(0.0, steps.lengths[0]).started().point(problem).flat)
+        states = recurrence(_step, shared, first, _step_inputs(problem, normals, steps))
+        path = _saved(problem, first, states, steps)
         if is_exact:
             return path, jnp.zeros(())
-        restarts = jax.tree.map(lambda array: jnp.repeat(array, 2, 0), states)
         halved = steps.halved()
-        finer = _saved(problem, first.x, _states(stepper, first, normals, halved, restarts).x, halved)
+        # The first step of a gap sets out from the path's own state, and not from where the shorter steps have led.
+        restarts = (jnp.roll(halved.ends_gap, 1), jnp.roll(jnp.repeat(states, 2, 0), 1, 0).at[0].set(first))
+        arguments = jax.lax.stop_gradient((shared, first, (restarts, _step_inputs(problem, normals, halved))))
+        finer = _saved(problem, first, recurrence(_restarted_step, *arguments), halved)
 
-    changes = jnp.diff(path, axis=0, prepend=first.x[None])
+    changes = jnp.diff(path, axis=0, prepend=first[None, : len(start)])
     least_change = _NOISE_OF_ROUNDING * jnp.finfo(path.dtype).eps * abs(path).max(0)
     errors = divide(_root_mean_square(finer - path), _root_mean_square(changes) + least_change)
     # A path that is not finite has an error that is NaN, which `divide` would hide.
@@ -111,34 +124,41 @@ def latent_path(
     return jnp.asarray(problem.layout.wrapped(path)), jax.lax.stop_gradient(error)
 
 
-def _states(
-    stepper: Stepper, first: PathState, normals: Array, steps: Steps, restarts: PathState | None = None
-) -> PathState:
-    """Returns the path after each step. With `restarts`, it goes on from that state after the end of each gap."""
-    layout = channels(stepper.problem, SCHEME, stepper.events)
-    by_step = jnp.asarray(normals)[steps.cells]
-    # Only the Brownian increments add up over a cell's steps. The other normals serve each as they are.
-    by_step = by_step * jnp.where(np.arange(layout.total) < layout.motions, steps.shares[:, None], 1)
-
-    def advance(state: PathState, step: tuple) -> tuple[PathState, PathState]:
-        elapsed, length, step_normals, due, ends_gap, restart = step
-        state = stepper.in_step(elapsed, length).advanced(
-            SCHEME, state, elapsed, length, layout.increments(step_normals)
-        )
-        if due is not None:
-            state = stepper.in_step(elapsed + length, length).past_breakpoint(state, elapsed + length, due)
-        if restart is None:
-            return state, state
-        return jax.tree.map(partial(jnp.where, ends_gap), restart, state), state
-
-    inputs = (steps.elapsed, steps.lengths, by_step, steps.due, steps.ends_gap, restarts)
-    return jax.lax.scan(advance, first, inputs)[1]
+def _stepper(problem: FullProblem, side_offset: Array | None, start: Array) -> Stepper:
+    limit = None if side_offset is None else OneSidedLimit(side_offset, None)
+    return Stepper.of(problem, events_of(problem), Origin.at(start), limit, Loops())
 
 
-def _saved(problem: FullProblem, start: Array, states: Array, steps: Steps) -> Float[jax.Array, "time d"]:
-    """Returns the states at the saved times, with none below its floor."""
-    saved = jnp.concatenate([start[None], states])[steps.saved]
-    has_a_floor = np.isin(np.arange(len(start)), problem.nonnegative)
+def _step_inputs(problem: FullProblem, normals: Array, steps: Steps) -> _StepInputs:
+    # Only the Brownian increments add up over a cell's steps. The other normals serve each of them as they are.
+    scales = jnp.where(np.arange(normals.shape[1]) < problem.motions, steps.shares[:, None], 1)
+    return _StepInputs(steps.elapsed, steps.lengths, jnp.asarray(normals)[steps.cells] * scales, steps.due)
+
+
+def _step(shared: tuple[FullProblem, Array | None], flat: Array, inputs: _StepInputs) -> Array:
+    """Returns the flat state and its running extremes after one step of the engine, and after any dates at its end."""
+    problem, side_offset = shared
+    elapsed, length, normals, due = inputs
+    point = problem.point(problem.t0 + elapsed, flat)
+    stepper = _stepper(problem, side_offset, point.x).in_step(elapsed, length)
+    # With nothing paid and no ending, the rest of a path's state is as it was at the start.
+    state = stepper.started()._replace(x=point.x, tracked=point.tracked)
+    drawn = channels(problem, SCHEME, stepper.events).increments(normals)
+    state = stepper.advanced(SCHEME, state, elapsed, length, drawn)
+    if due is not None:
+        state = stepper.in_step(elapsed + length, length).past_breakpoint(state, elapsed + length, due)
+    return state.point(problem).flat
+
+
+def _restarted_step(shared: Any, flat: Array, inputs: tuple[tuple[Array, Array], _StepInputs]) -> Array:
+    (restarts, restart), step_inputs = inputs
+    return _step(shared, jnp.where(restarts, restart, flat), step_inputs)
+
+
+def _saved(problem: FullProblem, first: Array, states: Array, steps: Steps) -> Float[jax.Array, "time d"]:
+    """Returns the states at the saved times, with none below its floor and without the running extremes."""
+    saved = jnp.concatenate([first[None], states])[steps.saved, : problem.layout.size]
+    has_a_floor = np.isin(np.arange(problem.layout.size), problem.nonnegative)
     return jnp.where(has_a_floor, jnp.maximum(saved, problem.floor), saved)
 
 
