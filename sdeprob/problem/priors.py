@@ -113,6 +113,11 @@ def typical_law(prior: Any) -> Any:
     return prior.typical if isinstance(prior, Conditional) else prior
 
 
+def is_a_mixture(prior: Any) -> bool:
+    """Returns whether a prior is a mixture, or is built on one, as the distribution of a site within a plate is."""
+    return hasattr(prior, "mixing_distribution") or (hasattr(prior, "base_dist") and is_a_mixture(prior.base_dist))
+
+
 def parents_of(tree: object) -> set[str]:
     """Returns the names of the parameters that a prior or a coefficient still holds `Open`."""
     return {node.name for node in jax.tree.leaves(tree, is_leaf=is_open) if is_open(node)}

@@ -17,6 +17,7 @@ from sdeprob._tracing.branches import Kind
 from sdeprob._tracing.normal_draws import exponential_at
 from sdeprob._tracing.sources import source_line
 from sdeprob.problem.branches import branches_of, margins_of, open_places
+from sdeprob.problem.priors import Conditional
 from sdeprob.problem.problem import FullProblem, coefficients_in
 from sdeprob.problem.tracing import Point, Traced
 from sdeprob.simulation.events.jumps import Hazards, PoissonJumps
@@ -76,7 +77,13 @@ def watched_coefficients(problem: FullProblem) -> dict[str, Traced]:
         watched["horizon"] = problem.terminal.draw
     if problem.start is not None:
         watched["start"] = problem.start
-    return watched
+    return watched | _conditional_priors(problem)
+
+
+def _conditional_priors(problem: FullProblem) -> dict[str, Traced]:
+    """Returns the functions by which priors depend on other parameters. Like the start, they act once."""
+    conditionals = sorted(name for name, prior in problem.priors.items() if isinstance(prior, Conditional))
+    return {f"prior {name}": problem.priors[name].numbers for name in conditionals}
 
 
 class Watch(Event):
@@ -117,6 +124,8 @@ class Watch(Event):
         margins: dict[str, Array] = {name: jnp.full(count, -np.inf, float) for name, count in counts.items()}
         boundaries = jnp.full(len(problem.absorbers) + len(problem.reflectors), -np.inf, float)
         memory = Approaches(margins, boundaries, (jnp.int32(0),) * len(problem.jumps))
+        for name in _conditional_priors(problem):
+            memory = self.seeing(problem, memory, name, True, state.point(problem))
         return self.seeing(problem, memory, "start", True, state.point(problem), _any_key(origin))
 
     def seeing(

@@ -14,7 +14,7 @@ from sdeprob.laws.quantiles import QuantileFunction
 from sdeprob.laws.statistics import Sample, may_lack_mean
 from sdeprob.laws.tails import SampleSummary
 from sdeprob.problem.branches import branches_of
-from sdeprob.problem.priors import Draws, code_fingerprint
+from sdeprob.problem.priors import code_fingerprint, is_a_mixture
 from sdeprob.problem.problem import FullProblem
 from sdeprob.simulation.steering.inputs import random_coefficients
 from sdeprob.simulation.steering.watching import watched_coefficients
@@ -48,12 +48,11 @@ def has_hidden_branches(problem: FullProblem, with_the_horizon: bool = True) -> 
     coefficients = watched_coefficients(problem)
     if not with_the_horizon:
         del coefficients["horizon"]
-    priors = [prior for prior in problem.priors.values() if not isinstance(prior, Draws)]
-    is_discrete = [getattr(prior, "is_discrete", False) or hasattr(prior, "mixing_distribution") for prior in priors]
     return (
         any(branches_of(coefficient).listed for coefficient in coefficients.values())
         or any(draw.may_jump for draw in random_coefficients(problem))
-        or any(is_discrete)
+        or problem.has_discrete_prior
+        or any(map(is_a_mixture, problem.priors.values()))
         or bool(code_fingerprint(problem.priors))  # a user's own prior may be anything
     )
 
