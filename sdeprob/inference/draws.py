@@ -141,6 +141,6 @@ def _flat_draws(name: str, given: Any, shape: tuple[int, ...]) -> Array:
     if leading not in (1, 2) or array.shape[leading:] != shape or not array.size:
         raise ModelError(
             f"posterior[{name!r}] has shape {array.shape}: give draws, or chains and draws, "
-            f"and then the parameter's shape {shape}."
+            f"and then the parameter's shape {shape}. Of a site within a plate, give the draws of one unit."
         )
     return array.reshape(-1, *shape)

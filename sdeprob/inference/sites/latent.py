@@ -33,6 +33,7 @@ SCHEME = ExponentialPlaten()
 
 _STEPS_IN_A_GAP = 4  # by default. A rate that the data can measure is at most about 1 in a gap, and then errs by 1%.
 _FEWEST_STEPS = 64  # of a whole path by default, since a few times may span all that the process does
+_MORE_FOR_AN_ODE = 4  # times as many steps: they add no unknowns, and no noise of the path hides their error
 _FLOOR = 1e-12  # at which a `nonnegative` component is read in place of 0, where a root has no gradient
 _TOLERABLE_ERROR = 0.02  # of a gap's typical change, by which a rate would then be biased
 _NOISE_OF_ROUNDING = 1e4  # roundings of a component: a smaller change is too small to measure an error against
@@ -80,7 +81,9 @@ def has_exact_steps(problem: FullProblem) -> bool:
 
 def default_cells(problem: FullProblem, time_count: int) -> int:
     """Returns the number of increments that a path through so many times has by default."""
-    return time_count if has_exact_steps(problem) else max(_STEPS_IN_A_GAP * time_count, _FEWEST_STEPS)
+    if has_exact_steps(problem):
+        return time_count
+    return max(_STEPS_IN_A_GAP * time_count, _FEWEST_STEPS) * (_MORE_FOR_AN_ODE if problem.noise is None else 1)
 
 
 def normals_in_a_step(problem: FullProblem) -> int:
@@ -99,8 +102,9 @@ def latent_path(
 ) -> tuple[Float[jax.Array, "time d"], Float[jax.Array, ""]]:
     """Returns the states at the saved times, and the error of the steps as a share of what is tolerable.
 
-    For the error, each gap is taken again from the path's state at its start, in steps of half the length. The result
-    is the root mean square of the difference, over that of the path's changes, in the worst component.
+    For the error, each gap is taken again with no noise, in the same steps and in steps of half their length. The
+    result is the root mean square of the difference, over that of the path's changes, in the worst component. With
+    noise, the two would also differ by chance, in ways that bias nothing.
     """
     problem = dataclasses.replace(problem, floor=_FLOOR)
     shared = (problem, side_offset)
@@ -110,15 +114,11 @@ def latent_path(
         path = _saved(problem, first, states, steps)
         if is_exact:
             return path, jnp.zeros(())
-        halved = steps.halved()
-        # The first step of a gap sets out from the path's own state, and not from where the shorter steps have led.
-        restarts = (jnp.roll(halved.ends_gap, 1), jnp.roll(jnp.repeat(states, 2, 0), 1, 0).at[0].set(first))
-        arguments = jax.lax.stop_gradient((shared, first, (restarts, _step_inputs(problem, normals, halved))))
-        finer = _saved(problem, first, recurrence(_restarted_step, *arguments), halved)
+        coarse, fine = _gaps_taken_again(*jax.lax.stop_gradient((shared, first, states, 0 * normals, steps)))
 
     changes = jnp.diff(path, axis=0, prepend=first[None, : len(start)])
     least_change = _NOISE_OF_ROUNDING * jnp.finfo(path.dtype).eps * abs(path).max(0)
-    errors = divide(_root_mean_square(finer - path), _root_mean_square(changes) + least_change)
+    errors = divide(_root_mean_square(fine - coarse), _root_mean_square(changes) + least_change)
     # A path that is not finite has an error that is NaN, which `divide` would hide.
     error = errors.max() / _TOLERABLE_ERROR + 0 * path.sum()
     return jnp.asarray(problem.layout.wrapped(path)), jax.lax.stop_gradient(error)
@@ -148,6 +148,17 @@ def _step(shared: tuple[FullProblem, Array | None], flat: Array, inputs: _StepIn
     if due is not None:
         state = stepper.in_step(elapsed + length, length).past_breakpoint(state, elapsed + length, due)
     return state.point(problem).flat
+
+
+def _gaps_taken_again(shared: Any, first: Array, states: Array, normals: Array, steps: Steps) -> list[jax.Array]:
+    """Returns the end of each gap, from the path's own state at its start: in these steps, and then in halved ones."""
+    problem, _ = shared
+    before = jnp.concatenate([first[None], states[:-1]])
+    ends = []
+    for own_steps, restarts in ((steps, before), (steps.halved(), jnp.repeat(before, 2, 0))):
+        inputs = ((jnp.roll(own_steps.ends_gap, 1), restarts), _step_inputs(problem, normals, own_steps))
+        ends.append(_saved(problem, first, recurrence(_restarted_step, shared, first, inputs), own_steps))
+    return ends
 
 
 def _restarted_step(shared: Any, flat: Array, inputs: tuple[tuple[Array, Array], _StepInputs]) -> Array:

@@ -124,8 +124,8 @@ def edges_between(
     problem: FullProblem, times: Float[Array, " time"], timeline: Timeline | None, is_whole: Bool[Array, "unit time"]
 ) -> Float[Array, "unit time edge"]:
     """Returns the edges of the gap before each row, which begins at the last whole row before it, or at `t0`."""
-    xp = namespace(times, problem.t0, is_whole)
-    ends = xp.concatenate([xp.reshape(problem.t0, 1), times])
+    ends = namespace(times, problem.t0).append(problem.t0, times)
+    xp = namespace(ends, is_whole)
     begins = xp.asarray(ends)[_last_whole_rows(is_whole)[..., :-1]]
     if timeline is None:  # the lengths alone matter, and keep their digits in float32
         return xp.stack([0 * begins, times - begins], -1)

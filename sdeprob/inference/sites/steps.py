@@ -53,7 +53,7 @@ class Steps(NamedTuple):
             elapsed=in_pairs(self.elapsed, self.elapsed + self.lengths / 2),
             lengths=jnp.repeat(self.lengths / 2, 2),
             cells=jnp.repeat(self.cells, 2),
-            shares=jnp.repeat(self.shares * 0.5**0.5, 2),
+            shares=jnp.repeat(self.shares / 2**0.5, 2),
             due=due,
             ends_gap=in_pairs(jnp.zeros_like(self.ends_gap), self.ends_gap),
             saved=2 * self.saved,
