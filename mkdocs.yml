@@ -41,6 +41,7 @@ nav:
       - worked/reservoir.md
       - worked/volatility.md
       - worked/decisions.md
+      - worked/epidemic.md
   - Guides:
       - models.md
       - time.md
@@ -49,6 +50,7 @@ nav:
       - pricing.md
       - tails.md
       - inference.md
+      - numpyro.md
       - control.md
       - agents.md
       - own-solver.md

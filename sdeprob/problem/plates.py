@@ -12,9 +12,11 @@ import jax
 import numpy as np
 
 from sdeprob._runtime.arrays import namespace
+from sdeprob._runtime.labels import Labelled
 from sdeprob.errors import ModelError
 from sdeprob.problem.declaration import Declaration
 from sdeprob.problem.priors import Draws, shape_of
+from sdeprob.problem.programs import HANDLER_LOCK
 from sdeprob.problem.state import Layout
 from sdeprob.problem.values import Function, parameter
 
@@ -32,7 +34,7 @@ def plate_shape() -> tuple[int, ...]:
     import numpyro
 
     # Each plate notes itself in the message that a new one sends. A plate that is never entered changes nothing.
-    with numpyro.handlers.trace() as messages:
+    with HANDLER_LOCK, numpyro.handlers.trace() as messages:
         numpyro.plate("sdeprob", 1)
     (message,) = messages.values()
     sizes = {frame.dim: frame.size for frame in message["cond_indep_stack"]}
@@ -59,7 +61,7 @@ def split_by_unit(model: Declaration, x0: Any, params: Any) -> dict[str, Any]:
         return {"params": {**params, **by_unit}}
 
     def start(x0_by_unit: jax.Array) -> Any:
-        return layout.parts(x0_by_unit)
+        return Labelled(x0_by_unit, layout.labels) if layout.labels else layout.parts(x0_by_unit)
 
     by_unit[_START] = _by_unit("x0", layout.flatten_batch("x0", x0), (layout.size,), plates)
     return {"x0": Function(start), "params": {**params, **by_unit}}

@@ -34,7 +34,7 @@ from sdeprob.problem.values import Function, is_distribution
 
 Message = dict[str, Any]  # NumPyro's record of one site
 
-_HANDLER_LOCK = threading.RLock()  # NumPyro has one stack of handlers for all threads
+HANDLER_LOCK = threading.RLock()  # NumPyro has one stack of handlers for all threads
 
 
 class Site(eqx.Module):
@@ -79,7 +79,7 @@ def isolated(check: Callable[[Message], None] = lambda _: None) -> Iterator[None
         check(message)
         return True
 
-    with _HANDLER_LOCK, handlers.block(hide_fn=is_hidden):
+    with HANDLER_LOCK, handlers.block(hide_fn=is_hidden):
         yield
 
 

@@ -237,7 +237,7 @@ def _checked_times(problem: FullProblem, times: Any) -> Float[Array, " time"]:
 def _checked_states(layout: Layout, obs: Any, units: _Units, times: Array) -> Float[Array, "*plate time d"]:
     """Returns the observations as flat states. A component that a dict lacks is NaN."""
     obs = as_pandas(obs)
-    if is_pandas(obs) and obs.ndim == 2 or isinstance(obs, tuple):
+    if (is_pandas(obs) and obs.ndim == 2) or isinstance(obs, tuple):
         obs = layout.arranged("obs", obs, axis=-1)
     if isinstance(obs, Mapping) != bool(layout.keys):
         form = f"a dict with the keys {list(layout.keys)}" if layout.keys else "an array"
