@@ -198,7 +198,9 @@ def centring():
         centre = numpyro.sample("centre", dist.Normal(0.0, 2.0))
         spread = numpyro.sample("spread", dist.HalfNormal(2.0))
         with numpyro.plate("groups", groups):
-            numpyro.sample("measured", dist.Normal(numpyro.sample("mean", dist.Normal(centre, spread)), errors), measured)
+            numpyro.sample(
+                "measured", dist.Normal(numpyro.sample("mean", dist.Normal(centre, spread)), errors), measured
+            )
 
     def centred_by(reparameteriser_of, errors, measured):
         handlers.reparam(program, {"mean": reparameteriser_of(jnp.stack([measured, errors**-2]))})(errors, measured)
@@ -212,7 +214,9 @@ def centring():
         run = sampler(partial(centred_by, reparameteriser_of), ["spread"], warmup=500, draws=8000)
         results = []
         for case, errors in errors_by_case.items():
-            draws, statistics = run(jax.random.key(0), errors, np.random.default_rng(0).normal(0.0, np.hypot(1.0, errors)))
+            draws, statistics = run(
+                jax.random.key(0), errors, np.random.default_rng(0).normal(0.0, np.hypot(1.0, errors))
+            )
             rate = 1000 * effective_sample_size(np.log(draws["spread"])[None]) / statistics["num_steps"].sum()
             results.append(f"{case} {rate:5.1f} ({statistics['diverging'].sum()} divergences)")
         print(f"{method:20} effective draws of the spread in 1,000 gradients: {', '.join(results)}", flush=True)

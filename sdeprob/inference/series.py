@@ -158,7 +158,7 @@ class ObservedSeries(eqx.Module):
         # An input may raise a rate of jumps, so the rates are read at its extremes too.
         extremes = [{name: pick(array, axis=0) for name, array in row_inputs.items()} for pick in (np.min, np.max)]
         most_jumps = max(
-            most_jumps_in_a_gap(supplied(jumps, inputs), Point(observed.times[0], typical), np.ptp(edges, axis=1).max())
+            _most_jumps(supplied(jumps, inputs), Point(observed.times[0], typical), np.ptp(edges, axis=1).max())
             for inputs in ({}, *extremes)
         )
         return cls(
@@ -369,7 +369,7 @@ def _noise_parameter_size(model: Declaration, name: str, components: int) -> int
     return size
 
 
-def most_jumps_in_a_gap(jumps: tuple[JumpSource, ...], typical: Point, longest_gap: float) -> int:
+def _most_jumps(jumps: tuple[JumpSource, ...], typical: Point, longest_gap: float) -> int:
     """Returns a number of jumps that one gap is unlikely to exceed.
 
     The mixture in a transition has a part for each count up to this one, so it sets the likelihood's cost. It is fixed

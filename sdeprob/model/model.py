@@ -158,7 +158,9 @@ class Model(Declaration):
         arguments["params"] = as_dict_of_params(arguments["params"], arguments["x0"])
         if isinstance(arguments["params"], Mapping) or is_series(arguments["params"]):
             # A new program takes the place of all of an earlier one.
-            kept_params = {name: old for name, old in self.params.items() if not (is_a_program and isinstance(old, Site))}
+            kept_params = {
+                name: old for name, old in self.params.items() if not (is_a_program and isinstance(old, Site))
+            }
             arguments["params"] = kept_params | {
                 name: aligned_with(f"params[{name!r}]", value, parameter_labels.get(name, ()))
                 for name, value in arguments["params"].items()

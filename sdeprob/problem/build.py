@@ -213,7 +213,7 @@ def _built(
 
 
 def _with_open_parameters(model: Declaration, params: dict[str, Any]) -> Declaration:
-    """Returns the model with these parameters, and with an `Open` number, for paths to supply, for any uncertain one."""
+    """Returns the model with these parameters, and for each uncertain one an `Open` number that paths supply."""
     opened = {name: priors.opened(name, prior) for name, prior in priors.uncertain(params).items()}
     return model._with_params(params | opened)
 

@@ -75,7 +75,8 @@ class Conditional(eqx.Module):
         leaves, structure = jax.tree.flatten(self.typical)
         parts = jnp.split(self.numbers.of_no_point(), np.cumsum([np.size(leaf) for leaf in leaves[:-1]], dtype=int))
         pairs = zip(parts, leaves, strict=True)
-        return structure.unflatten([part.reshape(np.shape(leaf)).astype(jnp.result_type(leaf)) for part, leaf in pairs])
+        new_leaves = [part.reshape(np.shape(leaf)).astype(jnp.result_type(leaf)) for part, leaf in pairs]
+        return jax.tree.unflatten(structure, new_leaves)
 
     def sample(self, key: jax.Array) -> jax.Array:
         return self.law() if self.is_deterministic else self.law().sample(key)

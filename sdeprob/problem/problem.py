@@ -359,7 +359,7 @@ class FullProblem:
         return point._replace(t=t, x=point.x + limit.velocity * (t - point.t))
 
     def floored(self, point: Point) -> Point:
-        """Returns the point `within_step`, with those of its `nonnegative` components that are below `floor` raised to it.
+        """Returns the point `within_step`, with its `nonnegative` components raised to at least `floor`.
 
         A step may overshoot 0, where a coefficient such as `sqrt(x)` is undefined. So coefficients are read at this
         point.

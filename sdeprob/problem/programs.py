@@ -382,7 +382,7 @@ def explaining_functions_in(params: Mapping[str, Any]) -> Iterator[None]:
         if not names or "function" not in str(error.__cause__):
             raise
         raise ModelError(
-            f"{error}\nA function in params, such as {names[0]!r}, is given to coefficients as it is, for them to call. "
+            f"{error}\nA function in params, such as {names[0]!r}, is handed to coefficients for them to call. "
             f"For a parameter that depends on others, make the whole of params a NumPyro program:{PROGRAM_EXAMPLE}"
         ) from error
 

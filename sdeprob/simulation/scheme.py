@@ -17,7 +17,6 @@ from sdeprob.problem.tracing import Point
 from sdeprob.simulation.increments import Increments
 
 _MOST_UNROLLED = 4  # Brownian motions; more are handled by one batched evaluation, to compile quickly
-_MOST_GROWTH = 2.0  # of `λh`: faster growth seldom lasts for a whole step, and its exponential could overflow
 _SERIES_LIMIT = 0.1  # of `|z|`, below which five terms of the series for `φ₂` err by under 1e-8
 
 
@@ -91,7 +90,12 @@ class ExponentialPlaten(Platen):
 
     With no noise that is the second-order exponential Runge-Kutta method. For any `λ` it differs from Platen's step by
     terms that leave the weak order at 2. It is exact for an Ornstein-Uhlenbeck process, however long the step.
+
+    Attributes:
+        most_growth: The limit on `λh`. Faster growth of a nonlinear drift seldom lasts a whole step.
     """
+
+    most_growth: float = 2.0
 
     def step(
         self, problem: FullProblem, start: Point, ahead: Point, length: Array, drawn: Increments
@@ -99,7 +103,7 @@ class ExponentialPlaten(Platen):
         inside = problem.floored(start)
         drift = problem.drift(inside)
         slopes = _own_slopes(problem, start)
-        exponent = jnp.minimum(slopes * length, _MOST_GROWTH)
+        exponent = jnp.minimum(slopes * length, self.most_growth)
         first_weight, second_weight = _phi_functions(exponent)
         variance_weight = first_weight * (1 + exponent * first_weight / 2)  # this is `φ₁(2λh)`
         drifted = ahead._replace(x=start.x + length * first_weight * drift)
@@ -130,7 +134,7 @@ def _own_slopes(problem: FullProblem, point: Point) -> Float[jax.Array, " d"]:
 
 def _phi_functions(z: Array) -> tuple[jax.Array, jax.Array]:
     """Returns `φ₁(z)` and `φ₂(z)`. Near 0 they come from a series, since the quotients would lose their digits."""
-    is_small = abs(z) < _SERIES_LIMIT
+    is_small = jnp.abs(z) < _SERIES_LIMIT
     safe = jnp.where(is_small, 1.0, z)
     near_zero = polynomial([1 / math.factorial(power + 2) for power in range(5)], jnp.where(is_small, z, 0.0))
     first = jnp.where(is_small, 1 + z * near_zero, jnp.expm1(safe) / safe)

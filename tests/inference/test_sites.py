@@ -119,7 +119,9 @@ def test_the_terms_are_those_of_fit_even_for_traced_data(name):
         states = {"a": np.array([0.2, np.nan, np.nan, np.nan, 0.1, 0.0, 0.3]), "b": states}
     expected = series.log_likelihoods(model, times, states, 2)
     with jax.enable_x64(True):
-        for terms in jax.jit(lambda traced: [terms_of(model, times, data, steps=2) for data in (states, traced)])(states):
+        for terms in jax.jit(lambda traced: [terms_of(model, times, data, steps=2) for data in (states, traced)])(
+            states
+        ):
             terms = np.asarray(terms)
             assert terms[terms != 0] == pytest.approx(expected, abs=1e-5)
 
@@ -130,7 +132,9 @@ def test_an_observed_site_gives_the_posterior_of_fit():
     states = np.r_[1.0, np.random.default_rng(0).multivariate_normal(*ou_law(times[1:]))]
     states[[5, 6, 30]] = np.nan
     seen = np.flatnonzero(~np.isnan(states))[1:]
-    weights = posterior_weights(lambda kappa: stats.multivariate_normal(*ou_law(times[seen], kappa)).logpdf(states[seen]))
+    weights = posterior_weights(
+        lambda kappa: stats.multivariate_normal(*ou_law(times[seen], kappa)).logpdf(states[seen])
+    )
     mean = weights @ KAPPAS
     by_site = nuts(lambda: UNSURE.sample("p", times, obs=states))["kappa"]
     by_fit = UNSURE.fit(states, times, chains=1, draws=1000).model.params["kappa"].values
@@ -141,7 +145,7 @@ def test_an_observed_site_gives_the_posterior_of_fit():
 # Latent.
 
 
-@pytest.mark.parametrize("kappa", [0.3, 500.0])
+@pytest.mark.parametrize("kappa", [-0.2, 500.0])
 def test_a_latent_ou_is_exact_with_one_increment_for_each_time(kappa):
     times = np.array([0.0, 0.01, 1.0, 30.0])
     model = OU.replace(params={"kappa": kappa})
@@ -171,7 +175,9 @@ def test_a_latent_site_with_gaussian_noise_gives_the_posterior_of_kalmans_filter
         variances.append([0, *np.diag(covariance - gain @ covariance)])
     mean = weights @ means
     draws = nuts(program)
-    assert_within_monte_carlo_error(np.c_[draws["kappa"], draws["p"]], mean, weights @ (variances + (means - mean) ** 2))
+    assert_within_monte_carlo_error(
+        np.c_[draws["kappa"], draws["p"]], mean, weights @ (variances + (means - mean) ** 2)
+    )
 
 
 @verify
@@ -257,7 +263,9 @@ def test_each_unit_of_nested_plates_has_its_own_parameters_start_and_noise():
 
 @verify
 def test_svi_finds_a_gaussian_posterior_and_a_dict_of_states_goes_through_predictive_and_arviz():
-    model = sp.Model(x0={"b": 0.0, "a": 5.0}, drift=lambda mu: {"b": mu}, diffusion={"b": 1.0}, params={"mu": dist.Normal()})
+    model = sp.Model(
+        x0={"b": 0.0, "a": 5.0}, drift=lambda mu: {"b": mu}, diffusion={"b": 1.0}, params={"mu": dist.Normal()}
+    )
 
     def program(measured=None):
         numpyro.sample("measured", dist.Normal(model.sample("p", [1.0])["b"][0]), obs=measured)
@@ -336,6 +344,8 @@ def test_a_hierarchical_prior_gives_the_exact_posterior_with_its_plate():
     mean = weights @ means
     posterior = pickle.loads(pickle.dumps(fit)).to_arviz().posterior
     draws = np.c_[posterior["scale"].values[0], posterior["mu"].values[0]]
-    assert_within_monte_carlo_error(draws, mean, weights @ (np.c_[0 * scales, shares * noises**2] + (means - mean) ** 2))
+    assert_within_monte_carlo_error(
+        draws, mean, weights @ (np.c_[0 * scales, shares * noises**2] + (means - mean) ** 2)
+    )
     assert posterior["mu"].dims[-1] == "assets"
     assert fit.model.params["mu"].dims == fit.current.params["mu"].dims == ("assets",)

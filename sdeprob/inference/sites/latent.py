@@ -24,12 +24,13 @@ from sdeprob.problem.parts import OneSidedLimit
 from sdeprob.problem.problem import FullProblem
 from sdeprob.simulation.events import events_of
 from sdeprob.simulation.loops import Loops
-from sdeprob.simulation.scheme import ExponentialPlaten
+from sdeprob.simulation.scheme import ExponentialPlaten, Scheme
 from sdeprob.simulation.state import Origin
 from sdeprob.simulation.step import Stepper, channels
 from sdeprob.simulation.time_grid import Due
 
-SCHEME = ExponentialPlaten()
+_SCHEME = ExponentialPlaten()
+_EXACT_SCHEME = ExponentialPlaten(most_growth=np.inf)
 
 _STEPS_IN_A_GAP = 4  # by default. A rate that the data can measure is at most about 1 in a gap, and then errs by 1%.
 _FEWEST_STEPS = 64  # of a whole path by default, since a few times may span all that the process does
@@ -88,7 +89,7 @@ def default_cells(problem: FullProblem, time_count: int) -> int:
 
 def normals_in_a_step(problem: FullProblem) -> int:
     """Returns the number of normals in a step: one for each Brownian motion, and any for areas and reflections."""
-    return channels(problem, SCHEME, events_of(problem)).total
+    return channels(problem, _SCHEME, events_of(problem)).total
 
 
 @partial(jit, static_argnames="is_exact")
@@ -109,8 +110,10 @@ def latent_path(
     problem = dataclasses.replace(problem, floor=_FLOOR)
     shared = (problem, side_offset)
     with full_precision():
-        first = jnp.asarray(_stepper(*shared, start).in_step(0.0, steps.lengths[0]).started().point(problem).flat)
-        states = recurrence(_step, shared, first, _step_inputs(problem, normals, steps))
+        stepper = _stepper(*shared, start).in_step(steps.elapsed[0], steps.lengths[0])
+        first = jnp.asarray(stepper.started().point(problem).flat)
+        step = partial(_step, _EXACT_SCHEME if is_exact else _SCHEME)
+        states = recurrence(step, shared, first, _step_inputs(problem, normals, steps))
         path = _saved(problem, first, states, steps)
         if is_exact:
             return path, jnp.zeros(())
@@ -135,7 +138,7 @@ def _step_inputs(problem: FullProblem, normals: Array, steps: Steps) -> _StepInp
     return _StepInputs(steps.elapsed, steps.lengths, jnp.asarray(normals)[steps.cells] * scales, steps.due)
 
 
-def _step(shared: tuple[FullProblem, Array | None], flat: Array, inputs: _StepInputs) -> Array:
+def _step(scheme: Scheme, shared: tuple[FullProblem, Array | None], flat: Array, inputs: _StepInputs) -> Array:
     """Returns the flat state and its running extremes after one step of the engine, and after any dates at its end."""
     problem, side_offset = shared
     elapsed, length, normals, due = inputs
@@ -143,8 +146,8 @@ def _step(shared: tuple[FullProblem, Array | None], flat: Array, inputs: _StepIn
     stepper = _stepper(problem, side_offset, point.x).in_step(elapsed, length)
     # With nothing paid and no ending, the rest of a path's state is as it was at the start.
     state = stepper.started()._replace(x=point.x, tracked=point.tracked)
-    drawn = channels(problem, SCHEME, stepper.events).increments(normals)
-    state = stepper.advanced(SCHEME, state, elapsed, length, drawn)
+    drawn = channels(problem, scheme, stepper.events).increments(normals)
+    state = stepper.advanced(scheme, state, elapsed, length, drawn)
     if due is not None:
         state = stepper.in_step(elapsed + length, length).past_breakpoint(state, elapsed + length, due)
     return state.point(problem).flat
@@ -163,7 +166,7 @@ def _gaps_taken_again(shared: Any, first: Array, states: Array, normals: Array, 
 
 def _restarted_step(shared: Any, flat: Array, inputs: tuple[tuple[Array, Array], _StepInputs]) -> Array:
     (restarts, restart), step_inputs = inputs
-    return _step(shared, jnp.where(restarts, restart, flat), step_inputs)
+    return _step(_SCHEME, shared, jnp.where(restarts, restart, flat), step_inputs)
 
 
 def _saved(problem: FullProblem, first: Array, states: Array, steps: Steps) -> Float[jax.Array, "time d"]:

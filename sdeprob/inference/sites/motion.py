@@ -73,6 +73,8 @@ def timeline_of(problem: FullProblem, times: Array, start: Array) -> Timeline | 
             "The model depends on time, so sample must know times, t0 and any dates beforehand, and they are traced "
             "here. Make them with NumPy, or outside the program, and do not pass them through jit."
         )
+    if times[-1] == problem.t0:
+        return None
     known_priors = {name: prior for name, prior in problem.priors.items() if not is_traced(prior)}
     known = dataclasses.replace(problem, priors=known_priors, start=None)
     timeline = find_timeline(known, times[-1], np.asarray(with_stand_ins(start))[None])

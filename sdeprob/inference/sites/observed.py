@@ -26,7 +26,7 @@ from sdeprob.inference.gaps import cuts_of
 from sdeprob.inference.jumps import JumpSource
 from sdeprob.inference.kalman import KalmanFilter
 from sdeprob.inference.moments import SQUARINGS, diffusion_matrix
-from sdeprob.inference.series import FIXED, ObservedSeries, most_jumps_in_a_gap
+from sdeprob.inference.series import FIXED, MOST_JUMPS, ObservedSeries
 from sdeprob.inference.sites.motion import is_linear, with_stand_ins
 from sdeprob.problem.problem import FullProblem
 from sdeprob.problem.time.timeline import Timeline
@@ -55,7 +55,6 @@ class Plan(NamedTuple):
     """What is chosen before the parameters are known. It is static under `jit`."""
 
     families: Families
-    most_jumps: int
     steps: int
     is_exact: bool
     uses_kalman: bool
@@ -73,17 +72,14 @@ def check_observed(problem: FullProblem) -> None:
 
 def plan_for(
     problem: FullProblem,
-    jumps: tuple[JumpSource, ...],
     start: Float[Array, " d"],
-    times: Float[Array, " time"],
     states: Float[Array, "unit time d"],
     steps: int | None,
 ) -> Plan:
     """Returns the likelihood's choices, by the rules of `fit` as far as the numbers are known."""
     is_a_linear_model = is_linear(problem)
     is_exact = is_a_linear_model and not problem.changes_in_time
-    problem, jumps, start = with_stand_ins((dataclasses.replace(problem, priors={}, start=None), jumps, start))
-    longest_gap = 1.0 if is_traced(times) else np.diff(times, prepend=problem.t0).max()
+    problem, start = with_stand_ins((dataclasses.replace(problem, priors={}), start))
     with jax.core.eval_context():
         if is_traced(states):
             typical = np.asarray(start)
@@ -96,8 +92,7 @@ def plan_for(
             is_positive = (np.nan_to_num(values, nan=1.0) > 0).all(0) & (typical > 0)
             uses_kalman = _needs_a_filter(is_seen, is_a_linear_model)
         families = families_of(problem, float(problem.t0), typical, is_positive)
-        count = most_jumps_in_a_gap(jumps, Point(problem.t0, typical), longest_gap)
-    return Plan(families, count, steps or (1 if is_exact else _DEFAULT_STEPS), is_exact, uses_kalman)
+    return Plan(families, steps or (1 if is_exact else _DEFAULT_STEPS), is_exact, uses_kalman)
 
 
 def _cannot_pass_zero(problem: FullProblem, typical: Float[np.ndarray, " d"]) -> Bool[np.ndarray, " d"]:
@@ -189,7 +184,7 @@ def row_terms(
         start_kinds=(FIXED,) * len(start),
         is_noisy=(False,) * len(start),
         varying=(),
-        most_jumps=plan.most_jumps,
+        most_jumps=MOST_JUMPS,  # the rates are not known beforehand
         squarings=SQUARINGS if rows.dtype == np.float64 else _SQUARINGS_IN_FLOAT32,
     )
     with full_precision():

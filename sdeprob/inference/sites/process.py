@@ -115,7 +115,7 @@ def _observed_site(
     first_row_is_the_start = is_known and times[0] == problem.t0 and not np.isnan(flat[:, 0]).any()
     starts = flat[:, 0] if first_row_is_the_start else _starts(model, problem, units, name)
     jumps = jump_sources(builder_of(model))
-    plan = observed.plan_for(problem, jumps, starts[0], times, flat, steps)
+    plan = observed.plan_for(problem, starts[0], flat, steps)
     # The filter carries what it knows from each row to the next, so for it no row is a gap.
     is_whole = np.ones(flat.shape[:2], bool) if plan.uses_kalman else ~namespace(flat).isnan(flat).any(-1)
     edges = observed.edges_between(problem, times, timeline_of(problem, times, starts[0]), is_whole)
