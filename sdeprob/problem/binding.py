@@ -82,7 +82,7 @@ def evaluate(argument: str, value: Any, scope: Scope) -> Any:
             "jnp.maximum for max, & and | for `and` and `or`, and jnp.exp for np.exp or math.exp."
         ) from error
     except Exception as error:
-        if _comes_from_a_site(error):
+        if comes_from_a_site(error):
             raise ModelError(
                 f"{argument} calls numpyro.sample, and a coefficient has no sites. Draw the parameter in a program, "
                 f"and name it as an argument:{PROGRAM_EXAMPLE}A random payment is given as its distribution."
@@ -95,7 +95,7 @@ def evaluate(argument: str, value: Any, scope: Scope) -> Any:
     return result
 
 
-def _comes_from_a_site(error: Exception) -> bool:
+def comes_from_a_site(error: Exception) -> bool:
     """Returns whether an error was raised within `numpyro.sample`, as one is where no handler gives that a key."""
     return any(
         frame.f_globals.get("__name__") == "numpyro.primitives" and frame.f_code.co_name == "sample"

@@ -293,7 +293,7 @@ def in_a_plate(function):
         (lambda: OU.replace(jumps=[sp.Jumps(1.0, 1.0)]).sample("p", [1.0]), "no sound gradient with Jumps"),
         (lambda: OU.replace(diffusion=None).sample("p", [1.0], obs=[1.0]), "needs a diffusion"),
         (lambda: OU.with_draws({"kappa": [1.0]}).sample("p", [1.0]), "Predictive"),
-        (lambda: OU.sample("p", [1.0]), "run it under MCMC"),
+        (lambda: UNSURE.sample("p", [1.0]), "run it under MCMC"),
         (lambda: OU.sample("p", [2.0, 1.0]), "times must increase"),
         (lambda: OU.sample("p", [-1.0]), "times must lie from t0"),
         (lambda: OU.sample("p", [1.0], steps=0), "steps"),

@@ -1,8 +1,9 @@
 """`Model.sample`: reading its arguments, and making the sites of the parameters, of the start and of the process."""
 
+import contextlib
 import dataclasses
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -25,6 +26,7 @@ from sdeprob.inference.sites.motion import motion_of, timeline_of
 from sdeprob.inference.sites.states import States
 from sdeprob.inference.sites.steps import steps_through
 from sdeprob.problem import priors, programs
+from sdeprob.problem.binding import comes_from_a_site
 from sdeprob.problem.build import build_problem, builder_of, with_its_start
 from sdeprob.problem.declaration import Declaration
 from sdeprob.problem.plates import ByUnit, plate_shape
@@ -65,6 +67,21 @@ class _Units(NamedTuple):
         return jax.tree.map(lambda array: array.reshape(self.shape + array.shape[1:]), results)
 
 
+@contextlib.contextmanager
+def _explaining_a_missing_key() -> Iterator[None]:
+    """Within it, NumPyro's empty error for a site that nothing can draw gets a message."""
+    try:
+        yield
+    except AssertionError as error:
+        if error.args or not comes_from_a_site(error):
+            raise
+        raise ModelError(
+            "sample makes sites of a NumPyro program, so run it under MCMC, SVI, Predictive or numpyro.handlers.seed. "
+            "For plain paths, use model.simulate."
+        ) from None
+
+
+@_explaining_a_missing_key()
 def sample_process(model: Declaration, name: str, times: Any, obs: Any, steps: int | None) -> Any:
     """Does the work of `Model.sample`, whose `name` and `steps` have been checked."""
     units = _units_of(model, plate_shape())
@@ -75,7 +92,7 @@ def sample_process(model: Declaration, name: str, times: Any, obs: Any, steps: i
     if obs is None:
         latent.check_latent(problem)
         return _latent_site(model, problem, units, name, times, steps)
-    observed.check_observed(dataclasses.replace(problem, dated=whole.dated))
+    observed.check_observed(problem)
     return _observed_site(model, problem, units, name, times, _checked_states(model._layout, obs, units, times), steps)
 
 
@@ -90,7 +107,7 @@ def _latent_site(
     shape = (cells, latent.normals_in_a_step(problem))
     normals: Any = np.zeros(units.shape + shape)
     if problem.noise is not None:
-        normals = _site(f"{name}_increments", dist.Normal().expand(shape).to_event(2))
+        normals = numpyro.sample(f"{name}_increments", dist.Normal().expand(shape).to_event(2))
     is_exact = latent.has_exact_steps(problem)
 
     def path_of_a_unit(params: dict[str, Array], start: Array, normals: Array) -> tuple[Array, Array]:
@@ -111,9 +128,7 @@ def _observed_site(
     model: Declaration, problem: FullProblem, units: _Units, name: str, times: Array, states: Array, steps: int | None
 ) -> Any:
     flat = units.flat(states)
-    is_known = not is_traced(times, problem.t0, flat)
-    first_row_is_the_start = is_known and times[0] == problem.t0 and not np.isnan(flat[:, 0]).any()
-    starts = flat[:, 0] if first_row_is_the_start else _starts(model, problem, units, name)
+    starts = _starts(model, problem, units, name)
     jumps = jump_sources(builder_of(model))
     plan = observed.plan_for(problem, starts[0], flat, steps)
     # The filter carries what it knows from each row to the next, so for it no row is a gap.
@@ -140,19 +155,6 @@ def _observed_site(
 def _given(problem: FullProblem, params: Mapping[str, Array]) -> FullProblem:
     """Returns the problem of one unit."""
     return dataclasses.replace(problem.given(params), priors={})
-
-
-def _site(name: str, law: dist.Distribution) -> Any:
-    """Returns `numpyro.sample(name, law)`, and explains the error that NumPyro gives if nothing can draw it."""
-    try:
-        return numpyro.sample(name, law)
-    except AssertionError as error:
-        if error.args:
-            raise
-        raise ModelError(
-            "sample makes a site of a NumPyro program, so run it under MCMC, SVI, Predictive or "
-            "numpyro.handlers.seed. For plain paths, use model.simulate."
-        ) from None
 
 
 # The parameters and the start.
@@ -207,7 +209,7 @@ def _starts(model: Declaration, problem: FullProblem, units: _Units, name: str) 
         )
 
     def value_of(site_name: str, part: Any) -> Any:
-        return _site(site_name, part.to_event()) if is_distribution(part) else part
+        return numpyro.sample(site_name, part.to_event()) if is_distribution(part) else part
 
     x0 = layout.arranged("x0", evaluated(model.x0, parameter_scope(builder_of(model).model)))
     if isinstance(x0, Mapping):
