@@ -94,7 +94,7 @@ def test_labels_stay_as_they_were_written(read, names):
 @pytest.mark.parametrize("endings", [("TRUE", "FALSE"), ("True", "False"), ("NA", "None"), ("1.0", "2")])
 def test_endings_may_have_any_names(endings, tmp_path):
     (tmp_path / "a.csv").write_text("RT,SAID,GAIN\n0.5,{1},1\n0.7,{0},2\n".format(*map(str.upper, endings)))
-    model = SimpleNamespace(params={"gain": 1.0}, actions=None, policy=None)
+    model = SimpleNamespace(_resolved_params={"gain": 1.0}, actions=None, policy=None)
     problem = SimpleNamespace(endings=list(endings), t0=0.0, horizon=None)
     read = trials(model, problem, tmp_path / "a.csv", "rt", "said", None)
     assert (read.endings.tolist(), read.conditions["gain"].tolist()) == ([1, 0], [1, 2])

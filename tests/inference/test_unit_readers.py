@@ -31,7 +31,7 @@ TRIALS = pd.DataFrame(
 
 def read_trials(table, by=None, horizon=2.0):
     """Reads trials for stand-ins of a model and its problem, which have all that the reader asks of them."""
-    model = SimpleNamespace(params={"coherence": 0.5, "gain": 1.0}, actions=None, policy=None)
+    model = SimpleNamespace(_resolved_params={"coherence": 0.5, "gain": 1.0}, actions=None, policy=None)
     problem = SimpleNamespace(endings=["yes", "no"], t0=0.0, horizon=horizon)
     return trials(model, problem, table, "rt", "said", by)
 
