@@ -91,7 +91,7 @@ def declared_entries(program: Callable[[], Any], taken: Collection[str]) -> dict
     """
     function = Function(program)
     _refuse_arguments(program)
-    with _computing_at_once():
+    with jax.enable_x64(True), _computing_at_once():  # the model's check then reuses what this compiles
         typical = _run(function, _plausible_value)
 
     def constants(draws: dict[str, Array]) -> None:
@@ -110,7 +110,8 @@ def declared_entries(program: Callable[[], Any], taken: Collection[str]) -> dict
         if name in typical.sites or is_distribution(entry) or eqx.is_array(entry):
             shape = entry.shape() if is_distribution(entry) else np.shape(entry)
             entries[name] = Site(function, shape, _plates_of(typical.sites.get(name), shape))
-    fresh_jaxpr(constants, {name: site["value"] for name, site in typical.sites.items() if _is_latent(site)})
+    with jax.enable_x64(True):
+        fresh_jaxpr(constants, {name: site["value"] for name, site in typical.sites.items() if _is_latent(site)})
     for name in typical.likelihoods:
         data = typical.entries[name]
         entries[name] = data

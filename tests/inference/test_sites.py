@@ -264,7 +264,10 @@ def test_each_unit_of_nested_plates_has_its_own_parameters_start_and_noise():
 @verify
 def test_svi_finds_a_gaussian_posterior_and_a_dict_of_states_goes_through_predictive_and_arviz():
     model = sp.Model(
-        x0={"b": 0.0, "a": 5.0}, drift=lambda mu: {"b": mu}, diffusion={"b": 1.0}, params={"mu": dist.Normal()}
+        x0={"b": 0.0, "a": 5.0},
+        drift=lambda mu: {"b": mu},
+        diffusion={"b": 1.0, "a": 0.01},
+        params={"mu": dist.Normal()},
     )
 
     def program(measured=None):
@@ -277,6 +280,7 @@ def test_svi_finds_a_gaussian_posterior_and_a_dict_of_states_goes_through_predic
     assert (draws["mu"].mean(), draws["mu"].var()) == pytest.approx((1, 2 / 3), abs=0.08)
     assert (draws["p"]["b"].mean(), draws["p"]["b"].var()) == pytest.approx((2, 2 / 3), abs=0.08)
     assert Predictive(program, draws)(KEY)["measured"].shape == (4000,)
+    assert numpyro.diagnostics.summary({"p": draws["p"][None]})["p"]["mean"][0] == pytest.approx([2, 5], abs=0.08)
     exported = az.dict_to_dataset({"p": pickle.loads(pickle.dumps(draws["p"]))[None]})["p"].values
     assert (exported[0] == np.stack([draws["p"]["b"], draws["p"]["a"]], -1)).all()
 

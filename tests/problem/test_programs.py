@@ -79,6 +79,9 @@ def test_a_program_whose_sites_are_all_fixed_goes_to_any_solver():
     assert fixed.evaluate_returns(solver=sp.HJB(), target=sp.Mean()).mean() == pytest.approx(1, abs=0.02)
     assert fixed.generator(lambda x, noise: noise * x**2)(0.0) == pytest.approx(1)
     assert fixed.sensitivities("log_noise", rtol=0.05).value["log_noise"] == pytest.approx(2, rel=0.05)
+    put = sp.Stop(lambda x, noise: jnp.maximum(noise - x, 0.0), at=[1.0])
+    priced = fixed.replace(x0=1.0, terminal_reward=None, boundaries=[put]).optimize_policy()
+    assert priced.evaluate_returns(tol=0.02).mean() == pytest.approx(stats.norm.pdf(0), abs=0.015)
 
 
 def test_a_program_is_read_afresh_and_another_number_in_it_compiles_nothing():
@@ -100,11 +103,12 @@ def test_a_program_is_read_afresh_and_another_number_in_it_compiles_nothing():
 @verify
 def test_a_rare_branch_within_a_program_is_found():
     def program():
-        numpyro.sample("a_loss", dist.Normal(jnp.where(numpyro.sample("z", dist.Normal()) > 4.5, 1e6, 0.0)))
+        shock = numpyro.sample("z", dist.Normal(0.0, 0.5).expand([4])).sum()
+        numpyro.sample("a_loss", dist.Normal(1e7 * jnp.maximum(shock - 4.5, 0.0)))
 
     returns = paying(program, lambda a_loss: a_loss).evaluate_returns()
     assert returns.converged
-    assert returns.mean() == pytest.approx(1e6 * stats.norm.sf(4.5), rel=0.03)
+    assert returns.mean() == pytest.approx(1e7 * (stats.norm.pdf(4.5) - 4.5 * stats.norm.sf(4.5)), rel=0.03)
 
 
 @verify

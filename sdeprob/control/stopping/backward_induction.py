@@ -35,7 +35,7 @@ from sdeprob.pde.planning import GridPlan, plan_grid
 from sdeprob.pde.sdirk import GAMMA, sdirk2_step
 from sdeprob.pde.starts import place
 from sdeprob.pde.time_steps import step_times
-from sdeprob.problem.builder import Builder
+from sdeprob.problem.build import builder_of
 from sdeprob.problem.feedback import View
 from sdeprob.problem.tracing import Point
 from sdeprob.solvers.hjb.mean import MeanTable
@@ -231,7 +231,7 @@ def _plan_without_stopping(stopping: StoppingProblem, over: Float[np.ndarray, "2
     reward = problem.reward
     if not reward.follows_path:
         argument, stop = next(iter(stopping.model._stops.items()))
-        reward = Builder(stopping.model, None, False).traced(argument, stop.reward, is_reward=True)
+        reward = builder_of(stopping.model).traced(argument, stop.reward, is_reward=True)
 
     starts = stopping.task.starts if over is None else np.r_[stopping.task.starts, over]
     placed = place(problem, np.asarray(starts, float), np.full(len(starts), problem.t0))

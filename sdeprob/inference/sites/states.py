@@ -14,7 +14,8 @@ from sdeprob.problem.state import Layout
 class States(dict[str, Array]):
     """States as a dict of their parts, which also passes for one array with the components on its last axis.
 
-    `Predictive`, `log_likelihood` and ArviZ take every site of a posterior for an array, and fail on a plain dict.
+    NumPyro's `Predictive`, `log_likelihood` and `summary`, and ArviZ, take every site of a posterior for an array. They
+    fail on a plain dict.
     """
 
     def __init__(self, layout: Layout, parts: Sequence[Array]):
@@ -32,6 +33,12 @@ class States(dict[str, Array]):
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         return np.concatenate([np.reshape(part, (*self.shape[:-1], -1)) for part in self.values()], -1, dtype=dtype)
+
+    def mean(self, *arguments: Any, **keywords: Any) -> Any:
+        return np.asarray(self).mean(*arguments, **keywords)
+
+    def var(self, *arguments: Any, **keywords: Any) -> Any:
+        return np.asarray(self).var(*arguments, **keywords)
 
     def __getitem__(self, index: Any) -> Any:
         """Returns the part with this key. Any other index is applied to the leading axes of every part."""
