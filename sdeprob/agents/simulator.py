@@ -14,7 +14,7 @@ from sdeprob._runtime.arrays import Array, renewed
 from sdeprob.errors import ModelError, warn
 from sdeprob.problem import priors
 from sdeprob.problem.actions import Interval
-from sdeprob.problem.build import build_problem
+from sdeprob.problem.build import build_problem, builder_of
 from sdeprob.problem.dates import MOST_DATES
 from sdeprob.problem.declaration import Declaration
 from sdeprob.problem.policy import Override, choices
@@ -243,7 +243,7 @@ def open_action(model: Declaration, region: Float[np.ndarray, "2 d"]) -> Overrid
         return None
     uncontrolled = eqx.tree_at(lambda model: model.policy, model, None, is_leaf=lambda node: node is None)
     centre = Point(model.t0, region.mean(0), tracked=np.zeros(len(model.track)))
-    example_action = np.asarray(choices(uncontrolled, centre).actions[0], float)
+    example_action = np.asarray(choices(builder_of(uncontrolled).model, centre).actions[0], float)
     return Override(priors.Open(example_action, "action"))
 
 

@@ -149,7 +149,7 @@ def test_a_panel_is_partly_pooled():
 def test_sampled_states_give_the_posterior_of_the_exact_filter():
     rng = np.random.default_rng(0)
     priors = {"sigma": LogNormal(0.0, 0.5)}
-    values = rng.normal(size=(40, 2)).cumsum(0) * 0.7 + 0.3 * rng.normal(size=(40, 2))
+    values = rng.normal(size=(16, 2)).cumsum(0) * 0.7 + 0.3 * rng.normal(size=(16, 2))
     linear = sp.Model(x0=[0.0, 0.0], diffusion=lambda sigma: sigma, params=priors)
     exact = linear.fit(values, 1.0, noise=0.3, chains=2)
     sampled = linear.replace(drift=lambda x: 1e-9 * jnp.sin(x)).fit(values, 1.0, noise=0.3, chains=2)

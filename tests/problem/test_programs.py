@@ -1,5 +1,7 @@
 """A NumPyro program as `params`: its laws, its sites in ArviZ, NumPyro's handlers, and the usual slips."""
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -17,9 +19,9 @@ from sdeprob.problem.build import current_problem
 verify = pytest.mark.verify
 
 
-def student():
+def student(law=None):
     """A normal whose precision is gamma is Student's t, here with 6 degrees of freedom."""
-    precision = numpyro.sample("precision", dist.Gamma(3.0, 3.0))
+    precision = numpyro.sample("precision", law or dist.Gamma(3.0, 3.0))
     with numpyro.plate("assets", 4):
         numpyro.sample("mu", dist.Normal(0.0, numpyro.deterministic("width", jnp.ones(4) / jnp.sqrt(precision))))
     return {"weight": 0.5, "variance": 1 / precision}
@@ -46,17 +48,12 @@ def test_a_normal_with_a_random_scale_is_students_t_and_its_plate_is_a_dimension
     assert draws["returns_mean"].values == pytest.approx(draws["mu"].sum("assets").values / 2, abs=1e-4)
 
 
-@pytest.mark.parametrize(
-    "fixed",
-    [
-        lambda model: model.replace(params={"precision": 4.0}),
-        lambda model: model.replace(params=handlers.condition(student, {"precision": 4.0})),
-        lambda model: model.replace(params=handlers.do(student, {"precision": 4.0})),
-    ],
-    ids=["replace", "condition", "do"],
-)
-def test_a_fixed_site_fixes_what_is_computed_from_it(model, fixed):
-    params = fixed(model)._resolved_params
+@pytest.mark.parametrize("handler", [None, handlers.condition, handlers.do])
+def test_a_fixed_site_fixes_what_is_computed_from_it(handler):
+    program = partial(student, dist.LogNormal())  # which compiles far sooner than a gamma
+    fixed = {"precision": 4.0}
+    model = paying(program).replace(params=fixed if handler is None else handler(program, fixed))
+    params = model._resolved_params
     assert (params["precision"], params["variance"], params["weight"]) == (4.0, 0.25, 0.5)
     assert params["mu"].variance == pytest.approx(np.full(4, 0.25))
 
@@ -165,7 +162,7 @@ def walk():
     [
         (None, lambda: numpyro.sample("mu", dist.Normal()), r"(?s)reward calls numpyro.sample.*params=priors"),
         ({"s": 1.0, "mu": lambda s: dist.Normal(0, s)}, lambda mu: 2 * mu, r"(?s)function in params.*params=priors"),
-        ({"mu": student}, lambda mu: mu, r"(?s)function in params.*params=priors"),
+        ({"mu": walk}, lambda mu: mu, r"(?s)function in params.*params=priors"),
         (lambda data: None, 0.0, "needs no argument.*functools.partial"),
         (lambda: {"mu": 2 * numpyro.sample("mu", dist.Normal(1.0))}, 0.0, "site of that name with another value"),
         (lambda: {"mu": 1.0 if numpyro.sample("a", dist.Normal()) > 0 else 2.0}, 0.0, "Write jnp.where"),
@@ -179,6 +176,6 @@ def test_a_slip_gets_a_message_that_shows_the_right_form(params, reward, message
         paying(params, reward)
 
 
-def test_a_models_program_adds_no_site_to_an_enclosing_one(model):
-    sites = handlers.trace(handlers.seed(lambda: model.replace(horizon=2.0), 0)).get_trace()
+def test_a_models_program_adds_no_site_to_an_enclosing_one():
+    sites = handlers.trace(handlers.seed(lambda: paying(partial(student, dist.LogNormal())), 0)).get_trace()
     assert not sites
