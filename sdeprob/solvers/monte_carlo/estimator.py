@@ -38,6 +38,7 @@ from sdeprob.solvers.monte_carlo.sizing import (
     bias_goal,
     fewest_steps,
     first_cut,
+    has_unstable_steps,
     last_step,
     late_cut,
     less_biased,
@@ -382,6 +383,12 @@ class PathEstimator(Estimator):
             if self.fixed.steps or self.seconds_afresh(finer) > budget / 10:
                 raise solution.failure()
             return finer
+
+        # A few coarse paths that blow up look like noise in a target's error, which more paths would never mend.
+        if has_unstable_steps(solution.details) and not self.fixed.steps:
+            stable = sizes.replace(steps=MOST_STEP_GROWTH * sizes.steps)
+            if solution.worst(SAMPLING) > solution.worst(TIME_STEP) and self.seconds_afresh(stable) <= budget:
+                return stable
 
         # `_most_paths` prices every path afresh, so the time of those that are kept is added to the budget.
         most_paths = self._most_paths(sizes, budget + self._kept_seconds(sizes))

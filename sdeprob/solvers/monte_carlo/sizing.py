@@ -32,6 +32,7 @@ _STEP_SHARE = 0.3  # of the tolerance, for the error of the steps
 _CUT_SHARE = 0.1  # of the tolerance, for the error of the cut
 _GOAL_PER_ROOM = 2.4  # a little under `1 / (_STEP_SHARE + _CUT_SHARE)`, so that both biases fit in the room
 _UNSTABLE_STEP_ERROR = 0.5  # of the law's scale
+_BLOWN_UP = 100  # times the law's scale: a distance from the coarse paths' law that no heavy tail explains
 
 _FIRST_LIFETIMES = 5  # before the first cut, where noise hides what follows
 _CAUTIOUS_LIFETIMES = 30  # before the first cut, where there is no noise or a reward may start late
@@ -75,6 +76,11 @@ def bias_goal(tol: float, step_error: float, least_sampling: float, steps_cost_p
     sampling = float(least_sampling * np.sqrt(np.clip(best_factor, 1, MOST_STEP_GROWTH)))
     # The tolerance is the goal only if that sampling error leaves the steps and the cut their shares of it.
     return tol if sampling < (1 - _STEP_SHARE - _CUT_SHARE) * tol else sampling
+
+
+def has_unstable_steps(run: Run) -> bool:
+    """Returns whether some of the run's coarse paths blew up, as they do where a prior allows a very fast drift."""
+    return run.step_distance is not None and bool(np.max(run.step_distance.distance) > _BLOWN_UP)
 
 
 def less_biased(run: Run, given: Sizes, task: Task, solution: Solution, goal: float) -> Sizes:
