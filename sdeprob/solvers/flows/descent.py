@@ -67,6 +67,23 @@ class BackedUpSample(NamedTuple):
         levels = self.levels(particles.shape[-1])
         return np.clip(levels, below / draw_count, not_above / draw_count) - levels
 
+    def held_by_atoms(
+        self, before: Float[np.ndarray, "node particle"], after: Float[np.ndarray, "node particle"]
+    ) -> Float[np.ndarray, "node particle"]:
+        """Returns where the particles end, if each stops at an atom that it meets and whose mass holds its level.
+
+        The force points at such an atom from both sides, so the exact flow stays there. An explicit step would swing
+        about it, and the atom would never be one value.
+        """
+        ranks = self._ranks(before.shape[-1])
+        places = self.draws[:, ranks]
+        next_ranks = np.minimum(ranks + 1, self.draws.shape[-1] - 1)
+        is_atom = (self.smaller[:, ranks] < ranks) | (self.smaller[:, next_ranks] < next_ranks)
+        if not is_atom.any():
+            return after
+        is_met = (np.minimum(before, after) <= places) & (places <= np.maximum(before, after))
+        return np.where(is_atom & is_met, places, after)
+
     def energy(self, particles: Float[np.ndarray, "node particle"]) -> Float[np.ndarray, " node"]:
         """Returns `E(q)`."""
         draws = self.draws - self.draws[:, :1]  # sums from the lowest keep their digits far from 0
@@ -78,12 +95,15 @@ class BackedUpSample(NamedTuple):
 
     def distance_from_rest(self, particles: Float[np.ndarray, "node particle"]) -> Float[np.ndarray, " node"]:
         """Returns how far the particles still have to go, on average. It tells when to stop, and moves none of them."""
-        ranks = (self.levels(particles.shape[-1]) * self.draws.shape[-1]).astype(int)
-        return np.abs(particles - self.draws[:, ranks]).mean(-1)
+        return np.abs(particles - self.draws[:, self._ranks(particles.shape[-1])]).mean(-1)
 
     def spread(self) -> Float[np.ndarray, " node"]:
         """Returns the mean absolute deviation of the draws from their median."""
         return np.abs(self.draws - self.draws[:, [self.draws.shape[-1] // 2]]).mean(-1)
+
+    def _ranks(self, count: int) -> Int[np.ndarray, " particle"]:
+        """Returns the draw at which `F` passes the level of each of so many particles."""
+        return (self.levels(count) * self.draws.shape[-1]).astype(int)
 
 
 # `step(particles, sample)` takes sorted particles `[node, particle]`, and returns them moved down the energy.

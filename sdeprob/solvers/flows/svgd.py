@@ -110,7 +110,7 @@ def stein_steps(
         agreement = forces * earlier_forces
         lengths = lengths * np.where(agreement > 0, _LENGTHENING, np.where(agreement < 0, _SHORTENING, 1))
         # Each particle keeps its level while it moves, so they are sorted only at the end.
-        particles = particles + stein_velocity(forces, lengths)
+        particles = sample.held_by_atoms(particles, particles + stein_velocity(forces, lengths))
         earlier_forces = forces
     return _on_near_draws(particles, sample, lengths)
 
@@ -128,7 +128,7 @@ def _on_near_draws(
 ) -> Float[np.ndarray, "node particle"]:
     """Returns the particles with each on its nearest draw, if that is within a step.
 
-    Explicit steps only swing about a draw, so without this an atom would never be one value.
+    Explicit steps only swing about a draw, so without this the particles would take far more of them to rest.
     """
     draws = sample.draws
     above = np.minimum(count_below(draws, particles, inclusive=False), draws.shape[-1] - 1)
