@@ -29,7 +29,11 @@ class Comparison(pd.DataFrame):
     _estimates: dict[str, Estimate]
 
     def plot(
-        self, *, kind: Literal["density", "cdf", "tail"] | None = None, ax: AxesLike = None, label: str | None = None
+        self,
+        *,
+        kind: Literal["density", "cdf", "tail", "lower_tail"] | None = None,
+        ax: AxesLike = None,
+        label: str | None = None,
     ) -> "Figure":
         """Plots the laws, overlaid as by `Returns.plot`. `label` goes before each name."""
         prefix = f"{label}, " if label else ""

@@ -28,8 +28,8 @@ _MOST_LAWS = 10  # in one call, which is as many as Matplotlib's default cycle h
 _Y_LABELS = {
     "density": "density",
     "cdf": "cumulative probability",
-    "upper": "chance of exceeding",
-    "lower": "chance of falling below",
+    "tail": "chance of exceeding",
+    "lower_tail": "chance of falling below",
 }
 _PANEL_WIDTH = 3.7  # inches
 _MARGIN_WIDTH = 1.6  # inches, which a new figure has besides its panels
@@ -74,11 +74,7 @@ class _TargetPoint(NamedTuple):
 
 
 def plot_laws(
-    labelled: Collection[tuple[str | None, Estimate]],
-    kind: str | None,
-    risk: CVaR | None,
-    ax: AxesLike,
-    tail: str | None = None,
+    labelled: Collection[tuple[str | None, Estimate]], kind: str | None, risk: CVaR | None, ax: AxesLike
 ) -> "Figure":
     """Draws each law in its own colour, and returns the figure.
 
@@ -87,18 +83,15 @@ def plot_laws(
         kind: The one panel to draw. With `None`, there is one for the density and one for the CDF, and a further one
             for each tail that holds a small, far mode.
         risk: A CVaR to mark on every panel, together with its quantile.
-        tail: The side that the kind `"tail"` shows. By default it is the upper one.
     """
-    if kind not in (None, "density", "cdf", "tail"):
-        raise ValueError(f"kind must be 'density', 'cdf' or 'tail'; got {kind!r}.")
+    if kind not in (None, *_Y_LABELS):
+        raise ValueError(f"kind must be 'density', 'cdf', 'tail' or 'lower_tail'; got {kind!r}.")
     law_count = sum(math.prod(batch.shape) for _, batch in labelled)
     if law_count > _MOST_LAWS:
         raise ValueError(f"plot shows at most {_MOST_LAWS} laws, and this has {law_count}: index it first.")
     kinds = [kind] if kind else ["density", "cdf"]
-    if kind == "tail":
-        kinds = [tail or "upper"]
-    elif kind is None and ax is None:
-        far_modes = {side for _, estimate in _single_laws(labelled) for side in _sides_with_a_far_mode(estimate.law)}
+    if kind is None and ax is None:
+        far_modes = {tail for _, estimate in _single_laws(labelled) for tail in _tails_with_a_far_mode(estimate.law)}
         kinds += sorted(far_modes)
     size = (_MARGIN_WIDTH + _PANEL_WIDTH * len(kinds), _FIGURE_HEIGHT)
     all_axes = panels(ax, 1, len(kinds), size, sharex=len(kinds) <= 2)
@@ -130,11 +123,12 @@ def _single_laws(labelled: Collection[tuple[str | None, Estimate]]) -> Iterator[
             yield literal(*texts), estimate
 
 
-def _sides_with_a_far_mode(law: QuantileFunction) -> list[str]:
+def _tails_with_a_far_mode(law: QuantileFunction) -> list[str]:
     """Returns the tails that hold too little to show as a density, and lie far beyond the rest, as a crash does."""
     least, low, high, greatest = law.quantile(np.array([_FAR_LEVEL, _BODY_LEVEL, 1 - _BODY_LEVEL, 1 - _FAR_LEVEL]))
     reach = _FAR_WIDTHS * (high - low)
-    return [side for side, distance in (("lower", low - least), ("upper", greatest - high)) if distance > reach]
+    distances = {"lower_tail": low - least, "tail": greatest - high}
+    return [kind for kind, distance in distances.items() if distance > reach]
 
 
 def _draw_panel(axes: "Axes", kind: str, estimate: Estimate, colour: "ColorType", label: str) -> None:
@@ -142,9 +136,9 @@ def _draw_panel(axes: "Axes", kind: str, estimate: Estimate, colour: "ColorType"
     if kind == "density":
         _draw_density(axes, estimate, colour, label)
     else:
-        if kind == "lower":
+        if kind == "lower_tail":
             axes.set_yscale("log")
-        _draw_chances(axes, estimate, colour, label, is_tail=kind == "upper")
+        _draw_chances(axes, estimate, colour, label, is_tail=kind == "tail")
     if not axes.get_xlabel():
         axes.set_xlabel("return")
     if not axes.get_ylabel():

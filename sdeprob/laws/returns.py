@@ -264,28 +264,27 @@ class Returns(eqx.Module):
     def plot(
         self,
         *,
-        kind: Literal["density", "cdf", "tail"] | None = None,
+        kind: Literal["density", "cdf", "tail", "lower_tail"] | None = None,
         alpha: float = 0.05,
-        tail: Literal["lower", "upper"] | None = None,
+        tail: Literal["lower", "upper"] = "lower",
         ax: AxesLike = None,
         label: str | None = None,
     ) -> "Figure":
         """Plots the density and the CDF in error bands, and marks the quantile and CVaR of the worst share `alpha`.
 
-        The marks are two vertical lines. If `ax` is given, or `kind` is `"tail"`, they are left out while `alpha` and
+        The marks are two vertical lines. If `ax` is given, or `kind` is a tail, they are left out while `alpha` and
         `tail` have their default values. So `plot(ax=ax)` draws neither line, and `plot(ax=ax, alpha=0.01)` draws both.
 
         Args:
-            kind: One panel alone. `"tail"` shows a tail's chances on a log scale. With no `kind`, a small, far mode
-                such as a crash gets such a panel too.
-            tail: The side that is marked, by default the lower one; and that `"tail"` shows, by default the upper one.
+            kind: One panel alone. `"tail"` is the chance of exceeding, and `"lower_tail"` that of falling below, on a
+                log scale. With no `kind`, a small, far mode such as a crash gets such a panel too.
             ax: The axes to draw on, or one for each panel, such as an earlier figure's `axes`.
             label: For the legend.
         """
-        risk = CVaR(alpha, "lower" if tail is None else tail)
-        is_marked_by_default = ax is None and kind != "tail"
+        risk = CVaR(alpha, tail)
+        is_marked_by_default = ax is None and kind not in ("tail", "lower_tail")
         is_marked = is_marked_by_default or risk != CVaR(0.05)
-        return plots.plot_laws([(label, self._estimate)], kind, risk if is_marked else None, ax, tail)
+        return plots.plot_laws([(label, self._estimate)], kind, risk if is_marked else None, ax)
 
     def to_arviz(self, *, alpha: float = 0.05, tail: Literal["lower", "upper"] = "lower") -> Any:
         """Returns draws, as the variable `returns` of the group `posterior`, whose `attrs` say what they can show.

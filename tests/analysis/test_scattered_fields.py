@@ -103,6 +103,6 @@ def test_a_lower_tail_is_plotted_on_a_log_scale():
     plain = sp.Returns.from_draws(draws)
     crashing = sp.Returns.from_draws(np.r_[draws, np.full(20, -50.0)])
     assert [len(returns.plot().axes) for returns in (plain, crashing)] == [2, 3]
-    (axes,) = crashing.plot(kind="tail", tail="lower").axes
+    (axes,) = crashing.plot(kind="lower_tail").axes
     returns, chances = axes.lines[0].get_data()
     assert axes.get_yscale() == "log" and np.interp(-20, returns, chances) == pytest.approx(20 / 4020)
