@@ -144,3 +144,18 @@ def test_a_cost_with_no_bound_is_bounded_only_by_0():
     problem = build_problem(sp.Model(x0=np.zeros(3), diffusion=1.0, reward=lambda x: -x @ x, discount_rate=1.0))
     low, high = return_range(problem, STATES)
     assert high == 0 and low < -1.5 * (STATES**2).sum(1).max()
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        {"terminal_reward": lambda x: x[0]},
+        {"reward": lambda x: x[0] - 20},
+        {"reward": lambda x, t: 1e6 * x[0] * (abs(t - 0.3) < 1e-6)},
+    ],
+    ids=["at the horizon", "far away", "for a moment"],
+)
+def test_a_payment_that_the_states_do_not_show_is_within_the_range(arguments):
+    problem = build_problem(sp.Model(x0=np.zeros(3), diffusion=1.0, horizon=1.0, **arguments))
+    low, high = return_range(problem, np.zeros((50, 3)))
+    assert low < -100 and high > 100

@@ -1,7 +1,7 @@
 """The range of returns that a model's payments allow. A fitted law is held within it.
 
-The payments are read at sample states. An end of their range counts as a bound only as far as the sample crowds against
-it, so a payment that has no bound leaves the law as it is.
+The payments are read at sample states, and far around them, since paths go where a solver has no state. An end of their
+range counts as a bound only as far as the sample crowds against it, so a payment with no bound leaves the law as it is.
 """
 
 from typing import Any, NamedTuple
@@ -22,6 +22,8 @@ UNBOUNDED = np.array([-np.inf, np.inf])
 
 _CROWDING_SHARE = 0.02  # of the sample, whose width shows how far a payment may go on beyond it
 _WIDENING = 4  # times that width
+_PROBES = 1024  # states around the given ones
+_PROBE_DECADES = (-2, 3)  # of their distances, in units of the given states' size
 
 
 class _Payments(NamedTuple):
@@ -35,13 +37,13 @@ class _Payments(NamedTuple):
 
 def return_range(problem: FullProblem, states: Float[np.ndarray, "state d"]) -> Float[np.ndarray, " 2"]:
     """Returns the least and the greatest return from any state and time, as these states show the payments."""
-    if problem.changes_in_time and problem.horizon is None:  # no sample covers all times
+    if problem.changes_in_time:  # a sample of times would miss a brief payment
         return UNBOUNDED
     span = np.inf if problem.horizon is None else float(problem.horizon - problem.t0)
     rng = np.random.default_rng(0)
-    times = problem.t0 + rng.random(len(states)) * np.nan_to_num(span, posinf=0)
+    states = np.concatenate([states, _probes(states, rng)])
     keys = rng.integers(2**32, size=(len(states), 2), dtype=np.uint32)
-    paid: _Payments = at_each_state(_payments, problem, times, states, keys)
+    paid: _Payments = at_each_state(_payments, problem, states, keys)
     negated = _Payments(-paid.reward, paid.discount_rate, -paid.endings, -paid.repeated)
     with np.errstate(all="ignore"):
         return np.array([-_greatest_return(negated, span), _greatest_return(paid, span)])
@@ -51,6 +53,13 @@ def clipped(law: QuantileFunction, limits: Float[Array, " 2"]) -> QuantileFuncti
     """Returns the laws with each return that is beyond the limits moved onto them."""
     xp = namespace(law)
     return QuantileFunction(law.edges, xp.clip(law.low, *limits), xp.clip(law.high, *limits))
+
+
+def _probes(states: Float[np.ndarray, "state d"], rng: np.random.Generator) -> Float[np.ndarray, "probe d"]:
+    """Returns states at all distances from these, in random directions."""
+    size = np.maximum(np.abs(states).max(0), 1)
+    distances = 10 ** rng.uniform(*_PROBE_DECADES, (_PROBES, 1))
+    return rng.choice(states, _PROBES) + size * distances * rng.standard_normal((_PROBES, states.shape[1]))
 
 
 def _greatest_return(paid: _Payments, span: float) -> float:
@@ -83,8 +92,8 @@ def _bound(values: Float[np.ndarray, " state"]) -> float:
     return float(min(widened, 0) if greatest <= 0 else widened)
 
 
-def _payments(problem: FullProblem, t: Array, x: Array, key_data: Array) -> _Payments:
-    point = problem.confined(Point(t, x))
+def _payments(problem: FullProblem, x: Array, key_data: Array) -> _Payments:
+    point = problem.confined(Point(problem.t0, x))
     endings = []
     for absorber in problem.absorbers:
         at_the_ending = absorber.excess.onto(point) if isinstance(absorber.excess, Level) else point
