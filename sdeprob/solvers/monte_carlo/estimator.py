@@ -55,6 +55,7 @@ _GIVEN_LIMITS = {"paths": 2**31, "steps": 2**30}  # on what a user gives
 _GIVEN_HELD_LIMIT = 2**26  # on the given paths times the starts, where all draws are in memory at once
 _MOST_HELD = 10**7  # the same, where the paths are chosen here
 _MOST_PATHS = 2**30  # that are chosen here
+_MOST_BIASES = 0.8  # of the tolerance, up to which paths are added to fit in what is left
 _FEWEST_PATHS = 16  # from each start, however many starts there are
 
 # These size the pilot run.
@@ -404,6 +405,9 @@ class PathEstimator(Estimator):
         # cannot be mended would otherwise ask for paths without limit.
         room = np.maximum(tol - biases, tol / 2)
         paths = self._more_paths(sizes, solution, room, most_paths)
+        if paths <= _LEAST_PATH_GROWTH * sizes.paths and np.max(biases) < _MOST_BIASES * tol:
+            # Measured tails may take half of the tolerance, and more paths can still fit in the rest.
+            paths = self._more_paths(sizes, solution, tol - biases, most_paths)
         return sizes.replace(paths=paths) if paths > _LEAST_PATH_GROWTH * sizes.paths else None
 
     def _with_smaller_biases(self, sizes: Sizes, solution: Solution, budget: float, most_paths: int) -> Sizes | None:
