@@ -321,7 +321,9 @@ class TailSampler:
 def _outliers(importance: Float[np.ndarray, " path"], normals: Float[np.ndarray, "path normal"]) -> list[np.ndarray]:
     """Returns the normals of the paths that each make much of the variance."""
     largest = np.argsort(-importance)[:_MOST_OUTLIERS]
-    return [normals[path] for path in largest if importance[path] ** 2 > _OUTLIER_SHARE * (importance**2).sum()]
+    with np.errstate(over="ignore"):  # a path whose steps blew up shows no route
+        squares = importance**2
+    return [normals[path] for path in largest if squares[path] > _OUTLIER_SHARE * squares.sum()]
 
 
 def _with_routes_to(mixture: Mixture, outliers: list[np.ndarray]) -> Mixture:
