@@ -30,9 +30,12 @@ from sdeprob._runtime.compiling import jit
 from sdeprob.errors import ModelError
 from sdeprob.inference.centring import InCoordinates, PartialCentring, fitted_pseudo_observation, location_and_scale
 from sdeprob.inference.likelihood import HIDDEN, Params
+from sdeprob.inference.numpyro_modules import bind_submodules
 from sdeprob.problem.priors import Conditional, Draws, in_turn, parents_of, shape_of, typical_law
 from sdeprob.problem.programs import isolated, sample_sites
 from sdeprob.problem.values import is_distribution, suggestion
+
+bind_submodules()
 
 # A parameter that varies adds variables with these names to the posterior.
 SPREAD = "{}_spread"

@@ -21,6 +21,7 @@ from sdeprob.accuracy.save_times import checked_times
 from sdeprob.errors import ModelError
 from sdeprob.inference.draws import STEP_ERROR
 from sdeprob.inference.jumps import jump_sources
+from sdeprob.inference.numpyro_modules import bind_submodules
 from sdeprob.inference.sites import latent, observed
 from sdeprob.inference.sites.motion import motion_of, timeline_of
 from sdeprob.inference.sites.states import States
@@ -36,6 +37,8 @@ from sdeprob.problem.start import evaluated
 from sdeprob.problem.state import Layout
 from sdeprob.problem.tracing import Point
 from sdeprob.problem.values import is_distribution, suggestion
+
+bind_submodules()
 
 _SHARE_BY_LENGTH = 0.5  # of the default steps, so that neither a long gap nor a short one has too few
 
