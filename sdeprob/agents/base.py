@@ -16,8 +16,10 @@ from sdeprob.agents.learned import Learned
 from sdeprob.agents.learner import Learner, checked_share
 from sdeprob.agents.scales import AgentScales
 from sdeprob.agents.setting import GivenPolicy
+from sdeprob.control.actor import Objective
 from sdeprob.laws.empirical import from_scores
 from sdeprob.laws.quantiles import QuantileFunction
+from sdeprob.laws.statistics import CVaR
 
 if TYPE_CHECKING:
     import gymnasium
@@ -41,6 +43,7 @@ class Agent(Learner):
         lookahead: The most observed steps in a target. By default it is a twentieth of the discount's lifetime,
             up to 32. `DEICIDE` ignores it where it looks ahead by its learned model.
         exploration: The share of steps with a random action. For control it starts at 1, and falls to this.
+            Continuous actions ignore it: each gets a random offset, whose size adapts.
         longest_hold: The most steps for which a random action is held. 1 gives plain ε-greedy.
     """
 
@@ -51,12 +54,15 @@ class Agent(Learner):
         *,
         updates: int | None = None,
         policy: GivenPolicy | None = None,
+        objective: CVaR | None = None,
         discount_factor: float = 0.99,
         seed: int | Array = 0,
         checkpoint: str | os.PathLike[str] | None = None,
         progress: bool | None = None,
     ) -> Learned:
-        """Learn the best policy and its return laws, on a Gymnasium environment with discrete actions.
+        """Learn the best policy and its return laws, on a Gymnasium environment.
+
+        Its actions must be `Discrete`, or for `DEICIDE` a bounded `Box`.
 
         Args:
             steps: The total number of steps of the environment. A reset counts as one.
@@ -64,6 +70,8 @@ class Agent(Learner):
                 a run that is extended keeps its ratio.
             policy: A function from an observation to an action as `env` takes it, to evaluate instead.
                 Actions may then be continuous too, and `Learned.returns` has the one action 0: the policy's.
+            objective: For `Box` actions, `CVaR(alpha)` maximises the CVaR of an episode's whole return, among the
+                policies that read the observation alone. With `tail="upper"` it minimises that of a cost.
             discount_factor: The discount per unit of time, where `info` has no `"discount"`.
                 With no `"dt"` a step lasts 1.
             seed: An integer or a JAX key.
@@ -79,7 +87,10 @@ class Agent(Learner):
         with jax.enable_x64(False):
             policy = _checked_policy(policy)
             key_data = as_key_data(seed)
-            return training.train_on_env(self, env, steps, updates, policy, discount, key_data, checkpoint, progress)
+            goal = Objective.of(objective)
+            return training.train_on_env(
+                self, env, steps, updates, policy, goal, discount, key_data, checkpoint, progress
+            )
 
     def evaluate(
         self,
@@ -95,9 +106,10 @@ class Agent(Learner):
 
         Args:
             log: A dict or a DataFrame with `observation`, `reward` and `next_observation`; and where
-                they apply `action` (an index), `terminated`, `dt` and `discount`. Rows may come in any
+                they apply `action`, `terminated`, `dt` and `discount`. Rows may come in any
                 order. One with a NaN is skipped. Observations may be a DataFrame, with a column for each component.
-            policy: A function from an observation to an action's index. It is needed if there are several.
+                An action is an index, or for `DEICIDE` a real number or a vector.
+            policy: A function from an observation to an action, in the log's form. It is needed if there are several.
 
         The rest is as for `train`.
         """

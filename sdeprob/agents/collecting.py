@@ -1,6 +1,7 @@
 """Collecting experience: in compiled code on a model's own environment, and step by step on any other."""
 
 from collections.abc import Callable
+from types import ModuleType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
@@ -9,8 +10,9 @@ import numpy as np
 from jaxtyping import Bool, PRNGKeyArray
 
 from sdeprob._runtime.arrays import Array
-from sdeprob.agents.exploration import HeldAction, choose_action
-from sdeprob.agents.replay import Experience
+from sdeprob.agents.actor import perturbed
+from sdeprob.agents.exploration import HeldAction, choose_action, held_offset
+from sdeprob.agents.replay import NO_ACTION, Experience
 from sdeprob.agents.setting import GivenPolicy, TaskSetting
 from sdeprob.agents.simulator import Episode, Simulator, StepOutcome
 from sdeprob.simulation.state import choose
@@ -27,15 +29,36 @@ class Streams(NamedTuple):
     burst: HeldAction  # the random action that exploration is holding
 
 
-def new_streams(simulator: Simulator, key: PRNGKeyArray, count: int) -> Streams:
+class _Decision(NamedTuple):
+    """What is done at one step, as `Experience` holds it, and what exploration holds afterwards."""
+
+    action: Array
+    preferred: Array
+    taken: Array | None
+    held: HeldAction
+
+
+def _decision(
+    xp: ModuleType, setting: TaskSetting, held: HeldAction, proposal: HeldAction, preferred: Any, is_over: Any
+) -> _Decision:
+    """Joins the policy's action, which is an index or a flat continuous action, with exploration."""
+    if not setting.is_continuous:
+        action, held = choose_action(xp, held, proposal, preferred, is_over)
+        return _Decision(action, preferred, None, held)
+    held = held_offset(xp, held, proposal)
+    index = xp.zeros_like(held.left)
+    return _Decision(xp.where(is_over, NO_ACTION, index), index, perturbed(setting, preferred, held.action), held)
+
+
+def new_streams(simulator: Simulator, setting: TaskSetting, key: PRNGKeyArray, count: int) -> Streams:
     """Returns `count` new episodes, none of which is holding a random action."""
     episodes = jax.vmap(simulator.reset)(jax.random.split(key, count))
-    no_hold = HeldAction(jnp.zeros(count, np.int32), jnp.zeros(count, np.int32))
-    return Streams(episodes, jnp.zeros(count, bool), no_hold)
+    return Streams(episodes, jnp.zeros(count, bool), HeldAction.none(setting, (count,)))
 
 
 def simulate_streams(
     simulator: Simulator,
+    setting: TaskSetting,
     streams: Streams,
     preferred_actions: Callable[[Array], Array],
     proposals: HeldAction,
@@ -48,13 +71,15 @@ def simulate_streams(
     spends its row on a reset, so that the episode's last observation is stored, with `NO_ACTION`.
 
     Args:
-        preferred_actions: The policy, as a function from a batch of observations to actions counted from 0.
+        preferred_actions: The policy, as a function from a batch of observations to actions, as `_decision` takes them.
         proposals: The random actions that exploration proposes, on the axes `[row, stream]`.
         acting_policy: Where actions cannot be listed, the function that gives the action's value for one observation.
     """
 
-    def step_or_reset(episode: Episode, action: Array, key: PRNGKeyArray) -> tuple[Episode, StepOutcome]:
-        taken = action
+    def step_or_reset(
+        episode: Episode, action: Array, value: Array | None, key: PRNGKeyArray
+    ) -> tuple[Episode, StepOutcome]:
+        taken = action if value is None else value.reshape(simulator.action_shape)
         if acting_policy is not None:
             taken = jnp.reshape(acting_policy(simulator.observation(episode)), simulator.action_shape)
         stepped, outcome = simulator.step(episode, taken, key)
@@ -66,10 +91,12 @@ def simulate_streams(
         proposal, keys = inputs
         observations = jax.vmap(simulator.observation)(streams.episode)
         preferred = preferred_actions(observations)
-        action, held_action = choose_action(jnp, streams.burst, proposal, preferred, streams.is_over)
-        episodes, outcome = jax.vmap(step_or_reset)(streams.episode, action, keys)
+        action, preferred, taken, held_action = _decision(
+            jnp, setting, streams.burst, proposal, preferred, streams.is_over
+        )
+        episodes, outcome = jax.vmap(step_or_reset)(streams.episode, action, taken, keys)
         row = Experience(
-            observations, action, preferred, outcome.reward, outcome.discount, outcome.dt, outcome.terminated
+            observations, action, preferred, outcome.reward, outcome.discount, outcome.dt, outcome.terminated, taken
         )
         return Streams(episodes, outcome.terminated | outcome.truncated, held_action), row
 
@@ -95,25 +122,24 @@ class GymCollector:
         self._acting_policy = acting_policy
         self._observation = env.reset(seed=seed)[0]
         self._is_over = False
-        self._held_action = HeldAction(np.zeros((), np.int32), np.zeros((), np.int32))
+        self._held_action = HeldAction.none(setting, ())
 
-    def collect(self, preferred_action: Callable[[Any], int], proposals: HeldAction) -> Experience:
+    def collect(self, preferred_action: Callable[[Any], Any], proposals: HeldAction) -> Experience:
         """Takes one step for each random action that exploration proposes, and returns the experience.
 
-        `preferred_action` is the policy, as a function from one observation to an action counted from 0.
+        `preferred_action` is the policy, as a function from one observation to an action, as `_decision` takes it.
         """
         rows = []
-        for random_action, length in zip(np.ravel(proposals.action), np.ravel(proposals.left), strict=True):
+        for proposal in map(HeldAction, np.asarray(proposals.action)[:, 0], np.asarray(proposals.left)[:, 0]):
             preferred = preferred_action(self._observation)
-            proposal = HeldAction(random_action, length)
-            action, self._held_action = choose_action(np, self._held_action, proposal, preferred, self._is_over)
+            decision = _decision(np, self._setting, self._held_action, proposal, preferred, self._is_over)
+            self._held_action = decision.held
             # A row holds the observation from before its step.
             frame = self._newest_frame()
-            reward, discount, dt, terminated = self._step_or_reset(int(action))
-            rows.append((frame, action, preferred, reward, discount, dt, terminated))
+            reward, discount, dt, terminated = self._step_or_reset(int(decision.action), decision.taken)
+            rows.append(Experience(frame, *decision[:2], reward, discount, dt, terminated, decision.taken))
 
-        columns = [np.array(column)[:, None] for column in zip(*rows, strict=True)]  # with an axis for the one stream
-        experience = Experience(*columns)
+        experience = jax.tree.map(lambda *column: np.array(column)[:, None], *rows)  # with an axis for the one stream
         _check_experience(experience)
         return experience
 
@@ -122,7 +148,7 @@ class GymCollector:
         frame = self._observation[-1] if self._setting.frames > 1 else self._observation
         return np.array(frame, self._setting.dtype)
 
-    def _step_or_reset(self, action: int) -> tuple[float, float, float, bool]:
+    def _step_or_reset(self, action: int, value: Array | None) -> tuple[float, float, float, bool]:
         """Takes a step, and returns its reward, its discount, its length and whether it terminated the episode.
 
         A negative action, which is `NO_ACTION`, resets the environment instead.
@@ -131,26 +157,27 @@ class GymCollector:
             self._observation = self._env.reset()[0]
             self._is_over = False
             return 0.0, 0.0, 0.0, False
-        self._observation, reward, terminated, truncated, info = self._env.step(self._env_action(action))
+        self._observation, reward, terminated, truncated, info = self._env.step(self._env_action(action, value))
         self._is_over = bool(terminated or truncated)
         dt = float(info.get("dt", 1.0))
         discount = float(info.get("discount", self._discount**dt))
         return float(reward), discount, dt, bool(terminated)
 
-    def _env_action(self, action: int) -> Any:
-        """Returns the action with this index, or else the acting policy's, in the form that the environment takes."""
-        if self._acting_policy is None:
+    def _env_action(self, action: int, value: Any) -> Any:
+        """Returns the action of this index or value, or the acting policy's, in the form that the environment takes."""
+        if self._acting_policy is not None:
+            value = self._acting_policy(self._observation)
+        elif value is None:
             return action + self._setting.first_action
-        value = self._acting_policy(self._observation)
         space = self._env.action_space
-        if space.shape:
+        if space.shape or self._setting.is_continuous:
             return np.asarray(value, space.dtype).reshape(space.shape)
         return value
 
 
 def _check_experience(experience: Experience) -> None:
     """Raises `ValueError` if an environment gave a number that is not finite, or is out of its range."""
-    if not all(np.isfinite(column).all() for column in experience):
+    if not all(np.isfinite(column).all() for column in jax.tree.leaves(experience)):
         raise ValueError("env gave an observation, a reward, a dt or a discount that is NaN or infinite.")
     if np.any((experience.discount < 0) | (experience.discount > 1) | (experience.dt < 0)):
         raise ValueError('env must give an info["discount"] from 0 to 1, and an info["dt"] of at least 0.')

@@ -7,9 +7,7 @@ returns, `scales["unit"]`.
 """
 
 import dataclasses
-from collections.abc import Callable
 from functools import partial
-from typing import Literal, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -17,18 +15,21 @@ import numpy as np
 from jaxtyping import Float
 from scipy.special import ndtri
 
-from sdeprob._runtime.arrays import Array, middle_levels
+from sdeprob._runtime.arrays import Array, divide, middle_levels
+from sdeprob._runtime.compiling import jit
 from sdeprob._runtime.networks import rising
-from sdeprob.agents import dynamics_model, torso
+from sdeprob.agents import actor, dynamics_model, torso
 from sdeprob.agents.base import Agent, laws_from_quantiles
 from sdeprob.agents.learner import Networks
+from sdeprob.agents.look_ahead import Ahead, Form, looked_ahead
 from sdeprob.agents.replay import Batch
-from sdeprob.agents.scales import AgentScales
+from sdeprob.agents.scales import AgentScales, measure_scales
 from sdeprob.agents.setting import ObservationBatch, TaskSetting
 from sdeprob.agents.stein import stein_step
 from sdeprob.laws.quantiles import QuantileFunction
 
 _LOOKAHEAD_TIME = "hop"  # the key of `H` among the scales, under which files hold it
+_DISCOUNT_RATE = "discount_rate"  # the key of its mean among the scales, for continuous actions
 _MOST_MODELLED = 32  # components of an observation, for a learned drift and diffusion
 _MOST_LIFETIMES_AHEAD = 0.04  # `H` is at most this share of the discount's lifetime
 _MOST_DRIFT_AHEAD = 0.1  # in the observations' spread: how far the drift may move them in the time `H`
@@ -36,8 +37,7 @@ _MOST_NOISE_AHEAD = 0.25  # in the observations' spread: how far the noise may m
 _LEAST_STEPS_AHEAD = 2  # the form "differences" learns a model only if `H` is longer than so many steps
 _INITIAL_SPREAD = 0.3  # in the unit of returns: the standard deviation of the untrained law, which is Gaussian
 _ADVANTAGE_SCALE = 0.1  # in the unit of returns: the advantage for which a network's output of 1 stands
-
-_QuantilesAt: TypeAlias = Callable[[Array], Array]  # from a batch of observations to the quantiles of their laws
+_STALE_UNIT = 4.0  # networks begin afresh once the unit of returns, or the observations' variance, is this much smaller
 
 
 @dataclasses.dataclass(frozen=True, repr=False, kw_only=True)
@@ -48,6 +48,8 @@ class DEICIDE(Agent):
     network is regressed onto them in W₂. An action's law is the state's plus a difference, which
     scales as the step in its mean, and as the step's square root in its shape.
 
+    It also takes continuous actions. An actor then ascends the learned generator, applied to the laws.
+
     Args:
         quantiles: The number of quantiles of each law.
         form: How a target reaches ahead, along a learned drift and diffusion. `"generator"` (the thesis'
@@ -56,7 +58,7 @@ class DEICIDE(Agent):
     """
 
     quantiles: int = 31
-    form: Literal["differences", "generator"] = "differences"
+    form: Form = "differences"
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -64,6 +66,11 @@ class DEICIDE(Agent):
             raise ValueError(f"form must be 'differences' or 'generator'; got {self.form!r}.")
 
     def _check_setting(self, setting: TaskSetting) -> None:
+        if setting.is_continuous and not _can_model(setting):
+            raise ValueError(
+                f"With continuous actions, observations must be up to {_MOST_MODELLED} real numbers: "
+                "give fewer, or list some actions."
+            )
         if self.form == "generator" and not _can_model(setting):
             raise ValueError(
                 f"form='generator' needs observations that are up to {_MOST_MODELLED} real numbers: use 'differences'."
@@ -72,27 +79,33 @@ class DEICIDE(Agent):
     def _calibrate(self, setting: TaskSetting, scales: AgentScales, batch: Batch) -> tuple[TaskSetting, AgentScales]:
         """Chooses the lookahead time `H`, and whether targets come from a learned model or from observed steps.
 
-        The form `"generator"` always needs the model. The form `"differences"` takes it only where it looks further
+        Continuous actions and the form `"generator"` always need the model. The form `"differences"` takes it only where it looks further
         ahead than a couple of observed steps would. With the model, transitions stay single steps, to which it is
         fitted, so the base class does not choose a `lookahead`.
         """
         dt = scales["dt"]
         # If every step terminates or takes no time, there is nothing to model.
         has_motion = ((batch.discount > 0) & (batch.dt > 0)).any()
+        if setting.is_continuous:
+            if not has_motion:
+                raise ValueError("Every step ends its episode, and continuous actions need some that do not: lower dt.")
+            rate = dynamics_model.discount_rates(scales, batch)[batch.discount > 0].mean()
+            scales = scales | actor.first_scales(setting, batch) | {_DISCOUNT_RATE: rate}
         if _can_model(setting) and has_motion:
             model_scales = scales | dynamics_model.measure_scales(batch)
             longest = _longest_lookahead_time(model_scales)
-            if self.form == "generator" or longest > _LEAST_STEPS_AHEAD * dt:
+            if self.form == "generator" or setting.is_continuous or longest > _LEAST_STEPS_AHEAD * dt:
                 return setting._replace(uses_model=True), model_scales | {_LOOKAHEAD_TIME: max(longest, dt)}
         return super()._calibrate(setting, scales | {_LOOKAHEAD_TIME: dt}, batch)
 
     def _new_networks(self, setting: TaskSetting, scales: AgentScales, rng: np.random.Generator) -> Networks:
-        """Returns networks for the state's law, for the actions' advantages and, if it is used, for the model."""
+        """Returns networks for the state's law, for the actions' advantages or an actor, and for any model."""
         outputs = 1 + self.quantiles  # one for a law's mean, and the rest for its shape
-        networks = {
-            "law": torso.new_network(setting, self.width, outputs, rng),
-            "actions": torso.new_network(setting, self.width, setting.actions * outputs, rng),
-        }
+        networks = {"law": torso.new_network(setting, self.width, outputs, rng)}
+        if setting.is_continuous:
+            networks["actor"] = actor.new_network(setting, self.width, rng)
+        else:
+            networks["actions"] = torso.new_network(setting, self.width, setting.actions * outputs, rng)
         if setting.uses_model:
             networks |= dynamics_model.new_networks(setting, self.width, rng)
         return networks
@@ -154,19 +167,27 @@ class DEICIDE(Agent):
             targets = batch.reward / scales["unit"] + batch.discount * target_quantiles(batch.next_observation).T
             return regression_loss(batch, targets.T)
 
-        # A terminating step has the discount 0. It gets no weight here, since the batch `endings` accounts for it.
-        continuing = batch._replace(weight=jnp.where(batch.discount > 0, batch.weight, 0))
-        prediction = dynamics_model.predict(setting, scales, weights, continuing)
-        targets = self._modelled_targets(target_quantiles, scales, jax.lax.stop_gradient(prediction), continuing)
-
         # The time `H` holds `H / h` steps, and so as many chances to terminate.
         assert endings is not None
         endings = endings._replace(weight=endings.weight * scales[_LOOKAHEAD_TIME] / scales["dt"])
+        if setting.is_continuous:
+            return self._continuous_loss(setting, scales, weights, target_weights, batch, endings)
+
+        # A terminating step has the discount 0. It gets no weight here, since the batch `endings` accounts for it.
+        continuing = batch._replace(weight=jnp.where(batch.discount > 0, batch.weight, 0))
+        prediction = dynamics_model.predict(setting, scales, weights, batch.observation, batch.action)
+        rates = dynamics_model.discount_rates(scales, batch)
+        fixed = jax.lax.stop_gradient(prediction)
+        ahead = looked_ahead(
+            self.form, target_quantiles, scales, fixed, batch.observation, rates, scales[_LOOKAHEAD_TIME]
+        )
         ending_loss = regression_loss(endings, endings.reward[:, None] / scales["unit"], is_one_step=True)
 
         model_loss = (continuing.weight * dynamics_model.negative_log_likelihood(prediction, scales, continuing)).mean()
         # The model's loss adds its gradient but not its value, so that the learning curve shows the laws' loss alone.
-        return regression_loss(continuing, targets) + ending_loss + (model_loss - jax.lax.stop_gradient(model_loss))
+        return (
+            regression_loss(continuing, ahead.targets) + ending_loss + (model_loss - jax.lax.stop_gradient(model_loss))
+        )
 
     def _regression_loss(
         self,
@@ -204,55 +225,120 @@ class DEICIDE(Agent):
         # The targets look ahead by `H`, so the change over one step is extrapolated linearly to that time.
         particles = state_quantiles + change * scales[_LOOKAHEAD_TIME] / scales["dt"]
         compared_particles = state_quantiles + change if is_one_step else particles
-        step = stein_step(jax.lax.stop_gradient(compared_particles), jax.lax.stop_gradient(targets))
-        # The distance equals the step's length. It is written as a regression so that its gradient moves the particles
-        # along the step.
-        moved_particles = jax.lax.stop_gradient(particles + step)
-        squared_distance = ((particles - moved_particles) ** 2).mean(-1)
+        squared_distance = _squared_stein_step(particles, compared_particles, targets)
 
         # The penalty is on all entries of the advantage, and once more on its mean.
         losses = squared_distance + (policy_advantage**2).mean(-1) + policy_advantage[:, 0] ** 2
         return (batch.weight * losses).mean() / 2
 
-    def _modelled_targets(
-        self, quantiles_at: _QuantilesAt, scales: AgentScales, prediction: dynamics_model.Prediction, batch: Batch
-    ) -> Float[jax.Array, "batch 2*quantile"]:
-        """Returns two targets for each quantile `q`: the mean of `R + Γ q(X)`, less and plus its standard deviation.
+    def _continuous_loss(
+        self,
+        setting: TaskSetting,
+        scales: AgentScales,
+        weights: Networks,
+        target_weights: Networks,
+        batch: Batch,
+        endings: Batch,
+    ) -> Float[Array, ""]:
+        """Returns the loss for continuous actions, whose gradient trains the laws, the model and the actor.
 
-        `X` is the observation after the time `H` under the learned model, `R` is the reward meanwhile, and `Γ` is the
-        discount. To first order the variance is `Σₖ (Γ Δₖq + ΔₖR)²`, where `Δₖ` is the change that one standard
-        deviation of Brownian motion `k` makes.
-
-        The model is that of `dynamics_model.py`, with its coefficients held at their values at the start. So `(X, R)`
-        takes one Euler step: it moves by `H speed drift`, and by column `k` of `√H noise diffusion` for motion `k`.
-
-        Two points of equal weight have that mean and that variance, so they stand in for a draw of the noise without
-        adding sampling error.
+        The model gives the effect of any action, so no advantages are learned, and every step serves as if the policy
+        had taken it. The model is fitted to the whole batch, and the others to its first `self.batch` steps.
         """
-        time_ahead = scales[_LOOKAHEAD_TIME]
+        batch = batch._replace(weight=jnp.where(batch.discount > 0, batch.weight, 0))
+        assert batch.taken is not None
+        taken = dynamics_model.predict(setting, scales, weights, batch.observation, batch.taken)
+        model_loss = (batch.weight * dynamics_model.negative_log_likelihood(taken, scales, batch)).mean()
+
+        batch = jax.tree.map(lambda array: array[: self.batch], batch)
         x = batch.observation
-        steps_ahead = time_ahead / dynamics_model.floored_dt(scales, batch)
-        discount = (batch.discount**steps_ahead)[:, None]
+        target_quantiles = partial(self._state_quantiles, setting, scales, target_weights)
+        discount_rate = dynamics_model.discount_rates(scales, batch)
 
-        # The reward is the model's last component. The diffusion matrix is lower triangular, so the last Brownian
-        # motion moves the reward alone.
-        reward_rate = scales["speed"][-1] * prediction.drift[:, -1] / scales["unit"]
-        drift_move = (time_ahead * scales["speed"] * prediction.drift)[:, :-1].reshape(x.shape)
-        diffusion = jnp.sqrt(time_ahead) * scales["noise"][:, None] * prediction.diffusion
-        shocks = jnp.moveaxis(diffusion, -1, 0)  # [motion, batch, component]
-        noise_moves = shocks[:-1, :, :-1].reshape(-1, *x.shape)  # [motion but the last, batch, *observation]
+        def ahead_under(actions: Array, time: Array) -> Ahead:
+            prediction = dynamics_model.predict(setting, scales, target_weights, x, actions)
+            return looked_ahead(self.form, target_quantiles, scales, prediction, x, discount_rate, time)
 
-        look_ahead = _ahead_by_generator if self.form == "generator" else _ahead_by_differences
-        mean_quantiles, quantile_shocks = look_ahead(quantiles_at, x, drift_move, noise_moves)
-        reward_shocks = shocks[..., -1:] / scales["unit"]  # [motion, batch, 1], where 1 broadcasts over the quantiles
-        variance = ((discount * quantile_shocks + reward_shocks[:-1]) ** 2).sum(0) + reward_shocks[-1] ** 2
-        deviation = jnp.sqrt(variance)
+        def law_loss(batch: Batch, targets: Array) -> Array:
+            particles = self._state_quantiles(setting, scales, weights, batch.observation)
+            return (batch.weight * _squared_stein_step(particles, particles, targets)).mean() / 2
 
-        # By the trapezoidal rule, an observed reward includes the mean discount over one step, `(1 + γ) / 2`. That over
-        # the time `H` takes its place.
-        reward = time_ahead * reward_rate[:, None] * (1 + discount) / (1 + batch.discount[:, None])
-        mean = reward + discount * mean_quantiles
-        return jnp.concatenate([mean - deviation, mean + deviation], -1)
+        policy_actions = actor.actions(setting, scales, target_weights, x) if setting.is_control else batch.wanted
+        assert policy_actions is not None
+        loss = law_loss(batch, ahead_under(policy_actions, scales[_LOOKAHEAD_TIME]).targets)
+        loss += law_loss(endings, endings.reward[:, None] / scales["unit"])
+
+        one_step = partial(ahead_under, time=scales["dt"])
+        others = model_loss + actor.loss(setting, scales, weights, one_step, target_quantiles, batch)
+        return loss + (others - jax.lax.stop_gradient(others))
+
+    def _laws_after(
+        self,
+        setting: TaskSetting,
+        scales: AgentScales,
+        weights: Networks,
+        observations: ObservationBatch,
+        actions: Float[Array, "batch action"] | None,
+    ) -> QuantileFunction:
+        """Returns the state's law, or the law one step ahead under the actions, widened by that step's noise."""
+        quantiles_at = partial(self._state_quantiles, setting, scales, weights)
+        if actions is None:
+            return laws_from_quantiles(scales, quantiles_at(observations))
+        prediction = dynamics_model.predict(setting, scales, weights, observations, actions)
+        rates = np.full(len(observations), scales[_DISCOUNT_RATE])
+        ahead = looked_ahead(self.form, quantiles_at, scales, prediction, observations, rates, scales["dt"])
+        mean = ahead.mean.mean(-1, keepdims=True)
+        widening = 1 + divide(ahead.variance.mean(-1), ahead.mean.var(-1))
+        return laws_from_quantiles(scales, mean + (ahead.mean - mean) * widening[:, None] ** 0.5)
+
+    def _recalibrate(
+        self, setting: TaskSetting, scales: AgentScales, weights: Networks, batch: Batch, rng: np.random.Generator
+    ) -> tuple[AgentScales, Networks | None]:
+        """Lowers the exploration of continuous actions, and begins afresh if the policy has shrunk the task's scales.
+
+        Random actions from a wide interval, or an unstable plant, can make the warm-up's scales far larger than those
+        of a good policy. Networks would then resolve nothing where that policy goes.
+        """
+        batch = jax.tree.map(lambda array: array[batch.discount > 0], batch)
+        if not len(batch.reward):
+            return scales, None
+        spread = actor.lowered_spread(scales, partial(_gain_and_spread, self, setting, scales, weights, batch), rng)
+        _, measured = self._calibrate(setting, measure_scales(setting, batch), batch)
+        shrinkage = np.r_[np.median(scales["reach"] / measured["reach"]) ** 2, scales["unit"] / measured["unit"]]
+        if shrinkage.max() < _STALE_UNIT:
+            return scales | {actor.SPREAD: spread}, None
+        measured |= actor.output_scales(spread, measured[actor.BIAS])
+        networks = self._new_networks(setting, measured, rng)
+        return actor.carried_over(scales, weights, measured, networks, batch.observation)
+
+
+@partial(jit, static_argnums=(0, 1))
+def _gain_and_spread(
+    agent: DEICIDE, setting: TaskSetting, scales: AgentScales, weights: Networks, batch: Batch, offsets: Array
+) -> tuple[Array, Array]:
+    """Returns the mean gain over a lifetime of steps whose actions are moved by ± the offsets, and the laws' spread."""
+    x = batch.observation[: len(offsets)]
+    quantiles_at = partial(agent._state_quantiles, setting, scales, weights)
+    rates = dynamics_model.discount_rates(scales, batch)[: len(offsets)]
+
+    def mean_under(offsets: Array) -> Array:
+        actions = actor.perturbed(setting, actor.actions(setting, scales, weights, x), offsets[: len(x)])
+        prediction = dynamics_model.predict(setting, scales, weights, x, actions)
+        return looked_ahead(agent.form, quantiles_at, scales, prediction, x, rates, scales["dt"]).mean.mean()
+
+    gain = setting.objective.sense * scales["life"] * jax.vmap(mean_under)(jnp.stack([offsets, -offsets])).mean()
+    return gain, quantiles_at(x).std()
+
+
+def _squared_stein_step(
+    particles: Float[Array, "batch quantile"], compared: Float[Array, "batch quantile"], targets: Array
+) -> Float[Array, " batch"]:
+    """Returns the mean square of the Stein step from `compared` to the targets.
+
+    It is written as a regression, so that its gradient moves the particles along the step.
+    """
+    step = stein_step(jax.lax.stop_gradient(compared), jax.lax.stop_gradient(targets))
+    return ((particles - jax.lax.stop_gradient(particles + step)) ** 2).mean(-1)
 
 
 def _can_model(setting: TaskSetting) -> bool:
@@ -288,49 +374,3 @@ def _change_in_one_step(
     share = scales["dt"] / scales[_LOOKAHEAD_TIME]
     shape_change = advantages[..., 1:]
     return share * advantages[..., :1] + jnp.sqrt(share) * (shape_change - shape_change.mean(-1, keepdims=True))
-
-
-def _ahead_by_generator(
-    quantiles_at: _QuantilesAt,
-    x: ObservationBatch,
-    drift_move: Float[Array, "batch ..."],
-    noise_moves: Float[Array, "motion batch ..."],
-) -> tuple[Float[Array, "batch quantile"], Float[Array, "motion batch quantile"]]:
-    """Returns each quantile's mean after the moves, and its change along each move of the noise, by autodiff.
-
-    For a quantile `q`, the drift's move `b` and the noise's moves `sₖ`, the mean is
-    `q + ∇q·b + ½ bᵀ∇²q b + ½ Σₖ sₖᵀ∇²q sₖ`, and the changes are `∇q·sₖ`. The term of second order in `b` is not part of
-    the generator, but keeps the step stable.
-    """
-
-    def slope_and_curvature(direction: Array) -> tuple[Array, Array]:
-        def slope_at(point: Array) -> Array:
-            _, slope = jax.jvp(quantiles_at, (point,), (direction,))
-            return slope
-
-        return jax.jvp(slope_at, (x,), (direction,))
-
-    directions = jnp.concatenate([drift_move[None], noise_moves])
-    slopes, curvatures = jax.vmap(slope_and_curvature)(directions)
-    mean = quantiles_at(x) + slopes[0] + curvatures.sum(0) / 2
-    return mean, slopes[1:]
-
-
-def _ahead_by_differences(
-    quantiles_at: _QuantilesAt,
-    x: ObservationBatch,
-    drift_move: Float[Array, "batch ..."],
-    noise_moves: Float[Array, "motion batch ..."],
-) -> tuple[Float[Array, "batch quantile"], Float[Array, "motion batch quantile"]]:
-    """Returns each quantile's mean after the moves, and its change along each move of the noise, by differences.
-
-    For a quantile `q`, the point `y = x + drift_move` and the noise's moves `sₖ`, the mean is
-    `q(y) + Σₖ ((q(y + sₖ) + q(y - sₖ)) / 2 - q(y))`, and the changes are `(q(y + sₖ) - q(y - sₖ)) / 2`.
-    """
-    drifted = x + drift_move
-    no_move = 0 * noise_moves[:1]
-    quantiles = jax.vmap(quantiles_at)(drifted + jnp.concatenate([no_move, noise_moves, -noise_moves]))
-    up, down = jnp.split(quantiles[1:], 2)
-    centre = quantiles[0]
-    mean = centre + ((up + down) / 2 - centre).sum(0)
-    return mean, (up - down) / 2

@@ -17,13 +17,17 @@ import numpy as np
 from jaxtyping import Float
 
 from sdeprob._runtime.arrays import Array
+from sdeprob._runtime.networks import Network
 from sdeprob.agents import torso
 from sdeprob.agents.learner import Networks
 from sdeprob.agents.replay import Batch
 from sdeprob.agents.scales import AgentScales
-from sdeprob.agents.setting import TaskSetting
+from sdeprob.agents.setting import ObservationBatch, TaskSetting
 
 _DEFAULT_WIDTH = 32  # units in each hidden layer
+_CONTINUOUS_WIDTH = 64  # the same for the drift, if an actor follows its slope in a continuous action
+_MOST_MULTIPLIED = 16  # inputs, all of whose products enter the regression that measures the scales
+_ROWS_PER_TERM = 10  # that it needs for those
 _DIFFUSION_FLOOR = 0.03  # of the noise's scale; it keeps the likelihood bounded where a component has no noise
 _SHORTEST_STEP = 1e-3  # of the mean step; it keeps a division by a step's length finite
 _LEAST_NOISE_PER_DRIFT = 0.1  # over one step, the scale of the noise is at least this share of that of the drift
@@ -47,7 +51,7 @@ def measure_scales(batch: Batch) -> AgentScales:
 
         increment = (B x + c(a)) h + residual,    speed = rms(B x + c(a)),    noise = rms(residual / √h)
 
-    Here `c(a)` is an intercept for each action. The model's outputs are multiplied by these scales, and its residuals
+    Here `c(a)` is an intercept for each action. For continuous actions the regression is quadratic in both. The model's outputs are multiplied by these scales, and its residuals
     divided by `noise`. So each scale has a floor in terms of the other, for a component with no noise, or with no drift
     that the regression finds. The batch must hold a step of positive length that does not terminate.
     """
@@ -58,8 +62,12 @@ def measure_scales(batch: Batch) -> AgentScales:
 
     observations = batch.observation
     standardised = (observations - observations.mean(0)) / (observations.std(0) + _LEAST_SPREAD)
-    one_hot_actions = batch.action[is_usable, None] == np.unique(batch.action)
-    regressors = np.c_[standardised[is_usable].reshape(len(dt), -1), one_hot_actions] * dt
+    inputs = standardised[is_usable].reshape(len(dt), -1)
+    if batch.taken is None:
+        regressors = np.c_[inputs, batch.action[is_usable, None] == np.unique(batch.action)] * dt
+    else:
+        actions = (batch.taken - batch.taken.mean(0)) / (batch.taken.std(0) + _LEAST_SPREAD)
+        regressors = to_second_order(np.c_[inputs, actions[is_usable]]) * dt
     coefficients = np.linalg.lstsq(regressors / dt**0.5, increments / dt**0.5, rcond=None)[0]
     explained = regressors @ coefficients
 
@@ -72,20 +80,34 @@ def measure_scales(batch: Batch) -> AgentScales:
 
 def new_networks(setting: TaskSetting, width: int | None, rng: np.random.Generator) -> Networks:
     """Returns untrained networks that give, for each action, a drift vector and a diffusion matrix."""
-    width = width or _DEFAULT_WIDTH
     components = setting.size + 1
+    if setting.is_continuous:
+        hidden = [setting.size + setting.action_size, *[width or _CONTINUOUS_WIDTH] * 2]
+        narrow = [hidden[0], *[width or _DEFAULT_WIDTH] * 2]
+        return {
+            "drift": Network.new(rng, [*hidden, components], linear=components),
+            "diffusion": Network.new(rng, [*narrow, components**2]),
+        }
+    width = width or _DEFAULT_WIDTH
     return {
         "drift": torso.new_network(setting, width, setting.actions * components, rng),
         "diffusion": torso.new_network(setting, width, setting.actions * components**2, rng),
     }
 
 
-def predict(setting: TaskSetting, scales: AgentScales, weights: Networks, batch: Batch) -> Prediction:
-    """Returns the drift and the diffusion at each transition's observation and action."""
+def predict(
+    setting: TaskSetting, scales: AgentScales, weights: Networks, observations: ObservationBatch, actions: Array
+) -> Prediction:
+    """Returns the drift and the diffusion at each observation, under an action's index or a flat continuous action."""
 
-    def outputs_for_action(network_name: str) -> jax.Array:
-        outputs = torso.outputs(setting, scales, weights[network_name], batch.observation)
-        return torso.at_action(outputs.reshape(len(outputs), setting.actions, -1), batch.action)
+    def outputs_for_action(network_name: str) -> Array:
+        network = weights[network_name]
+        if not setting.is_continuous:
+            outputs = torso.outputs(setting, scales, network, observations)
+            return torso.at_action(outputs.reshape(len(outputs), setting.actions, -1), actions)
+        standard_observations = ((observations - scales["centre"]) / scales["reach"]).reshape(len(observations), -1)
+        inputs = jnp.hstack([standard_observations, (actions - scales["action_centre"]) / scales["action_reach"]])
+        return network(inputs) + network.linear(inputs) if "straight" in network.weights else network(inputs)
 
     components = setting.size + 1
     entries = outputs_for_action("diffusion").reshape(-1, components, components)
@@ -104,7 +126,7 @@ def negative_log_likelihood(prediction: Prediction, scales: AgentScales, batch: 
 
     `_DIFFUSION_FLOOR` is added to the diagonal of `L` here, since `log det L` would otherwise have no lower bound.
     """
-    dt = floored_dt(scales, batch)[:, None]
+    dt = _floored_dt(scales, batch)[:, None]
     residuals = _increments(batch) - scales["speed"] * prediction.drift * dt
     residuals = residuals / (scales["noise"] * jnp.sqrt(dt))
     unexplained = jax.lax.stop_gradient(residuals)
@@ -120,7 +142,20 @@ def negative_log_likelihood(prediction: Prediction, scales: AgentScales, batch: 
     return loss
 
 
-def floored_dt(scales: AgentScales, batch: Batch) -> Float[jax.Array, " batch"]:
+def discount_rates(scales: AgentScales, batch: Batch) -> Float[jax.Array, " batch"]:
+    """Returns each step's discount rate. That of a terminating step is finite, but has no meaning."""
+    return -jnp.log(jnp.where(batch.discount > 0, batch.discount, 1)) / _floored_dt(scales, batch)
+
+
+def to_second_order(inputs: Float[np.ndarray, "batch input"]) -> Float[np.ndarray, "batch term"]:
+    """Returns 1, the inputs and their products. Of many inputs, or on few rows, it takes only the squares."""
+    rows, count = inputs.shape
+    has_room = count <= _MOST_MULTIPLIED and rows >= _ROWS_PER_TERM * count**2 / 2
+    first, second = np.triu_indices(count) if has_room else np.diag_indices(count)
+    return np.c_[np.ones(rows), inputs, inputs[:, first] * inputs[:, second]]
+
+
+def _floored_dt(scales: AgentScales, batch: Batch) -> Float[jax.Array, " batch"]:
     """Returns the steps' lengths, kept far enough from 0 to divide by."""
     return jnp.maximum(batch.dt, _SHORTEST_STEP * scales["dt"])
 

@@ -21,6 +21,7 @@ from sdeprob._runtime.compiling import jit
 from sdeprob._runtime.entry import public_class
 from sdeprob._runtime.forks import is_forked_after_jax_began
 from sdeprob.agents.forked import Remote
+from sdeprob.agents.setting import UNBOUNDED
 from sdeprob.agents.simulator import EnvArguments, Episode, Simulator, open_action
 from sdeprob.errors import SolverError
 from sdeprob.problem.actions import Interval
@@ -29,8 +30,6 @@ from sdeprob.problem.declaration import Declaration
 from sdeprob.problem.lookups import check_at, lookups_of
 from sdeprob.problem.problem import coefficients_in
 from sdeprob.problem.values import coefficient, is_distribution
-
-_UNBOUNDED = np.finfo(np.float32).max / 4  # stands for no bound in a `Box`, whose width is then still finite
 
 
 class HostSimulator:
@@ -121,7 +120,7 @@ class ModelEnv(gymnasium.Env):
 
         observation_size, action_shape = self._simulator.shapes()
         self._action_shape: tuple[int, ...] = action_shape
-        self.observation_space = gymnasium.spaces.Box(-_UNBOUNDED, _UNBOUNDED, (observation_size,))
+        self.observation_space = gymnasium.spaces.Box(-UNBOUNDED, UNBOUNDED, (observation_size,))
         self.action_space = _action_space(model.actions, self._action_shape or (1,))
 
     @property
@@ -196,8 +195,8 @@ def _action_space(actions: Interval | Array | None, shape: tuple[int, ...]) -> g
     if not isinstance(actions, Interval):
         return gymnasium.spaces.Discrete(len(actions))
     # An end that is a function varies, so the space cannot state it.
-    low = -_UNBOUNDED if callable(actions.low) else actions.low
-    high = _UNBOUNDED if callable(actions.high) else actions.high
+    low = -UNBOUNDED if callable(actions.low) else actions.low
+    high = UNBOUNDED if callable(actions.high) else actions.high
     return gymnasium.spaces.Box(
         np.broadcast_to(low, shape).astype(np.float32), np.broadcast_to(high, shape).astype(np.float32)
     )

@@ -9,17 +9,24 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Int, PRNGKeyArray
+from jaxtyping import Int, PRNGKeyArray, Real
 
 from sdeprob._runtime.arrays import Array, ArrayLike
 from sdeprob.agents.replay import NO_ACTION
+from sdeprob.agents.setting import TaskSetting
 
 
 class HeldAction(NamedTuple):
-    """A random action, and how long it is held. Checkpoints hold these fields by name."""
+    """A random action or offset, and how long it is held. Checkpoints hold these fields by name."""
 
-    action: Int[Array, "..."]
+    action: Real[Array, "..."]
     left: Int[Array, "..."]  # the number of steps that are left; at 0 the policy acts
+
+    @classmethod
+    def none(cls, setting: TaskSetting, shape: tuple[int, ...]) -> "HeldAction":
+        """Returns the state in which nothing is held, for streams of this shape."""
+        left = np.zeros(shape, np.int32)
+        return cls(np.zeros((*shape, setting.action_size), np.float32) if setting.is_continuous else left, left)
 
 
 def draw_proposals(
@@ -38,6 +45,26 @@ def draw_proposals(
     begins = begin_uniform * (mean_length * (1 - epsilon) + epsilon) < epsilon
     action = (action_uniform * actions).astype(np.int32)
     return HeldAction(action, jnp.where(begins, length, 0))
+
+
+def draw_offsets(
+    key: PRNGKeyArray, shape: tuple[int, ...], size: int, spread: ArrayLike, longest: ArrayLike
+) -> HeldAction:
+    """Returns, for each step, the offset of a continuous action that begins there unless another is still being held.
+
+    Every step explores, since a learned model needs no step to follow the policy. Offsets are uniform within ± `spread`,
+    and the holds have the lengths of `draw_proposals`.
+    """
+    length_key, offset_key = jax.random.split(key)
+    length = jnp.minimum(1 / (1 - jax.random.uniform(length_key, shape)), longest).astype(np.int32)
+    return HeldAction(spread * jax.random.uniform(offset_key, (*shape, size), minval=-1), length)
+
+
+def held_offset(xp: ModuleType, held: HeldAction, proposal: HeldAction) -> HeldAction:
+    """Returns the offset for one step, with the number of steps that are left after it."""
+    is_holding = held.left > 0
+    offset = xp.where(is_holding[..., None], held.action, proposal.action)
+    return HeldAction(offset, xp.where(is_holding, held.left, proposal.left) - 1)
 
 
 def choose_action(

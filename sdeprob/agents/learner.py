@@ -103,9 +103,30 @@ class Learner(Method, abc.ABC):
         default_steps = 2 ** int(np.clip(exponent, 0, math.log2(_LONGEST_DEFAULT_LOOKAHEAD)))
         return setting._replace(lookahead=self.lookahead or default_steps), scales
 
+    def _recalibrate(
+        self, setting: TaskSetting, scales: AgentScales, weights: Networks, batch: Batch, rng: np.random.Generator
+    ) -> tuple[AgentScales, Networks | None]:
+        """Returns the scales to go on with, given recent steps, and any new networks. It serves continuous actions."""
+        raise NotImplementedError
+
+    def _laws_after(
+        self,
+        setting: TaskSetting,
+        scales: AgentScales,
+        weights: Networks,
+        observations: ObservationBatch,
+        actions: Float[Array, "batch action"] | None,
+    ) -> QuantileFunction:
+        """Returns the law for each observation and its continuous action, which by default is the policy's."""
+        raise NotImplementedError
+
     def _check_setting(self, setting: TaskSetting) -> None:
-        """Raises `ValueError` for a task that this agent cannot take. By default it takes any."""
-        return None
+        """Raises `ValueError` for a task that this agent cannot take. By default it takes any whose actions have indices."""
+        if setting.is_continuous:
+            raise ValueError(
+                f"{type(self).__name__} needs Discrete actions, or in a log their indices, and these are continuous: "
+                "use sp.agents.DEICIDE, or list some, as in actions=[-1, 0, 1]."
+            )
 
     def _check_result(self, setting: TaskSetting, scales: AgentScales, weights: Networks, replay: Replay) -> None:
         """Warns, after training, of any sign that the result is wrong. By default it looks for none."""

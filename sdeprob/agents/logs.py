@@ -3,9 +3,11 @@
 import itertools
 from typing import Any, TypeAlias
 
+import jax
 import numpy as np
 
 from sdeprob._runtime.labels import Labels, aligned, as_pandas, entries_in_one_order, is_pandas, labels_of, order_of
+from sdeprob.agents.dynamics_model import to_second_order
 from sdeprob.agents.replay import NO_ACTION, Experience
 from sdeprob.agents.setting import GivenPolicy, TaskSetting, stored_type
 from sdeprob.problem.values import suggestion
@@ -24,6 +26,9 @@ _LIKELY_NAMES = {
 }
 _LEAST_TRANSITIONS = 10  # that are complete
 _MOST_ACTIONS = 1024
+_FARTHEST_DEVIATIONS = 4  # of the logged actions' scatter, within which a continuous action counts as tried
+_MOST_UNTRIED = 0.05  # the share of the observations at which the policy's action may be further
+_ROUNDING = 1e-5  # of float32, as a share of the largest action
 _MOST_CATEGORIES = 256  # whole numbers that span more values are read as quantities, and not as indices of states
 
 
@@ -45,6 +50,8 @@ def read_log(log: Any, policy: GivenPolicy | None, discount: float) -> tuple[Tas
     _check_ranges(columns)
 
     setting = _setting_of(columns)._replace(labels=labels)
+    if _has_continuous_actions(columns):
+        return _with_continuous_actions(setting, columns, policy)
     if policy is None and setting.actions > 1:
         raise ValueError("log has several actions, so give policy=: a function from an observation to an action.")
     return setting, _as_experience(columns, setting, policy)
@@ -53,7 +60,7 @@ def read_log(log: Any, policy: GivenPolicy | None, discount: float) -> tuple[Tas
 def _read_columns(log: Any) -> tuple[_Columns, Labels]:
     """Returns the log's known columns as arrays of one length, and the labels of an observation's components.
 
-    All but the observations have one axis.
+    All but the observations, and actions with several components, have one axis.
     """
     if not hasattr(log, "keys"):
         raise ValueError(f"log must be a dict or a DataFrame, with the columns {', '.join(_REQUIRED_COLUMNS)}.")
@@ -79,9 +86,9 @@ def _read_columns(log: Any) -> tuple[_Columns, Labels]:
     for name, column in columns.items():
         is_observation = name.endswith("observation")
         has_single_numbers = column.size == len(column)
-        if len(column) != len(columns["reward"]) or not (is_observation or has_single_numbers):
+        if len(column) != len(columns["reward"]) or not (is_observation or has_single_numbers or name == "action"):
             raise ValueError(f"log's {name} has shape {column.shape}, and needs one entry for each reward.")
-        if not is_observation:
+        if has_single_numbers and not is_observation:
             columns[name] = column.ravel()
     return columns, labels
 
@@ -189,11 +196,12 @@ def _check_ranges(columns: _Columns) -> None:
         if not is_valid.all():
             raise ValueError(f"log's {name} must be {rule}; got {columns[name][~is_valid][0]:g}.")
 
-    require(
-        "action",
-        np.isin(columns["action"], np.arange(_MOST_ACTIONS)),
-        f"an index, from 0 to {_MOST_ACTIONS - 1} (or left out, to evaluate the policy that made the log)",
-    )
+    if not _has_continuous_actions(columns):
+        require(
+            "action",
+            np.isin(columns["action"], np.arange(_MOST_ACTIONS)),
+            f"an index, from 0 to {_MOST_ACTIONS - 1} (or left out, to evaluate the policy that made the log)",
+        )
     require("terminated", np.isin(columns["terminated"], (0, 1)), "true or false")
     require("dt", columns["dt"] >= 0, "at least 0")
     if not columns["dt"].any():
@@ -208,7 +216,7 @@ def _setting_of(columns: _Columns) -> TaskSetting:
     inferred from the values, even if they are floats.
     """
     observations = columns["observation"]
-    actions = int(columns["action"].max()) + 1
+    actions = 1 if _has_continuous_actions(columns) else int(columns["action"].max()) + 1
     if observations.ndim > 1:
         return TaskSetting(observations.shape[1:], stored_type(observations.dtype), actions, is_control=False)
 
@@ -218,6 +226,56 @@ def _setting_of(columns: _Columns) -> TaskSetting:
         categories = int(np.ptp(whole_values)) + 1
         return TaskSetting((), "int32", actions, categories, first_category=int(whole_values.min()), is_control=False)
     return TaskSetting((1,), "float32", actions, is_control=False)
+
+
+def _has_continuous_actions(columns: _Columns) -> bool:
+    """Returns whether the actions are vectors, or are not all whole numbers."""
+    actions = columns["action"]
+    return actions.ndim > 1 or bool((actions != np.round(actions.astype(float))).any())
+
+
+def _with_continuous_actions(
+    setting: TaskSetting, columns: _Columns, policy: GivenPolicy | None
+) -> tuple[TaskSetting, Experience]:
+    """Does the rest of `read_log` for continuous actions, whose bounds are the least and the greatest in the log."""
+    if policy is None:
+        raise ValueError(
+            "log's action is continuous, so give policy=: a function from an observation to an action. "
+            "To evaluate the policy that made the log, leave the column out."
+        )
+    taken = columns["action"].reshape(len(columns["action"]), -1).astype(np.float32)
+    bounds = tuple(zip(taken.min(0).tolist(), taken.max(0).tolist(), strict=True))
+    setting = setting._replace(action_shape=columns["action"].shape[1:], action_bounds=bounds)
+
+    def wanted_at(observation: np.ndarray) -> np.ndarray:
+        action = np.asarray(policy(observation), np.float32)
+        if action.size != setting.action_size or not np.isfinite(action).all():
+            raise ValueError(f"policy must give one finite action, of shape {setting.action_shape}; got {action}.")
+        return action.ravel()
+
+    observations = columns["observation"].astype(setting.dtype)
+    wanted = np.array([wanted_at(observation) for observation in observations])
+    _check_tried(observations.reshape(len(taken), -1), taken, wanted)
+    experience = _as_experience(columns | {"action": np.zeros(len(taken))}, setting, None)
+    after_last_steps = _last_steps_of_trajectories(columns) + 1
+    taken, wanted = (np.insert(values, after_last_steps, 0, axis=0)[:, None] for values in (taken, wanted))
+    return setting, experience._replace(taken=taken, wanted=wanted)
+
+
+def _check_tried(observations: np.ndarray, taken: np.ndarray, wanted: np.ndarray) -> None:
+    """Refuses a policy whose actions are often far from those that the log takes at such observations.
+
+    The log's own policy is estimated by a quadratic regression. Only the scatter about it shows what an action does.
+    """
+    design = to_second_order((observations - observations.mean(0)) / (observations.std(0) + np.finfo(np.float32).tiny))
+    usual = design @ np.linalg.lstsq(design, taken, rcond=None)[0]
+    scatter = (taken - usual).std(0) + _ROUNDING * abs(taken).max(0)
+    share = (abs(wanted - usual) > _FARTHEST_DEVIATIONS * scatter).any(1).mean()
+    if share > _MOST_UNTRIED:
+        raise ValueError(
+            f"At {share:.0%} of log's observations, policy takes an action far from any that log tries there, so it "
+            "cannot be evaluated. Log with more random actions."
+        )
 
 
 def _as_experience(columns: _Columns, setting: TaskSetting, policy: GivenPolicy | None) -> Experience:
@@ -245,7 +303,7 @@ def _as_experience(columns: _Columns, setting: TaskSetting, policy: GivenPolicy 
         dt=with_final_rows(columns["dt"].astype(float), 0),
         terminated=with_final_rows(columns["terminated"] > 0, False),
     )
-    return Experience(*(column[:, None] for column in experience))  # with an axis for the one stream
+    return jax.tree.map(lambda column: column[:, None], experience)  # with an axis for the one stream
 
 
 def _last_steps_of_trajectories(columns: _Columns) -> np.ndarray:

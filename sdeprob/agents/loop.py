@@ -19,8 +19,9 @@ from jaxtyping import Float, Int, PRNGKeyArray
 from sdeprob._runtime.arrays import Array, ArrayLike
 from sdeprob._runtime.compiling import jit, jit_on_one_core
 from sdeprob._runtime.networks import Adam, TrainingState, train
+from sdeprob.agents import actor
 from sdeprob.agents.collecting import Streams, simulate_streams
-from sdeprob.agents.exploration import HeldAction, draw_proposals
+from sdeprob.agents.exploration import HeldAction, draw_offsets, draw_proposals
 from sdeprob.agents.learned import greedy_actions
 from sdeprob.agents.learner import Learner, Networks
 from sdeprob.agents.replay import NO_ACTION, Experience, Replay
@@ -30,6 +31,14 @@ from sdeprob.agents.simulator import Simulator
 
 _EXPLORATION_DECAY = 0.3  # the share of training over which exploration falls from 1 to its last value
 _ENDINGS_SHARE = 0.25  # the size of the batch of terminating steps, as a share of the main batch
+_LONGEST_FIRST_HOLD = 10  # steps, for the offset of a continuous action in the warm-up
+_LIFETIMES_HELD = 0.1  # of the discount, for which one is held at most afterwards
+_MODEL_BATCHES = 4  # with continuous actions a batch is so many times larger, since an actor needs a precise model
+_ACTOR_DELAY = 200  # updates, for which a new critic and model are trained before the actor follows them
+
+# With continuous actions, these keys of the scales say when the networks were last made anew. Earlier rows are unused.
+FIRST_ROW = "first_row"
+FIRST_UPDATE = "first_update"
 
 # Each use of random numbers folds its own number into the run's key.
 _SIMULATION_DRAWS = 0
@@ -145,21 +154,22 @@ def simulate_rounds(
             preferred_actions = partial(_given_actions, config.setting, config.policy)
         proposals = exploration_proposals(config, state, constants)
         streams, experience = simulate_streams(
-            simulator, state.streams, preferred_actions, proposals, key, config.acting_policy
+            simulator, config.setting, state.streams, preferred_actions, proposals, key, config.acting_policy
         )
         return _store_and_learn(config, state._replace(streams=streams), constants, experience)
 
     return jax.lax.fori_loop(0, rounds, run_round, state)
 
 
-def learned_actions(
-    config: LoopConfig, agent_state: AgentState | None, observations: ObservationBatch
-) -> Int[Array, " batch"]:
+def learned_actions(config: LoopConfig, agent_state: AgentState | None, observations: ObservationBatch) -> Array:
     """Returns the greedy actions, or `NO_ACTION` during the warm-up, which has no networks.
 
     Every step of the warm-up explores, so that value is never taken. It is stored as the preferred action, and matches
-    no action, so transitions from the warm-up are single steps.
+    no action, so transitions from the warm-up are single steps. Continuous actions are then explored about the middle
+    of their intervals.
     """
+    if agent_state is None and config.setting.is_continuous:
+        return np.tile(config.setting.action_ends.mean(0), (len(observations), 1))
     if agent_state is None:
         return np.full(len(observations), NO_ACTION, np.int32)
     return greedy_actions(config.agent, config.setting, agent_state.scales, agent_state.weights, observations)
@@ -183,9 +193,17 @@ def _given_actions(
 @partial(jit, static_argnums=0)
 def exploration_proposals(config: LoopConfig, state: State, constants: RunConstants) -> HeldAction:
     """Returns the random actions that exploration proposes in the next round, on the axes `[row, stream]`."""
-    epsilon = _exploration_share(config, state, constants)
     key = _key_for(constants, _EXPLORATION_DRAWS, state.replay.count)
     shape = (config.round_length, state.replay.streams)
+    if config.setting.is_continuous:
+        spread: ArrayLike = actor.FIRST_SPREAD
+        longest: ArrayLike = _LONGEST_FIRST_HOLD
+        if state.agent is not None:
+            spread = state.agent.scales[actor.SPREAD]
+            longest = _LIFETIMES_HELD * state.agent.scales["life"]
+        longest = jnp.clip(longest, 1, config.agent.longest_hold)
+        return draw_offsets(key, shape, config.setting.action_size, spread, longest)
+    epsilon = _exploration_share(config, state, constants)
     return draw_proposals(key, shape, epsilon, config.setting.actions, config.agent.longest_hold)
 
 
@@ -262,7 +280,8 @@ def _learn(config: LoopConfig, state: State, constants: RunConstants, until: Arr
         target_weights, sums = carry
         target_weights = _moved_towards(target_weights, weights, 1 / agent.lag)
         batch_key, endings_key = jax.random.split(_key_for(constants, _REPLAY_DRAWS, update))
-        batch = replay.sample(setting, batch_key, agent.batch)
+        size = _MODEL_BATCHES * agent.batch if setting.is_continuous else agent.batch
+        batch = replay.sample(setting, batch_key, size, before.scales.get(FIRST_ROW, 0))
         endings = None
         if stored_endings is not None:
             size = math.ceil(_ENDINGS_SHARE * agent.batch)
@@ -272,6 +291,9 @@ def _learn(config: LoopConfig, state: State, constants: RunConstants, until: Arr
             return agent._loss(setting, before.scales, weights, target_weights, batch, endings)
 
         loss, loss_gradient = jax.value_and_grad(loss_at)(weights)
+        if setting.is_continuous:
+            has_waited = update >= before.scales[FIRST_UPDATE] + _ACTOR_DELAY
+            loss_gradient["actor"] = optax.tree.scale(has_waited, loss_gradient["actor"])
         return loss_gradient, (target_weights, sums.at[_UPDATE_SUMS].add(jnp.array([1, loss])))
 
     adam = Adam(agent.learning_rate, constants.updates if agent.anneal else None)

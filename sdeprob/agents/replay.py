@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Bool, Float, Int, PRNGKeyArray, Shaped
 
-from sdeprob._runtime.arrays import Array
+from sdeprob._runtime.arrays import Array, ArrayLike
 from sdeprob.agents.setting import ObservationBatch, TaskSetting
 
 NO_ACTION = -1  # marks the row that holds an episode's last observation, from which no step is taken
@@ -23,7 +23,12 @@ class Experience(NamedTuple):
     """Consecutive steps of each stream.
 
     A step's next observation is that of the next row. So an episode's last observation has a row of its own, whose
-    action is `NO_ACTION`.
+    action is `NO_ACTION`. The last three fields are `None` unless the task needs them.
+
+    Attributes:
+        taken: The value of a continuous action.
+        wanted: The value that a given policy would take there.
+        so_far: For a CVaR, the episode's discounted return, its discount and its number of steps, before this one.
     """
 
     observation: Shaped[Array, "row stream *frame"]
@@ -33,6 +38,17 @@ class Experience(NamedTuple):
     discount: Float[Array, "row stream"]
     dt: Float[Array, "row stream"]
     terminated: Bool[Array, "row stream"]
+    taken: Float[Array, "row stream action"] | None = None
+    wanted: Float[Array, "row stream action"] | None = None
+    so_far: Float[Array, "row stream 3"] | None = None
+
+
+class History(NamedTuple):
+    """How each episode of a batch began, with its discounted return and its discount since then."""
+
+    first_observation: ObservationBatch
+    accrued: Float[Array, " batch"]
+    discount: Float[Array, " batch"]
 
 
 class Batch(NamedTuple):
@@ -48,6 +64,9 @@ class Batch(NamedTuple):
         next_observation: The observation after the last step.
         next_preferred: The policy's action there.
         weight: The transition's weight in a loss. It is 0 where the row that was drawn begins no step.
+        taken: As in `Experience`.
+        wanted: As in `Experience`.
+        history: What came before the first step, for a CVaR.
     """
 
     observation: ObservationBatch
@@ -59,6 +78,9 @@ class Batch(NamedTuple):
     next_observation: ObservationBatch
     next_preferred: Int[Array, " batch"]
     weight: Float[Array, " batch"]
+    taken: Float[Array, "batch action"] | None = None
+    wanted: Float[Array, "batch action"] | None = None
+    history: History | None = None
 
 
 class Replay(NamedTuple):
@@ -89,6 +111,11 @@ class Replay(NamedTuple):
             dt=jnp.zeros(shape, np.float32),
             terminated=jnp.zeros(shape, bool),
         )
+        if setting.is_continuous:
+            values = (*shape, setting.action_size)
+            rows = rows._replace(taken=jnp.zeros(values), wanted=None if setting.is_control else jnp.zeros(values))
+        if not setting.objective.is_mean:
+            rows = rows._replace(so_far=jnp.zeros((*shape, 3)))
         endings = jnp.zeros((_MOST_ENDINGS, 2), np.int32)
         return cls(rows, count=jnp.int32(0), endings=endings, ending_count=jnp.int32(0))
 
@@ -107,6 +134,8 @@ class Replay(NamedTuple):
 
         There must be at most `capacity` new rows, so that no position is written twice.
         """
+        if self.rows.so_far is not None:
+            new = new._replace(so_far=self._episodes_so_far(new))
         length, streams = new.action.shape
         positions = (self.count + jnp.arange(length)) % self.capacity
         rows = jax.tree.map(lambda ring, column: ring.at[positions].set(column.astype(ring.dtype)), self.rows, new)
@@ -119,9 +148,23 @@ class Replay(NamedTuple):
         endings = self.endings.at[slots].set(jnp.stack([self.count + new_row, stream], -1), mode="drop")
         return Replay(rows, self.count + length, endings, self.ending_count + terminated.sum())
 
-    def sample(self, setting: TaskSetting, key: PRNGKeyArray, size: int) -> Batch:
-        """Returns `size` transitions, whose first steps are drawn uniformly from the buffer."""
-        lowest = jnp.array([[self._first_whole_row(setting)], [0]])
+    def _episodes_so_far(self, new: Experience) -> Float[jax.Array, "row stream 3"]:
+        """Returns `so_far` for rows that follow the newest one."""
+        at_start = jnp.array([0.0, 1.0, 0.0])
+
+        def after(so_far: Array, row: Experience) -> Array:
+            accrued, discount, steps = so_far.T
+            continued = jnp.stack([accrued + discount * row.reward, discount * row.discount, steps + 1], -1)
+            return jnp.where(row.action[:, None] < 0, at_start, continued)
+
+        newest = jax.tree.map(lambda ring: ring[(self.count - 1) % self.capacity], self.rows)
+        first = jnp.where(self.count > 0, after(newest.so_far, newest), at_start)
+        _, so_far = jax.lax.scan(lambda so_far, row: (after(so_far, row), so_far), first, new)
+        return so_far
+
+    def sample(self, setting: TaskSetting, key: PRNGKeyArray, size: int, first_row: ArrayLike = 0) -> Batch:
+        """Returns `size` transitions, whose first steps are drawn uniformly from the buffer, from `first_row` on."""
+        lowest = jnp.array([[jnp.maximum(self._first_whole_row(setting), first_row)], [0]], np.int32)
         # The newest row has no next observation yet.
         beyond_highest = jnp.array([[self.count - 1], [self.streams]])
         row, stream = jax.random.randint(key, (2, size), lowest, beyond_highest)
@@ -172,6 +215,14 @@ class Replay(NamedTuple):
         )
 
         next_row = row + steps
+        weight = jnp.where(steps > 0, 1.0, 0.0)
+        here = (row % self.capacity, stream)
+        history = None
+        if self.rows.so_far is not None:
+            accrued, discount_so_far, steps_so_far = self.rows.so_far[here].T
+            first_row = row - steps_so_far.astype(np.int32)
+            history = History(self._observations_at(setting, first_row, stream), accrued, discount_so_far)
+            weight *= first_row >= self._first_whole_row(setting)
         return Batch(
             observation=self._observations_at(setting, row, stream),
             action=action[0],
@@ -181,7 +232,10 @@ class Replay(NamedTuple):
             dt=ahead(self.rows.dt)[0],
             next_observation=self._observations_at(setting, next_row, stream),
             next_preferred=self.rows.preferred[next_row % self.capacity, stream],
-            weight=jnp.where(steps > 0, 1.0, 0.0),
+            weight=weight,
+            taken=None if self.rows.taken is None else self.rows.taken[here],
+            wanted=None if self.rows.wanted is None else self.rows.wanted[here],
+            history=history,
         )
 
     def _observations_at(

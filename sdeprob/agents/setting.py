@@ -5,10 +5,11 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import numpy as np
-from jaxtyping import Shaped
+from jaxtyping import Float, Shaped
 
 from sdeprob._runtime.arrays import Array, namespace
 from sdeprob._runtime.labels import Labels, aligned, with_labels_last
+from sdeprob.control.actor import Objective
 
 if TYPE_CHECKING:
     import gymnasium
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
 GivenPolicy: TypeAlias = Callable[[Any], Any]
 ObservationBatch: TypeAlias = Shaped[Array, "batch ..."]
 
+UNBOUNDED = np.finfo(np.float32).max / 4  # stands for no bound in a `Box`, whose width is then still finite
 _MOST_CATEGORIES = 2**14  # values of a discrete observation, each of which is an input of the network
 _LEAST_IMAGE_SIDE = 5  # pixels; an observation with shorter sides is flattened, and not convolved
 
@@ -37,9 +39,12 @@ class TaskSetting(NamedTuple):
         is_control: Whether the best policy is sought. If not, a given policy is evaluated.
         lookahead: The most observed steps in a target, which is the `n` of an n-step return.
         uses_model: Whether targets come from a learned drift and diffusion.
-        is_on_policy: Whether the actions cannot be listed. The only action is then 0, which stands for whatever the
-            given policy takes.
+        is_on_policy: Whether a given policy takes actions that cannot be listed, and no other is tried. The only action
+            is then 0, which stands for whatever that policy takes.
         labels: The names of an observation's components, if a log or a model gave any.
+        action_shape: The shape of a continuous action. Its index is always 0, and its value is stored beside that.
+        action_bounds: The lowest and the highest value of each of its components, or `()` if actions have indices.
+        objective: What the policy maximises.
     """
 
     shape: tuple[int, ...]
@@ -54,6 +59,21 @@ class TaskSetting(NamedTuple):
     uses_model: bool = False
     is_on_policy: bool = False
     labels: Labels = ()
+    action_shape: tuple[int, ...] = ()
+    action_bounds: tuple[tuple[float, float], ...] = ()
+    objective: Objective = Objective()
+
+    @classmethod
+    def from_json(cls, fields: dict[str, Any]) -> "TaskSetting":
+        """Returns the setting that a file holds, where lists stand for tuples."""
+        setting = cls(**fields)
+        return setting._replace(
+            shape=tuple(setting.shape),
+            labels=tuple(setting.labels),
+            action_shape=tuple(setting.action_shape),
+            action_bounds=tuple((low, high) for low, high in setting.action_bounds),
+            objective=Objective(*setting.objective),
+        )
 
     @classmethod
     def of(cls, env: "gymnasium.Env", *, is_control: bool) -> "TaskSetting":
@@ -69,10 +89,14 @@ class TaskSetting(NamedTuple):
         if isinstance(actions, Discrete):
             action_fields |= {"actions": int(actions.n), "first_action": int(actions.start)}
         elif is_control:
-            raise ValueError(
-                f"To learn a policy, env must have Discrete actions, and has {actions}: list some, as in "
-                "actions=[-1, 0, 1]. To evaluate one, give policy=."
-            )
+            is_real = isinstance(actions, Box) and np.issubdtype(actions.dtype, np.floating)
+            if not (is_real and max(abs(actions.low).max(), abs(actions.high).max()) < UNBOUNDED):
+                raise ValueError(
+                    f"To learn a policy, env must have Discrete actions or a Box of real ones with fixed, finite ends, "
+                    f"and has {actions}: declare such, as in actions=sp.Interval(-1, 1). To evaluate one, give policy=."
+                )
+            bounds = tuple(zip(actions.low.ravel().tolist(), actions.high.ravel().tolist(), strict=True))
+            action_fields |= {"actions": 1, "action_shape": actions.shape, "action_bounds": bounds}
         else:
             action_fields |= {"actions": 1, "is_on_policy": True}
 
@@ -89,6 +113,20 @@ class TaskSetting(NamedTuple):
         frames = space.shape[0] if is_stacked else 1
         labels = getattr(env, "_observation_labels", ())  # a wrapper may change the observations, and hides these
         return cls(space.shape, stored_type(space.dtype), frames=frames, labels=labels, **action_fields)
+
+    @property
+    def is_continuous(self) -> bool:
+        """Whether actions are real numbers, whose effect is learned."""
+        return bool(self.action_bounds)
+
+    @property
+    def action_size(self) -> int:
+        """The number of components of a continuous action."""
+        return len(self.action_bounds)
+
+    @property
+    def action_ends(self) -> Float[np.ndarray, "2 action"]:
+        return np.array(self.action_bounds, np.float32).T
 
     @property
     def is_image(self) -> bool:
@@ -137,6 +175,17 @@ class TaskSetting(NamedTuple):
         if xp is np and not self._is_in_space(given):
             raise ValueError("observation must be finite, and within the space that the agent learned on.")
         return given.astype(np.int32 if self.categories else np.float32)
+
+    def checked_actions(self, action: Any) -> Float[np.ndarray, "*batch action"]:
+        """Returns a user's continuous actions with their components on one last axis, which a single number may lack."""
+        given = np.asarray(action)
+        shape = self.action_shape
+        if self.action_size == 1 and given.shape[given.ndim - len(shape) :] != shape:
+            given = given.reshape(given.shape + shape)
+        batch_shape = given.shape[: max(given.ndim - len(shape), 0)]
+        if given.dtype.kind not in "iuf" or given.shape != batch_shape + shape or not np.isfinite(given).all():
+            raise ValueError(f"action must be finite numbers whose shape ends with {shape}; got {action!r}.")
+        return given.reshape(*batch_shape, -1).astype(np.float32)
 
     def _is_in_space(self, observations: np.ndarray) -> bool:
         """Returns whether all entries are known categories or, if observations are not discrete, finite."""

@@ -241,7 +241,7 @@ def open_action(model: Declaration, region: Float[np.ndarray, "2 d"]) -> Overrid
     """
     if model.actions is None:
         return None
-    uncontrolled = eqx.tree_at(lambda model: model.policy, model, None, is_leaf=lambda node: node is None)
+    uncontrolled = model._with_policy(None)
     centre = Point(model.t0, region.mean(0), tracked=np.zeros(len(model.track)))
     example_action = np.asarray(choices(builder_of(uncontrolled).model, centre).actions[0], float)
     return Override(priors.Open(example_action, "action"))

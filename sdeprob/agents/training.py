@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Float
 
 from sdeprob._runtime.arrays import Array, as_key
 from sdeprob._runtime.devices import free_bytes
@@ -25,9 +26,10 @@ from sdeprob.agents.learned import CurveRows, Learned
 from sdeprob.agents.learner import Learner
 from sdeprob.agents.loop import AgentState, LoopConfig, RunConstants, State
 from sdeprob.agents.replay import BYTES_BESIDE_AN_OBSERVATION, Batch, Experience, Replay
-from sdeprob.agents.scales import measure_scales
+from sdeprob.agents.scales import AgentScales, measure_scales
 from sdeprob.agents.setting import GivenPolicy, TaskSetting
 from sdeprob.agents.simulator import Simulator
+from sdeprob.control.actor import Objective
 from sdeprob.errors import SolverError
 
 if TYPE_CHECKING:
@@ -51,6 +53,11 @@ _MOST_WARM_UP_STEPS = 50_000
 _MOST_SAMPLED_STEPS = 2**16
 _MOST_SAMPLED_NUMBERS = 2**24  # in all the sampled observations, which bounds the memory that images take
 
+# Measuring the scales again, for continuous actions
+_CURVE_POINTS_PER_RECALIBRATION = 3
+_RECALIBRATED_SHARE = 0.6  # of a run, after which new networks would have too little time
+_RECENT_SHARE = 0.04  # of a run, whose steps are measured
+
 # Reporting
 _CURVE_POINTS = 50  # in a run
 _CURVE_POINTS_PER_SAVE = 5  # so a run writes its checkpoint ten times
@@ -72,6 +79,7 @@ def train_on_env(
     steps: int,
     updates: int | None,
     policy: GivenPolicy | None,
+    objective: Objective,
     discount: float,
     key_data: Array,
     checkpoint: str | os.PathLike[str] | None,
@@ -84,8 +92,13 @@ def train_on_env(
     A run from a checkpoint has both already, and skips it. A model's own environment runs its rounds in compiled code,
     and any other is stepped from Python.
     """
-    setting = TaskSetting.of(env, is_control=policy is None)
+    setting = TaskSetting.of(env, is_control=policy is None)._replace(objective=objective)
     agent._check_setting(setting)
+    if objective != Objective() and not setting.is_continuous:
+        raise ValueError(
+            "objective is for DEICIDE on Box actions, with no policy=: leave it out, declare actions=sp.Interval(...), "
+            "or call the model's optimize_policy."
+        )
     simulator = _simulator_of(env)
     identity = {} if checkpoint is None else identity_of(key_data, discount, env, policy)
     earlier = checkpoints.read(checkpoint, agent, setting, identity)
@@ -99,7 +112,7 @@ def train_on_env(
     curve: CurveRows = []
     if simulator is not None:
         _check_policy_compiles(policy, setting, simulator)
-        streams = new_streams(simulator, constants.key, sizes.streams)
+        streams = new_streams(simulator, setting, constants.key, sizes.streams)
         # The loop donates the state's arrays, so each must be a copy of its own.
         state = state._replace(streams=jax.tree.map(jnp.array, streams))
     if earlier is not None:
@@ -127,6 +140,8 @@ def train_on_env(
         for start, stop in itertools.pairwise([rounds_done, *later_stops]):
             state = run_rounds(config, state, stop - start)
             state = _add_curve_point(curve, state, steps=stop * sizes.round_length * sizes.streams)
+            if setting.is_continuous:
+                state = _recalibrated(config, state, curve, sizes.rounds * sizes.round_length, key_data)
             bar.update((stop - start) / sizes.rounds)
             is_save_due = len(curve) % _CURVE_POINTS_PER_SAVE == 0 or stop == sizes.rounds
             if checkpoint is not None and is_save_due:
@@ -221,7 +236,8 @@ def _curve_stops(total: int) -> list[int]:
 def _check_replay_fits(setting: TaskSetting, sizes: _RunSizes) -> None:
     """Refuses a replay buffer that would pass a fixed limit, or take over half of the device's free memory."""
     frame_bytes = math.prod(setting.frame_shape) * np.dtype(setting.dtype).itemsize
-    needed = sizes.capacity * sizes.streams * (frame_bytes + BYTES_BESIDE_AN_OBSERVATION)
+    action_bytes = 4 * (setting.action_size + (0 if setting.objective.is_mean else 3))  # in `taken` and `so_far`
+    needed = sizes.capacity * sizes.streams * (frame_bytes + action_bytes + BYTES_BESIDE_AN_OBSERVATION)
     most = min(_MOST_REPLAY_BYTES, free_bytes() / 2)
     if needed > most:
         raise ValueError(f"replay needs {needed / 2**30:.3g} GB, and the limit here is {most / 2**30:.3g}: lower it.")
@@ -272,13 +288,13 @@ def _run_python_rounds(
     return state
 
 
-def _preferred_action(config: LoopConfig, agent_state: AgentState | None, observation: Any) -> int:
-    """Returns the index of the given policy's action at one observation, or else that of the greedy action."""
+def _preferred_action(config: LoopConfig, agent_state: AgentState | None, observation: Any) -> Any:
+    """Returns the index of the given policy's action at one observation, or else the greedy action."""
     if config.policy is not None:
         return config.setting.action_index(config.policy, observation)
     batch_of_one = np.asarray(observation, config.setting.dtype)[None]
     actions = loop.learned_actions(config, agent_state, batch_of_one)
-    return int(np.asarray(actions)[0])
+    return np.asarray(actions)[0]
 
 
 def _end_warm_up(config: LoopConfig, state: State, key_data: Array) -> tuple[LoopConfig, State]:
@@ -294,19 +310,43 @@ def _end_warm_up(config: LoopConfig, state: State, key_data: Array) -> tuple[Loo
         raise SolverError("The state or the reward became NaN or infinite: lower dt, or declare nonnegative=.")
 
     setting, scales = agent._calibrate(config.setting, measure_scales(config.setting, batch), batch)
-    scales = {name: np.asarray(value, np.float32) for name, value in scales.items()}
+    scales = _in_float32(scales)
+    if setting.is_continuous:
+        scales |= {loop.FIRST_ROW: np.zeros((), np.int32), loop.FIRST_UPDATE: np.zeros((), np.int32)}
     agent_state = AgentState.new(scales, agent._new_networks(setting, scales, rng))
     return config._replace(setting=setting), state._replace(agent=agent_state)
 
 
-def _sample_single_steps(setting: TaskSetting, replay: Replay, rng: np.random.Generator) -> Batch:
-    """Returns a large uniform sample of the stored steps, in NumPy arrays. `setting.lookahead` must still be 1.
+def _in_float32(scales: AgentScales) -> AgentScales:
+    return {name: np.asarray(value, np.float32) for name, value in scales.items()}
+
+
+def _recalibrated(config: LoopConfig, state: State, curve: CurveRows, rows: int, key_data: Array) -> State:
+    """Lets the agent adapt its scales to the latest steps, at a few points early in a run of so many rows."""
+    assert state.agent is not None
+    count = int(state.replay.count)
+    if len(curve) % _CURVE_POINTS_PER_RECALIBRATION or count > _RECALIBRATED_SHARE * rows:
+        return state
+    rng = np.random.default_rng([*np.asarray(key_data), count])
+    first_row = max(count - math.ceil(_RECENT_SHARE * rows), 0)
+    batch = _sample_single_steps(config.setting, state.replay, rng, first_row)
+    old_scales, weights = jax.device_get((state.agent.scales, state.agent.weights))
+    scales, networks = config.agent._recalibrate(config.setting, old_scales, weights, batch, rng)
+    if networks is None:
+        return state._replace(agent=state.agent._replace(scales=jax.tree.map(jnp.array, scales)))
+    updates = state.agent.updates
+    scales = _in_float32(scales) | {loop.FIRST_ROW: np.asarray(first_row, np.int32), loop.FIRST_UPDATE: updates}
+    return state._replace(agent=AgentState.new(scales, networks)._replace(updates=updates))
+
+
+def _sample_single_steps(setting: TaskSetting, replay: Replay, rng: np.random.Generator, first_row: int = 0) -> Batch:
+    """Returns a large uniform sample of the steps from this row on, in NumPy arrays. `setting.lookahead` must be 1.
 
     The scales are measured on it. Rows that begin no step, such as an episode's last, are dropped, so its size varies.
     """
     size = min(_MOST_SAMPLED_NUMBERS // math.prod(setting.shape), _MOST_SAMPLED_STEPS)
     count = int(replay.count)
-    oldest_row = max(count - replay.capacity, 0)
+    oldest_row = max(count - replay.capacity, first_row)
     row, stream = rng.integers([[oldest_row], [0]], [[count], [replay.streams]], (2, size))
     batch = jax.device_get(jax.jit(Replay.transitions_from, static_argnums=1)(replay, setting, row, stream))
     is_step = batch.weight > 0
@@ -329,7 +369,26 @@ def _result(config: LoopConfig, state: State, curve: CurveRows) -> Learned:
     """Returns the agent as it is now, with NumPy copies of its arrays."""
     assert state.agent is not None
     scales, weights = jax.tree.map(np.array, (state.agent.scales, state.agent.weights))
-    return Learned(config.agent, config.setting, scales, weights, np.array(curve))
+    return Learned(config.agent, config.setting, scales, weights, np.array(curve), _extent(config.setting, state))
+
+
+def _extent(setting: TaskSetting, state: State) -> Float[np.ndarray, "2 component"] | None:
+    """Returns the least and the greatest value of each component of the observations, and of continuous actions.
+
+    It covers the rows that the networks were last trained on. Images, stacks and indices have no extent.
+    """
+    assert state.agent is not None
+    if setting.is_image or setting.frames > 1 or setting.categories:
+        return None
+    replay = state.replay
+    count = int(replay.count)
+    rows = (
+        np.arange(max(count - replay.capacity, int(state.agent.scales.get(loop.FIRST_ROW, 0))), count) % replay.capacity
+    )
+    seen = [np.asarray(replay.rows.observation)[rows].reshape(-1, setting.size)]
+    if replay.rows.taken is not None:
+        seen.append(np.asarray(replay.rows.taken)[rows][np.asarray(replay.rows.action)[rows] >= 0])
+    return np.hstack([[values.min(0), values.max(0)] for values in seen]).astype(np.float32)
 
 
 def _checked_result(config: LoopConfig, state: State, curve: CurveRows) -> Learned:

@@ -5,6 +5,7 @@ has one entry for each component of the action, which is the share of the way fr
 are allowed in every state, even where the interval's ends depend on the state.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import equinox as eqx
@@ -20,7 +21,6 @@ from sdeprob.problem import priors
 from sdeprob.problem.actions import Interval
 from sdeprob.problem.build import build_problem
 from sdeprob.problem.declaration import Declaration
-from sdeprob.problem.feedback import Policy
 from sdeprob.problem.policy import interval_ends
 from sdeprob.problem.problem import FullProblem
 from sdeprob.problem.state import Layout
@@ -105,7 +105,6 @@ class ActionSet(eqx.Module):
         return low + (high - low) * code.reshape(low.shape)
 
 
-def problem_under(model: Declaration, policy: Policy) -> FullProblem:
+def problem_under(model: Declaration, policy: Callable[..., Any]) -> FullProblem:
     """Returns the model's problem when it follows this policy, whose arrays may be traced."""
-    controlled = eqx.tree_at(lambda model: model.policy, model, Function(policy), is_leaf=lambda node: node is None)
-    return build_problem(controlled)
+    return build_problem(model._with_policy(Function(policy)))

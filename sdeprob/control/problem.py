@@ -92,7 +92,7 @@ class ControlledDynamics:
         problem = build_problem(model, Override(_NearestNodePolicy(action_set, axes, table)))
         # The conversion to Itô's form needs the slope of the diffusion, and so that of the policy, which this table
         # hides.
-        if problem.is_stratonovich and problem.noise and _reads_action(problem.noise):
+        if problem.is_stratonovich and problem.noise and reads_action(problem.noise, _TABLE_NAME):
             raise ModelError("diffusion names action, so the best policy needs calculus='ito': convert the drift.")
         return cls(problem, action_set, shape)
 
@@ -104,7 +104,7 @@ class ControlledDynamics:
     @property
     def acts_on_dates(self) -> bool:
         """Whether the action can change what happens on a date."""
-        return _reads_action((self.problem.dated, self.problem.absorbers, self.problem.reflectors))
+        return reads_action((self.problem.dated, self.problem.absorbers, self.problem.reflectors), _TABLE_NAME)
 
     def under(self, codes: Float[np.ndarray, "*node code"], mesh: Mesh | None = None) -> FullProblem:
         """Returns the problem under a code for each node of the mesh. One code for all states needs no mesh."""
@@ -194,7 +194,7 @@ class _PolicyGrid(Grid):
         return self._map_by_date[t]
 
 
-def _reads_action(coefficients: object) -> bool:
-    """Returns whether any coefficient in a pytree reads the action, which shows as an array that is still open."""
+def reads_action(coefficients: object, name: str) -> bool:
+    """Returns whether any coefficient in a pytree reads the action, which shows as an open array of this name."""
     leaves = jax.tree.leaves(coefficients, is_leaf=lambda node: isinstance(node, Open))
-    return any(isinstance(leaf, Open) for leaf in leaves)
+    return any(isinstance(leaf, Open) and leaf.name == name for leaf in leaves)

@@ -279,6 +279,8 @@ def exit_likelihood(model: Declaration, trials: Trials, delay: str | None, vary:
             f"is {MOST_CONDITIONS}: round the columns {list(trials.conditions)}."
         )
 
+    if len(problem.endings) < len(problem.absorbers):
+        raise ModelError("fit_exits needs to tell the two sides apart: give each its own Absorb, with its own name.")
     absorbers = _absorber_of_each_side(problem)
     # The trials index the model's absorbers, with one index more for a censored row, and the likelihood needs sides.
     side_of_absorber = [absorbers.index(absorber) for absorber in range(len(problem.absorbers))]

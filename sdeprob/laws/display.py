@@ -93,8 +93,14 @@ def _title(estimate: Estimate) -> str:
 def _rows(estimate: Estimate) -> list[list[str]]:
     """Returns the cells of the printed table. For one law, a row has a statistic's name, value and error bar."""
     if estimate.shape:
-        return _batch_rows(estimate)
-    return [[name, rounded(value, bar), f"± {bar:.2g}"] for name, (value, bar) in statistics(estimate).items()]
+        return _without_unknown_errors(estimate, _batch_rows(estimate))
+    rows = [[name, rounded(value, bar), f"± {bar:.2g}"] for name, (value, bar) in statistics(estimate).items()]
+    return _without_unknown_errors(estimate, rows)
+
+
+def _without_unknown_errors(estimate: Estimate, rows: list[list[str]]) -> list[list[str]]:
+    """Leaves out the last column, which has the errors, if none was estimated."""
+    return [row[:-1] for row in rows] if np.isnan(estimate.error).all() else rows
 
 
 def _batch_rows(estimate: Estimate) -> list[list[str]]:

@@ -139,6 +139,7 @@ class Model(Declaration):
             2.0
         """
         arguments = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+        arguments["policy"] = arguments.pop("_policy")
         layout = arguments.pop("_layout")
         parameter_labels = dict(arguments.pop("_parameter_labels"))
         arguments["track"] = {name: self.track[name] for name in layout.tracked}  # JAX may have sorted the keys
@@ -594,8 +595,12 @@ class Model(Declaration):
     ) -> Self:
         """Returns the model with the best policy set.
 
-        In one or two dimensions the policy is found by policy iteration, and otherwise it is a trained network. The
-        result's `policy(x, t, accrued, discount)` takes batches, and has `plot()`.
+        If the model's own policy is an Equinox module with arrays, those are trained, and the result has a module of
+        the same class. Otherwise the policy is found by policy iteration in one or two dimensions, and is a trained
+        network in more. Its `policy(x, t, accrued, discount)` then takes batches, and has `plot()`.
+
+        The result is compared with any policy that the model had, on fresh paths. If it is no better, a warning says
+        so, and the model keeps the better one.
 
         For a model with a `Stop`, the policy is the rule for stopping. That is found on a grid or else by regression,
         and also has `bounds` on the best value. `seed` and `progress` are as for `evaluate_returns`.
@@ -704,7 +709,7 @@ class Model(Declaration):
     def _fitting(self, method: str, key: Array) -> contextlib.AbstractContextManager[FullProblem]:
         """Returns the `_concrete_problem` of a fit. The data may hold the actions, so the model needs no policy yet."""
         model = self
-        if self.actions is not None and self.policy is None and not self._stops:
+        if self.actions is not None and self._policy is None and not self._stops:
             model = self.replace(policy=self.actions.low if isinstance(self.actions, Interval) else self.actions[0])
         return model._concrete_problem(method, self._starts(None), key)
 
@@ -738,13 +743,14 @@ class Model(Declaration):
         if found and not objective and found.has_settings(region, effort, key) and has_contract(self, found.contract):
             return self
         with jax.enable_x64(True):
-            uncontrolled = self.replace(policy=None)
+            # With no declared actions, only the policy gives an action its shape.
+            uncontrolled = self if self.actions is None and not self._stops else self.replace(policy=None)
             problem = build_problem(uncontrolled)
             choice.require_an_end(problem)
             if (self._stops or objective) and with_its_start(self, problem).start is not None:
                 raise ModelError("A Stop or an objective is optimized from one start, and x0 is uncertain: fix it.")
-            optimize = best_rule if self._stops else best_policy
-            policy = optimize(uncontrolled, np.asarray(start), _on_the_host(region), objective, effort, key, progress)
+            settings = (np.asarray(start), _on_the_host(region), objective, effort, key, progress)
+            policy = best_rule(uncontrolled, *settings) if self._stops else best_policy(self, problem, *settings)
             controlled = self.replace(policy=policy)
             controlled._check_lookups(start, key)
             return controlled
@@ -781,9 +787,9 @@ class Model(Declaration):
 
     def _decided(self) -> Self:
         """Returns the model, or refuses it if it leaves a decision open, or has the stopping rule of another model."""
-        if self.actions is not None and self.policy is None:
+        if self.actions is not None and self._policy is None:
             raise ModelError("The model has actions but no policy to choose among them: give policy=.")
-        if self._stops and self.policy is None:
+        if self._stops and self._policy is None:
             raise ModelError(
                 f"The model has a Stop but no rule for using it: call optimize_policy() first. {KEEPING_A_RULE}"
             )

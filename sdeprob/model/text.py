@@ -38,7 +38,8 @@ def as_text(value: object, *, one_argument_per_line: bool = False) -> str:
     if callable(value):  # such as a network, whose fields would fill the screen
         return f"<{type(value).__name__}>"
 
-    texts = {field.name: as_text(getattr(value, field.name)) for field in dataclasses.fields(value) if field.repr}
+    shown = [field.name for field in dataclasses.fields(value) if field.repr]
+    texts = {name.lstrip("_"): as_text(getattr(value, name)) for name in shown}
     arguments = [f"{name}={text}" for name, text in texts.items() if text not in _LEFT_OUT]
     if one_argument_per_line:
         return f"{type(value).__name__}(\n    " + ",\n    ".join(arguments) + ")"

@@ -12,7 +12,7 @@ from sdeprob.problem.values import Function, coefficient, number
 
 
 class Absorb(eqx.Module):
-    """A boundary that ends the path, and pays `reward`. Give exactly one of `below`, `above` and `where`.
+    """A boundary that ends the path, and pays `reward`. Give `below`, `above` or both, or else `where`.
 
     A diffusion that starts on the boundary ends at once. If a path meets several boundaries at the same time, the one
     that comes first in `boundaries` ends it.
@@ -54,7 +54,9 @@ class Absorb(eqx.Module):
         at: Any = None,
         every: Any = None,
     ):
-        _require_one("Absorb", below=below, above=above, where=where)
+        has_a_level = below is not None or above is not None
+        if has_a_level == (where is not None):
+            raise ModelError("Absorb takes below, above or both, or else where. Use another Absorb for another ending.")
         self.below = coefficient("Absorb's below", below)
         self.above = coefficient("Absorb's above", above)
         self.where = coefficient("Absorb's where", where)
@@ -120,7 +122,8 @@ class Reflect(eqx.Module):
     on: str | int | None = eqx.field(static=True)
 
     def __init__(self, *, below: Any = None, above: Any = None, on: str | int | None = None, reward: Any = 0.0):
-        _require_one("Reflect", below=below, above=above)
+        if (below is None) == (above is None):
+            raise ModelError("Reflect takes exactly one of below, above. Use one Reflect for each side.")
         self.below = coefficient("Reflect's below", below)
         self.above = coefficient("Reflect's above", above)
         self.reward = values.reward("Reflect's reward", reward)
@@ -174,10 +177,3 @@ def _optional_schedule(kind: str, at: object, every: object) -> Schedule | None:
     if at is None and every is None:
         return None
     return Schedule.of(kind, "at", at, every)
-
-
-def _require_one(kind: str, **choices: object) -> None:
-    """Refuses the keyword arguments of the class `kind` unless exactly one of them was given."""
-    given = [name for name, value in choices.items() if value is not None]
-    if len(given) != 1:
-        raise ModelError(f"{kind} takes exactly one of {', '.join(choices)}. Use one {kind} for each side.")

@@ -175,7 +175,7 @@ def _built(
     reward_keys: RewardKeys = {}
     builder = Builder(model, override, check, weights, reward_keys)
     # The policy is checked by itself, so that an error names it. A stopping rule is the library's own, and is pure.
-    if check and rule_of(model) is None and model.policy is not None:
+    if check and rule_of(model) is None and model._policy is not None:
         builder.traced_if_pure("policy", _all_of_the_policy, model)
 
     layout = model._layout

@@ -105,7 +105,7 @@ class _Coefficient:
         """
         model = inputs.model
         names = self._names_in_scope(model, point, extra)
-        sees_action = self.scope is None and not (model.actions is None and model.policy is None)
+        sees_action = self.scope is None and not (model.actions is None and model._policy is None)
         if not sees_action:
             return self._value(inputs, names, point, extra)
         taken: Choices | None = None
@@ -352,11 +352,12 @@ class Builder(NamedTuple):
         return Payment(draw, trace_with(finishing.weighed_draw, _KEY_DATA, *mark))
 
     def absorbers(self) -> tuple[Absorber, ...]:
-        """Returns an absorber for each `Absorb`, and then those that stand for the `Stop`s."""
+        """Returns an absorber for each side of each `Absorb`, and then those that stand for the `Stop`s."""
         declared = [
-            self._absorber(f"boundaries[{place}]", boundary)
+            self._absorber(f"boundaries[{place}]", boundary, side)
             for place, boundary in enumerate(self.model.boundaries)
             if isinstance(boundary, Absorb)
+            for side in _sides_of(boundary)
         ]
         return (*declared, *self._stops())
 
@@ -385,24 +386,23 @@ class Builder(NamedTuple):
         """Returns the running extremes, in the order in which they were declared."""
         return tuple(self._track(place, name) for place, name in enumerate(self.model._layout.tracked))
 
-    def _level(self, argument: str, boundary: Absorb | Reflect) -> Level:
-        """Traces the level of a boundary that has `below` or `above`."""
-        side = _side_of(boundary)
+    def _level(self, argument: str, boundary: Absorb | Reflect, side: str) -> Level:
+        """Traces a boundary's level on this side, which is "below" or "above"."""
         position = self.traced(f"{argument}.{side}", getattr(boundary, side), scope=time_scope)
         component = self.model._layout.component(f"{argument}: on=", boundary.on)
         return Level(position, component, -1 if side == "below" else 1)
 
-    def _absorber(self, argument: str, boundary: Absorb) -> Absorber:
-        excess = self._excess(argument, boundary)
+    def _absorber(self, argument: str, boundary: Absorb, side: str) -> Absorber:
+        excess = self._excess(argument, boundary, side)
         payment = self.payment(f"{argument}.reward", boundary.reward)
         schedule = None if boundary.schedule is None else self._counted_from_t0(boundary.schedule)
         return Absorber(excess, payment, schedule, boundary.name or argument)
 
-    def _excess(self, argument: str, boundary: Absorb) -> Level | Traced:
+    def _excess(self, argument: str, boundary: Absorb, side: str) -> Level | Traced:
         """Traces the function that turns positive where the boundary ends a path."""
-        if boundary.where is not None:
+        if side == "where":
             return self.traced(f"{argument}.where", boundary.where, finishing.signed_number, scope=state_scope)
-        level = self._level(argument, boundary)
+        level = self._level(argument, boundary, side)
         if not level.position.reads("tracked"):
             return level
 
@@ -410,7 +410,7 @@ class Builder(NamedTuple):
         def distance_beyond(point: Point, argument: str, position: Any) -> Array:
             return level.sign * (point.x[level.component] - finishing.one_number(argument, position))
 
-        declared_position = getattr(boundary, _side_of(boundary))
+        declared_position = getattr(boundary, side)
         return self.traced(argument, declared_position, distance_beyond, scope=time_scope, finish_sees_point=True)
 
     def _stops(self) -> Iterator[Absorber]:
@@ -444,7 +444,8 @@ class Builder(NamedTuple):
         return schedule if schedule.every is None else dataclasses.replace(schedule, origin=self.model.t0)
 
     def _reflector(self, argument: str, boundary: Reflect) -> Reflector:
-        level = self._level(argument, boundary)
+        (side,) = _sides_of(boundary)
+        level = self._level(argument, boundary, side)
         if level.position.reads("tracked"):
             raise ModelError(f"{argument} is a Reflect, whose level may name t and parameters, but nothing in track.")
         return Reflector(level, self.traced(f"{argument}.reward", boundary.reward, is_reward=True))
@@ -511,9 +512,9 @@ class Builder(NamedTuple):
         return Track(self.traced(argument, function, scope=partial(track_scope, place)), component, extreme.sign)
 
 
-def _side_of(boundary: Absorb | Reflect) -> str:
-    """Returns the name of the field that holds the boundary's level."""
-    return "below" if boundary.above is None else "above"
+def _sides_of(boundary: Absorb | Reflect) -> list[str]:
+    """Returns the names of the fields that say where the boundary is."""
+    return [side for side in ("below", "above", "where") if getattr(boundary, side, None) is not None]
 
 
 def _floored_root(value: ArrayLike) -> jax.Array:

@@ -79,7 +79,7 @@ class Declaration(eqx.Module):
     track: dict[str, Extreme]
     params: dict[str, Any]
     actions: Any
-    policy: Any
+    _policy: Any
     calculus: Literal["ito", "stratonovich"] = eqx.field(static=True)
     nonnegative: bool | tuple[str | int, ...] = eqx.field(static=True)
     _layout: Layout = eqx.field(static=True, repr=False)
@@ -140,7 +140,7 @@ class Declaration(eqx.Module):
         self.jumps = _declared_jumps(jumps)
         self.events = declared_events(events)
         self.actions = declared_actions(actions, labels)
-        self.policy = values.coefficient("policy", in_order_of(labels, policy))
+        self._policy = values.coefficient("policy", in_order_of(labels, policy))
         self.params = _declared_params(params, labels)
         self._parameter_labels = _labels_of_params(params or {}, labels)
         self.calculus = calculus
@@ -154,6 +154,17 @@ class Declaration(eqx.Module):
                 "or pay at a boundary with Absorb(reward=)."
             )
         _check_name_clashes(self)
+
+    @property
+    def policy(self) -> Any:
+        """The policy as it was given, or as `optimize_policy` found it."""
+        return self._policy.as_given if isinstance(self._policy, values.Function) else self._policy
+
+    def _with_policy(self, policy: Any) -> Self:
+        """Returns the model with this policy, in its stored form, in place of its own. Nothing is checked."""
+        changed = copy.copy(self)
+        object.__setattr__(changed, "_policy", policy)
+        return changed
 
     @property
     def _start(self) -> Any:
@@ -335,7 +346,7 @@ def _check_name_clashes(model: Declaration) -> None:
     """
     meanings = {"t": "the time", "action": "the action"}
     # An optimized policy takes the running extremes by keyword, beside `accrued` and `discount`.
-    if model.policy is not None or (model.track and model.actions is not None):
+    if model._policy is not None or (model.track and model.actions is not None):
         meanings["accrued"] = "the return so far"
         meanings["discount"] = "the discount so far"
     if model.jumps:

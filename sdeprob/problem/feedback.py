@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 _CURVE_POINTS = 401  # at which a policy of one component is plotted
 _MAP_POINTS = 121  # along each side of the map of a policy of several components
 _PLOT_MARGIN = 0.01  # the share of the region that is left out at each end, since on a boundary any action may do
+_MOST_NAMES = 6  # of components, that a policy lists when it is printed
 _MOST_PANELS = 3  # a plot has one for each entry of the action, up to this many
 
 
@@ -73,6 +74,11 @@ class Policy(Feedback):
             extremes = [tracked[name] for name in self._tracked]
             states = jnp.stack(jnp.broadcast_arrays(*components, *extremes), -1)
         return self._act_on_batch(states, t, accrued, discount)
+
+    def __repr__(self) -> str:
+        names = self.view.names
+        inputs = ", ".join(names) if len(names) <= _MOST_NAMES else f"{len(names)} components"
+        return f"<{type(self).__name__} of {inputs}>"
 
     def plot(
         self,

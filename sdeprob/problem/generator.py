@@ -1,11 +1,11 @@
 """The generator `L f = b·∇f + ½ tr(σσᵀ ∇²f) + Σ rate E[f(x + size) - f(x)]`, by forward-mode autodiff."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Float
 
 from sdeprob._runtime.arrays import Array, as_float, divide
 from sdeprob._runtime.casts import own_casts
@@ -21,25 +21,27 @@ from sdeprob.problem.tracing import Point
 from sdeprob.problem.values import Function
 
 
+def slope_and_curvature(function: Callable[[Any], Array], x: Any, direction: Any) -> tuple[jax.Array, jax.Array]:
+    """Returns the first and the second derivative of `function(x + s direction)` in `s`, at `s = 0`."""
+
+    def slope_at(point: Any) -> jax.Array:
+        _, slope = jax.jvp(function, (point,), (direction,))
+        return slope
+
+    return jax.jvp(slope_at, (x,), (direction,))
+
+
 def apply_generator(problem: FullProblem, function: Callable[[Any], Array], point: Point) -> jax.Array:
     """Returns `L function` at a point. The function takes a flat state, and may return an array of any shape.
 
     The trace is the sum of the second derivatives along the columns of `σ`. So this takes one such derivative for each
     Brownian motion, and forms no Hessian.
     """
-
-    def slope(x: Array, direction: Float[Array, " d"]) -> jax.Array:
-        _, derivative = jax.jvp(function, (x,), (direction,))
-        return derivative
-
-    def curvature(direction: Float[Array, " d"]) -> jax.Array:
-        _, second_derivative = jax.jvp(lambda x: slope(x, direction), (point.x,), (direction,))
-        return second_derivative
-
     floored = problem.floored(point)  # the coefficients are read here, and the function at the point itself
-    total = slope(point.x, problem.drift(floored))
+    _, total = jax.jvp(function, (point.x,), (problem.drift(floored),))
     if problem.noise is not None:
-        curvatures = jax.vmap(curvature, in_axes=1)(problem.noise.matrix(floored))
+        along_columns = jax.vmap(partial(slope_and_curvature, function, point.x), in_axes=1)
+        _, curvatures = along_columns(problem.noise.matrix(floored))
         total += curvatures.sum(0) / 2
     for jump in problem.jumps:
         sizes, probabilities = jump_sizes(jump, floored)

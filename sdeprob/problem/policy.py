@@ -59,7 +59,7 @@ def held(model: Declaration, action: object, hold: object) -> Override | None:
         return None
     if action is None or hold is None:
         raise ValueError("action and hold go together: give the action, and the time for which it is held.")
-    if model.policy is None:
+    if model._policy is None:
         raise ModelError("action is held and then the policy follows, but the model has none: give policy=.")
     held_action = values.numbers("action", action)
     duration = values.number("hold", hold)
@@ -103,11 +103,11 @@ def choices(model: Declaration, point: Point, override: Override | None = None) 
         if isinstance(action, Open):
             action = action.typical
         return Choices([as_allowed("action", action)], [1.0])
-    if model.policy is None:
+    if model._policy is None:
         example = interval_ends(model, point)[0] if isinstance(model.actions, Interval) else model.actions[0]
         return Choices([example], [1.0])
 
-    decision = evaluate("policy", model.policy, policy_scope(model, point))
+    decision = evaluate("policy", model._policy, policy_scope(model, point))
     if values.is_distribution(decision):
         probabilities = _action_probabilities(model, decision)
         by_policy = Choices(list(model.actions), list(probabilities), is_random=True)

@@ -102,7 +102,7 @@ class FullProblem:
 
     @property
     def endings(self) -> list[str]:
-        """The distinct names of the absorbers. One `Stop` may be two absorbers with one name."""
+        """The distinct names of the absorbers. One `Stop` or `Absorb` may be two absorbers with one name."""
         return list(dict.fromkeys(absorber.name for absorber in self.absorbers))
 
     @property

@@ -250,7 +250,7 @@ class StoppingRule(Policy):
 
 def rule_of(model: Declaration) -> StoppingRule | None:
     """Returns the model's policy if that is a stopping rule, and refuses a policy that does not suit its `Stop`s."""
-    policy = getattr(model.policy, "original", model.policy)  # a callable is stored inside a `Function`
+    policy = model.policy
     stops = model._stops
     has_another_policy = policy is not None and not isinstance(policy, StoppingRule)
     if stops and (model.actions is not None or has_another_policy):
@@ -276,7 +276,7 @@ def optimality_of(model: Declaration) -> Optimality | None:
 def with_rule(model: ModelType, rule: StoppingRule | None) -> ModelType:
     """Returns the model with this rule, or with none. Unlike `Model.replace`, it checks and traces nothing."""
     policy = None if rule is None else Function(rule)
-    return eqx.tree_at(lambda model: model.policy, model, policy, is_leaf=lambda node: node is None)
+    return model._with_policy(policy)
 
 
 def _default_label(rule: StoppingRule, right: int) -> str:

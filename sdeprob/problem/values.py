@@ -94,23 +94,13 @@ class Function:
         """Copies and pickles the callable itself. A copy of its tree would lose the identity of Equinox's sentinels."""
         return Function, (self.original,)
 
+    @property
+    def as_given(self) -> Any:
+        """The user's own object, with its arrays in their own types, or else the `original`."""
+        return self.original if self._source is None else self._source
+
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.original(*args, **kwargs)
-
-    @property
-    def plot(self) -> Any:
-        """The `plot` method of a policy that the library made, so that users can call `model.policy.plot()`."""
-        return self.original.plot
-
-    @property
-    def bounds(self) -> Any:
-        """The `bounds` of a stopping rule, so that users can read `model.policy.bounds`."""
-        return self.original.bounds
-
-    @property
-    def fixed(self) -> Any:
-        """The `fixed` method of a stopping rule, so that users can call `model.policy.fixed()`."""
-        return self.original.fixed
 
     def __repr__(self) -> str:
         return repr(self.original)

@@ -21,16 +21,20 @@ class DatedUpdates(Event):
     """The payments and updates of all of a problem's `At`s."""
 
     def at_breakpoint(self, problem: FullProblem, state: PathState, due: Due, origin: Origin) -> PathState:
-        """Applies each `At` in turn, once for each of its dates that fall here."""
         point = state.point(problem)._replace(t=due.t)
-        for schedule, dated in enumerate(problem.dated):
-            after_date = partial(_after_date, problem, schedule, due, origin)
-            # `repeats` is the most dates of the schedule that ever fall together. `_after_date` skips those not due.
-            if dated.schedule.repeats == 1:
-                point = after_date(0, point)
-            else:
-                point = jax.lax.fori_loop(0, dated.schedule.repeats, after_date, point)
+        for schedule in range(len(problem.dated)):
+            point = after_dates(problem, schedule, due, origin, point)
         return state.moved_to(point)
+
+
+def after_dates(problem: FullProblem, schedule: int, due: Due, origin: Origin, point: Point) -> Point:
+    """Returns the point after the `At` with this index has acted, once for each of its dates that are due."""
+    after_date = partial(_after_date, problem, schedule, due, origin)
+    # `repeats` is the most dates of the schedule that ever fall together. `_after_date` skips those not due.
+    repeats = problem.dated[schedule].schedule.repeats
+    if repeats == 1:
+        return after_date(0, point)
+    return jax.lax.fori_loop(0, repeats, after_date, point)
 
 
 def _after_date(

@@ -1,0 +1,152 @@
+"""The loop that trains a policy. Its updates are cut into *stages*, between which the policy is tried on fixed paths."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Float
+
+from sdeprob._runtime.networks import Adam, TrainingState, train
+from sdeprob._runtime.progress import OnProgress
+from sdeprob.control.task import ControlTask
+from sdeprob.control.training import first_policy, pathwise
+from sdeprob.control.training.generator import GeneratorGradient
+from sdeprob.control.training.network_policy import NetworkPolicy
+from sdeprob.control.training.rollouts import Rollouts
+from sdeprob.control.training.trainable import Trainable
+from sdeprob.problem.feedback import Policy
+from sdeprob.problem.values import Function
+
+_STAGES = 8
+_SHARPENING = 1.4  # the factor on the logits of listed actions after each stage
+_WARM_UP_PARTS = 20  # the learning rate rises over the first of this many equal parts of the updates
+_TRIED_PATHS = 1024  # between stages
+_SETBACK_ERRORS = 3  # a stage is undone if it leaves the best score by so many standard errors, and by the next share
+_SETBACK_BY_SIZE = 0.1
+_CAUTION = 0.4  # the factor on the learning rate after that
+
+# A warning is given if the last two stages moved the objective by more than the sum of these.
+_LATE_MOVE_BY_SPREAD = 0.3  # a share of the return's standard deviation
+_LATE_MOVE_BY_SIZE = 0.02  # a share of the objective
+
+
+def is_users_module(policy: object) -> bool:
+    """Returns whether a policy is an Equinox module of the user's own, with arrays to train."""
+    is_module = isinstance(policy, eqx.Module) and not isinstance(policy, Policy)
+    return is_module and any(map(eqx.is_inexact_array, jax.tree.leaves(policy)))
+
+
+class _Trial(NamedTuple):
+    """A policy between two stages, with its gain and its term of the objective on each of the fixed paths."""
+
+    trainable: Trainable
+    state: TrainingState
+    gains: Float[np.ndarray, " path"]
+    terms: Float[np.ndarray, " path"]
+
+    @property
+    def score(self) -> float:
+        return float(self.terms.mean()) if np.isfinite(self.gains).all() else -np.inf
+
+    def is_setback_from(self, best: "_Trial", least_share: float) -> bool:
+        """Returns whether it is worse beyond chance, and by more than this share of the best score."""
+        if not np.isfinite([self.score, best.score]).all():
+            return self.score < best.score
+        error = (best.terms - self.terms).std() / len(self.terms) ** 0.5
+        return best.score - self.score > _SETBACK_ERRORS * error + least_share * abs(best.score)
+
+
+def trained_policy(
+    task: ControlTask, effort: float, report: OnProgress, rng: np.random.Generator
+) -> tuple[Any, str | None]:
+    """Returns the trained policy, and any warning about it."""
+    given = task.model.policy
+    start = (first_policy.from_the_module if is_users_module(given) else first_policy.from_a_network)(task, rng)
+    rollouts = start.rollouts
+    trainable = start.trainable
+    method = pathwise.PathwiseGradient if pathwise.is_sound(task, trainable.policy) else GeneratorGradient
+    gradient = method(task, start, rng)
+    updates = max(round(effort * gradient.updates / _STAGES), 1)
+    total = _STAGES * updates
+    adam = gradient.adam._replace(rate=np.asarray(gradient.adam.rate), updates=total, warmup=total / _WARM_UP_PARTS)
+
+    latest = _tried(task, rollouts, trainable, TrainingState.new(trainable.no_change))
+    best = latest
+    scores = []
+    for stage in range(_STAGES):
+        trainable, state, *_ = latest
+        gradient.begin_stage(trainable.with_weights(jax.device_get(state.weights)), stage / (_STAGES - 1))
+        for _ in range(updates):
+            state = _ascended(state, gradient(trainable, state.weights), adam)
+        latest = _tried(task, rollouts, _sharpened(trainable), state)
+        if latest.is_setback_from(best, _SETBACK_BY_SIZE):
+            latest = _tried(task, rollouts, best.trainable, best.state._replace(updates=state.updates))
+            adam = adam._replace(rate=np.asarray(_CAUTION * adam.rate))
+        if latest.score >= best.score:
+            best = latest
+        scores.append(latest.score)
+        print(
+            "STAGE", stage, latest.score, adam.rate, rollouts.drift_rate, __import__("time").process_time()
+        ) if __import__("os").environ.get("V") else None
+        report(1 / _STAGES)
+
+    # The last policy has had the smallest steps, and a better score before it is likely to be luck.
+    final = best if latest.is_setback_from(best, 0) else latest
+    policy = final.trainable.with_weights(jax.device_get(final.state.weights)).original
+    policy = _in_the_types_of(given, policy) if is_users_module(given) else dataclasses.replace(policy, is_mixing=False)
+    return policy, rollouts.timeline.warning or _unsettled(task, scores, final)
+
+
+def _tried(task: ControlTask, rollouts: Rollouts, trainable: Trainable, state: TrainingState) -> _Trial:
+    """Adapts the time steps to the policy that has the state's weights, and simulates it with no exploration."""
+    policy = trainable.with_weights(jax.device_get(state.weights))
+    rollouts.adapt(policy)
+    # A user's random policy stays random, whereas the library's takes its likeliest action in the end.
+    is_random = task.has_listed_actions and not isinstance(policy.original, NetworkPolicy)
+    gains = (
+        task.objective.sense * rollouts.paths(policy, _TRIED_PATHS, np.random.default_rng(1), float(is_random)).returns
+    )
+    with np.errstate(all="ignore"):
+        return _Trial(trainable, state, gains, task.objective.terms(gains))
+
+
+@eqx.filter_jit
+def _ascended(state: TrainingState, gradient: Any, adam: Adam) -> TrainingState:
+    """Returns the state after one update. A gradient that is not finite counts as 0."""
+    descent = jax.tree.map(lambda slope: jnp.where(jnp.isfinite(slope), -slope, 0), gradient)
+    state, _ = train(lambda *_: (descent, None), state, None, state.updates + 1, adam)
+    return state
+
+
+def _sharpened(trainable: Trainable) -> Trainable:
+    """Returns the library's policy with a sharper mixture of any listed actions, since it takes only one in the end."""
+    policy = trainable.policy.original
+    if not (isinstance(policy, NetworkPolicy) and policy.action_set.is_listed):
+        return trainable
+    sharper = dataclasses.replace(policy, gain=np.asarray(policy.gain * _SHARPENING))
+    return dataclasses.replace(trainable, policy=Function(sharper))
+
+
+def _in_the_types_of(given: eqx.Module, trained: eqx.Module) -> eqx.Module:
+    """Returns the trained module with each array of the kind and the precision that the user's had."""
+
+    def converted(old: Any, new: Any) -> Any:
+        if not eqx.is_inexact_array(old):
+            return old
+        return (jnp if isinstance(old, jax.Array) else np).asarray(new, old.dtype)
+
+    return jax.tree.map(converted, given, trained)
+
+
+def _unsettled(task: ControlTask, scores: list[float], final: _Trial) -> str | None:
+    """Returns a warning if the last two stages still moved the objective."""
+    if not np.isfinite(final.score):
+        return "Some paths became NaN or infinite under the trained policy: narrow actions, or give a horizon."
+    earlier = task.objective.sense * scores[-3]
+    last = task.objective.sense * scores[-1]
+    if abs(last - earlier) > _LATE_MOVE_BY_SPREAD * final.gains.std() + _LATE_MOVE_BY_SIZE * abs(last):
+        return f"The objective still moved from {earlier:.4g} to {last:.4g} late in training. Raise effort."
+    return None
