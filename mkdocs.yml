@@ -39,6 +39,7 @@ nav:
       - worked/option.md
       - worked/insurer.md
       - worked/reservoir.md
+      - worked/cart-pole.md
       - worked/volatility.md
       - worked/decisions.md
       - worked/epidemic.md

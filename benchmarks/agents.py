@@ -1,6 +1,6 @@
 """What the agents learn, over several seeds.
 
-python -m benchmarks.agents [--seeds N] [munos] [ou] [cartpole] [gym] [minatar] [atari]
+python -m benchmarks.agents [--seeds N] [munos] [ou] [cartpole] [gym] [regulator] [pendulum] [log] [minatar] [atari]
 
 `minatar` needs the `bench` extra, and `atari` the `atari` extra.
 """
@@ -12,7 +12,9 @@ import gymnasium
 import numpy as np
 
 import sdeprob as sp
+from benchmarks import plants
 from models import cartpole
+from models import regulator as regulators
 from sdeprob.agents import DEICIDE, QuantileTD, SketchDQN
 from tests import families
 from tests.exact import barriers, linear
@@ -30,8 +32,8 @@ def report(label, seeds, run):
     print(f"{label}: at most {max(seconds):.0f} s a run")
     for name in rows[0]:
         values = [row[name] for row in rows]
-        each = " ".join(f"{value:.3g}" for value in values)
-        print(f"  {name:12} {np.mean(values):.3g} ± {np.std(values):.2g}   ({each})", flush=True)
+        each = " ".join(f"{value:.4g}" for value in values)
+        print(f"  {name:12} {np.mean(values):.4g} ± {np.std(values):.2g}   ({each})", flush=True)
 
 
 def played(learned, env, episodes, figure=lambda reward, info: reward):
@@ -94,6 +96,36 @@ def gym(seeds):
     report("CartPole-v1, SketchDQN()", seeds, run)
 
 
+def regulator(seeds):
+    def run(dt, seed):
+        env = regulators.model.to_gymnasium(dt, over=(-2, 2))
+        learned = DEICIDE().train(env, round(4000 / dt), seed=seed, progress=False)
+        x = np.linspace(-1, 1, 21)
+        return {"gain": -np.polyfit(x, learned.policy(x[:, None])[:, 0], 1)[0]}
+
+    print("the exact gain is", linear.lq_regulator().gain)
+    for dt in (0.1, 0.01, 0.001):
+        report(f"regulator, dt={dt}", seeds, lambda seed, dt=dt: run(dt, seed))
+
+
+def pendulum(seeds):
+    def run(seed):
+        learned = DEICIDE().train(gymnasium.make("Pendulum-v1"), 12_000, seed=seed, progress=False)
+        return {"score": played(learned, gymnasium.make("Pendulum-v1"), 30)}
+
+    report("Pendulum-v1, DEICIDE()", seeds, run)
+
+
+def log(seeds):
+    def run(seed):
+        learned = DEICIDE().evaluate(
+            plants.logged_pushes(200_000, seed), policy=lambda x: -x, seed=seed, progress=False
+        )
+        return {"worst error": max(sp.distance(learned.returns([x]), plants.pushed_law(x)) for x in (-0.5, 0.0, 0.5))}
+
+    report("a log with continuous actions", seeds, run)
+
+
 def minatar(seeds):
     from minatar.gym import BaseEnv
 
@@ -120,7 +152,8 @@ def atari(_):
 
 
 if __name__ == "__main__":
-    parts = {"munos": munos, "ou": ou, "cartpole": noisy_cartpole, "gym": gym, "minatar": minatar, "atari": atari}
+    parts = {"munos": munos, "ou": ou, "cartpole": noisy_cartpole, "gym": gym}
+    parts |= {"regulator": regulator, "pendulum": pendulum, "log": log, "minatar": minatar, "atari": atari}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=list(parts))
     parser.add_argument("--seeds", type=int, default=5)

@@ -1,4 +1,4 @@
-"""`NeuralQuantiles` and the trained policy, against exact answers in 10 and 50 dimensions.
+"""`NeuralQuantiles` against exact answers in 10 and 50 dimensions.
 
 python -m benchmarks.high_dimension
 """
@@ -10,7 +10,6 @@ import numpy as np
 
 import sdeprob as sp
 from benchmarks.timing import first_and_best, machine
-from models.regulator import model as regulator
 from tests.exact import linear
 from tests.families import quadratic
 
@@ -30,15 +29,7 @@ def field(d, tol):
     print(f"  Monte Carlo takes {each:.3f} s a start to that estimate, so the network wins from {seconds / each:.0f}")
 
 
-def policy(d):
-    model, begun = regulator.replace(x0=np.ones(d), actions=sp.Interval(np.full(d, -50), 50)), time.perf_counter()
-    best = model.optimize_policy(progress=False)
-    seconds, value = time.perf_counter() - begun, best.evaluate_returns(tol=0.02, progress=False).mean()
-    print(f"regulator, d = {d}: {seconds:.0f} s, value {value:.3f} against {-d * linear.lq_regulator().value:.3f}")
-
-
 if __name__ == "__main__":
     print(machine())
     field(10, 0.05)
     field(50, 0.1)
-    policy(10)

@@ -2,6 +2,7 @@
 
 import jax.numpy as jnp
 import numpy as np
+from scipy import stats
 
 import sdeprob as sp
 from models import balancing
@@ -13,11 +14,6 @@ CRASH = sp.Absorb(below=-0.13, above=0.13, on=2, reward=-5.0, name="crash")
 def cart_pole(crashes=False):
     """The cart-pole under its network."""
     return balancing.model.replace(x0=[0.3, 0.0, 0.05, 0.0], boundaries=[CRASH] * crashes)
-
-
-def with_riccati_gain(model):
-    gain = balancing.regulator_gain()
-    return model.replace(policy=lambda x: -gain @ x)
 
 
 def quadrotor():
@@ -71,3 +67,22 @@ def swing_option(days=31, most=6.0, least_total=140.0, most_total=200.0):
         ],
         actions=sp.Interval(least, lambda bought: jnp.clip(most_total - bought, 0, most)),
     )
+
+
+def logged_pushes(rows, seed, dt=0.05):
+    """A log of `dx = a dt + dW / 2`, which pays `x`, from random states under the noisy policy `-x / 4`."""
+    rng = np.random.default_rng(seed)
+    x = rng.normal(0, 0.7, rows)
+    action = -x / 4 + rng.normal(0, 1, rows)
+    after = x + action * dt + rng.normal(0, dt**0.5 / 2, rows)
+    reward = dt * (x + np.exp(-dt) * after) / 2
+    constants = {"dt": np.full(rows, dt), "discount": np.full(rows, np.exp(-dt))}
+    return {"observation": x, "action": action, "reward": reward, "next_observation": after, **constants}
+
+
+def pushed_law(x, dt=0.05):
+    """The law of that log's return under the policy `-x`, which is normal since all is linear."""
+    discount = np.exp(-dt)
+    slope = dt * (1 + discount * (1 - dt)) / 2 / (1 - discount * (1 - dt))
+    shock = discount * (dt / 2 + slope) * dt**0.5 / 2
+    return stats.norm(slope * x, shock / (1 - discount**2) ** 0.5)

@@ -1,7 +1,7 @@
 """The policy for continuous actions: its network, its exploration and its loss.
 
-It is the actor of `control/actor.py`, and takes the same step, with the learned generator in place of a model's. Actions
-are flat here. The actor adds these keys to an agent's scales.
+It is the actor of `control/actor.py`, and takes the same step, with the learned generator in place of a model's.
+Actions are flat here. The actor adds these keys to an agent's scales.
 
 | key | meaning |
 | --- | --- |
@@ -38,8 +38,8 @@ _SATURATION_WEIGHT = 1e-3  # of that penalty, in the unit of returns
 _BANDWIDTH = 0.2  # of the Gaussian kernel that smooths a shortfall, in standard deviations of the law
 _LEAST_BANDWIDTH = 1e-3  # in the unit of returns
 _SPREAD_FACTORS = 2 ** -np.arange(0, 2.5, 0.5)  # of which one is applied at each recalibration
-_AFFORDABLE = 4.0  # standard deviations of the returns, that exploring for ever may cost
-_COMPARED_STEPS = 1024  # on which the cost of exploring is measured
+_AFFORDABLE = 8.0  # standard deviations of the value between states, that exploring for ever may cost
+_AFFORDABLE_SHARE = 0.3  # of the returns' size, that it may cost in any case
 
 
 def new_network(setting: TaskSetting, width: int | None, rng: np.random.Generator) -> Network:
@@ -111,7 +111,7 @@ def loss(
         deviation = discount * jnp.sqrt(ahead.variance + bandwidth**2)
         shortfall = _normal_shortfall((threshold - so_far)[:, None] - discount * gains, deviation).mean(-1)
     utility = scales["life"] * objective.utility(gains.mean(-1), shortfall)
-    saturation = (jnp.maximum(abs(logits) - _MOST_LOGIT, 0) ** 2).sum(-1)
+    saturation = (jnp.maximum(jnp.abs(logits) - _MOST_LOGIT, 0) ** 2).sum(-1)
     return (batch.weight * (_SATURATION_WEIGHT * saturation - utility)).mean()
 
 
@@ -122,20 +122,17 @@ def _normal_shortfall(mean: Array, deviation: Array) -> Array:
 
 
 def lowered_spread(
-    scales: AgentScales, gain_and_spread: Callable[[Array], tuple[Array, Array]], rng: np.random.Generator
+    spread: Array, cost_of: Callable[[Array], float], quantiles: Float[Array, "batch quantile"]
 ) -> Array:
-    """Returns the largest of a few spreads at which exploring for ever would cost no more than is affordable.
+    """Returns the largest of a few spreads at which exploring is affordable, given the laws at some states.
 
-    `gain_and_spread` takes an offset of each of some actions, and gives the gain under those, and the returns' spread.
+    `cost_of` gives the return that is lost with a spread.
     """
-    offsets = rng.uniform(-1, 1, (_COMPARED_STEPS, len(scales[BIAS]))).astype(np.float32)
-    unexplored, returns_spread = gain_and_spread(0 * offsets)
-    for factor in _SPREAD_FACTORS:
-        spread = np.float32(factor * scales[SPREAD])
-        gain, _ = gain_and_spread(spread * offsets)
-        if unexplored - gain <= _AFFORDABLE * returns_spread:
-            break
-    return np.asarray(spread)
+    means = quantiles.mean(-1)
+    # An imprecise network makes laws too wide and shifts them, so those two count for less than their differences.
+    affordable = max(_AFFORDABLE * means.std(), _AFFORDABLE_SHARE * (quantiles.std(-1).mean() + abs(means.mean())))
+    candidates = (spread * _SPREAD_FACTORS).astype(np.float32)
+    return np.asarray(next((candidate for candidate in candidates if cost_of(candidate) <= affordable), candidates[-1]))
 
 
 def carried_over(
@@ -145,7 +142,7 @@ def carried_over(
     networks: Networks,
     observations: ObservationBatch,
 ) -> tuple[AgentScales, Networks]:
-    """Returns the new scales and networks, with the actor's linear feedback fitted to the old actor by least squares."""
+    """Returns the new scales and networks, with the actor's linear feedback fitted to the old actor."""
     logits = np.asarray(_logits(old_scales, old_weights, observations))
     design = np.c_[_inputs(scales, observations), np.ones(len(logits))]
     coefficients = np.linalg.lstsq(design, logits, rcond=None)[0].astype(np.float32)

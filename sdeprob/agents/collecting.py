@@ -136,10 +136,11 @@ class GymCollector:
             self._held_action = decision.held
             # A row holds the observation from before its step.
             frame = self._newest_frame()
-            reward, discount, dt, terminated = self._step_or_reset(int(decision.action), decision.taken)
-            rows.append(Experience(frame, *decision[:2], reward, discount, dt, terminated, decision.taken))
+            outcome = self._step_or_reset(int(decision.action), decision.taken)
+            rows.append((frame, decision.action, decision.preferred, *outcome, decision.taken))
 
-        experience = jax.tree.map(lambda *column: np.array(column)[:, None], *rows)  # with an axis for the one stream
+        columns = jax.tree.map(lambda *column: np.array(column)[:, None], *rows)  # with an axis for the one stream
+        experience = Experience(*columns)
         _check_experience(experience)
         return experience
 

@@ -8,6 +8,7 @@ returns, `scales["unit"]`.
 
 import dataclasses
 from functools import partial
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -23,7 +24,7 @@ from sdeprob.agents.base import Agent, laws_from_quantiles
 from sdeprob.agents.learner import Networks
 from sdeprob.agents.look_ahead import Ahead, Form, looked_ahead
 from sdeprob.agents.replay import Batch
-from sdeprob.agents.scales import AgentScales, measure_scales
+from sdeprob.agents.scales import STORED_STEPS, AgentScales, measure_scales
 from sdeprob.agents.setting import ObservationBatch, TaskSetting
 from sdeprob.agents.stein import stein_step
 from sdeprob.laws.quantiles import QuantileFunction
@@ -37,6 +38,7 @@ _MOST_NOISE_AHEAD = 0.25  # in the observations' spread: how far the noise may m
 _LEAST_STEPS_AHEAD = 2  # the form "differences" learns a model only if `H` is longer than so many steps
 _INITIAL_SPREAD = 0.3  # in the unit of returns: the standard deviation of the untrained law, which is Gaussian
 _ADVANTAGE_SCALE = 0.1  # in the unit of returns: the advantage for which a network's output of 1 stands
+_SURVEYED_STEPS = 1024  # on which the cost of exploring is predicted
 _STALE_UNIT = 4.0  # networks begin afresh once the unit of returns, or the observations' variance, is this much smaller
 
 
@@ -79,9 +81,9 @@ class DEICIDE(Agent):
     def _calibrate(self, setting: TaskSetting, scales: AgentScales, batch: Batch) -> tuple[TaskSetting, AgentScales]:
         """Chooses the lookahead time `H`, and whether targets come from a learned model or from observed steps.
 
-        Continuous actions and the form `"generator"` always need the model. The form `"differences"` takes it only where it looks further
-        ahead than a couple of observed steps would. With the model, transitions stay single steps, to which it is
-        fitted, so the base class does not choose a `lookahead`.
+        Continuous actions and the form `"generator"` always need the model. The form `"differences"` takes it only
+        where it looks further ahead than a couple of observed steps would. With the model, transitions stay single
+        steps, to which it is fitted, so the base class does not choose a `lookahead`.
         """
         dt = scales["dt"]
         # If every step terminates or takes no time, there is nothing to model.
@@ -249,6 +251,7 @@ class DEICIDE(Agent):
         assert batch.taken is not None
         taken = dynamics_model.predict(setting, scales, weights, batch.observation, batch.taken)
         model_loss = (batch.weight * dynamics_model.negative_log_likelihood(taken, scales, batch)).mean()
+        model_loss += dynamics_model.shrinkage(taken, scales, batch, scales[STORED_STEPS])
 
         batch = jax.tree.map(lambda array: array[: self.batch], batch)
         x = batch.observation
@@ -299,35 +302,59 @@ class DEICIDE(Agent):
         Random actions from a wide interval, or an unstable plant, can make the warm-up's scales far larger than those
         of a good policy. Networks would then resolve nothing where that policy goes.
         """
-        batch = jax.tree.map(lambda array: array[batch.discount > 0], batch)
-        if not len(batch.reward):
+        goes_on = batch.discount > 0
+        if not goes_on.any():
             return scales, None
-        spread = actor.lowered_spread(scales, partial(_gain_and_spread, self, setting, scales, weights, batch), rng)
-        _, measured = self._calibrate(setting, measure_scales(setting, batch), batch)
-        shrinkage = np.r_[np.median(scales["reach"] / measured["reach"]) ** 2, scales["unit"] / measured["unit"]]
-        if shrinkage.max() < _STALE_UNIT:
+        rows = rng.choice(np.flatnonzero(goes_on), _SURVEYED_STEPS)
+        survey = partial(_surveyed, self, setting, scales, weights, jax.tree.map(lambda array: array[rows], batch))
+        offsets = rng.uniform(-1, 1, (len(rows), setting.action_size)).astype(np.float32)
+        unexplored = jax.device_get(survey(0 * offsets))
+
+        def cost_of(spread: Array) -> float:
+            return float(unexplored.gain - survey(spread * offsets).gain)
+
+        spread = actor.lowered_spread(scales[actor.SPREAD], cost_of, unexplored.quantiles)
+        # The laws are those of the policy with no exploration, so the unit is measured on that policy's rewards.
+        rewards = np.where(goes_on, np.resize(unexplored.rewards, len(goes_on)), batch.reward)
+        _, measured = self._calibrate(setting, measure_scales(setting, batch._replace(reward=rewards)), batch)
+        shrinkage = max(np.median(scales["reach"] / measured["reach"]) ** 2, scales["unit"] / measured["unit"])
+        if shrinkage < _STALE_UNIT:
             return scales | {actor.SPREAD: spread}, None
         measured |= actor.output_scales(spread, measured[actor.BIAS])
         networks = self._new_networks(setting, measured, rng)
         return actor.carried_over(scales, weights, measured, networks, batch.observation)
 
 
+class _Survey(NamedTuple):
+    """What the networks predict at some observations, if the actor's actions are moved by ± some offsets.
+
+    Attributes:
+        gain: The mean of the laws one step ahead, times the discount's lifetime in steps.
+        rewards: The mean reward of a step.
+        quantiles: Those of the policy's own laws.
+    """
+
+    gain: Float[Array, ""]
+    rewards: Float[Array, " batch"]
+    quantiles: Float[Array, "batch quantile"]
+
+
 @partial(jit, static_argnums=(0, 1))
-def _gain_and_spread(
+def _surveyed(
     agent: DEICIDE, setting: TaskSetting, scales: AgentScales, weights: Networks, batch: Batch, offsets: Array
-) -> tuple[Array, Array]:
-    """Returns the mean gain over a lifetime of steps whose actions are moved by ± the offsets, and the laws' spread."""
-    x = batch.observation[: len(offsets)]
+) -> _Survey:
+    x = batch.observation
     quantiles_at = partial(agent._state_quantiles, setting, scales, weights)
-    rates = dynamics_model.discount_rates(scales, batch)[: len(offsets)]
+    rates = dynamics_model.discount_rates(scales, batch)
 
-    def mean_under(offsets: Array) -> Array:
-        actions = actor.perturbed(setting, actor.actions(setting, scales, weights, x), offsets[: len(x)])
+    def mean_and_rewards(offsets: Array) -> tuple[Array, Array]:
+        actions = actor.perturbed(setting, actor.actions(setting, scales, weights, x), offsets)
         prediction = dynamics_model.predict(setting, scales, weights, x, actions)
-        return looked_ahead(agent.form, quantiles_at, scales, prediction, x, rates, scales["dt"]).mean.mean()
+        ahead = looked_ahead(agent.form, quantiles_at, scales, prediction, x, rates, scales["dt"])
+        return ahead.mean.mean(), prediction.drift[:, -1] * scales["speed"][-1] * scales["dt"]
 
-    gain = setting.objective.sense * scales["life"] * jax.vmap(mean_under)(jnp.stack([offsets, -offsets])).mean()
-    return gain, quantiles_at(x).std()
+    means, rewards = jax.vmap(mean_and_rewards)(jnp.stack([offsets, -offsets]))
+    return _Survey(setting.objective.sense * scales["life"] * means.mean(), rewards.mean(0), quantiles_at(x))
 
 
 def _squared_stein_step(

@@ -28,6 +28,8 @@ _DEFAULT_WIDTH = 32  # units in each hidden layer
 _CONTINUOUS_WIDTH = 64  # the same for the drift, if an actor follows its slope in a continuous action
 _MOST_MULTIPLIED = 16  # inputs, all of whose products enter the regression that measures the scales
 _ROWS_PER_TERM = 10  # that it needs for those
+_RIDGE = 1e-4  # keeps an affine fit defined where an input is constant
+_FREE_NUMBERS = 60  # that a network of the drift is taken to fit, for each component
 _DIFFUSION_FLOOR = 0.03  # of the noise's scale; it keeps the likelihood bounded where a component has no noise
 _SHORTEST_STEP = 1e-3  # of the mean step; it keeps a division by a step's length finite
 _LEAST_NOISE_PER_DRIFT = 0.1  # over one step, the scale of the noise is at least this share of that of the drift
@@ -51,9 +53,10 @@ def measure_scales(batch: Batch) -> AgentScales:
 
         increment = (B x + c(a)) h + residual,    speed = rms(B x + c(a)),    noise = rms(residual / √h)
 
-    Here `c(a)` is an intercept for each action. For continuous actions the regression is quadratic in both. The model's outputs are multiplied by these scales, and its residuals
-    divided by `noise`. So each scale has a floor in terms of the other, for a component with no noise, or with no drift
-    that the regression finds. The batch must hold a step of positive length that does not terminate.
+    Here `c(a)` is an intercept for each action. For continuous actions the regression is quadratic in both. The model's
+    outputs are multiplied by these scales, and its residuals divided by `noise`. So each scale has a floor in terms of
+    the other, for a component with no noise, or with no drift that the regression finds. The batch must hold a step of
+    positive length that does not terminate.
     """
     # A terminating step, whose discount is 0, is cut short and may pay a lump sum, so it is no sample of the diffusion.
     is_usable = (batch.discount > 0) & (batch.dt > 0)
@@ -105,9 +108,8 @@ def predict(
         if not setting.is_continuous:
             outputs = torso.outputs(setting, scales, network, observations)
             return torso.at_action(outputs.reshape(len(outputs), setting.actions, -1), actions)
-        standard_observations = ((observations - scales["centre"]) / scales["reach"]).reshape(len(observations), -1)
-        inputs = jnp.hstack([standard_observations, (actions - scales["action_centre"]) / scales["action_reach"]])
-        return network(inputs) + network.linear(inputs) if "straight" in network.weights else network(inputs)
+        inputs = _joint_inputs(scales, observations, actions)
+        return network(inputs) + network.linear(inputs) if network_name == "drift" else network(inputs)
 
     components = setting.size + 1
     entries = outputs_for_action("diffusion").reshape(-1, components, components)
@@ -115,6 +117,27 @@ def predict(
     # The matrix is a Cholesky factor of the covariance, so its diagonal is positive.
     is_diagonal = np.eye(components, dtype=bool)
     return Prediction(drift, jnp.where(is_diagonal, jax.nn.softplus(entries), jnp.tril(entries)))
+
+
+def _joint_inputs(scales: AgentScales, observations: ObservationBatch, actions: Array) -> Float[Array, "batch input"]:
+    standard_observations = ((observations - scales["centre"]) / scales["reach"]).reshape(len(observations), -1)
+    return jnp.hstack([standard_observations, (actions - scales["action_centre"]) / scales["action_reach"]])
+
+
+def shrinkage(prediction: Prediction, scales: AgentScales, batch: Batch, steps: Array) -> Float[Array, ""]:
+    """Returns a group-lasso penalty on the nonlinear part of each component's drift, for a fit to so many steps.
+
+    Short steps are nearly all noise. A network fits some of that, and an actor would follow its slopes. A fit of `k`
+    free numbers to noise alone has the size `√(k / steps)`, in units of a step's noise, and the penalty removes as
+    much.
+    """
+    assert batch.taken is not None
+    design = jnp.c_[_joint_inputs(scales, batch.observation, batch.taken), jnp.ones(len(batch.taken))]
+    gram = design.T @ design + _RIDGE * len(design) * jnp.eye(design.shape[1])
+    affine = design @ (jnp.linalg.inv(gram) @ (design.T @ prediction.drift))
+    in_noise_units = (prediction.drift - affine) * scales["speed"] * jnp.sqrt(scales["dt"]) / scales["noise"]
+    sizes = jnp.sqrt((in_noise_units**2).mean(0) + _LEAST_NOISE)
+    return jnp.sqrt(_FREE_NUMBERS / steps) * sizes.sum()
 
 
 def negative_log_likelihood(prediction: Prediction, scales: AgentScales, batch: Batch) -> Float[Array, " batch"]:

@@ -52,8 +52,8 @@ def draw_offsets(
 ) -> HeldAction:
     """Returns, for each step, the offset of a continuous action that begins there unless another is still being held.
 
-    Every step explores, since a learned model needs no step to follow the policy. Offsets are uniform within ± `spread`,
-    and the holds have the lengths of `draw_proposals`.
+    Every step explores, since a learned model needs no step to follow the policy. Offsets are uniform within
+    ± `spread`, and the holds have the lengths of `draw_proposals`.
     """
     length_key, offset_key = jax.random.split(key)
     length = jnp.minimum(1 / (1 - jax.random.uniform(length_key, shape)), longest).astype(np.int32)

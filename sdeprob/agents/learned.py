@@ -128,8 +128,8 @@ class Learned:
         if len(far):
             row, column = far[0]
             warn(
-                f"{names[column]} is {values[row, column]:.4g}, and the agent's data has it only from {low[column]:.4g} "
-                f"to {high[column]:.4g}. The law there is a network's extrapolation: train on data that covers it."
+                f"{names[column]} is {values[row, column]:.4g}, and the agent's data has it from {low[column]:.4g} to "
+                f"{high[column]:.4g}. The law there is a network's extrapolation: train on data that covers it."
             )
 
     @property
@@ -221,7 +221,7 @@ def named_arrays(tree: Any) -> dict[str, Array]:
 def greedy_actions(
     agent: Learner, setting: TaskSetting, scales: AgentScales, weights: Networks, observations: ObservationBatch
 ) -> Array:
-    """Returns, for each observation, the action with the highest mean return counted from 0, or the actor's flat one."""
+    """Returns, for each observation, the index of the action with the highest mean, or the actor's flat action."""
     if setting.is_continuous:
         return actor.actions(setting, scales, weights, observations)
     return agent._values(setting, scales, weights, observations).argmax(-1)

@@ -121,7 +121,7 @@ class Learner(Method, abc.ABC):
         raise NotImplementedError
 
     def _check_setting(self, setting: TaskSetting) -> None:
-        """Raises `ValueError` for a task that this agent cannot take. By default it takes any whose actions have indices."""
+        """Raises `ValueError` for a task that this agent cannot take. By default it takes any listed actions."""
         if setting.is_continuous:
             raise ValueError(
                 f"{type(self).__name__} needs Discrete actions, or in a log their indices, and these are continuous: "

@@ -46,8 +46,8 @@ def looked_ahead(
     """Looks so far ahead from the observations `x`.
 
     The model is that of `dynamics_model.py`, with its coefficients held at their values at the start. So `(X, R)` takes
-    one Euler step: it moves by `time speed drift`, and by column `k` of `√time noise diffusion` for motion `k`. To first
-    order the variance is `Σₖ (Γ Δₖq + ΔₖR)²`, where `Δₖ` is the change that this column makes.
+    one Euler step: it moves by `time speed drift`, and by column `k` of `√time noise diffusion` for motion `k`. To
+    first order the variance is `Σₖ (Γ Δₖq + ΔₖR)²`, where `Δₖ` is the change that this column makes.
     """
     discount = jnp.exp(-discount_rate * time)[:, None]
     step_discount = jnp.exp(-discount_rate * scales["dt"])[:, None]

@@ -25,14 +25,14 @@ from sdeprob.agents.exploration import HeldAction, draw_offsets, draw_proposals
 from sdeprob.agents.learned import greedy_actions
 from sdeprob.agents.learner import Learner, Networks
 from sdeprob.agents.replay import NO_ACTION, Experience, Replay
-from sdeprob.agents.scales import AgentScales
+from sdeprob.agents.scales import STORED_STEPS, AgentScales
 from sdeprob.agents.setting import GivenPolicy, ObservationBatch, TaskSetting
 from sdeprob.agents.simulator import Simulator
 
 _EXPLORATION_DECAY = 0.3  # the share of training over which exploration falls from 1 to its last value
 _ENDINGS_SHARE = 0.25  # the size of the batch of terminating steps, as a share of the main batch
 _LONGEST_FIRST_HOLD = 10  # steps, for the offset of a continuous action in the warm-up
-_LIFETIMES_HELD = 0.1  # of the discount, for which one is held at most afterwards
+_LIFETIMES_HELD = 0.025  # of the discount, for which one is held at most afterwards
 _MODEL_BATCHES = 4  # with continuous actions a batch is so many times larger, since an actor needs a precise model
 _ACTOR_DELAY = 200  # updates, for which a new critic and model are trained before the actor follows them
 
@@ -269,6 +269,8 @@ def _learn(config: LoopConfig, state: State, constants: RunConstants, until: Arr
     setting = config.setting
     replay = state.replay
     before = state.agent
+    first_row = before.scales.get(FIRST_ROW, 0)
+    scales = before.scales | {STORED_STEPS: jnp.minimum(replay.count - first_row, replay.capacity) * replay.streams}
     # With a learned model, terminating steps get a batch of their own, since a uniform batch of short steps has few of
     # them.
     stored_endings = replay.rows.terminated.sum() if setting.uses_model else None
@@ -281,14 +283,14 @@ def _learn(config: LoopConfig, state: State, constants: RunConstants, until: Arr
         target_weights = _moved_towards(target_weights, weights, 1 / agent.lag)
         batch_key, endings_key = jax.random.split(_key_for(constants, _REPLAY_DRAWS, update))
         size = _MODEL_BATCHES * agent.batch if setting.is_continuous else agent.batch
-        batch = replay.sample(setting, batch_key, size, before.scales.get(FIRST_ROW, 0))
+        batch = replay.sample(setting, batch_key, size, first_row)
         endings = None
         if stored_endings is not None:
             size = math.ceil(_ENDINGS_SHARE * agent.batch)
             endings = replay.sample_endings(setting, endings_key, size, stored_endings)
 
         def loss_at(weights: Networks) -> Array:
-            return agent._loss(setting, before.scales, weights, target_weights, batch, endings)
+            return agent._loss(setting, scales, weights, target_weights, batch, endings)
 
         loss, loss_gradient = jax.value_and_grad(loss_at)(weights)
         if setting.is_continuous:

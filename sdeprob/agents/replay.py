@@ -152,7 +152,7 @@ class Replay(NamedTuple):
         """Returns `so_far` for rows that follow the newest one."""
         at_start = jnp.array([0.0, 1.0, 0.0])
 
-        def after(so_far: Array, row: Experience) -> Array:
+        def after(so_far: jax.Array, row: Experience) -> jax.Array:
             accrued, discount, steps = so_far.T
             continued = jnp.stack([accrued + discount * row.reward, discount * row.discount, steps + 1], -1)
             return jnp.where(row.action[:, None] < 0, at_start, continued)

@@ -23,6 +23,8 @@ from sdeprob.agents.setting import TaskSetting
 
 AgentScales: TypeAlias = dict[str, Array]
 
+STORED_STEPS = "stored_steps"  # the key under which a loss is also told how many steps its batch was drawn from
+
 _SCALES_IN_A_RANGE = 8  # the range of returns is so many units wide, and that of an input at most so many
 _LEAST_PIXEL_SCALE = 1e-6  # keeps the scale positive where all images are blank
 _LEAST_DECAY = 1e-6  # of the discount in a step; with less, the task counts as undiscounted

@@ -89,8 +89,8 @@ class TaskSetting(NamedTuple):
         if isinstance(actions, Discrete):
             action_fields |= {"actions": int(actions.n), "first_action": int(actions.start)}
         elif is_control:
-            is_real = isinstance(actions, Box) and np.issubdtype(actions.dtype, np.floating)
-            if not (is_real and max(abs(actions.low).max(), abs(actions.high).max()) < UNBOUNDED):
+            is_real = np.issubdtype(actions.dtype, np.floating)
+            if not (isinstance(actions, Box) and is_real and np.abs([actions.low, actions.high]).max() < UNBOUNDED):
                 raise ValueError(
                     f"To learn a policy, env must have Discrete actions or a Box of real ones with fixed, finite ends, "
                     f"and has {actions}: declare such, as in actions=sp.Interval(-1, 1). To evaluate one, give policy=."
@@ -177,7 +177,7 @@ class TaskSetting(NamedTuple):
         return given.astype(np.int32 if self.categories else np.float32)
 
     def checked_actions(self, action: Any) -> Float[np.ndarray, "*batch action"]:
-        """Returns a user's continuous actions with their components on one last axis, which a single number may lack."""
+        """Returns a user's continuous actions with one last axis of components, which a single number may lack."""
         given = np.asarray(action)
         shape = self.action_shape
         if self.action_size == 1 and given.shape[given.ndim - len(shape) :] != shape:

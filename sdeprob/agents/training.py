@@ -55,7 +55,7 @@ _MOST_SAMPLED_NUMBERS = 2**24  # in all the sampled observations, which bounds t
 
 # Measuring the scales again, for continuous actions
 _CURVE_POINTS_PER_RECALIBRATION = 3
-_RECALIBRATED_SHARE = 0.6  # of a run, after which new networks would have too little time
+_RECALIBRATED_SHARE = 0.5  # of a run, after which new networks would have too little time
 _RECENT_SHARE = 0.04  # of a run, whose steps are measured
 
 # Reporting

@@ -41,7 +41,7 @@ _MOST_PATHS = 2**18
 
 
 class Comparison(NamedTuple):
-    """The objective under the old policy and the new, as gains. `error` bounds the noise and bias of their difference."""
+    """The objective under the old policy and the new, as gains, and the noise and bias of their difference."""
 
     old: float
     new: float
@@ -70,7 +70,7 @@ def compared(task: ControlTask, policy: Function, rng: np.random.Generator) -> C
 
     def span_of(problem: FullProblem, rate: Rates) -> float:
         def weight_after(span: float) -> float:
-            return _simulated(problem, starts, noise, span, steps_for(span), _FIRST_PATHS).weight.mean()
+            return float(_simulated(problem, starts, noise, span, steps_for(span), _FIRST_PATHS).weight[0, 0].mean())
 
         return span_for(problem, rate, _LIFETIMES, weight_after)
 
@@ -80,9 +80,8 @@ def compared(task: ControlTask, policy: Function, rng: np.random.Generator) -> C
     while True:
         old, new = (_terms(task, _simulated(problem, starts, noise, span, steps, paths)) for problem in problems)
         if not np.isfinite([old[0], new[0]]).all():  # a policy whose paths fail loses to any other
-            return Comparison(
-                *(terms[0].mean() if np.isfinite(terms[0]).all() else -np.inf for terms in (old, new)), 0.0
-            )
+            old_score, new_score = np.nan_to_num([old[0].mean(), new[0].mean()], nan=-np.inf, neginf=-np.inf)
+            return Comparison(old_score, new_score, 0.0)
         fine, coarse = new - old
         sampling_error = _STANDARD_ERRORS * fine.std() / len(fine) ** 0.5
         step_error = abs((fine - coarse).mean()) if np.isfinite(coarse).all() else np.inf

@@ -82,5 +82,5 @@ class ControlTask:
         """Returns a start for each of so many paths."""
         starts = np.tile(self.start, (paths, 1))
         if self.over is not None:
-            starts[::2] = rng.uniform(*self.over, starts[::2].shape)
+            starts[::2] = rng.uniform(self.over[0], self.over[1], starts[::2].shape)
         return np.ascontiguousarray(starts.T)

@@ -106,7 +106,9 @@ class TimeGrid(NamedTuple):
         breakpoints = None
         if timeline.side_offset:  # which is 0 if nothing depends on time
             passed = padded(timeline.passed) if needs_passed else None
-            breakpoints = Breakpoints(times, passed, np.asarray(timeline.side_offset), timeline.velocity)
+            # JAX remembers the precision to which it has cast an array, and one timeline serves grids in both.
+            velocity = None if timeline.velocity is None else np.array(timeline.velocity)
+            breakpoints = Breakpoints(times, passed, np.asarray(timeline.side_offset), velocity)
         return cls(times - times[0], indices, log_growth, breakpoints)
 
     @property

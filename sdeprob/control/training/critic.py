@@ -5,8 +5,8 @@ For a CVaR with the threshold `b`, the expected shortfall `E(b - G)⁺` is `D S`
 `(b - A) / D`, which is the gain still to be made. Both expectations are martingales along the policy's paths.
 
 Towards a costly ending, `V` and `S` grow as fast as its chance does, which is exponentially. So the network also learns
-the logit of each ending's discounted chance `P`, and `V` and `S` are mixtures by those chances. The critic's *heads* are
-`V`, `S` and each `P`, in that order. For the mean, `S` is 0.
+the logit of each ending's discounted chance `P`, and `V` and `S` are mixtures by those chances. The critic's *heads*
+are `V`, `S` and each `P`, in that order. For the mean, `S` is 0.
 """
 
 from typing import Any
@@ -76,7 +76,7 @@ class Critic(eqx.Module):
         gains = objective.sense * paths.returns
         to_go = (gains[columns] - objective.sense * points.accrued) / points.discount
         goes_on = paths.saves.ending[-1, columns] < 0
-        values = Scaling.of(to_go[goes_on] if goes_on.mean() > _MOST_PATHS_SHARE else to_go)
+        values = Scaling.of(np.asarray(to_go[goes_on] if goes_on.mean() > _MOST_PATHS_SHARE else to_go))
         count = inputs.shape[1]
         sizes = [count + (not objective.is_mean), _WIDTH, _WIDTH, _OUTPUTS + len(payments)]
         network = Network.new(rng, sizes, linear=sizes[0] if count <= _MOST_SQUARED else 0)
@@ -134,7 +134,7 @@ class Critic(eqx.Module):
 
 def _inputs(features: Features, edges: Array, point: Point, params: dict[str, Array], piece: Array) -> Array:
     """Returns the features and the context. The value jumps at a date, which the piece and the time within it allow."""
-    parts = [features.at(point), *(jnp.ravel(value) for value in params.values())]
+    parts: list[Array] = [features.at(point), *(jnp.ravel(value) for value in params.values())]
     if len(edges) > 2:
         parts += [piece, point.t - jnp.asarray(edges)[piece]]
     return jnp.hstack(parts)
@@ -189,7 +189,7 @@ def fitted(
         return jax.tree.map(jnp.nan_to_num, jax.grad(loss)(network)), None
 
     state, _ = train(gradient, state, None, state.updates + _UPDATES, Adam(rate))
-    return state, predictions[..., 2:] @ abs(critic.payments - critic.values.shift)
+    return state, predictions[..., 2:] @ jnp.abs(critic.payments - critic.values.shift)
 
 
 def _targets(critic: Critic, paths: Paths, ends_at_horizon: bool) -> tuple[Array, Array]:
@@ -199,6 +199,7 @@ def _targets(critic: Critic, paths: Paths, ends_at_horizon: bool) -> tuple[Array
     whose mean is 0 whatever the critic is. Subtracting that leaves little but the critic's own error.
     """
     saves = paths.saves
+    discounts = jnp.asarray(saves.point.discount)
     noise_moves = jnp.diff(saves.noise, axis=0, append=saves.noise[-1:])
 
     def with_slope(point: Point, noise_move: Array, params: dict[str, Array], piece: Array) -> tuple[Array, Any, Array]:
@@ -215,16 +216,14 @@ def _targets(critic: Critic, paths: Paths, ends_at_horizon: bool) -> tuple[Array
     is_alive = (saves.ending < 0)[..., None]
     expected = jnp.where(is_alive, expected, outcomes)
     if ends_at_horizon:
-        expected = expected.at[-1].set(
-            jax.vmap(critic.outcome)(paths.returns, saves.point.discount[-1], saves.ending[-1])
-        )
+        expected = expected.at[-1].set(jax.vmap(critic.outcome)(paths.returns, discounts[-1], saves.ending[-1]))
     differences = jnp.where(is_alive[:-1], jnp.diff(expected, axis=0) - noise[:-1], 0)
     decay = 1 - 1 / max(_TRACE_SHARE * len(differences), 1)
 
-    def earlier(later: Array, interval: tuple[Array, Array]) -> tuple[Array, Array]:
+    def earlier(later: jax.Array, interval: tuple[Array, Array]) -> tuple[jax.Array, jax.Array]:
         difference, is_kicked = interval
         total = jnp.where(is_kicked[:, None], 0, difference + decay * later)  # a kick is no part of the dynamics
         return total, total
 
     _, sums = jax.lax.scan(earlier, jnp.zeros_like(differences[0]), (differences, saves.was_kicked[1:]), reverse=True)
-    return predictions[:-1], predictions[:-1] + sums / jnp.maximum(saves.point.discount[:-1, :, None], _LEAST_DISCOUNT)
+    return predictions[:-1], predictions[:-1] + sums / jnp.maximum(discounts[:-1, :, None], _LEAST_DISCOUNT)

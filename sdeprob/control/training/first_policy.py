@@ -17,7 +17,7 @@ from sdeprob.control.task import ControlTask
 from sdeprob.control.training.features import Features, Scaling
 from sdeprob.control.training.network_policy import NetworkPolicy
 from sdeprob.control.training.regulators import Feedback, regulators
-from sdeprob.control.training.rollouts import Paths, Rollouts
+from sdeprob.control.training.rollouts import Rollouts
 from sdeprob.control.training.trainable import Trainable, decision
 from sdeprob.errors import SolverError
 from sdeprob.problem.actions import Interval
@@ -29,7 +29,6 @@ from sdeprob.problem.values import Function
 from sdeprob.simulation.time_scales import rates_at
 
 _DATE_LIFETIMES = 18  # of the discount, for which the policy knows the dates if there is no horizon
-_TRIAL_PATHS = 256  # for each candidate, which all get the same noise
 _TRIAL_BIASES = (0.0, -1.5, 1.5, -3.0, 3.0)  # the logits of the constant actions that are tried
 _LEAST_CODE = 0.02  # a feedback keeps this share of an interval from its ends, where a logit is infinite
 _LARGEST_GAIN = 2.0  # on the network's outputs, for an interval
@@ -38,7 +37,8 @@ _SPREADS_IN_A_SIZE = 3  # the size of the returns is their mean's plus so many s
 _MEASURED_STATES = 1024  # on which scales are measured, and one policy is fitted to another
 _SCALING_SPREAD = 0.3  # of exploration while the inputs are measured, in the action's scale, so that they all vary
 
-_IMITATION = Adam(rate=0.05, updates=1500, warmup=50)
+_IMITATION_UPDATES = 1500
+_IMITATION = Adam(rate=0.05, updates=_IMITATION_UPDATES, warmup=50)
 _IMITATED_AT_ONCE = 128  # states
 
 
@@ -48,11 +48,13 @@ class Start(NamedTuple):
     Attributes:
         action_scale: For each component of a continuous action, a change that matters to the return. For listed
             actions it is all ones.
+        is_constant: Whether the policy takes the same action in every state.
     """
 
     trainable: Trainable
     rollouts: Rollouts
     action_scale: Float[np.ndarray, " action"]
+    is_constant: bool = False
 
 
 def from_a_network(task: ControlTask, rng: np.random.Generator) -> Start:
@@ -75,20 +77,20 @@ def from_a_network(task: ControlTask, rng: np.random.Generator) -> Start:
         action_scale = (high - low) * (expit(biases + gain / 2) - expit(biases - gain / 2)).max(0)
         spread = _SCALING_SPREAD * action_scale
 
-    paths = _trial(rollouts, Function(policy), spread)
+    paths = rollouts.survey(Function(policy), spread)
     if not paths.is_finite.any():
         raise SolverError("Paths became NaN or infinite under every first policy: narrow actions, or add nonnegative=.")
     points = paths.points(paths.visited(_MEASURED_STATES))
     policy = _with_scales(policy, Scaling.of(np.asarray(jax.jit(jax.vmap(policy.features.at))(points))), policy.gain)
     policy = dataclasses.replace(policy, view=_view_of(task, policy.view, points))
-    return Start(Trainable.of_network(policy), rollouts, action_scale)
+    return Start(Trainable.of_network(policy), rollouts, action_scale, not policy.network.weights["straight"].any())
 
 
 def from_the_module(task: ControlTask, rng: np.random.Generator) -> Start:
-    """Returns the user's module. If it is far worse than a linear feedback, as an untrained one is, it is fitted to that."""
+    """Returns the user's module. One that is far worse than a linear feedback is first fitted to that."""
     policy = task.model._policy
     rollouts = Rollouts(task, policy)
-    paths = _trial(rollouts, policy)
+    paths = rollouts.survey(policy)
     if not isinstance(task.model.actions, Interval):
         points = paths.points(paths.visited(_MEASURED_STATES))
         decisions = _decisions(task, policy, points)
@@ -98,7 +100,7 @@ def from_the_module(task: ControlTask, rng: np.random.Generator) -> Start:
 
     uncontrolled = dataclasses.replace(task, model=task.model._with_policy(None))
     linear = from_a_network(uncontrolled, rng)
-    linear_paths = _trial(linear.rollouts, linear.trainable.policy, _SCALING_SPREAD * linear.action_scale)
+    linear_paths = linear.rollouts.survey(linear.trainable.policy, _SCALING_SPREAD * linear.action_scale)
     own_score = _score(task, rollouts, policy)
     linear_score = _score(task, linear.rollouts, linear.trainable.policy)
     if linear_score - own_score > linear_paths.returns.std() + abs(linear_score) / 2:
@@ -109,19 +111,15 @@ def from_the_module(task: ControlTask, rng: np.random.Generator) -> Start:
         )
         if _score(task, rollouts, fitted) > own_score:
             policy = fitted
-            paths = _trial(rollouts, policy)
+            paths = rollouts.survey(policy)
     points = paths.points(paths.visited(_MEASURED_STATES))
     return Start(Trainable.of_module(task, policy, points, linear.action_scale), rollouts, linear.action_scale)
 
 
-def _trial(rollouts: Rollouts, policy: Function, spread: Array | float = 0.0) -> Paths:
-    return rollouts.paths(policy, _TRIAL_PATHS, np.random.default_rng(0), spread)
-
-
 def _score(task: ControlTask, rollouts: Rollouts, policy: Function) -> float:
-    """Returns the objective on the trial's paths, with steps that suit the policy. It is `-inf` if any path fails."""
+    """Returns the objective on a survey's paths, with steps that suit the policy. It is `-inf` if any path fails."""
     rollouts.adapt(policy)
-    paths = _trial(rollouts, policy)
+    paths = rollouts.survey(policy)
     if not paths.is_finite.all():
         return -np.inf
     return float(task.objective.terms(task.objective.sense * paths.returns).mean())
@@ -223,12 +221,12 @@ def _output_gain(rollouts: Rollouts, policy: NetworkPolicy) -> float:
     """
     rollouts.adapt(Function(policy))
     with np.errstate(all="ignore"):
-        returns = _trial(rollouts, Function(policy)).returns
+        returns = rollouts.survey(Function(policy)).returns
         size = _SPREADS_IN_A_SIZE * returns.std() + abs(returns.mean())
         gain = _LARGEST_GAIN
         while size > 0 and gain > _LEAST_GAIN:
-            changed = _trial(rollouts, Function(dataclasses.replace(policy, bias=policy.bias + gain))).returns
-            if abs(changed - returns).mean() <= size:
+            changed = rollouts.survey(Function(dataclasses.replace(policy, bias=policy.bias + gain))).returns
+            if np.abs(changed - returns).mean() <= size:
                 break
             # Halving could leave half of the gain that the test allows, and training then falls well short.
             gain /= 2**0.5
@@ -258,5 +256,5 @@ def _imitating(task: ControlTask, student: Trainable, points: Point, targets: Ar
 
         return jax.grad(loss)(weights), None
 
-    fit = jax.jit(lambda state: train(gradient, state, None, _IMITATION.updates, _IMITATION)[0].weights)
+    fit = jax.jit(lambda state: train(gradient, state, None, _IMITATION_UPDATES, _IMITATION)[0].weights)
     return student.with_weights(jax.device_get(fit(TrainingState.new(student.no_change))))

@@ -20,7 +20,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float
 
-from sdeprob._runtime.arrays import Array, as_key, divide
+from sdeprob._runtime.arrays import Array, ArrayLike, as_key, divide
 from sdeprob._runtime.compiling import jit
 from sdeprob._runtime.networks import Adam, TrainingState
 from sdeprob.control.task import ACTION, ControlTask
@@ -44,7 +44,9 @@ _TAIL_SHARE = 0.2  # a CVaR gets enough paths for its tail to hold this share of
 _MOST_PATHS = 1024  # in each update, however small the CVaR's level
 _SCALED_PATHS = 512  # on which a critic's scales and first threshold are measured
 _STATES = 1024  # at which the gradient is taken in each update, between dates and again on them
+_REGRET_WEIGHT = 0.3  # of the term that revives a listed action, beside the gradient itself
 _JUMP_DRAWS = 4  # for each state and each kind of jump
+_TIME_ROUNDING = 1e-6  # the share of an interval by which a path that has reached its end may fall short of it
 _INTO_THE_INTERVAL = 0.01  # the share by which a state is moved on in time, so that it is not taken for a date
 
 _WARM_UP = 80  # batches of paths that a new critic is fitted to, before the policy moves
@@ -95,11 +97,11 @@ class GeneratorGradient:
             self._updates_to_warm_up = _WARM_UP
 
     def _affordable(self, policy: Function) -> float:
-        """Returns an exploration that hardly changes the returns, since the policy adapts to it as to the plant's noise."""
+        """Returns an exploration that hardly changes the returns, since the policy adapts to it as to noise."""
 
         def returns_with(share: float) -> np.ndarray:
             spread = share * self._start.action_scale
-            return self._start.rollouts.paths(policy, _PATHS, np.random.default_rng(0), spread).returns
+            return self._start.rollouts.returns(policy, _PATHS, np.random.default_rng(0), spread)
 
         with np.errstate(all="ignore"):
             plain = returns_with(0.0)
@@ -258,8 +260,9 @@ class _Gains(NamedTuple):
         ends_a_piece = jnp.append(jnp.diff(paths.pieces)[:-1] > 0, True)
         has_a_date = ends_a_piece & jax.vmap(lambda piece: self.grid.due(piece).count.sum() > 0)(paths.pieces[:-1])
         # A path that the date itself ends has reached it too.
-        has_reached = (paths.saves.ending[:-1] < 0) & (paths.saves.point.t[1:] >= before.t[1:] - self._rounding)
-        weights = jnp.where(has_a_date[:, None] & has_reached & paths.is_finite, before.discount[1:], 0)
+        time_left = jnp.subtract(paths.times[:, None], paths.saves.point.t)[1:]
+        has_reached = (paths.saves.ending[:-1] < 0) & (time_left <= _TIME_ROUNDING * jnp.diff(paths.times)[:, None])
+        weights = jnp.where(has_a_date[:, None] & has_reached & paths.is_finite, jnp.asarray(before.discount)[1:], 0)
         intervals, columns = drawn_by_weight(weights, _STATES, key)
         points = jax.tree.map(lambda array: array[intervals + 1, columns], before)
         contexts = self._contexts(intervals, columns, key)
@@ -278,11 +281,6 @@ class _Gains(NamedTuple):
         slopes = jax.vmap(jax.grad(lambda total: self.critic.utility(self.critic.outcome(total))))(paths.returns)
         return jnp.where(paths.is_finite, slopes * points.discount * payments, 0).mean()
 
-    @property
-    def _rounding(self) -> Array:
-        """A time that is far shorter than an interval, and far longer than the rounding of one."""
-        return jnp.diff(self.paths.times)[:, None] * np.finfo(np.float32).eps
-
     def _contexts(self, saves: Array, columns: Array, key: jax.Array) -> _Context:
         params = jax.tree.map(lambda array: array[columns], self.paths.params)
         return _Context(params, self.paths.pieces[saves], jax.random.split(jax.random.fold_in(key, 1), len(saves)))
@@ -299,7 +297,11 @@ class _Gains(NamedTuple):
             taken = self.task.choices(policy, self.task.open_problem.floored(point))
             if not taken.is_random:
                 return of_action(taken.actions[0])
-            return jnp.stack(taken.shares) @ jax.vmap(of_action)(jnp.stack(taken.actions))
+            shares = jnp.stack(taken.shares)
+            gains = jax.vmap(of_action)(jnp.stack(taken.actions))
+            # A share near 0 has no gradient, however good its action has become. Its logarithm has one.
+            regrets = jax.lax.stop_gradient(jnp.maximum(gains - shares @ gains, 0))
+            return shares @ gains + _REGRET_WEIGHT * regrets @ jnp.log(shares + np.finfo(np.float32).tiny)
 
         return jax.vmap(at_point)(points, contexts)
 
@@ -322,13 +324,13 @@ class _Gains(NamedTuple):
         inside = problem.confined(point)
         unknown = self.task.open_problem
 
-        def expected_at(x: Array, accrued: Array = point.accrued, discount: Array = point.discount) -> Array:
+        def expected_at(x: Array, accrued: ArrayLike = point.accrued, discount: ArrayLike = point.discount) -> Array:
             return self._expected(context, problem.tracking(Point(point.t, x, accrued, discount, point.tracked)))
 
         velocity = (
             problem.drift(inside),
             point.discount * problem.reward(inside),
-            -point.discount * problem.rate(inside),
+            -problem.rate(inside) * point.discount,
         )
         here, total = jax.jvp(expected_at, (point.x, point.accrued, point.discount), velocity)
         if problem.noise is not None and self.task.reads_action(unknown.noise):
@@ -371,7 +373,7 @@ class _Gains(NamedTuple):
 
 
 def _final_payment(problem: FullProblem, point: Point, context: _Context) -> Array:
-    """Returns what a path's ending pays, which `context.piece` indexes. A path that is alive is at the horizon, if any."""
+    """Returns what the ending pays that `context.piece` indexes. A path that is alive is at the horizon, if any."""
     payments = [absorber.payment for absorber in problem.absorbers] + [problem.terminal]
     key_data = jax.random.key_data(context.key)
     amounts = [

@@ -1,4 +1,4 @@
-"""The loop that trains a policy. Its updates are cut into *stages*, between which the policy is tried on fixed paths."""
+"""The loop that trains a policy. Its updates come in *stages*, between which the policy is tried on fixed paths."""
 
 import dataclasses
 from typing import Any, NamedTuple
@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float
 
+from sdeprob._runtime.arrays import Array
 from sdeprob._runtime.networks import Adam, TrainingState, train
 from sdeprob._runtime.progress import OnProgress
 from sdeprob.control.task import ControlTask
@@ -23,6 +24,8 @@ from sdeprob.problem.values import Function
 _STAGES = 8
 _SHARPENING = 1.4  # the factor on the logits of listed actions after each stage
 _WARM_UP_PARTS = 20  # the learning rate rises over the first of this many equal parts of the updates
+_HASTE = 3.0  # the factor on the first learning rate of a constant action, which is far from any good feedback
+_BOLDNESS = 2.0  # the factor on the learning rate after a stage that gained beyond chance, or over it after a loss
 _TRIED_PATHS = 1024  # between stages
 _SETBACK_ERRORS = 3  # a stage is undone if it leaves the best score by so many standard errors, and by the next share
 _SETBACK_BY_SIZE = 0.1
@@ -44,8 +47,8 @@ class _Trial(NamedTuple):
 
     trainable: Trainable
     state: TrainingState
-    gains: Float[np.ndarray, " path"]
-    terms: Float[np.ndarray, " path"]
+    gains: Float[Array, " path"]
+    terms: Float[Array, " path"]
 
     @property
     def score(self) -> float:
@@ -56,7 +59,7 @@ class _Trial(NamedTuple):
         if not np.isfinite([self.score, best.score]).all():
             return self.score < best.score
         error = (best.terms - self.terms).std() / len(self.terms) ** 0.5
-        return best.score - self.score > _SETBACK_ERRORS * error + least_share * abs(best.score)
+        return bool(best.score - self.score > _SETBACK_ERRORS * error + least_share * abs(best.score))
 
 
 def trained_policy(
@@ -71,7 +74,10 @@ def trained_policy(
     gradient = method(task, start, rng)
     updates = max(round(effort * gradient.updates / _STAGES), 1)
     total = _STAGES * updates
-    adam = gradient.adam._replace(rate=np.asarray(gradient.adam.rate), updates=total, warmup=total / _WARM_UP_PARTS)
+    haste = _HASTE if start.is_constant else 1.0
+    adam = gradient.adam._replace(
+        rate=np.asarray(gradient.adam.rate * haste), updates=total, warmup=total / _WARM_UP_PARTS
+    )
 
     latest = _tried(task, rollouts, trainable, TrainingState.new(trainable.no_change))
     best = latest
@@ -81,16 +87,16 @@ def trained_policy(
         gradient.begin_stage(trainable.with_weights(jax.device_get(state.weights)), stage / (_STAGES - 1))
         for _ in range(updates):
             state = _ascended(state, gradient(trainable, state.weights), adam)
+        earlier = latest
         latest = _tried(task, rollouts, _sharpened(trainable), state)
+        factor = _BOLDNESS ** (best.is_setback_from(latest, 0) - latest.is_setback_from(earlier, 0))
         if latest.is_setback_from(best, _SETBACK_BY_SIZE):
             latest = _tried(task, rollouts, best.trainable, best.state._replace(updates=state.updates))
-            adam = adam._replace(rate=np.asarray(_CAUTION * adam.rate))
+            factor = _CAUTION
+        adam = adam._replace(rate=np.asarray(factor * adam.rate))
         if latest.score >= best.score:
             best = latest
         scores.append(latest.score)
-        print(
-            "STAGE", stage, latest.score, adam.rate, rollouts.drift_rate, __import__("time").process_time()
-        ) if __import__("os").environ.get("V") else None
         report(1 / _STAGES)
 
     # The last policy has had the smallest steps, and a better score before it is likely to be luck.
@@ -106,9 +112,8 @@ def _tried(task: ControlTask, rollouts: Rollouts, trainable: Trainable, state: T
     rollouts.adapt(policy)
     # A user's random policy stays random, whereas the library's takes its likeliest action in the end.
     is_random = task.has_listed_actions and not isinstance(policy.original, NetworkPolicy)
-    gains = (
-        task.objective.sense * rollouts.paths(policy, _TRIED_PATHS, np.random.default_rng(1), float(is_random)).returns
-    )
+    returns = rollouts.returns(policy, _TRIED_PATHS, np.random.default_rng(1), float(is_random))
+    gains = task.objective.sense * returns
     with np.errstate(all="ignore"):
         return _Trial(trainable, state, gains, task.objective.terms(gains))
 

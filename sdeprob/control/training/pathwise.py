@@ -1,4 +1,4 @@
-"""The gradient of the objective along simulated paths, which is sound if a path's return is continuous in the policy."""
+"""The gradient along simulated paths, which is sound if a path's return is continuous in the policy."""
 
 from typing import Any
 
@@ -27,7 +27,7 @@ from sdeprob.solvers.monte_carlo.saved import observe
 
 _UPDATES = 400  # in all, at an effort of 1
 _LEARNING_RATE = 0.01
-_USUAL_COST = 1e6  # arithmetic operations in a path, for which those and the next number are meant
+_USUAL_COST = 1e6  # arithmetic operations in a path, for which the numbers of updates and of paths are meant
 _LARGEST_BONUS = 5.0  # the factor on the updates and the paths, where paths are cheaper
 _PATHS = 128  # in each update, for the mean
 _TAIL_SHARE = 0.25  # a CVaR gets enough paths for its tail to hold this share of that number
@@ -57,19 +57,19 @@ class PathwiseGradient:
         self._task = task
         self._rollouts = start.rollouts
         self._rng = rng
-        # Cheap paths buy more of them, more updates, and the larger steps that a larger sample allows.
+        # Cheap paths buy more of them, and more updates.
         bonus = float(np.clip(_USUAL_COST / _path_cost(task, start), 1, _LARGEST_BONUS))
         self._paths = min(round(_PATHS * max(_TAIL_SHARE / task.objective.alpha, bonus)), _MOST_PATHS)
         self.updates = round(_UPDATES * bonus)
         # A path that runs away has a huge gradient, which says little, so gradients are clipped.
-        self.adam = Adam(rate=_LEARNING_RATE * bonus**0.5, memory=0.95, clip=1.0)
+        self.adam = Adam(rate=_LEARNING_RATE, memory=0.95, clip=1.0)
         self._steps = 0
         # The model's functions are traced within this program, and may read a global that changes before the next call
         # of `optimize_policy`. So each instance compiles a function of its own.
         self._compiled = eqx.filter_jit(lambda *arguments: _gradient(task, *arguments))
 
     def begin_stage(self, policy: Function, share_done: float) -> None:
-        """Chooses enough steps to resolve the drift. Each number is compiled, so it is a power of two, and seldom raised."""
+        """Chooses enough steps to resolve the drift. Each number is compiled anew, so it is seldom raised."""
         rollouts = self._rollouts
         wanted = max(_STEPS_PER_TIME_SCALE * rollouts.drift_rate * rollouts.span, 1)
         if wanted > _LEEWAY * self._steps:

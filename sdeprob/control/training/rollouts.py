@@ -3,12 +3,13 @@
 The model is traced once, with the policy's arrays left open, so other weights compile nothing. The time between two
 saves is an *interval*. To explore, a path perturbs its action by a random amount, which it draws anew in each interval.
 
-Some paths may also be *kicked*: at the start of a few intervals their state is moved at random, in the directions of the
-noise. They then reach the states near a rare ending, about which a critic would otherwise learn too little.
+Some paths may also be *kicked*: at the start of a few intervals their state is moved at random, in the directions of
+the noise. They then reach the states near a rare ending, about which a critic would otherwise learn too little.
 """
 
 import dataclasses
 import math
+from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -18,7 +19,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
-from sdeprob._runtime.arrays import Array
+from sdeprob._runtime.arrays import Array, namespace
 from sdeprob.control.spans import growth_of, span_for
 from sdeprob.control.task import ControlTask
 from sdeprob.problem.build import build_problem
@@ -53,7 +54,8 @@ _INTERVALS = 128  # of a path, unless it has more dates than that
 _LIFETIMES = 5  # of the discount, for which paths are simulated if there is no horizon
 _STEPS_PER_TIME_SCALE = 3  # of the drift
 _MOST_PAIRS = 16  # of steps in an interval
-_SURVEYED_PATHS = 256  # that show the time scales, and when paths end
+_SURVEYED_PATHS = 256  # that show the scales of a policy's paths, and when they end
+_MOST_SURVEYED = 2**16  # components of those paths' states together, which bounds their memory
 _SURVEYED_STATES = 256  # at which the drift's time scale is measured
 _FAST_LEVEL = 0.9  # the steps resolve the drift at this share of those states
 _KICK_CHANCE = 1 / 8  # in each interval
@@ -106,7 +108,7 @@ class Paths(NamedTuple):
 
     @property
     def is_finite(self) -> Bool[Array, " path"]:
-        return abs(self.returns) < np.inf
+        return namespace(self.returns).isfinite(self.returns)
 
     def visited(self, count: int) -> tuple[Int[np.ndarray, " count"], Int[np.ndarray, " count"]]:
         """Returns the saves and the paths of states that are spread evenly over the `occupancy` of finite paths."""
@@ -244,7 +246,7 @@ class Rollouts:
         self._task = task
         self._levels = len(task.model.actions) if task.has_listed_actions else math.prod(task.action_shape)
         leaves, structure = jax.tree.flatten(policy)
-        opened = structure.unflatten([Open(leaf, _LEAF.format(index)) for index, leaf in enumerate(leaves)])
+        opened = jax.tree.unflatten(structure, [Open(leaf, _LEAF.format(index)) for index, leaf in enumerate(leaves)])
         levels = Open(np.full(self._levels, 0.5), _LEVELS)
         exploring = _Exploring(opened, levels, Open(np.zeros(self._levels), _SPREAD))
         self._problem = task.from_its_starts(build_problem(task.model, Override(exploring)))
@@ -264,7 +266,7 @@ class Rollouts:
 
         def surveyed(span: float) -> Paths:
             self._lay_out(span)
-            return self.paths(policy, _SURVEYED_PATHS, np.random.default_rng(0))
+            return self.survey(policy)
 
         span = span_for(problem, rates, _LIFETIMES, lambda span: float(surveyed(span).weights[-1].mean()))
         paths = surveyed(span)
@@ -273,6 +275,17 @@ class Rollouts:
         _, drift_rates, _ = rates_over(problem, states)
         self.drift_rate = max(float(np.quantile(drift_rates, _FAST_LEVEL)), rates.drift)
         self._lay_out(span)
+
+    def survey(self, policy: Function, spread: Array | float = 0.0) -> Paths:
+        """Returns a few paths, whose noise is the same at each call."""
+        count = int(np.clip(_MOST_SURVEYED // len(self._task.start), 2, _SURVEYED_PATHS))
+        return self.paths(policy, count, np.random.default_rng(0), spread)
+
+    def returns(
+        self, policy: Function, count: int, rng: np.random.Generator, spread: Array | float = 0.0
+    ) -> np.ndarray:
+        """Gives the `returns` of `paths`, and stores none of their states."""
+        return self._simulated(policy, count, rng, spread, 0.0, pick=lambda results: results[1])
 
     def paths(
         self,
@@ -288,13 +301,7 @@ class Rollouts:
             spread: The size of the exploration, as `_Exploring` describes.
             kicks: For each path, the standard deviation that its kicks add over time, as a multiple of the noise's.
         """
-        problem = self._under(policy, spread)
-        forecast = costs.forecast(self._problem, Platen(), count, 2 * int(self._stops[-1]))
-        noise = NoiseSource(rng.integers(2**32, size=2, dtype=np.uint32))
-        shared = (self.grid, noise, self._stops)
-        per_path = (self._task.starts(count, rng), np.full(count, kicks, float))
-        job = PathMap(_ExploringPath(self._levels), problem, shared, per_path, count, forecast.seconds)
-        saves, returns, params = map_paths(job, prefers_kernel=forecast.prefers_kernel)
+        saves, returns, params = self._simulated(policy, count, rng, spread, kicks, pick=lambda results: results)
         return Paths(
             saves=jax.tree.map(lambda array: np.moveaxis(array, -1, 1), saves),
             returns=returns,
@@ -302,6 +309,25 @@ class Rollouts:
             times=self._times,
             pieces=self._pieces,
         )
+
+    def _simulated(
+        self,
+        policy: Function,
+        count: int,
+        rng: np.random.Generator,
+        spread: Array | float,
+        kicks: Array | float,
+        pick: Callable[[Any], Any],
+    ) -> Any:
+        """Returns what `pick` chooses from the results of `_ExploringPath`, with the paths on a last axis."""
+        forecast = costs.forecast(self._problem, Platen(), count, 2 * int(self._stops[-1]))
+        noise = NoiseSource(rng.integers(2**32, size=2, dtype=np.uint32))
+        shared = (self.grid, noise, self._stops)
+        per_path = (self._task.starts(count, rng), np.full(count, kicks, float))
+        job = PathMap(
+            _ExploringPath(self._levels), self._under(policy, spread), shared, per_path, count, forecast.seconds, pick
+        )
+        return map_paths(job, prefers_kernel=forecast.prefers_kernel)
 
     def _under(self, policy: Function, spread: Array | float) -> FullProblem:
         arrays = {_LEAF.format(index): np.asarray(leaf) for index, leaf in enumerate(jax.tree.leaves(policy))}

@@ -55,7 +55,7 @@ class Trainable(eqx.Module):
 
     @property
     def no_change(self) -> Weights:
-        entries = [np.zeros(part.shape[:-1], np.float32) for part in self.directions]
+        entries: list[Array] = [np.zeros(part.shape[:-1], np.float32) for part in self.directions]
         return Weights(entries, np.zeros(self.directions[0].shape[-1], np.float32))
 
     def with_weights(self, weights: Weights) -> Function:
@@ -63,7 +63,7 @@ class Trainable(eqx.Module):
         for place, unit, part, entries in zip(self.places, self.units, self.directions, weights.entries, strict=True):
             change = unit * entries + part @ weights.along
             leaves[place] = (leaves[place] + change).astype(leaves[place].dtype)
-        return structure.unflatten(leaves)
+        return jax.tree.unflatten(structure, leaves)
 
     @classmethod
     def _in_units(cls, policy: Function, places: list[int], units: list[float]) -> "Trainable":
