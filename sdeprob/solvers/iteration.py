@@ -1,7 +1,7 @@
 """Iterating a Bellman backup to its fixed point.
 
 `fixed_point` runs on the host, and stops once the values have settled. `anderson` runs in NumPy or in JAX, and takes a
-fixed number of accelerated steps. `differentiable_fixed_point` adds implicit derivatives to that.
+given number of accelerated steps. `differentiable_fixed_point` adds implicit derivatives to that.
 
 A *lifetime* is the mean discounted life of a path, which is `1 / β` if nothing ends it.
 """
@@ -25,6 +25,7 @@ _SLOWEST_CONTRACTION = 0.99  # the largest ratio of one change to the one before
 _MEMORY = 12  # the number of earlier backups that Anderson's method mixes
 _DIFFERENCE_PENALTY = 1e-8  # on a backup's share in that mixture, relative to its own entry of the Gram matrix
 _CHANGE_PENALTY = 1e-6  # on the same share, relative to the squared norm of the latest change
+_SETTLED = 1e-7  # a change that is this small beside the values is one that float32 could not hold
 
 Record = TypeVar("Record")  # a pytree that a backup returns beside its values, for diagnostics
 
@@ -80,14 +81,21 @@ def anderson(backup: Callable[[Any], tuple[Array, Record]], values: Array, steps
     `backup` returns the new values and a record. Let `gₖ` be the result of backup `k`, `fₖ` the change that it made,
     and `g` and `f` the latest of them. The next backup starts from `g + Σ αₖ (gₖ - g)`, where the shares `α` minimise
     `|f + Σ αₖ (fₖ - f)|²`, which is the change that a linear backup would make there.
+
+    In NumPy it skips the backups that are left once the values have settled, and repeats the last record for them.
     """
     xp = jnp if is_staging() or is_traced(values) else np
     memory = min(_MEMORY, max(steps - 1, 1))
     rounding = 1e3 * jnp.finfo(values.dtype).eps
+    settled: list[Record] = []  # the record of the backup that changed nothing, once there is one
 
     def step(state: _AndersonState, index: Array) -> tuple[_AndersonState, Record]:
+        if settled:
+            return state, settled[0]
         result, record = backup(state.values)
         change = (result - state.values).ravel()
+        if not is_staging() and isinstance(change, np.ndarray) and abs(change).max() < _SETTLED * abs(result).max():
+            settled.append(record)
         is_filled = np.arange(memory) < index
         differences = (change - state.changes) * is_filled[:, None]
 
