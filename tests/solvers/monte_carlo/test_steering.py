@@ -275,3 +275,18 @@ def test_a_target_steers_a_prior_a_start_and_a_payment_together():
     returns = model.evaluate_returns(target=sp.Probability(above=11.0), rtol=0.05)
     assert returns.converged
     assert abs(returns.sf(11.0) - stats.norm.sf(5.5)) <= returns.error
+
+
+@pytest.mark.verify
+def test_a_drift_that_stiffens_far_from_many_starts_is_no_rare_outcome():
+    # The drift's rate is 0.1 at the first start and 1 at the outer ones, and far more where steered paths go.
+    model = sp.Model(
+        x0=0.0,
+        drift=lambda x: -0.1 * x - 0.3 * x**3,
+        diffusion=lambda x: 0.6 + 0.2 * jnp.tanh(x),
+        reward=lambda x: x,
+        discount_rate=0.6,
+    )
+    starts = np.r_[0.0, np.linspace(-1, 1, 11)]
+    returns = model.evaluate_returns(starts, solver=sp.SketchDP(), tol=0.02)
+    assert returns.converged.all()

@@ -18,6 +18,7 @@ from sdeprob.laws.quantiles import QuantileFunction
 from sdeprob.laws.statistics import CVaR, Mean
 from sdeprob.problem.problem import FullProblem
 from sdeprob.simulation.scheme import Scheme
+from sdeprob.simulation.time_scales import Rates, rates_at
 from sdeprob.solvers.monte_carlo.planning import independent_key
 from sdeprob.solvers.monte_carlo.steering.many_starts import FIRST_STARTS, along_rays, first_starts
 from sdeprob.solvers.monte_carlo.steering.paths import PathEnds, SteeredPaths
@@ -33,6 +34,7 @@ _STEERING_STREAM = 2**20  # of the task's key
 _LEAST_SEARCH_SECONDS = 3.0  # nominal, however small the budget
 _SEARCH_SHARE = 0.3  # of the budget
 _SAMPLING_SHARE = 0.6  # of the budget
+_MOST_NEW_BEGINNINGS = 3  # of a search, each with more steps
 
 # Ordinary paths serve while these errors of theirs stay within these shares of what is allowed.
 _MOST_TAIL_NOISE = 0.6
@@ -169,7 +171,8 @@ class RareOutcomes:
     budget: float
 
     def __post_init__(self) -> None:
-        self._paths = SteeredPaths.of(self.task._replace(key=_ANY_KEY), self.sizes, self.scheme)
+        self._rates = rates_at(self.task.problem, self.task.starts)
+        self._paths = SteeredPaths.of(self.task._replace(key=_ANY_KEY), self.sizes, self.scheme, self._rates)
         self._samplers: list[TailSampler] = []
         self._searches: dict[int, RouteSearch] = {}
         self._findings: dict[int, Findings] = {}
@@ -185,8 +188,10 @@ class RareOutcomes:
         """Returns the search from the start with this index. A model that is evaluated again is searched once."""
         task = self.task
         most_seconds = max(_SEARCH_SHARE * self.budget, _LEAST_SEARCH_SECONDS)
-        arguments = (np.asarray(task.starts[start]), self._paths.sizes, self.scheme, most_seconds, threshold)
-        search = copy.copy(_search(task.problem, *arguments))
+        arguments = (np.asarray(task.starts[start]), self._paths.sizes, self.scheme, self._rates)
+        search = copy.copy(_search(task.problem, *arguments, most_seconds, threshold))
+        if (steps := search.paths.sizes.steps) > self._paths.sizes.steps:  # the other starts will need them too
+            self._paths = dataclasses.replace(self._paths.with_steps(steps), seconds=self._paths.seconds)
         # Further routes are added to the copy, so that a later call begins from the same ones.
         search.detach()
         self._searches[start] = search
@@ -404,11 +409,21 @@ def _search(
     start: np.ndarray,
     sizes: Sizes,
     scheme: Scheme,
+    rates: Rates,
     most_seconds: float,
     threshold: tuple[float, int] | None,
 ) -> RouteSearch:
+    """Returns the search from one start. It begins again with more steps if those of `sizes` prove unstable.
+
+    The steps were chosen for the drift at the starts, and a drift such as `-x³` is far stiffer where steered paths go.
+    """
     task = Task(problem, start[None], math.inf, _ANY_KEY)
-    return RouteSearch(SteeredPaths.of(task, sizes, scheme), start, most_seconds, threshold)
+    search = RouteSearch(SteeredPaths.of(task, sizes, scheme, rates), start, most_seconds, threshold)
+    for _ in range(_MOST_NEW_BEGINNINGS):
+        if (paths := search.stable_paths()) is None:
+            break
+        search = RouteSearch(paths, start, most_seconds, threshold)
+    return search
 
 
 def _starts_late(search: RouteSearch) -> bool:

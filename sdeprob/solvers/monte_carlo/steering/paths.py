@@ -30,7 +30,7 @@ from sdeprob.simulation.steering.inputs import SteeredProblem, steered_problem
 from sdeprob.simulation.steering.paths import SteeredPath
 from sdeprob.simulation.steering.watching import Side, Watch
 from sdeprob.simulation.time_grid import TimeGrid
-from sdeprob.simulation.time_scales import rates_at
+from sdeprob.simulation.time_scales import Rates, rates_at
 from sdeprob.simulation.xla_backend import run_on_xla
 from sdeprob.solvers.monte_carlo.planning import bridge_decay, plan_simulation
 from sdeprob.solvers.monte_carlo.saved import observe
@@ -89,11 +89,13 @@ class SteeredPaths:
     seconds: float = 0.0
 
     @classmethod
-    def of(cls, task: Task, sizes: Sizes, scheme: Scheme) -> "SteeredPaths":
-        """Returns paths with at least the steps of these sizes, and with enough of them to be steered."""
+    def of(cls, task: Task, sizes: Sizes, scheme: Scheme, rates: Rates) -> "SteeredPaths":
+        """Returns paths with at least the steps of these sizes, and with enough of them to be steered.
+
+        The `rates` set the number of normals, so paths that are to share routes must be given the same ones.
+        """
         problem = task.problem
         span = span_of(problem, sizes.until)
-        rates = rates_at(problem, task.starts)
         steered = _steered(problem, span, rates.drift * span, rates.jumps * span)
         for_jumps = min(_STEPS_PER_JUMP * rates.jumps * span, _MOST_STEPS_FOR_JUMPS) if problem.motions else 0
         steps = even(max(sizes.steps, 2 * steered.inputs.blocks, for_jumps))

@@ -68,6 +68,10 @@ _MOST_BASES = 16
 _BASE_PATHS = 256
 _FARTHEST_BASE = 6.5  # its radius
 
+_MOST_FAILED = 64  # paths whose returns were not finite, that are kept to be tried with more steps
+_FAILED_PER_RUN = 4  # of those, so that they come from all parts of the search
+_STEP_FACTORS = (4, 8, 16, 32)  # by which the steps are multiplied in turn
+
 _RETURN = Side("the return's own tail", Kind.DIRECTION, -1)
 
 
@@ -149,6 +153,7 @@ class RouteSearch:
         if self.threshold is not None:
             self.sides[self._side_of_the_threshold] = _RETURN._replace(kind=Kind.THRESHOLD)
         self._rng = np.random.default_rng(0)
+        self._failed: tuple[tuple[np.ndarray, np.uint32], ...] = ()  # the normals and the numbers of some such paths
         self._began = self.paths.seconds
         origin = self._origin = _Base(np.zeros(self.paths.size))
         pilot = self._around(Gaussian.shifted(origin.shift), _PILOT_PATHS)
@@ -171,6 +176,21 @@ class RouteSearch:
         self.paths = copy.copy(self.paths)
         self._rng = copy.deepcopy(self._rng)
 
+    def stable_paths(self) -> SteeredPaths | None:
+        """Returns paths with more steps, if the returns that were not finite in this search are all finite on them.
+
+        Such a return came from unstable steps, which also give huge finite ones that would pass for a rare outcome.
+        """
+        if not self._failed:
+            return None
+        normals, numbers = map(np.array, zip(*self._failed, strict=True))
+        for factor in _STEP_FACTORS:
+            paths = self.paths.with_steps(factor * self.paths.sizes.steps)
+            # The coarse paths must be stable too, which leaves the fine ones a margin.
+            if np.isfinite(paths.ends(self.start[None], normals, numbers, is_coarse=True).value).all():
+                return paths
+        return None
+
     @property
     def _side_of_the_threshold(self) -> int:
         assert self.threshold is not None
@@ -187,6 +207,8 @@ class RouteSearch:
             for piece in zip(np.split(normals, parts), np.split(numbers, parts), strict=True)
         ]
         ends = PathEnds(*(np.concatenate(fields, -1) for fields in zip(*pieces, strict=True)))
+        failed = np.flatnonzero(~np.isfinite(ends.value))[: min(_FAILED_PER_RUN, _MOST_FAILED - len(self._failed))]
+        self._failed += tuple(zip(normals[failed], numbers[failed], strict=True))
         level = 0.0 if self.threshold is None else self.threshold[0] * self.threshold[1]
         assert ends.margins is not None
         margins = np.vstack([ends.margins, ends.value - level, level - ends.value])
@@ -284,7 +306,7 @@ class RouteSearch:
         return None
 
     def _gradient(self, side: int, normals: np.ndarray, number: np.uint32) -> np.ndarray | None:
-        """Returns the gradient of the side's margin, or `None` if it is 0. All its paths share what is not steered."""
+        """Returns the direction of the margin's gradient, or `None` if it is 0. Its paths share what is not steered."""
         size = len(normals)
         margins = []
         for rows in np.array_split(np.arange(size + 1), len(batches(size + 1, size))):
@@ -295,7 +317,8 @@ class RouteSearch:
         *at_moved, at_path = np.concatenate(margins)
         with np.errstate(invalid="ignore"):
             gradient = np.nan_to_num(np.array(at_moved) - at_path, posinf=0, neginf=0)
-        return gradient if gradient.any() else None
+        # Only the direction counts. Scaling it keeps its length from overflowing, beside a path that blew up.
+        return gradient / np.abs(gradient).max() if gradient.any() else None
 
     def _follow_ray(self, base: _Base, direction: np.ndarray, side: int | None, place: str) -> _Paths:
         """Adds the route of paths at even radii along this direction, whose other normals are drawn around the base."""
