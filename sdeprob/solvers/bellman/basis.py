@@ -157,8 +157,10 @@ class Ridges(eqx.Module):
         flat = inputs.reshape(-1, inputs.shape[-1])  # NumPy multiplies one matrix far sooner than a stack of them
         xp = namespace(inputs, self.offsets)
         if xp is np:  # ridges whose numbers are in float32 are far quicker in it
-            flat = flat.astype(self.offsets.dtype, copy=False)
-        values = xp.tanh(flat @ self.directions + self.offsets)
+            arguments = flat.astype(self.offsets.dtype, copy=False) @ self.directions + self.offsets
+            values = _tanh_in_place(np.asarray(arguments))
+        else:
+            values = xp.tanh(flat @ self.directions + self.offsets)
         return values.reshape(*inputs.shape[:-1], len(self.offsets))
 
     def drifts(self, inputs: ItoProcess, values: Float[Array, "node ridge"]) -> Float[Array, "node ridge"]:
@@ -392,3 +394,14 @@ def _embedded(x: Values, periods: tuple[Period, ...]) -> Values:
 def _unit_rows(rows: Float[Array, "row column"]) -> Float[Array, "row column"]:
     """Returns each row over its length. A row of zeros stays as it is."""
     return divide(rows, namespace(rows).linalg.norm(rows, axis=1, keepdims=True))
+
+
+def _tanh_in_place(x: np.ndarray) -> np.ndarray:
+    """Overwrites `x` with `tanh(x) = 1 - 2 / (exp(2x) + 1)`, which takes half the time of NumPy's own `tanh`."""
+    x *= 2
+    with np.errstate(over="ignore", under="ignore"):  # an infinite exponential gives 1, which is right
+        np.exp(x, out=x)
+        x += 1
+        np.divide(-2, x, out=x)
+    x += 1
+    return x
