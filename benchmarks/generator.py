@@ -50,21 +50,26 @@ def jumps():
             report(name, model.evaluate_returns(starts, solver=kind(), tol=0.02), quantiles)
 
 
-def calibration(models=12, tol=0.02):
-    """Each solver takes 64 starts of each model, and is judged by finer Monte Carlo at three that it did not check."""
+def calibration(models=12, tol=0.02, judged=8):
+    """Each solver takes 64 starts of each model, and is judged by finer Monte Carlo at those that it did not check.
+
+    The same few starts serve all the solvers, since their true laws take most of the time.
+    """
     rng, rows = np.random.default_rng(0), {kind: [] for kind in TOLERANCES}
     for seed in range(models):
         d, horizon = [(1, None), (3, None), (5, 1.5)][seed % 3]
         model, _ = smooth_models.random_model(rng, d, horizon)
         starts = rng.uniform(-1, 1, (64, d))
-        with mock.patch.object(check, "reference_for", wraps=check.reference_for) as looks:
-            results = [model.evaluate_returns(starts, solver=kind(), tol=tol, seed=seed) for kind in TOLERANCES]
-        unseen = np.setdiff1d(np.arange(64), np.concatenate([look.args[3] for look in looks.call_args_list]))[:3]
-        truth = model.evaluate_returns(starts[unseen], solver=sp.MonteCarlo(), tol=tol / 4, seed=seed + 1000)
-        for found, returns in zip(rows.values(), results, strict=True):
-            found += zip(
-                sp.distance(returns[unseen], truth), returns.error[unseen], returns.converged[unseen], strict=True
-            )
+        truth = model.evaluate_returns(starts[:judged], solver=sp.MonteCarlo(), tol=tol / 4, seed=seed + 1000)
+        print(f"model {seed}, d = {d}: the true laws are within {truth.error.max():.4f}", flush=True)
+        for kind, found in rows.items():
+            with mock.patch.object(check, "reference_for", wraps=check.reference_for) as looks:
+                returns = model.evaluate_returns(starts, solver=kind(), tol=tol, seed=seed, progress=False)
+            unseen = np.setdiff1d(np.arange(judged), [row for look in looks.call_args_list for row in look.args[3]])
+            returns = returns[unseen]
+            new = list(zip(sp.distance(returns, truth[unseen]), returns.error, returns.converged, strict=True))
+            show(f"  {kind.__name__}", new)
+            found += new
     for kind, found in rows.items():
         show(kind.__name__, found)
 
