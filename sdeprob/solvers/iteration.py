@@ -94,7 +94,7 @@ def anderson(backup: Callable[[Any], tuple[Array, Record]], values: Array, steps
             return state, settled[0]
         result, record = backup(state.values)
         change = (result - state.values).ravel()
-        if not is_staging() and isinstance(change, np.ndarray) and abs(change).max() < _SETTLED * abs(result).max():
+        if xp is np and not is_traced(change) and np.abs(change).max() < _SETTLED * np.abs(result).max():
             settled.append(record)
         is_filled = np.arange(memory) < index
         differences = (change - state.changes) * is_filled[:, None]

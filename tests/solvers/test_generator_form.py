@@ -17,7 +17,7 @@ from sdeprob._runtime import host_or_compiled
 from sdeprob.solvers.bellman import basis
 from sdeprob.solvers.flows import generator, jko, langevin, svgd
 from sdeprob.solvers.flows.flow import FlowCoefficients, cells_of
-from sdeprob.solvers.iteration import differentiable_fixed_point
+from sdeprob.solvers.iteration import anderson, differentiable_fixed_point
 from sdeprob.solvers.sketch_dp.generator import Sketches, SketchesInGeneratorForm
 from tests import DATA, families, smooth_models
 from tests.smooth_models import quadratic_law, true_errors
@@ -130,6 +130,29 @@ def test_with_jumps_the_error_falls_as_the_square_of_the_particles_and_needs_the
     assert math.log2(error_with(8) / error_with(16)) > 1.5
     monkeypatch.setattr(generator, "temperature_of_jumps", lambda z, *_: 0 * z[:, 1:])
     assert error_with(16) > 0.5
+
+
+@unrefined
+def test_the_residuals_correct_moments_that_the_basis_cannot_hold():
+    # Four functions are the constant and three components, so the basis has no term for the last one.
+    rates = np.array([1.0, 1.0, 1.0, 3.0])
+    weights = np.array([1.0, 1.0, 1.0, 0.8])
+    model = sp.Model(
+        x0=np.zeros(4),
+        drift=lambda x: -rates * x,
+        diffusion=1.0,
+        correlation=0.8,
+        reward=lambda x: weights @ x,
+        discount_rate=1.0,
+    )
+    starts = np.random.default_rng(0).uniform(-2, 2, (16, 4))
+    solver = sp.SketchDP(form="generator", basis=4, features=24, steps=32)
+    returns = model.evaluate_returns(starts, solver=solver, tol=0.02, budget=1)
+
+    slopes = weights / (1 + rates)
+    deviation = np.sqrt(slopes @ (0.8 + 0.2 * np.eye(4)) @ slopes / 2)
+    errors = [sp.distance(law, stats.norm(slopes @ x, deviation)) for law, x in zip(returns, starts, strict=True)]
+    assert (errors < np.minimum(0.02, 2 * returns.error)).all()
 
 
 def test_a_rough_check_does_not_fail_a_right_answer():
@@ -305,3 +328,14 @@ def test_a_fixed_point_has_right_derivatives_of_second_order():
     with jax.enable_x64(True):
         found = [float(one(4.0)) for one in (root, jax.grad(root), jax.grad(jax.grad(root)))]
     assert found == pytest.approx([2, 1 / 4, -1 / 32], rel=1e-5)
+
+
+def test_backups_stop_once_the_values_have_settled():
+    seen = []
+
+    def backup(x):
+        seen.append(x)
+        return np.cos(x), x
+
+    values, records = anderson(backup, np.zeros(1), 48)
+    assert values == pytest.approx(0.7390851, abs=1e-6) and len(records) == 48 and len(seen) < 24

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Bool, Float
+from jaxtyping import Bool, Float, Int
 
 from sdeprob._runtime.arrays import Array, KeyData, divide, is_staging, is_traced, namespace
 from sdeprob._runtime.host_or_compiled import held_constant
@@ -54,12 +54,14 @@ class Visits(NamedTuple):
 
     Attributes:
         elapsed: Those times, since the start.
+        accrued: The discounted rewards so far.
         is_usable: Whether the path is alive, and its state and its rewards are finite.
     """
 
     elapsed: Float[Array, " save"]
     states: Float[Array, "save path d"]
     discounts: Float[Array, "save path"]
+    accrued: Float[Array, "save path"]
     is_usable: Bool[Array, "save path"]
 
 
@@ -85,19 +87,55 @@ def sample_nodes(
 
 def visits(problem: FullProblem, starts: Float[Array, "path d"], rate: Array, stiffness: Array, key: KeyData) -> Visits:
     """Follows an independent path from each start, until the horizon or until this rate has left nothing of it."""
+    grid = _time_grid(problem, rate, stiffness)
+    saved_pairs = namespace(grid).ceil(grid.pairs * np.linspace(0, 1, _SAVES + 1) ** _SAVE_GRADING).astype(np.int32)
+    return _visits_after(saved_pairs, problem, grid, starts, key)
+
+
+def visits_at_random_times(
+    problem: FullProblem,
+    starts: Float[np.ndarray, "path d"],
+    nodes: ScatteredNodes,
+    levels: Float[np.ndarray, " save"],
+    key: KeyData,
+) -> tuple[Visits, Float[np.ndarray, " save"]]:
+    """Returns the paths at these rising `levels` of an exponential time, and the duration that each visit stands for.
+
+    If the levels are uniform, the sum of a function over the visits, times those durations, is on average its integral
+    over time. The fixed times of `visits` give a biased sum, since they can pass over a quick decay or an oscillation.
+    """
+    grid = _time_grid(problem, nodes.rate, nodes.stiffness)
+    times = np.asarray(grid.elapsed(2 * np.arange(int(grid.pairs) + 1)))
+    trapezoid_weights = np.convolve(np.diff(times), [0.5, 0.5])
+    densities = np.exp(-nodes.rate * times)
+    densities /= trapezoid_weights @ densities
+    saved_pairs = np.searchsorted(np.cumsum(trapezoid_weights * densities)[:-1], levels).astype(np.int32)
+    # Repeating the last save takes no further step, and lets these paths share the compiled code of `visits`.
+    padded = np.pad(saved_pairs, (0, _SAVES + 1 - len(levels)), "edge")
+    seen = Visits(*(array[: len(levels)] for array in _visits_after(padded, problem, grid, starts, key)))
+    return seen, 1 / (len(levels) * densities[saved_pairs])
+
+
+def _time_grid(problem: FullProblem, rate: Array, stiffness: Array) -> TimeGrid:
+    """Returns steps that resolve this `stiffness`, up to the horizon or until this rate has left nothing of a path."""
     xp = namespace(problem.horizon, problem.t0, rate, stiffness)
     span = _LIFETIMES / rate if problem.horizon is None else xp.minimum(_LIFETIMES / rate, problem.horizon - problem.t0)
     pairs = xp.clip(_PAIRS_PER_TIME_SCALE * span * stiffness, _FEWEST_PAIRS, _MOST_PAIRS).astype(np.int32)
-    grid = TimeGrid.graded(span, 2 * pairs, _STEP_GROWTH)
-    saved_pairs = xp.ceil(pairs * np.linspace(0, 1, _SAVES + 1) ** _SAVE_GRADING).astype(np.int32)
+    return TimeGrid.graded(span, 2 * pairs, _STEP_GROWTH)
+
+
+def _visits_after(
+    saved_pairs: Int[Array, " save"], problem: FullProblem, grid: TimeGrid, starts: Float[Array, "path d"], key: KeyData
+) -> Visits:
+    """Returns an independent path from each start, after so many pairs of steps."""
     simulation = Simulation(problem, grid, NoiseSource(key), saved_pairs)
     if is_staging() or is_traced(simulation, starts):
         observed = simulate_batch(simulation, starts.T, np.arange(len(starts), dtype=np.uint32), Platen(), _observe)
     else:
         by_start = simulate_all(simulation, starts, range(1), Platen(), _observe, _always, shares_noise=False)
         observed = [array[..., 0] for array in by_start]
-    states, discounts, is_usable = observed
-    return Visits(grid.elapsed(2 * saved_pairs), states.swapaxes(1, 2), discounts, is_usable)
+    states, discounts, accrued, is_usable = observed
+    return Visits(grid.elapsed(2 * saved_pairs), states.swapaxes(1, 2), discounts, accrued, is_usable)
 
 
 def _drawn_nodes(
@@ -118,7 +156,7 @@ def _drawn_nodes(
     discount_rates, drift_rates, _ = rates_over(problem, visited[:: _PILOT_PATHS // _PROBED_STATES])
     rate = _positive_rate(problem, discount_rates.mean() if rate is None else rate)
     stiffness = drift_rates.max()
-    times, states, _, is_usable = visits(problem, starts, rate, stiffness, key)
+    times, states, _, _, is_usable = visits(problem, starts, rate, stiffness, key)
 
     xp = namespace(states, times)
     lower_edges = xp.concatenate([times[:1], (times[1:] + times[:-1]) / 2])
@@ -158,10 +196,10 @@ def _jitter_scale(visited: Float[Array, "other d"], starts: Float[Array, "path d
     return xp.where(keeps_its_sign & (spread > 0), xp.minimum(scale, sizes), scale)
 
 
-def _observe(problem: FullProblem, state: PathState) -> tuple[Array, Array, Array]:
+def _observe(problem: FullProblem, state: PathState) -> tuple[Array, Array, Array, Array]:
     point = problem.confined(state.point(problem))
     is_usable = state.is_alive & jnp.isfinite(point.x.sum() + state.accrued + state.reward)
-    return point.x, jnp.asarray(point.discount), is_usable
+    return point.x, jnp.asarray(point.discount), state.accrued, is_usable
 
 
 def _always(saved: SavedResults) -> Any:

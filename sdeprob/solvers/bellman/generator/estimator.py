@@ -1,8 +1,8 @@
 """The estimator of the generator form.
 
 A run draws nodes, places the two bases, and solves for the moments and the shape at four levels of size. The changes
-between the levels, and the residuals of the moments' equations, estimate the error. Monte Carlo at a few starts checks
-that estimate.
+between the levels, and the residuals of the moments' equations, estimate the error. Where they can, the
+residuals also correct the moments. Monte Carlo at a few starts checks the result.
 """
 
 import dataclasses
@@ -33,6 +33,7 @@ from sdeprob.simulation.state import Origin
 from sdeprob.simulation.step import Stepper
 from sdeprob.simulation.time_grid import FIRST_PAIRS, TimeGrid, piece_weights
 from sdeprob.solvers.bellman.check import ALL_CHECKED, STEP_GROWTH, MonteCarloCheck, irregularities, shortfall
+from sdeprob.solvers.bellman.generator.correction import VISITS_PER_START, LawsAtStarts, can_correct, corrected_laws
 from sdeprob.solvers.bellman.generator.jumps import FEW_DRAWS, most_draws
 from sdeprob.solvers.bellman.generator.moments import placed_basis, solve_moments
 from sdeprob.solvers.bellman.generator.operator import SHOWN_STARTS, ShapeRepresentation
@@ -208,7 +209,10 @@ class GeneratorEstimator(Estimator):
     def seconds(self, sizes: Sizes) -> float:
         run_cost = _TIMED_RUN_COST if self.task.problem.is_timed else _STATIONARY_RUN_COST
         probes = probe_count(self.task) if len(self.task.starts) > ALL_CHECKED else 0
-        residuals = _RESIDUALS_PER_PROBE * probes * self._row_seconds(sizes.basis)
+        visits = _RESIDUALS_PER_PROBE * probes
+        if probes and can_correct(self.task):
+            visits = max(visits, VISITS_PER_START * len(self.task.starts))
+        residuals = visits * self._row_seconds(sizes.basis)
         return run_cost * self._cost(sizes).seconds + residuals + _START_SECONDS * len(self.task.starts)
 
     def _row_seconds(self, functions: int) -> float:
@@ -228,23 +232,25 @@ class GeneratorEstimator(Estimator):
         starts, paid_at_start = within_walls(problem, starts)
         solution, run, nodes = self._solve_levels(problem, starts, sizes, report)
         quantiles, halving_errors = solution.read(starts, task.times)
-        within = law_through(quantiles)
-        law = law_through(quantiles + paid_at_start[:, None])
-        errors = {size.source: halving_errors[index] for index, size in enumerate(self._sizing.halving.sizes)}
         if task.is_traced:
+            law = law_through(quantiles + paid_at_start[:, None])
+            errors = self._by_source(halving_errors)
             checked = self._check.checked_laws(nodes.rate, errors)
             errors, _ = self._check.with_check(law, errors, checked)
             return Solution(law, errors | _errors_of_irregular_laws(task, irregularities(checked.laws)))
 
         starts = np.asarray(starts)
-        limits = return_range(problem, np.concatenate([starts, nodes.states]))
-        law = clipped(law, limits)
-        residual_errors = np.zeros(len(starts))
+        laws = LawsAtStarts(np.asarray(quantiles), np.asarray(halving_errors), np.zeros(len(starts)))
         if len(starts) > ALL_CHECKED:  # otherwise Monte Carlo measures the error at every start
-            residual_errors = FittedMoments(run.model, run.functions.basis, run.finest, nodes).errors(
-                task, starts, within
-            )
-        errors[_RESIDUAL] = shortfall(halving_errors.sum(0), residual_errors)
+            fitted = FittedMoments(run.model, run.functions.basis, run.finest, nodes)
+            if can_correct(task):
+                laws = corrected_laws(solution, fitted, task, starts, laws)
+            else:
+                laws = laws._replace(residual_errors=fitted.errors(task, starts, law_through(quantiles)))
+        quantiles, halving_errors, residual_errors = laws
+        limits = return_range(problem, np.concatenate([starts, nodes.states]))
+        law = clipped(law_through(quantiles + paid_at_start[:, None]), limits)
+        errors = self._by_source(halving_errors) | {_RESIDUAL: shortfall(halving_errors.sum(0), residual_errors)}
         checked = self._check.checked_laws(nodes.rate, errors)
         errors, (floor, growth) = self._check.with_check(law, errors, checked)
         least_spread = float(law.spread().min())
@@ -257,6 +263,9 @@ class GeneratorEstimator(Estimator):
             diagnostics=self.method.diagnostics(count, run),
             details=GeneratorField(grown, float(floor), least_spread, float(growth) * residual_errors, limits),
         )
+
+    def _by_source(self, halving_errors: Float[Array, "3 start"]) -> Errors:
+        return {size.source: halving_errors[index] for index, size in enumerate(self._sizing.halving.sizes)}
 
     def _solve_levels(
         self, problem: FullProblem, starts: Float[Array, "start d"], sizes: Sizes, report: OnProgress

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Float
 
-from sdeprob._runtime.arrays import divide, root
+from sdeprob._runtime.arrays import Array, divide, root
 from sdeprob.accuracy.solution import Task
 from sdeprob.laws.quantiles import QuantileFunction, relative
 from sdeprob.solvers.bellman.basis import BasisMotion, ScatteredBasis
@@ -21,7 +21,7 @@ from sdeprob.solvers.bellman.generator.galerkin import over_nodes
 from sdeprob.solvers.bellman.generator.jumps import most_draws
 from sdeprob.solvers.bellman.generator.solution import GeneratorLevel
 from sdeprob.solvers.bellman.generator.tables import ModelTables, TabulatedModel
-from sdeprob.solvers.bellman.nodes import ScatteredNodes, visits
+from sdeprob.solvers.bellman.nodes import ScatteredNodes, Visits, visits
 
 MOST_PROBES = 2048  # starts from which paths are followed; any other takes the errors of the nearest of them
 
@@ -56,9 +56,7 @@ class FittedMoments(NamedTuple):
         probes = np.sort(np.random.default_rng(0).permutation(len(starts))[:most])
         first_paths = int(np.clip(_FEWEST_PATHS * most // len(probes), _FEWEST_PATHS, _MOST_PATHS))
         scales = np.asarray(law.scale())
-        # A small change of the variance moves the law by this much for each unit.
-        per_variance = divide(_SPREAD_PER_DEVIATION / 2, root(np.asarray(law.central_moment(2))))
-        units = _MARGIN * np.c_[np.ones(len(starts)), per_variance]
+        units = distances_per_moment(law)
 
         errors = np.zeros(len(starts))
         rows = probes
@@ -66,12 +64,7 @@ class FittedMoments(NamedTuple):
             paths = first_paths * _PATH_GROWTH**round_number
             key = np.asarray(task.key) + np.uint32(3 + round_number)
             by_path = self._misses(starts[rows], np.asarray(task.start_times)[rows], paths, key) * units[rows, None]
-            seen = (by_path.mean(1) ** 2).sum(1)
-            noise = by_path.var(1, ddof=1).sum(1) / paths
-            errors[rows] = np.where(
-                np.isfinite(seen), relative(root(seen - _NOISE_MARGIN * noise), scales[rows]), np.inf
-            )
-            looks = relative(root(seen + noise), scales[rows])
+            errors[rows], looks = likely_and_possible_errors(by_path, scales[rows])
             worst = np.argsort(-looks)[: math.ceil(_KEPT_SHARE * len(rows))]
             rows = rows[worst[looks[worst] > _NEGLIGIBLE * task.tol]]
             if not len(rows) or paths >= _MOST_PATHS:
@@ -98,18 +91,34 @@ class FittedMoments(NamedTuple):
         problem = self.model.problem
         seen = visits(problem.restarted(t), origins, self.nodes.rate, self.nodes.stiffness, key)
         durations = np.convolve(np.diff(seen.elapsed), [0.5, 0.5])
-        total = np.zeros((len(origins), 2))
-        for elapsed, duration, states, discounts, is_usable in zip(seen.elapsed, durations, *seen[1:], strict=True):
-            states = np.where(is_usable[:, None], states, origins)
-            factors = np.where(is_usable, discounts, 0)[:, None] ** _POWERS
-            total += duration * factors * self._residuals(t + elapsed, states)
+        residuals, _ = self.at_visits(t, origins, seen)
+        total = np.tensordot(durations, residuals, 1)
         if problem.horizon is not None and np.isclose(t + seen.elapsed[-1], problem.horizon):
+            states = np.where(seen.is_usable[-1, :, None], seen.states[-1], origins)
             fitted = self.basis.combined(states, self.level.moments[-1, :1].T)[:, 0]
-            total[:, 0] += factors[:, 0] * (self.model.without_jumps(problem.horizon, states).terminal - fitted)
+            missed = self.model.without_jumps(problem.horizon, states).terminal - fitted
+            total[:, 0] += np.where(seen.is_usable[-1], seen.discounts[-1], 0) * missed
         return total
 
-    def _residuals(self, t: float, states: Float[np.ndarray, "state d"]) -> Float[np.ndarray, "state 2"]:
-        """Returns by how much the two moments miss their equations. In time, that is midway through a step."""
+    def at_visits(
+        self, t: float, origins: Float[np.ndarray, "path d"], seen: Visits
+    ) -> tuple[Float[np.ndarray, "save path 2"], Float[np.ndarray, "save path"]]:
+        """Returns the two residuals and the fitted mean along paths that begin at `t`, all discounted."""
+        states = np.where(seen.is_usable[..., None], seen.states, origins)
+        if self.model.problem.is_timed:
+            by_save = [self._residuals(*visit) for visit in zip(t + seen.elapsed, states, strict=True)]
+            residuals, means = map(np.array, zip(*by_save, strict=True))
+        else:
+            residuals, means = self._residuals(t, np.concatenate(states))
+        discounts = np.where(seen.is_usable, seen.discounts, 0)
+        return discounts[..., None] ** _POWERS * residuals.reshape(*discounts.shape, 2), discounts * means.reshape(
+            discounts.shape
+        )
+
+    def _residuals(
+        self, t: float, states: Float[np.ndarray, "state d"]
+    ) -> tuple[Float[np.ndarray, "state 2"], Float[np.ndarray, " state"]]:
+        """Returns by how much the two moments miss their equations, and the mean. In time, both are at mid-step."""
         times = self.level.times
         moments = self.level.moments
         weights = moments[0].T
@@ -120,7 +129,7 @@ class FittedMoments(NamedTuple):
             weights = (moments[step] + moments[step + 1]).T / 2
             slopes = (moments[step + 1] - moments[step]).T / (times[step + 1] - times[step])
 
-        def of_batch(tables: ModelTables) -> np.ndarray:
+        def of_batch(tables: ModelTables) -> tuple[np.ndarray, Array]:
             motion = BasisMotion(self.basis, self.model.state(tables))
             process = motion.combined(weights)
             residuals = motion.values @ slopes + process.drift - tables.discount_rate[:, None] * process.value * _POWERS
@@ -129,10 +138,30 @@ class FittedMoments(NamedTuple):
                 changes = self.basis.combined(jumps.states, weights) - process.value[:, None]
                 changes[..., 1] += (jumps.rewards + changes[..., 0]) ** 2
                 residuals += (jumps.rates[..., None] * changes).sum(1)
-            return residuals
+            return residuals, process.value[:, 0]
 
         with np.errstate(all="ignore"):
             return over_nodes(of_batch, self.model.at(t, states), self.basis.count)
+
+
+def likely_and_possible_errors(
+    by_path: Float[np.ndarray, "start path 2"], scales: Float[np.ndarray, " start"]
+) -> tuple[Float[np.ndarray, " start"], Float[np.ndarray, " start"]]:
+    """Returns the error that these paths show at each start, with their noise taken off and with it added.
+
+    Args:
+        by_path: The distance by which each path says that the mean and the variance misplace the law.
+    """
+    seen = (by_path.mean(1) ** 2).sum(1)
+    noise = by_path.var(1, ddof=1).sum(1) / by_path.shape[1]
+    likely = np.where(np.isfinite(seen), relative(root(seen - _NOISE_MARGIN * noise), scales), np.inf)
+    return _MARGIN * likely, _MARGIN * relative(root(seen + noise), scales)
+
+
+def distances_per_moment(law: QuantileFunction) -> Float[np.ndarray, "start 2"]:
+    """Returns the distance W₁ by which each law moves for each unit of a small change in its mean or its variance."""
+    per_variance = divide(_SPREAD_PER_DEVIATION / 2, root(np.asarray(law.central_moment(2))))
+    return np.c_[np.ones(len(per_variance)), per_variance]
 
 
 def probe_count(task: Task) -> int:

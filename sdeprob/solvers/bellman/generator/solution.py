@@ -95,6 +95,13 @@ class GeneratorSolution(NamedTuple):
         # Zeros stand in for quantiles that diverged, so that the result is still a law. Its error is infinite.
         return namespace(quantiles).nan_to_num(quantiles[0], posinf=0, neginf=0), errors
 
+    def shape_errors(self, states: Float[np.ndarray, "state d"]) -> Float[np.ndarray, "3 state"]:
+        """Returns the errors that `read` would give at the first time, if the mean and the variance had none."""
+        values = values_at(self.functions, states)
+        with np.errstate(all="ignore"):
+            shapes = [level.readout(values.for_shapes @ level.shapes[0]) for level in self.levels]
+            return np.asarray(self._errors(shapes))
+
     def _errors(self, quantiles: list[Float[Array, "state level"]]) -> Float[Array, "3 state"]:
         """Returns the error that each halving shows, from the quantiles of each level.
 
