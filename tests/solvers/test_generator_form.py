@@ -155,6 +155,15 @@ def test_the_residuals_correct_moments_that_the_basis_cannot_hold():
     assert (errors < np.minimum(0.02, 2 * returns.error)).all()
 
 
+@pytest.mark.verify
+@unrefined
+def test_a_correction_with_jumps_does_not_depend_on_the_place_of_its_start():
+    model, starts, quantiles = smooth_models.case("jumps-5")
+    solver = sp.JKO(form="generator", basis=128, nodes=2048, particles=16, steps=16)
+    returns = model.evaluate_returns(np.tile(starts[0], (62, 1)), solver=solver, tol=0.04, budget=1)
+    assert true_errors(returns, [quantiles[0]] * 62).max() < 0.015
+
+
 def test_a_rough_check_does_not_fail_a_right_answer():
     model, starts, quantiles = smooth_models.case("quadratic-1")
     returns = model.evaluate_returns(starts, solver=sp.SketchDP(basis=48, features=48), tol=0.005, budget=0.01)

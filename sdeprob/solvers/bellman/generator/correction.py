@@ -91,7 +91,7 @@ def corrected_laws(
     shape_errors = np.maximum(shape_errors, shape_errors.mean(1, keepdims=True))
     moments = np.asarray(fitted.basis.combined(starts, fitted.level.moments[0].T))
     with np.errstate(all="ignore"):  # a solve that has diverged shows as an error that is not finite
-        measured = _measure(fitted, task, starts, moments[:, 0], laws, shape_errors.sum(0))
+        measured = _measure(fitted, task, starts, moments, laws, shape_errors.sum(0))
         after_the_cut = _error_after_the_cut(solution, fitted, task, starts, laws)
         error_with = shape_errors.sum(0) + measured.error_with + after_the_cut
         # The choice favours estimates that are low by chance, so no start is believed to be better than a typical one.
@@ -137,7 +137,7 @@ def _measure(
     fitted: FittedMoments,
     task: Task,
     starts: Float[np.ndarray, "start d"],
-    means: Float[np.ndarray, " start"],
+    moments: Float[np.ndarray, "start 2"],
     laws: LawsAtStarts,
     shape_errors: Float[np.ndarray, " start"],
 ) -> _Measurements:
@@ -151,9 +151,14 @@ def _measure(
     rows = np.arange(len(starts))
     by_path = np.zeros((len(starts), 0, 2))
     for round_number in range(_ROUNDS):
-        by_path = np.concatenate([by_path, _one_round(fitted, task, starts[rows], means[rows], round_number)], 1)
-        # This takes the square of the mean's error off the variance's.
-        misses = by_path - np.array([0, 1]) * by_path[..., :1] * by_path[..., :1].mean(1, keepdims=True)
+        latest = _one_round(fitted, task, starts[rows], moments[rows, 0], round_number)
+        by_path = np.concatenate([by_path, latest], 1)
+        of_mean, of_variance = np.moveaxis(by_path, -1, 0)
+        of_variance = of_variance - of_mean * of_mean.mean(1, keepdims=True)
+        # A path that misses by more than the whole variance has gone far out. That concerns only the law's far tail,
+        # so it must not count as a stretch of the whole law.
+        variances = np.abs(moments[rows, 1:])
+        misses = np.stack([of_mean, of_variance.clip(-variances, variances)], -1)
         changes[rows] = misses.mean(1)
         distances = misses * units[rows, None]
         error_without[rows], possible = likely_and_possible_errors(distances, scales[rows])
@@ -183,16 +188,19 @@ def _one_round(
     """
     problem = fitted.model.problem
     copies = int(np.clip(_BATCH_PER_PROBE * probe_count(task) / len(starts), 1, _MOST_COPIES))
-    origins = np.repeat(starts, copies, 0)
     key = np.asarray(task.key) + np.uint32(_FIRST_KEY + _SCHEDULES * round_number)
+    rng = np.random.default_rng(key)
     strata = np.arange(VISITS_PER_START).reshape(_VISITS_PER_PATH, _SCHEDULES).T
-    schedules = (strata + np.random.default_rng(key).random(strata.shape)) / VISITS_PER_START
+    schedules = (strata + rng.random(strata.shape)) / VISITS_PER_START
 
     by_schedule = []
     for number, levels in enumerate(schedules):
-        seen, durations = visits_at_random_times(problem, origins, fitted.nodes, levels, key + np.uint32(number))
-        residuals, later_means = fitted.at_visits(float(problem.t0), origins, seen)
-        gains = np.where(seen.is_usable, seen.accrued + later_means - np.repeat(means, copies), 0)  # `Y`
+        # A state's place in a table decides which draws stand for its jumps. Shuffling averages over those draws.
+        order = rng.permutation(copies * len(starts))
+        rows = order // copies
+        seen, durations = visits_at_random_times(problem, starts[rows], fitted.nodes, levels, key + np.uint32(number))
+        residuals, later_means = fitted.at_visits(float(problem.t0), starts[rows], seen)
+        gains = np.where(seen.is_usable, seen.accrued + later_means - means[rows], 0)  # `Y`
         residuals[..., 1] += 2 * residuals[..., 0] * gains
-        by_schedule.append(np.tensordot(durations, residuals, 1).reshape(len(starts), copies, 2))
+        by_schedule.append(np.tensordot(durations, residuals, 1)[np.argsort(order)].reshape(len(starts), copies, 2))
     return np.concatenate(by_schedule, 1)
