@@ -14,7 +14,8 @@ from scipy import stats
 
 import sdeprob as sp
 from sdeprob._runtime import host_or_compiled
-from sdeprob.solvers.bellman import basis
+from sdeprob.solvers.bellman import basis, check
+from sdeprob.solvers.bellman.generator.standardised import LEVELS, law_through
 from sdeprob.solvers.flows import generator, jko, langevin, svgd
 from sdeprob.solvers.flows.flow import FlowCoefficients, cells_of
 from sdeprob.solvers.iteration import anderson, differentiable_fixed_point
@@ -162,6 +163,20 @@ def test_a_correction_with_jumps_does_not_depend_on_the_place_of_its_start():
     solver = sp.JKO(form="generator", basis=128, nodes=2048, particles=16, steps=16)
     returns = model.evaluate_returns(np.tile(starts[0], (62, 1)), solver=solver, tol=0.04, budget=1)
     assert true_errors(returns, [quantiles[0]] * 62).max() < 0.015
+
+
+def test_a_miss_by_chance_is_confirmed_before_it_fails_a_right_answer(monkeypatch):
+    whole = check.reference_for
+
+    def unlucky(task, tol, *rest, **keywords):
+        found = whole(task, tol, *rest, **keywords)
+        quantiles = found.laws.quantile(found.laws.for_each_law(LEVELS))
+        return found._replace(laws=law_through(quantiles + 1.5 * tol * found.laws.scale()[:, None]))
+
+    monkeypatch.setattr(check, "reference_for", unlucky)
+    solver = sp.SketchDP(form="generator", basis=24, features=40, steps=128)
+    returns = smooth_models.quadratic(1)[0].evaluate_returns(np.linspace(-1, 1, 5), solver=solver, tol=0.02)
+    assert returns.converged.all()
 
 
 def test_a_rough_check_does_not_fail_a_right_answer():

@@ -8,6 +8,7 @@ heavy tail.
 
 import dataclasses
 from functools import cached_property
+from operator import itemgetter
 from typing import NamedTuple
 
 import jax
@@ -42,6 +43,7 @@ _MOST_LOOKS = 3
 _NEARLY_CONVERGED = 2  # tolerances, of a solve whose worst starts are worth checking
 _TOLERANCE_SHARE = 0.6  # Monte Carlo's tolerance, as a share of the task's
 _LOOSEST_TOLERANCE = 0.02  # of Monte Carlo, which must draw enough paths to show a tail
+_CLOSER_SHARE = 0.4  # of that tolerance, where a miss is confirmed
 _BUDGET_SHARE = 0.05  # of the task's budget, that Monte Carlo may take for each start
 
 _TYPICAL_NOISE = 0.75  # Monte Carlo's usual true error, as a share of its estimated error
@@ -91,14 +93,15 @@ class MonteCarloCheck:
 
     def __post_init__(self) -> None:
         self._later_looks: list[Reference] = []
+        self._closer_looks: dict[int, Reference] = {}  # by row
 
     @cached_property
     def reference(self) -> Reference:
         """Monte Carlo's solution at the first starts that are checked. The task must not be traced."""
         return self._look_at(_first_rows(self.task))
 
-    def _look_at(self, rows: Int[np.ndarray, " checked"]) -> Reference:
-        tolerance = min(_TOLERANCE_SHARE * self.task.tol, _LOOSEST_TOLERANCE)
+    def _look_at(self, rows: Int[np.ndarray, " checked"], share: float = 1.0) -> Reference:
+        tolerance = share * min(_TOLERANCE_SHARE * self.task.tol, _LOOSEST_TOLERANCE)
         return reference_for(
             self.task, tolerance, _BUDGET_SHARE * max(len(rows), 2) * self.budget, rows, searches=self.searches
         )
@@ -121,6 +124,29 @@ class MonteCarloCheck:
         rows = np.concatenate([look.rows for look in looks])
         laws = concatenated([look.laws for look in looks])
         return CheckedLaws(rows, laws, np.concatenate([look.errors for look in looks]))
+
+    def confirmed(self, law: QuantileFunction, errors: Errors, checked: CheckedLaws) -> CheckedLaws:
+        """Returns the checked laws, with more paths at any start whose miss would be all that fails the solve.
+
+        Monte Carlo's noise is over half the tolerance, so it often carries a small true error beyond that. Where all
+        the starts are checked, a miss is not magnified for the others, and stands.
+        """
+        known = np.sum(list(errors.values()), 0)
+        if len(known) <= ALL_CHECKED or known.max() > self.task.tol:
+            return checked
+        would_fail = _UNCHECKED_FACTOR * self.misses(law, known, checked) > self.task.tol
+        is_affordable = checked.errors <= _TOLERANCE_SHARE * self.task.tol
+        laws = [checked.laws.map(itemgetter([place])) for place in range(len(checked.rows))]
+        their_errors = np.array(checked.errors)
+        for place in np.flatnonzero(would_fail & is_affordable):
+            row = int(checked.rows[place])
+            if row not in self._closer_looks:
+                self._closer_looks[row] = self._look_at(np.array([row]), _CLOSER_SHARE)
+            closer = self._closer_looks[row]
+            if closer.errors[0] < their_errors[place]:
+                laws[place] = closer.laws
+                their_errors[place] = closer.errors[0]
+        return CheckedLaws(checked.rows, concatenated(laws), their_errors)
 
     def misses(self, law: QuantileFunction, known: Array, checked: CheckedLaws) -> Float[Array, " checked"]:
         """Returns the distance to Monte Carlo beyond its noise, or 0 where the `known` errors cover that."""

@@ -251,7 +251,7 @@ class GeneratorEstimator(Estimator):
         limits = return_range(problem, np.concatenate([starts, nodes.states]))
         law = clipped(law_through(quantiles + paid_at_start[:, None]), limits)
         errors = self._by_source(halving_errors) | {_RESIDUAL: shortfall(halving_errors.sum(0), residual_errors)}
-        checked = self._check.checked_laws(nodes.rate, errors)
+        checked = self._check.confirmed(law, errors, self._check.checked_laws(nodes.rate, errors))
         errors, (floor, growth) = self._check.with_check(law, errors, checked)
         least_spread = float(law.spread().min())
         grown = solution._replace(factors=growth * solution.factors)
