@@ -50,7 +50,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
             warnings.showwarning = _print_warning
             model = _load_model(options.file, options.param)
             # A model with a `Stop` has no return until a rule says when to stop, so the best rule is found first.
-            needs_a_stopping_rule = model._stops and model._policy is None
+            needs_a_stopping_rule = model._stops and model.policy is None
             if needs_a_stopping_rule:
                 model = model.optimize_policy(seed=options.seed)
             return options.command(model, options)

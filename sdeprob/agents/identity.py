@@ -104,7 +104,9 @@ def _are_close(old: np.ndarray, new: np.ndarray) -> bool:
 
 def _fields_of(model: Any) -> dict[str, Any]:
     """Returns a model's fields, without the labels of its parameters, which change nothing that it computes."""
-    return {name: value for name, value in vars(model).items() if name != "_parameter_labels"}
+    fields = {name: value for name, value in vars(model).items() if name != "_parameter_labels"}
+    fields["policy"] = fields.pop("_policy")
+    return fields
 
 
 def _numerical_arguments(declared: EnvArguments) -> dict[str, Any]:

@@ -73,7 +73,9 @@ def best_policy(
             policy, warning = trained_policy(task, effort, bar.update, rng)
     if model.policy is not None:
         comparison = compared(task, Function(policy), rng)
-        if not comparison.is_better:
+        # A grid's policy that takes the same actions on every path still adds the states that those never visit.
+        is_an_extension = fits_a_grid and comparison.error == 0 and not comparison.is_worse
+        if not (comparison.is_better or is_an_extension):
             # A grid's policy is the best but for its mesh, and may win on outcomes that no path reached.
             keeps_the_old = comparison.is_worse or not fits_a_grid
             warning = _no_improvement(comparison, goal, keeps_the_old)

@@ -19,10 +19,11 @@ from sdeprob._runtime.progress import OnProgress, no_progress, scaled
 from sdeprob.accuracy.refinement import DEFAULT_BUDGET
 from sdeprob.accuracy.solution import Task
 from sdeprob.control.action_set import ActionSet, problem_under
+from sdeprob.control.actor import Objective
 from sdeprob.control.cvar import ThresholdGrid, best_cvar
 from sdeprob.control.edges import extrapolated, trusted_nodes
 from sdeprob.control.policy_iteration import PolicyValues, best_mean
-from sdeprob.control.problem import ControlledDynamics, ControlProblem, sense_of
+from sdeprob.control.problem import ControlledDynamics, ControlProblem
 from sdeprob.control.state_grid import LIFETIMES, StateGrid, visited_box
 from sdeprob.control.tables import TablePolicy, TableTimes, ThresholdPolicy
 from sdeprob.errors import SolverError, warn
@@ -127,7 +128,7 @@ def best_on_a_grid(
         over = np.sort(tabulate(uncontrolled, uncontrolled.t0, over).flat, 0)
         start_box = np.array([np.minimum(start, over[0]), np.maximum(start, over[1])])
 
-    optimizer = _GridOptimizer(model, action_set, start, start_box, sense_of(objective))
+    optimizer = _GridOptimizer(model, action_set, start, start_box, Objective.of(objective).sense)
     pilot = optimizer.settle_core()
     report(_PILOT_PROGRESS)
     if not is_followed(pilot.control.timeline):

@@ -17,7 +17,6 @@ from sdeprob._runtime.arrays import Array
 from sdeprob.control.action_set import ActionSet
 from sdeprob.control.interpolation import nearest
 from sdeprob.errors import ModelError
-from sdeprob.laws.statistics import CVaR
 from sdeprob.pde.chain import Chain, build_chain
 from sdeprob.pde.dates import DateMap
 from sdeprob.pde.marching import Grid
@@ -34,11 +33,6 @@ from sdeprob.problem.tracing import Point
 # These name the open arrays. No parameter of a model can have such a name.
 _TABLE_NAME = "<codes>"
 _AXIS_NAME = "<axis {}>"
-
-
-def sense_of(objective: CVaR | None) -> float:
-    """Returns the sign that makes the objective one to maximise: -1 if the return is a cost, and otherwise 1."""
-    return -1.0 if objective is not None and objective.tail == "upper" else 1.0
 
 
 class _NearestNodePolicy(eqx.Module):

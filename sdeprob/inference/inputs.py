@@ -77,7 +77,7 @@ def input_shapes(model: Declaration) -> Shapes:
         shapes[ACTION] = np.broadcast_shapes(*map(np.shape, ends))
     elif model.actions is not None:
         shapes[ACTION] = model.actions.shape[1:]
-    elif model._policy is not None:
+    elif model.policy is not None:
         shapes[ACTION] = ()
     return shapes
 
@@ -143,7 +143,7 @@ def with_open_inputs(model: Declaration, inputs: Mapping[str, np.ndarray]) -> tu
     override = None
     if ACTION in inputs:
         override = Override(Open(np.median(inputs[ACTION], axis=0), ACTION))
-    elif model.actions is not None and model._policy is None:
+    elif model.actions is not None and model.policy is None:
         raise ModelError(
             "The model has actions but no policy to choose them: give the data a column 'action', or give policy=."
         )

@@ -159,7 +159,8 @@ def test_a_messy_log_gives_the_clean_result():
         ({"dt": [-1] * 20}, "dt must be at least 0"),
         ({"dones": [0] * 20}, "name it 'terminated'"),
         ({"action": [0, 1] * 10}, "give policy"),
-        ({"action": [0.5] * 20}, "an index"),
+        ({"action": [-1] * 20}, "an index"),
+        ({"action": [0.5] * 20}, "continuous, so give policy"),
         ({"reward": [np.nan] * 20}, "0 complete transitions"),
     ],
 )

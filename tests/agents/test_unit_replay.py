@@ -22,7 +22,7 @@ def numbered_steps(first, count, **columns):
     ones = np.ones(count)
     zeros = np.zeros(count, int)
     rows = Experience(first + np.arange(count), zeros, zeros, ones, ones / 2, ones, zeros > 0)._replace(**columns)
-    return Experience(*(np.asarray(column)[:, None] for column in rows))
+    return Experience(*(None if column is None else np.asarray(column)[:, None] for column in rows))
 
 
 def wrapped_buffer():
@@ -88,7 +88,7 @@ def test_stacks_of_frames_are_rebuilt_and_transitions_stop_at_exploration():
 
 
 def test_the_forecast_of_memory_counts_every_column():
-    _, *other_columns = empty(SETTING, CAPACITY, 1).rows
+    _, *other_columns = jax.tree.leaves(empty(SETTING, CAPACITY, 1).rows)
     assert sum(column.dtype.itemsize for column in other_columns) == BYTES_BESIDE_AN_OBSERVATION
 
 

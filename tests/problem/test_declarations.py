@@ -85,7 +85,7 @@ def test_a_wrong_declaration_fails_at_construction(message, arguments):
 @pytest.mark.parametrize(
     ("message", "make"),
     [
-        ("exactly one", lambda: sp.Absorb(below=0.0, above=1.0)),
+        ("or else where", lambda: sp.Absorb()),
         ("exactly one", lambda: sp.Reflect()),
         ("where must be a function", lambda: sp.Absorb(where=1.0)),
         ("name", lambda: sp.Absorb(below=0.0, name="horizon")),

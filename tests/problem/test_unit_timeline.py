@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from sdeprob.problem.dates import Schedule
@@ -30,6 +30,7 @@ class PlainProbe:
 
 
 @given(st.floats(0.01, 0.99), st.floats(-9, -3))
+@example(0.1747358257863551, -7.0)  # in the middle of a long gap of the scan, beside a short one
 def test_both_ends_of_a_window_are_found_however_narrow(centre, log_width):
     def margin(t):
         return 10**log_width - abs(t - centre)

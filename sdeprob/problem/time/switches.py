@@ -18,6 +18,7 @@ MOST_SWITCHES = 100_000  # that steps will follow
 _SCAN_SIZES = (2**14, 2**17, 2**20)  # times in a scan; the next size is taken if one is too coarse
 _JITTER = (0.2, 0.8)  # the range of the share of the way through its cell at which each of those times lies
 _CROWDED = 0.25  # the share of a scan's cells with a switch, past which pairs of switches could hide in others
+_DIP_SHARE = 0.41  # of the margins at the neighbouring times together, below which a margin may hide a crossing
 _ZOOM = 8  # intervals into which the bracket of a near miss is cut at each turn
 _MOST_NEAR_MISSES = 2**14  # that are followed up
 _JUMP_RATIO = 4  # a jump changes a signal by more than this many times the sum of its changes on either side
@@ -136,9 +137,8 @@ def _near_misses(probe: Probe, scan: np.ndarray, samples: ProbeReadings, resolut
 def _dips(margins: Float[np.ndarray, "time margin"]) -> tuple[np.ndarray, np.ndarray]:
     """Returns the rows and the columns at which a margin is nearer to 0 than both its neighbours in time.
 
-    It must also be less than a third of their sum, so a shallow dip far from 0 does not count. At even times, a
-    margin that reaches 0 in the shape of a V or of a parabola gives at most a quarter. The third leaves room for the
-    scan's uneven times.
+    It must also be less than `_DIP_SHARE` of their sum, so a shallow dip far from 0 does not count. The scan's gaps are
+    from 0.4 to 1.6 cells long, so a margin that reaches 0 in the shape of a V gives at most 0.8 / (0.8 + 1.2).
 
     A margin that changes its sign beside the time is no dip, since the scan shows that switch anyway. Of two equal
     neighbours only the first counts. Only the earliest `_MOST_NEAR_MISSES` dips are returned.
@@ -148,7 +148,7 @@ def _dips(margins: Float[np.ndarray, "time margin"]) -> tuple[np.ndarray, np.nda
         before = signs * margins[:-2]
         here = signs * margins[1:-1]
         after = signs * margins[2:]
-        rows, columns = np.nonzero((here < before) & (here <= after) & (3 * here < before + after))
+        rows, columns = np.nonzero((here < before) & (here <= after) & (here < _DIP_SHARE * (before + after)))
     return rows[:_MOST_NEAR_MISSES] + 1, columns[:_MOST_NEAR_MISSES]
 
 
