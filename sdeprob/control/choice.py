@@ -1,7 +1,9 @@
 """Choosing how to find the best policy: on a grid where the model fits one, and otherwise by training one."""
 
+import dataclasses
 from typing import Any
 
+import equinox as eqx
 import numpy as np
 from jaxtyping import Float
 
@@ -15,7 +17,6 @@ from sdeprob.laws.statistics import CVaR
 from sdeprob.pde.dates import unsupported_dates
 from sdeprob.problem.build import build_problem
 from sdeprob.problem.declaration import Declaration
-from sdeprob.problem.feedback import Policy
 from sdeprob.problem.problem import FullProblem
 from sdeprob.problem.time.timeline import find_timeline
 from sdeprob.problem.values import Function
@@ -42,10 +43,12 @@ def best_policy(
     """
     # `optimize_policy` imports this module for a stopping problem too, which needs none of these.
     from sdeprob.control.on_a_grid import best_on_a_grid
-    from sdeprob.control.training.loop import is_users_module, trained_policy
+    from sdeprob.control.training.loop import has_trainable_module, trained_policy
 
     goal = Objective.of(objective)
-    has_a_module = is_users_module(model.policy)
+    # A CVaR is that of the return from the one start, so only the mean counts over a region.
+    task = ControlTask(model, goal, start, over if objective is None else None, problem)
+    has_a_module = has_trainable_module(task)
     if model.actions is None and not has_a_module:
         raise ModelError(
             "There is nothing to choose: give actions=[...] or actions=sp.Interval(low, high), or an Equinox module "
@@ -56,9 +59,8 @@ def best_policy(
     if isinstance(model.actions, np.ndarray) and len(model.actions) > MOST_LISTED:
         raise ModelError(f"actions lists {len(model.actions)}, and the limit is {MOST_LISTED}: use sp.Interval.")
 
-    # A CVaR is that of the return from the one start, so only the mean counts over a region.
-    region = over if objective is None else None
-    task = ControlTask(model, goal, start, region, build_problem(model) if has_a_module else problem)
+    if has_a_module:  # it may have switches in time of its own
+        task = dataclasses.replace(task, timed=build_problem(model))
     fits_a_grid = not has_a_module and _fits_a_grid(task)
     most_effort = MOST_EFFORT_ON_A_GRID if fits_a_grid else MOST_EFFORT
     if effort > most_effort:
@@ -80,8 +82,7 @@ def best_policy(
             keeps_the_old = comparison.is_worse or not fits_a_grid
             warning = _no_improvement(comparison, goal, keeps_the_old)
             if keeps_the_old:
-                is_a_module = has_a_module or isinstance(model.policy, Policy)
-                policy = model.policy if is_a_module else KeptPolicy.of(task, policy.view)
+                policy = model.policy if isinstance(model.policy, eqx.Module) else KeptPolicy.of(task, policy.view)
     if warning:
         warn(warning)
     return policy

@@ -145,6 +145,17 @@ def test_a_users_random_policy_is_trained():
     assert model.optimize_policy(effort=0.25).policy.slope > 1.1
 
 
+def test_a_module_that_picks_a_listed_action_is_not_trained():
+    class Switch(eqx.Module):
+        level: jax.Array
+
+        def __call__(self, x):
+            return jnp.where(x > self.level, -1.0, 1.0)
+
+    model = regulator(Switch(jnp.ones(())), drift=lambda action: action, actions=[-1.0, 1.0])
+    assert np.asarray(model.optimize_policy(effort=0.1).policy([-0.5, 0.5])).tolist() == [1, -1]
+
+
 def test_a_worse_result_is_not_returned(monkeypatch):
     given = Gain(jnp.float32(1.2))
     monkeypatch.setattr(loop, "trained_policy", lambda *_: (Gain(jnp.float32(0.9)), None))

@@ -36,10 +36,14 @@ _LATE_MOVE_BY_SPREAD = 0.3  # a share of the return's standard deviation
 _LATE_MOVE_BY_SIZE = 0.02  # a share of the objective
 
 
-def is_users_module(policy: object) -> bool:
-    """Returns whether a policy is an Equinox module of the user's own, with arrays to train."""
+def has_trainable_module(task: ControlTask) -> bool:
+    """Returns whether the model's policy is an Equinox module of the user's own, with arrays that have a gradient."""
+    policy = task.model.policy
     is_module = isinstance(policy, eqx.Module) and not isinstance(policy, Policy)
-    return is_module and any(map(eqx.is_inexact_array, jax.tree.leaves(policy)))
+    if not (is_module and any(map(eqx.is_inexact_array, jax.tree.leaves(policy)))):
+        return False
+    # Among listed actions, only the probabilities of a random policy change smoothly with its arrays.
+    return not task.has_listed_actions or task.choices(task.model._policy, task.first_point).is_random
 
 
 class _Trial(NamedTuple):
@@ -66,8 +70,8 @@ def trained_policy(
     task: ControlTask, effort: float, report: OnProgress, rng: np.random.Generator
 ) -> tuple[Any, str | None]:
     """Returns the trained policy, and any warning about it."""
-    given = task.model.policy
-    start = (first_policy.from_the_module if is_users_module(given) else first_policy.from_a_network)(task, rng)
+    has_a_module = has_trainable_module(task)
+    start = (first_policy.from_the_module if has_a_module else first_policy.from_a_network)(task, rng)
     rollouts = start.rollouts
     trainable = start.trainable
     method = pathwise.PathwiseGradient if pathwise.is_sound(task, trainable.policy) else GeneratorGradient
@@ -102,7 +106,10 @@ def trained_policy(
     # The last policy has had the smallest steps, and a better score before it is likely to be luck.
     final = best if latest.is_setback_from(best, 0) else latest
     policy = final.trainable.with_weights(jax.device_get(final.state.weights)).original
-    policy = _in_the_types_of(given, policy) if is_users_module(given) else dataclasses.replace(policy, is_mixing=False)
+    if has_a_module:
+        policy = _in_the_types_of(task.model.policy, policy)
+    else:
+        policy = dataclasses.replace(policy, is_mixing=False)
     return policy, rollouts.timeline.warning or _unsettled(task, scores, final)
 
 
