@@ -29,6 +29,8 @@ from sdeprob.problem.tracing import Point
 from sdeprob.problem.values import Function
 from sdeprob.simulation.time_grid import TimeGrid
 
+_LEARNING_RATE = 0.005  # from a policy that is a feedback already
+_RATE_FROM_A_CONSTANT = 0.015
 _PATHS = 64  # in each update, for the mean
 _TAIL_SHARE = 0.2  # a CVaR gets enough paths for its tail to hold this share of that number
 _MOST_PATHS = 1024  # in each update, however small the CVaR's level
@@ -50,11 +52,11 @@ class GeneratorGradient:
     """Fits the critic to fresh paths for each update, and applies the generator to it at their states."""
 
     updates = 480  # in all, at an effort of 1
-    # The rare large gradients are those that keep paths from a crash, so none is clipped.
-    adam = Adam(rate=0.005, memory=0.99)
 
     def __init__(self, task: ControlTask, start: Start, rng: np.random.Generator):
         _refuse_unseen_effects(task)
+        # The rare large gradients are those that keep paths from a crash, so none is clipped.
+        self.adam = Adam(rate=_RATE_FROM_A_CONSTANT if start.is_constant else _LEARNING_RATE, memory=0.99)
         self._task = task
         self._start = start
         self._rng = rng

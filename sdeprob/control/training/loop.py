@@ -24,7 +24,6 @@ from sdeprob.problem.values import Function
 _STAGES = 8
 _SHARPENING = 1.4  # the factor on the logits of listed actions after each stage
 _WARM_UP_PARTS = 20  # the learning rate rises over the first of this many equal parts of the updates
-_HASTE = 3.0  # the factor on the first learning rate of a constant action, which is far from any good feedback
 _BOLDNESS = 2.0  # the factor on the learning rate after a stage that gained beyond chance, or over it after a loss
 _TRIED_PATHS = 1024  # between stages
 _SETBACK_ERRORS = 3  # a stage is undone if it leaves the best score by so many standard errors, and by the next share
@@ -78,10 +77,7 @@ def trained_policy(
     gradient = method(task, start, rng)
     updates = max(round(effort * gradient.updates / _STAGES), 1)
     total = _STAGES * updates
-    haste = _HASTE if start.is_constant else 1.0
-    adam = gradient.adam._replace(
-        rate=np.asarray(gradient.adam.rate * haste), updates=total, warmup=total / _WARM_UP_PARTS
-    )
+    adam = gradient.adam._replace(rate=np.asarray(gradient.adam.rate), updates=total, warmup=total / _WARM_UP_PARTS)
 
     latest = _tried(task, rollouts, trainable, TrainingState.new(trainable.no_change))
     best = latest

@@ -14,6 +14,7 @@ from sdeprob.accuracy.gradients import bias_of_gradients
 from sdeprob.control.spans import growth_of
 from sdeprob.control.task import ControlTask
 from sdeprob.control.training.first_policy import Start
+from sdeprob.control.training.rollouts import Rollouts
 from sdeprob.control.training.trainable import Trainable
 from sdeprob.problem.build import build_problem
 from sdeprob.problem.problem import FullProblem, coefficients_in
@@ -26,7 +27,8 @@ from sdeprob.simulation.time_grid import TimeGrid, piece_weights
 from sdeprob.solvers.monte_carlo.saved import observe
 
 _UPDATES = 400  # in all, at an effort of 1
-_LEARNING_RATE = 0.01
+_LEARNING_RATE = 0.005  # from a policy that is a feedback already
+_RATE_FROM_A_CONSTANT = 0.03
 _USUAL_COST = 1e6  # arithmetic operations in a path, for which the numbers of updates and of paths are meant
 _LARGEST_BONUS = 5.0  # the factor on the updates and the paths, where paths are cheaper
 _PATHS = 128  # in each update, for the mean
@@ -37,7 +39,7 @@ _LEEWAY = 1.5  # the factor by which the steps may later fall short of that
 _FEWEST_STEPS = 32
 _MOST_STEPS = 512
 _STEP_COST = 500  # arithmetic operations in a step, beside those of the coefficients
-_STAGES_OF_A_STEP = 2  # at each of which the coefficients are read
+_STAGES_OF_A_STEP = 3  # at each of which the coefficients are read
 _LEAST_SPREAD = 0.01  # the share of the mean return that is added to its deviation, in case that is 0
 
 
@@ -62,7 +64,7 @@ class PathwiseGradient:
         self._paths = min(round(_PATHS * max(_TAIL_SHARE / task.objective.alpha, bonus)), _MOST_PATHS)
         self.updates = round(_UPDATES * bonus)
         # A path that runs away has a huge gradient, which says little, so gradients are clipped.
-        self.adam = Adam(rate=_LEARNING_RATE, memory=0.95, clip=1.0)
+        self.adam = Adam(rate=_RATE_FROM_A_CONSTANT if start.is_constant else _LEARNING_RATE, memory=0.95, clip=1.0)
         self._steps = 0
         # The model's functions are traced within this program, and may read a global that changes before the next call
         # of `optimize_policy`. So each instance compiles a function of its own.
@@ -71,9 +73,8 @@ class PathwiseGradient:
     def begin_stage(self, policy: Function, share_done: float) -> None:
         """Chooses enough steps to resolve the drift. Each number is compiled anew, so it is seldom raised."""
         rollouts = self._rollouts
-        wanted = max(_STEPS_PER_TIME_SCALE * rollouts.drift_rate * rollouts.span, 1)
-        if wanted > _LEEWAY * self._steps:
-            self._steps = int(np.clip(2 ** np.ceil(np.log2(wanted)), _FEWEST_STEPS, _MOST_STEPS))
+        if _STEPS_PER_TIME_SCALE * rollouts.drift_rate * rollouts.span >= _LEEWAY * self._steps:
+            self._steps = _steps_for(rollouts)
         growth = growth_of(self._task.timed)
         # Each piece of the timeline needs a pair of steps at least.
         for_pieces = round(_FEWEST_STEPS * piece_weights(rollouts.timeline, growth, _FEWEST_STEPS / 2).sum())
@@ -85,14 +86,18 @@ class PathwiseGradient:
         return self._compiled(trainable, weights, self._grid, starts, key_data, int(self._grid.pairs))
 
 
+def _steps_for(rollouts: Rollouts) -> int:
+    """Returns a power of two of steps that resolves the drift on the latest paths."""
+    wanted = max(_STEPS_PER_TIME_SCALE * rollouts.drift_rate * rollouts.span, 1)
+    return int(np.clip(2 ** np.ceil(np.log2(wanted)), _FEWEST_STEPS, _MOST_STEPS))
+
+
 def _path_cost(task: ControlTask, start: Start) -> float:
     """Returns a rough count of the arithmetic operations in a path."""
     problem = build_problem(task.model._with_policy(start.trainable.policy))
     rollouts = start.rollouts
     rollouts.adapt(start.trainable.policy)
-    steps = max(
-        _STEPS_PER_TIME_SCALE * rollouts.drift_rate * rollouts.span, _FEWEST_STEPS, 2 * rollouts.timeline.pieces
-    )
+    steps = max(_steps_for(rollouts), 2 * rollouts.timeline.pieces)
     for_a_step = _STEP_COST + _STAGES_OF_A_STEP * sum(coefficient.program.cost for coefficient in problem.continuous)
     for_a_date = sum(coefficient.program.cost for coefficient in coefficients_in(problem.dated))
     return steps * for_a_step + rollouts.timeline.is_date.sum() * for_a_date
