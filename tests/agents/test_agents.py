@@ -202,7 +202,7 @@ def test_a_fixed_policy_on_continuous_actions(wrap):
     assert learned.returns([[-1.0], [1.0]], 0).mean() == pytest.approx([-0.49, 0.49], abs=0.07)
     with pytest.raises(ValueError, match="knows no other"):
         learned.policy([1.0])
-    with pytest.raises(ValueError, match="To evaluate one, give policy="):
+    with pytest.raises(ValueError, match="To evaluate a policy, give train policy="):
         QuantileTD().train(env, 1000)
 
 
