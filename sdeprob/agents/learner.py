@@ -125,7 +125,8 @@ class Learner(Method, abc.ABC):
         if setting.is_continuous:
             raise ValueError(
                 f"{type(self).__name__} needs Discrete actions, or in a log their indices, and these are continuous: "
-                "use sp.agents.DEICIDE, or list some, as in actions=[-1, 0, 1]. To evaluate a policy, give train policy=."
+                "use sp.agents.DEICIDE, or list some, as in actions=[-1, 0, 1]. "
+                "To evaluate a policy, give train policy=."
             )
 
     def _check_result(self, setting: TaskSetting, scales: AgentScales, weights: Networks, replay: Replay) -> None:

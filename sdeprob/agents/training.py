@@ -382,9 +382,8 @@ def _extent(setting: TaskSetting, state: State) -> Float[np.ndarray, "2 componen
         return None
     replay = state.replay
     count = int(replay.count)
-    rows = (
-        np.arange(max(count - replay.capacity, int(state.agent.scales.get(loop.FIRST_ROW, 0))), count) % replay.capacity
-    )
+    first_row = max(count - replay.capacity, int(state.agent.scales.get(loop.FIRST_ROW, 0)))
+    rows = np.arange(first_row, count) % replay.capacity
     seen = [np.asarray(replay.rows.observation)[rows].reshape(-1, setting.size)]
     if replay.rows.taken is not None:
         seen.append(np.asarray(replay.rows.taken)[rows][np.asarray(replay.rows.action)[rows] >= 0])
