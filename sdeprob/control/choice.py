@@ -67,6 +67,7 @@ def best_policy(
         raise ValueError(f"effort is {effort:g}, and the limit for this model is {most_effort}.")
 
     rng = np.random.default_rng(key)
+    policy: Any  # the library's own, or a user's module
     is_long = problem.dimension > 1 or objective is not None or not fits_a_grid
     with progress_bar("optimize_policy", LONG_SECONDS if is_long else 0.0, progress) as bar:
         if fits_a_grid:
