@@ -38,11 +38,15 @@ _INTO_THE_INTERVAL = 0.01  # the share by which a state is moved on in time, so 
 
 
 class _Context(NamedTuple):
-    """What is known at a state besides its point: the path's parameters, the piece ahead, and a random key."""
+    """What is known at a state besides its point.
+
+    That is the path's parameters, the piece ahead, a random key, and the absorber that has ended the path, or -1.
+    """
 
     params: dict[str, Array]
     piece: Array
     key: jax.Array
+    ending: Array
 
 
 class Gains(NamedTuple):
@@ -87,8 +91,7 @@ class Gains(NamedTuple):
         paths = self.paths
         columns = jnp.arange(len(paths.returns))
         last = jnp.full_like(columns, len(paths.times) - 1)
-        # In this term the place of the piece is taken by how the path ended.
-        contexts = self._contexts(last, columns, key)._replace(piece=paths.saves.ending[-1])
+        contexts = self._contexts(last, columns, key)
         points = paths.points((last, columns))
         payments = self._under_policy(policy, _final_payment, points, contexts)
         slopes = jax.vmap(jax.grad(lambda total: self.critic.utility(self.critic.outcome(total))))(paths.returns)
@@ -96,7 +99,8 @@ class Gains(NamedTuple):
 
     def _contexts(self, saves: Array, columns: Array, key: jax.Array) -> _Context:
         params = jax.tree.map(lambda array: array[columns], self.paths.params)
-        return _Context(params, self.paths.pieces[saves], jax.random.split(jax.random.fold_in(key, 1), len(saves)))
+        keys = jax.random.split(jax.random.fold_in(key, 1), len(saves))
+        return _Context(params, self.paths.pieces[saves], keys, self.paths.saves.ending[saves, columns])
 
     def _under_policy(
         self, policy: Function, gain: Callable[[FullProblem, Point, _Context], Array], points: Point, contexts: _Context
@@ -186,10 +190,10 @@ class Gains(NamedTuple):
 
 
 def _final_payment(problem: FullProblem, point: Point, context: _Context) -> Array:
-    """Returns what the ending pays that `context.piece` indexes. A path that is alive is at the horizon, if any."""
+    """Returns what the path's ending pays. A path that is alive is at the horizon, if any."""
     payments = [absorber.payment for absorber in problem.absorbers] + [problem.terminal]
     key_data = jax.random.key_data(context.key)
     amounts = [
         jnp.zeros(()) if payment is None else payment.draw(problem.floored(point), key_data) for payment in payments
     ]
-    return jnp.stack(amounts)[context.piece]
+    return jnp.stack(amounts)[context.ending]

@@ -31,6 +31,10 @@ from sdeprob.simulation.time_grid import TimeGrid
 
 _LEARNING_RATE = 0.005  # from a policy that is a feedback already
 _RATE_FROM_A_CONSTANT = 0.015
+_UPDATES = 480  # in all, at an effort of 1
+# A feedback that is tuned for a CVaR outruns its critic at the usual rate, so it takes more updates at a lower one.
+_RATE_FOR_A_TAIL = 0.003
+_UPDATES_FOR_A_TAIL = 960
 _PATHS = 64  # in each update, for the mean
 _TAIL_SHARE = 0.2  # a CVaR gets enough paths for its tail to hold this share of that number
 _MOST_PATHS = 1024  # in each update, however small the CVaR's level
@@ -51,12 +55,14 @@ _LAST_EXPLORATION = 0.3  # the share of that exploration which is left at the en
 class GeneratorGradient:
     """Fits the critic to fresh paths for each update, and applies the generator to it at their states."""
 
-    updates = 480  # in all, at an effort of 1
-
     def __init__(self, task: ControlTask, start: Start, rng: np.random.Generator):
         _refuse_unseen_effects(task)
+        tunes_a_tail = not (task.objective.is_mean or start.is_constant)
+        self.updates = _UPDATES_FOR_A_TAIL if tunes_a_tail else _UPDATES
+        self.largest_rate = _RATE_FOR_A_TAIL if tunes_a_tail else np.inf
+        rate = min(_RATE_FROM_A_CONSTANT if start.is_constant else _LEARNING_RATE, self.largest_rate)
         # The rare large gradients are those that keep paths from a crash, so none is clipped.
-        self.adam = Adam(rate=_RATE_FROM_A_CONSTANT if start.is_constant else _LEARNING_RATE, memory=0.99)
+        self.adam = Adam(rate=rate, memory=0.99)
         self._task = task
         self._start = start
         self._rng = rng

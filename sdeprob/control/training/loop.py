@@ -25,7 +25,11 @@ _STAGES = 8
 _SHARPENING = 1.4  # the factor on the logits of listed actions after each stage
 _WARM_UP_PARTS = 20  # the learning rate rises over the first of this many equal parts of the updates
 _BOLDNESS = 2.0  # the factor on the learning rate after a stage that gained beyond chance, or over it after a loss
-_TRIED_PATHS = 1024  # between stages
+_TRIED_PATHS = 1024  # between stages, for the mean
+_TAIL_SHARE = 0.4  # a CVaR gets enough paths for its tail to hold this share of that number
+_MOST_TRIED_PATHS = 8192  # however small the CVaR's level
+_FINALISTS = 3  # the best stages, whose policies are compared with the last one at the end
+_FINAL_PATHS_FACTOR = 4  # on the number of paths, in that comparison
 _SETBACK_ERRORS = 3  # a stage is undone if it leaves the best score by so many standard errors, and by the next share
 _SETBACK_BY_SIZE = 0.1
 _CAUTION = 0.4  # the factor on the learning rate after that
@@ -46,7 +50,7 @@ def has_trainable_module(task: ControlTask) -> bool:
 
 
 class _Trial(NamedTuple):
-    """A policy between two stages, with its gain and its term of the objective on each of the fixed paths."""
+    """A policy between two stages, with its gain and its term of the objective on each of some paths."""
 
     trainable: Trainable
     state: TrainingState
@@ -57,12 +61,12 @@ class _Trial(NamedTuple):
     def score(self) -> float:
         return float(self.terms.mean()) if np.isfinite(self.gains).all() else -np.inf
 
-    def is_setback_from(self, best: "_Trial", least_share: float) -> bool:
-        """Returns whether it is worse beyond chance, and by more than this share of the best score."""
+    def is_worse_than(self, best: "_Trial", errors: float = _SETBACK_ERRORS, share: float = 0.0) -> bool:
+        """Returns whether it is worse by more than so many standard errors, plus this share of the best score."""
         if not np.isfinite([self.score, best.score]).all():
             return self.score < best.score
         error = (best.terms - self.terms).std() / len(self.terms) ** 0.5
-        return bool(best.score - self.score > _SETBACK_ERRORS * error + least_share * abs(best.score))
+        return bool(best.score - self.score > errors * error + share * abs(best.score))
 
 
 def trained_policy(
@@ -79,9 +83,10 @@ def trained_policy(
     total = _STAGES * updates
     adam = gradient.adam._replace(rate=np.asarray(gradient.adam.rate), updates=total, warmup=total / _WARM_UP_PARTS)
 
-    latest = _tried(task, rollouts, trainable, TrainingState.new(trainable.no_change))
-    best = latest
-    scores = []
+    first = _tried(task, rollouts, trainable, TrainingState.new(trainable.no_change))
+    latest = first
+    best = first
+    trials = []
     for stage in range(_STAGES):
         trainable, state, *_ = latest
         gradient.begin_stage(trainable.with_weights(jax.device_get(state.weights)), stage / (_STAGES - 1))
@@ -89,33 +94,54 @@ def trained_policy(
             state = _ascended(state, gradient(trainable, state.weights), adam)
         earlier = latest
         latest = _tried(task, rollouts, _sharpened(trainable), state)
-        factor = _BOLDNESS ** (best.is_setback_from(latest, 0) - latest.is_setback_from(earlier, 0))
-        if latest.is_setback_from(best, _SETBACK_BY_SIZE):
+        factor = _BOLDNESS ** (best.is_worse_than(latest) - latest.is_worse_than(earlier))
+        if latest.is_worse_than(best, share=_SETBACK_BY_SIZE):
             latest = _tried(task, rollouts, best.trainable, best.state._replace(updates=state.updates))
             factor = _CAUTION
-        adam = adam._replace(rate=np.asarray(factor * adam.rate))
+        adam = adam._replace(rate=np.asarray(min(factor * float(adam.rate), gradient.largest_rate)))
         if latest.score >= best.score:
             best = latest
-        scores.append(latest.score)
+        trials.append(latest)
         report(1 / _STAGES)
 
-    # The last policy has had the smallest steps, and a better score before it is likely to be luck.
-    final = best if latest.is_setback_from(best, 0) else latest
+    final = _winner(task, rollouts, [first, *trials])
     policy = final.trainable.with_weights(jax.device_get(final.state.weights)).original
     if has_a_module:
         policy = _in_the_types_of(task.model.policy, policy)
     else:
         policy = dataclasses.replace(policy, is_mixing=False)
-    return policy, rollouts.timeline.warning or _unsettled(task, scores, final)
+    return policy, rollouts.timeline.warning or _unsettled(task, [trial.score for trial in trials], final)
 
 
 def _tried(task: ControlTask, rollouts: Rollouts, trainable: Trainable, state: TrainingState) -> _Trial:
-    """Adapts the time steps to the policy that has the state's weights, and simulates it with no exploration."""
+    """Adapts the time steps to the policy that has the state's weights, and simulates it on the fixed paths."""
+    rollouts.adapt(trainable.with_weights(jax.device_get(state.weights)))
+    return _simulated(task, rollouts, trainable, state, _tried_paths(task), seed=1)
+
+
+def _winner(task: ControlTask, rollouts: Rollouts, trials: list[_Trial]) -> _Trial:
+    """Returns the best policy on more paths, which are fresh. The fixed ones may have missed its rare endings."""
+    *earlier, last = trials
+    finalists = sorted(earlier, key=lambda trial: trial.score)[-_FINALISTS:]
+    paths = _FINAL_PATHS_FACTOR * _tried_paths(task)
+    *others, last = (_simulated(task, rollouts, one.trainable, one.state, paths, seed=2) for one in (*finalists, last))
+    best = max(others, key=lambda trial: trial.score)
+    # The last policy has had the smallest steps, so it wins a close comparison.
+    return best if last.is_worse_than(best, errors=1) else last
+
+
+def _tried_paths(task: ControlTask) -> int:
+    return min(round(_TRIED_PATHS * max(_TAIL_SHARE / task.objective.alpha, 1)), _MOST_TRIED_PATHS)
+
+
+def _simulated(
+    task: ControlTask, rollouts: Rollouts, trainable: Trainable, state: TrainingState, paths: int, seed: int
+) -> _Trial:
+    """Simulates the policy that has the state's weights, with no exploration."""
     policy = trainable.with_weights(jax.device_get(state.weights))
-    rollouts.adapt(policy)
     # A user's random policy stays random, whereas the library's takes its likeliest action in the end.
     is_random = task.has_listed_actions and not isinstance(policy.original, NetworkPolicy)
-    returns = rollouts.returns(policy, _TRIED_PATHS, np.random.default_rng(1), float(is_random))
+    returns = rollouts.returns(policy, paths, np.random.default_rng(seed), float(is_random))
     gains = task.objective.sense * returns
     with np.errstate(all="ignore"):
         return _Trial(trainable, state, gains, task.objective.terms(gains))

@@ -55,6 +55,8 @@ def is_sound(task: ControlTask, policy: Function) -> bool:
 class PathwiseGradient:
     """Differentiates fresh paths in reverse, for each update."""
 
+    largest_rate = np.inf  # to which the loop may raise the learning rate
+
     def __init__(self, task: ControlTask, start: Start, rng: np.random.Generator):
         self._task = task
         self._rollouts = start.rollouts
