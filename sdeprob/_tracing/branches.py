@@ -28,19 +28,17 @@ from sdeprob._tracing.evaluation import Reader, bind, input_types, values_in, wr
 from sdeprob._tracing.jaxprs import AnyJaxpr, Atom, array_type, equations, needed_variables, without_constants
 from sdeprob._tracing.layers import HiddenLayers
 from sdeprob._tracing.loops import LOOPS, parts_of, run_watched
-from sdeprob._tracing.primitives import COMPARISONS, ORDERINGS, STAIRCASES
+from sdeprob._tracing.primitives import COMPARISONS, ORDERINGS, SATURATING, STAIRCASES, VANISHING
 from sdeprob._tracing.serial import bind_serially
 from sdeprob._tracing.sources import NUMPYRO_FOLDER, calls_a_library, is_own, source_of
 from sdeprob._tracing.steepness import STEEP_DEGREE, degree_of, denominator_of
 
 _KINKS = frozenset({"max", "min", "abs", "sign", "clamp"})
-_SATURATING = frozenset({"tanh", "logistic", "erf", "erfc"})  # these are flat on both sides
-_VANISHING = frozenset({"exp", "expm1", "exp2"})  # these are flat on the left
 _UNREADABLE = (STAIRCASES - {"sign"}) | {"pure_callback"}
 _LOGICAL = frozenset({"and", "or", "not", "reduce_and", "reduce_or"})
 _RESHAPING = frozenset({"broadcast_in_dim", "reshape", "squeeze", "transpose", "copy", "slice"})
-_OF_BRANCHES = COMPARISONS | _KINKS | _SATURATING | _VANISHING | _UNREADABLE | LOOPS
-_SHAPING = _KINKS | _VANISHING | {"pow", "integer_pow", "div", "tan"}
+_OF_BRANCHES = COMPARISONS | _KINKS | SATURATING | VANISHING | _UNREADABLE | LOOPS
+_SHAPING = _KINKS | VANISHING | {"pow", "integer_pow", "div", "tan"}
 _TABLES = ("_interp", "searchsorted", "_searchsorted")  # functions of JAX, whose inner branches only search
 
 _SATURATION = 2.0  # the size of the argument beyond which a saturating function counts as flat
@@ -73,7 +71,7 @@ class Branch(NamedTuple):
     @property
     def is_logarithmic(self) -> bool:
         """Whether its margin is, but for a constant, the logarithm of the equation's value."""
-        return self.kind is Kind.GROWTH or self.equation.primitive.name in _VANISHING
+        return self.kind is Kind.GROWTH or self.equation.primitive.name in VANISHING
 
 
 class Branches:
@@ -207,11 +205,11 @@ class Branches:
             low, value, high = arguments
             for larger, smaller in ((value, low), (low, value), (value, high), (high, value)):
                 yield Kind.THRESHOLD, reader.excess(larger, smaller)
-        elif name in ("abs", "sign") or name in _SATURATING:
-            flat_from = _SATURATION if name in _SATURATING else 0.0
+        elif name in ("abs", "sign") or name in SATURATING:
+            flat_from = _SATURATION if name in SATURATING else 0.0
             for sign in (1, -1):
                 yield Kind.THRESHOLD, reader.greatest(arguments[0], sign) + flat_from
-        elif name in _VANISHING:
+        elif name in VANISHING:
             yield Kind.THRESHOLD, reader.greatest(arguments[0], 1) - _VANISHED
         elif _is_unreadable(equation):
             for atom in arguments:

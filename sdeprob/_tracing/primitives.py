@@ -13,6 +13,9 @@ STAIRCASES = frozenset({"sign", "floor", "ceil", "round", "rem"})
 JUMPS = COMPARISONS | STAIRCASES | {"argmax", "argmin", TO_INTEGER, UNKNOWN}
 # These are continuous, but their slope may jump.
 KINKS = frozenset({"max", "min", "abs", "clamp", "reduce_max", "reduce_min"})
+# These are flat on both sides, and these on the left.
+SATURATING = frozenset({"tanh", "logistic", "erf", "erfc"})
+VANISHING = frozenset({"exp", "expm1", "exp2"})
 # The slope of these may be infinite where their argument is 0.
 ROOTS = frozenset({"sqrt", "rsqrt", "pow"})
 

@@ -5,7 +5,8 @@ so that solvers can put the edges of their steps on them.
 
 A switch is a time at which an equation changes its branch. It is a jump if the value is discontinuous there, as in
 `t < 1`, and a kink if only the slope is, as in `abs(t - 1)`. Such a jump has nothing to do with a model's Poisson
-jumps. A pulse is a smooth but narrow feature, which has no branch, and so can be found only from the values.
+jumps. A pulse is a smooth but narrow feature, which has no branch. It is found from the values, and one that is too
+narrow for that lies where the argument of an exponential or of a sigmoid comes nearest to 0.
 """
 
 import operator
@@ -29,10 +30,11 @@ from sdeprob._tracing.jaxprs import (
     without_constants,
 )
 from sdeprob._tracing.loops import LOOPS, parts_of, run_watched
-from sdeprob._tracing.primitives import AFFINE, KINKS, ORDERINGS, STAIRCASES
+from sdeprob._tracing.primitives import AFFINE, KINKS, ORDERINGS, SATURATING, STAIRCASES, VANISHING
 from sdeprob._tracing.serial import bind_serially
 
 _UNSEARCHED = "unsearched time"  # the name that marks a value in which no switch is looked for
+_PULSE_SHAPES = SATURATING | VANISHING | {"cosh"}  # a pulse made of these has no flanks that a scan could see
 _HASH_MULTIPLIER = np.int32(16_777_619)  # it is odd, so no overflow can hide a change in one turn's branch
 
 
@@ -41,7 +43,7 @@ class Readings(NamedTuple):
 
     branches: list[jax.Array]  # whole numbers, which change wherever an equation changes its branch
     signals: list[jax.Array]  # the values of `TimeDependence.signals`
-    margins: list[jax.Array]  # the difference between the two sides of each inequality
+    margins: list[jax.Array]  # the difference between the two sides of each inequality, and the `pulse_arguments`
 
 
 class TimeDependence(NamedTuple):
@@ -53,6 +55,7 @@ class TimeDependence(NamedTuple):
             at many times to locate the switches.
         signals: The values that depend on the time, in the form in which the rest of the coefficient receives them.
             They are read to locate the pulses, and to tell a jump from a kink.
+        pulse_arguments: The values of which an exponential or a sigmoid is taken.
         loops: For each loop that follows the time, how its body and any condition do.
         shaping: The places of the constants that may move a switch or a pulse. While one of them is traced by a JAX
             transformation, those times cannot be found.
@@ -63,6 +66,7 @@ class TimeDependence(NamedTuple):
     inlined: ClosedJaxpr
     branching: list[JaxprEqn]
     signals: list[Var]
+    pulse_arguments: list[Atom]
     loops: list[tuple[JaxprEqn, list["TimeDependence"]]]
     shaping: frozenset[int]
     switching: frozenset[int]
@@ -90,7 +94,8 @@ class TimeDependence(NamedTuple):
         readings = Readings(
             branches=[_branch_taken(equation, read) for equation in self.branching],
             signals=[jnp.asarray(read(signal)) for signal in self.signals],
-            margins=[jnp.subtract(*map(read, equation.invars)) for equation in inequalities],
+            margins=[jnp.subtract(*map(read, equation.invars)) for equation in inequalities]
+            + [jnp.real(read(argument)) for argument in self.pulse_arguments],
         )
         for loop, parts in self.loops:
             for of_a_part in _read_loop(loop, parts, [read(atom) for atom in loop.invars]):
@@ -191,6 +196,7 @@ class _Analysis:
     def __init__(self, inlined: ClosedJaxpr, input_sources: Sequence[_Sources]):
         self.branching: list[JaxprEqn] = []
         self.signals: dict[Var, None] = {}  # a set that keeps its order
+        self.pulse_arguments: list[Atom] = []
         self.shaping: set[int] = set()
         self.switching: set[int] = set()
         self.loops: list[tuple[JaxprEqn, list[TimeDependence]]] = []
@@ -212,7 +218,10 @@ class _Analysis:
             if not jax.dtypes.issubdtype(array_type(signal).dtype, jax.dtypes.extended)
         ]
         shaping = frozenset(self.shaping)
-        return TimeDependence(self._inlined, self.branching, signals, self.loops, shaping, frozenset(self.switching))
+        switching = frozenset(self.switching)
+        return TimeDependence(
+            self._inlined, self.branching, signals, self.pulse_arguments, self.loops, shaping, switching
+        )
 
     def add_loop(self, loop: JaxprEqn) -> None:
         """Analyses a loop's body and condition like any other jaxpr, and notes the sources of the loop's results.
@@ -281,6 +290,8 @@ class _Analysis:
             return
         if branches:
             self.branching.append(equation)
+        if equation.primitive.name in _PULSE_SHAPES:
+            self.pulse_arguments += equation.invars
         if jumps:
             self.switching |= sources.constants
         # An affine equation makes no feature. Its constants stay among the sources, so a later equation may add them.

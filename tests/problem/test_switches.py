@@ -95,6 +95,22 @@ ROWS = {
         OU | {"horizon": 1.0, "reward": lambda x, t: x + jax.scipy.stats.norm.pdf(t, 0.377, 2e-4)},
         ou_integral(1, 1),
     ),
+    "a pulse between the times of the scan": (
+        OU | {"horizon": 1.0, "reward": lambda x, t: x + jax.scipy.stats.norm.pdf(t, 0.377, 1e-7)},
+        ou_integral(1, 1),
+    ),
+    "such a pulse on the edge of a cell": (
+        OU | {"horizon": 1.0, "reward": lambda x, t: x + 5e5 / jnp.cosh(1e6 * (t - 0.5)) ** 2},
+        ou_integral(1, 1),
+    ),
+    "a narrow window of two sigmoids": (
+        OU
+        | {
+            "horizon": 1.0,
+            "reward": lambda x, t: x + 5e5 * (jnp.tanh(1e7 * (t - 0.3)) - jnp.tanh(1e7 * (t - 0.300001))),
+        },
+        ou_integral(1, 1),
+    ),
     "a discount": (
         BM | END | {"horizon": 1.0, "discount_rate": lambda t: 365 * day(t)},
         stats.norm(0, math.exp(-1)),

@@ -34,7 +34,7 @@ class ProbeReadings(NamedTuple):
 
     branches: Int[np.ndarray, " time"]  # a hash of every branch that is taken, which changes at each switch
     signals: Float[np.ndarray, "time signal"]  # the values that depend on time
-    margins: Float[np.ndarray, "time margin"]  # the difference between the two sides of each inequality
+    margins: Float[np.ndarray, "time margin"]  # as in `Readings`: a switch or a narrow pulse lies near a 0 of one
 
 
 class Probe(eqx.Module):

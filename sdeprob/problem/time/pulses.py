@@ -38,9 +38,10 @@ def smooth_cells(probe: Probe, edges: np.ndarray, switches: Switches, resolution
     """
     span = np.ptp(edges)
     kinks = switches.kinks
-    deviations = abs(switches.signals - np.median(switches.signals, axis=0))[1:-1]  # an end may be a pole
+    # An end may be a pole, so both are left out.
+    deviations = abs(switches.signals - np.median(switches.signals, axis=0))[1:-1]
     # For each signal, a miss with less area than this is ignored, so that the far tail of a pulse gets no edges.
-    least_area = _NEGLIGIBLE * span * deviations.mean(0)
+    least_area = _NEGLIGIBLE * np.trapezoid(deviations, switches.scan[1:-1], axis=0)
     times, signals = _scan_with_kinks(probe, switches)
 
     low = edges[:-1]

@@ -4,7 +4,8 @@ The span is scanned at many times, and each interval whose ends take different b
 hide between neighbouring times, so the scan is also searched for inequalities that nearly changed.
 
 A switch is a jump if a signal is discontinuous there, and otherwise a kink. A margin is the difference between the two
-sides of an inequality. `_tracing/time_dependence.py` finds the signals and the inequalities.
+sides of an inequality, or the argument of an exponential or a sigmoid. `_tracing/time_dependence.py` finds the signals
+and the margins.
 """
 
 from typing import NamedTuple
@@ -21,6 +22,9 @@ _CROWDED = 0.25  # the share of a scan's cells with a switch, past which pairs o
 _DIP_SHARE = 0.41  # of the margins at the neighbouring times together, below which a margin may hide a crossing
 _ZOOM = 8  # intervals into which the bracket of a near miss is cut at each turn
 _MOST_NEAR_MISSES = 2**14  # that are followed up
+_STEEP_CHANGE = 2.0  # of a margin between two times of the scan, past which a pulse could lie between them
+_PULSE_OFFSETS = 4.0 ** -np.arange(1, 12)  # in cells of the scan: where signals are read on each side of such a place
+_MOST_PULSES = 2**11  # such places that are read
 _JUMP_RATIO = 4  # a jump changes a signal by more than this many times the sum of its changes on either side
 _EARLIEST = 1e-3  # the time after `t0` at which the search for the last switch begins
 _LATEST = 1e7  # the time after `t0` at which it ends
@@ -32,7 +36,7 @@ class Switches(NamedTuple):
 
     jumps: np.ndarray  # the times at which a signal jumps
     kinks: np.ndarray  # the times at which none does
-    scan: Float[np.ndarray, " time"]  # the times that were read, evenly spread
+    scan: Float[np.ndarray, " time"]  # the times that were read, which are dense where a narrow pulse may lie
     signals: Float[np.ndarray, "time signal"]  # at those times
 
 
@@ -59,7 +63,14 @@ def find_switches(probe: Probe, start: float, end: float, resolution: float) -> 
     if switches is None:
         return None
     is_jump = _is_jump(probe, switches, resolution) if len(switches) else np.zeros(0, bool)
-    return Switches(switches[is_jump], switches[~is_jump], scan, samples.signals)
+    signals = samples.signals
+    centres = _pulse_centres(scan, samples.margins, near_misses)
+    if len(centres):
+        offsets = (end - start) / count * np.r_[-_PULSE_OFFSETS, _PULSE_OFFSETS]
+        close = np.add.outer(centres, offsets).ravel().clip(scan[0], scan[-1])
+        scan, order = np.unique(np.r_[scan, close], return_index=True)
+        signals = np.r_[signals, probe(close).signals][order]
+    return Switches(switches[is_jump], switches[~is_jump], scan, signals)
 
 
 def last_switch(probe: Probe) -> float:
@@ -150,6 +161,19 @@ def _dips(margins: Float[np.ndarray, "time margin"]) -> tuple[np.ndarray, np.nda
         after = signs * margins[2:]
         rows, columns = np.nonzero((here < before) & (here <= after) & (here < _DIP_SHARE * (before + after)))
     return rows[:_MOST_NEAR_MISSES] + 1, columns[:_MOST_NEAR_MISSES]
+
+
+def _pulse_centres(scan: np.ndarray, margins: Float[np.ndarray, "time margin"], near_misses: np.ndarray) -> np.ndarray:
+    """Returns the times at which a margin passes or nears 0 so fast that the scan could miss a pulse there."""
+    with np.errstate(all="ignore"):
+        changes = np.diff(margins, axis=0)
+        is_steep = np.isfinite(changes) & (abs(changes) > _STEEP_CHANGE)
+        rows, columns = np.nonzero(is_steep & (margins[:-1] * margins[1:] <= 0))
+    crossings = scan[rows] - np.diff(scan)[rows] * margins[rows, columns] / changes[rows, columns]
+    # A margin may be equal at the two ends of the cell that holds its dip, so the cells beside that one count too.
+    is_near_a_steep_cell = np.convolve(is_steep.any(-1), np.ones(3), "same") > 0
+    cells = (np.searchsorted(scan, near_misses) - 1).clip(0, len(changes) - 1)
+    return np.unique(np.r_[crossings, near_misses[is_near_a_steep_cell[cells]]])[:_MOST_PULSES]
 
 
 def _is_jump(probe: Probe, times: Float[np.ndarray, " time"], resolution: float) -> Bool[np.ndarray, " time"]:
